@@ -1,0 +1,107 @@
+package weft
+
+import (
+	"context"
+	"errors"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// keptOps bounds the Ops that a node keeps for blocking calls.
+const keptOps = 256
+
+func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buffer) error {
+	if err := ctx.Err(); err != nil {
+		return failure(kind, ep.conn, err)
+	}
+	n := ep.node
+	n.driver.Enter()
+	if p, flat := buf.mem.Flat(); flat && kind == proto.Send && ep.conn.TrySend(uint64(tag), p) {
+		n.driver.Leave()
+		return nil
+	}
+	op := n.borrow()
+	_, err := n.complete(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem))
+	return err
+}
+
+func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (Status, error) {
+	if err := ctx.Err(); err != nil {
+		return Status{}, failure(proto.Recv, c, err)
+	}
+	n.driver.Enter()
+	op := n.borrow()
+	return n.complete(ctx, op, proto.Recv, c, n.engine.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem))
+}
+
+func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error) {
+	if err := ctx.Err(); err != nil {
+		return Status{}, failure(proto.Probe, c, err)
+	}
+	n.driver.Enter()
+	op := n.borrow()
+	return n.complete(ctx, op, proto.Probe, c, n.engine.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
+}
+
+var errNotYet = errors.New("no message yet")
+
+func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
+	n.driver.Enter()
+	defer n.driver.Leave()
+	op := n.borrow()
+	defer n.giveBack(op)
+	if err := n.engine.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)); err != nil {
+		return Status{}, false, failure(proto.Probe, c, err)
+	}
+	if op.Pending() {
+		n.driver.Poll(c)
+		if n.engine.Cancel(op, errNotYet); errors.Is(op.Err, errNotYet) {
+			return Status{}, false, nil
+		}
+	}
+	st, err := outcome(op)
+	return st, err == nil, err
+}
+
+// complete waits for a borrowed Op, unless its start was refused. It gives the
+// Op back and leaves the driver.
+func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, refused error) (st Status, err error) {
+	if refused != nil {
+		err = failure(kind, c, refused)
+	} else {
+		if cause := n.driver.Wait(ctx, op); cause != nil {
+			n.engine.Cancel(op, cause)
+		}
+		st, err = outcome(op)
+	}
+	n.giveBack(op)
+	n.driver.Leave()
+	return st, err
+}
+
+// outcome is what a completed Op means to its caller.
+func outcome(op *proto.Op) (st Status, err error) {
+	if op.Described {
+		st = Status{Tag: Tag(op.Tag), Len: op.Len, Peer: op.Conn.Owner.(*Endpoint)}
+	}
+	if op.Err != nil {
+		err = failure(op.Kind, op.Conn, op.Err)
+	}
+	return st, err
+}
+
+func (n *Node) borrow() *proto.Op {
+	last := len(n.spare) - 1
+	if last < 0 {
+		return new(proto.Op)
+	}
+	op := n.spare[last]
+	n.spare = n.spare[:last]
+	return op
+}
+
+func (n *Node) giveBack(op *proto.Op) {
+	if op.Conn = nil; len(n.spare) < keptOps {
+		n.spare = append(n.spare, op)
+	}
+}

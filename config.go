@@ -1,0 +1,86 @@
+package weft
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/units"
+)
+
+// Config sets up a Node. A field that is zero takes its value from the
+// environment variable named with it, and failing that its default.
+type Config struct {
+	// Transports lists the paths that may carry data, in any order: "shm",
+	// "tcp", "verbs", "ofi". WEFT_TRANSPORTS, separated by commas; default all.
+	Transports []string
+
+	// PeerTimeout is how long a peer's host may be silent before the peer is
+	// lost. WEFT_PEER_TIMEOUT; default 10s, at least 3s.
+	PeerTimeout time.Duration
+
+	// HandshakeTimeout bounds a Dial, and the handshake of each connection to
+	// a Listener. WEFT_HANDSHAKE_TIMEOUT; default 10s.
+	HandshakeTimeout time.Duration
+
+	// CloseTimeout is how long Close tries to hand over what was sent.
+	// WEFT_CLOSE_TIMEOUT; default 10s.
+	CloseTimeout time.Duration
+
+	// MaxUnmatched is how many messages each peer may send ahead of their
+	// receives before its sends wait. WEFT_MAX_UNMATCHED; default 131072.
+	MaxUnmatched int
+
+	// MaxUnmatchedBytes is how much of those messages this side stores for
+	// each peer. Beyond it, the bytes stay with the sender until a receive
+	// matches. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
+	MaxUnmatchedBytes int
+}
+
+const (
+	defaultTimeout = 10 * time.Second
+	maxTimeout     = 24 * time.Hour
+)
+
+// resolve fills what is unset and checks the result.
+func (c Config) resolve() (Config, error) {
+	count := func(s string) (int, error) {
+		n, err := strconv.Atoi(s)
+		if err != nil {
+			return 0, fmt.Errorf("%q is not a whole number", s)
+		}
+		return n, nil
+	}
+	err := cmp.Or(
+		setting(&c.PeerTimeout, "PeerTimeout", "WEFT_PEER_TIMEOUT", time.ParseDuration, defaultTimeout, handshake.MinPeerTimeout, maxTimeout),
+		setting(&c.HandshakeTimeout, "HandshakeTimeout", "WEFT_HANDSHAKE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
+		setting(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
+		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
+		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
+	)
+	return c, err
+}
+
+func setting[T int | time.Duration](v *T, field, variable string, parse func(string) (T, error), fallback, least, most T) error {
+	source := "Config." + field
+	if *v == 0 {
+		text := strings.TrimSpace(os.Getenv(variable))
+		if text == "" {
+			*v = fallback
+			return nil
+		}
+		var err error
+		if *v, err = parse(text); err != nil {
+			return fmt.Errorf("%s: %w", variable, err)
+		}
+		source = variable
+	}
+	if *v < least || *v > most {
+		return fmt.Errorf("%s is %v, and must be from %v to %v", source, *v, least, most)
+	}
+	return nil
+}

@@ -1,0 +1,22 @@
+// Package weft moves tagged messages between processes over the fastest path
+// they share: shared memory or TCP.
+//
+// [Open] a [Node], then [Node.Listen] on one side and [Node.Dial] on the other.
+// Each side gets an [Endpoint], on which [Endpoint.Send] meets the oldest
+// [Endpoint.Recv] with the same [Tag].
+//
+// Every method may be called from any goroutine, and nothing has to be called
+// to keep data moving. Messages match receives in the order sent. A [Buffer]
+// belongs to Weft from the start of an operation until the call returns or
+// the [Request] completes, and never after that, whatever the outcome.
+//
+// # Errors
+//
+// Test errors with [errors.Is]. Besides this package's own, they can be:
+//
+//   - [io.EOF]: the peer has closed. A receive returns it, unwrapped, once no
+//     message that it could match remains.
+//   - [net.ErrClosed]: this side has closed the endpoint, listener or node.
+//   - The error of the call's context.
+//   - [errors.ErrUnsupported]: no permitted transport can be used.
+package weft

@@ -1,0 +1,158 @@
+package weft
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// Endpoint is one side of a connection between two nodes.
+type Endpoint struct {
+	node          *Node
+	conn          *proto.Conn
+	path          Path
+	local, remote net.Addr
+}
+
+// Send sends buf as one message, and returns when buf may be reused. That does
+// not mean that the peer has it; see Flush. A message over Path.EagerLimit
+// waits for the peer to post its receive, and any message waits while the peer
+// has too many unmatched.
+//
+// If the context ends first, the message is not delivered. A receive that it
+// had already met fails with ErrInterrupted.
+func (ep *Endpoint) Send(ctx context.Context, tag Tag, buf Buffer) error {
+	return ep.send(ctx, proto.Send, tag, buf)
+}
+
+// SendSync is Send that also waits until a receive has matched the message. If
+// the context ends first, the message is withdrawn, but one within
+// Path.EagerLimit may have been received just before.
+func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
+	return ep.send(ctx, proto.SendSync, tag, buf)
+}
+
+// Recv receives the oldest message with this tag into buf, which may be longer
+// than the message. If it is shorter, the error is ErrTruncated.
+//
+// If the context ends before a message has matched, none is lost. If it ends
+// while a large one is arriving, the error is also ErrInterrupted.
+func (ep *Endpoint) Recv(ctx context.Context, tag Tag, buf Buffer) (Status, error) {
+	return ep.node.recv(ctx, ep.conn, Match{Tag: tag}, buf)
+}
+
+// RecvMatch is Recv for the oldest message that m selects.
+func (ep *Endpoint) RecvMatch(ctx context.Context, m Match, buf Buffer) (Status, error) {
+	return ep.node.recv(ctx, ep.conn, m, buf)
+}
+
+// StartSend begins Send on r and does not wait. Messages are ordered by the
+// calls that start them. An error means that r is unchanged and nothing was
+// sent; every other outcome comes from r.Wait.
+func (ep *Endpoint) StartSend(r *Request, tag Tag, buf Buffer) error {
+	return ep.startSend(r, proto.Send, tag, buf)
+}
+
+// StartSendSync begins SendSync on r, as StartSend does.
+func (ep *Endpoint) StartSendSync(r *Request, tag Tag, buf Buffer) error {
+	return ep.startSend(r, proto.SendSync, tag, buf)
+}
+
+// StartRecv begins RecvMatch on r, as StartSend does. Receives are ordered by
+// the calls that start them.
+func (ep *Endpoint) StartRecv(r *Request, m Match, buf Buffer) error {
+	return ep.node.startRecv(r, ep.conn, m, buf)
+}
+
+// Probe waits for a message that m selects and no receive has matched, and
+// describes it without receiving it. The next receive for that Status's tag
+// gets it, unless the sender withdraws it first.
+func (ep *Endpoint) Probe(ctx context.Context, m Match) (Status, error) {
+	return ep.node.probe(ctx, ep.conn, m)
+}
+
+// TryProbe is Probe that does not wait.
+func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
+	return ep.node.tryProbe(ep.conn, m)
+}
+
+// Flush returns when the peer's node has every message whose send began before
+// the call. A message over Path.EagerLimit is there only once it is received.
+func (ep *Endpoint) Flush(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return failure(proto.Flush, ep.conn, err)
+	}
+	n := ep.node
+	n.driver.Enter()
+	op := n.borrow()
+	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op))
+	return err
+}
+
+// Close hands over every message whose send has begun, and frees the endpoint.
+// Receives fail at once with net.ErrClosed, and unmatched messages are
+// dropped. The peer can receive what was sent, and then gets io.EOF.
+//
+// Close waits for at most Config.CloseTimeout, and then aborts. An error means
+// that the peer may not have everything.
+func (ep *Endpoint) Close() error {
+	n := ep.node
+	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
+	defer cancel()
+	n.driver.Enter()
+	defer n.driver.Leave()
+	if !ep.conn.Close() {
+		return fmt.Errorf("weft: close %s: %w", ep, net.ErrClosed)
+	}
+	return ep.finishClose(ctx)
+}
+
+// finishClose waits, under the lock, for a close that has begun.
+func (ep *Endpoint) finishClose(ctx context.Context) error {
+	n, end := ep.node, ep.conn.End()
+	if err := n.driver.Wait(ctx, end); err != nil {
+		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, err))
+	}
+	delete(n.endpoints, ep)
+	if end.Err != nil {
+		return fmt.Errorf("weft: close %s: %w", ep, end.Err)
+	}
+	return nil
+}
+
+// Abort frees the endpoint at once. Its operations fail with net.ErrClosed,
+// messages on their way may be dropped, and the peer gets ErrPeerLost. It may
+// be called at any time, and cuts a Close short.
+func (ep *Endpoint) Abort() {
+	n := ep.node
+	n.driver.Enter()
+	defer n.driver.Leave()
+	ep.conn.Abort(net.ErrClosed)
+	delete(n.endpoints, ep)
+}
+
+// Path says which path the endpoint uses, and why not a better one.
+func (ep *Endpoint) Path() Path {
+	p := ep.path
+	p.PassedOver = slices.Clone(p.PassedOver)
+	return p
+}
+
+// Stats says by which protocols the endpoint's messages have gone.
+func (ep *Endpoint) Stats() Stats {
+	ep.node.driver.Enter()
+	defer ep.node.driver.Leave()
+	return Stats(ep.conn.Counts)
+}
+
+// LocalAddr returns this side's address in the handshake.
+func (ep *Endpoint) LocalAddr() net.Addr { return ep.local }
+
+// RemoteAddr returns the peer's address in the handshake.
+func (ep *Endpoint) RemoteAddr() net.Addr { return ep.remote }
+
+// String names the peer and the path, as errors do.
+func (ep *Endpoint) String() string { return ep.remote.String() + " over " + ep.path.Transport }

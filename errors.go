@@ -1,0 +1,48 @@
+package weft
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+var (
+	// ErrTruncated means that a message was longer than its receive's buffer.
+	// The buffer holds its start, Status.Len is its full length, and the rest
+	// is dropped. The sender sees no error.
+	ErrTruncated = proto.ErrTruncated
+
+	// ErrPeerLost means that the peer died, aborted, went silent or broke the
+	// protocol. The endpoint is of no further use, except that small messages
+	// which had arrived can still be received.
+	ErrPeerLost = proto.ErrPeerLost
+
+	// ErrInterrupted means that a large message had met its receive when one
+	// side cancelled. That message is not delivered, and the buffer of its
+	// receive holds nothing of use. Later messages are unharmed.
+	ErrInterrupted = proto.ErrInterrupted
+
+	// ErrLimit means that a call was refused because it would pass a stated
+	// limit, which the error names. Nothing was sent or received.
+	ErrLimit = proto.ErrLimit
+)
+
+var verbs = [...]string{
+	proto.Send:     "send to",
+	proto.SendSync: "synchronous send to",
+	proto.Recv:     "receive from",
+	proto.Probe:    "probe of",
+	proto.Flush:    "flush to",
+}
+
+// failure names the operation, the peer and the path. c is nil for any peer.
+func failure(kind proto.Kind, c *proto.Conn, err error) error {
+	if err == io.EOF { //nolint:errorlint // only the bare value stays bare
+		return err
+	}
+	if c == nil {
+		return fmt.Errorf("weft: %s any peer: %w", verbs[kind], err)
+	}
+	return fmt.Errorf("weft: %s %s: %w", verbs[kind], c.Owner, err)
+}

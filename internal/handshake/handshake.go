@@ -1,0 +1,196 @@
+// Package handshake turns a TCP connection into a link on the best transport
+// that both sides can use.
+//
+// The dialler says Hello and the listener answers with its own. Then, for each
+// transport that both offer, in the dialler's order: the two Connects talk,
+// the dialler gives its verdict, and the listener gives the last word. A
+// Failure in place of any turn ends that attempt on both sides.
+package handshake
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// MinPeerTimeout is the shortest silence that keep-alive probes can measure.
+const MinPeerTimeout = 3 * time.Second
+
+// Choice is a transport that this side knows of.
+type Choice struct {
+	transport.Provider
+	Missing string // why it cannot be used here; empty if it can
+}
+
+// Side is what one side brings to a handshake.
+type Side struct {
+	Choices     []Choice // best first
+	Window      wire.Window
+	PeerTimeout time.Duration
+}
+
+// Result is a finished handshake.
+type Result struct {
+	Link      transport.Link
+	Transport string
+	Passed    []wire.Offer // the better transports, and why each lost
+	Window    wire.Window  // the peer's
+}
+
+// Dial runs the dialler's side. It leaves conn open.
+func (s Side) Dial(conn *net.TCPConn) (Result, error) {
+	x := exchange{Side: s, conn: conn, dialled: true}
+	if err := wire.WriteRecord(conn, wire.Record{Hello: s.hello()}); err != nil {
+		return Result{}, err
+	}
+	if err := x.hearHello(); err != nil {
+		return Result{}, err
+	}
+	return x.choose(s.hello().Offers)
+}
+
+// Answer runs the listener's side. It calls admit once the caller has shown
+// that it is a Weft node, and passes a refusal on. It leaves conn open.
+func (s Side) Answer(conn *net.TCPConn, admit func() error) (Result, error) {
+	x := exchange{Side: s, conn: conn}
+	err := x.hearHello()
+	if err == nil {
+		err = admit()
+	}
+	if err != nil {
+		if x.theirs != nil {
+			_ = wire.WriteRecord(conn, wire.Record{Failure: err.Error()}) // err is the news
+		}
+		return Result{}, err
+	}
+	if err := wire.WriteRecord(conn, wire.Record{Hello: s.hello()}); err != nil {
+		return Result{}, err
+	}
+	return x.choose(x.theirs.Offers)
+}
+
+func (s Side) hello() *wire.Hello {
+	h := &wire.Hello{
+		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion,
+		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(),
+	}
+	for _, c := range s.Choices {
+		h.Offers = append(h.Offers, wire.Offer{Name: c.Name, Missing: c.Missing})
+	}
+	return h
+}
+
+type exchange struct {
+	Side
+	conn    *net.TCPConn
+	dialled bool
+	theirs  *wire.Hello
+	broken  error // the connection failed, so no further attempt can run
+}
+
+// maxOffers bounds the attempts that a peer can ask for.
+const maxOffers = 16
+
+func (x *exchange) hearHello() error {
+	r, err := x.read()
+	switch {
+	case err != nil:
+		return err
+	case r.Failure != "":
+		return fmt.Errorf("the peer refused: %s", r.Failure)
+	case r.Hello == nil:
+		return errors.New("the peer's first record is no hello")
+	}
+	h := r.Hello
+	x.theirs = h
+	switch {
+	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
+		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d",
+			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion)
+	case len(h.Offers) > maxOffers:
+		return fmt.Errorf("a hello offers %d transports, and the most is %d", len(h.Offers), maxOffers)
+	case h.Window.Messages < 1 || h.Window.Bytes < 0 || max(h.Window.Messages, h.Window.Bytes) > wire.MaxCredit:
+		return fmt.Errorf("a hello grants credit for %d messages and %d bytes", h.Window.Messages, h.Window.Bytes)
+	}
+	return nil
+}
+
+func (x *exchange) choose(order []wire.Offer) (Result, error) {
+	var passed []wire.Offer
+	for _, o := range order {
+		link, reason := x.attempt(o.Name)
+		if x.broken != nil {
+			return Result{}, x.broken
+		}
+		if link != nil {
+			return Result{Link: link, Transport: o.Name, Passed: passed, Window: x.theirs.Window}, nil
+		}
+		passed = append(passed, wire.Offer{Name: o.Name, Missing: reason})
+	}
+	reasons := make([]string, len(passed))
+	for i, p := range passed {
+		reasons[i] = p.Name + ": " + p.Missing
+	}
+	return Result{}, noPathError(fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
+		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; ")))
+}
+
+// attempt returns a link on the named transport, or why there is none.
+func (x *exchange) attempt(name string) (transport.Link, string) {
+	mine := slices.IndexFunc(x.Choices, func(c Choice) bool { return c.Name == name })
+	theirs := slices.IndexFunc(x.theirs.Offers, func(o wire.Offer) bool { return o.Name == name })
+	switch {
+	case mine < 0:
+		return nil, "this side does not know it"
+	case x.Choices[mine].Missing != "":
+		return nil, "on this side, " + x.Choices[mine].Missing
+	case theirs < 0:
+		return nil, "the peer does not know it"
+	case x.theirs.Offers[theirs].Missing != "":
+		return nil, "on the peer, " + x.theirs.Offers[theirs].Missing
+	}
+	t := &talk{x: x, myTurn: !x.dialled}
+	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
+	link, err := x.Choices[mine].Connect(transport.Setup{
+		Talk: t, Dialled: x.dialled, Conn: x.conn,
+		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
+	})
+	if err = t.conclude(err); err != nil {
+		if link != nil {
+			link.Close()
+		}
+		return nil, err.Error()
+	}
+	return link, ""
+}
+
+func (x *exchange) read() (wire.Record, error) {
+	r, err := wire.ReadRecord(x.conn)
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		err = errors.New("the other end hung up during the handshake")
+	}
+	return r, err
+}
+
+func usable(offers []wire.Offer) string {
+	var names []string
+	for _, o := range offers {
+		if o.Missing == "" {
+			names = append(names, o.Name)
+		}
+	}
+	return "[" + strings.Join(names, " ") + "]"
+}
+
+type noPathError string
+
+func (e noPathError) Error() string { return string(e) }
+
+func (noPathError) Unwrap() error { return errors.ErrUnsupported }

@@ -1,0 +1,105 @@
+// Package mem names memory and moves bytes. With package sys it holds all of
+// Weft's unsafe code, and it holds all of the assembly.
+package mem
+
+import "unsafe"
+
+// Buffer names one slice or a list of slices. It is three words, so that it
+// travels in registers.
+type Buffer struct {
+	base   unsafe.Pointer // the first byte, or the first slice of a list
+	size   int
+	pieces int // 0 unless base points to a list
+}
+
+// Bytes names p.
+func Bytes(p []byte) Buffer {
+	return Buffer{base: unsafe.Pointer(unsafe.SliceData(p)), size: len(p)}
+}
+
+// List names the pieces, end to end. It keeps the list and does not copy it.
+func List(pieces [][]byte) Buffer {
+	switch len(pieces) {
+	case 0:
+		return Buffer{}
+	case 1:
+		return Bytes(pieces[0])
+	}
+	size := 0
+	for _, p := range pieces {
+		size += len(p)
+	}
+	return Buffer{base: unsafe.Pointer(unsafe.SliceData(pieces)), size: size, pieces: len(pieces)}
+}
+
+// Len is the buffer's size in bytes.
+func (b Buffer) Len() int { return b.size }
+
+// Flat returns the buffer as a slice, unless it is a list.
+func (b Buffer) Flat() ([]byte, bool) {
+	if b.pieces != 0 {
+		return nil, false
+	}
+	return unsafe.Slice((*byte)(b.base), b.size), true
+}
+
+// Cursor remembers a place in a list, so that a walk through nearby offsets
+// costs constant time a step. The zero Cursor suits any Buffer.
+type Cursor struct {
+	piece int
+	start int // offset of that piece in the buffer
+}
+
+// At returns the contiguous bytes that begin at offset. They are empty at or
+// past the end, which includes a list that its owner has shortened.
+func (b Buffer) At(c *Cursor, offset int) []byte {
+	if offset >= b.size {
+		return nil
+	}
+	if p, ok := b.Flat(); ok {
+		return p[offset:]
+	}
+	list := unsafe.Slice((*[]byte)(b.base), b.pieces)
+	for offset < c.start && c.piece > 0 {
+		c.piece--
+		c.start -= len(list[c.piece])
+	}
+	for ; c.piece < len(list) && offset >= c.start; c.piece++ {
+		p := list[c.piece]
+		if offset-c.start < len(p) {
+			return p[offset-c.start:]
+		}
+		c.start += len(p)
+	}
+	return nil
+}
+
+// Read fills dst from the buffer at offset, as far as both reach, and returns
+// how far that is.
+func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
+	for read < len(dst) {
+		n := copy(dst[read:], b.At(c, offset+read))
+		if n == 0 {
+			break
+		}
+		read += n
+	}
+	return read
+}
+
+// Write copies src into the buffer at offset, as far as both reach.
+func (b Buffer) Write(c *Cursor, offset int, src []byte) {
+	for len(src) > 0 {
+		dst := b.At(c, offset)
+		n := min(len(dst), len(src))
+		if n == 0 {
+			return
+		}
+		if b.size >= streamFrom {
+			CopyUncached(dst[:n], src[:n])
+		} else {
+			Copy(dst[:n], src[:n])
+		}
+		src, offset = src[n:], offset+n
+	}
+}

@@ -1,0 +1,252 @@
+// Package progress decides who polls a node's links, for how long, and how to
+// sleep.
+//
+// A link is hot or cold. Hot links are polled directly. Cold ones are armed,
+// and their descriptors are watched. A goroutine that waits polls the hot
+// links itself, then cools them and parks. Two background goroutines cover
+// the rest: the watcher serves cold links that wake, and the keeper serves
+// hot links that nobody polls.
+package progress
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+)
+
+// Driver runs one Engine. Between Enter and Leave the caller may use the
+// Engine, its connections, and every other method but Close.
+type Driver struct {
+	mu     sync.Mutex
+	wanted atomic.Int32 // goroutines waiting for mu, to which a spinner gives way
+
+	engine  *proto.Engine
+	watcher *sys.Watcher
+	members []*member // by slot; nil where free
+	free    []int
+	hot     []*member
+
+	calls    uint64 // Leaves so far
+	parked   int    // goroutines asleep in Wait
+	woke     bool   // one of them has been woken since the last look
+	sleepers []*sleeper
+	closed   bool
+
+	spinner
+	keeper
+	manyProcs atomic.Bool // GOMAXPROCS was over 1 at the last look
+}
+
+// member is a connection and what the Driver knows of it.
+type member struct {
+	conn     *proto.Conn
+	hot      bool
+	moved    bool               // since the last cooling
+	watching transport.Interest // 0 once the watch has fired
+}
+
+// New starts a Driver.
+func New(engine *proto.Engine) (*Driver, error) {
+	w, err := sys.NewWatcher()
+	if err != nil {
+		return nil, err
+	}
+	d := &Driver{engine: engine, watcher: w}
+	d.budget = maxSpin
+	d.countProcs()
+	d.startBackground()
+	return d, nil
+}
+
+// Enter takes the node's lock.
+func (d *Driver) Enter() {
+	if !d.mu.TryLock() {
+		d.contend()
+	}
+}
+
+// contendSpins covers the time that a spinner takes to give way.
+const contendSpins = 200
+
+func (d *Driver) contend() {
+	d.wanted.Add(1)
+	defer d.wanted.Add(-1)
+	for i := 0; i < contendSpins && d.manyProcs.Load(); i++ {
+		if mem.Pause(); d.mu.TryLock() {
+			return
+		}
+	}
+	d.mu.Lock()
+}
+
+// Leave sees that unfinished work has someone to do it, and unlocks.
+func (d *Driver) Leave() {
+	d.calls++
+	if e := d.engine; d.parked|e.Transfers|len(e.Changed) != 0 || e.Held || d.alarm == 0 {
+		d.handOver()
+	}
+	d.mu.Unlock()
+}
+
+// Add starts to serve c. If that fails, it closes the link.
+func (d *Driver) Add(c *proto.Conn) error {
+	if n := len(d.free); n > 0 {
+		c.Slot, d.free = d.free[n-1], d.free[:n-1]
+	} else {
+		c.Slot, d.members = len(d.members), append(d.members, nil)
+	}
+	if err := d.watcher.Add(c.Link.Fd(), c.Slot); err != nil {
+		d.free = append(d.free, c.Slot)
+		c.Link.Close()
+		return err
+	}
+	m := &member{conn: c}
+	d.members[c.Slot] = m
+	if d.heat(m); d.cool(m) {
+		d.hot = d.hot[:len(d.hot)-1]
+	}
+	return nil
+}
+
+// Close stops the background goroutines. Every connection has ended.
+func (d *Driver) Close() {
+	d.Enter()
+	d.closed = true
+	d.absorb()
+	d.mu.Unlock()
+	d.stopBackground()
+}
+
+// absorb heats the connections that have output, and frees those that ended.
+func (d *Driver) absorb() {
+	for len(d.engine.Changed) > 0 {
+		c := d.engine.TakeChanged()
+		m := d.members[c.Slot]
+		if !c.Ended() {
+			d.heat(m)
+		} else if m != nil && m.conn == c {
+			d.remove(m)
+		}
+	}
+}
+
+func (d *Driver) remove(m *member) {
+	if m.hot {
+		i := slices.Index(d.hot, m)
+		d.hot = slices.Delete(d.hot, i, i+1)
+	}
+	c := m.conn
+	d.watcher.Remove(c.Link.Fd())
+	c.Link.Close()
+	d.members[c.Slot] = nil
+	d.free = append(d.free, c.Slot)
+}
+
+func (d *Driver) heat(m *member) {
+	if !m.hot {
+		m.hot, m.moved = true, true
+		d.hot = append(d.hot, m)
+		d.setAlarm(tick)
+	}
+}
+
+// heatReady heats the links whose watches have fired. A report may be late,
+// and name a slot that is free or has a new link; that does no harm.
+func (d *Driver) heatReady(slots []int) {
+	for _, slot := range slots {
+		if m := d.members[slot]; m != nil {
+			m.watching = 0
+			d.heat(m)
+		}
+	}
+}
+
+// cool arms a hot link, unless it has work. The caller updates d.hot.
+func (d *Driver) cool(m *member) bool {
+	want := m.conn.Arm()
+	if want == 0 {
+		return false
+	}
+	if want != m.watching {
+		if err := d.watcher.Watch(m.conn.Link.Fd(), m.conn.Slot, want&transport.Writable != 0); err != nil {
+			m.conn.Fail(fmt.Errorf("this side cannot wait for it: %w", err))
+			return false
+		}
+		m.watching = want
+	}
+	m.hot = false
+	return true
+}
+
+// rest cools every link, and reports whether the node may now sleep.
+func (d *Driver) rest() bool {
+	d.hot = slices.DeleteFunc(d.hot, d.cool)
+	d.absorb()
+	return len(d.hot) == 0
+}
+
+// pass gives each hot link one turn, and reports whether anything moved.
+func (d *Driver) pass() (moved bool) {
+	for _, m := range d.hot {
+		d.effort += m.conn.Caps.PollCost
+		if m.conn.Progress() {
+			m.moved, moved = true, true
+		}
+	}
+	if len(d.engine.Changed) > 0 {
+		d.absorb()
+	}
+	return moved
+}
+
+// Expect says that a wait on c is about to begin. c may be nil.
+func (d *Driver) Expect(c *proto.Conn) {
+	if c != nil && !c.Ended() {
+		d.heat(d.members[c.Slot])
+	}
+}
+
+// Poll looks once for anything that has arrived, on c or if that is nil anywhere.
+func (d *Driver) Poll(c *proto.Conn) {
+	if d.Expect(c); c == nil && !d.closed {
+		d.heatReady(d.watcher.Check())
+	}
+	d.polls++
+	d.pass()
+}
+
+// chores does what is due by now, whoever calls it.
+func (d *Driver) chores(now time.Duration) {
+	if now >= d.nextCooling {
+		d.nextCooling = now + tick
+		d.hot = slices.DeleteFunc(d.hot, func(m *member) bool {
+			quiet := !m.moved && m.conn != d.awaited
+			m.moved = false
+			return quiet && d.cool(m)
+		})
+	}
+	if now >= d.nextSweep {
+		d.nextSweep = now + sweepPeriod
+		d.sweptCalls, d.sweepAgain = d.calls, len(d.hot) > 0
+		for _, m := range d.members {
+			if m != nil && m.conn.Sweep(now) {
+				d.sweepAgain = true
+			}
+		}
+		d.countProcs()
+	}
+	d.absorb()
+}
+
+func (d *Driver) countProcs() {
+	d.procs = runtime.GOMAXPROCS(0)
+	d.manyProcs.Store(d.procs > 1)
+}

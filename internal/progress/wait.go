@@ -1,0 +1,84 @@
+package progress
+
+import (
+	"context"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// shareEvery is how often a wait polls every hot link even though its own has
+// what it wants. It is a power of two.
+const shareEvery = 64
+
+// keptSleepers bounds the sleepers kept for reuse.
+const keptSleepers = 256
+
+// sleeper is a parked goroutine. Its Op follows the one that it waits for.
+type sleeper struct {
+	op   proto.Op
+	wake chan struct{}
+}
+
+// Wait returns nil when op is no longer pending, or the context's error. It
+// may release the lock meanwhile.
+func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
+	if c := op.Conn; c != nil && op.Pending() {
+		m := d.members[c.Slot]
+		m.moved = true
+		if d.polls++; !m.hot {
+			d.heat(m)
+		} else if d.polls%shareEvery != 0 {
+			d.engine.Want = op
+			c.Progress()
+			d.engine.Want = nil
+		}
+	}
+	for op.Pending() {
+		if d.spin(ctx, op); !op.Pending() {
+			break
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		d.park(ctx, op)
+	}
+	return nil
+}
+
+func (d *Driver) park(ctx context.Context, op *proto.Op) {
+	s := d.newSleeper()
+	s.op.Follow(op)
+	d.parked++
+	d.Leave()
+	select {
+	case <-s.wake:
+	case <-ctx.Done():
+	}
+	d.Enter()
+	if s.op.Pending() {
+		s.op.Unfollow(op)
+		d.parked--
+	}
+	select {
+	case <-s.wake: // it came with the end of the context
+	default:
+	}
+	if len(d.sleepers) < keptSleepers {
+		d.sleepers = append(d.sleepers, s)
+	}
+}
+
+func (d *Driver) newSleeper() *sleeper {
+	if n := len(d.sleepers); n > 0 {
+		s := d.sleepers[n-1]
+		d.sleepers = d.sleepers[:n-1]
+		return s
+	}
+	s := &sleeper{wake: make(chan struct{}, 1)}
+	s.op.Wake = func() {
+		d.parked--
+		d.woke = true
+		s.wake <- struct{}{}
+	}
+	return s
+}

@@ -1,0 +1,153 @@
+package proto
+
+import (
+	"math/bits"
+	"sync"
+)
+
+// maxIndexes is how many distinct masks one queue indexes, since each costs
+// memory for every message. A search under a further mask walks the queue.
+const maxIndexes = 16
+
+// message is one that has arrived, or been announced, before its receive.
+type message struct {
+	conn      *Conn
+	tag       uint64
+	size      int
+	id        uint64 // 0 if the sender waits for nothing
+	announced bool   // the bytes are still with the sender
+	data      []byte
+
+	inConn, inNode arrival
+}
+
+// Messages are pooled by capacity, in powers of two from smallestData.
+const smallestData = 32
+
+var messagePools [12]sync.Pool
+
+func poolFor(size int) int { return bits.Len(uint(max(size, 1)-1) / smallestData) }
+
+func newMessage(size int) *message {
+	class := poolFor(size)
+	m, ok := messagePools[class].Get().(*message)
+	if !ok {
+		m = &message{data: make([]byte, smallestData<<class)}
+		m.inConn.item, m.inNode.item = &m.inConn, &m.inNode
+		m.inConn.message, m.inNode.message = m, m
+	}
+	m.data = m.data[:size]
+	return m
+}
+
+func (m *message) free() {
+	m.conn = nil
+	messagePools[poolFor(cap(m.data))].Put(m)
+}
+
+// arrival is a message's place in one queue.
+type arrival struct {
+	node[arrival]
+	message *message
+	cards   *card
+}
+
+// card is an arrival's place in one index.
+type card struct {
+	node[arrival]
+	index *index
+	next  *card // of the same arrival
+}
+
+var cardPool = sync.Pool{New: func() any { return new(card) }}
+
+// index sorts a queue by the bits of the tag that one mask keeps.
+type index struct {
+	ignore  uint64
+	buckets table[uint64, arrival]
+	filed   *node[arrival] // the last arrival in buckets
+	grown   bool
+}
+
+// arrivals is a queue of messages, searched by a receive's tag and mask. An
+// index is made at the first deep search under its mask, and catches up at
+// each later one, so a search takes constant time on average.
+type arrivals struct {
+	order   list[arrival]
+	indexes []*index
+}
+
+func (q *arrivals) add(a *arrival) { q.order.push(&a.node) }
+
+// find returns the oldest message that matches.
+func (q *arrivals) find(tag, ignore uint64) *message {
+	depth := 0
+	for n := q.order.head; n != nil; n = n.next {
+		if m := n.item.message; (m.tag^tag)&^ignore == 0 {
+			return m
+		}
+		if depth++; depth != scanDepth {
+			continue
+		}
+		if x := q.index(ignore); x != nil {
+			if a := x.buckets.first(tag &^ ignore); a != nil {
+				return a.message
+			}
+			return nil
+		}
+	}
+	return nil
+}
+
+// index returns the mask's index, up to date, or nil if there are too many.
+func (q *arrivals) index(ignore uint64) *index {
+	var x, unused *index
+	for _, have := range q.indexes {
+		if have.ignore == ignore {
+			x = have
+		} else if have.filed == nil {
+			unused = have
+		}
+	}
+	switch {
+	case x != nil:
+	case unused != nil:
+		x, unused.ignore = unused, ignore
+	case len(q.indexes) < maxIndexes:
+		x = &index{ignore: ignore}
+		q.indexes = append(q.indexes, x)
+	default:
+		return nil
+	}
+	if x.buckets == nil {
+		x.buckets = table[uint64, arrival]{}
+	}
+	n := q.order.head
+	if x.filed != nil {
+		n = x.filed.next
+	}
+	for ; n != nil; n = n.next {
+		a, c := n.item, cardPool.Get().(*card)
+		c.item, c.index, c.next, a.cards = a, x, a.cards, c
+		x.buckets.push(a.message.tag&^ignore, &c.node)
+		x.filed = n
+	}
+	x.grown = x.grown || len(x.buckets) > keptEntries
+	return x
+}
+
+func (q *arrivals) remove(a *arrival) {
+	for a.cards != nil {
+		c, x := a.cards, a.cards.index
+		x.buckets.remove(a.message.tag&^x.ignore, &c.node)
+		if x.filed == &a.node {
+			x.filed = a.prev
+		}
+		if x.grown && x.filed == nil {
+			x.buckets, x.grown = nil, false
+		}
+		a.cards, *c = c.next, card{}
+		cardPool.Put(c)
+	}
+	q.order.remove(&a.node)
+}

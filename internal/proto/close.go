@@ -1,0 +1,190 @@
+package proto
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// ending is the state of a connection's close.
+//
+// The side that closes sends Closing at once, and Fin when its sends are done.
+// The other side answers Fin with its own. Each side frees the link when it
+// has both sent and heard a Fin, so nothing is in flight when a socket closes.
+type ending struct {
+	closing    bool // on this side
+	finPosted  bool
+	finHeard   bool
+	ended      bool
+	allArrived bool  // the peer had every message when it closed
+	closeErr   error // why Close did not hand everything over
+	closed     Op    // completes when the connection ends
+}
+
+var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
+
+// Ended reports whether the link is no longer used, and may be closed.
+func (c *Conn) Ended() bool { return c.ended }
+
+// End returns an Op that completes when the connection has ended. Its error
+// says why messages that were sent may not have arrived.
+func (c *Conn) End() *Op { return &c.closed }
+
+// Close begins to hand over what was sent, unless this side has closed already.
+func (c *Conn) Close() (begun bool) {
+	if c.closing {
+		return false
+	}
+	partial := len(c.incoming)
+	for _, m := range c.waiting {
+		if m.announced {
+			partial++
+		}
+	}
+	c.stopReceiving()
+	c.sendErr = net.ErrClosed
+	c.reply(wire.Header{Kind: wire.Closing, A: c.messagesSeen, B: uint64(partial)})
+	c.pumpSoon()
+	return true
+}
+
+// Abort ends the connection at once. A Close that is under way fails with cause.
+func (c *Conn) Abort(cause error) {
+	c.stopReceiving()
+	c.sendErr = net.ErrClosed
+	if !c.ended {
+		c.closeErr = cause
+		c.failSends(net.ErrClosed)
+		c.end()
+	}
+}
+
+// Fail ends the connection because of the link or the peer. Eager messages
+// that have arrived can still be received.
+func (c *Conn) Fail(cause error) {
+	if c.ended {
+		return
+	}
+	lost := fmt.Errorf("%w: %w", ErrPeerLost, cause)
+	if !c.finHeard {
+		if c.Counts != (Counts{}) || !c.queue.empty() {
+			c.closeErr = lost
+		}
+		if !c.closing {
+			c.sendErr = lost
+			c.failReceives(lost)
+		}
+	}
+	c.failSends(lost)
+	c.end()
+}
+
+// stopReceiving fails this side's receives and drops its unmatched messages.
+func (c *Conn) stopReceiving() {
+	c.closing = true
+	c.failReceives(net.ErrClosed)
+	for a := c.unmatched.order.first(); a != nil; a = c.unmatched.order.first() {
+		m := a.message
+		c.forget(m)
+		m.free()
+	}
+}
+
+func (c *Conn) failReceives(err error) {
+	c.recvErr = err
+	for _, id := range slices.Sorted(maps.Keys(c.incoming)) {
+		op := c.incoming[id]
+		c.endIncoming(op)
+		c.engine.finish(op, c.cutShort())
+	}
+	c.engine.failAll(&c.receives, err)
+	c.engine.failAll(&c.probes, err)
+}
+
+// cutShort is the error of a receive whose message will not come in full.
+func (c *Conn) cutShort() error {
+	if c.finHeard && !c.closing {
+		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
+	}
+	return c.recvErr
+}
+
+// failSends fails every send and flush, and reports whether a send was among them.
+func (c *Conn) failSends(err error) (failed bool) {
+	for _, l := range [...]*list[Op]{&c.flushes, &c.queue} {
+		for op := l.first(); op != nil; op = l.first() {
+			l.remove(&op.place)
+			failed = failed || op.Kind != Flush
+			c.engine.finish(op, err)
+		}
+	}
+	// These fail even if the link has all their bytes, since it may drop them.
+	c.Link.Reclaim()
+	for c.loans.len() > 0 {
+		c.loans.pop().loans = 0
+	}
+	for _, id := range slices.Sorted(maps.Keys(c.outgoing)) {
+		op := c.outgoing[id]
+		if op.state == streaming && op.moved < op.want {
+			c.streams.remove(&op.place)
+		}
+		c.finishSend(op, err)
+		failed = true
+	}
+	return failed
+}
+
+func (c *Conn) end() {
+	c.ended, c.backlog = true, false
+	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, nil, nil
+	c.closed.state, c.closed.Err = done, c.closeErr
+	c.closed.release()
+	c.announceChange()
+}
+
+func (c *Conn) onClosing(h wire.Header) bool {
+	if !c.closing {
+		c.sendErr = errPeerClosed
+	}
+	// The peer may have received a send whose loan has not been counted out.
+	c.reclaim()
+	// A peer that closes on its last message outruns the flush behind it.
+	c.allArrived = h.A == c.Counts.total() && h.B == 0
+	if c.allArrived {
+		c.passAllFlushes()
+	}
+	if c.failSends(errPeerClosed) {
+		c.allArrived = false
+		if c.closing {
+			c.closeErr = errPeerClosed
+		}
+	}
+	c.backlog = true
+	return c.engine.goOn()
+}
+
+func (c *Conn) onFin(h wire.Header) bool {
+	if c.sendErr == nil || !c.sendsOver() {
+		return c.violation("an end that neither side asked for", h)
+	}
+	c.finHeard, c.backlog = true, true
+	c.failSends(errPeerClosed) // only flushes can be left
+	if !c.closing {
+		c.failReceives(io.EOF)
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) sendsOver() bool { return c.queue.empty() && len(c.outgoing) == 0 }
+
+func (c *Conn) fillFin() bool {
+	if !c.closing && !c.finHeard || !c.sendsOver() {
+		return true
+	}
+	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)
+	return c.finPosted
+}

@@ -1,0 +1,130 @@
+package proto
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Conn is the protocol state of one endpoint.
+type Conn struct {
+	Link transport.Link
+	Caps transport.Caps
+
+	// Owner and Slot are for the layers above to find their own state.
+	Owner fmt.Stringer
+	Slot  int
+
+	Counts Counts
+
+	engine  *Engine
+	sink    transport.Sink
+	changed bool // in engine.Changed
+
+	// Sending.
+	sendErr error       // why no more sends are taken
+	credit  wire.Window // what this side may still send
+	backlog bool        // pump has something to do
+	full    bool        // the link refused the last frame
+	holding bool        // the link has Held or Lent frames
+	posts   uint64      // frames that the link has taken
+	control fifo[wire.Header]
+	queue   list[Op] // sends and flushes that wait for room or credit
+	streams list[Op] // sends that have Data to post
+	turn    int      // bytes that the first stream has posted in its turn
+	loans   fifo[*Op]
+
+	outgoing   map[uint64]*Op
+	lastSentID uint64
+	announced  int // outgoing sends that go by rendezvous
+
+	flushes                  list[Op]
+	flushAsked, flushPosted  uint64
+	flushHeard, flushReplied uint64
+
+	// Receiving.
+	recvErr      error       // why no more messages will come
+	granted      wire.Window // what the peer may still send
+	owed         wire.Window // consumed, and not yet granted anew
+	batch        wire.Window
+	receives     postings
+	probes       postings
+	unmatched    arrivals
+	waiting      map[uint64]*message // unmatched, with an id
+	incoming     map[uint64]*Op
+	lastSeenID   uint64
+	messagesSeen uint64
+	fault        error // the peer broke the protocol
+
+	ending
+}
+
+// Counts says how a connection's messages were sent.
+type Counts struct {
+	Eager      uint64
+	Rendezvous uint64 // too large to be eager
+	Throttled  uint64 // by rendezvous, for want of eager credit
+}
+
+func (n Counts) total() uint64 { return n.Eager + n.Rendezvous + n.Throttled }
+
+// Progress takes in what has arrived and sends what it can, and reports
+// whether anything moved. It does a bounded amount of each.
+func (c *Conn) Progress() bool {
+	if c.ended {
+		return false
+	}
+	moved, err := c.Link.Poll(c.sink)
+	if c.fault != nil {
+		err = c.fault
+	}
+	if err != nil {
+		c.Fail(err)
+		return true
+	}
+	return c.backlog && c.pump() || moved
+}
+
+// catchUp is Progress for a link that may be asleep, which it wakes.
+func (c *Conn) catchUp() {
+	c.Progress()
+	c.announceChange()
+}
+
+// Arm readies the link for sleep. It returns 0 if there is work instead.
+func (c *Conn) Arm() transport.Interest {
+	if c.ended || c.backlog && (c.pump() || c.ended) {
+		return 0
+	}
+	return c.Link.Arm(c.backlog && c.full)
+}
+
+// Sweep passes the call to the link.
+func (c *Conn) Sweep(now time.Duration) (again bool) {
+	if c.ended {
+		return false
+	}
+	again, err := c.Link.Sweep(now)
+	if err != nil {
+		c.Fail(err)
+	}
+	return again
+}
+
+// announceChange asks the engine's caller to look at c.
+func (c *Conn) announceChange() {
+	if !c.changed {
+		c.changed = true
+		c.engine.Changed = append(c.engine.Changed, c)
+	}
+}
+
+// violation records the first rule that the peer broke, and stops the poll.
+func (c *Conn) violation(rule string, h wire.Header) bool {
+	if c.fault == nil {
+		c.fault = fmt.Errorf("it broke the protocol with %s (frame of kind %d with %d and %d)", rule, h.Kind, h.A, h.B)
+	}
+	return false
+}

@@ -1,0 +1,52 @@
+package proto
+
+import "github.com/weftcomm/weft/internal/wire"
+
+// Every message takes one message credit until a receive matches it, and an
+// eager one takes byte credit as well. With no byte credit a message is only
+// announced, so a posted receive can still reach it. Other frames take none.
+
+// creditBatch is how much is consumed before a Credit frame gives it back.
+func creditBatch(limit wire.Window) wire.Window {
+	return wire.Window{Messages: limit.Messages/16 + 1, Bytes: limit.Bytes/16 + 1}
+}
+
+// charge takes an arriving message's credit, if the peer had it.
+func (c *Conn) charge(eagerBytes int) bool {
+	c.messagesSeen++
+	c.granted.Messages--
+	c.granted.Bytes -= int64(eagerBytes)
+	return c.granted.Messages >= 0 && c.granted.Bytes >= 0
+}
+
+// refund notes that a message no longer takes memory here.
+func (c *Conn) refund(eagerBytes int) {
+	c.owed.Messages++
+	c.owed.Bytes += int64(eagerBytes)
+	if c.creditDue() {
+		c.backlog = true
+	}
+}
+
+func (c *Conn) creditDue() bool {
+	return c.owed.Messages >= c.batch.Messages || c.owed.Bytes >= c.batch.Bytes
+}
+
+// postCredit grants what is owed. The grant counts only once the link has
+// taken it, so a peer that does not read cannot make replies pile up.
+func (c *Conn) postCredit() bool {
+	if !c.post(wire.Header{Kind: wire.Credit, A: uint64(c.owed.Messages), B: uint64(c.owed.Bytes)}, nil) {
+		return false
+	}
+	c.granted.Messages += c.owed.Messages
+	c.granted.Bytes += c.owed.Bytes
+	c.owed = wire.Window{}
+	return true
+}
+
+func (c *Conn) onCredit(h wire.Header) bool {
+	c.credit.Messages = min(c.credit.Messages+int64(min(h.A, wire.MaxCredit)), wire.MaxCredit)
+	c.credit.Bytes = min(c.credit.Bytes+int64(min(h.B, wire.MaxCredit)), wire.MaxCredit)
+	c.backlog = c.backlog || !c.queue.empty()
+	return true
+}

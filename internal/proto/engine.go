@@ -1,0 +1,175 @@
+// Package proto is Weft's protocols, written once for every transport:
+// matching, eager and rendezvous transfer, credits, flush and close.
+//
+// It has no goroutines, locks, clocks or system calls. Its caller runs one
+// method at a time and decides when to poll, so a seed replays any failure.
+package proto
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Package weft exports these, and documents them.
+var (
+	ErrTruncated   = errors.New("message truncated")
+	ErrPeerLost    = errors.New("peer lost")
+	ErrInterrupted = errors.New("transfer interrupted")
+	ErrLimit       = errors.New("limit exceeded")
+)
+
+// MaxPending is the most operations that an Engine holds at once.
+const MaxPending = 1 << 20
+
+// Engine is the protocol state of one node.
+type Engine struct {
+	// Want makes a poll stop when that operation completes. The frames behind
+	// it stay in the link, where the next receive takes them with one copy.
+	Want *Op
+
+	// Changed lists the connections that have output to push, or have ended.
+	// The caller empties it with TakeChanged.
+	Changed []*Conn
+
+	// Held is set when a link keeps a frame back. The caller clears it.
+	Held bool
+
+	// Transfers counts the operations that have begun on the wire and need
+	// more frames to finish.
+	Transfers int
+
+	limit     wire.Window
+	pending   int
+	posts     uint64   // orders receives across queues
+	anyPeer   postings // receives that name no connection
+	anyProbes postings
+	unmatched arrivals // of every connection, in order of arrival
+	scratch   []byte   // for gathering one frame
+	closed    error
+}
+
+// NewEngine returns an Engine on which each peer may leave limit unmatched.
+func NewEngine(limit wire.Window) *Engine { return &Engine{limit: limit} }
+
+// Window is the credit that the handshake grants each peer. It is a little
+// over the limit, because credit goes back in batches.
+func (e *Engine) Window() wire.Window {
+	batch := creditBatch(e.limit)
+	return wire.Window{Messages: e.limit.Messages + batch.Messages, Bytes: e.limit.Bytes + batch.Bytes}
+}
+
+// Attach starts the protocol on a link whose peer granted theirs.
+func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
+	c := &Conn{
+		Link: link, Caps: link.Caps(), engine: e,
+		credit: theirs, granted: e.Window(), batch: creditBatch(e.limit),
+	}
+	c.closed.state, c.closed.Conn = following, c
+	c.sink = (*inbound)(c)
+	if c.Caps.Overtake > 0 {
+		c.sink = &resequencer{inbound: (*inbound)(c)}
+	}
+	return c
+}
+
+// TakeChanged removes one connection from Changed, which is not empty.
+func (e *Engine) TakeChanged() *Conn {
+	last := len(e.Changed) - 1
+	c := e.Changed[last]
+	e.Changed[last], e.Changed = nil, e.Changed[:last]
+	c.changed = false
+	return c
+}
+
+// Close fails the receives and probes that name no connection, now and later.
+func (e *Engine) Close(err error) {
+	e.closed = err
+	e.failAll(&e.anyPeer, err)
+	e.failAll(&e.anyProbes, err)
+}
+
+// Cancel completes op at once, with cause unless it has just succeeded.
+func (e *Engine) Cancel(op *Op, cause error) {
+	c := op.Conn
+	switch op.state {
+	case idle, done:
+	case posted:
+		e.receives(c).remove(op)
+		e.finish(op, cause)
+	case probing:
+		e.probes(c).remove(op)
+		e.finish(op, cause)
+	case queued:
+		c.queue.remove(&op.place)
+		e.finish(op, cause)
+		c.pumpSoon()
+	case offered, streaming:
+		c.withdraw(op, cause)
+	case receiving:
+		c.decline(op, cause)
+	case flushing:
+		c.flushes.remove(&op.place)
+		e.finish(op, cause)
+	case following:
+		panic("proto: Cancel of a follower")
+	}
+}
+
+// begin readies op for a new operation, unless that is refused.
+func (e *Engine) begin(op *Op, kind Kind, c *Conn) error {
+	if op.state > done || e.pending >= MaxPending {
+		return e.refusal(op)
+	}
+	e.pending++
+	op.Kind, op.Conn, op.Described, op.moved = kind, c, false, 0
+	op.place.item = op
+	return nil
+}
+
+var errInUse = errors.New("the request is still in use; wait for it or cancel it first")
+
+func (e *Engine) refusal(op *Op) error {
+	if op.state > done {
+		return errInUse
+	}
+	return fmt.Errorf("%w: the node has %d operations pending", ErrLimit, e.pending)
+}
+
+// finish completes op, which is in no queue.
+func (e *Engine) finish(op *Op, err error) {
+	e.pending--
+	op.state, op.Err = done, err
+	op.release()
+}
+
+func (e *Engine) failAll(q *postings, err error) {
+	for op := q.order.first(); op != nil; op = q.order.first() {
+		q.remove(op)
+		e.finish(op, err)
+	}
+}
+
+// receives, probes and arrived pick a connection's queue, or for nil the node's.
+func (e *Engine) receives(c *Conn) *postings {
+	if c == nil {
+		return &e.anyPeer
+	}
+	return &c.receives
+}
+
+func (e *Engine) probes(c *Conn) *postings {
+	if c == nil {
+		return &e.anyProbes
+	}
+	return &c.probes
+}
+
+func (e *Engine) arrived(c *Conn) *arrivals {
+	if c == nil {
+		return &e.unmatched
+	}
+	return &c.unmatched
+}

@@ -1,0 +1,100 @@
+package proto
+
+// list is a doubly linked list whose nodes lie inside their items, so that it
+// never allocates. Nodes do not point back to it, so it can be a map's value.
+type list[T any] struct {
+	head, tail *node[T]
+}
+
+type node[T any] struct {
+	prev, next *node[T]
+	item       *T
+}
+
+func (l *list[T]) empty() bool { return l.head == nil }
+
+func (l *list[T]) first() *T {
+	if l.head == nil {
+		return nil
+	}
+	return l.head.item
+}
+
+func (l *list[T]) push(n *node[T]) {
+	n.prev = l.tail
+	if l.tail == nil {
+		l.head = n
+	} else {
+		l.tail.next = n
+	}
+	l.tail = n
+}
+
+func (l *list[T]) remove(n *node[T]) {
+	if n.prev == nil {
+		l.head = n.next
+	} else {
+		n.prev.next = n.next
+	}
+	if n.next == nil {
+		l.tail = n.prev
+	} else {
+		n.next.prev = n.prev
+	}
+	n.prev, n.next = nil, nil
+}
+
+// table is a map of lists that holds no empty list.
+type table[K comparable, T any] map[K]list[T]
+
+func (t table[K, T]) push(k K, n *node[T]) {
+	l := t[k]
+	l.push(n)
+	t[k] = l
+}
+
+func (t table[K, T]) remove(k K, n *node[T]) {
+	l := t[k]
+	if l.remove(n); l.empty() {
+		delete(t, k)
+	} else {
+		t[k] = l
+	}
+}
+
+func (t table[K, T]) first(k K) *T {
+	l := t[k]
+	return l.first()
+}
+
+// fifo is a queue of values that reuses its memory.
+type fifo[T any] struct {
+	items []T
+	taken int
+}
+
+func (q *fifo[T]) len() int { return len(q.items) - q.taken }
+
+func (q *fifo[T]) peek() T { return q.items[q.taken] }
+
+func (q *fifo[T]) push(v T) {
+	if len(q.items) == cap(q.items) && q.taken > len(q.items)/2 {
+		n := copy(q.items, q.items[q.taken:])
+		clear(q.items[n:])
+		q.items, q.taken = q.items[:n], 0
+	}
+	q.items = append(q.items, v)
+}
+
+func (q *fifo[T]) pop() T {
+	var zero T
+	v := q.items[q.taken]
+	q.items[q.taken] = zero
+	if q.taken++; q.taken == len(q.items) {
+		q.items, q.taken = q.items[:0], 0
+		if cap(q.items) > keptEntries {
+			q.items = nil
+		}
+	}
+	return v
+}

@@ -1,0 +1,201 @@
+package proto
+
+import (
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Recv begins op as a receive from c, or from any peer if c is nil. An error
+// means that it has not begun.
+func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error {
+	if err := e.begin(op, Recv, c); err != nil {
+		return err
+	}
+	op.Tag, op.ignore, op.buf = tag, ignore, buf
+	if m := e.oldest(c, tag, ignore); m != nil {
+		from := m.conn
+		from.forget(m)
+		if m.announced {
+			from.accept(op, m.tag, m.size, m.id)
+		} else {
+			from.deliver(op, m.tag, m.data, m.id)
+		}
+		if m.free(); from.backlog {
+			from.pumpSoon()
+		}
+		return nil
+	}
+	e.await(op, posted, e.receives(c))
+	return nil
+}
+
+// Probe begins op, which completes when a message that matches is waiting.
+func (e *Engine) Probe(op *Op, c *Conn, tag, ignore uint64) error {
+	if err := e.begin(op, Probe, c); err != nil {
+		return err
+	}
+	op.Tag, op.ignore = tag, ignore
+	if m := e.oldest(c, tag, ignore); m != nil {
+		e.answer(op, m)
+		return nil
+	}
+	e.await(op, probing, e.probes(c))
+	return nil
+}
+
+// oldest returns the first unmatched message that matches.
+func (e *Engine) oldest(c *Conn, tag, ignore uint64) *message {
+	q := e.arrived(c)
+	if q.order.empty() {
+		return nil
+	}
+	m := q.find(tag, ignore)
+	if m != nil && m.announced {
+		// If its sender has withdrawn it already, the receive is better left
+		// to the next message than failed.
+		m.conn.catchUp()
+		m = q.find(tag, ignore)
+	}
+	return m
+}
+
+// await queues op, unless no message can come.
+func (e *Engine) await(op *Op, s state, q *postings) {
+	err := e.closed
+	if op.Conn != nil {
+		err = op.Conn.recvErr
+	}
+	if err != nil {
+		e.finish(op, err)
+		return
+	}
+	e.posts++
+	op.state, op.id = s, e.posts
+	q.add(op)
+}
+
+func (e *Engine) answer(probe *Op, m *message) {
+	probe.describe(m.conn, m.tag, m.size)
+	e.finish(probe, nil)
+}
+
+// claim removes and returns the oldest receive that a message from c matches.
+func (c *Conn) claim(tag uint64) *Op {
+	q := &c.receives
+	op := q.find(tag)
+	if anyPeer := &c.engine.anyPeer; !anyPeer.order.empty() {
+		if other := anyPeer.find(tag); other != nil && (op == nil || other.id < op.id) {
+			q, op = anyPeer, other
+		}
+	}
+	if op != nil {
+		q.remove(op)
+	}
+	return op
+}
+
+// keep stores a message that no receive waits for, and answers its probes.
+func (c *Conn) keep(tag uint64, size int, payload []byte, id uint64, announced bool) {
+	e := c.engine
+	m := newMessage(len(payload))
+	m.conn, m.tag, m.size, m.id, m.announced = c, tag, size, id, announced
+	mem.Copy(m.data, payload)
+	c.unmatched.add(&m.inConn)
+	e.unmatched.add(&m.inNode)
+	if id != 0 {
+		if c.waiting == nil {
+			c.waiting = map[uint64]*message{}
+		}
+		c.waiting[id] = m
+	}
+	for _, q := range [...]*postings{&c.probes, &e.anyProbes} {
+		for op := q.find(tag); op != nil; op = q.find(tag) {
+			q.remove(op)
+			e.answer(op, m)
+		}
+	}
+}
+
+// forget takes a message out of the queues.
+func (c *Conn) forget(m *message) {
+	c.unmatched.remove(&m.inConn)
+	c.engine.unmatched.remove(&m.inNode)
+	if m.id != 0 {
+		delete(c.waiting, m.id)
+	}
+}
+
+// deliver completes a receive with an eager message.
+func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
+	op.describe(c, tag, len(payload))
+	if p, flat := op.buf.Flat(); flat && len(payload) <= len(p) {
+		mem.Copy(p, payload)
+	} else {
+		op.buf.Write(&mem.Cursor{}, 0, payload)
+	}
+	c.refund(len(payload))
+	if id != 0 {
+		c.reply(wire.Header{Kind: wire.Accept, A: id})
+	}
+	c.finishRecv(op)
+}
+
+// accept asks for as much of an announced message as the receive holds.
+func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
+	op.describe(c, tag, size)
+	if c.recvErr != nil {
+		// The message keeps its place, so that a later one is not taken for it.
+		c.engine.finish(op, c.cutShort())
+		return
+	}
+	op.want = min(size, op.buf.Len())
+	c.refund(0)
+	c.reply(wire.Header{Kind: wire.Accept, A: id, B: uint64(op.want)})
+	if op.want == 0 {
+		c.finishRecv(op)
+		return
+	}
+	op.state, op.id, op.cursor = receiving, id, mem.Cursor{}
+	if c.incoming == nil {
+		c.incoming = map[uint64]*Op{}
+	}
+	c.incoming[id] = op
+	c.engine.Transfers++
+}
+
+func (c *Conn) finishRecv(op *Op) {
+	var err error
+	if op.Len > op.buf.Len() {
+		err = truncated(op)
+	}
+	c.engine.finish(op, err)
+}
+
+func truncated(op *Op) error {
+	return fmt.Errorf("%w: the message has %d bytes and the buffer %d", ErrTruncated, op.Len, op.buf.Len())
+}
+
+// reply queues a control frame. Credit bounds how many there can be.
+func (c *Conn) reply(h wire.Header) {
+	if !c.ended {
+		c.control.push(h)
+		c.backlog = true
+	}
+}
+
+// endIncoming takes a receive out of incoming.
+func (c *Conn) endIncoming(op *Op) {
+	delete(c.incoming, op.id)
+	c.engine.Transfers--
+}
+
+// decline gives up a receive that has matched. Its message is lost, so both
+// sides are told.
+func (c *Conn) decline(op *Op, cause error) {
+	c.endIncoming(op)
+	c.reply(wire.Header{Kind: wire.Decline, A: op.id})
+	c.engine.finish(op, fmt.Errorf("%w after %d of %d bytes: %w", ErrInterrupted, op.moved, op.Len, cause))
+	c.pumpSoon()
+}

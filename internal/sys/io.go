@@ -1,0 +1,31 @@
+package sys
+
+import (
+	"errors"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrAgain means that a call would have blocked. It is never wrapped.
+var ErrAgain = errors.New("the call would block")
+
+// Dup returns a descriptor for c's socket that Go's netpoller does not watch.
+// While the netpoller watches a socket, each packet wakes a thread.
+func Dup(c syscall.Conn) (int, error) {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	fd := -1
+	var dupErr error
+	err = raw.Control(func(old uintptr) { fd, dupErr = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) })
+	if err != nil {
+		return -1, err
+	}
+	return fd, os.NewSyscallError("dup", dupErr)
+}
+
+// Close closes a descriptor that has nothing left to report.
+func Close(fd int) { _ = unix.Close(fd) }

@@ -1,0 +1,49 @@
+//go:build !portable
+
+package sys
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// These calls never block, so they skip the scheduler's bookkeeping. With it,
+// a call of over 20 µs loses its P and pays for a thread switch.
+
+// Recv reads from a non-blocking socket. p is not empty.
+func Recv(fd int, p []byte) (int, error) {
+	return result(unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd),
+		uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), unix.MSG_DONTWAIT, 0, 0))
+}
+
+// Send writes a and then b to a non-blocking socket, without raising SIGPIPE.
+// They are not both empty.
+func Send(fd int, a, b []byte) (int, error) {
+	const flags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+	if len(a) == 0 {
+		a, b = b, nil
+	}
+	if len(b) == 0 {
+		return result(unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd),
+			uintptr(unsafe.Pointer(&a[0])), uintptr(len(a)), flags, 0, 0))
+	}
+	iov := [2]unix.Iovec{{Base: &a[0]}, {Base: &b[0]}}
+	iov[0].SetLen(len(a))
+	iov[1].SetLen(len(b))
+	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	return result(unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&msg)), flags))
+}
+
+// Yield lets another thread that waits for this processor have it.
+func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+func result(n, _ uintptr, errno unix.Errno) (int, error) {
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EAGAIN, unix.EINTR:
+		return 0, ErrAgain
+	}
+	return 0, errno
+}

@@ -1,0 +1,30 @@
+//go:build !linux || portable
+
+package sys
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// Recv reads from a non-blocking socket. p is not empty.
+func Recv(fd int, p []byte) (int, error) { return result(unix.Read(fd, p)) }
+
+// Send writes a and then b to a non-blocking socket. They are not both empty.
+// Go's runtime ignores the SIGPIPE that it may raise.
+func Send(fd int, a, b []byte) (int, error) { return result(unix.Writev(fd, [][]byte{a, b})) }
+
+// Yield would let another thread have this processor. Without it, a waiter
+// that shares a processor with its peer spins until it parks.
+func Yield() {}
+
+func result(n int, err error) (int, error) {
+	switch {
+	case err == nil:
+		return n, nil
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR):
+		return 0, ErrAgain
+	}
+	return 0, err
+}

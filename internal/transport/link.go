@@ -1,0 +1,110 @@
+// Package transport is the seam between Weft's protocols and whatever moves
+// the bytes. A transport carries frames reliably and knows nothing of tags.
+package transport
+
+import (
+	"time"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Link is one end of a reliable path for frames. No method blocks. The caller
+// runs one method at a time, and none but Reclaim from inside a Sink.
+type Link interface {
+	// Caps never changes.
+	Caps() Caps
+
+	// Post offers a frame. The link sets h.Seq. The payload is at most
+	// Caps.MaxEager bytes, or Caps.MaxData for a Data frame.
+	Post(h wire.Header, payload []byte) Posted
+
+	// Push moves Held and Lent frames on. It reports whether it moved any
+	// bytes, and how many frames still need the link's owner.
+	Push() Pushed
+
+	// Reclaim ends every loan at once. The frames still arrive, with the bytes
+	// that their payloads hold now.
+	Reclaim()
+
+	// Poll hands a bounded number of arrived frames to s, and reports whether
+	// it found any. An error is final, and comes after every frame that
+	// arrived before the fault.
+	Poll(s Sink) (found bool, err error)
+
+	// Arm prepares to sleep until a frame or a fault arrives, Push can move
+	// something, or, with room set, a refused Post is worth another try. It
+	// returns what to wait for on Fd, or 0 if there is work already.
+	Arm(room bool) Interest
+
+	// Fd is the descriptor that Arm speaks of.
+	Fd() int
+
+	// Sweep is called a few times a second while the node is in use, and after
+	// that for as long as it asks. It gives up idle memory and looks for a
+	// silent peer.
+	Sweep(now time.Duration) (again bool, err error)
+
+	// Close frees the link. Frames that were Sent, or that Push reported
+	// drained, still arrive, and then the peer's Poll fails.
+	Close()
+}
+
+// Caps is what a link can do.
+type Caps struct {
+	// Overtake is the most frames by which one may arrive ahead of its turn.
+	// It is 0 on an ordered link.
+	Overtake int
+
+	// MaxEager and MaxData bound the payload of a frame.
+	MaxEager, MaxData int
+
+	// PollCost is the time of an empty Poll, in units of one on shared memory.
+	PollCost int
+}
+
+// Posted is the fate of a Post.
+type Posted uint8
+
+const (
+	// Refused: there is no room, and nothing was taken.
+	Refused Posted = iota
+	// Sent: the frame needs nothing more from this side.
+	Sent
+	// Held: the link has a copy, which waits for Push.
+	Held
+	// Lent: the link reads the payload until Push counts it out or Reclaim is
+	// called. Only Data frames are lent, and loans end in order.
+	Lent
+)
+
+// Pushed is the state of a link's output after Push.
+type Pushed struct {
+	Moved   bool
+	Drained bool // nothing is Held or Lent
+	Loans   int  // Lent payloads that the link still reads
+}
+
+// Interest is a set of conditions on a descriptor.
+type Interest uint8
+
+// The conditions.
+const (
+	Readable Interest = 1 << iota
+	Writable
+)
+
+// Sink takes what arrives on a link.
+type Sink interface {
+	// Frame takes a frame, and reports whether Poll should go on. The payload
+	// is valid only during the call, and the peer may be changing it. A link
+	// may pass just the start of a Data frame here, and the rest through
+	// Room and Filled.
+	Frame(h wire.Header, payload []byte) bool
+
+	// Room returns where message id's bytes from offset on belong, for use
+	// within this Poll. If it is empty, the bytes are to be dropped.
+	Room(id, offset uint64) []byte
+
+	// Filled reports n bytes written to Room, and whether Poll should go on.
+	Filled(id uint64, n int) bool
+}

@@ -1,0 +1,42 @@
+package transport
+
+import (
+	"net"
+	"time"
+)
+
+// Provider makes the links of one transport.
+type Provider struct {
+	Name string
+
+	// Probe tries what the transport needs of this host, and says what is
+	// missing.
+	Probe func() error
+
+	// Connect runs on both sides at once. Its turns on s.Talk must alternate,
+	// the listener's first. If it fails, the handshake tells the peer why and
+	// tries the next transport.
+	Connect func(s Setup) (Link, error)
+}
+
+// Setup is what a Provider gets from the handshake.
+type Setup struct {
+	Talk    Talk
+	Dialled bool // this side dialled
+
+	// Conn is the handshake's connection. The handshake closes it at the end,
+	// so a link that uses it keeps a duplicate, and leaves it alone until its
+	// first Post or Poll.
+	Conn *net.TCPConn
+
+	// PeerTimeout is how long this side bears a silent host, and TheirTimeout
+	// how long the peer does.
+	PeerTimeout, TheirTimeout time.Duration
+}
+
+// Talk carries tokens between the two sides of a Connect. Hear fails if the
+// peer's Connect has failed.
+type Talk interface {
+	Say(token []byte) error
+	Hear() ([]byte, error)
+}

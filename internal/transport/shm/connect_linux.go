@@ -1,0 +1,189 @@
+package shm
+
+import (
+	"crypto/rand"
+	"crypto/subtle"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+)
+
+// The listener's token is the name of an abstract socket, which leaves no
+// file, and a secret. Anyone on the host can see the name; the secret shows
+// that the caller is the peer of this handshake.
+const (
+	nameSize   = 16
+	secretSize = 16
+
+	// maxCallers is how many connections may wait on the socket.
+	maxCallers = 64
+)
+
+// Provider returns the transport.
+func Provider() transport.Provider {
+	return transport.Provider{Name: "shm", Probe: probe, Connect: connect}
+}
+
+func probe() error {
+	file, err := createSegment()
+	if err != nil {
+		return err
+	}
+	sys.Close(file)
+	socket, err := newSocket()
+	if err != nil {
+		return err
+	}
+	sys.Close(socket)
+	return nil
+}
+
+func connect(s transport.Setup) (transport.Link, error) {
+	if s.Dialled {
+		return call(s.Talk)
+	}
+	return answer(s.Talk)
+}
+
+// call makes the segment and passes it to the listener's socket.
+func call(talk transport.Talk) (_ transport.Link, err error) {
+	token, err := talk.Hear()
+	if err != nil {
+		return nil, err
+	}
+	if len(token) != nameSize+secretSize {
+		return nil, fmt.Errorf("the peer's token has %d bytes, not %d", len(token), nameSize+secretSize)
+	}
+	socket, err := newSocket()
+	if err != nil {
+		return nil, err
+	}
+	defer closeOnError(socket, &err)
+	switch err := unix.Connect(socket, address(token)); {
+	case errors.Is(err, unix.ECONNREFUSED):
+		return nil, errors.New("the two processes are on different hosts or in different network namespaces")
+	case err != nil:
+		return nil, os.NewSyscallError("connecting to a Unix socket", err)
+	}
+	if err := sameUser(socket); err != nil {
+		return nil, err
+	}
+	file, err := createSegment()
+	if err != nil {
+		return nil, err
+	}
+	defer sys.Close(file)
+	if err := unix.Sendmsg(socket, token[nameSize:], unix.UnixRights(file), nil, unix.MSG_NOSIGNAL); err != nil {
+		return nil, os.NewSyscallError("passing a descriptor", err)
+	}
+	segment, err := mapSegment(file)
+	if err != nil {
+		return nil, err
+	}
+	if err := talk.Say(nil); err != nil {
+		_ = unix.Munmap(segment)
+		return nil, err
+	}
+	return newLink(segment, socket, true), nil
+}
+
+// answer waits only on the handshake. When the peer has spoken there, its
+// descriptor is already queued, so no other caller can hold this up.
+func answer(talk transport.Talk) (transport.Link, error) {
+	token := make([]byte, nameSize+secretSize)
+	_, _ = rand.Read(token) // never fails
+	door, err := newSocket()
+	if err != nil {
+		return nil, err
+	}
+	defer sys.Close(door)
+	if err := unix.Bind(door, address(token)); err != nil {
+		return nil, os.NewSyscallError("binding a Unix socket", err)
+	}
+	if err := unix.Listen(door, maxCallers); err != nil {
+		return nil, os.NewSyscallError("listening on a Unix socket", err)
+	}
+	if err := talk.Say(token); err != nil {
+		return nil, err
+	}
+	if _, err := talk.Hear(); err != nil {
+		return nil, err
+	}
+	reason := errors.New("the peer never reached this side's Unix socket")
+	for range maxCallers + 1 {
+		socket, _, err := unix.Accept4(door, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+		if errors.Is(err, unix.EAGAIN) {
+			break
+		}
+		if err != nil {
+			return nil, os.NewSyscallError("accepting on a Unix socket", err)
+		}
+		var segment []byte
+		if segment, reason = receiveSegment(socket, token[nameSize:]); reason == nil {
+			return newLink(segment, socket, false), nil
+		}
+		sys.Close(socket)
+	}
+	return nil, reason
+}
+
+func receiveSegment(socket int, secret []byte) ([]byte, error) {
+	if err := sameUser(socket); err != nil {
+		return nil, err
+	}
+	got, control := make([]byte, secretSize), make([]byte, unix.CmsgSpace(4))
+	n, controlSize, flags, _, err := unix.Recvmsg(socket, got, control, unix.MSG_CMSG_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("receiving a descriptor", err)
+	}
+	var files []int
+	messages, _ := unix.ParseSocketControlMessage(control[:controlSize]) // the kernel wrote them
+	for i := range messages {
+		rights, _ := unix.ParseUnixRights(&messages[i]) // other kinds hold no descriptors
+		files = append(files, rights...)
+	}
+	for _, fd := range files {
+		defer sys.Close(fd)
+	}
+	switch {
+	case subtle.ConstantTimeCompare(got[:n], secret) != 1:
+		return nil, errors.New("the caller on the Unix socket is not the peer")
+	case len(files) != 1 || flags&unix.MSG_CTRUNC != 0:
+		return nil, errors.New("the segment's descriptor did not arrive; the limit on open files may be reached")
+	}
+	return mapSegment(files[0])
+}
+
+func sameUser(socket int) error {
+	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return os.NewSyscallError("reading the peer's credentials", err)
+	}
+	if me := os.Geteuid(); int(peer.Uid) != me {
+		return fmt.Errorf("the two processes run as different users (%d and %d)", me, peer.Uid)
+	}
+	return nil
+}
+
+func newSocket() (int, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	return fd, os.NewSyscallError("opening a Unix socket", err)
+}
+
+// address has a fixed prefix, so that a peer cannot aim this side at some
+// other program's socket.
+func address(token []byte) *unix.SockaddrUnix {
+	return &unix.SockaddrUnix{Name: "@weft-" + hex.EncodeToString(token[:nameSize])}
+}
+
+func closeOnError(fd int, err *error) {
+	if *err != nil {
+		sys.Close(fd)
+	}
+}

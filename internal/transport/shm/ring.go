@@ -1,0 +1,153 @@
+// Package shm carries frames between two processes of one user through a
+// shared mapping. A Unix socket passes the mapping, wakes a sleeper, and
+// reports the peer's death.
+package shm
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// A segment is a control block, two rings of slots, and two areas. A frame
+// takes one slot. A payload that does not fit in the slot follows the previous
+// one in the area; both sides compute where, so no offset comes from the peer.
+//
+// Every size is a multiple of the largest page, so that an area can be given
+// back by itself.
+const (
+	pageSize    = 64 << 10
+	slotCount   = 512
+	ringSize    = slotCount * mem.LineSize
+	areaSize    = 1 << 20
+	segmentSize = pageSize + 2*ringSize + 2*areaSize
+
+	maxInline = len(mem.Line{}.Rest)
+	maxFrame  = wire.MaxEager
+
+	// The reader reports its place after this much, and before it sleeps. A
+	// writer can be out of room only when far more than this is unread.
+	reportSlots = slotCount / 4
+	reportBytes = areaSize / 16
+
+	// writeAhead is how many slots ahead the writer claims cache lines.
+	writeAhead = 8
+)
+
+// ring is one direction of a segment.
+//
+// Ordering rests on sync/atomic alone, which is sequentially consistent on
+// every architecture: a slot's Head is stored after its payload and loaded
+// before it, and read is stored after the payload was used and loaded before
+// the memory is written again.
+type ring struct {
+	slots *[slotCount]mem.Line
+	area  []byte
+	read  *atomic.Uint64 // the reader's last reported place
+}
+
+// place is a position in a ring. Both counts wrap.
+type place struct{ slots, bytes uint32 }
+
+func (p place) word() uint64 { return uint64(p.slots) | uint64(p.bytes)<<32 }
+
+// claim returns where the next n bytes lie in the area, and the count of bytes
+// after them. A payload never wraps, and starts on a line.
+func (p place) claim(n int) (offset int, end uint32) {
+	start := p.bytes
+	if left := areaSize - start%areaSize; uint32(n) > left {
+		start += left
+	}
+	return int(start % areaSize), start + uint32(n+mem.LineSize-1)&^(mem.LineSize-1)
+}
+
+// side returns the ring that one side writes, and the word in which that side
+// says what it sleeps for. Words that different cores write lie two lines
+// apart, because lines are prefetched in pairs.
+func side(segment []byte, i int) (r ring, asleep *atomic.Uint64) {
+	control := mem.Lines(segment[:pageSize])
+	area := segment[pageSize+2*ringSize+i*areaSize:]
+	return ring{
+		slots: (*[slotCount]mem.Line)(mem.Lines(segment[pageSize+i*ringSize:])),
+		area:  area[:areaSize:areaSize],
+		read:  &control[4*i].Head,
+	}, &control[4*i+2].Head
+}
+
+type writer struct {
+	ring
+	at   place
+	seen uint64 // the last value loaded from read
+}
+
+// put writes a frame, if there is room. A false report from the reader can
+// only make it refuse, or overwrite what that reader has not read.
+func (w *writer) put(h wire.Header, payload []byte) bool {
+	offset, end := 0, w.at.bytes
+	if len(payload) > maxInline {
+		offset, end = w.at.claim(len(payload))
+	}
+	if !w.fits(end) {
+		if w.seen = w.read.Load(); !w.fits(end) {
+			return false
+		}
+	}
+	slot := &w.slots[w.at.slots%slotCount]
+	if len(payload) > maxInline {
+		mem.Copy(w.area[offset:], payload)
+	} else {
+		copy(slot.Rest[:], payload)
+	}
+	slot.A, slot.B = h.A, h.B
+	slot.Head.Store(wire.Word(h.Kind, w.at.slots, len(payload)))
+	w.at = place{w.at.slots + 1, end}
+	mem.PrefetchWrite(&w.slots[(w.at.slots+writeAhead)%slotCount])
+	return true
+}
+
+func (w *writer) fits(end uint32) bool {
+	return w.at.slots-uint32(w.seen) < slotCount && end-uint32(w.seen>>32) <= areaSize
+}
+
+type reader struct {
+	ring
+	at       place
+	reported place
+}
+
+// head loads the next slot's first word, and reports whether it is new.
+func (r *reader) head() (uint64, bool) {
+	w := r.slots[r.at.slots%slotCount].Head.Load()
+	return w, w != 0 && uint32(w>>32) != r.at.slots-slotCount
+}
+
+// take decodes the frame whose first word is w, and steps past it. The payload
+// stays valid until the next report. Each field is loaded once, since the peer
+// can change it at any time.
+func (r *reader) take(w uint64) (h wire.Header, payload []byte, err error) {
+	slot := &r.slots[r.at.slots%slotCount]
+	kind, seq, n := wire.SplitWord(w)
+	switch {
+	case seq != r.at.slots || n > maxFrame:
+		return h, nil, corrupt(r.at.slots, w)
+	case n <= maxInline:
+		payload = slot.Rest[:n]
+	default:
+		var offset int
+		offset, r.at.bytes = r.at.claim(n)
+		payload = r.area[offset : offset+n]
+	}
+	r.at.slots++
+	return wire.Header{Kind: kind, Seq: seq, A: slot.A, B: slot.B}, payload, nil
+}
+
+func (r *reader) owesReport() bool {
+	return r.at.slots-r.reported.slots >= reportSlots || r.at.bytes-r.reported.bytes >= reportBytes
+}
+
+func corrupt(want uint32, w uint64) error {
+	_, seq, n := wire.SplitWord(w)
+	return fmt.Errorf("the shared ring is corrupt: frame %d is numbered %d and has %d bytes", want, seq, n)
+}

@@ -1,0 +1,106 @@
+// Package tcp carries frames over the handshake's own connection, with
+// non-blocking calls on the goroutine that asks.
+package tcp
+
+import (
+	"sync"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+const (
+	// dataChunk bounds how long one system call holds the node, and how much
+	// of a large message a small one waits behind.
+	dataChunk = 512 << 10
+
+	// bufferSize holds the largest eager frame beside a full batch.
+	bufferSize = 128 << 10
+)
+
+// Buffers go back here when a link sleeps, so an idle link holds none.
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
+func getBuffer() []byte { return buffers.Get().(*[bufferSize]byte)[:0] }
+
+func putBuffer(p []byte) {
+	if p != nil {
+		buffers.Put((*[bufferSize]byte)(p[:bufferSize]))
+	}
+}
+
+// Provider returns the transport.
+func Provider() transport.Provider {
+	return transport.Provider{Name: "tcp", Probe: func() error { return nil }, Connect: connect}
+}
+
+func connect(s transport.Setup) (transport.Link, error) {
+	if err := keepAlive(s.Conn, s.PeerTimeout, s.TheirTimeout); err != nil {
+		return nil, err
+	}
+	fd, err := sys.Dup(s.Conn)
+	if err != nil {
+		return nil, err
+	}
+	tune(fd, s)
+	return newLink(fd, s.PeerTimeout), nil
+}
+
+type link struct {
+	fd    int
+	out   writer
+	in    reader
+	pulse pulse
+}
+
+func newLink(fd int, peerTimeout time.Duration) *link {
+	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: pulse{limit: silenceLimit(peerTimeout)}}
+}
+
+func (*link) Caps() transport.Caps {
+	return transport.Caps{MaxEager: wire.MaxEager, MaxData: dataChunk, PollCost: 24}
+}
+
+func (l *link) Post(h wire.Header, payload []byte) transport.Posted { return l.out.post(h, payload) }
+
+func (l *link) Push() transport.Pushed { return l.out.push() }
+
+func (l *link) Reclaim() { l.out.reclaim() }
+
+func (l *link) Poll(s transport.Sink) (bool, error) {
+	l.out.run = 0 // whoever polls is not sending back to back
+	found, err := l.in.poll(s)
+	if err != nil && l.out.fault != nil {
+		// The socket tells its error once, and the write got it.
+		err = l.out.fault
+	}
+	return found, err
+}
+
+func (l *link) Arm(room bool) transport.Interest {
+	if l.in.ready() {
+		return 0
+	}
+	l.in.release()
+	l.out.release()
+	if l.out.fault == nil && (room || !l.out.empty()) {
+		return transport.Readable | transport.Writable
+	}
+	return transport.Readable
+}
+
+func (l *link) Fd() int { return l.fd }
+
+func (l *link) Sweep(now time.Duration) (bool, error) {
+	l.out.release()
+	return l.pulse.check(l.fd, now, l.out.seq, !l.out.empty())
+}
+
+func (l *link) Close() {
+	sys.Close(l.fd)
+	putBuffer(l.in.buf)
+	putBuffer(l.out.buf)
+	l.in, l.out = reader{}, writer{}
+}

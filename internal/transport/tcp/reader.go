@@ -1,0 +1,165 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+const (
+	// readAhead is how far a read goes past the frame in hand. It may take
+	// that much of a large payload, which is then copied twice.
+	readAhead = 16 << 10
+
+	// minDirect is the smallest piece worth a system call of its own.
+	minDirect = 4 << 10
+)
+
+var errGone = errors.New("its process ended or aborted the endpoint")
+
+// reader is the receiving half. It has read buf[used:] and not yet passed it on.
+type reader struct {
+	fd   int
+	seq  uint32
+	buf  []byte
+	used int
+
+	// The Data frame in hand has left more bytes, for message id at offset.
+	id, offset uint64
+	left       int
+}
+
+// poll makes at most one read, and none while there are frames in the buffer.
+func (r *reader) poll(s transport.Sink) (bool, error) {
+	if !r.ready() {
+		if r.left >= minDirect {
+			if room := s.Room(r.id, r.offset); len(room) >= minDirect {
+				return r.readDirect(s, room[:min(len(room), r.left)])
+			}
+		}
+		if found, err := r.fill(); !found {
+			return false, err
+		}
+	}
+	sys.RaceSync()
+	return true, r.parse(s)
+}
+
+// ready reports whether parse has something to do.
+func (r *reader) ready() bool { return r.missing() <= 0 }
+
+// missing is how many more bytes parse needs. A header that it will refuse
+// needs none.
+func (r *reader) missing() int {
+	have := r.buf[r.used:]
+	switch {
+	case r.left > 0:
+		return 1 - len(have)
+	case len(have) < wire.HeaderSize:
+		return wire.HeaderSize - len(have)
+	}
+	h, n := wire.ParseHeader(have)
+	if h.Kind == wire.Data || h.Seq != r.seq || n > wire.MaxEager {
+		return 0
+	}
+	return wire.HeaderSize + n - len(have)
+}
+
+func (r *reader) fill() (bool, error) {
+	if r.buf == nil {
+		r.buf = getBuffer()
+	}
+	want := max(r.missing(), min(r.left, wire.MaxEager)) + readAhead
+	if r.used == len(r.buf) || len(r.buf)+want > cap(r.buf) {
+		r.buf, r.used = r.buf[:copy(r.buf, r.buf[r.used:])], 0
+	}
+	n, err := r.read(r.buf[len(r.buf) : len(r.buf)+want])
+	r.buf = r.buf[:len(r.buf)+n]
+	return n > 0, err
+}
+
+func (r *reader) readDirect(s transport.Sink, room []byte) (bool, error) {
+	n, err := r.read(room)
+	if n > 0 {
+		sys.RaceSync()
+		r.offset += uint64(n)
+		r.left -= n
+		s.Filled(r.id, n)
+	}
+	return n > 0, err
+}
+
+func (r *reader) read(p []byte) (int, error) {
+	n, err := sys.Recv(r.fd, p)
+	switch {
+	case n > 0 || errors.Is(err, sys.ErrAgain):
+		return n, nil
+	case err == nil:
+		return 0, errGone
+	}
+	return 0, explain(err)
+}
+
+// parse passes on what the buffer holds, until the sink has had enough.
+func (r *reader) parse(s transport.Sink) error {
+	for more := true; more; {
+		have := r.buf[r.used:]
+		if r.left > 0 && len(have) > 0 {
+			more = r.place(s, have[:min(len(have), r.left)])
+			continue
+		}
+		if len(have) < wire.HeaderSize {
+			return nil
+		}
+		h, n := wire.ParseHeader(have)
+		payload := have[wire.HeaderSize:min(len(have), wire.HeaderSize+n)]
+		switch {
+		case h.Seq != r.seq || h.Kind != wire.Data && n > wire.MaxEager:
+			return fmt.Errorf("the stream is corrupt: frame %d is numbered %d and has %d bytes", r.seq, h.Seq, n)
+		case h.Kind == wire.Data:
+			r.id, r.offset, r.left = h.A, h.B+uint64(len(payload)), n-len(payload)
+		case len(payload) < n:
+			return nil
+		}
+		r.seq++
+		r.used += wire.HeaderSize + len(payload)
+		more = s.Frame(h, payload)
+	}
+	return nil
+}
+
+// place copies the start of p to where the Data frame in hand belongs.
+func (r *reader) place(s transport.Sink, p []byte) bool {
+	n, more := len(p), true
+	if room := s.Room(r.id, r.offset); len(room) > 0 {
+		n = copy(room, p)
+		more = s.Filled(r.id, n)
+	}
+	r.used += n
+	r.offset += uint64(n)
+	r.left -= n
+	return more
+}
+
+func (r *reader) release() {
+	if r.used == len(r.buf) {
+		putBuffer(r.buf)
+		r.buf, r.used = nil, 0
+	}
+}
+
+// explain says what a socket's error means for the peer.
+func explain(err error) error {
+	switch {
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+		return errGone
+	case errors.Is(err, unix.ETIMEDOUT):
+		return errSilent
+	}
+	return fmt.Errorf("the connection failed: %w", err)
+}

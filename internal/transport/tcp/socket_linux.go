@@ -1,0 +1,56 @@
+package tcp
+
+import (
+	"net"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/transport"
+)
+
+// tune sets what only makes the socket faster, so failures are ignored.
+func tune(fd int, s transport.Setup) {
+	// Loopback has no congestion to control, and an algorithm that paces, such
+	// as BBR, only slows it. Reno is always built in and allowed.
+	if addr, ok := s.Conn.RemoteAddr().(*net.TCPAddr); ok && addr.IP.IsLoopback() {
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+	}
+}
+
+// pulse finds a silent host while data is outstanding.
+//
+// TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose peer
+// is stopped with a full window. Nor do acknowledgements do, since probes of a
+// full window grow minutes apart. So any segment counts as life, including the
+// keep-alive probes of the stopped peer's kernel.
+type pulse struct {
+	limit    time.Duration
+	watching bool
+	frames   uint32 // frames posted when the output was last seen empty
+	segments uint32
+	heard    time.Duration
+}
+
+func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (again bool, err error) {
+	if frames == p.frames && !p.watching {
+		return false, nil
+	}
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil || info.Segs_in == 0 || info.Unacked == 0 && info.Notsent_bytes == 0 && !owing {
+		// Nothing is outstanding, or this kernel does not count segments.
+		p.frames, p.watching = frames, false
+		return false, nil //nolint:nilerr // the kernel's own timeouts remain
+	}
+	switch {
+	case !p.watching:
+		p.watching = true
+		p.heard = now - time.Duration(min(info.Last_ack_recv, info.Last_data_recv))*time.Millisecond
+	case info.Segs_in != p.segments:
+		p.heard = now
+	case now-p.heard >= p.limit:
+		return false, errSilent
+	}
+	p.segments = info.Segs_in
+	return true, nil
+}

@@ -1,0 +1,76 @@
+// Package wire defines what Weft's peers say to each other: frames on a link,
+// and records in the handshake. docs/protocol.md describes both.
+package wire
+
+import "encoding/binary"
+
+// Kind says what a frame means. Zero is no frame.
+type Kind uint8
+
+// The frames of protocol version 1. EagerSync and Announce frames are numbered
+// together, from 1, in the order sent; that number is the "id" of the others.
+const (
+	Eager     Kind = iota + 1 // A: tag. The payload is the message.
+	EagerSync                 // Eager, whose sender waits for Accept.
+	Announce                  // A: tag, B: size. The sender waits for Accept.
+	Accept                    // A: id, B: bytes wanted. A receive has matched.
+	Data                      // A: id, B: offset. The payload is part of the message.
+	Withdraw                  // A: id. The sender gave the message up.
+	Decline                   // A: id. The receiver gave the message up after Accept.
+	Credit                    // A: messages, B: eager bytes that may be sent anew.
+	Flush                     // A: serial.
+	Flushed                   // A: serial. Everything before that Flush has arrived.
+	Closing                   // The sender receives no more. A: messages that arrived, B: those not in full.
+	Fin                       // The sender's last frame.
+)
+
+const (
+	// HeaderSize is the size of an encoded Header.
+	HeaderSize = 24
+
+	// MaxPayload is the most that a header's length field holds.
+	MaxPayload = 1<<24 - 1
+
+	// MaxEager is the largest payload of any frame but Data.
+	MaxEager = 64 << 10
+
+	// MaxMessage is the largest message.
+	MaxMessage = 1 << 40
+
+	// MaxCredit keeps a peer's grants from overflowing.
+	MaxCredit = 1 << 50
+)
+
+// Header is a frame without its payload. Four fields keep it in registers.
+type Header struct {
+	Kind Kind
+	Seq  uint32 // set by the link: the frame's place in the order of posting
+	A, B uint64
+}
+
+// Word packs a frame's first eight bytes.
+func Word(k Kind, seq uint32, length int) uint64 {
+	return uint64(k) | uint64(length)<<8 | uint64(seq)<<32
+}
+
+// SplitWord is the inverse of Word.
+func SplitWord(w uint64) (k Kind, seq uint32, length int) {
+	return Kind(w), uint32(w >> 32), int(w >> 8 & MaxPayload)
+}
+
+// AppendHeader encodes the header of a frame with length bytes of payload.
+func AppendHeader(dst []byte, h Header, length int) []byte {
+	dst = binary.LittleEndian.AppendUint64(dst, Word(h.Kind, h.Seq, length))
+	dst = binary.LittleEndian.AppendUint64(dst, h.A)
+	return binary.LittleEndian.AppendUint64(dst, h.B)
+}
+
+// ParseHeader decodes the first HeaderSize bytes of p. Any bits make a header;
+// the link judges the length and the protocol judges the rest.
+func ParseHeader(p []byte) (h Header, length int) {
+	_ = p[HeaderSize-1]
+	h.Kind, h.Seq, length = SplitWord(binary.LittleEndian.Uint64(p))
+	h.A = binary.LittleEndian.Uint64(p[8:])
+	h.B = binary.LittleEndian.Uint64(p[16:])
+	return h, length
+}

@@ -1,0 +1,122 @@
+package wire
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"unicode"
+)
+
+// The protocol versions that this build speaks.
+const (
+	OldestVersion = 1
+	NewestVersion = 1
+)
+
+// MaxRecord is the largest body of a handshake record.
+const MaxRecord = 16 << 10
+
+// maxText bounds each piece of a peer's text that may reach an error or a log.
+const maxText = 400
+
+// magic opens every record. No text protocol starts with its first byte.
+const magic = "\x89WEFT\n"
+
+// ErrForeign means that the other end speaks some other protocol.
+var ErrForeign = errors.New("the other end does not speak Weft's protocol")
+
+// Record is one turn of the handshake. Readers ignore fields that they do not
+// know, so a later version may add some.
+type Record struct {
+	Hello *Hello `json:"hello,omitempty"`
+
+	// Token carries what one transport's setup needs to tell the other side.
+	Token []byte `json:"token,omitempty"`
+
+	// Failure says why this step failed on the writer's side.
+	Failure string `json:"failure,omitempty"`
+}
+
+// Hello is what each side says first.
+type Hello struct {
+	OldestVersion int     `json:"oldest_version"`
+	NewestVersion int     `json:"newest_version"`
+	Offers        []Offer `json:"offers"`
+	Window        Window  `json:"window"`
+	PeerTimeoutMS int64   `json:"peer_timeout_ms"`
+}
+
+// Offer names a transport that the writer can use, or says why it cannot.
+type Offer struct {
+	Name    string `json:"name"`
+	Missing string `json:"missing,omitempty"`
+}
+
+// Window is an amount of credit: unmatched messages, and the bytes of the
+// eager ones among them.
+type Window struct {
+	Messages int64 `json:"messages"`
+	Bytes    int64 `json:"bytes"`
+}
+
+// WriteRecord sends r in one write.
+func WriteRecord(w io.Writer, r Record) error {
+	body, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if len(body) > MaxRecord {
+		return fmt.Errorf("handshake record of %d bytes is over the limit of %d", len(body), MaxRecord)
+	}
+	out := binary.LittleEndian.AppendUint16([]byte(magic), uint16(len(body)))
+	_, err = w.Write(append(out, body...))
+	return err
+}
+
+// ReadRecord reads one record and not a byte more. Its text is safe to print.
+func ReadRecord(r io.Reader) (Record, error) {
+	var head [len(magic) + 2]byte
+	for have := 0; have < len(head); {
+		n, err := r.Read(head[have:])
+		have += n
+		// Judge each piece as it comes: a stranger may be waiting for an answer.
+		if seen := min(have, len(magic)); string(head[:seen]) != magic[:seen] {
+			return Record{}, ErrForeign
+		}
+		if err != nil && have < len(head) {
+			return Record{}, err
+		}
+	}
+	size := int(binary.LittleEndian.Uint16(head[len(magic):]))
+	if size > MaxRecord {
+		return Record{}, fmt.Errorf("handshake record of %d bytes is over the limit of %d", size, MaxRecord)
+	}
+	body := make([]byte, size)
+	if _, err := io.ReadFull(r, body); err != nil {
+		return Record{}, err
+	}
+	var rec Record
+	if err := json.Unmarshal(body, &rec); err != nil {
+		return Record{}, fmt.Errorf("malformed handshake record: %s", Printable(err.Error()))
+	}
+	rec.Failure = Printable(rec.Failure)
+	if rec.Hello != nil {
+		for i, o := range rec.Hello.Offers {
+			rec.Hello.Offers[i] = Offer{Name: Printable(o.Name), Missing: Printable(o.Missing)}
+		}
+	}
+	return rec, nil
+}
+
+// Printable cuts a peer's text to one short line with no control characters.
+func Printable(s string) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, s[:min(len(s), maxText)])
+}

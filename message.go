@@ -1,0 +1,45 @@
+package weft
+
+import "github.com/weftcomm/weft/internal/mem"
+
+// Tag labels a message. Every value is the program's to use.
+type Tag uint64
+
+// AllBits, as Match.Ignore, matches every tag.
+const AllBits = ^Tag(0)
+
+// Match selects the messages whose tag equals Tag in every bit that is not set
+// in Ignore.
+type Match struct {
+	Tag    Tag
+	Ignore Tag
+}
+
+// Status describes a message. For a receive or probe that met none, it is zero.
+type Status struct {
+	Tag Tag
+
+	// Len is the length that was sent, even if the receive held less.
+	Len int
+
+	// Peer is the endpoint that carried the message.
+	Peer *Endpoint
+}
+
+// Buffer names the memory that a message is sent from or received into. The
+// zero Buffer is empty.
+type Buffer struct {
+	mem mem.Buffer
+}
+
+// Bytes names p. It does not copy or allocate.
+func Bytes(p []byte) Buffer { return Buffer{mem.Bytes(p)} }
+
+// Vector names the pieces, end to end, as one buffer. A send gathers them and
+// a receive scatters into them; the two sides need not be cut alike. It does
+// not copy or allocate, so the list itself must not change while the Buffer is
+// in use.
+func Vector(pieces ...[]byte) Buffer { return Buffer{mem.List(pieces)} }
+
+// Len returns the buffer's size in bytes.
+func (b Buffer) Len() int { return b.mem.Len() }

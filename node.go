@@ -1,0 +1,150 @@
+package weft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/progress"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Node is a set of endpoints that are served together, and among which a
+// receive can take a message from any peer. Most programs need one. A node
+// moves data on one goroutine at a time, so open several to use several cores.
+type Node struct {
+	config Config
+	side   handshake.Side
+	driver *progress.Driver
+
+	life context.Context // ends when Close begins
+	end  context.CancelFunc
+
+	// The driver's lock guards the rest.
+	engine    *proto.Engine
+	spare     []*proto.Op // for blocking calls
+	endpoints map[*Endpoint]struct{}
+	listeners map[*Listener]struct{}
+	closed    bool
+}
+
+// Open returns a Node. It fails if a setting is bad, or with
+// errors.ErrUnsupported if none of the permitted transports can be used.
+func Open(cfg Config) (*Node, error) {
+	n, err := open(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("weft: open: %w", err)
+	}
+	return n, nil
+}
+
+func open(cfg Config) (*Node, error) {
+	cfg, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	choices, err := probeTransports(cfg.Transports)
+	if err != nil {
+		return nil, err
+	}
+	if err := requireOne(choices); err != nil {
+		return nil, err
+	}
+	engine := proto.NewEngine(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)})
+	driver, err := progress.New(engine)
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{
+		config: cfg, engine: engine, driver: driver,
+		side:      handshake.Side{Choices: choices, Window: engine.Window(), PeerTimeout: cfg.PeerTimeout},
+		endpoints: map[*Endpoint]struct{}{},
+		listeners: map[*Listener]struct{}{},
+	}
+	n.life, n.end = context.WithCancel(context.Background())
+	return n, nil
+}
+
+// Recv is Endpoint.RecvMatch for a message from any peer, which Status.Peer
+// names. It goes on waiting when peers close or are lost. A message goes to
+// the oldest receive that matches it, whether of its endpoint or of the node.
+func (n *Node) Recv(ctx context.Context, m Match, buf Buffer) (Status, error) {
+	return n.recv(ctx, nil, m, buf)
+}
+
+// StartRecv begins Recv on r and does not wait.
+func (n *Node) StartRecv(r *Request, m Match, buf Buffer) error {
+	return n.startRecv(r, nil, m, buf)
+}
+
+// Probe is Endpoint.Probe for a message from any peer.
+func (n *Node) Probe(ctx context.Context, m Match) (Status, error) { return n.probe(ctx, nil, m) }
+
+// TryProbe is Endpoint.TryProbe for a message from any peer.
+func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.tryProbe(nil, m) }
+
+// Close closes the node's listeners and endpoints, and frees all that it
+// holds. The endpoints share one Config.CloseTimeout. The error joins those of
+// the endpoints that were still connected and could not hand over what they
+// had sent.
+func (n *Node) Close() error {
+	n.driver.Enter()
+	if n.closed {
+		n.driver.Leave()
+		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
+	}
+	n.closed = true
+	n.engine.Close(net.ErrClosed)
+	listeners := slices.Collect(maps.Keys(n.listeners))
+	n.driver.Leave()
+
+	n.end()
+	for _, l := range listeners {
+		_ = l.Close() // fails only if it is closed already
+	}
+
+	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
+	defer cancel()
+	n.driver.Enter()
+	endpoints := slices.Collect(maps.Keys(n.endpoints))
+	report := make([]bool, len(endpoints))
+	for i, ep := range endpoints {
+		connected := !ep.conn.Ended()
+		report[i] = ep.conn.Close() && connected
+	}
+	var errs []error
+	for i, ep := range endpoints {
+		if err := ep.finishClose(ctx); report[i] {
+			errs = append(errs, err)
+		}
+	}
+	n.driver.Leave()
+	n.driver.Close()
+	return errors.Join(errs...)
+}
+
+// attach makes an endpoint of a finished handshake, or closes its link.
+func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
+	n.driver.Enter()
+	defer n.driver.Leave()
+	if n.closed {
+		r.Link.Close()
+		return nil, net.ErrClosed
+	}
+	ep := &Endpoint{node: n, conn: n.engine.Attach(r.Link, r.Window), local: local, remote: remote}
+	ep.conn.Owner = ep
+	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager}
+	for _, p := range r.Passed {
+		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
+	}
+	if err := n.driver.Add(ep.conn); err != nil {
+		return nil, err
+	}
+	n.endpoints[ep] = struct{}{}
+	return ep, nil
+}

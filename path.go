@@ -1,0 +1,117 @@
+package weft
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/shm"
+	"github.com/weftcomm/weft/internal/transport/tcp"
+)
+
+// Transport says whether one kind of path can be used.
+type Transport struct {
+	Name string
+
+	// Reason says why it cannot, in words. It is empty if it can.
+	Reason string
+}
+
+// Path says how an endpoint's messages travel.
+type Path struct {
+	// Transport is the name of the path in use.
+	Transport string
+
+	// PassedOver lists each better path, and why it is not in use.
+	PassedOver []Transport
+
+	// EagerLimit is the largest message that travels without waiting for its
+	// receive. A larger one goes by rendezvous: it is announced, and moves
+	// straight into the buffer of the receive that matches it.
+	EagerLimit int
+}
+
+// String gives the path and its reasons on one line.
+func (p Path) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "%s, eager up to %d bytes", p.Transport, p.EagerLimit)
+	for _, t := range p.PassedOver {
+		fmt.Fprintf(&b, "; not %s: %s", t.Name, t.Reason)
+	}
+	return b.String()
+}
+
+// Stats counts the messages that an endpoint has sent by each protocol.
+type Stats struct {
+	Eager      uint64
+	Rendezvous uint64
+
+	// Throttled messages were small enough to be eager, but went by rendezvous
+	// because the peer held its Config.MaxUnmatchedBytes already.
+	Throttled uint64
+}
+
+// providers lists every transport, best first.
+func providers() []transport.Provider {
+	absent := func(name string) transport.Provider {
+		return transport.Provider{Name: name, Probe: func() error {
+			return errors.New("it is not part of this version of Weft")
+		}}
+	}
+	return []transport.Provider{shm.Provider(), absent("verbs"), absent("ofi"), tcp.Provider()}
+}
+
+// Transports tries each transport on this host, as Open would with cfg, and
+// lists them best first. Whether a peer shares one is settled when it connects.
+func Transports(cfg Config) ([]Transport, error) {
+	choices, err := probeTransports(cfg.Transports)
+	if err != nil {
+		return nil, fmt.Errorf("weft: %w", err)
+	}
+	list := make([]Transport, len(choices))
+	for i, c := range choices {
+		list[i] = Transport{Name: c.Name, Reason: c.Missing}
+	}
+	return list, nil
+}
+
+func probeTransports(permitted []string) ([]handshake.Choice, error) {
+	source := "Config.Transports"
+	if len(permitted) == 0 {
+		source = "WEFT_TRANSPORTS"
+		permitted = strings.FieldsFunc(strings.ToLower(os.Getenv(source)), func(r rune) bool { return r == ',' || r == ' ' })
+	}
+	var names []string
+	var choices []handshake.Choice
+	for _, p := range providers() {
+		c := handshake.Choice{Provider: p}
+		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
+			c.Missing = "it is not listed in " + source
+		} else if err := p.Probe(); err != nil {
+			c.Missing = err.Error()
+		}
+		names, choices = append(names, p.Name), append(choices, c)
+	}
+	for _, name := range permitted {
+		if !slices.Contains(names, name) {
+			return nil, fmt.Errorf("%s names the unknown transport %q; the transports are %s", source, name, strings.Join(names, ", "))
+		}
+	}
+	return choices, nil
+}
+
+// requireOne fails if no choice can be used.
+func requireOne(choices []handshake.Choice) error {
+	var reasons []string
+	for _, c := range choices {
+		if c.Missing == "" {
+			return nil
+		}
+		reasons = append(reasons, c.Name+": "+c.Missing)
+	}
+	return fmt.Errorf("no transport can be used (%s): %w", strings.Join(reasons, "; "), errors.ErrUnsupported)
+}

@@ -1,0 +1,193 @@
+package weft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// Request is an operation that runs while its caller does something else. The
+// caller owns it: declare one, pass it to a Start method, and use it again
+// once it has completed, so that no message allocates. It stays with the node
+// on which it was first started, and must not be copied.
+//
+// A Request that is started and forgotten still runs to its end.
+type Request struct {
+	node atomic.Pointer[Node] // whose lock guards op
+	op   proto.Op
+}
+
+var (
+	errNotStarted = errors.New("weft: wait: the request was never started")
+	errNoRequests = errors.New("weft: wait: no request was started")
+	errTwoNodes   = errors.New("weft: wait: the requests belong to different nodes")
+	errOtherNode  = errors.New("the request belongs to another node")
+)
+
+// Wait waits for the operation, and returns what its blocking form would have.
+// It may be called again, with the same result.
+//
+// If the context ends first, Wait returns its error and the operation goes on:
+// the buffer is still in use. Wait again, or Cancel.
+func (r *Request) Wait(ctx context.Context) (Status, error) {
+	n := r.enter()
+	if n == nil {
+		return Status{}, errNotStarted
+	}
+	if r.op.Pending() {
+		if err := n.driver.Wait(ctx, &r.op); err != nil {
+			err = failure(r.op.Kind, r.op.Conn, err)
+			n.driver.Leave()
+			return Status{}, err
+		}
+	}
+	st, err := outcome(&r.op)
+	n.driver.Leave()
+	return st, err
+}
+
+// Done reports whether the operation has completed, so that Wait would not wait.
+func (r *Request) Done() bool {
+	n := r.enter()
+	if n == nil {
+		return false
+	}
+	defer n.driver.Leave()
+	if r.op.Pending() {
+		n.driver.Poll(r.op.Conn)
+	}
+	return r.op.Done()
+}
+
+// Cancel completes the operation at once, as the end of its context would end
+// the blocking form. Wait then tells whether it had succeeded after all, or
+// returns context.Canceled.
+func (r *Request) Cancel() {
+	if n := r.enter(); n != nil {
+		n.engine.Cancel(&r.op, context.Canceled)
+		n.driver.Leave()
+	}
+}
+
+// WaitAll waits for every request, and returns the first error among them;
+// each request's own Wait gives its outcome. It skips those that are nil or
+// were never started. If the context ends first, the rest go on.
+func WaitAll(ctx context.Context, requests ...*Request) error {
+	var first error
+	for _, r := range requests {
+		switch _, err := r.Wait(ctx); {
+		case err == nil, errors.Is(err, errNotStarted):
+		case ctx.Err() != nil && !r.Done():
+			return err
+		case first == nil:
+			first = err
+		}
+	}
+	return first
+}
+
+// WaitAny waits until one of the requests has completed, and returns the
+// lowest index of one that has; its Wait gives the outcome. Start it again or
+// set its entry to nil before the next call. WaitAny skips requests that are
+// nil or were never started, and the rest must be of one node.
+func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
+	var n *Node
+	for _, r := range requests {
+		if n = r.enter(); n != nil {
+			break
+		}
+	}
+	if n == nil {
+		return -1, errNoRequests
+	}
+	defer n.driver.Leave()
+	for {
+		for i, r := range requests {
+			switch owner := r.owner(); {
+			case owner == n && r.op.Done():
+				return i, nil
+			case owner != n && owner != nil:
+				return -1, errTwoNodes
+			}
+		}
+		if err := n.waitForOne(ctx, requests); err != nil {
+			return -1, fmt.Errorf("weft: wait: %w", err)
+		}
+	}
+}
+
+// waitForOne waits until one of the node's requests, all pending, completes.
+func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
+	group := n.borrow()
+	defer n.giveBack(group)
+	for _, r := range requests {
+		if r.owner() == n && r.op.Pending() {
+			group.Follow(&r.op)
+			n.driver.Expect(r.op.Conn)
+		}
+	}
+	err := n.driver.Wait(ctx, group)
+	for _, r := range requests {
+		if r.owner() == n {
+			group.Unfollow(&r.op)
+		}
+	}
+	return err
+}
+
+func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) error {
+	n := ep.node
+	n.driver.Enter()
+	err := r.bind(n)
+	if err == nil {
+		err = ep.conn.Send(&r.op, kind, uint64(tag), buf.mem)
+	}
+	if n.driver.Leave(); err != nil {
+		return failure(kind, ep.conn, err)
+	}
+	return nil
+}
+
+func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
+	n.driver.Enter()
+	err := r.bind(n)
+	if err == nil {
+		err = n.engine.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem)
+	}
+	if n.driver.Leave(); err != nil {
+		return failure(proto.Recv, c, err)
+	}
+	return nil
+}
+
+// bind ties r to n, whose lock the caller holds.
+func (r *Request) bind(n *Node) error {
+	if r.node.Load() == n || r.node.CompareAndSwap(nil, n) {
+		return nil
+	}
+	return errOtherNode
+}
+
+func (r *Request) owner() *Node {
+	if r == nil {
+		return nil
+	}
+	return r.node.Load()
+}
+
+// enter locks r's node, if r has ever been started.
+func (r *Request) enter() *Node {
+	n := r.owner()
+	if n == nil {
+		return nil
+	}
+	// A refused start ties r to a node and begins nothing.
+	if n.driver.Enter(); r.op.Kind == 0 {
+		n.driver.Leave()
+		return nil
+	}
+	return n
+}
