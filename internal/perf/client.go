@@ -1,0 +1,233 @@
+package perf
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// Observer follows a run. Its methods are called one at a time.
+type Observer interface {
+	// Progress gives the share of case i that is done, if that can be known.
+	Progress(i int, c Case, share float64)
+	Result(Result)
+	// Skipped reports a case whose Transport the two sides do not share.
+	Skipped(c Case, why error)
+}
+
+const (
+	progressPeriod = 100 * time.Millisecond
+
+	// A server that was started just before its client gets this long to listen.
+	dialPatience = 2 * time.Second
+)
+
+type client struct {
+	address  string
+	control  *control
+	tickets  chan string
+	observer Observer
+	stop     context.Context // ends the run in good order
+	hard     context.Context // ends it now
+}
+
+// Run measures the cases against the server at address. When ctx ends it
+// reports the case in hand as far as it got, and returns ErrInterrupted.
+func Run(ctx context.Context, address string, cases []Case, o Observer) (err error) {
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	ep, err := dialPatiently(ctx, node, address)
+	if err != nil {
+		return err
+	}
+	stop, interrupt := context.WithCancel(ctx)
+	defer interrupt()
+	hard, abandon := afterGrace(stop, 1)
+	defer abandon(nil)
+	c := &client{address: address, control: newControl(ep), tickets: make(chan string, 1), observer: o, stop: stop, hard: hard}
+	heard := make(chan struct{})
+	go func() {
+		defer close(heard)
+		abandon(c.listen(interrupt))
+	}()
+	defer func() {
+		c.control.finish(err)
+		<-heard
+	}()
+
+	for i := 0; i < len(cases) && err == nil && stop.Err() == nil; i++ {
+		err = c.measure(i, cases[i])
+	}
+	if errors.Is(err, weft.ErrPeerLost) || errors.Is(err, io.EOF) {
+		// The server's reason may be just behind its hanging up.
+		select {
+		case <-heard:
+		case <-time.After(grace):
+		}
+	}
+	switch {
+	case stop.Err() != nil:
+		return ErrInterrupted
+	case err != nil && hard.Err() != nil:
+		return context.Cause(hard)
+	}
+	return err
+}
+
+func dialPatiently(ctx context.Context, node *weft.Node, address string) (*weft.Endpoint, error) {
+	for began := time.Now(); ; time.Sleep(dialPatience / 100) {
+		ep, err := node.Dial(ctx, address)
+		if err != nil && ctx.Err() != nil {
+			return nil, ErrInterrupted
+		}
+		if !errors.Is(err, syscall.ECONNREFUSED) || time.Since(began) > dialPatience {
+			return ep, err
+		}
+	}
+}
+
+// listen takes the server's notices until there can be no more, and says why.
+func (c *client) listen(interrupt func()) error {
+	for {
+		n, err := c.control.hear(c.hard)
+		switch {
+		case errors.Is(err, io.EOF):
+			return errors.New("the server hung up")
+		case err != nil:
+			return err
+		case n.Stop:
+			interrupt()
+		default:
+			select {
+			case c.tickets <- n.Ticket:
+			default:
+				return errors.New("the server spoke out of turn")
+			}
+		}
+	}
+}
+
+func (c *client) measure(index int, cs Case) (err error) {
+	p, err := cs.plan()
+	if err != nil {
+		return err
+	}
+	c.observer.Progress(index, cs, 0)
+	var team crew
+	defer func() { team.dismiss(err != nil) }()
+	if err := c.connect(&team, p); errors.Is(err, errors.ErrUnsupported) && cs.Transport != "" {
+		c.observer.Skipped(cs, err)
+		return c.control.tell(c.hard, notice{})
+	} else if err != nil {
+		return err
+	}
+	runtime.GC() // so that the buffers' allocation does not start one in the run
+
+	meters := make([]*meter, len(team.lanes))
+	for i := range meters {
+		meters[i] = newMeter(c.stop)
+	}
+	if err := team.each(c.hard, func(ctx context.Context, i int, l *lane) error { return c.warmUp(ctx, l, meters[i]) }); err != nil || c.stop.Err() != nil {
+		return err
+	}
+	quiet := c.showProgress(index, cs, meters)
+	err = team.each(c.hard, func(ctx context.Context, i int, l *lane) error {
+		meters[i].begin(p.Iterations, p.Duration)
+		return l.round(ctx, meters[i])
+	})
+	quiet()
+	if err != nil && c.stop.Err() == nil {
+		return fmt.Errorf("%s at %d bytes: %w", cs.Test, cs.Size, err)
+	}
+	result := summarize(team.lanes, meters)
+	result.Interrupted = c.stop.Err() != nil
+	c.observer.Result(result)
+	if err != nil {
+		return err
+	}
+	return c.control.tell(c.hard, notice{Result: &result})
+}
+
+func (c *client) connect(team *crew, p plan) error {
+	if err := c.control.tell(c.hard, notice{Case: &p.Case}); err != nil {
+		return err
+	}
+	var cfg weft.Config
+	if p.Transport != "" {
+		cfg.Transports = []string{p.Transport}
+	}
+	for thread := range p.Threads {
+		var ticket string
+		select {
+		case ticket = <-c.tickets:
+		case <-c.hard.Done():
+			return context.Cause(c.hard)
+		}
+		node, err := team.open(cfg)
+		if err != nil {
+			return err
+		}
+		ep, err := node.Dial(c.hard, c.address)
+		if err != nil {
+			return err
+		}
+		if err := ep.Send(c.hard, tagHello, weft.Bytes([]byte(ticket))); err != nil {
+			return err
+		}
+		team.lanes = append(team.lanes, newLane(p, ep, thread, true))
+	}
+	// The server answers on each lane when its buffers are ready.
+	return team.each(c.hard, func(ctx context.Context, _ int, l *lane) error {
+		_, err := l.ep.Recv(ctx, tagHello, weft.Buffer{})
+		return err
+	})
+}
+
+// warmUp runs rounds that double in length, up to the count or warmupTime.
+func (c *client) warmUp(ctx context.Context, l *lane, m *meter) error {
+	began := sys.Now()
+	for left, n := l.Warmup, int64(1); left > 0 && sys.Now()-began < warmupTime && c.stop.Err() == nil; left, n = left-n, 2*n {
+		m.begin(min(n, left), 0)
+		if err := l.round(ctx, m); err != nil {
+			return err
+		}
+	}
+	m.count.Store(0)
+	return nil
+}
+
+// showProgress reports to the observer until the returned function is called.
+func (c *client) showProgress(index int, cs Case, meters []*meter) (quiet func()) {
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		began, ticker := time.Now(), time.NewTicker(progressPeriod)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-stop:
+				return
+			case <-ticker.C:
+			}
+			share := 0.0
+			if cs.Duration > 0 {
+				share = float64(time.Since(began)) / float64(cs.Duration)
+			}
+			if cs.Iterations > 0 {
+				share = max(share, float64(meters[0].count.Load())/float64(cs.Iterations))
+			}
+			c.observer.Progress(index, cs, min(share, 1))
+		}
+	}()
+	return func() { close(stop); <-stopped }
+}

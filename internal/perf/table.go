@@ -1,0 +1,157 @@
+package perf
+
+import (
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/weftcomm/weft/internal/units"
+)
+
+// Report prints results as they come.
+type Report interface {
+	Add(Result)
+	// End prints what is left, and returns the first error in writing.
+	End() error
+}
+
+// printer remembers the first error, so that a report need not check each line.
+type printer struct {
+	w   io.Writer
+	err error
+}
+
+func (p *printer) printf(format string, args ...any) {
+	if p.err == nil {
+		_, p.err = fmt.Fprintf(p.w, format, args...)
+	}
+}
+
+// footnotes collects what a table says once, below its rows.
+type footnotes struct {
+	lines []string
+}
+
+func (f *footnotes) add(line string) {
+	for _, have := range f.lines {
+		if have == line {
+			return
+		}
+	}
+	f.lines = append(f.lines, line)
+}
+
+func (f *footnotes) note(r Result) {
+	if r.Interrupted {
+		f.add("The last row is of a run that was interrupted.")
+	}
+	if r.Verified {
+		f.add("Every byte was verified, and the figures include the time for that.")
+	}
+}
+
+func (f *footnotes) print(p *printer) error {
+	if len(f.lines) > 0 {
+		p.printf("\n%s\n", strings.Join(f.lines, "\n"))
+	}
+	return p.err
+}
+
+type table struct {
+	printer
+	footnotes
+	test string
+}
+
+// NewTable returns a report with one row for each result.
+func NewTable(w io.Writer) Report { return &table{printer: printer{w: w}} }
+
+const tableRow = "%-5s %9s %13s %11s %11s %11s %11s %10s %12s  %s\n"
+
+func (t *table) Add(r Result) {
+	if r.Test != t.test {
+		t.test = r.Test
+		t.printf("%s\n"+tableRow, r.Test, "path", "size", "iterations", "mean µs", "p50 µs", "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	}
+	l := r.Latency
+	t.printf(tableRow, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
+		figure(l.Mean), figure(l.P50), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate), r.Protocol)
+	t.note(r)
+	for _, n := range r.PassedOver {
+		t.add(fmt.Sprintf("Not over %s: %s.", n.Transport, n.Reason))
+	}
+}
+
+func (t *table) End() error { return t.print(&t.printer) }
+
+type suiteTable struct {
+	printer
+	footnotes
+	transport string
+	pingPong  *Result // waits for the stream of the same size
+}
+
+// NewSuiteTable returns a report for Suite's cases, with one row for each path
+// and size.
+func NewSuiteTable(w io.Writer) Report { return &suiteTable{printer: printer{w: w}} }
+
+const suiteRow = "%-5s %9s %12s %12s %12s %13s\n"
+
+func (t *suiteTable) Add(r Result) {
+	t.add("Latency is half a round trip (tag_lat). Bandwidth and rate are of a stream (tag_bw).")
+	t.note(r)
+	if r.Test == "tag_lat" {
+		t.pingPong = &r
+		return
+	}
+	t.row(r)
+}
+
+func (t *suiteTable) row(stream Result) {
+	switch t.transport {
+	case "":
+		t.printf(suiteRow, "", "", "latency", "latency", "bandwidth", "rate")
+		t.printf(suiteRow, "path", "size", "p50 µs", "p99 µs", "MiB/s", "messages/s")
+	case stream.Transport:
+	default:
+		t.printf("\n")
+	}
+	var l Latency
+	if t.pingPong != nil {
+		l = t.pingPong.Latency
+	}
+	t.transport, t.pingPong = stream.Transport, nil
+	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(l.P50), figure(l.P99), figure(stream.Bandwidth), figure(stream.Rate))
+}
+
+func (t *suiteTable) End() error {
+	if r := t.pingPong; r != nil {
+		t.row(Result{Transport: r.Transport, Size: r.Size})
+	}
+	return t.print(&t.printer)
+}
+
+// figure writes a number with at least three significant digits.
+func figure(v *float64) string {
+	switch {
+	case v == nil:
+		return "-"
+	case *v < 1:
+		return grouped(*v, 3)
+	case *v < 10:
+		return grouped(*v, 2)
+	case *v < 100:
+		return grouped(*v, 1)
+	}
+	return grouped(*v, 0)
+}
+
+func grouped(v float64, decimals int) string {
+	s := strconv.FormatFloat(v, 'f', decimals, 64)
+	whole, _, _ := strings.Cut(s, ".")
+	for i := len(whole) - 3; i > 0; i -= 3 {
+		s = s[:i] + "," + s[i:]
+	}
+	return s
+}
