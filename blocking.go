@@ -16,7 +16,7 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 	}
 	n := ep.node
 	n.driver.Enter()
-	if p, flat := buf.mem.Flat(); flat && kind == proto.Send && ep.conn.TrySend(uint64(tag), p) {
+	if kind == proto.Send && ep.conn.TrySend(uint64(tag), buf.mem) {
 		n.driver.Leave()
 		return nil
 	}
@@ -30,8 +30,14 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 		return Status{}, failure(proto.Recv, c, err)
 	}
 	n.driver.Enter()
+	if c != nil && n.driver.Shortcut(c) {
+		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem); ok {
+			n.driver.Leave()
+			return Status{Tag: Tag(tag), Len: size, Peer: c.Owner.(*Endpoint)}, nil
+		}
+	}
 	op := n.borrow()
-	return n.complete(ctx, op, proto.Recv, c, n.engine.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem))
+	return n.complete(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem))
 }
 
 func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error) {
@@ -40,7 +46,7 @@ func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error
 	}
 	n.driver.Enter()
 	op := n.borrow()
-	return n.complete(ctx, op, proto.Probe, c, n.engine.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
+	return n.complete(ctx, op, proto.Probe, c, n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
 }
 
 var errNotYet = errors.New("no message yet")
@@ -50,12 +56,12 @@ func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
 	defer n.driver.Leave()
 	op := n.borrow()
 	defer n.giveBack(op)
-	if err := n.engine.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)); err != nil {
+	if err := n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)); err != nil {
 		return Status{}, false, failure(proto.Probe, c, err)
 	}
 	if op.Pending() {
 		n.driver.Poll(c)
-		if n.engine.Cancel(op, errNotYet); errors.Is(op.Err, errNotYet) {
+		if n.driver.Cancel(op, errNotYet); errors.Is(op.Err, errNotYet) {
 			return Status{}, false, nil
 		}
 	}
@@ -70,7 +76,7 @@ func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *p
 		err = failure(kind, c, refused)
 	} else {
 		if cause := n.driver.Wait(ctx, op); cause != nil {
-			n.engine.Cancel(op, cause)
+			n.driver.Cancel(op, cause)
 		}
 		st, err = outcome(op)
 	}
@@ -82,12 +88,16 @@ func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *p
 // outcome is what a completed Op means to its caller.
 func outcome(op *proto.Op) (st Status, err error) {
 	if op.Described {
-		st = Status{Tag: Tag(op.Tag), Len: op.Len, Peer: op.Conn.Owner.(*Endpoint)}
+		st = status(op)
 	}
 	if op.Err != nil {
 		err = failure(op.Kind, op.Conn, op.Err)
 	}
 	return st, err
+}
+
+func status(op *proto.Op) Status {
+	return Status{Tag: Tag(op.Tag), Len: op.Len, Peer: op.Conn.Owner.(*Endpoint)}
 }
 
 func (n *Node) borrow() *proto.Op {

@@ -18,15 +18,14 @@ import (
 // receive can take a message from any peer. Most programs need one. A node
 // moves data on one goroutine at a time, so open several to use several cores.
 type Node struct {
+	driver progress.Driver
 	config Config
 	side   handshake.Side
-	driver *progress.Driver
 
 	life context.Context // ends when Close begins
 	end  context.CancelFunc
 
 	// The driver's lock guards the rest.
-	engine    *proto.Engine
 	spare     []*proto.Op // for blocking calls
 	endpoints map[*Endpoint]struct{}
 	listeners map[*Listener]struct{}
@@ -55,17 +54,11 @@ func open(cfg Config) (*Node, error) {
 	if err := requireOne(choices); err != nil {
 		return nil, err
 	}
-	engine := proto.NewEngine(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)})
-	driver, err := progress.New(engine)
-	if err != nil {
+	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}}
+	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}
-	n := &Node{
-		config: cfg, engine: engine, driver: driver,
-		side:      handshake.Side{Choices: choices, Window: engine.Window(), PeerTimeout: cfg.PeerTimeout},
-		endpoints: map[*Endpoint]struct{}{},
-		listeners: map[*Listener]struct{}{},
-	}
+	n.side = handshake.Side{Choices: choices, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout}
 	n.life, n.end = context.WithCancel(context.Background())
 	return n, nil
 }
@@ -99,7 +92,7 @@ func (n *Node) Close() error {
 		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
 	}
 	n.closed = true
-	n.engine.Close(net.ErrClosed)
+	n.driver.Close(net.ErrClosed)
 	listeners := slices.Collect(maps.Keys(n.listeners))
 	n.driver.Leave()
 
@@ -124,7 +117,7 @@ func (n *Node) Close() error {
 		}
 	}
 	n.driver.Leave()
-	n.driver.Close()
+	n.driver.Stop()
 	return errors.Join(errs...)
 }
 
@@ -136,7 +129,7 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 		r.Link.Close()
 		return nil, net.ErrClosed
 	}
-	ep := &Endpoint{node: n, conn: n.engine.Attach(r.Link, r.Window), local: local, remote: remote}
+	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote}
 	ep.conn.Owner = ep
 	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager}
 	for _, p := range r.Passed {

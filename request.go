@@ -33,6 +33,13 @@ var (
 // If the context ends first, Wait returns its error and the operation goes on:
 // the buffer is still in use. Wait again, or Cancel.
 func (r *Request) Wait(ctx context.Context) (Status, error) {
+	if op := &r.op; op.Settled() {
+		return status(op), nil
+	}
+	return r.wait(ctx)
+}
+
+func (r *Request) wait(ctx context.Context) (Status, error) {
 	n := r.enter()
 	if n == nil {
 		return Status{}, errNotStarted
@@ -51,6 +58,9 @@ func (r *Request) Wait(ctx context.Context) (Status, error) {
 
 // Done reports whether the operation has completed, so that Wait would not wait.
 func (r *Request) Done() bool {
+	if r.op.Settled() {
+		return true
+	}
 	n := r.enter()
 	if n == nil {
 		return false
@@ -67,7 +77,7 @@ func (r *Request) Done() bool {
 // returns context.Canceled.
 func (r *Request) Cancel() {
 	if n := r.enter(); n != nil {
-		n.engine.Cancel(&r.op, context.Canceled)
+		n.driver.Cancel(&r.op, context.Canceled)
 		n.driver.Leave()
 	}
 }
@@ -139,36 +149,39 @@ func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
 }
 
 func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) error {
-	n := ep.node
-	n.driver.Enter()
-	err := r.bind(n)
-	if err == nil {
-		err = ep.conn.Send(&r.op, kind, uint64(tag), buf.mem)
+	n, c := ep.node, ep.conn
+	if r.node.Load() != n && !r.node.CompareAndSwap(nil, n) {
+		return failure(kind, c, errOtherNode)
 	}
+	n.driver.Enter()
+	if kind == proto.Send && !r.op.Pending() {
+		if c.TrySend(uint64(tag), buf.mem) {
+			r.op.Sent(c, uint64(tag), buf.Len())
+			n.driver.Leave()
+			return nil
+		}
+	}
+	err := c.Send(&r.op, kind, uint64(tag), buf.mem)
 	if n.driver.Leave(); err != nil {
-		return failure(kind, ep.conn, err)
+		return failure(kind, c, err)
 	}
 	return nil
 }
 
 func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
-	n.driver.Enter()
-	err := r.bind(n)
-	if err == nil {
-		err = n.engine.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem)
+	if r.node.Load() != n && !r.node.CompareAndSwap(nil, n) {
+		return failure(proto.Recv, c, errOtherNode)
 	}
+	n.driver.Enter()
+	if c != nil && c.TryPost(&r.op, uint64(m.Tag), uint64(m.Ignore), buf.mem) {
+		n.driver.Leave()
+		return nil
+	}
+	err := n.driver.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem)
 	if n.driver.Leave(); err != nil {
 		return failure(proto.Recv, c, err)
 	}
 	return nil
-}
-
-// bind ties r to n, whose lock the caller holds.
-func (r *Request) bind(n *Node) error {
-	if r.node.Load() == n || r.node.CompareAndSwap(nil, n) {
-		return nil
-	}
-	return errOtherNode
 }
 
 func (r *Request) owner() *Node {

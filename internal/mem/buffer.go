@@ -35,13 +35,14 @@ func List(pieces [][]byte) Buffer {
 // Len is the buffer's size in bytes.
 func (b Buffer) Len() int { return b.size }
 
-// Flat returns the buffer as a slice, unless it is a list.
-func (b Buffer) Flat() ([]byte, bool) {
-	if b.pieces != 0 {
-		return nil, false
-	}
-	return unsafe.Slice((*byte)(b.base), b.size), true
-}
+// IsFlat reports whether the buffer is one slice.
+func (b Buffer) IsFlat() bool { return b.pieces == 0 }
+
+// Flat returns a buffer that IsFlat as a slice.
+func (b Buffer) Flat() []byte { return unsafe.Slice((*byte)(b.base), b.size) }
+
+// First points to the first byte of a buffer that IsFlat.
+func (b Buffer) First() *byte { return (*byte)(b.base) }
 
 // Cursor remembers a place in a list, so that a walk through nearby offsets
 // costs constant time a step. The zero Cursor suits any Buffer.
@@ -56,8 +57,8 @@ func (b Buffer) At(c *Cursor, offset int) []byte {
 	if offset >= b.size {
 		return nil
 	}
-	if p, ok := b.Flat(); ok {
-		return p[offset:]
+	if b.IsFlat() {
+		return b.Flat()[offset:]
 	}
 	list := unsafe.Slice((*[]byte)(b.base), b.pieces)
 	for offset < c.start && c.piece > 0 {

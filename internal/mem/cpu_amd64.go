@@ -43,3 +43,13 @@ func Pause()
 //
 //go:noescape
 func PrefetchWrite(l *Line)
+
+// PrefetchWrite4 is PrefetchWrite for l and the three lines after it.
+//
+//go:noescape
+func PrefetchWrite4(l *Line)
+
+// Set stores the flag. On amd64 every store is ordered after earlier ones, and
+// the compiler keeps that order, so this spares the locked instruction of an
+// atomic store.
+func (f *Flag) Set(v uint32) { f.v = v }

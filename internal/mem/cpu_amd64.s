@@ -51,10 +51,23 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
 
+// PREFETCHW (AX), which the assembler has no name for.
+#define PREFETCHW_AX BYTE $0x0F; BYTE $0x0D; BYTE $0x08
+
 // func PrefetchWrite(l *Line)
 TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
 	MOVQ l+0(FP), AX
+	PREFETCHW_AX
+	RET
 
-	// PREFETCHW (AX), which the assembler has no name for.
-	BYTE $0x0F; BYTE $0x0D; BYTE $0x08
+// func PrefetchWrite4(l *Line)
+TEXT ·PrefetchWrite4(SB), NOSPLIT, $0-8
+	MOVQ l+0(FP), AX
+	PREFETCHW_AX
+	ADDQ $64, AX
+	PREFETCHW_AX
+	ADDQ $64, AX
+	PREFETCHW_AX
+	ADDQ $64, AX
+	PREFETCHW_AX
 	RET

@@ -2,6 +2,8 @@
 
 package mem
 
+import "sync/atomic"
+
 // The race detector cannot see into assembly, so it gets these too.
 
 func copyLong(dst, src []byte, _ bool) { copy(dst, src) }
@@ -11,3 +13,9 @@ func Pause() {}
 
 // PrefetchWrite starts to take a line away from other cores' caches.
 func PrefetchWrite(*Line) {}
+
+// PrefetchWrite4 is PrefetchWrite for a line and the three after it.
+func PrefetchWrite4(*Line) {}
+
+// Set stores the flag.
+func (f *Flag) Set(v uint32) { atomic.StoreUint32(&f.v, v) }

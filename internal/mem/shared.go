@@ -20,3 +20,10 @@ type Line struct {
 func Lines(p []byte) []Line {
 	return unsafe.Slice((*Line)(unsafe.Pointer(unsafe.SliceData(p))), len(p)/LineSize)
 }
+
+// Flag publishes earlier writes to goroutines that hold no lock. Calls of Set
+// must not overlap, and later loads may pass one.
+type Flag struct{ v uint32 }
+
+// Load returns the value last set.
+func (f *Flag) Load() uint32 { return atomic.LoadUint32(&f.v) }

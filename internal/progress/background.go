@@ -67,14 +67,16 @@ func (d *Driver) setAlarm(period time.Duration) {
 
 // handOver calls the keeper if hot links have work and nobody polls them.
 func (d *Driver) handOver() {
+	d.calls++
+	changed := len(d.Changed) > 0
 	d.absorb()
 	d.setAlarm(sweepPeriod)
-	held := d.engine.Held && d.holding()
-	d.engine.Held = false
-	if len(d.hot) == 0 || d.turn != 0 && !held || d.called {
+	holding := d.Held && d.holding()
+	d.Held, d.Attention = false, d.parked > 0 || d.Transfers > 0
+	if len(d.hot) == 0 || d.called {
 		return
 	}
-	if held || d.needless < needlessCalls {
+	if holding || (changed || d.Attention) && d.turn == 0 && d.needless < needlessCalls {
 		d.called, d.pollsAtCall = true, d.polls
 		d.call <- struct{}{}
 	}
@@ -100,7 +102,7 @@ func (d *Driver) watch() {
 		d.Enter()
 		d.heatReady(slots)
 		d.serve()
-		d.mu.Unlock()
+		d.unlock()
 	}
 }
 
@@ -116,7 +118,7 @@ func (d *Driver) keep() {
 			d.Enter()
 			d.look()
 		}
-		d.mu.Unlock()
+		d.unlock()
 	}
 }
 
@@ -149,13 +151,14 @@ func (d *Driver) look() {
 	} else if d.sweepAgain || d.calls != d.sweptCalls {
 		d.setAlarm(sweepPeriod)
 	}
+	d.Attention = true // so that the next call sets the alarm, if it is off
 }
 
 // serve polls the hot links in the background. If a user's goroutine has the
 // turn it may be waiting for a P, so they get one pass all the same.
 func (d *Driver) serve() {
 	switch {
-	case len(d.hot) == 0 || d.closed:
+	case len(d.hot) == 0 || d.stopped:
 	case d.turn != 0:
 		d.pass()
 	default:

@@ -12,37 +12,35 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Driver runs one Engine. Between Enter and Leave the caller may use the
-// Engine, its connections, and every other method but Close.
+// Engine, its connections, and every other method but Stop.
 type Driver struct {
-	mu     sync.Mutex
-	wanted atomic.Int32 // goroutines waiting for mu, to which a spinner gives way
+	lock
+	proto.Engine
 
-	engine  *proto.Engine
 	watcher *sys.Watcher
 	members []*member // by slot; nil where free
-	free    []int
+	vacant  []int
 	hot     []*member
 
-	calls    uint64 // Leaves so far
-	parked   int    // goroutines asleep in Wait
-	woke     bool   // one of them has been woken since the last look
+	// calls counts the Leaves that found Attention set. Whoever wants to know
+	// whether a user's goroutine calls in sets it.
+	calls    uint64
+	parked   int  // goroutines asleep in Wait
+	woke     bool // one of them has been woken since the last look
 	sleepers []*sleeper
-	closed   bool
+	stopped  bool
 
 	spinner
 	keeper
-	manyProcs atomic.Bool // GOMAXPROCS was over 1 at the last look
 }
 
 // member is a connection and what the Driver knows of it.
@@ -53,58 +51,26 @@ type member struct {
 	watching transport.Interest // 0 once the watch has fired
 }
 
-// New starts a Driver.
-func New(engine *proto.Engine) (*Driver, error) {
-	w, err := sys.NewWatcher()
-	if err != nil {
-		return nil, err
+// Start readies a zero Driver, on which each peer may leave limit unmatched.
+func (d *Driver) Start(limit wire.Window) (err error) {
+	if d.watcher, err = sys.NewWatcher(); err != nil {
+		return err
 	}
-	d := &Driver{engine: engine, watcher: w}
-	d.budget = maxSpin
+	d.Limit, d.freed, d.budget = limit, make(chan struct{}, 1), maxSpin
 	d.countProcs()
 	d.startBackground()
-	return d, nil
-}
-
-// Enter takes the node's lock.
-func (d *Driver) Enter() {
-	if !d.mu.TryLock() {
-		d.contend()
-	}
-}
-
-// contendSpins covers the time that a spinner takes to give way.
-const contendSpins = 200
-
-func (d *Driver) contend() {
-	d.wanted.Add(1)
-	defer d.wanted.Add(-1)
-	for i := 0; i < contendSpins && d.manyProcs.Load(); i++ {
-		if mem.Pause(); d.mu.TryLock() {
-			return
-		}
-	}
-	d.mu.Lock()
-}
-
-// Leave sees that unfinished work has someone to do it, and unlocks.
-func (d *Driver) Leave() {
-	d.calls++
-	if e := d.engine; d.parked|e.Transfers|len(e.Changed) != 0 || e.Held || d.alarm == 0 {
-		d.handOver()
-	}
-	d.mu.Unlock()
+	return nil
 }
 
 // Add starts to serve c. If that fails, it closes the link.
 func (d *Driver) Add(c *proto.Conn) error {
-	if n := len(d.free); n > 0 {
-		c.Slot, d.free = d.free[n-1], d.free[:n-1]
+	if n := len(d.vacant); n > 0 {
+		c.Slot, d.vacant = d.vacant[n-1], d.vacant[:n-1]
 	} else {
 		c.Slot, d.members = len(d.members), append(d.members, nil)
 	}
 	if err := d.watcher.Add(c.Link.Fd(), c.Slot); err != nil {
-		d.free = append(d.free, c.Slot)
+		d.vacant = append(d.vacant, c.Slot)
 		c.Link.Close()
 		return err
 	}
@@ -116,19 +82,19 @@ func (d *Driver) Add(c *proto.Conn) error {
 	return nil
 }
 
-// Close stops the background goroutines. Every connection has ended.
-func (d *Driver) Close() {
+// Stop ends the background goroutines. Every connection has ended.
+func (d *Driver) Stop() {
 	d.Enter()
-	d.closed = true
+	d.stopped = true
 	d.absorb()
-	d.mu.Unlock()
+	d.unlock()
 	d.stopBackground()
 }
 
 // absorb heats the connections that have output, and frees those that ended.
 func (d *Driver) absorb() {
-	for len(d.engine.Changed) > 0 {
-		c := d.engine.TakeChanged()
+	for len(d.Changed) > 0 {
+		c := d.TakeChanged()
 		m := d.members[c.Slot]
 		if !c.Ended() {
 			d.heat(m)
@@ -147,7 +113,7 @@ func (d *Driver) remove(m *member) {
 	d.watcher.Remove(c.Link.Fd())
 	c.Link.Close()
 	d.members[c.Slot] = nil
-	d.free = append(d.free, c.Slot)
+	d.vacant = append(d.vacant, c.Slot)
 }
 
 func (d *Driver) heat(m *member) {
@@ -201,7 +167,7 @@ func (d *Driver) pass() (moved bool) {
 			m.moved, moved = true, true
 		}
 	}
-	if len(d.engine.Changed) > 0 {
+	if len(d.Changed) > 0 {
 		d.absorb()
 	}
 	return moved
@@ -216,7 +182,7 @@ func (d *Driver) Expect(c *proto.Conn) {
 
 // Poll looks once for anything that has arrived, on c or if that is nil anywhere.
 func (d *Driver) Poll(c *proto.Conn) {
-	if d.Expect(c); c == nil && !d.closed {
+	if d.Expect(c); c == nil && !d.stopped {
 		d.heatReady(d.watcher.Check())
 	}
 	d.polls++
@@ -235,7 +201,7 @@ func (d *Driver) chores(now time.Duration) {
 	}
 	if now >= d.nextSweep {
 		d.nextSweep = now + sweepPeriod
-		d.sweptCalls, d.sweepAgain = d.calls, len(d.hot) > 0
+		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, len(d.hot) > 0, true
 		for _, m := range d.members {
 			if m != nil && m.conn.Sweep(now) {
 				d.sweepAgain = true

@@ -113,11 +113,11 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		d.turn = 0
 		d.focus(nil)
 	}
-	d.engine.Want = nil
+	d.Want = nil
 }
 
 func (d *Driver) focus(op *proto.Op) {
-	d.engine.Want, d.awaited = op, nil
+	d.Want, d.awaited = op, nil
 	if op != nil {
 		d.awaited = op.Conn
 	}
@@ -128,7 +128,7 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 	now := sys.Now()
 	if now >= d.nextCheck {
 		d.nextCheck = now + checkPeriod
-		if len(d.hot)+len(d.free) < len(d.members) && !d.closed {
+		if len(d.hot)+len(d.vacant) < len(d.members) && !d.stopped {
 			d.heatReady(d.watcher.Check())
 		}
 		if d.procs == 1 && now >= d.nextCooling {
@@ -168,11 +168,11 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 // It reports whether the caller is to go on spinning.
 func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 	yield, calls := d.woke || d.share, d.calls
-	d.woke, d.share, d.engine.Want = false, false, nil
+	d.woke, d.share, d.Want = false, false, nil
 	if op == nil {
-		d.turn = 0
+		d.turn, d.Attention = 0, true
 	}
-	d.mu.Unlock()
+	d.unlock()
 	for i := 0; !yield && d.wanted.Load() != 0; i++ {
 		mem.Pause()
 		yield = i == contendSpins || !d.manyProcs.Load()
@@ -181,7 +181,7 @@ func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 		runtime.Gosched()
 	}
 	d.Enter()
-	if d.turn != me && d.turn != 0 || op == nil && (d.calls != calls || d.closed) {
+	if d.turn != me && d.turn != 0 || op == nil && (d.calls != calls || d.stopped) {
 		return false
 	}
 	d.turn = me

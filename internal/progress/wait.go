@@ -8,7 +8,7 @@ import (
 
 // shareEvery is how often a wait polls every hot link even though its own has
 // what it wants. It is a power of two.
-const shareEvery = 64
+const shareEvery = 128
 
 // keptSleepers bounds the sleepers kept for reuse.
 const keptSleepers = 256
@@ -19,36 +19,50 @@ type sleeper struct {
 	wake chan struct{}
 }
 
+// Shortcut reports whether a wait on c may look at c alone. If not, the wait
+// is to go through Wait.
+func (d *Driver) Shortcut(c *proto.Conn) bool {
+	if c.Ended() || d.polls%shareEvery == 0 {
+		return false
+	}
+	m := d.members[c.Slot]
+	m.moved = true
+	d.polls++
+	return m.hot
+}
+
 // Wait returns nil when op is no longer pending, or the context's error. It
 // may release the lock meanwhile.
 func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
-	if c := op.Conn; c != nil && op.Pending() {
-		m := d.members[c.Slot]
-		m.moved = true
-		if d.polls++; !m.hot {
-			d.heat(m)
-		} else if d.polls%shareEvery != 0 {
-			d.engine.Want = op
-			c.Progress()
-			d.engine.Want = nil
-		}
+	if !op.Pending() {
+		return nil
 	}
-	for op.Pending() {
+	if c := op.Conn; c != nil && d.Shortcut(c) {
+		if c.Hasten(op); !op.Pending() {
+			return nil
+		}
+	} else {
+		d.Expect(c)
+		d.effort += clockEffort / 2
+	}
+	for {
 		if d.spin(ctx, op); !op.Pending() {
-			break
+			return nil
 		}
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		d.park(ctx, op)
+		if d.park(ctx, op); !op.Pending() {
+			return nil
+		}
 	}
-	return nil
 }
 
 func (d *Driver) park(ctx context.Context, op *proto.Op) {
 	s := d.newSleeper()
 	s.op.Follow(op)
 	d.parked++
+	d.Attention = true
 	d.Leave()
 	select {
 	case <-s.wake:

@@ -21,7 +21,8 @@ type Conn struct {
 
 	engine  *Engine
 	sink    transport.Sink
-	changed bool // in engine.Changed
+	peeker  transport.Peeker // nil unless Link is one
+	changed bool             // in engine.Changed
 
 	// Sending.
 	sendErr error       // why no more sends are taken
@@ -116,7 +117,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 // announceChange asks the engine's caller to look at c.
 func (c *Conn) announceChange() {
 	if !c.changed {
-		c.changed = true
+		c.changed, c.engine.Attention = true, true
 		c.engine.Changed = append(c.engine.Changed, c)
 	}
 }

@@ -28,6 +28,15 @@ func (c *Conn) refund(eagerBytes int) {
 	}
 }
 
+// passThrough is charge and refund in one, for credit that is known to be there.
+func (c *Conn) passThrough(messages, eagerBytes int) {
+	c.messagesSeen += uint64(messages)
+	c.granted.Messages -= int64(messages)
+	c.granted.Bytes -= int64(eagerBytes)
+	c.owed.Messages += int64(messages)
+	c.owed.Bytes += int64(eagerBytes)
+}
+
 func (c *Conn) creditDue() bool {
 	return c.owed.Messages >= c.batch.Messages || c.owed.Bytes >= c.batch.Bytes
 }

@@ -26,6 +26,13 @@ const MaxPending = 1 << 20
 
 // Engine is the protocol state of one node.
 type Engine struct {
+	// Attention is set whenever Changed, Held or Transfers rises, so that the
+	// caller's fast path has one thing to test. The caller clears it.
+	Attention bool
+
+	// Limit is what each peer may leave unmatched. Set it before any Attach.
+	Limit wire.Window
+
 	// Want makes a poll stop when that operation completes. The frames behind
 	// it stay in the link, where the next receive takes them with one copy.
 	Want *Op
@@ -41,7 +48,6 @@ type Engine struct {
 	// more frames to finish.
 	Transfers int
 
-	limit     wire.Window
 	pending   int
 	posts     uint64   // orders receives across queues
 	anyPeer   postings // receives that name no connection
@@ -51,24 +57,22 @@ type Engine struct {
 	closed    error
 }
 
-// NewEngine returns an Engine on which each peer may leave limit unmatched.
-func NewEngine(limit wire.Window) *Engine { return &Engine{limit: limit} }
-
 // Window is the credit that the handshake grants each peer. It is a little
 // over the limit, because credit goes back in batches.
 func (e *Engine) Window() wire.Window {
-	batch := creditBatch(e.limit)
-	return wire.Window{Messages: e.limit.Messages + batch.Messages, Bytes: e.limit.Bytes + batch.Bytes}
+	batch := creditBatch(e.Limit)
+	return wire.Window{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
 }
 
 // Attach starts the protocol on a link whose peer granted theirs.
 func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
 	c := &Conn{
 		Link: link, Caps: link.Caps(), engine: e,
-		credit: theirs, granted: e.Window(), batch: creditBatch(e.limit),
+		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
 	}
 	c.closed.state, c.closed.Conn = following, c
 	c.sink = (*inbound)(c)
+	c.peeker, _ = link.(transport.Peeker)
 	if c.Caps.Overtake > 0 {
 		c.sink = &resequencer{inbound: (*inbound)(c)}
 	}
@@ -118,15 +122,15 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	}
 }
 
-// begin readies op for a new operation, unless that is refused.
-func (e *Engine) begin(op *Op, kind Kind, c *Conn) error {
+// begin readies op for a new operation. If it cannot, refusal says why.
+func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
 	if op.state > done || e.pending >= MaxPending {
-		return e.refusal(op)
+		return false
 	}
 	e.pending++
-	op.Kind, op.Conn, op.Described, op.moved = kind, c, false, 0
-	op.place.item = op
-	return nil
+	op.settled.Set(0)
+	op.Kind, op.Conn, op.Described, op.place.item = kind, c, false, op
+	return true
 }
 
 var errInUse = errors.New("the request is still in use; wait for it or cancel it first")
@@ -143,6 +147,9 @@ func (e *Engine) finish(op *Op, err error) {
 	e.pending--
 	op.state, op.Err = done, err
 	op.release()
+	if err == nil && op.Described {
+		op.settled.Set(1)
+	}
 }
 
 func (e *Engine) failAll(q *postings, err error) {

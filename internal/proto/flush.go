@@ -8,8 +8,8 @@ import "github.com/weftcomm/weft/internal/wire"
 
 // Flush begins op, which completes when the peer has every earlier message.
 func (c *Conn) Flush(op *Op) error {
-	if err := c.engine.begin(op, Flush, c); err != nil {
-		return err
+	if !c.engine.begin(op, Flush, c) {
+		return c.engine.refusal(op)
 	}
 	if c.allArrived && !c.closing {
 		c.engine.finish(op, nil)

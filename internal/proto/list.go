@@ -44,6 +44,15 @@ func (l *list[T]) remove(n *node[T]) {
 	n.prev, n.next = nil, nil
 }
 
+// cutBefore drops the nodes before n, or all if n is nil. The caller clears them.
+func (l *list[T]) cutBefore(n *node[T]) {
+	if l.head = n; n == nil {
+		l.tail = nil
+	} else {
+		n.prev = nil
+	}
+}
+
 // table is a map of lists that holds no empty list.
 type table[K comparable, T any] map[K]list[T]
 

@@ -51,6 +51,7 @@ type Op struct {
 	// Wake, if set, is called when a follower completes.
 	Wake func()
 
+	settled   mem.Flag
 	buf       mem.Buffer
 	ignore    uint64
 	id        uint64 // a receive's turn, then a transfer's id; a flush's serial
@@ -70,6 +71,10 @@ type Op struct {
 
 // Done reports whether the operation has completed.
 func (op *Op) Done() bool { return op.state == done }
+
+// Settled reports whether the operation has succeeded with a message. It alone
+// needs no lock, and then nor does reading the result.
+func (op *Op) Settled() bool { return op.settled.Load() != 0 }
 
 // Pending reports whether the operation has begun and not completed.
 func (op *Op) Pending() bool { return op.state > done }

@@ -10,8 +10,8 @@ import (
 // Recv begins op as a receive from c, or from any peer if c is nil. An error
 // means that it has not begun.
 func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error {
-	if err := e.begin(op, Recv, c); err != nil {
-		return err
+	if !e.begin(op, Recv, c) {
+		return e.refusal(op)
 	}
 	op.Tag, op.ignore, op.buf = tag, ignore, buf
 	if m := e.oldest(c, tag, ignore); m != nil {
@@ -33,8 +33,8 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 
 // Probe begins op, which completes when a message that matches is waiting.
 func (e *Engine) Probe(op *Op, c *Conn, tag, ignore uint64) error {
-	if err := e.begin(op, Probe, c); err != nil {
-		return err
+	if !e.begin(op, Probe, c) {
+		return e.refusal(op)
 	}
 	op.Tag, op.ignore = tag, ignore
 	if m := e.oldest(c, tag, ignore); m != nil {
@@ -130,8 +130,8 @@ func (c *Conn) forget(m *message) {
 // deliver completes a receive with an eager message.
 func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	op.describe(c, tag, len(payload))
-	if p, flat := op.buf.Flat(); flat && len(payload) <= len(p) {
-		mem.Copy(p, payload)
+	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
+		mem.Copy(op.buf.Flat(), payload)
 	} else {
 		op.buf.Write(&mem.Cursor{}, 0, payload)
 	}
@@ -157,12 +157,13 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 		c.finishRecv(op)
 		return
 	}
-	op.state, op.id, op.cursor = receiving, id, mem.Cursor{}
+	op.state, op.id, op.moved, op.cursor = receiving, id, 0, mem.Cursor{}
 	if c.incoming == nil {
 		c.incoming = map[uint64]*Op{}
 	}
 	c.incoming[id] = op
 	c.engine.Transfers++
+	c.engine.Attention = true
 }
 
 func (c *Conn) finishRecv(op *Op) {

@@ -7,33 +7,17 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// TrySend sends p as an eager message if that can be done at once.
-func (c *Conn) TrySend(tag uint64, p []byte) bool {
-	if len(p) > c.Caps.MaxEager || c.credit.Messages <= 0 || c.credit.Bytes < int64(len(p)) ||
-		c.sendErr != nil || !c.queue.empty() || !c.post(wire.Header{Kind: wire.Eager, A: tag}, p) {
-		return false
-	}
-	c.credit.Messages--
-	c.credit.Bytes -= int64(len(p))
-	c.Counts.Eager++
-	return true
-}
-
 // Send begins op as a Send or SendSync. An error means that it has not begun.
 func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 	e := c.engine
 	if uint64(buf.Len()) > wire.MaxMessage {
 		return fmt.Errorf("%w: the message has %d bytes, and the most is %d", ErrLimit, buf.Len(), uint64(wire.MaxMessage))
 	}
-	if err := e.begin(op, kind, c); err != nil {
-		return err
+	if !e.begin(op, kind, c) {
+		return e.refusal(op)
 	}
 	op.describe(c, tag, buf.Len())
-	if p, flat := buf.Flat(); flat && kind == Send && c.TrySend(tag, p) {
-		e.finish(op, nil)
-		return nil
-	}
-	op.buf, op.cursor = buf, mem.Cursor{}
+	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
 	if c.queue.empty() && (c.credit.Messages <= 0 || op.Len <= c.Caps.MaxEager && c.credit.Bytes < int64(op.Len)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
@@ -95,6 +79,7 @@ func (c *Conn) postSend(op *Op) bool {
 	}
 	c.outgoing[op.id] = op
 	c.engine.Transfers++
+	c.engine.Attention = true
 	return true
 }
 

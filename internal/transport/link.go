@@ -5,6 +5,7 @@ package transport
 import (
 	"time"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -47,6 +48,26 @@ type Link interface {
 	// Close frees the link. Frames that were Sent, or that Push reported
 	// drained, still arrive, and then the peer's Poll fails.
 	Close()
+}
+
+// Peeker is an ordered Link whose frames arrive in memory, where a look costs
+// next to nothing.
+type Peeker interface {
+	// Peek returns the next frame and leaves it there. With wait set it spins
+	// for up to a microsecond or so. The Kind is 0 if there is no frame, or if
+	// Poll has a fault to report. The payload is as in Sink.Frame.
+	Peek(wait bool) (wire.Header, []byte)
+
+	// Skip consumes the frame that Peek has just returned.
+	Skip()
+
+	// Lines returns the memory where the next few frames land, and the Seq of
+	// the first. A frame is there once Head is its wire.Word, and its payload
+	// is in Rest if it fits.
+	Lines() (lines []mem.Line, seq uint32)
+
+	// SkipLines consumes n of those frames, whose payloads were all in Rest.
+	SkipLines(n int)
 }
 
 // Caps is what a link can do.

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"github.com/weftcomm/weft/internal/mem"
 	"sync/atomic"
 	"time"
 
@@ -26,10 +27,6 @@ const (
 	// while the sender copies the next one in.
 	dataChunk = 32 << 10
 
-	// One Poll takes at most this much.
-	pollFrames = 64
-	pollBytes  = 256 << 10
-
 	// trimAfter is how long an area lies unused before its pages are freed.
 	trimAfter = time.Second
 )
@@ -42,7 +39,8 @@ type link struct {
 	asleep     *atomic.Uint64
 	peerAsleep *atomic.Uint64
 	armed      bool
-	fault      error // the socket failed; reported once the ring is empty
+	streak     uint32 // frames read since the last one written
+	fault      error  // the socket failed; reported once the ring is empty
 
 	segment []byte
 	socket  int
@@ -69,11 +67,22 @@ func (*link) Caps() transport.Caps {
 
 func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 	sys.RaceSync()
-	if !l.out.put(h, payload) {
+	w := &l.out
+	seq, n := w.at.slots, len(payload)
+	slot := &w.slots[seq%slotCount]
+	if mem.IsWords(n) && seq-uint32(w.seen) < usableSlots {
+		mem.CopyWords(&slot.Rest[0], &payload[0], n)
+	} else if !w.store(slot, payload) {
 		return transport.Refused
 	}
+	slot.A, slot.B = h.A, h.B
+	slot.Head.Store(wire.Word(h.Kind, seq, n))
+	w.at.slots, l.streak = seq+1, 0
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
+	} else if seq%4 == 0 {
+		// The atomic store waits for its line, so have the later ones come now.
+		mem.PrefetchWrite4(&w.slots[(seq+writeAhead)%slotCount])
 	}
 	return transport.Sent
 }
@@ -81,43 +90,6 @@ func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 func (*link) Push() transport.Pushed { return transport.Pushed{Drained: true} }
 
 func (*link) Reclaim() {}
-
-func (l *link) Poll(s transport.Sink) (bool, error) {
-	if l.armed {
-		l.armed = false
-		l.asleep.Store(0)
-	}
-	w, ok := l.in.head()
-	if !ok {
-		return false, l.fault
-	}
-	start := l.in.at
-	for ok {
-		sys.RaceSync()
-		h, payload, err := l.in.take(w)
-		if err != nil {
-			return true, err
-		}
-		more := s.Frame(h, payload)
-		if l.in.owesReport() {
-			l.report()
-		}
-		if !more || l.in.at.slots-start.slots >= pollFrames || l.in.at.bytes-start.bytes >= pollBytes {
-			break
-		}
-		w, ok = l.in.head()
-	}
-	return true, nil
-}
-
-// report gives the writer back the room that has been read.
-func (l *link) report() {
-	l.in.reported = l.in.at
-	l.in.read.Store(l.in.at.word())
-	if l.peerAsleep.Load()&forRoom != 0 {
-		l.wakePeer()
-	}
-}
 
 func (l *link) wakePeer() {
 	if l.peerAsleep.Swap(0) != 0 {
@@ -147,7 +119,7 @@ func (l *link) Arm(room bool) transport.Interest {
 	}
 	l.armed = true
 	l.asleep.Store(want)
-	if _, ok := l.in.head(); ok || l.fault != nil || room && l.out.read.Load() != l.out.seen {
+	if l.in.stirred() || l.fault != nil || room && l.out.read.Load() != l.out.seen {
 		return 0
 	}
 	return transport.Readable

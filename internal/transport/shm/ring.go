@@ -24,6 +24,11 @@ const (
 	areaSize    = 1 << 20
 	segmentSize = pageSize + 2*ringSize + 2*areaSize
 
+	// The writer claims lines this far ahead, and so stays that far behind the
+	// reader, who must not pull them back.
+	writeAhead  = 24
+	usableSlots = slotCount - writeAhead - 4
+
 	maxInline = len(mem.Line{}.Rest)
 	maxFrame  = wire.MaxEager
 
@@ -31,9 +36,6 @@ const (
 	// writer can be out of room only when far more than this is unread.
 	reportSlots = slotCount / 4
 	reportBytes = areaSize / 16
-
-	// writeAhead is how many slots ahead the writer claims cache lines.
-	writeAhead = 8
 )
 
 // ring is one direction of a segment.
@@ -82,9 +84,10 @@ type writer struct {
 	seen uint64 // the last value loaded from read
 }
 
-// put writes a frame, if there is room. A false report from the reader can
-// only make it refuse, or overwrite what that reader has not read.
-func (w *writer) put(h wire.Header, payload []byte) bool {
+// store puts a payload in its place, if there is room for its frame. A false
+// report from the reader can only make the writer wait, or overwrite what that
+// reader has not read.
+func (w *writer) store(slot *mem.Line, payload []byte) bool {
 	offset, end := 0, w.at.bytes
 	if len(payload) > maxInline {
 		offset, end = w.at.claim(len(payload))
@@ -94,60 +97,37 @@ func (w *writer) put(h wire.Header, payload []byte) bool {
 			return false
 		}
 	}
-	slot := &w.slots[w.at.slots%slotCount]
 	if len(payload) > maxInline {
 		mem.Copy(w.area[offset:], payload)
 	} else {
 		copy(slot.Rest[:], payload)
 	}
-	slot.A, slot.B = h.A, h.B
-	slot.Head.Store(wire.Word(h.Kind, w.at.slots, len(payload)))
-	w.at = place{w.at.slots + 1, end}
-	mem.PrefetchWrite(&w.slots[(w.at.slots+writeAhead)%slotCount])
+	w.at.bytes = end
 	return true
 }
 
 func (w *writer) fits(end uint32) bool {
-	return w.at.slots-uint32(w.seen) < slotCount && end-uint32(w.seen>>32) <= areaSize
+	return w.at.slots-uint32(w.seen) < usableSlots && end-uint32(w.seen>>32) <= areaSize
 }
 
 type reader struct {
 	ring
 	at       place
 	reported place
+	end      uint32 // at.bytes after the frame that was peeked at
 }
 
-// head loads the next slot's first word, and reports whether it is new.
-func (r *reader) head() (uint64, bool) {
+// stirred reports whether the next slot holds anything but the last lap's frame.
+func (r *reader) stirred() bool {
 	w := r.slots[r.at.slots%slotCount].Head.Load()
-	return w, w != 0 && uint32(w>>32) != r.at.slots-slotCount
-}
-
-// take decodes the frame whose first word is w, and steps past it. The payload
-// stays valid until the next report. Each field is loaded once, since the peer
-// can change it at any time.
-func (r *reader) take(w uint64) (h wire.Header, payload []byte, err error) {
-	slot := &r.slots[r.at.slots%slotCount]
-	kind, seq, n := wire.SplitWord(w)
-	switch {
-	case seq != r.at.slots || n > maxFrame:
-		return h, nil, corrupt(r.at.slots, w)
-	case n <= maxInline:
-		payload = slot.Rest[:n]
-	default:
-		var offset int
-		offset, r.at.bytes = r.at.claim(n)
-		payload = r.area[offset : offset+n]
-	}
-	r.at.slots++
-	return wire.Header{Kind: kind, Seq: seq, A: slot.A, B: slot.B}, payload, nil
+	return w != 0 && uint32(w>>32) != r.at.slots-slotCount
 }
 
 func (r *reader) owesReport() bool {
 	return r.at.slots-r.reported.slots >= reportSlots || r.at.bytes-r.reported.bytes >= reportBytes
 }
 
-func corrupt(want uint32, w uint64) error {
-	_, seq, n := wire.SplitWord(w)
-	return fmt.Errorf("the shared ring is corrupt: frame %d is numbered %d and has %d bytes", want, seq, n)
+func (r *reader) corrupt() error {
+	_, seq, n := wire.SplitWord(r.slots[r.at.slots%slotCount].Head.Load())
+	return fmt.Errorf("the shared ring is corrupt: frame %d is numbered %d and has %d bytes", r.at.slots, seq, n)
 }

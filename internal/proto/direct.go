@@ -1,0 +1,139 @@
+package proto
+
+import (
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file holds the short ways through the common case: an eager message
+// that can leave at once, and meets the oldest receive. Each does nothing and
+// says so when the case is another, which leaves it to the general code.
+
+// TrySend sends buf as an eager message if that can be done at once.
+func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
+	size := buf.Len()
+	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.Messages <= 0 || c.credit.Bytes < int64(size) ||
+		c.sendErr != nil || c.queue.head != nil {
+		return false
+	}
+	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.note(r) {
+		return false
+	}
+	c.credit.Messages--
+	c.credit.Bytes -= int64(size)
+	c.Counts.Eager++
+	return true
+}
+
+// Sent makes op, which is not pending, the record of a TrySend that succeeded.
+func (op *Op) Sent(c *Conn, tag uint64, size int) {
+	if op.Conn != c || op.Err != nil {
+		op.Conn, op.Err = c, nil
+	}
+	op.Kind, op.state, op.Described, op.Tag, op.Len = Send, done, true, tag, size
+	op.settled.Set(1)
+}
+
+// TryPost begins op as a receive, if no message can be waiting for it.
+func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
+	e := c.engine
+	if !c.unmatched.order.empty() || c.recvErr != nil || !e.begin(op, Recv, c) {
+		return false
+	}
+	e.posts++
+	op.Tag, op.ignore, op.buf, op.state, op.id = tag, ignore, buf, posted, e.posts
+	c.receives.add(op)
+	return true
+}
+
+// TryRecv receives the link's next frame into buf, if that is what a receive
+// posted now would get. It waits a moment for the frame.
+func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n int, ok bool) {
+	if !c.direct() || c.receives.order.head != nil || c.unmatched.order.head != nil || !buf.IsFlat() {
+		return 0, 0, false
+	}
+	h, payload := c.peeker.Peek(true)
+	n = len(payload)
+	if h.Kind != wire.Eager || (h.A^tag)&^ignore != 0 || n > buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+		return 0, 0, false
+	}
+	c.passThrough(1, n)
+	if mem.IsWords(n) {
+		mem.CopyWords(buf.First(), &payload[0], n)
+	} else {
+		mem.Copy(buf.Flat(), payload)
+	}
+	if c.peeker.Skip(); c.creditDue() {
+		c.pumpSoon()
+	}
+	return h.A, n, true
+}
+
+// Hasten completes op, if it is the oldest receive, as TryRecv would. While it
+// is there it completes the receives behind it whose messages have arrived.
+func (c *Conn) Hasten(op *Op) {
+	if c.receives.order.head != &op.place || !c.direct() || !op.buf.IsFlat() {
+		return
+	}
+	h, payload := c.peeker.Peek(true)
+	n := len(payload)
+	if h.Kind != wire.Eager || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+		return
+	}
+	c.passThrough(1, n)
+	mem.Copy(op.buf.Flat(), payload)
+	c.peeker.Skip()
+	c.receives.remove(op)
+	op.describe(c, h.A, n)
+	c.engine.finish(op, nil)
+	if c.receives.order.head != nil && c.receives.unfiled == c.receives.order.head {
+		c.takeLines()
+	}
+	if c.creditDue() {
+		c.pumpSoon()
+	}
+}
+
+// takeLines completes receives, none of which is filed, with the messages that
+// lie whole in the link's next lines.
+func (c *Conn) takeLines() {
+	lines, seq := c.peeker.Lines()
+	if c.granted.Messages < int64(len(lines)) || c.granted.Bytes < int64(len(lines))*mem.LineSize {
+		return
+	}
+	order, taken, bytes := &c.receives.order, 0, 0
+	next := order.head
+	for ; uint(taken) < uint(len(lines)) && next != nil; taken++ {
+		line, op := &lines[taken], next.item
+		head := line.Head.Load()
+		_, _, n := wire.SplitWord(head)
+		tag := line.A
+		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(line.Rest) || n > op.buf.Len() ||
+			!op.matches(tag) || !op.buf.IsFlat() || len(op.followers) > 0 {
+			break
+		}
+		if mem.IsWords(n) {
+			mem.CopyWords(op.buf.First(), &line.Rest[0], n)
+		} else {
+			copy(op.buf.Flat(), line.Rest[:n])
+		}
+		bytes += n
+		next = next.next
+		op.place.prev, op.place.next, op.buf, op.Err = nil, nil, mem.Buffer{}, nil
+		op.state, op.Described, op.Tag, op.Len = done, true, tag, n
+		op.settled.Set(1)
+	}
+	if taken == 0 {
+		return
+	}
+	order.cutBefore(next)
+	c.receives.unfiled = next
+	c.engine.pending -= taken
+	c.passThrough(taken, bytes)
+	c.peeker.SkipLines(taken)
+}
+
+func (c *Conn) direct() bool {
+	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.engine.anyPeer.order.empty()
+}
