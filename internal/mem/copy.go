@@ -4,7 +4,7 @@ import "unsafe"
 
 const (
 	// vectorFrom is the size from which the assembly loops beat copy.
-	vectorFrom = 2048
+	vectorFrom = 8 << 10
 
 	// streamFrom is the size of a destination that would only flush the cache
 	// if it were written through it.

@@ -2,6 +2,9 @@
 
 #include "textflag.h"
 
+// PREFETCHW (AX), which the assembler has no name for.
+#define PREFETCHW_AX BYTE $0x0F; BYTE $0x0D; BYTE $0x08
+
 #define LOAD_BLOCK \
 	VMOVDQU 0(SI), Y0; \
 	VMOVDQU 32(SI), Y1; \
@@ -25,6 +28,14 @@ TEXT ·copyBlocks(SB), NOSPLIT, $0-24
 	PCALIGN $32
 
 loop:
+	// The hardware's prefetchers stop at each page. A prefetch never faults,
+	// so these may run past the end.
+	PREFETCHT0 2048(SI)
+	PREFETCHT0 2112(SI)
+	LEAQ 2048(DI), AX
+	PREFETCHW_AX
+	ADDQ $64, AX
+	PREFETCHW_AX
 	LOAD_BLOCK
 	STORE_BLOCK(VMOVDQA)
 	JGT loop
@@ -50,9 +61,6 @@ loop:
 TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
-
-// PREFETCHW (AX), which the assembler has no name for.
-#define PREFETCHW_AX BYTE $0x0F; BYTE $0x0D; BYTE $0x08
 
 // func PrefetchWrite(l *Line)
 TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8

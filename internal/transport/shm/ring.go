@@ -82,6 +82,7 @@ type writer struct {
 	ring
 	at   place
 	seen uint64 // the last value loaded from read
+	bulk stores
 }
 
 // store puts a payload in its place, if there is room for its frame. A false
@@ -97,10 +98,13 @@ func (w *writer) store(slot *mem.Line, payload []byte) bool {
 			return false
 		}
 	}
-	if len(payload) > maxInline {
-		mem.Copy(w.area[offset:], payload)
-	} else {
+	switch {
+	case len(payload) <= maxInline:
 		copy(slot.Rest[:], payload)
+	case len(payload) < bulkFrom:
+		mem.Copy(w.area[offset:], payload)
+	default:
+		w.bulk.copy(w.area[offset:], payload)
 	}
 	w.at.bytes = end
 	return true

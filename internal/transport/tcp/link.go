@@ -14,7 +14,7 @@ import (
 const (
 	// dataChunk bounds how long one system call holds the node, and how much
 	// of a large message a small one waits behind.
-	dataChunk = 512 << 10
+	dataChunk = 1 << 20
 
 	// bufferSize holds the largest eager frame beside a full batch.
 	bufferSize = 128 << 10
