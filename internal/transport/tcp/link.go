@@ -44,7 +44,6 @@ func connect(s transport.Setup) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	tune(fd, s)
 	return newLink(fd, s.PeerTimeout), nil
 }
 
@@ -56,7 +55,7 @@ type link struct {
 }
 
 func newLink(fd int, peerTimeout time.Duration) *link {
-	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: pulse{limit: silenceLimit(peerTimeout)}}
+	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, silenceLimit(peerTimeout))}
 }
 
 func (*link) Caps() transport.Caps {

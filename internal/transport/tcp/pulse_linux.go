@@ -1,22 +1,10 @@
 package tcp
 
 import (
-	"net"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/weftcomm/weft/internal/transport"
 )
-
-// tune sets what only makes the socket faster, so failures are ignored.
-func tune(fd int, s transport.Setup) {
-	// Loopback has no congestion to control, and an algorithm that paces, such
-	// as BBR, only slows it. Reno is always built in and allowed.
-	if addr, ok := s.Conn.RemoteAddr().(*net.TCPAddr); ok && addr.IP.IsLoopback() {
-		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
-	}
-}
 
 // pulse finds a silent host while data is outstanding.
 //
@@ -31,6 +19,8 @@ type pulse struct {
 	segments uint32
 	heard    time.Duration
 }
+
+func newPulse(_ int, limit time.Duration) pulse { return pulse{limit: limit} }
 
 func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (again bool, err error) {
 	if frames == p.frames && !p.watching {
