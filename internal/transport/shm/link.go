@@ -39,8 +39,8 @@ type link struct {
 	asleep     *atomic.Uint64
 	peerAsleep *atomic.Uint64
 	armed      bool
-	streak     uint32 // frames read since the last one written
-	fault      error  // the socket failed; reported once the ring is empty
+	untilSlip  int   // frames; slipAfter just after a Post
+	fault      error // the socket failed; reported once the ring is empty
 
 	segment []byte
 	socket  int
@@ -55,7 +55,7 @@ func newLink(segment []byte, socket int, dialled bool) *link {
 	if dialled {
 		me = 1
 	}
-	l := &link{segment: segment, socket: socket}
+	l := &link{segment: segment, socket: socket, untilSlip: slipAfter}
 	l.out.ring, l.asleep = side(segment, me)
 	l.in.ring, l.peerAsleep = side(segment, 1-me)
 	return l
@@ -77,11 +77,13 @@ func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 	}
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, seq, n))
-	w.at.slots, l.streak = seq+1, 0
+	w.at.slots, l.untilSlip = seq+1, slipAfter
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
 	} else if seq%4 == 0 {
-		// The atomic store waits for its line, so have the later ones come now.
+		// The atomic store waits for its line, so have the later ones come now,
+		// and again those that the reader's prefetcher has taken back.
+		mem.PrefetchWrite4(&w.slots[(seq+4)%slotCount])
 		mem.PrefetchWrite4(&w.slots[(seq+writeAhead)%slotCount])
 	}
 	return transport.Sent

@@ -17,14 +17,21 @@ const (
 
 	// A reader that keeps up with a stream pulls each line away while the
 	// writer is filling it, and both run at the speed of the cache's
-	// coherence. So after slipStreak frames with none in reply, a reader that
-	// finds the ring empty stays away for slipPauses, a few microseconds.
-	slipStreak = 16
+	// coherence. So once slipAfter frames have come with none in reply, the
+	// reader looks slipGap slots ahead now and then, and if the writer is not
+	// past there it stays away for slipPauses, a few microseconds. If that
+	// brings few frames, the stream is slow, and it waits slipRetry to try again.
+	slipAfter  = 64
+	slipGap    = 48
 	slipPauses = 150
+	slipRetry  = 2048
 )
 
 // Peek loads each field once, since the peer can change it at any time.
 func (l *link) Peek(wait bool) (wire.Header, []byte) {
+	if l.untilSlip <= 0 && wait {
+		l.slip()
+	}
 	r := &l.in
 	slot := &r.slots[r.at.slots%slotCount]
 	w := slot.Head.Load()
@@ -36,7 +43,7 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 			return wire.Header{}, nil
 		}
 	}
-	if l.streak == 0 {
+	if l.untilSlip == slipAfter {
 		// This looks like a ping-pong. The peer spins on the reply's line, and
 		// taking it from there takes as long as the way to the reply.
 		mem.PrefetchWrite(&l.out.slots[l.out.at.slots%slotCount])
@@ -58,12 +65,6 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 
 // await returns the next frame's first word, or 0 if it does not come soon.
 func (l *link) await(slot *mem.Line) uint64 {
-	if l.streak >= slipStreak {
-		l.streak = slipStreak - 2
-		for range slipPauses {
-			mem.Pause()
-		}
-	}
 	for range peekPauses {
 		if w := slot.Head.Load(); uint32(w>>32) == l.in.at.slots && w != 0 {
 			return w
@@ -71,6 +72,19 @@ func (l *link) await(slot *mem.Line) uint64 {
 		mem.Pause()
 	}
 	return 0
+}
+
+func (l *link) slip() {
+	l.untilSlip = slipGap / 2
+	if l.in.holds(slipGap) {
+		return
+	}
+	for range slipPauses {
+		mem.Pause()
+	}
+	if !l.in.holds(slipGap / 2) {
+		l.untilSlip = slipRetry
+	}
 }
 
 func (l *link) Skip() {
@@ -86,7 +100,7 @@ func (l *link) Lines() ([]mem.Line, uint32) {
 
 func (l *link) SkipLines(n int) {
 	l.in.at.slots += uint32(n)
-	l.streak += uint32(n)
+	l.untilSlip -= n
 	if l.in.owesReport() {
 		l.report()
 	}

@@ -127,6 +127,12 @@ func (r *reader) stirred() bool {
 	return w != 0 && uint32(w>>32) != r.at.slots-slotCount
 }
 
+// holds reports whether the frame that is ahead slots on has arrived.
+func (r *reader) holds(ahead uint32) bool {
+	seq := r.at.slots + ahead
+	return uint32(r.slots[seq%slotCount].Head.Load()>>32) == seq
+}
+
 func (r *reader) owesReport() bool {
 	return r.at.slots-r.reported.slots >= reportSlots || r.at.bytes-r.reported.bytes >= reportBytes
 }
