@@ -88,6 +88,9 @@ func (r *Request) Cancel() {
 func WaitAll(ctx context.Context, requests ...*Request) error {
 	var first error
 	for _, r := range requests {
+		if r == nil {
+			continue
+		}
 		switch _, err := r.Wait(ctx); {
 		case err == nil, errors.Is(err, errNotStarted):
 		case ctx.Err() != nil && !r.Done():

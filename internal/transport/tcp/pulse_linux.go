@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"math"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,7 +21,9 @@ type pulse struct {
 	heard    time.Duration
 }
 
-func newPulse(_ int, limit time.Duration) pulse { return pulse{limit: limit} }
+// newPulse makes the first check look, since the handshake's last record may
+// be outstanding.
+func newPulse(_ int, limit time.Duration) pulse { return pulse{limit: limit, frames: math.MaxUint32} }
 
 func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (again bool, err error) {
 	if frames == p.frames && !p.watching {

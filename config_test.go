@@ -1,0 +1,118 @@
+package weft_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+func TestBadSettingsAreNamed(t *testing.T) {
+	for _, c := range []struct {
+		cfg             weft.Config
+		variable, value string
+		want            string
+	}{
+		{cfg: weft.Config{PeerTimeout: time.Second}, want: "Config.PeerTimeout is 1s, and must be from 3s"},
+		{cfg: weft.Config{MaxUnmatched: -1}, want: "Config.MaxUnmatched is -1"},
+		{cfg: weft.Config{Transports: []string{"smh"}}, want: `"smh"; the transports are shm, verbs, ofi, tcp`},
+		{variable: "WEFT_TRANSPORTS", value: "tcp,udp", want: `WEFT_TRANSPORTS names the unknown transport "udp"`},
+		{variable: "WEFT_CLOSE_TIMEOUT", value: "5", want: "WEFT_CLOSE_TIMEOUT"},
+		{variable: "WEFT_HANDSHAKE_TIMEOUT", value: "-1s", want: "WEFT_HANDSHAKE_TIMEOUT is -1s"},
+		{variable: "WEFT_PEER_TIMEOUT", value: "0s", want: "WEFT_PEER_TIMEOUT is 0s"},
+		{variable: "WEFT_MAX_UNMATCHED", value: "many", want: `"many" is not a whole number`},
+		{variable: "WEFT_MAX_UNMATCHED_BYTES", value: "1.5M", want: `"1.5M" is not a size`},
+	} {
+		t.Run(c.want, func(t *testing.T) {
+			if c.variable != "" {
+				t.Setenv(c.variable, c.value)
+			}
+			_, err := weft.Open(c.cfg)
+			newRig(t, "").is(err, nil, c.want)
+		})
+	}
+}
+
+// Guarantee 9.
+func TestRequiredPathThatIsMissingIsAnError(t *testing.T) {
+	t.Setenv("WEFT_TRANSPORTS", "verbs")
+	_, err := weft.Open(weft.Config{})
+	newRig(t, "").is(err, errors.ErrUnsupported, "verbs: it is not part", "tcp: it is not listed in WEFT_TRANSPORTS")
+}
+
+func TestEnvironmentFillsOnlyWhatIsUnset(t *testing.T) {
+	t.Setenv("WEFT_TRANSPORTS", " TCP, verbs ")
+	t.Setenv("WEFT_MAX_UNMATCHED_BYTES", "1k")
+	r := newRig(t, "")
+	a, _ := r.pair()
+	r.is(a.Send(r.soon(), 1, weft.Bytes(make([]byte, 2000))), context.DeadlineExceeded)
+	if a.Path().Transport != "tcp" || a.Stats().Throttled != 1 {
+		t.Fatalf("the path is %v, with %+v", a.Path(), a.Stats())
+	}
+	best := realPaths()[0]
+	a, _ = r.pairWith(weft.Config{Transports: []string{best}, MaxUnmatchedBytes: 2000})
+	if r.send(a, 1, 1, 2000); a.Path().Transport != best {
+		t.Fatalf("the path is %v", a.Path())
+	}
+}
+
+func TestInputPastALimitIsRefusedAtOnce(t *testing.T) {
+	r := newRig(t, "")
+	a, b := r.pair()
+	pieces := make([][]byte, 1<<20+1)
+	piece := make([]byte, 1<<20)
+	for i := range pieces {
+		pieces[i] = piece
+	}
+	r.is(a.Send(r.ctx, 1, weft.Vector(pieces...)), weft.ErrLimit, "1099511627776")
+	if sys.Race {
+		return // the rest takes it gigabytes
+	}
+
+	requests := make([]weft.Request, 1<<20)
+	for i := range requests {
+		r.ok(b.StartRecv(&requests[i], anyTag, weft.Buffer{}))
+	}
+	_, err := b.Recv(r.ctx, 1, weft.Buffer{})
+	r.is(err, weft.ErrLimit, "1048576 operations")
+	r.send(a, 1, 0, 0)
+	r.wait(&requests[0])
+	r.ok(b.StartRecv(&requests[0], anyTag, weft.Buffer{}))
+}
+
+func TestSteadyStateDoesNotAllocate(t *testing.T) {
+	if sys.Race {
+		t.Skip("the race detector makes pools drop things")
+	}
+	onPaths(t, realPaths(), func(r *rig) {
+		a, b := r.pair()
+		var tx, rx weft.Request
+		both := []*weft.Request{&tx, &rx}
+		for _, size := range []int{8, 5000, 200_000} {
+			out, in := weft.Bytes(make([]byte, size)), weft.Vector(make([]byte, 3), make([]byte, size))
+			for name, exchange := range map[string]func(){
+				"expected": func() {
+					r.ok(b.StartRecv(&rx, anyTag, in))
+					r.ok(a.Send(r.ctx, 1, out))
+					_, err := weft.WaitAny(r.ctx, both[1:]...)
+					r.ok(err)
+				},
+				"unexpected and synchronous": func() {
+					r.ok(a.StartSendSync(&tx, 1, out))
+					_, err := b.Probe(r.ctx, anyTag)
+					r.ok(err)
+					_, err = b.Recv(r.ctx, 1, in)
+					r.ok(err)
+					r.wait(both[:1]...)
+				},
+			} {
+				if n := testing.AllocsPerRun(300, exchange); n != 0 {
+					r.Errorf("%s, %d bytes: %v allocations for each message", name, size, n)
+				}
+			}
+		}
+	})
+}

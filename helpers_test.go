@@ -1,0 +1,267 @@
+package weft_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/transport/sim"
+)
+
+// roles are what a second process can be asked to do.
+var roles = map[string]func(args []string) error{}
+
+func TestMain(m *testing.M) {
+	testproc.Serve(roles)
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "WEFT_") && name != "WEFT_TEST_ALL" {
+			_ = os.Unsetenv(name)
+		}
+	}
+	goleak.VerifyTestMain(m)
+}
+
+const (
+	eager = 64 << 10 // the largest eager message
+	large = 3<<20 + 17
+	huge  = 48 << 20 // more than any path buffers
+
+	// moment is how long a test watches for something that must not happen.
+	moment = 30 * time.Millisecond
+)
+
+var anyTag = weft.Match{Ignore: weft.AllBits}
+
+func realPaths() []string {
+	if runtime.GOOS != "linux" {
+		return []string{"tcp"}
+	}
+	return []string{"shm", "tcp"}
+}
+
+// rig is one test on one path.
+type rig struct {
+	*testing.T
+	ctx  context.Context
+	path string
+	seed uint64
+}
+
+func newRig(t *testing.T, path string) *rig {
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	t.Cleanup(cancel)
+	return &rig{T: t, ctx: ctx, path: path}
+}
+
+func onPaths(t *testing.T, paths []string, test func(*rig)) {
+	t.Helper()
+	for _, path := range paths {
+		t.Run(path, func(t *testing.T) { test(newRig(t, path)) })
+	}
+}
+
+// onEveryPath runs one case of the conformance suite.
+func onEveryPath(t *testing.T, test func(*rig)) {
+	t.Helper()
+	onPaths(t, append(realPaths(), "sim-ordered", "sim-reordering"), test)
+}
+
+func (r *rig) simulated() bool { return strings.HasPrefix(r.path, "sim") }
+
+func (r *rig) open(cfg weft.Config) *weft.Node {
+	r.Helper()
+	if r.path != "" && !r.simulated() {
+		cfg.Transports = []string{r.path}
+	}
+	n, err := weft.Open(cfg)
+	r.ok(err)
+	r.Cleanup(func() { _ = n.Close() })
+	return n
+}
+
+func (r *rig) listen(n *weft.Node) *weft.Listener {
+	r.Helper()
+	l, err := n.Listen("127.0.0.1:0")
+	r.ok(err)
+	return l
+}
+
+func (r *rig) dial(n *weft.Node, address string) *weft.Endpoint {
+	r.Helper()
+	ep, err := n.Dial(r.ctx, address)
+	r.ok(err)
+	r.Cleanup(ep.Abort)
+	return ep
+}
+
+func (r *rig) accept(l *weft.Listener) *weft.Endpoint {
+	r.Helper()
+	ep, err := l.Accept(r.ctx)
+	r.ok(err)
+	r.Cleanup(ep.Abort)
+	return ep
+}
+
+func (r *rig) join(x, y *weft.Node) (a, b *weft.Endpoint) {
+	r.Helper()
+	if r.simulated() {
+		r.seed++
+		cfg := sim.Config{Seed: r.seed, MaxDelay: 4}
+		if r.path == "sim-reordering" {
+			cfg.Overtake = 40
+		}
+		a, b, _, err := weft.JoinSimulated(x, y, cfg)
+		r.ok(err)
+		r.Cleanup(a.Abort)
+		r.Cleanup(b.Abort)
+		return a, b
+	}
+	l := r.listen(y)
+	defer l.Close()
+	return r.dial(x, l.Addr().String()), r.accept(l)
+}
+
+// pair returns connected endpoints of two nodes.
+func (r *rig) pair() (a, b *weft.Endpoint) { return r.pairWith(weft.Config{}) }
+
+func (r *rig) pairWith(cfg weft.Config) (a, b *weft.Endpoint) {
+	r.Helper()
+	return r.join(r.open(cfg), r.open(cfg))
+}
+
+func (r *rig) ok(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+// is requires an error that matches target and mentions each of words.
+func (r *rig) is(err, target error, words ...string) {
+	r.Helper()
+	if err == nil || target != nil && !errors.Is(err, target) {
+		r.Fatalf("got error %v, want %v", err, target)
+	}
+	for _, w := range words {
+		if !strings.Contains(err.Error(), w) {
+			r.Fatalf("error %q does not mention %q", err, w)
+		}
+	}
+}
+
+// soon returns a context that ends in a moment.
+func (r *rig) soon() context.Context {
+	ctx, cancel := context.WithTimeout(r.ctx, moment)
+	r.Cleanup(cancel)
+	return ctx
+}
+
+// payload returns bytes that differ for each id and at each place.
+func payload(id, size int) []byte {
+	p := make([]byte, size+8)
+	for i := 0; i < size; i += 8 {
+		binary.LittleEndian.PutUint64(p[i:], (uint64(id)+1)*0x9e3779b97f4a7c15+uint64(i)*0xbf58476d1ce4e5b9>>3)
+	}
+	return p[:size:size]
+}
+
+func (r *rig) send(ep *weft.Endpoint, tag weft.Tag, id, size int) {
+	r.Helper()
+	r.ok(ep.Send(r.ctx, tag, weft.Bytes(payload(id, size))))
+}
+
+func (r *rig) startSend(ep *weft.Endpoint, tag weft.Tag, id, size int) *weft.Request {
+	r.Helper()
+	req := new(weft.Request)
+	r.ok(ep.StartSend(req, tag, weft.Bytes(payload(id, size))))
+	return req
+}
+
+// receive is a receive that has been started.
+type receive struct {
+	weft.Request
+	buf []byte
+}
+
+type receiver interface {
+	StartRecv(*weft.Request, weft.Match, weft.Buffer) error
+}
+
+func (r *rig) startRecv(from receiver, m weft.Match, size int) *receive {
+	r.Helper()
+	rx := &receive{buf: make([]byte, size)}
+	r.ok(from.StartRecv(&rx.Request, m, weft.Bytes(rx.buf)))
+	return rx
+}
+
+// got requires that a receive gets exactly this message.
+func (r *rig) got(rx *receive, id, size int) weft.Status {
+	r.Helper()
+	st, err := rx.Wait(r.ctx)
+	r.ok(err)
+	r.holds(st, rx.buf, id, size)
+	return st
+}
+
+func (r *rig) recv(ep *weft.Endpoint, tag weft.Tag, id, size int) {
+	r.Helper()
+	buf := make([]byte, size)
+	st, err := ep.Recv(r.ctx, tag, weft.Bytes(buf))
+	r.ok(err)
+	if r.holds(st, buf, id, size); st.Tag != tag || st.Peer != ep {
+		r.Fatalf("status %+v, want tag %d and peer %v", st, tag, ep)
+	}
+}
+
+func (r *rig) holds(st weft.Status, buf []byte, id, size int) {
+	r.Helper()
+	if st.Len != size || !bytes.Equal(buf[:size], payload(id, size)) {
+		r.Fatalf("got a message of %d bytes that is not message %d of %d bytes", st.Len, id, size)
+	}
+}
+
+func (r *rig) wait(requests ...*weft.Request) {
+	r.Helper()
+	r.ok(weft.WaitAll(r.ctx, requests...))
+}
+
+func (r *rig) fails(req *weft.Request, target error, words ...string) {
+	r.Helper()
+	_, err := req.Wait(r.ctx)
+	r.is(err, target, words...)
+}
+
+func (r *rig) stillPending(req *weft.Request) {
+	r.Helper()
+	if _, err := req.Wait(r.soon()); req.Done() {
+		r.Fatalf("the request completed early, with %v", err)
+	}
+}
+
+// eventually waits for a condition without calling into Weft.
+func (r *rig) eventually(what string, condition func() bool) {
+	r.Helper()
+	for !condition() {
+		if r.ctx.Err() != nil {
+			r.Fatal("never happened: " + what)
+		}
+		time.Sleep(2 * time.Millisecond)
+	}
+}
+
+// async runs f on another goroutine.
+func async(f func() error) <-chan error {
+	done := make(chan error, 1)
+	go func() { done <- f() }()
+	return done
+}

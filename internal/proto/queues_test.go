@@ -1,0 +1,141 @@
+package proto
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+)
+
+// Both queues must give what a walk from the oldest entry would.
+
+func drawPattern(t *rapid.T) (tag, ignore uint64) {
+	// There are more masks than maxIndexes.
+	return rapid.Uint64Range(0, 31).Draw(t, "tag"), rapid.Uint64Range(0, 31).Draw(t, "ignore") & rapid.Uint64Range(0, 31).Draw(t, "and")
+}
+
+func TestPostingsAgreeWithAWalk(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var q postings
+		var model []*Op
+		turn := uint64(0)
+		remove := func(i int) {
+			q.remove(model[i])
+			model = slices.Delete(model, i, i+1)
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"post": func(t *rapid.T) {
+				for range rapid.IntRange(1, 12).Draw(t, "count") {
+					turn++
+					op := &Op{id: turn}
+					op.Tag, op.ignore = drawPattern(t)
+					op.place.item = op
+					q.add(op)
+					model = append(model, op)
+				}
+			},
+			"cancel": func(t *rapid.T) {
+				if len(model) > 0 {
+					remove(rapid.IntRange(0, len(model)-1).Draw(t, "index"))
+				}
+			},
+			"arrive": func(t *rapid.T) {
+				for range 8 {
+					tag, _ := drawPattern(t)
+					want := slices.IndexFunc(model, func(op *Op) bool { return op.matches(tag) })
+					if got := slices.Index(model, q.find(tag)); got != want {
+						t.Fatalf("tag %d found receive %d, want %d", tag, got, want)
+					}
+					if want >= 0 {
+						remove(want)
+					}
+				}
+			},
+		})
+		for len(model) > 0 {
+			remove(0)
+		}
+		if len(q.buckets)+len(q.masks) > 0 || !q.order.empty() {
+			t.Fatal("an empty queue keeps entries")
+		}
+	})
+}
+
+func TestArrivalsAgreeWithAWalk(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var q arrivals
+		var model []*message
+		remove := func(i int) {
+			q.remove(&model[i].inConn)
+			model[i].free()
+			model = slices.Delete(model, i, i+1)
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"arrive": func(t *rapid.T) {
+				for range rapid.IntRange(1, 20).Draw(t, "count") {
+					m := newMessage(0)
+					m.tag, _ = drawPattern(t)
+					q.add(&m.inConn)
+					model = append(model, m)
+				}
+			},
+			"withdraw": func(t *rapid.T) {
+				if len(model) > 0 {
+					remove(rapid.IntRange(0, len(model)-1).Draw(t, "index"))
+				}
+			},
+			"receive": func(t *rapid.T) {
+				for range 12 {
+					tag, ignore := drawPattern(t)
+					want := slices.IndexFunc(model, func(m *message) bool { return (m.tag^tag)&^ignore == 0 })
+					if got := slices.Index(model, q.find(tag, ignore)); got != want {
+						t.Fatalf("tag %d under %d found message %d, want %d", tag, ignore, got, want)
+					}
+					if want >= 0 {
+						remove(want)
+					}
+				}
+			},
+		})
+		for len(model) > 0 {
+			remove(0)
+		}
+		if slices.ContainsFunc(q.indexes, func(x *index) bool { return len(x.buckets) > 0 }) {
+			t.Fatal("an empty queue keeps entries")
+		}
+	})
+}
+
+// BenchmarkMatch takes a random entry from a queue of each depth, and puts it back.
+func BenchmarkMatch(b *testing.B) {
+	for _, depth := range []uint64{1, 100, 100_000} {
+		b.Run(fmt.Sprint("posted/", depth), func(b *testing.B) {
+			var q postings
+			for tag := range depth {
+				op := &Op{Tag: tag}
+				op.place.item = op
+				q.add(op)
+			}
+			for b.Loop() {
+				op := q.find(rand.Uint64N(depth))
+				q.remove(op)
+				q.add(op)
+			}
+		})
+		b.Run(fmt.Sprint("unmatched/", depth), func(b *testing.B) {
+			var q arrivals
+			for tag := range depth {
+				m := newMessage(0)
+				m.tag = tag
+				q.add(&m.inConn)
+			}
+			for b.Loop() {
+				m := q.find(rand.Uint64N(depth), 0)
+				q.remove(&m.inConn)
+				q.add(&m.inConn)
+			}
+		})
+	}
+}

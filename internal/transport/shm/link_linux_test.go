@@ -1,0 +1,218 @@
+package shm
+
+import (
+	"bytes"
+	"errors"
+	"math"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// pair returns two links on one mapping, so that the race detector, which
+// knows only Go's heap, sees every access.
+func pair(t *testing.T) (a, b *link) {
+	t.Helper()
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { sys.Close(fds[0]); sys.Close(fds[1]) })
+	segment := make([]byte, segmentSize)
+	return newLink(segment, fds[0], true), newLink(segment, fds[1], false)
+}
+
+type sinkFunc func(wire.Header, []byte) bool
+
+func (f sinkFunc) Frame(h wire.Header, p []byte) bool { return f(h, p) }
+func (sinkFunc) Room(_, _ uint64) []byte              { return nil }
+func (sinkFunc) Filled(uint64, int) bool              { return true }
+
+// sleep waits as a driver would. A lost wake-up shows as a timeout.
+func sleep(l *link, room bool) error {
+	if l.Arm(room) == 0 {
+		return nil
+	}
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(l.Fd()), Events: unix.POLLIN}}, 30_000)
+		switch {
+		case n == 0:
+			return errors.New("a sleeper was not woken")
+		case !errors.Is(err, unix.EINTR):
+			return err
+		}
+	}
+}
+
+// Both sides sleep at every chance, and the counts wrap on the way.
+func TestStreamKeepsItsBytesAndLosesNoWakeUp(t *testing.T) {
+	a, b := pair(t)
+	start := place{math.MaxUint32 - 2*slotCount + 1, math.MaxUint32 - 2*areaSize + 1}
+	a.out.at, a.out.seen, b.in.at, b.in.reported = start, start.word(), start, start
+	a.out.read.Store(start.word())
+
+	const count = 30_000
+	source := make([]byte, maxFrame+256)
+	for i := range source {
+		source[i] = byte(i * 7 % 251)
+	}
+	frame := func(i int) []byte {
+		sizes := [...]int{0, 8, 13, maxInline, maxInline + 1, 1000, 8, bulkFrom + 1, 8, 8, maxFrame}
+		if i/2000%2 == 0 {
+			return source[i%256:][:sizes[i%4]]
+		}
+		return source[i%256:][:sizes[i%len(sizes)]]
+	}
+	written := make(chan error, 1)
+	go func() {
+		var err error
+		for i := 0; i < count && err == nil; {
+			if a.Post(wire.Header{Kind: wire.Data, A: uint64(i), B: ^uint64(i)}, frame(i)) == transport.Sent {
+				i++
+			} else {
+				err = sleep(a, true)
+			}
+			if i%97 == 0 {
+				runtime.Gosched()
+			}
+		}
+		written <- err
+	}()
+	next := 0
+	check := sinkFunc(func(h wire.Header, p []byte) bool {
+		if h.A != uint64(next) || h.B != ^h.A || !bytes.Equal(p, frame(next)) {
+			t.Fatalf("frame %d arrived as %+v with %d bytes", next, h, len(p))
+		}
+		next++
+		return true
+	})
+	for next < count {
+		found, err := b.Poll(check)
+		if err == nil && !found {
+			err = sleep(b, false)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := <-written; err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestOnlyASleeperCostsASystemCall(t *testing.T) {
+	a, b := pair(t)
+	rings := func() int {
+		n, _ := sys.Recv(b.socket, make([]byte, 10))
+		return n
+	}
+	if a.Post(wire.Header{Kind: wire.Eager}, nil); rings() != 0 || b.Arm(false) != 0 {
+		t.Fatal("a peer that was awake was rung, or may sleep on a frame")
+	}
+	if _, err := b.Poll(sinkFunc(func(wire.Header, []byte) bool { return true })); err != nil || b.Arm(false) == 0 {
+		t.Fatalf("an empty ring cannot be armed: %v", err)
+	}
+	a.Post(wire.Header{Kind: wire.Eager}, nil)
+	if a.Post(wire.Header{Kind: wire.Eager}, nil); rings() != 1 {
+		t.Fatal("a sleeper was not rung exactly once")
+	}
+}
+
+func TestUnsafeSegmentIsRefused(t *testing.T) {
+	for want, c := range map[string]struct{ size, seals int }{
+		"not a sealed memfd": {segmentSize, unix.F_SEAL_GROW | unix.F_SEAL_SEAL},
+		"has 4096 bytes":     {4096, seals},
+		"mmap":               {segmentSize, seals | unix.F_SEAL_WRITE},
+	} {
+		fd, err := unix.MemfdCreate("test", unix.MFD_ALLOW_SEALING)
+		if err != nil {
+			t.Fatal(err)
+		}
+		truncated := unix.Ftruncate(fd, int64(c.size))
+		if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, c.seals); err != nil || truncated != nil {
+			t.Fatal(err, truncated)
+		}
+		if _, err := mapSegment(fd); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+		sys.Close(fd)
+	}
+	fd, err := createSegment()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer sys.Close(fd)
+	if err := unix.Ftruncate(fd, 0); !errors.Is(err, unix.EPERM) {
+		t.Errorf("shrinking a segment gave %v", err)
+	}
+}
+
+func TestStoresFollowWhatIsFaster(t *testing.T) {
+	var s stores
+	// run returns the share of stretches that were uncached.
+	run := func(cached, uncached time.Duration) float64 {
+		const stretches = 20_000
+		n := 0
+		for i := range stretches {
+			took := cached
+			if s.uncached {
+				took = uncached
+				n++
+			}
+			if i%5 == 0 {
+				took += time.Millisecond // the program pauses
+			}
+			s.record(took)
+		}
+		return float64(n) / stretches
+	}
+	for _, c := range []struct {
+		cached, uncached time.Duration
+		least, most      float64
+	}{{10, 35, 0, 0}, {70, 25, 0.95, 1}, {10, 35, 0, 0.05}, {500, 500, 0, 0.05}} {
+		if share := run(c.cached*time.Microsecond, c.uncached*time.Microsecond); share < c.least || share > c.most {
+			t.Errorf("with %d µs cached and %d µs uncached, %.2f of the stores were uncached", c.cached, c.uncached, share)
+		}
+	}
+}
+
+// FuzzRing lets the peer write anything to the slots and the control words.
+func FuzzRing(f *testing.F) {
+	f.Add(wire.AppendHeader(nil, wire.Header{Kind: wire.Eager}, maxFrame), uint64(0), true)
+	f.Add(wire.AppendHeader(nil, wire.Header{Kind: wire.Data}, maxFrame+1), uint64(math.MaxUint64), false)
+	f.Fuzz(func(t *testing.T, words []byte, read uint64, renumber bool) {
+		a, b := pair(t)
+		for i := uint32(0); len(words) >= wire.HeaderSize && i < slotCount; i, words = i+1, words[wire.HeaderSize:] {
+			h, n := wire.ParseHeader(words)
+			if renumber {
+				h.Seq, n = i, n%(maxFrame+2)
+			}
+			a.out.slots[i].Head.Store(wire.Word(h.Kind, h.Seq, n))
+		}
+		b.out.read.Store(read)
+		a.asleep.Store(read)
+		seq := uint32(0)
+		check := sinkFunc(func(h wire.Header, p []byte) bool {
+			if h.Kind == 0 || h.Seq != seq || len(p) > maxFrame {
+				t.Fatalf("frame %d was passed on as %+v with %d bytes", seq, h, len(p))
+			}
+			seq++
+			return true
+		})
+		payload := make([]byte, maxFrame)
+		for i := range 40 {
+			if _, err := b.Poll(check); err != nil {
+				break
+			}
+			b.Post(wire.Header{Kind: wire.Data}, payload[:maxFrame-i])
+			b.Arm(true)
+		}
+	})
+}
