@@ -66,7 +66,7 @@ var (
 	scribblerRole = peerRole("scribbler", func(context.Context, *weft.Endpoint) error {
 		testproc.AwaitCue()
 		var from, to int64
-		if _, err := fmt.Sscanf(segments("self")[0], "%x-%x", &from, &to); err != nil {
+		if _, err := fmt.Sscanf(segments()[0], "%x-%x", &from, &to); err != nil {
 			return err
 		}
 		memory, err := os.OpenFile("/proc/self/mem", os.O_WRONLY, 0)
@@ -92,9 +92,9 @@ func needRoot(t *testing.T) {
 	}
 }
 
-// segments lists a process's shared mappings.
-func segments(pid string) []string {
-	maps, _ := os.ReadFile("/proc/" + pid + "/maps")
+// segments lists this process's shared mappings.
+func segments() []string {
+	maps, _ := os.ReadFile("/proc/self/maps")
 	return slices.DeleteFunc(strings.Split(string(maps), "\n"), func(line string) bool { return !strings.Contains(line, "memfd:weft") })
 }
 
@@ -146,7 +146,7 @@ func TestNothingIsLeftBehind(t *testing.T) {
 		}
 		scratch := r.TempDir()
 		r.ok(r.open(weft.Config{}).Close()) // the runtime opens its poller once
-		files, mappings := count("/proc/self/fd/*"), len(segments("self"))
+		files, mappings := count("/proc/self/fd/*"), len(segments())
 		r.Run("use", func(t *testing.T) {
 			r := newRig(t, r.path)
 			killed, child := r.spawn(echoRole, "TMPDIR="+scratch, "XDG_RUNTIME_DIR="+scratch, "HOME="+scratch)
@@ -163,10 +163,10 @@ func TestNothingIsLeftBehind(t *testing.T) {
 			}
 			child.Signal(syscall.SIGKILL)
 			r.fails(&r.startRecv(killed, anyTag, 0).Request, weft.ErrPeerLost)
-			r.eventually("a lost peer's mapping is freed without Close", func() bool { return len(segments("self")) == mappings })
+			r.eventually("a lost peer's mapping is freed without Close", func() bool { return len(segments()) == mappings })
 			r.talks(r.pair())
 		})
-		if f, m, s := count("/proc/self/fd/*"), len(segments("self")), count(scratch+"/*"); f != files || m != mappings || s != 0 {
+		if f, m, s := count("/proc/self/fd/*"), len(segments()), count(scratch+"/*"); f != files || m != mappings || s != 0 {
 			r.Fatalf("descriptors went from %d to %d and mappings from %d to %d, and %d files were made", files, f, mappings, m, s)
 		}
 	})

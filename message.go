@@ -5,7 +5,7 @@ import "github.com/weftcomm/weft/internal/mem"
 // Tag labels a message. Every value is the program's to use.
 type Tag uint64
 
-// AllBits, as Match.Ignore, matches every tag.
+// AllBits is the Match.Ignore that matches every tag.
 const AllBits = ^Tag(0)
 
 // Match selects the messages whose tag equals Tag in every bit that is not set

@@ -125,7 +125,8 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	cpus, address := f.cpus, ""
+	var address string
+	cpus := f.cpus
 	if f.spawn {
 		var theirs []int
 		cpus, theirs = f.splitCPUs()

@@ -70,15 +70,15 @@ func (c *control) hear(ctx context.Context) (notice, error) {
 	case n.Version != controlVersion:
 		return n, fmt.Errorf("the peer speaks version %d of weft perf's protocol, and this side %d", n.Version, controlVersion)
 	case n.Failure != "":
-		return n, peerFailure(wire.Printable(n.Failure))
+		return n, peerError(wire.Printable(n.Failure))
 	}
 	return n, nil
 }
 
-// peerFailure is the reason that the other side gave for giving up.
-type peerFailure string
+// peerError is the reason that the other side gave for giving up.
+type peerError string
 
-func (f peerFailure) Error() string { return "the other side failed: " + string(f) }
+func (f peerError) Error() string { return "the other side failed: " + string(f) }
 
 // finish tells the peer how the run ended. The run's own outcome is the news,
 // so errors from here on are dropped.

@@ -87,14 +87,14 @@ type Caps struct {
 type Posted uint8
 
 const (
-	// Refused: there is no room, and nothing was taken.
+	// Refused means that there is no room, and nothing was taken.
 	Refused Posted = iota
-	// Sent: the frame needs nothing more from this side.
+	// Sent means that the frame needs nothing more from this side.
 	Sent
-	// Held: the link has a copy, which waits for Push.
+	// Held means that the link has a copy, which waits for Push.
 	Held
-	// Lent: the link reads the payload until Push counts it out or Reclaim is
-	// called. Only Data frames are lent, and loans end in order.
+	// Lent means that the link reads the payload until Push counts it out or
+	// Reclaim is called. Only Data frames are lent, and loans end in order.
 	Lent
 )
 

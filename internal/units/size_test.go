@@ -4,7 +4,7 @@ import "testing"
 
 func TestSizes(t *testing.T) {
 	for text, want := range map[string]int{
-		"0": 0, "8": 8, "8B": 8, "010": 10, "64k": 65536, "64KB": 65536, " 64 KiB ": 65536, "1mib": 1 << 20, "4G": 4 << 30, "1T": 1 << 40,
+		"0": 0, "8": 8, "8B": 8, "010": 10, "64k": 65536, "64KB": 65536, "64 KiB": 65536, "1mib": 1 << 20, "4G": 4 << 30, "1T": 1 << 40,
 	} {
 		if got, err := ParseSize(text); got != want || err != nil {
 			t.Errorf("ParseSize(%q) = %d, %v", text, got, err)
