@@ -20,7 +20,7 @@ type Config struct {
 	Transports []string
 
 	// PeerTimeout is how long a peer's host may be silent before the peer is
-	// lost. WEFT_PEER_TIMEOUT; default 10s, at least 3s.
+	// certain to be lost. WEFT_PEER_TIMEOUT; default 10s, at least 5s.
 	PeerTimeout time.Duration
 
 	// HandshakeTimeout bounds a Dial, and the handshake of each connection to
@@ -37,7 +37,7 @@ type Config struct {
 
 	// MaxUnmatchedBytes is how much of those messages this side stores for
 	// each peer. Beyond it, the bytes stay with the sender until a receive
-	// matches. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
+	// matches or there is room. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
 	MaxUnmatchedBytes int
 }
 

@@ -16,7 +16,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		variable, value string
 		want            string
 	}{
-		{cfg: weft.Config{PeerTimeout: time.Second}, want: "Config.PeerTimeout is 1s, and must be from 3s"},
+		{cfg: weft.Config{PeerTimeout: time.Second}, want: "Config.PeerTimeout is 1s, and must be from 5s"},
 		{cfg: weft.Config{MaxUnmatched: -1}, want: "Config.MaxUnmatched is -1"},
 		{cfg: weft.Config{Transports: []string{"smh"}}, want: `"smh"; the transports are shm, verbs, ofi, tcp`},
 		{variable: "WEFT_TRANSPORTS", value: "tcp,udp", want: `WEFT_TRANSPORTS names the unknown transport "udp"`},

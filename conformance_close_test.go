@@ -15,6 +15,7 @@ func TestCloseDelivers(t *testing.T) {
 	onEveryPath(t, func(r *rig) {
 		a, b := r.pair()
 		r.send(b, 9, 0, 8) // never received, which must not reset a connection
+		r.ok(b.Flush(r.ctx))
 		const count = 500
 		for id := range count {
 			r.send(a, 1, id, 1000)
@@ -34,7 +35,6 @@ func TestCloseDelivers(t *testing.T) {
 		if _, err := b.Recv(r.ctx, 1, weft.Buffer{}); err != io.EOF { //nolint:errorlint // it is promised bare
 			r.Fatalf("got %v, want io.EOF", err)
 		}
-		r.is(b.Send(r.ctx, 1, weft.Buffer{}), io.EOF, "closed")
 		r.ok(b.Close())
 	})
 }
@@ -76,6 +76,7 @@ func TestBothSidesCloseAtOnce(t *testing.T) {
 			r.send(a, 1, 1, 8)
 			r.send(b, 1, 1, 8)
 			if round%2 == 0 {
+				r.ok(errors.Join(a.Flush(r.ctx), b.Flush(r.ctx)))
 				other := async(a.Close)
 				r.ok(errors.Join(b.Close(), <-other))
 				continue
@@ -92,7 +93,7 @@ func TestBothSidesCloseAtOnce(t *testing.T) {
 	})
 }
 
-func TestFlushSucceedsIfThePeerClosedWithEverything(t *testing.T) {
+func TestFlushAndCloseSayWhetherAPeerThatClosedHadEverything(t *testing.T) {
 	onEveryPath(t, func(r *rig) {
 		a, b := r.pair()
 		tx := r.startSend(a, 1, 1, large)
@@ -100,12 +101,16 @@ func TestFlushSucceedsIfThePeerClosedWithEverything(t *testing.T) {
 		r.ok(b.Close())
 		r.wait(tx)
 		r.ok(a.Flush(r.ctx))
+		r.fails(r.startSend(a, 1, 2, 8), io.EOF)
+		r.is(a.Flush(r.ctx), io.EOF)
+		r.is(a.Close(), io.EOF)
 
 		a, b = r.pair()
 		tx = r.startSend(a, 1, 1, large)
 		r.ok(b.Close())
 		r.fails(tx, io.EOF)
 		r.is(a.Flush(r.ctx), io.EOF)
+		r.is(a.Close(), io.EOF)
 	})
 }
 

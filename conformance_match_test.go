@@ -3,8 +3,10 @@ package weft_test
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"testing"
 
 	"github.com/weftcomm/weft"
@@ -189,12 +191,29 @@ func TestReceiveFromAnyPeer(t *testing.T) {
 		r.got(first, 0, 8)
 		r.got(third, 2, 8)
 
-		// It outlives a peer.
-		rx := r.startRecv(server, anyTag, 8)
+		// It outlives a peer, and does not meet what that one only announced.
+		before := r.startRecv(server, weft.Match{Tag: 2}, 8)
+		r.startSend(a1, 1, 0, large)
+		_, err := b1.Probe(r.ctx, anyTag)
+		r.ok(err)
 		a1.Abort()
-		r.fails(&r.startRecv(b1, anyTag, 8).Request, weft.ErrPeerLost)
+		r.fails(&r.startRecv(b1, weft.Match{Tag: 3}, 8).Request, weft.ErrPeerLost)
+		after := r.startRecv(server, anyTag, large)
+		r.send(a2, 2, 8, 8)
 		r.send(a2, 1, 9, 8)
-		r.got(rx, 9, 8)
+		r.got(before, 8, 8)
+		r.got(after, 9, 8)
+		r.fails(&r.startRecv(b1, anyTag, large).Request, weft.ErrPeerLost)
+
+		// The end of one endpoint is not taken for the end of the node.
+		r.startSend(a2, 1, 0, huge)
+		_, err = b2.Probe(r.ctx, anyTag)
+		r.ok(err)
+		cut := r.startRecv(server, anyTag, huge)
+		b2.Abort()
+		if _, err := cut.Wait(r.ctx); err != nil && (!errors.Is(err, weft.ErrInterrupted) || errors.Is(err, net.ErrClosed)) {
+			r.Fatal(err)
+		}
 	})
 }
 

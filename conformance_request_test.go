@@ -198,6 +198,20 @@ func TestUnmatchedMessagesDoNotStarveAReceive(t *testing.T) {
 	})
 }
 
+// Guarantee 7: a shortage that has passed leaves no send waiting for its receive.
+func TestThrottledSendCompletesWhenThereIsRoom(t *testing.T) {
+	onEveryPath(t, func(r *rig) {
+		a, b := r.pairWith(weft.Config{MaxUnmatchedBytes: 1000})
+		r.send(a, 1, 1, 1000)
+		tx := r.startSend(a, 2, 2, 500)
+		r.stillPending(tx)
+		r.recv(b, 1, 1, 1000)
+		r.wait(tx)
+		r.ok(a.Close())
+		r.recv(b, 2, 2, 500)
+	})
+}
+
 // Guarantee 8: each side in turn starts its part and calls nothing more.
 func TestProgressNeedsNoCalls(t *testing.T) {
 	onEveryPath(t, func(r *rig) {

@@ -199,6 +199,18 @@ func TestListenerCloseAbortsOnlyTheUnaccepted(t *testing.T) {
 	})
 }
 
+func TestEndpointMetThroughAReceiveIsClosedInGoodOrder(t *testing.T) {
+	onPaths(t, realPaths(), func(r *rig) {
+		server := r.open(weft.Config{})
+		client := r.dial(r.open(weft.Config{}), r.listen(server).Addr().String())
+		r.send(client, 1, 1, 8)
+		reply := r.startRecv(client, anyTag, huge)
+		r.startSend(r.got(r.startRecv(server, anyTag, 8), 1, 8).Peer, 2, 2, huge)
+		r.ok(server.Close())
+		r.got(reply, 2, huge)
+	})
+}
+
 func TestBacklogIsBounded(t *testing.T) {
 	var files syscall.Rlimit
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files); err != nil || files.Cur < 10_000 {

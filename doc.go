@@ -15,7 +15,8 @@
 // Test errors with [errors.Is]. Besides this package's own, they can be:
 //
 //   - [io.EOF]: the peer has closed. A receive returns it, unwrapped, once no
-//     message that it could match remains.
+//     message that it could match remains. A send, flush or close wraps it, and
+//     then the peer's messages may still wait to be received.
 //   - [net.ErrClosed]: this side has closed the endpoint, listener or node.
 //   - The error of the call's context.
 //   - [errors.ErrUnsupported]: no permitted transport can be used.

@@ -20,7 +20,7 @@ type Endpoint struct {
 // Send sends buf as one message, and returns when buf may be reused. That does
 // not mean that the peer has it; see Flush. A message over Path.EagerLimit
 // waits for the peer to post its receive, and any message waits while the peer
-// has too many unmatched.
+// is at its Config.MaxUnmatched or MaxUnmatchedBytes.
 //
 // If the context ends first, the message is not delivered. A receive that it
 // had already met fails with ErrInterrupted.
@@ -30,7 +30,7 @@ func (ep *Endpoint) Send(ctx context.Context, tag Tag, buf Buffer) error {
 
 // SendSync is Send that also waits until a receive has matched the message. If
 // the context ends first, the message is withdrawn, but one within
-// Path.EagerLimit may have been received just before.
+// Path.EagerLimit may be received before the withdrawal arrives.
 func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 	return ep.send(ctx, proto.SendSync, tag, buf)
 }
@@ -39,7 +39,7 @@ func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 // than the message. If it is shorter, the error is ErrTruncated.
 //
 // If the context ends before a message has matched, none is lost. If it ends
-// while a large one is arriving, the error is also ErrInterrupted.
+// while one is arriving by rendezvous, the error is also ErrInterrupted.
 func (ep *Endpoint) Recv(ctx context.Context, tag Tag, buf Buffer) (Status, error) {
 	return ep.node.recv(ctx, ep.conn, Match{Tag: tag}, buf)
 }
@@ -81,6 +81,8 @@ func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
 
 // Flush returns when the peer's node has every message whose send began before
 // the call. A message over Path.EagerLimit is there only once it is received.
+// Flush does not report what the peer then does with a message, such as
+// truncating it or cancelling its receive.
 func (ep *Endpoint) Flush(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return failure(proto.Flush, ep.conn, err)
@@ -97,7 +99,7 @@ func (ep *Endpoint) Flush(ctx context.Context) error {
 // dropped. The peer can receive what was sent, and then gets io.EOF.
 //
 // Close waits for at most Config.CloseTimeout, and then aborts. An error means
-// that the peer may not have everything.
+// that the peer may not have everything: it was lost, closed first, or was slow.
 func (ep *Endpoint) Close() error {
 	n := ep.node
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
@@ -112,13 +114,13 @@ func (ep *Endpoint) Close() error {
 
 // finishClose waits, under the lock, for a close that has begun.
 func (ep *Endpoint) finishClose(ctx context.Context) error {
-	n, end := ep.node, ep.conn.End()
-	if err := n.driver.Wait(ctx, end); err != nil {
+	n := ep.node
+	if err := n.driver.Wait(ctx, ep.conn.End()); err != nil {
 		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, err))
 	}
 	delete(n.endpoints, ep)
-	if end.Err != nil {
-		return fmt.Errorf("weft: close %s: %w", ep, end.Err)
+	if err := ep.conn.Undelivered(); err != nil {
+		return fmt.Errorf("weft: close %s: %w", ep, err)
 	}
 	return nil
 }
@@ -127,11 +129,22 @@ func (ep *Endpoint) finishClose(ctx context.Context) error {
 // messages on their way may be dropped, and the peer gets ErrPeerLost. It may
 // be called at any time, and cuts a Close short.
 func (ep *Endpoint) Abort() {
-	n := ep.node
-	n.driver.Enter()
-	defer n.driver.Leave()
+	ep.node.driver.Enter()
+	defer ep.node.driver.Leave()
+	ep.abort()
+}
+
+func (ep *Endpoint) abortUnlessNamed() {
+	ep.node.driver.Enter()
+	defer ep.node.driver.Leave()
+	if !ep.conn.Named {
+		ep.abort()
+	}
+}
+
+func (ep *Endpoint) abort() {
 	ep.conn.Abort(net.ErrClosed)
-	delete(n.endpoints, ep)
+	delete(ep.node.endpoints, ep)
 }
 
 // Path says which path the endpoint uses, and why not a better one.

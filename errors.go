@@ -18,8 +18,8 @@ var (
 	// which had arrived can still be received.
 	ErrPeerLost = proto.ErrPeerLost
 
-	// ErrInterrupted means that a large message had met its receive when one
-	// side cancelled. That message is not delivered, and the buffer of its
+	// ErrInterrupted means that a message going by rendezvous had met its
+	// receive when one side cancelled. It is not delivered, and the buffer of its
 	// receive holds nothing of use. Later messages are unharmed.
 	ErrInterrupted = proto.ErrInterrupted
 

@@ -62,7 +62,8 @@ func (n *Node) Listen(address string) (*Listener, error) {
 func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 
 // Accept returns the next endpoint. Up to 4096 may wait for it, and they
-// receive messages meanwhile; further dials are refused.
+// receive messages meanwhile; further dials are refused. So a server that
+// meets its peers through Node.Recv must still accept them.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 	if ctx.Err() == nil && l.life.Err() == nil {
 		select {
@@ -80,8 +81,8 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 	return nil, fmt.Errorf("weft: accept on %s: %w", l.Addr(), err)
 }
 
-// Close stops listening, and aborts the endpoints that Accept has not
-// returned. The others go on.
+// Close stops listening, and aborts the endpoints that the program has not
+// been given, by Accept or in a Status. The others go on.
 func (l *Listener) Close() error {
 	err := fmt.Errorf("weft: close listener on %s: %w", l.Addr(), net.ErrClosed)
 	l.once.Do(func() {
@@ -92,7 +93,7 @@ func (l *Listener) Close() error {
 		for waiting := true; waiting; {
 			select {
 			case ep := <-l.ready:
-				ep.Abort()
+				ep.abortUnlessNamed()
 			default:
 				waiting = false
 			}

@@ -64,8 +64,9 @@ func open(cfg Config) (*Node, error) {
 }
 
 // Recv is Endpoint.RecvMatch for a message from any peer, which Status.Peer
-// names. It goes on waiting when peers close or are lost. A message goes to
-// the oldest receive that matches it, whether of its endpoint or of the node.
+// names. It goes on waiting when peers close or are lost, unless its message is
+// on its way: then it fails, and Status.Peer says whose that was. A message goes
+// to the oldest receive that matches it, whether of its endpoint or of the node.
 func (n *Node) Recv(ctx context.Context, m Match, buf Buffer) (Status, error) {
 	return n.recv(ctx, nil, m, buf)
 }

@@ -50,7 +50,7 @@ type Stats struct {
 	Eager      uint64
 	Rendezvous uint64
 
-	// Throttled messages were small enough to be eager, but went by rendezvous
+	// Throttled messages were small enough to be eager, but were announced first
 	// because the peer held its Config.MaxUnmatchedBytes already.
 	Throttled uint64
 }

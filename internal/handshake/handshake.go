@@ -21,7 +21,7 @@ import (
 )
 
 // MinPeerTimeout is the shortest silence that keep-alive probes can measure.
-const MinPeerTimeout = 3 * time.Second
+const MinPeerTimeout = 5 * time.Second
 
 // Choice is a transport that this side knows of.
 type Choice struct {

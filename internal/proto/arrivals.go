@@ -16,6 +16,7 @@ type message struct {
 	size      int
 	id        uint64 // 0 if the sender waits for nothing
 	announced bool   // the bytes are still with the sender
+	hidden    bool   // it is not in the node's queue
 	data      []byte
 
 	inConn, inNode arrival
@@ -40,8 +41,17 @@ func newMessage(size int) *message {
 	return m
 }
 
+// supply makes an announced message an eager one.
+func (m *message) supply(payload []byte) {
+	spare := newMessage(len(payload))
+	m.data, spare.data = spare.data, m.data
+	spare.free()
+	copy(m.data, payload)
+	m.id, m.announced = 0, false
+}
+
 func (m *message) free() {
-	m.conn = nil
+	m.conn, m.hidden = nil, false
 	messagePools[poolFor(cap(m.data))].Put(m)
 }
 

@@ -16,13 +16,13 @@ import (
 // The other side answers Fin with its own. Each side frees the link when it
 // has both sent and heard a Fin, so nothing is in flight when a socket closes.
 type ending struct {
-	closing    bool // on this side
-	finPosted  bool
-	finHeard   bool
-	ended      bool
-	allArrived bool  // the peer had every message when it closed
-	closeErr   error // why Close did not hand everything over
-	closed     Op    // completes when the connection ends
+	closing      bool // on this side
+	finPosted    bool
+	finHeard     bool
+	ended        bool
+	closingHeard bool
+	closeErr     error // why the peer may not have every message
+	closed       Op    // completes when the connection ends
 }
 
 var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
@@ -30,9 +30,12 @@ var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
 // Ended reports whether the link is no longer used, and may be closed.
 func (c *Conn) Ended() bool { return c.ended }
 
-// End returns an Op that completes when the connection has ended. Its error
-// says why messages that were sent may not have arrived.
+// End returns an Op that completes when the connection has ended.
 func (c *Conn) End() *Op { return &c.closed }
+
+// Undelivered says why the peer of an ended connection may not have every
+// message whose send began. It is nil if the peer has.
+func (c *Conn) Undelivered() error { return c.closeErr }
 
 // Close begins to hand over what was sent, unless this side has closed already.
 func (c *Conn) Close() (begun bool) {
@@ -71,16 +74,30 @@ func (c *Conn) Fail(cause error) {
 	}
 	lost := fmt.Errorf("%w: %w", ErrPeerLost, cause)
 	if !c.finHeard {
-		if c.Counts != (Counts{}) || !c.queue.empty() {
+		if !c.closingHeard && (c.Counts.total() > 0 || c.hasSends()) {
 			c.closeErr = lost
 		}
 		if !c.closing {
 			c.sendErr = lost
 			c.failReceives(lost)
+			c.hideAnnounced()
 		}
 	}
 	c.failSends(lost)
 	c.end()
+}
+
+// hideAnnounced keeps receives from any peer off the messages that a lost peer
+// will never send, and for the sake of order off all that follow one.
+func (c *Conn) hideAnnounced() {
+	hide := false
+	for n := c.unmatched.order.head; n != nil; n = n.next {
+		m := n.item.message
+		if hide = hide || m.announced; hide {
+			m.hidden = true
+			c.engine.unmatched.remove(&m.inNode)
+		}
+	}
 }
 
 // stopReceiving fails this side's receives and drops its unmatched messages.
@@ -99,26 +116,29 @@ func (c *Conn) failReceives(err error) {
 	for _, id := range slices.Sorted(maps.Keys(c.incoming)) {
 		op := c.incoming[id]
 		c.endIncoming(op)
-		c.engine.finish(op, c.cutShort())
+		c.engine.finish(op, c.cutShort(op))
 	}
 	c.engine.failAll(&c.receives, err)
 	c.engine.failAll(&c.probes, err)
 }
 
 // cutShort is the error of a receive whose message will not come in full.
-func (c *Conn) cutShort() error {
-	if c.finHeard && !c.closing {
+func (c *Conn) cutShort(op *Op) error {
+	switch {
+	case c.finHeard && !c.closing:
 		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
+	case c.closing && op.anyPeer && c.engine.closed == nil:
+		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
 	}
 	return c.recvErr
 }
 
-// failSends fails every send and flush, and reports whether a send was among them.
-func (c *Conn) failSends(err error) (failed bool) {
+// failSends completes every send and flush with err, which is nil only if
+// there are no sends.
+func (c *Conn) failSends(err error) {
 	for _, l := range [...]*list[Op]{&c.flushes, &c.queue} {
 		for op := l.first(); op != nil; op = l.first() {
 			l.remove(&op.place)
-			failed = failed || op.Kind != Flush
 			c.engine.finish(op, err)
 		}
 	}
@@ -133,15 +153,13 @@ func (c *Conn) failSends(err error) (failed bool) {
 			c.streams.remove(&op.place)
 		}
 		c.finishSend(op, err)
-		failed = true
 	}
-	return failed
 }
 
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, nil, nil
-	c.closed.state, c.closed.Err = done, c.closeErr
+	c.closed.state = done
 	c.closed.release()
 	c.announceChange()
 }
@@ -152,17 +170,12 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	}
 	// The peer may have received a send whose loan has not been counted out.
 	c.reclaim()
+	if h.A != c.Counts.total() || h.B != 0 || c.hasSends() {
+		c.closeErr = errPeerClosed
+	}
 	// A peer that closes on its last message outruns the flush behind it.
-	c.allArrived = h.A == c.Counts.total() && h.B == 0
-	if c.allArrived {
-		c.passAllFlushes()
-	}
-	if c.failSends(errPeerClosed) {
-		c.allArrived = false
-		if c.closing {
-			c.closeErr = errPeerClosed
-		}
-	}
+	c.closingHeard = true
+	c.failSends(c.closeErr)
 	c.backlog = true
 	return c.engine.goOn()
 }
@@ -177,6 +190,16 @@ func (c *Conn) onFin(h wire.Header) bool {
 		c.failReceives(io.EOF)
 	}
 	return c.engine.goOn()
+}
+
+// hasSends is !sendsOver, but for flushes.
+func (c *Conn) hasSends() bool {
+	for n := c.queue.head; n != nil; n = n.next {
+		if n.item.Kind != Flush {
+			return true
+		}
+	}
+	return len(c.outgoing) > 0
 }
 
 func (c *Conn) sendsOver() bool { return c.queue.empty() && len(c.outgoing) == 0 }

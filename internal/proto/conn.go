@@ -19,23 +19,27 @@ type Conn struct {
 
 	Counts Counts
 
+	// Named is set once a receive or probe for any peer has met this one.
+	Named bool
+
 	engine  *Engine
 	sink    transport.Sink
 	peeker  transport.Peeker // nil unless Link is one
 	changed bool             // in engine.Changed
 
 	// Sending.
-	sendErr error       // why no more sends are taken
-	credit  wire.Window // what this side may still send
-	backlog bool        // pump has something to do
-	full    bool        // the link refused the last frame
-	holding bool        // the link has Held or Lent frames
-	posts   uint64      // frames that the link has taken
-	control fifo[wire.Header]
-	queue   list[Op] // sends and flushes that wait for room or credit
-	streams list[Op] // sends that have Data to post
-	turn    int      // bytes that the first stream has posted in its turn
-	loans   fifo[*Op]
+	sendErr   error       // why no more sends are taken
+	credit    wire.Window // what this side may still send
+	backlog   bool        // pump has something to do
+	full      bool        // the link refused the last frame
+	holding   bool        // the link has Held or Lent frames
+	posts     uint64      // frames that the link has taken
+	control   fifo[wire.Header]
+	queue     list[Op] // sends and flushes that wait for room or credit
+	throttled list[Op] // small sends that were announced, and wait for byte credit
+	streams   list[Op] // sends that have Data to post
+	turn      int      // bytes that the first stream has posted in its turn
+	loans     fifo[*Op]
 
 	outgoing   map[uint64]*Op
 	lastSentID uint64

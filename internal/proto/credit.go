@@ -1,10 +1,15 @@
 package proto
 
-import "github.com/weftcomm/weft/internal/wire"
+import (
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
 
 // Every message takes one message credit until a receive matches it, and an
 // eager one takes byte credit as well. With no byte credit a message is only
-// announced, so a posted receive can still reach it. Other frames take none.
+// announced, so a posted receive can still reach it, and is supplied when credit
+// returns, so that its sender does not wait for ever on a passing shortage.
+// Other frames take none.
 
 // creditBatch is how much is consumed before a Credit frame gives it back.
 func creditBatch(limit wire.Window) wire.Window {
@@ -56,6 +61,52 @@ func (c *Conn) postCredit() bool {
 func (c *Conn) onCredit(h wire.Header) bool {
 	c.credit.Messages = min(c.credit.Messages+int64(min(h.A, wire.MaxCredit)), wire.MaxCredit)
 	c.credit.Bytes = min(c.credit.Bytes+int64(min(h.B, wire.MaxCredit)), wire.MaxCredit)
-	c.backlog = c.backlog || !c.queue.empty()
+	c.backlog = c.backlog || !c.queue.empty() || !c.throttled.empty()
 	return true
+}
+
+func (c *Conn) unthrottle(op *Op) {
+	if op.throttled {
+		op.throttled = false
+		c.throttled.remove(&op.place)
+	}
+}
+
+func (c *Conn) fillThrottled() bool {
+	for bytes := 0; bytes < pumpBytes; {
+		op := c.throttled.first()
+		if op == nil || c.credit.Bytes < int64(op.Len) {
+			return true
+		}
+		payload, _ := c.engine.gather(op, 0, op.Len, op.Len)
+		if !c.post(wire.Header{Kind: wire.Supply, A: op.id}, payload) {
+			return false
+		}
+		c.credit.Bytes -= int64(op.Len)
+		bytes += op.Len + mem.LineSize
+		c.finishSend(op, nil)
+	}
+	return false
+}
+
+func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
+	m, op := c.waiting[h.A], c.incoming[h.A]
+	c.granted.Bytes -= int64(len(payload))
+	switch {
+	case c.granted.Bytes < 0 || len(payload) > wire.MaxEager:
+		return c.violation("a message beyond its credit", h)
+	case h.A > c.lastSeenID, m != nil && (!m.announced || m.size != len(payload)), op != nil && op.Len != len(payload):
+		return c.violation("a message that is not the one announced", h)
+	case m != nil:
+		delete(c.waiting, m.id)
+		m.supply(payload)
+		return true
+	case op != nil: // it crossed the Accept
+		op.buf.Write(&op.cursor, 0, payload)
+		c.endIncoming(op)
+		c.finishRecv(op)
+	}
+	c.owed.Bytes += int64(len(payload))
+	c.backlog = c.backlog || c.creditDue()
+	return c.engine.goOn()
 }

@@ -42,7 +42,7 @@ func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
 		return false
 	}
 	e.posts++
-	op.Tag, op.ignore, op.buf, op.state, op.id = tag, ignore, buf, posted, e.posts
+	op.Tag, op.ignore, op.buf, op.anyPeer, op.state, op.id = tag, ignore, buf, false, posted, e.posts
 	c.receives.add(op)
 	return true
 }

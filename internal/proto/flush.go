@@ -11,20 +11,12 @@ func (c *Conn) Flush(op *Op) error {
 	if !c.engine.begin(op, Flush, c) {
 		return c.engine.refusal(op)
 	}
-	if c.allArrived && !c.closing {
-		c.engine.finish(op, nil)
+	if c.closingHeard && !c.closing {
+		c.engine.finish(op, c.closeErr)
 	} else {
 		c.enqueue(op)
 	}
 	return nil
-}
-
-// passAllFlushes completes the flushes that have had their turn.
-func (c *Conn) passAllFlushes() {
-	for op := c.flushes.first(); op != nil; op = c.flushes.first() {
-		c.flushes.remove(&op.place)
-		c.engine.finish(op, nil)
-	}
 }
 
 // holdFlush takes a flush whose turn has come. Until it has a serial, its id

@@ -101,6 +101,8 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"more bytes than were offered", []frame{{kind: wire.Accept, a: 2, b: 1}}},
 		{"acceptance of nothing", []frame{{kind: wire.Accept, a: 3}}},
 		{"acceptance of nothing", []frame{{kind: wire.Accept, a: 1, b: 250}, {kind: wire.Accept, a: 1, b: 250}}},
+		{"not the one announced", []frame{announce, {kind: wire.Supply, a: 1, size: 9}}},
+		{"not the one announced", []frame{{kind: wire.EagerSync, a: 9}, {kind: wire.Supply, a: 1}}},
 		{"refusal of nothing", []frame{{kind: wire.Decline, a: 3}}},
 		{"withdrawal of nothing", []frame{{kind: wire.Withdraw, a: 1}}},
 		{"flush that was not sent", []frame{{kind: wire.Flushed, a: 1}}},
@@ -118,7 +120,7 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 // FuzzFrames reads its input as frames of four bytes, and calls of the local side.
 func FuzzFrames(f *testing.F) {
 	f.Add([]byte{3, 1, 100, 0, 5, 1, 0, 100, 4, 1, 250, 0, 7, 1, 0, 0, 11, 0, 0, 0, 12, 0, 0, 0}, false)
-	f.Add([]byte{2, 9, 0, 8, 6, 1, 0, 0, 9, 1, 0, 0, 13, 2, 0, 0, 14, 0, 0, 0, 12, 0, 0, 0}, true)
+	f.Add([]byte{2, 9, 0, 8, 6, 1, 0, 0, 9, 1, 0, 0, 14, 2, 0, 0, 15, 0, 0, 0, 12, 0, 0, 0}, true)
 	f.Fuzz(func(t *testing.T, input []byte, unordered bool) {
 		x := newTarget(t, map[bool]int{true: 5}[unordered])
 		wide := func(b byte) uint64 {
@@ -129,17 +131,17 @@ func FuzzFrames(f *testing.F) {
 		}
 		var batch []frame
 		for ; len(input) >= 4; input = input[4:] {
-			kind := wire.Kind(input[0] % 16)
-			if kind <= wire.Fin {
+			kind := wire.Kind(input[0] % 17)
+			if kind <= wire.Supply {
 				batch = append(batch, frame{kind, wide(input[1]), wide(input[2]), int(input[3])})
 				continue
 			}
 			x.feed(batch...)
 			batch = nil
 			switch op := &x.ops[int(input[1])%len(x.ops)]; kind {
-			case wire.Fin + 1:
+			case wire.Supply + 1:
 				x.engine.Cancel(op, context.Canceled)
-			case wire.Fin + 2:
+			case wire.Supply + 2:
 				x.conn.Close()
 			default:
 				_ = x.engine.Recv(op, x.conn, 0, ^uint64(0), mem.Bytes(x.memory[slotSize:2*slotSize])) // refused if op is in use

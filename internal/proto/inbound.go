@@ -26,6 +26,8 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onEager(h, payload, c.lastSeenID)
 	case wire.Announce:
 		return c.onAnnounce(h)
+	case wire.Supply:
+		return c.onSupply(h, payload)
 	case wire.Accept:
 		return c.onAccept(h)
 	case wire.Data:

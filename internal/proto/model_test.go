@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -151,10 +152,7 @@ func (r *run) observe(s *side) {
 		s.gone = true
 		s.link.Close()
 	}
-	messages, size := int64(0), int64(0)
-	for n := s.conn.unmatched.order.head; n != nil; n = n.next {
-		messages, size = messages+1, size+int64(len(n.item.message.data))
-	}
+	messages, size := s.unmatched()
 	if w := s.engine.Window(); messages > w.Messages || size > w.Bytes {
 		r.t.Fatalf("%d messages and %d bytes are unmatched, with a window of %+v", messages, size, w)
 	}
@@ -197,6 +195,26 @@ func (r *run) settle() {
 	r.t.Fatal("the two sides never come to rest")
 }
 
+// checkNoNeedlessWait requires, at rest, that no send waits for credit that
+// the peer's limit would give it.
+func (r *run) checkNoNeedlessWait(s *side) {
+	messages, size := s.peer.unmatched()
+	limit := s.peer.engine.Limit
+	if !s.conn.queue.empty() && messages < limit.Messages {
+		r.t.Fatalf("a send waits with %d of %d messages unmatched", messages, limit.Messages)
+	}
+	if op := s.conn.throttled.first(); op != nil && size+int64(op.Len) <= limit.Bytes {
+		r.t.Fatalf("a send of %d bytes waits with %d of %d unmatched", op.Len, size, limit.Bytes)
+	}
+}
+
+func (s *side) unmatched() (messages, size int64) {
+	for n := s.conn.unmatched.order.head; n != nil; n = n.next {
+		messages, size = messages+1, size+int64(len(n.item.message.data))
+	}
+	return messages, size
+}
+
 // drain receives until every send has completed and nothing is unmatched.
 func (r *run) drain() {
 	for r.settle(); ; r.settle() {
@@ -213,6 +231,10 @@ func (r *run) play() {
 		r.step()
 	}
 	first, delivers := r.sides[0], false
+	if r.rng.IntN(3) == 0 {
+		r.settle()
+		r.checkNoNeedlessWait(first)
+	}
 	switch r.rng.IntN(6) {
 	case 0:
 		first.link.Crash()
@@ -227,7 +249,7 @@ func (r *run) play() {
 	case 2:
 		first.conn.Close()
 		r.drain()
-		if err := first.conn.End().Err; !first.conn.Ended() || err != nil {
+		if err := first.conn.Undelivered(); !first.conn.Ended() || err != nil {
 			r.t.Fatalf("a close whose peer received everything: ended %v, error %v", first.conn.Ended(), err)
 		}
 		r.checkDelivery(first, true)
@@ -246,6 +268,11 @@ func (r *run) play() {
 	}
 	for _, s := range r.sides {
 		r.checkDelivery(s, delivers)
+		for _, c := range s.sends {
+			if s.conn.Undelivered() == nil && errors.Is(c.op.Err, io.EOF) {
+				r.t.Fatal("a close reports success, though the peer closed on a send")
+			}
+		}
 	}
 }
 

@@ -67,6 +67,8 @@ type Op struct {
 	loans  int // frames that the link still reads from buf
 
 	rendezvous bool // an outgoing send was announced, not sent whole
+	throttled  bool // it is in Conn.throttled
+	anyPeer    bool // a receive named no connection
 }
 
 // Done reports whether the operation has completed.

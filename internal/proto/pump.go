@@ -76,7 +76,7 @@ func (c *Conn) push() bool {
 func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
-	over := c.finPosted || c.fillControl() && c.fillQueue() && c.fillData() && c.fillFlushes() && c.fillFin()
+	over := c.finPosted || c.fillControl() && c.fillThrottled() && c.fillQueue() && c.fillData() && c.fillFlushes() && c.fillFin()
 	c.backlog = !over || c.holding || c.finPosted && c.finHeard
 	return c.posts != before || !over && !c.full
 }

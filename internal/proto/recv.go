@@ -13,9 +13,10 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 	if !e.begin(op, Recv, c) {
 		return e.refusal(op)
 	}
-	op.Tag, op.ignore, op.buf = tag, ignore, buf
+	op.Tag, op.ignore, op.buf, op.anyPeer = tag, ignore, buf, c == nil
 	if m := e.oldest(c, tag, ignore); m != nil {
 		from := m.conn
+		from.Named = true
 		from.forget(m)
 		if m.announced {
 			from.accept(op, m.tag, m.size, m.id)
@@ -77,6 +78,7 @@ func (e *Engine) await(op *Op, s state, q *postings) {
 }
 
 func (e *Engine) answer(probe *Op, m *message) {
+	m.conn.Named = true
 	probe.describe(m.conn, m.tag, m.size)
 	e.finish(probe, nil)
 }
@@ -87,7 +89,7 @@ func (c *Conn) claim(tag uint64) *Op {
 	op := q.find(tag)
 	if anyPeer := &c.engine.anyPeer; !anyPeer.order.empty() {
 		if other := anyPeer.find(tag); other != nil && (op == nil || other.id < op.id) {
-			q, op = anyPeer, other
+			q, op, c.Named = anyPeer, other, true
 		}
 	}
 	if op != nil {
@@ -121,7 +123,9 @@ func (c *Conn) keep(tag uint64, size int, payload []byte, id uint64, announced b
 // forget takes a message out of the queues.
 func (c *Conn) forget(m *message) {
 	c.unmatched.remove(&m.inConn)
-	c.engine.unmatched.remove(&m.inNode)
+	if !m.hidden {
+		c.engine.unmatched.remove(&m.inNode)
+	}
 	if m.id != 0 {
 		delete(c.waiting, m.id)
 	}
@@ -147,7 +151,7 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 	op.describe(c, tag, size)
 	if c.recvErr != nil {
 		// The message keeps its place, so that a later one is not taken for it.
-		c.engine.finish(op, c.cutShort())
+		c.engine.finish(op, c.cutShort(op))
 		return
 	}
 	op.want = min(size, op.buf.Len())
@@ -192,8 +196,8 @@ func (c *Conn) endIncoming(op *Op) {
 	c.engine.Transfers--
 }
 
-// decline gives up a receive that has matched. Its message is lost, so both
-// sides are told.
+// decline gives up a receive that has matched. Its message is lost, and the
+// sender is told in case it has not finished.
 func (c *Conn) decline(op *Op, cause error) {
 	c.endIncoming(op)
 	c.reply(wire.Header{Kind: wire.Decline, A: op.id})

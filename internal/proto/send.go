@@ -28,6 +28,9 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 
 func (c *Conn) enqueue(op *Op) {
 	if c.sendErr != nil {
+		if op.Kind != Flush && !c.closing {
+			c.closeErr = c.sendErr
+		}
 		c.engine.finish(op, c.sendErr)
 		return
 	}
@@ -74,6 +77,9 @@ func (c *Conn) postSend(op *Op) bool {
 	if op.rendezvous = !eager; op.rendezvous {
 		c.announced++
 	}
+	if op.throttled = small && !eager && op.Kind == Send; op.throttled {
+		c.throttled.push(&op.place)
+	}
 	if c.outgoing == nil {
 		c.outgoing = map[uint64]*Op{}
 	}
@@ -111,6 +117,7 @@ func (c *Conn) onAccept(h wire.Header) bool {
 		c.finishSend(op, nil)
 		return c.engine.goOn()
 	}
+	c.unthrottle(op)
 	op.state, op.want = streaming, int(h.B)
 	c.streams.push(&op.place)
 	c.backlog = true
@@ -151,8 +158,9 @@ func (c *Conn) stopSend(op *Op, err error) bool {
 	return true
 }
 
-// finishSend completes a send that is in outgoing and in no list.
+// finishSend completes a send that is in outgoing and not in streams.
 func (c *Conn) finishSend(op *Op, err error) {
+	c.unthrottle(op)
 	delete(c.outgoing, op.id)
 	c.engine.Transfers--
 	if op.rendezvous {

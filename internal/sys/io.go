@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrAgain means that a call would have blocked. It is never wrapped.
+// ErrAgain means that a call would have blocked, or lacked memory for now. It is never wrapped.
 var ErrAgain = errors.New("the call would block")
 
 // Dup returns a descriptor for c's socket that Go's netpoller does not watch.

@@ -42,7 +42,7 @@ func result(n, _ uintptr, errno unix.Errno) (int, error) {
 	switch errno {
 	case 0:
 		return int(n), nil
-	case unix.EAGAIN, unix.EINTR:
+	case unix.EAGAIN, unix.EINTR, unix.ENOBUFS, unix.ENOMEM:
 		return 0, ErrAgain
 	}
 	return 0, errno

@@ -23,7 +23,7 @@ func result(n int, err error) (int, error) {
 	switch {
 	case err == nil:
 		return n, nil
-	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR):
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR), errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
 		return 0, ErrAgain
 	}
 	return 0, err

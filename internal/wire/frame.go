@@ -22,6 +22,7 @@ const (
 	Flushed                   // A: serial. Everything before that Flush has arrived.
 	Closing                   // The sender receives no more. A: messages that arrived, B: those not in full.
 	Fin                       // The sender's last frame.
+	Supply                    // A: id. The payload is a small message that was announced for want of credit.
 )
 
 const (

@@ -20,7 +20,7 @@ func TestEncodingIsFixed(t *testing.T) {
 	if got, n := ParseHeader([]byte(want)); got != h || n != 0x123456 {
 		t.Errorf("it parses as %+v with %d bytes", got, n)
 	}
-	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin} {
+	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin, Supply} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)
 		}

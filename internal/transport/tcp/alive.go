@@ -16,18 +16,28 @@ var errSilent = errors.New("its host stopped answering")
 // maxProbes is the kernel's limit on TCP_KEEPCNT.
 const maxProbes = 127
 
-// silenceLimit leaves a fifth of the timeout for coarse timers.
-func silenceLimit(timeout time.Duration) time.Duration { return timeout * 4 / 5 }
+// patience is how a connection judges silence.
+type patience struct {
+	period time.Duration // between each side's keep-alive probes
+	limit  time.Duration // of silence
+}
 
-// keepAlive probes often enough for the less patient side, since the peer's
-// pulse counts on hearing these probes.
-func keepAlive(c *net.TCPConn, mine, theirs time.Duration) error {
-	period := max(time.Second, (min(mine, theirs) / 5).Truncate(time.Second))
+// newPatience probes often enough for the less patient side, since its pulse
+// counts on hearing the other's probes. The limit leaves time for coarse timers,
+// and for a pulse that begins to listen just before it is reached.
+func newPatience(mine, theirs time.Duration) patience {
+	return patience{
+		period: max(time.Second, (min(mine, theirs) / 10).Truncate(time.Second)),
+		limit:  min(mine*3/4, mine-2*time.Second),
+	}
+}
+
+func keepAlive(c *net.TCPConn, p patience) error {
 	err := c.SetKeepAliveConfig(net.KeepAliveConfig{
 		Enable:   true,
-		Idle:     period,
-		Interval: period,
-		Count:    min(max(int(silenceLimit(mine)/period)-1, 1), maxProbes),
+		Idle:     p.period,
+		Interval: p.period,
+		Count:    min(int(p.limit/p.period)-1, maxProbes),
 	})
 	if err != nil {
 		return fmt.Errorf("setting keep-alive probes: %w", err)

@@ -37,14 +37,15 @@ func Provider() transport.Provider {
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
-	if err := keepAlive(s.Conn, s.PeerTimeout, s.TheirTimeout); err != nil {
+	p := newPatience(s.PeerTimeout, s.TheirTimeout)
+	if err := keepAlive(s.Conn, p); err != nil {
 		return nil, err
 	}
 	fd, err := sys.Dup(s.Conn)
 	if err != nil {
 		return nil, err
 	}
-	return newLink(fd, s.PeerTimeout), nil
+	return newLink(fd, p), nil
 }
 
 type link struct {
@@ -54,8 +55,8 @@ type link struct {
 	pulse pulse
 }
 
-func newLink(fd int, peerTimeout time.Duration) *link {
-	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, silenceLimit(peerTimeout))}
+func newLink(fd int, p patience) *link {
+	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, p)}
 }
 
 func (*link) Caps() transport.Caps {
@@ -71,20 +72,20 @@ func (l *link) Reclaim() { l.out.reclaim() }
 func (l *link) Poll(s transport.Sink) (bool, error) {
 	l.out.run = 0 // whoever polls is not sending back to back
 	found, err := l.in.poll(s)
-	if err != nil && l.out.fault != nil {
-		// The socket tells its error once, and the write got it.
+	if !found && l.out.fault != nil {
+		// The socket tells its error once, and may even stay open.
 		err = l.out.fault
 	}
 	return found, err
 }
 
 func (l *link) Arm(room bool) transport.Interest {
-	if l.in.ready() {
+	if l.in.ready() || l.out.fault != nil {
 		return 0
 	}
 	l.in.release()
 	l.out.release()
-	if l.out.fault == nil && (room || !l.out.empty()) {
+	if room || !l.out.empty() {
 		return transport.Readable | transport.Writable
 	}
 	return transport.Readable

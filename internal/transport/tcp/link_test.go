@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"bytes"
+	"errors"
 	"runtime"
 	"testing"
 	"time"
@@ -24,7 +25,7 @@ func socketPair(t *testing.T) (a, b *link) {
 			t.Fatal(err)
 		}
 	}
-	a, b = newLink(fds[0], time.Minute), newLink(fds[1], time.Minute)
+	a, b = newLink(fds[0], patience{}), newLink(fds[1], patience{})
 	t.Cleanup(a.Close)
 	t.Cleanup(b.Close)
 	return a, b
@@ -129,4 +130,19 @@ func FuzzStream(f *testing.F) {
 			t.Fatalf("whole: %d frames, %d bytes; cut: %d frames, %d bytes", whole.frames, len(whole.bytes), cut.frames, len(cut.bytes))
 		}
 	})
+}
+
+func TestWriteFaultEndsTheLinkThoughTheSocketStaysOpen(t *testing.T) {
+	a, _ := socketPair(t)
+	unreadable, err := unix.Mmap(-1, 0, 2*maxSmall, unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = unix.Munmap(unreadable) }()
+	if p := a.Post(wire.Header{Kind: wire.Eager}, unreadable); p != transport.Refused || a.Arm(true) != 0 {
+		t.Fatalf("the frame's fate is %d, or the link may sleep", p)
+	}
+	if _, err := a.Poll(new(recorder)); !errors.Is(err, unix.EFAULT) {
+		t.Fatal(err)
+	}
 }

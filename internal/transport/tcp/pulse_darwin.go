@@ -9,9 +9,9 @@ import (
 // pulse leaves it to the kernel to give up on data that nobody acknowledges.
 type pulse struct{}
 
-func newPulse(fd int, limit time.Duration) pulse {
+func newPulse(fd int, p patience) pulse {
 	// If this fails, the kernel's own longer timeout remains.
-	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROPTIME, int(limit/time.Second))
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROPTIME, int(p.limit/time.Second))
 	return pulse{}
 }
 

@@ -14,7 +14,7 @@ import (
 // full window grow minutes apart. So any segment counts as life, including the
 // keep-alive probes of the stopped peer's kernel.
 type pulse struct {
-	limit    time.Duration
+	patience
 	watching bool
 	frames   uint32 // frames posted when the output was last seen empty
 	segments uint32
@@ -23,7 +23,7 @@ type pulse struct {
 
 // newPulse makes the first check look, since the handshake's last record may
 // be outstanding.
-func newPulse(_ int, limit time.Duration) pulse { return pulse{limit: limit, frames: math.MaxUint32} }
+func newPulse(_ int, p patience) pulse { return pulse{patience: p, frames: math.MaxUint32} }
 
 func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (again bool, err error) {
 	if frames == p.frames && !p.watching {
@@ -38,7 +38,10 @@ func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (aga
 	switch {
 	case !p.watching:
 		p.watching = true
-		p.heard = now - time.Duration(min(info.Last_ack_recv, info.Last_data_recv))*time.Millisecond
+		// These times ignore the peer's probes, so however old they are, listen
+		// for long enough to hear one.
+		quiet := time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond
+		p.heard = now - min(quiet, p.limit-p.period*3/2)
 	case info.Segs_in != p.segments:
 		p.heard = now
 	case now-p.heard >= p.limit:

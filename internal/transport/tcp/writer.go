@@ -73,7 +73,16 @@ func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
 	if w.run >= runPrompt {
 		w.last = sys.Now()
 	}
-	if w.blocked {
+	return w.fate()
+}
+
+func (w *writer) fate() transport.Posted {
+	switch {
+	case w.fault != nil:
+		return transport.Refused
+	case w.lent:
+		return transport.Lent
+	case w.blocked:
 		return transport.Held
 	}
 	return transport.Sent
@@ -83,22 +92,22 @@ func (w *writer) postLarge(kind wire.Kind, payload []byte) transport.Posted {
 	w.tail = payload
 	w.write()
 	switch {
-	case !w.blocked:
-		return transport.Sent
-	case kind == wire.Data:
+	case w.fault != nil:
+		w.tail = nil
+	case w.blocked && kind == wire.Data:
 		w.lent = true
-		return transport.Lent
+	case w.blocked:
+		w.buf, w.tail = append(w.buf, w.tail...), nil
 	}
-	w.buf, w.tail = append(w.buf, w.tail...), nil
-	return transport.Held
+	return w.fate()
 }
 
 func (w *writer) push() transport.Pushed {
 	var p transport.Pushed
-	if !w.empty() {
+	if !w.empty() && w.fault == nil {
 		p.Moved = w.write()
 	}
-	p.Drained = !w.blocked
+	p.Drained = w.empty()
 	if w.lent {
 		p.Loans = 1
 	}
@@ -106,12 +115,10 @@ func (w *writer) push() transport.Pushed {
 }
 
 // write offers the socket all that is owed, and reports whether it took any.
-// After a fault the output is dropped, and the reader finds the end.
 func (w *writer) write() bool {
 	n, err := sys.Send(w.fd, w.buf[w.sent:], w.tail)
 	if err != nil && !errors.Is(err, sys.ErrAgain) {
 		w.fault = explain(err)
-		n = len(w.buf) - w.sent + len(w.tail)
 	}
 	own := min(n, len(w.buf)-w.sent)
 	w.sent += own
