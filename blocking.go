@@ -88,7 +88,7 @@ func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *p
 // outcome is what a completed Op means to its caller.
 func outcome(op *proto.Op) (st Status, err error) {
 	if op.Described {
-		st = status(op)
+		st = status(op, op.Conn)
 	}
 	if op.Err != nil {
 		err = failure(op.Kind, op.Conn, op.Err)
@@ -96,8 +96,8 @@ func outcome(op *proto.Op) (st Status, err error) {
 	return st, err
 }
 
-func status(op *proto.Op) Status {
-	return Status{Tag: Tag(op.Tag), Len: op.Len, Peer: op.Conn.Owner.(*Endpoint)}
+func status(op *proto.Op, c *proto.Conn) Status {
+	return Status{Tag: Tag(op.Tag), Len: op.Len, Peer: c.Owner.(*Endpoint)}
 }
 
 func (n *Node) borrow() *proto.Op {

@@ -14,7 +14,9 @@ import (
 // once it has completed, so that no message allocates. It stays with the node
 // on which it was first started, and must not be copied.
 //
-// A Request that is started and forgotten still runs to its end.
+// Any number of goroutines may wait for it, but all must have returned before
+// it is started again. A Request that is started and forgotten still
+// runs to its end.
 type Request struct {
 	node atomic.Pointer[Node] // whose lock guards op
 	op   proto.Op
@@ -34,7 +36,9 @@ var (
 // the buffer is still in use. Wait again, or Cancel.
 func (r *Request) Wait(ctx context.Context) (Status, error) {
 	if op := &r.op; op.Settled() {
-		return status(op), nil
+		if c := op.Conn; c != nil {
+			return status(op, c), nil
+		}
 	}
 	return r.wait(ctx)
 }

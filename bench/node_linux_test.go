@@ -9,6 +9,8 @@ import (
 	"runtime"
 	"runtime/debug"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -114,6 +116,40 @@ func BenchmarkBesideAParkedReceive(b *testing.B) {
 		other := connect(b, node, 1)[0]
 		go func() { _, _ = other.Recv(b.Context(), 1, weft.Buffer{}) }()
 		plainLoop(b, node)
+	})
+}
+
+// BenchmarkBesideASteadyReceiver is a large round trip in the background, while
+// the program takes a message from another endpoint every 60 µs and never waits.
+func BenchmarkBesideASteadyReceiver(b *testing.B) {
+	onPaths(b, func(b *testing.B, node *weft.Node) {
+		ctx, bulk, buf := b.Context(), connect(b, node, 1)[0], weft.Bytes(make([]byte, 2<<20))
+		listener, err := node.Listen("127.0.0.1:0")
+		ok(b, err)
+		feed, err := node.Dial(ctx, listener.Addr().String())
+		ok(b, err)
+		fed, err := listener.Accept(ctx)
+		ok(b, err)
+		var stop atomic.Bool
+		var steady sync.WaitGroup
+		steady.Go(func() {
+			for !stop.Load() && feed.Send(ctx, 0, weft.Buffer{}) == nil {
+				_, _ = fed.Recv(ctx, 0, weft.Buffer{}) // a fault fails the next send
+				for began := time.Now(); time.Since(began) < 60*time.Microsecond; {
+					continue
+				}
+			}
+		})
+		defer steady.Wait()
+		defer stop.Store(true)
+		var tx, rx weft.Request
+		for b.Loop() {
+			ok(b, errors.Join(bulk.StartRecv(&rx, weft.Match{}, buf), bulk.StartSend(&tx, 0, buf)))
+			for !rx.Done() {
+				time.Sleep(time.Millisecond)
+			}
+			ok(b, weft.WaitAll(ctx, &tx, &rx))
+		}
 	})
 }
 

@@ -202,6 +202,11 @@ func (d *Driver) chores(now time.Duration) {
 	if now >= d.nextSweep {
 		d.nextSweep = now + sweepPeriod
 		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, len(d.hot) > 0, true
+		// Some links learn of a dead peer only as they arm, and a link that is
+		// waited on need never cool. Its next poll disarms it.
+		for _, m := range d.hot {
+			m.conn.Arm()
+		}
 		for _, m := range d.members {
 			if m != nil && m.conn.Sweep(now) {
 				d.sweepAgain = true

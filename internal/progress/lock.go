@@ -12,6 +12,7 @@ import (
 type lock struct {
 	state     uint32
 	wanted    atomic.Int32  // goroutines in contend
+	hungry    atomic.Int32  // those among them that woke and found the lock taken
 	freed     chan struct{} // holds one wake-up for those that sleep there
 	manyProcs atomic.Bool   // GOMAXPROCS was over 1 at the last look
 }
@@ -46,9 +47,14 @@ func (d *Driver) leaveSlowly() {
 
 func (l *lock) contend() {
 	l.wanted.Add(1)
-	defer l.wanted.Add(-1)
+	hungry := false
+	defer func() {
+		if l.wanted.Add(-1); hungry {
+			l.hungry.Add(-1)
+		}
+	}()
 	// One that has slept took the wake-up, so it must pass one on.
-	for claim := uint32(held); ; claim = heldWithSleepers {
+	for round, claim := 0, uint32(held); ; round, claim = round+1, heldWithSleepers {
 		for i := 0; i < contendSpins && l.manyProcs.Load(); i++ {
 			if atomic.LoadUint32(&l.state) == free && atomic.CompareAndSwapUint32(&l.state, free, claim) {
 				return
@@ -57,6 +63,10 @@ func (l *lock) contend() {
 		}
 		if atomic.SwapUint32(&l.state, heldWithSleepers) == free {
 			return
+		}
+		if round == 1 {
+			l.hungry.Add(1)
+			hungry = true
 		}
 		<-l.freed
 	}
@@ -71,7 +81,7 @@ func (l *lock) unlock() {
 	default:
 	}
 	// A sleeper that had to wait for this P would find the lock taken again.
-	if l.wanted.Load() != 0 && !l.manyProcs.Load() {
+	if l.hungry.Load() != 0 || l.wanted.Load() != 0 && !l.manyProcs.Load() {
 		runtime.Gosched()
 	}
 }

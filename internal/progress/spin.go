@@ -45,7 +45,8 @@ var longSpinners atomic.Int32
 type spinner struct {
 	turn    uint64 // whose turn it is to spin, or 0
 	turns   uint64
-	polls   uint64      // waits and polls by users' goroutines
+	polls   uint64      // times that a user's goroutine has polled every hot link
+	waits   uint64      // decides when a wait may not take the Shortcut
 	awaited *proto.Conn // stays hot however quiet it is
 	share   bool        // other goroutines are due a turn on this P
 	effort  int
@@ -102,7 +103,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		if op != nil && !op.Pending() || op == nil && d.woke {
 			break
 		}
-		if (d.woke || d.share || d.wanted.Load() != 0) && !d.giveWay(me, op) {
+		if (d.woke || d.share || d.wanted.Load() != 0) && (!d.giveWay(me, op) || ctx.Err() != nil) {
 			break
 		}
 	}

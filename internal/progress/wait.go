@@ -22,12 +22,12 @@ type sleeper struct {
 // Shortcut reports whether a wait on c may look at c alone. If not, the wait
 // is to go through Wait.
 func (d *Driver) Shortcut(c *proto.Conn) bool {
-	if c.Ended() || d.polls%shareEvery == 0 {
+	if c.Ended() || d.waits%shareEvery == 0 {
 		return false
 	}
 	m := d.members[c.Slot]
 	m.moved = true
-	d.polls++
+	d.waits++
 	return m.hot
 }
 
@@ -43,6 +43,7 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		}
 	} else {
 		d.Expect(c)
+		d.waits++
 		d.effort += clockEffort / 2
 	}
 	for {
