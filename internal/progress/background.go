@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	// tick is how often the keeper looks while any link is hot. It bounds how
-	// long a frame waits if the node's goroutines have all gone away.
+	// tick is how often chores are done while any link is hot. The keeper looks
+	// when two have passed without, so that bounds how long a frame waits if the
+	// node's goroutines have all gone away.
 	tick = time.Millisecond
 
 	// sweepPeriod is how often links are swept while the node is in use.
@@ -19,7 +20,7 @@ const (
 	// A goroutine that leaves work behind calls the keeper, which costs a
 	// thread's wake-up. After needlessCalls in a row that found a user's
 	// goroutine polling again, the calls stop for as long as users poll
-	// busyPolls times a tick, or are in the middle of a spin.
+	// busyPolls times a tick.
 	needlessCalls = 4
 	busyPolls     = 8
 )
@@ -63,6 +64,17 @@ func (d *Driver) setAlarm(period time.Duration) {
 		d.alarm = period
 		d.timer.Reset(period)
 	}
+}
+
+// postpone is called each tick by a goroutine that polls. While it does, the
+// keeper is not needed, and waking it would cost the poller a tenth of its time.
+func (d *Driver) postpone() {
+	if d.polls-d.pollsAtTick < busyPolls {
+		d.needless = 0
+	}
+	d.pollsAtTick = d.polls
+	d.alarm = tick
+	d.timer.Reset(2 * tick)
 }
 
 // handOver calls the keeper if hot links have work and nobody polls them.
@@ -140,12 +152,8 @@ func (d *Driver) answer() {
 func (d *Driver) look() {
 	d.alarm = 0
 	d.chores(sys.Now())
-	polls := d.polls - d.pollsAtTick
-	d.pollsAtTick = d.polls
-	if polls < busyPolls && d.turn == 0 {
-		d.needless = 0
-		d.serve()
-	}
+	d.needless = 0
+	d.serve()
 	if len(d.hot) > 0 {
 		d.setAlarm(tick)
 	} else if d.sweepAgain || d.calls != d.sweptCalls {

@@ -132,8 +132,9 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 		if len(d.hot)+len(d.vacant) < len(d.members) && !d.stopped {
 			d.heatReady(d.watcher.Check())
 		}
-		if d.procs == 1 && now >= d.nextCooling {
-			d.share = true // a busy spinner must not shut the program out either
+		if now >= d.nextCooling && !d.stopped {
+			d.postpone()
+			d.share = d.procs == 1 // a busy spinner must not shut the program out
 		}
 		d.chores(now)
 	}
