@@ -29,6 +29,35 @@ func TestSyncSendWaitsForTheMatch(t *testing.T) {
 			r.ok(a.SendSync(r.ctx, 1, weft.Bytes(payload(id, size))))
 			r.got(rx, id, size)
 		}
+
+		// More than a ring holds, acknowledged in bulk and out of order.
+		const count = 2000
+		sends := make([]weft.Request, count)
+		for i := range sends {
+			r.ok(a.StartSendSync(&sends[i], weft.Tag(i/(count/2)), weft.Bytes(payload(i, 8))))
+		}
+		for i := range count {
+			id := (i + count/2) % count
+			if r.recv(b, weft.Tag(id/(count/2)), id, 8); i == count/2-1 {
+				r.wait(&sends[count-1])
+				r.stillPending(&sends[0])
+			}
+		}
+		for i := range sends {
+			r.wait(&sends[i])
+		}
+		echoed := async(func() error {
+			for range count {
+				if _, err := b.Recv(r.ctx, 5, weft.Buffer{}); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		for range count {
+			r.ok(a.SendSync(r.ctx, 5, weft.Buffer{}))
+		}
+		r.ok(<-echoed)
 	})
 }
 

@@ -3,9 +3,7 @@ package proto
 import (
 	"fmt"
 	"io"
-	"maps"
 	"net"
-	"slices"
 
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -42,7 +40,7 @@ func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := len(c.incoming)
+	partial := c.incoming.count
 	for _, m := range c.waiting {
 		if m.announced {
 			partial++
@@ -113,8 +111,7 @@ func (c *Conn) stopReceiving() {
 
 func (c *Conn) failReceives(err error) {
 	c.recvErr = err
-	for _, id := range slices.Sorted(maps.Keys(c.incoming)) {
-		op := c.incoming[id]
+	for _, op := range c.incoming.all() {
 		c.endIncoming(op)
 		c.engine.finish(op, c.cutShort(op))
 	}
@@ -147,8 +144,7 @@ func (c *Conn) failSends(err error) {
 	for c.loans.len() > 0 {
 		c.loans.pop().loans = 0
 	}
-	for _, id := range slices.Sorted(maps.Keys(c.outgoing)) {
-		op := c.outgoing[id]
+	for _, op := range c.outgoing.all() {
 		if op.state == streaming && op.moved < op.want {
 			c.streams.remove(&op.place)
 		}
@@ -158,7 +154,7 @@ func (c *Conn) failSends(err error) {
 
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
-	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, nil, nil
+	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
 	c.closed.state = done
 	c.closed.release()
 	c.announceChange()
@@ -199,10 +195,10 @@ func (c *Conn) hasSends() bool {
 			return true
 		}
 	}
-	return len(c.outgoing) > 0
+	return c.outgoing.count > 0
 }
 
-func (c *Conn) sendsOver() bool { return c.queue.empty() && len(c.outgoing) == 0 }
+func (c *Conn) sendsOver() bool { return c.queue.empty() && c.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
 	if !c.closing && !c.finHeard || !c.sendsOver() {

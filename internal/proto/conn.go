@@ -41,7 +41,7 @@ type Conn struct {
 	turn      int      // bytes that the first stream has posted in its turn
 	loans     fifo[*Op]
 
-	outgoing   map[uint64]*Op
+	outgoing   byID
 	lastSentID uint64
 	announced  int // outgoing sends that go by rendezvous
 
@@ -58,7 +58,7 @@ type Conn struct {
 	probes       postings
 	unmatched    arrivals
 	waiting      map[uint64]*message // unmatched, with an id
-	incoming     map[uint64]*Op
+	incoming     byID
 	lastSeenID   uint64
 	messagesSeen uint64
 	fault        error // the peer broke the protocol

@@ -90,7 +90,7 @@ func (c *Conn) fillThrottled() bool {
 }
 
 func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
-	m, op := c.waiting[h.A], c.incoming[h.A]
+	m, op := c.waiting[h.A], c.incoming.get(h.A)
 	c.granted.Bytes -= int64(len(payload))
 	switch {
 	case c.granted.Bytes < 0 || len(payload) > wire.MaxEager:

@@ -10,6 +10,11 @@ import (
 // that can leave at once, and meets the oldest receive. Each does nothing and
 // says so when the case is another, which leaves it to the general code.
 
+// directBatch bounds the synchronous sends that one call completes.
+const directBatch = 64
+
+func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
+
 // TrySend sends buf as an eager message if that can be done at once.
 func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	size := buf.Len()
@@ -55,7 +60,7 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	}
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
-	if h.Kind != wire.Eager || (h.A^tag)&^ignore != 0 || n > buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)
@@ -64,21 +69,54 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	} else {
 		mem.Copy(buf.Flat(), payload)
 	}
-	if c.peeker.Skip(); c.creditDue() {
+	if c.peeker.Skip(); h.Kind == wire.EagerSync {
+		c.acknowledge()
+	}
+	if c.creditDue() {
 		c.pumpSoon()
 	}
 	return h.A, n, true
 }
 
-// Hasten completes op, if it is the oldest receive, as TryRecv would. While it
-// is there it completes the receives behind it whose messages have arrived.
+// acknowledge accepts the EagerSync frame that was just taken. No control
+// frame is queued, so this one may go first.
+func (c *Conn) acknowledge() {
+	c.lastSeenID++
+	if h := (wire.Header{Kind: wire.Accept, A: c.lastSeenID}); !c.post(h, nil) {
+		c.reply(h)
+		c.pumpSoon()
+	}
+}
+
+// hastenSync completes a synchronous send, and those after it, from the Accept
+// frames that are next on the link.
+func (c *Conn) hastenSync(op *Op) {
+	for range directBatch {
+		h, _ := c.peeker.Peek(op.state == offered)
+		accepted := c.outgoing.get(h.A)
+		if h.Kind != wire.Accept || h.B != 0 || accepted == nil || accepted.rendezvous {
+			return
+		}
+		c.peeker.Skip()
+		if c.finishSend(accepted, nil); c.outgoing.count == 0 {
+			return
+		}
+	}
+}
+
+// Hasten completes op if it is the oldest receive, as TryRecv would, or an eager
+// synchronous send. It goes on to those behind op whose frames have arrived.
 func (c *Conn) Hasten(op *Op) {
+	if op.state == offered && !op.rendezvous && c.direct() {
+		c.hastenSync(op)
+		return
+	}
 	if c.receives.order.head != &op.place || !c.direct() || !op.buf.IsFlat() {
 		return
 	}
 	h, payload := c.peeker.Peek(true)
 	n := len(payload)
-	if h.Kind != wire.Eager || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
 		return
 	}
 	c.passThrough(1, n)
@@ -87,7 +125,9 @@ func (c *Conn) Hasten(op *Op) {
 	c.receives.remove(op)
 	op.describe(c, h.A, n)
 	c.engine.finish(op, nil)
-	if c.receives.order.head != nil && c.receives.unfiled == c.receives.order.head {
+	if h.Kind == wire.EagerSync {
+		c.acknowledge()
+	} else if c.receives.order.head != nil && c.receives.unfiled == c.receives.order.head {
 		c.takeLines()
 	}
 	if c.creditDue() {

@@ -44,8 +44,8 @@ type Engine struct {
 	// Held is set when a link keeps a frame back. The caller clears it.
 	Held bool
 
-	// Transfers counts the operations that have begun on the wire and need
-	// more frames to finish.
+	// Transfers counts the operations that move by rendezvous, and so need
+	// polling whether or not anyone waits.
 	Transfers int
 
 	pending   int

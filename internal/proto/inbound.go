@@ -104,13 +104,13 @@ func (in *inbound) Room(id, offset uint64) []byte {
 
 func (in *inbound) Filled(id uint64, n int) bool {
 	c := (*Conn)(in)
-	return c.advance(c.incoming[id], n)
+	return c.advance(c.incoming.get(id), n)
 }
 
 // destination returns the receive that takes n bytes of message id at offset.
 // It is nil for bytes that crossed a Decline, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
-	op := c.incoming[id]
+	op := c.incoming.get(id)
 	switch {
 	case op == nil && id <= c.lastSeenID && c.waiting[id] == nil:
 	case op == nil || n > op.want-op.moved || offset > uint64(op.want-n):
@@ -137,7 +137,7 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 		c.forget(m)
 		c.refund(len(m.data))
 		m.free()
-	} else if op := c.incoming[h.A]; op != nil {
+	} else if op := c.incoming.get(h.A); op != nil {
 		c.endIncoming(op)
 		c.engine.finish(op, fmt.Errorf("%w after %d of %d bytes: the peer cancelled its send", ErrInterrupted, op.moved, op.Len))
 	}

@@ -10,8 +10,10 @@ const (
 	pumpMessages = 256
 	pumpBytes    = 256 << 10
 
-	// turnBytes is how much one large send posts before the next has a turn.
+	// Large sends go in order, so that the first completes first. After each
+	// turnBytes, one steps back if a much shorter one is among the next few.
 	turnBytes = 4 << 20
+	turnDepth = 64
 
 	// minPiece is the smallest piece of a list that is worth its own frame.
 	minPiece = 16 << 10
@@ -128,11 +130,11 @@ func (c *Conn) fillData() bool {
 		op.moved += len(p)
 		bytes += len(p)
 		c.turn += len(p)
-		if op.moved == op.want || c.turn >= turnBytes {
+		if op.moved == op.want {
 			c.turn = 0
-			if c.streams.remove(&op.place); op.moved < op.want {
-				c.streams.push(&op.place)
-			}
+			c.streams.remove(&op.place)
+		} else if c.turn >= turnBytes {
+			c.endTurn(op)
 		}
 		if r == transport.Lent {
 			op.loans++
@@ -144,6 +146,17 @@ func (c *Conn) fillData() bool {
 		}
 	}
 	return true
+}
+
+func (c *Conn) endTurn(op *Op) {
+	c.turn = 0
+	for i, n := 0, op.place.next; i < turnDepth && n != nil; i, n = i+1, n.next {
+		if n.item.want-n.item.moved < (op.want-op.moved)/4 {
+			c.streams.remove(&op.place)
+			c.streams.push(&op.place)
+			return
+		}
+	}
 }
 
 func (c *Conn) reclaim() {

@@ -162,10 +162,7 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 		return
 	}
 	op.state, op.id, op.moved, op.cursor = receiving, id, 0, mem.Cursor{}
-	if c.incoming == nil {
-		c.incoming = map[uint64]*Op{}
-	}
-	c.incoming[id] = op
+	c.incoming.add(op)
 	c.engine.Transfers++
 	c.engine.Attention = true
 }
@@ -192,7 +189,7 @@ func (c *Conn) reply(h wire.Header) {
 
 // endIncoming takes a receive out of incoming.
 func (c *Conn) endIncoming(op *Op) {
-	delete(c.incoming, op.id)
+	c.incoming.remove(op)
 	c.engine.Transfers--
 }
 

@@ -22,7 +22,9 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	c.enqueue(op)
+	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || !c.postSend(op) {
+		c.enqueue(op)
+	}
 	return nil
 }
 
@@ -41,7 +43,7 @@ func (c *Conn) enqueue(op *Op) {
 	}
 }
 
-// postSend puts the first queued send on the wire, whole or as an announcement.
+// postSend puts a send whose turn has come on the wire, whole or as an announcement.
 func (c *Conn) postSend(op *Op) bool {
 	small := op.Len <= c.Caps.MaxEager
 	eager := small && c.credit.Bytes >= int64(op.Len)
@@ -57,7 +59,9 @@ func (c *Conn) postSend(op *Op) bool {
 	if !c.post(h, payload) {
 		return false
 	}
-	c.queue.remove(&op.place)
+	if op.state == queued {
+		c.queue.remove(&op.place)
+	}
 	c.credit.Messages--
 	c.credit.Bytes -= int64(len(payload))
 	switch {
@@ -76,16 +80,13 @@ func (c *Conn) postSend(op *Op) bool {
 	op.state, op.id, op.want = offered, c.lastSentID, 0
 	if op.rendezvous = !eager; op.rendezvous {
 		c.announced++
+		c.engine.Transfers++
+		c.engine.Attention = true
 	}
 	if op.throttled = small && !eager && op.Kind == Send; op.throttled {
 		c.throttled.push(&op.place)
 	}
-	if c.outgoing == nil {
-		c.outgoing = map[uint64]*Op{}
-	}
-	c.outgoing[op.id] = op
-	c.engine.Transfers++
-	c.engine.Attention = true
+	c.outgoing.add(op)
 	return true
 }
 
@@ -105,7 +106,7 @@ func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool)
 }
 
 func (c *Conn) onAccept(h wire.Header) bool {
-	op := c.outgoing[h.A]
+	op := c.outgoing.get(h.A)
 	switch {
 	case op == nil && h.A <= c.lastSentID:
 		return true // it crossed a Withdraw
@@ -128,7 +129,7 @@ func (c *Conn) onDecline(h wire.Header) bool {
 	if h.A > c.lastSentID {
 		return c.violation("a refusal of nothing that was offered", h)
 	}
-	if op := c.outgoing[h.A]; op != nil {
+	if op := c.outgoing.get(h.A); op != nil {
 		c.stopSend(op, fmt.Errorf("%w: the peer cancelled its receive", ErrInterrupted))
 	}
 	return c.engine.goOn()
@@ -161,9 +162,9 @@ func (c *Conn) stopSend(op *Op, err error) bool {
 // finishSend completes a send that is in outgoing and not in streams.
 func (c *Conn) finishSend(op *Op, err error) {
 	c.unthrottle(op)
-	delete(c.outgoing, op.id)
-	c.engine.Transfers--
+	c.outgoing.remove(op)
 	if op.rendezvous {
+		c.engine.Transfers--
 		c.announced--
 		c.passFlushes(op.id)
 	}
