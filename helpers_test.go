@@ -259,6 +259,15 @@ func (r *rig) eventually(what string, condition func() bool) {
 	}
 }
 
+// slow marks a test that mostly sleeps.
+func slow(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("it waits for timeouts")
+	}
+	t.Parallel()
+}
+
 // async runs f on another goroutine.
 func async(f func() error) <-chan error {
 	done := make(chan error, 1)

@@ -174,7 +174,7 @@ func TestNothingIsLeftBehind(t *testing.T) {
 // Guarantees 7 and 8: after traffic a node gives its pages back, and then no
 // thread of its process runs at all, even with a goroutine waiting.
 func TestIdleNodeSleeps(t *testing.T) {
-	t.Parallel()
+	slow(t)
 	for _, path := range realPaths() {
 		t.Run(path, func(t *testing.T) {
 			t.Parallel()
@@ -239,7 +239,7 @@ func (h twoHosts) start(ns, role string, args ...string) *testproc.Child {
 
 // Guarantee 4.
 func TestSilentHostIsLost(t *testing.T) {
-	t.Parallel()
+	slow(t)
 	for _, state := range []string{"idle", "sending", "stopped with a full window"} {
 		t.Run(state, func(t *testing.T) {
 			t.Parallel()

@@ -286,7 +286,7 @@ func TestKilledPeerFailsOnlyItsOwnOperations(t *testing.T) {
 // Guarantee 4. The stop lasts well past the timeout for a silent host, once
 // with nothing to send and once with every buffer full.
 func TestStoppedPeerIsNotDead(t *testing.T) {
-	t.Parallel()
+	slow(t)
 	for _, path := range realPaths() {
 		t.Run(path, func(t *testing.T) {
 			t.Parallel()
@@ -314,7 +314,7 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 // Guarantee 4, with a debugger on each side. The sender wakes to find that its
 // data has gone unacknowledged for longer than the timeout.
 func TestBothProcessesStopped(t *testing.T) {
-	t.Parallel()
+	slow(t)
 	r := newRig(t, "tcp")
 	env := []string{"WEFT_TRANSPORTS=tcp", "WEFT_PEER_TIMEOUT=5s"}
 	sender := testproc.Start(t, testproc.Spec{Role: watcherRole, Args: []string{"127.0.0.1", "stop"}, Env: env})

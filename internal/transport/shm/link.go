@@ -33,6 +33,9 @@ const (
 
 var errGone = errors.New("its process ended or aborted the endpoint")
 
+// bell is what wakes a peer.
+var bell = []byte{0}
+
 type link struct {
 	out        writer
 	in         reader
@@ -96,8 +99,7 @@ func (*link) Reclaim() {}
 func (l *link) wakePeer() {
 	if l.peerAsleep.Swap(0) != 0 {
 		// A full socket has rung already, and Arm finds a broken one.
-		bell := [1]byte{}
-		_, _ = sys.Send(l.socket, bell[:], nil)
+		_, _ = sys.Send(l.socket, bell, nil)
 	}
 }
 
