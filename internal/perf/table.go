@@ -67,7 +67,7 @@ type table struct {
 // NewTable returns a report with one row for each result.
 func NewTable(w io.Writer) Report { return &table{printer: printer{w: w}} }
 
-const tableRow = "%-5s %9s %13s %11s %11s %11s %11s %10s %12s  %s\n"
+const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
 
 func (t *table) Add(r Result) {
 	if r.Test != t.test {

@@ -3,11 +3,15 @@
 package transport
 
 import (
+	"errors"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
+
+// ErrGone is a link's error when the peer's end of it has been closed.
+var ErrGone = errors.New("its process ended or aborted the endpoint")
 
 // Link is one end of a reliable path for frames. No method blocks. The caller
 // runs one method at a time, and none but Reclaim from inside a Sink.

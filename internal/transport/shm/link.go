@@ -31,8 +31,6 @@ const (
 	trimAfter = time.Second
 )
 
-var errGone = errors.New("its process ended or aborted the endpoint")
-
 // bell is what wakes a peer.
 var bell = []byte{0}
 
@@ -110,7 +108,7 @@ func (l *link) Arm(room bool) transport.Interest {
 	switch n, err := sys.Recv(l.socket, rings[:]); {
 	case n > 0 || errors.Is(err, sys.ErrAgain):
 	case err == nil || errors.Is(err, unix.ECONNRESET):
-		l.fault = errGone
+		l.fault = transport.ErrGone
 	default:
 		l.fault = fmt.Errorf("reading the wake-up socket: %w", err)
 	}

@@ -27,8 +27,6 @@ const (
 	restTime = 30 * time.Microsecond
 )
 
-var errGone = errors.New("its process ended or aborted the endpoint")
-
 // reader is the receiving half. It has read buf[used:] and not yet passed it on.
 type reader struct {
 	fd   int
@@ -114,7 +112,7 @@ func (r *reader) read(p []byte) (int, error) {
 	case n > 0 || errors.Is(err, sys.ErrAgain):
 		return n, nil
 	case err == nil:
-		return 0, errGone
+		return 0, transport.ErrGone
 	}
 	return 0, explain(err)
 }
@@ -171,7 +169,7 @@ func (r *reader) release() {
 func explain(err error) error {
 	switch {
 	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
-		return errGone
+		return transport.ErrGone
 	case errors.Is(err, unix.ETIMEDOUT):
 		return errSilent
 	}
