@@ -3,7 +3,6 @@ package tcp
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,12 +18,6 @@ const (
 
 	// minDirect is the smallest piece worth a system call of its own.
 	minDirect = 4 << 10
-
-	// Each read makes the sender's kernel take an acknowledgement. So when a
-	// read empties the socket and restFrom bytes are still to come, the next
-	// waits about as long as those take.
-	restFrom = 256 << 10
-	restTime = 30 * time.Microsecond
 )
 
 // reader is the receiving half. It has read buf[used:] and not yet passed it on.
@@ -37,7 +30,6 @@ type reader struct {
 	// The Data frame in hand has left more bytes, for message id at offset.
 	id, offset uint64
 	left       int
-	restUntil  time.Duration // or 0
 }
 
 // poll makes at most one read, and none while there are frames in the buffer.
@@ -90,18 +82,12 @@ func (r *reader) fill() (bool, error) {
 }
 
 func (r *reader) readDirect(s transport.Sink, room []byte) (bool, error) {
-	if r.restUntil != 0 && sys.Now() < r.restUntil {
-		return true, nil
-	}
-	r.restUntil = 0
 	n, err := r.read(room)
 	if n > 0 {
 		sys.RaceSync()
 		r.offset += uint64(n)
 		r.left -= n
-		if s.Filled(r.id, n); n < len(room) && r.left >= restFrom {
-			r.restUntil = sys.Now() + restTime
-		}
+		s.Filled(r.id, n)
 	}
 	return n > 0, err
 }
