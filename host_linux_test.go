@@ -2,6 +2,7 @@ package weft_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -237,6 +238,38 @@ func (h twoHosts) start(ns, role string, args ...string) *testproc.Child {
 	})
 }
 
+// It listens, says what the path is, and on its cue starts some sends unless it
+// is to be idle. Then it reports how its receive ends.
+var watcherRole = func() string {
+	roles["watcher"] = func(args []string) error {
+		ctx := context.Background()
+		node, err := weft.Open(weft.Config{})
+		if err != nil {
+			return err
+		}
+		l, err := node.Listen(nearAddress + ":0")
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		ep, err := l.Accept(ctx)
+		if err != nil {
+			return err
+		}
+		fmt.Println(ep.Path())
+		testproc.AwaitCue()
+		for n := 0; args[0] != "idle" && n < 120 && err == nil; n++ {
+			err = ep.StartSend(new(weft.Request), 1, weft.Bytes(make([]byte, eager)))
+		}
+		if err == nil {
+			_, err = ep.Recv(ctx, 2, weft.Buffer{})
+		}
+		fmt.Println(errors.Is(err, weft.ErrPeerLost), err)
+		return nil
+	}
+	return "watcher"
+}()
+
 // Guarantee 4.
 func TestSilentHostIsLost(t *testing.T) {
 	slow(t)
@@ -244,7 +277,7 @@ func TestSilentHostIsLost(t *testing.T) {
 		t.Run(state, func(t *testing.T) {
 			t.Parallel()
 			h := newTwoHosts(t)
-			near := h.start(h.near, watcherRole, nearAddress, state)
+			near := h.start(h.near, watcherRole, state)
 			far := h.start(h.far, echoRole, near.Line())
 			if path := near.Line(); !strings.HasPrefix(path, "tcp") || !strings.Contains(path, "different network namespaces") {
 				t.Fatalf("the path is %s", path)

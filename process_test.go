@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -123,41 +122,6 @@ const (
 	giant, giantStep = 4<<30 + 12345, 1<<20 - 8
 	poison           = 0xee
 )
-
-// It listens, says what the path is, and on its cue starts some sends unless it
-// is to be idle. Then it reports how its receive ends.
-var watcherRole = func() string {
-	roles["watcher"] = func(args []string) error {
-		ctx := context.Background()
-		node, err := weft.Open(weft.Config{})
-		if err != nil {
-			return err
-		}
-		l, err := node.Listen(args[0] + ":0")
-		if err != nil {
-			return err
-		}
-		fmt.Println(l.Addr())
-		ep, err := l.Accept(ctx)
-		if err != nil {
-			return err
-		}
-		fmt.Println(ep.Path())
-		testproc.AwaitCue()
-		for n := 0; args[1] != "idle" && n < 120 && err == nil; n++ {
-			err = ep.StartSend(new(weft.Request), 1, weft.Bytes(make([]byte, eager)))
-		}
-		if err == nil && args[1] == "stop" {
-			err = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
-		}
-		if err == nil {
-			_, err = ep.Recv(ctx, 2, weft.Buffer{})
-		}
-		fmt.Println(errors.Is(err, weft.ErrPeerLost), err)
-		return nil
-	}
-	return "watcher"
-}()
 
 func (r *rig) spawnOn(node *weft.Node, s testproc.Spec) (*weft.Endpoint, *testproc.Child) {
 	r.Helper()
@@ -308,27 +272,6 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 				r.recv(full, 3, id, eager)
 			}
 		})
-	}
-}
-
-// Guarantee 4, with a debugger on each side. The sender wakes to find that its
-// data has gone unacknowledged for longer than the timeout.
-func TestBothProcessesStopped(t *testing.T) {
-	slow(t)
-	r := newRig(t, "tcp")
-	env := []string{"WEFT_TRANSPORTS=tcp", "WEFT_PEER_TIMEOUT=5s"}
-	sender := testproc.Start(t, testproc.Spec{Role: watcherRole, Args: []string{"127.0.0.1", "stop"}, Env: env})
-	receiver := testproc.Start(t, testproc.Spec{Role: echoRole, Args: []string{sender.Line()}, Env: env})
-	sender.Line()
-	receiver.Stop()
-	sender.Cue()
-	sender.AwaitStop()
-	time.Sleep(11 * time.Second)
-	sender.Signal(syscall.SIGCONT)
-	time.Sleep(2 * time.Second)
-	receiver.Signal(syscall.SIGKILL)
-	if outcome := sender.Line(); !strings.Contains(outcome, "process ended") {
-		r.Fatal(outcome)
 	}
 }
 

@@ -35,6 +35,14 @@ func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (aga
 		p.frames, p.watching = frames, false
 		return false, nil //nolint:nilerr // the kernel's own timeouts remain
 	}
+	if p.silent(now, info) {
+		return false, errSilent
+	}
+	return true, nil
+}
+
+// silent takes one look at a connection that has data outstanding.
+func (p *pulse) silent(now time.Duration, info *unix.TCPInfo) bool {
 	switch {
 	case !p.watching:
 		p.watching = true
@@ -45,8 +53,8 @@ func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (aga
 	case info.Segs_in != p.segments:
 		p.heard = now
 	case now-p.heard >= p.limit:
-		return false, errSilent
+		return true
 	}
 	p.segments = info.Segs_in
-	return true, nil
+	return false
 }
