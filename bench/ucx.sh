@@ -7,7 +7,7 @@
 #   UCX_PREFIX  where UCX 1.22 is installed; default: ucx_perftest on PATH
 #               (micromamba create -p DIR -c conda-forge ucx=1.22)
 #   PATTERN     runs only the cases whose names match, such as '^tcp'
-#   PAIRS       rounds for each case; default 7
+#   PAIRS       rounds for each case; default 11
 #   CPUS        the server's and the client's CPU; default "0 1"
 #
 # The exit status is 1 if a ratio is under its target.
@@ -15,7 +15,7 @@ set -euo pipefail
 export LC_ALL=C
 
 ucx=${UCX_PREFIX:+$UCX_PREFIX/bin/}ucx_perftest
-pairs=${PAIRS:-7}
+pairs=${PAIRS:-11}
 read -r server_cpu client_cpu <<<"${CPUS:-0 1}"
 
 if [ -z "${WEFT_BENCH_BINARY:-}" ]; then
