@@ -15,8 +15,7 @@ import (
 // on which it was first started, and must not be copied.
 //
 // Any number of goroutines may wait for it, but all must have returned before
-// it is started again. A Request that is started and forgotten still
-// runs to its end.
+// it is started again. One that is started and forgotten still runs to its end.
 type Request struct {
 	node atomic.Pointer[Node] // whose lock guards op
 	op   proto.Op

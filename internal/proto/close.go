@@ -188,7 +188,7 @@ func (c *Conn) onFin(h wire.Header) bool {
 	return c.engine.goOn()
 }
 
-// hasSends is !sendsOver, but for flushes.
+// hasSends reports whether a send is pending. A queued flush is not one.
 func (c *Conn) hasSends() bool {
 	for n := c.queue.head; n != nil; n = n.next {
 		if n.item.Kind != Flush {

@@ -19,7 +19,8 @@ type Conn struct {
 
 	Counts Counts
 
-	// Named is set once a receive or probe for any peer has met this one.
+	// Named is set, at the latest, when a receive or probe for any peer meets one
+	// of this connection's messages, and so makes it known to the program.
 	Named bool
 
 	engine  *Engine

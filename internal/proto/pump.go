@@ -32,7 +32,7 @@ func (c *Conn) note(r transport.Posted) bool {
 	}
 	c.posts++
 	if r != transport.Sent && !c.holding {
-		c.holding, c.backlog, c.engine.Held, c.engine.Attention = true, true, true, true
+		c.holding, c.backlog, c.engine.Held = true, true, true
 		c.announceChange()
 	}
 	return true

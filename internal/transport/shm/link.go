@@ -3,12 +3,12 @@ package shm
 import (
 	"errors"
 	"fmt"
-	"github.com/weftcomm/weft/internal/mem"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
