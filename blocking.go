@@ -75,14 +75,33 @@ func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *p
 	if refused != nil {
 		err = failure(kind, c, refused)
 	} else {
-		if cause := n.driver.Wait(ctx, op); cause != nil {
-			n.driver.Cancel(op, cause)
-		}
+		_ = n.await(ctx, op) // outcome has the error
 		st, err = outcome(op)
 	}
 	n.giveBack(op)
 	n.driver.Leave()
 	return st, err
+}
+
+// completeWord is complete for an Op whose result is its Value.
+func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, err error) (uint64, error) {
+	if err == nil {
+		err = n.await(ctx, op)
+	}
+	word := op.Value
+	n.giveBack(op)
+	if n.driver.Leave(); err != nil {
+		return 0, failure(kind, c, err)
+	}
+	return word, nil
+}
+
+// await completes op, by cancelling it if the context ends, and returns its error.
+func (n *Node) await(ctx context.Context, op *proto.Op) error {
+	if cause := n.driver.Wait(ctx, op); cause != nil {
+		n.driver.Cancel(op, cause)
+	}
+	return op.Err
 }
 
 // outcome is what a completed Op means to its caller.

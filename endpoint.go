@@ -15,6 +15,7 @@ type Endpoint struct {
 	conn          *proto.Conn
 	path          Path
 	local, remote net.Addr
+	stream        Conn
 }
 
 // Send sends buf as one message, and returns when buf may be reused. That does
@@ -80,34 +81,63 @@ func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
 }
 
 // Flush returns when the peer's node has every message whose send began before
-// the call. A message over Path.EagerLimit is there only once it is received.
-// Flush does not report what the peer then does with a message, such as
-// truncating it or cancelling its receive.
-func (ep *Endpoint) Flush(ctx context.Context) error {
+// the call, and every earlier put, get and atomic operation has taken effect. A
+// message over Path.EagerLimit is there only once it is received. Flush does
+// not report what the peer then does with a message, such as truncating it.
+//
+// It fails with ErrKeyRefused or ErrNoHandler if the peer has dropped a write
+// or an active message since the last flush that said so.
+func (ep *Endpoint) Flush(ctx context.Context) error { return ep.flush(ctx, nil) }
+
+func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 	if err := ctx.Err(); err != nil {
 		return failure(proto.Flush, ep.conn, err)
 	}
 	n := ep.node
 	n.driver.Enter()
 	op := n.borrow()
-	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op))
+	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
 	return err
 }
 
-// Close hands over every message whose send has begun, and frees the endpoint.
-// Receives fail at once with net.ErrClosed, and unmatched messages are
+// Fence makes every put, get and atomic operation that has begun on the
+// endpoint take effect before anything that begins after it returns, messages
+// included. Without a fence they are not ordered, even at one address.
+//
+// It costs less than Flush. It waits for gets to complete and for puts to
+// leave, and for the peer only where a later operation could pass them on the way.
+func (ep *Endpoint) Fence(ctx context.Context) error {
+	if !ep.conn.Unfenced.Load() {
+		return nil
+	}
+	n := ep.node
+	n.driver.Enter()
+	op := n.borrow()
+	_, err := n.complete(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
+	return err
+}
+
+// Close hands over every message and put that has begun, and frees the endpoint.
+// Receives and gets fail at once with net.ErrClosed, and unmatched messages are
 // dropped. The peer can receive what was sent, and then gets io.EOF.
 //
 // Close waits for at most Config.CloseTimeout, and then aborts. An error means
 // that the peer may not have everything: it was lost, closed first, or was slow.
-func (ep *Endpoint) Close() error {
+func (ep *Endpoint) Close() error { return ep.closeFailure(ep.close(false)) }
+
+// close is Close, and with cutWrites set first fails the stream's writes.
+func (ep *Endpoint) close(cutWrites bool) error {
 	n := ep.node
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
+	defer ep.stream.stopDeadlines()
 	n.driver.Enter()
 	defer n.driver.Leave()
+	if cutWrites {
+		ep.conn.CancelWrites(net.ErrClosed)
+	}
 	if !ep.conn.Close() {
-		return fmt.Errorf("weft: close %s: %w", ep, net.ErrClosed)
+		return net.ErrClosed
 	}
 	return ep.finishClose(ctx)
 }
@@ -119,7 +149,11 @@ func (ep *Endpoint) finishClose(ctx context.Context) error {
 		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, err))
 	}
 	delete(n.endpoints, ep)
-	if err := ep.conn.Undelivered(); err != nil {
+	return ep.conn.Undelivered()
+}
+
+func (ep *Endpoint) closeFailure(err error) error {
+	if err != nil {
 		return fmt.Errorf("weft: close %s: %w", ep, err)
 	}
 	return nil
@@ -129,6 +163,7 @@ func (ep *Endpoint) finishClose(ctx context.Context) error {
 // messages on their way may be dropped, and the peer gets ErrPeerLost. It may
 // be called at any time, and cuts a Close short.
 func (ep *Endpoint) Abort() {
+	defer ep.stream.stopDeadlines()
 	ep.node.driver.Enter()
 	defer ep.node.driver.Leave()
 	ep.abort()

@@ -26,14 +26,37 @@ var (
 	// ErrLimit means that a call was refused because it would pass a stated
 	// limit, which the error names. Nothing was sent or received.
 	ErrLimit = proto.ErrLimit
+
+	// ErrAccess means that a one-sided operation lay outside its region, lacked
+	// the right, or named a word that is not aligned. Nothing was done.
+	ErrAccess = proto.ErrAccess
+
+	// ErrKeyRefused means that a key names no open region of the peer's: the
+	// region has closed, its owner has restarted, or it is not a key at all.
+	ErrKeyRefused = proto.ErrKeyRefused
+
+	// ErrNoHandler means that the peer had no handler for an active message's
+	// id, and dropped it.
+	ErrNoHandler = proto.ErrNoHandler
 )
 
 var verbs = [...]string{
-	proto.Send:     "send to",
-	proto.SendSync: "synchronous send to",
-	proto.Recv:     "receive from",
-	proto.Probe:    "probe of",
-	proto.Flush:    "flush to",
+	proto.Send:        "send to",
+	proto.SendSync:    "synchronous send to",
+	proto.Recv:        "receive from",
+	proto.Probe:       "probe of",
+	proto.Flush:       "flush to",
+	proto.Fence:       "fence to",
+	proto.Attach:      "attach to a region of",
+	proto.Put:         "put to",
+	proto.Get:         "get from",
+	proto.Atomic:      "atomic operation on",
+	proto.FetchAtomic: "atomic operation on",
+	proto.Watch:       "wait for a write by",
+	proto.Active:      "active message to",
+	proto.Call:        "call to",
+	proto.Reply:       "reply to",
+	proto.Fetch:       "fetch of a payload from",
 }
 
 // failure names the operation, the peer and the path. c is nil for any peer.

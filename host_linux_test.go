@@ -60,7 +60,7 @@ func forbid(call uint32) error {
 var (
 	otherUserRole = confinedRole("other user", func() error { return syscall.Setuid(12345) })
 	noMemfdRole   = confinedRole("no memfd", func() error { return forbid(unix.SYS_MEMFD_CREATE) })
-	noStatRole    = confinedRole("no fstat", func() error { return forbid(unix.SYS_FSTAT) })
+	noPassingRole = confinedRole("no sendmsg", func() error { return forbid(unix.SYS_SENDMSG) })
 
 	// On its cue it overwrites its own shared segment, again and again.
 	scribblerRole = peerRole("scribbler", func(context.Context, *weft.Endpoint) error {
@@ -103,7 +103,7 @@ func (r *rig) fellBack(ep *weft.Endpoint, reason string) {
 	if p := ep.Path(); p.Transport != "tcp" || p.PassedOver[0].Name != "shm" || !strings.Contains(p.PassedOver[0].Reason, reason) {
 		r.Fatalf("the path is %v, want tcp because of %q", p, reason)
 	}
-	r.echoes(ep, 1, large)
+	r.echoes(ep, 1, 1000)
 }
 
 // Guarantee 9.
@@ -111,7 +111,7 @@ func TestSharedMemoryFallsBackWithItsReason(t *testing.T) {
 	for role, reason := range map[string]string{
 		otherUserRole: "different users",
 		noMemfdRole:   "on the peer, memfd_create: operation not permitted",
-		noStatRole:    "the peer says: fstat: operation not permitted",
+		noPassingRole: "the peer says: passing a descriptor: operation not permitted",
 	} {
 		t.Run(role, func(t *testing.T) {
 			if role == otherUserRole {

@@ -16,6 +16,7 @@ type Match struct {
 }
 
 // Status describes a message. For a receive or probe that met none, it is zero.
+// For a one-sided operation it has the Len and the Peer.
 type Status struct {
 	Tag Tag
 

@@ -86,6 +86,9 @@ func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.t
 // holds. The endpoints share one Config.CloseTimeout. The error joins those of
 // the endpoints that were still connected and could not hand over what they
 // had sent.
+//
+// It refuses the keys of the node's regions from then on, but leaves their
+// memory for Region.Close to free. It does not wait for handlers to return.
 func (n *Node) Close() error {
 	n.driver.Enter()
 	if n.closed {
@@ -114,11 +117,14 @@ func (n *Node) Close() error {
 	var errs []error
 	for i, ep := range endpoints {
 		if err := ep.finishClose(ctx); report[i] {
-			errs = append(errs, err)
+			errs = append(errs, ep.closeFailure(err))
 		}
 	}
 	n.driver.Leave()
 	n.driver.Stop()
+	for _, ep := range endpoints {
+		ep.stream.stopDeadlines()
+	}
 	return errors.Join(errs...)
 }
 
@@ -131,7 +137,7 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 		return nil, net.ErrClosed
 	}
 	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote}
-	ep.conn.Owner = ep
+	ep.conn.Owner, ep.stream.ep = ep, ep
 	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager}
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})

@@ -45,7 +45,7 @@ func (p Path) String() string {
 	return b.String()
 }
 
-// Stats counts the messages that an endpoint has sent by each protocol.
+// Stats counts what an endpoint has sent by each protocol.
 type Stats struct {
 	Eager      uint64
 	Rendezvous uint64
@@ -53,6 +53,13 @@ type Stats struct {
 	// Throttled messages were small enough to be eager, but were announced first
 	// because the peer held its Config.MaxUnmatchedBytes already.
 	Throttled uint64
+
+	// Active counts active messages and replies, which the fields above do not.
+	Active uint64
+
+	// Served counts the one-sided operations that the peer's node carried out,
+	// because their region is not mapped here. See Remote.Mapped.
+	Served uint64
 }
 
 // providers lists every transport, best first.
@@ -114,4 +121,9 @@ func requireOne(choices []handshake.Choice) error {
 		reasons = append(reasons, c.Name+": "+c.Missing)
 	}
 	return fmt.Errorf("no transport can be used (%s): %w", strings.Join(reasons, "; "), errors.ErrUnsupported)
+}
+
+// sharesMemory reports whether a peer of this node could map a region.
+func (n *Node) sharesMemory() bool {
+	return slices.ContainsFunc(n.side.Choices, func(c handshake.Choice) bool { return c.Name == shm.Provider().Name && c.Missing == "" })
 }

@@ -190,6 +190,45 @@ func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 	return nil
 }
 
+// must returns r for a Start method. A nil one panics there, and is not taken
+// for a blocking call.
+func (r *Request) must() *Request {
+	_ = r.op.Kind
+	return r
+}
+
+// claim ties r to n, and says why it cannot be started if it cannot. A blocking
+// call has a nil r.
+func (r *Request) claim(n *Node) error {
+	switch {
+	case r == nil:
+		return nil
+	case r.node.Load() != n && !r.node.CompareAndSwap(nil, n):
+		return errOtherNode
+	case r.op.Settled():
+		return nil
+	}
+	n.driver.Enter()
+	defer n.driver.Leave()
+	if r.op.Pending() {
+		return proto.ErrInUse
+	}
+	return nil
+}
+
+// settle gives the outcome of something that needed no Op: to r, which has been
+// claimed, or else to the blocking caller.
+func (r *Request) settle(kind proto.Kind, ep *Endpoint, size int, err error) error {
+	if r != nil {
+		ep.node.driver.Enter()
+		r.op.Record(kind, ep.conn, size, err)
+		ep.node.driver.Leave()
+	} else if err != nil {
+		return failure(kind, ep.conn, err)
+	}
+	return nil
+}
+
 func (r *Request) owner() *Node {
 	if r == nil {
 		return nil

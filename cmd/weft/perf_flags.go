@@ -20,18 +20,18 @@ import (
 type perfFlags struct {
 	set *pflag.FlagSet
 
-	test            string
-	size            int
-	sizes           []int
-	iterations      int64
-	warmup          int64
-	window, threads int64
-	port            int64
-	cpus            []int
-	duration        time.Duration
-	final, json     bool
-	spawn, verify   bool
-	spawned         bool
+	test              string
+	size              int
+	sizes             []int
+	iterations        int64
+	warmup            int64
+	window, threads   int64
+	port, blocks      int64
+	cpus              []int
+	duration          time.Duration
+	final, json       bool
+	spawn, verify     bool
+	spawned, register bool
 }
 
 // value is a flag that a function parses.
@@ -75,7 +75,9 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 	set.VarP(count(&f.iterations, 1000000, 0, math.MaxInt64), "iterations", "n", "iterations for each thread; 0 runs until Ctrl+C")
 	set.Var(parsed("TIME", "", &f.duration, parseDuration), "duration", "time for each size, such as 5s; with -n, whichever ends first")
 	set.VarP(count(&f.warmup, 10000, 0, math.MaxInt64), "warmup", "w", "the most warm-up iterations; they also stop after 100 ms")
-	set.VarP(count(&f.window, 0, 1, perf.MaxWindow), "outstanding", "O", "sends outstanding in a stream (default 32)")
+	set.VarP(count(&f.window, 0, 1, perf.MaxWindow), "outstanding", "O", "operations outstanding in a stream (default: the test's own)")
+	set.Var(count(&f.blocks, 4096, 1, perf.MaxBlocks), "blocks", "blocks in a batch, each of -s bytes")
+	set.BoolVar(&f.register, "register", false, "make a one-sided test's target a plain slice, not memory that Weft allocates")
 	set.VarP(count(&f.threads, 1, 1, perf.MaxThreads), "threads", "T", "threads, each with a node and an endpoint of its own")
 	set.VarP(parsed("LIST", "", &f.cpus, parseCPUs), "cpus", "c", "CPUs to run on, such as 0,1; with --spawn the server gets the second half")
 	set.VarP(count(&f.port, 13337, 0, math.MaxUint16), "port", "p", "the server's port")
@@ -158,6 +160,7 @@ func (f *perfFlags) check(args []string) error {
 func (f *perfFlags) cases() ([]perf.Case, error) {
 	base := perf.Case{
 		Test: f.test, Window: int(f.window), Threads: int(f.threads), Verify: f.verify,
+		Blocks: int(f.blocks), Register: f.register,
 		Iterations: f.iterations, Duration: f.duration, Warmup: f.warmup,
 	}
 	// The default count suits one small size, and would take hours at 64 MiB.

@@ -96,7 +96,7 @@ func (b Buffer) Write(c *Cursor, offset int, src []byte) {
 		if n == 0 {
 			return
 		}
-		if b.size >= streamFrom {
+		if Streams(b.size) {
 			CopyUncached(dst[:n], src[:n])
 		} else {
 			Copy(dst[:n], src[:n])

@@ -40,3 +40,6 @@ func CopyUncached(dst, src []byte) {
 	}
 	copyLong(dst[:len(src)], src, true)
 }
+
+// Streams reports whether a transfer of this size is better made with CopyUncached.
+func Streams(size int) bool { return size >= streamFrom }

@@ -3,11 +3,13 @@
 package perf
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/units"
 	"github.com/weftcomm/weft/internal/wire"
@@ -19,17 +21,41 @@ type Test struct {
 	Summary string
 	Window  int // sends outstanding, by default
 
+	open     func(context.Context, *lane) (loop, error)
 	pingPong bool // each iteration is a round trip, and counts as two messages
 	sync     bool
+	region   bool // its target is a region
+	batch    bool
+	fetches  bool // each iteration waits for the target
+	atomic   weft.AtomicOp
+	least    int // the smallest size
 }
 
 // Tests lists every test.
 func Tests() []Test {
+	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
+		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches}
+	}
 	return []Test{
-		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, pingPong: true},
-		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32},
-		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, pingPong: true, sync: true},
-		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, sync: true},
+		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, pingPong: true},
+		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged},
+		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, open: openTagged, pingPong: true, sync: true},
+		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, open: openTagged, sync: true},
+		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1},
+		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
+		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
+		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
+		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
+		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
+		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
+		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, open: openActivePong, pingPong: true},
+		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream},
+		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, pingPong: true, least: 1},
+		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, least: 1},
+		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, open: openSignalPong, pingPong: true, region: true},
+		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
+		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, open: openPuts, region: true, batch: true},
+		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, open: openGets, region: true, batch: true, fetches: true},
 	}
 }
 
@@ -50,6 +76,7 @@ func FindTest(name string) (Test, error) {
 const (
 	MaxWindow  = 1 << 16
 	MaxThreads = 256
+	MaxBlocks  = wire.MaxSpans
 
 	// verifyBytes is how much memory a window of distinct payloads may take
 	// before the window is narrowed.
@@ -66,6 +93,9 @@ type Case struct {
 	Window  int    `json:"window"` // 0 for the test's own
 	Threads int    `json:"threads"`
 	Verify  bool   `json:"verify"`
+
+	Blocks   int  `json:"blocks"`   // of Size bytes each, in a batch
+	Register bool `json:"register"` // a region is a plain slice, and not from Allocate
 
 	// The client alone uses these. The run ends at the first bound that is not
 	// zero, and with no Transport it takes the best path.
@@ -92,24 +122,45 @@ func (c Case) plan() (plan, error) {
 	switch {
 	case err != nil:
 		return plan{}, err
-	case c.Size < 0 || c.Size > wire.MaxMessage:
-		return plan{}, fmt.Errorf("the size is %d bytes, and must be from 0 to %s", c.Size, units.FormatSize(wire.MaxMessage))
+	case test.atomic != 0 && c.Size != 4 && c.Size != 8:
+		return plan{}, fmt.Errorf("the size is %d bytes, and %s needs 4 or 8", c.Size, c.Test)
+	case c.Size < test.least || c.Size > wire.MaxMessage:
+		return plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.least, units.FormatSize(wire.MaxMessage))
 	case c.Window < 0 || c.Window > MaxWindow:
 		return plan{}, fmt.Errorf("the window (-O) is %d, and must be from 1 to %d", c.Window, MaxWindow)
 	case c.Threads < 1 || c.Threads > MaxThreads:
 		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, MaxThreads)
+	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
+		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
 	}
-	if c.Window == 0 || test.pingPong {
+	if !test.batch {
+		c.Blocks = 1
+	}
+	if c.Window == 0 || test.pingPong || c.Test == "stream_bw" {
 		c.Window = test.Window
 	}
-	if c.Verify {
-		c.Window = max(1, min(c.Window, verifyBytes/max(c.Size, 1)))
-	}
 	p := plan{c, test}
-	if need, have := uint64(c.Size)*uint64(p.buffers()*c.Threads), sys.Memory(); have != 0 && need > have {
-		return plan{}, fmt.Errorf("the buffers need %d MiB, and this machine has %d MiB", need>>20, have>>20)
+	if c.Verify && test.atomic != 0 && test.fetches {
+		p.Window = 1 // each result tells what the next must be
+	} else if c.Verify {
+		p.Window = max(1, min(c.Window, verifyBytes/max(p.span(), 1), MaxBlocks/c.Blocks))
+	}
+	need := float64(p.span()) * float64(p.buffers()*c.Threads)
+	if test.region {
+		need *= 2
+	}
+	if have := sys.Memory(); have != 0 && need > float64(have) {
+		return plan{}, fmt.Errorf("the buffers need %.0f MiB, and this machine has %d MiB", need/(1<<20), have>>20)
 	}
 	return p, nil
+}
+
+// span is the size of a buffer. A batch's blocks are scattered over twice their size.
+func (p plan) span() int {
+	if p.test.batch {
+		return 2 * p.Blocks * p.Size
+	}
+	return p.Size
 }
 
 // buffers is how many each thread needs. As in ucx_perftest, a window shares
@@ -122,15 +173,6 @@ func (p plan) buffers() int {
 		return p.Window
 	}
 	return 1
-}
-
-// stride is how many iterations make one sample of time. A small message in a
-// stream takes less time than a reading of the clock.
-func (p plan) stride() int64 {
-	if p.test.pingPong || p.Size > 4096 {
-		return 1
-	}
-	return 32
 }
 
 // Sweep returns from, its doubles below to, and to.

@@ -143,7 +143,7 @@ func (c *client) measure(index int, cs Case) (err error) {
 	quiet := c.showProgress(index, cs, meters)
 	err = team.each(c.hard, func(ctx context.Context, i int, l *lane) error {
 		meters[i].begin(p.Iterations, p.Duration)
-		return l.round(ctx, meters[i])
+		return l.run(ctx, meters[i])
 	})
 	quiet()
 	if err != nil && c.stop.Err() == nil {
@@ -184,10 +184,13 @@ func (c *client) connect(team *crew, p plan) error {
 		if err := ep.Send(c.hard, tagHello, weft.Bytes([]byte(ticket))); err != nil {
 			return err
 		}
-		team.lanes = append(team.lanes, newLane(p, ep, thread, true))
+		team.lanes = append(team.lanes, newLane(p, node, ep, thread, true))
 	}
 	// The server answers on each lane when its buffers are ready.
 	return team.each(c.hard, func(ctx context.Context, _ int, l *lane) error {
+		if err := l.prepare(ctx); err != nil {
+			return err
+		}
 		_, err := l.ep.Recv(ctx, tagHello, weft.Buffer{})
 		return err
 	})
@@ -198,7 +201,7 @@ func (c *client) warmUp(ctx context.Context, l *lane, m *meter) error {
 	began := sys.Now()
 	for left, n := l.Warmup, int64(1); left > 0 && sys.Now()-began < warmupTime && c.stop.Err() == nil; left, n = left-n, 2*n {
 		m.begin(min(n, left), 0)
-		if err := l.round(ctx, m); err != nil {
+		if err := l.run(ctx, m); err != nil {
 			return err
 		}
 	}

@@ -128,6 +128,11 @@ func (c *crew) dismiss(failed bool) {
 	for _, n := range c.nodes {
 		_ = n.Close()
 	}
+	for _, l := range c.lanes {
+		if l.region != nil {
+			_ = l.region.Close()
+		}
+	}
 }
 
 // each runs work for every lane at once. The first error ends the others.

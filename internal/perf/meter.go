@@ -73,5 +73,11 @@ func (m *meter) end(confirmed bool) {
 	m.elapsed, m.confirmed = sys.Now()-m.began, confirmed
 }
 
-// mark starts the first sample now.
-func (m *meter) mark() { m.last = sys.Now() }
+// lap is sample for a ping-pong, whose first sample starts at its first send.
+func (m *meter) lap() {
+	if m.iterations > 0 {
+		m.sample()
+	} else {
+		m.last = sys.Now()
+	}
+}

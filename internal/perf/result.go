@@ -23,6 +23,12 @@ type Result struct {
 	Seconds     float64 `json:"seconds"`
 	SampleOf    int64   `json:"iterations_per_sample"`
 	Interrupted bool    `json:"interrupted"`
+
+	// Region is "allocated" or "registered" for a one-sided test. Unmapped says
+	// why the client could not map it, if it could not.
+	Region   *string `json:"region"`
+	Unmapped string  `json:"unmapped,omitempty"`
+	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
 }
 
 // Latency is the time for one message, in microseconds: half a round trip, or
@@ -47,7 +53,14 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	r := Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: "host", RecvMemory: "host",
 		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []Note{},
-		Window: p.Window, Threads: p.Threads, SampleOf: p.stride(),
+		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
+	}
+	if p.test.region {
+		r.Region = new("allocated")
+		if p.Register {
+			r.Region = new("registered")
+		}
+		_, r.Unmapped = lanes[0].remote.Mapped()
 	}
 	for _, t := range path.PassedOver {
 		r.PassedOver = append(r.PassedOver, Note{t.Name, t.Reason})
@@ -72,7 +85,7 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	}
 	messages := float64(r.Iterations) * perIteration
 	r.Rate = new(messages / r.Seconds)
-	r.Bandwidth = new(*r.Rate * float64(p.Size) / (1 << 20))
+	r.Bandwidth = new(*r.Rate * float64(p.Size*p.Blocks) / (1 << 20))
 	r.Latency.Mean = new(float64(busy) / 1e3 / messages)
 	if samples.TotalCount() > 0 {
 		// A bucket's upper edge can lie past the longest sample.
@@ -87,15 +100,10 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	return r
 }
 
-// protocol names how the client's messages went.
-func protocol(lanes []*lane) string {
-	if lanes[0].Size > lanes[0].ep.Path().EagerLimit {
-		return "rendezvous"
-	}
+// protocol names how the client's data went, on the lane where that was worst.
+func protocol(lanes []*lane) (name string) {
 	for _, l := range lanes {
-		if l.ep.Stats().Throttled > 0 {
-			return "eager, throttled"
-		}
+		name = max(name, l.loop.protocol())
 	}
-	return "eager"
+	return name
 }

@@ -111,14 +111,17 @@ func (s *server) work(ctx context.Context, team *crew, p plan) error {
 		if err != nil {
 			return err
 		}
-		team.lanes = append(team.lanes, newLane(p, ep, thread, false))
+		team.lanes = append(team.lanes, newLane(p, node, ep, thread, false))
 	}
-	runtime.GC() // so that the buffers' allocation does not start one in the run
 	return team.each(ctx, func(ctx context.Context, _ int, l *lane) error {
+		if err := l.prepare(ctx); err != nil {
+			return err
+		}
+		runtime.GC() // so that the buffers' allocation does not start one in the run
 		if err := l.ep.Send(ctx, tagHello, weft.Buffer{}); err != nil {
 			return err
 		}
-		return l.serve(ctx)
+		return l.loop.serve(ctx)
 	})
 }
 
@@ -156,6 +159,10 @@ func printable(r Result) Result {
 	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory} {
 		*s = wire.Printable(*s)
 	}
+	if r.Region != nil {
+		*r.Region = wire.Printable(*r.Region)
+	}
+	r.Unmapped = wire.Printable(r.Unmapped)
 	for i, n := range r.PassedOver {
 		r.PassedOver[i] = Note{wire.Printable(n.Transport), wire.Printable(n.Reason)}
 	}

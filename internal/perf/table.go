@@ -46,6 +46,17 @@ func (f *footnotes) note(r Result) {
 	if r.Interrupted {
 		f.add("The last row is of a run that was interrupted.")
 	}
+	if r.Region != nil && *r.Region == "allocated" {
+		f.add("The target is a region that Weft allocated; --register makes it a plain slice.")
+	} else if r.Region != nil {
+		f.add("The target is a plain slice, registered as a region.")
+	}
+	if r.Unmapped != "" {
+		f.add("The server's node carried out each operation, since the region is not mapped: " + r.Unmapped + ".")
+	}
+	if r.Blocks > 1 {
+		f.add(fmt.Sprintf("Each iteration is a batch of %d blocks of that size.", r.Blocks))
+	}
 	if r.Verified {
 		f.add("Every byte was verified, and the figures include the time for that.")
 	}

@@ -57,3 +57,6 @@ func (p *pattern) check(buf []byte) error {
 	}
 	return nil
 }
+
+// skip passes over n messages.
+func (p *pattern) skip(n int64) { p.messages += uint64(n) }

@@ -100,7 +100,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 			d.shorten()
 			break
 		}
-		if op != nil && !op.Pending() || op == nil && d.woke {
+		if op != nil && (!op.Pending() || d.Look(op)) || op == nil && d.woke {
 			break
 		}
 		if (d.woke || d.share || d.wanted.Load() != 0) && (!d.giveWay(me, op) || ctx.Err() != nil) {

@@ -31,6 +31,15 @@ func (d *Driver) Shortcut(c *proto.Conn) bool {
 	return m.hot
 }
 
+// Glances is Shortcut for a wait that may look at memory alone.
+func (d *Driver) Glances() bool {
+	if d.waits%shareEvery == 0 {
+		return false
+	}
+	d.waits++
+	return true
+}
+
 // Wait returns nil when op is no longer pending, or the context's error. It
 // may release the lock meanwhile.
 func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
@@ -52,6 +61,9 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		}
 		if err := ctx.Err(); err != nil {
 			return err
+		}
+		if d.Doze(op); !op.Pending() {
+			return nil
 		}
 		if d.park(ctx, op); !op.Pending() {
 			return nil

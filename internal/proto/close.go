@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net"
@@ -28,19 +29,22 @@ var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
 // Ended reports whether the link is no longer used, and may be closed.
 func (c *Conn) Ended() bool { return c.ended }
 
+// Closed reports whether this side has closed or aborted.
+func (c *Conn) Closed() bool { return c.closing }
+
 // End returns an Op that completes when the connection has ended.
 func (c *Conn) End() *Op { return &c.closed }
 
 // Undelivered says why the peer of an ended connection may not have every
-// message whose send began. It is nil if the peer has.
-func (c *Conn) Undelivered() error { return c.closeErr }
+// message and write that began. It is nil if the peer has.
+func (c *Conn) Undelivered() error { return cmp.Or(c.closeErr, c.dropped.err) }
 
 // Close begins to hand over what was sent, unless this side has closed already.
 func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := c.incoming.count
+	partial := c.incoming.count + len(c.unfetched)
 	for _, m := range c.waiting {
 		if m.announced {
 			partial++
@@ -48,7 +52,7 @@ func (c *Conn) Close() (begun bool) {
 	}
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
-	c.reply(wire.Header{Kind: wire.Closing, A: c.messagesSeen, B: uint64(partial)})
+	c.reply(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
 	c.pumpSoon()
 	return true
 }
@@ -72,7 +76,7 @@ func (c *Conn) Fail(cause error) {
 	}
 	lost := fmt.Errorf("%w: %w", ErrPeerLost, cause)
 	if !c.finHeard {
-		if !c.closingHeard && (c.Counts.total() > 0 || c.hasSends()) {
+		if !c.closingHeard && (c.sent() > 0 || c.hasSends()) {
 			c.closeErr = lost
 		}
 		if !c.closing {
@@ -81,6 +85,8 @@ func (c *Conn) Fail(cause error) {
 			c.hideAnnounced()
 		}
 	}
+	c.failFlushes(lost)
+	c.stopAccess(lost)
 	c.failSends(lost)
 	c.end()
 }
@@ -102,6 +108,8 @@ func (c *Conn) hideAnnounced() {
 func (c *Conn) stopReceiving() {
 	c.closing = true
 	c.failReceives(net.ErrClosed)
+	c.stopAccess(net.ErrClosed)
+	c.stream.discard()
 	for a := c.unmatched.order.first(); a != nil; a = c.unmatched.order.first() {
 		m := a.message
 		c.forget(m)
@@ -117,6 +125,22 @@ func (c *Conn) failReceives(err error) {
 	}
 	c.engine.failAll(&c.receives, err)
 	c.engine.failAll(&c.probes, err)
+	c.engine.failWaiting(&c.stream.reads, err)
+	for _, op := range c.calls.all() {
+		c.calls.remove(op)
+		c.engine.finish(op, c.noMore())
+	}
+	for op := c.watches.first(); op != nil; op = c.watches.first() {
+		c.engine.Cancel(op, c.noMore())
+	}
+}
+
+// noMore is the error of a wait for something other than a message.
+func (c *Conn) noMore() error {
+	if c.finHeard && !c.closing {
+		return errPeerClosed
+	}
+	return c.recvErr
 }
 
 // cutShort is the error of a receive whose message will not come in full.
@@ -133,28 +157,25 @@ func (c *Conn) cutShort(op *Op) error {
 // failSends completes every send and flush with err, which is nil only if
 // there are no sends.
 func (c *Conn) failSends(err error) {
-	for _, l := range [...]*list[Op]{&c.flushes, &c.queue} {
-		for op := l.first(); op != nil; op = l.first() {
-			l.remove(&op.place)
-			c.engine.finish(op, err)
-		}
-	}
+	c.failFlushes(err)
 	// These fail even if the link has all their bytes, since it may drop them.
 	c.Link.Reclaim()
 	for c.loans.len() > 0 {
 		c.loans.pop().loans = 0
 	}
+	for op := c.unfinished.first(); op != nil; op = c.unfinished.first() {
+		c.retire(op, err)
+	}
 	for _, op := range c.outgoing.all() {
-		if op.state == streaming && op.moved < op.want {
-			c.streams.remove(&op.place)
-		}
-		c.finishSend(op, err)
+		c.retire(op, err)
 	}
 }
 
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
+	c.dropGrants()
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
+	c.engine.lookAgain() // the peer may have died between a write and its Nudge
 	c.closed.state = done
 	c.closed.release()
 	c.announceChange()
@@ -166,11 +187,12 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	}
 	// The peer may have received a send whose loan has not been counted out.
 	c.reclaim()
-	if h.A != c.Counts.total() || h.B != 0 || c.hasSends() {
+	if h.A != c.sent() || h.B != 0 || c.hasSends() {
 		c.closeErr = errPeerClosed
 	}
 	// A peer that closes on its last message outruns the flush behind it.
 	c.closingHeard = true
+	c.stopAccess(errPeerClosed)
 	c.failSends(c.closeErr)
 	c.backlog = true
 	return c.engine.goOn()
@@ -188,17 +210,17 @@ func (c *Conn) onFin(h wire.Header) bool {
 	return c.engine.goOn()
 }
 
-// hasSends reports whether a send is pending. A queued flush is not one.
+// hasSends reports whether a message or a write is pending.
 func (c *Conn) hasSends() bool {
-	for n := c.queue.head; n != nil; n = n.next {
-		if n.item.Kind != Flush {
+	for n := c.unfinished.head; n != nil; n = n.next {
+		if !n.item.Kind.asks() {
 			return true
 		}
 	}
 	return c.outgoing.count > 0
 }
 
-func (c *Conn) sendsOver() bool { return c.queue.empty() && c.outgoing.count == 0 }
+func (c *Conn) sendsOver() bool { return c.unfinished.empty() && c.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
 	if !c.closing && !c.finHeard || !c.sendsOver() {

@@ -19,8 +19,9 @@ type Conn struct {
 
 	Counts Counts
 
-	// Named is set, at the latest, when a receive or probe for any peer meets one
-	// of this connection's messages, and so makes it known to the program.
+	// Named is set, at the latest, when a handler, or a receive or probe for any
+	// peer, meets one of this connection's messages, and so makes it known to the
+	// program.
 	Named bool
 
 	engine  *Engine
@@ -36,35 +37,39 @@ type Conn struct {
 	holding   bool        // the link has Held or Lent frames
 	posts     uint64      // frames that the link has taken
 	control   fifo[wire.Header]
-	queue     list[Op] // sends and flushes that wait for room or credit
+	queue     list[Op] // sends that wait for room or credit
 	throttled list[Op] // small sends that were announced, and wait for byte credit
 	streams   list[Op] // sends that have Data to post
 	turn      int      // bytes that the first stream has posted in its turn
 	loans     fifo[*Op]
+	step      step // whose turn it is to fill the link
 
 	outgoing   byID
 	lastSentID uint64
-	announced  int // outgoing sends that go by rendezvous
-
-	flushes                  list[Op]
-	flushAsked, flushPosted  uint64
-	flushHeard, flushReplied uint64
 
 	// Receiving.
-	recvErr      error       // why no more messages will come
-	granted      wire.Window // what the peer may still send
-	owed         wire.Window // consumed, and not yet granted anew
-	batch        wire.Window
-	receives     postings
-	probes       postings
-	unmatched    arrivals
-	waiting      map[uint64]*message // unmatched, with an id
-	incoming     byID
-	lastSeenID   uint64
-	messagesSeen uint64
-	fault        error // the peer broke the protocol
+	recvErr    error       // why no more messages will come
+	granted    wire.Window // what the peer may still send
+	owed       wire.Window // consumed, and not yet granted anew
+	batch      wire.Window
+	receives   postings
+	probes     postings
+	unmatched  arrivals
+	waiting    map[uint64]*message // unmatched, with an id
+	incoming   byID
+	lastSeenID uint64
+	seen       uint64 // counts what the peer's sent does
+	fault      error  // the peer broke the protocol
+
+	gatherer transport.Gatherer // nil unless Link is one
+	mapper   transport.Mapper   // the same
 
 	ending
+	flushing
+	initiator
+	target
+	active
+	stream stream
 }
 
 // Counts says how a connection's messages were sent.
@@ -72,9 +77,15 @@ type Counts struct {
 	Eager      uint64
 	Rendezvous uint64 // too large to be eager
 	Throttled  uint64 // by rendezvous, for want of eager credit
+	Active     uint64 // active messages and replies
+	Served     uint64 // one-sided operations that went in frames
 }
 
-func (n Counts) total() uint64 { return n.Eager + n.Rendezvous + n.Throttled }
+// sent counts what the peer is to have: messages, writes and the stream's bytes.
+func (c *Conn) sent() uint64 {
+	n := &c.Counts
+	return n.Eager + n.Rendezvous + n.Throttled + n.Active + c.writesSent + c.stream.sent
+}
 
 // Progress takes in what has arrived and sends what it can, and reports
 // whether anything moved. It does a bounded amount of each.

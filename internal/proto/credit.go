@@ -18,7 +18,7 @@ func creditBatch(limit wire.Window) wire.Window {
 
 // charge takes an arriving message's credit, if the peer had it.
 func (c *Conn) charge(eagerBytes int) bool {
-	c.messagesSeen++
+	c.seen++
 	c.granted.Messages--
 	c.granted.Bytes -= int64(eagerBytes)
 	return c.granted.Messages >= 0 && c.granted.Bytes >= 0
@@ -35,7 +35,7 @@ func (c *Conn) refund(eagerBytes int) {
 
 // passThrough is charge and refund in one, for credit that is known to be there.
 func (c *Conn) passThrough(messages, eagerBytes int) {
-	c.messagesSeen += uint64(messages)
+	c.seen += uint64(messages)
 	c.granted.Messages -= int64(messages)
 	c.granted.Bytes -= int64(eagerBytes)
 	c.owed.Messages += int64(messages)
@@ -65,13 +65,6 @@ func (c *Conn) onCredit(h wire.Header) bool {
 	return true
 }
 
-func (c *Conn) unthrottle(op *Op) {
-	if op.throttled {
-		op.throttled = false
-		c.throttled.remove(&op.place)
-	}
-}
-
 func (c *Conn) fillThrottled() bool {
 	for bytes := 0; bytes < pumpBytes; {
 		op := c.throttled.first()
@@ -82,9 +75,10 @@ func (c *Conn) fillThrottled() bool {
 		if !c.post(wire.Header{Kind: wire.Supply, A: op.id}, payload) {
 			return false
 		}
+		c.parts++
 		c.credit.Bytes -= int64(op.Len)
 		bytes += op.Len + mem.LineSize
-		c.finishSend(op, nil)
+		c.retire(op, nil)
 	}
 	return false
 }

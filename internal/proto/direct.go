@@ -98,7 +98,7 @@ func (c *Conn) hastenSync(op *Op) {
 			return
 		}
 		c.peeker.Skip()
-		if c.finishSend(accepted, nil); c.outgoing.count == 0 {
+		if c.retire(accepted, nil); c.outgoing.count == 0 {
 			return
 		}
 	}

@@ -1,5 +1,6 @@
 // Package proto is Weft's protocols, written once for every transport:
-// matching, eager and rendezvous transfer, credits, flush and close.
+// tagged messages, one-sided access, active messages, the byte stream, and
+// the credits, flush and close that they share.
 //
 // It has no goroutines, locks, clocks or system calls. Its caller runs one
 // method at a time and decides when to poll, so a seed replays any failure.
@@ -19,6 +20,9 @@ var (
 	ErrPeerLost    = errors.New("peer lost")
 	ErrInterrupted = errors.New("transfer interrupted")
 	ErrLimit       = errors.New("limit exceeded")
+	ErrAccess      = errors.New("access refused")
+	ErrKeyRefused  = errors.New("key refused")
+	ErrNoHandler   = errors.New("no handler")
 )
 
 // MaxPending is the most operations that an Engine holds at once.
@@ -44,8 +48,8 @@ type Engine struct {
 	// Held is set when a link keeps a frame back. The caller clears it.
 	Held bool
 
-	// Transfers counts the operations that move by rendezvous, and so need
-	// polling whether or not anyone waits.
+	// Transfers counts the operations that take more than one step, and so
+	// need polling whether or not anyone waits.
 	Transfers int
 
 	pending   int
@@ -54,7 +58,13 @@ type Engine struct {
 	anyProbes postings
 	unmatched arrivals // of every connection, in order of arrival
 	scratch   []byte   // for gathering one frame
+	pieces    [][]byte // for listing one frame
 	closed    error
+
+	regions map[wire.Key]*Region
+	dozing  list[Region] // those on which a goroutine sleeps
+	inboxes []*Inbox     // by lane; nil where there is no handler
+	serves  []*Op        // spare
 }
 
 // Window is the credit that the handshake grants each peer. It is a little
@@ -73,6 +83,9 @@ func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
 	c.closed.state, c.closed.Conn = following, c
 	c.sink = (*inbound)(c)
 	c.peeker, _ = link.(transport.Peeker)
+	c.gatherer, _ = link.(transport.Gatherer)
+	c.mapper, _ = link.(transport.Mapper)
+	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
 	if c.Caps.Overtake > 0 {
 		c.sink = &resequencer{inbound: (*inbound)(c)}
 	}
@@ -88,11 +101,18 @@ func (e *Engine) TakeChanged() *Conn {
 	return c
 }
 
-// Close fails the receives and probes that name no connection, now and later.
+// Close fails the operations that name no connection, now and later, and
+// closes every region.
 func (e *Engine) Close(err error) {
 	e.closed = err
 	e.failAll(&e.anyPeer, err)
 	e.failAll(&e.anyProbes, err)
+	for _, r := range e.regions {
+		r.Close()
+	}
+	for id := range e.inboxes {
+		e.CloseInbox(id)
+	}
 }
 
 // Cancel completes op at once, with cause unless it has just succeeded.
@@ -106,16 +126,20 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case probing:
 		e.probes(c).remove(op)
 		e.finish(op, cause)
-	case queued:
-		c.queue.remove(&op.place)
-		e.finish(op, cause)
+	case queued, offered, streaming, lending, asking:
+		c.giveUp(op, cause)
 		c.pumpSoon()
-	case offered, streaming:
-		c.withdraw(op, cause)
 	case receiving:
 		c.decline(op, cause)
-	case flushing:
-		c.flushes.remove(&op.place)
+	case waiting:
+		op.leave()
+		e.finish(op, cause)
+	case watching:
+		if !e.Look(op) {
+			e.endWatch(op, cause)
+		}
+	case calling:
+		c.calls.remove(op)
 		e.finish(op, cause)
 	case following:
 		panic("proto: Cancel of a follower")
@@ -133,13 +157,38 @@ func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
 	return true
 }
 
-var errInUse = errors.New("the request is still in use; wait for it or cancel it first")
+// Record makes op, which is not pending, the record of something that needed no Op.
+func (op *Op) Record(kind Kind, c *Conn, size int, err error) {
+	op.settled.Set(0)
+	op.Kind, op.state, op.Err = kind, done, err
+	if op.describe(c, 0, size); err == nil {
+		op.settled.Set(1)
+	}
+}
+
+// ErrInUse refuses to begin an Op that is pending.
+var ErrInUse = errors.New("the request is still in use; wait for it or cancel it first")
 
 func (e *Engine) refusal(op *Op) error {
 	if op.state > done {
-		return errInUse
+		return ErrInUse
 	}
 	return fmt.Errorf("%w: the node has %d operations pending", ErrLimit, e.pending)
+}
+
+// countTransfer has op polled for until endTransfer.
+func (e *Engine) countTransfer(op *Op) {
+	if !op.transfer {
+		op.transfer, e.Attention = true, true
+		e.Transfers++
+	}
+}
+
+func (e *Engine) endTransfer(op *Op) {
+	if op.transfer {
+		op.transfer = false
+		e.Transfers--
+	}
 }
 
 // finish completes op, which is in no queue.
@@ -155,6 +204,14 @@ func (e *Engine) finish(op *Op, err error) {
 func (e *Engine) failAll(q *postings, err error) {
 	for op := q.order.first(); op != nil; op = q.order.first() {
 		q.remove(op)
+		e.finish(op, err)
+	}
+}
+
+// failWaiting completes the operations of q, which are all in the state waiting.
+func (e *Engine) failWaiting(q *list[Op], err error) {
+	for op := q.first(); op != nil; op = q.first() {
+		op.leave()
 		e.finish(op, err)
 	}
 }

@@ -1,49 +1,134 @@
 package proto
 
-import "github.com/weftcomm/weft/internal/wire"
+import (
+	"sync/atomic"
 
-// A flush takes its turn in the queue, waits for the rendezvous sends ahead of
-// it to post their last bytes, and then asks the peer for a reply. Serials are
-// cumulative, so at most one question and one reply ever wait for room.
+	"github.com/weftcomm/weft/internal/wire"
+)
 
-// Flush begins op, which completes when the peer has every earlier message.
-func (c *Conn) Flush(op *Op) error {
-	if !c.engine.begin(op, Flush, c) {
+// A flush waits until the operations ahead of it have posted their last bytes,
+// and then asks the peer for a reply. Serials are cumulative, so at most one
+// question and one reply ever wait for room.
+//
+// A fence is a flush of the one-sided operations alone. It needs no reply where
+// nothing later can pass them: on an ordered link, with no region mapped.
+type flushing struct {
+	// Unfenced is set while a fence would have something to do. It needs no lock.
+	Unfenced atomic.Bool
+
+	unfinished list[Op] // by ticket
+	tickets    uint64
+	parts      uint64 // counts the frames that carry what was announced
+	accessed   uint64 // counts the one-sided operations that went in frames
+
+	flushes, fences list[Op] // that wait for operations
+	questions       list[Op] // that wait for the reply
+
+	flushAsked, flushPosted  uint64
+	flushHeard, flushReplied uint64
+	confirmed                uint64 // output, at the last question that was answered
+
+	// dropped is what the peer has dropped since a flush last reported that.
+	dropped struct {
+		err    error
+		handle uint64 // 0 unless it all went to one region
+	}
+}
+
+// Flush begins op, which completes when the peer has every earlier message and
+// write. With a Remote, it fails for no dropped write but that region's.
+func (c *Conn) Flush(op *Op, only *Remote) error {
+	return c.beginFlush(op, Flush, only, &c.flushes)
+}
+
+// Fence begins op, which completes when nothing later can pass the one-sided
+// operations so far.
+func (c *Conn) Fence(op *Op) error { return c.beginFlush(op, Fence, nil, &c.fences) }
+
+func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
+	if !c.engine.begin(op, kind, c) {
 		return c.engine.refusal(op)
 	}
-	if c.closingHeard && !c.closing {
-		c.engine.finish(op, c.closeErr)
-	} else {
-		c.enqueue(op)
+	op.access.Remote, op.behind, op.call = only, c.tickets, c.accessed
+	switch {
+	case c.closingHeard && !c.closing:
+		c.endFlush(op, c.closeErr)
+	case c.sendErr != nil:
+		c.endFlush(op, c.sendErr)
+	default:
+		op.join(q, waiting)
+		c.passFlushes()
+		if c.passFences(); op.Pending() {
+			c.pumpSoon()
+		}
 	}
 	return nil
 }
 
-// holdFlush takes a flush whose turn has come. Until it has a serial, its id
-// is that of the last send ahead of it.
-func (c *Conn) holdFlush(op *Op) {
-	op.state, op.id, op.want = flushing, c.lastSentID, c.announced
-	c.flushes.push(&op.place)
-	if op.want == 0 {
-		c.askFlush(op)
+// output grows with every frame that a flush has to see arrive.
+func (c *Conn) output() uint64 { return c.sent() + c.parts }
+
+// ahead reports whether a queue in order of tickets has an operation ahead of op.
+func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.behind }
+
+func (c *Conn) passFlushes() {
+	for op := c.flushes.first(); op != nil && !ahead(&c.unfinished, op); op = c.flushes.first() {
+		c.askFlush(op, true)
 	}
 }
 
-// passFlushes notes that the rendezvous send with this id is over.
-func (c *Conn) passFlushes(id uint64) {
-	for n := c.flushes.head; n != nil; n = n.next {
-		if op := n.item; op.want > 0 && id <= op.id {
-			if op.want--; op.want == 0 {
-				c.askFlush(op)
-			}
+func (c *Conn) passFences() {
+	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
+		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0)
+	}
+}
+
+func (c *Conn) askFlush(op *Op, needsReply bool) {
+	op.leave()
+	if !needsReply || c.output() == c.confirmed {
+		c.endFlush(op, nil)
+		return
+	}
+	c.flushAsked = c.flushPosted + 1
+	op.id, op.Value = c.flushAsked, c.output()
+	op.join(&c.questions, waiting)
+	c.backlog = true
+}
+
+// endFlush completes a flush or a fence that is in no queue.
+func (c *Conn) endFlush(op *Op, err error) {
+	if err == nil && op.call == c.accessed {
+		c.Unfenced.Store(false)
+	}
+	switch only := op.access.Remote; {
+	case err != nil || op.Kind == Fence:
+	case only == nil:
+		err, c.dropped.err = c.dropped.err, nil
+	case only.dropped:
+		if err = errDropped; c.dropped.handle == only.handle {
+			c.dropped.err = nil
 		}
 	}
+	op.access.Remote = nil
+	c.engine.finish(op, err)
 }
 
-func (c *Conn) askFlush(op *Op) {
-	c.flushAsked = c.flushPosted + 1
-	op.id = c.flushAsked
-	c.backlog = true
+// noteDropped has the next flush, or else the close, fail with err.
+func (c *Conn) noteDropped(err error, handle uint64) {
+	if c.dropped.err == nil {
+		c.dropped.err, c.dropped.handle = err, handle
+	} else if c.dropped.handle != handle {
+		c.dropped.handle = 0
+	}
+}
+
+func (c *Conn) failFlushes(err error) {
+	for _, q := range [...]*list[Op]{&c.questions, &c.flushes, &c.fences} {
+		for op := q.first(); op != nil; op = q.first() {
+			op.leave()
+			c.endFlush(op, err)
+		}
+	}
 }
 
 func (c *Conn) fillFlushes() bool {
@@ -72,9 +157,10 @@ func (c *Conn) onFlushed(h wire.Header) bool {
 	if h.A > c.flushPosted {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
-	for op := c.flushes.first(); op != nil && op.want == 0 && op.id <= h.A; op = c.flushes.first() {
-		c.flushes.remove(&op.place)
-		c.engine.finish(op, nil)
+	for op := c.questions.first(); op != nil && op.id <= h.A; op = c.questions.first() {
+		op.leave()
+		c.confirmed = op.Value
+		c.endFlush(op, nil)
 	}
 	return c.engine.goOn()
 }

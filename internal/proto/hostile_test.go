@@ -13,8 +13,8 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// target is an engine with operations in every state, whose peer is the test.
-type target struct {
+// victim is an engine with operations in every state, whose peer is the test.
+type victim struct {
 	engine Engine
 	conn   *Conn
 	wire   *sim.Link
@@ -27,9 +27,9 @@ const (
 	guardByte = 0xa5
 )
 
-func newTarget(t *testing.T, overtake int) *target {
+func newVictim(t *testing.T, overtake int) *victim {
 	t.Helper()
-	x := &target{memory: bytes.Repeat([]byte{guardByte}, 5*slotSize)}
+	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 5*slotSize)}
 	near, far := sim.Pair(sim.Config{Overtake: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
 	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(near, x.engine.Window()), far
@@ -39,7 +39,7 @@ func newTarget(t *testing.T, overtake int) *target {
 		x.conn.Send(&x.ops[2], Send, 1, mem.Bytes(make([]byte, 250))),
 		x.conn.Send(&x.ops[3], SendSync, 1, mem.Bytes(make([]byte, 5))),
 		x.engine.Probe(&x.ops[4], x.conn, 3, 0),
-		x.conn.Flush(&x.ops[5]))
+		x.conn.Flush(&x.ops[5], nil))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -52,7 +52,7 @@ type frame struct {
 	size int
 }
 
-func (x *target) feed(frames ...frame) {
+func (x *victim) feed(frames ...frame) {
 	for _, f := range frames {
 		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, make([]byte, f.size)) == transport.Lent {
 			x.wire.Reclaim()
@@ -65,7 +65,7 @@ func (x *target) feed(frames ...frame) {
 
 // finish requires that nothing outside the buffers was written, and that
 // every operation can still be completed.
-func (x *target) finish(t *testing.T) {
+func (x *victim) finish(t *testing.T) {
 	t.Helper()
 	x.conn.Abort(context.Canceled)
 	x.engine.Close(context.Canceled)
@@ -108,7 +108,7 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"flush that was not sent", []frame{{kind: wire.Flushed, a: 1}}},
 		{"neither side asked for", []frame{{kind: wire.Fin}}},
 	} {
-		x := newTarget(t, 0)
+		x := newVictim(t, 0)
 		x.feed(c.frames...)
 		if err := x.ops[4].Err; !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
 			t.Errorf("%v gave %v, want %q", c.frames, err, c.rule)
@@ -122,7 +122,7 @@ func FuzzFrames(f *testing.F) {
 	f.Add([]byte{3, 1, 100, 0, 5, 1, 0, 100, 4, 1, 250, 0, 7, 1, 0, 0, 11, 0, 0, 0, 12, 0, 0, 0}, false)
 	f.Add([]byte{2, 9, 0, 8, 6, 1, 0, 0, 9, 1, 0, 0, 14, 2, 0, 0, 15, 0, 0, 0, 12, 0, 0, 0}, true)
 	f.Fuzz(func(t *testing.T, input []byte, unordered bool) {
-		x := newTarget(t, map[bool]int{true: 5}[unordered])
+		x := newVictim(t, map[bool]int{true: 5}[unordered])
 		wide := func(b byte) uint64 {
 			if b > 250 {
 				return -uint64(256 - int(b))

@@ -46,6 +46,35 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onClosing(h)
 	case wire.Fin:
 		return c.onFin(h)
+	case wire.Attach:
+		return c.onAttach(h, payload)
+	case wire.Attached:
+		return c.onAttached(h)
+	case wire.Detach:
+		return c.onDetach(h)
+	case wire.Revoke:
+		return c.onRevoke(h)
+	case wire.Put:
+		return c.onPut(h, payload)
+	case wire.Spans, wire.Write, wire.Read:
+		return c.onSpans(h, payload)
+	case wire.Atomic:
+		return c.onAtomic(h, payload)
+	case wire.Fetched, wire.Refuse:
+		return c.onAnswer(h)
+	case wire.Nudge:
+		c.engine.lookAgain()
+		return c.engine.goOn()
+	case wire.Active, wire.ActiveAnnounce:
+		return c.onActive(h, payload)
+	case wire.ActiveCredit:
+		return c.onActiveCredit(h)
+	case wire.Unhandled:
+		return c.onUnhandled(h)
+	case wire.StreamCredit:
+		return c.onStreamCredit(h)
+	case wire.StreamEnd:
+		return c.onStreamEnd()
 	}
 	return c.violation("an unknown kind of frame", h)
 }
@@ -77,6 +106,7 @@ func (c *Conn) onAnnounce(h wire.Header) bool {
 		return true
 	}
 	if op := c.claim(h.A); op != nil {
+		c.refund(0)
 		c.accept(op, h.A, int(h.B), c.lastSeenID)
 	} else {
 		c.keep(h.A, int(h.B), nil, c.lastSeenID, true)
@@ -84,55 +114,17 @@ func (c *Conn) onAnnounce(h wire.Header) bool {
 	return c.engine.goOn()
 }
 
-func (c *Conn) onData(h wire.Header, payload []byte) bool {
-	op := c.destination(h.A, h.B, len(payload))
-	if op == nil {
-		return c.fault == nil
-	}
-	op.buf.Write(&op.cursor, int(h.B), payload)
-	return c.advance(op, len(payload))
-}
-
-func (in *inbound) Room(id, offset uint64) []byte {
-	op := (*Conn)(in).destination(id, offset, 1)
-	if op == nil {
-		return nil
-	}
-	room := op.buf.At(&op.cursor, int(offset))
-	return room[:min(len(room), op.want-int(offset), op.want-op.moved)]
-}
-
-func (in *inbound) Filled(id uint64, n int) bool {
-	c := (*Conn)(in)
-	return c.advance(c.incoming.get(id), n)
-}
-
-// destination returns the receive that takes n bytes of message id at offset.
-// It is nil for bytes that crossed a Decline, or that break the protocol.
-func (c *Conn) destination(id, offset uint64, n int) *Op {
-	op := c.incoming.get(id)
-	switch {
-	case op == nil && id <= c.lastSeenID && c.waiting[id] == nil:
-	case op == nil || n > op.want-op.moved || offset > uint64(op.want-n):
-		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
-	default:
-		return op
-	}
-	return nil
-}
-
-func (c *Conn) advance(op *Op, n int) bool {
-	if op.moved += n; op.moved == op.want {
-		c.endIncoming(op)
-		c.finishRecv(op)
-	}
-	return c.engine.goOn()
-}
-
 func (c *Conn) onWithdraw(h wire.Header) bool {
+	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.writesSeen {
+		if c.landing.id == h.A {
+			c.endLanding()
+		}
+		return c.engine.goOn()
+	}
 	if h.A > c.lastSeenID {
 		return c.violation("a withdrawal of nothing that was offered", h)
 	}
+	delete(c.unfetched, h.A)
 	if m := c.waiting[h.A]; m != nil {
 		c.forget(m)
 		c.refund(len(m.data))

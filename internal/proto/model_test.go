@@ -118,7 +118,7 @@ func (r *run) step() {
 		r.recv(s, uint64(r.rng.IntN(4)), []int{0, 100, 3000, 3000, 3000}[r.rng.IntN(5)])
 	case n < 32:
 		c := &call{sends: len(s.sends)}
-		r.begun(s, c, &s.flushes, s.conn.Flush(&c.op))
+		r.begun(s, c, &s.flushes, s.conn.Flush(&c.op, nil))
 	case n < 37 && len(s.open) > 0:
 		s.engine.Cancel(&s.open[r.rng.IntN(len(s.open))].op, context.Canceled)
 	case n < 45 && len(s.open) > 0:

@@ -16,6 +16,24 @@ const (
 	Recv
 	Probe
 	Flush
+	Fence
+	Attach
+	Put
+	Get
+	Atomic
+	FetchAtomic
+	Watch
+	Active
+	Call // the wait for a reply
+	Reply
+	Fetch  // of an active message's payload
+	Listen // for an Inbox's next message
+	StreamRead
+	StreamWrite
+
+	// These are the engine's own, for a peer's Read and Write.
+	serve
+	landing
 )
 
 // state says where an Op is kept, which is what Cancel needs to know.
@@ -27,10 +45,14 @@ const (
 	posted          // a receive in postings
 	probing         // a probe in postings
 	receiving       // in Conn.incoming
-	queued          // in Conn.queue, nothing on the wire
+	queued          // in its queue, nothing on the wire
 	offered         // in Conn.outgoing, waiting for Accept
-	streaming       // in Conn.outgoing, and in Conn.streams until all is posted
-	flushing        // in Conn.flushes
+	streaming       // in its queue, with Data to post
+	lending         // all posted, and the link still reads its buffer
+	asking          // waiting for the peer's answer
+	waiting         // in its queue, and nothing is to be undone
+	watching        // in Region.watches
+	calling         // in Conn.calls
 	following       // in other Ops' followers
 )
 
@@ -48,6 +70,9 @@ type Op struct {
 	Conn      *Conn
 	Err       error
 
+	// Value is what ended a Watch.
+	Value uint64
+
 	// Wake, if set, is called when a follower completes.
 	Wake func()
 
@@ -58,17 +83,40 @@ type Op struct {
 	place     node[Op]
 	followers []*Op
 
-	bucket node[Op] // among posted receives with the same tag and mask
+	// bucket is a second place: among posted receives with the same tag and
+	// mask, in Conn.unfinished, or in Conn.watches.
+	bucket node[Op]
 	filed  bool
 
 	cursor mem.Cursor
 	moved  int // bytes posted or received
-	want   int // bytes that the receiver takes; for a flush, transfers ahead of it
+	want   int // bytes that the receiver takes
 	loans  int // frames that the link still reads from buf
 
 	rendezvous bool // an outgoing send was announced, not sent whole
-	throttled  bool // it is in Conn.throttled
+	transfer   bool // it counts in Engine.Transfers
 	anyPeer    bool // a receive named no connection
+
+	queue  *list[Op] // where place is, unless that is among postings
+	ticket uint64    // its turn in Conn.unfinished, or 0
+	behind uint64    // for a flush, the last ticket ahead of it
+
+	access    Access
+	condition Condition
+	header    []byte // of an active message, whose lane is in Tag
+	call      uint64
+}
+
+func (op *Op) join(q *list[Op], s state) {
+	op.state, op.queue = s, q
+	q.push(&op.place)
+}
+
+func (op *Op) leave() {
+	if op.queue != nil {
+		op.queue.remove(&op.place)
+		op.queue = nil
+	}
 }
 
 // Done reports whether the operation has completed.

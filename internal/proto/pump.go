@@ -9,14 +9,6 @@ const (
 	// One pump posts at most this much, so that other work gets its turn.
 	pumpMessages = 256
 	pumpBytes    = 256 << 10
-
-	// Large sends go in order, so that the first completes first. After each
-	// turnBytes, one steps back if a much shorter one is among the next few.
-	turnBytes = 4 << 20
-	turnDepth = 64
-
-	// minPiece is the smallest piece of a list that is worth its own frame.
-	minPiece = 16 << 10
 )
 
 // post offers the link a frame that it cannot borrow.
@@ -73,25 +65,75 @@ func (c *Conn) push() bool {
 	return moved
 }
 
-// fill offers the link what is waiting: control frames, then new messages,
-// then the bytes of large ones. It reports whether anything moved.
+// fill offers the link what is waiting, control frames first. It reports
+// whether anything moved.
 func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
-	over := c.finPosted || c.fillControl() && c.fillThrottled() && c.fillQueue() && c.fillData() && c.fillFlushes() && c.fillFin()
+	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.len() == 0 && c.fillFlushes() && c.fillFin()
 	c.backlog = !over || c.holding || c.finPosted && c.finHeard
 	return c.posts != before || !over && !c.full
 }
 
-// The steps of fill report whether they have nothing left that they could do.
+// The parts of fill report whether they have nothing left that they could do.
 
 func (c *Conn) fillControl() bool {
 	for ; c.control.len() > 0; c.control.pop() {
-		if !c.post(c.control.peek(), nil) {
+		h := c.control.peek()
+		if !c.post(h, nil) {
 			return false
+		}
+		switch h.Kind {
+		case wire.Attached, wire.Fetched, wire.Refuse:
+			c.answers--
+		case wire.ActiveCredit:
+			c.grantLane(h)
+		case wire.StreamCredit:
+			c.stream.granted += int(h.A)
+		case wire.Nudge:
+			c.nudging = false
+		default:
 		}
 	}
 	return (!c.creditDue() || c.postCredit()) && c.fillFlushes()
+}
+
+// A step is one kind of traffic. The steps take turns at a link that is full,
+// so that none can shut another out.
+type step uint8
+
+const (
+	tagStep step = iota
+	laneStep
+	accessStep
+	streamStep
+	dataStep
+	steps
+)
+
+func (c *Conn) fillSteps() bool {
+	for range steps {
+		before, over := c.posts, false
+		switch c.step {
+		case tagStep:
+			over = c.throttled.empty() && c.queue.empty() || c.fillThrottled() && c.fillQueue()
+		case laneStep:
+			over = c.busyLanes.len() == 0 || c.fillLanes()
+		case accessStep:
+			over = c.accesses.empty() || c.fillAccesses()
+		case streamStep:
+			over = c.stream.writes.empty() && !c.stream.endDue || c.fillStream()
+		default:
+			over = c.streams.empty() || c.fillData()
+		}
+		if over || c.posts != before {
+			c.step = (c.step + 1) % steps
+		}
+		if !over {
+			return false
+		}
+	}
+	return true
 }
 
 func (c *Conn) fillQueue() bool {
@@ -99,12 +141,7 @@ func (c *Conn) fillQueue() bool {
 	for range pumpMessages {
 		op := c.queue.first()
 		switch {
-		case op == nil:
-			return true
-		case op.Kind == Flush:
-			c.queue.remove(&op.place)
-			c.holdFlush(op)
-		case c.credit.Messages <= 0:
+		case op == nil || c.credit.Messages <= 0:
 			return true
 		case bytes >= pumpBytes || !c.postSend(op):
 			return false
@@ -113,65 +150,6 @@ func (c *Conn) fillQueue() bool {
 		}
 	}
 	return false
-}
-
-func (c *Conn) fillData() bool {
-	for bytes := 0; !c.streams.empty(); {
-		op := c.streams.first()
-		if bytes >= pumpBytes {
-			return false
-		}
-		most := min(op.want-op.moved, c.Caps.MaxData)
-		p, copied := c.engine.gather(op, op.moved, min(most, minPiece), most)
-		r := c.Link.Post(wire.Header{Kind: wire.Data, A: op.id, B: uint64(op.moved)}, p)
-		if !c.note(r) {
-			return false
-		}
-		op.moved += len(p)
-		bytes += len(p)
-		c.turn += len(p)
-		if op.moved == op.want {
-			c.turn = 0
-			c.streams.remove(&op.place)
-		} else if c.turn >= turnBytes {
-			c.endTurn(op)
-		}
-		if r == transport.Lent {
-			op.loans++
-			if c.loans.push(op); copied {
-				c.reclaim()
-			}
-		} else if op.moved == op.want && op.loans == 0 {
-			c.finishSend(op, nil)
-		}
-	}
-	return true
-}
-
-func (c *Conn) endTurn(op *Op) {
-	c.turn = 0
-	for i, n := 0, op.place.next; i < turnDepth && n != nil; i, n = i+1, n.next {
-		if n.item.want-n.item.moved < (op.want-op.moved)/4 {
-			c.streams.remove(&op.place)
-			c.streams.push(&op.place)
-			return
-		}
-	}
-}
-
-func (c *Conn) reclaim() {
-	c.Link.Reclaim()
-	c.settleLoans(0)
-}
-
-// settleLoans ends the oldest loans until left remain.
-func (c *Conn) settleLoans(left int) {
-	for c.loans.len() > left {
-		op := c.loans.pop()
-		if op.loans--; op.loans == 0 && op.moved == op.want {
-			c.finishSend(op, nil)
-		}
-	}
 }
 
 // Holding reports whether the link has frames that wait for Progress.

@@ -19,6 +19,7 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 		from.Named = true
 		from.forget(m)
 		if m.announced {
+			from.refund(0)
 			from.accept(op, m.tag, m.size, m.id)
 		} else {
 			from.deliver(op, m.tag, m.data, m.id)
@@ -134,16 +135,21 @@ func (c *Conn) forget(m *message) {
 // deliver completes a receive with an eager message.
 func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	op.describe(c, tag, len(payload))
-	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
-		mem.Copy(op.buf.Flat(), payload)
-	} else {
-		op.buf.Write(&mem.Cursor{}, 0, payload)
-	}
+	op.store(payload)
 	c.refund(len(payload))
 	if id != 0 {
 		c.reply(wire.Header{Kind: wire.Accept, A: id})
 	}
 	c.finishRecv(op)
+}
+
+// store copies as much of a whole message as op's buffer holds.
+func (op *Op) store(payload []byte) {
+	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
+		mem.Copy(op.buf.Flat(), payload)
+	} else {
+		op.buf.Write(&mem.Cursor{}, 0, payload)
+	}
 }
 
 // accept asks for as much of an announced message as the receive holds.
@@ -155,7 +161,6 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 		return
 	}
 	op.want = min(size, op.buf.Len())
-	c.refund(0)
 	c.reply(wire.Header{Kind: wire.Accept, A: id, B: uint64(op.want)})
 	if op.want == 0 {
 		c.finishRecv(op)
@@ -163,8 +168,7 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 	}
 	op.state, op.id, op.moved, op.cursor = receiving, id, 0, mem.Cursor{}
 	c.incoming.add(op)
-	c.engine.Transfers++
-	c.engine.Attention = true
+	c.engine.countTransfer(op)
 }
 
 func (c *Conn) finishRecv(op *Op) {
@@ -190,7 +194,7 @@ func (c *Conn) reply(h wire.Header) {
 // endIncoming takes a receive out of incoming.
 func (c *Conn) endIncoming(op *Op) {
 	c.incoming.remove(op)
-	c.engine.Transfers--
+	c.engine.endTransfer(op)
 }
 
 // decline gives up a receive that has matched. Its message is lost, and the

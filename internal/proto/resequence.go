@@ -5,9 +5,10 @@ import "github.com/weftcomm/weft/internal/wire"
 // resequencer is the Sink of an unordered link. It holds each early frame
 // until its turn, so the rest of the package sees only order.
 //
-// Data frames say where they belong, so they land at once and are never
-// copied aside. They still take their turn, as an empty entry, so that a Flush
-// or a Fin is not acted on before the bytes ahead of it.
+// Frames that say where their bytes belong land at once, and are never copied
+// aside. So puts pass one another here, as they do on a bus with relaxed
+// ordering. They still take their turn, as an empty entry, so that no signal,
+// Flush or Fin is acted on before the bytes ahead of it.
 type resequencer struct {
 	*inbound
 	next  uint32
@@ -16,7 +17,7 @@ type resequencer struct {
 
 type earlyFrame struct {
 	header  wire.Header
-	payload *message // nil for Data
+	payload *message // nil if it has landed
 }
 
 func (r *resequencer) Frame(h wire.Header, payload []byte) bool {
@@ -49,7 +50,7 @@ func (r *resequencer) hold(h wire.Header, payload []byte) bool {
 	if r.early == nil {
 		r.early = map[uint32]earlyFrame{}
 	}
-	if h.Kind == wire.Data {
+	if c.landsEarly(h) {
 		r.early[h.Seq] = earlyFrame{header: h}
 		return r.inbound.Frame(h, payload)
 	}
@@ -60,4 +61,15 @@ func (r *resequencer) hold(h wire.Header, payload []byte) bool {
 	copy(m.data, payload)
 	r.early[h.Seq] = earlyFrame{h, m}
 	return true
+}
+
+func (c *Conn) landsEarly(h wire.Header) bool {
+	switch h.A & wire.IDKind {
+	case wire.StreamID:
+		return false
+	case wire.WriteIDs:
+		return h.Kind == wire.Data && h.A&^wire.IDKind <= c.writesSeen
+	default:
+		return h.Kind == wire.Data || h.Kind == wire.Put
+	}
 }

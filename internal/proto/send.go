@@ -11,7 +11,7 @@ import (
 func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 	e := c.engine
 	if uint64(buf.Len()) > wire.MaxMessage {
-		return fmt.Errorf("%w: the message has %d bytes, and the most is %d", ErrLimit, buf.Len(), uint64(wire.MaxMessage))
+		return tooLarge(buf)
 	}
 	if !e.begin(op, kind, c) {
 		return e.refusal(op)
@@ -23,24 +23,13 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		c.catchUp()
 	}
 	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || !c.postSend(op) {
-		c.enqueue(op)
+		c.enqueue(op, &c.queue)
 	}
 	return nil
 }
 
-func (c *Conn) enqueue(op *Op) {
-	if c.sendErr != nil {
-		if op.Kind != Flush && !c.closing {
-			c.closeErr = c.sendErr
-		}
-		c.engine.finish(op, c.sendErr)
-		return
-	}
-	op.state = queued
-	c.queue.push(&op.place)
-	if op.place.prev == nil {
-		c.pumpSoon()
-	}
+func tooLarge(buf mem.Buffer) error {
+	return fmt.Errorf("%w: the message has %d bytes, and the most is %d", ErrLimit, buf.Len(), uint64(wire.MaxMessage))
 }
 
 // postSend puts a send whose turn has come on the wire, whole or as an announcement.
@@ -59,9 +48,6 @@ func (c *Conn) postSend(op *Op) bool {
 	if !c.post(h, payload) {
 		return false
 	}
-	if op.state == queued {
-		c.queue.remove(&op.place)
-	}
 	c.credit.Messages--
 	c.credit.Bytes -= int64(len(payload))
 	switch {
@@ -73,36 +59,27 @@ func (c *Conn) postSend(op *Op) bool {
 		c.Counts.Rendezvous++
 	}
 	if h.Kind == wire.Eager {
-		c.engine.finish(op, nil)
+		c.retire(op, nil)
 		return true
 	}
-	c.lastSentID++
-	op.state, op.id, op.want = offered, c.lastSentID, 0
-	if op.rendezvous = !eager; op.rendezvous {
-		c.announced++
-		c.engine.Transfers++
-		c.engine.Attention = true
+	if c.offer(op, !eager); small && !eager && op.Kind == Send {
+		op.join(&c.throttled, offered)
 	}
-	if op.throttled = small && !eager && op.Kind == Send; op.throttled {
-		c.throttled.push(&op.place)
-	}
-	c.outgoing.add(op)
 	return true
 }
 
-// gather returns up to most bytes of op's buffer from offset. If fewer than
-// least are contiguous there, it copies them to scratch memory and says so.
-func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
-	if p = op.buf.At(&op.cursor, offset); len(p) >= least {
-		return p[:min(len(p), most)], false
+// offer makes a send that has just been posted wait for Accept.
+func (c *Conn) offer(op *Op, rendezvous bool) {
+	op.leave()
+	c.lastSentID++
+	op.state, op.id, op.want, op.rendezvous = offered, c.lastSentID, 0, rendezvous
+	c.outgoing.add(op)
+	if rendezvous {
+		c.admit(op)
+		c.engine.countTransfer(op)
+	} else if op.ticket != 0 {
+		c.discharge(op)
 	}
-	if e.scratch == nil {
-		e.scratch = make([]byte, wire.MaxEager)
-	}
-	p = e.scratch[:min(most, len(e.scratch))]
-	// A list that its owner shortened must not send another message's bytes.
-	clear(p[op.buf.Read(&op.cursor, offset, p):])
-	return p, true
 }
 
 func (c *Conn) onAccept(h wire.Header) bool {
@@ -115,59 +92,29 @@ func (c *Conn) onAccept(h wire.Header) bool {
 	case h.B > uint64(op.Len) || h.B > 0 && !op.rendezvous:
 		return c.violation("a request for more bytes than were offered", h)
 	case h.B == 0:
-		c.finishSend(op, nil)
+		c.retire(op, nil)
 		return c.engine.goOn()
 	}
-	c.unthrottle(op)
-	op.state, op.want = streaming, int(h.B)
-	c.streams.push(&op.place)
+	op.leave()
+	op.want = int(h.B)
+	op.join(&c.streams, streaming)
 	c.backlog = true
 	return true
 }
 
 func (c *Conn) onDecline(h wire.Header) bool {
+	if h.A&wire.IDKind == wire.AskIDs {
+		return c.onAskDeclined(h)
+	}
 	if h.A > c.lastSentID {
 		return c.violation("a refusal of nothing that was offered", h)
 	}
-	if op := c.outgoing.get(h.A); op != nil {
-		c.stopSend(op, fmt.Errorf("%w: the peer cancelled its receive", ErrInterrupted))
+	switch op := c.outgoing.get(h.A); {
+	case op == nil:
+	case h.B != 0:
+		c.stop(op, noHandler(op.Tag))
+	default:
+		c.stop(op, fmt.Errorf("%w: the peer cancelled its receive", ErrInterrupted))
 	}
 	return c.engine.goOn()
-}
-
-// withdraw gives up a send that the peer has heard of. The peer gets too few
-// of its bytes to take it for a message.
-func (c *Conn) withdraw(op *Op, cause error) {
-	if id := op.id; c.stopSend(op, cause) {
-		c.control.push(wire.Header{Kind: wire.Withdraw, A: id})
-	}
-	c.pumpSoon()
-}
-
-// stopSend fails an outgoing send, and reports whether it did: one that only
-// waited for the link to let go of its buffer succeeds.
-func (c *Conn) stopSend(op *Op, err error) bool {
-	if op.loans > 0 {
-		if c.reclaim(); op.Done() {
-			return false
-		}
-	}
-	if op.state == streaming {
-		c.streams.remove(&op.place)
-	}
-	c.finishSend(op, err)
-	return true
-}
-
-// finishSend completes a send that is in outgoing and not in streams.
-func (c *Conn) finishSend(op *Op, err error) {
-	c.unthrottle(op)
-	c.outgoing.remove(op)
-	if op.rendezvous {
-		c.engine.Transfers--
-		c.announced--
-		c.passFlushes(op.id)
-	}
-	c.backlog = c.backlog || c.closing
-	c.engine.finish(op, err)
 }

@@ -35,6 +35,35 @@ func Send(fd int, a, b []byte) (int, error) {
 	return result(unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&msg)), flags))
 }
 
+// SendList is Send for head and then pieces, none of which is empty.
+func SendList(fd int, head []byte, pieces [][]byte) (int, error) {
+	if len(pieces) == 1 {
+		return Send(fd, head, pieces[0])
+	}
+	return transfer(unix.SYS_SENDMSG, fd, head, pieces)
+}
+
+// RecvList is Recv into pieces, none of which is empty.
+func RecvList(fd int, pieces [][]byte) (int, error) {
+	if len(pieces) == 1 {
+		return Recv(fd, pieces[0])
+	}
+	return transfer(unix.SYS_RECVMSG, fd, nil, pieces)
+}
+
+func transfer(call uintptr, fd int, head []byte, pieces [][]byte) (int, error) {
+	var iov [1 + MaxPieces]unix.Iovec
+	iov[0].Base = unsafe.SliceData(head)
+	iov[0].SetLen(len(head))
+	for i, p := range pieces {
+		iov[1+i].Base = &p[0]
+		iov[1+i].SetLen(len(p))
+	}
+	msg := unix.Msghdr{Iov: &iov[0]}
+	msg.SetIovlen(1 + len(pieces))
+	return result(unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL))
+}
+
 // Yield lets another thread that waits for this processor have it.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 

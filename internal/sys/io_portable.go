@@ -15,6 +15,14 @@ func Recv(fd int, p []byte) (int, error) { return result(unix.Read(fd, p)) }
 // Go's runtime ignores the SIGPIPE that it may raise.
 func Send(fd int, a, b []byte) (int, error) { return result(unix.Writev(fd, [][]byte{a, b})) }
 
+// SendList is Send for head and then pieces, none of which is empty.
+func SendList(fd int, head []byte, pieces [][]byte) (int, error) {
+	return result(unix.Writev(fd, append([][]byte{head}, pieces...)))
+}
+
+// RecvList is Recv into pieces, none of which is empty.
+func RecvList(fd int, pieces [][]byte) (int, error) { return result(unix.Readv(fd, pieces)) }
+
 // Yield would let another thread have this processor. Without it, a waiter
 // that shares a processor with its peer spins until it parks.
 func Yield() {}

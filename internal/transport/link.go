@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -74,6 +75,25 @@ type Peeker interface {
 	SkipLines(n int)
 }
 
+// Gatherer is a Link that takes a payload in pieces without copying them together.
+type Gatherer interface {
+	// PostList is Post for a Data frame of up to MaxPieces pieces, none of them
+	// empty. The list itself is free again on return.
+	PostList(h wire.Header, pieces [][]byte) Posted
+}
+
+// MaxPieces bounds the lists of PostList and Sink.Room.
+const MaxPieces = 256
+
+// Mapper is a Link whose two ends can map each other's memory.
+type Mapper interface {
+	// Offer passes m to the peer, ahead of any frame that is posted later.
+	Offer(m *mapped.Memory) error
+
+	// Map takes the oldest offer, whether or not it succeeds.
+	Map(size int, writable bool) (*mapped.View, error)
+}
+
 // Caps is what a link can do.
 type Caps struct {
 	// Overtake is the most frames by which one may arrive ahead of its turn.
@@ -126,9 +146,10 @@ type Sink interface {
 	// Room and Filled.
 	Frame(h wire.Header, payload []byte) bool
 
-	// Room returns where message id's bytes from offset on belong, for use
-	// within this Poll. If it is empty, the bytes are to be dropped.
-	Room(id, offset uint64) []byte
+	// Room returns where up to most bytes of transfer id belong, from offset on.
+	// No piece is empty, and they are valid until the next call of the Sink.
+	// If there are none, the bytes are to be dropped.
+	Room(id, offset uint64, most int) [][]byte
 
 	// Filled reports n bytes written to Room, and whether Poll should go on.
 	Filled(id uint64, n int) bool

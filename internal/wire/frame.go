@@ -7,22 +7,57 @@ import "encoding/binary"
 // Kind says what a frame means. Zero is no frame.
 type Kind uint8
 
-// The frames of protocol version 1. EagerSync and Announce frames are numbered
-// together, from 1, in the order sent; that number is the "id" of the others.
+// The frames of protocol version 1. Frames that others refer to are numbered in
+// the order sent, and that number is the "id" below.
 const (
 	Eager     Kind = iota + 1 // A: tag. The payload is the message.
 	EagerSync                 // Eager, whose sender waits for Accept.
 	Announce                  // A: tag, B: size. The sender waits for Accept.
 	Accept                    // A: id, B: bytes wanted. A receive has matched.
-	Data                      // A: id, B: offset. The payload is part of the message.
+	Data                      // A: id, B: offset. The payload is part of a transfer.
 	Withdraw                  // A: id. The sender gave the message up.
-	Decline                   // A: id. The receiver gave the message up after Accept.
+	Decline                   // A: id. The receiver gave it up. B: 1 for want of a handler.
 	Credit                    // A: messages, B: eager bytes that may be sent anew.
 	Flush                     // A: serial.
 	Flushed                   // A: serial. Everything before that Flush has arrived.
 	Closing                   // The sender receives no more. A: messages that arrived, B: those not in full.
 	Fin                       // The sender's last frame.
 	Supply                    // A: id. The payload is a small message that was announced for want of credit.
+
+	Attach   // A: handle, which the sender picks. The payload is a key.
+	Attached // A: handle, B: a Grant.
+	Detach   // A: handle.
+	Revoke   // A: handle, whose region has closed. B: 1 if a write was dropped.
+	Put      // A: handle, B: offset. The payload is the bytes.
+	Spans    // A: handle, B: spans so far. The payload is more of them, for Write or Read.
+	Write    // As Spans, for the last of them. Data follows.
+	Read     // As Spans, for the last of them. It asks for Data.
+	Atomic   // A: handle, B: offset. The payload is an Operation.
+	Fetched  // A: id, B: what the word held.
+	Refuse   // A: id of a Read or an Atomic whose region has closed.
+	Nudge    // The sender has written watched bytes through its mapping.
+
+	Active         // A: lane and header size, B: call. The payload is header and message.
+	ActiveAnnounce // As Active. The payload is the header and the message's size.
+	ActiveCredit   // A: lane, B: messages and bytes that may be sent anew.
+	Unhandled      // A: lane, which has no handler. B: call.
+
+	StreamCredit // A: bytes that may be written anew.
+	StreamEnd    // The sender writes no more.
+
+	// LastKind is the highest kind.
+	LastKind = StreamEnd
+)
+
+// An id's top bits say what it numbers. Each kind counts from 1.
+const (
+	MessageIDs = iota << 62 // EagerSync, Announce and ActiveAnnounce frames
+	WriteIDs                // Write frames
+	AskIDs                  // Read frames, and Atomic frames that fetch
+	StreamID                // the byte stream's one id
+
+	// IDKind masks those bits.
+	IDKind = 3 << 62
 )
 
 const (

@@ -31,11 +31,12 @@ func Provider() transport.Provider {
 }
 
 func probe() error {
-	file, err := createSegment()
+	file, segment, err := sys.CreateShared(segmentSize, false)
 	if err != nil {
 		return err
 	}
 	sys.Close(file)
+	sys.Unmap(segment)
 	socket, err := newSocket()
 	if err != nil {
 		return err
@@ -74,20 +75,16 @@ func call(talk transport.Talk) (_ transport.Link, err error) {
 	if err := sameUser(socket); err != nil {
 		return nil, err
 	}
-	file, err := createSegment()
+	file, segment, err := sys.CreateShared(segmentSize, false)
 	if err != nil {
 		return nil, err
 	}
 	defer sys.Close(file)
-	if err := unix.Sendmsg(socket, token[nameSize:], unix.UnixRights(file), nil, unix.MSG_NOSIGNAL); err != nil {
-		return nil, os.NewSyscallError("passing a descriptor", err)
+	if err = sys.SendFile(socket, token[nameSize:], file); err == nil {
+		err = talk.Say(nil)
 	}
-	segment, err := mapSegment(file)
 	if err != nil {
-		return nil, err
-	}
-	if err := talk.Say(nil); err != nil {
-		_ = unix.Munmap(segment)
+		sys.Unmap(segment)
 		return nil, err
 	}
 	return newLink(segment, socket, true), nil
@@ -137,27 +134,21 @@ func receiveSegment(socket int, secret []byte) ([]byte, error) {
 	if err := sameUser(socket); err != nil {
 		return nil, err
 	}
-	got, control := make([]byte, secretSize), make([]byte, unix.CmsgSpace(4))
-	n, controlSize, flags, _, err := unix.Recvmsg(socket, got, control, unix.MSG_CMSG_CLOEXEC)
+	got := make([]byte, secretSize)
+	n, file, err := sys.RecvFile(socket, got)
 	if err != nil {
 		return nil, os.NewSyscallError("receiving a descriptor", err)
 	}
-	var files []int
-	messages, _ := unix.ParseSocketControlMessage(control[:controlSize]) // the kernel wrote them
-	for i := range messages {
-		rights, _ := unix.ParseUnixRights(&messages[i]) // other kinds hold no descriptors
-		files = append(files, rights...)
-	}
-	for _, fd := range files {
-		defer sys.Close(fd)
+	if file >= 0 {
+		defer sys.Close(file)
 	}
 	switch {
 	case subtle.ConstantTimeCompare(got[:n], secret) != 1:
 		return nil, errors.New("the caller on the Unix socket is not the peer")
-	case len(files) != 1 || flags&unix.MSG_CTRUNC != 0:
+	case file < 0:
 		return nil, errors.New("the segment's descriptor did not arrive; the limit on open files may be reached")
 	}
-	return mapSegment(files[0])
+	return sys.MapShared(file, segmentSize, true)
 }
 
 func sameUser(socket int) error {

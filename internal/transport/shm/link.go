@@ -45,6 +45,7 @@ type link struct {
 
 	segment []byte
 	socket  int
+	files   []int // of regions, in the order offered; -1 for one that was lost
 
 	swept      uint32 // out.at.bytes at the last Sweep
 	quietSince time.Duration
@@ -56,6 +57,7 @@ func newLink(segment []byte, socket int, dialled bool) *link {
 	if dialled {
 		me = 1
 	}
+	smallPages(segment)
 	l := &link{segment: segment, socket: socket, untilSlip: slipAfter}
 	l.out.ring, l.asleep = side(segment, me)
 	l.in.ring, l.peerAsleep = side(segment, 1-me)
@@ -104,10 +106,9 @@ func (l *link) wakePeer() {
 func (l *link) Arm(room bool) transport.Interest {
 	// Old rings are cleared here, before sleep, so that they cost nothing
 	// between a wake-up and the frame that caused it.
-	var rings [64]byte
-	switch n, err := sys.Recv(l.socket, rings[:]); {
-	case n > 0 || errors.Is(err, sys.ErrAgain):
-	case err == nil || errors.Is(err, unix.ECONNRESET):
+	switch err := l.drain(); {
+	case err == nil || errors.Is(err, sys.ErrAgain):
+	case errors.Is(err, unix.ECONNRESET):
 		l.fault = transport.ErrGone
 	default:
 		l.fault = fmt.Errorf("reading the wake-up socket: %w", err)
@@ -140,12 +141,17 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 	if now-l.quietSince < trimAfter || uint32(l.out.read.Load()>>32) != written {
 		return true, nil
 	}
-	freePages(l.out.area)
+	sys.FreePages(l.out.area)
 	l.quietSince = 0
 	return false, nil
 }
 
 func (l *link) Close() {
 	sys.Close(l.socket)
-	_ = unix.Munmap(l.segment) // fails only for what is not a mapping
+	sys.Unmap(l.segment)
+	for _, file := range l.files {
+		if file >= 0 {
+			sys.Close(file)
+		}
+	}
 }

@@ -32,7 +32,7 @@ func pair(t *testing.T) (a, b *link) {
 type sinkFunc func(wire.Header, []byte) bool
 
 func (f sinkFunc) Frame(h wire.Header, p []byte) bool { return f(h, p) }
-func (sinkFunc) Room(_, _ uint64) []byte              { return nil }
+func (sinkFunc) Room(_, _ uint64, _ int) [][]byte     { return nil }
 func (sinkFunc) Filled(uint64, int) bool              { return true }
 
 // sleep waits as a driver would. A lost wake-up shows as a timeout.
@@ -128,8 +128,8 @@ func TestOnlyASleeperCostsASystemCall(t *testing.T) {
 func TestUnsafeSegmentIsRefused(t *testing.T) {
 	for want, c := range map[string]struct{ size, seals int }{
 		"not a sealed memfd": {segmentSize, unix.F_SEAL_GROW | unix.F_SEAL_SEAL},
-		"has 4096 bytes":     {4096, seals},
-		"mmap":               {segmentSize, seals | unix.F_SEAL_WRITE},
+		"has 4096 bytes":     {4096, sys.SizeSeals},
+		"mmap":               {segmentSize, sys.SizeSeals | unix.F_SEAL_WRITE},
 	} {
 		fd, err := unix.MemfdCreate("test", unix.MFD_ALLOW_SEALING)
 		if err != nil {
@@ -139,16 +139,17 @@ func TestUnsafeSegmentIsRefused(t *testing.T) {
 		if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, c.seals); err != nil || truncated != nil {
 			t.Fatal(err, truncated)
 		}
-		if _, err := mapSegment(fd); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := sys.MapShared(fd, segmentSize, true); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 		sys.Close(fd)
 	}
-	fd, err := createSegment()
+	fd, segment, err := sys.CreateShared(segmentSize, false)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer sys.Close(fd)
+	defer sys.Unmap(segment)
 	if err := unix.Ftruncate(fd, 0); !errors.Is(err, unix.EPERM) {
 		t.Errorf("shrinking a segment gave %v", err)
 	}

@@ -15,4 +15,6 @@ func Provider() transport.Provider {
 	}}
 }
 
-func freePages([]byte) {}
+func smallPages([]byte) {}
+
+func (*link) drain() error { return nil }

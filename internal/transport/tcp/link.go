@@ -65,6 +65,10 @@ func (*link) Caps() transport.Caps {
 
 func (l *link) Post(h wire.Header, payload []byte) transport.Posted { return l.out.post(h, payload) }
 
+func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+	return l.out.postList(h, pieces)
+}
+
 func (l *link) Push() transport.Pushed { return l.out.push() }
 
 func (l *link) Reclaim() { l.out.reclaim() }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -45,7 +46,11 @@ func (r *recorder) Frame(_ wire.Header, payload []byte) bool {
 	return r.frames%3 != 0
 }
 
-func (r *recorder) Room(_, _ uint64) []byte { return r.room }
+// Room cuts r.room in two, so that reads scatter.
+func (r *recorder) Room(_, _ uint64, most int) [][]byte {
+	room := r.room[:min(most, len(r.room))]
+	return slices.DeleteFunc([][]byte{room[:len(room)/3], room[len(room)/3:]}, func(p []byte) bool { return len(p) == 0 })
+}
 
 func (r *recorder) Filled(_ uint64, n int) bool {
 	r.bytes, r.direct = append(r.bytes, r.room[:n]...), max(r.direct, n)

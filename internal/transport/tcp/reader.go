@@ -16,8 +16,10 @@ const (
 	// that much of a large payload, which is then copied twice.
 	readAhead = 16 << 10
 
-	// minDirect is the smallest piece worth a system call of its own.
+	// minDirect is the least that is worth a system call of its own, and
+	// minPiece the smallest mean piece that the kernel scatters faster.
 	minDirect = 4 << 10
+	minPiece  = 512
 )
 
 // reader is the receiving half. It has read buf[used:] and not yet passed it on.
@@ -36,8 +38,9 @@ type reader struct {
 func (r *reader) poll(s transport.Sink) (bool, error) {
 	if !r.ready() {
 		if r.left >= minDirect {
-			if room := s.Room(r.id, r.offset); len(room) >= minDirect {
-				return r.readDirect(s, room[:min(len(room), r.left)])
+			room := s.Room(r.id, r.offset, r.left)
+			if n := total(room); n >= minDirect && n >= minPiece*len(room) {
+				return r.readDirect(s, room)
 			}
 		}
 		if found, err := r.fill(); !found {
@@ -76,13 +79,13 @@ func (r *reader) fill() (bool, error) {
 	if r.used == len(r.buf) || len(r.buf)+want > cap(r.buf) {
 		r.buf, r.used = r.buf[:copy(r.buf, r.buf[r.used:])], 0
 	}
-	n, err := r.read(r.buf[len(r.buf) : len(r.buf)+want])
+	n, err := judge(sys.Recv(r.fd, r.buf[len(r.buf):len(r.buf)+want]))
 	r.buf = r.buf[:len(r.buf)+n]
 	return n > 0, err
 }
 
-func (r *reader) readDirect(s transport.Sink, room []byte) (bool, error) {
-	n, err := r.read(room)
+func (r *reader) readDirect(s transport.Sink, room [][]byte) (bool, error) {
+	n, err := judge(sys.RecvList(r.fd, room))
 	if n > 0 {
 		sys.RaceSync()
 		r.offset += uint64(n)
@@ -92,8 +95,8 @@ func (r *reader) readDirect(s transport.Sink, room []byte) (bool, error) {
 	return n > 0, err
 }
 
-func (r *reader) read(p []byte) (int, error) {
-	n, err := sys.Recv(r.fd, p)
+// judge says what the result of a read means for the link.
+func judge(n int, err error) (int, error) {
 	switch {
 	case n > 0 || errors.Is(err, sys.ErrAgain):
 		return n, nil
@@ -134,8 +137,11 @@ func (r *reader) parse(s transport.Sink) error {
 // place copies the start of p to where the Data frame in hand belongs.
 func (r *reader) place(s transport.Sink, p []byte) bool {
 	n, more := len(p), true
-	if room := s.Room(r.id, r.offset); len(room) > 0 {
-		n = copy(room, p)
+	if room := s.Room(r.id, r.offset, len(p)); len(room) > 0 {
+		n = 0
+		for _, piece := range room {
+			n += copy(piece, p[n:])
+		}
 		more = s.Filled(r.id, n)
 	}
 	r.used += n
@@ -149,6 +155,13 @@ func (r *reader) release() {
 		putBuffer(r.buf)
 		r.buf, r.used = nil, 0
 	}
+}
+
+func total(pieces [][]byte) (n int) {
+	for _, p := range pieces {
+		n += len(p)
+	}
+	return n
 }
 
 // explain says what a socket's error means for the peer.

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -28,8 +29,10 @@ type writer struct {
 	seq  uint32
 	buf  []byte
 	sent int
-	tail []byte // the rest of a Data frame
-	lent bool   // tail is the caller's memory
+	tail [][]byte // the rest of a large frame; the end of list
+	list [][]byte
+	one  [1][]byte // is list, unless that has had to grow
+	lent bool      // tail is the caller's memory
 
 	blocked bool // the socket took less than it was offered
 	fault   error
@@ -41,22 +44,33 @@ type writer struct {
 
 func (w *writer) empty() bool { return w.sent == len(w.buf) && len(w.tail) == 0 }
 
-func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
+// open begins a frame in buf, unless there is no room.
+func (w *writer) open(h wire.Header, length int) bool {
 	if w.blocked || w.fault != nil {
-		return transport.Refused
+		return false
 	}
 	sys.RaceSync()
 	if w.buf == nil {
 		w.buf = getBuffer()
 	}
-	first := len(w.buf) == 0
 	h.Seq = w.seq
 	w.seq++
-	w.buf = wire.AppendHeader(w.buf, h, len(payload))
+	w.buf = wire.AppendHeader(w.buf, h, length)
+	return true
+}
+
+func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
 	if len(payload) > maxSmall {
-		return w.postLarge(h.Kind, payload)
+		return w.postList(h, [][]byte{payload})
+	}
+	first := len(w.buf) == 0
+	if !w.open(h, len(payload)) {
+		return transport.Refused
 	}
 	w.buf = append(w.buf, payload...)
+	if h.Kind == wire.Write && len(w.buf) < batchSize {
+		return transport.Held // its Data is next
+	}
 	if w.run++; w.run > runPrompt {
 		now := sys.Now()
 		if first {
@@ -88,18 +102,31 @@ func (w *writer) fate() transport.Posted {
 	return transport.Sent
 }
 
-func (w *writer) postLarge(kind wire.Kind, payload []byte) transport.Posted {
-	w.tail = payload
+func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
+	if !w.open(h, total(pieces)) {
+		return transport.Refused
+	}
+	if w.list == nil {
+		w.list = w.one[:0]
+	}
+	w.list = append(w.list, pieces...)
+	w.tail = w.list
 	w.write()
 	switch {
 	case w.fault != nil:
-		w.tail = nil
-	case w.blocked && kind == wire.Data:
+		w.dropTail()
+	case w.blocked && h.Kind == wire.Data:
 		w.lent = true
 	case w.blocked:
-		w.buf, w.tail = append(w.buf, w.tail...), nil
+		w.buf = append(w.buf, w.tail[0]...)
+		w.dropTail()
 	}
 	return w.fate()
+}
+
+func (w *writer) dropTail() {
+	clear(w.list)
+	w.list, w.tail, w.lent = w.list[:0], nil, false
 }
 
 func (w *writer) push() transport.Pushed {
@@ -116,15 +143,27 @@ func (w *writer) push() transport.Pushed {
 
 // write offers the socket all that is owed, and reports whether it took any.
 func (w *writer) write() bool {
-	n, err := sys.Send(w.fd, w.buf[w.sent:], w.tail)
+	var n int
+	var err error
+	if len(w.tail) == 0 {
+		n, err = sys.Send(w.fd, w.buf[w.sent:], nil)
+	} else {
+		n, err = sys.SendList(w.fd, w.buf[w.sent:], w.tail)
+	}
 	if err != nil && !errors.Is(err, sys.ErrAgain) {
 		w.fault = explain(err)
 	}
 	own := min(n, len(w.buf)-w.sent)
 	w.sent += own
-	w.tail = w.tail[n-own:]
+	for rest := n - own; rest > 0; {
+		taken := min(rest, len(w.tail[0]))
+		if w.tail[0], rest = w.tail[0][taken:], rest-taken; len(w.tail[0]) == 0 {
+			w.tail = w.tail[1:]
+		}
+	}
 	if w.blocked = !w.empty(); !w.blocked {
-		w.buf, w.sent, w.tail, w.lent = w.buf[:0], 0, nil, false
+		w.buf, w.sent = w.buf[:0], 0
+		w.dropTail()
 	}
 	return n > 0
 }
@@ -133,13 +172,16 @@ func (w *writer) write() bool {
 // frame that it has begun.
 func (w *writer) reclaim() {
 	if w.lent {
-		w.tail, w.lent = append([]byte(nil), w.tail...), false
+		rest := slices.Concat(w.tail...)
+		w.dropTail()
+		w.list = append(w.list, rest)
+		w.tail = w.list
 	}
 }
 
 func (w *writer) release() {
 	if w.empty() {
 		putBuffer(w.buf)
-		w.buf = nil
+		w.buf, w.list = nil, nil
 	}
 }

@@ -1,0 +1,93 @@
+package weft
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Block is one part of a batch: local memory, and where it belongs in a region.
+type Block struct {
+	Offset int
+	Buffer Buffer
+}
+
+// PutBatch is Put for each of up to 262,144 blocks, in no set order, at about the
+// speed of one put of their total size. If any block is out of bounds, none is
+// put. The list is free again when the call returns, as it is for the Start form.
+func (m *Remote) PutBatch(ctx context.Context, blocks []Block) error {
+	return m.batch(ctx, nil, proto.Put, blocks)
+}
+
+// GetBatch is Get for each block, as PutBatch is Put.
+func (m *Remote) GetBatch(ctx context.Context, blocks []Block) error {
+	return m.batch(ctx, nil, proto.Get, blocks)
+}
+
+// StartPutBatch begins PutBatch on r, as Endpoint.StartSend does.
+func (m *Remote) StartPutBatch(r *Request, blocks []Block) error {
+	return m.batch(context.Background(), r.must(), proto.Put, blocks)
+}
+
+// StartGetBatch begins GetBatch on r, as Endpoint.StartSend does.
+func (m *Remote) StartGetBatch(r *Request, blocks []Block) error {
+	return m.batch(context.Background(), r.must(), proto.Get, blocks)
+}
+
+func (m *Remote) batch(ctx context.Context, r *Request, kind proto.Kind, blocks []Block) error {
+	right := CanWrite
+	if kind == proto.Get {
+		right = CanRead
+	}
+	total := 0
+	err := m.admit(ctx, r, right, 0, 0)
+	if err == nil {
+		total, err = m.measure(blocks)
+	}
+	if err != nil {
+		return failure(kind, m.ep.conn, err)
+	}
+	if m.enter() {
+		return r.settle(kind, m.ep, total, m.moveBlocks(ctx, blocks, total, kind == proto.Get))
+	}
+	b := proto.NewBatch()
+	for _, block := range blocks {
+		b.Add(block.Offset, block.Buffer.mem)
+	}
+	m.ep.node.driver.Enter()
+	return m.serve(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
+}
+
+// measure checks the blocks, and returns their total size.
+func (m *Remote) measure(blocks []Block) (total int, err error) {
+	if len(blocks) > wire.MaxSpans {
+		return 0, fmt.Errorf("%w: the batch has %d blocks, and the most is %d", ErrLimit, len(blocks), wire.MaxSpans)
+	}
+	for i, b := range blocks {
+		if !within(b.Offset, b.Buffer.Len(), m.size) {
+			return 0, fmt.Errorf("block %d: %w", i, outside(b.Offset, b.Buffer.Len(), m.size))
+		}
+		total += b.Buffer.Len()
+	}
+	if total > wire.MaxMessage {
+		return 0, fmt.Errorf("%w: the batch has %d bytes, and the most is %d", ErrLimit, total, wire.MaxMessage)
+	}
+	return total, nil
+}
+
+// moveBlocks is a batch through the mapping, which has been entered.
+func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get bool) (err error) {
+	v, mover := m.view, mapped.NewMover(ctx, total)
+	for i := 0; i < len(blocks) && err == nil && !v.Revoked(); i++ {
+		b := blocks[i]
+		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem, get)
+	}
+	if v.Barrier(); get {
+		return m.leave(0, 0, err)
+	}
+	return m.leave(0, m.size, err)
+}

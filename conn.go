@@ -1,0 +1,160 @@
+package weft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// Conn is an endpoint's byte stream, and is a net.Conn. Bytes arrive in the order
+// written, and are not ordered with the endpoint's messages. A writer can be
+// 4 MiB ahead of its reader. Errors are *net.OpError, but for io.EOF from Read.
+type Conn struct {
+	ep          *Endpoint
+	read, write deadline
+}
+
+var _ net.Conn = (*Conn)(nil)
+
+// Conn returns the endpoint's one byte stream.
+func (ep *Endpoint) Conn() *Conn { return &ep.stream }
+
+// Endpoint returns the endpoint that carries the stream.
+func (c *Conn) Endpoint() *Endpoint { return c.ep }
+
+// Read waits for at least one byte. It returns io.EOF once the peer has closed,
+// or closed for writing, and all that it wrote has been read.
+func (c *Conn) Read(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	n, err := c.transfer(&c.read, (*proto.Conn).Read, p)
+	if err != nil && !errors.Is(err, io.EOF) {
+		err = c.failure("read", err)
+	}
+	return n, err
+}
+
+// Write returns when p may be reused. If it fails for a deadline, the first n
+// bytes still arrive and the stream can go on. If the peer has closed, the
+// error is syscall.EPIPE.
+func (c *Conn) Write(p []byte) (n int, err error) {
+	if n, err = c.transfer(&c.write, (*proto.Conn).Write, p); err != nil {
+		err = c.failure("write", err)
+	}
+	return n, err
+}
+
+func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte) (size int, err error) {
+	n := c.ep.node
+	n.driver.Enter()
+	if limit.passed.Load() && !c.ep.conn.Closed() {
+		n.driver.Leave()
+		return 0, os.ErrDeadlineExceeded
+	}
+	op := n.borrow()
+	if err = begin(c.ep.conn, op, p); err == nil {
+		err = n.await(context.Background(), op)
+		size = op.Len
+	}
+	n.giveBack(op)
+	n.driver.Leave()
+	return size, err
+}
+
+// CloseWrite ends this side's half of the stream, after the writes that have
+// begun. Reads and the endpoint's other operations go on.
+func (c *Conn) CloseWrite() error {
+	c.ep.node.driver.Enter()
+	defer c.ep.node.driver.Leave()
+	if err := c.ep.conn.CloseWrite(); err != nil {
+		return c.failure("close", err)
+	}
+	return nil
+}
+
+// Close fails the reads and writes that wait, and is then Endpoint.Close.
+func (c *Conn) Close() error {
+	if err := c.ep.close(true); err != nil {
+		return c.failure("close", err)
+	}
+	return nil
+}
+
+// LocalAddr is Endpoint.LocalAddr.
+func (c *Conn) LocalAddr() net.Addr { return c.ep.local }
+
+// RemoteAddr is Endpoint.RemoteAddr.
+func (c *Conn) RemoteAddr() net.Addr { return c.ep.remote }
+
+// SetDeadline sets both deadlines.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline has reads fail with os.ErrDeadlineExceeded from t on, those
+// that wait included. The zero t means never.
+func (c *Conn) SetReadDeadline(t time.Time) error {
+	return c.setDeadline(&c.read, t, (*proto.Conn).CancelReads)
+}
+
+// SetWriteDeadline is SetReadDeadline for writes.
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	return c.setDeadline(&c.write, t, (*proto.Conn).CancelWrites)
+}
+
+func (c *Conn) setDeadline(d *deadline, t time.Time, cancel func(*proto.Conn, error)) error {
+	if !d.set(t, c.ep, cancel) {
+		return c.failure("set", net.ErrClosed)
+	}
+	return nil
+}
+
+func (c *Conn) stopDeadlines() {
+	c.read.stop()
+	c.write.stop()
+}
+
+func (c *Conn) failure(op string, err error) error {
+	if errors.Is(err, io.EOF) {
+		err = fmt.Errorf("the peer has closed the endpoint: %w", syscall.EPIPE)
+	}
+	return &net.OpError{Op: op, Net: "weft/" + c.ep.path.Transport, Source: c.ep.local, Addr: c.ep.remote, Err: err}
+}
+
+// DialContext is Dial for a byte stream, and returns a *Conn. It has the form of
+// net.Dialer's, which http.Transport takes. The network is "tcp", since the
+// handshake is, whatever path then carries the bytes.
+func (n *Node) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	if network != "tcp" {
+		return nil, fmt.Errorf("weft: dial %s: %w", address, net.UnknownNetworkError(network))
+	}
+	ep, err := n.Dial(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	return ep.Conn(), nil
+}
+
+// Net returns l as a net.Listener, whose Accept returns each endpoint's *Conn.
+func (l *Listener) Net() net.Listener { return netListener{l} }
+
+type netListener struct{ *Listener }
+
+func (l netListener) Accept() (net.Conn, error) {
+	ep, err := l.Listener.Accept(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	return ep.Conn(), nil
+}

@@ -1,0 +1,70 @@
+package weft
+
+import (
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// deadline is that of one direction of a Conn. Servers move theirs for every
+// request, so only its passing takes the node's lock.
+type deadline struct {
+	// passed is read under the node's lock before an operation begins, and set
+	// before that lock is taken to fail those that have.
+	passed atomic.Bool
+
+	mu      sync.Mutex // taken before the node's lock
+	at      time.Time
+	timer   *time.Timer
+	stopped bool
+}
+
+// set moves the deadline, unless it has been stopped. When it passes, cancel
+// fails what waits on ep.
+func (d *deadline) set(t time.Time, ep *Endpoint, cancel func(*proto.Conn, error)) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.stopped {
+		return false
+	}
+	d.at = t
+	d.update(ep, cancel)
+	return true
+}
+
+func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
+	left := time.Duration(0)
+	if !d.at.IsZero() {
+		left = time.Until(d.at)
+	}
+	passed := !d.at.IsZero() && left <= 0
+	if d.passed.Store(passed); passed {
+		ep.node.driver.Enter()
+		cancel(ep.conn, os.ErrDeadlineExceeded)
+		ep.node.driver.Leave()
+	}
+	switch {
+	case left > 0 && d.timer == nil:
+		d.timer = time.AfterFunc(left, func() {
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			d.update(ep, cancel) // the deadline may have moved since the timer fired
+		})
+	case left > 0:
+		d.timer.Reset(left)
+	case d.timer != nil:
+		d.timer.Stop()
+	}
+}
+
+// stop keeps a far deadline from holding on to an endpoint that has closed.
+func (d *deadline) stop() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.stopped, d.at = true, (time.Time{}); d.timer != nil {
+		d.timer.Stop()
+	}
+}

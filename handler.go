@@ -1,0 +1,118 @@
+package weft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Handler takes an active message. It may block, and may call anything of
+// Weft's. The context ends when the node closes.
+type Handler func(ctx context.Context, m Message)
+
+// Message is an active message that has arrived.
+type Message struct {
+	// Peer is the endpoint that carried the message.
+	Peer *Endpoint
+
+	// Header and Payload are valid until the handler returns. Payload is nil if it
+	// is still with the sender; Fetch gets it either way.
+	Header, Payload []byte
+
+	// Len is the size of the payload.
+	Len int
+
+	inbox        *proto.Inbox
+	serial, call uint64
+}
+
+// Handle has h take the active messages for id, which is from 0 to 1023. Set
+// handlers before peers can send to them: a message that finds none is dropped.
+//
+// Each handler has a goroutine of its own, and takes the messages of all peers
+// one at a time. While it is slow, their sends to its id wait, and all else goes
+// on. A nil h removes the handler, which first takes the messages that wait.
+func (n *Node) Handle(id int, h Handler) error {
+	if uint(id) >= wire.MaxHandlers {
+		return fmt.Errorf("weft: handle: %w", badID(id))
+	}
+	n.driver.Enter()
+	defer n.driver.Leave()
+	if h == nil {
+		n.driver.CloseInbox(id)
+		return nil
+	}
+	in, err := n.driver.OpenInbox(id)
+	if err != nil {
+		return fmt.Errorf("weft: handle id %d: %w", id, err)
+	}
+	go n.dispatch(in, h)
+	return nil
+}
+
+// dispatch waits as a user's goroutine does, so a message reaches a handler that
+// is idle with no switch of goroutines.
+func (n *Node) dispatch(in *proto.Inbox, h Handler) {
+	var listen proto.Op
+	for m := &in.Current; ; {
+		n.driver.Enter()
+		if !in.Next() && (in.Last == nil || !n.driver.Shortcut(in.Last) || !in.TryNext()) {
+			if in.Listen(&listen); n.await(context.Background(), &listen) != nil {
+				n.driver.Leave()
+				return
+			}
+		}
+		n.driver.Leave()
+		h(n.life, Message{
+			Peer: m.Conn.Owner.(*Endpoint), Header: m.Header(), Payload: m.Payload(), Len: m.Len,
+			inbox: in, serial: m.Serial, call: m.Call,
+		})
+	}
+}
+
+// Fetch receives the payload into buf, as Recv would. A large payload moves
+// straight there from the sender, and only once. Fetch must begin before the
+// handler returns, or the payload is dropped.
+func (m Message) Fetch(ctx context.Context, buf Buffer) error {
+	n, c := m.Peer.node, m.Peer.conn
+	if err := ctx.Err(); err != nil {
+		return failure(proto.Fetch, c, err)
+	}
+	n.driver.Enter()
+	op := n.borrow()
+	_, err := n.complete(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem))
+	return err
+}
+
+// StartFetch begins Fetch on r, as Endpoint.StartRecv does. The handler may
+// return while the payload moves.
+func (m Message) StartFetch(r *Request, buf Buffer) error {
+	n := m.Peer.node
+	err := r.must().claim(n)
+	if err == nil {
+		n.driver.Enter()
+		err = m.inbox.Fetch(&r.op, m.serial, buf.mem)
+		n.driver.Leave()
+	}
+	if err != nil {
+		return failure(proto.Fetch, m.Peer.conn, err)
+	}
+	return nil
+}
+
+// IsCall reports whether the message came from Endpoint.Call, which waits for Reply.
+func (m Message) IsCall() bool { return m.call != 0 }
+
+var errNotCall = errors.New("the message is not a call, so nothing waits for a reply")
+
+// Reply answers a call, and returns when buf may be reused. Any goroutine may
+// reply, also after the handler has returned. A second reply is dropped.
+func (m Message) Reply(ctx context.Context, buf Buffer) error {
+	if !m.IsCall() {
+		return failure(proto.Reply, m.Peer.conn, errNotCall)
+	}
+	return m.Peer.sendActive(ctx, proto.Reply, wire.ReplyLane, m.call, nil, buf)
+}

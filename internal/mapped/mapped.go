@@ -1,0 +1,144 @@
+// Package mapped is the memory of an allocated region, as its owner holds it
+// and as a peer on the same host maps it.
+//
+// The memory opens with a board, which only the owner writes. It says whether
+// the region has closed, and which bytes a goroutine sleeps on.
+package mapped
+
+import (
+	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// boardSize is the largest page, so that the data starts on one.
+const boardSize = 64 << 10
+
+type board struct {
+	closed *atomic.Uint64
+	watch  *atomic.Uint64 // 0, or a number that is new each time a sleeper has looked
+	lo, hi *atomic.Uint64 // the watched bytes
+}
+
+func boardOf(whole []byte) board {
+	return board{mem.Word(whole), mem.Word(whole[8:]), mem.Word(whole[16:]), mem.Word(whole[24:])}
+}
+
+// Memory is the owner's side. Its methods are called one at a time.
+type Memory struct {
+	Data []byte
+
+	// File is what a peer maps, or -1.
+	File int
+
+	whole   []byte
+	board   board
+	watches uint64
+}
+
+// Allocate returns size zeroed bytes that start on a page. With share set they
+// have a File, for reading alone if readOnly is set.
+func Allocate(size int, readOnly, share bool) (m *Memory, err error) {
+	m = &Memory{File: -1}
+	if share {
+		m.File, m.whole, err = sys.CreateShared(boardSize+size, readOnly)
+	} else {
+		m.whole, err = sys.MapPrivate(boardSize + size)
+	}
+	if err != nil {
+		return nil, err
+	}
+	m.Data, m.board = m.whole[boardSize:], boardOf(m.whole)
+	return m, nil
+}
+
+// Watch asks peers to report their next write to the bytes from lo up to hi.
+// The caller looks at those bytes afterwards. A writer looks at the board after
+// its write, so one of the two always sees the other.
+func (m *Memory) Watch(lo, hi int) {
+	m.watches++
+	m.board.lo.Store(uint64(lo))
+	m.board.hi.Store(uint64(hi))
+	m.board.watch.Store(m.watches)
+}
+
+// Unwatch undoes Watch.
+func (m *Memory) Unwatch() { m.board.watch.Store(0) }
+
+// Revoke tells the peers that the region has closed.
+func (m *Memory) Revoke() { m.board.closed.Store(1) }
+
+// Free gives the memory back, after Revoke, even if a peer still maps it.
+func (m *Memory) Free() {
+	if m.File >= 0 {
+		sys.FreePages(m.Data)
+		sys.Close(m.File)
+	}
+	sys.Unmap(m.whole)
+}
+
+// View is a peer's side. It is safe for concurrent use. Data and the board may
+// be used only between Enter and Leave.
+type View struct {
+	Data []byte
+
+	users    atomic.Int64 // plus shut, once Close was called
+	board    board
+	reported atomic.Uint64 // the last watch that a write of this side has met
+	unmapped atomic.Bool
+	whole    []byte
+}
+
+const shut = -1 << 62
+
+// Open maps the File of a Memory with size bytes of Data.
+func Open(file, size int, writable bool) (*View, error) {
+	whole, err := sys.MapShared(file, boardSize+size, writable)
+	if err != nil {
+		return nil, err
+	}
+	return &View{Data: whole[boardSize:], board: boardOf(whole), whole: whole}, nil
+}
+
+// Enter keeps the mapping in place until Leave, unless the view has closed.
+func (v *View) Enter() bool {
+	if v.users.Add(1) < 0 {
+		v.Leave()
+		return false
+	}
+	return true
+}
+
+// Leave ends an Enter that succeeded.
+func (v *View) Leave() {
+	if v.users.Add(-1) == shut {
+		v.unmap()
+	}
+}
+
+// Close unmaps the memory when its last user has left. It is called once.
+func (v *View) Close() {
+	if v.users.Add(shut) == shut {
+		v.unmap()
+	}
+}
+
+func (v *View) unmap() {
+	if !v.unmapped.Swap(true) {
+		sys.Unmap(v.whole)
+	}
+}
+
+// Barrier orders this goroutine's earlier copies before its later looks at the board.
+func (v *View) Barrier() { v.users.Add(0) }
+
+// Revoked reports whether the owner has closed the region.
+func (v *View) Revoked() bool { return v.board.closed.Load() != 0 }
+
+// Wakes reports whether the owner must be told of a write to the bytes from lo
+// up to hi. It says so once for each Watch.
+func (v *View) Wakes(lo, hi int) bool {
+	watch := v.board.watch.Load()
+	return watch != 0 && uint64(lo) < v.board.hi.Load() && uint64(hi) > v.board.lo.Load() && v.reported.Swap(watch) != watch
+}

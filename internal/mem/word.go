@@ -1,0 +1,106 @@
+package mem
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+// AtomicOp is what an Atomic does to its word. The values are on the wire.
+type AtomicOp uint8
+
+// The operations.
+const (
+	Add AtomicOp = iota + 1
+	Swap
+	CompareSwap
+	And
+	Or
+	Xor
+)
+
+// Atomic is one operation on a word of 4 or 8 bytes.
+type Atomic struct {
+	Op             AtomicOp
+	Size           uint8
+	Value, Compare uint64
+}
+
+// Apply performs a on the aligned word at the start of p, and returns what the
+// word held. Every path ends here, which makes them atomic with one another.
+func (a Atomic) Apply(p []byte) uint64 {
+	if a.Size == 4 {
+		return uint64(apply((*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p))), a.Op, uint32(a.Value), uint32(a.Compare)))
+	}
+	if a.Op == Add {
+		return Word(p).Add(a.Value) - a.Value
+	}
+	return apply(Word(p), a.Op, a.Value, a.Compare)
+}
+
+type word[T uint32 | uint64] interface {
+	Load() T
+	Add(T) T
+	Swap(T) T
+	CompareAndSwap(from, to T) bool
+	And(T) T
+	Or(T) T
+}
+
+func apply[T uint32 | uint64, W word[T]](w W, op AtomicOp, value, compare T) T {
+	switch op {
+	case Add:
+		return w.Add(value) - value
+	case Swap:
+		return w.Swap(value)
+	case And:
+		return w.And(value)
+	case Or:
+		return w.Or(value)
+	case CompareSwap:
+		for {
+			if old := w.Load(); old != compare || w.CompareAndSwap(old, value) {
+				return old
+			}
+		}
+	default:
+		for {
+			if old := w.Load(); w.CompareAndSwap(old, old^value) {
+				return old
+			}
+		}
+	}
+}
+
+// Word views the first 8 bytes of p, which are aligned.
+func Word(p []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer((*[8]byte)(p))) }
+
+// Load reads the aligned word that p is, of 4 or 8 bytes.
+func Load(p []byte) uint64 {
+	if len(p) == 4 {
+		return uint64((*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p))).Load())
+	}
+	return Word(p).Load()
+}
+
+// Aligned reports whether p starts at a multiple of size, a power of two.
+func Aligned(p []byte, size int) bool {
+	return uintptr(unsafe.Pointer(unsafe.SliceData(p)))&uintptr(size-1) == 0
+}
+
+// StoreWord copies src to the start of dst in one atomic store, if src is 4 or
+// 8 bytes and dst is aligned for that. It reports whether it did.
+func StoreWord(dst, src []byte) bool {
+	switch {
+	case len(src) == 8 && Aligned(dst, 8):
+		var v uint64
+		*(*[8]byte)(unsafe.Pointer(&v)) = [8]byte(src)
+		Word(dst).Store(v)
+	case len(src) == 4 && Aligned(dst, 4):
+		var v uint32
+		*(*[4]byte)(unsafe.Pointer(&v)) = [4]byte(src)
+		(*atomic.Uint32)(unsafe.Pointer((*[4]byte)(dst))).Store(v)
+	default:
+		return false
+	}
+	return true
+}

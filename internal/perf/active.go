@@ -1,0 +1,188 @@
+package perf
+
+import (
+	"context"
+	"encoding/binary"
+	"math"
+	"sync"
+
+	"github.com/weftcomm/weft"
+)
+
+const handlerID = 0
+
+// active is what the tests of active messages share.
+type active struct {
+	*lane
+	outcome chan error // from a handler
+}
+
+func (a active) protocol() string {
+	if a.Size > a.ep.Path().EagerLimit {
+		return "rendezvous"
+	}
+	return "eager"
+}
+
+func (a active) report(err error) {
+	select {
+	case a.outcome <- err:
+	default:
+	}
+}
+
+func (a active) serve(ctx context.Context) error {
+	select {
+	case err := <-a.outcome:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// activePong is a ping-pong between two handlers.
+type activePong struct {
+	active
+
+	mu    sync.Mutex
+	meter *meter // the client's, during a round
+}
+
+func openActivePong(_ context.Context, l *lane) (loop, error) {
+	p := &activePong{active: active{l, make(chan error, 1)}}
+	return p, l.node.Handle(handlerID, p.handle)
+}
+
+func (p *activePong) send(ctx context.Context) error {
+	if p.Verify {
+		p.out.fill(p.bufs[0])
+	}
+	return p.ep.SendActive(ctx, handlerID, nil, weft.Bytes(p.bufs[0]))
+}
+
+func (p *activePong) handle(ctx context.Context, m weft.Message) {
+	var err error
+	if m.Payload == nil {
+		m.Payload, err = p.bufs[1], m.Fetch(ctx, weft.Bytes(p.bufs[1]))
+	}
+	if err == nil {
+		err = p.check(m.Len, m.Payload)
+	}
+	if err == nil && p.client {
+		err = p.ping(ctx, 1)
+	} else if err == nil {
+		err = p.send(ctx)
+	}
+	if err != nil {
+		p.report(err)
+	}
+}
+
+// ping counts the replies that have come, and sends the next message if there is one.
+func (p *activePong) ping(ctx context.Context, replies int64) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	m := p.meter
+	if m == nil {
+		return nil
+	}
+	if m.iterations += replies; !m.more() {
+		p.report(nil)
+		return nil
+	}
+	err := p.send(ctx)
+	m.lap()
+	return err
+}
+
+func (p *activePong) round(ctx context.Context, m *meter) error {
+	defer context.AfterFunc(ctx, p.ep.Abort)() // a handler's context outlasts the round's
+	p.use(m)
+	defer p.use(nil)
+	if err := p.ping(ctx, 0); err != nil {
+		return err
+	}
+	return p.serve(ctx)
+}
+
+func (p *activePong) use(m *meter) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.meter = m
+}
+
+// activeStream is a stream to a handler, which keeps a window of large payloads
+// on their way. A call to the same handler ends a round.
+type activeStream struct {
+	active
+	arrived, checked int64
+}
+
+func openActiveStream(_ context.Context, l *lane) (loop, error) {
+	s := &activeStream{active: active{l, make(chan error, 1)}}
+	if l.client {
+		return s, nil
+	}
+	return s, l.node.Handle(handlerID, func(ctx context.Context, m weft.Message) {
+		if err := s.take(ctx, m); err != nil {
+			s.report(err)
+		}
+	})
+}
+
+func (s *activeStream) take(ctx context.Context, m weft.Message) error {
+	window := int64(s.Window)
+	if m.IsCall() {
+		if err := s.settle(ctx, s.arrived); err != nil {
+			return err
+		}
+		count := binary.LittleEndian.AppendUint64(nil, uint64(s.arrived))
+		s.arrived, s.checked = 0, 0
+		return m.Reply(ctx, weft.Bytes(count))
+	}
+	if s.arrived++; m.Payload != nil {
+		s.checked++
+		return s.check(s.Size, m.Payload)
+	}
+	if err := s.settle(ctx, s.arrived-window); err != nil {
+		return err
+	}
+	slot := (s.arrived - 1) % window
+	return m.StartFetch(&s.requests[slot], weft.Bytes(s.bufs[slot]))
+}
+
+// settle waits for the payloads of the first count messages, and checks them.
+func (s *activeStream) settle(ctx context.Context, count int64) error {
+	for ; s.checked < count; s.checked++ {
+		slot := s.checked % int64(s.Window)
+		st, err := s.requests[slot].Wait(ctx)
+		if err == nil {
+			err = s.check(st.Len, s.bufs[slot])
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *activeStream) round(ctx context.Context, m *meter) error {
+	err := s.flow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
+		buf := s.bufs[slot]
+		if s.Verify {
+			s.out.fill(buf)
+		}
+		if r == nil {
+			return s.ep.SendActive(ctx, handlerID, nil, weft.Bytes(buf))
+		}
+		return s.ep.StartSendActive(r, handlerID, nil, weft.Bytes(buf))
+	})
+	if err != nil {
+		return err
+	}
+	count := make([]byte, 8)
+	if _, err := s.ep.Call(ctx, handlerID, nil, weft.Buffer{}, weft.Bytes(count)); err != nil {
+		return err
+	}
+	return sameCount(m.iterations, int64(binary.LittleEndian.Uint64(count)))
+}

@@ -1,0 +1,65 @@
+package perf
+
+import (
+	"context"
+	"fmt"
+	"math"
+
+	"github.com/weftcomm/weft"
+)
+
+// atomics runs the tests of atomic operations. Each leaves the count of
+// operations so far in the word, so each result is known, and so is the end.
+type atomics struct {
+	oneSided
+	made    uint64
+	mask    uint64
+	results []uint64 // for each slot
+}
+
+func openAtomics(ctx context.Context, l *lane) (loop, error) {
+	a := &atomics{oneSided: oneSided{l}, mask: math.MaxUint64 >> (64 - 8*l.Size), results: make([]uint64, l.Window)}
+	return a, l.share(ctx, l.Size)
+}
+
+func (a *atomics) operate(ctx context.Context, r *weft.Request, slot int) error {
+	want := a.made & a.mask
+	a.made++
+	op := weft.Atomic{Op: a.test.atomic, Size: a.Size, Value: a.made & a.mask, Compare: want}
+	if op.Op == weft.AtomicAdd {
+		op.Value = 1
+	}
+	switch {
+	case r != nil && a.test.fetches:
+		return a.remote.StartAtomic(r, op, &a.results[slot])
+	case r != nil:
+		return a.remote.StartAtomic(r, op, nil)
+	case !a.test.fetches:
+		return a.remote.Atomic(ctx, op)
+	}
+	old, err := a.remote.FetchAtomic(ctx, op)
+	if a.Verify && err == nil && old != want {
+		return fmt.Errorf("verification failed: operation %d fetched %d, not %d", a.made, old, want)
+	}
+	return err
+}
+
+func (a *atomics) round(ctx context.Context, m *meter) error {
+	if err := a.flow(ctx, m, math.MaxInt64, a.operate); err != nil {
+		return err
+	}
+	if err := a.remote.Flush(ctx); err != nil || !a.Verify {
+		return err
+	}
+	return a.confirm(ctx, int64(a.made&a.mask))
+}
+
+func (a *atomics) serve(ctx context.Context) error {
+	if !a.Verify {
+		return passive(ctx)
+	}
+	return a.answer(ctx, func(int64) (int64, error) {
+		word, err := a.region.Atomic(weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
+		return int64(word), err
+	})
+}

@@ -1,0 +1,100 @@
+package perf
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"math"
+
+	"github.com/weftcomm/weft"
+)
+
+// pong runs the ping-pongs of puts. A message is a body, and then a flag that
+// the other side waits for: the message's own last bytes, or a signal.
+type pong struct {
+	oneSided
+	signal bool
+	body   int // bytes
+	bodyAt int // it ends where the flag begins
+	flagAt int
+	mask   uint64 // the flag's bytes
+	flag   []byte
+
+	sent, seen uint64 // the flags so far
+	changed    weft.Condition
+}
+
+func openFlagPong(ctx context.Context, l *lane) (loop, error) {
+	flag := 1 // only these sizes are sure to land in one piece
+	if l.Size >= 8 {
+		flag = 8
+	} else if l.Size >= 4 {
+		flag = 4
+	}
+	return openPong(ctx, &pong{oneSided: oneSided{l}, body: l.Size - flag, flag: make([]byte, flag, 8)})
+}
+
+func openSignalPong(ctx context.Context, l *lane) (loop, error) {
+	return openPong(ctx, &pong{oneSided: oneSided{l}, signal: true, body: l.Size, flag: make([]byte, 8)})
+}
+
+func openPong(ctx context.Context, p *pong) (loop, error) {
+	p.flagAt = (p.body + 7) &^ 7
+	p.bodyAt, p.mask = p.flagAt-p.body, math.MaxUint64>>(64-8*len(p.flag))
+	p.changed = weft.Condition{Offset: p.flagAt, Is: weft.NotEqual, From: p.ep}
+	return p, p.share(ctx, p.flagAt+8)
+}
+
+func (p *pong) send(ctx context.Context) error {
+	body := p.bufs[0][:p.body]
+	if p.sent += perMessage; p.Verify {
+		p.out.fill(body)
+	}
+	if p.signal {
+		return p.remote.PutSignal(ctx, p.bodyAt, weft.Bytes(body), weft.Signal{Offset: p.flagAt, Value: p.sent})
+	}
+	if p.body > 0 {
+		if err := p.remote.Put(ctx, p.bodyAt, weft.Bytes(body)); err != nil {
+			return err
+		}
+		if err := p.ep.Fence(ctx); err != nil {
+			return err
+		}
+	}
+	binary.LittleEndian.PutUint64(p.flag[:8], p.sent)
+	return p.remote.Put(ctx, p.flagAt, weft.Bytes(p.flag))
+}
+
+func (p *pong) await(ctx context.Context) (err error) {
+	if p.changed.Value, err = p.region.WaitUntil(ctx, p.changed); err != nil || !p.Verify {
+		return err
+	}
+	if p.seen += perMessage; p.changed.Value != p.seen&p.mask {
+		return fmt.Errorf("verification failed: a flag is %#x, not %#x", p.changed.Value, p.seen&p.mask)
+	}
+	return p.in.check(p.region.Bytes()[p.bodyAt:p.flagAt])
+}
+
+func (p *pong) round(ctx context.Context, m *meter) error {
+	for ; m.more(); m.iterations++ {
+		if err := p.send(ctx); err != nil {
+			return err
+		}
+		m.lap()
+		if err := p.await(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *pong) serve(ctx context.Context) error {
+	for {
+		if err := p.await(ctx); err != nil {
+			return err
+		}
+		if err := p.send(ctx); err != nil {
+			return err
+		}
+	}
+}

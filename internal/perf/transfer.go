@@ -1,0 +1,182 @@
+package perf
+
+import (
+	"context"
+	"math"
+
+	"github.com/weftcomm/weft"
+)
+
+// transfers runs the streams of puts and gets, with a passive server.
+//
+// To verify, each slot of the window has a place of its own in the region, and
+// the two sides meet once a window: the server checks what was put, or writes
+// what is to be got.
+type transfers struct {
+	oneSided
+	op      operation
+	gets    bool
+	signals bool
+
+	places []int          // of an iteration's blocks, in this side's buffer or slot
+	blocks [][]weft.Block // for each slot
+}
+
+// signalSpace keeps the signal's word off the cache lines of the data.
+const signalSpace = 4096
+
+func openTransfers(ctx context.Context, l *lane, t *transfers) (loop, error) {
+	t.lane, t.places = l, l.scatter(regionPlaces)
+	if l.client {
+		theirs := t.places
+		t.places = l.scatter(localPlaces)
+		for slot, buf := range l.bufs {
+			if slot >= l.buffers() {
+				t.blocks = append(t.blocks, t.blocks[0])
+				continue
+			}
+			blocks := make([]weft.Block, l.Blocks)
+			for i, at := range t.places {
+				blocks[i] = weft.Block{Offset: t.offset(slot) + theirs[i], Buffer: weft.Bytes(buf[at : at+l.Size])}
+			}
+			t.blocks = append(t.blocks, blocks)
+		}
+	}
+	return t, l.share(ctx, t.offset(l.buffers()))
+}
+
+func (t *transfers) offset(slot int) int { return signalSpace + slot*t.span() }
+
+func openPuts(ctx context.Context, l *lane) (loop, error) {
+	t := new(transfers)
+	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+		switch blocks := t.blocks[slot]; {
+		case l.test.batch && r == nil:
+			return l.remote.PutBatch(ctx, blocks)
+		case l.test.batch:
+			return l.remote.StartPutBatch(r, blocks)
+		case r == nil:
+			return l.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
+		default:
+			return l.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
+		}
+	}
+	return openTransfers(ctx, l, t)
+}
+
+func openGets(ctx context.Context, l *lane) (loop, error) {
+	t := &transfers{gets: true}
+	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+		switch blocks := t.blocks[slot]; {
+		case l.test.batch && r == nil:
+			return l.remote.GetBatch(ctx, blocks)
+		case l.test.batch:
+			return l.remote.StartGetBatch(r, blocks)
+		case r == nil:
+			return l.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
+		default:
+			return l.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
+		}
+	}
+	return openTransfers(ctx, l, t)
+}
+
+func openSignals(ctx context.Context, l *lane) (loop, error) {
+	t := &transfers{signals: true}
+	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+		b, count := t.blocks[slot][0], weft.Signal{Value: 1, Add: true}
+		if r == nil {
+			return l.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
+		}
+		return l.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
+	}
+	return openTransfers(ctx, l, t)
+}
+
+func (t *transfers) round(ctx context.Context, m *meter) error {
+	if !t.Verify {
+		if err := t.flow(ctx, m, math.MaxInt64, t.op); err != nil {
+			return err
+		}
+		return t.remote.Flush(ctx)
+	}
+	for m.more() {
+		if err := t.verifyWindow(ctx, m); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
+	first, before := m.iterations, t.out
+	planned := min(int64(t.Window), m.limit-first)
+	if t.gets {
+		err = t.confirm(ctx, planned)
+	} else {
+		for _, buf := range t.bufs[:planned] {
+			t.fill(buf)
+		}
+	}
+	if err == nil {
+		err = t.flow(ctx, m, first+planned, t.op)
+	}
+	if err != nil {
+		return err
+	}
+	made := m.iterations - first // fewer than planned if the time ran out
+	if t.gets {
+		for _, buf := range t.bufs[:made] {
+			if err := t.checkBlocks(buf); err != nil {
+				return err
+			}
+		}
+		t.in.skip((planned - made) * int64(t.Blocks))
+		return nil
+	}
+	t.out = before
+	if t.out.skip(made * int64(t.Blocks)); !t.signals {
+		if err := t.remote.Flush(ctx); err != nil {
+			return err
+		}
+	}
+	return t.confirm(ctx, made)
+}
+
+func (t *transfers) fill(buf []byte) {
+	for _, at := range t.places {
+		t.out.fill(buf[at : at+t.Size])
+	}
+}
+
+func (t *transfers) checkBlocks(buf []byte) error {
+	for _, at := range t.places {
+		if err := t.in.check(buf[at : at+t.Size]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transfers) serve(ctx context.Context) error {
+	if !t.Verify {
+		return passive(ctx)
+	}
+	signalled := weft.Condition{Is: weft.GreaterOrEqual, From: t.ep}
+	return t.answer(ctx, func(count int64) (int64, error) {
+		count = min(max(count, 0), int64(t.Window))
+		if signalled.Value += uint64(count); t.signals {
+			if _, err := t.region.WaitUntil(ctx, signalled); err != nil {
+				return 0, err
+			}
+		}
+		for slot := range int(count) {
+			if buf := t.region.Bytes()[t.offset(slot):]; t.gets {
+				t.fill(buf)
+			} else if err := t.checkBlocks(buf); err != nil {
+				return 0, err
+			}
+		}
+		return count, nil
+	})
+}

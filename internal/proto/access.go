@@ -1,0 +1,294 @@
+package proto
+
+import (
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// initiator is the state of this side's one-sided operations that go in frames.
+// They take no credit, so they flow however many messages wait. They leave in
+// order, each in full before the next, which is what orders a signal.
+type initiator struct {
+	remotes    map[uint64]*Remote
+	lastHandle uint64
+	mappings   int  // remotes that are mapped, or may be about to be
+	nudging    bool // a Nudge is in control
+
+	accesses   list[Op] // not yet posted in full
+	reads      list[Op] // gets and fetches that wait for their answers
+	asks       byID     // the same
+	asksSent   uint64
+	asked      int // frames that the peer has yet to answer
+	askedSpans int
+	spansSent  int    // of the first of accesses
+	spansOf    uint64 // the ticket of that one
+
+	writeFrames uint64
+	writesSent  uint64 // puts, and atomics that do not fetch
+}
+
+// Access describes a one-sided operation. The caller has checked it against the
+// sizes and rights of its regions.
+type Access struct {
+	// A put or get is of Batch, or else of its buffer at Offset.
+	Remote *Remote
+	Offset int
+	Batch  *Batch
+
+	// Written is set for a put whose bytes went through a mapping, so that only
+	// its signal is left.
+	Written bool
+
+	// Word holds the word of an atomic operation, or of a put's signal.
+	Word       *Remote
+	WordOffset int
+	Atomic     mem.Atomic
+	Result     *uint64
+}
+
+// asks reports whether an operation of this kind waits for the peer's answer.
+func (k Kind) asks() bool { return k == Attach || k == Get || k == FetchAtomic }
+
+// Access begins op as a Put, Get, Atomic or FetchAtomic. An error means that it
+// has not begun. It takes over a.Batch either way.
+func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
+	e := c.engine
+	if !e.begin(op, kind, c) {
+		a.Batch.Free()
+		return e.refusal(op)
+	}
+	if a.Batch != nil {
+		buf = a.Batch.buffer()
+	}
+	if op.describe(c, 0, buf.Len()); kind == Atomic || kind == FetchAtomic {
+		op.Len = int(a.Atomic.Size)
+	}
+	op.access, op.buf, op.cursor, op.moved, op.want = *a, buf, mem.Cursor{}, 0, buf.Len()
+	if a.Written {
+		op.moved = op.want
+	}
+	var refusal error
+	for _, r := range [...]*Remote{a.Remote, a.Word} {
+		if r != nil {
+			if r.pending++; refusal == nil {
+				refusal = r.refusal()
+			}
+		}
+	}
+	if refusal != nil {
+		c.retire(op, refusal)
+		return nil
+	}
+	c.noteAccess()
+	if c.enqueue(op, &c.accesses); op.Pending() {
+		e.countTransfer(op)
+	}
+	return nil
+}
+
+func (c *Conn) noteAccess() {
+	c.Counts.Served++
+	if c.accessed++; !c.Unfenced.Load() {
+		c.Unfenced.Store(true)
+	}
+}
+
+// TryPut posts buf as one frame if that can be done at once.
+func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
+	c := r.Conn
+	if uint(buf.Len()-1) >= uint(c.putLimit()) || !buf.IsFlat() || !r.ready() ||
+		!c.post(wire.Header{Kind: wire.Put, A: r.handle, B: uint64(offset)}, buf.Flat()) {
+		return false
+	}
+	c.writesSent++
+	c.noteAccess()
+	return true
+}
+
+func (r *Remote) ready() bool {
+	return !r.closed && !r.revoked && r.Conn.sendErr == nil && r.Conn.accesses.empty()
+}
+
+// putLimit is the largest put that goes as one frame, and not as Data.
+func (c *Conn) putLimit() int { return min(c.Caps.MaxEager, c.Caps.MaxData) }
+
+func (c *Conn) fillAccesses() bool {
+	for bytes, frames := 0, 0; !c.accesses.empty(); frames++ {
+		if bytes >= pumpBytes || frames >= pumpMessages {
+			return false
+		}
+		op := c.accesses.first()
+		a := &op.access
+		if a.Remote != nil && a.Remote.revoked || a.Word != nil && a.Word.revoked {
+			c.giveUp(op, ErrRevoked)
+			return false // its Withdraw goes first
+		}
+		if op.Kind.asks() && (c.asked >= wire.MaxAsks || c.askedSpans+a.spans() > wire.MaxSpans) {
+			return true
+		}
+		n, ok := c.postAccess(op)
+		if !ok {
+			return false
+		}
+		bytes += n
+	}
+	return true
+}
+
+// postAccess posts op's next frame, and returns about how large that was.
+func (c *Conn) postAccess(op *Op) (n int, ok bool) {
+	switch {
+	case op.Kind == Attach:
+		return 0, c.postAttach(op)
+	case op.moved == op.want && op.access.Word != nil:
+		return 0, c.postAtomic(op)
+	case op.moved == op.want:
+	case op.state == streaming:
+		if n = c.postData(op, op.id, uint64(op.moved), op.want); n == 0 {
+			return 0, false
+		}
+	case op.Kind == Put && op.access.Batch == nil && op.want <= c.putLimit():
+		payload, _ := c.engine.gather(op, 0, op.want, op.want)
+		if !c.post(wire.Header{Kind: wire.Put, A: op.access.Remote.handle, B: uint64(op.access.Offset)}, payload) {
+			return 0, false
+		}
+		c.writesSent++
+		n, op.moved = op.want, op.want
+	default:
+		return c.postSpans(op)
+	}
+	if op.moved == op.want && op.access.Word == nil {
+		c.posted(op)
+		c.passFences()
+	}
+	return n, true
+}
+
+// postSpans says where a transfer belongs, in as many frames as that takes.
+func (c *Conn) postSpans(op *Op) (n int, ok bool) {
+	a := &op.access
+	spans := []wire.Span{{Offset: uint64(a.Offset), Len: uint64(op.want)}}
+	if a.Batch != nil {
+		spans = a.Batch.spans
+	}
+	if c.spansOf != op.ticket {
+		c.spansOf, c.spansSent = op.ticket, 0
+	}
+	h := wire.Header{Kind: wire.Spans, A: a.Remote.handle, B: uint64(c.spansSent)}
+	switch spans = spans[c.spansSent:]; {
+	case len(spans) > c.Caps.MaxEager/wire.SpanSize:
+		spans = spans[:c.Caps.MaxEager/wire.SpanSize]
+	case op.Kind == Put:
+		h.Kind = wire.Write
+	default:
+		h.Kind = wire.Read
+	}
+	payload := c.engine.scratchSpace()[:0]
+	for _, s := range spans {
+		payload = wire.AppendSpan(payload, s)
+	}
+	if !c.post(h, payload) {
+		return 0, false
+	}
+	c.spansSent += len(spans)
+	if h.Kind == wire.Write {
+		c.writeFrames++
+		c.writesSent++
+		op.state, op.id = streaming, wire.WriteIDs|c.writeFrames
+	} else if h.Kind == wire.Read {
+		c.ask(op)
+	}
+	return len(payload), true
+}
+
+func (c *Conn) postAtomic(op *Op) bool {
+	a := &op.access
+	o := wire.Operation{Atomic: a.Atomic, Fetch: op.Kind == FetchAtomic}
+	if a.Remote != nil {
+		o.Guard = a.Remote.handle
+	}
+	h := wire.Header{Kind: wire.Atomic, A: a.Word.handle, B: uint64(a.WordOffset)}
+	if !c.post(h, wire.AppendOperation(c.engine.scratchSpace()[:0], o)) {
+		return false
+	}
+	if o.Fetch {
+		c.ask(op)
+		return true
+	}
+	c.writesSent++
+	c.posted(op)
+	c.passFences()
+	return true
+}
+
+func (c *Conn) ask(op *Op) {
+	c.asksSent++
+	c.asked++
+	c.askedSpans += op.access.spans()
+	op.leave()
+	op.id = wire.AskIDs | c.asksSent
+	op.join(&c.reads, asking)
+	c.asks.add(op)
+}
+
+func (c *Conn) answered() {
+	c.asked--
+	c.backlog = c.backlog || !c.accesses.empty()
+}
+
+// onAnswer takes Fetched and Refuse.
+func (c *Conn) onAnswer(h wire.Header) bool {
+	op := c.asks.get(h.A)
+	switch {
+	case h.A&wire.IDKind != wire.AskIDs || h.A&^wire.IDKind > c.asksSent || op != nil && h.Kind == wire.Fetched && op.Kind == Get:
+		return c.violation("an answer to nothing that was asked", h)
+	case h.Kind == wire.Refuse && h.B != 0:
+		c.answered() // a Decline
+	case op == nil: // it crossed one
+	case h.Kind == wire.Refuse:
+		c.retire(op, ErrRevoked)
+	default:
+		if op.Value = h.B; op.access.Result != nil {
+			*op.access.Result = h.B
+		}
+		c.retire(op, nil)
+	}
+	return c.engine.goOn()
+}
+
+// endAccess is retire's part for one-sided operations.
+func (c *Conn) endAccess(op *Op) {
+	a := &op.access
+	if op.state == asking && op.Kind != Attach {
+		c.asks.remove(op)
+		c.askedSpans -= a.spans()
+		c.answered()
+	}
+	if r := a.Remote; op.Kind == Attach && r.attaching != nil {
+		r.attaching, r.closed = nil, true
+	}
+	for _, r := range [...]*Remote{a.Remote, a.Word} {
+		if r != nil {
+			r.pending--
+			r.detachIfUnused()
+		}
+	}
+	a.Batch.Free()
+	*a = Access{}
+	c.passFences()
+}
+
+// stopAccess ends what needs both sides to go on: the mappings, and the gets and
+// fetches in both directions. Writes that have begun are left to be handed over.
+func (c *Conn) stopAccess(err error) {
+	for _, r := range c.remotes {
+		r.unmap()
+	}
+	for n := c.unfinished.head; n != nil; {
+		op := n.item
+		if n = n.next; op.Kind.asks() {
+			c.retire(op, err)
+		}
+	}
+	c.stopServing(nil)
+}

@@ -1,0 +1,219 @@
+package proto
+
+import (
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file moves the bytes of every kind of transfer, in Data frames.
+
+const (
+	// Large sends go in order, so that the first completes first. After each
+	// turnBytes, one steps back if a much shorter one is among the next few.
+	turnBytes = 4 << 20
+	turnDepth = 64
+
+	// minPiece is the smallest piece of a list that is worth its own frame, and
+	// minListed the smallest mean that is worth a Gatherer's while.
+	minPiece  = 2 << 10
+	minListed = 512
+)
+
+// gather returns up to most bytes of op's buffer from offset. If fewer than
+// least are contiguous there, it copies them to scratch memory and says so.
+func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
+	if p = op.buf.At(&op.cursor, offset); len(p) >= least {
+		return p[:min(len(p), most)], false
+	}
+	p = e.scratchSpace()[:min(most, wire.MaxEager)]
+	// A list that its owner shortened must not send another message's bytes.
+	clear(p[op.buf.Read(&op.cursor, offset, p):])
+	return p, true
+}
+
+func (e *Engine) scratchSpace() []byte {
+	if e.scratch == nil {
+		e.scratch = make([]byte, wire.MaxEager)
+	}
+	return e.scratch
+}
+
+// list returns the pieces of up to most bytes of op's buffer from offset. They
+// are valid until the next call.
+func (e *Engine) list(op *Op, offset, most int) (pieces [][]byte, size int) {
+	clear(e.pieces)
+	for e.pieces = e.pieces[:0]; size < most && len(e.pieces) < transport.MaxPieces; {
+		p := op.buf.At(&op.cursor, offset+size)
+		if len(p) == 0 {
+			break
+		}
+		p = p[:min(len(p), most-size)]
+		e.pieces, size = append(e.pieces, p), size+len(p)
+	}
+	return e.pieces, size
+}
+
+// postData posts one frame with up to most of op's next bytes, which the peer
+// knows by id and offset. It returns how many, or 0 if the link is full.
+func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
+	h := wire.Header{Kind: wire.Data, A: id, B: offset}
+	most = min(most, op.want-op.moved, c.Caps.MaxData)
+	if c.Caps.Overtake > 0 {
+		most = min(most, wire.MaxEager) // it may have to wait for its turn
+	}
+	r, n, copied := c.postPieces(op, h, most)
+	if !c.note(r) {
+		return 0
+	}
+	c.parts++
+	if op.moved += n; r == transport.Lent {
+		op.loans++
+		if c.loans.push(op); copied {
+			c.reclaim()
+		}
+	} else if c.holding && n >= pumpBytes {
+		c.push() // what the link held has most likely gone with it
+	}
+	return n
+}
+
+func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.Posted, n int, copied bool) {
+	if c.gatherer != nil && !op.buf.IsFlat() {
+		if pieces, n := c.engine.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
+			return c.gatherer.PostList(h, pieces), n, false
+		}
+	}
+	p, copied := c.engine.gather(op, op.moved, min(most, minPiece), most)
+	return c.Link.Post(h, p), len(p), copied
+}
+
+// fillData posts the bytes of accepted messages, and of the peer's gets.
+func (c *Conn) fillData() bool {
+	for bytes := 0; !c.streams.empty(); {
+		if bytes >= pumpBytes {
+			return false
+		}
+		op := c.streams.first()
+		n := c.postData(op, op.id, uint64(op.moved), op.want)
+		if n == 0 {
+			return false
+		}
+		bytes += n
+		if c.turn += n; op.moved == op.want {
+			c.turn = 0
+			c.posted(op)
+		} else if c.turn >= turnBytes {
+			c.endTurn(op)
+		}
+	}
+	return true
+}
+
+func (c *Conn) endTurn(op *Op) {
+	c.turn = 0
+	for i, n := 0, op.place.next; i < turnDepth && n != nil; i, n = i+1, n.next {
+		if n.item.want-n.item.moved < (op.want-op.moved)/4 {
+			c.streams.remove(&op.place)
+			c.streams.push(&op.place)
+			return
+		}
+	}
+}
+
+func (c *Conn) reclaim() {
+	c.Link.Reclaim()
+	c.settleLoans(0)
+}
+
+// settleLoans ends the oldest loans until left remain.
+func (c *Conn) settleLoans(left int) {
+	for c.loans.len() > left {
+		op := c.loans.pop()
+		if op.loans--; op.loans == 0 && op.state == lending {
+			c.retire(op, nil)
+		}
+	}
+}
+
+func (c *Conn) onData(h wire.Header, payload []byte) bool {
+	if h.A == wire.StreamID {
+		return c.onStreamData(h, payload)
+	}
+	op := c.destination(h.A, h.B, len(payload))
+	if op == nil {
+		return c.fault == nil
+	}
+	op.buf.Write(&op.cursor, int(h.B), payload)
+	return c.advance(op, len(payload))
+}
+
+func (in *inbound) Room(id, offset uint64, most int) [][]byte {
+	c := (*Conn)(in)
+	if id == wire.StreamID {
+		return c.streamRoom(offset, most)
+	}
+	op := c.destination(id, offset, 1)
+	if op == nil {
+		return nil
+	}
+	pieces, _ := c.engine.list(op, int(offset), min(most, op.want-int(offset), op.want-op.moved))
+	return pieces
+}
+
+func (in *inbound) Filled(id uint64, n int) bool {
+	c := (*Conn)(in)
+	clear(c.engine.pieces)
+	if id == wire.StreamID {
+		return c.streamFilled(n)
+	}
+	op, _ := c.taker(id)
+	return c.advance(op, n)
+}
+
+// taker returns the operation that takes the bytes of transfer id. If there is
+// none, over says whether there has been.
+func (c *Conn) taker(id uint64) (op *Op, over bool) {
+	switch id & wire.IDKind {
+	case wire.MessageIDs:
+		if op = c.incoming.get(id); op != nil {
+			return op, false
+		}
+		return nil, id <= c.lastSeenID && c.waiting[id] == nil
+	case wire.WriteIDs:
+		if c.landing.id == id {
+			return &c.landing, false
+		}
+		return nil, id&^wire.IDKind <= c.writesSeen
+	case wire.AskIDs:
+		if op = c.asks.get(id); op != nil && op.Kind == Get {
+			return op, false
+		}
+		return nil, op == nil && id&^wire.IDKind <= c.asksSent
+	}
+	return nil, false
+}
+
+// destination returns the operation that takes n bytes of transfer id at offset.
+// It is nil for bytes that crossed a Decline, or that break the protocol.
+func (c *Conn) destination(id, offset uint64, n int) *Op {
+	op, over := c.taker(id)
+	if !over && (op == nil || n > op.want-op.moved || offset > uint64(op.want-n)) {
+		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
+		return nil
+	}
+	return op
+}
+
+func (c *Conn) advance(op *Op, n int) bool {
+	switch op.moved += n; {
+	case op.moved < op.want:
+	case op.Kind == landing:
+		c.endLanding()
+	case op.Kind == Get:
+		c.retire(op, nil)
+	default:
+		c.endIncoming(op)
+		c.finishRecv(op)
+	}
+	return c.engine.goOn()
+}

@@ -1,0 +1,274 @@
+package proto
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Inbox holds the active messages for one handler, from every peer. One
+// goroutine takes them, with Next and Listen.
+type Inbox struct {
+	// Current is the message in hand, if its Conn is not nil. That goroutine may
+	// read it with no lock.
+	Current Delivery
+
+	// Last is where the latest message came from, and so where to look for the next.
+	Last *Conn
+
+	engine   *Engine
+	id       int
+	closed   bool
+	queue    fifo[Delivery]
+	listener list[Op]
+	serial   uint64
+	scratch  []byte // holds a message that has not had to wait
+}
+
+// Delivery is an active message that has arrived.
+type Delivery struct {
+	Conn   *Conn
+	Call   uint64 // 0 if no reply is awaited
+	Serial uint64 // its place among its Inbox's messages
+	Len    int    // of the payload
+
+	frame      []byte
+	headerSize int
+	id         uint64   // of a payload that is still with the sender
+	store      *message // holds frame, if the Inbox does not
+}
+
+// Header returns the message's header.
+func (d *Delivery) Header() []byte { return d.frame[:d.headerSize:d.headerSize] }
+
+// Payload returns the message's payload, or nil if that must be fetched.
+func (d *Delivery) Payload() []byte {
+	if d.id != 0 {
+		return nil
+	}
+	return d.frame[d.headerSize:len(d.frame):len(d.frame)]
+}
+
+// OpenInbox has the messages for a handler id kept.
+func (e *Engine) OpenInbox(id int) (*Inbox, error) {
+	e.inboxes = append(e.inboxes, make([]*Inbox, max(id+1-len(e.inboxes), 0))...)
+	switch {
+	case e.closed != nil:
+		return nil, e.closed
+	case e.inboxes[id] != nil:
+		return nil, errors.New("the id has a handler already")
+	}
+	e.inboxes[id] = &Inbox{engine: e, id: id, scratch: make([]byte, mem.LineSize)}
+	return e.inboxes[id], nil
+}
+
+// CloseInbox has later messages for id refused. Those that wait can still be taken.
+func (e *Engine) CloseInbox(id int) {
+	if in := e.inbox(id); in != nil {
+		in.closed, e.inboxes[id] = true, nil
+		e.failWaiting(&in.listener, net.ErrClosed)
+	}
+}
+
+func (e *Engine) inbox(id int) *Inbox {
+	if id < len(e.inboxes) {
+		return e.inboxes[id]
+	}
+	return nil
+}
+
+// Next ends the Current message, which gives its credit back. It reports
+// whether another was waiting, which is then Current.
+func (in *Inbox) Next() bool {
+	for d := &in.Current; ; {
+		if c := d.Conn; c != nil {
+			c.skip(d)
+			c.refundLane(c.lane(in.id), len(d.frame))
+			if d.Conn = nil; d.store != nil {
+				d.store.free()
+			}
+			if c.control.len() > 0 {
+				c.pumpSoon()
+			}
+		}
+		if in.queue.len() == 0 {
+			return false
+		}
+		*d = in.queue.pop()
+		if _, offered := d.Conn.unfetched[d.id]; !d.Conn.closing && (d.id == 0 || offered) {
+			in.present()
+			return true
+		}
+	}
+}
+
+func (in *Inbox) present() {
+	in.serial++
+	in.Current.Conn.Named = true
+	in.Current.Serial, in.Last = in.serial, in.Current.Conn
+}
+
+// Listen begins op, after a Next that found nothing. It completes when there is
+// a Current message, or fails if there will be no more.
+func (in *Inbox) Listen(op *Op) {
+	// A node at its limit of operations must not lose a handler.
+	op.Kind, op.Conn, op.Described, op.place.item = Listen, nil, false, op
+	in.engine.pending++
+	if in.closed {
+		in.engine.finish(op, net.ErrClosed)
+	} else {
+		op.join(&in.listener, waiting)
+	}
+}
+
+// TryNext makes the next frame from Last the Current message, if it is a whole
+// one for this Inbox. It follows a Next that found nothing, and waits a moment.
+func (in *Inbox) TryNext() bool {
+	c := in.Last
+	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed {
+		return false
+	}
+	h, frame := c.peeker.Peek(true)
+	id, headerSize := wire.SplitPair(h.A)
+	if h.Kind != wire.Active || id != in.id || headerSize > min(len(frame), wire.MaxHeader) {
+		return false
+	}
+	l := c.lane(id)
+	if l.granted.Messages < 1 || l.granted.Bytes < int64(len(frame)) {
+		return false
+	}
+	c.chargeLane(l, len(frame))
+	d := &in.Current
+	d.Conn, d.Call, d.Len, d.headerSize, d.id, d.store = c, h.B, len(frame)-headerSize, headerSize, 0, nil
+	d.frame = in.hold(frame)
+	c.peeker.Skip()
+	in.present()
+	return true
+}
+
+func (in *Inbox) hold(frame []byte) []byte {
+	if len(frame) > len(in.scratch) {
+		in.scratch = make([]byte, min(2*len(frame), wire.MaxEager))
+	}
+	if mem.IsWords(len(frame)) {
+		mem.CopyWords(&in.scratch[0], &frame[0], len(frame))
+	} else {
+		mem.Copy(in.scratch, frame)
+	}
+	return in.scratch[:len(frame)]
+}
+
+func (c *Conn) chargeLane(l *lane, size int) bool {
+	c.seen++
+	l.granted.Messages--
+	l.granted.Bytes -= int64(size)
+	return l.granted.Messages >= 0 && l.granted.Bytes >= 0
+}
+
+func (c *Conn) onActive(h wire.Header, frame []byte) bool {
+	id, headerSize := wire.SplitPair(h.A)
+	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
+	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager || h.Kind == wire.ActiveAnnounce && d.Len != sizeField {
+		return c.violation("a malformed active message", h)
+	}
+	l := c.lane(id)
+	if !c.chargeLane(l, len(frame)) {
+		return c.violation("a message beyond its credit", h)
+	}
+	if h.Kind == wire.ActiveAnnounce {
+		size := binary.LittleEndian.Uint64(frame[headerSize:])
+		if size > wire.MaxMessage {
+			return c.violation("a message over the size limit", h)
+		}
+		c.lastSeenID++
+		d.id, d.Len = c.lastSeenID, int(size)
+	}
+	if c.closing {
+		return true
+	}
+	in := c.engine.inbox(id)
+	if d.id != 0 && (in != nil || id == wire.ReplyLane) {
+		if c.unfetched == nil {
+			c.unfetched = map[uint64]struct{}{}
+		}
+		c.unfetched[d.id] = struct{}{}
+	}
+	switch {
+	case in != nil:
+		in.add(&d)
+		return c.engine.goOn()
+	case id == wire.ReplyLane:
+		c.onReply(&d)
+	case d.id != 0:
+		c.reply(wire.Header{Kind: wire.Decline, A: d.id, B: 1})
+	default:
+		c.reply(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
+	}
+	c.refundLane(l, len(frame))
+	return c.engine.goOn()
+}
+
+func (in *Inbox) add(d *Delivery) {
+	if in.listener.empty() {
+		d.store = newMessage(len(d.frame))
+		mem.Copy(d.store.data, d.frame)
+		d.frame = d.store.data
+		in.queue.push(*d)
+		return
+	}
+	d.frame = in.hold(d.frame)
+	in.Current = *d
+	in.present()
+	in.engine.failWaiting(&in.listener, nil)
+}
+
+var errHandled = errors.New("the message's handler has returned")
+
+// Fetch begins op, which receives into buf the payload of the message with that
+// serial. An error means that it has not begun.
+func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
+	d := &in.Current
+	if d.Conn == nil || d.Serial != serial {
+		return errHandled
+	}
+	if !in.engine.begin(op, Fetch, d.Conn) {
+		return in.engine.refusal(op)
+	}
+	op.buf, op.anyPeer = buf, false
+	if d.Conn.take(op, d); d.id != 0 {
+		d.Conn.pumpSoon()
+	}
+	return nil
+}
+
+// take receives d's payload with op.
+func (c *Conn) take(op *Op, d *Delivery) {
+	op.describe(c, 0, d.Len)
+	_, offered := c.unfetched[d.id]
+	switch {
+	case d.id == 0:
+		op.store(d.Payload())
+		c.finishRecv(op)
+	case offered:
+		delete(c.unfetched, d.id)
+		c.accept(op, 0, d.Len, d.id)
+	default:
+		c.engine.finish(op, fmt.Errorf("%w: the peer cancelled its send, or the payload was fetched before", ErrInterrupted))
+	}
+}
+
+// skip lets the sender of a payload that nobody wants finish.
+func (c *Conn) skip(d *Delivery) {
+	if d.id == 0 {
+		return
+	}
+	if _, offered := c.unfetched[d.id]; offered {
+		if delete(c.unfetched, d.id); !c.closing {
+			c.reply(wire.Header{Kind: wire.Accept, A: d.id})
+		}
+	}
+}

@@ -1,0 +1,165 @@
+package proto
+
+import (
+	"fmt"
+	"net"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// MaxRegions is the most regions that an Engine has open.
+const MaxRegions = 1 << 20
+
+// Region is memory of this node's that peers may reach with its key. The
+// caller sets the exported fields before Open.
+type Region struct {
+	Data   []byte
+	Rights wire.Rights
+	Key    wire.Key
+	Memory *mapped.Memory // nil for the program's own memory
+
+	engine  *Engine // nil unless the region is open
+	grants  list[grant]
+	mappers int // grants that came with the memory
+	watches list[Op]
+	dozing  bool
+	place   node[Region] // in Engine.dozing
+}
+
+// grant is a region as one peer has attached it. It outlasts the region until
+// the peer detaches, so that what the peer sent meanwhile can be told from nonsense.
+type grant struct {
+	conn    *Conn
+	handle  uint64
+	region  *Region // nil once that has closed
+	mapped  bool
+	dropped bool // the peer has been told of a dropped write
+	place   node[grant]
+}
+
+// Open lets peers reach r.
+func (e *Engine) Open(r *Region) error {
+	switch {
+	case e.closed != nil:
+		return e.closed
+	case len(e.regions) >= MaxRegions:
+		return fmt.Errorf("%w: the node has %d regions open", ErrLimit, len(e.regions))
+	case e.regions == nil:
+		e.regions = map[wire.Key]*Region{}
+	}
+	r.engine, r.place.item, e.regions[r.Key] = e, r, r
+	return nil
+}
+
+// Close ends every use of r's memory by the engine and its links.
+func (r *Region) Close() {
+	e := r.engine
+	if e == nil {
+		return
+	}
+	for op := r.watches.first(); op != nil; op = r.watches.first() {
+		e.Cancel(op, net.ErrClosed)
+	}
+	if r.Memory != nil {
+		r.Memory.Revoke()
+	}
+	delete(e.regions, r.Key)
+	r.engine = nil
+	for g := r.grants.first(); g != nil; g = r.grants.first() {
+		g.conn.reply(wire.Header{Kind: wire.Revoke, A: g.handle})
+		g.end()
+		g.conn.pumpSoon()
+	}
+}
+
+// Apply performs a on the word at offset, for the owner, who has checked both.
+func (r *Region) Apply(offset int, a mem.Atomic) (old uint64, err error) {
+	if r.engine == nil {
+		return 0, net.ErrClosed
+	}
+	old = a.Apply(r.Data[offset:])
+	r.written()
+	return old, nil
+}
+
+// end stops the peer's transfers to and from the region.
+func (g *grant) end() {
+	c, r := g.conn, g.region
+	if r == nil {
+		return
+	}
+	if c.landing.id != 0 && c.landingIn == g {
+		c.endLanding()
+		c.drop(g)
+	}
+	c.stopServing(g)
+	if r.grants.remove(&g.place); g.mapped {
+		r.mappers--
+	}
+	g.region = nil
+}
+
+func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
+	switch {
+	case len(payload) != len(wire.Key{}) || h.A == 0 || h.A&wire.IDKind != 0 || c.grants[h.A] != nil:
+		return c.violation("a malformed request to attach", h)
+	case len(c.grants) >= wire.MaxHandles || c.swamped():
+		return c.violation("more requests than it may have open", h)
+	case c.closing:
+		return true
+	}
+	var answer wire.Grant
+	if r := c.engine.regions[wire.Key(payload)]; r != nil {
+		if c.grants == nil {
+			c.grants = map[uint64]*grant{}
+		}
+		g := &grant{conn: c, handle: h.A, region: r}
+		g.place.item, c.grants[h.A] = g, g
+		r.grants.push(&g.place)
+		answer = wire.Grant{Verdict: c.offerMemory(r), Rights: r.Rights, Size: len(r.Data)}
+		if g.mapped = answer.Verdict == wire.Offered; g.mapped {
+			r.mappers++
+		}
+	}
+	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
+	return true
+}
+
+func (c *Conn) offerMemory(r *Region) wire.Verdict {
+	switch {
+	case r.Memory == nil:
+		return wire.Registered
+	case r.Memory.File < 0 || c.mapper == nil || c.mapper.Offer(r.Memory) != nil:
+		return wire.Unshared
+	}
+	return wire.Offered
+}
+
+func (c *Conn) onDetach(h wire.Header) bool {
+	g := c.grants[h.A]
+	if g == nil {
+		return c.violation("a detachment of nothing that was attached", h)
+	}
+	g.end()
+	delete(c.grants, h.A)
+	c.lastGrant = nil
+	return true
+}
+
+// drop tells the peer, once, that a write of its has not landed.
+func (c *Conn) drop(g *grant) {
+	if !g.dropped {
+		g.dropped = true
+		c.reply(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
+	}
+}
+
+// dropGrants lets go of every region, as the connection ends.
+func (c *Conn) dropGrants() {
+	for _, g := range c.grants {
+		g.end()
+	}
+	c.grants, c.lastGrant, c.spans = nil, nil, nil
+}

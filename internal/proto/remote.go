@@ -1,0 +1,187 @@
+package proto
+
+import (
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Remote is a region of the peer's that this side has attached. The exported
+// fields do not change once the Attach has completed, and need no lock.
+type Remote struct {
+	Conn   *Conn
+	Size   int
+	Rights wire.Rights
+
+	// View is the region's memory, or nil if Unmapped says why not.
+	View     *mapped.View
+	Unmapped error
+
+	handle    uint64
+	key       wire.Key
+	attaching *Op  // nil if it has been given up
+	asked     bool // the Attach frame has no answer yet
+	attached  bool // at the peer
+	mapping   bool // it counts in Conn.mappings
+	closed    bool
+	revoked   bool
+	dropped   bool // the peer has dropped a write
+	pending   int  // operations
+}
+
+// ErrRevoked is the error of an access to a region that has closed.
+var ErrRevoked = fmt.Errorf("%w: the region has closed", ErrKeyRefused)
+
+var (
+	errDropped    = fmt.Errorf("%w, and a write to it was dropped", ErrRevoked)
+	errUnknownKey = fmt.Errorf("%w: the peer has no region with it; the region has closed, or is another node's", ErrKeyRefused)
+
+	errNoMapper   = errors.New("the path does not share memory")
+	errRegistered = errors.New("it is memory that its owner registered; one from Allocate can be mapped")
+	errUnshared   = errors.New("its owner could not pass it; a limit on open files may be reached there")
+)
+
+// Attach begins op, on whose success the Remote may be used.
+func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
+	if len(c.remotes) >= wire.MaxHandles {
+		return nil, fmt.Errorf("%w: the endpoint has %d regions attached", ErrLimit, len(c.remotes))
+	}
+	if !c.engine.begin(op, Attach, c) {
+		return nil, c.engine.refusal(op)
+	}
+	if c.remotes == nil {
+		c.remotes = map[uint64]*Remote{}
+	}
+	c.lastHandle++
+	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1}
+	c.remotes[r.handle] = r
+	op.access = Access{Remote: r}
+	c.enqueue(op, &c.accesses)
+	return r, nil
+}
+
+func (c *Conn) postAttach(op *Op) bool {
+	r := op.access.Remote
+	if !c.post(wire.Header{Kind: wire.Attach, A: r.handle}, r.key[:]) {
+		return false
+	}
+	// What is mapped later must not pass what a fence lets by meanwhile.
+	r.setMapping(c.mapper != nil)
+	c.asked++
+	op.leave()
+	op.state, r.asked = asking, true
+	c.passFences()
+	return true
+}
+
+func (c *Conn) onAttached(h wire.Header) bool {
+	r, g := c.remotes[h.A], wire.ParseGrant(h.B)
+	if r == nil || !r.asked {
+		return c.violation("a grant that was not asked for", h)
+	}
+	if g.Verdict > wire.Unshared || g.Size > wire.MaxMessage || g.Verdict == wire.Offered && c.mapper == nil {
+		return c.violation("a grant that makes no sense", h)
+	}
+	c.answered()
+	r.asked, r.attached, r.Size, r.Rights = false, g.Verdict != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
+	switch {
+	case c.mapper == nil:
+		r.Unmapped = errNoMapper
+	case g.Verdict == wire.Offered:
+		r.View, r.Unmapped = c.mapper.Map(g.Size, g.Rights&^wire.CanRead != 0)
+	case g.Verdict == wire.Registered:
+		r.Unmapped = errRegistered
+	default:
+		r.Unmapped = errUnshared
+	}
+	r.setMapping(r.View != nil)
+	switch op := r.attaching; {
+	case op == nil:
+		r.unmap()
+		r.detachIfUnused()
+	case !r.attached:
+		c.retire(op, errUnknownKey)
+	default:
+		r.attaching = nil
+		c.retire(op, nil)
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) onRevoke(h wire.Header) bool {
+	if h.A > c.lastHandle {
+		return c.violation("the end of a region that was never attached", h)
+	}
+	if h.B != 0 {
+		c.noteDropped(errDropped, h.A)
+	}
+	if r := c.remotes[h.A]; r != nil && r.attached {
+		r.revoked, r.dropped = true, r.dropped || h.B != 0
+		r.unmap()
+		c.backlog = c.backlog || r.pending > 0
+	}
+	return true
+}
+
+// Close lets the operations that have begun finish, and refuses others. It
+// reports whether r was open.
+func (r *Remote) Close() bool {
+	if r.closed {
+		return false
+	}
+	r.closed = true
+	r.unmap()
+	r.detachIfUnused()
+	r.Conn.pumpSoon()
+	return true
+}
+
+// refusal says why no operation can begin on r.
+func (r *Remote) refusal() error {
+	switch {
+	case r.closed:
+		return net.ErrClosed
+	case r.revoked:
+		return ErrRevoked
+	}
+	return nil
+}
+
+func (r *Remote) setMapping(on bool) {
+	if r.mapping {
+		r.Conn.mappings--
+	}
+	if r.mapping = on; on {
+		r.Conn.mappings++
+	}
+}
+
+func (r *Remote) unmap() {
+	if r.mapping && r.View != nil {
+		r.View.Close()
+		r.setMapping(false)
+	}
+}
+
+// detachIfUnused frees the handle on both sides once nothing can name it.
+func (r *Remote) detachIfUnused() {
+	if c := r.Conn; r.closed && r.pending == 0 && !r.asked {
+		delete(c.remotes, r.handle)
+		if r.attached {
+			r.attached = false
+			c.reply(wire.Header{Kind: wire.Detach, A: r.handle})
+		}
+	}
+}
+
+// Nudge tells the peer of a write through a View that it sleeps on.
+func (c *Conn) Nudge() {
+	if !c.nudging {
+		c.nudging = true
+		c.reply(wire.Header{Kind: wire.Nudge})
+		c.pumpSoon()
+	}
+}

@@ -1,0 +1,238 @@
+package proto
+
+import (
+	"errors"
+	"io"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// stream is a connection's byte stream. Its bytes go in Data frames, under a
+// window of credit. They land in the buffer of a read that waits, or else in
+// chunks that the next reads empty.
+type stream struct {
+	writes list[Op]
+	credit int
+	sent   uint64
+	shut   bool // no more writes are taken
+	endDue bool // StreamEnd follows the writes
+
+	reads    list[Op] // empty unless held is 0
+	chunks   fifo[*message]
+	tail     *message // the last of chunks, or nil
+	head     int      // bytes that have been read of the first
+	held     int
+	seen     uint64
+	granted  int
+	owed     int
+	endHeard bool
+}
+
+const chunkSize = wire.MaxEager
+
+var errShut = errors.New("this side has closed the stream for writing")
+
+// Write begins op, which adds p to the stream. Its Len is how much it added,
+// also if it fails.
+func (c *Conn) Write(op *Op, p []byte) error {
+	if !c.engine.begin(op, StreamWrite, c) {
+		return c.engine.refusal(op)
+	}
+	op.buf, op.moved, op.want = mem.Bytes(p), 0, len(p)
+	if s := &c.stream; s.shut && c.sendErr == nil {
+		c.retire(op, errShut)
+	} else {
+		c.enqueue(op, &s.writes)
+	}
+	return nil
+}
+
+// CloseWrite has the peer's reads end after the writes that have begun.
+func (c *Conn) CloseWrite() error {
+	if s := &c.stream; c.sendErr == nil && !s.shut {
+		s.shut, s.endDue = true, true
+		c.pumpSoon()
+	}
+	if c.closingHeard && !c.closing {
+		return nil
+	}
+	return c.sendErr
+}
+
+func (c *Conn) fillStream() bool {
+	s := &c.stream
+	for bytes := 0; !s.writes.empty(); {
+		op := s.writes.first()
+		if op.moved < op.want {
+			if s.credit == 0 {
+				return true
+			}
+			if bytes >= pumpBytes {
+				return false
+			}
+			n := c.postData(op, wire.StreamID, s.sent, s.credit)
+			if n == 0 {
+				return false
+			}
+			s.sent, s.credit, bytes = s.sent+uint64(n), s.credit-n, bytes+n
+		}
+		if op.moved == op.want {
+			c.posted(op)
+		}
+	}
+	if s.endDue && !c.closingHeard && !c.post(wire.Header{Kind: wire.StreamEnd}, nil) {
+		return false
+	}
+	s.endDue = false
+	return true
+}
+
+func (c *Conn) onStreamCredit(h wire.Header) bool {
+	s := &c.stream
+	s.credit = min(s.credit+int(min(h.A, wire.MaxCredit)), wire.MaxCredit)
+	c.backlog = c.backlog || !s.writes.empty()
+	return true
+}
+
+// CancelReads fails the stream's pending reads.
+func (c *Conn) CancelReads(cause error) { c.engine.failWaiting(&c.stream.reads, cause) }
+
+// CancelWrites is CancelReads for writes. What they have posted still arrives.
+func (c *Conn) CancelWrites(cause error) {
+	if c.ended {
+		return
+	}
+	c.reclaim()
+	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
+		c.retire(op, cause)
+	}
+	c.pumpSoon()
+}
+
+// Read begins op, which completes when p, which is not empty, holds at least
+// one byte. Its Len is how many.
+func (c *Conn) Read(op *Op, p []byte) error {
+	e, s := c.engine, &c.stream
+	if !e.begin(op, StreamRead, c) {
+		return e.refusal(op)
+	}
+	switch op.Len = 0; {
+	case s.held > 0:
+		op.Len = s.take(p)
+		if c.consumed(op.Len); c.control.len() > 0 {
+			c.pumpSoon()
+		}
+		e.finish(op, nil)
+	case s.endHeard && !c.closing:
+		e.finish(op, io.EOF)
+	case c.recvErr != nil:
+		e.finish(op, c.recvErr)
+	default:
+		op.buf = mem.Bytes(p)
+		op.join(&s.reads, waiting)
+	}
+	return nil
+}
+
+// take moves held bytes to p.
+func (s *stream) take(p []byte) (n int) {
+	for n < len(p) && s.held > 0 {
+		m := s.chunks.peek()
+		k := copy(p[n:], m.data[s.head:])
+		n, s.held = n+k, s.held-k
+		if s.head += k; s.head == len(m.data) {
+			s.dropChunk()
+		}
+	}
+	return n
+}
+
+func (s *stream) dropChunk() {
+	s.chunks.pop().free()
+	if s.head = 0; s.chunks.len() == 0 {
+		s.tail = nil
+	}
+}
+
+func (s *stream) discard() {
+	for s.held = 0; s.chunks.len() > 0; {
+		s.dropChunk()
+	}
+}
+
+func (c *Conn) consumed(n int) {
+	s := &c.stream
+	if s.owed += n; s.owed >= wire.StreamWindow/8 {
+		c.reply(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
+		s.owed = 0
+	}
+}
+
+// nextRoom returns where the next bytes belong, or nothing if they are to be dropped.
+func (c *Conn) nextRoom(offset uint64, most int) []byte {
+	s := &c.stream
+	if c.closing {
+		return nil
+	}
+	if offset != s.seen || s.granted == 0 || s.endHeard {
+		c.violation("bytes beyond the stream's credit or end", wire.Header{Kind: wire.Data, A: wire.StreamID, B: offset})
+		return nil
+	}
+	var room []byte
+	if op := s.reads.first(); op != nil {
+		room = op.buf.Flat()
+	} else {
+		if s.tail == nil || len(s.tail.data) == chunkSize {
+			s.tail = newMessage(chunkSize)
+			s.tail.data = s.tail.data[:0]
+			s.chunks.push(s.tail)
+		}
+		room = s.tail.data[len(s.tail.data):chunkSize]
+	}
+	return room[:min(len(room), most, s.granted)]
+}
+
+func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
+	room, e := c.nextRoom(offset, most), c.engine
+	if len(room) == 0 {
+		return nil
+	}
+	clear(e.pieces)
+	e.pieces = append(e.pieces[:0], room)
+	return e.pieces
+}
+
+// streamFilled takes n bytes in what nextRoom returned.
+func (c *Conn) streamFilled(n int) bool {
+	s := &c.stream
+	s.seen, s.granted, c.seen = s.seen+uint64(n), s.granted-n, c.seen+uint64(n)
+	if op := s.reads.first(); op != nil {
+		op.leave()
+		op.Len = n
+		c.consumed(n)
+		c.engine.finish(op, nil)
+	} else {
+		s.tail.data, s.held = s.tail.data[:len(s.tail.data)+n], s.held+n
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
+	for offset := h.B; len(payload) > 0; {
+		room := c.nextRoom(offset, len(payload))
+		if len(room) == 0 {
+			return c.fault == nil
+		}
+		mem.Copy(room, payload[:len(room)])
+		c.streamFilled(len(room))
+		payload, offset = payload[len(room):], offset+uint64(len(room))
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) onStreamEnd() bool {
+	c.stream.endHeard = true
+	c.CancelReads(io.EOF)
+	return c.engine.goOn()
+}

@@ -1,0 +1,269 @@
+package proto
+
+import (
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// target is the state of the peer's one-sided operations on this side. The peer
+// was told each region's size and rights, so to exceed them breaks the protocol.
+type target struct {
+	grants    map[uint64]*grant
+	lastGrant *grant
+	spans     *Batch // of the Write or Read that is being described
+
+	landing    Op // the Write in progress; its id is 0 if there is none
+	landingIn  *grant
+	writesSeen uint64
+
+	serves      byID // the Reads in progress
+	servedSpans int
+	asksSeen    uint64
+	answers     int // in control
+
+	watches list[Op] // that name this peer
+}
+
+// keptServes bounds the Ops that an Engine keeps for Reads.
+const keptServes = 64
+
+// swamped reports whether the peer asks for more than its limits let it have
+// open, which would pile up answers if it did not read them. Each ask can have
+// two answers, the second for its Decline.
+func (c *Conn) swamped() bool {
+	return c.answers+c.serves.count >= 2*wire.MaxAsks
+}
+
+func (c *Conn) answer(h wire.Header) {
+	c.answers++
+	c.reply(h)
+}
+
+// reach returns the grant that a frame names, if it has the right or has closed.
+func (c *Conn) reach(h wire.Header, need wire.Rights) *grant {
+	g := c.lastGrant
+	if g == nil || g.handle != h.A {
+		if g = c.grants[h.A]; g == nil {
+			c.violation("an access to a region that is not attached", h)
+			return nil
+		}
+		c.lastGrant = g
+	}
+	if g.region != nil && g.region.Rights&need == 0 {
+		c.violation("an access beyond its rights", h)
+		return nil
+	}
+	return g
+}
+
+func (r *Region) span(offset, n uint64) (p []byte, ok bool) {
+	if size := uint64(len(r.Data)); offset > size || n > size-offset {
+		return nil, false
+	}
+	return r.Data[offset : offset+n], true
+}
+
+const outOfBounds = "an access outside its region"
+
+func (c *Conn) onPut(h wire.Header, payload []byte) bool {
+	g := c.reach(h, wire.CanWrite)
+	if g == nil {
+		return false
+	}
+	if c.seen++; g.region == nil {
+		c.drop(g)
+		return true
+	}
+	p, ok := g.region.span(h.B, uint64(len(payload)))
+	if !ok {
+		return c.violation(outOfBounds, h)
+	}
+	if !mem.StoreWord(p, payload) {
+		mem.Copy(p, payload)
+	}
+	g.region.written()
+	return c.engine.goOn()
+}
+
+func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
+	o, ok := wire.ParseOperation(payload)
+	if !ok || h.B%uint64(o.Size) != 0 {
+		return c.violation("a malformed atomic operation", h)
+	}
+	g := c.reach(h, wire.CanAtomic)
+	if g == nil {
+		return false
+	}
+	answer := wire.Header{Kind: wire.Refuse}
+	if !o.Fetch {
+		c.seen++
+	} else if answer.A = c.nextAsk(); c.swamped() {
+		return c.violation("more requests than it may have open", h)
+	}
+	if data := c.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
+		if data == nil || o.Fetch {
+			return c.violation("a signal for nothing that was put", h)
+		}
+		c.drop(data)
+		return true
+	}
+	if g.region != nil {
+		p, ok := g.region.span(h.B, uint64(o.Size))
+		if !ok {
+			return c.violation(outOfBounds, h)
+		}
+		answer.Kind, answer.B = wire.Fetched, o.Apply(p)
+		g.region.written()
+	} else if !o.Fetch {
+		c.drop(g)
+	}
+	if o.Fetch {
+		c.answer(answer)
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) nextAsk() uint64 {
+	c.asksSeen++
+	return wire.AskIDs | c.asksSeen
+}
+
+// onSpans takes Spans, Write and Read.
+func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
+	if c.spans == nil {
+		c.spans = NewBatch()
+	}
+	b := c.spans
+	if h.B == 0 {
+		b.spans = b.spans[:0]
+	}
+	if h.B != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || len(b.spans)+len(payload)/wire.SpanSize > wire.MaxSpans {
+		return c.violation("a malformed list of spans", h)
+	}
+	for ; len(payload) > 0; payload = payload[wire.SpanSize:] {
+		b.spans = append(b.spans, wire.ParseSpan(payload))
+	}
+	if h.Kind == wire.Spans {
+		return true
+	}
+	c.spans = nil
+	if h.Kind == wire.Write {
+		return c.onWrite(h, b)
+	}
+	return c.onRead(h, b)
+}
+
+// aim gives op the memory that b's spans name, if they are all in the region.
+func (op *Op) aim(r *Region, b *Batch) bool {
+	size := uint64(0)
+	for _, s := range b.spans {
+		p, ok := r.span(s.Offset, s.Len)
+		if size += s.Len; !ok || s.Len == 0 || size > wire.MaxMessage {
+			return false
+		}
+		b.pieces = append(b.pieces, p)
+	}
+	op.access.Batch, op.buf, op.cursor, op.moved, op.want = b, b.buffer(), mem.Cursor{}, 0, int(size)
+	return true
+}
+
+func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
+	g := c.reach(h, wire.CanWrite)
+	switch c.writesSeen++; {
+	case g == nil:
+		return false
+	case c.landing.id != 0:
+		return c.violation("a write before the end of the last", h)
+	case g.region == nil:
+		b.Free()
+		c.seen++
+		c.drop(g)
+	case !c.landing.aim(g.region, b):
+		return c.violation(outOfBounds, h)
+	default:
+		c.landing.Kind, c.landing.id, c.landingIn = landing, wire.WriteIDs|c.writesSeen, g
+	}
+	return true
+}
+
+// endLanding ends the Write in progress. Any more of its bytes are dropped.
+func (c *Conn) endLanding() {
+	op := &c.landing
+	op.access.Batch.Free()
+	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
+	c.seen++
+	c.landingIn.region.written()
+}
+
+func (c *Conn) onRead(h wire.Header, b *Batch) bool {
+	g, id := c.reach(h, wire.CanRead), c.nextAsk()
+	switch {
+	case g == nil:
+		return false
+	case c.swamped() || c.servedSpans+len(b.spans) > wire.MaxSpans+wire.MaxAsks:
+		return c.violation("more requests than it may have open", h)
+	case c.closing || c.closingHeard:
+		b.Free() // the peer fails it on the Closing frame
+		return true
+	case g.region == nil:
+		b.Free()
+		c.answer(wire.Header{Kind: wire.Refuse, A: id})
+		return true
+	}
+	op := c.engine.newServe()
+	if !op.aim(g.region, b) {
+		return c.violation(outOfBounds, h)
+	}
+	op.id, op.call = id, g.handle
+	op.join(&c.streams, streaming)
+	c.serves.add(op)
+	c.servedSpans += len(b.spans)
+	c.backlog = true
+	return true
+}
+
+func (e *Engine) newServe() *Op {
+	if last := len(e.serves) - 1; last >= 0 {
+		op := e.serves[last]
+		e.serves = e.serves[:last]
+		return op
+	}
+	op := &Op{Kind: serve}
+	op.place.item = op
+	return op
+}
+
+// endServe is retire's part for a Read.
+func (c *Conn) endServe(op *Op) {
+	c.serves.remove(op)
+	c.servedSpans -= op.access.spans()
+	op.access.Batch.Free()
+	op.state, op.buf, op.access.Batch = done, mem.Buffer{}, nil
+	if e := c.engine; len(e.serves) < keptServes {
+		e.serves = append(e.serves, op)
+	}
+}
+
+// stopServing refuses the rest of the Reads from g's region. For a nil g it
+// ends all Reads, and tells the peer nothing.
+func (c *Conn) stopServing(g *grant) {
+	for _, op := range c.serves.all() {
+		if id := op.id; op.Pending() && (g == nil || op.call == g.handle) && c.stop(op, nil) && g != nil {
+			c.answer(wire.Header{Kind: wire.Refuse, A: id})
+		}
+	}
+}
+
+func (c *Conn) onAskDeclined(h wire.Header) bool {
+	if h.A&^wire.IDKind > c.asksSeen {
+		return c.violation("a refusal of nothing that it asked for", h)
+	}
+	if op := c.serves.get(h.A); op != nil {
+		c.stop(op, nil)
+	}
+	if c.swamped() {
+		return c.violation("more requests than it may have open", h)
+	}
+	c.answer(wire.Header{Kind: wire.Refuse, A: h.A, B: 1})
+	return true
+}

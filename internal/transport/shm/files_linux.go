@@ -1,0 +1,60 @@
+package shm
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// A region's descriptor crosses the wake-up socket on a byte of its own, ahead
+// of the frame that speaks of it.
+const fileMark = 1
+
+// drainReads bounds the search for a descriptor among a peer's bells.
+const drainReads = 64
+
+var errNoFile = errors.New("its descriptor did not arrive; the limit on open files may be reached")
+
+func (l *link) Offer(m *mapped.Memory) error {
+	return sys.SendFile(l.socket, []byte{fileMark}, m.File)
+}
+
+func (l *link) Map(size int, writable bool) (*mapped.View, error) {
+	for i := 0; len(l.files) == 0; i++ {
+		if err := l.drain(); err != nil || i == drainReads {
+			return nil, errNoFile
+		}
+	}
+	file := l.files[0]
+	if l.files = l.files[1:]; file < 0 {
+		return nil, errNoFile
+	}
+	defer sys.Close(file)
+	return mapped.Open(file, size, writable)
+}
+
+// drain reads the socket once, and keeps the descriptor that came. A read ends
+// at the byte that brings one.
+func (l *link) drain() error {
+	var rings [64]byte
+	n, file, err := sys.RecvFile(l.socket, rings[:])
+	switch {
+	case err != nil:
+		return err
+	case n == 0:
+		return unix.ECONNRESET
+	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks:
+		l.files = append(l.files, file)
+	case file >= 0:
+		sys.Close(file)
+	}
+	return nil
+}
+
+// smallPages keeps one touch from making a whole segment resident, where the
+// host gives shared memory huge pages. Kernels without them refuse the advice.
+func smallPages(segment []byte) { _ = unix.Madvise(segment, unix.MADV_NOHUGEPAGE) }

@@ -1,0 +1,137 @@
+package weft
+
+import (
+	"context"
+	"errors"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// Put copies buf to the region at offset, and returns when buf may be reused.
+// That does not mean that the bytes have landed; see Flush. A put of 4 or 8
+// bytes to a word that is aligned for them lands in one piece.
+func (m *Remote) Put(ctx context.Context, offset int, buf Buffer) error {
+	return m.put(ctx, nil, offset, buf.mem)
+}
+
+// Get fills buf from the region at offset. If it fails, buf holds nothing of use.
+func (m *Remote) Get(ctx context.Context, offset int, buf Buffer) error {
+	return m.get(ctx, nil, offset, buf.mem)
+}
+
+// StartPut begins Put on r, as Endpoint.StartSend does.
+func (m *Remote) StartPut(r *Request, offset int, buf Buffer) error {
+	return m.put(context.Background(), r.must(), offset, buf.mem)
+}
+
+// StartGet begins Get on r, as Endpoint.StartSend does.
+func (m *Remote) StartGet(r *Request, offset int, buf Buffer) error {
+	return m.get(context.Background(), r.must(), offset, buf.mem)
+}
+
+func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer) error {
+	if err := m.admit(ctx, r, CanWrite, offset, buf.Len()); err != nil {
+		return failure(proto.Put, m.ep.conn, err)
+	}
+	if m.enter() {
+		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf))
+	}
+	d := &m.ep.node.driver
+	if d.Enter(); !m.remote.TryPut(offset, buf) {
+		return m.serve(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
+	}
+	if r != nil {
+		r.op.Record(proto.Put, m.ep.conn, buf.Len(), nil)
+	}
+	d.Leave()
+	return nil
+}
+
+// write is a put through the mapping, which has been entered.
+func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
+	v := m.view
+	block := v.Data[offset : offset+buf.Len()]
+	if !v.Revoked() && (!buf.IsFlat() || !mem.StoreWord(block, buf.Flat())) {
+		mover := mapped.NewMover(ctx, len(block))
+		err = mover.Move(block, buf, false)
+		v.Barrier()
+	}
+	return m.leave(offset, offset+len(block), err)
+}
+
+func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer) error {
+	if err := m.admit(ctx, r, CanRead, offset, buf.Len()); err != nil {
+		return failure(proto.Get, m.ep.conn, err)
+	}
+	if !m.enter() {
+		m.ep.node.driver.Enter()
+		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
+	}
+	var err error
+	if v := m.view; !v.Revoked() {
+		mover := mapped.NewMover(ctx, buf.Len())
+		err = mover.Move(v.Data[offset:offset+buf.Len()], buf, true)
+		v.Barrier()
+	}
+	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, err))
+}
+
+// Signal is a change to an aligned 8-byte word that follows a put.
+type Signal struct {
+	// In is the region of the word, on the same endpoint. Nil means the put's own.
+	// It needs CanAtomic.
+	In *Remote
+
+	Offset int
+	Value  uint64
+	Add    bool // add Value to the word, and do not replace it
+}
+
+// PutSignal is Put, and then the signal: whoever sees that sees all of buf. It
+// is not ordered with other operations, and waits for no round trip. If the put
+// is cancelled or dropped, there is no signal.
+func (m *Remote) PutSignal(ctx context.Context, offset int, buf Buffer, s Signal) error {
+	return m.putSignal(ctx, nil, offset, buf.mem, s)
+}
+
+// StartPutSignal begins PutSignal on r, as Endpoint.StartSend does.
+func (m *Remote) StartPutSignal(r *Request, offset int, buf Buffer, s Signal) error {
+	return m.putSignal(context.Background(), r.must(), offset, buf.mem, s)
+}
+
+var errOtherEndpoint = errors.New("the signal's region is attached to another endpoint")
+
+func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.Buffer, s Signal) error {
+	in, change := s.In, mem.Atomic{Op: mem.Swap, Size: 8, Value: s.Value}
+	if in == nil {
+		in = m
+	}
+	if s.Add {
+		change.Op = mem.Add
+	}
+	err := errOtherEndpoint
+	if in.ep == m.ep {
+		err = in.checkWord(s.Offset, 8)
+	}
+	if err == nil {
+		err = m.admit(ctx, r, CanWrite, offset, buf.Len())
+	}
+	if err != nil {
+		return failure(proto.Put, m.ep.conn, err)
+	}
+	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
+	if m.enter() {
+		if err := m.write(ctx, offset, buf); err != nil {
+			return r.settle(proto.Put, m.ep, buf.Len(), err)
+		}
+		if in.enter() {
+			_, err := in.apply(s.Offset, change)
+			return r.settle(proto.Put, m.ep, buf.Len(), err)
+		}
+		a.Remote, a.Written = nil, true
+	}
+	m.ep.node.driver.Enter()
+	return m.serve(ctx, r, proto.Put, &a, buf)
+}

@@ -1,0 +1,196 @@
+package weft
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Rights is a set of what peers may do to a region.
+type Rights uint8
+
+// The rights.
+const (
+	CanRead   = Rights(wire.CanRead)   // Get
+	CanWrite  = Rights(wire.CanWrite)  // Put
+	CanAtomic = Rights(wire.CanAtomic) // atomic operations and signals
+)
+
+// String lists the rights, as in "read|write".
+func (r Rights) String() string {
+	var names []string
+	for i, name := range [...]string{"read", "write", "atomic"} {
+		if r&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	if names == nil {
+		return "none"
+	}
+	return strings.Join(names, "|")
+}
+
+// Region is memory that peers can reach with its key, while this side calls
+// nothing. Their writes are ordered with this side's own reads only by a
+// signal, a message that follows a fence or a flush, or WaitUntil.
+type Region struct {
+	node   *Node
+	region proto.Region
+	closed bool // under the node's lock
+}
+
+// Allocate returns a region of size zeroed bytes, which start on a page and lie
+// outside the Go heap. A peer that is connected by shared memory maps them, and
+// then needs no help from this process. Pages are taken as they are first
+// touched, and the region holds a file descriptor.
+func (n *Node) Allocate(size int, rights Rights) (*Region, error) {
+	r, err := n.allocate(size, rights)
+	if err != nil {
+		return nil, fmt.Errorf("weft: allocate a region: %w", err)
+	}
+	return r, nil
+}
+
+func (n *Node) allocate(size int, rights Rights) (*Region, error) {
+	if err := checkRegion(size, rights); err != nil {
+		return nil, err
+	}
+	if have := sys.Memory(); have != 0 && uint64(size) > have {
+		return nil, fmt.Errorf("%w: it would have %d bytes, and this machine has %d", ErrLimit, size, have)
+	}
+	memory, err := mapped.Allocate(size, rights == CanRead, n.sharesMemory())
+	if err != nil {
+		return nil, err
+	}
+	r, err := n.openRegion(memory.Data, rights, memory)
+	if err != nil {
+		memory.Free()
+	}
+	return r, err
+}
+
+// Register makes a region of the program's own memory, which must be one
+// slice. This node's goroutines carry out the peers' operations on it. For
+// CanAtomic it must start at a multiple of 8 bytes.
+func (n *Node) Register(buf Buffer, rights Rights) (*Region, error) {
+	r, err := n.register(buf.mem, rights)
+	if err != nil {
+		return nil, fmt.Errorf("weft: register a region: %w", err)
+	}
+	return r, nil
+}
+
+func (n *Node) register(buf mem.Buffer, rights Rights) (*Region, error) {
+	switch err := checkRegion(buf.Len(), rights); {
+	case err != nil:
+		return nil, err
+	case !buf.IsFlat():
+		return nil, errors.New("the buffer is a Vector, and a region is one slice")
+	case rights&CanAtomic != 0 && !mem.Aligned(buf.Flat(), 8):
+		return nil, fmt.Errorf("%w: for CanAtomic the memory must be aligned to 8 bytes", ErrAccess)
+	}
+	return n.openRegion(buf.Flat(), rights, nil)
+}
+
+func checkRegion(size int, rights Rights) error {
+	switch {
+	case size < 0:
+		return fmt.Errorf("the size is %d", size)
+	case size > wire.MaxMessage:
+		return fmt.Errorf("%w: it would have %d bytes, and the most is %d", ErrLimit, size, wire.MaxMessage)
+	case rights == 0 || wire.Rights(rights)&^wire.AllRights != 0:
+		return fmt.Errorf("the rights are %#x, and must be one or more of CanRead, CanWrite and CanAtomic", uint8(rights))
+	}
+	return nil
+}
+
+func (n *Node) openRegion(data []byte, rights Rights, memory *mapped.Memory) (*Region, error) {
+	r := &Region{node: n, region: proto.Region{Data: data, Rights: wire.Rights(rights), Memory: memory}}
+	_, _ = rand.Read(r.region.Key[:]) // never fails
+	r.region.Key[0] = wire.KeyFormat
+	n.driver.Enter()
+	defer n.driver.Leave()
+	if err := n.driver.Open(&r.region); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// Bytes returns the region's memory. If that came from Allocate, it must not be
+// touched after Close, by the program or by an operation that has it as its
+// buffer: the process would crash.
+func (r *Region) Bytes() []byte { return r.region.Data }
+
+// Key returns what a peer passes to Endpoint.Attach. It is at most 64 bytes, and
+// can be sent by any means. It holds 184 random bits, and whoever has it and is
+// connected to this node has the region's rights.
+func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
+
+// Close refuses the region's key from now on, and frees its memory if that came
+// from Allocate. It waits for no peer. Once it has returned, nothing that a
+// peer sends lands in the memory or is read from it.
+func (r *Region) Close() error {
+	r.node.driver.Enter()
+	again := r.closed
+	r.closed = true
+	r.region.Close()
+	r.node.driver.Leave()
+	if again {
+		return fmt.Errorf("weft: close region: %w", net.ErrClosed)
+	}
+	if m := r.region.Memory; m != nil {
+		m.Free()
+	}
+	return nil
+}
+
+// Atomic performs a on the region, atomically with the peers' operations, and
+// returns what the word held. It needs no right. Unlike a plain store, it wakes
+// WaitUntil. An AtomicOr of 0 is a load.
+func (r *Region) Atomic(a Atomic) (old uint64, err error) {
+	op, err := a.check()
+	if err == nil {
+		err = r.checkWord(a.Offset, int(op.Size))
+	}
+	if err == nil {
+		r.node.driver.Enter()
+		old, err = r.region.Apply(a.Offset, op)
+		r.node.driver.Leave()
+	}
+	if err != nil {
+		return 0, fmt.Errorf("weft: atomic operation on a local region: %w", err)
+	}
+	return old, nil
+}
+
+func (r *Region) checkWord(offset, size int) error {
+	data := r.region.Data
+	if !within(offset, size, len(data)) {
+		return outside(offset, size, len(data))
+	}
+	if !mem.Aligned(data[offset:], size) {
+		return misaligned(offset, size)
+	}
+	return nil
+}
+
+func within(offset, n, size int) bool {
+	return uint(offset) <= uint(size) && uint(n) <= uint(size-offset)
+}
+
+func outside(offset, n, size int) error {
+	return fmt.Errorf("%w: %d bytes at offset %d are out of bounds in a region of %d", ErrAccess, n, offset, size)
+}
+
+func misaligned(offset, size int) error {
+	return fmt.Errorf("%w: the word at offset %d is not aligned to its %d bytes", ErrAccess, offset, size)
+}

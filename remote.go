@@ -1,0 +1,137 @@
+package weft
+
+import (
+	"context"
+	"fmt"
+	"net"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Remote is a peer's region, as an endpoint reaches it.
+//
+// An operation that exceeds its bounds or rights fails at once with ErrAccess.
+// One on a region that has closed fails with ErrKeyRefused, except that a write
+// which was on its way at the time is reported by Flush.
+//
+// Operations are not ordered with each other, or with messages, except by
+// Endpoint.Fence, Flush and PutSignal. One that is cancelled, or fails because
+// the endpoint ends, may have taken effect in part or in full.
+type Remote struct {
+	ep     *Endpoint
+	remote *proto.Remote
+	view   *mapped.View // nil unless the region is mapped
+	size   int
+	rights Rights
+}
+
+// Attach returns the peer's region that has this key. It takes a round trip, so
+// keep the Remote for as long as it is of use.
+func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
+	switch {
+	case ctx.Err() != nil:
+		return nil, failure(proto.Attach, ep.conn, ctx.Err())
+	case len(key) != len(wire.Key{}) || key[0] != wire.KeyFormat:
+		return nil, failure(proto.Attach, ep.conn, fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key)))
+	}
+	n := ep.node
+	n.driver.Enter()
+	op := n.borrow()
+	r, err := ep.conn.Attach(op, wire.Key(key))
+	if _, err := n.complete(ctx, op, proto.Attach, ep.conn, err); err != nil {
+		return nil, err
+	}
+	return &Remote{ep: ep, remote: r, view: r.View, size: r.Size, rights: Rights(r.Rights)}, nil
+}
+
+// Len returns the region's size in bytes.
+func (m *Remote) Len() int { return m.size }
+
+// Rights returns what the region's owner allows.
+func (m *Remote) Rights() Rights { return m.rights }
+
+// Mapped reports whether the region is mapped into this process, or else why
+// not. The calling goroutine then carries out each operation by itself, even
+// one that a Start method begins. Otherwise the peer's node does.
+func (m *Remote) Mapped() (mapped bool, reason string) {
+	if m.view == nil {
+		return false, m.remote.Unmapped.Error()
+	}
+	return true, ""
+}
+
+// Flush is Endpoint.Flush, but fails for a dropped write only if that was to
+// this region, and then every time.
+func (m *Remote) Flush(ctx context.Context) error { return m.ep.flush(ctx, m.remote) }
+
+// Close gives the region up. Operations that have begun go on, and later ones
+// fail with net.ErrClosed. The end of the endpoint frees a Remote too.
+func (m *Remote) Close() error {
+	m.ep.node.driver.Enter()
+	defer m.ep.node.driver.Leave()
+	if !m.remote.Close() {
+		return fmt.Errorf("weft: close a region of %s: %w", m.ep, net.ErrClosed)
+	}
+	return nil
+}
+
+func (m *Remote) allows(right Rights, offset, n int) bool {
+	return m.rights&right != 0 && within(offset, n, m.size)
+}
+
+// refusal says why the region does not allow an access.
+func (m *Remote) refusal(right Rights, offset, n int) error {
+	if m.rights&right == 0 {
+		return fmt.Errorf("%w: it needs the %v right, and the region has %v", ErrAccess, right, m.rights)
+	}
+	return outside(offset, n, m.size)
+}
+
+// admit checks what every operation needs. r is nil for a blocking one.
+func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n int) error {
+	switch {
+	case !m.allows(right, offset, n):
+		return m.refusal(right, offset, n)
+	case r != nil:
+		return r.claim(m.ep.node)
+	}
+	return ctx.Err()
+}
+
+// enter reports whether the operation can go through the mapping, and if so it
+// ends with leave.
+func (m *Remote) enter() bool { return m.view != nil && m.view.Enter() }
+
+// leave ends an operation that has written the bytes from lo up to hi, if any,
+// and has put a barrier behind that.
+func (m *Remote) leave(lo, hi int, err error) error {
+	v := m.view
+	if v.Revoked() {
+		err = proto.ErrRevoked
+	}
+	wakes := lo < hi && v.Wakes(lo, hi)
+	if v.Leave(); wakes {
+		m.ep.node.driver.Enter()
+		m.ep.conn.Nudge()
+		m.ep.node.driver.Leave()
+	}
+	return err
+}
+
+// serve has the peer's node carry an operation out, and leaves the driver.
+func (m *Remote) serve(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access, buf mem.Buffer) error {
+	n, c := m.ep.node, m.ep.conn
+	if r == nil {
+		op := n.borrow()
+		_, err := n.complete(ctx, op, kind, c, c.Access(op, kind, a, buf))
+		return err
+	}
+	err := c.Access(&r.op, kind, a, buf)
+	if n.driver.Leave(); err != nil {
+		return failure(kind, c, err)
+	}
+	return nil
+}

@@ -1,0 +1,76 @@
+package weft
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// Comparison is how a word is held against a value. Both count as unsigned.
+type Comparison uint8
+
+// The comparisons.
+const (
+	Equal          = Comparison(proto.Equal)
+	NotEqual       = Comparison(proto.Less | proto.Greater)
+	Less           = Comparison(proto.Less)
+	LessOrEqual    = Comparison(proto.Less | proto.Equal)
+	Greater        = Comparison(proto.Greater)
+	GreaterOrEqual = Comparison(proto.Greater | proto.Equal)
+)
+
+// Condition says that the word at Offset Is in that relation to Value.
+type Condition struct {
+	Offset int
+	Size   int // 4 or 8 bytes; 0 means 8
+	Is     Comparison
+	Value  uint64
+
+	// From, if set, is the endpoint whose peer is to write the word. The wait
+	// then fails when that endpoint ends, as a receive would.
+	From *Endpoint
+}
+
+// WaitUntil waits until a word of the region meets the condition, and returns
+// the word. It spins briefly and then sleeps. What wakes it is a put or an
+// atomic operation of a peer's, or Region.Atomic; a plain store does not.
+//
+// It may miss a value that is overwritten at once, so prefer a counter and
+// GreaterOrEqual. Only a put of just that word is sure to arrive in one piece.
+func (r *Region) WaitUntil(ctx context.Context, c Condition) (uint64, error) {
+	n := r.node
+	w := proto.Condition{Region: &r.region, Offset: c.Offset, Size: cmp.Or(c.Size, 8), Is: proto.Comparison(c.Is), Value: c.Value}
+	var from *proto.Conn
+	if c.From != nil {
+		from = c.From.conn
+	}
+	if err := r.checkCondition(&c, w.Size); err != nil {
+		return 0, failure(proto.Watch, from, err)
+	}
+	n.driver.Enter()
+	if n.driver.Glances() {
+		if word, holds := w.Glance(); holds {
+			n.driver.Leave()
+			return word, nil
+		}
+	}
+	op := n.borrow()
+	return n.completeWord(ctx, op, proto.Watch, from, n.driver.Watch(op, w, from))
+}
+
+func (r *Region) checkCondition(c *Condition, size int) error {
+	switch {
+	case size != 4 && size != 8:
+		return badSize(size)
+	case c.Is == 0 || c.Is >= Less|Equal|Greater:
+		return fmt.Errorf("the comparison is %d, which is none of Equal, NotEqual, Less and the others", c.Is)
+	case size == 4 && c.Value>>32 != 0:
+		return tooWide(c.Value)
+	case c.From != nil && c.From.node != r.node:
+		return errors.New("the endpoint belongs to another node")
+	}
+	return r.checkWord(c.Offset, size)
+}
