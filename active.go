@@ -17,8 +17,8 @@ import (
 // any others. If the peer has no such handler, the message is dropped: a large
 // one fails with ErrNoHandler, and for a small one the next Flush does.
 func (ep *Endpoint) SendActive(ctx context.Context, id int, header []byte, payload Buffer) error {
-	if err := checkActive(id, header); err != nil {
-		return failure(proto.Active, ep.conn, err)
+	if uint(id) >= wire.MaxHandlers || len(header) > wire.MaxHeader {
+		return failure(proto.Active, ep.conn, checkActive(id, header))
 	}
 	return ep.sendActive(ctx, proto.Active, id, 0, header, payload)
 }

@@ -25,61 +25,63 @@ const (
 // is atomic with every other of the same size on that word, from any peer over
 // any path, and with the owner's use of sync/atomic.
 type Atomic struct {
-	Op     AtomicOp
-	Offset int // a multiple of Size
-	Size   int // 4 or 8 bytes; 0 means 8
+	Op   AtomicOp
+	Size int // 4 or 8 bytes, and the word is aligned to that; 0 means 8
 
 	// For 4 bytes, each of these is a uint32 or an int32, converted.
 	Value, Compare uint64
 }
 
-// Atomic performs a, and completes as Put does: it does not wait for the result.
-func (m *Remote) Atomic(ctx context.Context, a Atomic) error {
-	_, err := m.atomic(ctx, nil, proto.Atomic, &a, nil)
+// Atomic performs a on the word at offset, and completes as Put does: it does
+// not wait for the result.
+func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
+	_, err := m.atomic(ctx, nil, proto.Atomic, offset, a, nil)
 	return err
 }
 
-// FetchAtomic performs a, and returns what the word held before.
-func (m *Remote) FetchAtomic(ctx context.Context, a Atomic) (old uint64, err error) {
-	return m.atomic(ctx, nil, proto.FetchAtomic, &a, nil)
+// FetchAtomic performs a on the word at offset, and returns what that held before.
+func (m *Remote) FetchAtomic(ctx context.Context, offset int, a Atomic) (old uint64, err error) {
+	return m.atomic(ctx, nil, proto.FetchAtomic, offset, a, nil)
 }
 
 // StartAtomic begins FetchAtomic on r, as Endpoint.StartSend does, and *old has
 // the result once r has succeeded. If old is nil, it begins Atomic.
-func (m *Remote) StartAtomic(r *Request, a Atomic, old *uint64) error {
+func (m *Remote) StartAtomic(r *Request, offset int, a Atomic, old *uint64) error {
 	kind := proto.FetchAtomic
 	if old == nil {
 		kind = proto.Atomic
 	}
-	_, err := m.atomic(context.Background(), r.must(), kind, &a, old)
+	_, err := m.atomic(context.Background(), r.must(), kind, offset, a, old)
 	return err
 }
 
-func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, a *Atomic, result *uint64) (old uint64, err error) {
-	change, err := a.check()
-	size := int(change.Size)
-	if err == nil && a.Offset&(size-1) != 0 {
-		err = misaligned(a.Offset, size)
+func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset int, a Atomic, result *uint64) (old uint64, err error) {
+	change, size := a.change(), wordSize(a.Size)
+	if err = a.check(); err == nil && offset&(size-1) != 0 {
+		err = misaligned(offset, size)
 	}
 	if err == nil {
-		err = m.admit(ctx, r, CanAtomic, a.Offset, size)
+		err = m.admit(ctx, r, CanAtomic, offset, size)
 	}
 	if err != nil {
 		return 0, failure(kind, m.ep.conn, err)
 	}
-	if m.enter() {
-		if old, err = m.apply(a.Offset, change); err == nil && result != nil {
-			*result = old
-		}
-		return old, r.settle(kind, m.ep, size, err)
+	if !m.enter() {
+		return m.serveAtomic(ctx, r, kind, &proto.Access{Word: m.remote, WordOffset: offset, Atomic: change, Result: result})
 	}
-	access := proto.Access{Word: m.remote, WordOffset: a.Offset, Atomic: change, Result: result}
+	if old, err = m.apply(offset, change); err == nil && result != nil {
+		*result = old
+	}
+	return old, r.settle(kind, m.ep, size, err)
+}
+
+func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access) (uint64, error) {
 	n, c := m.ep.node, m.ep.conn
 	if n.driver.Enter(); r != nil || kind == proto.Atomic {
-		return 0, m.serve(ctx, r, kind, &access, mem.Buffer{})
+		return 0, m.serve(ctx, r, kind, a, mem.Buffer{})
 	}
 	op := n.borrow()
-	return n.completeWord(ctx, op, kind, c, c.Access(op, kind, &access, mem.Buffer{}))
+	return n.completeWord(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
 }
 
 // apply is an atomic operation through the mapping, which has been entered.
@@ -104,23 +106,31 @@ func (m *Remote) checkWord(offset, size int) error {
 	return nil
 }
 
-func (a *Atomic) check() (mem.Atomic, error) {
-	change := mem.Atomic{Op: mem.AtomicOp(a.Op), Size: 8, Value: a.Value, Compare: a.Compare}
+func wordSize(size int) int {
+	if size == 0 {
+		return 8
+	}
+	return size
+}
+
+func (a Atomic) change() mem.Atomic {
+	return mem.Atomic{Op: mem.AtomicOp(a.Op), Size: uint8(wordSize(a.Size)), Value: a.Value, Compare: a.Compare}
+}
+
+func (a Atomic) check() error {
+	fits := func(v uint64) bool { return v>>32 == 0 || int64(v) == int64(int32(v)) }
 	switch {
 	case a.Op < AtomicAdd || a.Op > AtomicXor:
-		return change, fmt.Errorf("the operation is %d, which is none of AtomicAdd, AtomicSwap and the others", a.Op)
-	case a.Size == 0 || a.Size == 8:
-		return change, nil
+		return fmt.Errorf("the operation is %d, which is none of AtomicAdd, AtomicSwap and the others", uint8(a.Op))
+	case wordSize(a.Size) == 8:
 	case a.Size != 4:
-		return change, badSize(a.Size)
+		return badSize(a.Size)
+	case !fits(a.Value):
+		return tooWide(a.Value)
+	case !fits(a.Compare):
+		return tooWide(a.Compare)
 	}
-	change.Size = 4
-	for _, v := range [...]uint64{a.Value, a.Compare} {
-		if v>>32 != 0 && int64(v) != int64(int32(v)) {
-			return change, tooWide(v)
-		}
-	}
-	return change, nil
+	return nil
 }
 
 func badSize(size int) error {

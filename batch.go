@@ -86,7 +86,7 @@ func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get 
 		b := blocks[i]
 		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem, get)
 	}
-	if v.Barrier(); get {
+	if mover.Finish(v); get {
 		return m.leave(0, 0, err)
 	}
 	return m.leave(0, m.size, err)

@@ -35,6 +35,13 @@ func (c *Conn) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
+	d := &c.ep.node.driver
+	if d.Enter(); !c.read.passed.Load() && d.Shortcut(c.ep.conn) {
+		if n := c.ep.conn.TryRead(p); n > 0 {
+			d.Leave()
+			return n, nil
+		}
+	}
 	n, err := c.transfer(&c.read, (*proto.Conn).Read, p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = c.failure("read", err)
@@ -46,15 +53,20 @@ func (c *Conn) Read(p []byte) (int, error) {
 // bytes still arrive and the stream can go on. If the peer has closed, the
 // error is syscall.EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
+	d := &c.ep.node.driver
+	if d.Enter(); !c.write.passed.Load() && c.ep.conn.TryWrite(p) {
+		d.Leave()
+		return len(p), nil
+	}
 	if n, err = c.transfer(&c.write, (*proto.Conn).Write, p); err != nil {
 		err = c.failure("write", err)
 	}
 	return n, err
 }
 
+// transfer is the long way of a read or write. It leaves the driver.
 func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte) (size int, err error) {
 	n := c.ep.node
-	n.driver.Enter()
 	if limit.passed.Load() && !c.ep.conn.Closed() {
 		n.driver.Leave()
 		return 0, os.ErrDeadlineExceeded

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -15,7 +16,13 @@ type Endpoint struct {
 	conn          *proto.Conn
 	path          Path
 	local, remote net.Addr
-	stream        Conn
+
+	// lastWord is where this side last wrote a word through a mapping. In a
+	// ping-pong it will write there next, and the peer spins on it. Taking the line
+	// from the peer takes as long as the way from a wait to the next put.
+	lastWord mem.Hint
+
+	stream Conn
 }
 
 // Send sends buf as one message, and returns when buf may be reused. That does

@@ -13,20 +13,33 @@ import (
 // Weft's. The context ends when the node closes.
 type Handler func(ctx context.Context, m Message)
 
-// Message is an active message that has arrived.
+// Message is an active message that has arrived. Once its handler has returned,
+// only Peer, IsCall and Reply may be used.
 type Message struct {
 	// Peer is the endpoint that carried the message.
 	Peer *Endpoint
 
-	// Header and Payload are valid until the handler returns. Payload is nil if it
-	// is still with the sender; Fetch gets it either way.
-	Header, Payload []byte
-
-	// Len is the size of the payload.
-	Len int
-
+	// Four words stay in registers, which is a fifth of the latency.
 	inbox        *proto.Inbox
 	serial, call uint64
+}
+
+// Header returns the header, which is valid until the handler returns.
+func (m Message) Header() []byte { return m.delivery().Header() }
+
+// Payload returns the payload, which is valid until the handler returns. It is
+// nil if that is still with the sender; Fetch gets it either way.
+func (m Message) Payload() []byte { return m.delivery().Payload() }
+
+// Len returns the size of the payload.
+func (m Message) Len() int { return m.delivery().Len }
+
+func (m Message) delivery() *proto.Delivery {
+	d := &m.inbox.Current
+	if d.Serial != m.serial {
+		panic("weft: a Message was read after its handler had returned")
+	}
+	return d
 }
 
 // Handle has h take the active messages for id, which is from 0 to 1023. Set
@@ -66,10 +79,7 @@ func (n *Node) dispatch(in *proto.Inbox, h Handler) {
 			}
 		}
 		n.driver.Leave()
-		h(n.life, Message{
-			Peer: m.Conn.Owner.(*Endpoint), Header: m.Header(), Payload: m.Payload(), Len: m.Len,
-			inbox: in, serial: m.Serial, call: m.Call,
-		})
+		h(n.life, Message{Peer: m.Conn.Owner.(*Endpoint), inbox: in, serial: m.Serial, call: m.Call})
 	}
 }
 

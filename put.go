@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
 )
@@ -52,13 +51,11 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 // write is a put through the mapping, which has been entered.
 func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
 	v := m.view
-	block := v.Data[offset : offset+buf.Len()]
-	if !v.Revoked() && (!buf.IsFlat() || !mem.StoreWord(block, buf.Flat())) {
-		mover := mapped.NewMover(ctx, len(block))
-		err = mover.Move(block, buf, false)
-		v.Barrier()
+	end := offset + buf.Len()
+	if !v.Revoked() {
+		err = v.Put(ctx, v.Data[offset:end], buf)
 	}
-	return m.leave(offset, offset+len(block), err)
+	return m.leave(offset, end, err)
 }
 
 func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer) error {
@@ -71,9 +68,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	}
 	var err error
 	if v := m.view; !v.Revoked() {
-		mover := mapped.NewMover(ctx, buf.Len())
-		err = mover.Move(v.Data[offset:offset+buf.Len()], buf, true)
-		v.Barrier()
+		err = v.Get(ctx, v.Data[offset:offset+buf.Len()], buf)
 	}
 	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, err))
 }

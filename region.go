@@ -153,17 +153,16 @@ func (r *Region) Close() error {
 	return nil
 }
 
-// Atomic performs a on the region, atomically with the peers' operations, and
-// returns what the word held. It needs no right. Unlike a plain store, it wakes
-// WaitUntil. An AtomicOr of 0 is a load.
-func (r *Region) Atomic(a Atomic) (old uint64, err error) {
-	op, err := a.check()
-	if err == nil {
-		err = r.checkWord(a.Offset, int(op.Size))
+// Atomic performs a on the word at offset, atomically with the peers' operations,
+// and returns what the word held. It needs no right. Unlike a plain store, it
+// wakes WaitUntil. An AtomicOr of 0 is a load.
+func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
+	if err = a.check(); err == nil {
+		err = r.checkWord(offset, wordSize(a.Size))
 	}
 	if err == nil {
 		r.node.driver.Enter()
-		old, err = r.region.Apply(a.Offset, op)
+		old, err = r.region.Apply(offset, a.change())
 		r.node.driver.Leave()
 	}
 	if err != nil {

@@ -112,6 +112,9 @@ func (m *Remote) leave(lo, hi int, err error) error {
 	if v.Revoked() {
 		err = proto.ErrRevoked
 	}
+	if uint(hi-lo-1) < 8 {
+		m.ep.lastWord.Note(v.Data[lo:])
+	}
 	wakes := lo < hi && v.Wakes(lo, hi)
 	if v.Leave(); wakes {
 		m.ep.node.driver.Enter()

@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,55 +21,56 @@ const (
 	GreaterOrEqual = Comparison(proto.Greater | proto.Equal)
 )
 
-// Condition says that the word at Offset Is in that relation to Value.
+// Condition says that a word Is in that relation to Value.
 type Condition struct {
-	Offset int
-	Size   int // 4 or 8 bytes; 0 means 8
-	Is     Comparison
-	Value  uint64
+	Is    Comparison
+	Value uint64
+	Size  int // 4 or 8 bytes, and the word is aligned to that; 0 means 8
 
 	// From, if set, is the endpoint whose peer is to write the word. The wait
 	// then fails when that endpoint ends, as a receive would.
 	From *Endpoint
 }
 
-// WaitUntil waits until a word of the region meets the condition, and returns
+// WaitUntil waits until the word at offset meets the condition, and returns
 // the word. It spins briefly and then sleeps. What wakes it is a put or an
 // atomic operation of a peer's, or Region.Atomic; a plain store does not.
 //
 // It may miss a value that is overwritten at once, so prefer a counter and
 // GreaterOrEqual. Only a put of just that word is sure to arrive in one piece.
-func (r *Region) WaitUntil(ctx context.Context, c Condition) (uint64, error) {
-	n := r.node
-	w := proto.Condition{Region: &r.region, Offset: c.Offset, Size: cmp.Or(c.Size, 8), Is: proto.Comparison(c.Is), Value: c.Value}
+func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64, error) {
+	n, size := r.node, wordSize(c.Size)
 	var from *proto.Conn
 	if c.From != nil {
 		from = c.From.conn
 	}
-	if err := r.checkCondition(&c, w.Size); err != nil {
+	if err := r.checkCondition(offset, size, c); err != nil {
 		return 0, failure(proto.Watch, from, err)
 	}
-	n.driver.Enter()
-	if n.driver.Glances() {
-		if word, holds := w.Glance(); holds {
+	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
+	if n.driver.Enter(); n.driver.Glances() {
+		if word, holds := r.region.Glance(w); holds {
+			if c.From != nil {
+				c.From.lastWord.Prefetch()
+			}
 			n.driver.Leave()
 			return word, nil
 		}
 	}
 	op := n.borrow()
-	return n.completeWord(ctx, op, proto.Watch, from, n.driver.Watch(op, w, from))
+	return n.completeWord(ctx, op, proto.Watch, from, n.driver.Watch(op, &r.region, w, from))
 }
 
-func (r *Region) checkCondition(c *Condition, size int) error {
+func (r *Region) checkCondition(offset, size int, c Condition) error {
 	switch {
 	case size != 4 && size != 8:
 		return badSize(size)
 	case c.Is == 0 || c.Is >= Less|Equal|Greater:
-		return fmt.Errorf("the comparison is %d, which is none of Equal, NotEqual, Less and the others", c.Is)
+		return fmt.Errorf("the comparison is %d, which is none of Equal, NotEqual, Less and the others", uint8(c.Is))
 	case size == 4 && c.Value>>32 != 0:
 		return tooWide(c.Value)
 	case c.From != nil && c.From.node != r.node:
 		return errors.New("the endpoint belongs to another node")
 	}
-	return r.checkWord(c.Offset, size)
+	return r.checkWord(offset, size)
 }

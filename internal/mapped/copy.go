@@ -12,17 +12,17 @@ const step = 1 << 20
 // Mover copies blocks between a View and local memory, for one operation.
 type Mover struct {
 	ctx      context.Context
-	uncached bool
+	chain    mem.Chain
 	unlooked int
 }
 
 // NewMover returns a Mover for an operation of size bytes in all.
 func NewMover(ctx context.Context, size int) Mover {
-	return Mover{ctx: ctx, uncached: mem.Streams(size)}
+	return Mover{ctx: ctx, chain: mem.Chain{Uncached: mem.Streams(size)}}
 }
 
-// Move copies buf to block, or with get set block to buf. They are equally long.
-// It fails only with the context's error.
+// Move has buf copied to block, or with get set block to buf, by the time of
+// Finish. They are equally long. It fails only with the context's error.
 func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
 	var cursor mem.Cursor
 	for at := 0; at < len(block); {
@@ -40,12 +40,43 @@ func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
 		if get {
 			dst, src = src, dst
 		}
-		if m.uncached {
-			mem.CopyUncached(dst, src)
-		} else {
-			mem.Copy(dst, src)
-		}
+		m.chain.Add(dst, src)
 		at, m.unlooked = at+n, m.unlooked+n
 	}
 	return nil
+}
+
+// Finish ends the operation, and orders it before later looks at v's board.
+func (m *Mover) Finish(v *View) {
+	m.chain.Finish()
+	v.users.Add(0)
+}
+
+// Put does a Mover's work for one block of Data.
+func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
+	if buf.IsFlat() && mem.StoreWord(block, buf.Flat()) {
+		return nil
+	}
+	if !buf.IsFlat() || len(block) > step {
+		return v.move(ctx, block, buf, false)
+	}
+	mem.Copy(block, buf.Flat())
+	v.users.Add(0)
+	return nil
+}
+
+// Get is Put the other way.
+func (v *View) Get(ctx context.Context, block []byte, buf mem.Buffer) error {
+	if !buf.IsFlat() || len(block) > step {
+		return v.move(ctx, block, buf, true)
+	}
+	mem.Copy(buf.Flat(), block)
+	v.users.Add(0)
+	return nil
+}
+
+func (v *View) move(ctx context.Context, block []byte, buf mem.Buffer, get bool) error {
+	m := NewMover(ctx, len(block))
+	defer m.Finish(v)
+	return m.Move(block, buf, get)
 }

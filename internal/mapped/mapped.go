@@ -130,9 +130,6 @@ func (v *View) unmap() {
 	}
 }
 
-// Barrier orders this goroutine's earlier copies before its later looks at the board.
-func (v *View) Barrier() { v.users.Add(0) }
-
 // Revoked reports whether the owner has closed the region.
 func (v *View) Revoked() bool { return v.board.closed.Load() != 0 }
 

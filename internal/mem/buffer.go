@@ -90,17 +90,19 @@ func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
 
 // Write copies src into the buffer at offset, as far as both reach.
 func (b Buffer) Write(c *Cursor, offset int, src []byte) {
+	if b.IsFlat() && len(src) < vectorFrom {
+		copy(b.At(c, offset), src)
+		return
+	}
+	chain := Chain{Uncached: Streams(b.size)}
 	for len(src) > 0 {
 		dst := b.At(c, offset)
 		n := min(len(dst), len(src))
 		if n == 0 {
-			return
+			break
 		}
-		if Streams(b.size) {
-			CopyUncached(dst[:n], src[:n])
-		} else {
-			Copy(dst[:n], src[:n])
-		}
+		chain.Add(dst[:n], src[:n])
 		src, offset = src[n:], offset+n
 	}
+	chain.Finish()
 }

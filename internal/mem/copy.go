@@ -6,6 +6,11 @@ const (
 	// vectorFrom is the size from which the assembly loops beat copy.
 	vectorFrom = 8 << 10
 
+	// In a Chain they do from shortFrom. Below chainBelow, a piece is too short
+	// for the processor to learn where it goes, and is fetched during the one before.
+	shortFrom  = 512
+	chainBelow = 16 << 10
+
 	// streamFrom is the size of a destination that would only flush the cache
 	// if it were written through it.
 	streamFrom = 16 << 20
@@ -17,7 +22,7 @@ func Copy(dst, src []byte) {
 		copy(dst, src)
 		return
 	}
-	copyLong(dst[:len(src)], src, false)
+	copyLong(dst[:len(src)], src, nil, nil, false)
 }
 
 // IsWords reports whether n is a size for CopyWords.
@@ -38,8 +43,34 @@ func CopyUncached(dst, src []byte) {
 		copy(dst, src)
 		return
 	}
-	copyLong(dst[:len(src)], src, true)
+	copyLong(dst[:len(src)], src, nil, nil, true)
+	storeFence()
 }
 
 // Streams reports whether a transfer of this size is better made with CopyUncached.
 func Streams(size int) bool { return size >= streamFrom }
+
+// Chain makes a series of copies, each one step late, so that it can fetch the
+// next while it makes one. For scattered pages that doubles the speed.
+type Chain struct {
+	Uncached bool // as CopyUncached
+
+	dst, src []byte
+}
+
+// Add has src copied to dst, by the time of Finish. They are equally long.
+func (c *Chain) Add(dst, src []byte) {
+	if len(c.src) < shortFrom {
+		copy(c.dst, c.src)
+	} else {
+		copyLong(c.dst, c.src, dst, src, c.Uncached)
+	}
+	c.dst, c.src = dst, src
+}
+
+// Finish makes the last copy.
+func (c *Chain) Finish() {
+	if c.Add(nil, nil); c.Uncached {
+		storeFence()
+	}
+}

@@ -2,27 +2,34 @@
 
 package mem
 
-import (
-	"unsafe"
-
-	"golang.org/x/sys/cpu"
-)
+import "golang.org/x/sys/cpu"
 
 // blockSize is what one turn of the assembly loops moves.
 const blockSize = 128
 
-func copyLong(dst, src []byte, uncached bool) {
+// ahead is how far a long copy fetches ahead of itself.
+const ahead = 2048
+
+// copyLong copies at least shortFrom bytes. While it does, it fetches the start
+// of the next copy, if there is one. Uncached stores need a storeFence.
+func copyLong(dst, src, nextDst, nextSrc []byte, uncached bool) {
 	if !cpu.X86.HasAVX2 {
 		copy(dst, src)
 		return
 	}
-	head := int(-uintptr(unsafe.Pointer(&dst[0])) & (LineSize - 1))
+	head := int(-address(dst) & (LineSize - 1))
 	body := (len(src) - head) &^ (blockSize - 1)
+	dstAhead, srcAhead := uintptr(ahead), uintptr(ahead)
+	if len(nextSrc) > 0 && len(src) < chainBelow {
+		dstAhead, srcAhead = address(nextDst)-address(dst), address(nextSrc)-address(src)
+	} else if uncached {
+		dstAhead = ^uintptr(LineSize - 1) // a line that is not about to be written
+	}
 	copy(dst[:head], src)
 	if uncached {
-		streamBlocks(&dst[head], &src[head], body)
+		streamBlocks(&dst[head], &src[head], body, dstAhead, srcAhead)
 	} else {
-		copyBlocks(&dst[head], &src[head], body)
+		copyBlocks(&dst[head], &src[head], body, dstAhead, srcAhead)
 	}
 	copy(dst[head+body:], src[head+body:])
 }
@@ -31,10 +38,12 @@ func copyLong(dst, src []byte, uncached bool) {
 // blockSize.
 //
 //go:noescape
-func copyBlocks(dst, src *byte, n int)
+func copyBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
 
 //go:noescape
-func streamBlocks(dst, src *byte, n int)
+func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+
+func storeFence()
 
 // Pause tells the processor that the caller is spinning.
 func Pause()
@@ -43,6 +52,8 @@ func Pause()
 //
 //go:noescape
 func PrefetchWrite(l *Line)
+
+func prefetchAddress(at uintptr)
 
 // PrefetchWrite4 is PrefetchWrite for l and the three lines after it.
 //

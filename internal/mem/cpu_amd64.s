@@ -20,19 +20,25 @@
 	ADDQ $128, DI; \
 	SUBQ $128, CX
 
-// func copyBlocks(dst, src *byte, n int)
-TEXT ·copyBlocks(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DI
-	MOVQ src+8(FP), SI
-	MOVQ n+16(FP), CX
+// LOAD_ARGUMENTS leaves in R8 and R9 how far ahead of DI and SI to fetch.
+#define LOAD_ARGUMENTS \
+	MOVQ dst+0(FP), DI; \
+	MOVQ src+8(FP), SI; \
+	MOVQ n+16(FP), CX; \
+	MOVQ dstAhead+24(FP), R8; \
+	MOVQ srcAhead+32(FP), R9
+
+// func copyBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+TEXT ·copyBlocks(SB), NOSPLIT, $0-40
+	LOAD_ARGUMENTS
 	PCALIGN $32
 
 loop:
 	// The hardware's prefetchers stop at each page. A prefetch never faults,
 	// so these may run past the end.
-	PREFETCHT0 2048(SI)
-	PREFETCHT0 2112(SI)
-	LEAQ 2048(DI), AX
+	PREFETCHT0 (SI)(R9*1)
+	PREFETCHT0 64(SI)(R9*1)
+	LEAQ (DI)(R8*1), AX
 	PREFETCHW_AX
 	ADDQ $64, AX
 	PREFETCHW_AX
@@ -42,19 +48,26 @@ loop:
 	VZEROUPPER
 	RET
 
-// func streamBlocks(dst, src *byte, n int)
-TEXT ·streamBlocks(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DI
-	MOVQ src+8(FP), SI
-	MOVQ n+16(FP), CX
+// func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+TEXT ·streamBlocks(SB), NOSPLIT, $0-40
+	LOAD_ARGUMENTS
+
+	// These stores need no line, but they do need its page's translation.
+	PREFETCHNTA (DI)(R8*1)
 	PCALIGN $32
 
 loop:
+	PREFETCHT0 (SI)(R9*1)
+	PREFETCHT0 64(SI)(R9*1)
 	LOAD_BLOCK
 	STORE_BLOCK(VMOVNTDQ)
 	JGT loop
-	SFENCE
 	VZEROUPPER
+	RET
+
+// func storeFence()
+TEXT ·storeFence(SB), NOSPLIT, $0-0
+	SFENCE
 	RET
 
 // func Pause()
@@ -65,6 +78,12 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 // func PrefetchWrite(l *Line)
 TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
 	MOVQ l+0(FP), AX
+	PREFETCHW_AX
+	RET
+
+// func prefetchAddress(at uintptr)
+TEXT ·prefetchAddress(SB), NOSPLIT, $0-8
+	MOVQ at+0(FP), AX
 	PREFETCHW_AX
 	RET
 

@@ -6,13 +6,17 @@ import "sync/atomic"
 
 // The race detector cannot see into assembly, so it gets these too.
 
-func copyLong(dst, src []byte, _ bool) { copy(dst, src) }
+func copyLong(dst, src, _, _ []byte, _ bool) { copy(dst, src) }
+
+func storeFence() {}
 
 // Pause tells the processor that the caller is spinning.
 func Pause() {}
 
 // PrefetchWrite starts to take a line away from other cores' caches.
 func PrefetchWrite(*Line) {}
+
+func prefetchAddress(uintptr) {}
 
 // PrefetchWrite4 is PrefetchWrite for a line and the three after it.
 func PrefetchWrite4(*Line) {}

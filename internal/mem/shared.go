@@ -27,3 +27,23 @@ type Flag struct{ v uint32 }
 
 // Load returns the value last set.
 func (f *Flag) Load() uint32 { return atomic.LoadUint32(&f.v) }
+
+// Hint remembers an address that is worth fetching for a write. It may outlive
+// the memory, and is safe for concurrent use.
+type Hint struct{ at atomic.Uintptr }
+
+// Note remembers the start of p.
+func (h *Hint) Note(p []byte) {
+	if at := address(p); h.at.Load() != at {
+		h.at.Store(at)
+	}
+}
+
+// Prefetch is PrefetchWrite for the address last noted.
+func (h *Hint) Prefetch() {
+	if at := h.at.Load(); at != 0 {
+		prefetchAddress(at)
+	}
+}
+
+func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }

@@ -62,11 +62,12 @@ func (p *activePong) send(ctx context.Context) error {
 
 func (p *activePong) handle(ctx context.Context, m weft.Message) {
 	var err error
-	if m.Payload == nil {
-		m.Payload, err = p.bufs[1], m.Fetch(ctx, weft.Bytes(p.bufs[1]))
+	payload := m.Payload()
+	if payload == nil {
+		payload, err = p.bufs[1], m.Fetch(ctx, weft.Bytes(p.bufs[1]))
 	}
 	if err == nil {
-		err = p.check(m.Len, m.Payload)
+		err = p.check(m.Len(), payload)
 	}
 	if err == nil && p.client {
 		err = p.ping(ctx, 1)
@@ -140,9 +141,9 @@ func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 		s.arrived, s.checked = 0, 0
 		return m.Reply(ctx, weft.Bytes(count))
 	}
-	if s.arrived++; m.Payload != nil {
+	if s.arrived++; m.Payload() != nil {
 		s.checked++
-		return s.check(s.Size, m.Payload)
+		return s.check(s.Size, m.Payload())
 	}
 	if err := s.settle(ctx, s.arrived-window); err != nil {
 		return err

@@ -31,13 +31,13 @@ func (a *atomics) operate(ctx context.Context, r *weft.Request, slot int) error 
 	}
 	switch {
 	case r != nil && a.test.fetches:
-		return a.remote.StartAtomic(r, op, &a.results[slot])
+		return a.remote.StartAtomic(r, 0, op, &a.results[slot])
 	case r != nil:
-		return a.remote.StartAtomic(r, op, nil)
+		return a.remote.StartAtomic(r, 0, op, nil)
 	case !a.test.fetches:
-		return a.remote.Atomic(ctx, op)
+		return a.remote.Atomic(ctx, 0, op)
 	}
-	old, err := a.remote.FetchAtomic(ctx, op)
+	old, err := a.remote.FetchAtomic(ctx, 0, op)
 	if a.Verify && err == nil && old != want {
 		return fmt.Errorf("verification failed: operation %d fetched %d, not %d", a.made, old, want)
 	}
@@ -59,7 +59,7 @@ func (a *atomics) serve(ctx context.Context) error {
 		return passive(ctx)
 	}
 	return a.answer(ctx, func(int64) (int64, error) {
-		word, err := a.region.Atomic(weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
+		word, err := a.region.Atomic(0, weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
 		return int64(word), err
 	})
 }

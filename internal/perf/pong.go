@@ -41,7 +41,7 @@ func openSignalPong(ctx context.Context, l *lane) (loop, error) {
 func openPong(ctx context.Context, p *pong) (loop, error) {
 	p.flagAt = (p.body + 7) &^ 7
 	p.bodyAt, p.mask = p.flagAt-p.body, math.MaxUint64>>(64-8*len(p.flag))
-	p.changed = weft.Condition{Offset: p.flagAt, Is: weft.NotEqual, From: p.ep}
+	p.changed = weft.Condition{Is: weft.NotEqual, From: p.ep}
 	return p, p.share(ctx, p.flagAt+8)
 }
 
@@ -66,7 +66,7 @@ func (p *pong) send(ctx context.Context) error {
 }
 
 func (p *pong) await(ctx context.Context) (err error) {
-	if p.changed.Value, err = p.region.WaitUntil(ctx, p.changed); err != nil || !p.Verify {
+	if p.changed.Value, err = p.region.WaitUntil(ctx, p.flagAt, p.changed); err != nil || !p.Verify {
 		return err
 	}
 	if p.seen += perMessage; p.changed.Value != p.seen&p.mask {

@@ -166,7 +166,7 @@ func (t *transfers) serve(ctx context.Context) error {
 	return t.answer(ctx, func(count int64) (int64, error) {
 		count = min(max(count, 0), int64(t.Window))
 		if signalled.Value += uint64(count); t.signals {
-			if _, err := t.region.WaitUntil(ctx, signalled); err != nil {
+			if _, err := t.region.WaitUntil(ctx, 0, signalled); err != nil {
 				return 0, err
 			}
 		}

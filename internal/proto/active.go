@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -61,8 +62,21 @@ func noHandler(id uint64) error {
 // is that of a lane, and call is from Expect or Delivery, or 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
 	l, size := c.lane(id), len(header)+buf.Len()
-	return uint(size) <= uint(c.Caps.MaxEager) && c.sendErr == nil && l.queue.empty() && l.covers(size) &&
-		c.postActive(l, wire.Active, call, len(header), c.engine.join(header, buf))
+	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !l.queue.empty() || !l.covers(size) {
+		return false
+	}
+	frame := header
+	if len(header) == 0 && buf.IsFlat() {
+		frame = buf.Flat()
+	} else if buf.Len() > 0 {
+		frame = c.engine.join(header, buf)
+	}
+	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
+	if r := c.Link.Post(h, frame); r != transport.Sent && !c.note(r) {
+		return false
+	}
+	c.spend(l, size)
+	return true
 }
 
 // SendActive begins op as TryActive's message. An error means that it has not begun.
@@ -121,10 +135,14 @@ func (c *Conn) postActive(l *lane, kind wire.Kind, call uint64, headerSize int, 
 	if !c.post(wire.Header{Kind: kind, A: wire.Pair(l.id, headerSize), B: call}, payload) {
 		return false
 	}
-	l.credit.Messages--
-	l.credit.Bytes -= int64(len(payload))
-	c.Counts.Active++
+	c.spend(l, len(payload))
 	return true
+}
+
+func (c *Conn) spend(l *lane, size int) {
+	l.credit.Messages--
+	l.credit.Bytes -= int64(size)
+	c.Counts.Active++
 }
 
 // fillLanes posts one message of each lane in turn.

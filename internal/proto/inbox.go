@@ -132,21 +132,28 @@ func (in *Inbox) TryNext() bool {
 	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed {
 		return false
 	}
+	// All that can be is done before the frame comes.
+	l, d := c.lane(in.id), &in.Current
+	room := int(min(l.granted.Bytes, int64(len(in.scratch))))
+	if l.granted.Messages < 1 {
+		return false
+	}
+	d.id, d.store, d.frame, d.Serial = 0, nil, in.scratch, in.serial+1
 	h, frame := c.peeker.Peek(true)
 	id, headerSize := wire.SplitPair(h.A)
-	if h.Kind != wire.Active || id != in.id || headerSize > min(len(frame), wire.MaxHeader) {
+	n := len(frame)
+	if h.Kind != wire.Active || id != in.id || headerSize > min(n, wire.MaxHeader) || n > room {
 		return false
 	}
-	l := c.lane(id)
-	if l.granted.Messages < 1 || l.granted.Bytes < int64(len(frame)) {
-		return false
+	if mem.IsWords(n) {
+		mem.CopyWords(&d.frame[0], &frame[0], n)
+	} else {
+		mem.Copy(d.frame, frame)
 	}
-	c.chargeLane(l, len(frame))
-	d := &in.Current
-	d.Conn, d.Call, d.Len, d.headerSize, d.id, d.store = c, h.B, len(frame)-headerSize, headerSize, 0, nil
-	d.frame = in.hold(frame)
 	c.peeker.Skip()
-	in.present()
+	c.chargeLane(l, n)
+	in.serial++
+	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
 	return true
 }
 
@@ -154,11 +161,7 @@ func (in *Inbox) hold(frame []byte) []byte {
 	if len(frame) > len(in.scratch) {
 		in.scratch = make([]byte, min(2*len(frame), wire.MaxEager))
 	}
-	if mem.IsWords(len(frame)) {
-		mem.CopyWords(&in.scratch[0], &frame[0], len(frame))
-	} else {
-		mem.Copy(in.scratch, frame)
-	}
+	mem.Copy(in.scratch, frame)
 	return in.scratch[:len(frame)]
 }
 

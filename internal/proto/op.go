@@ -102,6 +102,7 @@ type Op struct {
 	behind uint64    // for a flush, the last ticket ahead of it
 
 	access    Access
+	region    *Region // of a Watch
 	condition Condition
 	header    []byte // of an active message, whose lane is in Tag
 	call      uint64

@@ -5,6 +5,7 @@ import (
 	"io"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -32,6 +33,48 @@ type stream struct {
 const chunkSize = wire.MaxEager
 
 var errShut = errors.New("this side has closed the stream for writing")
+
+// TryWrite adds p to the stream if it fits one frame that can leave at once.
+func (c *Conn) TryWrite(p []byte) bool {
+	s := &c.stream
+	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.empty() {
+		return false
+	}
+	if r := c.Link.Post(wire.Header{Kind: wire.Data, A: wire.StreamID, B: s.sent}, p); r != transport.Sent {
+		if !c.note(r) {
+			return false
+		}
+		if r == transport.Lent {
+			c.reclaim()
+		}
+	}
+	s.sent, s.credit = s.sent+uint64(len(p)), s.credit-len(p)
+	return true
+}
+
+// TryRead reads the link's next frame into p, if that is the stream's and p
+// holds it. It waits a moment for the frame.
+func (c *Conn) TryRead(p []byte) (n int) {
+	s := &c.stream
+	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endHeard || !s.reads.empty() {
+		return 0
+	}
+	h, payload := c.peeker.Peek(true)
+	if n = len(payload); h.Kind != wire.Data || h.A != wire.StreamID || h.B != s.seen || n == 0 || n > min(len(p), s.granted) {
+		return 0
+	}
+	if mem.IsWords(n) {
+		mem.CopyWords(&p[0], &payload[0], n)
+	} else {
+		mem.Copy(p, payload)
+	}
+	c.peeker.Skip()
+	c.noteArrival(n)
+	if c.consumed(n); c.backlog {
+		c.pumpSoon()
+	}
+	return n
+}
 
 // Write begins op, which adds p to the stream. Its Len is how much it added,
 // also if it fails.
@@ -203,10 +246,15 @@ func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
 	return e.pieces
 }
 
+func (c *Conn) noteArrival(n int) {
+	s := &c.stream
+	s.seen, s.granted, c.seen = s.seen+uint64(n), s.granted-n, c.seen+uint64(n)
+}
+
 // streamFilled takes n bytes in what nextRoom returned.
 func (c *Conn) streamFilled(n int) bool {
 	s := &c.stream
-	s.seen, s.granted, c.seen = s.seen+uint64(n), s.granted-n, c.seen+uint64(n)
+	c.noteArrival(n)
 	if op := s.reads.first(); op != nil {
 		op.leave()
 		op.Len = n

@@ -24,19 +24,14 @@ const (
 // Condition is what a Watch waits for. The caller has checked that the word is
 // in the region and aligned.
 type Condition struct {
-	Region       *Region
 	Offset, Size int
 	Is           Comparison
 	Value        uint64
 }
 
-// Test returns the word, and whether the condition holds. The region is open.
-func (w *Condition) Test() (word uint64, holds bool) {
-	word = mem.Load(w.Region.Data[w.Offset:][:w.Size])
-	return word, w.holds(word)
-}
+func (r *Region) word(w Condition) []byte { return r.Data[w.Offset:][:w.Size] }
 
-func (w *Condition) holds(word uint64) bool {
+func (w Condition) holds(word uint64) bool {
 	switch {
 	case word == w.Value:
 		return w.Is&Equal != 0
@@ -49,18 +44,17 @@ func (w *Condition) holds(word uint64) bool {
 // glanceLooks is about a round trip between distant cores.
 const glanceLooks = 1500
 
-// Glance is Test for a region that may have closed. If peers may map the
+// Glance returns the word if the condition holds. If peers have mapped the
 // region, it gives them a moment.
-func (w *Condition) Glance() (word uint64, holds bool) {
-	r := w.Region
+func (r *Region) Glance(w Condition) (word uint64, holds bool) {
 	if r.engine == nil {
 		return 0, false
 	}
-	if r.mappers == 0 {
-		return w.Test()
+	p, looks := r.word(w), 1
+	if r.mappers > 0 {
+		looks = glanceLooks
 	}
-	p := r.Data[w.Offset:][:w.Size]
-	for range glanceLooks {
+	for range looks {
 		if word = mem.Load(p); w.holds(word) {
 			return word, true
 		}
@@ -70,16 +64,16 @@ func (w *Condition) Glance() (word uint64, holds bool) {
 
 // Watch begins op, which completes when the condition holds, with the word in
 // Value. If from is not nil, it fails when that peer can write no more.
-func (e *Engine) Watch(op *Op, w Condition, from *Conn) error {
+func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	if !e.begin(op, Watch, from) {
 		return e.refusal(op)
 	}
-	if w.Region.engine == nil {
+	if r.engine == nil {
 		e.finish(op, net.ErrClosed)
 		return nil
 	}
-	op.condition = w
-	op.join(&w.Region.watches, watching)
+	op.region, op.condition = r, w
+	op.join(&r.watches, watching)
 	if from != nil {
 		op.bucket.item = op
 		from.watches.push(&op.bucket)
@@ -93,19 +87,20 @@ func (e *Engine) Watch(op *Op, w Condition, from *Conn) error {
 // Look completes op if it is a Watch whose condition holds, and says so.
 func (e *Engine) Look(op *Op) bool { return op.state == watching && e.look(op) }
 
-func (e *Engine) look(op *Op) (holds bool) {
-	if op.Value, holds = op.condition.Test(); holds {
-		e.endWatch(op, nil)
+func (e *Engine) look(op *Op) bool {
+	if op.Value = mem.Load(op.region.word(op.condition)); !op.condition.holds(op.Value) {
+		return false
 	}
-	return holds
+	e.endWatch(op, nil)
+	return true
 }
 
 // Doze is called before a goroutine stops looking at op, which may complete.
 func (e *Engine) Doze(op *Op) {
-	if op.state != watching || op.condition.Region.Memory == nil {
+	if op.state != watching || op.region.Memory == nil {
 		return
 	}
-	r := op.condition.Region
+	r := op.region
 	if !r.dozing {
 		r.dozing = true
 		e.dozing.push(&r.place)
@@ -143,7 +138,7 @@ func (r *Region) written() {
 }
 
 func (e *Engine) endWatch(op *Op, err error) {
-	r := op.condition.Region
+	r := op.region
 	if op.leave(); op.Conn != nil {
 		op.Conn.watches.remove(&op.bucket)
 	}
@@ -152,6 +147,6 @@ func (e *Engine) endWatch(op *Op, err error) {
 		e.dozing.remove(&r.place)
 		r.Memory.Unwatch()
 	}
-	op.condition.Region = nil
+	op.region = nil
 	e.finish(op, err)
 }

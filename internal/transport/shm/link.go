@@ -92,6 +92,24 @@ func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 	return transport.Sent
 }
 
+func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+	sys.RaceSync()
+	w, n := &l.out, mem.List(pieces).Len()
+	slot := &w.slots[w.at.slots%slotCount]
+	place, ok := w.reserve(slot, n)
+	if !ok {
+		return transport.Refused
+	}
+	w.bulk.copy(place, pieces)
+	slot.A, slot.B = h.A, h.B
+	slot.Head.Store(wire.Word(h.Kind, w.at.slots, n))
+	w.at.slots, l.untilSlip = w.at.slots+1, slipAfter
+	if l.peerAsleep.Load()&forFrames != 0 {
+		l.wakePeer()
+	}
+	return transport.Sent
+}
+
 func (*link) Push() transport.Pushed { return transport.Pushed{Drained: true} }
 
 func (*link) Reclaim() {}

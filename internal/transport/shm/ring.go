@@ -85,29 +85,35 @@ type writer struct {
 	bulk stores
 }
 
-// store puts a payload in its place, if there is room for its frame. A false
-// report from the reader can only make the writer wait, or overwrite what that
-// reader has not read.
-func (w *writer) store(slot *mem.Line, payload []byte) bool {
+// reserve returns the place of a payload of n bytes, if there is room for its
+// frame. A false report from the reader can only make the writer wait, or
+// overwrite what that reader has not read.
+func (w *writer) reserve(slot *mem.Line, n int) (place []byte, ok bool) {
 	offset, end := 0, w.at.bytes
-	if len(payload) > maxInline {
-		offset, end = w.at.claim(len(payload))
+	if n > maxInline {
+		offset, end = w.at.claim(n)
 	}
 	if !w.fits(end) {
 		if w.seen = w.read.Load(); !w.fits(end) {
-			return false
+			return nil, false
 		}
 	}
-	switch {
-	case len(payload) <= maxInline:
-		copy(slot.Rest[:], payload)
-	case len(payload) < bulkFrom:
-		mem.Copy(w.area[offset:], payload)
-	default:
-		w.bulk.copy(w.area[offset:], payload)
+	if w.at.bytes = end; n <= maxInline {
+		return slot.Rest[:n], true
 	}
-	w.at.bytes = end
-	return true
+	return w.area[offset : offset+n], true
+}
+
+func (w *writer) store(slot *mem.Line, payload []byte) bool {
+	place, ok := w.reserve(slot, len(payload))
+	switch {
+	case !ok:
+	case len(payload) < bulkFrom:
+		mem.Copy(place, payload)
+	default:
+		w.bulk.copy(place, [][]byte{payload})
+	}
+	return ok
 }
 
 func (w *writer) fits(end uint32) bool {

@@ -44,13 +44,15 @@ type stores struct {
 	timed     int
 }
 
-func (s *stores) copy(dst, src []byte) {
-	if s.uncached {
-		mem.CopyUncached(dst, src)
-	} else {
-		mem.Copy(dst, src)
+// copy fills dst with the pieces.
+func (s *stores) copy(dst []byte, pieces [][]byte) {
+	s.bytes += len(dst)
+	chain := mem.Chain{Uncached: s.uncached}
+	for _, p := range pieces {
+		chain.Add(dst[:len(p)], p)
+		dst = dst[len(p):]
 	}
-	if s.bytes += len(src); s.bytes >= stretchBytes {
+	if chain.Finish(); s.bytes >= stretchBytes {
 		now := sys.Now()
 		s.record(min(now-s.began, time.Second) * stretchBytes / time.Duration(s.bytes))
 		s.bytes, s.began = 0, now

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -39,7 +40,7 @@ func (r *reader) poll(s transport.Sink) (bool, error) {
 	if !r.ready() {
 		if r.left >= minDirect {
 			room := s.Room(r.id, r.offset, r.left)
-			if n := total(room); n >= minDirect && n >= minPiece*len(room) {
+			if n := mem.List(room).Len(); n >= minDirect && n >= minPiece*len(room) {
 				return r.readDirect(s, room)
 			}
 		}
@@ -155,13 +156,6 @@ func (r *reader) release() {
 		putBuffer(r.buf)
 		r.buf, r.used = nil, 0
 	}
-}
-
-func total(pieces [][]byte) (n int) {
-	for _, p := range pieces {
-		n += len(p)
-	}
-	return n
 }
 
 // explain says what a socket's error means for the peer.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -103,7 +104,7 @@ func (w *writer) fate() transport.Posted {
 }
 
 func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
-	if !w.open(h, total(pieces)) {
+	if !w.open(h, mem.List(pieces).Len()) {
 		return transport.Refused
 	}
 	if w.list == nil {
