@@ -47,3 +47,6 @@ func (h *Hint) Prefetch() {
 }
 
 func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
+
+// LineOffset returns how far into a cache line p starts.
+func LineOffset(p []byte) int { return int(address(p) % LineSize) }

@@ -16,6 +16,10 @@ const (
 	// of a large message a small one waits behind.
 	dataChunk = 1 << 20
 
+	// filler is the kind of a frame that the link itself adds and drops. It takes
+	// no sequence number.
+	filler wire.Kind = 0
+
 	// bufferSize holds the largest eager frame beside a full batch.
 	bufferSize = 128 << 10
 )

@@ -128,9 +128,10 @@ func (r *reader) parse(s transport.Sink) error {
 		case len(payload) < n:
 			return nil
 		}
-		r.seq++
-		r.used += wire.HeaderSize + len(payload)
-		more = s.Frame(h, payload)
+		if r.used += wire.HeaderSize + len(payload); h.Kind != filler {
+			r.seq++
+			more = s.Frame(h, payload)
+		}
 	}
 	return nil
 }

@@ -104,9 +104,11 @@ func (w *writer) fate() transport.Posted {
 }
 
 func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
-	if !w.open(h, mem.List(pieces).Len()) {
+	if w.blocked || w.fault != nil {
 		return transport.Refused
 	}
+	w.pad(pieces[0])
+	w.open(h, mem.List(pieces).Len())
 	if w.list == nil {
 		w.list = w.one[:0]
 	}
@@ -123,6 +125,20 @@ func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
 		w.dropTail()
 	}
 	return w.fate()
+}
+
+// pad adds filler, so that payload, after one more header, lies in its write as
+// it does in its cache line. The kernel often copies a write to the start of a
+// page, and on AMD's processors a copy that shifts by a header's size takes
+// twice as long.
+func (w *writer) pad(payload []byte) {
+	if w.buf == nil {
+		w.buf = getBuffer()
+	}
+	if (mem.LineOffset(payload)-len(w.buf)-wire.HeaderSize)%mem.LineSize != 0 {
+		n := (mem.LineOffset(payload) - len(w.buf) - 2*wire.HeaderSize) & (mem.LineSize - 1)
+		w.buf = append(wire.AppendHeader(w.buf, wire.Header{Kind: filler, Seq: w.seq}, n), make([]byte, n)...)
+	}
 }
 
 func (w *writer) dropTail() {
