@@ -1,8 +1,10 @@
 package weft_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"testing"
 	"time"
 
@@ -115,4 +117,42 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestOtherOperationsDoNotAllocate(t *testing.T) {
+	if sys.Race {
+		t.Skip("the race detector makes pools drop things")
+	}
+	for _, allocated := range []bool{true, false} {
+		onPaths(t, realPaths(), func(r *rig) {
+			x := newAccess(r, allocated)
+			region, remote := x.share(1<<20, allRights)
+			r.ok(x.owner.Handle(0, func(ctx context.Context, m weft.Message) { _ = m.Reply(ctx, weft.Bytes(m.Header())) }))
+			for _, size := range []int{8, 200_000} {
+				p, signals := make([]byte, size), weft.Condition{Is: weft.GreaterOrEqual}
+				buf, blocks := weft.Bytes(p), []weft.Block{{Offset: 8, Buffer: weft.Bytes(p)}, {Offset: 1 << 19, Buffer: weft.Bytes(p)}}
+				for name, operation := range map[string]func() error{
+					"put":   func() error { return cmp.Or(remote.Put(r.ctx, 8, buf), x.a.Fence(r.ctx), x.a.Flush(r.ctx)) },
+					"get":   func() error { return remote.Get(r.ctx, 8, buf) },
+					"batch": func() error { return cmp.Or(remote.PutBatch(r.ctx, blocks), remote.GetBatch(r.ctx, blocks)) },
+					"signal": func() error {
+						old, err := remote.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicOr})
+						signals.Value, err = old+1, cmp.Or(err, remote.PutSignal(r.ctx, 8, buf, weft.Signal{Value: 1, Add: true}))
+						_, waited := region.WaitUntil(r.ctx, 0, signals)
+						return cmp.Or(err, waited)
+					},
+					"call": func() error { _, err := x.a.Call(r.ctx, 0, p[:4], buf, weft.Bytes(p[4:])); return err },
+					"stream": func() error {
+						_, written := x.a.Conn().Write(p)
+						_, err := io.ReadFull(x.b.Conn(), p)
+						return cmp.Or(written, err)
+					},
+				} {
+					if n := testing.AllocsPerRun(100, func() { r.ok(operation()) }); n != 0 {
+						r.Errorf("%s, %d bytes: %v allocations each time", name, size, n)
+					}
+				}
+			}
+		})
+	}
 }

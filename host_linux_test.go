@@ -184,18 +184,23 @@ func TestIdleNodeSleeps(t *testing.T) {
 			r.echoes(ep, 1, large)
 			status := fmt.Sprintf("/proc/%d/status", child.Pid())
 			r.eventually("the areas are freed", func() bool { return testproc.Sum(r, status, "RssShmem") <= 128 })
-			switches := func() int {
-				tasks := fmt.Sprintf("/proc/%d/task/*/status", child.Pid())
-				return testproc.Sum(r, tasks, "voluntary_ctxt_switches") + testproc.Sum(r, tasks, "nonvoluntary_ctxt_switches")
-			}
-			r.eventually("a second passes in which no thread runs", func() bool {
-				before := switches()
-				time.Sleep(time.Second)
-				return switches() == before
-			})
+			r.awaitSleep(child)
 			r.echoes(ep, 2, large)
 		})
 	}
+}
+
+func (r *rig) awaitSleep(child *testproc.Child) {
+	r.Helper()
+	switches := func() int {
+		tasks := fmt.Sprintf("/proc/%d/task/*/status", child.Pid())
+		return testproc.Sum(r, tasks, "voluntary_ctxt_switches") + testproc.Sum(r, tasks, "nonvoluntary_ctxt_switches")
+	}
+	r.eventually("a second passes in which no thread runs", func() bool {
+		before := switches()
+		time.Sleep(time.Second)
+		return switches() == before
+	})
 }
 
 // twoHosts makes two network namespaces with a cable between them.

@@ -19,11 +19,14 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/testnet"
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
 func TestMain(m *testing.M) {
-	testproc.Serve(map[string]func([]string) error{"echo": echo, "sleep": sleep})
+	testproc.Serve(map[string]func([]string) error{
+		"echo": echo, "sleep": sleep, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
+	})
 	m.Run()
 }
 

@@ -12,6 +12,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -113,30 +114,61 @@ func paths(t *testing.T) (names []string) {
 
 func near(a, b float64) bool { return math.Abs(a-b) <= 1e-6*math.Abs(b) }
 
+// sizesFor returns sizes on both sides of what a test could get wrong.
+func sizesFor(test string) []int {
+	switch {
+	case strings.HasSuffix(test, "add") || strings.HasSuffix(test, "swap"):
+		return []int{4, 8}
+	case strings.HasSuffix(test, "_batch"):
+		return []int{0, 7, 4096}
+	case test == "ucp_put_lat" || strings.HasPrefix(test, "stream_"):
+		return []int{1, 3, 7, 8, 64 << 10, 256<<10 + 1}
+	}
+	return []int{0, 7, 64 << 10, 256 << 10}
+}
+
 func TestEveryTestVerifiesOnEveryPath(t *testing.T) {
 	for _, path := range paths(t) {
 		for _, test := range perf.Tests() {
-			results := output(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes 0,7,64k:256k -n 70 -w 5 -O 5 -T 2 --verify --json", path, test.Name)).results()
-			if len(results) != 5 {
-				t.Fatalf("%s gave %d results", test.Name, len(results))
-			}
-			for i, r := range results {
-				messages := 140.0
-				if strings.HasSuffix(test.Name, "_lat") {
-					messages *= 2
+			if r := verifies(t, path, test.Name, ""); r.Region != nil {
+				registered := verifies(t, path, test.Name, "--register")
+				if mapped := r.Protocol == "mapped"; *r.Region != "allocated" || mapped != (path == "shm") || mapped != (r.Unmapped == "") ||
+					*registered.Region != "registered" || registered.Protocol != "served" || registered.Unmapped == "" {
+					t.Errorf("%s on %s: %+v, and with --register %+v", test.Name, path, r, registered)
 				}
-				l := r.Latency
-				switch {
-				case r.Test != test.Name || r.Transport != path || r.Size != []int{0, 7, 64 << 10, 128 << 10, 256 << 10}[i],
-					r.Iterations != 140 || !r.Verified || r.Interrupted || (r.Protocol == "rendezvous") != (i > 2),
-					!near(*r.Rate, messages/r.Seconds) || !near(*r.Bandwidth, *r.Rate*float64(r.Size)/(1<<20)),
-					*l.Mean <= 0 || *l.P50 <= 0 || *l.P50 > *l.P99 || *l.P99 > *l.P999 || *l.P999 > *l.Max:
-					text, _ := json.Marshal(r)
-					t.Errorf("on %s: %s", path, text)
-				}
+			} else if (r.Protocol == "rendezvous") == strings.HasPrefix(test.Name, "stream_") {
+				t.Errorf("%s on %s: a large message went by %s", test.Name, path, r.Protocol)
 			}
 		}
 	}
+}
+
+// verifies runs a test at its sizes, checks the arithmetic, and returns the last result.
+func verifies(t *testing.T, path, test, flags string) perf.Result {
+	t.Helper()
+	sizes := sizesFor(test)
+	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")
+	results := output(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes %s --blocks 30 -n 72 -w 5 -O 5 -T 2 --verify --json %s", path, test, list, flags)).results()
+	if len(results) != len(sizes) {
+		t.Fatalf("%s gave %d results", test, len(results))
+	}
+	messages, blocks := 144.0, 1
+	if strings.HasSuffix(test, "_lat") {
+		messages *= 2
+	} else if strings.HasSuffix(test, "_batch") {
+		blocks = 30
+	}
+	for i, r := range results {
+		switch l := r.Latency; {
+		case r.Test != test || r.Transport != path || r.Size != sizes[i] || r.Blocks != blocks,
+			r.Iterations != 144 || !r.Verified || r.Interrupted,
+			!near(*r.Rate, messages/r.Seconds) || !near(*r.Bandwidth, *r.Rate*float64(r.Size*blocks)/(1<<20)),
+			*l.Mean <= 0 || *l.P50 <= 0 || *l.P50 > *l.P99 || *l.P99 > *l.P999 || *l.P999 > *l.Max:
+			text, _ := json.Marshal(r)
+			t.Errorf("on %s: %s", path, text)
+		}
+	}
+	return results[len(results)-1]
 }
 
 // The promised names, and null for what a run was too short to sample.
@@ -186,9 +218,9 @@ func TestServerAndClientEndWithUCXsFinalRow(t *testing.T) {
 	}
 }
 
-// relay passes connections on to a port, and flips one bit of what goes one
-// way on each that gets so far.
-func relay(t *testing.T, port string, toServer bool, at int64) string {
+// relay passes connections on to a port, and has meddle pass the start of what
+// goes one way on each.
+func relay(t *testing.T, port string, toServer bool, meddle func(to io.Writer, from io.Reader)) string {
 	t.Helper()
 	l, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	if err != nil {
@@ -198,11 +230,8 @@ func relay(t *testing.T, port string, toServer bool, at int64) string {
 	t.Cleanup(func() { _ = l.Close(); tasks.Wait() })
 	pass := func(to, from net.Conn, corrupt bool) {
 		defer to.Close()
-		if b := make([]byte, 1); corrupt {
-			_, _ = io.CopyN(to, from, at)
-			if _, err := from.Read(b); err == nil {
-				_, _ = to.Write([]byte{b[0] ^ 4})
-			}
+		if corrupt {
+			meddle(to, from)
 		}
 		_, _ = io.Copy(to, from)
 	}
@@ -228,14 +257,21 @@ func TestVerifyCatchesOneFlippedBit(t *testing.T) {
 	for _, c := range []struct {
 		test     string
 		toServer bool
-	}{{"tag_bw", true}, {"tag_lat", true}, {"tag_lat", false}} {
+	}{
+		{"tag_bw", true}, {"tag_lat", true}, {"tag_lat", false},
+		{"ucp_put_lat", true}, {"ucp_put_lat", false}, {"ucp_put_bw", true}, {"ucp_get", false},
+		{"ucp_am_lat", true}, {"ucp_am_lat", false}, {"ucp_am_bw", true},
+		{"stream_lat", true}, {"stream_lat", false}, {"stream_bw", true},
+		{"put_signal_lat", false}, {"put_signal_bw", true}, {"put_batch", true}, {"get_batch", false},
+	} {
 		run := func(flags string) (server, client *command) {
 			server, port := startServer(t, "WEFT_TRANSPORTS=tcp perf")
-			return server, start(t, fmt.Sprintf("perf %s -t %s -s 50000 -n 9 -w 0 %s", relay(t, port, c.toServer, 175_000), c.test, flags))
+			address := relay(t, port, c.toServer, func(to io.Writer, from io.Reader) { flip(to, from, 175_000) })
+			return server, start(t, fmt.Sprintf("perf %s -t %s -s 50000 --blocks 2 -n 9 -w 0 %s", address, c.test, flags))
 		}
 		server, client := run("--verify")
 		for _, side := range []*command{client, server} {
-			if text := side.wait(exitFailed); !strings.Contains(text, "verification failed: byte 24") || !strings.Contains(text, "of message 4 ") {
+			if text := side.wait(exitFailed); !strings.Contains(text, "verification failed: byte 2") || !strings.Contains(text, "of message 4 ") {
 				t.Errorf("%+v: %s", c, text)
 			}
 		}
@@ -246,29 +282,68 @@ func TestVerifyCatchesOneFlippedBit(t *testing.T) {
 	}
 }
 
+// flip passes at bytes on, and the next with one bit changed.
+func flip(to io.Writer, from io.Reader, at int64) {
+	b := make([]byte, 1)
+	_, _ = io.CopyN(to, from, at)
+	if _, err := from.Read(b); err == nil {
+		_, _ = to.Write([]byte{b[0] ^ 4})
+	}
+}
+
+func TestVerifyCatchesAWrongAtomic(t *testing.T) {
+	for _, test := range []string{"ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"} {
+		server, port := startServer(t, "WEFT_TRANSPORTS=tcp perf")
+		// The first operation's value follows its operation and size.
+		address := relay(t, port, true, func(to io.Writer, from io.Reader) {
+			for seen, b := "", make([]byte, 1); len(seen) < 1<<16; {
+				if _, err := from.Read(b); err != nil {
+					return
+				}
+				_, _ = to.Write(b)
+				if seen += string(b); firstOperation.MatchString(seen[max(len(seen)-8, 0):]) {
+					flip(to, from, 0)
+					return
+				}
+			}
+		})
+		client := start(t, fmt.Sprintf("perf %s -t %s -n 9 -w 0 --verify", address, test))
+		if text := client.wait(exitFailed); !strings.Contains(text, "verification failed") && !strings.Contains(text, "9 operations were made and 13") {
+			t.Errorf("%s: %s", test, text)
+		}
+		server.wait(exitFailed)
+	}
+}
+
+var firstOperation = regexp.MustCompile(`^[\x01-\x03]\x08[\x00\x01]\x00{5}$`)
+
 func TestBadFlagGetsOneLineThatNamesTheCause(t *testing.T) {
 	for line, want := range map[string]string{
-		"perf --spawn -t tag_late":            `unknown test "tag_late"; the tests are tag_lat, tag_bw`,
-		"perf --spawn -s 8q":                  `"8q" is not a size`,
-		"perf --spawn -s -1":                  `"-1" is not a size`,
-		"perf --spawn -s 2T":                  "must be from 0 to 1 TiB",
-		"perf --spawn -s 1T -T 200":           "the buffers need",
-		"perf --spawn --sizes 64:8":           "starts at 64, above its end at 8",
-		"perf --spawn -s 8 --sizes 8:16":      "-s and --sizes",
-		"perf --spawn -n -3":                  "0 or more",
-		"perf --spawn -O 0":                   "from 1 to 65536",
-		"perf --spawn -T 1000":                "from 1 to 256",
-		"perf --spawn --duration soon":        "a time above zero",
-		"perf --spawn -c one":                 "CPU numbers",
-		"perf -c 5000":                        "CPU",
-		"perf -p 70000":                       "from 0 to 65535",
-		"perf --spawn localhost":              "takes no address",
-		"perf localhost":                      "needs a test",
-		"perf localhost extra -t tag_lat":     "one server address",
-		"perf --frobnicate":                   "unknown flag: --frobnicate",
-		"perf -t":                             "needs an argument",
-		"pref":                                `unknown command "pref"`,
-		"WEFT_TRANSPORTS=rocket perf --spawn": `unknown transport "rocket"`,
+		"perf --spawn -t tag_late":             `unknown test "tag_late"; the tests are tag_lat, tag_bw`,
+		"perf --spawn -s 8q":                   `"8q" is not a size`,
+		"perf --spawn -s -1":                   `"-1" is not a size`,
+		"perf --spawn -s 2T":                   "must be from 0 to 1 TiB",
+		"perf --spawn -s 1T -T 200":            "the buffers need",
+		"perf --spawn -t ucp_fadd -s 16":       "ucp_fadd needs 4 or 8",
+		"perf --spawn -t stream_lat -s 0":      "must be from 1 to",
+		"perf --spawn -t put_batch --blocks 0": "from 1 to 262144",
+		"perf --spawn -t get_batch -s 1T":      "the buffers need",
+		"perf --spawn --sizes 64:8":            "starts at 64, above its end at 8",
+		"perf --spawn -s 8 --sizes 8:16":       "-s and --sizes",
+		"perf --spawn -n -3":                   "0 or more",
+		"perf --spawn -O 0":                    "from 1 to 65536",
+		"perf --spawn -T 1000":                 "from 1 to 256",
+		"perf --spawn --duration soon":         "a time above zero",
+		"perf --spawn -c one":                  "CPU numbers",
+		"perf -c 5000":                         "CPU",
+		"perf -p 70000":                        "from 0 to 65535",
+		"perf --spawn localhost":               "takes no address",
+		"perf localhost":                       "needs a test",
+		"perf localhost extra -t tag_lat":      "one server address",
+		"perf --frobnicate":                    "unknown flag: --frobnicate",
+		"perf -t":                              "needs an argument",
+		"pref":                                 `unknown command "pref"`,
+		"WEFT_TRANSPORTS=rocket perf --spawn":  `unknown transport "rocket"`,
 	} {
 		c := start(t, line)
 		if text := c.wait(exitUsage); !strings.Contains(text, want) || strings.Count(text, "\n") != 1 || c.stdout.Len() > 0 {

@@ -124,9 +124,12 @@ func openActiveStream(_ context.Context, l *lane) (loop, error) {
 	if l.client {
 		return s, nil
 	}
+	var failed error
 	return s, l.node.Handle(handlerID, func(ctx context.Context, m weft.Message) {
-		if err := s.take(ctx, m); err != nil {
-			s.report(err)
+		if failed == nil { // or else the round must not be confirmed
+			if failed = s.take(ctx, m); failed != nil {
+				s.report(failed)
+			}
 		}
 	})
 }

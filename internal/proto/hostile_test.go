@@ -3,7 +3,9 @@ package proto
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
+	"slices"
 	"strings"
 	"testing"
 
@@ -18,22 +20,41 @@ type victim struct {
 	engine Engine
 	conn   *Conn
 	wire   *sim.Link
-	ops    [6]Op
-	memory []byte // the receives' buffers, with guards between
+	ops    [10]Op
+	region Region
+	inbox  *Inbox
+	guards []int  // the slots of memory that nothing may write
+	memory []byte // the buffers and the region, with guards between
 }
 
 const (
-	slotSize  = 300
+	slotSize  = 304
 	guardByte = 0xa5
 )
 
 func newVictim(t *testing.T, overtake int) *victim {
 	t.Helper()
-	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 5*slotSize)}
+	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 11*slotSize), guards: []int{0, 2, 4, 6, 8, 10}}
 	near, far := sim.Pair(sim.Config{Overtake: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
 	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(near, x.engine.Window()), far
+	x.region = Region{Data: x.memory[5*slotSize : 6*slotSize], Rights: wire.CanWrite | wire.CanRead | wire.CanAtomic}
+	readOnly := Region{Data: x.memory[6*slotSize : 7*slotSize], Rights: wire.CanRead, Key: wire.Key{1}}
+	remote, attachErr := x.conn.Attach(&x.ops[6], wire.Key{})
+	var inboxErr error
+	x.inbox, inboxErr = x.engine.OpenInbox(1)
+	if err := errors.Join(attachErr, inboxErr, x.engine.Open(&x.region), x.engine.Open(&readOnly)); err != nil {
+		t.Fatal(err)
+	}
+	// The peer holds handles 1 and 2, and has granted this side's 1.
+	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})}, frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
+		frame{kind: wire.Attached, a: 1, b: wire.Grant{Verdict: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
+	_, callErr := x.conn.Expect(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
 	err := errors.Join(
+		callErr, x.ops[6].Err,
+		x.conn.Access(&x.ops[6], Get, &Access{Remote: remote}, mem.Bytes(x.memory[7*slotSize:8*slotSize])),
+		x.conn.Read(&x.ops[8], x.memory[9*slotSize+200:10*slotSize]),
+		x.conn.Access(&x.ops[9], FetchAtomic, &Access{Word: remote, Atomic: mem.Atomic{Op: mem.Add, Size: 8}}, mem.Buffer{}),
 		x.engine.Recv(&x.ops[0], x.conn, 1, 0, mem.Bytes(x.memory[slotSize:2*slotSize])),
 		x.engine.Recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7], x.memory[3*slotSize+7 : 4*slotSize]})),
 		x.conn.Send(&x.ops[2], Send, 1, mem.Bytes(make([]byte, 250))),
@@ -47,14 +68,19 @@ func newVictim(t *testing.T, overtake int) *victim {
 }
 
 type frame struct {
-	kind wire.Kind
-	a, b uint64
-	size int
+	kind  wire.Kind
+	a, b  uint64
+	size  int
+	words [4]uint64 // the start of the payload
 }
 
 func (x *victim) feed(frames ...frame) {
 	for _, f := range frames {
-		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, make([]byte, f.size)) == transport.Lent {
+		payload := make([]byte, max(f.size, 32))
+		for i, w := range f.words {
+			binary.LittleEndian.PutUint64(payload[8*i:], w)
+		}
+		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, payload[:f.size]) == transport.Lent {
 			x.wire.Reclaim()
 		}
 	}
@@ -69,7 +95,7 @@ func (x *victim) finish(t *testing.T) {
 	t.Helper()
 	x.conn.Abort(context.Canceled)
 	x.engine.Close(context.Canceled)
-	for _, guard := range []int{0, 2, 4} {
+	for _, guard := range x.guards {
 		if bytes.Count(x.memory[guard*slotSize:][:slotSize], []byte{guardByte}) != slotSize {
 			t.Fatal("a frame wrote outside its buffer")
 		}
@@ -84,6 +110,13 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 	tenMessages := make([]frame, 10)
 	for i := range tenMessages {
 		tenMessages[i] = frame{kind: wire.Announce, a: 9}
+	}
+	span := func(kind wire.Kind, handle, offset, n uint64) frame {
+		return frame{kind: kind, a: handle, size: wire.SpanSize, words: [4]uint64{offset, n}}
+	}
+	const add = uint64(mem.Add) | 8<<8
+	atomic := func(handle, offset, head, guard uint64) frame {
+		return frame{kind: wire.Atomic, a: handle, b: offset, size: wire.OperationSize, words: [4]uint64{head, 1, 0, guard}}
 	}
 	for _, c := range []struct {
 		rule   string
@@ -107,20 +140,64 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"withdrawal of nothing", []frame{{kind: wire.Withdraw, a: 1}}},
 		{"flush that was not sent", []frame{{kind: wire.Flushed, a: 1}}},
 		{"neither side asked for", []frame{{kind: wire.Fin}}},
+
+		{"request to attach", []frame{{kind: wire.Attach, a: 3, size: 5}}},
+		{"request to attach", []frame{{kind: wire.Attach, a: 1, size: len(wire.Key{})}}},
+		{"grant that was not asked for", []frame{{kind: wire.Attached, a: 1}}},
+		{"detachment of nothing", []frame{{kind: wire.Detach, a: 3}}},
+		{"never attached", []frame{{kind: wire.Revoke, a: 2}}},
+		{"not attached", []frame{{kind: wire.Put, a: 3, size: 1}}},
+		{"not attached", []frame{{kind: wire.Put, a: 1, size: 1}, {kind: wire.Detach, a: 1}, {kind: wire.Put, a: 1, size: 1}}},
+		{"beyond its rights", []frame{{kind: wire.Put, a: 2, size: 1}}},
+		{"beyond its rights", []frame{span(wire.Write, 2, 0, 1)}},
+		{"beyond its rights", []frame{atomic(2, 0, add, 0)}},
+		{"outside its region", []frame{{kind: wire.Put, a: 1, b: slotSize - 1, size: 2}}},
+		{"outside its region", []frame{{kind: wire.Put, a: 1, b: 1<<64 - 1, size: 2}}},
+		{"outside its region", []frame{span(wire.Write, 1, 8, 1<<64-4)}},
+		{"outside its region", []frame{span(wire.Read, 2, 1, slotSize)}},
+		{"outside its region", []frame{atomic(1, slotSize, add, 0)}},
+		{"malformed atomic", []frame{atomic(1, 4, add, 0)}},
+		{"malformed atomic", []frame{atomic(1, 0, uint64(mem.Add), 0)}},
+		{"signal for nothing", []frame{atomic(1, 0, add, 9)}},
+		{"list of spans", []frame{{kind: wire.Write, a: 1, size: 9}}},
+		{"list of spans", []frame{{kind: wire.Read, a: 1, b: 1, size: wire.SpanSize}}},
+		{"before the end of the last", []frame{span(wire.Write, 1, 0, 8), span(wire.Write, 1, 0, 8)}},
+		{"not asked for", []frame{span(wire.Write, 1, slotSize-8, 8), {kind: wire.Data, a: wire.WriteIDs | 1, size: 9}}},
+		{"not asked for", []frame{{kind: wire.Data, a: wire.AskIDs | 1, b: slotSize, size: 1}}},
+		{"not asked for", []frame{{kind: wire.Data, a: wire.AskIDs | 2, size: 1}}},
+		{"answer to nothing", []frame{{kind: wire.Fetched, a: wire.AskIDs | 1}}},
+		{"answer to nothing", []frame{{kind: wire.Refuse, a: wire.AskIDs | 3}}},
+		{"nothing that it asked for", []frame{{kind: wire.Decline, a: wire.AskIDs | 1}}},
+		{"more requests", slices.Repeat([]frame{atomic(1, 0, add|1<<16, 0)}, 2*wire.MaxAsks+1)},
+		{"more requests", slices.Repeat([]frame{span(wire.Read, 1, 0, 8)}, 2*wire.MaxAsks+1)},
+
+		{"malformed active", []frame{{kind: wire.Active, a: wire.ReplyLane + 1}}},
+		{"malformed active", []frame{{kind: wire.Active, a: wire.Pair(1, 9), size: 8}}},
+		{"malformed active", []frame{{kind: wire.ActiveAnnounce, a: 1, size: 7}}},
+		{"over the size limit", []frame{{kind: wire.ActiveAnnounce, a: 1, size: 8, words: [4]uint64{1 << 63}}}},
+		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1}}, wire.LaneMessages+1)},
+		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}}, wire.LaneBytes/wire.MaxEager+1)},
+		{"lane that does not exist", []frame{{kind: wire.ActiveCredit, a: wire.ReplyLane + 1}}},
+		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, size: wire.StreamWindow + 1}}},
+		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, b: 1, size: 1}}},
+		{"stream's credit or end", []frame{{kind: wire.StreamEnd}, {kind: wire.Data, a: wire.StreamID, size: 1}}},
 	} {
 		x := newVictim(t, 0)
 		x.feed(c.frames...)
 		if err := x.ops[4].Err; !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
-			t.Errorf("%v gave %v, want %q", c.frames, err, c.rule)
+			t.Errorf("%v gave %v, want %q", c.frames[:min(len(c.frames), 3)], err, c.rule)
 		}
 		x.finish(t)
 	}
 }
 
-// FuzzFrames reads its input as frames of four bytes, and calls of the local side.
+// FuzzFrames reads its input as frames of six bytes, and calls of the local side.
 func FuzzFrames(f *testing.F) {
-	f.Add([]byte{3, 1, 100, 0, 5, 1, 0, 100, 4, 1, 250, 0, 7, 1, 0, 0, 11, 0, 0, 0, 12, 0, 0, 0}, false)
-	f.Add([]byte{2, 9, 0, 8, 6, 1, 0, 0, 9, 1, 0, 0, 14, 2, 0, 0, 15, 0, 0, 0, 12, 0, 0, 0}, true)
+	const calls = 5
+	f.Add([]byte{3, 1, 100, 0, 0, 0, 5, 1, 0, 100, 0, 0, 4, 1, 250, 0, 0, 0, 7, 1, 0, 0, 0, 0, 11, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0}, false)
+	f.Add([]byte{2, 9, 0, 8, 0, 0, 6, 1, 0, 0, 0, 0, 9, 1, 0, 0, 0, 0, 32, 2, 0, 0, 0, 0, 33, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0}, true)
+	f.Add([]byte{20, 1, 0, 16, 8, 99, 5, 65, 0, 50, 0, 0, 35, 0, 0, 0, 0, 0, 5, 65, 50, 49, 0, 0, 21, 2, 0, 16, 0, 200, 22, 1, 8, 32, 1, 7}, true)
+	f.Add([]byte{27, 1, 1, 8, 200, 0, 36, 0, 0, 0, 0, 0, 5, 1, 0, 90, 0, 0, 5, 192, 0, 150, 0, 0, 5, 129, 0, 99, 0, 0, 23, 130, 7, 0, 0, 0}, false)
 	f.Fuzz(func(t *testing.T, input []byte, unordered bool) {
 		x := newVictim(t, map[bool]int{true: 5}[unordered])
 		wide := func(b byte) uint64 {
@@ -130,21 +207,34 @@ func FuzzFrames(f *testing.F) {
 			return uint64(b)
 		}
 		var batch []frame
-		for ; len(input) >= 4; input = input[4:] {
-			kind := wire.Kind(input[0] % 17)
-			if kind <= wire.Supply {
-				batch = append(batch, frame{kind, wide(input[1]), wide(input[2]), int(input[3])})
+		for ; len(input) >= 6; input = input[6:] {
+			kind := wire.Kind(input[0]) % (wire.LastKind + 1 + calls)
+			if kind <= wire.LastKind {
+				f := frame{kind, uint64(input[1]>>6)<<62 | uint64(input[1]&63), wide(input[2]), int(input[3]), [4]uint64{wide(input[4]), wide(input[5])}}
+				if kind == wire.Atomic {
+					f.words[0] = f.words[0]&7 | 4<<8<<(f.words[0]>>3&1) | f.words[0]>>4&1<<16
+				}
+				batch = append(batch, f)
 				continue
 			}
 			x.feed(batch...)
 			batch = nil
-			switch op := &x.ops[int(input[1])%len(x.ops)]; kind {
-			case wire.Supply + 1:
+			// An op that is in use is refused.
+			switch op, buf := &x.ops[int(input[1])%len(x.ops)], mem.Bytes(x.memory[slotSize:2*slotSize]); kind - wire.LastKind {
+			case 1:
 				x.engine.Cancel(op, context.Canceled)
-			case wire.Supply + 2:
+			case 2:
 				x.conn.Close()
+			case 3:
+				_ = x.engine.Recv(op, x.conn, 0, ^uint64(0), buf)
+			case 4:
+				x.region.Close()
+				x.guards = append(x.guards, 5)
+				copy(x.region.Data, bytes.Repeat([]byte{guardByte}, slotSize))
 			default:
-				_ = x.engine.Recv(op, x.conn, 0, ^uint64(0), mem.Bytes(x.memory[slotSize:2*slotSize])) // refused if op is in use
+				if x.inbox.Next() {
+					_ = x.inbox.Fetch(op, x.inbox.Current.Serial, buf)
+				}
 			}
 		}
 		x.feed(batch...)

@@ -25,6 +25,7 @@ type run struct {
 	rng   *rand.Rand
 	sides [2]*side
 	trace []string
+	mixes bool
 }
 
 type side struct {
@@ -36,6 +37,8 @@ type side struct {
 	sends, receives, flushes []*call
 	open                     []*call
 	gone                     bool
+
+	mixed // the other kinds of traffic, if the run has them
 }
 
 type call struct {
@@ -44,7 +47,9 @@ type call struct {
 	tag    uint64 // of a send: the low bits are what receives select on, and the rest is its index
 	ignore uint64
 	sends  int // of a flush: how many came before it
+	puts   int // the same
 	got    []byte
+	check  func(*call) // if set, it runs when the call has completed
 }
 
 const (
@@ -65,7 +70,7 @@ func newRun(t *testing.T, seed uint64) *run {
 	pick := func(choices ...int) int { return choices[r.rng.IntN(len(choices))] }
 	a, b := sim.Pair(sim.Config{
 		Seed: seed, Overtake: pick(0, 1, 5, 50), MaxDelay: pick(0, 3, 20), Room: pick(1, 3, 64),
-		MaxEager: pick(16, 200), MaxData: pick(64, 500),
+		MaxEager: pick(40, 200), MaxData: pick(64, 500), Relaxed: pick(0, 0, 1) == 1,
 	})
 	for i, link := range []*sim.Link{a, b} {
 		s := &side{link: link}
@@ -75,6 +80,9 @@ func newRun(t *testing.T, seed uint64) *run {
 	for i, s := range r.sides {
 		s.peer = r.sides[1-i]
 		s.conn = s.engine.Attach(s.link, s.peer.engine.Window())
+	}
+	if r.mixes = seed%2 == 1; r.mixes {
+		r.mix()
 	}
 	return r
 }
@@ -112,12 +120,14 @@ func (r *run) recv(s *side, selectOn uint64, size int) {
 func (r *run) step() {
 	s := r.sides[r.rng.IntN(2)]
 	switch n := r.rng.IntN(100); {
+	case r.mixes && r.rng.IntN(3) == 0:
+		r.mixedStep(s)
 	case n < 15:
 		r.send(s)
 	case n < 30:
 		r.recv(s, uint64(r.rng.IntN(4)), []int{0, 100, 3000, 3000, 3000}[r.rng.IntN(5)])
 	case n < 32:
-		c := &call{sends: len(s.sends)}
+		c := &call{sends: len(s.sends), puts: len(s.puts)}
 		r.begun(s, c, &s.flushes, s.conn.Flush(&c.op, nil))
 	case n < 37 && len(s.open) > 0:
 		s.engine.Cancel(&s.open[r.rng.IntN(len(s.open))].op, context.Canceled)
@@ -140,7 +150,11 @@ func (r *run) observe(s *side) {
 		c.got = slices.Clone(c.buf)
 		copy(c.buf, bytes.Repeat([]byte{poison}, len(c.buf)))
 		r.trace = append(r.trace, fmt.Sprint(c.op.Kind, c.op.Tag, c.op.Len, c.op.Err))
+		if c.check != nil {
+			c.check(c)
+		}
 		if c.op.Kind == Flush && c.op.Err == nil {
+			r.checkLanded(s, c.puts)
 			r.checkFlush(s, c)
 		}
 		return true
@@ -152,6 +166,7 @@ func (r *run) observe(s *side) {
 		s.gone = true
 		s.link.Close()
 	}
+	r.checkSignals(s)
 	messages, size := s.unmatched()
 	if w := s.engine.Window(); messages > w.Messages || size > w.Bytes {
 		r.t.Fatalf("%d messages and %d bytes are unmatched, with a window of %+v", messages, size, w)
@@ -219,10 +234,11 @@ func (s *side) unmatched() (messages, size int64) {
 func (r *run) drain() {
 	for r.settle(); ; r.settle() {
 		waiting := slices.IndexFunc(r.sides[:], func(s *side) bool { return !s.conn.unmatched.order.empty() })
-		if waiting < 0 {
+		if waiting >= 0 {
+			r.recv(r.sides[waiting], 0, 3000)
+		} else if !r.mixes || !r.drainMixed() {
 			return
 		}
-		r.recv(r.sides[waiting], 0, 3000)
 	}
 }
 
@@ -230,15 +246,16 @@ func (r *run) play() {
 	for range 50 + r.rng.IntN(600) {
 		r.step()
 	}
-	first, delivers := r.sides[0], false
+	first, delivers, crashed := r.sides[0], false, false
 	if r.rng.IntN(3) == 0 {
 		r.settle()
 		r.checkNoNeedlessWait(first)
+		r.checkAccessAtRest(first)
 	}
 	switch r.rng.IntN(6) {
 	case 0:
 		first.link.Crash()
-		first.gone = true
+		first.gone, crashed = true, true
 		first.conn.Abort(context.Canceled)
 	case 1:
 		first.conn.Close()
@@ -249,10 +266,11 @@ func (r *run) play() {
 	case 2:
 		first.conn.Close()
 		r.drain()
-		if err := first.conn.Undelivered(); !first.conn.Ended() || err != nil {
+		if err := first.conn.Undelivered(); !first.conn.Ended() || err != nil && !errors.Is(err, ErrKeyRefused) {
 			r.t.Fatalf("a close whose peer received everything: ended %v, error %v", first.conn.Ended(), err)
 		}
 		r.checkDelivery(first, true)
+		r.checkMixed(first, true)
 	default:
 		r.drain()
 		delivers = true
@@ -262,12 +280,16 @@ func (r *run) play() {
 	for _, s := range r.sides {
 		s.engine.Close(context.Canceled)
 		r.observe(s)
+		if s.conn.fault != nil && !crashed { // a crash leaves gaps
+			r.t.Fatal("a peer that kept the rules was accused: ", s.conn.fault)
+		}
 		if !s.conn.Ended() || len(s.open) > 0 || s.engine.pending != 0 || s.engine.Transfers != 0 {
 			r.t.Fatalf("at the end: ended %v, %d calls open, %d pending, %d transfers", s.conn.Ended(), len(s.open), s.engine.pending, s.engine.Transfers)
 		}
 	}
 	for _, s := range r.sides {
 		r.checkDelivery(s, delivers)
+		r.checkMixed(s, delivers)
 		for _, c := range s.sends {
 			if s.conn.Undelivered() == nil && errors.Is(c.op.Err, io.EOF) {
 				r.t.Fatal("a close reports success, though the peer closed on a send")

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"testing/iotest"
 	"unicode"
+
+	"github.com/weftcomm/weft/internal/mem"
 )
 
 // These bytes are protocol version 1. Peers of every release depend on them.
@@ -20,10 +22,25 @@ func TestEncodingIsFixed(t *testing.T) {
 	if got, n := ParseHeader([]byte(want)); got != h || n != 0x123456 {
 		t.Errorf("it parses as %+v with %d bytes", got, n)
 	}
-	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin, Supply} {
+	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin, Supply,
+		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, Fetched, Refuse, Nudge,
+		Active, ActiveAnnounce, ActiveCredit, Unhandled, StreamCredit, StreamEnd} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)
 		}
+	}
+
+	o := Operation{Atomic: mem.Atomic{Op: mem.Xor, Size: 4, Value: 1, Compare: 2}, Fetch: true, Guard: 3}
+	const zeros = "\x00\x00\x00\x00\x00\x00\x00"
+	want = "\x06\x04\x01\x00\x00\x00\x00\x00\x01" + zeros + "\x02" + zeros + "\x03" + zeros
+	if got, ok := ParseOperation([]byte(want)); string(AppendOperation(nil, o)) != want || got != o || !ok {
+		t.Errorf("an operation is %q, and parses as %+v", AppendOperation(nil, o), got)
+	}
+	if g := (Grant{Unshared, CanRead | CanAtomic, 9}); g.Word() != 0x0305000000000009 || ParseGrant(g.Word()) != g {
+		t.Errorf("a grant is %#x", g.Word())
+	}
+	if got := AppendSpan(nil, Span{1, 2}); string(got) != "\x01"+zeros+"\x02"+zeros || Pair(1, 2) != 0x200000001 {
+		t.Errorf("a span is %q, and a pair %#x", got, Pair(1, 2))
 	}
 
 	r := Record{Hello: &Hello{1, 2, []Offer{{"shm", "no"}, {"tcp", ""}}, Window{3, 4}, 5}}

@@ -1,6 +1,6 @@
 // Package sim is a transport for tests. From a seed it delays and reorders
-// frames, runs out of room, and reads lent payloads late, as a network card
-// does. Its time is the count of calls, so one goroutine's run replays exactly.
+// frames or just writes, runs out of room, and reads lent payloads late, as a
+// network card does. Its time is the count of calls, so one goroutine's run replays exactly.
 package sim
 
 import (
@@ -24,6 +24,10 @@ type Config struct {
 	Room     int // frames in flight each way
 	MaxEager int
 	MaxData  int
+
+	// Relaxed lets only writes to regions overtake, and only other such writes, as
+	// PCIe's relaxed ordering does. Any other frame pushes those ahead of it.
+	Relaxed bool
 }
 
 // Link is one end of a simulated path. The two ends may be used at once.
@@ -177,8 +181,15 @@ func (l *Link) reachable() []*frame {
 		if int(f.header.Seq-l.inbox[0].header.Seq) > l.Overtake {
 			return l.inbox[:i]
 		}
+		if l.Relaxed && !isWrite(f.header) {
+			return l.inbox[:max(i, 1)]
+		}
 	}
 	return l.inbox
+}
+
+func isWrite(h wire.Header) bool {
+	return h.Kind == wire.Put || h.Kind == wire.Spans || h.Kind == wire.Write || h.Kind == wire.Data && h.A&wire.IDKind == wire.WriteIDs
 }
 
 // Arm implements transport.Link.
@@ -221,11 +232,16 @@ func (l *Link) Close() {
 	l.shut()
 }
 
-// Crash is Close that also loses some of the frames in flight.
+// Crash is Close that also loses some of the frames in flight: on an ordered
+// link, all from some point on.
 func (l *Link) Crash() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.peer.inbox = slices.DeleteFunc(l.peer.inbox, func(f *frame) bool { return f.lent || l.rng.IntN(2) == 0 })
+	lost := false
+	l.peer.inbox = slices.DeleteFunc(l.peer.inbox, func(f *frame) bool {
+		lost = lost && l.Overtake == 0 || f.lent || l.rng.IntN(2) == 0
+		return lost
+	})
 	l.shut()
 }
 

@@ -27,6 +27,10 @@ const (
 // Buffers go back here when a link sleeps, so an idle link holds none.
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
+type pieceList [transport.MaxPieces][]byte
+
+var lists = sync.Pool{New: func() any { return new(pieceList) }}
+
 func getBuffer() []byte { return buffers.Get().(*[bufferSize]byte)[:0] }
 
 func putBuffer(p []byte) {

@@ -32,8 +32,7 @@ type writer struct {
 	sent int
 	tail [][]byte // the rest of a large frame; the end of list
 	list [][]byte
-	one  [1][]byte // is list, unless that has had to grow
-	lent bool      // tail is the caller's memory
+	lent bool // tail is the caller's memory
 
 	blocked bool // the socket took less than it was offered
 	fault   error
@@ -110,7 +109,7 @@ func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
 	w.pad(pieces[0])
 	w.open(h, mem.List(pieces).Len())
 	if w.list == nil {
-		w.list = w.one[:0]
+		w.list = lists.Get().(*pieceList)[:0]
 	}
 	w.list = append(w.list, pieces...)
 	w.tail = w.list
@@ -199,6 +198,9 @@ func (w *writer) reclaim() {
 func (w *writer) release() {
 	if w.empty() {
 		putBuffer(w.buf)
-		w.buf, w.list = nil, nil
+		if w.buf = nil; w.list != nil {
+			lists.Put((*pieceList)(w.list[:transport.MaxPieces]))
+			w.list = nil
+		}
 	}
 }
