@@ -16,6 +16,9 @@ import (
 // Messages for one id are handled in the order sent, and are not ordered with
 // any others. If the peer has no such handler, the message is dropped: a large
 // one fails with ErrNoHandler, and for a small one the next Flush does.
+//
+// If the context ends first, the payload is not delivered. The handler may still
+// get the header of a large message, whose Fetch then fails.
 func (ep *Endpoint) SendActive(ctx context.Context, id int, header []byte, payload Buffer) error {
 	if uint(id) >= wire.MaxHandlers || len(header) > wire.MaxHeader {
 		return failure(proto.Active, ep.conn, checkActive(id, header))

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -246,5 +247,59 @@ func TestCallEndsWithItsPeer(t *testing.T) {
 		}
 		<-ended
 		x.is(x.owner.Handle(3, mirror), net.ErrClosed)
+	})
+}
+
+// Guarantees 5 and 7.
+func TestClosingLosesNoMessageThatHasArrived(t *testing.T) {
+	served(t, func(x *access) {
+		const each, size = 16, 60_000
+		release := make(chan struct{})
+		var handled atomic.Int64
+		x.ok(x.owner.Handle(0, func(context.Context, weft.Message) { <-release; handled.Add(1) }))
+		visit := func(end func(*weft.Endpoint) error) error {
+			node := x.open(weft.Config{})
+			a, b := x.join(node, x.owner)
+			for range each {
+				x.ok(a.SendActive(x.ctx, 0, nil, weft.Bytes(make([]byte, size))))
+			}
+			x.ok(node.Close())
+			x.fails(&x.startRecv(b, anyTag, 0).Request, io.EOF)
+			return end(b)
+		}
+		x.ok(visit((*weft.Endpoint).Close))
+		x.ok(visit(func(b *weft.Endpoint) error { b.Abort(); return nil }))
+		// What closed endpoints leave behind is bounded, and the excess is an error.
+		kept, lost := each, 0
+		for ; lost == 0; kept += each - lost {
+			if err := visit((*weft.Endpoint).Close); err != nil || kept*size > 64<<20 {
+				x.is(err, weft.ErrLimit, "were dropped")
+				_, err = fmt.Sscanf(err.Error()[strings.Index(err.Error(), "exceeded: "):], "exceeded: %d", &lost)
+				x.ok(err)
+			}
+		}
+		// A handler that replaces this one starts when it has finished.
+		after := make(chan int64, 1)
+		x.ok(errors.Join(x.owner.Handle(0, nil), x.owner.Handle(0, func(context.Context, weft.Message) { after <- handled.Load() })))
+		x.ok(errors.Join(x.a.SendActive(x.ctx, 0, nil, weft.Buffer{}), x.a.Flush(x.ctx)))
+		close(release)
+		if n := <-after; n != int64(kept) {
+			x.Fatalf("%d messages were handled, not %d", n, kept)
+		}
+	})
+}
+
+func TestCancelledMessageHoldsUpNoOther(t *testing.T) {
+	served(t, func(x *access) {
+		x.ok(x.owner.Handle(9, func(ctx context.Context, _ weft.Message) { <-ctx.Done() }))
+		var requests [19]weft.Request
+		for i := range requests {
+			x.ok(x.a.StartSendActive(&requests[i], 9, nil, weft.Bytes(make([]byte, []int{60_000, 8}[i/18]))))
+		}
+		x.stillPending(&requests[18])
+		requests[17].Cancel()
+		if st, err := requests[18].Wait(x.ctx); err != nil || st != (weft.Status{Len: 8, Peer: x.a}) {
+			x.Fatalf("the message behind a cancelled one gave %+v, %v", st, err)
+		}
 	})
 }

@@ -182,3 +182,37 @@ func TestWaitUntilEndsWithWhatItWaitsOn(t *testing.T) {
 		x.is(<-never(nil), net.ErrClosed)
 	})
 }
+
+func TestFlushWaitsForACancelledFetch(t *testing.T) {
+	onEveryRegion(t, func(x *access) {
+		region, remote := x.share(8, allRights)
+		for round := uint64(1); round <= 50; round++ {
+			var req weft.Request
+			x.ok(remote.StartAtomic(&req, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}, new(uint64)))
+			req.Cancel()
+			x.ok(x.a.Flush(x.ctx))
+			if now, err := region.Atomic(0, weft.Atomic{Op: weft.AtomicOr}); err != nil || now != round {
+				x.Fatalf("after %d adds and a flush the word is %d, %v", round, now, err)
+			}
+		}
+	})
+}
+
+func TestWordFromAVectorLandsInOnePiece(t *testing.T) {
+	onEveryRegion(t, func(x *access) {
+		region, remote := x.share(8, allRights)
+		written := async(func() (err error) {
+			for i := 0; i < 20_000 && err == nil; i++ {
+				half := []byte{byte(i), byte(i), byte(i), byte(i)}
+				err = remote.Put(x.ctx, 0, weft.Vector(half, half))
+			}
+			return err
+		})
+		for len(written) == 0 {
+			if w, err := region.Atomic(0, weft.Atomic{Op: weft.AtomicAdd}); err != nil || w>>32 != w<<32>>32 {
+				x.Fatalf("the word is %#x, %v", w, err)
+			}
+		}
+		x.ok(<-written)
+	})
+}

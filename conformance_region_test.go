@@ -432,3 +432,14 @@ func TestTheEndOfAnEndpointEndsItsRemotes(t *testing.T) {
 		}
 	})
 }
+
+func TestCancelledPutIsNotReportedAsDropped(t *testing.T) {
+	onEveryRegion(t, func(x *access) {
+		_, remote := x.share(huge, allRights)
+		var put weft.Request
+		x.ok(errors.Join(remote.StartPut(&put, 0, weft.Bytes(make([]byte, huge))), remote.Close()))
+		put.Cancel()
+		x.ok(x.a.Flush(x.ctx))
+		x.is(remote.Flush(x.ctx), net.ErrClosed)
+	})
+}

@@ -92,9 +92,36 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
-// Close fails the reads and writes that wait, and is then Endpoint.Close.
+// linger is how long Close waits. net/http closes on the goroutine of a request
+// whose time is up, so a peer that has frozen must not hold it for long.
+const linger = 50 * time.Millisecond
+
+// Close fails the reads and writes that wait, and begins Endpoint.Close. If the
+// peer has not answered in 50 ms, it returns nil and the rest goes on behind it,
+// as with a socket. Node.Close waits for that.
 func (c *Conn) Close() error {
-	if err := c.ep.close(true); err != nil {
+	defer c.stopDeadlines()
+	ep, n := c.ep, c.ep.node
+	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
+	brief, stop := context.WithTimeout(ctx, linger)
+	defer stop()
+	n.driver.Enter()
+	defer n.driver.Leave()
+	ep.conn.CancelWrites(net.ErrClosed)
+	err := net.ErrClosed
+	if ep.conn.Close() {
+		if n.driver.Wait(brief, ep.conn.End()) != nil {
+			go func() {
+				defer cancel()
+				n.driver.Enter()
+				defer n.driver.Leave()
+				_ = ep.finishClose(ctx) // there is nobody left to tell
+			}()
+			return nil //nolint:nilerr // the close goes on
+		}
+		err = ep.finishClose(ctx)
+	}
+	if cancel(); err != nil {
 		return c.failure("close", err)
 	}
 	return nil

@@ -88,9 +88,10 @@ func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
 }
 
 // Flush returns when the peer's node has every message whose send began before
-// the call, and every earlier put, get and atomic operation has taken effect. A
-// message over Path.EagerLimit is there only once it is received. Flush does
-// not report what the peer then does with a message, such as truncating it.
+// the call, and every put, get and atomic operation whose call had returned has
+// taken effect. A message over Path.EagerLimit is there only once it is received.
+// Flush does not report what the peer then does with a message, such as
+// truncating it.
 //
 // It fails with ErrKeyRefused or ErrNoHandler if the peer has dropped a write
 // or an active message since the last flush that said so.
@@ -107,9 +108,10 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 	return err
 }
 
-// Fence makes every put, get and atomic operation that has begun on the
-// endpoint take effect before anything that begins after it returns, messages
-// included. Without a fence they are not ordered, even at one address.
+// Fence makes every put, get and atomic operation on the endpoint whose call has
+// returned take effect before anything that begins on the endpoint after Fence
+// returns, messages included. Without a fence they are not ordered, even at one
+// address. To order them with another endpoint's operations, use Flush.
 //
 // It costs less than Flush. It waits for gets to complete and for puts to
 // leave, and for the peer only where a later operation could pass them on the way.
@@ -126,27 +128,22 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 
 // Close hands over every message and put that has begun, and frees the endpoint.
 // Receives and gets fail at once with net.ErrClosed, and unmatched messages are
-// dropped. The peer can receive what was sent, and then gets io.EOF.
+// dropped, but active messages that have arrived whole are still handled. The
+// peer can receive what was sent, and then gets io.EOF.
 //
 // Close waits for at most Config.CloseTimeout, and then aborts. An error means
 // that the peer may not have everything: it was lost, closed first, or was slow.
-func (ep *Endpoint) Close() error { return ep.closeFailure(ep.close(false)) }
-
-// close is Close, and with cutWrites set first fails the stream's writes.
-func (ep *Endpoint) close(cutWrites bool) error {
+func (ep *Endpoint) Close() error {
+	defer ep.stream.stopDeadlines()
 	n := ep.node
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
-	defer ep.stream.stopDeadlines()
 	n.driver.Enter()
 	defer n.driver.Leave()
-	if cutWrites {
-		ep.conn.CancelWrites(net.ErrClosed)
-	}
 	if !ep.conn.Close() {
-		return net.ErrClosed
+		return ep.closeFailure(net.ErrClosed)
 	}
-	return ep.finishClose(ctx)
+	return ep.closeFailure(ep.finishClose(ctx))
 }
 
 // finishClose waits, under the lock, for a close that has begun.

@@ -47,7 +47,8 @@ func (m Message) delivery() *proto.Delivery {
 //
 // Each handler has a goroutine of its own, and takes the messages of all peers
 // one at a time. While it is slow, their sends to its id wait, and all else goes
-// on. A nil h removes the handler, which first takes the messages that wait.
+// on. A nil h removes the handler, which first takes the messages that wait;
+// the next handler for that id starts after it.
 func (n *Node) Handle(id int, h Handler) error {
 	if uint(id) >= wire.MaxHandlers {
 		return fmt.Errorf("weft: handle: %w", badID(id))
@@ -62,7 +63,15 @@ func (n *Node) Handle(id int, h Handler) error {
 	if err != nil {
 		return fmt.Errorf("weft: handle id %d: %w", id, err)
 	}
-	go n.dispatch(in, h)
+	previous, done := n.dispatchers[id], make(chan struct{})
+	n.dispatchers[id] = done
+	go func() {
+		defer close(done)
+		if previous != nil {
+			<-previous
+		}
+		n.dispatch(in, h)
+	}()
 	return nil
 }
 

@@ -26,10 +26,11 @@ type Node struct {
 	end  context.CancelFunc
 
 	// The driver's lock guards the rest.
-	spare     []*proto.Op // for blocking calls
-	endpoints map[*Endpoint]struct{}
-	listeners map[*Listener]struct{}
-	closed    bool
+	spare       []*proto.Op // for blocking calls
+	endpoints   map[*Endpoint]struct{}
+	listeners   map[*Listener]struct{}
+	dispatchers map[int]chan struct{} // by handler id; closed when the latest has ended
+	closed      bool
 }
 
 // Open returns a Node. It fails if a setting is bad, or with
@@ -54,7 +55,7 @@ func open(cfg Config) (*Node, error) {
 	if err := requireOne(choices); err != nil {
 		return nil, err
 	}
-	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}}
+	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{}}
 	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}
@@ -88,7 +89,8 @@ func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.t
 // had sent.
 //
 // It refuses the keys of the node's regions from then on, but leaves their
-// memory for Region.Close to free. It does not wait for handlers to return.
+// memory for Region.Close to free. It does not wait for handlers, which go on
+// to take the messages that have arrived.
 func (n *Node) Close() error {
 	n.driver.Enter()
 	if n.closed {

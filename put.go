@@ -118,11 +118,13 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 	}
 	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
 	if m.enter() {
-		if err := m.write(ctx, offset, buf); err != nil {
-			return r.settle(proto.Put, m.ep, buf.Len(), err)
+		both := in.enter()
+		if err = m.write(ctx, offset, buf); both && err == nil {
+			_, err = in.apply(s.Offset, change)
+		} else if both {
+			err = in.leave(0, 0, err)
 		}
-		if in.enter() {
-			_, err := in.apply(s.Offset, change)
+		if both || err != nil {
 			return r.settle(proto.Put, m.ep, buf.Len(), err)
 		}
 		a.Remote, a.Written = nil, true

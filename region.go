@@ -52,6 +52,10 @@ type Region struct {
 // outside the Go heap. A peer that is connected by shared memory maps them, and
 // then needs no help from this process. Pages are taken as they are first
 // touched, and the region holds a file descriptor.
+//
+// Such a peer runs as the same user. If it goes around Weft, it can read the
+// region whatever the rights, and write it unless they are CanRead alone. The
+// rights of a region from Register hold against any peer.
 func (n *Node) Allocate(size int, rights Rights) (*Region, error) {
 	r, err := n.allocate(size, rights)
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
@@ -219,3 +220,36 @@ func TestRegionThatCannotBeMappedIsServed(t *testing.T) {
 	r.fails(&r.startRecv(ep, anyTag, 0).Request, io.EOF)
 	r.same("the region", region.Bytes()[:1], []byte{9})
 }
+
+// Guarantee 4: a peer writes through its mapping until it notices that its
+// endpoint has ended, and can no longer say so. The store here stands for that.
+func TestWriteThatOutlivesItsEndpointWakesItsSleeper(t *testing.T) {
+	x := newAccess(newRig(t, "shm"), true)
+	region, _ := x.share(8, allRights)
+	woken := x.await(region, 0, weft.Condition{Is: weft.NotEqual})
+	time.Sleep(moment)
+	x.b.Abort()
+	time.Sleep(10 * moment)
+	mem.Word(region.Bytes()).Store(1)
+	x.ok(<-woken)
+}
+
+func TestFrozenPeerHoldsUpNoConnClose(t *testing.T) {
+	onPaths(t, realPaths(), func(r *rig) {
+		node := r.open(weft.Config{CloseTimeout: 24 * time.Hour})
+		ep, child := r.spawnOn(node, testproc.Spec{Role: readerRole})
+		child.Stop()
+		_, err := ep.Conn().Write([]byte("the last words"))
+		r.ok(errors.Join(err, ep.Conn().Close()))
+		child.Signal(syscall.SIGCONT)
+		if r.ok(node.Close()); child.Line() != "the last words <nil>" {
+			r.Fatal("the bytes did not arrive")
+		}
+	})
+}
+
+var readerRole = peerRole("reader", func(_ context.Context, ep *weft.Endpoint) error {
+	text, err := io.ReadAll(ep.Conn())
+	fmt.Println(string(text), err)
+	return ep.Close()
+})

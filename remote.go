@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -67,8 +68,8 @@ func (m *Remote) Mapped() (mapped bool, reason string) {
 // this region, and then every time.
 func (m *Remote) Flush(ctx context.Context) error { return m.ep.flush(ctx, m.remote) }
 
-// Close gives the region up. Operations that have begun go on, and later ones
-// fail with net.ErrClosed. The end of the endpoint frees a Remote too.
+// Close gives the region up. Operations whose calls have returned go on, and
+// later ones fail with net.ErrClosed. The end of the endpoint frees a Remote too.
 func (m *Remote) Close() error {
 	m.ep.node.driver.Enter()
 	defer m.ep.node.driver.Leave()
@@ -116,9 +117,12 @@ func (m *Remote) leave(lo, hi int, err error) error {
 		m.ep.lastWord.Note(v.Data[lo:])
 	}
 	wakes := lo < hi && v.Wakes(lo, hi)
-	if v.Leave(); wakes {
+	if open := v.Leave(); wakes || !open {
 		m.ep.node.driver.Enter()
-		m.ep.conn.Nudge()
+		if wakes {
+			m.ep.conn.Nudge()
+		}
+		err = cmp.Or(err, m.ep.conn.SendErr()) // the peer may have seen the end first
 		m.ep.node.driver.Leave()
 	}
 	return err

@@ -57,6 +57,12 @@ func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
 	if buf.IsFlat() && mem.StoreWord(block, buf.Flat()) {
 		return nil
 	}
+	if !buf.IsFlat() && len(block) <= 8 {
+		var word [8]byte
+		if mem.StoreWord(block, word[:buf.Read(&mem.Cursor{}, 0, word[:])]) {
+			return nil
+		}
+	}
 	if !buf.IsFlat() || len(block) > step {
 		return v.move(ctx, block, buf, false)
 	}

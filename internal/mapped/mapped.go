@@ -1,8 +1,9 @@
 // Package mapped is the memory of an allocated region, as its owner holds it
 // and as a peer on the same host maps it.
 //
-// The memory opens with a board, which only the owner writes. It says whether
-// the region has closed, and which bytes a goroutine sleeps on.
+// The memory opens with a board, on which the owner says whether the region has
+// closed, and which bytes a goroutine sleeps on. A peer that can write the data
+// can write there too, so the owner never reads it.
 package mapped
 
 import (
@@ -110,11 +111,13 @@ func (v *View) Enter() bool {
 	return true
 }
 
-// Leave ends an Enter that succeeded.
-func (v *View) Leave() {
-	if v.users.Add(-1) == shut {
+// Leave ends an Enter that succeeded, and reports whether the view is still open.
+func (v *View) Leave() (open bool) {
+	users := v.users.Add(-1)
+	if users == shut {
 		v.unmap()
 	}
+	return users >= 0
 }
 
 // Close unmaps the memory when its last user has left. It is called once.

@@ -201,7 +201,7 @@ func (d *Driver) chores(now time.Duration) {
 	}
 	if now >= d.nextSweep {
 		d.nextSweep = now + sweepPeriod
-		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, len(d.hot) > 0, true
+		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, d.Sweep() || len(d.hot) > 0, true
 		// Some links learn of a dead peer only as they arm, and a link that is
 		// waited on need never cool. Its next poll disarms it.
 		for _, m := range d.hot {

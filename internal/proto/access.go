@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"cmp"
+
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -79,16 +81,17 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		c.retire(op, refusal)
 		return nil
 	}
-	c.noteAccess()
+	c.noteAccess(cmp.Or(a.Remote, a.Word))
 	if c.enqueue(op, &c.accesses); op.Pending() {
 		e.countTransfer(op)
 	}
 	return nil
 }
 
-func (c *Conn) noteAccess() {
+func (c *Conn) noteAccess(r *Remote) {
 	c.Counts.Served++
-	if c.accessed++; !c.Unfenced.Load() {
+	c.accessed++
+	if r.accessed = c.accessed; !c.Unfenced.Load() {
 		c.Unfenced.Store(true)
 	}
 }
@@ -101,7 +104,7 @@ func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
 		return false
 	}
 	c.writesSent++
-	c.noteAccess()
+	c.noteAccess(r)
 	return true
 }
 
@@ -212,6 +215,7 @@ func (c *Conn) postAtomic(op *Op) bool {
 		return false
 	}
 	if o.Fetch {
+		c.parts++ // if it is cancelled, only a flush can tell when it has taken effect
 		c.ask(op)
 		return true
 	}
@@ -287,6 +291,7 @@ func (c *Conn) stopAccess(err error) {
 	for n := c.unfinished.head; n != nil; {
 		op := n.item
 		if n = n.next; op.Kind.asks() {
+			c.failFlushesBehind(op, err)
 			c.retire(op, err)
 		}
 	}

@@ -16,6 +16,7 @@ type active struct {
 	replies   *lane
 	busyLanes fifo[*lane] // those that may have something to post
 
+	inboxes   []*Inbox // where its messages may be waiting
 	calls     byID
 	lastCall  uint64
 	unfetched map[uint64]struct{} // the ids of announced payloads that no handler has asked for
@@ -26,6 +27,7 @@ type lane struct {
 	id      int
 	queue   list[Op]
 	busy    bool
+	inbox   *Inbox      // the last that a message has had to wait in
 	credit  wire.Window // what this side may still send
 	granted wire.Window // what the peer may
 	owed    wire.Window
@@ -91,9 +93,10 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 	if !c.engine.begin(op, kind, c) {
 		return c.engine.refusal(op)
 	}
-	op.describe(c, uint64(id), buf.Len())
+	op.describe(c, 0, buf.Len())
 	op.buf, op.moved, op.cursor, op.header, op.call = buf, 0, mem.Cursor{}, header, call
 	l := c.lane(id)
+	op.lane = l
 	if l.queue.empty() && !l.covers(c.frameSize(op)) {
 		c.catchUp() // a goroutine that only sends has not seen the credit that came back
 	}

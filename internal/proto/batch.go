@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -40,6 +41,16 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 }
 
 func (b *Batch) buffer() mem.Buffer { return mem.List(b.pieces) }
+
+// fitted returns b, which has only spans so far, or a copy if b has far more
+// memory than they account for.
+func (b *Batch) fitted() *Batch {
+	if len(b.spans) == 1 || max(cap(b.spans), cap(b.pieces)) <= 2*len(b.spans)+16 {
+		return b
+	}
+	defer b.Free()
+	return &Batch{spans: slices.Clone(b.spans)}
+}
 
 // Free gives b, which may be nil, back for reuse.
 func (b *Batch) Free() {

@@ -32,6 +32,9 @@ func (c *Conn) Ended() bool { return c.ended }
 // Closed reports whether this side has closed or aborted.
 func (c *Conn) Closed() bool { return c.closing }
 
+// SendErr says why the connection takes nothing more to send, if it does not.
+func (c *Conn) SendErr() error { return c.sendErr }
+
 // End returns an Op that completes when the connection has ended.
 func (c *Conn) End() *Op { return &c.closed }
 
@@ -50,6 +53,7 @@ func (c *Conn) Close() (begun bool) {
 			partial++
 		}
 	}
+	c.orphan(true)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
 	c.reply(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
@@ -59,6 +63,7 @@ func (c *Conn) Close() (begun bool) {
 
 // Abort ends the connection at once. A Close that is under way fails with cause.
 func (c *Conn) Abort(cause error) {
+	c.orphan(false)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
 	if !c.ended {
@@ -175,7 +180,6 @@ func (c *Conn) end() {
 	c.ended, c.backlog = true, false
 	c.dropGrants()
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
-	c.engine.lookAgain() // the peer may have died between a write and its Nudge
 	c.closed.state = done
 	c.closed.release()
 	c.announceChange()

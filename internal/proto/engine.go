@@ -61,10 +61,12 @@ type Engine struct {
 	pieces    [][]byte // for listing one frame
 	closed    error
 
-	regions map[wire.Key]*Region
-	dozing  list[Region] // those on which a goroutine sleeps
-	inboxes []*Inbox     // by lane; nil where there is no handler
-	serves  []*Op        // spare
+	regions   map[wire.Key]*Region
+	dozing    list[Region] // those on which a goroutine sleeps
+	lateLooks int          // that Sweep has yet to take at them
+	inboxes   []*Inbox     // by lane; nil where there is no handler
+	orphaned  int          // see MaxOrphaned
+	serves    []*Op        // spare
 }
 
 // Window is the credit that the handshake grants each peer. It is a little

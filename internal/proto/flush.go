@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"net"
 	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/wire"
@@ -18,7 +19,7 @@ type flushing struct {
 
 	unfinished list[Op] // by ticket
 	tickets    uint64
-	parts      uint64 // counts the frames that carry what was announced
+	parts      uint64 // counts the frames that change the peer and are not in sent
 	accessed   uint64 // counts the one-sided operations that went in frames
 
 	flushes, fences list[Op] // that wait for operations
@@ -32,6 +33,7 @@ type flushing struct {
 	dropped struct {
 		err    error
 		handle uint64 // 0 unless it all went to one region
+		last   uint64 // accessed, at the last write that may be among it
 	}
 }
 
@@ -51,6 +53,8 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 	}
 	op.access.Remote, op.behind, op.call = only, c.tickets, c.accessed
 	switch {
+	case only != nil && only.closed:
+		c.endFlush(op, net.ErrClosed)
 	case c.closingHeard && !c.closing:
 		c.endFlush(op, c.closeErr)
 	case c.sendErr != nil:
@@ -100,14 +104,16 @@ func (c *Conn) endFlush(op *Op, err error) {
 	if err == nil && op.call == c.accessed {
 		c.Unfenced.Store(false)
 	}
+	reported := false
 	switch only := op.access.Remote; {
 	case err != nil || op.Kind == Fence:
 	case only == nil:
-		err, c.dropped.err = c.dropped.err, nil
+		err, reported = c.dropped.err, true
 	case only.dropped:
-		if err = errDropped; c.dropped.handle == only.handle {
-			c.dropped.err = nil
-		}
+		err, reported = errDropped, c.dropped.handle == only.handle
+	}
+	if reported && op.call >= c.dropped.last {
+		c.dropped.err = nil
 	}
 	op.access.Remote = nil
 	c.engine.finish(op, err)
@@ -127,6 +133,17 @@ func (c *Conn) failFlushes(err error) {
 		for op := q.first(); op != nil; op = q.first() {
 			op.leave()
 			c.endFlush(op, err)
+		}
+	}
+}
+
+// failFlushesBehind fails the flushes and fences that wait for op.
+func (c *Conn) failFlushesBehind(op *Op, err error) {
+	for _, q := range [...]*list[Op]{&c.flushes, &c.fences} {
+		for !q.empty() && q.tail.item.behind >= op.ticket {
+			last := q.tail.item
+			last.leave()
+			c.endFlush(last, err)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
@@ -99,10 +100,44 @@ func (in *Inbox) Next() bool {
 			return false
 		}
 		*d = in.queue.pop()
-		if _, offered := d.Conn.unfetched[d.id]; !d.Conn.closing && (d.id == 0 || offered) {
+		if d.Conn.closing {
+			in.engine.orphaned -= d.cost()
+		}
+		if _, offered := d.Conn.unfetched[d.id]; d.id == 0 || offered {
 			in.present()
 			return true
 		}
+	}
+}
+
+// MaxOrphaned bounds the memory of the messages that wait for their handlers
+// after this side has closed their connections, which credit does not.
+const MaxOrphaned = 64 << 20
+
+func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
+
+// orphan deals with c's messages in the inboxes, as this side closes. With keep
+// set, those that have arrived whole stay: their sender counts them as delivered.
+func (c *Conn) orphan(keep bool) {
+	e, lost := c.engine, 0
+	for _, in := range c.inboxes {
+		for range in.queue.len() {
+			switch d := in.queue.pop(); {
+			case d.Conn != c:
+				in.queue.push(d)
+			case keep && d.id == 0 && e.orphaned+d.cost() <= MaxOrphaned:
+				e.orphaned += d.cost()
+				in.queue.push(d)
+			default:
+				if d.store.free(); d.id == 0 {
+					lost++
+				}
+			}
+		}
+	}
+	if c.inboxes = nil; keep && lost > 0 {
+		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, since %d MiB from closed endpoints wait for their handlers",
+			ErrLimit, lost, MaxOrphaned>>20), 0)
 	}
 }
 
@@ -221,6 +256,9 @@ func (in *Inbox) add(d *Delivery) {
 		mem.Copy(d.store.data, d.frame)
 		d.frame = d.store.data
 		in.queue.push(*d)
+		if l := d.Conn.lane(in.id); l.inbox != in {
+			l.inbox, d.Conn.inboxes = in, append(slices.DeleteFunc(d.Conn.inboxes, (*Inbox).spent), in)
+		}
 		return
 	}
 	d.frame = in.hold(d.frame)
@@ -228,6 +266,8 @@ func (in *Inbox) add(d *Delivery) {
 	in.present()
 	in.engine.failWaiting(&in.listener, nil)
 }
+
+func (in *Inbox) spent() bool { return in.closed && in.queue.len() == 0 }
 
 var errHandled = errors.New("the message's handler has returned")
 

@@ -104,7 +104,8 @@ type Op struct {
 	access    Access
 	region    *Region // of a Watch
 	condition Condition
-	header    []byte // of an active message, whose lane is in Tag
+	header    []byte // of an active message
+	lane      *lane
 	call      uint64
 }
 

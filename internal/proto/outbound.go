@@ -89,6 +89,8 @@ func (c *Conn) stop(op *Op, err error) bool {
 func (c *Conn) giveUp(op *Op, cause error) {
 	var notice wire.Kind
 	switch {
+	case op.state == queued && (op.Kind == Active || op.Kind == Reply):
+		c.markBusy(op.lane) // the credit may cover the next
 	case op.state == queued || op.Kind == StreamWrite || op.Kind == Attach:
 	case op.state == asking:
 		notice = wire.Decline

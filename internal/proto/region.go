@@ -142,6 +142,7 @@ func (c *Conn) onDetach(h wire.Header) bool {
 	if g == nil {
 		return c.violation("a detachment of nothing that was attached", h)
 	}
+	g.dropped = true // a write that it has left half done was cancelled
 	g.end()
 	delete(c.grants, h.A)
 	c.lastGrant = nil
@@ -159,7 +160,11 @@ func (c *Conn) drop(g *grant) {
 // dropGrants lets go of every region, as the connection ends.
 func (c *Conn) dropGrants() {
 	for _, g := range c.grants {
+		if g.mapped && g.region != nil {
+			c.engine.lateLooks = lateLooks
+		}
 		g.end()
 	}
+	c.engine.lookAgain()
 	c.grants, c.lastGrant, c.spans = nil, nil, nil
 }

@@ -28,8 +28,9 @@ type Remote struct {
 	mapping   bool // it counts in Conn.mappings
 	closed    bool
 	revoked   bool
-	dropped   bool // the peer has dropped a write
-	pending   int  // operations
+	dropped   bool   // the peer has dropped a write
+	accessed  uint64 // Conn.accessed, at its last operation
+	pending   int    // operations
 }
 
 // ErrRevoked is the error of an access to a region that has closed.
@@ -115,10 +116,13 @@ func (c *Conn) onRevoke(h wire.Header) bool {
 	if h.A > c.lastHandle {
 		return c.violation("the end of a region that was never attached", h)
 	}
+	r := c.remotes[h.A]
 	if h.B != 0 {
-		c.noteDropped(errDropped, h.A)
+		if c.noteDropped(errDropped, h.A); r != nil {
+			c.dropped.last = max(c.dropped.last, r.accessed)
+		}
 	}
-	if r := c.remotes[h.A]; r != nil && r.attached {
+	if r != nil && r.attached {
 		r.revoked, r.dropped = true, r.dropped || h.B != 0
 		r.unmap()
 		c.backlog = c.backlog || r.pending > 0

@@ -111,8 +111,8 @@ func (c *Conn) onDecline(h wire.Header) bool {
 	}
 	switch op := c.outgoing.get(h.A); {
 	case op == nil:
-	case h.B != 0:
-		c.stop(op, noHandler(op.Tag))
+	case h.B != 0 && op.Kind == Active:
+		c.stop(op, noHandler(uint64(op.lane.id)))
 	default:
 		c.stop(op, fmt.Errorf("%w: the peer cancelled its receive", ErrInterrupted))
 	}

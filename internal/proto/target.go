@@ -163,7 +163,11 @@ func (op *Op) aim(r *Region, b *Batch) bool {
 		}
 		b.pieces = append(b.pieces, p)
 	}
-	op.access.Batch, op.buf, op.cursor, op.moved, op.want = b, b.buffer(), mem.Cursor{}, 0, int(size)
+	op.buf, op.cursor, op.moved, op.want = b.buffer(), mem.Cursor{}, 0, int(size)
+	if op.access.Batch = b; op.buf.IsFlat() {
+		op.access.Batch = nil
+		b.Free()
+	}
 	return true
 }
 
@@ -200,7 +204,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 	switch {
 	case g == nil:
 		return false
-	case c.swamped() || c.servedSpans+len(b.spans) > wire.MaxSpans+wire.MaxAsks:
+	case c.swamped() || c.servedSpans+len(b.spans) > wire.MaxSpans+1: // a lone span is not counted
 		return c.violation("more requests than it may have open", h)
 	case c.closing || c.closingHeard:
 		b.Free() // the peer fails it on the Closing frame
@@ -211,13 +215,13 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 		return true
 	}
 	op := c.engine.newServe()
-	if !op.aim(g.region, b) {
+	if !op.aim(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
 	}
 	op.id, op.call = id, g.handle
 	op.join(&c.streams, streaming)
 	c.serves.add(op)
-	c.servedSpans += len(b.spans)
+	c.servedSpans += op.access.spans()
 	c.backlog = true
 	return true
 }

@@ -128,6 +128,20 @@ func (e *Engine) lookAgain() {
 	}
 }
 
+// A peer whose connection ends can send no Nudge, but writes through its mapping
+// until it notices. So the sleepers' words get this many more looks.
+const lateLooks = 40
+
+// Sweep is called a few times a second while the node is in use, and after that
+// for as long as it asks.
+func (e *Engine) Sweep() (again bool) {
+	if e.lateLooks > 0 {
+		e.lateLooks--
+		e.lookAgain()
+	}
+	return e.lateLooks > 0 && !e.dozing.empty()
+}
+
 // written completes the watches that r's memory now satisfies.
 func (r *Region) written() {
 	for n := r.watches.head; n != nil; {
