@@ -78,6 +78,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 	d.focus(op)
 	if op != nil {
 		d.polls++
+		d.share = d.share || op.Crowded()
 	}
 	var idle idling
 	for {
@@ -161,8 +162,9 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 		d.lastLong = idle.yielded
 	}
 	// With one P, what this goroutine waits for may be another that is ready
-	// to run. With more, Gosched would wake an idle thread for nothing.
-	d.share = d.procs == 1
+	// to run. With more, Gosched would wake an idle thread for nothing, unless the
+	// goroutine is known to have readied others.
+	d.share = d.procs == 1 || d.Want != nil && d.Want.Crowded()
 	return false
 }
 

@@ -28,15 +28,31 @@ type stream struct {
 	granted  int
 	owed     int
 	endHeard bool
+	crowded  int // reads for which the stream counts as Crowded
 }
 
 const chunkSize = wire.MaxEager
+
+// crowdedReads is how long a sign of other goroutines counts.
+const crowdedReads = 16
+
+// Crowded reports whether op is a read on a stream that other goroutines have
+// lately used during one. That is how net/http and gRPC work: the reader hands
+// what it gets to those, and they need its processor to make the next bytes come.
+func (op *Op) Crowded() bool { return op.Kind == StreamRead && op.Conn.stream.crowded > 0 }
+
+func (s *stream) noteCompany() {
+	if !s.reads.empty() {
+		s.crowded = crowdedReads
+	}
+}
 
 var errShut = errors.New("this side has closed the stream for writing")
 
 // TryWrite adds p to the stream if it fits one frame that can leave at once.
 func (c *Conn) TryWrite(p []byte) bool {
 	s := &c.stream
+	s.noteCompany()
 	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.empty() {
 		return false
 	}
@@ -139,7 +155,10 @@ func (c *Conn) onStreamCredit(h wire.Header) bool {
 }
 
 // CancelReads fails the stream's pending reads.
-func (c *Conn) CancelReads(cause error) { c.engine.failWaiting(&c.stream.reads, cause) }
+func (c *Conn) CancelReads(cause error) {
+	c.stream.crowded = crowdedReads
+	c.engine.failWaiting(&c.stream.reads, cause)
+}
 
 // CancelWrites is CancelReads for writes. What they have posted still arrives.
 func (c *Conn) CancelWrites(cause error) {
@@ -172,7 +191,7 @@ func (c *Conn) Read(op *Op, p []byte) error {
 	case c.recvErr != nil:
 		e.finish(op, c.recvErr)
 	default:
-		op.buf = mem.Bytes(p)
+		op.buf, s.crowded = mem.Bytes(p), max(s.crowded-1, 0)
 		op.join(&s.reads, waiting)
 	}
 	return nil
