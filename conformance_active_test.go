@@ -274,7 +274,8 @@ func TestClosingLosesNoMessageThatHasArrived(t *testing.T) {
 		for ; lost == 0; kept += each - lost {
 			if err := visit((*weft.Endpoint).Close); err != nil || kept*size > 64<<20 {
 				x.is(err, weft.ErrLimit, "were dropped")
-				_, err = fmt.Sscanf(err.Error()[strings.Index(err.Error(), "exceeded: "):], "exceeded: %d", &lost)
+				_, count, _ := strings.Cut(err.Error(), "exceeded: ")
+				_, err = fmt.Sscan(count, &lost)
 				x.ok(err)
 			}
 		}

@@ -117,7 +117,7 @@ func (c *Conn) Close() error {
 				defer n.driver.Leave()
 				_ = ep.finishClose(ctx) // there is nobody left to tell
 			}()
-			return nil //nolint:nilerr // the close goes on
+			return nil
 		}
 		err = ep.finishClose(ctx)
 	}

@@ -1,9 +1,16 @@
-// Package weft moves tagged messages between processes over the fastest path
-// they share: shared memory or TCP.
+// Package weft moves data between processes over the fastest path they share:
+// shared memory or TCP.
 //
 // [Open] a [Node], then [Node.Listen] on one side and [Node.Dial] on the other.
-// Each side gets an [Endpoint], on which [Endpoint.Send] meets the oldest
-// [Endpoint.Recv] with the same [Tag].
+// Each side gets an [Endpoint], which carries four kinds of traffic:
+//
+//   - Tagged messages: [Endpoint.Send] meets the oldest [Endpoint.Recv] with the
+//     same [Tag].
+//   - One-sided access: a node opens a [Region], and a peer with its key puts,
+//     gets and performs atomic operations through a [Remote].
+//   - Active messages: [Endpoint.SendActive] and [Endpoint.Call] run a [Handler]
+//     on the peer.
+//   - A byte stream: [Conn] is a [net.Conn], for net/http, gRPC and the like.
 //
 // Every method may be called from any goroutine, and nothing has to be called
 // to keep data moving. Messages match receives in the order sent. A [Buffer]

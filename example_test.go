@@ -106,3 +106,90 @@ func ExampleEndpoint_Recv_truncated() {
 	fmt.Printf("%v: %q of %d bytes\n", errors.Is(err, weft.ErrTruncated), buf, status.Len)
 	// Output: true: "a long" of 14 bytes
 }
+
+// The owner hands out a key, and then only waits. The peer writes a record and
+// counts it in one call.
+func ExampleRegion() {
+	ctx := context.Background()
+	node, a, _ := connected()
+	defer node.Close()
+
+	region, err := node.Allocate(4096, weft.CanWrite|weft.CanAtomic)
+	check(err)
+	defer region.Close()
+	key := region.Key() // plain bytes, to be sent by any means
+
+	remote, err := a.Attach(ctx, key)
+	check(err)
+	check(remote.PutSignal(ctx, 8, weft.Bytes([]byte("record")), weft.Signal{Offset: 0, Value: 1, Add: true}))
+
+	_, err = region.WaitUntil(ctx, 0, weft.Condition{Is: weft.GreaterOrEqual, Value: 1})
+	check(err)
+	fmt.Printf("%s\n", region.Bytes()[8:14])
+	fmt.Println(errors.Is(remote.Get(ctx, 8, weft.Bytes(make([]byte, 6))), weft.ErrAccess))
+	// Output:
+	// record
+	// true
+}
+
+func ExampleRemote_GetBatch() {
+	ctx := context.Background()
+	node, a, _ := connected()
+	defer node.Close()
+
+	region, err := node.Register(weft.Bytes([]byte("warp and weft")), weft.CanRead)
+	check(err)
+	defer region.Close()
+	remote, err := a.Attach(ctx, region.Key())
+	check(err)
+
+	first, second := make([]byte, 4), make([]byte, 4)
+	check(remote.GetBatch(ctx, []weft.Block{{Offset: 9, Buffer: weft.Bytes(first)}, {Offset: 0, Buffer: weft.Bytes(second)}}))
+	fmt.Printf("%s %s\n", first, second)
+	// Output: weft warp
+}
+
+// A word that is 0 when free makes a lock that any peer can take.
+func ExampleRemote_FetchAtomic() {
+	ctx := context.Background()
+	node, a, _ := connected()
+	defer node.Close()
+
+	region, err := node.Allocate(8, weft.CanAtomic)
+	check(err)
+	defer region.Close()
+	remote, err := a.Attach(ctx, region.Key())
+	check(err)
+
+	for _, me := range []uint64{1, 2} {
+		holder, err := remote.FetchAtomic(ctx, 0, weft.Atomic{Op: weft.AtomicCompareSwap, Compare: 0, Value: me})
+		check(err)
+		fmt.Println(me, "took it:", holder == 0)
+	}
+	// Output:
+	// 1 took it: true
+	// 2 took it: false
+}
+
+// The header says where the payload belongs, and it moves straight there.
+func ExampleNode_Handle() {
+	ctx := context.Background()
+	node, a, _ := connected()
+	defer node.Close()
+
+	const store = 1
+	files := map[string][]byte{}
+	check(node.Handle(store, func(ctx context.Context, m weft.Message) {
+		name := string(m.Header())
+		files[name] = make([]byte, m.Len())
+		if m.Fetch(ctx, weft.Bytes(files[name])) == nil {
+			check(m.Reply(ctx, weft.Bytes(fmt.Appendf(nil, "%s has %d bytes", name, m.Len()))))
+		}
+	}))
+
+	reply := make([]byte, 100)
+	n, err := a.Call(ctx, store, []byte("weights"), weft.Bytes(make([]byte, 1<<20)), weft.Bytes(reply))
+	check(err)
+	fmt.Printf("%s\n", reply[:n])
+	// Output: weights has 1048576 bytes
+}

@@ -166,7 +166,9 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 	}
 	if err == nil {
 		r.node.driver.Enter()
+		sys.RaceSync()
 		old, err = r.region.Apply(offset, a.change())
+		sys.RaceSync()
 		r.node.driver.Leave()
 	}
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 // Comparison is how a word is held against a value. Both count as unsigned.
@@ -39,6 +40,9 @@ type Condition struct {
 // It may miss a value that is overwritten at once, so prefer a counter and
 // GreaterOrEqual. Only a put of just that word is sure to arrive in one piece.
 func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64, error) {
+	if sys.Race {
+		defer sys.RaceSync()
+	}
 	n, size := r.node, wordSize(c.Size)
 	var from *proto.Conn
 	if c.From != nil {

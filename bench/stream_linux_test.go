@@ -20,7 +20,7 @@ func echoBytes(l net.Listener) error {
 			_, err = conn.Write(buf[:n])
 		}
 	}
-	return nil //nolint:nilerr // the client's side reports a failure
+	return nil // the client's side reports a failure
 }
 
 func echoHTTP(l net.Listener) error {

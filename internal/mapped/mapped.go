@@ -104,6 +104,7 @@ func Open(file, size int, writable bool) (*View, error) {
 
 // Enter keeps the mapping in place until Leave, unless the view has closed.
 func (v *View) Enter() bool {
+	sys.RaceSync()
 	if v.users.Add(1) < 0 {
 		v.Leave()
 		return false
@@ -113,6 +114,7 @@ func (v *View) Enter() bool {
 
 // Leave ends an Enter that succeeded, and reports whether the view is still open.
 func (v *View) Leave() (open bool) {
+	sys.RaceSync()
 	users := v.users.Add(-1)
 	if users == shut {
 		v.unmap()

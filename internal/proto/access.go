@@ -194,12 +194,14 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 		return 0, false
 	}
 	c.spansSent += len(spans)
-	if h.Kind == wire.Write {
+	switch h.Kind {
+	case wire.Write:
 		c.writeFrames++
 		c.writesSent++
 		op.state, op.id = streaming, wire.WriteIDs|c.writeFrames
-	} else if h.Kind == wire.Read {
+	case wire.Read:
 		c.ask(op)
+	default:
 	}
 	return len(payload), true
 }

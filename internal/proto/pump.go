@@ -113,7 +113,8 @@ const (
 
 func (c *Conn) fillSteps() bool {
 	for range steps {
-		before, over := c.posts, false
+		before := c.posts
+		var over bool
 		switch c.step {
 		case tagStep:
 			over = c.throttled.empty() && c.queue.empty() || c.fillThrottled() && c.fillQueue()
