@@ -304,3 +304,30 @@ func TestCancelledMessageHoldsUpNoOther(t *testing.T) {
 		}
 	})
 }
+
+// Guarantee 5, for peers that were never accepted too.
+func TestHandlerFinishesItsMessagesAfterTheNodeCloses(t *testing.T) {
+	onPaths(t, realPaths(), func(r *rig) {
+		const peers, each, size = 40, 16, 60_000 // more than closed endpoints may leave to an open node
+		server, client := r.open(weft.Config{}), r.open(weft.Config{})
+		var handled atomic.Int64
+		r.ok(server.Handle(0, func(ctx context.Context, m weft.Message) {
+			<-ctx.Done()
+			buf := make([]byte, size)
+			if err := m.Fetch(ctx, weft.Bytes(buf)); err != nil || !bytes.Equal(buf, payload(1, size)) {
+				r.Errorf("a payload is another, or %v", err)
+			}
+			handled.Add(1)
+		}))
+		l := r.listen(server)
+		for range peers {
+			ep := r.dial(client, l.Addr().String())
+			for range each {
+				r.ok(ep.SendActive(r.ctx, 0, nil, weft.Bytes(payload(1, size))))
+			}
+			r.ok(ep.Flush(r.ctx))
+		}
+		r.ok(server.Close())
+		r.eventually("every message is handled", func() bool { return handled.Load() == peers*each })
+	})
+}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"runtime"
 	"testing"
 	"time"
 
@@ -201,14 +202,21 @@ func TestFlushWaitsForACancelledFetch(t *testing.T) {
 func TestWordFromAVectorLandsInOnePiece(t *testing.T) {
 	onEveryRegion(t, func(x *access) {
 		region, remote := x.share(8, allRights)
+		puts := 500
+		if x.mapped() {
+			puts = 50_000 // they take next to no time
+		}
 		written := async(func() (err error) {
-			for i := 0; i < 20_000 && err == nil; i++ {
+			for i := 0; i < puts && err == nil; i++ {
 				half := []byte{byte(i), byte(i), byte(i), byte(i)}
 				err = remote.Put(x.ctx, 0, weft.Vector(half, half))
 			}
 			return err
 		})
-		for len(written) == 0 {
+		for looks := 1; len(written) == 0; looks++ {
+			if looks%64 == 0 {
+				runtime.Gosched()
+			}
 			if w, err := region.Atomic(0, weft.Atomic{Op: weft.AtomicAdd}); err != nil || w>>32 != w<<32>>32 {
 				x.Fatalf("the word is %#x, %v", w, err)
 			}

@@ -133,6 +133,8 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 //
 // Close waits for at most Config.CloseTimeout, and then aborts. An error means
 // that the peer may not have everything: it was lost, closed first, or was slow.
+// It is ErrLimit if closed endpoints already have 64 MiB of memory waiting for
+// handlers, so that this one's last active messages were dropped.
 func (ep *Endpoint) Close() error {
 	defer ep.stream.stopDeadlines()
 	n := ep.node

@@ -24,7 +24,7 @@ var (
 	ErrInterrupted = proto.ErrInterrupted
 
 	// ErrLimit means that a call was refused because it would pass a stated
-	// limit, which the error names. Nothing was sent or received.
+	// limit, which the error names. Nothing was sent or received. From Close, see there.
 	ErrLimit = proto.ErrLimit
 
 	// ErrAccess means that a one-sided operation lay outside its region, lacked

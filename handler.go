@@ -97,10 +97,12 @@ func (n *Node) dispatch(in *proto.Inbox, h Handler) {
 // handler returns, or the payload is dropped.
 func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 	n, c := m.Peer.node, m.Peer.conn
-	if err := ctx.Err(); err != nil {
+	n.driver.Enter()
+	// What is here already needs no wait, and can be had while the node closes.
+	if err := ctx.Err(); err != nil && m.inbox.Current.Payload() == nil {
+		n.driver.Leave()
 		return failure(proto.Fetch, c, err)
 	}
-	n.driver.Enter()
 	op := n.borrow()
 	_, err := n.complete(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem))
 	return err

@@ -82,7 +82,7 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 }
 
 // Close stops listening, and aborts the endpoints that the program has not
-// been given, by Accept or in a Status or Message. The others go on.
+// been given, by Accept, in a Status or through a handler. The others go on.
 func (l *Listener) Close() error {
 	err := fmt.Errorf("weft: close listener on %s: %w", l.Addr(), net.ErrClosed)
 	l.once.Do(func() {

@@ -113,8 +113,8 @@ func (n *Node) Close() error {
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
 	report := make([]bool, len(endpoints))
 	for i, ep := range endpoints {
-		connected := !ep.conn.Ended()
-		report[i] = ep.conn.Close() && connected
+		report[i] = !ep.conn.Ended()
+		ep.conn.Close()
 	}
 	var errs []error
 	for i, ep := range endpoints {

@@ -245,6 +245,14 @@ func TestFrozenPeerHoldsUpNoConnClose(t *testing.T) {
 		if r.ok(node.Close()); child.Line() != "the last words <nil>" {
 			r.Fatal("the bytes did not arrive")
 		}
+
+		// What it then cannot hand over is the node's to report.
+		node = r.open(weft.Config{CloseTimeout: time.Second})
+		ep, child = r.spawnOn(node, testproc.Spec{Role: readerRole})
+		child.Stop()
+		_, err = ep.Conn().Write([]byte("lost words"))
+		r.ok(errors.Join(err, ep.Conn().Close()))
+		r.is(node.Close(), context.DeadlineExceeded, "CloseTimeout")
 	})
 }
 

@@ -81,7 +81,9 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		c.retire(op, refusal)
 		return nil
 	}
-	c.noteAccess(cmp.Or(a.Remote, a.Word))
+	if c.noteAccess(cmp.Or(a.Remote, a.Word)); a.Word != nil {
+		a.Word.accessed = c.accessed
+	}
 	if c.enqueue(op, &c.accesses); op.Pending() {
 		e.countTransfer(op)
 	}

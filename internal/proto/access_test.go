@@ -42,14 +42,22 @@ func TestFlushReportsEachDroppedWrite(t *testing.T) {
 		var flushes []*Op
 		for range 2 {
 			a := Access{Remote: p.remote, Word: open, Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}}
+			if seed%3 == 1 { // only the signal is dropped
+				a.Remote, a.Offset, a.Word = open, 7, p.remote
+			}
 			p.ok(p.from.Access(new(Op), Put, &a, mem.Bytes([]byte{1})))
 			flushes = append(flushes, p.flush(open), p.flush(nil))
+		}
+		again := ErrKeyRefused
+		if seed%3 == 2 {
+			again = net.ErrClosed
+			p.remote.Close()
 		}
 		for i, op := range flushes {
 			p.gives(op, []error{nil, ErrKeyRefused}[i%2])
 		}
 		p.gives(p.flush(nil), nil)
-		p.gives(p.flush(p.remote), ErrKeyRefused)
+		p.gives(p.flush(p.remote), again)
 		if p.region.Data[0] != 0 || other.Data[0] != 0 {
 			t.Fatalf("seed %d: a put to a closed region landed, or gave its signal", seed)
 		}

@@ -125,7 +125,8 @@ func (c *Conn) orphan(keep bool) {
 			switch d := in.queue.pop(); {
 			case d.Conn != c:
 				in.queue.push(d)
-			case keep && d.id == 0 && e.orphaned+d.cost() <= MaxOrphaned:
+				// Only a tail is lost, and nothing once no more connections can come.
+			case keep && d.id == 0 && lost == 0 && (e.orphaned+d.cost() <= MaxOrphaned || e.closed != nil):
 				e.orphaned += d.cost()
 				in.queue.push(d)
 			default:
@@ -143,7 +144,6 @@ func (c *Conn) orphan(keep bool) {
 
 func (in *Inbox) present() {
 	in.serial++
-	in.Current.Conn.Named = true
 	in.Current.Serial, in.Last = in.serial, in.Current.Conn
 }
 
@@ -173,7 +173,7 @@ func (in *Inbox) TryNext() bool {
 	if l.granted.Messages < 1 {
 		return false
 	}
-	d.id, d.store, d.frame, d.Serial = 0, nil, in.scratch, in.serial+1
+	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
 	h, frame := c.peeker.Peek(true)
 	id, headerSize := wire.SplitPair(h.A)
 	n := len(frame)
@@ -251,6 +251,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 }
 
 func (in *Inbox) add(d *Delivery) {
+	d.Conn.Named = true
 	if in.listener.empty() {
 		d.store = newMessage(len(d.frame))
 		mem.Copy(d.store.data, d.frame)

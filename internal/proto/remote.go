@@ -118,9 +118,12 @@ func (c *Conn) onRevoke(h wire.Header) bool {
 	}
 	r := c.remotes[h.A]
 	if h.B != 0 {
-		if c.noteDropped(errDropped, h.A); r != nil {
-			c.dropped.last = max(c.dropped.last, r.accessed)
+		last := c.accessed
+		if r != nil {
+			last = r.accessed
 		}
+		c.noteDropped(errDropped, h.A)
+		c.dropped.last = max(c.dropped.last, last)
 	}
 	if r != nil && r.attached {
 		r.revoked, r.dropped = true, r.dropped || h.B != 0
