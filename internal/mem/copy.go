@@ -50,12 +50,14 @@ func CopyUncached(dst, src []byte) {
 // Streams reports whether a transfer of this size is better made with CopyUncached.
 func Streams(size int) bool { return size >= streamFrom }
 
-// Chain makes a series of copies, each one step late, so that it can fetch the
-// next while it makes one. For scattered pages that doubles the speed.
+// Chain makes a series of copies, each two steps late. While it makes one it
+// fetches the next, and has the processor look up the pages of the one after.
+// For scattered pages that doubles the speed.
 type Chain struct {
 	Uncached bool // as CopyUncached
 
-	dst, src []byte
+	dst, src         []byte
+	nextDst, nextSrc []byte
 }
 
 // Add has src copied to dst, by the time of Finish. They are equally long.
@@ -63,13 +65,17 @@ func (c *Chain) Add(dst, src []byte) {
 	if len(c.src) < shortFrom {
 		copy(c.dst, c.src)
 	} else {
-		copyLong(c.dst, c.src, dst, src, c.Uncached)
+		if len(src) > 0 {
+			touch(&dst[0], &src[0])
+		}
+		copyLong(c.dst, c.src, c.nextDst, c.nextSrc, c.Uncached)
 	}
-	c.dst, c.src = dst, src
+	c.dst, c.src, c.nextDst, c.nextSrc = c.nextDst, c.nextSrc, dst, src
 }
 
-// Finish makes the last copy.
+// Finish makes the last copies.
 func (c *Chain) Finish() {
+	c.Add(nil, nil)
 	if c.Add(nil, nil); c.Uncached {
 		storeFence()
 	}

@@ -22,8 +22,6 @@ func copyLong(dst, src, nextDst, nextSrc []byte, uncached bool) {
 	dstAhead, srcAhead := uintptr(ahead), uintptr(ahead)
 	if len(nextSrc) > 0 && len(src) < chainBelow {
 		dstAhead, srcAhead = address(nextDst)-address(dst), address(nextSrc)-address(src)
-	} else if uncached {
-		dstAhead = ^uintptr(LineSize - 1) // a line that is not about to be written
 	}
 	copy(dst[:head], src)
 	if uncached {
@@ -42,6 +40,11 @@ func copyBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
 
 //go:noescape
 func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+
+// touch starts to fetch two lines, and with them their pages' translations.
+//
+//go:noescape
+func touch(dst, src *byte)
 
 func storeFence()
 

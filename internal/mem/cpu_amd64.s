@@ -51,9 +51,6 @@ loop:
 // func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
 TEXT ·streamBlocks(SB), NOSPLIT, $0-40
 	LOAD_ARGUMENTS
-
-	// These stores need no line, but they do need its page's translation.
-	PREFETCHNTA (DI)(R8*1)
 	PCALIGN $32
 
 loop:
@@ -63,6 +60,14 @@ loop:
 	STORE_BLOCK(VMOVNTDQ)
 	JGT loop
 	VZEROUPPER
+	RET
+
+// func touch(dst, src *byte)
+TEXT ·touch(SB), NOSPLIT, $0-16
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	PREFETCHNTA (DI)
+	PREFETCHT0 (SI)
 	RET
 
 // func storeFence()

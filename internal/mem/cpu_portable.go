@@ -8,6 +8,8 @@ import "sync/atomic"
 
 func copyLong(dst, src, _, _ []byte, _ bool) { copy(dst, src) }
 
+func touch(_, _ *byte) {}
+
 func storeFence() {}
 
 // Pause tells the processor that the caller is spinning.

@@ -63,3 +63,24 @@ func TestListIsItsPiecesEndToEnd(t *testing.T) {
 		}
 	})
 }
+
+func TestChainCopiesEveryPieceAndNoMore(t *testing.T) {
+	src := make([]byte, 1<<20)
+	for i := range src {
+		src[i] = byte(i%251 + 1)
+	}
+	for _, uncached := range []bool{false, true} {
+		for count := range 40 {
+			got, want, chain := make([]byte, len(src)), make([]byte, len(src)), Chain{Uncached: uncached}
+			for i := range count {
+				n := []int{0, 1, shortFrom - 1, shortFrom, 4096, chainBelow + 77}[(i+count)%6]
+				to, from := (39-i)*20_001+count, i*20_003
+				copy(want[to:to+n], src[from:])
+				chain.Add(got[to:to+n], src[from:from+n])
+			}
+			if chain.Finish(); !bytes.Equal(got, want) {
+				t.Fatalf("a chain of %d, uncached %v, copied other bytes", count, uncached)
+			}
+		}
+	}
+}

@@ -37,6 +37,9 @@ type flushing struct {
 	}
 }
 
+// horizon is what lies ahead of a flush, by each count that flushing keeps.
+type horizon struct{ ticket, accessed, output uint64 }
+
 // Flush begins op, which completes when the peer has every earlier message and
 // write. With a Remote, it fails for no dropped write but that region's.
 func (c *Conn) Flush(op *Op, only *Remote) error {
@@ -51,7 +54,7 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 	if !c.engine.begin(op, kind, c) {
 		return c.engine.refusal(op)
 	}
-	op.access.Remote, op.behind, op.call = only, c.tickets, c.accessed
+	op.access.Remote, op.behind = only, horizon{ticket: c.tickets, accessed: c.accessed}
 	switch {
 	case only != nil && only.closed:
 		c.endFlush(op, net.ErrClosed)
@@ -73,7 +76,7 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 func (c *Conn) output() uint64 { return c.sent() + c.parts }
 
 // ahead reports whether a queue in order of tickets has an operation ahead of op.
-func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.behind }
+func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.behind.ticket }
 
 func (c *Conn) passFlushes() {
 	for op := c.flushes.first(); op != nil && !ahead(&c.unfinished, op); op = c.flushes.first() {
@@ -94,14 +97,14 @@ func (c *Conn) askFlush(op *Op, needsReply bool) {
 		return
 	}
 	c.flushAsked = c.flushPosted + 1
-	op.id, op.Value = c.flushAsked, c.output()
+	op.id, op.behind.output = c.flushAsked, c.output()
 	op.join(&c.questions, waiting)
 	c.backlog = true
 }
 
 // endFlush completes a flush or a fence that is in no queue.
 func (c *Conn) endFlush(op *Op, err error) {
-	if err == nil && op.call == c.accessed {
+	if err == nil && op.behind.accessed == c.accessed {
 		c.Unfenced.Store(false)
 	}
 	reported := false
@@ -112,7 +115,7 @@ func (c *Conn) endFlush(op *Op, err error) {
 	case only.dropped:
 		err, reported = errDropped, c.dropped.handle == only.handle
 	}
-	if reported && op.call >= c.dropped.last {
+	if reported && op.behind.accessed >= c.dropped.last {
 		c.dropped.err = nil
 	}
 	op.access.Remote = nil
@@ -140,7 +143,7 @@ func (c *Conn) failFlushes(err error) {
 // failFlushesBehind fails the flushes and fences that wait for op.
 func (c *Conn) failFlushesBehind(op *Op, err error) {
 	for _, q := range [...]*list[Op]{&c.flushes, &c.fences} {
-		for !q.empty() && q.tail.item.behind >= op.ticket {
+		for !q.empty() && q.tail.item.behind.ticket >= op.ticket {
 			last := q.tail.item
 			last.leave()
 			c.endFlush(last, err)
@@ -176,7 +179,7 @@ func (c *Conn) onFlushed(h wire.Header) bool {
 	}
 	for op := c.questions.first(); op != nil && op.id <= h.A; op = c.questions.first() {
 		op.leave()
-		c.confirmed = op.Value
+		c.confirmed = op.behind.output
 		c.endFlush(op, nil)
 	}
 	return c.engine.goOn()

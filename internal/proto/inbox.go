@@ -118,6 +118,7 @@ func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
 
 // orphan deals with c's messages in the inboxes, as this side closes. With keep
 // set, those that have arrived whole stay: their sender counts them as delivered.
+// Past MaxOrphaned the rest are lost, unless no more connections can come.
 func (c *Conn) orphan(keep bool) {
 	e, lost := c.engine, 0
 	for _, in := range c.inboxes {
@@ -125,7 +126,6 @@ func (c *Conn) orphan(keep bool) {
 			switch d := in.queue.pop(); {
 			case d.Conn != c:
 				in.queue.push(d)
-				// Only a tail is lost, and nothing once no more connections can come.
 			case keep && d.id == 0 && lost == 0 && (e.orphaned+d.cost() <= MaxOrphaned || e.closed != nil):
 				e.orphaned += d.cost()
 				in.queue.push(d)

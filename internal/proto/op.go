@@ -70,7 +70,7 @@ type Op struct {
 	Conn      *Conn
 	Err       error
 
-	// Value is what ended a Watch.
+	// Value is the word that ended a Watch or a FetchAtomic.
 	Value uint64
 
 	// Wake, if set, is called when a follower completes.
@@ -99,14 +99,14 @@ type Op struct {
 
 	queue  *list[Op] // where place is, unless that is among postings
 	ticket uint64    // its turn in Conn.unfinished, or 0
-	behind uint64    // for a flush, the last ticket ahead of it
+	behind horizon   // of a flush
 
 	access    Access
 	region    *Region // of a Watch
 	condition Condition
 	header    []byte // of an active message
 	lane      *lane
-	call      uint64
+	call      uint64 // its number; for a serve, the region's handle
 }
 
 func (op *Op) join(q *list[Op], s state) {
