@@ -35,13 +35,27 @@ type Atomic struct {
 // Atomic performs a on the word at offset, and completes as Put does: it does
 // not wait for the result.
 func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
+	if m.atOnce(ctx, offset, a) {
+		_, err := m.apply(offset, a.change())
+		return failed(proto.Atomic, m.ep.conn, err)
+	}
 	_, err := m.atomic(ctx, nil, proto.Atomic, offset, a, nil)
 	return err
 }
 
 // FetchAtomic performs a on the word at offset, and returns what that held before.
 func (m *Remote) FetchAtomic(ctx context.Context, offset int, a Atomic) (old uint64, err error) {
+	if m.atOnce(ctx, offset, a) {
+		old, err = m.apply(offset, a.change())
+		return old, failed(proto.FetchAtomic, m.ep.conn, err)
+	}
 	return m.atomic(ctx, nil, proto.FetchAtomic, offset, a, nil)
+}
+
+// atOnce enters the mapping if a is the common case: a good operation on 8 bytes.
+func (m *Remote) atOnce(ctx context.Context, offset int, a Atomic) bool {
+	return a.Size&^8 == 0 && a.Op >= AtomicAdd && a.Op <= AtomicXor && offset&7 == 0 &&
+		m.allows(CanAtomic, offset, 8) && ctx.Err() == nil && m.view != nil && m.view.Enter()
 }
 
 // StartAtomic begins FetchAtomic on r, as Endpoint.StartSend does, and *old has

@@ -69,3 +69,11 @@ func failure(kind proto.Kind, c *proto.Conn, err error) error {
 	}
 	return fmt.Errorf("weft: %s %s: %w", verbs[kind], c.Owner, err)
 }
+
+// failed is failure for an error that may be nil.
+func failed(kind proto.Kind, c *proto.Conn, err error) error {
+	if err == nil {
+		return nil
+	}
+	return failure(kind, c, err)
+}

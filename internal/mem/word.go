@@ -31,8 +31,14 @@ func (a Atomic) Apply(p []byte) uint64 {
 	if a.Size == 4 {
 		return uint64(apply((*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p))), a.Op, uint32(a.Value), uint32(a.Compare)))
 	}
-	if a.Op == Add {
-		return Word(p).Add(a.Value) - a.Value
+	// The generic form calls through a dictionary, which costs as much as the operation.
+	switch w := Word(p); {
+	case a.Op == Add:
+		return w.Add(a.Value) - a.Value
+	case a.Op == Swap:
+		return w.Swap(a.Value)
+	case a.Op == CompareSwap && w.CompareAndSwap(a.Compare, a.Value):
+		return a.Compare
 	}
 	return apply(Word(p), a.Op, a.Value, a.Compare)
 }
