@@ -34,10 +34,10 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 		err = r.must().claim(n)
 	}
 	if err == nil {
-		if n.driver.Enter(); c.TryActive(id, 0, header, payload.mem) {
+		if n.driver.Enter(); c.TryActive(id, 0, header, payload.mem()) {
 			r.op.Record(proto.Active, c, payload.Len(), nil)
 		} else {
-			err = c.SendActive(&r.op, id, 0, header, payload.mem)
+			err = c.SendActive(&r.op, id, 0, header, payload.mem())
 		}
 		n.driver.Leave()
 	}
@@ -61,10 +61,10 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	}
 	n.driver.Enter()
 	answer := n.borrow()
-	call, err := c.Expect(answer, reply.mem)
-	if err == nil && answer.Pending() && !c.TryActive(id, call, header, payload.mem) {
+	call, err := c.Expect(answer, reply.mem())
+	if err == nil && answer.Pending() && !c.TryActive(id, call, header, payload.mem()) {
 		request := n.borrow()
-		failed := c.SendActive(request, id, call, header, payload.mem)
+		failed := c.SendActive(request, id, call, header, payload.mem())
 		if failed == nil {
 			failed = n.await(ctx, request)
 		}
@@ -81,12 +81,12 @@ func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, c
 	if err := ctx.Err(); err != nil {
 		return failure(kind, c, err)
 	}
-	if n.driver.Enter(); c.TryActive(lane, call, header, payload.mem) {
+	if n.driver.Enter(); c.TryActive(lane, call, header, payload.mem()) {
 		n.driver.Leave()
 		return nil
 	}
 	op := n.borrow()
-	_, err := n.complete(ctx, op, kind, c, c.SendActive(op, lane, call, header, payload.mem))
+	_, err := n.complete(ctx, op, kind, c, c.SendActive(op, lane, call, header, payload.mem()))
 	return err
 }
 

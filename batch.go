@@ -19,6 +19,7 @@ type Block struct {
 // PutBatch is Put for each of up to 262,144 blocks, in no set order, at about the
 // speed of one put of their total size. If any block is out of bounds, none is
 // put. The list is free again when the call returns, as it is for the Start form.
+// The blocks may be of any kinds of memory, but of at most one GPU.
 func (m *Remote) PutBatch(ctx context.Context, blocks []Block) error {
 	return m.batch(ctx, nil, proto.Put, blocks)
 }
@@ -43,40 +44,47 @@ func (m *Remote) batch(ctx context.Context, r *Request, kind proto.Kind, blocks 
 	if kind == proto.Get {
 		right = CanRead
 	}
-	total := 0
+	total, onDevice := 0, false
 	err := m.admit(ctx, r, right, 0, 0)
 	if err == nil {
-		total, err = m.measure(blocks)
+		total, onDevice, err = m.measure(blocks)
 	}
 	if err != nil {
 		return failure(kind, m.ep.conn, err)
 	}
-	if m.enter() {
+	if !onDevice && m.enter() {
 		return r.settle(kind, m.ep, total, m.moveBlocks(ctx, blocks, total, kind == proto.Get))
 	}
 	b := proto.NewBatch()
 	for _, block := range blocks {
-		b.Add(block.Offset, block.Buffer.mem)
+		b.Add(block.Offset, block.Buffer.mem())
 	}
 	m.ep.node.driver.Enter()
 	return m.serve(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
 }
 
-// measure checks the blocks, and returns their total size.
-func (m *Remote) measure(blocks []Block) (total int, err error) {
+// measure checks the blocks, and returns their total size and whether any is on a GPU.
+func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 	if len(blocks) > wire.MaxSpans {
-		return 0, fmt.Errorf("%w: the batch has %d blocks, and the most is %d", ErrLimit, len(blocks), wire.MaxSpans)
+		return 0, false, fmt.Errorf("%w: the batch has %d blocks, and the most is %d", ErrLimit, len(blocks), wire.MaxSpans)
 	}
+	var gpu mem.Device
 	for i, b := range blocks {
-		if !within(b.Offset, b.Buffer.Len(), m.size) {
-			return 0, fmt.Errorf("block %d: %w", i, outside(b.Offset, b.Buffer.Len(), m.size))
+		buf := b.Buffer.mem()
+		if !within(b.Offset, buf.Len(), m.size) {
+			return 0, false, fmt.Errorf("block %d: %w", i, outside(b.Offset, buf.Len(), m.size))
 		}
-		total += b.Buffer.Len()
+		if total += buf.Len(); buf.IsKnown() {
+			if gpu != nil && gpu != buf.Allocation().Device {
+				return 0, false, fmt.Errorf("block %d is of another GPU than those before it", i)
+			}
+			gpu, onDevice = buf.Allocation().Device, onDevice || buf.OnDevice()
+		}
 	}
 	if total > wire.MaxMessage {
-		return 0, fmt.Errorf("%w: the batch has %d bytes, and the most is %d", ErrLimit, total, wire.MaxMessage)
+		return 0, false, fmt.Errorf("%w: the batch has %d bytes, and the most is %d", ErrLimit, total, wire.MaxMessage)
 	}
-	return total, nil
+	return total, onDevice, nil
 }
 
 // moveBlocks is a batch through the mapping, which has been entered.
@@ -84,7 +92,7 @@ func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get 
 	v, mover := m.view, mapped.NewMover(ctx, total)
 	for i := 0; i < len(blocks) && err == nil && !v.Revoked(); i++ {
 		b := blocks[i]
-		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem, get)
+		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
 	}
 	if mover.Finish(v); get {
 		return m.leave(0, 0, err)

@@ -16,12 +16,12 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 	}
 	n := ep.node
 	n.driver.Enter()
-	if kind == proto.Send && ep.conn.TrySend(uint64(tag), buf.mem) {
+	if kind == proto.Send && ep.conn.TrySend(uint64(tag), buf.mem()) {
 		n.driver.Leave()
 		return nil
 	}
 	op := n.borrow()
-	_, err := n.complete(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem))
+	_, err := n.complete(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem()))
 	return err
 }
 
@@ -31,13 +31,13 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 	}
 	n.driver.Enter()
 	if c != nil && n.driver.Shortcut(c) {
-		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem); ok {
+		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem()); ok {
 			n.driver.Leave()
 			return Status{Tag: Tag(tag), Len: size, Peer: c.Owner.(*Endpoint)}, nil
 		}
 	}
 	op := n.borrow()
-	return n.complete(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem))
+	return n.complete(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem()))
 }
 
 func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error) {

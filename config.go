@@ -39,6 +39,11 @@ type Config struct {
 	// each peer. Beyond it, the bytes stay with the sender until a receive
 	// matches or there is room. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
 	MaxUnmatchedBytes int
+
+	// StageGPU has all GPU memory pass through the host. Otherwise a peer on the
+	// same host and of the same user is given the whole allocation that a large
+	// buffer lies in. WEFT_STAGE_GPU, 0 or 1; default 0.
+	StageGPU bool
 }
 
 const (
@@ -61,8 +66,18 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
 		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
+		option(&c.StageGPU, "WEFT_STAGE_GPU"),
 	)
 	return c, err
+}
+
+func option(v *bool, variable string) (err error) {
+	if text := strings.TrimSpace(os.Getenv(variable)); !*v && text != "" {
+		if *v, err = strconv.ParseBool(text); err != nil {
+			return fmt.Errorf("%s is %q, and must be 0 or 1", variable, text)
+		}
+	}
+	return nil
 }
 
 func setting[T int | time.Duration](v *T, field, variable string, parse func(string) (T, error), fallback, least, most T) error {

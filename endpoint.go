@@ -199,7 +199,8 @@ func (ep *Endpoint) Path() Path {
 func (ep *Endpoint) Stats() Stats {
 	ep.node.driver.Enter()
 	defer ep.node.driver.Leave()
-	return Stats(ep.conn.Counts)
+	c := &ep.conn.Counts
+	return Stats{Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, GPU: GPUStats(c.GPU)}
 }
 
 // LocalAddr returns this side's address in the handshake.

@@ -104,7 +104,7 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 		return failure(proto.Fetch, c, err)
 	}
 	op := n.borrow()
-	_, err := n.complete(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem))
+	_, err := n.complete(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem()))
 	return err
 }
 
@@ -115,7 +115,7 @@ func (m Message) StartFetch(r *Request, buf Buffer) error {
 	err := r.must().claim(n)
 	if err == nil {
 		n.driver.Enter()
-		err = m.inbox.Fetch(&r.op, m.serial, buf.mem)
+		err = m.inbox.Fetch(&r.op, m.serial, buf.mem())
 		n.driver.Leave()
 	}
 	if err != nil {

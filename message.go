@@ -27,20 +27,20 @@ type Status struct {
 	Peer *Endpoint
 }
 
-// Buffer names the memory that a message is sent from or received into. The
-// zero Buffer is empty.
-type Buffer struct {
-	mem mem.Buffer
-}
+// Buffer names the memory that a message is sent from or received into: a
+// slice, a list of them, or memory from package cuda. The zero Buffer is empty.
+type Buffer mem.Buffer
+
+func (b Buffer) mem() mem.Buffer { return mem.Buffer(b) }
 
 // Bytes names p. It does not copy or allocate.
-func Bytes(p []byte) Buffer { return Buffer{mem.Bytes(p)} }
+func Bytes(p []byte) Buffer { return Buffer(mem.Bytes(p)) }
 
 // Vector names the pieces, end to end, as one buffer. A send gathers them and
 // a receive scatters into them; the two sides need not be cut alike. It does
 // not copy or allocate, so the list itself must not change while the Buffer is
 // in use.
-func Vector(pieces ...[]byte) Buffer { return Buffer{mem.List(pieces)} }
+func Vector(pieces ...[]byte) Buffer { return Buffer(mem.List(pieces)) }
 
 // Len returns the buffer's size in bytes.
-func (b Buffer) Len() int { return b.mem.Len() }
+func (b Buffer) Len() int { return b.mem().Len() }

@@ -56,6 +56,7 @@ func open(cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{}}
+	n.driver.StageAll = cfg.StageGPU
 	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}

@@ -60,6 +60,26 @@ type Stats struct {
 	// Served counts the one-sided operations that the peer's node carried out,
 	// because their region is not mapped here. See Remote.Mapped.
 	Served uint64
+
+	GPU GPUStats
+}
+
+// GPUStats counts an endpoint's transfers to and from this side's GPU memory, by
+// the way that they went.
+type GPUStats struct {
+	// Small transfers, of up to 64 KiB, pass through host memory in one step.
+	Small uint64
+
+	// Staged ones pass through it in a pipeline.
+	Staged uint64
+
+	// Direct ones are one copy by the GPU, from the memory of one process to the
+	// other's. They count at both ends, also where that is pinned memory.
+	Direct uint64
+
+	// NotDirect says why the latest transfer that this side knows the reason for
+	// was staged. For one that it receives, the peer's Stats may have it instead.
+	NotDirect string
 }
 
 // providers lists every transport, best first.

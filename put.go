@@ -12,29 +12,29 @@ import (
 // That does not mean that the bytes have landed; see Flush. A put of 4 or 8
 // bytes to a word that is aligned for them lands in one piece.
 func (m *Remote) Put(ctx context.Context, offset int, buf Buffer) error {
-	return m.put(ctx, nil, offset, buf.mem)
+	return m.put(ctx, nil, offset, buf.mem())
 }
 
 // Get fills buf from the region at offset. If it fails, buf holds nothing of use.
 func (m *Remote) Get(ctx context.Context, offset int, buf Buffer) error {
-	return m.get(ctx, nil, offset, buf.mem)
+	return m.get(ctx, nil, offset, buf.mem())
 }
 
 // StartPut begins Put on r, as Endpoint.StartSend does.
 func (m *Remote) StartPut(r *Request, offset int, buf Buffer) error {
-	return m.put(context.Background(), r.must(), offset, buf.mem)
+	return m.put(context.Background(), r.must(), offset, buf.mem())
 }
 
 // StartGet begins Get on r, as Endpoint.StartSend does.
 func (m *Remote) StartGet(r *Request, offset int, buf Buffer) error {
-	return m.get(context.Background(), r.must(), offset, buf.mem)
+	return m.get(context.Background(), r.must(), offset, buf.mem())
 }
 
 func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer) error {
 	if err := m.admit(ctx, r, CanWrite, offset, buf.Len()); err != nil {
 		return failure(proto.Put, m.ep.conn, err)
 	}
-	if m.enter() {
+	if m.enterFor(buf) {
 		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf))
 	}
 	d := &m.ep.node.driver
@@ -62,7 +62,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	if err := m.admit(ctx, r, CanRead, offset, buf.Len()); err != nil {
 		return failure(proto.Get, m.ep.conn, err)
 	}
-	if !m.enter() {
+	if !m.enterFor(buf) {
 		m.ep.node.driver.Enter()
 		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
@@ -88,12 +88,12 @@ type Signal struct {
 // is not ordered with other operations, and waits for no round trip. If the put
 // is cancelled or dropped, there is no signal.
 func (m *Remote) PutSignal(ctx context.Context, offset int, buf Buffer, s Signal) error {
-	return m.putSignal(ctx, nil, offset, buf.mem, s)
+	return m.putSignal(ctx, nil, offset, buf.mem(), s)
 }
 
 // StartPutSignal begins PutSignal on r, as Endpoint.StartSend does.
 func (m *Remote) StartPutSignal(r *Request, offset int, buf Buffer, s Signal) error {
-	return m.putSignal(context.Background(), r.must(), offset, buf.mem, s)
+	return m.putSignal(context.Background(), r.must(), offset, buf.mem(), s)
 }
 
 var errOtherEndpoint = errors.New("the signal's region is attached to another endpoint")
@@ -117,7 +117,7 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 		return failure(proto.Put, m.ep.conn, err)
 	}
 	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
-	if m.enter() {
+	if m.enterFor(buf) {
 		both := in.enter()
 		if err = m.write(ctx, offset, buf); both && err == nil {
 			_, err = in.apply(s.Offset, change)

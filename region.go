@@ -75,18 +75,18 @@ func (n *Node) allocate(size int, rights Rights) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	r, err := n.openRegion(memory.Data, rights, memory)
+	r, err := n.openRegion(mem.Bytes(memory.Data), rights, memory)
 	if err != nil {
 		memory.Free()
 	}
 	return r, err
 }
 
-// Register makes a region of the program's own memory, which must be one
-// slice. This node's goroutines carry out the peers' operations on it. For
-// CanAtomic it must start at a multiple of 8 bytes.
+// Register makes a region of the program's own memory, which must be one slice
+// or be from package cuda. This node's goroutines carry out the peers' operations
+// on it. For CanAtomic it must be host memory, and start at a multiple of 8 bytes.
 func (n *Node) Register(buf Buffer, rights Rights) (*Region, error) {
-	r, err := n.register(buf.mem, rights)
+	r, err := n.register(buf.mem(), rights)
 	if err != nil {
 		return nil, fmt.Errorf("weft: register a region: %w", err)
 	}
@@ -97,13 +97,20 @@ func (n *Node) register(buf mem.Buffer, rights Rights) (*Region, error) {
 	switch err := checkRegion(buf.Len(), rights); {
 	case err != nil:
 		return nil, err
-	case !buf.IsFlat():
+	case !buf.IsFlat() && !buf.IsKnown():
 		return nil, errors.New("the buffer is a Vector, and a region is one slice")
-	case rights&CanAtomic != 0 && !mem.Aligned(buf.Flat(), 8):
+	case buf.IsKnown() && buf.Allocation().Freed.Load():
+		return nil, mem.ErrFreed
+	case rights&CanAtomic != 0 && buf.OnDevice():
+		return nil, errDeviceWord
+	case rights&CanAtomic != 0 && !mem.Aligned(buf.Host(), 8):
 		return nil, fmt.Errorf("%w: for CanAtomic the memory must be aligned to 8 bytes", ErrAccess)
 	}
-	return n.openRegion(buf.Flat(), rights, nil)
+	return n.openRegion(buf, rights, nil)
 }
+
+var errDeviceWord = fmt.Errorf("the words of atomic operations, signals and waits must be in host memory, "+
+	"so keep them in a second region: %w", errors.ErrUnsupported)
 
 func checkRegion(size int, rights Rights) error {
 	switch {
@@ -117,8 +124,11 @@ func checkRegion(size int, rights Rights) error {
 	return nil
 }
 
-func (n *Node) openRegion(data []byte, rights Rights, memory *mapped.Memory) (*Region, error) {
-	r := &Region{node: n, region: proto.Region{Data: data, Rights: wire.Rights(rights), Memory: memory}}
+func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) (*Region, error) {
+	r := &Region{node: n, region: proto.Region{Data: buf.Host(), Rights: wire.Rights(rights), Memory: memory}}
+	if buf.IsKnown() {
+		r.region.Known = buf
+	}
 	_, _ = rand.Read(r.region.Key[:]) // never fails
 	r.region.Key[0] = wire.KeyFormat
 	n.driver.Enter()
@@ -129,9 +139,9 @@ func (n *Node) openRegion(data []byte, rights Rights, memory *mapped.Memory) (*R
 	return r, nil
 }
 
-// Bytes returns the region's memory. If that came from Allocate, it must not be
-// touched after Close, by the program or by an operation that has it as its
-// buffer: the process would crash.
+// Bytes returns the region's memory, or nil if that is on a GPU. If it came from
+// Allocate, it must not be touched after Close, by the program or by an operation
+// that has it as its buffer: the process would crash.
 func (r *Region) Bytes() []byte { return r.region.Data }
 
 // Key returns what a peer passes to Endpoint.Attach. It is at most 64 bytes, and
@@ -180,6 +190,9 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 func (r *Region) checkWord(offset, size int) error {
 	data := r.region.Data
 	if !within(offset, size, len(data)) {
+		if r.region.Known.OnDevice() {
+			return errDeviceWord
+		}
 		return outside(offset, size, len(data))
 	}
 	if !mem.Aligned(data[offset:], size) {

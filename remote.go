@@ -56,7 +56,8 @@ func (m *Remote) Rights() Rights { return m.rights }
 
 // Mapped reports whether the region is mapped into this process, or else why
 // not. The calling goroutine then carries out each operation by itself, even
-// one that a Start method begins. Otherwise the peer's node does.
+// one that a Start method begins. Otherwise the peer's node does, as it does
+// for a buffer in GPU memory.
 func (m *Remote) Mapped() (mapped bool, reason string) {
 	if m.view == nil {
 		return false, m.remote.Unmapped.Error()
@@ -105,6 +106,9 @@ func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n 
 // enter reports whether the operation can go through the mapping, and if so it
 // ends with leave.
 func (m *Remote) enter() bool { return m.view != nil && m.view.Enter() }
+
+// enterFor is enter for a put or get, which the processor cannot make from a GPU.
+func (m *Remote) enterFor(buf mem.Buffer) bool { return !buf.OnDevice() && m.enter() }
 
 // leave ends an operation that has written the bytes from lo up to hi, if any,
 // and has put a barrier behind that.

@@ -161,13 +161,13 @@ func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) 
 	}
 	n.driver.Enter()
 	if kind == proto.Send && !r.op.Pending() {
-		if c.TrySend(uint64(tag), buf.mem) {
+		if c.TrySend(uint64(tag), buf.mem()) {
 			r.op.Sent(c, uint64(tag), buf.Len())
 			n.driver.Leave()
 			return nil
 		}
 	}
-	err := c.Send(&r.op, kind, uint64(tag), buf.mem)
+	err := c.Send(&r.op, kind, uint64(tag), buf.mem())
 	if n.driver.Leave(); err != nil {
 		return failure(kind, c, err)
 	}
@@ -179,11 +179,11 @@ func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 		return failure(proto.Recv, c, errOtherNode)
 	}
 	n.driver.Enter()
-	if c != nil && c.TryPost(&r.op, uint64(m.Tag), uint64(m.Ignore), buf.mem) {
+	if c != nil && c.TryPost(&r.op, uint64(m.Tag), uint64(m.Ignore), buf.mem()) {
 		n.driver.Leave()
 		return nil
 	}
-	err := n.driver.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem)
+	err := n.driver.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem())
 	if n.driver.Leave(); err != nil {
 		return failure(proto.Recv, c, err)
 	}

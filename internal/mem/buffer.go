@@ -4,12 +4,12 @@ package mem
 
 import "unsafe"
 
-// Buffer names one slice or a list of slices. It is three words, so that it
-// travels in registers.
+// Buffer names one slice, a list of slices, or a range of an Allocation. It is
+// three words, so that it travels in registers.
 type Buffer struct {
-	base   unsafe.Pointer // the first byte, or the first slice of a list
+	base   unsafe.Pointer // the first byte, the first slice of a list, or the Allocation
 	size   int
-	pieces int // 0 unless base points to a list
+	pieces int // 0, the length of the list, or ^offset in the Allocation
 }
 
 // Bytes names p.
@@ -59,6 +59,9 @@ func (b Buffer) At(c *Cursor, offset int) []byte {
 	}
 	if b.IsFlat() {
 		return b.Flat()[offset:]
+	}
+	if b.IsKnown() {
+		return b.Part(c, offset, b.size).Host()
 	}
 	list := unsafe.Slice((*[]byte)(b.base), b.pieces)
 	for offset < c.start && c.piece > 0 {

@@ -149,12 +149,15 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 		return 0, c.postAtomic(op)
 	case op.moved == op.want:
 	case op.state == streaming:
+		if op.buf.IsKnown() && c.refer(op) {
+			return 0, false
+		}
 		if n = c.postData(op, op.id, uint64(op.moved), op.want); n == 0 {
 			return 0, false
 		}
 	case op.Kind == Put && op.access.Batch == nil && op.want <= c.putLimit():
-		payload, _ := c.engine.gather(op, 0, op.want, op.want)
-		if !c.post(wire.Header{Kind: wire.Put, A: op.access.Remote.handle, B: uint64(op.access.Offset)}, payload) {
+		payload, here := c.whole(op)
+		if !here || !c.post(wire.Header{Kind: wire.Put, A: op.access.Remote.handle, B: uint64(op.access.Offset)}, payload) {
 			return 0, false
 		}
 		c.writesSent++

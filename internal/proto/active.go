@@ -68,9 +68,12 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 		return false
 	}
 	frame := header
-	if len(header) == 0 && buf.IsFlat() {
+	switch {
+	case len(header) == 0 && buf.IsFlat():
 		frame = buf.Flat()
-	} else if buf.Len() > 0 {
+	case buf.OnDevice():
+		return false
+	case buf.Len() > 0:
 		frame = c.engine.join(header, buf)
 	}
 	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
@@ -167,7 +170,14 @@ func (c *Conn) fillLanes() bool {
 
 func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
 	if c.goesWhole(op) {
-		if ok = c.postActive(l, wire.Active, op.call, len(op.header), c.engine.join(op.header, op.buf)); ok {
+		buf := op.buf
+		if buf.OnDevice() {
+			p, here := c.whole(op)
+			if buf = mem.Bytes(p); !here {
+				return false
+			}
+		}
+		if ok = c.postActive(l, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf)); ok {
 			c.retire(op, nil)
 		}
 		return ok

@@ -13,6 +13,10 @@ import (
 type Batch struct {
 	spans  []wire.Span
 	pieces [][]byte
+
+	// These take the place of pieces once a GPU's driver knows one.
+	parts  []mem.Buffer
+	joined mem.Allocation
 }
 
 // keptSpans bounds a Batch that is kept for reuse.
@@ -29,6 +33,11 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 		return
 	}
 	b.spans = append(b.spans, wire.Span{Offset: uint64(offset), Len: uint64(buf.Len())})
+	if buf.IsKnown() {
+		b.movePieces()
+		b.parts = append(b.parts, buf)
+		return
+	}
 	var cursor mem.Cursor
 	for at := 0; at < buf.Len(); {
 		p := buf.At(&cursor, at)
@@ -40,12 +49,40 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 	}
 }
 
-func (b *Batch) buffer() mem.Buffer { return mem.List(b.pieces) }
+// reach appends the memory of r that s names, if it is all in r.
+func (b *Batch) reach(r *Region, s wire.Span) bool {
+	if r.Known.IsKnown() {
+		part, ok := r.part(s.Offset, s.Len)
+		b.parts = append(b.parts, part)
+		return ok
+	}
+	p, ok := r.span(s.Offset, s.Len)
+	b.pieces = append(b.pieces, p)
+	return ok
+}
+
+func (b *Batch) movePieces() {
+	for _, p := range b.pieces {
+		b.parts = append(b.parts, mem.Bytes(p))
+	}
+	clear(b.pieces)
+	b.pieces = b.pieces[:0]
+}
+
+func (b *Batch) buffer() mem.Buffer {
+	if len(b.parts) == 0 {
+		return mem.List(b.pieces)
+	}
+	b.movePieces()
+	return b.joined.Join(b.parts)
+}
+
+func (b *Batch) room() int { return max(cap(b.spans), cap(b.pieces), cap(b.parts)) }
 
 // fitted returns b, which has only spans so far, or a copy if b has far more
 // memory than they account for.
 func (b *Batch) fitted() *Batch {
-	if len(b.spans) == 1 || max(cap(b.spans), cap(b.pieces)) <= 2*len(b.spans)+16 {
+	if len(b.spans) == 1 || b.room() <= 2*len(b.spans)+16 {
 		return b
 	}
 	defer b.Free()
@@ -54,9 +91,10 @@ func (b *Batch) fitted() *Batch {
 
 // Free gives b, which may be nil, back for reuse.
 func (b *Batch) Free() {
-	if b != nil && max(cap(b.spans), cap(b.pieces)) <= keptSpans {
+	if b != nil && b.room() <= keptSpans {
 		clear(b.pieces)
-		b.spans, b.pieces = b.spans[:0], b.pieces[:0]
+		clear(b.parts)
+		b.spans, b.pieces, b.parts = b.spans[:0], b.pieces[:0], b.parts[:0]
 		batchPool.Put(b)
 	}
 }

@@ -179,6 +179,7 @@ func (c *Conn) failSends(err error) {
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
 	c.dropGrants()
+	c.closeGPU()
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
 	c.closed.state = done
 	c.closed.release()

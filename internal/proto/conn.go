@@ -28,6 +28,9 @@ type Conn struct {
 	sink    transport.Sink
 	peeker  transport.Peeker // nil unless Link is one
 	changed bool             // in engine.Changed
+	copying bool             // a GPU has work of this connection's
+	paused  bool             // no frame is taken until a write has reached the GPU
+	waits   bool             // the step in hand has stopped for a GPU, or for the peer's
 
 	// Sending.
 	sendErr   error       // why no more sends are taken
@@ -70,6 +73,7 @@ type Conn struct {
 	target
 	active
 	stream stream
+	gpu    *connGPU // nil until it is needed
 }
 
 // Counts says how a connection's messages were sent.
@@ -79,6 +83,7 @@ type Counts struct {
 	Throttled  uint64 // by rendezvous, for want of eager credit
 	Active     uint64 // active messages and replies
 	Served     uint64 // one-sided operations that went in frames
+	GPU        GPUCounts
 }
 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
@@ -93,6 +98,10 @@ func (c *Conn) Progress() bool {
 	if c.ended {
 		return false
 	}
+	copied := c.copying && c.pollPipes()
+	if c.copying && c.congested() {
+		return c.backlog && c.pump() || copied
+	}
 	moved, err := c.Link.Poll(c.sink)
 	if c.fault != nil {
 		err = c.fault
@@ -101,7 +110,7 @@ func (c *Conn) Progress() bool {
 		c.Fail(err)
 		return true
 	}
-	return c.backlog && c.pump() || moved
+	return c.backlog && c.pump() || moved || copied
 }
 
 // catchUp is Progress for a link that may be asleep, which it wakes.
@@ -112,13 +121,13 @@ func (c *Conn) catchUp() {
 
 // Arm readies the link for sleep. It returns 0 if there is work instead.
 func (c *Conn) Arm() transport.Interest {
-	if c.ended || c.backlog && (c.pump() || c.ended) {
+	if c.ended || c.backlog && (c.pump() || c.ended) || c.copying {
 		return 0
 	}
 	return c.Link.Arm(c.backlog && c.full)
 }
 
-// Sweep passes the call to the link.
+// Sweep passes the call to the link, and withdraws the shares that are of no more use.
 func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if c.ended {
 		return false
@@ -127,7 +136,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if err != nil {
 		c.Fail(err)
 	}
-	return again
+	return c.gpu != nil && c.sweepShares(now) || again
 }
 
 // announceChange asks the engine's caller to look at c.

@@ -71,8 +71,8 @@ func (c *Conn) fillThrottled() bool {
 		if op == nil || c.credit.Bytes < int64(op.Len) {
 			return true
 		}
-		payload, _ := c.engine.gather(op, 0, op.Len, op.Len)
-		if !c.post(wire.Header{Kind: wire.Supply, A: op.id}, payload) {
+		payload, ok := c.whole(op)
+		if !ok || !c.post(wire.Header{Kind: wire.Supply, A: op.id}, payload) {
 			return false
 		}
 		c.parts++
@@ -96,7 +96,7 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 		m.supply(payload)
 		return true
 	case op != nil: // it crossed the Accept
-		op.buf.Write(&op.cursor, 0, payload)
+		c.land(op, 0, payload)
 		c.endIncoming(op)
 		c.finishRecv(op)
 	}

@@ -31,6 +31,18 @@ func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool)
 	return p, true
 }
 
+// whole returns all of op's buffer, which fits in one frame, unless it has yet
+// to come from a GPU.
+func (c *Conn) whole(op *Op) (p []byte, here bool) {
+	n := op.buf.Len()
+	if op.buf.OnDevice() {
+		p = c.fetch(op, 0, n)
+		return p, p != nil
+	}
+	p, _ = c.engine.gather(op, 0, n, n)
+	return p, true
+}
+
 func (e *Engine) scratchSpace() []byte {
 	if e.scratch == nil {
 		e.scratch = make([]byte, wire.MaxEager)
@@ -54,14 +66,25 @@ func (e *Engine) list(op *Op, offset, most int) (pieces [][]byte, size int) {
 }
 
 // postData posts one frame with up to most of op's next bytes, which the peer
-// knows by id and offset. It returns how many, or 0 if the link is full.
+// knows by id and offset. It returns how many, or 0 if the link is full or they
+// have yet to come from a GPU.
 func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	h := wire.Header{Kind: wire.Data, A: id, B: offset}
 	most = min(most, op.want-op.moved, c.Caps.MaxData)
 	if c.Caps.Overtake > 0 {
 		most = min(most, wire.MaxEager) // it may have to wait for its turn
 	}
-	r, n, copied := c.postPieces(op, h, most)
+	var r transport.Posted
+	var n int
+	var copied bool
+	if !op.buf.OnDevice() {
+		r, n, copied = c.postPieces(op, h, most)
+	} else if p := c.fetch(op, op.moved, op.want); p != nil {
+		n = min(len(p), most)
+		r = c.Link.Post(h, p[:n])
+	} else {
+		return 0
+	}
 	if !c.note(r) {
 		return 0
 	}
@@ -94,6 +117,14 @@ func (c *Conn) fillData() bool {
 			return false
 		}
 		op := c.streams.first()
+		if op.buf.IsKnown() && c.refer(op) {
+			if op.gpu.referred == 0 {
+				return false
+			}
+			op.leave() // until the peer answers
+			bytes += pumpBytes / pumpMessages
+			continue
+		}
 		n := c.postData(op, op.id, uint64(op.moved), op.want)
 		if n == 0 {
 			return false
@@ -143,7 +174,7 @@ func (c *Conn) onData(h wire.Header, payload []byte) bool {
 	if op == nil {
 		return c.fault == nil
 	}
-	op.buf.Write(&op.cursor, int(h.B), payload)
+	c.land(op, int(h.B), payload)
 	return c.advance(op, len(payload))
 }
 
@@ -156,7 +187,12 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	if op == nil {
 		return nil
 	}
-	pieces, _ := c.engine.list(op, int(offset), min(most, op.want-int(offset), op.want-op.moved))
+	most = min(most, op.want-int(offset), op.want-op.moved)
+	if e := c.engine; op.buf.OnDevice() {
+		e.pieces = append(e.pieces[:0], c.room(op, int(offset), most))
+		return e.pieces
+	}
+	pieces, _ := c.engine.list(op, int(offset), most)
 	return pieces
 }
 
@@ -167,6 +203,9 @@ func (in *inbound) Filled(id uint64, n int) bool {
 		return c.streamFilled(n)
 	}
 	op, _ := c.taker(id)
+	if op.buf.OnDevice() {
+		op.filled(n)
+	}
 	return c.advance(op, n)
 }
 
@@ -197,7 +236,7 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 // It is nil for bytes that crossed a Decline, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
 	op, over := c.taker(id)
-	if !over && (op == nil || n > op.want-op.moved || offset > uint64(op.want-n)) {
+	if !over && (op == nil || op.gpu.referred != 0 || n > op.want-op.moved || offset > uint64(op.want-n)) {
 		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
 		return nil
 	}
@@ -208,12 +247,21 @@ func (c *Conn) advance(op *Op, n int) bool {
 	switch op.moved += n; {
 	case op.moved < op.want:
 	case op.Kind == landing:
+		if op.gpu.conn != nil {
+			c.pause(op, c.landingIn)
+		}
 		c.endLanding()
 	case op.Kind == Get:
-		c.retire(op, nil)
+		c.finishGet(op)
 	default:
 		c.endIncoming(op)
 		c.finishRecv(op)
 	}
-	return c.engine.goOn()
+	return c.engine.goOn() && !c.paused
+}
+
+func (c *Conn) finishGet(op *Op) {
+	if op.gpu.conn == nil || !c.awaitCopies(op) {
+		c.retire(op, op.gpu.fault)
+	}
 }

@@ -37,6 +37,9 @@ type Engine struct {
 	// Limit is what each peer may leave unmatched. Set it before any Attach.
 	Limit wire.Window
 
+	// StageAll keeps GPU memory from being shared with peers, in either direction.
+	StageAll bool
+
 	// Want makes a poll stop when that operation completes. The frames behind
 	// it stay in the link, where the next receive takes them with one copy.
 	Want *Op
@@ -143,6 +146,9 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case calling:
 		c.calls.remove(op)
 		e.finish(op, cause)
+	case copying:
+		op.gpu.pipe.Wait(op.gpu.ticket)
+		c.finishRecv(op)
 	case following:
 		panic("proto: Cancel of a follower")
 	}
@@ -195,6 +201,9 @@ func (e *Engine) endTransfer(op *Op) {
 
 // finish completes op, which is in no queue.
 func (e *Engine) finish(op *Op, err error) {
+	if op.gpu.conn != nil {
+		op.leaveGPU()
+	}
 	e.pending--
 	op.state, op.Err = done, err
 	op.release()

@@ -75,6 +75,14 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onStreamCredit(h)
 	case wire.StreamEnd:
 		return c.onStreamEnd()
+	case wire.Share, wire.Unshare:
+		return c.onShare(h, payload)
+	case wire.Refer:
+		return c.onRefer(h, payload)
+	case wire.Copied:
+		return c.onCopied(h)
+	case wire.Confirm:
+		return c.onConfirm(h)
 	}
 	return c.violation("an unknown kind of frame", h)
 }

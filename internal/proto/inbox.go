@@ -295,7 +295,7 @@ func (c *Conn) take(op *Op, d *Delivery) {
 	_, offered := c.unfetched[d.id]
 	switch {
 	case d.id == 0:
-		op.store(d.Payload())
+		c.store(op, d.Payload())
 		c.finishRecv(op)
 	case offered:
 		delete(c.unfetched, d.id)

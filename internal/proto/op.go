@@ -53,6 +53,7 @@ const (
 	waiting         // in its queue, and nothing is to be undone
 	watching        // in Region.watches
 	calling         // in Conn.calls
+	copying         // it has its whole message, and the GPU does not yet
 	following       // in other Ops' followers
 )
 
@@ -107,6 +108,8 @@ type Op struct {
 	header    []byte // of an active message
 	lane      *lane
 	call      uint64 // its number; for a serve, the region's handle
+
+	gpu opGPU
 }
 
 func (op *Op) join(q *list[Op], s state) {

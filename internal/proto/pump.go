@@ -71,7 +71,7 @@ func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
 	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.len() == 0 && c.fillFlushes() && c.fillFin()
-	c.backlog = !over || c.holding || c.finPosted && c.finHeard
+	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finHeard
 	return c.posts != before || !over && !c.full
 }
 
@@ -126,6 +126,9 @@ func (c *Conn) fillSteps() bool {
 			over = c.stream.writes.empty() && !c.stream.endDue || c.fillStream()
 		default:
 			over = c.streams.empty() || c.fillData()
+		}
+		if c.waits {
+			over, c.waits = true, false
 		}
 		if over || c.posts != before {
 			c.step = (c.step + 1) % steps

@@ -135,7 +135,7 @@ func (c *Conn) forget(m *message) {
 // deliver completes a receive with an eager message.
 func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	op.describe(c, tag, len(payload))
-	op.store(payload)
+	c.store(op, payload)
 	c.refund(len(payload))
 	if id != 0 {
 		c.reply(wire.Header{Kind: wire.Accept, A: id})
@@ -144,11 +144,12 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 }
 
 // store copies as much of a whole message as op's buffer holds.
-func (op *Op) store(payload []byte) {
+func (c *Conn) store(op *Op, payload []byte) {
 	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
 		mem.Copy(op.buf.Flat(), payload)
 	} else {
-		op.buf.Write(&mem.Cursor{}, 0, payload)
+		op.cursor = mem.Cursor{}
+		c.land(op, 0, payload)
 	}
 }
 
@@ -172,8 +173,12 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 }
 
 func (c *Conn) finishRecv(op *Op) {
-	var err error
-	if op.Len > op.buf.Len() {
+	if op.gpu.conn != nil && c.awaitCopies(op) {
+		op.state = copying
+		return
+	}
+	err := op.gpu.fault
+	if err == nil && op.Len > op.buf.Len() {
 		err = truncated(op)
 	}
 	c.engine.finish(op, err)

@@ -15,7 +15,8 @@ const MaxRegions = 1 << 20
 // Region is memory of this node's that peers may reach with its key. The
 // caller sets the exported fields before Open.
 type Region struct {
-	Data   []byte
+	Data   []byte     // nil if it is on a GPU
+	Known  mem.Buffer // the same memory, if a GPU's driver knows it
 	Rights wire.Rights
 	Key    wire.Key
 	Memory *mapped.Memory // nil for the program's own memory
@@ -86,7 +87,11 @@ func (r *Region) Apply(offset int, a mem.Atomic) (old uint64, err error) {
 
 // end stops the peer's transfers to and from the region.
 func (g *grant) end() {
-	c, r := g.conn, g.region
+	c := g.conn
+	if c.paused {
+		c.resume()
+	}
+	r := g.region
 	if r == nil {
 		return
 	}
@@ -118,7 +123,7 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		g := &grant{conn: c, handle: h.A, region: r}
 		g.place.item, c.grants[h.A] = g, g
 		r.grants.push(&g.place)
-		answer = wire.Grant{Verdict: c.offerMemory(r), Rights: r.Rights, Size: len(r.Data)}
+		answer = wire.Grant{Verdict: c.offerMemory(r), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
 		if g.mapped = answer.Verdict == wire.Offered; g.mapped {
 			r.mappers++
 		}
@@ -131,7 +136,7 @@ func (c *Conn) offerMemory(r *Region) wire.Verdict {
 	switch {
 	case r.Memory == nil:
 		return wire.Registered
-	case r.Memory.File < 0 || c.mapper == nil || c.mapper.Offer(r.Memory) != nil:
+	case r.Memory.File < 0 || c.mapper == nil || c.mapper.Offer(r.Memory.File) != nil:
 		return wire.Unshared
 	}
 	return wire.Offered
@@ -155,6 +160,12 @@ func (c *Conn) drop(g *grant) {
 		g.dropped = true
 		c.reply(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
 	}
+}
+
+// revoke ends a grant whose region's GPU has failed a copy.
+func (c *Conn) revoke(g *grant) {
+	c.reply(wire.Header{Kind: wire.Revoke, A: g.handle})
+	g.end()
 }
 
 // dropGrants lets go of every region, as the connection ends.

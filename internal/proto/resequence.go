@@ -35,11 +35,14 @@ func (r *resequencer) Frame(h wire.Header, payload []byte) bool {
 		}
 		delete(r.early, r.next)
 		if f.payload != nil {
+			if c.paused {
+				c.resume()
+			}
 			more = r.inbound.Frame(f.header, f.payload.data) && more
 			f.payload.free()
 		}
 	}
-	return more
+	return more && !c.paused
 }
 
 func (r *resequencer) hold(h wire.Header, payload []byte) bool {

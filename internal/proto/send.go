@@ -22,7 +22,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || !c.postSend(op) {
+	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || buf.OnDevice() || !c.postSend(op) {
 		c.enqueue(op, &c.queue)
 	}
 	return nil
@@ -43,7 +43,10 @@ func (c *Conn) postSend(op *Op) bool {
 		if op.Kind == SendSync {
 			h.Kind = wire.EagerSync
 		}
-		payload, _ = c.engine.gather(op, 0, op.Len, op.Len)
+		var ok bool
+		if payload, ok = c.whole(op); !ok {
+			return false
+		}
 	}
 	if !c.post(h, payload) {
 		return false
@@ -70,7 +73,9 @@ func (c *Conn) postSend(op *Op) bool {
 
 // offer makes a send that has just been posted wait for Accept.
 func (c *Conn) offer(op *Op, rendezvous bool) {
-	op.leave()
+	if op.leave(); op.gpu.pipe != nil {
+		op.gpu.pipe.stopReading(op)
+	}
 	c.lastSentID++
 	op.state, op.id, op.want, op.rendezvous = offered, c.lastSentID, 0, rendezvous
 	c.outgoing.add(op)

@@ -63,6 +63,14 @@ func (r *Region) span(offset, n uint64) (p []byte, ok bool) {
 	return r.Data[offset : offset+n], true
 }
 
+// part is span for a region whose memory a GPU's driver knows.
+func (r *Region) part(offset, n uint64) (b mem.Buffer, ok bool) {
+	if size := uint64(r.Known.Len()); offset > size || n > size-offset {
+		return b, false
+	}
+	return r.Known.Cut(int(offset), int(n)), true
+}
+
 const outOfBounds = "an access outside its region"
 
 func (c *Conn) onPut(h wire.Header, payload []byte) bool {
@@ -73,6 +81,9 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	if c.seen++; g.region == nil {
 		c.drop(g)
 		return true
+	}
+	if g.region.Known.OnDevice() {
+		return c.putOnDevice(h, g, payload)
 	}
 	p, ok := g.region.span(h.B, uint64(len(payload)))
 	if !ok {
@@ -157,14 +168,12 @@ func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 func (op *Op) aim(r *Region, b *Batch) bool {
 	size := uint64(0)
 	for _, s := range b.spans {
-		p, ok := r.span(s.Offset, s.Len)
-		if size += s.Len; !ok || s.Len == 0 || size > wire.MaxMessage {
+		if size += s.Len; s.Len == 0 || size > wire.MaxMessage || !b.reach(r, s) {
 			return false
 		}
-		b.pieces = append(b.pieces, p)
 	}
 	op.buf, op.cursor, op.moved, op.want = b.buffer(), mem.Cursor{}, 0, int(size)
-	if op.access.Batch = b; op.buf.IsFlat() {
+	if op.access.Batch = b; len(b.spans) == 1 {
 		op.access.Batch = nil
 		b.Free()
 	}
@@ -193,6 +202,9 @@ func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
 // endLanding ends the Write in progress. Any more of its bytes are dropped.
 func (c *Conn) endLanding() {
 	op := &c.landing
+	if op.gpu.conn != nil {
+		op.leaveGPU()
+	}
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
 	c.seen++
@@ -239,6 +251,9 @@ func (e *Engine) newServe() *Op {
 
 // endServe is retire's part for a Read.
 func (c *Conn) endServe(op *Op) {
+	if op.gpu.conn != nil {
+		op.leaveGPU()
+	}
 	c.serves.remove(op)
 	c.servedSpans -= op.access.spans()
 	op.access.Batch.Free()

@@ -87,8 +87,9 @@ const MaxPieces = 256
 
 // Mapper is a Link whose two ends can map each other's memory.
 type Mapper interface {
-	// Offer passes m to the peer, ahead of any frame that is posted later.
-	Offer(m *mapped.Memory) error
+	// Offer passes the File of a mapped.Memory to the peer, ahead of any frame
+	// that is posted later.
+	Offer(file int) error
 
 	// Map takes the oldest offer, whether or not it succeeds.
 	Map(size int, writable bool) (*mapped.View, error)

@@ -45,8 +45,14 @@ const (
 	StreamCredit // A: bytes that may be written anew.
 	StreamEnd    // The sender writes no more.
 
+	Share   // A: slot, B: size. The payload opens a GPU allocation; with none, its file was passed.
+	Unshare // A: slot.
+	Refer   // A: id, B: offset. In place of Data: the payload lists where in the shares the bytes are.
+	Copied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
+	Confirm // A: id. Answers Copied: the bytes had not changed.
+
 	// LastKind is the highest kind.
-	LastKind = StreamEnd
+	LastKind = Confirm
 )
 
 // An id's top bits say what it numbers. Each kind counts from 1.

@@ -10,7 +10,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A region's descriptor crosses the wake-up socket on a byte of its own, ahead
+// An offered descriptor crosses the wake-up socket on a byte of its own, ahead
 // of the frame that speaks of it.
 const fileMark = 1
 
@@ -19,9 +19,7 @@ const drainReads = 64
 
 var errNoFile = errors.New("its descriptor did not arrive; the limit on open files may be reached")
 
-func (l *link) Offer(m *mapped.Memory) error {
-	return sys.SendFile(l.socket, []byte{fileMark}, m.File)
-}
+func (l *link) Offer(file int) error { return sys.SendFile(l.socket, []byte{fileMark}, file) }
 
 func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 	for i := 0; len(l.files) == 0; i++ {
@@ -47,7 +45,7 @@ func (l *link) drain() error {
 		return err
 	case n == 0:
 		return unix.ECONNRESET
-	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks:
+	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks+wire.MaxShares:
 		l.files = append(l.files, file)
 	case file >= 0:
 		sys.Close(file)

@@ -1,0 +1,174 @@
+package mem
+
+import (
+	"errors"
+	"sync/atomic"
+	"unsafe"
+)
+
+// Allocation is memory that a GPU's driver knows: on the GPU, or pinned on the
+// host. The protocols reach a GPU only through the Device of a buffer that they
+// are given, so a program that has none links no driver.
+type Allocation struct {
+	Device  Device
+	Address uintptr // for the GPU
+	Size    int
+
+	// Host is the same memory for the processor, or nil if it may not touch it.
+	Host []byte
+
+	Freed atomic.Bool
+
+	// A Join has these and Device alone.
+	parts     []Buffer
+	hostParts bool
+}
+
+// ErrFreed is the error of a copy to or from an Allocation that is Freed.
+var ErrFreed = errors.New("the buffer's memory has been freed")
+
+// Device is one GPU. It is safe for concurrent use, and no method waits for the GPU.
+type Device interface {
+	NewQueue() (Queue, error)
+
+	// Chunk lends staging memory until FreeChunk.
+	Chunk() (Chunk, error)
+	FreeChunk(Chunk)
+
+	// Export describes the whole allocation that a lies in now, for another
+	// process. Holds reports whether that is still allocated.
+	Export(a *Allocation) (Export, error)
+	Holds(Export) bool
+
+	// Import opens a peer's Export by its Token, and Pin by a mapping of its File.
+	// They fail with ErrLater if another try may succeed.
+	Import(token []byte) (*Allocation, error)
+	Pin(host []byte) (*Allocation, error)
+
+	// Release undoes either at some later time, and then calls done.
+	Release(a *Allocation, done func())
+}
+
+// ErrLater refuses a mapping while too many wait to be released.
+var ErrLater = errors.New("too many old mappings wait for parked streams before they can close")
+
+// Export is an allocation as a peer on the same host can open it.
+type Export struct {
+	ID    uint64 // never used again, as Base may be
+	Base  uintptr
+	Size  int
+	Token []byte // or else it has a File
+	File  int
+}
+
+// Queue makes copies in order, while its one user does something else.
+type Queue interface {
+	Copy(moves []Move) error
+
+	// Upload copies the first n bytes of a chunk to the GPU, and leaves the chunk
+	// in disorder.
+	Upload(dst uintptr, from Chunk, n int) error
+
+	// Mark returns the next number, which is Reached once the copies so far are over.
+	Mark() uint64
+
+	// Reached returns the last such number. After an error no copy is under way,
+	// and none can be trusted that was not reached before.
+	Reached() (uint64, error)
+
+	// Wait returns when Reached would give mark or an error.
+	Wait(mark uint64)
+
+	// Close frees a queue that has no copy under way.
+	Close()
+}
+
+// Move is one copy, between addresses that a GPU knows.
+type Move struct {
+	Dst, Src uintptr
+	Len      int
+}
+
+// Chunk is ChunkSize bytes of pinned memory.
+type Chunk struct {
+	Host    []byte
+	Address uintptr
+}
+
+// ChunkSize is the step of a staged transfer.
+const ChunkSize = 256 << 10
+
+// Slice names n bytes of a, from offset. The caller has checked both.
+func (a *Allocation) Slice(offset, n int) Buffer {
+	if n == 0 {
+		return Buffer{}
+	}
+	return Buffer{base: unsafe.Pointer(a), size: n, pieces: ^offset}
+}
+
+// Join names parts, end to end, and keeps the list in a. Each is one slice or is
+// from Slice, and at least one is from Slice.
+func (a *Allocation) Join(parts []Buffer) Buffer {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	size := 0
+	a.parts, a.hostParts = parts, true
+	for _, p := range parts {
+		if size += p.size; p.IsKnown() {
+			a.Device, a.hostParts = p.Allocation().Device, a.hostParts && !p.OnDevice()
+		}
+	}
+	return a.Slice(0, size)
+}
+
+// IsKnown reports whether a GPU's driver knows some of the buffer.
+func (b Buffer) IsKnown() bool { return b.pieces < 0 }
+
+// OnDevice reports whether some of the buffer is out of the processor's reach.
+// At, Read and Write are not for such a buffer.
+func (b Buffer) OnDevice() bool {
+	return b.pieces < 0 && b.Allocation().Host == nil && !b.Allocation().hostParts
+}
+
+// Allocation returns the memory of a buffer that IsKnown.
+func (b Buffer) Allocation() *Allocation { return (*Allocation)(b.base) }
+
+// Address returns where a buffer from Slice starts, for the GPU.
+func (b Buffer) Address() uintptr { return b.Allocation().Address + uintptr(^b.pieces) }
+
+// Cut returns n bytes of a buffer that is one slice or is from Slice.
+func (b Buffer) Cut(offset, n int) Buffer {
+	if b.IsKnown() {
+		return b.Allocation().Slice(^b.pieces+offset, n)
+	}
+	return Bytes(b.Flat()[offset : offset+n])
+}
+
+// Part returns up to most contiguous bytes from offset, which is inside a
+// buffer that IsKnown. They are one slice, or are as from Slice.
+func (b Buffer) Part(c *Cursor, offset, most int) Buffer {
+	if parts := b.Allocation().parts; parts != nil {
+		for offset < c.start {
+			c.piece--
+			c.start -= parts[c.piece].size
+		}
+		for offset >= c.start+parts[c.piece].size {
+			c.start += parts[c.piece].size
+			c.piece++
+		}
+		b, offset = parts[c.piece], offset-c.start
+	}
+	return b.Cut(offset, min(most, b.size-offset))
+}
+
+// Host returns a Part for the processor, or nil if it is OnDevice.
+func (b Buffer) Host() []byte {
+	switch {
+	case b.IsFlat():
+		return b.Flat()
+	case b.OnDevice():
+		return nil
+	}
+	return b.Allocation().Host[^b.pieces:][:b.size]
+}

@@ -1,0 +1,207 @@
+package proto
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/stage"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file keeps track of the copies that GPUs make for a connection. A copy is
+// begun and then polled for, as a link is. Only an operation that is cut short
+// waits for its copies, since they must not outlast it.
+//
+// staged.go has the bytes that travel in frames, and share.go and pull.go those
+// that go straight from one process's memory to the other's.
+
+// GPUCounts is weft.GPUStats.
+type GPUCounts struct {
+	Small, Staged, Direct uint64
+	NotDirect             string
+}
+
+// connGPU is a connection's state on all GPUs.
+type connGPU struct {
+	pipes []*pipe
+	hold  heldWrite
+	put   Op // a Put frame on its way to a GPU
+
+	giver
+	imports [wire.MaxShares]*imported
+	sources []mem.Buffer
+}
+
+// pipe is a connection's state on one GPU.
+type pipe struct {
+	stage.Pipe
+	readers [steps]reader
+	writer  stage.Writer
+	writing *Op   // whose run the writer holds
+	waiters []*Op // for their tickets
+}
+
+// opGPU is an operation's state. It is zero until a buffer that a driver knows needs it.
+type opGPU struct {
+	conn   *Conn
+	pipe   *pipe
+	ticket uint64 // of its last copy into its buffer
+	fault  error
+
+	referred int  // bytes in a Refer frame whose exchange is not over
+	copied   bool // the taker has answered that frame
+	direct   bool // it has been counted as such
+	staged   bool // the same; and the rest goes in frames
+}
+
+func (c *Conn) onGPU() *connGPU {
+	if c.gpu == nil {
+		c.gpu = new(connGPU)
+	}
+	return c.gpu
+}
+
+// follow has the connection polled until p's copies are over.
+func (c *Conn) follow(p *pipe) {
+	if !c.copying && !c.ended && !p.Idle() {
+		c.copying = true
+		c.announceChange()
+	}
+}
+
+// usePipe gives op the pipe of its buffer's GPU, or else a fault.
+func (c *Conn) usePipe(op *Op) *pipe {
+	if op.gpu.conn = c; op.gpu.pipe != nil || op.gpu.fault != nil {
+		return op.gpu.pipe
+	}
+	g, device := c.onGPU(), op.buf.Allocation().Device
+	if i := slices.IndexFunc(g.pipes, func(p *pipe) bool { return p.Device == device }); i >= 0 {
+		op.gpu.pipe = g.pipes[i]
+		return op.gpu.pipe
+	}
+	p := new(pipe)
+	if op.gpu.fault = p.Open(device); op.gpu.fault == nil {
+		g.pipes, op.gpu.pipe = append(g.pipes, p), p
+	}
+	return op.gpu.pipe
+}
+
+// pollPipes acts on the copies that have ended, and reports whether there were any.
+func (c *Conn) pollPipes() (moved bool) {
+	g, busy := c.gpu, false
+	for _, p := range g.pipes {
+		moved = p.Poll() || moved
+		for len(p.waiters) > 0 {
+			op := p.waiters[0]
+			if done, _ := p.Done(op.gpu.ticket); !done {
+				break
+			}
+			p.waiters, moved = slices.Delete(p.waiters, 0, 1), true
+			c.copiesOver(op)
+		}
+		busy = busy || !p.Idle()
+	}
+	if c.paused && g.hold.over() {
+		c.resume()
+		moved = true
+	}
+	// A Wait may have seen the last copy end, so a step that waits gets a look now.
+	c.copying, c.backlog = busy, c.backlog || moved || !busy
+	return moved
+}
+
+// congested reports whether the link must wait for a GPU.
+func (c *Conn) congested() bool {
+	return c.paused || slices.ContainsFunc(c.gpu.pipes, (*pipe).Congested)
+}
+
+func (c *Conn) copiesOver(op *Op) {
+	switch {
+	case op.gpu.referred != 0:
+		c.endPull(op)
+	case op.Kind == Get:
+		c.finishGet(op)
+	default:
+		c.finishRecv(op)
+	}
+}
+
+// awaitCopies is called when op has all its bytes. It reports whether the GPU
+// has yet to get them, and if so copiesOver follows. If not, op's fault is final.
+func (c *Conn) awaitCopies(op *Op) bool {
+	p := op.gpu.pipe
+	if p == nil {
+		return false
+	}
+	if p.writing == op {
+		c.flushWriter(p)
+	}
+	if c.ended { // so nothing polls it
+		p.Wait(op.gpu.ticket)
+	}
+	done, err := p.Done(op.gpu.ticket)
+	if !done {
+		p.await(op)
+	} else if op.gpu.fault == nil {
+		op.gpu.fault = err
+	}
+	return !done
+}
+
+func (p *pipe) await(op *Op) {
+	i := len(p.waiters)
+	for i > 0 && p.waiters[i-1].gpu.ticket > op.gpu.ticket {
+		i--
+	}
+	p.waiters = slices.Insert(p.waiters, i, op)
+}
+
+// leaveGPU returns when no GPU uses op's buffer.
+func (op *Op) leaveGPU() {
+	c, p := op.gpu.conn, op.gpu.pipe
+	if p != nil {
+		if p.stopReading(op); p.writing == op {
+			p.writer.Discard(&p.Pipe)
+			p.writing = nil
+		}
+		if i := slices.Index(p.waiters, op); i >= 0 {
+			p.waiters = slices.Delete(p.waiters, i, i+1)
+		}
+		if done, _ := p.Done(op.gpu.ticket); !done {
+			p.Wait(op.gpu.ticket)
+		}
+		if c.loans.len() == 0 {
+			p.FreeSpent()
+		}
+	}
+	if op.gpu = (opGPU{}); c.ended {
+		c.closeGPU()
+	}
+}
+
+// drainPipes returns when every copy is over.
+func (g *connGPU) drainPipes() {
+	for _, p := range g.pipes {
+		p.Wait(p.Ticket())
+	}
+}
+
+// closeGPU frees what an ended connection has on GPUs. Receives that have their
+// whole message succeed.
+func (c *Conn) closeGPU() {
+	g := c.gpu
+	if g == nil {
+		return
+	}
+	c.gpu, c.copying = nil, false
+	g.drainPipes()
+	for _, p := range g.pipes {
+		for len(p.waiters) > 0 {
+			c.finishRecv(p.waiters[0])
+		}
+		p.Close()
+	}
+	for _, m := range g.imports {
+		m.release()
+	}
+}

@@ -1,0 +1,238 @@
+package proto
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file is the giver's side of a direct transfer. In place of Data it sends
+// Refer, which says where the bytes lie in allocations that it has shared, and
+// the taker's GPU copies them. So only a buffer's own process ever writes it,
+// and either side can cancel without the other. The taker counts the bytes only
+// on Confirm, which says that the giver had not let go of them.
+
+// shareIdle is how long a share outlasts its last use.
+const shareIdle = time.Minute
+
+var (
+	errStageAll  = errors.New("Config.StageGPU is set")
+	errHostPart  = errors.New("a block of the batch is a plain slice")
+	errManyFiles = errors.New("the peer is behind with the pinned memory that it was offered")
+	errRefused   = errors.New("the peer asked for frames: its buffer is a plain slice, or its own Stats say why")
+)
+
+type giver struct {
+	shares map[uint64]*share // by Export.ID
+	slots  [wire.MaxShares]*share
+	refers uint64 // counts the tries at a Refer frame
+	list   []byte
+
+	// offered counts the files that the peer may not have taken. It has once it
+	// answers the transfer lastReferred.
+	offered      int
+	lastReferred uint64
+}
+
+// share is an allocation that the peer can open.
+type share struct {
+	mem.Export
+	device mem.Device
+	slot   int
+
+	used, swept uint64 // giver.refers, at its last use; and that at the last sweep
+	idleSince   time.Duration
+}
+
+// refer reports whether op's next bytes are not to go as Data. Then either it has
+// posted Refer, and they are op's referred, or the step in hand is to stop.
+func (c *Conn) refer(op *Op) bool {
+	switch {
+	case op.gpu.referred != 0:
+		c.waits = true
+		return true
+	case op.gpu.staged || op.want <= wire.MaxEager:
+		return false
+	case c.mapper == nil || c.Caps.Overtake > 0:
+		return c.notDirect(op, errNoMapper)
+	case c.engine.StageAll:
+		return c.notDirect(op, errStageAll)
+	}
+	g, n := c.onGPU(), 0
+	g.refers++
+	g.list = g.list[:0]
+	var last *mem.Allocation
+	var s *share
+	for op.moved+n < op.want && len(g.list) < c.Caps.MaxEager/wire.SpanSize*wire.SpanSize {
+		part := op.buf.Part(&op.cursor, op.moved+n, op.want-op.moved-n)
+		var err error
+		if !part.IsKnown() {
+			err = errHostPart
+		} else if a := part.Allocation(); a != last {
+			last = a
+			s, err = c.share(a)
+		}
+		if err != nil && n == 0 {
+			return c.notDirect(op, err)
+		}
+		if err != nil {
+			break
+		}
+		if s == nil || c.control.len() > 0 {
+			return true // a frame about a share goes first
+		}
+		g.list = wire.AppendSpan(g.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
+		n += part.Len()
+	}
+	if c.post(wire.Header{Kind: wire.Refer, A: op.id, B: uint64(op.moved)}, g.list) {
+		c.parts++
+		op.gpu.conn, op.gpu.referred, g.lastReferred = c, n, op.id
+	}
+	return true
+}
+
+// notDirect has the rest of op go as Data. It returns false.
+func (c *Conn) notDirect(op *Op, why error) bool {
+	if op.gpu.conn = c; op.buf.OnDevice() {
+		c.Counts.GPU.Staged++
+		c.Counts.GPU.NotDirect = why.Error()
+	}
+	op.gpu.staged = true
+	return false
+}
+
+var errNoSlot = fmt.Errorf("the transfer has more than %d allocations", wire.MaxShares)
+
+// share returns the share that a lies in, or nil if other frames must go first.
+func (c *Conn) share(a *mem.Allocation) (s *share, err error) {
+	g := c.gpu
+	export, err := a.Device.Export(a)
+	if s = g.shares[export.ID]; err != nil || s == nil && c.control.len() > 0 {
+		return nil, err
+	}
+	if s == nil {
+		slot := g.vacancy(export.Base)
+		if old := g.slots[slot]; old != nil && old.used == g.refers {
+			return nil, errNoSlot
+		}
+		var sent bool
+		if sent, err = c.postShare(slot, export); !sent {
+			return nil, err
+		}
+		g.forget(slot)
+		s = &share{Export: export, device: a.Device, slot: slot}
+		g.slots[slot], g.shares[s.ID] = s, s
+	}
+	s.used = g.refers
+	return s, nil
+}
+
+// vacancy picks the slot of an allocation whose address has been used again, or
+// else an empty one, or else the least recently used.
+func (g *giver) vacancy(base uintptr) int {
+	best := 0
+	for i, s := range &g.slots {
+		switch b := g.slots[best]; {
+		case s != nil && s.Base == base:
+			return i
+		case b != nil && (s == nil || s.used < b.used):
+			best = i
+		}
+	}
+	return best
+}
+
+func (g *giver) forget(slot int) {
+	if g.shares == nil {
+		g.shares = map[uint64]*share{}
+	}
+	if old := g.slots[slot]; old != nil {
+		delete(g.shares, old.ID)
+		g.slots[slot] = nil
+	}
+}
+
+func (c *Conn) postShare(slot int, export mem.Export) (sent bool, err error) {
+	h := wire.Header{Kind: wire.Share, A: uint64(slot), B: uint64(export.Size)}
+	if export.Token != nil {
+		return c.post(h, export.Token), nil
+	}
+	if c.gpu.offered >= wire.MaxShares {
+		return false, errManyFiles
+	}
+	if err := c.mapper.Offer(export.File); err != nil {
+		return false, err
+	}
+	// The peer takes files in the order of their frames, and Attached is queued too.
+	c.gpu.offered, c.gpu.lastReferred = c.gpu.offered+1, 0
+	c.reply(h)
+	return true, nil
+}
+
+func (c *Conn) onCopied(h wire.Header) bool {
+	var op *Op
+	switch first := c.accesses.first(); {
+	case h.A&wire.IDKind == wire.MessageIDs:
+		op = c.outgoing.get(h.A)
+	case h.A&wire.IDKind == wire.AskIDs:
+		op = c.serves.get(h.A)
+	case first != nil && first.state == streaming && first.id == h.A:
+		op = first
+	}
+	if c.gpu == nil || op != nil && op.gpu.referred == 0 {
+		return c.violation("an answer about bytes that were not offered", h)
+	}
+	if h.A == c.gpu.lastReferred {
+		c.gpu.offered = 0
+	}
+	if op == nil {
+		return true // it crossed the end of the transfer
+	}
+	n := op.gpu.referred
+	if op.gpu.referred, c.backlog = 0, true; h.B != 0 {
+		c.notDirect(op, errRefused)
+	} else {
+		c.countDirect(op)
+		c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
+		op.moved += n
+	}
+	switch {
+	case op.Kind == Put: // it is still the first of accesses
+	case op.moved < op.want:
+		op.join(&c.streams, streaming)
+	default:
+		c.posted(op)
+	}
+	return c.engine.goOn()
+}
+
+func (c *Conn) countDirect(op *Op) {
+	if !op.gpu.direct {
+		op.gpu.direct = true
+		c.Counts.GPU.Direct++
+	}
+}
+
+// sweepShares withdraws the shares that have been freed or lie idle, since the
+// peer's mapping keeps their memory. It reports whether any are left.
+func (c *Conn) sweepShares(now time.Duration) bool {
+	g := c.gpu
+	for slot, s := range &g.slots {
+		if s == nil {
+			continue
+		}
+		if s.swept != s.used {
+			s.swept, s.idleSince = s.used, now
+		}
+		if now-s.idleSince >= shareIdle || !s.device.Holds(s.Export) {
+			g.forget(slot)
+			c.reply(wire.Header{Kind: wire.Unshare, A: uint64(slot)})
+			c.announceChange()
+		}
+	}
+	return slices.ContainsFunc(g.slots[:], func(s *share) bool { return s != nil })
+}

@@ -1,0 +1,175 @@
+package proto
+
+import (
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/stage"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file moves a GPU's bytes in frames, by way of pinned memory.
+
+// maxSpent bounds the chunks that wait for a link to let go of them.
+const maxSpent = 4
+
+// reader serves the first operation of one step.
+type reader struct {
+	stage.Reader
+	op *Op
+}
+
+// stage is usePipe for bytes that go in frames.
+func (c *Conn) stage(op *Op, size int) *pipe {
+	switch {
+	case op.gpu.staged:
+	case size <= wire.MaxEager:
+		c.Counts.GPU.Small++
+	default:
+		if c.Counts.GPU.Staged++; c.mapper == nil {
+			c.Counts.GPU.NotDirect = errNoMapper.Error()
+		}
+	}
+	op.gpu.staged = true
+	return c.usePipe(op)
+}
+
+// fetch returns some of op's bytes from offset on, and has the GPU bring more, up
+// to limit. If there are none yet, or op has failed, the step in hand is to stop.
+func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
+	p := c.stage(op, limit)
+	if p != nil {
+		r := &p.readers[c.step]
+		if r.op != op {
+			r.Reset(&p.Pipe)
+			r.op = op
+		}
+		bytes, op.gpu.fault = r.Read(&p.Pipe, op.buf, offset, limit)
+		if c.follow(p); p.Spent() >= maxSpent {
+			c.reclaim()
+		}
+		if c.loans.len() == 0 {
+			p.FreeSpent()
+		}
+	}
+	switch {
+	case op.gpu.fault == nil:
+		c.waits = bytes == nil
+	case op.Kind == serve:
+		c.revoke(c.grants[op.call])
+	default:
+		c.giveUp(op, op.gpu.fault)
+	}
+	return bytes
+}
+
+func (p *pipe) stopReading(op *Op) {
+	for i := range p.readers {
+		if r := &p.readers[i]; r.op == op {
+			r.Reset(&p.Pipe)
+			r.op = nil
+		}
+	}
+}
+
+// land copies payload to op's buffer at offset, as far as both reach.
+func (c *Conn) land(op *Op, offset int, payload []byte) {
+	if !op.buf.OnDevice() {
+		op.buf.Write(&op.cursor, offset, payload)
+		return
+	}
+	for payload = payload[:min(len(payload), op.buf.Len()-offset)]; len(payload) > 0; {
+		room := c.room(op, offset, len(payload))
+		mem.Copy(room, payload[:len(room)])
+		op.filled(len(room))
+		payload, offset = payload[len(room):], offset+len(room)
+	}
+}
+
+// room returns where up to most bytes go that belong at offset in op's buffer.
+// After a fault they go nowhere, and op still takes them all.
+func (c *Conn) room(op *Op, offset, most int) []byte {
+	size := op.want
+	if op.Kind != landing && op.Kind != Get {
+		size = min(op.Len, op.buf.Len())
+	}
+	p := c.stage(op, size)
+	if op.gpu.fault == nil && (p.writing != op || !p.writer.Continues(offset)) {
+		if c.flushWriter(p); op.gpu.fault == nil {
+			op.gpu.fault = p.writer.Begin(&p.Pipe, op.buf, offset)
+			p.writing = op
+		}
+	}
+	if op.gpu.fault != nil {
+		return c.engine.scratchSpace()[:min(most, wire.MaxEager)]
+	}
+	return p.writer.Room(most)
+}
+
+// filled follows room.
+func (op *Op) filled(n int) {
+	if op.gpu.fault == nil {
+		op.gpu.pipe.writer.Filled(n)
+	}
+}
+
+func (c *Conn) flushWriter(p *pipe) {
+	op := p.writing
+	if op == nil {
+		return
+	}
+	if err := p.writer.Flush(&p.Pipe, &op.cursor); op.gpu.fault == nil {
+		op.gpu.fault = err
+	}
+	op.gpu.ticket, p.writing = p.Ticket(), nil
+	c.follow(p)
+}
+
+// heldWrite is a peer's write that the GPU has yet to finish. No later frame is
+// taken meanwhile, so no signal, flush or message can pass it.
+type heldWrite struct {
+	opGPU
+	grant *grant
+}
+
+func (w *heldWrite) over() bool {
+	if w.pipe == nil {
+		return true
+	}
+	done, _ := w.pipe.Done(w.ticket)
+	return done
+}
+
+// pause takes over from op, a write that has all its bytes.
+func (c *Conn) pause(op *Op, g *grant) {
+	if p := op.gpu.pipe; p != nil && p.writing == op {
+		c.flushWriter(p)
+	}
+	c.gpu.hold, op.gpu = heldWrite{op.gpu, g}, opGPU{}
+	c.paused, c.copying, c.backlog = true, true, true
+}
+
+// resume ends a pause, and waits for the GPU if it must.
+func (c *Conn) resume() {
+	w := c.gpu.hold
+	if c.paused, c.gpu.hold = false, (heldWrite{}); w.fault == nil && w.pipe != nil {
+		w.pipe.Wait(w.ticket)
+		_, w.fault = w.pipe.Done(w.ticket)
+	}
+	if w.fault != nil {
+		c.drop(w.grant)
+		w.grant.end()
+	}
+}
+
+func (c *Conn) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
+	buf, ok := g.region.part(h.B, uint64(len(payload)))
+	if !ok {
+		return c.violation(outOfBounds, h)
+	}
+	if op := &c.onGPU().put; len(payload) > 0 {
+		op.Kind, op.buf, op.want = landing, buf, len(payload)
+		c.land(op, 0, payload)
+		c.pause(op, g)
+		op.buf = mem.Buffer{}
+	}
+	return c.engine.goOn() && !c.paused
+}

@@ -1,0 +1,193 @@
+// Package stage moves bytes between frames and GPU memory, through pinned chunks
+// that the GPU fills or empties while the processor works on the next.
+package stage
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
+
+const (
+	// A Pipe is Congested with maxUploads/2 chunks on their way to the GPU, and at
+	// maxUploads a Writer waits for the oldest.
+	maxUploads = 16
+
+	// A mark costs nearly as much as a copy, so only every markEvery copies have
+	// one, and the last before a Poll.
+	markEvery = 8
+)
+
+// Pipe is one connection's copies on one GPU. They end in the order begun. Its
+// methods are called one at a time.
+type Pipe struct {
+	Device mem.Device
+
+	queue           mem.Queue
+	marked, reached uint64
+	unmarked        int // copies
+	err             error
+
+	uploads []marked
+	spent   []mem.Chunk
+	moves   []mem.Move
+}
+
+// marked is a chunk that the GPU uses until a ticket is Done.
+type marked struct {
+	mem.Chunk
+	ticket uint64
+}
+
+// Open readies a zero Pipe.
+func (p *Pipe) Open(d mem.Device) (err error) {
+	if p.queue, err = d.NewQueue(); err == nil {
+		p.Device = d
+		p.marked, p.err = p.queue.Reached()
+		p.reached = p.marked
+	}
+	return err
+}
+
+// Close waits for the copies, and frees the Pipe. No Reader or Writer is in use.
+func (p *Pipe) Close() {
+	p.Wait(p.Ticket())
+	p.FreeSpent()
+	p.queue.Close()
+}
+
+// Ticket stands for the copies so far.
+func (p *Pipe) Ticket() uint64 {
+	if p.unmarked > 0 {
+		return p.marked + 1
+	}
+	return p.marked
+}
+
+// Marked reports whether the latest copies can end without a Poll to mark them.
+func (p *Pipe) Marked() bool { return p.unmarked == 0 }
+
+// Done reports whether a ticket's copies were over at the last Poll or Wait, and
+// whether they failed.
+func (p *Pipe) Done(ticket uint64) (done bool, err error) {
+	if ticket <= p.reached {
+		return true, nil
+	}
+	return p.err != nil, p.err
+}
+
+// Idle reports whether every ticket is Done.
+func (p *Pipe) Idle() bool {
+	done, _ := p.Done(p.Ticket())
+	return done
+}
+
+// Congested reports whether the GPU is behind with what has arrived for it.
+func (p *Pipe) Congested() bool { return len(p.uploads) >= maxUploads/2 }
+
+// Poll reports whether another ticket is Done.
+func (p *Pipe) Poll() (moved bool) {
+	if p.Idle() && len(p.uploads) == 0 {
+		return false
+	}
+	p.mark()
+	reached, err := p.queue.Reached()
+	if moved = err != nil || reached > p.reached; err == nil {
+		p.reached = reached
+	}
+	p.err = err
+	p.uploads = slices.DeleteFunc(p.uploads, func(u marked) bool {
+		done, _ := p.Done(u.ticket)
+		if done {
+			p.Device.FreeChunk(u.Chunk)
+		}
+		return done
+	})
+	return moved
+}
+
+// Wait returns when a ticket is Done.
+func (p *Pipe) Wait(ticket uint64) {
+	if done, _ := p.Done(ticket); !done {
+		p.mark()
+		p.queue.Wait(ticket)
+	}
+	p.Poll()
+}
+
+func (p *Pipe) mark() {
+	if p.unmarked > 0 {
+		p.marked, p.unmarked = p.queue.Mark(), 0
+	}
+}
+
+// submit begins p.moves. Some may have begun even if it fails.
+func (p *Pipe) submit() error {
+	if len(p.moves) == 0 {
+		return nil
+	}
+	p.unmarked++
+	return p.queue.Copy(p.moves)
+}
+
+// ErrPageable refuses a Pull into memory that the GPU cannot reach.
+var ErrPageable = errors.New("the receiving buffer is a plain slice, and not pinned")
+
+// Pull copies sources, which are all known to the GPU, to dst from offset on.
+func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) error {
+	p.moves = p.moves[:0]
+	for _, src := range sources {
+		for at := 0; at < src.Len(); {
+			part := dst.Part(cursor, offset, src.Len()-at)
+			switch {
+			case !part.IsKnown():
+				return ErrPageable
+			case part.Allocation().Freed.Load() || src.Allocation().Freed.Load():
+				return mem.ErrFreed
+			}
+			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
+			at, offset = at+part.Len(), offset+part.Len()
+		}
+	}
+	err := p.submit()
+	if p.unmarked >= markEvery {
+		p.mark()
+	}
+	return err
+}
+
+// plan lists the moves between a chunk and n bytes of buf from offset. The
+// processor copies the parts that it can reach, at once.
+func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Chunk, n int, upload bool) error {
+	p.moves = p.moves[:0]
+	for at := 0; at < n; {
+		part := buf.Part(cursor, offset+at, n-at)
+		switch staged := chunk.Address + uintptr(at); {
+		case part.IsKnown() && part.Allocation().Freed.Load():
+			return mem.ErrFreed
+		case part.OnDevice() && upload:
+			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: staged, Len: part.Len()})
+		case part.OnDevice():
+			p.moves = append(p.moves, mem.Move{Dst: staged, Src: part.Address(), Len: part.Len()})
+		case upload:
+			copy(part.Host(), chunk.Host[at:])
+		default:
+			copy(chunk.Host[at:], part.Host())
+		}
+		at += part.Len()
+	}
+	return nil
+}
+
+// Spent counts the chunks that Readers have finished with. They stay as they are
+// until FreeSpent, since a link may still read them.
+func (p *Pipe) Spent() int { return len(p.spent) }
+
+// FreeSpent frees those chunks.
+func (p *Pipe) FreeSpent() {
+	for _, chunk := range p.spent {
+		p.Device.FreeChunk(chunk)
+	}
+	p.spent = p.spent[:0]
+}

@@ -1,0 +1,23 @@
+package wire
+
+// Limits on the GPU memory that one side of a connection shares with the other.
+const (
+	// MaxShares is the number of slots.
+	MaxShares = 256
+
+	// MaxToken is the largest payload of a Share frame.
+	MaxToken = 256
+)
+
+// The payload of a Refer frame is Spans, whose offsets have a slot in their top bits.
+const slotShift = 48
+
+// SharedSpan names n bytes at offset in the allocation of a slot.
+func SharedSpan(slot, offset, n int) Span {
+	return Span{Offset: uint64(slot)<<slotShift | uint64(offset), Len: uint64(n)}
+}
+
+// Shared is the inverse of SharedSpan, for its slot and offset.
+func (s Span) Shared() (slot, offset int) {
+	return int(s.Offset >> slotShift), int(s.Offset & (1<<slotShift - 1))
+}
