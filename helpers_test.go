@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/testproc"
 	"github.com/weftcomm/weft/internal/transport/sim"
 )
@@ -24,11 +25,15 @@ var roles = map[string]func(args []string) error{}
 func TestMain(m *testing.M) {
 	testproc.Serve(roles)
 	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "WEFT_") && name != "WEFT_TEST_ALL" {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "WEFT_") && !strings.HasPrefix(name, "WEFT_TEST_") {
 			_ = os.Unsetenv(name)
 		}
 	}
-	goleak.VerifyTestMain(m)
+	remove := gputest.Install()
+	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
+		remove()
+		os.Exit(status)
+	}))
 }
 
 const (

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -41,3 +42,9 @@ func Unmap(memory []byte) { _ = unix.Munmap(memory) } // it fails only for what 
 
 // MaxPieces is the longest list for SendList and RecvList.
 const MaxPieces = 256
+
+// Nap sleeps on the calling thread, since time.Sleep can round up to a millisecond.
+func Nap(d time.Duration) {
+	t := unix.NsecToTimeval(int64(d))
+	_, _ = unix.Select(0, nil, nil, nil, &t) // a signal only makes it shorter
+}

@@ -1,0 +1,59 @@
+package cuda
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// Device is one GPU. It stays open for the life of the process.
+type Device struct{ gpu *gpu.Device }
+
+// Open returns the GPU with that number, counted from 0 among those that
+// CUDA_VISIBLE_DEVICES allows. Without a driver that works, the error is
+// errors.ErrUnsupported.
+func Open(ordinal int) (*Device, error) {
+	d, err := gpu.Open(ordinal)
+	if err != nil {
+		return nil, fmt.Errorf("cuda: open GPU %d: %w", ordinal, err)
+	}
+	return &Device{d}, nil
+}
+
+// Name returns the GPU's model.
+func (d *Device) Name() string { return d.gpu.Name }
+
+// Capacity returns how many of the GPU's bytes no process has taken, and how many it has.
+func (d *Device) Capacity() (free, total int, err error) {
+	if free, total, err = d.gpu.Memory(); err != nil {
+		return 0, 0, fmt.Errorf("cuda: capacity of GPU %d: %w", d.gpu.Ordinal, err)
+	}
+	return free, total, nil
+}
+
+// Kernel is a function that runs on a GPU.
+type Kernel struct {
+	device *gpu.Device
+	name   string
+	gpu    gpu.Kernel
+}
+
+// LoadKernel compiles PTX, and returns its kernel of that name. The code stays
+// loaded. Loading waits for all of the GPU's work, so do it before that begins.
+// The context bounds only the wait for streams that are parked.
+//
+// It suits kernels of one dimension with up to 32 parameters of up to 8 bytes.
+// Launch others through Stream.Do.
+func (d *Device) LoadKernel(ctx context.Context, ptx, name string) (*Kernel, error) {
+	k, err := d.gpu.LoadKernel(ctx, ptx, name)
+	if err == nil && (len(k.Sizes) > libcuda.MaxArgs || slices.ContainsFunc(k.Sizes, func(n int) bool { return n > 8 })) {
+		err = fmt.Errorf("its parameters have the sizes %v, and Launch takes up to %d of up to 8 bytes", k.Sizes, libcuda.MaxArgs)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cuda: load kernel %q: %w", name, err)
+	}
+	return &Kernel{d.gpu, name, k}, nil
+}

@@ -1,0 +1,186 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// Stream orders Weft's operations with the work of a CUDA stream. An operation
+// begins when the stream's earlier work is done, and later work sees its result.
+// The calls do not wait for the GPU or the peer.
+//
+// When something fails, all that Weft still holds for the stream is dropped, and
+// further calls fail, until Sync has returned the error.
+type Stream struct {
+	device *gpu.Device
+	gpu    *gpu.Stream
+	parks  bool // the caller gives it work without Weft's knowledge
+	limit  int  // of steps
+
+	// turn is held by whoever adds a step, so that steps, marks and the work that
+	// is given at once have one order.
+	turn chan struct{}
+
+	mu      sync.Mutex
+	steps   []*step // the first is under way
+	worker  sync.WaitGroup
+	roomy   chan struct{} // closed when steps has shrunk; nil if nobody waits
+	err     error
+	closed  bool
+	life    context.Context // ends on Close, or on a stall
+	end     context.CancelCauseFunc
+	working bool
+
+	// dirty says that the GPU has been given work since the last mark. It is the
+	// worker's while there is one, and else belongs with turn.
+	dirty bool
+}
+
+// Limits on what a stream holds. Each step of one that parks takes room in a
+// hardware queue, and the driver blocks when that is full.
+const (
+	maxSteps       = 1024
+	maxParkedSteps = 64
+	maxOps         = 1024
+)
+
+// NewStream makes a CUDA stream. Give it work with Launch and Do. While one of its
+// operations is pending, Weft holds later work back on the host, so the stream
+// never blocks another. There may be any number of such streams.
+func (d *Device) NewStream() (*Stream, error) {
+	s, err := d.gpu.NewStream()
+	if err != nil {
+		return nil, fmt.Errorf("cuda: make a stream: %w", err)
+	}
+	return d.stream(s, false), nil
+}
+
+// AdoptStream is NewStream for a CUstream or cudaStream_t of the caller's. From
+// the first Enqueue until Sync, give it work only with Launch and Do.
+func (d *Device) AdoptStream(handle uintptr) (*Stream, error) { return d.wrap(handle, false) }
+
+// WrapStream is AdoptStream for a stream that the caller goes on giving work to
+// directly. Enqueue parks it on the GPU until the operations are over.
+//
+// A parked stream can block others in the GPU's queues. So at most 3 are parked,
+// and none while more than 4 Streams are open on the GPU. Beyond that, Enqueue
+// waits until it can park or its operations are over.
+//
+// While it is parked, make no call that waits for the whole GPU, such as cudaFree
+// or the first launch of a kernel. That holds up Weft's copies, and after 10 s of
+// such a deadlock Weft fails the stream.
+func (d *Device) WrapStream(handle uintptr) (*Stream, error) { return d.wrap(handle, true) }
+
+func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
+	s, err := d.gpu.WrapStream(handle)
+	if err != nil {
+		return nil, fmt.Errorf("cuda: use stream %#x: %w", handle, err)
+	}
+	return d.stream(s, parks), nil
+}
+
+func (d *Device) stream(g *gpu.Stream, parks bool) *Stream {
+	s := &Stream{device: d.gpu, gpu: g, parks: parks, limit: maxSteps, turn: make(chan struct{}, 1), dirty: true}
+	if s.life, s.end = context.WithCancelCause(context.Background()); parks {
+		s.limit = maxParkedSteps
+	}
+	return s
+}
+
+// Enqueue adds up to 1,024 operations to the stream. They begin together, in the
+// order given, and later work waits for all of them. So two sides that each send
+// a large message and then receive one must enqueue both in one call.
+//
+// The context bounds the operations, however long after the call they run. Their
+// outcome comes from Sync, and their buffers are the stream's until then. If the
+// stream already holds 1,024 calls, or 64 if it parks, Enqueue waits for room.
+func (s *Stream) Enqueue(ctx context.Context, ops ...Op) error {
+	var err error
+	switch {
+	case len(ops) > maxOps:
+		err = fmt.Errorf("%w: there are %d operations, and the most is %d", weft.ErrLimit, len(ops), maxOps)
+	case slices.ContainsFunc(ops, func(op Op) bool { return op.start == nil && op.wait == nil }):
+		err = errZeroOp
+	case len(ops) > 0:
+		err = s.add(ctx, &step{ctx: ctx, ops: slices.Clone(ops)})
+	}
+	return failure("enqueue on", err)
+}
+
+// Do has f give the stream work through another CUDA library: at once, or if
+// operations are pending, on another goroutine when they are over. f gets the
+// stream's handle, and runs on one thread with the GPU's context current. It must
+// not call the Stream's methods. Its error fails the stream. The context bounds
+// only the wait for room.
+func (s *Stream) Do(ctx context.Context, f func(handle uintptr) error) error {
+	return failure("give work to", s.add(ctx, &step{work: func() error { return f(uintptr(s.gpu.Handle)) }}))
+}
+
+// Launch is Do for a kernel from LoadKernel. Each argument is a Pointer, an integer
+// or the bits of a float, converted.
+func (s *Stream) Launch(ctx context.Context, k *Kernel, blocks, threads int, args ...uint64) (err error) {
+	switch {
+	case k.device != s.device:
+		err = errors.New("it was loaded for another GPU")
+	case len(args) > libcuda.MaxArgs || k.gpu.Known && len(args) != len(k.gpu.Sizes):
+		err = fmt.Errorf("it takes %d arguments, and got %d", len(k.gpu.Sizes), len(args))
+	case blocks < 1 || threads < 1 || blocks>>31 != 0 || threads>>31 != 0:
+		err = fmt.Errorf("there are %d blocks of %d threads", blocks, threads)
+	default:
+		args = slices.Clone(args)
+		err = s.add(ctx, &step{work: func() error { return s.gpu.Handle.Launch(k.gpu.Kernel, blocks, threads, args...) }})
+	}
+	if err != nil {
+		return failure("launch "+k.name+" on", err)
+	}
+	return nil
+}
+
+// Sync waits until all that the stream has been given is over, and returns the
+// first error since the last Sync. If the context ends first, the work goes on.
+func (s *Stream) Sync(ctx context.Context) error {
+	st := &step{outcome: make(chan error), ctx: ctx}
+	err := s.add(ctx, st)
+	if err == nil {
+		select {
+		case err = <-st.outcome:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	return failure("wait for", err)
+}
+
+// Close cancels the stream's operations, drops the work that Weft holds, and
+// releases the stream if it is parked. When it returns, no operation writes its
+// buffer, but what the GPU has been given may still run. It returns an error that Sync has not, or
+// net.ErrClosed if it cut something short. A caller's stream stays open.
+func (s *Stream) Close() error {
+	s.mu.Lock()
+	again := s.closed
+	s.closed = true
+	s.end(net.ErrClosed)
+	s.makeRoom()
+	if s.mu.Unlock(); again {
+		return failure("close", net.ErrClosed)
+	}
+	s.turn <- struct{}{}
+	defer func() { <-s.turn }()
+	s.worker.Wait()
+	return failure("close", errors.Join(s.err, s.gpu.Close()))
+}
+
+func failure(verb string, err error) error {
+	if err != nil {
+		return fmt.Errorf("cuda: %s a stream: %w", verb, err)
+	}
+	return nil
+}

@@ -1,0 +1,110 @@
+package gputest
+
+import (
+	"cmp"
+	"os"
+	"testing"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// Library stands for another CUDA library in the process.
+type Library struct {
+	testing.TB
+	device *gpu.Device
+	driver ffi.Library
+}
+
+// Foreign returns such a library, on GPU 0.
+func Foreign(tb testing.TB) Library {
+	tb.Helper()
+	l := Library{TB: tb}
+	var err error
+	if l.device, err = gpu.Open(0); err == nil {
+		l.driver, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBCUDA"), "libcuda.so.1"))
+	}
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return l
+}
+
+// Do runs f in the GPU's context. Any goroutine may call it.
+func (l Library) Do(f func() error) {
+	l.Helper()
+	if err := l.device.Do(f); err != nil {
+		l.Error(err)
+	}
+}
+
+// Call calls a function of the driver, which must succeed.
+//
+//go:uintptrescapes
+func (l Library) Call(name string, args ...uintptr) {
+	l.Helper()
+	l.Do(func() error {
+		if code := int32(l.driver.Find(name).Call(args...)); code != 0 {
+			return &libcuda.Error{Call: name, Code: int(code)}
+		}
+		return nil
+	})
+}
+
+// Current returns the calling thread's context.
+func (l Library) Current() (context uintptr) {
+	l.driver.Find("cuCtxGetCurrent").Call(uintptr(unsafe.Pointer(&context)))
+	return context
+}
+
+// Stream returns a stream that lasts as long as the test.
+func (l Library) Stream() (s libcuda.Stream) {
+	l.Do(func() (err error) { s, err = libcuda.NewStream(); return err })
+	l.Cleanup(func() { l.Do(s.Destroy) })
+	return s
+}
+
+// Alloc returns memory for Free.
+func (l Library) Alloc(size int) (address uintptr) {
+	l.Call("cuMemAlloc_v2", uintptr(unsafe.Pointer(&address)), uintptr(size))
+	return address
+}
+
+// Free waits for all of the GPU's work.
+func (l Library) Free(address uintptr) { l.Call("cuMemFree_v2", address) }
+
+// Pooled returns memory of the stream-ordered allocator, for Free.
+func (l Library) Pooled(size int) (address uintptr) {
+	s := l.Stream()
+	l.Call("cuMemAllocAsync", uintptr(unsafe.Pointer(&address)), uintptr(size), uintptr(s))
+	l.Do(s.Synchronize)
+	return address
+}
+
+// Pinned returns host memory that is never freed.
+func (l Library) Pinned(size int) (address uintptr) {
+	l.Do(func() (err error) { _, address, err = libcuda.AllocPinned(size); return err })
+	return address
+}
+
+// Granule is the size of the virtual-memory allocator's pieces.
+const Granule = 2 << 20
+
+// Virtual reserves three granules, and maps the first two from separate
+// allocations. The simulated driver has no such allocator.
+func (l Library) Virtual() (address uintptr) {
+	properties := [8]int32{1, 0, 1, 0} // pinned, not exportable, on device 0
+	access := [3]int32{1, 0, 3}        // device 0 reads and writes
+	l.Call("cuMemAddressReserve", uintptr(unsafe.Pointer(&address)), 3*Granule, 0, 0, 0)
+	for at := address; at < address+2*Granule; at += Granule {
+		var handle uintptr
+		l.Call("cuMemCreate", uintptr(unsafe.Pointer(&handle)), Granule, uintptr(unsafe.Pointer(&properties)), 0)
+		l.Call("cuMemMap", at, Granule, 0, handle, 0)
+		l.Call("cuMemRelease", handle)
+		l.Cleanup(func() { l.Call("cuMemUnmap", at, Granule) })
+	}
+	l.Call("cuMemSetAccess", address, 2*Granule, uintptr(unsafe.Pointer(&access)), 1)
+	return address
+}

@@ -1,0 +1,368 @@
+// A stand-in for the CUDA driver, for machines with no GPU. It has the traps that
+// were measured on the real one:
+//
+// - The processor faults on device memory, and a call needs a current context.
+// - Work runs later, on another thread, through 8 in-order queues for kernels and
+//   4 for copies. A stream gets an idle queue if there is one, and else the next.
+// - A parked wait blocks its queue. Short uploads and copies within the GPU count as kernels.
+// - Freeing, closing a mapping and loading code wait for all work, and block other calls.
+// - A process cannot open its own handles, and a mapping keeps its memory.
+// - Addresses are used again, and a bad access ends the context.
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef uint64_t word;
+
+enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700 };
+enum { CONTEXT = 0xc0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
+static const word CAPACITY = 4ull << 30;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
+static __thread int depth;
+static int draining, pending, fault;
+
+static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
+
+#define LOCKED \
+	__attribute__((cleanup(unlock))) int guard = pthread_mutex_lock(&lock);
+#define CALL \
+	LOCKED \
+	while (draining) pthread_cond_wait(&changed, &lock); \
+	if (!depth) return NO_CONTEXT; \
+	if (fault) return fault;
+
+static void drain(void) {
+	draining = 1;
+	while (pending) pthread_cond_wait(&changed, &lock);
+	draining = 0;
+	pthread_cond_broadcast(&changed);
+}
+
+static word now(void) {
+	struct timespec t;
+	clock_gettime(CLOCK_MONOTONIC, &t);
+	return t.tv_sec * 1000000000ull + t.tv_nsec;
+}
+
+// Memory.
+
+enum kind { DEVICE, IMPORTED, POOLED, MANAGED, PINNED };
+
+static struct allocation {
+	word base, size, id;
+	char *bytes;
+	int file;
+	enum kind kind;
+} allocations[ALLOCATIONS];
+static int count;
+static word ids, used;
+
+static struct allocation *find(word address) {
+	for (struct allocation *a = allocations; a < allocations + count; a++)
+		if (address - a->base < a->size) return a;
+	return 0;
+}
+
+static char *reach(word address, word n) {
+	struct allocation *a = find(address);
+	return a && n <= a->size - (address - a->base) ? a->bytes + (address - a->base) : 0;
+}
+
+static int on_host(word address) { return find(address)->kind == PINNED; }
+
+static int add(word *base, word size, enum kind kind, int file) {
+	if (size == 0) return INVALID;
+	if (size > CAPACITY - used || count == ALLOCATIONS) return NO_MEMORY;
+	if (file < 0 && ((file = memfd_create("fakegpu", MFD_CLOEXEC)) < 0 || ftruncate(file, size))) return NO_MEMORY;
+	*base = (word)mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *bytes = mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	allocations[count++] = (struct allocation){*base, size, ++ids, bytes, file, kind};
+	used += size;
+	return 0;
+}
+
+static int drop(word base, int kinds) {
+	drain();
+	struct allocation *a = find(base);
+	if (!a || a->base != base || !(kinds >> a->kind & 1)) return INVALID;
+	if (a->kind != PINNED) {
+		munmap((void *)base, a->size);
+		munmap(a->bytes, a->size);
+		close(a->file);
+		used -= a->size;
+	}
+	*a = allocations[--count];
+	return 0;
+}
+
+static int pin(char *p, word size) {
+	if (find((word)p) || count == ALLOCATIONS) return INVALID;
+	allocations[count++] = (struct allocation){(word)p, size, ++ids, p, -1, PINNED};
+	return 0;
+}
+
+int cuMemGetInfo_v2(word *free, word *total) { CALL; *free = CAPACITY - used, *total = CAPACITY; return 0; }
+int cuMemAlloc_v2(word *base, word size) { CALL; return add(base, size, DEVICE, -1); }
+int cuMemAllocManaged(word *base, word size) { CALL; return add(base, size, MANAGED, -1); }
+int cuMemAllocAsync(word *base, word size) { CALL; return add(base, size, POOLED, -1); }
+int cuMemFree_v2(word base) { CALL; return drop(base, 1 << DEVICE | 1 << MANAGED | 1 << POOLED); }
+int cuMemHostRegister_v2(char *p, word size) { CALL; return pin(p, size); }
+int cuMemHostUnregister(word p) { CALL; return drop(p, 1 << PINNED); }
+int cuMemHostGetDevicePointer_v2(word *address, word p) { CALL; *address = p; return find(p) ? 0 : INVALID; }
+
+int cuMemHostAlloc(char **p, word size) {
+	CALL;
+	return pin(*p = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size);
+}
+
+int cuPointerGetAttributes(int n, int *names, void **values, word address) {
+	LOCKED;
+	struct allocation *a = find(address);
+	for (int i = 0; a && i < n; i++) {
+		word *wide = values[i];
+		int *narrow = values[i];
+		switch (names[i]) {
+		case 2: *narrow = a->kind == PINNED ? 1 : 2; break;
+		case 4: *wide = a->kind == PINNED || a->kind == MANAGED ? address : 0; break;
+		case 7: *wide = a->id; break;
+		case 8: *narrow = a->kind == MANAGED; break;
+		case 9: *narrow = 0; break;
+		case 10: *narrow = a->kind == DEVICE; break;
+		case 11: *wide = a->base; break;
+		case 12: *wide = a->size; break;
+		default: return INVALID;
+		}
+	}
+	return 0;
+}
+
+struct handle { word process, file, inode, padding[4], check; };
+
+int cuIpcGetMemHandle(struct handle *h, word address) {
+	CALL;
+	struct allocation *a = find(address);
+	struct stat s;
+	if (!a || a->kind != DEVICE || fstat(a->file, &s)) return INVALID;
+	*h = (struct handle){getpid(), a->file, s.st_ino, .check = ~s.st_ino};
+	return 0;
+}
+
+int cuIpcOpenMemHandle_v2(word *base, struct handle h, int flags) {
+	CALL;
+	if (h.process == getpid()) return NO_CONTEXT;
+	char path[64];
+	struct stat s;
+	snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)h.process, (int)h.file);
+	if (flags != 1 || h.check != ~h.inode || stat(path, &s) || s.st_ino != h.inode) return BAD_HANDLE;
+	int file = open(path, O_RDWR | O_CLOEXEC);
+	return file < 0 ? BAD_HANDLE : add(base, s.st_size, IMPORTED, file);
+}
+
+int cuIpcCloseMemHandle(word base) { CALL; return drop(base, 1 << IMPORTED); }
+
+// Kernels. Each does what the CUDA source of its name does, and returns whether
+// its accesses were good.
+
+static int move(word dst, word src, word n) {
+	char *to = reach(dst, n), *from = reach(src, n);
+	return to && from && memmove(to, from, n);
+}
+
+static int gather(word *arg, word blocks) {
+	word *m = (word *)reach(arg[0], 24 * blocks);
+	for (; m && blocks > 0 && move(m[0], m[1], m[2]); blocks--) m += 3;
+	return blocks == 0;
+}
+
+static int slow_add(word *arg, word blocks) {
+	char *dst = reach(arg[0], arg[2]), *src = reach(arg[1], arg[2]);
+	for (word i = 0; dst && src && i < arg[2]; i++) dst[i] = src[i] + arg[3];
+	return dst && src;
+}
+
+static int relax(word *arg, word blocks) {
+	word rows = (uint32_t)arg[2], width = (uint32_t)arg[3], size = 4 * (rows + 2) * width;
+	float *next = (float *)reach(arg[0], size), *last = (float *)reach(arg[1], size);
+	for (word i = width; next && last && i < (rows + 1) * width; i++) {
+		word x = i % width, left = x ? i - 1 : i, right = x + 1 < width ? i + 1 : i;
+		next[i] = 0.25f * ((last[left] + last[right]) + (last[i - width] + last[i + width]));
+	}
+	return next && last;
+}
+
+static struct kernel {
+	const char *name;
+	int (*run)(word *, word);
+	int params, duration; // the parameter that gives it, in nanoseconds
+} kernels[] = {{"gather", gather, 1}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
+
+int cuModuleLoadData(word *module, const char *text) {
+	CALL;
+	drain();
+	*module = (word)strdup(text);
+	return strstr(text, ".version") ? 0 : BAD_PTX;
+}
+
+int cuModuleGetFunction(struct kernel **k, const char *module, const char *name) {
+	CALL;
+	for (*k = kernels; (*k)->name; ++*k)
+		if (!strcmp((*k)->name, name) && strstr(module, name)) return 0;
+	return NOT_FOUND;
+}
+
+int cuFuncGetParamInfo(struct kernel *k, word i, word *offset, word *size) {
+	*offset = 8 * i, *size = 8;
+	return i < k->params ? 0 : INVALID;
+}
+
+// Streams and queues.
+
+static struct stream {
+	word given, done;
+	int queue;
+} default_stream;
+
+struct work {
+	enum { COPY, WRITE, WAIT, LAUNCH } kind;
+	word arg[8], blocks, duration;
+	struct kernel *kernel;
+
+	struct stream *stream;
+	word turn, ends;
+	struct work *next;
+};
+
+static struct { struct work *head, *tail; } queues[QUEUES];
+
+static int submit(struct stream *s, int copy_engine, struct work w) {
+	static unsigned turns[2];
+	s = (word)s > 2 ? s : &default_stream;
+	if (copy_engine < 0) copy_engine = s->queue >= COMPUTE_QUEUES;
+	int first = copy_engine ? COMPUTE_QUEUES : 0, n = copy_engine ? QUEUES - first : COMPUTE_QUEUES;
+	if (s->given == s->done || (unsigned)(s->queue - first) >= n) {
+		s->queue = first + turns[copy_engine]++ % n;
+		for (int i = first; i < first + n; i++)
+			if (!queues[i].head) s->queue = i;
+	}
+	w.stream = s, w.turn = s->given++;
+	struct work *p = memcpy(malloc(sizeof w), &w, sizeof w);
+	*(queues[s->queue].head ? &queues[s->queue].tail->next : &queues[s->queue].head) = p;
+	queues[s->queue].tail = p;
+	pending++;
+	pthread_cond_signal(&submitted);
+	return 0;
+}
+
+// step runs w if its time has come.
+static int step(struct work *w) {
+	if (fault) return 1;
+	if (w->stream->done != w->turn) return 0;
+	if (!w->ends) w->ends = now() + w->duration;
+	if (now() < w->ends) return 0;
+	word *flag = (word *)reach(w->arg[0], 8);
+	int good = !!flag;
+	switch (w->kind) {
+	case COPY: good = move(w->arg[0], w->arg[1], w->arg[2]); break;
+	case LAUNCH: good = w->kernel->run(w->arg, w->blocks); break;
+	case WRITE: if (good) __atomic_store_n(flag, w->arg[1], __ATOMIC_SEQ_CST); break;
+	case WAIT: if (good && (int64_t)(__atomic_load_n(flag, __ATOMIC_SEQ_CST) - w->arg[1]) < 0) return 0;
+	}
+	fault = good ? 0 : BAD_ACCESS;
+	return 1;
+}
+
+static void *engine(void *unused) {
+	for (int moved = 1;;) {
+		if (!moved) usleep(10);
+		LOCKED;
+		while (!pending) pthread_cond_wait(&submitted, &lock);
+		moved = 0;
+		for (int i = 0; i < QUEUES; i++) {
+			struct work *w = queues[i].head;
+			if (!w || !step(w)) continue;
+			queues[i].head = w->next;
+			w->stream->done++;
+			free(w);
+			pending--, moved = 1;
+			pthread_cond_broadcast(&changed);
+		}
+	}
+}
+
+static int copy(struct stream *s, word dst, word src, word n, int pitched) {
+	if (!find(dst) || !find(src)) abort(); // the real one takes it for plain memory, and crashes
+	if (!reach(dst, n) || !reach(src, n)) return INVALID;
+	int copy_engine = on_host(dst) || on_host(src) && (pitched || n >= INLINE_BELOW);
+	return submit(s, copy_engine, (struct work){COPY, {dst, src, n}, .duration = random() % 4 ? 0 : 20000});
+}
+
+int cuMemcpyAsync(word dst, word src, word n, struct stream *s) { CALL; return copy(s, dst, src, n, 0); }
+
+struct plane { word x, y; int kind; word host, device, array, pitch; };
+struct copy2D { struct plane src, dst; word width, height; };
+
+int cuMemcpy2DAsync_v2(struct copy2D *c, struct stream *s) {
+	CALL;
+	int err = c->src.kind != 1 || c->dst.kind != 2 || c->src.pitch < c->width || c->dst.pitch < c->width;
+	for (word row = 0; !err && row < c->height; row++)
+		err = copy(s, c->dst.device + row * c->dst.pitch, c->src.host + row * c->src.pitch, c->width, c->src.pitch > c->width);
+	return err;
+}
+
+int cuLaunchKernel(struct kernel *k, unsigned blocks, int y, int z, unsigned threads, int ty, int tz, int shared, struct stream *s, word **args) {
+	CALL;
+	struct work w = {LAUNCH, .blocks = blocks, .kernel = k};
+	for (int i = 0; i < k->params; i++) w.arg[i] = *args[i];
+	w.duration = k->duration ? w.arg[k->duration] : 0;
+	return threads > 1024 ? INVALID : submit(s, 0, w);
+}
+
+int cuStreamWriteValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WRITE, {at, value}}); }
+int cuStreamWaitValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WAIT, {at, value}}); }
+int cuStreamCreate(struct stream **s) { CALL; *s = calloc(1, sizeof **s); return 0; }
+int cuStreamDestroy_v2(struct stream *s) { CALL; return 0; } // its work may still point to it
+int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT; return 0; }
+int cuStreamIsCapturing(struct stream *s, int *status) { CALL; *status = 0; return 0; }
+int cuStreamQuery(struct stream *s) { CALL; return s->given == s->done ? 0 : NOT_READY; }
+
+int cuStreamSynchronize(struct stream *s) {
+	CALL;
+	while (s->given != s->done) pthread_cond_wait(&changed, &lock);
+	return fault;
+}
+
+// The device.
+
+int cuInit(void) {
+	pthread_t thread;
+	sigset_t all, old;
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	int err = pthread_create(&thread, 0, engine, 0);
+	pthread_sigmask(SIG_SETMASK, &old, 0);
+	return err;
+}
+
+int cuGetErrorString(int code, const char **text) {
+	*text = code == NO_MEMORY ? "out of memory" : code == BAD_ACCESS ? "an illegal memory access was encountered" : "refused";
+	return 0;
+}
+
+int cuDeviceGetCount(int *n) { *n = 1; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetName(char *name, int size) { snprintf(name, size, "Simulated GPU"); return 0; }
+int cuDevicePrimaryCtxRetain(word *context) { *context = CONTEXT; return 0; }
+int cuCtxPushCurrent_v2(word context) { return context == CONTEXT ? (depth++, 0) : NO_CONTEXT; }
+int cuCtxPopCurrent_v2(void) { return depth ? (depth--, 0) : NO_CONTEXT; }
+int cuCtxGetCurrent(word *context) { *context = depth ? CONTEXT : 0; return 0; }

@@ -1,0 +1,155 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// Kind is a kind of memory.
+type Kind uint8
+
+// The kinds.
+const (
+	OnDevice Kind = iota + 1
+	Pinned
+	Managed
+)
+
+// Memory is an allocation, or part of one that another library owns.
+type Memory struct {
+	mem.Allocation
+	Kind Kind
+
+	device *Device
+	free   func() error // in the context; nil if the memory is not Weft's
+	file   mem.Export   // of pinned memory
+	users  int          // its owner, and nodes that have borrowed it; under the lock of sharing
+}
+
+// fileIDs numbers pinned files. The top bit sets them apart from the driver's allocations.
+var fileIDs atomic.Uint64
+
+// Alloc returns size bytes, which is more than 0.
+func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
+	m := &Memory{Kind: kind, device: d}
+	m.Device, m.Size = d, size
+	address := &m.Address
+	m.free = func() error { return libcuda.Free(*address) }
+	err := d.Do(func() (err error) {
+		switch kind {
+		case OnDevice:
+			*address, err = libcuda.Alloc(size)
+		case Managed:
+			*address, err = libcuda.AllocManaged(size)
+		default:
+			err = m.pin()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	d.sharing.mu.Lock()
+	defer d.sharing.mu.Unlock()
+	d.sharing.owned[m.Address], m.users = m, 1
+	return m, nil
+}
+
+// pin makes pinned memory of a file, so that a peer can map and pin it too.
+func (m *Memory) pin() error {
+	if have := sys.Memory(); have != 0 && uint64(m.Size) > have {
+		return fmt.Errorf("this machine has only %d bytes", have)
+	}
+	file, err := mapped.Allocate(m.Size, false, true)
+	if err != nil {
+		return err
+	}
+	if m.Address, err = libcuda.Pin(file.Data); err != nil {
+		file.Free()
+		return err
+	}
+	m.Host = file.Data
+	m.file = mem.Export{ID: 1<<63 | fileIDs.Add(1), Base: m.Address, Size: m.Size, File: file.File}
+	m.free = func() error {
+		defer file.Free()
+		return libcuda.Unpin(file.Data)
+	}
+	return nil
+}
+
+// Wrap names size bytes at an address that the driver knows.
+func Wrap(address uintptr, size int) (*Memory, error) {
+	if err := libcuda.Load(); err != nil {
+		return nil, err
+	}
+	first, err := libcuda.Describe(address)
+	if err != nil {
+		return nil, err
+	} else if first.ID == 0 {
+		return nil, errors.New("the driver does not know the address; for plain host memory, use weft.Bytes")
+	}
+	room := first.Size - int(address-first.Base)
+	if size > room {
+		return nil, fmt.Errorf("its allocation ends after %d of them", room)
+	}
+	// Virtual memory reports the range that is reserved, which may have holes.
+	if last, err := libcuda.Describe(address + uintptr(size) - 1); err != nil || last.ID == 0 {
+		return nil, errors.New("the last of them is not mapped")
+	}
+	d, err := Open(first.Ordinal)
+	if err != nil {
+		return nil, err
+	}
+	m := &Memory{Kind: OnDevice, device: d}
+	m.Device, m.Address, m.Size, m.Host = d, address, size, first.Bytes(size)
+	if first.Managed {
+		m.Kind = Managed
+	} else if m.Host != nil {
+		m.Kind = Pinned
+		if err := d.Do(func() (err error) { m.Address, err = libcuda.AddressOf(m.Host); return err }); err != nil {
+			return nil, err
+		}
+	}
+	return m, nil
+}
+
+// Free makes later copies fail, and frees memory that is Weft's: at once, or if a
+// stream is parked when none is.
+func (m *Memory) Free() error {
+	if m.Freed.Swap(true) {
+		return mem.ErrFreed
+	}
+	m.Host = nil
+	if m.free == nil {
+		return nil
+	}
+	d := m.device
+	if !d.parking.tryExclude() {
+		d.later(func() { _ = d.Do(m.drop) }) // it fails only with the context
+		return nil
+	}
+	defer d.parking.readmit()
+	return d.Do(m.drop)
+}
+
+// drop ends one use of the memory, and with the last frees it. The context is current.
+func (m *Memory) drop() error {
+	s := &m.device.sharing
+	s.mu.Lock()
+	m.users--
+	last := m.users == 0
+	if last {
+		delete(s.owned, m.Address)
+		delete(s.exports, m.Address)
+	}
+	if s.mu.Unlock(); !last {
+		return nil
+	}
+	return m.free()
+}

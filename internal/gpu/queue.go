@@ -1,0 +1,221 @@
+package gpu
+
+import (
+	"encoding/binary"
+	"slices"
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+const (
+	// From gatherFrom copies of a mean size under gatherBelow, one kernel beats
+	// a driver call for each. It takes them in pieces of up to gatherPiece.
+	gatherFrom    = 16
+	gatherBelow   = 256 << 10
+	gatherPiece   = 64 << 10
+	gatherThreads = 256
+	moveSize      = 24
+
+	// The driver hands a shorter upload than this to the compute engine, unless it
+	// has two rows. There it would wait for a switch from another process's context,
+	// which takes 140 µs, and behind parked streams. A copy engine does neither.
+	inlineBelow = 64 << 10
+	rowGap      = 64
+
+	// suspectAfter is how long a mark may be late before the GPU's health is checked.
+	suspectAfter = 20 * time.Millisecond
+)
+
+// Queue is a mem.Queue on a stream of its own.
+type Queue struct {
+	device *Device
+	stream libcuda.Stream
+	*signals
+	err error
+
+	lists []list // that gather may still read
+
+	seen  uint64 // the last mark that was seen reached
+	since time.Duration
+	polls int
+}
+
+type list struct {
+	mem.Chunk
+	mark uint64
+}
+
+// NewQueue returns a queue for copies.
+func (d *Device) NewQueue() (mem.Queue, error) {
+	p := &d.pool
+	p.mu.Lock()
+	q, ok := pop(&p.spare)
+	if p.mu.Unlock(); !ok {
+		var err error
+		q = &Queue{device: d}
+		if q.signals, err = d.newSignals(); err != nil {
+			return nil, err
+		}
+		if err := d.serve(func() (err error) { q.stream, err = libcuda.NewStream(); return err }); err != nil {
+			d.freeSignals(q.signals)
+			return nil, err
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.queues == nil {
+		p.queues = map[*Queue]struct{}{}
+	}
+	p.queues[q] = struct{}{}
+	return q, nil
+}
+
+// Close frees the queue.
+func (q *Queue) Close() {
+	d := q.device
+	q.freeLists(q.issued.Load() + 1)
+	d.pool.mu.Lock()
+	delete(d.pool.queues, q)
+	keep := q.err == nil && len(d.pool.spare) < keptQueues
+	if keep {
+		d.pool.spare = append(d.pool.spare, q)
+	}
+	if d.pool.mu.Unlock(); !keep {
+		_ = d.serve(q.stream.Destroy) // it fails only with the context
+		d.freeSignals(q.signals)
+	}
+}
+
+// Copy begins the moves.
+func (q *Queue) Copy(moves []mem.Move) error {
+	if q.err != nil {
+		return q.err
+	}
+	total := 0
+	for _, m := range moves {
+		total += m.Len
+	}
+	if len(moves) >= gatherFrom && total < gatherBelow*len(moves) {
+		return q.gather(moves)
+	}
+	return q.device.serve(func() error {
+		for _, m := range moves {
+			if err := q.stream.Copy(m.Dst, m.Src, m.Len); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (q *Queue) gather(moves []mem.Move) error {
+	for done := 0; len(moves) > 0; {
+		chunk, err := q.device.Chunk()
+		if err != nil {
+			return err
+		}
+		q.lists = append(q.lists, list{chunk, q.issued.Load() + 1})
+		p := chunk.Host[:0]
+		for len(moves) > 0 && len(p)+moveSize <= cap(p) {
+			m := moves[0]
+			n := min(m.Len-done, gatherPiece)
+			for _, word := range [...]uintptr{m.Dst + uintptr(done), m.Src + uintptr(done), uintptr(n)} {
+				p = binary.NativeEndian.AppendUint64(p, uint64(word))
+			}
+			if done += n; done == m.Len {
+				moves, done = moves[1:], 0
+			}
+		}
+		err = q.device.serve(func() error {
+			return q.stream.Launch(q.device.gather, len(p)/moveSize, gatherThreads, uint64(chunk.Address))
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (q *Queue) freeLists(reached uint64) {
+	q.lists = slices.DeleteFunc(q.lists, func(l list) bool {
+		if l.mark <= reached {
+			q.device.FreeChunk(l.Chunk)
+		}
+		return l.mark <= reached
+	})
+}
+
+// Upload copies a short run as two rows with a gap between. An odd one takes a
+// second copy for its last two bytes.
+func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
+	if n < 2 || n >= inlineBelow || q.err != nil {
+		return q.Copy([]mem.Move{{Dst: dst, Src: from.Address, Len: n}})
+	}
+	p, half := from.Host, n/2
+	tail := p[n+rowGap:]
+	tail[0], tail[rowGap] = p[n-2], p[n-1]
+	copy(p[half+rowGap:], p[half:2*half])
+	return q.device.serve(func() error {
+		err := q.stream.UploadRows(dst, &p[0], half, half+rowGap)
+		if err == nil && n%2 == 1 {
+			err = q.stream.UploadRows(dst+uintptr(n-2), &tail[0], 1, rowGap)
+		}
+		return err
+	})
+}
+
+// Mark has the stream write its next number.
+func (q *Queue) Mark() uint64 {
+	mark := q.issued.Add(1)
+	if q.err == nil {
+		q.err = q.device.serve(func() error {
+			err := q.stream.Write(q.address, mark)
+			if err != nil {
+				_ = q.stream.Synchronize() // nothing else would tell when the copies are over
+			}
+			return err
+		})
+	}
+	return mark
+}
+
+// Reached reads that number, with no call of the driver.
+func (q *Queue) Reached() (uint64, error) {
+	reached := q.reached.Load()
+	sys.RaceSync()
+	if q.polls++; reached != q.seen {
+		q.seen, q.since = reached, 0
+		q.freeLists(reached)
+	} else if q.polls%256 == 0 && q.err == nil && reached != q.issued.Load() {
+		q.checkLate()
+	}
+	return reached, q.err
+}
+
+func (q *Queue) checkLate() {
+	now := sys.Now()
+	if q.err = q.device.failure(); q.since == 0 {
+		q.since = now
+	} else if now-q.since >= suspectAfter {
+		q.since = now
+		q.device.suspect()
+	}
+}
+
+// Wait spins, and naps if the mark is long in coming.
+func (q *Queue) Wait(mark uint64) {
+	for began := sys.Now(); ; {
+		if reached, err := q.Reached(); reached >= mark || err != nil {
+			return
+		}
+		if sys.Now()-began < spinFor {
+			sys.Yield()
+		} else {
+			time.Sleep(nap)
+			q.checkLate()
+		}
+	}
+}

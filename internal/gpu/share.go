@@ -1,0 +1,191 @@
+package gpu
+
+import (
+	"bytes"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+const (
+	// keptExports bounds the handles that a GPU remembers. Making one takes 40 µs.
+	keptExports = 4096
+
+	// With this many mappings waiting to be closed, no more are opened.
+	maxUnreleased = 1024
+)
+
+// A token is the driver's handle, after a number that marks those of this
+// process. The driver refuses to open these, and they need no opening.
+type token struct {
+	origin [16]byte
+	handle libcuda.Handle
+}
+
+const tokenSize = 16 + len(libcuda.Handle{})
+
+// sharing is what a GPU has made available to peers, and taken from them.
+type sharing struct {
+	mu      sync.Mutex
+	origin  [16]byte
+	exports map[uintptr]mem.Export           // by base
+	owned   map[uintptr]*Memory              // from Alloc, by base, until it is really freed
+	release map[*mem.Allocation]func() error // of what is imported, in the context
+}
+
+func (s *sharing) init() {
+	_, _ = rand.Read(s.origin[:]) // never fails
+	s.exports, s.owned, s.release = map[uintptr]mem.Export{}, map[uintptr]*Memory{}, map[*mem.Allocation]func() error{}
+}
+
+func (s *sharing) owner(base uintptr) *Memory {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.owned[base]
+}
+
+var (
+	errForeignPinned = errors.New("the buffer is pinned memory of another library's")
+	errForeignLocal  = errors.New("the peer is in this process, and its memory is another library's")
+	errManaged       = errors.New("CUDA IPC cannot export managed memory")
+	errUnexportable  = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
+)
+
+// Export asks the driver which allocation a lies in each time, since another
+// library may have freed it and been given its address again.
+func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
+	if a.Freed.Load() {
+		return e, mem.ErrFreed
+	}
+	s := &d.sharing
+	if a.Host != nil {
+		if m := s.owner(a.Address); m != nil && a.Size <= m.Size {
+			return m.file, nil
+		}
+		return e, errForeignPinned
+	}
+	p, err := d.describe(a.Address)
+	switch {
+	case err != nil:
+		return e, err
+	case p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base):
+		return e, mem.ErrFreed
+	case p.Managed:
+		return e, errManaged
+	case !p.Exportable:
+		return e, errUnexportable
+	}
+	s.mu.Lock()
+	e, t := s.exports[p.Base], token{origin: s.origin}
+	if s.mu.Unlock(); e.ID == p.ID {
+		return e, nil
+	}
+	if err := d.serve(func() (err error) { t.handle, err = libcuda.Export(p.Base); return err }); err != nil {
+		return mem.Export{}, err
+	}
+	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size, Token: append(t.origin[:], t.handle[:]...)}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.exports) >= keptExports {
+		clear(s.exports)
+	}
+	s.exports[e.Base] = e
+	return e, nil
+}
+
+func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {
+	defer d.parking.calls.enter().leave()
+	return libcuda.Describe(address)
+}
+
+// Holds reports whether an export's memory is still allocated.
+func (d *Device) Holds(e mem.Export) bool {
+	if m := d.sharing.owner(e.Base); m != nil && m.Freed.Load() {
+		return false
+	} else if e.Token == nil {
+		return m != nil && m.file.ID == e.ID
+	}
+	p, _ := d.describe(e.Base)
+	return p.ID == e.ID
+}
+
+// Import maps a peer's allocation. Its size is the driver's word, not the peer's.
+func (d *Device) Import(text []byte) (*mem.Allocation, error) {
+	if len(text) != tokenSize {
+		return nil, fmt.Errorf("the peer's handle has %d bytes, and CUDA's have %d", len(text), tokenSize)
+	}
+	t := token{[16]byte(text), libcuda.Handle(text[16:])}
+	if t.origin == d.sharing.origin {
+		return d.borrow(text)
+	}
+	a := &mem.Allocation{Device: d}
+	return d.open(a, func() (err error) {
+		if a.Address, err = libcuda.Import(t.handle); err != nil {
+			return fmt.Errorf("the peer's allocation cannot be opened here: %w", err)
+		}
+		p, _ := libcuda.Describe(a.Address)
+		a.Size = max(p.Size-int(a.Address-p.Base), 0)
+		return nil
+	}, func() error { return libcuda.Unimport(a.Address) })
+}
+
+// borrow is Import within the process. As a mapping would, it keeps the memory
+// from being freed, which it can do only for Weft's own.
+func (d *Device) borrow(token []byte) (*mem.Allocation, error) {
+	s := &d.sharing
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for base, e := range s.exports {
+		if m := s.owned[base]; m != nil && bytes.Equal(e.Token, token) {
+			a := &mem.Allocation{Device: d, Address: base, Size: m.Size}
+			m.users++
+			s.release[a] = m.drop
+			return a, nil
+		}
+	}
+	return nil, errForeignLocal
+}
+
+// Pin pins a mapping of a peer's file.
+func (d *Device) Pin(host []byte) (*mem.Allocation, error) {
+	if len(host) == 0 {
+		return nil, errors.New("the peer's memory is empty")
+	}
+	a := &mem.Allocation{Device: d, Size: len(host), Host: host}
+	return d.open(a, func() (err error) {
+		a.Address, err = libcuda.Pin(host)
+		return err
+	}, func() error { return libcuda.Unpin(host) })
+}
+
+func (d *Device) open(a *mem.Allocation, open, release func() error) (*mem.Allocation, error) {
+	if d.parking.backlog() >= maxUnreleased {
+		return nil, mem.ErrLater
+	}
+	if err := d.serve(open); err != nil {
+		return nil, err
+	}
+	d.sharing.mu.Lock()
+	defer d.sharing.mu.Unlock()
+	d.sharing.release[a] = release
+	return a, nil
+}
+
+// Release undoes Import or Pin in the background, since that waits for the GPU.
+func (d *Device) Release(a *mem.Allocation, done func()) {
+	d.sharing.mu.Lock()
+	release := d.sharing.release[a]
+	delete(d.sharing.release, a)
+	if d.sharing.mu.Unlock(); release == nil {
+		done()
+		return
+	}
+	d.later(func() {
+		_ = d.Do(release) // it fails only with the context
+		done()
+	})
+}

@@ -1,0 +1,156 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// Stream is a CUDA stream whose progress the host can see, and which can be made
+// to wait for the host. Mark and Park are called one at a time.
+type Stream struct {
+	Handle libcuda.Stream
+
+	device *Device
+	owned  bool
+	*signals
+
+	// These are under the lock of parking.
+	parkedOn uint64
+	onStall  func()
+}
+
+// NewStream makes a stream.
+func (d *Device) NewStream() (*Stream, error) {
+	s := &Stream{device: d, owned: true}
+	if err := d.Do(func() (err error) { s.Handle, err = libcuda.NewStream(); return err }); err != nil {
+		return nil, err
+	}
+	if err := s.open(); err != nil {
+		return nil, errors.Join(err, d.Do(s.Handle.Destroy))
+	}
+	return s, nil
+}
+
+// WrapStream uses a stream of the caller's.
+func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
+	s := &Stream{device: d, Handle: libcuda.Stream(handle)}
+	if s.Handle == libcuda.PerThread {
+		return nil, errors.New("the per-thread default stream is another on each thread, and goroutines change threads")
+	}
+	err := d.Do(func() error {
+		c, err := s.Handle.Context()
+		if err == nil && c != d.context {
+			err = errors.New("it is not of this GPU's primary context")
+		}
+		return err
+	})
+	if err == nil {
+		err = s.open()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Stream) open() (err error) {
+	if s.signals, err = s.device.newSignals(); err == nil {
+		p := &s.device.parking
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.streams++
+	}
+	return err
+}
+
+// Close frees a stream that is not parked, and does not wait for its work.
+func (s *Stream) Close() (err error) {
+	d := s.device
+	if s.owned {
+		err = d.Do(s.Handle.Destroy)
+	}
+	d.freeSignals(s.signals)
+	d.parking.mu.Lock()
+	defer d.parking.mu.Unlock()
+	d.parking.streams--
+	d.parking.announce()
+	return err
+}
+
+var errCapturing = errors.New("the stream is being captured in a graph, whose launches Weft would not hear of")
+
+// Mark returns a number that the stream reaches when its work so far is done,
+// and after that the moves.
+func (s *Stream) Mark(moves []mem.Move) (mark uint64, err error) {
+	err = s.device.Do(func() error {
+		if !s.owned {
+			if capturing, err := s.Handle.Capturing(); err != nil {
+				return err
+			} else if capturing {
+				return errCapturing
+			}
+		}
+		var err error
+		for i := 0; i < len(moves) && err == nil; i++ {
+			err = s.Handle.Copy(moves[i].Dst, moves[i].Src, moves[i].Len)
+		}
+		// The mark is needed even after a failure, to tell when the other moves are over.
+		if err := s.Handle.Write(s.address, s.issued.Load()+1); err != nil {
+			return err
+		}
+		mark = s.issued.Add(1)
+		return err
+	})
+	return mark, err
+}
+
+// FreeChunk gives a chunk back once the stream has reached a mark.
+func (s *Stream) FreeChunk(c mem.Chunk, mark uint64) {
+	p := &s.device.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.late = append(p.late, lateChunk{c, s.reached, mark})
+}
+
+// Await returns when the stream has reached a mark, or the GPU has failed.
+func (s *Stream) Await(ctx context.Context, mark uint64) error {
+	defer sys.RaceSync()
+	return s.device.await(ctx, s.reached, mark)
+}
+
+// Park has the stream's later work wait for the Release of its latest mark. If it
+// may not park now, retry is closed when it is worth asking again. onStall is
+// called if the stream is released early to end a deadlock; it must not block.
+func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err error) {
+	d := s.device
+	p := &d.parking
+	p.mu.Lock()
+	needed := s.released.Load() < mark
+	if needed && d.admit(s) {
+		s.parkedOn, s.onStall = mark, onStall
+	} else if needed {
+		retry = p.change()
+	}
+	if p.mu.Unlock(); !needed || retry != nil {
+		return retry, nil
+	}
+	return nil, d.Do(func() error { return s.Handle.WaitAtLeast(s.address+mem.LineSize, mark) })
+}
+
+// Release lets the stream go on past a mark, and past all before it.
+func (s *Stream) Release(mark uint64) {
+	sys.RaceSync()
+	p := &s.device.parking
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if mark > s.released.Load() {
+		s.released.Store(mark)
+	}
+	if _, parked := p.parked[s]; parked && mark >= s.parkedOn {
+		p.dismiss(s)
+	}
+}

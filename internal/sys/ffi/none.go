@@ -1,0 +1,23 @@
+//go:build !linux || !(amd64 || arm64) || noffi
+
+// Package ffi would call native libraries, which this build cannot.
+package ffi
+
+import "errors"
+
+// Library is an open library.
+type Library uintptr
+
+// Open fails.
+func Open(string) (Library, error) {
+	return 0, errors.New("this build opens no native library: that needs Linux on amd64 or arm64, and no noffi tag")
+}
+
+// Func is a function of a library.
+type Func uintptr
+
+// Find finds nothing.
+func (Library) Find(string) Func { return 0 }
+
+// Call cannot be reached, since no Library opens.
+func (Func) Call(...uintptr) uintptr { panic("ffi: a call in a build without native libraries") }

@@ -1,0 +1,172 @@
+// Package libcuda is the part of the CUDA driver's API that Weft uses. But for
+// Load, Open and Context.Do, each call must be made inside Context.Do.
+package libcuda
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys/ffi"
+)
+
+// function is one of the driver's. Its name has the suffix of the version that
+// Weft is written for, which C gets from the header's macros.
+type function struct {
+	name string
+	ffi.Func
+}
+
+var (
+	cuInit                    = function{name: "cuInit"}
+	cuGetErrorString          = function{name: "cuGetErrorString"}
+	cuDeviceGetCount          = function{name: "cuDeviceGetCount"}
+	cuDeviceGet               = function{name: "cuDeviceGet"}
+	cuDeviceGetName           = function{name: "cuDeviceGetName"}
+	cuDevicePrimaryCtxRetain  = function{name: "cuDevicePrimaryCtxRetain"}
+	cuCtxPushCurrent          = function{name: "cuCtxPushCurrent_v2"}
+	cuCtxPopCurrent           = function{name: "cuCtxPopCurrent_v2"}
+	cuMemGetInfo              = function{name: "cuMemGetInfo_v2"}
+	cuMemAlloc                = function{name: "cuMemAlloc_v2"}
+	cuMemAllocManaged         = function{name: "cuMemAllocManaged"}
+	cuMemFree                 = function{name: "cuMemFree_v2"}
+	cuMemHostAlloc            = function{name: "cuMemHostAlloc"}
+	cuMemHostRegister         = function{name: "cuMemHostRegister_v2"}
+	cuMemHostUnregister       = function{name: "cuMemHostUnregister"}
+	cuMemHostGetDevicePointer = function{name: "cuMemHostGetDevicePointer_v2"}
+	cuPointerGetAttributes    = function{name: "cuPointerGetAttributes"}
+	cuIpcGetMemHandle         = function{name: "cuIpcGetMemHandle"}
+	cuIpcOpenMemHandle        = function{name: "cuIpcOpenMemHandle_v2"}
+	cuIpcCloseMemHandle       = function{name: "cuIpcCloseMemHandle"}
+	cuMemcpyAsync             = function{name: "cuMemcpyAsync"}
+	cuMemcpy2DAsync           = function{name: "cuMemcpy2DAsync_v2"}
+	cuStreamCreate            = function{name: "cuStreamCreate"}
+	cuStreamDestroy           = function{name: "cuStreamDestroy_v2"}
+	cuStreamQuery             = function{name: "cuStreamQuery"}
+	cuStreamSynchronize       = function{name: "cuStreamSynchronize"}
+	cuStreamGetCtx            = function{name: "cuStreamGetCtx"}
+	cuStreamIsCapturing       = function{name: "cuStreamIsCapturing"}
+	cuStreamWriteValue64      = function{name: "cuStreamWriteValue64_v2"}
+	cuStreamWaitValue64       = function{name: "cuStreamWaitValue64_v2"}
+	cuModuleLoadData          = function{name: "cuModuleLoadData"}
+	cuModuleGetFunction       = function{name: "cuModuleGetFunction"}
+	cuLaunchKernel            = function{name: "cuLaunchKernel"}
+
+	// This one came with CUDA 12.4.
+	cuFuncGetParamInfo = function{name: "cuFuncGetParamInfo"}
+)
+
+func required() []*function {
+	return []*function{
+		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
+		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
+		&cuMemHostRegister, &cuMemHostUnregister, &cuMemHostGetDevicePointer, &cuPointerGetAttributes, &cuIpcGetMemHandle,
+		&cuIpcOpenMemHandle, &cuIpcCloseMemHandle, &cuMemcpyAsync, &cuMemcpy2DAsync, &cuStreamCreate, &cuStreamDestroy,
+		&cuStreamQuery, &cuStreamSynchronize, &cuStreamGetCtx, &cuStreamIsCapturing, &cuStreamWriteValue64,
+		&cuStreamWaitValue64, &cuModuleLoadData, &cuModuleGetFunction, &cuLaunchKernel,
+	}
+}
+
+// Error is a failure that the driver reports.
+type Error struct {
+	Call string
+	Code int
+}
+
+func (e *Error) Error() string {
+	var text *byte
+	if cuGetErrorString.Call(uintptr(e.Code), uintptr(unsafe.Pointer(&text))); text == nil {
+		return fmt.Sprintf("%s: error %d", e.Call, e.Code)
+	}
+	n := 0
+	for *(*byte)(unsafe.Add(unsafe.Pointer(text), n)) != 0 {
+		n++
+	}
+	return fmt.Sprintf("%s: %s (error %d)", e.Call, unsafe.Slice(text, n), e.Code)
+}
+
+//go:uintptrescapes
+func (f *function) call(args ...uintptr) error {
+	if code := int32(f.Call(args...)); code != 0 {
+		return &Error{f.name, int(code)}
+	}
+	return nil
+}
+
+// unavailable is an error that is also errors.ErrUnsupported.
+type unavailable struct{ error }
+
+func (unavailable) Is(target error) bool { return target == errors.ErrUnsupported }
+
+var loaded struct {
+	sync.Once
+	err error
+}
+
+// Load opens and starts the driver, once. WEFT_LIBCUDA names its file.
+func Load() error {
+	loaded.Do(func() {
+		if err := load(); err != nil {
+			loaded.err = unavailable{fmt.Errorf("libcuda, the NVIDIA driver's library, %w", err)}
+		}
+	})
+	return loaded.err
+}
+
+func load() error {
+	library, err := ffi.Open(cmp.Or(os.Getenv("WEFT_LIBCUDA"), "libcuda.so.1"))
+	if err != nil {
+		return fmt.Errorf("cannot be opened: %w", err)
+	}
+	for _, f := range required() {
+		if f.Func = library.Find(f.name); f.Func == 0 {
+			return fmt.Errorf("has no %s; it must be of CUDA 12 or later", f.name)
+		}
+	}
+	cuFuncGetParamInfo.Func = library.Find(cuFuncGetParamInfo.name)
+	if err := cuInit.call(0); err != nil {
+		return fmt.Errorf("cannot start: %w", err)
+	}
+	return nil
+}
+
+// Context is a GPU's primary context, the one that the CUDA runtime uses.
+type Context uintptr
+
+// Find returns the handle and the name of a GPU, and takes none of its memory.
+func Find(ordinal int) (device int, name string, err error) {
+	var count, handle int32
+	var text [256]byte
+	if err := cuDeviceGetCount.call(uintptr(unsafe.Pointer(&count))); err != nil {
+		return 0, "", err
+	}
+	if ordinal < 0 || ordinal >= int(count) {
+		return 0, "", fmt.Errorf("there is no GPU %d: libcuda finds %d", ordinal, count)
+	}
+	if err = cuDeviceGet.call(uintptr(unsafe.Pointer(&handle)), uintptr(ordinal)); err == nil {
+		err = cuDeviceGetName.call(uintptr(unsafe.Pointer(&text)), uintptr(len(text)-1), uintptr(handle))
+	}
+	return int(handle), string(text[:bytes.IndexByte(text[:], 0)]), err
+}
+
+// Open returns the context of a device from Find, and keeps it for the life of the process.
+func Open(device int) (c Context, err error) {
+	err = cuDevicePrimaryCtxRetain.call(uintptr(unsafe.Pointer(&c)), uintptr(device))
+	return c, err
+}
+
+// Do runs f on a thread whose current context is c, and then leaves the thread as it was.
+func (c Context) Do(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := cuCtxPushCurrent.call(uintptr(c)); err != nil {
+		return err
+	}
+	defer cuCtxPopCurrent.Call(0)
+	return f()
+}
