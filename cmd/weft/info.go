@@ -9,13 +9,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
 func infoCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "info",
-		Short: "List the paths that can be used here, and why the others cannot",
+		Short: "List the paths and kinds of memory that can be used here, and why the others cannot",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			transports, err := weft.Transports(weft.Config{})
@@ -30,6 +31,16 @@ func infoCommand() *cobra.Command {
 					state = "not available: " + t.Reason
 				}
 				fmt.Fprintf(&text, "  %-6s %s\n", t.Name, state)
+			}
+			text.WriteString("Kinds of memory:\n")
+			for _, m := range perf.Memories() {
+				state := "available"
+				if device, err := m.Probe(); err != nil {
+					state = "not available: " + err.Error()
+				} else if device != "" {
+					state += " (" + device + ")"
+				}
+				fmt.Fprintf(&text, "  %-12s %s\n", m.Name, state)
 			}
 			_, err = fmt.Fprint(cmd.OutOrStdout(), text.String())
 			return failed(err)

@@ -19,6 +19,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/testproc"
 )
@@ -30,7 +31,8 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" {
 		main()
 	}
-	os.Exit(m.Run())
+	defer gputest.Install()()
+	m.Run()
 }
 
 // command is one run of weft.
@@ -47,6 +49,11 @@ func start(t *testing.T, line string) *command {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	t.Cleanup(cancel)
 	args, env := strings.Fields(line), []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0"}
+	for _, name := range []string{"WEFT_LIBCUDA", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"} {
+		if value, ok := os.LookupEnv(name); ok {
+			env = append(env, name+"="+value)
+		}
+	}
 	for len(args) > 0 && strings.HasPrefix(args[0], "WEFT_") {
 		args, env = args[1:], append(env, args[0])
 	}
@@ -104,7 +111,8 @@ func startServer(t *testing.T, line string) (*command, string) {
 
 func paths(t *testing.T) (names []string) {
 	t.Helper()
-	for line := range strings.Lines(output(t, "info").stdout.String()) {
+	text, _, _ := strings.Cut(output(t, "info").stdout.String(), "Kinds of memory")
+	for line := range strings.Lines(text) {
 		if f := strings.Fields(line); f[1] == "available" {
 			names = append(names, f[0])
 		}
@@ -130,6 +138,9 @@ func sizesFor(test string) []int {
 func TestEveryTestVerifiesOnEveryPath(t *testing.T) {
 	for _, path := range paths(t) {
 		for _, test := range perf.Tests() {
+			if strings.HasPrefix(test.Name, "cuda_") {
+				continue // see TestGPUTestsVerifyInEveryKindOfMemory
+			}
 			if r := verifies(t, path, test.Name, ""); r.Region != nil {
 				registered := verifies(t, path, test.Name, "--register")
 				if mapped := r.Protocol == "mapped"; *r.Region != "allocated" || mapped != (path == "shm") || mapped != (r.Unmapped == "") ||

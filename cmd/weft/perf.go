@@ -24,6 +24,10 @@ func perfCommand() *cobra.Command {
 	for _, t := range perf.Tests() {
 		fmt.Fprintf(&tests, "\n  %-14s %s", t.Name, t.Summary)
 	}
+	tests.WriteString("\n\nKinds of memory:")
+	for _, m := range perf.Memories() {
+		fmt.Fprintf(&tests, "\n  %-14s %s", m.Name, m.Summary)
+	}
 	f := new(perfFlags)
 	cmd := &cobra.Command{
 		Use:   "perf [SERVER]",
@@ -33,6 +37,7 @@ func perfCommand() *cobra.Command {
 			"test's settings. WEFT_TRANSPORTS limits the paths.\n\nTests:" + tests.String(),
 		Example: `  weft perf --spawn                           a short suite on every path here
   weft perf --spawn -t tag_bw --sizes 8:64M   a sweep on the best path
+  weft perf --spawn -t tag_lat -m cuda        between two buffers on a GPU
   weft perf                                   the server, on one host
   weft perf HOST -t tag_lat -s 64             the client, on another`,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -32,6 +32,8 @@ type perfFlags struct {
 	final, json       bool
 	spawn, verify     bool
 	spawned, register bool
+	memory            [2]string
+	plain             bool
 }
 
 // value is a flag that a function parses.
@@ -72,6 +74,8 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 	set.VarP(parsed("NAME", "", &f.test, parseTest), "test", "t", "the test to run")
 	set.VarP(parsed("SIZE", "8", &f.size, units.ParseSize), "size", "s", "message size, such as 8, 64k or 1MiB")
 	set.Var(parsed("FROM:TO", "", &f.sizes, parseSizes), "sizes", "a sweep that doubles, such as 8:64M, or a list, such as 8,4k,1M")
+	set.VarP(parsed("SEND[,RECV]", "", &f.memory, parseMemory), "memory", "m", "the kinds of memory; one name sets both (default: host)")
+	set.BoolVar(&f.plain, "plain", false, "make the host's side of a GPU transfer plain slices, not pinned memory")
 	set.VarP(count(&f.iterations, 1000000, 0, math.MaxInt64), "iterations", "n", "iterations for each thread; 0 runs until Ctrl+C")
 	set.Var(parsed("TIME", "", &f.duration, parseDuration), "duration", "time for each size, such as 5s; with -n, whichever ends first")
 	set.VarP(count(&f.warmup, 10000, 0, math.MaxInt64), "warmup", "w", "the most warm-up iterations; they also stop after 100 ms")
@@ -92,6 +96,21 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 func parseTest(s string) (string, error) {
 	t, err := perf.FindTest(s)
 	return t.Name, err
+}
+
+func parseMemory(s string) (kinds [2]string, err error) {
+	send, recv, two := strings.Cut(s, ",")
+	if !two {
+		recv = send
+	}
+	for i, name := range [...]string{send, recv} {
+		m, err := perf.FindMemory(strings.TrimSpace(name))
+		if err != nil {
+			return kinds, err
+		}
+		kinds[i] = m.Name
+	}
+	return kinds, nil
 }
 
 func parseSizes(s string) ([]int, error) {
@@ -160,7 +179,7 @@ func (f *perfFlags) check(args []string) error {
 func (f *perfFlags) cases() ([]perf.Case, error) {
 	base := perf.Case{
 		Test: f.test, Window: int(f.window), Threads: int(f.threads), Verify: f.verify,
-		Blocks: int(f.blocks), Register: f.register,
+		Blocks: int(f.blocks), Register: f.register, SendMemory: f.memory[0], RecvMemory: f.memory[1], Plain: f.plain,
 		Iterations: f.iterations, Duration: f.duration, Warmup: f.warmup,
 	}
 	// The default count suits one small size, and would take hours at 64 MiB.

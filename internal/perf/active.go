@@ -24,6 +24,14 @@ func (a active) protocol() string {
 	return "eager"
 }
 
+// checkPayload is check for a message that is used where it has arrived.
+func (a active) checkPayload(payload []byte) error {
+	if len(payload) == a.Size && !a.Verify {
+		return nil
+	}
+	return a.checkRange(a.Size, &buffer{host: payload}, 0, len(payload))
+}
+
 func (a active) report(err error) {
 	select {
 	case a.outcome <- err:
@@ -54,20 +62,18 @@ func openActivePong(_ context.Context, l *lane) (loop, error) {
 }
 
 func (p *activePong) send(ctx context.Context) error {
-	if p.Verify {
-		p.out.fill(p.bufs[0])
+	if err := p.fill(p.bufs[0]); err != nil {
+		return err
 	}
-	return p.ep.SendActive(ctx, handlerID, nil, weft.Bytes(p.bufs[0]))
+	return p.ep.SendActive(ctx, handlerID, nil, p.bufs[0].Buffer)
 }
 
 func (p *activePong) handle(ctx context.Context, m weft.Message) {
 	var err error
-	payload := m.Payload()
-	if payload == nil {
-		payload, err = p.bufs[1], m.Fetch(ctx, weft.Bytes(p.bufs[1]))
-	}
-	if err == nil {
-		err = p.check(m.Len(), payload)
+	if payload := m.Payload(); payload != nil && !p.recv.onDevice() {
+		err = p.checkPayload(payload)
+	} else if err = m.Fetch(ctx, p.bufs[1].Buffer); err == nil {
+		err = p.check(m.Len(), p.bufs[1])
 	}
 	if err == nil && p.client {
 		err = p.ping(ctx, 1)
@@ -144,15 +150,15 @@ func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 		s.arrived, s.checked = 0, 0
 		return m.Reply(ctx, weft.Bytes(count))
 	}
-	if s.arrived++; m.Payload() != nil {
+	if s.arrived++; m.Payload() != nil && !s.recv.onDevice() {
 		s.checked++
-		return s.check(s.Size, m.Payload())
+		return s.checkPayload(m.Payload())
 	}
 	if err := s.settle(ctx, s.arrived-window); err != nil {
 		return err
 	}
 	slot := (s.arrived - 1) % window
-	return m.StartFetch(&s.requests[slot], weft.Bytes(s.bufs[slot]))
+	return m.StartFetch(&s.requests[slot], s.bufs[slot].Buffer)
 }
 
 // settle waits for the payloads of the first count messages, and checks them.
@@ -173,13 +179,13 @@ func (s *activeStream) settle(ctx context.Context, count int64) error {
 func (s *activeStream) round(ctx context.Context, m *meter) error {
 	err := s.flow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
 		buf := s.bufs[slot]
-		if s.Verify {
-			s.out.fill(buf)
+		if err := s.fill(buf); err != nil {
+			return err
 		}
 		if r == nil {
-			return s.ep.SendActive(ctx, handlerID, nil, weft.Bytes(buf))
+			return s.ep.SendActive(ctx, handlerID, nil, buf.Buffer)
 		}
-		return s.ep.StartSendActive(r, handlerID, nil, weft.Bytes(buf))
+		return s.ep.StartSendActive(r, handlerID, nil, buf.Buffer)
 	})
 	if err != nil {
 		return err

@@ -31,15 +31,15 @@ func (s *byteStream) heed(ctx context.Context) (stop func() bool) {
 
 func (s *byteStream) write(context.Context, *weft.Request, int) error {
 	if s.written++; s.Verify {
-		s.out.fill(s.bufs[0])
+		s.out.fill(s.bufs[0].host)
 	}
-	_, err := s.conn.Write(s.bufs[0])
+	_, err := s.conn.Write(s.bufs[0].host)
 	return err
 }
 
 func (s *byteStream) read() error {
 	buf := s.bufs[len(s.bufs)-1]
-	n, err := io.ReadFull(s.conn, buf)
+	n, err := io.ReadFull(s.conn, buf.host)
 	if err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/units"
 	"github.com/weftcomm/weft/internal/wire"
@@ -28,20 +30,23 @@ type Test struct {
 	batch    bool
 	fetches  bool // each iteration waits for the target
 	atomic   weft.AtomicOp
-	least    int // the smallest size
+	least    int  // the smallest size
+	hostOnly bool // its bytes cannot be a GPU's
+	ordered  bool // on a CUDA stream
+	parks    bool
 }
 
 // Tests lists every test.
 func Tests() []Test {
 	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches}
+		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true}
 	}
 	return []Test{
 		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, pingPong: true},
 		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged},
 		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, open: openTagged, pingPong: true, sync: true},
 		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, open: openTagged, sync: true},
-		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1},
+		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1, hostOnly: true},
 		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
 		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
 		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
@@ -50,12 +55,14 @@ func Tests() []Test {
 		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
 		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, open: openActivePong, pingPong: true},
 		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream},
-		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, pingPong: true, least: 1},
-		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, least: 1},
+		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, pingPong: true, least: 1, hostOnly: true},
+		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, least: 1, hostOnly: true},
 		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, open: openSignalPong, pingPong: true, region: true},
 		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
 		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, open: openPuts, region: true, batch: true},
 		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, open: openGets, region: true, batch: true, fetches: true},
+		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, open: openOrdered, pingPong: true, ordered: true},
+		{Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1, open: openOrdered, pingPong: true, ordered: true, parks: true},
 	}
 }
 
@@ -97,6 +104,13 @@ type Case struct {
 	Blocks   int  `json:"blocks"`   // of Size bytes each, in a batch
 	Register bool `json:"register"` // a region is a plain slice, and not from Allocate
 
+	// The kinds of memory that are sent from and received into, or for a one-sided
+	// test the client's and the target's. Empty is the test's own. Opposite a GPU's
+	// memory, the host's is pinned unless Plain is set.
+	SendMemory string `json:"send_memory"`
+	RecvMemory string `json:"recv_memory"`
+	Plain      bool   `json:"plain"`
+
 	// The client alone uses these. The run ends at the first bound that is not
 	// zero, and with no Transport it takes the best path.
 	Transport  string        `json:"-"`
@@ -108,13 +122,46 @@ type Case struct {
 // plan is a Case that has been checked.
 type plan struct {
 	Case
-	test Test
+	test       Test
+	send, recv Memory // as they are allocated
 }
 
-// Check says why the case cannot run on this machine.
+// Check says why this machine cannot be the case's client.
 func (c Case) Check() error {
-	_, err := c.plan()
+	p, err := c.plan()
+	if err == nil {
+		_, err = p.send.Probe()
+	}
+	if err == nil && p.test.pingPong {
+		_, err = p.recv.Probe()
+	}
 	return err
+}
+
+// withGPU reports whether some of the case's memory is a GPU's own.
+func (p plan) withGPU() bool { return p.send.onDevice() || p.recv.onDevice() }
+
+func (p *plan) chooseMemory() (err error) {
+	own := Host
+	if p.test.ordered {
+		own = cuda.OnDevice.String()
+	}
+	p.SendMemory, p.RecvMemory = cmp.Or(p.SendMemory, own), cmp.Or(p.RecvMemory, own)
+	if p.send, err = FindMemory(p.SendMemory); err == nil {
+		p.recv, err = FindMemory(p.RecvMemory)
+	}
+	if err != nil {
+		return err
+	}
+	if p.test.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
+		return fmt.Errorf("%s needs host memory; the tests of tagged and active messages, put, get, signals and batches take any kind", p.Test)
+	}
+	for _, m := range []*Memory{&p.send, &p.recv} {
+		if m.cuda == 0 && p.withGPU() && !p.Plain {
+			m.cuda = cuda.Pinned
+		}
+	}
+	return nil
 }
 
 func (c Case) plan() (plan, error) {
@@ -139,7 +186,10 @@ func (c Case) plan() (plan, error) {
 	if c.Window == 0 || test.pingPong || c.Test == "stream_bw" {
 		c.Window = test.Window
 	}
-	p := plan{c, test}
+	p := plan{Case: c, test: test}
+	if err := p.chooseMemory(); err != nil {
+		return plan{}, err
+	}
 	if c.Verify && test.atomic != 0 && test.fetches {
 		p.Window = 1 // each result tells what the next must be
 	} else if c.Verify {

@@ -129,9 +129,7 @@ func (c *crew) dismiss(failed bool) {
 		_ = n.Close()
 	}
 	for _, l := range c.lanes {
-		if l.region != nil {
-			_ = l.region.Close()
-		}
+		l.free()
 	}
 }
 

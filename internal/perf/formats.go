@@ -40,7 +40,11 @@ func NewJSON(w io.Writer, s Settings) Report {
 	return &jsonReport{w, Document{FormatVersion: formatVersion, Config: s, Results: []Result{}}}
 }
 
-func (j *jsonReport) Add(r Result) { j.doc.Results = append(j.doc.Results, r) }
+func (j *jsonReport) Add(r Result) {
+	if j.doc.Results = append(j.doc.Results, r); r.SendMemory != Host || r.RecvMemory != Host {
+		j.doc.Config.Buffers = "as each result says"
+	}
+}
 
 func (j *jsonReport) End() error {
 	enc := json.NewEncoder(j.w)

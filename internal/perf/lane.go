@@ -4,8 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
 )
 
 // Tags on a data endpoint. The server of a tagged test takes the first two with
@@ -38,7 +40,7 @@ type lane struct {
 	ep       *weft.Endpoint
 	client   bool
 	loop     loop
-	bufs     [][]byte // one for each request
+	bufs     []*buffer // one for each request
 	requests []weft.Request
 	out, in  pattern
 
@@ -46,8 +48,30 @@ type lane struct {
 	// that waits for no peer takes less time than a reading of the clock.
 	stride int64
 
-	region *weft.Region // this side's, if it is a target
+	target *buffer      // this side's region, if it has one
 	remote *weft.Remote // the other side's
+
+	// These hold the signals. They are the same regions, unless those are on a GPU.
+	words       *weft.Region
+	remoteWords *weft.Remote
+
+	// These are freed after the node has closed.
+	regions []*weft.Region
+	memory  []*cuda.Memory
+	streams []*cuda.Stream
+}
+
+func (l *lane) free() {
+	// The case's outcome is known by now.
+	for _, s := range slices.Backward(l.streams) {
+		_ = s.Close()
+	}
+	for _, r := range l.regions {
+		_ = r.Close()
+	}
+	for _, m := range l.memory {
+		_ = m.Free()
+	}
 }
 
 func newLane(p plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *lane {
@@ -60,34 +84,39 @@ func newLane(p plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool
 // prepare runs on both sides at once.
 func (l *lane) prepare(ctx context.Context) (err error) {
 	if l.client || l.test.pingPong || !l.test.region {
-		l.makeBuffers()
+		if err := l.makeBuffers(); err != nil {
+			return err
+		}
 	}
 	if l.loop, err = l.test.open(ctx, l); err != nil {
 		return err
 	}
 	l.stride = 32
-	if l.test.pingPong || l.Size*l.Blocks > 4096 || l.test.fetches && l.remote != nil && !l.mapped() {
+	if l.test.ordered {
+		l.stride = orderedStride
+	} else if l.test.pingPong || l.withGPU() || l.Size*l.Blocks > 4096 || l.test.fetches && l.remote != nil && !l.mapped() {
 		l.stride = 1
 	}
 	return nil
 }
 
-func (l *lane) makeBuffers() {
-	for range l.buffers() {
-		l.bufs = append(l.bufs, touched(make([]byte, l.span())))
+func (l *lane) makeBuffers() error {
+	for i := range l.buffers() {
+		kind := l.recv
+		if l.test.pingPong && i == 0 || !l.test.pingPong && l.client {
+			kind = l.send
+		}
+		b, err := l.alloc(kind, l.span())
+		if err != nil {
+			return err
+		}
+		l.bufs = append(l.bufs, b)
 	}
 	// A window that shares a buffer lists it once for each request.
 	for len(l.bufs) < l.Window {
 		l.bufs = append(l.bufs, l.bufs[0])
 	}
-}
-
-// touched writes buf, which keeps page faults, and the kernel's shared page of
-// zeros, out of the measurement.
-func touched(buf []byte) []byte {
-	var filler pattern
-	filler.fill(buf)
-	return buf
+	return nil
 }
 
 // run is one round of the client's.
@@ -97,15 +126,35 @@ func (l *lane) run(ctx context.Context, m *meter) error {
 	return err
 }
 
+// fill makes buf the next message, if that is to be verified.
+func (l *lane) fill(buf *buffer) error {
+	if !l.Verify {
+		return nil
+	}
+	return l.fillRange(buf, 0, len(buf.host))
+}
+
+func (l *lane) fillRange(buf *buffer, from, to int) error {
+	l.out.fill(buf.host[from:to])
+	return buf.store(from, to)
+}
+
 // check holds a message of n bytes, in buf, against the next one expected.
-func (l *lane) check(n int, buf []byte) error {
-	if n != len(buf) {
-		return fmt.Errorf("a message of %d bytes arrived, not %d", n, len(buf))
+func (l *lane) check(n int, buf *buffer) error {
+	if n == len(buf.host) && !l.Verify {
+		return nil
 	}
-	if l.Verify {
-		return l.in.check(buf)
+	return l.checkRange(n, buf, 0, len(buf.host))
+}
+
+func (l *lane) checkRange(n int, buf *buffer, from, to int) error {
+	if n != to-from {
+		return fmt.Errorf("a message of %d bytes arrived, not %d", n, to-from)
 	}
-	return nil
+	if err := buf.load(from, to); err != nil {
+		return err
+	}
+	return l.in.check(buf.host[from:to])
 }
 
 func (l *lane) sendCount(ctx context.Context, tag weft.Tag, n int64) error {

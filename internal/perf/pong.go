@@ -46,15 +46,16 @@ func openPong(ctx context.Context, p *pong) (loop, error) {
 }
 
 func (p *pong) send(ctx context.Context) error {
-	body := p.bufs[0][:p.body]
 	if p.sent += perMessage; p.Verify {
-		p.out.fill(body)
+		if err := p.fillRange(p.bufs[0], 0, p.body); err != nil {
+			return err
+		}
 	}
 	if p.signal {
-		return p.remote.PutSignal(ctx, p.bodyAt, weft.Bytes(body), weft.Signal{Offset: p.flagAt, Value: p.sent})
+		return p.remote.PutSignal(ctx, p.bodyAt, p.bufs[0].Buffer, weft.Signal{In: p.remoteWords, Offset: p.flagAt, Value: p.sent})
 	}
 	if p.body > 0 {
-		if err := p.remote.Put(ctx, p.bodyAt, weft.Bytes(body)); err != nil {
+		if err := p.remote.Put(ctx, p.bodyAt, p.bufs[0].slice(0, p.body)); err != nil {
 			return err
 		}
 		if err := p.ep.Fence(ctx); err != nil {
@@ -66,13 +67,13 @@ func (p *pong) send(ctx context.Context) error {
 }
 
 func (p *pong) await(ctx context.Context) (err error) {
-	if p.changed.Value, err = p.region.WaitUntil(ctx, p.flagAt, p.changed); err != nil || !p.Verify {
+	if p.changed.Value, err = p.words.WaitUntil(ctx, p.flagAt, p.changed); err != nil || !p.Verify {
 		return err
 	}
 	if p.seen += perMessage; p.changed.Value != p.seen&p.mask {
 		return fmt.Errorf("verification failed: a flag is %#x, not %#x", p.changed.Value, p.seen&p.mask)
 	}
-	return p.in.check(p.region.Bytes()[p.bodyAt:p.flagAt])
+	return p.checkRange(p.body, p.target, p.bodyAt, p.flagAt)
 }
 
 func (p *pong) round(ctx context.Context, m *meter) error {

@@ -11,35 +11,62 @@ import (
 // it. In a ping-pong both sides are targets.
 func (l *lane) share(ctx context.Context, size int) (err error) {
 	if !l.client || l.test.pingPong {
-		const rights = weft.CanRead | weft.CanWrite | weft.CanAtomic
-		size = max(size, 16) // Go aligns a slice of this size for atomics
-		if l.Register {
-			l.region, err = l.node.Register(weft.Bytes(make([]byte, size)), rights)
-		} else {
-			l.region, err = l.node.Allocate(size, rights)
-		}
-		if err != nil {
+		// Go aligns a slice of 16 bytes for atomics.
+		if err := l.openRegions(max(size, 16)); err != nil {
 			return err
 		}
-		clear(touched(l.region.Bytes()))
-		if err := l.ep.Send(ctx, tagKey, weft.Bytes(l.region.Key())); err != nil {
-			return err
+		for _, r := range l.regions {
+			if err := l.ep.Send(ctx, tagKey, weft.Bytes(r.Key())); err != nil {
+				return err
+			}
 		}
 	}
 	if l.client || l.test.pingPong {
-		key := make([]byte, 64)
-		st, err := l.ep.Recv(ctx, tagKey, weft.Bytes(key))
+		l.remote, err = l.attach(ctx)
+		if l.remoteWords = l.remote; err == nil && l.recv.onDevice() {
+			l.remoteWords, err = l.attach(ctx)
+		}
+	}
+	return err
+}
+
+func (l *lane) openRegions(size int) (err error) {
+	const rights = weft.CanRead | weft.CanWrite | weft.CanAtomic
+	keep := func(r *weft.Region, err error) error {
 		if err == nil {
-			l.remote, err = l.ep.Attach(ctx, key[:st.Len])
+			l.words, l.regions = r, append(l.regions, r)
 		}
 		return err
 	}
-	return nil
+	if l.recv.cuda == 0 && !l.Register {
+		if err = keep(l.node.Allocate(size, rights)); err == nil {
+			l.target = &buffer{host: touched(l.words.Bytes())}
+		}
+	} else if l.target, err = l.alloc(l.recv, size); err == nil && !l.recv.onDevice() {
+		err = keep(l.node.Register(l.target.Buffer, rights))
+	} else if err == nil {
+		if err = keep(l.node.Register(l.target.Buffer, rights&^weft.CanAtomic)); err == nil {
+			err = keep(l.node.Allocate(size, rights)) // only the pages of its words are ever taken
+		}
+	}
+	if err == nil {
+		clear(l.target.host)
+	}
+	return err
+}
+
+func (l *lane) attach(ctx context.Context) (*weft.Remote, error) {
+	key := make([]byte, 64)
+	st, err := l.ep.Recv(ctx, tagKey, weft.Bytes(key))
+	if err != nil {
+		return nil, err
+	}
+	return l.ep.Attach(ctx, key[:st.Len])
 }
 
 func (l *lane) mapped() bool {
 	mapped, _ := l.remote.Mapped()
-	return mapped
+	return mapped && !l.send.onDevice()
 }
 
 // oneSided is what the one-sided tests share.

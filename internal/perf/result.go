@@ -29,6 +29,12 @@ type Result struct {
 	Region   *string `json:"region"`
 	Unmapped string  `json:"unmapped,omitempty"`
 	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
+
+	// These are set if a buffer is in a GPU's memory. GPUPath is "small", "staged" or
+	// "direct". HostBuffers is "pinned" or "plain", if the other kind is "host".
+	GPUPath     *string `json:"gpu_path"`
+	NotDirect   string  `json:"not_direct,omitempty"`
+	HostBuffers *string `json:"host_buffers"`
 }
 
 // Latency is the time for one message, in microseconds: half a round trip, or
@@ -51,16 +57,25 @@ type Note struct {
 func summarize(lanes []*lane, meters []*meter) Result {
 	p, path := lanes[0].plan, lanes[0].ep.Path()
 	r := Result{
-		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: "host", RecvMemory: "host",
+		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
 		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []Note{},
 		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
 	}
 	if p.test.region {
 		r.Region = new("allocated")
-		if p.Register {
+		if p.Register || p.recv.cuda != 0 {
 			r.Region = new("registered")
 		}
 		_, r.Unmapped = lanes[0].remote.Mapped()
+	}
+	if p.withGPU() {
+		r.GPUPath = new("")
+		*r.GPUPath, r.NotDirect = lanes[0].gpuPath()
+		if withHost := p.SendMemory == Host || p.RecvMemory == Host; withHost && p.Plain {
+			r.HostBuffers = new("plain")
+		} else if withHost {
+			r.HostBuffers = new("pinned")
+		}
 	}
 	for _, t := range path.PassedOver {
 		r.PassedOver = append(r.PassedOver, Note{t.Name, t.Reason})

@@ -156,13 +156,11 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 
 // printable makes the text of a client's result safe to show.
 func printable(r Result) Result {
-	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory} {
-		*s = wire.Printable(*s)
+	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, r.HostBuffers} {
+		if s != nil {
+			*s = wire.Printable(*s)
+		}
 	}
-	if r.Region != nil {
-		*r.Region = wire.Printable(*r.Region)
-	}
-	r.Unmapped = wire.Printable(r.Unmapped)
 	for i, n := range r.PassedOver {
 		r.PassedOver[i] = Note{wire.Printable(n.Transport), wire.Printable(n.Reason)}
 	}

@@ -48,10 +48,19 @@ func (f *footnotes) note(r Result) {
 	}
 	if r.Region != nil && *r.Region == "allocated" {
 		f.add("The target is a region that Weft allocated; --register makes it a plain slice.")
-	} else if r.Region != nil {
+	} else if r.Region != nil && r.RecvMemory == Host && (r.HostBuffers == nil || *r.HostBuffers == "plain") {
 		f.add("The target is a plain slice, registered as a region.")
 	}
-	if r.Unmapped != "" {
+	if r.SendMemory != Host || r.RecvMemory != Host {
+		f.add(fmt.Sprintf("The memory is %s,%s.", r.SendMemory, r.RecvMemory))
+	}
+	if r.HostBuffers != nil && *r.HostBuffers == "pinned" {
+		f.add("The host's buffers are pinned memory that Weft allocated; --plain makes them plain slices.")
+	}
+	if r.NotDirect != "" {
+		f.add("Not direct: " + r.NotDirect + ".")
+	}
+	if r.Unmapped != "" && r.GPUPath == nil {
 		f.add("The server's node carried out each operation, since the region is not mapped: " + r.Unmapped + ".")
 	}
 	if r.Blocks > 1 {
@@ -84,6 +93,9 @@ func (t *table) Add(r Result) {
 	if r.Test != t.test {
 		t.test = r.Test
 		t.printf("%s\n"+tableRow, r.Test, "path", "size", "iterations", "mean µs", "p50 µs", "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	}
+	if r.GPUPath != nil {
+		r.Protocol += ", " + *r.GPUPath
 	}
 	l := r.Latency
 	t.printf(tableRow, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),

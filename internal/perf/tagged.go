@@ -23,14 +23,14 @@ func (l tagged) protocol() string {
 	return "eager"
 }
 
-func (l tagged) send(ctx context.Context, buf []byte) error {
-	if l.Verify {
-		l.out.fill(buf)
+func (l tagged) send(ctx context.Context, buf *buffer) error {
+	if err := l.fill(buf); err != nil {
+		return err
 	}
 	if l.test.sync {
-		return l.ep.SendSync(ctx, tagData, weft.Bytes(buf))
+		return l.ep.SendSync(ctx, tagData, buf.Buffer)
 	}
-	return l.ep.Send(ctx, tagData, weft.Bytes(buf))
+	return l.ep.Send(ctx, tagData, buf.Buffer)
 }
 
 func (l tagged) round(ctx context.Context, m *meter) error {
@@ -52,7 +52,7 @@ func (l tagged) ping(ctx context.Context, m *meter) error {
 			return err
 		}
 		m.lap()
-		st, err := l.ep.Recv(ctx, tagData, weft.Bytes(in))
+		st, err := l.ep.Recv(ctx, tagData, in.Buffer)
 		if err == nil {
 			err = l.check(st.Len, in)
 		}
@@ -67,7 +67,7 @@ func (l tagged) ping(ctx context.Context, m *meter) error {
 func (l tagged) pong(ctx context.Context) error {
 	out, in := l.bufs[0], l.bufs[1]
 	for {
-		st, err := l.ep.Recv(ctx, tagData, weft.Bytes(in))
+		st, err := l.ep.Recv(ctx, tagData, in.Buffer)
 		if err == nil {
 			err = l.check(st.Len, in)
 		}
@@ -96,10 +96,10 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 				return err
 			}
 		}
-		if l.Verify {
-			l.out.fill(buf)
+		if err := l.fill(buf); err != nil {
+			return err
 		}
-		if err := start(r, tagData, weft.Bytes(buf)); err != nil {
+		if err := start(r, tagData, buf.Buffer); err != nil {
 			return err
 		}
 		m.iterations++
@@ -123,7 +123,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 // sink keeps a window of receives posted.
 func (l tagged) sink(ctx context.Context) error {
 	for i := range l.requests {
-		if err := l.ep.StartRecv(&l.requests[i], dataOrEnd, weft.Bytes(l.bufs[i])); err != nil {
+		if err := l.ep.StartRecv(&l.requests[i], dataOrEnd, l.bufs[i].Buffer); err != nil {
 			return err
 		}
 	}
@@ -140,7 +140,7 @@ func (l tagged) sink(ctx context.Context) error {
 			count++
 		}
 		if err == nil {
-			err = l.ep.StartRecv(r, dataOrEnd, weft.Bytes(buf))
+			err = l.ep.StartRecv(r, dataOrEnd, buf.Buffer)
 		}
 		if err != nil {
 			return err

@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"math"
 
@@ -37,7 +38,7 @@ func openTransfers(ctx context.Context, l *lane, t *transfers) (loop, error) {
 			}
 			blocks := make([]weft.Block, l.Blocks)
 			for i, at := range t.places {
-				blocks[i] = weft.Block{Offset: t.offset(slot) + theirs[i], Buffer: weft.Bytes(buf[at : at+l.Size])}
+				blocks[i] = weft.Block{Offset: t.offset(slot) + theirs[i], Buffer: buf.slice(at, at+l.Size)}
 			}
 			t.blocks = append(t.blocks, blocks)
 		}
@@ -84,7 +85,7 @@ func openGets(ctx context.Context, l *lane) (loop, error) {
 func openSignals(ctx context.Context, l *lane) (loop, error) {
 	t := &transfers{signals: true}
 	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
-		b, count := t.blocks[slot][0], weft.Signal{Value: 1, Add: true}
+		b, count := t.blocks[slot][0], weft.Signal{In: l.remoteWords, Value: 1, Add: true}
 		if r == nil {
 			return l.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
 		}
@@ -115,7 +116,7 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 		err = t.confirm(ctx, planned)
 	} else {
 		for _, buf := range t.bufs[:planned] {
-			t.fill(buf)
+			err = cmp.Or(err, t.fillBlocks(buf, 0))
 		}
 	}
 	if err == nil {
@@ -127,7 +128,7 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 	made := m.iterations - first // fewer than planned if the time ran out
 	if t.gets {
 		for _, buf := range t.bufs[:made] {
-			if err := t.checkBlocks(buf); err != nil {
+			if err := t.checkBlocks(buf, 0); err != nil {
 				return err
 			}
 		}
@@ -143,19 +144,20 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 	return t.confirm(ctx, made)
 }
 
-func (t *transfers) fill(buf []byte) {
+// fillBlocks and checkBlocks take the blocks of one iteration, from start on in buf.
+func (t *transfers) fillBlocks(buf *buffer, start int) error {
 	for _, at := range t.places {
-		t.out.fill(buf[at : at+t.Size])
+		t.out.fill(buf.host[start+at:][:t.Size])
 	}
+	return buf.store(start, start+t.span())
 }
 
-func (t *transfers) checkBlocks(buf []byte) error {
-	for _, at := range t.places {
-		if err := t.in.check(buf[at : at+t.Size]); err != nil {
-			return err
-		}
+func (t *transfers) checkBlocks(buf *buffer, start int) error {
+	err := buf.load(start, start+t.span())
+	for i := 0; i < len(t.places) && err == nil; i++ {
+		err = t.in.check(buf.host[start+t.places[i]:][:t.Size])
 	}
-	return nil
+	return err
 }
 
 func (t *transfers) serve(ctx context.Context) error {
@@ -166,14 +168,16 @@ func (t *transfers) serve(ctx context.Context) error {
 	return t.answer(ctx, func(count int64) (int64, error) {
 		count = min(max(count, 0), int64(t.Window))
 		if signalled.Value += uint64(count); t.signals {
-			if _, err := t.region.WaitUntil(ctx, 0, signalled); err != nil {
+			if _, err := t.words.WaitUntil(ctx, 0, signalled); err != nil {
 				return 0, err
 			}
 		}
+		visit := t.checkBlocks
+		if t.gets {
+			visit = t.fillBlocks
+		}
 		for slot := range int(count) {
-			if buf := t.region.Bytes()[t.offset(slot):]; t.gets {
-				t.fill(buf)
-			} else if err := t.checkBlocks(buf); err != nil {
+			if err := visit(t.target, t.offset(slot)); err != nil {
 				return 0, err
 			}
 		}

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	_ "embed"
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
+)
+
+//go:embed relax.ptx
+var ptx string
+
+const (
+	tagRow weft.Tag = iota
+	tagMeet
+
+	threads = 256
+)
+
+// half is one process's rows, between two more: the grid's fixed edge, and a copy
+// of the peer's nearest row.
+type half struct {
+	upper  bool
+	peer   *weft.Endpoint
+	stream *cuda.Stream
+	relax  *cuda.Kernel
+	grids  [2]*cuda.Memory
+}
+
+func newHalf(ctx context.Context, upper bool) (*half, error) {
+	gpu, err := cuda.Open(0)
+	if err != nil {
+		return nil, err
+	}
+	h := &half{upper: upper}
+	var errs [4]error
+	h.relax, errs[0] = gpu.LoadKernel(ctx, ptx, "relax")
+	h.stream, errs[1] = gpu.NewStream()
+	for i := range h.grids {
+		h.grids[i], errs[2+i] = gpu.Alloc(cuda.OnDevice, 4*(*rows+2)**width)
+	}
+	return h, errors.Join(errs[:]...)
+}
+
+// enqueue returns at once. The next kernel still sees the peer's row.
+func (h *half) enqueue(ctx context.Context, out, in weft.Buffer) error {
+	return h.stream.Enqueue(ctx, cuda.Send(h.peer, tagRow, out), cuda.Recv(h.peer, weft.Match{Tag: tagRow}, in, nil))
+}
+
+func (h *half) syncThenSend(ctx context.Context, out, in weft.Buffer) error {
+	if err := h.stream.Sync(ctx); err != nil {
+		return err
+	}
+	var send weft.Request
+	if err := h.peer.StartSend(&send, tagRow, out); err != nil {
+		return err
+	}
+	_, err := h.peer.Recv(ctx, tagRow, in)
+	return errors.Join(err, weft.WaitAll(ctx, &send))
+}
+
+// solve returns the time of its calls, and of the whole run.
+func (h *half) solve(ctx context.Context, exchange func(ctx context.Context, out, in weft.Buffer) error, want []byte) (calls, total time.Duration, err error) {
+	start := weft.Bytes(h.cut(initial()))
+	if err := errors.Join(cuda.Copy(h.grids[0].Buffer(), start), cuda.Copy(h.grids[1].Buffer(), start), h.meet(ctx)); err != nil {
+		return 0, 0, err
+	}
+	border, ghost := 1, 0
+	if h.upper {
+		border, ghost = *rows, *rows+1
+	}
+	last, next, began := h.grids[0], h.grids[1], time.Now()
+	row := func(i int) weft.Buffer { return next.Slice(4*i**width, 4*(i+1)**width) }
+	for range *steps {
+		blocks := (*rows**width + threads - 1) / threads
+		err := h.stream.Launch(ctx, h.relax, blocks, threads, uint64(next.Pointer()), uint64(last.Pointer()), uint64(*rows), uint64(*width))
+		if err == nil {
+			err = exchange(ctx, row(border), row(ghost))
+		}
+		if err != nil {
+			return 0, 0, err
+		}
+		last, next = next, last
+	}
+	calls = time.Since(began)
+	if err := h.stream.Sync(ctx); err != nil {
+		return 0, 0, err
+	}
+	total = time.Since(began)
+	got := make([]byte, last.Len())
+	if err = cuda.Copy(weft.Bytes(got), last.Buffer()); err == nil && !bytes.Equal(got, want) {
+		err = errors.New("the result is not the CPU's")
+	}
+	return calls, total, err
+}
+
+// meet returns when the peer has called it too.
+func (h *half) meet(ctx context.Context) error {
+	if h.upper {
+		return h.peer.SendSync(ctx, tagMeet, weft.Buffer{})
+	}
+	_, err := h.peer.Recv(ctx, tagMeet, weft.Buffer{})
+	return err
+}
+
+// initial returns the whole grid, with its two edges.
+func initial() []float32 {
+	grid := make([]float32, (2**rows+2)**width)
+	for i := range grid {
+		grid[i] = float32(i * 7919 % 1000)
+	}
+	return grid
+}
+
+// cut returns this half of the whole grid.
+func (h *half) cut(grid []float32) []byte {
+	if !h.upper {
+		grid = grid[*rows**width:]
+	}
+	p, _ := binary.Append(nil, binary.NativeEndian, grid[:(*rows+2)**width]) // the type is of fixed size
+	return p
+}
+
+// onCPU adds in the kernel's order, so the results are equal to the bit.
+func (h *half) onCPU() []byte {
+	last, next, w := initial(), initial(), *width
+	for range *steps {
+		for y := w; y < len(last)-w; y += w {
+			for x := range w {
+				across := last[y+max(x-1, 0)] + last[y+min(x+1, w-1)]
+				next[y+x] = 0.25 * (across + (last[y+x-w] + last[y+x+w]))
+			}
+		}
+		last, next = next, last
+	}
+	return h.cut(last)
+}

@@ -1,0 +1,135 @@
+package perf
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/gpu"
+)
+
+// Memory is a kind of memory that a test's buffers can be in.
+type Memory struct {
+	Name    string
+	Summary string
+
+	cuda cuda.Kind // 0 for plain memory
+}
+
+// Host is the name of plain memory.
+const Host = "host"
+
+// Memories lists every kind. The flag, its help and weft info all read it.
+func Memories() []Memory {
+	ofGPU := func(kind cuda.Kind, summary string) Memory { return Memory{kind.String(), summary, kind} }
+	return []Memory{
+		{Name: Host, Summary: "Go slices"},
+		ofGPU(cuda.Pinned, "host memory that a GPU can reach"),
+		ofGPU(cuda.OnDevice, "an NVIDIA GPU's own memory"),
+		ofGPU(cuda.Managed, "CUDA's managed memory"),
+	}
+}
+
+// FindMemory looks a kind up by name.
+func FindMemory(name string) (Memory, error) {
+	all := Memories()
+	if i := slices.IndexFunc(all, func(m Memory) bool { return m.Name == name }); i >= 0 {
+		return all[i], nil
+	}
+	names := make([]string, len(all))
+	for i, m := range all {
+		names[i] = m.Name
+	}
+	return Memory{}, fmt.Errorf("this version has no memory kind %q; the kinds are %s", name, strings.Join(names, ", "))
+}
+
+// Probe says why the kind cannot be used here, or else names its GPU, if it has one.
+func (m Memory) Probe() (device string, err error) {
+	if m.cuda == 0 {
+		return "", nil
+	}
+	return gpu.Probe(0)
+}
+
+func (m Memory) onDevice() bool { return m.cuda != 0 && m.cuda != cuda.Pinned }
+
+// buffer is a test's memory. If that is on a GPU, host is a copy for verifying.
+type buffer struct {
+	weft.Buffer
+	host []byte
+	gpu  *cuda.Memory
+}
+
+// alloc returns memory that has been written, which keeps page faults, and the
+// kernel's shared page of zeros, out of the measurement.
+func (l *lane) alloc(kind Memory, size int) (*buffer, error) {
+	b := new(buffer)
+	if kind.cuda == 0 || size == 0 {
+		b.host = touched(make([]byte, size))
+		b.Buffer = weft.Bytes(b.host)
+		return b, nil
+	}
+	device, err := cuda.Open(0)
+	if err != nil {
+		return nil, err
+	}
+	// Managed memory beyond what is free can hang a GPU.
+	if free, _, err := device.Capacity(); err == nil && kind.onDevice() && size > free {
+		return nil, fmt.Errorf("a buffer needs %d MiB, and the GPU has %d MiB free", size>>20, free>>20)
+	}
+	if b.gpu, err = device.Alloc(kind.cuda, size); err != nil {
+		return nil, err
+	}
+	l.memory = append(l.memory, b.gpu)
+	if b.Buffer, b.host = b.gpu.Buffer(), b.gpu.Bytes(); b.host == nil {
+		b.host = make([]byte, size)
+	}
+	touched(b.host)
+	return b, b.store(0, size)
+}
+
+func touched(buf []byte) []byte {
+	var filler pattern
+	filler.fill(buf)
+	return buf
+}
+
+func (b *buffer) onDevice() bool { return b.gpu != nil && b.gpu.Bytes() == nil }
+
+func (b *buffer) slice(from, to int) weft.Buffer {
+	if b.gpu != nil {
+		return b.gpu.Slice(from, to)
+	}
+	return weft.Bytes(b.host[from:to])
+}
+
+// store makes a range of the memory what host is, and load does the reverse.
+func (b *buffer) store(from, to int) error {
+	if !b.onDevice() {
+		return nil
+	}
+	return cuda.Copy(b.slice(from, to), weft.Bytes(b.host[from:to]))
+}
+
+func (b *buffer) load(from, to int) error {
+	if !b.onDevice() {
+		return nil
+	}
+	return cuda.Copy(weft.Bytes(b.host[from:to]), b.slice(from, to))
+}
+
+// gpuPath names how the bytes of a test with GPU memory went.
+func (l *lane) gpuPath() (path, notDirect string) {
+	switch stats := l.ep.Stats().GPU; {
+	case stats.Direct > 0 && stats.Staged == 0:
+		return "direct", ""
+	case l.Size*l.Blocks <= l.ep.Path().EagerLimit:
+		return "small", ""
+	case stats.NotDirect == "" && l.Plain:
+		return "staged", "the host's buffers are plain slices"
+	default:
+		return "staged", stats.NotDirect
+	}
+}

@@ -1,0 +1,97 @@
+package perf
+
+import (
+	"context"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
+)
+
+// ordered is a ping-pong of operations that are enqueued on CUDA streams. The
+// client waits for its stream once for each sample, and the server never does.
+type ordered struct {
+	tagged
+	stream     *cuda.Stream
+	send, recv cuda.Op
+	status     weft.Status
+}
+
+// orderedStride is how many round trips are enqueued at a time.
+const orderedStride = 32
+
+func openOrdered(ctx context.Context, l *lane) (loop, error) {
+	device, err := cuda.Open(0)
+	if err != nil {
+		return nil, err
+	}
+	o := &ordered{tagged: tagged{l}, send: cuda.Send(l.ep, tagData, l.bufs[0].Buffer)}
+	o.recv = cuda.Recv(l.ep, weft.Match{Tag: tagData}, l.bufs[1].Buffer, &o.status)
+	if o.stream, err = device.NewStream(); err != nil {
+		return nil, err
+	}
+	if l.streams = append(l.streams, o.stream); l.test.parks {
+		var handle uintptr
+		if err = o.stream.Do(ctx, func(h uintptr) error { handle = h; return nil }); err == nil {
+			o.stream, err = device.WrapStream(handle)
+		}
+		if err != nil {
+			return nil, err
+		}
+		l.streams = append(l.streams, o.stream)
+	}
+	return o, nil
+}
+
+func (o *ordered) enqueueSend(ctx context.Context) error {
+	err := o.fill(o.bufs[0])
+	if err == nil && !o.test.parks {
+		// This stands for a kernel. Without it, the send would not wait for the GPU.
+		err = o.stream.Do(ctx, func(uintptr) error { return nil })
+	}
+	if err != nil {
+		return err
+	}
+	return o.stream.Enqueue(ctx, o.send)
+}
+
+func (o *ordered) enqueueRecv(ctx context.Context) error {
+	if err := o.stream.Enqueue(ctx, o.recv); err != nil || !o.Verify {
+		return err
+	}
+	if err := o.stream.Sync(ctx); err != nil {
+		return err
+	}
+	return o.check(o.status.Len, o.bufs[1])
+}
+
+func (o *ordered) round(ctx context.Context, m *meter) error {
+	for m.more() {
+		count := min(o.stride, m.limit-m.iterations)
+		for range count {
+			if err := o.enqueueSend(ctx); err != nil {
+				return err
+			}
+			if err := o.enqueueRecv(ctx); err != nil {
+				return err
+			}
+		}
+		if err := o.stream.Sync(ctx); err != nil {
+			return err
+		}
+		if m.iterations += count; count == o.stride {
+			m.sample()
+		}
+	}
+	return nil
+}
+
+func (o *ordered) serve(ctx context.Context) error {
+	for {
+		if err := o.enqueueRecv(ctx); err != nil {
+			return err
+		}
+		if err := o.enqueueSend(ctx); err != nil {
+			return err
+		}
+	}
+}
