@@ -15,13 +15,19 @@ func Recv(fd int, p []byte) (int, error) { return result(unix.Read(fd, p)) }
 // Go's runtime ignores the SIGPIPE that it may raise.
 func Send(fd int, a, b []byte) (int, error) { return result(unix.Writev(fd, [][]byte{a, b})) }
 
+// shortList is the most pieces that package unix takes without allocating.
+const shortList = 8
+
 // SendList is Send for head and then pieces, none of which is empty.
 func SendList(fd int, head []byte, pieces [][]byte) (int, error) {
-	return result(unix.Writev(fd, append([][]byte{head}, pieces...)))
+	list := [shortList][]byte{head}
+	return result(unix.Writev(fd, list[:1+copy(list[1:], pieces)]))
 }
 
 // RecvList is Recv into pieces, none of which is empty.
-func RecvList(fd int, pieces [][]byte) (int, error) { return result(unix.Readv(fd, pieces)) }
+func RecvList(fd int, pieces [][]byte) (int, error) {
+	return result(unix.Readv(fd, pieces[:min(len(pieces), shortList)]))
+}
 
 // Yield would let another thread have this processor. Without it, a waiter
 // that shares a processor with its peer spins until it parks.
