@@ -25,6 +25,7 @@ type step struct {
 
 	mark  uint64    // where the step has its place in the stream, if it needs one
 	chunk mem.Chunk // holds its small sources by then
+	parks bool      // the stream's later work has to wait for it
 }
 
 func (s *Stream) add(ctx context.Context, st *step) error {
@@ -57,7 +58,7 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 		s.working = true
 		s.worker.Go(s.work)
 	}
-	if s.mu.Unlock(); s.parks && st.ops != nil {
+	if s.mu.Unlock(); st.parks {
 		return s.park(ctx, st)
 	}
 	return nil
@@ -83,6 +84,8 @@ func (s *Stream) place(st *step) (err error) {
 		moves = append(moves, mem.Move{Dst: st.chunk.Address + uintptr(used), Src: src.Address(), Len: n})
 		op.buf, used = weft.Bytes(st.chunk.Host[used:][:n]), used+n
 	}
+	// Such a source is free again at the mark, so later work has nothing to wait for.
+	st.parks = s.parks && len(moves) < len(st.ops)
 	if st.mark, err = s.gpu.Mark(moves); err != nil {
 		s.freeChunk(st)
 	}
@@ -184,24 +187,23 @@ func (s *Stream) work() {
 		default:
 			failed = s.run(life, st)
 		}
-		s.freeChunk(st)
-		if s.mu.Lock(); st.ops != nil && s.parks {
+		if s.mu.Lock(); st.parks {
 			s.gpu.Release(st.mark)
 		}
+		s.freeChunk(st)
 		s.err, s.steps[0], s.steps = cmp.Or(s.err, failed), nil, s.steps[1:]
 		// Waking the caller costs as much as a step, so that waits for a good deal of room.
 		if len(s.steps) <= s.limit/2 {
 			s.makeRoom()
 		}
 	}
+	s.joint.free()
 	s.working = false
 }
 
 // run waits for the stream to reach st, and performs its operations.
 func (s *Stream) run(life context.Context, st *step) error {
-	ctx, cancel := context.WithCancel(st.ctx)
-	defer cancel()
-	defer context.AfterFunc(life, cancel)()
+	ctx := s.joint.of(st.ctx, life)
 	err := s.reach(ctx, st)
 	if err == nil {
 		err = perform(ctx, st.ops)
@@ -210,6 +212,32 @@ func (s *Stream) run(life context.Context, st *step) error {
 		return context.Cause(life)
 	}
 	return err
+}
+
+// joint is a context that ends with either of two. Steps in a row mostly have the
+// same one, and making it takes a twentieth of a step's time.
+type joint struct {
+	ctx        context.Context
+	step, life <-chan struct{} // their Done
+	cancel     context.CancelFunc
+	forget     func() bool
+}
+
+func (j *joint) of(step, life context.Context) context.Context {
+	if j.ctx == nil || j.step != step.Done() || j.life != life.Done() {
+		j.free()
+		j.ctx, j.cancel = context.WithCancel(step)
+		j.step, j.life, j.forget = step.Done(), life.Done(), context.AfterFunc(life, j.cancel)
+	}
+	return j.ctx
+}
+
+func (j *joint) free() {
+	if j.ctx != nil {
+		j.forget()
+		j.cancel()
+	}
+	*j = joint{}
 }
 
 func (s *Stream) reach(ctx context.Context, st *step) (err error) {

@@ -42,6 +42,8 @@ type Stream struct {
 	// dirty says that the GPU has been given work since the last mark. It is the
 	// worker's while there is one, and else belongs with turn.
 	dirty bool
+
+	joint joint // the worker's
 }
 
 // Limits on what a stream holds. Each step of one that parks takes room in a

@@ -11,11 +11,8 @@ import (
 )
 
 const (
-	// From gatherFrom copies of a mean size under gatherBelow, one kernel beats
-	// a driver call for each. It takes them in pieces of up to gatherPiece.
-	gatherFrom    = 16
-	gatherBelow   = 256 << 10
-	gatherPiece   = 64 << 10
+	// Each block of the kernel copies a piece of up to gatherPiece.
+	gatherPiece   = 16 << 10
 	gatherThreads = 256
 	moveSize      = 24
 
@@ -94,13 +91,6 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
 	}
-	total := 0
-	for _, m := range moves {
-		total += m.Len
-	}
-	if len(moves) >= gatherFrom && total < gatherBelow*len(moves) {
-		return q.gather(moves)
-	}
 	return q.device.serve(func() error {
 		for _, m := range moves {
 			if err := q.stream.Copy(m.Dst, m.Src, m.Len); err != nil {
@@ -111,7 +101,11 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	})
 }
 
-func (q *Queue) gather(moves []mem.Move) error {
+// Gather lists the moves in pinned memory, for the kernel.
+func (q *Queue) Gather(moves []mem.Move) error {
+	if q.err != nil {
+		return q.err
+	}
 	for done := 0; len(moves) > 0; {
 		chunk, err := q.device.Chunk()
 		if err != nil {

@@ -63,7 +63,9 @@ type Export struct {
 
 // Queue makes copies in order, while its one user does something else.
 type Queue interface {
+	// Copy makes each move by a call of the driver, and Gather all by one kernel.
 	Copy(moves []Move) error
+	Gather(moves []Move) error
 
 	// Upload copies the first n bytes of a chunk to the GPU, and leaves the chunk
 	// in disorder.

@@ -29,6 +29,7 @@ type Conn struct {
 	peeker  transport.Peeker // nil unless Link is one
 	changed bool             // in engine.Changed
 	copying bool             // a GPU has work of this connection's
+	heard   bool             // the last poll of the link found frames
 	paused  bool             // no frame is taken until a write has reached the GPU
 	waits   bool             // the step in hand has stopped for a GPU, or for the peer's
 
@@ -100,10 +101,11 @@ func (c *Conn) Progress() bool {
 	}
 	copied := c.copying && c.pollPipes()
 	if c.copying && c.congested() {
+		c.heard = false
 		return c.backlog && c.pump() || copied
 	}
 	moved, err := c.Link.Poll(c.sink)
-	if c.fault != nil {
+	if c.heard = moved; c.fault != nil {
 		err = c.fault
 	}
 	if err != nil {

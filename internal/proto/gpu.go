@@ -90,7 +90,7 @@ func (c *Conn) usePipe(op *Op) *pipe {
 func (c *Conn) pollPipes() (moved bool) {
 	g, busy := c.gpu, false
 	for _, p := range g.pipes {
-		moved = p.Poll() || moved
+		moved = p.Poll(c.heard) || moved
 		for len(p.waiters) > 0 {
 			op := p.waiters[0]
 			if done, _ := p.Done(op.gpu.ticket); !done {

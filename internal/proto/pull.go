@@ -103,7 +103,6 @@ func (c *Conn) onRefer(h wire.Header, list []byte) bool {
 	default:
 		op.gpu.referred = n
 		op.gpu.pipe.await(op)
-		return !op.gpu.pipe.Marked() // the peer can refill its window sooner if it gets answers now
 	}
 	return true
 }

@@ -3,6 +3,7 @@
 package stage
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -14,9 +15,19 @@ const (
 	// maxUploads a Writer waits for the oldest.
 	maxUploads = 16
 
-	// A mark costs nearly as much as a copy, so only every markEvery copies have
-	// one, and the last before a Poll.
-	markEvery = 8
+	// A driver call takes as long as a copy of several MiB within a GPU, and a mark
+	// is one too. So Pulls are collected while more arrive: up to batchPulls, or
+	// batchBytes, or for batchPolls. They get one mark, and if they are within the
+	// GPU one kernel makes them all.
+	batchPulls = 16
+	batchBytes = 256 << 20
+	batchPolls = 64
+
+	// The kernel is used for copies of a mean size under gatherBelow. Across the bus it
+	// takes busGatherFrom of them, since a copy engine needs no switch of contexts.
+	gatherBelow   = 4 << 20
+	busGatherFrom = 16
+	busGatherSize = 256 << 10
 )
 
 // Pipe is one connection's copies on one GPU. They end in the order begun. Its
@@ -26,8 +37,13 @@ type Pipe struct {
 
 	queue           mem.Queue
 	marked, reached uint64
-	unmarked        int // copies
+	unmarked        bool // a copy has come since
 	err             error
+
+	batch struct {
+		moves               []mem.Move // within the GPU, and not yet begun
+		pulls, bytes, polls int
+	}
 
 	uploads []marked
 	spent   []mem.Chunk
@@ -59,14 +75,11 @@ func (p *Pipe) Close() {
 
 // Ticket stands for the copies so far.
 func (p *Pipe) Ticket() uint64 {
-	if p.unmarked > 0 {
+	if p.unmarked {
 		return p.marked + 1
 	}
 	return p.marked
 }
-
-// Marked reports whether the latest copies can end without a Poll to mark them.
-func (p *Pipe) Marked() bool { return p.unmarked == 0 }
 
 // Done reports whether a ticket's copies were over at the last Poll or Wait, and
 // whether they failed.
@@ -86,17 +99,21 @@ func (p *Pipe) Idle() bool {
 // Congested reports whether the GPU is behind with what has arrived for it.
 func (p *Pipe) Congested() bool { return len(p.uploads) >= maxUploads/2 }
 
-// Poll reports whether another ticket is Done.
-func (p *Pipe) Poll() (moved bool) {
+// Poll reports whether another ticket is Done. With more set, further Pulls may
+// be about to come.
+func (p *Pipe) Poll(more bool) (moved bool) {
 	if p.Idle() && len(p.uploads) == 0 {
 		return false
 	}
-	p.mark()
-	reached, err := p.queue.Reached()
-	if moved = err != nil || reached > p.reached; err == nil {
-		p.reached = reached
+	if b := &p.batch; more && b.pulls > 0 && b.polls < batchPolls {
+		b.polls++
+	} else {
+		p.mark()
 	}
-	p.err = err
+	reached, err := p.queue.Reached()
+	if p.err = cmp.Or(p.err, err); p.err == nil {
+		moved, p.reached = reached > p.reached, reached
+	}
 	p.uploads = slices.DeleteFunc(p.uploads, func(u marked) bool {
 		done, _ := p.Done(u.ticket)
 		if done {
@@ -104,7 +121,7 @@ func (p *Pipe) Poll() (moved bool) {
 		}
 		return done
 	})
-	return moved
+	return moved || p.err != nil
 }
 
 // Wait returns when a ticket is Done.
@@ -113,21 +130,35 @@ func (p *Pipe) Wait(ticket uint64) {
 		p.mark()
 		p.queue.Wait(ticket)
 	}
-	p.Poll()
+	p.Poll(true)
 }
 
 func (p *Pipe) mark() {
-	if p.unmarked > 0 {
-		p.marked, p.unmarked = p.queue.Mark(), 0
+	if !p.unmarked {
+		return
+	}
+	b := &p.batch
+	var err error
+	if len(b.moves) > 1 {
+		err = p.queue.Gather(b.moves)
+	} else if len(b.moves) == 1 {
+		err = p.queue.Copy(b.moves)
+	}
+	b.moves, b.pulls, b.bytes, b.polls = b.moves[:0], 0, 0, 0
+	if p.marked, p.unmarked = p.queue.Mark(), false; err != nil {
+		p.queue.Wait(p.marked)
+		p.err = cmp.Or(p.err, err)
 	}
 }
 
-// submit begins p.moves. Some may have begun even if it fails.
-func (p *Pipe) submit() error {
-	if len(p.moves) == 0 {
-		return nil
+// submit begins p.moves, which have size bytes. Some may have begun even if it fails.
+func (p *Pipe) submit(size int) error {
+	if len(p.moves) == 0 || p.err != nil {
+		return p.err
 	}
-	p.unmarked++
+	if p.unmarked = true; len(p.moves) >= busGatherFrom && size < busGatherSize*len(p.moves) {
+		return p.queue.Gather(p.moves)
+	}
 	return p.queue.Copy(p.moves)
 }
 
@@ -135,8 +166,9 @@ func (p *Pipe) submit() error {
 var ErrPageable = errors.New("the receiving buffer is a plain slice, and not pinned")
 
 // Pull copies sources, which are all known to the GPU, to dst from offset on.
-func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) error {
+func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) (err error) {
 	p.moves = p.moves[:0]
+	start, within := offset, true
 	for _, src := range sources {
 		for at := 0; at < src.Len(); {
 			part := dst.Part(cursor, offset, src.Len()-at)
@@ -147,11 +179,16 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 				return mem.ErrFreed
 			}
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
-			at, offset = at+part.Len(), offset+part.Len()
+			at, offset, within = at+part.Len(), offset+part.Len(), within && part.OnDevice() && src.OnDevice()
 		}
 	}
-	err := p.submit()
-	if p.unmarked >= markEvery {
+	b, size := &p.batch, offset-start
+	if within && size < gatherBelow*len(p.moves) && p.err == nil {
+		b.moves, p.unmarked = append(b.moves, p.moves...), true
+	} else {
+		err = p.submit(size)
+	}
+	if b.pulls, b.bytes = b.pulls+1, b.bytes+size; b.pulls >= batchPulls || b.bytes >= batchBytes {
 		p.mark()
 	}
 	return err

@@ -45,7 +45,7 @@ func (r *Reader) fetch(p *Pipe, buf mem.Buffer, n int) error {
 		return err
 	}
 	if err = p.plan(buf, &r.cursor, r.end, chunk, n, false); err == nil {
-		err = p.submit()
+		err = p.submit(n)
 	}
 	p.mark()
 	r.ahead, r.end = append(r.ahead, marked{chunk, p.Ticket()}), r.end+n

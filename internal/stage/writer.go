@@ -39,11 +39,11 @@ func (w *Writer) Flush(p *Pipe, cursor *mem.Cursor) error {
 	err := p.plan(w.buf, cursor, w.start, w.chunk, w.used, true)
 	switch {
 	case err != nil:
-	case len(p.moves) == 1 && p.moves[0].Len == w.used:
-		p.unmarked++
+	case len(p.moves) == 1 && p.moves[0].Len == w.used && p.err == nil:
+		p.unmarked = true
 		err = p.queue.Upload(p.moves[0].Dst, w.chunk, w.used)
 	default:
-		err = p.submit()
+		err = p.submit(w.used)
 	}
 	p.uploads = append(p.uploads, marked{w.chunk, p.Ticket()})
 	*w = Writer{}
