@@ -365,32 +365,37 @@ func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
 	})
 }
 
-func TestGPUFreeWhileAStreamIsParked(t *testing.T) {
-	defer func(limit time.Duration) { gpu.StallLimit = limit }(gpu.StallLimit)
-	gpu.StallLimit = time.Second
+func TestGPUSyncLeavesNothingBehind(t *testing.T) {
+	onStreams(t, everySort, func(r *streamRig) {
+		d, s := r.duo(weft.Config{}), r.stream()
+		r.ok(s.Enqueue(r.ctx, cuda.Recv(d.b, anyTag, weft.Buffer{}, nil)))
+		for range 100 {
+			ctx, cancel := context.WithTimeout(r.ctx, 200*time.Microsecond)
+			r.is(s.Sync(ctx), context.DeadlineExceeded)
+			cancel()
+		}
+		r.ok(s.Enqueue(r.ctx, cuda.Send(d.b, 1, weft.Buffer{})))
+		r.send(d.a, 1, 0, 0)
+		for range 1000 {
+			given := false
+			if r.ok(errors.Join(s.Sync(r.ctx), s.Do(r.ctx, func(uintptr) error { given = true; return nil }))); !given {
+				r.Fatal("Do after Sync did not run at once")
+			}
+		}
+	})
+}
+
+func TestGPUWorkGoesOnBesideACapture(t *testing.T) {
 	onStreams(t, everySort[2:], func(r *streamRig) {
-		d, s, in := r.duo(weft.Config{}), r.stream(), r.block("device", 100)
-		ours, theirs := r.alloc(cuda.OnDevice, giverSize), r.foreign.Alloc(8)
-		recv, before := cuda.Recv(d.b, anyTag, in.Buffer, nil), r.free()
-
-		// Weft's own calls keep out of the way.
-		r.ok(errors.Join(s.Enqueue(r.ctx, recv), ours.Free()))
-		_, err := r.gpu.LoadKernel(r.soon(), gputest.SlowAdd, "slow_add")
-		r.is(err, context.DeadlineExceeded, "parked")
-		r.send(d.a, 1, 0, 100)
-		r.ok(s.Sync(r.ctx))
-		r.eventually("the memory is freed", func() bool { return r.free() > before+giverSize/2 })
-
-		// Another library's call is a deadlock, which Weft ends.
-		r.ok(s.Enqueue(r.ctx, recv))
-		freed := async(func() error { r.foreign.Free(theirs); return nil })
-		time.Sleep(5 * moment)
-		r.send(d.a, 1, 0, 100)
-		r.ok(<-freed)
-		r.is(s.Sync(r.ctx), gpu.ErrStalled)
-		r.ok(s.Enqueue(r.ctx, recv))
-		r.send(d.a, 1, 1, 100)
-		r.ok(s.Sync(r.ctx))
-		in.holds(payload(1, 100), "the next message")
+		d, captured, other := r.duo(weft.Config{}), r.stream(), r.stream()
+		var in *block
+		r.foreign.Capture(captured.handle, func() {
+			in = r.block("device", large)
+			r.is(captured.Enqueue(r.ctx, cuda.Send(d.a, 1, in.Buffer)), nil, "captured in a graph")
+			// So long a kernel has the GPU's health checked.
+			r.ok(errors.Join(other.add(in, in, 0, 100*time.Millisecond), other.Sync(r.ctx)))
+			r.carry(d, r.block("device", large).set(payload(1, large)), in.Buffer)
+		})
+		in.holds(payload(1, large), "the message")
 	})
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
+	"sync/atomic"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/gpu"
@@ -16,16 +18,21 @@ import (
 // waits for the GPU to reach each and then makes ordinary calls of package weft. So
 // an operation takes nothing from its endpoint until it begins.
 
-// step is one call: it has ops, work or an outcome.
+// step is one call: it has ops or work, or is a Sync.
 type step struct {
 	ctx     context.Context
 	ops     []Op
-	work    func() error // in the GPU's context
-	outcome chan error   // for Sync
+	work    func() error
+	outcome chan error
+	failed  error // to place a Sync
 
 	mark  uint64    // where the step has its place in the stream, if it needs one
 	chunk mem.Chunk // holds its small sources by then
 	parks bool      // the stream's later work has to wait for it
+
+	// spoiled is set before the stream is released early. Its operations may then be
+	// unable to take their node's lock, and must still send no later contents.
+	spoiled atomic.Bool
 }
 
 func (s *Stream) add(ctx context.Context, st *step) error {
@@ -49,8 +56,9 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 		s.err = cmp.Or(s.err, err)
 		return err
 	case s.parks:
-		if err := s.place(st); err != nil {
-			return err
+		// A Sync must wait for the operations ahead of it even so.
+		if st.failed = s.place(st); st.failed != nil && st.outcome == nil {
+			return st.failed
 		}
 	}
 	s.mu.Lock()
@@ -73,7 +81,10 @@ func (s *Stream) place(st *step) (err error) {
 		op := &st.ops[i]
 		src, n := mem.Buffer(op.buf), op.buf.Len()
 		if !op.reads || !src.OnDevice() || n > min(wire.MaxEager, mem.ChunkSize-used) ||
-			src.Allocation().Device != s.device || src.Allocation().Freed.Load() {
+			src.Allocation().Device != s.device || src.Allocation().Err() != nil {
+			if s.parks && src.IsKnown() {
+				op.buf = weft.Buffer(src.Alias(&st.spoiled))
+			}
 			continue
 		}
 		if st.chunk.Host == nil {
@@ -143,11 +154,11 @@ func (s *Stream) makeRoom() {
 func (s *Stream) park(ctx context.Context, st *step) error {
 	for {
 		s.mu.Lock()
-		roomy, end := s.room(), s.end
+		roomy := s.room()
 		s.mu.Unlock()
-		retry, err := s.gpu.Park(st.mark, func() { end(gpu.ErrStalled) })
+		retry, err := s.gpu.Park(st.mark, func() { s.abandon(gpu.ErrStalled) })
 		if err != nil {
-			end(err)
+			s.abandon(err)
 		}
 		if retry == nil {
 			return err
@@ -161,44 +172,91 @@ func (s *Stream) park(ctx context.Context, st *step) error {
 	}
 }
 
+// abandon fails a stream whose later work may not wait for its operations.
+func (s *Stream) abandon(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.err = cmp.Or(s.err, cause)
+	s.end(cause)
+	for _, st := range s.steps {
+		st.spoiled.Store(true)
+	}
+}
+
 func (s *Stream) give(st *step) error {
 	if !s.parks {
 		s.dirty = true
 	}
-	return s.device.Do(st.work)
+	return st.work()
 }
 
 func (s *Stream) work() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for len(s.steps) > 0 {
-		st, life, failed := s.steps[0], s.life, s.err
+		st := s.steps[0]
+		if st.outcome != nil && !s.closed && s.life.Err() != nil {
+			s.life, s.end = context.WithCancelCause(context.Background())
+		}
+		life, failed := s.life, s.err
 		s.mu.Unlock()
-		if failed == nil {
-			failed = context.Cause(life)
+		err := s.take(life, st, failed != nil)
+		if s.mu.Lock(); st.outcome == nil {
+			s.err = cmp.Or(s.err, err)
+		} else if st.ctx.Err() == nil {
+			st.outcome <- cmp.Or(s.err, st.failed, err)
+			s.err = nil
 		}
-		switch {
-		case st.outcome != nil:
-			s.report(life, st)
-			failed = nil
-		case failed != nil:
-		case st.work != nil:
-			failed = s.give(st)
-		default:
-			failed = s.run(life, st)
-		}
-		if s.mu.Lock(); st.parks {
-			s.gpu.Release(st.mark)
-		}
-		s.freeChunk(st)
-		s.err, s.steps[0], s.steps = cmp.Or(s.err, failed), nil, s.steps[1:]
 		// Waking the caller costs as much as a step, so that waits for a good deal of room.
-		if len(s.steps) <= s.limit/2 {
+		if s.steps[0], s.steps = nil, s.steps[1:]; len(s.steps) <= s.limit/2 {
 			s.makeRoom()
 		}
 	}
 	s.joint.free()
 	s.working = false
+}
+
+// take does a step, or after a failure only lets the stream past it.
+func (s *Stream) take(life context.Context, st *step, failed bool) (err error) {
+	switch {
+	case st.outcome != nil:
+		// Up to the first Enqueue and after Sync, the caller of AdoptStream may give work directly.
+		s.dirty = true
+		err = s.run(life, st)
+		s.dirty = true
+	case failed || life.Err() != nil:
+		err = context.Cause(life)
+	case st.work != nil:
+		err = s.give(st)
+	default:
+		err = s.run(life, st)
+	}
+	if st.parks {
+		s.gpu.Release(st.mark)
+	}
+	s.freeChunk(st)
+	return err
+}
+
+// awaitOutcome waits for a Sync's step. One that is given up leaves the queue.
+func (s *Stream) awaitOutcome(st *step) error {
+	select {
+	case err := <-st.outcome:
+		s.mu.Lock() // the worker lets go of this once it has ended or gone on
+		defer s.mu.Unlock()
+		return err
+	case <-st.ctx.Done():
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(st.outcome) > 0 {
+		return <-st.outcome
+	}
+	if i := slices.Index(s.steps, st); i > 0 {
+		s.steps = slices.Delete(s.steps, i, i+1)
+		s.makeRoom()
+	}
+	return st.ctx.Err()
 }
 
 // run waits for the stream to reach st, and performs its operations.
@@ -254,34 +312,4 @@ func (s *Stream) reach(ctx context.Context, st *step) (err error) {
 	}
 	s.dirty = false
 	return ctx.Err()
-}
-
-// report gives Sync the stream's error once the GPU is done, unless Sync has gone.
-func (s *Stream) report(life context.Context, st *step) {
-	s.mu.Lock()
-	if !s.closed && life.Err() != nil {
-		s.err = cmp.Or(s.err, context.Cause(life))
-		s.life, s.end = context.WithCancelCause(context.Background())
-		life = s.life
-	}
-	s.mu.Unlock()
-	// After Sync, and so before it too, the caller of AdoptStream may give work directly.
-	s.dirty = true
-	waitErr := s.run(life, st)
-	s.dirty = true
-
-	s.mu.Lock()
-	failed := s.err
-	s.err = nil
-	s.mu.Unlock()
-	if st.ctx.Err() == nil {
-		select {
-		case st.outcome <- cmp.Or(failed, waitErr):
-			return
-		case <-st.ctx.Done():
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.err = cmp.Or(failed, s.err)
 }

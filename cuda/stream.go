@@ -73,12 +73,14 @@ func (d *Device) AdoptStream(handle uintptr) (*Stream, error) { return d.wrap(ha
 // directly. Enqueue parks it on the GPU until the operations are over.
 //
 // A parked stream can block others in the GPU's queues. So at most 3 are parked,
-// and none while more than 4 Streams are open on the GPU. Beyond that, Enqueue
-// waits until it can park or its operations are over.
+// and none parks while more than 4 Streams are open on the GPU, or while Weft is
+// freeing memory there. Enqueue then waits until it can park or its operations are
+// over; if its context ends first, the stream fails and needs a Sync.
 //
-// While it is parked, make no call that waits for the whole GPU, such as cudaFree
-// or the first launch of a kernel. That holds up Weft's copies, and after 10 s of
-// such a deadlock Weft fails the stream.
+// Three things can deadlock with a parked stream: a call that waits for the whole
+// GPU, such as cudaFree or the first launch of a kernel; more than a few other busy
+// streams; and opening more Streams than those 4. After 10 s of that, Weft fails
+// the stream and releases it. A stream from AdoptStream has none of these risks.
 func (d *Device) WrapStream(handle uintptr) (*Stream, error) { return d.wrap(handle, true) }
 
 func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
@@ -123,7 +125,8 @@ func (s *Stream) Enqueue(ctx context.Context, ops ...Op) error {
 // not call the Stream's methods. Its error fails the stream. The context bounds
 // only the wait for room.
 func (s *Stream) Do(ctx context.Context, f func(handle uintptr) error) error {
-	return failure("give work to", s.add(ctx, &step{work: func() error { return f(uintptr(s.gpu.Handle)) }}))
+	give := func() error { return f(uintptr(s.gpu.Handle)) }
+	return failure("give work to", s.add(ctx, &step{work: func() error { return s.device.Give(give) }}))
 }
 
 // Launch is Do for a kernel from LoadKernel. Each argument is a Pointer, an integer
@@ -138,7 +141,8 @@ func (s *Stream) Launch(ctx context.Context, k *Kernel, blocks, threads int, arg
 		err = fmt.Errorf("there are %d blocks of %d threads", blocks, threads)
 	default:
 		args = slices.Clone(args)
-		err = s.add(ctx, &step{work: func() error { return s.gpu.Handle.Launch(k.gpu.Kernel, blocks, threads, args...) }})
+		launch := func() error { return s.gpu.Handle.Launch(k.gpu.Kernel, blocks, threads, args...) }
+		err = s.add(ctx, &step{work: func() error { return s.device.Enqueue(launch) }})
 	}
 	if err != nil {
 		return failure("launch "+k.name+" on", err)
@@ -149,14 +153,10 @@ func (s *Stream) Launch(ctx context.Context, k *Kernel, blocks, threads int, arg
 // Sync waits until all that the stream has been given is over, and returns the
 // first error since the last Sync. If the context ends first, the work goes on.
 func (s *Stream) Sync(ctx context.Context) error {
-	st := &step{outcome: make(chan error), ctx: ctx}
+	st := &step{outcome: make(chan error, 1), ctx: ctx}
 	err := s.add(ctx, st)
 	if err == nil {
-		select {
-		case err = <-st.outcome:
-		case <-ctx.Done():
-			err = ctx.Err()
-		}
+		err = s.awaitOutcome(st)
 	}
 	return failure("wait for", err)
 }
@@ -177,7 +177,10 @@ func (s *Stream) Close() error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 	s.worker.Wait()
-	return failure("close", errors.Join(s.err, s.gpu.Close()))
+	err := s.gpu.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return failure("close", errors.Join(s.err, err))
 }
 
 func failure(verb string, err error) error {

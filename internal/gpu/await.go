@@ -29,16 +29,17 @@ type poller struct {
 }
 
 type waiter struct {
-	word *atomic.Uint64
-	mark uint64
-	done chan error
+	word  *atomic.Uint64
+	mark  uint64
+	done  chan error
+	since time.Duration
 }
 
 func (d *Device) await(ctx context.Context, word *atomic.Uint64, mark uint64) error {
 	if word.Load() >= mark || d.poller.spin(ctx, word, mark) {
 		return nil
 	}
-	p, w := &d.poller, &waiter{word, mark, make(chan error, 1)}
+	p, w := &d.poller, &waiter{word, mark, make(chan error, 1), sys.Now()}
 	p.mu.Lock()
 	if p.waiters == nil {
 		p.waiters = map[*waiter]struct{}{}
@@ -105,4 +106,14 @@ func (d *Device) poll() {
 		runtime.Gosched() // those that it woke wait for this P
 		sys.Nap(min(max(quiet/16, nap), maxNap))
 	}
+}
+
+// oldest returns when the longest of the waits began, or now.
+func (p *poller) oldest(now time.Duration) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for w := range p.waiters {
+		now = min(now, w.since)
+	}
+	return now
 }

@@ -24,10 +24,11 @@ type Device struct {
 	fault    atomic.Pointer[error] // has ended the context
 	checking atomic.Bool
 
-	pool    pool
-	sharing sharing
-	parking parking
-	poller  poller
+	pool     pool
+	sharing  sharing
+	parking  parking
+	poller   poller
+	watchdog watchdog
 }
 
 //go:embed gather.ptx
@@ -62,6 +63,8 @@ func Open(ordinal int) (*Device, error) {
 	}
 	d := &Device{Name: name, Ordinal: ordinal}
 	d.sharing.init()
+	d.watchdog.limit = stallLimit
+	d.watchdog.calls.Store(new(atomic.Int32))
 	if d.context, err = libcuda.Open(handle); err != nil {
 		return nil, err
 	}
@@ -81,8 +84,25 @@ func Open(ordinal int) (*Device, error) {
 	return d, nil
 }
 
-// Do runs f with the GPU's context current.
-func (d *Device) Do(f func() error) error { return d.context.Do(f) }
+// Do runs f with the GPU's context current, and disturbs no capture of a graph.
+func (d *Device) Do(f func() error) error {
+	return d.context.Do(func() error { return libcuda.Aside(f) })
+}
+
+// Give runs the caller's f with the GPU's context current.
+func (d *Device) Give(f func() error) error { return d.context.Do(f) }
+
+// serve is Do for a call that a transfer waits for, so the watchdog sees it.
+func (d *Device) serve(f func() error) error {
+	defer d.watchdog.enter().Add(-1)
+	return d.Do(f)
+}
+
+// Enqueue is Give for calls that only add work to a stream. The watchdog sees it too.
+func (d *Device) Enqueue(f func() error) error {
+	defer d.watchdog.enter().Add(-1)
+	return d.context.Do(f)
+}
 
 // Memory returns how many of the GPU's bytes are free, and how many it has.
 func (d *Device) Memory() (free, total int, err error) {

@@ -99,8 +99,11 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 		return nil, fmt.Errorf("its allocation ends after %d of them", room)
 	}
 	// Virtual memory reports the range that is reserved, which may have holes.
-	if last, err := libcuda.Describe(address + uintptr(size) - 1); err != nil || last.ID == 0 {
-		return nil, errors.New("the last of them is not mapped")
+	const granule = 2 << 20
+	for at := granule - int(address%granule); at < size && !first.Exportable; at += granule {
+		if p, err := libcuda.Describe(address + uintptr(at)); err != nil || p.ID == 0 {
+			return nil, fmt.Errorf("the byte at offset %d is not mapped", at)
+		}
 	}
 	d, err := Open(first.Ordinal)
 	if err != nil {

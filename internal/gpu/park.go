@@ -2,10 +2,7 @@ package gpu
 
 import (
 	"context"
-	"errors"
 	"sync"
-	"sync/atomic"
-	"time"
 )
 
 // A stream that is parked on a wait blocks its hardware queue, and all that the
@@ -24,14 +21,6 @@ const (
 	MaxParked  = 3
 )
 
-// StallLimit is how long Weft's own work may be stuck while streams are parked,
-// before they are released with ErrStalled.
-var StallLimit = 10 * time.Second
-
-// ErrStalled is the error of a stream that was released to end a deadlock.
-var ErrStalled = errors.New("the GPU has made none of Weft's copies for a long time while this stream was parked; " +
-	"a call that waits for the whole GPU, such as cuMemFree or the first launch of a kernel, is likely waiting for the stream")
-
 type parking struct {
 	mu        sync.Mutex
 	streams   int
@@ -41,24 +30,6 @@ type parking struct {
 
 	deferred []func()
 	tidying  bool
-
-	watchdog *time.Timer
-	calls    calls
-	stuck    map[*Queue]uint64 // what each had reached at the last look, if it had more to do
-	left     uint64            // calls.left at the last look, if one was under way
-	looks    int               // in a row that found something stuck
-}
-
-// calls counts the driver calls that a node's progress depends on.
-type calls struct{ entered, left atomic.Uint64 }
-
-func (c *calls) enter() *calls { c.entered.Add(1); return c }
-func (c *calls) leave()        { c.left.Add(1) }
-
-// serve is Do for such a call.
-func (d *Device) serve(f func() error) error {
-	defer d.parking.calls.enter().leave()
-	return d.Do(f)
 }
 
 func (p *parking) change() <-chan struct{} {
@@ -148,65 +119,21 @@ func (p *parking) tidy() {
 // admit counts s as parked if it may be. The lock is held.
 func (d *Device) admit(s *Stream) bool {
 	p := &d.parking
-	if _, parked := p.parked[s]; parked {
-		return true
-	}
-	if p.streams > MaxStreams || len(p.parked) >= MaxParked || p.exclusive > 0 {
+	if _, parked := p.parked[s]; p.streams > MaxStreams || !parked && (len(p.parked) >= MaxParked || p.exclusive > 0) {
 		return false
 	}
 	if p.parked == nil {
 		p.parked = map[*Stream]struct{}{}
 	}
-	if p.parked[s] = struct{}{}; p.watchdog == nil {
-		p.watchdog = time.AfterFunc(StallLimit/stallLooks, d.look)
-	}
+	p.parked[s] = struct{}{}
+	d.watch()
 	return true
 }
 
 // dismiss undoes admit.
 func (p *parking) dismiss(s *Stream) {
 	delete(p.parked, s)
+	s.stalled = false
 	p.tidy()
 	p.announce()
-}
-
-const stallLooks = 10
-
-// look is the watchdog. It runs for as long as it finds streams parked.
-func (d *Device) look() {
-	p := &d.parking
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.looks++; !d.stalled() || len(p.parked) == 0 {
-		p.looks = 0
-	}
-	if p.looks >= stallLooks {
-		for s := range p.parked {
-			s.onStall()
-			s.released.Store(s.parkedOn)
-			p.dismiss(s)
-		}
-	}
-	if len(p.parked) == 0 {
-		p.watchdog, p.looks = nil, 0
-	} else {
-		p.watchdog.Reset(StallLimit / stallLooks)
-	}
-}
-
-// stalled reports whether a call or a queue has not moved since the last look.
-func (d *Device) stalled() (stalled bool) {
-	p, stuck := &d.parking, map[*Queue]uint64{}
-	left := p.calls.left.Load()
-	stalled, p.left = p.calls.entered.Load() != left && left == p.left, left
-	d.pool.mu.Lock()
-	defer d.pool.mu.Unlock()
-	for q := range d.pool.queues {
-		if reached := q.reached.Load(); reached != q.issued.Load() {
-			before, was := p.stuck[q]
-			stalled, stuck[q] = stalled || was && before == reached, reached
-		}
-	}
-	p.stuck = stuck
-	return stalled
 }

@@ -91,7 +91,7 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
 	}
-	return q.device.serve(func() error {
+	return q.device.Enqueue(func() error {
 		for _, m := range moves {
 			if err := q.stream.Copy(m.Dst, m.Src, m.Len); err != nil {
 				return err
@@ -123,7 +123,7 @@ func (q *Queue) Gather(moves []mem.Move) error {
 				moves, done = moves[1:], 0
 			}
 		}
-		err = q.device.serve(func() error {
+		err = q.device.Enqueue(func() error {
 			return q.stream.Launch(q.device.gather, len(p)/moveSize, gatherThreads, uint64(chunk.Address))
 		})
 		if err != nil {
@@ -152,7 +152,7 @@ func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 	tail := p[n+rowGap:]
 	tail[0], tail[rowGap] = p[n-2], p[n-1]
 	copy(p[half+rowGap:], p[half:2*half])
-	return q.device.serve(func() error {
+	return q.device.Enqueue(func() error {
 		err := q.stream.UploadRows(dst, &p[0], half, half+rowGap)
 		if err == nil && n%2 == 1 {
 			err = q.stream.UploadRows(dst+uintptr(n-2), &tail[0], 1, rowGap)
@@ -165,10 +165,10 @@ func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 func (q *Queue) Mark() uint64 {
 	mark := q.issued.Add(1)
 	if q.err == nil {
-		q.err = q.device.serve(func() error {
+		q.err = q.device.Enqueue(func() error {
 			err := q.stream.Write(q.address, mark)
 			if err != nil {
-				_ = q.stream.Synchronize() // nothing else would tell when the copies are over
+				_ = libcuda.Aside(q.stream.Synchronize) // nothing else would tell when the copies are over
 			}
 			return err
 		})

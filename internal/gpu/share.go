@@ -58,8 +58,8 @@ var (
 // Export asks the driver which allocation a lies in each time, since another
 // library may have freed it and been given its address again.
 func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
-	if a.Freed.Load() {
-		return e, mem.ErrFreed
+	if err := a.Err(); err != nil {
+		return e, err
 	}
 	s := &d.sharing
 	if a.Host != nil {
@@ -98,7 +98,7 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 }
 
 func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {
-	defer d.parking.calls.enter().leave()
+	defer d.watchdog.enter().Add(-1)
 	return libcuda.Describe(address)
 }
 

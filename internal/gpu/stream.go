@@ -21,6 +21,7 @@ type Stream struct {
 	// These are under the lock of parking.
 	parkedOn uint64
 	onStall  func()
+	stalled  bool // onStall has been called
 }
 
 // NewStream makes a stream.
@@ -86,7 +87,7 @@ var errCapturing = errors.New("the stream is being captured in a graph, whose la
 // Mark returns a number that the stream reaches when its work so far is done,
 // and after that the moves.
 func (s *Stream) Mark(moves []mem.Move) (mark uint64, err error) {
-	err = s.device.Do(func() error {
+	err = s.device.Enqueue(func() error {
 		if !s.owned {
 			if capturing, err := s.Handle.Capturing(); err != nil {
 				return err
@@ -124,7 +125,7 @@ func (s *Stream) Await(ctx context.Context, mark uint64) error {
 
 // Park has the stream's later work wait for the Release of its latest mark. If it
 // may not park now, retry is closed when it is worth asking again. onStall is
-// called if the stream is released early to end a deadlock; it must not block.
+// called a while before the stream is released early, to end a deadlock.
 func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err error) {
 	d := s.device
 	p := &d.parking
@@ -138,7 +139,7 @@ func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err e
 	if p.mu.Unlock(); !needed || retry != nil {
 		return retry, nil
 	}
-	return nil, d.Do(func() error { return s.Handle.WaitAtLeast(s.address+mem.LineSize, mark) })
+	return nil, d.Enqueue(func() error { return s.Handle.WaitAtLeast(s.address+mem.LineSize, mark) })
 }
 
 // Release lets the stream go on past a mark, and past all before it.

@@ -19,13 +19,41 @@ type Allocation struct {
 
 	Freed atomic.Bool
 
+	// An alias is the memory of another Allocation, until Spoiled is set.
+	Of      *Allocation
+	Spoiled *atomic.Bool
+
 	// A Join has these and Device alone.
 	parts     []Buffer
 	hostParts bool
 }
 
-// ErrFreed is the error of a copy to or from an Allocation that is Freed.
-var ErrFreed = errors.New("the buffer's memory has been freed")
+// The errors of Allocation.Err.
+var (
+	ErrFreed   = errors.New("the buffer's memory has been freed")
+	errSpoiled = errors.New("the buffer's stream has gone on without the operation")
+)
+
+// Err says why the memory may not be used, if it may not.
+func (a *Allocation) Err() error {
+	switch {
+	case a.Of != nil && a.Spoiled.Load():
+		return errSpoiled
+	case a.Of != nil:
+		return a.Of.Err()
+	case a.Freed.Load():
+		return ErrFreed
+	}
+	return nil
+}
+
+// Alias returns a buffer from Slice as one that fails once spoiled is set, which
+// takes no node's lock.
+func (b Buffer) Alias(spoiled *atomic.Bool) Buffer {
+	a := b.Allocation()
+	b.base = unsafe.Pointer(&Allocation{Device: a.Device, Address: a.Address, Size: a.Size, Host: a.Host, Of: a, Spoiled: spoiled})
+	return b
+}
 
 // Device is one GPU. It is safe for concurrent use, and no method waits for the GPU.
 type Device interface {

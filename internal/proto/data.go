@@ -35,6 +35,9 @@ func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool)
 // to come from a GPU.
 func (c *Conn) whole(op *Op) (p []byte, here bool) {
 	n := op.buf.Len()
+	if c.unusable(op) {
+		return nil, false
+	}
 	if op.buf.OnDevice() {
 		p = c.fetch(op, 0, n)
 		return p, p != nil
@@ -73,6 +76,9 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	most = min(most, op.want-op.moved, c.Caps.MaxData)
 	if c.Caps.Overtake > 0 {
 		most = min(most, wire.MaxEager) // it may have to wait for its turn
+	}
+	if c.unusable(op) {
+		return 0
 	}
 	var r transport.Posted
 	var n int

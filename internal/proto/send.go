@@ -22,7 +22,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || buf.OnDevice() || !c.postSend(op) {
+	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || buf.IsKnown() || !c.postSend(op) {
 		c.enqueue(op, &c.queue)
 	}
 	return nil

@@ -189,7 +189,7 @@ func (c *Conn) onCopied(h wire.Header) bool {
 	if h.A == c.gpu.lastReferred {
 		c.gpu.offered = 0
 	}
-	if op == nil {
+	if op == nil || c.unusable(op) {
 		return true // it crossed the end of the transfer
 	}
 	n := op.gpu.referred

@@ -50,15 +50,33 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 			p.FreeSpent()
 		}
 	}
-	switch {
-	case op.gpu.fault == nil:
+	if op.gpu.fault != nil {
+		c.failSource(op, op.gpu.fault)
+	} else {
 		c.waits = bytes == nil
-	case op.Kind == serve:
-		c.revoke(c.grants[op.call])
-	default:
-		c.giveUp(op, op.gpu.fault)
 	}
 	return bytes
+}
+
+// unusable fails an outgoing op whose memory may no longer be read, and says so.
+// It is asked just before bytes are sent or confirmed.
+func (c *Conn) unusable(op *Op) bool {
+	if !op.buf.IsKnown() {
+		return false
+	}
+	err := op.buf.Allocation().Err()
+	if err != nil {
+		c.failSource(op, err)
+	}
+	return err != nil
+}
+
+func (c *Conn) failSource(op *Op, err error) {
+	if c.backlog = true; op.Kind == serve {
+		c.revoke(c.grants[op.call])
+	} else {
+		c.giveUp(op, err)
+	}
 }
 
 func (p *pipe) stopReading(op *Op) {

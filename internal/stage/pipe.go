@@ -175,8 +175,8 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 			switch {
 			case !part.IsKnown():
 				return ErrPageable
-			case part.Allocation().Freed.Load() || src.Allocation().Freed.Load():
-				return mem.ErrFreed
+			case part.Allocation().Err() != nil || src.Allocation().Err() != nil:
+				return cmp.Or(part.Allocation().Err(), src.Allocation().Err())
 			}
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
 			at, offset, within = at+part.Len(), offset+part.Len(), within && part.OnDevice() && src.OnDevice()
@@ -201,8 +201,8 @@ func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Ch
 	for at := 0; at < n; {
 		part := buf.Part(cursor, offset+at, n-at)
 		switch staged := chunk.Address + uintptr(at); {
-		case part.IsKnown() && part.Allocation().Freed.Load():
-			return mem.ErrFreed
+		case part.IsKnown() && part.Allocation().Err() != nil:
+			return part.Allocation().Err()
 		case part.OnDevice() && upload:
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: staged, Len: part.Len()})
 		case part.OnDevice():

@@ -3,6 +3,7 @@ package gputest
 import (
 	"cmp"
 	"os"
+	"runtime"
 	"testing"
 	"unsafe"
 
@@ -35,7 +36,7 @@ func Foreign(tb testing.TB) Library {
 // Do runs f in the GPU's context. Any goroutine may call it.
 func (l Library) Do(f func() error) {
 	l.Helper()
-	if err := l.device.Do(f); err != nil {
+	if err := l.device.Give(f); err != nil {
 		l.Error(err)
 	}
 }
@@ -107,4 +108,15 @@ func (l Library) Virtual() (address uintptr) {
 	}
 	l.Call("cuMemSetAccess", address, 2*Granule, uintptr(unsafe.Pointer(&access)), 1)
 	return address
+}
+
+// Capture runs f while s is captured in a graph, in the mode that binds all threads.
+func (l Library) Capture(s libcuda.Stream, f func()) {
+	l.Helper()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var graph uintptr
+	l.Call("cuStreamBeginCapture_v2", uintptr(s), 0)
+	defer func() { l.Call("cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(&graph))) }()
+	f()
 }

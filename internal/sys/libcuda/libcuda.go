@@ -31,6 +31,7 @@ var (
 	cuDevicePrimaryCtxRetain  = function{name: "cuDevicePrimaryCtxRetain"}
 	cuCtxPushCurrent          = function{name: "cuCtxPushCurrent_v2"}
 	cuCtxPopCurrent           = function{name: "cuCtxPopCurrent_v2"}
+	cuThreadExchangeCapture   = function{name: "cuThreadExchangeStreamCaptureMode"}
 	cuMemGetInfo              = function{name: "cuMemGetInfo_v2"}
 	cuMemAlloc                = function{name: "cuMemAlloc_v2"}
 	cuMemAllocManaged         = function{name: "cuMemAllocManaged"}
@@ -64,7 +65,8 @@ var (
 func required() []*function {
 	return []*function{
 		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
-		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
+		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture,
+		&cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
 		&cuMemHostRegister, &cuMemHostUnregister, &cuMemHostGetDevicePointer, &cuPointerGetAttributes, &cuIpcGetMemHandle,
 		&cuIpcOpenMemHandle, &cuIpcCloseMemHandle, &cuMemcpyAsync, &cuMemcpy2DAsync, &cuStreamCreate, &cuStreamDestroy,
 		&cuStreamQuery, &cuStreamSynchronize, &cuStreamGetCtx, &cuStreamIsCapturing, &cuStreamWriteValue64,
@@ -168,5 +170,17 @@ func (c Context) Do(f func() error) error {
 		return err
 	}
 	defer cuCtxPopCurrent.Call(0)
+	return f()
+}
+
+// Aside runs f, inside Do, with leave to allocate, free and query while another
+// thread captures a graph. Without it, such a call fails and ruins the capture.
+func Aside(f func() error) error {
+	const relaxed = 2
+	mode := new(int32(relaxed))
+	if err := cuThreadExchangeCapture.call(uintptr(unsafe.Pointer(mode))); err != nil {
+		return err
+	}
+	defer func() { cuThreadExchangeCapture.Call(uintptr(unsafe.Pointer(mode))) }()
 	return f()
 }

@@ -7,6 +7,7 @@
 // - A parked wait blocks its queue. Short uploads and copies within the GPU count as kernels.
 // - Freeing, closing a mapping and loading code wait for all work, and block other calls.
 // - A process cannot open its own handles, and a mapping keeps its memory.
+// - While a stream is captured, an allocation or a query that is not relaxed ruins that.
 // - Addresses are used again, and a bad access ends the context.
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -23,14 +24,15 @@
 
 typedef uint64_t word;
 
-enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700 };
+enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, NOT_IN_CAPTURE = 900 };
 enum { CONTEXT = 0xc0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
 static const word CAPACITY = 4ull << 30;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
-static __thread int depth;
-static int draining, pending, fault;
+static __thread int depth, capture_mode;
+static int draining, pending, fault, ruined;
+static void *captured;
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 
@@ -41,6 +43,10 @@ static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 	while (draining) pthread_cond_wait(&changed, &lock); \
 	if (!depth) return NO_CONTEXT; \
 	if (fault) return fault;
+
+#define UNSAFE_CALL \
+	CALL \
+	if (captured && capture_mode != 2) return ruined = NOT_IN_CAPTURE;
 
 static void drain(void) {
 	draining = 1;
@@ -113,7 +119,7 @@ static int pin(char *p, word size) {
 }
 
 int cuMemGetInfo_v2(word *free, word *total) { CALL; *free = CAPACITY - used, *total = CAPACITY; return 0; }
-int cuMemAlloc_v2(word *base, word size) { CALL; return add(base, size, DEVICE, -1); }
+int cuMemAlloc_v2(word *base, word size) { UNSAFE_CALL; return add(base, size, DEVICE, -1); }
 int cuMemAllocManaged(word *base, word size) { CALL; return add(base, size, MANAGED, -1); }
 int cuMemAllocAsync(word *base, word size) { CALL; return add(base, size, POOLED, -1); }
 int cuMemFree_v2(word base) { CALL; return drop(base, 1 << DEVICE | 1 << MANAGED | 1 << POOLED); }
@@ -122,7 +128,7 @@ int cuMemHostUnregister(word p) { CALL; return drop(p, 1 << PINNED); }
 int cuMemHostGetDevicePointer_v2(word *address, word p) { CALL; *address = p; return find(p) ? 0 : INVALID; }
 
 int cuMemHostAlloc(char **p, word size) {
-	CALL;
+	UNSAFE_CALL;
 	return pin(*p = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size);
 }
 
@@ -333,8 +339,11 @@ int cuStreamWaitValue64_v2(struct stream *s, word at, word value) { CALL; return
 int cuStreamCreate(struct stream **s) { CALL; *s = calloc(1, sizeof **s); return 0; }
 int cuStreamDestroy_v2(struct stream *s) { CALL; return 0; } // its work may still point to it
 int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT; return 0; }
-int cuStreamIsCapturing(struct stream *s, int *status) { CALL; *status = 0; return 0; }
-int cuStreamQuery(struct stream *s) { CALL; return s->given == s->done ? 0 : NOT_READY; }
+int cuStreamIsCapturing(struct stream *s, int *status) { CALL; *status = s && s == captured; return 0; }
+int cuStreamBeginCapture_v2(struct stream *s) { CALL; captured = s, ruined = 0; return 0; }
+int cuStreamEndCapture(struct stream *s) { CALL; captured = 0; return ruined; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode, *mode = old; return 0; }
+int cuStreamQuery(struct stream *s) { UNSAFE_CALL; return s->given == s->done ? 0 : NOT_READY; }
 
 int cuStreamSynchronize(struct stream *s) {
 	CALL;
