@@ -151,7 +151,7 @@ func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
 
 // Close refuses the region's key from now on, and frees its memory if that came
 // from Allocate. It waits for no peer. Once it has returned, nothing that a
-// peer sends lands in the memory or is read from it.
+// peer sends lands in the memory, and no get succeeds with what it holds later.
 func (r *Region) Close() error {
 	r.node.driver.Enter()
 	again := r.closed

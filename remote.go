@@ -20,7 +20,8 @@ import (
 //
 // Operations are not ordered with each other, or with messages, except by
 // Endpoint.Fence, Flush and PutSignal. One that is cancelled, or fails because
-// the endpoint ends, may have taken effect in part or in full.
+// the endpoint ends, may have taken effect in part or in full. If that was a put of
+// over 64 KiB from package cuda's memory, its range holds nothing of use.
 type Remote struct {
 	ep     *Endpoint
 	remote *proto.Remote

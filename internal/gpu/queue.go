@@ -109,7 +109,7 @@ func (q *Queue) Gather(moves []mem.Move) error {
 	for done := 0; len(moves) > 0; {
 		chunk, err := q.device.Chunk()
 		if err != nil {
-			return err
+			return q.Copy(moves) // which needs no list
 		}
 		q.lists = append(q.lists, list{chunk, q.issued.Load() + 1})
 		p := chunk.Host[:0]

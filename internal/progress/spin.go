@@ -3,6 +3,7 @@ package progress
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -33,6 +34,9 @@ const (
 	longYield = 700 * time.Microsecond
 	yieldRest = 50 * time.Millisecond
 
+	// A wait for a GPU is a spin for this long.
+	napAfter = 2 * time.Millisecond
+
 	// A spinner looks this often for cold links that have woken.
 	checkPeriod = 25 * time.Microsecond
 )
@@ -45,10 +49,11 @@ var longSpinners atomic.Int32
 type spinner struct {
 	turn    uint64 // whose turn it is to spin, or 0
 	turns   uint64
-	polls   uint64      // times that a user's goroutine has polled every hot link
-	waits   uint64      // decides when a wait may not take the Shortcut
-	awaited *proto.Conn // stays hot however quiet it is
-	share   bool        // other goroutines are due a turn on this P
+	polls   uint64        // times that a user's goroutine has polled every hot link
+	waits   uint64        // decides when a wait may not take the Shortcut
+	awaited *proto.Conn   // stays hot however quiet it is
+	share   bool          // other goroutines are due a turn on this P
+	nap     time.Duration // for which the spinner is to give way
 	effort  int
 	procs   int
 
@@ -101,6 +106,9 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 			d.shorten()
 			break
 		}
+		if tired {
+			d.awaitGPU(&idle)
+		}
 		if op != nil && (!op.Pending() || d.Look(op)) || op == nil && d.woke {
 			break
 		}
@@ -116,6 +124,19 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		d.focus(nil)
 	}
 	d.Want = nil
+}
+
+// awaitGPU follows a rest that failed. A GPU cannot wake a sleeper, so if a copy is
+// the reason, and is long in coming, the spinner naps between its looks.
+func (d *Driver) awaitGPU(idle *idling) {
+	if !slices.ContainsFunc(d.hot, func(m *member) bool { return m.conn.Copying() }) {
+		return
+	}
+	if waited := sys.Now() - idle.since; waited < napAfter {
+		sys.Yield()
+	} else {
+		d.nap, d.share, d.effort = min(waited/32, tick), true, clockEffort
+	}
 }
 
 func (d *Driver) focus(op *proto.Op) {
@@ -171,8 +192,8 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 // giveWay lets other goroutines have the lock, and this P if one was woken.
 // It reports whether the caller is to go on spinning.
 func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
-	yield, calls := d.woke || d.share, d.calls
-	d.woke, d.share, d.Want = false, false, nil
+	yield, calls, nap := d.woke || d.share, d.calls, d.nap
+	d.woke, d.share, d.Want, d.nap = false, false, nil, 0
 	if op == nil {
 		d.turn, d.Attention = 0, true
 	}
@@ -183,6 +204,9 @@ func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 	}
 	if yield {
 		runtime.Gosched()
+	}
+	if nap != 0 {
+		sys.Nap(nap)
 	}
 	d.Enter()
 	if d.turn != me && d.turn != 0 || op == nil && (d.calls != calls || d.stopped) {

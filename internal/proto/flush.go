@@ -12,7 +12,8 @@ import (
 // question and one reply ever wait for room.
 //
 // A fence is a flush of the one-sided operations alone. It needs no reply where
-// nothing later can pass them: on an ordered link, with no region mapped.
+// nothing later can pass them: on an ordered link, with no region mapped, and no
+// cancelled put that the peer's GPU may still be copying.
 type flushing struct {
 	// Unfenced is set while a fence would have something to do. It needs no lock.
 	Unfenced atomic.Bool
@@ -26,6 +27,7 @@ type flushing struct {
 	questions       list[Op] // that wait for the reply
 
 	flushAsked, flushPosted  uint64
+	flushAnswered            uint64
 	flushHeard, flushReplied uint64
 	confirmed                uint64 // output, at the last question that was answered
 
@@ -86,7 +88,7 @@ func (c *Conn) passFlushes() {
 
 func (c *Conn) passFences() {
 	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
-		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0)
+		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.gpu != nil && c.gpu.refers > 0)
 	}
 }
 
@@ -177,6 +179,7 @@ func (c *Conn) onFlushed(h wire.Header) bool {
 	if h.A > c.flushPosted {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
+	c.flushAnswered = max(c.flushAnswered, h.A)
 	for op := c.questions.first(); op != nil && op.id <= h.A; op = c.questions.first() {
 		op.leave()
 		c.confirmed = op.behind.output

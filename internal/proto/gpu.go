@@ -179,6 +179,9 @@ func (op *Op) leaveGPU() {
 	}
 }
 
+// Copying reports whether the connection waits for a GPU, and so cannot sleep.
+func (c *Conn) Copying() bool { return c.copying }
+
 // drainPipes returns when every copy is over.
 func (g *connGPU) drainPipes() {
 	for _, p := range g.pipes {
@@ -197,7 +200,9 @@ func (c *Conn) closeGPU() {
 	g.drainPipes()
 	for _, p := range g.pipes {
 		for len(p.waiters) > 0 {
-			c.finishRecv(p.waiters[0])
+			op := p.waiters[0]
+			p.waiters = p.waiters[1:]
+			c.finishRecv(op)
 		}
 		p.Close()
 	}

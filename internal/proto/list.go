@@ -86,6 +86,14 @@ func (q *fifo[T]) len() int { return len(q.items) - q.taken }
 
 func (q *fifo[T]) peek() T { return q.items[q.taken] }
 
+// last points to the newest item, if there is one.
+func (q *fifo[T]) last() *T {
+	if q.len() == 0 {
+		return nil
+	}
+	return &q.items[len(q.items)-1]
+}
+
 func (q *fifo[T]) push(v T) {
 	if len(q.items) == cap(q.items) && q.taken > len(q.items)/2 {
 		n := copy(q.items, q.items[q.taken:])

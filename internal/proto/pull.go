@@ -150,7 +150,18 @@ func (c *Conn) refusePull(op *Op, why error) {
 		c.Counts.GPU.NotDirect = why.Error()
 	}
 	op.gpu.conn, op.gpu.referred, op.gpu.copied = c, 0, true // so there can be no other
-	c.reply(wire.Header{Kind: wire.Copied, A: op.id, B: 1})
+	c.answerRefer(op, 1)
+}
+
+// answerRefer queues Copied. Credit bounds the others, but not those for writes. Only
+// one write is under way, so an answer to the one before is of no use.
+func (c *Conn) answerRefer(op *Op, refused uint64) {
+	h := wire.Header{Kind: wire.Copied, A: op.id, B: refused}
+	if last := c.control.last(); last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
+		*last = h
+	} else {
+		c.reply(h)
+	}
 }
 
 // endPull answers a Refer frame whose copies are over.
@@ -161,7 +172,7 @@ func (c *Conn) endPull(op *Op) {
 		return
 	}
 	op.gpu.copied = true
-	c.reply(wire.Header{Kind: wire.Copied, A: op.id})
+	c.answerRefer(op, 0)
 }
 
 func (c *Conn) onConfirm(h wire.Header) bool {

@@ -32,10 +32,10 @@ type giver struct {
 	refers uint64 // counts the tries at a Refer frame
 	list   []byte
 
-	// offered counts the files that the peer may not have taken. It has once it
-	// answers the transfer lastReferred.
-	offered      int
-	lastReferred uint64
+	// offered counts the files that the peer may not have taken. It has taken the first
+	// flushing of them when it answers the flush with that serial.
+	offered, flushing int
+	serial            uint64
 }
 
 // share is an allocation that the peer can open.
@@ -90,7 +90,7 @@ func (c *Conn) refer(op *Op) bool {
 	}
 	if c.post(wire.Header{Kind: wire.Refer, A: op.id, B: uint64(op.moved)}, g.list) {
 		c.parts++
-		op.gpu.conn, op.gpu.referred, g.lastReferred = c, n, op.id
+		op.gpu.conn, op.gpu.referred = c, n
 	}
 	return true
 }
@@ -161,15 +161,22 @@ func (c *Conn) postShare(slot int, export mem.Export) (sent bool, err error) {
 	if export.Token != nil {
 		return c.post(h, export.Token), nil
 	}
-	if c.gpu.offered >= wire.MaxShares {
+	g := c.gpu
+	if g.flushing > 0 && c.flushAnswered >= g.serial {
+		g.offered, g.flushing = g.offered-g.flushing, 0
+	}
+	if g.offered >= wire.MaxShares {
 		return false, errManyFiles
 	}
 	if err := c.mapper.Offer(export.File); err != nil {
 		return false, err
 	}
 	// The peer takes files in the order of their frames, and Attached is queued too.
-	c.gpu.offered, c.gpu.lastReferred = c.gpu.offered+1, 0
 	c.reply(h)
+	if g.offered++; g.offered >= wire.MaxShares/2 && g.flushing == 0 {
+		c.flushAsked = c.flushPosted + 1
+		g.flushing, g.serial = g.offered, c.flushAsked
+	}
 	return true, nil
 }
 
@@ -186,9 +193,6 @@ func (c *Conn) onCopied(h wire.Header) bool {
 	if c.gpu == nil || op != nil && op.gpu.referred == 0 {
 		return c.violation("an answer about bytes that were not offered", h)
 	}
-	if h.A == c.gpu.lastReferred {
-		c.gpu.offered = 0
-	}
 	if op == nil || c.unusable(op) {
 		return true // it crossed the end of the transfer
 	}
@@ -198,6 +202,7 @@ func (c *Conn) onCopied(h wire.Header) bool {
 	} else {
 		c.countDirect(op)
 		c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
+		c.parts++
 		op.moved += n
 	}
 	switch {
@@ -221,6 +226,11 @@ func (c *Conn) countDirect(op *Op) {
 // peer's mapping keeps their memory. It reports whether any are left.
 func (c *Conn) sweepShares(now time.Duration) bool {
 	g := c.gpu
+	for _, p := range g.pipes {
+		if c.loans.len() == 0 {
+			p.FreeSpent()
+		}
+	}
 	for slot, s := range &g.slots {
 		if s == nil {
 			continue

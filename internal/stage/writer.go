@@ -1,6 +1,10 @@
 package stage
 
-import "github.com/weftcomm/weft/internal/mem"
+import (
+	"cmp"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
 
 // Writer collects a run of one buffer's bytes in a chunk, and sends that to the GPU.
 type Writer struct {
@@ -38,8 +42,10 @@ func (w *Writer) Flush(p *Pipe, cursor *mem.Cursor) error {
 	}
 	err := p.plan(w.buf, cursor, w.start, w.chunk, w.used, true)
 	switch {
-	case err != nil:
-	case len(p.moves) == 1 && p.moves[0].Len == w.used && p.err == nil:
+	case err != nil || len(p.moves) == 0 || p.err != nil:
+		w.Discard(p)
+		return cmp.Or(err, p.err)
+	case len(p.moves) == 1 && p.moves[0].Len == w.used:
 		p.unmarked = true
 		err = p.queue.Upload(p.moves[0].Dst, w.chunk, w.used)
 	default:

@@ -1,0 +1,162 @@
+package proto
+
+import (
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport/sim"
+)
+
+// fakeHost is the GPUs of several processes, which make a copy only when the test
+// says so. An address is an allocation's index and an offset.
+type fakeHost struct {
+	t      *testing.T
+	memory []*fakeMemory
+	queues []*fakeQueue
+}
+
+type fakeMemory struct {
+	mem.Allocation
+	bytes []byte
+	lent  bool // to an operation, or as a chunk; otherwise its own process's GPU must keep off
+}
+
+type fakeGPU struct {
+	*fakeHost
+	spare           []*fakeMemory
+	chunks, imports int // in use
+}
+
+func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
+	m := &fakeMemory{bytes: bytes, lent: true}
+	g.memory = append(g.memory, m)
+	m.Device, m.Address, m.Size = g, uintptr(len(g.memory))<<32, len(bytes)
+	return m
+}
+
+func (m *fakeMemory) buffer() mem.Buffer { return m.Slice(0, m.Size) }
+
+func (h *fakeHost) find(address uintptr) *fakeMemory { return h.memory[address>>32-1] }
+
+func (g *fakeGPU) reach(address uintptr, n int, write bool) []byte {
+	m := g.find(address)
+	if own := m.Device == g; own && !m.lent || !own && write {
+		g.t.Fatalf("a GPU uses memory that is not lent to it (write: %v)", write)
+	}
+	return m.bytes[uint32(address):][:n:n]
+}
+
+func (g *fakeGPU) Chunk() (mem.Chunk, error) {
+	if g.chunks++; len(g.spare) == 0 {
+		g.spare = append(g.spare, g.alloc(make([]byte, mem.ChunkSize)))
+	}
+	m := g.spare[len(g.spare)-1]
+	g.spare, m.lent = g.spare[:len(g.spare)-1], true
+	return mem.Chunk{Host: m.bytes, Address: m.Address}, nil
+}
+
+func (g *fakeGPU) FreeChunk(c mem.Chunk) {
+	m := g.find(c.Address)
+	if !m.lent {
+		g.t.Fatal("a chunk was freed twice")
+	}
+	for i := 0; i < len(m.bytes); i += 997 {
+		m.bytes[i] = poison
+	}
+	m.lent, g.spare, g.chunks = false, append(g.spare, m), g.chunks-1
+}
+
+func (*fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
+	id := a.Address >> 32
+	return mem.Export{ID: uint64(id), Base: a.Address, Size: a.Size, Token: []byte{byte(id), byte(id >> 8)}}, nil
+}
+
+func (*fakeGPU) Holds(mem.Export) bool { return true }
+
+func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
+	if len(token) != 2 {
+		return nil, errors.New("a bad token")
+	}
+	id := int(token[0]) | int(token[1])<<8
+	if id == 0 || id > len(g.memory) || g.memory[id-1].Device == g {
+		return nil, errors.New("an unknown token")
+	}
+	g.imports++
+	return &mem.Allocation{Device: g, Address: g.memory[id-1].Address, Size: g.memory[id-1].Size}, nil
+}
+
+func (*fakeGPU) Pin([]byte) (*mem.Allocation, error) { return nil, errors.ErrUnsupported }
+
+func (g *fakeGPU) Release(_ *mem.Allocation, done func()) { g.imports--; done() }
+
+type fakeQueue struct {
+	gpu             *fakeGPU
+	work            []func()
+	marked, reached uint64
+}
+
+func (g *fakeGPU) NewQueue() (mem.Queue, error) {
+	g.queues = append(g.queues, &fakeQueue{gpu: g})
+	return g.queues[len(g.queues)-1], nil
+}
+
+func (q *fakeQueue) Copy(moves []mem.Move) error {
+	for _, m := range moves {
+		q.work = append(q.work, func() { copy(q.gpu.reach(m.Dst, m.Len, true), q.gpu.reach(m.Src, m.Len, false)) })
+	}
+	return nil
+}
+
+func (q *fakeQueue) Gather(moves []mem.Move) error { return q.Copy(moves) }
+
+func (q *fakeQueue) Upload(dst uintptr, from mem.Chunk, n int) error {
+	return q.Copy([]mem.Move{{Dst: dst, Src: from.Address, Len: n}})
+}
+
+func (q *fakeQueue) Mark() uint64 {
+	q.marked++
+	q.work = append(q.work, func() { q.reached++ })
+	return q.marked
+}
+
+func (q *fakeQueue) Reached() (uint64, error) { return q.reached, nil }
+
+func (q *fakeQueue) Wait(mark uint64) {
+	for q.reached < mark {
+		q.step()
+	}
+}
+
+func (q *fakeQueue) step() {
+	q.work[0]()
+	q.work = q.work[1:]
+}
+
+func (q *fakeQueue) Close() {
+	if len(q.work) > 0 {
+		q.gpu.t.Fatal("a queue was closed with work under way")
+	}
+	q.gpu.queues = slices.DeleteFunc(q.gpu.queues, func(other *fakeQueue) bool { return other == q })
+}
+
+// tick makes one step of some queue, and reports whether any had one.
+func (h *fakeHost) tick(random *rand.Rand) bool {
+	for _, i := range random.Perm(len(h.queues)) {
+		if q := h.queues[i]; len(q.work) > 0 {
+			q.step()
+			return true
+		}
+	}
+	return false
+}
+
+// localLink is a link to the same host, which passes no files.
+type localLink struct{ *sim.Link }
+
+func (localLink) Offer(int) error { return errors.ErrUnsupported }
+
+func (localLink) Map(int, bool) (*mapped.View, error) { return nil, errors.ErrUnsupported }
