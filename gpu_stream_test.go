@@ -365,6 +365,19 @@ func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
 	})
 }
 
+func TestGPUStreamThatHasDrainedHasSent(t *testing.T) {
+	onStreams(t, everySort[2:], func(r *streamRig) {
+		d, s, b := r.duo(weft.Config{}), r.stream(), r.block("device", 8)
+		for id := range 20 {
+			r.ok(s.Enqueue(r.ctx, cuda.Send(d.a, 1, b.set(payload(id, 8)))))
+			r.foreign.Do(s.handle.Synchronize)
+			r.send(d.a, 1, 99, 8)
+			r.recv(d.b, 1, id, 8)
+			r.recv(d.b, 1, 99, 8)
+		}
+	})
+}
+
 func TestGPUSyncLeavesNothingBehind(t *testing.T) {
 	onStreams(t, everySort, func(r *streamRig) {
 		d, s := r.duo(weft.Config{}), r.stream()

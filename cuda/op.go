@@ -66,7 +66,7 @@ func perform(ctx context.Context, ops []Op) error {
 		return nil
 	case 1:
 		var r weft.Request
-		if err := ops[0].begin(&r); err != nil {
+		if err := ops[0].begin(ctx, &r); err != nil {
 			return err
 		}
 		return ops[0].finish(ctx, &r)
@@ -83,7 +83,7 @@ func perform(ctx context.Context, ops []Op) error {
 	}
 	requests := make([]weft.Request, len(ops))
 	for i, op := range ops {
-		if err := op.begin(&requests[i]); err != nil {
+		if err := op.begin(ctx, &requests[i]); err != nil {
 			fail(err)
 			ops = ops[:i]
 			break
@@ -101,9 +101,10 @@ func perform(ctx context.Context, ops []Op) error {
 	return first
 }
 
-func (op Op) begin(r *weft.Request) error {
-	if op.start == nil {
-		return nil
+// begin looks at the context, since the operation before may have been held up for long.
+func (op Op) begin(ctx context.Context, r *weft.Request) error {
+	if err := ctx.Err(); err != nil || op.start == nil {
+		return err
 	}
 	return op.start(r, op.buf)
 }

@@ -28,11 +28,11 @@ type step struct {
 
 	mark  uint64    // where the step has its place in the stream, if it needs one
 	chunk mem.Chunk // holds its small sources by then
-	parks bool      // the stream's later work has to wait for it
 
 	// spoiled is set before the stream is released early. Its operations may then be
 	// unable to take their node's lock, and must still send no later contents.
 	spoiled atomic.Bool
+	cause   error // of that; under the lock
 }
 
 func (s *Stream) add(ctx context.Context, st *step) error {
@@ -66,7 +66,7 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 		s.working = true
 		s.worker.Go(s.work)
 	}
-	if s.mu.Unlock(); st.parks {
+	if s.mu.Unlock(); s.parks && st.ops != nil {
 		return s.park(ctx, st)
 	}
 	return nil
@@ -95,8 +95,6 @@ func (s *Stream) place(st *step) (err error) {
 		moves = append(moves, mem.Move{Dst: st.chunk.Address + uintptr(used), Src: src.Address(), Len: n})
 		op.buf, used = weft.Bytes(st.chunk.Host[used:][:n]), used+n
 	}
-	// Such a source is free again at the mark, so later work has nothing to wait for.
-	st.parks = s.parks && len(moves) < len(st.ops)
 	if st.mark, err = s.gpu.Mark(moves); err != nil {
 		s.freeChunk(st)
 	}
@@ -167,7 +165,9 @@ func (s *Stream) park(ctx context.Context, st *step) error {
 		case <-retry:
 		case <-roomy:
 		case <-ctx.Done():
-			return fmt.Errorf("it may not park, so the call waited for its operations (see WrapStream): %w", ctx.Err())
+			err := fmt.Errorf("it may not park, so the call waited for its operations (see WrapStream): %w", ctx.Err())
+			s.abandon(err)
+			return err
 		}
 	}
 }
@@ -179,6 +179,7 @@ func (s *Stream) abandon(cause error) {
 	s.err = cmp.Or(s.err, cause)
 	s.end(cause)
 	for _, st := range s.steps {
+		st.cause = cause
 		st.spoiled.Store(true)
 	}
 }
@@ -197,6 +198,9 @@ func (s *Stream) work() {
 		st := s.steps[0]
 		if st.outcome != nil && !s.closed && s.life.Err() != nil {
 			s.life, s.end = context.WithCancelCause(context.Background())
+		}
+		if st.outcome == nil { // a Sync ahead of it has taken the stream's error
+			s.err = cmp.Or(s.err, st.cause)
 		}
 		life, failed := s.life, s.err
 		s.mu.Unlock()
@@ -231,7 +235,7 @@ func (s *Stream) take(life context.Context, st *step, failed bool) (err error) {
 	default:
 		err = s.run(life, st)
 	}
-	if st.parks {
+	if s.parks && st.ops != nil {
 		s.gpu.Release(st.mark)
 	}
 	s.freeChunk(st)

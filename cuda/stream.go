@@ -71,20 +71,24 @@ func (d *Device) AdoptStream(handle uintptr) (*Stream, error) { return d.wrap(ha
 
 // WrapStream is AdoptStream for a stream that the caller goes on giving work to
 // directly. Enqueue parks it on the GPU until the operations are over.
+// WrapStream itself may wait for the GPU.
 //
 // A parked stream can block others in the GPU's queues. So at most 3 are parked,
 // and none parks while more than 4 Streams are open on the GPU, or while Weft is
 // freeing memory there. Enqueue then waits until it can park or its operations are
 // over; if its context ends first, the stream fails and needs a Sync.
 //
-// Three things can deadlock with a parked stream: a call that waits for the whole
-// GPU, such as cudaFree or the first launch of a kernel; more than a few other busy
-// streams; and opening more Streams than those 4. After 10 s of that, Weft fails
-// the stream and releases it. A stream from AdoptStream has none of these risks.
+// Two things can deadlock with a parked stream: a call that waits for the whole
+// GPU, such as cudaFree or the first launch of a kernel, and more than a few other
+// busy streams. If that holds up Weft's own work for 10 s, Weft fails the stream and
+// releases it; otherwise only the context ends it. AdoptStream has neither risk.
 func (d *Device) WrapStream(handle uintptr) (*Stream, error) { return d.wrap(handle, true) }
 
 func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
 	s, err := d.gpu.WrapStream(handle)
+	if err == nil && parks {
+		d.gpu.ReserveStreams()
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cuda: use stream %#x: %w", handle, err)
 	}

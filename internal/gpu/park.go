@@ -3,6 +3,8 @@ package gpu
 import (
 	"context"
 	"sync"
+
+	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
 // A stream that is parked on a wait blocks its hardware queue, and all that the
@@ -116,6 +118,29 @@ func (p *parking) tidy() {
 	}()
 }
 
+// reservedStreams can be made after ReserveStreams with no wait for the GPU.
+const reservedStreams = 64
+
+// ReserveStreams is called before a stream may park. About every 40th new stream
+// grows a table of the driver's, which waits for the whole GPU, and a connection's
+// first copy may need a new stream. So the table is grown now, if nothing is parked.
+func (d *Device) ReserveStreams() {
+	if !d.parking.tryExclude() {
+		return
+	}
+	defer d.parking.readmit()
+	_ = d.Do(func() error { // a failure shows again when a stream is needed
+		for range reservedStreams {
+			s, err := libcuda.NewStream()
+			if err != nil {
+				return err
+			}
+			defer func() { _ = s.Destroy() }()
+		}
+		return nil
+	})
+}
+
 // admit counts s as parked if it may be. The lock is held.
 func (d *Device) admit(s *Stream) bool {
 	p := &d.parking
@@ -133,7 +158,6 @@ func (d *Device) admit(s *Stream) bool {
 // dismiss undoes admit.
 func (p *parking) dismiss(s *Stream) {
 	delete(p.parked, s)
-	s.stalled = false
 	p.tidy()
 	p.announce()
 }

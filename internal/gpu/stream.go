@@ -27,7 +27,7 @@ type Stream struct {
 // NewStream makes a stream.
 func (d *Device) NewStream() (*Stream, error) {
 	s := &Stream{device: d, owned: true}
-	if err := d.Do(func() (err error) { s.Handle, err = libcuda.NewStream(); return err }); err != nil {
+	if err := d.serve(func() (err error) { s.Handle, err = libcuda.NewStream(); return err }); err != nil {
 		return nil, err
 	}
 	if err := s.open(); err != nil {
@@ -132,7 +132,7 @@ func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err e
 	p.mu.Lock()
 	needed := s.released.Load() < mark
 	if needed && d.admit(s) {
-		s.parkedOn, s.onStall = mark, onStall
+		s.parkedOn, s.onStall, s.stalled = mark, onStall, false
 	} else if needed {
 		retry = p.change()
 	}

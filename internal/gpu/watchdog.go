@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"sync/atomic"
@@ -34,10 +35,11 @@ const stallLooks = 10
 type watchdog struct {
 	calls atomic.Pointer[atomic.Int32] // those under way that began since the last look
 
-	limit  time.Duration
-	timer  *time.Timer
-	older  []oldCalls
-	queues map[*Queue]progress // those with work at the last look
+	limit   time.Duration
+	timer   *time.Timer
+	crowded time.Duration // since when there are too many streams, or 0
+	older   []oldCalls
+	queues  map[*Queue]progress // those with work at the last look
 }
 
 type oldCalls struct {
@@ -83,7 +85,7 @@ func (d *Device) look() {
 		w.timer.Reset(w.limit / stallLooks)
 		return
 	}
-	w.timer, w.queues = nil, nil
+	w.timer, w.queues, w.crowded = nil, nil, 0
 }
 
 // stuckSince returns when the oldest call, copy or wait that has not moved was first seen.
@@ -110,8 +112,11 @@ func (d *Device) stuckSince(now time.Duration) time.Duration {
 
 	// Streams that were opened after one had parked may be behind it. With few
 	// streams, a long wait is only a long kernel.
-	if d.parking.streams > MaxStreams {
-		since = min(since, d.poller.oldest(now))
+	if d.parking.streams <= MaxStreams {
+		w.crowded = 0
+	} else {
+		w.crowded = cmp.Or(w.crowded, now)
+		since = min(since, max(d.poller.oldest(now), w.crowded))
 	}
 	return since
 }

@@ -123,7 +123,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		d.turn = 0
 		d.focus(nil)
 	}
-	d.Want = nil
+	d.Want, d.nap = nil, 0
 }
 
 // awaitGPU follows a rest that failed. A GPU cannot wake a sleeper, so if a copy is

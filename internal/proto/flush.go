@@ -88,7 +88,7 @@ func (c *Conn) passFlushes() {
 
 func (c *Conn) passFences() {
 	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
-		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.gpu != nil && c.gpu.refers > 0)
+		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.gpu != nil && c.gpu.withdrawn > c.confirmed)
 	}
 }
 

@@ -88,8 +88,9 @@ func (c *Conn) stop(op *Op, err error) bool {
 // few bytes of a send to take it for a message.
 func (c *Conn) giveUp(op *Op, cause error) {
 	var notice wire.Kind
-	if op.gpu.referred != 0 {
+	if op.gpu.referred != 0 && op.Kind == Put {
 		c.parts++ // only a flush can tell when the peer has stopped copying
+		c.gpu.withdrawn = c.output()
 	}
 	switch {
 	case op.state == queued && (op.Kind == Active || op.Kind == Reply):

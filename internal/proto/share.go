@@ -32,6 +32,8 @@ type giver struct {
 	refers uint64 // counts the tries at a Refer frame
 	list   []byte
 
+	withdrawn uint64 // Conn.output, when a put was last given up after its Refer
+
 	// offered counts the files that the peer may not have taken. It has taken the first
 	// flushing of them when it answers the flush with that serial.
 	offered, flushing int

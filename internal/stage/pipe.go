@@ -16,12 +16,14 @@ const (
 	maxUploads = 16
 
 	// A driver call takes as long as a copy of several MiB within a GPU, and a mark
-	// is one too. So Pulls are collected while more arrive: up to batchPulls, or
-	// batchBytes, or for batchPolls. They get one mark, and if they are within the
-	// GPU one kernel makes them all.
+	// is one that also stalls the GPU. So Pulls are collected while more arrive, for
+	// up to batchPolls, and while the GPU is busy with the last batch. They get one
+	// mark, and if they are within the GPU one kernel makes them all. A batch is at
+	// most about a millisecond's work, in which a byte across the bus counts busCost.
 	batchPulls = 16
-	batchBytes = 256 << 20
+	batchBytes = 1 << 30
 	batchPolls = 64
+	busCost    = 32
 
 	// The kernel is used for copies of a mean size under gatherBelow. Across the bus it
 	// takes busGatherFrom of them, since a copy engine needs no switch of contexts.
@@ -105,7 +107,7 @@ func (p *Pipe) Poll(more bool) (moved bool) {
 	if p.Idle() && len(p.uploads) == 0 {
 		return false
 	}
-	if b := &p.batch; more && b.pulls > 0 && b.polls < batchPolls {
+	if b := &p.batch; b.pulls > 0 && (more && b.polls < batchPolls || p.reached < p.marked) {
 		b.polls++
 	} else {
 		p.mark()
@@ -139,9 +141,7 @@ func (p *Pipe) mark() {
 	}
 	b := &p.batch
 	var err error
-	if len(b.moves) > 1 {
-		err = p.queue.Gather(b.moves)
-	} else if len(b.moves) == 1 {
+	if len(b.moves) == 1 || len(b.moves) > 1 && p.queue.Gather(b.moves) != nil {
 		err = p.queue.Copy(b.moves)
 	}
 	b.moves, b.pulls, b.bytes, b.polls = b.moves[:0], 0, 0, 0
@@ -188,10 +188,13 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 	} else {
 		err = p.submit(size)
 	}
+	if !within {
+		size *= busCost
+	}
 	if b.pulls, b.bytes = b.pulls+1, b.bytes+size; b.pulls >= batchPulls || b.bytes >= batchBytes {
 		p.mark()
 	}
-	return err
+	return cmp.Or(err, p.err)
 }
 
 // plan lists the moves between a chunk and n bytes of buf from offset. The

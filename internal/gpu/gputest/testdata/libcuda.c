@@ -5,7 +5,8 @@
 // - Work runs later, on another thread, through 8 in-order queues for kernels and
 //   4 for copies. A stream gets an idle queue if there is one, and else the next.
 // - A parked wait blocks its queue. Short uploads and copies within the GPU count as kernels.
-// - Freeing, closing a mapping and loading code wait for all work, and block other calls.
+// - Freeing, closing a mapping, loading code and some new streams wait for all work,
+//   and block other calls.
 // - A process cannot open its own handles, and a mapping keeps its memory.
 // - While a stream is captured, an allocation or a query that is not relaxed ruins that.
 // - Addresses are used again, and a bad access ends the context.
@@ -336,8 +337,17 @@ int cuLaunchKernel(struct kernel *k, unsigned blocks, int y, int z, unsigned thr
 
 int cuStreamWriteValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WRITE, {at, value}}); }
 int cuStreamWaitValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WAIT, {at, value}}); }
-int cuStreamCreate(struct stream **s) { CALL; *s = calloc(1, sizeof **s); return 0; }
-int cuStreamDestroy_v2(struct stream *s) { CALL; return 0; } // its work may still point to it
+
+static int streams, stream_room = 34;
+
+int cuStreamCreate(struct stream **s) {
+	CALL;
+	if (++streams > stream_room) drain(), stream_room += 43;
+	*s = calloc(1, sizeof **s);
+	return 0;
+}
+
+int cuStreamDestroy_v2(struct stream *s) { CALL; streams--; return 0; } // its work may still point to it
 int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT; return 0; }
 int cuStreamIsCapturing(struct stream *s, int *status) { CALL; *status = s && s == captured; return 0; }
 int cuStreamBeginCapture_v2(struct stream *s) { CALL; captured = s, ruined = 0; return 0; }
