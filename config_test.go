@@ -25,6 +25,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		{variable: "WEFT_CLOSE_TIMEOUT", value: "5", want: "WEFT_CLOSE_TIMEOUT"},
 		{variable: "WEFT_HANDSHAKE_TIMEOUT", value: "-1s", want: "WEFT_HANDSHAKE_TIMEOUT is -1s"},
 		{variable: "WEFT_PEER_TIMEOUT", value: "0s", want: "WEFT_PEER_TIMEOUT is 0s"},
+		{variable: "WEFT_STAGE_GPU", value: "maybe", want: `WEFT_STAGE_GPU is "maybe", and must be 0 or 1`},
 		{variable: "WEFT_MAX_UNMATCHED", value: "many", want: `"many" is not a whole number`},
 		{variable: "WEFT_MAX_UNMATCHED_BYTES", value: "1.5M", want: `"1.5M" is not a size`},
 	} {

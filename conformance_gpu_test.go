@@ -212,7 +212,7 @@ func TestGPUCancelAtAnyMomentLetsGoOfBothBuffers(t *testing.T) {
 	onEveryPath(t, withGPU(func(r *gpuRig) {
 		d, random := r.duo(weft.Config{}), rand.New(rand.NewPCG(5, 6))
 		out, in, scribble := r.block("device", large), r.block("device", large), bytes.Repeat([]byte{poison}, large)
-		for id := range 60 {
+		for id := 0; id < 18 || id < 60 && !testing.Short(); id++ {
 			var send, recv weft.Request
 			want := payload(id, []int{100, 300 << 10, large}[id%3])
 			r.ok(d.b.StartRecv(&recv, weft.Match{Tag: weft.Tag(id)}, in.Buffer))

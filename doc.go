@@ -12,6 +12,8 @@
 //     on the peer.
 //   - A byte stream: [Conn] is a [net.Conn], for net/http, gRPC and the like.
 //
+// Package cuda gives the first three GPU memory, and orders operations with kernels.
+//
 // Every method may be called from any goroutine, and nothing has to be called
 // to keep data moving. Messages match receives in the order sent. A [Buffer]
 // belongs to Weft from the start of an operation until the call returns or

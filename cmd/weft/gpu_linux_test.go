@@ -24,6 +24,9 @@ func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {
 	// Each test meets cuda on each path, and the other kinds take turns.
 	for i, test := range tests {
 		for j, kind := range []string{"cuda", "cuda", kinds[1+i%5]} {
+			if testing.Short() && j != i%3 {
+				continue
+			}
 			path := []string{"shm", "tcp", "shm"}[j]
 			r := verifies(t, path, test, "-m "+kind)
 			names, flag, _ := strings.Cut(kind, " ")

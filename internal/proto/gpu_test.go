@@ -188,12 +188,12 @@ func (r *gpuRun) settle() {
 
 func (r *gpuRun) disturb() {
 	r.disturbed = true
-	switch c, n := r.conns[r.random.IntN(2)], r.random.IntN(24); {
-	case n == 0:
+	switch c, n := r.conns[r.random.IntN(2)], r.random.IntN(24); n {
+	case 0:
 		c.Close()
-	case n == 1:
+	case 1:
 		c.Abort(context.Canceled)
-	case n == 2:
+	case 2:
 		r.region.Close()
 		scribble(r.target.bytes)
 		r.target.lent = false

@@ -4,13 +4,19 @@
 // Weft needs neither them nor a C compiler. The build tag "noffi" leaves it out.
 package ffi
 
-import "github.com/ebitengine/purego"
+import (
+	"runtime"
+
+	"github.com/ebitengine/purego"
+)
 
 // Library is an open library. It stays open for the life of the process.
 type Library uintptr
 
 // Open finds a library as the dynamic linker does.
 func Open(name string) (Library, error) {
+	runtime.LockOSThread() // the linker keeps its error for the thread
+	defer runtime.UnlockOSThread()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	return Library(handle), err
 }
