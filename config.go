@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/transport/rail"
+	"github.com/weftcomm/weft/internal/transport/verbs"
 	"github.com/weftcomm/weft/internal/units"
 )
 
@@ -40,6 +42,18 @@ type Config struct {
 	// matches or there is room. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
 	MaxUnmatchedBytes int
 
+	// Devices limits verbs to these, each as "DEVICE", "DEVICE:PORT" or
+	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
+	Devices []string
+
+	// Rails is the most devices that an endpoint over verbs uses at once.
+	// WEFT_RAILS; default 2.
+	Rails int
+
+	// RailTimeout is about how long a device retries a packet before the endpoint
+	// gives that device up. WEFT_RAIL_TIMEOUT; default 2s.
+	RailTimeout time.Duration
+
 	// StageGPU has all GPU memory pass through the host. Otherwise a peer on the
 	// same host and of the same user is given the whole allocation that a large
 	// buffer lies in. WEFT_STAGE_GPU, 0 or 1; default 0.
@@ -66,9 +80,25 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
 		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
+		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, rail.MaxRails),
+		setting(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", time.ParseDuration, 2*time.Second, time.Millisecond, time.Hour),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
 	)
+	source := "Config.Devices"
+	if len(c.Devices) == 0 {
+		source = "WEFT_DEVICES"
+		c.Devices = splitList(os.Getenv(source))
+	}
+	for _, name := range c.Devices {
+		if _, bad := verbs.ParseDevice(name); bad != nil {
+			err = cmp.Or(err, fmt.Errorf("%s: %w", source, bad))
+		}
+	}
 	return c, err
+}
+
+func splitList(s string) []string {
+	return strings.FieldsFunc(s, func(r rune) bool { return r == ',' || r == ' ' })
 }
 
 func option(v *bool, variable string) (err error) {

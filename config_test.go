@@ -42,12 +42,13 @@ func TestBadSettingsAreNamed(t *testing.T) {
 // Guarantee 9.
 func TestRequiredPathThatIsMissingIsAnError(t *testing.T) {
 	t.Setenv("WEFT_TRANSPORTS", "verbs")
+	t.Setenv("WEFT_DEVICES", "no_such_device")
 	_, err := weft.Open(weft.Config{})
-	newRig(t, "").is(err, errors.ErrUnsupported, "verbs: it is not part", "tcp: it is not listed in WEFT_TRANSPORTS")
+	newRig(t, "").is(err, errors.ErrUnsupported, "(shm: it is not listed", "; verbs: ", "tcp: it is not listed in WEFT_TRANSPORTS")
 }
 
 func TestEnvironmentFillsOnlyWhatIsUnset(t *testing.T) {
-	t.Setenv("WEFT_TRANSPORTS", " TCP, verbs ")
+	t.Setenv("WEFT_TRANSPORTS", " TCP, ofi ")
 	t.Setenv("WEFT_MAX_UNMATCHED_BYTES", "1k")
 	r := newRig(t, "")
 	a, _ := r.pair()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/transport"
 )
 
 // Endpoint is one side of a connection between two nodes.
@@ -192,6 +193,13 @@ func (ep *Endpoint) abort() {
 func (ep *Endpoint) Path() Path {
 	p := ep.path
 	p.PassedOver = slices.Clone(p.PassedOver)
+	if link, ok := ep.conn.Link.(transport.Railed); ok {
+		ep.node.driver.Enter()
+		defer ep.node.driver.Leave()
+		for _, r := range link.Rails() {
+			p.Rails = append(p.Rails, Transport(r))
+		}
+	}
 	return p
 }
 

@@ -40,7 +40,7 @@ var (
 	ErrNoHandler = proto.ErrNoHandler
 )
 
-var verbs = [...]string{
+var actions = [...]string{
 	proto.Send:        "send to",
 	proto.SendSync:    "synchronous send to",
 	proto.Recv:        "receive from",
@@ -65,9 +65,9 @@ func failure(kind proto.Kind, c *proto.Conn, err error) error {
 		return err
 	}
 	if c == nil {
-		return fmt.Errorf("weft: %s any peer: %w", verbs[kind], err)
+		return fmt.Errorf("weft: %s any peer: %w", actions[kind], err)
 	}
-	return fmt.Errorf("weft: %s %s: %w", verbs[kind], c.Owner, err)
+	return fmt.Errorf("weft: %s %s: %w", actions[kind], c.Owner, err)
 }
 
 // failed is failure for an error that may be nil.

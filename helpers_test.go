@@ -16,6 +16,8 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/transport/ofi"
+	"github.com/weftcomm/weft/internal/transport/rail"
 	"github.com/weftcomm/weft/internal/transport/sim"
 )
 
@@ -47,7 +49,13 @@ const (
 
 var anyTag = weft.Match{Ignore: weft.AllBits}
 
+// chosenPath is WEFT_TEST_PATH, which has the suite run on that path alone.
+var chosenPath = os.Getenv("WEFT_TEST_PATH")
+
 func realPaths() []string {
+	if chosenPath != "" {
+		return []string{chosenPath}
+	}
 	if runtime.GOOS != "linux" {
 		return []string{"tcp"}
 	}
@@ -78,7 +86,11 @@ func onPaths(t *testing.T, paths []string, test func(*rig)) {
 // onEveryPath runs one case of the conformance suite.
 func onEveryPath(t *testing.T, test func(*rig)) {
 	t.Helper()
-	onPaths(t, append(realPaths(), "sim-ordered", "sim-reordering"), test)
+	paths := realPaths()
+	if chosenPath == "" {
+		paths = append(paths, "sim-ordered", "sim-reordering")
+	}
+	onPaths(t, paths, test)
 }
 
 func (r *rig) simulated() bool { return strings.HasPrefix(r.path, "sim") }
@@ -91,6 +103,9 @@ func (r *rig) open(cfg weft.Config) *weft.Node {
 	n, err := weft.Open(cfg)
 	r.ok(err)
 	r.Cleanup(func() { _ = n.Close() })
+	if os.Getenv("WEFT_TEST_REORDER") != "" {
+		n.Replace(ofi.Wrapped(rail.Shuffled))
+	}
 	return n
 }
 

@@ -48,7 +48,7 @@ func open(cfg Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	choices, err := probeTransports(cfg.Transports)
+	choices, err := probeTransports(cfg)
 	if err != nil {
 		return nil, err
 	}

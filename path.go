@@ -9,8 +9,10 @@ import (
 
 	"github.com/weftcomm/weft/internal/handshake"
 	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/ofi"
 	"github.com/weftcomm/weft/internal/transport/shm"
 	"github.com/weftcomm/weft/internal/transport/tcp"
+	"github.com/weftcomm/weft/internal/transport/verbs"
 )
 
 // Transport says whether one kind of path can be used.
@@ -29,6 +31,10 @@ type Path struct {
 	// PassedOver lists each better path, and why it is not in use.
 	PassedOver []Transport
 
+	// Rails lists the devices of a path over verbs or libfabric. One that has failed, or
+	// never worked, has its Reason. "tcp" is added once it stands in for them all.
+	Rails []Transport
+
 	// EagerLimit is the largest message that travels without waiting for its
 	// receive. A larger one goes by rendezvous: it is announced, and moves
 	// straight into the buffer of the receive that matches it.
@@ -39,6 +45,13 @@ type Path struct {
 func (p Path) String() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "%s, eager up to %d bytes", p.Transport, p.EagerLimit)
+	for _, t := range p.Rails {
+		if t.Reason == "" {
+			fmt.Fprintf(&b, "; on %s", t.Name)
+		} else {
+			fmt.Fprintf(&b, "; not on %s: %s", t.Name, t.Reason)
+		}
+	}
 	for _, t := range p.PassedOver {
 		fmt.Fprintf(&b, "; not %s: %s", t.Name, t.Reason)
 	}
@@ -83,19 +96,19 @@ type GPUStats struct {
 }
 
 // providers lists every transport, best first.
-func providers() []transport.Provider {
-	absent := func(name string) transport.Provider {
-		return transport.Provider{Name: name, Probe: func() error {
-			return errors.New("it is not part of this version of Weft")
-		}}
-	}
-	return []transport.Provider{shm.Provider(), absent("verbs"), absent("ofi"), tcp.Provider()}
+func providers(cfg Config) []transport.Provider {
+	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout}
+	return []transport.Provider{shm.Provider(), verbs.Provider(rdma), ofi.Provider(), tcp.Provider()}
 }
 
 // Transports tries each transport on this host, as Open would with cfg, and
 // lists them best first. Whether a peer shares one is settled when it connects.
 func Transports(cfg Config) ([]Transport, error) {
-	choices, err := probeTransports(cfg.Transports)
+	cfg, err := cfg.resolve()
+	var choices []handshake.Choice
+	if err == nil {
+		choices, err = probeTransports(cfg)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("weft: %w", err)
 	}
@@ -106,15 +119,15 @@ func Transports(cfg Config) ([]Transport, error) {
 	return list, nil
 }
 
-func probeTransports(permitted []string) ([]handshake.Choice, error) {
-	source := "Config.Transports"
+func probeTransports(cfg Config) ([]handshake.Choice, error) {
+	permitted, source := cfg.Transports, "Config.Transports"
 	if len(permitted) == 0 {
 		source = "WEFT_TRANSPORTS"
-		permitted = strings.FieldsFunc(strings.ToLower(os.Getenv(source)), func(r rune) bool { return r == ',' || r == ' ' })
+		permitted = splitList(strings.ToLower(os.Getenv(source)))
 	}
 	var names []string
 	var choices []handshake.Choice
-	for _, p := range providers() {
+	for _, p := range providers(cfg) {
 		c := handshake.Choice{Provider: p}
 		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
 			c.Missing = "it is not listed in " + source

@@ -364,14 +364,14 @@ func TestBadFlagGetsOneLineThatNamesTheCause(t *testing.T) {
 }
 
 func TestMissingPathIsAnError(t *testing.T) {
-	if text := start(t, "WEFT_TRANSPORTS=verbs perf --spawn -t tag_lat").wait(exitFailed); !strings.Contains(text, "verbs: it is not part") {
+	if text := start(t, "WEFT_TRANSPORTS=verbs WEFT_DEVICES=none perf --spawn -t tag_lat").wait(exitFailed); !strings.Contains(text, "; verbs: ") {
 		t.Error(text)
 	}
 }
 
 func TestInfoAndVersion(t *testing.T) {
 	text := strings.Join(strings.Fields(output(t, "WEFT_TRANSPORTS=tcp,ofi info").stdout.String()), " ")
-	for _, want := range []string{"shm not available: it is not listed in WEFT_TRANSPORTS", "ofi not available: it is not part", "tcp available"} {
+	for _, want := range []string{"shm not available: it is not listed in WEFT_TRANSPORTS", "ofi not available:", "tcp available"} {
 		if !strings.Contains(text, want) {
 			t.Errorf("%q is not in %q", want, text)
 		}

@@ -161,6 +161,7 @@ func (x *exchange) attempt(name string) (transport.Link, string) {
 	link, err := x.Choices[mine].Connect(transport.Setup{
 		Talk: t, Dialled: x.dialled, Conn: x.conn,
 		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
+		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
 	})
 	if err = t.conclude(err); err != nil {
 		if link != nil {
@@ -177,6 +178,10 @@ func (x *exchange) read() (wire.Record, error) {
 		err = errors.New("the other end hung up during the handshake")
 	}
 	return r, err
+}
+
+func offers(h *wire.Hello, name string) bool {
+	return slices.Contains(h.Offers, wire.Offer{Name: name})
 }
 
 func usable(offers []wire.Offer) string {

@@ -48,3 +48,10 @@ func Nap(d time.Duration) {
 	t := unix.NsecToTimeval(int64(d))
 	_, _ = unix.Select(0, nil, nil, nil, &t) // a signal only makes it shorter
 }
+
+// Readable reports whether a read of fd would not block.
+func Readable(fd int) bool {
+	fds := [...]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
+	n, _ := unix.Poll(fds[:], 0)
+	return n > 0
+}

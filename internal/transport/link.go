@@ -95,6 +95,15 @@ type Mapper interface {
 	Map(size int, writable bool) (*mapped.View, error)
 }
 
+// Railed is a Link that runs over devices of its choice.
+type Railed interface {
+	// Rails lists them, in use or not.
+	Rails() []Rail
+}
+
+// Rail names a device, and says why it is not in use, if it is not.
+type Rail struct{ Name, Reason string }
+
 // Caps is what a link can do.
 type Caps struct {
 	// Overtake is the most frames by which one may arrive ahead of its turn.

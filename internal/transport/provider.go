@@ -32,6 +32,9 @@ type Setup struct {
 	// PeerTimeout is how long this side bears a silent host, and TheirTimeout
 	// how long the peer does.
 	PeerTimeout, TheirTimeout time.Duration
+
+	// MayUseTCP says that both sides let Conn carry data, should the transport fail.
+	MayUseTCP bool
 }
 
 // Talk carries tokens between the two sides of a Connect. Hear fails if the

@@ -29,9 +29,10 @@ func Real() bool { return os.Getenv("WEFT_TEST_GPU") != "" }
 var missing error
 
 // Install gives this process and its children the driver, until remove is
-// called. Call it in TestMain.
+// called. Call it in TestMain. WEFT_TEST_LIBCUDA names one that is compiled already.
 func Install() (remove func()) {
-	if Real() {
+	if Real() || os.Getenv("WEFT_TEST_LIBCUDA") != "" {
+		_ = os.Setenv("WEFT_LIBCUDA", os.Getenv("WEFT_TEST_LIBCUDA")) // the name is valid
 		return func() {}
 	}
 	dir, err := os.MkdirTemp("", "weft-gpu")

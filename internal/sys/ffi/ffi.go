@@ -6,6 +6,8 @@ package ffi
 
 import (
 	"runtime"
+	"syscall"
+	"unsafe"
 
 	"github.com/ebitengine/purego"
 )
@@ -17,8 +19,26 @@ type Library uintptr
 func Open(name string) (Library, error) {
 	runtime.LockOSThread() // the linker keeps its error for the thread
 	defer runtime.UnlockOSThread()
+	defer keepSignals()()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	return Library(handle), err
+}
+
+// keepSignals returns a function that puts the handlers back. Some libraries that
+// libfabric links set their own as they load, which Go's runtime cannot live with.
+func keepSignals() (restore func()) {
+	signals := [...]syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGABRT, syscall.SIGFPE}
+	const maskSize = 8
+	var actions [len(signals)][4]uint64
+	// These calls fail only for a bad argument.
+	for i, s := range signals {
+		_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), 0, uintptr(unsafe.Pointer(&actions[i])), maskSize, 0, 0)
+	}
+	return func() {
+		for i, s := range signals {
+			_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), uintptr(unsafe.Pointer(&actions[i])), 0, maskSize, 0, 0)
+		}
+	}
 }
 
 // Func is a function whose arguments and result are integers or pointers.
@@ -37,4 +57,16 @@ func (l Library) Find(name string) Func {
 func (f Func) Call(args ...uintptr) uintptr {
 	result, _, _ := purego.SyscallN(uintptr(f), args...)
 	return result
+}
+
+// CallErrno is Call that also returns errno.
+//
+//go:uintptrescapes
+func (f Func) CallErrno(args ...uintptr) (uintptr, syscall.Errno) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	errno := At[int32](Library(purego.RTLD_DEFAULT).Find("__errno_location").Call())
+	*errno = 0
+	result := f.Call(args...)
+	return result, syscall.Errno(*errno)
 }

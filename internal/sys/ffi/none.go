@@ -3,7 +3,10 @@
 // Package ffi would call native libraries, which this build cannot.
 package ffi
 
-import "errors"
+import (
+	"errors"
+	"syscall"
+)
 
 // Library is an open library.
 type Library uintptr
@@ -21,3 +24,9 @@ func (Library) Find(string) Func { return 0 }
 
 // Call cannot be reached, since no Library opens.
 func (Func) Call(...uintptr) uintptr { panic("ffi: a call in a build without native libraries") }
+
+// CallErrno is as Call.
+func (f Func) CallErrno(...uintptr) (uintptr, syscall.Errno) { return f.Call(), 0 }
+
+// Fast is as Call.
+func (f Func) Fast(*Args) uintptr { return f.Call() }

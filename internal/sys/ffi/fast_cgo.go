@@ -1,0 +1,19 @@
+//go:build linux && (amd64 || arm64) && !noffi && cgo
+
+package ffi
+
+/*
+#include <stdint.h>
+typedef uintptr_t word;
+static word call(word f, word a, word b, word c, word d, word e, word g) {
+	return ((word (*)(word, word, word, word, word, word))f)(a, b, c, d, e, g);
+}
+#cgo nocallback call
+*/
+import "C"
+
+// Fast is Call for a data path. It does not allocate, and with cgo it takes a third
+// of the time.
+func (f Func) Fast(a *Args) uintptr {
+	return uintptr(C.call(C.word(f), C.word(a[0]), C.word(a[1]), C.word(a[2]), C.word(a[3]), C.word(a[4]), C.word(a[5])))
+}

@@ -1,0 +1,193 @@
+package ibverbs
+
+import "structs"
+
+// These are libibverbs's structures, or as much of their start as Weft reads. Each
+// tag names the C field, and a test holds the offsets against the installed header.
+
+type device struct {
+	_         structs.HostLayout
+	_         [2]uintptr
+	_         int32
+	transport int32    `c:"transport_type"`
+	name      [64]byte `c:"name"`
+}
+
+type context struct {
+	_           structs.HostLayout
+	_           [12]uintptr
+	pollCQ      uintptr `c:"ops.poll_cq"`
+	notifyCQ    uintptr `c:"ops.req_notify_cq"`
+	_           [7]uintptr
+	postSRQRecv uintptr `c:"ops.post_srq_recv"`
+	_           [4]uintptr
+	postSend    uintptr `c:"ops.post_send"`
+	_           [6]uintptr
+	_           int32
+	asyncFd     int32 `c:"async_fd"`
+}
+
+// Port is the state of a port.
+type Port struct {
+	_         structs.HostLayout
+	State     int32 `c:"state"`
+	_         int32
+	MTU       int32 `c:"active_mtu"` // 1 for 256 bytes, up to 5 for 4,096
+	_         [5]uint32
+	_         uint16
+	LID       uint16 `c:"lid"`
+	_         [10]byte
+	LinkLayer uint8 `c:"link_layer"`
+	_         [5]byte
+}
+
+// GID is an address of a port.
+type GID struct {
+	_         structs.HostLayout
+	Raw       [16]byte `c:"gid"`
+	Index     uint32   `c:"gid_index"`
+	Port      uint32   `c:"port_num"`
+	Type      uint32   `c:"gid_type"`
+	Interface uint32   `c:"ndev_ifindex"`
+}
+
+type memoryRegion struct {
+	_    structs.HostLayout
+	_    [4]uintptr
+	_    uint32
+	lkey uint32 `c:"lkey"`
+}
+
+type channel struct {
+	_  structs.HostLayout
+	_  uintptr
+	fd int32 `c:"fd"`
+}
+
+type queuePair struct {
+	_      structs.HostLayout
+	_      [6]uintptr
+	_      uint32
+	number uint32 `c:"qp_num"`
+}
+
+type srqInit struct {
+	_      structs.HostLayout
+	_      uintptr
+	maxWR  uint32 `c:"attr.max_wr"`
+	maxSGE uint32 `c:"attr.max_sge"`
+	_      uint32
+}
+
+type qpInit struct {
+	_         structs.HostLayout
+	_         uintptr
+	sendCQ    uintptr `c:"send_cq"`
+	recvCQ    uintptr `c:"recv_cq"`
+	srq       uintptr `c:"srq"`
+	maxSendWR uint32  `c:"cap.max_send_wr"`
+	_         uint32
+	sendSGE   uint32 `c:"cap.max_send_sge"`
+	_         uint32
+	maxInline uint32 `c:"cap.max_inline_data"`
+	kind      int32  `c:"qp_type"`
+	_         int32
+}
+
+type qpAttr struct {
+	_           structs.HostLayout
+	state       int32 `c:"qp_state"`
+	_           int32
+	mtu         int32 `c:"path_mtu"`
+	_           [2]uint32
+	recvPSN     uint32 `c:"rq_psn"`
+	sendPSN     uint32 `c:"sq_psn"`
+	destination uint32 `c:"dest_qp_num"`
+	_           [6]uint32
+	gid         [16]byte `c:"ah_attr.grh.dgid"`
+	_           uint32
+	gidIndex    uint8 `c:"ah_attr.grh.sgid_index"`
+	hopLimit    uint8 `c:"ah_attr.grh.hop_limit"`
+	_           uint16
+	lid         uint16 `c:"ah_attr.dlid"`
+	_           [3]uint8
+	global      uint8 `c:"ah_attr.is_global"`
+	routePort   uint8 `c:"ah_attr.port_num"`
+	_           uint8
+	_           [4]uint64
+	_           [8]uint8
+	rnrTimer    uint8 `c:"min_rnr_timer"`
+	port        uint8 `c:"port_num"`
+	timeout     uint8 `c:"timeout"`
+	retries     uint8 `c:"retry_cnt"`
+	rnrRetries  uint8 `c:"rnr_retry"`
+	_           [2]uint32
+}
+
+// SGE is a piece of registered memory.
+type SGE struct {
+	_       structs.HostLayout
+	Address uintptr `c:"addr"`
+	Len     uint32  `c:"length"`
+	Key     uint32  `c:"lkey"`
+}
+
+// RecvWR asks for a receive.
+type RecvWR struct {
+	_      structs.HostLayout
+	ID     uint64  `c:"wr_id"`
+	Next   uintptr `c:"next"`
+	Pieces uintptr `c:"sg_list"`
+	Count  int32   `c:"num_sge"`
+}
+
+// SendWR asks for a send.
+type SendWR struct {
+	_      structs.HostLayout
+	ID     uint64  `c:"wr_id"`
+	Next   uintptr `c:"next"`
+	Pieces uintptr `c:"sg_list"`
+	Count  int32   `c:"num_sge"`
+	Opcode int32   `c:"opcode"`
+	Flags  uint32  `c:"send_flags"`
+	_      [11]uint64
+}
+
+// Completion ends a request. If it failed, Len means nothing.
+type Completion struct {
+	_      structs.HostLayout
+	ID     uint64 `c:"wr_id"`
+	Status Status `c:"status"`
+	_      int32
+	Vendor uint32 `c:"vendor_err"`
+	Len    uint32 `c:"byte_len"`
+	_      [6]uint32
+}
+
+type asyncEvent struct {
+	_       structs.HostLayout
+	element uintptr `c:"element"`
+	kind    int32   `c:"event_type"`
+}
+
+// Constants of the header's, which the test also checks.
+const (
+	PortActive = 4
+	Ethernet   = 2
+	RoCEv2     = 2
+
+	OpSend    = 2
+	Signalled = 2
+	Inline    = 8
+
+	transportIB = 0
+	localWrite  = 1
+	reliable    = 2
+
+	stateInit, stateRTR, stateRTS, stateError = 1, 2, 3, 6
+
+	setState = 1
+	setInit  = setState | 1<<3 | 1<<4 | 1<<5
+	setRTR   = setState | 1<<7 | 1<<8 | 1<<12 | 1<<15 | 1<<17 | 1<<20
+	setRTS   = setState | 1<<9 | 1<<10 | 1<<11 | 1<<13 | 1<<16
+)

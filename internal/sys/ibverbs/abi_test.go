@@ -1,0 +1,46 @@
+package ibverbs
+
+import (
+	"reflect"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/sys/abitest"
+)
+
+func TestLayoutsAreTheHeaders(t *testing.T) {
+	abitest.Check(t, []string{"infiniband/verbs.h"}, []abitest.Struct{
+		{Go: reflect.TypeFor[device](), C: "ibv_device", Prefix: true},
+		{Go: reflect.TypeFor[context](), C: "ibv_context", Prefix: true},
+		{Go: reflect.TypeFor[memoryRegion](), C: "ibv_mr", Prefix: true},
+		{Go: reflect.TypeFor[channel](), C: "ibv_comp_channel", Prefix: true},
+		{Go: reflect.TypeFor[queuePair](), C: "ibv_qp", Prefix: true},
+		// The exported ibv_query_port fills only the fields of the first version.
+		{Go: reflect.TypeFor[Port](), C: "ibv_port_attr", Prefix: true},
+		{Go: reflect.TypeFor[GID](), C: "ibv_gid_entry"},
+		{Go: reflect.TypeFor[srqInit](), C: "ibv_srq_init_attr"},
+		{Go: reflect.TypeFor[qpInit](), C: "ibv_qp_init_attr"},
+		{Go: reflect.TypeFor[qpAttr](), C: "ibv_qp_attr"},
+		{Go: reflect.TypeFor[SGE](), C: "ibv_sge"},
+		{Go: reflect.TypeFor[RecvWR](), C: "ibv_recv_wr"},
+		{Go: reflect.TypeFor[SendWR](), C: "ibv_send_wr"},
+		{Go: reflect.TypeFor[Completion](), C: "ibv_wc"},
+		{Go: reflect.TypeFor[asyncEvent](), C: "ibv_async_event"},
+	}, map[string]uint64{
+		"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": Ethernet, "IBV_GID_TYPE_ROCE_V2": RoCEv2,
+		"IBV_WR_SEND": OpSend, "IBV_SEND_SIGNALED": Signalled, "IBV_SEND_INLINE": Inline,
+		"IBV_TRANSPORT_IB": transportIB, "IBV_ACCESS_LOCAL_WRITE": localWrite, "IBV_QPT_RC": reliable,
+		"IBV_QPS_INIT": stateInit, "IBV_QPS_RTR": stateRTR, "IBV_QPS_RTS": stateRTS, "IBV_QPS_ERR": stateError,
+
+		"IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT":                                                            setInit,
+		"IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_MIN_RNR_TIMER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_DEST_QPN": setRTR,
+		"IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_SQ_PSN":                   setRTS,
+
+		"IBV_EVENT_CQ_ERR": uint64(CQError), "IBV_EVENT_QP_FATAL": uint64(QPFatal), "IBV_EVENT_QP_REQ_ERR": uint64(QPBadRequest),
+		"IBV_EVENT_QP_ACCESS_ERR": uint64(QPAccessError), "IBV_EVENT_DEVICE_FATAL": uint64(DeviceFatal), "IBV_EVENT_PORT_ERR": uint64(PortDown),
+		"IBV_EVENT_SRQ_ERR": uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
+
+		"IBV_WC_LOC_LEN_ERR": 1, "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4, "IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7,
+		"IBV_WC_REM_INV_REQ_ERR": 9, "IBV_WC_REM_ACCESS_ERR": 10, "IBV_WC_REM_OP_ERR": 11, "IBV_WC_RETRY_EXC_ERR": 12,
+		"IBV_WC_RNR_RETRY_EXC_ERR": 13, "IBV_WC_FATAL_ERR": 19, "IBV_WC_RESP_TIMEOUT_ERR": 20,
+	})
+}

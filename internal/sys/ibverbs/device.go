@@ -1,0 +1,186 @@
+// Package ibverbs is the part of libibverbs that Weft uses.
+package ibverbs
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys/ffi"
+)
+
+var library struct {
+	sync.Once
+	ffi.Library
+	err error
+
+	getCQEvent ffi.Func
+}
+
+// Load opens the library, once. WEFT_LIBIBVERBS names its file.
+func Load() error {
+	library.Do(func() {
+		var err error
+		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1")); err != nil {
+			library.err = fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
+		} else if library.Find("_ibv_query_gid_table") == 0 {
+			library.err = fmt.Errorf("libibverbs is older than rdma-core 32: %w", syscall.ENOSYS)
+		} else {
+			library.getCQEvent = library.Find("ibv_get_cq_event")
+		}
+	})
+	return library.err
+}
+
+// create calls a function that returns an object, or null and errno.
+//
+//go:uintptrescapes
+func create(name string, args ...uintptr) (uintptr, error) {
+	object, errno := library.Find(name).CallErrno(args...)
+	if object == 0 {
+		return 0, os.NewSyscallError(name, cmp.Or(errno, syscall.EINVAL))
+	}
+	return object, nil
+}
+
+// call calls a function that returns an error's number, or -1 and errno.
+//
+//go:uintptrescapes
+func call(name string, args ...uintptr) error {
+	result, errno := library.Find(name).CallErrno(args...)
+	if code := int32(result); code > 0 {
+		errno = syscall.Errno(code)
+	} else if code == 0 {
+		return nil
+	}
+	return os.NewSyscallError(name, errno)
+}
+
+// destroy frees an object, if there is one. It fails only when the device has gone.
+func destroy(name string, object uintptr) {
+	if object != 0 {
+		library.Find(name).Call(object)
+	}
+}
+
+// Info describes a device that is not open.
+type Info struct {
+	Name string
+	IsIB bool // it speaks InfiniBand's transport, as RoCE does too
+}
+
+func eachDevice(visit func(address uintptr, info Info)) error {
+	var count int32
+	list, err := create("ibv_get_device_list", uintptr(unsafe.Pointer(&count)))
+	if err != nil {
+		return err
+	}
+	defer destroy("ibv_free_device_list", list)
+	for _, address := range unsafe.Slice(ffi.At[uintptr](list), count) {
+		d := ffi.At[device](address)
+		name, _, _ := bytes.Cut(d.name[:], []byte{0})
+		visit(address, Info{string(name), d.transport == transportIB})
+	}
+	return nil
+}
+
+// List lists the devices.
+func List() (all []Info, err error) {
+	err = eachDevice(func(_ uintptr, info Info) { all = append(all, info) })
+	return all, err
+}
+
+// Device is an open device, with a protection domain. It is safe for concurrent use.
+type Device struct {
+	context, domain uintptr
+	ops             context
+}
+
+// Open opens the device of that name.
+func Open(name string) (*Device, error) {
+	d, failed := new(Device), error(syscall.ENODEV)
+	err := eachDevice(func(address uintptr, info Info) {
+		if info.Name == name {
+			d.context, failed = create("ibv_open_device", address)
+		}
+	})
+	if err = cmp.Or(err, failed); err != nil {
+		return nil, err
+	}
+	d.ops = *ffi.At[context](d.context)
+	if d.domain, err = create("ibv_alloc_pd", d.context); err == nil {
+		err = syscall.SetNonblock(d.EventFd(), true)
+	}
+	if err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// Close closes a device whose objects have all been destroyed.
+func (d *Device) Close() {
+	destroy("ibv_dealloc_pd", d.domain)
+	destroy("ibv_close_device", d.context)
+}
+
+// Port describes a port, counted from 1.
+func (d *Device) Port(number int) (p Port, err error) {
+	err = call("ibv_query_port", d.context, uintptr(number), uintptr(unsafe.Pointer(&p)))
+	return p, err
+}
+
+// GIDs lists the addresses of all ports.
+func (d *Device) GIDs() ([]GID, error) {
+	all := make([]GID, 2047) // the kernel takes under 64 KiB
+	n := int(library.Find("_ibv_query_gid_table").Call(d.context, uintptr(unsafe.Pointer(&all[0])), uintptr(len(all)), 0, unsafe.Sizeof(all[0])))
+	if n < 0 {
+		return nil, os.NewSyscallError("ibv_query_gid_table", syscall.Errno(-n))
+	}
+	return all[:n], nil
+}
+
+// Memory is registered memory.
+type Memory struct {
+	Key    uint32
+	region uintptr
+}
+
+// Register lets the device read a mapping, and with writable set write it.
+func (d *Device) Register(mapping []byte, writable bool) (m Memory, err error) {
+	var access uintptr
+	if writable {
+		access = localWrite
+	}
+	if m.region, err = create("ibv_reg_mr", d.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), access); err == nil {
+		m.Key = ffi.At[memoryRegion](m.region).lkey
+	}
+	return m, err
+}
+
+// Close ends the registration.
+func (m Memory) Close() { destroy("ibv_dereg_mr", m.region) }
+
+// Event is something that happened to a device, a port or a queue.
+type Event struct {
+	Kind   EventKind
+	Object uintptr // the Handle of a QP, CQ or SRQ
+	Port   int
+}
+
+// EventFd is readable while there are events.
+func (d *Device) EventFd() int { return int(d.ops.asyncFd) }
+
+// NextEvent returns the next event, or syscall.EAGAIN.
+func (d *Device) NextEvent() (Event, error) {
+	e := new(asyncEvent)
+	if err := call("ibv_get_async_event", d.context, uintptr(unsafe.Pointer(e))); err != nil {
+		return Event{}, err
+	}
+	library.Find("ibv_ack_async_event").Call(uintptr(unsafe.Pointer(e))) // or nothing could be destroyed
+	return Event{EventKind(e.kind), e.element, int(int32(e.element))}, nil
+}

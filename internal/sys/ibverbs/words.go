@@ -1,0 +1,73 @@
+package ibverbs
+
+import "fmt"
+
+// Status is how a request ended. Zero is success.
+type Status int32
+
+func (s Status) String() string {
+	switch s {
+	case 1:
+		return "a packet was longer than its buffer"
+	case 2:
+		return "the device found a request inconsistent"
+	case 4:
+		return "a request named memory that is not registered"
+	case 5:
+		return "the queue pair had failed, and its requests were dropped"
+	case 7:
+		return "the peer's device gave a response that makes no sense"
+	case 9:
+		return "the peer's device found a request invalid, as it does when the two MTUs differ"
+	case 10:
+		return "the peer's device refused access to its memory"
+	case 11:
+		return "the peer's device could not carry a request out"
+	case 12:
+		return "the peer's device did not answer, through all retries: a link is down, or there is no route between the two addresses"
+	case 13:
+		return "the peer had no receive posted, through all retries"
+	case 19:
+		return "the device had a fatal error"
+	case 20:
+		return "the peer's response did not come in time"
+	}
+	return fmt.Sprintf("a request failed with status %d", int32(s))
+}
+
+// EventKind is what happened in an Event.
+type EventKind int32
+
+// The kinds that Weft acts on.
+const (
+	CQError       EventKind = 0
+	QPFatal       EventKind = 1
+	QPBadRequest  EventKind = 2
+	QPAccessError EventKind = 3
+	DeviceFatal   EventKind = 8
+	PortDown      EventKind = 10
+	SRQError      EventKind = 14
+	LastReceive   EventKind = 16 // a stopped QP takes nothing more from its SRQ
+)
+
+// Failure describes an event that ends its object's use, and is empty for any other.
+func (k EventKind) Failure() string {
+	switch k {
+	case CQError:
+		return "its completion queue overflowed"
+	case QPFatal:
+		return "its queue pair had a fatal error"
+	case QPBadRequest:
+		return "the peer's device sent an invalid request"
+	case QPAccessError:
+		return "the peer's device asked for memory that it may not reach"
+	case DeviceFatal:
+		return "the device has failed or been removed"
+	case PortDown:
+		return "its port has gone down"
+	case SRQError:
+		return "its shared receive queue had a fatal error"
+	default:
+		return ""
+	}
+}

@@ -1,0 +1,95 @@
+// Package libfabric is the part of libfabric that Weft uses: a reliable-datagram
+// endpoint with one peer.
+package libfabric
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys/ffi"
+)
+
+var library struct {
+	sync.Once
+	ffi.Library
+	err error
+}
+
+// Load opens the library, once. WEFT_LIBFABRIC names its file.
+func Load() error {
+	library.Do(func() {
+		// Unless the user says otherwise: no cache of registrations, which would hook the
+		// allocator, and not EFA's own shared memory, which handles signals and makes files.
+		for _, name := range []string{"FI_MR_CACHE_MAX_COUNT", "FI_EFA_ENABLE_SHM_TRANSFER"} {
+			if _, set := os.LookupEnv(name); !set {
+				_ = os.Setenv(name, "0") // the name is valid
+			}
+		}
+		var err error
+		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")); err != nil {
+			library.err = fmt.Errorf("libfabric cannot be opened: %w", err)
+		}
+	})
+	return library.err
+}
+
+func failure(name string, result uintptr) error {
+	code := int32(result)
+	if code >= 0 {
+		return nil
+	}
+	return fmt.Errorf("%s: %s", name, describe(-code))
+}
+
+func describe(code int32) string { return ffi.String(library.Find("fi_strerror").Call(uintptr(code))) }
+
+func (m method) of(object uintptr) ffi.Func {
+	return *ffi.At[ffi.Func](*ffi.At[uintptr](object + m.table) + m.entry)
+}
+
+//go:uintptrescapes
+func (m method) call(object uintptr, args ...uintptr) error {
+	return failure(m.name, m.of(object).Call(append([]uintptr{object}, args...)...))
+}
+
+// Offer is an endpoint that a provider can make. It is valid during Offers.
+type Offer struct {
+	Provider, Domain string
+	info             *info
+}
+
+// Offers passes f what the providers offer for packets of that size, best first. With a
+// host, that is the endpoints on its address.
+func Offers(host string, size int, f func([]Offer) error) error {
+	address := library.Find("fi_dupinfo").Call(0)
+	if address == 0 {
+		return errors.New("fi_allocinfo: out of memory")
+	}
+	free := library.Find("fi_freeinfo")
+	defer free.Call(address)
+	hints := ffi.At[info](address)
+	hints.caps, hints.mode = messages, contexts
+	endpoint, domain := ffi.At[endpointAttr](hints.endpoint), ffi.At[domainAttr](hints.domainAttr)
+	endpoint.kind, endpoint.maxMessage = reliableDatagram, uintptr(size)
+	domain.threading, domain.resources, domain.mrMode = threadDomain, managedResources, mrModes
+
+	var node *byte
+	var flags, list uintptr
+	if host != "" {
+		node, flags = &append([]byte(host), 0)[0], source
+	}
+	if err := failure("fi_getinfo", library.Find("fi_getinfo").Call(version, uintptr(unsafe.Pointer(node)), 0, flags, address, uintptr(unsafe.Pointer(&list)))); err != nil {
+		return err
+	}
+	defer free.Call(list)
+	var offers []Offer
+	for at := list; at != 0; at = ffi.At[info](at).next {
+		i := ffi.At[info](at)
+		offers = append(offers, Offer{ffi.String(ffi.At[fabricAttr](i.fabricAttr).provider), ffi.String(ffi.At[domainAttr](i.domainAttr).name), i})
+	}
+	return f(offers)
+}

@@ -1,0 +1,149 @@
+package ofi
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/libfabric"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rail"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Provider returns the transport.
+func Provider() transport.Provider { return Wrapped(func(r rail.Rail) rail.Rail { return r }) }
+
+// Wrapped is Provider with each rail changed, for tests.
+func Wrapped(wrap func(rail.Rail) rail.Rail) transport.Provider {
+	return transport.Provider{
+		Name:    "ofi",
+		Probe:   func() error { return withOffer("", func(libfabric.Offer) error { return nil }) },
+		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, wrap) },
+	}
+}
+
+// hasFabric looks for hardware that only libfabric drives, since loading it takes long.
+func hasFabric() bool {
+	drivers, _ := filepath.Glob("/sys/class/infiniband/*/device/driver")
+	slingshot, _ := os.ReadDir("/sys/class/cxi")
+	return len(slingshot) > 0 || slices.ContainsFunc(drivers, func(link string) bool {
+		target, _ := os.Readlink(link)
+		return filepath.Base(target) == "efa" || filepath.Base(target) == "hfi1"
+	})
+}
+
+var hardwareProviders = []string{"efa", "cxi", "opx", "psm2"}
+
+// withOffer passes f the endpoint to use. A provider that the user has chosen is asked
+// for one on host, this side's address in the handshake, if it has such addresses.
+func withOffer(host string, f func(libfabric.Offer) error) error {
+	chosen := os.Getenv("FI_PROVIDER")
+	if chosen == "" && !hasFabric() {
+		return errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
+	}
+	if err := libfabric.Load(); err != nil {
+		return err
+	}
+	found := false
+	pick := func(offers []libfabric.Offer) error {
+		for _, o := range offers {
+			if found = chosen != "" || slices.Contains(hardwareProviders, o.Provider); found {
+				return f(o)
+			}
+		}
+		return errors.New("libfabric has no provider for this host's fabric")
+	}
+	if chosen != "" && host != "" && !slices.Contains(hardwareProviders, chosen) {
+		if err := libfabric.Offers(host, rail.PacketSize, pick); found {
+			return err
+		}
+	}
+	err := libfabric.Offers("", rail.PacketSize, pick)
+	if err != nil && !found && chosen != "" {
+		return fmt.Errorf("FI_PROVIDER=%s offers no reliable datagrams here: %w", chosen, err)
+	}
+	return err
+}
+
+// Each side's token is its provider's name, a zero, and its address.
+func connect(s transport.Setup, wrap func(rail.Rail) rail.Rail) (_ transport.Link, err error) {
+	link, err := rail.New(s)
+	if err != nil {
+		return nil, err
+	}
+	var r *endpointRail
+	var provider string
+	err = withOffer(s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().String(), func(o libfabric.Offer) (err error) {
+		provider = o.Provider
+		r, err = newRail(o, link.Memory)
+		return err
+	})
+	if err == nil {
+		err = link.Add(wrap(r))
+	}
+	if err == nil {
+		err = r.meet(s, provider)
+	}
+	if err == nil {
+		err = r.greet(link.Memory[:1])
+	}
+	if err != nil {
+		link.Close()
+		return nil, err
+	}
+	return link, nil
+}
+
+func (r *endpointRail) meet(s transport.Setup, provider string) error {
+	name, err := r.endpoint.Name()
+	if err != nil {
+		return err
+	}
+	mine := slices.Concat([]byte(provider), []byte{0}, name)
+	if !s.Dialled {
+		if err := s.Talk.Say(mine); err != nil {
+			return err
+		}
+	}
+	token, err := s.Talk.Hear()
+	if err != nil {
+		return err
+	}
+	theirs, address, _ := bytes.Cut(token, []byte{0})
+	if string(theirs) != provider {
+		return fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
+	}
+	if err := r.endpoint.Connect(address); err != nil || !s.Dialled {
+		return err
+	}
+	return s.Talk.Say(mine)
+}
+
+// maxGreeting bounds the wait for a route that may not exist.
+const maxGreeting = 3 * time.Second
+
+// greet returns when a packet has gone each way. Some providers connect only now.
+func (r *endpointRail) greet(packet []byte) error {
+	sent, heard := false, false
+	for began := sys.Now(); !sent || !heard || r.Sending(); time.Sleep(50 * time.Microsecond) {
+		sent = sent || r.Send(0, packet, false)
+		packets, err := r.Poll(nil)
+		for _, p := range packets {
+			heard = true
+			r.Repost(p.ID)
+		}
+		if err != nil {
+			return err
+		} else if sys.Now()-began > maxGreeting {
+			return fmt.Errorf("no packet crossed %s within %v; a firewall or a security group may be in the way", r.name, maxGreeting)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,113 @@
+package ofi
+
+import (
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/libfabric"
+	"github.com/weftcomm/weft/internal/transport/rail"
+)
+
+const pollBatch = 32
+
+// shared is what the provider reads and writes, outside Go's memory.
+type shared struct {
+	buffers     [rail.Buffers][rail.PacketSize]byte
+	contexts    [rail.Buffers + rail.Slots]libfabric.Context // of the receives, then of the sends
+	completions [pollBatch]libfabric.Completion
+}
+
+// endpointRail is a rail.Rail on an endpoint of its own. It asks for no wait object,
+// since EFA and others have none, and so works with manual progress too.
+type endpointRail struct {
+	*shared
+	mapping  []byte
+	endpoint *libfabric.Endpoint
+	name     string
+
+	in, out libfabric.Descriptor
+	free    []int // buffers that are to be posted
+	busy    [rail.Slots]bool
+	sends   int
+	fault   error
+}
+
+func newRail(offer libfabric.Offer, memory []byte) (r *endpointRail, err error) {
+	r = &endpointRail{name: offer.Provider + ", " + offer.Domain, free: make([]int, 0, rail.Buffers)}
+	if r.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(shared{}))); err != nil {
+		return nil, err
+	}
+	r.shared = ffi.Place[shared](r.mapping)
+	if r.endpoint, err = offer.Open(2 * len(r.contexts)); err == nil {
+		r.in, err = r.endpoint.Register(r.mapping)
+	}
+	if err == nil {
+		r.out, err = r.endpoint.Register(memory)
+	}
+	if err != nil {
+		r.Close()
+		return nil, err
+	}
+	for id := range rail.Buffers {
+		r.Repost(id)
+	}
+	r.Flush(true)
+	return r, nil
+}
+
+func (r *endpointRail) Name() string { return r.name }
+
+func (r *endpointRail) Send(slot int, packet []byte, _ bool) (taken bool) {
+	if r.fault == nil && !r.busy[slot] {
+		if taken, r.fault = r.endpoint.Send(packet, r.out, &r.contexts[rail.Buffers+slot]); taken {
+			r.busy[slot] = true
+			r.sends++
+		}
+	}
+	return taken
+}
+
+func (r *endpointRail) Busy(slot int) bool { return r.busy[slot] }
+
+func (r *endpointRail) Sending() bool { return r.sends > 0 }
+
+func (r *endpointRail) Repost(id int) { r.free = append(r.free, id) }
+
+func (r *endpointRail) Flush(buffers bool) {
+	for taken := buffers; taken && len(r.free) > 0 && r.fault == nil; {
+		id := r.free[len(r.free)-1]
+		if taken, r.fault = r.endpoint.Receive(r.buffers[id][:], r.in, &r.contexts[id]); taken {
+			r.free = r.free[:len(r.free)-1]
+		}
+	}
+}
+
+func (r *endpointRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
+	for more := true; more && r.fault == nil; {
+		var completions []libfabric.Completion
+		completions, r.fault = r.endpoint.Read(r.completions[:])
+		for _, c := range completions {
+			if id := int((c.Context - ffi.Address(&r.contexts[0])) / unsafe.Sizeof(r.contexts[0])); id < rail.Buffers {
+				into = append(into, rail.Packet{Bytes: r.buffers[id][:c.Len], ID: id})
+			} else {
+				r.busy[id-rail.Buffers] = false
+				r.sends--
+			}
+		}
+		more = len(completions) == pollBatch
+	}
+	r.Flush(true) // the provider may have had no room for them
+	return into, r.fault
+}
+
+func (*endpointRail) Fds() []int { return nil }
+
+func (*endpointRail) Arm() {}
+
+func (r *endpointRail) Close() {
+	if r.endpoint != nil {
+		r.endpoint.Close()
+	}
+	sys.Unmap(r.mapping)
+}

@@ -1,0 +1,18 @@
+//go:build !linux
+
+package ofi
+
+import (
+	"errors"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rail"
+)
+
+// Provider returns a transport that cannot be used.
+func Provider() transport.Provider {
+	return transport.Provider{Name: "ofi", Probe: func() error { return errors.New("it needs Linux") }}
+}
+
+// Wrapped is Provider.
+func Wrapped(func(rail.Rail) rail.Rail) transport.Provider { return Provider() }

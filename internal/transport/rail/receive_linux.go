@@ -1,0 +1,119 @@
+package rail
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// receiver is the packets that have come. The counts wrap.
+type receiver struct {
+	consumed uint32
+	reposted uint32 // whose buffers the devices have again, so that the peer may be told
+	reported uint32 // as the peer has been told
+	mustAck  bool
+
+	arrived [window]arrival // by number
+	packets []Packet
+
+	// The frame that goes on in the next packet has this header, and these bytes so far.
+	header  wire.Header
+	missing int
+	partial []byte
+}
+
+type arrival struct {
+	body []byte  // what is left of it; nil if it has not come
+	on   *member // nil if body is a copy
+	id   int
+}
+
+func (l *Link) ready() bool {
+	return l.arrived[l.consumed%window].body != nil && l.fault != errMalformed
+} //nolint:errorlint // it is never wrapped
+
+// arrive files a packet. With no Rail, its bytes last only for the call.
+func (l *Link) arrive(m *member, p Packet) {
+	if len(p.Bytes) >= headerSize {
+		l.acknowledge(binary.LittleEndian.Uint32(p.Bytes[4:]))
+	}
+	if len(p.Bytes) > headerSize {
+		seq := binary.LittleEndian.Uint32(p.Bytes)
+		switch a, ahead := &l.arrived[seq%window], int32(seq-l.consumed); {
+		case ahead >= window:
+			l.fault = errMalformed
+		case ahead < 0 || a.body != nil: // it was sent again after a failure
+		case m == nil:
+			*a = arrival{body: slices.Clone(p.Bytes[headerSize:])}
+			return
+		default:
+			*a = arrival{p.Bytes[headerSize:], m, p.ID}
+			return
+		}
+	}
+	if m != nil { // no count will follow, so its buffer goes back at once
+		m.Repost(p.ID)
+		m.Flush(true)
+	}
+}
+
+// copyOut keeps the packets of a Rail that is about to close.
+func (l *Link) copyOut(m *member) {
+	for i := range l.arrived {
+		if a := &l.arrived[i]; a.on == m {
+			*a = arrival{body: slices.Clone(a.body)}
+		}
+	}
+}
+
+// deliver passes on the frames of the packets that are next, until the sink has had enough.
+func (l *Link) deliver(s transport.Sink) {
+	sys.RaceSync()
+	for more := true; more && l.ready(); {
+		a := &l.arrived[l.consumed%window]
+		if l.missing == 0 {
+			if len(a.body) < wire.HeaderSize {
+				l.fault = errMalformed
+				return
+			}
+			if l.header, l.missing = wire.ParseHeader(a.body); l.missing > wire.MaxEager {
+				l.fault = errMalformed
+				return
+			}
+			a.body, l.partial = a.body[wire.HeaderSize:], l.partial[:0]
+		}
+		n := min(l.missing, len(a.body))
+		payload := a.body[:n]
+		if a.body, l.missing = a.body[n:], l.missing-n; l.missing > 0 || len(l.partial) > 0 {
+			l.partial = append(l.partial, payload...)
+			payload = l.partial
+		}
+		if l.missing == 0 {
+			l.mustAck = l.mustAck || l.header.Kind == wire.Fin
+			more = s.Frame(l.header, payload)
+		}
+		if len(a.body) == 0 {
+			if a.on != nil {
+				a.on.Repost(a.id)
+			}
+			*a = arrival{}
+			l.consumed++
+		}
+	}
+	if l.consumed-l.reposted >= ackEvery/2 {
+		l.repost()
+	}
+}
+
+// repost gives the devices their buffers back, several in one call.
+func (l *Link) repost() {
+	if l.reposted != l.consumed {
+		for _, m := range l.live {
+			m.Flush(true)
+		}
+		l.reposted = l.consumed
+	}
+}

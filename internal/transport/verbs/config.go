@@ -1,0 +1,52 @@
+// Package verbs carries packets over InfiniBand and RoCE, on reliable connections.
+package verbs
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Config is the part of weft.Config that is about verbs. It has been checked.
+type Config struct {
+	Devices []string
+	Rails   int
+	Timeout time.Duration
+}
+
+// Device is an entry of Config.Devices. A number that it leaves open is -1.
+type Device struct {
+	Name           string
+	Port, GIDIndex int
+}
+
+// ParseDevice parses such an entry.
+func ParseDevice(s string) (Device, error) {
+	parts := strings.Split(s, ":")
+	d, ok := Device{parts[0], -1, -1}, parts[0] != "" && len(parts) <= 3
+	for i, field := range []*int{&d.Port, &d.GIDIndex}[:min(len(parts)-1, 2)] {
+		n, err := strconv.ParseUint(parts[i+1], 10, 8)
+		*field, ok = int(n), ok && err == nil
+	}
+	if !ok || d.Port == 0 {
+		return d, fmt.Errorf("%q is not DEVICE, DEVICE:PORT or DEVICE:PORT:GID_INDEX, such as mlx5_0:1", s)
+	}
+	return d, nil
+}
+
+func (d Device) allows(name string, port, gidIndex int) bool {
+	return d.Name == name && (d.Port < 0 || d.Port == port) && (d.GIDIndex < 0 || d.GIDIndex == gidIndex)
+}
+
+// retries is one short of the most, which soft-RoCE takes to mean for ever.
+const retries = 6
+
+// timeoutCode returns the least wait for each try with which all take total or longer.
+func timeoutCode(total time.Duration) uint8 {
+	code := uint8(1)
+	for code < 31 && (retries+1)*4096*time.Nanosecond<<code < total {
+		code++
+	}
+	return code
+}

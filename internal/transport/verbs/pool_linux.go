@@ -1,0 +1,102 @@
+package verbs
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/transport/rail"
+)
+
+const (
+	// poolRails share one receive queue. A buffer cannot be taken back from it, so a
+	// small pool lets memory go sooner.
+	poolRails = 16
+	slabSize  = rail.Buffers * rail.PacketSize
+)
+
+// pool is a shared receive queue. It has a buffer for each packet that its rails'
+// peers have credit for, so none finds the receiver not ready. A rail takes whichever
+// buffers its packets land in, and posts them again.
+type pool struct {
+	srq   ibverbs.SRQ
+	slabs [poolRails]slab // each is set before its buffers are posted
+
+	// These are under the device's lock.
+	size  int // slabs
+	spare int // buffers that are posted, and that no rail counts on
+	users int
+}
+
+type slab struct {
+	bytes []byte
+	ibverbs.Memory
+}
+
+// buffer returns the memory of a receive.
+func (p *pool) buffer(id int) (bytes []byte, key uint32) {
+	s := &p.slabs[id/rail.Buffers]
+	return s.bytes[id%rail.Buffers*rail.PacketSize:][:rail.PacketSize], s.Key
+}
+
+// join gives r a pool with buffers for it. It may have to post some first.
+func (d *device) join(r *qpRail) (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	i := slices.IndexFunc(d.pools, func(p *pool) bool { return p.spare >= rail.Buffers })
+	if i < 0 {
+		i = slices.IndexFunc(d.pools, func(p *pool) bool { return p.size < poolRails })
+	}
+	if i < 0 {
+		p := new(pool)
+		if p.srq, err = d.NewSRQ(poolRails * rail.Buffers); err != nil {
+			return err
+		}
+		i, d.pools = len(d.pools), append(d.pools, p)
+	}
+	p := d.pools[i]
+	r.pool = p
+	if p.users++; p.spare < rail.Buffers {
+		if err := d.grow(p, r); err != nil {
+			return err
+		}
+	}
+	p.spare, r.quota = p.spare-rail.Buffers, rail.Buffers
+	return nil
+}
+
+func (d *device) grow(p *pool, r *qpRail) (err error) {
+	var s slab
+	if s.bytes, err = sys.MapPrivate(slabSize); err != nil {
+		return err
+	}
+	if s.Memory, err = d.Register(s.bytes, true); err != nil {
+		sys.Unmap(s.bytes)
+		return err
+	}
+	p.slabs[p.size] = s
+	for i := range rail.Buffers {
+		r.Repost(p.size*rail.Buffers + i)
+	}
+	p.size++
+	if r.Flush(true); r.fault == nil {
+		p.spare += rail.Buffers
+	}
+	return r.fault
+}
+
+// leave undoes join, once r's queue pair is destroyed.
+func (d *device) leave(r *qpRail) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	p := r.pool
+	if p.spare, p.users = p.spare+r.quota, p.users-1; p.users > 0 {
+		return
+	}
+	p.srq.Close()
+	for _, s := range p.slabs[:p.size] {
+		s.Close()
+		sys.Unmap(s.bytes)
+	}
+	d.pools = slices.DeleteFunc(d.pools, func(other *pool) bool { return other == p })
+}

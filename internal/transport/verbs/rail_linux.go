@@ -1,0 +1,273 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/transport/rail"
+)
+
+const (
+	// The peer's count frees a packet's memory, so a completion is needed only to free
+	// the send queue. One request in signalEvery has one.
+	sendDepth   = 128
+	signalEvery = 32
+
+	wantInline = 256
+	pollBatch  = 32
+
+	// A request's id is a receive's buffer, or with this bit a send's number.
+	sendID = 1 << 63
+
+	// lastReceiveWait bounds the wait for a stopped queue pair to give back its buffers.
+	lastReceiveWait = 2 * time.Millisecond
+)
+
+// requests are what the library reads and writes, outside Go's memory.
+type requests struct {
+	sends       [rail.Slots]ibverbs.SendWR
+	sendPieces  [rail.Slots]ibverbs.SGE
+	recvs       [rail.Buffers]ibverbs.RecvWR
+	recvPieces  [rail.Buffers]ibverbs.SGE
+	completions [pollBatch]ibverbs.Completion
+	scratch     [2]uintptr
+}
+
+// qpRail is a rail.Rail on one queue pair.
+type qpRail struct {
+	*requests
+	call    ibverbs.Caller
+	mapping []byte
+
+	device *device
+	at     address
+	pool   *pool
+	quota  int // buffers of the pool's that it counts on
+	cq     ibverbs.CQ
+	qp     ibverbs.QP
+	memory ibverbs.Memory
+	fds    []int
+
+	queuedSends, queuedRecvs int
+	posted, completed        uint64             // sends
+	tracked                  [rail.Slots]uint64 // the send that each slot is Busy until
+	held                     []int              // buffers that the link has
+	armed                    bool
+	fault                    error
+
+	// These come from the device's events, on any goroutine.
+	event       atomic.Pointer[error]
+	lastReceive atomic.Bool
+}
+
+// newRail returns a rail that is ready to connect, and can send from memory.
+func newRail(at address, memory []byte) (r *qpRail, err error) {
+	r = &qpRail{at: at, held: make([]int, 0, rail.Buffers)}
+	if r.device, err = openDevice(at.Device); err != nil {
+		return nil, err
+	}
+	if err := r.open(memory); err != nil {
+		r.Close()
+		return nil, explain(err, slabSize+len(memory)&^4095+4096)
+	}
+	return r, nil
+}
+
+func (r *qpRail) open(memory []byte) (err error) {
+	d := r.device
+	if r.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(requests{}))); err != nil {
+		return err
+	}
+	r.requests = ffi.Place[requests](r.mapping)
+	r.call = d.Caller(&r.scratch)
+	if r.memory, err = d.Register(memory, false); err != nil {
+		return err
+	}
+	if err := d.join(r); err != nil {
+		return err
+	}
+	// A peer that ignores its credit can take every buffer of the pool.
+	if r.cq, err = d.NewCQ(sendDepth + poolRails*rail.Buffers); err != nil {
+		return err
+	}
+	if r.qp, err = d.NewQP(r.cq, r.pool.srq, r.at.Port, sendDepth, wantInline); err != nil {
+		return err
+	}
+	r.fds = []int{r.cq.Fd, d.EventFd()}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.rails[r] = struct{}{}
+	return nil
+}
+
+func (r *qpRail) Name() string {
+	return fmt.Sprintf("%v, inline up to %d bytes", r.at, r.qp.MaxInline)
+}
+
+func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
+	if r.posted-r.completed == sendDepth || r.queuedSends == len(r.sends) {
+		return false
+	}
+	r.posted++
+	wr, piece := &r.sends[r.queuedSends], &r.sendPieces[r.queuedSends]
+	piece.Address, piece.Len, piece.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.Key
+	wr.ID, wr.Next, wr.Pieces, wr.Count, wr.Opcode, wr.Flags = sendID|r.posted, 0, ffi.Address(piece), 1, ibverbs.OpSend, 0
+	if len(packet) <= r.qp.MaxInline {
+		wr.Flags = ibverbs.Inline
+	} else if again {
+		wr.Flags, r.tracked[slot] = ibverbs.Signalled, r.posted
+	}
+	if r.posted%signalEvery == 1 { // so the greeting has one
+		wr.Flags |= ibverbs.Signalled
+	}
+	if r.queuedSends > 0 {
+		r.sends[r.queuedSends-1].Next = ffi.Address(wr)
+	}
+	r.queuedSends++
+	return true
+}
+
+func (r *qpRail) Busy(slot int) bool { return r.tracked[slot] > r.completed }
+
+func (r *qpRail) Repost(id int) {
+	if i := slices.Index(r.held, id); i >= 0 {
+		r.held[i] = r.held[len(r.held)-1]
+		r.held = r.held[:len(r.held)-1]
+	}
+	if r.queuedRecvs == len(r.recvs) {
+		r.Flush(true)
+	}
+	buffer, key := r.pool.buffer(id)
+	wr, piece := &r.recvs[r.queuedRecvs], &r.recvPieces[r.queuedRecvs]
+	piece.Address, piece.Len, piece.Key = ffi.Address(&buffer[0]), rail.PacketSize, key
+	wr.ID, wr.Next, wr.Pieces, wr.Count = uint64(id), 0, ffi.Address(piece), 1
+	if r.queuedRecvs > 0 {
+		r.recvs[r.queuedRecvs-1].Next = ffi.Address(wr)
+	}
+	r.queuedRecvs++
+}
+
+func (r *qpRail) Flush(buffers bool) {
+	if buffers && r.queuedRecvs > 0 {
+		r.queuedRecvs = 0
+		r.note(r.call.Receive(r.pool.srq, &r.recvs[0]))
+	}
+	if r.queuedSends > 0 {
+		r.queuedSends = 0
+		r.note(r.call.Send(r.qp, &r.sends[0]))
+	}
+}
+
+func (r *qpRail) note(err error) {
+	if err != nil && r.fault == nil {
+		r.fault = err
+	}
+}
+
+func (r *qpRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
+	into, _ = r.poll(into)
+	if r.fault != nil {
+		r.device.takeEvents() // one may say more than a request that it made fail
+	}
+	if err := r.event.Load(); err != nil {
+		return into, *err
+	}
+	return into, r.fault
+}
+
+func (r *qpRail) poll(into []rail.Packet) (_ []rail.Packet, found bool) {
+	for {
+		completions, err := r.call.Poll(r.cq, r.completions[:])
+		r.note(err)
+		for i := range completions {
+			c := &completions[i]
+			if c.Status != 0 {
+				r.note(errors.New(c.Status.String()))
+			}
+			if c.ID&sendID != 0 {
+				r.completed = c.ID &^ sendID
+			} else if r.held = append(r.held, int(c.ID)); c.Status == 0 {
+				buffer, _ := r.pool.buffer(int(c.ID))
+				into = append(into, rail.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
+			}
+		}
+		if found = found || len(completions) > 0; len(completions) < pollBatch {
+			return into, found
+		}
+	}
+}
+
+func (r *qpRail) Fds() []int { return r.fds }
+
+func (r *qpRail) Arm() {
+	if !r.armed || r.call.TakeNotice(&r.cq) {
+		r.armed = true
+		r.note(r.call.Notify(r.cq))
+	}
+	if sys.Readable(r.device.EventFd()) {
+		r.device.takeEvents()
+	}
+}
+
+func (*qpRail) Sending() bool { return false }
+
+// hear takes an event of the device's, under its lock.
+func (r *qpRail) hear(e ibverbs.Event) {
+	var mine bool
+	switch e.Kind {
+	case ibverbs.DeviceFatal:
+		mine = true
+	case ibverbs.PortDown:
+		mine = e.Port == r.at.Port
+	default:
+		mine = e.Object == r.qp.Handle || e.Object == r.cq.Handle || e.Object == r.pool.srq.Handle
+	}
+	if text := e.Kind.Failure(); mine && text != "" {
+		r.event.CompareAndSwap(nil, new(errors.New(text)))
+		_ = r.qp.Stop() // which wakes a link that has sends under way; a dead device wakes all
+	} else if mine && e.Kind == ibverbs.LastReceive {
+		r.lastReceive.Store(true)
+	}
+}
+
+// Close works from any state, and frees each object before those that it refers to.
+func (r *qpRail) Close() {
+	d := r.device
+	if r.qp.Handle != 0 {
+		r.drain()
+		d.mu.Lock()
+		delete(d.rails, r)
+		d.mu.Unlock()
+		r.qp.Close()
+	}
+	r.cq.Close()
+	if r.pool != nil {
+		d.leave(r)
+	}
+	if r.memory.Close(); r.mapping != nil {
+		sys.Unmap(r.mapping)
+	}
+	d.release()
+}
+
+// drain stops the queue pair, and gives the pool the buffers that it had taken.
+func (r *qpRail) drain() {
+	r.queuedSends = 0
+	for began, stopped := sys.Now(), r.qp.Stop() == nil; stopped && r.device.takeEvents() && !r.lastReceive.Load() && sys.Now()-began < lastReceiveWait; {
+		sys.Nap(lastReceiveWait / 20)
+	}
+	if r.poll(nil); !r.lastReceive.Load() {
+		r.quota-- // a packet that was half received may keep its buffer
+	}
+	for len(r.held) > 0 {
+		r.Repost(r.held[0])
+	}
+	r.Flush(true)
+}

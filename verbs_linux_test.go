@@ -1,0 +1,216 @@
+package weft_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+// These tests need the two soft-RoCE devices of scripts/rdma-vm, which they unplug.
+
+func inVM(t *testing.T) *rig {
+	t.Helper()
+	if os.Getenv("WEFT_TEST_VM") == "" {
+		t.Skip("it runs in scripts/test-rdma.sh")
+	}
+	return newRig(t, "verbs")
+}
+
+func (r *rig) ip(args string) {
+	r.Helper()
+	if out, err := exec.Command("ip", strings.Fields(args)...).CombinedOutput(); err != nil {
+		r.Fatalf("ip %s: %v: %s", args, err, out)
+	}
+}
+
+// unplug takes a rail's link down until the test ends.
+func (r *rig) unplug(i int) {
+	r.Helper()
+	r.ip(fmt.Sprintf("link set d%d down", i))
+	r.Cleanup(func() { r.ip(fmt.Sprintf("link set d%d up", i)); time.Sleep(10 * moment) })
+}
+
+func railsOf(ep *weft.Endpoint) (inUse []string) {
+	for _, rail := range ep.Path().Rails {
+		if name, _, _ := strings.Cut(rail.Name, ":"); rail.Reason == "" {
+			inUse = append(inUse, name)
+		}
+	}
+	return inUse
+}
+
+func (r *rig) uses(ep *weft.Endpoint, rails ...string) {
+	r.Helper()
+	if !slices.Equal(railsOf(ep), rails) {
+		r.Fatalf("the path is %v, want it on %v", ep.Path(), rails)
+	}
+}
+
+func TestVerbsSaysWhichDevicesItUses(t *testing.T) {
+	r := inVM(t)
+	a, _ := r.pair()
+	r.uses(a, "rxe0", "rxe1")
+	r.is(errors.New(a.Path().String()), nil, "on rxe0:1:1, RoCE v2, 192.0.2.1, inline up to")
+	a, _ = r.pairWith(weft.Config{Rails: 1})
+	r.uses(a, "rxe0")
+	a, _ = r.pairWith(weft.Config{Devices: []string{"rxe1:1"}})
+	r.uses(a, "rxe1")
+
+	// The route of the handshake decides.
+	l, err := r.open(weft.Config{Rails: 1}).Listen("192.0.2.2:0")
+	r.ok(err)
+	r.uses(r.dial(r.open(weft.Config{}), l.Addr().String()), "rxe1")
+
+	_, err = weft.Open(weft.Config{Transports: []string{"verbs"}, Devices: []string{"mlx5_0"}})
+	r.is(err, errors.ErrUnsupported, "devices, which are rxe0, rxe1")
+}
+
+func TestVerbsIsPassedOverIfNoPacketCrosses(t *testing.T) {
+	r := inVM(t)
+	r.path = ""
+	on := func(device string) *weft.Node {
+		return r.open(weft.Config{Transports: []string{"verbs", "tcp"}, Devices: []string{device}, RailTimeout: 300 * time.Millisecond})
+	}
+	a, _ := r.join(on("rxe0"), on("rxe1"))
+	r.is(errors.New(a.Path().String()), nil, "tcp, eager", "not verbs: rxe0:1:1", "no route between the two addresses")
+}
+
+// underTraffic calls act while messages and atomic operations are on their way, and
+// requires that each takes effect once, in order.
+func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
+	r.Helper()
+	region, err := y.Allocate(8, weft.CanAtomic)
+	r.ok(err)
+	defer region.Close()
+	remote, err := a.Attach(r.ctx, region.Key())
+	r.ok(err)
+	ctx, stop := context.WithCancel(r.ctx)
+	defer stop()
+	counted := async(func() error {
+		for want := uint64(0); ctx.Err() == nil; want++ {
+			if got, err := remote.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}); err != nil || got != want {
+				return fmt.Errorf("addition %d found %d, with error %w", want, got, err)
+			}
+		}
+		return nil
+	})
+	sizes := []int{9 << 20, 8, eager, 9 << 20, 100}
+	var sends []*weft.Request
+	var recvs []*receive
+	for id, size := range sizes {
+		sends, recvs = append(sends, r.startSend(a, 1, id, size)), append(recvs, r.startRecv(b, anyTag, size))
+	}
+	r.got(recvs[1], 1, 8)
+	if act(); recvs[3].Done() {
+		r.Fatal("the transfers were over too soon to show anything")
+	}
+	for id, size := range sizes {
+		r.got(recvs[id], id, size)
+	}
+	r.wait(sends...)
+	stop()
+	r.ok(<-counted)
+}
+
+func TestVerbsCarriesOnWhenRailsFail(t *testing.T) {
+	r := inVM(t)
+	r.path = ""
+	cfg := weft.Config{Transports: []string{"verbs", "tcp"}}
+	x, y := r.open(cfg), r.open(cfg)
+	a, b := r.join(x, y)
+	r.underTraffic(y, a, b, func() { r.unplug(0) })
+	r.uses(a, "rxe1")
+	r.is(errors.New(a.Path().String()), nil, "not on rxe0", "its port has gone down")
+	r.underTraffic(y, a, b, func() { r.unplug(1) })
+	r.uses(b, "tcp")
+	r.ok(a.Close())
+}
+
+// A device says nothing of a broken route, so only its retries find that.
+func TestVerbsGivesUpASilentRail(t *testing.T) {
+	r := inVM(t)
+	cfg := weft.Config{RailTimeout: 500 * time.Millisecond}
+	x, y := r.open(cfg), r.open(cfg)
+	a, b := r.join(x, y)
+	r.Cleanup(func() { r.ip("addr add 192.0.2.2/32 dev d1"); time.Sleep(10 * moment) })
+	r.underTraffic(y, a, b, func() { r.ip("addr del 192.0.2.2/32 dev d1") })
+	r.uses(a, "rxe0")
+}
+
+func TestVerbsFailsInWordsWhenItsLastRailDoes(t *testing.T) {
+	r := inVM(t)
+	a, _ := r.pairWith(weft.Config{Rails: 1})
+	rx := r.startRecv(a, anyTag, 8)
+	r.stillPending(&rx.Request)
+	r.unplug(0)
+	r.fails(&rx.Request, weft.ErrPeerLost, "rxe0", "its port has gone down")
+}
+
+var frugalRole = func() string {
+	roles["frugal"] = func(args []string) error {
+		err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: 64 << 10}), syscall.Setuid(12345))
+		if err != nil {
+			return err
+		}
+		return roles[echoRole](args)
+	}
+	return "frugal"
+}()
+
+func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
+	r := inVM(t)
+	r.path = ""
+	ep, _ := r.spawnOn(r.open(weft.Config{Transports: []string{"verbs", "tcp"}}), testproc.Spec{Role: frugalRole})
+	r.is(errors.New(ep.Path().String()), nil, "tcp, eager", "the limit on locked memory is 64 KiB", "needs 588 KiB", "ulimit -l")
+	r.echoes(ep, 1, 100)
+}
+
+// Endpoints come and go on one shared receive queue, and leave it all its buffers.
+func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
+	r := inVM(t)
+	x, y := r.open(weft.Config{Rails: 1}), r.open(weft.Config{})
+	pinned := func() int { return testproc.Sum(t, "/proc/self/status", "VmPin") }
+	a, b := r.join(x, y)
+	two := pinned()
+	for round := range 20 {
+		c, d := r.join(x, y)
+		r.startRecv(d, anyTag, large)
+		r.startSend(c, 1, round, large)
+		r.send(a, 1, round, eager)
+		r.recv(b, 1, round, eager)
+		c.Abort()
+		d.Abort()
+	}
+	if pinned() > 3*two {
+		r.Fatalf("two endpoints pinned %d KiB, and now %d KiB", two, pinned())
+	}
+	if r.ok(errors.Join(x.Close(), y.Close())); pinned() != 0 {
+		r.Fatalf("%d KiB are still pinned", pinned())
+	}
+}
+
+// This runs last, since the device does not come back.
+func TestVerbsOutlivesADeletedRail(t *testing.T) {
+	r := inVM(t)
+	x, y := r.open(weft.Config{}), r.open(weft.Config{})
+	a, b := r.join(x, y)
+	var deleted <-chan error
+	r.underTraffic(y, a, b, func() {
+		deleted = async(exec.Command("ip", "link", "del", "d1").Run) // it waits for the device's users
+		r.eventually("the rail is given up", func() bool { return len(railsOf(a)) == 1 })
+	})
+	r.ok(<-deleted)
+	r.uses(b, "rxe0")
+}
