@@ -1,5 +1,5 @@
 // Package weft moves data between processes over the fastest path they share:
-// shared memory or TCP.
+// shared memory, RDMA through verbs or libfabric, or TCP.
 //
 // [Open] a [Node], then [Node.Listen] on one side and [Node.Dial] on the other.
 // Each side gets an [Endpoint], which carries four kinds of traffic:

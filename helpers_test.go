@@ -31,6 +31,9 @@ func TestMain(m *testing.M) {
 			_ = os.Unsetenv(name)
 		}
 	}
+	if chosenPath != "verbs" {
+		_ = os.Setenv("WEFT_DEVICES", "none") // the tests keep off a host's own cards
+	}
 	remove := gputest.Install()
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
 		remove()

@@ -1,6 +1,7 @@
 package weft_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -284,7 +285,7 @@ func TestSilentHostIsLost(t *testing.T) {
 			h := newTwoHosts(t)
 			near := h.start(h.near, watcherRole, state)
 			far := h.start(h.far, echoRole, near.Line())
-			if path := near.Line(); !strings.HasPrefix(path, "tcp") || !strings.Contains(path, "different network namespaces") {
+			if path := near.Line(); !strings.HasPrefix(path, cmp.Or(chosenPath, "tcp")) || !strings.Contains(path, "different network namespaces") {
 				t.Fatalf("the path is %s", path)
 			}
 			if state != "sending" {

@@ -8,7 +8,7 @@ import (
 
 // Allocation is memory that a GPU's driver knows: on the GPU, or pinned on the
 // host. The protocols reach a GPU only through the Device of a buffer that they
-// are given, so a program that has none links no driver.
+// are given.
 type Allocation struct {
 	Device  Device
 	Address uintptr // for the GPU

@@ -61,7 +61,7 @@ type Descriptor uintptr
 // Register readies a mapping for sends and receives, until Close, if the provider needs that.
 func (e *Endpoint) Register(mapping []byte) (Descriptor, error) {
 	if e.mrMode&mrLocal == 0 {
-		return 0, nil
+		return 0, nil //nolint:nilnil // it takes any descriptor
 	}
 	var region uintptr
 	key := uintptr(len(e.regions)) // for a provider that does not pick one

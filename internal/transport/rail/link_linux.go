@@ -2,7 +2,6 @@ package rail
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -53,7 +52,7 @@ func New(s transport.Setup) (*Link, error) {
 // NewBeside is New for a connection that is a link already, and takes that over.
 func NewBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
 	l = &Link{side: side, mayUseTCP: mayCarry}
-	if err = l.sleeper.open(side.Fd()); err == nil {
+	if err = l.openSleep(side.Fd()); err == nil {
 		l.Memory, err = sys.MapPrivate(memorySize)
 	}
 	if err != nil {
@@ -123,8 +122,7 @@ func (l *Link) fail(m *member, why error) {
 
 // gather takes in what has arrived on every Rail.
 func (l *Link) gather() (found bool) {
-	for i := 0; i < len(l.live); i++ {
-		m := l.live[i]
+	for _, m := range l.live {
 		var err error
 		l.packets, err = m.Poll(l.packets[:0])
 		for _, p := range l.packets {
@@ -174,10 +172,8 @@ func (l *Link) Close() {
 	}
 	l.live = nil
 	l.side.Close()
-	l.sleeper.close()
+	l.closeSleep()
 	if l.Memory != nil {
 		sys.Unmap(l.Memory)
 	}
 }
-
-var errMalformed = errors.New("it sent a malformed packet")

@@ -25,9 +25,10 @@ const (
 	ackEvery = window / 4
 	ackSlots = 8
 
-	// Slots is how many packets may be on their way over one Rail, each way. One more
-	// buffer takes the peer's greeting, a packet that is shorter than a header.
-	Slots   = window + ackSlots
+	// Slots is how many packets may be on their way over one Rail, each way.
+	Slots = window + ackSlots
+
+	// Buffers has one more, for the peer's greeting: a packet that is shorter than a header.
 	Buffers = Slots + 1
 
 	// MaxRails is the most Rails of a link.

@@ -2,6 +2,7 @@ package rail
 
 import (
 	"encoding/binary"
+	"errors"
 	"slices"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -15,6 +16,7 @@ type receiver struct {
 	reposted uint32 // whose buffers the devices have again, so that the peer may be told
 	reported uint32 // as the peer has been told
 	mustAck  bool
+	garbled  bool
 
 	arrived [window]arrival // by number
 	packets []Packet
@@ -31,9 +33,10 @@ type arrival struct {
 	id   int
 }
 
-func (l *Link) ready() bool {
-	return l.arrived[l.consumed%window].body != nil && l.fault != errMalformed
-} //nolint:errorlint // it is never wrapped
+func (l *Link) ready() bool { return l.arrived[l.consumed%window].body != nil && !l.garbled }
+
+// refuse ends a link whose peer has sent nonsense.
+func (l *Link) refuse() { l.garbled, l.fault = true, errors.New("it sent a malformed packet") }
 
 // arrive files a packet. With no Rail, its bytes last only for the call.
 func (l *Link) arrive(m *member, p Packet) {
@@ -44,7 +47,7 @@ func (l *Link) arrive(m *member, p Packet) {
 		seq := binary.LittleEndian.Uint32(p.Bytes)
 		switch a, ahead := &l.arrived[seq%window], int32(seq-l.consumed); {
 		case ahead >= window:
-			l.fault = errMalformed
+			l.refuse()
 		case ahead < 0 || a.body != nil: // it was sent again after a failure
 		case m == nil:
 			*a = arrival{body: slices.Clone(p.Bytes[headerSize:])}
@@ -76,11 +79,11 @@ func (l *Link) deliver(s transport.Sink) {
 		a := &l.arrived[l.consumed%window]
 		if l.missing == 0 {
 			if len(a.body) < wire.HeaderSize {
-				l.fault = errMalformed
+				l.refuse()
 				return
 			}
 			if l.header, l.missing = wire.ParseHeader(a.body); l.missing > wire.MaxEager {
-				l.fault = errMalformed
+				l.refuse()
 				return
 			}
 			a.body, l.partial = a.body[wire.HeaderSize:], l.partial[:0]

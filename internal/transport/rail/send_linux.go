@@ -103,7 +103,7 @@ func (l *Link) seal() {
 // drained reports whether the link's owner need do no more. A device drops what it has
 // when the link closes, so after the last frame that is when the peer has all.
 func (l *Link) drained() bool {
-	return l.filled == 0 && l.sent == l.sealed && !(l.final && l.acked != l.sealed) && !l.sideHeld && !(l.polled && l.sending())
+	return l.filled == 0 && l.sent == l.sealed && (!l.final || l.acked == l.sealed) && !l.sideHeld && (!l.polled || !l.sending())
 }
 
 func (l *Link) sending() bool {
@@ -199,7 +199,7 @@ func (l *Link) lose(m *member) {
 // acknowledge takes the peer's count, which may be an old one.
 func (l *Link) acknowledge(count uint32) {
 	if int32(count-l.acked) > int32(l.sent-l.acked) {
-		l.fault = errMalformed
+		l.refuse()
 		return
 	}
 	for ; int32(count-l.acked) > 0; l.acked++ {

@@ -85,7 +85,7 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 	case h.Kind == bell:
 		l.expected, l.told = uint32(h.A), false
 	default:
-		l.fault = errMalformed
+		l.refuse()
 	}
 	return true
 }

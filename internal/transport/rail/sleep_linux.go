@@ -41,7 +41,7 @@ type sleeper struct {
 	napping    bool
 }
 
-func (s *sleeper) open(side int) (err error) {
+func (s *sleeper) openSleep(side int) (err error) {
 	if s.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		s.set = 0
 		return os.NewSyscallError("epoll_create1", err)
@@ -68,7 +68,7 @@ func (s *sleeper) unwatch(fds []int, rails []*member) {
 	}
 }
 
-func (s *sleeper) close() {
+func (s *sleeper) closeSleep() {
 	for _, fd := range [...]int{s.set, s.timer} {
 		if fd != 0 {
 			sys.Close(fd)

@@ -172,7 +172,7 @@ func (r *qpRail) note(err error) {
 }
 
 func (r *qpRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
-	into, _ = r.poll(into)
+	into = r.poll(into)
 	if r.fault != nil {
 		r.device.takeEvents() // one may say more than a request that it made fail
 	}
@@ -182,7 +182,7 @@ func (r *qpRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
 	return into, r.fault
 }
 
-func (r *qpRail) poll(into []rail.Packet) (_ []rail.Packet, found bool) {
+func (r *qpRail) poll(into []rail.Packet) []rail.Packet {
 	for {
 		completions, err := r.call.Poll(r.cq, r.completions[:])
 		r.note(err)
@@ -198,8 +198,8 @@ func (r *qpRail) poll(into []rail.Packet) (_ []rail.Packet, found bool) {
 				into = append(into, rail.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
 			}
 		}
-		if found = found || len(completions) > 0; len(completions) < pollBatch {
-			return into, found
+		if len(completions) < pollBatch {
+			return into
 		}
 	}
 }
