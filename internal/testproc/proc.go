@@ -17,8 +17,9 @@ import (
 
 const roleVariable = "WEFT_TEST_ROLE"
 
-// Patience bounds every wait for a child. It is no speed target.
-const Patience = 90 * time.Second
+// Patience bounds every wait for a child. It is no speed target, and is longer on
+// an emulated processor.
+var Patience = map[bool]time.Duration{false: 90 * time.Second, true: 10 * time.Minute}[os.Getenv("WEFT_TEST_VM") != ""]
 
 // Serve runs this process's role and exits, if it has one. Call it first in
 // TestMain. A child whose parent is gone exits too.
