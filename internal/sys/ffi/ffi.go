@@ -19,14 +19,14 @@ type Library uintptr
 func Open(name string) (Library, error) {
 	runtime.LockOSThread() // the linker keeps its error for the thread
 	defer runtime.UnlockOSThread()
-	defer keepSignals()()
+	defer KeepSignals()()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	return Library(handle), err
 }
 
-// keepSignals returns a function that puts the handlers back. Some libraries that
+// KeepSignals returns a function that puts the handlers back. Some libraries that
 // libfabric links set their own as they load, which Go's runtime cannot live with.
-func keepSignals() (restore func()) {
+func KeepSignals() (restore func()) {
 	signals := [...]syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGABRT, syscall.SIGFPE}
 	const maskSize = 8
 	var actions [len(signals)][4]uint64

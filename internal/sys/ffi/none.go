@@ -30,3 +30,6 @@ func (f Func) CallErrno(...uintptr) (uintptr, syscall.Errno) { return f.Call(), 
 
 // Fast is as Call.
 func (f Func) Fast(*Args) uintptr { return f.Call() }
+
+// KeepSignals has nothing to keep them from.
+func KeepSignals() (restore func()) { return func() {} }

@@ -38,7 +38,8 @@ type Port struct {
 	LID       uint16 `c:"lid"`
 	_         [10]byte
 	LinkLayer uint8 `c:"link_layer"`
-	_         [5]byte
+	Flags     uint8 `c:"flags"`
+	_         [4]byte
 }
 
 // GID is an address of a port.
@@ -175,6 +176,7 @@ const (
 	PortActive = 4
 	Ethernet   = 2
 	RoCEv2     = 2
+	NeedsGID   = 1 // among a port's Flags
 
 	OpSend    = 2
 	Signalled = 2

@@ -27,7 +27,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		{Go: reflect.TypeFor[asyncEvent](), C: "ibv_async_event"},
 	}, map[string]uint64{
 		"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": Ethernet, "IBV_GID_TYPE_ROCE_V2": RoCEv2,
-		"IBV_WR_SEND": OpSend, "IBV_SEND_SIGNALED": Signalled, "IBV_SEND_INLINE": Inline,
+		"IBV_QPF_GRH_REQUIRED": NeedsGID, "IBV_WR_SEND": OpSend, "IBV_SEND_SIGNALED": Signalled, "IBV_SEND_INLINE": Inline,
 		"IBV_TRANSPORT_IB": transportIB, "IBV_ACCESS_LOCAL_WRITE": localWrite, "IBV_QPT_RC": reliable,
 		"IBV_QPS_INIT": stateInit, "IBV_QPS_RTR": stateRTR, "IBV_QPS_RTS": stateRTS, "IBV_QPS_ERR": stateError,
 

@@ -65,6 +65,7 @@ type Offer struct {
 // Offers passes f what the providers offer for packets of that size, best first. With a
 // host, that is the endpoints on its address.
 func Offers(host string, size int, f func([]Offer) error) error {
+	defer ffi.KeepSignals()() // providers are loaded, and start, only now
 	address := library.Find("fi_dupinfo").Call(0)
 	if address == 0 {
 		return errors.New("fi_allocinfo: out of memory")

@@ -101,6 +101,8 @@ func (r *endpointRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
 	return into, r.fault
 }
 
+func (r *endpointRail) Fault() error { return r.fault }
+
 func (*endpointRail) Fds() []int { return nil }
 
 func (*endpointRail) Arm() {}

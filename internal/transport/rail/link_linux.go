@@ -114,7 +114,7 @@ func (l *Link) fail(m *member, why error) {
 		}
 	}
 	l.notify(wire.Header{Kind: railFailed, A: uint64(m.index)}, []byte(why.Error()))
-	if len(l.live) == 0 && !l.mayUseTCP {
+	if len(l.live) == 0 && !l.mayUseTCP && !l.garbled {
 		l.fault = fmt.Errorf("every device has failed, and TCP may not stand in (%s)", strings.Join(reasons, "; "))
 	}
 	l.lose(m)
@@ -122,15 +122,17 @@ func (l *Link) fail(m *member, why error) {
 
 // gather takes in what has arrived on every Rail.
 func (l *Link) gather() (found bool) {
-	for _, m := range l.live {
+	for _, m := range l.rails {
+		if m.failed != nil {
+			continue
+		}
 		var err error
 		l.packets, err = m.Poll(l.packets[:0])
 		for _, p := range l.packets {
 			l.arrive(m, p)
 		}
-		if found = found || len(l.packets) > 0; err != nil {
+		if found = found || len(l.packets) > 0 || err != nil; err != nil {
 			l.fail(m, err)
-			return true
 		}
 	}
 	return found
@@ -155,7 +157,7 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	if l.unsent() {
 		l.transmit()
 	}
-	if found {
+	if found && !l.garbled {
 		l.nap = 0
 		return true, nil
 	}
@@ -170,10 +172,11 @@ func (l *Link) Close() {
 	for _, m := range l.live {
 		m.Close()
 	}
-	l.live = nil
+	l.live, l.mayUseTCP = nil, l.overTCP() // for Rails
 	l.side.Close()
 	l.closeSleep()
 	if l.Memory != nil {
 		sys.Unmap(l.Memory)
+		l.Memory = nil
 	}
 }

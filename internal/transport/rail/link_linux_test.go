@@ -26,6 +26,7 @@ type fakeRail struct {
 	buffers, owed  int
 	packets        int
 	broken, closed bool
+	failsPosts     bool
 }
 
 type fakeSend struct {
@@ -52,6 +53,12 @@ func (r *fakeRail) Busy(slot int) bool {
 func (r *fakeRail) Repost(int) { r.owed++ }
 
 func (r *fakeRail) Flush(buffers bool) {
+	if r.failsPosts && len(r.queued) > 0 {
+		r.broken, r.queued = true, nil
+	}
+	if r.peer.buffers -= len(r.queued); r.peer.buffers < 0 && !r.peer.closed {
+		r.t.Fatal("the receiver may not be ready")
+	}
 	if r.flying, r.queued = append(r.flying, r.queued...), nil; buffers {
 		r.buffers, r.owed = r.buffers+r.owed, 0
 	}
@@ -64,17 +71,18 @@ func (r *fakeRail) Poll(into []Packet) ([]Packet, error) {
 	from := r.peer
 	for n := r.random.IntN(len(from.flying) + 1); n > 0 && !from.closed && !from.broken && !r.broken; n-- {
 		i := r.random.IntN(len(from.flying))
-		if r.buffers--; r.buffers < 0 {
-			r.t.Fatal("the receiver was not ready")
-		}
 		into = append(into, Packet{Bytes: bytes.Clone(from.flying[i].packet)})
 		from.flying = slices.Delete(from.flying, i, i+1)
 		r.packets++
 	}
+	return into, r.Fault()
+}
+
+func (r *fakeRail) Fault() error {
 	if r.broken {
-		return into, errors.New("unplugged")
+		return errors.New("unplugged")
 	}
-	return into, nil
+	return nil
 }
 
 func (*fakeRail) Fds() []int      { return nil }
@@ -129,7 +137,11 @@ func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		t.Cleanup(l.Close)
+		t.Cleanup(func() {
+			if l.Memory != nil {
+				l.Close()
+			}
+		})
 		// The counts start just short of wrapping.
 		const start = 1<<32 - 3*window
 		l.acked, l.sent, l.sealed, l.consumed, l.reposted, l.reported, l.expected = start, start, start, start, start, start, start
@@ -208,6 +220,31 @@ func TestLastRailsFailureIsAnErrorUnlessTCPMayStandIn(t *testing.T) {
 		if tcp && (err != nil || !slices.Equal(ends[1].Rails(), want)) || !tcp && !strings.Contains(fmt.Sprint(err), "TCP may not stand in (fake: ") {
 			t.Fatalf("with TCP %v: the error is %v, and the rails are %v", tcp, err, ends[1].Rails())
 		}
+	}
+}
+
+func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
+	ends := newEnds(t, 1, 2, false)
+	from, to := ends[0], ends[1]
+	from.fakes[0].failsPosts = true
+	kind, p := frame(0)
+	for from.Post(wire.Header{Kind: kind}, p); from.sent != from.sealed || from.lost > 0; {
+		from.Push() // a rail has had no room
+	}
+	for range 100 {
+		if _, err := to.Poll(to); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if to.taken != 1 {
+		t.Fatal("the frame has not arrived")
+	}
+}
+
+func TestClosedLinkStillNamesItsRails(t *testing.T) {
+	l := newEnds(t, 1, 1, true)[0]
+	if l.Close(); !slices.Equal(l.Rails(), []transport.Rail{{Name: "fake"}}) {
+		t.Fatal(l.Rails())
 	}
 }
 

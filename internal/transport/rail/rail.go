@@ -28,8 +28,14 @@ const (
 	// Slots is how many packets may be on their way over one Rail, each way.
 	Slots = window + ackSlots
 
-	// Buffers has one more, for the peer's greeting: a packet that is shorter than a header.
-	Buffers = Slots + 1
+	// After a failure the peer may be sent a window that it has already. Until it has
+	// thrown those copies away, the window is only what the largest frame needs, beside
+	// the packets whose count is not yet due.
+	narrowWindow = (wire.HeaderSize+wire.MaxEager+maxBody-1)/maxBody + ackEvery - 1
+
+	// Buffers is how many a Rail has posted. One is for the peer's greeting, a packet
+	// that is shorter than a header.
+	Buffers = Slots + narrowWindow + 1
 
 	// MaxRails is the most Rails of a link.
 	MaxRails = 8
@@ -57,6 +63,9 @@ type Rail interface {
 
 	// Poll appends the packets that have arrived. An error is final.
 	Poll(into []Packet) ([]Packet, error)
+
+	// Fault returns that error, if one is known. A call that fails may wake nobody.
+	Fault() error
 
 	// Fds become readable, after Arm, when a later Poll would find something. A Rail
 	// with none cannot wake a sleeper, and moves data only while both sides poll it.

@@ -25,6 +25,9 @@ type sender struct {
 	turn    int // of the Rails, at full packets
 	ackSlot int
 	final   bool // the last frame has been posted
+
+	narrow      bool // the window is, until so many packets are consumed
+	narrowUntil uint32
 }
 
 type slot struct {
@@ -42,7 +45,7 @@ func (l *Link) busy(i int) bool {
 
 // hasRoom reports whether n more packets can be begun.
 func (l *Link) hasRoom(n int) bool {
-	if int(l.sealed-l.acked)+n > window {
+	if l.narrow = l.narrow && int32(l.acked-l.narrowUntil) < 0; int(l.sealed-l.acked)+n > window || l.narrow && int(l.sealed-l.acked)+n > narrowWindow {
 		return false
 	}
 	for i := range uint32(n) {
@@ -103,7 +106,7 @@ func (l *Link) seal() {
 // drained reports whether the link's owner need do no more. A device drops what it has
 // when the link closes, so after the last frame that is when the peer has all.
 func (l *Link) drained() bool {
-	return l.filled == 0 && l.sent == l.sealed && (!l.final || l.acked == l.sealed) && !l.sideHeld && (!l.polled || !l.sending())
+	return l.filled == 0 && l.sent == l.sealed && l.lost == 0 && l.fault == nil && (!l.final || l.acked == l.sealed) && !l.sideHeld && (!l.polled || !l.sending())
 }
 
 func (l *Link) sending() bool {
@@ -154,6 +157,13 @@ func (l *Link) transmit() {
 		}
 		l.queued = 0
 	}
+	for _, m := range l.live {
+		if err := m.Fault(); err != nil {
+			l.fail(m, err)
+			l.transmit()
+			break
+		}
+	}
 	if l.peerAsleep && l.sent != before {
 		l.ring()
 	}
@@ -193,7 +203,7 @@ func (l *Link) lose(m *member) {
 			l.lost++
 		}
 	}
-	l.mustAck = true
+	l.mustAck, l.narrow, l.narrowUntil = true, true, l.sealed+window
 }
 
 // acknowledge takes the peer's count, which may be an old one.

@@ -124,6 +124,9 @@ func (l *Link) armPolled(room bool) (err error) {
 		l.told = true
 		l.notify(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
 	}
+	if l.peerAsleep && l.nap >= time.Millisecond && (l.sending() || l.sent != l.sealed) {
+		l.ring() // the provider may need the peer to poll
+	}
 	if !waits && !l.napping {
 		return nil
 	}

@@ -164,7 +164,7 @@ func (a *attempt) agree(theirs end) bool {
 func (x *setup) join(a *attempt, theirs end) {
 	to := theirs.Address
 	a.fail(a.rail.qp.Connect(ibverbs.Route{
-		Port: a.Address.Port, GIDIndex: a.Address.Index, MTU: min(a.Address.MTU, to.MTU), Global: a.Address.Kind != infiniBand || to.LID == 0,
+		Port: a.Address.Port, GIDIndex: a.Address.Index, MTU: min(a.Address.MTU, to.MTU), Global: a.Address.ByGID || to.ByGID,
 		GID: to.GID.As16(), LID: to.LID, Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
 		Timeout: timeoutCode(x.Timeout), Retries: retries,
 	}))

@@ -173,13 +173,17 @@ func (r *qpRail) note(err error) {
 
 func (r *qpRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
 	into = r.poll(into)
+	return into, r.Fault()
+}
+
+func (r *qpRail) Fault() error {
 	if r.fault != nil {
 		r.device.takeEvents() // one may say more than a request that it made fail
 	}
 	if err := r.event.Load(); err != nil {
-		return into, *err
+		return *err
 	}
-	return into, r.fault
+	return r.fault
 }
 
 func (r *qpRail) poll(into []rail.Packet) []rail.Packet {

@@ -15,6 +15,7 @@ type address struct {
 	Kind   kind       `json:"kind"`
 	Prefix int        `json:"prefix"` // the length of its subnet's, if it is an interface's address
 	LID    uint16     `json:"lid"`
+	ByGID  bool       `json:"by_gid"` // the LID is not enough
 	MTU    int32      `json:"mtu"`
 
 	// Dialled says that it is this side's address in the handshake.
