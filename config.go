@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -54,6 +55,18 @@ type Config struct {
 	// gives that device up. WEFT_RAIL_TIMEOUT; default 2s.
 	RailTimeout time.Duration
 
+	// RelaxedOrdering lets a verbs device write a program's memory in any order, which some
+	// hosts need for full speed. Weft's promises of order hold either way. With "auto" it is
+	// used where the device takes it, and with "on" other devices are passed over.
+	// WEFT_RELAXED_ORDERING, "auto", "on" or "off"; default "auto".
+	RelaxedOrdering string
+
+	// DeviceAtomics lets a verbs device add to and compare-and-swap the 8-byte words of this
+	// node's regions, even if it does not do so atomically with the processor. Such a word
+	// must then have no other operation, signal, path or device at work on it meanwhile.
+	// WEFT_DEVICE_ATOMICS, 0 or 1; default 0.
+	DeviceAtomics bool
+
 	// StageGPU has all GPU memory pass through the host. Otherwise a peer on the
 	// same host and of the same user is given the whole allocation that a large
 	// buffer lies in. WEFT_STAGE_GPU, 0 or 1; default 0.
@@ -82,6 +95,8 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, rail.MaxRails),
 		setting(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", time.ParseDuration, 2*time.Second, time.Millisecond, time.Hour),
+		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)),
+		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
 	)
 	source := "Config.Devices"
@@ -106,6 +121,18 @@ func option(v *bool, variable string) (err error) {
 		if *v, err = strconv.ParseBool(text); err != nil {
 			return fmt.Errorf("%s is %q, and must be 0 or 1", variable, text)
 		}
+	}
+	return nil
+}
+
+// choice settles on one of values, of which the first is the default.
+func choice(v *string, field, variable string, values ...string) error {
+	source := "Config." + field
+	if *v == "" {
+		source, *v = variable, cmp.Or(strings.ToLower(strings.TrimSpace(os.Getenv(variable))), values[0])
+	}
+	if !slices.Contains(values, *v) {
+		return fmt.Errorf("%s is %q, and must be one of %s", source, *v, strings.Join(values, ", "))
 	}
 	return nil
 }

@@ -126,7 +126,7 @@ func TestRemoteSaysWhetherItIsMapped(t *testing.T) {
 		}
 		x.ok(remote.Put(x.ctx, 0, weft.Bytes([]byte{1})))
 		mapped, why := remote.Mapped()
-		if served := x.a.Stats().Served; mapped != x.mapped() || mapped != (why == "") || mapped != (served == 0) {
+		if served := x.a.Stats().Served + x.a.Stats().RDMA.Native; mapped != x.mapped() || mapped != (why == "") || mapped != (served == 0) {
 			x.Fatalf("mapped is %v because of %q, and %d operations were served", mapped, why, served)
 		}
 		if remote.Len() != 10_000 || remote.Rights() != weft.CanWrite {

@@ -208,7 +208,7 @@ func (ep *Endpoint) Stats() Stats {
 	ep.node.driver.Enter()
 	defer ep.node.driver.Leave()
 	c := &ep.conn.Counts
-	return Stats{Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, GPU: GPUStats(c.GPU)}
+	return Stats{Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, GPU: GPUStats(c.GPU), RDMA: RDMAStats(c.Card)}
 }
 
 // LocalAddr returns this side's address in the handshake.

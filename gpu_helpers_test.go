@@ -183,9 +183,14 @@ func (r *gpuRig) duo(cfg weft.Config) (d duo) {
 // carry sends one message, and returns when it has been received.
 func (r *gpuRig) carry(d duo, out, in weft.Buffer) weft.Status {
 	r.Helper()
+	return r.pass(d.a, d.b, out, in)
+}
+
+func (r *rig) pass(a, b *weft.Endpoint, out, in weft.Buffer) weft.Status {
+	r.Helper()
 	var send weft.Request
-	r.ok(d.a.StartSend(&send, 1, out))
-	st, err := d.b.Recv(r.ctx, 1, in)
+	r.ok(a.StartSend(&send, 1, out))
+	st, err := b.Recv(r.ctx, 1, in)
 	r.ok(err)
 	r.wait(&send)
 	return st

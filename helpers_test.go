@@ -34,6 +34,7 @@ func TestMain(m *testing.M) {
 	if chosenPath != "verbs" {
 		_ = os.Setenv("WEFT_DEVICES", "none") // the tests keep off a host's own cards
 	}
+	_ = os.Setenv("WEFT_LIBIBVERBS", os.Getenv("WEFT_TEST_LIBIBVERBS"))
 	remove := gputest.Install()
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
 		remove()

@@ -71,10 +71,25 @@ type Stats struct {
 	Active uint64
 
 	// Served counts the one-sided operations that the peer's node carried out,
-	// because their region is not mapped here. See Remote.Mapped.
+	// and not a mapping or a device. See Remote.Mapped and Remote.Native.
 	Served uint64
 
-	GPU GPUStats
+	GPU  GPUStats
+	RDMA RDMAStats
+}
+
+// RDMAStats counts what an endpoint over verbs has left to its devices.
+type RDMAStats struct {
+	// ZeroCopy messages went straight from the sender's buffer to the receiver's. They
+	// count at both ends.
+	ZeroCopy uint64
+
+	// Native one-sided operations were carried out by the two sides' devices.
+	Native uint64
+
+	// Copied says why the latest transfer that could have been either was not. For a
+	// message, the peer's Stats may have the reason instead.
+	Copied string
 }
 
 // GPUStats counts an endpoint's transfers to and from this side's GPU memory, by
@@ -86,8 +101,9 @@ type GPUStats struct {
 	// Staged ones pass through it in a pipeline.
 	Staged uint64
 
-	// Direct ones are one copy by the GPU, from the memory of one process to the
-	// other's. They count at both ends, also where that is pinned memory.
+	// Direct ones are one copy from the memory of one process to the other's. If a GPU
+	// makes it, they count at both ends, also where that is pinned memory. Over verbs
+	// the network's devices make it, which is GPUDirect.
 	Direct uint64
 
 	// NotDirect says why the latest transfer that this side knows the reason for
@@ -97,7 +113,7 @@ type GPUStats struct {
 
 // providers lists every transport, best first.
 func providers(cfg Config) []transport.Provider {
-	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout}
+	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout, Ordering: verbs.Ordering(cfg.RelaxedOrdering), DeviceAtomics: cfg.DeviceAtomics}
 	return []transport.Provider{shm.Provider(), verbs.Provider(rdma), ofi.Provider(), tcp.Provider()}
 }
 
@@ -156,7 +172,7 @@ func requireOne(choices []handshake.Choice) error {
 	return fmt.Errorf("no transport can be used (%s): %w", strings.Join(reasons, "; "), errors.ErrUnsupported)
 }
 
-// sharesMemory reports whether a peer of this node could map a region.
-func (n *Node) sharesMemory() bool {
-	return slices.ContainsFunc(n.side.Choices, func(c handshake.Choice) bool { return c.Name == shm.Provider().Name && c.Missing == "" })
+// uses reports whether an endpoint of this node could have that transport.
+func (n *Node) uses(transport string) bool {
+	return slices.ContainsFunc(n.side.Choices, func(c handshake.Choice) bool { return c.Name == transport && c.Missing == "" })
 }

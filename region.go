@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
@@ -71,7 +72,7 @@ func (n *Node) allocate(size int, rights Rights) (*Region, error) {
 	if have := sys.Memory(); have != 0 && uint64(size) > have {
 		return nil, fmt.Errorf("%w: it would have %d bytes, and this machine has %d", ErrLimit, size, have)
 	}
-	memory, err := mapped.Allocate(size, rights == CanRead, n.sharesMemory())
+	memory, err := mapped.Allocate(size, rights == CanRead, n.uses("shm"))
 	if err != nil {
 		return nil, err
 	}
@@ -83,8 +84,9 @@ func (n *Node) allocate(size int, rights Rights) (*Region, error) {
 }
 
 // Register makes a region of the program's own memory, which must be one slice
-// or be from package cuda. This node's goroutines carry out the peers' operations
-// on it. For CanAtomic it must be host memory, and start at a multiple of 8 bytes.
+// or be from package cuda, and must stay mapped until Close. This node's goroutines
+// carry out the peers' operations on it, or over verbs its devices do. For CanAtomic
+// it must be host memory, and start at a multiple of 8 bytes.
 func (n *Node) Register(buf Buffer, rights Rights) (*Region, error) {
 	r, err := n.register(buf.mem(), rights)
 	if err != nil {
@@ -129,11 +131,15 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 	if buf.IsKnown() {
 		r.region.Known = buf
 	}
+	if buf.Len() > 0 && n.uses("verbs") {
+		r.region.Extent = pin.Declare(buf)
+	}
 	_, _ = rand.Read(r.region.Key[:]) // never fails
 	r.region.Key[0] = wire.KeyFormat
 	n.driver.Enter()
 	defer n.driver.Leave()
 	if err := n.driver.Open(&r.region); err != nil {
+		r.region.Extent.End()
 		return nil, err
 	}
 	return r, nil

@@ -66,6 +66,16 @@ func (m *Remote) Mapped() (mapped bool, reason string) {
 	return true, ""
 }
 
+// Native returns what the two sides' devices do to the region over verbs, with no work
+// for the owner's node, and if that is nothing, why. A put of up to 8,160 bytes is never
+// native, and of the atomic operations only addition and compare-and-swap of 8 bytes are.
+func (m *Remote) Native() (rights Rights, reason string) {
+	if err := m.remote.NotNative; err != nil {
+		return 0, err.Error()
+	}
+	return Rights(m.remote.Native), ""
+}
+
 // Flush is Endpoint.Flush, but fails for a dropped write only if that was to
 // this region, and then every time.
 func (m *Remote) Flush(ctx context.Context) error { return m.ep.flush(ctx, m.remote) }

@@ -1,6 +1,7 @@
 package weft_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -87,11 +88,11 @@ func TestVerbsIsPassedOverIfNoPacketCrosses(t *testing.T) {
 	r.is(errors.New(a.Path().String()), nil, "tcp, eager", "not verbs: rxe0:1:1", "no route between the two addresses")
 }
 
-// underTraffic calls act while messages and atomic operations are on their way, and
+// underTraffic calls act while messages, puts, gets and atomic operations are on their way, and
 // requires that each takes effect once, in order.
 func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
 	r.Helper()
-	region, err := y.Allocate(8, weft.CanAtomic)
+	region, err := y.Allocate(8+large, allRights)
 	r.ok(err)
 	defer region.Close()
 	remote, err := a.Attach(r.ctx, region.Key())
@@ -102,6 +103,16 @@ func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
 		for want := uint64(0); ctx.Err() == nil; want++ {
 			if got, err := remote.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}); err != nil || got != want {
 				return fmt.Errorf("addition %d found %d, with error %w", want, got, err)
+			}
+		}
+		return nil
+	})
+	accessed := async(func() error {
+		for id, got := 0, make([]byte, large); ctx.Err() == nil; id++ {
+			want := payload(id, large)
+			err := errors.Join(remote.Put(r.ctx, 8, weft.Bytes(want)), a.Fence(r.ctx), remote.Get(r.ctx, 8, weft.Bytes(got)))
+			if err != nil || !bytes.Equal(got, want) {
+				return fmt.Errorf("put %d came back as other bytes, or with the error %w", id, err)
 			}
 		}
 		return nil
@@ -121,7 +132,7 @@ func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
 	}
 	r.wait(sends...)
 	stop()
-	r.ok(<-counted)
+	r.ok(errors.Join(<-counted, <-accessed))
 }
 
 func TestVerbsCarriesOnWhenRailsFail(t *testing.T) {
@@ -158,16 +169,19 @@ func TestVerbsFailsInWordsWhenItsLastRailDoes(t *testing.T) {
 	r.fails(&rx.Request, weft.ErrPeerLost, "rxe0", "its port has gone down")
 }
 
-var frugalRole = func() string {
-	roles["frugal"] = func(args []string) error {
-		err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: 64 << 10}), syscall.Setuid(12345))
+// limitedRole declares a child that plays a role as an ordinary user, with little locked memory.
+func limitedRole(name, plays string, limit uint64) string {
+	roles[name] = func(args []string) error {
+		err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(12345))
 		if err != nil {
 			return err
 		}
-		return roles[echoRole](args)
+		return roles[plays](args)
 	}
-	return "frugal"
-}()
+	return name
+}
+
+var frugalRole = limitedRole("frugal", echoRole, 64<<10)
 
 func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
 	r := inVM(t)
@@ -181,27 +195,27 @@ func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
 func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
 	r := inVM(t)
 	x, y := r.open(weft.Config{Rails: 1}), r.open(weft.Config{})
-	pinned := func() int { return testproc.Sum(t, "/proc/self/status", "VmPin") }
 	a, b := r.join(x, y)
-	two := pinned()
+	out, in := make([]byte, large), make([]byte, large)
+	r.pass(a, b, weft.Bytes(out), weft.Bytes(in))
+	one := r.pinned()
 	for round := range 20 {
 		c, d := r.join(x, y)
-		r.startRecv(d, anyTag, large)
-		r.startSend(c, 1, round, large)
+		r.ok(errors.Join(d.StartRecv(new(weft.Request), anyTag, weft.Bytes(in)), c.StartSend(new(weft.Request), 1, weft.Bytes(out))))
 		r.send(a, 1, round, eager)
 		r.recv(b, 1, round, eager)
 		c.Abort()
 		d.Abort()
 	}
-	if pinned() > 3*two {
-		r.Fatalf("two endpoints pinned %d KiB, and now %d KiB", two, pinned())
+	if r.pinned() > one+3<<20 {
+		r.Fatalf("two endpoints pinned %d bytes, and now %d", one, r.pinned())
 	}
-	if r.ok(errors.Join(x.Close(), y.Close())); pinned() != 0 {
-		r.Fatalf("%d KiB are still pinned", pinned())
+	if r.ok(errors.Join(x.Close(), y.Close())); r.pinned() != 0 {
+		r.Fatalf("%d bytes are still pinned", r.pinned())
 	}
 }
 
-// This runs last, since the device does not come back.
+// This runs last and by itself, since the device does not come back.
 func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	r := inVM(t)
 	x, y := r.open(weft.Config{}), r.open(weft.Config{})

@@ -11,9 +11,10 @@ dir=$(mktemp -d "$PWD/bin/rdma.XXXXXX") # the guest sees this folder
 trap 'rm -rf "$dir"' EXIT
 go test -c -o "$dir/weft.test" .
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/gpu/gputest/testdata/libcuda.c
+cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
 
 # These use no path, or name their own.
-others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB'
+others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'
 others+='|GPU([^TDC]|Deadlock|Tagged)'
 suite="WEFT_TEST_ALL=1 WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/weft.test") -test.v -test.timeout 25m"
 
@@ -38,8 +39,11 @@ if [ "${1:-ofi}" = ofi ]; then
 fi
 if [ "${1:-verbs}" = verbs ]; then
 	# Soft-RoCE does not cross network namespaces, so there is no second host to silence.
+	gpu='GPU(Tagged|Active|PutAndGet|Batches|OrderHolds|Truncation|CancelAt|DataIs|NothingLands|CloseDelivers|FreedMemory)'
 	export RDMA_VM_TIMEOUT=3000
 	check "verbs" scripts/rdma-vm "export WEFT_TEST_PATH=verbs WEFT_TEST_VM=1
 		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps' -test.short &&
-		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps' -test.parallel 1 && $suite -test.run Verbs"
+		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps' -test.parallel 1 &&
+		WEFT_TEST_LIBIBVERBS=$(printf %q "$dir/card.so") $suite -test.run 'TestCard|$gpu' -test.short &&
+		$suite -test.run Verbs -test.skip DeletedRail && $suite -test.run DeletedRail"
 fi

@@ -20,6 +20,7 @@ type Device struct {
 	context libcuda.Context
 	gather  libcuda.Kernel
 	probe   libcuda.Stream // is given no work
+	rdma    libcuda.RDMA
 
 	fault    atomic.Pointer[error] // has ended the context
 	checking atomic.Bool
@@ -61,7 +62,7 @@ func Open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{Name: name, Ordinal: ordinal}
+	d := &Device{Name: name, Ordinal: ordinal, rdma: libcuda.DescribeRDMA(handle)}
 	d.sharing.init()
 	d.watchdog.limit = stallLimit
 	d.watchdog.calls.Store(new(atomic.Int32))

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
@@ -128,6 +129,7 @@ func (m *Memory) Free() error {
 	if m.Freed.Swap(true) {
 		return mem.ErrFreed
 	}
+	pin.Forget(&m.Allocation)
 	m.Host = nil
 	if m.free == nil {
 		return nil

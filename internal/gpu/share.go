@@ -109,8 +109,7 @@ func (d *Device) Holds(e mem.Export) bool {
 	} else if e.Token == nil {
 		return m != nil && m.file.ID == e.ID
 	}
-	p, _ := d.describe(e.Base)
-	return p.ID == e.ID
+	return d.Identifies(e.Base, e.ID)
 }
 
 // Import maps a peer's allocation. Its size is the driver's word, not the peer's.

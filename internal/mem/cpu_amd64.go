@@ -17,11 +17,11 @@ func copyLong(dst, src, nextDst, nextSrc []byte, uncached bool) {
 		copy(dst, src)
 		return
 	}
-	head := int(-address(dst) & (LineSize - 1))
+	head := int(-AddressOf(dst) & (LineSize - 1))
 	body := (len(src) - head) &^ (blockSize - 1)
 	dstAhead, srcAhead := uintptr(ahead), uintptr(ahead)
 	if len(nextSrc) > 0 && len(src) < chainBelow {
-		dstAhead, srcAhead = address(nextDst)-address(dst), address(nextSrc)-address(src)
+		dstAhead, srcAhead = AddressOf(nextDst)-AddressOf(dst), AddressOf(nextSrc)-AddressOf(src)
 	}
 	copy(dst[:head], src)
 	if uncached {

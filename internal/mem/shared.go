@@ -34,7 +34,7 @@ type Hint struct{ at atomic.Uintptr }
 
 // Note remembers the start of p.
 func (h *Hint) Note(p []byte) {
-	if at := address(p); h.at.Load() != at {
+	if at := AddressOf(p); h.at.Load() != at {
 		h.at.Store(at)
 	}
 }
@@ -46,7 +46,8 @@ func (h *Hint) Prefetch() {
 	}
 }
 
-func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
+// AddressOf returns where p starts.
+func AddressOf(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
 
 // LineOffset returns how far into a cache line p starts.
-func LineOffset(p []byte) int { return int(address(p) % LineSize) }
+func LineOffset(p []byte) int { return int(AddressOf(p) % LineSize) }

@@ -90,7 +90,7 @@ func Load(p []byte) uint64 {
 
 // Aligned reports whether p starts at a multiple of size, a power of two.
 func Aligned(p []byte, size int) bool {
-	return address(p)&uintptr(size-1) == 0
+	return AddressOf(p)&uintptr(size-1) == 0
 }
 
 // StoreWord copies src to the start of dst in one atomic store, if src is 4 or

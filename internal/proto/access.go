@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -46,6 +47,8 @@ type Access struct {
 	WordOffset int
 	Atomic     mem.Atomic
 	Result     *uint64
+
+	verb transport.Verb // 0 unless it is for the Card
 }
 
 // asks reports whether an operation of this kind waits for the peer's answer.
@@ -81,6 +84,12 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		c.retire(op, refusal)
 		return nil
 	}
+	if c.card != nil {
+		op.access.verb = c.nativeVerb(op)
+	}
+	if op.access.verb == 0 {
+		c.Counts.Served++
+	}
 	if c.noteAccess(cmp.Or(a.Remote, a.Word)); a.Word != nil {
 		a.Word.accessed = c.accessed
 	}
@@ -91,7 +100,6 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 }
 
 func (c *Conn) noteAccess(r *Remote) {
-	c.Counts.Served++
 	c.accessed++
 	if r.accessed = c.accessed; !c.Unfenced.Load() {
 		c.Unfenced.Store(true)
@@ -106,6 +114,7 @@ func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
 		return false
 	}
 	c.writesSent++
+	c.Counts.Served++
 	c.noteAccess(r)
 	return true
 }
@@ -127,6 +136,12 @@ func (c *Conn) fillAccesses() bool {
 		if a.Remote != nil && a.Remote.revoked || a.Word != nil && a.Word.revoked {
 			c.giveUp(op, ErrRevoked)
 			return false // its Withdraw goes first
+		}
+		if a.verb != 0 {
+			if !c.postNative(op) {
+				return false
+			}
+			continue
 		}
 		if op.Kind.asks() && (c.asked >= wire.MaxAsks || c.askedSpans+a.spans() > wire.MaxSpans) {
 			return true

@@ -73,6 +73,7 @@ type Conn struct {
 	initiator
 	target
 	active
+	carded
 	stream stream
 	gpu    *connGPU // nil until it is needed
 }
@@ -85,6 +86,7 @@ type Counts struct {
 	Active     uint64 // active messages and replies
 	Served     uint64 // one-sided operations that went in frames
 	GPU        GPUCounts
+	Card       CardCounts
 }
 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
@@ -112,6 +114,10 @@ func (c *Conn) Progress() bool {
 		c.Fail(err)
 		return true
 	}
+	if c.cardStirred() {
+		c.pollCard()
+		moved = true
+	}
 	return c.backlog && c.pump() || moved || copied
 }
 
@@ -126,7 +132,11 @@ func (c *Conn) Arm() transport.Interest {
 	if c.ended || c.backlog && (c.pump() || c.ended) || c.copying {
 		return 0
 	}
-	return c.Link.Arm(c.backlog && c.full)
+	want := c.Link.Arm(c.backlog && c.full)
+	if c.cardStirred() {
+		return 0
+	}
+	return want
 }
 
 // Sweep passes the call to the link, and withdraws the shares that are of no more use.
@@ -138,6 +148,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if err != nil {
 		c.Fail(err)
 	}
+	again = c.card != nil && c.card.Sweep(now) || again
 	return c.gpu != nil && c.sweepShares(now) || again
 }
 

@@ -242,7 +242,7 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 // It is nil for bytes that crossed a Decline, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
 	op, over := c.taker(id)
-	if !over && (op == nil || op.gpu.referred != 0 || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
+	if !over && (op == nil || op.gpu.referred != 0 || op.task != nil && op.task.verb == transport.Take || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
 		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
 		return nil
 	}

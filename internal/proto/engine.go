@@ -90,6 +90,7 @@ func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
 	c.peeker, _ = link.(transport.Peeker)
 	c.gatherer, _ = link.(transport.Gatherer)
 	c.mapper, _ = link.(transport.Mapper)
+	c.card = c.Caps.Card
 	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
 	if c.Caps.Overtake > 0 {
 		c.sink = &resequencer{inbound: (*inbound)(c)}
@@ -131,7 +132,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case probing:
 		e.probes(c).remove(op)
 		e.finish(op, cause)
-	case queued, offered, streaming, lending, asking:
+	case queued, offered, streaming, lending, asking, carried:
 		c.giveUp(op, cause)
 		c.pumpSoon()
 	case receiving:
@@ -203,6 +204,9 @@ func (e *Engine) endTransfer(op *Op) {
 func (e *Engine) finish(op *Op, err error) {
 	if op.gpu.conn != nil {
 		op.leaveGPU()
+	}
+	if op.task != nil {
+		op.Conn.leaveCard(op)
 	}
 	e.pending--
 	op.state, op.Err = done, err

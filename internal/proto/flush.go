@@ -13,7 +13,7 @@ import (
 //
 // A fence is a flush of the one-sided operations alone. It needs no reply where
 // nothing later can pass them: on an ordered link, with no region mapped, and no
-// cancelled put that the peer's GPU may still be copying.
+// write that was given up while a GPU or a Card was making it.
 type flushing struct {
 	// Unfenced is set while a fence would have something to do. It needs no lock.
 	Unfenced atomic.Bool
@@ -30,6 +30,7 @@ type flushing struct {
 	flushAnswered            uint64
 	flushHeard, flushReplied uint64
 	confirmed                uint64 // output, at the last question that was answered
+	withdrawn                uint64 // output, when such a write was last given up
 
 	// dropped is what the peer has dropped since a flush last reported that.
 	dropped struct {
@@ -77,18 +78,30 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 // output grows with every frame that a flush has to see arrive.
 func (c *Conn) output() uint64 { return c.sent() + c.parts }
 
+// withdraw notes a write whose end only a flush can tell.
+func (c *Conn) withdraw() {
+	c.parts++
+	c.withdrawn = c.output()
+}
+
 // ahead reports whether a queue in order of tickets has an operation ahead of op.
 func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.behind.ticket }
 
 func (c *Conn) passFlushes() {
-	for op := c.flushes.first(); op != nil && !ahead(&c.unfinished, op); op = c.flushes.first() {
+	for op := c.flushes.first(); op != nil && !ahead(&c.unfinished, op) && c.orphans == 0; op = c.flushes.first() {
 		c.askFlush(op, true)
 	}
 }
 
 func (c *Conn) passFences() {
 	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
-		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.gpu != nil && c.gpu.withdrawn > c.confirmed)
+		if ahead(&c.natives, op) || c.orphans > 0 {
+			return
+		}
+		if c.writesSent != c.fencedWrites && c.output() != c.confirmed {
+			c.fencedWrites, c.fenceSerial = c.writesSent, c.flushPosted+1
+		}
+		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
 	}
 }
 
@@ -180,6 +193,7 @@ func (c *Conn) onFlushed(h wire.Header) bool {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
 	c.flushAnswered = max(c.flushAnswered, h.A)
+	c.backlog = c.backlog || !c.accesses.empty()
 	for op := c.questions.first(); op != nil && op.id <= h.A; op = c.questions.first() {
 		op.leave()
 		c.confirmed = op.behind.output

@@ -378,8 +378,8 @@ func TestPeerThatNeverReadsPilesUpNoAnswers(t *testing.T) {
 
 // FuzzSharing reads its input as frames of six bytes, steps of the GPU, and cancels.
 func FuzzSharing(f *testing.F) {
-	f.Add([]byte{34, 1, 0, 16, 0, 80, 37, 0, 0, 0, 0, 0, 37, 0, 0, 0, 0, 0, 36, 1, 0, 0, 0, 0, 4, 1, 80, 0, 0, 0, 35, 1, 0, 0, 0, 0})
-	f.Add([]byte{20, 1, 0, 16, 0, 80, 34, 65, 0, 16, 0, 70, 33, 0, 0, 0, 0, 0, 18, 1, 3, 9, 0, 0, 21, 1, 0, 16, 0, 80, 35, 129, 1, 0, 0, 0, 38, 0, 0, 0, 0, 0})
+	f.Add([]byte{34, 1, 0, 16, 0, 80, 41, 0, 0, 0, 0, 0, 41, 0, 0, 0, 0, 0, 36, 1, 0, 0, 0, 0, 4, 1, 80, 0, 0, 0, 35, 1, 0, 0, 0, 0})
+	f.Add([]byte{20, 1, 0, 16, 0, 80, 34, 65, 0, 16, 0, 70, 33, 0, 0, 0, 0, 0, 18, 1, 3, 9, 0, 0, 21, 1, 0, 16, 0, 80, 35, 129, 1, 0, 0, 0, 42, 0, 0, 0, 0, 0})
 	f.Fuzz(func(t *testing.T, input []byte) {
 		x, random := newGPUVictim(t, 1<<10), rand.New(rand.NewPCG(0, 0))
 		for ; len(input) >= 6; input = input[6:] {

@@ -49,7 +49,7 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Attach:
 		return c.onAttach(h, payload)
 	case wire.Attached:
-		return c.onAttached(h)
+		return c.onAttached(h, payload)
 	case wire.Detach:
 		return c.onDetach(h)
 	case wire.Revoke:
@@ -63,8 +63,9 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Fetched, wire.Refuse:
 		return c.onAnswer(h)
 	case wire.Nudge:
-		c.engine.lookAgain()
-		return c.engine.goOn()
+		return c.onNudge(h)
+	case wire.Watched:
+		return c.onWatched(h)
 	case wire.Active, wire.ActiveAnnounce:
 		return c.onActive(h, payload)
 	case wire.ActiveCredit:
@@ -83,6 +84,12 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
+	case wire.News:
+		return c.onNews(h, payload)
+	case wire.Invite:
+		return c.onInvite(h)
+	case wire.Taken:
+		return c.onTaken(h)
 	}
 	return c.violation("an unknown kind of frame", h)
 }

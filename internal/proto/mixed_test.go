@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -31,6 +32,9 @@ type mixed struct {
 	fetched                     []uint64
 	handled                     []int // indexes of the peer's active messages
 
+	fenced  int // puts, before the latest fence that has succeeded
+	sleeper *call
+
 	writing, reading *call
 	written, read    int
 }
@@ -38,6 +42,7 @@ type mixed struct {
 func (r *run) mix() {
 	for _, s := range r.sides {
 		s.region = Region{Data: append(make([]byte, constAt), body(7, constSize)...), Rights: wire.AllRights}
+		s.region.Extent = pin.Declare(mem.Bytes(s.region.Data))
 		var err error
 		if s.inbox, err = s.engine.OpenInbox(3); errors.Join(err, s.engine.Open(&s.region)) != nil {
 			r.t.Fatal(err)
@@ -64,9 +69,12 @@ func (r *run) mixedStep(s *side) {
 		r.add(s)
 	case n < 85:
 		c := &call{puts: len(s.puts)}
-		if s.conn.Caps.Overtake > 0 { // otherwise they may be on their way, where nothing can pass them
-			c.check = onSuccess(func(c *call) { r.checkLanded(s, c.puts) })
-		}
+		c.check = onSuccess(func(c *call) {
+			if s.fenced = max(s.fenced, c.puts); s.conn.Caps.Overtake > 0 { // otherwise they may be on their way, where no frame can pass them
+				r.checkLanded(s, c.puts)
+			}
+			r.checkNoStrays(s, c.puts)
+		})
 		r.begun(s, c, &s.others, s.conn.Fence(&c.op))
 	case n < 90:
 		c := new(call)
@@ -79,6 +87,8 @@ func (r *run) mixedStep(s *side) {
 		r.handle(s)
 	case n < 165:
 		r.write(s)
+	case n < 175:
+		r.sleep(s)
 	case n < 199:
 		r.readSome(s)
 	case s.frozen == nil:

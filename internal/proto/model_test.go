@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/sim"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -32,6 +33,7 @@ type side struct {
 	engine Engine
 	conn   *Conn
 	link   *sim.Link
+	card   *fakeCard // if the run has them
 	peer   *side
 
 	sends, receives, flushes []*call
@@ -65,13 +67,19 @@ func body(index, size int) []byte {
 	return p
 }
 
-func newRun(t *testing.T, seed uint64) *run {
+func newRun(t *testing.T, seed uint64) *run { return newRunOn(t, seed, false) }
+
+func newRunOn(t *testing.T, seed uint64, cards bool) *run {
 	r := &run{t: t, rng: rand.New(rand.NewPCG(seed, 1))}
 	pick := func(choices ...int) int { return choices[r.rng.IntN(len(choices))] }
-	a, b := sim.Pair(sim.Config{
+	cfg := sim.Config{
 		Seed: seed, Overtake: pick(0, 1, 5, 50), MaxDelay: pick(0, 3, 20), Room: pick(1, 3, 64),
 		MaxEager: pick(40, 200), MaxData: pick(64, 500), Relaxed: pick(0, 0, 1) == 1,
-	})
+	}
+	if cards {
+		cfg.Overtake = 0
+	}
+	a, b := sim.Pair(cfg)
 	for i, link := range []*sim.Link{a, b} {
 		s := &side{link: link}
 		s.engine.Limit = wire.Window{Messages: int64(pick(1, 4, 1000)), Bytes: int64(pick(1, 300, 1<<20))}
@@ -79,9 +87,18 @@ func newRun(t *testing.T, seed uint64) *run {
 	}
 	for i, s := range r.sides {
 		s.peer = r.sides[1-i]
-		s.conn = s.engine.Attach(s.link, s.peer.engine.Window())
 	}
-	if r.mixes = seed%2 == 1; r.mixes {
+	if cards {
+		r.addCards()
+	}
+	for _, s := range r.sides {
+		var link transport.Link = s.link
+		if cards {
+			link, s.card.flaky = cardLink{s.link, s.card}, seed%3 == 0
+		}
+		s.conn = s.engine.Attach(link, s.peer.engine.Window())
+	}
+	if r.mixes = seed%2 == 1 || cards; r.mixes {
 		r.mix()
 	}
 	return r
@@ -122,6 +139,10 @@ func (r *run) step() {
 	switch n := r.rng.IntN(100); {
 	case r.mixes && r.rng.IntN(3) == 0:
 		r.mixedStep(s)
+	case s.card != nil && r.rng.IntN(2) == 0:
+		s.card.tick()
+		s.peer.card.tick()
+		s.conn.Progress()
 	case n < 15:
 		r.send(s)
 	case n < 30:
@@ -155,6 +176,7 @@ func (r *run) observe(s *side) {
 		}
 		if c.op.Kind == Flush && c.op.Err == nil {
 			r.checkLanded(s, c.puts)
+			r.checkNoStrays(s, c.puts)
 			r.checkFlush(s, c)
 		}
 		return true
@@ -164,7 +186,9 @@ func (r *run) observe(s *side) {
 	}
 	if s.conn.Ended() && !s.gone {
 		s.gone = true
-		s.link.Close()
+		if s.link.Close(); s.card != nil {
+			s.card.state.Accepted = [3]fakeLane{}
+		}
 	}
 	r.checkSignals(s)
 	messages, size := s.unmatched()
@@ -197,6 +221,7 @@ func (r *run) settle() {
 	for range 1_000_000 {
 		busy := false
 		for _, s := range r.sides {
+			busy = s.card != nil && s.card.tick() || busy
 			if !s.conn.Ended() && s.conn.Arm() == 0 {
 				s.conn.Progress()
 				busy = true
@@ -251,6 +276,7 @@ func (r *run) play() {
 		r.settle()
 		r.checkNoNeedlessWait(first)
 		r.checkAccessAtRest(first)
+		r.checkCardAtRest(first)
 	}
 	switch r.rng.IntN(6) {
 	case 0:

@@ -50,6 +50,7 @@ const (
 	streaming       // in its queue, with Data to post
 	lending         // all posted, and the link still reads its buffer
 	asking          // waiting for the peer's answer
+	carried         // by the Card, and in no queue
 	waiting         // in its queue, and nothing is to be undone
 	watching        // in Region.watches
 	calling         // in Conn.calls
@@ -109,7 +110,8 @@ type Op struct {
 	lane      *lane
 	call      uint64 // its number; for a serve, the region's handle
 
-	gpu opGPU
+	gpu  opGPU
+	task *task // nil unless a Card has had it
 }
 
 func (op *Op) join(q *list[Op], s state) {

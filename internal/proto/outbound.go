@@ -49,7 +49,9 @@ func (c *Conn) posted(op *Op) {
 
 // retire completes an outgoing op that has no loans, wherever it is.
 func (c *Conn) retire(op *Op, err error) {
-	op.leave()
+	if op.leave(); op.task != nil {
+		c.leaveCard(op)
+	}
 	switch op.Kind {
 	case serve:
 		c.endServe(op)
@@ -89,13 +91,12 @@ func (c *Conn) stop(op *Op, err error) bool {
 func (c *Conn) giveUp(op *Op, cause error) {
 	var notice wire.Kind
 	if op.gpu.referred != 0 && op.Kind == Put {
-		c.parts++ // only a flush can tell when the peer has stopped copying
-		c.gpu.withdrawn = c.output()
+		c.withdraw()
 	}
 	switch {
 	case op.state == queued && (op.Kind == Active || op.Kind == Reply):
 		c.markBusy(op.lane) // the credit may cover the next
-	case op.state == queued || op.Kind == StreamWrite || op.Kind == Attach:
+	case op.state == queued || op.state == carried || op.Kind == StreamWrite || op.Kind == Attach:
 	case op.state == asking:
 		notice = wire.Decline
 		c.asked++ // until the peer has answered this

@@ -8,6 +8,7 @@ import (
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/stage"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -180,6 +181,8 @@ func (c *Conn) onConfirm(h wire.Header) bool {
 	switch {
 	case over:
 		return true // it crossed a Decline
+	case op != nil && op.task != nil && op.task.verb == transport.Take:
+		return c.confirmRound(op, h)
 	case op == nil || op.gpu.referred == 0 || !op.gpu.copied:
 		return c.violation("a confirmation of bytes that were not copied", h)
 	}

@@ -80,22 +80,43 @@ func (c *Conn) fill() bool {
 func (c *Conn) fillControl() bool {
 	for ; c.control.len() > 0; c.control.pop() {
 		h := c.control.peek()
-		if !c.post(h, nil) {
+		if !c.post(h, c.controlPayload(h)) {
 			return false
 		}
-		switch h.Kind {
-		case wire.Attached, wire.Fetched, wire.Refuse:
-			c.answers--
-		case wire.ActiveCredit:
-			c.grantLane(h)
-		case wire.StreamCredit:
-			c.stream.granted += int(h.A)
-		case wire.Nudge:
-			c.nudging = false
-		default:
-		}
+		c.controlPosted(h)
 	}
 	return (!c.creditDue() || c.postCredit()) && c.fillFlushes()
+}
+
+func (c *Conn) controlPayload(h wire.Header) []byte {
+	if h.Kind == wire.News {
+		return c.card.News()
+	}
+	if h.Kind == wire.Attached && c.grants[h.A] != nil {
+		return c.grants[h.A].window
+	}
+	return nil
+}
+
+func (c *Conn) controlPosted(h wire.Header) {
+	switch h.Kind {
+	case wire.Attached, wire.Fetched, wire.Refuse:
+		c.answers--
+	case wire.ActiveCredit:
+		c.grantLane(h)
+	case wire.StreamCredit:
+		c.stream.granted += int(h.A)
+	case wire.Nudge:
+		c.nudging = c.nudging && h.A != 0
+	case wire.News:
+		c.telling = false
+		c.tell() // a device may have failed during the post
+	case wire.Watched:
+		if g := c.grants[h.A]; g != nil {
+			g.watch = watchSent
+		}
+	default:
+	}
 }
 
 // A step is one kind of traffic. The steps take turns at a link that is full,

@@ -161,15 +161,15 @@ func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
 		c.engine.finish(op, c.cutShort(op))
 		return
 	}
-	op.want = min(size, op.buf.Len())
-	c.reply(wire.Header{Kind: wire.Accept, A: id, B: uint64(op.want)})
-	if op.want == 0 {
+	if op.want = min(size, op.buf.Len()); op.want == 0 {
+		c.reply(wire.Header{Kind: wire.Accept, A: id})
 		c.finishRecv(op)
 		return
 	}
 	op.state, op.id, op.moved, op.cursor = receiving, id, 0, mem.Cursor{}
 	c.incoming.add(op)
 	c.engine.countTransfer(op)
+	c.askForBytes(op)
 }
 
 func (c *Conn) finishRecv(op *Op) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -20,10 +21,12 @@ type Region struct {
 	Rights wire.Rights
 	Key    wire.Key
 	Memory *mapped.Memory // nil for the program's own memory
+	Extent *pin.Extent    // nil if it is empty, or no link can have a Card
 
 	engine  *Engine // nil unless the region is open
 	grants  list[grant]
 	mappers int // grants that came with the memory
+	writers int // grants whose Cards can write
 	watches list[Op]
 	dozing  bool
 	place   node[Region] // in Engine.dozing
@@ -38,6 +41,10 @@ type grant struct {
 	mapped  bool
 	dropped bool // the peer has been told of a dropped write
 	place   node[grant]
+
+	window []byte // the payload of its Attached frame
+	writes bool   // the peer's Card can
+	watch  watchState
 }
 
 // Open lets peers reach r.
@@ -66,6 +73,7 @@ func (r *Region) Close() {
 	if r.Memory != nil {
 		r.Memory.Revoke()
 	}
+	r.Extent.End()
 	delete(e.regions, r.Key)
 	r.engine = nil
 	for g := r.grants.first(); g != nil; g = r.grants.first() {
@@ -103,7 +111,10 @@ func (g *grant) end() {
 	if r.grants.remove(&g.place); g.mapped {
 		r.mappers--
 	}
-	g.region = nil
+	if g.region = nil; g.writes {
+		r.writers--
+		r.written() // no Nudge can come now
+	}
 }
 
 func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
@@ -126,6 +137,12 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		answer = wire.Grant{Verdict: c.offerMemory(r), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
 		if g.mapped = answer.Verdict == wire.Offered; g.mapped {
 			r.mappers++
+		}
+		if c.card != nil {
+			g.window = c.expose(g)
+		}
+		if r.dozing {
+			r.tellWatched()
 		}
 	}
 	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
@@ -171,7 +188,7 @@ func (c *Conn) revoke(g *grant) {
 // dropGrants lets go of every region, as the connection ends.
 func (c *Conn) dropGrants() {
 	for _, g := range c.grants {
-		if g.mapped && g.region != nil {
+		if (g.mapped || g.writes) && g.region != nil {
 			c.engine.lateLooks = lateLooks
 		}
 		g.end()

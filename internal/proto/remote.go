@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -19,6 +20,12 @@ type Remote struct {
 	// View is the region's memory, or nil if Unmapped says why not.
 	View     *mapped.View
 	Unmapped error
+
+	// Native is what the Card may do to it. If that is nothing, NotNative says why.
+	Native           wire.Rights
+	NotNative        error
+	keys             []byte
+	written, watched bool // by the Card since the last Nudge; by the owner
 
 	handle    uint64
 	key       wire.Key
@@ -41,6 +48,7 @@ var (
 	errUnknownKey = fmt.Errorf("%w: the peer has no region with it; the region has closed, or is another node's", ErrKeyRefused)
 
 	errNoMapper   = errors.New("the path does not share memory")
+	errNoCard     = errors.New("the path is not verbs")
 	errRegistered = errors.New("it is memory that its owner registered; one from Allocate can be mapped")
 	errUnshared   = errors.New("its owner could not pass it; a limit on open files may be reached there")
 )
@@ -57,10 +65,14 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 		c.remotes = map[uint64]*Remote{}
 	}
 	c.lastHandle++
-	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1}
+	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoCard}
 	c.remotes[r.handle] = r
 	op.access = Access{Remote: r}
+	if c.card != nil && c.sendErr == nil {
+		_, _ = c.cardReady(transport.Read) // so that it is by the time of the answer
+	}
 	c.enqueue(op, &c.accesses)
+	c.pumpSoon()
 	return r, nil
 }
 
@@ -78,17 +90,18 @@ func (c *Conn) postAttach(op *Op) bool {
 	return true
 }
 
-func (c *Conn) onAttached(h wire.Header) bool {
+func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 	r, g := c.remotes[h.A], wire.ParseGrant(h.B)
 	if r == nil || !r.asked {
 		return c.violation("a grant that was not asked for", h)
 	}
-	if g.Verdict > wire.Unshared || g.Size > wire.MaxMessage || g.Verdict == wire.Offered && c.mapper == nil {
+	if g.Verdict > wire.Unshared || g.Size > wire.MaxMessage || g.Verdict == wire.Offered && c.mapper == nil ||
+		len(window) > maxWindow || len(window) > 0 && c.card == nil {
 		return c.violation("a grant that makes no sense", h)
 	}
 	c.answered()
 	r.asked, r.attached, r.Size, r.Rights = false, g.Verdict != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
-	switch {
+	switch r.takeWindow(window); {
 	case c.mapper == nil:
 		r.Unmapped = errNoMapper
 	case g.Verdict == wire.Offered:
@@ -186,9 +199,13 @@ func (r *Remote) detachIfUnused() {
 
 // Nudge tells the peer of a write through a View that it sleeps on.
 func (c *Conn) Nudge() {
+	c.nudge()
+	c.pumpSoon()
+}
+
+func (c *Conn) nudge() {
 	if !c.nudging {
 		c.nudging = true
 		c.reply(wire.Header{Kind: wire.Nudge})
-		c.pumpSoon()
 	}
 }

@@ -96,11 +96,15 @@ func (c *Conn) onAccept(h wire.Header) bool {
 		return c.violation("an acceptance of nothing that was offered", h)
 	case h.B > uint64(op.Len) || h.B > 0 && !op.rendezvous:
 		return c.violation("a request for more bytes than were offered", h)
+	case op.moved > 0 && h.B <= uint64(op.moved):
+		return c.violation("a request for fewer bytes than it has had", h)
 	case h.B == 0:
 		c.retire(op, nil)
 		return c.engine.goOn()
 	}
-	op.leave()
+	if op.leave(); op.task != nil {
+		c.leaveCard(op)
+	}
 	op.want = int(h.B)
 	op.join(&c.streams, streaming)
 	c.backlog = true

@@ -32,8 +32,6 @@ type giver struct {
 	refers uint64 // counts the tries at a Refer frame
 	list   []byte
 
-	withdrawn uint64 // Conn.output, when a put was last given up after its Refer
-
 	// offered counts the files that the peer may not have taken. It has taken the first
 	// flushing of them when it answers the flush with that serial.
 	offered, flushing int
@@ -60,7 +58,7 @@ func (c *Conn) refer(op *Op) bool {
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
 	case c.mapper == nil || c.Caps.Overtake > 0:
-		return c.notDirect(op, errNoMapper)
+		return c.notDirect(op, c.notShared())
 	case c.engine.StageAll:
 		return c.notDirect(op, errStageAll)
 	}

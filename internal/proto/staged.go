@@ -25,7 +25,7 @@ func (c *Conn) stage(op *Op, size int) *pipe {
 		c.Counts.GPU.Small++
 	default:
 		if c.Counts.GPU.Staged++; c.mapper == nil {
-			c.Counts.GPU.NotDirect = errNoMapper.Error()
+			c.Counts.GPU.NotDirect = c.notShared().Error()
 		}
 	}
 	op.gpu.staged = true

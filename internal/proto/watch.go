@@ -7,7 +7,7 @@ import (
 )
 
 // A write that comes in a frame is seen as it lands. One through a peer's
-// mapping is not, so a goroutine that waits looks at its word while it spins,
+// mapping or Card is not, so a goroutine that waits looks at its word while it spins,
 // and before it sleeps asks those peers for a Nudge.
 
 // Comparison is how a word is held against a value: a set of the outcomes
@@ -97,7 +97,7 @@ func (e *Engine) look(op *Op) bool {
 
 // Doze is called before a goroutine stops looking at op, which may complete.
 func (e *Engine) Doze(op *Op) {
-	if op.state != watching || op.region.Memory == nil {
+	if op.state != watching || op.region.Memory == nil && op.region.Extent == nil {
 		return
 	}
 	r := op.region
@@ -115,7 +115,10 @@ func (r *Region) watchAnew() {
 		w := &n.item.condition
 		lo, hi = min(lo, w.Offset), max(hi, w.Offset+w.Size)
 	}
-	r.Memory.Watch(lo, hi)
+	if r.Memory != nil {
+		r.Memory.Watch(lo, hi)
+	}
+	r.tellWatched()
 	r.written()
 }
 
@@ -158,8 +161,9 @@ func (e *Engine) endWatch(op *Op, err error) {
 	}
 	if r.dozing && r.watches.empty() {
 		r.dozing = false
-		e.dozing.remove(&r.place)
-		r.Memory.Unwatch()
+		if e.dozing.remove(&r.place); r.Memory != nil {
+			r.Memory.Unwatch()
+		}
 	}
 	op.region = nil
 	e.finish(op, err)

@@ -115,6 +115,11 @@ type Caps struct {
 
 	// PollCost is the time of an empty Poll, in units of one on shared memory.
 	PollCost int
+
+	// Card is nil unless the link has one. Such a link is ordered. MaxRound bounds
+	// a Take or a Give.
+	Card     Card
+	MaxRound int
 }
 
 // Posted is the fate of a Post.

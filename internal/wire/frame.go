@@ -25,7 +25,7 @@ const (
 	Supply                    // A: id. The payload is a small message that was announced for want of credit.
 
 	Attach   // A: handle, which the sender picks. The payload is a key.
-	Attached // A: handle, B: a Grant.
+	Attached // A: handle, B: a Grant. A payload is what the Card may do, and its keys or else the reason.
 	Detach   // A: handle.
 	Revoke   // A: handle, whose region has closed. B: 1 if a write was dropped.
 	Put      // A: handle, B: offset. The payload is the bytes.
@@ -35,7 +35,7 @@ const (
 	Atomic   // A: handle, B: offset. The payload is an Operation.
 	Fetched  // A: id, B: what the word held.
 	Refuse   // A: id of a Read or an Atomic whose region has closed.
-	Nudge    // The sender has written watched bytes through its mapping.
+	Nudge    // The sender has written watched bytes through its mapping, or with a handle in A by its Card.
 
 	Active         // A: lane and header size, B: call. The payload is header and message.
 	ActiveAnnounce // As Active. The payload is the header and the message's size.
@@ -51,8 +51,13 @@ const (
 	Copied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
 	Confirm // A: id. Answers Copied: the bytes had not changed.
 
+	News    // The payload is for the peer's Card.
+	Invite  // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
+	Taken   // A: id, B: 1 if no more are wanted. They have come, and Confirm answers.
+	Watched // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
+
 	// LastKind is the highest kind.
-	LastKind = Confirm
+	LastKind = Watched
 )
 
 // An id's top bits say what it numbers. Each kind counts from 1.

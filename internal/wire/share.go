@@ -21,3 +21,12 @@ func SharedSpan(slot, offset, n int) Span {
 func (s Span) Shared() (slot, offset int) {
 	return int(s.Offset >> slotShift), int(s.Offset & (1<<slotShift - 1))
 }
+
+// MaxRound is the most bytes of an Invite, and the size of all but a message's last.
+const MaxRound = 32 << 20
+
+// Round packs the B of an Invite.
+func Round(size int, epoch uint32) uint64 { return uint64(size) | uint64(epoch)<<32 }
+
+// SplitRound is the inverse of Round.
+func SplitRound(w uint64) (size int, epoch uint32) { return int(uint32(w)), uint32(w >> 32) }

@@ -22,24 +22,38 @@ type context struct {
 	postSRQRecv uintptr `c:"ops.post_srq_recv"`
 	_           [4]uintptr
 	postSend    uintptr `c:"ops.post_send"`
-	_           [6]uintptr
+	postRecv    uintptr `c:"ops.post_recv"`
+	_           [5]uintptr
 	_           int32
 	asyncFd     int32 `c:"async_fd"`
 }
 
+type deviceAttr struct {
+	_        structs.HostLayout
+	_        [18]uint64
+	readsIn  int32 `c:"max_qp_rd_atom"`
+	_        [2]int32
+	readsOut int32 `c:"max_qp_init_rd_atom"`
+	_        int32
+	atomics  Atomics `c:"atomic_cap"`
+	_        [8]uint64
+}
+
 // Port is the state of a port.
 type Port struct {
-	_         structs.HostLayout
-	State     int32 `c:"state"`
-	_         int32
-	MTU       int32 `c:"active_mtu"` // 1 for 256 bytes, up to 5 for 4,096
-	_         [5]uint32
-	_         uint16
-	LID       uint16 `c:"lid"`
-	_         [10]byte
-	LinkLayer uint8 `c:"link_layer"`
-	Flags     uint8 `c:"flags"`
-	_         [4]byte
+	_          structs.HostLayout
+	State      int32 `c:"state"`
+	_          int32
+	MTU        int32 `c:"active_mtu"` // 1 for 256 bytes, up to 5 for 4,096
+	_          [2]uint32
+	MaxMessage uint32 `c:"max_msg_sz"`
+	_          [2]uint32
+	_          uint16
+	LID        uint16 `c:"lid"`
+	_          [10]byte
+	LinkLayer  uint8 `c:"link_layer"`
+	Flags      uint8 `c:"flags"`
+	_          [4]byte
 }
 
 // GID is an address of a port.
@@ -57,6 +71,7 @@ type memoryRegion struct {
 	_    [4]uintptr
 	_    uint32
 	lkey uint32 `c:"lkey"`
+	rkey uint32 `c:"rkey"`
 }
 
 type channel struct {
@@ -87,11 +102,11 @@ type qpInit struct {
 	recvCQ    uintptr `c:"recv_cq"`
 	srq       uintptr `c:"srq"`
 	maxSendWR uint32  `c:"cap.max_send_wr"`
-	_         uint32
-	sendSGE   uint32 `c:"cap.max_send_sge"`
-	_         uint32
-	maxInline uint32 `c:"cap.max_inline_data"`
-	kind      int32  `c:"qp_type"`
+	maxRecvWR uint32  `c:"cap.max_recv_wr"`
+	sendSGE   uint32  `c:"cap.max_send_sge"`
+	recvSGE   uint32  `c:"cap.max_recv_sge"`
+	maxInline uint32  `c:"cap.max_inline_data"`
+	kind      int32   `c:"qp_type"`
 	_         int32
 }
 
@@ -104,7 +119,8 @@ type qpAttr struct {
 	recvPSN     uint32 `c:"rq_psn"`
 	sendPSN     uint32 `c:"sq_psn"`
 	destination uint32 `c:"dest_qp_num"`
-	_           [6]uint32
+	access      Access `c:"qp_access_flags"`
+	_           [5]uint32
 	gid         [16]byte `c:"ah_attr.grh.dgid"`
 	_           uint32
 	gidIndex    uint8 `c:"ah_attr.grh.sgid_index"`
@@ -116,7 +132,9 @@ type qpAttr struct {
 	routePort   uint8 `c:"ah_attr.port_num"`
 	_           uint8
 	_           [4]uint64
-	_           [8]uint8
+	_           [6]uint8
+	readsOut    uint8 `c:"max_rd_atomic"`
+	readsIn     uint8 `c:"max_dest_rd_atomic"`
 	rnrTimer    uint8 `c:"min_rnr_timer"`
 	port        uint8 `c:"port_num"`
 	timeout     uint8 `c:"timeout"`
@@ -151,7 +169,27 @@ type SendWR struct {
 	Count  int32   `c:"num_sge"`
 	Opcode int32   `c:"opcode"`
 	Flags  uint32  `c:"send_flags"`
-	_      [11]uint64
+	_      uint32
+
+	// The rest is for a read, a write or an atomic operation.
+	Remote    uint64 `c:"wr.rdma.remote_addr"`
+	operand   uint64 `c:"wr.atomic.compare_add"` // its first half is wr.rdma.rkey
+	swap      uint64 `c:"wr.atomic.swap"`
+	atomicKey uint32 `c:"wr.atomic.rkey"`
+	_         [7]uint64
+}
+
+// SetKey gives a read or a write the key of the peer's memory.
+func (wr *SendWR) SetKey(key uint32) { wr.operand = uint64(key) }
+
+// SetAdd makes wr a fetch-and-add.
+func (wr *SendWR) SetAdd(key uint32, value uint64) {
+	wr.Opcode, wr.atomicKey, wr.operand = opFetchAdd, key, value
+}
+
+// SetCompareSwap makes wr a compare-and-swap.
+func (wr *SendWR) SetCompareSwap(key uint32, compare, value uint64) {
+	wr.Opcode, wr.atomicKey, wr.operand, wr.swap = opCompareSwap, key, compare, value
 }
 
 // Completion ends a request. If it failed, Len means nothing.
@@ -178,12 +216,13 @@ const (
 	RoCEv2     = 2
 	NeedsGID   = 1 // among a port's Flags
 
-	OpSend    = 2
+	OpWrite, OpSend, OpRead   = 0, 2, 4
+	opCompareSwap, opFetchAdd = 5, 6
+
 	Signalled = 2
 	Inline    = 8
 
 	transportIB = 0
-	localWrite  = 1
 	reliable    = 2
 
 	stateInit, stateRTR, stateRTS, stateError = 1, 2, 3, 6
@@ -192,4 +231,28 @@ const (
 	setInit  = setState | 1<<3 | 1<<4 | 1<<5
 	setRTR   = setState | 1<<7 | 1<<8 | 1<<12 | 1<<15 | 1<<17 | 1<<20
 	setRTS   = setState | 1<<9 | 1<<10 | 1<<11 | 1<<13 | 1<<16
+)
+
+// Access is what a registration or a QP allows.
+type Access uint32
+
+// Its flags.
+const (
+	LocalWrite Access = 1 << iota
+	RemoteWrite
+	RemoteRead
+	RemoteAtomic
+
+	// Relaxed is dropped without a word where the kernel does not know it.
+	Relaxed Access = 1 << 20
+)
+
+// Atomics is with what a device's atomic operations are atomic.
+type Atomics int32
+
+// Its values.
+const (
+	NoAtomics     Atomics = iota
+	DeviceAtomics         // its own others
+	GlobalAtomics         // those of processors and other devices too
 )

@@ -16,6 +16,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		{Go: reflect.TypeFor[queuePair](), C: "ibv_qp", Prefix: true},
 		// The exported ibv_query_port fills only the fields of the first version.
 		{Go: reflect.TypeFor[Port](), C: "ibv_port_attr", Prefix: true},
+		{Go: reflect.TypeFor[deviceAttr](), C: "ibv_device_attr"},
 		{Go: reflect.TypeFor[GID](), C: "ibv_gid_entry"},
 		{Go: reflect.TypeFor[srqInit](), C: "ibv_srq_init_attr"},
 		{Go: reflect.TypeFor[qpInit](), C: "ibv_qp_init_attr"},
@@ -28,7 +29,13 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 	}, map[string]uint64{
 		"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": Ethernet, "IBV_GID_TYPE_ROCE_V2": RoCEv2,
 		"IBV_QPF_GRH_REQUIRED": NeedsGID, "IBV_WR_SEND": OpSend, "IBV_SEND_SIGNALED": Signalled, "IBV_SEND_INLINE": Inline,
-		"IBV_TRANSPORT_IB": transportIB, "IBV_ACCESS_LOCAL_WRITE": localWrite, "IBV_QPT_RC": reliable,
+		"IBV_TRANSPORT_IB": transportIB, "IBV_QPT_RC": reliable,
+		"IBV_WR_RDMA_WRITE": OpWrite, "IBV_WR_RDMA_READ": OpRead, "IBV_WR_ATOMIC_CMP_AND_SWP": opCompareSwap, "IBV_WR_ATOMIC_FETCH_AND_ADD": opFetchAdd,
+		"IBV_ACCESS_LOCAL_WRITE": uint64(LocalWrite), "IBV_ACCESS_REMOTE_WRITE": uint64(RemoteWrite), "IBV_ACCESS_REMOTE_READ": uint64(RemoteRead),
+		"IBV_ACCESS_REMOTE_ATOMIC": uint64(RemoteAtomic), "IBV_ACCESS_RELAXED_ORDERING": uint64(Relaxed),
+		"IBV_ATOMIC_NONE": uint64(NoAtomics), "IBV_ATOMIC_HCA": uint64(DeviceAtomics), "IBV_ATOMIC_GLOB": uint64(GlobalAtomics),
+		"offsetof(struct ibv_send_wr, wr.rdma.rkey) - offsetof(struct ibv_send_wr, wr.atomic.compare_add)":        0,
+		"offsetof(struct ibv_send_wr, wr.rdma.remote_addr) - offsetof(struct ibv_send_wr, wr.atomic.remote_addr)": 0,
 		"IBV_QPS_INIT": stateInit, "IBV_QPS_RTR": stateRTR, "IBV_QPS_RTS": stateRTS, "IBV_QPS_ERR": stateError,
 
 		"IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT":                                                            setInit,
@@ -40,7 +47,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"IBV_EVENT_SRQ_ERR": uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
 
 		"IBV_WC_LOC_LEN_ERR": 1, "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4, "IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7,
-		"IBV_WC_REM_INV_REQ_ERR": 9, "IBV_WC_REM_ACCESS_ERR": 10, "IBV_WC_REM_OP_ERR": 11, "IBV_WC_RETRY_EXC_ERR": 12,
+		"IBV_WC_REM_INV_REQ_ERR": 9, "IBV_WC_REM_ACCESS_ERR": uint64(AccessRefused), "IBV_WC_REM_OP_ERR": 11, "IBV_WC_RETRY_EXC_ERR": 12,
 		"IBV_WC_RNR_RETRY_EXC_ERR": 13, "IBV_WC_FATAL_ERR": 19, "IBV_WC_RESP_TIMEOUT_ERR": 20,
 	})
 }

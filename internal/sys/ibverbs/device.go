@@ -4,6 +4,7 @@ package ibverbs
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -96,6 +97,9 @@ func List() (all []Info, err error) {
 
 // Device is an open device, with a protection domain. It is safe for concurrent use.
 type Device struct {
+	Atomics Atomics
+	Reads   int // how many reads and atomic operations a QP can have under way, each way
+
 	context, domain uintptr
 	ops             context
 }
@@ -115,10 +119,15 @@ func Open(name string) (*Device, error) {
 	if d.domain, err = create("ibv_alloc_pd", d.context); err == nil {
 		err = syscall.SetNonblock(d.EventFd(), true)
 	}
+	attr := new(deviceAttr)
+	if err == nil {
+		err = call("ibv_query_device", d.context, uintptr(unsafe.Pointer(attr)))
+	}
 	if err != nil {
 		d.Close()
 		return nil, err
 	}
+	d.Atomics, d.Reads = attr.atomics, int(min(attr.readsIn, attr.readsOut))
 	return d, nil
 }
 
@@ -146,20 +155,31 @@ func (d *Device) GIDs() ([]GID, error) {
 
 // Memory is registered memory.
 type Memory struct {
-	Key    uint32
-	region uintptr
+	Key, RemoteKey uint32
+	region         uintptr
 }
 
-// Register lets the device read a mapping, and with writable set write it.
-func (d *Device) Register(mapping []byte, writable bool) (m Memory, err error) {
-	var access uintptr
-	if writable {
-		access = localWrite
+func registered(region uintptr, err error) (Memory, error) {
+	if err != nil {
+		return Memory{}, err
 	}
-	if m.region, err = create("ibv_reg_mr", d.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), access); err == nil {
-		m.Key = ffi.At[memoryRegion](m.region).lkey
+	r := ffi.At[memoryRegion](region)
+	return Memory{r.lkey, r.rkey, region}, nil
+}
+
+// Register lets the device read size bytes, and do what access says. Requests name
+// the first as base, which has the same place in its page as address.
+func (d *Device) Register(address uintptr, size int, base uint64, access Access) (Memory, error) {
+	return registered(create("ibv_reg_mr_iova2", d.domain, address, uintptr(size), uintptr(base), uintptr(access)))
+}
+
+// RegisterDMABuf is Register for the bytes at offset in a dma-buf.
+func (d *Device) RegisterDMABuf(fd, offset, size int, base uint64, access Access) (Memory, error) {
+	const name = "ibv_reg_dmabuf_mr"
+	if library.Find(name) == 0 {
+		return Memory{}, errors.New("libibverbs is older than rdma-core 34")
 	}
-	return m, err
+	return registered(create(name, d.domain, uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
 }
 
 // Close ends the registration.

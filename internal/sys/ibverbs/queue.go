@@ -44,6 +44,11 @@ func (c *Caller) Receive(srq SRQ, first *RecvWR) error {
 	return failure("ibv_post_srq_recv", c.call(c.ops.postSRQRecv, srq.Handle, ffi.Address(first), c.bad))
 }
 
+// ReceiveOn is Receive for a QP with a queue of its own.
+func (c *Caller) ReceiveOn(qp QP, first *RecvWR) error {
+	return failure("ibv_post_recv", c.call(c.ops.postRecv, qp.Handle, ffi.Address(first), c.bad))
+}
+
 // Poll fills the start of into, and returns that.
 func (c *Caller) Poll(cq CQ, into []Completion) ([]Completion, error) {
 	n := c.call(c.ops.pollCQ, cq.Handle, uintptr(len(into)), ffi.Address(&into[0]))
@@ -119,11 +124,25 @@ type QP struct {
 	MaxInline int
 }
 
+// Shape is what a QP is made with.
+type Shape struct {
+	CQ   CQ
+	SRQ  SRQ // or none
+	Port int
+
+	Sends, Receives int
+	Inline          int
+	Access          Access // of the peer's device
+}
+
 // NewQP returns one that is ready to Connect. Devices do not say how much they can
 // send inline, so it asks for less until one agrees.
-func (d *Device) NewQP(cq CQ, srq SRQ, port, depth, inline int) (qp QP, err error) {
-	for ; ; inline /= 2 {
-		init := &qpInit{sendCQ: cq.Handle, recvCQ: cq.Handle, srq: srq.Handle, maxSendWR: uint32(depth), sendSGE: 1, maxInline: uint32(inline), kind: reliable}
+func (d *Device) NewQP(s Shape) (qp QP, err error) {
+	for inline := s.Inline; ; inline /= 2 {
+		init := &qpInit{
+			sendCQ: s.CQ.Handle, recvCQ: s.CQ.Handle, srq: s.SRQ.Handle, kind: reliable, maxInline: uint32(inline),
+			maxSendWR: uint32(s.Sends), sendSGE: 1, maxRecvWR: uint32(s.Receives), recvSGE: uint32(min(s.Receives, 1)),
+		}
 		if qp.Handle, err = create("ibv_create_qp", d.domain, uintptr(unsafe.Pointer(init))); err == nil {
 			qp.Number, qp.MaxInline = ffi.At[queuePair](qp.Handle).number, int(init.maxInline)
 			break
@@ -131,7 +150,7 @@ func (d *Device) NewQP(cq CQ, srq SRQ, port, depth, inline int) (qp QP, err erro
 			return qp, err
 		}
 	}
-	if err := qp.modify(&qpAttr{state: stateInit, port: uint8(port)}, setInit); err != nil {
+	if err := qp.modify(&qpAttr{state: stateInit, port: uint8(s.Port), access: s.Access}, setInit); err != nil {
 		qp.Close()
 		return QP{}, err
 	}
@@ -158,6 +177,9 @@ type Route struct {
 
 	// Each of 1+Retries tries waits 4.096 µs times 2 to the power of Timeout.
 	Timeout, Retries uint8
+
+	// Reads is how many reads and atomic operations may be under way, each way.
+	Reads uint8
 }
 
 // Connect makes the QP ready to send and receive.
@@ -165,7 +187,7 @@ func (qp QP) Connect(r Route) error {
 	// Credits keep a receiver from being not ready. Should it be, it is waited for.
 	const rnrTimer, forEver = 12, 7
 	a := &qpAttr{
-		state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destination: r.Number, rnrTimer: rnrTimer,
+		state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destination: r.Number, rnrTimer: rnrTimer, readsIn: r.Reads,
 		gid: r.GID, gidIndex: uint8(r.GIDIndex), hopLimit: 64, lid: r.LID, routePort: uint8(r.Port),
 	}
 	if r.Global {
@@ -174,7 +196,7 @@ func (qp QP) Connect(r Route) error {
 	if err := qp.modify(a, setRTR); err != nil {
 		return err
 	}
-	return qp.modify(&qpAttr{state: stateRTS, sendPSN: r.SendPSN, timeout: r.Timeout, retries: r.Retries, rnrRetries: forEver}, setRTS)
+	return qp.modify(&qpAttr{state: stateRTS, sendPSN: r.SendPSN, timeout: r.Timeout, retries: r.Retries, rnrRetries: forEver, readsOut: r.Reads}, setRTS)
 }
 
 // Stop has the device fail the QP's requests, and touch their memory no more.

@@ -5,6 +5,9 @@ import "fmt"
 // Status is how a request ended. Zero is success.
 type Status int32
 
+// AccessRefused ends a request that the peer's device has not carried out in full, nor any after it.
+const AccessRefused Status = 10
+
 func (s Status) String() string {
 	switch s {
 	case 1:
@@ -19,7 +22,7 @@ func (s Status) String() string {
 		return "the peer's device gave a response that makes no sense"
 	case 9:
 		return "the peer's device found a request invalid, as it does when the two MTUs differ"
-	case 10:
+	case AccessRefused:
 		return "the peer's device refused access to its memory"
 	case 11:
 		return "the peer's device could not carry a request out"

@@ -28,6 +28,9 @@ var (
 	cuDeviceGetCount          = function{name: "cuDeviceGetCount"}
 	cuDeviceGet               = function{name: "cuDeviceGet"}
 	cuDeviceGetName           = function{name: "cuDeviceGetName"}
+	cuDeviceGetAttribute      = function{name: "cuDeviceGetAttribute"}
+	cuFlushRemoteWrites       = function{name: "cuFlushGPUDirectRDMAWrites"}
+	cuMemGetHandleForRange    = function{name: "cuMemGetHandleForAddressRange"}
 	cuDevicePrimaryCtxRetain  = function{name: "cuDevicePrimaryCtxRetain"}
 	cuCtxPushCurrent          = function{name: "cuCtxPushCurrent_v2"}
 	cuCtxPopCurrent           = function{name: "cuCtxPopCurrent_v2"}
@@ -65,6 +68,7 @@ var (
 func required() []*function {
 	return []*function{
 		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
+		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange,
 		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture,
 		&cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
 		&cuMemHostRegister, &cuMemHostUnregister, &cuMemHostGetDevicePointer, &cuPointerGetAttributes, &cuIpcGetMemHandle,

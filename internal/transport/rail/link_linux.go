@@ -17,6 +17,9 @@ type Link struct {
 	// Memory holds the packets that are sent. Each Rail must be able to read it.
 	Memory []byte
 
+	// Card goes into the Caps.
+	Card transport.Card
+
 	rails  []*member
 	live   []*member
 	unused []transport.Rail
@@ -92,7 +95,7 @@ func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
 // Caps implements transport.Link.
 func (l *Link) Caps() transport.Caps {
-	return transport.Caps{MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails)}
+	return transport.Caps{MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails), Card: l.Card, MaxRound: wire.MaxRound}
 }
 
 // fail gives a Rail up, and has what it may have lost sent again.

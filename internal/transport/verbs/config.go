@@ -13,7 +13,20 @@ type Config struct {
 	Devices []string
 	Rails   int
 	Timeout time.Duration
+
+	Ordering      Ordering
+	DeviceAtomics bool
 }
+
+// Ordering is a value of Config.RelaxedOrdering.
+type Ordering string
+
+// The values.
+const (
+	Automatic Ordering = "auto"
+	Relaxed   Ordering = "on"
+	Strict    Ordering = "off"
+)
 
 // Device is an entry of Config.Devices. A number that it leaves open is -1.
 type Device struct {

@@ -81,12 +81,13 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		err = x.answer()
 	}
 	var reasons []string
+	var rails []*qpRail
 	for _, a := range x.attempts {
 		if a.fail(err); a.rail == nil {
 			x.link.PassOver(a.Address.String(), errors.New(a.Failure))
 			reasons = append(reasons, a.Address.String()+": "+a.Failure)
 		} else {
-			err = x.link.Add(a.rail)
+			rails, err = append(rails, a.rail), x.link.Add(a.rail)
 		}
 	}
 	if err == nil && len(reasons) == len(x.attempts) {
@@ -96,6 +97,7 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		x.link.Close()
 		return nil, err
 	}
+	x.link.Card = newCard(cfg, rails)
 	return x.link, nil
 }
 
@@ -145,7 +147,7 @@ func (x *setup) answer() error {
 func (x *setup) begin(at address) *attempt {
 	a := &attempt{end: end{Address: at, PSN: rand.Uint32N(1 << 24)}}
 	var err error
-	if a.rail, err = newRail(at, x.link.Memory); err == nil {
+	if a.rail, err = newRail(at, x.link.Memory, x.Ordering); err == nil {
 		a.QP = a.rail.qp.Number
 	}
 	a.fail(err)
@@ -163,11 +165,12 @@ func (a *attempt) agree(theirs end) bool {
 
 func (x *setup) join(a *attempt, theirs end) {
 	to := theirs.Address
-	a.fail(a.rail.qp.Connect(ibverbs.Route{
+	a.rail.route = ibverbs.Route{
 		Port: a.Address.Port, GIDIndex: a.Address.Index, MTU: min(a.Address.MTU, to.MTU), Global: a.Address.ByGID || to.ByGID,
 		GID: to.GID.As16(), LID: to.LID, Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
 		Timeout: timeoutCode(x.Timeout), Retries: retries,
-	}))
+	}
+	a.fail(a.rail.qp.Connect(a.rail.route))
 }
 
 // maxGreeting bounds the wait for a route that may not exist.

@@ -11,10 +11,8 @@ import (
 	"sync"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
-	"github.com/weftcomm/weft/internal/units"
 )
 
 // device is an open device. All of a process's nodes share it, while any uses it.
@@ -22,6 +20,7 @@ type device struct {
 	*ibverbs.Device
 	name  string
 	users int // under the lock of opened
+	pins  *pin.Cache
 
 	mu    sync.Mutex
 	gone  bool
@@ -48,6 +47,7 @@ func openDevice(name string) (*device, error) {
 		return nil, err
 	}
 	d := &device{Device: inner, name: name, users: 1, rails: map[*qpRail]struct{}{}}
+	d.pins = pin.NewCache(d.register)
 	opened.devices = append(opened.devices, d)
 	return d, nil
 }
@@ -57,6 +57,7 @@ func (d *device) release() {
 	defer opened.Unlock()
 	if d.users--; d.users == 0 {
 		opened.devices = slices.DeleteFunc(opened.devices, func(other *device) bool { return other == d })
+		d.pins.Close()
 		d.Close()
 	}
 }
@@ -161,7 +162,7 @@ func addressesOf(info ibverbs.Info, cfg Config, local netip.Addr) (all []address
 }
 
 func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) address {
-	a := address{Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw), LID: port.LID, MTU: port.MTU}
+	a := address{Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw), LID: port.LID, MTU: port.MTU, maxMessage: int(port.MaxMessage)}
 	a.ByGID = port.LinkLayer == ibverbs.Ethernet || port.Flags&ibverbs.NeedsGID != 0 || port.LID == 0
 	switch {
 	case port.LinkLayer != ibverbs.Ethernet:
@@ -186,20 +187,4 @@ func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) a
 		}
 	}
 	return a
-}
-
-// explain adds the cure to an error that the limit on locked memory may have caused.
-func explain(err error, need int) error {
-	var limit unix.Rlimit
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) && !errors.Is(err, syscall.EAGAIN) ||
-		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
-		return err
-	}
-	status, _ := os.ReadFile("/proc/self/status")
-	_, rest, _ := strings.Cut(string(status), "\nVmPin:")
-	pinned := 0
-	_, _ = fmt.Sscan(rest, &pinned) // it stays 0 if the kernel does not say
-	return fmt.Errorf("%w: the limit on locked memory is %s, of which %s is in use, and each rail of an endpoint needs %s; raise it with ulimit -l, "+
-		"LimitMEMLOCK in a systemd unit, or --ulimit memlock=-1 for a container",
-		err, units.FormatSize(int(limit.Cur)), units.FormatSize(pinned<<10), units.FormatSize(need))
 }

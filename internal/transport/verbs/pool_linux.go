@@ -3,7 +3,6 @@ package verbs
 import (
 	"slices"
 
-	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport/rail"
 )
@@ -20,17 +19,12 @@ const (
 // buffers its packets land in, and posts them again.
 type pool struct {
 	srq   ibverbs.SRQ
-	slabs [poolRails]slab // each is set before its buffers are posted
+	slabs [poolRails]block // each is set before its buffers are posted
 
 	// These are under the device's lock.
 	size  int // slabs
 	spare int // buffers that are posted, and that no rail counts on
 	users int
-}
-
-type slab struct {
-	bytes []byte
-	ibverbs.Memory
 }
 
 // buffer returns the memory of a receive.
@@ -65,13 +59,9 @@ func (d *device) join(r *qpRail) (err error) {
 	return nil
 }
 
-func (d *device) grow(p *pool, r *qpRail) (err error) {
-	var s slab
-	if s.bytes, err = sys.MapPrivate(slabSize); err != nil {
-		return err
-	}
-	if s.Memory, err = d.Register(s.bytes, true); err != nil {
-		sys.Unmap(s.bytes)
+func (d *device) grow(p *pool, r *qpRail) error {
+	s, err := d.newBlock(slabSize, ibverbs.LocalWrite)
+	if err != nil {
 		return err
 	}
 	p.slabs[p.size] = s
@@ -95,8 +85,7 @@ func (d *device) leave(r *qpRail) {
 	}
 	p.srq.Close()
 	for _, s := range p.slabs[:p.size] {
-		s.Close()
-		sys.Unmap(s.bytes)
+		s.free()
 	}
 	d.pools = slices.DeleteFunc(d.pools, func(other *pool) bool { return other == p })
 }

@@ -23,7 +23,7 @@ const (
 	wantInline = 256
 	pollBatch  = 32
 
-	// A request's id is a receive's buffer, or with this bit a send's number.
+	// A request's id is a receive's buffer, or with this bit a send's number, or has legID.
 	sendID = 1 << 63
 
 	// lastReceiveWait bounds the wait for a stopped queue pair to give back its buffers.
@@ -54,6 +54,12 @@ type qpRail struct {
 	qp     ibverbs.QP
 	memory ibverbs.Memory
 	fds    []int
+	route  ibverbs.Route
+
+	card      *card // nil until the link is up
+	index     int
+	legSerial uint16
+	relaxed   bool // a program's memory is registered so
 
 	queuedSends, queuedRecvs int
 	posted, completed        uint64             // sends
@@ -68,14 +74,17 @@ type qpRail struct {
 }
 
 // newRail returns a rail that is ready to connect, and can send from memory.
-func newRail(at address, memory []byte) (r *qpRail, err error) {
+func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error) {
 	r = &qpRail{at: at, held: make([]int, 0, rail.Buffers)}
 	if r.device, err = openDevice(at.Device); err != nil {
 		return nil, err
 	}
-	if err := r.open(memory); err != nil {
+	if err = r.open(memory); err == nil {
+		err = r.relax(ordering)
+	}
+	if err != nil {
 		r.Close()
-		return nil, explain(err, slabSize+len(memory)&^4095+4096)
+		return nil, explain(err, "each rail of an endpoint", slabSize+len(memory)&^4095+4096)
 	}
 	return r, nil
 }
@@ -87,17 +96,17 @@ func (r *qpRail) open(memory []byte) (err error) {
 	}
 	r.requests = ffi.Place[requests](r.mapping)
 	r.call = d.Caller(&r.scratch)
-	if r.memory, err = d.Register(memory, false); err != nil {
+	if r.memory, err = d.registerOwn(memory, 0); err != nil {
 		return err
 	}
 	if err := d.join(r); err != nil {
 		return err
 	}
 	// A peer that ignores its credit can take every buffer of the pool.
-	if r.cq, err = d.NewCQ(sendDepth + poolRails*rail.Buffers); err != nil {
+	if r.cq, err = d.NewCQ(sendDepth + poolRails*rail.Buffers + legCompletions); err != nil {
 		return err
 	}
-	if r.qp, err = d.NewQP(r.cq, r.pool.srq, r.at.Port, sendDepth, wantInline); err != nil {
+	if r.qp, err = d.NewQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}); err != nil {
 		return err
 	}
 	r.fds = []int{r.cq.Fd, d.EventFd()}
@@ -107,8 +116,25 @@ func (r *qpRail) open(memory []byte) (err error) {
 	return nil
 }
 
+// relax finds out whether the device takes relaxed ordering. No attribute says so.
+func (r *qpRail) relax(ordering Ordering) error {
+	if ordering == Strict {
+		return nil
+	}
+	b, err := r.device.newBlock(1, ibverbs.LocalWrite|ibverbs.Relaxed)
+	b.free()
+	if r.relaxed = err == nil; err != nil && ordering == Relaxed {
+		return fmt.Errorf("relaxed ordering is required, and the device refuses it: %w", err)
+	}
+	return nil
+}
+
 func (r *qpRail) Name() string {
-	return fmt.Sprintf("%v, inline up to %d bytes", r.at, r.qp.MaxInline)
+	ordering := "strict"
+	if r.relaxed {
+		ordering = "relaxed"
+	}
+	return fmt.Sprintf("%v, inline up to %d bytes, %s ordering", r.at, r.qp.MaxInline, ordering)
 }
 
 func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
@@ -192,6 +218,10 @@ func (r *qpRail) poll(into []rail.Packet) []rail.Packet {
 		r.note(err)
 		for i := range completions {
 			c := &completions[i]
+			if c.ID&legID != 0 {
+				r.card.complete(r, c)
+				continue
+			}
 			if c.Status != 0 {
 				r.note(errors.New(c.Status.String()))
 			}
@@ -244,6 +274,10 @@ func (r *qpRail) hear(e ibverbs.Event) {
 // Close works from any state, and frees each object before those that it refers to.
 func (r *qpRail) Close() {
 	d := r.device
+	if r.card != nil {
+		r.poll(nil) // an atomic operation may have its answer
+		r.card.lose(r)
+	}
 	if r.qp.Handle != 0 {
 		r.drain()
 		d.mu.Lock()

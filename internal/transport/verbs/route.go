@@ -20,6 +20,8 @@ type address struct {
 
 	// Dialled says that it is this side's address in the handshake.
 	Dialled bool `json:"dialled"`
+
+	maxMessage int
 }
 
 // kind is what two addresses must share. Better ones come first.

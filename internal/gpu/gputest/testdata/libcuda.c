@@ -154,6 +154,21 @@ int cuPointerGetAttributes(int n, int *names, void **values, word address) {
 	return 0;
 }
 
+// simulated_bytes is what a peer-memory module would find at an address.
+char *simulated_bytes(word address, word n) { LOCKED; return reach(address, n); }
+
+// The simulated dma-buf is the allocation's file, opened anew at the range's offset.
+int cuMemGetHandleForAddressRange(int *fd, word address, word size, int kind) {
+	CALL;
+	struct allocation *a = find(address);
+	char path[64];
+	if (!a || a->kind == MANAGED || a->kind == PINNED || kind != 1 || (address | size) % getpagesize()) return INVALID;
+	snprintf(path, sizeof path, "/proc/self/fd/%d", a->file);
+	return (*fd = open(path, O_RDWR)) < 0 || lseek(*fd, address - a->base, SEEK_SET) < 0 ? NO_MEMORY : 0;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope) { CALL; return target == 0 && scope == 100 ? 0 : INVALID; }
+
 struct handle { word process, file, inode, padding[4], check; };
 
 int cuIpcGetMemHandle(struct handle *h, word address) {
@@ -380,6 +395,7 @@ int cuGetErrorString(int code, const char **text) {
 
 int cuDeviceGetCount(int *n) { *n = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetAttribute(int *value, int name) { *value = name == 118 ? 100 : 1; return 0; }
 int cuDeviceGetName(char *name, int size) { snprintf(name, size, "Simulated GPU"); return 0; }
 int cuDevicePrimaryCtxRetain(word *context) { *context = CONTEXT; return 0; }
 int cuCtxPushCurrent_v2(word context) { return context == CONTEXT ? (depth++, 0) : NO_CONTEXT; }

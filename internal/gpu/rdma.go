@@ -1,0 +1,61 @@
+package gpu
+
+import (
+	"errors"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+var _ pin.GPU = (*Device)(nil)
+
+var (
+	errManagedRDMA = errors.New("a network device cannot reach managed memory")
+	errNoDMABuf    = errors.New("the GPU's driver exports no dma-buf, which takes NVIDIA's open kernel modules and Linux 5.12")
+	errNoFlush     = errors.New("the GPU can neither order nor flush another device's writes")
+)
+
+// Locate implements pin.GPU. Memory of the pool and virtual-memory allocators is not
+// steady, since parts of it can be mapped anew.
+func (d *Device) Locate(a *mem.Allocation) (e mem.Export, steady bool, err error) {
+	if err := a.Err(); err != nil {
+		return e, false, err
+	}
+	p, err := d.describe(a.Address)
+	switch {
+	case err != nil:
+		return e, false, err
+	case p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base):
+		return e, false, mem.ErrFreed
+	case p.Managed:
+		return e, false, errManagedRDMA
+	}
+	return mem.Export{ID: p.ID, Base: p.Base, Size: p.Size}, p.Exportable || p.Host != nil, nil
+}
+
+// Identifies implements pin.GPU.
+func (d *Device) Identifies(address uintptr, id uint64) bool {
+	p, _ := d.describe(address)
+	return p.ID == id
+}
+
+// DMABuf implements pin.GPU.
+func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
+	if !d.rdma.DMABuf {
+		return -1, errNoDMABuf
+	}
+	err = d.serve(func() (err error) { fd, err = libcuda.DMABuf(address, size); return err })
+	return fd, err
+}
+
+// Ordered implements pin.GPU.
+func (d *Device) Ordered() bool { return d.rdma.Ordered }
+
+// Settle implements pin.GPU.
+func (d *Device) Settle() error {
+	if !d.rdma.CanFlush {
+		return errNoFlush
+	}
+	return d.serve(libcuda.FlushRemoteWrites)
+}

@@ -1,0 +1,156 @@
+package proto
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file gives the runs of model_test.go a Card on each side.
+
+func (r *run) addCards() {
+	for _, s := range r.sides {
+		s.card = &fakeCard{rng: r.rng, region: &s.region, onStart: func(v transport.Verb) {
+			if v != transport.Take && v != transport.Give && !s.peer.conn.Ended() && s.peer.frozen == nil {
+				r.checkLanded(s, s.fenced) // the Card could pass a frame that is still on its way
+			}
+		}}
+	}
+	for _, s := range r.sides {
+		s.card.peer = s.peer.card
+	}
+}
+
+// checkNoStrays requires, after a fence or a flush, that no earlier put can still land.
+func (r *run) checkNoStrays(s *side, puts int) {
+	if s.card == nil || s.peer.conn.closing {
+		return
+	}
+	for _, w := range s.card.strays {
+		if w.offset/putSize < puts && s.card.reaches(accessLane, w.epoch) {
+			r.t.Fatalf("part of put %d is still on its way", w.offset/putSize)
+		}
+	}
+}
+
+// sleep waits, as a goroutine that has stopped looking, for the peer's next addition.
+func (r *run) sleep(s *side) {
+	if s.sleeper != nil && !s.sleeper.op.Done() {
+		return
+	}
+	s.sleeper = new(call)
+	w := Condition{Offset: counterAt, Size: 8, Is: Greater, Value: binary.LittleEndian.Uint64(s.region.Data[counterAt:])}
+	r.begun(s, s.sleeper, &s.others, s.engine.Watch(&s.sleeper.op, &s.region, w, nil))
+	s.engine.Doze(&s.sleeper.op)
+}
+
+func (r *run) checkCardAtRest(s *side) {
+	if s.sleeper != nil && s.engine.Look(&s.sleeper.op) {
+		r.t.Fatal("a sleeper was not woken")
+	}
+	if c := s.conn; !c.invites.empty() || !c.natives.empty() || c.orphans != 0 || c.incoming.count != 0 {
+		r.t.Fatalf("at rest, %d receives are under way, and the card has %+v", c.incoming.count, c.carded)
+	}
+}
+
+func TestGuaranteesHoldWithCardsInSimulation(t *testing.T) {
+	var zeroCopy, native uint64
+	for seed := range *seeds {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r := newRunOn(t, uint64(seed), true)
+			r.play()
+			n := r.sides[0].conn.Counts.Card
+			zeroCopy, native = zeroCopy+n.ZeroCopy, native+n.Native
+		})
+		if t.Failed() {
+			return
+		}
+	}
+	if t.Logf("%d messages were zero-copy, and %d operations native", zeroCopy, native); min(zeroCopy, native) < uint64(*seeds) {
+		t.Fatal("the cards did too little for this test to mean anything")
+	}
+}
+
+// newCardVictim has a large send and a large receive under way, and its Card ready for both.
+func newCardVictim(t *testing.T) (*victim, *fakeCard) {
+	t.Helper()
+	x := new(victim)
+	card := &fakeCard{onStart: func(transport.Verb) {}, up: [3]bool{true}}
+	card.state.Opened[messageLane], card.state.Accepted[messageLane] = fakeLane{1, true}, fakeLane{1, true}
+	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
+	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
+	x.conn, x.wire = x.engine.Attach(cardLink{near, card}, x.engine.Window()), far
+	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
+	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
+	x.region.Extent = pin.Declare(mem.Bytes(x.region.Data))
+	err := errors.Join(x.engine.Open(&x.region), x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()),
+		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
+	if err != nil {
+		t.Fatal(err)
+	}
+	x.feed(frame{kind: wire.Announce, a: 1, b: 2 * fakeRound})
+	return x, card
+}
+
+func TestPeerThatBreaksARuleOfTheCardIsLost(t *testing.T) {
+	invite := func(id uint64, n int) frame { return frame{kind: wire.Invite, a: id, b: wire.Round(n, 1)} }
+	taken := frame{kind: wire.Taken, a: 1}
+	for _, c := range []struct {
+		rule   string
+		frames []frame
+	}{
+		{"malformed invitation", []frame{invite(1, 0)}},
+		{"malformed invitation", []frame{invite(1, fakeRound+1)}},
+		{"malformed invitation", []frame{invite(2, 1)}},
+		{"were not offered", []frame{invite(1, 9), invite(1, 9)}},
+		{"were not offered", []frame{{kind: wire.Accept, a: 1, b: 2 * fakeRound}, invite(1, 9)}},
+		{"were not sent", []frame{taken}},
+		{"were not sent", []frame{invite(1, 9), taken}},
+		{"were not sent", []frame{invite(1, fakeRound), taken, taken}},
+		{"were not taken", []frame{{kind: wire.Confirm, a: 1}}},
+		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
+		{"invalid character", []frame{{kind: wire.News, size: 3}}},
+	} {
+		x, _ := newCardVictim(t)
+		x.feed(c.frames...)
+		if err := x.ops[4].Err; !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
+			t.Errorf("%v gave %v, want %q", c.frames, err, c.rule)
+		}
+		x.finish(t)
+	}
+}
+
+// FuzzCard reads its input as frames of four bytes, ends of jobs, and cancels.
+func FuzzCard(f *testing.F) {
+	f.Add([]byte{38, 1, 7, 0, 39, 1, 0, 0, 41, 1, 0, 0, 41, 0, 0, 0, 36, 1, 0, 0, 4, 1, 14, 0, 14, 1, 0, 24, 25, 1, 0, 0, 42, 0, 0, 0})
+	f.Fuzz(func(t *testing.T, input []byte) {
+		x, card := newCardVictim(t)
+		for ; len(input) >= 4; input = input[4:] {
+			switch kind := wire.Kind(input[0]) % (wire.LastKind + 3); {
+			case kind == wire.LastKind+1 && len(card.jobs) > 0:
+				card.end(card.jobs[int(input[1])%len(card.jobs)], []error{nil, errFake}[input[2]%2])
+				x.feed()
+			case kind == wire.LastKind+2:
+				x.engine.Cancel(&x.ops[input[1]%3], errFake)
+			case kind == wire.Invite:
+				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
+			default:
+				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3), b: uint64(input[2]) * 100, size: int(input[3])})
+			}
+		}
+		x.finish(t)
+		for _, j := range card.jobs {
+			if j.Local.Len() > 0 {
+				t.Fatal("the card still has a buffer")
+			}
+		}
+	})
+}

@@ -1,0 +1,266 @@
+package proto
+
+import (
+	"encoding/json"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// fakeCard does all that a transport.Card may. It touches memory only at a tick, long after
+// Start, fails at random, and lands the rest of a stopped write until the peer has the news.
+type fakeCard struct {
+	rng    *rand.Rand
+	peer   *fakeCard
+	region *Region
+	flaky  bool
+
+	state   cardState
+	up      [3]bool
+	hasNews bool
+
+	jobs   []*fakeJob // in order of starting
+	ended  []transport.Result
+	slots  []bool
+	strays []stray
+
+	onStart func(transport.Verb)
+}
+
+type cardState struct{ Opened, Accepted [3]fakeLane }
+
+type fakeLane struct {
+	Epoch uint32
+	Open  bool
+}
+
+type fakeJob struct {
+	transport.Job
+	slot, moved int
+	cursor      mem.Cursor
+	paired, hit bool
+	result      transport.Result
+}
+
+// stray is part of a write that is on its way.
+type stray struct {
+	epoch  uint32
+	offset int
+	bytes  []byte
+}
+
+const fakeRound = 700
+
+type cardLink struct {
+	*sim.Link
+	card *fakeCard
+}
+
+func (l cardLink) Caps() transport.Caps {
+	caps := l.Link.Caps()
+	caps.Card, caps.MaxRound = l.card, fakeRound
+	return caps
+}
+
+const messageLane, accessLane, atomicLane = 0, 1, 2
+
+func laneOf(v transport.Verb) int {
+	return map[transport.Verb]int{transport.Read: accessLane, transport.Write: accessLane, transport.Atomic: atomicLane}[v]
+}
+
+var errFake = errors.New("the simulated card failed")
+
+func (c *fakeCard) fails() bool { return c.flaky && c.rng.IntN(25) == 0 }
+
+func (c *fakeCard) Ready(v transport.Verb) (bool, error) {
+	if c.fails() {
+		return false, errFake
+	}
+	if l := &c.state.Opened[laneOf(v)]; !l.Open {
+		*l, c.hasNews = fakeLane{l.Epoch + 1, true}, true
+	}
+	return c.up[laneOf(v)] && len(c.in(laneOf(v), false)) < 3, nil
+}
+
+// in lists the jobs of a lane that this side has opened, or with gives set accepted.
+func (c *fakeCard) in(lane int, gives bool) []*fakeJob {
+	return slices.DeleteFunc(slices.Clone(c.jobs), func(j *fakeJob) bool { return laneOf(j.Verb) != lane || (j.Verb == transport.Give) != gives })
+}
+
+func (c *fakeCard) Start(order *transport.Job) (int, error) {
+	if order.Verb == transport.Give && c.state.Accepted[messageLane] != (fakeLane{order.Epoch, true}) || order.Verb != transport.Give && c.fails() {
+		return 0, errFake
+	}
+	if c.onStart(order.Verb); order.Verb != transport.Give {
+		order.Epoch = c.state.Opened[laneOf(order.Verb)].Epoch
+	}
+	slot := slices.Index(c.slots, false)
+	if slot < 0 {
+		slot, c.slots = len(c.slots), append(c.slots, false)
+	}
+	c.slots[slot], c.jobs = true, append(c.jobs, &fakeJob{Job: *order, slot: slot})
+	return slot, nil
+}
+
+func (c *fakeCard) Stop(slot int) {
+	if i := slices.IndexFunc(c.jobs, func(j *fakeJob) bool { return j.slot == slot }); i >= 0 && c.jobs[i].Verb != transport.Atomic {
+		c.close(laneOf(c.jobs[i].Verb), c.jobs[i].Verb == transport.Give, errFake)
+	}
+}
+
+func (c *fakeCard) close(lane int, accepted bool, why error) {
+	l := &c.state.Accepted[lane]
+	if !accepted {
+		l, c.up[lane] = &c.state.Opened[lane], false
+	}
+	l.Open, c.hasNews = false, c.hasNews || l.Open
+	for _, j := range c.in(lane, accepted) {
+		c.end(j, why)
+	}
+}
+
+func (c *fakeCard) end(j *fakeJob, err error) {
+	j.result.Slot, j.result.Err = j.slot, err
+	c.jobs, c.ended = slices.DeleteFunc(c.jobs, func(other *fakeJob) bool { return other == j }), append(c.ended, j.result)
+}
+
+func (c *fakeCard) Stirred() bool { return len(c.ended) > 0 }
+
+func (c *fakeCard) Next() (r transport.Result, ok bool) {
+	if ok = len(c.ended) > 0; ok {
+		r, c.ended = c.ended[0], c.ended[1:]
+		c.slots[r.Slot] = false
+	}
+	return r, ok
+}
+
+func (c *fakeCard) HasNews() bool { return c.hasNews }
+
+func (c *fakeCard) News() []byte {
+	c.hasNews = false
+	text, _ := json.Marshal(c.state)
+	return text
+}
+
+func (c *fakeCard) Hear(news []byte) error {
+	var theirs cardState
+	if err := json.Unmarshal(news, &theirs); err != nil {
+		return err
+	}
+	for lane, opened := range theirs.Opened {
+		if mine := &c.state.Accepted[lane]; opened.Epoch != mine.Epoch {
+			c.close(lane, true, errFake)
+			*mine, c.hasNews = opened, true
+		} else if !opened.Open {
+			c.close(lane, true, errFake)
+		}
+		if mine, answer := c.state.Opened[lane], theirs.Accepted[lane]; mine.Open && answer.Epoch == mine.Epoch {
+			if c.up[lane] = true; !answer.Open {
+				c.close(lane, false, transport.ErrUnknown)
+			}
+		}
+	}
+	return nil
+}
+
+func (*fakeCard) Expose(_ *pin.Extent, rights wire.Rights) (transport.Window, error) {
+	return transport.Window{Rights: rights, Keys: []byte{1}}, nil
+}
+
+func (*fakeCard) Sweep(time.Duration) bool { return false }
+
+func (c *fakeCard) reaches(lane int, epoch uint32) bool {
+	return c.peer.state.Accepted[lane] == fakeLane{epoch, true} && c.peer.region.engine != nil
+}
+
+// tick is the hardware's next step. It reports whether there was one.
+func (c *fakeCard) tick() bool {
+	if len(c.strays) > 0 && (len(c.jobs) == 0 || c.rng.IntN(3) == 0) {
+		s := c.strays[0]
+		if c.strays = c.strays[1:]; c.reaches(accessLane, s.epoch) {
+			copy(c.peer.region.Data[s.offset:], s.bytes)
+		} else if s.epoch == c.state.Opened[accessLane].Epoch {
+			c.close(accessLane, false, errFake)
+		}
+		return true
+	}
+	for _, i := range c.rng.Perm(len(c.jobs)) {
+		if c.step(c.jobs[i]) {
+			return true
+		}
+	}
+	return len(c.strays) > 0
+}
+
+func (c *fakeCard) step(j *fakeJob) bool {
+	lane := laneOf(j.Verb)
+	switch {
+	case j.Verb == transport.Take:
+		return false
+	case c.fails():
+		why := errFake
+		if lane == atomicLane {
+			why = transport.ErrUnknown
+		}
+		c.close(lane, j.Verb == transport.Give, why)
+	case j.Verb == transport.Give:
+		return c.give(j)
+	case j.hit:
+		c.end(j, nil)
+	case !c.reaches(lane, j.Epoch):
+		why := errFake
+		if slices.ContainsFunc(c.in(lane, false), func(j *fakeJob) bool { return j.hit }) {
+			why = transport.ErrUnknown
+		}
+		c.close(lane, false, why)
+	case j.Verb == transport.Atomic:
+		j.result.Old, j.hit = j.Atomic.Apply(c.peer.region.Data[j.Offset:]), true
+	case j.moved < j.Local.Len():
+		c.access(j)
+	case len(c.strays) > 0:
+		return false
+	default:
+		c.end(j, nil)
+	}
+	return true
+}
+
+func (c *fakeCard) access(j *fakeJob) {
+	offset, left := j.Offset+j.moved, j.Local.Len()-j.moved
+	for at, spans := 0, j.Spans; len(spans) > 0 && at <= j.moved; at, spans = at+int(spans[0].Len), spans[1:] {
+		offset, left = int(spans[0].Offset)+j.moved-at, int(spans[0].Len)-(j.moved-at)
+	}
+	part := make([]byte, min(left, 1+c.rng.IntN(800)))
+	if j.Verb == transport.Read {
+		j.Local.Write(&j.cursor, j.moved, c.peer.region.Data[offset:][:len(part)])
+	} else {
+		j.Local.Read(&j.cursor, j.moved, part)
+		c.strays = append(c.strays, stray{j.Epoch, offset, part})
+	}
+	j.moved += len(part)
+}
+
+// give sends to the peer's oldest Take, and ends at a later tick.
+func (c *fakeCard) give(j *fakeJob) bool {
+	if j.paired {
+		c.end(j, nil)
+		return true
+	}
+	takes := c.peer.in(messageLane, false)
+	if gives := c.in(messageLane, true); gives[slices.IndexFunc(gives, func(j *fakeJob) bool { return !j.paired })] != j || len(takes) == 0 || takes[0].Epoch != j.Epoch {
+		return false
+	}
+	var err error
+	if j.paired = true; copy(takes[0].Local.Flat(), j.Local.Flat()) != takes[0].Len {
+		err = errFake
+	}
+	c.peer.end(takes[0], err)
+	return true
+}

@@ -1,0 +1,105 @@
+package transport
+
+import (
+	"errors"
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Card is a link's devices, as they move bytes between the two programs' own memory.
+//
+// It promises little: any job may come back undone, and its owner then uses frames. So
+// a closed region, a failed device and another job's cancellation are all one case.
+//
+// Its methods are called as its Link's are. The Link's Poll and Arm cover its events,
+// after which Stirred is to be asked.
+type Card interface {
+	// Ready reports whether Start would take such a job now. If not, it is worth another
+	// try after Hear or Next. With an error, there is no use in waiting. A Give needs no Ready.
+	Ready(Verb) (bool, error)
+
+	// Start begins a job, and returns a small number that is its own until Next has
+	// returned it. A Take sets j.Epoch, for the peer's Give. Gives are started in the
+	// order of their Takes, one for each.
+	Start(j *Job) (slot int, err error)
+
+	// Stop ends a job's use of its memory at once. An atomic operation goes on. For
+	// any other, jobs beside it may come back undone.
+	Stop(slot int)
+
+	// Stirred reports whether Next has anything to do.
+	Stirred() bool
+
+	// Next moves the jobs on, and returns one that has ended.
+	Next() (r Result, ok bool)
+
+	// The two sides' Cards keep each other informed. Whenever HasNews is true, the
+	// peer's is to Hear the News ahead of any later frame. That is also what keeps the
+	// rest of a write that came back undone from landing late.
+	HasNews() bool
+	News() []byte
+	Hear(news []byte) error
+
+	// Expose lets the peer's devices reach memory, with as many of rights as they may
+	// safely have, until the Extent ends. With none, the error says why.
+	Expose(e *pin.Extent, rights wire.Rights) (Window, error)
+
+	// Sweep is as the Link's.
+	Sweep(now time.Duration) (again bool)
+}
+
+// Window is exposed memory. The peer's Card must bear any Keys.
+type Window struct {
+	Rights wire.Rights
+	Keys   []byte
+}
+
+// Verb is what a Job does.
+type Verb uint8
+
+// The verbs. A Write has ended only when its bytes are in the peer's memory, so nothing
+// that follows can pass them, however the bus there orders writes.
+const (
+	Read Verb = iota + 1
+	Write
+	Atomic // an addition or a compare-and-swap, of 8 bytes
+	Take   // receives what a Give sends, and exposes nothing
+	Give
+)
+
+// Job is a transfer. It keeps Local, Keys and Spans until it ends or is stopped.
+type Job struct {
+	Verb Verb
+
+	// Local is contiguous for a Take or a Give. A Give with none makes its Take fail.
+	Local mem.Buffer
+
+	// A Take or a Give has Len bytes.
+	Len   int
+	Epoch uint32
+
+	// The others are of Spans in a Window, or with none of the bytes at Offset.
+	Keys   []byte
+	Offset int
+	Spans  []wire.Span
+	Atomic mem.Atomic
+}
+
+// Result is the end of a Job.
+type Result struct {
+	Slot int
+	Old  uint64 // what the word of an atomic operation held
+
+	// Err says why it is undone, or done in part. An atomic operation has had no effect,
+	// unless the error is ErrUnknown.
+	Err error
+}
+
+// ErrUnknown is the error of an atomic operation that must not be tried again.
+var ErrUnknown = errors.New("it is not known whether the operation has taken effect")
+
+// ErrGPUWrite is the one reason for a Window that lacks CanWrite and has other rights.
+var ErrGPUWrite = errors.New("a device can write a GPU's region only if that has CanRead too, and the GPU orders such writes")
