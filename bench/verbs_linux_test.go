@@ -3,16 +3,18 @@ package bench
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// BenchmarkNullVerbs is Weft's own cost for an 8-byte message over verbs, at both ends
-// together, on a device that does next to nothing.
+// BenchmarkNullVerbs is Weft's own cost for an 8-byte message over verbs, on a device that does
+// next to nothing. The time for an operation is both ends', and a burst also gives each end's.
 func BenchmarkNullVerbs(b *testing.B) {
 	file := filepath.Join(b.TempDir(), "libibverbs.so")
 	if out, err := exec.Command("cc", "-shared", "-fPIC", "-O2", "-o", file, "testdata/null.c").CombinedOutput(); err != nil {
@@ -45,14 +47,22 @@ func BenchmarkNullVerbs(b *testing.B) {
 	defer from.Abort()
 	defer to.Abort()
 	buf, calls := weft.Bytes(make([]byte, 8)), library.Find("null_calls")
-	for name, burst := range map[string]int{"one": 1, "burst-of-32": 32} {
-		b.Run(name, func(b *testing.B) {
+	// A burst of 8 has a request for each message. In a longer one, messages share packets.
+	for _, burst := range []int{1, 8, 256} {
+		b.Run(fmt.Sprint("burst-of-", burst), func(b *testing.B) {
 			b.ReportAllocs()
-			before := calls.Call()
+			var sending time.Duration
+			before, base := calls.Call(), time.Now()
 			for sent := 0; sent < b.N; sent += burst {
 				var sendErr, recvErr error
+				if burst > 1 {
+					sending -= time.Since(base)
+				}
 				for i := 0; i < burst && sendErr == nil; i++ {
 					sendErr = from.Send(ctx, 1, buf)
+				}
+				if burst > 1 {
+					sending += time.Since(base)
 				}
 				for i := 0; i < burst && sendErr == nil && recvErr == nil; i++ {
 					_, recvErr = to.Recv(ctx, 1, buf)
@@ -61,7 +71,9 @@ func BenchmarkNullVerbs(b *testing.B) {
 					b.Fatal(errors.Join(sendErr, recvErr))
 				}
 			}
-			b.ReportMetric(float64(calls.Call()-before)/float64(b.N), "C-calls/op")
+			if b.ReportMetric(float64(calls.Call()-before)/float64(b.N), "C-calls/op"); burst > 1 {
+				b.ReportMetric(float64(sending)/float64(b.N), "send-ns/op")
+			}
 		})
 	}
 }

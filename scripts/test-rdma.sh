@@ -10,6 +10,7 @@ mkdir -p bin
 dir=$(mktemp -d "$PWD/bin/rdma.XXXXXX") # the guest sees this folder
 trap 'rm -rf "$dir"' EXIT
 go test -c -o "$dir/weft.test" .
+go test -c -o "$dir/command.test" ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/gpu/gputest/testdata/libcuda.c
 cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
 
@@ -45,5 +46,6 @@ if [ "${1:-verbs}" = verbs ]; then
 		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps' -test.short &&
 		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps' -test.parallel 1 &&
 		WEFT_TEST_LIBIBVERBS=$(printf %q "$dir/card.so") $suite -test.run 'TestCard|$gpu' -test.short &&
+		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.run Verbs &&
 		$suite -test.run Verbs -test.skip DeletedRail && $suite -test.run DeletedRail"
 fi

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #undef ibv_query_port
-#undef ibv_reg_mr
 
 enum { RING = 1024, QPS = 64 };
 
@@ -70,6 +69,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *d) {
 	return c;
 }
 
+int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *attr) { return 0; }
+
 int ibv_query_port(struct ibv_context *c, uint8_t number, struct _compat_ibv_port_attr *attr) {
 	struct ibv_port_attr *port = (void *)attr;
 	port->state = IBV_PORT_ACTIVE, port->active_mtu = IBV_MTU_4096, port->lid = 1;
@@ -98,7 +99,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 
 // Objects are never freed, so that a peer may still send to them.
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) { return calloc(1, sizeof(struct ibv_pd)); }
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *p, size_t n, int access) { return calloc(1, sizeof(struct ibv_mr)); }
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *p, size_t n, uint64_t iova, unsigned access) { return calloc(1, sizeof(struct ibv_mr)); }
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init) { return calloc(1, sizeof(struct srq)); }
 struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *p, struct ibv_comp_channel *channel, int vector) { return calloc(1, sizeof(struct cq)); }
 int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *e) { return errno = EAGAIN, -1; }

@@ -17,12 +17,7 @@ type active struct {
 	outcome chan error // from a handler
 }
 
-func (a active) protocol() string {
-	if a.Size > a.ep.Path().EagerLimit {
-		return "rendezvous"
-	}
-	return "eager"
-}
+func (a active) protocol() string { return a.sizedProtocol() }
 
 // checkPayload is check for a message that is used where it has arrived.
 func (a active) checkPayload(payload []byte) error {

@@ -76,6 +76,9 @@ func (l oneSided) protocol() string {
 	if l.mapped() {
 		return "mapped"
 	}
+	if l.ep.Stats().RDMA.Native > 0 {
+		return "native"
+	}
 	return "served"
 }
 

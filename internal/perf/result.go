@@ -18,6 +18,7 @@ type Result struct {
 
 	Protocol    string  `json:"protocol"`
 	PassedOver  []Note  `json:"passed_over"`
+	Rails       []Rail  `json:"rails"`
 	Window      int     `json:"window"`
 	Threads     int     `json:"threads"`
 	Seconds     float64 `json:"seconds"`
@@ -29,6 +30,9 @@ type Result struct {
 	Region   *string `json:"region"`
 	Unmapped string  `json:"unmapped,omitempty"`
 	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
+
+	// Copied says why the devices of a path over verbs did not move the bytes by themselves.
+	Copied string `json:"copied,omitempty"`
 
 	// These are set if a buffer is in a GPU's memory. GPUPath is "small", "staged" or
 	// "direct". HostBuffers is "pinned" or "plain", if the other kind is "host".
@@ -53,12 +57,18 @@ type Note struct {
 	Reason    string `json:"reason"`
 }
 
+// Rail is a device of a path over RDMA. One that is not in use has a Reason.
+type Rail struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason,omitempty"`
+}
+
 // summarize adds up the threads of a case.
 func summarize(lanes []*lane, meters []*meter) Result {
 	p, path := lanes[0].plan, lanes[0].ep.Path()
 	r := Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
-		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []Note{},
+		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []Note{}, Rails: []Rail{}, Copied: lanes[0].ep.Stats().RDMA.Copied,
 		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
 	}
 	if p.test.region {
@@ -79,6 +89,9 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	}
 	for _, t := range path.PassedOver {
 		r.PassedOver = append(r.PassedOver, Note{t.Name, t.Reason})
+	}
+	for _, t := range path.Rails {
+		r.Rails = append(r.Rails, Rail{t.Name, t.Reason})
 	}
 	samples := meters[0].samples
 	var busy, wall, longest time.Duration
@@ -121,4 +134,15 @@ func protocol(lanes []*lane) (name string) {
 		name = max(name, l.loop.protocol())
 	}
 	return name
+}
+
+// sizedProtocol names the protocol that the size of the lane's messages calls for.
+func (l *lane) sizedProtocol() string {
+	switch stats := l.ep.Stats().RDMA; {
+	case l.Size <= l.ep.Path().EagerLimit:
+		return "eager"
+	case stats.ZeroCopy > 0 && stats.Copied == "":
+		return "rendezvous, zero-copy"
+	}
+	return "rendezvous"
 }

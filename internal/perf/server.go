@@ -156,10 +156,13 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 
 // printable makes the text of a client's result safe to show.
 func printable(r Result) Result {
-	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, r.HostBuffers} {
+	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers} {
 		if s != nil {
 			*s = wire.Printable(*s)
 		}
+	}
+	for i, rail := range r.Rails {
+		r.Rails[i] = Rail{wire.Printable(rail.Name), wire.Printable(rail.Reason)}
 	}
 	for i, n := range r.PassedOver {
 		r.PassedOver[i] = Note{wire.Printable(n.Transport), wire.Printable(n.Reason)}

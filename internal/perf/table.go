@@ -60,7 +60,17 @@ func (f *footnotes) note(r Result) {
 	if r.NotDirect != "" {
 		f.add("Not direct: " + r.NotDirect + ".")
 	}
-	if r.Unmapped != "" && r.GPUPath == nil {
+	if r.Copied != "" && r.Copied != r.NotDirect {
+		f.add("The bytes were copied, since " + r.Copied + ".")
+	}
+	for _, rail := range r.Rails {
+		if rail.Reason == "" {
+			f.add("On " + rail.Name + ".")
+		} else {
+			f.add("Not on " + rail.Name + ": " + rail.Reason + ".")
+		}
+	}
+	if r.Unmapped != "" && r.GPUPath == nil && r.Protocol != "native" {
 		f.add("The server's node carried out each operation, since the region is not mapped: " + r.Unmapped + ".")
 	}
 	if r.Blocks > 1 {

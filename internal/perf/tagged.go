@@ -14,13 +14,11 @@ type tagged struct{ *lane }
 func openTagged(_ context.Context, l *lane) (loop, error) { return tagged{l}, nil }
 
 func (l tagged) protocol() string {
-	if l.Size > l.ep.Path().EagerLimit {
-		return "rendezvous"
-	}
-	if l.ep.Stats().Throttled > 0 {
+	name := l.sizedProtocol()
+	if name == "eager" && l.ep.Stats().Throttled > 0 {
 		return "eager, throttled"
 	}
-	return "eager"
+	return name
 }
 
 func (l tagged) send(ctx context.Context, buf *buffer) error {
