@@ -26,6 +26,11 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		{variable: "WEFT_HANDSHAKE_TIMEOUT", value: "-1s", want: "WEFT_HANDSHAKE_TIMEOUT is -1s"},
 		{variable: "WEFT_PEER_TIMEOUT", value: "0s", want: "WEFT_PEER_TIMEOUT is 0s"},
 		{variable: "WEFT_STAGE_GPU", value: "maybe", want: `WEFT_STAGE_GPU is "maybe", and must be 0 or 1`},
+		{variable: "WEFT_DEVICE_ATOMICS", value: "all", want: `WEFT_DEVICE_ATOMICS is "all"`},
+		{variable: "WEFT_RELAXED_ORDERING", value: "Yes", want: `WEFT_RELAXED_ORDERING is "yes", and must be one of auto, on, off`},
+		{cfg: weft.Config{RelaxedOrdering: "1"}, want: `Config.RelaxedOrdering is "1"`},
+		{variable: "WEFT_DEVICES", value: "mlx5_0:one", want: `WEFT_DEVICES: "mlx5_0:one" is not DEVICE`},
+		{variable: "WEFT_RAILS", value: "9", want: "WEFT_RAILS is 9, and must be from 1 to 8"},
 		{variable: "WEFT_MAX_UNMATCHED", value: "many", want: `"many" is not a whole number`},
 		{variable: "WEFT_MAX_UNMATCHED_BYTES", value: "1.5M", want: `"1.5M" is not a size`},
 	} {

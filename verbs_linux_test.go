@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -117,22 +118,38 @@ func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
 		}
 		return nil
 	})
-	sizes := []int{9 << 20, 8, eager, 9 << 20, 100}
-	var sends []*weft.Request
-	var recvs []*receive
-	for id, size := range sizes {
-		sends, recvs = append(sends, r.startSend(a, 1, id, size)), append(recvs, r.startRecv(b, anyTag, size))
-	}
-	r.got(recvs[1], 1, 8)
-	if act(); recvs[3].Done() {
-		r.Fatal("the transfers were over too soon to show anything")
-	}
-	for id, size := range sizes {
-		r.got(recvs[id], id, size)
-	}
-	r.wait(sends...)
+	begun := make(chan struct{})
+	messaged := async(func() error {
+		begin := sync.OnceFunc(func() { close(begun) })
+		defer begin()
+		sizes := []int{9 << 20, 8, eager, 9 << 20, 100}
+		sends, got := make([]weft.Request, len(sizes)), make([]byte, sizes[0])
+		var out [][]byte
+		for id, size := range sizes {
+			out = append(out, payload(id, size))
+		}
+		var err error
+		for more := true; more && err == nil; {
+			more = ctx.Err() == nil // so a whole round follows act
+			for i := range sends {
+				err = errors.Join(err, a.StartSend(&sends[i], 1, weft.Bytes(out[i])))
+			}
+			for i := 0; i < len(sends) && err == nil; i++ {
+				st, recvErr := b.Recv(r.ctx, 1, weft.Bytes(got))
+				_, sendErr := sends[i].Wait(r.ctx)
+				if err = errors.Join(recvErr, sendErr); err == nil && !bytes.Equal(got[:st.Len], out[i]) {
+					err = fmt.Errorf("message %d of a round came as %d other bytes", i, st.Len)
+				}
+				clear(got[:st.Len])
+				begin()
+			}
+		}
+		return err
+	})
+	<-begun
+	act()
 	stop()
-	r.ok(errors.Join(<-counted, <-accessed))
+	r.ok(errors.Join(<-messaged, <-counted, <-accessed))
 }
 
 func TestVerbsCarriesOnWhenRailsFail(t *testing.T) {
@@ -172,11 +189,14 @@ func TestVerbsFailsInWordsWhenItsLastRailDoes(t *testing.T) {
 // limitedRole declares a child that plays a role as an ordinary user, with little locked memory.
 func limitedRole(name, plays string, limit uint64) string {
 	roles[name] = func(args []string) error {
-		err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(12345))
-		if err != nil {
+		if os.Getuid() != 0 {
+			return roles[plays](args)
+		}
+		if err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(12345)); err != nil {
 			return err
 		}
-		return roles[plays](args)
+		// Setuid gives each thread credentials of its own, and a device's file takes only its opener's.
+		return syscall.Exec("/proc/self/exe", os.Args, os.Environ())
 	}
 	return name
 }
