@@ -216,7 +216,10 @@ const (
 	RoCEv2     = 2
 	NeedsGID   = 1 // among a port's Flags
 
-	OpWrite, OpSend, OpRead   = 0, 2, 4
+	OpWrite = 0
+	OpSend  = 2
+	OpRead  = 4
+
 	opCompareSwap, opFetchAdd = 5, 6
 
 	Signalled = 2
