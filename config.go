@@ -51,13 +51,13 @@ type Config struct {
 	// WEFT_RAILS; default 2.
 	Rails int
 
-	// RailTimeout is about how long a device retries a packet before the endpoint
-	// gives that device up. WEFT_RAIL_TIMEOUT; default 2s.
+	// RailTimeout is about how long a packet may be overdue before the endpoint
+	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 2s.
 	RailTimeout time.Duration
 
 	// RelaxedOrdering lets a verbs device write a program's memory in any order, which some
 	// hosts need for full speed. Weft's promises of order hold either way. With "auto" it is
-	// used where the device takes it, and with "on" other devices are passed over.
+	// used where the device has it, and with "on" one whose driver refuses is passed over.
 	// WEFT_RELAXED_ORDERING, "auto", "on" or "off"; default "auto".
 	RelaxedOrdering string
 

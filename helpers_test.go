@@ -108,7 +108,7 @@ func (r *rig) open(cfg weft.Config) *weft.Node {
 	r.ok(err)
 	r.Cleanup(func() { _ = n.Close() })
 	if os.Getenv("WEFT_TEST_REORDER") != "" {
-		n.Replace(ofi.Wrapped(rail.Shuffled))
+		n.Replace(ofi.Wrapped(2*time.Second, rail.Shuffled))
 	}
 	return n
 }

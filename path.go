@@ -114,7 +114,7 @@ type GPUStats struct {
 // providers lists every transport, best first.
 func providers(cfg Config) []transport.Provider {
 	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout, Ordering: verbs.Ordering(cfg.RelaxedOrdering), DeviceAtomics: cfg.DeviceAtomics}
-	return []transport.Provider{shm.Provider(), verbs.Provider(rdma), ofi.Provider(), tcp.Provider()}
+	return []transport.Provider{shm.Provider(), verbs.Provider(rdma), ofi.Provider(cfg.RailTimeout), tcp.Provider()}
 }
 
 // Transports tries each transport on this host, as Open would with cfg, and

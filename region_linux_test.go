@@ -91,10 +91,10 @@ func TestTargetCallsNothingAndItsKeysDieWithIt(t *testing.T) {
 		r.roundTrips(o.registered, 2)
 
 		o.Stop()
-		var get weft.Request
-		r.ok(o.registered.StartGet(&get, 0, word(0)))
+		var fetch weft.Request // which no device can do for the owner
+		r.ok(o.registered.StartAtomic(&fetch, 0, weft.Atomic{Op: weft.AtomicXor}, new(uint64)))
 		o.Signal(syscall.SIGKILL)
-		r.fails(&get, weft.ErrPeerLost)
+		r.fails(&fetch, weft.ErrPeerLost)
 		r.is(o.allocated.Put(r.ctx, 0, word(1)), weft.ErrPeerLost)
 		if o.Wait(); len(segments()) != mappings {
 			r.Fatalf("a dead peer's memory is still mapped: %v", segments())

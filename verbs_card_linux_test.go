@@ -59,6 +59,15 @@ func TestCardDoesTheAtomicsThatItSharesWithTheProcessor(t *testing.T) {
 	x.counted(x.a, 0, 1)
 }
 
+func TestCardNeverRepeatsAnAtomicWhoseOutcomeIsUnknown(t *testing.T) {
+	r := onCard(t, "global-atomics")
+	a, old, err := r.losesAnAtomic(weft.Config{})
+	if r.ok(err); old != 1 {
+		r.Fatalf("the word is %d after one addition and one that cannot have arrived", old)
+	}
+	r.counted(a, 0, 2)
+}
+
 func TestCardReachesAGPUOrSaysWhatIsMissing(t *testing.T) {
 	const size = 5 * eager
 	missing := []string{"neither by dma-buf (the device or its driver takes none", "nvidia-peermem is not loaded"}
@@ -88,6 +97,16 @@ func TestCardReachesAGPUOrSaysWhatIsMissing(t *testing.T) {
 			})(onCard(t, c.features))
 		})
 	}
+}
+
+func TestCardStagesAReceiveThatItsLibraryMightCopy(t *testing.T) {
+	withGPU(func(r *gpuRig) {
+		d, in := r.duo(weft.Config{}), r.block("device", 2*eager)
+		t.Setenv("MLX5_SCATTER_TO_CQE", "1")
+		r.carry(d, weft.Bytes(payload(1, 2*eager)), in.Buffer)
+		in.holds(payload(1, 2*eager), "the message")
+		r.is(errors.New(d.b.Stats().GPU.NotDirect), nil, "only with MLX5_SCATTER_TO_CQE=0")
+	})(onCard(t, "dma-buf"))
 }
 
 func TestCardLetsGoOfGPUMemoryThatIsFreed(t *testing.T) {

@@ -179,11 +179,16 @@ func TestVerbsGivesUpASilentRail(t *testing.T) {
 
 func TestVerbsFailsInWordsWhenItsLastRailDoes(t *testing.T) {
 	r := inVM(t)
-	a, _ := r.pairWith(weft.Config{Rails: 1})
-	rx := r.startRecv(a, anyTag, 8)
-	r.stillPending(&rx.Request)
+	var receives []*receive
+	for range 3 { // only one of them reads the device's event
+		a, _ := r.pairWith(weft.Config{Rails: 1})
+		receives = append(receives, r.startRecv(a, anyTag, 8))
+	}
+	r.stillPending(&receives[2].Request)
 	r.unplug(0)
-	r.fails(&rx.Request, weft.ErrPeerLost, "rxe0", "its port has gone down")
+	for _, rx := range receives {
+		r.fails(&rx.Request, weft.ErrPeerLost, "rxe0", "its port has gone down")
+	}
 }
 
 // limitedRole declares a child that plays a role as an ordinary user, with little locked memory.
@@ -238,6 +243,8 @@ func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
 // This runs last and by itself, since the device does not come back.
 func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	r := inVM(t)
+	r.ok(r.open(weft.Config{}).Close()) // the runtime opens its poller once
+	before, _ := os.ReadDir("/proc/self/fd")
 	x, y := r.open(weft.Config{}), r.open(weft.Config{})
 	a, b := r.join(x, y)
 	var deleted <-chan error
@@ -247,4 +254,8 @@ func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	})
 	r.ok(<-deleted)
 	r.uses(b, "rxe0")
+	r.ok(errors.Join(x.Close(), y.Close()))
+	if after, _ := os.ReadDir("/proc/self/fd"); len(after) > len(before) {
+		r.Fatalf("%d descriptors have become %d", len(before), len(after))
+	}
 }

@@ -180,9 +180,10 @@ func TestVerbsOutlivesAccessToARegionThatHasClosed(t *testing.T) {
 	r.counted(a, 0, before+1)
 }
 
-func TestVerbsNeverRepeatsAnAtomicWhoseOutcomeIsUnknown(t *testing.T) {
-	r := inVM(t)
-	cfg := weft.Config{DeviceAtomics: true, RailTimeout: 500 * time.Millisecond}
+// losesAnAtomic cuts the first rail off under an addition, and returns the result of the next.
+func (r *rig) losesAnAtomic(cfg weft.Config) (*weft.Endpoint, uint64, error) {
+	r.Helper()
+	cfg.RailTimeout = 500 * time.Millisecond
 	owner := r.open(cfg)
 	a, _ := r.join(r.open(cfg), owner)
 	remote := r.attach(a, r.region(owner, true, 8, weft.CanAtomic).Key())
@@ -194,11 +195,14 @@ func TestVerbsNeverRepeatsAnAtomicWhoseOutcomeIsUnknown(t *testing.T) {
 	_, err = add()
 	r.is(err, weft.ErrInterrupted, "not known whether the operation has taken effect")
 	old, err := add()
-	if r.ok(err); old != 1 {
-		r.Fatalf("the word is %d after one addition and one that cannot have arrived", old)
-	}
 	r.uses(a, "rxe1")
-	r.counted(a, 0, 2)
+	return a, old, err
+}
+
+func TestVerbsLetsNothingStandInForADevicesOwnAtomics(t *testing.T) {
+	r := inVM(t)
+	_, _, err := r.losesAnAtomic(weft.Config{DeviceAtomics: true})
+	r.is(err, weft.ErrInterrupted, "DeviceAtomics", "the first rail has failed")
 }
 
 func TestVerbsKeepsNoRegistrationOfOtherPages(t *testing.T) {

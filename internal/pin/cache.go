@@ -139,7 +139,8 @@ func (c *Cache) Hold(buf mem.Buffer, access Access) (*Pin, error) {
 	case r.Size < minOwn:
 		return nil, ErrSmall
 	default:
-		keep = c.watchHeap(p, buf.First())
+		// The runtime lists an object's weak pointers until it dies, so few of its bytes may have one.
+		keep = c.watchHeap(p, &buf.Flat()[-r.Address%minOwn])
 	}
 	// A GPU that refuses once would refuse each time, and is slow to.
 	if p.refusal = c.open(p); keep && (p.refusal == nil || r.GPU != nil) {
@@ -164,13 +165,13 @@ func (p *Pin) enterExtent() bool {
 	return p.within != nil
 }
 
-// watchHeap reports whether first is in Go's heap, and then has p end with its object.
-func (c *Cache) watchHeap(p *Pin, first *byte) (inHeap bool) {
+// watchHeap reports whether a byte of p's is in Go's heap, and then has p end with its object.
+func (c *Cache) watchHeap(p *Pin, anchor *byte) (inHeap bool) {
 	defer func() { _ = recover() }() // AddCleanup's way to say that it is not
-	if p.cleanup = runtime.AddCleanup(first, c.drop, p); p.cleanup == (runtime.Cleanup{}) {
+	if p.cleanup = runtime.AddCleanup(anchor, c.drop, p); p.cleanup == (runtime.Cleanup{}) {
 		return false // it is a global variable, which may be read-only
 	}
-	p.object = weak.Make(first)
+	p.object = weak.Make(anchor)
 	return true
 }
 
@@ -224,31 +225,32 @@ func (c *Cache) keep(p *Pin) bool {
 	return true
 }
 
-// Expose registers e for peers' devices until it ends, or the Cache does.
-func (c *Cache) Expose(e *Extent, access Access) (Keys, error) {
+// Expose registers e for peers' devices until it ends, or the Cache does. If no peer is to
+// have the keys after all, undo ends a registration that this call has made.
+func (c *Cache) Expose(e *Extent, access Access) (k Keys, undo func(), err error) {
 	p := &Pin{Range: e.Range, Access: access, within: e}
 	if e.buf.IsKnown() {
 		export, _, err := gpuOf(e.buf).Locate(e.buf.Allocation())
 		if p.id = export.ID; err != nil {
-			return Keys{}, err
+			return Keys{}, nil, err
 		}
 	}
 	c.mu.Lock()
 	for _, old := range c.byExtent[e] {
 		if old.Access == access && old.id == p.id {
 			c.mu.Unlock()
-			return old.Keys, nil
+			return old.Keys, func() {}, nil
 		}
 	}
 	c.mu.Unlock()
 	if err := c.open(p); err != nil {
-		return Keys{}, err
+		return Keys{}, nil, err
 	}
 	if !c.keep(p) {
 		p.Release()
-		return Keys{}, net.ErrClosed
+		return Keys{}, nil, net.ErrClosed
 	}
-	return p.Keys, nil
+	return p.Keys, func() { c.drop(p) }, nil
 }
 
 func (c *Cache) drop(p *Pin) {

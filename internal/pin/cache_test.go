@@ -102,6 +102,19 @@ func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
 	}
 }
 
+func TestOneObjectHasFewWeakPointers(t *testing.T) {
+	l, ring := newLedger(t), make([]byte, 4*minOwn)
+	anchors := map[*byte]bool{}
+	for offset := 0; offset < 2*minOwn; offset += 100 {
+		p := l.hold(mem.Bytes(ring[offset:][:minOwn]), Access{})
+		anchors[p.object.Value()] = true
+		p.Release()
+	}
+	if len(anchors) > 3 {
+		t.Fatalf("it has %d", len(anchors))
+	}
+}
+
 var global [minOwn]byte
 
 func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
@@ -122,20 +135,23 @@ func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
 	l.use(mem.Bytes(p[:9]))
 	held := l.hold(mem.Bytes(p[9000:]), Access{})
 	l.has(1, 1)
-	for range 2 {
-		if _, err := l.Expose(e, Access{Remote: wire.CanRead}); err != nil {
+	for i := range 3 { // the first is undone, and the third has nothing to undo
+		_, undo, err := l.Expose(e, Access{Remote: wire.CanRead})
+		if err != nil {
 			t.Fatal(err)
+		} else if i != 1 {
+			undo()
 		}
 	}
-	l.has(2, 2)
+	l.has(3, 2)
 	e.End()
-	l.has(2, 1)
+	l.has(3, 1)
 	held.Release()
-	if _, err := l.Expose(e, Access{Remote: wire.CanRead}); !errors.Is(err, net.ErrClosed) {
+	if _, _, err := l.Expose(e, Access{Remote: wire.CanRead}); !errors.Is(err, net.ErrClosed) {
 		t.Fatal(err)
 	}
 	l.use(mem.Bytes(p))
-	l.has(4, 0)
+	l.has(5, 0)
 }
 
 func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
@@ -208,7 +224,7 @@ func TestNodesShareACache(t *testing.T) {
 		group.Go(func() {
 			for i := range 300 {
 				e := Declare(mem.Bytes(shared))
-				_, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
+				_, _, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
 				p, err := l.Hold(mem.Bytes([][]byte{shared, make([]byte, minOwn)}[i%2]), Access{})
 				if err = errors.Join(exposeErr, err); err != nil {
 					t.Error(err)

@@ -28,6 +28,7 @@ type initiator struct {
 
 	writeFrames uint64
 	writesSent  uint64 // puts, and atomics that do not fetch
+	writeParts  uint64 // the other frames that change a region
 }
 
 // Access describes a one-sided operation. The caller has checked it against the
@@ -170,6 +171,7 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 		if n = c.postData(op, op.id, uint64(op.moved), op.want); n == 0 {
 			return 0, false
 		}
+		c.writeParts++
 	case op.Kind == Put && op.access.Batch == nil && op.want <= c.putLimit():
 		payload, here := c.whole(op)
 		if !here || !c.post(wire.Header{Kind: wire.Put, A: op.access.Remote.handle, B: uint64(op.access.Offset)}, payload) {
@@ -238,6 +240,7 @@ func (c *Conn) postAtomic(op *Op) bool {
 	}
 	if o.Fetch {
 		c.parts++ // if it is cancelled, only a flush can tell when it has taken effect
+		c.writeParts++
 		c.ask(op)
 		return true
 	}

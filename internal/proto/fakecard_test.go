@@ -21,10 +21,12 @@ type fakeCard struct {
 	peer   *fakeCard
 	region *Region
 	flaky  bool
+	alone  bool
 
 	state   cardState
 	up      [3]bool
 	hasNews bool
+	stirred bool
 
 	jobs   []*fakeJob // in order of starting
 	ended  []transport.Result
@@ -120,7 +122,7 @@ func (c *fakeCard) close(lane int, accepted bool, why error) {
 	if !accepted {
 		l, c.up[lane] = &c.state.Opened[lane], false
 	}
-	l.Open, c.hasNews = false, c.hasNews || l.Open
+	l.Open, c.hasNews, c.stirred = false, c.hasNews || l.Open, c.stirred || l.Open
 	for _, j := range c.in(lane, accepted) {
 		c.end(j, why)
 	}
@@ -131,10 +133,10 @@ func (c *fakeCard) end(j *fakeJob, err error) {
 	c.jobs, c.ended = slices.DeleteFunc(c.jobs, func(other *fakeJob) bool { return other == j }), append(c.ended, j.result)
 }
 
-func (c *fakeCard) Stirred() bool { return len(c.ended) > 0 }
+func (c *fakeCard) Stirred() bool { return c.stirred || len(c.ended) > 0 }
 
 func (c *fakeCard) Next() (r transport.Result, ok bool) {
-	if ok = len(c.ended) > 0; ok {
+	if c.stirred, ok = false, len(c.ended) > 0; ok {
 		r, c.ended = c.ended[0], c.ended[1:]
 		c.slots[r.Slot] = false
 	}
@@ -157,7 +159,7 @@ func (c *fakeCard) Hear(news []byte) error {
 	for lane, opened := range theirs.Opened {
 		if mine := &c.state.Accepted[lane]; opened.Epoch != mine.Epoch {
 			c.close(lane, true, errFake)
-			*mine, c.hasNews = opened, true
+			*mine, c.hasNews = opened, c.hasNews || opened.Open
 		} else if !opened.Open {
 			c.close(lane, true, errFake)
 		}
@@ -170,8 +172,8 @@ func (c *fakeCard) Hear(news []byte) error {
 	return nil
 }
 
-func (*fakeCard) Expose(_ *pin.Extent, rights wire.Rights) (transport.Window, error) {
-	return transport.Window{Rights: rights, Keys: []byte{1}}, nil
+func (c *fakeCard) Expose(_ *pin.Extent, rights wire.Rights) (transport.Window, error) {
+	return transport.Window{Rights: rights, Alone: c.alone, Keys: []byte{1}}, nil
 }
 
 func (*fakeCard) Sweep(time.Duration) bool { return false }

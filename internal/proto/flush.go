@@ -98,8 +98,8 @@ func (c *Conn) passFences() {
 		if ahead(&c.natives, op) || c.orphans > 0 {
 			return
 		}
-		if c.writesSent != c.fencedWrites && c.output() != c.confirmed {
-			c.fencedWrites, c.fenceSerial = c.writesSent, c.flushPosted+1
+		if writes := c.writesSent + c.writeParts; writes != c.fencedWrites && c.output() != c.confirmed {
+			c.fencedWrites, c.fenceSerial = writes, c.flushPosted+1
 		}
 		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
 	}

@@ -25,6 +25,9 @@ const (
 	// A batch goes in frames if one would hold this many of its blocks, each of which would
 	// be a request of its own for the Card.
 	packedBlocks = 32
+
+	// aloneBit is beside the rights in the payload of Attached.
+	aloneBit = 0x80
 )
 
 // expose returns that payload.
@@ -42,7 +45,11 @@ func (c *Conn) expose(g *grant) []byte {
 	if g.writes = w.Rights&^wire.CanRead != 0; g.writes {
 		r.writers++
 	}
-	return append([]byte{byte(w.Rights)}, w.Keys...)
+	payload := append([]byte{byte(w.Rights)}, w.Keys...)
+	if w.Alone {
+		payload[0] |= aloneBit
+	}
+	return payload
 }
 
 // takeWindow is the other end of expose.
@@ -53,7 +60,7 @@ func (r *Remote) takeWindow(payload []byte) {
 	if r.Native = wire.Rights(payload[0]) & r.Rights; r.Native == 0 {
 		r.NotNative = errors.New("at the region's owner, " + wire.Printable(string(payload[1:])))
 	} else {
-		r.NotNative, r.keys = nil, slices.Clone(payload[1:])
+		r.NotNative, r.keys, r.alone = nil, slices.Clone(payload[1:]), payload[0]&aloneBit != 0
 	}
 }
 
@@ -97,19 +104,27 @@ func (c *Conn) postNative(op *Op) bool {
 		return false
 	}
 	t := c.taskOf(op, a.verb)
-	t.place.item = op
-	if c.natives.push(&t.place); err == nil {
+	if t.place.item == nil { // or else this is another try
+		t.place.item = op
+		c.natives.push(&t.place)
+	}
+	if err == nil {
 		c.job = a.job(op.buf)
 		_, err = c.startJob(t)
 	}
-	if err != nil {
-		c.serveAfterAll(op, err)
-	} else {
+	switch {
+	case err == nil:
 		op.leave()
 		op.state = carried
+	case a.cardOnly():
+		c.retire(op, fmt.Errorf("%w: the region's owner has set DeviceAtomics, and its device cannot be reached: %w", ErrInterrupted, err))
+	default:
+		c.serveAfterAll(op, err)
 	}
 	return c.control.len() == 0
 }
+
+func (a *Access) cardOnly() bool { return a.verb == transport.Atomic && a.Word.alone }
 
 func (a *Access) job(local mem.Buffer) transport.Job {
 	if a.verb == transport.Atomic {
@@ -149,7 +164,9 @@ func (c *Conn) endNative(t *task, r transport.Result) {
 	case errors.Is(r.Err, transport.ErrUnknown):
 		c.retire(op, fmt.Errorf("%w: %w", ErrInterrupted, r.Err))
 	case r.Err != nil:
-		c.serveAfterAll(op, r.Err)
+		if !a.cardOnly() {
+			c.serveAfterAll(op, r.Err)
+		}
 		op.join(&c.accesses, queued)
 	case t.verb == transport.Write && c.unusable(op):
 	default:

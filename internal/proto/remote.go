@@ -25,6 +25,7 @@ type Remote struct {
 	Native           wire.Rights
 	NotNative        error
 	keys             []byte
+	alone            bool // as in a transport.Window
 	written, watched bool // by the Card since the last Nudge; by the owner
 
 	handle    uint64

@@ -30,7 +30,7 @@ type Card interface {
 	// any other, jobs beside it may come back undone.
 	Stop(slot int)
 
-	// Stirred reports whether Next has anything to do.
+	// Stirred reports whether Next has anything to do, or Ready may have another answer.
 	Stirred() bool
 
 	// Next moves the jobs on, and returns one that has ended.
@@ -55,6 +55,10 @@ type Card interface {
 type Window struct {
 	Rights wire.Rights
 	Keys   []byte
+
+	// Alone says that the devices' atomic operations do not exclude the processor's, so
+	// frames cannot stand in for them.
+	Alone bool
 }
 
 // Verb is what a Job does.

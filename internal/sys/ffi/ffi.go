@@ -6,6 +6,7 @@ package ffi
 
 import (
 	"runtime"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -24,9 +25,13 @@ func Open(name string) (Library, error) {
 	return Library(handle), err
 }
 
+var keeping sync.Mutex
+
 // KeepSignals returns a function that puts the handlers back. Some libraries that
 // libfabric links set their own as they load, which Go's runtime cannot live with.
+// Callers take turns, or one would put back what another's library has set.
 func KeepSignals() (restore func()) {
+	keeping.Lock()
 	signals := [...]syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGABRT, syscall.SIGFPE}
 	const maskSize = 8
 	var actions [len(signals)][4]uint64
@@ -35,6 +40,7 @@ func KeepSignals() (restore func()) {
 		_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), 0, uintptr(unsafe.Pointer(&actions[i])), maskSize, 0, 0)
 	}
 	return func() {
+		defer keeping.Unlock()
 		for i, s := range signals {
 			_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), uintptr(unsafe.Pointer(&actions[i])), 0, maskSize, 0, 0)
 		}

@@ -50,7 +50,10 @@ type Port struct {
 	_          [2]uint32
 	_          uint16
 	LID        uint16 `c:"lid"`
-	_          [10]byte
+	_          [7]byte
+	Width      uint8 `c:"active_width"`
+	Speed      uint8 `c:"active_speed"`
+	_          uint8
 	LinkLayer  uint8 `c:"link_layer"`
 	Flags      uint8 `c:"flags"`
 	_          [4]byte

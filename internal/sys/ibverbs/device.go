@@ -25,6 +25,8 @@ var library struct {
 // Load opens the library, once. WEFT_LIBIBVERBS names its file.
 func Load() error {
 	library.Do(func() {
+		ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
+		ffi.Prefer(scatterVariable, "0")
 		var err error
 		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1")); err != nil {
 			library.err = fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
@@ -35,6 +37,17 @@ func Load() error {
 		}
 	})
 	return library.err
+}
+
+const scatterVariable = "MLX5_SCATTER_TO_CQE"
+
+// CheckGPUReceives fails if mlx5's library is to put small messages in place with the
+// processor, which would crash on a GPU's address.
+func CheckGPUReceives() error {
+	if os.Getenv(scatterVariable) != "0" {
+		return errors.New("a device can receive into a GPU's memory only with " + scatterVariable + "=0")
+	}
+	return nil
 }
 
 // create calls a function that returns an object, or null and errno.
@@ -61,7 +74,7 @@ func call(name string, args ...uintptr) error {
 	return os.NewSyscallError(name, errno)
 }
 
-// destroy frees an object, if there is one. It fails only when the device has gone.
+// destroy frees an object, if there is one.
 func destroy(name string, object uintptr) {
 	if object != 0 {
 		library.Find(name).Call(object)

@@ -74,3 +74,10 @@ func (k EventKind) Failure() string {
 		return ""
 	}
 }
+
+// Gigabits returns about how many the port moves in a second, or 0 if it does not say.
+func (p Port) Gigabits() int {
+	lanes := map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+	each := map[uint8]int{1: 2, 2: 4, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100}
+	return lanes[p.Width] * each[p.Speed]
+}

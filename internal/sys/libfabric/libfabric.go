@@ -22,13 +22,10 @@ var library struct {
 // Load opens the library, once. WEFT_LIBFABRIC names its file.
 func Load() error {
 	library.Do(func() {
-		// Unless the user says otherwise: no cache of registrations, which would hook the
+		// No cache of registrations, which would hook the
 		// allocator, and not EFA's own shared memory, which handles signals and makes files.
-		for _, name := range []string{"FI_MR_CACHE_MAX_COUNT", "FI_EFA_ENABLE_SHM_TRANSFER"} {
-			if _, set := os.LookupEnv(name); !set {
-				_ = os.Setenv(name, "0") // the name is valid
-			}
-		}
+		ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
+		ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
 		var err error
 		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")); err != nil {
 			library.err = fmt.Errorf("libfabric cannot be opened: %w", err)

@@ -2,6 +2,8 @@ package ofi
 
 import (
 	"bytes"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -17,15 +19,17 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Provider returns the transport.
-func Provider() transport.Provider { return Wrapped(func(r rail.Rail) rail.Rail { return r }) }
+// Provider returns the transport. It gives a rail up that holds a packet back for timeout.
+func Provider(timeout time.Duration) transport.Provider {
+	return Wrapped(timeout, func(r rail.Rail) rail.Rail { return r })
+}
 
 // Wrapped is Provider with each rail changed, for tests.
-func Wrapped(wrap func(rail.Rail) rail.Rail) transport.Provider {
+func Wrapped(timeout time.Duration, wrap func(rail.Rail) rail.Rail) transport.Provider {
 	return transport.Provider{
 		Name:    "ofi",
 		Probe:   func() error { return withOffer("", func(libfabric.Offer) error { return nil }) },
-		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, wrap) },
+		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, timeout, wrap) },
 	}
 }
 
@@ -72,24 +76,24 @@ func withOffer(host string, f func(libfabric.Offer) error) error {
 	return err
 }
 
-// Each side's token is its provider's name, a zero, and its address.
-func connect(s transport.Setup, wrap func(rail.Rail) rail.Rail) (_ transport.Link, err error) {
+func connect(s transport.Setup, timeout time.Duration, wrap func(rail.Rail) rail.Rail) (_ transport.Link, err error) {
 	link, err := rail.New(s)
 	if err != nil {
 		return nil, err
 	}
+	link.Timeout = timeout
 	var r *endpointRail
 	var provider string
 	err = withOffer(s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().String(), func(o libfabric.Offer) (err error) {
 		provider = o.Provider
-		r, err = newRail(o, link.Memory)
+		r, err = newRail(o, link)
 		return err
 	})
 	if err == nil {
 		err = link.Add(wrap(r))
 	}
 	if err == nil {
-		err = r.meet(s, provider)
+		link.Mask, err = r.meet(s, provider)
 	}
 	if err == nil {
 		err = r.greet(link.Memory[:1])
@@ -101,29 +105,34 @@ func connect(s transport.Setup, wrap func(rail.Rail) rail.Rail) (_ transport.Lin
 	return link, nil
 }
 
-func (r *endpointRail) meet(s transport.Setup, provider string) error {
+// meet exchanges the tokens: a provider's name, a zero, a share of the mask, and an address.
+func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, err error) {
 	name, err := r.endpoint.Name()
 	if err != nil {
-		return err
+		return 0, err
 	}
-	mine := slices.Concat([]byte(provider), []byte{0}, name)
+	var share [8]byte
+	_, _ = rand.Read(share[:]) // never fails
+	mine := slices.Concat([]byte(provider), []byte{0}, share[:], name)
 	if !s.Dialled {
 		if err := s.Talk.Say(mine); err != nil {
-			return err
+			return 0, err
 		}
 	}
 	token, err := s.Talk.Hear()
 	if err != nil {
-		return err
+		return 0, err
 	}
-	theirs, address, _ := bytes.Cut(token, []byte{0})
+	theirs, rest, _ := bytes.Cut(token, []byte{0})
 	if string(theirs) != provider {
-		return fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
+		return 0, fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
+	} else if len(rest) < len(share) {
+		return 0, errors.New("the peer's token is malformed")
 	}
-	if err := r.endpoint.Connect(address); err != nil || !s.Dialled {
-		return err
+	if err = r.endpoint.Connect(rest[len(share):]); err == nil && s.Dialled {
+		err = s.Talk.Say(mine)
 	}
-	return s.Talk.Say(mine)
+	return binary.LittleEndian.Uint64(share[:]) ^ binary.LittleEndian.Uint64(rest), err
 }
 
 // maxGreeting bounds the wait for a route that may not exist.

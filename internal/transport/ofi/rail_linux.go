@@ -1,6 +1,7 @@
 package ofi
 
 import (
+	"time"
 	"unsafe"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -25,6 +26,7 @@ type endpointRail struct {
 	mapping  []byte
 	endpoint *libfabric.Endpoint
 	name     string
+	release  func() // the link's memory
 
 	in, out libfabric.Descriptor
 	free    []int // buffers that are to be posted
@@ -33,17 +35,17 @@ type endpointRail struct {
 	fault   error
 }
 
-func newRail(offer libfabric.Offer, memory []byte) (r *endpointRail, err error) {
+func newRail(offer libfabric.Offer, link *rail.Link) (r *endpointRail, err error) {
 	r = &endpointRail{name: offer.Provider + ", " + offer.Domain, free: make([]int, 0, rail.Buffers)}
 	if r.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(shared{}))); err != nil {
 		return nil, err
 	}
-	r.shared = ffi.Place[shared](r.mapping)
+	r.shared, r.release = ffi.Place[shared](r.mapping), link.KeepMemory()
 	if r.endpoint, err = offer.Open(2 * len(r.contexts)); err == nil {
 		r.in, err = r.endpoint.Register(r.mapping)
 	}
 	if err == nil {
-		r.out, err = r.endpoint.Register(memory)
+		r.out, err = r.endpoint.Register(link.Memory)
 	}
 	if err != nil {
 		r.Close()
@@ -107,9 +109,22 @@ func (*endpointRail) Fds() []int { return nil }
 
 func (*endpointRail) Arm() {}
 
+// closeWait bounds how long Close holds its node up. EFA's provider waits for its sends,
+// also for those to a host that has gone silent.
+const closeWait = 100 * time.Millisecond
+
 func (r *endpointRail) Close() {
-	if r.endpoint != nil {
-		r.endpoint.Close()
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		if r.endpoint != nil {
+			r.endpoint.Close()
+		}
+		sys.Unmap(r.mapping)
+		r.release()
+	}()
+	select {
+	case <-closed:
+	case <-time.After(closeWait):
 	}
-	sys.Unmap(r.mapping)
 }

@@ -4,15 +4,16 @@ package ofi
 
 import (
 	"errors"
+	"time"
 
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/rail"
 )
 
 // Provider returns a transport that cannot be used.
-func Provider() transport.Provider {
+func Provider(time.Duration) transport.Provider {
 	return transport.Provider{Name: "ofi", Probe: func() error { return errors.New("it needs Linux") }}
 }
 
 // Wrapped is Provider.
-func Wrapped(func(rail.Rail) rail.Rail) transport.Provider { return Provider() }
+func Wrapped(time.Duration, func(rail.Rail) rail.Rail) transport.Provider { return Provider(0) }

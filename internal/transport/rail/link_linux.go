@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -19,6 +20,15 @@ type Link struct {
 
 	// Card goes into the Caps.
 	Card transport.Card
+
+	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, for ever.
+	Timeout time.Duration
+
+	// Mask is the same secret on both sides, for Rails that take packets from anyone. The
+	// headers are sent under it, and one that then makes no sense is a stranger's.
+	Mask uint64
+
+	keepers atomic.Int32 // of Memory, beside the link
 
 	rails  []*member
 	live   []*member
@@ -179,7 +189,20 @@ func (l *Link) Close() {
 	l.side.Close()
 	l.closeSleep()
 	if l.Memory != nil {
-		sys.Unmap(l.Memory)
+		l.letGo(l.Memory)
 		l.Memory = nil
+	}
+}
+
+// KeepMemory has Memory outlast Close until release is called, on any goroutine.
+func (l *Link) KeepMemory() (release func()) {
+	l.keepers.Add(1)
+	memory := l.Memory
+	return func() { l.letGo(memory) }
+}
+
+func (l *Link) letGo(memory []byte) {
+	if l.keepers.Add(-1) < 0 {
+		sys.Unmap(memory)
 	}
 }

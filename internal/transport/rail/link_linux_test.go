@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/sim"
@@ -27,6 +28,7 @@ type fakeRail struct {
 	packets        int
 	broken, closed bool
 	failsPosts     bool
+	losesAll       bool
 }
 
 type fakeSend struct {
@@ -55,6 +57,9 @@ func (r *fakeRail) Repost(int) { r.owed++ }
 func (r *fakeRail) Flush(buffers bool) {
 	if r.failsPosts && len(r.queued) > 0 {
 		r.broken, r.queued = true, nil
+	}
+	if r.losesAll {
+		r.queued = nil
 	}
 	if r.peer.buffers -= len(r.queued); r.peer.buffers < 0 && !r.peer.closed {
 		r.t.Fatal("the receiver may not be ready")
@@ -238,6 +243,94 @@ func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
 	}
 	if to.taken != 1 {
 		t.Fatal("the frame has not arrived")
+	}
+}
+
+func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
+	for seed := range uint64(20) {
+		ends := newEnds(t, seed, 1, true)
+		err := exchange(ends, 200, func(step int) {
+			if step == 50 {
+				ends[0].fakes[0].losesAll, ends[0].Timeout, ends[1].Timeout = true, time.Millisecond, time.Millisecond
+			}
+		})
+		if rails := fmt.Sprint(ends[0].Rails()); err != nil || !strings.Contains(rails, "has not come within 1ms") {
+			t.Fatalf("the error is %v, and the rails are %s", err, rails)
+		}
+	}
+}
+
+func TestStoppedSenderIsNotTakenForALosingRail(t *testing.T) {
+	to := newEnds(t, 1, 1, false)[0]
+	to.Timeout = time.Millisecond
+	(*sideSink)(to.Link).Frame(wire.Header{Kind: bell, A: uint64(to.consumed + 1)}, nil)
+	for range 50 {
+		if _, err := to.Poll(to); err != nil {
+			t.Fatal(err)
+		}
+		to.Arm(false)
+		time.Sleep(to.Timeout)
+	}
+}
+
+func TestStrangersPacketsAreDropped(t *testing.T) {
+	ends := newEnds(t, 1, 1, false)
+	to := ends[0]
+	to.Mask, ends[1].Mask = 0x0123456789abcdef, 0x0123456789abcdef
+	err := exchange(ends, 200, func(int) {
+		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed)|uint64(to.acked)<<32)
+		to.arrive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Its owner would go on thinking that the link holds frames, and is being looked after.
+func TestLinkThatDrainsAsItIsArmedDoesNotSleep(t *testing.T) {
+	for seed := range uint64(50) {
+		ends := newEnds(t, seed, 1, false)
+		from := ends[0]
+		from.Post(wire.Header{Kind: wire.Eager}, nil)
+		from.rails[0].Rail = completesWhenPolled{from.fakes[0]}
+		if held := !from.Push().Drained; from.Arm(false) != 0 && held && from.drained() {
+			t.Fatal("it sleeps")
+		}
+	}
+}
+
+type completesWhenPolled struct{ *fakeRail }
+
+func (r completesWhenPolled) Poll(into []Packet) ([]Packet, error) {
+	r.flying = nil
+	return into, nil
+}
+
+// tightSide has room again from the next Push on.
+type tightSide struct {
+	transport.Link
+	full bool
+}
+
+func (s *tightSide) Post(h wire.Header, payload []byte) transport.Posted {
+	if s.full {
+		return transport.Refused
+	}
+	return s.Link.Post(h, payload)
+}
+
+func (s *tightSide) Push() transport.Pushed {
+	s.full = false
+	return s.Link.Push()
+}
+
+func TestLinkOverTCPDoesNotSleepOnPacketsThatHaveRoom(t *testing.T) {
+	l := newEnds(t, 1, 0, true)[0]
+	side := &tightSide{l.side, true}
+	l.side = side
+	l.Post(wire.Header{Kind: wire.Eager}, nil)
+	if side.full = true; l.Arm(false) != 0 || l.sent == l.sealed {
+		t.Fatalf("it sleeps, or has sent the packet: %+v", l.sender)
 	}
 }
 

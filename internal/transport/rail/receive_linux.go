@@ -38,13 +38,25 @@ func (l *Link) ready() bool { return l.arrived[l.consumed%window].body != nil &&
 // refuse ends a link whose peer has sent nonsense.
 func (l *Link) refuse() { l.garbled, l.fault = true, errors.New("it sent a malformed packet") }
 
+// parse reads a packet's header, unless it is a greeting or a stranger's.
+func (l *Link) parse(p []byte) (seq, count uint32, ours bool) {
+	if len(p) < headerSize {
+		return 0, 0, false
+	}
+	header := binary.LittleEndian.Uint64(p) ^ l.Mask
+	seq, count = uint32(header), uint32(header>>32)
+	const oldest = 1 << 24 // a packet that is held up has an old count
+	next, bare := seq-l.consumed+2*window <= 4*window, seq == 0 && len(p) == headerSize
+	return seq, count, l.Mask == 0 || l.sent-count <= oldest && (next || bare)
+}
+
 // arrive files a packet. With no Rail, its bytes last only for the call.
 func (l *Link) arrive(m *member, p Packet) {
-	if len(p.Bytes) >= headerSize {
-		l.acknowledge(binary.LittleEndian.Uint32(p.Bytes[4:]))
+	seq, count, ours := l.parse(p.Bytes)
+	if ours {
+		l.acknowledge(count)
 	}
-	if len(p.Bytes) > headerSize {
-		seq := binary.LittleEndian.Uint32(p.Bytes)
+	if ours && len(p.Bytes) > headerSize {
 		switch a, ahead := &l.arrived[seq%window], int32(seq-l.consumed); {
 		case ahead >= window:
 			l.refuse()

@@ -174,8 +174,7 @@ func (l *Link) transmit() {
 
 // emit gives a packet to a Rail. Full ones take turns, and the rest keep to the first.
 func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
-	binary.LittleEndian.PutUint32(p, seq)
-	binary.LittleEndian.PutUint32(p[4:], l.reposted)
+	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
 	var m *member
 	switch {
 	case len(l.live) > 0:

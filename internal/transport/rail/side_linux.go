@@ -12,7 +12,7 @@ const (
 	sidePacket wire.Kind = iota + 1 // The payload is a packet.
 	railFailed                      // A: a Rail's index. The payload says why.
 	asleep                          // A: packets consumed. The sender wants a bell for the next.
-	bell                            // A: packets sent.
+	bell                            // A: packets made.
 )
 
 const maxReason = 300
@@ -77,9 +77,11 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 	case h.Kind == sidePacket && l.mayUseTCP && len(payload) <= PacketSize:
 		l.arrive(nil, Packet{Bytes: payload})
 	case h.Kind == railFailed && h.A < uint64(len(l.rails)):
+		l.gather() // what has come is not lost with it
 		l.fail(l.rails[h.A], errors.New("on the peer, "+wire.Printable(string(payload[:min(len(payload), maxReason)]))))
 	case h.Kind == asleep:
-		if l.peerAsleep = true; uint32(h.A) != l.sent {
+		l.acknowledge(uint32(h.A))
+		if l.peerAsleep = true; uint32(h.A) != l.sealed {
 			l.ring()
 		}
 	case h.Kind == bell:

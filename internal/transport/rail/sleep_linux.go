@@ -3,6 +3,7 @@ package rail
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"time"
@@ -19,9 +20,14 @@ import (
 // A Rail that is only polled cannot wake it. Then the link tells the peer that it
 // sleeps, and the peer rings over TCP with its next packet. While it waits for packets
 // that are known to be on their way, in either direction, a timer wakes it.
+//
+// Such a Rail may also lose packets without a word. The link that misses one asks for the
+// bell again, so many times within its Timeout. A peer that is only stopped does not answer.
 const (
 	firstNap = 100 * time.Microsecond
 	maxNap   = 50 * time.Millisecond
+
+	reminders = 4
 )
 
 type sleeper struct {
@@ -36,9 +42,13 @@ type sleeper struct {
 	polled     bool // a Rail has no Fds
 	told       bool // the peer, that this side sleeps
 	peerAsleep bool
-	expected   uint32 // packets that the peer has sent, by its last bell
+	expected   uint32 // packets that the peer has made, by its last bell
 	nap        time.Duration
 	napping    bool
+
+	missed     uint32 // the packet that the reminders are about
+	reminded   int
+	remindedAt time.Duration
 }
 
 func (s *sleeper) openSleep(side int) (err error) {
@@ -81,7 +91,31 @@ func (l *Link) Fd() int { return l.set }
 
 func (l *Link) ring() {
 	l.peerAsleep = false
-	l.notify(wire.Header{Kind: bell, A: uint64(l.sent)}, nil)
+	l.notify(wire.Header{Kind: bell, A: uint64(l.sealed)}, nil)
+}
+
+// sayAsleep also gives the count, in case the packet that had it is lost.
+func (l *Link) sayAsleep() {
+	l.told = true
+	l.repost()
+	l.notify(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
+}
+
+// stalled reports whether the next packet is overdue, though the peer is at work.
+func (l *Link) stalled() bool {
+	if len(l.live) == 0 || int32(l.expected-l.consumed) <= 0 || l.Timeout == 0 {
+		return false
+	}
+	switch now := sys.Now(); {
+	case l.missed != l.consumed || l.remindedAt == 0:
+		l.missed, l.reminded, l.remindedAt = l.consumed, 0, now
+	case l.told:
+		l.remindedAt = now
+	case l.reminded < reminders && now-l.remindedAt >= l.Timeout/reminders:
+		l.reminded++
+		l.sayAsleep()
+	}
+	return l.reminded == reminders && !l.told
 }
 
 // Arm implements transport.Link.
@@ -90,14 +124,21 @@ func (l *Link) Arm(room bool) transport.Interest {
 	for _, m := range l.live {
 		m.Arm()
 	}
-	acked := l.acked
+	drained := l.drained()
 	l.gather()
 	l.seal()
 	l.transmit()
-	if l.ready() || cmp.Or(l.fault, l.sideFault) != nil || room && l.hasRoom(l.needs) || l.final && l.acked != acked {
+	if l.ready() || cmp.Or(l.fault, l.sideFault) != nil || room && l.hasRoom(l.needs) || l.drained() != drained {
 		return 0
 	}
+	if l.overTCP() && !l.sideHeld && (l.sent != l.sealed || l.unsent()) {
+		return 0 // the connection has found room since it refused them
+	}
 	if l.polled {
+		if l.stalled() {
+			l.fail(l.live[0], fmt.Errorf("a packet that the peer has sent has not come within %v", l.Timeout))
+			return 0
+		}
 		if l.fault = l.armPolled(room); l.fault != nil {
 			return 0
 		}
@@ -121,8 +162,7 @@ func (l *Link) armPolled(room bool) (err error) {
 	// No bell is rung for a bare count, which is what brings room.
 	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || int32(l.expected-l.consumed) > 0 || room || l.final)
 	if !l.told && len(l.live) > 0 && int32(l.expected-l.consumed) <= 0 {
-		l.told = true
-		l.notify(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
+		l.sayAsleep()
 	}
 	if l.peerAsleep && l.nap >= time.Millisecond && (l.sending() || l.sent != l.sealed) {
 		l.ring() // the provider may need the peer to poll

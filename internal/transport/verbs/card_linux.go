@@ -166,8 +166,12 @@ var errNoAtomics = errors.New("the device's atomic operations are not atomic wit
 func (c *card) Expose(e *pin.Extent, rights wire.Rights) (w transport.Window, err error) {
 	w.Keys = make([]byte, 1+keySize*len(c.rails))
 	for _, r := range c.rails {
-		if r != nil && r.device.Atomics != ibverbs.GlobalAtomics && (r.device.Atomics == ibverbs.NoAtomics || !c.config.DeviceAtomics) {
+		switch {
+		case r == nil || r.device.Atomics == ibverbs.GlobalAtomics:
+		case r.device.Atomics == ibverbs.NoAtomics || !c.config.DeviceAtomics:
 			rights, err = rights&^wire.CanAtomic, errNoAtomics
+		default:
+			w.Alone = true
 		}
 	}
 	if e.GPU != nil {
@@ -180,15 +184,20 @@ func (c *card) Expose(e *pin.Extent, rights wire.Rights) (w transport.Window, er
 	if rights == 0 {
 		return transport.Window{}, err
 	}
+	var made []func()
 	for i, r := range c.rails {
 		if r == nil {
 			continue
 		}
 		writes := rights != wire.CanRead
-		k, err := r.device.pins.Expose(e, pin.Access{Write: writes, Relaxed: writes && r.relaxed, Remote: rights})
+		k, undo, err := r.device.pins.Expose(e, pin.Access{Write: writes, Relaxed: writes && r.relaxed, Remote: rights})
 		if err != nil {
+			for _, undo := range made {
+				undo()
+			}
 			return transport.Window{}, err
 		}
+		made = append(made, undo)
 		binary.LittleEndian.PutUint64(w.Keys[1+keySize*i:], k.Base)
 		binary.LittleEndian.PutUint32(w.Keys[1+keySize*i+8:], k.ForPeers)
 		w.Rights = rights

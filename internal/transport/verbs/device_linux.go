@@ -162,7 +162,7 @@ func addressesOf(info ibverbs.Info, cfg Config, local netip.Addr) (all []address
 }
 
 func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) address {
-	a := address{Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw), LID: port.LID, MTU: port.MTU, maxMessage: int(port.MaxMessage)}
+	a := address{Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw), LID: port.LID, MTU: port.MTU, Rate: port.Gigabits(), maxMessage: int(port.MaxMessage)}
 	a.ByGID = port.LinkLayer == ibverbs.Ethernet || port.Flags&ibverbs.NeedsGID != 0 || port.LID == 0
 	switch {
 	case port.LinkLayer != ibverbs.Ethernet:

@@ -147,6 +147,11 @@ func (j *job) holdRound(l *lane) (err error) {
 	if j.Local.Len() == 0 {
 		return errNothingToGive
 	}
+	if j.Verb == transport.Take && j.Local.OnDevice() {
+		if err := ibverbs.CheckGPUReceives(); err != nil {
+			return err
+		}
+	}
 	for i, g := range l.legs {
 		if j.round[i], err = j.hold(g, j.Local); err != nil {
 			j.releaseRound()

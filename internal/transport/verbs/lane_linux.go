@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -99,6 +100,7 @@ func (c *card) Hear(text []byte) error {
 var (
 	errClosedByPeer = errors.New("the peer closed the queue pairs, as it does to cancel a transfer")
 	errOtherRails   = errors.New("the two sides have different rails")
+	errFirstRail    = errors.New("the first rail has failed, and another device's atomic operations would not exclude its own")
 )
 
 func (l *lane) open() {
@@ -137,7 +139,10 @@ func (l *lane) hearOpener(n laneNews) {
 	for _, theirs := range n.Legs {
 		err := errOtherRails
 		if i := theirs.Rail; i >= 0 && i < len(l.card.rails) && l.card.rails[i] != nil && l.legOn(l.card.rails[i]) == nil {
-			err = l.addLeg(l.card.rails[i])
+			err = errFirstRail
+			if i == 0 || l.purpose != forAtomics || l.card.rails[i].device.Atomics == ibverbs.GlobalAtomics {
+				err = l.addLeg(l.card.rails[i])
+			}
 		}
 		if l.refuse(err); err != nil {
 			return
@@ -206,5 +211,5 @@ func (l *lane) close(why error) {
 		l.end(j)
 	}
 	*l = lane{card: l.card, purpose: l.purpose, opener: l.opener, epoch: l.epoch}
-	l.card.hasNews = true
+	l.card.hasNews, l.card.stirred = true, true
 }

@@ -108,7 +108,7 @@ func (l *lane) addLeg(r *qpRail) (err error) {
 		}
 	}
 	if err == nil {
-		g.qp, err = d.NewQP(shape)
+		g.qp, err = d.newQP(shape)
 	}
 	g.end = legEnd{
 		Rail: r.index, QP: g.qp.Number, PSN: rand.Uint32N(1 << 24), MaxMessage: r.at.maxMessage, Reads: uint8(min(d.Reads, maxReads)),

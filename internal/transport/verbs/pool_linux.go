@@ -43,7 +43,7 @@ func (d *device) join(r *qpRail) (err error) {
 	}
 	if i < 0 {
 		p := new(pool)
-		if p.srq, err = d.NewSRQ(poolRails * rail.Buffers); err != nil {
+		if p.srq, err = shedding(func() (ibverbs.SRQ, error) { return d.NewSRQ(poolRails * rail.Buffers) }); err != nil {
 			return err
 		}
 		i, d.pools = len(d.pools), append(d.pools, p)

@@ -1,12 +1,16 @@
 package verbs
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync/atomic"
 	"time"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
@@ -54,6 +58,7 @@ type qpRail struct {
 	qp     ibverbs.QP
 	memory ibverbs.Memory
 	fds    []int
+	alarm  int // readable after an event, which another link may have taken from the device
 	route  ibverbs.Route
 
 	card      *card // nil until the link is up
@@ -103,20 +108,25 @@ func (r *qpRail) open(memory []byte) (err error) {
 		return err
 	}
 	// A peer that ignores its credit can take every buffer of the pool.
-	if r.cq, err = d.NewCQ(sendDepth + poolRails*rail.Buffers + legCompletions); err != nil {
+	const completions = sendDepth + poolRails*rail.Buffers + legCompletions
+	if r.cq, err = shedding(func() (ibverbs.CQ, error) { return d.NewCQ(completions) }); err != nil {
 		return err
 	}
-	if r.qp, err = d.NewQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}); err != nil {
+	if r.qp, err = d.newQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}); err != nil {
 		return err
 	}
-	r.fds = []int{r.cq.Fd, d.EventFd()}
+	if r.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+		return os.NewSyscallError("eventfd", err)
+	}
+	r.fds = []int{r.cq.Fd, d.EventFd(), r.alarm}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.rails[r] = struct{}{}
 	return nil
 }
 
-// relax finds out whether the device takes relaxed ordering. No attribute says so.
+// relax finds out whether relaxed ordering may be asked for. The driver then uses it where
+// the device has it, and nothing says whether it does.
 func (r *qpRail) relax(ordering Ordering) error {
 	if ordering == Strict {
 		return nil
@@ -130,11 +140,11 @@ func (r *qpRail) relax(ordering Ordering) error {
 }
 
 func (r *qpRail) Name() string {
-	ordering := "strict"
+	ordering := "strict ordering"
 	if r.relaxed {
-		ordering = "relaxed"
+		ordering = "relaxed ordering if it has that"
 	}
-	return fmt.Sprintf("%v, inline up to %d bytes, %s ordering", r.at, r.qp.MaxInline, ordering)
+	return fmt.Sprintf("%v, inline up to %d bytes, %s", r.at, r.qp.MaxInline, ordering)
 }
 
 func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
@@ -265,7 +275,7 @@ func (r *qpRail) hear(e ibverbs.Event) {
 	}
 	if text := e.Kind.Failure(); mine && text != "" {
 		r.event.CompareAndSwap(nil, new(errors.New(text)))
-		_ = r.qp.Stop() // which wakes a link that has sends under way; a dead device wakes all
+		_, _ = unix.Write(r.alarm, binary.NativeEndian.AppendUint64(nil, 1)) // it is open, and far from full
 	} else if mine && e.Kind == ibverbs.LastReceive {
 		r.lastReceive.Store(true)
 	}
@@ -285,7 +295,9 @@ func (r *qpRail) Close() {
 		d.mu.Unlock()
 		r.qp.Close()
 	}
-	r.cq.Close()
+	if r.cq.Close(); r.alarm > 0 {
+		sys.Close(r.alarm)
+	}
 	if r.pool != nil {
 		d.leave(r)
 	}

@@ -51,11 +51,21 @@ func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.Mem
 }
 
 func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.Memory, error) {
-	m, err := d.Register(address, size, base, access)
+	return shedding(func() (ibverbs.Memory, error) { return d.Register(address, size, base, access) })
+}
+
+// shedding makes something that may lock memory, at the cost of idle registrations if need be.
+// Most cards' queues do.
+func shedding[T any](create func() (T, error)) (T, error) {
+	object, err := create()
 	if errors.Is(err, syscall.ENOMEM) && pin.Shed() {
-		return d.Register(address, size, base, access)
+		return create()
 	}
-	return m, err
+	return object, err
+}
+
+func (d *device) newQP(s ibverbs.Shape) (ibverbs.QP, error) {
+	return shedding(func() (ibverbs.QP, error) { return d.NewQP(s) })
 }
 
 // register makes the registrations of the device's cache.

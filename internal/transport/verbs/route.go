@@ -17,6 +17,7 @@ type address struct {
 	LID    uint16     `json:"lid"`
 	ByGID  bool       `json:"by_gid"` // the LID is not enough
 	MTU    int32      `json:"mtu"`
+	Rate   int        `json:"rate"` // in Gb/s
 
 	// Dialled says that it is this side's address in the handshake.
 	Dialled bool `json:"dialled"`
@@ -94,6 +95,15 @@ func choose(mine, theirs []address, most int) (chosen []pair) {
 		}
 		return 10*nearness(a, theirs[p.theirs]) + int(a.Kind)
 	}
+	// Rails share the bytes equally, so one of half the speed adds nothing. The handshake may
+	// well have come over such a port.
+	rate, best := func(p pair) int { return min(mine[p.mine].Rate, theirs[p.theirs].Rate) }, 0
+	for _, p := range all {
+		if rank(p) < 10*elsewhere {
+			best = max(best, rate(p))
+		}
+	}
+	all = slices.DeleteFunc(all, func(p pair) bool { return rate(p) > 0 && rate(p) <= best/2 })
 	slices.SortStableFunc(all, func(p, q pair) int { return rank(p) - rank(q) })
 	same := func(a, b address) bool { return a.Device == b.Device && a.Port == b.Port }
 	for _, p := range all {

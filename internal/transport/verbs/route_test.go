@@ -9,12 +9,15 @@ import (
 )
 
 // host parses addresses such as "a=10.0.0.1/24". A star marks the handshake's, "ib" an
-// InfiniBand port, and "v1" that version of RoCE.
+// InfiniBand port, and "v1" that version of RoCE. The device s is a slow one.
 func host(text string) (all []address) {
 	for _, field := range strings.Fields(text) {
 		name, rest, _ := strings.Cut(strings.TrimSuffix(field, "*"), "=")
 		prefix := netip.MustParsePrefix(rest)
 		a := address{Device: name[:1], Port: 1, GID: netip.AddrFrom16(prefix.Addr().As16()), Prefix: prefix.Bits(), Dialled: strings.HasSuffix(field, "*")}
+		if a.Rate = 200; a.Device == "s" {
+			a.Rate = 100
+		}
 		switch {
 		case strings.HasSuffix(name, "ib"):
 			a.Kind = infiniBand
@@ -46,6 +49,8 @@ func TestRailsFollowTheRouteToThePeer(t *testing.T) {
 		{"link-local if nothing else", "av1=10.0.0.1/24 a=fe80::1/64", "av1=10.0.0.2/24 a=fe80::2/64", 2, "[{1 1}]"},
 		{"one host", "a=192.0.2.1/32 b=192.0.2.2/32", "a=192.0.2.1/32 b=192.0.2.2/32", 2, "[{0 0} {1 1}]"},
 		{"InfiniBand within a subnet", "aib=fe80::1/64 bib=fec0::1/64", "aib=fe80::2/64 b=10.0.0.2/24", 2, "[{0 0}]"},
+		{"speed beats the handshake's route", "s=10.0.0.1/24* aib=fe80::1/64", "b=10.0.0.2/24* aib=fe80::2/64", 2, "[{1 1}]"},
+		{"but not for a guess", "s=10.0.0.1/24* a=10.1.0.1/24", "s=10.0.0.2/24* a=10.2.0.2/24", 2, "[{0 0}]"},
 		{"nothing in common", "aib=fe80::1/64", "a=fe80::2/64 b=10.0.0.2/24", 2, "[]"},
 	} {
 		if got := fmt.Sprint(choose(host(c.mine), host(c.theirs), c.most)); got != c.want {

@@ -1,0 +1,145 @@
+package proto
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// These are orders of events that the random runs do not reach.
+
+type cardSide struct {
+	*testing.T
+	engine Engine
+	conn   *Conn
+	card   *fakeCard
+	region Region
+}
+
+// cardPair returns two sides, and the second's region as the first has attached it.
+func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
+	t.Helper()
+	a, b = &cardSide{T: t}, &cardSide{T: t}
+	near, far := sim.Pair(sim.Config{Room: room, MaxEager: 200, MaxData: 64})
+	for s, link := range map[*cardSide]*sim.Link{a: near, b: far} {
+		s.engine.Limit = wire.Window{Messages: 100, Bytes: 1 << 20}
+		s.region = Region{Data: make([]byte, 4096), Rights: wire.AllRights}
+		s.region.Extent = pin.Declare(mem.Bytes(s.region.Data))
+		s.ok(s.engine.Open(&s.region))
+		s.card = &fakeCard{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone, onStart: func(transport.Verb) {}}
+		s.conn = s.engine.Attach(cardLink{link, s.card}, s.engine.Window())
+	}
+	a.card.peer, b.card.peer = b.card, a.card
+	r, err := a.conn.Attach(new(Op), b.region.Key)
+	a.ok(err)
+	settle(a, b)
+	return a, b, r
+}
+
+func (s *cardSide) ok(err error) {
+	if s.Helper(); err != nil {
+		s.Fatal(err)
+	}
+}
+
+func (s *cardSide) access(kind Kind, a Access, p []byte) *Op {
+	op := new(Op)
+	s.ok(s.conn.Access(op, kind, &a, mem.Bytes(p)))
+	return op
+}
+
+func settle(sides ...*cardSide) {
+	for range 500 {
+		for _, s := range sides {
+			s.card.tick()
+			s.conn.Progress()
+		}
+	}
+}
+
+var addOne = mem.Atomic{Op: mem.Add, Size: 8, Value: 1}
+
+func TestReceiveOutlivesALaneThatClosesBeforeItsNews(t *testing.T) {
+	a, b, _ := cardPair(t, 2, false)
+	var recv Op
+	a.ok(a.conn.Send(new(Op), Send, 1, mem.Bytes(make([]byte, 1000))))
+	settle(a, b)
+	for range 3 { // so that the news has to wait
+		b.ok(b.conn.Send(new(Op), Send, 9, mem.Bytes([]byte{1})))
+	}
+	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(make([]byte, 1000))))
+	b.card.close(messageLane, false, errFake)
+	if settle(b, a); !recv.Done() || recv.Err != nil {
+		t.Fatalf("the receive waits, or has the error %v", recv.Err)
+	}
+}
+
+func TestCardDoesNotPassACancelledFetchAheadOfAFence(t *testing.T) {
+	a, b, r := cardPair(t, 64, false)
+	r.Native &^= wire.CanAtomic
+	zeros := make([]byte, 1000)
+	a.access(Put, Access{Remote: r}, zeros) // which opens the lane
+	settle(a, b)
+	a.engine.Cancel(a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil), context.Canceled)
+	a.ok(a.conn.Fence(new(Op)))
+	a.access(Put, Access{Remote: r}, zeros)
+	settle(a)
+	if settle(a, b); b.region.Data[0] != 0 {
+		t.Fatal("the addition came after the put")
+	}
+}
+
+func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
+	a, b, r := cardPair(t, 4, false)
+	got := make([]byte, 1600)
+	a.access(Get, Access{Remote: r, Offset: 3000}, got[:8])
+	a.ok(errors.Join(a.conn.Fence(new(Op)), a.conn.Flush(new(Op), nil)))
+	batch := NewBatch() // of small blocks, so it goes in frames
+	for i := range got {
+		batch.Add(i, mem.Bytes([]byte{7}))
+	}
+	put := a.access(Put, Access{Remote: r, Batch: batch}, nil)
+	for i := 0; !put.Done() && i < 2000; i++ {
+		if b.conn.Progress(); put.state == streaming {
+			a.card.tick()
+		}
+		a.conn.Progress()
+		a.conn.reclaim() // rails lend nothing
+	}
+	a.ok(a.conn.Fence(new(Op)))
+	a.access(Get, Access{Remote: r}, got)
+	settle(a)
+	if settle(a, b); bytes.Count(got, []byte{7}) != len(got) {
+		t.Fatalf("the get saw %d of the put's bytes", bytes.Count(got, []byte{7}))
+	}
+}
+
+func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
+	a, b, r := cardPair(t, 64, true)
+	a.card.flaky = true
+	var added, refused byte
+	for range 200 {
+		op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
+		if added%2 == 1 {
+			a.card.close(atomicLane, false, errFake) // as when another operation's region has closed
+		}
+		switch settle(a, b); {
+		case !op.Done() || op.Err == nil && op.Value != uint64(added):
+			t.Fatalf("addition %d waits, or found %d", added, op.Value)
+		case errors.Is(op.Err, errFake):
+			refused++
+		}
+		added = b.region.Data[0]
+	}
+	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.natives.empty() {
+		t.Fatalf("%d were done and %d refused, with the counts %+v", added, refused, a.conn.Counts)
+	}
+}
