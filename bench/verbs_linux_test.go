@@ -14,7 +14,7 @@ import (
 )
 
 // BenchmarkNullVerbs is Weft's own cost for an 8-byte message over verbs, on a device that does
-// next to nothing. The time for an operation is both ends', and a burst also gives each end's.
+// next to nothing. The time for an operation is both ends', and a burst also gives the sender's.
 func BenchmarkNullVerbs(b *testing.B) {
 	file := filepath.Join(b.TempDir(), "libibverbs.so")
 	if out, err := exec.Command("cc", "-shared", "-fPIC", "-O2", "-o", file, "testdata/null.c").CombinedOutput(); err != nil {
@@ -25,18 +25,20 @@ func BenchmarkNullVerbs(b *testing.B) {
 	if err != nil {
 		b.Skip(err)
 	}
-	// Both endpoints are of one node, whose lock keeps the device to one thread.
+	// Each end has a node, so that the sender's completions are taken by its own calls.
 	ctx := context.Background()
-	node, err := weft.Open(weft.Config{Transports: []string{"verbs"}})
+	var nodes [2]*weft.Node
+	for i := range nodes {
+		if nodes[i], err = weft.Open(weft.Config{Transports: []string{"verbs"}}); err != nil {
+			b.Fatal(err)
+		}
+		defer nodes[i].Close()
+	}
+	listener, err := nodes[0].Listen("127.0.0.1:0")
 	if err != nil {
 		b.Fatal(err)
 	}
-	defer node.Close()
-	listener, err := node.Listen("127.0.0.1:0")
-	if err != nil {
-		b.Fatal(err)
-	}
-	from, err := node.Dial(ctx, listener.Addr().String())
+	from, err := nodes[1].Dial(ctx, listener.Addr().String())
 	if err != nil {
 		b.Fatal(err)
 	}

@@ -1,8 +1,9 @@
 // A libibverbs whose device does as little as it can: a send is copied into a receive
-// of a queue pair in the same process. It counts the calls of the data path. One
-// thread at a time may use that path.
+// of a queue pair in the same process. It counts the calls of the data path, which
+// take a spin lock, as a real provider's do.
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -12,13 +13,21 @@
 
 enum { RING = 1024, QPS = 64 };
 
-struct cq { struct ibv_cq v; unsigned head, tail; struct ibv_wc ring[RING]; };
+struct cq { struct ibv_cq v; unsigned head, tail, armed; struct ibv_wc ring[RING]; };
 struct srq { struct ibv_srq v; unsigned head, tail; struct { uint64_t id, address; } ring[RING]; };
 struct qp { struct ibv_qp v; struct qp *peer; };
 
 static struct qp *qps[QPS];
 static unsigned numbers;
 static long calls;
+static char locked;
+
+static void enter(void) {
+	while (__atomic_test_and_set(&locked, __ATOMIC_ACQUIRE)) sched_yield();
+	calls++;
+}
+
+static int leave(int result) { return __atomic_clear(&locked, __ATOMIC_RELEASE), result; }
 
 long null_calls(void) { return calls; }
 
@@ -26,36 +35,37 @@ static void complete(struct ibv_cq *v, uint64_t id, uint32_t length) {
 	struct cq *cq = (struct cq *)v;
 	struct ibv_wc *wc = &cq->ring[cq->tail++ % RING];
 	wc->wr_id = id, wc->byte_len = length;
+	if (cq->armed) cq->armed = 0, eventfd_write(v->channel->fd, 1);
 }
 
 static int post_send(struct ibv_qp *v, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
 	struct qp *peer = ((struct qp *)v)->peer;
 	struct srq *srq = (struct srq *)peer->v.srq;
-	for (calls++; wr; wr = wr->next) {
-		if (srq->head == srq->tail) return ENOBUFS;
+	for (enter(); wr; wr = wr->next) {
+		if (srq->head == srq->tail) return leave(ENOBUFS);
 		unsigned i = srq->head++ % RING;
 		memcpy((void *)srq->ring[i].address, (void *)wr->sg_list->addr, wr->sg_list->length);
 		complete(peer->v.recv_cq, srq->ring[i].id, wr->sg_list->length);
 		if (wr->send_flags & IBV_SEND_SIGNALED) complete(v->send_cq, wr->wr_id, 0);
 	}
-	return 0;
+	return leave(0);
 }
 
 static int post_srq_recv(struct ibv_srq *v, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
 	struct srq *srq = (struct srq *)v;
-	for (calls++; wr; wr = wr->next, srq->tail++)
+	for (enter(); wr; wr = wr->next, srq->tail++)
 		srq->ring[srq->tail % RING].id = wr->wr_id, srq->ring[srq->tail % RING].address = wr->sg_list->addr;
-	return 0;
+	return leave(0);
 }
 
 static int poll_cq(struct ibv_cq *v, int most, struct ibv_wc *wc) {
 	struct cq *cq = (struct cq *)v;
 	int n = 0;
-	for (calls++; n < most && cq->head != cq->tail; n++) wc[n] = cq->ring[cq->head++ % RING];
-	return n;
+	for (enter(); n < most && cq->head != cq->tail; n++) wc[n] = cq->ring[cq->head++ % RING];
+	return leave(n);
 }
 
-static int notify(struct ibv_cq *cq, int solicited) { return calls++, 0; }
+static int notify(struct ibv_cq *cq, int solicited) { return enter(), ((struct cq *)cq)->armed = 1, leave(0); }
 
 static struct ibv_device device = {.transport_type = IBV_TRANSPORT_IB, .name = "null0"}, *devices[] = {&device, 0};
 
@@ -101,9 +111,12 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) { return calloc(1, sizeof(struct ibv_pd)); }
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *p, size_t n, uint64_t iova, unsigned access) { return calloc(1, sizeof(struct ibv_mr)); }
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init) { return calloc(1, sizeof(struct srq)); }
-struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *p, struct ibv_comp_channel *channel, int vector) { return calloc(1, sizeof(struct cq)); }
+struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *p, struct ibv_comp_channel *channel, int vector) {
+	struct ibv_cq *cq = calloc(1, sizeof(struct cq));
+	return cq->channel = channel, cq;
+}
 int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *e) { return errno = EAGAIN, -1; }
-int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **p) { return calls++, -1; }
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **p) { return enter(), leave(eventfd_read(channel->fd, &(eventfd_t){0})); }
 int ibv_destroy_qp(struct ibv_qp *qp) { return 0; }
 int ibv_destroy_cq(struct ibv_cq *cq) { return 0; }
 int ibv_destroy_srq(struct ibv_srq *srq) { return 0; }

@@ -170,7 +170,7 @@ func exchange(ends [2]*end, count uint64, between func(step int)) error {
 			return fmt.Errorf("stuck after %d and %d frames", ends[0].taken, ends[1].taken)
 		}
 		between(step)
-		switch e := ends[ends[0].random.IntN(2)]; e.random.IntN(5) {
+		switch e := ends[ends[0].random.IntN(2)]; e.random.IntN(6) {
 		case 0, 1:
 			for n := e.random.IntN(20); n > 0 && e.posted < count; n-- {
 				if kind, p := frame(e.posted); e.Post(wire.Header{Kind: kind, A: e.posted}, p) != transport.Refused {
@@ -180,6 +180,11 @@ func exchange(ends [2]*end, count uint64, between func(step int)) error {
 		case 2:
 			e.Push()
 			e.Arm(false)
+		case 3:
+			if h, p := e.Peek(step%2 == 0); h.Kind != 0 {
+				e.Frame(h, p)
+				e.Skip()
+			}
 		default:
 			if _, err := e.Poll(e); err != nil {
 				return err
@@ -354,6 +359,9 @@ func FuzzPackets(f *testing.F) {
 			p := binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, start+uint32(input[0])), start-uint32(int8(input[1])))
 			p = append(wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, int(input[2])<<9), noise[:PacketSize]...)
 			e.arrive(nil, Packet{Bytes: p[:int(input[3])*32]})
+			if h, _ := e.Peek(false); h.Kind != 0 && input[3]%2 == 0 {
+				e.Skip()
+			}
 			if _, _ = e.Poll(new(anySink)); len(e.partial) > wire.MaxEager {
 				t.Fatalf("a frame has grown to %d bytes", len(e.partial))
 			}

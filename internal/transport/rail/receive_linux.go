@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -20,6 +21,7 @@ type receiver struct {
 
 	arrived [window]arrival // by number
 	packets []Packet
+	peeked  int // bytes
 
 	// The frame that goes on in the next packet has this header, and these bytes so far.
 	header  wire.Header
@@ -111,17 +113,65 @@ func (l *Link) deliver(s transport.Sink) {
 			more = s.Frame(l.header, payload)
 		}
 		if len(a.body) == 0 {
-			if a.on != nil {
-				a.on.Repost(a.id)
-			}
-			*a = arrival{}
-			l.consumed++
+			l.consume(a)
 		}
 	}
+	l.repostIfDue()
+}
+
+func (l *Link) consume(a *arrival) {
+	if a.on != nil {
+		a.on.Repost(a.id)
+	}
+	*a = arrival{}
+	l.consumed++
+}
+
+func (l *Link) repostIfDue() {
 	if l.consumed-l.reposted >= ackEvery/2 {
 		l.repost()
 	}
 }
+
+// peekPolls take about a microsecond.
+const peekPolls = 8
+
+// Peek implements transport.Peeker, for a frame that lies in one packet.
+func (l *Link) Peek(wait bool) (wire.Header, []byte) {
+	for i := 0; wait && i < peekPolls && !l.ready() && !l.cardStirred(); i++ {
+		l.gather()
+	}
+	body := l.arrived[l.consumed%window].body
+	if len(body) < wire.HeaderSize || l.missing > 0 || l.garbled {
+		return wire.Header{}, nil
+	}
+	h, n := wire.ParseHeader(body)
+	if n > len(body)-wire.HeaderSize {
+		return wire.Header{}, nil
+	}
+	sys.RaceSync()
+	l.peeked = wire.HeaderSize + n
+	return h, body[wire.HeaderSize:l.peeked]
+}
+
+func (l *Link) cardStirred() bool { return l.Card != nil && l.Card.Stirred() }
+
+// Skip implements transport.Peeker.
+func (l *Link) Skip() {
+	a := &l.arrived[l.consumed%window]
+	if a.body = a.body[l.peeked:]; len(a.body) == 0 {
+		l.consume(a)
+		if l.repostIfDue(); l.unsent() {
+			l.transmit()
+		}
+	}
+}
+
+// Lines implements transport.Peeker. Packets have none.
+func (*Link) Lines() ([]mem.Line, uint32) { return nil, 0 }
+
+// SkipLines implements transport.Peeker.
+func (*Link) SkipLines(int) {}
 
 // repost gives the devices their buffers back, several in one call.
 func (l *Link) repost() {
