@@ -117,6 +117,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *p, struct ibv_c
 }
 int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *e) { return errno = EAGAIN, -1; }
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **p) { return enter(), leave(eventfd_read(channel->fd, &(eventfd_t){0})); }
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned n) {}
 int ibv_destroy_qp(struct ibv_qp *qp) { return 0; }
 int ibv_destroy_cq(struct ibv_cq *cq) { return 0; }
 int ibv_destroy_srq(struct ibv_srq *srq) { return 0; }
