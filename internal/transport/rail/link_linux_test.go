@@ -199,6 +199,7 @@ func TestNothingIsLostDoubledOrReorderedAsRailsFail(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			rails := 1 + int(seed%3)
 			ends, failures := newEnds(t, seed, rails, true), int(seed/3)%(rails+1)
+			ends[0].polled, ends[1].polled = seed%2 == 0, seed%2 == 0 // else as if they had Fds
 			order, failed := ends[0].random.Perm(rails), 0
 			err := exchange(ends, 400, func(int) {
 				if e := ends[ends[0].random.IntN(2)]; failed < failures && e.random.IntN(60) == 0 {
@@ -236,7 +237,7 @@ func TestLastRailsFailureIsAnErrorUnlessTCPMayStandIn(t *testing.T) {
 func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
 	ends := newEnds(t, 1, 2, false)
 	from, to := ends[0], ends[1]
-	from.fakes[0].failsPosts = true
+	from.fakes[0].failsPosts, from.polled = true, false
 	kind, p := frame(0)
 	for from.Post(wire.Header{Kind: kind}, p); from.sent != from.sealed || from.lost > 0; {
 		from.Push() // a rail has had no room

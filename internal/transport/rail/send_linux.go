@@ -60,6 +60,9 @@ func (l *Link) hasRoom(n int) bool {
 func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 	sys.RaceSync()
 	size := wire.HeaderSize + len(payload)
+	if size < maxBody && h.Kind != wire.Fin && l.unhindered() {
+		return l.postAlone(h, payload)
+	}
 	if l.filled+size > PacketSize {
 		l.seal()
 	}
@@ -93,6 +96,33 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 	if l.drained() {
 		return transport.Sent
 	}
+	return transport.Held
+}
+
+// unhindered reports whether a packet can go at once. While no Rail has failed, no slot is
+// busy or lost, and one with Fds needs neither polls nor bells.
+func (l *Link) unhindered() bool {
+	whole := len(l.live) > 0 && len(l.live) == len(l.rails) && !l.polled && l.fault == nil
+	return whole && l.filled == 0 && l.sent == l.sealed && l.sealed-l.acked < window/2 && !l.final
+}
+
+// postAlone is the short way of Post.
+func (l *Link) postAlone(h wire.Header, payload []byte) transport.Posted {
+	i, m := int(l.sealed%window), l.live[0]
+	p := l.packet(l.sealed)[:headerSize+wire.HeaderSize+len(payload)]
+	l.stamp(p, l.sealed)
+	wire.AppendHeader(p[:headerSize], h, len(payload))
+	mem.Copy(p[headerSize+wire.HeaderSize:], payload)
+	l.slots[i] = slot{size: len(p)}
+	l.sealed++
+	if m.Send(i, p, false) {
+		l.slots[i].on, l.reported = m, l.reposted
+		l.sent++
+		if m.Flush(false); m.Fault() == nil {
+			return transport.Sent
+		}
+	}
+	l.transmit()
 	return transport.Held
 }
 
@@ -172,9 +202,13 @@ func (l *Link) transmit() {
 	}
 }
 
+func (l *Link) stamp(p []byte, seq uint32) {
+	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
+}
+
 // emit gives a packet to a Rail. Full ones take turns, and the rest keep to the first.
 func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
-	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
+	l.stamp(p, seq)
 	var m *member
 	switch {
 	case len(l.live) > 0:
