@@ -49,8 +49,8 @@ func BenchmarkNullVerbs(b *testing.B) {
 	defer from.Abort()
 	defer to.Abort()
 	buf, calls := weft.Bytes(make([]byte, 8)), library.Find("null_calls")
-	// A burst of 8 has a request for each message. In a longer one, messages share packets.
-	for _, burst := range []int{1, 8, 256} {
+	// Each message is a request of its own. In a burst of over 16 they would share packets.
+	for _, burst := range []int{1, 8} {
 		b.Run(fmt.Sprint("burst-of-", burst), func(b *testing.B) {
 			b.ReportAllocs()
 			var sending time.Duration
