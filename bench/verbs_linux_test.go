@@ -32,7 +32,7 @@ func BenchmarkNullVerbs(b *testing.B) {
 		if nodes[i], err = weft.Open(weft.Config{Transports: []string{"verbs"}}); err != nil {
 			b.Fatal(err)
 		}
-		defer nodes[i].Close()
+		b.Cleanup(func() { _ = nodes[i].Close() })
 	}
 	listener, err := nodes[0].Listen("127.0.0.1:0")
 	if err != nil {

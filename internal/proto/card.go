@@ -44,6 +44,7 @@ type task struct {
 	slot  int
 	busy  bool     // the job has not come back
 	place node[Op] // in natives
+	tries int
 
 	round       int // bytes of a message that wait for Confirm
 	taken, last bool

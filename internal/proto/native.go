@@ -26,6 +26,9 @@ const (
 	// be a request of its own for the Card.
 	packedBlocks = 32
 
+	// maxTries bounds those of an operation that only the Card may do. Others' errors can undo it.
+	maxTries = 16
+
 	// aloneBit is beside the rights in the payload of Attached.
 	aloneBit = 0x80
 )
@@ -160,8 +163,8 @@ func (c *Conn) endNative(t *task, r transport.Result) {
 	if t.verb != transport.Read {
 		c.wrote(cmp.Or(a.Remote, a.Word))
 	}
-	switch {
-	case errors.Is(r.Err, transport.ErrUnknown):
+	switch t.tries++; {
+	case errors.Is(r.Err, transport.ErrUnknown) || r.Err != nil && t.tries == maxTries:
 		c.retire(op, fmt.Errorf("%w: %w", ErrInterrupted, r.Err))
 	case r.Err != nil:
 		if !a.cardOnly() {

@@ -143,3 +143,12 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 		t.Fatalf("%d were done and %d refused, with the counts %+v", added, refused, a.conn.Counts)
 	}
 }
+
+func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
+	a, b, r := cardPair(t, 64, true)
+	b.card.region = new(Region) // as if it had closed, but no Revoke comes
+	op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
+	if settle(a, b); !errors.Is(op.Err, ErrInterrupted) || !errors.Is(op.Err, errFake) {
+		t.Fatal(op.Done(), op.Err)
+	}
+}

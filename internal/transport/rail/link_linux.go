@@ -43,6 +43,7 @@ type Link struct {
 	sender
 	receiver
 	sleeper
+	stall stall
 }
 
 // member is a Rail and its place in the link, which is the same on both sides.

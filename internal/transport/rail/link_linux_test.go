@@ -29,6 +29,7 @@ type fakeRail struct {
 	broken, closed bool
 	failsPosts     bool
 	losesAll       bool
+	neverCompletes bool
 }
 
 type fakeSend struct {
@@ -49,7 +50,7 @@ func (r *fakeRail) Send(slot int, packet []byte, again bool) bool {
 
 func (r *fakeRail) Busy(slot int) bool {
 	is := func(s fakeSend) bool { return s.slot == slot && s.again }
-	return slices.ContainsFunc(r.flying, is) || slices.ContainsFunc(r.queued, is)
+	return r.neverCompletes || slices.ContainsFunc(r.flying, is) || slices.ContainsFunc(r.queued, is)
 }
 
 func (r *fakeRail) Repost(int) { r.owed++ }
@@ -92,7 +93,7 @@ func (r *fakeRail) Fault() error {
 
 func (*fakeRail) Fds() []int      { return nil }
 func (*fakeRail) Arm()            {}
-func (r *fakeRail) Sending() bool { return len(r.flying) > 0 }
+func (r *fakeRail) Sending() bool { return len(r.flying) > 0 || r.neverCompletes }
 func (r *fakeRail) Close()        { r.closed = true }
 
 // end is one side of a test. Frame n has a size and bytes that follow from n.
@@ -253,15 +254,26 @@ func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
 }
 
 func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
+	const timeout = 20 * time.Millisecond
 	for seed := range uint64(20) {
 		ends := newEnds(t, seed, 1, true)
-		err := exchange(ends, 200, func(step int) {
-			if step == 50 {
-				ends[0].fakes[0].losesAll, ends[0].Timeout, ends[1].Timeout = true, time.Millisecond, time.Millisecond
+		from, to := ends[0], ends[1]
+		from.Timeout, to.Timeout = timeout, timeout
+		from.fakes[0].losesAll = seed%2 == 0
+		kind, p := frame(0)
+		from.Post(wire.Header{Kind: kind}, p)
+		began := time.Now()
+		for (to.taken == 0 || len(from.live) > 0) && time.Since(began) < 30*time.Second {
+			from.fakes[0].neverCompletes = to.taken > 0
+			for _, e := range ends {
+				if _, err := e.Poll(e); err != nil {
+					t.Fatal(err)
+				}
+				e.Arm(false)
 			}
-		})
-		if rails := fmt.Sprint(ends[0].Rails()); err != nil || !strings.Contains(rails, "has not come within 1ms") {
-			t.Fatalf("the error is %v, and the rails are %s", err, rails)
+		}
+		if rails := fmt.Sprint(from.Rails()); to.taken != 1 || time.Since(began) < timeout || !strings.Contains(rails, "has not come within 20ms") {
+			t.Fatalf("after %v, %d frames have come, and the rails are %s", time.Since(began), to.taken, rails)
 		}
 	}
 }

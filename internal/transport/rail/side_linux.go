@@ -81,11 +81,11 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 		l.fail(l.rails[h.A], errors.New("on the peer, "+wire.Printable(string(payload[:min(len(payload), maxReason)]))))
 	case h.Kind == asleep:
 		l.acknowledge(uint32(h.A))
-		if l.peerAsleep = true; uint32(h.A) != l.sealed {
+		if l.peerAsleep, l.stall.peerRuns = true, true; uint32(h.A) != l.sealed {
 			l.ring()
 		}
 	case h.Kind == bell:
-		l.expected, l.told = uint32(h.A), false
+		l.expected, l.told, l.stall.peerRuns = uint32(h.A), false, true
 	default:
 		l.refuse()
 	}

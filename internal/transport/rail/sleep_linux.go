@@ -20,14 +20,9 @@ import (
 // A Rail that is only polled cannot wake it. Then the link tells the peer that it
 // sleeps, and the peer rings over TCP with its next packet. While it waits for packets
 // that are known to be on their way, in either direction, a timer wakes it.
-//
-// Such a Rail may also lose packets without a word. The link that misses one asks for the
-// bell again, so many times within its Timeout. A peer that is only stopped does not answer.
 const (
 	firstNap = 100 * time.Microsecond
 	maxNap   = 50 * time.Millisecond
-
-	reminders = 4
 )
 
 type sleeper struct {
@@ -45,10 +40,6 @@ type sleeper struct {
 	expected   uint32 // packets that the peer has made, by its last bell
 	nap        time.Duration
 	napping    bool
-
-	missed     uint32 // the packet that the reminders are about
-	reminded   int
-	remindedAt time.Duration
 }
 
 func (s *sleeper) openSleep(side int) (err error) {
@@ -101,23 +92,6 @@ func (l *Link) sayAsleep() {
 	l.notify(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
 }
 
-// stalled reports whether the next packet is overdue, though the peer is at work.
-func (l *Link) stalled() bool {
-	if len(l.live) == 0 || int32(l.expected-l.consumed) <= 0 || l.Timeout == 0 {
-		return false
-	}
-	switch now := sys.Now(); {
-	case l.missed != l.consumed || l.remindedAt == 0:
-		l.missed, l.reminded, l.remindedAt = l.consumed, 0, now
-	case l.told:
-		l.remindedAt = now
-	case l.reminded < reminders && now-l.remindedAt >= l.Timeout/reminders:
-		l.reminded++
-		l.sayAsleep()
-	}
-	return l.reminded == reminders && !l.told
-}
-
 // Arm implements transport.Link.
 func (l *Link) Arm(room bool) transport.Interest {
 	l.armed = true
@@ -136,7 +110,7 @@ func (l *Link) Arm(room bool) transport.Interest {
 	}
 	if l.polled {
 		if l.stalled() {
-			l.fail(l.live[0], fmt.Errorf("a packet that the peer has sent has not come within %v", l.Timeout))
+			l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v", l.Timeout))
 			return 0
 		}
 		if l.fault = l.armPolled(room); l.fault != nil {
