@@ -22,12 +22,10 @@ func (d *Device) Locate(a *mem.Allocation) (e mem.Export, steady bool, err error
 	if err := a.Err(); err != nil {
 		return e, false, err
 	}
-	p, err := d.describe(a.Address)
+	p, err := d.around(a)
 	switch {
 	case err != nil:
 		return e, false, err
-	case p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base):
-		return e, false, mem.ErrFreed
 	case p.Managed:
 		return e, false, errManagedRDMA
 	}

@@ -68,12 +68,10 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 		}
 		return e, errForeignPinned
 	}
-	p, err := d.describe(a.Address)
+	p, err := d.around(a)
 	switch {
 	case err != nil:
 		return e, err
-	case p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base):
-		return e, mem.ErrFreed
 	case p.Managed:
 		return e, errManaged
 	case !p.Exportable:
@@ -95,6 +93,15 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 	}
 	s.exports[e.Base] = e
 	return e, nil
+}
+
+// around describes the driver's allocation that a lies in now.
+func (d *Device) around(a *mem.Allocation) (libcuda.Pointer, error) {
+	p, err := d.describe(a.Address)
+	if err == nil && (p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base)) {
+		err = mem.ErrFreed
+	}
+	return p, err
 }
 
 func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {

@@ -22,8 +22,8 @@ var library struct {
 // Load opens the library, once. WEFT_LIBFABRIC names its file.
 func Load() error {
 	library.Do(func() {
-		// No cache of registrations, which would hook the
-		// allocator, and not EFA's own shared memory, which handles signals and makes files.
+		// No cache of registrations, which would hook the allocator, and not EFA's own
+		// shared memory, which handles signals and makes files.
 		ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
 		ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
 		var err error

@@ -110,14 +110,12 @@ func (l *Link) unhindered() bool {
 func (l *Link) postAlone(h wire.Header, payload []byte) transport.Posted {
 	i, m := int(l.sealed%window), l.live[0]
 	p := l.packet(l.sealed)[:headerSize+wire.HeaderSize+len(payload)]
-	l.stamp(p, l.sealed)
 	wire.AppendHeader(p[:headerSize], h, len(payload))
 	mem.Copy(p[headerSize+wire.HeaderSize:], payload)
 	l.slots[i] = slot{size: len(p)}
 	l.sealed++
-	if m.Send(i, p, false) {
-		l.slots[i].on, l.reported = m, l.reposted
-		l.sent++
+	if l.emit(i, l.sent, p, false) {
+		l.sent, l.queued = l.sent+1, 0
 		if m.Flush(false); m.Fault() == nil {
 			return transport.Sent
 		}
@@ -202,13 +200,9 @@ func (l *Link) transmit() {
 	}
 }
 
-func (l *Link) stamp(p []byte, seq uint32) {
-	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
-}
-
 // emit gives a packet to a Rail. Full ones take turns, and the rest keep to the first.
 func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
-	l.stamp(p, seq)
+	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
 	var m *member
 	switch {
 	case len(l.live) > 0:

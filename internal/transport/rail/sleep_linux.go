@@ -85,6 +85,9 @@ func (l *Link) ring() {
 	l.notify(wire.Header{Kind: bell, A: uint64(l.sealed)}, nil)
 }
 
+// expects reports whether the peer has rung for packets that are yet to be consumed.
+func (l *Link) expects() bool { return int32(l.expected-l.consumed) > 0 }
+
 // sayAsleep also gives the count, in case the packet that had it is lost.
 func (l *Link) sayAsleep() {
 	l.told = true
@@ -134,8 +137,8 @@ func (l *Link) Arm(room bool) transport.Interest {
 
 func (l *Link) armPolled(room bool) (err error) {
 	// No bell is rung for a bare count, which is what brings room.
-	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || int32(l.expected-l.consumed) > 0 || room || l.final)
-	if !l.told && len(l.live) > 0 && int32(l.expected-l.consumed) <= 0 {
+	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || l.expects() || room || l.final)
+	if !l.told && len(l.live) > 0 && !l.expects() {
 		l.sayAsleep()
 	}
 	if l.peerAsleep && l.nap >= time.Millisecond && (l.sending() || l.sent != l.sealed) {

@@ -23,7 +23,7 @@ type stall struct {
 // stalled reports whether the next packet is overdue, or the completion of one that the
 // peer has had.
 func (l *Link) stalled() bool {
-	s, missing, at := &l.stall, int32(l.expected-l.consumed) > 0, l.consumed
+	s, missing, at := &l.stall, l.expects(), l.consumed
 	if !missing {
 		at += l.sent
 	}
