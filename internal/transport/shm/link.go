@@ -101,6 +101,7 @@ func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
 		return transport.Refused
 	}
 	w.bulk.copy(place, pieces)
+	w.locate(slot, place)
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, w.at.slots, n))
 	w.at.slots, l.untilSlip = w.at.slots+1, slipAfter
@@ -160,7 +161,7 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 		return true, nil
 	}
 	sys.FreePages(l.out.area)
-	l.quietSince = 0
+	l.quietSince, l.out.bulk.reach = 0, reach{}
 	return false, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math"
+	"math/rand/v2"
 	"runtime"
 	"strings"
 	"testing"
@@ -80,6 +81,7 @@ func TestStreamKeepsItsBytesAndLosesNoWakeUp(t *testing.T) {
 				err = sleep(a, true)
 			}
 			if i%97 == 0 {
+				a.out.bulk.reach = reach{chosen: i / 970 % len(reaches)}
 				runtime.Gosched()
 			}
 		}
@@ -184,6 +186,46 @@ func TestStoresFollowWhatIsFaster(t *testing.T) {
 	}
 }
 
+func TestReachFollowsWhatIsFaster(t *testing.T) {
+	var r reach
+	for _, best := range []int{1, 2, 0, 2, 1} {
+		const laps = 20_000
+		n := 0
+		for range laps {
+			took := 13 * time.Microsecond
+			if r.bytes() == reaches[best] {
+				took, n = 11*time.Microsecond, n+1
+			}
+			r.record(took)
+		}
+		if n < laps*9/10 {
+			t.Errorf("%d of %d laps had the best reach, %d bytes", n, laps, reaches[best])
+		}
+	}
+}
+
+// A reader that polls without pause reports only by the amount that it has read.
+func TestNoReachLeavesAWriterWaitingForAReport(t *testing.T) {
+	payload := make([]byte, maxFrame)
+	for chosen := range reaches {
+		a, b := pair(t)
+		sizes := rand.New(rand.NewPCG(1, 2))
+		for i := range 3000 {
+			a.out.bulk.reach = reach{chosen: (chosen + i/500) % len(reaches)}
+			n := min(maxFrame, 1+sizes.IntN(2<<sizes.IntN(18)))
+			if a.Post(wire.Header{Kind: wire.Data}, payload[:n]) != transport.Sent {
+				t.Fatalf("frame %d, of %d bytes, found no room in an empty ring", i, n)
+			}
+			if h, _ := b.Peek(false); h.Kind == 0 {
+				t.Fatalf("frame %d did not arrive", i)
+			}
+			if b.Skip(); b.in.at != a.out.at {
+				t.Fatalf("the reader is at %v and the writer at %v", b.in.at, a.out.at)
+			}
+		}
+	}
+}
+
 // FuzzRing lets the peer write anything to the slots and the control words.
 func FuzzRing(f *testing.F) {
 	f.Add(wire.AppendHeader(nil, wire.Header{Kind: wire.Eager}, maxFrame), uint64(0), true)
@@ -195,6 +237,7 @@ func FuzzRing(f *testing.F) {
 			if renumber {
 				h.Seq, n = i, n%(maxFrame+2)
 			}
+			a.out.slots[i].Rest[0] = byte(h.A)
 			a.out.slots[i].Head.Store(wire.Word(h.Kind, h.Seq, n))
 		}
 		b.out.read.Store(read)

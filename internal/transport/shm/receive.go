@@ -59,7 +59,7 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 		return wire.Header{}, nil
 	}
 	var offset int
-	offset, r.end = r.at.claim(n)
+	offset, r.end = r.at.claim(n, slot.Rest[0] != 0)
 	return h, r.area[offset : offset+n]
 }
 

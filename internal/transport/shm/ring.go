@@ -13,7 +13,8 @@ import (
 
 // A segment is a control block, two rings of slots, and two areas. A frame
 // takes one slot. A payload that does not fit in the slot follows the previous
-// one in the area; both sides compute where, so no offset comes from the peer.
+// one in the area, or begins it again if the slot says so. Both sides compute
+// where that is, so no offset comes from the peer.
 //
 // Every size is a multiple of the largest page, so that an area can be given
 // back by itself.
@@ -21,7 +22,7 @@ const (
 	pageSize    = 64 << 10
 	slotCount   = 512
 	ringSize    = slotCount * mem.LineSize
-	areaSize    = 1 << 20
+	areaSize    = 4 << 20
 	segmentSize = pageSize + 2*ringSize + 2*areaSize
 
 	// The writer claims lines this far ahead, and so stays that far behind the
@@ -35,7 +36,7 @@ const (
 	// The reader reports its place after this much, and before it sleeps. A
 	// writer can be out of room only when far more than this is unread.
 	reportSlots = slotCount / 4
-	reportBytes = areaSize / 16
+	reportBytes = 64 << 10
 )
 
 // ring is one direction of a segment.
@@ -57,9 +58,9 @@ func (p place) word() uint64 { return uint64(p.slots) | uint64(p.bytes)<<32 }
 
 // claim returns where the next n bytes lie in the area, and the count of bytes
 // after them. A payload never wraps, and starts on a line.
-func (p place) claim(n int) (offset int, end uint32) {
+func (p place) claim(n int, again bool) (offset int, end uint32) {
 	start := p.bytes
-	if left := areaSize - start%areaSize; uint32(n) > left {
+	if left := -start % areaSize; again || uint32(n) > left {
 		start += left
 	}
 	return int(start % areaSize), start + uint32(n+mem.LineSize-1)&^(mem.LineSize-1)
@@ -91,7 +92,7 @@ type writer struct {
 func (w *writer) reserve(slot *mem.Line, n int) (place []byte, ok bool) {
 	offset, end := 0, w.at.bytes
 	if n > maxInline {
-		offset, end = w.at.claim(n)
+		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.reach.bytes())
 	}
 	if !w.fits(end) {
 		if w.seen = w.read.Load(); !w.fits(end) {
@@ -104,6 +105,16 @@ func (w *writer) reserve(slot *mem.Line, n int) (place []byte, ok bool) {
 	return w.area[offset : offset+n], true
 }
 
+// locate tells the reader whether place, which has been filled, begins the
+// area. Were the slot written sooner, a reader that spins would take it back.
+func (w *writer) locate(slot *mem.Line, place []byte) {
+	if len(place) > maxInline {
+		if slot.Rest[0] = 0; &place[0] == &w.area[0] {
+			slot.Rest[0] = 1
+		}
+	}
+}
+
 func (w *writer) store(slot *mem.Line, payload []byte) bool {
 	place, ok := w.reserve(slot, len(payload))
 	switch {
@@ -113,6 +124,7 @@ func (w *writer) store(slot *mem.Line, payload []byte) bool {
 	default:
 		w.bulk.copy(place, [][]byte{payload})
 	}
+	w.locate(slot, place)
 	return ok
 }
 

@@ -38,6 +38,8 @@ type stores struct {
 	laps     int           // since the last trial
 	gap      int
 
+	reach reach
+
 	bytes     int
 	began     time.Duration
 	stretches [lapStretches]time.Duration
@@ -72,8 +74,10 @@ func (s *stores) record(took time.Duration) {
 		s.judge(lap)
 		return
 	}
-	s.settled = lap
-	if s.laps++; s.laps >= max(s.gap, minTrialGap) && (s.uncached || lap > fastStretch) {
+	if s.settled = lap; !s.uncached {
+		s.reach.record(lap)
+	}
+	if s.laps++; s.laps >= max(s.gap, minTrialGap) && (s.uncached || lap > fastStretch && !s.reach.trying()) {
 		s.uncached, s.trial, s.laps = !s.uncached, true, 0
 	}
 }

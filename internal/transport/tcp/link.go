@@ -3,6 +3,7 @@
 package tcp
 
 import (
+	"net"
 	"sync"
 	"time"
 
@@ -53,7 +54,17 @@ func connect(s transport.Setup) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
+	if withinHost(s.Conn) {
+		unpace(fd)
+	}
 	return newLink(fd, p), nil
+}
+
+// withinHost reports whether c's packets never reach a network.
+func withinHost(c *net.TCPConn) bool {
+	local, _ := c.LocalAddr().(*net.TCPAddr)
+	remote, _ := c.RemoteAddr().(*net.TCPAddr)
+	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 
 type link struct {

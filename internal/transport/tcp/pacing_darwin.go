@@ -1,0 +1,3 @@
+package tcp
+
+func unpace(int) {}
