@@ -49,7 +49,14 @@ type member struct {
 	hot      bool
 	moved    bool               // since the last cooling
 	watching transport.Interest // 0 once the watch has fired
+	ticks    int                // coolings that it has stayed hot for, up to unlistAfter
 }
+
+// unlistAfter is how many ticks a link stays hot before the watcher forgets it.
+// Even a watch that has fired adds to each packet's way through the kernel.
+const unlistAfter = 4
+
+func (m *member) listed() bool { return m.ticks < unlistAfter }
 
 // Start readies a zero Driver, on which each peer may leave limit unmatched.
 func (d *Driver) Start(limit wire.Window) (err error) {
@@ -110,7 +117,9 @@ func (d *Driver) remove(m *member) {
 		d.hot = slices.Delete(d.hot, i, i+1)
 	}
 	c := m.conn
-	d.watcher.Remove(c.Link.Fd())
+	if m.listed() {
+		d.watcher.Remove(c.Link.Fd())
+	}
 	c.Link.Close()
 	d.members[c.Slot] = nil
 	d.vacant = append(d.vacant, c.Slot)
@@ -141,15 +150,43 @@ func (d *Driver) cool(m *member) bool {
 	if want == 0 {
 		return false
 	}
-	if want != m.watching {
-		if err := d.watcher.Watch(m.conn.Link.Fd(), m.conn.Slot, want&transport.Writable != 0); err != nil {
-			m.conn.Fail(fmt.Errorf("this side cannot wait for it: %w", err))
-			return false
-		}
-		m.watching = want
+	if err := d.watchFor(m, want); err != nil {
+		m.conn.Fail(fmt.Errorf("this side cannot wait for it: %w", err))
+		return false
 	}
 	m.hot = false
 	return true
+}
+
+func (d *Driver) watchFor(m *member, want transport.Interest) error {
+	fd, slot := m.conn.Link.Fd(), m.conn.Slot
+	if !m.listed() {
+		if err := d.watcher.Add(fd, slot); err != nil {
+			return err
+		}
+	}
+	if m.ticks = 0; want != m.watching {
+		if err := d.watcher.Watch(fd, slot, want&transport.Writable != 0); err != nil {
+			return err
+		}
+		m.watching = want
+	}
+	return nil
+}
+
+// age cools a hot link that has been quiet for a tick, and reports whether it did.
+func (d *Driver) age(m *member) bool {
+	quiet := !m.moved && m.conn != d.awaited
+	if m.moved = false; quiet && d.cool(m) {
+		return true
+	}
+	if m.listed() {
+		if m.ticks++; !m.listed() {
+			d.watcher.Remove(m.conn.Link.Fd())
+			m.watching = 0
+		}
+	}
+	return false
 }
 
 // rest cools every link, and reports whether the node may now sleep.
@@ -193,11 +230,7 @@ func (d *Driver) Poll(c *proto.Conn) {
 func (d *Driver) chores(now time.Duration) {
 	if now >= d.nextCooling {
 		d.nextCooling = now + tick
-		d.hot = slices.DeleteFunc(d.hot, func(m *member) bool {
-			quiet := !m.moved && m.conn != d.awaited
-			m.moved = false
-			return quiet && d.cool(m)
-		})
+		d.hot = slices.DeleteFunc(d.hot, d.age)
 	}
 	if now >= d.nextSweep {
 		d.nextSweep = now + sweepPeriod

@@ -11,7 +11,7 @@ import (
 )
 
 // Watcher reports which descriptors are ready. Each Watch fires once, so a
-// descriptor that is being polled directly costs its sender nothing.
+// descriptor that is being polled directly wakes nobody.
 //
 // One goroutine calls Wait. The caller runs the other methods one at a time.
 type Watcher struct {

@@ -54,16 +54,16 @@ func connect(s transport.Setup) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	if withinHost(s.Conn) {
+	if withinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
 		unpace(fd)
 	}
 	return newLink(fd, p), nil
 }
 
-// withinHost reports whether c's packets never reach a network.
-func withinHost(c *net.TCPConn) bool {
-	local, _ := c.LocalAddr().(*net.TCPAddr)
-	remote, _ := c.RemoteAddr().(*net.TCPAddr)
+// withinHost reports whether packets between two addresses never reach a network.
+func withinHost(from, to net.Addr) bool {
+	local, _ := from.(*net.TCPAddr)
+	remote, _ := to.(*net.TCPAddr)
 	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 

@@ -1,0 +1,41 @@
+package tcp
+
+import (
+	"net"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/transport"
+)
+
+func TestALinkWithinAHostIsNotPaced(t *testing.T) {
+	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	c, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer c.Close()
+	link, err := connect(transport.Setup{Conn: c, PeerTimeout: time.Minute, TheirTimeout: time.Minute})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer link.Close()
+	if name, err := unix.GetsockoptString(link.Fd(), unix.IPPROTO_TCP, unix.TCP_CONGESTION); name != "reno" {
+		t.Errorf("the congestion control is %q, %v", name, err)
+	}
+}
+
+func TestOnlyAHostsOwnAddressesAreWithinIt(t *testing.T) {
+	local := &net.TCPAddr{IP: net.ParseIP("192.0.2.1")}
+	for remote, want := range map[string]bool{"192.0.2.1": true, "127.0.0.2": true, "::1": true, "192.0.2.2": false} {
+		if got := withinHost(local, &net.TCPAddr{IP: net.ParseIP(remote)}); got != want {
+			t.Errorf("%s: got %v", remote, got)
+		}
+	}
+}
