@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
 
@@ -35,6 +36,19 @@ func failed(err error) error {
 	return failure{err}
 }
 
+// exitError ends the program with the status that another tool would return. With no
+// error, nothing is printed.
+type exitError struct {
+	status int
+	err    error
+}
+
+func (e exitError) Error() string { return fmt.Sprint(e.err) }
+
+// linkable is the annotation of a command that also runs when the binary, or a link
+// to it, has the command's name.
+const linkable = "linkable"
+
 func main() { os.Exit(run()) }
 
 func run() int {
@@ -50,12 +64,25 @@ func run() int {
 		DisableSuggestions: true,
 	}
 	root.AddCommand(perfCommand(), infoCommand(), versionCommand())
-	err := root.ExecuteContext(ctx)
-	if err == nil {
-		return 0
+	name := filepath.Base(os.Args[0])
+	if cmd, _, err := root.Find([]string{name}); err == nil && cmd.Annotations[linkable] != "" {
+		root.SetArgs(append([]string{name}, os.Args[1:]...))
+	} else {
+		name = "weft"
 	}
-	fmt.Fprintln(os.Stderr, "weft:", strings.ReplaceAll(err.Error(), "weft: ", ""))
+	err := root.ExecuteContext(ctx)
+	theirs, foreign := errors.AsType[exitError](err)
+	if foreign {
+		err = theirs.err
+	}
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %s\n", name, strings.ReplaceAll(err.Error(), "weft: ", ""))
+	}
 	switch {
+	case foreign:
+		return theirs.status
+	case err == nil:
+		return 0
 	case errors.Is(err, perf.ErrInterrupted):
 		return exitInterrupted
 	case errors.As(err, new(failure)):

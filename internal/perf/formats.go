@@ -4,30 +4,9 @@ import (
 	"encoding/json"
 	"io"
 	"math"
+
+	"github.com/weftcomm/weft/internal/results"
 )
-
-// formatVersion is that of the JSON object. Fields are only ever added.
-const formatVersion = 1
-
-// Settings is the "config" of the JSON object.
-type Settings struct {
-	Version    string   `json:"weft_version"`
-	Role       string   `json:"role"`
-	Peer       string   `json:"peer,omitempty"`
-	Spawn      bool     `json:"spawn"`
-	CPUs       []int    `json:"cpus"`
-	Iterations *int64   `json:"iterations"`
-	Seconds    *float64 `json:"duration_s"`
-	Warmup     *int64   `json:"warmup"`
-	Buffers    string   `json:"buffers"`
-}
-
-// Document is the JSON object.
-type Document struct {
-	FormatVersion int      `json:"format_version"`
-	Config        Settings `json:"config"`
-	Results       []Result `json:"results"`
-}
 
 type jsonReport struct {
 	w   io.Writer
@@ -37,7 +16,7 @@ type jsonReport struct {
 // NewJSON returns a report that prints one object at its end.
 func NewJSON(w io.Writer, s Settings) Report {
 	s.Buffers = "Go slices"
-	return &jsonReport{w, Document{FormatVersion: formatVersion, Config: s, Results: []Result{}}}
+	return &jsonReport{w, Document{FormatVersion: results.FormatVersion, Config: s, Results: []Result{}}}
 }
 
 func (j *jsonReport) Add(r Result) {

@@ -1,74 +1,27 @@
 package perf
 
-import "time"
+import (
+	"time"
 
-// Result is one case's figures. One that was not measured is nil.
-type Result struct {
-	Test       string `json:"test"`
-	Size       int    `json:"size"`
-	Transport  string `json:"transport"`
-	SendMemory string `json:"send_memory"`
-	RecvMemory string `json:"recv_memory"`
-	Iterations int64  `json:"iterations"` // over all threads
-	Verified   bool   `json:"verified"`
+	"github.com/weftcomm/weft/internal/results"
+)
 
-	Latency   Latency  `json:"latency_us"`
-	Bandwidth *float64 `json:"bandwidth_mib_s"`
-	Rate      *float64 `json:"messages_per_s"`
-
-	Protocol    string  `json:"protocol"`
-	PassedOver  []Note  `json:"passed_over"`
-	Rails       []Rail  `json:"rails"`
-	Window      int     `json:"window"`
-	Threads     int     `json:"threads"`
-	Seconds     float64 `json:"seconds"`
-	SampleOf    int64   `json:"iterations_per_sample"`
-	Interrupted bool    `json:"interrupted"`
-
-	// Region is "allocated" or "registered" for a one-sided test. Unmapped says
-	// why the client could not map it, if it could not.
-	Region   *string `json:"region"`
-	Unmapped string  `json:"unmapped,omitempty"`
-	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
-
-	// Copied says why the devices of a path over verbs did not move the bytes by themselves.
-	Copied string `json:"copied,omitempty"`
-
-	// These are set if a buffer is in a GPU's memory. GPUPath is "small", "staged" or
-	// "direct". HostBuffers is "pinned" or "plain", if the other kind is "host".
-	GPUPath     *string `json:"gpu_path"`
-	NotDirect   string  `json:"not_direct,omitempty"`
-	HostBuffers *string `json:"host_buffers"`
-}
-
-// Latency is the time for one message, in microseconds: half a round trip, or
-// in a stream the time between sends.
-type Latency struct {
-	Mean *float64 `json:"mean"`
-	P50  *float64 `json:"p50"`
-	P99  *float64 `json:"p99"`
-	P999 *float64 `json:"p999"`
-	Max  *float64 `json:"max"`
-}
-
-// Note says why a transport was not used.
-type Note struct {
-	Transport string `json:"transport"`
-	Reason    string `json:"reason"`
-}
-
-// Rail is a device of a path over RDMA. One that is not in use has a Reason.
-type Rail struct {
-	Name   string `json:"name"`
-	Reason string `json:"reason,omitempty"`
-}
+// The stored format's types.
+type (
+	Result   = results.Result
+	Latency  = results.Latency
+	Note     = results.Note
+	Rail     = results.Rail
+	Settings = results.Settings
+	Document = results.Document
+)
 
 // summarize adds up the threads of a case.
 func summarize(lanes []*lane, meters []*meter) Result {
 	p, path := lanes[0].plan, lanes[0].ep.Path()
 	r := Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
-		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []Note{}, Rails: []Rail{}, Copied: lanes[0].ep.Stats().RDMA.Copied,
+		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []results.Note{}, Rails: []results.Rail{}, Copied: lanes[0].ep.Stats().RDMA.Copied,
 		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
 	}
 	if p.test.region {
@@ -88,10 +41,10 @@ func summarize(lanes []*lane, meters []*meter) Result {
 		}
 	}
 	for _, t := range path.PassedOver {
-		r.PassedOver = append(r.PassedOver, Note{t.Name, t.Reason})
+		r.PassedOver = append(r.PassedOver, results.Note{Transport: t.Name, Reason: t.Reason})
 	}
 	for _, t := range path.Rails {
-		r.Rails = append(r.Rails, Rail{t.Name, t.Reason})
+		r.Rails = append(r.Rails, results.Rail{Name: t.Name, Reason: t.Reason})
 	}
 	samples := meters[0].samples
 	var busy, wall, longest time.Duration

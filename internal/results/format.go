@@ -1,0 +1,122 @@
+// Package results is what the benchmarks store: the format of their result files,
+// and what is made from those.
+package results
+
+// FormatVersion is that of the JSON object. Fields are only ever added.
+const FormatVersion = 1
+
+// Settings is the "config" of the JSON object.
+type Settings struct {
+	Version    string   `json:"weft_version"`
+	Role       string   `json:"role"`
+	Peer       string   `json:"peer,omitempty"`
+	Spawn      bool     `json:"spawn"`
+	CPUs       []int    `json:"cpus"`
+	Iterations *int64   `json:"iterations"`
+	Seconds    *float64 `json:"duration_s"`
+	Warmup     *int64   `json:"warmup"`
+	Buffers    string   `json:"buffers"`
+
+	// Command is the program's name and arguments.
+	Command []string `json:"command"`
+}
+
+// Document is the JSON object.
+type Document struct {
+	FormatVersion int      `json:"format_version"`
+	Config        Settings `json:"config"`
+	Machine       Machine  `json:"machine"`
+	Results       []Result `json:"results"`
+}
+
+// Machine describes the host that wrote a Document.
+type Machine struct {
+	Host string `json:"host"`
+}
+
+// Result is one case's figures. One that was not measured is nil.
+type Result struct {
+	Test       string `json:"test"`
+	Size       int    `json:"size"`
+	Transport  string `json:"transport"`
+	SendMemory string `json:"send_memory"`
+	RecvMemory string `json:"recv_memory"`
+	Iterations int64  `json:"iterations"` // over all threads
+	Verified   bool   `json:"verified"`
+
+	Latency   Latency  `json:"latency_us"`
+	Bandwidth *float64 `json:"bandwidth_mib_s"`
+	Rate      *float64 `json:"messages_per_s"`
+
+	Protocol    string  `json:"protocol"`
+	PassedOver  []Note  `json:"passed_over"`
+	Rails       []Rail  `json:"rails"`
+	Window      int     `json:"window"`
+	Threads     int     `json:"threads"`
+	Seconds     float64 `json:"seconds"`
+	SampleOf    int64   `json:"iterations_per_sample"`
+	Interrupted bool    `json:"interrupted"`
+
+	// Region is "allocated" or "registered" for a one-sided test. Unmapped says
+	// why the client could not map it, if it could not.
+	Region   *string `json:"region"`
+	Unmapped string  `json:"unmapped,omitempty"`
+	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
+
+	// Copied says why the devices of a path over verbs did not move the bytes by themselves.
+	Copied string `json:"copied,omitempty"`
+
+	// These are set if a buffer is in a GPU's memory. GPUPath is "small", "staged" or
+	// "direct". HostBuffers is "pinned" or "plain", if the other kind is "host".
+	GPUPath     *string `json:"gpu_path"`
+	NotDirect   string  `json:"not_direct,omitempty"`
+	HostBuffers *string `json:"host_buffers"`
+
+	// Label is the user's name for the case, such as a batch file's.
+	Label string `json:"label,omitempty"`
+
+	// Options are the settings that no field above holds, where they are not the
+	// defaults, such as "wildcard" or "UD". Cases that differ in them are not compared.
+	Options []string `json:"options,omitempty"`
+
+	// PingPong says that Latency is that of one message on its way, and not the time
+	// between the operations of a stream. So it is for a get or a fetch with a window of 1.
+	PingPong bool `json:"ping_pong"`
+
+	// Distribution is that of the samples of Latency.
+	Distribution []Quantile `json:"distribution"`
+
+	// Slices holds Rate for up to MaxSlices parts of the run, of about equal length.
+	Slices []float64 `json:"messages_per_s_slices"`
+}
+
+// Latency is the time for one message, in microseconds: half a round trip, or
+// in a stream the time between sends.
+type Latency struct {
+	Mean *float64 `json:"mean"`
+	P50  *float64 `json:"p50"`
+	P99  *float64 `json:"p99"`
+	P999 *float64 `json:"p999"`
+	Max  *float64 `json:"max"`
+}
+
+// Note says why a transport was not used.
+type Note struct {
+	Transport string `json:"transport"`
+	Reason    string `json:"reason"`
+}
+
+// Rail is a device of a path over RDMA. One that is not in use has a Reason.
+type Rail struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason,omitempty"`
+}
+
+// MaxSlices bounds Result.Slices.
+const MaxSlices = 32
+
+// Quantile says that Percent of the samples took Micros or less.
+type Quantile struct {
+	Percent float64 `json:"percent"`
+	Micros  float64 `json:"us"`
+}
