@@ -2,6 +2,13 @@
 // and what is made from those.
 package results
 
+import (
+	"encoding/json"
+	"io"
+	"math"
+	"time"
+)
+
 // FormatVersion is that of the JSON object. Fields are only ever added.
 const FormatVersion = 1
 
@@ -23,15 +30,27 @@ type Settings struct {
 
 // Document is the JSON object.
 type Document struct {
-	FormatVersion int      `json:"format_version"`
-	Config        Settings `json:"config"`
-	Machine       Machine  `json:"machine"`
-	Results       []Result `json:"results"`
+	FormatVersion int       `json:"format_version"`
+	Time          time.Time `json:"time,omitzero"` // when the run began
+	Config        Settings  `json:"config"`
+	Machine       Machine   `json:"machine"`
+	Results       []Result  `json:"results"`
 }
 
-// Machine describes the host that wrote a Document.
-type Machine struct {
-	Host string `json:"host"`
+// WriteJSON writes d in the current format. A figure that JSON cannot hold, such as
+// the rate of a run that took no time, is null, so that it does not cost the others.
+func (d Document) WriteJSON(w io.Writer) error {
+	d.FormatVersion, d.Results = FormatVersion, append([]Result{}, d.Results...)
+	for i := range d.Results {
+		for _, figure := range d.Results[i].figures() {
+			if v := *figure; v != nil && (math.IsNaN(*v) || math.IsInf(*v, 0)) {
+				*figure = nil
+			}
+		}
+	}
+	enc := json.NewEncoder(w)
+	enc.SetIndent("", "  ")
+	return enc.Encode(d)
 }
 
 // Result is one case's figures. One that was not measured is nil.
@@ -88,6 +107,11 @@ type Result struct {
 
 	// Slices holds Rate for up to MaxSlices parts of the run, of about equal length.
 	Slices []float64 `json:"messages_per_s_slices"`
+}
+
+func (r *Result) figures() []**float64 {
+	l := &r.Latency
+	return []**float64{&l.Mean, &l.P50, &l.P99, &l.P999, &l.Max, &r.Bandwidth, &r.Rate}
 }
 
 // Latency is the time for one message, in microseconds: half a round trip, or
