@@ -1,6 +1,7 @@
 package mem
 
 import (
+	"encoding/binary"
 	"sync/atomic"
 	"unsafe"
 )
@@ -109,4 +110,12 @@ func StoreWord(dst, src []byte) bool {
 		return false
 	}
 	return true
+}
+
+// LoadByte reads p[i] anew at each call, and before later reads. p starts on a word, and
+// holds whole words.
+func LoadByte(p []byte, i int) byte {
+	var word [8]byte
+	binary.NativeEndian.PutUint64(word[:], Word(p[i&^7:]).Load())
+	return word[i&7]
 }

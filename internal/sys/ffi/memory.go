@@ -17,6 +17,12 @@ func Place[T any](mapping []byte) *T {
 	return (*T)(unsafe.Pointer(&mapping[:unsafe.Sizeof(zero)][0]))
 }
 
+// PlaceAll views a mapping as all the Ts that it holds.
+func PlaceAll[T any](mapping []byte) []T {
+	first := Place[T](mapping)
+	return unsafe.Slice(first, uintptr(len(mapping))/unsafe.Sizeof(*first))
+}
+
 // String copies a C string, which may be null.
 func String(address uintptr) string {
 	var text []byte

@@ -15,7 +15,8 @@ type device struct {
 
 type context struct {
 	_           structs.HostLayout
-	_           [12]uintptr
+	device      uintptr `c:"device"`
+	_           [11]uintptr
 	pollCQ      uintptr `c:"ops.poll_cq"`
 	notifyCQ    uintptr `c:"ops.req_notify_cq"`
 	_           [7]uintptr
@@ -30,7 +31,10 @@ type context struct {
 
 type deviceAttr struct {
 	_        structs.HostLayout
-	_        [18]uint64
+	_        [27]uint32
+	queues   int32 `c:"max_qp"`
+	requests int32 `c:"max_qp_wr"`
+	_        [7]int32
 	readsIn  int32 `c:"max_qp_rd_atom"`
 	_        [2]int32
 	readsOut int32 `c:"max_qp_init_rd_atom"`
@@ -109,8 +113,25 @@ type qpInit struct {
 	sendSGE   uint32  `c:"cap.max_send_sge"`
 	recvSGE   uint32  `c:"cap.max_recv_sge"`
 	maxInline uint32  `c:"cap.max_inline_data"`
-	kind      int32   `c:"qp_type"`
+	kind      Service `c:"qp_type"`
 	_         int32
+}
+
+// Path is the way to a peer's port.
+type Path struct {
+	_            structs.HostLayout
+	_            [0]uint64
+	GID          [16]byte `c:"grh.dgid"`
+	_            uint32
+	GIDIndex     uint8 `c:"grh.sgid_index"`
+	HopLimit     uint8 `c:"grh.hop_limit"`
+	TrafficClass uint8 `c:"grh.traffic_class"`
+	_            uint8
+	LID          uint16 `c:"dlid"`
+	ServiceLevel uint8  `c:"sl"`
+	_            [2]uint8
+	Global       bool  `c:"is_global"` // it goes by GID, and not by LID
+	Port         uint8 `c:"port_num"`
 }
 
 type qpAttr struct {
@@ -118,22 +139,14 @@ type qpAttr struct {
 	state       int32 `c:"qp_state"`
 	_           int32
 	mtu         int32 `c:"path_mtu"`
-	_           [2]uint32
+	_           uint32
+	queueKey    uint32 `c:"qkey"`
 	recvPSN     uint32 `c:"rq_psn"`
 	sendPSN     uint32 `c:"sq_psn"`
 	destination uint32 `c:"dest_qp_num"`
 	access      Access `c:"qp_access_flags"`
 	_           [5]uint32
-	gid         [16]byte `c:"ah_attr.grh.dgid"`
-	_           uint32
-	gidIndex    uint8 `c:"ah_attr.grh.sgid_index"`
-	hopLimit    uint8 `c:"ah_attr.grh.hop_limit"`
-	_           uint16
-	lid         uint16 `c:"ah_attr.dlid"`
-	_           [3]uint8
-	global      uint8 `c:"ah_attr.is_global"`
-	routePort   uint8 `c:"ah_attr.port_num"`
-	_           uint8
+	path        Path `c:"ah_attr"`
 	_           [4]uint64
 	_           [6]uint8
 	readsOut    uint8 `c:"max_rd_atomic"`
@@ -165,14 +178,14 @@ type RecvWR struct {
 
 // SendWR asks for a send.
 type SendWR struct {
-	_      structs.HostLayout
-	ID     uint64  `c:"wr_id"`
-	Next   uintptr `c:"next"`
-	Pieces uintptr `c:"sg_list"`
-	Count  int32   `c:"num_sge"`
-	Opcode int32   `c:"opcode"`
-	Flags  uint32  `c:"send_flags"`
-	_      uint32
+	_         structs.HostLayout
+	ID        uint64  `c:"wr_id"`
+	Next      uintptr `c:"next"`
+	Pieces    uintptr `c:"sg_list"`
+	Count     int32   `c:"num_sge"`
+	Opcode    int32   `c:"opcode"`
+	Flags     uint32  `c:"send_flags"`
+	Immediate [4]byte `c:"imm_data"`
 
 	// The rest is for a read, a write or an atomic operation.
 	Remote    uint64 `c:"wr.rdma.remote_addr"`
@@ -184,6 +197,11 @@ type SendWR struct {
 
 // SetKey gives a read or a write the key of the peer's memory.
 func (wr *SendWR) SetKey(key uint32) { wr.operand = uint64(key) }
+
+// SetDestination addresses a datagram.
+func (wr *SendWR) SetDestination(ah AH, qp, queueKey uint32) {
+	wr.Remote, wr.operand = uint64(ah.handle), uint64(qp)|uint64(queueKey)<<32
+}
 
 // SetAdd makes wr a fetch-and-add.
 func (wr *SendWR) SetAdd(key uint32, value uint64) {
@@ -219,9 +237,11 @@ const (
 	RoCEv2     = 2
 	NeedsGID   = 1 // among a port's Flags
 
-	OpWrite = 0
-	OpSend  = 2
-	OpRead  = 4
+	OpWrite          = 0
+	OpWriteImmediate = 1
+	OpSend           = 2
+	OpSendImmediate  = 3
+	OpRead           = 4
 
 	opCompareSwap, opFetchAdd = 5, 6
 
@@ -229,14 +249,28 @@ const (
 	Inline    = 8
 
 	transportIB = 0
-	reliable    = 2
 
 	stateInit, stateRTR, stateRTS, stateError = 1, 2, 3, 6
 
 	setState = 1
-	setInit  = setState | 1<<3 | 1<<4 | 1<<5
-	setRTR   = setState | 1<<7 | 1<<8 | 1<<12 | 1<<15 | 1<<17 | 1<<20
-	setRTS   = setState | 1<<9 | 1<<10 | 1<<11 | 1<<13 | 1<<16
+
+	// What each service's QP needs for each state.
+	setInit   = setState | 1<<3 | 1<<4 | 1<<5
+	setInitUD = setState | 1<<4 | 1<<5 | 1<<6
+	setRTRUC  = setState | 1<<7 | 1<<8 | 1<<12 | 1<<20
+	setRTR    = setRTRUC | 1<<15 | 1<<17
+	setRTSUC  = setState | 1<<16 // and UD
+	setRTS    = setRTSUC | 1<<9 | 1<<10 | 1<<11 | 1<<13
+)
+
+// Service is the kind of a QP.
+type Service int32
+
+// Its values: reliably connected, unreliably connected, and datagrams.
+const (
+	RC Service = iota + 2
+	UC
+	UD
 )
 
 // Access is what a registration or a QP allows.

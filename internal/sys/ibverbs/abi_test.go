@@ -21,6 +21,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		{Go: reflect.TypeFor[srqInit](), C: "ibv_srq_init_attr"},
 		{Go: reflect.TypeFor[qpInit](), C: "ibv_qp_init_attr"},
 		{Go: reflect.TypeFor[qpAttr](), C: "ibv_qp_attr"},
+		{Go: reflect.TypeFor[Path](), C: "ibv_ah_attr"},
 		{Go: reflect.TypeFor[SGE](), C: "ibv_sge"},
 		{Go: reflect.TypeFor[RecvWR](), C: "ibv_recv_wr"},
 		{Go: reflect.TypeFor[SendWR](), C: "ibv_send_wr"},
@@ -29,7 +30,11 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 	}, map[string]uint64{
 		"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": Ethernet, "IBV_GID_TYPE_ROCE_V2": RoCEv2,
 		"IBV_QPF_GRH_REQUIRED": NeedsGID, "IBV_WR_SEND": OpSend, "IBV_SEND_SIGNALED": Signalled, "IBV_SEND_INLINE": Inline,
-		"IBV_TRANSPORT_IB": transportIB, "IBV_QPT_RC": reliable,
+		"IBV_TRANSPORT_IB": transportIB, "IBV_QPT_RC": uint64(RC), "IBV_QPT_UC": uint64(UC), "IBV_QPT_UD": uint64(UD),
+		"IBV_WR_SEND_WITH_IMM": OpSendImmediate, "IBV_WR_RDMA_WRITE_WITH_IMM": OpWriteImmediate, "sizeof(struct ibv_grh)": RouteHeader,
+		"offsetof(struct ibv_send_wr, wr.ud.ah) - offsetof(struct ibv_send_wr, wr.rdma.remote_addr)":   0,
+		"offsetof(struct ibv_send_wr, wr.ud.remote_qpn) - offsetof(struct ibv_send_wr, wr.rdma.rkey)":  0,
+		"offsetof(struct ibv_send_wr, wr.ud.remote_qkey) - offsetof(struct ibv_send_wr, wr.rdma.rkey)": 4,
 		"IBV_WR_RDMA_WRITE": OpWrite, "IBV_WR_RDMA_READ": OpRead, "IBV_WR_ATOMIC_CMP_AND_SWP": opCompareSwap, "IBV_WR_ATOMIC_FETCH_AND_ADD": opFetchAdd,
 		"IBV_ACCESS_LOCAL_WRITE": uint64(LocalWrite), "IBV_ACCESS_REMOTE_WRITE": uint64(RemoteWrite), "IBV_ACCESS_REMOTE_READ": uint64(RemoteRead),
 		"IBV_ACCESS_REMOTE_ATOMIC": uint64(RemoteAtomic), "IBV_ACCESS_RELAXED_ORDERING": uint64(Relaxed),
@@ -42,12 +47,16 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_MIN_RNR_TIMER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_DEST_QPN": setRTR,
 		"IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_SQ_PSN":                   setRTS,
 
+		"IBV_QP_STATE | IBV_QP_QKEY | IBV_QP_PKEY_INDEX | IBV_QP_PORT":                 setInitUD,
+		"IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_DEST_QPN": setRTRUC,
+		"IBV_QP_STATE | IBV_QP_SQ_PSN":                                                 setRTSUC,
+
 		"IBV_EVENT_CQ_ERR": uint64(CQError), "IBV_EVENT_QP_FATAL": uint64(QPFatal), "IBV_EVENT_QP_REQ_ERR": uint64(QPBadRequest),
 		"IBV_EVENT_QP_ACCESS_ERR": uint64(QPAccessError), "IBV_EVENT_DEVICE_FATAL": uint64(DeviceFatal), "IBV_EVENT_PORT_ERR": uint64(PortDown),
 		"IBV_EVENT_SRQ_ERR": uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
 
-		"IBV_WC_LOC_LEN_ERR": 1, "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4, "IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7,
-		"IBV_WC_REM_INV_REQ_ERR": 9, "IBV_WC_REM_ACCESS_ERR": uint64(AccessRefused), "IBV_WC_REM_OP_ERR": 11, "IBV_WC_RETRY_EXC_ERR": 12,
+		"IBV_WC_LOC_LEN_ERR": uint64(TooLong), "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4, "IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7,
+		"IBV_WC_REM_INV_REQ_ERR": uint64(Invalid), "IBV_WC_REM_ACCESS_ERR": uint64(AccessRefused), "IBV_WC_REM_OP_ERR": 11, "IBV_WC_RETRY_EXC_ERR": uint64(Unanswered),
 		"IBV_WC_RNR_RETRY_EXC_ERR": 13, "IBV_WC_FATAL_ERR": 19, "IBV_WC_RESP_TIMEOUT_ERR": 20,
 	})
 }

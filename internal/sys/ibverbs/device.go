@@ -26,7 +26,6 @@ var library struct {
 func Load() error {
 	library.Do(func() {
 		ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
-		ffi.Prefer(scatterVariable, "0")
 		var err error
 		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1")); err != nil {
 			library.err = fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
@@ -40,6 +39,10 @@ func Load() error {
 }
 
 const scatterVariable = "MLX5_SCATTER_TO_CQE"
+
+// AllowGPUReceives asks for what CheckGPUReceives needs, for the QPs made after it. That
+// slows the smallest messages to the host's memory.
+func AllowGPUReceives() { ffi.Prefer(scatterVariable, "0") }
 
 // CheckGPUReceives fails if mlx5's library is to put small messages in place with the
 // processor, which would crash on a GPU's address.
@@ -81,10 +84,16 @@ func destroy(name string, object uintptr) {
 	}
 }
 
-// Info describes a device that is not open.
+// Info describes a device.
 type Info struct {
 	Name string
 	IsIB bool // it speaks InfiniBand's transport, as RoCE does too
+}
+
+func infoOf(address uintptr) Info {
+	d := ffi.At[device](address)
+	name, _, _ := bytes.Cut(d.name[:], []byte{0})
+	return Info{string(name), d.transport == transportIB}
 }
 
 func eachDevice(visit func(address uintptr, info Info)) error {
@@ -95,9 +104,7 @@ func eachDevice(visit func(address uintptr, info Info)) error {
 	}
 	defer destroy("ibv_free_device_list", list)
 	for _, address := range unsafe.Slice(ffi.At[uintptr](list), count) {
-		d := ffi.At[device](address)
-		name, _, _ := bytes.Cut(d.name[:], []byte{0})
-		visit(address, Info{string(name), d.transport == transportIB})
+		visit(address, infoOf(address))
 	}
 	return nil
 }
@@ -110,10 +117,14 @@ func List() (all []Info, err error) {
 
 // Device is an open device, with a protection domain. It is safe for concurrent use.
 type Device struct {
-	Atomics Atomics
-	Reads   int // how many reads and atomic operations a QP can have under way, each way
+	Info
+	Atomics  Atomics
+	Reads    int // how many reads and atomic operations a QP can have under way, each way
+	Queues   int // the most QPs
+	Requests int // the most in one queue
 
 	context, domain uintptr
+	adopted         bool // the context is another library's
 	ops             context
 }
 
@@ -128,7 +139,17 @@ func Open(name string) (*Device, error) {
 	if err = cmp.Or(err, failed); err != nil {
 		return nil, err
 	}
+	return d.prepare()
+}
+
+// Adopt makes a Device of an ibv_context, which Close leaves open.
+func Adopt(context uintptr) (*Device, error) {
+	return (&Device{context: context, adopted: true}).prepare()
+}
+
+func (d *Device) prepare() (_ *Device, err error) {
 	d.ops = *ffi.At[context](d.context)
+	d.Info = infoOf(d.ops.device)
 	if d.domain, err = create("ibv_alloc_pd", d.context); err == nil {
 		err = syscall.SetNonblock(d.EventFd(), true)
 	}
@@ -141,13 +162,15 @@ func Open(name string) (*Device, error) {
 		return nil, err
 	}
 	d.Atomics, d.Reads = attr.atomics, int(min(attr.readsIn, attr.readsOut))
+	d.Queues, d.Requests = int(attr.queues), int(attr.requests)
 	return d, nil
 }
 
 // Close closes a device whose objects have all been destroyed.
 func (d *Device) Close() {
-	destroy("ibv_dealloc_pd", d.domain)
-	destroy("ibv_close_device", d.context)
+	if destroy("ibv_dealloc_pd", d.domain); !d.adopted {
+		destroy("ibv_close_device", d.context)
+	}
 }
 
 // Port describes a port, counted from 1.

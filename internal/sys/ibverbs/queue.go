@@ -1,7 +1,6 @@
 package ibverbs
 
 import (
-	"fmt"
 	"os"
 	"syscall"
 	"unsafe"
@@ -116,91 +115,3 @@ func (d *Device) NewSRQ(size int) (srq SRQ, err error) {
 
 // Close destroys it, after its QPs.
 func (srq SRQ) Close() { destroy("ibv_destroy_srq", srq.Handle) }
-
-// QP is a reliably connected queue pair.
-type QP struct {
-	Handle    uintptr
-	Number    uint32
-	MaxInline int
-}
-
-// Shape is what a QP is made with.
-type Shape struct {
-	CQ   CQ
-	SRQ  SRQ // or none
-	Port int
-
-	Sends, Receives int
-	Inline          int
-	Access          Access // of the peer's device
-}
-
-// NewQP returns one that is ready to Connect. Devices do not say how much they can
-// send inline, so it asks for less until one agrees.
-func (d *Device) NewQP(s Shape) (qp QP, err error) {
-	for inline := s.Inline; ; inline /= 2 {
-		init := &qpInit{
-			sendCQ: s.CQ.Handle, recvCQ: s.CQ.Handle, srq: s.SRQ.Handle, kind: reliable, maxInline: uint32(inline),
-			maxSendWR: uint32(s.Sends), sendSGE: 1, maxRecvWR: uint32(s.Receives), recvSGE: uint32(min(s.Receives, 1)),
-		}
-		if qp.Handle, err = create("ibv_create_qp", d.domain, uintptr(unsafe.Pointer(init))); err == nil {
-			qp.Number, qp.MaxInline = ffi.At[queuePair](qp.Handle).number, int(init.maxInline)
-			break
-		} else if inline == 0 {
-			return qp, err
-		}
-	}
-	if err := qp.modify(&qpAttr{state: stateInit, port: uint8(s.Port), access: s.Access}, setInit); err != nil {
-		qp.Close()
-		return QP{}, err
-	}
-	return qp, nil
-}
-
-func (qp QP) modify(a *qpAttr, mask uintptr) error {
-	if err := call("ibv_modify_qp", qp.Handle, uintptr(unsafe.Pointer(a)), mask); err != nil {
-		return fmt.Errorf("making a queue pair %s: %w", [...]string{stateInit: "initial", stateRTR: "ready to receive", stateRTS: "ready to send", stateError: "stop"}[a.state], err)
-	}
-	return nil
-}
-
-// Route says how a QP reaches its peer.
-type Route struct {
-	Port, GIDIndex int
-	MTU            int32
-	Global         bool // it goes by GID, and not by LID
-
-	GID              [16]byte
-	LID              uint16
-	Number           uint32
-	SendPSN, RecvPSN uint32
-
-	// Each of 1+Retries tries waits 4.096 µs times 2 to the power of Timeout.
-	Timeout, Retries uint8
-
-	// Reads is how many reads and atomic operations may be under way, each way.
-	Reads uint8
-}
-
-// Connect makes the QP ready to send and receive.
-func (qp QP) Connect(r Route) error {
-	// Credits keep a receiver from being not ready. Should it be, it is waited for.
-	const rnrTimer, forEver = 12, 7
-	a := &qpAttr{
-		state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destination: r.Number, rnrTimer: rnrTimer, readsIn: r.Reads,
-		gid: r.GID, gidIndex: uint8(r.GIDIndex), hopLimit: 64, lid: r.LID, routePort: uint8(r.Port),
-	}
-	if r.Global {
-		a.global = 1
-	}
-	if err := qp.modify(a, setRTR); err != nil {
-		return err
-	}
-	return qp.modify(&qpAttr{state: stateRTS, sendPSN: r.SendPSN, timeout: r.Timeout, retries: r.Retries, rnrRetries: forEver, readsOut: r.Reads}, setRTS)
-}
-
-// Stop has the device fail the QP's requests, and touch their memory no more.
-func (qp QP) Stop() error { return qp.modify(&qpAttr{state: stateError}, setState) }
-
-// Close destroys the QP.
-func (qp QP) Close() { destroy("ibv_destroy_qp", qp.Handle) }

@@ -5,12 +5,19 @@ import "fmt"
 // Status is how a request ended. Zero is success.
 type Status int32
 
-// AccessRefused ends a request that the peer's device has not carried out in full, nor any after it.
-const AccessRefused Status = 10
+// Those that callers tell apart. String describes them.
+const (
+	TooLong    Status = 1
+	Invalid    Status = 9
+	Unanswered Status = 12
+
+	// AccessRefused ends a request that the peer's device has not carried out in full, nor any after it.
+	AccessRefused Status = 10
+)
 
 func (s Status) String() string {
 	switch s {
-	case 1:
+	case TooLong:
 		return "a packet was longer than its buffer"
 	case 2:
 		return "the device found a request inconsistent"
@@ -20,13 +27,13 @@ func (s Status) String() string {
 		return "the queue pair had failed, and its requests were dropped"
 	case 7:
 		return "the peer's device gave a response that makes no sense"
-	case 9:
+	case Invalid:
 		return "the peer's device found a request invalid, as it does when the two MTUs differ"
 	case AccessRefused:
 		return "the peer's device refused access to its memory"
 	case 11:
 		return "the peer's device could not carry a request out"
-	case 12:
+	case Unanswered:
 		return "the peer's device did not answer, through all retries: a link is down, or there is no route between the two addresses"
 	case 13:
 		return "the peer had no receive posted, through all retries"
@@ -37,6 +44,8 @@ func (s Status) String() string {
 	}
 	return fmt.Sprintf("a request failed with status %d", int32(s))
 }
+
+func (s Service) String() string { return [...]string{RC: "RC", UC: "UC", UD: "UD"}[s] }
 
 // EventKind is what happened in an Event.
 type EventKind int32

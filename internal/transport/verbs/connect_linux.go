@@ -166,8 +166,11 @@ func (a *attempt) agree(theirs end) bool {
 func (x *setup) join(a *attempt, theirs end) {
 	to := theirs.Address
 	a.rail.route = ibverbs.Route{
-		Port: a.Address.Port, GIDIndex: a.Address.Index, MTU: min(a.Address.MTU, to.MTU), Global: a.Address.ByGID || to.ByGID,
-		GID: to.GID.As16(), LID: to.LID, Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
+		Path: ibverbs.Path{
+			Port: uint8(a.Address.Port), GIDIndex: uint8(a.Address.Index), Global: a.Address.ByGID || to.ByGID,
+			GID: to.GID.As16(), LID: to.LID, HopLimit: 64,
+		},
+		MTU: min(a.Address.MTU, to.MTU), Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
 		Timeout: timeoutCode(x.Timeout), Retries: retries,
 	}
 	a.fail(a.rail.qp.Connect(a.rail.route))

@@ -90,6 +90,7 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 	if entries, _ := os.ReadDir("/sys/class/infiniband_verbs"); len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // one is abi_version
 		return nil, errors.New("this host has no RDMA device")
 	}
+	ibverbs.AllowGPUReceives()
 	if err := ibverbs.Load(); err != nil {
 		return nil, err
 	}

@@ -114,7 +114,7 @@ func (l *lane) addLeg(r *qpRail) (err error) {
 		Rail: r.index, QP: g.qp.Number, PSN: rand.Uint32N(1 << 24), MaxMessage: r.at.maxMessage, Reads: uint8(min(d.Reads, maxReads)),
 		Landing: uint64(g.landing.address()), LandingKey: g.landing.RemoteKey,
 	}
-	return explain(err, "a queue pair", max(bounce, bounceSize))
+	return ibverbs.Explain(err, "a queue pair", max(bounce, bounceSize))
 }
 
 func (l *lane) bounceSize() int {
@@ -126,8 +126,10 @@ func (l *lane) bounceSize() int {
 
 func (g *leg) connect(theirs legEnd) error {
 	route := g.rail.route
-	route.Number, route.SendPSN, route.RecvPSN, route.Reads = theirs.QP, g.end.PSN, theirs.PSN, min(g.end.Reads, theirs.Reads)
-	if g.theirs = theirs; route.Reads == 0 && g.lane.purpose != forMessages {
+	route.Number, route.SendPSN, route.RecvPSN = theirs.QP, g.end.PSN, theirs.PSN
+	route.ReadsIn = min(g.end.Reads, theirs.Reads)
+	route.ReadsOut = route.ReadsIn
+	if g.theirs = theirs; route.ReadsIn == 0 && g.lane.purpose != forMessages {
 		return errors.New("a device cannot read another's memory")
 	}
 	return g.qp.Connect(route)

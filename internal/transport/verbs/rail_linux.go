@@ -89,7 +89,7 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 	}
 	if err != nil {
 		r.Close()
-		return nil, explain(err, "each rail of an endpoint", slabSize+len(memory)&^4095+4096)
+		return nil, ibverbs.Explain(err, "each rail of an endpoint", slabSize+len(memory)&^4095+4096)
 	}
 	return r, nil
 }

@@ -6,16 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"syscall"
 
-	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
-	"github.com/weftcomm/weft/internal/units"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -89,7 +86,7 @@ func (d *device) register(r pin.Range, a pin.Access) (k pin.Keys, err error) {
 	if r.GPU != nil {
 		m, err = d.registerGPU(r, k.Base, access)
 	} else if m, err = d.registerHost(r.Address, r.Size, k.Base, access); err != nil {
-		err = explain(err, "the memory", r.Size)
+		err = ibverbs.Explain(err, "the memory", r.Size)
 	}
 	if err != nil {
 		return k, fmt.Errorf("%s cannot register the memory: %w", d.name, err)
@@ -128,20 +125,4 @@ func (d *device) registerGPU(r pin.Range, base uint64, access ibverbs.Access) (m
 		err = errors.New("the kernel module nvidia-peermem is not loaded")
 	}
 	return m, fmt.Errorf("GPUDirect works neither by dma-buf (%w) nor by peer memory (%w)", byFile, err)
-}
-
-// explain adds the cure to an error that the limit on locked memory may have caused.
-func explain(err error, what string, need int) error {
-	var limit unix.Rlimit
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) && !errors.Is(err, syscall.EAGAIN) ||
-		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
-		return err
-	}
-	status, _ := os.ReadFile("/proc/self/status")
-	_, rest, _ := strings.Cut(string(status), "\nVmPin:")
-	pinned := 0
-	_, _ = fmt.Sscan(rest, &pinned) // it stays 0 if the kernel does not say
-	return fmt.Errorf("%w: the limit on locked memory is %s, of which %s is in use, and %s needs %s; raise it with ulimit -l, "+
-		"LimitMEMLOCK in a systemd unit, or --ulimit memlock=-1 for a container",
-		err, units.FormatSize(int(limit.Cur)), units.FormatSize(pinned<<10), what, units.FormatSize(need))
 }
