@@ -64,6 +64,7 @@ func run() int {
 		DisableSuggestions: true,
 	}
 	root.AddCommand(perfCommand(), infoCommand(), versionCommand())
+	root.AddCommand(ibCommands()...)
 	name := filepath.Base(os.Args[0])
 	if cmd, _, err := root.Find([]string{name}); err == nil && cmd.Annotations[linkable] != "" {
 		root.SetArgs(append([]string{name}, os.Args[1:]...))

@@ -1,0 +1,339 @@
+package perftest
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// batch is the most completions that one poll takes.
+const batch = 16
+
+// A request's ID holds its queue's place in the lane. Above that, it holds how many sends
+// its completion stands for, which is 0 for a receive.
+const coverShift = 32
+
+// desk is what a lane's calls point to, outside Go's memory.
+type desk struct {
+	scratch     [2]uintptr
+	completions [batch]ibverbs.Completion
+	receives    [batch]struct {
+		ibverbs.RecvWR
+		piece ibverbs.SGE
+	}
+}
+
+type sendRequest struct {
+	ibverbs.SendWR
+	piece ibverbs.SGE
+}
+
+// queue is a QP and its part of a run.
+type queue struct {
+	ibverbs.QP
+	source, target uintptr
+	mine, peer     record
+	ah             ibverbs.AH // for UD
+	queueKey       uint32
+
+	sends        []sendRequest // one list
+	offset       int           // of the next message, in the source and at the peer
+	landing      int           // of the next receive, in the target
+	posted, done int64
+	uncovered    int // sends since the last that asked for a completion
+}
+
+// lane is one thread's queues. They share a completion queue.
+type lane struct {
+	*Settings
+	queues []*queue
+	cq     ibverbs.CQ
+	srq    ibverbs.SRQ
+	call   ibverbs.Caller
+	desk   *desk
+	pages  []byte // hold desk and the queues' sends
+	armed  bool
+
+	size    int // of a message
+	out, in tour
+	each    int64 // sends for each queue
+
+	tally
+	_      mem.Line
+	shared struct{ done, received atomic.Int64 } // tally, for another thread
+	_      mem.Line
+}
+
+// tour spreads small messages over a buffer, so that a device does not wait on one line.
+type tour struct{ stride, last int }
+
+func (t terms) tour(size int) tour {
+	if size > t.cycle/2 {
+		return tour{}
+	}
+	stride := roundUp(size, t.line)
+	return tour{stride, t.cycle - stride}
+}
+
+func (t tour) after(offset int) int {
+	if offset += t.stride; offset > t.last {
+		return 0
+	}
+	return offset
+}
+
+// tally counts a lane's messages in one run.
+type tally struct {
+	posted, done, received int64
+
+	firstArrival          moment // counts those that were found together
+	lastDone, lastArrival time.Duration
+}
+
+// open makes what the queues share. The caller calls close, whatever the outcome.
+func (l *lane) open(d *ibverbs.Device, key uint32) (err error) {
+	const requestSize = 256 // at least that of a sendRequest
+	const deskSize = 4096
+	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*l.PostList*requestSize); err != nil {
+		return err
+	}
+	l.desk = ffi.Place[desk](l.pages[:deskSize])
+	l.call = d.Caller(&l.desk.scratch)
+	sends := ffi.PlaceAll[sendRequest](l.pages[deskSize:])
+	for _, q := range l.queues {
+		q.sends, sends = sends[:l.PostList], sends[l.PostList:]
+		for i := range q.sends {
+			q.sends[i].piece.Key = key
+		}
+	}
+	for i := range l.desk.receives {
+		r := &l.desk.receives[i]
+		if r.Pieces, r.Count, r.piece.Key = ffi.Address(&r.piece), 1, key; i > 0 {
+			l.desk.receives[i-1].Next = ffi.Address(r)
+		}
+	}
+	// A queue that fails completes every request, asked or not.
+	entries := len(l.queues)*l.TxDepth + l.receiveDepth()
+	if l.cq, err = d.NewCQ(entries); err != nil {
+		return fmt.Errorf("making a queue for %d completions (-q, -t, -r): %w", entries, ibverbs.Explain(err, "it", 64*entries))
+	}
+	if l.SRQ && l.receives() {
+		if l.srq, err = d.NewSRQ(l.RxDepth); err != nil {
+			return fmt.Errorf("making a shared queue for %d receives (--use-srq, -r): %w", l.RxDepth, err)
+		}
+	}
+	return nil
+}
+
+// receiveDepth is how many receives the lane keeps posted.
+func (l *lane) receiveDepth() int {
+	switch {
+	case !l.receives():
+		return 0
+	case l.SRQ:
+		return l.RxDepth
+	}
+	return len(l.queues) * l.RxDepth
+}
+
+func (l *lane) shape(port int) ibverbs.Shape {
+	s := ibverbs.Shape{Service: l.Service, CQ: l.cq, SRQ: l.srq, Port: port, Sends: l.TxDepth, Inline: l.wantInline(), Access: l.access(), QueueKey: queueKey}
+	if l.receives() && !l.SRQ {
+		s.Receives = l.RxDepth
+	}
+	return s
+}
+
+// close follows that of the QPs.
+func (l *lane) close() {
+	for _, q := range l.queues {
+		q.ah.Close()
+	}
+	l.srq.Close()
+	if l.cq.Close(); l.pages != nil {
+		sys.Unmap(l.pages)
+	}
+}
+
+// stock fills the receive queues. They stay full from then on, and each receive fits the
+// run's largest message.
+func (l *lane) stock(t terms) error {
+	if !l.Latency {
+		l.in = t.tour(l.Size + l.headroom())
+	}
+	for i := range l.receiveDepth() {
+		if err := l.postReceives(i%len(l.queues), 1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *lane) postReceives(place, n int) error {
+	q := l.queues[place]
+	for i := batch - n; i < batch; i++ {
+		r := &l.desk.receives[i]
+		r.ID, r.piece.Address, r.piece.Len = uint64(place), q.target+uintptr(q.landing), uint32(max(l.Size, helloSize*int(flag(l.CM)))+l.headroom())
+		q.landing = l.in.after(q.landing)
+	}
+	first := &l.desk.receives[batch-n].RecvWR
+	if l.SRQ {
+		return l.call.Receive(l.srq, first)
+	}
+	return l.call.ReceiveOn(q.QP, first)
+}
+
+// prepare readies the lane for messages of a size.
+func (l *lane) prepare(size int, t terms, inline int) {
+	l.size, l.each, l.tally = size, l.Iterations, tally{}
+	l.shared.done.Store(0)
+	l.shared.received.Store(0)
+	if !l.Latency {
+		l.out = t.tour(size)
+	}
+	if l.timed() {
+		l.each = math.MaxInt64
+	}
+	for _, q := range l.queues {
+		q.posted, q.done, q.uncovered, q.offset = 0, 0, 0, 0
+		for i := range q.sends {
+			r := &q.sends[i]
+			if l.describe(r, q); size <= inline {
+				r.Flags = ibverbs.Inline
+			}
+			if i > 0 {
+				q.sends[i-1].Next = ffi.Address(r)
+			}
+		}
+	}
+}
+
+func (l *lane) describe(r *sendRequest, q *queue) {
+	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.piece), Count: 1, Opcode: ibverbs.OpSend}
+	r.piece.Len = uint32(l.size)
+	switch {
+	case l.Service == ibverbs.UD:
+		r.SetDestination(q.ah, q.peer.QP, q.queueKey)
+	case l.CompareSwap:
+		r.SetCompareSwap(q.peer.Key, 0, 0)
+	case l.Verb == Atomic:
+		r.SetAdd(q.peer.Key, 1)
+	case l.Verb == Read:
+		r.Opcode = ibverbs.OpRead
+	case l.Immediate:
+		r.Opcode = ibverbs.OpWriteImmediate
+	case l.Verb == Write:
+		r.Opcode = ibverbs.OpWrite
+	}
+	if l.Verb == Read || l.Verb == Write {
+		r.SetKey(q.peer.Key)
+	}
+}
+
+// hasRoom reports whether q can take a list.
+func (l *lane) hasRoom(q *queue) bool {
+	return q.posted < l.each && q.posted-q.done+int64(len(q.sends)) <= int64(l.TxDepth)
+}
+
+// post sends one list.
+func (l *lane) post(place int) error {
+	q := l.queues[place]
+	for i := range q.sends {
+		r := &q.sends[i]
+		if r.piece.Address = q.source + uintptr(q.offset); l.Verb != Send {
+			r.Remote = q.peer.Address + uint64(q.offset)
+		}
+		q.offset = l.out.after(q.offset)
+		q.posted++
+		q.uncovered++
+		r.ID, r.Flags = uint64(q.uncovered)<<coverShift|uint64(place), r.Flags&^ibverbs.Signalled
+		if q.uncovered == l.Moderation || q.posted == l.each {
+			r.Flags, q.uncovered = r.Flags|ibverbs.Signalled, 0
+		}
+	}
+	l.posted += int64(len(q.sends))
+	return l.call.Send(q.QP, &q.sends[0].SendWR)
+}
+
+// helloSize is that of the datagram with which a client of -R begins.
+const helloSize = 4
+
+func (l *lane) postHello(place int) error {
+	q := l.queues[place]
+	r := &q.sends[0]
+	l.size = helloSize
+	l.describe(r, q)
+	r.ID, r.Opcode, r.Flags, r.piece.Address = uint64(place), ibverbs.OpSendImmediate, ibverbs.Signalled, q.source
+	binary.BigEndian.PutUint32(r.Immediate[:], q.Number)
+	return l.call.Send(q.QP, &r.SendWR)
+}
+
+// reap takes what has completed, and reports whether there was any.
+func (l *lane) reap() (bool, error) {
+	completions, err := l.call.Poll(l.cq, l.desk.completions[:])
+	run := 0 // of receives on one queue, which are posted again together
+	for i := range completions {
+		c := &completions[i]
+		if c.Status != 0 {
+			return true, l.explain(c)
+		}
+		place, covered := int(uint32(c.ID)), int64(c.ID>>coverShift)
+		if covered > 0 {
+			l.queues[place].done += covered
+			l.done += covered
+			continue
+		}
+		if got := int(c.Len) - l.headroom(); got != l.size {
+			return true, mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(l.size), fmt.Sprint(got))})
+		}
+		l.received++
+		if run++; i+1 == len(completions) || completions[i+1].ID != c.ID {
+			if err := l.postReceives(place, run); err != nil {
+				return true, err
+			}
+			run = 0
+		}
+	}
+	return len(completions) > 0, err
+}
+
+// errFailed is wrapped by a failed completion's error.
+var errFailed = errors.New("a request failed")
+
+func (l *lane) explain(c *ibverbs.Completion) error {
+	hint := ""
+	switch c.Status {
+	case ibverbs.TooLong:
+		hint = "; the peer's size (-s, -a) is larger"
+	case ibverbs.Invalid, ibverbs.AccessRefused:
+		hint = "; the peer may run another program, or a smaller size (-s, -a)"
+	case ibverbs.Unanswered:
+		hint = "; check that the peer still runs, and both ends' -d, -i and -x"
+	}
+	return fmt.Errorf("%w on queue pair %#x with status %d, vendor code %#x: %v%s",
+		errFailed, l.queues[uint32(c.ID)].Number, int(c.Status), c.Vendor, c.Status, hint)
+}
+
+// doze follows a reap that found nothing. Every other call sleeps, until a completion or
+// for at most that long; the one before asks for the event, and must be followed by a reap.
+func (l *lane) doze(most time.Duration) error {
+	if !l.armed {
+		l.armed = true
+		return l.call.Notify(l.cq)
+	}
+	fds := [...]unix.PollFd{{Fd: int32(l.cq.Fd), Events: unix.POLLIN}}
+	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && l.call.TakeNotice(&l.cq) {
+		l.armed = false
+	}
+	return nil
+}

@@ -1,0 +1,130 @@
+package perftest
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// memory holds a source for each QP, and then a target for each.
+type memory struct {
+	ibverbs.Memory
+	address uintptr
+	slot    int
+	relaxed bool
+
+	host   []byte
+	device *gpu.Memory
+}
+
+// gpuPage is the unit in which a GPU's memory is shared with another device.
+const gpuPage = 2 << 20
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
+// open allocates and registers. The caller calls free, whatever the outcome.
+func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
+	m.slot = roundUp(max(s.Size, t.cycle)+s.headroom(), t.cycle)
+	size := 2 * s.QPs * m.slot
+	allocate := m.onHost
+	if s.GPU != Unset {
+		allocate = m.onGPU
+	}
+	register, err := allocate(d, s, size)
+	if err != nil {
+		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.QPs, err)
+	}
+	// A last byte that is watched must not pass the others.
+	m.relaxed = !s.Strict && !s.watches()
+	access := ibverbs.LocalWrite | s.access()
+	if m.relaxed {
+		m.Memory, err = register(access | ibverbs.Relaxed)
+		m.relaxed = !errors.Is(err, syscall.EOPNOTSUPP) && !errors.Is(err, syscall.EINVAL)
+	}
+	if !m.relaxed {
+		m.Memory, err = register(access)
+	}
+	switch {
+	case err == nil:
+		return nil
+	case s.DMABuf:
+		return fmt.Errorf("%s cannot register the GPU's memory as a dma-buf: %w", d.Name, err)
+	case s.GPU != Unset:
+		return fmt.Errorf("%s cannot register the GPU's memory: %w; load nvidia-peermem, or add --use_cuda_dmabuf", d.Name, err)
+	}
+	return fmt.Errorf("%s cannot register the memory: %w", d.Name, ibverbs.Explain(err, "the test", size))
+}
+
+// access is what the peer's device may do.
+func (s *Settings) access() ibverbs.Access {
+	return map[Verb]ibverbs.Access{Write: ibverbs.RemoteWrite, Read: ibverbs.RemoteRead, Atomic: ibverbs.RemoteAtomic}[s.Verb]
+}
+
+// headroom is what a receive takes before its message.
+func (s *Settings) headroom() int {
+	if s.Service == ibverbs.UD {
+		return ibverbs.RouteHeader
+	}
+	return 0
+}
+
+type registration func(ibverbs.Access) (ibverbs.Memory, error)
+
+func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registration, err error) {
+	if have := sys.Memory(); have != 0 && uint64(size) > have {
+		return nil, fmt.Errorf("this host has %d MiB", have>>20)
+	}
+	if m.host, err = sys.MapPrivate(size); err != nil {
+		return nil, err
+	}
+	if m.address = mem.AddressOf(m.host); !s.watches() {
+		filled, _ := rand.Read(m.host[:min(size, 1<<20)]) // it never fails
+		for filled < size {
+			filled += copy(m.host[filled:], m.host[:filled])
+		}
+	}
+	return m.plainly(d, size), nil
+}
+
+func (m *memory) plainly(d *ibverbs.Device, size int) registration {
+	return func(a ibverbs.Access) (ibverbs.Memory, error) {
+		return d.Register(m.address, size, uint64(m.address), a)
+	}
+}
+
+func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, error) {
+	card, err := gpu.Open(s.GPU)
+	if err != nil {
+		return nil, err
+	}
+	size = roundUp(size, gpuPage)
+	if m.device, err = card.Alloc(gpu.OnDevice, size); err != nil {
+		return nil, err
+	}
+	if m.address = m.device.Address; !s.DMABuf {
+		return m.plainly(d, size), nil
+	}
+	return func(a ibverbs.Access) (ibverbs.Memory, error) {
+		fd, err := card.DMABuf(m.address, size)
+		if err != nil {
+			return ibverbs.Memory{}, err
+		}
+		defer sys.Close(fd)
+		return d.RegisterDMABuf(fd, 0, size, uint64(m.address), a)
+	}, nil
+}
+
+func (m *memory) free() {
+	if m.Close(); m.host != nil {
+		sys.Unmap(m.host)
+	}
+	if m.device != nil {
+		_ = m.device.Free() // the run's outcome is known
+	}
+}

@@ -1,0 +1,164 @@
+package perftest
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// Negotiation says how the settings are held against those of a peer that can compare
+// them. perftest does not say how long its record is, so a client must choose.
+type Negotiation uint8
+
+// The choices.
+const (
+	LongNegotiation  Negotiation = iota // with perftest that was built with mlx5's direct verbs
+	ShortNegotiation                    // with one that was not
+	NoNegotiation
+)
+
+// offersNegotiation is false with -R, since it is not known how perftest carries the record there.
+func (s *Settings) offersNegotiation() bool { return s.Negotiation != NoNegotiation && !s.CM }
+
+const (
+	shortOffer, longOffer = 312, 320
+
+	// readsAt is where an offer has its device's max_qp_rd_atom, in the host's byte order.
+	readsAt = 224
+)
+
+// offer is the start of the negotiation's record, which is big-endian.
+type offer struct {
+	Method, Service  uint32
+	Verb             Verb
+	Bandwidth        uint32
+	FetchAdd         uint32
+	Timed, MiB       uint32
+	_                uint32
+	Size, Iterations uint64
+	Encrypted, QPs   uint32
+	Seconds, CM      uint32
+	_                uint32
+	NoReorder        uint32
+	Signed, Validate uint32
+}
+
+func flag(set bool) uint32 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+func (s *Settings) offer() offer {
+	o := offer{
+		Method: flag(s.All) + 2*flag(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb, Bandwidth: flag(!s.Latency),
+		FetchAdd: flag(s.Verb == Atomic && !s.CompareSwap), Timed: flag(s.timed()), MiB: flag(!s.Gigabits),
+		Size: uint64(s.Size), Iterations: uint64(s.Iterations), QPs: uint32(s.QPs),
+		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: flag(s.CM),
+	}
+	if s.Immediate {
+		o.Verb = writeImmediate
+	}
+	if s.All {
+		o.Size = sweepTop
+	}
+	return o
+}
+
+// setting is one that must be the same at both ends, in words.
+type setting struct{ name, value string }
+
+func (o offer) words() []setting {
+	named := func(i uint32, names ...string) string {
+		if int64(i) < int64(len(names)) {
+			return names[i]
+		}
+		return fmt.Sprintf("of kind %d", i)
+	}
+	length := strconv.FormatUint(o.Iterations, 10) + " iterations"
+	if o.Timed != 0 {
+		length = strconv.FormatUint(uint64(o.Seconds), 10) + " seconds"
+	}
+	return []setting{
+		{"the verb", o.Verb.String()},
+		{"the test", named(o.Bandwidth, "latency", "bandwidth")},
+		{"the run (-a, --run_infinitely)", named(o.Method, "of one size", "of all sizes", "without end")},
+		{"the connection (-c)", named(o.Service, "RC", "UC", "UD", "raw Ethernet", "XRC", "DC", "SRD")},
+		{"the size (-s)", strconv.FormatUint(o.Size, 10)},
+		{"the length (-n, -D)", length},
+		{"the number of queue pairs (-q)", strconv.FormatUint(uint64(o.QPs), 10)},
+		{"-A CMP_AND_SWAP", onOff(o.Verb == Atomic && o.FetchAdd == 0)},
+		{"--report_gbits", onOff(o.MiB == 0)},
+		{"-R", onOff(o.CM != 0)},
+		{"--aes_xts", onOff(o.Encrypted != 0)},
+		{"--no_enhanced_reorder", onOff(o.NoReorder != 0)},
+		{"--sig_offload", onOff(o.Signed != 0)},
+		{"--data_validation", onOff(o.Validate != 0)},
+	}
+}
+
+func onOff(set bool) string {
+	if set {
+		return "on"
+	}
+	return "off"
+}
+
+func differs(name, here, there string) string {
+	return fmt.Sprintf("%s is %s here and %s at the peer", name, here, there)
+}
+
+func mismatch(differences []string) error {
+	if len(differences) == 0 {
+		return nil
+	}
+	return errors.New("the two ends differ: " + strings.Join(differences, "; "))
+}
+
+// negotiate returns how the peer's settings differ. A server answers at the client's length.
+func negotiate(c *control, s *Settings, version float64, reads int) (differences []string, err error) {
+	mine := s.offer()
+	record := make([]byte, longOffer)
+	_, _ = binary.Encode(record, binary.BigEndian, mine) // it fits
+	binary.NativeEndian.PutUint32(record[readsAt:], uint32(max(reads, 1)))
+	if s.client() && s.Negotiation == ShortNegotiation {
+		record = record[:shortOffer]
+	}
+	message, err := c.answer(step{what: "settings", slack: longOffer - shortOffer}, shortOffer, func(theirs []byte) []byte {
+		return record[:cmp.Or(len(theirs), len(record))]
+	})
+	switch {
+	case s.client() && len(record) == shortOffer && (errors.Is(err, errGone) || len(message) == longOffer):
+		return nil, errors.New("the server did not take the short record of settings; leave --negotiation out")
+	case err != nil:
+		return nil, err
+	case s.client() && len(message) < len(record):
+		return nil, errors.New("the server's perftest was built without mlx5's direct verbs; start it again, and give this end --negotiation=short")
+	}
+	var theirs offer
+	_, _ = binary.Decode(message, binary.BigEndian, &theirs) // it is long enough
+	if version == firstNegotiator {
+		theirs.Validate = 0 // it is padding there
+	}
+	there := theirs.words()
+	for i, here := range mine.words() {
+		if here != there[i] {
+			differences = append(differences, differs(here.name, here.value, there[i].value))
+		}
+	}
+	return differences, nil
+}
+
+// fitDatagram lowers the size to the MTU, for UD.
+func (s *Settings) fitDatagram(mtu int) {
+	if s.Service == ibverbs.UD {
+		s.Size = min(s.Size, mtu)
+	}
+}

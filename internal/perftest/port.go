@@ -1,0 +1,123 @@
+package perftest
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// errNoDevice is wrapped if the device cannot be found.
+var errNoDevice = errors.New("no RDMA device")
+
+// port is the one that a run uses.
+type port struct {
+	*ibverbs.Device
+	ibverbs.Port
+	number int
+	gid    *ibverbs.GID // nil if it goes by LID
+}
+
+func openDevice(name string) (*ibverbs.Device, error) {
+	if err := ibverbs.Load(); err != nil {
+		return nil, fmt.Errorf("%w: %w", errNoDevice, err)
+	}
+	infos, _ := ibverbs.List() // it fails on a kernel with no RDMA
+	if len(infos) == 0 {
+		return nil, fmt.Errorf("%w was found; a container needs /dev/infiniband, and libibverbs needs its providers", errNoDevice)
+	}
+	var names []string
+	for _, info := range infos {
+		if name == "" || name == info.Name {
+			return ibverbs.Open(info.Name)
+		}
+		names = append(names, info.Name)
+	}
+	return nil, fmt.Errorf("%w is named %q (-d); this host has %s", errNoDevice, name, strings.Join(names, ", "))
+}
+
+// openPort checks that the device and its port can do what is asked.
+func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
+	p = port{Device: d, number: number}
+	if p.Port, err = d.Port(number); err != nil {
+		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
+	}
+	switch {
+	case p.State != ibverbs.PortActive:
+		err = fmt.Errorf("port %d of %s is not active", number, d.Name)
+	case !d.IsIB:
+		err = fmt.Errorf("%s is neither InfiniBand nor RoCE", d.Name)
+	case s.Verb == Atomic && d.Atomics == ibverbs.NoAtomics:
+		err = fmt.Errorf("%s has no atomic operations", d.Name)
+	case s.Fetches() && d.Reads == 0:
+		err = fmt.Errorf("%s has no reads", d.Name)
+	case s.Service != ibverbs.UD && int64(s.Size) > int64(p.MaxMessage):
+		err = fmt.Errorf("%s takes messages (-s) of up to %d bytes, not %d", d.Name, p.MaxMessage, s.Size)
+	case s.QPs > d.Queues:
+		err = fmt.Errorf("%s has up to %d queue pairs (-q), not %d", d.Name, d.Queues, s.QPs)
+	case s.TxDepth > d.Requests || s.receives() && !s.SRQ && s.RxDepth > d.Requests:
+		err = fmt.Errorf("the queues (-t, -r) of %s hold up to %d requests", d.Name, d.Requests)
+	}
+	return p, err
+}
+
+func (p *port) ethernet() bool { return p.LinkLayer == ibverbs.Ethernet }
+
+// mtu is the most that this end takes, as verbs counts it.
+func (p *port) mtu(s *Settings) int32 {
+	if s.MTU == 0 {
+		return p.MTU
+	}
+	return min(p.MTU, int32(bits.Len(uint(s.MTU))-8))
+}
+
+// reads is how many reads and atomic operations this end has under way.
+func (p *port) reads(s *Settings) int {
+	switch most := min(p.Reads, 255); {
+	case !s.Fetches():
+		return 1
+	case s.Reads == 0:
+		return most
+	default:
+		return min(s.Reads, most)
+	}
+}
+
+// chooseGID takes the one of that index. With none given it takes the best, if the port needs
+// one. local is this end's address on the control connection, and with only set no other will do.
+func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
+	if index == Unset && !p.ethernet() {
+		return nil
+	}
+	all, err := p.GIDs()
+	if err != nil {
+		return err
+	}
+	all = slices.DeleteFunc(all, func(g ibverbs.GID) bool {
+		return int(g.Port) != p.number || g.Index > 255 || only && netip.AddrFrom16(g.Raw).Unmap() != local
+	})
+	var listed []string
+	for i, g := range all {
+		listed = append(listed, fmt.Sprintf("%d (%v)", g.Index, netip.AddrFrom16(g.Raw).Unmap()))
+		if int(g.Index) == index || index == Unset && (p.gid == nil || merit(g, local) > merit(*p.gid, local)) {
+			p.gid = &all[i]
+		}
+	}
+	switch {
+	case len(all) == 0:
+		return fmt.Errorf("port %d of %s has no GID; its interface may have no address", p.number, p.Name)
+	case p.gid == nil:
+		return fmt.Errorf("port %d of %s has no GID %d (-x), only %s", p.number, p.Name, index, strings.Join(listed, ", "))
+	}
+	return nil
+}
+
+// merit puts IPv4 first, as perftest does, since both ends must pick the same family.
+func merit(g ibverbs.GID, local netip.Addr) uint32 {
+	a := netip.AddrFrom16(g.Raw)
+	return 8*flag(a.Is4In6()) + 4*flag(g.Type == ibverbs.RoCEv2) + 2*flag(a.Unmap() == local) + flag(!a.IsLinkLocalUnicast())
+}

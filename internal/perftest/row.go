@@ -1,0 +1,71 @@
+package perftest
+
+import (
+	"fmt"
+	"math"
+	"time"
+)
+
+// row is one line of results.
+type row struct {
+	size       int
+	iterations int64
+	elapsed    time.Duration // 0 if the peer measured
+
+	rate, peak float64 // in messages a second; a peak that was not measured is 0
+	slices     []float64
+	timings    *timings // of a latency test
+
+	cpu         float64 // percent of a core, for each thread
+	lost        int64
+	interrupted bool
+}
+
+// bandwidth converts a rate of messages to the unit of the rows.
+func (s *Settings) bandwidth(size int, rate float64) float64 {
+	if s.Gigabits {
+		return rate * float64(size) * 8 / 1e9
+	}
+	return rate * float64(size) / (1 << 20)
+}
+
+func (s *Settings) figures(r row) figures {
+	return figures{uint64(r.size), uint64(r.iterations), s.bandwidth(r.size, r.peak), s.bandwidth(r.size, r.rate), r.rate / 1e6}
+}
+
+// row takes the peer's figures by their message rate, which holds whatever its unit is.
+func (f figures) row(size int) (row, error) {
+	if f.size != uint64(size) {
+		return row{}, mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(size), fmt.Sprint(f.size))})
+	}
+	r := row{size: size, iterations: int64(f.iterations), rate: f.mpps * 1e6}
+	if f.average > 0 {
+		r.peak = r.rate * f.peak / f.average
+	}
+	if !(r.iterations >= 0 && r.rate >= 0 && r.peak >= 0 && r.rate+r.peak < math.MaxInt64) {
+		return row{}, fmt.Errorf("the peer's results make no sense: %d iterations at %g Mpps, with a peak of %g", f.iterations, f.mpps, f.peak)
+	}
+	return r, nil
+}
+
+// add makes r the total of both directions.
+func (r *row) add(theirs row) {
+	for i := range r.slices {
+		r.slices[i] *= 1 + theirs.rate/max(r.rate, 1e-9)
+	}
+	if r.peak > 0 {
+		r.peak += max(theirs.peak, theirs.rate)
+	}
+	r.rate += theirs.rate
+}
+
+// missedFloor checks -w and -y.
+func (s *Settings) missedFloor(r row) error {
+	if got := s.bandwidth(r.size, r.rate); got < s.MinBandwidth {
+		return fmt.Errorf("at %d bytes the bandwidth is %.2f %s, below the limit (-w) of %g", r.size, got, s.unit(), s.MinBandwidth)
+	}
+	if got := r.rate / 1e6; got < s.MinRate {
+		return fmt.Errorf("at %d bytes the message rate is %.6f Mpps, below the limit (-y) of %g", r.size, got, s.MinRate)
+	}
+	return nil
+}

@@ -1,0 +1,218 @@
+package perftest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// Limits of Settings.
+const (
+	MaxQPs     = 16384
+	MaxDepth   = 1 << 20
+	MaxThreads = 256
+	MaxSize    = 1 << 31
+
+	// maxListed is the most samples that Sorted and Unsorted keep.
+	maxListed = 100_000_000
+
+	sweepTop         = 1 << 23
+	defaultQPTimeout = 14
+)
+
+// Unset marks a setting whose default depends on others, if 0 has a meaning for it.
+const Unset = -1
+
+// Settings is a command line. A count of 0 asks for the default.
+type Settings struct {
+	Program
+
+	Server      string // empty for the server
+	Port        int
+	CM          bool // librdmacm makes the connections
+	Negotiation Negotiation
+	Timeout     time.Duration // for the peer's answer, and for a completion
+
+	Device                                string
+	DevicePort, GIDIndex                  int
+	Service                               ibverbs.Service
+	MTU                                   int // in bytes
+	QPTimeout, ServiceLevel, TrafficClass int
+
+	Size             int
+	All              bool
+	Iterations       int64 // for each QP
+	Duration, Margin time.Duration
+	Infinite         bool
+	Bidirectional    bool
+	CompareSwap      bool
+	Immediate        bool
+
+	QPs, Threads         int
+	TxDepth, RxDepth     int
+	Moderation, PostList int
+	Inline, Reads        int
+	Events, SRQ          bool
+	RateLimit            float64 // in Gb/s
+
+	GPU            int
+	DMABuf, Strict bool
+
+	NoPeak, CPU      bool
+	Sorted, Unsorted bool // every sample is printed
+	Gigabits         bool
+	Output           Output
+
+	MinBandwidth, MinRate float64 // in the units of the row
+}
+
+// Defaults returns the settings of a program that is given no flag.
+func Defaults(p Program) Settings {
+	return Settings{
+		Program: p, Port: 18515, Timeout: 30 * time.Second, DevicePort: 1, GIDIndex: Unset, Service: ibverbs.RC, QPTimeout: defaultQPTimeout,
+		Margin: Unset, QPs: 1, Threads: 1, PostList: 1, Inline: Unset, GPU: Unset,
+	}
+}
+
+func (s *Settings) client() bool { return s.Server != "" }
+
+// timed reports whether a run is not counted in iterations.
+func (s *Settings) timed() bool { return s.Duration > 0 }
+
+// consumes reports whether a message takes a receive.
+func (s *Settings) consumes() bool { return s.Verb == Send || s.Immediate }
+
+// pingPong reports whether the two ends take turns.
+func (s *Settings) pingPong() bool { return s.Latency && !s.Fetches() }
+
+// watches reports whether an end sees a message only by its last byte.
+func (s *Settings) watches() bool { return s.pingPong() && !s.consumes() }
+
+func (s *Settings) mutual() bool   { return s.Bidirectional || s.pingPong() }
+func (s *Settings) sends() bool    { return s.client() || s.mutual() }
+func (s *Settings) receives() bool { return s.consumes() && (!s.client() || s.mutual()) }
+
+// sizes lists those of the run. Size is the largest.
+func (s *Settings) sizes() (all []int) {
+	for size := 2; s.All && size < s.Size; size *= 2 {
+		all = append(all, size)
+	}
+	return append(all, s.Size)
+}
+
+// Resolve fills in the defaults that need no device, and finds what contradicts itself.
+func (s *Settings) Resolve() error {
+	if err := s.contradiction(); err != nil {
+		return err
+	}
+	switch {
+	case s.All:
+		s.Size = sweepTop
+	case s.Verb == Atomic:
+		s.Size = 8
+	case s.Latency:
+		s.Size = cmp.Or(s.Size, 2)
+	default:
+		s.Size = cmp.Or(s.Size, 65536)
+	}
+	if s.Infinite {
+		s.Duration, s.Margin = cmp.Or(s.Duration, 5*time.Second), 0
+	} else if s.Margin == Unset {
+		s.Margin = (s.Duration / 4).Truncate(time.Second)
+	}
+	switch {
+	case s.timed():
+		s.Iterations = 0
+	case s.Program == Program{Verb: Write}:
+		s.Iterations = cmp.Or(s.Iterations, 5000)
+	default:
+		s.Iterations = cmp.Or(s.Iterations, 1000)
+	}
+	if s.timed() && 2*s.Margin >= s.Duration {
+		return fmt.Errorf("two margins (-f) of %v leave nothing of a duration (-D) of %v", s.Margin, s.Duration)
+	}
+	return s.resolveQueues()
+}
+
+func (s *Settings) contradiction() error {
+	listed := s.Sorted || s.Unsorted
+	for _, c := range [...]struct {
+		found bool
+		why   string
+	}{
+		{s.Service == ibverbs.UD && s.Verb != Send, "UD (-c) can only send"},
+		{s.Service == ibverbs.UC && s.Fetches(), "UC (-c) can only send and write"},
+		{s.Verb == Atomic && (s.All || s.Size != 0 && s.Size != 8), "an atomic operation has 8 bytes, so it takes no -a and no other -s"},
+		{s.All && (s.timed() || s.Infinite), "-a counts iterations, so it does not go with -D or --run_infinitely"},
+		{s.Margin != Unset && (!s.timed() || s.Infinite), "a margin (-f) needs -D, without --run_infinitely"},
+		{s.Latency && (s.Bidirectional || s.QPs > 1 || s.Threads > 1 || s.PostList > 1 || s.Moderation > 1 || s.Infinite || s.RateLimit > 0),
+			"a latency test has one message under way: -b, -q, -l, -Q, --threads, --run_infinitely and --rate_limit are for the _bw programs"},
+		{s.Latency && (s.MinBandwidth > 0 || s.MinRate > 0), "-w and -y are for the _bw programs"},
+		{listed && (!s.Latency || s.timed()), "-H and -U are for the _lat programs, without -D"},
+		{listed && s.Iterations > maxListed, fmt.Sprintf("-H and -U keep up to %d samples, which is fewer than -n", maxListed)},
+		{s.Output != Full && s.Latency != (s.Output == LatencyOnly), "--output is latency for the _lat programs, and bandwidth or message_rate for the _bw programs"},
+		{s.Reads != 0 && !s.Fetches(), "-o is for reads and atomic operations"},
+		{s.Inline > 0 && s.Fetches(), "reads and atomic operations send nothing inline (-I)"},
+		{s.CompareSwap && s.Verb != Atomic, "-A is for the atomic programs"},
+		{s.Immediate && s.Verb != Write, "--write_with_imm is for the write programs"},
+		{s.SRQ && !s.consumes(), "--use-srq is for the send programs and --write_with_imm"},
+		{s.Events && s.watches(), "-e needs --write_with_imm here, since a plain write raises no event at its target"},
+		{s.Threads > s.QPs, fmt.Sprintf("each thread needs a queue pair, so --threads %d needs -q %[1]d or more, at both ends", s.Threads)},
+		{s.DMABuf && s.GPU == Unset, "--use_cuda_dmabuf needs --use_cuda"},
+		{s.GPU != Unset && s.Inline > 0, "a GPU's memory cannot be sent inline (-I)"},
+		{s.GPU != Unset && s.watches(), "--use_cuda needs --write_with_imm here, since the processor cannot watch a GPU's memory"},
+		{s.CM && s.Service == ibverbs.UC, "librdmacm (-R) makes no UC connection"},
+	} {
+		if c.found {
+			return errors.New(c.why)
+		}
+	}
+	return nil
+}
+
+func (s *Settings) resolveQueues() error {
+	if s.Latency {
+		s.TxDepth = cmp.Or(s.TxDepth, 1)
+	}
+	s.TxDepth, s.RxDepth = cmp.Or(s.TxDepth, 128), cmp.Or(s.RxDepth, 512)
+	if !s.timed() {
+		s.TxDepth, s.RxDepth = int(min(int64(s.TxDepth), s.Iterations)), int(min(int64(s.RxDepth), s.Iterations))
+	}
+	switch {
+	case s.Moderation != 0:
+	case s.PostList > 1:
+		s.Moderation = s.PostList
+	case s.Latency || s.RateLimit > 0 || s.Size > 8192 && !s.All && s.Service != ibverbs.UD && !s.Events:
+		s.Moderation = 1
+	default:
+		s.Moderation = 100
+	}
+	s.Moderation = min(s.Moderation, s.TxDepth)
+	switch {
+	case s.PostList > s.TxDepth:
+		return fmt.Errorf("a list (-l) of %d does not fit a send queue (-t, at most -n) of %d", s.PostList, s.TxDepth)
+	case s.Iterations%int64(s.PostList) != 0:
+		return fmt.Errorf("a list (-l) of %d does not divide %d iterations (-n)", s.PostList, s.Iterations)
+	case s.PostList > 1 && s.PostList%s.Moderation != 0:
+		return fmt.Errorf("a moderation (-Q) of %d does not divide a list (-l) of %d", s.Moderation, s.PostList)
+	}
+	return nil
+}
+
+// wantInline is how much a QP is asked to take inline.
+func (s *Settings) wantInline() int {
+	switch {
+	case s.Inline != Unset:
+		return s.Inline
+	case !s.pingPong() || s.GPU != Unset:
+		return 0
+	case s.Verb == Write:
+		return 220
+	case s.Service == ibverbs.UD:
+		return 188
+	}
+	return 236
+}

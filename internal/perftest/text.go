@@ -1,0 +1,287 @@
+package perftest
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/results"
+)
+
+// Output is how much is printed.
+type Output uint8
+
+// Each but Full prints one number for a row.
+const (
+	Full Output = iota
+	BandwidthOnly
+	RateOnly
+	LatencyOnly
+)
+
+var rule = strings.Repeat("-", 87) + "\n"
+
+// report prints a session in perftest's layout, and keeps its files.
+type report struct {
+	*session
+	Outputs
+	files
+	open bool // a table has begun
+	err  error
+}
+
+func newReport(x *session, o Outputs) (*report, error) {
+	for _, path := range [...]string{o.JSON, o.HTML} {
+		if path == "" {
+			continue
+		}
+		if err := results.CheckPath(path); err != nil {
+			return nil, err
+		}
+	}
+	return &report{session: x, Outputs: o, files: files{began: time.Now()}}, nil
+}
+
+func (r *report) keep(err error) {
+	if r.err == nil {
+		r.err = err
+	}
+}
+
+func (r *report) print(text string) {
+	_, err := io.WriteString(r.Text, text)
+	r.keep(err)
+}
+
+// frame prints what only the full layout has.
+func (r *report) frame(text string) {
+	if r.Output == Full {
+		r.print(text)
+	}
+}
+
+func (r *report) note(text string) {
+	_, _ = fmt.Fprintf(r.Notes, "%s: %s\n", r.Name(), text) // there is nowhere else to say it
+}
+
+func (r *report) waiting() {
+	stars := strings.Repeat("*", 36)
+	r.frame("\n" + stars + "\n* Waiting for client to connect... *\n" + stars + "\n")
+}
+
+func (s *Settings) title() string {
+	words := []string{map[Verb]string{Send: "Send", Write: "RDMA_Write", Read: "RDMA_Read", Atomic: "Atomic FETCH_AND_ADD"}[s.Verb]}
+	if s.CompareSwap {
+		words[0] = "Atomic CMP_AND_SWAP"
+	} else if s.Immediate {
+		words[0] = "RDMA_Write_imm"
+	}
+	if s.Bidirectional {
+		words = append(words, "Bidirectional")
+	}
+	if s.PostList > 1 {
+		words = append(words, "Post List")
+	}
+	if s.Latency {
+		return strings.Join(words, " ") + " Latency Test"
+	}
+	return strings.Join(words, " ") + " BW Test"
+}
+
+// fact is a setting as the banner and the JSON file give it.
+type fact struct {
+	label, key string
+	value      string
+	number     bool
+	after      string // in the banner
+}
+
+func (x *session) facts() (all []fact) {
+	word := func(label, key, value, after string) { all = append(all, fact{label, key, value, false, after}) }
+	number := func(shown bool, label, key string, n int, after string) {
+		if shown {
+			all = append(all, fact{label, key, fmt.Sprint(n), true, after})
+		}
+	}
+	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
+	word(" Dual-port       ", "Dual_port", "OFF", "\t\t")
+	word("Device         ", "Device", x.port.Name, "\n")
+	number(true, " Number of qps   ", "Number_of_qps", x.QPs, "\t\t")
+	word("Transport type ", "Transport_type", "IB", "\n")
+	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
+	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")
+	word(" PCIe relax order", "PCIe_relax_order", on(x.memory.relaxed), "\n")
+	word(" ibv_wr* API     ", "ibv_wr_API", "OFF", "\n")
+	number(x.client() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
+	number(x.PostList > 1, " Post List       ", "Post_List", x.PostList, "\n")
+	number(x.consumes() && (!x.client() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
+	number(!x.Latency, " CQ Moderation   ", "CQ_Moderation", x.Moderation, "\n")
+	number(true, " Mtu             ", "Mtu", mtuBytes(x.terms.mtu), "[B]\n")
+	word(" Link type       ", "Link_type", map[bool]string{true: "Ethernet", false: "IB"}[x.port.ethernet()], "\n")
+	if g := x.port.gid; g != nil {
+		number(true, " GID index       ", "GID_index", int(g.Index), "\n")
+	}
+	number(!x.Fetches(), " Max inline data ", "Max_inline_data", x.inline, "[B]\n")
+	number(x.Fetches(), " Outstand reads  ", "Outstand_reads", x.port.reads(x.Settings), "\n")
+	word(" rdma_cm QPs\t ", "rdma_cm_QPs", on(x.CM), "\n")
+	word("", "Use_ROCm_memory", "OFF", "")
+	word(" Data ex. method ", "Data_ex_method", map[bool]string{true: "rdma_cm", false: "Ethernet"}[x.CM], "\n")
+	number(x.GPU != Unset, "", "cuda_device", x.GPU, "")
+	return all
+}
+
+func (r *report) banner() {
+	r.frame(rule + strings.Repeat(" ", 20) + r.title() + "\n")
+	for _, f := range r.facts() {
+		if f.label != "" {
+			r.frame(f.label + ": " + f.value + f.after)
+		}
+	}
+	r.frame(rule)
+}
+
+func (r *report) addresses() {
+	for _, q := range r.queues {
+		r.address("local", q.mine)
+	}
+	for _, q := range r.queues {
+		r.address("remote", q.peer)
+	}
+	r.frame(rule)
+}
+
+func (r *report) address(whose string, q record) {
+	line := fmt.Sprintf(" %s address: LID %04x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
+	if q.LID != 0 {
+		line = fmt.Sprintf(" %s address: LID %#02x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
+	}
+	if r.Verb == Read {
+		line += fmt.Sprintf(" OUT %#02x", q.Reads)
+	}
+	if r.Verb == Read || r.Verb == Write {
+		line += fmt.Sprintf(" RKey %#06x VAddr %#014x", q.Key, q.Address)
+	}
+	if r.port.gid != nil {
+		line += "\n GID: " + strings.ReplaceAll(strings.Trim(fmt.Sprintf("%02d", q.GID), "[]"), " ", ":")
+	}
+	r.frame(line + "\n")
+}
+
+// unit is that of the rows' bandwidth. perftest's MB is 2^20 bytes.
+func (s *Settings) unit() string {
+	if s.Gigabits {
+		return "Gb/sec"
+	}
+	return "MB/sec"
+}
+
+func (s *Settings) showsCPU() bool { return s.CPU && s.timed() }
+
+func (r *report) heading() {
+	line := fmt.Sprintf(" #bytes     #iterations    BW peak[%s]    BW average[%[1]s]   MsgRate[Mpps]", r.unit())
+	if r.Latency && r.timed() {
+		line = " #bytes        #iterations       t_avg[usec]    \ttps average"
+	} else if r.Latency {
+		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
+	}
+	if r.showsCPU() {
+		line += "    CPU_Util[%]"
+	}
+	r.frame(line + "\n")
+	r.open = true
+}
+
+// cell is a figure of a row, as the table and the JSON file give it.
+type cell struct {
+	key    string
+	format string // in the table, with what comes before it
+	value  float64
+}
+
+// cells follow a row's size and iterations.
+func (s *Settings) cells(r row) (all []cell) {
+	switch f := s.figures(r); {
+	case s.Output == BandwidthOnly:
+		return []cell{{"bw_avg", "%f", f.average}}
+	case s.Output == RateOnly:
+		return []cell{{"msgRate_avg", "%f", f.mpps}}
+	case s.Output == LatencyOnly && s.timed():
+		return []cell{{"t_avg", "%f", r.timings.mean()}}
+	case s.Output == LatencyOnly:
+		return []cell{{"avg_lat", "%f", r.timings.spread().mean}}
+	case !s.Latency:
+		all = []cell{{"BW_peak", "       %-7.2f", f.peak}, {"BW_average", "            %-7.2f", f.average}, {"MsgRate", "\t\t   %-7.6f", f.mpps}}
+	case s.timed():
+		all = []cell{{"t_avg", "            %-7.2f", r.timings.mean()}, {"tps_average", "        %-7.2f", r.rate}}
+	default:
+		t := r.timings.spread()
+		all = []cell{
+			{"t_min", "          %-7.2f", t.least}, {"t_max", "        %-7.2f", t.most}, {"t_typical", "      %-7.2f", t.typical},
+			{"t_avg", "  \t       %-7.2f", t.mean}, {"t_stdev", "     \t%-7.2f", t.deviation},
+			{"percentile_99", "\t\t%-7.2f", t.p99}, {"percentile_99.9", " \t\t%-7.2f", t.p999},
+		}
+	}
+	if s.showsCPU() {
+		all = append(all, cell{"CPU_util", "\t    %-3.2f", r.cpu})
+	}
+	return all
+}
+
+func (r *report) add(w row) {
+	if r.Sorted || r.Unsorted {
+		r.samples(w.timings)
+	}
+	var line string
+	switch {
+	case r.Output != Full:
+	case !r.Latency:
+		line = fmt.Sprintf(" %-7d    %-10d", w.size, w.iterations)
+	case r.timed():
+		line = fmt.Sprintf(" %-7d       %d", w.size, w.iterations)
+	default:
+		line = fmt.Sprintf(" %-7d %d", w.size, w.iterations)
+	}
+	for _, c := range r.cells(w) {
+		line += fmt.Sprintf(c.format, c.value)
+	}
+	if r.print(line + "\n"); w.lost > 0 {
+		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.", w.lost, w.size, r.Service))
+	}
+	if w.interrupted {
+		r.note("The last row is of a run that was interrupted.")
+	}
+	r.keep(r.store(w))
+}
+
+// samples prints the lists of -U and -H.
+func (r *report) samples(t *timings) {
+	list := func(n int) {
+		text := []byte("#, usec\n")
+		for i, gap := range t.listed[:n] {
+			if text = fmt.Appendf(text, "%d, %.6g\n", i+1, t.micros(float64(gap))); len(text) > 64<<10 {
+				r.print(string(text))
+				text = text[:0]
+			}
+		}
+		r.print(string(text))
+	}
+	if r.Unsorted {
+		list(len(t.listed))
+	}
+	if slices.Sort(t.listed); r.Sorted {
+		list(len(t.listed) - 2)
+	}
+	r.frame(rule)
+	r.heading()
+}
+
+// end returns the first error in writing.
+func (r *report) end() error {
+	if r.open {
+		r.frame(rule)
+	}
+	r.keep(r.finish())
+	return r.err
+}
