@@ -102,6 +102,9 @@ type Result struct {
 	// between the operations of a stream. So it is for a get or a fetch with a window of 1.
 	PingPong bool `json:"ping_pong"`
 
+	// Percentile is that of the samples of Latency, at a rank that the user asked for.
+	Percentile *Quantile `json:"percentile,omitempty"`
+
 	// Distribution is that of the samples of Latency.
 	Distribution []Quantile `json:"distribution"`
 
