@@ -10,25 +10,31 @@ import (
 
 const prefixes = "KMGT"
 
-// ParseSize reads a number of bytes, such as 4096, 64k, 64KB or 1MiB. Every
-// suffix is a power of 1024.
+// ParseSize reads a number of bytes, such as 4096, 64k, 64KB, 1MiB or 1.5G.
+// Every suffix is a power of 1024. A fraction needs one, since some write a
+// thousand as 1.000.
 func ParseSize(text string) (int, error) {
 	s := strings.ToUpper(strings.TrimSpace(text))
-	suffix := strings.TrimLeft(s, "0123456789")
+	suffix := strings.TrimLeft(s, "0123456789.")
 	digits := s[:len(s)-len(suffix)]
 	suffix = strings.TrimSuffix(strings.TrimSpace(suffix), "B")
 	shift := 0
 	if suffix != "" {
 		shift = 10 * (1 + strings.IndexByte(prefixes, suffix[0]))
 	}
-	if digits == "" || suffix != "" && (shift == 0 || suffix[1:] != "" && suffix[1:] != "I") {
+	whole, fraction, point := strings.Cut(digits, ".")
+	part, bad := strconv.ParseFloat("0."+fraction, 64)
+	if whole == "" || bad != nil || point && shift == 0 || suffix != "" && (shift == 0 || suffix[1:] != "" && suffix[1:] != "I") {
 		return 0, fmt.Errorf("%q is not a size such as 4096, 64k or 1MiB", text)
 	}
-	n, err := strconv.Atoi(digits)
+	n, err := strconv.Atoi(whole)
 	if err != nil || n > math.MaxInt>>shift {
 		return 0, fmt.Errorf("the size %q is too large", text)
 	}
-	return n << shift, nil
+	if part = math.Ldexp(part, shift); part != math.Trunc(part) || int(part)>>shift != 0 {
+		return 0, fmt.Errorf("the size %q is not a whole number of bytes", text)
+	}
+	return n<<shift + int(part), nil
 }
 
 // FormatSize writes n in the largest unit that divides it.
