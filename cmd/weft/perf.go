@@ -19,42 +19,85 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
+// exitMissed is the status of a run that went well and missed a floor.
+const exitMissed = 3
+
 func perfCommand() *cobra.Command {
-	var tests strings.Builder
-	for _, t := range perf.Tests() {
-		fmt.Fprintf(&tests, "\n  %-14s %s", t.Name, t.Summary)
-	}
-	tests.WriteString("\n\nKinds of memory:")
-	for _, m := range perf.Memories() {
-		fmt.Fprintf(&tests, "\n  %-14s %s", m.Name, m.Summary)
-	}
-	f := new(perfFlags)
-	cmd := &cobra.Command{
+	return new(perfFlags).command(&cobra.Command{
 		Use:   "perf [SERVER]",
 		Short: "Measure latency, bandwidth and message rate",
-		Long: "Measure latency, bandwidth and message rate between two processes.\n\n" +
-			"With no address it is the server, and serves one client, which sends it the\n" +
-			"test's settings. WEFT_TRANSPORTS limits the paths.\n\nTests:" + tests.String(),
-		Example: `  weft perf --spawn                           a short suite on every path here
-  weft perf --spawn -t tag_bw --sizes 8:64M   a sweep on the best path
-  weft perf --spawn -t tag_lat -m cuda        between two buffers on a GPU
-  weft perf                                   the server, on one host
-  weft perf HOST -t tag_lat -s 64             the client, on another`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := f.check(args); err != nil {
-				return err
-			}
-			switch {
-			case f.spawned:
-				return f.runSpawned(cmd.Context())
-			case f.spawn || len(args) == 1:
-				return f.runClient(cmd.Context(), args)
-			}
-			return f.runServer(cmd.Context())
-		},
+		Long:  "Measure latency, bandwidth and message rate between two processes.",
+		Example: `  weft perf --spawn                            a short suite on every path here
+  weft perf --spawn -t tag_bw --sizes 8:64M    a sweep on the best path
+  weft perf --spawn -t tag_lat -m cuda         between two buffers on a GPU
+  weft perf                                    the server, on one host
+  weft perf HOST -t tag_lat -s 64              the client, on another
+  weft perf HOST -b tests --html report.html   a test for each line of a file, and a report
+  weft perf --spawn --repeat 5 --save a.json   results for weft compare
+  weft perf HOST -t tag_lat --max-p99 5us      pass or fail`,
+	})
+}
+
+// command makes cmd run with these flags.
+func (f *perfFlags) command(cmd *cobra.Command) *cobra.Command {
+	cmd.Long += "\n\nWith no address it is the server, and serves one client, which sends it the\n" +
+		"test's settings. WEFT_TRANSPORTS limits the paths.\n\nTests:"
+	for _, t := range perf.Tests() {
+		cmd.Long += fmt.Sprintf("\n  %-14s %s", t.Name, t.Summary)
+	}
+	cmd.Long += "\n\nKinds of memory:"
+	for _, m := range perf.Memories() {
+		cmd.Long += fmt.Sprintf("\n  %-14s %s", m.Name, m.Summary)
 	}
 	f.declare(cmd.Flags())
+	offerValues(cmd)
+	// cobra would misread -efailover, but it completes only the flags that it parses.
+	cmd.DisableFlagParsing = !completing()
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		err := f.parse(f.set, args)
+		if help, _ := f.set.GetBool("help"); help {
+			return cmd.Help()
+		}
+		// ucx_perftest counts only its command line's form as usage.
+		usage, unfit, failing := exitUsage, exitUsage, exitFailed
+		if f.ucx {
+			usage, unfit, failing = ucxUsage, ucxFailed, ucxFailed
+		}
+		if err = cmp.Or(err, f.check(f.set.Args())); err != nil {
+			return exitError{usage, err}
+		}
+		return f.exit(f.run(cmd.Context(), f.set.Args()), unfit, failing)
+	}
 	return cmd
+}
+
+func (f *perfFlags) run(ctx context.Context, args []string) error {
+	switch {
+	case f.spawned:
+		return f.runSpawned(ctx)
+	case f.spawn || f.loopback || len(args) == 1:
+		return f.runClient(ctx, args)
+	}
+	return f.runServer(ctx)
+}
+
+// exit gives a run's error its status, which is unfit if the run could not begin.
+func (f *perfFlags) exit(err error, unfit, failing int) error {
+	e := exitError{unfit, err}
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, perf.ErrInterrupted):
+		e.status = exitInterrupted
+	case errors.As(err, new(failure)):
+		e.status = failing
+	case errors.Is(err, errMissed):
+		e.status = exitMissed
+	}
+	if f.quiet {
+		e.err = nil
+	}
+	return e
 }
 
 func pin(cpus []int) error {
@@ -69,47 +112,17 @@ func pin(cpus []int) error {
 	return nil
 }
 
-// report returns the reports that the flags ask for. JSON keeps standard
-// output to itself.
-func (f *perfFlags) report(s perf.Settings, suite bool) reports {
-	s.Version, s.Spawn, s.CPUs = version(), f.spawn, f.cpus
-	switch {
-	case f.json && f.final:
-		return reports{perf.NewJSON(os.Stdout, s), perf.NewFinalRows(os.Stderr)}
-	case f.json:
-		return reports{perf.NewJSON(os.Stdout, s)}
-	case f.final:
-		return reports{perf.NewFinalRows(os.Stdout)}
-	case suite:
-		return reports{perf.NewSuiteTable(os.Stdout)}
-	}
-	return reports{perf.NewTable(os.Stdout)}
-}
-
-type reports []perf.Report
-
-func (rs reports) Add(result perf.Result) {
-	for _, r := range rs {
-		r.Add(result)
-	}
-}
-
-func (rs reports) End() (err error) {
-	for _, r := range rs {
-		err = cmp.Or(err, r.End())
-	}
-	return err
-}
-
 func (f *perfFlags) runServer(ctx context.Context) error {
+	// A script gives both sides the same flags. If those stop the client, its server must not wait.
+	if _, err := f.expand(); err != nil {
+		return err
+	}
 	if err := pin(f.cpus); err != nil {
 		return err
 	}
-	report := f.report(perf.Settings{Role: "server"}, false)
-	err := perf.Serve(ctx, f.address(""), func(addr net.Addr) {
-		fmt.Fprintf(os.Stderr, "Waiting for a client on %s. Anyone who can reach that port may connect.\n", addr)
-	}, report.Add)
-	return failed(cmp.Or(err, report.End()))
+	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, agenda{}), flags: f}
+	err := perf.Serve(ctx, f.address(""), view)
+	return failed(errors.Join(err, view.End()))
 }
 
 func (f *perfFlags) runSpawned(ctx context.Context) error {
@@ -122,52 +135,81 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 		_, _ = io.Copy(io.Discard, os.Stdin) // any end of it means that the parent is done
 		orphaned()
 	}()
-	return failed(perf.Serve(ctx, f.address("127.0.0.1"), func(addr net.Addr) { fmt.Println(addr) }, func(perf.Result) {}))
+	return failed(perf.Serve(ctx, f.localAddress(), perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })))
 }
 
 func (f *perfFlags) runClient(ctx context.Context, args []string) error {
-	cases, err := f.cases()
+	agenda, err := f.agenda()
 	if err != nil {
 		return err
 	}
-	var address string
-	cpus := f.cpus
+	cpus, theirs := f.cpus, []int(nil)
 	if f.spawn {
-		var theirs []int
 		cpus, theirs = f.splitCPUs()
-		child, err := perf.Spawn(f.childArgs(theirs)...)
-		if err != nil {
-			return failed(err)
-		}
-		defer child.Stop()
-		address = child.Address
-	} else {
-		address = f.address(args[0])
 	}
+	address, stop, err := f.findServer(ctx, args, theirs)
+	if err != nil {
+		return failed(err)
+	}
+	defer stop()
 	if err := pin(cpus); err != nil {
 		return err
 	}
-	settings := perf.Settings{Role: "client", Peer: address, Warmup: &f.warmup}
-	if len(cases) > 0 && cases[0].Iterations > 0 {
-		settings.Iterations = &cases[0].Iterations
-	}
-	if len(cases) > 0 && cases[0].Duration > 0 {
-		settings.Seconds = new(cases[0].Duration.Seconds())
-	}
-	view := newView(f.report(settings, f.test == ""), cases)
-	err = perf.Run(ctx, address, cases, view)
+	view := newView(f.output(clientSettings(address, agenda.cases), agenda), agenda)
+	err = perf.Run(ctx, address, agenda.cases, view)
 	if err == nil && view.results == 0 {
 		err = errors.New("no case could be run")
 	}
-	return failed(cmp.Or(err, view.end()))
+	return cmp.Or(failed(errors.Join(err, view.end())), view.verdict())
+}
+
+// findServer returns the server's address, and starts it if it is this program's own.
+func (f *perfFlags) findServer(ctx context.Context, args []string, cpus []int) (address string, stop func(), err error) {
+	switch {
+	case f.spawn:
+		child, err := perf.Spawn(f.childArgs(cpus)...)
+		if err != nil {
+			return "", nil, err
+		}
+		return child.Address, child.Stop, nil
+	case f.loopback:
+		server, err := perf.NewLoopback(f.localAddress())
+		if err != nil {
+			return "", nil, err
+		}
+		return server.Address, server.Stop, nil
+	}
+	address, err = f.serverAddress(ctx, args[0])
+	return address, func() {}, err
+}
+
+// clientSettings has the bounds that all the cases share.
+func clientSettings(address string, cases []perf.Case) perf.Settings {
+	s := perf.Settings{Role: "client", Peer: address}
+	shared := func(of func(perf.Case) int64) *int64 {
+		if len(cases) == 0 || slices.ContainsFunc(cases, func(c perf.Case) bool { return of(c) != of(cases[0]) }) {
+			return nil
+		}
+		return new(of(cases[0]))
+	}
+	s.Warmup = shared(func(c perf.Case) int64 { return c.Warmup })
+	if n := shared(func(c perf.Case) int64 { return c.Iterations }); n != nil && *n > 0 {
+		s.Iterations = n
+	}
+	if n := shared(func(c perf.Case) int64 { return int64(c.Duration) }); n != nil && *n > 0 {
+		s.Seconds = new(cases[0].Duration.Seconds())
+	}
+	return s
 }
 
 func (f *perfFlags) childArgs(cpus []int) []string {
-	port := int64(0)
+	args := []string{"perf", "--spawned"}
 	if f.set.Changed("port") {
-		port = f.port
+		args = append(args, "-p", strconv.FormatInt(f.port, 10))
 	}
-	args := []string{"perf", "--spawned", "-p", strconv.FormatInt(port, 10)}
+	if f.ipv6 {
+		args = append(args, "-6")
+	}
 	if len(cpus) > 0 {
 		list := make([]string, len(cpus))
 		for i, cpu := range cpus {

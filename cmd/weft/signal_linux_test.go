@@ -36,12 +36,20 @@ func gone(pid int) bool { s := stat(pid); return len(s) == 0 || s[0] == "Z" }
 // awaitTraffic returns when the command has used more CPU than any setup takes.
 func (c *command) awaitTraffic() {
 	c.Helper()
-	eventually(c.T, "the run begins", func() bool {
-		s := stat(c.cmd.Process.Pid)
-		user, _ := strconv.Atoi(s[11])
-		system, _ := strconv.Atoi(s[12])
-		return user+system > 40 || s[0] == "Z"
-	})
+	c.awaitCPU(40)
+}
+
+func (c *command) awaitCPU(ticks int) {
+	c.Helper()
+	eventually(c.T, "the command is at work", func() bool { return c.ticks() > ticks || gone(c.cmd.Process.Pid) })
+}
+
+// ticks is the CPU time that the command has used.
+func (c *command) ticks() int {
+	s := stat(c.cmd.Process.Pid)
+	user, _ := strconv.Atoi(s[11])
+	system, _ := strconv.Atoi(s[12])
+	return user + system
 }
 
 // child returns the process id of the server that the command spawns.
@@ -105,6 +113,33 @@ func TestCtrlCOnEitherSidePrintsTheResultSoFar(t *testing.T) {
 	waiting, _ := startServer(t, "perf")
 	waiting.ctrlC()
 	waiting.wait(exitInterrupted)
+}
+
+func TestCtrlCSavesTheResultSoFar(t *testing.T) {
+	flags, read := savedFiles(t)
+	c := start(t, "ucx_perftest -l -t tag_bw -U -n 0 -w 0 --min-rate 9G"+flags)
+	c.awaitTraffic()
+	c.ctrlC()
+	c.wait(exitInterrupted)
+	if doc, html := read(); len(doc.Results) != 1 || !doc.Results[0].Interrupted || !strings.Contains(html, "tag_bw") || !strings.Contains(c.stdout.String(), "Final:") {
+		t.Errorf("it saved %+v, and printed\n%s", doc, &c.stdout)
+	}
+}
+
+// A wait that slept would use no more CPU once its peer had stopped.
+func TestPollingGoesOnWhileThePeerIsStopped(t *testing.T) {
+	c := start(t, "perf --spawn -t tag_lat -E poll -n 0 -w 0")
+	child := c.child()
+	c.awaitTraffic()
+	if err := syscall.Kill(child, syscall.SIGSTOP); err != nil {
+		t.Fatal(err)
+	}
+	c.awaitCPU(c.ticks() + 20)
+	if err := syscall.Kill(child, syscall.SIGCONT); err != nil {
+		t.Fatal(err)
+	}
+	c.ctrlC()
+	c.wait(exitInterrupted)
 }
 
 func TestCtrlCNeedsNoHelpFromAStoppedServer(t *testing.T) {

@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 	"math"
 	"sync"
 
@@ -15,26 +16,60 @@ const handlerID = 0
 type active struct {
 	*lane
 	outcome chan error // from a handler
+	inPlace bool       // a payload that has arrived with its header is not fetched
+	headers [][]byte   // for each slot
+
+	// Headers have patterns of their own, since a payload may be checked much later.
+	headerOut, headerIn pattern
 }
 
-func (a active) protocol() string { return a.sizedProtocol() }
+func newActive(l *lane) active {
+	a := active{
+		lane: l, outcome: make(chan error, 1), inPlace: !l.recv.onDevice() && !l.CopyPayload, headers: make([][]byte, l.Window),
+		headerOut: newPattern(MaxThreads+l.thread, l.client), headerIn: newPattern(MaxThreads+l.thread, !l.client),
+	}
+	for slot := 0; l.Header > 0 && slot < l.Window; slot++ {
+		if a.headers[slot] = a.headers[0]; slot == 0 || l.Verify {
+			a.headers[slot] = touched(make([]byte, l.Header))
+		}
+	}
+	return a
+}
+
+// fillSlot makes a slot's header and payload the next message, to be verified.
+func (a *active) fillSlot(slot int) error {
+	a.headerOut.fill(a.headers[slot])
+	return a.fill(a.bufs[slot])
+}
+
+func (a *active) checkHeader(header []byte) error {
+	if len(header) != a.Header {
+		return fmt.Errorf("a header of %d bytes arrived, not %d", len(header), a.Header)
+	}
+	if err := a.headerIn.check(header); err != nil {
+		return fmt.Errorf("in a header: %w", err)
+	}
+	return nil
+}
+
+func (a *active) protocol() string { return a.sizedProtocol() }
 
 // checkPayload is check for a message that is used where it has arrived.
-func (a active) checkPayload(payload []byte) error {
+func (a *active) checkPayload(payload []byte) error {
 	if len(payload) == a.Size && !a.Verify {
 		return nil
 	}
 	return a.checkRange(a.Size, &buffer{host: payload}, 0, len(payload))
 }
 
-func (a active) report(err error) {
+func (a *active) report(err error) {
 	select {
 	case a.outcome <- err:
 	default:
 	}
 }
 
-func (a active) serve(ctx context.Context) error {
+func (a *active) serve(ctx context.Context) error {
 	select {
 	case err := <-a.outcome:
 		return err
@@ -52,23 +87,28 @@ type activePong struct {
 }
 
 func openActivePong(_ context.Context, l *lane) (loop, error) {
-	p := &activePong{active: active{l, make(chan error, 1)}}
+	p := &activePong{active: newActive(l)}
 	return p, l.node.Handle(handlerID, p.handle)
 }
 
 func (p *activePong) send(ctx context.Context) error {
-	if err := p.fill(p.bufs[0]); err != nil {
-		return err
+	if p.Verify {
+		if err := p.fillSlot(0); err != nil {
+			return err
+		}
 	}
-	return p.ep.SendActive(ctx, handlerID, nil, p.bufs[0].Buffer)
+	return p.ep.SendActive(ctx, handlerID, p.headers[0], p.bufs[0].Buffer)
 }
 
 func (p *activePong) handle(ctx context.Context, m weft.Message) {
 	var err error
-	if payload := m.Payload(); payload != nil && !p.recv.onDevice() {
+	if payload := m.Payload(); payload != nil && p.inPlace {
 		err = p.checkPayload(payload)
 	} else if err = m.Fetch(ctx, p.bufs[1].Buffer); err == nil {
 		err = p.check(m.Len(), p.bufs[1])
+	}
+	if err == nil && p.Verify {
+		err = p.checkHeader(m.Header())
 	}
 	if err == nil && p.client {
 		err = p.ping(ctx, 1)
@@ -121,7 +161,7 @@ type activeStream struct {
 }
 
 func openActiveStream(_ context.Context, l *lane) (loop, error) {
-	s := &activeStream{active: active{l, make(chan error, 1)}}
+	s := &activeStream{active: newActive(l)}
 	if l.client {
 		return s, nil
 	}
@@ -145,7 +185,12 @@ func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 		s.arrived, s.checked = 0, 0
 		return m.Reply(ctx, weft.Bytes(count))
 	}
-	if s.arrived++; m.Payload() != nil && !s.recv.onDevice() {
+	if s.Verify {
+		if err := s.checkHeader(m.Header()); err != nil {
+			return err
+		}
+	}
+	if s.arrived++; s.inPlace && m.Payload() != nil {
 		s.checked++
 		return s.checkPayload(m.Payload())
 	}
@@ -173,14 +218,15 @@ func (s *activeStream) settle(ctx context.Context, count int64) error {
 
 func (s *activeStream) round(ctx context.Context, m *meter) error {
 	err := s.flow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
-		buf := s.bufs[slot]
-		if err := s.fill(buf); err != nil {
-			return err
+		if s.Verify {
+			if err := s.fillSlot(slot); err != nil {
+				return err
+			}
 		}
 		if r == nil {
-			return s.ep.SendActive(ctx, handlerID, nil, buf.Buffer)
+			return s.ep.SendActive(ctx, handlerID, s.headers[slot], s.bufs[slot].Buffer)
 		}
-		return s.ep.StartSendActive(r, handlerID, nil, buf.Buffer)
+		return s.ep.StartSendActive(r, handlerID, s.headers[slot], s.bufs[slot].Buffer)
 	})
 	if err != nil {
 		return err

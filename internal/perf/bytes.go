@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"bufio"
 	"context"
 	"io"
 	"math"
@@ -15,11 +16,19 @@ import (
 type byteStream struct {
 	*lane
 	conn    net.Conn
-	written int64 // messages, in all rounds
+	arrived *bufio.Reader // with AsArrived
+	written int64         // messages, in all rounds
 }
 
+// arrivedBytes is the most that a read takes with AsArrived.
+const arrivedBytes = 256 << 10
+
 func openBytes(_ context.Context, l *lane) (loop, error) {
-	return &byteStream{lane: l, conn: l.ep.Conn()}, nil
+	s := &byteStream{lane: l, conn: l.ep.Conn()}
+	if l.AsArrived {
+		s.arrived = bufio.NewReaderSize(s.conn, arrivedBytes)
+	}
+	return s, nil
 }
 
 func (*byteStream) protocol() string { return "stream" }
@@ -30,20 +39,42 @@ func (s *byteStream) heed(ctx context.Context) (stop func() bool) {
 }
 
 func (s *byteStream) write(context.Context, *weft.Request, int) error {
+	buf := s.bufs[0]
 	if s.written++; s.Verify {
-		s.out.fill(s.bufs[0].host)
+		s.out.fill(buf.host)
+		buf.scatter(0, s.Size)
 	}
-	_, err := s.conn.Write(s.bufs[0].host)
+	if buf.pieces != nil {
+		return eachPiece(buf, s.conn.Write)
+	}
+	_, err := s.conn.Write(buf.host)
 	return err
 }
 
-func (s *byteStream) read() error {
+// eachPiece takes a vector a piece at a time, since a net.Conn takes no list.
+func eachPiece(buf *buffer, move func([]byte) (int, error)) (err error) {
+	for i := 0; i < len(buf.pieces) && err == nil; i++ {
+		_, err = move(buf.pieces[i])
+	}
+	return err
+}
+
+func (s *byteStream) read() (err error) {
 	buf := s.bufs[len(s.bufs)-1]
-	n, err := io.ReadFull(s.conn, buf.host)
+	switch {
+	case s.arrived == nil && buf.pieces == nil:
+		_, err = io.ReadFull(s.conn, buf.host)
+	case s.arrived == nil:
+		err = eachPiece(buf, func(p []byte) (int, error) { return io.ReadFull(s.conn, p) })
+	case s.Verify:
+		_, err = io.ReadFull(s.arrived, buf.host)
+	default:
+		_, err = s.arrived.Discard(s.Size)
+	}
 	if err != nil {
 		return err
 	}
-	return s.check(n, buf)
+	return s.check(s.Size, buf)
 }
 
 func (s *byteStream) round(ctx context.Context, m *meter) error {

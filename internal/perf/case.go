@@ -4,86 +4,24 @@ package perf
 
 import (
 	"cmp"
-	"context"
+	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
-	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/units"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Test is one kind of measurement.
-type Test struct {
-	Name    string
-	Summary string
-	Window  int // sends outstanding, by default
-
-	open     func(context.Context, *lane) (loop, error)
-	pingPong bool // each iteration is a round trip, and counts as two messages
-	sync     bool
-	region   bool // its target is a region
-	batch    bool
-	fetches  bool // each iteration waits for the target
-	atomic   weft.AtomicOp
-	least    int  // the smallest size
-	hostOnly bool // its bytes cannot be a GPU's
-	ordered  bool // on a CUDA stream
-	parks    bool
-}
-
-// Tests lists every test.
-func Tests() []Test {
-	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true}
-	}
-	return []Test{
-		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, pingPong: true},
-		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged},
-		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, open: openTagged, pingPong: true, sync: true},
-		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, open: openTagged, sync: true},
-		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1, hostOnly: true},
-		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
-		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
-		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
-		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
-		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
-		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
-		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, open: openActivePong, pingPong: true},
-		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream},
-		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, pingPong: true, least: 1, hostOnly: true},
-		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, least: 1, hostOnly: true},
-		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, open: openSignalPong, pingPong: true, region: true},
-		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
-		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, open: openPuts, region: true, batch: true},
-		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, open: openGets, region: true, batch: true, fetches: true},
-		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, open: openOrdered, pingPong: true, ordered: true},
-		{Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1, open: openOrdered, pingPong: true, ordered: true, parks: true},
-	}
-}
-
-// FindTest looks a test up by name.
-func FindTest(name string) (Test, error) {
-	tests := Tests()
-	if i := slices.IndexFunc(tests, func(t Test) bool { return t.Name == name }); i >= 0 {
-		return tests[i], nil
-	}
-	names := make([]string, len(tests))
-	for i, t := range tests {
-		names[i] = t.Name
-	}
-	return Test{}, fmt.Errorf("unknown test %q; the tests are %s", name, strings.Join(names, ", "))
-}
-
 // Limits on a Case.
 const (
 	MaxWindow  = 1 << 16
 	MaxThreads = 256
 	MaxBlocks  = wire.MaxSpans
+	MaxLabels  = 32
+	MaxCases   = 10000 // in a run
 
 	// verifyBytes is how much memory a window of distinct payloads may take
 	// before the window is narrowed.
@@ -111,12 +49,40 @@ type Case struct {
 	RecvMemory string `json:"recv_memory"`
 	Plain      bool   `json:"plain"`
 
+	Options
+
+	// Labels has the name of a line from each batch file. A server that cannot run a
+	// case that is Optional says so, and takes the next.
+	Labels   []string `json:"labels"`
+	Optional bool     `json:"optional"`
+
 	// The client alone uses these. The run ends at the first bound that is not
 	// zero, and with no Transport it takes the best path.
 	Transport  string        `json:"-"`
 	Iterations int64         `json:"-"`
 	Duration   time.Duration `json:"-"`
 	Warmup     int64         `json:"-"`
+	Rank       *float64      `json:"-"` // a percentile to report
+	Floors     Floors        `json:"-"`
+	Loopback   bool          `json:"-"` // the server is in this process
+}
+
+// Label joins the case's labels.
+func (c Case) Label() string { return strings.Join(c.Labels, "/") }
+
+// rank is the percentile that stands for the case where there is room for one.
+func (c Case) rank() float64 {
+	if c.Rank == nil {
+		return 50
+	}
+	return *c.Rank
+}
+
+// Unused has a sentence for each option that the case's test has no use for.
+func (c Case) Unused() []string {
+	test, _ := FindTest(c.Test) // Check reports one that is unknown
+	_, unused := c.fit(test)
+	return unused
 }
 
 // plan is a Case that has been checked.
@@ -129,13 +95,24 @@ type plan struct {
 // Check says why this machine cannot be the case's client.
 func (c Case) Check() error {
 	p, err := c.plan()
-	if err == nil {
-		_, err = p.send.Probe()
+	if err != nil {
+		return err
 	}
-	if err == nil && p.test.pingPong {
-		_, err = p.recv.Probe()
+	return p.probe(p.send)
+}
+
+// probe says why the side whose own memory is of this kind cannot be here.
+func (p plan) probe(own Memory) error {
+	kinds := []Memory{own}
+	if p.test.pingPong {
+		kinds = []Memory{p.send, p.recv}
 	}
-	return err
+	for _, kind := range kinds {
+		if _, err := kind.Probe(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // withGPU reports whether some of the case's memory is a GPU's own.
@@ -156,6 +133,10 @@ func (p *plan) chooseMemory() (err error) {
 	if p.test.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
 		return fmt.Errorf("%s needs host memory; the tests of tagged and active messages, put, get, signals and batches take any kind", p.Test)
 	}
+	if p.SendVector && p.SendMemory != Host || p.RecvVector && p.RecvMemory != Host {
+		return errors.New("a side that has -D iov needs host memory")
+	}
+	p.Plain = p.Plain || p.vector() // a Vector is made of slices
 	for _, m := range []*Memory{&p.send, &p.recv} {
 		if m.cuda == 0 && p.withGPU() && !p.Plain {
 			m.cuda = cuda.Pinned
@@ -179,11 +160,17 @@ func (c Case) plan() (plan, error) {
 		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, MaxThreads)
 	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
 		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
+	case len(c.Labels) > MaxLabels:
+		return plan{}, fmt.Errorf("the case has %d labels, and the most is %d", len(c.Labels), MaxLabels)
+	}
+	c.Options, _ = c.fit(test)
+	if err := c.validate(c.Size); err != nil {
+		return plan{}, err
 	}
 	if !test.batch {
 		c.Blocks = 1
 	}
-	if c.Window == 0 || test.pingPong || c.Test == "stream_bw" {
+	if c.Window == 0 || test.pingPong || test.family == ofBytes {
 		c.Window = test.Window
 	}
 	p := plan{Case: c, test: test}
@@ -193,9 +180,9 @@ func (c Case) plan() (plan, error) {
 	if c.Verify && test.atomic != 0 && test.fetches {
 		p.Window = 1 // each result tells what the next must be
 	} else if c.Verify {
-		p.Window = max(1, min(c.Window, verifyBytes/max(p.span(), 1), MaxBlocks/c.Blocks))
+		p.Window = max(1, min(c.Window, verifyBytes/max(p.footprint(), 1), MaxBlocks/c.Blocks))
 	}
-	need := float64(p.span()) * float64(p.buffers()*c.Threads)
+	need := float64(p.footprint()) * float64(p.buffers()*c.Threads)
 	if test.region {
 		need *= 2
 	}
@@ -211,6 +198,15 @@ func (p plan) span() int {
 		return 2 * p.Blocks * p.Size
 	}
 	return p.Size
+}
+
+// footprint is the memory that goes with each buffer.
+func (p plan) footprint() int {
+	if !p.vector() {
+		return p.span() + p.Header
+	}
+	size, count := p.extent()
+	return p.Size + size + count*sliceHeader + p.Header
 }
 
 // buffers is how many each thread needs. As in ucx_perftest, a window shares

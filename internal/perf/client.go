@@ -11,14 +11,19 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Observer follows a run. Its methods are called one at a time.
 type Observer interface {
 	// Progress gives the share of case i that is done, if that can be known.
 	Progress(i int, c Case, share float64)
+	// Started comes before a case's readings and its result.
+	Started(Case)
+	Reading(Reading)
 	Result(Result)
-	// Skipped reports a case whose Transport the two sides do not share.
+	// Skipped reports a case whose Transport the two sides do not share, or one
+	// that is Optional and that the server cannot run.
 	Skipped(c Case, why error)
 }
 
@@ -32,7 +37,7 @@ const (
 type client struct {
 	address  string
 	control  *control
-	tickets  chan string
+	answers  chan notice // each a Ticket or a Refusal
 	observer Observer
 	stop     context.Context // ends the run in good order
 	hard     context.Context // ends it now
@@ -54,7 +59,7 @@ func Run(ctx context.Context, address string, cases []Case, o Observer) (err err
 	defer interrupt()
 	hard, abandon := afterGrace(stop, 1)
 	defer abandon(nil)
-	c := &client{address: address, control: newControl(ep), tickets: make(chan string, 1), observer: o, stop: stop, hard: hard}
+	c := &client{address: address, control: newControl(ep), answers: make(chan notice, 1), observer: o, stop: stop, hard: hard}
 	heard := make(chan struct{})
 	go func() {
 		defer close(heard)
@@ -109,7 +114,7 @@ func (c *client) listen(interrupt func()) error {
 			interrupt()
 		default:
 			select {
-			case c.tickets <- n.Ticket:
+			case c.answers <- n:
 			default:
 				return errors.New("the server spoke out of turn")
 			}
@@ -128,9 +133,13 @@ func (c *client) measure(index int, cs Case) (err error) {
 	if err := c.connect(&team, p); errors.Is(err, errors.ErrUnsupported) && cs.Transport != "" {
 		c.observer.Skipped(cs, err)
 		return c.control.tell(c.hard, notice{})
+	} else if errors.As(err, new(refusal)) && cs.Optional {
+		c.observer.Skipped(cs, err)
+		return nil
 	} else if err != nil {
 		return err
 	}
+	c.observer.Started(cs)
 	runtime.GC() // so that the buffers' allocation does not start one in the run
 
 	meters := make([]*meter, len(team.lanes))
@@ -140,23 +149,32 @@ func (c *client) measure(index int, cs Case) (err error) {
 	if err := team.each(c.hard, func(ctx context.Context, i int, l *lane) error { return c.warmUp(ctx, l, meters[i]) }); err != nil || c.stop.Err() != nil {
 		return err
 	}
-	quiet := c.showProgress(index, cs, meters)
+	line := newTimeline(team.lanes)
+	quiet := c.showProgress(index, cs, meters[0], line.readings)
 	err = team.each(c.hard, func(ctx context.Context, i int, l *lane) error {
-		meters[i].begin(p.Iterations, p.Duration)
-		return l.run(ctx, meters[i])
+		m := meters[i]
+		m.tell = func() { line.look(i, m) }
+		defer line.count(i, m)
+		m.begin(p.Iterations, p.Duration)
+		return l.run(ctx, m)
 	})
 	quiet()
 	if err != nil && c.stop.Err() == nil {
 		return fmt.Errorf("%s at %d bytes: %w", cs.Test, cs.Size, err)
 	}
 	result := summarize(team.lanes, meters)
-	result.Interrupted = c.stop.Err() != nil
+	result.Slices, result.Interrupted = line.slicer.Rates(), c.stop.Err() != nil
 	c.observer.Result(result)
 	if err != nil {
 		return err
 	}
 	return c.control.tell(c.hard, notice{Result: &result})
 }
+
+// refusal is the server's reason for not running a case.
+type refusal string
+
+func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
 func (c *client) connect(team *crew, p plan) error {
 	if err := c.control.tell(c.hard, notice{Case: &p.Case}); err != nil {
@@ -167,11 +185,14 @@ func (c *client) connect(team *crew, p plan) error {
 		cfg.Transports = []string{p.Transport}
 	}
 	for thread := range p.Threads {
-		var ticket string
+		var answer notice
 		select {
-		case ticket = <-c.tickets:
+		case answer = <-c.answers:
 		case <-c.hard.Done():
 			return context.Cause(c.hard)
+		}
+		if answer.Refusal != "" {
+			return refusal(wire.Printable(answer.Refusal))
 		}
 		node, err := team.open(cfg)
 		if err != nil {
@@ -181,7 +202,7 @@ func (c *client) connect(team *crew, p plan) error {
 		if err != nil {
 			return err
 		}
-		if err := ep.Send(c.hard, tagHello, weft.Bytes([]byte(ticket))); err != nil {
+		if err := ep.Send(c.hard, tagHello, weft.Bytes([]byte(answer.Ticket))); err != nil {
 			return err
 		}
 		team.lanes = append(team.lanes, newLane(p, node, ep, thread, true))
@@ -210,7 +231,7 @@ func (c *client) warmUp(ctx context.Context, l *lane, m *meter) error {
 }
 
 // showProgress reports to the observer until the returned function is called.
-func (c *client) showProgress(index int, cs Case, meters []*meter) (quiet func()) {
+func (c *client) showProgress(index int, cs Case, first *meter, readings <-chan Reading) (quiet func()) {
 	stop, stopped := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(stopped)
@@ -220,6 +241,8 @@ func (c *client) showProgress(index int, cs Case, meters []*meter) (quiet func()
 			select {
 			case <-stop:
 				return
+			case r := <-readings:
+				c.observer.Reading(r)
 			case <-ticker.C:
 			}
 			share := 0.0
@@ -227,7 +250,7 @@ func (c *client) showProgress(index int, cs Case, meters []*meter) (quiet func()
 				share = float64(time.Since(began)) / float64(cs.Duration)
 			}
 			if cs.Iterations > 0 {
-				share = max(share, float64(meters[0].count.Load())/float64(cs.Iterations))
+				share = max(share, float64(first.count.Load())/float64(cs.Iterations))
 			}
 			c.observer.Progress(index, cs, min(share, 1))
 		}

@@ -15,9 +15,9 @@ import (
 var ErrInterrupted = errors.New("interrupted")
 
 const (
-	controlVersion = 1
+	controlVersion = 2
 	tagControl     = weft.Tag(0x70657266)
-	maxNotice      = 16 << 10
+	maxNotice      = 256 << 10
 
 	// grace is how long an interrupted run has to end in good order.
 	grace = time.Second
@@ -31,11 +31,13 @@ const (
 // For each case the client sends Case. For each of its threads the server then
 // listens anew on the same port, with a new node, and sends Ticket; the client
 // dials, and sends the ticket back as its first message. The client closes
-// those endpoints when the case is over, and sends Result.
+// those endpoints when the case is over, and sends Result. To an optional case
+// the server may instead answer Refusal, which is the end of that case.
 type notice struct {
 	Version int     `json:"version"`
 	Case    *Case   `json:"case,omitempty"`
 	Ticket  string  `json:"ticket,omitempty"`
+	Refusal string  `json:"refusal,omitempty"`
 	Result  *Result `json:"result,omitempty"`
 	Stop    bool    `json:"stop,omitempty"`    // the sender was interrupted
 	Failure string  `json:"failure,omitempty"` // the sender has given up

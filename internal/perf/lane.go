@@ -18,6 +18,7 @@ const (
 	tagAck           // the server's count of what it has
 	tagHello
 	tagKey
+	tagStray // stands in for tagData where receives match any tag
 )
 
 // loop is one side of a test.
@@ -43,6 +44,11 @@ type lane struct {
 	bufs     []*buffer // one for each request
 	requests []weft.Request
 	out, in  pattern
+	thread   int
+
+	// A tagged test sends with tag, and receives with match.
+	tag   weft.Tag
+	match weft.Match
 
 	// stride is how many iterations make one sample of time. A small operation
 	// that waits for no peer takes less time than a reading of the clock.
@@ -77,7 +83,7 @@ func (l *lane) free() {
 func newLane(p plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *lane {
 	return &lane{
 		plan: p, node: node, ep: ep, client: client, requests: make([]weft.Request, p.Window),
-		out: newPattern(thread, client), in: newPattern(thread, !client),
+		out: newPattern(thread, client), in: newPattern(thread, !client), thread: thread,
 	}
 }
 
@@ -102,9 +108,13 @@ func (l *lane) prepare(ctx context.Context) (err error) {
 
 func (l *lane) makeBuffers() error {
 	for i := range l.buffers() {
-		kind := l.recv
+		kind, vector := l.recv, l.RecvVector
 		if l.test.pingPong && i == 0 || !l.test.pingPong && l.client {
-			kind = l.send
+			kind, vector = l.send, l.SendVector
+		}
+		if vector {
+			l.bufs = append(l.bufs, l.newVector())
+			continue
 		}
 		b, err := l.alloc(kind, l.span())
 		if err != nil {
@@ -170,7 +180,7 @@ func (l *lane) recvCount(ctx context.Context, tag weft.Tag) (int64, error) {
 // confirm gives the server a count, and returns when it has agreed.
 func (l *lane) confirm(ctx context.Context, sent int64) error {
 	var err error
-	if _, plain := l.loop.(tagged); plain {
+	if l.test.family == ofTags {
 		err = l.ep.Send(ctx, tagEnd, weft.Buffer{}) // its receives may hold no more
 	} else {
 		err = l.sendCount(ctx, tagEnd, sent)

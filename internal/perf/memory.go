@@ -55,11 +55,12 @@ func (m Memory) Probe() (device string, err error) {
 
 func (m Memory) onDevice() bool { return m.cuda != 0 && m.cuda != cuda.Pinned }
 
-// buffer is a test's memory. If that is on a GPU, host is a copy for verifying.
+// buffer is a test's memory. If that is on a GPU or in pieces, host is a copy for verifying.
 type buffer struct {
 	weft.Buffer
-	host []byte
-	gpu  *cuda.Memory
+	host   []byte
+	gpu    *cuda.Memory
+	pieces [][]byte
 }
 
 // alloc returns memory that has been written, which keeps page faults, and the
@@ -102,19 +103,26 @@ func (b *buffer) slice(from, to int) weft.Buffer {
 	if b.gpu != nil {
 		return b.gpu.Slice(from, to)
 	}
-	return weft.Bytes(b.host[from:to])
+	if b.pieces == nil {
+		return weft.Bytes(b.host[from:to])
+	}
+	var list [][]byte
+	for _, part := range b.parts(from, to) {
+		list = append(list, part)
+	}
+	return weft.Vector(list...)
 }
 
 // store makes a range of the memory what host is, and load does the reverse.
 func (b *buffer) store(from, to int) error {
-	if !b.onDevice() {
+	if b.scatter(from, to); !b.onDevice() {
 		return nil
 	}
 	return cuda.Copy(b.slice(from, to), weft.Bytes(b.host[from:to]))
 }
 
 func (b *buffer) load(from, to int) error {
-	if !b.onDevice() {
+	if b.gather(from, to); !b.onDevice() {
 		return nil
 	}
 	return cuda.Copy(weft.Bytes(b.host[from:to]), b.slice(from, to))
@@ -125,7 +133,7 @@ func (l *lane) gpuPath() (path, notDirect string) {
 	switch stats := l.ep.Stats().GPU; {
 	case stats.Direct > 0 && stats.Staged == 0:
 		return "direct", ""
-	case l.Size*l.Blocks <= l.ep.Path().EagerLimit:
+	case l.Size*l.Blocks+l.Header <= l.ep.Path().EagerLimit:
 		return "small", ""
 	case stats.NotDirect == "" && l.Plain:
 		return "staged", "the host's buffers are plain slices"

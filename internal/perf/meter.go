@@ -17,6 +17,7 @@ const lookPeriod = 10 * time.Millisecond
 // meter times one thread's rounds, and says when each is over.
 type meter struct {
 	stop context.Context // ends a round early, in good order
+	tell func()          // if set, it is called with each look
 
 	samples *hdrhistogram.Histogram // nanoseconds for each stride
 	longest time.Duration
@@ -61,12 +62,30 @@ func (m *meter) sample() {
 	m.last, m.longest = now, max(m.longest, took)
 	_ = m.samples.RecordValue(int64(min(took, time.Hour))) // in range, so it cannot fail
 	if now >= m.nextLook {
-		m.nextLook = min(now+lookPeriod, m.deadline)
-		m.count.Store(m.iterations)
-		if now >= m.deadline || m.stop.Err() != nil {
-			m.limit = 0
-		}
+		m.look(now)
 	}
+}
+
+func (m *meter) look(now time.Duration) {
+	m.nextLook = min(now+lookPeriod, m.deadline)
+	m.count.Store(m.iterations)
+	if now >= m.deadline || m.stop.Err() != nil {
+		m.limit = 0
+	}
+	if m.tell != nil {
+		m.tell()
+	}
+}
+
+// percentile is that of the samples. A bucket's upper edge can lie past the longest.
+func (m *meter) percentile(rank float64) time.Duration {
+	return min(time.Duration(m.samples.ValueAtPercentile(rank)), m.longest)
+}
+
+// absorb adds another meter's samples.
+func (m *meter) absorb(other *meter) {
+	m.samples.Merge(other.samples)
+	m.longest = max(m.longest, other.longest)
 }
 
 func (m *meter) end(confirmed bool) {

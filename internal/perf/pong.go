@@ -19,6 +19,7 @@ type pong struct {
 	flagAt int
 	mask   uint64 // the flag's bytes
 	flag   []byte
+	source weft.Buffer // of the body
 
 	sent, seen uint64 // the flags so far
 	changed    weft.Condition
@@ -41,7 +42,7 @@ func openSignalPong(ctx context.Context, l *lane) (loop, error) {
 func openPong(ctx context.Context, p *pong) (loop, error) {
 	p.flagAt = (p.body + 7) &^ 7
 	p.bodyAt, p.mask = p.flagAt-p.body, math.MaxUint64>>(64-8*len(p.flag))
-	p.changed = weft.Condition{Is: weft.NotEqual, From: p.ep}
+	p.source, p.changed = p.bufs[0].slice(0, p.body), weft.Condition{Is: weft.NotEqual, From: p.ep}
 	return p, p.share(ctx, p.flagAt+8)
 }
 
@@ -52,10 +53,10 @@ func (p *pong) send(ctx context.Context) error {
 		}
 	}
 	if p.signal {
-		return p.remote.PutSignal(ctx, p.bodyAt, p.bufs[0].Buffer, weft.Signal{In: p.remoteWords, Offset: p.flagAt, Value: p.sent})
+		return p.remote.PutSignal(ctx, p.bodyAt, p.source, weft.Signal{In: p.remoteWords, Offset: p.flagAt, Value: p.sent})
 	}
 	if p.body > 0 {
-		if err := p.remote.Put(ctx, p.bodyAt, p.bufs[0].slice(0, p.body)); err != nil {
+		if err := p.remote.Put(ctx, p.bodyAt, p.source); err != nil {
 			return err
 		}
 		if err := p.ep.Fence(ctx); err != nil {

@@ -23,6 +23,7 @@ func summarize(lanes []*lane, meters []*meter) Result {
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
 		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []results.Note{}, Rails: []results.Rail{}, Copied: lanes[0].ep.Stats().RDMA.Copied,
 		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
+		Label: p.Label(), Options: p.names(), PingPong: p.test.pingPong || p.test.fetches && p.Window == 1,
 	}
 	if p.test.region {
 		r.Region = new("allocated")
@@ -46,39 +47,48 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	for _, t := range path.Rails {
 		r.Rails = append(r.Rails, results.Rail{Name: t.Name, Reason: t.Reason})
 	}
-	samples := meters[0].samples
-	var busy, wall, longest time.Duration
+	if p.Loopback {
+		r.Options = append(r.Options, "loopback")
+	}
+	lanes[0].addFigures(&r, meters)
+	return r
+}
+
+// addFigures gives r what the meters measured.
+func (l *lane) addFigures(r *Result, meters []*meter) {
+	all := meters[0]
+	var busy, wall time.Duration
 	for i, m := range meters {
 		if i > 0 {
-			samples.Merge(m.samples)
+			all.absorb(m)
 		}
 		r.Iterations += m.iterations
 		r.Verified = r.Verified && m.confirmed
-		busy, wall, longest = busy+m.elapsed, max(wall, m.elapsed), max(longest, m.longest)
+		busy, wall = busy+m.elapsed, max(wall, m.elapsed)
 	}
 	if r.Seconds = wall.Seconds(); r.Iterations == 0 {
 		r.Verified = false
-		return r
+		return
 	}
-	perIteration := 1.0
-	if p.test.pingPong {
-		perIteration = 2
-	}
-	messages := float64(r.Iterations) * perIteration
+	messages := float64(r.Iterations * l.test.messages())
 	r.Rate = new(messages / r.Seconds)
-	r.Bandwidth = new(*r.Rate * float64(p.Size*p.Blocks) / (1 << 20))
+	r.Bandwidth = new(*r.Rate * float64(l.Size*l.Blocks) / (1 << 20))
 	r.Latency.Mean = new(float64(busy) / 1e3 / messages)
-	if samples.TotalCount() > 0 {
-		// A bucket's upper edge can lie past the longest sample.
-		perMessage := func(ns int64) *float64 {
-			return new(float64(min(ns, int64(longest))) / 1e3 / perIteration / float64(r.SampleOf))
-		}
-		r.Latency.P50 = perMessage(samples.ValueAtPercentile(50))
-		r.Latency.P99 = perMessage(samples.ValueAtPercentile(99))
-		r.Latency.P999 = perMessage(samples.ValueAtPercentile(99.9))
-		r.Latency.Max = perMessage(int64(longest))
+	if all.samples.TotalCount() == 0 {
+		return
 	}
-	return r
+	at := func(percent float64) float64 { return l.micros(all.percentile(percent)) }
+	r.Latency.P50, r.Latency.P99, r.Latency.P999 = new(at(50)), new(at(99)), new(at(99.9))
+	r.Latency.Max = new(l.micros(all.longest))
+	r.Distribution = results.Quantiles(at, all.samples.TotalCount())
+	if l.Rank != nil {
+		r.Percentile = &results.Quantile{Percent: *l.Rank, Micros: at(*l.Rank)}
+	}
+}
+
+// micros is the time for one message in a sample.
+func (l *lane) micros(sample time.Duration) float64 {
+	return float64(sample) / 1e3 / float64(l.test.messages()*l.stride)
 }
 
 // protocol names how the client's data went, on the lane where that was worst.
@@ -92,7 +102,7 @@ func protocol(lanes []*lane) (name string) {
 // sizedProtocol names the protocol that the size of the lane's messages calls for.
 func (l *lane) sizedProtocol() string {
 	switch stats := l.ep.Stats().RDMA; {
-	case l.Size <= l.ep.Path().EagerLimit:
+	case l.Size+l.Header <= l.ep.Path().EagerLimit:
 		return "eager"
 	case stats.ZeroCopy > 0 && stats.Copied == "":
 		return "rendezvous, zero-copy"

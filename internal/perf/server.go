@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"runtime"
@@ -12,16 +13,34 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-type server struct {
-	address string
-	control *control
-	report  func(Result)
+// ServerObserver follows a server. The text that it is given is safe to show.
+type ServerObserver interface {
+	Listening(net.Addr)
+	Accepted(client net.Addr)
+	// Started comes before a case's result, which is the client's.
+	Started(Case)
+	Result(Result)
 }
 
-// Serve listens at address, says where, and serves one client's run. It
-// reports the results that the client sends. When ctx ends it has the client
-// stop, and returns ErrInterrupted.
-func Serve(ctx context.Context, address string, listening func(net.Addr), report func(Result)) (err error) {
+// OnListening returns an observer that heeds only where the server listens.
+func OnListening(f func(net.Addr)) ServerObserver { return onListening(f) }
+
+type onListening func(net.Addr)
+
+func (f onListening) Listening(a net.Addr) { f(a) }
+func (onListening) Accepted(net.Addr)      {}
+func (onListening) Started(Case)           {}
+func (onListening) Result(Result)          {}
+
+type server struct {
+	address  string
+	control  *control
+	observer ServerObserver
+}
+
+// Serve listens at address, and serves one client's run. When ctx ends it has
+// the client stop, and returns ErrInterrupted.
+func Serve(ctx context.Context, address string, o ServerObserver) (err error) {
 	node, err := weft.Open(weft.Config{})
 	if err != nil {
 		return err
@@ -31,7 +50,7 @@ func Serve(ctx context.Context, address string, listening func(net.Addr), report
 	if err != nil {
 		return err
 	}
-	listening(listener.Addr())
+	o.Listening(listener.Addr())
 	ep, err := listener.Accept(ctx)
 	if err != nil {
 		return ErrInterrupted // nothing else ends it
@@ -39,7 +58,8 @@ func Serve(ctx context.Context, address string, listening func(net.Addr), report
 	if err := listener.Close(); err != nil {
 		return err
 	}
-	s := &server{address: listener.Addr().String(), control: newControl(ep), report: report}
+	o.Accepted(ep.RemoteAddr())
+	s := &server{address: listener.Addr().String(), control: newControl(ep), observer: o}
 	defer func() { s.control.finish(err) }()
 
 	// The client needs its own grace period, and time to send its result.
@@ -52,10 +72,18 @@ func Serve(ctx context.Context, address string, listening func(net.Addr), report
 	return err
 }
 
+var errOutOfTurn = errors.New("the client spoke out of turn")
+
 func (s *server) run(ctx context.Context) error {
-	for {
+	for cases := 0; ; cases++ {
 		n, err := s.control.hear(ctx)
-		if err == nil && n.Case != nil {
+		switch {
+		case err != nil || n.Stop:
+		case n.Case == nil:
+			err = errOutOfTurn
+		case cases == MaxCases:
+			err = fmt.Errorf("the client asks for more than %d cases", MaxCases)
+		default:
 			n, err = s.host(ctx, *n.Case)
 		}
 		switch {
@@ -65,8 +93,10 @@ func (s *server) run(ctx context.Context) error {
 			return err
 		case n.Stop:
 			return ErrInterrupted
+		case n.Case != nil:
+			return errOutOfTurn
 		case n.Result != nil:
-			s.report(printable(*n.Result))
+			s.observer.Result(printable(*n.Result))
 		}
 	}
 }
@@ -74,9 +104,18 @@ func (s *server) run(ctx context.Context) error {
 // host serves a case until the client's next notice, which it returns.
 func (s *server) host(ctx context.Context, c Case) (notice, error) {
 	p, err := c.plan()
-	if err != nil {
+	if err == nil && c.Optional {
+		err = p.probe(p.recv)
+	}
+	if err != nil && c.Optional {
+		return notice{}, s.control.tell(ctx, notice{Refusal: err.Error()})
+	} else if err != nil {
 		return notice{}, err
 	}
+	for i, label := range c.Labels {
+		c.Labels[i] = wire.Printable(label)
+	}
+	s.observer.Started(c)
 	work, endWork := context.WithCancel(ctx)
 	defer endWork()
 	hearing, endHearing := context.WithCancelCause(ctx)
@@ -156,16 +195,19 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 
 // printable makes the text of a client's result safe to show.
 func printable(r Result) Result {
-	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers} {
+	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers, &r.Label} {
 		if s != nil {
 			*s = wire.Printable(*s)
 		}
 	}
+	for i, option := range r.Options {
+		r.Options[i] = wire.Printable(option)
+	}
 	for i, rail := range r.Rails {
-		r.Rails[i] = Rail{wire.Printable(rail.Name), wire.Printable(rail.Reason)}
+		r.Rails[i] = Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}
 	}
 	for i, n := range r.PassedOver {
-		r.PassedOver[i] = Note{wire.Printable(n.Transport), wire.Printable(n.Reason)}
+		r.PassedOver[i] = Note{Transport: wire.Printable(n.Transport), Reason: wire.Printable(n.Reason)}
 	}
 	return r
 }

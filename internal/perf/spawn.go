@@ -29,6 +29,7 @@ func Spawn(args ...string) (*Child, error) {
 		return nil, fmt.Errorf("finding this program: %w", err)
 	}
 	c := &Child{cmd: exec.Command(self, args...)}
+	c.cmd.Args[0] = "weft" // a copy under another tool's name would take args as that tool's
 	c.cmd.Stderr = &c.stderr
 	// In a group of its own it does not get the terminal's Ctrl+C, so the
 	// client can end the run in good order.

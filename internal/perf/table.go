@@ -5,6 +5,7 @@ import (
 	"io"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/weftcomm/weft/internal/units"
 )
@@ -91,29 +92,63 @@ func (f *footnotes) print(p *printer) error {
 type table struct {
 	printer
 	footnotes
-	test string
+	heading string
+	width   int // of the labels
 }
 
-// NewTable returns a report with one row for each result.
-func NewTable(w io.Writer) Report { return &table{printer: printer{w: w}} }
+// NewTable returns a report with one row for each result. It leaves room for the
+// labels of these cases, and makes more when it has to.
+func NewTable(w io.Writer, cases []Case) Report {
+	t := &table{printer: printer{w: w}}
+	for _, c := range cases {
+		t.width = max(t.width, utf8.RuneCountInString(c.Label()))
+	}
+	return t
+}
 
 const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
 
 func (t *table) Add(r Result) {
-	if r.Test != t.test {
-		t.test = r.Test
-		t.printf("%s\n"+tableRow, r.Test, "path", "size", "iterations", "mean µs", "p50 µs", "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	// A batch changes its test too often for each to have a heading.
+	title, lead := r.Test+"\n", ""
+	if r.Label != "" {
+		const format = "%-*s  %-14s "
+		t.width = max(t.width, len("label"), utf8.RuneCountInString(r.Label))
+		title, lead = fmt.Sprintf(format, t.width, "label", "test"), fmt.Sprintf(format, t.width, r.Label, r.Test)
 	}
-	if r.GPUPath != nil {
-		r.Protocol += ", " + *r.GPUPath
+	rank, typical := percentile(r)
+	heading := title + fmt.Sprintf(tableRow, "path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	if heading != t.heading {
+		t.heading = heading
+		t.printf("%s", heading)
 	}
 	l := r.Latency
-	t.printf(tableRow, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
-		figure(l.Mean), figure(l.P50), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate), r.Protocol)
+	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
+		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate), how(r))
 	t.note(r)
 	for _, n := range r.PassedOver {
 		t.add(fmt.Sprintf("Not over %s: %s.", n.Transport, n.Reason))
 	}
+}
+
+// how is the protocol, the GPU's path and the options.
+func how(r Result) string {
+	text := r.Protocol
+	if r.GPUPath != nil {
+		text += ", " + *r.GPUPath
+	}
+	if len(r.Options) > 0 {
+		text += "; " + strings.Join(r.Options, ", ")
+	}
+	return text
+}
+
+// percentile returns the title and the figure of the percentile that was asked for, or of the median.
+func percentile(r Result) (title string, micros *float64) {
+	if q := r.Percentile; q != nil {
+		return fmt.Sprintf("p%g µs", q.Percent), &q.Micros
+	}
+	return "p50 µs", r.Latency.P50
 }
 
 func (t *table) End() error { return t.print(&t.printer) }
@@ -142,20 +177,21 @@ func (t *suiteTable) Add(r Result) {
 }
 
 func (t *suiteTable) row(stream Result) {
+	var pingPong Result
+	if t.pingPong != nil {
+		pingPong = *t.pingPong
+	}
+	rank, typical := percentile(pingPong)
 	switch t.transport {
 	case "":
 		t.printf(suiteRow, "", "", "latency", "latency", "bandwidth", "rate")
-		t.printf(suiteRow, "path", "size", "p50 µs", "p99 µs", "MiB/s", "messages/s")
+		t.printf(suiteRow, "path", "size", rank, "p99 µs", "MiB/s", "messages/s")
 	case stream.Transport:
 	default:
 		t.printf("\n")
 	}
-	var l Latency
-	if t.pingPong != nil {
-		l = t.pingPong.Latency
-	}
 	t.transport, t.pingPong = stream.Transport, nil
-	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(l.P50), figure(l.P99), figure(stream.Bandwidth), figure(stream.Rate))
+	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
 }
 
 func (t *suiteTable) End() error {

@@ -6,12 +6,20 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-var dataOrEnd = weft.Match{Tag: tagData, Ignore: tagEnd}
-
 // tagged runs the tests of tagged messages.
 type tagged struct{ *lane }
 
-func openTagged(_ context.Context, l *lane) (loop, error) { return tagged{l}, nil }
+func openTagged(_ context.Context, l *lane) (loop, error) {
+	if l.tag, l.match = tagData, (weft.Match{Tag: tagData}); l.Wildcard {
+		l.tag, l.match.Ignore = tagStray, weft.AllBits
+	} else if !l.test.pingPong {
+		l.match.Ignore = tagEnd
+	}
+	if l.ProbeFirst || l.Poll {
+		return stepwise{tagged{l}}, nil
+	}
+	return tagged{l}, nil
+}
 
 func (l tagged) protocol() string {
 	name := l.sizedProtocol()
@@ -26,9 +34,9 @@ func (l tagged) send(ctx context.Context, buf *buffer) error {
 		return err
 	}
 	if l.test.sync {
-		return l.ep.SendSync(ctx, tagData, buf.Buffer)
+		return l.ep.SendSync(ctx, l.tag, buf.Buffer)
 	}
-	return l.ep.Send(ctx, tagData, buf.Buffer)
+	return l.ep.Send(ctx, l.tag, buf.Buffer)
 }
 
 func (l tagged) round(ctx context.Context, m *meter) error {
@@ -50,7 +58,7 @@ func (l tagged) ping(ctx context.Context, m *meter) error {
 			return err
 		}
 		m.lap()
-		st, err := l.ep.Recv(ctx, tagData, in.Buffer)
+		st, err := l.ep.RecvMatch(ctx, l.match, in.Buffer)
 		if err == nil {
 			err = l.check(st.Len, in)
 		}
@@ -65,7 +73,7 @@ func (l tagged) ping(ctx context.Context, m *meter) error {
 func (l tagged) pong(ctx context.Context) error {
 	out, in := l.bufs[0], l.bufs[1]
 	for {
-		st, err := l.ep.Recv(ctx, tagData, in.Buffer)
+		st, err := l.ep.RecvMatch(ctx, l.match, in.Buffer)
 		if err == nil {
 			err = l.check(st.Len, in)
 		}
@@ -97,7 +105,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 		if err := l.fill(buf); err != nil {
 			return err
 		}
-		if err := start(r, tagData, buf.Buffer); err != nil {
+		if err := start(r, l.tag, buf.Buffer); err != nil {
 			return err
 		}
 		m.iterations++
@@ -121,7 +129,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 // sink keeps a window of receives posted.
 func (l tagged) sink(ctx context.Context) error {
 	for i := range l.requests {
-		if err := l.ep.StartRecv(&l.requests[i], dataOrEnd, l.bufs[i].Buffer); err != nil {
+		if err := l.ep.StartRecv(&l.requests[i], l.match, l.bufs[i].Buffer); err != nil {
 			return err
 		}
 	}
@@ -138,7 +146,7 @@ func (l tagged) sink(ctx context.Context) error {
 			count++
 		}
 		if err == nil {
-			err = l.ep.StartRecv(r, dataOrEnd, buf.Buffer)
+			err = l.ep.StartRecv(r, l.match, buf.Buffer)
 		}
 		if err != nil {
 			return err

@@ -1,0 +1,131 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/results"
+)
+
+// perfOutput is all that a run prints and writes.
+type perfOutput struct {
+	reports []perf.Report
+	layout  *perf.Layout // among the reports, if it is wanted
+	text    io.Writer
+	notes   io.Writer
+}
+
+// output returns what the flags ask for. JSON keeps standard output to itself.
+func (f *perfFlags) output(s perf.Settings, a agenda) *perfOutput {
+	o := &perfOutput{text: os.Stdout, notes: os.Stderr}
+	if f.json {
+		o.text = os.Stderr
+	}
+	if f.quiet {
+		o.notes = io.Discard
+	}
+	switch {
+	case f.ucx && s.Role == "server": // it has only a banner
+	case f.ucx || f.layout.Final || f.layout.CSV:
+		o.layout = perf.NewLayout(o.text, f.style(a))
+		o.reports = append(o.reports, o.layout)
+	case f.json:
+	case s.Role == "client" && f.test == "" && f.batches == nil:
+		o.reports = append(o.reports, perf.NewSuiteTable(o.text))
+	default:
+		o.reports = append(o.reports, perf.NewTable(o.text, a.cases))
+	}
+	if f.json || f.save != "" || f.html != "" {
+		s.Version, s.Spawn, s.CPUs, s.Command = version(), f.spawn, f.cpus, os.Args
+		o.reports = append(o.reports, perf.NewDocument(s, f.writeDocument))
+	}
+	return o
+}
+
+// style completes the choices of layout that the flags made.
+func (f *perfFlags) style(a agenda) perf.LayoutStyle {
+	style := f.layout
+	for _, path := range f.batches {
+		style.Batches = append(style.Batches, filepath.Base(path))
+	}
+	style.Mixed, style.Banner = f.test == "" && f.batches != nil, f.ucx && f.loopback
+	style.Sweep = a.sweep
+	return style
+}
+
+// resultFile is a file that a flag asks for.
+type resultFile struct {
+	flag, path string
+	write      func(perf.Document, io.Writer) error
+}
+
+func (f *perfFlags) files() (files []resultFile) {
+	for _, file := range []resultFile{{"save", f.save, perf.Document.WriteJSON}, {"html", f.html, perf.Document.WriteHTML}} {
+		if f.set.Changed(file.flag) {
+			files = append(files, file)
+		}
+	}
+	return files
+}
+
+// checkFiles says why a result could not be written, while there is none to lose.
+func (f *perfFlags) checkFiles() error {
+	taken := map[string]string{}
+	for _, path := range f.batches {
+		full, _ := filepath.Abs(path) // without a working directory, nothing can be opened either
+		taken[full] = "-b"
+	}
+	for _, file := range f.files() {
+		if err := results.CheckPath(file.path); err != nil {
+			return fmt.Errorf("--%s: %w", file.flag, err)
+		}
+		full, _ := filepath.Abs(file.path)
+		if other := taken[full]; other != "" {
+			return fmt.Errorf("%s and --%s both name %s", other, file.flag, file.path)
+		}
+		taken[full] = "--" + file.flag
+	}
+	return nil
+}
+
+// writeDocument tries every destination, and standard output last, where a
+// reader that has gone ends the process.
+func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
+	for _, file := range f.files() {
+		if bad := results.WriteFile(file.path, func(w io.Writer) error { return file.write(doc, w) }); bad != nil {
+			err = errors.Join(err, fmt.Errorf("--%s: %w", file.flag, bad))
+		}
+	}
+	if f.json {
+		err = errors.Join(err, doc.WriteJSON(os.Stdout))
+	}
+	return err
+}
+
+// note prints a line that is no result. One that cannot be printed harms nothing.
+func (o *perfOutput) note(format string, args ...any) {
+	_, _ = fmt.Fprintf(o.notes, format+"\n", args...)
+}
+
+func (o *perfOutput) Started(c perf.Case) {
+	if o.layout != nil {
+		o.layout.Started(c)
+	}
+}
+
+func (o *perfOutput) Result(result perf.Result) {
+	for _, r := range o.reports {
+		r.Add(result)
+	}
+}
+
+func (o *perfOutput) End() (err error) {
+	for _, r := range o.reports {
+		err = errors.Join(err, r.End())
+	}
+	return err
+}

@@ -1,0 +1,43 @@
+package perf
+
+import (
+	"fmt"
+	"strconv"
+)
+
+// Floors is what a result must reach to pass. A field that is zero asks nothing.
+type Floors struct {
+	Bandwidth float64 // the least, in MiB/s
+	Rate      float64 // the least, in messages a second
+	Latency   float64 // the most for the mean, in microseconds
+	P99       float64 // the most, in microseconds
+}
+
+// Misses describes each floor that r does not reach. A figure that was not
+// measured reaches none.
+func (f Floors) Misses(r Result) (misses []string) {
+	for _, c := range []struct {
+		name, unit, flag string
+		got              *float64
+		bound            float64
+		most             bool
+	}{
+		{"bandwidth", "MiB/s", "--min-bandwidth", r.Bandwidth, f.Bandwidth, false},
+		{"rate", "messages/s", "--min-rate", r.Rate, f.Rate, false},
+		{"mean latency", "µs", "--max-latency", r.Latency.Mean, f.Latency, true},
+		{"p99 latency", "µs", "--max-p99", r.Latency.P99, f.P99, true},
+	} {
+		switch {
+		case c.bound == 0:
+		case c.got == nil:
+			misses = append(misses, fmt.Sprintf("the %s was not measured, and %s is %s %s", c.name, c.flag, figure(&c.bound), c.unit))
+		case c.most && *c.got > c.bound || !c.most && *c.got < c.bound:
+			got, bound := figure(c.got), figure(&c.bound)
+			if got == bound { // rounding hides the miss
+				got, bound = strconv.FormatFloat(*c.got, 'f', -1, 64), strconv.FormatFloat(c.bound, 'f', -1, 64)
+			}
+			misses = append(misses, fmt.Sprintf("the %s is %s %s, and %s is %s %[3]s", c.name, got, c.unit, c.flag, bound))
+		}
+	}
+	return misses
+}

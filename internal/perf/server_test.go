@@ -1,0 +1,98 @@
+package perf
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+// recorder keeps the text that a server would show.
+type recorder struct {
+	ServerObserver
+	shown strings.Builder
+}
+
+func (r *recorder) Started(c Case)    { r.shown.WriteString(c.Label()) }
+func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + how(res)) }
+
+// converse has a server hear the notices, and returns what it showed and how it ended.
+func converse(t *testing.T, notices ...notice) (string, error) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	listening, served := make(chan net.Addr, 1), make(chan error, 1)
+	r := &recorder{ServerObserver: OnListening(func(a net.Addr) { listening <- a })}
+	go func() { served <- Serve(ctx, "127.0.0.1:0", r) }()
+	ep, err := open(t).Dial(ctx, (<-listening).String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := newControl(ep)
+	for _, n := range notices {
+		if err := c.tell(ctx, n); err != nil {
+			t.Fatal(err)
+		}
+		if n.Case != nil {
+			_, _ = c.hear(ctx) // a ticket, or the failure that Serve returns
+		}
+	}
+	c.finish(nil)
+	err = <-served
+	return r.shown.String(), err
+}
+
+func open(t *testing.T) *weft.Node {
+	t.Helper()
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = node.Close() })
+	return node
+}
+
+func TestServerChecksWhatItIsAsked(t *testing.T) {
+	for _, c := range []struct {
+		options Options
+		want    string
+	}{
+		{Options{Header: -1}, "the header"},
+		{Options{Header: MaxHeader + 1}, "the header"},
+		{Options{RecvVector: true, Pieces: []Pieces{{4, 3}}}, "add up to 12"},
+		{Options{RecvVector: true, Pieces: []Pieces{{16, 1}, {-8, 1}}}, "a size is -8"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 2}, {8, -1}}}, "from 1 to 65536 pieces"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {0, math.MaxInt}}}, "from 1 to 65536 pieces"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {1 << 62, 4}}}, "a size is"},
+		{Options{RecvVector: true, Pieces: make([]Pieces, MaxRuns+1)}, "the list has"},
+		{Options{RecvVector: true, Spacing: -1}, "the stride"},
+		{Options{RecvVector: true, Spacing: 7}, "longer than the stride"},
+		{Options{RecvVector: true, Spacing: 1 << 40, Pieces: []Pieces{{1, 8}}}, "the buffers need"},
+	} {
+		_, err := converse(t, notice{Case: &Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
+		if !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%v, want %q", err, c.want)
+		}
+	}
+	good := notice{Case: &Case{Test: "tag_bw", Threads: 1}}
+	labelled := notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
+	for i, notices := range [][]notice{{labelled}, {{Result: new(Result)}}, {good, good}} {
+		if _, err := converse(t, notices...); !strings.Contains(fmt.Sprint(err), []string{"33 labels", "out of turn"}[min(i, 1)]) {
+			t.Errorf("conversation %d ended with %v", i, err)
+		}
+	}
+}
+
+func TestServerShowsNoControlCharacters(t *testing.T) {
+	shown, err := converse(t,
+		notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
+		notice{Result: &Result{Label: "b\n", Options: []string{"c\a"}}})
+	if shown != "a?[2Jb?; c?" || err != nil {
+		t.Errorf("it showed %q, and ended with %v", shown, err)
+	}
+}

@@ -1,0 +1,101 @@
+package perf
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft"
+)
+
+// Test is one kind of measurement.
+type Test struct {
+	Name    string
+	Summary string
+	Window  int // sends outstanding, by default
+
+	open     func(context.Context, *lane) (loop, error)
+	family   family
+	pingPong bool // each iteration is a round trip, and counts as two messages
+	sync     bool
+	region   bool // its target is a region
+	batch    bool
+	fetches  bool // each iteration waits for the target
+	atomic   weft.AtomicOp
+	least    int  // the smallest size
+	hostOnly bool // its bytes cannot be a GPU's
+	ordered  bool // on a CUDA stream
+	parks    bool
+}
+
+// family groups the tests that share Options.
+type family int
+
+const (
+	ofTags family = iota + 1
+	ofActive
+	ofBytes
+)
+
+// messages is how many an iteration counts as.
+func (t Test) messages() int64 {
+	if t.pingPong {
+		return 2
+	}
+	return 1
+}
+
+// Tests lists every test.
+func Tests() []Test {
+	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
+		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true}
+	}
+	return []Test{
+		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, family: ofTags, pingPong: true},
+		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged, family: ofTags},
+		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, open: openTagged, family: ofTags, pingPong: true, sync: true},
+		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, open: openTagged, family: ofTags, sync: true},
+		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1, hostOnly: true},
+		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
+		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
+		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
+		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
+		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
+		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
+		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, open: openActivePong, family: ofActive, pingPong: true},
+		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream, family: ofActive},
+		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, family: ofBytes, pingPong: true, least: 1, hostOnly: true},
+		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, family: ofBytes, least: 1, hostOnly: true},
+		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, open: openSignalPong, pingPong: true, region: true},
+		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
+		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, open: openPuts, region: true, batch: true},
+		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, open: openGets, region: true, batch: true, fetches: true},
+		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, open: openOrdered, pingPong: true, ordered: true},
+		{Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1, open: openOrdered, pingPong: true, ordered: true, parks: true},
+	}
+}
+
+// nearest gives the closest test to each of those that ucx_perftest runs on UCT,
+// the layer below UCX's protocols.
+var nearest = map[string]string{
+	"am_lat": "ucp_am_lat", "am_bw": "ucp_am_bw", "put_lat": "ucp_put_lat", "put_bw": "ucp_put_bw",
+	"get": "ucp_get", "get_bw": "ucp_get -O 32", "add_lat": "ucp_fadd", "add_mr": "ucp_add",
+	"fadd": "ucp_fadd", "swap": "ucp_swap", "cswap": "ucp_cswap",
+}
+
+// FindTest looks a test up by name.
+func FindTest(name string) (Test, error) {
+	tests := Tests()
+	if i := slices.IndexFunc(tests, func(t Test) bool { return t.Name == name }); i >= 0 {
+		return tests[i], nil
+	}
+	if other, ok := nearest[name]; ok {
+		return Test{}, fmt.Errorf("%s is a test of UCT, a layer that Weft does not have; the nearest is -t %s", name, other)
+	}
+	names := make([]string, len(tests))
+	for i, t := range tests {
+		names[i] = t.Name
+	}
+	return Test{}, fmt.Errorf("unknown test %q; the tests are %s", name, strings.Join(names, ", "))
+}

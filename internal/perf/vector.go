@@ -1,0 +1,58 @@
+package perf
+
+import (
+	"iter"
+
+	"github.com/weftcomm/weft"
+)
+
+// sliceHeader is what a piece takes in a vector's list.
+const sliceHeader = 24
+
+// extent is how far a vector's pieces reach, and how many they are.
+func (p plan) extent() (size, count int) {
+	_, count, _ = Total(p.runs(p.Size)) // the plan has been checked
+	return max(p.Size, p.Spacing*count), count
+}
+
+// newVector returns a buffer in pieces, which have been written.
+func (p plan) newVector() *buffer {
+	size, count := p.extent()
+	b := &buffer{host: touched(make([]byte, p.Size)), pieces: make([][]byte, 0, count)}
+	memory := make([]byte, size)
+	for _, run := range p.runs(p.Size) {
+		for range run.Count {
+			b.pieces, memory = append(b.pieces, memory[:run.Size]), memory[max(run.Size, p.Spacing):]
+		}
+	}
+	b.Buffer = weft.Vector(b.pieces...)
+	b.scatter(0, p.Size)
+	return b
+}
+
+// scatter copies a range of host into the pieces, and gather does the reverse.
+func (b *buffer) scatter(from, to int) {
+	for at, part := range b.parts(from, to) {
+		copy(part, b.host[at:])
+	}
+}
+
+func (b *buffer) gather(from, to int) {
+	for at, part := range b.parts(from, to) {
+		copy(b.host[at:], part)
+	}
+}
+
+// parts gives each piece's share of a range of the message, after that share's offset.
+func (b *buffer) parts(from, to int) iter.Seq2[int, []byte] {
+	return func(yield func(int, []byte) bool) {
+		start := 0
+		for _, piece := range b.pieces {
+			first, end := max(from, start), min(to, start+len(piece))
+			if first < end && !yield(first, piece[first-start:end-start]) {
+				return
+			}
+			start += len(piece)
+		}
+	}
+}
