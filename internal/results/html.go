@@ -1,21 +1,107 @@
 package results
 
 import (
+	"embed"
+	"fmt"
 	"html/template"
 	"io"
+	"regexp"
+	"slices"
+	"strings"
 )
+
+//go:embed page.html page.css
+var pageFiles embed.FS
+
+// page is what page.html shows.
+type page struct {
+	Title, Subtitle string
+	Warning         string
+	Headlines       []headline
+	Curves          []figure
+	Distributions   []figure
+	Repeated        bool
+	Paths           []pathCard
+	Tables          []table
+	Machine, Run    []Fact
+	Command         string
+}
 
 // WriteHTML writes d as one page that needs no other file, no network and no script.
 func (d Document) WriteHTML(w io.Writer) error {
-	page, err := template.New("page").Parse(`<!DOCTYPE html>
-<html lang="en"><meta charset="utf-8"><title>Weft on {{.Machine.Host}}</title>
-<h1>Weft on {{.Machine.Host}}</h1>
-<table><tr><th>Test<th>Label<th>Path<th>Bytes<th>Mean µs<th>MiB/s<th>Messages/s
-{{range .Results}}<tr><td>{{.Test}}<td>{{.Label}}<td>{{.Transport}}<td>{{.Size}}<td>{{with .Latency.Mean}}{{.}}{{end}}<td>{{with .Bandwidth}}{{.}}{{end}}<td>{{with .Rate}}{{.}}{{end}}
-{{end}}</table></html>
-`)
+	t, err := template.ParseFS(pageFiles, "page.html", "page.css")
 	if err != nil {
 		return err
 	}
-	return page.Execute(w, d)
+	series := Group(d.Results)
+	p := page{
+		Title: d.title(), Subtitle: joined(" · ", d.When(), after("weft ", Printable(d.Config.Version)), known(len(d.Results), "measurement")),
+		Headlines: headlines(series), Curves: curves(series), Distributions: distributions(series),
+		Paths: pathCards(series), Machine: d.Machine.Facts(), Run: d.Config.facts(), Command: shellLine(d.Config.Command),
+	}
+	for _, s := range series {
+		p.Tables = append(p.Tables, tableOf(s))
+		p.Repeated = p.Repeated || slices.ContainsFunc(s.Cases, func(c Case) bool { return len(c.Whole()) > 1 })
+	}
+	if len(d.Results) == 0 {
+		p.Warning = "The run ended before it had measured anything."
+	} else if len(Case(d.Results).Whole()) < len(d.Results) {
+		p.Warning = "The run was interrupted. The case that was cut short is marked in the tables, and is drawn hollow unless it has a whole run."
+	}
+	return t.Execute(w, p)
+}
+
+// When gives the time of the run, or nothing if d does not have it.
+func (d Document) When() string {
+	if d.Time.IsZero() {
+		return ""
+	}
+	return d.Time.UTC().Format("2006-01-02 15:04 UTC")
+}
+
+func (d Document) title() string {
+	var tests []string
+	for _, same := range partition(d.Results, func(r Result) string { return r.Test }) {
+		tests = append(tests, same[0].Test)
+	}
+	what := strings.Join(tests, " and ")
+	if len(tests) == 0 || len(tests) > 2 {
+		what = Count(len(tests), "test")
+	}
+	return Printable(what + after(" on ", d.Machine.Host))
+}
+
+func (s Settings) facts() []Fact {
+	var f facts
+	f.add("Weft", s.Version)
+	f.add("This side", s.Role)
+	if s.Spawn {
+		f.add("Other side", "a second process on this host")
+	} else {
+		f.add("Other side", s.Peer)
+	}
+	f.add("Pinned to CPUs", strings.ReplaceAll(strings.Trim(fmt.Sprint(s.CPUs), "[]"), " ", ", "))
+	if s.Iterations != nil {
+		f.add("Iterations", whole(*s.Iterations))
+	}
+	if s.Seconds != nil {
+		f.add("Time for each case", fmt.Sprint(*s.Seconds, " s"))
+	}
+	if s.Warmup != nil {
+		f.add("Warm-up", "up to "+whole(*s.Warmup)+" iterations")
+	}
+	f.add("Buffers", s.Buffers)
+	return f
+}
+
+// shellLine writes a command so that it can be pasted into a shell.
+func shellLine(args []string) string {
+	bare := regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+	words := slices.Clone(args)
+	for i, word := range words {
+		if !bare.MatchString(word) {
+			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return Printable(strings.Join(words, " "))
 }

@@ -1,0 +1,104 @@
+package results
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// table is all the figures of a series.
+type table struct {
+	Name, Note string
+	Heads      []Fact // each column's name and unit
+	Rows       []row
+}
+
+type row struct {
+	Size, Route string
+	Cells       []string
+	Interrupted bool
+}
+
+type column struct {
+	name, unit string
+	cell       func(Case) string // empty if there is nothing to say
+}
+
+func median(of func(Result) *float64, factor float64) func(Case) string {
+	return func(c Case) string {
+		if values := c.Values(of); len(values) > 0 {
+			return Figure(spread(values).Y * factor)
+		}
+		return ""
+	}
+}
+
+func aboveOne(n int) string {
+	if n > 1 {
+		return whole(int64(n))
+	}
+	return ""
+}
+
+func columns() []column {
+	return []column{
+		{"runs", "", func(c Case) string { return aboveOne(len(c)) }},
+		{"window", "", func(c Case) string { return aboveOne(c[0].Window) }},
+		{"iterations", "", func(c Case) string {
+			return whole(int64(spread(c.Values(func(r Result) *float64 { return new(float64(max(r.Iterations, 0))) })).Y))
+		}},
+		{"mean", "µs", median(Mean.Of, 1)},
+		{"p50", "µs", median(P50.Of, 1)},
+		{"p99", "µs", median(P99.Of, 1)},
+		{"p99.9", "µs", median(P999.Of, 1)},
+		{"max", "µs", func(c Case) string {
+			if values := c.Values(func(r Result) *float64 { return r.Latency.Max }); len(values) > 0 {
+				return Figure(slices.Max(values))
+			}
+			return ""
+		}},
+		{"bandwidth", "MiB/s", median(Bandwidth.Of, 1)},
+		{"bandwidth", "Gb/s", median(Bandwidth.Of, gigabitsPerMiB)},
+		{"rate", "messages/s", median(Rate.Of, 1)},
+		{"spread", "of runs", func(c Case) string {
+			if values := c.Values(c[0].Main().Of); len(values) > 1 && slices.Min(values) > 0 {
+				p := spread(values)
+				return fmt.Sprintf("%.1f%%", 100*(p.High-p.Low)/p.Y)
+			}
+			return ""
+		}},
+	}
+}
+
+// tableOf has a row for each case, and one for each interrupted run. It leaves out the
+// columns that no row fills.
+func tableOf(s Series) table {
+	t := table{Name: s.Name}
+	var cases []Case
+	var sampled int64
+	for _, c := range s.Cases {
+		for _, runs := range partition(c, func(r Result) bool { return r.Interrupted }) {
+			var routes []string
+			for _, same := range partition(runs, Result.Route) {
+				routes = append(routes, Printable(joined(", ", same[0].Protocol, orEmpty(same[0].GPUPath))))
+			}
+			t.Rows = append(t.Rows, row{Size: c.size(), Route: strings.Join(slices.Compact(routes), " or "), Interrupted: runs[0].Interrupted})
+			cases, sampled = append(cases, runs), max(sampled, runs[0].SampleOf)
+		}
+	}
+	for _, col := range columns() {
+		if slices.ContainsFunc(cases, func(c Case) bool { return col.cell(c) != "" }) {
+			t.Heads = append(t.Heads, Fact{col.name, col.unit})
+			for i, c := range cases {
+				t.Rows[i].Cells = append(t.Rows[i].Cells, col.cell(c))
+			}
+		}
+	}
+	if timed := slices.ContainsFunc(t.Heads, func(h Fact) bool { return h.Value == "µs" }); timed && !cases[0][0].PingPong {
+		t.Note = "A stream: the times are between operations, and are not latencies."
+	}
+	if sampled > 1 {
+		t.Note = joined(" ", t.Note, fmt.Sprintf("A sample is the mean of up to %d operations.", sampled))
+	}
+	return t
+}
