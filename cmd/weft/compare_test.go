@@ -39,6 +39,7 @@ func TestCompareExitsWithItsVerdict(t *testing.T) {
 	}{
 		{"@old @old", 0, "0 regressions", ""},
 		{"@old @slow", 3, "+20.0%", ""},
+		{"@old @slow --metric mean", 3, "not a load that came or went", ""},
 		{"@slow @old", 0, "1 improvement", ""},
 		{"@old @slow --threshold 30%", 0, "threshold of 30%", ""},
 		{"@old @slow --threshold 10", 3, "threshold of 10%", ""},

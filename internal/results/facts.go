@@ -57,8 +57,10 @@ func (m Machine) Facts() []Fact {
 
 // Route says in a few words how Weft chose to move r's bytes.
 func (r Result) Route() string {
-	return Printable(joined(", ", r.Protocol, orEmpty(r.GPUPath), after("on ", r.railsInUse())))
+	return joined(", ", r.method(), after("on ", Printable(r.railsInUse())))
 }
+
+func (r Result) method() string { return Printable(joined(", ", r.Protocol, orEmpty(r.GPUPath))) }
 
 func (r Result) railsInUse() string {
 	var names []string

@@ -92,8 +92,8 @@ func TestThePageHasTheFiguresThePathAndTheMachine(t *testing.T) {
 	page.has(t, "h1", "3 tests on node-a.example")
 	page.has(t, "pre", "weft perf -b 'night run.txt' --save v1.json")
 	page.has(t, "tr",
-		"size iterations mean µs p50 µs p99 µs p99.9 µs max µs bandwidth MiB/s bandwidth Gb/s rate messages/s protocol",
-		"4 KiB 5,000,000,000 12.5 12.1 19.8 31.0 220 10,000 83.9 160,000 served, staged",
+		"size iterations mean µs p50 µs p99 µs p99.9 µs p97.5 µs max µs bandwidth MiB/s bandwidth Gb/s rate messages/s protocol",
+		"4 KiB 5,000,000,000 12.5 12.1 19.8 31.0 16.5 220 10,000 83.9 160,000 served, staged",
 		"size window iterations bandwidth MiB/s bandwidth Gb/s rate messages/s protocol",
 		"64 KiB 128 5,000 46,875 393 750,000 RC",
 		"size window iterations protocol",

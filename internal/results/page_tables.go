@@ -40,8 +40,28 @@ func aboveOne(n int) string {
 	return ""
 }
 
-func columns() []column {
-	return []column{
+// chosenRanks returns a column for each percentile that the user asked for, unless the
+// table has it anyway.
+func chosenRanks(runs Case) (all []column) {
+	ranks := runs.Values(func(r Result) *float64 {
+		if r.Percentile == nil || slices.Contains([]float64{50, 99, 99.9}, r.Percentile.Percent) {
+			return nil
+		}
+		return &r.Percentile.Percent
+	})
+	for _, rank := range slices.Compact(slices.Sorted(slices.Values(ranks))) {
+		all = append(all, column{fmt.Sprint("p", rank), "µs", median(func(r Result) *float64 {
+			if r.Percentile == nil || r.Percentile.Percent != rank {
+				return nil
+			}
+			return &r.Percentile.Micros
+		}, 1)})
+	}
+	return all
+}
+
+func columns(s Series) []column {
+	return slices.Concat([]column{
 		{"runs", "", func(c Case) string { return aboveOne(len(c)) }},
 		{"window", "", func(c Case) string { return aboveOne(c[0].Window) }},
 		{"iterations", "", func(c Case) string {
@@ -51,6 +71,7 @@ func columns() []column {
 		{"p50", "µs", median(P50.Of, 1)},
 		{"p99", "µs", median(P99.Of, 1)},
 		{"p99.9", "µs", median(P999.Of, 1)},
+	}, chosenRanks(slices.Concat(s.Cases...)), []column{
 		{"max", "µs", func(c Case) string {
 			if values := c.Values(func(r Result) *float64 { return r.Latency.Max }); len(values) > 0 {
 				return Figure(slices.Max(values))
@@ -67,7 +88,7 @@ func columns() []column {
 			}
 			return ""
 		}},
-	}
+	})
 }
 
 // tableOf has a row for each case, and one for each interrupted run. It leaves out the
@@ -79,14 +100,14 @@ func tableOf(s Series) table {
 	for _, c := range s.Cases {
 		for _, runs := range partition(c, func(r Result) bool { return r.Interrupted }) {
 			var routes []string
-			for _, same := range partition(runs, Result.Route) {
-				routes = append(routes, Printable(joined(", ", same[0].Protocol, orEmpty(same[0].GPUPath))))
+			for _, same := range partition(runs, Result.method) {
+				routes = append(routes, same[0].method())
 			}
-			t.Rows = append(t.Rows, row{Size: c.size(), Route: strings.Join(slices.Compact(routes), " or "), Interrupted: runs[0].Interrupted})
+			t.Rows = append(t.Rows, row{Size: c.size(), Route: strings.Join(routes, " or "), Interrupted: runs[0].Interrupted})
 			cases, sampled = append(cases, runs), max(sampled, runs[0].SampleOf)
 		}
 	}
-	for _, col := range columns() {
+	for _, col := range columns(s) {
 		if slices.ContainsFunc(cases, func(c Case) bool { return col.cell(c) != "" }) {
 			t.Heads = append(t.Heads, Fact{col.name, col.unit})
 			for i, c := range cases {

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"strings"
+	"time"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -114,6 +115,9 @@ func notJSON(text []byte, syntax *json.SyntaxError) error {
 
 // inWords keeps the names of Go's types out of an error in decoding.
 func inWords(err error) error {
+	if bad, ok := errors.AsType[*time.ParseError](err); ok {
+		return fmt.Errorf(`"time" is %q, and must be like "2006-01-02T15:04:05Z"`, bad.Value)
+	}
 	wrong, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
 	case !ok:

@@ -121,6 +121,9 @@ func (r Report) printSummary(b *strings.Builder) {
 	}
 	fmt.Fprintf(b, "%s at a threshold of %v%%: %s, %s, %d inconclusive, %d ok.\n", results.Count(len(r.Changes), "case"), r.Threshold,
 		results.Count(r.Count(Regression), "regression"), results.Count(r.Count(Improvement), "improvement"), r.Count(Inconclusive), r.Count(OK))
+	if slices.ContainsFunc(r.Changes, func(c Change) bool { return c.Verdict == Regression && c.Interval != nil && c.Basis != Slices }) {
+		b.WriteString("Repeats show the noise during each command, and not a load that came or went between the two.\n")
+	}
 	if r.Count(Inconclusive) > 0 {
 		b.WriteString("An inconclusive case is too noisy to show a regression or to rule one out. More repeats would tell.\n")
 	}
