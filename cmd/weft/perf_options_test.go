@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
@@ -80,6 +82,31 @@ func TestVerifyCatchesAFlippedBitWithEachOption(t *testing.T) {
 			t.Errorf("%s: %s", flags, text)
 		}
 		server.wait(exitFailed)
+	}
+}
+
+// In loopback one goroutine is both sides of most tests, so nothing may wait for the other side.
+func TestEveryTestVerifiesInLoopback(t *testing.T) {
+	var lines strings.Builder
+	cases := 0
+	for _, test := range perf.Tests() {
+		sizes := "1,100k"
+		if sizesFor(test.Name)[0] == 4 {
+			sizes = "4,8"
+		} else if strings.HasPrefix(test.Name, "stream_") {
+			sizes = "1M,5M"
+		}
+		if !strings.HasPrefix(test.Name, "cuda_") {
+			fmt.Fprintf(&lines, "%[1]s -t %[1]s --sizes %s\n", test.Name, sizes)
+			cases += 2
+		}
+	}
+	tests := file(t, "tests", lines.String())
+	for _, path := range paths(t) {
+		results := output(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)).results()
+		if len(results) != cases || slices.ContainsFunc(results, func(r perf.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }) {
+			t.Errorf("on %s: %+v", path, results)
+		}
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/units"
@@ -98,6 +99,9 @@ func (c Case) Check() error {
 	if err != nil {
 		return err
 	}
+	if c.Loopback {
+		return cmp.Or(p.probe(p.send), p.probe(p.recv))
+	}
 	return p.probe(p.send)
 }
 
@@ -113,6 +117,14 @@ func (p plan) probe(own Memory) error {
 		}
 	}
 	return nil
+}
+
+// config is that of the client's nodes.
+func (p plan) config() (cfg weft.Config) {
+	if p.Transport != "" {
+		cfg.Transports = []string{p.Transport}
+	}
+	return cfg
 }
 
 // withGPU reports whether some of the case's memory is a GPU's own.
@@ -170,8 +182,8 @@ func (c Case) plan() (plan, error) {
 	if !test.batch {
 		c.Blocks = 1
 	}
-	if c.Window == 0 || test.pingPong || test.family == ofBytes {
-		c.Window = test.Window
+	if c.Window = cmp.Or(c.Window, test.Window); test.pingPong || test.family == ofBytes || c.solo(test) {
+		c.Window = 1
 	}
 	p := plan{Case: c, test: test}
 	if err := p.chooseMemory(); err != nil {

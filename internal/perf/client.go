@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"runtime"
 	"syscall"
 	"time"
@@ -132,7 +133,7 @@ func (c *client) measure(index int, cs Case) (err error) {
 	defer func() { team.dismiss(err != nil) }()
 	if err := c.connect(&team, p); errors.Is(err, errors.ErrUnsupported) && cs.Transport != "" {
 		c.observer.Skipped(cs, err)
-		return c.control.tell(c.hard, notice{})
+		return c.conclude(p, nil)
 	} else if errors.As(err, new(refusal)) && cs.Optional {
 		c.observer.Skipped(cs, err)
 		return nil
@@ -168,7 +169,15 @@ func (c *client) measure(index int, cs Case) (err error) {
 	if err != nil {
 		return err
 	}
-	return c.control.tell(c.hard, notice{Result: &result})
+	return c.conclude(p, &result)
+}
+
+// conclude ends a case for the server, if that had a part in it.
+func (c *client) conclude(p plan, r *Result) error {
+	if p.solo(p.test) {
+		return nil
+	}
+	return c.control.tell(c.hard, notice{Result: r})
 }
 
 // refusal is the server's reason for not running a case.
@@ -177,12 +186,12 @@ type refusal string
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
 func (c *client) connect(team *crew, p plan) error {
+	if p.solo(p.test) {
+		host, _, _ := net.SplitHostPort(c.address) // it has been dialled
+		return team.pairUp(c.hard, p, host)
+	}
 	if err := c.control.tell(c.hard, notice{Case: &p.Case}); err != nil {
 		return err
-	}
-	var cfg weft.Config
-	if p.Transport != "" {
-		cfg.Transports = []string{p.Transport}
 	}
 	for thread := range p.Threads {
 		var answer notice
@@ -194,7 +203,7 @@ func (c *client) connect(team *crew, p plan) error {
 		if answer.Refusal != "" {
 			return refusal(wire.Printable(answer.Refusal))
 		}
-		node, err := team.open(cfg)
+		node, err := team.open(p.config())
 		if err != nil {
 			return err
 		}

@@ -45,6 +45,7 @@ type lane struct {
 	requests []weft.Request
 	out, in  pattern
 	thread   int
+	partner  *lane // the server's, if this goroutine runs that too
 
 	// A tagged test sends with tag, and receives with match.
 	tag   weft.Tag
@@ -68,6 +69,9 @@ type lane struct {
 }
 
 func (l *lane) free() {
+	if l.partner != nil {
+		defer l.partner.free()
+	}
 	// The case's outcome is known by now.
 	for _, s := range slices.Backward(l.streams) {
 		_ = s.Close()

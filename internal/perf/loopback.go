@@ -5,7 +5,7 @@ import (
 	"net"
 )
 
-// Loopback is a server in this process.
+// Loopback is a server in this process, for the cases that are not solo.
 type Loopback struct {
 	Address string
 

@@ -6,7 +6,7 @@ import (
 	"github.com/weftcomm/weft/internal/results"
 )
 
-// The stored format's types.
+// Result and the rest are the stored format's types.
 type (
 	Result   = results.Result
 	Latency  = results.Latency

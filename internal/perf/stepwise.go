@@ -12,8 +12,8 @@ import (
 // loops of its own so that tagged's pay nothing for those.
 type stepwise struct{ tagged }
 
-// pollsPerYield keeps a poller from holding the only P against the goroutine
-// that it waits for, which in loopback is its peer.
+// pollsPerYield keeps a poller from holding the only P against the other threads,
+// and is how often it looks at its context.
 const pollsPerYield = 64
 
 // spin returns when done reports true or ctx ends, or at once without Poll.
@@ -71,7 +71,7 @@ func (l stepwise) send(ctx context.Context) error {
 }
 
 func (l stepwise) receive(ctx context.Context) error {
-	r, in := &l.requests[0], l.bufs[1]
+	r, in := &l.requests[0], l.bufs[len(l.bufs)-1]
 	if _, err := l.startRecv(ctx, r, in); err != nil {
 		return err
 	}
