@@ -141,6 +141,12 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 	agenda, err := f.agenda()
 	if err != nil {
+		// Where ucx_perftest's server would fail too, a script waits for that.
+		if f.ucx && len(args) == 1 {
+			if address, bad := f.serverAddress(ctx, args[0]); bad == nil {
+				perf.Dismiss(ctx, address, err)
+			}
+		}
 		return err
 	}
 	cpus, theirs := f.cpus, []int(nil)

@@ -149,6 +149,16 @@ func TestUCXExitStatuses(t *testing.T) {
 	}
 }
 
+func TestUCXServerEndsWithAClientThatCanRunNothing(t *testing.T) {
+	const line = "ucx_perftest -t ucp_fadd -s 16"
+	server, port := startServer(t, line)
+	for _, side := range []*command{start(t, line+" 127.0.0.1 -p "+port), server} {
+		if text := side.wait(ucxFailed); !strings.Contains(text, "needs 4 or 8") {
+			t.Error(text)
+		}
+	}
+}
+
 func TestFlagThatChangesNothingIsTakenOrExplained(t *testing.T) {
 	output(t, "ucx_perftest -l -t ucp_put_bw -n 5 -P 0 -O 0 -M multi -IoBz -e -efailover -Ienone -r recv -D contig,contig")
 

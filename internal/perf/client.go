@@ -90,6 +90,19 @@ func Run(ctx context.Context, address string, cases []Case, o Observer) (err err
 	return err
 }
 
+// Dismiss has the server at address fail for the reason that its client will run
+// nothing. That reason is the news, so a server that cannot be reached is no error.
+func Dismiss(ctx context.Context, address string, why error) {
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		return
+	}
+	defer node.Close()
+	if ep, err := dialPatiently(ctx, node, address); err == nil {
+		newControl(ep).finish(why)
+	}
+}
+
 func dialPatiently(ctx context.Context, node *weft.Node, address string) (*weft.Endpoint, error) {
 	for began := time.Now(); ; time.Sleep(dialPatience / 100) {
 		ep, err := node.Dial(ctx, address)
