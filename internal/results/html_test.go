@@ -112,8 +112,10 @@ func TestThePageHasTheFiguresThePathAndTheMachine(t *testing.T) {
 func TestCurvesShowTheSpreadOfWholeRuns(t *testing.T) {
 	cut, cutAlone, gaps := pingPong(8, 0.001), pingPong(4096, 0.002), stream(8, 100)
 	cut.Interrupted, cutAlone.Interrupted, gaps.Latency.P50 = true, true, new(0.003)
+	fast := pingPong(8, 1)
+	fast.Protocol, fast.Bandwidth = "mapped", new(900.0) // not a stream's, so on no chart and in no headline
 	page := render(t, Document{Results: []Result{
-		pingPong(64, 4), pingPong(8, 1), pingPong(8, 9), pingPong(8, 2), cut, cutAlone, gaps, stream(64, 800),
+		pingPong(64, 4), fast, pingPong(8, 9), pingPong(8, 2), cut, cutAlone, gaps, stream(64, 800),
 	}})
 	page.has(t, "value", "2.00 µs", "800 MiB/s")
 	figures := page.all("figure")
@@ -123,8 +125,8 @@ func TestCurvesShowTheSpreadOfWholeRuns(t *testing.T) {
 	figures[1].has(t, "li", "ib_write_bw over verbs, RC")
 	figures[2].has(t, "li", "8 B", "64 B", "4 KiB")
 	page.all("tbody")[0].has(t, "tr",
-		"8 B 3 1,000 2.00 2.00 90.0 400.0% eager", "8 B interrupted – 1,000 0.001 0.001 0.010 – eager",
-		"64 B – 1,000 4.00 4.00 40.0 – eager", "4 KiB interrupted – 1,000 0.002 0.002 0.020 – eager")
+		"8 B 3 1,000 2.00 2.00 90.0 900 7.55 400.0% eager / mapped", "8 B interrupted – 1,000 0.001 0.001 0.010 – – – eager",
+		"64 B – 1,000 4.00 4.00 40.0 – – – eager", "4 KiB interrupted – 1,000 0.002 0.002 0.020 – – – eager")
 }
 
 func TestNoSeriesIsLostAmongMany(t *testing.T) {

@@ -107,15 +107,18 @@ func headlines(series []Series) (all []headline) {
 	if single {
 		lowest, highest = "", ""
 	}
-	pingPongs, _ := split(series)
+	pingPongs, flowing := split(series)
+	if len(flowing) == 0 {
+		flowing = pingPongs // as in the charts
+	}
 	best(pingPongs, typical(pingPongs), lowest, func(c Case, _ float64) string {
 		if p, ok := c.point(P99); ok {
 			return "p99 " + Figure(p.Y) + " µs"
 		}
 		return ""
 	})
-	best(series, Bandwidth, highest, func(_ Case, v float64) string { return Figure(v*gigabitsPerMiB) + " Gb/s" })
-	best(series, Rate, highest, func(_ Case, v float64) string { return "one every " + Figure(1e9/v) + " ns" })
+	best(flowing, Bandwidth, highest, func(_ Case, v float64) string { return Figure(v*gigabitsPerMiB) + " Gb/s" })
+	best(flowing, Rate, highest, func(_ Case, v float64) string { return "one every " + Figure(1e9/v) + " ns" })
 	return all
 }
 

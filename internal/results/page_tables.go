@@ -3,7 +3,6 @@ package results
 import (
 	"fmt"
 	"slices"
-	"strings"
 )
 
 // table is all the figures of a series.
@@ -99,11 +98,7 @@ func tableOf(s Series) table {
 	var sampled int64
 	for _, c := range s.Cases {
 		for _, runs := range partition(c, func(r Result) bool { return r.Interrupted }) {
-			var routes []string
-			for _, same := range partition(runs, Result.method) {
-				routes = append(routes, same[0].method())
-			}
-			t.Rows = append(t.Rows, row{Size: c.size(), Route: strings.Join(routes, " or "), Interrupted: runs[0].Interrupted})
+			t.Rows = append(t.Rows, row{Size: c.size(), Route: Case(runs).Variants(Result.method), Interrupted: runs[0].Interrupted})
 			cases, sampled = append(cases, runs), max(sampled, runs[0].SampleOf)
 		}
 	}

@@ -88,6 +88,16 @@ func (c Case) Values(of func(Result) *float64) (values []float64) {
 	return values
 }
 
+// Variants lists what the runs say of one thing, such as their Route, once for each answer.
+func (c Case) Variants(of func(Result) string) string {
+	var all []string
+	for _, r := range c {
+		all = append(all, of(r))
+	}
+	slices.Sort(all)
+	return strings.Join(slices.Compact(all), " / ")
+}
+
 // Group sorts results into series, in the order of their first results.
 func Group(results []Result) (all []Series) {
 	// A sweep may narrow its window as the size grows, so windows part a series only

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 
 	"github.com/weftcomm/weft/internal/results"
 )
@@ -173,12 +172,7 @@ func (r *Report) usable(name Name, runs results.Case, m results.Metric, file str
 }
 
 func sideOf(runs results.Case, m results.Metric) Side {
-	var routes []string
-	for _, run := range runs {
-		routes = append(routes, run.Route())
-	}
-	slices.Sort(routes)
-	s := Side{*m.Of(runs[0]), len(runs), strings.Join(slices.Compact(routes), " or ")}
+	s := Side{*m.Of(runs[0]), len(runs), runs.Variants(results.Result.Route)}
 	if len(runs) > 1 {
 		s.Value = math.Exp(sampleOf(runs.Values(m.Of)).mean)
 	}
