@@ -96,7 +96,8 @@ func TestUCXLayouts(t *testing.T) {
 // A row's "average" columns cover the time since the row before, and its "overall" ones the run.
 func TestUCXPrintsARowEachSecond(t *testing.T) {
 	t.Parallel()
-	text := output(t, "ucx_perftest --spawn -t tag_lat -s 1k --duration 1300ms -v").stdout.String()
+	flags, read := savedFiles(t)
+	text := output(t, "ucx_perftest --spawn -t tag_lat -s 1k --duration 1500ms -v"+flags).stdout.String()
 	rows, err := csv.NewReader(strings.NewReader(text)).ReadAll()
 	if err != nil || len(rows) != 3 || !strings.HasPrefix(rows[1][0], "[thread 0]") {
 		t.Fatalf("%v in\n%s", err, text)
@@ -110,6 +111,14 @@ func TestUCXPrintsARowEachSecond(t *testing.T) {
 	recent := 2 * (last[0] - first[0]) / (seconds(last) - seconds(first))
 	if seconds(first) < 0.99 || first[1] <= 0 || first[6] != first[7] || math.Abs(first[5]*1024-first[7]) > 10 || math.Abs(last[6]/recent-1) > 0.02 || last[6] == last[7] {
 		t.Errorf("the rows are\n%s", text)
+	}
+	doc, _ := read()
+	parts, sum := doc.Results[0].Slices, 0.0
+	for _, rate := range parts {
+		sum += rate
+	}
+	if mean := sum / float64(len(parts)); len(parts) < 2 || math.Abs(mean/last[7]-1) > 0.4 {
+		t.Errorf("the slices of a run at %.0f messages/s are %.0f", last[7], parts)
 	}
 }
 
@@ -177,7 +186,6 @@ func TestFlagThatChangesNothingIsTakenOrExplained(t *testing.T) {
 	output(t, line+" -q")
 }
 
-// A copy has to spawn a server that does not take its flags as ucx_perftest's.
 func TestRunsUnderTheNameUCXPerftest(t *testing.T) {
 	self, err := os.Executable()
 	if err != nil {

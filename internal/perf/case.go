@@ -52,6 +52,8 @@ type Case struct {
 
 	Options
 
+	Rank *float64 `json:"rank"` // a percentile to report
+
 	// Labels has the name of a line from each batch file. A server that cannot run a
 	// case that is Optional says so, and takes the next.
 	Labels   []string `json:"labels"`
@@ -63,7 +65,6 @@ type Case struct {
 	Iterations int64         `json:"-"`
 	Duration   time.Duration `json:"-"`
 	Warmup     int64         `json:"-"`
-	Rank       *float64      `json:"-"` // a percentile to report
 	Floors     Floors        `json:"-"`
 	Loopback   bool          `json:"-"` // the server is in this process
 }
@@ -172,6 +173,8 @@ func (c Case) plan() (plan, error) {
 		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, MaxThreads)
 	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
 		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
+	case c.rank() < 0 || c.rank() > 100:
+		return plan{}, fmt.Errorf("the percentile (-R) is %g, and must be from 0 to 100", c.rank())
 	case len(c.Labels) > MaxLabels:
 		return plan{}, fmt.Errorf("the case has %d labels, and the most is %d", len(c.Labels), MaxLabels)
 	}

@@ -81,8 +81,9 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 	}
 	good := notice{Case: &Case{Test: "tag_bw", Threads: 1}}
 	labelled := notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
-	for i, notices := range [][]notice{{labelled}, {{Result: new(Result)}}, {good, good}} {
-		if _, err := converse(t, notices...); !strings.Contains(fmt.Sprint(err), []string{"33 labels", "out of turn"}[min(i, 1)]) {
+	ranked := notice{Case: &Case{Test: "tag_bw", Threads: 1, Rank: new(101.0)}}
+	for i, notices := range [][]notice{{labelled}, {ranked}, {{Result: new(Result)}}, {good, good}} {
+		if _, err := converse(t, notices...); !strings.Contains(fmt.Sprint(err), []string{"33 labels", "the percentile", "out of turn"}[min(i, 2)]) {
 			t.Errorf("conversation %d ended with %v", i, err)
 		}
 	}
