@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/weftcomm/weft/internal/wire"
+	"github.com/weftcomm/weft/internal/results"
 )
 
 // LayoutStyle is the choices among ucx_perftest's forms of output.
@@ -98,7 +98,7 @@ func (l *Layout) labels() (titles, labels []string) {
 func cells(texts []string) string {
 	safe := make([]string, len(texts)+1)
 	for i, text := range texts {
-		if safe[i] = wire.Printable(text); strings.IndexAny(strings.TrimSpace(safe[i]), "=+-@") == 0 {
+		if safe[i] = results.Printable(text); strings.IndexAny(strings.TrimSpace(safe[i]), "=+-@") == 0 {
 			safe[i] = "'" + safe[i]
 		}
 	}

@@ -136,7 +136,9 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 	}
 	endWork()
 	<-finished
-	team.dismiss(true)
+	if team.dismiss(true); err == nil && n.Result != nil {
+		err = p.checkResult(*n.Result)
+	}
 	return n, err
 }
 
@@ -191,23 +193,4 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 			ep.Abort()
 		}
 	}
-}
-
-// printable makes the text of a client's result safe to show.
-func printable(r Result) Result {
-	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers, &r.Label} {
-		if s != nil {
-			*s = wire.Printable(*s)
-		}
-	}
-	for i, option := range r.Options {
-		r.Options[i] = wire.Printable(option)
-	}
-	for i, rail := range r.Rails {
-		r.Rails[i] = Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}
-	}
-	for i, n := range r.PassedOver {
-		r.PassedOver[i] = Note{Transport: wire.Printable(n.Transport), Reason: wire.Printable(n.Reason)}
-	}
-	return r
 }

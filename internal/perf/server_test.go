@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/results"
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
@@ -89,10 +90,27 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 	}
 }
 
+func TestServerChecksAResult(t *testing.T) {
+	for i, spoil := range []func(*Result){
+		func(r *Result) { r.Size++ },
+		func(r *Result) { r.Threads = 0 },
+		func(r *Result) { r.Rate = new(-1.0) },
+		func(r *Result) { r.Distribution = []results.Quantile{{Percent: 101}} },
+		func(r *Result) { r.Slices = make([]float64, results.MaxSlices+1) },
+	} {
+		r := &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
+		spoil(r)
+		shown, err := converse(t, notice{Case: &Case{Test: "tag_bw", Threads: 1}}, notice{Result: r})
+		if shown != "" || !strings.Contains(fmt.Sprint(err), "the client sent") {
+			t.Errorf("result %d: it showed %q, and ended with %v", i, shown, err)
+		}
+	}
+}
+
 func TestServerShowsNoControlCharacters(t *testing.T) {
 	shown, err := converse(t,
 		notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
-		notice{Result: &Result{Label: "b\n", Options: []string{"c\a"}}})
+		notice{Result: &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
 	if shown != "a?[2Jb?; c?" || err != nil {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
 	}

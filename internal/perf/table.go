@@ -7,6 +7,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/weftcomm/weft/internal/results"
 	"github.com/weftcomm/weft/internal/units"
 )
 
@@ -201,19 +202,12 @@ func (t *suiteTable) End() error {
 	return t.print(&t.printer)
 }
 
-// figure writes a number with at least three significant digits.
+// figure writes a dash for what was not measured.
 func figure(v *float64) string {
-	switch {
-	case v == nil:
+	if v == nil {
 		return "-"
-	case *v < 1:
-		return grouped(*v, 3)
-	case *v < 10:
-		return grouped(*v, 2)
-	case *v < 100:
-		return grouped(*v, 1)
 	}
-	return grouped(*v, 0)
+	return results.Figure(*v)
 }
 
 func grouped(v float64, decimals int) string {
