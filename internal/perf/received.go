@@ -43,10 +43,10 @@ func printable(r Result) Result {
 		r.Options[i] = wire.Printable(option)
 	}
 	for i, rail := range r.Rails {
-		r.Rails[i] = Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}
+		r.Rails[i] = results.Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}
 	}
 	for i, n := range r.PassedOver {
-		r.PassedOver[i] = Note{Transport: wire.Printable(n.Transport), Reason: wire.Printable(n.Reason)}
+		r.PassedOver[i] = results.Note{Transport: wire.Printable(n.Transport), Reason: wire.Printable(n.Reason)}
 	}
 	return r
 }

@@ -6,13 +6,14 @@ import (
 	"github.com/weftcomm/weft/internal/results"
 )
 
-// Result and the rest are the stored format's types.
 type (
-	Result   = results.Result
-	Latency  = results.Latency
-	Note     = results.Note
-	Rail     = results.Rail
+	// Result is one case's figures, in the stored format.
+	Result = results.Result
+
+	// Settings describes a run.
 	Settings = results.Settings
+
+	// Document is a run's settings and results.
 	Document = results.Document
 )
 
