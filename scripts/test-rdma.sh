@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Runs the conformance suite over the real libraries: over verbs in scripts/rdma-vm, and
-# over libfabric's software providers here. A test that skips is a failure. It needs
-# root, Debian, and libfabric.
+# over libfabric's software providers here. Then runs the perftest programs against
+# Debian's, in that machine. A test that skips is a failure. It needs root, Debian, and libfabric.
 #
-#   scripts/test-rdma.sh [verbs|ofi]
+#   scripts/test-rdma.sh [verbs|ofi|perftest]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p bin
@@ -18,6 +18,8 @@ cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
 others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'
 others+='|GPU([^TDC]|Deadlock|Tagged)'
 suite="WEFT_TEST_ALL=1 WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/weft.test") -test.v -test.timeout 25m"
+
+export RDMA_VM_TIMEOUT=3000
 
 check() {
 	local name=$1 status=0
@@ -41,11 +43,14 @@ fi
 if [ "${1:-verbs}" = verbs ]; then
 	# Soft-RoCE does not cross network namespaces, so there is no second host to silence.
 	gpu='GPU(Tagged|Active|PutAndGet|Batches|OrderHolds|Truncation|CancelAt|DataIs|NothingLands|CloseDelivers|FreedMemory)'
-	export RDMA_VM_TIMEOUT=3000
 	check "verbs" scripts/rdma-vm "export WEFT_TEST_PATH=verbs WEFT_TEST_VM=1
 		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps' -test.short &&
 		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps' -test.parallel 1 &&
 		WEFT_TEST_LIBIBVERBS=$(printf %q "$dir/card.so") $suite -test.run 'TestCard|$gpu' -test.short &&
 		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.run Verbs &&
 		$suite -test.run Verbs -test.skip DeletedRail && $suite -test.run DeletedRail"
+fi
+if [ "${1:-perftest}" = perftest ]; then
+	check "perftest" scripts/rdma-vm "WEFT_TEST_VM=1 WEFT_TEST_CARD_LIBRARY=$(printf %q "$dir/card.so") \
+		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.timeout 40m -test.run ^TestPerftest"
 fi

@@ -71,7 +71,7 @@ func ibChoice[T comparable](f *ibFlags, into *T, name, short string, words map[s
 				return v, nil
 			}
 		}
-		return value, fmt.Errorf("Weft takes %s", strings.Join(all, ", "))
+		return value, fmt.Errorf("it must be one of %s", strings.Join(all, ", "))
 	}), name, short, usage)
 	_ = f.cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(all, cobra.ShellCompDirectiveNoFileComp)) // the flag is there
 }
@@ -178,7 +178,7 @@ func (f *ibFlags) declareRefused(set *pflag.FlagSet) {
 	for entry := range strings.FieldsSeq(perftestOnly) {
 		name, short, _ := strings.Cut(entry, ":")
 		flag := set.VarPF(&value{parse: func(string) error {
-			f.refused = fmt.Errorf("Weft does not have perftest's --%s", name)
+			f.refused = fmt.Errorf("this program does not have perftest's --%s", name)
 			if short != "" {
 				f.refused = fmt.Errorf("%w (-%s)", f.refused, short)
 			}

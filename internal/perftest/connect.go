@@ -96,7 +96,7 @@ func (x *session) makeManagedQPs() (err error) {
 			return fmt.Errorf("queue pair %d of %d: %w", i+1, x.QPs, err)
 		}
 	}
-	if x.manager.stopListening(); x.Service == ibverbs.UD {
+	if x.manager.stopListening(); x.saysHello() {
 		err = x.hello()
 	}
 	if err == nil {
@@ -116,8 +116,8 @@ func (x *session) manage(i int) (err error) {
 			return rdmacm.Terms{}, errors.New("it came by another port than the first connection")
 		}
 		err := x.makeQP(i, id.NewQP)
-		if err == nil && x.Service == ibverbs.UD && !x.client() {
-			err = x.laneOf(i).postReceives(i/len(x.lanes), 1) // for the hello
+		if err == nil && x.saysHello() && !x.client() {
+			err = x.lanes[0].postReceives(0, 1)
 		}
 		reads := uint8(x.port.reads(x.Settings) * int(flag(x.Fetches())))
 		return rdmacm.Terms{ReadsIn: reads, ReadsOut: reads, QP: q.Number}, err
@@ -133,33 +133,28 @@ func (x *session) manage(i int) (err error) {
 	return err
 }
 
-// hello is the datagram from which perftest's server learns, for -R, where each of the client's QPs is.
+// saysHello reports whether the client begins with a datagram, from which perftest's server learns where it is.
+func (s *Settings) saysHello() bool { return s.CM && s.Service == ibverbs.UD && s.Latency }
+
 func (x *session) hello() error {
-	deadline := time.Now().Add(x.Timeout)
-	for _, l := range x.lanes {
-		for place := 0; x.client() && place < len(l.queues); place++ {
-			if err := l.postHello(place); err != nil {
-				return err
-			}
-		}
-		for left := len(l.queues); left > 0; time.Sleep(time.Millisecond) {
-			found, err := l.call.Poll(l.cq, l.desk.completions[:])
-			for i := range found {
-				if left--; found[i].Status != 0 {
-					return l.explain(&found[i])
-				}
-			}
-			switch {
-			case err != nil:
-				return err
-			case x.control.ctx.Err() != nil:
-				return ErrInterrupted
-			case left > 0 && time.Now().After(deadline):
-				return fmt.Errorf("the client's first datagram did not come in %v (--timeout)", x.Timeout)
-			}
+	l := x.lanes[0]
+	if x.client() {
+		if err := l.postHello(); err != nil {
+			return err
 		}
 	}
-	return nil
+	for began := time.Now(); x.control.ctx.Err() == nil; time.Sleep(time.Millisecond) {
+		found, err := l.call.Poll(l.cq, l.desk.completions[:])
+		switch {
+		case len(found) > 0 && found[0].Status != 0:
+			return l.explain(&found[0])
+		case len(found) > 0 || err != nil:
+			return err
+		case time.Since(began) > x.Timeout:
+			return fmt.Errorf("the client's first datagram did not come in %v (--timeout); %s", x.Timeout, sameFlags)
+		}
+	}
+	return ErrInterrupted
 }
 
 // swap is perftest's one kind of exchange after the greeting. It serves as a barrier too.

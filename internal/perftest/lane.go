@@ -183,7 +183,7 @@ func (l *lane) postReceives(place, n int) error {
 	q := l.queues[place]
 	for i := batch - n; i < batch; i++ {
 		r := &l.desk.receives[i]
-		r.ID, r.piece.Address, r.piece.Len = uint64(place), q.target+uintptr(q.landing), uint32(max(l.Size, helloSize*int(flag(l.CM)))+l.headroom())
+		r.ID, r.piece.Address, r.piece.Len = uint64(place), q.target+uintptr(q.landing), uint32(max(l.Size, helloSize*int(flag(l.saysHello())))+l.headroom())
 		q.landing = l.in.after(q.landing)
 	}
 	first := &l.desk.receives[batch-n].RecvWR
@@ -265,15 +265,15 @@ func (l *lane) post(place int) error {
 	return l.call.Send(q.QP, &q.sends[0].SendWR)
 }
 
-// helloSize is that of the datagram with which a client of -R begins.
+// helloSize is that of the datagram of saysHello.
 const helloSize = 4
 
-func (l *lane) postHello(place int) error {
-	q := l.queues[place]
+func (l *lane) postHello() error {
+	q := l.queues[0]
 	r := &q.sends[0]
 	l.size = helloSize
 	l.describe(r, q)
-	r.ID, r.Opcode, r.Flags, r.piece.Address = uint64(place), ibverbs.OpSendImmediate, ibverbs.Signalled, q.source
+	r.Opcode, r.Flags, r.piece.Address = ibverbs.OpSendImmediate, ibverbs.Signalled, q.source
 	binary.BigEndian.PutUint32(r.Immediate[:], q.Number)
 	return l.call.Send(q.QP, &r.SendWR)
 }

@@ -134,12 +134,17 @@ func (x *session) facts() (all []fact) {
 
 func (r *report) banner() {
 	r.frame(rule + strings.Repeat(" ", 20) + r.title() + "\n")
+	if r.Events {
+		r.frame(" Test with events. Using " + r.port.Name + "_comp0\n")
+	}
 	for _, f := range r.facts() {
 		if f.label != "" {
 			r.frame(f.label + ": " + f.value + f.after)
 		}
 	}
-	r.frame(rule)
+	if r.frame(rule); r.CM && !r.client() {
+		r.frame(" The client has connected through rdma_cm,\n which chose the device by its address.\n" + rule)
+	}
 }
 
 func (r *report) addresses() {
@@ -157,10 +162,10 @@ func (r *report) address(whose string, q record) {
 	if q.LID != 0 {
 		line = fmt.Sprintf(" %s address: LID %#02x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
 	}
-	if r.Verb == Read {
+	if r.Verb == Read && !r.CM {
 		line += fmt.Sprintf(" OUT %#02x", q.Reads)
 	}
-	if r.Verb == Read || r.Verb == Write {
+	if (r.Verb == Read || r.Verb == Write) && !r.CM {
 		line += fmt.Sprintf(" RKey %#06x VAddr %#014x", q.Key, q.Address)
 	}
 	if r.port.gid != nil {
@@ -182,7 +187,7 @@ func (s *Settings) showsCPU() bool { return s.CPU && s.timed() }
 func (r *report) heading() {
 	line := fmt.Sprintf(" #bytes     #iterations    BW peak[%s]    BW average[%[1]s]   MsgRate[Mpps]", r.unit())
 	if r.Latency && r.timed() {
-		line = " #bytes        #iterations       t_avg[usec]    \ttps average"
+		line = " #bytes        #iterations       t_avg[usec]    tps average"
 	} else if r.Latency {
 		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
 	}
@@ -211,6 +216,8 @@ func (s *Settings) cells(r row) (all []cell) {
 		return []cell{{"t_avg", "%f", r.timings.mean()}}
 	case s.Output == LatencyOnly:
 		return []cell{{"avg_lat", "%f", r.timings.spread().mean}}
+	case !s.Latency && s.Gigabits && f.average < 0.1:
+		all = []cell{{"BW_peak", "   %-7.6f", f.peak}, {"BW_average", "            %-7.6f", f.average}, {"MsgRate", "            %-7.6f", f.mpps}}
 	case !s.Latency:
 		all = []cell{{"BW_peak", "       %-7.2f", f.peak}, {"BW_average", "            %-7.2f", f.average}, {"MsgRate", "\t\t   %-7.6f", f.mpps}}
 	case s.timed():
