@@ -18,7 +18,6 @@ const (
 	tagAck           // the server's count of what it has
 	tagHello
 	tagKey
-	tagStray // stands in for tagData where receives match any tag
 )
 
 // loop is one side of a test.
@@ -45,11 +44,8 @@ type lane struct {
 	requests []weft.Request
 	out, in  pattern
 	thread   int
-	partner  *lane // the server's, if this goroutine runs that too
-
-	// A tagged test sends with tag, and receives with match.
-	tag   weft.Tag
-	match weft.Match
+	partner  *lane      // the server's, if this goroutine runs that too
+	match    weft.Match // for the receives of a tagged test
 
 	// stride is how many iterations make one sample of time. A small operation
 	// that waits for no peer takes less time than a reading of the clock.

@@ -56,9 +56,9 @@ func (l stepwise) startSend(r *weft.Request, buf *buffer) error {
 		return err
 	}
 	if l.test.sync {
-		return l.ep.StartSendSync(r, l.tag, buf.Buffer)
+		return l.ep.StartSendSync(r, tagData, buf.Buffer)
 	}
-	return l.ep.StartSend(r, l.tag, buf.Buffer)
+	return l.ep.StartSend(r, tagData, buf.Buffer)
 }
 
 // send and receive each do one message, with nothing else outstanding.

@@ -10,8 +10,8 @@ import (
 type tagged struct{ *lane }
 
 func openTagged(_ context.Context, l *lane) (loop, error) {
-	if l.tag, l.match = tagData, (weft.Match{Tag: tagData}); l.Wildcard {
-		l.tag, l.match.Ignore = tagStray, weft.AllBits
+	if l.match = (weft.Match{Tag: tagData}); l.Wildcard {
+		l.match.Ignore = weft.AllBits
 	} else if !l.test.pingPong {
 		l.match.Ignore = tagEnd
 	}
@@ -34,9 +34,9 @@ func (l tagged) send(ctx context.Context, buf *buffer) error {
 		return err
 	}
 	if l.test.sync {
-		return l.ep.SendSync(ctx, l.tag, buf.Buffer)
+		return l.ep.SendSync(ctx, tagData, buf.Buffer)
 	}
-	return l.ep.Send(ctx, l.tag, buf.Buffer)
+	return l.ep.Send(ctx, tagData, buf.Buffer)
 }
 
 func (l tagged) round(ctx context.Context, m *meter) error {
@@ -105,7 +105,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 		if err := l.fill(buf); err != nil {
 			return err
 		}
-		if err := start(r, l.tag, buf.Buffer); err != nil {
+		if err := start(r, tagData, buf.Buffer); err != nil {
 			return err
 		}
 		m.iterations++
