@@ -1,6 +1,6 @@
 // A libibverbs whose device does as little as it can: a send is copied into a receive
-// of a queue pair in the same process. It counts the calls of the data path, which
-// take a spin lock, as a real provider's do.
+// of a queue pair in the same process, and a write goes nowhere. It counts the calls of
+// the data path, which take a spin lock, as a real provider's do.
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <sched.h>
@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #undef ibv_query_port
+#undef ibv_reg_mr
 
 enum { RING = 1024, QPS = 64 };
 
@@ -40,12 +41,14 @@ static void complete(struct ibv_cq *v, uint64_t id, uint32_t length) {
 
 static int post_send(struct ibv_qp *v, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
 	struct qp *peer = ((struct qp *)v)->peer;
-	struct srq *srq = (struct srq *)peer->v.srq;
 	for (enter(); wr; wr = wr->next) {
-		if (srq->head == srq->tail) return leave(ENOBUFS);
-		unsigned i = srq->head++ % RING;
-		memcpy((void *)srq->ring[i].address, (void *)wr->sg_list->addr, wr->sg_list->length);
-		complete(peer->v.recv_cq, srq->ring[i].id, wr->sg_list->length);
+		if (wr->opcode == IBV_WR_SEND) {
+			struct srq *srq = (struct srq *)peer->v.srq;
+			if (srq->head == srq->tail) return leave(ENOBUFS);
+			unsigned i = srq->head++ % RING;
+			memcpy((void *)srq->ring[i].address, (void *)wr->sg_list->addr, wr->sg_list->length);
+			complete(peer->v.recv_cq, srq->ring[i].id, wr->sg_list->length);
+		}
 		if (wr->send_flags & IBV_SEND_SIGNALED) complete(v->send_cq, wr->wr_id, 0);
 	}
 	return leave(0);
@@ -75,15 +78,18 @@ void ibv_free_device_list(struct ibv_device **list) {}
 struct ibv_context *ibv_open_device(struct ibv_device *d) {
 	struct ibv_context *c = calloc(1, sizeof *c);
 	c->ops = (struct ibv_context_ops){.poll_cq = poll_cq, .req_notify_cq = notify, .post_srq_recv = post_srq_recv, .post_send = post_send};
-	c->async_fd = eventfd(0, 0);
+	c->device = d, c->async_fd = eventfd(0, 0);
 	return c;
 }
 
-int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *attr) { return 0; }
+int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *attr) {
+	return *attr = (struct ibv_device_attr){.max_qp = QPS, .max_qp_wr = RING}, 0;
+}
 
 int ibv_query_port(struct ibv_context *c, uint8_t number, struct _compat_ibv_port_attr *attr) {
 	struct ibv_port_attr *port = (void *)attr;
 	port->state = IBV_PORT_ACTIVE, port->active_mtu = IBV_MTU_4096, port->lid = 1;
+	port->link_layer = IBV_LINK_LAYER_INFINIBAND, port->max_msg_sz = 1 << 30;
 	return 0;
 }
 
@@ -98,7 +104,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *c) {
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
 	struct qp *qp = calloc(1, sizeof *qp);
-	qp->v = (struct ibv_qp){.send_cq = init->send_cq, .recv_cq = init->recv_cq, .srq = init->srq, .qp_num = numbers++ % QPS};
+	qp->v = (struct ibv_qp){.context = pd->context, .send_cq = init->send_cq, .recv_cq = init->recv_cq, .srq = init->srq, .qp_num = numbers++ % QPS};
 	return &(qps[qp->v.qp_num] = qp)->v;
 }
 
@@ -108,12 +114,16 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 }
 
 // Objects are never freed, so that a peer may still send to them.
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) { return calloc(1, sizeof(struct ibv_pd)); }
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) {
+	struct ibv_pd *pd = calloc(1, sizeof *pd);
+	return pd->context = c, pd;
+}
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *p, size_t n, uint64_t iova, unsigned access) { return calloc(1, sizeof(struct ibv_mr)); }
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *p, size_t n, int access) { return ibv_reg_mr_iova2(pd, p, n, 0, access); }
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init) { return calloc(1, sizeof(struct srq)); }
 struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *p, struct ibv_comp_channel *channel, int vector) {
 	struct ibv_cq *cq = calloc(1, sizeof(struct cq));
-	return cq->channel = channel, cq;
+	return cq->context = c, cq->channel = channel, cq;
 }
 int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *e) { return errno = EAGAIN, -1; }
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **p) { return enter(), leave(eventfd_read(channel->fd, &(eventfd_t){0})); }

@@ -126,7 +126,7 @@ func (f *ibFlags) declareRun(set *pflag.FlagSet) {
 	f.seconds(&f.Margin, "margin", "f", 0, "how much at each end of -D does not count (default: a quarter)")
 	set.BoolVar(&f.Infinite, "run_infinitely", false, "run until Ctrl+C, with a row every -D seconds (default 5)")
 	set.BoolVarP(&f.Bidirectional, "bidirectional", "b", false, "send both ways at once")
-	f.number(&f.QPs, "qp", "q", 1, perftest.MaxQPs, "queue pairs (default 1)")
+	f.number(&f.Pairs, "qp", "q", 1, perftest.MaxPairs, "queue pairs (default 1)")
 	f.number(&f.Threads, "threads", "", 1, perftest.MaxThreads, "threads that share this end's queue pairs, with one total (default 1)")
 	f.number(&f.TxDepth, "tx-depth", "t", 1, perftest.MaxDepth, "sends under way on each queue pair (default: 128 for bandwidth, 1 for latency)")
 	f.number(&f.RxDepth, "rx-depth", "r", 1, perftest.MaxDepth, "receives that are kept posted (default 512)")

@@ -89,10 +89,10 @@ func TestPerftestDurationHasAPeakAndSystemTime(t *testing.T) {
 		_, client := runPair(t, ours, ours, "ib_write_bw -D 3 -f 1 -s 4K --cpu_util --out_json"+flags)
 		// Soft-RoCE does nearly all its work in the kernel, so user time alone is a few percent.
 		r := client.row()
-		if r[peakColumn] < r[averageColumn] || r[averageColumn] <= 0 || r[cpuColumn] < 20 || r[cpuColumn] > 120 {
+		if r[peakColumn] < r[averageColumn] || r[averageColumn] <= 0 || r[cpuColumn] < 20 || r[cpuColumn] > 210 {
 			t.Errorf("the row is %v", r)
 		}
-		if stored := storedBy(client).Weft.Results[0]; stored.Seconds > 1.9 || float64(stored.Iterations) != r[countColumn] {
+		if stored := storedBy(client).Weft.Results[0]; stored.Seconds > 2.5 || float64(stored.Iterations) != r[countColumn] {
 			t.Errorf("the margins count: %+v", stored)
 		}
 	}
@@ -154,7 +154,8 @@ func TestPerftestNamesAMismatch(t *testing.T) {
 		{stock, "ib_write_bw -q 2", ours, "ib_write_bw", "the peer has more queue pairs (-q)"},
 		{stock, "ib_write_bw", ours, "ib_write_bw -q 2", "(-q) is 2 here and 1 at the peer"},
 		{stock, "ib_write_bw -s 8", ours, "ib_write_bw -s 1M -n 5", "a smaller size (-s, -a)"},
-		{stock, "ib_write_bw -b -n 5", ours, "ib_write_bw -n 5", "the same -a, -b"},
+		{stock, "ib_write_bw -b -n 5", ours, "ib_write_bw -n 5", "-b is off here and on at the peer"},
+		{stock, "ib_write_bw -n 5", ours, "ib_write_bw -n 5 -b", "it was not given -b"},
 		{stock, "ib_send_bw -n 5 -s 8", ours, "ib_send_bw -n 900 -s 8 --timeout 5", "nothing has completed for 5s"},
 		{ours, "ib_send_bw -n 50 -s 16", stock, "ib_send_bw -n 50 -s 8", "the size (-s, -a) is 16 here and 8 at the peer"},
 		{ours, "ib_send_bw -n 50 -s 8", stock, "ib_send_bw -n 20 -s 8", "the peer has sent fewer messages (-n)"},

@@ -94,7 +94,7 @@ ib_write_lat --write_with_imm -a -n 5`
 				for i := range max(len(got), len(want)) {
 					if i >= min(len(got), len(want)) {
 						t.Fatalf("there are %d lines, and perftest has %d", len(got), len(want))
-					} else if got[i] != want[i] && !(lostItsClock(role[1]) && strings.Contains(want[i], "inf")) {
+					} else if got[i] != want[i] && (!lostItsClock(role[1]) || !strings.Contains(want[i], "inf")) {
 						t.Fatalf("a line is laid out as %q, and perftest's as %q", got[i], want[i])
 					}
 				}

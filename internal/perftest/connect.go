@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
@@ -23,8 +24,8 @@ func (x *session) equip() error {
 	for range x.Threads {
 		x.lanes = append(x.lanes, &lane{Settings: x.Settings})
 	}
-	for i := range x.QPs {
-		q := &queue{source: x.memory.address + uintptr(i*x.memory.slot), target: x.memory.address + uintptr((x.QPs+i)*x.memory.slot), queueKey: queueKey}
+	for i := range x.Pairs {
+		q := &queue{source: x.memory.address + uintptr(i*x.memory.slot), target: x.memory.address + uintptr((x.Pairs+i)*x.memory.slot), queueKey: queueKey}
 		l := x.laneOf(i)
 		x.queues, l.queues = append(x.queues, q), append(l.queues, q)
 	}
@@ -42,7 +43,7 @@ func (x *session) laneOf(queue int) *lane { return x.lanes[queue%len(x.lanes)] }
 func (x *session) makeQP(i int, create func(*ibverbs.Device, ibverbs.Shape) (ibverbs.QP, error)) (err error) {
 	q := x.queues[i]
 	if q.QP, err = create(x.port.Device, x.laneOf(i).shape(x.port.number)); err != nil {
-		return fmt.Errorf("making %v queue pair %d of %d (-c, -q, -t, -r): %w", x.Service, i+1, x.QPs, ibverbs.Explain(err, "it", 64*x.TxDepth))
+		return fmt.Errorf("making %v queue pair %d of %d (-c, -q, -t, -r): %w", x.Service, i+1, x.Pairs, ibverbs.Explain(err, "it", 64*x.TxDepth))
 	}
 	if q.MaxInline < x.Inline {
 		return fmt.Errorf("%s does not send %d bytes inline (-I); it takes %d", x.port.Name, x.Inline, q.MaxInline)
@@ -69,7 +70,7 @@ func (x *session) stock() error {
 	return nil
 }
 
-func (x *session) makeQPs() error {
+func (x *session) makePairs() error {
 	for i := range x.queues {
 		if err := x.makeQP(i, (*ibverbs.Device).NewQP); err != nil {
 			return err
@@ -78,13 +79,13 @@ func (x *session) makeQPs() error {
 	return x.stock()
 }
 
-// makeManagedQPs is makeQPs for -R, which connects them too.
-func (x *session) makeManagedQPs() (err error) {
+// makeManagedPairs is makePairs for -R, which connects them too.
+func (x *session) makeManagedPairs() (err error) {
 	if x.manager, err = newManager(x.control.ctx, x.Settings, x.Service); err != nil {
 		return err
 	}
 	if !x.client() {
-		if err := x.manager.listen(x.QPs); err != nil {
+		if err := x.manager.listen(x.Pairs); err != nil {
 			return err
 		}
 	}
@@ -93,7 +94,7 @@ func (x *session) makeManagedQPs() (err error) {
 	}
 	for i := range x.queues {
 		if err := x.manage(i); err != nil {
-			return fmt.Errorf("queue pair %d of %d: %w", i+1, x.QPs, err)
+			return fmt.Errorf("queue pair %d of %d: %w", i+1, x.Pairs, err)
 		}
 	}
 	if x.manager.stopListening(); x.saysHello() {
@@ -171,7 +172,7 @@ func (x *session) barrier(s step) error { return x.confirm(s, x.queues[0]) }
 func (x *session) confirm(s step, q *queue) error {
 	theirs, err := x.swap(s, q.mine)
 	if err == nil && theirs.QP != q.peer.QP {
-		return fmt.Errorf("the two ends differ: the peer has more queue pairs (-q) than the %d here, or runs another program", x.QPs)
+		return fmt.Errorf("the two ends differ: the peer has more queue pairs (-q) than the %d here, or runs another program", x.Pairs)
 	}
 	return err
 }
@@ -190,7 +191,7 @@ func (x *session) introduce() error {
 			return err
 		}
 		if i > 0 && q.peer.QP == x.queues[0].peer.QP {
-			return mismatch([]string{differs("the number of queue pairs (-q)", fmt.Sprint(x.QPs), fmt.Sprint(i))})
+			return mismatch([]string{differs("the number of queue pairs (-q)", fmt.Sprint(x.Pairs), fmt.Sprint(i))})
 		}
 	}
 	for _, q := range x.queues {
@@ -198,9 +199,9 @@ func (x *session) introduce() error {
 			return err
 		}
 	}
-	order := append(x.queues[:x.QPs:x.QPs], x.queues[0])
+	order := slices.Concat(x.queues, x.queues[:1])
 	if x.Verb == Send {
-		order = append(x.queues[:1:1], x.queues...)
+		order = slices.Concat(x.queues[:1], x.queues)
 	}
 	for _, q := range order {
 		if err := x.confirm(ready, q); err != nil {
@@ -220,7 +221,7 @@ func (x *session) join(q *queue) (err error) {
 			return fmt.Errorf("the GID is %v here and %v at the peer; -x must pick two of one family", here, there)
 		}
 	}
-	if x.Service == ibverbs.UD && !(x.CM && x.client()) {
+	if x.Service == ibverbs.UD && (!x.CM || !x.client()) {
 		q.ah, err = x.port.NewAH(path)
 	}
 	if err == nil && !x.CM {

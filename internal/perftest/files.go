@@ -128,7 +128,7 @@ func (s *Settings) options() (all []string) {
 		set  bool
 		name string
 	}{
-		{s.Service != ibverbs.RC, s.Service.String()}, {s.Bidirectional, "bidirectional"}, {s.QPs > 1, fmt.Sprintf("%d QPs", s.QPs)},
+		{s.Service != ibverbs.RC, s.Service.String()}, {s.Bidirectional, "bidirectional"}, {s.Pairs > 1, fmt.Sprintf("%d QPs", s.Pairs)},
 		{s.PostList > 1, fmt.Sprintf("lists of %d", s.PostList)}, {s.Immediate, "with an immediate"}, {s.CompareSwap, "compare-and-swap"},
 		{s.Events, "events"}, {s.SRQ, "SRQ"}, {s.RateLimit > 0, fmt.Sprintf("limited to %g Gb/s", s.RateLimit)},
 	} {

@@ -118,7 +118,7 @@ func TestGreetingWithEachVersion(t *testing.T) {
 		{"no perftest", "", LongNegotiation, "GET / HTTP/1.1\r\n", nil, "the peer is not perftest"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			s := resolved(t, Program{Verb: Atomic}, func(s *Settings) { s.Server, s.Negotiation, s.QPs, s.Iterations = c.server, c.negotiation, 3, 700 })
+			s := resolved(t, Program{Verb: Atomic}, func(s *Settings) { s.Server, s.Negotiation, s.Pairs, s.Iterations = c.server, c.negotiation, 3, 700 })
 			messages := preamble(c.version)
 			if c.offer != nil {
 				messages = append(messages, c.offer)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -38,6 +39,8 @@ type sendRequest struct {
 	piece ibverbs.SGE
 }
 
+var requestSize = reflect.TypeFor[sendRequest]().Size()
+
 // queue is a QP and its part of a run.
 type queue struct {
 	ibverbs.QP
@@ -46,7 +49,7 @@ type queue struct {
 	ah             ibverbs.AH // for UD
 	queueKey       uint32
 
-	sends        []sendRequest // one list
+	sends        []sendRequest // whole lists
 	offset       int           // of the next message, in the source and at the peer
 	landing      int           // of the next receive, in the target
 	posted, done int64
@@ -102,16 +105,17 @@ type tally struct {
 
 // open makes what the queues share. The caller calls close, whatever the outcome.
 func (l *lane) open(d *ibverbs.Device, key uint32) (err error) {
-	const requestSize = 256 // at least that of a sendRequest
+	// A call from Go costs as much as a post, so several posts share one.
+	held := l.PostList * max(1, min(32, 1024/len(l.queues), l.TxDepth)/l.PostList)
 	const deskSize = 4096
-	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*l.PostList*requestSize); err != nil {
+	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*held*int(requestSize)); err != nil {
 		return err
 	}
 	l.desk = ffi.Place[desk](l.pages[:deskSize])
 	l.call = d.Caller(&l.desk.scratch)
 	sends := ffi.PlaceAll[sendRequest](l.pages[deskSize:])
 	for _, q := range l.queues {
-		q.sends, sends = sends[:l.PostList], sends[l.PostList:]
+		q.sends, sends = sends[:held], sends[held:]
 		for i := range q.sends {
 			q.sends[i].piece.Key = key
 		}
@@ -211,7 +215,7 @@ func (l *lane) prepare(size int, t terms, inline int) {
 			if l.describe(r, q); size <= inline {
 				r.Flags = ibverbs.Inline
 			}
-			if i > 0 {
+			if i%l.PostList > 0 {
 				q.sends[i-1].Next = ffi.Address(r)
 			}
 		}
@@ -240,29 +244,34 @@ func (l *lane) describe(r *sendRequest, q *queue) {
 	}
 }
 
-// hasRoom reports whether q can take a list.
-func (l *lane) hasRoom(q *queue) bool {
-	return q.posted < l.each && q.posted-q.done+int64(len(q.sends)) <= int64(l.TxDepth)
+// room returns how many lists q can take in one post.
+func (l *lane) room(q *queue) int {
+	n := int(min(l.each-q.posted, int64(l.TxDepth)-(q.posted-q.done), int64(len(q.sends))))
+	if l.PostList > 1 {
+		n /= l.PostList
+	}
+	return n
 }
 
-// post sends one list.
-func (l *lane) post(place int) error {
+// post gives the device some lists, one after another.
+func (l *lane) post(place, lists int) error {
 	q := l.queues[place]
-	for i := range q.sends {
-		r := &q.sends[i]
-		if r.piece.Address = q.source + uintptr(q.offset); l.Verb != Send {
-			r.Remote = q.peer.Address + uint64(q.offset)
+	sends := q.sends[:lists*l.PostList]
+	offset, uncovered, tour, moderation, remote := q.offset, q.uncovered, l.out, l.Moderation, l.Verb != Send
+	q.posted, l.posted = q.posted+int64(len(sends)), l.posted+int64(len(sends))
+	for i := range sends {
+		r := &sends[i]
+		if r.piece.Address = q.source + uintptr(offset); remote {
+			r.Remote = q.peer.Address + uint64(offset)
 		}
-		q.offset = l.out.after(q.offset)
-		q.posted++
-		q.uncovered++
-		r.ID, r.Flags = uint64(q.uncovered)<<coverShift|uint64(place), r.Flags&^ibverbs.Signalled
-		if q.uncovered == l.Moderation || q.posted == l.each {
-			r.Flags, q.uncovered = r.Flags|ibverbs.Signalled, 0
+		offset, uncovered = tour.after(offset), uncovered+1
+		r.ID, r.Flags = uint64(uncovered)<<coverShift|uint64(place), r.Flags&^ibverbs.Signalled
+		if uncovered == moderation || i == len(sends)-1 && q.posted == l.each {
+			r.Flags, uncovered = r.Flags|ibverbs.Signalled, 0
 		}
 	}
-	l.posted += int64(len(q.sends))
-	return l.call.Send(q.QP, &q.sends[0].SendWR)
+	q.offset, q.uncovered = offset, uncovered
+	return l.call.SendEach(q.QP, &sends[0].SendWR, requestSize*uintptr(l.PostList), lists)
 }
 
 // helloSize is that of the datagram of saysHello.

@@ -31,14 +31,14 @@ func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 // open allocates and registers. The caller calls free, whatever the outcome.
 func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
 	m.slot = roundUp(max(s.Size, t.cycle)+s.headroom(), t.cycle)
-	size := 2 * s.QPs * m.slot
+	size := 2 * s.Pairs * m.slot
 	allocate := m.onHost
 	if s.GPU != Unset {
 		allocate = m.onGPU
 	}
 	register, err := allocate(d, s, size)
 	if err != nil {
-		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.QPs, err)
+		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.Pairs, err)
 	}
 	// A last byte that is watched must not pass the others.
 	m.relaxed = !s.Strict && !s.watches()

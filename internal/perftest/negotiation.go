@@ -42,7 +42,7 @@ type offer struct {
 	Timed, MiB       uint32
 	_                uint32
 	Size, Iterations uint64
-	Encrypted, QPs   uint32
+	Encrypted, Pairs uint32
 	Seconds, CM      uint32
 	_                uint32
 	NoReorder        uint32
@@ -60,7 +60,7 @@ func (s *Settings) offer() offer {
 	o := offer{
 		Method: flag(s.All) + 2*flag(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb, Bandwidth: flag(!s.Latency),
 		FetchAdd: flag(s.Verb == Atomic && !s.CompareSwap), Timed: flag(s.timed()), MiB: flag(!s.Gigabits),
-		Size: uint64(s.Size), Iterations: uint64(s.Iterations), QPs: uint32(s.QPs),
+		Size: uint64(s.Size), Iterations: uint64(s.Iterations), Pairs: uint32(s.Pairs),
 		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: flag(s.CM),
 	}
 	if s.Immediate {
@@ -93,7 +93,7 @@ func (o offer) words() []setting {
 		{"the connection (-c)", named(o.Service, "RC", "UC", "UD", "raw Ethernet", "XRC", "DC", "SRD")},
 		{"the size (-s)", strconv.FormatUint(o.Size, 10)},
 		{"the length (-n, -D)", length},
-		{"the number of queue pairs (-q)", strconv.FormatUint(uint64(o.QPs), 10)},
+		{"the number of queue pairs (-q)", strconv.FormatUint(uint64(o.Pairs), 10)},
 		{"-A CMP_AND_SWAP", onOff(o.Verb == Atomic && o.FetchAdd == 0)},
 		{"--report_gbits", onOff(o.MiB == 0)},
 		{"-R", onOff(o.CM != 0)},

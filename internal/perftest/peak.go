@@ -31,7 +31,8 @@ func (p *peak) start(m moment) {
 	if n > 0 && m.at <= p.starts[n-1].at {
 		return
 	}
-	for ; n > 1 && p.starts[n-2].rateTo(p.starts[n-1]) >= p.starts[n-1].rateTo(m); n-- {
+	for n > 1 && p.starts[n-2].rateTo(p.starts[n-1]) >= p.starts[n-1].rateTo(m) {
+		n--
 	}
 	if p.starts = p.starts[:n]; n < maxStarts {
 		p.starts = append(p.starts, m)

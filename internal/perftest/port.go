@@ -57,8 +57,8 @@ func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 		err = fmt.Errorf("%s has no reads", d.Name)
 	case s.Service != ibverbs.UD && int64(s.Size) > int64(p.MaxMessage):
 		err = fmt.Errorf("%s takes messages (-s) of up to %d bytes, not %d", d.Name, p.MaxMessage, s.Size)
-	case s.QPs > d.Queues:
-		err = fmt.Errorf("%s has up to %d queue pairs (-q), not %d", d.Name, d.Queues, s.QPs)
+	case s.Pairs > d.Queues:
+		err = fmt.Errorf("%s has up to %d queue pairs (-q), not %d", d.Name, d.Queues, s.Pairs)
 	case s.TxDepth > d.Requests || s.receives() && !s.SRQ && s.RxDepth > d.Requests:
 		err = fmt.Errorf("the queues (-t, -r) of %s hold up to %d requests", d.Name, d.Requests)
 	}

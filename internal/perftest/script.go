@@ -148,8 +148,11 @@ func (x *session) addPeer(r *row) error {
 		return err
 	}
 	other, err := theirs.row(r.size)
+	if err != nil {
+		return fmt.Errorf("%w; or it was not given -b", err)
+	}
 	r.add(other)
-	return err
+	return nil
 }
 
 // tell gives a passive server the client's last row.
@@ -158,6 +161,10 @@ func (x *session) tell(last row) error {
 		return err
 	}
 	theirs, err := exchangeFigures(x.control, false, x.figures(last))
+	if err == nil && x.client() && theirs.size == uint64(last.size) && theirs.mpps > 0 && (x.timed() || theirs.iterations == uint64(last.iterations)) {
+		// What perftest's passive server sends is arbitrary, but not this.
+		err = mismatch([]string{differs("-b", "off", "on")})
+	}
 	if err != nil || x.client() {
 		return err
 	}

@@ -85,9 +85,9 @@ func (x *session) open(ctx context.Context) (err error) {
 	}
 	x.noteLimits(&asked)
 	if err = x.equip(); err == nil && x.CM {
-		err = x.makeManagedQPs()
+		err = x.makeManagedPairs()
 	} else if err == nil {
-		err = x.makeQPs()
+		err = x.makePairs()
 	}
 	if err != nil {
 		return err

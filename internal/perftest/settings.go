@@ -11,7 +11,7 @@ import (
 
 // Limits of Settings.
 const (
-	MaxQPs     = 16384
+	MaxPairs   = 16384
 	MaxDepth   = 1 << 20
 	MaxThreads = 256
 	MaxSize    = 1 << 31
@@ -51,7 +51,7 @@ type Settings struct {
 	CompareSwap      bool
 	Immediate        bool
 
-	QPs, Threads         int
+	Pairs, Threads       int
 	TxDepth, RxDepth     int
 	Moderation, PostList int
 	Inline, Reads        int
@@ -73,7 +73,7 @@ type Settings struct {
 func Defaults(p Program) Settings {
 	return Settings{
 		Program: p, Port: 18515, Timeout: 30 * time.Second, DevicePort: 1, GIDIndex: Unset, Service: ibverbs.RC, QPTimeout: defaultQPTimeout,
-		Margin: Unset, QPs: 1, Threads: 1, PostList: 1, Inline: Unset, GPU: Unset,
+		Margin: Unset, Pairs: 1, Threads: 1, PostList: 1, Inline: Unset, GPU: Unset,
 	}
 }
 
@@ -148,7 +148,7 @@ func (s *Settings) contradiction() error {
 		{s.Verb == Atomic && (s.All || s.Size != 0 && s.Size != 8), "an atomic operation has 8 bytes, so it takes no -a and no other -s"},
 		{s.All && (s.timed() || s.Infinite), "-a counts iterations, so it does not go with -D or --run_infinitely"},
 		{s.Margin != Unset && (!s.timed() || s.Infinite), "a margin (-f) needs -D, without --run_infinitely"},
-		{s.Latency && (s.Bidirectional || s.QPs > 1 || s.Threads > 1 || s.PostList > 1 || s.Moderation > 1 || s.Infinite || s.RateLimit > 0),
+		{s.Latency && (s.Bidirectional || s.Pairs > 1 || s.Threads > 1 || s.PostList > 1 || s.Moderation > 1 || s.Infinite || s.RateLimit > 0),
 			"a latency test has one message under way: -b, -q, -l, -Q, --threads, --run_infinitely and --rate_limit are for the _bw programs"},
 		{s.Latency && (s.MinBandwidth > 0 || s.MinRate > 0), "-w and -y are for the _bw programs"},
 		{listed && (!s.Latency || s.timed()), "-H and -U are for the _lat programs, without -D"},
@@ -160,7 +160,7 @@ func (s *Settings) contradiction() error {
 		{s.Immediate && s.Verb != Write, "--write_with_imm is for the write programs"},
 		{s.SRQ && !s.consumes(), "--use-srq is for the send programs and --write_with_imm"},
 		{s.Events && s.watches(), "-e needs --write_with_imm here, since a plain write raises no event at its target"},
-		{s.Threads > s.QPs, fmt.Sprintf("each thread needs a queue pair, so --threads %d needs -q %[1]d or more, at both ends", s.Threads)},
+		{s.Threads > s.Pairs, fmt.Sprintf("each thread needs a queue pair, so --threads %d needs -q %[1]d or more, at both ends", s.Threads)},
 		{s.DMABuf && s.GPU == Unset, "--use_cuda_dmabuf needs --use_cuda"},
 		{s.GPU != Unset && s.Inline > 0, "a GPU's memory cannot be sent inline (-I)"},
 		{s.GPU != Unset && s.watches(), "--use_cuda needs --write_with_imm here, since the processor cannot watch a GPU's memory"},

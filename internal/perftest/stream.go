@@ -146,7 +146,7 @@ func (s *stream) observe(now time.Duration) error {
 	if now < s.next {
 		return nil
 	}
-	return s.look(moment{now, t.done + t.received}, s.receives() && (!s.sends() || !s.timed() && t.done == s.Iterations*int64(s.QPs)))
+	return s.look(moment{now, t.done + t.received}, s.receives() && (!s.sends() || !s.timed() && t.done == s.Iterations*int64(s.Pairs)))
 }
 
 // conclude follows the threads' end. It fails if a reliable connection has brought too little.
@@ -181,7 +181,7 @@ func (s *stream) conclude() (r row, err error) {
 		r.iterations = t.received
 	}
 	if s.receives() {
-		r.lost = max(0, s.Iterations*int64(s.QPs)-t.received)
+		r.lost = max(0, s.Iterations*int64(s.Pairs)-t.received)
 	}
 	if r.lost > 0 && s.Service == ibverbs.RC {
 		err = errors.New("the two ends differ: the peer has sent fewer messages (-n) than this end expects")
@@ -199,7 +199,7 @@ type pacer struct {
 func (s *stream) pacer(l *lane) *pacer {
 	p := &pacer{since: s.started}
 	if s.RateLimit > 0 {
-		p.gap = 8 * float64(l.size) / s.RateLimit * float64(s.QPs) / float64(len(l.queues))
+		p.gap = 8 * float64(l.size) / s.RateLimit * float64(s.Pairs) / float64(len(l.queues))
 	}
 	return p
 }
@@ -219,8 +219,8 @@ func (p *pacer) pause(l *lane) time.Duration {
 func (p *pacer) fill(l *lane) error {
 	if p.gap == 0 {
 		for place, q := range l.queues {
-			for l.hasRoom(q) {
-				if err := l.post(place); err != nil {
+			for n := l.room(q); n > 0; n = l.room(q) {
+				if err := l.post(place, n); err != nil {
 					return err
 				}
 			}
@@ -232,8 +232,8 @@ func (p *pacer) fill(l *lane) error {
 			break
 		}
 		place := p.turn
-		if p.turn = (p.turn + 1) % len(l.queues); l.hasRoom(l.queues[place]) {
-			if err := l.post(place); err != nil {
+		if p.turn = (p.turn + 1) % len(l.queues); l.room(l.queues[place]) > 0 {
+			if err := l.post(place, 1); err != nil {
 				return err
 			}
 		}

@@ -108,7 +108,7 @@ func (x *session) facts() (all []fact) {
 	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
 	word(" Dual-port       ", "Dual_port", "OFF", "\t\t")
 	word("Device         ", "Device", x.port.Name, "\n")
-	number(true, " Number of qps   ", "Number_of_qps", x.QPs, "\t\t")
+	number(true, " Number of qps   ", "Number_of_qps", x.Pairs, "\t\t")
 	word("Transport type ", "Transport_type", "IB", "\n")
 	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
 	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")

@@ -51,7 +51,7 @@ func (t *turns) play(gaps *timings) error {
 			t.source[l.size-1] = byte(l.posted + 1)
 		}
 		now := sys.Now()
-		if err := l.post(0); err != nil {
+		if err := l.post(0, 1); err != nil {
 			return err
 		}
 		// The rest happens while the message is on its way.

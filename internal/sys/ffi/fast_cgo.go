@@ -8,7 +8,13 @@ typedef uintptr_t word;
 static word call(word f, word a, word b, word c, word d, word e, word g) {
 	return ((word (*)(word, word, word, word, word, word))f)(a, b, c, d, e, g);
 }
+static int each(word f, word a, word b, word c, word stride, word n) {
+	int result = 0;
+	for (; n && !result; n--, b += stride) result = ((int (*)(word, word, word))f)(a, b, c);
+	return result;
+}
 #cgo nocallback call
+#cgo nocallback each
 */
 import "C"
 
@@ -16,4 +22,10 @@ import "C"
 // of the time.
 func (f Func) Fast(a *Args) uintptr {
 	return uintptr(C.call(C.word(f), C.word(a[0]), C.word(a[1]), C.word(a[2]), C.word(a[3]), C.word(a[4]), C.word(a[5])))
+}
+
+// Each makes n calls of a function of three arguments, whose second grows by stride, until
+// one returns other than 0. With cgo they cost as one.
+func (f Func) Each(a *Args, stride uintptr, n int) int32 {
+	return int32(C.each(C.word(f), C.word(a[0]), C.word(a[1]), C.word(a[2]), C.word(stride), C.word(n)))
 }

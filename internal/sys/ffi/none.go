@@ -31,5 +31,8 @@ func (f Func) CallErrno(...uintptr) (uintptr, syscall.Errno) { return f.Call(), 
 // Fast is as Call.
 func (f Func) Fast(*Args) uintptr { return f.Call() }
 
+// Each is as Call.
+func (f Func) Each(*Args, uintptr, int) int32 { return int32(f.Call()) }
+
 // KeepSignals has nothing to keep them from.
 func KeepSignals() (restore func()) { return func() {} }

@@ -38,6 +38,12 @@ func (c *Caller) Send(qp QP, first *SendWR) error {
 	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.bad))
 }
 
+// SendEach posts n chains, each by itself. Their first requests lie stride bytes apart.
+func (c *Caller) SendEach(qp QP, first *SendWR, stride uintptr, n int) error {
+	c.args[0], c.args[1], c.args[2] = qp.Handle, ffi.Address(first), c.bad
+	return failure("ibv_post_send", ffi.Func(c.ops.postSend).Each(&c.args, stride, n))
+}
+
 // Receive posts a chain of requests.
 func (c *Caller) Receive(srq SRQ, first *RecvWR) error {
 	return failure("ibv_post_srq_recv", c.call(c.ops.postSRQRecv, srq.Handle, ffi.Address(first), c.bad))

@@ -8,7 +8,6 @@ import (
 	"os"
 	"syscall"
 
-
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys"
