@@ -1,6 +1,10 @@
 package perf
 
-import "github.com/weftcomm/weft/internal/results"
+import (
+	"time"
+
+	"github.com/weftcomm/weft/internal/results"
+)
 
 type document struct {
 	doc   Document
@@ -10,7 +14,7 @@ type document struct {
 // NewDocument returns a report that gathers its results, and passes them to write at its end.
 func NewDocument(s Settings, write func(Document) error) Report {
 	s.Buffers = "Go slices"
-	return &document{Document{FormatVersion: results.FormatVersion, Config: s, Results: []Result{}}, write}
+	return &document{Document{FormatVersion: results.FormatVersion, Time: time.Now(), Config: s, Results: []Result{}}, write}
 }
 
 func (d *document) Add(r Result) {

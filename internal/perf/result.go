@@ -43,6 +43,9 @@ func summarize(lanes []*lane, meters []*meter) Result {
 		}
 	}
 	for _, t := range path.PassedOver {
+		if p.Transport != "" {
+			t.Reason = "this case was to measure " + p.Transport
+		}
 		r.PassedOver = append(r.PassedOver, results.Note{Transport: t.Name, Reason: t.Reason})
 	}
 	for _, t := range path.Rails {
