@@ -55,8 +55,8 @@ func (f *ibFlags) seconds(into *time.Duration, name, short string, least int64, 
 func (f *ibFlags) amount(into *float64, name, short, usage string) {
 	f.cmd.Flags().VarP(parsed("X", "", into, func(text string) (float64, error) {
 		x, err := strconv.ParseFloat(text, 64)
-		if err != nil || !(x > 0) || math.IsInf(x, 0) {
-			return 0, errors.New("it must be a number above zero, such as 12.5")
+		if err != nil || !(x >= 0) || math.IsInf(x, 0) {
+			return 0, errors.New("it must be a number such as 12.5, or 0 for none")
 		}
 		return x, nil
 	}), name, short, usage)
@@ -133,7 +133,7 @@ func (f *ibFlags) declareRun(set *pflag.FlagSet) {
 	f.number(&f.Moderation, "cq-mod", "Q", 1, 1024, "sends for each completion (default: 100, or 1 above 8 KiB)")
 	f.number(&f.PostList, "post_list", "l", 1, 1024, "sends in each post (default 1)")
 	f.number(&f.Inline, "inline_size", "I", 0, 1024, "the most bytes to send inline (default: 0 for bandwidth, up to 236 for latency)")
-	f.number(&f.Reads, "outs", "o", 1, 255, "reads or atomic operations under way (default: the device's most)")
+	f.number(&f.Reads, "outs", "o", 0, 255, "reads or atomic operations under way (default: the device's most)")
 	ibChoice(f, &f.CompareSwap, "atomic_type", "A", map[string]bool{"CMP_AND_SWAP": true, "FETCH_AND_ADD": false}, "CMP_AND_SWAP or FETCH_AND_ADD (default FETCH_AND_ADD)")
 	set.BoolVar(&f.Immediate, "write_with_imm", false, "write with an immediate, which takes a receive")
 	set.BoolVarP(&f.Events, "events", "e", false, "sleep until a completion, and do not poll")

@@ -23,6 +23,9 @@ const (
 	// linger is how long an end that has finished keeps its queues for the other.
 	linger = time.Second
 
+	// forEver is longer than any run, and fits a Duration twice.
+	forEver time.Duration = 1 << 61
+
 	// maxMessage is above the longest that a peer sends.
 	maxMessage = 512
 )
@@ -79,10 +82,10 @@ func (c *control) listen() {
 
 // step describes an exchange.
 type step struct {
-	what    string // is exchanged
-	patient bool   // the peer may be measuring, for any time
-	last    bool   // perftest may send a word after it
-	slack   int    // the peer's message may be longer by this much
+	what  string        // is exchanged
+	busy  time.Duration // for which the peer may be, beside the timeout
+	last  bool          // perftest may send a word after it
+	slack int           // the peer's message may be longer by this much
 }
 
 // exchange sends mine, and returns the peer's message, which is as long.
@@ -118,11 +121,9 @@ func (e outOfStepError) Error() string {
 
 func (c *control) hear(s step, size int) ([]byte, error) {
 	for len(c.pending) < size {
-		patience := c.timeout
+		patience := min(c.timeout, forEver) + s.busy
 		if len(c.pending) > 0 {
-			patience = min(patience, restPatience)
-		} else if s.patient {
-			patience = 1<<63 - 1
+			patience = min(c.timeout, restPatience)
 		}
 		switch err := c.await(patience); {
 		case err == nil:
@@ -153,7 +154,7 @@ func (c *control) await(patience time.Duration) error {
 		c.pending = append(c.pending, p...)
 		return nil
 	case <-time.After(patience):
-		return fmt.Errorf("the peer said nothing for %v (--timeout); %s", patience, sameFlags)
+		return fmt.Errorf("the peer said nothing for %v (--timeout); %s", patience.Round(10*time.Millisecond), sameFlags)
 	case <-c.ctx.Done():
 		return ErrInterrupted
 	}

@@ -72,7 +72,7 @@ func TestALongRunDoesNotOverflow(t *testing.T) {
 	const day, rate = 24 * time.Hour, 200_000_000
 	s := Defaults(Program{Verb: Write})
 	s.Server, s.Duration, s.Margin = "peer", 32*day, day
-	m := &monitor{Settings: &s, control: &control{ctx: context.Background()}}
+	m := &monitor{Settings: &s, control: &control{ctx: context.Background()}, patience: time.Minute}
 	m.begin(moment{at: 1})
 	now, err := moment{at: 1}, error(nil)
 	for i := 0; err == nil && i < 1e6; i++ {
@@ -103,6 +103,18 @@ func TestThePeersFiguresNeedNotShareTheUnit(t *testing.T) {
 	for _, f := range []figures{{8, 1, 1, 1, 1}, {4096, 1 << 63, 1, 1, 1}, {4096, 1, math.NaN(), 1, 1}, {4096, 1, 1, 1, math.Inf(1)}, {4096, 1, 1, 1, -1}} {
 		if r, err := f.row(4096); err == nil {
 			t.Errorf("%+v was taken as %+v", f, r)
+		}
+	}
+}
+
+func TestASlowLinkIsNotTakenForAStall(t *testing.T) {
+	s := resolved(t, Program{Verb: Write}, func(s *Settings) { s.Server, s.All, s.Pairs = "peer", true, 64 })
+	for size, stalled := range map[int]bool{8 << 20: false, 2: true} {
+		m := &monitor{Settings: s, control: &control{ctx: context.Background()}, patience: s.patience(size)}
+		m.begin(moment{at: 1})
+		// At 10 Gb/s, 100 messages of 8 MiB on each queue pair take 43 s.
+		if err := errors.Join(m.look(moment{at: 2}, false), m.look(moment{at: 45 * time.Second}, false)); (err != nil) != stalled {
+			t.Errorf("at %d bytes: got %v", size, err)
 		}
 	}
 }

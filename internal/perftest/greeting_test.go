@@ -161,10 +161,13 @@ func TestOffersOfOtherRuns(t *testing.T) {
 			map[int]uint32{0: 1, 4: 1, 8: 3, 16: 0, 36: 8388608, 44: 5000, 52: 1}},
 		"-D": {resolved(t, Program{Send, true}, func(s *Settings) { s.Duration, s.Size, s.Service = 9*time.Second, 5000, ibverbs.UD }),
 			map[int]uint32{4: 2, 8: 0, 12: 0, 16: 0, 20: 1, 36: 1024, 44: 0, 52: 1, 56: 9}},
+		"-a with UD": {resolved(t, Program{Send, false}, func(s *Settings) { s.All, s.Service = true, ibverbs.UD }),
+			map[int]uint32{0: 1, 4: 2, 8: 0, 16: 0, 36: 1024, 44: 1000, 52: 1}},
 		"--run_infinitely": {resolved(t, Program{Read, false}, func(s *Settings) { s.Infinite, s.Gigabits = true, true }),
-			map[int]uint32{0: 2, 8: 4, 16: 0, 20: 1, 24: 0, 36: 65536, 44: 0, 52: 1}},
+			map[int]uint32{0: 2, 8: 4, 16: 0, 20: 1, 24: 0, 36: 65536, 44: 1000, 52: 1}},
 	} {
 		want := theirOffer(320, c.want)
+		c.s.Server = "peer"
 		heard, err := against(t, c.s, append(preamble("6.29"), want), func(x *control) error { _, err := greet(x, c.s, 5, 16); return err })
 		if err != nil || !bytes.Equal(heard[4], want) {
 			t.Errorf("%s: got %v and\n%x, want\n%x", name, err, heard[len(heard)-1], want)

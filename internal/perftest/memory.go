@@ -40,8 +40,8 @@ func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
 	if err != nil {
 		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.Pairs, err)
 	}
-	// A last byte that is watched must not pass the others.
-	m.relaxed = !s.Strict && !s.watches()
+	// A last byte that is watched must not pass the others. perftest holds to that with an immediate too.
+	m.relaxed = !s.Strict && s.Program != Program{Write, true}
 	access := ibverbs.LocalWrite | s.access()
 	if m.relaxed {
 		m.Memory, err = register(access | ibverbs.Relaxed)

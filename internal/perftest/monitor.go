@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -33,8 +34,9 @@ type reading struct {
 // monitor decides which part of a run counts, and when it is over or has failed. One thread uses it.
 type monitor struct {
 	*Settings
-	control *control
-	emit    func(row) // takes the rows of a run without end
+	control  *control
+	patience time.Duration // for a completion
+	emit     func(row)     // takes the rows of a run without end
 
 	next     time.Duration // when look is due
 	began    time.Duration // 0 while a receiver awaits the first message
@@ -44,6 +46,13 @@ type monitor struct {
 
 	peak   peak
 	slicer results.Slicer
+}
+
+// patience adds to the timeout what a slow link needs for a completion on every QP.
+func (s *Settings) patience(size int) time.Duration {
+	gigabits := min(1, cmp.Or(s.RateLimit, 1))
+	bits := 8 * float64(size) * float64(s.Pairs*max(s.Moderation, s.PostList))
+	return time.Duration(min(float64(s.Timeout)+bits/gigabits, 1<<62))
 }
 
 func cpuTime() time.Duration {
@@ -92,7 +101,7 @@ func (m *monitor) look(now moment, awaitsOnly bool) error {
 		return m.control.whyGone()
 	case awaitsOnly && quiet > stragglers && (m.control.unread.Load() > 0 || m.client() && m.Service != ibverbs.RC):
 		return errOver
-	case quiet > m.Timeout:
+	case quiet > m.patience:
 		return m.stalled(now.count)
 	}
 	return nil
@@ -121,7 +130,7 @@ func (m *monitor) stalled(count int64) error {
 	if m.Service != ibverbs.RC {
 		hint = fmt.Sprintf("%v does not send a lost message again, and %s", m.Service, hint)
 	}
-	return fmt.Errorf("nothing has completed for %v (--timeout), after %d messages; %s", m.Timeout, count, hint)
+	return fmt.Errorf("nothing has completed for %v (--timeout), after %d messages; %s", m.patience.Round(time.Second), count, hint)
 }
 
 // excuses reports whether a failure came after all that counts, as when the peer's clock ends first.

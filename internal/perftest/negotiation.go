@@ -31,6 +31,8 @@ const (
 
 	// readsAt is where an offer has its device's max_qp_rd_atom, in the host's byte order.
 	readsAt = 224
+
+	iterationsAt = 40
 )
 
 // offer is the start of the negotiation's record, which is big-endian.
@@ -60,14 +62,11 @@ func (s *Settings) offer() offer {
 	o := offer{
 		Method: flag(s.All) + 2*flag(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb, Bandwidth: flag(!s.Latency),
 		FetchAdd: flag(s.Verb == Atomic && !s.CompareSwap), Timed: flag(s.timed()), MiB: flag(!s.Gigabits),
-		Size: uint64(s.Size), Iterations: uint64(s.Iterations), Pairs: uint32(s.Pairs),
+		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.Pairs),
 		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: flag(s.CM),
 	}
 	if s.Immediate {
 		o.Verb = writeImmediate
-	}
-	if s.All {
-		o.Size = sweepTop
 	}
 	return o
 }
@@ -132,6 +131,9 @@ func negotiate(c *control, s *Settings, version float64, reads int) (differences
 		record = record[:shortOffer]
 	}
 	message, err := c.answer(step{what: "settings", slack: longOffer - shortOffer}, shortOffer, func(theirs []byte) []byte {
+		if s.Infinite && theirs != nil {
+			copy(record[iterationsAt:][:8], theirs[iterationsAt:]) // they have no effect, so any will do
+		}
 		return record[:cmp.Or(len(theirs), len(record))]
 	})
 	switch {

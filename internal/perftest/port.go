@@ -46,6 +46,9 @@ func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 	if p.Port, err = d.Port(number); err != nil {
 		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
 	}
+	if s.ownRxDepth {
+		s.RxDepth = min(s.RxDepth, d.Requests)
+	}
 	switch {
 	case p.State != ibverbs.PortActive:
 		err = fmt.Errorf("port %d of %s is not active", number, d.Name)

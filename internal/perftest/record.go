@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // queueKey is that of perftest's UD queues.
@@ -103,10 +104,10 @@ type figures struct {
 	peak, average, mpps float64
 }
 
-func exchangeFigures(c *control, patient bool, mine figures) (figures, error) {
+func exchangeFigures(c *control, busy time.Duration, mine figures) (figures, error) {
 	words := [...]uint64{mine.size, mine.iterations, math.Float64bits(mine.peak), math.Float64bits(mine.average), math.Float64bits(mine.mpps)}
 	for i, word := range words {
-		message, err := c.exchange(step{what: "results", patient: patient && i == 0}, binary.BigEndian.AppendUint64(nil, word))
+		message, err := c.exchange(step{what: "results", busy: busy}, binary.BigEndian.AppendUint64(nil, word))
 		if err != nil {
 			return figures{}, err
 		}

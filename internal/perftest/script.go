@@ -3,6 +3,8 @@ package perftest
 import (
 	"errors"
 	"fmt"
+	"runtime"
+	"time"
 )
 
 // script says which exchanges a program makes around its runs. They are perftest's, to the letter.
@@ -51,7 +53,7 @@ func (x *session) measure() error {
 		}
 	}
 	if script.closes {
-		if err := x.barrier(step{what: "word of the end", patient: x.peerMayRun() && !script.tells, last: true}); err != nil {
+		if err := x.barrier(step{what: "word of the end", busy: x.peerBusy(), last: true}); err != nil {
 			return err
 		}
 		if x.CM {
@@ -71,18 +73,36 @@ func (x *session) endless(err error) error {
 	return err
 }
 
-// peerMayRun reports whether the peer can still be measuring long after this end has finished.
-// A receiver of datagrams can, if it is perftest and one is lost, but then it is for ever.
-func (x *session) peerMayRun() bool { return x.Bidirectional || !x.sends() && !x.receives() }
+// peerBusy is how long the peer can be busy with a size that this end has finished.
+func (x *session) peerBusy() time.Duration {
+	switch {
+	case x.Bidirectional || !x.sends() && !x.receives():
+		return forEver
+	case x.sends() || x.Iterations > 20000:
+		return 0
+	}
+	// perftest's sender then looks for its peak, among all pairs of messages.
+	n := time.Duration(x.Iterations) * time.Duration(x.Pairs)
+	return 10 * n * n
+}
 
 func (x *session) measureSize(script script, size int) (r row, err error) {
+	// Once the peer has the word, it is being timed.
+	for _, l := range x.lanes {
+		l.prepare(size, x.terms, x.inline)
+	}
+	var gaps *timings
+	if x.Latency {
+		gaps = newTimings(x.Settings)
+	}
+	runtime.GC()
 	if script.before {
-		if err := x.barrier(step{what: "word to start"}); err != nil {
+		if err := x.barrier(step{what: "word to start", busy: x.peerBusy() * time.Duration(flag(size != x.sizes()[0]))}); err != nil {
 			return r, err
 		}
 	}
-	done := step{what: "word that a size is done", patient: x.peerMayRun()}
-	r, err = x.run(size)
+	done := step{what: "word that a size is done", busy: x.peerBusy()}
+	r, err = x.run(size, gaps)
 	if err == nil && script.after {
 		err = x.barrier(done)
 	}
@@ -99,16 +119,13 @@ func (x *session) measureSize(script script, size int) (r row, err error) {
 	return r, err
 }
 
-func (x *session) run(size int) (r row, err error) {
-	for _, l := range x.lanes {
-		l.prepare(size, x.terms, x.inline)
-	}
-	m := &monitor{Settings: x.Settings, control: x.control}
+func (x *session) run(size int, gaps *timings) (r row, err error) {
+	m := &monitor{Settings: x.Settings, control: x.control, patience: x.patience(size)}
 	if x.Infinite {
 		defer x.showMeanwhile(m, size)()
 	}
 	if x.Latency {
-		r, err = runTurns(m, x.lanes[0], &x.memory)
+		r, err = runTurns(m, x.lanes[0], &x.memory, gaps)
 	} else {
 		r, err = runStream(m, x.lanes)
 	}
@@ -143,7 +160,7 @@ func (x *session) show(r row) {
 }
 
 func (x *session) addPeer(r *row) error {
-	theirs, err := exchangeFigures(x.control, true, x.figures(*r))
+	theirs, err := exchangeFigures(x.control, forEver, x.figures(*r))
 	if err != nil {
 		return err
 	}
@@ -157,10 +174,10 @@ func (x *session) addPeer(r *row) error {
 
 // tell gives a passive server the client's last row.
 func (x *session) tell(last row) error {
-	if err := x.barrier(step{what: "word that the run is done", patient: !x.client()}); err != nil {
+	if err := x.barrier(step{what: "word that the run is done", busy: x.peerBusy()}); err != nil {
 		return err
 	}
-	theirs, err := exchangeFigures(x.control, false, x.figures(last))
+	theirs, err := exchangeFigures(x.control, 0, x.figures(last))
 	if err == nil && x.client() && theirs.size == uint64(last.size) && theirs.mpps > 0 && (x.timed() || theirs.iterations == uint64(last.iterations)) {
 		// What perftest's passive server sends is arbitrary, but not this.
 		err = mismatch([]string{differs("-b", "off", "on")})

@@ -46,6 +46,9 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	if x.report, err = newReport(x, o); err != nil {
 		return 1, err
 	}
+	for _, n := range s.notes {
+		x.report.note(n)
+	}
 	if err = x.open(ctx); err == nil {
 		err = x.measure()
 	}
@@ -156,7 +159,6 @@ func (x *session) noteLimits(asked *Settings) {
 			fmt.Sprintf("With -R the address picks the port, not -d or -i. It is port %d of %s.", x.port.number, x.port.Name)},
 		{x.CM && (x.GIDIndex != Unset || x.ServiceLevel != 0 || x.MTU != 0), "With -R the route sets the GID, the service level and the MTU, not -x, -S or -m."},
 		{!x.CM && x.TrafficClass != 0 && x.port.gid == nil, "The traffic class (--tclass) has no effect without a GID (-x)."},
-		{x.CPU && !x.timed(), "CPU use (--cpu_util) is shown only with -D."},
 	} {
 		if n.due {
 			x.report.note(n.text)

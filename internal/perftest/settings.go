@@ -67,6 +67,11 @@ type Settings struct {
 	Output           Output
 
 	MinBandwidth, MinRate float64 // in the units of the row
+
+	// Resolve sets these.
+	notes             []string // on flags that have no effect
+	offeredIterations int64
+	ownRxDepth        bool // it is the default
 }
 
 // Defaults returns the settings of a program that is given no flag.
@@ -105,6 +110,7 @@ func (s *Settings) sizes() (all []int) {
 
 // Resolve fills in the defaults that need no device, and finds what contradicts itself.
 func (s *Settings) Resolve() error {
+	s.dropIdleFlags()
 	if err := s.contradiction(); err != nil {
 		return err
 	}
@@ -118,11 +124,6 @@ func (s *Settings) Resolve() error {
 	default:
 		s.Size = cmp.Or(s.Size, 65536)
 	}
-	if s.Infinite {
-		s.Duration, s.Margin = cmp.Or(s.Duration, 5*time.Second), 0
-	} else if s.Margin == Unset {
-		s.Margin = (s.Duration / 4).Truncate(time.Second)
-	}
 	switch {
 	case s.timed():
 		s.Iterations = 0
@@ -131,10 +132,40 @@ func (s *Settings) Resolve() error {
 	default:
 		s.Iterations = cmp.Or(s.Iterations, 1000)
 	}
+	// Without -D, perftest keeps the count of a run that has no end, and compares it.
+	if s.offeredIterations = s.Iterations; s.Infinite {
+		s.Duration, s.Margin, s.Iterations = cmp.Or(s.Duration, 5*time.Second), 0, 0
+	} else if s.Margin == Unset {
+		s.Margin = (s.Duration / 4).Truncate(time.Second)
+	}
 	if s.timed() && 2*s.Margin >= s.Duration {
 		return fmt.Errorf("two margins (-f) of %v leave nothing of a duration (-D) of %v", s.Margin, s.Duration)
 	}
 	return s.resolveQueues()
+}
+
+// dropIdleFlags takes back what perftest accepts and makes no use of, since scripts pass
+// one set of flags to several programs.
+func (s *Settings) dropIdleFlags() {
+	idle := func(found bool, note string) bool {
+		if found {
+			s.notes = append(s.notes, note)
+		}
+		return found
+	}
+	if idle(s.All && s.Infinite, "-a has no effect with --run_infinitely.") {
+		s.All = false
+	}
+	if idle(s.Margin != Unset && (!s.timed() || s.Infinite), "A margin (-f) has an effect only with -D, and without --run_infinitely.") {
+		s.Margin = Unset
+	}
+	if idle(s.Latency && (s.Moderation > 1 || s.MinBandwidth > 0 || s.MinRate > 0), "-Q, -w and -y have no effect on a latency test.") {
+		s.Moderation, s.MinBandwidth, s.MinRate = 0, 0, 0
+	}
+	if idle((s.Sorted || s.Unsorted) && s.Latency && s.timed(), "-H and -U have no effect with -D.") {
+		s.Sorted, s.Unsorted = false, false
+	}
+	idle(s.CPU && !s.timed() && !s.Infinite, "CPU use (--cpu_util) is shown only with -D.")
 }
 
 func (s *Settings) contradiction() error {
@@ -146,12 +177,10 @@ func (s *Settings) contradiction() error {
 		{s.Service == ibverbs.UD && s.Verb != Send, "UD (-c) can only send"},
 		{s.Service == ibverbs.UC && s.Fetches(), "UC (-c) can only send and write"},
 		{s.Verb == Atomic && (s.All || s.Size != 0 && s.Size != 8), "an atomic operation has 8 bytes, so it takes no -a and no other -s"},
-		{s.All && (s.timed() || s.Infinite), "-a counts iterations, so it does not go with -D or --run_infinitely"},
-		{s.Margin != Unset && (!s.timed() || s.Infinite), "a margin (-f) needs -D, without --run_infinitely"},
-		{s.Latency && (s.Bidirectional || s.Pairs > 1 || s.Threads > 1 || s.PostList > 1 || s.Moderation > 1 || s.Infinite || s.RateLimit > 0),
-			"a latency test has one message under way: -b, -q, -l, -Q, --threads, --run_infinitely and --rate_limit are for the _bw programs"},
-		{s.Latency && (s.MinBandwidth > 0 || s.MinRate > 0), "-w and -y are for the _bw programs"},
-		{listed && (!s.Latency || s.timed()), "-H and -U are for the _lat programs, without -D"},
+		{s.All && s.timed(), "-a counts iterations, so it does not go with -D"},
+		{s.Latency && (s.Bidirectional || s.Pairs > 1 || s.Threads > 1 || s.PostList > 1 || s.Infinite || s.RateLimit > 0),
+			"a latency test has one message under way: -b, -q, -l, --threads, --run_infinitely and --rate_limit are for the _bw programs"},
+		{listed && !s.Latency, "-H and -U are for the _lat programs"},
 		{listed && s.Iterations > maxListed, fmt.Sprintf("-H and -U keep up to %d samples, which is fewer than -n", maxListed)},
 		{s.Output != Full && s.Latency != (s.Output == LatencyOnly), "--output is latency for the _lat programs, and bandwidth or message_rate for the _bw programs"},
 		{s.Reads != 0 && !s.Fetches(), "-o is for reads and atomic operations"},
@@ -176,6 +205,10 @@ func (s *Settings) contradiction() error {
 func (s *Settings) resolveQueues() error {
 	if s.Latency {
 		s.TxDepth = cmp.Or(s.TxDepth, 1)
+	}
+	// A message that finds no receive is lost, so there is one for each, within what a completion queue can take.
+	if s.ownRxDepth = s.RxDepth == 0; s.ownRxDepth && s.Service != ibverbs.RC && !s.timed() {
+		s.RxDepth = max(512, min(16000, 24000/s.Pairs))
 	}
 	s.TxDepth, s.RxDepth = cmp.Or(s.TxDepth, 128), cmp.Or(s.RxDepth, 512)
 	if !s.timed() {

@@ -17,12 +17,11 @@ type turns struct {
 }
 
 // runTurns returns as much as was measured, also if it fails.
-func runTurns(m *monitor, l *lane, memory *memory) (row, error) {
+func runTurns(m *monitor, l *lane, memory *memory, gaps *timings) (row, error) {
 	t := &turns{monitor: m, lane: l}
 	if t.watches() {
 		t.source, t.target = memory.host[:memory.slot], memory.host[memory.slot:]
 	}
-	gaps := newTimings(m.Settings)
 	t.begin(moment{at: sys.Now()})
 	err := t.play(gaps)
 	if t.excuses(err) {
