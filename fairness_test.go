@@ -67,3 +67,21 @@ func TestDeadlinesHoldOnABusyNode(t *testing.T) {
 		})
 	}
 }
+
+// A link that stays busy is taken out of the watcher's set.
+func TestALinkThatWasLongBusyStillWakes(t *testing.T) {
+	onPaths(t, realPaths(), func(r *rig) {
+		a, b := r.pair()
+		for range 3 {
+			for began := time.Now(); time.Since(began) < 50*time.Millisecond; {
+				r.send(a, 1, 1, 8)
+				r.recv(b, 1, 1, 8)
+			}
+			rx := r.startRecv(b, anyTag, 8)
+			time.Sleep(50 * time.Millisecond) // for both to fall asleep
+			r.send(a, 1, 2, 8)
+			r.ok(a.Flush(r.ctx)) // nobody waits on b, so only its watcher can answer
+			r.got(rx, 2, 8)
+		}
+	})
+}
