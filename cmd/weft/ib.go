@@ -63,6 +63,9 @@ func (f *ibFlags) run(cmd *cobra.Command, args []string) error {
 	if f.json || cmd.Flags().Changed("out_json_file") {
 		o.JSON = f.jsonFile
 	}
+	if o.JSON != "" || o.HTML != "" {
+		outliveReader()
+	}
 	if status, err := perftest.Run(cmd.Context(), f.Settings, o); err != nil {
 		return exitError{status, err}
 	}

@@ -49,10 +49,18 @@ func (e exitError) Error() string { return fmt.Sprint(e.err) }
 // to it, has the command's name.
 const linkable = "linkable"
 
+// outliveReader makes a closed standard output an error in writing, and not the end
+// of a program that has files to write yet.
+func outliveReader() { signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) }
+
 func main() { os.Exit(run()) }
 
 func run() int {
-	ctx, restore := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, restore := signal.NotifyContext(context.Background(), signals...)
 	defer restore()
 	context.AfterFunc(ctx, restore) // a second signal kills
 
@@ -70,6 +78,11 @@ func run() int {
 		root.SetArgs(append([]string{name}, os.Args[1:]...))
 	} else {
 		name = "weft"
+	}
+	if completing() && len(os.Args) > 2 {
+		if cmd, _, err := root.Find(os.Args[2:3]); err == nil {
+			root.SetArgs(attachOptional(cmd.Flags(), os.Args[1:]))
+		}
 	}
 	err := root.ExecuteContext(ctx)
 	theirs, foreign := errors.AsType[exitError](err)

@@ -96,6 +96,18 @@ func output(t *testing.T, line string) *command {
 	return c
 }
 
+// withAnyWindow is output for a line that gives -O to tests that may have no window.
+func withAnyWindow(t *testing.T, line string) *command {
+	t.Helper()
+	c := start(t, line)
+	for note := range strings.Lines(c.wait(0)) {
+		if !strings.HasPrefix(note, "-O has no effect") {
+			t.Fatalf("%s wrote to standard error: %s", line, note)
+		}
+	}
+	return c
+}
+
 // startServer returns a server and its port.
 func startServer(t *testing.T, line string) (*command, string) {
 	t.Helper()
@@ -159,7 +171,7 @@ func verifies(t *testing.T, path, test, flags string) perf.Result {
 	t.Helper()
 	sizes := sizesFor(test)
 	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")
-	results := output(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes %s --blocks 30 -n 72 -w 5 -O 5 -T 2 --verify --json %s", path, test, list, flags)).results()
+	results := withAnyWindow(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes %s --blocks 30 -n 72 -w 5 -O 5 -T 2 --verify --json %s", path, test, list, flags)).results()
 	if len(results) != len(sizes) {
 		t.Fatalf("%s gave %d results", test, len(results))
 	}
@@ -186,7 +198,7 @@ func verifies(t *testing.T, path, test, flags string) perf.Result {
 func TestJSONFields(t *testing.T) {
 	text := strings.Join(strings.Fields(output(t, "perf --spawn -t tag_bw -n 3 --json").stdout.String()), "")
 	for _, want := range []string{
-		`"format_version":1,"config":{`, `"results":[{"test":"tag_bw","size":8,"transport":"`,
+		`"format_version":1,"time":"20`, `"config":{`, `"results":[{"test":"tag_bw","size":8,"transport":"`,
 		`"send_memory":"host","recv_memory":"host","iterations":3,"verified":false,"latency_us":{"mean":`,
 		`"p50":null,"p99":null,"p999":null,"max":null},"bandwidth_mib_s":`, `"messages_per_s":`,
 	} {

@@ -120,9 +120,9 @@ func (f *perfFlags) runServer(ctx context.Context) error {
 	if err := pin(f.cpus); err != nil {
 		return err
 	}
-	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, agenda{}), flags: f}
+	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, agenda{sweep: f.layout.CSV}), flags: f}
 	err := perf.Serve(ctx, f.address(""), view)
-	return failed(errors.Join(err, view.End()))
+	return failed(errors.Join(err, view.End(err)))
 }
 
 func (f *perfFlags) runSpawned(ctx context.Context) error {
@@ -166,7 +166,7 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 	if err == nil && view.results == 0 {
 		err = errors.New("no case could be run")
 	}
-	return cmp.Or(failed(errors.Join(err, view.end())), view.verdict())
+	return cmp.Or(failed(errors.Join(err, view.end(err))), view.verdict())
 }
 
 // findServer returns the server's address, and starts it if it is this program's own.

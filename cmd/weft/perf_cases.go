@@ -42,11 +42,6 @@ func (f *perfFlags) expand() ([]caseFlags, error) {
 		}
 		all = nested
 	}
-	for _, c := range all {
-		if c.test == "" && c.places != nil {
-			return nil, fmt.Errorf("%s: there is no test; give -t there or on the command line", c.place())
-		}
-	}
 	return all, nil
 }
 
@@ -56,6 +51,7 @@ func (f *caseFlags) with(line batch.Line, whole *pflag.FlagSet) (caseFlags, erro
 	c, set := *f, pflag.NewFlagSet("", pflag.ContinueOnError)
 	set.SetOutput(io.Discard)
 	c.declare(set)
+	set.BoolP("quiet", "q", false, "") // ucx_perftest takes it on a line
 	if isFlag(whole, line.Label) {
 		return c, fmt.Errorf("a line starts with its label, and this one with the flag %s", line.Label)
 	}
@@ -115,6 +111,9 @@ func (f *perfFlags) agenda() (a agenda, err error) {
 	}
 	total := 0
 	for _, flags := range all {
+		if flags.test == "" && flags.places != nil {
+			return a, fmt.Errorf("%s: there is no test; give -t there or on the command line", flags.place())
+		}
 		cases, err := flags.cases()
 		if err != nil {
 			return a, err
@@ -124,7 +123,7 @@ func (f *perfFlags) agenda() (a agenda, err error) {
 		}
 		a.sweep = a.sweep || len(cases) > 1
 		for _, c := range cases {
-			c.Loopback = f.loopback
+			c.Loopback, c.SameHost = f.loopback, f.loopback || f.spawn
 			if err := c.Check(); err == nil {
 				a.cases = append(a.cases, c)
 				a.note(slices.Concat(flags.notes, c.Unused()))

@@ -24,7 +24,7 @@ func verifiesEach(t *testing.T, command string, options map[string]string) {
 		want = append(want, names)
 	}
 	sizes := file(t, "sizes", "small -s 3,0,5:3,1\nlarge -s 1,40k:2,7\n")
-	results := output(t, fmt.Sprintf("%s -b %s -b %s -n 41 -w 3 -V --json", command, file(t, "tests", lines.String()), sizes)).results()
+	results := withAnyWindow(t, fmt.Sprintf("%s -b %s -b %s -n 41 -w 3 -V --json", command, file(t, "tests", lines.String()), sizes)).results()
 	if len(results) != 2*len(want) {
 		t.Fatalf("%s gave %d results", command, len(results))
 	}
@@ -103,7 +103,7 @@ func TestEveryTestVerifiesInLoopback(t *testing.T) {
 	}
 	tests := file(t, "tests", lines.String())
 	for _, path := range paths(t) {
-		results := output(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)).results()
+		results := withAnyWindow(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)).results()
 		if len(results) != cases || slices.ContainsFunc(results, func(r perf.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }) {
 			t.Errorf("on %s: %+v", path, results)
 		}

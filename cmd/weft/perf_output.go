@@ -17,6 +17,7 @@ type perfOutput struct {
 	layout  *perf.Layout // among the reports, if it is wanted
 	text    io.Writer
 	notes   io.Writer
+	failure error // has ended the run early
 }
 
 // output returns what the flags ask for. JSON keeps standard output to itself.
@@ -41,7 +42,13 @@ func (f *perfFlags) output(s perf.Settings, a agenda) *perfOutput {
 	}
 	if f.json || f.save != "" || f.html != "" {
 		s.Version, s.Spawn, s.CPUs, s.Command = version(), f.spawn, f.cpus, os.Args
-		o.reports = append(o.reports, perf.NewDocument(s, f.writeDocument))
+		o.reports = append(o.reports, perf.NewDocument(s, func(doc perf.Document) error {
+			doc.Fail(o.failure)
+			return f.writeDocument(doc)
+		}))
+	}
+	if len(f.files()) > 0 {
+		outliveReader()
 	}
 	return o
 }
@@ -93,9 +100,12 @@ func (f *perfFlags) checkFiles() error {
 }
 
 // writeDocument tries every destination, and standard output last, where a
-// reader that has gone ends the process.
+// reader that has gone ends the process. With no result, the files stay as they were.
 func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
 	for _, file := range f.files() {
+		if len(doc.Results) == 0 {
+			break
+		}
 		if bad := results.WriteFile(file.path, func(w io.Writer) error { return file.write(doc, w) }); bad != nil {
 			err = errors.Join(err, fmt.Errorf("--%s: %w", file.flag, bad))
 		}
@@ -123,7 +133,9 @@ func (o *perfOutput) Result(result perf.Result) {
 	}
 }
 
-func (o *perfOutput) End() (err error) {
+// End takes why the run ended early, if it did.
+func (o *perfOutput) End(failure error) (err error) {
+	o.failure = failure
 	for _, r := range o.reports {
 		err = errors.Join(err, r.End())
 	}

@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/weftcomm/weft/internal/perf"
@@ -66,8 +68,39 @@ func TestResultsAreSavedAfterAFailedCase(t *testing.T) {
 	address := relay(t, port, true, func(to io.Writer, from io.Reader) { flip(to, from, 175_000) })
 	start(t, "ucx_perftest -t tag_bw --sizes 8,50000 -n 9 -w 0 -V --min-rate 1G "+address+flags).wait(ucxFailed)
 	server.wait(exitFailed)
-	if doc, html := read(); len(doc.Results) != 1 || doc.Results[0].Size != 8 || !strings.Contains(html, "tag_bw") {
+	if doc, html := read(); len(doc.Results) != 1 || doc.Results[0].Size != 8 || !strings.Contains(html, "ended early: ") || !strings.Contains(doc.Failure, "verification") {
 		t.Errorf("%+v", doc)
+	}
+}
+
+func TestARunWithNoResultLeavesTheFile(t *testing.T) {
+	path := file(t, "a.json", "the last run")
+	server, _ := startServer(t, "perf --save "+path)
+	_ = server.cmd.Process.Signal(syscall.SIGTERM)
+	server.wait(exitInterrupted)
+	if text, err := os.ReadFile(path); string(text) != "the last run" {
+		t.Errorf("the file has %q, %v", text, err)
+	}
+}
+
+func TestResultsAreSavedThoughNobodyReads(t *testing.T) {
+	flags, read := savedFiles(t)
+	reader, writer, err := os.Pipe()
+	if err != nil || reader.Close() != nil {
+		t.Fatal(err)
+	}
+	defer writer.Close()
+	cmd := exec.CommandContext(t.Context(), os.Args[0], strings.Fields("perf -l -t tag_lat --sizes 8:32 -n 5"+flags)...)
+	cmd.Env, cmd.Stdout = []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0"}, writer
+	_ = cmd.Run()
+	if doc, _ := read(); len(doc.Results) != 3 || cmd.ProcessState.ExitCode() != exitFailed {
+		t.Errorf("it ended with %v, and saved %+v", cmd.ProcessState, doc)
+	}
+}
+
+func TestFinalRowsOfASweepHaveTheirSizes(t *testing.T) {
+	if text := output(t, "perf -l -t tag_lat --sizes 8:16 -n 5 -f").stdout.String(); !strings.Contains(text, "\n8   ") || !strings.Contains(text, "\n16   ") {
+		t.Errorf("the rows are\n%s", text)
 	}
 }
 
@@ -101,8 +134,9 @@ func TestShellCompletion(t *testing.T) {
 		"ucx_perftest -m host,c":   "\nhost,cuda\t",
 		"perf -t tag_bw -D iov,i":  "\niov,iov\n",
 		"perf --spawn --html r":    "html\n:8\n", // files with that extension
-		"perf -b t":                ":0\n",       // any file
-		"perf -s 8":                ":4\n",       // no file
+		"perf -efailover -t t":     "\ntag_bw\t",
+		"perf -b t":                ":0\n", // any file
+		"perf -s 8":                ":4\n", // no file
 		"ucx_perftest -l --max-la": "--max-latency\t",
 	} {
 		c := start(t, "__complete "+line)

@@ -118,9 +118,9 @@ func (v *view) verdict() error {
 	return fmt.Errorf("%w:%s", errMissed, strings.Join(v.misses, ""))
 }
 
-func (v *view) end() error {
+func (v *view) end(failure error) error {
 	v.clear()
-	return v.out.End()
+	return v.out.End(failure)
 }
 
 func (v *view) clear() {

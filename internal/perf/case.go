@@ -67,6 +67,7 @@ type Case struct {
 	Warmup     int64         `json:"-"`
 	Floors     Floors        `json:"-"`
 	Loopback   bool          `json:"-"` // the server is in this process
+	SameHost   bool          `json:"-"` // it shares this machine's memory
 }
 
 // Label joins the case's labels.
@@ -84,8 +85,16 @@ func (c Case) rank() float64 {
 func (c Case) Unused() []string {
 	test, _ := FindTest(c.Test) // Check reports one that is unknown
 	_, unused := c.fit(test)
+	if c.Window > 1 && c.oneAtATime(test) {
+		unused = append(unused, fmt.Sprintf("-O has no effect on %s: it has one operation under way here.", c.Test))
+	}
+	if c.Register && !test.region {
+		unused = append(unused, fmt.Sprintf("--register has no effect on %s: it is for the one-sided tests.", c.Test))
+	}
 	return unused
 }
+
+func (c Case) oneAtATime(t Test) bool { return t.pingPong || t.family == ofBytes || c.solo(t) }
 
 // plan is a Case that has been checked.
 type plan struct {
@@ -185,7 +194,7 @@ func (c Case) plan() (plan, error) {
 	if !test.batch {
 		c.Blocks = 1
 	}
-	if c.Window = cmp.Or(c.Window, test.Window); test.pingPong || test.family == ofBytes || c.solo(test) {
+	if c.Window = cmp.Or(c.Window, test.Window); c.oneAtATime(test) {
 		c.Window = 1
 	}
 	p := plan{Case: c, test: test}
@@ -201,11 +210,17 @@ func (c Case) plan() (plan, error) {
 	if test.region {
 		need *= 2
 	}
+	if need += float64(p.Window*c.Threads) * requestBytes; c.SameHost {
+		need *= 2
+	}
 	if have := sys.Memory(); have != 0 && need > float64(have) {
 		return plan{}, fmt.Errorf("the buffers need %.0f MiB, and this machine has %d MiB", need/(1<<20), have>>20)
 	}
 	return p, nil
 }
+
+// requestBytes is about what each place in a window takes.
+const requestBytes = 512
 
 // span is the size of a buffer. A batch's blocks are scattered over twice their size.
 func (p plan) span() int {

@@ -147,7 +147,8 @@ func (l *Layout) Add(r Result) {
 	if l.style.CSV {
 		lead = ""
 	} else if l.style.Final {
-		lead = l.c.Label() + strings.Repeat(" ", len(lead))
+		_, labels := l.labels()
+		lead = results.Printable(strings.Join(labels, "/")) + strings.Repeat(" ", len(lead))
 	}
 	if l.style.Extra {
 		extra = "  " + r.Transport + ", " + how(r)

@@ -53,7 +53,7 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 		err = x.measure()
 	}
 	x.close()
-	switch err = errors.Join(err, x.report.end(), x.missed); {
+	switch err = errors.Join(err, x.report.end(err), x.missed); {
 	case err == nil:
 		return 0, nil
 	case errors.Is(err, ErrInterrupted):

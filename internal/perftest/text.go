@@ -284,8 +284,9 @@ func (r *report) samples(t *timings) {
 	r.heading()
 }
 
-// end returns the first error in writing.
-func (r *report) end() error {
+// end takes why the run ended early, if it did, and returns the first error in writing.
+func (r *report) end(failure error) error {
+	r.document.Fail(failure)
 	if r.open {
 		r.frame(rule)
 	}

@@ -35,6 +35,16 @@ type Document struct {
 	Config        Settings  `json:"config"`
 	Machine       Machine   `json:"machine"`
 	Results       []Result  `json:"results"`
+
+	// Failure says why the run ended before its last case.
+	Failure string `json:"failure,omitempty"`
+}
+
+// Fail notes the error that a run ended with, if there is one.
+func (d *Document) Fail(err error) {
+	if err != nil {
+		d.Failure = err.Error()
+	}
 }
 
 // WriteJSON writes d in the current format. A figure that JSON cannot hold, such as

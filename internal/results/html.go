@@ -48,6 +48,9 @@ func (d Document) WriteHTML(w io.Writer) error {
 	} else if len(Case(d.Results).Whole()) < len(d.Results) {
 		p.Warning = "The run was interrupted. The case that was cut short is marked in the tables, and is drawn hollow unless it has a whole run."
 	}
+	if d.Failure != "" {
+		p.Warning = joined(" ", "The run ended early: "+Printable(d.Failure)+".", p.Warning)
+	}
 	return t.Execute(w, p)
 }
 

@@ -15,6 +15,9 @@ func (f File) source() Source {
 // facts returns what, besides the cases' own settings, could move the figures.
 func (f File) facts() []results.Fact {
 	facts := append(f.Machine.Facts(), results.Fact{Name: "Other side", Value: results.Printable(f.peer())})
+	if f.Failure != "" {
+		facts = append(facts, results.Fact{Name: "Ended early", Value: results.Printable(f.Failure)})
+	}
 	if len(f.Config.CPUs) > 0 {
 		facts = append(facts, results.Fact{Name: "Pinned to CPUs", Value: fmt.Sprint(f.Config.CPUs)})
 	}
