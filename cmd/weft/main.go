@@ -8,11 +8,13 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/weftcomm/weft/internal/env"
 	"github.com/weftcomm/weft/internal/perf"
 )
 
@@ -53,6 +55,17 @@ const linkable = "linkable"
 // of a program that has files to write yet.
 func outliveReader() { signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) }
 
+// warnOfTypos writes one line if the environment has variables that only look like Weft's.
+func warnOfTypos(program string) {
+	var list []string
+	for _, t := range env.Unknown(os.Environ()) {
+		list = append(list, t.String())
+	}
+	if len(list) > 0 {
+		fmt.Fprintf(os.Stderr, "%s: warning: %s\n", program, strings.Join(list, ". "))
+	}
+}
+
 func main() { os.Exit(run()) }
 
 func run() int {
@@ -82,6 +95,12 @@ func run() int {
 	if completing() && len(os.Args) > 2 {
 		if cmd, _, err := root.Find(os.Args[2:3]); err == nil {
 			root.SetArgs(attachOptional(cmd.Flags(), os.Args[1:]))
+		}
+	}
+	root.PersistentPreRun = func(_ *cobra.Command, args []string) {
+		// A spawned server's first line is taken for its reason to fail, and its parent has warned.
+		if !completing() && !slices.Contains(args, "--spawned") && !slices.Contains(args, "-q") && !slices.Contains(args, "--quiet") {
+			warnOfTypos(name)
 		}
 	}
 	err := root.ExecuteContext(ctx)
