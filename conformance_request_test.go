@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"sync"
 	"testing"
 	"time"
@@ -327,6 +328,18 @@ func TestWaitAny(t *testing.T) {
 		r.is(err, nil, "no request")
 		_, err = weft.WaitAny(r.ctx, &r.startRecv(a, anyTag, 0).Request, &r.startRecv(b, anyTag, 0).Request)
 		r.is(err, nil, "different nodes")
+	})
+}
+
+// The two waits use the same record of the node's in turn.
+func TestWaitAnyAfterAStreamRead(t *testing.T) {
+	onEveryPath(t, func(r *rig) {
+		_, b := r.pair()
+		r.ok(b.Conn().SetReadDeadline(time.Now().Add(moment)))
+		_, err := b.Conn().Read(make([]byte, 1))
+		r.is(err, os.ErrDeadlineExceeded)
+		_, err = weft.WaitAny(r.soon(), &r.startRecv(b, anyTag, 0).Request)
+		r.is(err, context.DeadlineExceeded)
 	})
 }
 

@@ -137,9 +137,10 @@ func (op *Op) Settled() bool { return op.settled.Load() != 0 }
 func (op *Op) Pending() bool { return op.state > done }
 
 // Follow makes op complete when leader, which is pending, does. An Op may
-// follow several, and must Unfollow each of them before its next use.
+// follow several, and must Unfollow each of them before its next use. It has no
+// Kind or Conn meanwhile, whatever it was used for before.
 func (op *Op) Follow(leader *Op) {
-	op.state = following
+	op.Kind, op.Conn, op.state = 0, nil, following
 	leader.followers = append(leader.followers, op)
 }
 
