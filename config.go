@@ -2,6 +2,7 @@ package weft
 
 import (
 	"cmp"
+	"crypto/tls"
 	"fmt"
 	"os"
 	"slices"
@@ -21,6 +22,31 @@ type Config struct {
 	// Transports lists the paths that may carry data, in any order: "shm",
 	// "tcp", "verbs", "ofi". WEFT_TRANSPORTS, separated by commas; default all.
 	Transports []string
+
+	// Secret admits only the peers that have the same one. It never crosses the wire.
+	// Use 32 random characters or more. WEFT_SECRET, or the file that WEFT_SECRET_FILE
+	// names, without the white space around it; default none.
+	Secret Secret
+
+	// TLS admits only the peers whose certificates it verifies, whichever side dials.
+	// It needs a certificate, and RootCAs or ClientCAs, each of which stands in for the
+	// other; or else InsecureSkipVerify and a function of its own that verifies.
+	// ServerName defaults to the dialled host. Weft uses a copy, held to TLS 1.3 or later,
+	// without resumption, and with its own ClientAuth. With a Secret too, a peer needs both.
+	// WEFT_TLS_CERT, WEFT_TLS_KEY and WEFT_TLS_CA, which name PEM files, and
+	// WEFT_TLS_SERVER_NAME; default none.
+	TLS *tls.Config
+
+	// Encrypt keeps data from crossing a network in the clear, whatever the peer's setting.
+	// TCP is then encrypted, verbs and ofi are passed over, and shared memory, which stays
+	// with one user on one host, is used as it is. It needs Secret or TLS, which by themselves
+	// protect only the handshake. WEFT_ENCRYPT, 0 or 1; default 0.
+	Encrypt bool
+
+	// Insecure lets a node with neither Secret nor TLS listen beyond loopback, where anyone
+	// who can reach the port can become a peer. It changes nothing for a node that has
+	// either. WEFT_INSECURE, 0 or 1; default 0.
+	Insecure bool
 
 	// PeerTimeout is how long a peer's host may be silent before the peer is
 	// certain to be lost. WEFT_PEER_TIMEOUT; default 10s, at least 5s.
@@ -98,6 +124,9 @@ func (c Config) resolve() (Config, error) {
 		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)),
 		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
+		option(&c.Encrypt, "WEFT_ENCRYPT"),
+		option(&c.Insecure, "WEFT_INSECURE"),
+		c.resolveCredentials(),
 	)
 	source := "Config.Devices"
 	if len(c.Devices) == 0 {

@@ -92,6 +92,15 @@ func TestInputPastALimitIsRefusedAtOnce(t *testing.T) {
 	r.ok(b.StartRecv(&requests[0], anyTag, weft.Buffer{}))
 }
 
+// mayAllocate is 0, but for crypto/tls, which makes up to two small allocations for each
+// record that it reads. An exchange has a few records besides those of its bytes.
+func (r *rig) mayAllocate(bytes int) float64 {
+	if r.encrypted {
+		return float64(2 * (bytes>>14 + 6))
+	}
+	return 0
+}
+
 func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	if sys.Race {
 		t.Skip("the race detector makes pools drop things")
@@ -118,7 +127,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 					r.wait(both[:1]...)
 				},
 			} {
-				if n := testing.AllocsPerRun(300, exchange); n != 0 {
+				if n := testing.AllocsPerRun(300, exchange); n > r.mayAllocate(size) {
 					r.Errorf("%s, %d bytes: %v allocations for each message", name, size, n)
 				}
 			}
@@ -155,7 +164,7 @@ func TestOtherOperationsDoNotAllocate(t *testing.T) {
 						return cmp.Or(written, err)
 					},
 				} {
-					if n := testing.AllocsPerRun(100, func() { r.ok(operation()) }); n != 0 {
+					if n := testing.AllocsPerRun(100, func() { r.ok(operation()) }); n > r.mayAllocate(2*size) {
 						r.Errorf("%s, %d bytes: %v allocations each time", name, size, n)
 					}
 				}

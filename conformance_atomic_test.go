@@ -110,12 +110,12 @@ var wordModel = porcupine.Model{
 
 // history has one client for each path, and the owner, work on a word at once.
 func history(r *rig, allocated bool, size int) []porcupine.Operation {
-	owner := r.open(weft.Config{})
+	owner := r.open(weft.Config{Secret: testSecret})
 	region := r.region(owner, allocated, 8, weft.CanAtomic)
 	clients := []func(weft.Atomic, bool) (any, error){func(a weft.Atomic, _ bool) (any, error) { return region.Atomic(0, a) }}
 	for _, path := range append(realPaths(), realPaths()[0], "sim-reordering") {
 		over := newRig(r.T, path)
-		ep, _ := over.join(over.open(weft.Config{}), owner)
+		ep, _ := over.join(over.open(weft.Config{Secret: testSecret}), owner)
 		remote := over.attach(ep, region.Key())
 		if mapped, _ := remote.Mapped(); mapped != (allocated && path == "shm") {
 			r.Fatalf("over %s, mapped is %v", path, mapped)

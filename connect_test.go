@@ -217,12 +217,14 @@ func TestBacklogIsBounded(t *testing.T) {
 		testproc.Skip(t, "it needs 10,000 open files")
 	}
 	r := newRig(t, "tcp")
-	client, l := r.open(weft.Config{}), r.listen(r.open(weft.Config{}))
+	client, server := r.open(weft.Config{}), r.open(weft.Config{})
+	l := r.listen(server)
 	for range 4096 {
 		r.dial(client, l.Addr().String())
 	}
 	_, err := client.Dial(r.ctx, l.Addr().String())
 	r.is(err, nil, "4096 endpoints are waiting for Accept")
+	r.is(r.refusal(server, "backlog"), nil, "4096 endpoints")
 	r.accept(l)
 	r.dial(client, l.Addr().String())
 }

@@ -4,14 +4,16 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"time"
+
+	"github.com/weftcomm/weft/internal/auth"
 )
 
 // Dial connects to a Listener at "host:port", where host is a name or an IPv4
 // or IPv6 address, and agrees with it on the best path. It does not
 // wait for Accept. A node may dial itself, and two nodes that dial each other
 // get two connections. If the two sides share no path, the error is
-// errors.ErrUnsupported and lists what each offers.
+// errors.ErrUnsupported and lists what each offers. If their credentials do not
+// agree, it is ErrCredentials.
 func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	limited, cancel := context.WithTimeout(ctx, n.config.HandshakeTimeout)
 	defer cancel()
@@ -40,16 +42,14 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 		return nil, bare(err)
 	}
 	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { interrupt(conn) })()
-	result, err := n.side.Dial(conn.(*net.TCPConn))
+	defer context.AfterFunc(ctx, func() { auth.Interrupt(conn) })()
+	host, _, _ := net.SplitHostPort(address) // it has been dialled
+	result, err := n.side.Dial(conn.(*net.TCPConn), host)
 	if err != nil {
 		return nil, bare(err)
 	}
 	return n.attach(result, conn.LocalAddr(), conn.RemoteAddr())
 }
-
-// interrupt fails the reads and writes of a handshake.
-func interrupt(conn net.Conn) { _ = conn.SetDeadline(time.Unix(1, 0)) }
 
 // bare drops the operation and address from an error of package net, since the
 // caller names them.

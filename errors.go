@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -38,6 +39,10 @@ var (
 	// ErrNoHandler means that the peer had no handler for an active message's
 	// id, and dropped it.
 	ErrNoHandler = proto.ErrNoHandler
+
+	// ErrCredentials means that a Dial failed because one side did not accept the
+	// other's secret or certificate, or because only one side has them.
+	ErrCredentials = auth.ErrRefused
 )
 
 var actions = [...]string{

@@ -30,3 +30,24 @@ func (n *Node) Replace(p transport.Provider) {
 		}
 	}
 }
+
+// Refusals counts the connections that were turned away for a reason, and gives the
+// latest one's error if the node remembers it.
+func (n *Node) Refusals(reason string) (count int, latest error) {
+	n.refusals.mu.Lock()
+	defer n.refusals.mu.Unlock()
+	for kind, c := range n.refusals.counts {
+		if refusal(kind).String() == reason {
+			count = int(c)
+		}
+	}
+	for _, r := range n.refusals.recent {
+		if r.reason.String() == reason {
+			latest = r.err
+		}
+	}
+	return count, latest
+}
+
+// Admitted is how many places of the backlog are taken.
+func (l *Listener) Admitted() int { return len(l.places) }

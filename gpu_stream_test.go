@@ -198,7 +198,8 @@ var shufflerRole = peerRole("gpu-shuffler", func(ctx context.Context, ep *weft.E
 
 func TestGPUManyStreamsShareAnEndpoint(t *testing.T) {
 	onStreams(t, everySort, func(r *streamRig) {
-		for _, r.path = range realPaths() {
+		for _, path := range realPaths() {
+			r.use(path)
 			ep, _ := r.spawn(shufflerRole)
 			var results []<-chan error
 			var streams []*stream

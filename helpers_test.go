@@ -56,14 +56,20 @@ var anyTag = weft.Match{Ignore: weft.AllBits}
 // chosenPath is WEFT_TEST_PATH, which has the suite run on that path alone.
 var chosenPath = os.Getenv("WEFT_TEST_PATH")
 
+// encryptedTCP names a rig whose path is "tcp", and whose nodes have testSecret and Encrypt.
+const (
+	encryptedTCP = "tcp-encrypted"
+	testSecret   = "a secret of the tests, 0f3a9c71"
+)
+
 func realPaths() []string {
 	if chosenPath != "" {
 		return []string{chosenPath}
 	}
 	if runtime.GOOS != "linux" {
-		return []string{"tcp"}
+		return []string{"tcp", encryptedTCP}
 	}
-	return []string{"shm", "tcp"}
+	return []string{"shm", "tcp", encryptedTCP}
 }
 
 // rig is one test on one path.
@@ -72,12 +78,31 @@ type rig struct {
 	ctx  context.Context
 	path string
 	seed uint64
+
+	encrypted bool
 }
 
 func newRig(t *testing.T, path string) *rig {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	t.Cleanup(cancel)
-	return &rig{T: t, ctx: ctx, path: path}
+	r := &rig{T: t, ctx: ctx}
+	r.use(path)
+	return r
+}
+
+// use sets the path of the nodes that are opened from now on.
+func (r *rig) use(path string) {
+	if r.path, r.encrypted = path, path == encryptedTCP; r.encrypted {
+		r.path = "tcp"
+	}
+}
+
+// env is what a second process needs to be a peer of the rig's nodes.
+func (r *rig) env() []string {
+	if r.encrypted {
+		return []string{"WEFT_SECRET=" + testSecret}
+	}
+	return nil
 }
 
 func onPaths(t *testing.T, paths []string, test func(*rig)) {
@@ -103,6 +128,9 @@ func (r *rig) open(cfg weft.Config) *weft.Node {
 	r.Helper()
 	if r.path != "" && !r.simulated() {
 		cfg.Transports = []string{r.path}
+	}
+	if r.encrypted {
+		cfg.Secret, cfg.Encrypt = testSecret, true
 	}
 	n, err := weft.Open(cfg)
 	r.ok(err)

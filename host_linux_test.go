@@ -149,7 +149,9 @@ func TestNothingIsLeftBehind(t *testing.T) {
 		r.ok(r.open(weft.Config{}).Close()) // the runtime opens its poller once
 		files, mappings := count("/proc/self/fd/*"), len(segments())
 		r.Run("use", func(t *testing.T) {
-			r := newRig(t, r.path)
+			inner := *r
+			r := &inner
+			r.T = t
 			killed, child := r.spawn(echoRole, "TMPDIR="+scratch, "XDG_RUNTIME_DIR="+scratch, "HOME="+scratch)
 			r.echoes(killed, 1, large)
 			// Whatever the child holds is nameless, so the kernel frees it.
@@ -208,6 +210,7 @@ func (r *rig) awaitSleep(child *testproc.Child) {
 type twoHosts struct {
 	*testing.T
 	near, far string
+	env       []string // of the processes on both
 }
 
 const nearAddress = "10.213.0.1"
@@ -216,7 +219,7 @@ func newTwoHosts(t *testing.T) twoHosts {
 	t.Helper()
 	needRoot(t)
 	name := fmt.Sprintf("weft-%d-%x", os.Getpid(), rand.Uint32())
-	h := twoHosts{t, name + "-near", name + "-far"}
+	h := twoHosts{T: t, near: name + "-near", far: name + "-far"}
 	for _, ns := range []string{h.near, h.far} {
 		if out, err := exec.Command("ip", "netns", "add", ns).CombinedOutput(); err != nil {
 			testproc.Skip(t, fmt.Sprintf("ip netns add: %v %s", err, out))
@@ -240,7 +243,7 @@ func (h twoHosts) ip(args string) {
 
 func (h twoHosts) start(ns, role string, args ...string) *testproc.Child {
 	return testproc.Start(h, testproc.Spec{
-		Role: role, Args: args, Env: []string{"WEFT_PEER_TIMEOUT=5s"}, Wrapper: []string{"ip", "netns", "exec", ns},
+		Role: role, Args: args, Env: append([]string{"WEFT_PEER_TIMEOUT=5s"}, h.env...), Wrapper: []string{"ip", "netns", "exec", ns},
 	})
 }
 
@@ -249,7 +252,7 @@ func (h twoHosts) start(ns, role string, args ...string) *testproc.Child {
 var watcherRole = func() string {
 	roles["watcher"] = func(args []string) error {
 		ctx := context.Background()
-		node, err := weft.Open(weft.Config{})
+		node, err := weft.Open(weft.Config{Insecure: true})
 		if err != nil {
 			return err
 		}
@@ -279,10 +282,18 @@ var watcherRole = func() string {
 // Guarantee 4.
 func TestSilentHostIsLost(t *testing.T) {
 	slow(t)
-	for _, state := range []string{"idle", "sending", "stopped with a full window"} {
-		t.Run(state, func(t *testing.T) {
+	states := []string{"idle", "sending", "stopped with a full window"}
+	if chosenPath == "" {
+		states = append(states, "sending, encrypted")
+	}
+	for _, name := range states {
+		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			h := newTwoHosts(t)
+			state, encrypted := strings.CutSuffix(name, ", encrypted")
+			if encrypted {
+				h.env = []string{"WEFT_SECRET=" + testSecret, "WEFT_ENCRYPT=1"}
+			}
 			near := h.start(h.near, watcherRole, state)
 			far := h.start(h.far, echoRole, near.Line())
 			if path := near.Line(); !strings.HasPrefix(path, cmp.Or(chosenPath, "tcp")) || !strings.Contains(path, "different network namespaces") {

@@ -1,25 +1,21 @@
 package weft
 
 import (
-	"container/list"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
 	"time"
+
+	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/handshake"
 )
 
-const (
-	// maxBacklog is how many endpoints may wait for Accept.
-	maxBacklog = 4096
+// maxBacklog is how many endpoints may wait for Accept.
+const maxBacklog = 4096
 
-	// maxStrangers is how many connections may have yet to say hello. One more
-	// ends the oldest, so silent ones cannot keep a real one out.
-	maxStrangers = 1024
-
-	// acceptRetry is the pause after the system refuses a new connection.
-	acceptRetry = 5 * time.Millisecond
-)
+var errBacklog = fmt.Errorf("%d endpoints are waiting for Accept, which is the limit", maxBacklog)
 
 // Listener takes connections on one TCP port. Each has its own handshake in
 // the background, and only those that finish it reach Accept.
@@ -32,20 +28,19 @@ type Listener struct {
 	tasks  sync.WaitGroup
 	once   sync.Once
 
-	mu        sync.Mutex
-	strangers list.List // of net.Conn, oldest first
-	admitted  int       // past their hello, and not yet accepted
+	// places has an element for each caller that is admitted and not yet accepted.
+	places chan struct{}
 }
 
 // Listen listens at "host:port". Port 0 picks a free one, and an empty host
-// means every address of this machine. Anyone who can reach the port can
-// become a peer.
+// means every address of this machine. A node with neither Config.Secret nor
+// Config.TLS may listen only on a loopback address, unless Config.Insecure is set.
 func (n *Node) Listen(address string) (*Listener, error) {
-	socket, err := new(net.ListenConfig).Listen(context.Background(), "tcp", address)
+	socket, err := (&net.ListenConfig{Control: n.checkExposure}).Listen(context.Background(), "tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf("weft: listen on %s: %w", address, bare(err))
 	}
-	l := &Listener{node: n, socket: socket.(*net.TCPListener), ready: make(chan *Endpoint, maxBacklog)}
+	l := &Listener{node: n, socket: socket.(*net.TCPListener), ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog)}
 	n.driver.Enter()
 	defer n.driver.Leave()
 	if n.closed {
@@ -54,7 +49,7 @@ func (n *Node) Listen(address string) (*Listener, error) {
 	}
 	l.life, l.end = context.WithCancel(context.Background())
 	n.listeners[l] = struct{}{}
-	l.tasks.Go(l.serve)
+	l.tasks.Go(func() { auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.greet) })
 	return l, nil
 }
 
@@ -65,11 +60,18 @@ func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 // receive messages meanwhile; further dials are refused. So a server that
 // meets its peers through Node.Recv must still accept them.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
-	if ctx.Err() == nil && l.life.Err() == nil {
+	var news <-chan refusedCaller
+	trace := handshake.TraceOf(ctx)
+	if trace != nil {
+		news = l.node.refusals.news
+	}
+	for ctx.Err() == nil && l.life.Err() == nil {
 		select {
 		case ep := <-l.ready:
-			l.release()
+			<-l.places
 			return ep, nil
+		case r := <-news:
+			trace(r.from, r.err)
 		case <-ctx.Done():
 		case <-l.life.Done():
 		}
@@ -88,7 +90,6 @@ func (l *Listener) Close() error {
 	l.once.Do(func() {
 		err = nil
 		l.end()
-		_ = l.socket.Close() // nothing was written to it
 		l.tasks.Wait()
 		for waiting := true; waiting; {
 			select {
@@ -105,70 +106,44 @@ func (l *Listener) Close() error {
 	return err
 }
 
-func (l *Listener) serve() {
-	for l.life.Err() == nil {
-		conn, err := l.socket.AcceptTCP()
-		if err != nil {
-			// The likely cause is a lack of descriptors, which strangers hold.
-			l.evict(0)
-			select {
-			case <-l.life.Done():
-			case <-time.After(acceptRetry):
-			}
-			continue
-		}
-		// Set before an eviction can, so that it does not undo one.
-		_ = conn.SetDeadline(time.Now().Add(l.node.config.HandshakeTimeout))
-		l.evict(maxStrangers - 1)
-		l.mu.Lock()
-		entry := l.strangers.PushBack(conn)
-		l.mu.Unlock()
-		l.tasks.Go(func() { l.greet(conn, entry) })
-	}
-}
-
-// evict ends the oldest stranger if there are more than keep.
-func (l *Listener) evict(keep int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.strangers.Len() > keep {
-		interrupt(l.strangers.Remove(l.strangers.Front()).(net.Conn))
-	}
-}
-
-// greet runs one handshake. A failure is the dialler's to report.
-func (l *Listener) greet(conn *net.TCPConn, entry *list.Element) {
+// greet runs one handshake.
+func (l *Listener) greet(caller *auth.Stranger) {
+	n, conn := l.node, caller.Conn
 	defer conn.Close()
-	defer context.AfterFunc(l.life, func() { interrupt(conn) })()
 	admitted := false
-	result, err := l.node.side.Answer(conn, func() error {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.strangers.Remove(entry)
-		if l.admitted == maxBacklog {
-			return fmt.Errorf("%d endpoints are waiting for Accept, which is the limit", maxBacklog)
+	result, err := n.side.Answer(conn, func() error {
+		if !caller.Leave() {
+			return auth.ErrCrowded
 		}
-		l.admitted++
-		admitted = true
-		return nil
+		select {
+		case l.places <- struct{}{}:
+			admitted = true
+			return nil
+		default:
+			return errBacklog
+		}
 	})
+	reason := refusedResources
 	if err == nil {
 		var ep *Endpoint
-		if ep, err = l.node.attach(result, conn.LocalAddr(), conn.RemoteAddr()); err == nil {
+		if ep, err = n.attach(result, conn.LocalAddr(), conn.RemoteAddr()); err == nil {
 			l.ready <- ep
 			return
 		}
+	} else {
+		err = bare(caller.Explain(err))
+		reason = refusalFor(err)
 	}
 	if admitted {
-		l.release()
+		<-l.places
 	}
-	l.mu.Lock()
-	l.strangers.Remove(entry)
-	l.mu.Unlock()
+	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
+		n.refused(reason, conn.RemoteAddr(), err)
+	}
 }
 
-func (l *Listener) release() {
-	l.mu.Lock()
-	l.admitted--
-	l.mu.Unlock()
+// refused is told of every connection that a listener turns away, unless that is
+// because it is closing. It is called with no lock held, on the handshake's goroutine.
+func (n *Node) refused(reason refusal, from net.Addr, err error) {
+	n.refusals.add(refusedCaller{time.Now(), reason, from, err})
 }

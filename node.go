@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/handshake"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
@@ -21,6 +22,8 @@ type Node struct {
 	driver progress.Driver
 	config Config
 	side   handshake.Side
+
+	refusals refusals
 
 	life context.Context // ends when Close begins
 	end  context.CancelFunc
@@ -55,12 +58,18 @@ func open(cfg Config) (*Node, error) {
 	if err := requireOne(choices); err != nil {
 		return nil, err
 	}
+	credentials, err := auth.New(string(cfg.Secret), cfg.TLS)
+	if err != nil {
+		return nil, err
+	}
+	cfg.Secret, cfg.TLS = "", nil // so that no dump of the node shows them
 	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{}}
+	n.refusals.news = make(chan refusedCaller, maxRecentRefusals)
 	n.driver.StageAll = cfg.StageGPU
 	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}
-	n.side = handshake.Side{Choices: choices, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout}
+	n.side = handshake.Side{Choices: choices, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout, Credentials: credentials, Encrypt: cfg.Encrypt}
 	n.life, n.end = context.WithCancel(context.Background())
 	return n, nil
 }
@@ -141,7 +150,7 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	}
 	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote}
 	ep.conn.Owner, ep.stream.ep = ep, ep
-	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager}
+	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp", certificate: r.Certificate}
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
 	}

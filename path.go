@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
@@ -28,6 +29,9 @@ type Path struct {
 	// Transport is the name of the path in use.
 	Transport string
 
+	// Encrypted says that the data passes through TLS. Shared memory never does.
+	Encrypted bool
+
 	// PassedOver lists each better path, and why it is not in use.
 	PassedOver []Transport
 
@@ -39,12 +43,17 @@ type Path struct {
 	// receive. A larger one goes by rendezvous: it is announced, and moves
 	// straight into the buffer of the receive that matches it.
 	EagerLimit int
+
+	certificate *x509.Certificate // for Endpoint.PeerCertificate
 }
 
 // String gives the path and its reasons on one line.
 func (p Path) String() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%s, eager up to %d bytes", p.Transport, p.EagerLimit)
+	if b.WriteString(p.Transport); p.Encrypted {
+		b.WriteString(", encrypted")
+	}
+	fmt.Fprintf(&b, ", eager up to %d bytes", p.EagerLimit)
 	for _, t := range p.Rails {
 		if t.Reason == "" {
 			fmt.Fprintf(&b, "; on %s", t.Name)
@@ -114,7 +123,9 @@ type GPUStats struct {
 // providers lists every transport, best first.
 func providers(cfg Config) []transport.Provider {
 	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout, Ordering: verbs.Ordering(cfg.RelaxedOrdering), DeviceAtomics: cfg.DeviceAtomics}
-	return []transport.Provider{shm.Provider(), verbs.Provider(rdma), ofi.Provider(cfg.RailTimeout), tcp.Provider()}
+	local := shm.Provider()
+	local.Private = true // its data stays with one user on one host
+	return []transport.Provider{local, verbs.Provider(rdma), ofi.Provider(cfg.RailTimeout), tcp.Provider()}
 }
 
 // Transports tries each transport on this host, as Open would with cfg, and
@@ -147,6 +158,8 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 		c := handshake.Choice{Provider: p}
 		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
 			c.Missing = "it is not listed in " + source
+		} else if cfg.Encrypt && !p.Private {
+			c.Missing = "encryption is required (Config.Encrypt or WEFT_ENCRYPT), and RDMA cannot give it"
 		} else if err := p.Probe(); err != nil {
 			c.Missing = err.Error()
 		}

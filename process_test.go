@@ -128,9 +128,10 @@ func (r *rig) spawnOn(node *weft.Node, s testproc.Spec) (*weft.Endpoint, *testpr
 	l := r.listen(node)
 	defer l.Close()
 	s.Args = append([]string{l.Addr().String()}, s.Args...)
+	s.Env = append(r.env(), s.Env...)
 	child := testproc.Start(r, s)
 	ep := r.accept(l)
-	if r.path != "" && ep.Path().Transport != r.path {
+	if r.path != "" && ep.Path().Transport != r.path || ep.Path().Encrypted != r.encrypted {
 		r.Fatalf("the path is %v", ep.Path())
 	}
 	return ep, child

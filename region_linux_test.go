@@ -59,7 +59,7 @@ type owner struct {
 
 func (r *rig) startOwner(address string) *owner {
 	r.Helper()
-	o := &owner{Child: testproc.Start(r, testproc.Spec{Role: ownerRole, Args: []string{address}})}
+	o := &owner{Child: testproc.Start(r, testproc.Spec{Role: ownerRole, Args: []string{address}, Env: r.env()})}
 	fields := strings.Fields(o.Line())
 	o.address, o.ep = fields[0], r.dial(r.open(weft.Config{}), fields[0])
 	for _, text := range fields[1:] {

@@ -71,7 +71,7 @@ func TestVerbsSaysWhichDevicesItUses(t *testing.T) {
 	r.uses(a, "rxe1")
 
 	// The route of the handshake decides.
-	l, err := r.open(weft.Config{Rails: 1}).Listen("192.0.2.2:0")
+	l, err := r.open(weft.Config{Rails: 1, Insecure: true}).Listen("192.0.2.2:0")
 	r.ok(err)
 	r.uses(r.dial(r.open(weft.Config{}), l.Addr().String()), "rxe1")
 

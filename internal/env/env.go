@@ -31,6 +31,7 @@ func Names() []string {
 		"WEFT_TLS_CERT",
 		"WEFT_TLS_KEY",
 		"WEFT_TLS_CA",
+		"WEFT_TLS_SERVER_NAME",
 		"WEFT_ENCRYPT",
 		"WEFT_INSECURE",
 		"WEFT_WATCHDOG",

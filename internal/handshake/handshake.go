@@ -1,13 +1,15 @@
 // Package handshake turns a TCP connection into a link on the best transport
 // that both sides can use.
 //
-// The dialler says Hello and the listener answers with its own. Then, for each
+// Sides that have credentials first authenticate, and go on inside TLS. The
+// dialler says Hello and the listener answers with its own. Then, for each
 // transport that both offer, in the dialler's order: the two Connects talk,
 // the dialler gives its verdict, and the listener gives the last word. A
 // Failure in place of any turn ends that attempt on both sides.
 package handshake
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +18,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -34,6 +37,8 @@ type Side struct {
 	Choices     []Choice // best first
 	Window      wire.Window
 	PeerTimeout time.Duration
+	Credentials *auth.Credentials // nil if there are none
+	Encrypt     bool              // it needs Credentials, and that only Private choices are offered
 }
 
 // Result is a finished handshake.
@@ -42,12 +47,21 @@ type Result struct {
 	Transport string
 	Passed    []wire.Offer // the better transports, and why each lost
 	Window    wire.Window  // the peer's
+
+	Encrypt     bool              // one side or both required it
+	Certificate *x509.Certificate // the peer's, if the sides have them
 }
 
-// Dial runs the dialler's side. It leaves conn open.
-func (s Side) Dial(conn *net.TCPConn) (Result, error) {
-	x := exchange{Side: s, conn: conn, dialled: true}
-	if err := wire.WriteRecord(conn, wire.Record{Hello: s.hello()}); err != nil {
+// Dial runs the side that dialled host. It leaves conn open.
+func (s Side) Dial(conn *net.TCPConn, host string) (_ Result, err error) {
+	x := exchange{Side: s, conn: conn, records: conn, dialled: true}
+	if s.Credentials != nil {
+		if x.session, err = s.Credentials.Dial(conn, host); err != nil {
+			return Result{}, auth.HungUp(err)
+		}
+		x.records = x.session
+	}
+	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
 		return Result{}, err
 	}
 	if err := x.hearHello(); err != nil {
@@ -56,21 +70,27 @@ func (s Side) Dial(conn *net.TCPConn) (Result, error) {
 	return x.choose(s.hello().Offers)
 }
 
-// Answer runs the listener's side. It calls admit once the caller has shown
-// that it is a Weft node, and passes a refusal on. It leaves conn open.
-func (s Side) Answer(conn *net.TCPConn, admit func() error) (Result, error) {
-	x := exchange{Side: s, conn: conn}
-	err := x.hearHello()
-	if err == nil {
-		err = admit()
+// Answer runs the listener's side. It calls admit at most once, and passes a refusal
+// on: for a caller with credentials after its hello, and for any other only when the
+// caller has no turn left in which to stall. It leaves conn open.
+func (s Side) Answer(conn *net.TCPConn, admit func() error) (_ Result, err error) {
+	x := exchange{Side: s, conn: conn, records: conn, admit: admit}
+	if s.Credentials != nil {
+		if x.session, err = s.Credentials.Answer(conn); err != nil {
+			return Result{}, auth.HungUp(err)
+		}
+		x.records = x.session
 	}
-	if err != nil {
+	if err := x.hearHello(); err != nil {
 		if x.theirs != nil {
-			_ = wire.WriteRecord(conn, wire.Record{Failure: err.Error()}) // err is the news
+			x.refuse(err)
 		}
 		return Result{}, err
 	}
-	if err := wire.WriteRecord(conn, wire.Record{Hello: s.hello()}); err != nil {
+	if x.session != nil && !x.admitted() {
+		return Result{}, x.broken
+	}
+	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
 		return Result{}, err
 	}
 	return x.choose(x.theirs.Offers)
@@ -79,7 +99,7 @@ func (s Side) Answer(conn *net.TCPConn, admit func() error) (Result, error) {
 func (s Side) hello() *wire.Hello {
 	h := &wire.Hello{
 		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion,
-		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(),
+		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Encrypt: s.Encrypt,
 	}
 	for _, c := range s.Choices {
 		h.Offers = append(h.Offers, wire.Offer{Name: c.Name, Missing: c.Missing})
@@ -90,6 +110,9 @@ func (s Side) hello() *wire.Hello {
 type exchange struct {
 	Side
 	conn    *net.TCPConn
+	session *auth.Session // nil if there are no credentials
+	records io.ReadWriter // session, or else conn
+	admit   func() error  // nil once it has been called, and for a dialler
 	dialled bool
 	theirs  *wire.Hello
 	broken  error // the connection failed, so no further attempt can run
@@ -103,8 +126,10 @@ func (x *exchange) hearHello() error {
 	switch {
 	case err != nil:
 		return err
-	case r.Failure != "":
-		return fmt.Errorf("the peer refused: %s", r.Failure)
+	case r.Opening != nil && x.session == nil && x.dialled:
+		return auth.Demanded(*r.Opening)
+	case r.Opening != nil && x.session == nil:
+		return auth.Decline(x.conn, *r.Opening)
 	case r.Hello == nil:
 		return errors.New("the peer's first record is no hello")
 	}
@@ -114,6 +139,8 @@ func (x *exchange) hearHello() error {
 	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
 		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d",
 			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion)
+	case h.Encrypt && x.session == nil:
+		return errors.New("a hello requires encryption, and there are no credentials")
 	case len(h.Offers) > maxOffers:
 		return fmt.Errorf("a hello offers %d transports, and the most is %d", len(h.Offers), maxOffers)
 	case h.Window.Messages < 1 || h.Window.Bytes < 0 || max(h.Window.Messages, h.Window.Bytes) > wire.MaxCredit:
@@ -130,7 +157,11 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 			return Result{}, x.broken
 		}
 		if link != nil {
-			return Result{Link: link, Transport: o.Name, Passed: passed, Window: x.theirs.Window}, nil
+			r := Result{Link: link, Transport: o.Name, Passed: passed, Window: x.theirs.Window, Encrypt: x.encryption() != nil}
+			if x.session != nil {
+				r.Certificate = x.session.Certificate
+			}
+			return r, nil
 		}
 		passed = append(passed, wire.Offer{Name: o.Name, Missing: reason})
 	}
@@ -159,7 +190,7 @@ func (x *exchange) attempt(name string) (transport.Link, string) {
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := x.Choices[mine].Connect(transport.Setup{
-		Talk: t, Dialled: x.dialled, Conn: x.conn,
+		Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.encryption(),
 		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
 		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
 	})
@@ -172,12 +203,38 @@ func (x *exchange) attempt(name string) (transport.Link, string) {
 	return link, ""
 }
 
-func (x *exchange) read() (wire.Record, error) {
-	r, err := wire.ReadRecord(x.conn)
-	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		err = errors.New("the other end hung up during the handshake")
+// encryption returns the session if either side requires that data be encrypted.
+func (x *exchange) encryption() *auth.Session {
+	if x.Encrypt || x.theirs.Encrypt {
+		return x.session
 	}
-	return r, err
+	return nil
+}
+
+// admitted reports whether the handshake may go on. It is this side's turn.
+func (x *exchange) admitted() bool {
+	if admit := x.admit; admit != nil {
+		x.admit = nil
+		if err := admit(); err != nil {
+			x.refuse(err)
+		}
+	}
+	return x.broken == nil
+}
+
+func (x *exchange) refuse(why error) {
+	x.broken = why
+	_ = x.write(wire.Record{Failure: why.Error(), Final: true}) // why is the news
+}
+
+func (x *exchange) write(r wire.Record) error { return wire.WriteRecord(x.records, r) }
+
+func (x *exchange) read() (wire.Record, error) {
+	r, err := wire.ReadRecord(x.records)
+	if r.Final {
+		err = fmt.Errorf("the peer refused: %s", r.Failure)
+	}
+	return r, auth.HungUp(err)
 }
 
 func offers(h *wire.Hello, name string) bool {

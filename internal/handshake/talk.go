@@ -18,7 +18,7 @@ func (t *talk) Say(token []byte) error { return t.say(wire.Record{Token: token})
 
 func (t *talk) say(r wire.Record) error {
 	t.myTurn = false
-	if err := wire.WriteRecord(t.x.conn, r); err != nil {
+	if err := t.x.write(r); err != nil {
 		t.x.broken, t.over = err, true
 		return err
 	}
@@ -60,6 +60,9 @@ func (t *talk) conclude(err error) error {
 	}
 	if err := t.turn(t.x.dialled); err != nil {
 		return err
+	}
+	if !t.x.admitted() {
+		return t.x.broken
 	}
 	return listenerSpeaks()
 }

@@ -41,7 +41,7 @@ type server struct {
 // Serve listens at address, and serves one client's run. When ctx ends it has
 // the client stop, and returns ErrInterrupted.
 func Serve(ctx context.Context, address string, o ServerObserver) (err error) {
-	node, err := weft.Open(weft.Config{})
+	node, err := weft.Open(weft.Config{Insecure: true})
 	if err != nil {
 		return err
 	}
@@ -144,7 +144,7 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 
 func (s *server) work(ctx context.Context, team *crew, p plan) error {
 	for thread := range p.Threads {
-		node, err := team.open(weft.Config{})
+		node, err := team.open(weft.Config{Insecure: true})
 		if err != nil {
 			return err
 		}

@@ -3,11 +3,16 @@ package transport
 import (
 	"net"
 	"time"
+
+	"github.com/weftcomm/weft/internal/auth"
 )
 
 // Provider makes the links of one transport.
 type Provider struct {
 	Name string
+
+	// Private says that no network sees its data in the clear if Setup.Encrypt is set.
+	Private bool
 
 	// Probe tries what the transport needs of this host, and says what is
 	// missing.
@@ -28,6 +33,10 @@ type Setup struct {
 	// so a link that uses it keeps a duplicate, and leaves it alone until its
 	// first Post or Poll.
 	Conn *net.TCPConn
+
+	// Encrypt is the TLS session on Conn, if data must be encrypted. As with Conn, a
+	// link leaves it alone until its first Post or Poll.
+	Encrypt *auth.Session
 
 	// PeerTimeout is how long this side bears a silent host, and TheirTimeout
 	// how long the peer does.

@@ -31,22 +31,34 @@ var ErrForeign = errors.New("the other end does not speak Weft's protocol")
 // Record is one turn of the handshake. Readers ignore fields that they do not
 // know, so a later version may add some.
 type Record struct {
-	Hello *Hello `json:"hello,omitempty"`
+	Opening *Opening `json:"opening,omitempty"`
+	Hello   *Hello   `json:"hello,omitempty"`
 
 	// Token carries what one transport's setup needs to tell the other side.
 	Token []byte `json:"token,omitempty"`
 
 	// Failure says why this step failed on the writer's side.
 	Failure string `json:"failure,omitempty"`
+
+	// Final says that the Failure ends the handshake, and not just one transport's attempt.
+	Final bool `json:"final,omitempty"`
 }
 
-// Hello is what each side says first.
+// Opening is all that a side with credentials says in the clear: which kinds it has.
+type Opening struct {
+	Version int  `json:"version"`
+	Secret  bool `json:"secret,omitempty"`
+	TLS     bool `json:"tls,omitempty"`
+}
+
+// Hello is what each side says first, once any credentials have passed.
 type Hello struct {
 	OldestVersion int     `json:"oldest_version"`
 	NewestVersion int     `json:"newest_version"`
 	Offers        []Offer `json:"offers"`
 	Window        Window  `json:"window"`
 	PeerTimeoutMS int64   `json:"peer_timeout_ms"`
+	Encrypt       bool    `json:"encrypt,omitempty"`
 }
 
 // Offer names a transport that the writer can use, or says why it cannot.

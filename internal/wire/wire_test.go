@@ -43,7 +43,7 @@ func TestEncodingIsFixed(t *testing.T) {
 		t.Errorf("a span is %q, and a pair %#x", got, Pair(1, 2))
 	}
 
-	r := Record{Hello: &Hello{1, 2, []Offer{{"shm", "no"}, {"tcp", ""}}, Window{3, 4}, 5}}
+	r := Record{Hello: &Hello{1, 2, []Offer{{"shm", "no"}, {"tcp", ""}}, Window{3, 4}, 5, false}}
 	want = "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
 	var out bytes.Buffer
 	if err := WriteRecord(&out, r); err != nil || out.String() != want {

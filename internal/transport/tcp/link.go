@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -42,7 +43,7 @@ func putBuffer(p []byte) {
 
 // Provider returns the transport.
 func Provider() transport.Provider {
-	return transport.Provider{Name: "tcp", Probe: func() error { return nil }, Connect: connect}
+	return transport.Provider{Name: "tcp", Private: true, Probe: func() error { return nil }, Connect: connect}
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
@@ -57,7 +58,11 @@ func connect(s transport.Setup) (transport.Link, error) {
 	if withinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
 		unpace(fd)
 	}
-	return newLink(fd, p), nil
+	l := newLink(fd, p)
+	if s.Encrypt != nil {
+		l.encrypt(s.Encrypt)
+	}
+	return l, nil
 }
 
 // withinHost reports whether packets between two addresses never reach a network.
@@ -72,10 +77,17 @@ type link struct {
 	out   writer
 	in    reader
 	pulse pulse
+
+	tunnel *tunnel // nil unless the link is encrypted; out and in have it too
 }
 
 func newLink(fd int, p patience) *link {
 	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, p)}
+}
+
+func (l *link) encrypt(s *auth.Session) {
+	l.tunnel = &tunnel{fd: l.fd, session: s}
+	l.out.tunnel, l.in.tunnel = l.tunnel, l.tunnel
 }
 
 func (*link) Caps() transport.Caps {
@@ -106,6 +118,12 @@ func (l *link) Arm(room bool) transport.Interest {
 	if l.in.ready() || l.out.fault != nil {
 		return 0
 	}
+	if l.tunnel != nil {
+		if l.tunnel.ready() {
+			return 0
+		}
+		l.tunnel.release()
+	}
 	l.in.release()
 	l.out.release()
 	if room || !l.out.empty() {
@@ -125,5 +143,8 @@ func (l *link) Close() {
 	sys.Close(l.fd)
 	putBuffer(l.in.buf)
 	putBuffer(l.out.buf)
+	if l.tunnel != nil {
+		l.tunnel.close()
+	}
 	l.in, l.out = reader{}, writer{}
 }

@@ -33,6 +33,8 @@ type reader struct {
 	// The Data frame in hand has left more bytes, for message id at offset.
 	id, offset uint64
 	left       int
+
+	tunnel *tunnel
 }
 
 // poll makes at most one read, and none while there are frames in the buffer.
@@ -80,13 +82,25 @@ func (r *reader) fill() (bool, error) {
 	if r.used == len(r.buf) || len(r.buf)+want > cap(r.buf) {
 		r.buf, r.used = r.buf[:copy(r.buf, r.buf[r.used:])], 0
 	}
-	n, err := judge(sys.Recv(r.fd, r.buf[len(r.buf):len(r.buf)+want]))
+	var n int
+	var err error
+	if room := r.buf[len(r.buf) : len(r.buf)+want]; r.tunnel == nil {
+		n, err = judge(sys.Recv(r.fd, room))
+	} else {
+		n, err = judge(r.tunnel.recv(room))
+	}
 	r.buf = r.buf[:len(r.buf)+n]
 	return n > 0, err
 }
 
 func (r *reader) readDirect(s transport.Sink, room [][]byte) (bool, error) {
-	n, err := judge(sys.RecvList(r.fd, room))
+	var n int
+	var err error
+	if r.tunnel == nil {
+		n, err = judge(sys.RecvList(r.fd, room))
+	} else {
+		n, err = judge(r.tunnel.recv(room...))
+	}
 	if n > 0 {
 		sys.RaceSync()
 		r.offset += uint64(n)

@@ -40,6 +40,8 @@ type writer struct {
 	run       int
 	last      time.Duration // when the previous small frame was done with
 	heldSince time.Duration
+
+	tunnel *tunnel
 }
 
 func (w *writer) empty() bool { return w.sent == len(w.buf) && len(w.tail) == 0 }
@@ -161,9 +163,12 @@ func (w *writer) push() transport.Pushed {
 func (w *writer) write() bool {
 	var n int
 	var err error
-	if len(w.tail) == 0 {
+	switch {
+	case w.tunnel != nil:
+		n, err = w.tunnel.send(w.buf[w.sent:], w.tail)
+	case len(w.tail) == 0:
 		n, err = sys.Send(w.fd, w.buf[w.sent:], nil)
-	} else {
+	default:
 		n, err = sys.SendList(w.fd, w.buf[w.sent:], w.tail)
 	}
 	if err != nil && !errors.Is(err, sys.ErrAgain) {

@@ -1,0 +1,122 @@
+// Package auth has the two ends of a connection prove to each other that they
+// hold a shared secret, trusted certificates, or both.
+//
+// Each side names its kinds of credentials in the clear, and they must be the
+// same. All else passes inside TLS 1.3. The dialler proves the secret first, so
+// a stranger who dials learns nothing to test guesses against.
+package auth
+
+import (
+	"crypto/ed25519"
+	"crypto/pbkdf2"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// ErrRefused means that one side did not accept the other's credentials, or their lack.
+var ErrRefused = errors.New("credentials refused")
+
+// The two sides must stretch a secret alike. The rounds take a few milliseconds, which
+// slows a guesser down and is no substitute for a random secret.
+const (
+	stretchSalt   = "weft shared secret, version 1"
+	stretchRounds = 1 << 14
+)
+
+// Credentials are what one side proves and requires. They are safe for concurrent use.
+type Credentials struct {
+	opening        wire.Opening
+	key            *[sha256.Size]byte // behind a pointer, which fmt does not follow
+	client, server *tls.Config
+}
+
+// New returns the credentials of a side that has a secret, a configuration for
+// mutual TLS, or both. With neither it returns nil. It does not change cfg.
+func New(secret string, cfg *tls.Config) (*Credentials, error) {
+	if secret == "" && cfg == nil {
+		return nil, nil //nolint:nilnil // having none is no error
+	}
+	c := &Credentials{opening: wire.Opening{Version: version, Secret: secret != "", TLS: cfg != nil}}
+	if secret != "" {
+		key, err := pbkdf2.Key(sha256.New, secret, []byte(stretchSalt), stretchRounds, sha256.Size)
+		if err != nil {
+			return nil, fmt.Errorf("stretching the secret: %w", err)
+		}
+		c.key = (*[sha256.Size]byte)(key)
+	}
+	var err error
+	if cfg == nil {
+		c.client, c.server, err = anonymous()
+	} else {
+		c.server, err = mutual(cfg)
+		c.client = c.server
+	}
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// anonymous returns configurations whose certificate means nothing. The proofs
+// of the secret, which are bound to the connection, stand in for it.
+func anonymous() (client, server *tls.Config, err error) {
+	public, private, err := ed25519.GenerateKey(nil)
+	var der []byte
+	if err == nil {
+		der, err = x509.CreateCertificate(rand.Reader, new(x509.Certificate), new(x509.Certificate), public, private)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("making a throw-away certificate: %w", err)
+	}
+	certificates := []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}}
+	return modern(&tls.Config{InsecureSkipVerify: true}), modern(&tls.Config{Certificates: certificates}), nil
+}
+
+// mutual returns a copy of cfg with which each side verifies the other.
+func mutual(cfg *tls.Config) (*tls.Config, error) {
+	c := modern(cfg.Clone())
+	// Left nil, either pool would mean every public authority.
+	if c.ClientCAs == nil {
+		c.ClientCAs = c.RootCAs
+	} else if c.RootCAs == nil {
+		c.RootCAs = c.ClientCAs
+	}
+	switch {
+	case c.MaxVersion != 0 && c.MaxVersion < c.MinVersion:
+		return nil, errors.New("Config.TLS has a MaxVersion below TLS 1.3, which Weft needs")
+	case len(c.Certificates) == 0 && c.GetCertificate == nil && c.GetClientCertificate == nil:
+		return nil, errors.New("Config.TLS has no certificate, and both sides of a connection need one")
+	case c.InsecureSkipVerify && c.VerifyConnection == nil && c.VerifyPeerCertificate == nil:
+		return nil, errors.New("Config.TLS verifies nothing: it has InsecureSkipVerify, and neither VerifyConnection nor VerifyPeerCertificate")
+	case c.ClientCAs != nil:
+		c.ClientAuth = tls.RequireAndVerifyClientCert
+	case c.InsecureSkipVerify:
+		c.ClientAuth = tls.RequireAnyClientCert // and the program's own function verifies it
+	default:
+		return nil, errors.New("Config.TLS names no authority to trust: set RootCAs or ClientCAs")
+	}
+	if choose := c.GetConfigForClient; choose != nil {
+		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			chosen, err := choose(hello)
+			if chosen == nil || err != nil {
+				return nil, err
+			}
+			return mutual(chosen)
+		}
+	}
+	return c, nil
+}
+
+// modern holds c to full handshakes of TLS 1.3 or later, and to records of full size.
+func modern(c *tls.Config) *tls.Config {
+	c.MinVersion = max(c.MinVersion, tls.VersionTLS13)
+	c.SessionTicketsDisabled, c.ClientSessionCache = true, nil
+	c.DynamicRecordSizingDisabled = true
+	return c
+}

@@ -1,0 +1,92 @@
+package auth
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+)
+
+// maxUnproven is how many bytes of TLS are read from a peer before it is authenticated.
+const maxUnproven = 64 << 10
+
+var errVerbose = fmt.Errorf("the peer sent more than %d bytes before it was authenticated", maxUnproven)
+
+// HeaderSize is the size of a TLS record's header.
+const HeaderSize = 5
+
+// RecordSize returns the size of the TLS record that has this header, header included.
+func RecordSize(header []byte) int { return HeaderSize + int(binary.BigEndian.Uint16(header[3:])) }
+
+// Session is an authenticated connection. It takes from its socket no byte beyond the
+// record that it is reading, so the two sides may go on in the clear at any agreed point.
+type Session struct {
+	// Certificate is the peer's, verified. It is nil if there is only a secret.
+	Certificate *x509.Certificate
+
+	tls  *tls.Conn
+	pipe pipe
+}
+
+func newSession(conn net.Conn) *Session {
+	return &Session{pipe: pipe{Conn: conn, allowance: maxUnproven}}
+}
+
+func (s *Session) Read(p []byte) (int, error) { return s.tls.Read(p) }
+
+func (s *Session) Write(p []byte) (int, error) { return s.tls.Write(p) }
+
+// Divert has the session's records pass through rw from now on, and not its socket. If
+// rw's Read fails with a temporary net.Error, the session's does, and may be tried again.
+// A failed Write is final.
+func (s *Session) Divert(rw io.ReadWriter) { s.pipe.diverted = rw }
+
+// pipe is the socket as crypto/tls sees it, which would otherwise read ahead.
+type pipe struct {
+	net.Conn
+	diverted io.ReadWriter
+
+	header [HeaderSize]byte
+	at     int // in the record that is being read
+
+	trusted   bool
+	allowance int   // until then
+	fault     error // of the socket, or errVerbose
+}
+
+func (p *pipe) Read(b []byte) (int, error) {
+	if p.diverted != nil {
+		return p.diverted.Read(b)
+	}
+	end := HeaderSize
+	if p.at >= HeaderSize {
+		end = RecordSize(p.header[:])
+	}
+	b = b[:min(len(b), end-p.at)]
+	if !p.trusted && len(b) > p.allowance {
+		p.fault = errVerbose
+		return 0, p.fault
+	}
+	n, err := p.Conn.Read(b)
+	if p.at < HeaderSize {
+		copy(p.header[p.at:], b[:n])
+	}
+	if p.at += n; p.at >= HeaderSize && p.at == RecordSize(p.header[:]) {
+		p.at = 0
+	}
+	p.allowance, p.fault = p.allowance-n, err
+	return n, err
+}
+
+func (p *pipe) Write(b []byte) (int, error) {
+	if p.diverted != nil {
+		return p.diverted.Write(b)
+	}
+	n, err := p.Conn.Write(b)
+	if err != nil {
+		p.fault = err
+	}
+	return n, err
+}

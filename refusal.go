@@ -1,0 +1,82 @@
+package weft
+
+import (
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/weftcomm/weft/internal/auth"
+)
+
+// refusal is why a listener turned a connection away.
+type refusal uint8
+
+const (
+	refusedCredentials refusal = iota // they were wrong or missing, on either side
+	refusedProtocol                   // the caller spoke something else, or hung up
+	refusedTimeout                    // it took longer than Config.HandshakeTimeout
+	refusedCrowded                    // it was the oldest of too many strangers
+	refusedBacklog                    // too many endpoints wait for Accept
+	refusedNoPath                     // the two sides share no transport
+	refusedResources                  // this side could not serve one more endpoint
+	refusalKinds
+)
+
+func (r refusal) String() string {
+	return [refusalKinds]string{"credentials", "protocol", "timeout", "crowded", "backlog", "no path", "resources"}[r]
+}
+
+// refusalFor sorts the error of a handshake.
+func refusalFor(err error) refusal {
+	switch {
+	case errors.Is(err, ErrCredentials):
+		return refusedCredentials
+	case errors.Is(err, auth.ErrCrowded):
+		return refusedCrowded
+	case errors.Is(err, errBacklog):
+		return refusedBacklog
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return refusedTimeout
+	case errors.Is(err, errors.ErrUnsupported):
+		return refusedNoPath
+	}
+	return refusedProtocol
+}
+
+// maxRecentRefusals is how many a node remembers.
+const maxRecentRefusals = 16
+
+// refusals is a node's record of them. It has its own lock, so that strangers
+// never contend for the driver's.
+type refusals struct {
+	mu     sync.Mutex
+	counts [refusalKinds]uint64
+	recent []refusedCaller // oldest first
+
+	// news is for an Accept whose context has a handshake.Trace. When it is full, more is dropped.
+	news chan refusedCaller
+}
+
+// refusedCaller is one refusal. The text of its error is safe to print.
+type refusedCaller struct {
+	at     time.Time
+	reason refusal
+	from   net.Addr
+	err    error
+}
+
+func (r *refusals) add(c refusedCaller) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.counts[c.reason]++
+	if len(r.recent) == maxRecentRefusals {
+		r.recent = r.recent[:copy(r.recent, r.recent[1:])]
+	}
+	r.recent = append(r.recent, c)
+	select {
+	case r.news <- c:
+	default:
+	}
+}
