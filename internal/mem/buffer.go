@@ -93,8 +93,9 @@ func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
 
 // Write copies src into the buffer at offset, as far as both reach.
 func (b Buffer) Write(c *Cursor, offset int, src []byte) {
-	if b.IsFlat() && len(src) < vectorFrom {
-		copy(b.At(c, offset), src)
+	if b.IsFlat() && !Streams(b.size) {
+		dst := b.At(c, offset)
+		Copy(dst, src[:min(len(src), len(dst))])
 		return
 	}
 	chain := Chain{Uncached: Streams(b.size)}

@@ -10,11 +10,34 @@ const blockSize = 128
 // ahead is how far a long copy fetches ahead of itself.
 const ahead = 2048
 
+// fastStrings says that REP MOVSB beats the loops. On AMD's Zen 5 it does by a fifth
+// when another core has the lines. On Zen 3 and on Ice Lake it is no faster.
+var fastStrings = cpu.X86.HasERMS && amdFamily() >= 0x1a
+
+// amdFamily returns the family of an AMD processor, or 0 for another.
+func amdFamily() uint32 {
+	const amd = 'A' | 'u'<<8 | 't'<<16 | 'h'<<24
+	if _, vendor := cpuid(0); vendor != amd {
+		return 0
+	}
+	version, _ := cpuid(1)
+	return version>>8&0xf + version>>20&0xff
+}
+
+func cpuid(leaf uint32) (ax, bx uint32)
+
+//go:noescape
+func moveString(dst, src *byte, n int)
+
 // copyLong copies at least shortFrom bytes. While it does, it fetches the start
 // of the next copy, if there is one. Uncached stores need a storeFence.
 func copyLong(dst, src, nextDst, nextSrc []byte, uncached bool) {
 	if !cpu.X86.HasAVX2 {
 		copy(dst, src)
+		return
+	}
+	if fastStrings && !uncached && len(src) >= chainBelow && LineOffset(dst) == LineOffset(src) {
+		moveString(&dst[0], &src[0], len(src))
 		return
 	}
 	head := int(-AddressOf(dst) & (LineSize - 1))
@@ -67,3 +90,6 @@ func PrefetchWrite4(l *Line)
 // the compiler keeps that order, so this spares the locked instruction of an
 // atomic store.
 func (f *Flag) Set(v uint32) { f.v = v }
+
+// Clear stores 0, as Flag.Set would.
+func (l *Latch) Clear() { l.Word = 0 }

@@ -103,3 +103,20 @@ TEXT ·PrefetchWrite4(SB), NOSPLIT, $0-8
 	ADDQ $64, AX
 	PREFETCHW_AX
 	RET
+
+// func moveString(dst, src *byte, n int)
+TEXT ·moveString(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+	REP; MOVSB
+	RET
+
+// func cpuid(leaf uint32) (ax, bx uint32)
+TEXT ·cpuid(SB), NOSPLIT, $0-16
+	MOVL leaf+0(FP), AX
+	XORL CX, CX
+	CPUID
+	MOVL AX, ax+8(FP)
+	MOVL BX, bx+12(FP)
+	RET

@@ -25,3 +25,6 @@ func PrefetchWrite4(*Line) {}
 
 // Set stores the flag.
 func (f *Flag) Set(v uint32) { atomic.StoreUint32(&f.v, v) }
+
+// Clear stores 0, as Flag.Set would.
+func (l *Latch) Clear() { atomic.StoreUint32(&l.Word, 0) }

@@ -17,13 +17,14 @@ func counting(n int) []byte {
 
 func TestCopiesWriteTheirBytesAndNoOthers(t *testing.T) {
 	words := func(dst, src []byte) { CopyWords(&dst[0], &src[0], len(src)) }
-	source := counting(2*vectorFrom + 500)
+	source := counting(chainBelow + 500)
 	for name, c := range map[string]struct {
 		copy     func(dst, src []byte)
 		from, to int
 	}{
 		"Copy":         {Copy, vectorFrom - 2, vectorFrom + 260},
 		"CopyUncached": {CopyUncached, vectorFrom - 2, vectorFrom + 260},
+		"a long Copy":  {Copy, chainBelow - 2, chainBelow + 130},
 		"CopyWords":    {words, 8, 16},
 	} {
 		for n := c.from; n <= c.to; n++ {

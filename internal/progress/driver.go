@@ -24,6 +24,7 @@ import (
 // Engine, its connections, and every other method but Stop.
 type Driver struct {
 	lock
+	wanted int32 // atomic: goroutines that wait for the lock. Inside it, Leave would be too large to inline.
 	proto.Engine
 
 	watcher *sys.Watcher
@@ -63,7 +64,8 @@ func (d *Driver) Start(limit wire.Window) (err error) {
 	if d.watcher, err = sys.NewWatcher(); err != nil {
 		return err
 	}
-	d.Limit, d.freed, d.budget = limit, make(chan struct{}, 1), maxSpin
+	d.Limit, d.budget = limit, maxSpin
+	d.openLock()
 	d.countProcs()
 	d.startBackground()
 	return nil

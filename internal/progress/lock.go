@@ -3,6 +3,7 @@ package progress
 import (
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 )
@@ -10,10 +11,10 @@ import (
 // lock is the node's mutex. Unlike sync.Mutex it shows its holder that others
 // wait, so that a spinner can keep it between polls and still give way.
 type lock struct {
-	state     uint32
-	wanted    atomic.Int32  // goroutines in contend
-	hungry    atomic.Int32  // those among them that woke and found the lock taken
+	state     mem.Latch
+	hungry    atomic.Int32  // goroutines in contend that woke and found the lock taken
 	freed     chan struct{} // holds one wake-up for those that sleep there
+	backstop  *time.Timer   // gives one, too
 	manyProcs atomic.Bool   // GOMAXPROCS was over 1 at the last look
 }
 
@@ -26,62 +27,87 @@ const (
 // contendSpins covers the time that a spinner takes to give way.
 const contendSpins = 200
 
+// Leave frees a lock that nobody wants with a plain store, since a locked instruction can be
+// a fifth of a message's time. If its thread is stopped just before that store, it misses
+// whoever falls asleep meanwhile. So a sleeper has a timer, whose period doubles between these.
+const (
+	minBackstop = time.Millisecond
+	maxBackstop = 64 * time.Millisecond
+)
+
+func (d *Driver) openLock() {
+	d.freed = make(chan struct{}, 1)
+	d.backstop = time.AfterFunc(maxBackstop, d.wakeOne)
+	d.backstop.Stop()
+}
+
+func (d *Driver) contended() bool { return atomic.LoadInt32(&d.wanted) != 0 }
+
+func (d *Driver) wakeOne() {
+	select {
+	case d.freed <- struct{}{}:
+	default:
+	}
+}
+
 // Enter takes the node's lock. It is small enough to be inlined, as Leave is.
 func (d *Driver) Enter() {
-	if !atomic.CompareAndSwapUint32(&d.state, free, held) {
+	if !atomic.CompareAndSwapUint32(&d.state.Word, free, held) {
 		d.contend()
 	}
 }
 
 // Leave sees that unfinished work has someone to do it, and unlocks.
 func (d *Driver) Leave() {
-	if d.Attention || !atomic.CompareAndSwapUint32(&d.state, held, free) {
+	if d.Attention || atomic.LoadInt32(&d.wanted) != 0 {
 		d.leaveSlowly()
+	} else {
+		d.state.Clear()
 	}
 }
 
 func (d *Driver) leaveSlowly() {
-	d.handOver()
+	if d.Attention {
+		d.handOver()
+	}
 	d.unlock()
 }
 
-func (l *lock) contend() {
-	l.wanted.Add(1)
+func (d *Driver) contend() {
+	atomic.AddInt32(&d.wanted, 1)
 	hungry := false
 	defer func() {
-		if l.wanted.Add(-1); hungry {
-			l.hungry.Add(-1)
+		if atomic.AddInt32(&d.wanted, -1); hungry {
+			d.hungry.Add(-1)
 		}
 	}()
 	// One that has slept took the wake-up, so it must pass one on.
 	for round, claim := 0, uint32(held); ; round, claim = round+1, heldWithSleepers {
-		for i := 0; i < contendSpins && l.manyProcs.Load(); i++ {
-			if atomic.LoadUint32(&l.state) == free && atomic.CompareAndSwapUint32(&l.state, free, claim) {
+		for i := 0; i < contendSpins && d.manyProcs.Load(); i++ {
+			if atomic.LoadUint32(&d.state.Word) == free && atomic.CompareAndSwapUint32(&d.state.Word, free, claim) {
 				return
 			}
 			mem.Pause()
 		}
-		if atomic.SwapUint32(&l.state, heldWithSleepers) == free {
+		if atomic.SwapUint32(&d.state.Word, heldWithSleepers) == free {
 			return
 		}
 		if round == 1 {
-			l.hungry.Add(1)
+			d.hungry.Add(1)
 			hungry = true
 		}
-		<-l.freed
+		d.backstop.Reset(min(minBackstop<<min(round, 8), maxBackstop))
+		<-d.freed
 	}
 }
 
-func (l *lock) unlock() {
-	if atomic.SwapUint32(&l.state, free) != heldWithSleepers {
+func (d *Driver) unlock() {
+	if atomic.SwapUint32(&d.state.Word, free) != heldWithSleepers {
 		return
 	}
-	select {
-	case l.freed <- struct{}{}:
-	default:
-	}
+	d.wakeOne()
 	// A sleeper that had to wait for this P would find the lock taken again.
-	if l.hungry.Load() != 0 || l.wanted.Load() != 0 && !l.manyProcs.Load() {
+	if d.hungry.Load() != 0 || d.contended() && !d.manyProcs.Load() {
 		runtime.Gosched()
 	}
 }

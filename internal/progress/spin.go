@@ -112,7 +112,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		if op != nil && (!op.Pending() || d.Look(op)) || op == nil && d.woke {
 			break
 		}
-		if (d.woke || d.share || d.wanted.Load() != 0) && (!d.giveWay(me, op) || ctx.Err() != nil) {
+		if (d.woke || d.share || d.contended()) && (!d.giveWay(me, op) || ctx.Err() != nil) {
 			break
 		}
 	}
@@ -198,7 +198,7 @@ func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 		d.turn, d.Attention = 0, true
 	}
 	d.unlock()
-	for i := 0; !yield && d.wanted.Load() != 0; i++ {
+	for i := 0; !yield && d.contended(); i++ {
 		mem.Pause()
 		yield = i == contendSpins || !d.manyProcs.Load()
 	}

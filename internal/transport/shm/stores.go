@@ -49,12 +49,17 @@ type stores struct {
 // copy fills dst with the pieces.
 func (s *stores) copy(dst []byte, pieces [][]byte) {
 	s.bytes += len(dst)
-	chain := mem.Chain{Uncached: s.uncached}
-	for _, p := range pieces {
-		chain.Add(dst[:len(p)], p)
-		dst = dst[len(p):]
+	if len(pieces) == 1 && !s.uncached {
+		mem.Copy(dst, pieces[0])
+	} else {
+		chain := mem.Chain{Uncached: s.uncached}
+		for _, p := range pieces {
+			chain.Add(dst[:len(p)], p)
+			dst = dst[len(p):]
+		}
+		chain.Finish()
 	}
-	if chain.Finish(); s.bytes >= stretchBytes {
+	if s.bytes >= stretchBytes {
 		now := sys.Now()
 		s.record(min(now-s.began, time.Second) * stretchBytes / time.Duration(s.bytes))
 		s.bytes, s.began = 0, now

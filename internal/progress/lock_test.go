@@ -1,0 +1,63 @@
+package progress
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+func TestLockExcludes(t *testing.T) {
+	var d Driver
+	d.openLock()
+	const workers, rounds = 8, 20000
+	count := 0
+	var all sync.WaitGroup
+	for range workers {
+		all.Go(func() {
+			for i := range rounds {
+				d.Enter()
+				seen := count
+				if i%500 == 0 {
+					runtime.Gosched()
+				}
+				count = seen + 1
+				d.Leave()
+			}
+		})
+	}
+	if all.Wait(); count != workers*rounds {
+		t.Fatalf("counted %d of %d", count, workers*rounds)
+	}
+}
+
+// The holder is one whose thread was stopped inside Leave, after it had seen nobody waiting.
+func TestSleepersThatLeaveMissedStillGetTheLock(t *testing.T) {
+	var d Driver
+	d.openLock()
+	d.Enter()
+	const sleepers = 3
+	done := make(chan struct{})
+	for range sleepers {
+		go func() {
+			d.Enter()
+			d.Leave()
+			done <- struct{}{}
+		}()
+	}
+	for atomic.LoadInt32(&d.wanted) != sleepers {
+		runtime.Gosched()
+	}
+	time.Sleep(10 * minBackstop)
+	d.state.Clear()
+	for range sleepers {
+		select {
+		case <-done:
+		case <-time.After(testproc.Patience):
+			t.Fatal("a goroutine sleeps on a free lock")
+		}
+	}
+}
