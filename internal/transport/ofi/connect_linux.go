@@ -123,16 +123,25 @@ func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, er
 	if err != nil {
 		return 0, err
 	}
-	theirs, rest, _ := bytes.Cut(token, []byte{0})
-	if string(theirs) != provider {
-		return 0, fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
-	} else if len(rest) < len(share) {
-		return 0, errors.New("the peer's token is malformed")
+	theirs, peer, err := parseToken(token, provider)
+	if err != nil {
+		return 0, err
 	}
-	if err = r.endpoint.Connect(rest[len(share):]); err == nil && s.Dialled {
+	if err = r.endpoint.Connect(peer); err == nil && s.Dialled {
 		err = s.Talk.Say(mine)
 	}
-	return binary.LittleEndian.Uint64(share[:]) ^ binary.LittleEndian.Uint64(rest), err
+	return binary.LittleEndian.Uint64(share[:]) ^ theirs, err
+}
+
+// parseToken reads the token of a peer, which must have the same provider.
+func parseToken(token []byte, provider string) (share uint64, address []byte, err error) {
+	theirs, rest, _ := bytes.Cut(token, []byte{0})
+	if string(theirs) != provider {
+		return 0, nil, fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
+	} else if len(rest) < 8 {
+		return 0, nil, errors.New("the peer's token is malformed")
+	}
+	return binary.LittleEndian.Uint64(rest), rest[8:], nil
 }
 
 // maxGreeting bounds the wait for a route that may not exist.
