@@ -7,8 +7,11 @@
 package proto
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -113,7 +116,8 @@ func (e *Engine) Close(err error) {
 	e.closed = err
 	e.failAll(&e.anyPeer, err)
 	e.failAll(&e.anyProbes, err)
-	for _, r := range e.regions {
+	// The order decides that of the Revoke frames, so it may not be the map's.
+	for _, r := range slices.SortedFunc(maps.Values(e.regions), func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }) {
 		r.Close()
 	}
 	for id := range e.inboxes {
