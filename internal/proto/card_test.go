@@ -1,9 +1,7 @@
 package proto
 
 import (
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
 
@@ -13,71 +11,6 @@ import (
 	"github.com/weftcomm/weft/internal/transport/sim"
 	"github.com/weftcomm/weft/internal/wire"
 )
-
-// This file gives the runs of model_test.go a Card on each side.
-
-func (r *run) addCards() {
-	for _, s := range r.sides {
-		s.card = &fakeCard{rng: r.rng, region: &s.region, onStart: func(v transport.Verb) {
-			if v != transport.Take && v != transport.Give && !s.peer.conn.Ended() && s.peer.frozen == nil {
-				r.checkLanded(s, s.fenced) // the Card could pass a frame that is still on its way
-			}
-		}}
-	}
-	for _, s := range r.sides {
-		s.card.peer = s.peer.card
-	}
-}
-
-// checkNoStrays requires, after a fence or a flush, that no earlier put can still land.
-func (r *run) checkNoStrays(s *side, puts int) {
-	if s.card == nil || s.peer.conn.closing {
-		return
-	}
-	for _, w := range s.card.strays {
-		if w.offset/putSize < puts && s.card.reaches(accessLane, w.epoch) {
-			r.t.Fatalf("part of put %d is still on its way", w.offset/putSize)
-		}
-	}
-}
-
-// sleep waits, as a goroutine that has stopped looking, for the peer's next addition.
-func (r *run) sleep(s *side) {
-	if s.sleeper != nil && !s.sleeper.op.Done() {
-		return
-	}
-	s.sleeper = new(call)
-	w := Condition{Offset: counterAt, Size: 8, Is: Greater, Value: binary.LittleEndian.Uint64(s.region.Data[counterAt:])}
-	r.begun(s, s.sleeper, &s.others, s.engine.Watch(&s.sleeper.op, &s.region, w, nil))
-	s.engine.Doze(&s.sleeper.op)
-}
-
-func (r *run) checkCardAtRest(s *side) {
-	if s.sleeper != nil && s.engine.Look(&s.sleeper.op) {
-		r.t.Fatal("a sleeper was not woken")
-	}
-	if c := s.conn; !c.invites.empty() || !c.natives.empty() || c.orphans != 0 || c.incoming.count != 0 {
-		r.t.Fatalf("at rest, %d receives are under way, and the card has %+v", c.incoming.count, c.carded)
-	}
-}
-
-func TestGuaranteesHoldWithCardsInSimulation(t *testing.T) {
-	var zeroCopy, native uint64
-	for seed := range *seeds {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			r := newRunOn(t, uint64(seed), true)
-			r.play()
-			n := r.sides[0].conn.Counts.Card
-			zeroCopy, native = zeroCopy+n.ZeroCopy, native+n.Native
-		})
-		if t.Failed() {
-			return
-		}
-	}
-	if t.Logf("%d messages were zero-copy, and %d operations native", zeroCopy, native); min(zeroCopy, native) < uint64(*seeds) {
-		t.Fatal("the cards did too little for this test to mean anything")
-	}
-}
 
 // newCardVictim has a large send and a large receive under way, and its Card ready for both.
 func newCardVictim(t *testing.T) (*victim, *fakeCard) {

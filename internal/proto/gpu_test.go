@@ -46,13 +46,6 @@ type gpuJob struct {
 	over   bool
 }
 
-// noise is where the contents of buffers come from. No byte of it is poison.
-var noise = func() []byte {
-	p := make([]byte, 2*slotRoom)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(p)
-	return bytes.ReplaceAll(p, []byte{poison}, []byte{0})
-}()
-
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
 	r := &gpuRun{fakeHost: &fakeHost{t: t}, random: rand.New(rand.NewPCG(seed, 1))}
 	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12), Overtake: int(seed % 3 / 2 * 6)}
@@ -235,7 +228,7 @@ func (r *gpuRun) play(rough bool) {
 
 func TestGuaranteesHoldForGPUMemoryInSimulation(t *testing.T) {
 	var total GPUCounts
-	for seed := range uint64(*seeds / 4) {
+	for seed := *firstSeed; seed < *firstSeed+uint64(*seeds/4); seed++ {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := newGPURun(t, seed)
 			r.play(seed%4 != 0)

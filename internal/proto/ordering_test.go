@@ -30,17 +30,6 @@ const (
 	roundSize = 2000 // a round's flag, and then room for its data
 )
 
-// peephole is a Sink that has the publisher look after each frame.
-type peephole struct {
-	*resequencer
-	p *publisher
-}
-
-func (s peephole) Frame(h wire.Header, payload []byte) bool {
-	defer s.p.look()
-	return s.resequencer.Frame(h, payload)
-}
-
 func newPublisher(t *testing.T, seed uint64) *publisher {
 	p := &publisher{T: t, rng: rand.New(rand.NewPCG(seed, 2))}
 	a, b := sim.Pair(sim.Config{
@@ -48,7 +37,7 @@ func newPublisher(t *testing.T, seed uint64) *publisher {
 		MaxEager: 200, MaxData: 300,
 	})
 	p.from, p.to = p.near.Attach(a, wire.Window{}), p.far.Attach(b, wire.Window{})
-	p.to.sink = peephole{p.to.sink.(*resequencer), p}
+	p.to.sink = peephole{p.to.sink, p.look}
 	p.region = Region{Data: make([]byte, rounds*roundSize), Rights: wire.AllRights}
 	p.ok(p.far.Open(&p.region))
 	var op Op
@@ -126,7 +115,7 @@ func (p *publisher) run(fence, signal bool) bool {
 
 func TestRelaxedOrderingExposesAFlagOnlyWithoutAFence(t *testing.T) {
 	caught := 0
-	for seed := range uint64(*seeds) {
+	for seed := *firstSeed; seed < *firstSeed+uint64(*seeds); seed++ {
 		if newPublisher(t, seed).run(true, false) {
 			t.Fatalf("seed %d: put, fence, put exposed a flag before its data", seed)
 		}

@@ -1,6 +1,7 @@
 // Package sim is a transport for tests. From a seed it delays and reorders
-// frames or just writes, runs out of room, and reads lent payloads late, as a
-// network card does. Its time is the count of calls, so one goroutine's run replays exactly.
+// frames or just writes, runs out of room, keeps frames back, delivers them in pieces,
+// and reads lent payloads late, as a network card does. Its time is the count of calls,
+// so one goroutine's run replays exactly.
 package sim
 
 import (
@@ -28,22 +29,30 @@ type Config struct {
 	// Relaxed lets only writes to regions overtake, and only other such writes, as
 	// PCIe's relaxed ordering does. Any other frame pushes those ahead of it.
 	Relaxed bool
+
+	// Socket has frames held until Push, and on an ordered link Data arrive in
+	// pieces, as over TCP.
+	Socket bool
 }
 
 // Link is one end of a simulated path. The two ends may be used at once.
 type Link struct {
+	// OnPost, if set, sees each frame that Post takes.
+	OnPost func(h wire.Header, payload []byte)
+
 	*path
 	peer *Link
 
-	inbox  []*frame // in order of posting
-	loans  []*frame // this end's frames that are still lent
-	seq    uint32
-	clock  int
-	closed bool
-	bell   *os.File // readable when this end should wake; nil without AddBell
-	ringer *os.File
-	armed  bool
-	rung   bool
+	inbox   []*frame // in order of posting
+	kept    []*frame // this end's frames that are still held or lent
+	seq     uint32
+	clock   int
+	closed  bool
+	bell    *os.File // readable when this end should wake; nil without AddBell
+	ringer  *os.File
+	armed   bool
+	cramped bool // it was armed for room too
+	rung    bool
 
 	overtaken int
 }
@@ -57,7 +66,9 @@ type path struct {
 type frame struct {
 	header  wire.Header
 	payload []byte
+	kept    bool // it has not left its sender
 	lent    bool
+	rest    bool // its start has been delivered
 	due     int
 }
 
@@ -97,82 +108,151 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 	if len(l.peer.inbox) >= l.Room {
 		return transport.Refused
 	}
-	h.Seq = l.seq
-	l.seq++
-	f := &frame{header: h, payload: payload, lent: true, due: l.peer.clock + l.rng.IntN(l.MaxDelay+1)}
-	l.peer.inbox = append(l.peer.inbox, f)
-	if h.Kind == wire.Data && l.rng.IntN(2) == 0 {
-		l.loans = append(l.loans, f)
+	if l.OnPost != nil {
+		l.OnPost(h, payload)
+	}
+	f := l.number(h, payload)
+	if f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0; f.lent {
+		f.kept, l.kept = true, append(l.kept, f)
 		return transport.Lent
 	}
-	l.read(f)
+	if f.payload = slices.Clone(payload); l.Socket && l.rng.IntN(3) == 0 {
+		f.kept, l.kept = true, append(l.kept, f)
+		return transport.Held
+	}
+	l.peer.wake()
 	return transport.Sent
 }
 
-// read takes a frame's bytes from the sender's memory.
-func (l *Link) read(f *frame) {
-	f.payload, f.lent = slices.Clone(f.payload), false
+// Inject adds a frame behind the back of the link's owner, whether or not there is room.
+func (l *Link) Inject(h wire.Header, payload []byte) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.number(h, slices.Clone(payload))
 	l.peer.wake()
 }
 
-func (l *Link) endLoans(n int) {
-	for _, f := range l.loans[:n] {
-		l.read(f)
+// number puts a frame in line.
+func (l *Link) number(h wire.Header, payload []byte) *frame {
+	h.Seq = l.seq
+	l.seq++
+	f := &frame{header: h, payload: payload, due: l.peer.clock + l.rng.IntN(l.MaxDelay+1)}
+	l.peer.inbox = append(l.peer.inbox, f)
+	return f
+}
+
+// endLoan takes a frame's bytes from the sender's memory.
+func (f *frame) endLoan() {
+	if f.lent {
+		f.payload, f.lent = slices.Clone(f.payload), false
 	}
-	l.loans = slices.Delete(l.loans, 0, n)
+}
+
+// release lets the first n frames that are kept leave.
+func (l *Link) release(n int) {
+	for _, f := range l.kept[:n] {
+		f.endLoan()
+		f.kept = false
+		l.peer.wake()
+	}
+	l.kept = slices.Delete(l.kept, 0, n)
 }
 
 // Push implements transport.Link.
 func (l *Link) Push() transport.Pushed {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	n := l.rng.IntN(len(l.loans) + 1)
-	l.endLoans(n)
-	return transport.Pushed{Moved: n > 0, Drained: len(l.loans) == 0, Loans: len(l.loans)}
+	n := l.rng.IntN(len(l.kept) + 1)
+	l.release(n)
+	p := transport.Pushed{Moved: n > 0, Drained: len(l.kept) == 0}
+	for _, f := range l.kept {
+		if f.lent {
+			p.Loans++
+		}
+	}
+	return p
 }
 
 // Reclaim implements transport.Link.
 func (l *Link) Reclaim() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.endLoans(len(l.loans))
+	for _, f := range l.kept {
+		f.endLoan()
+	}
+	if !l.Socket {
+		l.release(len(l.kept))
+	}
 }
 
-// Poll implements transport.Link.
+// Poll implements transport.Link. It undoes Arm.
 func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	for range l.Room {
 		f, err := l.next(!found)
 		if f == nil {
 			return found, err
 		}
-		if found = true; !s.Frame(f.header, f.payload) {
+		if found = true; !f.deliver(s) {
 			break
 		}
 	}
 	return found, nil
 }
 
-// next removes a frame that is due.
+func (f *frame) deliver(s transport.Sink) bool {
+	if !f.rest {
+		return s.Frame(f.header, f.payload)
+	}
+	more := true
+	for at := 0; at < len(f.payload); {
+		from := at
+		for _, piece := range s.Room(f.header.A, f.header.B+uint64(at), len(f.payload)-at) {
+			at += copy(piece, f.payload[at:])
+		}
+		if at == from {
+			break
+		}
+		more = s.Filled(f.header.A, at-from) && more
+	}
+	return more
+}
+
+// next removes a frame that is due, or the start of one.
 func (l *Link) next(advance bool) (*frame, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if advance {
+	if l.armed = false; advance {
 		l.clock++
 	}
 	if len(l.inbox) == 0 && l.peer.closed {
 		return nil, errors.New("the simulated peer is gone")
 	}
 	for i, f := range l.reachable() {
-		if !f.lent && f.due <= l.clock {
-			if i > 0 {
-				l.overtaken++
-			}
-			l.inbox = slices.Delete(l.inbox, i, i+1)
-			l.peer.wake()
-			return f, nil
+		if !l.isDue(f) {
+			continue
 		}
+		if l.Socket && l.Overtake == 0 && f.header.Kind == wire.Data && len(f.payload) > 0 && l.rng.IntN(3) == 0 {
+			start, n := *f, l.rng.IntN(len(f.payload))
+			start.payload, f.payload, f.rest = f.payload[:n], f.payload[n:], true
+			f.header.B += uint64(n)
+			return &start, nil
+		}
+		if i > 0 {
+			l.overtaken++
+		}
+		l.remove(i, 1)
+		return f, nil
 	}
 	return nil, nil //nolint:nilnil // nothing is due
+}
+
+func (l *Link) isDue(f *frame) bool { return !f.kept && f.due <= l.clock }
+
+// remove makes room by n frames.
+func (l *Link) remove(i, n int) {
+	if l.inbox = slices.Delete(l.inbox, i, i+n); l.peer.cramped {
+		l.peer.wake()
+	}
 }
 
 // reachable returns the frames that may arrive next.
@@ -196,23 +276,31 @@ func isWrite(h wire.Header) bool {
 func (l *Link) Arm(room bool) transport.Interest {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	arriving := slices.ContainsFunc(l.reachable(), func(f *frame) bool { return !f.lent })
-	if arriving || len(l.loans) > 0 || l.peer.closed || room && len(l.peer.inbox) < l.Room {
+	arriving := slices.ContainsFunc(l.reachable(), func(f *frame) bool { return !f.kept })
+	if arriving || len(l.kept) > 0 || l.peer.closed || room && len(l.peer.inbox) < l.Room {
 		return 0
 	}
-	if l.rung {
-		l.rung = false
+	if l.rung && l.bell != nil {
 		_, _ = l.bell.Read(make([]byte, 1))
 	}
-	l.armed = true
+	l.armed, l.cramped, l.rung = true, room, false
 	return transport.Readable
 }
 
 func (l *Link) wake() {
-	if l.armed && l.bell != nil && !l.closed {
-		l.armed, l.rung = false, true
-		_, _ = l.ringer.Write([]byte{0})
+	if l.armed && !l.closed {
+		if l.armed = false; l.bell != nil {
+			_, _ = l.ringer.Write([]byte{0})
+		}
+		l.rung = true
 	}
+}
+
+// Woken reports whether what the last Arm asked for has come, as Fd would.
+func (l *Link) Woken() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.rung
 }
 
 // Fd implements transport.Link. It needs AddBell.
@@ -221,13 +309,13 @@ func (l *Link) Fd() int { return int(l.bell.Fd()) }
 // Sweep implements transport.Link.
 func (*Link) Sweep(time.Duration) (bool, error) { return false, nil }
 
-// Close implements transport.Link. If a frame is still lent, it and all after
+// Close implements transport.Link. If a frame is still held or lent, it and all after
 // it are lost.
 func (l *Link) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.loans) > 0 {
-		l.peer.inbox = l.peer.inbox[:slices.Index(l.peer.inbox, l.loans[0])]
+	if len(l.kept) > 0 {
+		l.peer.inbox = l.peer.inbox[:slices.Index(l.peer.inbox, l.kept[0])]
 	}
 	l.shut()
 }
@@ -239,14 +327,14 @@ func (l *Link) Crash() {
 	defer l.mu.Unlock()
 	lost := false
 	l.peer.inbox = slices.DeleteFunc(l.peer.inbox, func(f *frame) bool {
-		lost = lost && l.Overtake == 0 || f.lent || l.rng.IntN(2) == 0
+		lost = lost && l.Overtake == 0 || f.kept || l.rng.IntN(2) == 0
 		return lost
 	})
 	l.shut()
 }
 
 func (l *Link) shut() {
-	l.closed, l.loans = true, nil
+	l.closed, l.kept = true, nil
 	l.peer.wake()
 	if l.bell != nil {
 		_, _ = l.bell.Close(), l.ringer.Close()

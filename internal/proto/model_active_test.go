@@ -1,0 +1,280 @@
+package proto
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file is the simulation's active messages. The header of each is its index on its side.
+
+const (
+	handlerIDs = 2
+	forEver    = math.MaxInt
+)
+
+// handlerLine is the handlers of one id. One that was removed takes what waits before the next starts.
+type handlerLine struct {
+	inboxes     []*Inbox
+	listening   *call
+	woken       bool // the first has a Current message that it has yet to look at
+	lackedUntil int  // the clock when the id last had no handler
+}
+
+type activeTraffic struct {
+	actives []*call
+	next    [handlerIDs]int // all before these are handled or passed over
+	awaited map[uint64]*call
+	owed    []uint64 // the peer's calls, which a handler has yet to answer
+
+	laneWindow wire.Window
+}
+
+func (h *host) lacksHandler(id int) bool { return h.handlers[id].lackedUntil == forEver }
+
+func (r *run) setHandler(h *host, id int) {
+	in, err := h.engine.OpenInbox(id)
+	r.ok(err)
+	l := &h.handlers[id]
+	if l.inboxes = append(l.inboxes, in); l.lackedUntil == forEver {
+		l.lackedUntil = r.clock
+	}
+	r.note(h, "handler", "is set")
+}
+
+func (r *run) toggleHandler(s *side) {
+	switch h, id := s.host, r.rng.IntN(handlerIDs); {
+	case h.closed:
+	case h.lacksHandler(id):
+		r.setHandler(h, id)
+	default:
+		r.note(h, "handler", "is removed")
+		h.handlers[id].lackedUntil = forEver
+		h.engine.CloseInbox(id)
+	}
+}
+
+func (c *call) mayLackHandler() bool {
+	lines := &c.side.peer.host.handlers
+	if c.kind == Flush {
+		return slices.ContainsFunc(c.side.actives, (*call).mayLackHandler)
+	}
+	return lines[c.handler].lackedUntil >= c.serial
+}
+
+// narrowLanes may leave s a few messages' credit, just short of the peer's next grant, since
+// no run is long enough to use up a lane's own.
+func (r *run) narrowLanes(s *side) {
+	s.laneWindow = wire.Window{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+	if r.oneIn(2) {
+		return
+	}
+	credit, owed := s.laneWindow, wire.Window{}
+	if r.oneIn(2) {
+		credit.Messages = 1 + r.rng.Int64N(6)
+		owed.Messages = wire.LaneMessages/4 - credit.Messages
+	} else {
+		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(200)
+		owed.Bytes = wire.LaneBytes/4 - credit.Bytes + int64(s.link.MaxEager)
+	}
+	s.laneWindow = wire.Window{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
+	for _, id := range [...]int{0, 1, wire.ReplyLane} {
+		theirs := s.peer.conn.lane(id)
+		s.conn.lane(id).credit, theirs.granted, theirs.owed = credit, credit, owed
+	}
+}
+
+func (r *run) active(s *side) {
+	var id uint64
+	var reply *call
+	handler := r.rng.IntN(handlerIDs)
+	if r.oneIn(2) {
+		reply = r.newCall(s.host, s, Call, pick(r, 30, 2000, 2000))
+		reply.handler, reply.check = handler, func() { r.checkContents(reply, reply.other.want) }
+		r.begins(reply)
+		var err error
+		id, err = s.conn.Expect(reply.op, r.buffer(reply.buf))
+		if r.ok(err); s.awaited == nil {
+			s.awaited = map[uint64]*call{}
+		}
+		s.awaited[id] = reply
+	}
+	c := r.newOutput(s, Active, body(r.clock, r.size(2000)))
+	header := binary.LittleEndian.AppendUint32(nil, uint32(len(s.actives)))
+	c.handler, c.tag, s.actives = handler, id, append(s.actives, c)
+	c.after = func() { spoil(header) }
+	c.waits = func() bool { return r.waitsForHandler(c) }
+	if reply != nil {
+		reply.waits = func() bool {
+			if reply.other != nil {
+				return reply.other.failed()
+			}
+			return !c.succeeded() || c.handled || s.peer.inInbox(c) || s.peer.closed
+		}
+	}
+	r.sendActive(c, handler, id, header)
+}
+
+func (r *run) sendActive(c *call, lane int, id uint64, header []byte) {
+	r.begins(c)
+	if buf := r.buffer(c.buf); r.oneIn(2) && c.side.conn.TryActive(lane, id, header, buf) {
+		r.shortcut(c, "active", len(c.buf))
+	} else {
+		r.ok(c.side.conn.SendActive(c.op, lane, id, header, buf))
+	}
+}
+
+// deliveries calls f for each of the peer's messages that s keeps for a handler.
+func (s *side) deliveries(id int, f func(*Delivery)) {
+	for _, in := range s.host.handlers[id].inboxes {
+		if in.Current.Conn == s.conn {
+			f(&in.Current)
+		}
+		for i := in.queue.taken; i < len(in.queue.items); i++ {
+			if d := &in.queue.items[i]; d.Conn == s.conn {
+				f(d)
+			}
+		}
+	}
+}
+
+func (s *side) messageOf(d *Delivery) (index int, m *call) {
+	index = int(binary.LittleEndian.Uint32(d.Header()))
+	return index, s.peer.actives[index]
+}
+
+func (s *side) inInbox(m *call) (found bool) {
+	s.deliveries(m.handler, func(d *Delivery) {
+		_, other := s.messageOf(d)
+		found = found || other == m
+	})
+	return found
+}
+
+func (r *run) waitsForHandler(c *call) bool {
+	peer, behind := c.side.peer, false
+	if c.op.state != queued {
+		r.note(c, "waits", "for a handler")
+		return c.other == nil && peer.inInbox(c)
+	}
+	r.note(c, "waits", "for lane credit")
+	peer.deliveries(c.handler, func(*Delivery) { behind = true })
+	l := c.side.conn.lane(c.handler)
+	return behind && !l.covers(c.side.conn.frameSize(l.queue.first()))
+}
+
+func (r *run) handle(s *side) { r.dispatch(s.host, r.rng.IntN(handlerIDs)) }
+
+// dispatch is one turn of a handler's goroutine, and reports whether that was awake.
+func (r *run) dispatch(h *host, id int) bool {
+	l := &h.handlers[id]
+	if len(l.inboxes) == 0 || l.listening != nil {
+		return false
+	}
+	in := l.inboxes[0]
+	switch {
+	case l.woken:
+		l.woken = false
+	case in.Next():
+	case in.Last != nil && in.Last.Owner.(*side).awake() && in.TryNext():
+		r.note(h, "shortcut", "next")
+	default:
+		c := r.newCall(h, nil, Listen, 0)
+		c.waits = func() bool { return !in.closed && in.queue.len() == 0 }
+		c.after = func() {
+			if l.listening, l.woken = nil, c.err == nil; c.err != nil {
+				l.inboxes = l.inboxes[1:]
+			}
+		}
+		r.begins(c)
+		l.listening = c
+		in.Listen(c.op)
+		return true
+	}
+	r.takeDelivery(in)
+	return true
+}
+
+func (r *run) takeDelivery(in *Inbox) {
+	d := &in.Current
+	s := d.Conn.Owner.(*side)
+	var m *call
+	if !s.tainted {
+		m = r.checkDelivery(s, d, in.id)
+	}
+	if d.Call != 0 {
+		s.owed = append(s.owed, d.Call)
+	}
+	if r.oneIn(4) {
+		r.note(s, "handler", "skips a payload")
+	} else {
+		c := r.newCall(s.host, s, Fetch, pick(r, 30, 2000, 2000))
+		if c.other, c.check = m, func() { r.checkContents(c, m.want) }; m != nil {
+			m.other = c
+		}
+		r.begins(c)
+		r.ok(in.Fetch(c.op, d.Serial, r.buffer(c.buf)))
+	}
+	if r.oneIn(2) {
+		r.reply(s)
+	}
+}
+
+func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
+	from := s.peer
+	index, m := s.messageOf(d)
+	if index < from.next[id] || m.handler != id || m.tag != d.Call || d.Len != len(m.buf) {
+		r.fail(1, "%v comes out of turn, or not as it was sent", m)
+	}
+	if p := d.Payload(); p != nil && !bytes.Equal(p, m.want) {
+		r.fail(2, "%v comes with other bytes", m)
+	}
+	for _, earlier := range from.actives[from.next[id]:index] {
+		if earlier.handler == id && !earlier.failed() && !earlier.mayLackHandler() && !s.closed {
+			r.fail(1, "%v comes ahead of %v", m, earlier)
+		}
+	}
+	from.next[id], m.handled = index+1, true
+	return m
+}
+
+// reply answers any call that waits, as a handler's own goroutine might.
+func (r *run) reply(s *side) {
+	if len(s.owed) == 0 {
+		return
+	}
+	i := r.rng.IntN(len(s.owed))
+	id, c := s.owed[i], r.newOutput(s, Reply, body(r.clock, r.size(2000)))
+	if s.owed = slices.Delete(s.owed, i, i+1); !s.tainted {
+		c.other = s.peer.awaited[id]
+		c.other.other = c
+	}
+	r.sendActive(c, wire.ReplyLane, id, nil)
+}
+
+// checkActivesArrived requires that the peer has each of these that succeeded, unless its loss was reported.
+func (r *run) checkActivesArrived(s *side, actives []*call, why string, guarantee int) {
+	for _, c := range actives {
+		if c.err != nil || c.handled || s.peer.cut || c.mayLackHandler() && (s.reported || c.tag != 0) {
+			continue
+		}
+		if !s.peer.inInbox(c) {
+			r.fail(guarantee, "%s, and %v has not arrived", why, c)
+		}
+	}
+}
+
+// checkLanesAtRest requires that all of each lane's credit is accounted for.
+func (r *run) checkLanesAtRest(s *side) {
+	for id := range handlerIDs {
+		mine, theirs := s.conn.lane(id), s.peer.conn.lane(id)
+		sum := wire.Window{Messages: mine.credit.Messages + theirs.owed.Messages, Bytes: mine.credit.Bytes + theirs.owed.Bytes}
+		s.peer.deliveries(id, func(d *Delivery) { sum.Messages, sum.Bytes = sum.Messages+1, sum.Bytes+int64(len(d.frame)) })
+		if sum != s.laneWindow || mine.credit != theirs.granted {
+			r.fail(7, "lane %d of %v accounts for %+v of %+v, and has %+v where %+v was granted", id, s, sum, s.laneWindow, mine.credit, theirs.granted)
+		}
+	}
+}

@@ -1,0 +1,197 @@
+package proto
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file is the simulation's checks that span every kind of traffic: at each step, at
+// a flush, at rest, and at the end.
+
+// output is what a side has begun to send by some time.
+type output struct {
+	sends, actives []*call
+	changes        []*change
+	written, clock int
+}
+
+func (r *run) outputOf(s *side) output {
+	return output{s.sends, s.actives, s.changes, s.sentBytes(), r.clock}
+}
+
+func (r *run) flush(s *side) {
+	before, c := r.outputOf(s), r.newCall(s.host, s, Flush, 0)
+	var only *Remote
+	if c.held = pick(r, nil, nil, r.attachment(s, 0)); c.held != nil {
+		only, c.area = c.held.Remote, c.held.area
+	}
+	c.check = func() {
+		r.checkArrived(s, before, c.held, "a flush has completed", 3)
+		r.checkNoStrays(s, before.changes)
+	}
+	c.after = func() { s.reported = s.reported || reportsDrop(c.err) }
+	c.waits = func() bool {
+		return slices.ContainsFunc(s.host.open, func(o *call) bool { return o.side == s && o.gives() && o.serial < c.serial })
+	}
+	r.begins(c)
+	r.ok(s.conn.Flush(c.op, only))
+}
+
+// checkArrived requires that the peer has all of an output that has not failed. With an
+// attachment, only what was dropped for that one must have been reported.
+func (r *run) checkArrived(s *side, o output, only *attachment, why string, guarantee int) {
+	r.checkMessagesArrived(s, o.sends, why, guarantee)
+	r.checkLanded(s, o.changes, func(t *attachment) bool { return t == only || only == nil && !s.reported }, why, guarantee)
+	if only == nil {
+		r.checkActivesArrived(s, o.actives, why, guarantee)
+	}
+	if !s.peer.closed && s.peer.arrivedBytes() < o.written {
+		r.fail(guarantee, "%s, and %v has %d of %d bytes", why, s.peer, s.peer.arrivedBytes(), o.written)
+	}
+	for _, a := range s.asked {
+		for _, c := range a.adds {
+			c.flushed = c.flushed || c.side == s && c.serial <= o.clock && !a.closed
+		}
+	}
+}
+
+// checkEnd runs when a connection has ended at s.
+func (r *run) checkEnd(s *side) {
+	if s.link.Overtaken() > 0 {
+		r.note(s, "link", "delivered out of turn")
+	}
+	if s.conn.fault != nil {
+		// A link that ends may lose frames from the middle, if it reorders.
+		if r.note(s, "side", "is accused"); !s.tainted && (!s.peer.cut || s.link.Overtake == 0) {
+			r.fail(4, "%v accuses a peer that kept the rules: %v", s, s.conn.fault)
+		}
+	}
+	switch err := s.conn.Undelivered(); {
+	case s.tainted || s.cut:
+	case !s.closed && !s.peer.closed:
+		r.fail(4, "%v has ended, and neither side asked for that", s)
+	case err == nil:
+		r.note(s, "side", "ends with all handed over")
+		r.checkArrived(s, r.outputOf(s), nil, "the close reports no loss", 5)
+	case s.peer.closed || reportsDrop(err):
+		r.note(s, "side", "ends undelivered")
+	default:
+		r.fail(5, "the close of %v fails, though its peer took everything: %v", s, err)
+	}
+}
+
+// checkBounds requires, at every step, that s keeps no more for its peer than it has granted.
+func (r *run) checkBounds(s *side) {
+	c, window := s.conn, s.host.engine.Window()
+	if messages, size := s.stored(); messages+c.granted.Messages+c.owed.Messages > window.Messages || size+c.granted.Bytes+c.owed.Bytes > window.Bytes ||
+		messages > window.Messages || size > window.Bytes {
+		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v", s, messages, size, c.granted, c.owed, window)
+	}
+	if st := &c.stream; st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
+		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d", s, st.held, st.chunks.len(), st.granted, st.owed)
+	}
+	if early, ok := c.sink.(peephole).Sink.(*resequencer); ok && len(early.early) > c.Caps.Overtake {
+		r.fail(7, "%v keeps %d early frames", s, len(early.early))
+	}
+	if c.asked > 2*wire.MaxAsks || c.asks.count > wire.MaxAsks || c.answers+c.serves.count > 2*wire.MaxAsks {
+		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.asked, c.answers+c.serves.count)
+	}
+}
+
+// rest lets the network fall quiet, and then requires a reason for everything that is pending.
+func (r *run) rest(*side) {
+	r.settle()
+	for _, h := range r.hosts {
+		for _, c := range h.open {
+			if !h.stopped {
+				r.checkPending(c)
+			}
+		}
+	}
+	for _, s := range r.sides {
+		if !s.host.stopped && !s.peer.host.stopped {
+			r.checkSideAtRest(s)
+		}
+	}
+}
+
+func (r *run) checkPending(c *call) {
+	switch s := c.side; {
+	case s == nil && c.host.closed, s != nil && (s.gone || s.closed && !c.gives() && c.kind != Flush && c.kind != Fence):
+		r.fail(4, "%v outlasts its connection or its node", c)
+	case s != nil && s.tainted:
+	case s != nil && s.peer.host.stopped:
+		r.note(c, "waits", "for a stopped peer")
+	case c.waits == nil || !c.waits():
+		r.fail(8, "%v hangs in state %d, with nothing to wait for", c, c.op.state)
+	}
+}
+
+func (r *run) checkSideAtRest(s *side) {
+	c, theirs := s.conn, s.peer.conn
+	if s.peer.lawless && !s.gone && s.peer.link.Overtake == 0 {
+		r.fail(10, "%v still listens to a peer that has broken the protocol", s)
+	}
+	if s.tainted {
+		return
+	}
+	if !s.gone && (s.peer.gone || s.closed && !slices.ContainsFunc(s.host.open, func(o *call) bool { return o.side == s && o.gives() })) {
+		r.fail(4, "%v has not ended, and has nothing to hand over", s)
+	}
+	if !s.peer.closed {
+		r.checkMessagesAtRest(s)
+		if got := s.peer.arrivedBytes(); got > s.sentBytes() || got < s.sentBytes() && !s.cut {
+			r.fail(2, "%v has reported %d bytes as written, and %d have arrived", s, s.sentBytes(), got)
+		}
+	}
+	if !s.healthy() {
+		return
+	}
+	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
+	r.checkLanesAtRest(s)
+	messages, size := s.peer.stored()
+	if sum := (wire.Window{Messages: messages + c.credit.Messages + theirs.owed.Messages, Bytes: size + c.credit.Bytes + theirs.owed.Bytes}); sum != s.peer.host.engine.Window() ||
+		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
+		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.stream.credit)
+	}
+	if c.asked != 0 || c.askedSpans != 0 || c.answers != 0 || c.serves.count != 0 || c.servedSpans != 0 || c.landing.id != 0 ||
+		len(c.remotes) != len(theirs.grants) || c.control.len() != 0 || c.incoming.count != 0 ||
+		!c.invites.empty() || !c.natives.empty() || c.orphans != 0 {
+		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its card", s, c.initiator, c.target, c.carded)
+	}
+}
+
+// checkCounts requires that a connection tells by which ways its traffic went.
+func (r *run) checkCounts(s *side) {
+	got := s.conn.Counts
+	if got.Card.ZeroCopy > 0 {
+		r.note(s, "card", "moved a message")
+	}
+	if got.Card.Native > 0 {
+		r.note(s, "card", "made an access")
+	}
+	want := s.counts
+	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous || got.Throttled != want.Throttled || got.Active != want.Active ||
+		got.Served+got.Card.Native > s.accesses || s.card == nil && (got.Served != s.accesses || got.Card.ZeroCopy != 0) {
+		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
+	}
+}
+
+// checkNothingLeft runs when a node has closed and its handlers have returned.
+func (r *run) checkNothingLeft(h *host) {
+	e := &h.engine
+	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.orphaned != 0 || len(e.regions) != 0 || !e.dozing.empty() || !e.unmatched.order.empty() {
+		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d orphaned bytes, or with regions or messages", h, h.open, e.pending, e.Transfers, e.orphaned)
+	}
+	for _, s := range h.sides {
+		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
+			r.fail(10, "%v has not ended, or still holds memory", s)
+		}
+	}
+	for _, c := range h.calls {
+		if !filled(c.memory, poison) {
+			r.fail(2, "%v was written after it had completed", c)
+		}
+	}
+}

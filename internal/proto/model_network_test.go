@@ -1,0 +1,494 @@
+package proto
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"slices"
+	"strconv"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file is the simulation's nodes and connections: how they begin, are driven, and end.
+
+// host is a node.
+type host struct {
+	name   string
+	engine Engine
+	sides  []*side
+	areas  []*area
+
+	calls, open []*call
+	spare       []*Op // as a node does, it uses an Op again
+
+	stopped, dead, closed bool
+
+	handlers [handlerIDs]handlerLine
+}
+
+func (h *host) String() string { return h.name }
+
+// side is one end of a connection.
+type side struct {
+	name string
+	host *host
+	peer *side
+	conn *Conn
+	link *sim.Link
+	card *fakeCard // if the link has them
+
+	hot    bool // the driver polls it
+	gone   bool // its link is closed
+	closed bool // by Close or Abort
+	cut    bool // by Abort or death
+
+	// A connection is tainted once either side has sent garbage. It then owes only
+	// guarantees 2 and 10, and no harm to the others.
+	tainted, lawless bool
+
+	counts Counts // as the link has seen them
+
+	tagTraffic
+	accessTraffic
+	activeTraffic
+	streamTraffic
+}
+
+func (s *side) String() string { return s.name }
+
+// healthy reports whether nothing has begun to end the connection.
+func (s *side) healthy() bool { return !s.closed && !s.peer.closed && !s.tainted }
+
+// frameNames has the kinds of frame that the runs must send.
+var frameNames = [wire.LastKind + 1]string{
+	wire.Eager: "Eager", wire.EagerSync: "EagerSync", wire.Announce: "Announce", wire.Accept: "Accept", wire.Data: "Data",
+	wire.Withdraw: "Withdraw", wire.Decline: "Decline", wire.Credit: "Credit", wire.Flush: "Flush", wire.Flushed: "Flushed",
+	wire.Closing: "Closing", wire.Fin: "Fin", wire.Supply: "Supply", wire.Attach: "Attach", wire.Attached: "Attached",
+	wire.Detach: "Detach", wire.Revoke: "Revoke", wire.Put: "Put", wire.Spans: "Spans", wire.Write: "Write", wire.Read: "Read",
+	wire.Atomic: "Atomic", wire.Fetched: "Fetched", wire.Refuse: "Refuse", wire.Nudge: "Nudge", wire.Active: "Active",
+	wire.ActiveAnnounce: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
+	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.News: "News",
+	wire.Invite: "Invite", wire.Taken: "Taken", wire.Watched: "Watched",
+}
+
+func (r *run) build() {
+	for range 3 + r.rng.IntN(3) {
+		r.start()
+	}
+	for i, h := range r.hosts[1:] {
+		r.connect(h, pick(r, r.hosts[0], r.hosts[i]))
+	}
+	for range r.rng.IntN(3) {
+		r.connect(pick(r, r.hosts...), pick(r, r.hosts...))
+	}
+	r.settle()
+}
+
+func (r *run) start() *host {
+	h := &host{name: string(rune('A' + len(r.hosts)))}
+	h.engine.Limit = wire.Window{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
+	r.hosts = append(r.hosts, h)
+	r.note(h, "node", "starts")
+	r.openArea(h, wire.AllRights)
+	r.openArea(h, pick(r, wire.AllRights, wire.AllRights, wire.CanRead))
+	for id := range handlerIDs {
+		r.setHandler(h, id)
+	}
+	return h
+}
+
+// peephole is a Sink that has the test look after each frame.
+type peephole struct {
+	transport.Sink
+	look func()
+}
+
+func (s peephole) Frame(h wire.Header, payload []byte) bool {
+	more := s.Sink.Frame(h, payload)
+	s.look()
+	return more
+}
+
+func (r *run) connect(a, b *host) {
+	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with cards", "reordering", "reordering")
+	cfg := sim.Config{
+		Seed: r.rng.Uint64(), MaxDelay: pick(r, 0, 0, 3, 12), Room: pick(r, 1, 1, 3, 3, 8, 8, 64, 64, 400), MaxEager: pick(r, 40, 200), MaxData: pick(r, 64, 500, 2000),
+		Socket: kind == "socket" || kind != "in memory" && r.oneIn(4),
+	}
+	if kind == "reordering" {
+		cfg.Overtake, cfg.Relaxed, cfg.MaxDelay = pick(r, 1, 5, 50), r.oneIn(3), pick(r, 3, 12)
+	}
+	near, far := &side{host: a}, &side{host: b}
+	near.peer, far.peer = far, near
+	near.link, far.link = sim.Pair(cfg)
+	if a == b {
+		r.note(a, "link", "to itself")
+	} else if slices.ContainsFunc(a.sides, func(s *side) bool { return s.peer.host == b && !s.gone }) {
+		r.note(a, "link", "beside another")
+	}
+	if kind == "with cards" {
+		r.addCards(near, far)
+	}
+	for _, s := range [...]*side{near, far} {
+		var link transport.Link = s.link
+		if s.card != nil {
+			link = cardLink{s.link, s.card}
+		} else if kind == "in memory" {
+			link = sim.InMemory{Link: s.link}
+		}
+		s.name = s.host.name + strconv.Itoa(len(r.sides))
+		s.conn, s.hot = s.host.engine.Attach(link, s.peer.host.engine.Window()), true
+		s.conn.Owner, s.conn.sink = s, peephole{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
+		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
+		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)
+		r.note(s, "link", kind)
+	}
+	if r.tracing {
+		r.trace = append(r.trace, fmt.Sprintf("%v with %+v joins %v with %+v over %+v", near, a.engine.Limit, far, b.engine.Limit, cfg))
+	}
+	for _, s := range [...]*side{near, far} {
+		r.narrowLanes(s)
+		r.narrowStream(s)
+	}
+	for _, s := range [...]*side{near, far} {
+		r.attachTo(s, s.peer.host.areas[0])
+		r.attach(s)
+		r.observe(s.host)
+	}
+}
+
+func (r *run) onPost(s *side, h wire.Header, payload []byte) {
+	if r.tally.frames[h.Kind]++; r.tracing {
+		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes", s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
+	}
+	switch h.Kind {
+	case wire.Eager, wire.EagerSync, wire.Announce:
+		r.onMessagePosted(s, h)
+	case wire.Active, wire.ActiveAnnounce:
+		s.counts.Active++
+	default:
+	}
+}
+
+// heat does what the driver does when a link wakes, or an engine names it in Changed.
+func (r *run) heat(h *host) {
+	for len(h.engine.Changed) > 0 {
+		s := h.engine.TakeChanged().Owner.(*side)
+		if s.hot = !s.conn.Ended(); !s.hot && !s.gone {
+			if s.gone = true; s.card != nil {
+				s.card.state.Accepted = [3]fakeLane{}
+			}
+			if !h.dead {
+				s.link.Close()
+			}
+			r.checkEnd(s)
+		}
+	}
+}
+
+func (s *side) awake() bool {
+	s.hot = !s.gone && (s.hot || s.link.Woken() || s.card != nil && s.card.Stirred())
+	return s.hot
+}
+
+// poll is one turn of the driver. A side that has armed gets none until it is woken,
+// so a wake-up that is lost shows as a hang.
+func (r *run) poll(s *side) {
+	if s.card != nil {
+		s.card.tick()
+		s.peer.card.tick()
+		r.checkWriteOrder(s)
+		r.checkWriteOrder(s.peer)
+	}
+	if !s.awake() {
+		return
+	}
+	if r.oneIn(2) && s.conn.Arm() != 0 {
+		s.hot = false
+	} else {
+		s.conn.Progress()
+	}
+}
+
+// wait is a moment of a goroutine's wait for an operation.
+func (r *run) wait(s *side) {
+	if c := r.openCall(s); c != nil {
+		r.waitFor(s, c)
+	}
+}
+
+func (r *run) waitFor(s *side, c *call) {
+	if c.op.Conn != nil {
+		s = c.op.Conn.Owner.(*side)
+	}
+	if s.awake() && c.op.Conn != nil {
+		if s.conn.Hasten(c.op); c.op.Done() {
+			r.note(s, "shortcut", "hasten")
+			return
+		}
+	}
+	if s.hot = !s.gone; s.hot {
+		s.host.engine.Want = c.op
+		s.conn.Progress()
+		s.host.engine.Want = nil
+	}
+}
+
+// exchange is a few small transfers between two programs that keep up with each other,
+// which is when the engine takes its shortcuts.
+func (r *run) exchange(s *side) {
+	from, kind := s.peer, r.rng.IntN(4)
+	if !s.healthy() || from.host.stopped {
+		return
+	}
+	do := func(s *side, f func(*side)) {
+		s.hot = !s.gone
+		f(s)
+		r.observe(s.host)
+	}
+	receive := func(s *side) { r.receive(s, s, 0, ^uint64(0), pick(r, 8, 50, 50, 300)) }
+	for i := 0; i < 40 && (i < 4 || s.awake() || from.awake()); i++ {
+		do([...]*side{s, from}[i%2], r.poll)
+		if !s.conn.unmatched.order.empty() && kind < 2 {
+			do(s, receive)
+		} else if s.conn.stream.held > 0 && kind == 2 {
+			do(s, r.read)
+		}
+	}
+	count := 1 + r.rng.IntN(4)
+	for i := 0; i < count && kind == 0; i++ {
+		do(s, receive)
+	}
+	for range count {
+		switch kind {
+		case 0:
+			do(from, r.sendSmall)
+		case 1:
+			do(from, r.sendSmall)
+			do(s, receive)
+		case 2:
+			do(from, r.write)
+			do(from, r.poll)
+			do(s, r.read)
+		default:
+			do(from, r.active)
+			do(s, r.handle)
+			do(s, r.handle)
+		}
+	}
+	for _, s := range [...]*side{s, from} {
+		if i := slices.IndexFunc(s.host.open, func(c *call) bool { return c.side == s && c.kind <= Recv }); i >= 0 {
+			do(s, func(s *side) { r.waitFor(s, s.host.open[i]) })
+		}
+	}
+}
+
+// settle drives the nodes that run until all of them may sleep.
+func (r *run) settle() {
+	for range 100_000 {
+		busy := false
+		for _, s := range r.sides {
+			if s.card != nil && s.card.tick() {
+				busy = true
+			}
+			if s.host.stopped || !s.awake() {
+				continue
+			}
+			if s.hot, busy = s.conn.Arm() == 0, true; s.hot {
+				s.conn.Progress()
+			}
+			r.observe(s.host)
+		}
+		if !busy {
+			return
+		}
+	}
+	r.fail(8, "the nodes never come to rest")
+}
+
+func (r *run) stop(s *side) {
+	s.host.stopped = true
+	r.note(s.host, "node", "stops")
+}
+
+func (r *run) closeSide(s *side) {
+	if !s.closed {
+		r.note(s, "side", "closes")
+		s.closed = true
+		s.conn.Close()
+	}
+}
+
+func (r *run) abort(s *side) {
+	r.note(s, "side", "aborts")
+	s.closed, s.cut = true, true
+	s.conn.Abort(context.Canceled)
+}
+
+func (r *run) closeEngine(h *host) {
+	h.closed = true
+	h.engine.Close(net.ErrClosed)
+	for _, a := range h.areas {
+		r.closeArea(a)
+	}
+	for id := range h.handlers {
+		h.handlers[id].lackedUntil = forEver
+	}
+}
+
+func (r *run) closeHost(s *side) {
+	h := s.host
+	if h.closed {
+		return
+	}
+	r.note(h, "node", "closes")
+	r.closeEngine(h)
+	for _, s := range h.sides {
+		r.closeSide(s)
+	}
+	r.restart(h)
+}
+
+// kill ends a process. Its engine is then shut, which its peers cannot see, to check that nothing is left.
+func (r *run) kill(s *side) {
+	h, restarts := s.host, !s.host.closed
+	r.note(h, "node", "dies")
+	h.dead = true
+	for _, s := range h.sides {
+		if s.closed, s.cut = true, true; !s.gone {
+			s.link.Crash()
+		}
+		s.conn.Abort(context.Canceled)
+	}
+	if r.closeEngine(h); restarts {
+		r.restart(h)
+	}
+}
+
+// restart has a new node dial the peers of one that has ended. They still have the old one's keys.
+func (r *run) restart(old *host) {
+	if r.observe(old); len(r.hosts) >= 8 {
+		return
+	}
+	h := r.start()
+	r.note(h, "node", "restarts")
+	for _, s := range old.sides {
+		if peer := s.peer.host; !peer.closed && !peer.stopped && len(h.sides) < 2 {
+			r.connect(h, peer)
+			r.attachTo(peer.sides[len(peer.sides)-1], old.areas[0])
+			r.note(peer, "region", "is refused after a restart")
+			r.observe(peer)
+		}
+	}
+}
+
+func (r *run) dial(s *side) {
+	if peer := pick(r, s.peer.host, pick(r, r.hosts...)); !s.host.closed && !peer.closed && !peer.stopped && len(r.sides) < 24 {
+		r.connect(s.host, peer)
+	}
+}
+
+// garble has s send frames that its engine knows nothing of. Their numbers are small
+// enough to name transfers and handles that exist. FuzzCard does as much for cards.
+func (r *run) garble(s *side) {
+	if s.gone || s.card != nil {
+		return
+	}
+	r.note(s, "side", "sends garbage")
+	s.tainted, s.peer.tainted = true, true
+	for _, a := range slices.Concat(s.asked, s.peer.asked) {
+		a.tainted = true
+	}
+	number := func() uint64 {
+		return pick(r, 0, 1, r.rng.Uint64N(4), r.rng.Uint64N(12), r.rng.Uint64N(300), areaSize-r.rng.Uint64N(20), -r.rng.Uint64N(20))
+	}
+	for range 1 + r.rng.IntN(4) {
+		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)), A: number() | pick(r, 0, 0, 0, r.rng.Uint64()&wire.IDKind), B: number()}
+		h.Kind = pick(r, h.Kind, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic))
+		payload := body(r.rng.IntN(99), r.size(300))
+		switch h.Kind {
+		case wire.Spans, wire.Write, wire.Read:
+			h.A, h.B, payload = 1+r.rng.Uint64N(2), 0, wire.AppendSpan(nil, wire.Span{Offset: number(), Len: number()})
+		case wire.Put:
+			h.A = 1 + r.rng.Uint64N(2)
+		case wire.Atomic:
+			h.A, payload = 1+r.rng.Uint64N(2), wire.AppendOperation(nil, wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: r.oneIn(2)})
+		case wire.ActiveAnnounce:
+			payload = binary.LittleEndian.AppendUint64(nil, number())
+		default:
+		}
+		s.link.Inject(h, payload)
+		s.lawless = s.lawless || h.Kind > wire.LastKind
+	}
+}
+
+// finish ends every connection in good order, half the time after all has been received.
+func (r *run) finish() {
+	for _, h := range r.hosts {
+		h.stopped = false
+	}
+	if r.rest(nil); r.oneIn(2) {
+		r.drain()
+	}
+	for _, s := range r.sides {
+		if s.tainted {
+			r.abort(s)
+		} else if r.oneIn(2) {
+			r.closeSide(s)
+		}
+		r.observe(s.host)
+	}
+	r.drain()
+	for _, h := range r.hosts {
+		r.closeEngine(h)
+		for _, s := range h.sides {
+			r.closeSide(s)
+		}
+		r.observe(h)
+	}
+	r.drain()
+	for _, h := range r.hosts {
+		r.checkNothingLeft(h)
+	}
+	for _, s := range r.sides {
+		r.checkCounts(s)
+		r.checkMessages(s)
+	}
+	for _, a := range r.areas {
+		r.checkArea(a)
+	}
+}
+
+// drain takes everything that waits for a receive, a handler or a reader.
+func (r *run) drain() {
+	for busy := true; busy; {
+		r.settle()
+		busy = false
+		for _, s := range r.sides {
+			for !s.conn.unmatched.order.empty() {
+				r.receive(s, s, 0, ^uint64(0), maxMessage)
+				r.observe(s.host)
+				busy = true
+			}
+			for s.conn.stream.held > 0 {
+				r.read(s)
+				r.observe(s.host)
+				busy = true
+			}
+		}
+		for _, h := range r.hosts {
+			for id := range handlerIDs {
+				for r.dispatch(h, id) {
+					r.observe(h)
+					busy = true
+				}
+			}
+		}
+	}
+	r.rest(nil)
+}

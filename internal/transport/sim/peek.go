@@ -1,0 +1,56 @@
+package sim
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// InMemory is a Link that is also a transport.Peeker and a transport.Gatherer, as
+// shared memory is. The Link is ordered, and no Socket.
+type InMemory struct{ *Link }
+
+// Peek implements transport.Peeker.
+func (l InMemory) Peek(wait bool) (wire.Header, []byte) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if wait {
+		l.clock += l.MaxDelay
+	}
+	if len(l.inbox) == 0 || !l.isDue(l.inbox[0]) {
+		return wire.Header{}, nil
+	}
+	return l.inbox[0].header, l.inbox[0].payload
+}
+
+// Skip implements transport.Peeker.
+func (l InMemory) Skip() { l.SkipLines(1) }
+
+// Lines implements transport.Peeker.
+func (l InMemory) Lines() (lines []mem.Line, seq uint32) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	lines = make([]mem.Line, 3)
+	for i, f := range l.inbox[:min(len(l.inbox), len(lines))] {
+		if line := &lines[i]; l.isDue(f) {
+			line.Head.Store(wire.Word(f.header.Kind, f.header.Seq, len(f.payload)))
+			line.A, line.B, seq = f.header.A, f.header.B, l.inbox[0].header.Seq
+			copy(line.Rest[:], f.payload)
+		}
+	}
+	return lines, seq
+}
+
+// SkipLines implements transport.Peeker.
+func (l InMemory) SkipLines(n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.remove(0, n)
+}
+
+// PostList implements transport.Gatherer.
+func (l InMemory) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+	return l.Post(h, slices.Concat(pieces...))
+}
