@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testproc"
@@ -186,6 +187,18 @@ func TestDialNamesWhatIsWrongWithTheServer(t *testing.T) {
 	r.is(err, syscall.ECONNREFUSED, address)
 	_, err = node.Dial(r.ctx, "127.0.0.1")
 	r.is(err, nil, "missing port")
+}
+
+// lateContext ends a moment after its deadline, as any context may on a busy machine.
+type lateContext struct{ context.Context }
+
+func (lateContext) Deadline() (time.Time, bool) { return time.Now(), true }
+
+func TestDialThatRunsOutOfTimeGivesItsContextsError(t *testing.T) {
+	r := newRig(t, "")
+	node := r.open(weft.Config{})
+	_, err := node.Dial(lateContext{r.soon()}, r.listen(node).Addr().String())
+	r.is(err, context.DeadlineExceeded, context.DeadlineExceeded.Error())
 }
 
 func TestListenerCloseAbortsOnlyTheUnaccepted(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"time"
 
 	"github.com/weftcomm/weft/internal/auth"
 )
@@ -20,6 +21,9 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	defer context.AfterFunc(n.life, cancel)()
 
 	ep, err := n.dial(limited, address)
+	if deadline, _ := limited.Deadline(); err != nil && !time.Now().Before(deadline) {
+		<-limited.Done() // a socket can time out just ahead of its context
+	}
 	switch {
 	case err == nil:
 		return ep, nil
