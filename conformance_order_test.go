@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/weftcomm/weft"
 )
@@ -222,5 +223,21 @@ func TestWordFromAVectorLandsInOnePiece(t *testing.T) {
 			}
 		}
 		x.ok(<-written)
+	})
+}
+
+// Guarantee 2: the node does not keep a buffer from the collector.
+func TestSentBufferCanBeCollected(t *testing.T) {
+	onPaths(t, realPaths(), func(r *rig) {
+		a, b := r.pair()
+		rx := r.startRecv(b, anyTag, large)
+		buf := payload(1, large)
+		sent := weak.Make(&buf[0])
+		r.ok(a.Send(r.ctx, 1, weft.Vector(buf[:large/2], buf[large/2:])))
+		r.got(rx, 1, large)
+		r.eventually("the buffer is collected", func() bool {
+			runtime.GC()
+			return sent.Value() == nil
+		})
 	})
 }

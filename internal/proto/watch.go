@@ -138,6 +138,7 @@ const lateLooks = 40
 // Sweep is called a few times a second while the node is in use, and after that
 // for as long as it asks.
 func (e *Engine) Sweep() (again bool) {
+	clear(e.pieces[:cap(e.pieces)]) // they would keep the program's last buffer from the collector
 	if e.lateLooks > 0 {
 		e.lateLooks--
 		e.lookAgain()
