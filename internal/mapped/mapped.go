@@ -89,17 +89,23 @@ type View struct {
 	reported atomic.Uint64 // the last watch that a write of this side has met
 	unmapped atomic.Bool
 	whole    []byte
+	quota    *Quota
 }
 
 const shut = -1 << 62
 
-// Open maps the File of a Memory with size bytes of Data.
-func Open(file, size int, writable bool) (*View, error) {
-	whole, err := sys.MapShared(file, boardSize+size, writable)
-	if err != nil {
+// Open maps the File of a Memory with size bytes of Data, within the quota of the
+// peer that passed it.
+func Open(file, size int, writable bool, quota *Quota) (*View, error) {
+	if err := quota.take(boardSize + size); err != nil {
 		return nil, err
 	}
-	return &View{Data: whole[boardSize:], board: boardOf(whole), whole: whole}, nil
+	whole, err := sys.MapShared(file, boardSize+size, writable)
+	if err != nil {
+		quota.give(boardSize + size)
+		return nil, err
+	}
+	return &View{Data: whole[boardSize:], board: boardOf(whole), whole: whole, quota: quota}, nil
 }
 
 // Enter keeps the mapping in place until Leave, unless the view has closed.
@@ -132,6 +138,7 @@ func (v *View) Close() {
 func (v *View) unmap() {
 	if !v.unmapped.Swap(true) {
 		sys.Unmap(v.whole)
+		v.quota.give(len(v.whole))
 	}
 }
 

@@ -32,7 +32,7 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 		return nil, errNoFile
 	}
 	defer sys.Close(file)
-	return mapped.Open(file, size, writable)
+	return mapped.Open(file, size, writable, &l.quota)
 }
 
 // drain reads the socket once, and keeps the descriptor that came. A read ends

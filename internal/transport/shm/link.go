@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
@@ -46,6 +47,7 @@ type link struct {
 	segment []byte
 	socket  int
 	files   []int // of regions, in the order offered; -1 for one that was lost
+	quota   mapped.Quota
 
 	swept      uint32 // out.at.bytes at the last Sweep
 	quietSince time.Duration
