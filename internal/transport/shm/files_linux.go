@@ -46,11 +46,23 @@ func (l *link) drain() error {
 	case n == 0:
 		return unix.ECONNRESET
 	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks+wire.MaxShares:
-		l.files = append(l.files, file)
+		l.files = append(l.files, memoryOnly(file))
 	case file >= 0:
 		sys.Close(file)
 	}
 	return nil
+}
+
+// memoryOnly closes a file that is not shared memory, and returns -1 for it. To keep
+// any other could hide the peer's death: it may be the peer's own end of the socket.
+func memoryOnly(file int) int {
+	if file >= 0 {
+		if _, err := unix.FcntlInt(uintptr(file), unix.F_GET_SEALS, 0); err != nil {
+			sys.Close(file)
+			return -1
+		}
+	}
+	return file
 }
 
 // smallPages keeps one touch from making a whole segment resident, where the

@@ -127,6 +127,17 @@ func TestOnlyASleeperCostsASystemCall(t *testing.T) {
 	}
 }
 
+func TestOnlyMemoryIsKeptOfWhatAPeerOffers(t *testing.T) {
+	a, b := pair(t)
+	// Were this kept, b would hold the socket open after a's death.
+	if err := errors.Join(a.Offer(a.Fd()), b.drain()); err != nil {
+		t.Fatal(err)
+	}
+	if len(b.files) != 1 || b.files[0] >= 0 {
+		t.Fatalf("the link holds %v, want one file that was lost", b.files)
+	}
+}
+
 func TestUnsafeSegmentIsRefused(t *testing.T) {
 	for want, c := range map[string]struct{ size, seals int }{
 		"not a sealed memfd": {segmentSize, unix.F_SEAL_GROW | unix.F_SEAL_SEAL},
