@@ -75,7 +75,8 @@ func TestWithoutADriverOnlyGPUMemoryFails(t *testing.T) {
 	if text := start(t, "perf 127.0.0.1 -t tag_lat -m cuda -p "+port).wait(exitFailed); !strings.Contains(text, "the other side failed") || !strings.Contains(text, "libcuda") {
 		t.Errorf("the client of a server with no driver says %q", text)
 	}
-	server.wait(exitFailed)
+	output(t, "perf 127.0.0.1 -t tag_lat -n 1 -p "+port)
+	server.wait(0)
 }
 
 func TestGPUSurvivesSignalsAtAnyMoment(t *testing.T) {

@@ -32,8 +32,9 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		Short: fmt.Sprintf("Measure the %s of RDMA %ss, as perftest does", measure, p.Verb),
 		Long: fmt.Sprintf("Measure the %s of RDMA %ss, with perftest's flags, output and protocol.\n\n", measure, p.Verb) +
 			"With no address it is the server, and serves one client: anyone who can reach\n" +
-			"its port. Give both ends the same flags. Either end can be perftest's own\n" +
-			"program. A link to weft that has this command's name runs it too.",
+			"its port, unless WEFT_SECRET is set. Give both ends the same flags. Without a\n" +
+			"secret, either end can be perftest's own program. A link to weft that has this\n" +
+			"command's name runs it too.",
 		Example: fmt.Sprintf(`  weft %s -d mlx5_0 %s         # the server, on one host
   weft %[1]s -d mlx5_0 %[2]s HOST    # the client, on another
   weft %[1]s -D 10 --cpu_util --html report.html HOST`, p.Name(), sweep),

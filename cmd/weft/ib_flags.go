@@ -112,6 +112,7 @@ func (f *ibFlags) declarePath(set *pflag.FlagSet) {
 	f.number(&f.ServiceLevel, "sl", "S", 0, 15, "the service level")
 	f.number(&f.TrafficClass, "tclass", "", 0, 255, "the traffic class")
 	set.Var(parsed("TIME", "", &f.Timeout, parseDuration), "timeout", "how long the peer may stay silent, or nothing complete (default 30s)")
+	declareMaxMemory(set, &f.MaxMemory)
 	ibChoice(f, &f.Negotiation, "negotiation", "", map[string]perftest.Negotiation{
 		"long": perftest.LongNegotiation, "short": perftest.ShortNegotiation, "off": perftest.NoNegotiation,
 	}, "how settings are compared with a newer perftest: long, short or off (default long)")

@@ -101,7 +101,7 @@ ib_write_lat --write_with_imm -a -n 5`
 						t.Fatalf("a line is laid out as %q, and perftest's as %q", got[i], want[i])
 					}
 				}
-				if text := role[0].err.String(); text != "" {
+				if text := role[0].err.String(); strings.Count(text, "\n") > strings.Count(text, "Anyone who can reach") {
 					t.Errorf("Weft said %s", text)
 				}
 			}

@@ -41,7 +41,8 @@ func perfCommand() *cobra.Command {
 // command makes cmd run with these flags.
 func (f *perfFlags) command(cmd *cobra.Command) *cobra.Command {
 	cmd.Long += "\n\nWith no address it is the server, and serves one client, which sends it the\n" +
-		"test's settings. WEFT_TRANSPORTS limits the paths.\n\nTests:"
+		"test's settings. WEFT_TRANSPORTS limits the paths. Anyone may be the client,\n" +
+		"unless WEFT_SECRET is set.\n\nTests:"
 	for _, t := range perf.Tests() {
 		cmd.Long += fmt.Sprintf("\n  %-14s %s", t.Name, t.Summary)
 	}
@@ -121,7 +122,7 @@ func (f *perfFlags) runServer(ctx context.Context) error {
 		return err
 	}
 	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, agenda{sweep: f.layout.CSV}), flags: f}
-	err := perf.Serve(ctx, f.address(""), view)
+	err := perf.ServeWithin(ctx, f.address(""), f.maxMemory, view)
 	return failed(errors.Join(err, view.End(err)))
 }
 

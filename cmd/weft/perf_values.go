@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/pflag"
+
 	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/units"
 )
@@ -46,6 +48,12 @@ func count(into *int64, fallback, least, most int64) *value {
 		}
 		return 0, fmt.Errorf("it must be a whole number from %d to %d", least, most)
 	})
+}
+
+// declareMaxMemory is for both kinds of server.
+func declareMaxMemory(set *pflag.FlagSet, into *int) {
+	*into = 4 << 30
+	set.Var(parsed("SIZE", "4GiB", into, units.ParseSize), "max-memory", "the most that a client can make the server allocate")
 }
 
 func parseTest(s string) (string, error) {

@@ -12,6 +12,7 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/units"
 )
@@ -138,8 +139,10 @@ type serverView struct {
 
 func (v *serverView) Listening(addr net.Addr) {
 	v.announce("Waiting for connection...\n")
-	v.note("Waiting for a client on %s. Anyone who can reach that port may connect.", addr)
+	v.note("Waiting for a client on %s. %s", addr, auth.Audience())
 }
+
+func (v *serverView) Note(line string) { v.note("%s", line) }
 
 func (v *serverView) Accepted(client net.Addr) {
 	v.announce("Accepted connection from " + client.String() + "\n")

@@ -17,6 +17,11 @@ const (
 	maxPEMFile    = 4 << 20
 )
 
+// inEnv reports whether the variables give credentials, if they are sound.
+func inEnv() bool {
+	return os.Getenv("WEFT_SECRET") != "" || os.Getenv("WEFT_SECRET_FILE") != "" || os.Getenv("WEFT_TLS_CERT") != ""
+}
+
 // SecretFromEnv returns WEFT_SECRET or the contents of WEFT_SECRET_FILE, without
 // the white space around it. It is empty only if both variables are.
 func SecretFromEnv() (string, error) {

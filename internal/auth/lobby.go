@@ -43,6 +43,7 @@ type Stranger struct {
 	place   *list.Element
 	came    time.Time
 	timeout time.Duration
+	release func() bool // from the end of Serve's context
 	evicted bool
 }
 
@@ -75,7 +76,8 @@ func Serve(ctx context.Context, socket *net.TCPListener, timeout time.Duration, 
 		l.mu.Unlock()
 		tasks.Go(func() {
 			defer s.Leave()
-			defer context.AfterFunc(ctx, func() { Interrupt(conn) })()
+			s.release = context.AfterFunc(ctx, func() { Interrupt(conn) })
+			defer s.release()
 			greet(s)
 		})
 	}
@@ -117,6 +119,12 @@ func (s *Stranger) Leave() bool {
 	default:
 	}
 	return !s.evicted
+}
+
+// Keep is Leave for a connection that is to outlive Serve. It lifts the deadline, and
+// reports false if it comes too late.
+func (s *Stranger) Keep() bool {
+	return s.Leave() && s.release() && s.Conn.SetDeadline(time.Time{}) == nil
 }
 
 // Explain takes the error that ended a stranger's handshake. If that is its deadline,

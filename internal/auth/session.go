@@ -51,8 +51,9 @@ type pipe struct {
 	header [HeaderSize]byte
 	at     int // in the record that is being read
 
+	// These serve until the peer is trusted. Only then may a Read and a Write overlap.
 	trusted   bool
-	allowance int   // until then
+	allowance int
 	fault     error // of the socket, or errVerbose
 }
 
@@ -76,7 +77,9 @@ func (p *pipe) Read(b []byte) (int, error) {
 	if p.at += n; p.at >= HeaderSize && p.at == RecordSize(p.header[:]) {
 		p.at = 0
 	}
-	p.allowance, p.fault = p.allowance-n, err
+	if !p.trusted {
+		p.allowance, p.fault = p.allowance-n, err
+	}
 	return n, err
 }
 
@@ -85,7 +88,7 @@ func (p *pipe) Write(b []byte) (int, error) {
 		return p.diverted.Write(b)
 	}
 	n, err := p.Conn.Write(b)
-	if err != nil {
+	if err != nil && !p.trusted {
 		p.fault = err
 	}
 	return n, err

@@ -37,6 +37,9 @@ func Banner(c Case) string {
 	if p.test.family == ofActive {
 		lines = append(lines, fmt.Sprint("AM header size: ", p.Header))
 	}
+	if c.Encrypted {
+		lines = append(lines, "Encryption:   TLS")
+	}
 	text := BannerRule
 	for _, line := range lines {
 		text += fmt.Sprintf("| %-*s |\n", bannerWidth, line)

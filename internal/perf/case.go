@@ -68,6 +68,9 @@ type Case struct {
 	Floors     Floors        `json:"-"`
 	Loopback   bool          `json:"-"` // the server is in this process
 	SameHost   bool          `json:"-"` // it shares this machine's memory
+
+	// Encrypted is for an observer: the case has started on a path that is.
+	Encrypted bool `json:"-"`
 }
 
 // Label joins the case's labels.
@@ -206,11 +209,8 @@ func (c Case) plan() (plan, error) {
 	} else if c.Verify {
 		p.Window = max(1, min(c.Window, verifyBytes/max(p.footprint(), 1), MaxBlocks/c.Blocks))
 	}
-	need := float64(p.footprint()) * float64(p.buffers()*c.Threads)
-	if test.region {
-		need *= 2
-	}
-	if need += float64(p.Window*c.Threads) * requestBytes; c.SameHost {
+	need := p.need()
+	if c.SameHost {
 		need *= 2
 	}
 	if have := sys.Memory(); have != 0 && need > float64(have) {
@@ -219,8 +219,20 @@ func (c Case) plan() (plan, error) {
 	return p, nil
 }
 
-// requestBytes is about what each place in a window takes.
-const requestBytes = 512
+// About what each place in a window takes, and each block of a batch beside its bytes.
+const (
+	requestBytes = 512
+	blockBytes   = 128
+)
+
+// need is about the most memory that one side allocates.
+func (p plan) need() float64 {
+	need := float64(p.footprint()+p.Blocks*blockBytes) * float64(p.buffers()*p.Threads)
+	if p.test.region {
+		need *= 2
+	}
+	return need + float64(p.Window*p.Threads)*requestBytes
+}
 
 // span is the size of a buffer. A batch's blocks are scattered over twice their size.
 func (p plan) span() int {

@@ -71,6 +71,10 @@ func Run(ctx context.Context, address string, cases []Case, o Observer) (err err
 		<-heard
 	}()
 
+	if len(cases) == 0 {
+		// A server goes on waiting after a caller that says nothing.
+		return c.control.tell(hard, notice{Failure: "no case could be run"})
+	}
 	for i := 0; i < len(cases) && err == nil && stop.Err() == nil; i++ {
 		err = c.measure(i, cases[i])
 	}
@@ -153,6 +157,7 @@ func (c *client) measure(index int, cs Case) (err error) {
 	} else if err != nil {
 		return err
 	}
+	cs.Encrypted = team.lanes[0].ep.Path().Encrypted
 	c.observer.Started(cs)
 	runtime.GC() // so that the buffers' allocation does not start one in the run
 

@@ -17,6 +17,9 @@ type (
 	Document = results.Document
 )
 
+// encrypted is among the options of a Result whose path is.
+const encrypted = "encrypted"
+
 // summarize adds up the threads of a case.
 func summarize(lanes []*lane, meters []*meter) Result {
 	p, path := lanes[0].plan, lanes[0].ep.Path()
@@ -53,6 +56,9 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	}
 	if p.Loopback {
 		r.Options = append(r.Options, "loopback")
+	}
+	if path.Encrypted {
+		r.Options = append(r.Options, encrypted)
 	}
 	lanes[0].addFigures(&r, meters)
 	return r

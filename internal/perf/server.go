@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"runtime"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -17,6 +19,8 @@ import (
 type ServerObserver interface {
 	Listening(net.Addr)
 	Accepted(client net.Addr)
+	// Note has a line about a caller that was turned away.
+	Note(string)
 	// Started comes before a case's result, which is the client's.
 	Started(Case)
 	Result(Result)
@@ -29,44 +33,58 @@ type onListening func(net.Addr)
 
 func (f onListening) Listening(a net.Addr) { f(a) }
 func (onListening) Accepted(net.Addr)      {}
+func (onListening) Note(string)            {}
 func (onListening) Started(Case)           {}
 func (onListening) Result(Result)          {}
 
 type server struct {
-	address  string
-	control  *control
-	observer ServerObserver
+	address   string
+	listened  bool
+	maxMemory int
+	observer  ServerObserver
+	notes     auth.Notes
+	control   *control // of the client in hand
 }
 
-// Serve listens at address, and serves one client's run. When ctx ends it has
-// the client stop, and returns ErrInterrupted.
-func Serve(ctx context.Context, address string, o ServerObserver) (err error) {
-	node, err := weft.Open(weft.Config{Insecure: true})
+// Serve is ServeWithin for a server that is this program's own, and has no limit.
+func Serve(ctx context.Context, address string, o ServerObserver) error {
+	return ServeWithin(ctx, address, math.MaxInt, o)
+}
+
+// ServeWithin listens at address, and serves one client's run. Without credentials in
+// the environment, anyone may be that client. One that asks for what cannot be run, or for
+// more than maxMemory bytes in a case, is told so and does not count. When ctx ends it
+// has the client stop, and returns ErrInterrupted.
+func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObserver) error {
+	// Notices come one or two at a time, so a stranger is granted little.
+	node, err := weft.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxNotice})
 	if err != nil {
 		return err
 	}
 	defer node.Close()
-	listener, err := node.Listen(address)
-	if err != nil {
-		return err
+	s := &server{address: address, maxMemory: maxMemory, observer: o, notes: auth.Notes{Print: o.Note}}
+	for {
+		client, err := s.await(ctx, node)
+		if err != nil {
+			return err
+		}
+		if err = s.serve(ctx, client); !errors.As(err, new(unfitError)) {
+			return err
+		}
+		s.notes.TurnedAway(client.control.ep.RemoteAddr(), err)
 	}
-	o.Listening(listener.Addr())
-	ep, err := listener.Accept(ctx)
-	if err != nil {
-		return ErrInterrupted // nothing else ends it
-	}
-	if err := listener.Close(); err != nil {
-		return err
-	}
-	o.Accepted(ep.RemoteAddr())
-	s := &server{address: listener.Addr().String(), control: newControl(ep), observer: o}
-	defer func() { s.control.finish(err) }()
+}
+
+func (s *server) serve(ctx context.Context, client opening) (err error) {
+	s.control = client.control
+	s.observer.Accepted(s.control.ep.RemoteAddr())
+	defer func() { client.control.finish(err) }()
 
 	// The client needs its own grace period, and time to send its result.
 	hard, abandon := afterGrace(ctx, 2)
 	defer abandon(nil)
-	defer context.AfterFunc(ctx, func() { _ = s.control.tell(hard, notice{Stop: true}) })()
-	if err = s.run(hard); ctx.Err() != nil {
+	defer context.AfterFunc(ctx, func() { _ = client.control.tell(hard, notice{Stop: true}) })()
+	if err = s.run(hard, client); ctx.Err() != nil {
 		return ErrInterrupted
 	}
 	return err
@@ -74,9 +92,12 @@ func Serve(ctx context.Context, address string, o ServerObserver) (err error) {
 
 var errOutOfTurn = errors.New("the client spoke out of turn")
 
-func (s *server) run(ctx context.Context) error {
+func (s *server) run(ctx context.Context, client opening) error {
 	for cases := 0; ; cases++ {
-		n, err := s.control.hear(ctx)
+		n, err := client.first, client.failure
+		if cases > 0 {
+			n, err = s.control.hear(ctx)
+		}
 		switch {
 		case err != nil || n.Stop:
 		case n.Case == nil:
@@ -103,10 +124,7 @@ func (s *server) run(ctx context.Context) error {
 
 // host serves a case until the client's next notice, which it returns.
 func (s *server) host(ctx context.Context, c Case) (notice, error) {
-	p, err := c.plan()
-	if err == nil && c.Optional {
-		err = p.probe(p.recv)
-	}
+	p, err := s.plan(c)
 	if err != nil && c.Optional {
 		return notice{}, s.control.tell(ctx, notice{Refusal: err.Error()})
 	} else if err != nil {
@@ -115,6 +133,7 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 	for i, label := range c.Labels {
 		c.Labels[i] = wire.Printable(label)
 	}
+	c.Encrypted = s.control.ep.Path().Encrypted
 	s.observer.Started(c)
 	work, endWork := context.WithCancel(ctx)
 	defer endWork()
@@ -143,6 +162,7 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 }
 
 func (s *server) work(ctx context.Context, team *crew, p plan) error {
+	runtime.GC() // so that the last case's buffers are not held beside these
 	for thread := range p.Threads {
 		node, err := team.open(weft.Config{Insecure: true})
 		if err != nil {

@@ -1,7 +1,9 @@
 package perf
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"net"
@@ -16,20 +18,25 @@ import (
 // recorder keeps the text that a server would show.
 type recorder struct {
 	ServerObserver
-	shown strings.Builder
+	shown    strings.Builder
+	turnAway func(error)
 }
 
 func (r *recorder) Started(c Case)    { r.shown.WriteString(c.Label()) }
 func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + how(res)) }
 
-// converse has a server hear the notices, and returns what it showed and how it ended.
+func (r *recorder) Note(line string) { r.turnAway(errors.New(line)) }
+
+// converse has a server hear the notices, and returns what it showed, and how it
+// ended or why it turned the client away.
 func converse(t *testing.T, notices ...notice) (string, error) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
+	serving, turnAway := context.WithCancelCause(ctx)
 	listening, served := make(chan net.Addr, 1), make(chan error, 1)
-	r := &recorder{ServerObserver: OnListening(func(a net.Addr) { listening <- a })}
-	go func() { served <- Serve(ctx, "127.0.0.1:0", r) }()
+	r := &recorder{ServerObserver: OnListening(func(a net.Addr) { listening <- a }), turnAway: turnAway}
+	go func() { served <- Serve(serving, "127.0.0.1:0", r) }()
 	ep, err := open(t).Dial(ctx, (<-listening).String())
 	if err != nil {
 		t.Fatal(err)
@@ -40,11 +47,12 @@ func converse(t *testing.T, notices ...notice) (string, error) {
 			t.Fatal(err)
 		}
 		if n.Case != nil {
-			_, _ = c.hear(ctx) // a ticket, or the failure that Serve returns
+			_, _ = c.hear(ctx) // a ticket, or the failure
 		}
 	}
 	c.finish(nil)
 	err = <-served
+	err = cmp.Or(context.Cause(serving), err)
 	return r.shown.String(), err
 }
 

@@ -3,6 +3,7 @@ package perf
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -192,6 +193,9 @@ func (t *suiteTable) row(stream Result) {
 		t.printf("\n")
 	}
 	t.transport, t.pingPong = stream.Transport, nil
+	if slices.Contains(stream.Options, encrypted) {
+		t.add("The rows for " + stream.Transport + " are encrypted.")
+	}
 	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
 }
 

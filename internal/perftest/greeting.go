@@ -51,6 +51,9 @@ func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
 	if t.cycle, err = exchangeSize(c, "the size of a page", os.Getpagesize(), 1<<26); err != nil {
 		return t, err
 	}
+	if err := s.allows(t.cycle); err != nil {
+		return t, err
+	}
 	if t.line, err = exchangeSize(c, "the size of a cache line", 64, 1<<12); err != nil {
 		return t, err
 	}
@@ -92,6 +95,9 @@ func (t *terms) exchangeVersions(c *control, s *Settings) (version float64, bidi
 		return 0, false, errors.New("the peer is not perftest, or was given --dont_xchg_versions: it did not begin with a version")
 	} else if err != nil {
 		return 0, false, err
+	}
+	if s.client() && string(theirs) == needsCredentials {
+		return 0, false, errors.New("the server has a secret or TLS, and this end has none; give it the same WEFT_SECRET, or WEFT_TLS_CERT and its like")
 	}
 	text, _, _ := bytes.Cut(theirs, []byte{0})
 	if version, err = strconv.ParseFloat(string(text), 64); err != nil || !(version < 1000) {

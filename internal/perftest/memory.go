@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/gpu"
@@ -28,10 +29,26 @@ const gpuPage = 2 << 20
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
+// layout returns the size of each source or target, and of them all.
+func (s *Settings) layout(cycle int) (slot, size int) {
+	slot = roundUp(max(s.Size, cycle)+s.headroom(), cycle)
+	return slot, 2 * s.Pairs * slot
+}
+
+// allows says why a server does not take a client's page size, which is all that
+// a client can add to the memory that the server's own flags ask for.
+func (s *Settings) allows(cycle int) error {
+	_, own := s.layout(os.Getpagesize())
+	if _, size := s.layout(cycle); !s.client() && size > max(own, s.MaxMemory) {
+		return fmt.Errorf("its pages of %d bytes would make the buffers %d MiB, and --max-memory allows %d MiB", cycle, size>>20, s.MaxMemory>>20)
+	}
+	return nil
+}
+
 // open allocates and registers. The caller calls free, whatever the outcome.
 func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
-	m.slot = roundUp(max(s.Size, t.cycle)+s.headroom(), t.cycle)
-	size := 2 * s.Pairs * m.slot
+	slot, size := s.layout(t.cycle)
+	m.slot = slot
 	allocate := m.onHost
 	if s.GPU != Unset {
 		allocate = m.onGPU

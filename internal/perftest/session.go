@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"sync"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
@@ -24,6 +26,9 @@ type Outputs struct {
 type session struct {
 	*Settings
 	report *report
+
+	credentials *auth.Credentials // nil if there are none
+	turnedAway  auth.Notes
 
 	port       port
 	control    *control
@@ -46,6 +51,10 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	if x.report, err = newReport(x, o); err != nil {
 		return 1, err
 	}
+	if x.credentials, err = s.credentials(); err != nil {
+		return 1, err
+	}
+	x.turnedAway.Print = x.report.note
 	for _, n := range s.notes {
 		x.report.note(n)
 	}
@@ -74,16 +83,13 @@ func (x *session) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	asked := *x.Settings
 	if x.CM {
 		err = x.meetByCM(ctx)
 	} else {
 		err = x.meet(ctx)
 	}
 	if err != nil {
-		return err
-	}
-	asked := *x.Settings
-	if x.terms, err = greet(x.control, x.Settings, x.port.mtu(x.Settings), x.port.Reads); err != nil {
 		return err
 	}
 	x.noteLimits(&asked)
@@ -103,7 +109,7 @@ func (x *session) open(ctx context.Context) (err error) {
 	return nil
 }
 
-// meet opens the port, so that a server fails before it waits, and then the control connection.
+// meet opens the port, so that a server fails before it waits, and then greets the peer.
 func (x *session) meet(ctx context.Context) error {
 	d, err := openDevice(x.Device)
 	if err != nil {
@@ -117,14 +123,13 @@ func (x *session) meet(ctx context.Context) error {
 	}
 	var s socket
 	if x.client() {
-		s, err = dial(ctx, x.Settings)
+		s, err = x.call(ctx)
 	} else {
-		s, err = accept(ctx, x.Settings, x.report.waiting)
+		s, err = x.admit(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	x.control = newControl(ctx, s, x.Settings)
 	return x.port.chooseGID(x.GIDIndex, s.local(), false)
 }
 
@@ -134,7 +139,21 @@ func (x *session) meetByCM(ctx context.Context) error {
 		return err
 	}
 	d.Close()
-	c, err := connectCM(ctx, x.Settings, x.report.waiting)
+	for size, waiting := x.Size, sync.OnceFunc(x.report.waiting); ; x.Size = size {
+		if err := x.connectByCM(ctx, waiting); err != nil {
+			return err
+		}
+		if x.terms, err = x.greet(x.control, x.Settings); err == nil || x.client() || errors.Is(err, ErrInterrupted) {
+			return err
+		}
+		x.turnedAway.TurnedAway("a client", err)
+		x.control.close()
+		x.control = nil
+	}
+}
+
+func (x *session) connectByCM(ctx context.Context, waiting func()) error {
+	c, err := connectCM(ctx, x.Settings, waiting)
 	if err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
@@ -35,6 +36,7 @@ type Settings struct {
 	CM          bool // librdmacm makes the connections
 	Negotiation Negotiation
 	Timeout     time.Duration // for the peer's answer, and for a completion
+	MaxMemory   int           // to which a client's page size may enlarge the server's buffers
 
 	Device                                string
 	DevicePort, GIDIndex                  int
@@ -77,7 +79,7 @@ type Settings struct {
 // Defaults returns the settings of a program that is given no flag.
 func Defaults(p Program) Settings {
 	return Settings{
-		Program: p, Port: 18515, Timeout: 30 * time.Second, DevicePort: 1, GIDIndex: Unset, Service: ibverbs.RC, QPTimeout: defaultQPTimeout,
+		Program: p, Port: 18515, Timeout: 30 * time.Second, MaxMemory: math.MaxInt, DevicePort: 1, GIDIndex: Unset, Service: ibverbs.RC, QPTimeout: defaultQPTimeout,
 		Margin: Unset, Pairs: 1, Threads: 1, PostList: 1, Inline: Unset, GPU: Unset,
 	}
 }

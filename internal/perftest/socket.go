@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -17,11 +18,23 @@ import (
 const dialPatience = 2 * time.Second
 
 // socket is the usual carrier.
-type socket struct{ *net.TCPConn }
+type socket struct {
+	*net.TCPConn
+	buffer *bufio.Reader // so that a server can look at a caller's first byte
+	stream io.ReadWriter // the messages' way: in the clear, or inside TLS
+}
+
+func newSocket(c *net.TCPConn) socket {
+	s := socket{TCPConn: c, buffer: bufio.NewReaderSize(c, maxMessage)}
+	s.stream = s
+	return s
+}
+
+func (s socket) Read(p []byte) (int, error) { return s.buffer.Read(p) }
 
 func (s socket) send(message []byte, timeout time.Duration) error {
 	_ = s.SetWriteDeadline(time.Now().Add(timeout)) // it fails only if the write will
-	_, err := s.Write(message)
+	_, err := s.stream.Write(message)
 	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) {
 		return errGone
 	}
@@ -29,7 +42,7 @@ func (s socket) send(message []byte, timeout time.Duration) error {
 }
 
 func (s socket) receive(into []byte) (int, error) {
-	n, err := s.Read(into)
+	n, err := s.stream.Read(into)
 	if errors.Is(err, syscall.ECONNRESET) {
 		err = io.EOF
 	}
@@ -60,7 +73,7 @@ func dial(ctx context.Context, s *Settings) (socket, error) {
 		refused := errors.Is(err, syscall.ECONNREFUSED)
 		switch {
 		case err == nil:
-			return socket{c.(*net.TCPConn)}, nil
+			return newSocket(c.(*net.TCPConn)), nil
 		case ctx.Err() != nil:
 			return socket{}, ErrInterrupted
 		case !refused:
@@ -71,20 +84,10 @@ func dial(ctx context.Context, s *Settings) (socket, error) {
 	}
 }
 
-// accept takes one client. It calls waiting once it listens.
-func accept(ctx context.Context, s *Settings, waiting func()) (socket, error) {
+func listen(ctx context.Context, s *Settings) (*net.TCPListener, error) {
 	l, err := (&net.ListenConfig{KeepAliveConfig: keepAlive(s.Timeout)}).Listen(ctx, "tcp", ":"+strconv.Itoa(s.Port))
 	if err != nil {
-		return socket{}, fmt.Errorf("%w; -p picks another port", err)
+		return nil, fmt.Errorf("%w; -p picks another port", err)
 	}
-	defer l.Close()
-	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
-	waiting()
-	c, err := l.Accept()
-	if err == nil {
-		return socket{c.(*net.TCPConn)}, nil
-	} else if ctx.Err() != nil {
-		err = ErrInterrupted
-	}
-	return socket{}, err
+	return l.(*net.TCPListener), nil
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/results"
 )
 
@@ -69,6 +70,7 @@ func (r *report) note(text string) {
 func (r *report) waiting() {
 	stars := strings.Repeat("*", 36)
 	r.frame("\n" + stars + "\n* Waiting for client to connect... *\n" + stars + "\n")
+	r.note(fmt.Sprintf("Waiting for a client on port %d. %s", r.Port, auth.Audience()))
 }
 
 func (s *Settings) title() string {

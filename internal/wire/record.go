@@ -25,6 +25,9 @@ const maxText = 400
 // magic opens every record. No text protocol starts with its first byte.
 const magic = "\x89WEFT\n"
 
+// OpensRecord reports whether a record can begin with this byte.
+func OpensRecord(first byte) bool { return first == magic[0] }
+
 // ErrForeign means that the other end speaks some other protocol.
 var ErrForeign = errors.New("the other end does not speak Weft's protocol")
 
