@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -206,46 +205,7 @@ func (r *rig) awaitSleep(child *testproc.Child) {
 	})
 }
 
-// twoHosts makes two network namespaces with a cable between them.
-type twoHosts struct {
-	*testing.T
-	near, far string
-	env       []string // of the processes on both
-}
-
 const nearAddress = "10.213.0.1"
-
-func newTwoHosts(t *testing.T) twoHosts {
-	t.Helper()
-	needRoot(t)
-	name := fmt.Sprintf("weft-%d-%x", os.Getpid(), rand.Uint32())
-	h := twoHosts{T: t, near: name + "-near", far: name + "-far"}
-	for _, ns := range []string{h.near, h.far} {
-		if out, err := exec.Command("ip", "netns", "add", ns).CombinedOutput(); err != nil {
-			testproc.Skip(t, fmt.Sprintf("ip netns add: %v %s", err, out))
-		}
-		t.Cleanup(func() { h.ip("netns delete " + ns) })
-	}
-	h.ip("-n " + h.near + " link add cable type veth peer name cable netns " + h.far)
-	for ns, address := range map[string]string{h.near: nearAddress, h.far: "10.213.0.2"} {
-		h.ip("-n " + ns + " address add " + address + "/24 dev cable")
-		h.ip("-n " + ns + " link set cable up")
-	}
-	return h
-}
-
-func (h twoHosts) ip(args string) {
-	h.Helper()
-	if out, err := exec.Command("ip", strings.Fields(args)...).CombinedOutput(); err != nil {
-		h.Fatalf("ip %s: %v %s", args, err, out)
-	}
-}
-
-func (h twoHosts) start(ns, role string, args ...string) *testproc.Child {
-	return testproc.Start(h, testproc.Spec{
-		Role: role, Args: args, Env: append([]string{"WEFT_PEER_TIMEOUT=5s"}, h.env...), Wrapper: []string{"ip", "netns", "exec", ns},
-	})
-}
 
 // It listens, says what the path is, and on its cue starts some sends unless it
 // is to be idle. Then it reports how its receive ends.
@@ -289,13 +249,15 @@ func TestSilentHostIsLost(t *testing.T) {
 	for _, name := range states {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			h := newTwoHosts(t)
+			nearHost, farHost := testproc.NewHost(t), testproc.NewHost(t)
+			nearHost.Join(farHost, "cable", nearAddress, "10.213.0.2")
+			env := []string{"WEFT_PEER_TIMEOUT=5s"}
 			state, encrypted := strings.CutSuffix(name, ", encrypted")
 			if encrypted {
-				h.env = []string{"WEFT_SECRET=" + testSecret, "WEFT_ENCRYPT=1"}
+				env = append(env, "WEFT_SECRET="+testSecret, "WEFT_ENCRYPT=1")
 			}
-			near := h.start(h.near, watcherRole, state)
-			far := h.start(h.far, echoRole, near.Line())
+			near := nearHost.Start(t, testproc.Spec{Role: watcherRole, Args: []string{state}, Env: env})
+			far := farHost.Start(t, testproc.Spec{Role: echoRole, Args: []string{near.Line()}, Env: env})
 			if path := near.Line(); !strings.HasPrefix(path, cmp.Or(chosenPath, "tcp")) || !strings.Contains(path, "different network namespaces") {
 				t.Fatalf("the path is %s", path)
 			}
@@ -307,7 +269,7 @@ func TestSilentHostIsLost(t *testing.T) {
 				time.Sleep(7 * time.Second) // until the kernel's window probes are further apart than the timeout
 			}
 			// With no address the far host drops everything, and the cable stays up.
-			h.ip("-n " + h.far + " address flush dev cable")
+			farHost.Run("ip address flush dev cable")
 			cut := time.Now()
 			if state == "sending" {
 				near.Cue()

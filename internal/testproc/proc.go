@@ -15,7 +15,12 @@ import (
 	"time"
 )
 
-const roleVariable = "WEFT_TEST_ROLE"
+const (
+	roleVariable = "WEFT_TEST_ROLE"
+
+	// quickExit spares a child the race detector's second of sleep.
+	quickExit = "GORACE=atexit_sleep_ms=0"
+)
 
 // Patience bounds every wait for a child. It is no speed target, and is longer on
 // an emulated processor.
@@ -72,7 +77,7 @@ func Start(tb testing.TB, s Spec) *Child {
 	}
 	argv := append(append(append([]string{}, s.Wrapper...), self), s.Args...)
 	c := &Child{tb: tb, cmd: exec.Command(argv[0], argv[1:]...), lines: make(chan string, 64), exited: make(chan struct{})}
-	c.cmd.Env = append(append(os.Environ(), s.Env...), roleVariable+"="+s.Role, "GORACE=atexit_sleep_ms=0")
+	c.cmd.Env = append(append(os.Environ(), s.Env...), roleVariable+"="+s.Role, quickExit)
 	c.cmd.Stderr = os.Stderr
 	if c.input, err = c.cmd.StdinPipe(); err != nil {
 		tb.Fatal(err)
@@ -115,6 +120,16 @@ func (c *Child) Line() string {
 		c.tb.Fatal("the child printed no line")
 		return ""
 	}
+}
+
+// Rest waits for the child to end, and returns the lines that Line has not.
+func (c *Child) Rest() (lines []string) {
+	c.tb.Helper()
+	c.Wait()
+	for line := range c.lines {
+		lines = append(lines, line)
+	}
+	return lines
 }
 
 // Cue ends one AwaitCue in the child.
