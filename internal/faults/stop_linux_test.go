@@ -1,0 +1,78 @@
+package faults
+
+import (
+	"syscall"
+	"testing"
+	"time"
+)
+
+// shortestTimeout is the least that Config.PeerTimeout may be.
+const shortestTimeout = 5 * time.Second
+
+// idle is a pause that outlasts any test: every receive is posted, and nothing is sent.
+const idle = time.Hour
+
+// crowd connects a peer that dials and one that listens, on each path.
+func (s *survivor) crowd(paths []path, pause time.Duration) (peers []*peer) {
+	s.Helper()
+	for _, on := range paths {
+		for _, listens := range []bool{false, true} {
+			peers = append(peers, s.connect(on, script{manner: manner{Pause: pause}, Listens: listens}))
+		}
+	}
+	return peers
+}
+
+// lively is a pause for peers that must share the processors with many others.
+const lively = 2 * time.Millisecond
+
+// Guarantee 4.
+func TestStopAndContinueLosesNothing(t *testing.T) {
+	survive(t, shortestTimeout, func(s *survivor) {
+		for _, on := range s.paths {
+			for _, listens := range []bool{false, true} {
+				p := s.connect(on, script{Listens: listens})
+				for i := range rounds(12) {
+					nap(s.between(10*time.Microsecond, 10*time.Millisecond))
+					p.child.Stop()
+					if nap(s.between(10*time.Microsecond, 20*time.Millisecond)); i%5 == 0 {
+						s.advance()
+					}
+					p.child.Signal(syscall.SIGCONT)
+				}
+				s.advance(p)
+				p.finish()
+			}
+		}
+	})
+}
+
+// Guarantee 4.
+func TestStopBeyondThePeerTimeoutLosesNothing(t *testing.T) {
+	survive(t, shortestTimeout, func(s *survivor) {
+		var busy []*peer
+		for _, on := range s.paths {
+			p := s.connect(on, script{})
+			s.advance(p)
+			nap(s.between(100*time.Microsecond, 10*time.Millisecond))
+			p.child.Stop()
+			busy = append(busy, p)
+		}
+		quiet := s.crowd(s.paths, idle)
+		for _, p := range quiet {
+			p.child.Stop()
+		}
+		for start := time.Now(); time.Since(start) < shortestTimeout+time.Second; time.Sleep(100 * time.Millisecond) {
+			s.advance()
+		}
+		for _, p := range busy {
+			p.child.Signal(syscall.SIGCONT)
+			s.advance(p)
+			p.finish()
+		}
+		for _, p := range quiet {
+			p.child.Signal(syscall.SIGCONT)
+			p.finish()
+		}
+	})
+}
