@@ -205,6 +205,9 @@ func (r *run) complete(c *call) {
 			c.check()
 		}
 	}
+	if c.err == nil {
+		r.succeeded = c
+	}
 	if c.after != nil {
 		c.after()
 	}

@@ -44,6 +44,7 @@ type side struct {
 
 	hot    bool // the driver polls it
 	gone   bool // its link is closed
+	goneAt int  // the clock at that time
 	closed bool // by Close or Abort
 	cut    bool // by Abort or death
 
@@ -171,6 +172,10 @@ func (r *run) onPost(s *side, h wire.Header, payload []byte) {
 		r.onMessagePosted(s, h)
 	case wire.Active, wire.ActiveAnnounce:
 		s.counts.Active++
+	case wire.Data:
+		if op := s.conn.outgoing.get(h.A); op != nil && int(h.B)+len(payload) > op.Len {
+			r.fail(10, "%v sends more of a message than it has", s)
+		}
 	default:
 	}
 }
@@ -180,7 +185,7 @@ func (r *run) heat(h *host) {
 	for len(h.engine.Changed) > 0 {
 		s := h.engine.TakeChanged().Owner.(*side)
 		if s.hot = !s.conn.Ended(); !s.hot && !s.gone {
-			if s.gone = true; s.card != nil {
+			if s.gone, s.goneAt = true, r.clock; s.card != nil {
 				s.card.state.Accepted = [3]fakeLane{}
 			}
 			if !h.dead {
@@ -393,8 +398,8 @@ func (r *run) dial(s *side) {
 	}
 }
 
-// garble has s send frames that its engine knows nothing of. Their numbers are small
-// enough to name transfers and handles that exist. FuzzCard does as much for cards.
+// garble has s send frames that its engine knows nothing of. Their numbers are near
+// those of transfers and handles that exist. FuzzCard does as much for cards.
 func (r *run) garble(s *side) {
 	if s.gone || s.card != nil {
 		return
@@ -408,12 +413,16 @@ func (r *run) garble(s *side) {
 		return pick(r, 0, 1, r.rng.Uint64N(4), r.rng.Uint64N(12), r.rng.Uint64N(300), areaSize-r.rng.Uint64N(20), -r.rng.Uint64N(20))
 	}
 	for range 1 + r.rng.IntN(4) {
-		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)), A: number() | pick(r, 0, 0, 0, r.rng.Uint64()&wire.IDKind), B: number()}
-		h.Kind = pick(r, h.Kind, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic))
+		victim := s.peer.conn
+		recent := pick(r, victim.lastSentID, victim.lastSeenID, wire.WriteIDs|victim.writesSeen, wire.AskIDs|victim.asksSent, wire.AskIDs|victim.asksSeen)
+		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)), A: pick(r, number(), recent, recent-r.rng.Uint64N(3)), B: number()}
+		h.Kind = pick(r, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic, wire.Accept))
 		payload := body(r.rng.IntN(99), r.size(300))
 		switch h.Kind {
 		case wire.Spans, wire.Write, wire.Read:
 			h.A, h.B, payload = 1+r.rng.Uint64N(2), 0, wire.AppendSpan(nil, wire.Span{Offset: number(), Len: number()})
+		case wire.Accept:
+			h.A = victim.lastSentID - r.rng.Uint64N(2)
 		case wire.Put:
 			h.A = 1 + r.rng.Uint64N(2)
 		case wire.Atomic:

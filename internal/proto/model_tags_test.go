@@ -32,6 +32,7 @@ type envelope struct {
 	matched     bool
 	frame       wire.Kind // that the send went as, if it has
 	flushed     bool
+	stored      bool // the peer has been seen to keep it
 	handler     int
 	handled     bool
 }
@@ -138,11 +139,14 @@ func (r *run) newMatcher(h *host, from *side, kind Kind, tag, ignore uint64, siz
 // The network is at rest, or the peer has closed.
 func (c *call) oldestOwed() *call {
 	for _, s := range c.host.sides {
-		if s != c.side && c.side != nil || s.closed || s.tainted || s.peer.cut && c.anyPeer || s.peer.host.stopped {
+		if s != c.side && c.side != nil || s.closed || s.tainted || s.peer.host.stopped {
 			continue
 		}
-		for _, m := range s.peer.sends[s.peer.taken:] {
-			if m.waiting() && c.selects(m) {
+		for _, m := range s.peer.sends {
+			if s.peer.cut && c.anyPeer && m.frame == wire.Announce && (m.other == nil || m.other.serial >= s.goneAt) {
+				break // it may hide those after it
+			}
+			if m.waiting() && c.selects(m) && (!s.peer.cut || m.stored || m.flushed) {
 				return m
 			}
 		}
@@ -203,6 +207,9 @@ func (r *run) checkMatch(c *call, older []*call) {
 			r.fail(1, "%v matches %v, ahead of %v", c, m, earlier)
 		}
 	}
+	if c.anyPeer && from.cut && c.side.gone && c.side.goneAt < c.serial && errors.Is(c.op.Err, ErrPeerLost) {
+		r.fail(4, "%v matches %v, which a lost peer will never send", c, m)
+	}
 	if c.kind == Probe {
 		return
 	}
@@ -251,8 +258,8 @@ func (r *run) checkMessagesArrived(s *side, sends []*call, why string, guarantee
 func (r *run) checkMessagesAtRest(s *side) {
 	owed := int64(0)
 	for _, c := range s.sends[s.taken:] {
-		if c.waiting() && (!s.cut || c.flushed) {
-			if owed++; !s.peer.holds(c) {
+		if c.waiting() && (!s.cut || c.flushed || c.stored) {
+			if owed, c.stored = owed+1, true; !s.peer.holds(c) {
 				r.fail(2, "%v is lost", c)
 			}
 		}

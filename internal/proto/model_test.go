@@ -34,6 +34,9 @@ type run struct {
 	focus *side
 	clock int // counts the calls
 
+	succeeded *call // the latest, in this step
+
+	chains  bool  // calls follow on those that succeed
 	anyPeer bool  // some receives name no peer, which rules out the shortcuts
 	weights []int // of the actions, each with those before it
 	tally   *tally
@@ -82,43 +85,66 @@ func (r *run) size(most int) int { return r.rng.IntN(min(most, pick(r, 1, 20, 50
 type action struct {
 	do     func(*run, *side)
 	weight int
-	always bool // no run leaves it out
 }
 
 // rare is the most weight of an action that disturbs all that follows.
 const rare = 5
 
-var actions = []action{
-	{(*run).poll, 900, true}, {(*run).wait, 120, true}, {(*run).cancel, 60, false}, {(*run).exchange, 14, false},
-	{(*run).send, 160, false}, {(*run).recv, 150, false}, {(*run).probe, 20, false}, {(*run).flush, 30, false},
-	{(*run).attach, 12, false}, {(*run).detach, 4, false}, {(*run).put, 70, false}, {(*run).get, 40, false},
-	{(*run).add, 25, false}, {(*run).atomic, 15, false}, {(*run).fence, 25, false}, {(*run).watch, 15, false},
-	{(*run).replaceArea, 3, false},
-	{(*run).active, 70, false}, {(*run).handle, 70, false}, {(*run).reply, 30, false}, {(*run).toggleHandler, 4, false},
-	{(*run).write, 40, false}, {(*run).read, 40, false}, {(*run).closeWrite, 1, false},
-	{(*run).closeSide, 5, false}, {(*run).abort, 2, false}, {(*run).dial, 4, false},
-	{(*run).closeHost, 1, false}, {(*run).kill, 2, false}, {(*run).stop, 3, false}, {(*run).garble, 3, false},
-	{(*run).rest, 3, false},
+// families is the actions, by the kind of traffic. The first is the driver's, which no run is without.
+var families = [][]action{
+	{{(*run).poll, 900}, {(*run).wait, 120}},
+	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}},
+	{{(*run).send, 160}, {(*run).recv, 150}, {(*run).probe, 20}},
+	{
+		{(*run).attach, 12}, {(*run).detach, 4}, {(*run).put, 70}, {(*run).get, 40}, {(*run).add, 25}, {(*run).atomic, 15},
+		{(*run).fence, 25}, {(*run).watch, 15}, {(*run).replaceArea, 5},
+	},
+	{{(*run).active, 70}, {(*run).handle, 70}, {(*run).reply, 30}, {(*run).toggleHandler, 4}},
+	{{(*run).write, 40}, {(*run).read, 40}, {(*run).closeWrite, 1}},
+	{{(*run).closeSide, 5}, {(*run).abort, 2}, {(*run).dial, 4}, {(*run).closeHost, 1}, {(*run).kill, 2}, {(*run).stop, 3}, {(*run).garble, 5}},
 }
+
+var actions = slices.Concat(families...)
 
 // newRun gives each seed a mix of its own, since a run that does everything alike
 // seldom goes far in any one direction.
 func newRun(seed uint64, t *tally, tracing bool) *run {
 	r := &run{rng: rand.New(rand.NewPCG(seed, 1)), tally: t, tracing: tracing}
-	r.anyPeer = !r.oneIn(3)
-	total := 0
-	for _, a := range actions {
-		switch {
-		case a.always:
-			total += a.weight * pick(r, 2, 2, 4, 8)
-		case a.weight <= rare:
-			total += a.weight * pick(r, 0, 0, 1, 1, 2, 4)
-		default:
-			total += a.weight * pick(r, 0, 2, 2, 2, 4, 8)
+	r.anyPeer, r.chains = !r.oneIn(3), r.oneIn(2)
+	total, narrow := 0, r.oneIn(2)
+	for i, family := range families {
+		leftOut := narrow && i > 1 && r.oneIn(2)
+		for _, a := range family {
+			switch {
+			case i == 0:
+				total += a.weight * pick(r, 1, 2, 4, 8)
+			case leftOut:
+			case a.weight <= rare:
+				total += a.weight * pick(r, 0, 0, 1, 1, 2, 4)
+			default:
+				total += a.weight * pick(r, 0, 2, 2, 2, 4, 8)
+			}
+			r.weights = append(r.weights, total)
 		}
-		r.weights = append(r.weights, total)
 	}
 	return r
+}
+
+// chain does at once what a program does next when a call has succeeded. Only then does
+// it show whether the call has kept its promise, or other traffic has done so for it.
+func (r *run) chain(c *call) {
+	switch c.kind {
+	case Send, Active, StreamWrite:
+		r.flush(c.side)
+	case Put, Atomic:
+		pick(r, r.fence, r.fence, r.flush)(c.side)
+	case Fence:
+		r.put(c.side)
+	case Flush:
+		pick(r, r.send, r.flush, r.put)(c.side)
+	default:
+	}
+	r.observe(c.host)
 }
 
 func (r *run) step() {
@@ -147,6 +173,11 @@ func (r *run) step() {
 	for range times {
 		actions[i].do(r, s)
 		r.observe(s.host)
+		for c := r.succeeded; r.chains && c != nil && c.host == s.host && !s.host.dead && r.oneIn(2); c = r.succeeded {
+			r.succeeded = nil
+			r.chain(c)
+		}
+		r.succeeded = nil
 	}
 }
 
