@@ -64,6 +64,27 @@ func TestFlushReportsEachDroppedWrite(t *testing.T) {
 	}
 }
 
+func TestFlushOfARemoteReportsADroppedWriteThoughTheRemoteCloses(t *testing.T) {
+	for seed := range uint64(20) {
+		p := newPublisher(t, seed)
+		p.region.Close()
+		p.ok(p.from.Access(new(Op), Put, &Access{Remote: p.remote}, mem.Bytes([]byte{1})))
+		if seed%2 == 1 { // the flush then waits for this, and not yet for its reply
+			p.ok(p.from.Send(new(Op), Send, 0, mem.Buffer{}))
+		}
+		flush := p.flush(p.remote)
+		p.remote.Close()
+		for range 200 {
+			p.from.Progress()
+			p.to.Progress()
+		}
+		if send := p.from.queue.first(); send != nil {
+			p.near.Cancel(send, context.Canceled)
+		}
+		p.gives(flush, ErrKeyRefused)
+	}
+}
+
 func TestFlushAndFenceFailWithTheFetchAheadOfThem(t *testing.T) {
 	for _, end := range []func(*Conn){func(c *Conn) { c.Abort(context.Canceled) }, func(c *Conn) { c.Close() }} {
 		p := newPublisher(t, 1)

@@ -146,6 +146,19 @@ func (c *Conn) noteDropped(err error, handle uint64) {
 	}
 }
 
+// flushedRemote returns the Remote with that handle, if a flush of it is pending. Such
+// a flush goes on after the Remote has closed and given its handle up.
+func (c *Conn) flushedRemote(handle uint64) *Remote {
+	for _, q := range [...]*list[Op]{&c.questions, &c.flushes} {
+		for n := q.head; n != nil; n = n.next {
+			if r := n.item.access.Remote; r != nil && r.handle == handle {
+				return r
+			}
+		}
+	}
+	return nil
+}
+
 func (c *Conn) failFlushes(err error) {
 	for _, q := range [...]*list[Op]{&c.questions, &c.flushes, &c.fences} {
 		for op := q.first(); op != nil; op = q.first() {

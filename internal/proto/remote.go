@@ -135,6 +135,8 @@ func (c *Conn) onRevoke(h wire.Header) bool {
 		last := c.accessed
 		if r != nil {
 			last = r.accessed
+		} else if closed := c.flushedRemote(h.A); closed != nil {
+			closed.dropped = true
 		}
 		c.noteDropped(errDropped, h.A)
 		c.dropped.last = max(c.dropped.last, last)
