@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 // keptOps bounds the Ops that a node keeps for blocking calls.
@@ -99,9 +100,18 @@ func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, 
 // await completes op, by cancelling it if the context ends, and returns its error.
 func (n *Node) await(ctx context.Context, op *proto.Op) error {
 	if cause := n.driver.Wait(ctx, op); cause != nil {
-		n.driver.Cancel(op, cause)
+		n.driver.Cancel(op, n.explain(cause, op))
 	}
 	return op.Err
+}
+
+// explain adds what op, which is pending, waits for to the error of a deadline.
+func (n *Node) explain(cause error, op *proto.Op) error {
+	if !errors.Is(cause, context.DeadlineExceeded) {
+		return cause
+	}
+	n.driver.SetClock(sys.Now())
+	return n.driver.Overdue(cause, op)
 }
 
 // outcome is what a completed Op means to its caller.

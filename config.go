@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/tls"
 	"fmt"
+	"log/slog"
 	"os"
 	"slices"
 	"strconv"
@@ -97,6 +98,14 @@ type Config struct {
 	// same host and of the same user is given the whole allocation that a large
 	// buffer lies in. WEFT_STAGE_GPU, 0 or 1; default 0.
 	StageGPU bool
+
+	// Watchdog has the node log each operation that has been pending for this long, with
+	// what it waits for, and again whenever its age doubles. WEFT_WATCHDOG; default never,
+	// at least 100ms.
+	Watchdog time.Duration
+
+	// Logger takes the watchdog's warnings, and Weft logs nothing else. Default slog.Default().
+	Logger *slog.Logger
 }
 
 const (
@@ -121,6 +130,7 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, rail.MaxRails),
 		setting(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", time.ParseDuration, 2*time.Second, time.Millisecond, time.Hour),
+		setting(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", time.ParseDuration, 0, 100*time.Millisecond, maxTimeout),
 		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)),
 		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
@@ -180,7 +190,7 @@ func setting[T int | time.Duration](v *T, field, variable string, parse func(str
 		}
 		source = variable
 	}
-	if *v < least || *v > most {
+	if *v != fallback && (*v < least || *v > most) {
 		return fmt.Errorf("%s is %v, and must be from %v to %v", source, *v, least, most)
 	}
 	return nil

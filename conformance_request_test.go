@@ -218,7 +218,7 @@ func TestUnmatchedMessagesDoNotStarveAReceive(t *testing.T) {
 		wanted := r.startSend(a, 2, 100, size)
 		r.recv(b, 2, 100, size)
 		r.wait(wanted)
-		if got, want := a.Stats(), (weft.Stats{Eager: 3 + 4, Throttled: limit - 4}); got != want {
+		if got, want := a.Stats(), (weft.Stats{Eager: 3 + 4, Throttled: limit - 4, BytesSent: a.Stats().BytesSent}); got != want {
 			r.Fatalf("stats are %+v, want %+v", got, want)
 		}
 		for id := range sends {

@@ -88,7 +88,7 @@ func TestPathSaysWhatWasPassedOver(t *testing.T) {
 		t.Fatalf("by default the path is %v", p)
 	}
 	r.talks(a, b)
-	if got := a.Stats(); got != (weft.Stats{Rendezvous: 1}) {
+	if got := a.Stats(); got != (weft.Stats{Rendezvous: 1, BytesSent: large, Received: 1, BytesReceived: 8}) {
 		t.Fatalf("stats are %+v", got)
 	}
 

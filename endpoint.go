@@ -24,6 +24,9 @@ type Endpoint struct {
 	lastWord mem.Hint
 
 	stream Conn
+
+	totals int    // its transport's place in node.gone
+	final  *Stats // set when the node forgets it
 }
 
 // Send sends buf as one message, and returns when buf may be reused. That does
@@ -153,9 +156,9 @@ func (ep *Endpoint) Close() error {
 func (ep *Endpoint) finishClose(ctx context.Context) error {
 	n := ep.node
 	if err := n.driver.Wait(ctx, ep.conn.End()); err != nil {
-		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, err))
+		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, n.explain(err, ep.conn.End())))
 	}
-	delete(n.endpoints, ep)
+	n.forget(ep)
 	return ep.conn.Undelivered()
 }
 
@@ -186,7 +189,7 @@ func (ep *Endpoint) abortUnlessNamed() {
 
 func (ep *Endpoint) abort() {
 	ep.conn.Abort(net.ErrClosed)
-	delete(ep.node.endpoints, ep)
+	ep.node.forget(ep)
 }
 
 // Path says which path the endpoint uses, and why not a better one.
@@ -201,14 +204,6 @@ func (ep *Endpoint) Path() Path {
 		}
 	}
 	return p
-}
-
-// Stats says by which protocols the endpoint's messages have gone.
-func (ep *Endpoint) Stats() Stats {
-	ep.node.driver.Enter()
-	defer ep.node.driver.Leave()
-	c := &ep.conn.Counts
-	return Stats{Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, GPU: GPUStats(c.GPU), RDMA: RDMAStats(c.Card)}
 }
 
 // LocalAddr returns this side's address in the handshake.

@@ -51,3 +51,9 @@ func (n *Node) Refusals(reason string) (count int, latest error) {
 
 // Admitted is how many places of the backlog are taken.
 func (l *Listener) Admitted() int { return len(l.places) }
+
+// Seize takes the node's lock, as a call that is stuck in a driver would hold it.
+func (n *Node) Seize() (release func()) {
+	n.driver.Enter()
+	return n.driver.Leave
+}

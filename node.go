@@ -7,6 +7,8 @@ import (
 	"maps"
 	"net"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/handshake"
@@ -25,12 +27,17 @@ type Node struct {
 
 	refusals refusals
 
+	surveying chan struct{} // full while a snapshot is taken
+	lockedOut atomic.Int64  // since when that has waited for the lock, or 0
+	watching  sync.WaitGroup
+
 	life context.Context // ends when Close begins
 	end  context.CancelFunc
 
 	// The driver's lock guards the rest.
 	spare       []*proto.Op // for blocking calls
 	endpoints   map[*Endpoint]struct{}
+	gone        []PathStats // of the endpoints that are no longer among those
 	listeners   map[*Listener]struct{}
 	dispatchers map[int]chan struct{} // by handler id; closed when the latest has ended
 	closed      bool
@@ -71,6 +78,15 @@ func open(cfg Config) (*Node, error) {
 	}
 	n.side = handshake.Side{Choices: choices, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout, Credentials: credentials, Encrypt: cfg.Encrypt}
 	n.life, n.end = context.WithCancel(context.Background())
+	n.surveying = make(chan struct{}, 1)
+	for _, c := range choices {
+		if c.Missing == "" {
+			n.totalsFor(c.Name)
+		}
+	}
+	if cfg.Watchdog > 0 {
+		n.watching.Go(n.watch)
+	}
 	return n, nil
 }
 
@@ -134,6 +150,7 @@ func (n *Node) Close() error {
 	}
 	n.driver.Leave()
 	n.driver.Stop()
+	n.watching.Wait()
 	for _, ep := range endpoints {
 		ep.stream.stopDeadlines()
 	}
@@ -157,6 +174,6 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	if err := n.driver.Add(ep.conn); err != nil {
 		return nil, err
 	}
-	n.endpoints[ep] = struct{}{}
+	n.endpoints[ep], ep.totals = struct{}{}, n.totalsFor(r.Transport)
 	return ep, nil
 }

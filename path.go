@@ -67,59 +67,6 @@ func (p Path) String() string {
 	return b.String()
 }
 
-// Stats counts what an endpoint has sent by each protocol.
-type Stats struct {
-	Eager      uint64
-	Rendezvous uint64
-
-	// Throttled messages were small enough to be eager, but were announced first
-	// because the peer held its Config.MaxUnmatchedBytes already.
-	Throttled uint64
-
-	// Active counts active messages and replies, which the fields above do not.
-	Active uint64
-
-	// Served counts the one-sided operations that the peer's node carried out,
-	// and not a mapping or a device. See Remote.Mapped and Remote.Native.
-	Served uint64
-
-	GPU  GPUStats
-	RDMA RDMAStats
-}
-
-// RDMAStats counts what an endpoint over verbs has left to its devices.
-type RDMAStats struct {
-	// ZeroCopy messages went straight from the sender's buffer to the receiver's. They
-	// count at both ends.
-	ZeroCopy uint64
-
-	// Native one-sided operations were carried out by the two sides' devices.
-	Native uint64
-
-	// Copied says why the latest transfer that could have been either was not. For a
-	// message, the peer's Stats may have the reason instead.
-	Copied string
-}
-
-// GPUStats counts an endpoint's transfers to and from this side's GPU memory, by
-// the way that they went.
-type GPUStats struct {
-	// Small transfers, of up to 64 KiB, pass through host memory in one step.
-	Small uint64
-
-	// Staged ones pass through it in a pipeline.
-	Staged uint64
-
-	// Direct ones are one copy from the memory of one process to the other's. If a GPU
-	// makes it, they count at both ends, also where that is pinned memory. Over verbs
-	// the network's devices make it, which is GPUDirect.
-	Direct uint64
-
-	// NotDirect says why the latest transfer that this side knows the reason for
-	// was staged. For one that it receives, the peer's Stats may have it instead.
-	NotDirect string
-}
-
 // providers lists every transport, best first.
 func providers(cfg Config) []transport.Provider {
 	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout, Ordering: verbs.Ordering(cfg.RelaxedOrdering), DeviceAtomics: cfg.DeviceAtomics}

@@ -2,6 +2,7 @@ package weft
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"sync"
@@ -79,4 +80,24 @@ func (r *refusals) add(c refusedCaller) {
 	case r.news <- c:
 	default:
 	}
+}
+
+func (r *refusals) totals() map[string]uint64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	totals := map[string]uint64{}
+	for reason, count := range r.counts {
+		totals[refusal(reason).String()] = count
+	}
+	return totals
+}
+
+// notes describes the recent ones.
+func (r *refusals) notes() (notes []string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, c := range r.recent {
+		notes = append(notes, fmt.Sprintf("at %s, %s was refused: %v", c.at.Format(time.RFC3339), c.from, c.err))
+	}
+	return notes
 }

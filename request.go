@@ -49,7 +49,7 @@ func (r *Request) wait(ctx context.Context) (Status, error) {
 	}
 	if r.op.Pending() {
 		if err := n.driver.Wait(ctx, &r.op); err != nil {
-			err = failure(r.op.Kind, r.op.Conn, err)
+			err = failure(r.op.Kind, r.op.Conn, n.explain(err, &r.op))
 			n.driver.Leave()
 			return Status{}, err
 		}
@@ -149,6 +149,11 @@ func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
 	for _, r := range requests {
 		if r.owner() == n {
 			group.Unfollow(&r.op)
+		}
+	}
+	for i := 0; err != nil && i < len(requests); i++ {
+		if r := requests[i]; r.owner() == n && r.op.Pending() {
+			return n.explain(err, &r.op)
 		}
 	}
 	return err

@@ -81,11 +81,11 @@ func onPaths(b *testing.B, bench func(*testing.B, *weft.Node)) {
 	}
 }
 
-func connect(b *testing.B, node *weft.Node, count int) (eps []*weft.Endpoint) {
+func connect(b *testing.B, node *weft.Node, count int, env ...string) (eps []*weft.Endpoint) {
 	listener, err := node.Listen("127.0.0.1:0")
 	ok(b, err)
 	defer listener.Close()
-	testproc.Start(b, testproc.Spec{Role: "echo", Args: []string{listener.Addr().String(), strconv.Itoa(count)}})
+	testproc.Start(b, testproc.Spec{Role: "echo", Args: []string{listener.Addr().String(), strconv.Itoa(count)}, Env: env})
 	for range count {
 		ep, err := listener.Accept(b.Context())
 		ok(b, err)

@@ -18,33 +18,47 @@ type Op struct {
 
 	// wait takes the place of start for an operation that has no such form.
 	wait func(context.Context) error
+
+	// These describe it in a snapshot.
+	format string
+	number uint64
+}
+
+func (op Op) named(format string, number uint64) Op {
+	op.format, op.number = format, number
+	return op
 }
 
 // Send sends buf as one message. Its place among the endpoint's messages is
 // decided when it begins, not when it is enqueued.
 func Send(ep *weft.Endpoint, tag weft.Tag, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartSend(r, tag, buf) }, buf: buf, reads: true}
+	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartSend(r, tag, buf) }, buf: buf, reads: true}.
+		named("send with tag %d", uint64(tag))
 }
 
 // Recv receives a message that m selects into buf. If status is not nil, it
 // describes the message once Stream.Sync has returned.
 func Recv(ep *weft.Endpoint, m weft.Match, buf weft.Buffer, status *weft.Status) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartRecv(r, m, buf) }, buf: buf, status: status}
+	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartRecv(r, m, buf) }, buf: buf, status: status}.
+		named("receive for tag %d", uint64(m.Tag))
 }
 
 // Put copies buf to a region at offset.
 func Put(to *weft.Remote, offset int, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPut(r, offset, buf) }, buf: buf, reads: true}
+	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPut(r, offset, buf) }, buf: buf, reads: true}.
+		named("put at offset %d", uint64(offset))
 }
 
 // PutSignal is Put and then a signal, whose word is in host memory.
 func PutSignal(to *weft.Remote, offset int, buf weft.Buffer, s weft.Signal) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPutSignal(r, offset, buf, s) }, buf: buf, reads: true}
+	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPutSignal(r, offset, buf, s) }, buf: buf, reads: true}.
+		named("put with a signal at offset %d", uint64(offset))
 }
 
 // Get fills buf from a region at offset.
 func Get(from *weft.Remote, offset int, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return from.StartGet(r, offset, buf) }, buf: buf}
+	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return from.StartGet(r, offset, buf) }, buf: buf}.
+		named("get at offset %d", uint64(offset))
 }
 
 // WaitUntil waits for a signal: until the word at offset meets the condition. Set
@@ -53,7 +67,7 @@ func WaitUntil(in *weft.Region, offset int, c weft.Condition) Op {
 	return Op{wait: func(ctx context.Context) error {
 		_, err := in.WaitUntil(ctx, offset, c)
 		return err
-	}}
+	}}.named("wait for the word at offset %d", uint64(offset))
 }
 
 var errZeroOp = errors.New("an Op is zero; make one with Send, Recv or the others")

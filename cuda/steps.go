@@ -7,10 +7,12 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -25,6 +27,9 @@ type step struct {
 	work    func() error
 	outcome chan error
 	failed  error // to place a Sync
+
+	since   time.Duration // when it was added
+	reached atomic.Bool   // its operations may begin
 
 	mark  uint64    // where the step has its place in the stream, if it needs one
 	chunk mem.Chunk // holds its small sources by then
@@ -61,6 +66,7 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 			return st.failed
 		}
 	}
+	st.since = sys.Now()
 	s.mu.Lock()
 	if s.steps = append(s.steps, st); !s.working {
 		s.working = true
@@ -268,6 +274,7 @@ func (s *Stream) run(life context.Context, st *step) error {
 	ctx := s.joint.of(st.ctx, life)
 	err := s.reach(ctx, st)
 	if err == nil {
+		st.reached.Store(true)
 		err = perform(ctx, st.ops)
 	}
 	if err != nil && life.Err() != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/waits"
 )
 
 // Stream orders Weft's operations with the work of a CUDA stream. An operation
@@ -100,6 +101,7 @@ func (d *Device) stream(g *gpu.Stream, parks bool) *Stream {
 	if s.life, s.end = context.WithCancelCause(context.Background()); parks {
 		s.limit = maxParkedSteps
 	}
+	waits.Add((*waiter)(s))
 	return s
 }
 
@@ -181,6 +183,7 @@ func (s *Stream) Close() error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 	s.worker.Wait()
+	waits.Remove((*waiter)(s))
 	err := s.gpu.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()

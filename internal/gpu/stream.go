@@ -142,6 +142,15 @@ func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err e
 	return nil, d.Enqueue(func() error { return s.Handle.WaitAtLeast(s.address+mem.LineSize, mark) })
 }
 
+// Parked reports whether the stream's later work waits for a Release.
+func (s *Stream) Parked() bool {
+	p := &s.device.parking
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	_, parked := p.parked[s]
+	return parked
+}
+
 // Release lets the stream go on past a mark, and past all before it.
 func (s *Stream) Release(mark uint64) {
 	sys.RaceSync()

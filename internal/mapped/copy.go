@@ -14,6 +14,7 @@ type Mover struct {
 	ctx      context.Context
 	chain    mem.Chain
 	unlooked int
+	put, got uint64
 }
 
 // NewMover returns a Mover for an operation of size bytes in all.
@@ -38,7 +39,9 @@ func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
 		}
 		src, dst := src[:n], block[at:at+n]
 		if get {
-			dst, src = src, dst
+			dst, src, m.got = src, dst, m.got+uint64(n)
+		} else {
+			m.put += uint64(n)
 		}
 		m.chain.Add(dst, src)
 		at, m.unlooked = at+n, m.unlooked+n
@@ -48,8 +51,11 @@ func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
 
 // Finish ends the operation, and orders it before later looks at v's board.
 func (m *Mover) Finish(v *View) {
-	m.chain.Finish()
-	v.users.Add(0)
+	if m.chain.Finish(); m.got > 0 {
+		v.Moved.Got.Add(m.got)
+	} else {
+		v.Moved.Put.Add(m.put)
+	}
 }
 
 // Put does a Mover's work for one block of Data.
@@ -67,7 +73,7 @@ func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
 		return v.move(ctx, block, buf, false)
 	}
 	mem.Copy(block, buf.Flat())
-	v.users.Add(0)
+	v.Moved.Put.Add(uint64(len(block)))
 	return nil
 }
 
@@ -77,7 +83,7 @@ func (v *View) Get(ctx context.Context, block []byte, buf mem.Buffer) error {
 		return v.move(ctx, block, buf, true)
 	}
 	mem.Copy(buf.Flat(), block)
-	v.users.Add(0)
+	v.Moved.Got.Add(uint64(len(block)))
 	return nil
 }
 

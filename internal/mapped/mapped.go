@@ -84,6 +84,9 @@ func (m *Memory) Free() {
 type View struct {
 	Data []byte
 
+	// Moved counts what is copied. Several views may be given one, before their first use.
+	Moved *Moved
+
 	users    atomic.Int64 // plus shut, once Close was called
 	board    board
 	reported atomic.Uint64 // the last watch that a write of this side has met
@@ -91,6 +94,10 @@ type View struct {
 	whole    []byte
 	quota    *Quota
 }
+
+// Moved counts bytes. Each addition is also the barrier that a copy needs behind it. The
+// put of one word needs none, and is not counted, since that would slow it by a quarter.
+type Moved struct{ Put, Got atomic.Uint64 }
 
 const shut = -1 << 62
 
@@ -105,7 +112,7 @@ func Open(file, size int, writable bool, quota *Quota) (*View, error) {
 		quota.give(boardSize + size)
 		return nil, err
 	}
-	return &View{Data: whole[boardSize:], board: boardOf(whole), whole: whole, quota: quota}, nil
+	return &View{Data: whole[boardSize:], Moved: new(Moved), board: boardOf(whole), whole: whole, quota: quota}, nil
 }
 
 // Enter keeps the mapping in place until Leave, unless the view has closed.

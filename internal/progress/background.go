@@ -79,7 +79,9 @@ func (d *Driver) postpone() {
 
 // handOver calls the keeper if hot links have work and nobody polls them.
 func (d *Driver) handOver() {
-	d.calls++
+	if d.calls++; d.ClockStopped() {
+		d.SetClock(sys.Now())
+	}
 	changed := len(d.Changed) > 0
 	d.absorb()
 	d.setAlarm(sweepPeriod)
@@ -112,6 +114,7 @@ func (d *Driver) watch() {
 			return
 		}
 		d.Enter()
+		d.SetClock(sys.Now())
 		d.heatReady(slots)
 		d.serve()
 		d.unlock()
@@ -159,7 +162,10 @@ func (d *Driver) look() {
 	} else if d.sweepAgain || d.calls != d.sweptCalls {
 		d.setAlarm(sweepPeriod)
 	}
-	d.Attention = true // so that the next call sets the alarm, if it is off
+	if d.alarm != tick {
+		d.StopClock()
+	}
+	d.Attention = true // so that the next call sets the alarm and the clock, if they are off
 }
 
 // serve polls the hot links in the background. If a user's goroutine has the

@@ -67,6 +67,7 @@ func (d *Driver) Start(limit wire.Window) (err error) {
 	d.Limit, d.budget = limit, maxSpin
 	d.openLock()
 	d.countProcs()
+	d.SetClock(sys.Now())
 	d.startBackground()
 	return nil
 }
@@ -230,6 +231,7 @@ func (d *Driver) Poll(c *proto.Conn) {
 
 // chores does what is due by now, whoever calls it.
 func (d *Driver) chores(now time.Duration) {
+	d.SetClock(now)
 	if now >= d.nextCooling {
 		d.nextCooling = now + tick
 		d.hot = slices.DeleteFunc(d.hot, d.age)

@@ -116,6 +116,7 @@ func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
 	}
 	c.writesSent++
 	c.Counts.Served++
+	c.Counts.BytesSent += uint64(buf.Len())
 	c.noteAccess(r)
 	return true
 }
@@ -178,6 +179,7 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 			return 0, false
 		}
 		c.writesSent++
+		c.Counts.BytesSent += uint64(op.want)
 		n, op.moved = op.want, op.want
 	default:
 		return c.postSpans(op)

@@ -149,6 +149,7 @@ func (c *Conn) spend(l *lane, size int) {
 	l.credit.Messages--
 	l.credit.Bytes -= int64(size)
 	c.Counts.Active++
+	c.Counts.BytesSent += uint64(size)
 }
 
 // fillLanes posts one message of each lane in turn.
@@ -184,6 +185,7 @@ func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
 	}
 	payload := binary.LittleEndian.AppendUint64(append(c.engine.scratchSpace()[:0], op.header...), uint64(op.Len))
 	if ok = c.postActive(l, wire.ActiveAnnounce, op.call, len(op.header), payload); ok {
+		c.Counts.BytesSent -= sizeField
 		c.offer(op, true)
 	}
 	return ok

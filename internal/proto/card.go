@@ -14,8 +14,8 @@ import (
 
 // CardCounts is weft.RDMAStats.
 type CardCounts struct {
-	ZeroCopy, Native uint64
-	Copied           string
+	ZeroCopy, Native, Copies uint64
+	Copied                   string
 }
 
 // carded is a connection's state on its Card.
@@ -172,6 +172,7 @@ func (c *Conn) stopJob(t *task) {
 
 // notByCard records why op's bytes go in frames.
 func (c *Conn) notByCard(op *Op, why error) {
+	c.Counts.Card.Copies++
 	if c.Counts.Card.Copied = why.Error(); op.buf.OnDevice() {
 		c.whyStaged = why
 	}

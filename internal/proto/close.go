@@ -21,6 +21,7 @@ type ending struct {
 	ended        bool
 	closingHeard bool
 	closeErr     error // why the peer may not have every message
+	lost         error // set if the connection failed while it was open
 	closed       Op    // completes when the connection ends
 }
 
@@ -34,6 +35,9 @@ func (c *Conn) Closed() bool { return c.closing }
 
 // SendErr says why the connection takes nothing more to send, if it does not.
 func (c *Conn) SendErr() error { return c.sendErr }
+
+// Lost says why the peer was lost, if that was before this side closed.
+func (c *Conn) Lost() error { return c.lost }
 
 // End returns an Op that completes when the connection has ended.
 func (c *Conn) End() *Op { return &c.closed }
@@ -53,6 +57,7 @@ func (c *Conn) Close() (begun bool) {
 			partial++
 		}
 	}
+	c.engine.date(&c.closed.since)
 	c.orphan(true)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
@@ -85,7 +90,7 @@ func (c *Conn) Fail(cause error) {
 			c.closeErr = lost
 		}
 		if !c.closing {
-			c.sendErr = lost
+			c.sendErr, c.lost = lost, lost
 			c.failReceives(lost)
 			c.hideAnnounced()
 		}
@@ -178,6 +183,7 @@ func (c *Conn) failSends(err error) {
 
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
+	c.engine.conns--
 	c.dropGrants()
 	c.closeGPU()
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}

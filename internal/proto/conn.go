@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -18,6 +19,7 @@ type Conn struct {
 	Slot  int
 
 	Counts Counts
+	Mapped mapped.Moved // needs no lock
 
 	// Named is set, at the latest, when a handler, or a receive or probe for any
 	// peer, meets one of this connection's messages, and so makes it known to the
@@ -48,8 +50,9 @@ type Conn struct {
 	loans     fifo[*Op]
 	step      step // whose turn it is to fill the link
 
-	outgoing   byID
-	lastSentID uint64
+	outgoing    byID
+	synchronous int // those of outgoing that went whole
+	lastSentID  uint64
 
 	// Receiving.
 	recvErr    error       // why no more messages will come
@@ -59,6 +62,7 @@ type Conn struct {
 	receives   postings
 	probes     postings
 	unmatched  arrivals
+	stored     int                 // their bytes
 	waiting    map[uint64]*message // unmatched, with an id
 	incoming   byID
 	lastSeenID uint64
@@ -68,6 +72,7 @@ type Conn struct {
 	gatherer transport.Gatherer // nil unless Link is one
 	mapper   transport.Mapper   // the same
 
+	inquiry
 	ending
 	flushing
 	initiator
@@ -76,17 +81,6 @@ type Conn struct {
 	carded
 	stream stream
 	gpu    *connGPU // nil until it is needed
-}
-
-// Counts says how a connection's messages were sent.
-type Counts struct {
-	Eager      uint64
-	Rendezvous uint64 // too large to be eager
-	Throttled  uint64 // by rendezvous, for want of eager credit
-	Active     uint64 // active messages and replies
-	Served     uint64 // one-sided operations that went in frames
-	GPU        GPUCounts
-	Card       CardCounts
 }
 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.

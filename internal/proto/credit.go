@@ -19,6 +19,7 @@ func creditBatch(limit wire.Window) wire.Window {
 // charge takes an arriving message's credit, if the peer had it.
 func (c *Conn) charge(eagerBytes int) bool {
 	c.seen++
+	c.Counts.arrived(1, eagerBytes)
 	c.granted.Messages--
 	c.granted.Bytes -= int64(eagerBytes)
 	return c.granted.Messages >= 0 && c.granted.Bytes >= 0
@@ -36,6 +37,7 @@ func (c *Conn) refund(eagerBytes int) {
 // passThrough is charge and refund in one, for credit that is known to be there.
 func (c *Conn) passThrough(messages, eagerBytes int) {
 	c.seen += uint64(messages)
+	c.Counts.arrived(messages, eagerBytes)
 	c.granted.Messages -= int64(messages)
 	c.granted.Bytes -= int64(eagerBytes)
 	c.owed.Messages += int64(messages)
@@ -77,6 +79,7 @@ func (c *Conn) fillThrottled() bool {
 		}
 		c.parts++
 		c.credit.Bytes -= int64(op.Len)
+		c.Counts.BytesSent += uint64(op.Len)
 		bytes += op.Len + mem.LineSize
 		c.retire(op, nil)
 	}
@@ -86,6 +89,7 @@ func (c *Conn) fillThrottled() bool {
 func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 	m, op := c.waiting[h.A], c.incoming.get(h.A)
 	c.granted.Bytes -= int64(len(payload))
+	c.Counts.arrived(0, len(payload))
 	switch {
 	case c.granted.Bytes < 0 || len(payload) > wire.MaxEager:
 		return c.violation("a message beyond its credit", h)
@@ -94,6 +98,7 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 	case m != nil:
 		delete(c.waiting, m.id)
 		m.supply(payload)
+		c.stored += len(payload)
 		return true
 	case op != nil: // it crossed the Accept
 		c.land(op, 0, payload)

@@ -95,6 +95,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 		return 0
 	}
 	c.parts++
+	c.Counts.BytesSent += uint64(n)
 	if op.moved += n; r == transport.Lent {
 		op.loans++
 		if c.loans.push(op); copied {
@@ -250,6 +251,7 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 }
 
 func (c *Conn) advance(op *Op, n int) bool {
+	c.Counts.arrived(0, n)
 	switch op.moved += n; {
 	case op.moved < op.want:
 	case op.Kind == landing:

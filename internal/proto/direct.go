@@ -28,6 +28,7 @@ func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	c.credit.Messages--
 	c.credit.Bytes -= int64(size)
 	c.Counts.Eager++
+	c.Counts.BytesSent += uint64(size)
 	return true
 }
 
@@ -167,7 +168,7 @@ func (c *Conn) takeLines() {
 	if taken == 0 {
 		return
 	}
-	order.cutBefore(next)
+	order.cutBefore(next, taken)
 	c.receives.unfiled = next
 	c.engine.pending -= taken
 	c.passThrough(taken, bytes)

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -58,6 +59,11 @@ type Engine struct {
 	// need polling whether or not anyone waits.
 	Transfers int
 
+	now          time.Duration // see SetClock
+	clockStopped bool
+	undated      []*time.Duration
+
+	conns     int // that have not ended
 	pending   int
 	posts     uint64   // orders receives across queues
 	anyPeer   postings // receives that name no connection
@@ -67,12 +73,13 @@ type Engine struct {
 	pieces    [][]byte // for listing one frame
 	closed    error
 
-	regions   map[wire.Key]*Region
-	dozing    list[Region] // those on which a goroutine sleeps
-	lateLooks int          // that Sweep has yet to take at them
-	inboxes   []*Inbox     // by lane; nil where there is no handler
-	orphaned  int          // see MaxOrphaned
-	serves    []*Op        // spare
+	regions      map[wire.Key]*Region
+	looseWatches list[Op]     // that name no connection
+	dozing       list[Region] // those on which a goroutine sleeps
+	lateLooks    int          // that Sweep has yet to take at them
+	inboxes      []*Inbox     // by lane; nil where there is no handler
+	orphaned     int          // see MaxOrphaned
+	serves       []*Op        // spare
 }
 
 // Window is the credit that the handshake grants each peer. It is a little
@@ -88,7 +95,8 @@ func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
 		Link: link, Caps: link.Caps(), engine: e,
 		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
 	}
-	c.closed.state, c.closed.Conn = following, c
+	e.conns++
+	c.closed.Kind, c.closed.state, c.closed.Conn = closure, following, c
 	c.sink = (*inbound)(c)
 	c.peeker, _ = link.(transport.Peeker)
 	c.gatherer, _ = link.(transport.Gatherer)
@@ -165,6 +173,7 @@ func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
 		return false
 	}
 	e.pending++
+	e.date(&op.since)
 	op.settled.Set(0)
 	op.Kind, op.Conn, op.Described, op.place.item = kind, c, false, op
 	return true
@@ -215,7 +224,9 @@ func (e *Engine) finish(op *Op, err error) {
 	e.pending--
 	op.state, op.Err = done, err
 	op.release()
-	if err == nil && op.Described {
+	if err != nil {
+		op.countFailure(err)
+	} else if op.Described {
 		op.settled.Set(1)
 	}
 }

@@ -2,6 +2,7 @@ package proto
 
 import (
 	"cmp"
+	"iter"
 	"maps"
 	"slices"
 )
@@ -54,4 +55,24 @@ func (t *byID) all() []*Op {
 	ops = slices.DeleteFunc(ops, func(op *Op) bool { return op == nil })
 	slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) })
 	return ops
+}
+
+// upTo yields those that keep accepts among the first few, in no order.
+func (t *byID) upTo(most int, keep func(*Op) bool) iter.Seq[*Op] {
+	return func(yield func(*Op) bool) {
+		if t.count == 0 {
+			return
+		}
+		left := most
+		for _, ops := range [...]iter.Seq[*Op]{slices.Values(t.recent[:]), maps.Values(t.older)} {
+			for op := range ops {
+				if op == nil {
+					continue
+				}
+				if left--; left < 0 || keep(op) && !yield(op) {
+					return
+				}
+			}
+		}
+	}
 }

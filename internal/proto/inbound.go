@@ -90,6 +90,10 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onInvite(h)
 	case wire.Taken:
 		return c.onTaken(h)
+	case wire.Inquire:
+		return c.onInquire()
+	case wire.Report:
+		return c.onReport(h, payload)
 	}
 	return c.violation("an unknown kind of frame", h)
 }

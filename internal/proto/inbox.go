@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
@@ -27,7 +28,8 @@ type Inbox struct {
 	queue    fifo[Delivery]
 	listener list[Op]
 	serial   uint64
-	scratch  []byte // holds a message that has not had to wait
+	since    time.Duration // when Current became so
+	scratch  []byte        // holds a message that has not had to wait
 }
 
 // Delivery is an active message that has arrived.
@@ -143,6 +145,7 @@ func (c *Conn) orphan(keep bool) {
 }
 
 func (in *Inbox) present() {
+	in.engine.date(&in.since)
 	in.serial++
 	in.Current.Serial, in.Last = in.serial, in.Current.Conn
 }
@@ -174,6 +177,7 @@ func (in *Inbox) TryNext() bool {
 		return false
 	}
 	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
+	in.engine.date(&in.since)
 	h, frame := c.peeker.Peek(true)
 	id, headerSize := wire.SplitPair(h.A)
 	n := len(frame)
@@ -202,6 +206,7 @@ func (in *Inbox) hold(frame []byte) []byte {
 
 func (c *Conn) chargeLane(l *lane, size int) bool {
 	c.seen++
+	c.Counts.arrived(1, size)
 	l.granted.Messages--
 	l.granted.Bytes -= int64(size)
 	return l.granted.Messages >= 0 && l.granted.Bytes >= 0
@@ -222,6 +227,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		if size > wire.MaxMessage {
 			return c.violation("a message over the size limit", h)
 		}
+		c.Counts.BytesReceived -= sizeField
 		c.lastSeenID++
 		d.id, d.Len = c.lastSeenID, int(size)
 	}

@@ -128,6 +128,7 @@ func (c *Conn) gaveRound(op *Op, err error) {
 	}
 	c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
 	c.parts++
+	c.Counts.BytesSent += uint64(t.round)
 	if op.moved, t.round, t.taken = op.moved+t.round, 0, false; t.last {
 		c.countZeroCopy(op)
 		c.retire(op, nil)
@@ -144,6 +145,7 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 		c.countZeroCopy(op)
 		return c.advance(op, n)
 	}
+	c.Counts.arrived(0, n)
 	op.moved += n
 	op.join(&c.invites, receiving)
 	c.invite()

@@ -1,9 +1,12 @@
 package proto
 
+import "iter"
+
 // list is a doubly linked list whose nodes lie inside their items, so that it
 // never allocates. Nodes do not point back to it, so it can be a map's value.
 type list[T any] struct {
 	head, tail *node[T]
+	len        int
 }
 
 type node[T any] struct {
@@ -21,6 +24,7 @@ func (l *list[T]) first() *T {
 }
 
 func (l *list[T]) push(n *node[T]) {
+	l.len++
 	n.prev = l.tail
 	if l.tail == nil {
 		l.head = n
@@ -31,6 +35,7 @@ func (l *list[T]) push(n *node[T]) {
 }
 
 func (l *list[T]) remove(n *node[T]) {
+	l.len--
 	if n.prev == nil {
 		l.head = n.next
 	} else {
@@ -44,8 +49,18 @@ func (l *list[T]) remove(n *node[T]) {
 	n.prev, n.next = nil, nil
 }
 
-// cutBefore drops the nodes before n, or all if n is nil. The caller clears them.
-func (l *list[T]) cutBefore(n *node[T]) {
+// upTo yields the first few.
+func (l *list[T]) upTo(most int) iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for n, left := l.head, most; n != nil && left > 0 && yield(n.item); n = n.next {
+			left--
+		}
+	}
+}
+
+// cutBefore drops the count nodes before n, which is nil if they are all. The caller clears them.
+func (l *list[T]) cutBefore(n *node[T], count int) {
+	l.len -= count
 	if l.head = n; n == nil {
 		l.tail = nil
 	} else {

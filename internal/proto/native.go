@@ -182,6 +182,13 @@ func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 	if c.Counts.Card.Native++; op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}
+	switch op.Kind {
+	case Put:
+		c.Counts.BytesSent += uint64(op.want)
+	case Get:
+		c.Counts.arrived(0, op.want)
+	default:
+	}
 	if op.Value = old; a.Result != nil {
 		*a.Result = old
 	}

@@ -2,6 +2,7 @@ package proto
 
 import (
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 )
@@ -34,6 +35,8 @@ const (
 	// These are the engine's own, for a peer's Read and Write.
 	serve
 	landing
+
+	closure // Conn.End
 )
 
 // state says where an Op is kept, which is what Cancel needs to know.
@@ -79,6 +82,7 @@ type Op struct {
 	Wake func()
 
 	settled   mem.Flag
+	since     time.Duration // when it began
 	buf       mem.Buffer
 	ignore    uint64
 	id        uint64 // a receive's turn, then a transfer's id; a flush's serial
@@ -86,7 +90,7 @@ type Op struct {
 	followers []*Op
 
 	// bucket is a second place: among posted receives with the same tag and
-	// mask, in Conn.unfinished, or in Conn.watches.
+	// mask, in Conn.unfinished, or among the watches of a Conn or an Engine.
 	bucket node[Op]
 	filed  bool
 

@@ -58,7 +58,9 @@ func (c *Conn) retire(op *Op, err error) {
 		return
 	case Send, SendSync, Active, Reply:
 		if c.outgoing.get(op.id) == op {
-			c.outgoing.remove(op)
+			if c.outgoing.remove(op); !op.rendezvous {
+				c.synchronous--
+			}
 		}
 		op.header = nil
 	case StreamWrite:

@@ -89,10 +89,12 @@ func (c *Conn) fillControl() bool {
 }
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
-	if h.Kind == wire.News {
+	switch {
+	case h.Kind == wire.News:
 		return c.card.News()
-	}
-	if h.Kind == wire.Attached && c.grants[h.A] != nil {
+	case h.Kind == wire.Report:
+		return c.report()
+	case h.Kind == wire.Attached && c.grants[h.A] != nil:
 		return c.grants[h.A].window
 	}
 	return nil
@@ -111,6 +113,8 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.News:
 		c.telling = false
 		c.tell() // a device may have failed during the post
+	case wire.Report:
+		c.reporting = false
 	case wire.Watched:
 		if g := c.grants[h.A]; g != nil {
 			g.watch = watchSent

@@ -105,6 +105,7 @@ func (c *Conn) keep(tag uint64, size int, payload []byte, id uint64, announced b
 	m := newMessage(len(payload))
 	m.conn, m.tag, m.size, m.id, m.announced = c, tag, size, id, announced
 	mem.Copy(m.data, payload)
+	c.stored += len(payload)
 	c.unmatched.add(&m.inConn)
 	e.unmatched.add(&m.inNode)
 	if id != 0 {
@@ -123,6 +124,7 @@ func (c *Conn) keep(tag uint64, size int, payload []byte, id uint64, announced b
 
 // forget takes a message out of the queues.
 func (c *Conn) forget(m *message) {
+	c.stored -= len(m.data)
 	c.unmatched.remove(&m.inConn)
 	if !m.hidden {
 		c.engine.unmatched.remove(&m.inNode)

@@ -107,6 +107,9 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 		r.Unmapped = errNoMapper
 	case g.Verdict == wire.Offered:
 		r.View, r.Unmapped = c.mapper.Map(g.Size, g.Rights&^wire.CanRead != 0)
+		if r.View != nil {
+			r.View.Moved = &c.Mapped
+		}
 	case g.Verdict == wire.Registered:
 		r.Unmapped = errRegistered
 	default:

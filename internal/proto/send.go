@@ -53,6 +53,7 @@ func (c *Conn) postSend(op *Op) bool {
 	}
 	c.credit.Messages--
 	c.credit.Bytes -= int64(len(payload))
+	c.Counts.BytesSent += uint64(len(payload))
 	switch {
 	case eager:
 		c.Counts.Eager++
@@ -82,7 +83,7 @@ func (c *Conn) offer(op *Op, rendezvous bool) {
 	if rendezvous {
 		c.admit(op)
 		c.engine.countTransfer(op)
-	} else if op.ticket != 0 {
+	} else if c.synchronous++; op.ticket != 0 {
 		c.discharge(op)
 	}
 }

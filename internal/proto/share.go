@@ -203,6 +203,7 @@ func (c *Conn) onCopied(h wire.Header) bool {
 		c.countDirect(op)
 		c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
 		c.parts++
+		c.Counts.BytesSent += uint64(n)
 		op.moved += n
 	}
 	switch {

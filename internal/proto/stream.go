@@ -3,6 +3,7 @@ package proto
 import (
 	"errors"
 	"io"
+	"os"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
@@ -65,6 +66,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 		}
 	}
 	s.sent, s.credit = s.sent+uint64(len(p)), s.credit-len(p)
+	c.Counts.BytesSent += uint64(len(p))
 	return true
 }
 
@@ -165,7 +167,9 @@ func (c *Conn) CancelWrites(cause error) {
 	if c.ended {
 		return
 	}
-	c.reclaim()
+	if c.reclaim(); !c.stream.writes.empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
+		cause = c.engine.Overdue(cause, c.stream.writes.first())
+	}
 	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
 		c.retire(op, cause)
 	}
@@ -268,6 +272,7 @@ func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
 func (c *Conn) noteArrival(n int) {
 	s := &c.stream
 	s.seen, s.granted, c.seen = s.seen+uint64(n), s.granted-n, c.seen+uint64(n)
+	c.Counts.arrived(0, n)
 }
 
 // streamFilled takes n bytes in what nextRoom returned.

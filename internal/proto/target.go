@@ -82,7 +82,7 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 		c.drop(g)
 		return true
 	}
-	if g.region.Known.OnDevice() {
+	if c.Counts.arrived(0, len(payload)); g.region.Known.OnDevice() {
 		return c.putOnDevice(h, g, payload)
 	}
 	p, ok := g.region.span(h.B, uint64(len(payload)))

@@ -31,6 +31,8 @@ type Condition struct {
 
 func (r *Region) word(w Condition) []byte { return r.Data[w.Offset:][:w.Size] }
 
+func (r *Region) load(w Condition) uint64 { return mem.Load(r.word(w)) }
+
 func (w Condition) holds(word uint64) bool {
 	switch {
 	case word == w.Value:
@@ -74,21 +76,26 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	}
 	op.region, op.condition = r, w
 	op.join(&r.watches, watching)
-	if from != nil {
-		op.bucket.item = op
-		from.watches.push(&op.bucket)
-	}
+	op.bucket.item = op
+	e.watches(from).push(&op.bucket)
 	if !e.Look(op) && from != nil && from.recvErr != nil {
 		e.endWatch(op, from.noMore())
 	}
 	return nil
 }
 
+func (e *Engine) watches(c *Conn) *list[Op] {
+	if c == nil {
+		return &e.looseWatches
+	}
+	return &c.watches
+}
+
 // Look completes op if it is a Watch whose condition holds, and says so.
 func (e *Engine) Look(op *Op) bool { return op.state == watching && e.look(op) }
 
 func (e *Engine) look(op *Op) bool {
-	if op.Value = mem.Load(op.region.word(op.condition)); !op.condition.holds(op.Value) {
+	if op.Value = op.region.load(op.condition); !op.condition.holds(op.Value) {
 		return false
 	}
 	e.endWatch(op, nil)
@@ -157,9 +164,8 @@ func (r *Region) written() {
 
 func (e *Engine) endWatch(op *Op, err error) {
 	r := op.region
-	if op.leave(); op.Conn != nil {
-		op.Conn.watches.remove(&op.bucket)
-	}
+	op.leave()
+	e.watches(op.Conn).remove(&op.bucket)
 	if r.dozing && r.watches.empty() {
 		r.dozing = false
 		if e.dozing.remove(&r.place); r.Memory != nil {

@@ -99,7 +99,27 @@ type Mapper interface {
 type Railed interface {
 	// Rails lists them, in use or not.
 	Rails() []Rail
+
+	// Failures counts those that were in use and have failed.
+	Failures() int
 }
+
+// Inspector is a Link that can ask the system why its peer may be slow.
+type Inspector interface {
+	Inspect() Sign
+}
+
+// Sign is what the system knows of a peer.
+type Sign uint8
+
+// The signs.
+const (
+	NoSign         Sign = iota
+	Stopped             // its process is
+	Unacknowledged      // data has been sent again, and its host still has not answered
+	WindowShut          // its host takes no more data
+	Acknowledged        // its host has all that was sent
+)
 
 // Rail names a device, and says why it is not in use, if it is not.
 type Rail struct{ Name, Reason string }

@@ -56,8 +56,11 @@ const (
 	Taken   // A: id, B: 1 if no more are wanted. They have come, and Confirm answers.
 	Watched // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
 
+	Inquire // Asks for Report.
+	Report  // The payload is a Standing.
+
 	// LastKind is the highest kind.
-	LastKind = Watched
+	LastKind = Report
 )
 
 // An id's top bits say what it numbers. Each kind counts from 1.

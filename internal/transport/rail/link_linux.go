@@ -102,6 +102,16 @@ func (l *Link) Rails() (all []transport.Rail) {
 	return append(all, l.unused...)
 }
 
+// Failures implements transport.Railed.
+func (l *Link) Failures() (n int) {
+	for _, m := range l.rails {
+		if m.failed != nil {
+			n++
+		}
+	}
+	return n
+}
+
 func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
 // Caps implements transport.Link.

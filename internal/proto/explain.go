@@ -1,0 +1,274 @@
+package proto
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file says what a pending operation waits for. explain_match.go has the part for
+// messages that have not met their receives.
+
+// explainer speaks of the operations of one connection, or of those that name none.
+type explainer struct {
+	engine   *Engine
+	conn     *Conn
+	standing *wire.Standing // nil unless the peer has just said
+	trouble  string
+	waiting  string // see unmatched
+}
+
+func (c *Conn) explainer(asked bool) explainer {
+	x := explainer{engine: c.engine, conn: c, trouble: c.Trouble(asked)}
+	if asked {
+		x.standing = c.standing
+	}
+	return x
+}
+
+// Overdue adds to the error of a deadline what op, which is pending, waits for. It goes by
+// what this side knows.
+func (e *Engine) Overdue(cause error, op *Op) error {
+	x := explainer{engine: e}
+	if op.Conn != nil {
+		x = op.Conn.explainer(false)
+	}
+	return &overdueError{cause, op.what() + ": " + x.why(op)}
+}
+
+// overdueError is a net.Error, as its cause is.
+type overdueError struct {
+	cause error
+	why   string
+}
+
+func (o *overdueError) Error() string { return o.cause.Error() + " (" + o.why + ")" }
+func (o *overdueError) Unwrap() error { return o.cause }
+func (*overdueError) Timeout() bool   { return true }
+func (*overdueError) Temporary() bool { return true }
+
+// overdue is how old a question must be to count against a peer that was not just waited for.
+const overdue = time.Second
+
+// Trouble says what is wrong with the peer itself, if anything is known to be. With asked
+// set, the caller has waited for the answer to an Inquire.
+func (c *Conn) Trouble(asked bool) string {
+	switch {
+	case c.lost != nil:
+		return c.lost.Error()
+	case c.finHeard && !c.closing:
+		return "the peer has closed the endpoint"
+	case c.ended:
+		return ""
+	}
+	sign := transport.NoSign
+	if link, ok := c.Link.(transport.Inspector); ok {
+		sign = link.Inspect()
+	}
+	since, open := c.Unanswered()
+	silence := "the peer's node has not answered for " + Span(c.engine.now-since)
+	switch {
+	case sign == transport.Stopped:
+		return "the peer's process is stopped, by a signal or a debugger"
+	case sign == transport.Unacknowledged:
+		return "the peer's host does not acknowledge what is sent again, so it or the network is down"
+	case !open || !asked && c.engine.now-since < overdue:
+		return ""
+	case sign == transport.WindowShut || sign == transport.Acknowledged:
+		return silence + ", though its host does, so its process is stopped or gets no processor"
+	}
+	return silence
+}
+
+// Span gives a time as briefly as a person would.
+func Span(d time.Duration) string {
+	switch {
+	case d < time.Second:
+		return fmt.Sprintf("%d ms", d.Milliseconds())
+	case d < 10*time.Second:
+		return fmt.Sprintf("%.1f s", d.Seconds())
+	case d < 10*time.Minute:
+		return fmt.Sprintf("%d s", d/time.Second)
+	case d < 10*time.Hour:
+		return fmt.Sprintf("%d min", d/time.Minute)
+	}
+	return fmt.Sprintf("%d h", d/time.Hour)
+}
+
+func count[T int | uint64](n T, thing string) string {
+	if n == 1 {
+		return "1 " + thing
+	}
+	return fmt.Sprintf("%d %ss", n, thing)
+}
+
+var relations = [...]string{Less: "<", Equal: "==", Greater: ">", Less | Equal: "<=", Greater | Equal: ">=", Less | Greater: "!="}
+
+func (op *Op) what() string {
+	a, size := &op.access, count(op.Len, "byte")
+	switch op.Kind {
+	case Send:
+		return fmt.Sprintf("send of %s with tag %s", size, tagText(op.Tag))
+	case SendSync:
+		return fmt.Sprintf("synchronous send of %s with tag %s", size, tagText(op.Tag))
+	case Recv:
+		if op.Described {
+			return "receive for tag " + tagText(op.Tag)
+		}
+		return "receive for " + patternText(op.Tag, op.ignore)
+	case Probe:
+		return "probe for " + patternText(op.Tag, op.ignore)
+	case Put, Get:
+		verb := map[Kind]string{Put: "put", Get: "get"}[op.Kind]
+		if a.Batch != nil {
+			return fmt.Sprintf("%s of %s in %s", verb, size, count(a.spans(), "block"))
+		}
+		return fmt.Sprintf("%s of %s at offset %d", verb, size, a.Offset)
+	case Atomic, FetchAtomic:
+		return fmt.Sprintf("atomic operation at offset %d", a.WordOffset)
+	case Watch:
+		w := op.condition
+		return fmt.Sprintf("wait for the word at offset %d to be %s %d", w.Offset, relations[w.Is], w.Value)
+	case Active:
+		return fmt.Sprintf("active message of %s for id %d", size, op.lane.id)
+	case Reply:
+		return "reply of " + size
+	case StreamWrite:
+		return fmt.Sprintf("write of %s to the stream", count(op.want, "byte"))
+	default:
+		return map[Kind]string{
+			Flush: "flush", Fence: "fence", Attach: "attach to a region", Call: "call", Fetch: "fetch of a payload",
+			StreamRead: "read from the stream", closure: "close",
+		}[op.Kind]
+	}
+}
+
+func (x *explainer) why(op *Op) string {
+	if x.trouble != "" {
+		return x.reason(op) + "; " + x.trouble
+	}
+	return x.reason(op)
+}
+
+const (
+	forAnswer = "the peer's node has yet to answer"
+	forGPU    = "a copy on this side's GPU has not finished"
+)
+
+func (x *explainer) reason(op *Op) string {
+	c := x.conn
+	switch op.state {
+	case posted, probing:
+		return x.forMessage(op)
+	case watching:
+		return x.forWord(op)
+	case calling:
+		return "the peer's handler has not replied"
+	case copying:
+		return forGPU
+	case carried:
+		return "the network's devices have not completed it"
+	case receiving:
+		return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
+	case asking:
+		if op.Kind == Get && op.moved > 0 {
+			return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
+		}
+		return forAnswer
+	case queued:
+		return x.forStart(op)
+	case offered:
+		return x.forAccept(op)
+	case streaming, lending:
+		return fmt.Sprintf("%d of its %d bytes have been handed on, and %s", op.moved, op.want, x.forRoom(op))
+	default:
+	}
+	switch {
+	case op.Kind == StreamRead:
+		return "the peer has written nothing more"
+	case op.queue == &c.questions:
+		return forAnswer
+	case op.Kind == Fence:
+		return x.behind(cmp.Or(c.accesses.first(), c.reads.first(), c.natives.first()))
+	case op.Kind == closure && c.unfinished.empty():
+		for send := range c.outgoing.upTo(1, (*Op).awaitsOnlyAccept) {
+			return x.behind(send)
+		}
+	}
+	return x.behind(c.unfinished.first())
+}
+
+// behind explains a flush, a fence or a close by the first operation that it waits for, if any.
+func (x *explainer) behind(op *Op) string {
+	switch {
+	case op != nil:
+		return fmt.Sprintf("it is behind this side's %s: %s", op.what(), x.reason(op))
+	case x.conn.orphans > 0:
+		return "a device is still at work on an atomic operation that was cancelled"
+	}
+	return forAnswer
+}
+
+func (x *explainer) forBytes(op *Op) string {
+	switch {
+	case x.conn.copying:
+		return forGPU
+	case op.task != nil:
+		return "the network's devices are to bring the rest"
+	}
+	return "the peer's node is to send the rest"
+}
+
+func (x *explainer) forRoom(op *Op) string {
+	switch c := x.conn; {
+	case op.gpu.referred != 0:
+		return "the peer's GPU is to copy the rest"
+	case c.full || op.state == lending:
+		return "the path is full until the peer's node takes what has been sent"
+	case c.copying:
+		return forGPU
+	}
+	return "it waits for its turn behind other traffic"
+}
+
+// forStart explains an operation in a queue of those that are to be posted.
+func (x *explainer) forStart(op *Op) string {
+	c := x.conn
+	switch first := op.queue.first(); {
+	case op.queue == &c.queue && c.credit.Messages <= 0:
+		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" + x.theirReceives()
+	case op.Kind == Active && !op.lane.covers(c.frameSize(first)):
+		return "it has no credit: the peer's handler has yet to take the earlier messages for that id"
+	case op.Kind == StreamWrite && c.stream.credit == 0:
+		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
+	case op.queue == &c.accesses && first.Kind.asks() && c.asked >= wire.MaxAsks:
+		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.asked)
+	default:
+		return x.forRoom(first)
+	}
+}
+
+func (x *explainer) forWord(op *Op) string {
+	r := op.region
+	is := fmt.Sprintf("the word is %d, and ", r.load(op.condition))
+	attached := 0
+	for g := range r.grants.upTo(scanned) {
+		if op.Conn == nil || g.conn == op.Conn {
+			attached++
+		}
+	}
+	switch {
+	case r.Rights&^wire.CanRead == 0:
+		return is + "the region lets no peer write"
+	case r.grants.empty():
+		return is + "no peer has attached the region"
+	case op.Conn == nil:
+		return is + "no peer that has attached the region has changed that"
+	case attached == 0 && r.grants.len <= scanned:
+		return is + "the peer has not attached the region"
+	}
+	return is + "the peer has not changed that"
+}

@@ -1,0 +1,156 @@
+package proto
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+const (
+	// scanned bounds the part of a queue that an explanation looks at.
+	scanned = 64
+
+	// named bounds the tags that it gives.
+	named = 4
+)
+
+// tagText gives large tags in hex, since those are mostly fields of bits.
+func tagText(tag uint64) string {
+	if tag < 1<<20 {
+		return strconv.FormatUint(tag, 10)
+	}
+	return fmt.Sprintf("%#x", tag)
+}
+
+func patternText(tag, ignore uint64) string {
+	switch ignore {
+	case 0:
+		return "tag " + tagText(tag)
+	case 1<<64 - 1:
+		return "any tag"
+	}
+	return fmt.Sprintf("tag %#x ignoring %#x", tag&^ignore, ignore)
+}
+
+// series joins the distinct items, of which there may be more.
+func series(items []string, more bool) string {
+	var distinct []string
+	for _, item := range items {
+		if !slices.Contains(distinct, item) {
+			distinct = append(distinct, item)
+		}
+	}
+	last := len(distinct) - 1
+	switch {
+	case len(distinct) > named:
+		return strings.Join(distinct[:named], ", ") + " and others"
+	case more:
+		return strings.Join(distinct, ", ") + " and perhaps others"
+	case last == 0:
+		return distinct[0]
+	}
+	return strings.Join(distinct[:last], ", ") + " and " + distinct[last]
+}
+
+// unmatched describes the messages that no receive has taken, if there are any.
+func (x *explainer) unmatched() string {
+	q := &x.engine.arrived(x.conn).order
+	if x.waiting != "" || q.empty() {
+		return x.waiting
+	}
+	var tags []string
+	noun := "tag"
+	for a := range q.upTo(scanned) {
+		if tags = append(tags, tagText(a.message.tag)); a.message.tag != q.first().message.tag {
+			noun = "tags"
+		}
+	}
+	whose, verb := "peer", "carry"
+	if x.conn == nil {
+		whose = "node"
+	}
+	if q.len == 1 {
+		verb = "carries"
+	}
+	x.waiting = fmt.Sprintf("the %s's %s %s %s %s", whose, count(q.len, "unmatched message"), verb, noun, series(tags, q.len > scanned))
+	return x.waiting
+}
+
+// forMessage explains a receive or probe that has met none.
+func (x *explainer) forMessage(op *Op) string {
+	c, why := x.conn, x.unmatched()
+	switch {
+	case c == nil && why != "":
+		return why
+	case c == nil && x.engine.conns == 0:
+		return "the node has no peer"
+	case c == nil:
+		return "no message is waiting from the node's " + count(x.engine.conns, "peer")
+	case why == "":
+		why = "no message from the peer is waiting"
+	case c.granted.Messages <= 0 && c.control.len() == 0 && !c.creditDue():
+		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
+	}
+	if s := x.standing; s != nil && s.Sends == 0 && s.Receives > 0 {
+		why += "; the peer is sending nothing, and itself waits for " + patterns(s)
+	}
+	for a := range x.engine.unmatched.order.upTo(scanned) {
+		if m := a.message; m.conn != c && op.matches(m.tag) {
+			return fmt.Sprintf("%s; a message that matches has come from %s instead", why, m.conn.Owner)
+		}
+	}
+	return why
+}
+
+func patterns(s *wire.Standing) string {
+	var texts []string
+	for _, p := range s.Oldest {
+		texts = append(texts, patternText(p.Tag, p.Ignore))
+	}
+	return series(texts, s.Receives > uint64(len(texts)))
+}
+
+// theirReceives is a clause on what the peer has posted, if it has said.
+func (x *explainer) theirReceives() string {
+	switch s := x.standing; {
+	case s == nil:
+		return ""
+	case s.Receives > 0:
+		return "; the peer waits for " + patterns(s)
+	case s.AnyPeer > 0:
+		return "; the peer has " + count(s.AnyPeer, "receive") + " for any peer, with other tags"
+	}
+	return "; the peer has no receive posted"
+}
+
+// forAccept explains a message that the peer knows of and has not taken.
+func (x *explainer) forAccept(op *Op) string {
+	c := x.conn
+	switch {
+	case op.task != nil && op.task.round != 0 || op.moved > 0:
+		return fmt.Sprintf("%d of its %d bytes have gone, and the network's devices are to carry the rest", op.moved, op.Len)
+	case op.Kind == Active:
+		return "the peer's handler has yet to fetch it"
+	case op.Kind == Reply:
+		return forAnswer
+	case op.queue == &c.throttled:
+		return "it has no credit: the peer stores as many unmatched bytes as its Config.MaxUnmatchedBytes allows" + x.theirReceives()
+	}
+	// A peer that does not run may have posted its receive, and not yet seen the message.
+	for a := range c.unmatched.order.upTo(scanned) {
+		if m := a.message; m.id != 0 && x.trouble == "" {
+			kind := "a send that waits for its receive,"
+			if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
+				kind = "a large send"
+			}
+			return fmt.Sprintf("both sides are in %s and neither has posted a receive for the other's; the peer's has tag %s", kind, tagText(m.tag))
+		}
+	}
+	if op.Len > c.Caps.MaxEager {
+		return fmt.Sprintf("a message of over %d KiB waits for its receive, and none has matched", c.Caps.MaxEager>>10) + x.theirReceives()
+	}
+	return "no receive has matched it" + x.theirReceives()
+}

@@ -1,0 +1,130 @@
+package proto
+
+import (
+	"fmt"
+	"iter"
+	"time"
+)
+
+// This file finds what is pending, by walking the queues that hold it anyway.
+
+// MaxListed is how many of the oldest in one queue a list has. It bounds how long
+// making the list keeps traffic waiting.
+const MaxListed = 256
+
+// Wait is something that has begun and is not over.
+type Wait struct {
+	Conn      *Conn // nil if it names no peer
+	Since     time.Duration
+	What, Why string
+}
+
+// SetClock gives the time by which operations are dated from now on. The caller need
+// not keep it current: after StopClock, those that begin get the time of the next call.
+func (e *Engine) SetClock(now time.Duration) {
+	e.now, e.clockStopped = now, false
+	for _, since := range e.undated {
+		*since = now
+	}
+	clear(e.undated)
+	e.undated = e.undated[:0]
+}
+
+// StopClock says that the clock will not be set until something has begun.
+func (e *Engine) StopClock() { e.clockStopped = true }
+
+// ClockStopped reports whether SetClock is due.
+func (e *Engine) ClockStopped() bool { return e.clockStopped }
+
+func (e *Engine) date(since *time.Duration) {
+	if *since = e.now; e.clockStopped {
+		e.undated = append(e.undated, since)
+	}
+}
+
+// Depths is weft.Queues.
+type Depths struct{ Receives, Sends, Unmatched, UnmatchedBytes, Unread int }
+
+// Depths takes constant time.
+func (c *Conn) Depths() Depths {
+	return Depths{
+		Receives:       c.receives.order.len + c.incoming.count,
+		Sends:          c.unfinished.len + c.synchronous,
+		Unmatched:      c.unmatched.order.len,
+		UnmatchedBytes: c.stored,
+		Unread:         c.stream.held,
+	}
+}
+
+// AnyPeerReceives counts the receives that name no connection and have not matched.
+func (e *Engine) AnyPeerReceives() int { return e.anyPeer.order.len }
+
+// lister makes one list.
+type lister struct {
+	explainer
+	waits    []Wait
+	unlisted int
+}
+
+func (l *lister) add(op *Op) {
+	l.waits = append(l.waits, Wait{op.Conn, op.since, op.what(), l.why(op)})
+}
+
+// addSome lists ops, which are some of a queue of total.
+func (l *lister) addSome(ops iter.Seq[*Op], total int) {
+	before := len(l.waits)
+	for op := range ops {
+		l.add(op)
+	}
+	l.unlisted += total - (len(l.waits) - before)
+}
+
+func (l *lister) addQueues(queues ...*list[Op]) {
+	for _, q := range queues {
+		l.addSome(q.upTo(MaxListed), q.len)
+	}
+}
+
+// Waits lists what is pending on c, and counts what it leaves out. It draws on the
+// answer to an Inquire if asked is set.
+func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
+	l := lister{explainer: c.explainer(asked)}
+	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished, &c.flushes, &c.fences, &c.questions, &c.stream.reads, &c.watches)
+	l.addSome(c.incoming.upTo(MaxListed, func(*Op) bool { return true }), c.incoming.count)
+	l.addSome(c.calls.upTo(MaxListed, func(*Op) bool { return true }), c.calls.count)
+	if c.synchronous > 0 {
+		l.addSome(c.outgoing.upTo(MaxListed, (*Op).awaitsOnlyAccept), c.synchronous)
+	}
+	if c.gpu != nil {
+		for _, p := range c.gpu.pipes {
+			for _, op := range p.waiters {
+				if op.state == copying {
+					l.add(op)
+				}
+			}
+		}
+	}
+	if c.closing && !c.ended {
+		l.add(&c.closed)
+	}
+	return l.waits, l.unlisted
+}
+
+// awaitsOnlyAccept reports whether op, which is in outgoing, is an eager synchronous send.
+func (op *Op) awaitsOnlyAccept() bool { return !op.rendezvous }
+
+// Waits lists what is pending and names no connection, and the handlers that are at work.
+func (e *Engine) Waits() (waits []Wait, unlisted int) {
+	l := lister{explainer: explainer{engine: e}}
+	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.looseWatches)
+	for _, in := range e.inboxes {
+		if in != nil && in.Current.Conn != nil {
+			why := "it has not returned from one of this peer's messages"
+			if n := in.queue.len(); n > 0 {
+				why += fmt.Sprintf(", and has %d more to take", n)
+			}
+			l.waits = append(l.waits, Wait{in.Current.Conn, in.since, fmt.Sprintf("handler for id %d", in.id), why})
+		}
+	}
+	return l.waits, l.unlisted
+}

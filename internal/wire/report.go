@@ -1,0 +1,47 @@
+package wire
+
+import "encoding/binary"
+
+// ReportPatterns is how many of its receives a Standing describes.
+const ReportPatterns = 4
+
+// Standing is the payload of a Report: what its sender has pending on the connection.
+type Standing struct {
+	Receives uint64 // that name this peer
+	AnyPeer  uint64 // receives that name none. Their tags are not this peer's to know.
+	Sends    uint64 // tagged messages
+
+	// Oldest describes the first of Receives, up to ReportPatterns.
+	Oldest []Pattern
+}
+
+// Pattern is the tag and the mask of a receive.
+type Pattern struct{ Tag, Ignore uint64 }
+
+// AppendStanding encodes s.
+func AppendStanding(p []byte, s Standing) []byte {
+	for _, word := range [...]uint64{s.Receives, s.AnyPeer, s.Sends} {
+		p = binary.LittleEndian.AppendUint64(p, word)
+	}
+	for _, o := range s.Oldest {
+		p = binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(p, o.Tag), o.Ignore)
+	}
+	return p
+}
+
+// ParseStanding decodes one. It ignores what follows, which a later version may add.
+func ParseStanding(p []byte) (s Standing, ok bool) {
+	word := func(i int) uint64 { return binary.LittleEndian.Uint64(p[8*i:]) }
+	if len(p) < 3*8 {
+		return s, false
+	}
+	s = Standing{Receives: word(0), AnyPeer: word(1), Sends: word(2)}
+	patterns := int(min(s.Receives, ReportPatterns))
+	if len(p) < (3+2*patterns)*8 {
+		return Standing{}, false
+	}
+	for i := range patterns {
+		s.Oldest = append(s.Oldest, Pattern{word(3 + 2*i), word(4 + 2*i)})
+	}
+	return s, true
+}

@@ -1,0 +1,93 @@
+// Package metrics exports a node's counts to Prometheus:
+//
+//	prometheus.MustRegister(metrics.NewCollector(node))
+//
+// For several nodes in one registry, give each a label with prometheus.WrapRegistererWith.
+// Only a program that imports this package links Prometheus.
+package metrics
+
+import (
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/weftcomm/weft"
+)
+
+// family is one metric.
+type family struct {
+	desc *prometheus.Desc
+	kind prometheus.ValueType
+}
+
+type collector struct {
+	node *weft.Node
+	all  []family
+
+	endpoints, opened, lost, bytes, messages, served, depth, stored, fallbacks, failures, refused family
+}
+
+// NewCollector returns a collector that reads Node.Stats at each scrape, and costs nothing between them.
+func NewCollector(node *weft.Node) prometheus.Collector {
+	c := &collector{node: node}
+	define := func(name, help string, labels ...string) family {
+		f := family{prometheus.NewDesc("weft_"+name, help, labels, nil), prometheus.GaugeValue}
+		if strings.HasSuffix(name, "_total") {
+			f.kind = prometheus.CounterValue
+		}
+		c.all = append(c.all, f)
+		return f
+	}
+	c.endpoints = define("endpoints", "Endpoints that are open.", "path")
+	c.opened = define("endpoints_opened_total", "Endpoints that have been dialled or admitted.", "path")
+	c.lost = define("peers_lost_total", "Endpoints whose peers died, aborted, went silent or broke the protocol.", "path")
+	c.bytes = define("bytes_total", "The program's data, in operations of every kind.", "path", "direction")
+	c.messages = define("messages_total", "Tagged and active messages.", "path", "direction")
+	c.served = define("served_operations_total", "One-sided operations that the peer's node carried out.", "path")
+	c.depth = define("queue_depth", "Operations and messages that are waiting.", "path", "queue")
+	c.stored = define("queue_bytes", "Bytes that have come and wait for the program.", "path", "queue")
+	c.fallbacks = define("fallbacks_total", "Times that something took a slower way.", "path", "kind")
+	c.failures = define("failures_total", "Operations that failed.", "path", "cause")
+	c.refused = define("refused_connections_total", "Connections that a listener turned away, before they had a path.", "reason")
+	return c
+}
+
+func (c *collector) Describe(out chan<- *prometheus.Desc) {
+	for _, f := range c.all {
+		out <- f.desc
+	}
+}
+
+func (c *collector) Collect(out chan<- prometheus.Metric) {
+	emit := func(f family, value uint64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(f.desc, f.kind, float64(value), labels...)
+	}
+	all := c.node.Stats()
+	for _, p := range all.Paths {
+		each := func(f family, values map[string]uint64) {
+			for label, value := range values {
+				emit(f, value, p.Transport, label)
+			}
+		}
+		s, q := p.Stats, p.Queues
+		emit(c.endpoints, uint64(p.Endpoints), p.Transport)
+		emit(c.opened, p.Opened, p.Transport)
+		emit(c.lost, p.Lost, p.Transport)
+		emit(c.served, s.Served, p.Transport)
+		each(c.bytes, map[string]uint64{"sent": s.BytesSent, "received": s.BytesReceived})
+		each(c.messages, map[string]uint64{"sent": s.Eager + s.Rendezvous + s.Throttled + s.Active, "received": s.Received})
+		each(c.depth, map[string]uint64{"receives": uint64(q.Receives), "sends": uint64(q.Sends), "unmatched": uint64(q.Unmatched)})
+		each(c.stored, map[string]uint64{"unmatched": uint64(q.UnmatchedBytes), "unread": uint64(q.Unread)})
+		each(c.fallbacks, map[string]uint64{
+			"path": p.Demoted, "throttled": s.Throttled, "gpu_staged": s.GPU.Staged, "rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost,
+		})
+		each(c.failures, map[string]uint64{
+			"peer_lost": s.Failed.PeerLost, "deadline": s.Failed.Deadline, "truncated": s.Failed.Truncated,
+			"interrupted": s.Failed.Interrupted, "refused": s.Failed.Refused,
+		})
+	}
+	emit(c.depth, uint64(all.AnyPeerReceives), "any", "receives")
+	for reason, count := range all.Refused {
+		emit(c.refused, count, strings.ReplaceAll(reason, " ", "_"))
+	}
+}

@@ -1,0 +1,236 @@
+package weft
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/env"
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/waits"
+)
+
+// Snapshot says what a node is waiting for. Its sentences are for people, and may change.
+type Snapshot struct {
+	Taken time.Time `json:"taken"`
+
+	// Pending is oldest first. Of each queue of an endpoint it has up to 256 operations,
+	// and Unlisted counts the rest. It also has handlers that are running, endpoints that
+	// are closing, and the streams of package cuda that are busy, whichever node they use.
+	Pending  []Operation `json:"pending"`
+	Unlisted int         `json:"unlisted"`
+
+	Endpoints []EndpointState `json:"endpoints"`
+
+	// Notes has what else may bear on a hang: endpoints that wait for Accept, the latest
+	// connections that were refused, and mistyped WEFT_ variables.
+	Notes []string `json:"notes"`
+}
+
+// Operation is something that has begun and is not over.
+type Operation struct {
+	// What it is, such as "receive for tag 7".
+	What string `json:"what"`
+
+	// Peer is its endpoint's String, or empty if it has none.
+	Peer string `json:"peer"`
+
+	// Age may be too high by a quarter of a second, since no operation reads a clock.
+	Age time.Duration `json:"age_ns"`
+
+	// Why it is not over, such as "the peer's 3 unmatched messages carry tag 8".
+	Why string `json:"why"`
+}
+
+// String gives the operation on one line.
+func (o Operation) String() string {
+	line := fmt.Sprintf("%s has waited %s; %s", o.What, proto.Span(o.Age), o.Why)
+	if o.Peer != "" {
+		return o.Peer + ": " + line
+	}
+	return line
+}
+
+// EndpointState is an endpoint that the program has not closed.
+type EndpointState struct {
+	Peer   string `json:"peer"` // its String
+	Path   string `json:"path"` // that of its Path
+	Queues Queues `json:"queues"`
+
+	// Trouble says that the peer is stopped, silent, lost or closed. It is empty otherwise.
+	Trouble string `json:"trouble"`
+}
+
+// String gives the snapshot as text, with a line for each thing in it.
+func (s Snapshot) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "Pending at %s: %d\n", s.Taken.Format(time.RFC3339), len(s.Pending)+s.Unlisted)
+	for _, o := range s.Pending {
+		fmt.Fprintf(&b, "  %s\n", o)
+	}
+	if s.Unlisted > 0 {
+		fmt.Fprintf(&b, "  and %d more\n", s.Unlisted)
+	}
+	fmt.Fprintf(&b, "Endpoints: %d\n", len(s.Endpoints))
+	for _, e := range s.Endpoints {
+		q := e.Queues
+		fmt.Fprintf(&b, "  %s: receives %d, sends %d, unmatched %d (%d bytes), unread %d bytes\n", e.Peer, q.Receives, q.Sends, q.Unmatched, q.UnmatchedBytes, q.Unread)
+		if e.Trouble != "" {
+			fmt.Fprintf(&b, "    trouble: %s\n", e.Trouble)
+		}
+		fmt.Fprintf(&b, "    path: %s\n", e.Path)
+	}
+	for _, note := range s.Notes {
+		fmt.Fprintf(&b, "Note: %s\n", note)
+	}
+	return b.String()
+}
+
+// answerTime is how long a snapshot waits for peers.
+const answerTime = 500 * time.Millisecond
+
+// Snapshot says what is pending on the node, and why. Traffic goes on meanwhile: it looks at
+// one endpoint at a time, so the parts may be from slightly different moments. It asks each
+// peer's node what that waits for, and gives them half a second to answer, or half of the
+// time that the context has left.
+//
+// It fails only with the context's error, and then says so if the node's lock is stuck, as it
+// can be in a call of a driver.
+func (n *Node) Snapshot(ctx context.Context) (Snapshot, error) {
+	patience := answerTime
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
+	return n.snapshot(ctx, max(patience, 0))
+}
+
+// snapshot asks no peer if patience is 0. The work is another goroutine's, since the lock
+// takes no context, and only one at a time may be left waiting for that.
+func (n *Node) snapshot(ctx context.Context, patience time.Duration) (Snapshot, error) {
+	if ctx.Err() == nil {
+		select {
+		case n.surveying <- struct{}{}:
+			done := make(chan Snapshot, 1)
+			go func() {
+				defer func() { <-n.surveying }()
+				done <- n.survey(ctx, patience)
+			}()
+			select {
+			case s := <-done:
+				if ctx.Err() == nil {
+					return s, nil
+				}
+			case <-ctx.Done():
+			}
+		case <-ctx.Done():
+		}
+	}
+	if since := time.Duration(n.lockedOut.Load()); since != 0 && sys.Now()-since >= answerTime {
+		return Snapshot{}, fmt.Errorf("weft: snapshot: the node's lock has been held for %s or more, and a dump of the goroutines shows where: %w",
+			proto.Span(sys.Now()-since), ctx.Err())
+	}
+	return Snapshot{}, fmt.Errorf("weft: snapshot: %w", ctx.Err())
+}
+
+// look runs f under the lock, with the engine's clock set to now.
+func (n *Node) look(f func(now time.Duration)) {
+	n.lockedOut.Store(int64(sys.Now()))
+	n.driver.Enter()
+	defer n.driver.Leave()
+	n.lockedOut.Store(0)
+	now := sys.Now()
+	n.driver.SetClock(now)
+	f(now)
+}
+
+func (n *Node) survey(ctx context.Context, patience time.Duration) Snapshot {
+	s := Snapshot{Pending: []Operation{}, Endpoints: []EndpointState{}, Notes: []string{}}
+	var endpoints []*Endpoint
+	n.look(func(time.Duration) {
+		endpoints = slices.Collect(maps.Keys(n.endpoints))
+		for l := range n.listeners {
+			if waiting := len(l.ready); waiting > 0 {
+				s.Notes = append(s.Notes, fmt.Sprintf("endpoints that wait for Accept on %s: %d", l.Addr(), waiting))
+			}
+		}
+	})
+	if patience > 0 {
+		n.inquire(ctx, slices.Clone(endpoints), patience)
+	}
+	s.Taken = time.Now()
+	for _, ep := range endpoints {
+		state := EndpointState{Peer: ep.String(), Path: ep.Path().String()}
+		n.look(func(now time.Duration) {
+			if c := ep.conn; ep.final == nil {
+				state.Queues, state.Trouble = Queues(c.Depths()), c.Trouble(patience > 0)
+				s.Endpoints = append(s.Endpoints, state)
+				list, unlisted := c.Waits(patience > 0)
+				s.add(now, list, unlisted, "")
+			}
+		})
+	}
+	slices.SortFunc(s.Endpoints, func(a, b EndpointState) int { return cmp.Compare(a.Peer, b.Peer) })
+	troubled := s.troubled()
+	n.look(func(now time.Duration) {
+		list, unlisted := n.driver.Waits()
+		s.add(now, list, unlisted, troubled)
+	})
+	for _, w := range waits.All() {
+		s.Pending = append(s.Pending, Operation{What: w.What, Age: sys.Now() - w.Since, Why: w.Why})
+	}
+	slices.SortStableFunc(s.Pending, func(a, b Operation) int { return cmp.Compare(b.Age, a.Age) })
+	s.Notes = append(s.Notes, n.refusals.notes()...)
+	for _, typo := range env.Unknown(os.Environ()) {
+		s.Notes = append(s.Notes, typo.String())
+	}
+	return s
+}
+
+// inquire returns when every peer has answered, or patience is over.
+func (n *Node) inquire(ctx context.Context, endpoints []*Endpoint, patience time.Duration) {
+	for _, ep := range endpoints {
+		n.look(func(time.Duration) { ep.conn.Inquire() })
+	}
+	end := time.Now().Add(patience)
+	for pause := 200 * time.Microsecond; len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil; pause *= 2 {
+		time.Sleep(min(pause, 20*time.Millisecond, time.Until(end)))
+		n.look(func(time.Duration) {
+			endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) bool {
+				_, open := ep.conn.Unanswered()
+				return !open
+			})
+		})
+	}
+}
+
+// add lists waits. Those that name no peer get more on their Why.
+func (s *Snapshot) add(now time.Duration, list []proto.Wait, unlisted int, more string) {
+	s.Unlisted += unlisted
+	for _, w := range list {
+		o := Operation{What: w.What, Age: now - w.Since, Why: w.Why}
+		if w.Conn != nil {
+			o.Peer = w.Conn.Owner.String()
+		} else {
+			o.Why += more
+		}
+		s.Pending = append(s.Pending, o)
+	}
+}
+
+// troubled is a clause on the peers that an operation for any peer may be waiting for in vain.
+func (s *Snapshot) troubled() string {
+	all := slices.DeleteFunc(slices.Clone(s.Endpoints), func(e EndpointState) bool { return e.Trouble == "" })
+	switch len(all) {
+	case 0:
+		return ""
+	case 1:
+		return fmt.Sprintf("; on %s, %s", all[0].Peer, all[0].Trouble)
+	}
+	return fmt.Sprintf("; %d endpoints have trouble, such as %s, where %s", len(all), all[0].Peer, all[0].Trouble)
+}

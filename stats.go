@@ -1,0 +1,223 @@
+package weft
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/transport"
+)
+
+// Stats counts what an endpoint has done.
+type Stats struct {
+	// Eager and Rendezvous count the messages sent by each protocol.
+	Eager      uint64
+	Rendezvous uint64
+
+	// Throttled messages were small enough to be eager, but were announced first
+	// because the peer held its Config.MaxUnmatchedBytes already.
+	Throttled uint64
+
+	// Active counts the active messages and replies sent, which the fields above do not.
+	Active uint64
+
+	// Served counts the one-sided operations that the peer's node carried out,
+	// and not a mapping or a device. See Remote.Mapped and Remote.Native.
+	Served uint64
+
+	// Received counts the messages that have come, tagged and active.
+	Received uint64
+
+	// BytesSent and BytesReceived count the program's data, in operations of every kind. They
+	// leave out atomic operations, the put of a single word through a mapping, and whatever a
+	// peer does to a region through its own mapping or device.
+	BytesSent, BytesReceived uint64
+
+	Failed Failures
+	GPU    GPUStats
+	RDMA   RDMAStats
+}
+
+// Failures counts operations that were begun on a node and failed, by their errors. It leaves
+// out those that the program cancelled or closed, those through a mapping, and the deadlines
+// of a stream's reads.
+type Failures struct {
+	PeerLost, Deadline, Truncated, Interrupted uint64
+
+	// Refused ones failed with ErrKeyRefused or ErrNoHandler.
+	Refused uint64
+}
+
+// RDMAStats counts what an endpoint over verbs has left to its devices.
+type RDMAStats struct {
+	// ZeroCopy messages went straight from the sender's buffer to the receiver's. They
+	// count at both ends.
+	ZeroCopy uint64
+
+	// Native one-sided operations were carried out by the two sides' devices.
+	Native uint64
+
+	// Copies counts the times that a transfer could have been either and was not. Copied says
+	// why for the latest. For a message, the peer's Stats may have the reason instead.
+	Copies uint64
+	Copied string
+
+	// RailsLost counts the devices that have failed while in use, over libfabric too.
+	RailsLost uint64
+}
+
+// GPUStats counts an endpoint's transfers to and from this side's GPU memory, by
+// the way that they went.
+type GPUStats struct {
+	// Small transfers, of up to 64 KiB, pass through host memory in one step.
+	Small uint64
+
+	// Staged ones pass through it in a pipeline.
+	Staged uint64
+
+	// Direct ones are one copy from the memory of one process to the other's. If a GPU
+	// makes it, they count at both ends, also where that is pinned memory. Over verbs
+	// the network's devices make it, which is GPUDirect.
+	Direct uint64
+
+	// NotDirect says why the latest transfer that this side knows the reason for
+	// was staged. For one that it receives, the peer's Stats may have it instead.
+	NotDirect string
+}
+
+// Queues says how much is waiting.
+type Queues struct {
+	// Receives have been posted and are not complete.
+	Receives int `json:"receives"`
+
+	// Sends are messages, one-sided operations and writes to the stream that are not complete.
+	Sends int `json:"sends"`
+
+	// Unmatched messages have come before their receives. UnmatchedBytes of them are stored here.
+	Unmatched      int `json:"unmatched"`
+	UnmatchedBytes int `json:"unmatched_bytes"`
+
+	// Unread bytes have come on the stream.
+	Unread int `json:"unread"`
+}
+
+// PathStats sums up a node's endpoints on one transport, those that have closed included.
+type PathStats struct {
+	Transport string
+
+	// Endpoints are open now. Opened counts all that there have been, and Lost those whose
+	// peers were lost. Demoted ones could not use a better transport that this side has.
+	Endpoints             int
+	Opened, Lost, Demoted uint64
+
+	// Stats has no reasons.
+	Stats  Stats
+	Queues Queues
+}
+
+// NodeStats counts what a node has done since it was opened.
+type NodeStats struct {
+	// Paths has each transport that the node can use, best first.
+	Paths []PathStats
+
+	// AnyPeerReceives wait for a message from any peer, and so are on no path.
+	AnyPeerReceives int
+
+	// Refused counts the connections that its listeners have turned away, by reason:
+	// "credentials", "protocol", "timeout", "crowded", "backlog", "no path" or "resources".
+	Refused map[string]uint64
+}
+
+// Stats says what the endpoint has carried, and by which protocols.
+func (ep *Endpoint) Stats() Stats {
+	ep.node.driver.Enter()
+	defer ep.node.driver.Leave()
+	return ep.stats()
+}
+
+func (ep *Endpoint) stats() Stats {
+	c := &ep.conn.Counts
+	s := Stats{
+		Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, Received: c.Received,
+		BytesSent: c.BytesSent + ep.conn.Mapped.Put.Load(), BytesReceived: c.BytesReceived + ep.conn.Mapped.Got.Load(),
+		Failed: Failures(c.Failed), GPU: GPUStats(c.GPU),
+		RDMA: RDMAStats{ZeroCopy: c.Card.ZeroCopy, Native: c.Card.Native, Copies: c.Card.Copies, Copied: c.Card.Copied},
+	}
+	if link, ok := ep.conn.Link.(transport.Railed); ok {
+		s.RDMA.RailsLost = uint64(link.Failures())
+	}
+	return s
+}
+
+// Stats sums up the node's endpoints. Its counts never fall, and it works after Close too.
+func (n *Node) Stats() NodeStats {
+	s := NodeStats{Refused: n.refusals.totals()}
+	n.driver.Enter()
+	s.Paths, s.AnyPeerReceives = slices.Clone(n.gone), n.driver.AnyPeerReceives()
+	endpoints := slices.Collect(maps.Keys(n.endpoints))
+	n.driver.Leave()
+	for _, ep := range endpoints {
+		n.driver.Enter()
+		p := &s.Paths[ep.totals]
+		if p.add(ep); ep.final == nil {
+			p.Endpoints++
+			p.Queues.add(Queues(ep.conn.Depths()))
+		}
+		n.driver.Leave()
+	}
+	return s
+}
+
+// totalsFor returns the place of a transport in n.gone.
+func (n *Node) totalsFor(transport string) int {
+	i := slices.IndexFunc(n.gone, func(p PathStats) bool { return p.Transport == transport })
+	if i < 0 {
+		i, n.gone = len(n.gone), append(n.gone, PathStats{Transport: transport})
+	}
+	return i
+}
+
+// forget takes an endpoint that has ended out of the node, and keeps its counts.
+func (n *Node) forget(ep *Endpoint) {
+	if ep.final == nil {
+		ep.final = new(ep.stats())
+		n.gone[ep.totals].add(ep)
+		delete(n.endpoints, ep)
+	}
+}
+
+func (p *PathStats) add(ep *Endpoint) {
+	if p.Opened++; ep.conn.Lost() != nil {
+		p.Lost++
+	}
+	if slices.ContainsFunc(ep.path.PassedOver, func(t Transport) bool { return ep.node.uses(t.Name) }) {
+		p.Demoted++
+	}
+	if ep.final != nil {
+		p.Stats.add(*ep.final)
+	} else {
+		p.Stats.add(ep.stats())
+	}
+}
+
+func (s *Stats) add(t Stats) {
+	theirs := t.counts()
+	for i, count := range s.counts() {
+		*count += *theirs[i]
+	}
+}
+
+func (s *Stats) counts() [20]*uint64 {
+	return [...]*uint64{
+		&s.Eager, &s.Rendezvous, &s.Throttled, &s.Active, &s.Served, &s.Received, &s.BytesSent, &s.BytesReceived,
+		&s.Failed.PeerLost, &s.Failed.Deadline, &s.Failed.Truncated, &s.Failed.Interrupted, &s.Failed.Refused,
+		&s.GPU.Small, &s.GPU.Staged, &s.GPU.Direct, &s.RDMA.ZeroCopy, &s.RDMA.Native, &s.RDMA.Copies, &s.RDMA.RailsLost,
+	}
+}
+
+func (q *Queues) add(r Queues) {
+	q.Receives += r.Receives
+	q.Sends += r.Sends
+	q.Unmatched += r.Unmatched
+	q.UnmatchedBytes += r.UnmatchedBytes
+	q.Unread += r.Unread
+}

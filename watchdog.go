@@ -1,0 +1,87 @@
+package weft
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"math/bits"
+	"slices"
+	"time"
+)
+
+const (
+	// The watchdog looks this many times in a Config.Watchdog.
+	watchdogLooks = 4
+
+	// maxLogged bounds the operations that one look logs.
+	maxLogged = 16
+)
+
+// watchdog logs each operation whose age passes Config.Watchdog, and again whenever that age doubles.
+type watchdog struct {
+	node  *Node
+	log   *slog.Logger
+	limit time.Duration
+
+	last    time.Time // when the previous snapshot was taken
+	noted   []string  // its Notes, if it was logged
+	blocked int       // looks in a row that got none
+}
+
+func (n *Node) watch() {
+	w := watchdog{node: n, limit: n.config.Watchdog, last: time.Now()}
+	ticker := time.NewTicker(w.limit / watchdogLooks)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-n.life.Done():
+			return
+		case <-ticker.C:
+			w.log = cmp.Or(n.config.Logger, slog.Default())
+			w.look()
+		}
+	}
+}
+
+// look asks the peers only if there is something to log.
+func (w *watchdog) look() {
+	ctx, cancel := context.WithTimeout(w.node.life, max(w.limit, 4*answerTime))
+	defer cancel()
+	s, err := w.node.snapshot(ctx, 0)
+	if err == nil && len(w.due(s)) > 0 {
+		s, err = w.node.snapshot(ctx, answerTime)
+	}
+	if err != nil {
+		if w.blocked++; w.node.life.Err() == nil && bits.OnesCount(uint(w.blocked)) == 1 {
+			w.log.Warn("weft: the watchdog cannot look at the node", "error", err)
+		}
+		return
+	}
+	due := w.due(s)
+	if w.last, w.blocked = s.Taken, 0; len(due) == 0 {
+		return
+	}
+	for _, o := range due[:min(len(due), maxLogged)] {
+		w.log.Warn("weft: an operation is still pending", "what", o.What, "peer", o.Peer, "age", o.Age.Round(time.Millisecond), "why", o.Why)
+	}
+	if len(due) > maxLogged {
+		w.log.Warn("weft: more operations are still pending", "count", len(due)-maxLogged)
+	}
+	for _, note := range s.Notes {
+		if !slices.Contains(w.noted, note) {
+			w.log.Warn("weft: " + note)
+		}
+	}
+	w.noted = s.Notes
+}
+
+// due returns the operations that have passed a mark since the last snapshot.
+func (w *watchdog) due(s Snapshot) (due []Operation) {
+	marks := func(age time.Duration) int { return bits.Len64(uint64(max(age, 0) / w.limit)) }
+	for _, o := range s.Pending {
+		if marks(o.Age) > marks(o.Age-s.Taken.Sub(w.last)) {
+			due = append(due, o)
+		}
+	}
+	return due
+}

@@ -1,0 +1,89 @@
+package weft_test
+
+import (
+	"encoding/json"
+	"log/slog"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+)
+
+type logEntry struct {
+	Level, Msg, What, Peer, Why string
+	Age                         time.Duration
+	Count                       int
+}
+
+// logLines takes what a JSON handler writes.
+type logLines chan logEntry
+
+func (l logLines) Write(p []byte) (int, error) {
+	var e logEntry
+	err := json.Unmarshal(p, &e)
+	l <- e
+	return len(p), err
+}
+
+func (r *rig) watched(limit time.Duration) (*weft.Node, func() logEntry, logLines) {
+	lines := make(logLines, 1000)
+	return r.open(weft.Config{Watchdog: limit, Logger: slog.New(slog.NewJSONHandler(lines, nil))}), func() (e logEntry) {
+		select {
+		case e = <-lines:
+		case <-r.ctx.Done():
+			r.Fatal("nothing was logged")
+		}
+		return e
+	}, lines
+}
+
+func TestWatchdogLogsWhatIsStuckEachTimeItsAgeDoubles(t *testing.T) {
+	const limit = 200 * time.Millisecond
+	r := newRig(t, realPaths()[0])
+	node, next, lines := r.watched(limit)
+	a, b := r.join(r.open(weft.Config{}), node)
+	r.send(a, 8, 0, 8)
+	r.ok(a.Flush(r.ctx))
+	rx := r.startRecv(b, weft.Match{Tag: 7}, 8)
+	for least := limit; least <= 4*limit; least *= 2 {
+		e := next()
+		if e.Level != "WARN" || e.What != "receive for tag 7" || e.Peer != b.String() || !strings.Contains(e.Why, "carries tag 8") || e.Age < least {
+			t.Fatalf("got %+v, want an age from %v", e, least)
+		}
+	}
+	r.send(a, 7, 1, 8)
+	r.got(rx, 1, 8)
+	time.Sleep(limit) // a look may be under way
+	for len(lines) > 0 {
+		next()
+	}
+	if time.Sleep(5 * limit); len(lines) > 0 {
+		t.Fatalf("with nothing pending: %+v", next())
+	}
+}
+
+func TestWatchdogLogsAFewOfMany(t *testing.T) {
+	r := newRig(t, realPaths()[0])
+	node, next, _ := r.watched(500 * time.Millisecond)
+	for range 200 {
+		r.startRecv(node, anyTag, 8)
+	}
+	lines := 0
+	for e := next(); e.Count == 0; e = next() {
+		lines++
+	}
+	if lines < 16 || lines > 48 { // a few may be older than the rest, and due a look sooner
+		t.Fatalf("%d lines came before the count of the rest", lines)
+	}
+}
+
+func TestWatchdogSaysThatTheLockIsStuck(t *testing.T) {
+	slow(t)
+	r := newRig(t, realPaths()[0])
+	node, next, _ := r.watched(100 * time.Millisecond)
+	defer node.Seize()()
+	if e := next(); !strings.Contains(e.Msg, "cannot look") {
+		t.Fatalf("%+v", e)
+	}
+}
