@@ -47,7 +47,7 @@ type deviceAttr struct {
 type Port struct {
 	_          structs.HostLayout
 	State      int32 `c:"state"`
-	_          int32
+	MaxMTU     int32 `c:"max_mtu"`
 	MTU        int32 `c:"active_mtu"` // 1 for 256 bytes, up to 5 for 4,096
 	_          [2]uint32
 	MaxMessage uint32 `c:"max_msg_sz"`

@@ -209,13 +209,17 @@ func (d *Device) Register(address uintptr, size int, base uint64, access Access)
 	return registered(create("ibv_reg_mr_iova2", d.domain, address, uintptr(size), uintptr(base), uintptr(access)))
 }
 
+const registerDMABuf = "ibv_reg_dmabuf_mr"
+
+// HasDMABuf reports whether the library, which is loaded, is new enough for RegisterDMABuf.
+func HasDMABuf() bool { return library.Find(registerDMABuf) != 0 }
+
 // RegisterDMABuf is Register for the bytes at offset in a dma-buf.
 func (d *Device) RegisterDMABuf(fd, offset, size int, base uint64, access Access) (Memory, error) {
-	const name = "ibv_reg_dmabuf_mr"
-	if library.Find(name) == 0 {
+	if !HasDMABuf() {
 		return Memory{}, errors.New("libibverbs is older than rdma-core 34")
 	}
-	return registered(create(name, d.domain, uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
+	return registered(create(registerDMABuf, d.domain, uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
 }
 
 // Close ends the registration.

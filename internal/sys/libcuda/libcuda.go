@@ -1,5 +1,5 @@
 // Package libcuda is the part of the CUDA driver's API that Weft uses. But for
-// Load, Open and Context.Do, each call must be made inside Context.Do.
+// Load, List, Open and Context.Do, each call must be made inside Context.Do.
 package libcuda
 
 import (
@@ -108,6 +108,8 @@ func (f *function) call(args ...uintptr) error {
 type unavailable struct{ error }
 
 func (unavailable) Is(target error) bool { return target == errors.ErrUnsupported }
+
+func (u unavailable) Unwrap() error { return u.error }
 
 var loaded struct {
 	sync.Once

@@ -15,14 +15,16 @@ type RDMA struct {
 // toOwner is the scope of ordering that covers a GPU's own kernels.
 const toOwner = 100
 
+// attribute is 0 if the driver does not know it.
+func attribute(device int, number uintptr) (value int32) {
+	_ = cuDeviceGetAttribute.call(uintptr(unsafe.Pointer(&value)), number, uintptr(device))
+	return value
+}
+
 // DescribeRDMA takes a device from Find, and needs no context.
 func DescribeRDMA(device int) RDMA {
-	attribute := func(number uintptr) (value int32) {
-		_ = cuDeviceGetAttribute.call(uintptr(unsafe.Pointer(&value)), number, uintptr(device)) // what it does not know, it lacks
-		return value
-	}
 	const flushOptions, writesOrdering, dmaBufSupported = 117, 118, 124
-	return RDMA{DMABuf: attribute(dmaBufSupported) != 0, Ordered: attribute(writesOrdering) >= toOwner, CanFlush: attribute(flushOptions)&1 != 0}
+	return RDMA{DMABuf: attribute(device, dmaBufSupported) != 0, Ordered: attribute(device, writesOrdering) >= toOwner, CanFlush: attribute(device, flushOptions)&1 != 0}
 }
 
 // DMABuf returns a new descriptor for whole pages of GPU memory.

@@ -395,7 +395,7 @@ int cuGetErrorString(int code, const char **text) {
 
 int cuDeviceGetCount(int *n) { *n = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetAttribute(int *value, int name) { *value = name == 118 ? 100 : 1; return 0; }
+int cuDeviceGetAttribute(int *value, int name) { *value = name == 118 ? 100 : name != 20; return 0; }
 int cuDeviceGetName(char *name, int size) { snprintf(name, size, "Simulated GPU"); return 0; }
 int cuDevicePrimaryCtxRetain(word *context) { *context = CONTEXT; return 0; }
 int cuCtxPushCurrent_v2(word context) { return context == CONTEXT ? (depth++, 0) : NO_CONTEXT; }

@@ -1,0 +1,45 @@
+package libcuda
+
+import (
+	"fmt"
+	"unsafe"
+)
+
+// Mode says how many processes may use a GPU. Zero is any number.
+type Mode int32
+
+// The other modes.
+const (
+	Prohibited Mode = 2
+	Exclusive  Mode = 3
+)
+
+// GPU describes a device.
+type GPU struct {
+	Name    string
+	Address string // on PCI, as Linux writes it
+	Mode    Mode
+	RDMA
+}
+
+// List loads the driver and describes its GPUs, by ordinal. It takes none of their memory.
+func List() ([]GPU, error) {
+	if err := Load(); err != nil {
+		return nil, err
+	}
+	var count int32
+	if err := cuDeviceGetCount.call(uintptr(unsafe.Pointer(&count))); err != nil {
+		return nil, err
+	}
+	var all []GPU
+	for ordinal := range int(count) {
+		d, name, err := Find(ordinal)
+		if err != nil {
+			return nil, err
+		}
+		const mode, bus, slot, domain = 20, 33, 34, 50
+		address := fmt.Sprintf("%04x:%02x:%02x.0", attribute(d, domain), attribute(d, bus), attribute(d, slot))
+		all = append(all, GPU{name, address, Mode(attribute(d, mode)), DescribeRDMA(d)})
+	}
+	return all, nil
+}
