@@ -41,6 +41,10 @@ type notice struct {
 	Result  *Result `json:"result,omitempty"`
 	Stop    bool    `json:"stop,omitempty"`    // the sender was interrupted
 	Failure string  `json:"failure,omitempty"` // the sender has given up
+
+	// See examine.go.
+	Examine bool    `json:"examine,omitempty"`
+	Verdict *string `json:"verdict,omitempty"` // why the case failed at the server, or empty
 }
 
 // control is an endpoint with a node of its own, so that the goroutine that

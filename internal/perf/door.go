@@ -94,7 +94,7 @@ func (s *server) screen(ctx context.Context, ep *weft.Endpoint) (opening, error)
 		return o, errSilent
 	case err != nil:
 		return o, err
-	case n.Stop:
+	case n.Stop || n.Examine:
 	case n.Case == nil:
 		return o, errOutOfTurn
 	case !n.Case.Optional:

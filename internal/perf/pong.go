@@ -74,6 +74,12 @@ func (p *pong) await(ctx context.Context) (err error) {
 	if p.seen += perMessage; p.changed.Value != p.seen&p.mask {
 		return fmt.Errorf("verification failed: a flag is %#x, not %#x", p.changed.Value, p.seen&p.mask)
 	}
+	// The end is the likeliest to be late, and could land while the rest is read.
+	if !p.target.onDevice() {
+		if err := p.in.checkEnd(p.target.host[p.bodyAt:p.flagAt]); err != nil {
+			return err
+		}
+	}
 	return p.checkRange(p.body, p.target, p.bodyAt, p.flagAt)
 }
 

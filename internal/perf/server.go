@@ -100,6 +100,8 @@ func (s *server) run(ctx context.Context, client opening) error {
 		}
 		switch {
 		case err != nil || n.Stop:
+		case n.Examine && cases == 0:
+			return s.examine(ctx)
 		case n.Case == nil:
 			err = errOutOfTurn
 		case cases == MaxCases:

@@ -58,5 +58,13 @@ func (p *pattern) check(buf []byte) error {
 	return nil
 }
 
+// checkEnd compares only the last whole word, and leaves the message to be checked.
+func (p pattern) checkEnd(buf []byte) error {
+	if last := len(buf)/8 - 1; last >= 0 && binary.LittleEndian.Uint64(buf[8*last:]) != p.next()+uint64(last)*perWord {
+		return fmt.Errorf("verification failed: the end of message %d was not there when its flag was", p.messages)
+	}
+	return nil
+}
+
 // skip passes over n messages.
 func (p *pattern) skip(n int64) { p.messages += uint64(n) }
