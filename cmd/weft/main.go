@@ -84,7 +84,7 @@ func run() int {
 		SilenceUsage:       true,
 		DisableSuggestions: true,
 	}
-	root.AddCommand(perfCommand(), ucxCommand(), compareCommand(), infoCommand(), versionCommand())
+	root.AddCommand(perfCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
 	root.AddCommand(ibCommands()...)
 	name := filepath.Base(os.Args[0])
 	if cmd, _, err := root.Find([]string{name}); err == nil && cmd.Annotations[linkable] != "" {

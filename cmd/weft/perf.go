@@ -19,6 +19,9 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
+// perfPort is where a server listens by default, as ucx_perftest does.
+const perfPort = 13337
+
 // exitMissed is the status of a run that went well and missed a floor.
 const exitMissed = 3
 

@@ -40,7 +40,7 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 	set.StringArrayVarP(&f.batches, "batch", "b", nil, "a `FILE` with a label and flags on each line; several nest, the first outermost")
 	set.Var(count(&f.repeat, 1, 1, perf.MaxCases), "repeat", "run all the cases this many times")
 	set.VarP(parsed("LIST", "", &f.cpus, parseCPUs), "cpus", "c", "CPUs to run on, such as 0,1; with --spawn the server gets the second half")
-	set.VarP(count(&f.port, 13337, 0, math.MaxUint16), "port", "p", "the server's port")
+	set.VarP(count(&f.port, perfPort, 0, math.MaxUint16), "port", "p", "the server's port")
 	declareMaxMemory(set, &f.maxMemory)
 	set.BoolVarP(&f.ipv6, "ipv6", "6", false, "reach the server only by IPv6")
 	set.BoolVar(&f.spawn, "spawn", false, "start the server as a second process on loopback")

@@ -1,0 +1,135 @@
+package doctor
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// route is the way between a GPU and a card.
+type route struct {
+	name      string // the card's
+	gpu, card pciDevice
+	shared    int // bridges above both
+	distance  int // between their NUMA nodes; 0 if that is one node, or unknown
+}
+
+// switched reports whether the two share a root port, and so a switch below it.
+func (r route) switched() bool { return r.shared > 0 }
+
+func (r route) placed() bool { return r.switched() || r.gpu.node >= 0 && r.card.node >= 0 }
+
+func compareRoutes(a, b route) int {
+	return cmp.Or(b.shared-a.shared, a.distance-b.distance)
+}
+
+// routes lists the ways from a GPU to the cards in use, nearest first.
+func (h *host) routes(address string) (all []route) {
+	gpu, found := h.pci[address]
+	for _, c := range h.activeCards() {
+		card, onBus := h.pci[c.address]
+		if !found || !onBus {
+			continue
+		}
+		r := route{name: c.name, gpu: gpu, card: card}
+		for r.shared < min(len(gpu.chain), len(card.chain)) && gpu.chain[r.shared] == card.chain[r.shared] {
+			r.shared++
+		}
+		if r.placed() && gpu.node != card.node {
+			const usual = 20 // the kernel's, where the firmware gives none
+			r.distance = cmp.Or(h.distances[[2]int{gpu.node, card.node}], usual)
+		}
+		all = append(all, r)
+	}
+	slices.SortStableFunc(all, compareRoutes)
+	return all
+}
+
+func (h *host) judgeTopology() (all []Finding) {
+	if len(h.activeCards()) == 0 {
+		return nil
+	}
+	var nearest []route
+	for i, g := range h.gpus {
+		routes := h.routes(g.Address)
+		all, nearest = append(all, h.judgeDistance(gpuName(i), routes)), append(nearest, routes[:min(len(routes), 1)]...)
+	}
+	if len(nearest) == 0 {
+		return all
+	}
+	return append(all, h.judgeIOMMU(nearest), h.judgeACS(nearest))
+}
+
+func (h *host) judgeDistance(gpu string, routes []route) Finding {
+	c := check{"gpu-distance", gpu}
+	if len(routes) == 0 {
+		return c.saw(Unknown, "it or the cards are not on a PCI bus that this process sees")
+	}
+	best := routes[0]
+	var near []string
+	for _, r := range routes {
+		if compareRoutes(r, best) == 0 {
+			near = append(near, r.name)
+		}
+	}
+	names := strings.Join(near, ",")
+	f := c.saw(OK, "on one PCIe switch with %s", names)
+	switch {
+	case best.switched():
+	case best.distance > 0:
+		return c.saw(Warning, "it is on NUMA node %d and the nearest card, %s, on node %d, at distance %d; GPUDirect between sockets is slow or fails",
+			best.gpu.node, best.name, best.card.node, best.distance).
+			cure("Use a GPU on node %d, or a card on node %d. Failing that, compare with WEFT_STAGE_GPU=1.", best.card.node, best.gpu.node)
+	case best.placed():
+		f = c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.node, names)
+	case len(h.distances) <= 1 && !h.virtual:
+		f = c.saw(OK, "on the only NUMA node with %s, through the processor", names)
+	default:
+		return c.saw(Unknown, "the firmware or the hypervisor does not say where it and the cards are")
+	}
+	if len(near) < len(routes) {
+		f.Status, f.Seen = Note, f.Seen+"; Weft may pick a farther card"
+		return f.cure("Set WEFT_DEVICES=%s for a process that uses this GPU.", names)
+	}
+	return f
+}
+
+func (h *host) judgeIOMMU(routes []route) Finding {
+	c := check{id: "iommu"}
+	for _, r := range routes {
+		for _, d := range []pciDevice{r.gpu, r.card} {
+			if strings.HasPrefix(d.iommu, "DMA") {
+				return c.saw(Warning, "it translates the addresses of %s (%s), which can slow or break GPUDirect", d.address, d.iommu).
+					cure("Boot with iommu=pt, or on Arm iommu.passthrough=1. The host then trusts its devices with all memory.")
+			}
+		}
+	}
+	if h.virtual {
+		return c.saw(Unknown, "a virtual machine cannot see its host's")
+	}
+	return c.saw(OK, "off, or passing the GPUs and cards through")
+}
+
+func (h *host) judgeACS(routes []route) Finding {
+	c, bridges := check{id: "acs"}, map[acs]map[string]bool{acsUnread: {}, acsDirect: {}, acsRedirects: {}}
+	for _, r := range routes {
+		if r.switched() {
+			for _, address := range slices.Concat(r.gpu.chain[r.shared:], r.card.chain[r.shared:]) {
+				bridges[h.pci[address].acs][address] = true
+			}
+		}
+	}
+	switch redirecting := slices.Sorted(maps.Keys(bridges[acsRedirects])); {
+	case !slices.ContainsFunc(routes, route.switched):
+		return c.saw(Skipped, "no GPU shares a PCIe switch with a card")
+	case h.virtual:
+		return c.saw(Unknown, "a virtual machine cannot see its host's, which needs ACS on, and ATS on the cards")
+	case len(redirecting) > 0:
+		return c.saw(Warning, "traffic between a GPU and its card is sent round through the processor by %s", strings.Join(redirecting, ", ")).
+			cure("Unless devices are passed to virtual machines, turn ACS off in the firmware, or at each boot for each of them: setpci -s %s ECAP_ACS+6.w=0", redirecting[0])
+	case len(bridges[acsUnread]) > 0:
+		return c.saw(Unknown, "only root can read the switches' settings").cure("Run weft doctor as root, outside any container.")
+	}
+	return c.saw(OK, "no switch between a GPU and its card redirects their traffic")
+}
