@@ -75,7 +75,7 @@ func split(line string) ([]string, error) {
 	if i := slices.IndexFunc(words, func(w string) bool { return w[0] == '#' }); i >= 0 {
 		words = words[:i]
 	}
-	for _, r := range strings.Join(words, "") {
+	for _, r := range strings.Join(words, " ") {
 		switch {
 		case r == 0 || r == utf8.RuneError:
 			return nil, errEncoding

@@ -10,7 +10,7 @@ import (
 
 // What a file is read as is printable, and reads the same when it is written out again.
 func FuzzFile(f *testing.F) {
-	for _, seed := range []string{clean, "\ufeffa -s 8 # b\r\nc\u00a0-V\r", "\xff\xfea\x00 \x00-\x00U\x00", "\xfe\xff\x00a\xd8\x00", "a\x1b[2J", "#\xf6"} {
+	for _, seed := range []string{clean, "\ufeffa -s 8 # b\r\nc\u00a0-V\r", "\xff\xfea\x00 \x00-\x00U\x00", "\xfe\xff\x00a\xd8\x00", "a\x1b[2J", "#\xf6", "\ufeff\xcc \xab"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
