@@ -38,7 +38,7 @@ func (s Secret) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 
 // PeerCertificate returns the certificate that the peer was verified by, or nil if
 // the nodes have no Config.TLS. The caller must not change it.
-func (ep *Endpoint) PeerCertificate() *x509.Certificate { return ep.path.certificate }
+func (ep *Endpoint) PeerCertificate() *x509.Certificate { return ep.certificate }
 
 // resolveCredentials fills Secret and TLS if they are unset.
 func (c *Config) resolveCredentials() (err error) {

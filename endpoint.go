@@ -2,6 +2,7 @@ package weft
 
 import (
 	"context"
+	"crypto/x509"
 	"fmt"
 	"net"
 	"slices"
@@ -17,6 +18,7 @@ type Endpoint struct {
 	conn          *proto.Conn
 	path          Path
 	local, remote net.Addr
+	certificate   *x509.Certificate
 
 	// lastWord is where this side last wrote a word through a mapping. In a
 	// ping-pong it will write there next, and the peer spins on it. Taking the line

@@ -165,9 +165,9 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 		r.Link.Close()
 		return nil, net.ErrClosed
 	}
-	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote}
+	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote, certificate: r.Certificate}
 	ep.conn.Owner, ep.stream.ep = ep, ep
-	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp", certificate: r.Certificate}
+	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp"}
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
 	}

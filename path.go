@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
@@ -43,8 +42,6 @@ type Path struct {
 	// receive. A larger one goes by rendezvous: it is announced, and moves
 	// straight into the buffer of the receive that matches it.
 	EagerLimit int
-
-	certificate *x509.Certificate // for Endpoint.PeerCertificate
 }
 
 // String gives the path and its reasons on one line.
