@@ -146,6 +146,11 @@ func (r *run) attachTo(s *side, a *area) {
 		}
 		s.attachments = append(s.attachments, &attachment{Remote: remote, area: a})
 	}
+	c.after = func() {
+		if a.host.closed && !s.peer.host.closed && errors.Is(c.err, ErrKeyRefused) {
+			r.note(a, "region", "is refused after a restart")
+		}
+	}
 }
 
 func (c *call) mayBeRefused() bool {

@@ -1,0 +1,141 @@
+package proto
+
+import "slices"
+
+// This file polls the simulation's connections as package progress would, and no more often.
+
+// heat does what the driver does when a link wakes, or an engine names it in Changed.
+func (r *run) heat(h *host) {
+	for len(h.engine.Changed) > 0 {
+		s := h.engine.TakeChanged().Owner.(*side)
+		if s.hot = !s.conn.Ended(); !s.hot && !s.gone {
+			if s.gone, s.goneAt = true, r.clock; s.card != nil {
+				s.card.state.Accepted = [3]fakeLane{}
+			}
+			if !h.dead {
+				s.link.Close()
+			}
+			r.checkEnd(s)
+		}
+	}
+}
+
+func (s *side) awake() bool {
+	s.hot = !s.gone && (s.hot || s.link.Woken() || s.card != nil && s.card.Stirred())
+	return s.hot
+}
+
+// poll is one turn of the driver. A side that has armed gets none until it is woken,
+// so a wake-up that is lost shows as a hang.
+func (r *run) poll(s *side) {
+	if s.card != nil {
+		s.card.tick()
+		s.peer.card.tick()
+		r.checkWriteOrder(s)
+		r.checkWriteOrder(s.peer)
+	}
+	if !s.awake() {
+		return
+	}
+	if r.oneIn(2) && s.conn.Arm() != 0 {
+		s.hot = false
+	} else {
+		s.conn.Progress()
+	}
+}
+
+// wait is a moment of a goroutine's wait for an operation.
+func (r *run) wait(s *side) {
+	if c := r.openCall(s); c != nil {
+		r.waitFor(s, c)
+	}
+}
+
+func (r *run) waitFor(s *side, c *call) {
+	if c.op.Conn != nil {
+		s = c.op.Conn.Owner.(*side)
+	}
+	if s.awake() && c.op.Conn != nil {
+		if s.conn.Hasten(c.op); c.op.Done() {
+			r.note(s, "shortcut", "hasten")
+			return
+		}
+	}
+	if s.hot = !s.gone; s.hot {
+		s.host.engine.Want = c.op
+		s.conn.Progress()
+		s.host.engine.Want = nil
+	}
+}
+
+// exchange is a few small transfers between two programs that keep up with each other,
+// which is when the engine takes its shortcuts.
+func (r *run) exchange(s *side) {
+	from, kind := s.peer, r.rng.IntN(4)
+	if !s.healthy() || from.host.stopped {
+		return
+	}
+	do := func(s *side, f func(*side)) {
+		s.hot = !s.gone
+		f(s)
+		r.observe(s.host)
+	}
+	receive := func(s *side) { r.receive(s, s, 0, ^uint64(0), pick(r, 8, 50, 50, 300)) }
+	for i := 0; i < 40 && (i < 4 || s.awake() || from.awake()); i++ {
+		do([...]*side{s, from}[i%2], r.poll)
+		if !s.conn.unmatched.order.empty() && kind < 2 {
+			do(s, receive)
+		} else if s.conn.stream.held > 0 && kind == 2 {
+			do(s, r.read)
+		}
+	}
+	count := 1 + r.rng.IntN(4)
+	for i := 0; i < count && kind == 0; i++ {
+		do(s, receive)
+	}
+	for range count {
+		switch kind {
+		case 0:
+			do(from, r.sendSmall)
+		case 1:
+			do(from, r.sendSmall)
+			do(s, receive)
+		case 2:
+			do(from, r.write)
+			do(from, r.poll)
+			do(s, r.read)
+		default:
+			do(from, r.active)
+			do(s, r.handle)
+			do(s, r.handle)
+		}
+	}
+	for _, s := range [...]*side{s, from} {
+		if i := slices.IndexFunc(s.host.open, func(c *call) bool { return c.side == s && c.kind <= Recv }); i >= 0 {
+			do(s, func(s *side) { r.waitFor(s, s.host.open[i]) })
+		}
+	}
+}
+
+// settle drives the nodes that run until all of them may sleep.
+func (r *run) settle() {
+	for range 100_000 {
+		busy := false
+		for _, s := range r.sides {
+			if s.card != nil && s.card.tick() {
+				busy = true
+			}
+			if s.host.stopped || !s.awake() {
+				continue
+			}
+			if s.hot, busy = s.conn.Arm() == 0, true; s.hot {
+				s.conn.Progress()
+			}
+			r.observe(s.host)
+		}
+		if !busy {
+			return
+		}
+	}
+	r.fail(8, "the nodes never come to rest")
+}
