@@ -99,6 +99,34 @@ func (r *run) checkBounds(s *side) {
 	}
 }
 
+// inquire takes a snapshot, which must list each call that is pending, and give it a reason.
+func (r *run) inquire(s *side) {
+	r.note(s, "side", "inquires")
+	s.conn.Inquire()
+	r.observe(s.host)
+	waits, unlisted := s.conn.Waits(r.oneIn(2))
+	loose, _ := s.host.engine.Waits()
+	pending, receives := 0, 0
+	for _, c := range s.host.open {
+		if c.side == s {
+			pending++
+		}
+		if c.side == s && c.takes() && (c.kind == Recv || c.op.Described) {
+			receives++
+		}
+	}
+	if s.closed && !s.gone {
+		pending++
+	}
+	if len(waits)+unlisted != pending || slices.ContainsFunc(append(loose, waits...), func(w Wait) bool { return w.What == "" || w.Why == "" }) {
+		r.fail(9, "%v has %d calls pending, and lists %+v and %d more", s, pending, waits, unlisted)
+	}
+	messages, size := s.stored()
+	if d := s.conn.Depths(); d.Receives != receives || int64(d.Unmatched) != messages || int64(d.UnmatchedBytes) != size || d.Sends < 0 || s.gone && d.Sends != 0 {
+		r.fail(9, "%v has %d receives and %d messages of %d bytes, and reports %+v", s, receives, messages, size, d)
+	}
+}
+
 // rest lets the network fall quiet, and then requires a reason for everything that is pending.
 func (r *run) rest(*side) {
 	r.settle()
@@ -147,6 +175,9 @@ func (r *run) checkSideAtRest(s *side) {
 	}
 	if !s.healthy() {
 		return
+	}
+	if _, open := c.Unanswered(); open {
+		r.fail(7, "%v has no answer to its inquiry", s)
 	}
 	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
 	r.checkLanesAtRest(s)

@@ -72,7 +72,7 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.Atomic: "Atomic", wire.Fetched: "Fetched", wire.Refuse: "Refuse", wire.Nudge: "Nudge", wire.Active: "Active",
 	wire.ActiveAnnounce: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
 	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.News: "News",
-	wire.Invite: "Invite", wire.Taken: "Taken", wire.Watched: "Watched",
+	wire.Invite: "Invite", wire.Taken: "Taken", wire.Watched: "Watched", wire.Inquire: "Inquire", wire.Report: "Report",
 }
 
 func (r *run) build() {

@@ -93,7 +93,7 @@ const rare = 5
 // families is the actions, by the kind of traffic. The first is the driver's, which no run is without.
 var families = [][]action{
 	{{(*run).poll, 900}, {(*run).wait, 120}},
-	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}},
+	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}, {(*run).inquire, 6}},
 	{{(*run).send, 160}, {(*run).recv, 150}, {(*run).probe, 20}},
 	{
 		{(*run).attach, 12}, {(*run).detach, 4}, {(*run).put, 70}, {(*run).get, 40}, {(*run).add, 25}, {(*run).atomic, 15},
@@ -204,7 +204,7 @@ func (r *run) play() (failure string) {
 var expected = map[string]string{
 	"link":     "plain, socket, in memory, with cards, reordering, to itself, beside another, delivered out of turn",
 	"node":     "starts, restarts, stops, goes on, closes, dies",
-	"side":     "closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
+	"side":     "inquires, closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
 	"region":   "opens, closes, is refused after a restart",
 	"handler":  "is set, is removed, skips a payload",
 	"waits":    "for message credit, for byte credit, for a handler, for lane credit, for a reader, for a stopped peer, for an answer's turn",
