@@ -49,6 +49,9 @@ func (c *Conn) posted(op *Op) {
 
 // retire completes an outgoing op that has no loans, wherever it is.
 func (c *Conn) retire(op *Op, err error) {
+	if op.queue == &c.throttled {
+		c.backlog = true // the credit may cover the next
+	}
 	if op.leave(); op.task != nil {
 		c.leaveCard(op)
 	}

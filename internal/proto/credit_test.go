@@ -1,0 +1,45 @@
+package proto
+
+import (
+	"testing"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// The first send is over the peer's limit, and the second waits only because it is behind it.
+func TestThrottledSendGoesWhenThePeerEndsTheOneAheadOfIt(t *testing.T) {
+	for _, declines := range []bool{false, true} {
+		var a, b Engine
+		a.Limit, b.Limit = wire.Window{Messages: 99}, wire.Window{Messages: 99, Bytes: 60}
+		near, far := sim.Pair(sim.Config{})
+		from, to := a.Attach(near, b.Window()), b.Attach(far, a.Window())
+		var sends, receives [3]Op
+		ok := func(err error) {
+			if err != nil {
+				t.Fatal(err)
+			}
+			for range 10 {
+				to.Progress()
+				from.Progress()
+			}
+		}
+		for tag, size := range []int{60, 100, 30} {
+			ok(from.Send(&sends[tag], Send, uint64(tag), mem.Bytes(make([]byte, size))))
+		}
+		ok(b.Recv(&receives[0], to, 0, 0, mem.Buffer{}))
+		if sends[2].Done() {
+			t.Fatal("the last send has passed the one ahead of it")
+		}
+		if declines {
+			from.sink.Frame(wire.Header{Kind: wire.Decline, A: sends[1].id}, nil)
+			ok(nil)
+		} else {
+			ok(b.Recv(&receives[1], to, 1, 0, mem.Buffer{}))
+		}
+		if !sends[1].Done() || !sends[2].Done() || sends[2].Err != nil {
+			t.Fatalf("declines is %v: the sends are done: %v and %v, with %v", declines, sends[1].Done(), sends[2].Done(), sends[2].Err)
+		}
+	}
+}
