@@ -93,7 +93,7 @@ func (s Snapshot) String() string {
 }
 
 // answerTime is how long a snapshot waits for peers.
-const answerTime = 500 * time.Millisecond
+const answerTime = proto.AnswerTime
 
 // Snapshot says what is pending on the node, and why. Traffic goes on meanwhile: it looks at
 // one endpoint at a time, so the parts may be from slightly different moments. It asks each
@@ -103,23 +103,19 @@ const answerTime = 500 * time.Millisecond
 // It fails only with the context's error, and then says so if the node's lock is stuck, as it
 // can be in a call of a driver.
 func (n *Node) Snapshot(ctx context.Context) (Snapshot, error) {
-	patience := answerTime
-	if deadline, ok := ctx.Deadline(); ok {
-		patience = min(patience, time.Until(deadline)/2)
-	}
-	return n.snapshot(ctx, max(patience, 0))
+	return n.snapshot(ctx, true)
 }
 
-// snapshot asks no peer if patience is 0. The work is another goroutine's, since the lock
+// snapshot asks the peers if ask is set. The work is another goroutine's, since the lock
 // takes no context, and only one at a time may be left waiting for that.
-func (n *Node) snapshot(ctx context.Context, patience time.Duration) (Snapshot, error) {
+func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 	if ctx.Err() == nil {
 		select {
 		case n.surveying <- struct{}{}:
 			done := make(chan Snapshot, 1)
 			go func() {
 				defer func() { <-n.surveying }()
-				done <- n.survey(ctx, patience)
+				done <- n.survey(ctx, ask)
 			}()
 			select {
 			case s := <-done:
@@ -149,7 +145,7 @@ func (n *Node) look(f func(now time.Duration)) {
 	f(now)
 }
 
-func (n *Node) survey(ctx context.Context, patience time.Duration) Snapshot {
+func (n *Node) survey(ctx context.Context, ask bool) Snapshot {
 	s := Snapshot{Pending: []Operation{}, Endpoints: []EndpointState{}, Notes: []string{}}
 	var endpoints []*Endpoint
 	n.look(func(time.Duration) {
@@ -160,17 +156,17 @@ func (n *Node) survey(ctx context.Context, patience time.Duration) Snapshot {
 			}
 		}
 	})
-	if patience > 0 {
-		n.inquire(ctx, slices.Clone(endpoints), patience)
+	if ask {
+		n.inquire(ctx, slices.Clone(endpoints))
 	}
 	s.Taken = time.Now()
 	for _, ep := range endpoints {
 		state := EndpointState{Peer: ep.String(), Path: ep.Path().String()}
 		n.look(func(now time.Duration) {
 			if c := ep.conn; ep.final == nil {
-				state.Queues, state.Trouble = Queues(c.Depths()), c.Trouble(patience > 0)
+				state.Queues, state.Trouble = Queues(c.Depths()), c.Trouble(ask)
 				s.Endpoints = append(s.Endpoints, state)
-				list, unlisted := c.Waits(patience > 0)
+				list, unlisted := c.Waits(ask)
 				s.add(now, list, unlisted, "")
 			}
 		})
@@ -192,18 +188,23 @@ func (n *Node) survey(ctx context.Context, patience time.Duration) Snapshot {
 	return s
 }
 
-// inquire returns when every peer has answered, or patience is over.
-func (n *Node) inquire(ctx context.Context, endpoints []*Endpoint, patience time.Duration) {
+// inquire returns when every peer has answered or has had its time, which an earlier
+// snapshot may have given it.
+func (n *Node) inquire(ctx context.Context, endpoints []*Endpoint) {
+	patience := answerTime
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
 	for _, ep := range endpoints {
 		n.look(func(time.Duration) { ep.conn.Inquire() })
 	}
 	end := time.Now().Add(patience)
-	for pause := 200 * time.Microsecond; len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil; pause *= 2 {
-		time.Sleep(min(pause, 20*time.Millisecond, time.Until(end)))
-		n.look(func(time.Duration) {
+	for pause := 200 * time.Microsecond; len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil; pause = min(2*pause, 20*time.Millisecond) {
+		time.Sleep(min(pause, time.Until(end)))
+		n.look(func(now time.Duration) {
 			endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) bool {
-				_, open := ep.conn.Unanswered()
-				return !open
+				since, open := ep.conn.Unanswered()
+				return !open || now-since >= answerTime
 			})
 		})
 	}

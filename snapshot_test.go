@@ -101,6 +101,8 @@ func TestSnapshotExplainsWaitingForEachOtherOrForTheWrongPeer(t *testing.T) {
 func TestSnapshotExplainsASendSendDeadlock(t *testing.T) {
 	onEveryPath(t, func(r *rig) {
 		const deadlock = "both sides are in a large send and neither has posted a receive"
+		// A deadline's error asks the peer nothing, and so cannot know of its receives.
+		const suspected = "both sides are in a large send; this side has posted no receive for the peer's"
 		x, y, a, b := r.nodes(weft.Config{})
 		tx := r.startSend(a, 1, 0, large)
 		if o := r.says(x, "the peer has no receive posted"); strings.Contains(o.Why, deadlock) {
@@ -108,11 +110,11 @@ func TestSnapshotExplainsASendSendDeadlock(t *testing.T) {
 		}
 		_, err := b.Probe(r.ctx, anyTag)
 		r.ok(err)
-		r.is(b.Send(r.soon(), 2, weft.Bytes(payload(0, large))), context.DeadlineExceeded, deadlock)
+		r.is(b.Send(r.soon(), 2, weft.Bytes(payload(0, large))), context.DeadlineExceeded, suspected)
 		r.startSend(b, 2, 0, large)
 		r.says(x, "with tag 1", deadlock, "the peer's has tag 2")
 		r.says(y, "with tag 2", deadlock, "the peer's has tag 1")
-		r.is(a.Flush(r.soon()), context.DeadlineExceeded, "flush: it is behind this side's send of 3145745 bytes with tag 1: "+deadlock)
+		r.is(a.Flush(r.soon()), context.DeadlineExceeded, "flush: it is behind this side's send of 3145745 bytes with tag 1: "+suspected)
 		r.recv(b, 1, 0, large)
 		r.wait(tx)
 
@@ -147,6 +149,8 @@ func TestSnapshotExplainsExhaustedCredits(t *testing.T) {
 		r.says(x, "for id 5", "it has no credit")
 		r.is(a.SendActive(r.soon(), 5, nil, weft.Buffer{}), context.DeadlineExceeded, "for id 5: it has no credit: the peer's handler")
 		r.says(y, "handler for id 5", "has not returned", "1023 more to take")
+		r.ok(y.Handle(5, nil))
+		r.says(y, "handler for id 5", "has not returned")
 
 		x, _, a, _ = r.nodes(weft.Config{})
 		conn := a.Conn()
@@ -275,6 +279,21 @@ func TestSnapshotsLeaveTrafficUnharmed(t *testing.T) {
 		stop()
 		r.is(<-looks, context.Canceled)
 	})
+}
+
+func TestManySnapshotsWaitOnceForASilentPeer(t *testing.T) {
+	r := newRig(t, realPaths()[0])
+	x, y, _, _ := r.nodes(weft.Config{})
+	defer y.Seize()()
+	ctx, cancel := context.WithTimeout(r.ctx, 20*time.Second)
+	defer cancel()
+	var all []<-chan error
+	for range 100 { // at half a second each, most would be too late
+		all = append(all, async(func() error { _, err := x.Snapshot(ctx); return err }))
+	}
+	for _, done := range all {
+		r.ok(<-done)
+	}
 }
 
 func TestSnapshotNamesAStuckLock(t *testing.T) {

@@ -122,6 +122,9 @@ type NodeStats struct {
 	// AnyPeerReceives wait for a message from any peer, and so are on no path.
 	AnyPeerReceives int
 
+	// AnyPeerFailed counts the receives, probes and waits that named no peer, and failed before they met one.
+	AnyPeerFailed Failures
+
 	// Refused counts the connections that its listeners have turned away, by reason:
 	// "credentials", "protocol", "timeout", "crowded", "backlog", "no path" or "resources".
 	Refused map[string]uint64
@@ -153,6 +156,7 @@ func (n *Node) Stats() NodeStats {
 	s := NodeStats{Refused: n.refusals.totals()}
 	n.driver.Enter()
 	s.Paths, s.AnyPeerReceives = slices.Clone(n.gone), n.driver.AnyPeerReceives()
+	s.AnyPeerFailed = Failures(n.driver.Failed)
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
 	n.driver.Leave()
 	for _, ep := range endpoints {

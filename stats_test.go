@@ -106,3 +106,22 @@ func TestEndpointThatMissesABetterPathCountsAsDemoted(t *testing.T) {
 		t.Fatalf("%d are demoted on the side that has shared memory, and %d on the other", mine, theirs)
 	}
 }
+
+func TestEachFailureCountsOnce(t *testing.T) {
+	onEveryPath(t, func(r *rig) {
+		x, y, a, _ := r.nodes(weft.Config{})
+		r.ok(y.Handle(1, func(ctx context.Context, _ weft.Message) { <-ctx.Done() }))
+		began := func() context.Context { // for long enough that the call does begin
+			ctx, cancel := context.WithTimeout(r.ctx, 10*moment)
+			r.Cleanup(cancel)
+			return ctx
+		}
+		_, err := a.Call(began(), 1, nil, weft.Bytes(make([]byte, large)), weft.Buffer{})
+		r.is(err, context.DeadlineExceeded)
+		_, err = x.Recv(began(), anyTag, weft.Buffer{})
+		r.is(err, context.DeadlineExceeded)
+		if once := (weft.Failures{Deadline: 1}); a.Stats().Failed != once || x.Stats().AnyPeerFailed != once {
+			r.Fatalf("%+v on the endpoint, and %+v on the node", a.Stats().Failed, x.Stats().AnyPeerFailed)
+		}
+	})
+}

@@ -47,9 +47,9 @@ func (n *Node) watch() {
 func (w *watchdog) look() {
 	ctx, cancel := context.WithTimeout(w.node.life, max(w.limit, 4*answerTime))
 	defer cancel()
-	s, err := w.node.snapshot(ctx, 0)
+	s, err := w.node.snapshot(ctx, false)
 	if err == nil && len(w.due(s)) > 0 {
-		s, err = w.node.snapshot(ctx, answerTime)
+		s, err = w.node.snapshot(ctx, true)
 	}
 	if err != nil {
 		if w.blocked++; w.node.life.Err() == nil && bits.OnesCount(uint(w.blocked)) == 1 {

@@ -14,6 +14,9 @@ import (
 	"github.com/weftcomm/weft"
 )
 
+// anyPath is the path of what names no peer.
+const anyPath = "any"
+
 // family is one metric.
 type family struct {
 	desc *prometheus.Desc
@@ -62,6 +65,13 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	emit := func(f family, value uint64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(f.desc, f.kind, float64(value), labels...)
 	}
+	failures := func(f weft.Failures, path string) {
+		for cause, count := range map[string]uint64{
+			"peer_lost": f.PeerLost, "deadline": f.Deadline, "truncated": f.Truncated, "interrupted": f.Interrupted, "refused": f.Refused,
+		} {
+			emit(c.failures, count, path, cause)
+		}
+	}
 	all := c.node.Stats()
 	for _, p := range all.Paths {
 		each := func(f family, values map[string]uint64) {
@@ -81,12 +91,10 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		each(c.fallbacks, map[string]uint64{
 			"path": p.Demoted, "throttled": s.Throttled, "gpu_staged": s.GPU.Staged, "rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost,
 		})
-		each(c.failures, map[string]uint64{
-			"peer_lost": s.Failed.PeerLost, "deadline": s.Failed.Deadline, "truncated": s.Failed.Truncated,
-			"interrupted": s.Failed.Interrupted, "refused": s.Failed.Refused,
-		})
+		failures(s.Failed, p.Transport)
 	}
-	emit(c.depth, uint64(all.AnyPeerReceives), "any", "receives")
+	emit(c.depth, uint64(all.AnyPeerReceives), anyPath, "receives")
+	failures(all.AnyPeerFailed, anyPath)
 	for reason, count := range all.Refused {
 		emit(c.refused, count, strings.ReplaceAll(reason, " ", "_"))
 	}

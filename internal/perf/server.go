@@ -9,6 +9,8 @@ import (
 	"math"
 	"net"
 	"runtime"
+	"sync"
+	"sync/atomic"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/auth"
@@ -188,6 +190,9 @@ func (s *server) work(ctx context.Context, team *crew, p plan) error {
 	})
 }
 
+// maxUnticketed is how many callers may have yet to show a ticket. One more ends the oldest.
+const maxUnticketed = 4
+
 // admit returns the client's next endpoint, and turns other callers away.
 func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, error) {
 	ctx, cancel := context.WithTimeout(ctx, setupTimeout)
@@ -201,18 +206,32 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 	if err := s.control.tell(ctx, notice{Ticket: ticket}); err != nil {
 		return nil, err
 	}
-	got := make([]byte, len(ticket))
+	waiting, stopWaiting := context.WithCancel(ctx)
+	defer stopWaiting()
+	var client atomic.Pointer[weft.Endpoint]
+	var callers []*weft.Endpoint
+	var tasks sync.WaitGroup
 	for {
-		st, err := node.Recv(ctx, weft.Match{Tag: tagHello}, weft.Bytes(got))
-		if st.Peer == nil {
-			return nil, err
+		ep, err := listener.Accept(waiting)
+		if err != nil {
+			break // only the context ends it
 		}
-		for err == nil && string(got) == ticket {
-			ep, err := listener.Accept(ctx)
-			if err != nil || ep == st.Peer {
-				return ep, err
+		// Each has a node's whole credit, so few may be kept.
+		if callers = append(callers, ep); len(callers) > maxUnticketed {
+			callers[0].Abort()
+			callers = callers[1:]
+		}
+		tasks.Go(func() {
+			got := make([]byte, len(ticket))
+			if _, err := ep.Recv(waiting, tagHello, weft.Bytes(got)); err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
+				stopWaiting()
+			} else {
+				ep.Abort()
 			}
-			ep.Abort()
-		}
+		})
 	}
+	if tasks.Wait(); client.Load() == nil {
+		return nil, fmt.Errorf("the client did not connect for the case: %w", ctx.Err())
+	}
+	return client.Load(), nil
 }

@@ -123,3 +123,39 @@ func TestServerShowsNoControlCharacters(t *testing.T) {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
 	}
 }
+
+func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	listening, served := make(chan net.Addr, 1), make(chan error, 1)
+	go func() { served <- Serve(ctx, "127.0.0.1:0", OnListening(func(a net.Addr) { listening <- a })) }()
+	address, node := (<-listening).String(), open(t)
+	dial := func() *weft.Endpoint {
+		ep, err := node.Dial(ctx, address)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return ep
+	}
+	c := newControl(dial())
+	defer func() { c.ep.Abort(); <-served }()
+	asked := Case{Test: "tag_lat", Size: 8}
+	asked.Threads, asked.Window, asked.Iterations = 1, 1, 10
+	if err := c.tell(ctx, notice{Case: &asked}); err != nil {
+		t.Fatal(err)
+	}
+	if got, err := c.hear(ctx); err != nil || got.Ticket == "" {
+		t.Fatal(got, err)
+	}
+	var callers []*weft.Endpoint
+	for range 5 * maxUnticketed {
+		callers = append(callers, dial())
+	}
+	brief, stop := context.WithTimeout(ctx, setupTimeout/2) // after that, all are dropped
+	defer stop()
+	for i, ep := range callers[:2*maxUnticketed] {
+		if _, err := ep.Recv(brief, 1, weft.Buffer{}); !errors.Is(err, weft.ErrPeerLost) {
+			t.Fatalf("caller %d: %v", i, err)
+		}
+	}
+}

@@ -31,11 +31,13 @@ func (n *Counts) arrived(messages, bytes int) {
 type Failures struct{ PeerLost, Deadline, Truncated, Interrupted, Refused uint64 }
 
 // countFailure leaves out what a program asks for, by cancelling or closing.
-func (op *Op) countFailure(err error) {
-	if op.Conn == nil {
-		return
+func (e *Engine) countFailure(op *Op, err error) {
+	f := &e.Failed
+	if op.Conn != nil {
+		f = &op.Conn.Counts.Failed
 	}
-	switch f := &op.Conn.Counts.Failed; {
+	switch {
+	case op.Kind == Active && op.call != 0: // its Call fails too
 	case errors.Is(err, ErrPeerLost):
 		f.PeerLost++
 	case errors.Is(err, os.ErrDeadlineExceeded) && op.Kind == StreamRead: // it is how net/http ends a read

@@ -38,6 +38,9 @@ type Engine struct {
 	// caller's fast path has one thing to test. The caller clears it.
 	Attention bool
 
+	// Failed counts the failures of operations that name no connection.
+	Failed Failures
+
 	// Limit is what each peer may leave unmatched. Set it before any Attach.
 	Limit wire.Window
 
@@ -78,6 +81,7 @@ type Engine struct {
 	dozing       list[Region] // those on which a goroutine sleeps
 	lateLooks    int          // that Sweep has yet to take at them
 	inboxes      []*Inbox     // by lane; nil where there is no handler
+	draining     []*Inbox     // closed, and perhaps still in their handlers' hands
 	orphaned     int          // see MaxOrphaned
 	serves       []*Op        // spare
 }
@@ -225,7 +229,7 @@ func (e *Engine) finish(op *Op, err error) {
 	op.state, op.Err = done, err
 	op.release()
 	if err != nil {
-		op.countFailure(err)
+		e.countFailure(op, err)
 	} else if op.Described {
 		op.settled.Set(1)
 	}

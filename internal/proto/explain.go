@@ -50,8 +50,8 @@ func (o *overdueError) Unwrap() error { return o.cause }
 func (*overdueError) Timeout() bool   { return true }
 func (*overdueError) Temporary() bool { return true }
 
-// overdue is how old a question must be to count against a peer that was not just waited for.
-const overdue = time.Second
+// AnswerTime is how long a peer has for an Inquire before its silence counts against it.
+const AnswerTime = 500 * time.Millisecond
 
 // Trouble says what is wrong with the peer itself, if anything is known to be. With asked
 // set, the caller has waited for the answer to an Inquire.
@@ -64,10 +64,7 @@ func (c *Conn) Trouble(asked bool) string {
 	case c.ended:
 		return ""
 	}
-	sign := transport.NoSign
-	if link, ok := c.Link.(transport.Inspector); ok {
-		sign = link.Inspect()
-	}
+	sign := c.inspect(asked)
 	since, open := c.Unanswered()
 	silence := "the peer's node has not answered for " + Span(c.engine.now-since)
 	switch {
@@ -75,7 +72,7 @@ func (c *Conn) Trouble(asked bool) string {
 		return "the peer's process is stopped, by a signal or a debugger"
 	case sign == transport.Unacknowledged:
 		return "the peer's host does not acknowledge what is sent again, so it or the network is down"
-	case !open || !asked && c.engine.now-since < overdue:
+	case !open || !asked && c.engine.now-since < AnswerTime:
 		return ""
 	case sign == transport.WindowShut || sign == transport.Acknowledged:
 		return silence + ", though its host does, so its process is stopped or gets no processor"
@@ -194,7 +191,7 @@ func (x *explainer) reason(op *Op) string {
 	case op.Kind == Fence:
 		return x.behind(cmp.Or(c.accesses.first(), c.reads.first(), c.natives.first()))
 	case op.Kind == closure && c.unfinished.empty():
-		for send := range c.outgoing.upTo(1, (*Op).awaitsOnlyAccept) {
+		for _, send := range c.outgoing.oldest(1, (*Op).awaitsOnlyAccept) {
 			return x.behind(send)
 		}
 	}

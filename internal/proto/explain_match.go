@@ -121,7 +121,7 @@ func (x *explainer) theirReceives() string {
 	case s.Receives > 0:
 		return "; the peer waits for " + patterns(s)
 	case s.AnyPeer > 0:
-		return "; the peer has " + count(s.AnyPeer, "receive") + " for any peer, with other tags"
+		return "; the peer has " + count(s.AnyPeer, "receive") + " for any peer"
 	}
 	return "; the peer has no receive posted"
 }
@@ -139,18 +139,27 @@ func (x *explainer) forAccept(op *Op) string {
 	case op.queue == &c.throttled:
 		return "it has no credit: the peer stores as many unmatched bytes as its Config.MaxUnmatchedBytes allows" + x.theirReceives()
 	}
-	// A peer that does not run may have posted its receive, and not yet seen the message.
+	// Only a peer that has answered since the message left is known to have no receive for it.
+	known := x.standing != nil && op.id <= c.askedID
 	for a := range c.unmatched.order.upTo(scanned) {
-		if m := a.message; m.id != 0 && x.trouble == "" {
-			kind := "a send that waits for its receive,"
-			if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
-				kind = "a large send"
-			}
-			return fmt.Sprintf("both sides are in %s and neither has posted a receive for the other's; the peer's has tag %s", kind, tagText(m.tag))
+		m, both := a.message, "both sides are in a send that waits for its receive"
+		if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
+			both = "both sides are in a large send"
+		}
+		switch {
+		case m.id == 0:
+		case known && m.id <= c.heardID:
+			return fmt.Sprintf("%s and neither has posted a receive for the other's; the peer's has tag %s", both, tagText(m.tag))
+		default:
+			return fmt.Sprintf("%s; this side has posted no receive for the peer's, with tag %s, and the peer has not taken this one", both, tagText(m.tag))
 		}
 	}
+	why := "it waits for its receive"
 	if op.Len > c.Caps.MaxEager {
-		return fmt.Sprintf("a message of over %d KiB waits for its receive, and none has matched", c.Caps.MaxEager>>10) + x.theirReceives()
+		why = fmt.Sprintf("a message of over %d KiB waits for its receive", c.Caps.MaxEager>>10)
 	}
-	return "no receive has matched it" + x.theirReceives()
+	if known {
+		return why + ", and none has matched" + x.theirReceives()
+	}
+	return why + ", and the peer has not taken it"
 }

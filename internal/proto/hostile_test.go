@@ -123,6 +123,7 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		frames []frame
 	}{
 		{"unknown kind", []frame{{kind: 99}}},
+		{"was not asked for", []frame{{kind: wire.Report, size: 24}}},
 		{"beyond its credit", []frame{{kind: wire.Eager, a: 9, size: 100}, {kind: wire.Eager, a: 9, size: 100}}},
 		{"beyond its credit", tenMessages},
 		{"over the size limit", []frame{{kind: wire.Announce, b: 1 << 63}}},

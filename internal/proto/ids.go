@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"iter"
 	"maps"
+	"math"
 	"slices"
 )
 
@@ -47,32 +48,29 @@ func (t *byID) remove(op *Op) {
 }
 
 // all lists the operations by id, so that a run does not depend on a map's order.
-func (t *byID) all() []*Op {
+func (t *byID) all() []*Op { return t.oldest(t.count, nil) }
+
+// oldest is all for the first few of those that keep accepts, if there is a keep. It
+// takes time in proportion to the whole table.
+func (t *byID) oldest(most int, keep func(*Op) bool) (ops []*Op) {
 	if t.count == 0 {
 		return nil
 	}
-	ops := slices.AppendSeq(slices.Clone(t.recent[:]), maps.Values(t.older))
-	ops = slices.DeleteFunc(ops, func(op *Op) bool { return op == nil })
-	slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) })
-	return ops
-}
-
-// upTo yields those that keep accepts among the first few, in no order.
-func (t *byID) upTo(most int, keep func(*Op) bool) iter.Seq[*Op] {
-	return func(yield func(*Op) bool) {
-		if t.count == 0 {
-			return
+	last := uint64(math.MaxUint64) // the highest id that can still be among them
+	trim := func() {
+		if slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) }); len(ops) > most {
+			ops, last = ops[:most], ops[most-1].id
 		}
-		left := most
-		for _, ops := range [...]iter.Seq[*Op]{slices.Values(t.recent[:]), maps.Values(t.older)} {
-			for op := range ops {
-				if op == nil {
-					continue
-				}
-				if left--; left < 0 || keep(op) && !yield(op) {
-					return
+	}
+	for _, part := range [...]iter.Seq[*Op]{slices.Values(t.recent[:]), maps.Values(t.older)} {
+		for op := range part {
+			if op != nil && op.id <= last && (keep == nil || keep(op)) {
+				if ops = append(ops, op); len(ops) > 2*most {
+					trim()
 				}
 			}
 		}
 	}
+	trim()
+	return ops
 }

@@ -73,6 +73,7 @@ func (e *Engine) OpenInbox(id int) (*Inbox, error) {
 func (e *Engine) CloseInbox(id int) {
 	if in := e.inbox(id); in != nil {
 		in.closed, e.inboxes[id] = true, nil
+		e.draining = append(slices.DeleteFunc(e.draining, func(in *Inbox) bool { return in.spent() && in.Current.Conn == nil }), in)
 		e.failWaiting(&in.listener, net.ErrClosed)
 	}
 }

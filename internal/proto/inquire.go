@@ -3,6 +3,7 @@ package proto
 import (
 	"time"
 
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -12,7 +13,13 @@ type inquiry struct {
 	inquiring bool
 	askedAt   time.Duration
 	standing  *wire.Standing // the latest answer, until the next question
-	reporting bool           // a Report is in control
+	sign      transport.Sign
+	signedAt  time.Duration
+
+	// The answer takes account of this side's messages up to askedID, and came after the peer's up to heardID.
+	askedID, heardID uint64
+
+	reporting bool // a Report is in control
 }
 
 // Inquire asks, unless an earlier question is still open.
@@ -51,6 +58,18 @@ func (c *Conn) onReport(h wire.Header, payload []byte) bool {
 	if !ok || !c.inquiring {
 		return c.violation("a report that is malformed or was not asked for", h)
 	}
-	c.inquiring, c.standing = false, &s
+	c.inquiring, c.standing, c.heardID = false, &s, c.lastSeenID
 	return true
+}
+
+// signLasts keeps a program that polls with short deadlines from asking the system each time.
+const signLasts = 100 * time.Millisecond
+
+// inspect returns what the system knows of the peer: now if fresh is set, and else lately.
+func (c *Conn) inspect(fresh bool) transport.Sign {
+	link, ok := c.Link.(transport.Inspector)
+	if age := c.engine.now - c.signedAt; ok && (age >= signLasts || fresh && age > 0 || c.signedAt == 0) {
+		c.sign, c.signedAt = link.Inspect(), c.engine.now
+	}
+	return c.sign
 }

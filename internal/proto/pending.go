@@ -3,13 +3,14 @@ package proto
 import (
 	"fmt"
 	"iter"
+	"slices"
 	"time"
 )
 
 // This file finds what is pending, by walking the queues that hold it anyway.
 
-// MaxListed is how many of the oldest in one queue a list has. It bounds how long
-// making the list keeps traffic waiting.
+// MaxListed is how many of the oldest in one queue a list has, since making the list
+// keeps traffic waiting.
 const MaxListed = 256
 
 // Wait is something that has begun and is not over.
@@ -90,10 +91,10 @@ func (l *lister) addQueues(queues ...*list[Op]) {
 func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
 	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished, &c.flushes, &c.fences, &c.questions, &c.stream.reads, &c.watches)
-	l.addSome(c.incoming.upTo(MaxListed, func(*Op) bool { return true }), c.incoming.count)
-	l.addSome(c.calls.upTo(MaxListed, func(*Op) bool { return true }), c.calls.count)
+	l.addSome(slices.Values(c.incoming.oldest(MaxListed, nil)), c.incoming.count)
+	l.addSome(slices.Values(c.calls.oldest(MaxListed, nil)), c.calls.count)
 	if c.synchronous > 0 {
-		l.addSome(c.outgoing.upTo(MaxListed, (*Op).awaitsOnlyAccept), c.synchronous)
+		l.addSome(slices.Values(c.outgoing.oldest(MaxListed, (*Op).awaitsOnlyAccept)), c.synchronous)
 	}
 	if c.gpu != nil {
 		for _, p := range c.gpu.pipes {
@@ -117,7 +118,7 @@ func (op *Op) awaitsOnlyAccept() bool { return !op.rendezvous }
 func (e *Engine) Waits() (waits []Wait, unlisted int) {
 	l := lister{explainer: explainer{engine: e}}
 	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.looseWatches)
-	for _, in := range e.inboxes {
+	for _, in := range slices.Concat(e.inboxes, e.draining) {
 		if in != nil && in.Current.Conn != nil {
 			why := "it has not returned from one of this peer's messages"
 			if n := in.queue.len(); n > 0 {

@@ -113,6 +113,8 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.News:
 		c.telling = false
 		c.tell() // a device may have failed during the post
+	case wire.Inquire:
+		c.askedID = c.lastSentID
 	case wire.Report:
 		c.reporting = false
 	case wire.Watched:
