@@ -73,11 +73,11 @@ func (r *run) narrowLanes(s *side) {
 		return
 	}
 	credit, owed := s.laneWindow, wire.Window{}
-	if r.oneIn(2) {
+	if r.oneIn(3) {
 		credit.Messages = 1 + r.rng.Int64N(6)
 		owed.Messages = wire.LaneMessages/4 - credit.Messages
 	} else {
-		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(200)
+		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(40)
 		owed.Bytes = wire.LaneBytes/4 - credit.Bytes + int64(s.link.MaxEager)
 	}
 	s.laneWindow = wire.Window{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
@@ -102,7 +102,7 @@ func (r *run) active(s *side) {
 		}
 		s.awaited[id] = reply
 	}
-	c := r.newOutput(s, Active, body(r.clock, r.size(2000)))
+	c := r.newOutput(s, Active, body(r.clock, r.size(pick(r, 2000, s.link.MaxEager))))
 	header := binary.LittleEndian.AppendUint32(nil, uint32(len(s.actives)))
 	c.handler, c.tag, s.actives = handler, id, append(s.actives, c)
 	c.after = func() { spoil(header) }

@@ -31,6 +31,13 @@ func (r *run) garble(s *side) {
 		switch h.Kind {
 		case wire.Spans, wire.Write, wire.Read:
 			h.A, h.B, payload = 1+r.rng.Uint64N(2), 0, wire.AppendSpan(nil, wire.Span{Offset: number(), Len: number()})
+		case wire.Data:
+			if takers := append(victim.incoming.all(), victim.asks.all()...); len(takers) > 0 {
+				h.A = pick(r, takers...).id
+			} else if r.oneIn(2) {
+				s.link.Inject(wire.Header{Kind: wire.Write, A: 1}, wire.AppendSpan(nil, wire.Span{Offset: areaSize - 40, Len: 40}))
+				h.A = wire.WriteIDs | (victim.writesSeen + 1)
+			}
 		case wire.Accept:
 			h.A = victim.lastSentID - r.rng.Uint64N(2)
 		case wire.Put:

@@ -36,6 +36,7 @@ type run struct {
 
 	succeeded *call // the latest, in this step
 
+	calm    bool  // the network often comes to rest, before other traffic can make up for a lost wake-up
 	chains  bool  // calls follow on those that succeed
 	anyPeer bool  // some receives name no peer, which rules out the shortcuts
 	weights []int // of the actions, each with those before it
@@ -110,7 +111,7 @@ var actions = slices.Concat(families...)
 // seldom goes far in any one direction.
 func newRun(seed uint64, t *tally, tracing bool) *run {
 	r := &run{rng: rand.New(rand.NewPCG(seed, 1)), tally: t, tracing: tracing}
-	r.anyPeer, r.chains = !r.oneIn(3), r.oneIn(2)
+	r.anyPeer, r.chains, r.calm = !r.oneIn(3), r.oneIn(2), r.oneIn(4)
 	total, narrow := 0, r.oneIn(2)
 	for i, family := range families {
 		leftOut := narrow && i > 1 && r.oneIn(2)
@@ -178,6 +179,9 @@ func (r *run) step() {
 			r.chain(c)
 		}
 		r.succeeded = nil
+	}
+	if r.calm && i >= len(families[0]) && r.oneIn(5) {
+		r.rest(s)
 	}
 }
 
