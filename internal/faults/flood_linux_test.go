@@ -32,8 +32,9 @@ func (o *offender) flood(next func(i uint64) frame) {
 	}()
 	for over := false; !over; {
 		over = isClosed(done)
-		if s.advance(); liveHeap()-before > floodHeap {
-			s.Errorf("a flood over %v has added %d KiB to the heap", o.ep, (liveHeap()-before)>>10)
+		s.advance()
+		if grown := liveHeap() - before; grown > floodHeap {
+			s.Errorf("a flood over %v has added %d KiB to the heap", o.ep, grown>>10)
 			break
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"net"
 	"sync"
 	"time"
+	"weak"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/auth"
@@ -53,6 +54,7 @@ type frame struct {
 func (s *survivor) offend(on path) *offender {
 	s.Helper()
 	o := &offender{s: s, link: s.rawLink(on), ep: s.accept(), read: make(chan struct{})}
+	s.endpoints = append(s.endpoints, weak.Make(o.ep))
 	copy(o.readOnly.lend(targetSize), noise())
 	add := func(r *weft.Region, err error) {
 		s.ok(err)

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testproc"
@@ -41,10 +42,16 @@ type survivor struct {
 	here, far   *testproc.Host
 	paths       []path // shared memory first
 	bystanders  []*peer
+
+	// endpoints are all that it has had. One is too small for the size of the heap to show its leak.
+	endpoints []weak.Pointer[weft.Endpoint]
 }
 
 // bystanderPause leaves most of a small machine to the peers that faults strike.
 const bystanderPause = 4 * time.Millisecond
+
+// keptEndpoints allows for the node's hints, such as where a handler's last message came from.
+const keptEndpoints = 4
 
 // survive runs a test in a process of its own. It requires that the bystanders lose
 // nothing meanwhile, and that afterwards the node, still open, rests and holds no more than before.
@@ -82,6 +89,9 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 			s.stuck("before: %v\nafter: %v\n%s", base, now, now.beyond(base))
 		}
 		t.Logf("before: %v; after: %v", base, now)
+		if kept := slices.DeleteFunc(s.endpoints, func(ep weak.Pointer[weft.Endpoint]) bool { return ep.Value() == nil }); len(kept) > keptEndpoints {
+			t.Fatalf("%d endpoints have leaked", len(kept))
+		}
 		s.ok(s.Close())
 	})
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testproc"
@@ -89,6 +90,7 @@ func (p *peer) begin(ep *weft.Endpoint) {
 	if got := ep.Path(); got.Transport != p.path.transport || got.Encrypted != p.path.encrypted {
 		p.s.Fatalf("the path is %v, not %s", got, p.path.name)
 	}
+	p.s.endpoints = append(p.s.endpoints, weak.Make(ep))
 	m := p.script.manner
 	m.Seed = p.s.rng.Uint64()
 	p.conversation = p.s.converse(ep, m)
