@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 const (
@@ -35,6 +36,12 @@ type manner struct {
 	// that what arrives can be anything.
 	Spoilt bool
 }
+
+// idle is a Pause that outlasts any test: every receive is posted, and nothing is sent.
+const idle = time.Hour
+
+// lively is a Pause that leaves most of a small machine to others.
+var lively = map[bool]time.Duration{false: 5 * time.Millisecond, true: 25 * time.Millisecond}[sys.Race]
 
 // conversation is every flow on one endpoint, in both directions at once. It goes
 // on until the endpoint fails or either side calls stop. After stop the sides

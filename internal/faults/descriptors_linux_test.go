@@ -47,14 +47,14 @@ func TestFloodOfBellsAndDescriptorsIsBounded(t *testing.T) {
 		defer sys.Close(file)
 		before := len(descriptors())
 		const kept = wire.MaxAsks + wire.MaxShares
-		for i := range 3 * kept {
+		for i := range kept + rounds(2*kept) {
 			o.pass(fileMark, file)
 			o.pass(byte(i), file, file, file)
 			if o.write(noise()[i:][:64]); i%256 == 0 {
 				s.advance()
 			}
 		}
-		o.write(noise()[:64<<10])
+		o.write(noise()[:rounds(64<<10)])
 		s.rest()
 		if grown := len(descriptors()) - before; grown > kept {
 			s.Fatalf("the node holds %d of the peer's descriptors", grown)

@@ -43,6 +43,7 @@ func (o *offender) flood(next func(i uint64) frame) {
 
 // Guarantees 7 and 10.
 func TestFloodThatNeverReadsIsBounded(t *testing.T) {
+	slow(t)
 	survive(t, time.Hour, func(s *survivor) {
 		const tooMany = "more requests than it may have open"
 		always := func(f frame) func(uint64) frame { return func(uint64) frame { return f } }

@@ -52,7 +52,7 @@ func TestKills(t *testing.T) {
 				}
 			}
 		}
-		for i := range *kills {
+		for i := range rounds(*kills) {
 			if i%len(deck) == 0 {
 				s.rng.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 			}

@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	kills = flag.Int("kills", 36, "how many peers TestKills kills")
+	kills = flag.Int("kills", 36, "how many peers TestKills kills; a short run kills a quarter")
 	seed  = flag.Uint64("seed", 1, "seeds the moments of faults, the traffic and the noise")
 )
 
@@ -31,6 +31,14 @@ func rounds(n int) int {
 		return (n + 3) / 4
 	}
 	return n
+}
+
+// slow marks a test that a short run leaves out.
+func slow(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("it takes seconds")
+	}
 }
 
 // eventually reports whether holds came true within the tests' patience.

@@ -61,6 +61,7 @@ func TestPacketLossLosesNothing(t *testing.T) {
 
 // Guarantee 4.
 func TestPartitionThatHealsLosesNothing(t *testing.T) {
+	slow(t)
 	const timeout = 20 * time.Second
 	survive(t, timeout, func(s *survivor) {
 		quiet, busy := s.crowd(s.farPaths(), idle), s.crowd(s.farPaths(), lively)
@@ -81,6 +82,7 @@ func TestPartitionThatHealsLosesNothing(t *testing.T) {
 
 // Guarantee 4.
 func TestPartitionThatLastsLosesThePeerOnBothSides(t *testing.T) {
+	slow(t)
 	survive(t, shortestTimeout, func(s *survivor) {
 		quiet, busy := s.crowd(s.farPaths(), idle), s.crowd(s.farPaths(), lively)
 		s.advance(busy...)

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"sync"
+
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 const (
@@ -20,13 +22,16 @@ var noise = sync.OnceValue(func() []byte {
 	return p
 })
 
+// kinds sets how rare large pieces are. The race detector pays for every byte.
+var kinds = map[bool]int{false: 64, true: 192}[sys.Race]
+
 // piece returns what step n of a flow carries to the side that has this seed. Its
 // size and its bytes follow from all three, so a piece that is damaged, repeated,
 // out of order or another's is not the one expected.
 func piece(seed uint64, f flow, n uint64) []byte {
 	rng := rand.New(rand.NewPCG(seed, n*uint64(flows)+uint64(f)))
 	var size int
-	switch kind := rng.IntN(64); {
+	switch kind := rng.IntN(kinds); {
 	case kind == 0:
 		size = maxPiece - rng.IntN(8192)
 	case kind < 8:

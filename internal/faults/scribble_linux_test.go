@@ -126,7 +126,7 @@ func spoil(stroke string, seed uint64) {
 func TestScribblerInTrafficHarmsNothingElse(t *testing.T) {
 	survive(t, time.Hour, func(s *survivor) {
 		for _, stroke := range slices.Sorted(maps.Keys(strokes)) {
-			for _, listens := range []bool{false, true} {
+			for _, listens := range s.roles() {
 				p := s.connect(s.paths[0], script{manner: manner{Spoilt: true}, Listens: listens, Stroke: stroke})
 				s.advance(p)
 				p.child.Cue()

@@ -9,28 +9,30 @@ import (
 // shortestTimeout is the least that Config.PeerTimeout may be.
 const shortestTimeout = 5 * time.Second
 
-// idle is a pause that outlasts any test: every receive is posted, and nothing is sent.
-const idle = time.Hour
+// roles lists whether a peer listens: both ways, or in a short run either.
+func (s *survivor) roles() []bool {
+	if testing.Short() {
+		return []bool{s.rng.IntN(2) == 0}
+	}
+	return []bool{false, true}
+}
 
-// crowd connects a peer that dials and one that listens, on each path.
+// crowd connects a peer in each role, on each path.
 func (s *survivor) crowd(paths []path, pause time.Duration) (peers []*peer) {
 	s.Helper()
 	for _, on := range paths {
-		for _, listens := range []bool{false, true} {
+		for _, listens := range s.roles() {
 			peers = append(peers, s.connect(on, script{manner: manner{Pause: pause}, Listens: listens}))
 		}
 	}
 	return peers
 }
 
-// lively is a pause for peers that must share the processors with many others.
-const lively = 2 * time.Millisecond
-
 // Guarantee 4.
 func TestStopAndContinueLosesNothing(t *testing.T) {
 	survive(t, shortestTimeout, func(s *survivor) {
 		for _, on := range s.paths {
-			for _, listens := range []bool{false, true} {
+			for _, listens := range s.roles() {
 				p := s.connect(on, script{Listens: listens})
 				for i := range rounds(12) {
 					nap(s.between(10*time.Microsecond, 10*time.Millisecond))
@@ -49,6 +51,7 @@ func TestStopAndContinueLosesNothing(t *testing.T) {
 
 // Guarantee 4.
 func TestStopBeyondThePeerTimeoutLosesNothing(t *testing.T) {
+	slow(t)
 	survive(t, shortestTimeout, func(s *survivor) {
 		var busy []*peer
 		for _, on := range s.paths {

@@ -47,9 +47,6 @@ type survivor struct {
 	endpoints []weak.Pointer[weft.Endpoint]
 }
 
-// bystanderPause leaves most of a small machine to the peers that faults strike.
-const bystanderPause = 4 * time.Millisecond
-
 // keptEndpoints allows for the node's hints, such as where a handler's last message came from.
 const keptEndpoints = 4
 
@@ -64,16 +61,14 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 		here.Join(aside.host, asideCable, hereForAside, asideAddress)
 
 		// What is made once, at its first use, belongs to the base.
-		for _, on := range s.paths {
-			p := s.connect(on, script{})
-			s.advance(p)
-			p.finish()
-		}
+		first := s.connect(s.paths[len(s.paths)-1], script{manner: manner{Pause: lively}})
+		s.advance(first)
+		first.finish()
 		s.rest()
 		base := held()
 
 		for _, on := range []path{s.paths[0], aside} {
-			s.bystanders = append(s.bystanders, s.connect(on, script{manner: manner{Pause: bystanderPause}}))
+			s.bystanders = append(s.bystanders, s.connect(on, script{manner: manner{Pause: lively}}))
 		}
 		s.advance()
 		test(s)
