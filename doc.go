@@ -19,6 +19,9 @@
 // belongs to Weft from the start of an operation until the call returns or
 // the [Request] completes, and never after that, whatever the outcome.
 //
+// A node listens beyond loopback only with credentials; see [Config.Secret]. When
+// something hangs, [Node.Snapshot] and [Config.Watchdog] say what it waits for.
+//
 // # Errors
 //
 // Test errors with [errors.Is]. Besides this package's own, they can be:
