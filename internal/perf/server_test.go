@@ -147,15 +147,23 @@ func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
 	if got, err := c.hear(ctx); err != nil || got.Ticket == "" {
 		t.Fatal(got, err)
 	}
-	var callers []*weft.Endpoint
-	for range 5 * maxUnticketed {
-		callers = append(callers, dial())
+	ends := make([]*weft.Request, 5*maxUnticketed)
+	for i := range ends {
+		ends[i] = new(weft.Request)
+		if err := dial().StartRecv(ends[i], weft.Match{}, weft.Buffer{}); err != nil {
+			t.Fatal(err)
+		}
 	}
 	brief, stop := context.WithTimeout(ctx, setupTimeout/2) // after that, all are dropped
 	defer stop()
-	for i, ep := range callers[:2*maxUnticketed] {
-		if _, err := ep.Recv(brief, 1, weft.Buffer{}); !errors.Is(err, weft.ErrPeerLost) {
-			t.Fatalf("caller %d: %v", i, err)
+	for range len(ends) - maxUnticketed { // which ones depends on the order in which the handshakes end
+		i, err := weft.WaitAny(brief, ends...)
+		if err == nil {
+			_, err = ends[i].Wait(brief)
 		}
+		if !errors.Is(err, weft.ErrPeerLost) {
+			t.Fatal(err)
+		}
+		ends[i] = nil
 	}
 }
