@@ -234,7 +234,8 @@ func (c *Conn) hasSends() bool {
 func (c *Conn) sendsOver() bool { return c.unfinished.empty() && c.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
-	if !c.closing && !c.finHeard || !c.sendsOver() {
+	// With the sends over, a flush or fence that has yet to ask waits for the Card's orphans.
+	if !c.closing && !c.finHeard || !c.sendsOver() || !c.flushes.empty() || !c.fences.empty() {
 		return true
 	}
 	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)

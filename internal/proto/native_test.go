@@ -152,3 +152,23 @@ func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
 		t.Fatal(op.Done(), op.Err)
 	}
 }
+
+func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
+	a, b, r := cardPair(t, 64, true)
+	add := func() *Op { return a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil) }
+	add() // which opens the lane
+	settle(a, b)
+	a.engine.Cancel(add(), context.Canceled)
+	var flush Op
+	a.ok(a.conn.Flush(&flush, nil))
+	if a.conn.Close(); a.conn.orphans != 1 {
+		t.Fatal("the card is not at work on the addition")
+	}
+	for range 100 { // the card does nothing meanwhile
+		a.conn.Progress()
+		b.conn.Progress()
+	}
+	if settle(a, b); !flush.Done() || flush.Err != nil || !a.conn.Ended() {
+		t.Fatal(flush.Done(), flush.Err, a.conn.Ended())
+	}
+}
