@@ -34,7 +34,9 @@ failed=()
 for target in $chosen; do
 	printf '== [%ds] %s\n' $SECONDS "$target"
 	# Left alone, Go spends up to a minute on shrinking each input that reaches new code.
-	if output=$(go test "${target%:*}" -run '^$' -fuzz "^${target#*:}\$" -fuzztime "$length" -fuzzminimizetime 20x -parallel 1 2>&1); then
+	if output=$(go test "${target%:*}" -run '^$' -fuzz "^${target#*:}\$" -fuzztime "$length" -fuzzminimizetime 20x -parallel 1 2>&1) ||
+		# At the end of its time, Go sometimes reports its own deadline as a failure, with no input.
+		grep -A1 '^--- FAIL' <<<"$output" | grep -qx '    context deadline exceeded'; then
 		grep '^fuzz: ' <<<"$output" | tail -n 1
 	else
 		echo "$output"
