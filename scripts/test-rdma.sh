@@ -16,7 +16,7 @@ cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
 
 # These use no path, or name their own.
 others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'
-others+='|GPU([^TDC]|Deadlock|Tagged)'
+others+='|AgesRun|Watchdog|StuckLock|ManySnapshots|GPU([^TDC]|Deadlock|Tagged)'
 suite="WEFT_TEST_ALL=1 WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/weft.test") -test.v -test.timeout 25m"
 
 export RDMA_VM_TIMEOUT=3000
