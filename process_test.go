@@ -259,6 +259,9 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 			node := r.open(weft.Config{PeerTimeout: 5 * time.Second})
 			idle, idleChild := r.spawnOn(node, testproc.Spec{Role: echoRole})
 			full, fullChild := r.spawnOn(node, testproc.Spec{Role: echoRole})
+			// A child that was stopped before its Dial returned would run out of time there.
+			r.echoes(idle, 0, 8)
+			r.echoes(full, 0, 8)
 			idleChild.Stop()
 			fullChild.Stop()
 			const count = 120
