@@ -59,17 +59,17 @@ func (m *message) free() {
 type arrival struct {
 	node[arrival]
 	message *message
-	cards   *card
+	entries *entry
 }
 
-// card is an arrival's place in one index.
-type card struct {
+// entry is an arrival's place in one index.
+type entry struct {
 	node[arrival]
 	index *index
-	next  *card // of the same arrival
+	next  *entry // of the same arrival
 }
 
-var cardPool = sync.Pool{New: func() any { return new(card) }}
+var entryPool = sync.Pool{New: func() any { return new(entry) }}
 
 // index sorts a queue by the bits of the tag that one mask keeps.
 type index struct {
@@ -137,9 +137,9 @@ func (q *arrivals) index(ignore uint64) *index {
 		n = x.filed.next
 	}
 	for ; n != nil; n = n.next {
-		a, c := n.item, cardPool.Get().(*card)
-		c.item, c.index, c.next, a.cards = a, x, a.cards, c
-		x.buckets.push(a.message.tag&^ignore, &c.node)
+		a, e := n.item, entryPool.Get().(*entry)
+		e.item, e.index, e.next, a.entries = a, x, a.entries, e
+		x.buckets.push(a.message.tag&^ignore, &e.node)
 		x.filed = n
 	}
 	x.grown = x.grown || len(x.buckets) > keptEntries
@@ -147,17 +147,17 @@ func (q *arrivals) index(ignore uint64) *index {
 }
 
 func (q *arrivals) remove(a *arrival) {
-	for a.cards != nil {
-		c, x := a.cards, a.cards.index
-		x.buckets.remove(a.message.tag&^x.ignore, &c.node)
+	for a.entries != nil {
+		e, x := a.entries, a.entries.index
+		x.buckets.remove(a.message.tag&^x.ignore, &e.node)
 		if x.filed == &a.node {
 			x.filed = a.prev
 		}
 		if x.grown && x.filed == nil {
 			x.buckets, x.grown = nil, false
 		}
-		a.cards, *c = c.next, card{}
-		cardPool.Put(c)
+		a.entries, *e = e.next, entry{}
+		entryPool.Put(e)
 	}
 	q.order.remove(&a.node)
 }

@@ -154,6 +154,14 @@ func (c *Conn) announceChange() {
 	}
 }
 
+// The rules that more than one kind of frame can break.
+const (
+	beyondCredit = "a message beyond its credit"
+	overSize     = "a message over the size limit"
+	tooManyAsks  = "more requests than it may have open"
+	outOfBounds  = "an access outside its region"
+)
+
 // violation records the first rule that the peer broke, and stops the poll.
 func (c *Conn) violation(rule string, h wire.Header) bool {
 	if c.fault == nil {

@@ -92,7 +92,7 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 	c.Counts.arrived(0, len(payload))
 	switch {
 	case c.granted.Bytes < 0 || len(payload) > wire.MaxEager:
-		return c.violation("a message beyond its credit", h)
+		return c.violation(beyondCredit, h)
 	case h.A > c.lastSeenID, m != nil && (!m.announced || m.size != len(payload)), op != nil && op.Len != len(payload):
 		return c.violation("a message that is not the one announced", h)
 	case m != nil:

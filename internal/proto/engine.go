@@ -4,6 +4,9 @@
 //
 // It has no goroutines, locks, clocks or system calls. Its caller runs one
 // method at a time and decides when to poll, so a seed replays any failure.
+//
+// To follow a message, read Op, then Conn.Send, pump.go for what leaves, inbound.go
+// for what arrives, and Engine.Recv. direct.go has the short ways through those.
 package proto
 
 import (
@@ -29,8 +32,8 @@ var (
 	ErrNoHandler   = errors.New("no handler")
 )
 
-// MaxPending is the most operations that an Engine holds at once.
-const MaxPending = 1 << 20
+// maxPending is the most operations that an Engine holds at once.
+const maxPending = 1 << 20
 
 // Engine is the protocol state of one node.
 type Engine struct {
@@ -82,7 +85,7 @@ type Engine struct {
 	lateLooks    int          // that Sweep has yet to take at them
 	inboxes      []*Inbox     // by lane; nil where there is no handler
 	draining     []*Inbox     // closed, and perhaps still in their handlers' hands
-	orphaned     int          // see MaxOrphaned
+	orphaned     int          // see maxOrphaned
 	serves       []*Op        // spare
 }
 
@@ -173,7 +176,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 
 // begin readies op for a new operation. If it cannot, refusal says why.
 func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
-	if op.state > done || e.pending >= MaxPending {
+	if op.state > done || e.pending >= maxPending {
 		return false
 	}
 	e.pending++

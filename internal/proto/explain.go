@@ -168,10 +168,8 @@ func (x *explainer) reason(op *Op) string {
 		return forGPU
 	case carried:
 		return "the network's devices have not completed it"
-	case receiving:
-		return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
-	case asking:
-		if op.Kind == Get && op.moved > 0 {
+	case receiving, asking:
+		if op.state == receiving || op.Kind == Get && op.moved > 0 {
 			return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
 		}
 		return forAnswer

@@ -100,7 +100,7 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 
 func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 	if len(payload) > wire.MaxEager || !c.charge(len(payload)) {
-		return c.violation("a message beyond its credit", h)
+		return c.violation(beyondCredit, h)
 	}
 	if c.closing {
 		return true
@@ -115,10 +115,10 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 
 func (c *Conn) onAnnounce(h wire.Header) bool {
 	if h.B > wire.MaxMessage {
-		return c.violation("a message over the size limit", h)
+		return c.violation(overSize, h)
 	}
 	if !c.charge(0) {
-		return c.violation("a message beyond its credit", h)
+		return c.violation(beyondCredit, h)
 	}
 	c.lastSeenID++
 	if c.closing {

@@ -113,15 +113,15 @@ func (in *Inbox) Next() bool {
 	}
 }
 
-// MaxOrphaned bounds the memory of the messages that wait for their handlers
+// maxOrphaned bounds the memory of the messages that wait for their handlers
 // after this side has closed their connections, which credit does not.
-const MaxOrphaned = 64 << 20
+const maxOrphaned = 64 << 20
 
 func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
 
 // orphan deals with c's messages in the inboxes, as this side closes. With keep
 // set, those that have arrived whole stay: their sender counts them as delivered.
-// Past MaxOrphaned the rest are lost, unless no more connections can come.
+// Past maxOrphaned the rest are lost, unless no more connections can come.
 func (c *Conn) orphan(keep bool) {
 	e, lost := c.engine, 0
 	for _, in := range c.inboxes {
@@ -129,7 +129,7 @@ func (c *Conn) orphan(keep bool) {
 			switch d := in.queue.pop(); {
 			case d.Conn != c:
 				in.queue.push(d)
-			case keep && d.id == 0 && lost == 0 && (e.orphaned+d.cost() <= MaxOrphaned || e.closed != nil):
+			case keep && d.id == 0 && lost == 0 && (e.orphaned+d.cost() <= maxOrphaned || e.closed != nil):
 				e.orphaned += d.cost()
 				in.queue.push(d)
 			default:
@@ -141,7 +141,7 @@ func (c *Conn) orphan(keep bool) {
 	}
 	if c.inboxes = nil; keep && lost > 0 {
 		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, since %d MiB from closed endpoints wait for their handlers",
-			ErrLimit, lost, MaxOrphaned>>20), 0)
+			ErrLimit, lost, maxOrphaned>>20), 0)
 	}
 }
 
@@ -221,12 +221,12 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	}
 	l := c.lane(id)
 	if !c.chargeLane(l, len(frame)) {
-		return c.violation("a message beyond its credit", h)
+		return c.violation(beyondCredit, h)
 	}
 	if h.Kind == wire.ActiveAnnounce {
 		size := binary.LittleEndian.Uint64(frame[headerSize:])
 		if size > wire.MaxMessage {
-			return c.violation("a message over the size limit", h)
+			return c.violation(overSize, h)
 		}
 		c.Counts.BytesReceived -= sizeField
 		c.lastSeenID++

@@ -32,9 +32,9 @@ const (
 	StreamRead
 	StreamWrite
 
-	// These are the engine's own, for a peer's Read and Write.
-	serve
-	landing
+	// These are the engine's own.
+	serve   // a peer's Read
+	landing // a peer's Write
 
 	closure // Conn.End
 )

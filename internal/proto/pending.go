@@ -9,9 +9,9 @@ import (
 
 // This file finds what is pending, by walking the queues that hold it anyway.
 
-// MaxListed is how many of the oldest in one queue a list has, since making the list
+// maxListed is how many of the oldest in one queue a list has, since making the list
 // keeps traffic waiting.
-const MaxListed = 256
+const maxListed = 256
 
 // Wait is something that has begun and is not over.
 type Wait struct {
@@ -82,7 +82,7 @@ func (l *lister) addSome(ops iter.Seq[*Op], total int) {
 
 func (l *lister) addQueues(queues ...*list[Op]) {
 	for _, q := range queues {
-		l.addSome(q.upTo(MaxListed), q.len)
+		l.addSome(q.upTo(maxListed), q.len)
 	}
 }
 
@@ -91,10 +91,10 @@ func (l *lister) addQueues(queues ...*list[Op]) {
 func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
 	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished, &c.flushes, &c.fences, &c.questions, &c.stream.reads, &c.watches)
-	l.addSome(slices.Values(c.incoming.oldest(MaxListed, nil)), c.incoming.count)
-	l.addSome(slices.Values(c.calls.oldest(MaxListed, nil)), c.calls.count)
+	l.addSome(slices.Values(c.incoming.oldest(maxListed, nil)), c.incoming.count)
+	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
 	if c.synchronous > 0 {
-		l.addSome(slices.Values(c.outgoing.oldest(MaxListed, (*Op).awaitsOnlyAccept)), c.synchronous)
+		l.addSome(slices.Values(c.outgoing.oldest(maxListed, (*Op).awaitsOnlyAccept)), c.synchronous)
 	}
 	if c.gpu != nil {
 		for _, p := range c.gpu.pipes {

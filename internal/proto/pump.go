@@ -30,6 +30,17 @@ func (c *Conn) note(r transport.Posted) bool {
 	return true
 }
 
+// reply queues a control frame. Credit bounds how many there can be.
+func (c *Conn) reply(h wire.Header) {
+	if !c.ended {
+		c.control.push(h)
+		c.backlog = true
+	}
+}
+
+// Holding reports whether the link has frames that wait for Progress.
+func (c *Conn) Holding() bool { return c.holding }
+
 // pumpSoon sends what it can now, and has the rest looked after.
 func (c *Conn) pumpSoon() {
 	if c.ended {
@@ -182,6 +193,3 @@ func (c *Conn) fillQueue() bool {
 	}
 	return false
 }
-
-// Holding reports whether the link has frames that wait for Progress.
-func (c *Conn) Holding() bool { return c.holding }

@@ -190,14 +190,6 @@ func truncated(op *Op) error {
 	return fmt.Errorf("%w: the message has %d bytes and the buffer %d", ErrTruncated, op.Len, op.buf.Len())
 }
 
-// reply queues a control frame. Credit bounds how many there can be.
-func (c *Conn) reply(h wire.Header) {
-	if !c.ended {
-		c.control.push(h)
-		c.backlog = true
-	}
-}
-
 // endIncoming takes a receive out of incoming.
 func (c *Conn) endIncoming(op *Op) {
 	c.incoming.remove(op)

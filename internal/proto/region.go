@@ -10,8 +10,8 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// MaxRegions is the most regions that an Engine has open.
-const MaxRegions = 1 << 20
+// maxRegions is the most regions that an Engine has open.
+const maxRegions = 1 << 20
 
 // Region is memory of this node's that peers may reach with its key. The
 // caller sets the exported fields before Open.
@@ -52,7 +52,7 @@ func (e *Engine) Open(r *Region) error {
 	switch {
 	case e.closed != nil:
 		return e.closed
-	case len(e.regions) >= MaxRegions:
+	case len(e.regions) >= maxRegions:
 		return fmt.Errorf("%w: the node has %d regions open", ErrLimit, len(e.regions))
 	case e.regions == nil:
 		e.regions = map[wire.Key]*Region{}
@@ -122,7 +122,7 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 	case len(payload) != len(wire.Key{}) || h.A == 0 || h.A&wire.IDKind != 0 || c.grants[h.A] != nil:
 		return c.violation("a malformed request to attach", h)
 	case len(c.grants) >= wire.MaxHandles || c.swamped():
-		return c.violation("more requests than it may have open", h)
+		return c.violation(tooManyAsks, h)
 	case c.closing:
 		return true
 	}

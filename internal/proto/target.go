@@ -71,8 +71,6 @@ func (r *Region) part(offset, n uint64) (b mem.Buffer, ok bool) {
 	return r.Known.Cut(int(offset), int(n)), true
 }
 
-const outOfBounds = "an access outside its region"
-
 func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	g := c.reach(h, wire.CanWrite)
 	if g == nil {
@@ -109,7 +107,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if !o.Fetch {
 		c.seen++
 	} else if answer.A = c.nextAsk(); c.swamped() {
-		return c.violation("more requests than it may have open", h)
+		return c.violation(tooManyAsks, h)
 	}
 	if data := c.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
 		if data == nil || o.Fetch {
@@ -217,7 +215,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 	case g == nil:
 		return false
 	case c.swamped() || c.servedSpans+len(b.spans) > wire.MaxSpans+1: // a lone span is not counted
-		return c.violation("more requests than it may have open", h)
+		return c.violation(tooManyAsks, h)
 	case c.closing || c.closingHeard:
 		b.Free() // the peer fails it on the Closing frame
 		return true
@@ -281,7 +279,7 @@ func (c *Conn) onAskDeclined(h wire.Header) bool {
 		c.stop(op, nil)
 	}
 	if c.swamped() {
-		return c.violation("more requests than it may have open", h)
+		return c.violation(tooManyAsks, h)
 	}
 	c.answer(wire.Header{Kind: wire.Refuse, A: h.A, B: 1})
 	return true

@@ -15,12 +15,12 @@ const (
 	Announce                  // A: tag, B: size. The sender waits for Accept.
 	Accept                    // A: id, B: bytes wanted. A receive has matched.
 	Data                      // A: id, B: offset. The payload is part of a transfer.
-	Withdraw                  // A: id. The sender gave the message up.
+	Withdraw                  // A: id. The sender gave the message or Write up.
 	Decline                   // A: id. The receiver gave it up. B: 1 for want of a handler.
 	Credit                    // A: messages, B: eager bytes that may be sent anew.
 	Flush                     // A: serial.
 	Flushed                   // A: serial. Everything before that Flush has arrived.
-	Closing                   // The sender receives no more. A: messages that arrived, B: those not in full.
+	Closing                   // The sender receives no more. A: messages, writes and stream bytes seen, B: messages not in full.
 	Fin                       // The sender's last frame.
 	Supply                    // A: id. The payload is a small message that was announced for want of credit.
 
@@ -34,7 +34,7 @@ const (
 	Read     // As Spans, for the last of them. It asks for Data.
 	Atomic   // A: handle, B: offset. The payload is an Operation.
 	Fetched  // A: id, B: what the word held.
-	Refuse   // A: id of a Read or an Atomic whose region has closed.
+	Refuse   // A: id of a Read or an Atomic whose region has closed. B: 1 if it answers Decline instead.
 	Nudge    // The sender has written watched bytes through its mapping, or with a handle in A by its Card.
 
 	Active         // A: lane and header size, B: call. The payload is header and message.
@@ -49,7 +49,7 @@ const (
 	Unshare // A: slot.
 	Refer   // A: id, B: offset. In place of Data: the payload lists where in the shares the bytes are.
 	Copied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
-	Confirm // A: id. Answers Copied: the bytes had not changed.
+	Confirm // A: id. Answers Copied or Taken: the bytes had not changed.
 
 	News    // The payload is for the peer's Card.
 	Invite  // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
