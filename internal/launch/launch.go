@@ -3,9 +3,10 @@ package launch
 
 import (
 	"context"
-	"errors"
 	"fmt"
 )
+
+const maxSize = 1 << 24 // ranks
 
 // Place is where a process stands in its job.
 type Place struct {
@@ -26,6 +27,7 @@ type Place struct {
 type Board interface {
 	// Share returns rank 0's value, of up to 1,024 bytes, and ignores the others'. Every rank
 	// calls it once. If the context ends first, the error is an *AbsentError where that is known.
+	// Finding that out may take two seconds more.
 	Share(ctx context.Context, value []byte) ([]byte, error)
 
 	// Close takes leave of the launcher, within a few seconds.
@@ -34,7 +36,7 @@ type Board interface {
 
 // AbsentError names the ranks that a Share waited for in vain.
 type AbsentError struct {
-	Ranks []int // ascending
+	Ranks []int // ascending; under PMI, the lowest 32 at most
 	Err   error // the context's
 }
 
@@ -42,6 +44,3 @@ func (e *AbsentError) Error() string {
 	return fmt.Sprintf("ranks %v have not arrived: %v", e.Ranks, e.Err)
 }
 func (e *AbsentError) Unwrap() error { return e.Err }
-
-// Find returns this process's place. With no sign of a launcher, that is rank 0 of 1.
-func Find(context.Context) (Place, error) { return Place{}, errors.ErrUnsupported }

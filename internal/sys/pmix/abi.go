@@ -1,0 +1,45 @@
+package pmix
+
+import "structs"
+
+// These are libpmix's structures. Each tag names the C field, and a test holds the offsets
+// against the installed headers.
+
+type proc struct {
+	_         structs.HostLayout
+	namespace [256]byte `c:"nspace"`
+	rank      uint32    `c:"rank"`
+}
+
+// A value's data is a union. On the little-endian processors that ffi serves, a number
+// is the low part of its first word.
+type value struct {
+	_    structs.HostLayout
+	kind uint16  `c:"type"`
+	word uintptr `c:"data.bo.bytes"`
+	size uintptr `c:"data.bo.size"`
+	_    uintptr
+}
+
+type info struct {
+	_     structs.HostLayout
+	key   [512]byte `c:"key"`
+	_     uint32
+	value value `c:"value"`
+}
+
+const (
+	kindInt    = 6
+	kindUint32 = 14
+	kindBytes  = 27
+
+	scopeGlobal = 3
+	wholeJob    = 1<<32 - 2 // as a rank
+
+	errTimeout  = -24
+	errNotFound = -46
+
+	keyJobSize   = "pmix.job.size"
+	keyLocalSize = "pmix.local.size"
+	keyTimeout   = "pmix.timeout"
+)

@@ -1,0 +1,28 @@
+package pmix
+
+import (
+	"fmt"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/sys/abitest"
+)
+
+func TestLayoutsAreTheHeaders(t *testing.T) {
+	debian, _ := filepath.Glob("/usr/lib/*/pmix2/include")
+	t.Setenv("C_INCLUDE_PATH", strings.Join(debian, ":"))
+	constants := map[string]uint64{
+		"PMIX_INT": kindInt, "PMIX_UINT32": kindUint32, "PMIX_BYTE_OBJECT": kindBytes, "PMIX_GLOBAL": scopeGlobal,
+		"PMIX_RANK_WILDCARD": wholeJob, "-PMIX_ERR_TIMEOUT": -errTimeout, "-PMIX_ERR_NOT_FOUND": -errNotFound,
+	}
+	for name, key := range map[string]string{"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout} {
+		constants[fmt.Sprintf("__builtin_strcmp(%s, %q)", name, key)] = 0
+	}
+	abitest.Check(t, []string{"pmix.h"}, []abitest.Struct{
+		{Go: reflect.TypeFor[proc](), C: "pmix_proc"},
+		{Go: reflect.TypeFor[value](), C: "pmix_value"},
+		{Go: reflect.TypeFor[info](), C: "pmix_info"},
+	}, constants)
+}
