@@ -43,7 +43,7 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		RunE:              f.run,
 	}
 	f.declare()
-	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return exitError{1, cmp.Or(f.refused, err)} })
+	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return exitError{exitFailed, cmp.Or(f.refused, err)} })
 	return f.cmd
 }
 
@@ -53,12 +53,12 @@ func (f *ibFlags) run(cmd *cobra.Command, args []string) error {
 		return failed(err)
 	}
 	if len(args) > 1 || len(args) == 1 && args[0] == "" {
-		return exitError{1, fmt.Errorf("it takes one server's address, and got %q", args)}
+		return exitError{exitFailed, fmt.Errorf("it takes one server's address, and got %q", args)}
 	} else if len(args) == 1 {
 		f.Server = args[0]
 	}
 	if err := f.Resolve(); err != nil {
-		return exitError{1, err}
+		return exitError{exitFailed, err}
 	}
 	o := perftest.Outputs{Text: os.Stdout, Notes: os.Stderr, HTML: f.html, Label: f.label, Version: version(), Command: os.Args}
 	if f.json || cmd.Flags().Changed("out_json_file") {

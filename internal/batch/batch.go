@@ -17,9 +17,9 @@ import (
 
 // Limits on a file, in bytes of UTF-8.
 const (
-	MaxFile  = 1 << 20
-	MaxLine  = 16 << 10
-	MaxLabel = 128
+	maxFile  = 1 << 20
+	maxLine  = 16 << 10
+	maxLabel = 128
 )
 
 // Line is a line that names a test. All its text is printable.
@@ -43,12 +43,12 @@ var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 func parse(name string, r io.Reader) (lines []Line, err error) {
 	decoded := transform.NewReader(r, textunicode.BOMOverride(textunicode.UTF8.NewDecoder()))
-	text, err := io.ReadAll(io.LimitReader(decoded, MaxFile+1))
+	text, err := io.ReadAll(io.LimitReader(decoded, maxFile+1))
 	if err != nil {
 		return nil, err
 	}
-	if len(text) > MaxFile {
-		return nil, fmt.Errorf("%s is over the %d MiB that a batch file may have", name, MaxFile>>20)
+	if len(text) > maxFile {
+		return nil, fmt.Errorf("%s is over the %d MiB that a batch file may have", name, maxFile>>20)
 	}
 	for i, line := range strings.Split(lineEnds.Replace(string(text)), "\n") {
 		place := fmt.Sprintf("%s:%d", name, i+1)
@@ -68,8 +68,8 @@ func parse(name string, r io.Reader) (lines []Line, err error) {
 
 // split returns the words of a line that come before any comment.
 func split(line string) ([]string, error) {
-	if len(line) > MaxLine {
-		return nil, fmt.Errorf("the line has %d bytes, and the most is %d", len(line), MaxLine)
+	if len(line) > maxLine {
+		return nil, fmt.Errorf("the line has %d bytes, and the most is %d", len(line), maxLine)
 	}
 	words := strings.Fields(line)
 	if i := slices.IndexFunc(words, func(w string) bool { return w[0] == '#' }); i >= 0 {
@@ -83,8 +83,8 @@ func split(line string) ([]string, error) {
 			return nil, fmt.Errorf("the line has %U, which is not a printable character", r)
 		}
 	}
-	if len(words) > 0 && len(words[0]) > MaxLabel {
-		return nil, fmt.Errorf("the label has %d bytes, and the most is %d", len(words[0]), MaxLabel)
+	if len(words) > 0 && len(words[0]) > maxLabel {
+		return nil, fmt.Errorf("the label has %d bytes, and the most is %d", len(words[0]), maxLabel)
 	}
 	return words, nil
 }

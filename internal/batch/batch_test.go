@@ -41,9 +41,9 @@ func TestBadFileIsNamedWithItsLine(t *testing.T) {
 		"a\x00 \x00-\x00U\x00":                 "f:1: the line is not UTF-8",
 		"a\n\x1b[2Jb":                          "f:2: the line has U+001B",
 		"a\u202eb":                             "f:1: the line has U+202E",
-		strings.Repeat("a", MaxLabel+1):        "f:1: the label has 129 bytes, and the most is 128",
-		"a" + strings.Repeat(" b", MaxLine/2):  "f:1: the line has 16385 bytes, and the most is 16384",
-		strings.Repeat("a\n", MaxFile/2) + "a": "f is over the 1 MiB",
+		strings.Repeat("a", maxLabel+1):        "f:1: the label has 129 bytes, and the most is 128",
+		"a" + strings.Repeat(" b", maxLine/2):  "f:1: the line has 16385 bytes, and the most is 16384",
+		strings.Repeat("a\n", maxFile/2) + "a": "f is over the 1 MiB",
 	} {
 		if _, err := parse("f", strings.NewReader(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.20q: %v, want %q", text, err, want)

@@ -20,7 +20,7 @@ func FuzzFile(f *testing.F) {
 		}
 		var plain strings.Builder
 		for _, line := range lines {
-			if line.Label == "" || len(line.Label) > MaxLabel {
+			if line.Label == "" || len(line.Label) > maxLabel {
 				t.Fatalf("%s has the label %q", line.Place, line.Label)
 			}
 			plain.WriteString(strings.Join(append([]string{line.Label}, line.Args...), " ") + "\n")

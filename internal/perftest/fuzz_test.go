@@ -55,7 +55,7 @@ func FuzzConversation(f *testing.F) {
 		c := newControl(t.Context(), &recording{bytes.Split(messages, bar)}, s)
 		defer c.close()
 		agreed, err := greet(c, s, 4, 16)
-		if testtext.Printable(t, err, agreed.peerVersion); err != nil {
+		if testtext.Printable(t, err); err != nil {
 			return
 		}
 		if agreed.mtu < 1 || agreed.mtu > 4 || agreed.cycle > 1<<26 || agreed.line > 1<<12 || bits.OnesCount(uint(agreed.cycle*agreed.line)) != 1 {

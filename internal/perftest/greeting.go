@@ -32,8 +32,7 @@ const (
 
 // terms is what the two ends agree on before they make their queues.
 type terms struct {
-	peerVersion string
-	peerIsWeft  bool
+	peerIsWeft bool
 
 	cycle, line int   // small messages go round a buffer of cycle bytes, each on a line of its own
 	mtu         int32 // as verbs counts it
@@ -107,7 +106,7 @@ func (t *terms) exchangeVersions(c *control, s *Settings) (version float64, bidi
 		return 0, false, fmt.Errorf("the peer is perftest %s, and must be %.2f or later", text, oldestVersion)
 	}
 	flags, marked := bytes.CutPrefix(theirs[len(text):], []byte(weftMark))
-	t.peerVersion, t.peerIsWeft = string(text), marked && len(flags) > 0
+	t.peerIsWeft = marked && len(flags) > 0
 	return version, t.peerIsWeft && flags[0]&markBidirectional != 0, nil
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -38,8 +37,6 @@ type sendRequest struct {
 	ibverbs.SendWR
 	piece ibverbs.SGE
 }
-
-var requestSize = reflect.TypeFor[sendRequest]().Size()
 
 // queue is a QP and its part of a run.
 type queue struct {
@@ -108,7 +105,7 @@ func (l *lane) open(d *ibverbs.Device, key uint32) (err error) {
 	// A call from Go costs as much as a post, so several posts share one.
 	held := l.PostList * max(1, min(32, 1024/len(l.queues), l.TxDepth)/l.PostList)
 	const deskSize = 4096
-	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*held*int(requestSize)); err != nil {
+	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*held*ffi.Size[sendRequest]()); err != nil {
 		return err
 	}
 	l.desk = ffi.Place[desk](l.pages[:deskSize])
@@ -271,7 +268,7 @@ func (l *lane) post(place, lists int) error {
 		}
 	}
 	q.offset, q.uncovered = offset, uncovered
-	return l.call.SendEach(q.QP, &sends[0].SendWR, requestSize*uintptr(l.PostList), lists)
+	return l.call.SendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*l.PostList), lists)
 }
 
 // helloSize is that of the datagram of saysHello.
@@ -303,7 +300,7 @@ func (l *lane) reap() (bool, error) {
 			continue
 		}
 		if got := int(c.Len) - l.headroom(); got != l.size {
-			return true, mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(l.size), fmt.Sprint(got))})
+			return true, otherSize(l.size, got)
 		}
 		l.received++
 		if run++; i+1 == len(completions) || completions[i+1].ID != c.ID {

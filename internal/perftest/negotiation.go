@@ -121,6 +121,10 @@ func mismatch(differences []string) error {
 	return errors.New("the two ends differ: " + strings.Join(differences, "; "))
 }
 
+func otherSize[T int | uint64](here int, there T) error {
+	return mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(here), fmt.Sprint(there))})
+}
+
 // negotiate returns how the peer's settings differ. A server answers at the client's length.
 func negotiate(c *control, s *Settings, version float64, reads int) (differences []string, err error) {
 	mine := s.offer()

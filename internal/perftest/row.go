@@ -36,7 +36,7 @@ func (s *Settings) figures(r row) figures {
 // row takes the peer's figures by their message rate, which holds whatever its unit is.
 func (f figures) row(size int) (row, error) {
 	if f.size != uint64(size) {
-		return row{}, mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(size), fmt.Sprint(f.size))})
+		return row{}, otherSize(size, f.size)
 	}
 	r := row{size: size, iterations: int64(f.iterations), rate: f.mpps * 1e6}
 	if f.average > 0 {

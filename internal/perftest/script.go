@@ -191,7 +191,7 @@ func (x *session) tell(last row) error {
 		return err
 	}
 	if x.show(r); r.size != x.Size {
-		x.report.note(mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(x.Size), fmt.Sprint(r.size))}).Error())
+		x.report.note(otherSize(x.Size, r.size).Error())
 	}
 	return nil
 }

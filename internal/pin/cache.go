@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// MaxKept is how many registrations a Cache keeps for speed.
-	MaxKept = 1024
+	// maxKept is how many registrations a Cache keeps for speed.
+	maxKept = 1024
 
 	// minOwn is the smallest piece of host memory that is worth a registration of its own.
 	minOwn = 32 << 10
@@ -215,7 +215,7 @@ func (c *Cache) keep(p *Pin) bool {
 	if p.Remote != 0 {
 		return true // the Cache is its one holder, so that a drop ends it at once
 	}
-	if len(c.local) == MaxKept {
+	if len(c.local) == maxKept {
 		c.dropLocked(slices.MinFunc(c.local, func(a, b *Pin) int { return int(a.used - b.used) }))
 	}
 	if p.holders.Add(1); p.id != 0 {

@@ -155,22 +155,22 @@ func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
 }
 
 func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
-	l, p := newLedger(t), make([]byte, minOwn+MaxKept)
+	l, p := newLedger(t), make([]byte, minOwn+maxKept)
 	at := func(i int) mem.Buffer { return mem.Bytes(p[i:][:minOwn]) }
-	for i := range MaxKept {
+	for i := range maxKept {
 		l.use(at(i))
 	}
 	l.use(at(0))
-	held := l.hold(at(MaxKept), Access{})
+	held := l.hold(at(maxKept), Access{})
 	l.use(at(0))
-	l.has(MaxKept+1, MaxKept)
+	l.has(maxKept+1, maxKept)
 	l.use(at(1))
-	l.has(MaxKept+2, MaxKept)
+	l.has(maxKept+2, maxKept)
 	if !Shed() || Shed() {
 		t.Fatal("Shed does not say whether it freed any")
 	}
 	held.Release()
-	l.has(MaxKept+2, 1)
+	l.has(maxKept+2, 1)
 	runtime.KeepAlive(p)
 }
 

@@ -3,10 +3,20 @@
 // systems get, so that it can be tested there.
 package sys
 
-import "time"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 // epoch anchors Now. time.Since reads one clock where time.Now reads two.
 var epoch = time.Now()
 
 // Now reads a monotonic clock. It is always positive.
 func Now() time.Duration { return time.Since(epoch) + 1 }
+
+// Nap sleeps on the calling thread, since time.Sleep can round up to a millisecond.
+func Nap(d time.Duration) {
+	t := unix.NsecToTimeval(int64(d))
+	_, _ = unix.Select(0, nil, nil, nil, &t) // a signal only makes it shorter
+}

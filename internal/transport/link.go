@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -83,7 +84,7 @@ type Gatherer interface {
 }
 
 // MaxPieces bounds the lists of PostList and Sink.Room.
-const MaxPieces = 256
+const MaxPieces = sys.MaxPieces
 
 // Mapper is a Link whose two ends can map each other's memory.
 type Mapper interface {

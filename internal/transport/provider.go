@@ -2,6 +2,7 @@ package transport
 
 import (
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/weftcomm/weft/internal/auth"
@@ -45,6 +46,9 @@ type Setup struct {
 	// MayUseTCP says that both sides let Conn carry data, should the transport fail.
 	MayUseTCP bool
 }
+
+// Local returns this side's address in the handshake.
+func (s Setup) Local() netip.Addr { return s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
 // Talk carries tokens between the two sides of a Connect. Hear fails if the
 // peer's Connect has failed.

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
-	"unicode"
 )
 
 // The protocol versions that this build speaks.
@@ -18,9 +16,6 @@ const (
 
 // MaxRecord is the largest body of a handshake record.
 const MaxRecord = 16 << 10
-
-// maxText bounds each piece of a peer's text that may reach an error or a log.
-const maxText = 400
 
 // magic opens every record. No text protocol starts with its first byte.
 const magic = "\x89WEFT\n"
@@ -124,14 +119,4 @@ func ReadRecord(r io.Reader) (Record, error) {
 		}
 	}
 	return rec, nil
-}
-
-// Printable cuts a peer's text to one short line with no control characters.
-func Printable(s string) string {
-	return strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return '?'
-		}
-		return r
-	}, s[:min(len(s), maxText)])
 }

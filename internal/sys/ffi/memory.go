@@ -11,16 +11,18 @@ func At[T any](address uintptr) *T { return *(**T)(unsafe.Pointer(&address)) }
 // Address returns where p points, which is outside Go's heap and stack.
 func Address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
-// Place views the start of a mapping as a T.
-func Place[T any](mapping []byte) *T {
+// Size returns the size of a T, such as that of a mapping for Place.
+func Size[T any]() int {
 	var zero T
-	return (*T)(unsafe.Pointer(&mapping[:unsafe.Sizeof(zero)][0]))
+	return int(unsafe.Sizeof(zero))
 }
+
+// Place views the start of a mapping as a T.
+func Place[T any](mapping []byte) *T { return (*T)(unsafe.Pointer(&mapping[:Size[T]()][0])) }
 
 // PlaceAll views a mapping as all the Ts that it holds.
 func PlaceAll[T any](mapping []byte) []T {
-	first := Place[T](mapping)
-	return unsafe.Slice(first, uintptr(len(mapping))/unsafe.Sizeof(*first))
+	return unsafe.Slice(Place[T](mapping), len(mapping)/Size[T]())
 }
 
 // String copies a C string, which may be null.

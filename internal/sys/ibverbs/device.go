@@ -1,88 +1,15 @@
-// Package ibverbs is the part of libibverbs that Weft uses.
 package ibverbs
 
 import (
 	"bytes"
 	"cmp"
 	"errors"
-	"fmt"
 	"os"
-	"sync"
 	"syscall"
 	"unsafe"
 
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
-
-var library struct {
-	sync.Once
-	ffi.Library
-	err error
-
-	getCQEvent ffi.Func
-}
-
-// Load opens the library, once. WEFT_LIBIBVERBS names its file.
-func Load() error {
-	library.Do(func() {
-		ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
-		var err error
-		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1")); err != nil {
-			library.err = fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
-		} else if library.Find("_ibv_query_gid_table") == 0 {
-			library.err = fmt.Errorf("libibverbs is older than rdma-core 32: %w", syscall.ENOSYS)
-		} else {
-			library.getCQEvent = library.Find("ibv_get_cq_event")
-		}
-	})
-	return library.err
-}
-
-const scatterVariable = "MLX5_SCATTER_TO_CQE"
-
-// AllowGPUReceives asks for what CheckGPUReceives needs, for the QPs made after it. That
-// slows the smallest messages to the host's memory.
-func AllowGPUReceives() { ffi.Prefer(scatterVariable, "0") }
-
-// CheckGPUReceives fails if mlx5's library is to put small messages in place with the
-// processor, which would crash on a GPU's address.
-func CheckGPUReceives() error {
-	if os.Getenv(scatterVariable) != "0" {
-		return errors.New("a device can receive into a GPU's memory only with " + scatterVariable + "=0")
-	}
-	return nil
-}
-
-// create calls a function that returns an object, or null and errno.
-//
-//go:uintptrescapes
-func create(name string, args ...uintptr) (uintptr, error) {
-	object, errno := library.Find(name).CallErrno(args...)
-	if object == 0 {
-		return 0, os.NewSyscallError(name, cmp.Or(errno, syscall.EINVAL))
-	}
-	return object, nil
-}
-
-// call calls a function that returns an error's number, or -1 and errno.
-//
-//go:uintptrescapes
-func call(name string, args ...uintptr) error {
-	result, errno := library.Find(name).CallErrno(args...)
-	if code := int32(result); code > 0 {
-		errno = syscall.Errno(code)
-	} else if code == 0 {
-		return nil
-	}
-	return os.NewSyscallError(name, errno)
-}
-
-// destroy frees an object, if there is one.
-func destroy(name string, object uintptr) {
-	if object != 0 {
-		library.Find(name).Call(object)
-	}
-}
 
 // Info describes a device.
 type Info struct {

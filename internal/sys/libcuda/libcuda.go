@@ -85,15 +85,11 @@ type Error struct {
 }
 
 func (e *Error) Error() string {
-	var text *byte
-	if cuGetErrorString.Call(uintptr(e.Code), uintptr(unsafe.Pointer(&text))); text == nil {
+	var text uintptr
+	if cuGetErrorString.Call(uintptr(e.Code), uintptr(unsafe.Pointer(&text))); text == 0 {
 		return fmt.Sprintf("%s: error %d", e.Call, e.Code)
 	}
-	n := 0
-	for *(*byte)(unsafe.Add(unsafe.Pointer(text), n)) != 0 {
-		n++
-	}
-	return fmt.Sprintf("%s: %s (error %d)", e.Call, unsafe.Slice(text, n), e.Code)
+	return fmt.Sprintf("%s: %s (error %d)", e.Call, ffi.String(text), e.Code)
 }
 
 //go:uintptrescapes

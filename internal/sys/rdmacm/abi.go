@@ -47,8 +47,7 @@ type event struct {
 	kind     Kind  `c:"event"`
 	status   int32 `c:"status"`
 	_        uintptr
-	_        uint8
-	readsIn  uint8        `c:"param.conn.responder_resources"`
+	_        [2]uint8
 	readsOut uint8        `c:"param.conn.initiator_depth"`
 	path     ibverbs.Path `c:"param.ud.ah_attr"`
 	qp       uint32       `c:"param.ud.qp_num"`
@@ -65,8 +64,6 @@ const (
 	Unreachable     Kind = 7
 	Rejected        Kind = 8
 	Established     Kind = 9
-	Disconnected    Kind = 10
-	DeviceRemoved   Kind = 11
 )
 
 // QueueKey is that of every UD queue that the library makes.

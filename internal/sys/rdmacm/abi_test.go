@@ -17,7 +17,6 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"RDMA_CM_EVENT_ADDR_RESOLVED": uint64(AddressResolved), "RDMA_CM_EVENT_ROUTE_RESOLVED": uint64(RouteResolved),
 		"RDMA_CM_EVENT_CONNECT_REQUEST": uint64(Requested), "RDMA_CM_EVENT_UNREACHABLE": uint64(Unreachable),
 		"RDMA_CM_EVENT_REJECTED": uint64(Rejected), "RDMA_CM_EVENT_ESTABLISHED": uint64(Established),
-		"RDMA_CM_EVENT_DISCONNECTED": uint64(Disconnected), "RDMA_CM_EVENT_DEVICE_REMOVAL": uint64(DeviceRemoved),
 		"RDMA_UDP_QKEY": QueueKey, "RDMA_PS_TCP": spaceTCP, "RDMA_PS_UDP": spaceUDP,
 		"RDMA_OPTION_ID": levelID, "RDMA_OPTION_ID_TOS": optionTOS, "RDMA_OPTION_ID_ACK_TIMEOUT": optionAckTimeout,
 	})

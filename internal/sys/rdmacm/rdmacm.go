@@ -76,7 +76,7 @@ type Event struct {
 	ID     ID    // for Requested, a new one, which the caller must close
 
 	// For Requested over RC, the most that this side may ask for.
-	ReadsIn, ReadsOut uint8
+	ReadsOut uint8
 
 	// For Established over UD, where the peer is.
 	Path ibverbs.Path
@@ -99,7 +99,7 @@ func (c *Channel) Next() (Event, error) {
 	}
 	defer find("rdma_ack_cm_event").Call(address)
 	e := ffi.At[event](address)
-	return Event{e.kind, e.status, ID{e.id}, e.readsIn, e.readsOut, e.path, e.qp}, nil
+	return Event{e.kind, e.status, ID{e.id}, e.readsOut, e.path, e.qp}, nil
 }
 
 // ID is a listener, or one end of a connection.

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -84,7 +83,7 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(rail.Rail) rail
 	link.Timeout = timeout
 	var r *endpointRail
 	var provider string
-	err = withOffer(s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().String(), func(o libfabric.Offer) (err error) {
+	err = withOffer(s.Local().String(), func(o libfabric.Offer) (err error) {
 		provider = o.Provider
 		r, err = newRail(o, link)
 		return err

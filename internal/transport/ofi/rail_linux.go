@@ -2,7 +2,6 @@ package ofi
 
 import (
 	"time"
-	"unsafe"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
@@ -37,7 +36,7 @@ type endpointRail struct {
 
 func newRail(offer libfabric.Offer, link *rail.Link) (r *endpointRail, err error) {
 	r = &endpointRail{name: offer.Provider + ", " + offer.Domain, free: make([]int, 0, rail.Buffers)}
-	if r.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(shared{}))); err != nil {
+	if r.mapping, err = sys.MapPrivate(ffi.Size[shared]()); err != nil {
 		return nil, err
 	}
 	r.shared, r.release = ffi.Place[shared](r.mapping), link.KeepMemory()
@@ -90,7 +89,7 @@ func (r *endpointRail) Poll(into []rail.Packet) ([]rail.Packet, error) {
 		var completions []libfabric.Completion
 		completions, r.fault = r.endpoint.Read(r.completions[:])
 		for _, c := range completions {
-			if id := int((c.Context - ffi.Address(&r.contexts[0])) / unsafe.Sizeof(r.contexts[0])); id < rail.Buffers {
+			if id := int((c.Context - ffi.Address(&r.contexts[0])) / uintptr(ffi.Size[libfabric.Context]())); id < rail.Buffers {
 				into = append(into, rail.Packet{Bytes: r.buffers[id][:c.Len], ID: id})
 			} else {
 				r.busy[id-rail.Buffers] = false

@@ -60,11 +60,11 @@ func New(s transport.Setup) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	return NewBeside(side, s.MayUseTCP)
+	return newBeside(side, s.MayUseTCP)
 }
 
-// NewBeside is New for a connection that is a link already, and takes that over.
-func NewBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
+// newBeside is New for a connection that is a link already, and takes that over.
+func newBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
 	l = &Link{side: side, mayUseTCP: mayCarry}
 	if err = l.openSleep(side.Fd()); err == nil {
 		l.Memory, err = sys.MapPrivate(memorySize)

@@ -139,7 +139,7 @@ func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 		if err := side.AddBell(); err != nil {
 			t.Fatal(err)
 		}
-		l, err := NewBeside(side, tcp)
+		l, err := newBeside(side, tcp)
 		if err != nil {
 			t.Fatal(err)
 		}

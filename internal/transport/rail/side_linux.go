@@ -1,8 +1,6 @@
 package rail
 
 import (
-	"errors"
-
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -78,7 +76,7 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 		l.arrive(nil, Packet{Bytes: payload})
 	case h.Kind == railFailed && h.A < uint64(len(l.rails)):
 		l.gather() // what has come is not lost with it
-		l.fail(l.rails[h.A], errors.New("on the peer, "+wire.Printable(string(payload[:min(len(payload), maxReason)]))))
+		l.fail(l.rails[h.A], wire.OnPeer(string(payload[:min(len(payload), maxReason)])))
 	case h.Kind == asleep:
 		l.acknowledge(uint32(h.A))
 		if l.peerAsleep, l.stall.peerRuns = true, true; uint32(h.A) != l.sealed {

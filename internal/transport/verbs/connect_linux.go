@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"strings"
 	"time"
@@ -69,7 +68,7 @@ type setup struct {
 
 func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 	x := &setup{Config: cfg, talk: s.Talk}
-	if x.mine, err = addresses(cfg, s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr()); err != nil {
+	if x.mine, err = addresses(cfg, s.Local()); err != nil {
 		return nil, err
 	}
 	if x.link, err = rail.New(s); err != nil {
@@ -158,7 +157,7 @@ func (x *setup) begin(at address) *attempt {
 // agree takes over the peer's failure, and reports whether the rail is still good.
 func (a *attempt) agree(theirs end) bool {
 	if theirs.Failure != "" {
-		a.fail(errors.New("on the peer, " + wire.Printable(theirs.Failure)))
+		a.fail(wire.OnPeer(theirs.Failure))
 	}
 	return a.rail != nil
 }

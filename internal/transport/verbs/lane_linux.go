@@ -60,8 +60,6 @@ type laneNews struct {
 	Failure string   `json:"failure,omitempty"`
 }
 
-const maxFailure = 600
-
 func (l *lane) news() laneNews {
 	n := laneNews{Epoch: l.epoch}
 	for _, g := range l.legs {
@@ -155,7 +153,7 @@ func (l *lane) hearAnswer(n laneNews) {
 	switch {
 	case n.Epoch != l.epoch || l.legs == nil:
 	case len(n.Legs) == 0 && n.Failure != "":
-		l.refuse(errors.New("on the peer, " + wire.Printable(n.Failure[:min(len(n.Failure), maxFailure)])))
+		l.refuse(wire.OnPeer(n.Failure))
 	case len(n.Legs) == 0:
 		l.close(errClosedByPeer)
 	case !l.up:

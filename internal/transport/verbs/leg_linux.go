@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"unsafe"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
@@ -103,7 +102,7 @@ func (l *lane) addLeg(r *qpRail) (err error) {
 		g.bounce, err = d.newBlock(bounce, ibverbs.LocalWrite)
 	}
 	if err == nil && posts {
-		if g.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(legRequests{}))); err == nil {
+		if g.mapping, err = sys.MapPrivate(ffi.Size[legRequests]()); err == nil {
 			g.legRequests, g.flights = ffi.Place[legRequests](g.mapping), new([legDepth]flight)
 		}
 	}

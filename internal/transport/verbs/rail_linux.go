@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -96,7 +95,7 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 
 func (r *qpRail) open(memory []byte) (err error) {
 	d := r.device
-	if r.mapping, err = sys.MapPrivate(int(unsafe.Sizeof(requests{}))); err != nil {
+	if r.mapping, err = sys.MapPrivate(ffi.Size[requests]()); err != nil {
 		return err
 	}
 	r.requests = ffi.Place[requests](r.mapping)

@@ -1,0 +1,111 @@
+package perftest
+
+import (
+	"fmt"
+	"strings"
+)
+
+// This file is what a report says of a run before its rows.
+
+func (s *Settings) title() string {
+	words := []string{map[Verb]string{Send: "Send", Write: "RDMA_Write", Read: "RDMA_Read", Atomic: "Atomic FETCH_AND_ADD"}[s.Verb]}
+	if s.CompareSwap {
+		words[0] = "Atomic CMP_AND_SWAP"
+	} else if s.Immediate {
+		words[0] = "RDMA_Write_imm"
+	}
+	if s.Bidirectional {
+		words = append(words, "Bidirectional")
+	}
+	if s.PostList > 1 {
+		words = append(words, "Post List")
+	}
+	if s.Latency {
+		return strings.Join(words, " ") + " Latency Test"
+	}
+	return strings.Join(words, " ") + " BW Test"
+}
+
+// fact is a setting as the banner and the JSON file give it.
+type fact struct {
+	label, key string
+	value      string
+	number     bool
+	after      string // in the banner
+}
+
+func (x *session) facts() (all []fact) {
+	word := func(label, key, value, after string) { all = append(all, fact{label, key, value, false, after}) }
+	number := func(shown bool, label, key string, n int, after string) {
+		if shown {
+			all = append(all, fact{label, key, fmt.Sprint(n), true, after})
+		}
+	}
+	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
+	word(" Dual-port       ", "Dual_port", "OFF", "\t\t")
+	word("Device         ", "Device", x.port.Name, "\n")
+	number(true, " Number of qps   ", "Number_of_qps", x.Pairs, "\t\t")
+	word("Transport type ", "Transport_type", "IB", "\n")
+	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
+	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")
+	word(" PCIe relax order", "PCIe_relax_order", on(x.memory.relaxed), "\n")
+	word(" ibv_wr* API     ", "ibv_wr_API", "OFF", "\n")
+	number(x.client() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
+	number(x.PostList > 1, " Post List       ", "Post_List", x.PostList, "\n")
+	number(x.consumes() && (!x.client() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
+	number(!x.Latency, " CQ Moderation   ", "CQ_Moderation", x.Moderation, "\n")
+	number(true, " Mtu             ", "Mtu", mtuBytes(x.terms.mtu), "[B]\n")
+	word(" Link type       ", "Link_type", map[bool]string{true: "Ethernet", false: "IB"}[x.port.ethernet()], "\n")
+	if g := x.port.gid; g != nil {
+		number(true, " GID index       ", "GID_index", int(g.Index), "\n")
+	}
+	number(!x.Fetches(), " Max inline data ", "Max_inline_data", x.inline, "[B]\n")
+	number(x.Fetches(), " Outstand reads  ", "Outstand_reads", x.port.reads(x.Settings), "\n")
+	word(" rdma_cm QPs\t ", "rdma_cm_QPs", on(x.CM), "\n")
+	word("", "Use_ROCm_memory", "OFF", "")
+	word(" Data ex. method ", "Data_ex_method", map[bool]string{true: "rdma_cm", false: "Ethernet"}[x.CM], "\n")
+	number(x.GPU != Unset, "", "cuda_device", x.GPU, "")
+	return all
+}
+
+func (r *report) banner() {
+	r.frame(rule + strings.Repeat(" ", 20) + r.title() + "\n")
+	if r.Events {
+		r.frame(" Test with events. Using " + r.port.Name + "_comp0\n")
+	}
+	for _, f := range r.facts() {
+		if f.label != "" {
+			r.frame(f.label + ": " + f.value + f.after)
+		}
+	}
+	if r.frame(rule); r.CM && !r.client() {
+		r.frame(" The client has connected through rdma_cm,\n which chose the device by its address.\n" + rule)
+	}
+}
+
+func (r *report) addresses() {
+	for _, q := range r.queues {
+		r.address("local", q.mine)
+	}
+	for _, q := range r.queues {
+		r.address("remote", q.peer)
+	}
+	r.frame(rule)
+}
+
+func (r *report) address(whose string, q record) {
+	line := fmt.Sprintf(" %s address: LID %04x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
+	if q.LID != 0 {
+		line = fmt.Sprintf(" %s address: LID %#02x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
+	}
+	if r.Verb == Read && !r.CM {
+		line += fmt.Sprintf(" OUT %#02x", q.Reads)
+	}
+	if (r.Verb == Read || r.Verb == Write) && !r.CM {
+		line += fmt.Sprintf(" RKey %#06x VAddr %#014x", q.Key, q.Address)
+	}
+	if r.port.gid != nil {
+		line += "\n GID: " + strings.ReplaceAll(strings.Trim(fmt.Sprintf("%02d", q.GID), "[]"), " ", ":")
+	}
+	r.frame(line + "\n")
+}

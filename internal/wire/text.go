@@ -1,0 +1,23 @@
+package wire
+
+import (
+	"errors"
+	"strings"
+	"unicode"
+)
+
+// maxText bounds each piece of a peer's text that may reach an error or a log.
+const maxText = 400
+
+// Printable cuts a peer's text to one short line with no control characters.
+func Printable(s string) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, s[:min(len(s), maxText)])
+}
+
+// OnPeer makes an error of the peer's own words for a failure there.
+func OnPeer(text string) error { return errors.New("on the peer, " + Printable(text)) }
