@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
@@ -29,6 +30,7 @@ type Endpoint struct {
 
 	totals int    // its transport's place in node.gone
 	final  *Stats // set when the node forgets it
+	name   atomic.Pointer[string]
 }
 
 // Send sends buf as one message, and returns when buf may be reused. That does
@@ -214,5 +216,15 @@ func (ep *Endpoint) LocalAddr() net.Addr { return ep.local }
 // RemoteAddr returns the peer's address in the handshake.
 func (ep *Endpoint) RemoteAddr() net.Addr { return ep.remote }
 
+// SetName has errors and snapshots call the peer by a name, such as "rank 3", as well as
+// by its address. The peer does not learn of it. An empty name removes it.
+func (ep *Endpoint) SetName(name string) { ep.name.Store(&name) }
+
 // String names the peer and the path, as errors do.
-func (ep *Endpoint) String() string { return ep.remote.String() + " over " + ep.path.Transport }
+func (ep *Endpoint) String() string {
+	s := ep.remote.String() + " over " + ep.path.Transport
+	if name := ep.name.Load(); name != nil && *name != "" {
+		return *name + " at " + s
+	}
+	return s
+}

@@ -17,8 +17,8 @@ const (
 	maxPEMFile    = 4 << 20
 )
 
-// inEnv reports whether the variables give credentials, if they are sound.
-func inEnv() bool {
+// InEnv reports whether the variables give credentials, if they are sound.
+func InEnv() bool {
 	return os.Getenv("WEFT_SECRET") != "" || os.Getenv("WEFT_SECRET_FILE") != "" || os.Getenv("WEFT_TLS_CERT") != ""
 }
 

@@ -10,7 +10,7 @@ const maxNotes = 1000
 
 // Audience is what a benchmark server says of who may be its client.
 func Audience() string {
-	if inEnv() {
+	if InEnv() {
 		return "Only a client with the same credentials may connect."
 	}
 	return "Anyone who can reach that port may connect; WEFT_SECRET keeps strangers out."

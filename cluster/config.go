@@ -1,0 +1,121 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/launch"
+)
+
+// maxSize bounds a job. Rank 0 keeps a connection to each rank, and sends each a table of all.
+const maxSize = 16384
+
+// Config sets up a Job. The zero Config works under a launcher. A field that is zero takes
+// its value from the environment variable named with it, and failing that its default.
+type Config struct {
+	// Node sets up the rank's endpoints. If it and the environment give no credentials, a job
+	// under PMI or PMIx makes a secret of its own. Any other must be given them, unless its
+	// rendezvous is on loopback.
+	Node weft.Config
+
+	// Rendezvous is the "host:port" at which rank 0 listens for the others. If it is set,
+	// Rank and Size count too, and no launcher is asked. Otherwise they must be zero.
+	Rendezvous string
+	Rank, Size int
+
+	// Listening, if set, is called at rank 0 once the others can dial it. With it, the port
+	// of Rendezvous may be 0 there.
+	Listening func(net.Addr)
+
+	// Interface is where the other ranks dial this one, as the name of a network interface or as
+	// a subnet such as "10.1.0.0/16". WEFT_INTERFACE; default the one by which it reaches rank 0.
+	Interface string
+
+	// Timeout is how long Join waits for the other ranks. WEFT_JOIN_TIMEOUT; default 2m.
+	Timeout time.Duration
+
+	// Partial, at rank 0, has Join succeed without the ranks that are missing once some rank's
+	// Timeout has passed. The job has then failed, but its endpoints work. Rank 0 must arrive,
+	// and so must any rank for which the launcher itself waits.
+	Partial bool
+}
+
+func (c *Config) resolve() error {
+	if c.Interface == "" {
+		c.Interface = strings.TrimSpace(os.Getenv("WEFT_INTERFACE"))
+	}
+	source := "Config.Timeout"
+	if c.Timeout == 0 {
+		c.Timeout, source = 2*time.Minute, "WEFT_JOIN_TIMEOUT"
+		if text := strings.TrimSpace(os.Getenv(source)); text != "" {
+			var err error
+			if c.Timeout, err = time.ParseDuration(text); err != nil {
+				return fmt.Errorf("%s: %w", source, err)
+			}
+		}
+	}
+	if c.Timeout < time.Millisecond || c.Timeout > 24*time.Hour {
+		return fmt.Errorf("%s is %v, and must be from 1ms to 24h", source, c.Timeout)
+	}
+	return nil
+}
+
+// place asks the launcher, unless c itself says.
+func (c *Config) place(ctx context.Context) (launch.Place, error) {
+	switch {
+	case c.Rendezvous == "" && (c.Rank != 0 || c.Size != 0):
+		return launch.Place{}, errors.New("a Config with a Rank or a Size needs a Rendezvous")
+	case c.Rendezvous == "":
+		return launch.Find(ctx)
+	case c.Rank < 0 || c.Rank >= c.Size:
+		return launch.Place{}, fmt.Errorf("the Config has Rank %d and Size %d, and a rank must be from 0 to Size-1", c.Rank, c.Size)
+	}
+	_, port, err := net.SplitHostPort(c.Rendezvous)
+	if err == nil {
+		var number int
+		if number, err = net.LookupPort("tcp", port); err == nil && number == 0 && (c.Rank != 0 || c.Size > 1 && c.Listening == nil) {
+			err = errors.New("the port may be 0 only at rank 0, with Config.Listening")
+		}
+	}
+	if err != nil {
+		return launch.Place{}, fmt.Errorf("the Config has Rendezvous %q: %w", c.Rendezvous, err)
+	}
+	return launch.Place{Launcher: "config", Rank: c.Rank, Size: c.Size, Rendezvous: c.Rendezvous}, nil
+}
+
+// interfaceAddress returns this host's address on an interface or in a subnet, IPv4 if it has one.
+func interfaceAddress(name string) (netip.Addr, error) {
+	subnet, notSubnet := netip.ParsePrefix(name)
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("listing the network interfaces: %w", err)
+	}
+	var found netip.Addr
+	var others []string
+	for _, i := range interfaces {
+		addresses, _ := i.Addrs() // it may have gone
+		for _, a := range addresses {
+			p, err := netip.ParsePrefix(a.String())
+			ip := p.Addr()
+			switch {
+			case err != nil || ip.IsLinkLocalUnicast():
+			case notSubnet != nil && i.Name != name || notSubnet == nil && !subnet.Contains(ip):
+				others = append(others, i.Name+" "+p.String())
+			case !found.IsValid() || found.Is6() && ip.Is4():
+				found = ip
+			}
+		}
+	}
+	if !found.IsValid() {
+		return found, fmt.Errorf("the interface (Config.Interface or WEFT_INTERFACE) is %q, where this host has no address; it has %s",
+			name, strings.Join(others[:min(len(others), maxNamed)], ", "))
+	}
+	return found, nil
+}

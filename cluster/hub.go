@@ -1,0 +1,286 @@
+package cluster
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"sync"
+	"time"
+)
+
+const (
+	// helloTimeout and maxCallers bound the connections that have not yet said whose they are.
+	helloTimeout = 10 * time.Second
+	maxCallers   = 1024
+
+	pollTimeout    = time.Second
+	verdictTimeout = time.Second / 2
+	endTimeout     = 5 * time.Second
+
+	// maxSent is the most that a rank is ever sent: a table, a poll, a verdict and a leave.
+	maxSent = 4
+)
+
+// The hub runs beside rank 0, and has a line to every rank, that one included. It hands out
+// the table, and since it sees each rank end, it decides who is to blame when the job fails.
+// It has no part in a collective call that succeeds.
+//
+// One goroutine runs its methods, but for those that say otherwise.
+type hub struct {
+	port    port
+	partial bool
+
+	seats     []seat
+	arrivals  int
+	assembled bool
+	inquiry   *inquiry
+	verdict   []byte // encoded; a job has at most one
+	over      bool   // rank 0 has gone
+
+	events  chan func()
+	life    context.Context
+	end     context.CancelFunc
+	writers sync.WaitGroup
+	tasks   sync.WaitGroup
+	done    chan struct{}
+}
+
+type presence uint8
+
+const (
+	absent presence = iota
+	present
+	left
+	lost
+)
+
+type seat struct {
+	presence presence
+	entry    string
+	outbox   chan parcel // of a rank that is present
+	latest   record      // its answer or its leave
+}
+
+// A parcel is a record on its way. If it has a receipt, that is told when the rank has it.
+type parcel struct {
+	bytes   []byte
+	receipt chan<- struct{}
+}
+
+// startHub takes over a port that listens. The hub ends when rank 0 leaves or is lost.
+func startHub(p port, size int, partial bool) *hub {
+	h := &hub{port: p, partial: partial, seats: make([]seat, size), events: make(chan func()), done: make(chan struct{})}
+	h.life, h.end = context.WithCancel(context.Background())
+	h.tasks.Go(func() { acceptAll(h.life, p, &h.tasks, h.serve) })
+	go h.run()
+	return h
+}
+
+// acceptAll runs serve for each link until ctx ends. It must call greeted once it has read
+// the link's hello, which reports whether that was in time.
+func acceptAll(ctx context.Context, p port, tasks *sync.WaitGroup, serve func(l link, greeted func() bool)) {
+	callers := make(chan struct{}, maxCallers)
+	for {
+		callers <- struct{}{} // each caller makes room within helloTimeout
+		l, err := p.accept(ctx)
+		if err != nil {
+			return
+		}
+		limit := time.AfterFunc(helloTimeout, l.Abort)
+		tasks.Go(func() { serve(l, func() bool { <-callers; return limit.Stop() }) })
+	}
+}
+
+func (h *hub) run() {
+	defer close(h.done)
+	for !h.over {
+		var timeout <-chan time.Time
+		if h.inquiry != nil {
+			timeout = h.inquiry.timeout
+		}
+		select {
+		case event := <-h.events:
+			event()
+		case <-timeout:
+			h.conclude()
+		}
+	}
+	h.end()
+	for rank := range h.seats {
+		h.unseat(rank, left)
+	}
+	written := make(chan struct{})
+	h.tasks.Go(func() { h.writers.Wait(); close(written) })
+	select {
+	case <-written:
+	case <-time.After(endTimeout):
+	}
+	_ = h.port.Close() // a rank that misses its last records finds rank 0 lost
+	h.tasks.Wait()
+}
+
+// do has the hub's goroutine run event, unless it has ended. It is for other goroutines.
+func (h *hub) do(event func()) {
+	select {
+	case h.events <- event:
+	case <-h.life.Done():
+	}
+}
+
+// await returns when the hub has ended, once rank 0 has hung up. If that was seated, the hub
+// ends by itself when it has read so far. It is for other goroutines.
+func (h *hub) await() {
+	h.do(func() { h.over = h.seats[0].presence == absent })
+	<-h.done
+}
+
+// serve reads one line, on a goroutine of its own.
+func (h *hub) serve(l link, greeted func() bool) {
+	hello, err := readRecord(l, maxFromRank)
+	if !greeted() || err != nil || hello.Kind != kindHello {
+		l.Abort()
+		return
+	}
+	refusal := make(chan []byte, 1)
+	h.do(func() { refusal <- h.admit(l, hello) })
+	select {
+	case verdict := <-refusal:
+		if verdict != nil {
+			lastWord(l, verdict)
+			return
+		}
+	case <-h.life.Done():
+		return
+	}
+	for {
+		r, err := readRecord(l, maxFromRank)
+		if err != nil {
+			l.Abort()
+			h.do(func() { h.lose(hello.Rank, err) })
+			return
+		}
+		h.do(func() { h.hear(hello.Rank, r) })
+	}
+}
+
+// admit seats a rank, or returns the verdict that refuses it.
+func (h *hub) admit(l link, hello record) (refusal []byte) {
+	rank := hello.Rank
+	refuse := func(format string, args ...any) []byte {
+		return record{Kind: kindVerdict, Ranks: []int{rank}, Why: fmt.Sprintf(format, args...)}.encode()
+	}
+	_, bad := parseEntry(hello.Entry)
+	switch {
+	case hello.Size != len(h.seats) || rank < 0 || rank >= len(h.seats):
+		return refuse("this process is rank %d of %d, but rank 0's job has %d", rank, hello.Size, len(h.seats))
+	case bad != nil:
+		return refuse("rank 0 refuses the address of rank %d: %v", rank, bad)
+	case h.seats[rank].presence != absent:
+		return refuse("another process has joined as %s", h.name(rank))
+	case h.assembled:
+		return refuse("the job has begun without rank %d", rank)
+	case h.verdict != nil:
+		return h.verdict
+	}
+	outbox := make(chan parcel, maxSent)
+	h.seats[rank] = seat{presence: present, entry: hello.Entry, outbox: outbox}
+	h.writers.Go(func() { deliver(h.life, l, outbox) })
+	if h.arrivals++; h.arrivals == len(h.seats) {
+		h.assemble()
+	}
+	return nil
+}
+
+// deliver writes a line, on a goroutine of its own, so that a stopped rank holds no other up.
+// The line's reader meets any error too.
+func deliver(ctx context.Context, l link, outbox <-chan parcel) {
+	for p := range outbox {
+		if _, _ = l.Write(p.bytes); p.receipt != nil {
+			_ = l.Flush(ctx)
+			p.receipt <- struct{}{}
+		}
+	}
+}
+
+// tell queues a record for the ranks of those seats that are present, and counts them.
+func tell(seats []seat, p parcel) (told int) {
+	for i := range seats {
+		if seats[i].presence == present {
+			seats[i].outbox <- p
+			told++
+		}
+	}
+	return told
+}
+
+func (h *hub) unseat(rank int, now presence) {
+	if s := &h.seats[rank]; s.presence == present {
+		s.presence = now
+		close(s.outbox)
+	}
+}
+
+// assemble begins the job with the ranks that are present.
+func (h *hub) assemble() {
+	h.assembled = true
+	lines := make([]string, len(h.seats))
+	for rank, s := range h.seats {
+		if s.presence == present {
+			lines[rank] = s.entry
+		}
+	}
+	tell(h.seats, parcel{bytes: record{Kind: kindTable, Job: rand.Text(), Table: packTable(lines)}.encode()})
+	if missing := h.ranks(func(s seat) bool { return s.presence != present }); missing != nil {
+		h.pass(missing, causeLost, "the job began without "+nameRanks(missing, h.host))
+	}
+}
+
+func (h *hub) hear(rank int, r record) {
+	if h.seats[rank].presence != present {
+		return
+	}
+	switch r.Kind {
+	case kindComplaint:
+		h.complaint(rank, r)
+	case kindAnswer:
+		h.seats[rank].latest = r
+		h.answered(rank)
+	case kindLeave:
+		h.seats[rank].latest = r
+		h.unseat(rank, left)
+		if h.answered(rank); !h.assembled && (!h.partial || rank == 0) {
+			h.pass([]int{rank}, causeLeft, h.name(rank)+" has left before the job began")
+		}
+		if rank == 0 {
+			h.conclude()
+			tell(h.seats, parcel{bytes: record{Kind: kindLeave, Entered: r.Entered}.encode()})
+			h.over = true
+		}
+	}
+}
+
+func (h *hub) lose(rank int, err error) {
+	if h.seats[rank].presence != present {
+		return
+	}
+	h.unseat(rank, lost)
+	if h.over = rank == 0; h.assembled || !h.partial || h.over {
+		h.pass([]int{rank}, causeLost, lossOf(h.name(rank), err))
+	}
+}
+
+func (h *hub) ranks(where func(seat) bool) (ranks []int) {
+	for rank, s := range h.seats {
+		if where(s) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+func (h *hub) host(rank int) string {
+	e, _ := parseEntry(h.seats[rank].entry) // an absent rank has none
+	return e.host
+}
+
+func (h *hub) name(rank int) string { return nameRanks([]int{rank}, h.host) }

@@ -1,0 +1,148 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync/atomic"
+
+	"github.com/weftcomm/weft"
+)
+
+// Job is a process's part in a job.
+type Job struct {
+	rank, size int
+	launcher   string
+
+	hub     *hub // at rank 0
+	control port
+	line    *line
+
+	program, own *peers
+	turn         chan struct{} // full during a collective call
+	written      ledger
+	closed       atomic.Bool
+}
+
+// Rank returns this process's number, from 0 to Size-1.
+func (j *Job) Rank() int { return j.rank }
+
+// Size returns how many ranks the job has.
+func (j *Job) Size() int { return j.size }
+
+// Launcher says how the rank was learnt: "pmi", "pmix", "torchrun", "environment",
+// "config", or "none".
+func (j *Job) Launcher() string { return j.launcher }
+
+// Host returns the name that a rank's host gives itself. It is empty if there is no such
+// rank, or the job began without it.
+func (j *Job) Host(rank int) string { return j.line.table.host(rank) }
+
+// Node returns the node of the endpoints that Endpoint returns, for handlers, regions and
+// receives from any rank. The job closes it. A rank may send as soon as its own Join has
+// returned, so set handlers and then call Barrier.
+func (j *Job) Node() *weft.Node { return j.program.port.node() }
+
+// Endpoint returns the endpoint to another rank, and connects it if neither has done so. The
+// other need call nothing. A pair has one endpoint for the life of the job, also if both ask
+// at once, and its errors name the rank. If it cannot connect, the error is a *RankError,
+// and the next call tries again.
+func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
+	err := j.checkRank(rank)
+	if rank == j.rank {
+		err = fmt.Errorf("rank %d is this one", rank)
+	}
+	if err == nil {
+		var l link
+		if l, err = j.program.connect(ctx, rank); err == nil {
+			return l.endpoint(), nil
+		}
+		err = j.explain(rank, err)
+	}
+	return nil, fmt.Errorf("cluster: endpoint: %w", err)
+}
+
+// RankOf returns the rank at the other end of ep, as from a weft.Status or a weft.Message.
+// It reports false for an endpoint that is not the job's.
+func (j *Job) RankOf(ep *weft.Endpoint) (rank int, ok bool) { return j.program.rankOf(ep) }
+
+func (j *Job) checkRank(rank int) error {
+	if rank < 0 || rank >= j.size {
+		return fmt.Errorf("there is no rank %d in a job of %d", rank, j.size)
+	}
+	return nil
+}
+
+// explain blames a rank that could not be reached. One that has gone may only have followed
+// another, so the job's verdict is added.
+func (j *Job) explain(rank int, err error) error {
+	if j.closed.Load() {
+		return net.ErrClosed
+	}
+	e := blame(rank, err)
+	if verdict, ok := errors.AsType[*RankError](j.line.failure(nil)); ok {
+		e.text += "; the job has failed: " + verdict.text
+		if len(verdict.Ranks) == 1 && verdict.Ranks[0] == rank {
+			e.causes = append(e.causes, verdict.causes...)
+		}
+	}
+	return e
+}
+
+// sever ends this rank's part in collective calls if it is stranded, so that those who
+// wait for it fail in turn.
+func (j *Job) sever() {
+	select {
+	case <-j.line.stranded:
+		go j.own.abort() // which waits for this task
+	case <-j.own.life.Done():
+	}
+}
+
+// Close leaves the job. It hands over what was sent, as weft.Node.Close does, and waits for
+// no other rank. So call Barrier first if others may still use this rank's regions. Symmetric
+// regions keep their memory until their own Close.
+//
+// A rank that exits without Close is lost, which fails the job. Once rank 0 has closed, the others
+// learn of a loss only from their own endpoints.
+func (j *Job) Close() error {
+	if j.closed.Swap(true) {
+		return fmt.Errorf("cluster: close: %w", net.ErrClosed)
+	}
+	failed := j.line.health.Err() != nil
+	j.line.fail(net.ErrClosed)
+	own := make(chan error)
+	go func() { own <- j.own.close() }()
+	err := j.program.close()
+	if ownErr := <-own; !failed {
+		err = errors.Join(err, ownErr)
+	}
+	if hangUp(j.line, j.control, j.hub); err != nil {
+		return fmt.Errorf("cluster: close: %w", err)
+	}
+	return nil
+}
+
+// Abort frees what Close would, and hands nothing over. The others find this rank lost, so it
+// is the way to leave after an error. After Close it does nothing.
+func (j *Job) Abort() {
+	if j.closed.Swap(true) {
+		return
+	}
+	j.line.fail(net.ErrClosed)
+	j.line.link.Abort()
+	j.own.abort()
+	j.program.abort()
+	hangUp(j.line, j.control, j.hub)
+}
+
+// hangUp takes leave of the hub, which ends if it is this rank's.
+func hangUp(ln *line, control port, h *hub) {
+	ln.send(ln.progress(kindLeave))
+	_ = control.Close() // the hub may have gone first
+	<-ln.ended
+	if h != nil {
+		h.await()
+	}
+}

@@ -1,0 +1,99 @@
+package cluster
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/netip"
+
+	"github.com/weftcomm/weft"
+)
+
+// A port is a node with at most one listener. It is all that a job needs of the network,
+// but for symmetric regions, so that thousands of ranks can be simulated.
+type port interface {
+	listen(address string) (netip.AddrPort, error)
+	accept(ctx context.Context) (link, error)
+	dial(ctx context.Context, address string) (link, error)
+	node() *weft.Node
+	Close() error
+}
+
+// A link is an endpoint and its stream.
+type link interface {
+	io.ReadWriter
+	Send(context.Context, weft.Tag, weft.Buffer) error
+	Flush(context.Context) error
+
+	// post begins to receive the next message, whatever its tag, and wait ends that.
+	// They are for one goroutine at a time.
+	post(weft.Buffer) error
+	wait(context.Context) (weft.Status, error)
+
+	LocalAddr() net.Addr
+	RemoteAddr() net.Addr
+	SetName(string)
+	Abort()
+	endpoint() *weft.Endpoint
+}
+
+type nodePort struct {
+	*weft.Node
+	listener *weft.Listener
+}
+
+func openNode(cfg weft.Config) (port, error) {
+	node, err := weft.Open(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &nodePort{Node: node}, nil
+}
+
+func (p *nodePort) listen(address string) (at netip.AddrPort, err error) {
+	if p.listener, err = p.Listen(address); err != nil {
+		return at, err
+	}
+	return addrPort(p.listener.Addr()), nil
+}
+
+func (p *nodePort) accept(ctx context.Context) (link, error) { return linkOf(p.listener.Accept(ctx)) }
+
+func (p *nodePort) dial(ctx context.Context, address string) (link, error) {
+	return linkOf(p.Dial(ctx, address))
+}
+
+func (p *nodePort) node() *weft.Node { return p.Node }
+
+func addrPort(a net.Addr) netip.AddrPort {
+	at, _ := netip.ParseAddrPort(a.String()) // it is TCP's
+	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
+}
+
+type endpointLink struct {
+	*weft.Endpoint
+	receive weft.Request
+}
+
+func linkOf(ep *weft.Endpoint, err error) (link, error) {
+	if err != nil {
+		return nil, err
+	}
+	return &endpointLink{Endpoint: ep}, nil
+}
+
+func (l *endpointLink) Read(p []byte) (int, error)  { return l.Conn().Read(p) }
+func (l *endpointLink) Write(p []byte) (int, error) { return l.Conn().Write(p) }
+func (l *endpointLink) endpoint() *weft.Endpoint    { return l.Endpoint }
+
+func (l *endpointLink) post(buf weft.Buffer) error {
+	return l.StartRecv(&l.receive, weft.Match{Ignore: weft.AllBits}, buf)
+}
+
+func (l *endpointLink) wait(ctx context.Context) (weft.Status, error) {
+	st, err := l.receive.Wait(ctx)
+	if err != nil && ctx.Err() != nil {
+		l.receive.Cancel()
+	}
+	return st, err
+}

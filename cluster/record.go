@@ -1,0 +1,95 @@
+package cluster
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"unicode"
+)
+
+// A record passes on the line between a rank and the hub, as a length of 4 bytes and then
+// JSON. A reader passes over the kinds and fields that it does not know.
+type record struct {
+	Kind string `json:"kind"`
+
+	Rank  int    `json:"rank,omitempty"`
+	Size  int    `json:"size,omitempty"`
+	Entry string `json:"entry,omitempty"`
+
+	Job   string `json:"job,omitempty"`
+	Table []byte `json:"table,omitempty"`
+
+	// Entered counts the collective calls that the sender has begun, and Call is the latest's tag.
+	Entered uint64 `json:"entered,omitempty"`
+	Call    call   `json:"call,omitempty"`
+
+	Ranks []int  `json:"ranks,omitempty"`
+	Cause string `json:"cause,omitempty"`
+	Why   string `json:"why,omitempty"`
+}
+
+// The kinds, and their fields.
+const (
+	// From a rank.
+	kindHello     = "hello"     // Rank, Size, Entry
+	kindComplaint = "complaint" // Entered, Call, Ranks, Cause, Why: it has given up a call, or its Join
+	kindAnswer    = "answer"    // Entered, Call
+	kindLeave     = "leave"     // Entered; the hub passes rank 0's on
+
+	// From the hub.
+	kindTable   = "table"   // Job, Table
+	kindPoll    = "poll"    // asks for an answer
+	kindVerdict = "verdict" // Ranks, Cause, Why: the job has failed, or will not have this caller
+)
+
+// The causes.
+const (
+	causeLost   = "lost"
+	causeLeft   = "left"
+	causeWaited = "waited" // a context ended
+)
+
+// Limits on a record, in bytes.
+const (
+	maxFromRank = 16 << 10
+	maxFromHub  = 8 << 20
+	maxWhy      = 2 << 10
+)
+
+func (r record) encode() []byte {
+	r.Why = printable(r.Why, maxWhy)
+	text, _ := json.Marshal(r) // none of its fields can fail
+	return append(binary.LittleEndian.AppendUint32(nil, uint32(len(text))), text...)
+}
+
+func readRecord(from io.Reader, most int) (r record, err error) {
+	var length [4]byte
+	if _, err := io.ReadFull(from, length[:]); err != nil {
+		return r, err
+	}
+	n := binary.LittleEndian.Uint32(length[:])
+	if n > uint32(most) {
+		return r, fmt.Errorf("it sent a record of %d bytes, and the limit is %d; is it a rank of a job?", n, most)
+	}
+	text := make([]byte, n)
+	if _, err := io.ReadFull(from, text); err != nil {
+		return r, err
+	}
+	if err := json.Unmarshal(text, &r); err != nil {
+		return record{}, fmt.Errorf("it sent a bad record: %w", err)
+	}
+	r.Why = printable(r.Why, maxWhy)
+	return r, nil
+}
+
+// printable makes another process's text fit for one line of an error.
+func printable(s string, most int) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, strings.ToValidUTF8(s[:min(len(s), most)], "?"))
+}

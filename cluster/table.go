@@ -1,0 +1,103 @@
+package cluster
+
+import (
+	"bytes"
+	"compress/flate"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"strconv"
+	"strings"
+)
+
+// A plane is one of a rank's two sets of connections. Each has a node, so that no receive
+// of the program's can take a message of the job's.
+type plane int
+
+const (
+	programPlane plane = iota
+	jobPlane
+	planes
+)
+
+// An entry says where a rank listens.
+type entry struct {
+	host  string
+	ip    netip.Addr // zero for rank 0's host, at whichever address the reader reaches that
+	ports [planes]uint16
+}
+
+const (
+	maxHost  = 253
+	maxEntry = 512
+)
+
+// String gives "HOST IP PORT PORT". A reader passes over further fields.
+func (e entry) String() string {
+	ip := "-"
+	if e.ip.IsValid() {
+		ip = e.ip.String()
+	}
+	return fmt.Sprint(e.host, " ", ip, " ", e.ports[programPlane], " ", e.ports[jobPlane])
+}
+
+func parseEntry(text string) (e entry, err error) {
+	fields := strings.Fields(text)
+	if len(text) > maxEntry || text != printable(text, maxEntry) || len(fields) < 2+int(planes) {
+		return e, fmt.Errorf("%q is not a host, an address and two ports", printable(text, maxEntry))
+	}
+	if e.host = fields[0]; fields[1] != "-" {
+		e.ip, err = netip.ParseAddr(fields[1])
+	}
+	for p := range planes {
+		number, bad := strconv.ParseUint(fields[2+p], 10, 16)
+		e.ports[p], err = uint16(number), errors.Join(err, bad)
+	}
+	return e, err
+}
+
+// A table has a line for each rank: its entry, or nothing if it never arrived. It is kept as
+// text, since a rank looks at few of the lines.
+type table struct {
+	text   string
+	starts []uint32 // one more than the ranks
+}
+
+func packTable(lines []string) []byte {
+	var packed bytes.Buffer
+	w, _ := flate.NewWriter(&packed, flate.BestSpeed) // the level is valid, and a Buffer takes all
+	_, _ = io.WriteString(w, strings.Join(lines, "\n")+"\n")
+	_ = w.Close()
+	return packed.Bytes()
+}
+
+func unpackTable(packed []byte, size int) (table, error) {
+	text, err := io.ReadAll(io.LimitReader(flate.NewReader(bytes.NewReader(packed)), int64(size)*(maxEntry+1)))
+	if err != nil {
+		return table{}, fmt.Errorf("it sent a bad table: %w", err)
+	}
+	t := table{text: string(text), starts: make([]uint32, 1, size+1)}
+	if n := strings.Count(t.text, "\n"); n != size {
+		return table{}, fmt.Errorf("it sent a table of %d ranks for a job of %d", n, size)
+	}
+	for rank := range size {
+		start := t.starts[rank]
+		t.starts = append(t.starts, start+uint32(strings.IndexByte(t.text[start:], '\n'))+1)
+	}
+	return t, nil
+}
+
+// entry fails for a rank that never arrived.
+func (t table) entry(rank int) (entry, bool) {
+	if rank < 0 || rank+1 >= len(t.starts) {
+		return entry{}, false
+	}
+	e, err := parseEntry(t.text[t.starts[rank] : t.starts[rank+1]-1])
+	return e, err == nil
+}
+
+func (t table) host(rank int) string {
+	e, _ := t.entry(rank)
+	return e.host
+}
