@@ -42,37 +42,24 @@ func (s *server) await(ctx context.Context, node *weft.Node) (opening, error) {
 	waiting, stopWaiting := context.WithCancel(handshake.WithTrace(ctx, func(from net.Addr, why error) { s.notes.TurnedAway(from, why) }))
 	defer stopWaiting()
 	chosen := make(chan opening, 1)
-	var callers []*weft.Endpoint
-	var tasks sync.WaitGroup
-	for {
-		ep, err := listener.Accept(waiting)
-		if err != nil {
-			break // only the context ends it
-		}
-		if callers = append(callers, ep); len(callers) > maxCallers {
-			callers[0].Abort()
-			callers = callers[1:]
-		}
-		tasks.Go(func() {
-			o, err := s.screen(waiting, ep)
-			if err == nil {
-				select {
-				case chosen <- o:
-					stopWaiting()
-					return
-				default:
-					err = errBusy
-				}
+	acceptEach(waiting, listener, maxCallers, func(ep *weft.Endpoint) {
+		o, err := s.screen(waiting, ep)
+		if err == nil {
+			select {
+			case chosen <- o:
+				stopWaiting()
+				return
+			default:
+				err = errBusy
 			}
-			s.notes.TurnedAway(ep.RemoteAddr(), err)
-			if errors.Is(err, errSilent) {
-				ep.Abort()
-			} else {
-				o.control.finish(err)
-			}
-		})
-	}
-	tasks.Wait()
+		}
+		s.notes.TurnedAway(ep.RemoteAddr(), err)
+		if errors.Is(err, errSilent) {
+			ep.Abort()
+		} else {
+			o.control.finish(err)
+		}
+	})
 	select {
 	case o := <-chosen:
 		return o, nil
@@ -124,4 +111,23 @@ func (s *server) plan(c Case) (plan, error) {
 		return plan{}, unfitError{err}
 	}
 	return p, nil
+}
+
+// acceptEach runs greet for each caller until ctx ends, and then waits for those calls.
+// It aborts all but the latest limit callers.
+func acceptEach(ctx context.Context, listener *weft.Listener, limit int, greet func(*weft.Endpoint)) {
+	var callers []*weft.Endpoint
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	for {
+		ep, err := listener.Accept(ctx)
+		if err != nil {
+			return // only the context ends it
+		}
+		if callers = append(callers, ep); len(callers) > limit {
+			callers[0].Abort()
+			callers = callers[1:]
+		}
+		tasks.Go(func() { greet(ep) })
+	}
 }

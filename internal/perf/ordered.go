@@ -86,12 +86,5 @@ func (o *ordered) round(ctx context.Context, m *meter) error {
 }
 
 func (o *ordered) serve(ctx context.Context) error {
-	for {
-		if err := o.enqueueRecv(ctx); err != nil {
-			return err
-		}
-		if err := o.enqueueSend(ctx); err != nil {
-			return err
-		}
-	}
+	return echo(ctx, o.enqueueRecv, o.enqueueSend)
 }

@@ -9,7 +9,6 @@ import (
 	"math"
 	"net"
 	"runtime"
-	"sync"
 	"sync/atomic"
 
 	"github.com/weftcomm/weft"
@@ -209,28 +208,16 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 	waiting, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()
 	var client atomic.Pointer[weft.Endpoint]
-	var callers []*weft.Endpoint
-	var tasks sync.WaitGroup
-	for {
-		ep, err := listener.Accept(waiting)
-		if err != nil {
-			break // only the context ends it
+	// Each has a node's whole credit, so few may be kept.
+	acceptEach(waiting, listener, maxUnticketed, func(ep *weft.Endpoint) {
+		got := make([]byte, len(ticket))
+		if _, err := ep.Recv(waiting, tagHello, weft.Bytes(got)); err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
+			stopWaiting()
+		} else {
+			ep.Abort()
 		}
-		// Each has a node's whole credit, so few may be kept.
-		if callers = append(callers, ep); len(callers) > maxUnticketed {
-			callers[0].Abort()
-			callers = callers[1:]
-		}
-		tasks.Go(func() {
-			got := make([]byte, len(ticket))
-			if _, err := ep.Recv(waiting, tagHello, weft.Bytes(got)); err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
-				stopWaiting()
-			} else {
-				ep.Abort()
-			}
-		})
-	}
-	if tasks.Wait(); client.Load() == nil {
+	})
+	if client.Load() == nil {
 		return nil, fmt.Errorf("the client did not connect for the case: %w", ctx.Err())
 	}
 	return client.Load(), nil

@@ -37,12 +37,9 @@ type footnotes struct {
 }
 
 func (f *footnotes) add(line string) {
-	for _, have := range f.lines {
-		if have == line {
-			return
-		}
+	if !slices.Contains(f.lines, line) {
+		f.lines = append(f.lines, line)
 	}
-	f.lines = append(f.lines, line)
 }
 
 func (f *footnotes) note(r Result) {

@@ -68,7 +68,7 @@ func read(r io.Reader) (Document, error) {
 	return d, nil
 }
 
-// findDocument returns the part of a file that is a Document of a version that we can read.
+// findDocument returns the part of a file that is a Document of a known version.
 // It looks at nothing else, which a later version may have changed.
 func findDocument(text []byte) ([]byte, error) {
 	var outer struct {
