@@ -13,12 +13,12 @@ type AtomicOp uint8
 
 // The operations.
 const (
-	AtomicAdd         = AtomicOp(mem.Add)         // adds Value, and wraps
-	AtomicSwap        = AtomicOp(mem.Swap)        // stores Value
-	AtomicCompareSwap = AtomicOp(mem.CompareSwap) // stores Value if the word equals Compare
-	AtomicAnd         = AtomicOp(mem.And)
-	AtomicOr          = AtomicOp(mem.Or)
-	AtomicXor         = AtomicOp(mem.Xor)
+	AtomicAdd         AtomicOp = iota + 1 // adds Value, and wraps
+	AtomicSwap                            // stores Value
+	AtomicCompareSwap                     // stores Value if the word equals Compare
+	AtomicAnd                             // clears the bits that Value lacks
+	AtomicOr                              // sets the bits of Value
+	AtomicXor                             // flips the bits of Value
 )
 
 // Atomic is an operation on one word of a region, in the owner's byte order. It

@@ -12,7 +12,7 @@ import (
 
 // Block is one part of a batch: local memory, and where it belongs in a region.
 type Block struct {
-	Offset int
+	Offset int // in the region
 	Buffer Buffer
 }
 

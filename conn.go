@@ -17,6 +17,8 @@ import (
 // written, and are not ordered with the endpoint's messages. A writer can be
 // 4 MiB ahead of its reader. Errors are *net.OpError, but for io.EOF from Read.
 type Conn struct {
+	_ [0]func() // not comparable, so that it may gain fields of any type
+
 	ep          *Endpoint
 	read, write deadline
 }

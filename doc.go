@@ -13,6 +13,7 @@
 //   - A byte stream: [Conn] is a [net.Conn], for net/http, gRPC and the like.
 //
 // Package cuda gives the first three GPU memory, and orders operations with kernels.
+// Package cluster makes a job of the processes that a launcher has started.
 //
 // Every method may be called from any goroutine, and nothing has to be called
 // to keep data moving. Messages match receives in the order sent. A [Buffer]
@@ -32,4 +33,10 @@
 //   - [net.ErrClosed]: this side has closed the endpoint, listener or node.
 //   - The error of the call's context.
 //   - [errors.ErrUnsupported]: no permitted transport can be used.
+//
+// # Compatibility
+//
+// A program that is written against a release keeps working with later ones, and
+// with peers that run them. Structs may gain fields, so name those that a literal
+// sets. The wording of errors and reasons may change.
 package weft

@@ -8,6 +8,7 @@ import (
 	"github.com/weftcomm/weft/internal/proto"
 )
 
+// The errors of this package. Calls wrap them, so test with errors.Is.
 var (
 	// ErrTruncated means that a message was longer than its receive's buffer.
 	// The buffer holds its start, Status.Len is its full length, and the rest
@@ -25,7 +26,8 @@ var (
 	ErrInterrupted = proto.ErrInterrupted
 
 	// ErrLimit means that a call was refused because it would pass a stated
-	// limit, which the error names. Nothing was sent or received. From Close, see there.
+	// limit, which the error names. Nothing was sent or received. Endpoint.Close
+	// has its own meaning for it.
 	ErrLimit = proto.ErrLimit
 
 	// ErrAccess means that a one-sided operation lay outside its region, lacked

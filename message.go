@@ -12,7 +12,7 @@ const AllBits = ^Tag(0)
 // in Ignore.
 type Match struct {
 	Tag    Tag
-	Ignore Tag
+	Ignore Tag // 0 asks for exactly Tag, and AllBits for any
 }
 
 // Status describes a message. For a receive or probe that met none, it is zero.
@@ -28,8 +28,12 @@ type Status struct {
 }
 
 // Buffer names the memory that a message is sent from or received into: a
-// slice, a list of them, or memory from package cuda. The zero Buffer is empty.
-type Buffer mem.Buffer
+// slice, a list of them, or memory from package cuda. It is a small value with
+// no exported fields, and a copy names the same memory. The zero Buffer is empty.
+type Buffer buffer
+
+// Buffer is no struct around this, since package cuda has to convert to it.
+type buffer = mem.Buffer
 
 func (b Buffer) mem() mem.Buffer { return mem.Buffer(b) }
 

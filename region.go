@@ -21,9 +21,9 @@ type Rights uint8
 
 // The rights.
 const (
-	CanRead   = Rights(wire.CanRead)   // Get
-	CanWrite  = Rights(wire.CanWrite)  // Put
-	CanAtomic = Rights(wire.CanAtomic) // atomic operations and signals
+	CanRead   Rights = 1 << iota // Get
+	CanWrite                     // Put
+	CanAtomic                    // atomic operations and signals
 )
 
 // String lists the rights, as in "read|write".

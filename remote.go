@@ -23,6 +23,8 @@ import (
 // the endpoint ends, may have taken effect in part or in full. If that was a put of
 // over 64 KiB from package cuda's memory, its range holds nothing of use.
 type Remote struct {
+	_ [0]func() // not comparable, so that it may gain fields of any type
+
 	ep     *Endpoint
 	remote *proto.Remote
 	view   *mapped.View // nil unless the region is mapped

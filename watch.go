@@ -14,12 +14,13 @@ type Comparison uint8
 
 // The comparisons.
 const (
-	Equal          = Comparison(proto.Equal)
-	NotEqual       = Comparison(proto.Less | proto.Greater)
-	Less           = Comparison(proto.Less)
-	LessOrEqual    = Comparison(proto.Less | proto.Equal)
-	Greater        = Comparison(proto.Greater)
-	GreaterOrEqual = Comparison(proto.Greater | proto.Equal)
+	Less Comparison = 1 << iota
+	Equal
+	Greater
+
+	LessOrEqual    = Less | Equal
+	NotEqual       = Less | Greater
+	GreaterOrEqual = Greater | Equal
 )
 
 // Condition says that a word Is in that relation to Value.

@@ -10,7 +10,11 @@ import (
 )
 
 // Device is one GPU. It stays open for the life of the process.
-type Device struct{ gpu *gpu.Device }
+type Device struct {
+	_ [0]func() // not comparable, so that it may gain fields of any type
+
+	gpu *gpu.Device
+}
 
 // Open returns the GPU with that number, counted from 0 among those that
 // CUDA_VISIBLE_DEVICES allows. Without a driver that works, the error is
@@ -20,7 +24,7 @@ func Open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cuda: open GPU %d: %w", ordinal, err)
 	}
-	return &Device{d}, nil
+	return &Device{gpu: d}, nil
 }
 
 // Name returns the GPU's model.

@@ -16,16 +16,19 @@ type Kind uint8
 // The kinds.
 const (
 	// OnDevice is the GPU's own memory.
-	OnDevice = Kind(gpu.OnDevice)
+	OnDevice Kind = iota + 1
 
 	// Pinned is host memory that a GPU reaches at the speed of the bus. That from
 	// Alloc holds a file descriptor, through which a peer's GPU reaches it too.
-	Pinned = Kind(gpu.Pinned)
+	Pinned
 
 	// Managed memory moves to whichever side touches it. Weft treats it as the
 	// GPU's, and cannot share it with a peer.
-	Managed = Kind(gpu.Managed)
+	Managed
 )
+
+// A Kind is converted to package gpu's. Each index compiles only if it is 0.
+var _ = [1]int{}[OnDevice-Kind(gpu.OnDevice)] + [1]int{}[Pinned-Kind(gpu.Pinned)] + [1]int{}[Managed-Kind(gpu.Managed)]
 
 // String returns the kind's name as weft perf spells it.
 func (k Kind) String() string {
@@ -41,7 +44,11 @@ func (k Kind) String() string {
 }
 
 // Memory is a range of memory that the driver knows.
-type Memory struct{ gpu *gpu.Memory }
+type Memory struct {
+	_ [0]func() // not comparable, so that it may gain fields of any type
+
+	gpu *gpu.Memory
+}
 
 // Alloc returns size bytes, whose contents are not set. Free them with Free: the
 // garbage collector does not.
@@ -56,7 +63,7 @@ func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cuda: allocate %d bytes of %v memory for GPU %d: %w", size, kind, d.gpu.Ordinal, err)
 	}
-	return &Memory{m}, nil
+	return &Memory{gpu: m}, nil
 }
 
 // Wrap names size bytes that another CUDA library has allocated, at any place in
@@ -71,7 +78,7 @@ func Wrap(pointer uintptr, size int) (*Memory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cuda: wrap %d bytes at %#x: %w", size, pointer, err)
 	}
-	return &Memory{m}, nil
+	return &Memory{gpu: m}, nil
 }
 
 func checkSize(size int) error {
