@@ -24,7 +24,8 @@ func TestEncodingIsFixed(t *testing.T) {
 	}
 	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin, Supply,
 		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, Fetched, Refuse, Nudge,
-		Active, ActiveAnnounce, ActiveCredit, Unhandled, StreamCredit, StreamEnd} {
+		Active, ActiveAnnounce, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
+		Share, Unshare, Refer, Copied, Confirm, News, Invite, Taken, Watched, Inquire, Report} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)
 		}
@@ -52,6 +53,49 @@ func TestEncodingIsFixed(t *testing.T) {
 	out.WriteString("next")
 	if got, err := ReadRecord(iotest.OneByteReader(&out)); err != nil || !reflect.DeepEqual(got, r) || out.String() != "next" {
 		t.Errorf("it reads as %+v, %v, and leaves %q", got, err, out.String())
+	}
+}
+
+func TestPayloadsAndRecordsAreFixed(t *testing.T) {
+	const zeros = "\x00\x00\x00\x00\x00\x00\x00"
+	s := Standing{Receives: 1, AnyPeer: 2, Sends: 3, Oldest: []Pattern{{Tag: 4, Ignore: 5}}}
+	if got := AppendStanding(nil, s); string(got) != "\x01"+zeros+"\x02"+zeros+"\x03"+zeros+"\x04"+zeros+"\x05"+zeros {
+		t.Errorf("a standing is %q", got)
+	}
+	if span, round := SharedSpan(1, 2, 3), Round(1, 2); span != (Span{1<<48 | 2, 3}) || round != 0x200000001 {
+		t.Errorf("a shared span is %#x, and a round %#x", span, round)
+	}
+	for want, r := range map[string]Record{
+		`{}`: {},
+		`{"opening":{"version":1,"secret":true,"tls":true}}`: {Opening: &Opening{Version: 1, Secret: true, TLS: true}},
+		`{"token":"AQL/"}`:              {Token: []byte{1, 2, 255}},
+		`{"failure":"no","final":true}`: {Failure: "no", Final: true},
+		`{"hello":{"oldest_version":0,"newest_version":0,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"encrypt":true}}`: {Hello: &Hello{Encrypt: true}},
+	} {
+		var out strings.Builder
+		if err := WriteRecord(&out, r); err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {
+			t.Errorf("%s is written as %q, %v", want, out.String(), err)
+		}
+	}
+}
+
+// Neither side tells the other these, and each ends a connection that breaks them.
+func TestNumbersAreFixed(t *testing.T) {
+	for name, n := range map[string]struct{ got, want uint64 }{
+		"OldestVersion": {OldestVersion, 1}, "MaxRecord": {MaxRecord, 16 << 10},
+		"MaxEager": {MaxEager, 64 << 10}, "MaxMessage": {MaxMessage, 1 << 40}, "MaxCredit": {MaxCredit, 1 << 50},
+		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62}, "AskIDs": {AskIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
+		"MaxHandles": {MaxHandles, 1 << 16}, "MaxAsks": {MaxAsks, 256}, "MaxSpans": {MaxSpans, 1 << 18},
+		"KeyFormat": {KeyFormat, 1}, "a key's size": {uint64(len(Key{})), 24},
+		"UnknownKey": {uint64(UnknownKey), 0}, "Offered": {uint64(Offered), 1}, "Registered": {uint64(Registered), 2},
+		"MaxHandlers": {MaxHandlers, 1024}, "ReplyLane": {ReplyLane, 1024}, "MaxHeader": {MaxHeader, 4 << 10},
+		"LaneMessages": {LaneMessages, 1024}, "LaneBytes": {LaneBytes, 1 << 20}, "StreamWindow": {StreamWindow, 4 << 20},
+		"MaxShares": {MaxShares, 256}, "MaxToken": {MaxToken, 256}, "MaxRound": {MaxRound, 32 << 20},
+		"ReportPatterns": {ReportPatterns, 4},
+	} {
+		if n.got != n.want {
+			t.Errorf("%s was %d, and is %d", name, n.want, n.got)
+		}
 	}
 }
 

@@ -1,0 +1,33 @@
+package auth
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This side proves the secret as docs/protocol.md says, with none of the package's constants.
+func TestProofIsFixed(t *testing.T) {
+	near, far := connected(t)
+	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(far) })
+	conn := withoutProof(near, true)
+	if err := conn.Handshake(); err != nil {
+		t.Fatal(err)
+	}
+	proof := func(role string) []byte {
+		state := conn.ConnectionState()
+		mac := hmac.New(sha256.New, must(hex.DecodeString("fff63b72ac44fbea4970427804743b2383270231f94643297c44d4859b1d8686")))
+		mac.Write(append([]byte(role), must(state.ExportKeyingMaterial("EXPORTER-Channel-Binding", nil, 32))...))
+		return mac.Sum(nil)
+	}
+	if err := wire.WriteRecord(conn, wire.Record{Token: proof("weft dialler")}); err != nil {
+		t.Fatal(err)
+	}
+	answer := must(wire.ReadRecord(conn))
+	if _, err := answered(); err != nil || !hmac.Equal(answer.Token, proof("weft listener")) {
+		t.Errorf("the listener answered %+v: %v", answer, err)
+	}
+}
