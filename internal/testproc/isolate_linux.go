@@ -27,11 +27,8 @@ func Isolate(t *testing.T, body func(here *Host)) {
 		body(here)
 		return
 	}
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	cmd := exec.Command(self, "-test.v", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$")
+	argv := append(self(t), "-test.v", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$")
+	cmd := exec.Command(argv[0], argv[1:]...)
 	flag.Visit(func(f *flag.Flag) {
 		if f.Name == "test.short" || !strings.HasPrefix(f.Name, "test.") {
 			cmd.Args = append(cmd.Args, "-"+f.Name+"="+f.Value.String())

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -68,17 +69,25 @@ type Child struct {
 	exited chan struct{}
 }
 
-// Start starts a child.
-func Start(tb testing.TB, s Spec) *Child {
+// self returns the command that runs this binary. For one that the kernel cannot run,
+// WEFT_TEST_EMULATOR names a program that can, such as qemu-aarch64.
+func self(tb testing.TB) []string {
 	tb.Helper()
-	self, err := os.Executable()
+	path, err := os.Executable()
 	if err != nil {
 		tb.Fatal(err)
 	}
-	argv := append(append(append([]string{}, s.Wrapper...), self), s.Args...)
+	return append(strings.Fields(os.Getenv("WEFT_TEST_EMULATOR")), path)
+}
+
+// Start starts a child.
+func Start(tb testing.TB, s Spec) *Child {
+	tb.Helper()
+	argv := slices.Concat(s.Wrapper, self(tb), s.Args)
 	c := &Child{tb: tb, cmd: exec.Command(argv[0], argv[1:]...), lines: make(chan string, 64), exited: make(chan struct{})}
 	c.cmd.Env = append(append(os.Environ(), s.Env...), roleVariable+"="+s.Role, quickExit)
 	c.cmd.Stderr = os.Stderr
+	var err error
 	if c.input, err = c.cmd.StdinPipe(); err != nil {
 		tb.Fatal(err)
 	}

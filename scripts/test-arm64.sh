@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs the shared-memory tests, built for arm64, under qemu-user. That shows the
+# portable code and the system calls at work. It cannot show arm64's weaker ordering
+# of memory, since the host's processor does the loads and stores.
+# It needs Debian's qemu-user and libc6-arm64-cross.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export GOARCH=arm64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu WEFT_TEST_EMULATOR=qemu-aarch64
+
+go test -exec qemu-aarch64 ./internal/transport/shm ./internal/mem ./internal/mapped
+
+# The simulated GPU's driver is compiled for the host, and qemu-user has no seccomp.
+WEFT_TEST_PATH=shm go test -exec qemu-aarch64 -short -skip 'GPU|Verbs|TestCard|FallsBackWithItsReason/no_(memfd|sendmsg)' "$@" .
