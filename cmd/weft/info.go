@@ -54,15 +54,24 @@ func versionCommand() *cobra.Command {
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			_, err := fmt.Fprintf(cmd.OutOrStdout(), "weft %s (protocol %d, %s, %s/%s)\n",
-				version(), wire.NewestVersion, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+			_, err := fmt.Fprint(cmd.OutOrStdout(), versionLine())
 			return failed(err)
 		},
 	}
 }
 
-// version is the module's, which go build takes from the checkout.
+func versionLine() string {
+	return fmt.Sprintf("weft %s (protocol %d, %s, %s/%s)\n", version(), wire.NewestVersion, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+}
+
+// release is set by the linker, in scripts/release.sh.
+var release string
+
+// version is the release's, or else the module's, which go build takes from the checkout.
 func version() string {
+	if release != "" {
+		return release
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
 		return info.Main.Version
 	}

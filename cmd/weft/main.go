@@ -66,6 +66,21 @@ func warnOfTypos(program string) {
 	}
 }
 
+func rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:                "weft",
+		Short:              "Measure and describe Weft's paths between processes",
+		Version:            version(),
+		SilenceErrors:      true,
+		SilenceUsage:       true,
+		DisableSuggestions: true,
+	}
+	root.SetVersionTemplate(versionLine())
+	root.AddCommand(perfCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
+	root.AddCommand(ibCommands()...)
+	return root
+}
+
 func main() { os.Exit(run()) }
 
 func run() int {
@@ -77,15 +92,7 @@ func run() int {
 	defer restore()
 	context.AfterFunc(ctx, restore) // a second signal kills
 
-	root := &cobra.Command{
-		Use:                "weft",
-		Short:              "Measure and describe Weft's paths between processes",
-		SilenceErrors:      true,
-		SilenceUsage:       true,
-		DisableSuggestions: true,
-	}
-	root.AddCommand(perfCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
-	root.AddCommand(ibCommands()...)
+	root := rootCommand()
 	name := filepath.Base(os.Args[0])
 	if cmd, _, err := root.Find([]string{name}); err == nil && cmd.Annotations[linkable] != "" {
 		root.SetArgs(append([]string{name}, os.Args[1:]...))

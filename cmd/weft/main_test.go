@@ -402,5 +402,7 @@ func TestInfoAndVersion(t *testing.T) {
 	}
 	if text := output(t, "version").stdout.String(); !strings.HasPrefix(text, "weft ") || !strings.Contains(text, "protocol 1") {
 		t.Error(text)
+	} else if flag := output(t, "--version").stdout.String(); flag != text {
+		t.Errorf("--version prints %q, and version %q", flag, text)
 	}
 }
