@@ -93,18 +93,14 @@ func (b *pmiBoard) barrier(ctx context.Context) error {
 	}
 	r := roll{b.client, b.rank, b.size}
 	// Without a name service the barrier still works.
-	signErr := r.sign(ctx)
-	refused := errors.Is(signErr, pmi.ErrRefused)
-	if signErr != nil && !refused && ctx.Err() == nil {
-		return signErr
+	if err := r.sign(ctx); err != nil && !errors.Is(err, pmi.ErrRefused) && ctx.Err() == nil {
+		return err
 	}
 	if err = b.client.AwaitBarrier(ctx); err == nil || !errors.Is(err, ctx.Err()) {
 		return err
 	}
-	if !refused {
-		if absent := r.call(ctx); len(absent) > 0 {
-			return &AbsentError{Ranks: absent, Err: ctx.Err()}
-		}
+	if absent := r.call(ctx); len(absent) > 0 {
+		return &AbsentError{Ranks: absent, Err: ctx.Err()}
 	}
 	return fmt.Errorf("not all %d ranks have arrived, and the launcher does not say which: %w", b.size, ctx.Err())
 }

@@ -45,6 +45,9 @@ func (r roll) sign(ctx context.Context) error {
 func (r roll) call(ctx context.Context) (absent []int) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollTime)
 	defer cancel()
+	if missing, err := r.missing(ctx, r.rank); missing || err != nil {
+		return nil // the name service does not work
+	}
 	asked := false
 	for rank := 0; rank < r.size && len(absent) < maxAbsent; rank++ {
 		missing, err := r.missing(ctx, rank)

@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Starts a Slurm of one node, and runs the tests that need srun and sbatch, or else the
+# command that is given. It needs root, and Debian's slurmctld, slurmd, slurm-client, munge
+# and libpmix-dev. The daemons have namespaces of their own, with only a loopback interface,
+# so they meet no other Slurm and end with the script, however that ends.
+#
+#   scripts/test-slurm.sh [COMMAND [ARGUMENT...]]
+set -euo pipefail
+self=$(realpath "$0")
+
+if [ $$ != 1 ]; then
+	dir=$(mktemp -d)
+	trap 'rm -rf "$dir"' EXIT
+	if ((!$#)); then
+		cd "$(dirname "$self")/.."
+		go test -c -o "$dir/launch.test" ./internal/launch
+		# shellcheck disable=SC2016 # the inner shell expands these
+		set -- sh -ec 'for test in "$0"/*.test; do WEFT_TEST_ALL=1 "$test" -test.run ^TestLaunchers -test.timeout 10m -test.parallel 8; done' "$dir"
+	fi
+	setpriv --pdeathsig KILL unshare --net --uts --ipc --pid --mount-proc --kill-child "$self" "$dir" "$@"
+	exit
+fi
+
+dir=$1
+shift
+ip link set dev lo up
+ip address add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, getaddrinfo tells Slurm that there is no IPv4
+hostname localhost
+chmod 755 "$dir" # munged insists that its socket can be reached
+mkdir "$dir/state" "$dir/spool"
+export SLURM_CONF=$dir/slurm.conf WEFT_TEST_SLURM=1
+
+# The node claims more CPUs than it may have, so that several jobs run at once.
+cat >"$SLURM_CONF" <<EOF
+ClusterName=weft
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket=$dir/munge.socket
+StateSaveLocation=$dir/state
+SlurmdSpoolDir=$dir/spool
+SlurmctldPidFile=$dir/slurmctld.pid
+SlurmdPidFile=$dir/slurmd.pid
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0
+MpiDefault=none
+MailProg=/bin/true
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=64
+PartitionName=test Nodes=localhost Default=YES State=UP
+EOF
+
+# await runs a command until it succeeds, for about 30 s.
+await() {
+	local deadline=$((SECONDS + 30))
+	until "$@" >/dev/null 2>&1; do
+		if ((SECONDS > deadline)); then
+			echo "Slurm has not started: $* still fails" >&2
+			tail -n 20 "$dir"/*.log >&2
+			exit 1
+		fi
+		sleep 0.1
+	done
+}
+node_is_idle() { [ "$(sinfo --noheader --format %t)" = idle ]; }
+
+mungekey --create --keyfile "$dir/munge.key"
+munged --foreground --socket "$dir/munge.socket" --key-file "$dir/munge.key" \
+	--pid-file "$dir/munged.pid" --seed-file "$dir/munge.seed" >"$dir/munged.log" 2>&1 &
+await munge --no-input --socket "$dir/munge.socket"
+slurmctld -D >"$dir/slurmctld.log" 2>&1 &
+slurmd -D -N localhost >"$dir/slurmd.log" 2>&1 &
+await node_is_idle
+
+"$@"
