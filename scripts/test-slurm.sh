@@ -13,7 +13,7 @@ if [ $$ != 1 ]; then
 	trap 'rm -rf "$dir"' EXIT
 	if ((!$#)); then
 		cd "$(dirname "$self")/.."
-		go test -c -o "$dir/launch.test" ./internal/launch
+		go test -c -o "$dir/" ./internal/launch ./cluster
 		# shellcheck disable=SC2016 # the inner shell expands these
 		set -- sh -ec 'for test in "$0"/*.test; do WEFT_TEST_ALL=1 "$test" -test.run ^TestLaunchers -test.timeout 10m -test.parallel 8; done' "$dir"
 	fi
@@ -38,8 +38,10 @@ SlurmUser=root
 AuthInfo=socket=$dir/munge.socket
 StateSaveLocation=$dir/state
 SlurmdSpoolDir=$dir/spool
+TmpFS=$dir
 SlurmctldPidFile=$dir/slurmctld.pid
 SlurmdPidFile=$dir/slurmd.pid
+SlurmdLogFile=$dir/slurmstepd.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -74,4 +76,8 @@ slurmctld -D >"$dir/slurmctld.log" 2>&1 &
 slurmd -D -N localhost >"$dir/slurmd.log" 2>&1 &
 await node_is_idle
 
-"$@"
+"$@" || {
+	status=$?
+	grep -h error "$dir"/slurmd.log "$dir"/slurmstepd.log | tail -n 20 >&2 || true
+	exit $status
+}

@@ -64,7 +64,12 @@ func (l Launcher) Run(t *testing.T, size int, role string) (reports []string) {
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
-	argv, dir := append(strings.Fields(l.command), "-n", strconv.Itoa(size), self), t.TempDir()
+	argv, dir := append(strings.Fields(l.command), "-n", strconv.Itoa(size)), t.TempDir()
+	if strings.HasPrefix(l.command, "mpiexec.hydra") {
+		// It kills the job when a signal ends one of its own children, whatever its flags.
+		argv = append(argv, "sh", "-c", `"$0"; exit`)
+	}
+	argv = append(argv, self)
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	if cmd.Err != nil {
 		testproc.Skip(t, cmd.Err.Error())
