@@ -139,6 +139,8 @@ func (ln *line) giveUp(ctx context.Context, e *RankError) error {
 	r := ln.progress(kindComplaint)
 	r.Ranks, r.Why = e.Ranks, e.text
 	switch {
+	case errors.Is(mine, context.Canceled):
+		r.Ranks = nil
 	case mine != nil:
 		r.Cause = causeWaited
 	case errors.Is(e, weft.ErrPeerLost):

@@ -65,7 +65,7 @@ func startPeers(at port, in plane, self int, ln *line) *peers {
 		p.mu.Lock()
 		p.end()
 		p.mu.Unlock()
-		defer p.tasks.Wait()
+		p.tasks.Wait() // they abort the links that no pair has, which Close would report
 		return at.Close()
 	})
 	p.tasks.Go(func() { acceptAll(p.life, at, &p.tasks, p.answer) })
@@ -168,17 +168,19 @@ func (p *peers) call(rank int, s *pair) error {
 		if err != nil {
 			return err
 		}
+		keep := context.AfterFunc(p.life, l.Abort)
 		var answer [1]byte
 		if _, err = l.Write(p.greeting(p.self, rank)); err == nil {
 			_, err = io.ReadFull(l, answer[:])
 		}
 		p.mu.Lock()
-		taken := err == nil && answer[0] == answerTaken && s.link == nil && p.take(rank, s, l)
+		taken := err == nil && answer[0] == answerTaken && s.link == nil && p.take(rank, s, l, keep)
 		p.mu.Unlock()
 		if taken {
 			close(s.ready)
 			return nil
 		}
+		keep()
 		switch l.Abort(); {
 		case err != nil:
 			return err
@@ -204,9 +206,9 @@ func (p *peers) greeting(from, to int) []byte {
 	return append(binary.LittleEndian.AppendUint32(b, uint32(to)), p.line.job...)
 }
 
-// take makes l the pair's link, under mu, unless the plane is closing.
-func (p *peers) take(rank int, s *pair, l link) bool {
-	if p.life.Err() != nil {
+// take makes l the pair's link, under mu, unless the plane is closing and has aborted it.
+func (p *peers) take(rank int, s *pair, l link, keep func() bool) bool {
+	if !keep() {
 		return false
 	}
 	l.SetName(p.line.name(rank))
@@ -216,6 +218,8 @@ func (p *peers) take(rank int, s *pair, l link) bool {
 
 // answer takes or turns down another rank's dial.
 func (p *peers) answer(l link, greeted func() bool) {
+	keep := context.AfterFunc(p.life, l.Abort)
+	defer keep()
 	greeting := p.greeting(0, 0)
 	_, err := io.ReadFull(l, greeting)
 	if !greeted() || err != nil {
@@ -234,7 +238,7 @@ func (p *peers) answer(l link, greeted func() bool) {
 		answer = answerLinked
 	case p.pair(rank).attempt != nil && p.self < rank:
 		answer = answerCrossed
-	case p.take(rank, p.pair(rank), l):
+	case p.take(rank, p.pair(rank), l, keep):
 		taken = p.pair(rank)
 	default:
 		p.mu.Unlock()

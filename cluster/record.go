@@ -48,7 +48,7 @@ const (
 const (
 	causeLost   = "lost"
 	causeLeft   = "left"
-	causeWaited = "waited" // a context ended
+	causeWaited = "waited" // a deadline passed
 )
 
 // Limits on a record, in bytes.

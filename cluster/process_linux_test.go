@@ -1,0 +1,148 @@
+package cluster_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+func init() { roles["rank"] = rankRole }
+
+// rankRole joins, as its arguments say, and prints a line when it has. It then runs a script,
+// and prints how that ended. It exits at once, without Close, as a program that fails would.
+func rankRole(args []string) error {
+	cfg := cluster.Config{Rendezvous: args[1], Listening: func(at net.Addr) { fmt.Println(at) }}
+	cfg.Rank, _ = strconv.Atoi(args[2])
+	cfg.Size, _ = strconv.Atoi(args[3])
+	ctx := context.Background()
+	j, err := cluster.Join(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	s, err := j.Allocate(ctx, 8)
+	if err != nil {
+		return err
+	}
+	ring, err := j.Endpoint(ctx, (j.Rank()+1)%j.Size())
+	if err := errors.Join(err, j.Barrier(ctx)); err != nil {
+		return err
+	}
+	fmt.Println(ring.LocalAddr(), ring.RemoteAddr(), ring.Path().Transport)
+	switch args[0] {
+	case "barriers":
+		for err == nil {
+			err = j.Barrier(ctx)
+		}
+	case "wait":
+		_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
+	case "receive":
+		_, err = ring.Recv(ctx, 1, weft.Buffer{})
+	case "deadline":
+		testproc.AwaitCue()
+		brief, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		err = j.Barrier(brief)
+	case "close":
+		err = j.Close()
+	}
+	var ranks []int
+	if e, ok := errors.AsType[*cluster.RankError](err); ok {
+		ranks = e.Ranks
+	}
+	fmt.Println(ranks, errors.Is(err, weft.ErrPeerLost), err)
+	return nil
+}
+
+func startRanks(t *testing.T, path, script string, size int) []*testproc.Child {
+	t.Helper()
+	ranks, address := make([]*testproc.Child, size), "127.0.0.1:0"
+	for rank := range ranks {
+		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}, Env: []string{"WEFT_TRANSPORTS=" + path}})
+		if rank == 0 {
+			address = ranks[0].Line()
+		}
+	}
+	for _, c := range ranks {
+		c.Line()
+	}
+	return ranks
+}
+
+// The others exit as they fail, and none of that may be taken for the cause.
+func TestAKilledRankIsNamedByAllTheOthers(t *testing.T) {
+	for _, path := range paths() {
+		for _, script := range []string{"barriers", "wait"} {
+			for _, victim := range []int{0, 5} {
+				ranks := startRanks(t, path, script, 7)
+				ranks[victim].Signal(syscall.SIGKILL)
+				for rank, c := range ranks {
+					if rank == victim {
+						continue
+					}
+					if got := c.Line(); !strings.HasPrefix(got, fmt.Sprintf("[%d] true ", victim)) || !strings.Contains(got, fmt.Sprintf("rank %d (", victim)) {
+						t.Errorf("over %s, in %s, rank %d was killed and rank %d got %s", path, script, victim, rank, got)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestAnEndpointsOwnErrorsNameTheRank(t *testing.T) {
+	ranks := startRanks(t, "shm", "receive", 3)
+	ranks[2].Signal(syscall.SIGKILL)
+	if got := ranks[1].Line(); !strings.Contains(got, "true weft: receive from rank 2 (") {
+		t.Errorf("rank 1 got %s", got)
+	}
+}
+
+func TestAStoppedRankIsNamed(t *testing.T) {
+	ranks := startRanks(t, "shm", "deadline", 5)
+	ranks[3].Stop()
+	for _, rank := range []int{0, 1, 2, 4} {
+		ranks[rank].Cue()
+	}
+	for _, rank := range []int{0, 1, 2, 4} {
+		if got := ranks[rank].Line(); !strings.HasPrefix(got, "[3] false ") || !strings.Contains(got, "stopped") {
+			t.Errorf("rank %d got %s", rank, got)
+		}
+	}
+}
+
+// Each of two hosts has two ranks, and two cables join them. The rendezvous is on the first.
+func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
+	for _, c := range []struct{ env, want string }{{"", "10.1.0."}, {"fast", "10.2.0."}, {"10.2.0.0/16", "10.2.0."}} {
+		hosts := []*testproc.Host{testproc.NewHost(t), testproc.NewHost(t)}
+		hosts[0].Join(hosts[1], "slow", "10.1.0.1", "10.1.0.2")
+		hosts[0].Join(hosts[1], "fast", "10.2.0.1", "10.2.0.2")
+		var ranks []*testproc.Child
+		for rank := 3; rank >= 0; rank-- {
+			// To the rank beside it, rank 0's name is loopback, as Debian has it.
+			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank == 1]
+			hosts[rank/2].Run("ip link set dev lo up")
+			ranks = append([]*testproc.Child{hosts[rank/2].Start(t, testproc.Spec{
+				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"}, Env: []string{"WEFT_SECRET=the job's", "WEFT_INTERFACE=" + c.env},
+			})}, ranks...)
+		}
+		ranks[0].Line()
+		for rank, child := range ranks {
+			ring := strings.Fields(child.Line())
+			if across := rank%2 == 1; across != (ring[2] == "tcp") || across && !(strings.HasPrefix(ring[0], c.want) && strings.HasPrefix(ring[1], c.want)) {
+				t.Errorf("with interface %q, rank %d reaches the next by %v", c.env, rank, ring)
+			}
+			if got := child.Line(); got != "[] false <nil>" {
+				t.Errorf("rank %d closed with %s", rank, got)
+			}
+		}
+	}
+}

@@ -1,0 +1,239 @@
+package cluster
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/bits"
+	"math/rand/v2"
+	"net/netip"
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/launch"
+)
+
+var (
+	seeds    = flag.Int("seeds", 400, "how many jobs TestSimulatedJobsNameTheRankAtFault runs")
+	simRanks = flag.Int("ranks", 300, "the size of TestALargeSimulatedJob")
+)
+
+func newSimNet(seed uint64, jitter time.Duration, eager int) *simNet {
+	return &simNet{jitter: jitter, eager: eager, rng: rand.New(rand.NewPCG(seed, 1)), listeners: map[netip.AddrPort]*simPort{}}
+}
+
+func (h *simHost) join(rank, size int) (*Job, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
+	return (&joining{place: place, host: fmt.Sprint("host", rank/8), open: h.open}).run(ctx)
+}
+
+func everyRank(size int, f func(rank int)) {
+	var all sync.WaitGroup
+	for rank := range size {
+		all.Go(func() { f(rank) })
+	}
+	all.Wait()
+}
+
+var errWrongData = errors.New("wrong data")
+
+// perform makes the collective call that a number stands for, and checks its data.
+func perform(ctx context.Context, j *Job, number uint64) error {
+	rng := rand.New(rand.NewPCG(number, 2))
+	part, root := rng.IntN(40), rng.IntN(j.size)
+	want := make([]byte, part*j.size)
+	for i := range want {
+		want[i] = byte(rng.Uint32())
+	}
+	got := make([]byte, len(want))
+	var err error
+	switch number % 3 {
+	case 0:
+		return j.Barrier(ctx)
+	case 1:
+		if j.rank == root {
+			copy(got, want)
+		}
+		err = j.Broadcast(ctx, root, weft.Bytes(got))
+	default:
+		copy(got[j.rank*part:], want[j.rank*part:][:part])
+		err = j.AllGather(ctx, weft.Bytes(got))
+	}
+	if err == nil && !bytes.Equal(got, want) {
+		return errWrongData
+	}
+	return err
+}
+
+// Each seed has a job run random collective calls while one rank goes wrong. A hang is a
+// deadlock, which synctest reports. Goroutines that are due at one instant run in any order.
+func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
+	faults := []string{"none", "killed", "absent", "closes", "aborts", "late", "cancels"}
+	named := map[string]int{}
+	for seed := range uint64(*seeds) {
+		fault := faults[seed%uint64(len(faults))]
+		synctest.Test(t, func(t *testing.T) {
+			rng := rand.New(rand.NewPCG(seed, 0))
+			size := 2 + rng.IntN(20)
+			n := newSimNet(seed, time.Duration(rng.IntN(2000))*time.Microsecond, 100)
+			script := append(make([]uint64, rng.IntN(6)), 0)
+			for i := range script[1:] {
+				script[i] = rng.Uint64()
+			}
+			victim, step, moment := rng.IntN(size), rng.IntN(len(script)), time.Duration(rng.IntN(80_000))*time.Microsecond
+
+			errs, joined := make([]error, size), make([]bool, size)
+			everyRank(size, func(rank int) {
+				h, mine := n.host(rank), map[bool]string{true: fault}[rank == victim]
+				if mine == "absent" {
+					return
+				} else if mine == "killed" {
+					defer time.AfterFunc(moment, h.kill).Stop()
+				}
+				j, err := h.join(rank, size)
+				if errs[rank], joined[rank] = err, err == nil; err != nil {
+					return
+				}
+				defer j.Close()
+				for i := 0; i < len(script) && errs[rank] == nil; i++ {
+					ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+					if fault != "late" {
+						ctx = context.Background()
+					}
+					defer cancel()
+					switch now := i == step; {
+					case now && mine == "closes":
+						return
+					case now && mine == "aborts":
+						j.Abort()
+						return
+					case now && mine == "late":
+						time.Sleep(time.Hour)
+					case now && mine == "cancels":
+						ctx, cancel = context.WithCancel(ctx)
+						defer time.AfterFunc(moment/100+1, cancel).Stop()
+					}
+					errs[rank] = perform(ctx, j, script[i])
+				}
+			})
+
+			// Only rank 0 can tell who began it, so once it has finished any rank may be blamed.
+			// A rank that comes to join after the job has failed finds rank 0 missing.
+			hubLeft := errs[0] == nil && victim != 0
+			for rank, err := range errs {
+				e, _ := errors.AsType[*RankError](err)
+				switch {
+				case errors.Is(err, errWrongData) || fault == "none" && err != nil:
+				case fault == "none" || rank == victim:
+					continue
+				case err == nil:
+					if fault == "killed" || fault == "cancels" {
+						continue
+					}
+				case e == nil:
+				case slices.Equal(e.Ranks, []int{victim}):
+					named[fault]++
+					continue
+				case hubLeft || fault == "killed" && !joined[0] && slices.Equal(e.Ranks, []int{0}):
+					continue
+				}
+				t.Fatalf("seed %d: rank %d of %d is %s in step %d of %d, and rank %d got: %v", seed, victim, size, fault, step, len(script), rank, err)
+			}
+		})
+	}
+	for _, fault := range faults[1:] {
+		if named[fault] == 0 && *seeds >= 100 {
+			t.Errorf("no rank was ever blamed as %s", fault)
+		}
+	}
+}
+
+// Whatever the order of their dials, both ranks of a pair must end with the two ends of one link.
+func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
+	crossed := 0
+	for seed := range uint64(*seeds / 4) {
+		synctest.Test(t, func(t *testing.T) {
+			const size = 4
+			n := newSimNet(seed, 500*time.Microsecond, 100)
+			var jobs [size]*Job
+			var links [size][size]link
+			everyRank(size, func(rank int) { jobs[rank], _ = n.host(rank).join(rank, size) })
+			everyRank(size*size, func(i int) {
+				time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, uint64(i))).IntN(8000)) * time.Microsecond)
+				links[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size)
+			})
+			for a := range size {
+				for b := range a {
+					if l, ok := links[a][b].(*simLink); !ok || l.closed || link(l.peer) != links[b][a] {
+						t.Fatalf("seed %d: ranks %d and %d do not share a link", seed, a, b)
+					}
+				}
+			}
+			everyRank(size, func(rank int) { _ = jobs[rank].Close() })
+			crossed += n.dials - size - size*(size+1)/2
+		})
+	}
+	if crossed == 0 {
+		t.Error("no dials crossed")
+	}
+}
+
+func memoryInUse() int {
+	var m runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&m)
+	return int(m.HeapAlloc + m.StackInuse)
+}
+
+// The times are virtual, so they count steps. It logs the figures that docs/cluster.md has.
+func TestALargeSimulatedJob(t *testing.T) {
+	size, before := *simRanks, memoryInUse()
+	steps := bits.Len(uint(size - 1))
+	synctest.Test(t, func(t *testing.T) {
+		n, jobs := newSimNet(1, 0, 64<<10), make([]*Job, size)
+		timed := func(f func(rank int) error) time.Duration {
+			start := time.Now()
+			everyRank(size, func(rank int) {
+				if err := f(rank); err != nil {
+					t.Error(err)
+				}
+			})
+			return time.Since(start)
+		}
+		join := timed(func(rank int) (err error) { jobs[rank], err = n.host(rank).join(rank, size); return err })
+		if t.Failed() {
+			return
+		}
+		defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
+		joined := memoryInUse()
+		barrier := func(rank int) error { return jobs[rank].Barrier(t.Context()) }
+		first := timed(barrier)
+		t.Logf("%d ranks: Join %v and %d KiB each; the first barrier %v, and then %d KiB each",
+			size, join, (joined-before)/size>>10, first, (memoryInUse()-before)/size>>10)
+
+		dials := n.dials
+		for name, call := range map[string]func(int) error{
+			"barrier":    barrier,
+			"broadcast":  func(rank int) error { return jobs[rank].Broadcast(t.Context(), size/3, weft.Bytes(make([]byte, 8))) },
+			"all-gather": func(rank int) error { return jobs[rank].AllGather(t.Context(), weft.Bytes(make([]byte, 8*size))) },
+		} {
+			// A step of an all-gather may have a second message, and its bytes take time too.
+			took, most := timed(call), time.Duration(2*steps)*simLatency+simPerKiB*time.Duration(8*size)/1024
+			if t.Logf("%s: %v", name, took); took > most {
+				t.Errorf("a %s took %v, which is more than %d steps", name, took, steps)
+			}
+		}
+		if links := len(jobs[1].own.links); links > 2*steps || n.dials != dials {
+			t.Errorf("a rank has %d links for %d steps, and later calls dialled %d more", links, steps, n.dials-dials)
+		}
+	})
+}
