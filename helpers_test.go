@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -211,12 +212,22 @@ func (r *rig) is(err, target error, words ...string) {
 	}
 }
 
-// soon returns a context that ends in a moment.
+// soon returns a context that ends a moment after its first use. Making the call's other
+// arguments can take longer than that, and the call would then never begin.
 func (r *rig) soon() context.Context {
-	ctx, cancel := context.WithTimeout(r.ctx, moment)
-	r.Cleanup(cancel)
-	return ctx
+	return lazyContext(sync.OnceValue(func() context.Context {
+		ctx, cancel := context.WithTimeout(r.ctx, moment)
+		r.Cleanup(cancel)
+		return ctx
+	}))
 }
+
+type lazyContext func() context.Context
+
+func (c lazyContext) Deadline() (time.Time, bool) { return c().Deadline() }
+func (c lazyContext) Done() <-chan struct{}       { return c().Done() }
+func (c lazyContext) Err() error                  { return c().Err() }
+func (c lazyContext) Value(key any) any           { return c().Value(key) }
 
 // payload returns bytes that differ for each id and at each place.
 func payload(id, size int) []byte {
