@@ -25,7 +25,7 @@ import (
 
 func TestMain(m *testing.M) {
 	testproc.Serve(map[string]func([]string) error{
-		"echo": echo, "sleep": sleep, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
+		"echo": echo, "sleep": sleep, "member": member, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
 	})
 	m.Run()
 }

@@ -137,7 +137,8 @@ func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
 		ranks[0].Line()
 		for rank, child := range ranks {
 			ring := strings.Fields(child.Line())
-			if across := rank%2 == 1; across != (ring[2] == "tcp") || across && !(strings.HasPrefix(ring[0], c.want) && strings.HasPrefix(ring[1], c.want)) {
+			onCable := strings.HasPrefix(ring[0], c.want) && strings.HasPrefix(ring[1], c.want)
+			if across := rank%2 == 1; across != (ring[2] == "tcp") || across && !onCable {
 				t.Errorf("with interface %q, rank %d reaches the next by %v", c.env, rank, ring)
 			}
 			if got := child.Line(); got != "[] false <nil>" {

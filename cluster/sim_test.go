@@ -94,9 +94,10 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 			errs, joined := make([]error, size), make([]bool, size)
 			everyRank(size, func(rank int) {
 				h, mine := n.host(rank), map[bool]string{true: fault}[rank == victim]
-				if mine == "absent" {
+				switch mine {
+				case "absent":
 					return
-				} else if mine == "killed" {
+				case "killed":
 					defer time.AfterFunc(moment, h.kill).Stop()
 				}
 				j, err := h.join(rank, size)
