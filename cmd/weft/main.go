@@ -76,7 +76,7 @@ func rootCommand() *cobra.Command {
 		DisableSuggestions: true,
 	}
 	root.SetVersionTemplate(versionLine())
-	root.AddCommand(perfCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
+	root.AddCommand(perfCommand(), meshCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
 	root.AddCommand(ibCommands()...)
 	return root
 }

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
-	"os"
 	"runtime"
 	"slices"
 	"strconv"
@@ -133,12 +131,8 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 	if err := pin(f.cpus); err != nil {
 		return err
 	}
-	ctx, orphaned := context.WithCancel(ctx)
-	defer orphaned()
-	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // any end of it means that the parent is done
-		orphaned()
-	}()
+	ctx, cancel := perf.UntilOrphaned(ctx)
+	defer cancel()
 	return failed(perf.Serve(ctx, f.localAddress(), perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })))
 }
 

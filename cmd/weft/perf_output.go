@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 
 	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/results"
 )
 
 // perfOutput is all that a run prints and writes.
@@ -64,19 +63,8 @@ func (f *perfFlags) style(a agenda) perf.LayoutStyle {
 	return style
 }
 
-// resultFile is a file that a flag asks for.
-type resultFile struct {
-	flag, path string
-	write      func(perf.Document, io.Writer) error
-}
-
-func (f *perfFlags) files() (files []resultFile) {
-	for _, file := range []resultFile{{"save", f.save, perf.Document.WriteJSON}, {"html", f.html, perf.Document.WriteHTML}} {
-		if f.set.Changed(file.flag) {
-			files = append(files, file)
-		}
-	}
-	return files
+func (f *perfFlags) files() []resultFile[perf.Document] {
+	return askedFor(f.set, f.save, f.html, perf.Document.WriteJSON, perf.Document.WriteHTML)
 }
 
 // checkFiles says why a result could not be written, while there is none to lose.
@@ -86,29 +74,14 @@ func (f *perfFlags) checkFiles() error {
 		full, _ := filepath.Abs(path) // without a working directory, nothing can be opened either
 		taken[full] = "-b"
 	}
-	for _, file := range f.files() {
-		if err := results.CheckPath(file.path); err != nil {
-			return fmt.Errorf("--%s: %w", file.flag, err)
-		}
-		full, _ := filepath.Abs(file.path)
-		if other := taken[full]; other != "" {
-			return fmt.Errorf("%s and --%s both name %s", other, file.flag, file.path)
-		}
-		taken[full] = "--" + file.flag
-	}
-	return nil
+	return checkResultFiles(f.files(), taken)
 }
 
 // writeDocument tries every destination, and standard output last, where a
 // reader that has gone ends the process. With no result, the files stay as they were.
 func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
-	for _, file := range f.files() {
-		if len(doc.Results) == 0 {
-			break
-		}
-		if bad := results.WriteFile(file.path, func(w io.Writer) error { return file.write(doc, w) }); bad != nil {
-			err = errors.Join(err, fmt.Errorf("--%s: %w", file.flag, bad))
-		}
+	if len(doc.Results) > 0 {
+		err = writeResultFiles(f.files(), doc)
 	}
 	if f.json {
 		err = errors.Join(err, doc.WriteJSON(os.Stdout))

@@ -162,10 +162,8 @@ func (p *plan) chooseMemory() (err error) {
 		return errors.New("a side that has -D iov needs host memory")
 	}
 	p.Plain = p.Plain || p.vector() // a Vector is made of slices
-	for _, m := range []*Memory{&p.send, &p.recv} {
-		if m.cuda == 0 && p.withGPU() && !p.Plain {
-			m.cuda = cuda.Pinned
-		}
+	if !p.Plain {
+		p.send, p.recv = p.send.Opposite(p.recv), p.recv.Opposite(p.send)
 	}
 	return nil
 }

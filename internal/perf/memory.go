@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -53,6 +54,15 @@ func (m Memory) Probe() (device string, err error) {
 	return gpu.Probe(0)
 }
 
+// Opposite returns what is allocated for m when the other side's kind is other: across
+// from a GPU's own memory, the host's is pinned.
+func (m Memory) Opposite(other Memory) Memory {
+	if m.cuda == 0 && other.onDevice() {
+		m.cuda = cuda.Pinned
+	}
+	return m
+}
+
 func (m Memory) onDevice() bool { return m.cuda != 0 && m.cuda != cuda.Pinned }
 
 // buffer is a test's memory. If that is on a GPU or in pieces, host is a copy for verifying.
@@ -63,16 +73,25 @@ type buffer struct {
 	pieces [][]byte
 }
 
-// alloc returns memory that has been written, which keeps page faults, and the
-// kernel's shared page of zeros, out of the measurement.
+// alloc returns a buffer that is freed with the lane.
 func (l *lane) alloc(kind Memory, size int) (*buffer, error) {
+	b, err := newBuffer(kind, 0, size)
+	if err == nil && b.gpu != nil {
+		l.memory = append(l.memory, b.gpu)
+	}
+	return b, err
+}
+
+// newBuffer returns memory that has been written, which keeps page faults, and the
+// kernel's shared page of zeros, out of the measurement. The ordinal is that of a GPU.
+func newBuffer(kind Memory, ordinal, size int) (*buffer, error) {
 	b := new(buffer)
 	if kind.cuda == 0 || size == 0 {
 		b.host = touched(make([]byte, size))
 		b.Buffer = weft.Bytes(b.host)
 		return b, nil
 	}
-	device, err := cuda.Open(0)
+	device, err := cuda.Open(ordinal)
 	if err != nil {
 		return nil, err
 	}
@@ -83,12 +102,14 @@ func (l *lane) alloc(kind Memory, size int) (*buffer, error) {
 	if b.gpu, err = device.Alloc(kind.cuda, size); err != nil {
 		return nil, err
 	}
-	l.memory = append(l.memory, b.gpu)
 	if b.Buffer, b.host = b.gpu.Buffer(), b.gpu.Bytes(); b.host == nil {
 		b.host = make([]byte, size)
 	}
 	touched(b.host)
-	return b, b.store(0, size)
+	if err := b.store(0, size); err != nil {
+		return nil, errors.Join(err, b.gpu.Free())
+	}
+	return b, nil
 }
 
 func touched(buf []byte) []byte {

@@ -3,61 +3,90 @@ package perf
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
-	"syscall"
 	"time"
 )
 
-// Child is a server in a second process. It prints its address as its first
-// line, and stops when its input ends, so it cannot outlive this process.
+// Child is this program in another process. It is to stop when its input ends, so that it
+// cannot outlive this one.
 type Child struct {
+	// Address is that of a server from Spawn.
 	Address string
 
 	cmd    *exec.Cmd
 	input  io.Closer
-	stderr bytes.Buffer
+	exited chan struct{}
 }
 
-// Spawn runs this program again with args, and waits for its address.
-func Spawn(args ...string) (*Child, error) {
+// StartChild runs this program again with args. A nil environment is this process's.
+func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Child, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, fmt.Errorf("finding this program: %w", err)
 	}
-	c := &Child{cmd: exec.Command(self, args...)}
+	c := &Child{cmd: exec.Command(self, args...), exited: make(chan struct{})}
 	c.cmd.Args[0] = "weft" // a copy under another tool's name would take args as that tool's
-	c.cmd.Stderr = &c.stderr
-	// In a group of its own it does not get the terminal's Ctrl+C, so the
-	// client can end the run in good order.
-	c.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	c.cmd.Env, c.cmd.Stdout, c.cmd.Stderr, c.cmd.SysProcAttr = environ, stdout, stderr, childAttributes()
 	if c.input, err = c.cmd.StdinPipe(); err != nil {
 		return nil, err
 	}
-	output, err := c.cmd.StdoutPipe()
+	started := make(chan error)
+	go func() {
+		defer close(c.exited)
+		runtime.LockOSThread() // Linux kills the child when the thread that started it ends
+		defer runtime.UnlockOSThread()
+		err := c.cmd.Start()
+		if started <- err; err == nil {
+			_ = c.cmd.Wait() // the run has its own outcome
+		}
+	}()
+	if err := <-started; err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// Spawn starts a server, and waits for the address that it prints as its first line.
+func Spawn(args ...string) (*Child, error) {
+	output, theirs, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	if err := c.cmd.Start(); err != nil {
+	defer output.Close()
+	var stderr bytes.Buffer
+	c, err := StartChild(nil, theirs, &stderr, args...)
+	if _ = theirs.Close(); err != nil {
 		return nil, fmt.Errorf("starting the server: %w", err)
 	}
 	line, err := bufio.NewReader(output).ReadString('\n')
 	if err != nil {
 		c.Stop()
-		reason, _, _ := strings.Cut(strings.TrimPrefix(c.stderr.String(), "weft: "), "\n")
+		reason, _, _ := strings.Cut(strings.TrimPrefix(stderr.String(), "weft: "), "\n")
 		return nil, fmt.Errorf("the server did not start (%v): %s", c.cmd.ProcessState, reason)
 	}
 	c.Address = strings.TrimSpace(line)
 	return c, nil
 }
 
-// Stop returns when the child is gone. The client has reported all that the
-// child could.
+// Stop returns when the child is gone. The parent has reported all that the child could.
 func (c *Child) Stop() {
 	_ = c.input.Close()
 	defer time.AfterFunc(grace, func() { _ = c.cmd.Process.Kill() }).Stop()
-	_ = c.cmd.Wait()
+	<-c.exited
+}
+
+// UntilOrphaned returns a child's context, which also ends when its input does.
+func UntilOrphaned(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, orphaned := context.WithCancel(ctx)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // any end of it means that the parent is done
+		orphaned()
+	}()
+	return ctx, orphaned
 }

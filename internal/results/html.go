@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"html/template"
 	"io"
+	"io/fs"
 	"regexp"
 	"slices"
 	"strings"
@@ -27,6 +28,16 @@ type page struct {
 	Command         string
 }
 
+// PageTemplate parses another report's page, which can then use the templates "page.css"
+// and "facts" of this one.
+func PageTemplate(files fs.FS, page string, others ...string) (*template.Template, error) {
+	t, err := template.New(page).ParseFS(pageFiles, "page.html", "page.css")
+	if err != nil {
+		return nil, err
+	}
+	return t.ParseFS(files, append(others, page)...)
+}
+
 // WriteHTML writes d as one page that needs no other file, no network and no script.
 func (d Document) WriteHTML(w io.Writer) error {
 	t, err := template.ParseFS(pageFiles, "page.html", "page.css")
@@ -37,7 +48,7 @@ func (d Document) WriteHTML(w io.Writer) error {
 	p := page{
 		Title: d.title(), Subtitle: joined(" · ", d.When(), after("weft ", Printable(d.Config.Version)), known(len(d.Results), "measurement")),
 		Headlines: headlines(series), Curves: curves(series), Distributions: distributions(series),
-		Paths: pathCards(series), Machine: d.Machine.Facts(), Run: d.Config.facts(), Command: shellLine(d.Config.Command),
+		Paths: pathCards(series), Machine: d.Machine.Facts(), Run: d.Config.facts(), Command: ShellLine(d.Config.Command),
 	}
 	for _, s := range series {
 		p.Tables = append(p.Tables, tableOf(s))
@@ -97,8 +108,8 @@ func (s Settings) facts() []Fact {
 	return f
 }
 
-// shellLine writes a command so that it can be pasted into a shell.
-func shellLine(args []string) string {
+// ShellLine writes a command so that it can be pasted into a shell.
+func ShellLine(args []string) string {
 	bare := regexp.MustCompile(`^[\w@%+=:,./-]+$`)
 	words := slices.Clone(args)
 	for i, word := range words {

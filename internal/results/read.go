@@ -86,12 +86,15 @@ func findDocument(text []byte) ([]byte, error) {
 	var head struct {
 		Version *int            `json:"format_version"`
 		Stock   json.RawMessage `json:"test_info"`
+		Pairs   json.RawMessage `json:"pairs"`
 	}
 	switch err := json.Unmarshal(text, &head); {
 	case err != nil:
 		return nil, inWords(err)
 	case head.Version == nil && head.Stock != nil:
 		return nil, errStock
+	case head.Pairs != nil:
+		return nil, errors.New("it is from weft mesh, and only the results of weft perf and the perftest programs can be compared")
 	case head.Version == nil || *head.Version < 1:
 		return nil, errors.New(`it is not a result file of Weft's, which has a "format_version" of 1 or more`)
 	case *head.Version > FormatVersion:

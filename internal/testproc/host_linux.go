@@ -105,3 +105,13 @@ func (h *Host) Join(other *Host, cable, address, otherAddress string) {
 		host.Run("ip link set dev " + cable + " up")
 	}
 }
+
+// Plug lays a veth cable from one of h's bridges to other. That end is named eth, and has an
+// IPv4 address whose first 24 bits are its network's. Other's loopback comes up too.
+func (h *Host) Plug(other *Host, bridge, address string) {
+	h.tb.Helper()
+	h.run("ip link add up master "+bridge+" type veth peer name eth netns /proc/self/fd/3", other.namespace)
+	other.Run("ip address add " + address + "/24 dev eth")
+	other.Run("ip link set dev eth up")
+	other.Run("ip link set dev lo up")
+}

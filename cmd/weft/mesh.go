@@ -1,0 +1,124 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/internal/mesh"
+	"github.com/weftcomm/weft/internal/perf"
+)
+
+var errNoJob = errors.New(`weft mesh needs a job of two ranks or more, and this process is alone. Start one:
+  on this host       weft mesh --spawn 8
+  under a launcher   mpirun -n 8 weft mesh, or srun --mpi=pmix weft mesh
+  by hand            WEFT_RENDEZVOUS=HOST:PORT WEFT_SIZE=8 WEFT_RANK=0 WEFT_SECRET=... weft mesh,
+                     and the same for each other rank; HOST is that of rank 0`)
+
+func meshCommand() *cobra.Command {
+	f := new(meshFlags)
+	cmd := &cobra.Command{
+		Use:   "mesh",
+		Short: "Measure every pair of a job's ranks, and name what is slow or dead",
+		Long: "Measure the latency and bandwidth of every ordered pair of a job's ranks, draw them as a heat\n" +
+			"map, and name the links, ranks and hosts that are slow or dead.\n\n" +
+			"Rank 0's flags govern, and it alone reports. It exits with 1 if something is dead or gave wrong\n" +
+			"data, and with 3 if something is slow. The others exit with 0, so that a launcher lets it finish.",
+		Example: `  weft mesh --spawn 8                            eight processes on this host
+  mpirun -n 16 weft mesh --html mesh.html        under a launcher, with a report
+  srun --mpi=pmix weft mesh -m cuda              between GPUs
+  mpirun weft mesh --min-bandwidth 90Gbit/s      pass or fail
+  weft mesh --spawn 4 --json                     for a program to read`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context()) },
+	}
+	f.declare(cmd.Flags())
+	offerValues(cmd)
+	cmd.PersistentPreRun = func(*cobra.Command, []string) {} // only rank 0 warns of typos
+	return cmd
+}
+
+func (f *meshFlags) run(ctx context.Context) error {
+	if err := f.settle(); err != nil {
+		return err
+	}
+	if f.spawned {
+		var cancel context.CancelFunc
+		ctx, cancel = perf.UntilOrphaned(ctx)
+		defer cancel()
+	}
+	job, children, err := f.join(ctx)
+	if err == nil {
+		defer func() {
+			children.Stop()
+			_ = job.Close() // what it could not hand over is for ranks that are dead
+		}()
+		if job.Rank() == 0 {
+			return f.lead(ctx, job)
+		}
+		err = mesh.Follow(ctx, job, f.Timeout+time.Minute)
+	} else if warnOfTypos("weft"); ctx.Err() != nil {
+		err = perf.ErrInterrupted
+	}
+	switch {
+	case f.spawned && ctx.Err() != nil:
+		return nil
+	case errors.Is(err, mesh.ErrOutOfTouch):
+		return exitError{0, fmt.Errorf("rank %d: %w", job.Rank(), err)} // a failure would have a launcher kill rank 0
+	case err != nil && job != nil:
+		return failed(fmt.Errorf("rank %d: %w", job.Rank(), err))
+	}
+	return failed(err)
+}
+
+func (f *meshFlags) join(ctx context.Context) (*cluster.Job, mesh.Children, error) {
+	// Nothing is on its way at the end but to a rank that is dead, so a long Close gains nothing.
+	cfg := cluster.Config{Node: weft.Config{CloseTimeout: 2 * time.Second}, Timeout: f.joinTimeout, Partial: true}
+	if f.spawn > 0 {
+		return mesh.Spawn(ctx, cfg, int(f.spawn), "mesh", "--spawned")
+	}
+	job, err := cluster.Join(ctx, cfg)
+	return job, nil, err
+}
+
+// lead is rank 0's part. The others are dismissed only when the report is out.
+func (f *meshFlags) lead(ctx context.Context, job *cluster.Job) error {
+	defer mesh.Dismiss(job)
+	if !f.quiet {
+		warnOfTypos("weft")
+	}
+	if job.Size() == 1 {
+		return errNoJob
+	}
+	// Only now is it known that this is the host that writes them.
+	if err := checkResultFiles(f.files(), map[string]string{}); err != nil {
+		return err
+	}
+	outliveReader()
+	view := newMeshView(f.quiet)
+	report, err := mesh.Conduct(ctx, job, f.Settings, view.progress)
+	if view.clear(); err != nil {
+		return failed(err)
+	}
+	report.Config.Version, report.Config.Command, report.Config.Launcher = version(), os.Args, job.Launcher()
+	if f.spawn > 0 {
+		report.Config.Launcher = "spawn"
+	}
+	switch err := f.print(report); {
+	case err != nil:
+		return failed(err)
+	case report.Interrupted:
+		return exitError{status: exitInterrupted}
+	case report.Broken():
+		return exitError{status: exitFailed}
+	case !report.Healthy:
+		return exitError{status: exitMissed}
+	}
+	return nil
+}

@@ -1,0 +1,32 @@
+package mesh
+
+import "slices"
+
+// edge is an ordered pair of ranks. As a link, it stands for both directions.
+type edge struct{ from, to int }
+
+func (e edge) reverse() edge { return edge{e.to, e.from} }
+
+// schedule returns rounds in which each two of the ranks meet once, and no rank is in two
+// links. That takes n-1 rounds, or n if n is odd, and more if a round may have only a few.
+func schedule(ranks []int, parallel int) (rounds [][]edge) {
+	// The circle method: an odd number of ranks stand in a ring, and meet across a line through
+	// one of them. That one meets the rank that is left out of the ring, if there is one.
+	ring := len(ranks) - 1 + len(ranks)%2
+	for pivot := range ring {
+		var round []edge
+		if ring < len(ranks) {
+			round = append(round, edge{ranks[pivot], ranks[ring]})
+		}
+		for i := 1; i <= ring/2; i++ {
+			a, b := (pivot+i)%ring, (pivot+ring-i)%ring
+			round = append(round, edge{ranks[min(a, b)], ranks[max(a, b)]})
+		}
+		if parallel > 0 {
+			rounds = slices.AppendSeq(rounds, slices.Chunk(round, parallel))
+		} else if len(round) > 0 {
+			rounds = append(rounds, round)
+		}
+	}
+	return rounds
+}
