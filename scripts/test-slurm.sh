@@ -14,8 +14,8 @@ if [ $$ != 1 ]; then
 	if ((!$#)); then
 		cd "$(dirname "$self")/.."
 		go test -c -o "$dir/" ./internal/launch ./cluster
-		# shellcheck disable=SC2016 # the inner shell expands these
-		set -- sh -ec 'for test in "$0"/*.test; do WEFT_TEST_ALL=1 "$test" -test.run ^TestLaunchers -test.timeout 10m -test.parallel 8; done' "$dir"
+		go build -o "$dir/" ./cmd/weft
+		cp examples/launch/job.sbatch "$dir"
 	fi
 	setpriv --pdeathsig KILL unshare --net --uts --ipc --pid --mount-proc --kill-child "$self" "$dir" "$@"
 	exit
@@ -76,6 +76,21 @@ slurmctld -D >"$dir/slurmctld.log" 2>&1 &
 slurmd -D -N localhost >"$dir/slurmd.log" 2>&1 &
 await node_is_idle
 
+run_tests() (
+	cd "$dir" || exit
+	for test in ./*.test; do
+		WEFT_TEST_ALL=1 "$test" -test.run ^TestLaunchers -test.timeout 10m -test.parallel 8 || exit
+	done
+	# Three ranks make six ordered pairs.
+	if ! PATH=$dir:$PATH timeout 120 sbatch --wait --nodes 1 --ntasks-per-node 3 job.sbatch --duration 10ms --slow-factor off ||
+		[ "$(grep -c '"from"' weft-mesh-*.json)" != 6 ]; then
+		echo "job.sbatch has failed, or has not measured each pair" >&2
+		cat weft-mesh-* >&2
+		exit 1
+	fi
+)
+
+(($#)) || set -- run_tests
 "$@" || {
 	status=$?
 	grep -h error "$dir"/slurmd.log "$dir"/slurmstepd.log | tail -n 20 >&2 || true
