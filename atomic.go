@@ -36,7 +36,7 @@ type Atomic struct {
 // not wait for the result.
 func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
 	if m.atOnce(ctx, offset, a) {
-		_, err := m.apply(offset, a.change())
+		_, err := m.apply(offset, a.change(), false)
 		return failed(proto.Atomic, m.ep.conn, err)
 	}
 	_, err := m.atomic(ctx, nil, proto.Atomic, offset, a, nil)
@@ -46,7 +46,7 @@ func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
 // FetchAtomic performs a on the word at offset, and returns what that held before.
 func (m *Remote) FetchAtomic(ctx context.Context, offset int, a Atomic) (old uint64, err error) {
 	if m.atOnce(ctx, offset, a) {
-		old, err = m.apply(offset, a.change())
+		old, err = m.apply(offset, a.change(), true)
 		return old, failed(proto.FetchAtomic, m.ep.conn, err)
 	}
 	return m.atomic(ctx, nil, proto.FetchAtomic, offset, a, nil)
@@ -83,7 +83,7 @@ func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset
 	if !m.enter() {
 		return m.serveAtomic(ctx, r, kind, &proto.Access{Word: m.remote, WordOffset: offset, Atomic: change, Result: result})
 	}
-	if old, err = m.apply(offset, change); err == nil && result != nil {
+	if old, err = m.apply(offset, change, kind == proto.FetchAtomic); err == nil && result != nil {
 		*result = old
 	}
 	return old, r.settle(kind, m.ep, size, err)
@@ -99,12 +99,13 @@ func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a
 }
 
 // apply is an atomic operation through the mapping, which has been entered.
-func (m *Remote) apply(offset int, change mem.Atomic) (uint64, error) {
-	var old uint64
-	if !m.view.Revoked() {
-		old = change.Apply(m.view.Data[offset:])
+func (m *Remote) apply(offset int, change mem.Atomic, fetches bool) (old uint64, err error) {
+	if err = m.revoked(); err == nil {
+		if old = change.Apply(m.view.Data[offset:]); fetches {
+			err = m.revoked()
+		}
 	}
-	if err := m.leave(offset, offset+int(change.Size), nil); err != nil {
+	if err := m.leave(offset, offset+int(change.Size), err); err != nil {
 		return 0, err
 	}
 	return old, nil

@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -90,12 +91,15 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 // moveBlocks is a batch through the mapping, which has been entered.
 func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get bool) (err error) {
 	v, mover := m.view, mapped.NewMover(ctx, total)
-	for i := 0; i < len(blocks) && err == nil && !v.Revoked(); i++ {
-		b := blocks[i]
+	for err = m.revoked(); err == nil && len(blocks) > 0; {
+		b := blocks[0]
 		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
+		if blocks = blocks[1:]; err == nil && len(blocks) > 0 {
+			err = m.revoked()
+		}
 	}
 	if mover.Finish(v); get {
-		return m.leave(0, 0, err)
+		return m.leave(0, 0, cmp.Or(m.revoked(), err))
 	}
 	return m.leave(0, m.size, err)
 }

@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -52,7 +53,7 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
 	v := m.view
 	end := offset + buf.Len()
-	if !v.Revoked() {
+	if err = m.revoked(); err == nil {
 		err = v.Put(ctx, v.Data[offset:end], buf)
 	}
 	return m.leave(offset, end, err)
@@ -70,7 +71,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	if v := m.view; !v.Revoked() {
 		err = v.Get(ctx, v.Data[offset:offset+buf.Len()], buf)
 	}
-	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, err))
+	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, cmp.Or(m.revoked(), err)))
 }
 
 // Signal is a change to an aligned 8-byte word that follows a put.
@@ -120,7 +121,7 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 	if m.enterFor(buf) {
 		both := in.enter()
 		if err = m.write(ctx, offset, buf); both && err == nil {
-			_, err = in.apply(s.Offset, change)
+			_, err = in.apply(s.Offset, change, false)
 		} else if both {
 			err = in.leave(0, 0, err)
 		}

@@ -1,9 +1,10 @@
 package weft
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"net"
 
 	"github.com/weftcomm/weft/internal/mapped"
@@ -123,13 +124,20 @@ func (m *Remote) enter() bool { return m.view != nil && m.view.Enter() }
 // enterFor is enter for a put or get, which the processor cannot make from a GPU.
 func (m *Remote) enterFor(buf mem.Buffer) bool { return !buf.OnDevice() && m.enter() }
 
+// revoked fails if the owner has closed the mapped region. An operation asks before it begins. One
+// that reads asks again afterwards, since what it read may have been freed. One that only writes
+// does not: the owner may have closed because it saw that very write.
+func (m *Remote) revoked() error {
+	if m.view.Revoked() {
+		return proto.ErrRevoked
+	}
+	return nil
+}
+
 // leave ends an operation that has written the bytes from lo up to hi, if any,
 // and has put a barrier behind that.
 func (m *Remote) leave(lo, hi int, err error) error {
 	v := m.view
-	if v.Revoked() {
-		err = proto.ErrRevoked
-	}
 	if uint(hi-lo-1) < 8 {
 		m.ep.lastWord.Note(v.Data[lo:])
 	}
@@ -139,7 +147,10 @@ func (m *Remote) leave(lo, hi int, err error) error {
 		if wakes {
 			m.ep.conn.Nudge()
 		}
-		err = cmp.Or(err, m.ep.conn.SendErr()) // the peer may have seen the end first
+		// The peer may have seen the end first. But if it has closed, that may be its answer.
+		if ended := m.ep.conn.SendErr(); err == nil && !errors.Is(ended, io.EOF) {
+			err = ended
+		}
 		m.ep.node.driver.Leave()
 	}
 	return err
