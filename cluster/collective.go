@@ -45,12 +45,13 @@ func (c call) String() string {
 
 func (c call) of(size int) call { return c | call(size)&sizeMask }
 
-// Barrier returns when every rank has called it. It begins with Flush, so all that any rank did
+// Barrier returns when every rank has called it. It begins with Job.Flush, so all that any rank did
 // to a symmetric region before its call has then taken effect. It does not flush the program's
 // own endpoints.
 //
 // If the context ends first, the job fails. After a deadline, the call takes up to 3 s more to
-// learn which ranks were late. That holds for every collective call.
+// learn which ranks were late. That holds for every collective call. One that refuses its
+// arguments has not begun, and leaves the job as it was.
 func (j *Job) Barrier(ctx context.Context) error {
 	return j.collective(ctx, "barrier", callBarrier, func(s steps) error {
 		if rank, err := j.written.flush(s.ctx); err != nil {
@@ -139,23 +140,20 @@ func cut(buf weft.Buffer, offset, n int) weft.Buffer {
 	return weft.Buffer(mem.Buffer(buf).Cut(offset, n))
 }
 
-// collective runs the steps of a call, whose errors are *RankError. A call whose context has
-// ended before its turn has not begun, and leaves the job as it was.
+// collective runs the steps of a call, whose errors are *RankError. Even a call whose context has
+// already ended fails the job, or the rank's next would be taken for it.
 func (j *Job) collective(ctx context.Context, name string, c call, run func(steps) error) error {
-	err := ctx.Err()
-	if err == nil {
+	select {
+	case j.turn <- struct{}{}:
+	default:
 		select {
 		case j.turn <- struct{}{}:
-			err = j.inTurn(ctx, c, run)
-			<-j.turn
 		case <-ctx.Done():
-			err = ctx.Err()
+			return failed(name, j.line.giveUp(ctx, blame(j.rank, fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err()))))
 		}
 	}
-	if err != nil {
-		return fmt.Errorf("cluster: %s: %w", name, err)
-	}
-	return nil
+	defer func() { <-j.turn }()
+	return failed(name, j.inTurn(ctx, c, run))
 }
 
 func (j *Job) inTurn(ctx context.Context, c call, run func(steps) error) error {
@@ -165,6 +163,7 @@ func (j *Job) inTurn(ctx context.Context, c call, run func(steps) error) error {
 	if err := j.line.enter(c); err != nil {
 		return err
 	}
+	defer j.line.inside.Store(false)
 	watched, stop := j.line.watch(ctx)
 	defer stop()
 	err := run(steps{j, watched, c})
@@ -185,7 +184,7 @@ func (s steps) above(distance int) int { return (s.job.rank + distance) % s.job.
 func (s steps) below(distance int) int { return (s.job.rank - distance + s.job.size) % s.job.size }
 
 func (s steps) send(distance int, buf weft.Buffer) error {
-	l, err := s.job.own.connect(s.ctx, s.above(distance))
+	l, err := s.job.own.connect(s.ctx, s.above(distance), collectiveLane)
 	if err == nil {
 		err = l.Send(s.ctx, weft.Tag(s.call), buf)
 	}
@@ -198,7 +197,7 @@ func (s steps) send(distance int, buf weft.Buffer) error {
 // receive runs meanwhile, if that is not nil, while the receive is posted.
 func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) error {
 	rank, ctx := s.below(distance), s.ctx
-	l, err := s.job.own.connect(ctx, rank)
+	l, err := s.job.own.connect(ctx, rank, collectiveLane)
 	if err == nil {
 		err = l.post(buf)
 	}
@@ -228,7 +227,7 @@ func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) er
 // exchange sends to the rank above, and receives from the one below. It connects upward first,
 // which mostly gives the one below the time to do so, and spares a second dial.
 func (s steps) exchange(distance int, out, in weft.Buffer) error {
-	if _, err := s.job.own.connect(s.ctx, s.above(distance)); err != nil {
+	if _, err := s.job.own.connect(s.ctx, s.above(distance), collectiveLane); err != nil {
 		return blame(s.above(distance), err)
 	}
 	return s.receive(distance, in, func() error { return s.send(distance, out) })

@@ -186,20 +186,59 @@ func TestRanksInDifferentCallsAreTold(t *testing.T) {
 func TestABadArgumentLeavesTheJobWell(t *testing.T) {
 	jobs, ctx := start(t, paths()[0], 2), patient(t)
 	j := jobs[1]
-	ended, cancel := context.WithCancel(ctx)
-	cancel()
 	endpoint := func(rank int) error { _, err := j.Endpoint(ctx, rank); return err }
 	for want, err := range map[string]error{
-		"no rank 2 in a job of 2":         j.Broadcast(ctx, 2, weft.Buffer{}),
-		"3 bytes cannot be cut into 2":    j.AllGather(ctx, weft.Bytes(make([]byte, 3))),
-		"is a Vector":                     j.AllGather(ctx, weft.Vector([]byte{1}, []byte{2})),
-		"no rank -1":                      endpoint(-1),
-		"rank 1 is this one":              endpoint(1),
-		"cluster: barrier: context cance": j.Barrier(ended),
+		"no rank 2 in a job of 2":      j.Broadcast(ctx, 2, weft.Buffer{}),
+		"3 bytes cannot be cut into 2": j.AllGather(ctx, weft.Bytes(make([]byte, 3))),
+		"is a Vector":                  j.AllGather(ctx, weft.Vector([]byte{1}, []byte{2})),
+		"no rank -1":                   endpoint(-1),
+		"rank 1 is this one":           endpoint(1),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 	succeed(t, jobs, func(j *cluster.Job) error { return j.Barrier(ctx) })
+}
+
+func TestACallWhoseContextHasEndedFailsTheJob(t *testing.T) {
+	jobs := start(t, paths()[0], 3)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := jobs[1].Barrier(ended); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	blames(t, each(without(jobs, 1), func(j *cluster.Job) error { return j.Barrier(patient(t)) }), "gave up the job's collective call 1", 1)
+}
+
+// A first message can reach a handler before the dial that carries it has returned.
+func TestAHandlerKnowsEverySendersRank(t *testing.T) {
+	const size = 6
+	ctx := patient(t)
+	succeed(t, start(t, "tcp", size), func(j *cluster.Job) error {
+		errs := make(chan error, 2*size)
+		err := j.Node().Handle(0, func(_ context.Context, m weft.Message) {
+			if rank, ok := j.RankOf(m.Peer); !ok || rank != int(m.Header()[0]) {
+				errs <- fmt.Errorf("a message of rank %d's is from %d, %v", m.Header()[0], rank, ok)
+			} else {
+				errs <- nil
+			}
+		})
+		if err := errors.Join(err, j.Barrier(ctx)); err != nil {
+			return err
+		}
+		for i := 1; i < size; i++ {
+			go func() {
+				ep, err := j.Endpoint(ctx, (j.Rank()+i)%size)
+				if err == nil {
+					err = ep.SendActive(ctx, 0, []byte{byte(j.Rank())}, weft.Buffer{})
+				}
+				errs <- err
+			}()
+		}
+		for range 2 * (size - 1) {
+			err = errors.Join(err, <-errs)
+		}
+		return errors.Join(err, j.Barrier(ctx))
+	})
 }

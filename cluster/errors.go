@@ -12,8 +12,9 @@ import (
 )
 
 // RankError blames ranks: they were lost, have left, cannot be reached, have not arrived, or
-// gave a collective call up. With errors.Is, it is weft.ErrPeerLost if they were lost, and
-// io.EOF if they have closed. If the caller's own context had ended, it is that's error too.
+// gave a collective call up. From a job that has failed, errors.Is finds weft.ErrPeerLost in it if
+// they were lost, io.EOF if they have closed, and the error of the caller's context if that has
+// ended. From a dial or an operation on one rank, it wraps the error of that.
 type RankError struct {
 	// Ranks is in ascending order.
 	Ranks []int

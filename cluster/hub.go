@@ -9,16 +9,12 @@ import (
 )
 
 const (
-	// helloTimeout and maxCallers bound the connections that have not yet said whose they are.
-	helloTimeout = 10 * time.Second
-	maxCallers   = 1024
-
 	pollTimeout    = time.Second
 	verdictTimeout = time.Second / 2
 	endTimeout     = 5 * time.Second
 
-	// maxSent is the most that a rank is ever sent: a table, a poll, a verdict and a leave.
-	maxSent = 4
+	// maxSent is the most that a rank is ever sent: a seat, a table, a poll, a verdict and a leave.
+	maxSent = 5
 )
 
 // The hub runs beside rank 0, and has a line to every rank, that one included. It hands out
@@ -76,21 +72,6 @@ func startHub(p port, size int, partial bool) *hub {
 	return h
 }
 
-// acceptAll runs serve for each link until ctx ends. It must call greeted once it has read
-// the link's hello, which reports whether that was in time.
-func acceptAll(ctx context.Context, p port, tasks *sync.WaitGroup, serve func(l link, greeted func() bool)) {
-	callers := make(chan struct{}, maxCallers)
-	for {
-		callers <- struct{}{} // each caller makes room within helloTimeout
-		l, err := p.accept(ctx)
-		if err != nil {
-			return
-		}
-		limit := time.AfterFunc(helloTimeout, l.Abort)
-		tasks.Go(func() { serve(l, func() bool { <-callers; return limit.Stop() }) })
-	}
-}
-
 func (h *hub) run() {
 	defer close(h.done)
 	for !h.over {
@@ -131,7 +112,12 @@ func (h *hub) do(event func()) {
 // ends by itself when it has read so far. It is for other goroutines.
 func (h *hub) await() {
 	h.do(func() { h.over = h.seats[0].presence == absent })
-	<-h.done
+	select {
+	case <-h.done:
+	case <-time.After(endTimeout): // another caller has rank 0's seat
+		h.do(func() { h.over = true })
+		<-h.done
+	}
 }
 
 // serve reads one line, on a goroutine of its own.
@@ -159,7 +145,10 @@ func (h *hub) serve(l link, greeted func() bool) {
 			h.do(func() { h.lose(hello.Rank, err) })
 			return
 		}
-		h.do(func() { h.hear(hello.Rank, r) })
+		if h.do(func() { h.hear(hello.Rank, r) }); r.Kind == kindLeave {
+			l.Abort()
+			return
+		}
 	}
 }
 
@@ -175,6 +164,9 @@ func (h *hub) admit(l link, hello record) (refusal []byte) {
 		return refuse("this process is rank %d of %d, but rank 0's job has %d", rank, hello.Size, len(h.seats))
 	case bad != nil:
 		return refuse("rank 0 refuses the address of rank %d: %v", rank, bad)
+	case h.seats[rank].presence == left && h.assembled: // it has come for the next job
+		l.Abort()
+		return []byte{}
 	case h.seats[rank].presence != absent:
 		return refuse("another process has joined as %s", h.name(rank))
 	case h.assembled:
@@ -184,6 +176,7 @@ func (h *hub) admit(l link, hello record) (refusal []byte) {
 	}
 	outbox := make(chan parcel, maxSent)
 	h.seats[rank] = seat{presence: present, entry: hello.Entry, outbox: outbox}
+	outbox <- parcel{bytes: record{Kind: kindSeat}.encode()}
 	h.writers.Go(func() { deliver(h.life, l, outbox) })
 	if h.arrivals++; h.arrivals == len(h.seats) {
 		h.assemble()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft"
 )
@@ -46,8 +47,8 @@ func (j *Job) Node() *weft.Node { return j.program.port.node() }
 
 // Endpoint returns the endpoint to another rank, and connects it if neither has done so. The
 // other need call nothing. A pair has one endpoint for the life of the job, also if both ask
-// at once, and its errors name the rank. If it cannot connect, the error is a *RankError,
-// and the next call tries again.
+// at once, and its errors name the rank. It waits for a rank that is only stopped. If it
+// cannot connect, the error is a *RankError, and the next call tries again.
 func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 	err := j.checkRank(rank)
 	if rank == j.rank {
@@ -55,7 +56,7 @@ func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 	}
 	if err == nil {
 		var l link
-		if l, err = j.program.connect(ctx, rank); err == nil {
+		if l, err = j.program.connect(ctx, rank, programLane); err == nil {
 			return l.endpoint(), nil
 		}
 		err = j.explain(rank, err)
@@ -90,19 +91,10 @@ func (j *Job) explain(rank int, err error) error {
 	return e
 }
 
-// sever ends this rank's part in collective calls if it is stranded, so that those who
-// wait for it fail in turn.
-func (j *Job) sever() {
-	select {
-	case <-j.line.stranded:
-		go j.own.abort() // which waits for this task
-	case <-j.own.life.Done():
-	}
-}
-
-// Close leaves the job. It hands over what was sent, as weft.Node.Close does, and waits for
-// no other rank. So call Barrier first if others may still use this rank's regions. Symmetric
-// regions keep their memory until their own Close.
+// Close leaves the job. It hands over what was sent, as weft.Node.Close does, and so waits for
+// a rank that is stopped, for up to 10 s more than weft.Config.CloseTimeout. It does not wait for
+// the others to close, so call Barrier first if they may still use this rank's regions.
+// Symmetric regions keep their memory until Symmetric.Close.
 //
 // A rank that exits without Close is lost, which fails the job. Once rank 0 has closed, the others
 // learn of a loss only from their own endpoints.
@@ -140,6 +132,11 @@ func (j *Job) Abort() {
 // hangUp takes leave of the hub, which ends if it is this rank's.
 func hangUp(ln *line, control port, h *hub) {
 	ln.send(ln.progress(kindLeave))
+	select {
+	case <-ln.ended: // the hub has taken note
+	case <-time.After(leaveTimeout):
+		ln.link.Abort()
+	}
 	_ = control.Close() // the hub may have gone first
 	<-ln.ended
 	if h != nil {

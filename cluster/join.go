@@ -13,6 +13,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -22,7 +23,7 @@ import (
 
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.
 // If one has not within Config.Timeout, or is lost meanwhile, the error is a *RankError on
-// all the others. Naming it may take up to 3 s more, unless ctx was cancelled.
+// all the others. If rank 0 is stopped, it returns up to 4 s after its context has ended.
 //
 // A job has at most 16,384 ranks. Under PMI or PMIx, a process joins once.
 func Join(ctx context.Context, cfg Config) (*Job, error) {
@@ -89,16 +90,10 @@ func (g *joining) run(ctx context.Context) (_ *Job, err error) {
 	if err != nil {
 		return nil, err
 	}
-	l, err := g.dialHub(ctx, address)
-	if err != nil {
+	if g.control, err = g.open(g.controlConfig(leaveTimeout)); err != nil {
 		return nil, err
 	}
-	e, err := g.listen(onLoopback(g.place.Rendezvous), addrPort(l.LocalAddr()).Addr())
-	if err != nil {
-		return nil, err
-	}
-	g.line = startLine(l, record{Kind: kindHello, Rank: g.place.Rank, Size: g.place.Size, Entry: e.String()})
-	if err := g.awaitTable(ctx); err != nil {
+	if err := g.meet(ctx, address); err != nil {
 		return nil, err
 	}
 	return g.job(), nil
@@ -152,24 +147,29 @@ func (g *joining) findHub(ctx context.Context) (address string, err error) {
 
 // controlConfig is for the lines. They wait all the time, and carry none of the program's data.
 // Over TCP each costs rank 0 a few KiB, where RDMA would take a queue pair and its buffers.
-func (g *joining) controlConfig() weft.Config {
+func (g *joining) controlConfig(closeTimeout time.Duration) weft.Config {
 	cfg := g.cfg.Node
-	cfg.Transports, cfg.Logger, cfg.CloseTimeout = []string{"tcp"}, slog.New(slog.DiscardHandler), endTimeout
+	cfg.Transports, cfg.Logger, cfg.CloseTimeout = []string{"tcp"}, slog.New(slog.DiscardHandler), closeTimeout
 	return cfg
 }
 
 func (g *joining) startHub() (address string, err error) {
 	host, port, _ := net.SplitHostPort(g.place.Rendezvous)
-	// A host's own name may be loopback on itself, or that of a service which is not yet up.
-	bind := ""
-	if onLoopback(g.place.Rendezvous) || g.own.IsValid() && host == g.own.String() {
-		bind = host
-	}
-	p, err := g.open(g.controlConfig())
+	p, err := g.open(g.controlConfig(endTimeout))
 	if err != nil {
 		return "", err
 	}
+	// A name may be loopback on its own host, or that of a service which is not yet up. An address
+	// may be that of a gateway, which passes connections on. For those it listens on all.
+	bind := ""
+	if ip, _ := netip.ParseAddr(host); onLoopback(g.place.Rendezvous) || ip.IsValid() && !ip.IsUnspecified() {
+		bind = host
+	}
 	at, err := p.listen(net.JoinHostPort(bind, port))
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && !onLoopback(g.place.Rendezvous) {
+		bind = ""
+		at, err = p.listen(net.JoinHostPort(bind, port))
+	}
 	if err != nil {
 		_ = p.Close()
 		return "", fmt.Errorf("the rendezvous is %s: %w", g.place.Rendezvous, err)
@@ -185,17 +185,28 @@ func (g *joining) startHub() (address string, err error) {
 	return at.String(), nil
 }
 
-// dialHub tries until rank 0 listens, and its name resolves.
-func (g *joining) dialHub(ctx context.Context, address string) (l link, err error) {
-	if g.control, err = g.open(g.controlConfig()); err != nil {
-		return nil, err
-	}
+// meet returns once the line has the table. It tries until rank 0's name resolves, and this
+// job's hub listens there.
+func (g *joining) meet(ctx context.Context, address string) error {
+	var e entry
 	var latest error
 	for pause := 5 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second/2) {
-		if l, err = g.control.dial(ctx, address); err == nil {
-			return l, nil
-		} else if errors.Is(err, weft.ErrCredentials) {
-			return nil, err
+		l, err := g.control.dial(ctx, address)
+		if err == nil {
+			if g.ports == nil {
+				if e, err = g.listen(onLoopback(g.place.Rendezvous), addrPort(l.LocalAddr()).Addr()); err != nil {
+					return err
+				}
+			}
+			g.line = startLine(l, record{Kind: kindHello, Rank: g.place.Rank, Size: g.place.Size, Entry: e.String()})
+			if err = g.awaitTable(ctx); err == nil || g.line.heard.Load() || ctx.Err() != nil {
+				return err
+			}
+			l.Abort()
+			g.line, err = nil, errors.New("what listens there hangs up, as an earlier job does")
+		}
+		if errors.Is(err, weft.ErrCredentials) {
+			return err
 		} else if latest == nil || ctx.Err() == nil {
 			latest = err
 		}
@@ -208,7 +219,7 @@ func (g *joining) dialHub(ctx context.Context, address string) (l link, err erro
 	if latest != nil {
 		why += " (" + latest.Error() + ")"
 	}
-	return nil, (&RankError{Ranks: []int{0}, text: why}).with(ctx.Err())
+	return (&RankError{Ranks: []int{0}, text: why}).with(ctx.Err())
 }
 
 // listen opens the planes' ports. local is the address from which this rank reaches the hub.
@@ -258,7 +269,7 @@ func (g *joining) job() *Job {
 	j := &Job{rank: g.place.Rank, size: g.place.Size, launcher: g.place.Launcher, hub: g.hub, control: g.control, line: g.line, turn: make(chan struct{}, 1)}
 	j.program = startPeers(g.ports[programPlane], programPlane, j.rank, g.line)
 	j.own = startPeers(g.ports[jobPlane], jobPlane, j.rank, g.line)
-	j.own.tasks.Go(j.sever)
+	j.own.tasks.Go(j.own.sever)
 	return j
 }
 

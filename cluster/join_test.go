@@ -122,3 +122,29 @@ func TestABadConfigIsNamed(t *testing.T) {
 		t.Errorf("a timeout with no unit gave %v", err)
 	}
 }
+
+// Rank 1 comes for the second job while rank 0 is still in the first.
+func TestJobsCanFollowEachOtherAtOneAddress(t *testing.T) {
+	ctx, at, second := patient(t), make(chan string, 2), make(chan error)
+	cfg := cluster.Config{Rendezvous: "127.0.0.1:0", Size: 2, Listening: func(a net.Addr) { at <- a.String() }}
+	run := func(cfg cluster.Config, linger time.Duration) error {
+		j, err := cluster.Join(ctx, cfg)
+		if err != nil {
+			return err
+		}
+		err = j.Barrier(ctx)
+		time.Sleep(linger)
+		return errors.Join(err, j.Close())
+	}
+	address := make(chan string, 1)
+	go func(cfg cluster.Config) {
+		cfg.Rendezvous, cfg.Rank = <-at, 1
+		address <- cfg.Rendezvous
+		second <- errors.Join(run(cfg, 0), run(cfg, 0))
+	}(cfg)
+	err := run(cfg, 300*time.Millisecond)
+	cfg.Rendezvous = <-address
+	if err := errors.Join(err, run(cfg, 0), <-second); err != nil {
+		t.Error(err)
+	}
+}

@@ -9,8 +9,7 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// A ledger knows the ranks that may not yet have this one's writes. A flush of any other would
-// still cost a round trip, since the link has carried collective calls.
+// A ledger knows the ranks that may not yet have this one's writes, so that a flush asks only those.
 type ledger struct {
 	mu       sync.Mutex
 	byRank   map[int]*account

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -14,6 +16,9 @@ import (
 
 // patience is how long a rank that has complained waits for the verdict.
 const patience = pollTimeout + verdictTimeout + 3*time.Second/2
+
+// leaveTimeout is how long a rank waits for the hub to take its last record.
+const leaveTimeout = time.Second
 
 // A line is a rank's connection to the hub, and what it knows of the job's health.
 type line struct {
@@ -33,6 +38,9 @@ type line struct {
 	// stranded is closed if this rank has given a call up and no verdict will tell the others.
 	stranded chan struct{}
 	ended    chan struct{}
+
+	heard  atomic.Bool // the hub has sent something
+	inside atomic.Bool // the latest call has not returned
 
 	mu       sync.Mutex
 	entered  uint64
@@ -61,13 +69,16 @@ func (ln *line) send(r record) {
 func (ln *line) progress(kind string) record {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	return record{Kind: kind, Entered: ln.entered, Call: ln.call}
+	return record{Kind: kind, Entered: ln.entered, Call: ln.call, Inside: ln.inside.Load()}
 }
 
 func (ln *line) read() {
 	defer close(ln.ended)
 	for judged := false; ; {
 		r, err := readRecord(ln.link, maxFromHub)
+		if err == nil {
+			ln.heard.Store(true)
+		}
 		if err == nil && r.Kind == kindTable && ln.table.starts == nil {
 			if ln.table, err = unpackTable(r.Table, ln.size); err == nil {
 				ln.job = r.Job
@@ -82,6 +93,8 @@ func (ln *line) read() {
 			ln.send(ln.progress(kindAnswer))
 		case r.Kind == kindVerdict:
 			judged = true
+			r.Ranks = slices.DeleteFunc(r.Ranks, func(rank int) bool { return rank < 0 || rank >= ln.size })
+			slices.Sort(r.Ranks)
 			ln.fail(r.failure())
 		case r.Kind == kindLeave:
 			ln.mu.Lock()
@@ -113,6 +126,7 @@ func (ln *line) enter(c call) error {
 	defer ln.mu.Unlock()
 	if ln.health.Err() == nil {
 		ln.entered, ln.call = ln.entered+1, c
+		ln.inside.Store(true)
 		ln.review()
 	}
 	return ln.failure(nil)

@@ -2,9 +2,11 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/weftcomm/weft"
 )
@@ -15,6 +17,10 @@ type port interface {
 	listen(address string) (netip.AddrPort, error)
 	accept(ctx context.Context) (link, error)
 	dial(ctx context.Context, address string) (link, error)
+
+	// dialRank is dial that waits for a process that is only stopped.
+	dialRank(ctx context.Context, address string) (link, error)
+
 	node() *weft.Node
 	Close() error
 }
@@ -61,6 +67,24 @@ func (p *nodePort) accept(ctx context.Context) (link, error) { return linkOf(p.l
 
 func (p *nodePort) dial(ctx context.Context, address string) (link, error) {
 	return linkOf(p.Dial(ctx, address))
+}
+
+// knockTimeout is how long a host has to take a connection.
+const knockTimeout = 2 * time.Second
+
+// A stopped process answers no handshake, but its kernel takes connections, until their queue is full.
+func (p *nodePort) dialRank(ctx context.Context, address string) (link, error) {
+	for {
+		l, err := p.dial(ctx, address)
+		if !errors.Is(err, context.DeadlineExceeded) {
+			return l, err
+		}
+		knock, silent := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
+		if silent != nil {
+			return nil, err
+		}
+		_ = knock.Close()
+	}
 }
 
 func (p *nodePort) node() *weft.Node { return p.Node }

@@ -51,7 +51,15 @@ func rankRole(args []string) error {
 		testproc.AwaitCue()
 		brief, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
-		err = j.Barrier(brief)
+		if err = j.Broadcast(ctx, 0, weft.Buffer{}); err == nil {
+			err = j.Barrier(brief)
+		}
+	case "greet":
+		testproc.AwaitCue()
+		if j.Rank()%2 == 0 {
+			err = greet(ctx, j, (j.Rank()+2)%4, false)
+		}
+		err = errors.Join(err, j.Barrier(ctx), j.Close())
 	case "close":
 		err = j.Close()
 	}
@@ -63,11 +71,11 @@ func rankRole(args []string) error {
 	return nil
 }
 
-func startRanks(t *testing.T, path, script string, size int) []*testproc.Child {
+func startRanks(t *testing.T, path, script string, size int, env ...string) []*testproc.Child {
 	t.Helper()
 	ranks, address := make([]*testproc.Child, size), "127.0.0.1:0"
 	for rank := range ranks {
-		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}, Env: []string{"WEFT_TRANSPORTS=" + path}})
+		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}, Env: append(env, "WEFT_TRANSPORTS="+path)})
 		if rank == 0 {
 			address = ranks[0].Line()
 		}
@@ -106,14 +114,30 @@ func TestAnEndpointsOwnErrorsNameTheRank(t *testing.T) {
 	}
 }
 
+// Rank 3 waits for the stopped one in a broadcast, and so is late for the barrier too.
 func TestAStoppedRankIsNamed(t *testing.T) {
 	ranks := startRanks(t, "shm", "deadline", 5)
-	ranks[3].Stop()
-	for _, rank := range []int{0, 1, 2, 4} {
+	ranks[2].Stop()
+	for _, rank := range []int{0, 1, 3, 4} {
 		ranks[rank].Cue()
 	}
-	for _, rank := range []int{0, 1, 2, 4} {
-		if got := ranks[rank].Line(); !strings.HasPrefix(got, "[3] false ") || !strings.Contains(got, "stopped") {
+	for _, rank := range []int{0, 1, 3, 4} {
+		if got := ranks[rank].Line(); !strings.HasPrefix(got, "[2] false ") || !strings.Contains(got, "stopped") {
+			t.Errorf("rank %d got %s", rank, got)
+		}
+	}
+}
+
+func TestAStoppedRankIsWaitedForAtItsFirstUse(t *testing.T) {
+	ranks := startRanks(t, "shm", "greet", 4, "WEFT_HANDSHAKE_TIMEOUT=1s")
+	ranks[2].Stop()
+	for _, c := range ranks {
+		c.Cue()
+	}
+	time.Sleep(2500 * time.Millisecond)
+	ranks[2].Signal(syscall.SIGCONT)
+	for rank, c := range ranks {
+		if got := c.Line(); got != "[] false <nil>" {
 			t.Errorf("rank %d got %s", rank, got)
 		}
 	}
@@ -121,20 +145,25 @@ func TestAStoppedRankIsNamed(t *testing.T) {
 
 // Each of two hosts has two ranks, and two cables join them. The rendezvous is on the first.
 func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
-	for _, c := range []struct{ env, want string }{{"", "10.1.0."}, {"fast", "10.2.0."}, {"10.2.0.0/16", "10.2.0."}} {
+	for _, c := range []struct {
+		env, want string
+		named     bool
+	}{{"", "10.1.0.", true}, {"", "10.1.0.", false}, {"fast", "10.2.0.", true}, {"10.2.0.0/16", "10.2.0.", false}} {
 		hosts := []*testproc.Host{testproc.NewHost(t), testproc.NewHost(t)}
 		hosts[0].Join(hosts[1], "slow", "10.1.0.1", "10.1.0.2")
 		hosts[0].Join(hosts[1], "fast", "10.2.0.1", "10.2.0.2")
 		var ranks []*testproc.Child
 		for rank := 3; rank >= 0; rank-- {
-			// To the rank beside it, rank 0's name is loopback, as Debian has it.
-			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank == 1]
+			// On its own host, rank 0's name may lead to loopback, as Debian has it and as 0.0.0.0 does.
+			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank < 2 && c.named]
 			hosts[rank/2].Run("ip link set dev lo up")
 			ranks = append([]*testproc.Child{hosts[rank/2].Start(t, testproc.Spec{
 				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"}, Env: []string{"WEFT_SECRET=the job's", "WEFT_INTERFACE=" + c.env},
 			})}, ranks...)
 		}
-		ranks[0].Line()
+		if at := ranks[0].Line(); !c.named && at != "10.1.0.1:7000" {
+			t.Errorf("rank 0 listens at %s, beyond the address that it was given", at)
+		}
 		for rank, child := range ranks {
 			ring := strings.Fields(child.Line())
 			onCable := strings.HasPrefix(ring[0], c.want) && strings.HasPrefix(ring[1], c.want)

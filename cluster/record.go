@@ -21,9 +21,11 @@ type record struct {
 	Job   string `json:"job,omitempty"`
 	Table []byte `json:"table,omitempty"`
 
-	// Entered counts the collective calls that the sender has begun, and Call is the latest's tag.
+	// Entered counts the collective calls that the sender has begun. Call is the latest's tag,
+	// and Inside says that it has not returned.
 	Entered uint64 `json:"entered,omitempty"`
 	Call    call   `json:"call,omitempty"`
+	Inside  bool   `json:"inside,omitempty"`
 
 	Ranks []int  `json:"ranks,omitempty"`
 	Cause string `json:"cause,omitempty"`
@@ -35,10 +37,11 @@ const (
 	// From a rank.
 	kindHello     = "hello"     // Rank, Size, Entry
 	kindComplaint = "complaint" // Entered, Call, Ranks, Cause, Why: it has given up a call, or its Join
-	kindAnswer    = "answer"    // Entered, Call
+	kindAnswer    = "answer"    // Entered, Call, Inside
 	kindLeave     = "leave"     // Entered; the hub passes rank 0's on
 
 	// From the hub.
+	kindSeat    = "seat"    // the hello is taken; a hub that hangs up before that is an earlier job's
 	kindTable   = "table"   // Job, Table
 	kindPoll    = "poll"    // asks for an answer
 	kindVerdict = "verdict" // Ranks, Cause, Why: the job has failed, or will not have this caller

@@ -170,7 +170,7 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 			everyRank(size, func(rank int) { jobs[rank], _ = n.host(rank).join(rank, size) })
 			everyRank(size*size, func(i int) {
 				time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, uint64(i))).IntN(8000)) * time.Microsecond)
-				links[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size)
+				links[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size, programLane)
 			})
 			for a := range size {
 				for b := range a {

@@ -166,6 +166,10 @@ func (p *simPort) dial(ctx context.Context, address string) (link, error) {
 	return a, nil
 }
 
+func (p *simPort) dialRank(ctx context.Context, address string) (link, error) {
+	return p.dial(ctx, address)
+}
+
 func (n *simNet) delay() time.Duration {
 	return simLatency + time.Duration(n.rng.Int64N(int64(n.jitter)+1))
 }

@@ -24,7 +24,7 @@ type Symmetric struct {
 	targets []atomic.Pointer[target]
 
 	mu     sync.Mutex // guards setting a target
-	closed bool
+	closed atomic.Bool
 }
 
 // keySlot holds a key's length, which is 0 if the rank could not allocate, and then the key.
@@ -78,7 +78,10 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	if t := s.targets[rank].Load(); t != nil {
 		return t, nil
 	}
-	l, err := s.job.own.connect(ctx, rank)
+	if s.closed.Load() {
+		return nil, net.ErrClosed
+	}
+	l, err := s.job.own.connect(ctx, rank, symmetricLane)
 	if err != nil {
 		return nil, s.job.explain(rank, err)
 	}
@@ -89,7 +92,7 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	t := s.targets[rank].Load()
-	if t != nil || s.closed {
+	if t != nil || s.closed.Load() {
 		if _ = remote.Close(); t == nil {
 			return nil, net.ErrClosed
 		}
@@ -141,7 +144,8 @@ func (s *Symmetric) Put(ctx context.Context, rank, offset int, buf weft.Buffer) 
 	return failed("put", err)
 }
 
-// PutSignal is Put, and then the signal at that rank: whoever sees that sees all of buf.
+// PutSignal is Put, and then the signal at that rank: whoever sees that sees all of buf. For a word
+// in another symmetric region, signal.In is what that one's Remote returns for the rank.
 func (s *Symmetric) PutSignal(ctx context.Context, rank, offset int, buf weft.Buffer, signal weft.Signal) error {
 	t, err := s.target(ctx, rank)
 	if err == nil {
@@ -179,7 +183,7 @@ func (s *Symmetric) FetchAtomic(ctx context.Context, rank, offset int, a weft.At
 }
 
 // Remote returns a rank's region, for batches and for operations that do not block. Job.Fence,
-// Job.Flush and Job.Barrier cover it, and from now on each flush asks that rank. Close closes it.
+// Job.Flush and Job.Barrier cover it, and from now on each flush asks that rank. Symmetric.Close closes it.
 func (s *Symmetric) Remote(ctx context.Context, rank int) (*weft.Remote, error) {
 	t, err := s.target(ctx, rank)
 	if err != nil {
@@ -210,7 +214,7 @@ func (s *Symmetric) WaitUntil(ctx context.Context, offset int, c weft.Condition)
 func (s *Symmetric) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = true
+	s.closed.Store(true)
 	for rank := range s.targets {
 		if t := s.targets[rank].Load(); t != nil {
 			_ = t.remote.Close() // it may have gone with its endpoint

@@ -143,3 +143,54 @@ func TestBadUsesOfARegionAreRefused(t *testing.T) {
 		return nil
 	})
 }
+
+// Rank 1 enters the broadcast only after a signal, which follows rank 0's flush.
+func TestAFlushDoesNotWaitForABroadcast(t *testing.T) {
+	withRegion(t, 2, 16, func(ctx context.Context, j *cluster.Job, s *cluster.Symmetric) error {
+		broadcast := func() error { return j.Broadcast(ctx, 0, weft.Bytes(make([]byte, 1<<20))) }
+		if j.Rank() == 1 {
+			_, err := s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
+			return errors.Join(err, broadcast())
+		}
+		sent := make(chan error)
+		go func() { sent <- broadcast() }()
+		time.Sleep(100 * time.Millisecond) // for that to begin
+		return errors.Join(s.Put(ctx, 1, 8, weft.Bytes([]byte{1})), j.Flush(ctx), s.Atomic(ctx, 1, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}), <-sent)
+	})
+}
+
+// With rank 0 gone, ranks pass a failure on by ending their collective calls' links, and no others.
+func TestRegionsOutliveAJobThatFailsWithoutRankZero(t *testing.T) {
+	jobs, ctx := start(t, "tcp", 4), patient(t)
+	regions := make([]*cluster.Symmetric, 4)
+	succeed(t, jobs, func(j *cluster.Job) (err error) { regions[j.Rank()], err = j.Allocate(ctx, 8); return err })
+	for _, s := range regions {
+		defer s.Close()
+	}
+	if err := errors.Join(jobs[0].Broadcast(ctx, 0, weft.Buffer{}), jobs[0].Close()); err != nil {
+		t.Fatal(err)
+	}
+	jobs[2].Abort()
+	blames(t, []error{jobs[3].Broadcast(ctx, 0, weft.Buffer{})}, "rank 2", 2)
+	succeed(t, []*cluster.Job{jobs[1], jobs[3]}, func(j *cluster.Job) error {
+		return regions[j.Rank()].Get(ctx, 4-j.Rank(), 0, weft.Bytes(make([]byte, 8)))
+	})
+}
+
+func TestARankMayCloseOnSeeingTheLastSignal(t *testing.T) {
+	for range 20 {
+		ctx := patient(t)
+		succeed(t, start(t, paths()[0], 2), func(j *cluster.Job) error {
+			s, err := j.Allocate(ctx, 16)
+			if err != nil {
+				return err
+			}
+			if j.Rank() == 0 {
+				err = errors.Join(s.Put(ctx, 0, 8, weft.Bytes([]byte{1})), s.PutSignal(ctx, 1, 8, weft.Bytes([]byte{1}), weft.Signal{Value: 1}))
+			} else {
+				_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
+			}
+			return errors.Join(err, s.Close(), j.Close())
+		})
+	}
+}

@@ -52,17 +52,11 @@ func (h *hub) conclude() {
 	c := q.complaint
 	what := fmt.Sprintf("the job's collective call %d, %v", c.Entered, c.Call)
 
-	// A rank that is behind may itself be waiting for one that is further behind.
-	least := c.Entered
 	heard := func(s seat) bool { return s.latest.Kind != "" }
-	for _, s := range h.seats {
-		if heard(s) {
-			least = min(least, s.latest.Entered)
-		}
-	}
 	gone := h.ranks(func(s seat) bool { return s.presence == left && s.latest.Entered < c.Entered })
 	astray := h.ranks(func(s seat) bool { return heard(s) && s.latest.Entered == c.Entered && s.latest.Call != c.Call })
-	behind := h.ranks(func(s seat) bool { return heard(s) && s.latest.Entered == least && least < c.Entered })
+	// A rank that is inside an earlier call is itself waiting for another.
+	behind := h.ranks(func(s seat) bool { return heard(s) && s.latest.Entered < c.Entered && !s.latest.Inside })
 	silent := h.ranks(func(s seat) bool { return !heard(s) })
 	switch {
 	case gone != nil:
@@ -75,10 +69,14 @@ func (h *hub) conclude() {
 			astray, one, other = same, other, one
 		}
 		h.pass(astray, "", fmt.Sprintf("%s entered %v as the job's collective call %d, and others %v", ranksHave(astray, h.host), one, c.Entered, other))
+	case c.Cause == causeWaited && silent != nil:
+		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s", ranksHave(silent, h.host), q.from, what)
+		if behind != nil {
+			why += fmt.Sprintf(", which %s not entered", ranksHave(behind, h.host))
+		}
+		h.pass(silent, "", why)
 	case c.Cause == causeWaited && behind != nil:
 		h.pass(behind, "", fmt.Sprintf("%s not entered %s, which rank %d gave up", ranksHave(behind, h.host), what, q.from))
-	case c.Cause == causeWaited && silent != nil:
-		h.pass(silent, "", fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s", ranksHave(silent, h.host), q.from, what))
 	default:
 		blamed := slices.DeleteFunc(c.Ranks[:min(len(c.Ranks), 1)], func(rank int) bool { return rank < 0 || rank >= len(h.seats) })
 		if c.Cause == causeWaited || len(blamed) == 0 {

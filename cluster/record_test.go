@@ -1,0 +1,48 @@
+package cluster
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+	"testing"
+)
+
+func FuzzRecord(f *testing.F) {
+	f.Add(record{Kind: kindVerdict, Ranks: []int{1}, Why: "a\nb"}.encode())
+	f.Add(record{Kind: kindHello, Rank: 1, Size: 2, Entry: "host 10.0.0.1 1 2"}.encode())
+	f.Add(record{Kind: kindTable, Size: 2, Table: packTable([]string{"host - 1 2", ""})}.encode())
+	f.Fuzz(func(t *testing.T, data []byte) {
+		r, err := readRecord(bytes.NewReader(data), maxFromRank)
+		if err != nil {
+			return
+		}
+		if strings.ContainsAny(r.Why, "\n\x1b") {
+			t.Errorf("the reason %q is not one printable line", r.Why)
+		}
+		if e, err := parseEntry(r.Entry); err == nil {
+			got, err := unpackTable(packTable([]string{"", r.Entry}), 2)
+			if again, _ := got.entry(1); err != nil || again != e {
+				t.Errorf("the entry %q comes out of a table as %v, %v", r.Entry, again, err)
+			}
+		}
+		size := r.Size & 15
+		if got, err := unpackTable(r.Table, size); err == nil {
+			nameRanks(append(r.Ranks, size-1, size), got.host)
+		}
+	})
+}
+
+// Ranks of different releases must understand each other.
+func TestWhatRanksSendIsKept(t *testing.T) {
+	e := entry{host: "h", ports: [planes]uint16{1, 2}}
+	r := record{kindVerdict, 1, 2, e.String(), "j", []byte{3}, 4, callBroadcast.of(6) | 5<<rootShift, true, []int{7}, causeLost, "w"}
+	got := fmt.Sprintf("%q %x %s", r.encode(), (&peers{line: &line{job: "j"}}).greeting(1, 2, symmetricLane),
+		fmt.Sprintln(kindHello, kindComplaint, kindAnswer, kindLeave, kindSeat, kindTable, kindPoll, causeLeft, causeWaited,
+			programLane, collectiveLane, answerTaken, answerCrossed, answerLinked, answerStrange, uint64(callBarrier>>60), uint64(callAllGather>>60), uint64(callAllocate>>60)))
+	const want = `"\xa9\x00\x00\x00{\"kind\":\"verdict\",\"rank\":1,\"size\":2,\"entry\":\"h - 1 2\",\"job\":\"j\",\"table\":\"Aw==\",\"entered\":4,` +
+		`\"call\":2305854004329971718,\"inside\":true,\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" 0100000002000000026a ` +
+		"hello complaint answer leave seat table poll left waited 0 1 0 1 2 3 1 3 4\n"
+	if got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+}
