@@ -22,7 +22,8 @@ var (
 
 	// ErrInterrupted means that a message going by rendezvous had met its
 	// receive when one side cancelled. It is not delivered, and the buffer of its
-	// receive holds nothing of use. Later messages are unharmed.
+	// receive holds nothing of use. Later messages are unharmed. It means the same of
+	// Message.Fetch, and of a one-sided operation that a device had to give up.
 	ErrInterrupted = proto.ErrInterrupted
 
 	// ErrLimit means that a call was refused because it would pass a stated

@@ -138,12 +138,6 @@ func (l *Listener) greet(caller *auth.Stranger) {
 		<-l.places
 	}
 	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		n.refused(reason, conn.RemoteAddr(), err)
+		n.refusals.add(refusedCaller{time.Now(), reason, conn.RemoteAddr(), err})
 	}
-}
-
-// refused is told of every connection that a listener turns away, unless that is
-// because it is closing. It is called with no lock held, on the handshake's goroutine.
-func (n *Node) refused(reason refusal, from net.Addr, err error) {
-	n.refusals.add(refusedCaller{time.Now(), reason, from, err})
 }

@@ -33,7 +33,7 @@ func FuzzRecord(f *testing.F) {
 }
 
 // Ranks of different releases must understand each other.
-func TestWhatRanksSendIsKept(t *testing.T) {
+func TestWhatRanksSendIsFixed(t *testing.T) {
 	e := entry{host: "h", ports: [planes]uint16{1, 2}}
 	r := record{kindVerdict, 1, 2, e.String(), "j", []byte{3}, 4, callBroadcast.of(6) | 5<<rootShift, true, []int{7}, causeLost, "w"}
 	got := fmt.Sprintf("%q %x %s", r.encode(), (&peers{line: &line{job: "j"}}).greeting(1, 2, symmetricLane),

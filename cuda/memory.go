@@ -129,9 +129,11 @@ func (m *Memory) Free() error {
 // Copy copies src to dst, which is as long and does not overlap it, and returns
 // when that is done. Both may be of any kind. It is ordered with no stream.
 func Copy(dst, src weft.Buffer) error {
-	err := fmt.Errorf("the destination has %d", dst.Len())
+	var err error
 	if dst.Len() == src.Len() {
 		err = stage.Copy(mem.Buffer(dst), mem.Buffer(src))
+	} else {
+		err = fmt.Errorf("the destination has %d", dst.Len())
 	}
 	if err != nil {
 		return fmt.Errorf("cuda: copy %d bytes: %w", src.Len(), err)

@@ -36,25 +36,15 @@ func CopyWords(dst, src *byte, n int) {
 	*(*[8]byte)(unsafe.Add(d, n-8)) = *(*[8]byte)(unsafe.Add(s, n-8))
 }
 
-// CopyUncached is Copy with stores that bypass the cache where the processor
-// has them. They are ordered before any later store.
-func CopyUncached(dst, src []byte) {
-	if len(src) < vectorFrom {
-		copy(dst, src)
-		return
-	}
-	copyLong(dst[:len(src)], src, nil, nil, true)
-	storeFence()
-}
-
-// Streams reports whether a transfer of this size is better made with CopyUncached.
+// Streams reports whether a transfer of this size is better made by a Chain that is Uncached.
 func Streams(size int) bool { return size >= streamFrom }
 
 // Chain makes a series of copies, each two steps late. While it makes one it
 // fetches the next, and has the processor look up the pages of the one after.
 // For scattered pages that doubles the speed.
 type Chain struct {
-	Uncached bool // as CopyUncached
+	// Uncached stores bypass the cache, where the processor has them. Finish orders them before any later store.
+	Uncached bool
 
 	dst, src         []byte
 	nextDst, nextSrc []byte

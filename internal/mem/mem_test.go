@@ -22,10 +22,9 @@ func TestCopiesWriteTheirBytesAndNoOthers(t *testing.T) {
 		copy     func(dst, src []byte)
 		from, to int
 	}{
-		"Copy":         {Copy, vectorFrom - 2, vectorFrom + 260},
-		"CopyUncached": {CopyUncached, vectorFrom - 2, vectorFrom + 260},
-		"a long Copy":  {Copy, chainBelow - 2, chainBelow + 130},
-		"CopyWords":    {words, 8, 16},
+		"Copy":        {Copy, vectorFrom - 2, vectorFrom + 260},
+		"a long Copy": {Copy, chainBelow - 2, chainBelow + 130},
+		"CopyWords":   {words, 8, 16},
 	} {
 		for n := c.from; n <= c.to; n++ {
 			for offset := range LineSize + 1 {

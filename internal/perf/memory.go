@@ -43,7 +43,7 @@ func FindMemory(name string) (Memory, error) {
 	for i, m := range all {
 		names[i] = m.Name
 	}
-	return Memory{}, fmt.Errorf("this version has no memory kind %q; the kinds are %s", name, strings.Join(names, ", "))
+	return Memory{}, fmt.Errorf("there is no memory kind %q; the kinds are %s", name, strings.Join(names, ", "))
 }
 
 // Probe says why the kind cannot be used here, or else names its GPU, if it has one.
