@@ -194,6 +194,7 @@ func (in *Inbox) TryNext() bool {
 	c.chargeLane(l, n)
 	in.serial++
 	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
+	c.peeker.Anticipate()
 	return true
 }
 

@@ -67,6 +67,9 @@ type Peeker interface {
 	// Skip consumes the frame that Peek has just returned.
 	Skip()
 
+	// Anticipate hints that the frame just skipped is about to be answered.
+	Anticipate()
+
 	// Lines returns the memory where the next few frames land, and the Seq of
 	// the first. A frame is there once Head is its wire.Word, and its payload
 	// is in Rest if it fits.

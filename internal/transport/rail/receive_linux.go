@@ -167,6 +167,9 @@ func (l *Link) Skip() {
 	}
 }
 
+// Anticipate implements transport.Peeker. There is nothing to prepare.
+func (*Link) Anticipate() {}
+
 // Lines implements transport.Peeker. Packets have none.
 func (*Link) Lines() ([]mem.Line, uint32) { return nil, 0 }
 

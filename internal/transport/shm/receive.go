@@ -43,13 +43,11 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 			return wire.Header{}, nil
 		}
 	}
-	if l.untilSlip == slipAfter {
-		// This looks like a ping-pong. The peer spins on the reply's line, and
-		// taking it from there takes as long as the way to the reply.
-		mem.PrefetchWrite(&l.out.slots[l.out.at.slots%slotCount])
+	kind, seq, n := wire.SplitWord(w)
+	if l.untilSlip == slipAfter && kind != wire.Active {
+		l.fetchReplyLine()
 	}
 	sys.RaceSync()
-	kind, seq, n := wire.SplitWord(w)
 	h := wire.Header{Kind: kind, Seq: seq, A: slot.A, B: slot.B}
 	if n <= maxInline {
 		r.end = r.at.bytes
@@ -61,6 +59,17 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 	var offset int
 	offset, r.end = r.at.claim(n, slot.Rest[0] != 0)
 	return h, r.area[offset : offset+n]
+}
+
+// fetchReplyLine is for what looks like a ping-pong. The peer spins on the reply's line, and
+// taking it from there takes as long as the way to the reply. The way through a handler is
+// longer, and the peer would take the line back, so an active message leaves it to Anticipate.
+func (l *link) fetchReplyLine() { mem.PrefetchWrite(&l.out.slots[l.out.at.slots%slotCount]) }
+
+func (l *link) Anticipate() {
+	if l.untilSlip == slipAfter-1 {
+		l.fetchReplyLine()
+	}
 }
 
 // await returns the next frame's first word, or 0 if it does not come soon.

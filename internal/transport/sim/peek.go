@@ -28,6 +28,9 @@ func (l InMemory) Peek(wait bool) (wire.Header, []byte) {
 // Skip implements transport.Peeker.
 func (l InMemory) Skip() { l.SkipLines(1) }
 
+// Anticipate implements transport.Peeker.
+func (InMemory) Anticipate() {}
+
 // Lines implements transport.Peeker.
 func (l InMemory) Lines() (lines []mem.Line, seq uint32) {
 	l.mu.Lock()
