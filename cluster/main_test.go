@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
@@ -23,7 +25,11 @@ var roles = map[string]func(args []string) error{}
 
 func TestMain(m *testing.M) {
 	testproc.Serve(roles)
-	goleak.VerifyTestMain(m)
+	remove := gputest.Install()
+	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
+		remove()
+		os.Exit(status)
+	}))
 }
 
 func paths() []string {
