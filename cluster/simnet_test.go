@@ -20,7 +20,7 @@ import (
 // The simulated network's costs. A rank has one core and one link of 10 Gb/s.
 const (
 	simLatency   = 25 * time.Microsecond
-	simHandshake = 550 * time.Microsecond // of each side's core: half of what BenchmarkHandshake has for a secret
+	simHandshake = 550 * time.Microsecond // of each side's core: half of what BenchmarkHandshake has for a secret on a Zen 5
 	simPerKiB    = 820 * time.Nanosecond
 )
 
