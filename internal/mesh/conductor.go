@@ -140,16 +140,20 @@ func (c *conductor) step(run context.Context, s step, orders map[int]order) []*r
 	if run.Err() != nil {
 		return make([]*reply, n)
 	}
+	// A dismissal may take all of its time, and the living do not wait for many of those in turn.
+	var drops sync.WaitGroup
+	drop := func(rank int, status Status, reason string) { drops.Go(func() { c.drop(rank, status, reason) }) }
 	for rank, err := range errs {
 		switch {
 		case errors.Is(err, context.DeadlineExceeded):
-			c.drop(rank, Silent, fmt.Sprintf("it did not answer rank 0 for %v", c.plan.patience(s).Round(100*time.Millisecond)))
+			drop(rank, Silent, fmt.Sprintf("it did not answer rank 0 for %v", c.plan.patience(s).Round(100*time.Millisecond)))
 		case errors.Is(err, io.EOF):
-			c.drop(rank, Lost, "it left the job")
+			drop(rank, Lost, "it left the job")
 		case err != nil:
-			c.drop(rank, Lost, inWords(err))
+			drop(rank, Lost, inWords(err))
 		}
 	}
+	drops.Wait()
 	return replies
 }
 
