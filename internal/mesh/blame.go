@@ -62,12 +62,16 @@ func (b *blamer) likeliest(suspects, known []*Pair) (cause, []*Pair) {
 		}
 	}
 	maps.DeleteFunc(explains, func(c cause, _ []*Pair) bool { return 10*slow[c] < 7*b.sizes[c] })
+	place := make(map[*Pair]int, len(suspects))
+	for i, p := range suspects {
+		place[p] = i
+	}
 	width := []Fault{SlowLink, SlowRank, SlowRoute, SlowHost}
 	best := slices.MinFunc(slices.Collect(maps.Keys(explains)), func(x, y cause) int {
 		return cmp.Or(
 			cmp.Compare(len(explains[y]), len(explains[x])),
 			cmp.Compare(slices.Index(width, x.fault), slices.Index(width, y.fault)),
-			cmp.Compare(slices.Index(suspects, explains[x][0]), slices.Index(suspects, explains[y][0])),
+			cmp.Compare(place[explains[x][0]], place[explains[y][0]]),
 			cmp.Compare(y.direction, x.direction),
 		)
 	})
