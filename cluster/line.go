@@ -90,7 +90,7 @@ func (ln *line) read() {
 			ln.fail(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ln.name(0), err)}.failure())
 			return
 		case r.Kind == kindPoll:
-			ln.send(ln.progress(kindAnswer))
+			ln.answer()
 		case r.Kind == kindVerdict:
 			judged = true
 			r.Ranks = slices.DeleteFunc(r.Ranks, func(rank int) bool { return rank < 0 || rank >= ln.size })
@@ -104,6 +104,22 @@ func (ln *line) read() {
 			return
 		}
 	}
+}
+
+// answer replies to a poll. A rank that is closing ends its links before it takes leave, which may
+// be what the complaint is about. So it lets its leave be the answer, unless that is slow to come.
+func (ln *line) answer() {
+	if context.Cause(ln.health) != net.ErrClosed { //nolint:errorlint // a *RankError may wrap it
+		ln.send(ln.progress(kindAnswer))
+		return
+	}
+	go func() {
+		select {
+		case <-ln.ended:
+		case <-time.After(pollTimeout / 2):
+			ln.send(ln.progress(kindAnswer))
+		}
+	}()
 }
 
 // name is for the reader, and for others once the line is seated.

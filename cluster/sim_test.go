@@ -6,11 +6,13 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"math/bits"
 	"math/rand/v2"
 	"net/netip"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -185,6 +187,46 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 	}
 	if crossed == 0 {
 		t.Error("no dials crossed")
+	}
+}
+
+// slowPort takes a while over Close, after its links have ended.
+type slowPort struct {
+	port
+	delay time.Duration
+}
+
+func (p slowPort) Close() error {
+	defer time.Sleep(p.delay)
+	return p.port.Close()
+}
+
+// The others complain when its links end, which is before it takes leave of the hub.
+func TestASimulatedRankThatClosesDuringACallHasLeft(t *testing.T) {
+	for _, victim := range []int{0, 3} {
+		synctest.Test(t, func(t *testing.T) {
+			const size = 4
+			n := newSimNet(1, 0, 100)
+			everyRank(size, func(rank int) {
+				h := n.host(rank)
+				open := func(cfg weft.Config) (port, error) {
+					p, err := h.open(cfg)
+					return slowPort{p, 10 * time.Millisecond}, err
+				}
+				place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
+				j, err := (&joining{place: place, open: open}).run(t.Context())
+				if err != nil {
+					t.Error(err)
+					return
+				}
+				defer j.Close()
+				if rank == victim {
+					time.Sleep(time.Second)
+				} else if err := j.Barrier(t.Context()); !errors.Is(err, io.EOF) || !strings.Contains(err.Error(), "has left without entering") {
+					t.Errorf("rank %d closed, and rank %d got: %v", victim, rank, err)
+				}
+			})
+		})
 	}
 }
 
