@@ -209,6 +209,7 @@ func TestACallWhoseContextHasEndedFailsTheJob(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	blames(t, each(without(jobs, 1), func(j *cluster.Job) error { return j.Barrier(patient(t)) }), "gave up the job's collective call 1", 1)
+	blames(t, []error{jobs[1].Barrier(patient(t))}, "context canceled", 1)
 }
 
 // A first message can reach a handler before the dial that carries it has returned.

@@ -23,6 +23,7 @@ const leaveTimeout = time.Second
 // A line is a rank's connection to the hub, and what it knows of the job's health.
 type line struct {
 	link    link
+	rank    int
 	size    int
 	writing sync.Mutex
 
@@ -51,7 +52,7 @@ type line struct {
 }
 
 func startLine(l link, hello record) *line {
-	ln := &line{link: l, size: hello.Size, seated: make(chan struct{}), stranded: make(chan struct{}), ended: make(chan struct{})}
+	ln := &line{link: l, rank: hello.Rank, size: hello.Size, seated: make(chan struct{}), stranded: make(chan struct{}), ended: make(chan struct{})}
 	ln.health, ln.fail = context.WithCancelCause(context.Background())
 	ln.send(hello)
 	go ln.read()
@@ -160,7 +161,7 @@ func (ln *line) failure(mine error) error {
 }
 
 // giveUp fails the job for a call that met the error e, and returns the verdict. If none comes, or
-// the caller has cancelled and so wants no wait, that is e.
+// the caller has cancelled and so wants no wait, that is e. One that cancels is itself to blame.
 func (ln *line) giveUp(ctx context.Context, e *RankError) error {
 	mine := ctx.Err()
 	if ln.health.Err() != nil {
@@ -170,7 +171,7 @@ func (ln *line) giveUp(ctx context.Context, e *RankError) error {
 	r.Ranks, r.Why = e.Ranks, e.text
 	switch {
 	case errors.Is(mine, context.Canceled):
-		r.Ranks = nil
+		r.Ranks, e = nil, &RankError{Ranks: []int{ln.rank}, text: e.text, causes: e.causes}
 	case mine != nil:
 		r.Cause = causeWaited
 	case errors.Is(e, weft.ErrPeerLost):
