@@ -73,7 +73,7 @@ func (c *conn) send(ctx context.Context, request string) error {
 	return err
 }
 
-// await returns the next message, which must be that command.
+// await returns the next message, which must be that command. It passes over a reply that is owed.
 func (c *conn) await(ctx context.Context, command string) (message, error) {
 	for {
 		select {
@@ -93,7 +93,9 @@ func (c *conn) await(ctx context.Context, command string) (message, error) {
 			if m["cmd"] == command {
 				return m, nil
 			}
-			if !released {
+			if m["cmd"] == c.owed {
+				c.owed = ""
+			} else if !released {
 				return nil, fmt.Errorf("the launcher sent %.32q in place of %s", m["cmd"], command)
 			}
 		}
