@@ -1,6 +1,7 @@
 package weft_test
 
 import (
+	"bytes"
 	"context"
 	"encoding/hex"
 	"errors"
@@ -261,3 +262,34 @@ var readerRole = peerRole("reader", func(_ context.Context, ep *weft.Endpoint) e
 	fmt.Println(string(text), err)
 	return ep.Close()
 })
+
+// The flag is at the start of what is written, so that the close tends to fall within the call.
+func TestAnOwnerMayCloseOnSeeingTheLastWrite(t *testing.T) {
+	data := weft.Bytes(bytes.Repeat([]byte{1}, 1<<20))
+	writes := map[string]func(context.Context, *weft.Remote) error{
+		"Put": func(ctx context.Context, m *weft.Remote) error { return m.Put(ctx, 0, data) },
+		"PutBatch": func(ctx context.Context, m *weft.Remote) error {
+			return m.PutBatch(ctx, []weft.Block{{Offset: 8, Buffer: weft.Bytes([]byte{1})}, {Buffer: data}})
+		},
+		"PutSignal": func(ctx context.Context, m *weft.Remote) error {
+			return m.PutSignal(ctx, 8, data, weft.Signal{Value: 1})
+		},
+		"Atomic": func(ctx context.Context, m *weft.Remote) error {
+			return m.Atomic(ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1})
+		},
+	}
+	onPaths(t, []string{"shm"}, func(r *rig) {
+		x := newAccess(r, true)
+		for name, write := range writes {
+			for range 30 {
+				region, remote := x.share(data.Len()+8, allRights)
+				written := async(func() error { return write(x.ctx, remote) })
+				_, err := region.WaitUntil(x.ctx, 0, weft.Condition{Is: weft.NotEqual})
+				x.ok(errors.Join(err, region.Close()))
+				if err := errors.Join(<-written, remote.Flush(x.ctx), remote.Close()); err != nil {
+					x.Fatalf("%s: %v", name, err)
+				}
+			}
+		}
+	})
+}

@@ -17,7 +17,8 @@ import (
 //
 // An operation that exceeds its bounds or rights fails at once with ErrAccess.
 // One on a region that has closed fails with ErrKeyRefused, except that a write
-// which was on its way at the time is reported by Flush.
+// which was on its way at the time is reported by Flush. A mapped write that has
+// begun counts as having landed before the close.
 //
 // Operations are not ordered with each other, or with messages, except by
 // Endpoint.Fence, Flush and PutSignal. One that is cancelled, or fails because

@@ -143,7 +143,7 @@ func (f Fault) Broken() bool { return f == DeadRank || f == DeadLink || f == Bad
 type Finding struct {
 	Kind Fault `json:"kind"`
 
-	// Ranks or Hosts has the one at fault, or the two ends of a link or route, the sender first.
+	// Ranks or Hosts has the one at fault, or the two ends of a link or route: of a slow one, the sender first.
 	Ranks []int    `json:"ranks,omitempty"`
 	Hosts []string `json:"hosts,omitempty"`
 
