@@ -77,17 +77,32 @@ func (c *Config) place(ctx context.Context) (launch.Place, error) {
 	case c.Rank < 0 || c.Rank >= c.Size:
 		return launch.Place{}, fmt.Errorf("the Config has Rank %d and Size %d, and a rank must be from 0 to Size-1", c.Rank, c.Size)
 	}
-	_, port, err := net.SplitHostPort(c.Rendezvous)
-	if err == nil {
-		var number int
-		if number, err = net.LookupPort("tcp", port); err == nil && number == 0 && (c.Rank != 0 || c.Size > 1 && c.Listening == nil) {
-			err = errors.New("the port may be 0 only at rank 0, with Config.Listening")
-		}
+	port, err := portOf(c.Rendezvous)
+	if err == nil && port == 0 && (c.Rank != 0 || c.Size > 1 && c.Listening == nil) {
+		err = errors.New("the port may be 0 only at rank 0, with Config.Listening")
 	}
 	if err != nil {
 		return launch.Place{}, fmt.Errorf("the Config has Rendezvous %q: %w", c.Rendezvous, err)
 	}
 	return launch.Place{Launcher: "config", Rank: c.Rank, Size: c.Size, Rendezvous: c.Rendezvous}, nil
+}
+
+// portOf checks a rendezvous, whose host may be left out. Its error does not repeat the text.
+func portOf(rendezvous string) (int, error) {
+	host, port, err := net.SplitHostPort(rendezvous)
+	if bad, ok := errors.AsType[*net.AddrError](err); ok {
+		return 0, errors.New(bad.Err)
+	}
+	if host != "" && !launch.IsHost(host) {
+		return 0, errors.New("its host is neither a name nor an address")
+	}
+	// glibc would pass over a line break before the number.
+	if port == printable(port, len(port)) {
+		if number, err := net.LookupPort("tcp", port); err == nil {
+			return number, nil
+		}
+	}
+	return 0, errors.New("its port is neither a number up to 65535 nor a service's name")
 }
 
 // interfaceAddress returns this host's address on an interface or in a subnet, IPv4 if it has one.

@@ -137,7 +137,10 @@ func (g *joining) findHub(ctx context.Context) (address string, err error) {
 		} else if err != nil {
 			return "", err
 		}
-		if json.Unmarshal(value, &in) != nil || in.Address == "" {
+		if err = json.Unmarshal(value, &in); err == nil {
+			_, err = portOf(in.Address)
+		}
+		if err != nil {
 			return "", errors.New("what the launcher passed on from rank 0 is not its address")
 		}
 		p.Rendezvous, node.Secret = in.Address, cmp.Or(weft.Secret(in.Secret), node.Secret)

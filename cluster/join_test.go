@@ -107,6 +107,8 @@ func TestABadConfigIsNamed(t *testing.T) {
 		"needs a Rendezvous":            {Size: 2},
 		"Rank 2 and Size 2":             {Rendezvous: "127.0.0.1:1", Rank: 2, Size: 2},
 		"missing port":                  {Rendezvous: "127.0.0.1", Size: 2},
+		"neither a name nor an address": {Rendezvous: "a b:1", Size: 2},
+		"nor a service's name":          {Rendezvous: "127.0.0.1:65536", Size: 2},
 		"may be 0 only at rank 0":       {Rendezvous: "127.0.0.1:0", Size: 2},
 		"that a job can have is 16384":  {Rendezvous: "127.0.0.1:1", Size: 16385},
 		"Config.Timeout is -1s":         {Timeout: -time.Second},

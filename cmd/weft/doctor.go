@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"net"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/weftcomm/weft/internal/doctor"
+	"github.com/weftcomm/weft/internal/launch"
 	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/results"
 )
@@ -82,9 +82,7 @@ func spawnServer() (address string, stop func(), err error) {
 func peerAddress(text string) (string, error) {
 	address := (&perfFlags{port: perfPort}).address(text)
 	host, port, _ := net.SplitHostPort(address)
-	name, _, _ := strings.Cut(host, "%")
-	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || host == "" ||
-		results.Printable(host) != host || strings.ContainsAny(host, " /") || strings.Contains(host, ":") && net.ParseIP(name) == nil {
+	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || !launch.IsHost(host) {
 		return "", fmt.Errorf("%q is not HOST or HOST:PORT, with a port from 1 to 65535", text)
 	}
 	return address, nil

@@ -65,6 +65,7 @@ func TestVariablesGiveThePlace(t *testing.T) {
 		{torch + "TORCHELASTIC_USE_AGENT_STORE=False LOCAL_WORLD_SIZE=1", torchrun("b.test:29500", false)},
 		{torch + "TORCHELASTIC_USE_AGENT_STORE=True", torchrun("b.test:29501", false)},
 		{torch + "LOCAL_WORLD_SIZE=2", torchrun("127.0.0.1:29500", true)},
+		{torch + "MASTER_ADDR=fe80::1%eth0", torchrun("[fe80::1%eth0]:29500", false)},
 		{torch + "MASTER_ADDR=::1", torchrun("[::1]:29500", false)},
 		{torch + "MASTER_ADDR=[::1]", torchrun("[::1]:29500", false)},
 	} {
@@ -88,6 +89,10 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=:7", `WEFT_RENDEZVOUS is ":7"`},
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test:0", `WEFT_RENDEZVOUS is "a.test:0"`},
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test:65536", `WEFT_RENDEZVOUS is "a.test:65536"`},
+		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test/b:7", `WEFT_RENDEZVOUS is "a.test/b:7"`},
+		{torch + "MASTER_ADDR=b.test:29500", `MASTER_ADDR is "b.test:29500", and must be a host's name or address, with no port`},
+		{torch + "MASTER_ADDR=tcp://b.test", `MASTER_ADDR is "tcp://b.test"`},
+		{torch + "MASTER_ADDR=[]", `MASTER_ADDR is "[]"`},
 		{"RANK=0 WORLD_SIZE=2", "MASTER_ADDR and MASTER_PORT must be set"},
 		{"WORLD_SIZE=2", "RANK is not set"},
 		{torch + "RANK=2", `RANK is "2"`},

@@ -48,6 +48,8 @@ func fromTorchrun(context.Context) (Place, error) {
 	host := strings.Trim(os.Getenv("MASTER_ADDR"), "[]")
 	if place.OneHost = os.Getenv("LOCAL_WORLD_SIZE") == strconv.Itoa(place.Size); place.OneHost {
 		host = "127.0.0.1" // MASTER_ADDR may be the host's public name even so
+	} else if !IsHost(host) {
+		return Place{}, fmt.Errorf("MASTER_ADDR is %.300q, and must be a host's name or address, with no port", os.Getenv("MASTER_ADDR"))
 	}
 	place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(port))
 	return place, nil
@@ -86,7 +88,7 @@ func number(variable string, least, most int) (int, error) {
 func address(variable string) (string, error) {
 	text := os.Getenv(variable)
 	host, port, _ := net.SplitHostPort(text) // both are empty after an error
-	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || host == "" {
+	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || !IsHost(host) {
 		return "", fmt.Errorf("%s is %.300q, and must be host:port, with a port from 1 to 65535", variable, text)
 	}
 	return text, nil
