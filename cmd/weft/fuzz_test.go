@@ -3,14 +3,17 @@ package main
 import (
 	"io"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/weftcomm/weft/internal/batch"
 	"github.com/weftcomm/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/perftest"
+	"github.com/weftcomm/weft/internal/testtext"
 )
 
 // The text is read as the flags on a line of a batch file, and as the value of each of
@@ -34,9 +37,8 @@ func FuzzFlags(f *testing.F) {
 		if cpus, err := parseCPUs(text); err == nil && (len(cpus) != 1+strings.Count(text, ",") || cpus[0] < 0) {
 			t.Fatalf("the CPUs %q are %v", text, cpus)
 		}
-		defaults, whole := defaultCaseFlags(), pflag.NewFlagSet("", pflag.ContinueOnError)
-		whole.SetOutput(io.Discard)
-		flags, err := defaults.with(batch.Line{Label: "a", Args: strings.Fields(text)}, whole)
+		defaults := defaultCaseFlags()
+		flags, err := defaults.with(batch.Line{Label: "a", Args: strings.Fields(text)}, quietFlags())
 		if err != nil || flags.test == "" {
 			return
 		}
@@ -52,4 +54,58 @@ func FuzzFlags(f *testing.F) {
 			}
 		}
 	})
+}
+
+// The text is read as the command line of each command that measures, and as the doctor's
+// address. Nothing is run.
+func FuzzCommandLine(f *testing.F) {
+	for _, seed := range []string{
+		"-s 0x10 -n 020 -q 4 --threads 2 -t 64 -Q 8 -l 4 -c uc -m 1024 --rate_limit 12.5", "-a -b -D 8 -f 1 --report_g --mmap", "--run_inf -R -A cmp_and_swap",
+		"--spawn 4 -m cuda,host -s 1M --slow-factor 1.5 --join-timeout 3s --max-p99 2us",
+		"-t tag_bw -efailover -fve -c 0,1 -p 7 -- -e", "a.test", "[fe80::1%lo]:7",
+	} {
+		for which := range uint8(len(perftest.Programs())) {
+			f.Add(which, seed)
+		}
+	}
+	f.Fuzz(func(t *testing.T, which uint8, text string) {
+		args, programs := strings.Fields(text), perftest.Programs()
+		ib := &ibFlags{Settings: perftest.Defaults(programs[int(which)%len(programs)]), cmd: &cobra.Command{}}
+		if ib.declare(); ib.cmd.ParseFlags(args) == nil && ib.Resolve() == nil {
+			if s := ib.Settings; s.Size < 1 || s.Size > perftest.MaxSize || s.Pairs < s.Threads || s.Threads < 1 ||
+				s.TxDepth < 1 || s.PostList < 1 || s.Margin < 0 || s.Iterations <= 0 && s.Duration <= 0 {
+				t.Fatalf("%q gives %+v", text, s)
+			}
+		}
+
+		var m meshFlags
+		if m.declare(quietFlags()); m.set.Parse(args) == nil && m.settle() == nil {
+			if m.LatencySize < 0 || m.BandwidthSize < 1 || m.Duration <= 0 || m.Timeout <= 0 || m.SlowFactor != 0 && !(m.SlowFactor > 1) {
+				t.Fatalf("%q gives %+v", text, m.Settings)
+			}
+		}
+
+		var p perfFlags
+		p.declare(quietFlags())
+		attached := attachOptional(p.set, args)
+		if again := attachOptional(p.set, attached); len(attached) != len(args) || !slices.Equal(again, attached) {
+			t.Fatalf("%q becomes %q, and that %q", args, attached, again)
+		}
+		if p.set.Parse(attached) == nil && (p.port < 0 || p.port > math.MaxUint16 || p.repeat < 1 || p.maxMemory < 0) {
+			t.Fatalf("%q gives %+v", text, p)
+		}
+
+		address, err := peerAddress(text)
+		if testtext.Printable(t, address, err); err == nil {
+			if again, err := peerAddress(address); again != address {
+				t.Fatalf("the address %q is %q, and that %q, %v", text, address, again, err)
+			}
+		}
+	})
+}
+
+func quietFlags() *pflag.FlagSet {
+	set := pflag.NewFlagSet("", pflag.ContinueOnError)
+	set.SetOutput(io.Discard)
+	return set
 }

@@ -63,6 +63,26 @@ func TestAMachineIsReadFromItsFiles(t *testing.T) {
 	}
 }
 
+// Whatever a host's files hold, no device is lost and a field takes one line.
+func FuzzMachine(f *testing.F) {
+	const nic = "sys/class/infiniband/mlx5_0/"
+	f.Add("PRETTY_NAME='a'\nmodel name : b\nModel: c", "4: ACTIVE", "16")
+	f.Add("CPU part\t: \xff", "\x1b[2J", "-1")
+	f.Fuzz(func(t *testing.T, fields, state, number string) {
+		m := machineOf(map[string]string{
+			"etc/os-release": fields, "proc/cpuinfo": fields, "proc/driver/nvidia/gpus/0/information": fields,
+			nic + "ports/1/state": state, nic + "device/current_link_speed": state,
+			nic + "device/current_link_width": number, nic + "device/numa_node": number,
+		})
+		if len(m.RDMA) != 1 || len(m.RDMA[0].Ports) != 1 || len(m.GPUs) != 1 || m.GPUs[0] == "" || strings.Contains(m.OS+m.CPU+m.GPUs[0], "\n") {
+			t.Fatalf("%+v", m)
+		}
+		if node := m.RDMA[0].NUMANode; node != nil && *node < 0 {
+			t.Fatalf("%q is node %d", number, *node)
+		}
+	})
+}
+
 func TestThisMachine(t *testing.T) {
 	if m := ThisMachine(); m.Host == "" || !strings.HasPrefix(m.Kernel, "Linux ") || m.Arch != runtime.GOARCH || m.Memory == 0 {
 		t.Errorf("%+v", m)
