@@ -68,10 +68,17 @@ func FuzzCommandLine(f *testing.F) {
 			f.Add(which, seed)
 		}
 	}
+	// Cobra never frees a flag that has completions, so these are declared once.
+	var programs []*ibFlags
+	for _, p := range perftest.Programs() {
+		ib := &ibFlags{Settings: perftest.Defaults(p), cmd: &cobra.Command{}}
+		ib.declare()
+		programs = append(programs, ib)
+	}
 	f.Fuzz(func(t *testing.T, which uint8, text string) {
-		args, programs := strings.Fields(text), perftest.Programs()
-		ib := &ibFlags{Settings: perftest.Defaults(programs[int(which)%len(programs)]), cmd: &cobra.Command{}}
-		if ib.declare(); ib.cmd.ParseFlags(args) == nil && ib.Resolve() == nil {
+		args, ib := strings.Fields(text), programs[int(which)%len(programs)]
+		defer func(fresh ibFlags) { *ib = fresh }(*ib)
+		if ib.cmd.ParseFlags(args) == nil && ib.Resolve() == nil {
 			if s := ib.Settings; s.Size < 1 || s.Size > perftest.MaxSize || s.Pairs < s.Threads || s.Threads < 1 ||
 				s.TxDepth < 1 || s.PostList < 1 || s.Margin < 0 || s.Iterations <= 0 && s.Duration <= 0 {
 				t.Fatalf("%q gives %+v", text, s)
