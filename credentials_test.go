@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"net"
 	"os"
 	"path/filepath"
@@ -252,26 +253,50 @@ var (
 )
 
 func TestCallersThatStallHoldNoPlaceAndKeepNobodyOut(t *testing.T) {
-	for secret, first := range map[weft.Secret]wire.Record{"": tcpHello, testSecret: secretOpening} {
-		r := newRig(t, "tcp")
-		// If a dial waited for a stranger's handshake to time out, the test would.
-		server := r.open(weft.Config{Secret: secret, HandshakeTimeout: 2 * testproc.Patience})
-		l := r.listen(server)
-		for range 1024 {
-			conn := r.rawDial(l)
-			r.ok(wire.WriteRecord(conn, first))
-			_, err := wire.ReadRecord(conn)
-			r.ok(err)
-		}
-		if l.Admitted() != 0 {
-			t.Fatalf("%d strangers have places in the backlog", l.Admitted())
-		}
-		r.talks(r.dial(r.open(weft.Config{Secret: secret}), l.Addr().String()), r.accept(l))
-		r.is(r.refusal(server, "crowded"), nil, "too many callers")
-		r.ok(l.Close())
-		if n, _ := server.Refusals("crowded"); n != 1 {
-			t.Fatalf("%d strangers were dropped for one peer", n)
-		}
+	const strangers = 1024
+	openFiles := func() int {
+		names, _ := filepath.Glob("/dev/fd/*") // the pattern is good
+		return len(names)
+	}
+	for _, c := range []struct {
+		name   string
+		secret weft.Secret
+		first  wire.Record
+		files  int // that the listener holds for each stranger
+	}{
+		{"no credentials", "", tcpHello, 2},
+		{"secret", testSecret, secretOpening, 1},
+	} {
+		// Each case closes its sockets before the next, to fit Linux's default limit of 4,096.
+		t.Run(c.name, func(t *testing.T) {
+			r := newRig(t, "tcp")
+			// If a dial waited for a stranger's handshake to time out, the test would.
+			server := r.open(weft.Config{Secret: c.secret, HandshakeTimeout: 2 * testproc.Patience})
+			l := r.listen(server)
+			others := openFiles() + strangers // the callers' own ends are in this process too
+			filesEach := func() int { return int(math.Round(float64(openFiles()-others) / strangers)) }
+			for range strangers {
+				conn := r.rawDial(l)
+				r.ok(wire.WriteRecord(conn, c.first))
+				_, err := wire.ReadRecord(conn)
+				r.ok(err)
+			}
+			if l.Admitted() != 0 {
+				t.Fatalf("%d strangers have places in the backlog", l.Admitted())
+			}
+			if n := filesEach(); n != c.files {
+				t.Fatalf("each stranger costs %d descriptors, not %d", n, c.files)
+			}
+			r.talks(r.dial(r.open(weft.Config{Secret: c.secret}), l.Addr().String()), r.accept(l))
+			r.is(r.refusal(server, "crowded"), nil, "too many callers")
+			r.ok(l.Close())
+			if n, _ := server.Refusals("crowded"); n != 1 {
+				t.Fatalf("%d strangers were dropped for one peer", n)
+			}
+			if n := filesEach(); n != 0 {
+				t.Fatalf("the closed listener holds %d descriptors for each stranger", n)
+			}
+		})
 	}
 }
 
