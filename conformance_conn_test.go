@@ -117,7 +117,8 @@ func TestConnErrorsAreThoseOfASocket(t *testing.T) {
 		r.is(<-reading, net.ErrClosed)
 		r.is(a.Conn().Close(), net.ErrClosed)
 		r.is(a.Conn().SetDeadline(time.Now()), net.ErrClosed)
-		_, err = b.Conn().Write([]byte{1})
+		// Close need not wait for the peer, whose writes succeed until it hears.
+		r.eventually("a write fails", func() bool { _, err = b.Conn().Write([]byte{1}); return err != nil })
 		if r.is(err, syscall.EPIPE); errors.Is(err, io.EOF) {
 			r.Fatal("a failed write looks like the end of a stream")
 		}

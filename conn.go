@@ -52,8 +52,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 }
 
 // Write returns when p may be reused. If it fails for a deadline, the first n
-// bytes still arrive and the stream can go on. If the peer has closed, the
-// error is syscall.EPIPE.
+// bytes still arrive and the stream can go on. Once the peer's close has
+// arrived, the error is syscall.EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	d := &c.ep.node.driver
 	if d.Enter(); !c.write.passed.Load() && c.ep.conn.TryWrite(p) {
