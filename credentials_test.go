@@ -254,10 +254,6 @@ var (
 
 func TestCallersThatStallHoldNoPlaceAndKeepNobodyOut(t *testing.T) {
 	const strangers = 1024
-	openFiles := func() int {
-		names, _ := filepath.Glob("/dev/fd/*") // the pattern is good
-		return len(names)
-	}
 	for _, c := range []struct {
 		name   string
 		secret weft.Secret

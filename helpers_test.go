@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
@@ -320,6 +321,12 @@ func (r *rig) eventually(what string, condition func() bool) {
 		}
 		time.Sleep(2 * time.Millisecond)
 	}
+}
+
+// openFiles counts this process's descriptors.
+func openFiles() int {
+	names, _ := filepath.Glob("/dev/fd/*") // the pattern is good
+	return len(names)
 }
 
 // slow marks a test that mostly sleeps.

@@ -140,13 +140,9 @@ func TestScribblerLosesOnlyItsOwnEndpoint(t *testing.T) {
 // Guarantee 10.
 func TestNothingIsLeftBehind(t *testing.T) {
 	onPaths(t, realPaths(), func(r *rig) {
-		count := func(pattern string) int {
-			names, _ := filepath.Glob(pattern)
-			return len(names)
-		}
 		scratch := r.TempDir()
 		r.ok(r.open(weft.Config{}).Close()) // the runtime opens its poller once
-		files, mappings := count("/proc/self/fd/*"), len(segments())
+		files, mappings := openFiles(), len(segments())
 		r.Run("use", func(t *testing.T) {
 			inner := *r
 			r := &inner
@@ -168,7 +164,8 @@ func TestNothingIsLeftBehind(t *testing.T) {
 			r.eventually("a lost peer's mapping is freed without Close", func() bool { return len(segments()) == mappings })
 			r.talks(r.pair())
 		})
-		if f, m, s := count("/proc/self/fd/*"), len(segments()), count(scratch+"/*"); f != files || m != mappings || s != 0 {
+		made, _ := filepath.Glob(scratch + "/*")
+		if f, m, s := openFiles(), len(segments()), len(made); f != files || m != mappings || s != 0 {
 			r.Fatalf("descriptors went from %d to %d and mappings from %d to %d, and %d files were made", files, f, mappings, m, s)
 		}
 	})

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -151,10 +150,7 @@ func TestWaitUntilSleeps(t *testing.T) {
 func TestRegionsLeaveNothingBehind(t *testing.T) {
 	r := newRig(t, "shm")
 	x := newAccess(r, true)
-	held := func() [2]int {
-		files, _ := filepath.Glob("/proc/self/fd/*")
-		return [2]int{len(files), len(segments())}
-	}
+	held := func() [2]int { return [2]int{openFiles(), len(segments())} }
 	before := held()
 	for round := range 300 {
 		region, remote := x.share(4096, allRights)

@@ -244,7 +244,7 @@ func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
 func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	r := inVM(t)
 	r.ok(r.open(weft.Config{}).Close()) // the runtime opens its poller once
-	before, _ := os.ReadDir("/proc/self/fd")
+	before := openFiles()
 	x, y := r.open(weft.Config{}), r.open(weft.Config{})
 	a, b := r.join(x, y)
 	var deleted <-chan error
@@ -255,7 +255,7 @@ func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	r.ok(<-deleted)
 	r.uses(b, "rxe0")
 	r.ok(errors.Join(x.Close(), y.Close()))
-	if after, _ := os.ReadDir("/proc/self/fd"); len(after) > len(before) {
-		r.Fatalf("%d descriptors have become %d", len(before), len(after))
+	if after := openFiles(); after > before {
+		r.Fatalf("%d descriptors have become %d", before, after)
 	}
 }
