@@ -48,7 +48,7 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { auth.Interrupt(conn) })()
 	host, _, _ := net.SplitHostPort(address) // it has been dialled
-	result, err := n.side.Dial(conn.(*net.TCPConn), host)
+	result, err := n.side.Dial(ctx, conn.(*net.TCPConn), host)
 	if err != nil {
 		return nil, bare(err)
 	}

@@ -111,7 +111,7 @@ func (l *Listener) greet(caller *auth.Stranger) {
 	n, conn := l.node, caller.Conn
 	defer conn.Close()
 	admitted := false
-	result, err := n.side.Answer(conn, func() error {
+	result, err := n.side.Answer(l.life, conn, func() error {
 		if !caller.Leave() {
 			return auth.ErrCrowded
 		}

@@ -2,6 +2,7 @@ package faults
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"net"
 	"sync"
@@ -97,7 +98,7 @@ func (s *survivor) rawLink(on path) transport.Link {
 		Credentials: credentials,
 		Encrypt:     on.encrypted,
 	}
-	result, err := side.Dial(conn.(*net.TCPConn), on.survivor)
+	result, err := side.Dial(context.Background(), conn.(*net.TCPConn), on.survivor)
 	s.ok(err)
 	return result.Link
 }

@@ -9,6 +9,7 @@
 package handshake
 
 import (
+	"context"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -53,8 +54,8 @@ type Result struct {
 }
 
 // Dial runs the side that dialled host. It leaves conn open.
-func (s Side) Dial(conn *net.TCPConn, host string) (_ Result, err error) {
-	x := exchange{Side: s, conn: conn, records: conn, dialled: true}
+func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
+	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
 	if s.Credentials != nil {
 		if x.session, err = s.Credentials.Dial(conn, host); err != nil {
 			return Result{}, auth.HungUp(err)
@@ -73,8 +74,8 @@ func (s Side) Dial(conn *net.TCPConn, host string) (_ Result, err error) {
 // Answer runs the listener's side. It calls admit at most once, and passes a refusal
 // on: for a caller with credentials after its hello, and for any other only when the
 // caller has no turn left in which to stall. It leaves conn open.
-func (s Side) Answer(conn *net.TCPConn, admit func() error) (_ Result, err error) {
-	x := exchange{Side: s, conn: conn, records: conn, admit: admit}
+func (s Side) Answer(ctx context.Context, conn *net.TCPConn, admit func() error) (_ Result, err error) {
+	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, admit: admit}
 	if s.Credentials != nil {
 		if x.session, err = s.Credentials.Answer(conn); err != nil {
 			return Result{}, auth.HungUp(err)
@@ -109,6 +110,7 @@ func (s Side) hello() *wire.Hello {
 
 type exchange struct {
 	Side
+	ctx     context.Context
 	conn    *net.TCPConn
 	session *auth.Session // nil if there are no credentials
 	records io.ReadWriter // session, or else conn
@@ -190,7 +192,7 @@ func (x *exchange) attempt(name string) (transport.Link, string) {
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := x.Choices[mine].Connect(transport.Setup{
-		Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.encryption(),
+		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.encryption(),
 		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
 		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
 	})

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"context"
 	"net"
 	"net/netip"
 	"time"
@@ -27,6 +28,10 @@ type Provider struct {
 
 // Setup is what a Provider gets from the handshake.
 type Setup struct {
+	// Context ends when the handshake is given up. Talk and Conn fail then, and any
+	// other wait of Connect must end too.
+	Context context.Context
+
 	Talk    Talk
 	Dialled bool // this side dialled
 
