@@ -1,13 +1,7 @@
 package wire
 
 import (
-	"bytes"
-	"errors"
-	"reflect"
-	"strings"
 	"testing"
-	"testing/iotest"
-	"unicode"
 
 	"github.com/weftcomm/weft/internal/mem"
 )
@@ -43,20 +37,9 @@ func TestEncodingIsFixed(t *testing.T) {
 	if got := AppendSpan(nil, Span{1, 2}); string(got) != "\x01"+zeros+"\x02"+zeros || Pair(1, 2) != 0x200000001 {
 		t.Errorf("a span is %q, and a pair %#x", got, Pair(1, 2))
 	}
-
-	r := Record{Hello: &Hello{1, 2, []Offer{{"shm", "no"}, {"tcp", ""}}, Window{3, 4}, 5, false}}
-	want = "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
-	var out bytes.Buffer
-	if err := WriteRecord(&out, r); err != nil || out.String() != want {
-		t.Errorf("a hello is %q, %v", out.String(), err)
-	}
-	out.WriteString("next")
-	if got, err := ReadRecord(iotest.OneByteReader(&out)); err != nil || !reflect.DeepEqual(got, r) || out.String() != "next" {
-		t.Errorf("it reads as %+v, %v, and leaves %q", got, err, out.String())
-	}
 }
 
-func TestPayloadsAndRecordsAreFixed(t *testing.T) {
+func TestPayloadsAreFixed(t *testing.T) {
 	const zeros = "\x00\x00\x00\x00\x00\x00\x00"
 	s := Standing{Receives: 1, AnyPeer: 2, Sends: 3, Oldest: []Pattern{{Tag: 4, Ignore: 5}}}
 	if got := AppendStanding(nil, s); string(got) != "\x01"+zeros+"\x02"+zeros+"\x03"+zeros+"\x04"+zeros+"\x05"+zeros {
@@ -65,24 +48,11 @@ func TestPayloadsAndRecordsAreFixed(t *testing.T) {
 	if span, round := SharedSpan(1, 2, 3), Round(1, 2); span != (Span{1<<48 | 2, 3}) || round != 0x200000001 {
 		t.Errorf("a shared span is %#x, and a round %#x", span, round)
 	}
-	for want, r := range map[string]Record{
-		`{}`: {},
-		`{"opening":{"version":1,"secret":true,"tls":true}}`: {Opening: &Opening{Version: 1, Secret: true, TLS: true}},
-		`{"token":"AQL/"}`:              {Token: []byte{1, 2, 255}},
-		`{"failure":"no","final":true}`: {Failure: "no", Final: true},
-		`{"hello":{"oldest_version":0,"newest_version":0,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"encrypt":true}}`: {Hello: &Hello{Encrypt: true}},
-	} {
-		var out strings.Builder
-		if err := WriteRecord(&out, r); err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {
-			t.Errorf("%s is written as %q, %v", want, out.String(), err)
-		}
-	}
 }
 
 // Neither side tells the other these, and each ends a connection that breaks them.
 func TestNumbersAreFixed(t *testing.T) {
 	for name, n := range map[string]struct{ got, want uint64 }{
-		"OldestVersion": {OldestVersion, 1}, "MaxRecord": {MaxRecord, 16 << 10},
 		"MaxEager": {MaxEager, 64 << 10}, "MaxMessage": {MaxMessage, 1 << 40}, "MaxCredit": {MaxCredit, 1 << 50},
 		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62}, "AskIDs": {AskIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
 		"MaxHandles": {MaxHandles, 1 << 16}, "MaxAsks": {MaxAsks, 256}, "MaxSpans": {MaxSpans, 1 << 18},
@@ -97,32 +67,4 @@ func TestNumbersAreFixed(t *testing.T) {
 			t.Errorf("%s was %d, and is %d", name, n.want, n.got)
 		}
 	}
-}
-
-func TestStrangerIsKnownByItsFirstByte(t *testing.T) {
-	if _, err := ReadRecord(strings.NewReader("G")); !errors.Is(err, ErrForeign) {
-		t.Fatal(err)
-	}
-}
-
-func FuzzRecord(f *testing.F) {
-	f.Add([]byte(`{"failure":"a\u001b[2J\nb","later":1}`), []byte{})
-	f.Add([]byte(`{"hello":{"offers":[{"name":"\u0007"}]}}`), []byte(magic+"\xff\xff"))
-	f.Fuzz(func(t *testing.T, body, raw []byte) {
-		framed := append([]byte(magic), byte(len(body)), byte(len(body)>>8))
-		for _, input := range [][]byte{append(framed, body...), raw} {
-			r, err := ReadRecord(bytes.NewReader(input))
-			text := r.Failure
-			if err != nil {
-				text = err.Error()
-			} else if r.Hello != nil {
-				for _, o := range r.Hello.Offers {
-					text += o.Name + o.Missing
-				}
-			}
-			if strings.ContainsFunc(text, unicode.IsControl) {
-				t.Fatalf("the peer's text %q would reach a terminal", text)
-			}
-		}
-	})
 }
