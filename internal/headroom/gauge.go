@@ -1,0 +1,52 @@
+package headroom
+
+import (
+	"sync"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// keepPerEntry is how long a measurement stays good for each entry of the list that it had to read.
+// An entry takes about half a microsecond, so measuring takes at most some 5% of the time.
+const keepPerEntry = 10 * time.Microsecond
+
+// measurement is the whole process's use of one resource.
+type measurement struct {
+	used    int
+	limit   int
+	entries int // The length of the list that was read, or 0 if the kernel gave a count.
+}
+
+// gauge follows one resource. Between measurements it counts what Weft takes and gives back.
+// Its methods need its lock.
+type gauge struct {
+	measure func(estimate int) measurement // It returns the estimate where the use cannot be read.
+	reserve func(limit int) int
+	explain func(used, limit, reserve int) string
+
+	sync.Mutex
+	last    measurement
+	expires time.Duration
+	taken   int // Since the last measurement, less what was given back.
+}
+
+// take counts n more, unless that would cut into the reserve.
+func (g *gauge) take(n int) error {
+	// The program may have grown since the last measurement, so only a part of the reserve is staked on it.
+	if sys.Now() >= g.expires || g.taken > g.reserve(g.last.limit)/4 {
+		g.last = g.measure(g.last.used + g.taken)
+		g.taken = 0
+		g.expires = sys.Now() + time.Duration(g.last.entries)*keepPerEntry
+	}
+	used := g.last.used + g.taken
+	reserve := g.reserve(g.last.limit)
+	if n > g.last.limit-reserve-used {
+		return refusal(g.explain(used, g.last.limit, reserve))
+	}
+	g.taken += n
+	return nil
+}
+
+// give undoes take.
+func (g *gauge) give(n int) { g.taken -= n }

@@ -1,0 +1,117 @@
+// Package headroom says whether the process can spare more descriptors, mappings and address space.
+//
+// The Go runtime dies when it cannot map memory for its heap or for a thread, and a program that cannot
+// open a file is of little use. So Weft leaves a reserve under each of the process's limits, whoever has
+// used the rest. All functions are safe for concurrent use, and cheap enough to call for each connection.
+package headroom
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// ErrLimit is matched by every refusal.
+var ErrLimit = errors.New("limit exceeded")
+
+// refusal names the limit that is near, and the cure.
+type refusal string
+
+func (r refusal) Error() string { return ErrLimit.Error() + ": " + string(r) }
+
+// Is compares the text, so that the engine's sentinel of the same name matches too.
+func (refusal) Is(target error) bool { return target.Error() == ErrLimit.Error() }
+
+var shortages = []error{
+	ErrLimit, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ENOSPC, syscall.ETOOMANYREFS,
+}
+
+// IsShortage reports whether err comes from a lack of some resource, which may pass.
+func IsShortage(err error) bool {
+	return slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
+}
+
+var descriptors = gauge{
+	measure: measureDescriptors,
+	reserve: func(limit int) int { return min(max(limit/16, 32), limit/2) },
+	explain: func(used, limit, reserve int) string {
+		return fmt.Sprintf("the process has %d descriptors open, its limit on open files (RLIMIT_NOFILE) is %d, "+
+			"and Weft leaves %d to the program; raise it with ulimit -n, or LimitNOFILE in a systemd unit",
+			used, limit, reserve)
+	},
+}
+
+var mappings = gauge{
+	measure: measureMappings,
+	reserve: func(limit int) int { return limit / 8 },
+	explain: func(used, limit, reserve int) string {
+		return fmt.Sprintf("the process has %d mappings, its limit is %d, and Weft leaves %d to the program; "+
+			"raise it with sysctl vm.max_map_count", used, limit, reserve)
+	},
+}
+
+var addressSpace = gauge{
+	measure: measureAddressSpace,
+	// The Go heap grows by 64 MiB at a time, and asks for twice that to align it.
+	reserve: func(limit int) int { return max(limit/8, 256<<20) },
+	explain: func(used, limit, reserve int) string {
+		cure := "raise RLIMIT_AS with ulimit -v, or LimitAS in a systemd unit"
+		if limit == sys.AddressSpace() {
+			cure = "the machine has no more, so close some regions"
+		}
+		return fmt.Sprintf("the process uses %d MiB of address space, its limit is %d MiB, "+
+			"and Weft leaves %d MiB to the program; %s", used>>20, limit>>20, reserve>>20, cure)
+	},
+}
+
+// Descriptors fails unless the process can spare n more descriptors, which the caller is about to open.
+// Nothing needs to be given back.
+func Descriptors(n int) error {
+	descriptors.Lock()
+	defer descriptors.Unlock()
+	return descriptors.take(n)
+}
+
+// Map calls mmap, which makes one mapping of size bytes, if the process can spare that.
+// The mapping is freed with Unmap.
+func Map(size int, mmap func() ([]byte, error)) ([]byte, error) {
+	// The locks are held until the mapping exists, or a measurement could miss one that has been granted.
+	mappings.Lock()
+	defer mappings.Unlock()
+	addressSpace.Lock()
+	defer addressSpace.Unlock()
+
+	if err := mappings.take(1); err != nil {
+		return nil, err
+	}
+	if err := addressSpace.take(size); err != nil {
+		mappings.give(1)
+		return nil, err
+	}
+	memory, err := mmap()
+	if err != nil {
+		mappings.give(1)
+		addressSpace.give(size)
+	}
+	return memory, err
+}
+
+// MapPrivate is Map for zeroed memory that no other process shares.
+func MapPrivate(size int) ([]byte, error) {
+	return Map(size, func() ([]byte, error) { return sys.MapPrivate(size) })
+}
+
+// Unmap frees a mapping from Map.
+func Unmap(memory []byte) {
+	// The count comes first and the call holds no lock, since to free many pages takes long.
+	mappings.Lock()
+	mappings.give(1)
+	mappings.Unlock()
+	addressSpace.Lock()
+	addressSpace.give(len(memory))
+	addressSpace.Unlock()
+	sys.Unmap(memory)
+}
