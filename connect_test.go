@@ -137,9 +137,9 @@ func TestListenerRefusesABadHelloWithItsReason(t *testing.T) {
 	r := newRig(t, "")
 	l := r.listen(r.open(weft.Config{}))
 	for want, hello := range map[string]wire.Hello{
-		"1 to 1 and the other 7 to 9": {OldestVersion: 7, NewestVersion: 9},
+		"2 to 2 and the other 7 to 9": {OldestVersion: 7, NewestVersion: 9},
 		"credit for 0 messages":       {OldestVersion: 1, NewestVersion: 9},
-		"offers 17 transports":        {OldestVersion: 1, NewestVersion: 1, Offers: make([]wire.Offer, 17)},
+		"offers 17 transports":        {OldestVersion: 2, NewestVersion: 2, Offers: make([]wire.Offer, 17)},
 	} {
 		conn := r.rawDial(l)
 		r.ok(wire.WriteRecord(conn, wire.Record{Hello: &hello}))
@@ -236,7 +236,7 @@ func TestBacklogIsBounded(t *testing.T) {
 		r.dial(client, l.Addr().String())
 	}
 	_, err := client.Dial(r.ctx, l.Addr().String())
-	r.is(err, nil, "4096 endpoints are waiting for Accept")
+	r.is(err, weft.ErrLimit, "4096 endpoints are waiting for Accept")
 	r.is(r.refusal(server, "backlog"), nil, "4096 endpoints")
 	r.accept(l)
 	r.dial(client, l.Addr().String())

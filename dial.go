@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/handshake"
 )
 
 // Dial connects to a Listener at "host:port", where host is a name or an IPv4
@@ -14,7 +15,8 @@ import (
 // wait for Accept. A node may dial itself, and two nodes that dial each other
 // get two connections. If the two sides share no path, the error is
 // errors.ErrUnsupported and lists what each offers. If their credentials do not
-// agree, it is ErrCredentials.
+// agree, it is ErrCredentials. If either side is short of descriptors or memory, or
+// too many endpoints wait for Accept, it is ErrLimit, and a later Dial may succeed.
 func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	limited, cancel := context.WithTimeout(ctx, n.config.HandshakeTimeout)
 	defer cancel()
@@ -34,7 +36,7 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	case limited.Err() != nil:
 		err = fmt.Errorf("no handshake within %v (Config.HandshakeTimeout): %w", n.config.HandshakeTimeout, limited.Err())
 	}
-	return nil, fmt.Errorf("weft: dial %s: %w", address, err)
+	return nil, fmt.Errorf("weft: dial %s: %w", address, handshake.MarkShortage(err))
 }
 
 func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
@@ -52,7 +54,31 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err != nil {
 		return nil, bare(err)
 	}
-	return n.attach(result, conn.LocalAddr(), conn.RemoteAddr())
+	return n.attachWithin(ctx, result, conn.LocalAddr(), conn.RemoteAddr())
+}
+
+// attachWithin is attach for a caller that waits only until ctx ends. The work is another
+// goroutine's, since the node's lock takes no context and a driver's call can hold it for long.
+func (n *Node) attachWithin(ctx context.Context, r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
+	var ep *Endpoint
+	attached := make(chan error)
+	go func() {
+		var err error
+		ep, err = n.attach(r, local, remote)
+		select {
+		case attached <- err:
+		case <-ctx.Done():
+			if err == nil {
+				ep.Abort()
+			}
+		}
+	}()
+	select {
+	case err := <-attached:
+		return ep, err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
 // bare drops the operation and address from an error of package net, since the

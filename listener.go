@@ -15,7 +15,7 @@ import (
 // maxBacklog is how many endpoints may wait for Accept.
 const maxBacklog = 4096
 
-var errBacklog = fmt.Errorf("%d endpoints are waiting for Accept, which is the limit", maxBacklog)
+var errBacklog = fmt.Errorf("%w: %d endpoints are waiting for Accept", ErrLimit, maxBacklog)
 
 // Listener takes connections on one TCP port. Each has its own handshake in
 // the background, and only those that finish it reach Accept.
@@ -38,7 +38,7 @@ type Listener struct {
 func (n *Node) Listen(address string) (*Listener, error) {
 	socket, err := (&net.ListenConfig{Control: n.checkExposure}).Listen(context.Background(), "tcp", address)
 	if err != nil {
-		return nil, fmt.Errorf("weft: listen on %s: %w", address, bare(err))
+		return nil, fmt.Errorf("weft: listen on %s: %w", address, handshake.MarkShortage(bare(err)))
 	}
 	l := &Listener{node: n, socket: socket.(*net.TCPListener), ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog)}
 	n.driver.Enter()
@@ -131,7 +131,7 @@ func (l *Listener) greet(caller *auth.Stranger) {
 			return
 		}
 	} else {
-		err = bare(caller.Explain(err))
+		err = handshake.MarkShortage(bare(caller.Explain(err)))
 		reason = refusalFor(err)
 	}
 	if admitted {

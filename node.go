@@ -43,12 +43,13 @@ type Node struct {
 	closed      bool
 }
 
-// Open returns a Node. It fails if a setting is bad, or with
-// errors.ErrUnsupported if none of the permitted transports can be used.
+// Open returns a Node. It fails if a setting is bad, with errors.ErrUnsupported if none
+// of the permitted transports can be used, and with ErrLimit if the process is short of
+// descriptors or memory.
 func Open(cfg Config) (*Node, error) {
 	n, err := open(cfg)
 	if err != nil {
-		return nil, fmt.Errorf("weft: open: %w", err)
+		return nil, fmt.Errorf("weft: open: %w", handshake.MarkShortage(err))
 	}
 	return n, nil
 }
@@ -76,7 +77,10 @@ func open(cfg Config) (*Node, error) {
 	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}
-	n.side = handshake.Side{Choices: choices, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout, Credentials: credentials, Encrypt: cfg.Encrypt}
+	n.side = handshake.Side{
+		Choices: choices, Features: wire.KnownFeatures, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout,
+		Credentials: credentials, Encrypt: cfg.Encrypt,
+	}
 	n.life, n.end = context.WithCancel(context.Background())
 	n.surveying = make(chan struct{}, 1)
 	for _, c := range choices {
@@ -167,7 +171,10 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	}
 	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote, certificate: r.Certificate}
 	ep.conn.Owner, ep.stream.ep = ep, ep
-	ep.path = Path{Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp"}
+	ep.path = Path{
+		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp",
+		Version: r.Version, Features: uint64(r.Features),
+	}
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
 	}

@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -13,6 +12,7 @@ import (
 	"github.com/weftcomm/weft/internal/transport/shm"
 	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/transport/verbs"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Transport says whether one kind of path can be used.
@@ -42,6 +42,13 @@ type Path struct {
 	// receive. A larger one goes by rendezvous: it is announced, and moves
 	// straight into the buffer of the receive that matches it.
 	EagerLimit int
+
+	// Version is that of the protocol between the two nodes: the newest that both speak.
+	Version int
+
+	// Features has a bit for each optional part of that protocol that both nodes have.
+	// None is defined yet.
+	Features uint64
 }
 
 // String gives the path and its reasons on one line.
@@ -51,6 +58,10 @@ func (p Path) String() string {
 		b.WriteString(", encrypted")
 	}
 	fmt.Fprintf(&b, ", eager up to %d bytes", p.EagerLimit)
+	fmt.Fprintf(&b, ", protocol %d", p.Version)
+	if p.Features != 0 {
+		fmt.Fprintf(&b, " with features %#x", p.Features)
+	}
 	for _, t := range p.Rails {
 		if t.Reason == "" {
 			fmt.Fprintf(&b, "; on %s", t.Name)
@@ -105,7 +116,7 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 		} else if cfg.Encrypt && !p.Private {
 			c.Missing = "encryption is required (Config.Encrypt or WEFT_ENCRYPT), and RDMA cannot give it"
 		} else if err := p.Probe(); err != nil {
-			c.Missing = err.Error()
+			c.Missing, c.Cause = err.Error(), handshake.CauseOf(err)
 		}
 		names, choices = append(names, p.Name), append(choices, c)
 	}
@@ -120,13 +131,15 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 // requireOne fails if no choice can be used.
 func requireOne(choices []handshake.Choice) error {
 	var reasons []string
+	var offers []wire.Offer
 	for _, c := range choices {
 		if c.Missing == "" {
 			return nil
 		}
 		reasons = append(reasons, c.Name+": "+c.Missing)
+		offers = append(offers, c.Offer())
 	}
-	return fmt.Errorf("no transport can be used (%s): %w", strings.Join(reasons, "; "), errors.ErrUnsupported)
+	return handshake.NoPath(fmt.Sprintf("no transport can be used (%s)", strings.Join(reasons, "; ")), offers)
 }
 
 // uses reports whether an endpoint of this node could have that transport.

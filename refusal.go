@@ -38,6 +38,8 @@ func refusalFor(err error) refusal {
 		return refusedCrowded
 	case errors.Is(err, errBacklog):
 		return refusedBacklog
+	case errors.Is(err, ErrLimit):
+		return refusedResources
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return refusedTimeout
 	case errors.Is(err, errors.ErrUnsupported):

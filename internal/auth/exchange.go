@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"context"
 	"crypto/hmac"
 	"crypto/sha256"
 	"crypto/tls"
@@ -17,6 +18,9 @@ import (
 // version is that of this exchange. The hello that follows has its own.
 const version = 1
 
+// UpgradeBoth is the cure for two sides that have no version in common.
+const UpgradeBoth = "upgrade both ends to the same release of Weft"
+
 // The roles that go into a proof, so that neither side's serves as the other's.
 const (
 	diallerRole  = "weft dialler"
@@ -29,8 +33,9 @@ const bindingLabel = "EXPORTER-Channel-Binding"
 
 var errWrongSecret = fmt.Errorf("%w: the two sides have different secrets; give both the same WEFT_SECRET or Config.Secret", ErrRefused)
 
-// Dial authenticates the side that dialled host. The caller bounds it with conn's deadline.
-func (c *Credentials) Dial(conn net.Conn, host string) (*Session, error) {
+// Dial authenticates the side that dialled host. The caller bounds it with conn's deadline,
+// and ctx is for the functions of a tls.Config.
+func (c *Credentials) Dial(ctx context.Context, conn net.Conn, host string) (*Session, error) {
 	s := newSession(conn)
 	if err := wire.WriteRecord(conn, wire.Record{Opening: &c.opening}); err != nil {
 		return nil, err
@@ -50,7 +55,7 @@ func (c *Credentials) Dial(conn net.Conn, host string) (*Session, error) {
 		}
 	}
 	s.tls = tls.Client(&s.pipe, cfg)
-	if err = s.tls.Handshake(); err == nil {
+	if err = s.tls.HandshakeContext(ctx); err == nil {
 		err = c.prove(s, diallerRole)
 	}
 	if err == nil {
@@ -66,8 +71,8 @@ func (c *Credentials) Dial(conn net.Conn, host string) (*Session, error) {
 	return c.verify(s, listenerRole, r.Token)
 }
 
-// Answer authenticates the side that listens. The caller bounds it with conn's deadline.
-func (c *Credentials) Answer(conn net.Conn) (*Session, error) {
+// Answer authenticates the side that listens. It is bounded as Dial is.
+func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, error) {
 	s := newSession(conn)
 	r, err := wire.ReadRecord(conn)
 	if err != nil {
@@ -79,7 +84,7 @@ func (c *Credentials) Answer(conn net.Conn) (*Session, error) {
 		return nil, err
 	}
 	s.tls = tls.Server(&s.pipe, c.server)
-	if err := s.tls.Handshake(); err != nil {
+	if err := s.tls.HandshakeContext(ctx); err != nil {
 		if err = c.explain(s, err); errors.Is(err, ErrRefused) {
 			// To close with the rest unread would reset the connection, and could cost the dialler the alert.
 			_, _ = io.CopyN(io.Discard, conn, int64(s.pipe.allowance))
@@ -132,7 +137,8 @@ func agree(mine wire.Opening, theirs *wire.Opening) error {
 	case theirs == nil:
 		return mismatch(mine, wire.Opening{})
 	case theirs.Version != mine.Version:
-		return fmt.Errorf("the peer authenticates by version %d of the protocol, and this side by %d", theirs.Version, mine.Version)
+		return fmt.Errorf("the peer authenticates by version %d of the protocol, and this side by %d; %s",
+			theirs.Version, mine.Version, UpgradeBoth)
 	case *theirs != mine:
 		return mismatch(mine, *theirs)
 	}
@@ -211,6 +217,8 @@ func (c *Credentials) explain(s *Session, err error) error {
 	switch {
 	case s.pipe.fault != nil:
 		return s.pipe.fault
+	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		return err
 	case !c.opening.TLS: // no certificate is judged
 	case isAlert && alert.Op == "remote error":
 		return fmt.Errorf("%w: the peer did not accept this side's certificate (%s); %s, and a listener's must name the dialled host", ErrRefused, text, cure)

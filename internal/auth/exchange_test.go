@@ -59,8 +59,8 @@ func TestProofServesOnlyItsConnectionAndItsRole(t *testing.T) {
 	c := must(New("shared", nil))
 	near, first := connected(t)
 	second, far := connected(t)
-	dialled := start(func() (*Session, error) { return c.Dial(near, "") })
-	answered := start(func() (*Session, error) { return c.Answer(far) })
+	dialled := start(func() (*Session, error) { return c.Dial(t.Context(), near, "") })
+	answered := start(func() (*Session, error) { return c.Answer(t.Context(), far) })
 	toDialler, toListener := withoutProof(first, false), withoutProof(second, true)
 
 	proof := must(wire.ReadRecord(toDialler))
@@ -80,7 +80,7 @@ func TestProofServesOnlyItsConnectionAndItsRole(t *testing.T) {
 
 func TestEmptyProofIsRefused(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(far) })
+	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
 	_ = wire.WriteRecord(withoutProof(near, true), wire.Record{})
 	if _, err := answered(); !errors.Is(err, ErrRefused) {
 		t.Fatal(err)
@@ -90,8 +90,8 @@ func TestEmptyProofIsRefused(t *testing.T) {
 func TestSessionLeavesWhatFollowsItsRecords(t *testing.T) {
 	c := must(New("shared", nil))
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return c.Answer(far) })
-	a, b := must(c.Dial(near, "")), must(answered())
+	answered := start(func() (*Session, error) { return c.Answer(t.Context(), far) })
+	a, b := must(c.Dial(t.Context(), near, "")), must(answered())
 	must(io.WriteString(a, "sealed"))
 	must(io.WriteString(near, "clear"))
 	near.Close()
@@ -103,7 +103,7 @@ func TestSessionLeavesWhatFollowsItsRecords(t *testing.T) {
 
 func TestStrangerIsReadOnlySoFar(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(far) })
+	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
 	withoutProof(near, true)
 	// A ClientHello of 60,000 bytes, one to a record, which crypto/tls would read to its end.
 	var slow []byte
@@ -119,7 +119,7 @@ func TestStrangerIsReadOnlySoFar(t *testing.T) {
 func TestOtherVersionIsNamed(t *testing.T) {
 	near, far := connected(t)
 	_ = wire.WriteRecord(near, wire.Record{Opening: &wire.Opening{Version: 7, Secret: true}})
-	if _, err := must(New("shared", nil)).Answer(far); err == nil || !strings.Contains(err.Error(), "by version 7") {
+	if _, err := must(New("shared", nil)).Answer(t.Context(), far); err == nil || !strings.Contains(err.Error(), "by version 7") {
 		t.Fatal(err)
 	}
 }

@@ -12,7 +12,7 @@ import (
 // This side proves the secret as docs/protocol.md says, with none of the package's constants.
 func TestProofIsFixed(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(far) })
+	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
 	conn := withoutProof(near, true)
 	if err := conn.Handshake(); err != nil {
 		t.Fatal(err)

@@ -83,6 +83,12 @@ func (p *pipe) Read(b []byte) (int, error) {
 	return n, err
 }
 
+// Close is how crypto/tls ends a handshake whose context has ended. The socket is not its to close.
+func (p *pipe) Close() error {
+	Interrupt(p.Conn)
+	return nil
+}
+
 func (p *pipe) Write(b []byte) (int, error) {
 	if p.diverted != nil {
 		return p.diverted.Write(b)

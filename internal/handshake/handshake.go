@@ -30,12 +30,19 @@ const MinPeerTimeout = 5 * time.Second
 // Choice is a transport that this side knows of.
 type Choice struct {
 	transport.Provider
-	Missing string // why it cannot be used here; empty if it can
+	Missing string     // why it cannot be used here; empty if it can
+	Cause   wire.Cause // the kind of what is Missing
+}
+
+// Offer is what the peer is told of the choice.
+func (c Choice) Offer() wire.Offer {
+	return wire.Offer{Name: c.Name, Missing: c.Missing, Cause: c.Cause}
 }
 
 // Side is what one side brings to a handshake.
 type Side struct {
 	Choices     []Choice // best first
+	Features    wire.Features
 	Window      wire.Window
 	PeerTimeout time.Duration
 	Credentials *auth.Credentials // nil if there are none
@@ -49,6 +56,9 @@ type Result struct {
 	Passed    []wire.Offer // the better transports, and why each lost
 	Window    wire.Window  // the peer's
 
+	Version  int           // the newest that both sides speak
+	Features wire.Features // those that both sides have
+
 	Encrypt     bool              // one side or both required it
 	Certificate *x509.Certificate // the peer's, if the sides have them
 }
@@ -57,7 +67,7 @@ type Result struct {
 func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
 	if s.Credentials != nil {
-		if x.session, err = s.Credentials.Dial(conn, host); err != nil {
+		if x.session, err = s.Credentials.Dial(ctx, conn, host); err != nil {
 			return Result{}, auth.HungUp(err)
 		}
 		x.records = x.session
@@ -77,7 +87,7 @@ func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Resul
 func (s Side) Answer(ctx context.Context, conn *net.TCPConn, admit func() error) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, admit: admit}
 	if s.Credentials != nil {
-		if x.session, err = s.Credentials.Answer(conn); err != nil {
+		if x.session, err = s.Credentials.Answer(ctx, conn); err != nil {
 			return Result{}, auth.HungUp(err)
 		}
 		x.records = x.session
@@ -99,11 +109,11 @@ func (s Side) Answer(ctx context.Context, conn *net.TCPConn, admit func() error)
 
 func (s Side) hello() *wire.Hello {
 	h := &wire.Hello{
-		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion,
+		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: s.Features,
 		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Encrypt: s.Encrypt,
 	}
 	for _, c := range s.Choices {
-		h.Offers = append(h.Offers, wire.Offer{Name: c.Name, Missing: c.Missing})
+		h.Offers = append(h.Offers, c.Offer())
 	}
 	return h
 }
@@ -139,8 +149,8 @@ func (x *exchange) hearHello() error {
 	x.theirs = h
 	switch {
 	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
-		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d",
-			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion)
+		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %s",
+			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion, auth.UpgradeBoth)
 	case h.Encrypt && x.session == nil:
 		return errors.New("a hello requires encryption, and there are no credentials")
 	case len(h.Offers) > maxOffers:
@@ -154,40 +164,53 @@ func (x *exchange) hearHello() error {
 func (x *exchange) choose(order []wire.Offer) (Result, error) {
 	var passed []wire.Offer
 	for _, o := range order {
-		link, reason := x.attempt(o.Name)
+		if x.ctx.Err() != nil {
+			return Result{}, x.ctx.Err()
+		}
+		link, err := x.attempt(o.Name)
 		if x.broken != nil {
 			return Result{}, x.broken
 		}
-		if link != nil {
-			r := Result{Link: link, Transport: o.Name, Passed: passed, Window: x.theirs.Window, Encrypt: x.encryption() != nil}
-			if x.session != nil {
-				r.Certificate = x.session.Certificate
-			}
-			return r, nil
+		if err == nil {
+			return x.result(link, o.Name, passed), nil
 		}
-		passed = append(passed, wire.Offer{Name: o.Name, Missing: reason})
+		passed = append(passed, wire.Offer{Name: o.Name, Missing: err.Error(), Cause: CauseOf(err)})
 	}
 	reasons := make([]string, len(passed))
 	for i, p := range passed {
 		reasons[i] = p.Name + ": " + p.Missing
 	}
-	return Result{}, noPathError(fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
-		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; ")))
+	text := fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
+		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; "))
+	return Result{}, NoPath(text, passed)
+}
+
+func (x *exchange) result(link transport.Link, name string, passed []wire.Offer) Result {
+	r := Result{
+		Link: link, Transport: name, Passed: passed, Window: x.theirs.Window,
+		Version:  min(wire.NewestVersion, x.theirs.NewestVersion),
+		Features: x.Features & x.theirs.Features,
+		Encrypt:  x.encryption() != nil,
+	}
+	if x.session != nil {
+		r.Certificate = x.session.Certificate
+	}
+	return r
 }
 
 // attempt returns a link on the named transport, or why there is none.
-func (x *exchange) attempt(name string) (transport.Link, string) {
+func (x *exchange) attempt(name string) (transport.Link, error) {
 	mine := slices.IndexFunc(x.Choices, func(c Choice) bool { return c.Name == name })
 	theirs := slices.IndexFunc(x.theirs.Offers, func(o wire.Offer) bool { return o.Name == name })
 	switch {
 	case mine < 0:
-		return nil, "this side does not know it"
-	case x.Choices[mine].Missing != "":
-		return nil, "on this side, " + x.Choices[mine].Missing
+		return nil, errors.New("this side does not know it")
 	case theirs < 0:
-		return nil, "the peer does not know it"
-	case x.theirs.Offers[theirs].Missing != "":
-		return nil, "on the peer, " + x.theirs.Offers[theirs].Missing
+		return nil, errors.New("the peer does not know it")
+	}
+	err := missing(x.Choices[mine].Offer(), x.theirs.Offers[theirs])
+	if err != nil {
+		return nil, err
 	}
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
@@ -200,9 +223,20 @@ func (x *exchange) attempt(name string) (transport.Link, string) {
 		if link != nil {
 			link.Close()
 		}
-		return nil, err.Error()
+		return nil, err
 	}
-	return link, ""
+	return link, nil
+}
+
+// missing says why one side or the other does not offer a transport, or returns nil if both do.
+func missing(mine, theirs wire.Offer) error {
+	switch {
+	case mine.Missing != "":
+		return NoPath("on this side, "+mine.Missing, []wire.Offer{mine})
+	case theirs.Missing != "":
+		return NoPath("on the peer, "+theirs.Missing, []wire.Offer{theirs})
+	}
+	return nil
 }
 
 // encryption returns the session if either side requires that data be encrypted.
@@ -226,7 +260,7 @@ func (x *exchange) admitted() bool {
 
 func (x *exchange) refuse(why error) {
 	x.broken = why
-	_ = x.write(wire.Record{Failure: why.Error(), Final: true}) // why is the news
+	_ = x.write(failureRecord(why, true)) // why is the news
 }
 
 func (x *exchange) write(r wire.Record) error { return wire.WriteRecord(x.records, r) }
@@ -234,7 +268,7 @@ func (x *exchange) write(r wire.Record) error { return wire.WriteRecord(x.record
 func (x *exchange) read() (wire.Record, error) {
 	r, err := wire.ReadRecord(x.records)
 	if r.Final {
-		err = fmt.Errorf("the peer refused: %s", r.Failure)
+		err = peerFailure(r)
 	}
 	return r, auth.HungUp(err)
 }
@@ -252,9 +286,3 @@ func usable(offers []wire.Offer) string {
 	}
 	return "[" + strings.Join(names, " ") + "]"
 }
-
-type noPathError string
-
-func (e noPathError) Error() string { return string(e) }
-
-func (noPathError) Unwrap() error { return errors.ErrUnsupported }

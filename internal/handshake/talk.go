@@ -1,10 +1,6 @@
 package handshake
 
-import (
-	"fmt"
-
-	"github.com/weftcomm/weft/internal/wire"
-)
+import "github.com/weftcomm/weft/internal/wire"
 
 // talk is the turns of one attempt. They strictly alternate, so whichever side
 // fails, both know who speaks next and neither is left with a record unread.
@@ -34,7 +30,7 @@ func (t *talk) Hear() ([]byte, error) {
 		return nil, err
 	case r.Failure != "":
 		t.over = true
-		return nil, fmt.Errorf("the peer says: %s", r.Failure)
+		return nil, peerFailure(r)
 	}
 	return r.Token, nil
 }
@@ -47,7 +43,7 @@ func (t *talk) conclude(err error) error {
 			_, _ = t.Hear() // err is this side's reason, whatever the peer's is
 		}
 		if !t.over {
-			_ = t.say(wire.Record{Failure: err.Error()}) // recorded in x.broken
+			_ = t.say(failureRecord(err, false)) // recorded in x.broken
 		}
 		return err
 	}

@@ -58,7 +58,7 @@ func (x *session) call(ctx context.Context) (socket, error) {
 func (x *session) prove(ctx context.Context, s socket) (*auth.Session, error) {
 	_ = s.SetDeadline(time.Now().Add(x.Timeout)) // it fails only if a read will
 	stop := context.AfterFunc(ctx, func() { auth.Interrupt(s) })
-	proven, err := x.credentials.Dial(s, x.host())
+	proven, err := x.credentials.Dial(ctx, s, x.host())
 	switch {
 	case !stop():
 		return nil, ErrInterrupted
@@ -124,7 +124,7 @@ func (x *session) screen(ctx context.Context, conn *net.TCPConn) (c client, err 
 	}
 	switch opens := wire.OpensRecord(first[0]); {
 	case x.credentials != nil && opens:
-		if c.socket.stream, err = x.credentials.Answer(c.socket); err != nil {
+		if c.socket.stream, err = x.credentials.Answer(ctx, c.socket); err != nil {
 			return c, auth.HungUp(err)
 		}
 	case x.credentials != nil:

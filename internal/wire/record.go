@@ -10,9 +10,16 @@ import (
 
 // The protocol versions that this build speaks.
 const (
-	OldestVersion = 1
-	NewestVersion = 1
+	OldestVersion = 2
+	NewestVersion = 2
 )
+
+// Features has a bit for each optional part of the protocol. A connection has those
+// that both hellos name, so a side ignores the bits that it does not know.
+type Features uint64
+
+// KnownFeatures are those that this build has. Version 2 defines none yet.
+const KnownFeatures Features = 0
 
 // MaxRecord is the largest body of a handshake record.
 const MaxRecord = 16 << 10
@@ -38,9 +45,22 @@ type Record struct {
 	// Failure says why this step failed on the writer's side.
 	Failure string `json:"failure,omitempty"`
 
+	// Cause is the kind of the Failure. A Final one always has it.
+	Cause Cause `json:"cause,omitempty"`
+
 	// Final says that the Failure ends the handshake, and not just one transport's attempt.
 	Final bool `json:"final,omitempty"`
 }
+
+// Cause lets the reader of a failure give an error of the same kind as its writer's.
+type Cause string
+
+// The causes. One that the reader does not know counts as CauseOther.
+const (
+	CauseCredentials Cause = "credentials" // The writer does not admit the reader.
+	CauseLimit       Cause = "limit"       // The writer is short of something, and may not be later.
+	CauseOther       Cause = "other"
+)
 
 // Opening is all that a side with credentials says in the clear: which kinds it has.
 type Opening struct {
@@ -51,18 +71,20 @@ type Opening struct {
 
 // Hello is what each side says first, once any credentials have passed.
 type Hello struct {
-	OldestVersion int     `json:"oldest_version"`
-	NewestVersion int     `json:"newest_version"`
-	Offers        []Offer `json:"offers"`
-	Window        Window  `json:"window"`
-	PeerTimeoutMS int64   `json:"peer_timeout_ms"`
-	Encrypt       bool    `json:"encrypt,omitempty"`
+	OldestVersion int      `json:"oldest_version"`
+	NewestVersion int      `json:"newest_version"`
+	Features      Features `json:"features,omitempty"`
+	Offers        []Offer  `json:"offers"`
+	Window        Window   `json:"window"`
+	PeerTimeoutMS int64    `json:"peer_timeout_ms"`
+	Encrypt       bool     `json:"encrypt,omitempty"`
 }
 
 // Offer names a transport that the writer can use, or says why it cannot.
 type Offer struct {
 	Name    string `json:"name"`
 	Missing string `json:"missing,omitempty"`
+	Cause   Cause  `json:"cause,omitempty"` // It is the kind of what is Missing.
 }
 
 // Window is an amount of credit: unmatched messages, and the bytes of the
@@ -115,7 +137,7 @@ func ReadRecord(r io.Reader) (Record, error) {
 	rec.Failure = Printable(rec.Failure)
 	if rec.Hello != nil {
 		for i, o := range rec.Hello.Offers {
-			rec.Hello.Offers[i] = Offer{Name: Printable(o.Name), Missing: Printable(o.Missing)}
+			rec.Hello.Offers[i] = Offer{Name: Printable(o.Name), Missing: Printable(o.Missing), Cause: o.Cause}
 		}
 	}
 	return rec, nil

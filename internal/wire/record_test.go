@@ -11,7 +11,10 @@ import (
 )
 
 func TestHelloIsFixed(t *testing.T) {
-	r := Record{Hello: &Hello{1, 2, []Offer{{"shm", "no"}, {"tcp", ""}}, Window{3, 4}, 5, false}}
+	r := Record{Hello: &Hello{
+		OldestVersion: 1, NewestVersion: 2, Offers: []Offer{{Name: "shm", Missing: "no"}, {Name: "tcp"}},
+		Window: Window{3, 4}, PeerTimeoutMS: 5,
+	}}
 	want := "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
 	var out bytes.Buffer
 	if err := WriteRecord(&out, r); err != nil || out.String() != want {
@@ -27,17 +30,18 @@ func TestRecordsAreFixed(t *testing.T) {
 	for want, r := range map[string]Record{
 		`{}`: {},
 		`{"opening":{"version":1,"secret":true,"tls":true}}`: {Opening: &Opening{Version: 1, Secret: true, TLS: true}},
-		`{"token":"AQL/"}`:              {Token: []byte{1, 2, 255}},
-		`{"failure":"no","final":true}`: {Failure: "no", Final: true},
-		`{"hello":{"oldest_version":0,"newest_version":0,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"encrypt":true}}`: {Hello: &Hello{Encrypt: true}},
+		`{"token":"AQL/"}`: {Token: []byte{1, 2, 255}},
+		`{"failure":"no","cause":"limit","final":true}`: {Failure: "no", Cause: CauseLimit, Final: true},
+		`{"cause":"credentials"}`:                       {Cause: CauseCredentials},
+		`{"hello":{"oldest_version":0,"newest_version":0,"features":5,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"encrypt":true}}`: {Hello: &Hello{Features: 5, Encrypt: true}},
 	} {
 		var out strings.Builder
 		if err := WriteRecord(&out, r); err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {
 			t.Errorf("%s is written as %q, %v", want, out.String(), err)
 		}
 	}
-	if MaxRecord != 16<<10 {
-		t.Errorf("MaxRecord was 16 KiB, and is %d", MaxRecord)
+	if MaxRecord != 16<<10 || OldestVersion != 2 {
+		t.Errorf("MaxRecord is %d, and OldestVersion %d", MaxRecord, OldestVersion)
 	}
 }
 

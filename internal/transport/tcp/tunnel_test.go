@@ -26,11 +26,11 @@ func encrypt(t *testing.T, c *auth.Credentials, a, b *link) {
 	near, far := net.Pipe()
 	answered := make(chan error, 1)
 	go func() {
-		s, err := c.Answer(far)
+		s, err := c.Answer(t.Context(), far)
 		b.encrypt(s)
 		answered <- err
 	}()
-	s, err := c.Dial(near, "")
+	s, err := c.Dial(t.Context(), near, "")
 	if err := cmp.Or(err, <-answered); err != nil {
 		t.Fatal(err)
 	}
