@@ -2,12 +2,15 @@ package weft
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/headroom"
 )
 
 // Dial connects to a Listener at "host:port", where host is a name or an IPv4
@@ -22,7 +25,7 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	defer cancel()
 	defer context.AfterFunc(n.life, cancel)()
 
-	ep, err := n.dial(limited, address)
+	ep, err := n.dialUntilHeard(limited, address)
 	if deadline, _ := limited.Deadline(); err != nil && !time.Now().Before(deadline) {
 		<-limited.Done() // a socket can time out just ahead of its context
 	}
@@ -39,11 +42,32 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	return nil, fmt.Errorf("weft: dial %s: %w", address, handshake.MarkShortage(err))
 }
 
+// dialUntilHeard dials again for as long as a crowded listener may be dropping it. The listener
+// cannot tell a stranger that stalls from a peer whose process or network is slow.
+func (n *Node) dialUntilHeard(ctx context.Context, address string) (*Endpoint, error) {
+	for {
+		began := time.Now()
+		ep, err := n.dial(ctx, address)
+		dropped := errors.Is(err, auth.ErrHungUp) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+		if !dropped || time.Since(began) < auth.Grace || ctx.Err() != nil {
+			return ep, err
+		}
+	}
+}
+
 func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err := n.life.Err(); err != nil {
 		return nil, err
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	err := headroom.Descriptors(1 + auth.LinkDescriptors)
+	if err != nil {
+		return nil, err
+	}
+	// While a name is looked up, other dials may take what could be spared.
+	dialer := net.Dialer{Control: func(string, string, syscall.RawConn) error {
+		return headroom.Descriptors(auth.LinkDescriptors)
+	}}
+	conn, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, bare(err)
 	}

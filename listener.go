@@ -107,37 +107,59 @@ func (l *Listener) Close() error {
 }
 
 // greet runs one handshake.
-func (l *Listener) greet(caller *auth.Stranger) {
-	n, conn := l.node, caller.Conn
-	defer conn.Close()
-	admitted := false
-	result, err := n.side.Answer(l.life, conn, func() error {
-		if !caller.Leave() {
-			return auth.ErrCrowded
-		}
-		select {
-		case l.places <- struct{}{}:
-			admitted = true
-			return nil
-		default:
-			return errBacklog
-		}
-	})
-	reason := refusedResources
+func (l *Listener) greet(ctx context.Context, stranger *auth.Stranger) {
+	defer stranger.Close()
+	c := &caller{Stranger: stranger, listener: l}
+	ep, err := c.answer(ctx)
 	if err == nil {
-		var ep *Endpoint
-		if ep, err = n.attach(result, conn.LocalAddr(), conn.RemoteAddr()); err == nil {
-			l.ready <- ep
-			return
-		}
-	} else {
-		err = handshake.MarkShortage(bare(caller.Explain(err)))
-		reason = refusalFor(err)
+		l.ready <- ep
+		return
 	}
-	if admitted {
+	if c.admitted {
 		<-l.places
 	}
 	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		n.refusals.add(refusedCaller{time.Now(), reason, conn.RemoteAddr(), err})
+		l.node.refusals.add(refusedCaller{time.Now(), refusalFor(err), stranger.RemoteAddr(), err})
+	}
+}
+
+// caller is a connection in its handshake with a Listener. It implements handshake.Caller.
+type caller struct {
+	*auth.Stranger
+	listener *Listener
+	admitted bool // It has one of the listener's places.
+}
+
+func (c *caller) answer(ctx context.Context) (*Endpoint, error) {
+	if c.Shortage != nil {
+		handshake.TurnAway(c, c.Shortage)
+		return nil, c.Shortage
+	}
+	n := c.listener.node
+	result, err := n.side.Answer(ctx, c)
+	if err != nil {
+		return nil, handshake.MarkShortage(bare(c.Explain(err)))
+	}
+	ep, err := n.attach(result, c.LocalAddr(), c.RemoteAddr())
+	return ep, handshake.MarkShortage(err)
+}
+
+func (c *caller) Socket() *net.TCPConn { return c.TCPConn }
+
+func (c *caller) Vet() error {
+	c.BeginLink()
+	return nil
+}
+
+func (c *caller) Admit() error {
+	if !c.Leave() {
+		return auth.ErrCrowded
+	}
+	select {
+	case c.listener.places <- struct{}{}:
+		c.admitted = true
+		return nil
+	default:
+		return errBacklog
 	}
 }

@@ -18,7 +18,7 @@ const (
 	refusedCredentials refusal = iota // they were wrong or missing, on either side
 	refusedProtocol                   // the caller spoke something else, or hung up
 	refusedTimeout                    // it took longer than Config.HandshakeTimeout
-	refusedCrowded                    // it was the oldest of too many strangers
+	refusedCrowded                    // it stalled among too many strangers
 	refusedBacklog                    // too many endpoints wait for Accept
 	refusedNoPath                     // the two sides share no transport
 	refusedResources                  // this side could not serve one more endpoint

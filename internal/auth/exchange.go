@@ -33,6 +33,14 @@ const bindingLabel = "EXPORTER-Channel-Binding"
 
 var errWrongSecret = fmt.Errorf("%w: the two sides have different secrets; give both the same WEFT_SECRET or Config.Secret", ErrRefused)
 
+// ErrHungUp means that the connection ended in the middle of a handshake.
+var ErrHungUp = errors.New("the other end hung up during the handshake")
+
+// TurnedAwayError is a listener's refusal in place of its opening. Nothing proves who sent it.
+type TurnedAwayError struct{ Record wire.Record }
+
+func (e TurnedAwayError) Error() string { return "the peer refused: " + e.Record.Failure }
+
 // Dial authenticates the side that dialled host. The caller bounds it with conn's deadline,
 // and ctx is for the functions of a tls.Config.
 func (c *Credentials) Dial(ctx context.Context, conn net.Conn, host string) (*Session, error) {
@@ -41,9 +49,13 @@ func (c *Credentials) Dial(ctx context.Context, conn net.Conn, host string) (*Se
 		return nil, err
 	}
 	r, err := wire.ReadRecord(conn)
-	if err == nil {
-		err = agree(c.opening, r.Opening)
+	if err != nil {
+		return nil, err
 	}
+	if r.Final {
+		return nil, TurnedAwayError{r}
+	}
+	err = agree(c.opening, r.Opening)
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +119,7 @@ func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, erro
 // HungUp puts the end of a connection in words, and returns any other error as it is.
 func HungUp(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return errors.New("the other end hung up during the handshake")
+		return ErrHungUp
 	}
 	return err
 }

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -63,11 +64,32 @@ type Result struct {
 	Certificate *x509.Certificate // the peer's, if the sides have them
 }
 
-// Dial runs the side that dialled host. It leaves conn open.
+// Caller is a connection that a listener has taken, and the listener's say on it.
+// The handshake passes an error of Vet or Admit on to the dialler.
+type Caller interface {
+	net.Conn
+
+	// Socket returns the connection itself, for a transport to take over.
+	Socket() *net.TCPConn
+
+	// Vet is called after the caller's hello, before anything is opened for it or told to it.
+	Vet() error
+
+	// Admit is called at most once: for a caller with credentials after Vet, and for any
+	// other only when the caller has no turn left in which to stall.
+	Admit() error
+}
+
+// Dial runs the side that dialled host. It leaves conn open. The caller fails conn's reads
+// and writes when ctx ends.
 func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
 	if s.Credentials != nil {
-		if x.session, err = s.Credentials.Dial(ctx, conn, host); err != nil {
+		x.session, err = s.Credentials.Dial(ctx, conn, host)
+		if refusal, ok := errors.AsType[auth.TurnedAwayError](err); ok {
+			return Result{}, peerFailure(refusal.Record)
+		}
+		if err != nil {
 			return Result{}, auth.HungUp(err)
 		}
 		x.records = x.session
@@ -81,13 +103,17 @@ func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Resul
 	return x.choose(s.hello().Offers)
 }
 
-// Answer runs the listener's side. It calls admit at most once, and passes a refusal
-// on: for a caller with credentials after its hello, and for any other only when the
-// caller has no turn left in which to stall. It leaves conn open.
-func (s Side) Answer(ctx context.Context, conn *net.TCPConn, admit func() error) (_ Result, err error) {
-	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, admit: admit}
+// TurnAway tells a caller why it gets no handshake. It does not wait for the caller.
+func TurnAway(conn net.Conn, why error) {
+	_ = wire.WriteRecord(conn, failureRecord(why, true)) // The caller may have gone.
+}
+
+// Answer runs the listener's side, on the same terms as Dial.
+func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
+	x := exchange{Side: s, ctx: ctx, conn: caller.Socket(), records: caller, admit: caller.Admit}
 	if s.Credentials != nil {
-		if x.session, err = s.Credentials.Answer(ctx, conn); err != nil {
+		x.session, err = s.Credentials.Answer(ctx, caller)
+		if err != nil {
 			return Result{}, auth.HungUp(err)
 		}
 		x.records = x.session
@@ -96,6 +122,11 @@ func (s Side) Answer(ctx context.Context, conn *net.TCPConn, admit func() error)
 		if x.theirs != nil {
 			x.refuse(err)
 		}
+		return Result{}, err
+	}
+	err = caller.Vet()
+	if err != nil {
+		x.refuse(err)
 		return Result{}, err
 	}
 	if x.session != nil && !x.admitted() {
@@ -214,7 +245,7 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 	}
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
-	link, err := x.Choices[mine].Connect(transport.Setup{
+	link, err := connect(x.Choices[mine].Provider, transport.Setup{
 		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.encryption(),
 		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
 		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
@@ -226,6 +257,15 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 		return nil, err
 	}
 	return link, nil
+}
+
+// connect is p.Connect if the process can spare a link's descriptors.
+func connect(p transport.Provider, s transport.Setup) (transport.Link, error) {
+	err := headroom.Descriptors(auth.LinkDescriptors)
+	if err != nil {
+		return nil, err
+	}
+	return p.Connect(s)
 }
 
 // missing says why one side or the other does not offer a transport, or returns nil if both do.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"strconv"
 	"strings"
@@ -81,8 +80,8 @@ func (x *session) admit(ctx context.Context) (socket, error) {
 	waiting, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()
 	chosen := make(chan client, 1)
-	auth.Serve(waiting, l, x.Timeout, func(caller *auth.Stranger) {
-		c, err := x.screen(ctx, caller.Conn)
+	auth.Serve(waiting, l, x.Timeout, func(limited context.Context, caller *auth.Stranger) {
+		c, err := x.screen(ctx, limited, caller)
 		if err == nil && caller.Keep() {
 			select {
 			case chosen <- c:
@@ -92,7 +91,7 @@ func (x *session) admit(ctx context.Context) (socket, error) {
 			}
 		}
 		if err != nil && waiting.Err() == nil {
-			x.turnedAway.TurnedAway(caller.Conn.RemoteAddr(), caller.Explain(err))
+			x.turnedAway.TurnedAway(caller.RemoteAddr(), caller.Explain(err))
 		}
 		if c.socket.close(); c.control != nil {
 			c.control.close()
@@ -116,15 +115,19 @@ type client struct {
 }
 
 // screen authenticates and greets one caller. It changes nothing of the session's.
-func (x *session) screen(ctx context.Context, conn *net.TCPConn) (c client, err error) {
-	c.socket = newSocket(conn)
+// The run has ctx, and the authentication has limited.
+func (x *session) screen(ctx, limited context.Context, caller *auth.Stranger) (c client, err error) {
+	c.socket = newSocket(caller.TCPConn, caller)
+	if caller.Shortage != nil {
+		return c, caller.Shortage
+	}
 	first, err := c.socket.buffer.Peek(1)
 	if err != nil {
 		return c, auth.HungUp(err)
 	}
 	switch opens := wire.OpensRecord(first[0]); {
 	case x.credentials != nil && opens:
-		if c.socket.stream, err = x.credentials.Answer(ctx, c.socket); err != nil {
+		if c.socket.stream, err = x.credentials.Answer(limited, c.socket); err != nil {
 			return c, auth.HungUp(err)
 		}
 	case x.credentials != nil:
@@ -132,7 +135,7 @@ func (x *session) screen(ctx context.Context, conn *net.TCPConn) (c client, err 
 		return c, errors.New("it offered no credentials; a client must be Weft, with the same as this server's")
 	case opens:
 		if r, _ := wire.ReadRecord(c.socket); r.Opening != nil {
-			return c, auth.Decline(conn, *r.Opening)
+			return c, auth.Decline(caller, *r.Opening)
 		}
 		return c, errors.New("the peer is not perftest")
 	}

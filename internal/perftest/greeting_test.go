@@ -59,7 +59,7 @@ func against(t *testing.T, s *Settings, messages [][]byte, talk func(*control) e
 		}
 		_, _ = io.Copy(io.Discard, theirs)
 	}()
-	c := newControl(context.Background(), newSocket(mine.(*net.TCPConn)), s)
+	c := newControl(context.Background(), newSocket(mine.(*net.TCPConn), mine), s)
 	err = talk(c)
 	c.close()
 	<-done

@@ -24,8 +24,9 @@ type socket struct {
 	stream io.ReadWriter // the messages' way: in the clear, or inside TLS
 }
 
-func newSocket(c *net.TCPConn) socket {
-	s := socket{TCPConn: c, buffer: bufio.NewReaderSize(c, maxMessage)}
+// newSocket reads c through input.
+func newSocket(c *net.TCPConn, input io.Reader) socket {
+	s := socket{TCPConn: c, buffer: bufio.NewReaderSize(input, maxMessage)}
 	s.stream = s
 	return s
 }
@@ -73,7 +74,7 @@ func dial(ctx context.Context, s *Settings) (socket, error) {
 		refused := errors.Is(err, syscall.ECONNREFUSED)
 		switch {
 		case err == nil:
-			return newSocket(c.(*net.TCPConn)), nil
+			return newSocket(c.(*net.TCPConn), c), nil
 		case ctx.Err() != nil:
 			return socket{}, ErrInterrupted
 		case !refused:
