@@ -41,8 +41,13 @@ type Config struct {
 	// Encrypt keeps data from crossing a network in the clear, whatever the peer's setting.
 	// TCP is then encrypted, verbs and ofi are passed over, and shared memory, which stays
 	// with one user on one host, is used as it is. It needs Secret or TLS, which by themselves
-	// protect only the handshake. WEFT_ENCRYPT, 0 or 1; default 0.
+	// encrypt TCP and leave RDMA in the clear. WEFT_ENCRYPT, 0 or 1; default 0.
 	Encrypt bool
+
+	// Cleartext has Secret and TLS protect only the handshake, if the peer sets it too. Data over
+	// TCP is then faster, and whoever is on its way can read and alter it. Encrypt overrides it.
+	// WEFT_CLEARTEXT, 0 or 1; default 0.
+	Cleartext bool
 
 	// Insecure lets a node with neither Secret nor TLS listen beyond loopback, where anyone
 	// who can reach the port can become a peer. It changes nothing for a node that has
@@ -135,6 +140,7 @@ func (c Config) resolve() (Config, error) {
 		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
 		option(&c.Encrypt, "WEFT_ENCRYPT"),
+		option(&c.Cleartext, "WEFT_CLEARTEXT"),
 		option(&c.Insecure, "WEFT_INSECURE"),
 		c.resolveCredentials(),
 	)

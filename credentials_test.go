@@ -203,20 +203,30 @@ func (r *rig) proxied(dialler, listener weft.Config) (a, b *weft.Endpoint, p *au
 }
 
 func TestWhatTheNetworkSees(t *testing.T) {
-	for _, c := range []struct{ dialler, listener bool }{{false, false}, {true, false}, {false, true}} {
-		r, encrypted := newRig(t, "tcp"), c.dialler || c.listener
-		a, b, p := r.proxied(weft.Config{Secret: testSecret, Encrypt: c.dialler}, weft.Config{Secret: testSecret, Encrypt: c.listener})
+	usual, optedOut := weft.Config{Secret: testSecret}, weft.Config{Secret: testSecret, Cleartext: true}
+	overridden := weft.Config{Secret: testSecret, Cleartext: true, Encrypt: true}
+	certified := weft.Config{Secret: testSecret, TLS: authtest.NewAuthority(t).Config("a")}
+	for c, sides := range map[string][2]weft.Config{
+		"by default":            {usual, usual},
+		"with certificates":     {certified, certified},
+		"the dialler opts out":  {optedOut, usual},
+		"the listener opts out": {usual, optedOut},
+		"Encrypt overrides":     {optedOut, overridden},
+		"both opt out":          {optedOut, optedOut},
+	} {
+		r, encrypted := newRig(t, "tcp"), c != "both opt out"
+		a, b, p := r.proxied(sides[0], sides[1])
 		r.talks(a, b)
 		for _, bytes := range [][]byte{payload(1, large)[large/2:][:16], payload(2, 8)} {
 			if p.Saw(string(bytes)) == encrypted {
-				t.Errorf("%+v: whether a payload was seen is %v", c, encrypted)
+				t.Errorf("%s: whether a payload was seen is %v", c, encrypted)
 			}
 		}
-		if p.Saw(testSecret) || p.Saw("hello") || p.Saw("token") || !p.Saw(`{"opening":{"version":1,"secret":true}}`) {
-			t.Errorf("%+v: the handshake shows more or less than its opening", c)
+		if p.Saw(testSecret) || p.Saw("hello") || p.Saw("token") || !p.Saw(`{"opening":{"version":1,"secret":true`) {
+			t.Errorf("%s: the handshake shows more or less than its opening", c)
 		}
 		if a.Path().Encrypted != encrypted || strings.HasPrefix(b.Path().String(), "tcp, encrypted") != encrypted {
-			t.Errorf("%+v: the paths are %v and %v", c, a.Path(), b.Path())
+			t.Errorf("%s: the paths are %v and %v", c, a.Path(), b.Path())
 		}
 	}
 }

@@ -79,7 +79,7 @@ func open(cfg Config) (*Node, error) {
 	}
 	n.side = handshake.Side{
 		Choices: choices, Features: wire.KnownFeatures, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout,
-		Credentials: credentials, Encrypt: cfg.Encrypt,
+		Credentials: credentials, Cleartext: cfg.Cleartext && !cfg.Encrypt,
 	}
 	n.life, n.end = context.WithCancel(context.Background())
 	n.surveying = make(chan struct{}, 1)
@@ -172,7 +172,7 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote, certificate: r.Certificate}
 	ep.conn.Owner, ep.stream.ep = ep, ep
 	ep.path = Path{
-		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypt && r.Transport == "tcp",
+		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",
 		Version: r.Version, Features: uint64(r.Features),
 	}
 	for _, p := range r.Passed {

@@ -28,7 +28,8 @@ type Path struct {
 	// Transport is the name of the path in use.
 	Transport string
 
-	// Encrypted says that the data passes through TLS. Shared memory never does.
+	// Encrypted says that all the data is encrypted, which only "tcp" can do. A path over RDMA
+	// encrypts what it sends over TCP on the same terms, but never what its devices carry.
 	Encrypted bool
 
 	// PassedOver lists each better path, and why it is not in use.

@@ -21,7 +21,8 @@ row() {
 	shift 4
 	for ((round = 0; round < ${PAIRS:-7}; round++)); do
 		for encrypt in $((round % 2)) $((1 - round % 2)); do
-			runs[encrypt]+=" $(WEFT_ENCRYPT=$encrypt timeout 60 "$dir/weft" perf --spawn -c "${CPUS:-0,1}" --duration 500ms -f "$@" |
+			runs[encrypt]+=" $(WEFT_ENCRYPT=$encrypt WEFT_CLEARTEXT=$((1 - encrypt)) timeout 60 \
+				"$dir/weft" perf --spawn -c "${CPUS:-0,1}" --duration 500ms -f "$@" |
 				awk -v c="$column" 'END { print $c }')"
 		done
 	done

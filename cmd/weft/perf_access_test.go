@@ -115,7 +115,7 @@ func TestServerOutlivesASweepThatPassesItsLimit(t *testing.T) {
 func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 	files := func() string { return strings.Join(authtest.NewAuthority(t).Env("a"), " ") + " " }
 	for right, wrong := range map[string]string{withSecret: "WEFT_SECRET=other ", files(): files()} {
-		server, port := startServer(t, right+"WEFT_ENCRYPT=1 WEFT_TRANSPORTS=tcp ucx_perftest")
+		server, port := startServer(t, right+"WEFT_TRANSPORTS=tcp ucx_perftest")
 		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
 		client := "perf -t tag_lat -n 3 --json " + proxy.Address
 		for _, env := range []string{"", wrong} {
@@ -125,7 +125,7 @@ func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 		if r := output(t, right+client).results(); !slices.Contains(r[0].Options, "encrypted") || proxy.Saw("tag_lat") || proxy.Saw(testSecret) {
 			t.Errorf("the run could be read, or does not say that it is encrypted: %+v", r)
 		}
-		if server.wait(0); !strings.Contains(server.stdout.String(), "| Encryption:   TLS") {
+		if server.wait(0); !strings.Contains(server.stdout.String(), "| Encryption:   AES-128-GCM") {
 			t.Errorf("the banner is\n%s", &server.stdout)
 		}
 	}

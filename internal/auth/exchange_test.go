@@ -14,6 +14,8 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
+const sharedSecret = "the secret that both sides share"
+
 func must[T any](v T, err error) T {
 	if err != nil {
 		panic(err)
@@ -46,7 +48,7 @@ func start(side func() (*Session, error)) func() (*Session, error) {
 
 // withoutProof plays one side as far as anyone can who lacks the secret.
 func withoutProof(conn net.Conn, dialling bool) *tls.Conn {
-	c := must(New("any", nil))
+	c := must(New("any secret that is not the one", nil))
 	_ = wire.WriteRecord(conn, wire.Record{Opening: &c.opening})
 	must(wire.ReadRecord(conn))
 	if dialling {
@@ -56,7 +58,7 @@ func withoutProof(conn net.Conn, dialling bool) *tls.Conn {
 }
 
 func TestProofServesOnlyItsConnectionAndItsRole(t *testing.T) {
-	c := must(New("shared", nil))
+	c := must(New(sharedSecret, nil))
 	near, first := connected(t)
 	second, far := connected(t)
 	dialled := start(func() (*Session, error) { return c.Dial(t.Context(), near, "") })
@@ -80,7 +82,7 @@ func TestProofServesOnlyItsConnectionAndItsRole(t *testing.T) {
 
 func TestEmptyProofIsRefused(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
+	answered := start(func() (*Session, error) { return must(New(sharedSecret, nil)).Answer(t.Context(), far) })
 	_ = wire.WriteRecord(withoutProof(near, true), wire.Record{})
 	if _, err := answered(); !errors.Is(err, ErrRefused) {
 		t.Fatal(err)
@@ -88,7 +90,7 @@ func TestEmptyProofIsRefused(t *testing.T) {
 }
 
 func TestSessionLeavesWhatFollowsItsRecords(t *testing.T) {
-	c := must(New("shared", nil))
+	c := must(New(sharedSecret, nil))
 	near, far := connected(t)
 	answered := start(func() (*Session, error) { return c.Answer(t.Context(), far) })
 	a, b := must(c.Dial(t.Context(), near, "")), must(answered())
@@ -103,7 +105,7 @@ func TestSessionLeavesWhatFollowsItsRecords(t *testing.T) {
 
 func TestStrangerIsReadOnlySoFar(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
+	answered := start(func() (*Session, error) { return must(New(sharedSecret, nil)).Answer(t.Context(), far) })
 	withoutProof(near, true)
 	// A ClientHello of 60,000 bytes, one to a record, which crypto/tls would read to its end.
 	var slow []byte
@@ -119,7 +121,7 @@ func TestStrangerIsReadOnlySoFar(t *testing.T) {
 func TestOtherVersionIsNamed(t *testing.T) {
 	near, far := connected(t)
 	_ = wire.WriteRecord(near, wire.Record{Opening: &wire.Opening{Version: 7, Secret: true}})
-	if _, err := must(New("shared", nil)).Answer(t.Context(), far); err == nil || !strings.Contains(err.Error(), "by version 7") {
+	if _, err := must(New(sharedSecret, nil)).Answer(t.Context(), far); err == nil || !strings.Contains(err.Error(), "by version 7") {
 		t.Fatal(err)
 	}
 }

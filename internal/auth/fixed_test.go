@@ -12,14 +12,14 @@ import (
 // This side proves the secret as docs/protocol.md says, with none of the package's constants.
 func TestProofIsFixed(t *testing.T) {
 	near, far := connected(t)
-	answered := start(func() (*Session, error) { return must(New("shared", nil)).Answer(t.Context(), far) })
+	answered := start(func() (*Session, error) { return must(New(sharedSecret, nil)).Answer(t.Context(), far) })
 	conn := withoutProof(near, true)
 	if err := conn.Handshake(); err != nil {
 		t.Fatal(err)
 	}
 	proof := func(role string) []byte {
 		state := conn.ConnectionState()
-		mac := hmac.New(sha256.New, must(hex.DecodeString("fff63b72ac44fbea4970427804743b2383270231f94643297c44d4859b1d8686")))
+		mac := hmac.New(sha256.New, must(hex.DecodeString("647c2677101da2b16ef3fedcfbc57ec15b3879e8d03d847637bf0ae84c38316e")))
 		mac.Write(append([]byte(role), must(state.ExportKeyingMaterial("EXPORTER-Channel-Binding", nil, 32))...))
 		return mac.Sum(nil)
 	}

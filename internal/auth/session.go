@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"encoding/binary"
 	"fmt"
-	"io"
 	"net"
 )
 
@@ -21,7 +20,7 @@ const HeaderSize = 5
 func RecordSize(header []byte) int { return HeaderSize + int(binary.BigEndian.Uint16(header[3:])) }
 
 // Session is an authenticated connection. It takes from its socket no byte beyond the
-// record that it is reading, so the two sides may go on in the clear at any agreed point.
+// record that it is reading, so the two sides may leave TLS at any agreed point.
 type Session struct {
 	// Certificate is the peer's, verified. It is nil if there is only a secret.
 	Certificate *x509.Certificate
@@ -38,15 +37,9 @@ func (s *Session) Read(p []byte) (int, error) { return s.tls.Read(p) }
 
 func (s *Session) Write(p []byte) (int, error) { return s.tls.Write(p) }
 
-// Divert has the session's records pass through rw from now on, and not its socket. If
-// rw's Read fails with a temporary net.Error, the session's does, and may be tried again.
-// A failed Write is final.
-func (s *Session) Divert(rw io.ReadWriter) { s.pipe.diverted = rw }
-
 // pipe is the socket as crypto/tls sees it, which would otherwise read ahead.
 type pipe struct {
 	net.Conn
-	diverted io.ReadWriter
 
 	header [HeaderSize]byte
 	at     int // in the record that is being read
@@ -58,9 +51,6 @@ type pipe struct {
 }
 
 func (p *pipe) Read(b []byte) (int, error) {
-	if p.diverted != nil {
-		return p.diverted.Read(b)
-	}
 	end := HeaderSize
 	if p.at >= HeaderSize {
 		end = RecordSize(p.header[:])
@@ -90,9 +80,6 @@ func (p *pipe) Close() error {
 }
 
 func (p *pipe) Write(b []byte) (int, error) {
-	if p.diverted != nil {
-		return p.diverted.Write(b)
-	}
 	n, err := p.Conn.Write(b)
 	if err != nil && !p.trusted {
 		p.fault = err

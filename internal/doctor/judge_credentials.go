@@ -32,8 +32,10 @@ func (h *host) judgeCredentials() []Finding {
 		all = append(all, c.saw(Warning, "the secret has under %d characters, and may be guessed", minSecret).cure("Make one with %s.", makeSecret))
 	case h.isOn("WEFT_ENCRYPT"):
 		all = append(all, c.saw(OK, "%s; data that crosses a network is encrypted", given))
+	case h.isOn("WEFT_CLEARTEXT"):
+		all = append(all, c.saw(Note, "%s; data is not encrypted if the peer has WEFT_CLEARTEXT too", given))
 	default:
-		all = append(all, c.saw(OK, "%s; data is not encrypted unless the peer asks", given))
+		all = append(all, c.saw(OK, "%s; data is encrypted over TCP, and not over RDMA", given))
 	}
 	for _, variable := range privateFiles {
 		c := check{"private-files", variable}

@@ -96,7 +96,7 @@ func (s *survivor) rawLink(on path) transport.Link {
 		Window:      wire.Window{Messages: 1 << 10, Bytes: 1 << 20},
 		PeerTimeout: s.peerTimeout,
 		Credentials: credentials,
-		Encrypt:     on.encrypted,
+		Cleartext:   !on.encrypted,
 	}
 	result, err := side.Dial(context.Background(), conn.(*net.TCPConn), on.survivor)
 	s.ok(err)

@@ -33,7 +33,7 @@ const secret = "every node of these tests has it"
 
 func openParty(peerTimeout time.Duration, encrypt bool) (*party, error) {
 	node, err := weft.Open(weft.Config{
-		Transports: []string{"shm", "tcp"}, Secret: secret, Encrypt: encrypt, PeerTimeout: peerTimeout,
+		Transports: []string{"shm", "tcp"}, Secret: secret, Cleartext: !encrypt, PeerTimeout: peerTimeout,
 
 		// A wait that only one of these would end counts as a hang.
 		HandshakeTimeout: time.Hour, CloseTimeout: time.Hour,

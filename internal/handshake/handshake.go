@@ -47,7 +47,7 @@ type Side struct {
 	Window      wire.Window
 	PeerTimeout time.Duration
 	Credentials *auth.Credentials // nil if there are none
-	Encrypt     bool              // it needs Credentials, and that only Private choices are offered
+	Cleartext   bool              // It lets data over TCP be in the clear in spite of Credentials, if the peer does too.
 }
 
 // Result is a finished handshake.
@@ -60,7 +60,7 @@ type Result struct {
 	Version  int           // the newest that both sides speak
 	Features wire.Features // those that both sides have
 
-	Encrypt     bool              // one side or both required it
+	Encrypted   bool              // Whatever the link sends over TCP is encrypted.
 	Certificate *x509.Certificate // the peer's, if the sides have them
 }
 
@@ -141,7 +141,7 @@ func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
 func (s Side) hello() *wire.Hello {
 	h := &wire.Hello{
 		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: s.Features,
-		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Encrypt: s.Encrypt,
+		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Cleartext: s.Cleartext,
 	}
 	for _, c := range s.Choices {
 		h.Offers = append(h.Offers, c.Offer())
@@ -154,6 +154,7 @@ type exchange struct {
 	ctx     context.Context
 	conn    *net.TCPConn
 	session *auth.Session // nil if there are no credentials
+	ciphers *auth.Ciphers // nil if data is in the clear
 	records io.ReadWriter // session, or else conn
 	admit   func() error  // nil once it has been called, and for a dialler
 	dialled bool
@@ -182,8 +183,6 @@ func (x *exchange) hearHello() error {
 	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
 		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %s",
 			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion, auth.UpgradeBoth)
-	case h.Encrypt && x.session == nil:
-		return errors.New("a hello requires encryption, and there are no credentials")
 	case len(h.Offers) > maxOffers:
 		return fmt.Errorf("a hello offers %d transports, and the most is %d", len(h.Offers), maxOffers)
 	case h.Window.Messages < 1 || h.Window.Bytes < 0 || max(h.Window.Messages, h.Window.Bytes) > wire.MaxCredit:
@@ -193,6 +192,10 @@ func (x *exchange) hearHello() error {
 }
 
 func (x *exchange) choose(order []wire.Offer) (Result, error) {
+	err := x.makeCiphers()
+	if err != nil {
+		return Result{}, err
+	}
 	var passed []wire.Offer
 	for _, o := range order {
 		if x.ctx.Err() != nil {
@@ -219,9 +222,9 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 func (x *exchange) result(link transport.Link, name string, passed []wire.Offer) Result {
 	r := Result{
 		Link: link, Transport: name, Passed: passed, Window: x.theirs.Window,
-		Version:  min(wire.NewestVersion, x.theirs.NewestVersion),
-		Features: x.Features & x.theirs.Features,
-		Encrypt:  x.encryption() != nil,
+		Version:   min(wire.NewestVersion, x.theirs.NewestVersion),
+		Features:  x.Features & x.theirs.Features,
+		Encrypted: x.ciphers != nil,
 	}
 	if x.session != nil {
 		r.Certificate = x.session.Certificate
@@ -246,7 +249,7 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := connect(x.Choices[mine].Provider, transport.Setup{
-		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.encryption(),
+		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
 		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
 		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
 	})
@@ -279,12 +282,13 @@ func missing(mine, theirs wire.Offer) error {
 	return nil
 }
 
-// encryption returns the session if either side requires that data be encrypted.
-func (x *exchange) encryption() *auth.Session {
-	if x.Encrypt || x.theirs.Encrypt {
-		return x.session
+// makeCiphers makes them, unless there are no credentials or both sides have opted out.
+func (x *exchange) makeCiphers() (err error) {
+	if x.session == nil || x.Cleartext && x.theirs.Cleartext {
+		return nil
 	}
-	return nil
+	x.ciphers, err = x.session.Ciphers(x.dialled, auth.RecordsPerKey)
+	return err
 }
 
 // admitted reports whether the handshake may go on. It is this side's turn.

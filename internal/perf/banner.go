@@ -38,7 +38,7 @@ func Banner(c Case) string {
 		lines = append(lines, fmt.Sprint("AM header size: ", p.Header))
 	}
 	if c.Encrypted {
-		lines = append(lines, "Encryption:   TLS")
+		lines = append(lines, "Encryption:   AES-128-GCM")
 	}
 	text := BannerRule
 	for _, line := range lines {

@@ -40,9 +40,8 @@ type Setup struct {
 	// first Post or Poll.
 	Conn *net.TCPConn
 
-	// Encrypt is the TLS session on Conn, if data must be encrypted. As with Conn, a
-	// link leaves it alone until its first Post or Poll.
-	Encrypt *auth.Session
+	// Encrypt, if not nil, must protect all that a link sends over Conn.
+	Encrypt *auth.Ciphers
 
 	// PeerTimeout is how long this side bears a silent host, and TheirTimeout
 	// how long the peer does.

@@ -77,7 +77,9 @@ type Hello struct {
 	Offers        []Offer  `json:"offers"`
 	Window        Window   `json:"window"`
 	PeerTimeoutMS int64    `json:"peer_timeout_ms"`
-	Encrypt       bool     `json:"encrypt,omitempty"`
+
+	// Cleartext says that the writer does without encrypted data, if the reader does too.
+	Cleartext bool `json:"cleartext,omitempty"`
 }
 
 // Offer names a transport that the writer can use, or says why it cannot.

@@ -33,7 +33,7 @@ func TestRecordsAreFixed(t *testing.T) {
 		`{"token":"AQL/"}`: {Token: []byte{1, 2, 255}},
 		`{"failure":"no","cause":"limit","final":true}`: {Failure: "no", Cause: CauseLimit, Final: true},
 		`{"cause":"credentials"}`:                       {Cause: CauseCredentials},
-		`{"hello":{"oldest_version":0,"newest_version":0,"features":5,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"encrypt":true}}`: {Hello: &Hello{Features: 5, Encrypt: true}},
+		`{"hello":{"oldest_version":0,"newest_version":0,"features":5,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"cleartext":true}}`: {Hello: &Hello{Features: 5, Cleartext: true}},
 	} {
 		var out strings.Builder
 		if err := WriteRecord(&out, r); err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {

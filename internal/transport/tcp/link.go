@@ -85,8 +85,8 @@ func newLink(fd int, p patience) *link {
 	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, p)}
 }
 
-func (l *link) encrypt(s *auth.Session) {
-	l.tunnel = &tunnel{fd: l.fd, session: s}
+func (l *link) encrypt(c *auth.Ciphers) {
+	l.tunnel = &tunnel{fd: l.fd, ciphers: c}
 	l.out.tunnel, l.in.tunnel = l.tunnel, l.tunnel
 }
 

@@ -1,0 +1,159 @@
+package auth
+
+import (
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/hkdf"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+)
+
+// Data travels in records that are built as TLS 1.3's are (RFC 8446, sections 5.2, 5.3, 7.2 and 7.3),
+// under keys that are exported from the handshake. They do not pass through crypto/tls, since that
+// cannot begin a key update.
+const (
+	// MaxPlaintext is the most data in one record.
+	MaxPlaintext = 16 << 10
+
+	// Overhead is how much longer a record is than its data.
+	Overhead = HeaderSize + tagSize
+
+	// RecordsPerKey is how many records one key seals. RFC 8446, section 5.5, allows AES-GCM 2^24.5.
+	RecordsPerKey = 1 << 24
+
+	keySize   = 16
+	nonceSize = 12
+	tagSize   = 16
+
+	// recordPrefix is a record's header up to its length, as TLS has it for application data.
+	recordPrefix = "\x17\x03\x03"
+)
+
+// The labels of the key schedule.
+const (
+	diallerLabel  = "EXPORTER-weft dialler data"
+	listenerLabel = "EXPORTER-weft listener data"
+	keyLabel      = "weft key"
+	ivLabel       = "weft iv"
+	updateLabel   = "weft traffic upd"
+)
+
+// Ciphers protect the two directions of one connection's data.
+type Ciphers struct {
+	Out, In Cipher
+}
+
+// Ciphers returns those of the side that dialled, or else of the side that listened. Call it once,
+// since a second result would repeat the nonces of the first. Both sides need the same recordsPerKey.
+func (s *Session) Ciphers(dialled bool, recordsPerKey uint64) (*Ciphers, error) {
+	out, in := listenerLabel, diallerLabel
+	if dialled {
+		out, in = in, out
+	}
+	c := new(Ciphers)
+	err := errors.Join(c.Out.begin(s, out, recordsPerKey), c.In.begin(s, in, recordsPerKey))
+	if err != nil {
+		return nil, fmt.Errorf("making the keys for data: %w", err)
+	}
+	return c, nil
+}
+
+// Cipher seals or opens the records of one direction, in order. Both ends count the records,
+// and so move to the next key at the same one without a message.
+type Cipher struct {
+	recordsPerKey uint64
+
+	secret []byte // The present key, and the next secret, come from it.
+	aead   cipher.AEAD
+	iv     [nonceSize]byte
+	seq    uint64          // It counts the records under the present key.
+	nonce  [nonceSize]byte // It is kept here so that no record allocates one.
+}
+
+func (c *Cipher) begin(s *Session, label string, recordsPerKey uint64) error {
+	state := s.tls.ConnectionState()
+	secret, err := state.ExportKeyingMaterial(label, nil, sha256.Size)
+	if err != nil {
+		return err
+	}
+	c.recordsPerKey = recordsPerKey
+	return c.install(secret)
+}
+
+// install begins to use the key of this secret, and forgets the last.
+func (c *Cipher) install(secret []byte) error {
+	key, err := hkdf.Expand(sha256.New, secret, keyLabel, keySize)
+	if err != nil {
+		return err
+	}
+	iv, err := hkdf.Expand(sha256.New, secret, ivLabel, nonceSize)
+	if err != nil {
+		return err
+	}
+	block, err := aes.NewCipher(key)
+	if err != nil {
+		return err
+	}
+	aead, err := cipher.NewGCM(block)
+	if err != nil {
+		return err
+	}
+	clear(c.secret)
+	c.secret, c.aead, c.iv, c.seq = secret, aead, [nonceSize]byte(iv), 0
+	return nil
+}
+
+// prepare sets the key and the nonce for the next record.
+func (c *Cipher) prepare() error {
+	if c.seq == c.recordsPerKey {
+		next, err := hkdf.Expand(sha256.New, c.secret, updateLabel, sha256.Size)
+		if err == nil {
+			err = c.install(next)
+		}
+		if err != nil {
+			return fmt.Errorf("renewing the key: %w", err)
+		}
+	}
+	c.nonce = c.iv
+	low := c.nonce[nonceSize-8:]
+	binary.BigEndian.PutUint64(low, binary.BigEndian.Uint64(low)^c.seq)
+	return nil
+}
+
+// Seal appends a record of 1 to MaxPlaintext bytes to out, which must have room for it.
+// The data may already lie in that room, right after the place of the header.
+func (c *Cipher) Seal(out, data []byte) ([]byte, error) {
+	err := c.prepare()
+	if err != nil {
+		return out, err
+	}
+	start := len(out)
+	out = append(out, recordPrefix...)
+	out = binary.BigEndian.AppendUint16(out, uint16(len(data)+tagSize))
+	sealed := c.aead.Seal(out[len(out):], c.nonce[:], data, out[start:])
+	c.seq++
+	return out[:len(out)+len(sealed)], nil
+}
+
+// SoundHeader reports whether Seal could have written this header.
+func SoundHeader(header []byte) bool {
+	data := RecordSize(header) - Overhead
+	return string(header[:len(recordPrefix)]) == recordPrefix && data > 0 && data <= MaxPlaintext
+}
+
+// Open decrypts a whole record where it lies, and returns its data.
+func (c *Cipher) Open(record []byte) ([]byte, error) {
+	err := c.prepare()
+	if err != nil {
+		return nil, err
+	}
+	header, body := record[:HeaderSize], record[HeaderSize:]
+	data, err := c.aead.Open(body[:0], c.nonce[:], body, header)
+	if err != nil {
+		return nil, err
+	}
+	c.seq++
+	return data, nil
+}
