@@ -5,7 +5,9 @@
 package ffi
 
 import (
+	"fmt"
 	"runtime"
+	"strings"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -16,13 +18,30 @@ import (
 // Library is an open library. It stays open for the life of the process.
 type Library uintptr
 
+// Process stands for the program and the libraries that it was linked with.
+const Process Library = purego.RTLD_DEFAULT
+
 // Open finds a library as the dynamic linker does.
 func Open(name string) (Library, error) {
 	runtime.LockOSThread() // the linker keeps its error for the thread
 	defer runtime.UnlockOSThread()
 	defer KeepSignals()()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
-	return Library(handle), err
+	if err != nil {
+		return 0, withErrno(err)
+	}
+	return Library(handle), nil
+}
+
+// withErrno gives the linker's error the errno of a shortage, of which it keeps only the text.
+func withErrno(err error) error {
+	text := strings.ToLower(err.Error())
+	for _, errno := range []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
+		if strings.HasSuffix(text, errno.Error()) {
+			return fmt.Errorf("%s%w", err.Error()[:len(err.Error())-len(errno.Error())], errno)
+		}
+	}
+	return err
 }
 
 var keeping sync.Mutex
@@ -71,7 +90,7 @@ func (f Func) Call(args ...uintptr) uintptr {
 func (f Func) CallErrno(args ...uintptr) (uintptr, syscall.Errno) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	errno := At[int32](Library(purego.RTLD_DEFAULT).Find("__errno_location").Call())
+	errno := At[int32](Process.Find("__errno_location").Call())
 	*errno = 0
 	result := f.Call(args...)
 	return result, syscall.Errno(*errno)

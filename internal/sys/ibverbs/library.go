@@ -13,27 +13,30 @@ import (
 )
 
 var library struct {
-	sync.Once
+	sync.Mutex
 	ffi.Library
-	err error
 
 	getCQEvent ffi.Func
 }
 
-// Load opens the library, once. WEFT_LIBIBVERBS names its file.
+// Load opens the library, unless an earlier call has. WEFT_LIBIBVERBS names its file.
 func Load() error {
-	library.Do(func() {
-		ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
-		var err error
-		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1")); err != nil {
-			library.err = fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
-		} else if library.Find("_ibv_query_gid_table") == 0 {
-			library.err = fmt.Errorf("libibverbs is older than rdma-core 32: %w", syscall.ENOSYS)
-		} else {
-			library.getCQEvent = library.Find("ibv_get_cq_event")
-		}
-	})
-	return library.err
+	library.Lock()
+	defer library.Unlock()
+	if library.Library != 0 {
+		return nil
+	}
+	ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
+	opened, err := ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1"))
+	if err != nil {
+		return fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
+	}
+	if opened.Find("_ibv_query_gid_table") == 0 {
+		return fmt.Errorf("libibverbs is older than rdma-core 32: %w", syscall.ENOSYS)
+	}
+	library.Library = opened
+	library.getCQEvent = opened.Find("ibv_get_cq_event")
+	return nil
 }
 
 const scatterVariable = "MLX5_SCATTER_TO_CQE"

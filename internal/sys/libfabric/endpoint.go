@@ -130,7 +130,7 @@ func (e *Endpoint) Read(into []Completion) ([]Completion, error) {
 		return nil, err
 	}
 	detail := ffi.String(fiCQStrError.of(e.cq).Call(e.cq, uintptr(failed.provider), failed.data, 0, 0))
-	return nil, fmt.Errorf("a transfer failed: %s (the provider says: %s)", describe(failed.code), detail)
+	return nil, fmt.Errorf("a transfer failed: %w (the provider says: %s)", codeError(failed.code), detail)
 }
 
 // Close frees each object before those that it refers to.

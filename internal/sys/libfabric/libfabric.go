@@ -7,31 +7,57 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"sync"
+	"syscall"
 	"unsafe"
 
+	"github.com/weftcomm/weft/internal/sys/cloexec"
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
 var library struct {
-	sync.Once
+	sync.Mutex
 	ffi.Library
-	err error
 }
 
-// Load opens the library, once. WEFT_LIBFABRIC names its file.
+// Load opens the library, unless an earlier call has. WEFT_LIBFABRIC names its file.
 func Load() error {
-	library.Do(func() {
-		// No cache of registrations, which would hook the allocator, and not EFA's own
-		// shared memory, which handles signals and makes files.
-		ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
-		ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
-		var err error
-		if library.Library, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")); err != nil {
-			library.err = fmt.Errorf("libfabric cannot be opened: %w", err)
-		}
-	})
-	return library.err
+	library.Lock()
+	defer library.Unlock()
+	if library.Library != 0 {
+		return nil
+	}
+	// No cache of registrations, which would hook the allocator, and not EFA's own
+	// shared memory, which handles signals and makes files.
+	ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
+	ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
+	file := cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")
+	opened, err := ffi.Open(file)
+	if err != nil {
+		return fmt.Errorf("libfabric cannot be opened: %w", err)
+	}
+	if err := cloexec.Enforce(filepath.Base(file), "libfabric.so*"); err != nil {
+		return err
+	}
+	loadProviders(opened)
+	// Those are the providers that have a file of their own, and the libraries of Slingshot and Omni-Path.
+	if err := cloexec.Enforce("*-fi.so*", "libcxi.so*", "libpsm2.so*"); err != nil {
+		return err
+	}
+	library.Library = opened
+	return nil
+}
+
+// loadProviders asks for the library's parameters, which is the cheapest call that loads every provider.
+func loadProviders(l ffi.Library) {
+	defer ffi.KeepSignals()()
+	var parameters uintptr
+	var count int32
+	result := l.Find("fi_getparams").Call(uintptr(unsafe.Pointer(&parameters)), uintptr(unsafe.Pointer(&count)))
+	if int32(result) == 0 && parameters != 0 {
+		l.Find("fi_freeparams").Call(parameters)
+	}
 }
 
 func failure(name string, result uintptr) error {
@@ -39,8 +65,15 @@ func failure(name string, result uintptr) error {
 	if code >= 0 {
 		return nil
 	}
-	return fmt.Errorf("%s: %s", name, describe(-code))
+	return fmt.Errorf("%s: %w", name, codeError(-code))
 }
+
+// codeError is one of libfabric's codes. Those under 256 are errno's.
+type codeError int32
+
+func (e codeError) Error() string { return describe(int32(e)) }
+
+func (e codeError) Unwrap() error { return syscall.Errno(e) }
 
 func describe(code int32) string { return ffi.String(library.Find("fi_strerror").Call(uintptr(code))) }
 
@@ -62,7 +95,7 @@ type Offer struct {
 // Offers passes f what the providers offer for packets of that size, best first. With a
 // host, that is the endpoints on its address.
 func Offers(host string, size int, f func([]Offer) error) error {
-	defer ffi.KeepSignals()() // providers are loaded, and start, only now
+	defer ffi.KeepSignals()() // providers start only now
 	address := library.Find("fi_dupinfo").Call(0)
 	if address == 0 {
 		return errors.New("fi_allocinfo: out of memory")

@@ -1,0 +1,67 @@
+//go:build (amd64 || arm64) && !noffi
+
+package cloexec
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/weftcomm/weft/internal/sys/ffi"
+)
+
+// redirects is in the order of the stubs in the assembly files.
+var redirects = [...]struct{ imported, target string }{
+	{"socket", "socket"},
+	{"socketpair", "socketpair"},
+	{"accept", "accept4"},
+	{"accept4", "accept4"},
+	{"epoll_create", "epoll_create1"},
+	{"epoll_create1", "epoll_create1"},
+	{"pipe", "pipe2"},
+	{"pipe2", "pipe2"},
+	{"eventfd", "eventfd"},
+	{"open", "open"},
+	{"open64", "open"},
+	{"fopen", "fopen"},
+	{"fopen64", "fopen"},
+}
+
+var (
+	stubs   [len(redirects)]uintptr  // The assembly files fill it in.
+	targets [len(redirects)]ffi.Func // Where each stub jumps to.
+)
+
+// stubFor gives the address of the stub that stands in for an imported function.
+var stubFor = sync.OnceValue(func() map[string]uintptr {
+	byName := map[string]uintptr{}
+	for i, r := range redirects {
+		targets[i] = ffi.Process.Find(r.target)
+		byName[r.imported] = stubs[i]
+	}
+	return byName
+})
+
+// patching keeps one caller from protecting a page that another is writing.
+var patching sync.Mutex
+
+// Enforce redirects the imports of each loaded library whose file's name matches one of the patterns,
+// which are those of filepath.Match. They must stay loaded. To repeat the call does no harm.
+func Enforce(patterns ...string) error {
+	patching.Lock()
+	defer patching.Unlock()
+	for _, library := range loaded() {
+		matches := func(pattern string) bool {
+			match, _ := filepath.Match(pattern, filepath.Base(library.path)) // A bad pattern matches nothing.
+			return match
+		}
+		if !slices.ContainsFunc(patterns, matches) {
+			continue
+		}
+		if err := library.redirect(stubFor()); err != nil {
+			return fmt.Errorf("keeping the descriptors of %s from child processes: %w", library.path, err)
+		}
+	}
+	return nil
+}
