@@ -2,6 +2,7 @@ package weft
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -98,15 +99,23 @@ func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a
 	return n.completeWord(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
 }
 
-// apply is an atomic operation through the mapping, which has been entered.
+var errFetchOutlived = errors.New("the region closed during the operation, and was freed before this process went on")
+
+// apply is an atomic operation through the mapping, which has been entered. One that has begun
+// counts as having come before the region's close.
 func (m *Remote) apply(offset int, change mem.Atomic, fetches bool) (old uint64, err error) {
-	if err = m.revoked(); err == nil {
-		if old = change.Apply(m.view.Data[offset:]); fetches {
-			err = m.revoked()
-		}
+	end := offset + int(change.Size)
+	err = m.revoked()
+	if err != nil {
+		return 0, m.leave(offset, end, err)
 	}
-	if err := m.leave(offset, offset+int(change.Size), err); err != nil {
-		return 0, err
+	old = change.Apply(m.view.Data[offset:])
+	if fetches && m.view.Wiped() {
+		err = errFetchOutlived
+	}
+	err = m.leave(offset, end, err)
+	if err != nil {
+		return 0, proto.InDoubt(err)
 	}
 	return old, nil
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
@@ -52,7 +53,9 @@ type Region struct {
 // Allocate returns a region of size zeroed bytes, which start on a page and lie
 // outside the Go heap. A peer that is connected by shared memory maps them, and
 // then needs no help from this process. Pages are taken as they are first
-// touched, and the region holds a file descriptor.
+// touched, and the region holds a file descriptor. If the process has none to
+// spare, peers are served instead, and Remote.Mapped says why. If it has no
+// mapping or address space to spare, Allocate fails with ErrLimit.
 //
 // Such a peer runs as the same user. If it goes around Weft, it can read the
 // region whatever the rights, and write it unless they are CanRead alone. The
@@ -72,7 +75,7 @@ func (n *Node) allocate(size int, rights Rights) (*Region, error) {
 	if have := sys.Memory(); have != 0 && uint64(size) > have {
 		return nil, fmt.Errorf("%w: it would have %d bytes, and this machine has %d", ErrLimit, size, have)
 	}
-	memory, err := mapped.Allocate(size, rights == CanRead, n.uses("shm"))
+	memory, err := allocateMemory(size, rights, n.uses("shm"))
 	if err != nil {
 		return nil, err
 	}
@@ -81,6 +84,28 @@ func (n *Node) allocate(size int, rights Rights) (*Region, error) {
 		memory.Free()
 	}
 	return r, err
+}
+
+// allocateMemory falls back to private memory, which is served, if it cannot have the shared sort.
+func allocateMemory(size int, rights Rights, share bool) (*mapped.Memory, error) {
+	var unshared error
+	if share {
+		memory, err := mapped.Allocate(size, rights == CanRead, true)
+		if err == nil {
+			memory.Atomics = rights&CanAtomic != 0
+			return memory, nil
+		}
+		unshared = err
+	}
+	memory, err := mapped.Allocate(size, false, false)
+	if errors.Is(err, syscall.ENOMEM) {
+		return nil, fmt.Errorf("%w: %w", ErrLimit, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	memory.Unshared = unshared
+	return memory, nil
 }
 
 // Register makes a region of the program's own memory, which must be one slice
@@ -158,6 +183,7 @@ func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
 // Close refuses the region's key from now on, and frees its memory if that came
 // from Allocate. It waits for no peer. Once it has returned, nothing that a
 // peer sends lands in the memory, and no get succeeds with what it holds later.
+// With CanAtomic, the pages go when the peers have unmapped them, or after a second.
 func (r *Region) Close() error {
 	r.node.driver.Enter()
 	again := r.closed

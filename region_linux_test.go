@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"strings"
 	"syscall"
 	"testing"
@@ -288,4 +289,38 @@ func TestAnOwnerMayCloseOnSeeingTheLastWrite(t *testing.T) {
 			}
 		}
 	})
+}
+
+// Node.Close refuses the key and leaves the memory, so the word shows which additions took effect.
+func TestRefusedFetchHadNoEffect(t *testing.T) {
+	r := newRig(t, "shm")
+	peer := r.open(weft.Config{})
+	for range 40 {
+		owner := r.open(weft.Config{})
+		region := r.region(owner, true, 8, allRights)
+		ep, _ := r.join(peer, owner)
+		remote := r.attach(ep, region.Key())
+		var fetched uint64
+		ended := async(func() error {
+			for ; ; fetched++ {
+				old, err := remote.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1})
+				if err != nil {
+					return err
+				}
+				if old != fetched {
+					return fmt.Errorf("fetch %d gave %d", fetched, old)
+				}
+			}
+		})
+		counter := mem.Word(region.Bytes())
+		r.eventually("the additions begin", func() bool { return counter.Load() > 0 })
+		r.ok(owner.Close())
+		err := <-ended
+		if !errors.Is(err, net.ErrClosed) && !errors.Is(err, io.EOF) {
+			r.is(err, weft.ErrKeyRefused)
+		}
+		if counter.Load() != fetched {
+			t.Fatalf("%d fetches succeeded and %d took effect; the last gave: %v", fetched, counter.Load(), err)
+		}
+	}
 }

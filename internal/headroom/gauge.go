@@ -31,8 +31,8 @@ type gauge struct {
 	taken   int // Since the last measurement, less what was given back.
 }
 
-// take counts n more, unless that would cut into the reserve.
-func (g *gauge) take(n int) error {
+// take counts n more, unless that would cut into what need must leave.
+func (g *gauge) take(n int, need Need) error {
 	// The program may have grown since the last measurement, so only a part of the reserve is staked on it.
 	if sys.Now() >= g.expires || g.taken > g.reserve(g.last.limit)/4 {
 		g.last = g.measure(g.last.used + g.taken)
@@ -41,6 +41,9 @@ func (g *gauge) take(n int) error {
 	}
 	used := g.last.used + g.taken
 	reserve := g.reserve(g.last.limit)
+	if need == Optional {
+		reserve *= 2
+	}
 	if n > g.last.limit-reserve-used {
 		return refusal(g.explain(used, g.last.limit, reserve))
 	}

@@ -18,7 +18,7 @@ func TestGaugeMeasuresSeldomAndSeesTheProgram(t *testing.T) {
 		if i == 100 {
 			used += byProgram
 		}
-		err := g.take(1)
+		err := g.take(1, Required)
 		if err == nil {
 			used++
 		} else if !errors.Is(err, ErrLimit) {
@@ -29,7 +29,7 @@ func TestGaugeMeasuresSeldomAndSeesTheProgram(t *testing.T) {
 		t.Fatalf("%d are in use after %d measurements, want %d after at most 32", used, measured, want)
 	}
 	g.give(1)
-	if err := g.take(1); err != nil {
+	if err := g.take(1, Required); err != nil {
 		t.Fatalf("what was given back cannot be taken: %v", err)
 	}
 }

@@ -34,9 +34,19 @@ func IsShortage(err error) bool {
 	return slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
 }
 
+// Probe runs a transport's probe, and takes a shortage for a yes. A node keeps a no for good, whereas
+// after a yes each connection tries the transport again, and reports what stops it.
+func Probe(probe func() error) error {
+	err := probe()
+	if IsShortage(err) {
+		return nil
+	}
+	return err
+}
+
 var descriptors = gauge{
 	measure: measureDescriptors,
-	reserve: func(limit int) int { return min(max(limit/16, 32), limit/2) },
+	reserve: func(limit int) int { return min(max(limit/16, 32), limit/4) },
 	explain: func(used, limit, reserve int) string {
 		return fmt.Sprintf("the process has %d descriptors open, its limit on open files (RLIMIT_NOFILE) is %d, "+
 			"and Weft leaves %d to the program; raise it with ulimit -n, or LimitNOFILE in a systemd unit",
@@ -67,27 +77,42 @@ var addressSpace = gauge{
 	},
 }
 
+// Need says how much a caller depends on what it asks for.
+type Need int
+
+const (
+	// Required is for what a connection or a call fails without.
+	Required Need = iota
+
+	// Optional is for what only makes something faster. It leaves twice the reserve,
+	// so that it never uses up what is required.
+	Optional
+)
+
 // Descriptors fails unless the process can spare n more descriptors, which the caller is about to open.
 // Nothing needs to be given back.
-func Descriptors(n int) error {
+func Descriptors(n int) error { return DescriptorsFor(Required, n) }
+
+// DescriptorsFor is Descriptors for any Need.
+func DescriptorsFor(need Need, n int) error {
 	descriptors.Lock()
 	defer descriptors.Unlock()
-	return descriptors.take(n)
+	return descriptors.take(n, need)
 }
 
 // Map calls mmap, which makes one mapping of size bytes, if the process can spare that.
 // The mapping is freed with Unmap.
-func Map(size int, mmap func() ([]byte, error)) ([]byte, error) {
+func Map(need Need, size int, mmap func() ([]byte, error)) ([]byte, error) {
 	// The locks are held until the mapping exists, or a measurement could miss one that has been granted.
 	mappings.Lock()
 	defer mappings.Unlock()
 	addressSpace.Lock()
 	defer addressSpace.Unlock()
 
-	if err := mappings.take(1); err != nil {
+	if err := mappings.take(1, need); err != nil {
 		return nil, err
 	}
-	if err := addressSpace.take(size); err != nil {
+	if err := addressSpace.take(size, need); err != nil {
 		mappings.give(1)
 		return nil, err
 	}
@@ -99,9 +124,31 @@ func Map(size int, mmap func() ([]byte, error)) ([]byte, error) {
 	return memory, err
 }
 
+// Memory fails unless the process can spare size bytes of addresses, which a library is about to map.
+// Nothing needs to be given back.
+func Memory(size int) error {
+	_, err := Map(Required, size, func() ([]byte, error) { return nil, nil })
+	return err
+}
+
 // MapPrivate is Map for zeroed memory that no other process shares.
 func MapPrivate(size int) ([]byte, error) {
-	return Map(size, func() ([]byte, error) { return sys.MapPrivate(size) })
+	return Map(Required, size, func() ([]byte, error) { return sys.MapPrivate(size) })
+}
+
+// CreateShared is Map for sys.CreateShared. The caller has asked for the file's descriptor.
+func CreateShared(size int, readOnly bool) (file int, memory []byte, err error) {
+	file = -1
+	memory, err = Map(Required, size, func() (memory []byte, err error) {
+		file, memory, err = sys.CreateShared(size, readOnly)
+		return memory, err
+	})
+	return file, memory, err
+}
+
+// MapShared is Map for sys.MapShared.
+func MapShared(need Need, file, size int, writable bool) ([]byte, error) {
+	return Map(need, size, func() ([]byte, error) { return sys.MapShared(file, size, writable) })
 }
 
 // Unmap frees a mapping from Map.

@@ -3,12 +3,14 @@
 //
 // The memory opens with a board, on which the owner says whether the region has
 // closed, and which bytes a goroutine sleeps on. A peer that can write the data
-// can write there too, so the owner never reads it.
+// can write there too, so the owner takes nothing from it but a hint of when to free pages.
 package mapped
 
 import (
 	"sync/atomic"
+	"time"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 )
@@ -20,10 +22,14 @@ type board struct {
 	closed *atomic.Uint64
 	watch  *atomic.Uint64 // 0, or a number that is new each time a sleeper has looked
 	lo, hi *atomic.Uint64 // the watched bytes
+
+	wiped   *atomic.Uint64 // It is set just before the data is zeroed.
+	writers *atomic.Uint64 // The number of writable views.
 }
 
 func boardOf(whole []byte) board {
-	return board{mem.Word(whole), mem.Word(whole[8:]), mem.Word(whole[16:]), mem.Word(whole[24:])}
+	word := func(i int) *atomic.Uint64 { return mem.Word(whole[8*i:]) }
+	return board{closed: word(0), watch: word(1), lo: word(2), hi: word(3), wiped: word(4), writers: word(5)}
 }
 
 // Memory is the owner's side. Its methods are called one at a time.
@@ -32,6 +38,11 @@ type Memory struct {
 
 	// File is what a peer maps, or -1.
 	File int
+
+	// The owner sets these.
+	Unshared error // Why there is no File, if one was wanted.
+	Offered  bool  // A peer has been given the File.
+	Atomics  bool  // Peers may perform atomic operations on Data.
 
 	whole   []byte
 	board   board
@@ -43,9 +54,13 @@ type Memory struct {
 func Allocate(size int, readOnly, share bool) (m *Memory, err error) {
 	m = &Memory{File: -1}
 	if share {
-		m.File, m.whole, err = sys.CreateShared(boardSize+size, readOnly)
+		err = headroom.DescriptorsFor(headroom.Optional, 1)
+		if err != nil {
+			return nil, err
+		}
+		m.File, m.whole, err = headroom.CreateShared(boardSize+size, readOnly)
 	} else {
-		m.whole, err = sys.MapPrivate(boardSize + size)
+		m.whole, err = headroom.MapPrivate(boardSize + size)
 	}
 	if err != nil {
 		return nil, err
@@ -70,13 +85,34 @@ func (m *Memory) Unwatch() { m.board.watch.Store(0) }
 // Revoke tells the peers that the region has closed.
 func (m *Memory) Revoke() { m.board.closed.Store(1) }
 
-// Free gives the memory back, after Revoke, even if a peer still maps it.
-func (m *Memory) Free() {
+// maxLinger is how long a closed region's pages wait for a peer that has stopped or died to unmap them.
+const maxLinger = time.Second
+
+// Free zeroes the memory and gives it back, after Revoke, even if a peer still maps it.
+//
+// An atomic operation that began before Revoke must find its word as it was. So if peers may perform
+// those, the work is left to a timer until they have unmapped, or maxLinger has passed.
+func (m *Memory) Free() { m.freeWhenUnmapped(0) }
+
+func (m *Memory) freeWhenUnmapped(waited time.Duration) {
+	if m.Atomics && waited < maxLinger && m.board.writers.Load() != 0 {
+		pause := min(max(waited, time.Millisecond), maxLinger-waited)
+		time.AfterFunc(pause, func() { m.freeWhenUnmapped(waited + pause) })
+		return
+	}
 	if m.File >= 0 {
-		sys.FreePages(m.Data)
+		m.wipe()
 		sys.Close(m.File)
 	}
-	sys.Unmap(m.whole)
+	headroom.Unmap(m.whole)
+}
+
+func (m *Memory) wipe() {
+	m.board.wiped.Store(1)
+	freed := sys.FreePages(m.Data)
+	if !freed && m.Offered {
+		sys.ClearPages(m.File, m.whole, boardSize)
+	}
 }
 
 // View is a peer's side. It is safe for concurrent use. Data and the board may
@@ -93,6 +129,7 @@ type View struct {
 	unmapped atomic.Bool
 	whole    []byte
 	quota    *Quota
+	writable bool
 }
 
 // Moved counts bytes. Each addition is also the barrier that a copy needs behind it. The
@@ -107,12 +144,17 @@ func Open(file, size int, writable bool, quota *Quota) (*View, error) {
 	if err := quota.take(boardSize + size); err != nil {
 		return nil, err
 	}
-	whole, err := sys.MapShared(file, boardSize+size, writable)
+	whole, err := headroom.MapShared(headroom.Optional, file, boardSize+size, writable)
 	if err != nil {
 		quota.give(boardSize + size)
 		return nil, err
 	}
-	return &View{Data: whole[boardSize:], Moved: new(Moved), board: boardOf(whole), whole: whole, quota: quota}, nil
+	v := &View{Data: whole[boardSize:], Moved: new(Moved), board: boardOf(whole), whole: whole, quota: quota}
+	if writable {
+		v.writable = true
+		v.board.writers.Add(1)
+	}
+	return v, nil
 }
 
 // Enter keeps the mapping in place until Leave, unless the view has closed.
@@ -144,13 +186,19 @@ func (v *View) Close() {
 
 func (v *View) unmap() {
 	if !v.unmapped.Swap(true) {
-		sys.Unmap(v.whole)
+		if v.writable {
+			v.board.writers.Add(^uint64(0))
+		}
+		headroom.Unmap(v.whole)
 		v.quota.give(len(v.whole))
 	}
 }
 
 // Revoked reports whether the owner has closed the region.
 func (v *View) Revoked() bool { return v.board.closed.Load() != 0 }
+
+// Wiped reports whether the owner may have zeroed Data, which it does some time after it has closed the region.
+func (v *View) Wiped() bool { return v.board.wiped.Load() != 0 }
 
 // Wakes reports whether the owner must be told of a write to the bytes from lo
 // up to hi. It says so once for each Watch.

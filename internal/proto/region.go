@@ -134,7 +134,7 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		g := &grant{conn: c, handle: h.A, region: r}
 		g.place.item, c.grants[h.A] = g, g
 		r.grants.push(&g.place)
-		answer = wire.Grant{Verdict: c.offerMemory(r), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
+		answer = wire.Grant{Verdict: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
 		if g.mapped = answer.Verdict == wire.Offered; g.mapped {
 			r.mappers++
 		}
@@ -149,13 +149,26 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 	return true
 }
 
-func (c *Conn) offerMemory(r *Region) wire.Verdict {
+// offerMemory passes the peer the memory of g's region. If that fails, g's answer will say why.
+func (c *Conn) offerMemory(g *grant) wire.Verdict {
+	memory := g.region.Memory
 	switch {
-	case r.Memory == nil:
+	case memory == nil:
 		return wire.Registered
-	case r.Memory.File < 0 || c.mapper == nil || c.mapper.Offer(r.Memory.File) != nil:
+	case c.mapper == nil:
 		return wire.Unshared
 	}
+	err := memory.Unshared
+	if memory.File >= 0 {
+		err = c.mapper.Offer(memory.File)
+	}
+	if err != nil {
+		g.window = []byte(wire.Printable(err.Error()))
+	}
+	if err != nil || memory.File < 0 {
+		return wire.Unshared
+	}
+	memory.Offered = true
 	return wire.Offered
 }
 

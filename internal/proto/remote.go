@@ -51,7 +51,7 @@ var (
 	errNoMapper   = errors.New("the path does not share memory")
 	errNoCard     = errors.New("the path is not verbs")
 	errRegistered = errors.New("it is memory that its owner registered; one from Allocate can be mapped")
-	errUnshared   = errors.New("its owner could not pass it; a limit on open files may be reached there")
+	errUnshared   = errors.New("its owner could not share it")
 )
 
 // Attach begins op, on whose success the Remote may be used.
@@ -96,6 +96,12 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 	if r == nil || !r.asked {
 		return c.violation("a grant that was not asked for", h)
 	}
+	// On a path that shares memory, the payload says why the owner could not.
+	unshared := errUnshared
+	if g.Verdict == wire.Unshared && c.card == nil && c.mapper != nil && len(window) > 0 {
+		unshared = fmt.Errorf("%w: %s", errUnshared, wire.Printable(string(window)))
+		window = nil
+	}
 	if g.Verdict > wire.Unshared || g.Size > wire.MaxMessage || g.Verdict == wire.Offered && c.mapper == nil ||
 		len(window) > maxWindow || len(window) > 0 && c.card == nil {
 		return c.violation("a grant that makes no sense", h)
@@ -113,7 +119,7 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 	case g.Verdict == wire.Registered:
 		r.Unmapped = errRegistered
 	default:
-		r.Unmapped = errUnshared
+		r.Unmapped = unshared
 	}
 	r.setMapping(r.View != nil)
 	switch op := r.attaching; {

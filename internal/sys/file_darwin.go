@@ -11,4 +11,7 @@ func CreateShared(int, bool) (int, []byte, error) { return -1, nil, errNoMemfd }
 func MapShared(int, int, bool) ([]byte, error) { return nil, errNoMemfd }
 
 // FreePages has no shared pages to free.
-func FreePages([]byte) {}
+func FreePages([]byte) bool { return true }
+
+// ClearPages has none to clear.
+func ClearPages(int, []byte, int) {}

@@ -1,9 +1,11 @@
 package sys
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,18 +26,32 @@ func CreateShared(size int, readOnly bool) (file int, memory []byte, err error) 
 		memory, err = mapFile(file, size, true)
 	}
 	if err == nil {
-		seals := SizeSeals
-		if readOnly {
-			seals |= unix.F_SEAL_FUTURE_WRITE
-		}
-		if _, err = unix.FcntlInt(uintptr(file), unix.F_ADD_SEALS, seals); err == nil {
+		err = seal(file, readOnly)
+		if err == nil {
 			return file, memory, nil
 		}
-		err = os.NewSyscallError("sealing a memfd", err)
 		Unmap(memory)
 	}
 	Close(file)
 	return -1, nil, err
+}
+
+func seal(file int, readOnly bool) error {
+	seals := SizeSeals
+	if readOnly {
+		seals |= unix.F_SEAL_FUTURE_WRITE
+	}
+	_, err := unix.FcntlInt(uintptr(file), unix.F_ADD_SEALS, seals)
+	if err != nil || !readOnly {
+		return os.NewSyscallError("sealing a memfd", err)
+	}
+	// gVisor accepts any seal, whether or not it enforces it.
+	page, err := mapFile(file, 1, true)
+	if err != nil {
+		return nil //nolint:nilerr // The refusal is what the seal is for.
+	}
+	Unmap(page)
+	return errors.New("this kernel does not enforce the seal that keeps a shared file read-only")
 }
 
 // MapShared maps a file that comes from a peer, if that is safe.
@@ -67,9 +83,41 @@ func mapFile(file, size int, writable bool) ([]byte, error) {
 	return memory, os.NewSyscallError("mmap", err)
 }
 
-// FreePages zeroes part of a shared mapping and frees its pages in every
-// process. If that is forbidden they stay, which costs only memory.
-func FreePages(p []byte) { _ = unix.Madvise(p, unix.MADV_REMOVE) }
+// FreePages zeroes part of a shared mapping and frees its pages in every process. It reports false, and
+// the pages stay as they are, if the file is sealed against writes or the kernel lacks the call, as gVisor does.
+func FreePages(p []byte) bool { return unix.Madvise(p, unix.MADV_REMOVE) == nil }
+
+// ClearPages zeroes a shared file from offset on, through its whole mapping. It does not touch the pages
+// that the file lacks, since even a load would allocate them.
+func ClearPages(file int, whole []byte, offset int) {
+	for offset < len(whole) {
+		start, err := unix.Seek(file, int64(offset), unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return // Only a hole is left.
+		}
+		end, holeErr := unix.Seek(file, start, unix.SEEK_HOLE)
+		if err != nil || holeErr != nil {
+			clearByReading(file, whole, offset)
+			return
+		}
+		clear(whole[start:end])
+		offset = int(end)
+	}
+}
+
+// clearByReading is ClearPages for a kernel that cannot find holes. To read a hole allocates nothing.
+func clearByReading(file int, whole []byte, offset int) {
+	const step = 64 << 10
+	got := make([]byte, step)
+	zeros := make([]byte, step)
+	for part := range slices.Chunk(whole[offset:], step) {
+		n, err := unix.Pread(file, got, int64(offset))
+		if err != nil || !bytes.Equal(got[:n], zeros[:len(part)]) {
+			clear(part)
+		}
+		offset += step
+	}
+}
 
 // SendFile writes p, which is not empty, and a descriptor to a Unix socket.
 func SendFile(socket int, p []byte, file int) error {

@@ -2,6 +2,7 @@ package ofi
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"encoding/binary"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libfabric"
 	"github.com/weftcomm/weft/internal/transport"
@@ -27,29 +29,67 @@ func Provider(timeout time.Duration) transport.Provider {
 func Wrapped(timeout time.Duration, wrap func(rail.Rail) rail.Rail) transport.Provider {
 	return transport.Provider{
 		Name:    "ofi",
-		Probe:   func() error { return withOffer("", func(libfabric.Offer) error { return nil }) },
+		Probe:   func() error { return headroom.Probe(probe) },
 		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, timeout, wrap) },
 	}
 }
 
-// hasFabric looks for hardware that only libfabric drives, since loading it takes long.
-func hasFabric() bool {
-	drivers, _ := filepath.Glob("/sys/class/infiniband/*/device/driver")
-	slingshot, _ := os.ReadDir("/sys/class/cxi")
-	return len(slingshot) > 0 || slices.ContainsFunc(drivers, func(link string) bool {
-		target, _ := os.Readlink(link)
-		return filepath.Base(target) == "efa" || filepath.Base(target) == "hfi1"
-	})
+func probe() error {
+	return withOffer(context.Background(), "", func(libfabric.Offer) error { return nil })
+}
+
+// findFabric looks for hardware that only libfabric drives, since loading it takes long.
+func findFabric() error {
+	devices, devicesErr := os.ReadDir("/sys/class/infiniband")
+	slingshot, slingshotErr := os.ReadDir("/sys/class/cxi")
+	if len(slingshot) > 0 || slices.ContainsFunc(devices, needsLibfabric) {
+		return nil
+	}
+	for _, err := range []error{devicesErr, slingshotErr} {
+		if headroom.IsShortage(err) {
+			return err
+		}
+	}
+	return errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
+}
+
+func needsLibfabric(device os.DirEntry) bool {
+	driver, _ := os.Readlink("/sys/class/infiniband/" + device.Name() + "/device/driver")
+	return filepath.Base(driver) == "efa" || filepath.Base(driver) == "hfi1"
 }
 
 var hardwareProviders = []string{"efa", "cxi", "opx", "psm2"}
 
+// What a provider takes for one endpoint cannot be asked. These cover tcp;ofi_rxm, which takes much.
+const (
+	endpointDescriptors = 16
+	endpointMemory      = 128 << 20
+)
+
+// libraryTurn is full while an endpoint is being made. The library's own lock would ignore a context.
+var libraryTurn = make(chan struct{}, 1)
+
 // withOffer passes f the endpoint to use. A provider that the user has chosen is asked
 // for one on host, this side's address in the handshake, if it has such addresses.
-func withOffer(host string, f func(libfabric.Offer) error) error {
+func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) error {
 	chosen := os.Getenv("FI_PROVIDER")
-	if chosen == "" && !hasFabric() {
-		return errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
+	if chosen == "" {
+		if err := findFabric(); err != nil {
+			return err
+		}
+	}
+	select {
+	case libraryTurn <- struct{}{}:
+		defer func() { <-libraryTurn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	// A provider that meets a shortage offers nothing, with no word of why, and as it loads it does so for good.
+	if err := headroom.Descriptors(endpointDescriptors); err != nil {
+		return err
+	}
+	if err := headroom.Memory(endpointMemory); err != nil {
+		return err
 	}
 	if err := libfabric.Load(); err != nil {
 		return err
@@ -83,7 +123,7 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(rail.Rail) rail
 	link.Timeout = timeout
 	var r *endpointRail
 	var provider string
-	err = withOffer(s.Local().String(), func(o libfabric.Offer) (err error) {
+	err = withOffer(s.Context, s.Local().String(), func(o libfabric.Offer) (err error) {
 		provider = o.Provider
 		r, err = newRail(o, link)
 		return err
@@ -95,7 +135,7 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(rail.Rail) rail
 		link.Mask, err = r.meet(s, provider)
 	}
 	if err == nil {
-		err = r.greet(link.Memory[:1])
+		err = r.greet(s.Context, link.Memory[:1])
 	}
 	if err != nil {
 		link.Close()
@@ -147,9 +187,12 @@ func parseToken(token []byte, provider string) (share uint64, address []byte, er
 const maxGreeting = 3 * time.Second
 
 // greet returns when a packet has gone each way. Some providers connect only now.
-func (r *endpointRail) greet(packet []byte) error {
+func (r *endpointRail) greet(ctx context.Context, packet []byte) error {
 	sent, heard := false, false
 	for began := sys.Now(); !sent || !heard || r.Sending(); time.Sleep(50 * time.Microsecond) {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		sent = sent || r.Send(0, packet, false)
 		packets, err := r.Poll(nil)
 		for _, p := range packets {

@@ -3,7 +3,7 @@ package ofi
 import (
 	"time"
 
-	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys/ffi"
 	"github.com/weftcomm/weft/internal/sys/libfabric"
 	"github.com/weftcomm/weft/internal/transport/rail"
@@ -36,7 +36,7 @@ type endpointRail struct {
 
 func newRail(offer libfabric.Offer, link *rail.Link) (r *endpointRail, err error) {
 	r = &endpointRail{name: offer.Provider + ", " + offer.Domain, free: make([]int, 0, rail.Buffers)}
-	if r.mapping, err = sys.MapPrivate(ffi.Size[shared]()); err != nil {
+	if r.mapping, err = headroom.MapPrivate(ffi.Size[shared]()); err != nil {
 		return nil, err
 	}
 	r.shared, r.release = ffi.Place[shared](r.mapping), link.KeepMemory()
@@ -119,7 +119,7 @@ func (r *endpointRail) Close() {
 		if r.endpoint != nil {
 			r.endpoint.Close()
 		}
-		sys.Unmap(r.mapping)
+		headroom.Unmap(r.mapping)
 		r.release()
 	}()
 	select {

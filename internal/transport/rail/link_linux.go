@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
@@ -56,6 +56,10 @@ type member struct {
 
 // New returns a Link to which Rails are yet to be added.
 func New(s transport.Setup) (*Link, error) {
+	// The link holds the connection, an epoll set and a timer.
+	if err := headroom.Descriptors(3); err != nil {
+		return nil, err
+	}
 	side, err := tcp.Provider().Connect(s)
 	if err != nil {
 		return nil, err
@@ -67,7 +71,7 @@ func New(s transport.Setup) (*Link, error) {
 func newBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
 	l = &Link{side: side, mayUseTCP: mayCarry}
 	if err = l.openSleep(side.Fd()); err == nil {
-		l.Memory, err = sys.MapPrivate(memorySize)
+		l.Memory, err = headroom.MapPrivate(memorySize)
 	}
 	if err != nil {
 		l.Close()
@@ -214,6 +218,6 @@ func (l *Link) KeepMemory() (release func()) {
 
 func (l *Link) letGo(memory []byte) {
 	if l.keepers.Add(-1) < 0 {
-		sys.Unmap(memory)
+		headroom.Unmap(memory)
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 )
@@ -27,16 +28,16 @@ const (
 
 // Provider returns the transport.
 func Provider() transport.Provider {
-	return transport.Provider{Name: "shm", Probe: probe, Connect: connect}
+	return transport.Provider{Name: "shm", Probe: func() error { return headroom.Probe(probe) }, Connect: connect}
 }
 
 func probe() error {
-	file, segment, err := sys.CreateShared(segmentSize, false)
+	file, segment, err := headroom.CreateShared(segmentSize, false)
 	if err != nil {
 		return err
 	}
 	sys.Close(file)
-	sys.Unmap(segment)
+	headroom.Unmap(segment)
 	socket, err := newSocket()
 	if err != nil {
 		return err
@@ -46,6 +47,10 @@ func probe() error {
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
+	// Each side opens a socket, and for a moment the segment's file.
+	if err := headroom.Descriptors(2); err != nil {
+		return nil, err
+	}
 	if s.Dialled {
 		return call(s.Talk)
 	}
@@ -69,13 +74,15 @@ func call(talk transport.Talk) (_ transport.Link, err error) {
 	switch err := unix.Connect(socket, address(token)); {
 	case errors.Is(err, unix.ECONNREFUSED):
 		return nil, errors.New("the two processes are on different hosts or in different network namespaces")
+	case errors.Is(err, unix.EAGAIN):
+		return nil, fmt.Errorf("%w: the peer's Unix socket has %d callers waiting", headroom.ErrLimit, maxCallers)
 	case err != nil:
 		return nil, os.NewSyscallError("connecting to a Unix socket", err)
 	}
 	if err := sameUser(socket); err != nil {
 		return nil, err
 	}
-	file, segment, err := sys.CreateShared(segmentSize, false)
+	file, segment, err := headroom.CreateShared(segmentSize, false)
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +91,7 @@ func call(talk transport.Talk) (_ transport.Link, err error) {
 		err = talk.Say(nil)
 	}
 	if err != nil {
-		sys.Unmap(segment)
+		headroom.Unmap(segment)
 		return nil, err
 	}
 	return newLink(segment, socket, true), nil
@@ -126,6 +133,9 @@ func answer(talk transport.Talk) (transport.Link, error) {
 			return newLink(segment, socket, false), nil
 		}
 		sys.Close(socket)
+		if headroom.IsShortage(reason) {
+			break
+		}
 	}
 	return nil, reason
 }
@@ -146,9 +156,9 @@ func receiveSegment(socket int, secret []byte) ([]byte, error) {
 	case subtle.ConstantTimeCompare(got[:n], secret) != 1:
 		return nil, errors.New("the caller on the Unix socket is not the peer")
 	case file < 0:
-		return nil, errors.New("the segment's descriptor did not arrive; the limit on open files may be reached")
+		return nil, fmt.Errorf("the segment's descriptor did not arrive: %w", unix.EMFILE)
 	}
-	return sys.MapShared(file, segmentSize, true)
+	return headroom.MapShared(headroom.Required, file, segmentSize, true)
 }
 
 func sameUser(socket int) error {

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
@@ -27,12 +28,13 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 			return nil, errNoFile
 		}
 	}
-	file := l.files[0]
-	if l.files = l.files[1:]; file < 0 {
-		return nil, errNoFile
+	o := l.files[0]
+	l.files = l.files[1:]
+	if o.lost != nil {
+		return nil, o.lost
 	}
-	defer sys.Close(file)
-	return mapped.Open(file, size, writable, &l.quota)
+	defer sys.Close(o.file)
+	return mapped.Open(o.file, size, writable, &l.quota)
 }
 
 // drain reads the socket once, and keeps the descriptor that came. A read ends
@@ -46,23 +48,38 @@ func (l *link) drain() error {
 	case n == 0:
 		return unix.ECONNRESET
 	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks+wire.MaxShares:
-		l.files = append(l.files, memoryOnly(file))
+		l.files = append(l.files, l.keep(file))
 	case file >= 0:
 		sys.Close(file)
 	}
 	return nil
 }
 
-// memoryOnly closes a file that is not shared memory, and returns -1 for it. To keep
-// any other could hide the peer's death: it may be the peer's own end of the socket.
-func memoryOnly(file int) int {
-	if file >= 0 {
-		if _, err := unix.FcntlInt(uintptr(file), unix.F_GET_SEALS, 0); err != nil {
-			sys.Close(file)
-			return -1
-		}
+// keep makes an offer of a descriptor that has arrived, and closes it unless it may be held.
+func (l *link) keep(file int) offer {
+	if file < 0 {
+		return offer{lost: errNoFile}
 	}
-	return file
+	err := l.mayHold(file)
+	if err != nil {
+		sys.Close(file)
+		return offer{lost: err}
+	}
+	return offer{file: file}
+}
+
+func (l *link) mayHold(file int) error {
+	// Any other file could hide the peer's death: it may be the peer's own end of the socket.
+	_, err := unix.FcntlInt(uintptr(file), unix.F_GET_SEALS, 0)
+	if err != nil {
+		return errors.New("what the peer passed is not shared memory")
+	}
+	// A peer that queues many must not use up the descriptors that connections need.
+	need := headroom.Optional
+	if len(l.files) == 0 {
+		need = headroom.Required
+	}
+	return headroom.DescriptorsFor(need, 1)
 }
 
 // smallPages keeps one touch from making a whole segment resident, where the

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
@@ -32,6 +33,12 @@ const (
 	trimAfter = time.Second
 )
 
+// offer is a file that the peer has passed, or why it was not kept.
+type offer struct {
+	file int
+	lost error
+}
+
 // bell is what wakes a peer.
 var bell = []byte{0}
 
@@ -46,7 +53,7 @@ type link struct {
 
 	segment []byte
 	socket  int
-	files   []int // of regions, in the order offered; -1 for one that was lost
+	files   []offer // of regions, in the order offered
 	quota   mapped.Quota
 
 	swept      uint32 // out.at.bytes at the last Sweep
@@ -169,10 +176,10 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 
 func (l *link) Close() {
 	sys.Close(l.socket)
-	sys.Unmap(l.segment)
-	for _, file := range l.files {
-		if file >= 0 {
-			sys.Close(file)
+	headroom.Unmap(l.segment)
+	for _, o := range l.files {
+		if o.lost == nil {
+			sys.Close(o.file)
 		}
 	}
 }

@@ -133,7 +133,7 @@ func TestOnlyMemoryIsKeptOfWhatAPeerOffers(t *testing.T) {
 	if err := errors.Join(a.Offer(a.Fd()), b.drain()); err != nil {
 		t.Fatal(err)
 	}
-	if len(b.files) != 1 || b.files[0] >= 0 {
+	if len(b.files) != 1 || b.files[0].lost == nil {
 		t.Fatalf("the link holds %v, want one file that was lost", b.files)
 	}
 }

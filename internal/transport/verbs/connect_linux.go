@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
@@ -19,9 +21,13 @@ import (
 
 // Provider returns the transport.
 func Provider(cfg Config) transport.Provider {
+	probe := func() error {
+		_, err := addresses(cfg, netip.Addr{})
+		return err
+	}
 	return transport.Provider{
 		Name:    "verbs",
-		Probe:   func() error { _, err := addresses(cfg, netip.Addr{}); return err },
+		Probe:   func() error { return headroom.Probe(probe) },
 		Connect: func(s transport.Setup) (transport.Link, error) { return connect(cfg, s) },
 	}
 }
@@ -41,25 +47,37 @@ type end struct {
 	QP      uint32  `json:"qp"`
 	PSN     uint32  `json:"psn"`
 	Failure string  `json:"failure,omitempty"`
+
+	Shortage bool `json:"shortage,omitempty"` // The failure is a lack of some resource, which may pass.
 }
 
 // attempt is a rail that is being set up.
 type attempt struct {
 	end
 	rail *qpRail // nil once it has failed
+	err  error
 }
 
 func (a *attempt) fail(err error) {
 	if err != nil && a.Failure == "" {
-		if a.Failure = err.Error(); a.rail != nil {
+		a.err, a.Failure, a.Shortage = err, err.Error(), headroom.IsShortage(err)
+		if a.rail != nil {
 			a.rail.Close()
 		}
 		a.rail = nil
 	}
 }
 
+// failures is one error of several, on one line.
+type failures []error
+
+func (f failures) Unwrap() []error { return f }
+
+func (f failures) Error() string { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
+
 type setup struct {
 	Config
+	ctx      context.Context
 	talk     transport.Talk
 	link     *rail.Link
 	mine     []address
@@ -67,7 +85,7 @@ type setup struct {
 }
 
 func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
-	x := &setup{Config: cfg, talk: s.Talk}
+	x := &setup{Config: cfg, ctx: s.Context, talk: s.Talk}
 	if x.mine, err = addresses(cfg, s.Local()); err != nil {
 		return nil, err
 	}
@@ -79,18 +97,18 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 	} else {
 		err = x.answer()
 	}
-	var reasons []string
+	var reasons failures
 	var rails []*qpRail
 	for _, a := range x.attempts {
 		if a.fail(err); a.rail == nil {
-			x.link.PassOver(a.Address.String(), errors.New(a.Failure))
-			reasons = append(reasons, a.Address.String()+": "+a.Failure)
+			x.link.PassOver(a.Address.String(), a.err)
+			reasons = append(reasons, fmt.Errorf("%v: %w", a.Address, a.err))
 		} else {
 			rails, err = append(rails, a.rail), x.link.Add(a.rail)
 		}
 	}
 	if err == nil && len(reasons) == len(x.attempts) {
-		err = errors.New(strings.Join(reasons, "; "))
+		err = reasons
 	}
 	if err != nil {
 		x.link.Close()
@@ -117,7 +135,9 @@ func (x *setup) call() error {
 	if err := x.hearEnds(x.join); err != nil {
 		return err
 	}
-	x.greet()
+	if err := x.greet(); err != nil {
+		return err
+	}
 	return x.sayEnds()
 }
 
@@ -156,7 +176,11 @@ func (x *setup) begin(at address) *attempt {
 
 // agree takes over the peer's failure, and reports whether the rail is still good.
 func (a *attempt) agree(theirs end) bool {
-	if theirs.Failure != "" {
+	switch {
+	case theirs.Failure == "":
+	case theirs.Shortage:
+		a.fail(fmt.Errorf("%w: %w", headroom.ErrLimit, wire.OnPeer(theirs.Failure)))
+	default:
 		a.fail(wire.OnPeer(theirs.Failure))
 	}
 	return a.rail != nil
@@ -179,7 +203,8 @@ func (x *setup) join(a *attempt, theirs end) {
 const maxGreeting = 2 * time.Second
 
 // greet keeps the rails over which the peer's device acknowledges a packet.
-func (x *setup) greet() {
+// It fails only with the context's error.
+func (x *setup) greet() error {
 	for _, a := range x.attempts {
 		if a.rail != nil {
 			a.rail.Send(0, x.link.Memory[:1], false)
@@ -189,6 +214,9 @@ func (x *setup) greet() {
 	deadline := sys.Now() + min(x.Timeout, maxGreeting)
 	for _, a := range x.attempts {
 		for a.rail != nil && a.rail.completed == 0 {
+			if err := x.ctx.Err(); err != nil {
+				return err
+			}
 			late := sys.Now() > deadline
 			_, err := a.rail.Poll(nil)
 			if err == nil && a.rail.completed == 0 && late {
@@ -199,6 +227,7 @@ func (x *setup) greet() {
 			}
 		}
 	}
+	return nil
 }
 
 func (x *setup) sayEnds() error {

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
@@ -84,11 +85,22 @@ func (d *device) takeEvents() bool {
 // maxAddresses of a host keep a handshake's record within its limit.
 const maxAddresses = 64
 
+// libraryDescriptors is how many libibverbs has open while it lists and opens a device.
+const libraryDescriptors = 4
+
 // addresses lists those that can be used, and fails if there are none. local is this
 // side's address in the handshake.
 func addresses(cfg Config, local netip.Addr) ([]address, error) {
-	if entries, _ := os.ReadDir("/sys/class/infiniband_verbs"); len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // one is abi_version
+	entries, err := os.ReadDir("/sys/class/infiniband_verbs")
+	if headroom.IsShortage(err) {
+		return nil, err
+	}
+	if len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // one is abi_version
 		return nil, errors.New("this host has no RDMA device")
+	}
+	// The library leaves out a device or a driver whose files it cannot open, and gives no error.
+	if err := headroom.Descriptors(libraryDescriptors); err != nil {
+		return nil, err
 	}
 	ibverbs.AllowGPUReceives()
 	if err := ibverbs.Load(); err != nil {
@@ -99,7 +111,8 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 		return nil, err
 	}
 	var all []address
-	var reasons, names []string
+	var names []string
+	var reasons failures
 	for _, info := range infos {
 		names = append(names, info.Name)
 		if !cfg.allows(info.Name, -1, -1) {
@@ -107,7 +120,7 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 		}
 		found, err := addressesOf(info, cfg, local)
 		if all = append(all, found...); err != nil {
-			reasons = append(reasons, info.Name+": "+err.Error())
+			reasons = append(reasons, fmt.Errorf("%s: %w", info.Name, err))
 		}
 	}
 	switch {
@@ -115,7 +128,7 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 		slices.SortStableFunc(all, func(a, b address) int { return int(a.Kind) - int(b.Kind) })
 		return all[:min(len(all), maxAddresses)], nil
 	case len(reasons) > 0:
-		return nil, errors.New(strings.Join(reasons, "; "))
+		return nil, reasons
 	case len(infos) > 0:
 		return nil, fmt.Errorf("Config.Devices or WEFT_DEVICES names none of this host's devices, which are %s", strings.Join(names, ", "))
 	}

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"math/rand/v2"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
-	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
@@ -102,7 +102,7 @@ func (l *lane) addLeg(r *qpRail) (err error) {
 		g.bounce, err = d.newBlock(bounce, ibverbs.LocalWrite)
 	}
 	if err == nil && posts {
-		if g.mapping, err = sys.MapPrivate(ffi.Size[legRequests]()); err == nil {
+		if g.mapping, err = headroom.MapPrivate(ffi.Size[legRequests]()); err == nil {
 			g.legRequests, g.flights = ffi.Place[legRequests](g.mapping), new([legDepth]flight)
 		}
 	}
@@ -232,6 +232,6 @@ func (g *leg) close() {
 	}
 	g.bounce.free()
 	if g.landing.free(); g.mapping != nil {
-		sys.Unmap(g.mapping)
+		headroom.Unmap(g.mapping)
 	}
 }

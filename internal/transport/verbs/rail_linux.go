@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
@@ -79,6 +80,10 @@ type qpRail struct {
 
 // newRail returns a rail that is ready to connect, and can send from memory.
 func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error) {
+	// A rail holds a completion channel and an alarm.
+	if err := headroom.Descriptors(2); err != nil {
+		return nil, err
+	}
 	r = &qpRail{at: at, held: make([]int, 0, rail.Buffers)}
 	if r.device, err = openDevice(at.Device); err != nil {
 		return nil, err
@@ -95,7 +100,7 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 
 func (r *qpRail) open(memory []byte) (err error) {
 	d := r.device
-	if r.mapping, err = sys.MapPrivate(ffi.Size[requests]()); err != nil {
+	if r.mapping, err = headroom.MapPrivate(ffi.Size[requests]()); err != nil {
 		return err
 	}
 	r.requests = ffi.Place[requests](r.mapping)
@@ -301,7 +306,7 @@ func (r *qpRail) Close() {
 		d.leave(r)
 	}
 	if r.memory.Close(); r.mapping != nil {
-		sys.Unmap(r.mapping)
+		headroom.Unmap(r.mapping)
 	}
 	d.release()
 }

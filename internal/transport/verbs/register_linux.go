@@ -8,6 +8,7 @@ import (
 	"os"
 	"syscall"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys"
@@ -22,11 +23,11 @@ type block struct {
 }
 
 func (d *device) newBlock(size int, access ibverbs.Access) (b block, err error) {
-	if b.bytes, err = sys.MapPrivate(size); err != nil {
+	if b.bytes, err = headroom.MapPrivate(size); err != nil {
 		return block{}, err
 	}
 	if b.Memory, err = d.registerOwn(b.bytes, access); err != nil {
-		sys.Unmap(b.bytes)
+		headroom.Unmap(b.bytes)
 		return block{}, err
 	}
 	return b, nil
@@ -37,7 +38,7 @@ func (b block) address() uintptr { return mem.AddressOf(b.bytes) }
 func (b block) free() {
 	if b.bytes != nil {
 		b.Close()
-		sys.Unmap(b.bytes)
+		headroom.Unmap(b.bytes)
 	}
 }
 
