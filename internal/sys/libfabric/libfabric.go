@@ -32,6 +32,9 @@ func Load() error {
 	// shared memory, which handles signals and makes files.
 	ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
 	ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
+	// Until its imports are redirected, no child may start: the library reads files as it loads.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	file := cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")
 	opened, err := ffi.Open(file)
 	if err != nil {
