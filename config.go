@@ -49,9 +49,9 @@ type Config struct {
 	// WEFT_CLEARTEXT, 0 or 1; default 0.
 	Cleartext bool
 
-	// Insecure lets a node with neither Secret nor TLS listen beyond loopback, where anyone
-	// who can reach the port can become a peer. It changes nothing for a node that has
-	// either. WEFT_INSECURE, 0 or 1; default 0.
+	// Insecure lets a node with neither Secret nor TLS admit other users, and listen beyond
+	// loopback, so that anyone who can reach the port can become a peer. It changes nothing
+	// for a node that has either, or for a Dial. WEFT_INSECURE, 0 or 1; default 0.
 	Insecure bool
 
 	// PeerTimeout is how long a peer's host may be silent before the peer is

@@ -6,10 +6,14 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"net/netip"
+	"os"
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/headroom"
+	"github.com/weftcomm/weft/internal/owner"
 )
 
 // Secret is a string that the nodes of a job share. Unless it is empty, fmt, slog and
@@ -63,10 +67,48 @@ func (c *Config) resolveCredentials() (err error) {
 	return nil
 }
 
+// ownUserOnly reports whether the node's listeners admit only processes of its own user.
+func (n *Node) ownUserOnly() bool { return n.side.Credentials == nil && !n.config.Insecure }
+
+// notOwnUser is the refusal of a caller that is not known to be of the listener's user.
+func notOwnUser(why error) error {
+	if headroom.IsShortage(why) {
+		return why
+	}
+	return fmt.Errorf("%w: a listener with no credentials admits only its own user, and %w; give both sides "+
+		"the same WEFT_SECRET or Config.Secret, or let anyone in with WEFT_INSECURE=1 or Config.Insecure on the listener",
+		ErrCredentials, why)
+}
+
+// newOwnerFinder returns what checkOwner needs for a listener, or nil if the node needs no such check.
+func (n *Node) newOwnerFinder(listener net.Addr) (*owner.Finder, error) {
+	if !n.ownUserOnly() {
+		return nil, nil //nolint:nilnil // Needing none is no error.
+	}
+	finder, err := owner.NewFinder(listener)
+	if err != nil {
+		return nil, notOwnUser(fmt.Errorf("this system does not say who calls (%w)", err))
+	}
+	return finder, nil
+}
+
+// checkOwner fails unless the other end of conn belongs to this process's user.
+func checkOwner(finder *owner.Finder, conn net.Conn) error {
+	theirs, err := finder.Caller(conn)
+	if err != nil {
+		return notOwnUser(fmt.Errorf("the caller's is unknown (%w)", err))
+	}
+	mine := os.Geteuid()
+	if theirs != mine {
+		return notOwnUser(fmt.Errorf("the caller is user %d, not %d", theirs, mine))
+	}
+	return nil
+}
+
 // checkExposure is called with the address that a listener is about to bind, resolved.
 func (n *Node) checkExposure(_, address string, _ syscall.RawConn) error {
 	at, _ := netip.ParseAddrPort(address) // an empty host does not parse, and is no loopback
-	if n.side.Credentials != nil || n.config.Insecure || at.Addr().Unmap().IsLoopback() {
+	if !n.ownUserOnly() || at.Addr().Unmap().IsLoopback() {
 		return nil
 	}
 	return errors.New("a node with no credentials listens only on loopback: set a secret (Config.Secret or WEFT_SECRET) " +

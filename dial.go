@@ -18,8 +18,9 @@ import (
 // wait for Accept. A node may dial itself, and two nodes that dial each other
 // get two connections. If the two sides share no path, the error is
 // errors.ErrUnsupported and lists what each offers. If their credentials do not
-// agree, it is ErrCredentials. If either side is short of descriptors or memory, or
-// too many endpoints wait for Accept, it is ErrLimit, and a later Dial may succeed.
+// agree, or the listener admits only another user, it is ErrCredentials. If either
+// side is short of descriptors or memory, or too many endpoints wait for Accept, it
+// is ErrLimit, and a later Dial may succeed.
 func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	limited, cancel := context.WithTimeout(ctx, n.config.HandshakeTimeout)
 	defer cancel()

@@ -118,7 +118,7 @@ func TestSharedMemoryFallsBackWithItsReason(t *testing.T) {
 				needRoot(t)
 			}
 			r := newRig(t, "")
-			ep, _ := r.spawn(role)
+			ep, _ := r.spawnOn(r.open(weft.Config{Insecure: true}), testproc.Spec{Role: role})
 			r.fellBack(ep, reason)
 		})
 	}

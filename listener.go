@@ -10,10 +10,15 @@ import (
 
 	"github.com/weftcomm/weft/internal/auth"
 	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/headroom"
+	"github.com/weftcomm/weft/internal/owner"
 )
 
 // maxBacklog is how many endpoints may wait for Accept.
 const maxBacklog = 4096
+
+// listenerDescriptors is the most that a listener holds: its socket, and two to learn who calls.
+const listenerDescriptors = 3
 
 var errBacklog = fmt.Errorf("%w: %d endpoints are waiting for Accept", ErrLimit, maxBacklog)
 
@@ -22,6 +27,7 @@ var errBacklog = fmt.Errorf("%w: %d endpoints are waiting for Accept", ErrLimit,
 type Listener struct {
 	node   *Node
 	socket *net.TCPListener
+	owners *owner.Finder // It is nil unless only the process's own user is admitted.
 	ready  chan *Endpoint
 	life   context.Context
 	end    context.CancelFunc
@@ -34,23 +40,56 @@ type Listener struct {
 
 // Listen listens at "host:port". Port 0 picks a free one, and an empty host
 // means every address of this machine. A node with neither Config.Secret nor
-// Config.TLS may listen only on a loopback address, unless Config.Insecure is set.
+// Config.TLS may listen only on a loopback address, and admits only processes of its
+// own user, unless Config.Insecure is set. On a system that does not say who calls,
+// its Listen fails with ErrCredentials.
 func (n *Node) Listen(address string) (*Listener, error) {
+	l, err := n.listen(address)
+	if err != nil {
+		return nil, fmt.Errorf("weft: listen on %s: %w", address, handshake.MarkShortage(err))
+	}
+	return l, nil
+}
+
+func (n *Node) listen(address string) (*Listener, error) {
+	err := headroom.Descriptors(listenerDescriptors)
+	if err != nil {
+		return nil, err
+	}
 	socket, err := (&net.ListenConfig{Control: n.checkExposure}).Listen(context.Background(), "tcp", address)
 	if err != nil {
-		return nil, fmt.Errorf("weft: listen on %s: %w", address, handshake.MarkShortage(bare(err)))
+		return nil, bare(err)
 	}
-	l := &Listener{node: n, socket: socket.(*net.TCPListener), ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog)}
+	l := &Listener{
+		node: n, socket: socket.(*net.TCPListener),
+		ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog),
+	}
+	l.owners, err = n.newOwnerFinder(socket.Addr())
+	if err != nil {
+		l.release()
+		return nil, err
+	}
 	n.driver.Enter()
 	defer n.driver.Leave()
 	if n.closed {
-		_ = socket.Close()
-		return nil, fmt.Errorf("weft: listen on %s: %w", address, net.ErrClosed)
+		l.release()
+		return nil, net.ErrClosed
 	}
 	l.life, l.end = context.WithCancel(context.Background())
 	n.listeners[l] = struct{}{}
-	l.tasks.Go(func() { auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.greet) })
+	l.tasks.Go(func() {
+		defer l.release()
+		auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.greet)
+	})
 	return l, nil
+}
+
+// release closes the listener's descriptors, when no handshake is under way.
+func (l *Listener) release() {
+	_ = l.socket.Close() // It may be closed already.
+	if l.owners != nil {
+		l.owners.Close()
+	}
 }
 
 // Addr returns the address to dial.
@@ -147,8 +186,11 @@ func (c *caller) answer(ctx context.Context) (*Endpoint, error) {
 func (c *caller) Socket() *net.TCPConn { return c.TCPConn }
 
 func (c *caller) Vet() error {
-	c.BeginLink()
-	return nil
+	defer c.BeginLink()
+	if c.listener.owners == nil {
+		return nil
+	}
+	return checkOwner(c.listener.owners, c)
 }
 
 func (c *caller) Admit() error {

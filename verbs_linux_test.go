@@ -211,7 +211,7 @@ var frugalRole = limitedRole("frugal", echoRole, 64<<10)
 func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
 	r := inVM(t)
 	r.path = ""
-	ep, _ := r.spawnOn(r.open(weft.Config{Transports: []string{"verbs", "tcp"}}), testproc.Spec{Role: frugalRole})
+	ep, _ := r.spawnOn(r.open(weft.Config{Transports: []string{"verbs", "tcp"}, Insecure: true}), testproc.Spec{Role: frugalRole})
 	r.is(errors.New(ep.Path().String()), nil, "tcp, eager", "the limit on locked memory is 64 KiB", "needs 716 KiB", "ulimit -l")
 	r.echoes(ep, 1, 100)
 }

@@ -283,7 +283,7 @@ var thriftyRole = func() string {
 
 func TestVerbsCopiesWhatItMayNotLock(t *testing.T) {
 	r := inVM(t)
-	ep, child := r.spawnOn(r.open(weft.Config{}), testproc.Spec{Role: thriftyRole})
+	ep, child := r.spawnOn(r.open(weft.Config{Insecure: true}), testproc.Spec{Role: thriftyRole})
 	r.send(ep, 1, 0, large)
 	r.is(errors.New(child.Line()), nil, "the limit on locked memory is 2 MiB", "the memory needs", "ulimit -l")
 	r.echoes(ep, 1, large)

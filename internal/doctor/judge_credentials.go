@@ -26,7 +26,7 @@ func (h *host) judgeCredentials() []Finding {
 		all = append(all, c.saw(Warning, "none are set, and WEFT_INSECURE lets in anyone who can reach a listener").
 			cure("Give every node the same WEFT_SECRET, from %s, and unset WEFT_INSECURE.", makeSecret))
 	case given == "":
-		all = append(all, c.saw(Note, "none are set, so a program listens on loopback only, unless it has its own").
+		all = append(all, c.saw(Note, "none are set, so a program listens on loopback only and admits only its own user, unless it has its own").
 			cure("To reach other hosts, give every node the same WEFT_SECRET, from %s.", makeSecret))
 	case have.secret && have.short:
 		all = append(all, c.saw(Warning, "the secret has under %d characters, and may be guessed", minSecret).cure("Make one with %s.", makeSecret))
