@@ -57,13 +57,19 @@ func (j *Job) Barrier(ctx context.Context) error {
 		if rank, err := j.written.flush(s.ctx); err != nil {
 			return blame(rank, err)
 		}
-		for distance := 1; distance < j.size; distance *= 2 {
-			if err := s.exchange(distance, weft.Buffer{}, weft.Buffer{}); err != nil {
-				return err
-			}
-		}
-		return nil
+		return s.meet()
 	})
+}
+
+// meet returns when every rank has begun it.
+func (s steps) meet() error {
+	for distance := 1; distance < s.job.size; distance *= 2 {
+		err := s.exchange(distance, weft.Buffer{}, weft.Buffer{})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Broadcast copies the root's buf into every other rank's, which must be of the same length.
@@ -149,7 +155,7 @@ func (j *Job) collective(ctx context.Context, name string, c call, run func(step
 		select {
 		case j.turn <- struct{}{}:
 		case <-ctx.Done():
-			return failed(name, j.line.giveUp(ctx, blame(j.rank, fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err()))))
+			return failed(name, j.giveUp(ctx, blame(j.rank, fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err()))))
 		}
 	}
 	defer func() { <-j.turn }()
@@ -164,11 +170,11 @@ func (j *Job) inTurn(ctx context.Context, c call, run func(steps) error) error {
 		return err
 	}
 	defer j.line.inside.Store(false)
-	watched, stop := j.line.watch(ctx)
+	watched, stop := either(ctx, j.line.calling)
 	defer stop()
 	err := run(steps{j, watched, c})
 	if e, ok := errors.AsType[*RankError](err); ok {
-		return j.line.giveUp(ctx, e)
+		return j.giveUp(ctx, e)
 	}
 	return err
 }

@@ -56,6 +56,18 @@ func (r record) failure() *RankError {
 	return e
 }
 
+// verdict is the reverse of record.failure.
+func (e *RankError) verdict() record {
+	r := record{Kind: kindVerdict, Ranks: e.Ranks, Why: e.text}
+	switch {
+	case errors.Is(e, weft.ErrPeerLost):
+		r.Cause = causeLost
+	case errors.Is(e, io.EOF):
+		r.Cause = causeLeft
+	}
+	return r
+}
+
 // maxNamed is how many things an error lists.
 const maxNamed = 8
 

@@ -57,6 +57,7 @@ type caller struct {
 
 func (c *caller) Read(p []byte) (int, error) { return c.sent.Read(p) }
 func (c *caller) SetName(string)             {}
+func (c *caller) watchLoss(func())           {}
 func (c *caller) Abort()                     { c.aborted = true }
 func (c *caller) endpoint() *weft.Endpoint   { return nil }
 
@@ -75,6 +76,7 @@ func FuzzGreeting(f *testing.F) {
 	f.Add(greeting(0, 2, programLane), greeting(0, 1, symmetricLane+1))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		p := &peers{self: 1, line: ln, life: t.Context(), pairs: map[route]*pair{}, ranks: map[*weft.Endpoint]int{}}
+		p.onNotice = func(int, record) { t.Skip("a notice is a record, which has its own target") }
 		linked := map[route]bool{}
 		for _, sent := range [][]byte{first, second} {
 			want := false

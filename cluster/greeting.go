@@ -44,17 +44,22 @@ func (p *peers) greeting(from, to int, in lane) []byte {
 	return append(append(b, byte(in)), p.line.job...)
 }
 
-// call dials until the pair has a link. Its error counts only if the pair has none.
-func (p *peers) call(to route, s *pair) error {
-	e, arrived := p.line.table.entry(to.rank)
+// dial returns a new link to a rank, which has not been greeted.
+func (p *peers) dial(ctx context.Context, rank int) (link, error) {
+	e, arrived := p.line.table.entry(rank)
 	if !arrived {
-		return errAbsent
+		return nil, errAbsent
 	}
 	if !e.ip.IsValid() {
 		e.ip = addrPort(p.line.link.RemoteAddr()).Addr()
 	}
+	return p.port.dialRank(ctx, netip.AddrPortFrom(e.ip, e.ports[p.plane]).String())
+}
+
+// call dials until the pair has a link. Its error counts only if the pair has none.
+func (p *peers) call(to route, s *pair) error {
 	for try := range maxCrossings {
-		l, err := p.port.dialRank(p.life, netip.AddrPortFrom(e.ip, e.ports[p.plane]).String())
+		l, err := p.dial(p.life, to.rank)
 		if err != nil {
 			return err
 		}
@@ -115,6 +120,9 @@ func (p *peers) take(r route, l link, keep func() bool) bool {
 		return false
 	}
 	p.know(r.rank, l)
+	if r.lane == programLane { // The job itself meets the errors of the other lanes.
+		l.watchLoss(sync.OnceFunc(func() { p.onLoss(r.rank) }))
+	}
 	p.pair(r).link, p.links = l, append(p.links, l)
 	return true
 }
@@ -130,10 +138,15 @@ func (p *peers) answer(l link, greeted func() bool) {
 		return
 	}
 	from, answer := route{int(binary.LittleEndian.Uint32(greeting)), lane(greeting[8])}, byte(answerTaken)
+	ours := from.rank < p.line.size && string(greeting) == string(p.greeting(from.rank, p.self, from.lane))
+	if ours && from.lane == noticeLane {
+		p.takeNotice(from.rank, l)
+		return
+	}
 	var taken *pair
 	p.mu.Lock()
 	switch {
-	case from.rank >= p.line.size || from.lane > symmetricLane || string(greeting) != string(p.greeting(from.rank, p.self, from.lane)):
+	case !ours || from.lane > symmetricLane:
 		answer = answerStrange
 	case from.rank == p.self && keep():
 		p.links = append(p.links, l)
@@ -156,7 +169,20 @@ func (p *peers) answer(l link, greeted func() bool) {
 	}
 }
 
-// lastWord writes to a caller that is turned down, and frees the link when that hangs up.
+// takeNotice reads the one record of a link of the notice lane.
+func (p *peers) takeNotice(from int, l link) {
+	limit := time.AfterFunc(helloTimeout, l.Abort)
+	notice, err := readRecord(l, maxFromRank)
+	limit.Stop()
+	if err != nil {
+		l.Abort()
+		return
+	}
+	p.onNotice(from, notice)
+	lastWord(l, []byte{answerTaken})
+}
+
+// lastWord writes to a caller that gets no more, and frees the link when that hangs up.
 func lastWord(l link, word []byte) {
 	limit := time.AfterFunc(helloTimeout, l.Abort)
 	defer limit.Stop()

@@ -9,12 +9,19 @@ import (
 )
 
 const (
-	pollTimeout    = time.Second
-	verdictTimeout = time.Second / 2
-	endTimeout     = 5 * time.Second
+	pollTimeout     = time.Second
+	lossPollTimeout = time.Second / 5 // for an inquiry that has a lost rank to fall back on
+	verdictTimeout  = time.Second / 2
+	endTimeout      = 5 * time.Second
 
-	// maxSent is the most that a rank is ever sent: a seat, a table, a poll, a verdict and a leave.
-	maxSent = 5
+	// lateTimeout is how long a hub whose job could not begin stays, to tell the ranks that are
+	// still dialling why. They would otherwise find only that rank 0 is missing.
+	lateTimeout = 2 * time.Second
+
+	// A rank is sent each of these once at most: a seat, a table, a poll, a verdict and a leave.
+	// Its outbox has room for those, for a ping, and for maxReplies records that follow reports.
+	maxReplies = 3 * maxSuspects
+	outboxSize = 5 + 1 + maxReplies
 )
 
 // The hub runs beside rank 0, and has a line to every rank, that one included. It hands out
@@ -31,7 +38,11 @@ type hub struct {
 	assembled bool
 	inquiry   *inquiry
 	verdict   []byte // encoded; a job has at most one
+	leavers   []int  // the ranks that have begun to close, in that order
 	over      bool   // rank 0 has gone
+
+	// late is set if a rank was lost or left before the job began. It ends the wait for the others.
+	late <-chan time.Time
 
 	events  chan func()
 	life    context.Context
@@ -54,7 +65,17 @@ type seat struct {
 	presence presence
 	entry    string
 	outbox   chan parcel // of a rank that is present
-	latest   record      // its answer or its leave
+	latest   record      // its answer, or what it said as it closed
+
+	closing   bool
+	suspicion suspicion
+}
+
+// offer queues a record for a rank that is present, unless limit records wait already.
+func (s *seat) offer(r record, limit int) {
+	if s.presence == present && len(s.outbox) < limit {
+		s.outbox <- parcel{bytes: r.encode()}
+	}
 }
 
 // A parcel is a record on its way. If it has a receipt, that is told when the rank has it.
@@ -74,7 +95,7 @@ func startHub(p port, size int, partial bool) *hub {
 
 func (h *hub) run() {
 	defer close(h.done)
-	for !h.over {
+	for !h.over || h.inquiry != nil || h.late != nil && h.arrivals < len(h.seats) {
 		var timeout <-chan time.Time
 		if h.inquiry != nil {
 			timeout = h.inquiry.timeout
@@ -84,7 +105,12 @@ func (h *hub) run() {
 			event()
 		case <-timeout:
 			h.conclude()
+		case <-h.late:
+			h.late = nil
 		}
+	}
+	if h.seats[0].presence == left {
+		tell(h.seats, parcel{bytes: h.parting().encode()})
 	}
 	h.end()
 	for rank := range h.seats {
@@ -111,7 +137,7 @@ func (h *hub) do(event func()) {
 // await returns when the hub has ended, once rank 0 has hung up. If that was seated, the hub
 // ends by itself when it has read so far. It is for other goroutines.
 func (h *hub) await() {
-	h.do(func() { h.over = h.seats[0].presence == absent })
+	h.do(func() { h.over = h.over || h.seats[0].presence == absent })
 	select {
 	case <-h.done:
 	case <-time.After(endTimeout): // another caller has rank 0's seat
@@ -133,6 +159,7 @@ func (h *hub) serve(l link, greeted func() bool) {
 	case verdict := <-refusal:
 		if verdict != nil {
 			lastWord(l, verdict)
+			h.do(func() { h.turnedAway(hello.Rank) })
 			return
 		}
 	case <-h.life.Done():
@@ -174,7 +201,7 @@ func (h *hub) admit(l link, hello record) (refusal []byte) {
 	case h.verdict != nil:
 		return h.verdict
 	}
-	outbox := make(chan parcel, maxSent)
+	outbox := make(chan parcel, outboxSize)
 	h.seats[rank] = seat{presence: present, entry: hello.Entry, outbox: outbox}
 	outbox <- parcel{bytes: record{Kind: kindSeat}.encode()}
 	h.writers.Go(func() { deliver(h.life, l, outbox) })
@@ -182,6 +209,13 @@ func (h *hub) admit(l link, hello record) (refusal []byte) {
 		h.assemble()
 	}
 	return nil
+}
+
+// turnedAway counts a rank that came after the job had failed to begin, and has been told so.
+func (h *hub) turnedAway(rank int) {
+	if h.late != nil && rank >= 0 && rank < len(h.seats) && h.seats[rank].presence == absent {
+		h.arrivals++
+	}
 }
 
 // deliver writes a line, on a goroutine of its own, so that a stopped rank holds no other up.
@@ -224,7 +258,7 @@ func (h *hub) assemble() {
 	}
 	tell(h.seats, parcel{bytes: record{Kind: kindTable, Job: rand.Text(), Table: packTable(lines)}.encode()})
 	if missing := h.ranks(func(s seat) bool { return s.presence != present }); missing != nil {
-		h.pass(missing, causeLost, "the job began without "+nameRanks(missing, h.host))
+		h.pass(record{Ranks: missing, Cause: causeLost, Why: "the job began without " + nameRanks(missing, h.host)})
 	}
 }
 
@@ -232,24 +266,43 @@ func (h *hub) hear(rank int, r record) {
 	if h.seats[rank].presence != present {
 		return
 	}
+	r.Ranks = inJob(r.Ranks, len(h.seats))
 	switch r.Kind {
 	case kindComplaint:
 		h.complaint(rank, r)
 	case kindAnswer:
 		h.seats[rank].latest = r
 		h.answered(rank)
-	case kindLeave:
-		h.seats[rank].latest = r
-		h.unseat(rank, left)
-		if h.answered(rank); !h.assembled && (!h.partial || rank == 0) {
-			h.pass([]int{rank}, causeLeft, h.name(rank)+" has left before the job began")
+	case kindSuspect:
+		for _, suspect := range r.Ranks[:min(len(r.Ranks), maxSuspects)] {
+			h.suspect(rank, suspect)
 		}
-		if rank == 0 {
-			h.conclude()
-			tell(h.seats, parcel{bytes: record{Kind: kindLeave, Entered: r.Entered}.encode()})
-			h.over = true
+	case kindPong:
+		h.acquit(rank)
+	case kindVerdict: // The ranks have not waited for a hub that was stopped.
+		h.pass(r)
+	case kindClosing:
+		h.closing(rank, r)
+		h.clear(rank, rank)
+	case kindLeave:
+		h.closing(rank, r)
+		h.unseat(rank, left)
+		h.acquit(rank)
+		h.answered(rank)
+		h.over = h.over || rank == 0
+		if !h.assembled {
+			h.spoil(record{Ranks: []int{rank}, Cause: causeLeft, Why: h.name(rank) + " has left before the job began"})
 		}
 	}
+}
+
+// closing notes that a rank will enter no more calls than r says.
+func (h *hub) closing(rank int, r record) {
+	s := &h.seats[rank]
+	if !s.closing {
+		h.leavers = append(h.leavers, rank)
+	}
+	s.closing, s.latest = true, r
 }
 
 func (h *hub) lose(rank int, err error) {
@@ -257,9 +310,25 @@ func (h *hub) lose(rank int, err error) {
 		return
 	}
 	h.unseat(rank, lost)
-	if h.over = rank == 0; h.assembled || !h.partial || h.over {
-		h.pass([]int{rank}, causeLost, lossOf(h.name(rank), err))
+	h.over = h.over || rank == 0
+	verdict := record{Ranks: []int{rank}, Cause: causeLost, Why: lossOf(h.name(rank), err)}
+	if h.assembled {
+		h.loss(rank, verdict)
+	} else {
+		h.spoil(verdict)
 	}
+}
+
+// spoil fails a job that has not begun, for one rank that has gone, unless it can do without that.
+func (h *hub) spoil(verdict record) {
+	rank := verdict.Ranks[0]
+	if h.verdict != nil || h.partial && rank != 0 {
+		return
+	}
+	if rank != 0 {
+		h.late = time.After(lateTimeout)
+	}
+	h.pass(verdict)
 }
 
 func (h *hub) ranks(where func(seat) bool) (ranks []int) {

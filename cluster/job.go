@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -19,6 +20,7 @@ type Job struct {
 	hub     *hub // at rank 0
 	control port
 	line    *line
+	relay   *relay
 
 	program, own *peers
 	turn         chan struct{} // full during a collective call
@@ -81,6 +83,9 @@ func (j *Job) explain(rank int, err error) error {
 	if j.closed.Load() {
 		return net.ErrClosed
 	}
+	if errors.Is(err, weft.ErrPeerLost) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ECONNRESET) {
+		j.suspect(rank)
+	}
 	e := blame(rank, err)
 	if verdict, ok := errors.AsType[*RankError](j.line.failure(nil)); ok {
 		e.text += "; the job has failed: " + verdict.text
@@ -97,11 +102,12 @@ func (j *Job) explain(rank int, err error) error {
 // Symmetric regions keep their memory until Symmetric.Close.
 //
 // A rank that exits without Close is lost, which fails the job. Once rank 0 has closed, the others
-// learn of a loss only from their own endpoints.
+// learn of a loss only when one of them needs that rank in a collective call, or aborts.
 func (j *Job) Close() error {
 	if j.closed.Swap(true) {
 		return fmt.Errorf("cluster: close: %w", net.ErrClosed)
 	}
+	j.warnOfClose()
 	failed := j.line.health.Err() != nil
 	j.line.fail(net.ErrClosed)
 	own := make(chan error)
@@ -117,11 +123,13 @@ func (j *Job) Close() error {
 }
 
 // Abort frees what Close would, and hands nothing over. The others find this rank lost, so it
-// is the way to leave after an error. After Close it does nothing.
+// is the way to leave after an error. If that came from the loss of another rank, they blame that
+// one. Telling them can take 2 s if a rank is stopped. After Close it does nothing.
 func (j *Job) Abort() {
 	if j.closed.Swap(true) {
 		return
 	}
+	j.warnOfAbort()
 	j.line.fail(net.ErrClosed)
 	j.line.link.Abort()
 	j.own.abort()

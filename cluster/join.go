@@ -24,6 +24,7 @@ import (
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.
 // If one has not within Config.Timeout, or is lost meanwhile, the error is a *RankError on
 // all the others. If rank 0 is stopped, it returns up to 4 s after its context has ended.
+// After a loss, rank 0 stays for up to 2 s to tell the ranks that have yet to arrive.
 //
 // A job has at most 16,384 ranks. Under PMI or PMIx, a process joins once.
 func Join(ctx context.Context, cfg Config) (*Job, error) {
@@ -218,7 +219,7 @@ func (g *joining) meet(ctx context.Context, address string) error {
 		case <-time.After(pause):
 		}
 	}
-	why := fmt.Sprintf("rank 0 has not arrived at %s, or cannot be reached there", address)
+	why := fmt.Sprintf("rank 0 has not arrived at %s, cannot be reached there, or has given the job up", address)
 	if latest != nil {
 		why += " (" + latest.Error() + ")"
 	}
@@ -257,7 +258,7 @@ func (g *joining) awaitTable(ctx context.Context) error {
 			return ctx.Err()
 		}
 		ln.send(record{Kind: kindComplaint})
-		ln.await(ln.seated)
+		ln.awaitTable()
 	}
 	switch err := ln.failure(ctx.Err()); {
 	case closed(ln.seated):
@@ -270,9 +271,11 @@ func (g *joining) awaitTable(ctx context.Context) error {
 
 func (g *joining) job() *Job {
 	j := &Job{rank: g.place.Rank, size: g.place.Size, launcher: g.place.Launcher, hub: g.hub, control: g.control, line: g.line, turn: make(chan struct{}, 1)}
-	j.program = startPeers(g.ports[programPlane], programPlane, j.rank, g.line)
-	j.own = startPeers(g.ports[jobPlane], jobPlane, j.rank, g.line)
-	j.own.tasks.Go(j.own.sever)
+	j.program = newPeers(g.ports[programPlane], programPlane, g.line)
+	j.own = newPeers(g.ports[jobPlane], jobPlane, g.line)
+	j.relay = &relay{line: g.line, own: j.own, program: j.program, passed: make(chan struct{})}
+	j.program.start(j.suspect, j.relay.hear)
+	j.own.start(j.suspect, j.relay.hear)
 	return j
 }
 

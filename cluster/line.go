@@ -3,19 +3,15 @@ package cluster
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/weftcomm/weft"
 )
 
-// patience is how long a rank that has complained waits for the verdict.
-const patience = pollTimeout + verdictTimeout + 3*time.Second/2
+// patience is how long a rank that has complained waits for the verdict. One of its own then takes
+// up to verdictTimeout to pass on.
+const patience = pollTimeout + verdictTimeout + time.Second
 
 // leaveTimeout is how long a rank waits for the hub to take its last record.
 const leaveTimeout = time.Second
@@ -36,24 +32,30 @@ type line struct {
 	health context.Context
 	fail   context.CancelCauseFunc
 
-	// stranded is closed if this rank has given a call up and no verdict will tell the others.
-	stranded chan struct{}
-	ended    chan struct{}
+	// calling ends with health, or by interrupt, which has the collective call under way given up.
+	calling   context.Context
+	interrupt context.CancelFunc
+
+	judged chan struct{} // closed when the line has brought a verdict, or rank 0 is lost
+	ended  chan struct{}
 
 	heard  atomic.Bool // the hub has sent something
 	inside atomic.Bool // the latest call has not returned
 
-	mu       sync.Mutex
-	entered  uint64
-	call     call
-	hubLeft  *record
-	gaveUp   bool
-	noAppeal bool // the line has ended with no verdict
+	mu      sync.Mutex
+	entered uint64
+	call    call
+	hubLeft *record
+	cleared map[int]chan struct{} // by the rank that a report is about
 }
 
 func startLine(l link, hello record) *line {
-	ln := &line{link: l, rank: hello.Rank, size: hello.Size, seated: make(chan struct{}), stranded: make(chan struct{}), ended: make(chan struct{})}
+	ln := &line{
+		link: l, rank: hello.Rank, size: hello.Size, cleared: map[int]chan struct{}{},
+		seated: make(chan struct{}), judged: make(chan struct{}), ended: make(chan struct{}),
+	}
 	ln.health, ln.fail = context.WithCancelCause(context.Background())
+	ln.calling, ln.interrupt = context.WithCancel(ln.health)
 	ln.send(hello)
 	go ln.read()
 	return ln
@@ -75,7 +77,8 @@ func (ln *line) progress(kind string) record {
 
 func (ln *line) read() {
 	defer close(ln.ended)
-	for judged := false; ; {
+	var excuse record // the verdict if rank 0 is lost, when that would only follow another loss
+	for {
 		r, err := readRecord(ln.link, maxFromHub)
 		if err == nil {
 			ln.heard.Store(true)
@@ -87,40 +90,81 @@ func (ln *line) read() {
 			}
 		}
 		switch {
+		case err != nil && len(excuse.Ranks) > 0:
+			ln.judge(excuse)
+			return
 		case err != nil:
-			ln.fail(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ln.name(0), err)}.failure())
+			ln.judge(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ln.name(0), err)})
 			return
 		case r.Kind == kindPoll:
-			ln.answer()
+			ln.send(ln.progress(kindAnswer))
+		case r.Kind == kindPing:
+			ln.send(record{Kind: kindPong})
+		case r.Kind == kindCleared:
+			ln.clear(r.Rank)
+		case r.Kind == kindExcuse:
+			excuse = r
 		case r.Kind == kindVerdict:
-			judged = true
-			r.Ranks = slices.DeleteFunc(r.Ranks, func(rank int) bool { return rank < 0 || rank >= ln.size })
-			slices.Sort(r.Ranks)
-			ln.fail(r.failure())
+			ln.judge(r)
 		case r.Kind == kindLeave:
 			ln.mu.Lock()
 			defer ln.mu.Unlock()
-			ln.hubLeft, ln.noAppeal = &r, !judged
+			if !closed(ln.judged) {
+				ln.hubLeft = &r
+			}
 			ln.review()
 			return
 		}
 	}
 }
 
-// answer replies to a poll. A rank that is closing ends its links before it takes leave, which may
-// be what the complaint is about. So it lets its leave be the answer, unless that is slow to come.
-func (ln *line) answer() {
-	if context.Cause(ln.health) != net.ErrClosed { //nolint:errorlint // a *RankError may wrap it
-		ln.send(ln.progress(kindAnswer))
-		return
+// judge fails the job by a verdict that every rank's line brings. It is for the reader, or under mu.
+func (ln *line) judge(verdict record) {
+	verdict.Ranks = inJob(verdict.Ranks, ln.size)
+	ln.fail(verdict.failure())
+	if !closed(ln.judged) {
+		close(ln.judged)
 	}
-	go func() {
-		select {
-		case <-ln.ended:
-		case <-time.After(pollTimeout / 2):
-			ln.send(ln.progress(kindAnswer))
+}
+
+// report sends a record about some ranks, and waits until the hub has cleared them all or
+// passed a verdict, the line has ended, or ctx has.
+func (ln *line) report(ctx context.Context, r record, about ...int) {
+	var replies []chan struct{}
+	ln.mu.Lock()
+	for _, rank := range about {
+		if ln.cleared[rank] == nil {
+			ln.cleared[rank] = make(chan struct{})
 		}
-	}()
+		replies = append(replies, ln.cleared[rank])
+	}
+	ln.mu.Unlock()
+	ln.send(r)
+	for _, reply := range replies {
+		select {
+		case <-reply:
+		case <-ln.judged:
+		case <-ln.ended:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (ln *line) clear(rank int) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	reply := ln.cleared[rank]
+	if reply != nil {
+		close(reply)
+		delete(ln.cleared, rank)
+	}
+}
+
+// withoutHub reports whether rank 0 has closed before the job had a verdict.
+func (ln *line) withoutHub() bool {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	return ln.hubLeft != nil
 }
 
 // name is for the reader, and for others once the line is seated.
@@ -129,11 +173,7 @@ func (ln *line) name(rank int) string { return nameRanks([]int{rank}, ln.table.h
 // review draws what follows from rank 0's having left, under mu.
 func (ln *line) review() {
 	if ln.hubLeft != nil && (ln.entered > ln.hubLeft.Entered || ln.table.starts == nil) {
-		why := fmt.Sprintf("%s has left without entering the job's collective call %d", ln.name(0), ln.hubLeft.Entered+1)
-		ln.fail(record{Ranks: []int{0}, Cause: causeLeft, Why: why}.failure())
-	} else if ln.gaveUp && ln.noAppeal {
-		ln.noAppeal = false
-		close(ln.stranded)
+		ln.judge(*ln.hubLeft)
 	}
 }
 
@@ -160,56 +200,24 @@ func (ln *line) failure(mine error) error {
 	return net.ErrClosed
 }
 
-// giveUp fails the job for a call that met the error e, and returns the verdict. If none comes, or
-// the caller has cancelled and so wants no wait, that is e. One that cancels is itself to blame.
-func (ln *line) giveUp(ctx context.Context, e *RankError) error {
-	mine := ctx.Err()
-	if ln.health.Err() != nil {
-		return ln.failure(mine)
-	}
-	r := ln.progress(kindComplaint)
-	r.Ranks, r.Why = e.Ranks, e.text
-	switch {
-	case errors.Is(mine, context.Canceled):
-		r.Ranks, e = nil, &RankError{Ranks: []int{ln.rank}, text: e.text, causes: e.causes}
-	case mine != nil:
-		r.Cause = causeWaited
-	case errors.Is(e, weft.ErrPeerLost):
-		r.Cause = causeLost
-	case errors.Is(e, io.EOF):
-		r.Cause = causeLeft
-	}
-	if ln.send(r); !errors.Is(mine, context.Canceled) && !ln.await(nil) {
-		e = &RankError{Ranks: e.Ranks, text: e.text + "; " + ln.name(0) + " does not answer, and may be stopped", causes: e.causes}
-	}
-	ln.mu.Lock()
-	defer ln.mu.Unlock()
-	ln.gaveUp = ln.health.Err() == nil
-	ln.fail(e)
-	ln.review()
-	return ln.failure(mine)
-}
-
-// await reports whether the job fails, the line ends or other is closed, within patience.
-func (ln *line) await(other <-chan struct{}) bool {
+// awaitTable returns when the line has the table, has ended or has failed, or after patience.
+func (ln *line) awaitTable() {
 	limit := time.NewTimer(patience)
 	defer limit.Stop()
 	select {
 	case <-ln.health.Done():
 	case <-ln.ended:
-	case <-other:
+	case <-ln.seated:
 	case <-limit.C:
-		return false
 	}
-	return true
 }
 
-// watch returns a context that also ends when the job fails.
-func (ln *line) watch(ctx context.Context) (_ context.Context, stop func()) {
-	if ctx.Done() == nil {
-		return ln.health, func() {}
+// either returns a context that ends with the caller's or with the job's.
+func either(caller, job context.Context) (_ context.Context, stop func()) {
+	if caller.Done() == nil {
+		return job, func() {}
 	}
-	both, cancel := context.WithCancel(ctx)
-	unhook := context.AfterFunc(ln.health, cancel)
+	both, cancel := context.WithCancel(caller)
+	unhook := context.AfterFunc(job, cancel)
 	return both, func() { unhook(); cancel() }
 }

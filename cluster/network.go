@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/loss"
 )
 
 // A port is a node with at most one listener. It is all that a job needs of the network,
@@ -35,6 +36,12 @@ type link interface {
 	// They are for one goroutine at a time.
 	post(weft.Buffer) error
 	wait(context.Context) (weft.Status, error)
+
+	// lost reports whether the peer has been found lost.
+	lost() bool
+
+	// watchLoss has f called before an operation returns that the peer is lost. Nil undoes that.
+	watchLoss(f func())
 
 	LocalAddr() net.Addr
 	RemoteAddr() net.Addr
@@ -109,6 +116,20 @@ func linkOf(ep *weft.Endpoint, err error) (link, error) {
 func (l *endpointLink) Read(p []byte) (int, error)  { return l.Conn().Read(p) }
 func (l *endpointLink) Write(p []byte) (int, error) { return l.Conn().Write(p) }
 func (l *endpointLink) endpoint() *weft.Endpoint    { return l.Endpoint }
+
+// lost asks for a message that no program is likely to have left unreceived, which would hide the error.
+func (l *endpointLink) lost() bool {
+	_, _, err := l.TryProbe(weft.Match{Tag: weft.AllBits - 0x5eed})
+	return errors.Is(err, weft.ErrPeerLost)
+}
+
+func (l *endpointLink) watchLoss(f func()) {
+	if f == nil {
+		loss.Forget(l.Endpoint)
+	} else {
+		loss.Watch(l.Endpoint, f)
+	}
+}
 
 func (l *endpointLink) post(buf weft.Buffer) error {
 	return l.StartRecv(&l.receive, weft.Match{Ignore: weft.AllBits}, buf)

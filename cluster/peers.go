@@ -18,6 +18,7 @@ const (
 	programLane lane = iota
 	collectiveLane
 	symmetricLane // apart, so that a flush never waits for a collective call's message
+	noticeLane    // A link of this lane carries one notice of the relay's, and is no pair's.
 )
 
 type route struct {
@@ -31,6 +32,9 @@ type peers struct {
 	plane plane
 	self  int
 	line  *line
+
+	onLoss   func(ranks ...int)            // is called before the user of a link learns that it is lost
+	onNotice func(from int, notice record) // takes a notice for the relay
 
 	life  context.Context
 	end   context.CancelFunc
@@ -57,19 +61,59 @@ type attempt struct {
 	err    error
 }
 
-// startPeers takes over a port that listens. The line is seated.
-func startPeers(at port, in plane, self int, ln *line) *peers {
-	p := &peers{port: at, plane: in, self: self, line: ln, pairs: map[route]*pair{}, ranks: map[*weft.Endpoint]int{}}
+// newPeers takes over a port that listens. The line is seated.
+func newPeers(at port, in plane, ln *line) *peers {
+	p := &peers{port: at, plane: in, self: ln.rank, line: ln, pairs: map[route]*pair{}, ranks: map[*weft.Endpoint]int{}}
 	p.life, p.end = context.WithCancel(context.Background())
 	p.close = sync.OnceValue(func() error {
 		p.mu.Lock()
 		p.end()
 		p.mu.Unlock()
 		p.tasks.Wait() // they abort the links that no pair has, which Close would report
+		for _, l := range p.linked() {
+			l.watchLoss(nil)
+		}
 		return at.Close()
 	})
-	p.tasks.Go(func() { acceptAll(p.life, at, &p.tasks, p.answer) })
 	return p
+}
+
+// start begins to answer other ranks.
+func (p *peers) start(onLoss func(ranks ...int), onNotice func(from int, notice record)) {
+	p.onLoss, p.onNotice = onLoss, onNotice
+	p.tasks.Go(func() { acceptAll(p.life, p.port, &p.tasks, p.answer) })
+}
+
+// spawn runs a task that close waits for, unless that has begun.
+func (p *peers) spawn(task func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.life.Err() == nil {
+		p.tasks.Go(task)
+	}
+}
+
+// linked returns the links that pairs have.
+func (p *peers) linked() map[route]link {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	links := map[route]link{}
+	for r, s := range p.pairs {
+		if s.link != nil {
+			links[r] = s.link
+		}
+	}
+	return links
+}
+
+// lost lists the ranks to which a link is lost.
+func (p *peers) lost() (ranks []int) {
+	for r, l := range p.linked() {
+		if l.lost() {
+			ranks = append(ranks, r.rank)
+		}
+	}
+	return ranks
 }
 
 // abort is close that hands nothing over.
@@ -84,14 +128,9 @@ func (p *peers) abort() {
 	_ = p.close()
 }
 
-// sever ends this rank's part in collective calls if it is stranded, so that those who wait
-// for it fail in turn.
+// sever ends this rank's part in collective calls, so that those who wait for it fail even if the
+// relay has not reached them.
 func (p *peers) sever() {
-	select {
-	case <-p.line.stranded:
-	case <-p.life.Done():
-		return
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.severed = true

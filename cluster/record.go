@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"unicode"
 )
@@ -38,12 +39,18 @@ const (
 	kindHello     = "hello"     // Rank, Size, Entry
 	kindComplaint = "complaint" // Entered, Call, Ranks, Cause, Why: it has given up a call, or its Join
 	kindAnswer    = "answer"    // Entered, Call, Inside
-	kindLeave     = "leave"     // Entered; the hub passes rank 0's on
+	kindSuspect   = "suspect"   // Ranks: it has lost its links to those
+	kindPong      = "pong"      // answers a ping
+	kindClosing   = "closing"   // Entered, Call: it is about to close its links
+	kindLeave     = "leave"     // Entered; for rank 0's, the hub sends one with the verdict on any later call
 
 	// From the hub.
 	kindSeat    = "seat"    // the hello is taken; a hub that hangs up before that is an earlier job's
 	kindTable   = "table"   // Job, Table
 	kindPoll    = "poll"    // asks for an answer
+	kindPing    = "ping"    // asks a suspect for a pong
+	kindCleared = "cleared" // Rank: that suspect is not lost, or the hub knows that this rank is closing
+	kindExcuse  = "excuse"  // Ranks, Cause, Why: the verdict if rank 0 is now lost; no Ranks takes it back
 	kindVerdict = "verdict" // Ranks, Cause, Why: the job has failed, or will not have this caller
 )
 
@@ -60,6 +67,18 @@ const (
 	maxFromHub  = 8 << 20
 	maxWhy      = 2 << 10
 )
+
+// what names the call that a record is about.
+func (r record) what() string {
+	return fmt.Sprintf("the job's collective call %d, %v", r.Entered, r.Call)
+}
+
+// inJob sorts the ranks that another process has named, and drops those that the job has not.
+func inJob(ranks []int, size int) []int {
+	ranks = slices.DeleteFunc(ranks, func(rank int) bool { return rank < 0 || rank >= size })
+	slices.Sort(ranks)
+	return ranks
+}
 
 func (r record) encode() []byte {
 	r.Why = printable(r.Why, maxWhy)

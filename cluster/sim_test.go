@@ -93,7 +93,7 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 			}
 			victim, step, moment := rng.IntN(size), rng.IntN(len(script)), time.Duration(rng.IntN(80_000))*time.Microsecond
 
-			errs, joined := make([]error, size), make([]bool, size)
+			errs := make([]error, size)
 			everyRank(size, func(rank int) {
 				h, mine := n.host(rank), map[bool]string{true: fault}[rank == victim]
 				switch mine {
@@ -103,10 +103,16 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 					defer time.AfterFunc(moment, h.kill).Stop()
 				}
 				j, err := h.join(rank, size)
-				if errs[rank], joined[rank] = err, err == nil; err != nil {
+				errs[rank] = err
+				if err != nil {
 					return
 				}
 				defer j.Close()
+				defer func() {
+					if errs[rank] != nil {
+						react(reactions[(int(seed)/len(faults)+rank%2)%len(reactions)], h, j)
+					}
+				}()
 				for i := 0; i < len(script) && errs[rank] == nil; i++ {
 					ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 					if fault != "late" {
@@ -129,9 +135,6 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 				}
 			})
 
-			// Only rank 0 can tell who began it, so once it has finished any rank may be blamed.
-			// A rank that comes to join after the job has failed finds rank 0 missing.
-			hubLeft := errs[0] == nil && victim != 0
 			for rank, err := range errs {
 				e, _ := errors.AsType[*RankError](err)
 				switch {
@@ -145,8 +148,6 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 				case e == nil:
 				case slices.Equal(e.Ranks, []int{victim}):
 					named[fault]++
-					continue
-				case hubLeft || fault == "killed" && !joined[0] && slices.Equal(e.Ranks, []int{0}):
 					continue
 				}
 				t.Fatalf("seed %d: rank %d of %d is %s in step %d of %d, and rank %d got: %v", seed, victim, size, fault, step, len(script), rank, err)

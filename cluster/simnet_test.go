@@ -41,7 +41,7 @@ type simHost struct {
 	ip         netip.Addr
 	ports      []*simPort
 	core, wire time.Time // when each is next free
-	dead       bool
+	dead, mute bool
 }
 
 func (n *simNet) host(rank int) *simHost {
@@ -63,6 +63,20 @@ func (h *simHost) kill() {
 	for _, p := range h.ports {
 		p.end(weft.ErrPeerLost)
 	}
+}
+
+// silence cuts the host off. Each of its peers finds that out in its own time, as by a timeout.
+func (h *simHost) silence() {
+	h.net.mu.Lock()
+	h.mute = true
+	for _, p := range h.ports {
+		for _, l := range p.links {
+			time.AfterFunc(5*time.Second+time.Duration(h.net.rng.Int64N(int64(2*time.Second))), l.Abort)
+		}
+	}
+	h.net.mu.Unlock()
+	time.Sleep(7 * time.Second)
+	h.kill()
 }
 
 // use takes a resource for a while, and returns when that is over.
@@ -205,6 +219,7 @@ type simLink struct {
 	news, taken   chan struct{}
 	posted        *weft.Buffer
 	closed        bool
+	onLoss        func()
 }
 
 type simPacket struct {
@@ -216,6 +231,9 @@ type simPacket struct {
 }
 
 func (l *simLink) push(p *simPacket) {
+	if l.host.mute && p.end == nil {
+		return
+	}
 	sent := use(&l.host.wire, simPerKiB*time.Duration(len(p.bytes))/1024)
 	p.arrives = slices.MaxFunc([]time.Time{sent.Add(l.host.net.delay()), l.peer.last}, time.Time.Compare)
 	l.peer.queue, l.peer.last = append(l.peer.queue, p), p.arrives
@@ -344,6 +362,34 @@ func (l *simLink) Abort() {
 	l.host.net.mu.Lock()
 	defer l.host.net.mu.Unlock()
 	l.end(weft.ErrPeerLost)
+}
+
+func (l *simLink) lost() bool {
+	l.host.net.mu.Lock()
+	defer l.host.net.mu.Unlock()
+	if l.closed || len(l.queue) == 0 {
+		return false
+	}
+	last := l.queue[len(l.queue)-1]
+	return errors.Is(last.end, weft.ErrPeerLost) && !last.arrives.After(time.Now())
+}
+
+func (l *simLink) watchLoss(f func()) {
+	l.host.net.mu.Lock()
+	defer l.host.net.mu.Unlock()
+	l.onLoss = f
+}
+
+// awaitEnd is a program's receive for which no message comes. With tell, the job hears of a loss first.
+func (l *simLink) awaitEnd(ctx context.Context, tell bool) error {
+	l.host.net.mu.Lock()
+	_, err := l.front(ctx)
+	onLoss := l.onLoss
+	l.host.net.mu.Unlock()
+	if tell && onLoss != nil && errors.Is(err, weft.ErrPeerLost) {
+		onLoss()
+	}
+	return err
 }
 
 func (l *simLink) LocalAddr() net.Addr      { return net.TCPAddrFromAddrPort(l.local) }

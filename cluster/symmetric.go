@@ -41,20 +41,27 @@ type target struct {
 func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 	s := &Symmetric{job: j, keys: make([]byte, j.size*keySlot), targets: make([]atomic.Pointer[target], j.size)}
 	var mine error
+	var without []int
 	err := j.collective(ctx, "allocate", callAllocate.of(size), func(steps steps) error {
 		if s.region, mine = j.own.port.node().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic); mine == nil {
 			slot := s.keys[j.rank*keySlot:][:keySlot]
 			slot[0] = byte(copy(slot[1:], s.region.Key()))
 		}
-		return steps.gather(weft.Bytes(s.keys))
-	})
-	var without []int
-	for rank := range j.size {
-		if len(s.key(rank)) == 0 {
-			without = append(without, rank)
+		err := steps.gather(weft.Bytes(s.keys))
+		if err != nil {
+			return err
 		}
-	}
-	if err == nil && without != nil {
+		for rank := range j.size {
+			if len(s.key(rank)) == 0 {
+				without = append(without, rank)
+			}
+		}
+		if without != nil {
+			return steps.meet() // No rank may exit on the error before all know its cause.
+		}
+		return nil
+	})
+	if without != nil {
 		err = fmt.Errorf("cluster: allocate: %w", (&RankError{Ranks: without, text: fmt.Sprintf("%s could not allocate %d bytes", nameRanks(without, j.Host), size)}).with(mine))
 	}
 	if err == nil {
@@ -200,7 +207,7 @@ func (s *Symmetric) WaitUntil(ctx context.Context, offset int, c weft.Condition)
 		return 0, errors.New("cluster: wait: the condition has a From, but no endpoint of the program's writes a symmetric region")
 	}
 	ln := s.job.line
-	watched, stop := ln.watch(ctx)
+	watched, stop := either(ctx, ln.health)
 	defer stop()
 	word, err := s.region.WaitUntil(watched, offset, c)
 	if err != nil && ln.health.Err() != nil && watched.Err() != nil {

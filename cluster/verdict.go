@@ -4,18 +4,23 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"time"
 )
 
 // An inquiry follows a complaint. In a call of several steps, the rank that one waits for is
-// seldom the one at fault, so the hub asks them all how far they have come.
+// seldom the one at fault, so the hub asks them all how far they have come. It also follows
+// a loss, if a rank had begun to close before that, which may have been too soon.
 type inquiry struct {
 	from      int
-	complaint record
+	complaint record  // It has no Kind if a loss began the inquiry.
+	loss      *record // the verdict on the first rank that was lost
+	leavers   []int   // the ranks that had begun to close before that loss, or before a call was cancelled
 	silent    map[int]bool
 	timeout   <-chan time.Time
 }
+
+// cancelled reports whether the complaint is of a call that its caller cancelled.
+func (q *inquiry) cancelled() bool { return q.complaint.Kind != "" && len(q.complaint.Ranks) == 0 }
 
 func (h *hub) complaint(rank int, r record) {
 	switch {
@@ -24,15 +29,43 @@ func (h *hub) complaint(rank int, r record) {
 		h.assemble()
 	case !h.assembled:
 		missing := h.ranks(func(s seat) bool { return s.presence == absent })
-		h.pass(missing, "", fmt.Sprintf("%s not arrived, of %d", ranksHave(missing, nil), len(h.seats)))
+		h.pass(record{Ranks: missing, Why: fmt.Sprintf("%s not arrived, of %d", ranksHave(missing, nil), len(h.seats))})
 	case r.Entered == 0: // its Join has given up just as the table left, and it will take that or leave
 	default:
-		h.inquiry = &inquiry{from: rank, complaint: r, silent: map[int]bool{}, timeout: time.After(pollTimeout)}
-		for _, rank := range h.ranks(func(s seat) bool { return s.presence == present }) {
-			h.inquiry.silent[rank] = true
-		}
-		tell(h.seats, parcel{bytes: record{Kind: kindPoll}.encode()})
+		h.inquire()
+		h.inquiry.from, h.inquiry.complaint = rank, r
 	}
+}
+
+func (h *hub) inquire() {
+	h.inquiry = &inquiry{leavers: h.leavers, silent: map[int]bool{}, timeout: time.After(pollTimeout)}
+	for _, rank := range h.ranks(func(s seat) bool { return s.presence == present }) {
+		h.inquiry.silent[rank] = true
+	}
+	tell(h.seats, parcel{bytes: record{Kind: kindPoll}.encode()})
+}
+
+// loss takes the verdict on a rank of a job that has begun. It stands unless another failed first.
+func (h *hub) loss(rank int, verdict record) {
+	if h.verdict != nil {
+		return
+	}
+	verdict = h.excused(rank, verdict)
+	if h.inquiry == nil && len(h.leavers) == 0 {
+		h.pass(verdict)
+		return
+	}
+	if h.inquiry == nil {
+		h.inquire()
+	}
+	q := h.inquiry
+	switch {
+	case q.cancelled(): // That came first.
+		h.conclude()
+	case q.loss == nil:
+		q.loss, q.leavers, q.timeout = &verdict, h.leavers, time.After(lossPollTimeout)
+	}
+	h.answered(rank)
 }
 
 func (h *hub) answered(rank int) {
@@ -43,24 +76,66 @@ func (h *hub) answered(rank int) {
 	}
 }
 
-// conclude passes the verdict of the inquiry, if there is one. A rank that is lost needs none.
+// desertion returns the first of the leavers that had not entered a call.
+func (h *hub) desertion(leavers []int, call uint64) (rank int, found bool) {
+	for _, rank := range leavers {
+		if h.seats[rank].latest.Entered < call {
+			return rank, true
+		}
+	}
+	return 0, false
+}
+
+// leftBefore is the verdict on a rank that has closed without entering the call that what names.
+func (h *hub) leftBefore(rank int, what string) record {
+	why := fmt.Sprintf("%s has left without entering %s", h.name(rank), what)
+	return h.excused(rank, record{Ranks: []int{rank}, Cause: causeLeft, Why: why})
+}
+
+// parting is the hub's last record, once rank 0 has left. It holds the verdict on any rank that
+// enters a call which can no longer end.
+func (h *hub) parting() record {
+	rank, _ := h.desertion(h.leavers, h.seats[0].latest.Entered+1) // Rank 0 is one, if no other is.
+	entered := h.seats[rank].latest.Entered
+	r := h.leftBefore(rank, fmt.Sprint("the job's collective call ", entered+1))
+	r.Kind, r.Entered = kindLeave, entered
+	return r
+}
+
+// conclude passes the verdict of the inquiry.
 func (h *hub) conclude() {
 	q := h.inquiry
-	if q == nil {
-		return
+	latest := q.complaint
+	if q.loss != nil {
+		for _, s := range h.seats {
+			if s.latest.Entered > latest.Entered {
+				latest = s.latest
+			}
+		}
 	}
-	c := q.complaint
-	what := fmt.Sprintf("the job's collective call %d, %v", c.Entered, c.Call)
+	leavers := h.leavers
+	if q.loss != nil || q.cancelled() {
+		leavers = q.leavers
+	}
+	deserter, deserted := h.desertion(leavers, latest.Entered)
+	switch {
+	case deserted:
+		h.pass(h.leftBefore(deserter, latest.what()))
+	case q.loss != nil:
+		h.pass(*q.loss)
+	default:
+		h.pass(h.weigh(q.from, q.complaint))
+	}
+}
 
+// weigh returns the verdict on a complaint c, from the ranks' answers.
+func (h *hub) weigh(from int, c record) record {
 	heard := func(s seat) bool { return s.latest.Kind != "" }
-	gone := h.ranks(func(s seat) bool { return s.presence == left && s.latest.Entered < c.Entered })
 	astray := h.ranks(func(s seat) bool { return heard(s) && s.latest.Entered == c.Entered && s.latest.Call != c.Call })
 	// A rank that is inside an earlier call is itself waiting for another.
 	behind := h.ranks(func(s seat) bool { return heard(s) && s.latest.Entered < c.Entered && !s.latest.Inside })
 	silent := h.ranks(func(s seat) bool { return !heard(s) })
 	switch {
-	case gone != nil:
-		h.pass(gone, causeLeft, fmt.Sprintf("%s left without entering %s", ranksHave(gone, h.host), what))
 	case astray != nil:
 		// The fewer are more likely to be wrong.
 		one, other := h.seats[astray[0]].latest.Call, c.Call
@@ -68,31 +143,40 @@ func (h *hub) conclude() {
 		if len(same) > 0 && len(same) < len(astray) {
 			astray, one, other = same, other, one
 		}
-		h.pass(astray, "", fmt.Sprintf("%s entered %v as the job's collective call %d, and others %v", ranksHave(astray, h.host), one, c.Entered, other))
+		why := fmt.Sprintf("%s entered %v as the job's collective call %d, and others %v",
+			ranksHave(astray, h.host), one, c.Entered, other)
+		return record{Ranks: astray, Why: why}
 	case c.Cause == causeWaited && silent != nil:
-		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s", ranksHave(silent, h.host), q.from, what)
+		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s", ranksHave(silent, h.host), from, c.what())
 		if behind != nil {
 			why += fmt.Sprintf(", which %s not entered", ranksHave(behind, h.host))
 		}
-		h.pass(silent, "", why)
+		return record{Ranks: silent, Why: why}
 	case c.Cause == causeWaited && behind != nil:
-		h.pass(behind, "", fmt.Sprintf("%s not entered %s, which rank %d gave up", ranksHave(behind, h.host), what, q.from))
-	default:
-		blamed := slices.DeleteFunc(c.Ranks[:min(len(c.Ranks), 1)], func(rank int) bool { return rank < 0 || rank >= len(h.seats) })
-		if c.Cause == causeWaited || len(blamed) == 0 {
-			blamed = []int{q.from}
-		}
-		h.pass(blamed, c.Cause, fmt.Sprintf("%s gave up %s: %s", h.name(q.from), what, c.Why))
+		why := fmt.Sprintf("%s not entered %s, which rank %d gave up", ranksHave(behind, h.host), c.what(), from)
+		return record{Ranks: behind, Why: why}
 	}
+	blamed := from
+	if c.Cause != causeWaited && len(c.Ranks) > 0 {
+		blamed = c.Ranks[0]
+	}
+	return h.excused(blamed, record{Ranks: []int{blamed}, Cause: c.Cause, Why: gaveUp(h.name(from), c)})
+}
+
+// gaveUp words a rank's complaint.
+func gaveUp(name string, complaint record) string {
+	return fmt.Sprintf("%s gave up %s: %s", name, complaint.what(), complaint.Why)
 }
 
 // pass gives the job its verdict, unless it has one. Rank 0 is told last: its process may
 // then exit, and the others would blame that.
-func (h *hub) pass(ranks []int, cause, why string) {
-	if h.inquiry = nil; h.verdict != nil {
+func (h *hub) pass(verdict record) {
+	h.inquiry = nil
+	if h.verdict != nil {
 		return
 	}
-	h.verdict = record{Kind: kindVerdict, Ranks: ranks, Cause: cause, Why: why}.encode()
+	verdict.Kind = kindVerdict
+	h.verdict = verdict.encode()
 	receipts, timeout := make(chan struct{}, len(h.seats)), time.After(verdictTimeout)
 	for due := tell(h.seats[1:], parcel{h.verdict, receipts}); due > 0; due-- {
 		select {

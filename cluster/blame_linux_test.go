@@ -1,0 +1,140 @@
+package cluster_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+func init() { roles["actor"] = actorRole }
+
+// actorRole joins a job, connects to rank 2, and says so. It then does what each of its further
+// arguments says, and prints the outcome of each call that can wait.
+func actorRole(args []string) error {
+	cfg := cluster.Config{Rendezvous: args[0], Listening: func(at net.Addr) { fmt.Println(at) }}
+	cfg.Rank, _ = strconv.Atoi(args[1])
+	cfg.Size, _ = strconv.Atoi(args[2])
+	ctx := context.Background()
+	j, err := cluster.Join(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	s, err := j.Allocate(ctx, 8)
+	var ep *weft.Endpoint
+	if err == nil && j.Rank() != 2 {
+		ep, err = j.Endpoint(ctx, 2)
+	}
+	err = errors.Join(err, j.Barrier(ctx))
+	if err != nil {
+		return err
+	}
+	fmt.Println("ready")
+	report := func(err error) {
+		var ranks []int
+		e, blamed := errors.AsType[*cluster.RankError](err)
+		if blamed {
+			ranks = e.Ranks
+		}
+		fmt.Println(ranks, err)
+	}
+	for _, action := range args[3:] {
+		switch action {
+		case "pause":
+			testproc.AwaitCue()
+		case "receive":
+			_, _ = ep.Recv(ctx, 1, weft.Buffer{})
+		case "abort":
+			j.Abort()
+		case "close":
+			_ = j.Close()
+		case "barrier":
+			report(j.Barrier(ctx))
+		case "brief-barrier":
+			brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+			report(j.Barrier(brief))
+			cancel()
+		case "broadcast":
+			report(j.Broadcast(ctx, 0, weft.Buffer{}))
+		case "wait":
+			_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
+			report(err)
+		}
+	}
+	return nil
+}
+
+// startActors runs a job with a rank for each script. A rank exits at the end of its own.
+func startActors(t *testing.T, scripts ...string) []*testproc.Child {
+	t.Helper()
+	ranks, address := make([]*testproc.Child, len(scripts)), "127.0.0.1:0"
+	for rank, script := range scripts {
+		args := append([]string{address, strconv.Itoa(rank), strconv.Itoa(len(scripts))}, strings.Fields(script)...)
+		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "actor", Args: args})
+		if rank == 0 {
+			address = ranks[0].Line()
+		}
+	}
+	for _, c := range ranks {
+		c.Line()
+	}
+	return ranks
+}
+
+func names(t *testing.T, c *testproc.Child, rank int) {
+	t.Helper()
+	got := c.Line()
+	if !strings.HasPrefix(got, fmt.Sprintf("[%d] ", rank)) {
+		t.Errorf("rank %d failed first, and another got %s", rank, got)
+	}
+}
+
+// Rank 2 is killed, and rank 0 or 1 leaves as soon as its receive from that fails.
+func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
+	for _, follower := range []string{"receive abort", "receive close"} {
+		for trial := range 10 {
+			scripts := []string{"wait", "wait", "pause", "barrier"}
+			scripts[trial%2] = follower
+			ranks := startActors(t, scripts...)
+			ranks[2].Signal(syscall.SIGKILL)
+			names(t, ranks[3], 2)
+			names(t, ranks[1-trial%2], 2)
+		}
+	}
+}
+
+// The broadcast would go from rank 0 to 4, from there to 6, and from there to 7.
+func TestARankIsNamedAfterRankZeroHasClosed(t *testing.T) {
+	const other = "pause broadcast"
+	ranks := startActors(t, "broadcast close", "wait", other, other, "pause", other, other, other)
+	ranks[0].Wait()
+	ranks[4].Signal(syscall.SIGKILL)
+	ranks[7].Cue()
+	ranks[6].Cue()
+	for _, rank := range []int{1, 6, 7} {
+		names(t, ranks[rank], 4)
+	}
+}
+
+func TestAStoppedRankZeroIsNamedByAll(t *testing.T) {
+	t.Parallel()
+	ranks := startActors(t, "pause barrier", "wait", "pause barrier", "pause brief-barrier")
+	ranks[0].Stop()
+	for _, c := range ranks {
+		c.Cue()
+	}
+	for _, c := range ranks[1:] {
+		names(t, c, 0)
+	}
+	ranks[0].Signal(syscall.SIGCONT)
+	names(t, ranks[0], 0)
+}

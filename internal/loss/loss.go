@@ -1,0 +1,25 @@
+// Package loss lets a job learn that an endpoint has lost its peer before the program does.
+//
+// A program often exits on that error. Whoever sees both processes end cannot tell which was
+// first, unless the second has said so beforehand.
+package loss
+
+import "sync"
+
+// watchers maps a *weft.Endpoint to its func(). Only errors look at it.
+var watchers sync.Map
+
+// Watch has Report call f for an endpoint, until Forget. The node may be locked meanwhile, so f
+// must not use it, and must return within a bounded time.
+func Watch(endpoint any, f func()) { watchers.Store(endpoint, f) }
+
+// Forget undoes Watch.
+func Forget(endpoint any) { watchers.Delete(endpoint) }
+
+// Report is called before an operation on an endpoint returns weft.ErrPeerLost.
+func Report(endpoint any) {
+	f, watched := watchers.Load(endpoint)
+	if watched {
+		f.(func())()
+	}
+}
