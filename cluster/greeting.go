@@ -96,16 +96,17 @@ func (p *peers) greet(to route, s *pair, l link) (byte, error) {
 		_, err = io.ReadFull(l, answer[:])
 	}
 	p.mu.Lock()
-	defer p.mu.Unlock()
 	if err == nil && answer[0] == answerTaken {
 		if s.link == nil && p.take(to, l, keep) {
 			close(s.ready)
+			p.mu.Unlock()
 			return answerTaken, nil
 		}
 		err = net.ErrClosed
 	}
 	delete(p.ranks, l.endpoint())
-	l.Abort()
+	p.mu.Unlock()
+	l.Abort() // This locks the node, and onLoss may hold that lock while it waits for mu.
 	return answer[0], err
 }
 
