@@ -65,6 +65,9 @@ func actorRole(args []string) error {
 			cancel()
 		case "broadcast":
 			report(j.Broadcast(ctx, 0, weft.Buffer{}))
+		case "dial-1":
+			_, err = j.Endpoint(ctx, 1)
+			report(err)
 		case "wait":
 			_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
 			report(err)
@@ -137,4 +140,33 @@ func TestAStoppedRankZeroIsNamedByAll(t *testing.T) {
 	}
 	ranks[0].Signal(syscall.SIGCONT)
 	names(t, ranks[0], 0)
+}
+
+// The handshake's first records are large. A rank whose host drops them must not pass for a stopped one.
+func TestARankBehindABlackHoleIsNotWaitedFor(t *testing.T) {
+	t.Parallel()
+	for dropper := range 2 {
+		hosts := []*testproc.Host{testproc.NewHost(t), testproc.NewHost(t)}
+		hosts[0].Join(hosts[1], "cable", "10.1.0.1", "10.1.0.2")
+		var ranks []*testproc.Child
+		for rank, script := range [][]string{{"pause", "dial-1"}, {"pause"}, {"pause"}} {
+			host := hosts[rank%2]
+			host.Run("ip link set dev lo up")
+			ranks = append(ranks, host.Start(t, testproc.Spec{
+				Role: "actor", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3"}, script...),
+				Env: []string{"WEFT_SECRET=" + strings.Repeat("the job's ", 4), "WEFT_HANDSHAKE_TIMEOUT=1s"},
+			}))
+		}
+		ranks[0].Line()
+		for _, c := range ranks {
+			c.Line()
+		}
+		hosts[dropper].Run("nft add table inet t ; add chain inet t c { type filter hook input priority 0 ; } ; " +
+			"add rule inet t c meta length > 600 drop")
+		ranks[0].Cue()
+		got := ranks[0].Line()
+		if !strings.HasPrefix(got, "[1] ") || !strings.Contains(got, "MTU") {
+			t.Errorf("host %d drops large packets, and rank 0 got %s", dropper, got)
+		}
+	}
 }

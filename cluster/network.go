@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -76,22 +77,49 @@ func (p *nodePort) dial(ctx context.Context, address string) (link, error) {
 	return linkOf(p.Dial(ctx, address))
 }
 
-// knockTimeout is how long a host has to take a connection.
-const knockTimeout = 2 * time.Second
+const (
+	// knockTimeout is how long a host has to take a connection, and then its process to hang up.
+	knockTimeout = 2 * time.Second
+
+	// maxStalls is how many handshakes in a row may time out with a process that runs. It may
+	// have been stopped during the first.
+	maxStalls = 2
+)
 
 // A stopped process answers no handshake, but its kernel takes connections, until their queue is full.
 func (p *nodePort) dialRank(ctx context.Context, address string) (link, error) {
-	for {
+	for stalls := 0; ; {
 		l, err := p.dial(ctx, address)
 		if !errors.Is(err, context.DeadlineExceeded) {
 			return l, err
 		}
-		knock, silent := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
-		if silent != nil {
+		hostAnswers, processRuns := knock(ctx, address)
+		switch {
+		case !hostAnswers:
 			return nil, err
+		case !processRuns:
+			stalls = 0
+		default:
+			stalls++
 		}
-		_ = knock.Close()
+		if stalls == maxStalls {
+			return nil, fmt.Errorf("%w; small packets reach its process, so the path's MTU is probably too small", err)
+		}
 	}
+}
+
+// knock connects to a listener and ends its own side of the stream. A process that runs hangs up.
+func knock(ctx context.Context, address string) (hostAnswers, processRuns bool) {
+	conn, err := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return false, false
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	_ = conn.SetDeadline(time.Now().Add(knockTimeout)) // The read meets any error of these two.
+	_ = conn.(*net.TCPConn).CloseWrite()
+	_, err = io.Copy(io.Discard, conn)
+	return true, err == nil
 }
 
 func (p *nodePort) node() *weft.Node { return p.Node }
