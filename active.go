@@ -2,6 +2,7 @@ package weft
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/proto"
@@ -17,8 +18,8 @@ import (
 // any others. If the peer has no such handler, the message is dropped: a large
 // one fails with ErrNoHandler, and for a small one the next Flush does.
 //
-// If the context ends first, the payload is not delivered. The handler may still
-// get the header of a large message, whose Fetch then fails.
+// If the context ends first, the handler may still get the header of a large message,
+// and the error then matches ErrMayHaveTakenEffect. Its Fetch fails unless every byte had left.
 func (ep *Endpoint) SendActive(ctx context.Context, id int, header []byte, payload Buffer) error {
 	if uint(id) >= wire.MaxHandlers || len(header) > wire.MaxHeader {
 		return failure(proto.Active, ep.conn, checkActive(id, header))
@@ -33,23 +34,22 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 	if err == nil {
 		err = r.must().claim(n)
 	}
-	if err == nil {
-		if n.driver.Enter(); c.TryActive(id, 0, header, payload.mem()) {
-			r.op.Record(proto.Active, c, payload.Len(), nil)
-		} else {
-			err = c.SendActive(&r.op, id, 0, header, payload.mem())
-		}
-		n.driver.Leave()
-	}
 	if err != nil {
 		return failure(proto.Active, c, err)
 	}
-	return nil
+	n.driver.Enter()
+	defer n.unlock(c)
+	if c.TryActive(id, 0, header, payload.mem()) {
+		r.op.Record(proto.Active, c, payload.Len(), nil)
+		return nil
+	}
+	return failed(proto.Active, c, c.SendActive(&r.op, id, 0, header, payload.mem()))
 }
 
 // Call is SendActive that waits for the handler's Message.Reply, and receives
 // that into reply as Recv would. It returns the reply's length. If the context
-// ends first, the handler may still run, and its reply is dropped.
+// ends first, the reply is dropped. Any error matches ErrMayHaveTakenEffect
+// if the handler may have run, or may still run.
 func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, reply Buffer) (int, error) {
 	n, c := ep.node, ep.conn
 	err := checkActive(id, header)
@@ -60,20 +60,47 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 		return 0, failure(proto.Call, c, err)
 	}
 	n.driver.Enter()
+	defer n.unlock(c)
 	answer := n.borrow()
+	defer n.giveBack(answer)
 	call, err := c.Expect(answer, reply.mem())
-	if err == nil && answer.Pending() && !c.TryActive(id, call, header, payload.mem()) {
-		request := n.borrow()
-		failed := c.SendActive(request, id, call, header, payload.mem())
-		if failed == nil {
-			failed = n.await(ctx, request)
-		}
-		if n.giveBack(request); failed != nil {
-			n.driver.Cancel(answer, failed)
-		}
+	if err == nil && !answer.Pending() {
+		err = answer.Err
 	}
-	st, err := n.complete(ctx, answer, proto.Call, c, err)
-	return st.Len, err
+	if err == nil && !c.TryActive(id, call, header, payload.mem()) {
+		err = ep.sendCall(ctx, answer, id, call, header, payload)
+	}
+	if err != nil {
+		return 0, failure(proto.Call, c, err)
+	}
+	err = n.await(ctx, answer)
+	if err != nil && !errors.Is(err, ErrNoHandler) {
+		err = proto.InDoubt(err)
+	}
+	if !answer.Described {
+		return 0, failed(proto.Call, c, err)
+	}
+	return answer.Len, failed(proto.Call, c, err)
+}
+
+// sendCall is the long way of a call's request. If it returns an error, answer has completed.
+func (ep *Endpoint) sendCall(ctx context.Context, answer *proto.Op, id int, call uint64, header []byte, payload Buffer) error {
+	n := ep.node
+	request := n.borrow()
+	err := ep.conn.SendActive(request, id, call, header, payload.mem())
+	if err == nil {
+		err = n.await(ctx, request)
+	}
+	n.giveBack(request)
+	if err == nil {
+		return nil
+	}
+	n.driver.Cancel(answer, err)
+	// A handler may reply without fetching. But if it wanted the payload, its reply is of no worth.
+	if answer.Err == nil && !errors.Is(err, ErrLimit) && !errors.Is(err, ErrInterrupted) {
+		return nil
+	}
+	return err
 }
 
 func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, call uint64, header []byte, payload Buffer) error {
@@ -81,7 +108,9 @@ func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, c
 	if err := ctx.Err(); err != nil {
 		return failure(kind, c, err)
 	}
-	if n.driver.Enter(); c.TryActive(lane, call, header, payload.mem()) {
+	n.driver.Enter()
+	defer n.unlockOnPanic(c)
+	if c.TryActive(lane, call, header, payload.mem()) {
 		n.driver.Leave()
 		return nil
 	}

@@ -17,6 +17,7 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 	}
 	n := ep.node
 	n.driver.Enter()
+	defer n.unlockOnPanic(ep.conn)
 	if kind == proto.Send && ep.conn.TrySend(uint64(tag), buf.mem()) {
 		n.driver.Leave()
 		return nil
@@ -31,6 +32,7 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 		return Status{}, failure(proto.Recv, c, err)
 	}
 	n.driver.Enter()
+	defer n.unlockOnPanic(c)
 	if c != nil && n.driver.Shortcut(c) {
 		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem()); ok {
 			n.driver.Leave()
@@ -46,6 +48,7 @@ func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error
 		return Status{}, failure(proto.Probe, c, err)
 	}
 	n.driver.Enter()
+	defer n.unlockOnPanic(c)
 	op := n.borrow()
 	return n.complete(ctx, op, proto.Probe, c, n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
 }
@@ -54,7 +57,7 @@ var errNotYet = errors.New("no message yet")
 
 func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
 	n.driver.Enter()
-	defer n.driver.Leave()
+	defer n.unlock(c)
 	op := n.borrow()
 	defer n.giveBack(op)
 	if err := n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)); err != nil {
@@ -99,10 +102,18 @@ func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, 
 
 // await completes op, by cancelling it if the context ends, and returns its error.
 func (n *Node) await(ctx context.Context, op *proto.Op) error {
+	defer n.abandonIfPending(op)
 	if cause := n.driver.Wait(ctx, op); cause != nil {
-		n.driver.Cancel(op, n.explain(cause, op))
+		n.cancel(op, cause)
 	}
 	return op.Err
+}
+
+// abandonIfPending is deferred by a call that returns only when op has completed, or by a panic.
+func (n *Node) abandonIfPending(op *proto.Op) {
+	if op.Pending() {
+		n.driver.Abandon(op)
+	}
 }
 
 // explain adds what op, which is pending, waits for to the error of a deadline.
@@ -140,6 +151,10 @@ func (n *Node) borrow() *proto.Op {
 }
 
 func (n *Node) giveBack(op *proto.Op) {
+	if op.Pending() { // A panic is unwinding its call.
+		n.driver.Abandon(op)
+		return
+	}
 	if op.Conn = nil; len(n.spare) < keptOps {
 		n.spare = append(n.spare, op)
 	}

@@ -52,7 +52,7 @@ func TestHandlerGetsEachMessageInOrder(t *testing.T) {
 			a := arrival{header: slices.Clone(m.Header()), payload: make([]byte, m.Len())}
 			a.err = m.Fetch(ctx, weft.Vector(a.payload[:m.Len()/2], a.payload[m.Len()/2:]))
 			whole := len(m.Header())+m.Len() <= eager
-			if (m.Payload() != nil) != whole || whole && !bytes.Equal(m.Payload(), a.payload) || m.Peer != x.b || m.IsCall() {
+			if whole && !bytes.Equal(m.Payload(), a.payload) || (m.Err() == nil) != whole || m.Peer != x.b || m.IsCall() {
 				a.err = fmt.Errorf("a message of %d bytes is described wrongly", m.Len())
 			}
 			arrivals <- a

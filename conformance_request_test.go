@@ -100,7 +100,8 @@ func TestCancelledSendIsWithdrawn(t *testing.T) {
 }
 
 // Guarantee 2: whenever either side cancels, the receive has the true message
-// or an error, and neither buffer is touched afterwards.
+// or an error, and neither buffer is touched afterwards. A cancelled receive
+// leaves the message for the next.
 func TestCancelAtAnyMomentOfALargeTransfer(t *testing.T) {
 	const size = 12 << 20
 	onEveryPath(t, func(r *rig) {
@@ -130,12 +131,20 @@ func TestCancelAtAnyMomentOfALargeTransfer(t *testing.T) {
 				r.Fatalf("round %d: the receive accepted bytes that were not the message", round)
 			}
 			clear(in)
+			if recvErr != nil && round%2 == 1 {
+				r.is(recvErr, context.Canceled)
+				r.recv(b, 1, 1, size)
+			}
 			_, sendErr := tx.Wait(r.ctx)
-			if recvErr != nil {
+			switch {
+			case recvErr != nil && round%2 == 0:
 				r.is(recvErr, weft.ErrInterrupted)
-				interrupted++
-			} else if sendErr != nil {
+				r.is(sendErr, context.Canceled)
+			case sendErr != nil:
 				r.Fatalf("round %d: the message arrived, yet its send failed: %v", round, sendErr)
+			}
+			if recvErr != nil {
+				interrupted++
 			}
 			r.send(a, 2, round, 8)
 			if r.recv(b, 2, round, 8); !bytes.Equal(in, zeros) {

@@ -38,7 +38,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 		return 0, nil
 	}
 	d := &c.ep.node.driver
-	if d.Enter(); !c.read.passed.Load() && d.Shortcut(c.ep.conn) {
+	d.Enter()
+	defer c.ep.node.unlockOnPanic(c.ep.conn)
+	if !c.read.passed.Load() && d.Shortcut(c.ep.conn) {
 		if n := c.ep.conn.TryRead(p); n > 0 {
 			d.Leave()
 			return n, nil
@@ -56,7 +58,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 // arrived, the error is syscall.EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	d := &c.ep.node.driver
-	if d.Enter(); !c.write.passed.Load() && c.ep.conn.TryWrite(p) {
+	d.Enter()
+	defer c.ep.node.unlockOnPanic(c.ep.conn)
+	if !c.write.passed.Load() && c.ep.conn.TryWrite(p) {
 		d.Leave()
 		return len(p), nil
 	}
@@ -87,43 +91,8 @@ func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []by
 // begun. Reads and the endpoint's other operations go on.
 func (c *Conn) CloseWrite() error {
 	c.ep.node.driver.Enter()
-	defer c.ep.node.driver.Leave()
+	defer c.ep.node.unlock(c.ep.conn)
 	if err := c.ep.conn.CloseWrite(); err != nil {
-		return c.failure("close", err)
-	}
-	return nil
-}
-
-// linger is how long Close waits. net/http closes on the goroutine of a request
-// whose time is up, so a peer that has frozen must not hold it for long.
-const linger = 50 * time.Millisecond
-
-// Close fails the reads and writes that wait, and begins Endpoint.Close. If the
-// peer has not answered in 50 ms, it returns nil and the rest goes on behind it,
-// as with a socket. Node.Close waits for that.
-func (c *Conn) Close() error {
-	defer c.stopDeadlines()
-	ep, n := c.ep, c.ep.node
-	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
-	brief, stop := context.WithTimeout(ctx, linger)
-	defer stop()
-	n.driver.Enter()
-	defer n.driver.Leave()
-	ep.conn.CancelWrites(net.ErrClosed)
-	err := net.ErrClosed
-	if ep.conn.Close() {
-		if n.driver.Wait(brief, ep.conn.End()) != nil {
-			go func() {
-				defer cancel()
-				n.driver.Enter()
-				defer n.driver.Leave()
-				_ = ep.finishClose(ctx) // there is nobody left to tell
-			}()
-			return nil
-		}
-		err = ep.finishClose(ctx)
-	}
-	if cancel(); err != nil {
 		return c.failure("close", err)
 	}
 	return nil

@@ -38,15 +38,15 @@ type Endpoint struct {
 // waits for the peer to post its receive, and any message waits while the peer
 // is at its Config.MaxUnmatched or MaxUnmatchedBytes.
 //
-// If the context ends first, the message is not delivered. A receive that it
-// had already met fails with ErrInterrupted.
+// If the context ends first, the message is not delivered, unless the error matches
+// ErrMayHaveTakenEffect. A receive that it had already met fails with ErrInterrupted.
 func (ep *Endpoint) Send(ctx context.Context, tag Tag, buf Buffer) error {
 	return ep.send(ctx, proto.Send, tag, buf)
 }
 
-// SendSync is Send that also waits until a receive has matched the message. If
-// the context ends first, the message is withdrawn, but one within
-// Path.EagerLimit may be received before the withdrawal arrives.
+// SendSync is Send that also waits until a receive has taken the message. If the
+// context ends first, the message is withdrawn. One that had left whole may be received
+// before the withdrawal arrives, and the error then matches ErrMayHaveTakenEffect.
 func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 	return ep.send(ctx, proto.SendSync, tag, buf)
 }
@@ -54,8 +54,11 @@ func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 // Recv receives the oldest message with this tag into buf, which may be longer
 // than the message. If it is shorter, the error is ErrTruncated.
 //
-// If the context ends before a message has matched, none is lost. If it ends
-// while one is arriving by rendezvous, the error is also ErrInterrupted.
+// A receive that ends by its context consumes nothing, and fails no send: a message that
+// was arriving is left for the next receive, and buf then holds nothing of use. Where that
+// would repeat the transfer or break the order of messages, Recv stays past its context for
+// as long as bytes keep coming. A peer that has stopped holds it for 100 ms, or for up to
+// 1.6 s if the message has had to begin again before.
 func (ep *Endpoint) Recv(ctx context.Context, tag Tag, buf Buffer) (Status, error) {
 	return ep.node.recv(ctx, ep.conn, Match{Tag: tag}, buf)
 }
@@ -111,6 +114,7 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 	}
 	n := ep.node
 	n.driver.Enter()
+	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
 	return err
@@ -129,6 +133,7 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 	}
 	n := ep.node
 	n.driver.Enter()
+	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
 	return err
@@ -149,7 +154,7 @@ func (ep *Endpoint) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
 	n.driver.Enter()
-	defer n.driver.Leave()
+	defer n.unlock(ep.conn)
 	if !ep.conn.Close() {
 		return ep.closeFailure(net.ErrClosed)
 	}

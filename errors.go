@@ -20,11 +20,17 @@ var (
 	// which had arrived can still be received.
 	ErrPeerLost = proto.ErrPeerLost
 
-	// ErrInterrupted means that a message going by rendezvous had met its
-	// receive when one side cancelled. It is not delivered, and the buffer of its
-	// receive holds nothing of use. Later messages are unharmed. It means the same of
-	// Message.Fetch, and of a one-sided operation that a device had to give up.
+	// ErrInterrupted means that a message going by rendezvous had met its receive
+	// when its sender cancelled. It is not delivered, and the buffer of its receive holds
+	// nothing of use. Later messages are unharmed. It means the same of Message.Fetch and
+	// Message.Payload, and of a one-sided operation that a device had to give up.
 	ErrInterrupted = proto.ErrInterrupted
+
+	// ErrMayHaveTakenEffect comes beside the cause in the error of a send, an active message,
+	// a call, a reply, a put or an atomic operation. It means that the peer's program may
+	// see the operation all the same, in part or in full. If the error does not match it,
+	// the operation had no effect, and is safe to repeat.
+	ErrMayHaveTakenEffect = proto.ErrMayHaveTakenEffect
 
 	// ErrLimit means that a call was refused because it would pass a stated
 	// limit, which the error names. Nothing was sent or received. Endpoint.Close

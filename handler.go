@@ -10,7 +10,8 @@ import (
 )
 
 // Handler takes an active message. It may block, and may call anything of
-// Weft's. The context ends when the node closes.
+// Weft's. The context ends when the node closes. If it calls runtime.Goexit, as
+// testing.T.Fatal does, that counts as its return.
 type Handler func(ctx context.Context, m Message)
 
 // Message is an active message that has arrived. Once its handler has returned,
@@ -26,10 +27,6 @@ type Message struct {
 
 // Header returns the header, which is valid until the handler returns.
 func (m Message) Header() []byte { return m.delivery().Header() }
-
-// Payload returns the payload, which is valid until the handler returns. It is
-// nil if that is still with the sender; Fetch gets it either way.
-func (m Message) Payload() []byte { return m.delivery().Payload() }
 
 // Len returns the size of the payload.
 func (m Message) Len() int { return m.delivery().Len }
@@ -63,43 +60,57 @@ func (n *Node) Handle(id int, h Handler) error {
 	if err != nil {
 		return fmt.Errorf("weft: handle id %d: %w", id, err)
 	}
+	in.Owner = new(heldPayload)
 	previous, done := n.dispatchers[id], make(chan struct{})
 	n.dispatchers[id] = done
 	go func() {
-		defer close(done)
 		if previous != nil {
 			<-previous
 		}
-		n.dispatch(in, h)
+		n.dispatch(id, in, h, done)
 	}()
 	return nil
 }
 
-// dispatch waits as a user's goroutine does, so a message reaches a handler that
-// is idle with no switch of goroutines.
-func (n *Node) dispatch(in *proto.Inbox, h Handler) {
+// dispatch runs a handler until it is removed, and then closes done. It waits as a user's
+// goroutine does, so a message reaches a handler that is idle with no switch of goroutines.
+func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}) {
+	removed := false
+	defer func() {
+		if removed {
+			close(done)
+		} else {
+			go n.dispatch(id, in, h, done) // The handler has ended this goroutine.
+		}
+	}()
 	var listen proto.Op
 	for m := &in.Current; ; {
+		if m.Announced() {
+			releasePayload(in, n.config.Logger, id)
+		}
 		n.driver.Enter()
 		if !in.Next() && (in.Last == nil || !n.driver.Shortcut(in.Last) || !in.TryNext()) {
-			if in.Listen(&listen); n.await(context.Background(), &listen) != nil {
-				n.driver.Leave()
-				return
-			}
+			in.Listen(&listen)
+			removed = n.await(context.Background(), &listen) != nil
 		}
 		n.driver.Leave()
+		if removed {
+			return
+		}
 		h(n.life, Message{Peer: m.Conn.Owner.(*Endpoint), inbox: in, serial: m.Serial, call: m.Call})
 	}
 }
 
 // Fetch receives the payload into buf, as Recv would. A large payload moves
-// straight there from the sender, and only once. Fetch must begin before the
-// handler returns, or the payload is dropped.
+// straight there from the sender, and only once, but a Fetch that ends by its context
+// leaves it for the next. Fetch must begin before the handler returns, or the payload
+// is dropped.
 func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 	n, c := m.Peer.node, m.Peer.conn
 	n.driver.Enter()
+	defer n.unlockOnPanic(c)
 	// What is here already needs no wait, and can be had while the node closes.
-	if err := ctx.Err(); err != nil && m.inbox.Current.Payload() == nil {
+	if err := ctx.Err(); err != nil && !m.inbox.HasPayload(m.serial) {
 		n.driver.Leave()
 		return failure(proto.Fetch, c, err)
 	}
@@ -112,16 +123,12 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 // return while the payload moves.
 func (m Message) StartFetch(r *Request, buf Buffer) error {
 	n := m.Peer.node
-	err := r.must().claim(n)
-	if err == nil {
-		n.driver.Enter()
-		err = m.inbox.Fetch(&r.op, m.serial, buf.mem())
-		n.driver.Leave()
-	}
-	if err != nil {
+	if err := r.must().claim(n); err != nil {
 		return failure(proto.Fetch, m.Peer.conn, err)
 	}
-	return nil
+	n.driver.Enter()
+	defer n.unlock(m.Peer.conn)
+	return failed(proto.Fetch, m.Peer.conn, m.inbox.Fetch(&r.op, m.serial, buf.mem()))
 }
 
 // IsCall reports whether the message came from Endpoint.Call, which waits for Reply.

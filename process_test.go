@@ -23,18 +23,22 @@ import (
 // then plays its part.
 func peerRole(name string, play func(context.Context, *weft.Endpoint) error) string {
 	roles[name] = func(args []string) error {
-		ctx := context.Background()
-		node, err := weft.Open(weft.Config{})
-		if err != nil {
-			return err
-		}
-		ep, err := node.Dial(ctx, args[0])
-		if err != nil {
-			return err
-		}
-		return play(ctx, ep)
+		return dialAndPlay(args[0], func(ctx context.Context, _ *weft.Node, ep *weft.Endpoint) error { return play(ctx, ep) })
 	}
 	return name
+}
+
+func dialAndPlay(address string, play func(context.Context, *weft.Node, *weft.Endpoint) error) error {
+	ctx := context.Background()
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		return err
+	}
+	ep, err := node.Dial(ctx, address)
+	if err != nil {
+		return err
+	}
+	return play(ctx, node, ep)
 }
 
 // echo returns each message, cut to huge bytes, under its tag.

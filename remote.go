@@ -21,9 +21,8 @@ import (
 // begun counts as having landed before the close.
 //
 // Operations are not ordered with each other, or with messages, except by
-// Endpoint.Fence, Flush and PutSignal. One that is cancelled, or fails because
-// the endpoint ends, may have taken effect in part or in full. If that was a put of
-// over 64 KiB from package cuda's memory, its range holds nothing of use.
+// Endpoint.Fence, Flush and PutSignal. If one fails after it may have taken effect, in
+// part or in full, the error matches ErrMayHaveTakenEffect.
 type Remote struct {
 	_ [0]func() // not comparable, so that it may gain fields of any type
 
@@ -45,6 +44,7 @@ func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
 	}
 	n := ep.node
 	n.driver.Enter()
+	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	r, err := ep.conn.Attach(op, wire.Key(key))
 	if _, err := n.complete(ctx, op, proto.Attach, ep.conn, err); err != nil {
@@ -154,12 +154,17 @@ func (m *Remote) leave(lo, hi int, err error) error {
 		}
 		m.ep.node.driver.Leave()
 	}
+	// Only the look before it began gives the bare ErrRevoked to an operation that writes.
+	if err != nil && lo < hi && err != proto.ErrRevoked { //nolint:errorlint // see above
+		return proto.InDoubt(err)
+	}
 	return err
 }
 
 // serve has the peer's node carry an operation out, and leaves the driver.
 func (m *Remote) serve(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access, buf mem.Buffer) error {
 	n, c := m.ep.node, m.ep.conn
+	defer n.unlockOnPanic(c)
 	if r == nil {
 		op := n.borrow()
 		_, err := n.complete(ctx, op, kind, c, c.Access(op, kind, a, buf))

@@ -47,16 +47,15 @@ func (r *Request) wait(ctx context.Context) (Status, error) {
 	if n == nil {
 		return Status{}, errNotStarted
 	}
-	if r.op.Pending() {
-		if err := n.driver.Wait(ctx, &r.op); err != nil {
-			err = failure(r.op.Kind, r.op.Conn, n.explain(err, &r.op))
-			n.driver.Leave()
-			return Status{}, err
+	defer n.unlock(r.op.Conn)
+	if err := n.driver.Wait(ctx, &r.op); err != nil {
+		err = n.explain(err, &r.op)
+		if r.op.Kind.Acts() {
+			err = proto.InDoubt(err)
 		}
+		return Status{}, failure(r.op.Kind, r.op.Conn, err)
 	}
-	st, err := outcome(&r.op)
-	n.driver.Leave()
-	return st, err
+	return outcome(&r.op)
 }
 
 // Done reports whether the operation has completed, so that Wait would not wait.
@@ -68,20 +67,24 @@ func (r *Request) Done() bool {
 	if n == nil {
 		return false
 	}
-	defer n.driver.Leave()
+	defer n.unlock(r.op.Conn)
 	if r.op.Pending() {
 		n.driver.Poll(r.op.Conn)
 	}
 	return r.op.Done()
 }
 
-// Cancel completes the operation at once, as the end of its context would end
-// the blocking form. Wait then tells whether it had succeeded after all, or
-// returns context.Canceled.
+// Cancel completes the operation, as the cancellation of its context would end the
+// blocking form, and as promptly. Wait then tells whether it had succeeded after all,
+// or returns context.Canceled.
 func (r *Request) Cancel() {
-	if n := r.enter(); n != nil {
-		n.driver.Cancel(&r.op, context.Canceled)
-		n.driver.Leave()
+	n := r.enter()
+	if n == nil {
+		return
+	}
+	defer n.unlock(r.op.Conn)
+	if r.op.Pending() {
+		n.cancel(&r.op, context.Canceled)
 	}
 }
 
@@ -119,7 +122,7 @@ func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 	if n == nil {
 		return -1, errNoRequests
 	}
-	defer n.driver.Leave()
+	defer n.unlock(nil)
 	for {
 		for i, r := range requests {
 			switch owner := r.owner(); {
@@ -138,7 +141,6 @@ func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 // waitForOne waits until one of the node's requests, all pending, completes.
 func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
 	group := n.borrow()
-	defer n.giveBack(group)
 	for _, r := range requests {
 		if r.owner() == n && r.op.Pending() {
 			group.Follow(&r.op)
@@ -151,6 +153,7 @@ func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
 			group.Unfollow(&r.op)
 		}
 	}
+	n.giveBack(group)
 	for i := 0; err != nil && i < len(requests); i++ {
 		if r := requests[i]; r.owner() == n && r.op.Pending() {
 			return n.explain(err, &r.op)
@@ -165,6 +168,7 @@ func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) 
 		return failure(kind, c, errOtherNode)
 	}
 	n.driver.Enter()
+	defer n.unlockOnPanic(c)
 	if kind == proto.Send && !r.op.Pending() {
 		if c.TrySend(uint64(tag), buf.mem()) {
 			r.op.Sent(c, uint64(tag), buf.Len())
@@ -188,11 +192,14 @@ func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 		n.driver.Leave()
 		return nil
 	}
+	return n.postRecv(r, c, m, buf)
+}
+
+// postRecv is the long way of startRecv. It leaves the driver.
+func (n *Node) postRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
+	defer n.unlock(c)
 	err := n.driver.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem())
-	if n.driver.Leave(); err != nil {
-		return failure(proto.Recv, c, err)
-	}
-	return nil
+	return failed(proto.Recv, c, err)
 }
 
 // must returns r for a Start method. A nil one panics there, and is not taken

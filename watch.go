@@ -53,7 +53,9 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 		return 0, failure(proto.Watch, from, err)
 	}
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
-	if n.driver.Enter(); n.driver.Glances() {
+	n.driver.Enter()
+	defer n.unlockOnPanic(nil)
+	if n.driver.Glances() {
 		if word, holds := r.region.Glance(w); holds {
 			if c.From != nil {
 				c.From.lastWord.Prefetch()

@@ -25,9 +25,10 @@ type active struct {
 
 func newActive(l *lane) active {
 	a := active{
-		lane: l, outcome: make(chan error, 1), inPlace: !l.recv.onDevice() && !l.CopyPayload, headers: make([][]byte, l.Window),
+		lane: l, outcome: make(chan error, 1), headers: make([][]byte, l.Window),
 		headerOut: newPattern(MaxThreads+l.thread, l.client), headerIn: newPattern(MaxThreads+l.thread, !l.client),
 	}
+	a.inPlace = !l.recv.onDevice() && !l.CopyPayload && l.Header+l.Size <= l.ep.Path().EagerLimit
 	for slot := 0; l.Header > 0 && slot < l.Window; slot++ {
 		if a.headers[slot] = a.headers[0]; slot == 0 || l.Verify {
 			a.headers[slot] = touched(make([]byte, l.Header))
@@ -102,8 +103,8 @@ func (p *activePong) send(ctx context.Context) error {
 
 func (p *activePong) handle(ctx context.Context, m weft.Message) {
 	var err error
-	if payload := m.Payload(); payload != nil && p.inPlace {
-		err = p.checkPayload(payload)
+	if p.inPlace {
+		err = p.checkPayload(m.Payload())
 	} else if err = m.Fetch(ctx, p.bufs[1].Buffer); err == nil {
 		err = p.check(m.Len(), p.bufs[1])
 	}
@@ -190,7 +191,8 @@ func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 			return err
 		}
 	}
-	if s.arrived++; s.inPlace && m.Payload() != nil {
+	s.arrived++
+	if s.inPlace {
 		s.checked++
 		return s.checkPayload(m.Payload())
 	}

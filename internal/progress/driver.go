@@ -40,6 +40,8 @@ type Driver struct {
 	sleepers []*sleeper
 	stopped  bool
 
+	abandoned []*proto.Op // see Abandon
+
 	spinner
 	keeper
 }
@@ -64,7 +66,7 @@ func (d *Driver) Start(limit wire.Window) (err error) {
 	if d.watcher, err = sys.NewWatcher(); err != nil {
 		return err
 	}
-	d.Limit, d.budget = limit, maxSpin
+	d.Limit, d.Reserve, d.budget = limit, proto.MaxReserved, maxSpin
 	d.openLock()
 	d.countProcs()
 	d.SetClock(sys.Now())
@@ -149,7 +151,7 @@ func (d *Driver) heatReady(slots []int) {
 
 // cool arms a hot link, unless it has work. The caller updates d.hot.
 func (d *Driver) cool(m *member) bool {
-	want := m.conn.Arm()
+	want := d.arm(m)
 	if want == 0 {
 		return false
 	}
@@ -159,6 +161,13 @@ func (d *Driver) cool(m *member) bool {
 	}
 	m.hot = false
 	return true
+}
+
+func (d *Driver) arm(m *member) transport.Interest {
+	d.Serving = m.conn
+	want := m.conn.Arm()
+	d.Serving = nil
+	return want
 }
 
 func (d *Driver) watchFor(m *member, want transport.Interest) error {
@@ -203,10 +212,12 @@ func (d *Driver) rest() bool {
 func (d *Driver) pass() (moved bool) {
 	for _, m := range d.hot {
 		d.effort += m.conn.Caps.PollCost
+		d.Serving = m.conn
 		if m.conn.Progress() {
 			m.moved, moved = true, true
 		}
 	}
+	d.Serving = nil
 	if len(d.Changed) > 0 {
 		d.absorb()
 	}
@@ -242,7 +253,7 @@ func (d *Driver) chores(now time.Duration) {
 		// Some links learn of a dead peer only as they arm, and a link that is
 		// waited on need never cool. Its next poll disarms it.
 		for _, m := range d.hot {
-			m.conn.Arm()
+			d.arm(m)
 		}
 		for _, m := range d.members {
 			if m != nil && m.conn.Sweep(now) {

@@ -70,6 +70,12 @@ type idling struct {
 	counted        bool // in longSpinners
 }
 
+func (idle *idling) uncount() {
+	if idle.counted {
+		longSpinners.Add(-1)
+	}
+}
+
 // spin polls until op completes, the context ends, another goroutine takes
 // over, or nothing has moved for the budget. In that last case it leaves
 // every link armed.
@@ -86,6 +92,7 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		d.share = d.share || op.Crowded()
 	}
 	var idle idling
+	defer idle.uncount()
 	for {
 		tired := false
 		if d.effort++; d.effort >= clockEffort {
@@ -115,9 +122,6 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 		if (d.woke || d.share || d.contended()) && (!d.giveWay(me, op) || ctx.Err() != nil) {
 			break
 		}
-	}
-	if idle.counted {
-		longSpinners.Add(-1)
 	}
 	if d.turn == me {
 		d.turn = 0

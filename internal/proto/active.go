@@ -19,7 +19,7 @@ type active struct {
 	inboxes   []*Inbox // where its messages may be waiting
 	calls     byID
 	lastCall  uint64
-	unfetched map[uint64]struct{} // the ids of announced payloads that no handler has asked for
+	unfetched map[uint64]*message // announced payloads that a handler may still fetch, or is fetching
 }
 
 // lane is both directions of one handler id.
@@ -248,6 +248,7 @@ func (c *Conn) onReply(d *Delivery) {
 	}
 	c.calls.remove(op)
 	c.take(op, d)
+	c.skip(d) // If the call is given up, nothing else wants its reply.
 }
 
 func (c *Conn) onUnhandled(h wire.Header) bool {

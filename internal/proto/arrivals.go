@@ -15,11 +15,13 @@ type message struct {
 	tag       uint64
 	size      int
 	id        uint64 // 0 if the sender waits for nothing
+	serial    uint64 // its place among the node's messages, by arrival
 	announced bool   // the bytes are still with the sender
 	hidden    bool   // it is not in the node's queue
 	data      []byte
 
 	inConn, inNode arrival
+	rendezvous
 }
 
 // Messages are pooled by capacity, in powers of two from smallestData.
@@ -47,11 +49,28 @@ func (m *message) supply(payload []byte) {
 	m.data, spare.data = spare.data, m.data
 	spare.free()
 	copy(m.data, payload)
-	m.id, m.announced = 0, false
+	m.arrivedWhole()
+}
+
+// arrivedWhole notes that the bytes of an announced message are here, and its sender is done.
+func (m *message) arrivedWhole() {
+	m.announced = false
+	if !m.active {
+		delete(m.conn.waiting, m.id)
+		m.id = 0
+	}
+}
+
+// bytes returns the contents of a message that is not announced.
+func (m *message) bytes() []byte {
+	if m.kept != nil {
+		return m.kept
+	}
+	return m.data
 }
 
 func (m *message) free() {
-	m.conn, m.hidden = nil, false
+	m.conn, m.hidden, m.rendezvous = nil, false, rendezvous{}
 	messagePools[poolFor(cap(m.data))].Put(m)
 }
 
@@ -88,6 +107,35 @@ type arrivals struct {
 }
 
 func (q *arrivals) add(a *arrival) { q.order.push(&a.node) }
+
+// insert puts a message back in its place, by its serial.
+func (q *arrivals) insert(a *arrival) {
+	q.order.insertBefore(&a.node, firstAfter(q.order, a))
+	for _, x := range q.indexes {
+		if x.filed != nil && x.filed.item.message.serial > a.message.serial {
+			key := a.message.tag &^ x.ignore
+			bucket := x.buckets[key]
+			bucket.insertBefore(&x.entryFor(a).node, firstAfter(bucket, a))
+			x.buckets[key] = bucket
+		}
+	}
+}
+
+// firstAfter returns the first node of l that arrived after a, or nil.
+func firstAfter(l list[arrival], a *arrival) *node[arrival] {
+	n := l.head
+	for n != nil && n.item.message.serial < a.message.serial {
+		n = n.next
+	}
+	return n
+}
+
+func (x *index) entryFor(a *arrival) *entry {
+	e := entryPool.Get().(*entry)
+	e.item, e.index, e.next = a, x, a.entries
+	a.entries = e
+	return e
+}
 
 // find returns the oldest message that matches.
 func (q *arrivals) find(tag, ignore uint64) *message {
@@ -137,9 +185,7 @@ func (q *arrivals) index(ignore uint64) *index {
 		n = x.filed.next
 	}
 	for ; n != nil; n = n.next {
-		a, e := n.item, entryPool.Get().(*entry)
-		e.item, e.index, e.next, a.entries = a, x, a.entries, e
-		x.buckets.push(a.message.tag&^ignore, &e.node)
+		x.buckets.push(n.item.message.tag&^ignore, &x.entryFor(n.item).node)
 		x.filed = n
 	}
 	x.grown = x.grown || len(x.buckets) > keptEntries

@@ -19,7 +19,9 @@ type ending struct {
 	finPosted    bool
 	finHeard     bool
 	ended        bool
+	broken       bool // a panic has left the link in no state to be used, and a lent buffer may be its cause
 	closingHeard bool
+	discarded    int   // active messages that came between the node's close and this connection's
 	closeErr     error // why the peer may not have every message
 	lost         error // set if the connection failed while it was open
 	closed       Op    // completes when the connection ends
@@ -51,7 +53,7 @@ func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := c.incoming.count + len(c.unfetched)
+	partial := c.incoming.count + len(c.unfetched) + c.discarded
 	for _, m := range c.waiting {
 		if m.announced {
 			partial++
@@ -81,10 +83,12 @@ func (c *Conn) Abort(cause error) {
 // Fail ends the connection because of the link or the peer. Eager messages
 // that have arrived can still be received.
 func (c *Conn) Fail(cause error) {
-	if c.ended {
-		return
+	if !c.ended {
+		c.fail(fmt.Errorf("%w: %w", ErrPeerLost, cause))
 	}
-	lost := fmt.Errorf("%w: %w", ErrPeerLost, cause)
+}
+
+func (c *Conn) fail(lost error) {
 	if !c.finHeard {
 		if !c.closingHeard && (c.sent() > 0 || c.hasSends()) {
 			c.closeErr = lost
@@ -123,15 +127,17 @@ func (c *Conn) stopReceiving() {
 	for a := c.unmatched.order.first(); a != nil; a = c.unmatched.order.first() {
 		m := a.message
 		c.forget(m)
-		m.free()
+		c.release(m)
+	}
+	for _, m := range c.unfetched {
+		c.release(m)
 	}
 }
 
 func (c *Conn) failReceives(err error) {
 	c.recvErr = err
 	for _, op := range c.incoming.all() {
-		c.endIncoming(op)
-		c.engine.finish(op, c.cutShort(op))
+		c.breakOff(op, c.cutShort)
 	}
 	c.engine.failAll(&c.receives, err)
 	c.engine.failAll(&c.probes, err)
@@ -169,7 +175,9 @@ func (c *Conn) cutShort(op *Op) error {
 func (c *Conn) failSends(err error) {
 	c.failFlushes(err)
 	// These fail even if the link has all their bytes, since it may drop them.
-	c.Link.Reclaim()
+	if !c.broken {
+		c.Link.Reclaim()
+	}
 	for c.loans.len() > 0 {
 		c.loans.pop().loans = 0
 	}
@@ -234,6 +242,9 @@ func (c *Conn) hasSends() bool {
 func (c *Conn) sendsOver() bool { return c.unfinished.empty() && c.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
+	if c.discarded > 0 && !c.closing {
+		return true // Closing has to tell the peer of those first.
+	}
 	// With the sends over, a flush or fence that has yet to ask waits for the Card's orphans.
 	if !c.closing && !c.finHeard || !c.sendsOver() || !c.flushes.empty() || !c.fences.empty() {
 		return true

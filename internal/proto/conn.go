@@ -64,7 +64,9 @@ type Conn struct {
 	unmatched  arrivals
 	stored     int                 // their bytes
 	waiting    map[uint64]*message // unmatched, with an id
-	incoming   byID
+	incoming   byID                // receives and stand-ins that wait for bytes
+	matched    int                 // receives that have a message and not yet its bytes
+	overtaking overtaking
 	lastSeenID uint64
 	seen       uint64 // counts what the peer's sent does
 	fault      error  // the peer broke the protocol
@@ -117,7 +119,9 @@ func (c *Conn) Progress() bool {
 
 // catchUp is Progress for a link that may be asleep, which it wakes.
 func (c *Conn) catchUp() {
+	c.engine.Serving = c
 	c.Progress()
+	c.engine.Serving = nil
 	c.announceChange()
 }
 

@@ -51,12 +51,13 @@ func (c *Conn) creditDue() bool {
 // postCredit grants what is owed. The grant counts only once the link has
 // taken it, so a peer that does not read cannot make replies pile up.
 func (c *Conn) postCredit() bool {
-	if !c.post(wire.Header{Kind: wire.Credit, A: uint64(c.owed.Messages), B: uint64(c.owed.Bytes)}, nil) {
+	messages := max(c.owed.Messages, 0) // Messages that were given back can make it negative.
+	if !c.post(wire.Header{Kind: wire.Credit, A: uint64(messages), B: uint64(c.owed.Bytes)}, nil) {
 		return false
 	}
-	c.granted.Messages += c.owed.Messages
+	c.granted.Messages += messages
 	c.granted.Bytes += c.owed.Bytes
-	c.owed = wire.Window{}
+	c.owed = wire.Window{Messages: c.owed.Messages - messages}
 	return true
 }
 
@@ -88,22 +89,29 @@ func (c *Conn) fillThrottled() bool {
 
 func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 	m, op := c.waiting[h.A], c.incoming.get(h.A)
+	if op != nil {
+		m = op.message
+	}
 	c.granted.Bytes -= int64(len(payload))
 	c.Counts.arrived(0, len(payload))
 	switch {
 	case c.granted.Bytes < 0 || len(payload) > wire.MaxEager:
 		return c.violation(beyondCredit, h)
-	case h.A > c.lastSeenID, m != nil && (!m.announced || m.size != len(payload)), op != nil && op.Len != len(payload):
+	case h.A > c.lastSeenID, m != nil && (!m.announced || m.active || m.size != len(payload)):
 		return c.violation("a message that is not the one announced", h)
-	case m != nil:
-		delete(c.waiting, m.id)
-		m.supply(payload)
-		c.stored += len(payload)
-		return true
-	case op != nil: // it crossed the Accept
+	case op != nil && op.state == receiving: // It crossed the Accept.
 		c.land(op, 0, payload)
-		c.endIncoming(op)
-		c.finishRecv(op)
+		c.completeIncoming(op)
+	case m != nil:
+		if op != nil { // It crossed the Return, which now gets no answer.
+			c.endStandIn(m)
+		}
+		m.supply(payload)
+		if m.receiver == nil {
+			c.stored += len(payload)
+			return true
+		}
+		c.rematch(m)
 	}
 	c.owed.Bytes += int64(len(payload))
 	c.backlog = c.backlog || c.creditDue()

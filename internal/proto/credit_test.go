@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"context"
 	"testing"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -9,8 +10,8 @@ import (
 )
 
 // The first send is over the peer's limit, and the second waits only because it is behind it.
-func TestThrottledSendGoesWhenThePeerEndsTheOneAheadOfIt(t *testing.T) {
-	for _, declines := range []bool{false, true} {
+func TestThrottledSendGoesWhenTheOneAheadOfItEnds(t *testing.T) {
+	for _, cancels := range []bool{false, true} {
 		var a, b Engine
 		a.Limit, b.Limit = wire.Window{Messages: 99}, wire.Window{Messages: 99, Bytes: 60}
 		near, far := sim.Pair(sim.Config{})
@@ -32,14 +33,14 @@ func TestThrottledSendGoesWhenThePeerEndsTheOneAheadOfIt(t *testing.T) {
 		if sends[2].Done() {
 			t.Fatal("the last send has passed the one ahead of it")
 		}
-		if declines {
-			from.sink.Frame(wire.Header{Kind: wire.Decline, A: sends[1].id}, nil)
+		if cancels {
+			a.Cancel(&sends[1], context.Canceled)
 			ok(nil)
 		} else {
 			ok(b.Recv(&receives[1], to, 1, 0, mem.Buffer{}))
 		}
 		if !sends[1].Done() || !sends[2].Done() || sends[2].Err != nil {
-			t.Fatalf("declines is %v: the sends are done: %v and %v, with %v", declines, sends[1].Done(), sends[2].Done(), sends[2].Err)
+			t.Fatalf("cancels is %v: the sends are done: %v and %v, with %v", cancels, sends[1].Done(), sends[2].Done(), sends[2].Err)
 		}
 	}
 }

@@ -168,7 +168,7 @@ func (c *Conn) settleLoans(left int) {
 	for c.loans.len() > left {
 		op := c.loans.pop()
 		if op.loans--; op.loans == 0 && op.state == lending {
-			c.retire(op, nil)
+			c.sentAll(op)
 		}
 	}
 }
@@ -221,10 +221,10 @@ func (in *inbound) Filled(id uint64, n int) bool {
 func (c *Conn) taker(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
-		if op = c.incoming.get(id); op != nil {
+		if op = c.incoming.get(id); op != nil && op.state != returning {
 			return op, false
 		}
-		return nil, id <= c.lastSeenID && c.waiting[id] == nil
+		return nil, op != nil || id <= c.lastSeenID && c.waiting[id] == nil
 	case wire.WriteIDs:
 		if c.landing.id == id {
 			return &c.landing, false
@@ -240,7 +240,7 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 }
 
 // destination returns the operation that takes n bytes of transfer id at offset.
-// It is nil for bytes that crossed a Decline, or that break the protocol.
+// It is nil for bytes that crossed a Decline or a Return, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
 	op, over := c.taker(id)
 	if !over && (op == nil || op.gpu.referred != 0 || op.task != nil && op.task.verb == transport.Take || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
@@ -262,8 +262,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	case op.Kind == Get:
 		c.finishGet(op)
 	default:
-		c.endIncoming(op)
-		c.finishRecv(op)
+		c.completeIncoming(op)
 	}
 	return c.engine.goOn() && !c.paused
 }

@@ -176,5 +176,5 @@ func (c *Conn) takeLines() {
 }
 
 func (c *Conn) direct() bool {
-	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.engine.anyPeer.order.empty()
+	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.matched == 0 && c.engine.anyPeer.order.empty()
 }

@@ -15,3 +15,32 @@ func InDoubt(err error) error {
 	}
 	return fmt.Errorf("%w; %w", err, ErrMayHaveTakenEffect)
 }
+
+// mayHaveTakenEffect reports whether the peer's program can see anything of an outgoing op that
+// is about to fail with err. A message that lacks a byte is never delivered, and does not count.
+func (op *Op) mayHaveTakenEffect(err error) bool {
+	switch op.Kind {
+	case Send, SendSync, Reply:
+		return op.state == lending || op.state == unconfirmed || op.state == offered && !op.rendezvous
+	case Active: // The handler gets the header as soon as the payload is announced.
+		return op.Pending() && op.state != queued && !errors.Is(err, ErrNoHandler)
+	case Put:
+		return op.state == streaming || op.moved > 0 || op.task != nil
+	case Atomic:
+		return op.task != nil
+	case FetchAtomic:
+		return op.task != nil || op.state == asking && !errors.Is(err, ErrKeyRefused)
+	default:
+		return false
+	}
+}
+
+// Acts reports whether an operation of this kind changes anything at the peer.
+func (k Kind) Acts() bool {
+	switch k {
+	case Send, SendSync, Active, Reply, Call, Put, Atomic, FetchAtomic:
+		return true
+	default:
+		return false
+	}
+}

@@ -47,12 +47,21 @@ type Engine struct {
 	// Limit is what each peer may leave unmatched. Set it before any Attach.
 	Limit wire.Window
 
+	// Reserve is how many more bytes may be set aside for messages whose receives could be
+	// cancelled. The caller gives it its first value.
+	Reserve int
+
 	// StageAll keeps GPU memory from being shared with peers, in either direction.
 	StageAll bool
 
 	// Want makes a poll stop when that operation completes. The frames behind
 	// it stay in the link, where the next receive takes them with one copy.
 	Want *Op
+
+	// Serving is the connection that a call works on, while that may not be the call's own.
+	// It is for Repair, as inHand is.
+	Serving *Conn
+	inHand  *Op // An operation that is in no queue while its buffer is copied.
 
 	// Changed lists the connections that have output to push, or have ended.
 	// The caller empties it with TakeChanged.
@@ -72,6 +81,7 @@ type Engine struct {
 	conns     int // that have not ended
 	pending   int
 	posts     uint64   // orders receives across queues
+	arrivals  uint64   // orders messages across queues
 	anyPeer   postings // receives that name no connection
 	anyProbes postings
 	unmatched arrivals // of every connection, in order of arrival
@@ -140,7 +150,8 @@ func (e *Engine) Close(err error) {
 	}
 }
 
-// Cancel completes op at once, with cause unless it has just succeeded.
+// Cancel completes op at once, with cause unless it has just succeeded. A receive gives
+// its message back. Patience says when it is better to wait a little first.
 func (e *Engine) Cancel(op *Op, cause error) {
 	c := op.Conn
 	switch op.state {
@@ -151,11 +162,11 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case probing:
 		e.probes(c).remove(op)
 		e.finish(op, cause)
-	case queued, offered, streaming, lending, asking, carried:
+	case queued, offered, streaming, lending, unconfirmed, asking, carried:
 		c.giveUp(op, cause)
 		c.pumpSoon()
-	case receiving:
-		c.decline(op, cause)
+	case receiving, claiming:
+		c.giveBack(op, cause)
 	case waiting:
 		op.leave()
 		e.finish(op, cause)
@@ -169,8 +180,8 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)
 		c.finishRecv(op)
-	case following:
-		panic("proto: Cancel of a follower")
+	case following, returning:
+		panic("proto: Cancel of a follower or a stand-in")
 	}
 }
 

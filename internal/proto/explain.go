@@ -168,6 +168,12 @@ func (x *explainer) reason(op *Op) string {
 		return forGPU
 	case carried:
 		return "the network's devices have not completed it"
+	case claiming:
+		return "an earlier receive of its message was cancelled, and " + x.reason(op.message.standIn)
+	case returning:
+		return forAnswer
+	case unconfirmed:
+		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
 	case receiving, asking:
 		if op.state == receiving || op.Kind == Get && op.moved > 0 {
 			return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))

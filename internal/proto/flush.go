@@ -196,6 +196,9 @@ func (c *Conn) fillFlushes() bool {
 }
 
 func (c *Conn) onFlush(h wire.Header) bool {
+	if c.discarded > 0 {
+		return true // The Closing frame that is about to follow fails the flush.
+	}
 	c.flushHeard = max(c.flushHeard, h.A)
 	c.backlog = true
 	return true

@@ -1,10 +1,6 @@
 package proto
 
-import (
-	"fmt"
-
-	"github.com/weftcomm/weft/internal/wire"
-)
+import "github.com/weftcomm/weft/internal/wire"
 
 // inbound is a Conn as its link's Sink. It takes frames in order, and trusts
 // nothing in them.
@@ -36,6 +32,12 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onWithdraw(h)
 	case wire.Decline:
 		return c.onDecline(h)
+	case wire.Received:
+		return c.onReceived(h)
+	case wire.Return:
+		return c.onReturn(h)
+	case wire.Returned:
+		return c.onReturned(h)
 	case wire.Credit:
 		return c.onCredit(h)
 	case wire.Flush:
@@ -108,27 +110,30 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 	if op := c.claim(h.A); op != nil {
 		c.deliver(op, h.A, payload, id)
 	} else {
-		c.keep(h.A, len(payload), payload, id, false)
+		c.keep(c.arrival(h.A, len(payload), payload, id))
 	}
 	return c.engine.goOn()
 }
 
 func (c *Conn) onAnnounce(h wire.Header) bool {
-	if h.B > wire.MaxMessage {
+	size := h.B &^ wire.Receipt
+	if size > wire.MaxMessage {
 		return c.violation(overSize, h)
 	}
 	if !c.charge(0) {
 		return c.violation(beyondCredit, h)
 	}
-	c.lastSeenID++
 	if c.closing {
+		c.lastSeenID++
 		return true
 	}
+	m := c.announced(h.A, int(size))
+	m.synchronous = h.B&wire.Receipt != 0
 	if op := c.claim(h.A); op != nil {
 		c.refund(0)
-		c.accept(op, h.A, int(h.B), c.lastSeenID)
+		c.match(op, m)
 	} else {
-		c.keep(h.A, int(h.B), nil, c.lastSeenID, true)
+		c.keep(m)
 	}
 	return c.engine.goOn()
 }
@@ -143,14 +148,15 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 	if h.A > c.lastSeenID {
 		return c.violation("a withdrawal of nothing that was offered", h)
 	}
-	delete(c.unfetched, h.A)
+	if op := c.incoming.get(h.A); op != nil {
+		c.breakOff(op, withdrawn)
+	}
 	if m := c.waiting[h.A]; m != nil {
 		c.forget(m)
 		c.refund(len(m.data))
-		m.free()
-	} else if op := c.incoming.get(h.A); op != nil {
-		c.endIncoming(op)
-		c.engine.finish(op, fmt.Errorf("%w after %d of %d bytes: the peer cancelled its send", ErrInterrupted, op.moved, op.Len))
+		c.release(m)
+	} else if m := c.unfetched[h.A]; m != nil {
+		c.release(m)
 	}
 	return c.engine.goOn()
 }

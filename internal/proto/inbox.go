@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -21,6 +22,12 @@ type Inbox struct {
 
 	// Last is where the latest message came from, and so where to look for the next.
 	Last *Conn
+
+	// Owner is for the layer above to find its own state.
+	Owner any
+
+	// Fetched is the serial of the latest announced message that Fetch was called for. It needs no lock.
+	Fetched atomic.Uint64
 
 	engine   *Engine
 	id       int
@@ -43,18 +50,17 @@ type Delivery struct {
 	headerSize int
 	id         uint64   // of a payload that is still with the sender
 	store      *message // holds frame, if the Inbox does not
+	held       []byte   // an announced payload that has been fetched for the handler
 }
 
 // Header returns the message's header.
 func (d *Delivery) Header() []byte { return d.frame[:d.headerSize:d.headerSize] }
 
-// Payload returns the message's payload, or nil if that must be fetched.
-func (d *Delivery) Payload() []byte {
-	if d.id != 0 {
-		return nil
-	}
-	return d.frame[d.headerSize:len(d.frame):len(d.frame)]
-}
+// Announced reports whether the payload did not come with the header.
+func (d *Delivery) Announced() bool { return d.id != 0 }
+
+// Payload returns the payload of a message that was not Announced.
+func (d *Delivery) Payload() []byte { return d.frame[d.headerSize:len(d.frame):len(d.frame)] }
 
 // OpenInbox has the messages for a handler id kept.
 func (e *Engine) OpenInbox(id int) (*Inbox, error) {
@@ -92,7 +98,8 @@ func (in *Inbox) Next() bool {
 		if c := d.Conn; c != nil {
 			c.skip(d)
 			c.refundLane(c.lane(in.id), len(d.frame))
-			if d.Conn = nil; d.store != nil {
+			d.Conn, d.Serial, d.held = nil, 0, nil
+			if d.store != nil {
 				d.store.free()
 			}
 			if c.control.len() > 0 {
@@ -106,7 +113,7 @@ func (in *Inbox) Next() bool {
 		if d.Conn.closing {
 			in.engine.orphaned -= d.cost()
 		}
-		if _, offered := d.Conn.unfetched[d.id]; d.id == 0 || offered {
+		if d.id == 0 || d.Conn.unfetched[d.id] != nil {
 			in.present()
 			return true
 		}
@@ -230,32 +237,43 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 			return c.violation(overSize, h)
 		}
 		c.Counts.BytesReceived -= sizeField
-		c.lastSeenID++
-		d.id, d.Len = c.lastSeenID, int(size)
-	}
-	if c.closing {
-		return true
+		d.id, d.Len = c.lastSeenID+1, int(size)
 	}
 	in := c.engine.inbox(id)
-	if d.id != 0 && (in != nil || id == wire.ReplyLane) {
-		if c.unfetched == nil {
-			c.unfetched = map[uint64]struct{}{}
-		}
-		c.unfetched[d.id] = struct{}{}
+	wanted := !c.closing && (in != nil || id == wire.ReplyLane)
+	switch {
+	case d.id != 0 && wanted:
+		c.expectPayload(d.Len)
+	case d.id != 0:
+		c.lastSeenID++
 	}
 	switch {
+	case c.closing:
+		return true
 	case in != nil:
 		in.add(&d)
 		return c.engine.goOn()
 	case id == wire.ReplyLane:
 		c.onReply(&d)
+	case c.engine.closed != nil: // The handlers went with the node, and Closing is about to say so.
+		c.discarded++
 	case d.id != 0:
-		c.reply(wire.Header{Kind: wire.Decline, A: d.id, B: 1})
+		c.reply(wire.Header{Kind: wire.Decline, A: d.id, B: uint64(wire.NoHandler)})
 	default:
 		c.reply(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
 	}
 	c.refundLane(l, len(frame))
 	return c.engine.goOn()
+}
+
+// expectPayload keeps track of a payload that has just been announced.
+func (c *Conn) expectPayload(size int) {
+	m := c.announced(0, size)
+	m.active = true
+	if c.unfetched == nil {
+		c.unfetched = map[uint64]*message{}
+	}
+	c.unfetched[m.id] = m
 }
 
 func (in *Inbox) add(d *Delivery) {
@@ -283,16 +301,58 @@ var errHandled = errors.New("the message's handler has returned")
 // Fetch begins op, which receives into buf the payload of the message with that
 // serial. An error means that it has not begun.
 func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
-	d := &in.Current
-	if d.Conn == nil || d.Serial != serial {
+	if d := in.inHand(serial); d != nil && d.id != 0 {
+		in.Fetched.Store(serial)
+	}
+	return in.FetchToHold(op, serial, buf)
+}
+
+// FetchToHold is Fetch on the handler's behalf, for Hold.
+func (in *Inbox) FetchToHold(op *Op, serial uint64, buf mem.Buffer) error {
+	d := in.inHand(serial)
+	if d == nil {
 		return errHandled
 	}
 	if !in.engine.begin(op, Fetch, d.Conn) {
 		return in.engine.refusal(op)
 	}
 	op.buf, op.anyPeer = buf, false
-	if d.Conn.take(op, d); d.id != 0 {
+	d.Conn.take(op, d)
+	if d.id != 0 {
 		d.Conn.pumpSoon()
+	}
+	return nil
+}
+
+// Require says that the handler of the message with that serial needs the payload. Its send
+// then succeeds only if a fetch that begins later does, and otherwise fails for that reason.
+func (in *Inbox) Require(serial uint64, otherwise wire.Refusal) {
+	d := in.inHand(serial)
+	if d == nil {
+		return
+	}
+	if m := d.Conn.unfetched[d.id]; m != nil && m.receiver == nil {
+		m.synchronous, m.refusal = true, otherwise
+	}
+}
+
+// Hold keeps a payload that has been fetched, for further fetches of the message with that serial.
+func (in *Inbox) Hold(serial uint64, payload []byte) {
+	if d := in.inHand(serial); d != nil {
+		d.held = payload
+	}
+}
+
+// HasPayload reports whether a fetch of the message with that serial needs nothing from its sender.
+func (in *Inbox) HasPayload(serial uint64) bool {
+	d := in.inHand(serial)
+	return d != nil && (d.id == 0 || d.held != nil)
+}
+
+// inHand returns the message with that serial, or nil if its handler has returned.
+func (in *Inbox) inHand(serial uint64) *Delivery {
+	if d := &in.Current; d.Conn != nil && d.Serial == serial {
+		return d
 	}
 	return nil
 }
@@ -300,27 +360,32 @@ func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
 // take receives d's payload with op.
 func (c *Conn) take(op *Op, d *Delivery) {
 	op.describe(c, 0, d.Len)
-	_, offered := c.unfetched[d.id]
-	switch {
+	switch m := c.unfetched[d.id]; {
 	case d.id == 0:
 		c.store(op, d.Payload())
 		c.finishRecv(op)
-	case offered:
-		delete(c.unfetched, d.id)
-		c.accept(op, 0, d.Len, d.id)
+	case d.held != nil:
+		c.store(op, d.held)
+		c.finishRecv(op)
+	case m != nil && m.receiver == nil:
+		c.match(op, m)
+	case c.closing:
+		c.engine.finish(op, c.recvErr)
 	default:
 		c.engine.finish(op, fmt.Errorf("%w: the peer cancelled its send, or the payload was fetched before", ErrInterrupted))
 	}
 }
 
-// skip lets the sender of a payload that nobody wants finish.
+// skip ends the time in which d's payload can be asked for. A fetch that has begun goes on.
 func (c *Conn) skip(d *Delivery) {
 	if d.id == 0 {
 		return
 	}
-	if _, offered := c.unfetched[d.id]; offered {
-		if delete(c.unfetched, d.id); !c.closing {
-			c.reply(wire.Header{Kind: wire.Accept, A: d.id})
-		}
+	switch m := c.unfetched[d.id]; {
+	case m == nil:
+	case m.receiver == nil:
+		c.discard(m)
+	default:
+		delete(c.unfetched, d.id)
 	}
 }

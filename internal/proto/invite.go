@@ -22,6 +22,8 @@ func (c *Conn) suitsCard(op *Op) error {
 		return errNotContiguous
 	case op.buf.OnDevice() && c.engine.StageAll:
 		return errStageAll
+	case op.message != nil && op.message.restarts > 0: // Frames show that bytes are coming, and a round does not.
+		return errGivenBack
 	}
 	return nil
 }
@@ -29,7 +31,7 @@ func (c *Conn) suitsCard(op *Op) error {
 // askForBytes follows the match of a message that was announced.
 func (c *Conn) askForBytes(op *Op) {
 	if c.card == nil || op.want <= c.Caps.MaxEager {
-		c.reply(wire.Header{Kind: wire.Accept, A: op.id, B: uint64(op.want)})
+		c.reply(op.acceptance())
 	} else if err := c.suitsCard(op); err != nil {
 		c.acceptRest(op, err)
 	} else {
@@ -64,7 +66,7 @@ func (c *Conn) acceptRest(op *Op, why error) {
 	if c.notByCard(op, why); op.task != nil {
 		c.leaveCard(op)
 	}
-	c.reply(wire.Header{Kind: wire.Accept, A: op.id, B: uint64(op.want)})
+	c.reply(op.acceptance())
 }
 
 func (c *Conn) onInvite(h wire.Header) bool {
@@ -74,7 +76,7 @@ func (c *Conn) onInvite(h wire.Header) bool {
 	case c.card == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.lastSentID:
 		return c.violation("a malformed invitation", h)
 	case op == nil: // it crossed a Withdraw
-	case op.state != offered || !op.rendezvous || op.Len <= c.Caps.MaxEager || n > op.Len-op.moved || op.task != nil && op.task.round != 0:
+	case op.state != offered || op.restarting || !op.rendezvous || op.Len <= c.Caps.MaxEager || n > op.Len-op.moved || op.task != nil && op.task.round != 0:
 		return c.violation("an invitation for bytes that were not offered", h)
 	case c.unusable(op):
 		op = nil
@@ -99,7 +101,7 @@ func (c *Conn) tookRound(op *Op, err error) {
 	}
 	h := wire.Header{Kind: wire.Taken, A: op.id}
 	if op.task.taken = true; op.moved+op.task.round == op.want {
-		h.B = 1
+		h.B = 1 | op.message.receipt()
 	}
 	c.reply(h)
 }
@@ -112,7 +114,7 @@ func (c *Conn) onTaken(h wire.Header) bool {
 	if op == nil || op.task == nil || op.task.round == 0 || op.task.taken || h.B == 0 && op.task.round != c.Caps.MaxRound {
 		return c.violation("an answer about bytes that were not sent", h)
 	}
-	op.task.taken, op.task.last = true, h.B != 0
+	op.task.taken, op.task.last, op.receipt = true, h.B != 0, h.B&wire.Receipt != 0
 	c.gaveRound(op, nil)
 	return c.engine.goOn()
 }
@@ -131,7 +133,7 @@ func (c *Conn) gaveRound(op *Op, err error) {
 	c.Counts.BytesSent += uint64(t.round)
 	if op.moved, t.round, t.taken = op.moved+t.round, 0, false; t.last {
 		c.countZeroCopy(op)
-		c.retire(op, nil)
+		c.sentAll(op)
 	}
 }
 

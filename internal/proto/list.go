@@ -34,6 +34,22 @@ func (l *list[T]) push(n *node[T]) {
 	l.tail = n
 }
 
+// insertBefore puts n ahead of next, or at the end if that is nil.
+func (l *list[T]) insertBefore(n, next *node[T]) {
+	if next == nil {
+		l.push(n)
+		return
+	}
+	l.len++
+	n.prev, n.next = next.prev, next
+	if next.prev == nil {
+		l.head = n
+	} else {
+		next.prev.next = n
+	}
+	next.prev = n
+}
+
 func (l *list[T]) remove(n *node[T]) {
 	l.len--
 	if n.prev == nil {

@@ -408,6 +408,9 @@ func (r *run) checkArea(a *area) {
 	want := make([]byte, areaSize)
 	copy(want[constAt:], first)
 	for _, w := range a.changes {
+		if w.call.hadNoEffect() && w.begun() && !w.call.side.tainted {
+			r.fail(2, "%v has written, though it failed with: %v", w.call, w.call.err)
+		}
 		if w.landed() {
 			copy(want[w.at:], w.want)
 			continue
@@ -421,14 +424,17 @@ func (r *run) checkArea(a *area) {
 	if !bytes.Equal(a.view[constAt:], want[constAt:]) {
 		r.fail(2, "%v holds bytes that no put had when it began", a)
 	}
-	least := 0
+	least, most := 0, len(a.adds)
 	for _, c := range a.adds {
+		if c.hadNoEffect() && !c.side.tainted {
+			most--
+		}
 		if c.succeeded() && (c.kind == FetchAtomic || c.flushed) && !c.side.tainted {
 			least++
 		}
 	}
-	if n := int(a.counter()); n < least || n > len(a.adds) {
-		r.fail(3, "%v counts %d additions, of %d that began and %d that were confirmed", a, n, len(a.adds), least)
+	if n := int(a.counter()); n < least || n > most {
+		r.fail(3, "%v counts %d additions, of %d that may have taken effect and %d that have", a, n, most, least)
 	}
 }
 

@@ -18,10 +18,11 @@ const (
 
 // handlerLine is the handlers of one id. One that was removed takes what waits before the next starts.
 type handlerLine struct {
-	inboxes     []*Inbox
-	listening   *call
-	woken       bool // the first has a Current message that it has yet to look at
-	lackedUntil int  // the clock when the id last had no handler
+	inboxes      []*Inbox
+	listening    *call
+	woken        bool // the first has a Current message that it has yet to look at
+	lackedUntil  int  // the clock when the id last had no handler
+	removedUntil int  // the same, but leaving out the node's close
 }
 
 type activeTraffic struct {
@@ -40,7 +41,7 @@ func (r *run) setHandler(h *host, id int) {
 	r.ok(err)
 	l := &h.handlers[id]
 	if l.inboxes = append(l.inboxes, in); l.lackedUntil == forEver {
-		l.lackedUntil = r.clock
+		l.lackedUntil, l.removedUntil = r.clock, r.clock
 	}
 	r.note(h, "handler", "is set")
 }
@@ -52,7 +53,7 @@ func (r *run) toggleHandler(s *side) {
 		r.setHandler(h, id)
 	default:
 		r.note(h, "handler", "is removed")
-		h.handlers[id].lackedUntil = forEver
+		h.handlers[id].lackedUntil, h.handlers[id].removedUntil = forEver, forEver
 		h.engine.CloseInbox(id)
 	}
 }
@@ -62,7 +63,7 @@ func (c *call) mayLackHandler() bool {
 	if c.kind == Flush {
 		return slices.ContainsFunc(c.side.actives, (*call).mayLackHandler)
 	}
-	return lines[c.handler].lackedUntil >= c.serial
+	return lines[c.handler].removedUntil >= c.serial
 }
 
 // narrowLanes may leave s a few messages' credit, just short of the peer's next grant, since
@@ -158,7 +159,7 @@ func (r *run) waitsForHandler(c *call) bool {
 	peer, behind := c.side.peer, false
 	if c.op.state != queued {
 		r.note(c, "waits", "for a handler")
-		return c.other == nil && peer.inInbox(c)
+		return (c.other == nil || c.other.cancelled) && peer.inInbox(c)
 	}
 	r.note(c, "waits", "for lane credit")
 	peer.deliveries(c.handler, func(*Delivery) { behind = true })
@@ -211,16 +212,28 @@ func (r *run) takeDelivery(in *Inbox) {
 	if r.oneIn(4) {
 		r.note(s, "handler", "skips a payload")
 	} else {
-		c := r.newCall(s.host, s, Fetch, pick(r, 30, 2000, 2000))
-		if c.other, c.check = m, func() { r.checkContents(c, m.want) }; m != nil {
-			m.other = c
-		}
-		r.begins(c)
-		r.ok(in.Fetch(c.op, d.Serial, r.buffer(c.buf)))
+		r.fetch(in, s, m)
 	}
 	if r.oneIn(2) {
 		r.reply(s)
 	}
+}
+
+// fetch begins to receive the payload of m, which is in the hands of in's handler.
+func (r *run) fetch(in *Inbox, s *side, m *call) {
+	c, serial := r.newCall(s.host, s, Fetch, pick(r, 30, 2000, 2000)), in.Current.Serial
+	c.other, c.check = m, func() { r.checkContents(c, m.want) }
+	if m != nil {
+		m.other = c
+	}
+	c.again = func() {
+		if in.Current.Serial == serial {
+			r.note(s, "handler", "fetches again")
+			r.fetch(in, s, m)
+		}
+	}
+	r.begins(c)
+	r.ok(in.Fetch(c.op, serial, r.buffer(c.buf)))
 }
 
 func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
@@ -229,13 +242,16 @@ func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
 	if index < from.next[id] || m.handler != id || m.tag != d.Call || d.Len != len(m.buf) {
 		r.fail(1, "%v comes out of turn, or not as it was sent", m)
 	}
-	if p := d.Payload(); p != nil && !bytes.Equal(p, m.want) {
+	if !d.Announced() && !bytes.Equal(d.Payload(), m.want) {
 		r.fail(2, "%v comes with other bytes", m)
 	}
 	for _, earlier := range from.actives[from.next[id]:index] {
-		if earlier.handler == id && !earlier.failed() && !earlier.mayLackHandler() && !s.closed {
+		if earlier.handler == id && !earlier.failed() && !earlier.mayLackHandler() && !s.closed && !s.host.closed {
 			r.fail(1, "%v comes ahead of %v", m, earlier)
 		}
+	}
+	if m.hadNoEffect() {
+		r.fail(2, "%v is handled, though it failed as having had no effect", m)
 	}
 	from.next[id], m.handled = index+1, true
 	return m

@@ -69,6 +69,7 @@ type call struct {
 	check func()      // runs on success, and on truncation, before the buffer is taken back
 	waits func() bool // reports whether it may be pending on a healthy connection at rest
 	after func()      // runs last, however it has ended
+	again func()      // tries once more, after a cancellation
 
 	envelope
 	area   *area // that it reaches or watches
@@ -96,8 +97,9 @@ func (c *call) String() string {
 	return text + ")"
 }
 
-func (c *call) failed() bool    { return c.op == nil && c.err != nil }
-func (c *call) succeeded() bool { return c.op == nil && c.err == nil }
+func (c *call) failed() bool      { return c.op == nil && c.err != nil }
+func (c *call) hadNoEffect() bool { return c.failed() && !errors.Is(c.err, ErrMayHaveTakenEffect) }
+func (c *call) succeeded() bool   { return c.op == nil && c.err == nil }
 
 // newCall has a zeroed buffer of that size. The side may be nil.
 func (r *run) newCall(h *host, s *side, kind Kind, size int) *call {
@@ -151,9 +153,27 @@ func (r *run) openCall(s *side) *call {
 }
 
 func (r *run) cancel(s *side) {
-	c := r.openCall(s)
-	if c == nil || c.kind == Listen {
+	if c := r.openCall(s); c != nil && c.kind != Listen {
+		r.cancelCall(c)
+	}
+}
+
+// cancelMidway may cancel a receive whose bytes are on their way. Those have the most to
+// undo, and stay so for too short a time for cancel to find many.
+func (r *run) cancelMidway(h *host) {
+	i := slices.IndexFunc(h.open, func(c *call) bool { return c.op.message != nil })
+	if i < 0 || !r.impatient {
 		return
+	}
+	if c := h.open[i]; r.oneIn(40) || c.op.task != nil && c.op.task.taken && r.oneIn(2) {
+		r.cancelCall(c)
+		r.observe(h)
+	}
+}
+
+func (r *run) cancelCall(c *call) {
+	if m := c.op.message; m != nil {
+		r.noteGiveBack(c, m)
 	}
 	r.note(c, "program", "cancels")
 	switch c.cancelled = true; {
@@ -166,6 +186,11 @@ func (r *run) cancel(s *side) {
 	}
 	if !c.op.Done() {
 		r.fail(2, "%v outlasts its cancellation", c)
+	}
+	r.undoMatches(c.host)
+	if c.again != nil && errors.Is(c.op.Err, context.Canceled) && r.oneIn(2) {
+		r.observe(c.host)
+		c.again()
 	}
 }
 
@@ -208,6 +233,9 @@ func (r *run) complete(c *call) {
 	if c.err == nil {
 		r.succeeded = c
 	}
+	if c.kind == Active && c.handled && c.err != nil && !errors.Is(c.err, ErrMayHaveTakenEffect) {
+		r.fail(2, "%v was handled, and fails as having had no effect", c)
+	}
 	if c.after != nil {
 		c.after()
 	}
@@ -235,7 +263,8 @@ func (c *call) judge() (outcome string, allowed bool, guarantee int) {
 		return "peer lost", s.peer.cut, 4
 	case is(ErrInterrupted):
 		byCard := s.card != nil && c.held != nil && (is(errFake) || is(transport.ErrUnknown))
-		return "interrupted", byCard || c.other != nil && c.other.cancelled || c.takes() && (s.closed || s.peer.closed), 2
+		// A receive's cancellation is no reason for anything to fail.
+		return "interrupted", byCard || c.takes() && (c.other != nil && c.other.cancelled || s.closed || s.peer.closed), 2
 	case is(io.EOF):
 		return "peer closed", s.peer.closed || c.kind == StreamRead && s.peer.shut, 5
 	case is(net.ErrClosed):
@@ -263,7 +292,7 @@ func (r *run) checkContents(c *call, message []byte) {
 	if c.op.Len != len(message) || (c.err != nil) != (n < len(message)) {
 		r.fail(6, "%v took %d bytes, and reports %d and %v", c, len(message), c.op.Len, c.err)
 	}
-	if !bytes.Equal(c.buf[:n], message[:n]) || !filled(c.buf[n:], 0) {
+	if !bytes.Equal(c.buf[:n], message[:n]) || !c.moved && !filled(c.buf[n:], 0) {
 		r.fail(2, "%v got other bytes than were sent", c)
 	}
 }

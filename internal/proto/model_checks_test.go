@@ -85,7 +85,7 @@ func (r *run) checkEnd(s *side) {
 func (r *run) checkBounds(s *side) {
 	c, window := s.conn, s.host.engine.Window()
 	if messages, size := s.stored(); messages+c.granted.Messages+c.owed.Messages > window.Messages || size+c.granted.Bytes+c.owed.Bytes > window.Bytes ||
-		messages > window.Messages || size > window.Bytes {
+		messages+min(c.owed.Messages, 0) > window.Messages || size > window.Bytes {
 		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v", s, messages, size, c.granted, c.owed, window)
 	}
 	if st := &c.stream; st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
@@ -212,11 +212,11 @@ func (r *run) checkCounts(s *side) {
 // checkNothingLeft runs when a node has closed and its handlers have returned.
 func (r *run) checkNothingLeft(h *host) {
 	e := &h.engine
-	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.orphaned != 0 || len(e.regions) != 0 || !e.dozing.empty() || !e.unmatched.order.empty() {
+	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.orphaned != 0 || e.Reserve != h.reserve || len(e.regions) != 0 || !e.dozing.empty() || !e.unmatched.order.empty() {
 		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d orphaned bytes, or with regions or messages", h, h.open, e.pending, e.Transfers, e.orphaned)
 	}
 	for _, s := range h.sides {
-		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
+		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.unfetched) != 0 || c.matched != 0 || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

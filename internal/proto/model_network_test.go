@@ -25,6 +25,7 @@ type host struct {
 	spare       []*Op // as a node does, it uses an Op again
 
 	stopped, dead, closed bool
+	reserve               int // what its engine began with
 
 	handlers [handlerIDs]handlerLine
 }
@@ -73,6 +74,7 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.ActiveAnnounce: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
 	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.News: "News",
 	wire.Invite: "Invite", wire.Taken: "Taken", wire.Watched: "Watched", wire.Inquire: "Inquire", wire.Report: "Report",
+	wire.Received: "Received", wire.Return: "Return", wire.Returned: "Returned",
 }
 
 func (r *run) build() {
@@ -91,6 +93,8 @@ func (r *run) build() {
 func (r *run) start() *host {
 	h := &host{name: string(rune('A' + len(r.hosts)))}
 	h.engine.Limit = wire.Window{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
+	h.reserve = pick(r, 0, maxMessage, MaxReserved)
+	h.engine.Reserve = h.reserve
 	r.hosts = append(r.hosts, h)
 	r.note(h, "node", "starts")
 	r.openArea(h, wire.AllRights)
@@ -215,7 +219,13 @@ func (r *run) closeHost(s *side) {
 	}
 	r.note(h, "node", "closes")
 	r.closeEngine(h)
+	r.observe(h)
 	for _, s := range h.sides {
+		// A node closes its listeners first, and frames arrive meanwhile.
+		for range r.rng.IntN(4) {
+			r.poll(s)
+			r.observe(h)
+		}
 		r.closeSide(s)
 	}
 	r.restart(h)

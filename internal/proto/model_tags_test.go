@@ -30,6 +30,7 @@ type envelope struct {
 	anyPeer     bool
 	other       *call // the receive of a send, or the send of a receive
 	matched     bool
+	moved       bool      // a receive has been given an earlier message in place of its own
 	frame       wire.Kind // that the send went as, if it has
 	flushed     bool
 	stored      bool // the peer has been seen to keep it
@@ -52,7 +53,7 @@ func (r *run) sendUpTo(s *side, most int) {
 	c := r.newOutput(s, pick(r, Send, Send, SendSync), body(r.clock, r.size(most)))
 	c.tag, s.sends = uint64(len(s.sends)<<selectBits|r.rng.IntN(4)), append(s.sends, c)
 	c.check = func() {
-		if c.frame == 0 || c.kind == SendSync && c.other == nil {
+		if c.frame == 0 || c.kind == SendSync && (c.other == nil || c.other.op != nil && !c.other.op.Done()) {
 			r.fail(3, "%v is complete too early", c)
 		}
 	}
@@ -195,18 +196,62 @@ func (r *run) noteMatches(h *host) {
 	}
 }
 
-func (r *run) checkMatch(c *call, older []*call) {
-	from, index := c.side.peer, int(c.op.Tag>>selectBits)
-	m := from.sends[index]
-	if m.frame == 0 || m.tag != c.op.Tag || len(m.buf) != c.op.Len || m.other != nil {
-		r.fail(1, "%v matches %v as %d bytes, which %v has matched", c, m, c.op.Len, m.other)
+// noteGiveBack counts the ways in which a receive that has matched m is about to be cancelled.
+func (r *run) noteGiveBack(c *call, m *message) {
+	switch {
+	case m.standIn != nil:
+		r.note(c, "give back", "again")
+	case !m.reserved:
+		r.note(c, "give back", "to the sender")
+	case c.op.task != nil && c.op.task.taken:
+		r.note(c, "give back", "with a round unconfirmed")
+	case c.op.moved > 0:
+		r.note(c, "give back", "with bytes kept")
 	}
+}
+
+// undoMatches follows a cancellation. It forgets the pairs that have been parted, so that each
+// message is owed a receive again, and noteMatches checks the new ones.
+func (r *run) undoMatches(h *host) {
+	for _, c := range h.open {
+		m := c.other
+		if c.kind != Recv || !c.matched || c.op.Described && (m == nil || m.tag == c.op.Tag) {
+			continue
+		}
+		if c.op.Described {
+			r.note(c, "give back", "to a receive that had matched")
+		}
+		c.matched, c.other, c.moved = false, nil, true
+		if m != nil {
+			m.other, m.flushed, c.side.peer.taken = nil, false, 0
+		}
+	}
+	r.noteMatches(h)
+	for _, c := range h.open {
+		if c.kind == Recv && c.other != nil && c.op.Pending() && !c.side.tainted {
+			r.checkNoneEarlier(c, c.other)
+		}
+	}
+}
+
+// checkNoneEarlier requires that m is the oldest message that c could have.
+func (r *run) checkNoneEarlier(c, m *call) {
+	from, index := m.side, int(m.tag>>selectBits)
 	for _, earlier := range from.sends[min(from.taken, index):index] {
 		// A receive that is younger than a probe may match in the same poll.
 		if earlier.waiting() && c.selects(earlier) && (c.kind == Recv || c.side.holds(earlier)) {
 			r.fail(1, "%v matches %v, ahead of %v", c, m, earlier)
 		}
 	}
+}
+
+func (r *run) checkMatch(c *call, older []*call) {
+	from, index := c.side.peer, int(c.op.Tag>>selectBits)
+	m := from.sends[index]
+	if m.frame == 0 || m.tag != c.op.Tag || len(m.buf) != c.op.Len || m.other != nil {
+		r.fail(1, "%v matches %v as %d bytes, which %v has matched", c, m, c.op.Len, m.other)
+	}
+	r.checkNoneEarlier(c, m)
 	if c.anyPeer && from.cut && c.side.gone && c.side.goneAt < c.serial && errors.Is(c.op.Err, ErrPeerLost) {
 		r.fail(4, "%v matches %v, which a lost peer will never send", c, m)
 	}
@@ -269,12 +314,12 @@ func (r *run) checkMessagesAtRest(s *side) {
 	}
 }
 
-// checkMessages requires, at the end, that no message was delivered whose send was cancelled.
+// checkMessages requires, at the end, that no message was delivered whose send failed as having had no effect.
 func (r *run) checkMessages(s *side) {
 	i := slices.IndexFunc(s.sends, func(c *call) bool {
-		return c.withdrawn() && c.frame != wire.EagerSync && len(c.buf) > 0 && c.other != nil && c.other.succeeded()
+		return c.hadNoEffect() && len(c.buf) > 0 && c.other != nil && c.other.succeeded()
 	})
 	if i >= 0 && !s.tainted {
-		r.fail(2, "%v was delivered, though it was cancelled", s.sends[i])
+		r.fail(2, "%v was delivered, though it failed with: %v", s.sends[i], s.sends[i].err)
 	}
 }

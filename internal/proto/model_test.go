@@ -36,13 +36,14 @@ type run struct {
 
 	succeeded *call // the latest, in this step
 
-	calm    bool  // the network often comes to rest, before other traffic can make up for a lost wake-up
-	chains  bool  // calls follow on those that succeed
-	anyPeer bool  // some receives name no peer, which rules out the shortcuts
-	weights []int // of the actions, each with those before it
-	tally   *tally
-	tracing bool
-	trace   []string
+	calm      bool  // the network often comes to rest, before other traffic can make up for a lost wake-up
+	chains    bool  // calls follow on those that succeed
+	impatient bool  // receives are often cancelled while their bytes are on the way
+	anyPeer   bool  // some receives name no peer, which rules out the shortcuts
+	weights   []int // of the actions, each with those before it
+	tally     *tally
+	tracing   bool
+	trace     []string
 }
 
 // tally counts what has happened in some runs.
@@ -112,6 +113,7 @@ var actions = slices.Concat(families...)
 func newRun(seed uint64, t *tally, tracing bool) *run {
 	r := &run{rng: rand.New(rand.NewPCG(seed, 1)), tally: t, tracing: tracing}
 	r.anyPeer, r.chains, r.calm = !r.oneIn(3), r.oneIn(2), r.oneIn(4)
+	r.impatient = r.oneIn(2)
 	total, narrow := 0, r.oneIn(2)
 	for i, family := range families {
 		leftOut := narrow && i > 1 && r.oneIn(2)
@@ -180,6 +182,7 @@ func (r *run) step() {
 		}
 		r.succeeded = nil
 	}
+	r.cancelMidway(s.host)
 	if r.calm && i >= len(families[0]) && r.oneIn(5) {
 		r.rest(s)
 	}
@@ -206,18 +209,19 @@ func (r *run) play() (failure string) {
 
 // expected is what a thousand runs must show, or else the simulation has stopped reaching it.
 var expected = map[string]string{
-	"link":     "plain, socket, in memory, with cards, reordering, to itself, beside another, delivered out of turn",
-	"node":     "starts, restarts, stops, goes on, closes, dies",
-	"side":     "inquires, closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
-	"region":   "opens, closes, is refused after a restart",
-	"handler":  "is set, is removed, skips a payload",
-	"waits":    "for message credit, for byte credit, for a handler, for lane credit, for a reader, for a stopped peer, for an answer's turn",
-	"shortcut": "send, post, receive, hasten, put, active, next, write, read",
-	"card":     "moved a message, made an access",
-	"receive":  "from any peer, from a lost peer",
+	"link":      "plain, socket, in memory, with cards, reordering, to itself, beside another, delivered out of turn",
+	"node":      "starts, restarts, stops, goes on, closes, dies",
+	"side":      "inquires, closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
+	"region":    "opens, closes, is refused after a restart",
+	"handler":   "is set, is removed, skips a payload, fetches again",
+	"give back": "to the sender, with bytes kept, with a round unconfirmed, again, to a receive that had matched",
+	"waits":     "for message credit, for byte credit, for a handler, for lane credit, for a reader, for a stopped peer, for an answer's turn",
+	"shortcut":  "send, post, receive, hasten, put, active, next, write, read",
+	"card":      "moved a message, made an access",
+	"receive":   "from any peer, from a lost peer",
 
-	"send":        "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed",
-	"sync send":   "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed",
+	"send":        "begins, succeeds, cancelled, peer lost, peer closed, closed",
+	"sync send":   "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"recv":        "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed, truncated",
 	"probe":       "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"flush":       "begins, succeeds, cancelled, peer lost, peer closed, closed, key refused, no handler",
@@ -228,9 +232,9 @@ var expected = map[string]string{
 	"atomic":      "begins, succeeds, cancelled, peer lost, peer closed, closed, key refused",
 	"fetch-op":    "begins, succeeds, cancelled, peer lost, peer closed, closed, key refused",
 	"watch":       "begins, succeeds, cancelled, peer lost, peer closed, closed",
-	"active":      "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed, no handler",
+	"active":      "begins, succeeds, cancelled, peer lost, peer closed, closed, no handler",
 	"call":        "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed, no handler, truncated",
-	"reply":       "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed",
+	"reply":       "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"fetch":       "begins, succeeds, cancelled, interrupted, peer lost, closed, truncated",
 	"listen":      "begins, succeeds, closed",
 	"stream read": "begins, succeeds, cancelled, peer lost, peer closed, closed",

@@ -35,6 +35,7 @@ const (
 	// These are the engine's own.
 	serve   // a peer's Read
 	landing // a peer's Write
+	standIn // for a receive that was cancelled; see giveback.go
 
 	closure // Conn.End
 )
@@ -43,22 +44,25 @@ const (
 type state uint8
 
 const (
-	idle      state = iota
-	done            // every later state is pending
-	posted          // a receive in postings
-	probing         // a probe in postings
-	receiving       // in Conn.incoming
-	queued          // in its queue, nothing on the wire
-	offered         // in Conn.outgoing, waiting for Accept
-	streaming       // in its queue, with Data to post
-	lending         // all posted, and the link still reads its buffer
-	asking          // waiting for the peer's answer
-	carried         // by the Card, and in no queue
-	waiting         // in its queue, and nothing is to be undone
-	watching        // in Region.watches
-	calling         // in Conn.calls
-	copying         // it has its whole message, and the GPU does not yet
-	following       // in other Ops' followers
+	idle        state = iota
+	done              // every later state is pending
+	posted            // a receive in postings
+	probing           // a probe in postings
+	receiving         // in Conn.incoming
+	claiming          // a receive that waits for its message's stand-in
+	returning         // a stand-in in Conn.incoming, waiting for Returned
+	queued            // in its queue, nothing on the wire
+	offered           // in Conn.outgoing, waiting for Accept
+	streaming         // in its queue, with Data to post
+	lending           // all posted, and the link still reads its buffer
+	unconfirmed       // all posted, and waiting for Received
+	asking            // waiting for the peer's answer
+	carried           // by the Card, and in no queue
+	waiting           // in its queue, and nothing is to be undone
+	watching          // in Region.watches
+	calling           // in Conn.calls
+	copying           // it has its whole message, and the GPU does not yet
+	following         // in other Ops' followers
 )
 
 // Op is one operation. Its memory is the caller's, and it may be used again
@@ -102,6 +106,11 @@ type Op struct {
 	rendezvous bool // an outgoing send was announced, not sent whole
 	transfer   bool // it counts in Engine.Transfers
 	anyPeer    bool // a receive named no connection
+	receipt    bool // a send completes only on Received
+	restarting bool // a send's Returned frame waits in Conn.control
+
+	turn    uint64   // a receive's place among the node's, once it has matched
+	message *message // that a receive or a stand-in waits for the bytes of
 
 	queue  *list[Op] // where place is, unless that is among postings
 	ticket uint64    // its turn in Conn.unfinished, or 0

@@ -40,15 +40,31 @@ func (c *Conn) discharge(op *Op) {
 // posted notes that op has nothing more to post.
 func (c *Conn) posted(op *Op) {
 	if op.loans == 0 {
-		c.retire(op, nil)
+		c.sentAll(op)
 		return
 	}
 	op.leave()
 	op.state = lending
 }
 
+// sentAll completes an op whose last bytes have left, unless it is to wait for a receipt.
+func (c *Conn) sentAll(op *Op) {
+	if !op.receipt {
+		c.retire(op, nil)
+		return
+	}
+	op.leave()
+	if op.task != nil {
+		c.leaveCard(op)
+	}
+	op.state = unconfirmed
+}
+
 // retire completes an outgoing op that has no loans, wherever it is.
 func (c *Conn) retire(op *Op, err error) {
+	if err != nil && op.mayHaveTakenEffect(err) {
+		err = InDoubt(err)
+	}
 	if op.queue == &c.throttled {
 		c.backlog = true // the credit may cover the next
 	}
@@ -65,7 +81,7 @@ func (c *Conn) retire(op *Op, err error) {
 				c.synchronous--
 			}
 		}
-		op.header = nil
+		op.header, op.receipt, op.restarting = nil, false, false
 	case StreamWrite:
 		op.Len = op.moved
 	default:
@@ -91,8 +107,7 @@ func (c *Conn) stop(op *Op, err error) bool {
 	return true
 }
 
-// giveUp stops op, and tells the peer if it has heard of op. The peer gets too
-// few bytes of a send to take it for a message.
+// giveUp stops op, and tells the peer if it has heard of op.
 func (c *Conn) giveUp(op *Op, cause error) {
 	var notice wire.Kind
 	if op.gpu.referred != 0 && op.Kind == Put {

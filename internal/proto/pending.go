@@ -49,7 +49,7 @@ type Depths struct{ Receives, Sends, Unmatched, UnmatchedBytes, Unread int }
 // Depths takes constant time.
 func (c *Conn) Depths() Depths {
 	return Depths{
-		Receives:       c.receives.order.len + c.incoming.count,
+		Receives:       c.receives.order.len + c.matched,
 		Sends:          c.unfinished.len + c.synchronous,
 		Unmatched:      c.unmatched.order.len,
 		UnmatchedBytes: c.stored,
@@ -91,7 +91,7 @@ func (l *lister) addQueues(queues ...*list[Op]) {
 func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
 	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished, &c.flushes, &c.fences, &c.questions, &c.stream.reads, &c.watches)
-	l.addSome(slices.Values(c.incoming.oldest(maxListed, nil)), c.incoming.count)
+	l.addSome(slices.Values(c.matchedReceives()), c.matched)
 	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
 	if c.synchronous > 0 {
 		l.addSome(slices.Values(c.outgoing.oldest(maxListed, (*Op).awaitsOnlyAccept)), c.synchronous)
@@ -109,6 +109,15 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 		l.add(&c.closed)
 	}
 	return l.waits, l.unlisted
+}
+
+// matchedReceives returns the oldest receives that wait for their messages' bytes.
+func (c *Conn) matchedReceives() []*Op {
+	ops := c.incoming.oldest(maxListed, func(op *Op) bool { return op.message.receiver != nil })
+	for i, op := range ops {
+		ops[i] = op.message.receiver
+	}
+	return ops
 }
 
 // awaitsOnlyAccept reports whether op, which is in outgoing, is an eager synchronous send.

@@ -124,6 +124,10 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.News:
 		c.telling = false
 		c.tell() // a device may have failed during the post
+	case wire.Returned:
+		if op := c.outgoing.get(h.A); op != nil {
+			op.restarting = false
+		}
 	case wire.Inquire:
 		c.askedID = c.lastSentID
 	case wire.Report:

@@ -17,16 +17,16 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 	if m := e.oldest(c, tag, ignore); m != nil {
 		from := m.conn
 		from.Named = true
+		e.posts++
+		op.turn = e.posts
 		from.forget(m)
-		if m.announced {
-			from.refund(0)
-			from.accept(op, m.tag, m.size, m.id)
-		} else {
-			from.deliver(op, m.tag, m.data, m.id)
-		}
-		if m.free(); from.backlog {
+		from.refund(len(m.data))
+		e.Serving = from
+		from.match(op, m)
+		if from.backlog {
 			from.pumpSoon()
 		}
+		e.Serving = nil
 		return nil
 	}
 	e.await(op, posted, e.receives(c))
@@ -84,35 +84,53 @@ func (e *Engine) answer(probe *Op, m *message) {
 	e.finish(probe, nil)
 }
 
-// claim removes and returns the oldest receive that a message from c matches.
-func (c *Conn) claim(tag uint64) *Op {
-	q := &c.receives
-	op := q.find(tag)
+// oldestReceive returns the oldest posted receive that a message from c matches, or nil.
+func (c *Conn) oldestReceive(tag uint64) *Op {
+	op := c.receives.find(tag)
 	if anyPeer := &c.engine.anyPeer; !anyPeer.order.empty() {
 		if other := anyPeer.find(tag); other != nil && (op == nil || other.id < op.id) {
-			q, op, c.Named = anyPeer, other, true
+			return other
 		}
-	}
-	if op != nil {
-		q.remove(op)
 	}
 	return op
 }
 
-// keep stores a message that no receive waits for, and answers its probes.
-func (c *Conn) keep(tag uint64, size int, payload []byte, id uint64, announced bool) {
-	e := c.engine
+// claim is oldestReceive, and takes the receive out of its queue.
+func (c *Conn) claim(tag uint64) *Op {
+	op := c.oldestReceive(tag)
+	if op != nil {
+		c.engine.receives(op.Conn).remove(op)
+		c.Named, op.turn = c.Named || op.anyPeer, op.id
+	}
+	return op
+}
+
+// arrival returns a message that has just come, with a copy of its payload.
+func (c *Conn) arrival(tag uint64, size int, payload []byte, id uint64) *message {
+	c.engine.arrivals++
 	m := newMessage(len(payload))
-	m.conn, m.tag, m.size, m.id, m.announced = c, tag, size, id, announced
+	m.conn, m.tag, m.size, m.id, m.serial, m.announced = c, tag, size, id, c.engine.arrivals, false
 	mem.Copy(m.data, payload)
-	c.stored += len(payload)
+	return m
+}
+
+// keep stores a message that has just come, and that no receive waits for.
+func (c *Conn) keep(m *message) {
+	c.stored += len(m.data)
 	c.unmatched.add(&m.inConn)
-	e.unmatched.add(&m.inNode)
-	if id != 0 {
+	c.engine.unmatched.add(&m.inNode)
+	c.publish(m)
+}
+
+// publish follows a message's entry into the queues. It lets the sender's frames find the
+// message, and answers its probes.
+func (c *Conn) publish(m *message) {
+	e, tag := c.engine, m.tag
+	if m.id != 0 {
 		if c.waiting == nil {
 			c.waiting = map[uint64]*message{}
 		}
-		c.waiting[id] = m
+		c.waiting[m.id] = m
 	}
 	for _, q := range [...]*postings{&c.probes, &e.anyProbes} {
 		for op := q.find(tag); op != nil; op = q.find(tag) {
@@ -142,36 +160,23 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	if id != 0 {
 		c.reply(wire.Header{Kind: wire.Accept, A: id})
 	}
+	if c.matched > 0 {
+		c.engine.arrivals++
+		c.overtaking.note(op, c.engine.arrivals)
+	}
 	c.finishRecv(op)
 }
 
 // store copies as much of a whole message as op's buffer holds.
 func (c *Conn) store(op *Op, payload []byte) {
+	c.engine.inHand = op
 	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
 		mem.Copy(op.buf.Flat(), payload)
 	} else {
 		op.cursor = mem.Cursor{}
 		c.land(op, 0, payload)
 	}
-}
-
-// accept asks for as much of an announced message as the receive holds.
-func (c *Conn) accept(op *Op, tag uint64, size int, id uint64) {
-	op.describe(c, tag, size)
-	if c.recvErr != nil {
-		// The message keeps its place, so that a later one is not taken for it.
-		c.engine.finish(op, c.cutShort(op))
-		return
-	}
-	if op.want = min(size, op.buf.Len()); op.want == 0 {
-		c.reply(wire.Header{Kind: wire.Accept, A: id})
-		c.finishRecv(op)
-		return
-	}
-	op.state, op.id, op.moved, op.cursor = receiving, id, 0, mem.Cursor{}
-	c.incoming.add(op)
-	c.engine.countTransfer(op)
-	c.askForBytes(op)
+	c.engine.inHand = nil
 }
 
 func (c *Conn) finishRecv(op *Op) {
@@ -188,19 +193,4 @@ func (c *Conn) finishRecv(op *Op) {
 
 func truncated(op *Op) error {
 	return fmt.Errorf("%w: the message has %d bytes and the buffer %d", ErrTruncated, op.Len, op.buf.Len())
-}
-
-// endIncoming takes a receive out of incoming.
-func (c *Conn) endIncoming(op *Op) {
-	c.incoming.remove(op)
-	c.engine.endTransfer(op)
-}
-
-// decline gives up a receive that has matched. Its message is lost, and the
-// sender is told in case it has not finished.
-func (c *Conn) decline(op *Op, cause error) {
-	c.endIncoming(op)
-	c.reply(wire.Header{Kind: wire.Decline, A: op.id})
-	c.engine.finish(op, fmt.Errorf("%w after %d of %d bytes: %w", ErrInterrupted, op.moved, op.Len, cause))
-	c.pumpSoon()
 }

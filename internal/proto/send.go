@@ -22,7 +22,10 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	if !c.queue.empty() || c.sendErr != nil || c.credit.Messages <= 0 || buf.IsKnown() || !c.postSend(op) {
+	e.inHand = op
+	posted := c.queue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsKnown() && c.postSend(op)
+	e.inHand = nil
+	if !posted {
 		c.enqueue(op, &c.queue)
 	}
 	return nil
@@ -37,6 +40,9 @@ func (c *Conn) postSend(op *Op) bool {
 	small := op.Len <= c.Caps.MaxEager
 	eager := small && c.credit.Bytes >= int64(op.Len)
 	h := wire.Header{Kind: wire.Announce, A: op.Tag, B: uint64(op.Len)}
+	if op.Kind == SendSync {
+		h.B |= wire.Receipt
+	}
 	var payload []byte
 	if eager {
 		h.Kind, h.B = wire.Eager, 0
@@ -66,10 +72,16 @@ func (c *Conn) postSend(op *Op) bool {
 		c.retire(op, nil)
 		return true
 	}
-	if c.offer(op, !eager); small && !eager && op.Kind == Send {
+	c.offer(op, !eager)
+	c.awaitByteCredit(op)
+	return true
+}
+
+// awaitByteCredit has a small send that was only announced go whole when credit returns.
+func (c *Conn) awaitByteCredit(op *Op) {
+	if op.Kind == Send && op.Len <= c.Caps.MaxEager {
 		op.join(&c.throttled, offered)
 	}
-	return true
 }
 
 // offer makes a send that has just been posted wait for Accept.
@@ -89,26 +101,66 @@ func (c *Conn) offer(op *Op, rendezvous bool) {
 }
 
 func (c *Conn) onAccept(h wire.Header) bool {
-	op := c.outgoing.get(h.A)
+	op, want := c.outgoing.get(h.A), h.B&^wire.Receipt
 	switch {
 	case op == nil && h.A <= c.lastSentID:
 		return true // it crossed a Withdraw
-	case op == nil || op.state != offered:
+	case op == nil || op.state != offered || op.restarting:
 		return c.violation("an acceptance of nothing that was offered", h)
-	case h.B > uint64(op.Len) || h.B > 0 && !op.rendezvous:
+	case want > uint64(op.Len) || want > 0 && !op.rendezvous:
 		return c.violation("a request for more bytes than were offered", h)
-	case op.moved > 0 && h.B <= uint64(op.moved):
+	case op.moved > 0 && want <= uint64(op.moved):
 		return c.violation("a request for fewer bytes than it has had", h)
-	case h.B == 0:
+	case want == 0:
 		c.retire(op, nil)
 		return c.engine.goOn()
 	}
-	if op.leave(); op.task != nil {
+	op.leave()
+	if op.task != nil {
 		c.leaveCard(op)
 	}
-	op.want = int(h.B)
+	op.want, op.receipt = int(want), h.B&wire.Receipt != 0
 	op.join(&c.streams, streaming)
 	c.backlog = true
+	return true
+}
+
+func (c *Conn) onReceived(h wire.Header) bool {
+	op := c.outgoing.get(h.A)
+	switch {
+	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw, or follows a Supply.
+	case op == nil || !op.receipt || op.state != lending && op.state != unconfirmed:
+		return c.violation("a receipt for a message that was not sent", h)
+	default:
+		c.stop(op, nil)
+	}
+	return c.engine.goOn()
+}
+
+// onReturn has a send whose receive was cancelled wait for another, as if none had matched.
+func (c *Conn) onReturn(h wire.Header) bool {
+	op := c.outgoing.get(h.A)
+	switch {
+	case op == nil && h.A <= c.lastSentID:
+		return true // It crossed a Withdraw or a Supply, either of which answers it.
+	case op == nil || !op.rendezvous || op.restarting:
+		return c.violation("the return of nothing that was offered", h)
+	}
+	op.leave()
+	op.state = offered
+	if op.loans > 0 {
+		c.reclaim()
+	}
+	if op.task != nil {
+		c.leaveCard(op)
+	}
+	if op.gpu.conn != nil {
+		op.leaveGPU()
+	}
+	op.moved, op.want, op.cursor = 0, 0, mem.Cursor{}
+	op.receipt, op.restarting = false, true
+	c.reply(wire.Header{Kind: wire.Returned, A: op.id})
+	c.awaitByteCredit(op)
 	return true
 }
 
@@ -116,15 +168,35 @@ func (c *Conn) onDecline(h wire.Header) bool {
 	if h.A&wire.IDKind == wire.AskIDs {
 		return c.onAskDeclined(h)
 	}
-	if h.A > c.lastSentID {
+	op := c.outgoing.get(h.A)
+	switch {
+	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw.
+	case op == nil || op.Kind != Active && op.Kind != Reply || h.B > uint64(wire.LastRefusal):
 		return c.violation("a refusal of nothing that was offered", h)
-	}
-	switch op := c.outgoing.get(h.A); {
-	case op == nil:
-	case h.B != 0 && op.Kind == Active:
-		c.stop(op, noHandler(uint64(op.lane.id)))
 	default:
-		c.stop(op, fmt.Errorf("%w: the peer cancelled its receive", ErrInterrupted))
+		c.stop(op, op.declined(wire.Refusal(h.B)))
 	}
 	return c.engine.goOn()
+}
+
+// declined is the outcome of an active message or a reply whose payload the peer turns down.
+func (op *Op) declined(why wire.Refusal) error {
+	switch why {
+	case wire.NoHandler:
+		return noHandler(uint64(op.lane.id))
+	case wire.TooLarge:
+		return fmt.Errorf("the peer's handler did not get the payload: %w", PayloadTooLarge(op.Len))
+	case wire.NoMemory:
+		return fmt.Errorf("%w: the peer's process has no room for the payload that its handler asked for", ErrLimit)
+	case wire.Stalled:
+		return fmt.Errorf("%w: the payload stopped coming, and the peer's handler went on without it", ErrInterrupted)
+	default:
+		return nil
+	}
+}
+
+// PayloadTooLarge is the error of a payload that is over wire.MaxHeld.
+func PayloadTooLarge(size int) error {
+	return fmt.Errorf("%w: it has %d bytes, and Message.Payload holds at most %d GiB; Message.Fetch takes any size",
+		ErrLimit, size, wire.MaxHeld>>30)
 }

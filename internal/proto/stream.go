@@ -17,8 +17,9 @@ type stream struct {
 	writes list[Op]
 	credit int
 	sent   uint64
-	shut   bool // no more writes are taken
-	endDue bool // StreamEnd follows the writes
+	cutAt  uint64 // what sent was when a write was last cancelled
+	shut   bool   // no more writes are taken
+	endDue bool   // StreamEnd follows the writes
 
 	reads    list[Op] // empty unless held is 0
 	chunks   fifo[*message]
@@ -171,6 +172,7 @@ func (c *Conn) CancelWrites(cause error) {
 		cause = c.engine.Overdue(cause, c.stream.writes.first())
 	}
 	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
+		c.stream.cutAt = c.stream.sent
 		c.retire(op, cause)
 	}
 	c.pumpSoon()
@@ -185,7 +187,9 @@ func (c *Conn) Read(op *Op, p []byte) error {
 	}
 	switch op.Len = 0; {
 	case s.held > 0:
+		e.inHand = op
 		op.Len = s.take(p)
+		e.inHand = nil
 		if c.consumed(op.Len); c.control.len() > 0 {
 			c.pumpSoon()
 		}
@@ -229,7 +233,7 @@ func (s *stream) discard() {
 
 func (c *Conn) consumed(n int) {
 	s := &c.stream
-	if s.owed += n; s.owed >= wire.StreamWindow/8 {
+	if s.owed += n; s.owed >= streamCreditBatch {
 		c.reply(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
 		s.owed = 0
 	}

@@ -108,6 +108,16 @@ type Railed interface {
 	Failures() int
 }
 
+// Orphanable is a Link whose kernel can deliver what it has taken after the process has gone.
+type Orphanable interface {
+	// Acknowledged counts the bytes that the peer's host has taken.
+	Acknowledged() uint64
+
+	// Orphan makes sure that nothing the peer sends can cut that delivery short, and reports
+	// whether it could. If so, only Close may follow.
+	Orphan() bool
+}
+
 // Inspector is a Link that can ask the system why its peer may be slow.
 type Inspector interface {
 	Inspect() Sign

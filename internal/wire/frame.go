@@ -7,16 +7,16 @@ import "encoding/binary"
 // Kind says what a frame means. Zero is no frame.
 type Kind uint8
 
-// The frames of protocol version 1. Frames that others refer to are numbered in
+// The frames of this protocol version. Frames that others refer to are numbered in
 // the order sent, and that number is the "id" below.
 const (
 	Eager     Kind = iota + 1 // A: tag. The payload is the message.
 	EagerSync                 // Eager, whose sender waits for Accept.
-	Announce                  // A: tag, B: size. The sender waits for Accept.
-	Accept                    // A: id, B: bytes wanted. A receive has matched.
+	Announce                  // A: tag, B: size, with Receipt for a synchronous send. The sender waits for Accept.
+	Accept                    // A: id, B: bytes wanted, perhaps with Receipt. A receive has matched.
 	Data                      // A: id, B: offset. The payload is part of a transfer.
 	Withdraw                  // A: id. The sender gave the message or Write up.
-	Decline                   // A: id. The receiver gave it up. B: 1 for want of a handler.
+	Decline                   // A: id of a payload, a Read or a fetch that is not wanted. B: a Refusal.
 	Credit                    // A: messages, B: eager bytes that may be sent anew.
 	Flush                     // A: serial.
 	Flushed                   // A: serial. Everything before that Flush has arrived.
@@ -53,15 +53,40 @@ const (
 
 	News    // The payload is for the peer's Card.
 	Invite  // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
-	Taken   // A: id, B: 1 if no more are wanted. They have come, and Confirm answers.
+	Taken   // A: id, B: 1 if no more are wanted, perhaps with Receipt. They have come, and Confirm answers.
 	Watched // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
 
 	Inquire // Asks for Report.
 	Report  // The payload is a Standing.
 
+	Received // A: id. A receive that asked with Receipt has the whole message.
+	Return   // A: id. In place of Received: the receive was cancelled, and the message counts as only announced.
+	Returned // A: id. Answers Return. No bytes follow until the next Accept.
+
 	// LastKind is the highest kind.
-	LastKind = Report
+	LastKind = Returned
 )
+
+// Receipt is a flag in B. It says that the send completes only on a Received frame.
+const Receipt = 1 << 63
+
+// Refusal is why a Decline frame turns a payload down.
+type Refusal uint8
+
+// The refusals. The send fails for all but the first.
+const (
+	Unwanted  Refusal = iota // The handler has returned, or the call has been given up.
+	NoHandler                // The id has no handler.
+	TooLarge                 // The handler asked Weft to hold the payload, which is over MaxHeld.
+	Stalled                  // The handler waited for the payload, and its bytes stopped coming.
+	NoMemory                 // The handler asked Weft to hold the payload, and its process cannot map so much.
+
+	// LastRefusal is the highest.
+	LastRefusal = NoMemory
+)
+
+// MaxHeld is the largest payload of an active message that Weft holds for its handler.
+const MaxHeld = 1 << 30
 
 // An id's top bits say what it numbers. Each kind counts from 1.
 const (

@@ -1,0 +1,73 @@
+package weft
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// cancel completes a pending op whose caller has given up, with cause unless it succeeds
+// meanwhile. It may release the node's lock while it waits for a transfer that is worth finishing.
+func (n *Node) cancel(op *proto.Op, cause error) {
+	patience := op.Patience(errors.Is(cause, context.DeadlineExceeded))
+	if patience == 0 || !n.awaitWhileMoving(op, patience) {
+		n.driver.Cancel(op, n.explain(cause, op))
+	}
+}
+
+// looksPerPatience is how often awaitWhileMoving looks for progress, within its patience.
+const looksPerPatience = 10
+
+// awaitWhileMoving waits for a pending op until it has made no progress for as long as patience.
+// It reports whether op has completed. If so, another goroutine may have started it again.
+func (n *Node) awaitWhileMoving(op *proto.Op, patience time.Duration) (completed bool) {
+	c := op.Conn
+	follower := n.borrow()
+	follower.Follow(op)
+	defer n.giveBack(follower)
+	defer follower.Unfollow(op)
+
+	progress, movedAt := op.Progress(), sys.Now()
+	for sys.Now()-movedAt < patience {
+		n.driver.Expect(c)
+		n.waitBriefly(follower, patience/looksPerPatience)
+		n.driver.Poll(c) // This process may be the one that has been held up.
+		if !follower.Pending() {
+			return true
+		}
+		if now := op.Progress(); now != progress {
+			progress, movedAt = now, sys.Now()
+		}
+	}
+	return false
+}
+
+// waitBriefly waits for op for at most limit, and leaves it as it is after that.
+func (n *Node) waitBriefly(op *proto.Op, limit time.Duration) {
+	ctx, stop := context.WithTimeout(context.Background(), limit)
+	defer stop()
+	_ = n.driver.Wait(ctx, op) // The caller looks at op.
+}
+
+// unlockOnPanic is deferred by each call that touches the program's memory under the node's
+// lock, and that does not defer the unlock. A program can recover from a fault in its own buffer,
+// with debug.SetPanicOnFault, and the node must then go on. c is the call's endpoint, or nil.
+func (n *Node) unlockOnPanic(c *proto.Conn) {
+	if p := recover(); p != nil {
+		n.driver.Repair(c, p)
+		n.driver.Leave()
+		panic(p)
+	}
+}
+
+// unlock is deferred in place of the driver's Leave by the other calls of that sort.
+func (n *Node) unlock(c *proto.Conn) {
+	defer n.driver.Leave()
+	if p := recover(); p != nil {
+		n.driver.Repair(c, p)
+		panic(p)
+	}
+}

@@ -1,0 +1,168 @@
+package proto
+
+import (
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file is the receiver's side of a rendezvous, from the match until the last byte.
+// giveback.go has what happens if the receive is cancelled in between.
+
+// rendezvous is the state of a message that was announced. The message outlives any one
+// receive that matches it.
+type rendezvous struct {
+	// active is set for the payload of an active message or a reply. It is in
+	// Conn.unfetched until its handler returns, and never in the queues of tagged messages.
+	active bool
+
+	// synchronous is set if the send must not complete until a receive has.
+	synchronous bool
+
+	// reserved is set while the message's size is taken out of Engine.Reserve. The send then
+	// completes when its last byte has left. Otherwise it waits for a Received frame.
+	reserved bool
+
+	receiver *Op    // The receive that has matched, if there is one.
+	standIn  *Op    // What took the place of a cancelled receive in Conn.incoming.
+	kept     []byte // The stand-in's buffer.
+	restarts int    // How often the sender has been asked to begin again.
+
+	refusal wire.Refusal // What the sender is told if no handler fetches the payload.
+}
+
+// announced returns the message that a frame has just announced.
+func (c *Conn) announced(tag uint64, size int) *message {
+	c.lastSeenID++
+	m := c.arrival(tag, size, nil, c.lastSeenID)
+	m.announced = true
+	return m
+}
+
+// match gives op a message that is in no queue, and whose credit has been refunded.
+func (c *Conn) match(op *Op, m *message) {
+	op.describe(c, m.tag, m.size)
+	switch {
+	case m.standIn != nil:
+		c.pair(op, m)
+		op.state = claiming
+	case m.announced:
+		c.accept(op, m)
+	default:
+		c.store(op, m.bytes())
+		if m.id != 0 && !m.active {
+			c.reply(wire.Header{Kind: wire.Accept, A: m.id})
+		}
+		c.consume(op, m)
+	}
+}
+
+func (c *Conn) pair(op *Op, m *message) {
+	op.message, m.receiver = m, op
+	c.matched++
+}
+
+func (c *Conn) unpair(op *Op) {
+	op.message.receiver = nil
+	op.message = nil
+	c.matched--
+}
+
+// accept asks for as much of an announced message as the receive holds.
+func (c *Conn) accept(op *Op, m *message) {
+	if c.recvErr != nil {
+		// The message has kept its place, so that a later one is not taken for it.
+		c.release(m)
+		c.engine.finish(op, c.cutShort(op))
+		return
+	}
+	op.want = min(m.size, op.buf.Len())
+	if op.want == 0 {
+		c.reply(wire.Header{Kind: wire.Accept, A: m.id})
+		c.consume(op, m)
+		return
+	}
+	c.pair(op, m)
+	c.engine.reserve(op, m)
+	op.state, op.id, op.moved, op.cursor = receiving, m.id, 0, mem.Cursor{}
+	c.incoming.add(op)
+	c.engine.countTransfer(op)
+	c.askForBytes(op)
+}
+
+// acceptance is the frame that asks for the rest of op's message as Data.
+func (op *Op) acceptance() wire.Header {
+	return wire.Header{Kind: wire.Accept, A: op.id, B: uint64(op.want) | op.message.receipt()}
+}
+
+// receipt is the flag that has the sender wait for a Received frame, if it must.
+func (m *message) receipt() uint64 {
+	if m.reserved {
+		return 0
+	}
+	return wire.Receipt
+}
+
+// completeIncoming follows the last byte of the message of a receive or a stand-in.
+func (c *Conn) completeIncoming(op *Op) {
+	m := op.message
+	if op.Kind == standIn {
+		m.arrivedWhole()
+		c.endStandIn(m)
+		c.rematch(m)
+		return
+	}
+	if !m.reserved {
+		c.reply(wire.Header{Kind: wire.Received, A: m.id})
+	}
+	c.endIncoming(op)
+	c.unpair(op)
+	c.consume(op, m)
+}
+
+// consume completes a receive whose buffer has been given all of m that it holds.
+func (c *Conn) consume(op *Op, m *message) {
+	if c.matched > 0 {
+		c.overtaking.note(op, m.serial)
+	}
+	c.release(m)
+	c.finishRecv(op)
+}
+
+// endIncoming takes a receive or a stand-in out of incoming.
+func (c *Conn) endIncoming(op *Op) {
+	c.incoming.remove(op)
+	c.engine.endTransfer(op)
+}
+
+// breakOff ends the transfer of op, which is in incoming and whose bytes will not come.
+// If a receive has matched the message, it fails with the error that why gives it, and
+// the message is gone. Otherwise the message stays where it is, as only announced.
+func (c *Conn) breakOff(op *Op, why func(receive *Op) error) {
+	m := op.message
+	if op.Kind == standIn {
+		c.endStandIn(m)
+		c.engine.unreserve(m)
+	} else {
+		c.endIncoming(op)
+	}
+	if receive := m.receiver; receive != nil {
+		c.unpair(receive)
+		c.release(m)
+		c.engine.finish(receive, why(receive))
+	}
+}
+
+func withdrawn(*Op) error {
+	return fmt.Errorf("%w: the peer cancelled its send", ErrInterrupted)
+}
+
+// release frees a message that is in no queue, and has no receive and no stand-in.
+func (c *Conn) release(m *message) {
+	if m.active {
+		delete(c.unfetched, m.id)
+	}
+	c.engine.unreserve(m)
+	m.free()
+}

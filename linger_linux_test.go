@@ -1,0 +1,147 @@
+package weft_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testproc"
+)
+
+// These tests hold guarantee 5 for a stream whose writer exits as soon as it has closed.
+
+const (
+	longTail  = 5 << 20
+	shortTail = 900 << 10 // It fits the kernel's buffers, and its reader still returns credit.
+)
+
+func writerRole(name string, size int) string {
+	return peerRole(name, func(_ context.Context, ep *weft.Endpoint) error {
+		testproc.AwaitCue()
+		_, err := ep.Conn().Write(payload(1, size))
+		return errors.Join(err, ep.Conn().Close())
+	})
+}
+
+var (
+	longWriterRole  = writerRole("long writer", longTail)
+	shortWriterRole = writerRole("short writer", shortTail)
+
+	// It answers one HTTP request on the endpoint's stream, and shuts down.
+	webServerRole = peerRole("web server", func(ctx context.Context, ep *weft.Endpoint) error {
+		testproc.AwaitCue()
+		asked := make(chan struct{})
+		server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			close(asked)
+			_, _ = w.Write(payload(1, longTail)) // The client checks it.
+		})}
+		conns := make(oneConn, 1)
+		conns <- ep.Conn()
+		go func() { _ = server.Serve(conns) }() // It ends with the shutdown.
+		<-asked
+		return server.Shutdown(ctx)
+	})
+)
+
+// oneConn is a net.Listener for the connections in it.
+type oneConn chan net.Conn
+
+func (l oneConn) Accept() (net.Conn, error) {
+	if conn, open := <-l; open {
+		return conn, nil
+	}
+	return nil, net.ErrClosed
+}
+
+func (l oneConn) Close() error { close(l); return nil }
+func (oneConn) Addr() net.Addr { return new(net.TCPAddr) }
+
+func (r *rig) readsAll(from io.Reader, child *testproc.Child, size int) {
+	r.Helper()
+	got, err := io.ReadAll(from)
+	r.ok(err)
+	r.same("the stream", got, payload(1, size))
+	if child.Wait() != 0 {
+		r.Fatal("the writer failed")
+	}
+}
+
+func TestSlowLinkDeliversAStreamsTailThoughTheWriterExits(t *testing.T) {
+	slow(t)
+	testproc.Isolate(t, func(here *testproc.Host) {
+		here.Run("ip link set dev lo mtu 1500")
+		here.Run("tc qdisc add dev lo root tbf rate 100mbit burst 64kb latency 100ms")
+		for _, path := range []string{"tcp", encryptedTCP} {
+			r := newRig(t, path)
+			ep, child := r.spawn(longWriterRole)
+			child.Cue()
+			r.readsAll(ep.Conn(), child, longTail)
+		}
+
+		r := newRig(t, "tcp")
+		ep, child := r.spawn(webServerRole)
+		child.Cue()
+		dial := func(context.Context, string, string) (net.Conn, error) { return ep.Conn(), nil }
+		client := &http.Client{Transport: &http.Transport{DialContext: dial}}
+		defer client.CloseIdleConnections()
+		response, err := client.Get("http://server/")
+		r.ok(err)
+		r.readsAll(response.Body, child, longTail)
+		r.ok(response.Body.Close())
+	})
+}
+
+// The reader's process has to be the stopped one, so this one only conducts.
+var countingReaderRole = func() string {
+	roles["counting reader"] = func([]string) error {
+		node, err := weft.Open(weft.Config{})
+		if err != nil {
+			return err
+		}
+		l, err := node.Listen("127.0.0.1:0")
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		conn, err := l.Net().Accept()
+		if err != nil {
+			return err
+		}
+		fmt.Println("accepted")
+		got, err := io.ReadAll(conn)
+		fmt.Println(string(got) == string(payload(1, shortTail)), len(got), err)
+		return nil
+	}
+	return "counting reader"
+}()
+
+func TestStoppedReaderGetsAStreamsTailThoughTheWriterExits(t *testing.T) {
+	slow(t)
+	for _, path := range []string{"shm", "tcp", encryptedTCP} {
+		t.Run(path, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t, path)
+			env := append(r.env(), "WEFT_TRANSPORTS="+r.path, "WEFT_CLOSE_TIMEOUT=24h")
+			reader := testproc.Start(r, testproc.Spec{Role: countingReaderRole, Env: env})
+			writer := testproc.Start(r, testproc.Spec{Role: shortWriterRole, Env: env, Args: []string{reader.Line()}})
+			reader.Line()
+			reader.Stop()
+			writer.Cue()
+			if writer.Wait() != 0 {
+				r.Fatal("the writer failed")
+			}
+			time.Sleep(moment)
+			reader.Signal(syscall.SIGCONT)
+			if line := reader.Line(); line != "true 921600 <nil>" {
+				r.Fatalf("whole, bytes, error: %s", line)
+			}
+		})
+	}
+}
