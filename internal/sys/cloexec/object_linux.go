@@ -75,7 +75,7 @@ func (o object) redirect(to map[string]uintptr) error {
 	}
 	relocations := slices.Concat(
 		table[elf.Rela64](address(elf.DT_JMPREL), dynamic[elf.DT_PLTRELSZ]),
-		table[elf.Rela64](address(elf.DT_RELA), dynamic[elf.DT_RELASZ]),
+		table[elf.Rela64](address(elf.DT_RELA), dynamic[elf.DT_RELASZ]), //nolint:misspell // It is ELF's name.
 	)
 	for _, r := range relocations {
 		// The slot of an imported function holds just its address, whatever the relocation's type.
