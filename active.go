@@ -108,12 +108,19 @@ func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, c
 	if err := ctx.Err(); err != nil {
 		return failure(kind, c, err)
 	}
+	safe := len(header) == 0 && payload.mem().Touch() || faultIsFatal()
 	n.driver.Enter()
-	defer n.unlockOnPanic(c)
-	if c.TryActive(lane, call, header, payload.mem()) {
+	if safe && c.TryActive(lane, call, header, payload.mem()) {
 		n.driver.Leave()
 		return nil
 	}
+	return ep.awaitActive(ctx, kind, lane, call, header, payload)
+}
+
+// awaitActive is the long way of sendActive. It leaves the driver.
+func (ep *Endpoint) awaitActive(ctx context.Context, kind proto.Kind, lane int, call uint64, header []byte, payload Buffer) error {
+	n, c := ep.node, ep.conn
+	defer n.unlockOnPanic(c)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, kind, c, c.SendActive(op, lane, call, header, payload.mem()))
 	return err

@@ -16,12 +16,19 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 		return failure(kind, ep.conn, err)
 	}
 	n := ep.node
+	safe := buf.mem().Touch() || faultIsFatal()
 	n.driver.Enter()
-	defer n.unlockOnPanic(ep.conn)
-	if kind == proto.Send && ep.conn.TrySend(uint64(tag), buf.mem()) {
+	if kind == proto.Send && safe && ep.conn.TrySend(uint64(tag), buf.mem()) {
 		n.driver.Leave()
 		return nil
 	}
+	return ep.awaitSend(ctx, kind, tag, buf)
+}
+
+// awaitSend is the long way of send. It leaves the driver.
+func (ep *Endpoint) awaitSend(ctx context.Context, kind proto.Kind, tag Tag, buf Buffer) error {
+	n := ep.node
+	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem()))
 	return err
@@ -32,13 +39,18 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 		return Status{}, failure(proto.Recv, c, err)
 	}
 	n.driver.Enter()
-	defer n.unlockOnPanic(c)
-	if c != nil && n.driver.Shortcut(c) {
+	if c != nil && faultIsFatal() && n.driver.Shortcut(c) {
 		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem()); ok {
 			n.driver.Leave()
 			return Status{Tag: Tag(tag), Len: size, Peer: c.Owner.(*Endpoint)}, nil
 		}
 	}
+	return n.awaitRecv(ctx, c, m, buf)
+}
+
+// awaitRecv is the long way of recv. It leaves the driver.
+func (n *Node) awaitRecv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (Status, error) {
+	defer n.unlockOnPanic(c)
 	op := n.borrow()
 	return n.complete(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem()))
 }

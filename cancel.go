@@ -51,23 +51,3 @@ func (n *Node) waitBriefly(op *proto.Op, limit time.Duration) {
 	defer stop()
 	_ = n.driver.Wait(ctx, op) // The caller looks at op.
 }
-
-// unlockOnPanic is deferred by each call that touches the program's memory under the node's
-// lock, and that does not defer the unlock. A program can recover from a fault in its own buffer,
-// with debug.SetPanicOnFault, and the node must then go on. c is the call's endpoint, or nil.
-func (n *Node) unlockOnPanic(c *proto.Conn) {
-	if p := recover(); p != nil {
-		n.driver.Repair(c, p)
-		n.driver.Leave()
-		panic(p)
-	}
-}
-
-// unlock is deferred in place of the driver's Leave by the other calls of that sort.
-func (n *Node) unlock(c *proto.Conn) {
-	defer n.driver.Leave()
-	if p := recover(); p != nil {
-		n.driver.Repair(c, p)
-		panic(p)
-	}
-}

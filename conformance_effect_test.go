@@ -153,12 +153,12 @@ func outcomeOrFault(f func() error) (err error) {
 
 // Guarantee 4. Each case has its copy made by the goroutine that calls, since only that one can recover.
 func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
-	page, err := syscall.Mmap(-1, 0, 4096, syscall.PROT_NONE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	page, err := syscall.Mmap(-1, 0, 8000, syscall.PROT_NONE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer func() { _ = syscall.Munmap(page) }()
-	bad := weft.Bytes(page[:100])
+	bad := weft.Bytes(page)
 	arrived := func(x *access) {
 		x.send(x.a, 1, 0, 100)
 		_, err := x.a.Conn().Write(payload(0, 100))
@@ -174,7 +174,7 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 			return err
 		},
 		"Write": func(x *access) error {
-			_, err := x.b.Conn().Write(page[:100])
+			_, err := x.b.Conn().Write(page)
 			return err
 		},
 		"Recv": func(x *access) error {
@@ -196,10 +196,13 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 		x := &access{rig: r, owner: r.open(weft.Config{})}
 		client := x.open(weft.Config{})
 		bystander, served := x.join(client, x.owner)
+		var fault interface{ Addr() uintptr }
+		if err := outcomeOrFault(func() error { return served.Send(x.ctx, 1, weft.Bytes(page[:8])) }); !errors.As(err, &fault) {
+			x.Fatalf("a short send gave %v, and no fault", err)
+		}
 		for name, touch := range cases {
 			x.a, x.b = x.join(client, x.owner)
 			doomed := x.startRecv(x.b, weft.Match{Tag: 7}, 8)
-			var fault interface{ Addr() uintptr }
 			if err := outcomeOrFault(func() error { return touch(x) }); !errors.As(err, &fault) {
 				x.Fatalf("%s gave %v, and no fault", name, err)
 			}

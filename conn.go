@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -39,8 +40,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 	}
 	d := &c.ep.node.driver
 	d.Enter()
-	defer c.ep.node.unlockOnPanic(c.ep.conn)
-	if !c.read.passed.Load() && d.Shortcut(c.ep.conn) {
+	if !c.read.passed.Load() && faultIsFatal() && d.Shortcut(c.ep.conn) {
 		if n := c.ep.conn.TryRead(p); n > 0 {
 			d.Leave()
 			return n, nil
@@ -58,9 +58,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 // arrived, the error is syscall.EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	d := &c.ep.node.driver
+	safe := mem.Bytes(p).Touch() || faultIsFatal()
 	d.Enter()
-	defer c.ep.node.unlockOnPanic(c.ep.conn)
-	if !c.write.passed.Load() && c.ep.conn.TryWrite(p) {
+	if !c.write.passed.Load() && safe && c.ep.conn.TryWrite(p) {
 		d.Leave()
 		return len(p), nil
 	}
@@ -73,8 +73,8 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 // transfer is the long way of a read or write. It leaves the driver.
 func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte) (size int, err error) {
 	n := c.ep.node
+	defer n.unlock(c.ep.conn)
 	if limit.passed.Load() && !c.ep.conn.Closed() {
-		n.driver.Leave()
 		return 0, os.ErrDeadlineExceeded
 	}
 	op := n.borrow()
@@ -83,7 +83,6 @@ func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []by
 		size = op.Len
 	}
 	n.giveBack(op)
-	n.driver.Leave()
 	return size, err
 }
 

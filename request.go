@@ -167,20 +167,20 @@ func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) 
 	if r.node.Load() != n && !r.node.CompareAndSwap(nil, n) {
 		return failure(kind, c, errOtherNode)
 	}
+	safe := buf.mem().Touch() || faultIsFatal()
 	n.driver.Enter()
-	defer n.unlockOnPanic(c)
-	if kind == proto.Send && !r.op.Pending() {
-		if c.TrySend(uint64(tag), buf.mem()) {
-			r.op.Sent(c, uint64(tag), buf.Len())
-			n.driver.Leave()
-			return nil
-		}
+	if kind == proto.Send && !r.op.Pending() && safe && c.TrySend(uint64(tag), buf.mem()) {
+		r.op.Sent(c, uint64(tag), buf.Len())
+		n.driver.Leave()
+		return nil
 	}
-	err := c.Send(&r.op, kind, uint64(tag), buf.mem())
-	if n.driver.Leave(); err != nil {
-		return failure(kind, c, err)
-	}
-	return nil
+	return ep.postSend(r, kind, tag, buf)
+}
+
+// postSend is the long way of startSend. It leaves the driver.
+func (ep *Endpoint) postSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) error {
+	defer ep.node.unlock(ep.conn)
+	return failed(kind, ep.conn, ep.conn.Send(&r.op, kind, uint64(tag), buf.mem()))
 }
 
 func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {

@@ -54,8 +54,7 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 	}
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
 	n.driver.Enter()
-	defer n.unlockOnPanic(nil)
-	if n.driver.Glances() {
+	if faultIsFatal() && n.driver.Glances() {
 		if word, holds := r.region.Glance(w); holds {
 			if c.From != nil {
 				c.From.lastWord.Prefetch()
@@ -63,6 +62,16 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 			n.driver.Leave()
 			return word, nil
 		}
+	}
+	return r.awaitWord(ctx, w, from)
+}
+
+// awaitWord is the long way of WaitUntil. It leaves the driver.
+func (r *Region) awaitWord(ctx context.Context, w proto.Condition, from *proto.Conn) (uint64, error) {
+	n := r.node
+	defer n.unlockOnPanic(nil)
+	if !faultIsFatal() {
+		r.region.Glance(w) // A bad word must fault before a wait that others look at is on it.
 	}
 	op := n.borrow()
 	return n.completeWord(ctx, op, proto.Watch, from, n.driver.Watch(op, &r.region, w, from))

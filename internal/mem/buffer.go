@@ -2,7 +2,10 @@
 // Weft's unsafe code, and it holds all of the assembly.
 package mem
 
-import "unsafe"
+import (
+	"runtime"
+	"unsafe"
+)
 
 // Buffer names one slice, a list of slices, or a range of an Allocation. It is
 // three words, so that it travels in registers.
@@ -43,6 +46,19 @@ func (b Buffer) Flat() []byte { return unsafe.Slice((*byte)(b.base), b.size) }
 
 // First points to the first byte of a buffer that IsFlat.
 func (b Buffer) First() *byte { return (*byte)(b.base) }
+
+// smallestPage is the least memory that the system maps or protects at a time.
+const smallestPage = 4096
+
+// Touch reads every page of a buffer that is one short slice, so that a bad address faults here.
+// It reports whether it did.
+func (b Buffer) Touch() bool {
+	if b.pieces != 0 || uint(b.size-1) >= smallestPage {
+		return b.size == 0
+	}
+	runtime.KeepAlive(*(*byte)(b.base) | *(*byte)(unsafe.Add(b.base, b.size-1)))
+	return true
+}
 
 // Cursor remembers a place in a list, so that a walk through nearby offsets
 // costs constant time a step. The zero Cursor suits any Buffer.
