@@ -92,9 +92,11 @@ func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset
 
 func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access) (uint64, error) {
 	n, c := m.ep.node, m.ep.conn
-	if n.driver.Enter(); r != nil || kind == proto.Atomic {
+	n.driver.Enter()
+	if r != nil || kind == proto.Atomic {
 		return 0, m.serve(ctx, r, kind, a, mem.Buffer{})
 	}
+	defer n.unlockOnPanic(c)
 	op := n.borrow()
 	return n.completeWord(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
 }

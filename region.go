@@ -207,16 +207,21 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 		err = r.checkWord(offset, wordSize(a.Size))
 	}
 	if err == nil {
-		r.node.driver.Enter()
-		sys.RaceSync()
-		old, err = r.region.Apply(offset, a.change())
-		sys.RaceSync()
-		r.node.driver.Leave()
+		old, err = r.apply(offset, a)
 	}
 	if err != nil {
 		return 0, fmt.Errorf("weft: atomic operation on a local region: %w", err)
 	}
 	return old, nil
+}
+
+func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
+	r.node.driver.Enter()
+	defer r.node.driver.Leave() // The word may fault, before anything has changed.
+	sys.RaceSync()
+	old, err = r.region.Apply(offset, a.change())
+	sys.RaceSync()
+	return old, err
 }
 
 func (r *Region) checkWord(offset, size int) error {

@@ -22,8 +22,7 @@ type refusal string
 
 func (r refusal) Error() string { return ErrLimit.Error() + ": " + string(r) }
 
-// Is compares the text, so that the engine's sentinel of the same name matches too.
-func (refusal) Is(target error) bool { return target.Error() == ErrLimit.Error() }
+func (refusal) Unwrap() error { return ErrLimit }
 
 var shortages = []error{
 	ErrLimit, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ENOSPC, syscall.ETOOMANYREFS,

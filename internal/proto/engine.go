@@ -17,6 +17,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -26,7 +27,7 @@ var (
 	ErrTruncated   = errors.New("message truncated")
 	ErrPeerLost    = errors.New("peer lost")
 	ErrInterrupted = errors.New("transfer interrupted")
-	ErrLimit       = errors.New("limit exceeded")
+	ErrLimit       = headroom.ErrLimit
 	ErrAccess      = errors.New("access refused")
 	ErrKeyRefused  = errors.New("key refused")
 	ErrNoHandler   = errors.New("no handler")
