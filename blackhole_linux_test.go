@@ -164,7 +164,9 @@ func TestSlowLossyAndStoppedPeersAreNoBlackHole(t *testing.T) {
 		defer to.ep.Abort()
 		defer from.ep.Abort()
 		sender.Go(func() {
-			for message := make([]byte, 16<<10); from.ep.Send(t.Context(), 1, weft.Bytes(message)) == nil; {
+			var err error
+			for message := make([]byte, 16<<10); err == nil; {
+				err = from.ep.Send(t.Context(), 1, weft.Bytes(message))
 			}
 		})
 		var err error

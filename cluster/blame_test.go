@@ -41,12 +41,16 @@ func TestAnAbortedEndpointFailsNoJobAndExcusesNoRank(t *testing.T) {
 
 // No rank can allocate a negative size, and each aborts as soon as it knows.
 func TestRanksThatAbortOnAFailedAllocationDoNotHideItsCause(t *testing.T) {
-	for range 10 {
-		errs := each(start(t, "tcp", 7), func(j *cluster.Job) error {
+	all := make([]int, 16)
+	for rank := range all {
+		all[rank] = rank
+	}
+	for range 5 {
+		errs := each(start(t, "tcp", len(all)), func(j *cluster.Job) error {
 			defer j.Abort()
 			_, err := j.Allocate(patient(t), -1)
 			return err
 		})
-		blames(t, errs, "could not allocate", 0, 1, 2, 3, 4, 5, 6)
+		blames(t, errs, "could not allocate", all...)
 	}
 }

@@ -155,7 +155,8 @@ func (j *Job) collective(ctx context.Context, name string, c call, run func(step
 		select {
 		case j.turn <- struct{}{}:
 		case <-ctx.Done():
-			return failed(name, j.giveUp(ctx, blame(j.rank, fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err()))))
+			err := fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err())
+			return failed(name, j.giveUp(ctx, blame(j.rank, err)))
 		}
 	}
 	defer func() { <-j.turn }()

@@ -139,7 +139,8 @@ func (r *relay) answerFor(from int, complaint record) {
 		return
 	case now.Entered < complaint.Entered:
 		verdict.Ranks = []int{ln.rank}
-		verdict.Why = fmt.Sprintf("%s has not entered %s, which rank %d gave up", ln.name(ln.rank), complaint.what(), from)
+		verdict.Why = fmt.Sprintf("%s has not entered %s, which rank %d gave up",
+			ln.name(ln.rank), complaint.what(), from)
 	default:
 		verdict.Ranks = []int{from}
 		verdict.Why = gaveUp(ln.name(from), complaint)

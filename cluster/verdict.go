@@ -147,7 +147,8 @@ func (h *hub) weigh(from int, c record) record {
 			ranksHave(astray, h.host), one, c.Entered, other)
 		return record{Ranks: astray, Why: why}
 	case c.Cause == causeWaited && silent != nil:
-		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s", ranksHave(silent, h.host), from, c.what())
+		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s",
+			ranksHave(silent, h.host), from, c.what())
 		if behind != nil {
 			why += fmt.Sprintf(", which %s not entered", ranksHave(behind, h.host))
 		}

@@ -57,8 +57,9 @@ func (p *pulse) judge(now time.Duration, info *unix.TCPInfo, queued uint32) erro
 	case silent:
 		return errSilent
 	case stalledFor >= p.stall && now-p.heard < p.stall:
-		return fmt.Errorf("its host answers, but has acknowledged no data for %v: the path probably drops large packets "+
-			"because its MTU is below %d; compare the MTUs of both hosts and of the switches and tunnels between them",
+		return fmt.Errorf("its host answers, but has acknowledged no data for %v: "+
+			"the path probably drops large packets because its MTU is below %d; "+
+			"compare the MTUs of both hosts and of the switches and tunnels between them",
 			stalledFor.Round(time.Second), info.Pmtu)
 	}
 	return nil
