@@ -154,7 +154,7 @@ func TestARankBehindABlackHoleIsNotWaitedFor(t *testing.T) {
 			host.Run("ip link set dev lo up")
 			ranks = append(ranks, host.Start(t, testproc.Spec{
 				Role: "actor", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3"}, script...),
-				Env: []string{"WEFT_SECRET=" + strings.Repeat("the job's ", 4), "WEFT_HANDSHAKE_TIMEOUT=1s"},
+				Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_HANDSHAKE_TIMEOUT=1s"},
 			}))
 		}
 		ranks[0].Line()

@@ -73,7 +73,7 @@ func TestAPartialJobHasItsEndpoints(t *testing.T) {
 // Each stranger is turned away by name, and the job then forms without it.
 func TestAProcessThatDoesNotBelongIsRefused(t *testing.T) {
 	ctx, at, zero := patient(t), make(chan string, 1), make(chan *cluster.Job, 1)
-	cfg := cluster.Config{Node: weft.Config{Secret: "the job's"}, Rendezvous: "127.0.0.1:0", Size: 2, Listening: func(a net.Addr) { at <- a.String() }}
+	cfg := cluster.Config{Node: weft.Config{Secret: testSecret}, Rendezvous: "127.0.0.1:0", Size: 2, Listening: func(a net.Addr) { at <- a.String() }}
 	go func(cfg cluster.Config) {
 		j, err := cluster.Join(ctx, cfg)
 		if zero <- j; err != nil {
@@ -84,7 +84,7 @@ func TestAProcessThatDoesNotBelongIsRefused(t *testing.T) {
 	cfg.Rendezvous, cfg.Rank = <-at, 1
 
 	wrong := cfg
-	wrong.Node.Secret = "another"
+	wrong.Node.Secret = "not " + testSecret
 	if _, err := cluster.Join(ctx, wrong); !errors.Is(err, weft.ErrCredentials) {
 		t.Errorf("a wrong secret gave %v", err)
 	}

@@ -20,6 +20,8 @@ import (
 	"github.com/weftcomm/weft/internal/testproc"
 )
 
+const testSecret = "a secret that only the ranks of these tests have"
+
 // roles are what a child process can be.
 var roles = map[string]func(args []string) error{}
 

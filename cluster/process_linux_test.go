@@ -158,7 +158,7 @@ func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
 			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank < 2 && c.named]
 			hosts[rank/2].Run("ip link set dev lo up")
 			ranks = append([]*testproc.Child{hosts[rank/2].Start(t, testproc.Spec{
-				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"}, Env: []string{"WEFT_SECRET=the job's", "WEFT_INTERFACE=" + c.env},
+				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"}, Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_INTERFACE=" + c.env},
 			})}, ranks...)
 		}
 		if at := ranks[0].Line(); !c.named && at != "10.1.0.1:7000" {
