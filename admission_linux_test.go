@@ -67,13 +67,14 @@ const admittedLine = "false <nil>"
 // dialAs returns what userRole says of its dial.
 func (r *rig) dialAs(uid int, address string) string {
 	r.Helper()
-	return testproc.Start(r, testproc.Spec{Role: userRole, Args: []string{strconv.Itoa(uid), address}, Env: r.env()}).Line()
+	spec := testproc.Spec{Role: userRole, Args: []string{strconv.Itoa(uid), address}, Env: r.env()}
+	return testproc.Start(r, spec).Line()
 }
 
 // refusedLine requires a child's line for ErrCredentials, with the cure.
 func (r *rig) refusedLine(line, why string) {
 	r.Helper()
-	r.is(errors.New(line), nil, "true weft: ", "only its own user", why, "WEFT_SECRET", "WEFT_INSECURE=1 or Config.Insecure")
+	r.is(errors.New(line), nil, "true weft: ", "only its own user", why, "WEFT_SECRET", "WEFT_INSECURE=1")
 }
 
 func TestNodeWithNoCredentialsAdmitsOnlyItsOwnUser(t *testing.T) {
@@ -138,7 +139,8 @@ func TestListenerInAnotherNetworkNamespaceKnowsItsCallers(t *testing.T) {
 	node := r.open(weft.Config{})
 	var l *weft.Listener
 	host.Do(func() { l = r.listen(node) })
-	if line := host.Start(t, testproc.Spec{Role: userRole, Args: []string{"", l.Addr().String()}}).Line(); line != admittedLine {
+	line := host.Start(t, testproc.Spec{Role: userRole, Args: []string{"", l.Addr().String()}}).Line()
+	if line != admittedLine {
 		t.Error(line)
 	}
 }

@@ -124,7 +124,8 @@ func TestHandshakeEndsWithItsContextInsideATLSFunction(t *testing.T) {
 			return nil, request.Context().Err()
 		}
 	})
-	prompt, stuck := r.open(weft.Config{TLS: ca.Config("a")}), r.open(weft.Config{TLS: waiting, HandshakeTimeout: 5 * moment})
+	prompt := r.open(weft.Config{TLS: ca.Config("a")})
+	stuck := r.open(weft.Config{TLS: waiting, HandshakeTimeout: 5 * moment})
 	_, err := stuck.Dial(r.ctx, r.listen(prompt).Addr().String())
 	r.is(err, context.DeadlineExceeded)
 	_, err = prompt.Dial(r.ctx, r.listen(stuck).Addr().String())

@@ -64,7 +64,7 @@ func (c *Config) resolveCredentials() (err error) {
 	case c.Encrypt && c.Secret == "" && c.TLS == nil:
 		return errors.New("encryption (Config.Encrypt or WEFT_ENCRYPT) needs credentials: set a secret (Config.Secret or WEFT_SECRET) or TLS (Config.TLS or WEFT_TLS_CERT)")
 	}
-	return nil
+	return auth.CheckSecret(string(c.Secret))
 }
 
 // ownUserOnly reports whether the node's listeners admit only processes of its own user.
@@ -75,9 +75,9 @@ func notOwnUser(why error) error {
 	if headroom.IsShortage(why) {
 		return why
 	}
-	return fmt.Errorf("%w: a listener with no credentials admits only its own user, and %w; give both sides "+
-		"the same WEFT_SECRET or Config.Secret, or let anyone in with WEFT_INSECURE=1 or Config.Insecure on the listener",
-		ErrCredentials, why)
+	return fmt.Errorf("%w: a listener with no credentials admits only its own user, and %w; "+
+		"give both sides the same WEFT_SECRET or Config.Secret, "+
+		"or let anyone in with WEFT_INSECURE=1 or Config.Insecure on the listener", ErrCredentials, why)
 }
 
 // newOwnerFinder returns what checkOwner needs for a listener, or nil if the node needs no such check.

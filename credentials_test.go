@@ -40,9 +40,9 @@ func adjusted(cfg *tls.Config, change func(*tls.Config)) *tls.Config {
 func TestPeersWithTheSameCredentialsMeet(t *testing.T) {
 	ca := authtest.NewAuthority(t)
 	for name, of := range map[string]func(name string) weft.Config{
-		"secret": func(string) weft.Config { return weft.Config{Secret: "x"} },
+		"secret": func(string) weft.Config { return weft.Config{Secret: testSecret} },
 		"TLS":    func(name string) weft.Config { return weft.Config{TLS: ca.Config(name)} },
-		"both":   func(name string) weft.Config { return weft.Config{Secret: "x", TLS: ca.Config(name)} },
+		"both":   func(name string) weft.Config { return weft.Config{Secret: testSecret, TLS: ca.Config(name)} },
 		"own verifier": func(name string) weft.Config {
 			return weft.Config{TLS: adjusted(ca.Config(name), func(c *tls.Config) {
 				c.RootCAs, c.InsecureSkipVerify, c.VerifyConnection = nil, true, func(tls.ConnectionState) error { return nil }
@@ -78,7 +78,7 @@ func TestBothSidesNameWhyCredentialsWereRefused(t *testing.T) {
 		"wrong secret":     {weft.Config{Secret: testSecret + "!"}, secret, "different secrets; give both", "different secrets; give both"},
 		"other kind":       {certified, secret, "the peer has a secret", "WEFT_TLS_CERT"},
 		"half":             {certified, weft.Config{Secret: testSecret, TLS: certified.TLS}, "the peer has a secret and a TLS certificate", "WEFT_SECRET"},
-		"half wrong":       {weft.Config{Secret: "x", TLS: certified.TLS}, weft.Config{Secret: testSecret, TLS: certified.TLS}, "different secrets", "different secrets"},
+		"half wrong":       {weft.Config{Secret: testSecret + "!", TLS: certified.TLS}, weft.Config{Secret: testSecret, TLS: certified.TLS}, "different secrets", "different secrets"},
 		"foreign dialler":  {foreign, certified, accused, accuses},
 		"foreign listener": {certified, foreign, accuses, accused},
 		"other name":       {with(func(c *tls.Config) { c.ServerName = "b" }), certified, "WEFT_TLS_SERVER_NAME", "must name the dialled host"},
@@ -115,6 +115,8 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 		env []string
 	}{
 		"needs credentials":      {cfg: weft.Config{Encrypt: true, Insecure: true}},
+		"at least 16 bytes":      {cfg: weft.Config{Secret: weft.Secret(testSecret[:15])}},
+		"openssl rand -hex 32":   {env: []string{"WEFT_SECRET=  " + testSecret[:15]}},
 		"lost in printing":       {cfg: weft.Config{Secret: weft.Secret(weft.Secret("x").String())}},
 		"verifies nothing":       {cfg: with(func(c *tls.Config) { c.InsecureSkipVerify = true })},
 		"no authority":           {cfg: with(func(c *tls.Config) { c.RootCAs = nil })},
@@ -138,6 +140,11 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestShortestSecretIsAccepted(t *testing.T) {
+	r := newRig(t, "")
+	r.talks(r.pairWith(weft.Config{Secret: weft.Secret(testSecret[:16])}))
 }
 
 func setEnv(t *testing.T, entries ...string) {
@@ -247,12 +254,12 @@ func TestEncryptionPassesOverRDMAAndNotSharedMemory(t *testing.T) {
 	r := newRig(t, "")
 	const reason = "encryption is required"
 	paths := []string{"verbs", "ofi", "tcp"}
-	a, b := r.join(r.open(weft.Config{Secret: "x", Encrypt: true, Transports: paths}), r.open(weft.Config{Secret: "x", Transports: paths}))
+	a, b := r.join(r.open(weft.Config{Secret: testSecret, Encrypt: true, Transports: paths}), r.open(weft.Config{Secret: testSecret, Transports: paths}))
 	r.is(errors.New(a.Path().String()), nil, "tcp, encrypted", "not verbs: on this side, "+reason, "not ofi: on this side, "+reason)
 	r.talks(a, b)
-	_, err := weft.Open(weft.Config{Secret: "x", Encrypt: true, Transports: paths[:2]})
+	_, err := weft.Open(weft.Config{Secret: testSecret, Encrypt: true, Transports: paths[:2]})
 	r.is(err, errors.ErrUnsupported, "verbs: "+reason)
-	if a, _ = r.pairWith(weft.Config{Secret: "x", Encrypt: true}); runtime.GOOS == "linux" && (a.Path().Transport != "shm" || a.Path().Encrypted) {
+	if a, _ = r.pairWith(weft.Config{Secret: testSecret, Encrypt: true}); runtime.GOOS == "linux" && (a.Path().Transport != "shm" || a.Path().Encrypted) {
 		t.Fatalf("the path is %v", a.Path())
 	}
 }

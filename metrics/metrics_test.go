@@ -31,13 +31,13 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 		prometheus.WrapRegistererWith(prometheus.Labels{"node": name}, registry).MustRegister(metrics.NewCollector(node))
 		return node
 	}
-	server := open("server", "right")
+	server := open("server", "the right secret, 5e1d")
 	l, err := server.Listen("127.0.0.1:0")
 	ok(err)
-	if _, err := open("stranger", "wrong").Dial(ctx, l.Addr().String()); err == nil {
+	if _, err := open("stranger", "the wrong secret, 5e1d").Dial(ctx, l.Addr().String()); err == nil {
 		t.Fatal("the stranger got in")
 	}
-	out, err := open("client", "right").Dial(ctx, l.Addr().String())
+	out, err := open("client", "the right secret, 5e1d").Dial(ctx, l.Addr().String())
 	ok(err)
 	in, err := l.Accept(ctx)
 	ok(err)

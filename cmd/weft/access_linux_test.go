@@ -92,7 +92,7 @@ func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 	line := overNullVerbs(t)
 	const record = ":00000000\x00" // the end of a queue pair's
 	files := func() string { return strings.Join(authtest.NewAuthority(t).Env("a"), " ") + " " }
-	for right, wrong := range map[string]string{"": "", withSecret: "WEFT_SECRET=other ", files(): files()} {
+	for right, wrong := range map[string]string{"": "", withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files()} {
 		server, port := startIBServer(t, right+line, map[bool]string{true: "Anyone", false: "Only a client"}[right == ""])
 		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
 		client := line + " " + strings.Replace(proxy.Address, ":", " -p ", 1)
@@ -114,6 +114,7 @@ func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 func TestIBProgramsIgnoreNoCredentials(t *testing.T) {
 	fails(t, withSecret+"ib_send_bw -R", "-R does not go with a secret")
 	fails(t, withSecret+"WEFT_ENCRYPT=1 ib_send_bw", "RDMA cannot be encrypted")
+	fails(t, "WEFT_SECRET=short ib_send_bw", "short enough to guess")
 	fails(t, "WEFT_SECRET_FILE=/dev/null ib_send_bw", "is blank")
 }
 

@@ -99,10 +99,10 @@ func TestDoctorUsage(t *testing.T) {
 }
 
 func TestDoctorExaminesAServerInOneRun(t *testing.T) {
-	server, port := startServer(t, "WEFT_TRANSPORTS=tcp WEFT_SECRET=right perf")
+	server, port := startServer(t, withSecret+"WEFT_TRANSPORTS=tcp perf")
 	line := patient + "--json 127.0.0.1:" + port
-	start(t, noHardware+"WEFT_SECRET=wrong "+line).finds(1, "failure peer|different secrets")
-	start(t, noHardware+"WEFT_SECRET=right "+line).finds(0, "ok default-path : tcp; not shm: ", "ok transfer tcp", "ok order tcp")
+	start(t, noHardware+"WEFT_SECRET=another-secret-of-these-tests "+line).finds(1, "failure peer|different secrets")
+	start(t, noHardware+withSecret+line).finds(0, "ok default-path : tcp, encrypted; not shm: ", "ok transfer tcp", "ok order tcp")
 	server.wait(0)
 }
 
@@ -121,7 +121,7 @@ func TestDoctorMovesGPUMemory(t *testing.T) {
 
 func TestDoctorJudgesCredentialsAndShowsNone(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "secret")
-	if err := os.WriteFile(file, []byte("hunter2\n"), 0o600); err != nil || os.Chmod(file, 0o644) != nil {
+	if err := os.WriteFile(file, []byte("hunter2-hunter2-hunter2\n"), 0o600); err != nil || os.Chmod(file, 0o644) != nil {
 		t.Fatal(err)
 	}
 	certificate := strings.Join(authtest.NewAuthority(t).Env("node.invalid"), " ")
@@ -129,7 +129,9 @@ func TestDoctorJudgesCredentialsAndShowsNone(t *testing.T) {
 	c.finds(0, "warning credentials|under 32", "warning private-files WEFT_SECRET_FILE|0644", "ok private-files WEFT_TLS_KEY", "ok certificate|node.invalid", "ok order tcp")
 	misplaced := start(t, noHardware+"WEFT_SECRET_FILE=hunter2 doctor --json")
 	misplaced.finds(1, "failure values|WEFT_SECRET_FILE")
-	if text := c.stdout.String() + misplaced.stdout.String(); strings.Contains(text, "hunter2") {
+	short := start(t, noHardware+"WEFT_SECRET=hunter2 doctor --json")
+	short.finds(1, "failure values|short enough to guess")
+	if text := c.stdout.String() + misplaced.stdout.String() + short.stdout.String(); strings.Contains(text, "hunter2") {
 		t.Error(text)
 	}
 }

@@ -114,7 +114,7 @@ func TestServerOutlivesASweepThatPassesItsLimit(t *testing.T) {
 
 func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 	files := func() string { return strings.Join(authtest.NewAuthority(t).Env("a"), " ") + " " }
-	for right, wrong := range map[string]string{withSecret: "WEFT_SECRET=other ", files(): files()} {
+	for right, wrong := range map[string]string{withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files()} {
 		server, port := startServer(t, right+"WEFT_TRANSPORTS=tcp ucx_perftest")
 		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
 		client := "perf -t tag_lat -n 3 --json " + proxy.Address

@@ -17,7 +17,8 @@ func TestRecordsAndTheRenewalOfKeysAreFixed(t *testing.T) {
 	answered := start(func() (*Session, error) { return c.Answer(t.Context(), far) })
 	dialler := must(c.Dial(t.Context(), near, ""))
 	listener := must(answered())
-	for label, s := range map[string]*Session{"EXPORTER-weft dialler data": dialler, "EXPORTER-weft listener data": listener} {
+	senders := map[string]*Session{"EXPORTER-weft dialler data": dialler, "EXPORTER-weft listener data": listener}
+	for label, s := range senders {
 		ciphers := must(s.Ciphers(s == dialler, perKey))
 		state := listener.tls.ConnectionState()
 		secret := must(state.ExportKeyingMaterial(label, nil, 32))

@@ -29,6 +29,22 @@ const (
 	stretchRounds = 1 << 14
 )
 
+// MinSecret is the fewest bytes in a secret. Whoever poses as a listener gets a proof against
+// which to try guesses at leisure, and 16 random hex digits, stretched, outlast that.
+const MinSecret = 16
+
+// MakeSecret is a command that prints a good secret.
+const MakeSecret = "openssl rand -hex 32"
+
+// CheckSecret refuses a secret that is short enough to guess. An empty one stands for none.
+func CheckSecret(secret string) error {
+	if secret == "" || len(secret) >= MinSecret {
+		return nil
+	}
+	return fmt.Errorf("the secret (Config.Secret, WEFT_SECRET or WEFT_SECRET_FILE) is short enough to guess: "+
+		"it needs at least %d bytes; make one with `%s`", MinSecret, MakeSecret)
+}
+
 // Credentials are what one side proves and requires. They are safe for concurrent use.
 type Credentials struct {
 	opening        wire.Opening
@@ -42,6 +58,10 @@ func New(secret string, cfg *tls.Config) (*Credentials, error) {
 	if secret == "" && cfg == nil {
 		return nil, nil //nolint:nilnil // having none is no error
 	}
+	err := CheckSecret(secret)
+	if err != nil {
+		return nil, err
+	}
 	c := &Credentials{opening: wire.Opening{Version: version, Secret: secret != "", TLS: cfg != nil}}
 	if secret != "" {
 		key, err := pbkdf2.Key(sha256.New, secret, []byte(stretchSalt), stretchRounds, sha256.Size)
@@ -50,7 +70,6 @@ func New(secret string, cfg *tls.Config) (*Credentials, error) {
 		}
 		c.key = (*[sha256.Size]byte)(key)
 	}
-	var err error
 	if cfg == nil {
 		c.client, c.server, err = anonymous()
 	} else {

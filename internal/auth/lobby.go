@@ -73,7 +73,9 @@ type Stranger struct {
 // caller's reads and writes fail, after timeout, when the caller is evicted, or when ctx
 // ends. At that last, Serve closes socket and waits for every greet. To close a connection
 // is up to greet.
-func Serve(ctx context.Context, socket *net.TCPListener, timeout time.Duration, greet func(context.Context, *Stranger)) {
+func Serve(
+	ctx context.Context, socket *net.TCPListener, timeout time.Duration, greet func(context.Context, *Stranger),
+) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	tasks.Go(func() {

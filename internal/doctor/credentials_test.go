@@ -47,8 +47,8 @@ func TestOwnCertificateIsExpectedOnLoopback(t *testing.T) {
 
 func TestSecrets(t *testing.T) {
 	expect(t, withCredentials(t, 0, "WEFT_SECRET=").judgeCredentials(), "note credentials|loopback only")
-	expect(t, withCredentials(t, 0, "WEFT_SECRET="+strings.Repeat("a", minSecret)).judgeCredentials(), "ok credentials|a secret|encrypted over TCP")
+	expect(t, withCredentials(t, 0, "WEFT_SECRET="+strings.Repeat("a", advisedSecret)).judgeCredentials(), "ok credentials|a secret|encrypted over TCP")
 	cleartext := withCredentials(t, 0, "WEFT_CLEARTEXT=1")
 	expect(t, cleartext.judgeCredentials(), "note credentials|not encrypted")
-	expect(t, withCredentials(t, 0, "WEFT_SECRET= "+strings.Repeat("a", minSecret-1)).judgeCredentials(), "warning credentials|guessed")
+	expect(t, withCredentials(t, 0, "WEFT_SECRET= "+strings.Repeat("a", advisedSecret-1)).judgeCredentials(), "warning credentials|guessed")
 }

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 	"time"
-)
 
-const makeSecret = "openssl rand -hex 32"
+	"github.com/weftcomm/weft/internal/auth"
+)
 
 func (h *host) judgeCredentials() []Finding {
 	c, have := check{id: "credentials"}, h.credentials
@@ -24,12 +24,14 @@ func (h *host) judgeCredentials() []Finding {
 		return []Finding{c.saw(Unknown, "they cannot be read")}
 	case given == "" && h.isOn("WEFT_INSECURE"):
 		all = append(all, c.saw(Warning, "none are set, and WEFT_INSECURE lets in anyone who can reach a listener").
-			cure("Give every node the same WEFT_SECRET, from %s, and unset WEFT_INSECURE.", makeSecret))
+			cure("Give every node the same WEFT_SECRET, from %s, and unset WEFT_INSECURE.", auth.MakeSecret))
 	case given == "":
-		all = append(all, c.saw(Note, "none are set, so a program listens on loopback only and admits only its own user, unless it has its own").
-			cure("To reach other hosts, give every node the same WEFT_SECRET, from %s.", makeSecret))
+		all = append(all, c.saw(Note, "none are set, so a program listens on loopback only "+
+			"and admits only its own user, unless it has its own").
+			cure("To reach other hosts, give every node the same WEFT_SECRET, from %s.", auth.MakeSecret))
 	case have.secret && have.short:
-		all = append(all, c.saw(Warning, "the secret has under %d characters, and may be guessed", minSecret).cure("Make one with %s.", makeSecret))
+		all = append(all, c.saw(Warning, "the secret has under %d characters, and may be guessed", advisedSecret).
+			cure("Make one with %s.", auth.MakeSecret))
 	case h.isOn("WEFT_ENCRYPT"):
 		all = append(all, c.saw(OK, "%s; data that crosses a network is encrypted", given))
 	case h.isOn("WEFT_CLEARTEXT"):

@@ -22,14 +22,14 @@ type credentials struct {
 	now       time.Time
 }
 
-// minSecret is the length that Config.Secret asks for.
-const minSecret = 32
+// advisedSecret is the length that Config.Secret advises, which is more than it requires.
+const advisedSecret = 32
 
 // readCredentials reads this process's, as weft.Open does.
 func readCredentials(now time.Time) credentials {
 	secret, badSecret := auth.SecretFromEnv()
 	config, badTLS := auth.TLSFromEnv()
-	c := credentials{bad: badSecret != nil || badTLS != nil, secret: secret != "", short: len(secret) < minSecret, modes: map[string]fs.FileMode{}, now: now}
+	c := credentials{bad: badSecret != nil || badTLS != nil, secret: secret != "", short: len(secret) < advisedSecret, modes: map[string]fs.FileMode{}, now: now}
 	for _, variable := range privateFiles {
 		if info, err := os.Stat(os.Getenv(variable)); err == nil && info.Mode().IsRegular() {
 			c.modes[variable] = info.Mode().Perm()

@@ -159,7 +159,7 @@ func TestWhatIsNotAServerIsNamed(t *testing.T) {
 		{conn.RemoteAddr().String(), brief, "a TCP connection is made, but no handshake"},
 		{listen(t, func(_ int, c net.Conn) { _, _ = io.WriteString(c, "SSH-2.0\r\n"); _, _ = io.Copy(io.Discard, c) }), testproc.Patience, "another program has the port"},
 		{listen(t, func(int, net.Conn) {}), testproc.Patience, "may not be Weft"},
-		{peerOf(t, weft.Config{Secret: "x"}, nil), testproc.Patience, "the peer has a secret|WEFT_SECRET"},
+		{peerOf(t, weft.Config{Secret: "the secret of the server"}, nil), testproc.Patience, "the peer has a secret|WEFT_SECRET"},
 		{peerOf(t, weft.Config{}, func(*weft.Endpoint) {}), brief, "does not answer as weft perf does|said nothing"},
 		{peerOf(t, weft.Config{}, func(ep *weft.Endpoint) { _ = ep.Close() }), testproc.Patience, "does not answer as weft perf does"},
 		{peerOf(t, weft.Config{}, func(ep *weft.Endpoint) {

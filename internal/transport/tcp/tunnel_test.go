@@ -64,15 +64,15 @@ func TestEncryptedLinkDeliversOnlyRecordsThatAreAsSent(t *testing.T) {
 		rest func(r [][]byte) [][]byte
 		want error
 	}{
-		"altered header":           {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 0)} }, errTampered},
-		"altered length":           {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 4), r[5]} }, errTampered},
-		"altered data":             {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 9)} }, errTampered},
-		"altered tag":              {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], len(r[4])-1)} }, errTampered},
-		"replayed":                 {func(r [][]byte) [][]byte { return r[3:] }, errTampered},
-		"replayed from an old key": {func(r [][]byte) [][]byte { return r[4-recordsPerKey:] }, errTampered},
-		"dropped":                  {func(r [][]byte) [][]byte { return r[5:] }, errTampered},
-		"truncated, then the next": {func(r [][]byte) [][]byte { return [][]byte{r[4][:20], r[5]} }, errTampered},
-		"truncated, then the end":  {func(r [][]byte) [][]byte { return [][]byte{r[4][:len(r[4])-1]} }, transport.ErrGone},
+		"altered header":   {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 0)} }, errTampered},
+		"altered length":   {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 4), r[5]} }, errTampered},
+		"altered data":     {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], 9)} }, errTampered},
+		"altered tag":      {func(r [][]byte) [][]byte { return [][]byte{flip(r[4], len(r[4])-1)} }, errTampered},
+		"replayed":         {func(r [][]byte) [][]byte { return r[3:] }, errTampered},
+		"old key replayed": {func(r [][]byte) [][]byte { return r[4-recordsPerKey:] }, errTampered},
+		"dropped":          {func(r [][]byte) [][]byte { return r[5:] }, errTampered},
+		"cut, then more":   {func(r [][]byte) [][]byte { return [][]byte{r[4][:20], r[5]} }, errTampered},
+		"cut, then EOF":    {func(r [][]byte) [][]byte { return [][]byte{r[4][:len(r[4])-1]} }, transport.ErrGone},
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, tap := socketPair(t)
