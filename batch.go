@@ -69,17 +69,23 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 	if len(blocks) > wire.MaxSpans {
 		return 0, false, fmt.Errorf("%w: the batch has %d blocks, and the most is %d", ErrLimit, len(blocks), wire.MaxSpans)
 	}
-	var gpu mem.Device
+	var last *mem.Allocation
 	for i, b := range blocks {
 		buf := b.Buffer.mem()
 		if !within(b.Offset, buf.Len(), m.size) {
 			return 0, false, fmt.Errorf("block %d: %w", i, outside(b.Offset, buf.Len(), m.size))
 		}
-		if total += buf.Len(); buf.IsKnown() {
-			if gpu != nil && gpu != buf.Allocation().Device {
-				return 0, false, fmt.Errorf("block %d is of another GPU than those before it", i)
-			}
-			gpu, onDevice = buf.Allocation().Device, onDevice || buf.OnDevice()
+		total += buf.Len()
+		if !buf.IsKnown() || buf.Allocation() == last {
+			continue
+		}
+		if last != nil && last.Device != buf.Allocation().Device {
+			return 0, false, fmt.Errorf("block %d is of another GPU than those before it", i)
+		}
+		last, onDevice = buf.Allocation(), onDevice || buf.OnDevice()
+		err = last.Verify()
+		if err != nil {
+			return 0, false, fmt.Errorf("block %d: %w", i, err)
 		}
 	}
 	if total > wire.MaxMessage {

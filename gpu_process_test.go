@@ -106,7 +106,7 @@ func TestGPUMappingOfAReusedAddressIsNotReused(t *testing.T) {
 			for i := range rounds {
 				addresses[r.ask(child, ep, first+2*i, in)] = true
 			}
-			if len(addresses) == rounds && first != pinnedTags {
+			if len(addresses) == rounds && first == foreignTags {
 				r.Fatal("the test shows nothing, since no address was used again")
 			}
 		}
@@ -155,7 +155,7 @@ func TestGPUMoreAllocationsThanSlots(t *testing.T) {
 		d, blocks := r.duo(weft.Config{}), make([]weft.Block, 2*wire.MaxShares+1)
 		want, target := payload(1, each*len(blocks)), r.block("device", each*len(blocks))
 		for i := range blocks {
-			blocks[i] = weft.Block{Offset: i * each, Buffer: r.block("device", each).set(want[i*each:][:each])}
+			blocks[i] = weft.Block{Offset: i * each, Buffer: r.block("device", eager).set(want[i*each:][:each])}
 		}
 		_, remote := r.expose(d.y, target.Buffer, d.a)
 		r.ok(errors.Join(remote.PutBatch(r.ctx, blocks), remote.Flush(r.ctx)))

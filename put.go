@@ -53,7 +53,12 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
 	v := m.view
 	end := offset + buf.Len()
-	if err = m.revoked(); err == nil {
+	err = m.revoked()
+	switch {
+	case err != nil:
+	case buf.IsKnown():
+		err = buf.Allocation().Use(func() error { return v.Put(ctx, v.Data[offset:end], buf) })
+	default:
 		err = v.Put(ctx, v.Data[offset:end], buf)
 	}
 	return m.leave(offset, end, err)
@@ -68,7 +73,11 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	var err error
-	if v := m.view; !v.Revoked() {
+	switch v := m.view; {
+	case v.Revoked():
+	case buf.IsKnown():
+		err = buf.Allocation().Use(func() error { return v.Get(ctx, v.Data[offset:offset+buf.Len()], buf) })
+	default:
 		err = v.Get(ctx, v.Data[offset:offset+buf.Len()], buf)
 	}
 	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, cmp.Or(m.revoked(), err)))

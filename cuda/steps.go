@@ -34,10 +34,10 @@ type step struct {
 	mark  uint64    // where the step has its place in the stream, if it needs one
 	chunk mem.Chunk // holds its small sources by then
 
-	// spoiled is set before the stream is released early. Its operations may then be
+	// lease ends before the stream is released early. Its operations may then be
 	// unable to take their node's lock, and must still send no later contents.
-	spoiled atomic.Bool
-	cause   error // of that; under the lock
+	lease mem.Lease
+	cause error // of that; under the lock
 }
 
 func (s *Stream) add(ctx context.Context, st *step) error {
@@ -87,9 +87,9 @@ func (s *Stream) place(st *step) (err error) {
 		op := &st.ops[i]
 		src, n := mem.Buffer(op.buf), op.buf.Len()
 		if !op.reads || !src.OnDevice() || n > min(wire.MaxEager, mem.ChunkSize-used) ||
-			src.Allocation().Device != s.device || src.Allocation().Err() != nil {
+			src.Allocation().Device != s.device || src.Allocation().Verify() != nil {
 			if s.parks && src.IsKnown() {
-				op.buf = weft.Buffer(src.Alias(&st.spoiled))
+				op.buf = weft.Buffer(src.Alias(&st.lease))
 			}
 			continue
 		}
@@ -186,7 +186,7 @@ func (s *Stream) abandon(cause error) {
 	s.end(cause)
 	for _, st := range s.steps {
 		st.cause = cause
-		st.spoiled.Store(true)
+		st.lease.End()
 	}
 }
 

@@ -19,13 +19,17 @@ type Device struct {
 
 	context libcuda.Context
 	gather  libcuda.Kernel
+	guarded libcuda.Kernel
 	probe   libcuda.Stream // is given no work
 	rdma    libcuda.RDMA
 
 	fault    atomic.Pointer[error] // has ended the context
 	checking atomic.Bool
 
+	freeing atomic.Int32 // This counts the allocations between their Free and the driver's.
+
 	pool     pool
+	proofs   proofs
 	sharing  sharing
 	parking  parking
 	poller   poller
@@ -34,6 +38,9 @@ type Device struct {
 
 //go:embed gather.ptx
 var gatherPTX string
+
+//go:embed guarded.ptx
+var guardedPTX string
 
 var opened struct {
 	sync.Mutex
@@ -69,20 +76,38 @@ func Open(ordinal int) (*Device, error) {
 	if d.context, err = libcuda.Open(handle); err != nil {
 		return nil, err
 	}
-	err = d.Do(func() (err error) {
-		if d.gather, err = libcuda.LoadKernel(gatherPTX, "gather"); err == nil {
-			d.probe, err = libcuda.NewStream()
-		}
-		return err
-	})
+	d.sharing.self.GPU, err = libcuda.Identify(handle)
 	if err != nil {
 		return nil, err
 	}
+	err = d.Do(d.prepare)
+	if err != nil {
+		return nil, err
+	}
+	d.proofs.unready = d.writePattern()
 	if opened.devices == nil {
 		opened.devices = map[int]*Device{}
 	}
 	opened.devices[ordinal] = d
 	return d, nil
+}
+
+// prepare makes the calls that wait for the whole GPU, before any stream can be parked.
+func (d *Device) prepare() (err error) {
+	err = syncContext()
+	if err != nil {
+		return err
+	}
+	d.gather, err = libcuda.LoadKernel(gatherPTX, "gather")
+	if err != nil {
+		return err
+	}
+	d.guarded, err = libcuda.LoadKernel(guardedPTX, "guarded")
+	if err != nil {
+		return err
+	}
+	d.probe, err = libcuda.NewStream()
+	return err
 }
 
 // Do runs f with the GPU's context current, and disturbs no capture of a graph.

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Kind is a kind of memory.
@@ -30,14 +32,29 @@ type Memory struct {
 	device *Device
 	free   func() error // in the context; nil if the memory is not Weft's
 	file   mem.Export   // of pinned memory
-	users  int          // its owner, and nodes that have borrowed it; under the lock of sharing
+	users  int          // its owner, and peers that may map it; under the lock of sharing
 }
 
 // fileIDs numbers pinned files. The top bit sets them apart from the driver's allocations.
 var fileIDs atomic.Uint64
 
-// Alloc returns size bytes, which is more than 0.
+// blockSize is the unit in which the driver maps memory. It cuts allocations of other sizes
+// from common blocks, and a peer that maps one of those can reach the whole block.
+const blockSize = 2 << 20
+
+// Alloc returns size bytes, which is more than 0. If the GPU is full, it waits for
+// memory that has been freed and that peers have yet to unmap.
 func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
+	for began := sys.Now(); ; time.Sleep(maxNap) {
+		mayReturn := d.freeing.Load() > 0 && sys.Now()-began < 2*unmapLimit
+		m, err := d.alloc(kind, size)
+		if !mayReturn || !libcuda.HasCode(err, libcuda.OutOfMemory) {
+			return m, err
+		}
+	}
+}
+
+func (d *Device) alloc(kind Kind, size int) (*Memory, error) {
 	m := &Memory{Kind: kind, device: d}
 	m.Device, m.Size = d, size
 	address := &m.Address
@@ -45,7 +62,7 @@ func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	err := d.Do(func() (err error) {
 		switch kind {
 		case OnDevice:
-			*address, err = libcuda.Alloc(size)
+			*address, err = allocOnDevice(size)
 		case Managed:
 			*address, err = libcuda.AllocManaged(size)
 		default:
@@ -60,6 +77,19 @@ func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	defer d.sharing.mu.Unlock()
 	d.sharing.owned[m.Address], m.users = m, 1
 	return m, nil
+}
+
+// allocOnDevice gives whole blocks to memory that is large enough for a direct transfer.
+func allocOnDevice(size int) (uintptr, error) {
+	if size > wire.MaxEager {
+		size = max(size, (size+blockSize-1)&^(blockSize-1)) // The sum may overflow.
+	}
+	address, err := libcuda.Alloc(size)
+	if err != nil {
+		return 0, err
+	}
+	// This holds even if another library replaces the context's flags.
+	return address, libcuda.SyncAllocation(address)
 }
 
 // pin makes pinned memory of a file, so that a peer can map and pin it too.
@@ -100,8 +130,7 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 		return nil, fmt.Errorf("its allocation ends after %d of them", room)
 	}
 	// Virtual memory reports the range that is reserved, which may have holes.
-	const granule = 2 << 20
-	for at := granule - int(address%granule); at < size && !first.Exportable; at += granule {
+	for at := blockSize - int(address%blockSize); at < size && !first.Exportable; at += blockSize {
 		if p, err := libcuda.Describe(address + uintptr(at)); err != nil || p.ID == 0 {
 			return nil, fmt.Errorf("the byte at offset %d is not mapped", at)
 		}
@@ -112,19 +141,34 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 	}
 	m := &Memory{Kind: OnDevice, device: d}
 	m.Device, m.Address, m.Size, m.Host = d, address, size, first.Bytes(size)
-	if first.Managed {
+	m.ID = first.ID
+	// Blocking calls on managed and pinned memory always wait.
+	switch {
+	case first.Managed:
 		m.Kind = Managed
-	} else if m.Host != nil {
+	case m.Host != nil:
 		m.Kind = Pinned
-		if err := d.Do(func() (err error) { m.Address, err = libcuda.AddressOf(m.Host); return err }); err != nil {
-			return nil, err
-		}
+		err = d.Do(func() (err error) {
+			m.Address, err = libcuda.AddressOf(m.Host)
+			return err
+		})
+	default:
+		err = d.Do(func() error { return d.syncForeign(first) })
+	}
+	if err != nil {
+		return nil, err
 	}
 	return m, nil
 }
 
-// Free makes later copies fail, and frees memory that is Weft's: at once, or if a
-// stream is parked when none is.
+// IsGone reports whether another library has freed memory from Wrap.
+func (d *Device) IsGone(a *mem.Allocation) bool {
+	p, err := d.describe(a.Address)
+	return err == nil && p.ID != a.ID
+}
+
+// Free makes later copies fail, and frees memory that is Weft's as soon as no
+// stream is parked and no peer maps it.
 func (m *Memory) Free() error {
 	if m.Freed.Swap(true) {
 		return mem.ErrFreed
@@ -135,6 +179,7 @@ func (m *Memory) Free() error {
 		return nil
 	}
 	d := m.device
+	d.freeing.Add(1)
 	if !d.parking.tryExclude() {
 		d.later(func() { _ = d.Do(m.drop) }) // it fails only with the context
 		return nil
@@ -156,5 +201,6 @@ func (m *Memory) drop() error {
 	if s.mu.Unlock(); !last {
 		return nil
 	}
+	defer m.device.freeing.Add(-1)
 	return m.free()
 }

@@ -1,7 +1,10 @@
 package gpu
 
 import (
+	"cmp"
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -11,8 +14,13 @@ import (
 )
 
 const (
-	// Each block of the kernel copies a piece of up to gatherPiece.
-	gatherPiece   = 16 << 10
+	// Each block of a kernel copies a piece of up to this size.
+	gatherPiece  = 16 << 10
+	guardedPiece = 32 << 10
+
+	// readingSize is the size of the struct reading of guarded.cu.
+	readingSize = 16
+
 	gatherThreads = 256
 	moveSize      = 24
 
@@ -33,7 +41,8 @@ type Queue struct {
 	*signals
 	err error
 
-	lists []list // that gather may still read
+	lists   []list  // that a kernel may still read
+	reading uintptr // The kernel guarded keeps its state here. It is 0 until that is first used.
 
 	seen  uint64 // the last mark that was seen reached
 	since time.Duration
@@ -83,6 +92,9 @@ func (q *Queue) Close() {
 	if d.pool.mu.Unlock(); !keep {
 		_ = d.serve(q.stream.Destroy) // it fails only with the context
 		d.freeSignals(q.signals)
+		if q.reading != 0 {
+			d.later(func() { _ = d.Do(func() error { return libcuda.Free(q.reading) }) })
+		}
 	}
 }
 
@@ -101,21 +113,70 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	})
 }
 
-// Gather lists the moves in pinned memory, for the kernel.
-func (q *Queue) Gather(moves []mem.Move) error {
+// Zero begins to clear the moves' destinations.
+func (q *Queue) Zero(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
 	}
+	return q.device.Enqueue(func() error {
+		for _, m := range moves {
+			err := q.stream.Zero(m.Dst, m.Len)
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// Gather makes the moves by a kernel.
+func (q *Queue) Gather(moves []mem.Move) error {
+	err := q.launch(q.device.gather, gatherPiece, moves)
+	if errors.Is(err, errNoList) {
+		return q.Copy(moves) // which needs no list
+	}
+	return err
+}
+
+// GatherGuarded makes the moves by the kernel of guarded.cu.
+func (q *Queue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
+	if q.reading == 0 {
+		err := q.device.serve(q.allocReading)
+		if err != nil {
+			return err
+		}
+	}
+	return q.launch(q.device.guarded, guardedPiece, moves, uint64(guard.Address), guard.Value, uint64(q.reading))
+}
+
+func (q *Queue) allocReading() (err error) {
+	q.reading, err = libcuda.Alloc(readingSize)
+	if err == nil {
+		q.err = cmp.Or(q.err, q.stream.Zero(q.reading, readingSize))
+	}
+	return err
+}
+
+var errNoList = errors.New("there is no pinned memory for a list of copies")
+
+// launch lists the moves in pinned memory, in pieces, and runs a kernel with a block for
+// each piece. The kernel's arguments are the list and then more.
+func (q *Queue) launch(kernel libcuda.Kernel, piece int, moves []mem.Move, more ...uint64) error {
+	if q.err != nil {
+		return q.err
+	}
+	var args [4]uint64
+	count := 1 + copy(args[1:], more)
 	for done := 0; len(moves) > 0; {
 		chunk, err := q.device.Chunk()
 		if err != nil {
-			return q.Copy(moves) // which needs no list
+			return fmt.Errorf("%w: %w", errNoList, err)
 		}
 		q.lists = append(q.lists, list{chunk, q.issued.Load() + 1})
 		p := chunk.Host[:0]
 		for len(moves) > 0 && len(p)+moveSize <= cap(p) {
 			m := moves[0]
-			n := min(m.Len-done, gatherPiece)
+			n := min(m.Len-done, piece)
 			for _, word := range [...]uintptr{m.Dst + uintptr(done), m.Src + uintptr(done), uintptr(n)} {
 				p = binary.NativeEndian.AppendUint64(p, uint64(word))
 			}
@@ -123,8 +184,9 @@ func (q *Queue) Gather(moves []mem.Move) error {
 				moves, done = moves[1:], 0
 			}
 		}
+		args[0] = uint64(chunk.Address)
 		err = q.device.Enqueue(func() error {
-			return q.stream.Launch(q.device.gather, len(p)/moveSize, gatherThreads, uint64(chunk.Address))
+			return q.stream.Launch(kernel, len(p)/moveSize, gatherThreads, args[:count]...)
 		})
 		if err != nil {
 			return err

@@ -3,6 +3,7 @@ package gpu
 import (
 	"bytes"
 	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
@@ -19,26 +20,32 @@ const (
 	maxUnreleased = 1024
 )
 
-// A token is the driver's handle, after a number that marks those of this
-// process. The driver refuses to open these, and they need no opening.
-type token struct {
-	origin [16]byte
-	handle libcuda.Handle
+// identity tells a peer whose memory it is given.
+type identity struct {
+	// Origin is random. It marks the tokens of this process, which the driver refuses
+	// to open and which need no opening.
+	Origin  [16]byte
+	GPU     libcuda.UUID
+	Pattern libcuda.Handle // See proof.go.
 }
 
-const tokenSize = 16 + len(libcuda.Handle{})
+// token is the payload of a Share frame.
+type token struct {
+	Giver  identity
+	Handle libcuda.Handle
+}
 
 // sharing is what a GPU has made available to peers, and taken from them.
 type sharing struct {
 	mu      sync.Mutex
-	origin  [16]byte
+	self    identity
 	exports map[uintptr]mem.Export           // by base
 	owned   map[uintptr]*Memory              // from Alloc, by base, until it is really freed
 	release map[*mem.Allocation]func() error // of what is imported, in the context
 }
 
 func (s *sharing) init() {
-	_, _ = rand.Read(s.origin[:]) // never fails
+	_, _ = rand.Read(s.self.Origin[:]) // never fails
 	s.exports, s.owned, s.release = map[uintptr]mem.Export{}, map[uintptr]*Memory{}, map[*mem.Allocation]func() error{}
 }
 
@@ -51,6 +58,8 @@ func (s *sharing) owner(base uintptr) *Memory {
 var (
 	errForeignPinned = errors.New("the buffer is pinned memory of another library's")
 	errForeignLocal  = errors.New("the peer is in this process, and its memory is another library's")
+	errSmall         = errors.New("an allocation of up to 64 KiB lies among others, which a peer that mapped it could reach")
+	errUnreleased    = fmt.Errorf("%w: too many old mappings wait for parked streams before they can close", mem.ErrLater)
 	errManaged       = errors.New("CUDA IPC cannot export managed memory")
 	errUnexportable  = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
 )
@@ -76,16 +85,19 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 		return e, errManaged
 	case !p.Exportable:
 		return e, errUnexportable
+	case p.Size%blockSize != 0 && s.owner(p.Base) != nil:
+		return e, errSmall
 	}
 	s.mu.Lock()
-	e, t := s.exports[p.Base], token{origin: s.origin}
+	e, t := s.exports[p.Base], token{Giver: s.self}
 	if s.mu.Unlock(); e.ID == p.ID {
 		return e, nil
 	}
-	if err := d.serve(func() (err error) { t.handle, err = libcuda.Export(p.Base); return err }); err != nil {
+	if err := d.serve(func() (err error) { t.Handle, err = libcuda.Export(p.Base); return err }); err != nil {
 		return mem.Export{}, err
 	}
-	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size, Token: append(t.origin[:], t.handle[:]...)}
+	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size}
+	e.Token, _ = binary.Append(nil, binary.LittleEndian, t) // A token has a fixed size, so this cannot fail.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.exports) >= keptExports {
@@ -98,7 +110,7 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 // around describes the driver's allocation that a lies in now.
 func (d *Device) around(a *mem.Allocation) (libcuda.Pointer, error) {
 	p, err := d.describe(a.Address)
-	if err == nil && (p.ID == 0 || a.Size > p.Size-int(a.Address-p.Base)) {
+	if err == nil && (p.ID == 0 || a.ID != 0 && a.ID != p.ID || a.Size > p.Size-int(a.Address-p.Base)) {
 		err = mem.ErrFreed
 	}
 	return p, err
@@ -121,16 +133,25 @@ func (d *Device) Holds(e mem.Export) bool {
 
 // Import maps a peer's allocation. Its size is the driver's word, not the peer's.
 func (d *Device) Import(text []byte) (*mem.Allocation, error) {
-	if len(text) != tokenSize {
-		return nil, fmt.Errorf("the peer's handle has %d bytes, and CUDA's have %d", len(text), tokenSize)
+	var t token
+	n, err := binary.Decode(text, binary.LittleEndian, &t)
+	if err != nil || n != len(text) {
+		return nil, fmt.Errorf("the peer's handle has %d bytes, and Weft's have %d", len(text), binary.Size(t))
 	}
-	t := token{[16]byte(text), libcuda.Handle(text[16:])}
-	if t.origin == d.sharing.origin {
+	if t.Giver.Origin == d.sharing.self.Origin {
 		return d.borrow(text)
+	}
+	err = d.trust(t.Giver)
+	if err != nil {
+		return nil, err
 	}
 	a := &mem.Allocation{Device: d}
 	return d.open(a, func() (err error) {
-		if a.Address, err = libcuda.Import(t.handle); err != nil {
+		a.Address, err = libcuda.Import(t.Handle)
+		switch {
+		case libcuda.HasCode(err, libcuda.AlreadyMapped) || libcuda.HasCode(err, libcuda.OutOfMemory):
+			return fmt.Errorf("%w: %w", mem.ErrLater, err) // An older mapping may be about to close.
+		case err != nil:
 			return fmt.Errorf("the peer's allocation cannot be opened here: %w", err)
 		}
 		p, _ := libcuda.Describe(a.Address)
@@ -147,7 +168,7 @@ func (d *Device) borrow(token []byte) (*mem.Allocation, error) {
 	defer s.mu.Unlock()
 	for base, e := range s.exports {
 		if m := s.owned[base]; m != nil && bytes.Equal(e.Token, token) {
-			a := &mem.Allocation{Device: d, Address: base, Size: m.Size}
+			a := &mem.Allocation{Device: d, Address: base, Size: e.Size}
 			m.users++
 			s.release[a] = m.drop
 			return a, nil
@@ -170,7 +191,7 @@ func (d *Device) Pin(host []byte) (*mem.Allocation, error) {
 
 func (d *Device) open(a *mem.Allocation, open, release func() error) (*mem.Allocation, error) {
 	if d.parking.backlog() >= maxUnreleased {
-		return nil, mem.ErrLater
+		return nil, errUnreleased
 	}
 	if err := d.serve(open); err != nil {
 		return nil, err

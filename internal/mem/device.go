@@ -1,6 +1,7 @@
 package mem
 
 import (
+	"cmp"
 	"errors"
 	"sync/atomic"
 	"unsafe"
@@ -19,9 +20,12 @@ type Allocation struct {
 
 	Freed atomic.Bool
 
-	// An alias is the memory of another Allocation, until Spoiled is set.
-	Of      *Allocation
-	Spoiled *atomic.Bool
+	// ID is the driver's number for memory that another library owns, and else 0.
+	ID uint64
+
+	// An alias is the memory of another Allocation, for as long as its lease lasts.
+	of    *Allocation
+	lease *Lease
 
 	// A Join has these and Device alone.
 	parts     []Buffer
@@ -30,32 +34,42 @@ type Allocation struct {
 
 // The errors of Allocation.Err.
 var (
-	ErrFreed   = errors.New("the buffer's memory has been freed")
-	errSpoiled = errors.New("the buffer's stream has gone on without the operation")
+	ErrFreed      = errors.New("the buffer's memory has been freed")
+	errLeaseEnded = errors.New("the buffer's stream has gone on without the operation")
 )
 
 // Err says why the memory may not be used, if it may not.
 func (a *Allocation) Err() error {
 	switch {
-	case a.Of != nil && a.Spoiled.Load():
-		return errSpoiled
-	case a.Of != nil:
-		return a.Of.Err()
+	case a.of != nil && a.lease.ended.Load():
+		return errLeaseEnded
+	case a.of != nil:
+		return a.of.Err()
 	case a.Freed.Load():
 		return ErrFreed
 	}
 	return nil
 }
 
-// Alias returns a buffer from Slice as one that fails once spoiled is set, which
-// takes no node's lock.
-func (b Buffer) Alias(spoiled *atomic.Bool) Buffer {
-	a := b.Allocation()
-	b.base = unsafe.Pointer(&Allocation{Device: a.Device, Address: a.Address, Size: a.Size, Host: a.Host, Of: a, Spoiled: spoiled})
-	return b
+// IsFreed reports whether Weft knows the memory to be freed, whatever has become of a lease.
+func (a *Allocation) IsFreed() bool { return cmp.Or(a.of, a).Freed.Load() }
+
+// Verify is Err that also asks the driver whether another library has freed the
+// memory, so it is called once for an operation. Of a Join it checks the first part.
+func (a *Allocation) Verify() error {
+	switch {
+	case len(a.parts) > 0 && a.parts[0].IsKnown():
+		return a.parts[0].Allocation().Verify()
+	case a.of != nil:
+		return cmp.Or(a.Err(), a.of.Verify())
+	case a.ID != 0 && a.Device.IsGone(a):
+		return ErrFreed
+	}
+	return a.Err()
 }
 
-// Device is one GPU. It is safe for concurrent use, and no method waits for the GPU.
+// Device is one GPU. It is safe for concurrent use. No method waits for the GPU, but
+// for the first Import from each other GPU, which waits for a short time.
 type Device interface {
 	NewQueue() (Queue, error)
 
@@ -68,6 +82,17 @@ type Device interface {
 	Export(a *Allocation) (Export, error)
 	Holds(Export) bool
 
+	// IsGone reports whether the driver no longer has the allocation of a's ID at its address.
+	IsGone(a *Allocation) bool
+
+	// NewPage returns size zeroed bytes that a peer can map.
+	NewPage(size int) (*Page, error)
+
+	// Retain puts off the freeing of an export's memory, if that is Weft's to free. It
+	// lasts until release has been called, and then for a bounded time until the peer
+	// has signed the receipt.
+	Retain(e Export, r Receipt) (release func())
+
 	// Import opens a peer's Export by its Token, and Pin by a mapping of its File.
 	// They fail with ErrLater if another try may succeed.
 	Import(token []byte) (*Allocation, error)
@@ -77,8 +102,8 @@ type Device interface {
 	Release(a *Allocation, done func())
 }
 
-// ErrLater refuses a mapping while too many wait to be released.
-var ErrLater = errors.New("too many old mappings wait for parked streams before they can close")
+// ErrLater refuses a mapping for a cause that passes.
+var ErrLater = errors.New("the peer's memory cannot be mapped yet")
 
 // Export is an allocation as a peer on the same host can open it.
 type Export struct {
@@ -94,6 +119,12 @@ type Queue interface {
 	// Copy makes each move by a call of the driver, and Gather all by one kernel.
 	Copy(moves []Move) error
 	Gather(moves []Move) error
+
+	// GatherGuarded is Gather that writes no byte which it has read after the guard was changed.
+	GatherGuarded(moves []Move, guard Guard) error
+
+	// Zero clears the destination of each move.
+	Zero(moves []Move) error
 
 	// Upload copies the first n bytes of a chunk to the GPU, and leaves the chunk
 	// in disorder.
@@ -117,6 +148,13 @@ type Queue interface {
 type Move struct {
 	Dst, Src uintptr
 	Len      int
+}
+
+// Guard is a word of pinned memory that holds Value for as long as the owner of
+// some source leaves that source unchanged. It never holds that value again.
+type Guard struct {
+	Address uintptr
+	Value   uint64
 }
 
 // Chunk is ChunkSize bytes of pinned memory.

@@ -304,6 +304,7 @@ func (c *Conn) endAccess(op *Op) {
 			r.detachIfUnused()
 		}
 	}
+	op.eraseUnconfirmed() // The batch lists the parts of its buffer.
 	a.Batch.Free()
 	*a = Access{}
 	c.passFences()

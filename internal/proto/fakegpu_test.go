@@ -17,18 +17,21 @@ type fakeHost struct {
 	t      *testing.T
 	memory []*fakeMemory
 	queues []*fakeQueue
+	pages  []*fakeMemory // A page's file is its index here.
 }
 
 type fakeMemory struct {
 	mem.Allocation
-	bytes []byte
-	lent  bool // to an operation, or as a chunk; otherwise its own process's GPU must keep off
+	bytes    []byte
+	mappings int  // These are the peer's.
+	lent     bool // to an operation, or as a chunk; otherwise its own process's GPU must keep off
 }
 
 type fakeGPU struct {
 	*fakeHost
-	spare           []*fakeMemory
-	chunks, imports int // in use
+	spare                      []*fakeMemory
+	chunks, imports, pagesOpen int // in use
+	retained                   []*fakeRetention
 }
 
 func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
@@ -75,7 +78,42 @@ func (*fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
 	return mem.Export{ID: uint64(id), Base: a.Address, Size: a.Size, Token: []byte{byte(id), byte(id >> 8)}}, nil
 }
 
-func (*fakeGPU) Holds(mem.Export) bool { return true }
+func (g *fakeGPU) Holds(e mem.Export) bool { return !g.find(e.Base).Freed.Load() }
+
+func (*fakeGPU) IsGone(*mem.Allocation) bool { return false }
+
+func (g *fakeGPU) NewPage(size int) (*mem.Page, error) {
+	m := g.alloc(make([]byte, size))
+	g.pages = append(g.pages, m)
+	g.pagesOpen++
+	return &mem.Page{Bytes: m.bytes, File: len(g.pages) - 1, Free: func() { g.pagesOpen-- }}, nil
+}
+
+// fakeRetention is one call of Retain.
+type fakeRetention struct {
+	memory   *fakeMemory
+	receipt  mem.Receipt
+	released bool
+}
+
+func (g *fakeGPU) Retain(e mem.Export, r mem.Receipt) func() {
+	kept := &fakeRetention{memory: g.find(e.Base), receipt: r}
+	g.retained = append(g.retained, kept)
+	return func() { kept.released = true }
+}
+
+// checkRetained fails the test if the peer maps memory that the GPU would be allowed to free.
+func (g *fakeGPU) checkRetained() {
+	kept := map[*fakeMemory]bool{}
+	for _, r := range g.retained {
+		kept[r.memory] = kept[r.memory] || !r.released || !r.receipt.Signed()
+	}
+	for _, m := range g.memory {
+		if m.Device == g && m.mappings > 0 && !kept[m] {
+			g.t.Fatal("memory can be freed while the peer maps it")
+		}
+	}
+}
 
 func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
 	if len(token) != 2 {
@@ -86,12 +124,25 @@ func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
 		return nil, errors.New("an unknown token")
 	}
 	g.imports++
+	g.memory[id-1].mappings++
 	return &mem.Allocation{Device: g, Address: g.memory[id-1].Address, Size: g.memory[id-1].Size}, nil
 }
 
-func (*fakeGPU) Pin([]byte) (*mem.Allocation, error) { return nil, errors.ErrUnsupported }
+func (g *fakeGPU) Pin(host []byte) (*mem.Allocation, error) {
+	for _, m := range g.pages {
+		if &m.bytes[0] == &host[0] {
+			g.imports++
+			return &mem.Allocation{Device: g, Address: m.Address, Size: m.Size, Host: host}, nil
+		}
+	}
+	return nil, errors.ErrUnsupported
+}
 
-func (g *fakeGPU) Release(_ *mem.Allocation, done func()) { g.imports--; done() }
+func (g *fakeGPU) Release(a *mem.Allocation, done func()) {
+	g.imports--
+	g.find(a.Address).mappings--
+	done()
+}
 
 type fakeQueue struct {
 	gpu             *fakeGPU
@@ -112,6 +163,35 @@ func (q *fakeQueue) Copy(moves []mem.Move) error {
 }
 
 func (q *fakeQueue) Gather(moves []mem.Move) error { return q.Copy(moves) }
+
+// GatherGuarded takes three steps for each half of a move, so that the owner can act between any two.
+func (q *fakeQueue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
+	for _, m := range moves {
+		half := m.Len / 2
+		q.guard(mem.Move{Dst: m.Dst, Src: m.Src, Len: half}, guard)
+		q.guard(mem.Move{Dst: m.Dst + uintptr(half), Src: m.Src + uintptr(half), Len: m.Len - half}, guard)
+	}
+	return nil
+}
+
+func (q *fakeQueue) guard(m mem.Move, guard mem.Guard) {
+	var held []byte
+	q.work = append(q.work,
+		func() { held = slices.Clone(q.gpu.reach(m.Src, m.Len, false)) },
+		func() {
+			if mem.Word(q.gpu.reach(guard.Address, 8, false)).Load() != guard.Value {
+				held = nil
+			}
+		},
+		func() { copy(q.gpu.reach(m.Dst, m.Len, true), held) })
+}
+
+func (q *fakeQueue) Zero(moves []mem.Move) error {
+	for _, m := range moves {
+		q.work = append(q.work, func() { clear(q.gpu.reach(m.Dst, m.Len, true)) })
+	}
+	return nil
+}
 
 func (q *fakeQueue) Upload(dst uintptr, from mem.Chunk, n int) error {
 	return q.Copy([]mem.Move{{Dst: dst, Src: from.Address, Len: n}})
@@ -154,9 +234,29 @@ func (h *fakeHost) tick(random *rand.Rand) bool {
 	return false
 }
 
-// localLink is a link to the same host, which passes no files.
-type localLink struct{ *sim.Link }
+// localLink is a link to the same host, which passes no files but pages.
+type localLink struct {
+	*sim.Link
+	host           *fakeHost
+	sent, received *[]int
+}
 
-func (localLink) Offer(int) error { return errors.ErrUnsupported }
+func localPair(host *fakeHost, near, far *sim.Link) [2]localLink {
+	out, in := new([]int), new([]int)
+	return [2]localLink{{near, host, out, in}, {far, host, in, out}}
+}
 
-func (localLink) Map(int, bool) (*mapped.View, error) { return nil, errors.ErrUnsupported }
+func (l localLink) Offer(file int) error {
+	*l.sent = append(*l.sent, file)
+	return nil
+}
+
+func (l localLink) Map(int, bool) (*mapped.View, error) {
+	if len(*l.received) == 0 {
+		return nil, errors.ErrUnsupported
+	}
+	view := &mapped.View{Data: l.host.pages[(*l.received)[0]].bytes}
+	*l.received = (*l.received)[1:]
+	view.Enter() // It has no mapping that Close could undo.
+	return view, nil
+}

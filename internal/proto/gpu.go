@@ -5,7 +5,6 @@ import (
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/stage"
-	"github.com/weftcomm/weft/internal/wire"
 )
 
 // This file keeps track of the copies that GPUs make for a connection. A copy is
@@ -28,8 +27,7 @@ type connGPU struct {
 	put   Op // a Put frame on its way to a GPU
 
 	giver
-	imports [wire.MaxShares]*imported
-	sources []mem.Buffer
+	taker
 }
 
 // pipe is a connection's state on one GPU.
@@ -47,6 +45,10 @@ type opGPU struct {
 	pipe   *pipe
 	ticket uint64 // of its last copy into its buffer
 	fault  error
+
+	guarded     *mem.Allocation // The guard is set for this source of a put.
+	unconfirmed int             // So many bytes at pulledAt in its buffer have been pulled, and may be later contents.
+	pulledAt    int
 
 	referred int  // bytes in a Refer frame whose exchange is not over
 	copied   bool // the taker has answered that frame
@@ -73,6 +75,10 @@ func (c *Conn) follow(p *pipe) {
 func (c *Conn) usePipe(op *Op) *pipe {
 	if op.gpu.conn = c; op.gpu.pipe != nil || op.gpu.fault != nil {
 		return op.gpu.pipe
+	}
+	op.gpu.fault = op.buf.Allocation().Verify()
+	if op.gpu.fault != nil {
+		return nil
 	}
 	g, device := c.onGPU(), op.buf.Allocation().Device
 	if i := slices.IndexFunc(g.pipes, func(p *pipe) bool { return p.Device == device }); i >= 0 {
@@ -156,9 +162,14 @@ func (p *pipe) await(op *Op) {
 	p.waiters = slices.Insert(p.waiters, i, op)
 }
 
-// leaveGPU returns when no GPU uses op's buffer.
+// leaveGPU returns when no GPU of this process uses op's buffer, the buffer holds nothing
+// that the peer has not confirmed, and no later contents of it can reach the peer's region.
 func (op *Op) leaveGPU() {
 	c, p := op.gpu.conn, op.gpu.pipe
+	if op.gpu.guarded != nil {
+		op.gpu.guarded.ClearGuard(c.gpu.guard())
+	}
+	op.eraseUnconfirmed()
 	if p != nil {
 		if p.stopReading(op); p.writing == op {
 			p.writer.Discard(&p.Pipe)
@@ -206,7 +217,6 @@ func (c *Conn) closeGPU() {
 		}
 		p.Close()
 	}
-	for _, m := range g.imports {
-		m.release()
-	}
+	g.taker.close()
+	g.giver.close()
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,6 +20,9 @@ const (
 	gpuSlots = 6
 	slotRoom = 300 << 10
 )
+
+// gpuNoise has no poison, so that any poison that is found is of a buffer's later contents.
+var gpuNoise = bytes.ReplaceAll(noise[:2*slotRoom], []byte{poison}, []byte{0})
 
 // gpuRun mixes operations on GPU memory from one side with cancels and closes. As
 // under a Driver, a connection is polled only while it says that it has work.
@@ -44,6 +48,8 @@ type gpuJob struct {
 	memory *fakeMemory // nil if the bytes are plain
 	holds  func() bool
 	over   bool
+
+	lease *mem.Lease // It is nil unless the buffer is a source, and a stream's.
 }
 
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
@@ -54,14 +60,14 @@ func newGPURun(t *testing.T, seed uint64) *gpuRun {
 	for _, e := range engines {
 		e.Limit = wire.Window{Messages: 64, Bytes: 70 << 10}
 	}
-	for i, link := range []*sim.Link{near, far} {
-		var l transport.Link = link
+	for i, link := range localPair(r.fakeHost, near, far) {
+		var l transport.Link = link.Link
 		if seed%3 == 0 {
-			l = localLink{link}
+			l = link
 		}
 		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].Attach(l, engines[i].Window())
 	}
-	r.target = r.gpus[1].alloc(bytes.Repeat(noise[:slotRoom], gpuSlots))
+	r.target = r.gpus[1].alloc(bytes.Repeat(gpuNoise[:slotRoom], gpuSlots))
 	r.region = Region{Known: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
 	r.words = Region{Data: make([]byte, 8*gpuSlots), Rights: wire.CanAtomic, Key: wire.Key{1}}
 	var ops [2]Op
@@ -88,12 +94,22 @@ func (r *gpuRun) job(side int, contents []byte) (*gpuJob, mem.Buffer) {
 	return j, j.memory.buffer()
 }
 
+// source is job for bytes to send. Half of those on a GPU are of a stream that may be released.
+func (r *gpuRun) source(side int, contents []byte) (*gpuJob, mem.Buffer) {
+	j, buf := r.job(side, contents)
+	if j.memory == nil || r.random.IntN(2) == 0 {
+		return j, buf
+	}
+	j.lease = new(mem.Lease)
+	return j, buf.Alias(j.lease)
+}
+
 func (r *gpuRun) begin() {
 	size := []int{1, 900, 40 << 10, 64<<10 + 1, 90 << 10, slotRoom}[r.random.IntN(6)]
-	want := noise[1+r.random.IntN(slotRoom-1):][:size]
+	want := gpuNoise[1+r.random.IntN(slotRoom-1):][:size]
 	if r.random.IntN(2) == 0 || r.slots == gpuSlots {
 		from, tag := r.random.IntN(2), uint64(len(r.jobs))
-		send, out := r.job(from, want)
+		send, out := r.source(from, want)
 		recv, in := r.job(1-from, make([]byte, size))
 		recv.holds = func() bool { return bytes.Equal(recv.bytes, want) }
 		r.ok(send.conn.Send(&send.Op, Send, tag, out))
@@ -108,11 +124,11 @@ func (r *gpuRun) begin() {
 	a := &Access{Remote: r.remote, Offset: slot * slotRoom}
 	if r.random.IntN(3) == 0 {
 		get, in := r.job(0, make([]byte, size))
-		get.holds = func() bool { return bytes.Equal(get.bytes, noise[:size]) }
+		get.holds = func() bool { return bytes.Equal(get.bytes, gpuNoise[:size]) }
 		r.ok(get.conn.Access(&get.Op, Get, a, in))
 		return
 	}
-	put, out := r.job(0, want)
+	put, out := r.source(0, want)
 	a.Word, a.WordOffset, a.Atomic = r.signals, 8*slot, mem.Atomic{Op: mem.Swap, Size: 8, Value: 1}
 	r.ok(put.conn.Access(&put.Op, Put, a, out))
 	signal := &gpuJob{conn: r.conns[1], holds: func() bool {
@@ -131,10 +147,24 @@ func (r *gpuRun) observe() {
 		if j.Err != nil && !r.disturbed || j.Err == nil && j.holds != nil && !j.holds() {
 			r.t.Fatalf("an operation of kind %d and %d bytes has other bytes, or the error %v", j.Kind, len(j.bytes), j.Err)
 		}
+		if j.holds != nil && bytes.IndexByte(j.bytes, poison) >= 0 {
+			r.t.Fatalf("an operation of kind %d has ended with later contents of the peer's buffer", j.Kind)
+		}
 		scribble(j.bytes)
 		if j.over = true; j.memory != nil {
 			j.memory.lent = false
+			j.memory.Freed.Store(r.random.IntN(2) == 0)
 		}
+	}
+}
+
+// checkOwnership looks for later contents in the region, and for mappings that outlast their memory.
+func (r *gpuRun) checkOwnership() {
+	if r.target.lent && bytes.IndexByte(r.target.bytes, poison) >= 0 {
+		r.t.Fatal("later contents of a put's buffer have reached the region")
+	}
+	for _, g := range r.gpus {
+		g.checkRetained()
 	}
 }
 
@@ -187,12 +217,19 @@ func (r *gpuRun) disturb() {
 	case 1:
 		c.Abort(context.Canceled)
 	case 2:
+		r.checkOwnership()
 		r.region.Close()
 		scribble(r.target.bytes)
 		r.target.lent = false
 	default:
 		j := r.jobs[len(r.jobs)-1-r.random.IntN(min(len(r.jobs), 4))]
-		j.conn.engine.Cancel(&j.Op, context.Canceled)
+		if j.lease != nil && n%2 == 0 {
+			// The stream goes on, and the connection is not told.
+			j.lease.End()
+			scribble(j.bytes)
+		} else {
+			j.conn.engine.Cancel(&j.Op, context.Canceled)
+		}
 	}
 	r.observe()
 }
@@ -206,8 +243,10 @@ func (r *gpuRun) play(rough bool) {
 				r.disturb()
 			}
 		}
+		r.checkOwnership()
 	}
 	r.settle()
+	r.checkOwnership()
 	for _, j := range r.jobs {
 		if !j.Done() && !r.disturbed {
 			r.t.Fatalf("an operation of kind %d and %d bytes is stuck", j.Kind, len(j.bytes))
@@ -222,6 +261,10 @@ func (r *gpuRun) play(rough bool) {
 		c.engine.Close(context.Canceled)
 		if g, e := r.gpus[i], c.engine; g.chunks != 0 || g.imports != 0 || e.pending != 0 || e.Transfers != 0 {
 			r.t.Fatalf("%d chunks, %d mappings, %d operations and %d transfers are left", g.chunks, g.imports, e.pending, e.Transfers)
+		}
+		r.gpus[i].checkRetained()
+		if r.gpus[i].pagesOpen != 0 || slices.ContainsFunc(r.gpus[i].retained, func(k *fakeRetention) bool { return !k.released }) {
+			r.t.Fatal("an ended connection keeps its page, or memory that it had shared")
 		}
 	}
 }
@@ -288,6 +331,8 @@ type gpuVictim struct {
 
 const bigSize = 80 << 10
 
+var sharePage = frame{kind: wire.Share, a: wire.PageSlot, b: wire.PageSize}
+
 func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	t.Helper()
 	host := &fakeHost{t: t}
@@ -295,8 +340,11 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	(&fakeGPU{fakeHost: host}).alloc(make([]byte, bigSize))
 	own := func() mem.Buffer { return x.gpu.alloc(make([]byte, bigSize)).buffer() }
 	near, far := sim.Pair(sim.Config{Room: room})
+	links := localPair(host, near, far)
+	page, _ := (&fakeGPU{fakeHost: host}).NewPage(wire.PageSize)
+	_ = links[1].Offer(page.File)
 	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.Attach(localLink{near}, x.engine.Window()), far
+	x.conn, x.wire = x.engine.Attach(links[0], x.engine.Window()), far
 	x.region = Region{Known: own(), Rights: wire.CanWrite | wire.CanRead}
 	remote, err := x.conn.Attach(&x.ops[0], wire.Key{})
 	err = errors.Join(err, x.engine.Open(&x.region))
@@ -307,7 +355,7 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	if err != nil {
 		t.Fatal(err)
 	}
-	x.feed(frame{kind: wire.Announce, a: 1, b: bigSize}, frame{kind: wire.Share, size: 2, words: [4]uint64{1}})
+	x.feed(frame{kind: wire.Announce, a: 1, b: bigSize}, sharePage, frame{kind: wire.Share, size: 2, words: [4]uint64{1}})
 	return x
 }
 
@@ -329,6 +377,7 @@ func TestPeerThatBreaksARuleOfSharingIsLost(t *testing.T) {
 		frames []frame
 	}{
 		{"malformed share", []frame{{kind: wire.Share, a: wire.MaxShares}}},
+		{"malformed share", []frame{sharePage}},
 		{"malformed share", []frame{{kind: wire.Share, size: wire.MaxToken + 1}}},
 		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(1, 0, 10))}},
 		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(wire.MaxShares, 0, 10))}},

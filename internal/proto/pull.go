@@ -20,6 +20,22 @@ var (
 	errOutOfShare = errors.New("a span outside its share")
 )
 
+// taker is what the peer has shared.
+type taker struct {
+	imports  [wire.MaxShares]*imported
+	peerPage *imported // It is nil until the peer's first share.
+	taken    uint64    // This counts the Share frames of allocations.
+	sources  []mem.Buffer
+}
+
+// close lets go of all that the peer has shared, as the connection ends.
+func (t *taker) close() {
+	for _, m := range t.imports {
+		m.release()
+	}
+	t.peerPage.release()
+}
+
 // imported is an allocation of the peer's. It is opened at its first use.
 type imported struct {
 	token []byte
@@ -27,6 +43,10 @@ type imported struct {
 
 	memory *mem.Allocation
 	err    error
+
+	// Its receipt is in this page, which it has entered, unless that could not be mapped.
+	page   *mapped.View
+	serial uint64
 }
 
 func (m *imported) open(d mem.Device) (a *mem.Allocation, err error) {
@@ -56,6 +76,10 @@ func (m *imported) release() {
 		if m.view != nil {
 			m.view.Close()
 		}
+		if m.page != nil {
+			mem.Word(m.page.Data[wire.ReceiptOffset(m.serial):]).CompareAndSwap(m.serial, 0)
+			m.page.Leave()
+		}
 	}
 	if m.memory == nil {
 		unmap()
@@ -66,10 +90,17 @@ func (m *imported) release() {
 
 // onShare takes Share and Unshare.
 func (c *Conn) onShare(h wire.Header, token []byte) bool {
-	if c.mapper == nil || h.A >= wire.MaxShares || h.B > wire.MaxMessage || len(token) > wire.MaxToken {
+	g := c.onGPU()
+	isPage := h.Kind == wire.Share && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
+	isAllocation := h.A < wire.MaxShares && h.B <= wire.MaxMessage && len(token) <= wire.MaxToken
+	switch {
+	case c.mapper != nil && isPage && g.peerPage == nil:
+		g.peerPage = new(imported)
+		g.peerPage.view, g.peerPage.err = c.mapper.Map(wire.PageSize, true)
+		return true
+	case c.mapper == nil || !isAllocation || g.peerPage == nil:
 		return c.violation("a malformed share", h)
 	}
-	g := c.onGPU()
 	if old := g.imports[h.A]; old != nil {
 		if old.memory != nil {
 			g.drainPipes()
@@ -78,7 +109,11 @@ func (c *Conn) onShare(h wire.Header, token []byte) bool {
 		g.imports[h.A] = nil
 	}
 	if h.Kind == wire.Share {
-		m := &imported{token: slices.Clone(token)}
+		g.taken++
+		m := &imported{token: slices.Clone(token), serial: g.taken}
+		if page := g.peerPage.view; page != nil && page.Enter() {
+			m.page = page
+		}
 		if len(token) == 0 {
 			m.view, m.err = c.mapper.Map(int(h.B), true)
 		}
@@ -140,13 +175,44 @@ func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
 	if p == nil {
 		return 0, op.gpu.fault
 	}
-	err = p.Pull(op.buf, &op.cursor, offset, g.sources)
+	if op.Kind == landing {
+		err = g.pullGuarded(op, offset)
+	} else {
+		err = p.Pull(op.buf, &op.cursor, offset, g.sources)
+		if !errors.Is(err, stage.ErrPageable) {
+			op.gpu.pulledAt, op.gpu.unconfirmed = offset, n
+		}
+	}
 	op.gpu.ticket = p.Ticket()
 	c.follow(p)
 	return n, err
 }
 
+// pullGuarded copies the sources of a put for as long as the giver's guard holds its id.
+func (t *taker) pullGuarded(op *Op, offset int) error {
+	p := op.gpu.pipe
+	page := t.peerPage.memory // Pinned memory is pinned for every GPU.
+	if page == nil {
+		var err error
+		page, err = t.peerPage.open(p.Device)
+		if err != nil {
+			return err
+		}
+	}
+	guard := mem.Guard{Address: page.Address + wire.GuardOffset, Value: op.id}
+	return p.PullGuarded(op.buf, &op.cursor, offset, t.sources, guard)
+}
+
+// eraseUnconfirmed clears the bytes that op has pulled and for which no Confirm will count.
+func (op *Op) eraseUnconfirmed() {
+	if op.gpu.unconfirmed != 0 {
+		op.gpu.pipe.Erase(op.buf, op.gpu.pulledAt, op.gpu.unconfirmed)
+		op.gpu.unconfirmed = 0
+	}
+}
+
 func (c *Conn) refusePull(op *Op, why error) {
+	op.eraseUnconfirmed()
 	if op.buf.IsKnown() && !errors.Is(why, errBothHost) {
 		c.Counts.GPU.NotDirect = why.Error()
 	}
@@ -187,7 +253,7 @@ func (c *Conn) onConfirm(h wire.Header) bool {
 		return c.violation("a confirmation of bytes that were not copied", h)
 	}
 	n := op.gpu.referred
-	op.gpu.referred, op.gpu.copied = 0, false
+	op.gpu.referred, op.gpu.unconfirmed, op.gpu.copied = 0, 0, false
 	c.countDirect(op)
 	return c.advance(op, n)
 }

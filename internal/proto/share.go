@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -15,6 +16,15 @@ import (
 // the taker's GPU copies them. So only a buffer's own process ever writes it,
 // and either side can cancel without the other. The taker counts the bytes only
 // on Confirm, which says that the giver had not let go of them.
+//
+// A giver that cancels waits for nothing, so the taker's GPU may read the buffer
+// after its owner has changed it. Those later contents must reach nobody:
+//
+//   - A receive or a get owns its buffer until it ends, and erases what was not confirmed.
+//   - A region can be read at any time, so a put is copied under a guard: a word in the
+//     giver's page, which the giver clears before it lets go. The taker's GPU reads the
+//     guard between reading each piece and writing it. No process has to run for that
+//     to hold, so a stopped one neither breaks it nor holds the other up.
 
 // shareIdle is how long a share outlasts its last use.
 const shareIdle = time.Minute
@@ -27,10 +37,14 @@ var (
 )
 
 type giver struct {
-	shares map[uint64]*share // by Export.ID
-	slots  [wire.MaxShares]*share
-	refers uint64 // counts the tries at a Refer frame
-	list   []byte
+	shares  map[uint64]*share // by Export.ID
+	slots   [wire.MaxShares]*share
+	refers  uint64 // counts the tries at a Refer frame
+	checked uint64 // This is refers at the last search for shares that have been freed.
+	list    []byte
+
+	page   *mem.Page // It is nil until the first share.
+	shared uint64    // This counts the Share frames of allocations.
 
 	// offered counts the files that the peer may not have taken. It has taken the first
 	// flushing of them when it answers the flush with that serial.
@@ -41,8 +55,9 @@ type giver struct {
 // share is an allocation that the peer can open.
 type share struct {
 	mem.Export
-	device mem.Device
-	slot   int
+	device  mem.Device
+	slot    int
+	release func() // It ends the Device's Retain.
 
 	used, swept uint64 // giver.refers, at its last use; and that at the last sweep
 	idleSince   time.Duration
@@ -88,6 +103,10 @@ func (c *Conn) refer(op *Op) bool {
 		g.list = wire.AppendSpan(g.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
 		n += part.Len()
 	}
+	if op.Kind == Put && op.gpu.guarded == nil {
+		op.gpu.conn, op.gpu.guarded = c, op.buf.Allocation()
+		op.gpu.guarded.SetGuard(g.guard(), op.id)
+	}
 	if c.post(wire.Header{Kind: wire.Refer, A: op.id, B: uint64(op.moved)}, g.list) {
 		c.parts++
 		op.gpu.conn, op.gpu.referred = c, n
@@ -108,27 +127,77 @@ func (c *Conn) notDirect(op *Op, why error) bool {
 var errNoSlot = fmt.Errorf("the transfer has more than %d allocations", wire.MaxShares)
 
 // share returns the share that a lies in, or nil if other frames must go first.
-func (c *Conn) share(a *mem.Allocation) (s *share, err error) {
-	g := c.gpu
+func (c *Conn) share(a *mem.Allocation) (*share, error) {
 	export, err := a.Device.Export(a)
-	if s = g.shares[export.ID]; err != nil || s == nil && c.control.len() > 0 {
+	if err != nil {
 		return nil, err
 	}
+	s := c.gpu.shares[export.ID]
 	if s == nil {
-		slot := g.vacancy(export.Base)
-		if old := g.slots[slot]; old != nil && old.used == g.refers {
-			return nil, errNoSlot
-		}
-		var sent bool
-		if sent, err = c.postShare(slot, export); !sent {
-			return nil, err
-		}
-		g.forget(slot)
-		s = &share{Export: export, device: a.Device, slot: slot}
-		g.slots[slot], g.shares[s.ID] = s, s
+		s, err = c.newShare(a.Device, export)
 	}
-	s.used = g.refers
+	if s != nil {
+		s.used = c.gpu.refers
+	}
+	return s, err
+}
+
+func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
+	g := c.gpu
+	if g.page == nil {
+		return nil, c.offerPage(device)
+	}
+	if g.checked != g.refers {
+		// A program that allocates anew for each transfer cannot wait for a sweep to get its memory back.
+		g.checked = g.refers
+		c.withdrawShares(func(s *share) bool { return s.used != g.refers && !s.device.Holds(s.Export) })
+	}
+	if c.control.len() > 0 {
+		return nil, nil
+	}
+	slot := g.vacancy(export.Base)
+	if old := g.slots[slot]; old != nil && old.used == g.refers {
+		return nil, errNoSlot
+	}
+	receipt := mem.Receipt{Page: g.page, Serial: g.shared + 1}
+	receipt.Word = mem.Word(g.page.Bytes[wire.ReceiptOffset(receipt.Serial):])
+	receipt.Word.Store(receipt.Serial)
+	sent, err := c.postShare(slot, export)
+	if !sent {
+		return nil, err
+	}
+	g.shared++
+	g.forget(slot)
+	s := &share{Export: export, device: device, slot: slot, release: device.Retain(export, receipt)}
+	g.slots[slot], g.shares[s.ID] = s, s
 	return s, nil
+}
+
+// offerPage queues the Share frame of the page that holds the guard and the receipts.
+func (c *Conn) offerPage(device mem.Device) error {
+	page, err := device.NewPage(wire.PageSize)
+	if err != nil {
+		return err
+	}
+	_, err = c.postShare(wire.PageSlot, mem.Export{Size: wire.PageSize, File: page.File})
+	if err != nil {
+		page.Close()
+		return err
+	}
+	c.gpu.page = page
+	return nil
+}
+
+func (g *giver) guard() *atomic.Uint64 { return mem.Word(g.page.Bytes[wire.GuardOffset:]) }
+
+// close lets go of all that was shared, as the connection ends.
+func (g *giver) close() {
+	for slot := range g.slots {
+		g.forget(slot)
+	}
+	if g.page != nil {
+		g.page.Close()
+	}
 }
 
 // vacancy picks the slot of an allocation whose address has been used again, or
@@ -151,6 +220,7 @@ func (g *giver) forget(slot int) {
 		g.shares = map[uint64]*share{}
 	}
 	if old := g.slots[slot]; old != nil {
+		old.release()
 		delete(g.shares, old.ID)
 		g.slots[slot] = nil
 	}
@@ -232,18 +302,22 @@ func (c *Conn) sweepShares(now time.Duration) bool {
 			p.FreeSpent()
 		}
 	}
-	for slot, s := range &g.slots {
-		if s == nil {
-			continue
-		}
+	c.withdrawShares(func(s *share) bool {
 		if s.swept != s.used {
 			s.swept, s.idleSince = s.used, now
 		}
-		if now-s.idleSince >= shareIdle || !s.device.Holds(s.Export) {
-			g.forget(slot)
+		return now-s.idleSince >= shareIdle || !s.device.Holds(s.Export)
+	})
+	return slices.ContainsFunc(g.slots[:], func(s *share) bool { return s != nil })
+}
+
+// withdrawShares has the peer close its mappings of the shares that are useless.
+func (c *Conn) withdrawShares(useless func(*share) bool) {
+	for slot, s := range &c.gpu.slots {
+		if s != nil && useless(s) {
+			c.gpu.forget(slot)
 			c.reply(wire.Header{Kind: wire.Unshare, A: uint64(slot)})
 			c.announceChange()
 		}
 	}
-	return slices.ContainsFunc(g.slots[:], func(s *share) bool { return s != nil })
 }

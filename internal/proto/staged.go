@@ -65,6 +65,9 @@ func (c *Conn) unusable(op *Op) bool {
 		return false
 	}
 	err := op.buf.Allocation().Err()
+	if op.moved == 0 && !op.buf.OnDevice() {
+		err = op.buf.Allocation().Verify() // usePipe does this for a GPU's memory.
+	}
 	if err != nil {
 		c.failSource(op, err)
 	}
@@ -90,8 +93,12 @@ func (p *pipe) stopReading(op *Op) {
 
 // land copies payload to op's buffer at offset, as far as both reach.
 func (c *Conn) land(op *Op, offset int, payload []byte) {
-	if !op.buf.OnDevice() {
+	if !op.buf.IsKnown() {
 		op.buf.Write(&op.cursor, offset, payload)
+		return
+	}
+	if !op.buf.OnDevice() {
+		c.landPinned(op, offset, payload)
 		return
 	}
 	for payload = payload[:min(len(payload), op.buf.Len()-offset)]; len(payload) > 0; {
@@ -99,6 +106,17 @@ func (c *Conn) land(op *Op, offset int, payload []byte) {
 		mem.Copy(room, payload[:len(room)])
 		op.filled(len(room))
 		payload, offset = payload[len(room):], offset+len(room)
+	}
+}
+
+func (c *Conn) landPinned(op *Op, offset int, payload []byte) {
+	err := op.buf.Allocation().Use(func() error {
+		op.buf.Write(&op.cursor, offset, payload)
+		return nil
+	})
+	if err != nil {
+		c.onGPU()
+		op.gpu.conn, op.gpu.fault = c, err
 	}
 }
 

@@ -8,6 +8,15 @@ import (
 
 // Copy copies src to dst, which is as long, and returns when that is done.
 func Copy(dst, src mem.Buffer) error {
+	for _, b := range [...]mem.Buffer{dst, src} {
+		if !b.IsKnown() {
+			continue
+		}
+		err := b.Allocation().Verify()
+		if err != nil {
+			return err
+		}
+	}
 	var p Pipe
 	if onGPU := cmp.Or(deviceOf(dst), deviceOf(src)); onGPU == nil {
 		var from, to mem.Cursor

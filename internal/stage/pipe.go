@@ -165,8 +165,9 @@ func (p *Pipe) submit(size int) error {
 // ErrPageable refuses a Pull into memory that the GPU cannot reach.
 var ErrPageable = errors.New("the receiving buffer is a plain slice, and not pinned")
 
-// Pull copies sources, which are all known to the GPU, to dst from offset on.
-func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) (err error) {
+// planPull lists the moves from sources, which are all known to the GPU, to dst from
+// offset on. It returns their size, and whether all are within the GPU's memory.
+func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) (int, bool, error) {
 	p.moves = p.moves[:0]
 	start, within := offset, true
 	for _, src := range sources {
@@ -174,15 +175,59 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 			part := dst.Part(cursor, offset, src.Len()-at)
 			switch {
 			case !part.IsKnown():
-				return ErrPageable
+				return 0, false, ErrPageable
 			case part.Allocation().Err() != nil || src.Allocation().Err() != nil:
-				return cmp.Or(part.Allocation().Err(), src.Allocation().Err())
+				return 0, false, cmp.Or(part.Allocation().Err(), src.Allocation().Err())
 			}
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
 			at, offset, within = at+part.Len(), offset+part.Len(), within && part.OnDevice() && src.OnDevice()
 		}
 	}
-	b, size := &p.batch, offset-start
+	return offset - start, within, nil
+}
+
+// PullGuarded is Pull that writes nothing which it has read after the guard was changed.
+func (p *Pipe) PullGuarded(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer, guard mem.Guard) error {
+	_, _, err := p.planPull(dst, cursor, offset, sources)
+	if err != nil || p.err != nil {
+		return cmp.Or(err, p.err)
+	}
+	p.unmarked = true
+	err = p.queue.GatherGuarded(p.moves, guard)
+	p.mark()
+	return cmp.Or(err, p.err)
+}
+
+// Erase clears what a Pull has written to n bytes of dst from offset on, and returns when
+// that is done. It fails only with the GPU's context, and then nothing can read the GPU's memory.
+func (p *Pipe) Erase(dst mem.Buffer, offset, n int) {
+	p.Wait(p.Ticket())
+	p.moves = p.moves[:0]
+	var cursor mem.Cursor
+	for end := offset + n; offset < end; {
+		part := dst.Part(&cursor, offset, end-offset)
+		offset += part.Len()
+		switch {
+		case !part.IsKnown() || part.Allocation().IsFreed():
+		case part.OnDevice():
+			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Len: part.Len()})
+		default:
+			clear(part.Host())
+		}
+	}
+	p.unmarked = true
+	err := p.queue.Zero(p.moves)
+	p.Wait(p.Ticket())
+	p.err = cmp.Or(p.err, err)
+}
+
+// Pull copies sources, which are all known to the GPU, to dst from offset on.
+func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) error {
+	size, within, err := p.planPull(dst, cursor, offset, sources)
+	if err != nil {
+		return err
+	}
+	b := &p.batch
 	if within && size < gatherBelow*len(p.moves) && p.err == nil {
 		b.moves, p.unmarked = append(b.moves, p.moves...), true
 	} else {

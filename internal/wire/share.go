@@ -9,6 +9,25 @@ const (
 	MaxToken = 256
 )
 
+// Before its first allocation, a side shares one page of host memory: by a Share frame for
+// PageSlot, with a file. The page holds the guard, and from the next cache line on the receipts.
+const (
+	PageSlot = MaxShares
+	PageSize = 64 << 10
+
+	// GuardOffset is the place of a word that holds the id of the put whose source the
+	// peer may read, or else 0.
+	GuardOffset = 0
+
+	firstReceipt = 64
+	receipts     = (PageSize - firstReceipt) / 8
+)
+
+// ReceiptOffset is the place of the word for an allocation, which is numbered by its Share
+// frame from 1 on. The giver stores that number there, and the taker clears it when it has
+// closed its mapping.
+func ReceiptOffset(serial uint64) int { return firstReceipt + 8*int(serial%receipts) }
+
 // The payload of a Refer frame is Spans, whose offsets have a slot in their top bits.
 const slotShift = 48
 

@@ -90,6 +90,11 @@ func (l Library) Pinned(size int) (address uintptr) {
 	return address
 }
 
+// Upload is the driver's blocking copy from pageable memory.
+func (l Library) Upload(dst uintptr, src []byte) {
+	l.Call("cuMemcpyHtoD_v2", dst, uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)))
+}
+
 // Granule is the size of the virtual-memory allocator's pieces.
 const Granule = 2 << 20
 

@@ -28,6 +28,10 @@ var (
 	cuDeviceGetCount          = function{name: "cuDeviceGetCount"}
 	cuDeviceGet               = function{name: "cuDeviceGet"}
 	cuDeviceGetName           = function{name: "cuDeviceGetName"}
+	cuDeviceGetUUID           = function{name: "cuDeviceGetUuid_v2"}
+	cuCtxGetFlags             = function{name: "cuCtxGetFlags"}
+	cuPointerSetAttribute     = function{name: "cuPointerSetAttribute"}
+	cuMemsetD8Async           = function{name: "cuMemsetD8Async"}
 	cuDeviceGetAttribute      = function{name: "cuDeviceGetAttribute"}
 	cuFlushRemoteWrites       = function{name: "cuFlushGPUDirectRDMAWrites"}
 	cuMemGetHandleForRange    = function{name: "cuMemGetHandleForAddressRange"}
@@ -61,7 +65,8 @@ var (
 	cuModuleGetFunction       = function{name: "cuModuleGetFunction"}
 	cuLaunchKernel            = function{name: "cuLaunchKernel"}
 
-	// This one came with CUDA 12.4.
+	// These came with CUDA 12.1 and 12.4.
+	cuCtxSetFlags      = function{name: "cuCtxSetFlags"}
 	cuFuncGetParamInfo = function{name: "cuFuncGetParamInfo"}
 )
 
@@ -75,6 +80,7 @@ func required() []*function {
 		&cuIpcOpenMemHandle, &cuIpcCloseMemHandle, &cuMemcpyAsync, &cuMemcpy2DAsync, &cuStreamCreate, &cuStreamDestroy,
 		&cuStreamQuery, &cuStreamSynchronize, &cuStreamGetCtx, &cuStreamIsCapturing, &cuStreamWriteValue64,
 		&cuStreamWaitValue64, &cuModuleLoadData, &cuModuleGetFunction, &cuLaunchKernel,
+		&cuDeviceGetUUID, &cuCtxGetFlags, &cuPointerSetAttribute, &cuMemsetD8Async,
 	}
 }
 
@@ -90,6 +96,18 @@ func (e *Error) Error() string {
 		return fmt.Sprintf("%s: error %d", e.Call, e.Code)
 	}
 	return fmt.Sprintf("%s: %s (error %d)", e.Call, ffi.String(text), e.Code)
+}
+
+// Some values of Error.Code.
+const (
+	OutOfMemory   = 2
+	AlreadyMapped = 208
+)
+
+// HasCode reports whether err is the driver's error of that code.
+func HasCode(err error, code int) bool {
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Code == code
 }
 
 //go:uintptrescapes
@@ -132,6 +150,7 @@ func load() error {
 			return fmt.Errorf("has no %s; it must be of CUDA 12 or later", f.name)
 		}
 	}
+	cuCtxSetFlags.Func = library.Find(cuCtxSetFlags.name)
 	cuFuncGetParamInfo.Func = library.Find(cuFuncGetParamInfo.name)
 	if err := cuInit.call(0); err != nil {
 		return fmt.Errorf("cannot start: %w", err)
@@ -156,6 +175,15 @@ func Find(ordinal int) (device int, name string, err error) {
 		err = cuDeviceGetName.call(uintptr(unsafe.Pointer(&text)), uintptr(len(text)-1), uintptr(handle))
 	}
 	return int(handle), string(text[:bytes.IndexByte(text[:], 0)]), err
+}
+
+// UUID names a GPU, or a MIG instance, alike in every process.
+type UUID [16]byte
+
+// Identify returns the UUID of a device from Find.
+func Identify(device int) (id UUID, err error) {
+	err = cuDeviceGetUUID.call(uintptr(unsafe.Pointer(&id)), uintptr(device))
+	return id, err
 }
 
 // Open returns the context of a device from Find, and keeps it for the life of the process.

@@ -1,7 +1,6 @@
 package libcuda
 
 import (
-	"errors"
 	"runtime"
 	"structs"
 	"unsafe"
@@ -10,8 +9,13 @@ import (
 // Stream is a CUstream. Its methods enqueue work, unless they say otherwise.
 type Stream uintptr
 
-// PerThread stands for another stream on each thread.
-const PerThread Stream = 2
+const (
+	// Legacy is the default stream, on which blocking copies are made.
+	Legacy Stream = 1
+
+	// PerThread stands for another stream on each thread.
+	PerThread Stream = 2
+)
 
 const (
 	nonBlocking = 1 // not ordered with the default stream
@@ -43,7 +47,7 @@ func (s Stream) Capturing() (bool, error) {
 // Fault returns the error that has ended the context's work, if one has.
 func (s Stream) Fault() error {
 	err := cuStreamQuery.call(uintptr(s))
-	if e, ok := errors.AsType[*Error](err); ok && e.Code == notReady {
+	if HasCode(err, notReady) {
 		return nil
 	}
 	return err
@@ -65,6 +69,11 @@ func (s Stream) WaitAtLeast(word uintptr, value uint64) error {
 // Copy copies between addresses that the driver knows.
 func (s Stream) Copy(dst, src uintptr, n int) error {
 	return cuMemcpyAsync.call(dst, src, uintptr(n), uintptr(s))
+}
+
+// Zero clears n bytes at an address that the driver knows.
+func (s Stream) Zero(dst uintptr, n int) error {
+	return cuMemsetD8Async.call(dst, 0, uintptr(n), uintptr(s))
 }
 
 // plane is one side of a CUDA_MEMCPY2D.

@@ -10,6 +10,13 @@
 // - A process cannot open its own handles, and a mapping keeps its memory.
 // - While a stream is captured, an allocation or a query that is not relaxed ruins that.
 // - Addresses are used again, and a bad access ends the context.
+// - A "blocking" copy or memset of device memory returns before it is made, unless SYNC_MEMOPS
+//   is set on the context, or on an allocation that is not of a pool.
+//
+// WEFT_TEST_PEERS gives it several GPUs. It has a row for each, and commas between those. The
+// letter in column j of row i says how GPU j reads a mapping of GPU i's memory: 'w' if that
+// works, 'a' if peer access is absent, and 'e' or 'k' if the copy engine or a kernel silently
+// gets zeros. The GPUs share their queues and their capacity.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -25,15 +32,21 @@
 
 typedef uint64_t word;
 
-enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, NOT_IN_CAPTURE = 900 };
+enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, NOT_IN_CAPTURE = 900 };
 enum { CONTEXT = 0xc0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
+enum { MAX_GPUS = 8, MAX_DEPTH = 16, SYNC_MEMOPS = 0x80 };
 static const word CAPACITY = 4ull << 30;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
-static __thread int depth, capture_mode;
+static __thread int depth, contexts[MAX_DEPTH], capture_mode;
+static int gpus = 1;
+static char peers[MAX_GPUS][MAX_GPUS] = {"w"};
+static unsigned context_flags[MAX_GPUS];
 static int draining, pending, fault, ruined;
 static void *captured;
+
+static int current(void) { return contexts[depth - 1]; }
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 
@@ -71,6 +84,8 @@ static struct allocation {
 	char *bytes;
 	int file;
 	enum kind kind;
+	int gpu, sync_memops;
+	char access; // This is the letter of the peer matrix, for a mapping.
 } allocations[ALLOCATIONS];
 static int count;
 static word ids, used;
@@ -94,7 +109,7 @@ static int add(word *base, word size, enum kind kind, int file) {
 	if (file < 0 && ((file = memfd_create("fakegpu", MFD_CLOEXEC)) < 0 || ftruncate(file, size))) return NO_MEMORY;
 	*base = (word)mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	char *bytes = mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-	allocations[count++] = (struct allocation){*base, size, ++ids, bytes, file, kind};
+	allocations[count++] = (struct allocation){*base, size, ++ids, bytes, file, kind, current()};
 	used += size;
 	return 0;
 }
@@ -115,7 +130,7 @@ static int drop(word base, int kinds) {
 
 static int pin(char *p, word size) {
 	if (find((word)p) || count == ALLOCATIONS) return INVALID;
-	allocations[count++] = (struct allocation){(word)p, size, ++ids, p, -1, PINNED};
+	allocations[count++] = (struct allocation){(word)p, size, ++ids, p, -1, PINNED, current()};
 	return 0;
 }
 
@@ -144,13 +159,21 @@ int cuPointerGetAttributes(int n, int *names, void **values, word address) {
 		case 4: *wide = a->kind == PINNED || a->kind == MANAGED ? address : 0; break;
 		case 7: *wide = a->id; break;
 		case 8: *narrow = a->kind == MANAGED; break;
-		case 9: *narrow = 0; break;
+		case 9: *narrow = a->gpu; break;
 		case 10: *narrow = a->kind == DEVICE; break;
 		case 11: *wide = a->base; break;
 		case 12: *wide = a->size; break;
 		default: return INVALID;
 		}
 	}
+	return 0;
+}
+
+int cuPointerSetAttribute(int *value, int name, word address) {
+	LOCKED;
+	struct allocation *a = find(address);
+	if (!a || name != 6) return INVALID;
+	a->sync_memops = *value;
 	return 0;
 }
 
@@ -169,7 +192,7 @@ int cuMemGetHandleForAddressRange(int *fd, word address, word size, int kind) {
 
 int cuFlushGPUDirectRDMAWrites(int target, int scope) { CALL; return target == 0 && scope == 100 ? 0 : INVALID; }
 
-struct handle { word process, file, inode, padding[4], check; };
+struct handle { word process, file, inode; char readers[MAX_GPUS]; word padding[3], check; };
 
 int cuIpcGetMemHandle(struct handle *h, word address) {
 	CALL;
@@ -177,6 +200,7 @@ int cuIpcGetMemHandle(struct handle *h, word address) {
 	struct stat s;
 	if (!a || a->kind != DEVICE || fstat(a->file, &s)) return INVALID;
 	*h = (struct handle){getpid(), a->file, s.st_ino, .check = ~s.st_ino};
+	memcpy(h->readers, peers[a->gpu], MAX_GPUS);
 	return 0;
 }
 
@@ -187,8 +211,11 @@ int cuIpcOpenMemHandle_v2(word *base, struct handle h, int flags) {
 	struct stat s;
 	snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)h.process, (int)h.file);
 	if (flags != 1 || h.check != ~h.inode || stat(path, &s) || s.st_ino != h.inode) return BAD_HANDLE;
+	if (h.readers[current()] == 'a') return NO_PEER_ACCESS;
 	int file = open(path, O_RDWR | O_CLOEXEC);
-	return file < 0 ? BAD_HANDLE : add(base, s.st_size, IMPORTED, file);
+	int err = file < 0 ? BAD_HANDLE : add(base, s.st_size, IMPORTED, file);
+	if (!err) find(*base)->access = h.readers[current()];
+	return err;
 }
 
 int cuIpcCloseMemHandle(word base) { CALL; return drop(base, 1 << IMPORTED); }
@@ -196,15 +223,34 @@ int cuIpcCloseMemHandle(word base) { CALL; return drop(base, 1 << IMPORTED); }
 // Kernels. Each does what the CUDA source of its name does, and returns whether
 // its accesses were good.
 
-static int move(word dst, word src, word n) {
+// move is a copy by the copy engine if by is 'e', and by a kernel if it is 'k'.
+static int move(word dst, word src, word n, char by) {
 	char *to = reach(dst, n), *from = reach(src, n);
-	return to && from && memmove(to, from, n);
+	if (!to || !from) return 0;
+	if (find(src)->access == by) memset(to, 0, n);
+	else memmove(to, from, n);
+	return 1;
 }
 
 static int gather(word *arg, word blocks) {
 	word *m = (word *)reach(arg[0], 24 * blocks);
-	for (; m && blocks > 0 && move(m[0], m[1], m[2]); blocks--) m += 3;
+	for (; m && blocks > 0 && move(m[0], m[1], m[2], 'k'); blocks--) m += 3;
 	return blocks == 0;
+}
+
+static int guarded(word *arg, word blocks) {
+	static char held[32 << 10];
+	word *m = (word *)reach(arg[0], 24 * blocks), *guard = (word *)reach(arg[1], 8);
+	if (!m || !guard || !reach(arg[3], 16)) return 0;
+	for (; blocks > 0; blocks--, m += 3) {
+		char *to = reach(m[0], m[2]), *from = reach(m[1], m[2]);
+		if (!to || !from || m[2] > sizeof held) return 0;
+		memcpy(held, from, m[2]);
+		if (find(m[1])->access == 'k') memset(held, 0, m[2]);
+		__atomic_thread_fence(__ATOMIC_SEQ_CST);
+		if (__atomic_load_n(guard, __ATOMIC_SEQ_CST) == arg[2]) memcpy(to, held, m[2]);
+	}
+	return 1;
 }
 
 static int slow_add(word *arg, word blocks) {
@@ -227,7 +273,7 @@ static struct kernel {
 	const char *name;
 	int (*run)(word *, word);
 	int params, duration; // the parameter that gives it, in nanoseconds
-} kernels[] = {{"gather", gather, 1}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
+} kernels[] = {{"gather", gather, 1}, {"guarded", guarded, 4}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
 
 int cuModuleLoadData(word *module, const char *text) {
 	CALL;
@@ -256,7 +302,7 @@ static struct stream {
 } default_stream;
 
 struct work {
-	enum { COPY, WRITE, WAIT, LAUNCH } kind;
+	enum { COPY, SET, WRITE, WAIT, LAUNCH } kind;
 	word arg[8], blocks, duration;
 	struct kernel *kernel;
 
@@ -267,9 +313,11 @@ struct work {
 
 static struct { struct work *head, *tail; } queues[QUEUES];
 
+static struct stream *stream_of(struct stream *handle) { return (word)handle > 2 ? handle : &default_stream; }
+
 static int submit(struct stream *s, int copy_engine, struct work w) {
 	static unsigned turns[2];
-	s = (word)s > 2 ? s : &default_stream;
+	s = stream_of(s);
 	if (copy_engine < 0) copy_engine = s->queue >= COMPUTE_QUEUES;
 	int first = copy_engine ? COMPUTE_QUEUES : 0, n = copy_engine ? QUEUES - first : COMPUTE_QUEUES;
 	if (s->given == s->done || (unsigned)(s->queue - first) >= n) {
@@ -295,7 +343,8 @@ static int step(struct work *w) {
 	word *flag = (word *)reach(w->arg[0], 8);
 	int good = !!flag;
 	switch (w->kind) {
-	case COPY: good = move(w->arg[0], w->arg[1], w->arg[2]); break;
+	case COPY: good = move(w->arg[0], w->arg[1], w->arg[2], 'e'); break;
+	case SET: good = !!memset(reach(w->arg[0], w->arg[2]), w->arg[1], w->arg[2]); break;
 	case LAUNCH: good = w->kernel->run(w->arg, w->blocks); break;
 	case WRITE: if (good) __atomic_store_n(flag, w->arg[1], __ATOMIC_SEQ_CST); break;
 	case WAIT: if (good && (int64_t)(__atomic_load_n(flag, __ATOMIC_SEQ_CST) - w->arg[1]) < 0) return 0;
@@ -331,6 +380,49 @@ static int copy(struct stream *s, word dst, word src, word n, int pitched) {
 
 int cuMemcpyAsync(word dst, word src, word n, struct stream *s) { CALL; return copy(s, dst, src, n, 0); }
 
+static int set(struct stream *s, word dst, unsigned char value, word n) {
+	return reach(dst, n) ? submit(s, 0, (struct work){SET, {dst, value, n}}) : INVALID;
+}
+
+int cuMemsetD8Async(word dst, unsigned char value, word n, struct stream *s) { CALL; return set(s, dst, value, n); }
+
+static int synchronize(struct stream *s) {
+	s = stream_of(s);
+	while (s->given != s->done) pthread_cond_wait(&changed, &lock);
+	return fault;
+}
+
+// waits reports whether a blocking call on an address returns only when it is over.
+static int waits(word address) {
+	struct allocation *a = find(address);
+	return context_flags[current()] & SYNC_MEMOPS || a->kind == MANAGED || a->kind == PINNED || a->kind == DEVICE && a->sync_memops;
+}
+
+int cuMemcpyDtoD_v2(word dst, word src, word n) {
+	CALL;
+	int err = copy(0, dst, src, n, 0);
+	return err || !waits(dst) && !waits(src) ? err : synchronize(0);
+}
+
+int cuMemsetD8_v2(word dst, unsigned char value, word n) {
+	CALL;
+	int err = set(0, dst, value, n);
+	return err || !waits(dst) ? err : synchronize(0);
+}
+
+// A pageable source is first copied to pinned memory of the driver's, which the next upload uses again.
+int cuMemcpyHtoD_v2(word dst, char *src, word n) {
+	static char staging[1 << 20];
+	static int in_use;
+	CALL;
+	if (n > sizeof staging || !find((word)staging) && pin(staging, sizeof staging)) return INVALID;
+	if (in_use) synchronize(0);
+	memcpy(staging, src, n);
+	int err = copy(0, dst, (word)staging, n, 0);
+	in_use = !err && !waits(dst);
+	return err || in_use ? err : synchronize(0);
+}
+
 struct plane { word x, y; int kind; word host, device, array, pitch; };
 struct copy2D { struct plane src, dst; word width, height; };
 
@@ -363,22 +455,23 @@ int cuStreamCreate(struct stream **s) {
 }
 
 int cuStreamDestroy_v2(struct stream *s) { CALL; streams--; return 0; } // its work may still point to it
-int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT; return 0; }
+int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT + current(); return 0; }
 int cuStreamIsCapturing(struct stream *s, int *status) { CALL; *status = s && s == captured; return 0; }
 int cuStreamBeginCapture_v2(struct stream *s) { CALL; captured = s, ruined = 0; return 0; }
 int cuStreamEndCapture(struct stream *s) { CALL; captured = 0; return ruined; }
 int cuThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode, *mode = old; return 0; }
 int cuStreamQuery(struct stream *s) { UNSAFE_CALL; return s->given == s->done ? 0 : NOT_READY; }
-
-int cuStreamSynchronize(struct stream *s) {
-	CALL;
-	while (s->given != s->done) pthread_cond_wait(&changed, &lock);
-	return fault;
-}
+int cuStreamSynchronize(struct stream *s) { CALL; return synchronize(s); }
 
 // The device.
 
 int cuInit(void) {
+	const char *matrix = getenv("WEFT_TEST_PEERS");
+	if (matrix) {
+		gpus = strcspn(matrix, ",");
+		if (gpus > MAX_GPUS || strlen(matrix) != gpus * (gpus + 1) - 1) return INVALID;
+		for (int i = 0; i < gpus; i++) memcpy(peers[i], matrix + i * (gpus + 1), gpus);
+	}
 	pthread_t thread;
 	sigset_t all, old;
 	sigfillset(&all);
@@ -393,11 +486,19 @@ int cuGetErrorString(int code, const char **text) {
 	return 0;
 }
 
-int cuDeviceGetCount(int *n) { *n = 1; return 0; }
+int cuDeviceGetCount(int *n) { *n = gpus; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetAttribute(int *value, int name) { *value = name == 118 ? 100 : name != 20; return 0; }
 int cuDeviceGetName(char *name, int size) { snprintf(name, size, "Simulated GPU"); return 0; }
-int cuDevicePrimaryCtxRetain(word *context) { *context = CONTEXT; return 0; }
-int cuCtxPushCurrent_v2(word context) { return context == CONTEXT ? (depth++, 0) : NO_CONTEXT; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 1 + device, 16); return 0; }
+int cuDevicePrimaryCtxRetain(word *context, int device) { *context = CONTEXT + device; return 0; }
 int cuCtxPopCurrent_v2(void) { return depth ? (depth--, 0) : NO_CONTEXT; }
-int cuCtxGetCurrent(word *context) { *context = depth ? CONTEXT : 0; return 0; }
+int cuCtxGetCurrent(word *context) { *context = depth ? CONTEXT + current() : 0; return 0; }
+int cuCtxGetFlags(unsigned *flags) { CALL; *flags = context_flags[current()]; return 0; }
+int cuCtxSetFlags(unsigned flags) { CALL; drain(); context_flags[current()] = flags; return 0; }
+
+int cuCtxPushCurrent_v2(word context) {
+	if (context - CONTEXT >= gpus || depth == MAX_DEPTH) return NO_CONTEXT;
+	contexts[depth++] = context - CONTEXT;
+	return 0;
+}

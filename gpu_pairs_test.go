@@ -1,0 +1,106 @@
+package weft_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+const pairSize = 300 << 10
+
+// It answers each message with a payload from a new allocation on the GPU that GIVER_GPU
+// numbers. GIVER_DISGUISE has that pass for another GPU, whose peer access works or is broken.
+var otherGPURole = peerRole("gpu-other", func(ctx context.Context, ep *weft.Endpoint) error {
+	ordinal, _ := strconv.Atoi(os.Getenv("GIVER_GPU"))
+	device, err := cuda.Open(ordinal)
+	if err != nil {
+		return err
+	}
+	if disguise := os.Getenv("GIVER_DISGUISE"); disguise != "" {
+		inner, _ := gpu.Open(ordinal) // It is open already.
+		inner.Disguise(disguise == "broken")
+	}
+	for {
+		st, err := ep.RecvMatch(ctx, anyTag, weft.Buffer{})
+		if err != nil {
+			return nil //nolint:nilerr // That is how tests end.
+		}
+		m, err := device.Alloc(cuda.OnDevice, pairSize)
+		if err != nil {
+			return err
+		}
+		err = cuda.Copy(m.Buffer(), weft.Bytes(payload(int(st.Tag), pairSize)))
+		err = errors.Join(err, ep.Send(ctx, st.Tag, m.Buffer()), m.Free())
+		if err != nil {
+			return err
+		}
+	}
+})
+
+// receiveFromOtherGPU requires right bytes in every message. It returns when one has been direct,
+// or has been staged for another reason than that the proof was not over.
+func (r *gpuRig) receiveFromOtherGPU(env ...string) weft.GPUStats {
+	r.Helper()
+	ep, _ := r.spawn(otherGPURole, env...)
+	in, id := r.block("device", pairSize), 0
+	r.eventually("the proof is over", func() bool {
+		id++
+		r.ok(ep.Send(r.ctx, weft.Tag(id), weft.Buffer{}))
+		_, err := ep.Recv(r.ctx, weft.Tag(id), in.Buffer)
+		r.ok(err)
+		in.holds(payload(id, pairSize), "the message")
+		stats := ep.Stats().GPU
+		return stats.Direct > 0 || !strings.Contains(stats.NotDirect, "is not over")
+	})
+	return ep.Stats().GPU
+}
+
+func (r *gpuRig) wantWay(got weft.GPUStats, reason string) {
+	r.Helper()
+	if direct := got.Direct > 0; direct != (reason == "") || !strings.Contains(got.NotDirect, reason) {
+		r.Errorf("got %+v, want the reason %q for staging", got, reason)
+	}
+}
+
+func TestGPUPairIsProvedBeforeItIsTrusted(t *testing.T) {
+	onGPU(t, func(r *gpuRig) {
+		if gputest.Real() {
+			r.Skip("only the simulated driver has a peer matrix")
+		}
+		// This process is on GPU 0, which is the first column.
+		const matrix = "WEFT_TEST_PEERS=wwwww,wwwww,awwww,ewwww,kwwww"
+		reasons := []string{"", "", "cannot be reached", "the copy engine read a test pattern", "a kernel read a test pattern"}
+		for ordinal, reason := range reasons {
+			r.wantWay(r.receiveFromOtherGPU(matrix, "GIVER_GPU="+strconv.Itoa(ordinal)), reason)
+		}
+
+		// The result is of the pair, so another process on the same GPU is not tested again.
+		r.wantWay(r.receiveFromOtherGPU("WEFT_TEST_PEERS=wwww,wwww,wwww,wwww", "GIVER_GPU=3"), reasons[3])
+	})
+}
+
+func TestGPUProofRunsOnOneGPU(t *testing.T) {
+	onGPU(t, func(r *gpuRig) {
+		r.wantWay(r.receiveFromOtherGPU("GIVER_DISGUISE=works"), "")
+		r.wantWay(r.receiveFromOtherGPU("GIVER_DISGUISE=broken"), "peer access between the two GPUs is broken")
+	})
+}
+
+func TestGPUEveryOtherGPUSendsRightBytes(t *testing.T) {
+	onGPU(t, func(r *gpuRig) {
+		all, err := libcuda.List()
+		r.ok(err)
+		for ordinal := range all {
+			r.Logf("from GPU %d: %+v", ordinal, r.receiveFromOtherGPU("GIVER_GPU="+strconv.Itoa(ordinal)))
+		}
+	})
+}

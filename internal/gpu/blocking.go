@@ -1,0 +1,56 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// A program may send a buffer, or receive into it, as soon as cuMemcpy or cuMemset has
+// returned. By default those return while the legacy stream is still at work, and neither
+// Weft's streams, nor a peer's, nor a network device is ordered with that stream. So Weft
+// sets SYNC_MEMOPS, which makes the calls wait. Transfers then need not look at the legacy
+// stream, which may be parked on the very transfer.
+
+// syncContext makes blocking calls wait from now on, and waits for those that have been
+// made. The context is current, and no stream is parked.
+func syncContext() error {
+	if libcuda.CanSyncContext() {
+		err := libcuda.SyncContext()
+		if err != nil {
+			return err
+		}
+	}
+	return libcuda.Legacy.Synchronize()
+}
+
+var (
+	errOldDriver = fmt.Errorf("a driver before CUDA 12.1 cannot make cuMemcpy wait for memory of the pool "+
+		"or virtual-memory allocators, so old bytes could be sent: %w", errors.ErrUnsupported)
+	errCannotWait = errors.New("the context does not have CU_CTX_SYNC_MEMOPS set, and earlier copies cannot be " +
+		"waited for while a stream is parked; wrap the memory before Enqueue, or keep that flag set")
+)
+
+// syncForeign sees to it that blocking calls on another library's device memory are
+// over, and that later ones wait. The context is current.
+func (d *Device) syncForeign(p libcuda.Pointer) error {
+	if p.Exportable {
+		// This holds even if another library replaces the context's flags.
+		err := libcuda.SyncAllocation(p.Base)
+		if err != nil {
+			return err
+		}
+	} else if !libcuda.CanSyncContext() {
+		return errOldDriver
+	}
+	synced, err := libcuda.ContextIsSynced()
+	if synced || err != nil {
+		return err
+	}
+	if !d.parking.tryExclude() {
+		return errCannotWait
+	}
+	defer d.parking.readmit()
+	return syncContext()
+}
