@@ -96,12 +96,16 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 
 // moveBlocks is a batch through the mapping, which has been entered.
 func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get bool) (err error) {
+	defer m.leaveOnPanic()
 	v, mover := m.view, mapped.NewMover(ctx, total)
 	for err = m.revoked(); err == nil && len(blocks) > 0; {
 		b := blocks[0]
 		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
 		if blocks = blocks[1:]; err == nil && len(blocks) > 0 {
 			err = m.revoked()
+			if !get {
+				err = proto.InDoubt(err) // The blocks so far have been written.
+			}
 		}
 	}
 	if mover.Finish(v); get {

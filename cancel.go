@@ -13,7 +13,7 @@ import (
 // meanwhile. It may release the node's lock while it waits for a transfer that is worth finishing.
 func (n *Node) cancel(op *proto.Op, cause error) {
 	patience := op.Patience(errors.Is(cause, context.DeadlineExceeded))
-	if patience == 0 || !n.awaitWhileMoving(op, patience) {
+	if patience.Limit == 0 || !n.awaitWhileMoving(op, patience) {
 		n.driver.Cancel(op, n.explain(cause, op))
 	}
 }
@@ -21,25 +21,25 @@ func (n *Node) cancel(op *proto.Op, cause error) {
 // looksPerPatience is how often awaitWhileMoving looks for progress, within its patience.
 const looksPerPatience = 10
 
-// awaitWhileMoving waits for a pending op until it has made no progress for as long as patience.
+// awaitWhileMoving waits for a pending op until it has made no progress for patience.Limit.
 // It reports whether op has completed. If so, another goroutine may have started it again.
-func (n *Node) awaitWhileMoving(op *proto.Op, patience time.Duration) (completed bool) {
+func (n *Node) awaitWhileMoving(op *proto.Op, patience proto.Patience) (completed bool) {
 	c := op.Conn
 	follower := n.borrow()
 	follower.Follow(op)
 	defer n.giveBack(follower)
 	defer follower.Unfollow(op)
 
-	progress, movedAt := op.Progress(), sys.Now()
-	for sys.Now()-movedAt < patience {
+	movedAt := sys.Now()
+	for sys.Now()-movedAt < patience.Limit {
 		n.driver.Expect(c)
-		n.waitBriefly(follower, patience/looksPerPatience)
+		n.waitBriefly(follower, patience.Limit/looksPerPatience)
 		n.driver.Poll(c) // This process may be the one that has been held up.
 		if !follower.Pending() {
 			return true
 		}
-		if now := op.Progress(); now != progress {
-			progress, movedAt = now, sys.Now()
+		if patience.Moved() {
+			movedAt = sys.Now()
 		}
 	}
 	return false

@@ -153,3 +153,18 @@ func TestNetListenerAndDialer(t *testing.T) {
 		}
 	})
 }
+
+// Guarantee 5: only Endpoint.Close and Node.Close wait for messages.
+func TestStreamsCloseLeavesAWaitingSendToGoOn(t *testing.T) {
+	onEveryPath(t, func(r *rig) {
+		a, b := r.pairWith(weft.Config{CloseTimeout: time.Hour})
+		send := r.startSend(a, 1, 0, 100_000)
+		_, err := a.Conn().Write([]byte("x"))
+		r.ok(errors.Join(err, a.Conn().Close()))
+		r.recv(b, 1, 0, 100_000)
+		r.wait(send)
+		got, err := io.ReadAll(b.Conn())
+		r.ok(err)
+		r.same("the stream", got, []byte("x"))
+	})
+}

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -202,7 +204,7 @@ func TestStoppedSenderHoldsNoReceiveAndLosesNothing(t *testing.T) {
 func TestCancelDoesNotPutAMessageBehindALaterOne(t *testing.T) {
 	onEveryPath(t, func(r *rig) {
 		a, b := r.pair()
-		// The receive does give up if its sender has no processor for 100 ms, so there are a few tries.
+		// The receive does give up if its sender has no processor for 1.6 s, so there are a few tries.
 		for try := 1; ; try++ {
 			sends := []*weft.Request{r.startSend(a, 1, 0, 4*large), r.startSend(a, 1, 1, 8)}
 			r.send(a, 2, 0, 0)
@@ -319,4 +321,75 @@ func TestCallThatIsGivenUpFailsNoReply(t *testing.T) {
 		}
 		x.ok(<-replied)
 	})
+}
+
+// Guarantee 2, with little credit, two goroutines that cancel each receive, and receives that overlap.
+func TestReceivesThatAreCancelledFromAllSidesGetEachMessageOnce(t *testing.T) {
+	const count, senders = 150, 3
+	size := func(id int) int { return []int{1000, 50_000, 70_000, 400_000}[id%4] + id }
+	ids := map[int]int{}
+	for id := range count {
+		ids[size(id)] = id
+	}
+	onEveryPath(t, func(r *rig) {
+		node := r.open(weft.Config{MaxUnmatchedBytes: 60_000, MaxUnmatched: 16})
+		a, b := r.join(r.open(weft.Config{}), node)
+		var all sync.WaitGroup
+		for first := range senders {
+			all.Go(func() {
+				for id := first; id < count; id += senders {
+					send := a.Send
+					if id%5 == 0 {
+						send = a.SendSync
+					}
+					err := send(r.ctx, weft.Tag(id%2), weft.Bytes(payload(id, size(id))))
+					if err != nil {
+						r.Error(err)
+					}
+				}
+			})
+		}
+		var seen [count]atomic.Bool
+		var total atomic.Int32
+		receive := func(from receiver, m weft.Match) {
+			buf := make([]byte, 500_000)
+			for total.Load() < count && r.ctx.Err() == nil {
+				st, err := cancelledReceive(from, m, buf)
+				if gaveUp(err) {
+					continue
+				}
+				id := ids[st.Len]
+				if err != nil || seen[id].Swap(true) || string(buf[:st.Len]) != string(payload(id, st.Len)) {
+					r.Errorf("message %d came twice, or with other contents, or with the error %v", id, err)
+				}
+				total.Add(1)
+			}
+		}
+		all.Go(func() { receive(b, weft.Match{Tag: 0}) })
+		all.Go(func() { receive(b, weft.Match{Tag: 1}) })
+		all.Go(func() { receive(node, anyTag) })
+		all.Go(func() { receive(node, anyTag) })
+		all.Wait()
+		if total.Load() != count {
+			r.Fatalf("%d of %d messages came", total.Load(), count)
+		}
+	})
+}
+
+// cancelledReceive is a receive that two goroutines cancel, each after a random time.
+func cancelledReceive(from receiver, m weft.Match, buf []byte) (weft.Status, error) {
+	var req weft.Request
+	err := from.StartRecv(&req, m, weft.Bytes(buf))
+	if err != nil {
+		return weft.Status{}, err
+	}
+	var cancellers sync.WaitGroup
+	defer cancellers.Wait()
+	for range 2 {
+		cancellers.Go(func() {
+			time.Sleep(rand.N(100 * time.Microsecond))
+			req.Cancel()
+		})
+	}
+	return req.Wait(context.Background())
 }

@@ -164,6 +164,7 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 		_, err := x.a.Conn().Write(payload(0, 100))
 		x.ok(errors.Join(err, x.a.Flush(x.ctx)))
 	}
+	var client *weft.Node
 	cases := map[string]func(x *access) error{
 		"Send":       func(x *access) error { return x.b.Send(x.ctx, 1, bad) },
 		"SendSync":   func(x *access) error { return x.b.SendSync(x.ctx, 1, bad) },
@@ -176,6 +177,10 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 		"Write": func(x *access) error {
 			_, err := x.b.Conn().Write(page)
 			return err
+		},
+		"Put": func(x *access) error {
+			region := x.region(client, false, len(page), allRights)
+			return x.attach(x.b, region.Key()).Put(x.ctx, 0, bad)
 		},
 		"Recv": func(x *access) error {
 			arrived(x)
@@ -194,7 +199,7 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 	}
 	onPaths(t, realPaths(), func(r *rig) {
 		x := &access{rig: r, owner: r.open(weft.Config{})}
-		client := x.open(weft.Config{})
+		client = x.open(weft.Config{})
 		bystander, served := x.join(client, x.owner)
 		var fault interface{ Addr() uintptr }
 		if err := outcomeOrFault(func() error { return served.Send(x.ctx, 1, weft.Bytes(page[:8])) }); !errors.As(err, &fault) {
@@ -212,6 +217,21 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 			x.b.Abort() // It drops the message that may be left.
 			x.send(bystander, 1, 1, large/100)
 			x.recv(served, 1, 1, large/100)
+		}
+	})
+}
+
+// Guarantee 2.
+func TestPutWhoseSignalIsRefusedMayHaveTakenEffect(t *testing.T) {
+	onEveryRegion(t, func(x *access) {
+		data, remote := x.share(4096, allRights)
+		flags, word := x.share(4096, allRights)
+		x.ok(flags.Close())
+		err := remote.PutSignal(x.ctx, 0, weft.Bytes(payload(1, 8)), weft.Signal{In: word, Value: 1})
+		flushErr := x.a.Flush(x.ctx)
+		x.is(errors.Join(err, flushErr), weft.ErrKeyRefused)
+		if err != nil && string(data.Bytes()[:8]) == string(payload(1, 8)) {
+			x.inDoubt("a put whose bytes have landed", err, weft.ErrKeyRefused)
 		}
 	})
 }

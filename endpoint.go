@@ -57,8 +57,8 @@ func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 // A receive that ends by its context consumes nothing, and fails no send: a message that
 // was arriving is left for the next receive, and buf then holds nothing of use. Where that
 // would repeat the transfer or break the order of messages, Recv stays past its context for
-// as long as bytes keep coming. A peer that has stopped holds it for 100 ms, or for up to
-// 1.6 s if the message has had to begin again before.
+// as long as bytes keep coming. A peer that has stopped holds it for at most 1.6 s, and its
+// message may then be received after a later one that another receive has already taken.
 func (ep *Endpoint) Recv(ctx context.Context, tag Tag, buf Buffer) (Status, error) {
 	return ep.node.recv(ctx, ep.conn, Match{Tag: tag}, buf)
 }

@@ -29,7 +29,8 @@ var (
 	// ErrMayHaveTakenEffect comes beside the cause in the error of a send, an active message,
 	// a call, a reply, a put or an atomic operation. It means that the peer's program may
 	// see the operation all the same, in part or in full. If the error does not match it,
-	// the operation had no effect, and is safe to repeat.
+	// the operation had no effect, and is safe to repeat. A probe, or a receive into an
+	// empty buffer, may still have shown the tag and the length of such a message.
 	ErrMayHaveTakenEffect = proto.ErrMayHaveTakenEffect
 
 	// ErrLimit means that a call was refused because it would pass a stated

@@ -38,3 +38,11 @@ func (n *Node) unlockOnPanic(c *proto.Conn) {
 		panic(p)
 	}
 }
+
+// leaveOnPanic is deferred around a copy through the mapping, which could otherwise never be unmapped.
+func (m *Remote) leaveOnPanic() {
+	if p := recover(); p != nil {
+		m.view.Leave()
+		panic(p)
+	}
+}

@@ -2,7 +2,9 @@ package weft
 
 import (
 	"context"
+	"fmt"
 	"net"
+	"os"
 	"time"
 
 	"github.com/weftcomm/weft/internal/proto"
@@ -17,13 +19,17 @@ const (
 	stalledLinger = time.Second
 )
 
+var errTailHere = fmt.Errorf("the path has no room for the last bytes that were written, "+
+	"so they arrive only if this process goes on, as it does in Node.Close: %w", os.ErrDeadlineExceeded)
+
 // Close fails the reads and writes that wait, and begins Endpoint.Close. As with a socket,
-// what was written is delivered even if the process exits as soon as Close has returned.
+// what was written is delivered even if the process exits as soon as Close has returned nil.
 //
 // For that, Close waits for as long as bytes are still leaving. If they stand still, it returns
-// nil after 50 ms, or after 1 s if the peer is far behind, and the rest goes on behind it.
-// Node.Close waits for that. Only if the path has no room for what was written does it
-// wait for Config.CloseTimeout, and then fail. It does not do so after a write that was cut short.
+// after 50 ms, or after 1 s if the peer is far behind, and the rest goes on behind it.
+// If the path has no room for what was written, it fails after Config.CloseTimeout, or
+// after 50 ms if the last write was cut short. Only Endpoint.Close and Node.Close wait for
+// the endpoint's messages and puts.
 func (c *Conn) Close() error {
 	defer c.stopDeadlines()
 	ep, n := c.ep, c.ep.node
@@ -36,44 +42,64 @@ func (c *Conn) Close() error {
 		}
 		return c.failure("close", net.ErrClosed)
 	}
-	left := c.linger()
-	if ep.conn.Ended() || left <= 0 {
-		if err := c.finishClose(left); err != nil {
-			return c.failure("close", err)
+	var err error
+	if left := c.linger(); ep.conn.Ended() || left <= 0 {
+		err = c.finishClose(left)
+	} else {
+		go c.finishCloseAlone(left)
+		if ep.conn.Tail() == proto.TailHere {
+			err = errTailHere
 		}
-		return nil
 	}
-	go func() {
-		n.driver.Enter()
-		defer n.driver.Leave()
-		_ = c.finishClose(left) // There is nobody left to tell.
-	}()
+	if err != nil {
+		return c.failure("close", err)
+	}
 	return nil
 }
 
 // linger waits until the process could exit without loss to the stream, or until that is
 // hopeless. It returns how much of Config.CloseTimeout is left.
 func (c *Conn) linger() time.Duration {
-	conn, n := c.ep.conn, c.ep.node
-	departed, movedAt := conn.Departed(), time.Now()
-	for {
-		n.waitBriefly(conn.End(), min(briefLinger, n.config.CloseTimeout))
+	conn, timeout := c.ep.conn, c.ep.node.config.CloseTimeout
+	departed, began := conn.Departed(), time.Now()
+	for movedAt := began; ; {
+		c.ep.node.waitBriefly(conn.End(), min(briefLinger, timeout))
 		if conn.Ended() {
 			return 0
 		}
 		if now := conn.Departed(); now != departed {
 			departed, movedAt = now, time.Now()
 		}
-		still := time.Since(movedAt)
-		left := n.config.CloseTimeout - still
-		switch tail := conn.Tail(); {
-		case left <= 0, tail == proto.TailSafe && still >= briefLinger:
-			return left
-		case tail == proto.TailOnPath && still >= stalledLinger:
-			conn.Orphan()
+		tail, still := conn.Tail(), time.Since(movedAt)
+		left := timeout - still
+		if tail == proto.TailShared {
+			left = timeout - time.Since(began)
+		}
+		if left <= 0 || still >= c.standstill(tail) {
+			if tail != proto.TailSafe {
+				conn.Orphan()
+			}
 			return left
 		}
 	}
+}
+
+// standstill is for how long Close bears it that no byte leaves.
+func (c *Conn) standstill(tail proto.Tail) time.Duration {
+	switch {
+	case c.ep.conn.StreamCut():
+	case tail == proto.TailLong:
+		return stalledLinger
+	case tail == proto.TailHere:
+		return c.ep.node.config.CloseTimeout
+	}
+	return briefLinger
+}
+
+func (c *Conn) finishCloseAlone(limit time.Duration) {
+	c.ep.node.driver.Enter()
+	defer c.ep.node.driver.Leave()
+	_ = c.finishClose(limit) // There is nobody left to tell.
 }
 
 func (c *Conn) finishClose(limit time.Duration) error {

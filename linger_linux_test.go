@@ -20,6 +20,7 @@ import (
 const (
 	longTail  = 5 << 20
 	shortTail = 900 << 10 // It fits the kernel's buffers, and its reader still returns credit.
+	tinyTail  = 40_000    // Its reader returns no credit.
 )
 
 func writerRole(name string, size int) string {
@@ -33,6 +34,7 @@ func writerRole(name string, size int) string {
 var (
 	longWriterRole  = writerRole("long writer", longTail)
 	shortWriterRole = writerRole("short writer", shortTail)
+	tinyWriterRole  = writerRole("tiny writer", tinyTail)
 
 	// It answers one HTTP request on the endpoint's stream, and shuts down.
 	webServerRole = peerRole("web server", func(ctx context.Context, ep *weft.Endpoint) error {
@@ -95,6 +97,23 @@ func TestSlowLinkDeliversAStreamsTailThoughTheWriterExits(t *testing.T) {
 		r.ok(err)
 		r.readsAll(response.Body, child, longTail)
 		r.ok(response.Body.Close())
+	})
+}
+
+// A frame from the reader would make the kernel of a writer that has exited reset the connection.
+func TestSlowLinkDeliversATinyTailThoughTheReaderWrites(t *testing.T) {
+	slow(t)
+	testproc.Isolate(t, func(here *testproc.Host) {
+		here.Run("ip link set dev lo mtu 1500")
+		here.Run("tc qdisc add dev lo root tbf rate 160kbit burst 3kb latency 400ms")
+		r := newRig(t, "tcp")
+		ep, child := r.spawn(tinyWriterRole)
+		child.Cue()
+		child.Wait()
+		r.ok(ep.Conn().CloseWrite())
+		got, err := io.ReadAll(ep.Conn())
+		r.ok(err)
+		r.same("the stream", got, payload(1, tinyTail))
 	})
 }
 

@@ -75,7 +75,7 @@ func (m Message) fetchWhole() ([]byte, error) {
 	if err := m.inbox.FetchToHold(op, m.serial, mem.Bytes(payload)); err != nil {
 		return nil, err
 	}
-	if op.Pending() && !n.awaitWhileMoving(op, n.config.PeerTimeout) {
+	if op.Pending() && !n.awaitWhileMoving(op, op.WhileBytesCome(n.config.PeerTimeout)) {
 		n.driver.Cancel(op, errStalled)
 	}
 	if op.Err != nil {

@@ -39,7 +39,9 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf))
 	}
 	d := &m.ep.node.driver
-	if d.Enter(); !m.remote.TryPut(offset, buf) {
+	safe := buf.Touch() || faultIsFatal()
+	d.Enter()
+	if !safe || !m.remote.TryPut(offset, buf) {
 		return m.serve(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	if r != nil {
@@ -51,6 +53,7 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 
 // write is a put through the mapping, which has been entered.
 func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
+	defer m.leaveOnPanic()
 	v := m.view
 	end := offset + buf.Len()
 	err = m.revoked()
@@ -72,7 +75,12 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		m.ep.node.driver.Enter()
 		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
-	var err error
+	return r.settle(proto.Get, m.ep, buf.Len(), m.read(ctx, offset, buf))
+}
+
+// read is a get through the mapping, which has been entered.
+func (m *Remote) read(ctx context.Context, offset int, buf mem.Buffer) (err error) {
+	defer m.leaveOnPanic()
 	switch v := m.view; {
 	case v.Revoked():
 	case buf.IsKnown():
@@ -80,7 +88,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	default:
 		err = v.Get(ctx, v.Data[offset:offset+buf.Len()], buf)
 	}
-	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, cmp.Or(m.revoked(), err)))
+	return m.leave(0, 0, cmp.Or(m.revoked(), err))
 }
 
 // Signal is a change to an aligned 8-byte word that follows a put.
@@ -128,14 +136,13 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 	}
 	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
 	if m.enterFor(buf) {
-		both := in.enter()
-		if err = m.write(ctx, offset, buf); both && err == nil {
-			_, err = in.apply(s.Offset, change, false)
-		} else if both {
-			err = in.leave(0, 0, err)
-		}
-		if both || err != nil {
+		err = m.write(ctx, offset, buf)
+		if err != nil {
 			return r.settle(proto.Put, m.ep, buf.Len(), err)
+		}
+		if in.enter() {
+			_, err = in.apply(s.Offset, change, false)
+			return r.settle(proto.Put, m.ep, buf.Len(), proto.InDoubt(err))
 		}
 		a.Remote, a.Written = nil, true
 	}

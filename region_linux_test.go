@@ -324,3 +324,31 @@ func TestRefusedFetchHadNoEffect(t *testing.T) {
 		}
 	}
 }
+
+// Guarantee 4.
+func TestRecoveredFaultInAMappedCopyLeavesNoMapping(t *testing.T) {
+	page, err := syscall.Mmap(-1, 0, 8000, syscall.PROT_NONE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = syscall.Munmap(page) }()
+	x := newAccess(newRig(t, "shm"), true)
+	before := len(segments())
+	region, remote := x.share(len(page)+8, allRights)
+	bad := weft.Bytes(page)
+	for name, access := range map[string]func() error{
+		"Put":       func() error { return remote.Put(x.ctx, 0, bad) },
+		"Get":       func() error { return remote.Get(x.ctx, 0, bad) },
+		"PutSignal": func() error { return remote.PutSignal(x.ctx, 8, bad, weft.Signal{}) },
+		"PutBatch":  func() error { return remote.PutBatch(x.ctx, []weft.Block{{Buffer: bad}}) },
+	} {
+		var fault interface{ Addr() uintptr }
+		err := outcomeOrFault(access)
+		if !errors.As(err, &fault) {
+			x.Fatalf("%s gave %v, and no fault", name, err)
+		}
+	}
+	x.ok(remote.Put(x.ctx, 0, word(1)))
+	x.ok(region.Close())
+	x.eventually("the region is unmapped", func() bool { return len(segments()) == before })
+}

@@ -21,6 +21,7 @@ type ending struct {
 	ended        bool
 	broken       bool // a panic has left the link in no state to be used, and a lent buffer may be its cause
 	closingHeard bool
+	deaf         bool  // see Orphan
 	discarded    int   // active messages that came between the node's close and this connection's
 	closeErr     error // why the peer may not have every message
 	lost         error // set if the connection failed while it was open

@@ -66,7 +66,7 @@ type Conn struct {
 	waiting    map[uint64]*message // unmatched, with an id
 	incoming   byID                // receives and stand-ins that wait for bytes
 	matched    int                 // receives that have a message and not yet its bytes
-	overtaking overtaking
+	arriving   list[message]       // the messages of incoming, by serial
 	lastSeenID uint64
 	seen       uint64 // counts what the peer's sent does
 	fault      error  // the peer broke the protocol

@@ -103,7 +103,7 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 		c.land(op, 0, payload)
 		c.completeIncoming(op)
 	case m != nil:
-		if op != nil { // It crossed the Return, which now gets no answer.
+		if op != nil { // It crossed the Accept, and any Return now gets no answer.
 			c.endStandIn(m)
 		}
 		m.supply(payload)

@@ -221,7 +221,11 @@ func (in *inbound) Filled(id uint64, n int) bool {
 func (c *Conn) taker(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
-		if op = c.incoming.get(id); op != nil && op.state != returning {
+		op = c.incoming.get(id)
+		if op != nil && op.state == parked { // The bytes have nowhere to go.
+			c.askForRestart(op)
+		}
+		if op != nil && op.state == receiving {
 			return op, false
 		}
 		return nil, op != nil || id <= c.lastSeenID && c.waiting[id] == nil

@@ -167,7 +167,9 @@ func (e *Engine) Cancel(op *Op, cause error) {
 		c.giveUp(op, cause)
 		c.pumpSoon()
 	case receiving, claiming:
+		e.Serving = c
 		c.giveBack(op, cause)
+		e.Serving = nil
 	case waiting:
 		op.leave()
 		e.finish(op, cause)
@@ -181,7 +183,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)
 		c.finishRecv(op)
-	case following, returning:
+	case following, parked, returning:
 		panic("proto: Cancel of a follower or a stand-in")
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
@@ -12,27 +11,21 @@ import (
 
 // This file cancels a receive whose message is on its way, so that the message is not lost
 // and its send does not fail. The message goes back to its place in the queues, and a
-// stand-in takes the receive's place in the transfer. There are two sorts of stand-in.
+// stand-in takes the receive's place in the transfer. A stand-in is in one of three states.
 //
-// If the node reserved memory for the message at the match, the stand-in takes over the
-// bytes so far and receives the rest. The sender never learns of it, so its send may
-// complete as soon as the last byte has left.
+//   - receiving: The node reserved memory for the message at the match. The stand-in takes
+//     over the bytes so far and receives the rest. The sender never learns of it, so its send
+//     may complete as soon as the last byte has left. In the other two cases the sender was
+//     told to wait for a Received frame.
+//   - parked: No byte had come. The next receive takes the transfer over, unless bytes come first.
+//   - returning: The stand-in has sent Return, and drops all that arrives until the sender
+//     answers Returned. The message is then only announced, and its transfer begins again.
 //
-// Otherwise the sender was told to wait for a Received frame. The stand-in sends Return in
-// its place, and drops all that arrives until the sender answers Returned. The message is
-// then only announced, and its next receive begins the transfer again.
-//
-// A receive that matches a message with a stand-in waits for that, in the state claiming.
+// A receive that matches a message whose stand-in is not parked waits for it, in the state claiming.
+// patience.go says when it is better not to cancel at once.
 
-const (
-	// MaxReserved is a node's Engine.Reserve.
-	MaxReserved = 64 << 20
-
-	// A receive that is worth finishing is cancelled after minPatience without bytes. That
-	// doubles with each restart of its message, or a long round trip would never let it through.
-	minPatience  = 100 * time.Millisecond
-	maxDoublings = 4
-)
+// MaxReserved is a node's Engine.Reserve.
+const MaxReserved = 64 << 20
 
 var errGivenBack = errors.New("a receive of the message was cancelled")
 
@@ -49,58 +42,6 @@ func (e *Engine) unreserve(m *message) {
 		m.reserved, m.kept = false, nil
 		e.Reserve += m.size
 	}
-}
-
-// Patience says for how long op, whose context has ended, should be waited for while Progress
-// stands still, before it is cancelled. Cancel loses nothing at any time. But it can break the
-// order of messages, repeat a transfer, or leave a send in doubt, and a short wait avoids those.
-// A program that cancels for another reason than a deadline is not kept waiting to save work,
-// unless its message would otherwise never get through.
-func (op *Op) Patience(deadline bool) time.Duration {
-	m := op.message
-	switch {
-	case op.receipt && (op.state == lending || op.state == unconfirmed):
-		return minPatience
-	case m == nil || op.Conn.abandoned(m):
-		return 0
-	}
-	wastesWork := op.state == receiving && (!m.reserved || op.task != nil)
-	if wastesWork && (deadline || m.restarts > 0) || !m.active && op.Conn.overtaking.passed(m) {
-		return minPatience << min(m.restarts, maxDoublings)
-	}
-	return 0
-}
-
-// Progress changes while a pending receive comes nearer to its end. Transfers take turns on a
-// link, so it counts the bytes of all of them.
-func (op *Op) Progress() uint64 {
-	if op.message == nil {
-		return 0
-	}
-	return op.Conn.Counts.BytesReceived
-}
-
-// overtaking records the latest messages that were received while earlier ones were still on
-// their way. To give such an earlier one back could break their order. Tags share slots, so it
-// may report a message as passed that was not.
-type overtaking struct {
-	byTag  [7]uint64 // Serials, for receives of one tag.
-	byMask uint64    // The serial for all other receives.
-}
-
-func (o *overtaking) note(op *Op, serial uint64) {
-	switch {
-	case op.Kind != Recv:
-	case op.ignore != 0:
-		o.byMask = max(o.byMask, serial)
-	default:
-		slot := &o.byTag[op.Tag%uint64(len(o.byTag))]
-		*slot = max(*slot, serial)
-	}
-}
-
-func (o *overtaking) passed(m *message) bool {
-	return max(o.byMask, o.byTag[m.tag%uint64(len(o.byTag))]) > m.serial
 }
 
 // abandoned reports whether m is a payload that nothing can ask for again.
@@ -136,16 +77,21 @@ func (c *Conn) unmatch(op *Op) {
 	if op.state == receiving {
 		s := &Op{Kind: standIn, Conn: c, Len: m.size, id: m.id, message: m}
 		s.place.item = s
-		if m.reserved {
+		switch {
+		case m.reserved:
 			c.takeOver(s, op)
-		} else {
-			c.askForRestart(s, op)
+		case op.untouched():
+			c.park(s, op)
+		default:
+			if op.task != nil {
+				c.leaveCard(op)
+			}
+			c.askForRestart(s)
 		}
 		if op.gpu.conn != nil {
 			op.leaveGPU()
 		}
-		c.endIncoming(op)
-		c.incoming.add(s)
+		c.replaceIncoming(op, s)
 		m.standIn = s
 	}
 	c.unpair(op)
@@ -170,12 +116,35 @@ func (c *Conn) takeOver(s, op *Op) {
 	c.engine.countTransfer(s)
 }
 
-func (c *Conn) askForRestart(s, op *Op) {
+// untouched reports whether none of the bytes that a receive has asked for have come.
+func (op *Op) untouched() bool {
+	return op.moved == 0 && op.gpu.referred == 0 && (op.task == nil || !op.task.taken)
+}
+
+func (c *Conn) park(s, op *Op) {
 	if op.task != nil {
-		c.leaveCard(op)
+		c.acceptRest(op, errGivenBack)
 	}
+	s.state, s.want = parked, op.want
+}
+
+// adopt gives op the transfer of a parked stand-in. It reports whether that asked for as many
+// bytes as op takes.
+func (c *Conn) adopt(op, s *Op) bool {
+	m := s.message
+	if min(m.size, op.buf.Len()) != s.want {
+		return false
+	}
+	op.state, op.id, op.want, op.moved, op.cursor = receiving, m.id, s.want, 0, mem.Cursor{}
+	m.standIn = nil
+	c.replaceIncoming(s, op)
+	c.engine.countTransfer(op)
+	return true
+}
+
+func (c *Conn) askForRestart(s *Op) {
 	s.state = returning
-	op.message.restarts++
+	s.message.restarts++
 	c.reply(wire.Header{Kind: wire.Return, A: s.id})
 }
 
@@ -199,14 +168,8 @@ func (c *Conn) rematch(m *message) {
 // requeue puts a tagged message where it would be had its receive never been posted. So the
 // receives that it matches, and that wait for later messages, each move up by one.
 func (c *Conn) requeue(m *message) {
-	for _, op := range c.receivesBehind(m) {
+	for _, op := range c.movingUp(m) {
 		later := op.message
-		if later.serial < m.serial || !op.matches(m.tag) {
-			continue
-		}
-		if posted := c.oldestReceive(m.tag); posted != nil && posted.id < op.turn {
-			break
-		}
 		c.unmatch(op)
 		c.match(op, m)
 		m = later
@@ -221,16 +184,28 @@ func (c *Conn) requeue(m *message) {
 	c.publish(m)
 }
 
-// receivesBehind lists the receives that wait for later tagged messages than m, oldest first.
-func (c *Conn) receivesBehind(m *message) []*Op {
-	var ops []*Op
-	for _, transfer := range c.incoming.all() {
-		if op := transfer.message.receiver; op != nil && op.Kind == Recv && op.message.serial > m.serial {
-			ops = append(ops, op)
+// movingUp lists the receives that requeue moves up for m, which is in Conn.arriving. The first
+// takes m, and each of the others the message of the one before it.
+func (c *Conn) movingUp(m *message) []*Op {
+	var behind []*Op
+	for n := m.place.next; n != nil; n = n.next {
+		if op := n.item.receiver; op != nil && op.Kind == Recv {
+			behind = append(behind, op)
 		}
 	}
-	slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.turn, b.turn) })
-	return ops
+	slices.SortFunc(behind, func(a, b *Op) int { return cmp.Compare(a.turn, b.turn) })
+	chain := behind[:0]
+	for _, op := range behind {
+		if op.message.serial < m.serial || !op.matches(m.tag) {
+			continue
+		}
+		if posted := c.oldestReceive(m.tag); posted != nil && posted.id < op.turn {
+			break
+		}
+		chain = append(chain, op)
+		m = op.message
+	}
+	return chain
 }
 
 // discard lets the sender of a payload that nobody wants finish.

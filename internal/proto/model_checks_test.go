@@ -216,7 +216,7 @@ func (r *run) checkNothingLeft(h *host) {
 		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d orphaned bytes, or with regions or messages", h, h.open, e.pending, e.Transfers, e.orphaned)
 	}
 	for _, s := range h.sides {
-		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.unfetched) != 0 || c.matched != 0 || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
+		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

@@ -201,6 +201,8 @@ func (r *run) noteGiveBack(c *call, m *message) {
 	switch {
 	case m.standIn != nil:
 		r.note(c, "give back", "again")
+	case !m.reserved && c.op.untouched():
+		r.note(c, "give back", "before any byte")
 	case !m.reserved:
 		r.note(c, "give back", "to the sender")
 	case c.op.task != nil && c.op.task.taken:

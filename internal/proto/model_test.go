@@ -214,7 +214,7 @@ var expected = map[string]string{
 	"side":      "inquires, closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
 	"region":    "opens, closes, is refused after a restart",
 	"handler":   "is set, is removed, skips a payload, fetches again",
-	"give back": "to the sender, with bytes kept, with a round unconfirmed, again, to a receive that had matched",
+	"give back": "to the sender, before any byte, with bytes kept, with a round unconfirmed, again, to a receive that had matched",
 	"waits":     "for message credit, for byte credit, for a handler, for lane credit, for a reader, for a stopped peer, for an answer's turn",
 	"shortcut":  "send, post, receive, hasten, put, active, next, write, read",
 	"card":      "moved a message, made an access",

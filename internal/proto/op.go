@@ -50,6 +50,7 @@ const (
 	probing           // a probe in postings
 	receiving         // in Conn.incoming
 	claiming          // a receive that waits for its message's stand-in
+	parked            // a stand-in in Conn.incoming, waiting for a receive
 	returning         // a stand-in in Conn.incoming, waiting for Returned
 	queued            // in its queue, nothing on the wire
 	offered           // in Conn.outgoing, waiting for Accept

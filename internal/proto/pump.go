@@ -61,7 +61,7 @@ func (c *Conn) pump() bool {
 			c.push()
 		}
 	}
-	if c.finPosted && c.finHeard && !c.holding {
+	if c.finPosted && (c.finHeard || c.deaf) && !c.holding {
 		c.end()
 		return true
 	}

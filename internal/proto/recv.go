@@ -161,8 +161,7 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 		c.reply(wire.Header{Kind: wire.Accept, A: id})
 	}
 	if c.matched > 0 {
-		c.engine.arrivals++
-		c.overtaking.note(op, c.engine.arrivals)
+		c.notePassed(op, c.engine.arrivals+1)
 	}
 	c.finishRecv(op)
 }

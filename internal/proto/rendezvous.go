@@ -24,10 +24,14 @@ type rendezvous struct {
 	// completes when its last byte has left. Otherwise it waits for a Received frame.
 	reserved bool
 
-	receiver *Op    // The receive that has matched, if there is one.
-	standIn  *Op    // What took the place of a cancelled receive in Conn.incoming.
-	kept     []byte // The stand-in's buffer.
-	restarts int    // How often the sender has been asked to begin again.
+	// passed is set once a later message has gone to a receive that matches this one too.
+	passed bool
+
+	place    node[message] // In Conn.arriving.
+	receiver *Op           // The receive that has matched, if there is one.
+	standIn  *Op           // What took the place of a cancelled receive in Conn.incoming.
+	kept     []byte        // The stand-in's buffer.
+	restarts int           // How often the sender has been asked to begin again.
 
 	refusal wire.Refusal // What the sender is told if no handler fetches the payload.
 }
@@ -46,16 +50,28 @@ func (c *Conn) match(op *Op, m *message) {
 	switch {
 	case m.standIn != nil:
 		c.pair(op, m)
-		op.state = claiming
+		c.awaitStandIn(op, m.standIn)
 	case m.announced:
 		c.accept(op, m)
 	default:
-		c.store(op, m.bytes())
+		whole := m.bytes()
+		c.engine.unreserve(m) // The copy may fault.
+		c.store(op, whole)
 		if m.id != 0 && !m.active {
 			c.reply(wire.Header{Kind: wire.Accept, A: m.id})
 		}
 		c.consume(op, m)
 	}
+}
+
+func (c *Conn) awaitStandIn(op, s *Op) {
+	if s.state == parked {
+		if c.adopt(op, s) {
+			return
+		}
+		c.askForRestart(s)
+	}
+	op.state = claiming
 }
 
 func (c *Conn) pair(op *Op, m *message) {
@@ -86,8 +102,7 @@ func (c *Conn) accept(op *Op, m *message) {
 	c.pair(op, m)
 	c.engine.reserve(op, m)
 	op.state, op.id, op.moved, op.cursor = receiving, m.id, 0, mem.Cursor{}
-	c.incoming.add(op)
-	c.engine.countTransfer(op)
+	c.beginIncoming(op)
 	c.askForBytes(op)
 }
 
@@ -123,15 +138,34 @@ func (c *Conn) completeIncoming(op *Op) {
 
 // consume completes a receive whose buffer has been given all of m that it holds.
 func (c *Conn) consume(op *Op, m *message) {
-	if c.matched > 0 {
-		c.overtaking.note(op, m.serial)
-	}
+	c.notePassed(op, m.serial)
 	c.release(m)
 	c.finishRecv(op)
 }
 
-// endIncoming takes a receive or a stand-in out of incoming.
+// beginIncoming enters the transfer of op's message.
+func (c *Conn) beginIncoming(op *Op) {
+	m := op.message
+	var next *node[message]
+	for n := c.arriving.tail; n != nil && n.item.serial > m.serial; n = n.prev {
+		next = n
+	}
+	m.place.item = m
+	c.arriving.insertBefore(&m.place, next)
+	c.incoming.add(op)
+	c.engine.countTransfer(op)
+}
+
+// replaceIncoming hands a transfer from a receive to its stand-in, or back.
+func (c *Conn) replaceIncoming(from, to *Op) {
+	c.incoming.remove(from)
+	c.engine.endTransfer(from)
+	c.incoming.add(to)
+}
+
+// endIncoming ends the transfer of a receive or a stand-in.
 func (c *Conn) endIncoming(op *Op) {
+	c.arriving.remove(&op.message.place)
 	c.incoming.remove(op)
 	c.engine.endTransfer(op)
 }

@@ -16,12 +16,16 @@ type Tail uint8
 
 // The states.
 const (
-	// TailSafe means that they need this process no more, or that the program has given them up.
+	// TailSafe means that they need this process no more.
 	TailSafe Tail = iota
-	// TailOnPath means that the link has them all, but the peer's answers could cut them off.
-	TailOnPath
+	// TailShort means that the link has them all, and that they are too few for the reader to return credit.
+	TailShort
+	// TailLong means that the link has them all, and that the reader will return credit before it has the last.
+	TailLong
 	// TailHere means that some of them, or the frames that end the stream, have found no room.
 	TailHere
+	// TailShared means that the endpoint has messages or puts to hand over too, and must go on hearing its peer.
+	TailShared
 )
 
 const (
@@ -34,34 +38,47 @@ const (
 
 // Tail is called after Close.
 func (c *Conn) Tail() Tail {
-	s := &c.stream
-	uncredited := wire.StreamWindow - s.credit
+	uncredited := wire.StreamWindow - c.stream.credit
 	_, onRails := c.Link.(transport.Railed)
+	socket, isSocket := c.Link.(transport.Orphanable)
 	switch {
-	case s.sent == 0, s.cutAt == s.sent:
+	case c.stream.sent == 0:
 		return TailSafe
+	case !c.sendsOver():
+		return TailShared
 	case !c.finPosted || c.holding:
 		return TailHere
 	case c.mapper != nil: // The ring outlives its writer.
 		return TailSafe
 	case uncredited >= streamCreditBatch, onRails && uncredited >= unansweredOnRails:
-		return TailOnPath
+		return TailLong
+	case isSocket && !socket.Delivered():
+		return TailShort
 	}
 	return TailSafe
 }
 
+// StreamCut reports whether the stream's last write was cancelled.
+func (c *Conn) StreamCut() bool { return c.stream.cutAt == c.stream.sent }
+
 // Departed changes while the stream's bytes move towards the peer.
 func (c *Conn) Departed() uint64 {
-	departed := c.stream.sent + uint64(c.stream.credit) + c.parts
-	if link, ok := c.Link.(transport.Orphanable); ok && c.stream.sent > 0 {
-		departed += link.Acknowledged()
+	if c.stream.sent == 0 {
+		return 0
+	}
+	departed := uint64(min(c.stream.credit, wire.StreamWindow)) + c.parts
+	if socket, ok := c.Link.(transport.Orphanable); ok {
+		departed += socket.Acknowledged()
 	}
 	return departed
 }
 
-// Orphan ends a connection in the state TailOnPath, if its link can deliver the rest by itself.
+// Orphan leaves the rest of a close to the link, if that can do without this process. Nothing more
+// is heard of the peer, and the connection ends as soon as the link has passed everything on.
 func (c *Conn) Orphan() {
-	if link, ok := c.Link.(transport.Orphanable); ok && link.Orphan() {
-		c.Abort(c.closeErr)
+	socket, ok := c.Link.(transport.Orphanable)
+	if ok && !c.deaf && c.sendsOver() && socket.Orphan() {
+		c.deaf = true
+		c.pump()
 	}
 }

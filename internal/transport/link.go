@@ -113,8 +113,11 @@ type Orphanable interface {
 	// Acknowledged counts the bytes that the peer's host has taken.
 	Acknowledged() uint64
 
-	// Orphan makes sure that nothing the peer sends can cut that delivery short, and reports
-	// whether it could. If so, only Close may follow.
+	// Delivered reports whether those are all that the kernel has been given.
+	Delivered() bool
+
+	// Orphan makes sure that nothing the peer sends can cut the delivery short, and reports
+	// whether it could. If so, no more frames arrive.
 	Orphan() bool
 }
 

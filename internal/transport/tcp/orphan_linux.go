@@ -15,6 +15,12 @@ func (l *link) Acknowledged() uint64 {
 	return info.Bytes_acked
 }
 
+// Delivered implements transport.Orphanable.
+func (l *link) Delivered() bool {
+	unacknowledged, err := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
+	return err == nil && unacknowledged == 0
+}
+
 // maxDrain bounds the reads that empty a socket. A peer that has this much on its way is
 // still writing, and would reset a plain socket too.
 const maxDrain = 256
