@@ -152,6 +152,7 @@ func (l *lobby) evictStalled() {
 			l.strangers.Remove(e)
 			s.evicted = true
 			s.cancel()
+			Interrupt(s) // The context does this too, but perhaps only after greet has sent a refusal.
 			return
 		}
 	}
