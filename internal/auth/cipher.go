@@ -10,9 +10,9 @@ import (
 	"fmt"
 )
 
-// Data travels in records that are built as TLS 1.3's are (RFC 8446, sections 5.2, 5.3, 7.2 and 7.3),
-// under keys that are exported from the handshake. They do not pass through crypto/tls, since that
-// cannot begin a key update.
+// Data travels in records with the header, nonces, keys and key updates of TLS_AES_128_GCM_SHA256
+// (RFC 8446, sections 5.2, 5.3, 7.2 and 7.3), from traffic secrets that are exported from the
+// handshake. They do not pass through crypto/tls, since that cannot begin a key update.
 const (
 	// MaxPlaintext is the most data in one record.
 	MaxPlaintext = 16 << 10
@@ -31,14 +31,21 @@ const (
 	recordPrefix = "\x17\x03\x03"
 )
 
-// The labels of the key schedule.
+// The labels under which the first traffic secrets are exported.
 const (
 	diallerLabel  = "EXPORTER-weft dialler data"
 	listenerLabel = "EXPORTER-weft listener data"
-	keyLabel      = "weft key"
-	ivLabel       = "weft iv"
-	updateLabel   = "weft traffic upd"
 )
+
+// expandLabel is HKDF-Expand-Label with no context (RFC 8446, section 7.1).
+func expandLabel(secret []byte, label string, size int) ([]byte, error) {
+	label = "tls13 " + label
+	info := binary.BigEndian.AppendUint16(nil, uint16(size))
+	info = append(info, byte(len(label)))
+	info = append(info, label...)
+	info = append(info, 0)
+	return hkdf.Expand(sha256.New, secret, string(info), size)
+}
 
 // Ciphers protect the two directions of one connection's data.
 type Ciphers struct {
@@ -84,11 +91,11 @@ func (c *Cipher) begin(s *Session, label string, recordsPerKey uint64) error {
 
 // install begins to use the key of this secret, and forgets the last.
 func (c *Cipher) install(secret []byte) error {
-	key, err := hkdf.Expand(sha256.New, secret, keyLabel, keySize)
+	key, err := expandLabel(secret, "key", keySize)
 	if err != nil {
 		return err
 	}
-	iv, err := hkdf.Expand(sha256.New, secret, ivLabel, nonceSize)
+	iv, err := expandLabel(secret, "iv", nonceSize)
 	if err != nil {
 		return err
 	}
@@ -108,7 +115,7 @@ func (c *Cipher) install(secret []byte) error {
 // prepare sets the key and the nonce for the next record.
 func (c *Cipher) prepare() error {
 	if c.seq == c.recordsPerKey {
-		next, err := hkdf.Expand(sha256.New, c.secret, updateLabel, sha256.Size)
+		next, err := expandLabel(c.secret, "traffic upd", sha256.Size)
 		if err == nil {
 			err = c.install(next)
 		}
