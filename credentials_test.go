@@ -115,7 +115,7 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 		env []string
 	}{
 		"needs credentials":      {cfg: weft.Config{Encrypt: true, Insecure: true}},
-		"at least 16 bytes":      {cfg: weft.Config{Secret: weft.Secret(testSecret[:15])}},
+		"at least 16 characters": {cfg: weft.Config{Secret: weft.Secret(testSecret[:15])}},
 		"openssl rand -hex 32":   {env: []string{"WEFT_SECRET=  " + testSecret[:15]}},
 		"lost in printing":       {cfg: weft.Config{Secret: weft.Secret(weft.Secret("x").String())}},
 		"verifies nothing":       {cfg: with(func(c *tls.Config) { c.InsecureSkipVerify = true })},
@@ -144,7 +144,7 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 
 func TestShortestSecretIsAccepted(t *testing.T) {
 	r := newRig(t, "")
-	r.talks(r.pairWith(weft.Config{Secret: weft.Secret(testSecret[:16])}))
+	r.talks(r.pairWith(weft.Config{Secret: "0123456789abcdef"}))
 }
 
 func setEnv(t *testing.T, entries ...string) {

@@ -15,6 +15,8 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"strings"
+	"unicode/utf8"
 
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -29,7 +31,7 @@ const (
 	stretchRounds = 1 << 14
 )
 
-// MinSecret is the fewest bytes in a secret. Whoever poses as a listener gets a proof against
+// MinSecret is the fewest characters in a secret. Whoever poses as a listener gets a proof against
 // which to try guesses at leisure, and 16 random hex digits, stretched, outlast that.
 const MinSecret = 16
 
@@ -38,11 +40,15 @@ const MakeSecret = "openssl rand -hex 32"
 
 // CheckSecret refuses a secret that is short enough to guess. An empty one stands for none.
 func CheckSecret(secret string) error {
-	if secret == "" || len(secret) >= MinSecret {
+	length := len(secret) // A secret that is not text has a character in each byte.
+	if utf8.ValidString(secret) {
+		length = utf8.RuneCountInString(strings.TrimSpace(secret))
+	}
+	if secret == "" || length >= MinSecret {
 		return nil
 	}
 	return fmt.Errorf("the secret (Config.Secret, WEFT_SECRET or WEFT_SECRET_FILE) is short enough to guess: "+
-		"it needs at least %d bytes; make one with `%s`", MinSecret, MakeSecret)
+		"it needs at least %d characters; make one with `%s`", MinSecret, MakeSecret)
 }
 
 // Credentials are what one side proves and requires. They are safe for concurrent use.

@@ -9,6 +9,9 @@ import (
 	"io"
 	"os"
 	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Limits on the files that the variables name.
@@ -76,13 +79,15 @@ func TLSFromEnv() (*tls.Config, error) {
 	return &tls.Config{Certificates: []tls.Certificate{certificate}, RootCAs: pool, ServerName: serverName}, nil
 }
 
-// readFile does not quote the variable, which by mistake may hold the secret or the key itself.
+// readFile decodes a file that has a byte-order mark, and returns any other as it is.
+// It does not quote the variable, which by mistake may hold the secret or the key itself.
 func readFile(variable string, most int64) ([]byte, error) {
 	var contents []byte
 	file, err := os.Open(os.Getenv(variable))
 	if err == nil {
 		defer file.Close()
-		contents, err = io.ReadAll(io.LimitReader(file, most+1))
+		decoded := transform.NewReader(file, unicode.BOMOverride(transform.Nop))
+		contents, err = io.ReadAll(io.LimitReader(decoded, most+1))
 	}
 	if failure, ok := errors.AsType[*os.PathError](err); ok {
 		err = failure.Err
