@@ -109,7 +109,8 @@ type Config struct {
 	// at least 100ms.
 	Watchdog time.Duration
 
-	// Logger takes the watchdog's warnings, and Weft logs nothing else. Default slog.Default().
+	// Logger takes the watchdog's warnings, and one for each Message.Payload that failed
+	// unnoticed. Weft logs nothing else. Default slog.Default().
 	Logger *slog.Logger
 }
 

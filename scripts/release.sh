@@ -53,7 +53,7 @@ for arch in amd64 arm64; do
 	"$work/weft" completion zsh >"$share/zsh/site-functions/_weft"
 	"$work/weft" completion fish >"$share/fish/vendor_completions.d/weft.fish"
 
-	git ls-files -z LICENSE README.md docs examples | xargs -0 cp --parents -t "$doc"
+	git ls-files -z LICENSE README.md CHANGELOG.md docs examples | xargs -0 cp --parents -t "$doc"
 	licences "$(go env GOROOT)" "$doc/licences/go"
 	GOARCH=$arch go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' ./cmd/weft | sort -u |
 		while read -r module dir; do
