@@ -17,6 +17,7 @@ cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
 # These use no path, or name their own.
 others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'
 others+='|AgesRun|Watchdog|StuckLock|ManySnapshots|GPU([^TDC]|Deadlock|Tagged)'
+others+='|Relayed|SlowLink|StoppedReader|BlackHole|OfABurst|SlowDialler|StalledCallers'
 suite="WEFT_TEST_ALL=1 WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/weft.test") -test.v -test.timeout 25m"
 
 export RDMA_VM_TIMEOUT=3000
@@ -35,7 +36,7 @@ check() {
 
 if [ "${1:-ofi}" = ofi ]; then
 	ofi="WEFT_TEST_PATH=ofi $suite -test.skip '$others|Verbs"
-	brief="|IdleNode|SilentHost|IsNotDead|WaitUntilSleeps' -test.short"
+	brief="|IdleNode|SilentHost|IsNotDead|WaitUntilSleeps|PayloadGivesUp' -test.short"
 	check "ofi over tcp;ofi_rxm" bash -c "FI_PROVIDER='tcp;ofi_rxm' $ofi'"
 	check "ofi over udp;ofi_rxd" bash -c "FI_PROVIDER='udp;ofi_rxd' $ofi$brief"
 	check "ofi, reordered" bash -c "FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_REORDER=1 $ofi$brief"
@@ -44,8 +45,8 @@ if [ "${1:-verbs}" = verbs ]; then
 	# Soft-RoCE does not cross network namespaces, so there is no second host to silence.
 	gpu='GPU(Tagged|Active|PutAndGet|Batches|OrderHolds|Truncation|CancelAt|DataIs|NothingLands|CloseDelivers|FreedMemory)'
 	check "verbs" scripts/rdma-vm "export WEFT_TEST_PATH=verbs WEFT_TEST_VM=1
-		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps' -test.short &&
-		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps' -test.parallel 1 &&
+		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps|PayloadGivesUp' -test.short &&
+		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps|PayloadGivesUp' -test.parallel 1 &&
 		WEFT_TEST_LIBIBVERBS=$(printf %q "$dir/card.so") $suite -test.run 'TestCard|$gpu' -test.short &&
 		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.run Verbs &&
 		$suite -test.run Verbs -test.skip DeletedRail && $suite -test.run DeletedRail"
