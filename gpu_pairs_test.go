@@ -2,6 +2,7 @@ package weft_test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"os"
 	"strconv"
@@ -12,22 +13,19 @@ import (
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 const pairSize = 300 << 10
 
-// It answers each message with a payload from a new allocation on the GPU that GIVER_GPU
-// numbers. GIVER_DISGUISE has that pass for another GPU, whose peer access works or is broken.
+// It answers each message with a payload from a new allocation on the GPU that GIVER_GPU numbers.
 var otherGPURole = peerRole("gpu-other", func(ctx context.Context, ep *weft.Endpoint) error {
 	ordinal, _ := strconv.Atoi(os.Getenv("GIVER_GPU"))
 	device, err := cuda.Open(ordinal)
 	if err != nil {
 		return err
-	}
-	if disguise := os.Getenv("GIVER_DISGUISE"); disguise != "" {
-		inner, _ := gpu.Open(ordinal) // It is open already.
-		inner.Disguise(disguise == "broken")
 	}
 	for {
 		st, err := ep.RecvMatch(ctx, anyTag, weft.Buffer{})
@@ -88,10 +86,50 @@ func TestGPUPairIsProvedBeforeItIsTrusted(t *testing.T) {
 	})
 }
 
+// It sends the token of an allocation, which it keeps until the test ends.
+var tokenRole = peerRole("gpu-token", func(ctx context.Context, ep *weft.Endpoint) error {
+	device, err := gpu.Open(0)
+	if err != nil {
+		return err
+	}
+	m, err := device.Alloc(gpu.OnDevice, pairSize)
+	if err != nil {
+		return err
+	}
+	export, err := device.Export(&m.Allocation)
+	if err != nil {
+		return err
+	}
+	err = ep.Send(ctx, 1, weft.Bytes(export.Token))
+	_, _ = ep.RecvMatch(ctx, anyTag, weft.Buffer{})
+	return err
+})
+
+// This test alters a token, so that the proof runs on a machine with one GPU too.
 func TestGPUProofRunsOnOneGPU(t *testing.T) {
 	onGPU(t, func(r *gpuRig) {
-		r.wantWay(r.receiveFromOtherGPU("GIVER_DISGUISE=works"), "")
-		r.wantWay(r.receiveFromOtherGPU("GIVER_DISGUISE=broken"), "peer access between the two GPUs is broken")
+		device, err := gpu.Open(0)
+		r.ok(err)
+		ep, _ := r.spawn(tokenRole)
+		token := make([]byte, wire.MaxToken)
+		st, err := ep.Recv(r.ctx, 1, weft.Bytes(token))
+		r.ok(err)
+		seed, uuid := token[:16], token[16:32]
+		openAsOfAnotherGPU := func() (a *mem.Allocation, err error) {
+			_, _ = rand.Read(uuid) // It never fails.
+			r.eventually("the proof is over", func() bool {
+				a, err = device.Import(token[:st.Len])
+				return !errors.Is(err, mem.ErrLater)
+			})
+			return a, err
+		}
+		a, err := openAsOfAnotherGPU()
+		r.ok(err)
+		device.Release(a, func() {})
+
+		seed[0]++ // Another pattern is now expected.
+		_, err = openAsOfAnotherGPU()
+		r.is(err, nil, "peer access between the two GPUs is broken")
 	})
 }
 

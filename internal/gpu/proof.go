@@ -169,13 +169,3 @@ func (d *Device) readPattern(giver identity) error {
 	}
 	return nil
 }
-
-// Disguise has peers take this GPU for another, so that a test on one GPU can run the proof.
-// With broken set they also find a wrong pattern. It is called before anything is shared.
-func (d *Device) Disguise(broken bool) {
-	self := &d.sharing.self
-	self.GPU = self.Origin
-	if broken {
-		self.Origin[0]++
-	}
-}

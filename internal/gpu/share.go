@@ -22,7 +22,7 @@ const (
 
 // identity tells a peer whose memory it is given.
 type identity struct {
-	// Origin is random. It marks the tokens of this process, which the driver refuses
+	// Origin is random. It marks the tokens of this Device, which the driver refuses
 	// to open and which need no opening.
 	Origin  [16]byte
 	GPU     libcuda.UUID

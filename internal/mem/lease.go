@@ -35,6 +35,13 @@ func (b Buffer) Alias(lease *Lease) Buffer {
 	return b
 }
 
+// IsLeased reports whether the buffer is from Alias. Its owner may then change it at any
+// moment, with no word to the connection.
+func (b Buffer) IsLeased() bool { return b.IsKnown() && b.Allocation().lease != nil }
+
+// IsStaged reports whether a link must be given a copy of the buffer's bytes, and not the buffer.
+func (b Buffer) IsStaged() bool { return b.OnDevice() || b.IsLeased() }
+
 // Use has the processor copy to or from the memory by f, unless Verify fails. A
 // lease does not end meanwhile, so f must wait for nothing.
 func (a *Allocation) Use(f func() error) error {

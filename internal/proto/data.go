@@ -38,7 +38,7 @@ func (c *Conn) whole(op *Op) (p []byte, here bool) {
 	if c.unusable(op) {
 		return nil, false
 	}
-	if op.buf.OnDevice() {
+	if op.buf.IsStaged() {
 		p = c.fetch(op, 0, n)
 		return p, p != nil
 	}
@@ -83,7 +83,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	var r transport.Posted
 	var n int
 	var copied bool
-	if !op.buf.OnDevice() {
+	if !op.buf.IsStaged() {
 		r, n, copied = c.postPieces(op, h, most)
 	} else if p := c.fetch(op, op.moved, op.want); p != nil {
 		n = min(len(p), most)

@@ -49,7 +49,10 @@ type gpuJob struct {
 	holds  func() bool
 	over   bool
 
-	lease *mem.Lease // It is nil unless the buffer is a source, and a stream's.
+	lease    *mem.Lease // It is nil unless the buffer is a source, and a stream's.
+	givenUp  bool       // It has been cancelled, or its lease has ended.
+	receiver *gpuJob    // A send has this: the latest receive for its message.
+	retry    func()     // A receive has this, which posts the next.
 }
 
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
@@ -94,11 +97,15 @@ func (r *gpuRun) job(side int, contents []byte) (*gpuJob, mem.Buffer) {
 	return j, j.memory.buffer()
 }
 
-// source is job for bytes to send. Half of those on a GPU are of a stream that may be released.
+// source is job for bytes to send. Half of those that a GPU knows are of a stream that may be
+// released, and half of these are pinned.
 func (r *gpuRun) source(side int, contents []byte) (*gpuJob, mem.Buffer) {
 	j, buf := r.job(side, contents)
 	if j.memory == nil || r.random.IntN(2) == 0 {
 		return j, buf
+	}
+	if r.random.IntN(2) == 0 {
+		j.memory.Host = j.bytes
 	}
 	j.lease = new(mem.Lease)
 	return j, buf.Alias(j.lease)
@@ -110,13 +117,11 @@ func (r *gpuRun) begin() {
 	if r.random.IntN(2) == 0 || r.slots == gpuSlots {
 		from, tag := r.random.IntN(2), uint64(len(r.jobs))
 		send, out := r.source(from, want)
-		recv, in := r.job(1-from, make([]byte, size))
-		recv.holds = func() bool { return bytes.Equal(recv.bytes, want) }
 		r.ok(send.conn.Send(&send.Op, Send, tag, out))
 		for range r.random.IntN(8) {
 			r.advance()
 		}
-		r.ok(recv.conn.engine.Recv(&recv.Op, recv.conn, tag, 0, in))
+		r.receive(1-from, tag, want, send)
 		return
 	}
 	slot := r.slots
@@ -136,6 +141,28 @@ func (r *gpuRun) begin() {
 	}}
 	r.jobs = append(r.jobs, signal)
 	r.ok(signal.conn.engine.Watch(&signal.Op, &r.words, Condition{Offset: 8 * slot, Size: 8, Is: Equal, Value: 1}, nil))
+}
+
+// receive posts a receive for send's message. If that is cancelled, another takes its place.
+func (r *gpuRun) receive(side int, tag uint64, want []byte, send *gpuJob) {
+	recv, in := r.job(side, make([]byte, len(want)))
+	recv.holds = func() bool { return bytes.Equal(recv.bytes, want) }
+	recv.retry = func() { r.receive(side, tag, want, send) }
+	send.receiver = recv
+	r.ok(recv.conn.engine.Recv(&recv.Op, recv.conn, tag, 0, in))
+}
+
+// checkDelivery requires of connections at rest that each message has been received, unless its sender gave up.
+func (r *gpuRun) checkDelivery() {
+	for _, j := range r.jobs {
+		recv := j.receiver
+		if recv == nil || j.givenUp || r.conns[0].Closed() || r.conns[1].Closed() {
+			continue
+		}
+		if !j.Done() || !recv.Done() || j.Err != nil || recv.Err != nil {
+			r.t.Fatalf("a message of %d bytes is stuck or lost: %v, %v", len(j.bytes), j.Err, recv.Err)
+		}
+	}
 }
 
 // observe checks the operations that have completed, and takes their buffers back.
@@ -223,12 +250,16 @@ func (r *gpuRun) disturb() {
 		r.target.lent = false
 	default:
 		j := r.jobs[len(r.jobs)-1-r.random.IntN(min(len(r.jobs), 4))]
+		j.givenUp = true
 		if j.lease != nil && n%2 == 0 {
 			// The stream goes on, and the connection is not told.
 			j.lease.End()
 			scribble(j.bytes)
-		} else {
-			j.conn.engine.Cancel(&j.Op, context.Canceled)
+			break
+		}
+		j.conn.engine.Cancel(&j.Op, context.Canceled)
+		if j.retry != nil && !j.over && errors.Is(j.Err, context.Canceled) && !j.conn.Closed() {
+			j.retry()
 		}
 	}
 	r.observe()
@@ -247,6 +278,7 @@ func (r *gpuRun) play(rough bool) {
 	}
 	r.settle()
 	r.checkOwnership()
+	r.checkDelivery()
 	for _, j := range r.jobs {
 		if !j.Done() && !r.disturbed {
 			r.t.Fatalf("an operation of kind %d and %d bytes is stuck", j.Kind, len(j.bytes))
@@ -319,6 +351,95 @@ func TestFlushAndFenceWaitForTheEndOfADirectTransfer(t *testing.T) {
 		if r.settle(); !bytes.Equal(before, r.target.bytes[:len(want)]) {
 			t.Fatalf("seed %d: a cancelled put has landed after the fence", seed)
 		}
+	}
+}
+
+func TestReceiptOutlastsAnyNumberOfLaterShares(t *testing.T) {
+	r := newGPURun(t, 0)
+	contents := gpuNoise[:wire.MaxEager+1]
+	put := func(m *fakeMemory) {
+		var op Op
+		r.ok(r.conns[0].Access(&op, Put, &Access{Remote: r.remote}, m.buffer()))
+		for !op.Done() {
+			r.advance()
+		}
+	}
+	kept := r.gpus[0].alloc(contents)
+	put(kept)
+	for range wire.Receipts {
+		m := r.gpus[0].alloc(contents)
+		put(m)
+		m.Freed.Store(true)
+	}
+	if kept.mappings != 1 || r.gpus[0].retained[0].receipt.Signed() {
+		t.Fatalf("the peer has %d mappings of the first allocation, whose receipt counts as signed", kept.mappings)
+	}
+}
+
+func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
+	x := newGPUVictim(t, 1<<10)
+	_, err := x.conn.share(x.region.Known.Allocation())
+	if err != nil {
+		t.Fatal(err)
+	}
+	copy(x.conn.gpu.page.Bytes, bytes.Repeat([]byte{1}, wire.PageSize))
+	x.feed(frame{kind: wire.Accept, a: 1, b: bigSize})
+	if got := x.conn.Counts.GPU.NotDirect; got != errNoReceipt.Error() {
+		t.Fatalf("the reason for staging is %q", got)
+	}
+	x.finish(t)
+}
+
+func TestReceiveIsMovingWhileItsGPUCopies(t *testing.T) {
+	x := newGPUVictim(t, 1<<10)
+	x.feed(refer(1, 0, wire.SharedSpan(0, 0, bigSize)))
+	patience := x.ops[0].Patience(true)
+	if !patience.Moved() || !patience.Moved() {
+		t.Fatal("a receive would give up during its copy, so a long one would never get through")
+	}
+	for x.gpu.tick(rand.New(rand.NewPCG(0, 0))) {
+		x.feed()
+	}
+	if patience.Moved() {
+		t.Fatal("a peer that does not confirm would hold the receive for ever")
+	}
+	x.finish(t)
+}
+
+func TestLinkIsLentNoSourceOfAParkedStream(t *testing.T) {
+	for steps := range 40 {
+		r, want := newGPURun(t, 1), gpuNoise[:slotRoom]
+		source, lease := r.gpus[0].alloc(bytes.Clone(want)), new(mem.Lease)
+		source.Host = source.bytes
+		r.ok(r.conns[0].Access(new(Op), Put, &Access{Remote: r.remote}, source.buffer().Alias(lease)))
+		for range steps {
+			r.advance()
+		}
+		lease.End()
+		scribble(source.bytes)
+		r.settle()
+		r.checkOwnership()
+	}
+}
+
+func TestCardIsGivenNoSourceOfAParkedStream(t *testing.T) {
+	a, b, remote := cardPair(t, 64, false)
+	gpu, want := &fakeGPU{fakeHost: &fakeHost{t: t}}, gpuNoise[:1000]
+	source := gpu.alloc(want)
+	source.Host = want
+	a.card.onStart = func(transport.Verb) {
+		if a.conn.job.Local.Len() != 0 {
+			t.Fatal("the card would go on reading the source after its stream was released")
+		}
+	}
+	var put, recv Op
+	got, buf := make([]byte, len(want)), source.buffer().Alias(new(mem.Lease))
+	a.ok(a.conn.Access(&put, Put, &Access{Remote: remote}, buf))
+	a.ok(a.conn.Send(new(Op), Send, 1, buf))
+	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
+	settle(a, b)
+	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.Card.Copied != errParked.Error() {
+		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.Card)
 	}
 }
 

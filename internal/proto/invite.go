@@ -22,6 +22,8 @@ func (c *Conn) suitsCard(op *Op) error {
 		return errNotContiguous
 	case op.buf.OnDevice() && c.engine.StageAll:
 		return errStageAll
+	case op.message == nil && op.buf.IsLeased():
+		return errParked
 	case op.message != nil && op.message.restarts > 0: // Frames show that bytes are coming, and a round does not.
 		return errGivenBack
 	}

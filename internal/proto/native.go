@@ -81,6 +81,9 @@ func (c *Conn) nativeVerb(op *Op) transport.Verb {
 		return 0
 	case a.spans() > 1 && op.want/a.spans() < c.putLimit()/packedBlocks:
 		return 0
+	case op.Kind == Put && op.buf.IsLeased():
+		c.notByCard(op, errParked)
+		return 0
 	case op.Kind == Put:
 		verb, need = transport.Write, wire.CanWrite
 	}

@@ -24,7 +24,6 @@ var (
 type taker struct {
 	imports  [wire.MaxShares]*imported
 	peerPage *imported // It is nil until the peer's first share.
-	taken    uint64    // This counts the Share frames of allocations.
 	sources  []mem.Buffer
 }
 
@@ -92,7 +91,8 @@ func (m *imported) release() {
 func (c *Conn) onShare(h wire.Header, token []byte) bool {
 	g := c.onGPU()
 	isPage := h.Kind == wire.Share && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
-	isAllocation := h.A < wire.MaxShares && h.B <= wire.MaxMessage && len(token) <= wire.MaxToken
+	slot, serial := wire.SplitShare(h.A)
+	isAllocation := slot < wire.MaxShares && h.B <= wire.MaxMessage && len(token) <= wire.MaxToken
 	switch {
 	case c.mapper != nil && isPage && g.peerPage == nil:
 		g.peerPage = new(imported)
@@ -101,23 +101,22 @@ func (c *Conn) onShare(h wire.Header, token []byte) bool {
 	case c.mapper == nil || !isAllocation || g.peerPage == nil:
 		return c.violation("a malformed share", h)
 	}
-	if old := g.imports[h.A]; old != nil {
+	if old := g.imports[slot]; old != nil {
 		if old.memory != nil {
 			g.drainPipes()
 		}
 		old.release()
-		g.imports[h.A] = nil
+		g.imports[slot] = nil
 	}
 	if h.Kind == wire.Share {
-		g.taken++
-		m := &imported{token: slices.Clone(token), serial: g.taken}
+		m := &imported{token: slices.Clone(token), serial: serial}
 		if page := g.peerPage.view; page != nil && page.Enter() {
 			m.page = page
 		}
 		if len(token) == 0 {
 			m.view, m.err = c.mapper.Map(int(h.B), true)
 		}
-		g.imports[h.A] = m
+		g.imports[slot] = m
 	}
 	return true
 }

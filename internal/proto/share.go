@@ -33,6 +33,7 @@ var (
 	errStageAll  = errors.New("Config.StageGPU is set")
 	errHostPart  = errors.New("a block of the batch is a plain slice")
 	errManyFiles = errors.New("the peer is behind with the pinned memory that it was offered")
+	errNoReceipt = errors.New("the peer has not closed its mappings of earlier allocations")
 	errRefused   = errors.New("the peer asked for frames: its buffer is a plain slice, or its own Stats say why")
 )
 
@@ -44,7 +45,7 @@ type giver struct {
 	list    []byte
 
 	page   *mem.Page // It is nil until the first share.
-	shared uint64    // This counts the Share frames of allocations.
+	issued uint64    // This is the serial of the latest receipt.
 
 	// offered counts the files that the peer may not have taken. It has taken the first
 	// flushing of them when it answers the flush with that serial.
@@ -159,18 +160,32 @@ func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
 	if old := g.slots[slot]; old != nil && old.used == g.refers {
 		return nil, errNoSlot
 	}
-	receipt := mem.Receipt{Page: g.page, Serial: g.shared + 1}
-	receipt.Word = mem.Word(g.page.Bytes[wire.ReceiptOffset(receipt.Serial):])
-	receipt.Word.Store(receipt.Serial)
-	sent, err := c.postShare(slot, export)
-	if !sent {
+	receipt, err := g.issueReceipt()
+	if err != nil {
 		return nil, err
 	}
-	g.shared++
+	sent, err := c.postShare(wire.ShareWord(slot, receipt.Serial), export)
+	if !sent {
+		receipt.Word.Store(0)
+		return nil, err
+	}
 	g.forget(slot)
 	s := &share{Export: export, device: device, slot: slot, release: device.Retain(export, receipt)}
 	g.slots[slot], g.shares[s.ID] = s, s
 	return s, nil
+}
+
+// issueReceipt takes the next word of the page that holds no unsigned receipt.
+func (g *giver) issueReceipt() (mem.Receipt, error) {
+	for range wire.Receipts {
+		g.issued++
+		word := mem.Word(g.page.Bytes[wire.ReceiptOffset(g.issued):])
+		if word.Load() == 0 {
+			word.Store(g.issued)
+			return mem.Receipt{Page: g.page, Word: word, Serial: g.issued}, nil
+		}
+	}
+	return mem.Receipt{}, errNoReceipt
 }
 
 // offerPage queues the Share frame of the page that holds the guard and the receipts.
@@ -226,8 +241,8 @@ func (g *giver) forget(slot int) {
 	}
 }
 
-func (c *Conn) postShare(slot int, export mem.Export) (sent bool, err error) {
-	h := wire.Header{Kind: wire.Share, A: uint64(slot), B: uint64(export.Size)}
+func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) {
+	h := wire.Header{Kind: wire.Share, A: word, B: uint64(export.Size)}
 	if export.Token != nil {
 		return c.post(h, export.Token), nil
 	}

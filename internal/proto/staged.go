@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"errors"
+
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/stage"
 	"github.com/weftcomm/weft/internal/wire"
@@ -10,6 +12,9 @@ import (
 
 // maxSpent bounds the chunks that wait for a link to let go of them.
 const maxSpent = 4
+
+// errParked keeps a Card off the source of a stream that may be released while the Card reads it.
+var errParked = errors.New("a stream from WrapStream can be released while a network device reads its source; use AdoptStream")
 
 // reader serves the first operation of one step.
 type reader struct {

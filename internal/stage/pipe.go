@@ -257,6 +257,14 @@ func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Ch
 			p.moves = append(p.moves, mem.Move{Dst: staged, Src: part.Address(), Len: part.Len()})
 		case upload:
 			copy(part.Host(), chunk.Host[at:])
+		case part.IsLeased():
+			err := part.Allocation().Use(func() error {
+				copy(chunk.Host[at:], part.Host())
+				return nil
+			})
+			if err != nil {
+				return err
+			}
 		default:
 			copy(chunk.Host[at:], part.Host())
 		}

@@ -19,14 +19,20 @@ const (
 	// peer may read, or else 0.
 	GuardOffset = 0
 
+	// Receipts is the number of words for receipts.
+	Receipts     = (PageSize - firstReceipt) / 8
 	firstReceipt = 64
-	receipts     = (PageSize - firstReceipt) / 8
 )
 
-// ReceiptOffset is the place of the word for an allocation, which is numbered by its Share
-// frame from 1 on. The giver stores that number there, and the taker clears it when it has
-// closed its mapping.
-func ReceiptOffset(serial uint64) int { return firstReceipt + 8*int(serial%receipts) }
+// ShareWord packs the A of an allocation's Share frame. The serial numbers its receipt.
+func ShareWord(slot int, serial uint64) uint64 { return uint64(slot) | serial<<16 }
+
+// SplitShare is the inverse of ShareWord.
+func SplitShare(w uint64) (slot int, serial uint64) { return int(uint16(w)), w >> 16 }
+
+// ReceiptOffset is the place of a receipt's word. The giver stores the serial there, and the
+// taker clears it when it has closed its mapping.
+func ReceiptOffset(serial uint64) int { return firstReceipt + 8*int(serial%Receipts) }
 
 // The payload of a Refer frame is Spans, whose offsets have a slot in their top bits.
 const slotShift = 48
