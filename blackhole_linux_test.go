@@ -3,6 +3,7 @@ package weft_test
 import (
 	"context"
 	"errors"
+	"os"
 	"strings"
 	"sync"
 	"syscall"
@@ -44,8 +45,12 @@ func (e cableEnd) listen(r *rig, cfg weft.Config) (l *weft.Listener) {
 
 // connectByCable returns the two ends, connected over TCP.
 func connectByCable(t *testing.T, cfg weft.Config) (near, far cableEnd) {
-	r := newRig(t, "tcp")
 	near, far = layCable(t)
+	return connectEnds(t, cfg, near, far)
+}
+
+func connectEnds(t *testing.T, cfg weft.Config, near, far cableEnd) (_, _ cableEnd) {
+	r := newRig(t, "tcp")
 	cfg.PeerTimeout = cablePeerTimeout
 	l, node := near.listen(r, cfg), r.open(cfg)
 	var err error
@@ -54,6 +59,23 @@ func connectByCable(t *testing.T, cfg weft.Config) (near, far cableEnd) {
 	near.ep, err = l.Accept(t.Context())
 	r.ok(err)
 	return near, far
+}
+
+// connectByRouter is connectByCable with a router between the ends, whose cable to the near one is "cable".
+func connectByRouter(t *testing.T) (near, far cableEnd, router *testproc.Host) {
+	near, middle := layCable(t)
+	router, far.Host = middle.Host, testproc.NewHost(t)
+	router.Join(far.Host, "uplink", "10.214.1.1", "10.214.1.2")
+	var err error
+	router.Do(func() { err = os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600) })
+	if err != nil {
+		t.Fatal(err)
+	}
+	near.Run("ip route add default via 10.214.0.2")
+	far.Run("ip route add default via 10.214.1.1")
+	far.Run("ip link set dev uplink gso_max_segs 1")
+	near, far = connectEnds(t, weft.Config{Insecure: true}, near, far)
+	return near, far, router
 }
 
 // drop discards the packets that match an nft expression at a hook.
@@ -177,7 +199,41 @@ func TestSlowLossyAndStoppedPeersAreNoBlackHole(t *testing.T) {
 			t.Error(err)
 		}
 	}
+	// arrives sends a large packet, and requires that the peer has it once meanwhile has returned.
+	arrives := func(t *testing.T, from, to cableEnd, meanwhile func()) {
+		defer to.ep.Abort()
+		defer from.ep.Abort()
+		err := from.ep.Send(t.Context(), 2, weft.Bytes(make([]byte, 4096)))
+		meanwhile()
+		err = errors.Join(err, from.ep.Flush(t.Context()))
+		if err != nil {
+			t.Error(err)
+		}
+	}
 	together(t, map[string]func(*testing.T){
+		"a few losses with a long round trip": func(t *testing.T) {
+			near, far := layCable(t)
+			near.Run("ip route add 10.214.0.2 dev cable rto_min 700ms")
+			near, far = connectEnds(t, weft.Config{Insecure: true}, near, far)
+			far.drop("input", "meta length > 1000")
+			arrives(t, near, far, func() {
+				time.Sleep(3500 * time.Millisecond)
+				far.Run("nft flush ruleset")
+			})
+		},
+		"acknowledgements behind the peer's data": func(t *testing.T) {
+			near, far, router := connectByRouter(t)
+			router.Run("tc qdisc add dev cable root tbf rate 20kbit burst 2kb limit 1mb")
+			err := far.ep.Send(t.Context(), 1, weft.Bytes(make([]byte, 14<<10)))
+			if err != nil {
+				t.Fatal(err)
+			}
+			time.Sleep(100 * time.Millisecond) // The router's queue now takes over 5 s.
+			arrives(t, near, far, func() {
+				time.Sleep(cablePeerTimeout)
+				router.Run("tc qdisc change dev cable root tbf rate 10mbit burst 16kb limit 1mb")
+			})
+		},
 		"slow": func(t *testing.T) {
 			near, far := connectByCable(t, weft.Config{Insecure: true})
 			near.Run("tc qdisc add dev cable root tbf rate 64kbit burst 2kb latency 2s")

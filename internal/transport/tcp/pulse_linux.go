@@ -49,9 +49,9 @@ func (p *pulse) check(fd int, now time.Duration, frames uint32, owing bool) (aga
 // judge says why a connection with queued bytes still unacknowledged has failed, if it has.
 func (p *pulse) judge(now time.Duration, info *unix.TCPInfo, queued uint32) error {
 	silent := p.silent(now, info)
-	stalledFor := p.stalled.observe(now, info, queued)
+	stalledFor := p.stalled.observe(now, p.period, info, queued)
 	switch {
-	case silent && stalledFor > 0:
+	case silent && p.stalled.begun:
 		// If both sides have large data in a black hole, neither kernel sends anything small.
 		return fmt.Errorf("%w, or the path drops large packets because its MTU is below %d", errSilent, info.Pmtu)
 	case silent:
