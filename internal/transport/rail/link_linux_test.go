@@ -272,7 +272,8 @@ func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
 				e.Arm(false)
 			}
 		}
-		if rails := fmt.Sprint(from.Rails()); to.taken != 1 || time.Since(began) < timeout || !strings.Contains(rails, "has not come within 20ms") {
+		if rails := fmt.Sprint(from.Rails()); to.taken != 1 || time.Since(began) < timeout || !strings.Contains(rails, "has not come within 20ms") ||
+			!strings.Contains(rails, "MTU") {
 			t.Fatalf("after %v, %d frames have come, and the rails are %s", time.Since(began), to.taken, rails)
 		}
 	}

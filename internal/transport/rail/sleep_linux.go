@@ -113,7 +113,8 @@ func (l *Link) Arm(room bool) transport.Interest {
 	}
 	if l.polled {
 		if l.stalled() {
-			l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v", l.Timeout))
+			l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v: "+
+				"the path is down, or drops large packets because its MTU is too small", l.Timeout))
 			return 0
 		}
 		if l.fault = l.armPolled(room); l.fault != nil {

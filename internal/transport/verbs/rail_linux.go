@@ -237,7 +237,7 @@ func (r *qpRail) poll(into []rail.Packet) []rail.Packet {
 				continue
 			}
 			if c.Status != 0 {
-				r.note(errors.New(c.Status.String()))
+				r.note(r.failure(c.Status))
 			}
 			if c.ID&sendID != 0 {
 				r.completed = c.ID &^ sendID
@@ -324,4 +324,12 @@ func (r *qpRail) drain() {
 		r.Repost(r.held[0])
 	}
 	r.Flush(true)
+}
+
+// failure words a failed completion. The greeting is one byte, so it passes on a path that drops large packets.
+func (r *qpRail) failure(status ibverbs.Status) error {
+	if status == ibverbs.Unanswered && r.completed > 0 {
+		return fmt.Errorf("%v, or the path drops large packets because its MTU is below the port's", status)
+	}
+	return errors.New(status.String())
 }
