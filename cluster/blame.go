@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 )
@@ -41,6 +42,33 @@ func (j *Job) suspectLostPeers() {
 	lost := append(j.program.lost(), j.own.lost()...)
 	slices.Sort(lost)
 	j.suspect(slices.Compact(lost)...)
+}
+
+// watchPeriod is how often a rank looks at its links once rank 0 has closed.
+const watchPeriod = time.Second / 2
+
+// watchWithoutHub finds a lost rank once rank 0 has closed, or WaitUntil would wait for it for ever.
+// It looks only at the job's own links, which no program can abort.
+func (j *Job) watchWithoutHub() {
+	ln := j.line
+	select {
+	case <-ln.ended:
+	case <-ln.health.Done():
+	}
+	for ln.withoutHub() {
+		select {
+		case <-time.After(watchPeriod):
+		case <-ln.health.Done():
+			return
+		}
+		lost := j.own.lost()
+		if len(lost) > 0 {
+			rank := slices.Min(lost)
+			why := fmt.Sprintf("%s was lost: its connection to rank %d broke", ln.name(rank), j.rank)
+			j.relay.adopt(record{Kind: kindVerdict, Ranks: []int{rank}, Cause: causeLost, Why: why})
+			return
+		}
+	}
 }
 
 // giveUp fails the job for a call that met the error e, and returns the verdict. A caller that

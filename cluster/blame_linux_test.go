@@ -128,6 +128,16 @@ func TestARankIsNamedAfterRankZeroHasClosed(t *testing.T) {
 	}
 }
 
+// No collective call needs rank 2, and the others would wait for its signal for ever. Rank 1 is no loss.
+func TestAWaitEndsOnALossAfterRankZeroHasClosed(t *testing.T) {
+	ranks := startActors(t, "close", "close", "pause", "wait", "wait")
+	ranks[0].Wait()
+	ranks[1].Wait()
+	ranks[2].Signal(syscall.SIGKILL)
+	names(t, ranks[3], 2)
+	names(t, ranks[4], 2)
+}
+
 func TestAStoppedRankZeroIsNamedByAll(t *testing.T) {
 	t.Parallel()
 	ranks := startActors(t, "pause barrier", "wait", "pause barrier", "pause brief-barrier")

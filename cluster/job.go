@@ -101,8 +101,7 @@ func (j *Job) explain(rank int, err error) error {
 // the others to close, so call Barrier first if they may still use this rank's regions.
 // Symmetric regions keep their memory until Symmetric.Close.
 //
-// A rank that exits without Close is lost, which fails the job. Once rank 0 has closed, the others
-// learn of a loss only when one of them needs that rank in a collective call, or aborts.
+// A rank that exits without Close is lost, which fails the job.
 func (j *Job) Close() error {
 	if j.closed.Swap(true) {
 		return fmt.Errorf("cluster: close: %w", net.ErrClosed)

@@ -276,6 +276,7 @@ func (g *joining) job() *Job {
 	j.relay = &relay{line: g.line, own: j.own, program: j.program, passed: make(chan struct{})}
 	j.program.start(j.suspect, j.relay.hear)
 	j.own.start(j.suspect, j.relay.hear)
+	j.own.spawn(j.watchWithoutHub)
 	return j
 }
 
