@@ -177,19 +177,57 @@ func (r *rig) attachUntilServed(ep *weft.Endpoint, region *weft.Region, most int
 	return nil
 }
 
+// maxMappings returns the host's limit, unless that is too high to reach.
+func (r *rig) maxMappings() int {
+	r.Helper()
+	text, err := os.ReadFile("/proc/sys/vm/max_map_count")
+	r.ok(err)
+	most, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	r.ok(err)
+	if most > 1<<17 {
+		r.Skipf("vm.max_map_count is %d, which takes too long to fill", most)
+	}
+	return most
+}
+
+// The kernel merges private regions that lie side by side, and splits them again when one between them closes.
+func TestClosedRegionsLeaveMappingsToSpare(t *testing.T) {
+	slow(t)
+	if !alone(t) {
+		return
+	}
+	r := newRig(t, "tcp")
+	node := r.open(weft.Config{})
+	most := r.maxMappings()
+	var regions []*weft.Region
+	for range 2 * most {
+		region, err := node.Allocate(8, allRights)
+		if err != nil {
+			r.is(err, weft.ErrLimit, "vm.max_map_count")
+			break
+		}
+		regions = append(regions, region)
+	}
+	for i := 0; i < len(regions); i += 2 {
+		r.ok(regions[i].Close())
+	}
+	maps, err := os.ReadFile("/proc/self/maps")
+	r.ok(err)
+	if used := strings.Count(string(maps), "\n"); used > most-most/16 {
+		t.Errorf("the process has %d mappings, and its limit is %d", used, most)
+	}
+	for i := 1; i < len(regions); i += 2 {
+		r.ok(regions[i].Close())
+	}
+}
+
 // The limit is the host's own, and the program has used most of it.
 func TestRegionsLeaveMappingsToSpare(t *testing.T) {
 	if !alone(t) {
 		return
 	}
 	r := newRig(t, "shm")
-	text, err := os.ReadFile("/proc/sys/vm/max_map_count")
-	r.ok(err)
-	most, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	r.ok(err)
-	if most > 1<<17 {
-		t.Skipf("vm.max_map_count is %d, which takes too long to fill", most)
-	}
+	most := r.maxMappings()
 	owner := r.open(weft.Config{})
 	ep, _ := r.join(r.open(weft.Config{}), owner)
 	region := r.region(owner, true, 8, allRights)

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"unsafe"
 
 	"github.com/weftcomm/weft/internal/sys"
 )
@@ -53,11 +54,14 @@ var descriptors = gauge{
 	},
 }
 
+// private has the first byte of each mapping from MapPrivate. It is under the lock of mappings.
+var private = map[*byte]struct{}{}
+
 var mappings = gauge{
 	measure: measureMappings,
 	reserve: func(limit int) int { return limit / 8 },
 	explain: func(used, limit, reserve int) string {
-		return fmt.Sprintf("the process has %d mappings, its limit is %d, and Weft leaves %d to the program; "+
+		return fmt.Sprintf("the process may need %d mappings, its limit is %d, and Weft leaves %d to the program; "+
 			"raise it with sysctl vm.max_map_count", used, limit, reserve)
 	},
 }
@@ -132,7 +136,13 @@ func Memory(size int) error {
 
 // MapPrivate is Map for zeroed memory that no other process shares.
 func MapPrivate(size int) ([]byte, error) {
-	return Map(Required, size, func() ([]byte, error) { return sys.MapPrivate(size) })
+	return Map(Required, size, func() ([]byte, error) {
+		memory, err := sys.MapPrivate(size)
+		if err == nil {
+			private[unsafe.SliceData(memory)] = struct{}{}
+		}
+		return memory, err
+	})
 }
 
 // CreateShared is Map for sys.CreateShared. The caller has asked for the file's descriptor.
@@ -155,6 +165,7 @@ func Unmap(memory []byte) {
 	// The count comes first and the call holds no lock, since to free many pages takes long.
 	mappings.Lock()
 	mappings.give(1)
+	delete(private, unsafe.SliceData(memory))
 	mappings.Unlock()
 	addressSpace.Lock()
 	addressSpace.give(len(memory))

@@ -60,7 +60,8 @@ func measureMappings(estimate int) measurement {
 	m.limit = readNumber("/proc/sys/vm/max_map_count", defaultMaxMapCount)
 	lines, err := countLines("/proc/self/maps")
 	if err == nil {
-		m.used = lines
+		// The kernel merges private mappings that lie side by side. To free every other one splits them again.
+		m.used = lines + len(private)/2
 		m.entries = lines
 	}
 	return m
