@@ -160,6 +160,8 @@ type exchange struct {
 	dialled bool
 	theirs  *wire.Hello
 	broken  error // the connection failed, so no further attempt can run
+
+	diallerSpokeLast bool
 }
 
 // maxOffers bounds the attempts that a peer can ask for.
@@ -210,6 +212,10 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 		}
 		passed = append(passed, wire.Offer{Name: o.Name, Missing: err.Error(), Cause: CauseOf(err)})
 	}
+	err = x.endWithNoPath()
+	if err != nil {
+		return Result{}, err
+	}
 	reasons := make([]string, len(passed))
 	for i, p := range passed {
 		reasons[i] = p.Name + ": " + p.Missing
@@ -217,6 +223,20 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 	text := fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
 		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; "))
 	return Result{}, NoPath(text, passed)
+}
+
+// endWithNoPath gives the listener the last word. Without it, a dialler whose last attempt failed
+// because the listener had dropped it would report that they have no path, and not dial again.
+func (x *exchange) endWithNoPath() error {
+	switch {
+	case !x.diallerSpokeLast:
+		return nil
+	case x.dialled:
+		_, err := x.read()
+		return err
+	}
+	_ = x.write(wire.Record{}) // The lack of a path is the news.
+	return nil
 }
 
 func (x *exchange) result(link transport.Link, name string, passed []wire.Offer) Result {
@@ -307,9 +327,13 @@ func (x *exchange) refuse(why error) {
 	_ = x.write(failureRecord(why, true)) // why is the news
 }
 
-func (x *exchange) write(r wire.Record) error { return wire.WriteRecord(x.records, r) }
+func (x *exchange) write(r wire.Record) error {
+	x.diallerSpokeLast = x.dialled
+	return wire.WriteRecord(x.records, r)
+}
 
 func (x *exchange) read() (wire.Record, error) {
+	x.diallerSpokeLast = !x.dialled
 	r, err := wire.ReadRecord(x.records)
 	if r.Final {
 		err = peerFailure(r)

@@ -113,6 +113,32 @@ func TestShortageOnEitherSideIsALimitOnBoth(t *testing.T) {
 	}
 }
 
+// A listener that drops a caller also closes what a transport has opened for it, and the dialler may meet that first.
+func TestListenerThatHangsUpDuringTheLastAttemptIsNotALackOfPaths(t *testing.T) {
+	near, far := connected(t)
+	dropped := make(chan struct{})
+	listener, dialler := overTCP(), overTCP()
+	listener.Connect = func(s transport.Setup) (transport.Link, error) {
+		err := s.Talk.Say(nil)
+		auth.Interrupt(far)
+		return nil, errors.Join(err, context.Canceled)
+	}
+	dialler.Connect = func(s transport.Setup) (transport.Link, error) {
+		_, err := s.Talk.Hear()
+		<-dropped
+		return nil, errors.Join(err, syscall.ECONNREFUSED)
+	}
+	go func() {
+		defer close(dropped)
+		defer far.Close()
+		_, _ = sideWith(listener).Answer(t.Context(), anyone{far})
+	}()
+	_, err := sideWith(dialler).Dial(t.Context(), near, "")
+	if !errors.Is(err, auth.ErrHungUp) && !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the dial gave %v", err)
+	}
+}
+
 // The peer's records are those of the last release that spoke version 1.
 func TestOlderPeerIsToldToUpgrade(t *testing.T) {
 	oldHello := wire.Record{Hello: &wire.Hello{OldestVersion: 1, NewestVersion: 1, Window: wire.Window{Messages: 1}}}
