@@ -12,10 +12,20 @@ import (
 // cancel completes a pending op whose caller has given up, with cause unless it succeeds
 // meanwhile. It may release the node's lock while it waits for a transfer that is worth finishing.
 func (n *Node) cancel(op *proto.Op, cause error) {
-	patience := op.Patience(errors.Is(cause, context.DeadlineExceeded))
-	if patience.Limit == 0 || !n.awaitWhileMoving(op, patience) {
-		n.driver.Cancel(op, n.explain(cause, op))
+	deadline := errors.Is(cause, context.DeadlineExceeded)
+	// The patience can grow during a wait, as when another receive takes a later message.
+	for waited := time.Duration(0); ; {
+		patience := op.Patience(deadline)
+		if patience.Limit <= waited {
+			break
+		}
+		patience.Limit -= waited
+		waited += patience.Limit
+		if n.awaitWhileMoving(op, patience) {
+			return
+		}
 	}
+	n.driver.Cancel(op, n.explain(cause, op))
 }
 
 // looksPerPatience is how often awaitWhileMoving looks for progress, within its patience.

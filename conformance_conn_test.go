@@ -154,17 +154,42 @@ func TestNetListenerAndDialer(t *testing.T) {
 	})
 }
 
-// Guarantee 5: only Endpoint.Close and Node.Close wait for messages.
-func TestStreamsCloseLeavesAWaitingSendToGoOn(t *testing.T) {
+// Guarantee 5: the end of the stream follows the send, so an exit would lose it.
+func TestStreamsCloseWaitsForASendAhead(t *testing.T) {
 	onEveryPath(t, func(r *rig) {
 		a, b := r.pairWith(weft.Config{CloseTimeout: time.Hour})
 		send := r.startSend(a, 1, 0, 100_000)
 		_, err := a.Conn().Write([]byte("x"))
-		r.ok(errors.Join(err, a.Conn().Close()))
+		r.ok(err)
+		closed := async(a.Conn().Close)
+		select {
+		case err := <-closed:
+			r.Fatalf("Close gave %v before the stream could end", err)
+		case <-time.After(5 * moment):
+		}
 		r.recv(b, 1, 0, 100_000)
 		r.wait(send)
+		r.ok(<-closed)
 		got, err := io.ReadAll(b.Conn())
 		r.ok(err)
 		r.same("the stream", got, []byte("x"))
+	})
+}
+
+// Guarantee 5.
+func TestEndpointsCloseWaitsForTheCloseThatItsStreamBegan(t *testing.T) {
+	onEveryPath(t, func(r *rig) {
+		a, b := r.pairWith(weft.Config{CloseTimeout: time.Hour})
+		send := r.startSend(a, 1, 0, 100_000)
+		r.ok(a.Conn().Close())
+		closed := async(a.Close)
+		select {
+		case err := <-closed:
+			r.Fatalf("Close gave %v while a send was waiting", err)
+		case <-time.After(moment):
+		}
+		r.recv(b, 1, 0, 100_000)
+		r.wait(send)
+		r.is(<-closed, net.ErrClosed)
 	})
 }

@@ -156,6 +156,8 @@ func (ep *Endpoint) Close() error {
 	n.driver.Enter()
 	defer n.unlock(ep.conn)
 	if !ep.conn.Close() {
+		// The first close may be going on in the background, and this caller may be the one that exits.
+		_ = n.driver.Wait(ctx, ep.conn.End()) // Its outcome is the first caller's.
 		return ep.closeFailure(net.ErrClosed)
 	}
 	return ep.closeFailure(ep.finishClose(ctx))

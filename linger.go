@@ -19,17 +19,17 @@ const (
 	stalledLinger = time.Second
 )
 
-var errTailHere = fmt.Errorf("the path has no room for the last bytes that were written, "+
-	"so they arrive only if this process goes on, as it does in Node.Close: %w", os.ErrDeadlineExceeded)
+var errTailHere = fmt.Errorf("the end of what was written has not left, "+
+	"so it arrives only if this process goes on, as it does in Node.Close: %w", os.ErrDeadlineExceeded)
 
 // Close fails the reads and writes that wait, and begins Endpoint.Close. As with a socket,
 // what was written is delivered even if the process exits as soon as Close has returned nil.
 //
 // For that, Close waits for as long as bytes are still leaving. If they stand still, it returns
-// after 50 ms, or after 1 s if the peer is far behind, and the rest goes on behind it.
-// If the path has no room for what was written, it fails after Config.CloseTimeout, or
-// after 50 ms if the last write was cut short. Only Endpoint.Close and Node.Close wait for
-// the endpoint's messages and puts.
+// after 50 ms, or after 1 s if the peer's host lacks some, and the rest goes on behind it.
+// If the path has no room for them, or they wait behind a send that the peer does not receive,
+// it fails after Config.CloseTimeout. After a write that was cut short, each time is 50 ms.
+// To know that the endpoint's messages and puts have arrived, call Endpoint.Flush first.
 func (c *Conn) Close() error {
 	defer c.stopDeadlines()
 	ep, n := c.ep, c.ep.node
@@ -61,8 +61,8 @@ func (c *Conn) Close() error {
 // hopeless. It returns how much of Config.CloseTimeout is left.
 func (c *Conn) linger() time.Duration {
 	conn, timeout := c.ep.conn, c.ep.node.config.CloseTimeout
-	departed, began := conn.Departed(), time.Now()
-	for movedAt := began; ; {
+	departed, movedAt := conn.Departed(), time.Now()
+	for {
 		c.ep.node.waitBriefly(conn.End(), min(briefLinger, timeout))
 		if conn.Ended() {
 			return 0
@@ -72,9 +72,6 @@ func (c *Conn) linger() time.Duration {
 		}
 		tail, still := conn.Tail(), time.Since(movedAt)
 		left := timeout - still
-		if tail == proto.TailShared {
-			left = timeout - time.Since(began)
-		}
 		if left <= 0 || still >= c.standstill(tail) {
 			if tail != proto.TailSafe {
 				conn.Orphan()
@@ -88,7 +85,7 @@ func (c *Conn) linger() time.Duration {
 func (c *Conn) standstill(tail proto.Tail) time.Duration {
 	switch {
 	case c.ep.conn.StreamCut():
-	case tail == proto.TailLong:
+	case tail == proto.TailOnPath:
 		return stalledLinger
 	case tail == proto.TailHere:
 		return c.ep.node.config.CloseTimeout

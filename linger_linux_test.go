@@ -100,20 +100,39 @@ func TestSlowLinkDeliversAStreamsTailThoughTheWriterExits(t *testing.T) {
 	})
 }
 
+// The writer must go on acknowledging, or the reader takes the path for one that drops packets.
+func TestSlowLinkDeliversATailThatTakesLongerThanPeerTimeout(t *testing.T) {
+	slow(t)
+	testproc.Isolate(t, func(here *testproc.Host) {
+		here.Run("ip link set dev lo mtu 1500")
+		here.Run("tc qdisc add dev lo root tbf rate 160kbit burst 3kb latency 100ms")
+		r := newRig(t, "tcp")
+		a, b := r.pairWith(weft.Config{PeerTimeout: 5 * time.Second})
+		const size = 120_000
+		_, err := a.Conn().Write(payload(1, size))
+		r.ok(err)
+		closed := async(a.Conn().Close)
+		time.Sleep(10 * moment)
+		_, err = b.Conn().Write(make([]byte, 1000))
+		r.ok(err)
+		got, err := io.ReadAll(b.Conn())
+		r.ok(errors.Join(err, <-closed))
+		r.same("the stream", got, payload(1, size))
+	})
+}
+
 // A frame from the reader would make the kernel of a writer that has exited reset the connection.
 func TestSlowLinkDeliversATinyTailThoughTheReaderWrites(t *testing.T) {
 	slow(t)
 	testproc.Isolate(t, func(here *testproc.Host) {
 		here.Run("ip link set dev lo mtu 1500")
-		here.Run("tc qdisc add dev lo root tbf rate 160kbit burst 3kb latency 400ms")
+		here.Run("tc qdisc add dev lo root tbf rate 320kbit burst 3kb latency 100ms")
 		r := newRig(t, "tcp")
 		ep, child := r.spawn(tinyWriterRole)
 		child.Cue()
-		child.Wait()
+		time.Sleep(10 * moment)
 		r.ok(ep.Conn().CloseWrite())
-		got, err := io.ReadAll(ep.Conn())
-		r.ok(err)
-		r.same("the stream", got, payload(1, tinyTail))
+		r.readsAll(ep.Conn(), child, tinyTail)
 	})
 }
 

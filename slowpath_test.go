@@ -197,3 +197,59 @@ func TestRelayedReceiveWhoseBufferFaultsAsItIsCancelledLeavesNoLock(t *testing.T
 	a, b := r.join(r.open(weft.Config{Insecure: true}), r.node)
 	r.talks(a, b)
 }
+
+// Guarantee 2: a receive that has not matched yet would be too small for the message that is given back.
+func TestRelayedMessageIsNotTruncatedByAPostedReceive(t *testing.T) {
+	r := newRelayed(t)
+	r.announce(r.sender, r.receiver, 1, 1<<20)
+	r.back.delay.Store(int64(moment))
+	first := r.startRecv(r.receiver, weft.Match{Tag: 1}, 1<<20)
+	second := r.startRecv(r.receiver, weft.Match{Tag: 1}, 8)
+	first.Cancel()
+	r.send(r.sender, 1, 1, 8)
+	r.got(first, 0, 1<<20)
+	r.got(second, 1, 8)
+}
+
+// Guarantee 1: the later message is taken while the first receive already stays past its deadline.
+func TestRelayedMessageThatIsPassedLateKeepsItsOrder(t *testing.T) {
+	const size, deadline = 1 << 20, 200 * time.Millisecond
+	// The second receive has 100 ms in which to run, so a busy machine needs a few tries.
+	for range 5 {
+		r := newRelayed(t)
+		r.ok(r.sender.StartSendSync(new(weft.Request), 1, weft.Bytes(payload(0, size))))
+		r.announce(r.sender, r.receiver, 1, 8)
+		r.forth.limit.Store(300_000)
+		buf := make([]byte, size)
+		first := async(func() error {
+			_, err := impatientReceives["deadline"](r.rig, nil, r.receiver, buf, deadline)
+			return err
+		})
+		time.Sleep(deadline + moment)
+		second := r.startRecv(r.receiver, weft.Match{Tag: 1}, size)
+		time.Sleep(10 * moment)
+		r.forth.limit.Store(0)
+		err := <-first
+		st, secondErr := second.Wait(r.ctx)
+		r.ok(secondErr)
+		if st.Len == size {
+			continue // The first receive was over by then.
+		}
+		r.ok(err)
+		r.same("the first message", buf, payload(0, size))
+		return
+	}
+	t.Fatal("the first receive never stayed until the second")
+}
+
+// Guarantee 4: no answer can come once the stream's tail has been left to the kernel.
+func TestRelayedFlushEndsWithItsStreamsClose(t *testing.T) {
+	r := newRelayed(t)
+	r.forth.limit.Store(1)
+	_, err := r.sender.Conn().Write(payload(1, 300_000))
+	r.ok(err)
+	flushed := async(func() error { return r.sender.Flush(r.ctx) })
+	time.Sleep(moment)
+	_ = r.sender.Conn().Close() // It fails if the kernel's buffers are small.
+	r.is(<-flushed, net.ErrClosed)
+}

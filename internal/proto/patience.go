@@ -81,7 +81,8 @@ func (c *Conn) harmedByGiveBack(m *message) bool {
 		}
 		m = op.message
 	}
-	return m.passed
+	posted := c.oldestReceive(m.tag)
+	return m.passed || posted != nil && posted.buf.Len() < m.size
 }
 
 // notePassed follows op's receipt of the message with that serial. It marks the earlier messages

@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"net"
+
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -18,14 +20,11 @@ type Tail uint8
 const (
 	// TailSafe means that they need this process no more.
 	TailSafe Tail = iota
-	// TailShort means that the link has them all, and that they are too few for the reader to return credit.
-	TailShort
-	// TailLong means that the link has them all, and that the reader will return credit before it has the last.
-	TailLong
-	// TailHere means that some of them, or the frames that end the stream, have found no room.
+	// TailOnPath means that the link has them all, but a frame from the peer could cut them off.
+	TailOnPath
+	// TailHere means that some of them have found no room, or that the frame which ends the
+	// stream has not left. That frame follows the endpoint's sends.
 	TailHere
-	// TailShared means that the endpoint has messages or puts to hand over too, and must go on hearing its peer.
-	TailShared
 )
 
 const (
@@ -44,16 +43,14 @@ func (c *Conn) Tail() Tail {
 	switch {
 	case c.stream.sent == 0:
 		return TailSafe
-	case !c.sendsOver():
-		return TailShared
 	case !c.finPosted || c.holding:
 		return TailHere
 	case c.mapper != nil: // The ring outlives its writer.
 		return TailSafe
 	case uncredited >= streamCreditBatch, onRails && uncredited >= unansweredOnRails:
-		return TailLong
+		return TailOnPath
 	case isSocket && !socket.Delivered():
-		return TailShort
+		return TailOnPath
 	}
 	return TailSafe
 }
@@ -79,6 +76,7 @@ func (c *Conn) Orphan() {
 	socket, ok := c.Link.(transport.Orphanable)
 	if ok && !c.deaf && c.sendsOver() && socket.Orphan() {
 		c.deaf = true
+		c.failFlushes(net.ErrClosed)
 		c.pump()
 	}
 }
