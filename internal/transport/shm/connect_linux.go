@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,10 @@ const (
 	// maxCallers is how many connections may wait on the socket.
 	maxCallers = 64
 )
+
+// passing is held while a handshake has a segment's file open, which involves no wait for the peer.
+// Otherwise a burst of handshakes would hold one each, and use up the process's reserve of descriptors.
+var passing sync.Mutex
 
 // Provider returns the transport.
 func Provider() transport.Provider {
@@ -57,14 +62,34 @@ func connect(s transport.Setup) (transport.Link, error) {
 	return answer(s.Talk)
 }
 
-// call makes the segment and passes it to the listener's socket.
-func call(talk transport.Talk) (_ transport.Link, err error) {
+func call(talk transport.Talk) (transport.Link, error) {
 	token, err := talk.Hear()
 	if err != nil {
 		return nil, err
 	}
 	if len(token) != nameSize+secretSize {
 		return nil, fmt.Errorf("the peer's token has %d bytes, not %d", len(token), nameSize+secretSize)
+	}
+	link, err := passSegment(token)
+	if err != nil {
+		return nil, err
+	}
+	err = talk.Say(nil)
+	if err != nil {
+		link.Close()
+		return nil, err
+	}
+	return link, nil
+}
+
+// passSegment makes the segment and passes it to the listener's socket.
+func passSegment(token []byte) (_ transport.Link, err error) {
+	passing.Lock()
+	defer passing.Unlock()
+	// Other handshakes may have taken what could be spared when this one began.
+	err = headroom.Descriptors(2)
+	if err != nil {
+		return nil, err
 	}
 	socket, err := newSocket()
 	if err != nil {
@@ -87,9 +112,7 @@ func call(talk transport.Talk) (_ transport.Link, err error) {
 		return nil, err
 	}
 	defer sys.Close(file)
-	if err = sys.SendFile(socket, token[nameSize:], file); err == nil {
-		err = talk.Say(nil)
-	}
+	err = sys.SendFile(socket, token[nameSize:], file)
 	if err != nil {
 		headroom.Unmap(segment)
 		return nil, err
@@ -119,6 +142,8 @@ func answer(talk transport.Talk) (transport.Link, error) {
 	if _, err := talk.Hear(); err != nil {
 		return nil, err
 	}
+	passing.Lock()
+	defer passing.Unlock()
 	reason := errors.New("the peer never reached this side's Unix socket")
 	for range maxCallers + 1 {
 		socket, _, err := unix.Accept4(door, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
