@@ -25,7 +25,7 @@ type Config struct {
 	Transports []string
 
 	// Secret admits only the peers that have the same one. It never crosses the wire.
-	// Use 32 random characters or more; one of under 16 bytes is refused. WEFT_SECRET, or
+	// Use 32 random characters or more; one of under 16 is refused. WEFT_SECRET, or
 	// the file that WEFT_SECRET_FILE names, without the white space around it; default none.
 	Secret Secret
 
