@@ -135,6 +135,7 @@ func (c *Conn) stopDeadlines() {
 }
 
 func (c *Conn) failure(op string, err error) error {
+	reportLoss(c.ep, err)
 	if errors.Is(err, io.EOF) {
 		err = fmt.Errorf("the peer has closed the endpoint: %w", syscall.EPIPE)
 	}

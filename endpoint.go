@@ -175,6 +175,7 @@ func (ep *Endpoint) finishClose(ctx context.Context) error {
 
 func (ep *Endpoint) closeFailure(err error) error {
 	if err != nil {
+		reportLoss(ep, err)
 		return fmt.Errorf("weft: close %s: %w", ep, err)
 	}
 	return nil

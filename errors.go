@@ -1,10 +1,12 @@
 package weft
 
 import (
+	"errors"
 	"fmt"
 	"io"
 
 	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/loss"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -82,7 +84,15 @@ func failure(kind proto.Kind, c *proto.Conn, err error) error {
 	if c == nil {
 		return fmt.Errorf("weft: %s any peer: %w", actions[kind], err)
 	}
+	reportLoss(c.Owner, err)
 	return fmt.Errorf("weft: %s %s: %w", actions[kind], c.Owner, err)
+}
+
+// reportLoss tells the endpoint's job, if it has one, of a lost peer. The program may exit on the error.
+func reportLoss(endpoint any, err error) {
+	if errors.Is(err, ErrPeerLost) {
+		loss.Report(endpoint)
+	}
 }
 
 // failed is failure for an error that may be nil.

@@ -103,7 +103,7 @@ func names(t *testing.T, c *testproc.Child, rank int) {
 
 // Rank 2 is killed, and rank 0 or 1 leaves as soon as its receive from that fails.
 func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
-	for _, follower := range []string{"receive abort", "receive close"} {
+	for _, follower := range []string{"receive abort", "receive close", "receive"} {
 		for trial := range 10 {
 			scripts := []string{"wait", "wait", "pause", "barrier"}
 			scripts[trial%2] = follower
