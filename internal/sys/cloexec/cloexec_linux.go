@@ -3,7 +3,6 @@
 package cloexec
 
 import (
-	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -50,10 +49,6 @@ var patching sync.Mutex
 // Enforce redirects the imports of each loaded library whose file's name matches one of the patterns,
 // which are those of filepath.Match. They must stay loaded. To repeat the call does no harm.
 func Enforce(patterns ...string) error {
-	if ffi.Process.Find("dl_iterate_phdr") == 0 {
-		return errors.New("the program is linked statically, so a library's descriptors cannot be kept from child " +
-			"processes; link it dynamically, or build it with CGO_ENABLED=0")
-	}
 	patching.Lock()
 	defer patching.Unlock()
 	for _, library := range loaded() {

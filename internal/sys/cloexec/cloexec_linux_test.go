@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"testing"
 	"unsafe"
 
@@ -30,23 +29,6 @@ func TestEveryKindOfDescriptorGetsTheFlag(t *testing.T) {
 			requireFlags(t, chosen, unix.FD_CLOEXEC)
 			requireFlags(t, other, 0)
 		})
-	}
-}
-
-func TestStaticProgramGetsAnError(t *testing.T) {
-	if testing.Short() || os.Getenv("WEFT_TEST_EMULATOR") != "" {
-		t.Skip("it builds a program for the host")
-	}
-	program := filepath.Join(t.TempDir(), "static")
-	link := exec.Command("go", "build", "-o", program, "-ldflags=-linkmode external -extldflags -static", "./testdata/static")
-	link.Env = append(os.Environ(), "CGO_ENABLED=1")
-	out, err := link.CombinedOutput()
-	if err != nil {
-		testproc.Skip(t, "it needs a C compiler and a static C library: "+err.Error()+"\n"+string(out))
-	}
-	out, err = exec.Command(program).CombinedOutput()
-	if err != nil || !strings.Contains(string(out), "linked statically") {
-		t.Fatalf("%v\n%s", err, out)
 	}
 }
 

@@ -5,6 +5,7 @@
 package ffi
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"strings"
@@ -21,8 +22,14 @@ type Library uintptr
 // Process stands for the program and the libraries that it was linked with.
 const Process Library = purego.RTLD_DEFAULT
 
+var errStatic = errors.New("the program is linked statically, so a library would get a second C library with its own " +
+	"errno; link it dynamically, or build it with CGO_ENABLED=0")
+
 // Open finds a library as the dynamic linker does.
 func Open(name string) (Library, error) {
+	if Process.Find("__errno_location") == 0 {
+		return 0, errStatic
+	}
 	runtime.LockOSThread() // the linker keeps its error for the thread
 	defer runtime.UnlockOSThread()
 	defer KeepSignals()()
