@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"errors"
 
@@ -35,11 +34,11 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	if err := m.admit(ctx, r, CanWrite, offset, buf.Len()); err != nil {
 		return failure(proto.Put, m.ep.conn, err)
 	}
+	safe := buf.Touch() || faultIsFatal()
 	if m.enterFor(buf) {
-		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf))
+		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf, safe))
 	}
 	d := &m.ep.node.driver
-	safe := buf.Touch() || faultIsFatal()
 	d.Enter()
 	if !safe || !m.remote.TryPut(offset, buf) {
 		return m.serve(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
@@ -51,18 +50,17 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	return nil
 }
 
-// write is a put through the mapping, which has been entered.
-func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer) (err error) {
-	defer m.leaveOnPanic()
-	v := m.view
+// write is a put through the mapping, which has been entered. With safe set, the copy
+// cannot end in a recovered fault.
+func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer, safe bool) error {
 	end := offset + buf.Len()
-	err = m.revoked()
-	switch {
+	err := m.revoked()
+	switch block := m.view.Data[offset:end]; {
 	case err != nil:
-	case buf.IsKnown():
-		err = buf.Allocation().Use(func() error { return v.Put(ctx, v.Data[offset:end], buf) })
+	case safe && !buf.IsKnown():
+		err = m.view.Put(ctx, block, buf)
 	default:
-		err = v.Put(ctx, v.Data[offset:end], buf)
+		err = m.copyGuarded(ctx, m.view.Put, block, buf)
 	}
 	return m.leave(offset, end, err)
 }
@@ -75,20 +73,31 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		m.ep.node.driver.Enter()
 		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
-	return r.settle(proto.Get, m.ep, buf.Len(), m.read(ctx, offset, buf))
+	var err error
+	switch block := m.view.Data[offset : offset+buf.Len()]; {
+	case m.view.Revoked():
+	case !buf.IsKnown() && faultIsFatal():
+		err = m.view.Get(ctx, block, buf)
+	default:
+		err = m.copyGuarded(ctx, m.view.Get, block, buf)
+	}
+	if m.view.Revoked() {
+		err = proto.ErrRevoked
+	}
+	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, err))
 }
 
-// read is a get through the mapping, which has been entered.
-func (m *Remote) read(ctx context.Context, offset int, buf mem.Buffer) (err error) {
+// mappedCopy is a mapped.View's Put or Get.
+type mappedCopy func(ctx context.Context, block []byte, buf mem.Buffer) error
+
+// copyGuarded makes a copy through the mapping that could fault and be recovered, or whose
+// buffer is from package cuda and may have been taken back.
+func (m *Remote) copyGuarded(ctx context.Context, move mappedCopy, block []byte, buf mem.Buffer) error {
 	defer m.leaveOnPanic()
-	switch v := m.view; {
-	case v.Revoked():
-	case buf.IsKnown():
-		err = buf.Allocation().Use(func() error { return v.Get(ctx, v.Data[offset:offset+buf.Len()], buf) })
-	default:
-		err = v.Get(ctx, v.Data[offset:offset+buf.Len()], buf)
+	if buf.IsKnown() {
+		return buf.Allocation().Use(func() error { return move(ctx, block, buf) })
 	}
-	return m.leave(0, 0, cmp.Or(m.revoked(), err))
+	return move(ctx, block, buf)
 }
 
 // Signal is a change to an aligned 8-byte word that follows a put.
@@ -136,7 +145,7 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 	}
 	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
 	if m.enterFor(buf) {
-		err = m.write(ctx, offset, buf)
+		err = m.write(ctx, offset, buf, faultIsFatal())
 		if err != nil {
 			return r.settle(proto.Put, m.ep, buf.Len(), err)
 		}
