@@ -146,7 +146,7 @@ func TestGPUWrapWaitsForAnEarlierCopy(t *testing.T) {
 			address, want := alloc(size), r.newContents(size)
 			r.foreign.Call("cuCtxSetFlags", 0) // It is as if Weft had not opened the GPU yet.
 			r.delayLegacyStream()
-			r.foreign.Upload(address, want)
+			r.foreign.Call("cuMemsetD8_v2", address, uintptr(want[0]), size)
 			r.carry(d, r.wrap(address, size, cuda.OnDevice).Buffer(), in.Buffer)
 			r.expect(in, want, "a send of memory that was written before Wrap")
 			r.foreign.Free(address)

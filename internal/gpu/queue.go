@@ -18,8 +18,8 @@ const (
 	gatherPiece  = 16 << 10
 	guardedPiece = 32 << 10
 
-	// readingSize is the size of the struct reading of guarded.cu.
-	readingSize = 16
+	// readingSize is the size of the word that the blocks of guarded.cu share.
+	readingSize = 8
 
 	gatherThreads = 256
 	moveSize      = 24
@@ -146,7 +146,15 @@ func (q *Queue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
 			return err
 		}
 	}
-	return q.launch(q.device.guarded, guardedPiece, moves, uint64(guard.Address), guard.Value, uint64(q.reading))
+	if len(moves) != 1 || q.err != nil {
+		return q.launch(q.device.guarded, guardedPiece, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.reading))
+	}
+	m := moves[0]
+	blocks := (m.Len + guardedPiece - 1) / guardedPiece
+	return q.device.Enqueue(func() error {
+		return q.stream.Launch(q.device.guarded, blocks, gatherThreads,
+			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, uint64(q.reading))
+	})
 }
 
 func (q *Queue) allocReading() (err error) {
@@ -165,7 +173,7 @@ func (q *Queue) launch(kernel libcuda.Kernel, piece int, moves []mem.Move, more 
 	if q.err != nil {
 		return q.err
 	}
-	var args [4]uint64
+	var args [7]uint64
 	count := 1 + copy(args[1:], more)
 	for done := 0; len(moves) > 0; {
 		chunk, err := q.device.Chunk()

@@ -240,15 +240,18 @@ static int gather(word *arg, word blocks) {
 
 static int guarded(word *arg, word blocks) {
 	static char held[32 << 10];
-	word *m = (word *)reach(arg[0], 24 * blocks), *guard = (word *)reach(arg[1], 8);
-	if (!m || !guard || !reach(arg[3], 16)) return 0;
-	for (; blocks > 0; blocks--, m += 3) {
+	word *list = (word *)reach(arg[0], 24 * blocks), *guard = (word *)reach(arg[4], 8);
+	if (arg[0] && !list || !guard || !reach(arg[6], 8)) return 0;
+	for (word i = 0; i < blocks; i++) {
+		word at = i * sizeof held, left = arg[3] - at;
+		word own[] = {arg[1] + at, arg[2] + at, left < sizeof held ? left : sizeof held};
+		word *m = list ? list + 3 * i : own;
 		char *to = reach(m[0], m[2]), *from = reach(m[1], m[2]);
 		if (!to || !from || m[2] > sizeof held) return 0;
 		memcpy(held, from, m[2]);
 		if (find(m[1])->access == 'k') memset(held, 0, m[2]);
 		__atomic_thread_fence(__ATOMIC_SEQ_CST);
-		if (__atomic_load_n(guard, __ATOMIC_SEQ_CST) == arg[2]) memcpy(to, held, m[2]);
+		if (__atomic_load_n(guard, __ATOMIC_SEQ_CST) == arg[5]) memcpy(to, held, m[2]);
 	}
 	return 1;
 }
@@ -273,7 +276,7 @@ static struct kernel {
 	const char *name;
 	int (*run)(word *, word);
 	int params, duration; // the parameter that gives it, in nanoseconds
-} kernels[] = {{"gather", gather, 1}, {"guarded", guarded, 4}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
+} kernels[] = {{"gather", gather, 1}, {"guarded", guarded, 7}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
 
 int cuModuleLoadData(word *module, const char *text) {
 	CALL;
