@@ -154,6 +154,15 @@ func TestGPUWrapWaitsForAnEarlierCopy(t *testing.T) {
 	})
 }
 
+func TestGPUWrapRefusesMemoryOfAnotherContext(t *testing.T) {
+	onGPU(t, func(r *gpuRig) {
+		r.foreign.InSecondContext(100, func(address uintptr) {
+			_, err := cuda.Wrap(address, 100)
+			r.is(err, nil, "primary context")
+		})
+	})
+}
+
 func TestGPUTransfersPassAParkedLegacyStream(t *testing.T) {
 	onGPU(t, func(r *gpuRig) {
 		const size = 100 << 10

@@ -28,7 +28,8 @@ func syncContext() error {
 var (
 	errOldDriver = fmt.Errorf("a driver before CUDA 12.1 cannot make cuMemcpy wait for memory of the pool "+
 		"or virtual-memory allocators, so old bytes could be sent: %w", errors.ErrUnsupported)
-	errCannotWait = errors.New("the context does not have CU_CTX_SYNC_MEMOPS set, and earlier copies cannot be " +
+	errOtherContext = errors.New("it is not of the GPU's primary context, which is the only one whose blocking calls Weft can wait for")
+	errCannotWait   = errors.New("the context does not have CU_CTX_SYNC_MEMOPS set, and earlier copies cannot be " +
 		"waited for while a stream is parked; wrap the memory before Enqueue, or keep that flag set")
 )
 

@@ -152,6 +152,8 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 			m.Address, err = libcuda.AddressOf(m.Host)
 			return err
 		})
+	case first.Context != 0 && first.Context != d.context:
+		err = errOtherContext
 	default:
 		err = d.Do(func() error { return d.syncForeign(first) })
 	}

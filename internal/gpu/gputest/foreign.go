@@ -125,3 +125,21 @@ func (l Library) Capture(s libcuda.Stream, f func()) {
 	defer func() { l.Call("cuStreamEndCapture", uintptr(s), uintptr(unsafe.Pointer(&graph))) }()
 	f()
 }
+
+// InSecondContext gives f memory of a context that is not the GPU's primary one.
+func (l Library) InSecondContext(size int, f func(address uintptr)) {
+	l.Helper()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var context, address uintptr
+	code := int32(l.driver.Find("cuCtxCreate_v2").Call(uintptr(unsafe.Pointer(&context)), 0, 0))
+	if code != 0 {
+		l.Fatalf("cuCtxCreate gave error %d", code)
+	}
+	defer l.driver.Find("cuCtxDestroy_v2").Call(context)
+	code = int32(l.driver.Find("cuMemAlloc_v2").Call(uintptr(unsafe.Pointer(&address)), uintptr(size)))
+	if code != 0 {
+		l.Fatalf("cuMemAlloc gave error %d", code)
+	}
+	f(address)
+}

@@ -73,6 +73,7 @@ type Pointer struct {
 	Base    uintptr
 	Size    int
 	Ordinal int
+	Context Context // It is 0 for memory of the pool and virtual-memory allocators.
 
 	Managed, Exportable bool
 
@@ -82,13 +83,13 @@ type Pointer struct {
 // Describe looks an address up. It alone needs no context.
 func Describe(address uintptr) (Pointer, error) {
 	// The attributes' numbers. Each value takes up to a word.
-	attributes := [...]int32{2, 4, 7, 8, 9, 10, 11, 12}
+	attributes := [...]int32{2, 4, 7, 8, 9, 10, 11, 12, 1}
 	var v struct {
 		kind uintptr
 		host *byte
 		id   uint64
 
-		managed, ordinal, exportable, base, size uintptr
+		managed, ordinal, exportable, base, size, context uintptr
 	}
 	var places [len(attributes)]unsafe.Pointer
 	for i := range places {
@@ -102,7 +103,7 @@ func Describe(address uintptr) (Pointer, error) {
 		return Pointer{}, err
 	}
 	p := Pointer{
-		ID: v.id, Base: v.base, Size: int(v.size), Ordinal: int(int32(v.ordinal)),
+		ID: v.id, Base: v.base, Size: int(v.size), Ordinal: int(int32(v.ordinal)), Context: Context(v.context),
 		Managed: v.managed != 0, Exportable: v.exportable != 0,
 	}
 	if v.kind == typeHost && !p.Managed {

@@ -33,13 +33,13 @@
 typedef uint64_t word;
 
 enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, NOT_IN_CAPTURE = 900 };
-enum { CONTEXT = 0xc0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
+enum { CONTEXT = 0xc0de, SECOND_CONTEXT = 0xd0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
 enum { MAX_GPUS = 8, MAX_DEPTH = 16, SYNC_MEMOPS = 0x80 };
 static const word CAPACITY = 4ull << 30;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
-static __thread int depth, contexts[MAX_DEPTH], capture_mode;
+static __thread int depth, contexts[MAX_DEPTH], capture_mode, in_second_context;
 static int gpus = 1;
 static char peers[MAX_GPUS][MAX_GPUS] = {"w"};
 static unsigned context_flags[MAX_GPUS];
@@ -86,6 +86,7 @@ static struct allocation {
 	enum kind kind;
 	int gpu, sync_memops;
 	char access; // This is the letter of the peer matrix, for a mapping.
+	char of_second_context;
 } allocations[ALLOCATIONS];
 static int count;
 static word ids, used;
@@ -109,7 +110,7 @@ static int add(word *base, word size, enum kind kind, int file) {
 	if (file < 0 && ((file = memfd_create("fakegpu", MFD_CLOEXEC)) < 0 || ftruncate(file, size))) return NO_MEMORY;
 	*base = (word)mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	char *bytes = mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-	allocations[count++] = (struct allocation){*base, size, ++ids, bytes, file, kind, current()};
+	allocations[count++] = (struct allocation){*base, size, ++ids, bytes, file, kind, current(), .of_second_context = in_second_context};
 	used += size;
 	return 0;
 }
@@ -155,6 +156,7 @@ int cuPointerGetAttributes(int n, int *names, void **values, word address) {
 		word *wide = values[i];
 		int *narrow = values[i];
 		switch (names[i]) {
+		case 1: *wide = a->kind == POOLED ? 0 : a->of_second_context ? SECOND_CONTEXT : CONTEXT + a->gpu; break;
 		case 2: *narrow = a->kind == PINNED ? 1 : 2; break;
 		case 4: *wide = a->kind == PINNED || a->kind == MANAGED ? address : 0; break;
 		case 7: *wide = a->id; break;
@@ -505,3 +507,11 @@ int cuCtxPushCurrent_v2(word context) {
 	contexts[depth++] = context - CONTEXT;
 	return 0;
 }
+
+// A second context differs from the primary one only in what its allocations say of themselves.
+int cuCtxCreate_v2(word *context, int flags, int device) {
+	*context = SECOND_CONTEXT, in_second_context = 1;
+	return cuCtxPushCurrent_v2(CONTEXT + device);
+}
+
+int cuCtxDestroy_v2(word context) { in_second_context = 0; return cuCtxPopCurrent_v2(); }
