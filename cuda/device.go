@@ -19,6 +19,10 @@ type Device struct {
 // Open returns the GPU with that number, counted from 0 among those that
 // CUDA_VISIBLE_DEVICES allows. Without a driver that works, the error is
 // errors.ErrUnsupported.
+//
+// It sets CU_CTX_SYNC_MEMOPS on the GPU's primary context. From then on cudaMemcpy and
+// cudaMemset return only when they are done, for every library in the process, so their
+// buffers may be sent at once.
 func Open(ordinal int) (*Device, error) {
 	d, err := gpu.Open(ordinal)
 	if err != nil {

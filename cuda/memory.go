@@ -68,7 +68,8 @@ func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 
 // Wrap names size bytes that another CUDA library has allocated, at any place in
 // the allocation. It finds their kind and their GPU. They stay that library's to
-// free, once no operation uses them.
+// free, once no operation uses them. Device memory must be of the GPU's primary context,
+// which is the one that the CUDA runtime uses. Blocking copies made before Wrap are waited for.
 func Wrap(pointer uintptr, size int) (*Memory, error) {
 	var m *gpu.Memory
 	err := checkSize(size)
@@ -115,8 +116,9 @@ func (m *Memory) Slice(from, to int) weft.Buffer {
 }
 
 // Free frees memory from Alloc, which no operation or open region may be using.
-// It waits for all of the GPU's work; while a stream is parked it returns at once,
-// and the memory is freed when none is. A peer lets go of it within a second.
+// It waits for all of the GPU's work. While a stream is parked or a peer maps the memory
+// it returns at once, and the memory is freed later. A peer is told within a second,
+// and is then waited for up to 5 s.
 //
 // Later operations on its buffers fail. For memory from Wrap, that is all it does.
 func (m *Memory) Free() error {

@@ -31,7 +31,7 @@ type Memory struct {
 
 	device *Device
 	free   func() error // in the context; nil if the memory is not Weft's
-	file   mem.Export   // of pinned memory
+	export mem.Export   // Pinned memory has it from the start, and device memory once it has been shared.
 	users  int          // its owner, and peers that may map it; under the lock of sharing
 }
 
@@ -106,7 +106,7 @@ func (m *Memory) pin() error {
 		return err
 	}
 	m.Host = file.Data
-	m.file = mem.Export{ID: 1<<63 | fileIDs.Add(1), Base: m.Address, Size: m.Size, File: file.File}
+	m.export = mem.Export{ID: 1<<63 | fileIDs.Add(1), Base: m.Address, Size: m.Size, File: file.File}
 	m.free = func() error {
 		defer file.Free()
 		return libcuda.Unpin(file.Data)

@@ -14,9 +14,8 @@ import (
 )
 
 const (
-	// Each block of a kernel copies a piece of up to this size.
-	gatherPiece  = 16 << 10
-	guardedPiece = 32 << 10
+	// Each block of a kernel copies up to pieceSize bytes. It is the piece of guarded.cu.
+	pieceSize = 32 << 10
 
 	// readingSize is the size of the word that the blocks of guarded.cu share.
 	readingSize = 8
@@ -131,7 +130,7 @@ func (q *Queue) Zero(moves []mem.Move) error {
 
 // Gather makes the moves by a kernel.
 func (q *Queue) Gather(moves []mem.Move) error {
-	err := q.launch(q.device.gather, gatherPiece, moves)
+	err := q.launch(q.device.gather, moves)
 	if errors.Is(err, errNoList) {
 		return q.Copy(moves) // which needs no list
 	}
@@ -147,10 +146,10 @@ func (q *Queue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
 		}
 	}
 	if len(moves) != 1 || q.err != nil {
-		return q.launch(q.device.guarded, guardedPiece, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.reading))
+		return q.launch(q.device.guarded, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.reading))
 	}
 	m := moves[0]
-	blocks := (m.Len + guardedPiece - 1) / guardedPiece
+	blocks := (m.Len + pieceSize - 1) / pieceSize
 	return q.device.Enqueue(func() error {
 		return q.stream.Launch(q.device.guarded, blocks, gatherThreads,
 			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, uint64(q.reading))
@@ -169,7 +168,7 @@ var errNoList = errors.New("there is no pinned memory for a list of copies")
 
 // launch lists the moves in pinned memory, in pieces, and runs a kernel with a block for
 // each piece. The kernel's arguments are the list and then more.
-func (q *Queue) launch(kernel libcuda.Kernel, piece int, moves []mem.Move, more ...uint64) error {
+func (q *Queue) launch(kernel libcuda.Kernel, moves []mem.Move, more ...uint64) error {
 	if q.err != nil {
 		return q.err
 	}
@@ -181,20 +180,22 @@ func (q *Queue) launch(kernel libcuda.Kernel, piece int, moves []mem.Move, more 
 			return fmt.Errorf("%w: %w", errNoList, err)
 		}
 		q.lists = append(q.lists, list{chunk, q.issued.Load() + 1})
-		p := chunk.Host[:0]
-		for len(moves) > 0 && len(p)+moveSize <= cap(p) {
-			m := moves[0]
-			n := min(m.Len-done, piece)
-			for _, word := range [...]uintptr{m.Dst + uintptr(done), m.Src + uintptr(done), uintptr(n)} {
-				p = binary.NativeEndian.AppendUint64(p, uint64(word))
-			}
-			if done += n; done == m.Len {
+		blocks := 0
+		for room := chunk.Host; len(moves) > 0 && len(room) >= moveSize; room = room[moveSize:] {
+			m := &moves[0]
+			n := min(m.Len-done, pieceSize)
+			binary.NativeEndian.PutUint64(room, uint64(m.Dst)+uint64(done))
+			binary.NativeEndian.PutUint64(room[8:], uint64(m.Src)+uint64(done))
+			binary.NativeEndian.PutUint64(room[16:], uint64(n))
+			blocks++
+			done += n
+			if done == m.Len {
 				moves, done = moves[1:], 0
 			}
 		}
 		args[0] = uint64(chunk.Address)
 		err = q.device.Enqueue(func() error {
-			return q.stream.Launch(kernel, len(p)/moveSize, gatherThreads, args[:count]...)
+			return q.stream.Launch(kernel, blocks, gatherThreads, args[:count]...)
 		})
 		if err != nil {
 			return err

@@ -64,8 +64,7 @@ var (
 	errUnexportable  = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
 )
 
-// Export asks the driver which allocation a lies in each time, since another
-// library may have freed it and been given its address again.
+// Export describes the allocation that a lies in.
 func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 	if err := a.Err(); err != nil {
 		return e, err
@@ -73,10 +72,25 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 	s := &d.sharing
 	if a.Host != nil {
 		if m := s.owner(a.Address); m != nil && a.Size <= m.Size {
-			return m.file, nil
+			return m.export, nil
 		}
 		return e, errForeignPinned
 	}
+	s.mu.Lock()
+	if m := s.owned[a.Address]; m != nil && a.ID == 0 {
+		e = m.export
+	}
+	s.mu.Unlock()
+	if e.Token != nil {
+		return e, nil
+	}
+	return d.lookUpExport(a)
+}
+
+// lookUpExport asks the driver which allocation a lies in. That is needed at each use of another
+// library's memory, since the library may have freed it and been given its address again.
+func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
+	s := &d.sharing
 	p, err := d.around(a)
 	switch {
 	case err != nil:
@@ -104,6 +118,9 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 		clear(s.exports)
 	}
 	s.exports[e.Base] = e
+	if m := s.owned[e.Base]; m != nil {
+		m.export = e
+	}
 	return e, nil
 }
 
@@ -126,7 +143,7 @@ func (d *Device) Holds(e mem.Export) bool {
 	if m := d.sharing.owner(e.Base); m != nil && m.Freed.Load() {
 		return false
 	} else if e.Token == nil {
-		return m != nil && m.file.ID == e.ID
+		return m != nil && m.Kind == Pinned && m.export.ID == e.ID
 	}
 	return d.Identifies(e.Base, e.ID)
 }
@@ -166,9 +183,9 @@ func (d *Device) borrow(token []byte) (*mem.Allocation, error) {
 	s := &d.sharing
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for base, e := range s.exports {
-		if m := s.owned[base]; m != nil && bytes.Equal(e.Token, token) {
-			a := &mem.Allocation{Device: d, Address: base, Size: e.Size}
+	for base, m := range s.owned {
+		if bytes.Equal(m.export.Token, token) {
+			a := &mem.Allocation{Device: d, Address: base, Size: m.export.Size}
 			m.users++
 			s.release[a] = m.drop
 			return a, nil
