@@ -242,6 +242,33 @@ func TestGPUCancelAtAnyMomentLetsGoOfBothBuffers(t *testing.T) {
 	}))
 }
 
+func TestGPUCancelledReceiveLeavesItsMessageForTheNext(t *testing.T) {
+	onEveryPath(t, withGPU(func(r *gpuRig) {
+		const size = 600 << 10
+		d, random := r.duo(weft.Config{}), rand.New(rand.NewPCG(9, 10))
+		out, ins := r.block("device", size), []*block{r.block("device", size), r.block("pinned", size)}
+		for id := range 24 {
+			var send, recv weft.Request
+			want, in := payload(id, size), ins[id%2]
+			r.ok(d.a.StartSend(&send, 1, out.set(want)))
+			r.ok(d.b.StartRecv(&recv, anyTag, in.Buffer))
+			for range random.IntN(1 << random.IntN(10)) {
+				send.Done()
+				recv.Done()
+			}
+			recv.Cancel()
+			_, err := recv.Wait(r.ctx)
+			if gaveUp(err) {
+				in = ins[1-id%2]
+				_, err = d.b.RecvMatch(r.ctx, anyTag, in.Buffer)
+			}
+			r.ok(err)
+			r.wait(&send)
+			in.holds(want, "the message")
+		}
+	}))
+}
+
 func TestGPUDataIsThereAtItsSignalFlushOrMessage(t *testing.T) {
 	onEveryPath(t, withGPU(func(r *gpuRig) {
 		d := r.duo(weft.Config{})

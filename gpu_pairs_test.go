@@ -30,7 +30,7 @@ var otherGPURole = peerRole("gpu-other", func(ctx context.Context, ep *weft.Endp
 	for {
 		st, err := ep.RecvMatch(ctx, anyTag, weft.Buffer{})
 		if err != nil {
-			return nil //nolint:nilerr // That is how tests end.
+			return nil // That is how tests end.
 		}
 		m, err := device.Alloc(cuda.OnDevice, pairSize)
 		if err != nil {

@@ -394,7 +394,7 @@ func TestReceiveIsMovingWhileItsGPUCopies(t *testing.T) {
 	x := newGPUVictim(t, 1<<10)
 	x.feed(refer(1, 0, wire.SharedSpan(0, 0, bigSize)))
 	patience := x.ops[0].Patience(true)
-	if !patience.Moved() || !patience.Moved() {
+	if !patience.Moved() {
 		t.Fatal("a receive would give up during its copy, so a long one would never get through")
 	}
 	for x.gpu.tick(rand.New(rand.NewPCG(0, 0))) {

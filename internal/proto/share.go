@@ -154,7 +154,7 @@ func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
 		c.withdrawShares(func(s *share) bool { return s.used != g.refers && !s.device.Holds(s.Export) })
 	}
 	if c.control.len() > 0 {
-		return nil, nil
+		return nil, nil //nolint:nilnil // Those frames go first, as share says.
 	}
 	slot := g.vacancy(export.Base)
 	if old := g.slots[slot]; old != nil && old.used == g.refers {
