@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -53,6 +54,17 @@ func actorRole(args []string) error {
 			testproc.AwaitCue()
 		case "receive":
 			_, _ = ep.Recv(ctx, 1, weft.Buffer{})
+		case "put":
+			remote, err := s.Remote(ctx, 2)
+			for err == nil {
+				err = errors.Join(remote.Put(ctx, 4, weft.Bytes(make([]byte, 4))), remote.Flush(ctx))
+				time.Sleep(time.Millisecond)
+			}
+		case "dial-all":
+			for rank := 2; rank < j.Size(); rank++ {
+				_, _ = j.Endpoint(ctx, rank) // The test needs only most of them.
+			}
+			fmt.Println("linked")
 		case "abort":
 			j.Abort()
 		case "close":
@@ -101,9 +113,9 @@ func names(t *testing.T, c *testproc.Child, rank int) {
 	}
 }
 
-// Rank 2 is killed, and rank 0 or 1 leaves as soon as its receive from that fails.
+// Rank 2 is killed, and rank 0 or 1 leaves as soon as an operation on that fails.
 func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
-	for _, follower := range []string{"receive abort", "receive close", "receive"} {
+	for _, follower := range []string{"receive abort", "receive close", "receive", "put"} {
 		for trial := range 10 {
 			scripts := []string{"wait", "wait", "pause", "barrier"}
 			scripts[trial%2] = follower
@@ -178,5 +190,25 @@ func TestARankBehindABlackHoleIsNotWaitedFor(t *testing.T) {
 		if !strings.HasPrefix(got, "[1] ") || !strings.Contains(got, "MTU") {
 			t.Errorf("host %d drops large packets, and rank 0 got %s", dropper, got)
 		}
+	}
+}
+
+// Each report to the stopped rank 0 could take 0.8 s, which would make 13 s in all.
+func TestARankThatHasLostManyPeersWaitsOnceForAStoppedRankZero(t *testing.T) {
+	t.Parallel()
+	ranks := startActors(t, append([]string{"pause", "dial-all pause abort"}, slices.Repeat([]string{"pause"}, 16)...)...)
+	ranks[1].Line()
+	ranks[0].Stop()
+	defer ranks[0].Signal(syscall.SIGCONT)
+	for _, c := range ranks[2:] {
+		c.Signal(syscall.SIGKILL)
+		c.Wait()
+	}
+	time.Sleep(100 * time.Millisecond)
+	began := time.Now()
+	ranks[1].Cue()
+	ranks[1].Wait()
+	if took := time.Since(began); took > 8*time.Second {
+		t.Errorf("Abort took %v", took)
 	}
 }

@@ -121,8 +121,12 @@ func (p *peers) take(r route, l link, keep func() bool) bool {
 		return false
 	}
 	p.know(r.rank, l)
-	if r.lane == programLane { // The job itself meets the errors of the other lanes.
+	switch r.lane {
+	case programLane:
 		l.watchLoss(sync.OnceFunc(func() { p.onLoss(r.rank) }))
+	case symmetricLane: // The relay cannot be used, since it dials from the node that is then locked.
+		l.watchLoss(sync.OnceFunc(func() { p.line.suspect(r.rank) }))
+	default: // The job itself meets the errors of the other lanes.
 	}
 	p.pair(r).link, p.links = l, append(p.links, l)
 	return true

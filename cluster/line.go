@@ -42,6 +42,9 @@ type line struct {
 	heard  atomic.Bool // the hub has sent something
 	inside atomic.Bool // the latest call has not returned
 
+	// unanswered is set from a report that has timed out until the hub next sends anything.
+	unanswered atomic.Bool
+
 	mu      sync.Mutex
 	entered uint64
 	call    call
@@ -82,6 +85,7 @@ func (ln *line) read() {
 		r, err := readRecord(ln.link, maxFromHub)
 		if err == nil {
 			ln.heard.Store(true)
+			ln.unanswered.Store(false)
 		}
 		if err == nil && r.Kind == kindTable && ln.table.starts == nil {
 			if ln.table, err = unpackTable(r.Table, ln.size); err == nil {
@@ -128,7 +132,8 @@ func (ln *line) judge(verdict record) {
 }
 
 // report sends a record about some ranks, and waits until the hub has cleared them all or
-// passed a verdict, the line has ended, or ctx has.
+// passed a verdict, the line has ended, or ctx has. It does not wait for a hub that has left the
+// last report unanswered, or a rank that has lost many peers would wait once for each.
 func (ln *line) report(ctx context.Context, r record, about ...int) {
 	var replies []chan struct{}
 	ln.mu.Lock()
@@ -140,14 +145,28 @@ func (ln *line) report(ctx context.Context, r record, about ...int) {
 	}
 	ln.mu.Unlock()
 	ln.send(r)
+	if ln.unanswered.Load() {
+		return
+	}
 	for _, reply := range replies {
 		select {
 		case <-reply:
 		case <-ln.judged:
 		case <-ln.ended:
 		case <-ctx.Done():
+			ln.unanswered.Store(true)
 		}
 	}
+}
+
+// suspect reports a rank whose link is lost to the hub alone. It returns within reportTimeout.
+func (ln *line) suspect(rank int) {
+	if ln.health.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ln.health, reportTimeout)
+	defer cancel()
+	ln.report(ctx, record{Kind: kindSuspect, Ranks: []int{rank}}, rank)
 }
 
 func (ln *line) clear(rank int) {

@@ -90,6 +90,12 @@ func (r *relay) hear(from int, notice record) {
 // suspect tells the job whom to blame if it now fails, unless the suspects all answer.
 // It does not fail the job, since a suspect may have aborted its endpoint and then closed.
 func (r *relay) suspect(ctx context.Context, ranks []int) {
+	r.mu.Lock()
+	excused := r.excuse != nil
+	r.mu.Unlock()
+	if excused {
+		return // Only the first excuse counts.
+	}
 	brief, cancel := context.WithTimeout(ctx, reportTimeout/2)
 	defer cancel()
 	for _, rank := range ranks {

@@ -151,8 +151,8 @@ func (l *lobby) evictStalled() {
 		if s.stalled >= Grace && s.awaited() {
 			l.strangers.Remove(e)
 			s.evicted = true
-			s.cancel()
 			Interrupt(s) // The context does this too, but perhaps only after greet has sent a refusal.
+			s.cancel()
 			return
 		}
 	}

@@ -142,6 +142,13 @@ func answer(talk transport.Talk) (transport.Link, error) {
 	if _, err := talk.Hear(); err != nil {
 		return nil, err
 	}
+	// A stranger can queue a descriptor whose last close blocks, so its socket is closed without the lock.
+	var rejected []int
+	defer func() {
+		for _, socket := range rejected {
+			sys.Close(socket)
+		}
+	}()
 	passing.Lock()
 	defer passing.Unlock()
 	reason := errors.New("the peer never reached this side's Unix socket")
@@ -157,7 +164,7 @@ func answer(talk transport.Talk) (transport.Link, error) {
 		if segment, reason = receiveSegment(socket, token[nameSize:]); reason == nil {
 			return newLink(segment, socket, false), nil
 		}
-		sys.Close(socket)
+		rejected = append(rejected, socket)
 		if headroom.IsShortage(reason) {
 			break
 		}

@@ -54,8 +54,10 @@ func (s *stall) observe(now, period time.Duration, info *unix.TCPInfo, queued ui
 	if arrived {
 		s.lastSegment = now
 	}
-	// On a slow path, the acknowledgement waits behind up to a window of the peer's own large segments.
-	large := info.Bytes_received-s.bytesReceived > safeSegment*uint64(info.Data_segs_in-s.dataSegments)
+	// On a slow path, the acknowledgement waits behind up to a window of the peer's own full segments.
+	// Smaller ones are no backlog, and may be passing through the very hole.
+	nearlyFull := uint64(info.Snd_mss) * 9 / 10
+	large := info.Bytes_received-s.bytesReceived > nearlyFull*uint64(info.Data_segs_in-s.dataSegments)
 	if large && info.Bytes_received <= s.windowEnd {
 		s.lastQueued = now
 	}

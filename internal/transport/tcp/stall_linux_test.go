@@ -36,6 +36,7 @@ func TestOnlyABlackHoleIsTakenForOne(t *testing.T) {
 		}, false},
 		"a slow queue of the peer's data": {4096, receives(1, 1448), false},
 		"small messages coming back":      {4096, receives(20, 32), true},
+		"heartbeats coming back":          {4096, receives(1, 700), true},
 		"a fast stream coming back":       {4096, receives(1000, 1448), true},
 	} {
 		// This side is the more patient, so the limit on silence is not reached.
