@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -61,7 +60,7 @@ func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 		if l, err = j.program.connect(ctx, rank, programLane); err == nil {
 			return l.endpoint(), nil
 		}
-		err = j.explain(rank, err)
+		err = j.explainDial(ctx, rank, err)
 	}
 	return nil, fmt.Errorf("cluster: endpoint: %w", err)
 }
@@ -83,7 +82,7 @@ func (j *Job) explain(rank int, err error) error {
 	if j.closed.Load() {
 		return net.ErrClosed
 	}
-	if errors.Is(err, weft.ErrPeerLost) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ECONNRESET) {
+	if errors.Is(err, weft.ErrPeerLost) {
 		j.suspect(rank)
 	}
 	e := blame(rank, err)
@@ -149,4 +148,13 @@ func hangUp(ln *line, control port, h *hub) {
 	if h != nil {
 		h.await()
 	}
+}
+
+// explainDial is explain for a connection that could not be made. A rank that dies during the
+// handshake can cause almost any error, so every one is reported but the caller's own.
+func (j *Job) explainDial(ctx context.Context, rank int, err error) error {
+	if ctx.Err() == nil && !j.closed.Load() && !errors.Is(err, weft.ErrPeerLost) {
+		j.suspect(rank)
+	}
+	return j.explain(rank, err)
 }

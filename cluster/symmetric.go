@@ -90,7 +90,7 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	}
 	l, err := s.job.own.connect(ctx, rank, symmetricLane)
 	if err != nil {
-		return nil, s.job.explain(rank, err)
+		return nil, s.job.explainDial(ctx, rank, err)
 	}
 	remote, err := l.endpoint().Attach(ctx, s.key(rank))
 	if err != nil {

@@ -125,6 +125,10 @@ func TestFileThatCouldShrinkIsNotMapped(t *testing.T) {
 func TestHugeFilesLeaveTheNodeItsAddressSpace(t *testing.T) {
 	survive(t, time.Hour, func(s *survivor) {
 		o := s.offend(s.paths[0])
+		page := s.memfd(regionHead+wire.PageSize, sys.SizeSeals)
+		o.pass(fileMark, page)
+		sys.Close(page)
+		o.post(frame{kind: wire.Share, a: wire.PageSlot, b: wire.PageSize})
 		for slot := range wire.MaxShares {
 			size := wire.MaxMessage >> (max(slot-128, 0) / 6) // the later ones fill the gaps
 			file := s.memfd(regionHead+size, sys.SizeSeals)
