@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 const nobody = 65534

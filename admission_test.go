@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/auth/authtest"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestPathKeepsTheAgreedVersion(t *testing.T) {

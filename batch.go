@@ -5,8 +5,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
 )

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weftcomm/weft/internal/handshake"
-	"github.com/weftcomm/weft/internal/transport/rail"
-	"github.com/weftcomm/weft/internal/transport/verbs"
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/internal/config/units"
+	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/transport/rdma/packet"
+	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
 // Config sets up a Node. A field that is zero takes its value from the
@@ -134,7 +134,7 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
 		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
-		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, rail.MaxRails),
+		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
 		setting(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", time.ParseDuration, 2*time.Second, time.Millisecond, time.Hour),
 		setting(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", time.ParseDuration, 0, 100*time.Millisecond, maxTimeout),
 		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)),

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests hold that a receive which ends by its context consumes nothing and fails no send.

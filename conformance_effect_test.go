@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests hold that an error tells the truth about its operation.

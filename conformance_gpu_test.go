@@ -12,7 +12,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // gpuSizes rise, and lie on both sides of each size at which the way changes.

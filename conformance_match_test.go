@@ -11,7 +11,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/testing/sim"
 )
 
 // The conformance_*_test.go files are one suite, which runs on every transport.

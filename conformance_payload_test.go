@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestPayloadHasTheBytesAtAnySize(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

@@ -11,9 +11,9 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/headroom"
-	"github.com/weftcomm/weft/internal/owner"
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/connect/owner"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 )
 
 // Secret is a string that the nodes of a job share. Unless it is empty, fmt, slog and

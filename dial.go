@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/handshake"
-	"github.com/weftcomm/weft/internal/headroom"
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 )
 
 // Dial connects to a Listener at "host:port", where host is a name or an IPv4

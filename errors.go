@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/loss"
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/diag/loss"
 	"github.com/weftcomm/weft/internal/proto"
 )
 

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"net"
 
-	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/sim"
 )
 
 // JoinSimulated connects two nodes through the simulator. The count is of the

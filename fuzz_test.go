@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/testtext"
+	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
 // A variable's value is either refused by name, or gives settings that are in order.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // These tests use a buffer as soon as a blocking call of the driver has returned, as programs

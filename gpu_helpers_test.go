@@ -8,7 +8,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // The tests whose names begin with TestGPU run on a simulated driver, or with

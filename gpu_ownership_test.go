@@ -13,9 +13,9 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests give a buffer other contents as soon as Weft has let go of it, and

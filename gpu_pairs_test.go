@@ -12,9 +12,9 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // These tests deadlock a parked stream in the ways that Weft cannot prevent.

@@ -14,9 +14,9 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // streamRig tests one sort of stream.

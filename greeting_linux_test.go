@@ -8,8 +8,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/ofi"
-	"github.com/weftcomm/weft/internal/transport/verbs"
+	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
+	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
 // unanswering is a listener's side of a set-up, changed so that the dialler's greeting gets no answer.

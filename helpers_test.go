@@ -16,11 +16,11 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/testproc"
-	"github.com/weftcomm/weft/internal/transport/ofi"
-	"github.com/weftcomm/weft/internal/transport/rail"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/sim"
+	"github.com/weftcomm/weft/internal/testing/testproc"
+	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
+	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 )
 
 // roles are what a second process can be asked to do.
@@ -138,7 +138,7 @@ func (r *rig) open(cfg weft.Config) *weft.Node {
 	r.ok(err)
 	r.Cleanup(func() { _ = n.Close() })
 	if os.Getenv("WEFT_TEST_REORDER") != "" {
-		n.Replace(ofi.Wrapped(2*time.Second, rail.Shuffled))
+		n.Replace(ofi.Wrapped(2*time.Second, packet.Shuffled))
 	}
 	return n
 }

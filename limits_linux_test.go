@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests change what belongs to the whole process, so each runs in a process of its own.

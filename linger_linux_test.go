@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests hold guarantee 5 for a stream whose writer exits as soon as it has closed.

@@ -8,10 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/handshake"
-	"github.com/weftcomm/weft/internal/headroom"
-	"github.com/weftcomm/weft/internal/owner"
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/connect/owner"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 )
 
 // maxBacklog is how many endpoints may wait for Accept.

@@ -10,8 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"

@@ -6,12 +6,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weftcomm/weft/internal/handshake"
+	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/ofi"
+	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
+	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 	"github.com/weftcomm/weft/internal/transport/shm"
 	"github.com/weftcomm/weft/internal/transport/tcp"
-	"github.com/weftcomm/weft/internal/transport/verbs"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

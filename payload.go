@@ -6,9 +6,9 @@ import (
 	"log/slog"
 	"sync"
 
-	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/connect/auth"
 )
 
 // refusal is why a listener turned a connection away.

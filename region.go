@@ -9,11 +9,11 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -157,7 +157,7 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 		r.region.Known = buf
 	}
 	if buf.Len() > 0 && n.uses("verbs") {
-		r.region.Extent = pin.Declare(buf)
+		r.region.Extent = mrcache.Declare(buf)
 	}
 	_, _ = rand.Read(r.region.Key[:]) // never fails
 	r.region.Key[0] = wire.KeyFormat

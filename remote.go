@@ -7,8 +7,8 @@ import (
 	"io"
 	"net"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
 )

@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weftcomm/weft/internal/env"
+	"github.com/weftcomm/weft/internal/config/env"
+	"github.com/weftcomm/weft/internal/diag/waits"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
-	"github.com/weftcomm/weft/internal/waits"
 )
 
 // Snapshot says what a node is waiting for. Its sentences are for people, and may change.

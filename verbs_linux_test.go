@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests need the two soft-RoCE devices of scripts/rdma-vm, which they unplug.

@@ -16,7 +16,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These tests hold what the devices do with a program's own memory.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cluster"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 const timedBarriers = 200

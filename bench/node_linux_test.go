@@ -19,8 +19,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
-	"github.com/weftcomm/weft/internal/testnet"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testnet"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestMain(m *testing.M) {

@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/testnet"
+	"github.com/weftcomm/weft/internal/testing/testnet"
 )
 
 func echoBytes(l net.Listener) error {

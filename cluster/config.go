@@ -11,7 +11,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/launch"
+	"github.com/weftcomm/weft/cluster/internal/launch"
+	"github.com/weftcomm/weft/internal/config/hostname"
 )
 
 // maxSize bounds a job. Rank 0 keeps a connection to each rank, and sends each a table of all.
@@ -93,7 +94,7 @@ func portOf(rendezvous string) (int, error) {
 	if bad, ok := errors.AsType[*net.AddrError](err); ok {
 		return 0, errors.New(bad.Err)
 	}
-	if host != "" && !launch.IsHost(host) {
+	if host != "" && !hostname.Valid(host) {
 		return 0, errors.New("its host is neither a name nor an address")
 	}
 	// glibc would pass over a line break before the number.

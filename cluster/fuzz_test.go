@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/launch"
-	"github.com/weftcomm/weft/internal/testtext"
+	"github.com/weftcomm/weft/cluster/internal/launch"
+	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
 // fixedBoard holds what rank 0 is to have shared.

@@ -9,7 +9,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // onGPU puts before in GPU memory, gives that to call, and checks that it then holds after.

@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/launch"
+	"github.com/weftcomm/weft/cluster/internal/launch"
+	"github.com/weftcomm/weft/internal/connect/auth"
 )
 
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.

@@ -16,8 +16,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
-	"github.com/weftcomm/weft/internal/launch/launchtest"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/launchtest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // A rank under a real launcher ends here, before TestMain.

@@ -16,8 +16,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 const testSecret = "a secret that only the ranks of these tests have"

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/loss"
+	"github.com/weftcomm/weft/internal/diag/loss"
 )
 
 // A port is a node with at most one listener. It is all that a job needs of the network,

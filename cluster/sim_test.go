@@ -19,7 +19,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/launch"
+	"github.com/weftcomm/weft/cluster/internal/launch"
 )
 
 var (

@@ -5,9 +5,9 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/stage"
 )
 
 // Kind is a kind of memory.
@@ -133,7 +133,7 @@ func (m *Memory) Free() error {
 func Copy(dst, src weft.Buffer) error {
 	var err error
 	if dst.Len() == src.Len() {
-		err = stage.Copy(mem.Buffer(dst), mem.Buffer(src))
+		err = staging.Copy(mem.Buffer(dst), mem.Buffer(src))
 	} else {
 		err = fmt.Errorf("the destination has %d", dst.Len())
 	}

@@ -9,9 +9,9 @@ import (
 	"sync"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/waits"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
-	"github.com/weftcomm/weft/internal/waits"
 )
 
 // Stream orders Weft's operations with the work of a CUDA stream. An operation

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/weftcomm/weft/internal/waits"
+	"github.com/weftcomm/weft/internal/diag/waits"
 )
 
 // namedOps is how many of a step's operations its description has.

@@ -54,7 +54,7 @@ changes() {
 	done
 }
 
-go build -o "$work/apitext" ./internal/apitext
+go build -o "$work/apitext" ./internal/testing/apitext
 mkdir "$work/now"
 packages=$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(internal|bench)(/|$)')
 for package in $packages; do
@@ -64,7 +64,7 @@ done
 changes "$work/now" >"$work/unwritten"
 if [ -s "$work/unwritten" ]; then
 	cat "$work/unwritten" >&2
-	echo "internal/apitext cannot write this part of the API, so nothing would hold it." >&2
+	echo "internal/testing/apitext cannot write this part of the API, so nothing would hold it." >&2
 	exit 1
 fi
 

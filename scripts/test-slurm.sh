@@ -13,7 +13,7 @@ if [ $$ != 1 ]; then
 	trap 'rm -rf "$dir"' EXIT
 	if ((!$#)); then
 		cd "$(dirname "$self")/.."
-		go test -c -o "$dir/" ./internal/launch ./cluster
+		go test -c -o "$dir/" ./cluster/internal/launch ./cluster
 		go build -o "$dir/" ./cmd/weft
 		cp examples/launch/job.sbatch "$dir"
 	fi

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/auth/authtest"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestSpawnedServerHasTheSecretOnNoCommandLine(t *testing.T) {

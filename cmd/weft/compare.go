@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftcomm/weft/internal/results"
-	"github.com/weftcomm/weft/internal/results/compare"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/results/compare"
 )
 
 // exitRegression is weft compare's status if a case got worse.

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/results"
-	"github.com/weftcomm/weft/internal/results/compare"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/results/compare"
 )
 
 // storeRuns writes a result file with three runs of a ping-pong.

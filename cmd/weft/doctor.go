@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftcomm/weft/internal/doctor"
-	"github.com/weftcomm/weft/internal/launch"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/doctor"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/config/hostname"
 )
 
 // doctorReport is what --json prints. A field keeps its name and meaning while Version does.
@@ -82,7 +82,7 @@ func spawnServer() (address string, stop func(), err error) {
 func peerAddress(text string) (string, error) {
 	address := (&perfFlags{port: perfPort}).address(text)
 	host, port, _ := net.SplitHostPort(address)
-	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || !launch.IsHost(host) {
+	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || !hostname.Valid(host) {
 		return "", fmt.Errorf("%q is not HOST or HOST:PORT, with a port from 1 to 65535", text)
 	}
 	return address, nil

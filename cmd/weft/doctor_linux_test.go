@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // confined runs the doctor from a script, in which "$@" is its command line.

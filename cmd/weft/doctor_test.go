@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/auth/authtest"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 // noHardware keeps the state of this machine's own cards out of a test.

@@ -8,8 +8,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/weftcomm/weft/internal/doctor"
-	"github.com/weftcomm/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/doctor"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // doctorView prints findings as they come, in plain text of a fixed width that survives pasting.

@@ -10,10 +10,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/batch"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/perftest"
-	"github.com/weftcomm/weft/internal/testtext"
+	"github.com/weftcomm/weft/cmd/weft/internal/batch"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perftest"
+	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
 // The text is read as the flags on a line of a batch file, and as the value of each of

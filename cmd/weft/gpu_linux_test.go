@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftcomm/weft/internal/perftest"
+	"github.com/weftcomm/weft/cmd/weft/internal/perftest"
 )
 
 // ibCommands returns the programs that stand in for perftest's.

@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/perftest"
+	"github.com/weftcomm/weft/cmd/weft/internal/perftest"
+	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
-	"github.com/weftcomm/weft/internal/units"
 )
 
 // ibFlags is the command line of one of the perftest programs.

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftcomm/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // The columns of a bandwidth row.

@@ -14,8 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftcomm/weft/internal/env"
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/config/env"
 )
 
 // Exit statuses.

@@ -19,9 +19,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // The test binary is also the command, so --spawn can run it again.

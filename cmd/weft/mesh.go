@@ -11,8 +11,8 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
-	"github.com/weftcomm/weft/internal/mesh"
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 var errNoJob = errors.New(`weft mesh needs a job of two ranks or more, and this process is alone. Start one:

@@ -8,10 +8,10 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/mesh"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/quantity"
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
+	"github.com/weftcomm/weft/internal/config/units"
 )
 
 // meshFlags is the command line of weft mesh.

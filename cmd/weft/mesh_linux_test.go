@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/mesh"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // failing is for a mesh that waits a timeout out. That must still be far longer than a loaded

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/mesh"
-	"github.com/weftcomm/weft/internal/testtext"
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
 // briefly makes a mesh quick, and gives a loaded machine all the time that it needs.

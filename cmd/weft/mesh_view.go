@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/weftcomm/weft/internal/mesh"
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
 )
 
 const (

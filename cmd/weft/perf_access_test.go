@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/auth/authtest"
+	"github.com/weftcomm/weft/internal/testing/authtest"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 func TestBatchFilesNestAndEachLineStartsAfresh(t *testing.T) {

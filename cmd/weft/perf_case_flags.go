@@ -10,9 +10,9 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/quantity"
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
+	"github.com/weftcomm/weft/internal/config/units"
 )
 
 // caseFlags is the flags that describe a test, which a line of a batch file may

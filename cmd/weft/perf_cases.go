@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/batch"
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/batch"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 var errTooMany = fmt.Errorf("a run may have %d cases, and the sizes, batch files and --repeat make more", perf.MaxCases)

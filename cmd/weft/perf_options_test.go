@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/gpu/gputest"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/testing/gputest"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // verifiesEach runs each set of flags at a small size and a large one, and

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 // savedFiles returns flags that write both kinds of file, and a function that reads them.

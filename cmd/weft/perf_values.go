@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/config/units"
 )
 
 // value is a flag that a function parses.

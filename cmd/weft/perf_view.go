@@ -12,9 +12,9 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
-	"github.com/weftcomm/weft/internal/auth"
-	"github.com/weftcomm/weft/internal/perf"
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/config/units"
+	"github.com/weftcomm/weft/internal/connect/auth"
 )
 
 // stepsPerCase is the progress bar's resolution.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/weftcomm/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // resultFile is a file that a flag asks for, of a report of type R.

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 func TestVerbsRunsEveryTestAndSaysHow(t *testing.T) {

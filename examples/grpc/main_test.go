@@ -12,8 +12,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	testpb "google.golang.org/grpc/interop/grpc_testing"
 
-	"github.com/weftcomm/weft/internal/testnet"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testnet"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func Example() {

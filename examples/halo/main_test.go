@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/gpu/gputest"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 )
 
 const asCommand = "HALO_TEST_COMMAND"

@@ -6,11 +6,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -175,7 +175,7 @@ func (m *Memory) Free() error {
 	if m.Freed.Swap(true) {
 		return mem.ErrFreed
 	}
-	pin.Forget(&m.Allocation)
+	mrcache.Forget(&m.Allocation)
 	m.Host = nil
 	if m.free == nil {
 		return nil

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/stage"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
@@ -68,7 +68,7 @@ func (d *Device) writePattern() error {
 	}
 	d.proofs.block = block
 	self := &d.sharing.self
-	err = stage.Copy(block.Slice(0, patternSize), mem.Bytes(pattern(self.Origin)))
+	err = staging.Copy(block.Slice(0, patternSize), mem.Bytes(pattern(self.Origin)))
 	if err != nil {
 		return err
 	}
@@ -159,7 +159,7 @@ func (d *Device) readPattern(giver identity) error {
 		copyErr := way.copy(moves)
 		q.Wait(q.Mark())
 		_, queueErr := q.Reached()
-		err = cmp.Or(zeroErr, copyErr, queueErr, stage.Copy(mem.Bytes(got), scratch))
+		err = cmp.Or(zeroErr, copyErr, queueErr, staging.Copy(mem.Bytes(got), scratch))
 		if err != nil {
 			return err
 		}

@@ -4,11 +4,11 @@ import (
 	"errors"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 )
 
-var _ pin.GPU = (*Device)(nil)
+var _ mrcache.GPU = (*Device)(nil)
 
 var (
 	errManagedRDMA = errors.New("a network device cannot reach managed memory")
@@ -16,7 +16,7 @@ var (
 	errNoFlush     = errors.New("the GPU can neither order nor flush another device's writes")
 )
 
-// Locate implements pin.GPU. Memory of the pool and virtual-memory allocators is not
+// Locate implements mrcache.GPU. Memory of the pool and virtual-memory allocators is not
 // steady, since parts of it can be mapped anew.
 func (d *Device) Locate(a *mem.Allocation) (e mem.Export, steady bool, err error) {
 	if err := a.Err(); err != nil {
@@ -32,13 +32,13 @@ func (d *Device) Locate(a *mem.Allocation) (e mem.Export, steady bool, err error
 	return mem.Export{ID: p.ID, Base: p.Base, Size: p.Size}, p.Exportable || p.Host != nil, nil
 }
 
-// Identifies implements pin.GPU.
+// Identifies implements mrcache.GPU.
 func (d *Device) Identifies(address uintptr, id uint64) bool {
 	p, _ := d.describe(address)
 	return p.ID == id
 }
 
-// DMABuf implements pin.GPU.
+// DMABuf implements mrcache.GPU.
 func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
 	if !d.rdma.DMABuf {
 		return -1, errNoDMABuf
@@ -47,10 +47,10 @@ func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
 	return fd, err
 }
 
-// Ordered implements pin.GPU.
+// Ordered implements mrcache.GPU.
 func (d *Device) Ordered() bool { return d.rdma.Ordered }
 
-// Settle implements pin.GPU.
+// Settle implements mrcache.GPU.
 func (d *Device) Settle() error {
 	if !d.rdma.CanFlush {
 		return errNoFlush

@@ -3,8 +3,8 @@ package gpu
 import (
 	"time"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/sys"
 )
 

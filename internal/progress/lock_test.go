@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestLockExcludes(t *testing.T) {

@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -23,7 +23,7 @@ func newCardVictim(t *testing.T) (*victim, *fakeCard) {
 	x.conn, x.wire = x.engine.Attach(cardLink{near, card}, x.engine.Window()), far
 	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
 	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
-	x.region.Extent = pin.Declare(mem.Bytes(x.region.Data))
+	x.region.Extent = mrcache.Declare(mem.Bytes(x.region.Data))
 	err := errors.Join(x.engine.Open(&x.region), x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()),
 		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
 	if err != nil {

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

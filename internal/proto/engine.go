@@ -17,7 +17,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weftcomm/weft/internal/headroom"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )

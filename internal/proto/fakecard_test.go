@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -172,7 +172,7 @@ func (c *fakeCard) Hear(news []byte) error {
 	return nil
 }
 
-func (c *fakeCard) Expose(_ *pin.Extent, rights wire.Rights) (transport.Window, error) {
+func (c *fakeCard) Expose(_ *mrcache.Extent, rights wire.Rights) (transport.Window, error) {
 	return transport.Window{Rights: rights, Alone: c.alone, Keys: []byte{1}}, nil
 }
 

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/mem/mapped"
+	"github.com/weftcomm/weft/internal/testing/sim"
 )
 
 // fakeHost is the GPUs of several processes, which make a copy only when the test

@@ -3,8 +3,8 @@ package proto
 import (
 	"slices"
 
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/stage"
 )
 
 // This file keeps track of the copies that GPUs make for a connection. A copy is
@@ -32,9 +32,9 @@ type connGPU struct {
 
 // pipe is a connection's state on one GPU.
 type pipe struct {
-	stage.Pipe
+	staging.Pipe
 	readers [steps]reader
-	writer  stage.Writer
+	writer  staging.Writer
 	writing *Op   // whose run the writer holds
 	waiters []*Op // for their tickets
 }

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
 	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -87,7 +87,7 @@ func (r *run) openArea(h *host, rights wire.Rights) {
 	spoil(a.memory[guardSize+areaSize:])
 	a.view = a.memory[guardSize:][:areaSize:areaSize]
 	copy(a.view[constAt:roomAt], body(a.serial, roomAt-constAt))
-	a.Region = Region{Data: a.view, Rights: rights, Key: wire.Key{wire.KeyFormat, 0, byte(a.serial), byte(a.serial >> 8)}, Extent: pin.Declare(mem.Bytes(a.view))}
+	a.Region = Region{Data: a.view, Rights: rights, Key: wire.Key{wire.KeyFormat, 0, byte(a.serial), byte(a.serial >> 8)}, Extent: mrcache.Declare(mem.Bytes(a.view))}
 	r.ok(h.engine.Open(&a.Region))
 	h.areas, r.areas = append(h.areas, a), append(r.areas, a)
 	r.note(a, "region", "opens")

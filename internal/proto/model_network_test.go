@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/sim"
 	"github.com/weftcomm/weft/internal/wire"
 )
 

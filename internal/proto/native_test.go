@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/sim"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -32,7 +32,7 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 	for s, link := range map[*cardSide]*sim.Link{a: near, b: far} {
 		s.engine.Limit = wire.Window{Messages: 100, Bytes: 1 << 20}
 		s.region = Region{Data: make([]byte, 4096), Rights: wire.AllRights}
-		s.region.Extent = pin.Declare(mem.Bytes(s.region.Data))
+		s.region.Extent = mrcache.Declare(mem.Bytes(s.region.Data))
 		s.ok(s.engine.Open(&s.region))
 		s.card = &fakeCard{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone, onStart: func(transport.Verb) {}}
 		s.conn = s.engine.Attach(cardLink{link, s.card}, s.engine.Window())

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/stage"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -146,7 +146,7 @@ func (c *Conn) onRefer(h wire.Header, list []byte) bool {
 func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
 	switch {
 	case !op.buf.IsKnown():
-		return 0, stage.ErrPageable
+		return 0, staging.ErrPageable
 	case c.engine.StageAll:
 		return 0, errStageAll
 	}
@@ -178,7 +178,7 @@ func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
 		err = g.pullGuarded(op, offset)
 	} else {
 		err = p.Pull(op.buf, &op.cursor, offset, g.sources)
-		if !errors.Is(err, stage.ErrPageable) {
+		if !errors.Is(err, staging.ErrPageable) {
 			op.gpu.pulledAt, op.gpu.unconfirmed = offset, n
 		}
 	}

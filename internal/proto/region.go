@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/weftcomm/weft/internal/mapped"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/mem/mapped"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -20,8 +20,8 @@ type Region struct {
 	Known  mem.Buffer // the same memory, if a GPU's driver knows it
 	Rights wire.Rights
 	Key    wire.Key
-	Memory *mapped.Memory // nil for the program's own memory
-	Extent *pin.Extent    // nil if it is empty, or no link can have a Card
+	Memory *mapped.Memory  // nil for the program's own memory
+	Extent *mrcache.Extent // nil if it is empty, or no link can have a Card
 
 	engine  *Engine // nil unless the region is open
 	grants  list[grant]

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/weftcomm/weft/internal/mapped"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )

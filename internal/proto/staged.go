@@ -3,8 +3,8 @@ package proto
 import (
 	"errors"
 
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/stage"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -18,7 +18,7 @@ var errParked = errors.New("a stream from WrapStream can be released while a net
 
 // reader serves the first operation of one step.
 type reader struct {
-	stage.Reader
+	staging.Reader
 	op *Op
 }
 

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/pin"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -45,7 +45,7 @@ type Card interface {
 
 	// Expose lets the peer's devices reach memory, with as many of rights as they may
 	// safely have, until the Extent ends. With none, the error says why.
-	Expose(e *pin.Extent, rights wire.Rights) (Window, error)
+	Expose(e *mrcache.Extent, rights wire.Rights) (Window, error)
 
 	// Sweep is as the Link's.
 	Sweep(now time.Duration) (again bool)

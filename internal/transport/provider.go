@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/connect/auth"
 )
 
 // Provider makes the links of one transport.

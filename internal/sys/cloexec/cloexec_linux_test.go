@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys/ffi"
-	"github.com/weftcomm/weft/internal/testproc"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestEveryKindOfDescriptorGetsTheFlag(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/sys/abitest"
+	"github.com/weftcomm/weft/internal/testing/abitest"
 )
 
 func TestLayoutsAreTheHeaders(t *testing.T) {

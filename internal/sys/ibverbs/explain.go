@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftcomm/weft/internal/units"
+	"github.com/weftcomm/weft/internal/config/units"
 )
 
 // Explain adds the cure to an error that the limit on locked memory may have caused.

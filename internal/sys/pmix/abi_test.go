@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/internal/sys/abitest"
+	"github.com/weftcomm/weft/internal/testing/abitest"
 )
 
 func TestLayoutsAreTheHeaders(t *testing.T) {

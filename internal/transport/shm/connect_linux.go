@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftcomm/weft/internal/headroom"
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 )
 

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"

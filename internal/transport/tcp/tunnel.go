@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/weftcomm/weft/internal/auth"
+	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/sys"
 )
 

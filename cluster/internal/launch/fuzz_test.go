@@ -1,0 +1,90 @@
+package launch
+
+import (
+	"errors"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/cluster/internal/launch/pmi"
+	"github.com/weftcomm/weft/internal/testing/testtext"
+)
+
+// None of these variables makes Find connect to anything.
+func FuzzVariables(f *testing.F) {
+	launchers := []string{
+		weft + "WEFT_RANK=3", weft + "JOB_COMPLETION_INDEX=2", torch + "LOCAL_WORLD_SIZE=1 TORCHELASTIC_USE_AGENT_STORE=True",
+		"SLURM_STEP_NUM_TASKS=1 PMI_SIZE=1 WORLD_SIZE=1",
+	}
+	for launcher := range uint8(len(launchers)) {
+		for which := range uint8(6) {
+			for _, value := range []string{"2", "65535", "[::1]:7", "\x1b[2J"} {
+				f.Add(launcher, which, value)
+			}
+		}
+	}
+	f.Fuzz(func(t *testing.T, launcher, which uint8, value string) {
+		variables := launchers[int(launcher)%len(launchers)]
+		setOnly(t, variables)
+		entries := strings.Fields(variables)
+		variable, _, _ := strings.Cut(entries[int(which)%len(entries)], "=")
+		t.Setenv(variable, strings.ReplaceAll(value, "\x00", ""))
+		p, err := Find(t.Context())
+		if testtext.Printable(t, err); err != nil {
+			return
+		}
+		if err := checkPlace(p.Rank, p.Size); err != nil || p.Board != nil {
+			t.Fatalf("%s=%q gives %+v", variable, value, p)
+		}
+		if p.Launcher == "none" {
+			return
+		}
+		testtext.Printable(t, p.Rendezvous)
+		host, port, err := net.SplitHostPort(p.Rendezvous)
+		if n, _ := strconv.ParseUint(port, 10, 16); err != nil || host == "" || n == 0 {
+			t.Fatalf("%s=%q gives the rendezvous %q", variable, value, p.Rendezvous)
+		}
+	})
+}
+
+// The launcher's store holds the pieces of rank 0's value, and another rank's verdict.
+func FuzzStore(f *testing.F) {
+	f.Add("aG9zdDo3.", "1,3")
+	f.Add("aG9 zdD o3 .", "39,2,2,-1,40,x")
+	f.Add(strings.Repeat(strings.Repeat("A", 700)+" ", 2)+".", "")
+	f.Fuzz(func(t *testing.T, pieces, verdict string) {
+		s := newServer(40, nil)
+		for i, piece := range strings.Split(pieces, " ") {
+			s.store[pieceKey+strconv.Itoa(i)] = piece
+		}
+		s.store[verdictName], s.store[signatureName+"1"] = verdict, "1"
+		connect := func() *pmi.Client {
+			near, far := net.Pipe()
+			go s.serve(far)
+			client := pmi.NewClient(near)
+			t.Cleanup(client.Close)
+			if err := client.Init(t.Context()); err != nil {
+				t.Fatal(err)
+			}
+			return client
+		}
+		// The server writes what it holds as it is, and a pipe has no room for a second line.
+		if strings.ContainsAny(pieces+verdict, "\n"+hangUp) {
+			return
+		}
+		value, err := (&pmiBoard{client: connect(), rank: 1, size: s.size}).get(t.Context())
+		if testtext.Printable(t, err); err == nil && len(value) > maxValue {
+			t.Fatalf("the value has %d bytes", len(value))
+		}
+		r := roll{connect(), 1, s.size}
+		if _, err := r.client.Lookup(t.Context(), verdictName); errors.Is(err, pmi.ErrRefused) {
+			return // the roll would wait for one
+		}
+		absent := r.verdict(t.Context())
+		if len(absent) > maxAbsent || !slices.IsSorted(absent) || slices.ContainsFunc(absent, func(rank int) bool { return rank < 0 || rank == 1 || rank >= s.size }) {
+			t.Fatalf("the verdict %q names %v", verdict, absent)
+		}
+	})
+}

@@ -1,0 +1,187 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// trial is one of weft perf's tests, with every byte verified.
+type trial struct {
+	what string // in the plural
+	perf.Case
+}
+
+// trialTime ends a trial before its count does.
+const trialTime = 150 * time.Millisecond
+
+func newTrial(what, test string, size int, count int64) trial {
+	return trial{what, perf.Case{Test: test, Size: size, Threads: 1, Verify: true, Iterations: count, Duration: trialTime}}
+}
+
+// between gives a trial its kinds of memory. The host's is plain, since the server may have no GPU.
+func (t trial) between(client, server string) trial {
+	t.SendMemory, t.RecvMemory, t.Plain, t.Optional = client, server, true, server != perf.Host
+	return t
+}
+
+// transferTrials cover each protocol and both directions. The sizes end in part of a word.
+func transferTrials() []trial {
+	return []trial{
+		newTrial("round trips", "tag_lat", 61, 1000),
+		newTrial("messages", "tag_bw", 6001, 4000),
+		newTrial("round trips", "tag_lat", 4<<20+3, 8),
+		newTrial("gets", "ucp_get", 256<<10+3, 50),
+	}
+}
+
+// orderTrials are ping-pongs in which a side checks the data as soon as it sees the flag.
+// Over verbs the small puts are frames and the large ones the device's. Over shared memory
+// an allocated region is mapped, and a registered one is not.
+func orderTrials() []trial {
+	registered := newTrial("puts with a signal", "put_signal_lat", 64<<10, 500)
+	registered.Register = true
+	return []trial{
+		newTrial("puts with a signal", "put_signal_lat", 4<<10, 5000),
+		registered,
+		newTrial("puts with a signal", "put_signal_lat", 1<<20, 100),
+		newTrial("puts with a fence and a flag", "ucp_put_lat", 4<<10, 5000),
+		newTrial("puts with a fence and a flag", "ucp_put_lat", 1<<20, 100),
+	}
+}
+
+func gpuTrials() []trial {
+	gpu := cuda.OnDevice.String()
+	return []trial{
+		newTrial("messages from the GPU", "tag_bw", 1<<20, 32).between(gpu, perf.Host),
+		newTrial("gets into the GPU", "ucp_get", 1<<20, 8).between(gpu, perf.Host),
+		newTrial("round trips between GPU buffers", "tag_lat", 4<<10, 100).between(gpu, gpu),
+		newTrial("round trips between GPU buffers", "tag_lat", 4<<20, 8).between(gpu, gpu),
+		newTrial("puts with a signal between GPU buffers", "put_signal_lat", 1<<20, 50).between(gpu, gpu),
+	}
+}
+
+// outcome is that of a list of trials, which stops at the first that fails.
+type outcome struct {
+	results []perf.Result
+	refused error // why the server did not run some
+	failed  trial
+	err     error
+}
+
+// examination runs the trials on each path against one server.
+type examination struct {
+	Options
+	host   *host
+	report func(...Finding)
+
+	server *perf.Examiner
+	over   bool // the server, or a call on this side, no longer answers
+}
+
+func (e *examination) local() bool { return e.Address == "" }
+
+func (e *examination) run(ctx context.Context) {
+	c, address := check{"peer", e.Address}, e.Address
+	if len(e.host.usablePaths()) == 0 {
+		e.report(c.saw(Skipped, "no node can be opened with these settings"))
+		return
+	}
+	if e.local() {
+		var stop func()
+		var err error
+		address, err = within(ctx, e.Timeout, func() (address string, err error) { address, stop, err = e.Spawn(); return address, err })
+		if err != nil {
+			e.report(c.saw(Failure, "a second process could not be started: %s", plain(err)).
+				cure("It needs to run this program again, and to listen on 127.0.0.1: see ulimit -u and -n, and that lo is up. Or give the address of a weft perf server."))
+			return
+		}
+		defer stop()
+		e.host.nameOwnCertificate()
+	}
+	var err error
+	if e.server, err = within(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) { return perf.Examine(ctx, address, e.Timeout) }); err != nil {
+		var plainDial error
+		if timedOut(err) {
+			plainDial = knock(ctx, address, min(e.Timeout, dialSlack))
+		}
+		e.report(judgeDial(c, address, err, plainDial))
+		return
+	}
+	defer e.server.Close()
+	who := "weft perf answers"
+	if e.local() {
+		who = "a second process on this host, at " + address
+	}
+	e.report(c.saw(OK, "%s", who), judgeDefault(e.server.Path()))
+	for _, path := range e.host.usablePaths() {
+		e.examine(ctx, path)
+	}
+}
+
+// dialSlack covers the time for which a refused connection is tried again.
+const dialSlack = 5 * time.Second
+
+// knock says why no TCP connection can be made, which a handshake's timeout does not.
+func knock(ctx context.Context, address string, limit time.Duration) error {
+	conn, err := (&net.Dialer{Timeout: limit}).DialContext(ctx, "tcp", address)
+	if err == nil {
+		conn.Close()
+	}
+	return err
+}
+
+func (e *examination) examine(ctx context.Context, path string) {
+	transfer := e.try(ctx, path, transferTrials())
+	if errors.Is(transfer.err, errors.ErrUnsupported) {
+		e.report(e.host.judgeUnshared(path, transfer.err, e.local()))
+		return
+	}
+	e.report(judgeTransfer(path, transfer))
+	if transfer.err != nil {
+		e.report(check{"order", path}.saw(Skipped, "it needs a transfer that works"))
+		return
+	}
+	e.report(judgeRails(path, transfer)...)
+	e.report(judgeOrder(path, e.try(ctx, path, orderTrials())))
+	if gpus := e.host.gpus; len(gpus) > 0 && gpus[0].Mode != libcuda.Prohibited {
+		trials := gpuTrials()
+		if gpus[0].Mode == libcuda.Exclusive && (e.local() || path == "shm") {
+			trials = slices.DeleteFunc(trials, func(t trial) bool { return t.Optional })
+		}
+		e.report(e.host.judgeGPUTransfer(path, e.try(ctx, path, trials)))
+	}
+}
+
+var errNotTried = errors.New("it was not tried, since the examination has broken off")
+
+func (e *examination) try(ctx context.Context, path string, trials []trial) (o outcome) {
+	if e.over {
+		return outcome{err: errNotTried}
+	}
+	for _, t := range trials {
+		t.Transport = path
+		// Try keeps to twice the timeout, unless it is caught in a driver.
+		r, err := within(ctx, 3*e.Timeout, func() (perf.Result, error) { return e.server.Try(ctx, t.Case) })
+		switch {
+		case errors.Is(err, perf.ErrRefused):
+			o.refused = err
+		case err != nil:
+			e.over = errors.Is(err, perf.ErrOver) || errors.As(err, new(hungError))
+			o.failed, o.err = t, err
+			return o
+		default:
+			o.results = append(o.results, r)
+		}
+	}
+	return o
+}
+
+func (t trial) String() string { return fmt.Sprintf("%s of %d bytes", t.what, t.Size) }

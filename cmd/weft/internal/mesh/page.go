@@ -1,0 +1,165 @@
+package mesh
+
+import (
+	"cmp"
+	"embed"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+)
+
+//go:embed mesh.html mesh.css
+var pageFiles embed.FS
+
+const (
+	maxAcross      = 128 // cells of a map
+	maxWithFigures = 16  // cells across that have room for their figures
+	maxBeside      = 8   // and that leave room for the other map beside them
+	maxRows        = 56  // in the table of pairs, which is all those of 8 ranks
+)
+
+// page is what mesh.html shows.
+type page struct {
+	Title, Subtitle, Verdict, Command string
+	Healthy, Beside, AllPairs         bool
+	Findings, Notes                   []string
+	Groups                            []pageGroup
+	Maps                              []pageMap
+	Legend                            []pageCell
+	Hosts, Machine, Run               []results.Fact
+	Pairs                             []pagePair
+}
+
+type pageGroup struct{ Name, Bandwidth, Latency, Pairs string }
+
+type pageMap struct {
+	Title, Caption string
+	Figures        bool
+	Labels         []string // of the rows, and so of the columns; some are empty in a large map
+	Rows           [][]pageCell
+}
+
+type pageCell struct{ Class, Text, Tip string }
+
+type pagePair struct {
+	Name, Status string
+	Marked       bool
+	Cells        []string
+}
+
+// WriteHTML writes one page that needs no other file, no network and no script.
+func (r *Report) WriteHTML(w io.Writer) error {
+	t, err := results.PageTemplate(pageFiles, "mesh.html", "mesh.css")
+	if err != nil {
+		return err
+	}
+	p := page{
+		Title: r.title(), Verdict: r.verdict(), Command: results.ShellLine(r.Config.Command),
+		Subtitle: fmt.Sprintf("%s · weft %s · %s s", results.Document{Time: r.Time}.When(), r.Config.Version, results.Figure(r.Seconds)),
+		Healthy:  r.Healthy, Beside: len(r.Ranks) <= maxBeside, AllPairs: len(r.Pairs) <= maxRows, Findings: r.listed(), Notes: r.Notes,
+		Hosts: r.hostFacts(), Machine: r.Machine.Facts(), Run: r.Config.facts(), Pairs: r.worstPairs(),
+	}
+	for _, g := range r.Groups {
+		p.Groups = append(p.Groups, pageGroup{g.String(), results.Figure(g.Bandwidth), results.Figure(g.Latency), results.Count(g.Pairs, "pair")})
+	}
+	for _, h := range r.heatMaps(maxAcross) {
+		p.Maps = append(p.Maps, r.pageMap(h))
+	}
+	for _, s := range legendOrder {
+		p.Legend = append(p.Legend, pageCell{Class: shades[s].class, Text: shades[s].meaning})
+	}
+	return t.Execute(w, p)
+}
+
+func (r *Report) pageMap(h heatMap) pageMap {
+	m := pageMap{Title: h.title, Caption: h.caption(), Figures: len(h.cells) <= maxWithFigures, Labels: make([]string, len(h.cells))}
+	for i, cells := range h.cells {
+		if len(h.cells) <= 32 || i%4 == 0 {
+			m.Labels[i] = h.label(i)
+		}
+		row := make([]pageCell, len(cells))
+		for j, c := range cells {
+			if row[j].Class = shades[c.shade].class; c.pair == nil {
+				continue
+			}
+			if m.Figures {
+				row[j].Text = strings.NewReplacer("x", "✕", "-", "–").Replace(h.text(c))
+			}
+			about := c.pair.Reason
+			if c.pair.measured() {
+				about = results.Figure(*h.metric.of(c.pair)) + " " + h.metric.unit() + " over " + *c.pair.Transport
+			}
+			row[j].Tip = r.describeLink(c.pair.edge(), Out) + ": " + about
+		}
+		m.Rows = append(m.Rows, row)
+	}
+	return m
+}
+
+// worstPairs is the rows of the table: failed pairs, measured ones from the slowest, and the rest.
+func (r *Report) worstPairs() (rows []pagePair) {
+	type scored struct {
+		*Pair
+		score float64
+	}
+	pairs := make([]scored, len(r.Pairs))
+	for i := range r.Pairs {
+		if pairs[i].Pair = &r.Pairs[i]; pairs[i].measured() {
+			pairs[i].score = r.worse(pairs[i].Pair)
+		} else if pairs[i].Status == Failed {
+			pairs[i].score = math.Inf(1)
+		}
+	}
+	slices.SortStableFunc(pairs, func(a, b scored) int { return cmp.Compare(b.score, a.score) })
+	for _, p := range pairs[:min(len(pairs), maxRows)] {
+		row := pagePair{Name: r.describeLink(p.edge(), Out), Status: string(p.Status), Marked: p.Status == Slow || p.Status == Failed, Cells: []string{""}}
+		if p.Reason != "" {
+			row.Status += ": " + p.Reason
+		}
+		if p.Transport != nil {
+			row.Cells[0] = *p.Transport
+		}
+		for _, v := range []*float64{p.Bandwidth, p.Latency.P50, p.Latency.Mean, p.Latency.P99, p.Latency.Max} {
+			if row.Cells = append(row.Cells, ""); v != nil {
+				row.Cells[len(row.Cells)-1] = results.Figure(*v)
+			}
+		}
+		row.Cells = append(row.Cells, fmt.Sprint(p.Measurements))
+		rows = append(rows, row)
+	}
+	return rows
+}
+
+func (r *Report) hostFacts() (facts []results.Fact) {
+	for _, h := range r.hosts() {
+		about := nameRanks(h.ranks)
+		for _, rank := range h.ranks {
+			if g := r.Ranks[rank].GPU; g != nil {
+				about += fmt.Sprintf("\n%d: %s at %s", rank, g.Name, g.Address)
+			}
+		}
+		facts = append(facts, results.Fact{Name: h.name, Value: about})
+	}
+	return facts
+}
+
+func (c Config) facts() (facts []results.Fact) {
+	add := func(name string, v *float64, unit string) {
+		if v != nil {
+			facts = append(facts, results.Fact{Name: name, Value: fmt.Sprintf("%.6g%s", *v, unit)})
+		}
+	}
+	facts = append(facts, results.Fact{Name: "Launcher", Value: c.Launcher})
+	add("Links at once", new(float64(c.Parallel)), "")
+	add("Time for each figure", &c.Duration, " s")
+	add("Timeout", &c.Timeout, " s")
+	add("Slow means", c.SlowFactor, " times worse than its kind")
+	add("Least bandwidth", c.MinBandwidth, " MiB/s")
+	add("Most mean latency", c.MaxLatency, " µs")
+	add("Most p99 latency", c.MaxP99, " µs")
+	return facts
+}

@@ -1,0 +1,223 @@
+package mesh
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+)
+
+// model is a job and its fabric. Its pairs within a host are ten times as fast as the others.
+type model struct {
+	size, perHost int
+	names         []string
+	harm          func(e edge, alone bool, o *outcome)
+
+	report          *Report
+	alone, timeouts int // how many measurements were so, and had one
+}
+
+func (m *model) Rank() int { return 0 }
+func (m *model) Size() int { return m.size }
+
+func (m *model) Host(rank int) string {
+	if m.names != nil {
+		return m.names[rank]
+	}
+	return fmt.Sprint("h", rank/m.perHost)
+}
+
+func (m *model) Endpoint(context.Context, int) (*weft.Endpoint, error) { return nil, weft.ErrPeerLost }
+
+func (m *model) drop(rank int, status Status, reason string) {
+	m.report.Ranks[rank].Status, m.report.Ranks[rank].Reason = status, reason
+}
+
+func (m *model) measure(_ context.Context, links []edge, both bool) map[edge]*outcome {
+	outcomes, failed := map[edge]*outcome{}, false
+	for _, link := range links {
+		for _, e := range []edge{link, link.reverse()} {
+			if outcomes[e] = new(outcome); !m.report.alive(e.from) || !m.report.alive(e.to) || e != link && !both {
+				continue
+			}
+			o, us := outcomes[e], new(2.0)
+			if o.transport, o.bandwidth = "tcp", new(1000.0); m.Host(e.from) == m.Host(e.to) {
+				o.transport, *o.bandwidth, *us = "shm", 10000, 0.2
+			}
+			o.latency = results.Latency{Mean: us, P50: us, P99: us, P999: us, Max: us}
+			m.harm(e, !both || len(links) == 1, o)
+			failed = failed || o.failure != ""
+		}
+	}
+	if failed {
+		m.timeouts++
+	}
+	if !both {
+		m.alone++
+	}
+	return outcomes
+}
+
+func (m *model) run(t *testing.T, floors perf.Floors) *Report {
+	s := Settings{Plan: Plan{LatencySize: 8, BandwidthSize: 1 << 20, SendMemory: "host", RecvMemory: "host"}, SlowFactor: 3, Floors: floors}
+	m.report = newReport(m, s)
+	(&survey{m.report, s, m, func(string) {}}).run(t.Context())
+	return m.report
+}
+
+// brief writes the findings without their messages.
+func brief(r *Report) string {
+	var all []string
+	for _, f := range r.Findings {
+		all = append(all, strings.Join(strings.Fields(strings.ReplaceAll(fmt.Sprintln(f.Kind, f.Ranks, f.Hosts, f.Direction, f.Metric), "[]", "")), " "))
+	}
+	slices.Sort(all)
+	return strings.Join(all, "; ")
+}
+
+// narrow and far harm the bandwidth and the latency of the pairs that they select.
+func narrow(where func(from, to int) bool) func(edge, bool, *outcome) {
+	return func(e edge, _ bool, o *outcome) {
+		if where(e.from, e.to) {
+			*o.bandwidth /= 5
+		}
+	}
+}
+
+func far(where func(from, to int) bool) func(edge, bool, *outcome) {
+	return func(e edge, _ bool, o *outcome) {
+		if where(e.from, e.to) || where(e.to, e.from) {
+			*o.latency.P50 += 100
+		}
+	}
+}
+
+func dead(where func(from, to int) bool) func(edge, bool, *outcome) {
+	return func(e edge, _ bool, o *outcome) {
+		if where(e.from, e.to) || where(e.to, e.from) {
+			*o = outcome{failure: "no answer"}
+		}
+	}
+}
+
+func TestSurveyNamesTheCause(t *testing.T) {
+	link := func(a, b int) bool { return a == 5 && b == 2 }
+	for _, c := range []struct {
+		size, perHost int
+		harm          func(edge, bool, *outcome)
+		want          string
+	}{
+		{8, 4, func(edge, bool, *outcome) {}, ""},
+		{9, 8, func(edge, bool, *outcome) {}, ""},
+		{8, 1, narrow(link), "slow_link [5 2] out bandwidth"},
+		{8, 8, narrow(link), "slow_link [5 2] out bandwidth"},
+		{2, 1, narrow(func(a, _ int) bool { return a == 1 }), "slow_link [1 0] out bandwidth"},
+		{8, 1, narrow(func(a, b int) bool { return link(a, b) || link(b, a) }), "slow_link [2 5] both bandwidth"},
+		{8, 1, far(link), "slow_link [2 5] both latency"},
+		{8, 1, narrow(func(a, b int) bool { return link(a, b) || a == 5 && b == 7 }), "slow_link [5 2] out bandwidth; slow_link [5 7] out bandwidth"},
+		{8, 1, narrow(func(a, _ int) bool { return a == 3 }), "slow_rank [3] out bandwidth"},
+		{7, 1, narrow(func(_, b int) bool { return b == 0 }), "slow_rank [0] in bandwidth"},
+		{3, 1, narrow(func(a, b int) bool { return a == 1 || b == 1 }), "slow_rank [1] both bandwidth"},
+		{8, 1, far(func(a, _ int) bool { return a == 3 }), "slow_rank [3] both latency"},
+		{8, 1, narrow(func(a, b int) bool { return a == 3 || link(a, b) }), "slow_link [5 2] out bandwidth; slow_rank [3] out bandwidth"},
+		{16, 8, narrow(func(a, b int) bool { return a == 3 && b >= 8 }), "slow_rank [3] out bandwidth"},
+		{12, 4, narrow(func(a, b int) bool { return (a/4 == 1) != (b/4 == 1) }), "slow_host [h1] both bandwidth"},
+		{80, 8, narrow(func(a, b int) bool { return a/8 == 7 && b/8 != 7 }), "slow_host [h7] out bandwidth"},
+		{12, 4, narrow(func(a, b int) bool { return a/4 == 2 && b/4 == 2 }), "slow_host [h2] both bandwidth"},
+		{16, 4, narrow(func(a, b int) bool { return a/4 == 3 && b/4 == 1 }), "slow_route [h3 h1] out bandwidth"},
+		{8, 1, dead(link), "dead_link [2 5]"},
+		{8, 1, func(e edge, _ bool, o *outcome) { // a one-way fault, and what it does to the reverse
+			if link(e.from, e.to) {
+				*o.bandwidth, *o.latency.P50 = 1, 500
+			} else if link(e.to, e.from) {
+				*o.bandwidth, *o.latency.P50 = 100, 500
+			}
+		}, "slow_link [5 2] out bandwidth"},
+		{8, 1, func(e edge, alone bool, o *outcome) {
+			if link(e.from, e.to) && !alone {
+				*o = outcome{failure: "wrong data arrived", corrupt: true}
+			}
+		}, "bad_data [5 2]"},
+		{8, 1, func(e edge, alone bool, o *outcome) { // what goes away alone is no finding
+			if !alone && e.from == 1 {
+				*o.bandwidth, *o.latency.P50 = 1, 500
+			} else if !alone && link(e.from, e.to) {
+				*o = outcome{failure: "no answer"}
+			}
+		}, ""},
+	} {
+		random := rand.New(rand.NewPCG(1, 0))
+		m := &model{size: c.size, perHost: c.perHost, harm: func(e edge, alone bool, o *outcome) {
+			*o.bandwidth *= 1 + random.Float64()/5
+			c.harm(e, alone, o)
+		}}
+		if r := m.run(t, perf.Floors{}); brief(r) != c.want || r.Healthy != (c.want == "") || m.alone > 4*witnesses*fewTries {
+			t.Errorf("%d ranks, %d a host: want %q, and got %q after %d measurements alone\n%s", c.size, c.perHost, c.want, brief(r), m.alone, r.Summary())
+		}
+	}
+}
+
+func TestARankThatIsCutOffCostsFewTimeouts(t *testing.T) {
+	m := &model{size: 40, perHost: 1, harm: dead(func(a, b int) bool { return a == 7 && b != 0 })}
+	if r := m.run(t, perf.Floors{}); brief(r) != "dead_rank [7]" || r.Ranks[7].Status != Cut || m.timeouts > witnesses+1 {
+		t.Errorf("after %d timeouts: %s", m.timeouts, r.Summary())
+	}
+}
+
+func TestAMachineThatSlowsDownIsNoSlowLink(t *testing.T) {
+	m := &model{size: 8, perHost: 1, harm: func(e edge, alone bool, o *outcome) {
+		if alone || e.from == 2 {
+			*o.bandwidth /= 10
+		}
+	}}
+	if r := m.run(t, perf.Floors{}); !r.Healthy {
+		t.Error(r.Summary())
+	}
+}
+
+// Each measurement is up to 10 times too slow, and a third of the latencies are a time slice.
+func TestNoiseNeitherAccusesNorHides(t *testing.T) {
+	const runs = 200
+	for _, want := range []string{"", "slow_link [5 2] out bandwidth"} {
+		wrong := 0
+		for seed := range uint64(runs) {
+			random := rand.New(rand.NewPCG(seed, 0))
+			m := &model{size: 8, perHost: 8, harm: func(e edge, _ bool, o *outcome) {
+				if *o.bandwidth /= math.Pow(10, random.Float64()); want != "" && e == (edge{5, 2}) {
+					*o.bandwidth /= 30
+				}
+				if random.IntN(3) == 0 {
+					*o.latency.P50 = 2000
+				}
+			}}
+			if brief(m.run(t, perf.Floors{})) != want {
+				wrong++
+			}
+		}
+		if t.Logf("%d of %d runs did not find %q", wrong, runs, want); wrong > runs/100 {
+			t.Fail()
+		}
+	}
+}
+
+func TestThresholdsAreHeldAlone(t *testing.T) {
+	m := &model{size: 8, perHost: 1, harm: func(e edge, alone bool, o *outcome) {
+		if !alone || e == (edge{1, 4}) {
+			*o.bandwidth /= 2
+		}
+	}}
+	if r := m.run(t, perf.Floors{Bandwidth: 900}); brief(r) != "missed_threshold [1 4]" || r.Broken() || r.Pair(1, 4).Status != Slow {
+		t.Error(r.Summary())
+	}
+	m.alone = 0
+	if r := m.run(t, perf.Floors{Latency: 1}); len(r.Findings) != maxMisses+1 || m.alone != maxMisses*missTries || !strings.Contains(r.Summary(), "51 other pairs") {
+		t.Errorf("after %d measurements alone: %s", m.alone, r.Summary())
+	}
+}

@@ -1,0 +1,64 @@
+package perf
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/testing/testtext"
+)
+
+// A server takes only a case that fits its memory, and what it shows of that and of the
+// client's result is printable.
+func FuzzNotice(f *testing.F) {
+	for _, c := range []Case{
+		{Test: "tag_lat", Size: 8, Threads: 1, Labels: []string{"\x1b[2J"}, Rank: new(99.5)},
+		{Test: "tag_bw", Size: 64, Threads: 2, Verify: true, Options: Options{SendVector: true, Pieces: []Pieces{{16, 4}}, Spacing: 32}},
+		{Test: "ucp_am_bw", Size: 1 << 20, Threads: 1, Window: 9, Options: Options{Header: 8, Wildcard: true}},
+		{Test: "ucp_fadd", Size: 4, Threads: 1, Register: true, Verify: true},
+		{Test: "put_batch", Size: 1 << 40, Threads: MaxThreads, Blocks: MaxBlocks, SendMemory: "cuda"},
+		{Test: "put_batch", Size: 4096, Threads: 1, Blocks: 16, RecvMemory: "cuda", Plain: true},
+	} {
+		p, _ := c.plan() // a case that is refused needs no result
+		seed, err := json.Marshal(notice{Case: &c, Result: &Result{
+			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6), Region: new("\a"),
+			Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5}, Slices: []float64{1},
+		}})
+		if err != nil {
+			f.Fatal(err)
+		}
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text []byte) {
+		var n notice
+		if json.Unmarshal(text, &n) != nil || n.Case == nil {
+			return
+		}
+		p, err := n.Case.plan()
+		if testtext.Printable(t, err); err != nil {
+			return
+		}
+		if p.Window < 1 || p.Window > MaxWindow || p.Blocks < 1 || p.span() < p.Size || p.footprint() < p.span() ||
+			sys.Memory() != 0 && float64(p.footprint())*float64(p.Threads*p.buffers()) > float64(sys.Memory()) {
+			t.Fatalf("the plan is %+v, with %d bytes for each buffer", p.Case, p.footprint())
+		}
+		testtext.Printable(t, n.Case.Unused(), p.names())
+		if n.Result == nil {
+			return
+		}
+		if err = p.checkResult(*n.Result); err != nil {
+			testtext.Printable(t, err)
+			return
+		}
+		var shown strings.Builder
+		for _, report := range []Report{NewTable(&shown, nil), NewSuiteTable(&shown)} {
+			report.Add(printable(*n.Result))
+			if err := report.End(); err != nil {
+				t.Fatal(err)
+			}
+		}
+		testtext.Lines(t, shown.String())
+	})
+}

@@ -1,0 +1,200 @@
+package perf
+
+import (
+	"encoding/csv"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+)
+
+// LayoutStyle is the choices among ucx_perftest's forms of output.
+type LayoutStyle struct {
+	Final   bool // no row for each second
+	CSV     bool
+	Grouped bool // separators of thousands, but not in CSV
+	Extra   bool // the path after the final row, but not in CSV
+
+	Batches []string // the files' names, for CSV's header
+	Sweep   bool     // the cases differ in what their labels do not say
+	Mixed   bool     // the command line names no test
+	Banner  bool     // the server's banner comes first
+}
+
+// Layout is a report in the form that ucx_perftest prints. Each result must
+// follow the Started of its case.
+type Layout struct {
+	printer
+	style   LayoutStyle
+	started bool
+
+	c        Case
+	test     Test
+	previous []Reading // for each thread
+}
+
+// NewLayout returns a Layout that has printed nothing.
+func NewLayout(w io.Writer, style LayoutStyle) *Layout {
+	return &Layout{printer: printer{w: w}, style: style}
+}
+
+const (
+	columnsRule = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+\n"
+	tableHeader = "+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
+		"|              |              |       %8s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n" + columnsRule +
+		"|    %5s     | # iterations | %4.1f%%ile | average | overall |  average |  overall |  average  |  overall  |\n" + columnsRule
+	csvHeader = "%siterations,%.1f_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
+)
+
+// Started prints what comes before a case's rows. The case has been checked.
+func (l *Layout) Started(c Case) {
+	l.c, l.previous = c, make([]Reading, c.Threads)
+	if l.test, _ = FindTest(c.Test); !l.started {
+		l.started = true
+		l.header()
+	}
+	if _, labels := l.labels(); len(labels) > 0 && !l.style.Final && !l.style.CSV {
+		label := "+" + strings.Join(labels, "/")
+		l.printf("%s%s", label, columnsRule[min(len([]rune(label)), len(columnsRule)-1):])
+	}
+}
+
+func (l *Layout) header() {
+	if l.style.Banner && !l.style.Mixed {
+		l.printf("%s", Banner(l.c))
+	}
+	if titles, _ := l.labels(); l.style.CSV {
+		l.printf(csvHeader, cells(titles), l.c.rank())
+		return
+	}
+	time, first := "overhead", "Stage"
+	if !l.style.Mixed && (l.test.pingPong || l.test.fetches) {
+		time = "latency"
+	}
+	if l.style.Final {
+		first = "Test"
+	}
+	l.printf(tableHeader, time, first, l.c.rank())
+}
+
+// labels returns what tells the case from the others, with a title for each part.
+func (l *Layout) labels() (titles, labels []string) {
+	labels, titles = slices.Clone(l.c.Labels), slices.Repeat([]string{"label"}, len(l.c.Labels))
+	copy(titles, l.style.Batches)
+	if l.c.Transport != "" {
+		titles, labels = append(titles, "path", "test"), append(labels, l.c.Transport, l.c.Test)
+	}
+	if l.style.Sweep {
+		titles, labels = append(titles, "size"), append(labels, strconv.Itoa(l.c.Size))
+	}
+	return titles, labels
+}
+
+// cells returns the start of a row of CSV. A spreadsheet takes none of it for a formula.
+func cells(texts []string) string {
+	safe := make([]string, len(texts)+1)
+	for i, text := range texts {
+		if safe[i] = results.Printable(text); strings.IndexAny(strings.TrimSpace(safe[i]), "=+-@") == 0 {
+			safe[i] = "'" + safe[i]
+		}
+	}
+	var row strings.Builder
+	_ = csv.NewWriter(&row).WriteAll([][]string{safe}) // a Builder takes everything
+	return strings.TrimSuffix(row.String(), "\n")
+}
+
+// pace is the time for a message in microseconds, MiB a second and messages a second.
+type pace struct{ micros, bandwidth, rate float64 }
+
+func (l *Layout) pace(iterations int64, seconds float64) pace {
+	rate, size := float64(iterations*l.test.messages())/seconds, l.c.Size
+	if l.test.batch {
+		size *= l.c.Blocks
+	}
+	return pace{1e6 / rate, rate * float64(size) / (1 << 20), rate}
+}
+
+// Reading prints a thread's row for the last second.
+func (l *Layout) Reading(r Reading) {
+	if l.style.Final {
+		return
+	}
+	was := l.previous[r.Thread]
+	l.previous[r.Thread] = r
+	recent := l.pace(r.Iterations-was.Iterations, (r.Elapsed - was.Elapsed).Seconds())
+	l.row(fmt.Sprintf("[thread %d]", r.Thread), r.Iterations, figures(r.Percentile, recent, l.pace(r.Iterations, r.Elapsed.Seconds())), "")
+}
+
+// Add prints the final row. Its "average" columns cover the time since the previous row.
+func (l *Layout) Add(r Result) {
+	overall := pace{orNaN(r.Latency.Mean), orNaN(r.Bandwidth), orNaN(r.Rate)}
+	recent, typical := overall, overall.micros // a run too short for a sample is one itself
+	if was := l.previous[0]; was.Iterations > 0 && r.Iterations > was.Iterations {
+		recent = l.pace(r.Iterations-was.Iterations, r.Seconds-was.Elapsed.Seconds())
+	}
+	if _, micros := percentile(r); micros != nil {
+		typical = *micros
+	}
+	columns := figures(typical, recent, overall)
+	if l.c.Threads > 1 {
+		columns = []column{{overall.micros, 29, 3}, {overall.bandwidth, 22, 2}, {overall.rate, 23, 0}}
+	}
+	lead, extra := "Final:    ", ""
+	if l.style.CSV {
+		lead = ""
+	} else if l.style.Final {
+		_, labels := l.labels()
+		lead = results.Printable(strings.Join(labels, "/")) + strings.Repeat(" ", len(lead))
+	}
+	if l.style.Extra {
+		extra = "  " + r.Transport + ", " + how(r)
+	}
+	l.row(lead, r.Iterations/int64(l.c.Threads), columns, extra)
+}
+
+type column struct {
+	value           float64
+	width, decimals int
+}
+
+func figures(percentile float64, recent, overall pace) []column {
+	return []column{
+		{percentile, 10, 3}, {recent.micros, 9, 3}, {overall.micros, 9, 3},
+		{recent.bandwidth, 11, 2}, {overall.bandwidth, 10, 2}, {recent.rate, 11, 0}, {overall.rate, 11, 0},
+	}
+}
+
+func (l *Layout) row(lead string, iterations int64, columns []column, extra string) {
+	if l.style.CSV {
+		_, labels := l.labels()
+		line := fmt.Sprintf("%s%s%4d", cells(labels), lead, iterations)
+		for _, c := range columns {
+			line += fmt.Sprintf(",%.*f", c.decimals, c.value)
+		}
+		l.printf("%s\n", line)
+		return
+	}
+	texts := make([]string, 1+len(columns))
+	for i, c := range slices.Insert(columns, 0, column{float64(iterations), 18, 0}) {
+		text := strconv.FormatFloat(c.value, 'f', c.decimals, 64)
+		if l.style.Grouped {
+			text = grouped(c.value, c.decimals)
+		}
+		texts[i] = fmt.Sprintf("%*s", c.width, text)
+	}
+	l.printf("%s%s%s\n", lead, strings.Join(texts, " "), extra)
+}
+
+// End returns the first error in writing.
+func (l *Layout) End() error { return l.err }
+
+func orNaN(v *float64) float64 {
+	if v == nil {
+		return math.NaN()
+	}
+	return *v
+}

@@ -1,0 +1,93 @@
+package perf
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/testproc"
+)
+
+func TestPiecesLieAStrideApart(t *testing.T) {
+	for spacing, starts := range map[int][]int{0: {0, 3, 8}, 64: {0, 64, 128}} {
+		b := plan{Case: Case{Size: 13, Options: Options{Pieces: []Pieces{{3, 1}, {5, 2}}, Spacing: spacing}}}.newVector()
+		for i, piece := range b.pieces {
+			if start := cap(b.pieces[0]) - cap(piece); start != starts[i] || len(piece) != min(3+2*i, 5) {
+				t.Errorf("with a stride of %d, piece %d has %d bytes at %d", spacing, i, len(piece), start)
+			}
+		}
+		if b.Len() != 13 || b.slice(2, 9).Len() != 7 {
+			t.Errorf("the buffer has %d bytes, and a range of 7 has %d", b.Len(), b.slice(2, 9).Len())
+		}
+	}
+}
+
+// A server that has stopped leaves its posted receives behind, and those take what comes next.
+func TestWhichReceivesAServerPostsAhead(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	for _, c := range []struct {
+		options Options
+		tag     weft.Tag
+		taken   bool
+	}{
+		{Options{}, tagData, true},
+		{Options{}, 1 << 63, false},
+		{Options{Wildcard: true}, 1 << 63, true},
+		{Options{Poll: true}, tagData, true},
+		{Options{ProbeFirst: true}, tagData, false},
+		{Options{ProbeFirst: true, Poll: true}, tagData, false},
+	} {
+		l, client := serverLane(ctx, t, Case{Test: "tag_bw", Threads: 1, Options: c.options})
+		stopped, stop := context.WithCancel(ctx)
+		if stop(); !errors.Is(l.loop.serve(stopped), context.Canceled) {
+			t.Fatal("the server did not stop")
+		}
+		if err := errors.Join(client.Send(ctx, c.tag, weft.Buffer{}), client.Flush(ctx)); err != nil {
+			t.Fatal(err)
+		}
+		if _, waits, err := l.ep.TryProbe(weft.Match{Tag: c.tag}); waits == c.taken || err != nil {
+			t.Errorf("%+v: unmatched %v, %v", c, waits, err)
+		}
+	}
+}
+
+// serverLane returns a case's lane, ready to serve, and the endpoint of its client.
+func serverLane(ctx context.Context, t *testing.T, c Case) (*lane, *weft.Endpoint) {
+	t.Helper()
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	node := open(t)
+	listener, err := node.Listen("127.0.0.1:0")
+	must(err)
+	client, err := open(t).Dial(ctx, listener.Addr().String())
+	must(err)
+	ep, err := listener.Accept(ctx)
+	must(err)
+	p, err := c.plan()
+	must(err)
+	l := newLane(p, node, ep, 0, false)
+	must(l.prepare(ctx))
+	return l, client
+}
+
+func TestHandlerCopiesASmallPayloadOnlyWhenAsked(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	for _, copies := range []bool{false, true} {
+		l, client := serverLane(ctx, t, Case{Test: "ucp_am_bw", Size: 4, Threads: 1, Options: Options{CopyPayload: copies}})
+		err := client.SendActive(ctx, handlerID, nil, weft.Bytes([]byte("weft")))
+		if err == nil {
+			_, err = client.Call(ctx, handlerID, nil, weft.Buffer{}, weft.Bytes(make([]byte, 8)))
+		}
+		l.ep.Abort() // which orders the handler's writes before this goroutine's reads
+		if got := string(l.bufs[0].host); (got == "weft") != copies || err != nil {
+			t.Errorf("with copying %v, the buffer holds %q; %v", copies, got, err)
+		}
+	}
+}

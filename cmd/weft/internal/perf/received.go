@@ -1,0 +1,52 @@
+package perf
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// checkResult says why a client's result cannot be of this case. The server reports it as its own.
+func (p plan) checkResult(r Result) error {
+	if r.Test != p.Test || r.Size != p.Size || r.Blocks != p.Blocks || r.Threads != p.Threads || r.Window != p.Window {
+		return fmt.Errorf("the client sent a result that is not of %s at %d bytes", p.Test, p.Size)
+	}
+	numbers := append([]float64{float64(r.Iterations), float64(r.SampleOf), r.Seconds}, r.Slices...)
+	for _, v := range []*float64{r.Latency.Mean, r.Latency.P50, r.Latency.P99, r.Latency.P999, r.Latency.Max, r.Bandwidth, r.Rate} {
+		if v != nil {
+			numbers = append(numbers, *v)
+		}
+	}
+	quantiles := slices.Clip(r.Distribution)
+	if r.Percentile != nil {
+		quantiles = append(quantiles, *r.Percentile)
+	}
+	for _, q := range quantiles {
+		numbers = append(numbers, q.Micros, q.Percent, 100-q.Percent)
+	}
+	if slices.Min(numbers) < 0 || len(r.Slices) > results.MaxSlices {
+		return fmt.Errorf("the client sent figures for %s that no run could give", p.Test)
+	}
+	return nil
+}
+
+// printable makes the text of a client's result safe to show.
+func printable(r Result) Result {
+	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers, &r.Label} {
+		if s != nil {
+			*s = wire.Printable(*s)
+		}
+	}
+	for i, option := range r.Options {
+		r.Options[i] = wire.Printable(option)
+	}
+	for i, rail := range r.Rails {
+		r.Rails[i] = results.Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}
+	}
+	for i, n := range r.PassedOver {
+		r.PassedOver[i] = results.Note{Transport: wire.Printable(n.Transport), Reason: wire.Printable(n.Reason)}
+	}
+	return r
+}

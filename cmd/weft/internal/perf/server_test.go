@@ -1,0 +1,169 @@
+package perf
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/testing/testproc"
+)
+
+// recorder keeps the text that a server would show.
+type recorder struct {
+	ServerObserver
+	shown    strings.Builder
+	turnAway func(error)
+}
+
+func (r *recorder) Started(c Case)    { r.shown.WriteString(c.Label()) }
+func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + how(res)) }
+
+func (r *recorder) Note(line string) { r.turnAway(errors.New(line)) }
+
+// converse has a server hear the notices, and returns what it showed, and how it
+// ended or why it turned the client away.
+func converse(t *testing.T, notices ...notice) (string, error) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	serving, turnAway := context.WithCancelCause(ctx)
+	listening, served := make(chan net.Addr, 1), make(chan error, 1)
+	r := &recorder{ServerObserver: OnListening(func(a net.Addr) { listening <- a }), turnAway: turnAway}
+	go func() { served <- Serve(serving, "127.0.0.1:0", r) }()
+	ep, err := open(t).Dial(ctx, (<-listening).String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := newControl(ep)
+	for _, n := range notices {
+		if err := c.tell(ctx, n); err != nil {
+			t.Fatal(err)
+		}
+		if n.Case != nil {
+			_, _ = c.hear(ctx) // a ticket, or the failure
+		}
+	}
+	c.finish(nil)
+	err = <-served
+	err = cmp.Or(context.Cause(serving), err)
+	return r.shown.String(), err
+}
+
+func open(t *testing.T) *weft.Node {
+	t.Helper()
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = node.Close() })
+	return node
+}
+
+func TestServerChecksWhatItIsAsked(t *testing.T) {
+	for _, c := range []struct {
+		options Options
+		want    string
+	}{
+		{Options{Header: -1}, "the header"},
+		{Options{Header: MaxHeader + 1}, "the header"},
+		{Options{RecvVector: true, Pieces: []Pieces{{4, 3}}}, "add up to 12"},
+		{Options{RecvVector: true, Pieces: []Pieces{{16, 1}, {-8, 1}}}, "a size is -8"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 2}, {8, -1}}}, "from 1 to 65536 pieces"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {0, math.MaxInt}}}, "from 1 to 65536 pieces"},
+		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {1 << 62, 4}}}, "a size is"},
+		{Options{RecvVector: true, Pieces: make([]Pieces, MaxRuns+1)}, "the list has"},
+		{Options{RecvVector: true, Spacing: -1}, "the stride"},
+		{Options{RecvVector: true, Spacing: 7}, "longer than the stride"},
+		{Options{RecvVector: true, Spacing: 1 << 40, Pieces: []Pieces{{1, 8}}}, "the buffers need"},
+	} {
+		_, err := converse(t, notice{Case: &Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
+		if !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%v, want %q", err, c.want)
+		}
+	}
+	good := notice{Case: &Case{Test: "tag_bw", Threads: 1}}
+	labelled := notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
+	ranked := notice{Case: &Case{Test: "tag_bw", Threads: 1, Rank: new(101.0)}}
+	for i, notices := range [][]notice{{labelled}, {ranked}, {{Result: new(Result)}}, {good, good}} {
+		if _, err := converse(t, notices...); !strings.Contains(fmt.Sprint(err), []string{"33 labels", "the percentile", "out of turn"}[min(i, 2)]) {
+			t.Errorf("conversation %d ended with %v", i, err)
+		}
+	}
+}
+
+func TestServerChecksAResult(t *testing.T) {
+	for i, spoil := range []func(*Result){
+		func(r *Result) { r.Size++ },
+		func(r *Result) { r.Threads = 0 },
+		func(r *Result) { r.Rate = new(-1.0) },
+		func(r *Result) { r.Distribution = []results.Quantile{{Percent: 101}} },
+		func(r *Result) { r.Slices = make([]float64, results.MaxSlices+1) },
+	} {
+		r := &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
+		spoil(r)
+		shown, err := converse(t, notice{Case: &Case{Test: "tag_bw", Threads: 1}}, notice{Result: r})
+		if shown != "" || !strings.Contains(fmt.Sprint(err), "the client sent") {
+			t.Errorf("result %d: it showed %q, and ended with %v", i, shown, err)
+		}
+	}
+}
+
+func TestServerShowsNoControlCharacters(t *testing.T) {
+	shown, err := converse(t,
+		notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
+		notice{Result: &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
+	if shown != "a?[2Jb?; c?" || err != nil {
+		t.Errorf("it showed %q, and ended with %v", shown, err)
+	}
+}
+
+func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+	defer cancel()
+	listening, served := make(chan net.Addr, 1), make(chan error, 1)
+	go func() { served <- Serve(ctx, "127.0.0.1:0", OnListening(func(a net.Addr) { listening <- a })) }()
+	address, node := (<-listening).String(), open(t)
+	dial := func() *weft.Endpoint {
+		ep, err := node.Dial(ctx, address)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return ep
+	}
+	c := newControl(dial())
+	defer func() { c.ep.Abort(); <-served }()
+	asked := Case{Test: "tag_lat", Size: 8}
+	asked.Threads, asked.Window, asked.Iterations = 1, 1, 10
+	if err := c.tell(ctx, notice{Case: &asked}); err != nil {
+		t.Fatal(err)
+	}
+	if got, err := c.hear(ctx); err != nil || got.Ticket == "" {
+		t.Fatal(got, err)
+	}
+	ends := make([]*weft.Request, 5*maxUnticketed)
+	for i := range ends {
+		ends[i] = new(weft.Request)
+		if err := dial().StartRecv(ends[i], weft.Match{}, weft.Buffer{}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	brief, stop := context.WithTimeout(ctx, setupTimeout/2) // after that, all are dropped
+	defer stop()
+	for range len(ends) - maxUnticketed { // which ones depends on the order in which the handshakes end
+		i, err := weft.WaitAny(brief, ends...)
+		if err == nil {
+			_, err = ends[i].Wait(brief)
+		}
+		if !errors.Is(err, weft.ErrPeerLost) {
+			t.Fatal(err)
+		}
+		ends[i] = nil
+	}
+}

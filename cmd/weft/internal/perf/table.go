@@ -1,0 +1,221 @@
+package perf
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/config/units"
+)
+
+// Report prints results as they come.
+type Report interface {
+	Add(Result)
+	// End prints what is left, and returns the first error in writing.
+	End() error
+}
+
+// printer remembers the first error, so that a report need not check each line.
+type printer struct {
+	w   io.Writer
+	err error
+}
+
+func (p *printer) printf(format string, args ...any) {
+	if p.err == nil {
+		_, p.err = fmt.Fprintf(p.w, format, args...)
+	}
+}
+
+// footnotes collects what a table says once, below its rows.
+type footnotes struct {
+	lines []string
+}
+
+func (f *footnotes) add(line string) {
+	if !slices.Contains(f.lines, line) {
+		f.lines = append(f.lines, line)
+	}
+}
+
+func (f *footnotes) note(r Result) {
+	if r.Interrupted {
+		f.add("The last row is of a run that was interrupted.")
+	}
+	if r.Region != nil && *r.Region == "allocated" {
+		f.add("The target is a region that Weft allocated; --register makes it a plain slice.")
+	} else if r.Region != nil && r.RecvMemory == Host && (r.HostBuffers == nil || *r.HostBuffers == "plain") {
+		f.add("The target is a plain slice, registered as a region.")
+	}
+	if r.SendMemory != Host || r.RecvMemory != Host {
+		f.add(fmt.Sprintf("The memory is %s,%s.", r.SendMemory, r.RecvMemory))
+	}
+	if r.HostBuffers != nil && *r.HostBuffers == "pinned" {
+		f.add("The host's buffers are pinned memory that Weft allocated; --plain makes them plain slices.")
+	}
+	if r.NotDirect != "" {
+		f.add("Not direct: " + r.NotDirect + ".")
+	}
+	if r.Copied != "" && r.Copied != r.NotDirect {
+		f.add("The bytes were copied, since " + r.Copied + ".")
+	}
+	for _, rail := range r.Rails {
+		if rail.Reason == "" {
+			f.add("On " + rail.Name + ".")
+		} else {
+			f.add("Not on " + rail.Name + ": " + rail.Reason + ".")
+		}
+	}
+	if r.Unmapped != "" && r.GPUPath == nil && r.Protocol != "native" {
+		f.add("The server's node carried out each operation, since the region is not mapped: " + r.Unmapped + ".")
+	}
+	if r.Blocks > 1 {
+		f.add(fmt.Sprintf("Each iteration is a batch of %d blocks of that size.", r.Blocks))
+	}
+	if r.Verified {
+		f.add("Every byte was verified, and the figures include the time for that.")
+	}
+}
+
+func (f *footnotes) print(p *printer) error {
+	if len(f.lines) > 0 {
+		p.printf("\n%s\n", strings.Join(f.lines, "\n"))
+	}
+	return p.err
+}
+
+type table struct {
+	printer
+	footnotes
+	heading string
+	width   int // of the labels
+}
+
+// NewTable returns a report with one row for each result. It leaves room for the
+// labels of these cases, and makes more when it has to.
+func NewTable(w io.Writer, cases []Case) Report {
+	t := &table{printer: printer{w: w}}
+	for _, c := range cases {
+		t.width = max(t.width, utf8.RuneCountInString(c.Label()))
+	}
+	return t
+}
+
+const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
+
+func (t *table) Add(r Result) {
+	// A batch changes its test too often for each to have a heading.
+	title, lead := r.Test+"\n", ""
+	if r.Label != "" {
+		const format = "%-*s  %-14s "
+		t.width = max(t.width, len("label"), utf8.RuneCountInString(r.Label))
+		title, lead = fmt.Sprintf(format, t.width, "label", "test"), fmt.Sprintf(format, t.width, r.Label, r.Test)
+	}
+	rank, typical := percentile(r)
+	heading := title + fmt.Sprintf(tableRow, "path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	if heading != t.heading {
+		t.heading = heading
+		t.printf("%s", heading)
+	}
+	l := r.Latency
+	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
+		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate), how(r))
+	t.note(r)
+	for _, n := range r.PassedOver {
+		t.add(fmt.Sprintf("Not over %s: %s.", n.Transport, n.Reason))
+	}
+}
+
+// how is the protocol, the GPU's path and the options.
+func how(r Result) string {
+	text := r.Protocol
+	if r.GPUPath != nil {
+		text += ", " + *r.GPUPath
+	}
+	if len(r.Options) > 0 {
+		text += "; " + strings.Join(r.Options, ", ")
+	}
+	return text
+}
+
+// percentile returns the title and the figure of the percentile that was asked for, or of the median.
+func percentile(r Result) (title string, micros *float64) {
+	if q := r.Percentile; q != nil {
+		return fmt.Sprintf("p%g µs", q.Percent), &q.Micros
+	}
+	return "p50 µs", r.Latency.P50
+}
+
+func (t *table) End() error { return t.print(&t.printer) }
+
+type suiteTable struct {
+	printer
+	footnotes
+	transport string
+	pingPong  *Result // waits for the stream of the same size
+}
+
+// NewSuiteTable returns a report for Suite's cases, with one row for each path
+// and size.
+func NewSuiteTable(w io.Writer) Report { return &suiteTable{printer: printer{w: w}} }
+
+const suiteRow = "%-5s %9s %12s %12s %12s %13s\n"
+
+func (t *suiteTable) Add(r Result) {
+	t.add("Latency is half a round trip (tag_lat). Bandwidth and rate are of a stream (tag_bw).")
+	t.note(r)
+	if r.Test == "tag_lat" {
+		t.pingPong = &r
+		return
+	}
+	t.row(r)
+}
+
+func (t *suiteTable) row(stream Result) {
+	var pingPong Result
+	if t.pingPong != nil {
+		pingPong = *t.pingPong
+	}
+	rank, typical := percentile(pingPong)
+	switch t.transport {
+	case "":
+		t.printf(suiteRow, "", "", "latency", "latency", "bandwidth", "rate")
+		t.printf(suiteRow, "path", "size", rank, "p99 µs", "MiB/s", "messages/s")
+	case stream.Transport:
+	default:
+		t.printf("\n")
+	}
+	t.transport, t.pingPong = stream.Transport, nil
+	if slices.Contains(stream.Options, encrypted) {
+		t.add("The rows for " + stream.Transport + " are encrypted.")
+	}
+	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
+}
+
+func (t *suiteTable) End() error {
+	if r := t.pingPong; r != nil {
+		t.row(Result{Transport: r.Transport, Size: r.Size})
+	}
+	return t.print(&t.printer)
+}
+
+// figure writes a dash for what was not measured.
+func figure(v *float64) string {
+	if v == nil {
+		return "-"
+	}
+	return results.Figure(*v)
+}
+
+func grouped(v float64, decimals int) string {
+	s := strconv.FormatFloat(v, 'f', decimals, 64)
+	whole, _, _ := strings.Cut(s, ".")
+	for i := len(whole) - 3; i > 0; i -= 3 {
+		s = s[:i] + "," + s[i:]
+	}
+	return s
+}

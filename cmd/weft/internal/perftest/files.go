@@ -1,0 +1,164 @@
+package perftest
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// keptRows is how many of its latest rows a run without end has in its files.
+const keptRows = 1000
+
+// files is what a report keeps for them.
+type files struct {
+	began    time.Time
+	document results.Document
+	info     object
+	rows     []object
+}
+
+// object is a JSON object that keeps its order, as parsers that work by lines may need.
+type object []member
+
+type member struct {
+	key   string
+	value json.RawMessage
+}
+
+func quoted(text string) []byte {
+	p, _ := json.Marshal(text) // a string always can be
+	return p
+}
+
+func (o object) MarshalJSON() ([]byte, error) {
+	members := make([][]byte, len(o))
+	for i, m := range o {
+		members[i] = fmt.Appendf(nil, "%s:%s", quoted(m.key), m.value)
+	}
+	return fmt.Appendf(nil, "{%s}", bytes.Join(members, []byte(","))), nil
+}
+
+// store keeps a row. A run without end has its files written at each.
+func (r *report) store(w row) error {
+	if r.JSON == "" && r.HTML == "" {
+		return nil
+	}
+	if r.info == nil {
+		r.describe()
+	}
+	var members object
+	if r.Output == Full {
+		members = object{{"MsgSize", strconv.AppendInt(nil, int64(w.size), 10)}, {"n_iterations", strconv.AppendInt(nil, w.iterations, 10)}}
+	}
+	for _, c := range r.cells(w) {
+		members = append(members, member{c.key, bytes.TrimSpace(fmt.Appendf(nil, c.format, c.value))})
+	}
+	from := max(0, len(r.rows)+1-keptRows)
+	r.rows, r.document.Results = append(r.rows[from:], members), append(r.document.Results[from:], r.result(w))
+	if r.Infinite {
+		return r.finish()
+	}
+	return nil
+}
+
+func (r *report) describe() {
+	r.info = object{{"test", quoted(strings.ReplaceAll(r.title(), " ", "_"))}}
+	for _, f := range r.facts() {
+		if r.info = append(r.info, member{f.key, quoted(f.value)}); f.number {
+			r.info[len(r.info)-1].value = []byte(f.value)
+		}
+	}
+	config := results.Settings{Version: r.Version, Role: "server", Peer: r.Server, Buffers: "registered memory", Command: r.Command}
+	if r.client() {
+		config.Role = "client"
+	}
+	if r.timed() {
+		config.Seconds = new(r.Duration.Seconds())
+	} else {
+		config.Iterations = new(r.Iterations)
+	}
+	r.document = results.Document{FormatVersion: results.FormatVersion, Time: r.began, Config: config, Machine: results.ThisMachine()}
+}
+
+// result is a row in Weft's own format.
+func (r *report) result(w row) results.Result {
+	s := results.Result{
+		Test: r.Name(), Size: w.size, Transport: "verbs", Protocol: r.Service.String(), Label: r.Label, Options: r.options(),
+		SendMemory: "host", RecvMemory: "host", Iterations: w.iterations, Seconds: w.elapsed.Seconds(), Interrupted: w.interrupted,
+		Window: r.TxDepth, Threads: r.Threads, Blocks: 1, SampleOf: 1, PingPong: r.Latency, Slices: w.slices,
+		PassedOver: []results.Note{}, Rails: []results.Rail{{Name: r.rail()}},
+	}
+	// The other end's memory is not known.
+	if r.GPU != Unset && r.client() {
+		s.SendMemory = "cuda"
+	} else if r.GPU != Unset {
+		s.RecvMemory = "cuda"
+	}
+	if s.Rate = new(w.rate); w.timings != nil {
+		s.Latency, s.Distribution = w.timings.stored()
+		*s.Rate *= w.timings.trips
+		for i := range s.Slices {
+			s.Slices[i] *= w.timings.trips
+		}
+	}
+	s.Bandwidth = new(*s.Rate * float64(w.size) / (1 << 20))
+	return s
+}
+
+func (x *session) rail() string {
+	name := fmt.Sprintf("%s:%d", x.port.Name, x.port.number)
+	if x.port.gid != nil {
+		name += fmt.Sprintf(":%d", x.port.gid.Index)
+	}
+	q, global := x.queues[0], x.port.gid != nil
+	return fmt.Sprintf("%s, from %s to %s, MTU %d", name, q.mine.port(global), q.peer.port(global), mtuBytes(x.terms.mtu))
+}
+
+// options names what sets a run apart from others of its program and size.
+func (s *Settings) options() (all []string) {
+	for _, o := range [...]struct {
+		set  bool
+		name string
+	}{
+		{s.Service != ibverbs.RC, s.Service.String()}, {s.Bidirectional, "bidirectional"}, {s.Pairs > 1, fmt.Sprintf("%d QPs", s.Pairs)},
+		{s.PostList > 1, fmt.Sprintf("lists of %d", s.PostList)}, {s.Immediate, "with an immediate"}, {s.CompareSwap, "compare-and-swap"},
+		{s.Events, "events"}, {s.SRQ, "SRQ"}, {s.RateLimit > 0, fmt.Sprintf("limited to %g Gb/s", s.RateLimit)},
+	} {
+		if o.set {
+			all = append(all, o.name)
+		}
+	}
+	return all
+}
+
+// finish writes the files, unless there is no row.
+func (r *report) finish() (err error) {
+	if r.JSON != "" && len(r.rows) > 0 {
+		err = results.WriteFile(r.JSON, r.writeJSON)
+	}
+	if r.HTML != "" && len(r.rows) > 0 {
+		err = errors.Join(err, results.WriteFile(r.HTML, r.document.WriteHTML))
+	}
+	return err
+}
+
+// writeJSON gives perftest's two members, whose results are the last row, and then Weft's.
+func (f *files) writeJSON(w io.Writer) error {
+	e := json.NewEncoder(w)
+	e.SetIndent("", "  ")
+	return e.Encode(struct {
+		Info    object           `json:"test_info"`
+		Last    object           `json:"results"`
+		All     []object         `json:"all_results"`
+		Version int              `json:"format_version"`
+		Weft    results.Document `json:"weft"`
+	}{f.info, f.rows[len(f.rows)-1], f.rows, results.FormatVersion, f.document})
+}

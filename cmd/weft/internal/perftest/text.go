@@ -1,0 +1,194 @@
+package perftest
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/connect/auth"
+)
+
+// Output is how much is printed.
+type Output uint8
+
+// Each but Full prints one number for a row.
+const (
+	Full Output = iota
+	BandwidthOnly
+	RateOnly
+	LatencyOnly
+)
+
+var rule = strings.Repeat("-", 87) + "\n"
+
+// report prints a session in perftest's layout, and keeps its files.
+type report struct {
+	*session
+	Outputs
+	files
+	open bool // a table has begun
+	err  error
+}
+
+func newReport(x *session, o Outputs) (*report, error) {
+	for _, path := range [...]string{o.JSON, o.HTML} {
+		if path == "" {
+			continue
+		}
+		if err := results.CheckPath(path); err != nil {
+			return nil, err
+		}
+	}
+	return &report{session: x, Outputs: o, files: files{began: time.Now()}}, nil
+}
+
+func (r *report) keep(err error) {
+	if r.err == nil {
+		r.err = err
+	}
+}
+
+func (r *report) print(text string) {
+	_, err := io.WriteString(r.Text, text)
+	r.keep(err)
+}
+
+// frame prints what only the full layout has.
+func (r *report) frame(text string) {
+	if r.Output == Full {
+		r.print(text)
+	}
+}
+
+func (r *report) note(text string) {
+	_, _ = fmt.Fprintf(r.Notes, "%s: %s\n", r.Name(), text) // there is nowhere else to say it
+}
+
+func (r *report) waiting() {
+	stars := strings.Repeat("*", 36)
+	r.frame("\n" + stars + "\n* Waiting for client to connect... *\n" + stars + "\n")
+	r.note(fmt.Sprintf("Waiting for a client on port %d. %s", r.Port, auth.Audience()))
+}
+
+// unit is that of the rows' bandwidth. perftest's MB is 2^20 bytes.
+func (s *Settings) unit() string {
+	if s.Gigabits {
+		return "Gb/sec"
+	}
+	return "MB/sec"
+}
+
+func (s *Settings) showsCPU() bool { return s.CPU && s.timed() }
+
+func (r *report) heading() {
+	line := fmt.Sprintf(" #bytes     #iterations    BW peak[%s]    BW average[%[1]s]   MsgRate[Mpps]", r.unit())
+	if r.Latency && r.timed() {
+		line = " #bytes        #iterations       t_avg[usec]    tps average"
+	} else if r.Latency {
+		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
+	}
+	if r.showsCPU() {
+		line += "    CPU_Util[%]"
+	}
+	r.frame(line + "\n")
+	r.open = true
+}
+
+// cell is a figure of a row, as the table and the JSON file give it.
+type cell struct {
+	key    string
+	format string // in the table, with what comes before it
+	value  float64
+}
+
+// cells follow a row's size and iterations.
+func (s *Settings) cells(r row) (all []cell) {
+	switch f := s.figures(r); {
+	case s.Output == BandwidthOnly:
+		return []cell{{"bw_avg", "%f", f.average}}
+	case s.Output == RateOnly:
+		return []cell{{"msgRate_avg", "%f", f.mpps}}
+	case s.Output == LatencyOnly && s.timed():
+		return []cell{{"t_avg", "%f", r.timings.mean()}}
+	case s.Output == LatencyOnly:
+		return []cell{{"avg_lat", "%f", r.timings.spread().mean}}
+	case !s.Latency && s.Gigabits && f.average < 0.1:
+		all = []cell{{"BW_peak", "   %-7.6f", f.peak}, {"BW_average", "            %-7.6f", f.average}, {"MsgRate", "            %-7.6f", f.mpps}}
+	case !s.Latency:
+		all = []cell{{"BW_peak", "       %-7.2f", f.peak}, {"BW_average", "            %-7.2f", f.average}, {"MsgRate", "\t\t   %-7.6f", f.mpps}}
+	case s.timed():
+		all = []cell{{"t_avg", "            %-7.2f", r.timings.mean()}, {"tps_average", "        %-7.2f", r.rate}}
+	default:
+		t := r.timings.spread()
+		all = []cell{
+			{"t_min", "          %-7.2f", t.least}, {"t_max", "        %-7.2f", t.most}, {"t_typical", "      %-7.2f", t.typical},
+			{"t_avg", "  \t       %-7.2f", t.mean}, {"t_stdev", "     \t%-7.2f", t.deviation},
+			{"percentile_99", "\t\t%-7.2f", t.p99}, {"percentile_99.9", " \t\t%-7.2f", t.p999},
+		}
+	}
+	if s.showsCPU() {
+		all = append(all, cell{"CPU_util", "\t    %-3.2f", r.cpu})
+	}
+	return all
+}
+
+func (r *report) add(w row) {
+	if r.Sorted || r.Unsorted {
+		r.samples(w.timings)
+	}
+	var line string
+	switch {
+	case r.Output != Full:
+	case !r.Latency:
+		line = fmt.Sprintf(" %-7d    %-10d", w.size, w.iterations)
+	case r.timed():
+		line = fmt.Sprintf(" %-7d       %d", w.size, w.iterations)
+	default:
+		line = fmt.Sprintf(" %-7d %d", w.size, w.iterations)
+	}
+	for _, c := range r.cells(w) {
+		line += fmt.Sprintf(c.format, c.value)
+	}
+	if r.print(line + "\n"); w.lost > 0 {
+		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.", w.lost, w.size, r.Service))
+	}
+	if w.interrupted {
+		r.note("The last row is of a run that was interrupted.")
+	}
+	r.keep(r.store(w))
+}
+
+// samples prints the lists of -U and -H.
+func (r *report) samples(t *timings) {
+	list := func(n int) {
+		text := []byte("#, usec\n")
+		for i, gap := range t.listed[:n] {
+			if text = fmt.Appendf(text, "%d, %.6g\n", i+1, t.micros(float64(gap))); len(text) > 64<<10 {
+				r.print(string(text))
+				text = text[:0]
+			}
+		}
+		r.print(string(text))
+	}
+	if r.Unsorted {
+		list(len(t.listed))
+	}
+	if slices.Sort(t.listed); r.Sorted {
+		list(len(t.listed) - 2)
+	}
+	r.frame(rule)
+	r.heading()
+}
+
+// end takes why the run ended early, if it did, and returns the first error in writing.
+func (r *report) end(failure error) error {
+	r.document.Fail(failure)
+	if r.open {
+		r.frame(rule)
+	}
+	r.keep(r.finish())
+	return r.err
+}

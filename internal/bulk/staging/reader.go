@@ -1,0 +1,62 @@
+package staging
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
+
+// readAhead is how many chunks a Reader has.
+const readAhead = 3
+
+// Reader brings one buffer from the GPU, in order.
+type Reader struct {
+	ahead      []marked // each holds ChunkSize bytes, but for the buffer's last
+	start, end int      // of those in the buffer
+	cursor     mem.Cursor
+}
+
+// Read returns some bytes of buf from offset on, and fetches more, up to limit.
+// They are nil while the GPU has yet to deliver them. The offsets of successive
+// calls do not fall, and only Reset allows another buffer.
+func (r *Reader) Read(p *Pipe, buf mem.Buffer, offset, limit int) ([]byte, error) {
+	if len(r.ahead) > 0 && offset >= min(r.start+mem.ChunkSize, r.end) {
+		p.spent = append(p.spent, r.ahead[0].Chunk)
+		r.ahead, r.start = slices.Delete(r.ahead, 0, 1), r.start+mem.ChunkSize
+	}
+	if len(r.ahead) == 0 {
+		r.start, r.end = offset, offset
+	}
+	for len(r.ahead) < readAhead && r.end < limit {
+		if err := r.fetch(p, buf, min(limit-r.end, mem.ChunkSize)); err != nil {
+			return nil, err
+		}
+	}
+	first := r.ahead[0]
+	if done, err := p.Done(first.ticket); !done || err != nil {
+		return nil, err
+	}
+	return first.Host[offset-r.start : min(r.end-r.start, mem.ChunkSize)], nil
+}
+
+func (r *Reader) fetch(p *Pipe, buf mem.Buffer, n int) error {
+	chunk, err := p.Device.Chunk()
+	if err != nil {
+		return err
+	}
+	if err = p.plan(buf, &r.cursor, r.end, chunk, n, false); err == nil {
+		err = p.submit(n)
+	}
+	p.mark()
+	r.ahead, r.end = append(r.ahead, marked{chunk, p.Ticket()}), r.end+n
+	return err
+}
+
+// Reset returns when the GPU reads the buffer no more.
+func (r *Reader) Reset(p *Pipe) {
+	for _, m := range r.ahead {
+		p.Wait(m.ticket)
+		p.spent = append(p.spent, m.Chunk)
+	}
+	*r = Reader{ahead: r.ahead[:0]}
+}

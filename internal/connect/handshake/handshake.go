@@ -1,0 +1,356 @@
+// Package handshake turns a TCP connection into a link on the best transport
+// that both sides can use.
+//
+// Sides that have credentials first authenticate, and go on inside TLS. The
+// dialler says Hello and the listener answers with its own. Then, for each
+// transport that both offer, in the dialler's order: the two Connects talk,
+// the dialler gives its verdict, and the listener gives the last word. A
+// Failure in place of any turn ends that attempt on both sides.
+package handshake
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// MinPeerTimeout is the shortest silence that keep-alive probes can measure.
+const MinPeerTimeout = 5 * time.Second
+
+// Choice is a transport that this side knows of.
+type Choice struct {
+	transport.Provider
+	Missing string     // why it cannot be used here; empty if it can
+	Cause   wire.Cause // the kind of what is Missing
+}
+
+// Offer is what the peer is told of the choice.
+func (c Choice) Offer() wire.Offer {
+	return wire.Offer{Name: c.Name, Missing: c.Missing, Cause: c.Cause}
+}
+
+// Side is what one side brings to a handshake.
+type Side struct {
+	Choices     []Choice // best first
+	Features    wire.Features
+	Window      wire.Window
+	PeerTimeout time.Duration
+	Credentials *auth.Credentials // nil if there are none
+	Cleartext   bool              // It lets data over TCP be in the clear in spite of Credentials, if the peer does too.
+}
+
+// Result is a finished handshake.
+type Result struct {
+	Link      transport.Link
+	Transport string
+	Passed    []wire.Offer // the better transports, and why each lost
+	Window    wire.Window  // the peer's
+
+	Version  int           // the newest that both sides speak
+	Features wire.Features // those that both sides have
+
+	Encrypted   bool              // Whatever the link sends over TCP is encrypted.
+	Certificate *x509.Certificate // the peer's, if the sides have them
+}
+
+// Caller is a connection that a listener has taken, and the listener's say on it.
+// The handshake passes an error of Vet or Admit on to the dialler.
+type Caller interface {
+	net.Conn
+
+	// Socket returns the connection itself, for a transport to take over.
+	Socket() *net.TCPConn
+
+	// Vet is called after the caller's hello, before anything is opened for it or told to it.
+	Vet() error
+
+	// Admit is called at most once: for a caller with credentials after Vet, and for any
+	// other only when the caller has no turn left in which to stall.
+	Admit() error
+}
+
+// Dial runs the side that dialled host. It leaves conn open. The caller fails conn's reads
+// and writes when ctx ends.
+func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
+	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
+	if s.Credentials != nil {
+		x.session, err = s.Credentials.Dial(ctx, conn, host)
+		if refusal, ok := errors.AsType[auth.TurnedAwayError](err); ok {
+			return Result{}, peerFailure(refusal.Record)
+		}
+		if err != nil {
+			return Result{}, auth.HungUp(err)
+		}
+		x.records = x.session
+	}
+	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
+		return Result{}, err
+	}
+	if err := x.hearHello(); err != nil {
+		return Result{}, err
+	}
+	return x.choose(s.hello().Offers)
+}
+
+// TurnAway tells a caller why it gets no handshake. It does not wait for the caller.
+func TurnAway(conn net.Conn, why error) {
+	_ = wire.WriteRecord(conn, failureRecord(why, true)) // The caller may have gone.
+}
+
+// Answer runs the listener's side, on the same terms as Dial.
+func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
+	x := exchange{Side: s, ctx: ctx, conn: caller.Socket(), records: caller, admit: caller.Admit}
+	if s.Credentials != nil {
+		x.session, err = s.Credentials.Answer(ctx, caller)
+		if err != nil {
+			return Result{}, auth.HungUp(err)
+		}
+		x.records = x.session
+	}
+	if err := x.hearHello(); err != nil {
+		if x.theirs != nil {
+			x.refuse(err)
+		}
+		return Result{}, err
+	}
+	err = caller.Vet()
+	if err != nil {
+		x.refuse(err)
+		return Result{}, err
+	}
+	if x.session != nil && !x.admitted() {
+		return Result{}, x.broken
+	}
+	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
+		return Result{}, err
+	}
+	return x.choose(x.theirs.Offers)
+}
+
+func (s Side) hello() *wire.Hello {
+	h := &wire.Hello{
+		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: s.Features,
+		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Cleartext: s.Cleartext,
+	}
+	for _, c := range s.Choices {
+		h.Offers = append(h.Offers, c.Offer())
+	}
+	return h
+}
+
+type exchange struct {
+	Side
+	ctx     context.Context
+	conn    *net.TCPConn
+	session *auth.Session // nil if there are no credentials
+	ciphers *auth.Ciphers // nil if data is in the clear
+	records io.ReadWriter // session, or else conn
+	admit   func() error  // nil once it has been called, and for a dialler
+	dialled bool
+	theirs  *wire.Hello
+	broken  error // the connection failed, so no further attempt can run
+
+	diallerSpokeLast bool
+}
+
+// maxOffers bounds the attempts that a peer can ask for.
+const maxOffers = 16
+
+func (x *exchange) hearHello() error {
+	r, err := x.read()
+	switch {
+	case err != nil:
+		return err
+	case r.Opening != nil && x.session == nil && x.dialled:
+		return auth.Demanded(*r.Opening)
+	case r.Opening != nil && x.session == nil:
+		return auth.Decline(x.conn, *r.Opening)
+	case r.Hello == nil:
+		return errors.New("the peer's first record is no hello")
+	}
+	h := r.Hello
+	x.theirs = h
+	switch {
+	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
+		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %s",
+			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion, auth.UpgradeBoth)
+	case len(h.Offers) > maxOffers:
+		return fmt.Errorf("a hello offers %d transports, and the most is %d", len(h.Offers), maxOffers)
+	case h.Window.Messages < 1 || h.Window.Bytes < 0 || max(h.Window.Messages, h.Window.Bytes) > wire.MaxCredit:
+		return fmt.Errorf("a hello grants credit for %d messages and %d bytes", h.Window.Messages, h.Window.Bytes)
+	}
+	return nil
+}
+
+func (x *exchange) choose(order []wire.Offer) (Result, error) {
+	err := x.makeCiphers()
+	if err != nil {
+		return Result{}, err
+	}
+	var passed []wire.Offer
+	for _, o := range order {
+		if x.ctx.Err() != nil {
+			return Result{}, x.ctx.Err()
+		}
+		link, err := x.attempt(o.Name)
+		if x.broken != nil {
+			return Result{}, x.broken
+		}
+		if err == nil {
+			return x.result(link, o.Name, passed), nil
+		}
+		passed = append(passed, wire.Offer{Name: o.Name, Missing: err.Error(), Cause: CauseOf(err)})
+	}
+	err = x.endWithNoPath()
+	if err != nil {
+		return Result{}, err
+	}
+	reasons := make([]string, len(passed))
+	for i, p := range passed {
+		reasons[i] = p.Name + ": " + p.Missing
+	}
+	text := fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
+		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; "))
+	return Result{}, NoPath(text, passed)
+}
+
+// endWithNoPath gives the listener the last word. Without it, a dialler whose last attempt failed
+// because the listener had dropped it would report that they have no path, and not dial again.
+func (x *exchange) endWithNoPath() error {
+	switch {
+	case !x.diallerSpokeLast:
+		return nil
+	case x.dialled:
+		_, err := x.read()
+		return err
+	}
+	_ = x.write(wire.Record{}) // The lack of a path is the news.
+	return nil
+}
+
+func (x *exchange) result(link transport.Link, name string, passed []wire.Offer) Result {
+	r := Result{
+		Link: link, Transport: name, Passed: passed, Window: x.theirs.Window,
+		Version:   min(wire.NewestVersion, x.theirs.NewestVersion),
+		Features:  x.Features & x.theirs.Features,
+		Encrypted: x.ciphers != nil,
+	}
+	if x.session != nil {
+		r.Certificate = x.session.Certificate
+	}
+	return r
+}
+
+// attempt returns a link on the named transport, or why there is none.
+func (x *exchange) attempt(name string) (transport.Link, error) {
+	mine := slices.IndexFunc(x.Choices, func(c Choice) bool { return c.Name == name })
+	theirs := slices.IndexFunc(x.theirs.Offers, func(o wire.Offer) bool { return o.Name == name })
+	switch {
+	case mine < 0:
+		return nil, errors.New("this side does not know it")
+	case theirs < 0:
+		return nil, errors.New("the peer does not know it")
+	}
+	err := missing(x.Choices[mine].Offer(), x.theirs.Offers[theirs])
+	if err != nil {
+		return nil, err
+	}
+	t := &talk{x: x, myTurn: !x.dialled}
+	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
+	link, err := connect(x.Choices[mine].Provider, transport.Setup{
+		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
+		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
+		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
+	})
+	if err = t.conclude(err); err != nil {
+		if link != nil {
+			link.Close()
+		}
+		return nil, err
+	}
+	return link, nil
+}
+
+// connect is p.Connect if the process can spare a link's descriptors.
+func connect(p transport.Provider, s transport.Setup) (transport.Link, error) {
+	err := headroom.Descriptors(auth.LinkDescriptors)
+	if err != nil {
+		return nil, err
+	}
+	return p.Connect(s)
+}
+
+// missing says why one side or the other does not offer a transport, or returns nil if both do.
+func missing(mine, theirs wire.Offer) error {
+	switch {
+	case mine.Missing != "":
+		return NoPath("on this side, "+mine.Missing, []wire.Offer{mine})
+	case theirs.Missing != "":
+		return NoPath("on the peer, "+theirs.Missing, []wire.Offer{theirs})
+	}
+	return nil
+}
+
+// makeCiphers makes them, unless there are no credentials or both sides have opted out.
+func (x *exchange) makeCiphers() (err error) {
+	if x.session == nil || x.Cleartext && x.theirs.Cleartext {
+		return nil
+	}
+	x.ciphers, err = x.session.Ciphers(x.dialled, auth.RecordsPerKey)
+	return err
+}
+
+// admitted reports whether the handshake may go on. It is this side's turn.
+func (x *exchange) admitted() bool {
+	if admit := x.admit; admit != nil {
+		x.admit = nil
+		if err := admit(); err != nil {
+			x.refuse(err)
+		}
+	}
+	return x.broken == nil
+}
+
+func (x *exchange) refuse(why error) {
+	x.broken = why
+	_ = x.write(failureRecord(why, true)) // why is the news
+}
+
+func (x *exchange) write(r wire.Record) error {
+	x.diallerSpokeLast = x.dialled
+	return wire.WriteRecord(x.records, r)
+}
+
+func (x *exchange) read() (wire.Record, error) {
+	x.diallerSpokeLast = !x.dialled
+	r, err := wire.ReadRecord(x.records)
+	if r.Final {
+		err = peerFailure(r)
+	}
+	return r, auth.HungUp(err)
+}
+
+func offers(h *wire.Hello, name string) bool {
+	return slices.Contains(h.Offers, wire.Offer{Name: name})
+}
+
+func usable(offers []wire.Offer) string {
+	var names []string
+	for _, o := range offers {
+		if o.Missing == "" {
+			names = append(names, o.Name)
+		}
+	}
+	return "[" + strings.Join(names, " ") + "]"
+}

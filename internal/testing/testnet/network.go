@@ -1,0 +1,74 @@
+// Package testnet runs a server in a second process, on each of the networks
+// that a stream is compared across.
+package testnet
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/testproc"
+)
+
+// Dial connects to the server of Start.
+type Dial func(context.Context) (net.Conn, error)
+
+// Networks lists the kernel's sockets, and Weft on each path.
+func Networks() []string {
+	if runtime.GOOS != "linux" {
+		return []string{"tcp", "unix", "weft-tcp"}
+	}
+	return []string{"tcp", "unix", "weft-shm", "weft-tcp"}
+}
+
+// Role makes serve a role for testproc.Serve, which Start can run.
+func Role(serve func(net.Listener) error) func(args []string) error {
+	return func(args []string) error {
+		l, err := listen(args[0], args[1])
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		return serve(l)
+	}
+}
+
+func listen(network, address string) (net.Listener, error) {
+	path, isWeft := strings.CutPrefix(network, "weft-")
+	if !isWeft {
+		return new(net.ListenConfig).Listen(context.Background(), network, address)
+	}
+	node, err := weft.Open(weft.Config{Transports: []string{path}})
+	if err != nil {
+		return nil, err
+	}
+	l, err := node.Listen(address)
+	if err != nil {
+		return nil, err
+	}
+	return l.Net(), nil
+}
+
+// Start runs a Role on a network until the test ends.
+func Start(tb testing.TB, role, network string) Dial {
+	tb.Helper()
+	address := "127.0.0.1:0"
+	if network == "unix" {
+		address = filepath.Join(tb.TempDir(), "s")
+	}
+	address = testproc.Start(tb, testproc.Spec{Role: role, Args: []string{network, address}}).Line()
+	if !strings.HasPrefix(network, "weft-") {
+		return func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, network, address) }
+	}
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		tb.Fatal(err)
+	}
+	tb.Cleanup(func() { _ = node.Close() })
+	return func(ctx context.Context) (net.Conn, error) { return node.DialContext(ctx, "tcp", address) }
+}

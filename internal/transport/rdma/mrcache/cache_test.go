@@ -1,0 +1,241 @@
+package mrcache
+
+import (
+	"errors"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// ledger is a Cache whose device only counts.
+type ledger struct {
+	*testing.T
+	*Cache
+	made, open atomic.Int32
+	refusal    error
+}
+
+func newLedger(t *testing.T) *ledger {
+	l := &ledger{T: t}
+	l.Cache = NewCache(func(r Range, _ Access) (Keys, error) {
+		key := uint32(l.made.Add(1))
+		if l.refusal != nil {
+			return Keys{}, l.refusal
+		}
+		l.open.Add(1)
+		return Keys{Base: uint64(r.Address), Own: key, ForPeers: key, Close: func() { l.open.Add(-1) }}, nil
+	})
+	t.Cleanup(func() {
+		if l.Close(); l.open.Load() != 0 {
+			t.Errorf("%d registrations outlive the cache", l.open.Load())
+		}
+	})
+	return l
+}
+
+func (l *ledger) hold(buf mem.Buffer, access Access) *Pin {
+	l.Helper()
+	p, err := l.Hold(buf, access)
+	if err != nil || !p.covers(rangeOf(buf)) || access.Write && !p.Write {
+		l.Fatalf("the registration is %+v, with the error %v", p, err)
+	}
+	return p
+}
+
+func (l *ledger) use(buf mem.Buffer) { l.Helper(); l.hold(buf, Access{}).Release() }
+
+func (l *ledger) has(made, open int32) {
+	l.Helper()
+	if l.made.Load() != made || l.open.Load() != open {
+		l.Fatalf("%d registrations were asked for and %d are open, want %d and %d", l.made.Load(), l.open.Load(), made, open)
+	}
+}
+
+func mapping(t *testing.T, size int) []byte {
+	t.Helper()
+	p, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = unix.Munmap(p) })
+	return p
+}
+
+func TestHeapIsRegisteredUntilItIsGarbage(t *testing.T) {
+	l := newLedger(t)
+	p := make([]byte, 4*minOwn)
+	l.use(mem.Bytes(p))
+	l.use(mem.Bytes(p[5:100]))
+	l.has(1, 1)
+	l.hold(mem.Bytes(p), Access{Write: true}).Release()
+	l.has(2, 2)
+	runtime.KeepAlive(p)
+	for deadline := time.Now().Add(30 * time.Second); l.open.Load() > 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		runtime.GC()
+	}
+	l.has(2, 0)
+}
+
+// A cleanup may run long after its object's memory is in use again.
+func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
+	l := newLedger(t)
+	seen := map[uintptr]bool{}
+	for again := 0; again < 10; runtime.GC() {
+		p := make([]byte, 1<<20)
+		if seen[mem.AddressOf(p)] {
+			again++
+		}
+		seen[mem.AddressOf(p)] = true
+		before, pin := l.made.Load(), l.hold(mem.Bytes(p), Access{})
+		pin.cleanup.Stop()
+		if pin.Release(); l.made.Load() == before || before > 1000 {
+			t.Fatalf("buffer %d got an old registration, or no address comes again", before)
+		}
+	}
+}
+
+func TestOneObjectHasFewWeakPointers(t *testing.T) {
+	l, ring := newLedger(t), make([]byte, 4*minOwn)
+	anchors := map[*byte]bool{}
+	for offset := 0; offset < 2*minOwn; offset += 100 {
+		p := l.hold(mem.Bytes(ring[offset:][:minOwn]), Access{})
+		anchors[p.object.Value()] = true
+		p.Release()
+	}
+	if len(anchors) > 3 {
+		t.Fatalf("it has %d", len(anchors))
+	}
+}
+
+var global [minOwn]byte
+
+func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
+	for _, p := range [][]byte{mapping(t, minOwn), global[:]} {
+		l := newLedger(t)
+		l.use(mem.Bytes(p))
+		l.use(mem.Bytes(p))
+		if _, err := l.Hold(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
+			t.Fatal(err)
+		}
+		l.has(2, 0)
+	}
+}
+
+func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
+	l, p := newLedger(t), mapping(t, minListed)
+	e := Declare(mem.Bytes(p))
+	l.use(mem.Bytes(p[:9]))
+	held := l.hold(mem.Bytes(p[9000:]), Access{})
+	l.has(1, 1)
+	for i := range 3 { // the first is undone, and the third has nothing to undo
+		_, undo, err := l.Expose(e, Access{Remote: wire.CanRead})
+		if err != nil {
+			t.Fatal(err)
+		} else if i != 1 {
+			undo()
+		}
+	}
+	l.has(3, 2)
+	e.End()
+	l.has(3, 1)
+	held.Release()
+	if _, _, err := l.Expose(e, Access{Remote: wire.CanRead}); !errors.Is(err, net.ErrClosed) {
+		t.Fatal(err)
+	}
+	l.use(mem.Bytes(p))
+	l.has(5, 0)
+}
+
+func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
+	l, p := newLedger(t), make([]byte, minOwn+maxKept)
+	at := func(i int) mem.Buffer { return mem.Bytes(p[i:][:minOwn]) }
+	for i := range maxKept {
+		l.use(at(i))
+	}
+	l.use(at(0))
+	held := l.hold(at(maxKept), Access{})
+	l.use(at(0))
+	l.has(maxKept+1, maxKept)
+	l.use(at(1))
+	l.has(maxKept+2, maxKept)
+	if !Shed() || Shed() {
+		t.Fatal("Shed does not say whether it freed any")
+	}
+	held.Release()
+	l.has(maxKept+2, 1)
+	runtime.KeepAlive(p)
+}
+
+// driver is a GPU with one allocation.
+type driver struct {
+	mem.Device
+	GPU
+	id     uint64
+	steady bool
+}
+
+func (d *driver) Locate(a *mem.Allocation) (mem.Export, bool, error) {
+	return mem.Export{ID: d.id, Base: a.Address, Size: a.Size}, d.steady, nil
+}
+
+func (d *driver) Identifies(_ uintptr, id uint64) bool { return id == d.id }
+
+func TestGPUMemoryIsKnownByItsID(t *testing.T) {
+	l, d := newLedger(t), &driver{id: 1, steady: true}
+	a := &mem.Allocation{Device: d, Address: 1 << 40, Size: 1 << 20}
+	l.use(a.Slice(0, 8))
+	l.use(a.Slice(900, 1000))
+	l.has(1, 1)
+	d.id++
+	l.use(a.Slice(0, 8))
+	l.Sweep(time.Second)
+	l.has(2, 1)
+	if !l.Sweep(gpuIdle) || l.Sweep(gpuIdle+time.Second) {
+		t.Fatal("it is not kept for just the time that it may lie idle")
+	}
+	l.use(a.Slice(0, 8))
+	Forget(a)
+	l.has(3, 0)
+	d.steady = false
+	l.use(a.Slice(0, 8))
+	l.has(4, 0)
+
+	d.steady, l.refusal = true, errors.New("no")
+	for range 2 {
+		if _, err := l.Hold(a.Slice(0, 8), Access{}); !errors.Is(err, l.refusal) {
+			t.Fatal(err)
+		}
+	}
+	l.has(5, 0)
+}
+
+func TestNodesShareACache(t *testing.T) {
+	l, shared := newLedger(t), mapping(t, minListed)
+	var group sync.WaitGroup
+	for range 4 {
+		group.Go(func() {
+			for i := range 300 {
+				e := Declare(mem.Bytes(shared))
+				_, _, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
+				p, err := l.Hold(mem.Bytes([][]byte{shared, make([]byte, minOwn)}[i%2]), Access{})
+				if err = errors.Join(exposeErr, err); err != nil {
+					t.Error(err)
+				}
+				e.End()
+				Shed()
+				p.Release()
+			}
+		})
+	}
+	group.Wait()
+	Shed()
+	l.has(l.made.Load(), 0)
+}

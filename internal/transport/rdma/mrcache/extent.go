@@ -1,0 +1,77 @@
+// Package mrcache registers a program's memory with network devices, and keeps the
+// registrations for as long as they are sure to name the same memory.
+//
+// A registration holds the pages that lay at its addresses when it was made. Weft hooks
+// no allocator, so it keeps one only where something else says when those pages go:
+//
+//   - Go's heap, where a weak pointer ends before its object's memory is used again.
+//   - An Extent, whose owner has promised to leave it in place.
+//   - A GPU's allocation, whose id the driver never uses again.
+//
+// Any other memory is registered anew for each transfer.
+package mrcache
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
+
+// Extent is memory that stays in place until End.
+type Extent struct {
+	Range
+	buf   mem.Buffer
+	ended atomic.Bool
+}
+
+// minListed is the smallest Extent that is looked up by the buffers inside it.
+const minListed = 64 << 10
+
+var process struct {
+	sync.Mutex // never held with a Cache's
+	extents    index[*Extent]
+	caches     []*Cache
+}
+
+// Declare makes an Extent of a buffer that is one slice or is from Allocation.Slice.
+func Declare(buf mem.Buffer) *Extent {
+	e := &Extent{Range: rangeOf(buf), buf: buf}
+	if e.listed() {
+		process.Lock()
+		defer process.Unlock()
+		process.extents.add(e)
+	}
+	return e
+}
+
+func (e *Extent) listed() bool { return e.Size >= minListed && !e.buf.IsKnown() }
+
+// End returns when no peer's device can reach the memory. e may be nil.
+func (e *Extent) End() {
+	if e == nil || e.ended.Swap(true) {
+		return
+	}
+	if e.listed() {
+		process.Lock()
+		process.extents.remove(e)
+		process.Unlock()
+	}
+	for _, c := range caches() {
+		c.dropExtent(e)
+	}
+}
+
+func extentAround(r Range) *Extent {
+	process.Lock()
+	defer process.Unlock()
+	e, _ := process.extents.find(r, func(*Extent) bool { return true })
+	return e
+}
+
+func caches() []*Cache {
+	process.Lock()
+	defer process.Unlock()
+	return slices.Clone(process.caches)
+}

@@ -1,0 +1,68 @@
+package mrcache
+
+import (
+	"time"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
+
+const (
+	// gpuIdle is how long a GPU's memory stays registered after its last use. Meanwhile
+	// it has to be watched, since the registration keeps it if another library frees it.
+	gpuIdle = time.Minute
+
+	// sweepGap keeps the links that share a Cache from each asking the driver.
+	sweepGap = 200 * time.Millisecond
+)
+
+// Sweep ends the registrations of memory from a GPU's driver that has been freed or lies
+// idle. It reports whether any are left.
+func (c *Cache) Sweep(now time.Duration) (again bool) {
+	if c.onGPU.Load() == 0 {
+		return false
+	}
+	for _, p := range c.sweepIdle(now) {
+		if !p.driver.Identifies(p.Address, p.id) {
+			c.drop(p)
+		}
+	}
+	return c.onGPU.Load() > 0
+}
+
+// sweepIdle returns those that it leaves.
+func (c *Cache) sweepIdle(now time.Duration) (left []*Pin) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now < c.nextSweep {
+		return nil
+	}
+	c.nextSweep = now + sweepGap
+	for i := len(c.local) - 1; i >= 0; i-- {
+		p := c.local[i]
+		if p.swept != p.used {
+			p.swept, p.idleSince = p.used, now
+		}
+		if p.id != 0 && now-p.idleSince >= gpuIdle {
+			c.dropLocked(p)
+		} else if p.id != 0 {
+			left = append(left, p)
+		}
+	}
+	return left
+}
+
+// Forget ends every registration of an allocation that is about to be freed.
+func Forget(a *mem.Allocation) {
+	r := rangeOf(a.Slice(0, a.Size))
+	for _, c := range caches() {
+		c.dropIf(func(p *Pin) bool { return p.id != 0 && r.covers(p.Range) })
+	}
+}
+
+// Shed ends the registrations that are kept only for speed, and reports whether there were any.
+func Shed() (shed bool) {
+	for _, c := range caches() {
+		shed = c.dropIf(func(p *Pin) bool { return p.Remote == 0 && p.refusal == nil && p.holders.Load() == 1 }) || shed
+	}
+	return shed
+}

@@ -1,0 +1,384 @@
+package packet
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft/internal/testing/sim"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// fakeRail reads a packet from the link's memory only when it delivers it, as a device
+// does, and fails the test if the receiver is not ready.
+type fakeRail struct {
+	t      *testing.T
+	random *rand.Rand
+	peer   *fakeRail
+
+	queued, flying []fakeSend
+	buffers, owed  int
+	packets        int
+	broken, closed bool
+	failsPosts     bool
+	losesAll       bool
+	neverCompletes bool
+}
+
+type fakeSend struct {
+	slot   int
+	packet []byte
+	again  bool
+}
+
+func (*fakeRail) Name() string { return "fake" }
+
+func (r *fakeRail) Send(slot int, packet []byte, again bool) bool {
+	if r.random.IntN(10) == 0 {
+		return false
+	}
+	r.queued = append(r.queued, fakeSend{slot, packet, again})
+	return true
+}
+
+func (r *fakeRail) Busy(slot int) bool {
+	is := func(s fakeSend) bool { return s.slot == slot && s.again }
+	return r.neverCompletes || slices.ContainsFunc(r.flying, is) || slices.ContainsFunc(r.queued, is)
+}
+
+func (r *fakeRail) Repost(int) { r.owed++ }
+
+func (r *fakeRail) Flush(buffers bool) {
+	if r.failsPosts && len(r.queued) > 0 {
+		r.broken, r.queued = true, nil
+	}
+	if r.losesAll {
+		r.queued = nil
+	}
+	if r.peer.buffers -= len(r.queued); r.peer.buffers < 0 && !r.peer.closed {
+		r.t.Fatal("the receiver may not be ready")
+	}
+	if r.flying, r.queued = append(r.flying, r.queued...), nil; buffers {
+		r.buffers, r.owed = r.buffers+r.owed, 0
+	}
+}
+
+func (r *fakeRail) Poll(into []Packet) ([]Packet, error) {
+	if r.closed {
+		r.t.Fatal("a rail was polled after Close")
+	}
+	from := r.peer
+	for n := r.random.IntN(len(from.flying) + 1); n > 0 && !from.closed && !from.broken && !r.broken; n-- {
+		i := r.random.IntN(len(from.flying))
+		into = append(into, Packet{Bytes: bytes.Clone(from.flying[i].packet)})
+		from.flying = slices.Delete(from.flying, i, i+1)
+		r.packets++
+	}
+	return into, r.Fault()
+}
+
+func (r *fakeRail) Fault() error {
+	if r.broken {
+		return errors.New("unplugged")
+	}
+	return nil
+}
+
+func (*fakeRail) Fds() []int      { return nil }
+func (*fakeRail) Arm()            {}
+func (r *fakeRail) Sending() bool { return len(r.flying) > 0 || r.neverCompletes }
+func (r *fakeRail) Close()        { r.closed = true }
+
+// end is one side of a test. Frame n has a size and bytes that follow from n.
+type end struct {
+	*Link
+	t             *testing.T
+	random        *rand.Rand
+	fakes         []*fakeRail
+	posted, taken uint64
+}
+
+var noise = func() []byte {
+	p := make([]byte, 2*wire.MaxEager)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(p)
+	return p
+}()
+
+func frame(n uint64) (wire.Kind, []byte) {
+	sizes := []int{0, 8, 8, 8, 100, maxData - 1, maxData, maxData, maxData, maxData + 1, 2*maxBody - wire.HeaderSize, wire.MaxEager}
+	p := noise[n*977%wire.MaxEager:][:sizes[(n*n*2654435761>>7)%uint64(len(sizes))]]
+	if len(p) == maxData {
+		return wire.Data, p
+	}
+	return wire.Eager, p
+}
+
+func (e *end) Frame(h wire.Header, payload []byte) bool {
+	if kind, want := frame(e.taken); h.Kind != kind || h.A != e.taken || !bytes.Equal(payload, want) {
+		e.t.Fatalf("frame %d came with %d bytes, in the place of frame %d", h.A, len(payload), e.taken)
+	}
+	e.taken++
+	return e.random.IntN(4) != 0
+}
+
+func (*end) Room(uint64, uint64, int) [][]byte { return nil }
+func (*end) Filled(uint64, int) bool           { return true }
+
+func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
+	t.Helper()
+	random := rand.New(rand.NewPCG(seed, 0))
+	near, far := sim.Pair(sim.Config{Seed: seed, MaxDelay: 3, Room: 5})
+	for i, side := range []*sim.Link{near, far} {
+		if err := side.AddBell(); err != nil {
+			t.Fatal(err)
+		}
+		l, err := newBeside(side, tcp)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() {
+			if l.Memory != nil {
+				l.Close()
+			}
+		})
+		// The counts start just short of wrapping.
+		const start = 1<<32 - 3*window
+		l.acked, l.sent, l.sealed, l.consumed, l.reposted, l.reported, l.expected = start, start, start, start, start, start, start
+		ends[i] = &end{Link: l, t: t, random: random}
+	}
+	for range rails {
+		a, b := &fakeRail{t: t, random: random, buffers: Buffers}, &fakeRail{t: t, random: random, buffers: Buffers}
+		a.peer, b.peer = b, a
+		ends[0].fakes, ends[1].fakes = append(ends[0].fakes, a), append(ends[1].fakes, b)
+		if err := errors.Join(ends[0].Add(a), ends[1].Add(b)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return ends
+}
+
+// exchange sends count frames each way, and calls between at each step.
+func exchange(ends [2]*end, count uint64, between func(step int)) error {
+	for step := 0; min(ends[0].taken, ends[1].taken) < count; step++ {
+		if step == 1e6 {
+			return fmt.Errorf("stuck after %d and %d frames", ends[0].taken, ends[1].taken)
+		}
+		between(step)
+		switch e := ends[ends[0].random.IntN(2)]; e.random.IntN(6) {
+		case 0, 1:
+			for n := e.random.IntN(20); n > 0 && e.posted < count; n-- {
+				if kind, p := frame(e.posted); e.Post(wire.Header{Kind: kind, A: e.posted}, p) != transport.Refused {
+					e.posted++
+				}
+			}
+		case 2:
+			e.Push()
+			e.Arm(false)
+		case 3:
+			if h, p := e.Peek(step%2 == 0); h.Kind != 0 {
+				e.Frame(h, p)
+				e.Skip()
+			}
+		default:
+			if _, err := e.Poll(e); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func TestNothingIsLostDoubledOrReorderedAsRailsFail(t *testing.T) {
+	for seed := range uint64(300) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			rails := 1 + int(seed%3)
+			ends, failures := newEnds(t, seed, rails, true), int(seed/3)%(rails+1)
+			ends[0].polled, ends[1].polled = seed%2 == 0, seed%2 == 0 // else as if they had Fds
+			order, failed := ends[0].random.Perm(rails), 0
+			err := exchange(ends, 400, func(int) {
+				if e := ends[ends[0].random.IntN(2)]; failed < failures && e.random.IntN(60) == 0 {
+					e.fakes[order[failed]].broken = true
+					failed++
+				}
+			})
+			if err != nil {
+				t.Fatal(err)
+			}
+			for _, r := range ends[0].fakes {
+				if failures == 0 && r.packets < 50 {
+					t.Fatalf("a rail carried only %d packets", r.packets)
+				}
+			}
+		})
+	}
+}
+
+func TestLastRailsFailureIsAnErrorUnlessTCPMayStandIn(t *testing.T) {
+	for _, tcp := range []bool{false, true} {
+		ends := newEnds(t, 1, 2, tcp)
+		err := exchange(ends, 400, func(step int) {
+			if step == 50 {
+				ends[0].fakes[0].broken, ends[0].fakes[1].broken = true, true
+			}
+		})
+		want := []transport.Rail{{Name: "fake", Reason: "on the peer, unplugged"}, {Name: "fake", Reason: "on the peer, unplugged"}, {Name: "tcp"}}
+		if tcp && (err != nil || !slices.Equal(ends[1].Rails(), want)) || !tcp && !strings.Contains(fmt.Sprint(err), "TCP may not stand in (fake: ") {
+			t.Fatalf("with TCP %v: the error is %v, and the rails are %v", tcp, err, ends[1].Rails())
+		}
+	}
+}
+
+func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
+	ends := newEnds(t, 1, 2, false)
+	from, to := ends[0], ends[1]
+	from.fakes[0].failsPosts, from.polled = true, false
+	kind, p := frame(0)
+	for from.Post(wire.Header{Kind: kind}, p); from.sent != from.sealed || from.lost > 0; {
+		from.Push() // a rail has had no room
+	}
+	for range 100 {
+		if _, err := to.Poll(to); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if to.taken != 1 {
+		t.Fatal("the frame has not arrived")
+	}
+}
+
+func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
+	const timeout = 20 * time.Millisecond
+	for seed := range uint64(20) {
+		ends := newEnds(t, seed, 1, true)
+		from, to := ends[0], ends[1]
+		from.Timeout, to.Timeout = timeout, timeout
+		from.fakes[0].losesAll = seed%2 == 0
+		kind, p := frame(0)
+		from.Post(wire.Header{Kind: kind}, p)
+		began := time.Now()
+		for (to.taken == 0 || len(from.live) > 0) && time.Since(began) < 30*time.Second {
+			from.fakes[0].neverCompletes = to.taken > 0
+			for _, e := range ends {
+				if _, err := e.Poll(e); err != nil {
+					t.Fatal(err)
+				}
+				e.Arm(false)
+			}
+		}
+		if rails := fmt.Sprint(from.Rails()); to.taken != 1 || time.Since(began) < timeout || !strings.Contains(rails, "has not come within 20ms") ||
+			!strings.Contains(rails, "MTU") {
+			t.Fatalf("after %v, %d frames have come, and the rails are %s", time.Since(began), to.taken, rails)
+		}
+	}
+}
+
+func TestStoppedSenderIsNotTakenForALosingRail(t *testing.T) {
+	to := newEnds(t, 1, 1, false)[0]
+	to.Timeout = time.Millisecond
+	(*sideSink)(to.Link).Frame(wire.Header{Kind: bell, A: uint64(to.consumed + 1)}, nil)
+	for range 50 {
+		if _, err := to.Poll(to); err != nil {
+			t.Fatal(err)
+		}
+		to.Arm(false)
+		time.Sleep(to.Timeout)
+	}
+}
+
+func TestStrangersPacketsAreDropped(t *testing.T) {
+	ends := newEnds(t, 1, 1, false)
+	to := ends[0]
+	to.Mask, ends[1].Mask = 0x0123456789abcdef, 0x0123456789abcdef
+	err := exchange(ends, 200, func(int) {
+		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed)|uint64(to.acked)<<32)
+		to.arrive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Its owner would go on thinking that the link holds frames, and is being looked after.
+func TestLinkThatDrainsAsItIsArmedDoesNotSleep(t *testing.T) {
+	for seed := range uint64(50) {
+		ends := newEnds(t, seed, 1, false)
+		from := ends[0]
+		from.Post(wire.Header{Kind: wire.Eager}, nil)
+		from.rails[0].Rail = completesWhenPolled{from.fakes[0]}
+		if held := !from.Push().Drained; from.Arm(false) != 0 && held && from.drained() {
+			t.Fatal("it sleeps")
+		}
+	}
+}
+
+type completesWhenPolled struct{ *fakeRail }
+
+func (r completesWhenPolled) Poll(into []Packet) ([]Packet, error) {
+	r.flying = nil
+	return into, nil
+}
+
+// tightSide has room again from the next Push on.
+type tightSide struct {
+	transport.Link
+	full bool
+}
+
+func (s *tightSide) Post(h wire.Header, payload []byte) transport.Posted {
+	if s.full {
+		return transport.Refused
+	}
+	return s.Link.Post(h, payload)
+}
+
+func (s *tightSide) Push() transport.Pushed {
+	s.full = false
+	return s.Link.Push()
+}
+
+func TestLinkOverTCPDoesNotSleepOnPacketsThatHaveRoom(t *testing.T) {
+	l := newEnds(t, 1, 0, true)[0]
+	side := &tightSide{l.side, true}
+	l.side = side
+	l.Post(wire.Header{Kind: wire.Eager}, nil)
+	if side.full = true; l.Arm(false) != 0 || l.sent == l.sealed {
+		t.Fatalf("it sleeps, or has sent the packet: %+v", l.sender)
+	}
+}
+
+func TestClosedLinkStillNamesItsRails(t *testing.T) {
+	l := newEnds(t, 1, 1, true)[0]
+	if l.Close(); !slices.Equal(l.Rails(), []transport.Rail{{Name: "fake"}}) {
+		t.Fatal(l.Rails())
+	}
+}
+
+type anySink struct{ end }
+
+func (*anySink) Frame(wire.Header, []byte) bool { return true }
+
+// FuzzPackets reads its input as packets: a number, a count, a frame's length, and a size.
+func FuzzPackets(f *testing.F) {
+	f.Add([]byte{0, 0, 0, 1, 2, 0, 9, 1, 1, 0, 9, 9, 0, 1, 0, 0, 40, 0, 0, 1})
+	f.Fuzz(func(t *testing.T, input []byte) {
+		e := newEnds(t, 0, 1, true)[0]
+		for start := e.consumed; len(input) >= 4; input = input[4:] {
+			p := binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, start+uint32(input[0])), start-uint32(int8(input[1])))
+			p = append(wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, int(input[2])<<9), noise[:PacketSize]...)
+			e.arrive(nil, Packet{Bytes: p[:int(input[3])*32]})
+			if h, _ := e.Peek(false); h.Kind != 0 && input[3]%2 == 0 {
+				e.Skip()
+			}
+			if _, _ = e.Poll(new(anySink)); len(e.partial) > wire.MaxEager {
+				t.Fatalf("a frame has grown to %d bytes", len(e.partial))
+			}
+		}
+	})
+}

@@ -1,0 +1,268 @@
+package verbs
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/packet"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// Provider returns the transport.
+func Provider(cfg Config) transport.Provider {
+	probe := func() error {
+		_, err := addresses(cfg, netip.Addr{})
+		return err
+	}
+	return transport.Provider{
+		Name:    "verbs",
+		Probe:   func() error { return headroom.Probe(probe) },
+		Connect: func(s transport.Setup) (transport.Link, error) { return connect(cfg, s) },
+	}
+}
+
+// The listener offers its addresses. The dialler picks pairs, and gives its end of each.
+// The listener gives its ends. The dialler sends a packet over each, and says which arrived.
+type token struct {
+	Addresses []address `json:"addresses,omitempty"`
+	Rails     int       `json:"rails,omitempty"`
+	Ends      []end     `json:"ends,omitempty"`
+}
+
+// end is one side of a rail, or why it has none.
+type end struct {
+	Address address `json:"address"`
+	Peer    int     `json:"peer"` // which of the listener's addresses
+	QP      uint32  `json:"qp"`
+	PSN     uint32  `json:"psn"`
+	Failure string  `json:"failure,omitempty"`
+
+	Shortage bool `json:"shortage,omitempty"` // The failure is a lack of some resource, which may pass.
+}
+
+// attempt is a rail that is being set up.
+type attempt struct {
+	end
+	rail *qpRail // nil once it has failed
+	err  error
+}
+
+func (a *attempt) fail(err error) {
+	if err != nil && a.Failure == "" {
+		a.err, a.Failure, a.Shortage = err, err.Error(), headroom.IsShortage(err)
+		if a.rail != nil {
+			a.rail.Close()
+		}
+		a.rail = nil
+	}
+}
+
+// failures is one error of several, on one line.
+type failures []error
+
+func (f failures) Unwrap() []error { return f }
+
+func (f failures) Error() string { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
+
+type setup struct {
+	Config
+	ctx      context.Context
+	talk     transport.Talk
+	link     *packet.Link
+	mine     []address
+	attempts []*attempt
+}
+
+func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
+	x := &setup{Config: cfg, ctx: s.Context, talk: s.Talk}
+	if x.mine, err = addresses(cfg, s.Local()); err != nil {
+		return nil, err
+	}
+	if x.link, err = packet.New(s); err != nil {
+		return nil, err
+	}
+	if s.Dialled {
+		err = x.call()
+	} else {
+		err = x.answer()
+	}
+	var reasons failures
+	var rails []*qpRail
+	for _, a := range x.attempts {
+		if a.fail(err); a.rail == nil {
+			x.link.PassOver(a.Address.String(), a.err)
+			reasons = append(reasons, fmt.Errorf("%v: %w", a.Address, a.err))
+		} else {
+			rails, err = append(rails, a.rail), x.link.Add(a.rail)
+		}
+	}
+	if err == nil && len(reasons) == len(x.attempts) {
+		err = reasons
+	}
+	if err != nil {
+		x.link.Close()
+		return nil, err
+	}
+	x.link.Card = newCard(cfg, rails)
+	return x.link, nil
+}
+
+func (x *setup) call() error {
+	offer, err := x.hear()
+	if err != nil {
+		return err
+	}
+	for _, p := range choose(x.mine, offer.Addresses[:min(len(offer.Addresses), maxAddresses)], min(x.Rails, offer.Rails)) {
+		x.begin(x.mine[p.mine]).Peer = p.theirs
+	}
+	if len(x.attempts) == 0 {
+		return fmt.Errorf("no address of this side's can reach one of the peer's: this side's best is %v", x.mine[0])
+	}
+	if err := x.sayEnds(); err != nil {
+		return err
+	}
+	if err := x.hearEnds(x.join); err != nil {
+		return err
+	}
+	if err := x.greet(); err != nil {
+		return err
+	}
+	return x.sayEnds()
+}
+
+func (x *setup) answer() error {
+	if err := x.say(token{Addresses: x.mine, Rails: x.Rails}); err != nil {
+		return err
+	}
+	choice, err := x.hear()
+	if err != nil {
+		return err
+	}
+	for _, theirs := range choice.Ends {
+		if len(choice.Ends) > x.Rails || theirs.Peer < 0 || theirs.Peer >= len(x.mine) {
+			return errors.New("the peer chose rails that were not offered")
+		}
+		if a := x.begin(x.mine[theirs.Peer]); a.agree(theirs) {
+			x.join(a, theirs)
+		}
+	}
+	if err := x.sayEnds(); err != nil {
+		return err
+	}
+	return x.hearEnds(func(*attempt, end) {})
+}
+
+func (x *setup) begin(at address) *attempt {
+	a := &attempt{end: end{Address: at, PSN: rand.Uint32N(1 << 24)}}
+	var err error
+	if a.rail, err = newRail(at, x.link.Memory, x.Ordering); err == nil {
+		a.QP = a.rail.qp.Number
+	}
+	a.fail(err)
+	x.attempts = append(x.attempts, a)
+	return a
+}
+
+// agree takes over the peer's failure, and reports whether the rail is still good.
+func (a *attempt) agree(theirs end) bool {
+	switch {
+	case theirs.Failure == "":
+	case theirs.Shortage:
+		a.fail(fmt.Errorf("%w: %w", headroom.ErrLimit, wire.OnPeer(theirs.Failure)))
+	default:
+		a.fail(wire.OnPeer(theirs.Failure))
+	}
+	return a.rail != nil
+}
+
+func (x *setup) join(a *attempt, theirs end) {
+	to := theirs.Address
+	a.rail.route = ibverbs.Route{
+		Path: ibverbs.Path{
+			Port: uint8(a.Address.Port), GIDIndex: uint8(a.Address.Index), Global: a.Address.ByGID || to.ByGID,
+			GID: to.GID.As16(), LID: to.LID, HopLimit: 64,
+		},
+		MTU: min(a.Address.MTU, to.MTU), Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
+		Timeout: timeoutCode(x.Timeout), Retries: retries,
+	}
+	a.fail(a.rail.qp.Connect(a.rail.route))
+}
+
+// maxGreeting bounds the wait for a route that may not exist.
+const maxGreeting = 2 * time.Second
+
+// greet keeps the rails over which the peer's device acknowledges a packet.
+// It fails only with the context's error.
+func (x *setup) greet() error {
+	for _, a := range x.attempts {
+		if a.rail != nil {
+			a.rail.Send(0, x.link.Memory[:1], false)
+			a.rail.Flush(false)
+		}
+	}
+	deadline := sys.Now() + min(x.Timeout, maxGreeting)
+	for _, a := range x.attempts {
+		for a.rail != nil && a.rail.completed == 0 {
+			if err := x.ctx.Err(); err != nil {
+				return err
+			}
+			late := sys.Now() > deadline
+			_, err := a.rail.Poll(nil)
+			if err == nil && a.rail.completed == 0 && late {
+				err = errors.New("a packet to the peer's device got no answer: there may be no route between the two addresses")
+			}
+			if a.fail(err); a.rail != nil && a.rail.completed == 0 {
+				time.Sleep(50 * time.Microsecond)
+			}
+		}
+	}
+	return nil
+}
+
+func (x *setup) sayEnds() error {
+	var t token
+	for _, a := range x.attempts {
+		t.Ends = append(t.Ends, a.end)
+	}
+	return x.say(t)
+}
+
+func (x *setup) hearEnds(good func(*attempt, end)) error {
+	t, err := x.hear()
+	if err != nil || len(t.Ends) != len(x.attempts) {
+		return cmp.Or(err, errors.New("the peer speaks of other rails"))
+	}
+	for i, a := range x.attempts {
+		if a.agree(t.Ends[i]) {
+			good(a, t.Ends[i])
+		}
+	}
+	return nil
+}
+
+func (x *setup) say(t token) error {
+	text, err := json.Marshal(t)
+	if err != nil {
+		return err
+	}
+	return x.talk.Say(text)
+}
+
+func (x *setup) hear() (t token, err error) {
+	text, err := x.talk.Hear()
+	if err == nil && json.Unmarshal(text, &t) != nil {
+		err = errors.New("the peer's token is malformed")
+	}
+	return t, err
+}

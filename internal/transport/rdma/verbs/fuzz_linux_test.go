@@ -1,0 +1,89 @@
+package verbs
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/internal/testing/testtext"
+)
+
+// saying is a peer that always says the same.
+type saying []byte
+
+func (s saying) Hear() ([]byte, error) { return s, nil }
+func (saying) Say([]byte) error        { return nil }
+
+// The text is read as a device's name, as a handshake's token, and as news of the lanes.
+// There is no device, so each goes as far as the first call of the library.
+func FuzzText(f *testing.F) {
+	for _, seed := range []string{
+		"mlx5_0", "mlx5_0:1:3", "a:256", ":1",
+		`{"rails":2,"addresses":[{"device":"a","port":1,"gid":"::ffff:10.0.0.2","kind":1,"rate":100},{"device":"b","gid":"fe80::2","kind":0,"dialled":true}]}`,
+		`{"ends":[{"peer":1,"qp":7,"failure":"\u001b[2J"},{"address":{"mtu":3}}]}`,
+		`{"opened":[{"epoch":1,"legs":[{"rail":1},{"rail":-1}]},{"epoch":2}],"accepted":[{"epoch":1,"legs":[{"rail":0,"max_message":9}]},{"epoch":1,"failure":"\n"},{"epoch":1}]}`,
+	} {
+		f.Add([]byte(seed))
+	}
+	f.Fuzz(func(t *testing.T, text []byte) {
+		checkDevice(t, string(text))
+		checkToken(t, text)
+		checkNews(t, text)
+	})
+}
+
+func checkDevice(t *testing.T, text string) {
+	d, err := ParseDevice(text)
+	if testtext.Printable(t, err); err != nil {
+		return
+	}
+	again, err := ParseDevice(strings.ReplaceAll(fmt.Sprintf("%s:%d:%d", d.Name, d.Port, d.GIDIndex), ":-1", ""))
+	if err != nil || again != d || d.Port > 255 || d.GIDIndex > 255 {
+		t.Fatalf("%q is read as %+v, and that as %+v, %v", text, d, again, err)
+	}
+}
+
+func checkToken(t *testing.T, text []byte) {
+	x := &setup{talk: saying(text), attempts: []*attempt{{}, {}}, mine: []address{
+		{Device: "a", Port: 1, GID: netip.MustParseAddr("::ffff:10.0.0.1"), Kind: roceIPv4, Prefix: 24, Rate: 100},
+		{Device: "a", Port: 1, GID: netip.MustParseAddr("fe80::1"), Kind: roceLinkLocal},
+		{Device: "b", Port: 1, GID: netip.MustParseAddr("fe80::3"), Kind: infiniBand, Prefix: 64, Rate: 400, Dialled: true},
+	}}
+	offer, err := x.hear()
+	if testtext.Printable(t, err); err != nil {
+		return
+	}
+	chosen, used := choose(x.mine, offer.Addresses, offer.Rails), map[string]bool{}
+	for _, p := range chosen {
+		mine := x.mine[p.mine]
+		if len(chosen) > offer.Rails || used[mine.Device] || mine.Kind != offer.Addresses[p.theirs].Kind {
+			t.Fatalf("the rails are %v", chosen)
+		}
+		used[mine.Device] = true
+	}
+	err = x.hearEnds(func(*attempt, end) { t.Fatal("the peer revived a rail that had failed") })
+	testtext.Printable(t, err, x.attempts[0].Failure, x.attempts[1].Failure)
+}
+
+// The card is opening each lane on a rail whose messages are too small, so none may come up.
+func checkNews(t *testing.T, text []byte) {
+	r := &qpRail{}
+	c := newCard(Config{}, []*qpRail{r})
+	c.rails = []*qpRail{nil, nil}
+	for p := range purposes {
+		l := &c.opened[p]
+		l.epoch, l.legs = 1, []*leg{{lane: l, rail: r}}
+	}
+	testtext.Printable(t, c.Hear(text))
+	for p := range purposes {
+		opened, accepted := &c.opened[p], &c.accepted[p]
+		if opened.up || opened.epoch != 1 || accepted.up || accepted.legs != nil {
+			t.Fatalf("the lanes are %+v and %+v", opened, accepted)
+		}
+		testtext.Printable(t, opened.refusal, accepted.refusal)
+	}
+	if err := newCard(Config{}, nil).Hear(c.News()); err != nil {
+		t.Fatalf("the answer %s is refused: %v", c.News(), err)
+	}
+}

@@ -1,0 +1,128 @@
+package verbs
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// block is memory of Weft's own, outside Go's heap and registered.
+type block struct {
+	bytes []byte
+	ibverbs.Memory
+}
+
+func (d *device) newBlock(size int, access ibverbs.Access) (b block, err error) {
+	if b.bytes, err = headroom.MapPrivate(size); err != nil {
+		return block{}, err
+	}
+	if b.Memory, err = d.registerOwn(b.bytes, access); err != nil {
+		headroom.Unmap(b.bytes)
+		return block{}, err
+	}
+	return b, nil
+}
+
+func (b block) address() uintptr { return mem.AddressOf(b.bytes) }
+
+func (b block) free() {
+	if b.bytes != nil {
+		b.Close()
+		headroom.Unmap(b.bytes)
+	}
+}
+
+func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.Memory, error) {
+	at := mem.AddressOf(mapping)
+	return d.registerHost(at, len(mapping), uint64(at), access)
+}
+
+func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.Memory, error) {
+	return shedding(func() (ibverbs.Memory, error) { return d.Register(address, size, base, access) })
+}
+
+// shedding makes something that may lock memory, at the cost of idle registrations if need be.
+// Most cards' queues do.
+func shedding[T any](create func() (T, error)) (T, error) {
+	object, err := create()
+	if errors.Is(err, syscall.ENOMEM) && mrcache.Shed() {
+		return create()
+	}
+	return object, err
+}
+
+func (d *device) newQP(s ibverbs.Shape) (ibverbs.QP, error) {
+	return shedding(func() (ibverbs.QP, error) { return d.NewQP(s) })
+}
+
+// register makes the registrations of the device's cache.
+func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.Keys, err error) {
+	var access ibverbs.Access
+	for _, f := range [...]struct {
+		wanted bool
+		flag   ibverbs.Access
+	}{
+		{a.Write, ibverbs.LocalWrite}, {a.Relaxed, ibverbs.Relaxed}, {a.Remote&wire.CanRead != 0, ibverbs.RemoteRead},
+		{a.Remote&wire.CanWrite != 0, ibverbs.RemoteWrite}, {a.Remote&wire.CanAtomic != 0, ibverbs.RemoteAtomic},
+	} {
+		if f.wanted {
+			access |= f.flag
+		}
+	}
+	if k.Base = uint64(r.Address); a.Remote != 0 {
+		k.Base = secretBase(r.Address)
+	}
+	var m ibverbs.Memory
+	if r.GPU != nil {
+		m, err = d.registerGPU(r, k.Base, access)
+	} else if m, err = d.registerHost(r.Address, r.Size, k.Base, access); err != nil {
+		err = ibverbs.Explain(err, "the memory", r.Size)
+	}
+	if err != nil {
+		return k, fmt.Errorf("%s cannot register the memory: %w", d.name, err)
+	}
+	k.Own, k.ForPeers, k.Close = m.Key, m.RemoteKey, m.Close
+	return k, nil
+}
+
+// secretBase picks the address by which peers name a region. Any peer's device can try a
+// remote key, and those are short and in sequence, so this is what keeps the wrong peer
+// out. It keeps the place in a 2 MiB page, so that the device can use such pages.
+func secretBase(address uintptr) uint64 {
+	const inPage, top = 2<<20 - 1, 1 << 63
+	var random [8]byte
+	_, _ = rand.Read(random[:]) // never fails
+	return binary.LittleEndian.Uint64(random[:])&^(inPage|top) | uint64(address)&inPage
+}
+
+func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access) (m ibverbs.Memory, err error) {
+	page := os.Getpagesize()
+	offset := int(r.Address) % page
+	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)
+	if byFile == nil {
+		m, byFile = d.RegisterDMABuf(fd, offset, r.Size, base, access)
+		if sys.Close(fd); byFile == nil {
+			return m, nil
+		}
+		byFile = fmt.Errorf("the device or its driver takes none: %w", byFile)
+	}
+	// Without the module, the kernel takes the addresses for the host's. For reading alone it
+	// may then force its way in, and the device would send zeros.
+	if m, err = d.Register(r.Address, r.Size, base, access|ibverbs.LocalWrite); err == nil {
+		return m, nil
+	}
+	if _, missing := os.Stat("/sys/module/nvidia_peermem"); missing != nil {
+		err = errors.New("the kernel module nvidia-peermem is not loaded")
+	}
+	return m, fmt.Errorf("GPUDirect works neither by dma-buf (%w) nor by peer memory (%w)", byFile, err)
+}
