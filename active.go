@@ -37,7 +37,7 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 	if err != nil {
 		return failure(proto.Active, c, err)
 	}
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(c)
 	if c.TryActive(id, 0, header, payload.mem()) {
 		r.op.Record(proto.Active, c, payload.Len(), nil)
@@ -59,7 +59,7 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	if err != nil {
 		return 0, failure(proto.Call, c, err)
 	}
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(c)
 	answer := n.borrow()
 	defer n.giveBack(answer)
@@ -109,9 +109,9 @@ func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, c
 		return failure(kind, c, err)
 	}
 	safe := len(header) == 0 && payload.mem().Touch() || faultIsFatal()
-	n.driver.Enter()
+	n.driver.Lock()
 	if safe && c.TryActive(lane, call, header, payload.mem()) {
-		n.driver.Leave()
+		n.driver.Unlock()
 		return nil
 	}
 	return ep.awaitActive(ctx, kind, lane, call, header, payload)

@@ -92,7 +92,7 @@ func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset
 
 func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access) (uint64, error) {
 	n, c := m.ep.node, m.ep.conn
-	n.driver.Enter()
+	n.driver.Lock()
 	if r != nil || kind == proto.Atomic {
 		return 0, m.serve(ctx, r, kind, a, mem.Buffer{})
 	}

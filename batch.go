@@ -60,7 +60,7 @@ func (m *Remote) batch(ctx context.Context, r *Request, kind proto.Kind, blocks 
 	for _, block := range blocks {
 		b.Add(block.Offset, block.Buffer.mem())
 	}
-	m.ep.node.driver.Enter()
+	m.ep.node.driver.Lock()
 	return m.serve(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
 }
 
@@ -76,7 +76,7 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 			return 0, false, fmt.Errorf("block %d: %w", i, outside(b.Offset, buf.Len(), m.size))
 		}
 		total += buf.Len()
-		if !buf.IsKnown() || buf.Allocation() == last {
+		if !buf.IsCUDA() || buf.Allocation() == last {
 			continue
 		}
 		if last != nil && last.Device != buf.Allocation().Device {
@@ -97,7 +97,7 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 // moveBlocks is a batch through the mapping, which has been entered.
 func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get bool) (err error) {
 	defer m.leaveOnPanic()
-	v, mover := m.view, mapped.NewMover(ctx, total)
+	v, mover := m.view, mapped.NewCopier(ctx, total)
 	for err = m.revoked(); err == nil && len(blocks) > 0; {
 		b := blocks[0]
 		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)

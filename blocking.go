@@ -17,9 +17,9 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 	}
 	n := ep.node
 	safe := buf.mem().Touch() || faultIsFatal()
-	n.driver.Enter()
+	n.driver.Lock()
 	if kind == proto.Send && safe && ep.conn.TrySend(uint64(tag), buf.mem()) {
-		n.driver.Leave()
+		n.driver.Unlock()
 		return nil
 	}
 	return ep.awaitSend(ctx, kind, tag, buf)
@@ -38,10 +38,10 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 	if err := ctx.Err(); err != nil {
 		return Status{}, failure(proto.Recv, c, err)
 	}
-	n.driver.Enter()
-	if c != nil && faultIsFatal() && n.driver.Shortcut(c) {
+	n.driver.Lock()
+	if c != nil && faultIsFatal() && n.driver.MayUseFastPath(c) {
 		if tag, size, ok := c.TryRecv(uint64(m.Tag), uint64(m.Ignore), buf.mem()); ok {
-			n.driver.Leave()
+			n.driver.Unlock()
 			return Status{Tag: Tag(tag), Len: size, Peer: c.Owner.(*Endpoint)}, nil
 		}
 	}
@@ -59,7 +59,7 @@ func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error
 	if err := ctx.Err(); err != nil {
 		return Status{}, failure(proto.Probe, c, err)
 	}
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlockOnPanic(c)
 	op := n.borrow()
 	return n.complete(ctx, op, proto.Probe, c, n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
@@ -68,7 +68,7 @@ func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error
 var errNotYet = errors.New("no message yet")
 
 func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(c)
 	op := n.borrow()
 	defer n.giveBack(op)
@@ -95,7 +95,7 @@ func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *p
 		st, err = outcome(op)
 	}
 	n.giveBack(op)
-	n.driver.Leave()
+	n.driver.Unlock()
 	return st, err
 }
 
@@ -106,7 +106,7 @@ func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, 
 	}
 	word := op.Value
 	n.giveBack(op)
-	if n.driver.Leave(); err != nil {
+	if n.driver.Unlock(); err != nil {
 		return 0, failure(kind, c, err)
 	}
 	return word, nil

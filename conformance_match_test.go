@@ -120,7 +120,7 @@ func TestLargeMessagesInFlightTogetherMeetTheirOwnReceives(t *testing.T) {
 	for seed := range seeds {
 		onPaths(t, []string{fmt.Sprint("sim-reordering-", seed)}, func(r *rig) {
 			a, b, overtaken, err := weft.JoinSimulated(r.open(weft.Config{}), r.open(weft.Config{}),
-				sim.Config{Seed: uint64(seed), Overtake: 60, MaxDelay: 20})
+				sim.Config{Seed: uint64(seed), MaxReorder: 60, MaxDelay: 20})
 			r.ok(err)
 			if exchange(r, a, b, seed); overtaken() < 100 {
 				r.Fatalf("only %d frames were reordered", overtaken())

@@ -39,10 +39,10 @@ func (c *Conn) Read(p []byte) (int, error) {
 		return 0, nil
 	}
 	d := &c.ep.node.driver
-	d.Enter()
-	if !c.read.passed.Load() && faultIsFatal() && d.Shortcut(c.ep.conn) {
+	d.Lock()
+	if !c.read.passed.Load() && faultIsFatal() && d.MayUseFastPath(c.ep.conn) {
 		if n := c.ep.conn.TryRead(p); n > 0 {
-			d.Leave()
+			d.Unlock()
 			return n, nil
 		}
 	}
@@ -59,9 +59,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	d := &c.ep.node.driver
 	safe := mem.Bytes(p).Touch() || faultIsFatal()
-	d.Enter()
+	d.Lock()
 	if !c.write.passed.Load() && safe && c.ep.conn.TryWrite(p) {
-		d.Leave()
+		d.Unlock()
 		return len(p), nil
 	}
 	if n, err = c.transfer(&c.write, (*proto.Conn).Write, p); err != nil {
@@ -89,7 +89,7 @@ func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []by
 // CloseWrite ends this side's half of the stream, after the writes that have
 // begun. Reads and the endpoint's other operations go on.
 func (c *Conn) CloseWrite() error {
-	c.ep.node.driver.Enter()
+	c.ep.node.driver.Lock()
 	defer c.ep.node.unlock(c.ep.conn)
 	if err := c.ep.conn.CloseWrite(); err != nil {
 		return c.failure("close", err)

@@ -266,7 +266,7 @@ func TestEncryptionPassesOverRDMAAndNotSharedMemory(t *testing.T) {
 
 var (
 	secretOpening = wire.Record{Opening: &wire.Opening{Version: 1, Secret: true}}
-	tcpHello      = wire.Record{Hello: &wire.Hello{OldestVersion: 2, NewestVersion: 2, Offers: []wire.Offer{{Name: "tcp"}}, Window: wire.Window{Messages: 1}}}
+	tcpHello      = wire.Record{Hello: &wire.Hello{OldestVersion: 2, NewestVersion: 2, Offers: []wire.Offer{{Name: "tcp"}}, Window: wire.Credits{Messages: 1}}}
 )
 
 func TestCallersThatStallHoldNoPlaceAndKeepNobodyOut(t *testing.T) {

@@ -42,9 +42,9 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 	}
 	passed := !d.at.IsZero() && left <= 0
 	if d.passed.Store(passed); passed {
-		ep.node.driver.Enter()
+		ep.node.driver.Lock()
 		cancel(ep.conn, os.ErrDeadlineExceeded)
-		ep.node.driver.Leave()
+		ep.node.driver.Unlock()
 	}
 	switch {
 	case left > 0 && d.timer == nil:

@@ -113,7 +113,7 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 		return failure(proto.Flush, ep.conn, err)
 	}
 	n := ep.node
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
@@ -132,7 +132,7 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 		return nil
 	}
 	n := ep.node
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	_, err := n.complete(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
@@ -153,7 +153,7 @@ func (ep *Endpoint) Close() error {
 	n := ep.node
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(ep.conn)
 	if !ep.conn.Close() {
 		// The first close may be going on in the background, and this caller may be the one that exits.
@@ -186,14 +186,14 @@ func (ep *Endpoint) closeFailure(err error) error {
 // be called at any time, and cuts a Close short.
 func (ep *Endpoint) Abort() {
 	defer ep.stream.stopDeadlines()
-	ep.node.driver.Enter()
-	defer ep.node.driver.Leave()
+	ep.node.driver.Lock()
+	defer ep.node.driver.Unlock()
 	ep.abort()
 }
 
 func (ep *Endpoint) abortUnlessNamed() {
-	ep.node.driver.Enter()
-	defer ep.node.driver.Leave()
+	ep.node.driver.Lock()
+	defer ep.node.driver.Unlock()
 	if !ep.conn.Named {
 		ep.abort()
 	}
@@ -208,9 +208,9 @@ func (ep *Endpoint) abort() {
 func (ep *Endpoint) Path() Path {
 	p := ep.path
 	p.PassedOver = slices.Clone(p.PassedOver)
-	if link, ok := ep.conn.Link.(transport.Railed); ok {
-		ep.node.driver.Enter()
-		defer ep.node.driver.Leave()
+	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
+		ep.node.driver.Lock()
+		defer ep.node.driver.Unlock()
 		for _, r := range link.Rails() {
 			p.Rails = append(p.Rails, Transport(r))
 		}

@@ -54,6 +54,6 @@ func (l *Listener) Admitted() int { return len(l.places) }
 
 // Seize takes the node's lock, as a call that is stuck in a driver would hold it.
 func (n *Node) Seize() (release func()) {
-	n.driver.Enter()
-	return n.driver.Leave
+	n.driver.Lock()
+	return n.driver.Unlock
 }

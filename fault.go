@@ -23,7 +23,7 @@ func faultIsFatal() bool {
 
 // unlock is deferred in place of the driver's Leave. c is the call's endpoint, or nil.
 func (n *Node) unlock(c *proto.Conn) {
-	defer n.driver.Leave()
+	defer n.driver.Unlock()
 	if p := recover(); p != nil {
 		n.driver.Repair(c, p)
 		panic(p)
@@ -33,7 +33,7 @@ func (n *Node) unlock(c *proto.Conn) {
 // unlockOnPanic is unlock for a call that leaves the driver by itself if it returns.
 func (n *Node) unlockOnPanic(c *proto.Conn) {
 	if p := recover(); p != nil {
-		defer n.driver.Leave()
+		defer n.driver.Unlock()
 		n.driver.Repair(c, p)
 		panic(p)
 	}

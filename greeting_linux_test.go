@@ -14,25 +14,25 @@ import (
 
 // unanswering is a listener's side of a set-up, changed so that the dialler's greeting gets no answer.
 type unanswering struct {
-	transport.Talk
+	transport.TokenExchange
 	r       *rig
 	greeted func() // It is called when the dialler has what it needs to greet.
 }
 
 var queuePair = regexp.MustCompile(`"qp":\d+`)
 
-// Say names a queue pair that does not exist, since over verbs the device answers by itself.
-func (u unanswering) Say(token []byte) error {
+// SendToken names a queue pair that does not exist, since over verbs the device answers by itself.
+func (u unanswering) SendToken(token []byte) error {
 	if u.r.path == "verbs" && queuePair.Match(token) {
 		token = queuePair.ReplaceAll(token, []byte(`"qp":1000000`))
 		defer u.greeted()
 	}
-	return u.Talk.Say(token)
+	return u.TokenExchange.SendToken(token)
 }
 
-// Hear never lets libfabric be polled.
-func (u unanswering) Hear() ([]byte, error) {
-	token, err := u.Talk.Hear()
+// ReceiveToken never lets libfabric be polled.
+func (u unanswering) ReceiveToken() ([]byte, error) {
+	token, err := u.TokenExchange.ReceiveToken()
 	if u.r.path == "ofi" {
 		u.greeted()
 		<-u.r.ctx.Done()
@@ -56,7 +56,7 @@ func TestGreetingEndsWithTheDialsContext(t *testing.T) {
 	watched := provider
 	watched.Connect = func(s transport.Setup) (transport.Link, error) {
 		if !s.Dialled {
-			s.Talk = unanswering{s.Talk, r, func() { time.AfterFunc(moment, cancel) }}
+			s.Tokens = unanswering{s.Tokens, r, func() { time.AfterFunc(moment, cancel) }}
 			return provider.Connect(s)
 		}
 		link, err := provider.Connect(s)

@@ -50,8 +50,8 @@ func (n *Node) Handle(id int, h Handler) error {
 	if uint(id) >= wire.MaxHandlers {
 		return fmt.Errorf("weft: handle: %w", badID(id))
 	}
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	if h == nil {
 		n.driver.CloseInbox(id)
 		return nil
@@ -88,12 +88,12 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 		if m.Announced() {
 			releasePayload(in, n.config.Logger, id)
 		}
-		n.driver.Enter()
-		if !in.Next() && (in.Last == nil || !n.driver.Shortcut(in.Last) || !in.TryNext()) {
+		n.driver.Lock()
+		if !in.Next() && (in.Last == nil || !n.driver.MayUseFastPath(in.Last) || !in.TryNext()) {
 			in.Listen(&listen)
 			removed = n.await(context.Background(), &listen) != nil
 		}
-		n.driver.Leave()
+		n.driver.Unlock()
 		if removed {
 			return
 		}
@@ -107,11 +107,11 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 // is dropped.
 func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 	n, c := m.Peer.node, m.Peer.conn
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlockOnPanic(c)
 	// What is here already needs no wait, and can be had while the node closes.
 	if err := ctx.Err(); err != nil && !m.inbox.HasPayload(m.serial) {
-		n.driver.Leave()
+		n.driver.Unlock()
 		return failure(proto.Fetch, c, err)
 	}
 	op := n.borrow()
@@ -126,7 +126,7 @@ func (m Message) StartFetch(r *Request, buf Buffer) error {
 	if err := r.must().claim(n); err != nil {
 		return failure(proto.Fetch, m.Peer.conn, err)
 	}
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(m.Peer.conn)
 	return failed(proto.Fetch, m.Peer.conn, m.inbox.Fetch(&r.op, m.serial, buf.mem()))
 }

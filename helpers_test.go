@@ -172,7 +172,7 @@ func (r *rig) join(x, y *weft.Node) (a, b *weft.Endpoint) {
 		r.seed++
 		cfg := sim.Config{Seed: r.seed, MaxDelay: 4}
 		if r.path == "sim-reordering" {
-			cfg.Overtake = 40
+			cfg.MaxReorder = 40
 		}
 		a, b, _, err := weft.JoinSimulated(x, y, cfg)
 		r.ok(err)

@@ -33,7 +33,7 @@ var errTailHere = fmt.Errorf("the end of what was written has not left, "+
 func (c *Conn) Close() error {
 	defer c.stopDeadlines()
 	ep, n := c.ep, c.ep.node
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(ep.conn)
 	ep.conn.CancelWrites(net.ErrClosed)
 	if !ep.conn.Close() {
@@ -94,8 +94,8 @@ func (c *Conn) standstill(tail proto.Tail) time.Duration {
 }
 
 func (c *Conn) finishCloseAlone(limit time.Duration) {
-	c.ep.node.driver.Enter()
-	defer c.ep.node.driver.Leave()
+	c.ep.node.driver.Lock()
+	defer c.ep.node.driver.Unlock()
 	_ = c.finishClose(limit) // There is nobody left to tell.
 }
 

@@ -69,8 +69,8 @@ func (n *Node) listen(address string) (*Listener, error) {
 		l.release()
 		return nil, err
 	}
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	if n.closed {
 		l.release()
 		return nil, net.ErrClosed
@@ -138,9 +138,9 @@ func (l *Listener) Close() error {
 				waiting = false
 			}
 		}
-		l.node.driver.Enter()
+		l.node.driver.Lock()
 		delete(l.node.listeners, l)
-		l.node.driver.Leave()
+		l.node.driver.Unlock()
 	})
 	return err
 }

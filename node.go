@@ -74,7 +74,7 @@ func open(cfg Config) (*Node, error) {
 	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{}}
 	n.refusals.news = make(chan refusedCaller, maxRecentRefusals)
 	n.driver.StageAll = cfg.StageGPU
-	if err := n.driver.Start(wire.Window{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
+	if err := n.driver.Start(wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
 		return nil, err
 	}
 	n.side = handshake.Side{
@@ -122,15 +122,15 @@ func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.t
 // memory for Region.Close to free. It does not wait for handlers, which go on
 // to take the messages that have arrived.
 func (n *Node) Close() error {
-	n.driver.Enter()
+	n.driver.Lock()
 	if n.closed {
-		n.driver.Leave()
+		n.driver.Unlock()
 		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
 	}
 	n.closed = true
 	n.driver.Close(net.ErrClosed)
 	listeners := slices.Collect(maps.Keys(n.listeners))
-	n.driver.Leave()
+	n.driver.Unlock()
 
 	n.end()
 	for _, l := range listeners {
@@ -139,7 +139,7 @@ func (n *Node) Close() error {
 
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
-	n.driver.Enter()
+	n.driver.Lock()
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
 	report := make([]bool, len(endpoints))
 	for i, ep := range endpoints {
@@ -152,7 +152,7 @@ func (n *Node) Close() error {
 			errs = append(errs, ep.closeFailure(err))
 		}
 	}
-	n.driver.Leave()
+	n.driver.Unlock()
 	n.driver.Stop()
 	n.watching.Wait()
 	for _, ep := range endpoints {
@@ -163,8 +163,8 @@ func (n *Node) Close() error {
 
 // attach makes an endpoint of a finished handshake, or closes its link.
 func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	if n.closed {
 		r.Link.Close()
 		return nil, net.ErrClosed

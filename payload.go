@@ -64,7 +64,7 @@ var errStalled = fmt.Errorf("%w: no bytes came for Config.PeerTimeout", ErrInter
 func (m Message) fetchWhole() ([]byte, error) {
 	n := m.Peer.node
 	payload, refusal, err := allocatePayload(m.Len())
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlock(m.Peer.conn)
 	m.inbox.Require(m.serial, refusal)
 	if err != nil {

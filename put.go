@@ -39,14 +39,14 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf, safe))
 	}
 	d := &m.ep.node.driver
-	d.Enter()
+	d.Lock()
 	if !safe || !m.remote.TryPut(offset, buf) {
 		return m.serve(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	if r != nil {
 		r.op.Record(proto.Put, m.ep.conn, buf.Len(), nil)
 	}
-	d.Leave()
+	d.Unlock()
 	return nil
 }
 
@@ -57,7 +57,7 @@ func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer, safe boo
 	err := m.revoked()
 	switch block := m.view.Data[offset:end]; {
 	case err != nil:
-	case safe && !buf.IsKnown():
+	case safe && !buf.IsCUDA():
 		err = m.view.Put(ctx, block, buf)
 	default:
 		err = m.copyGuarded(ctx, m.view.Put, block, buf)
@@ -70,13 +70,13 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return failure(proto.Get, m.ep.conn, err)
 	}
 	if !m.enterFor(buf) {
-		m.ep.node.driver.Enter()
+		m.ep.node.driver.Lock()
 		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	var err error
 	switch block := m.view.Data[offset : offset+buf.Len()]; {
 	case m.view.Revoked():
-	case !buf.IsKnown() && faultIsFatal():
+	case !buf.IsCUDA() && faultIsFatal():
 		err = m.view.Get(ctx, block, buf)
 	default:
 		err = m.copyGuarded(ctx, m.view.Get, block, buf)
@@ -94,7 +94,7 @@ type mappedCopy func(ctx context.Context, block []byte, buf mem.Buffer) error
 // buffer is from package cuda and may have been taken back.
 func (m *Remote) copyGuarded(ctx context.Context, move mappedCopy, block []byte, buf mem.Buffer) error {
 	defer m.leaveOnPanic()
-	if buf.IsKnown() {
+	if buf.IsCUDA() {
 		return buf.Allocation().Use(func() error { return move(ctx, block, buf) })
 	}
 	return move(ctx, block, buf)
@@ -155,6 +155,6 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 		}
 		a.Remote, a.Written = nil, true
 	}
-	m.ep.node.driver.Enter()
+	m.ep.node.driver.Lock()
 	return m.serve(ctx, r, proto.Put, &a, buf)
 }

@@ -124,9 +124,9 @@ func (n *Node) register(buf mem.Buffer, rights Rights) (*Region, error) {
 	switch err := checkRegion(buf.Len(), rights); {
 	case err != nil:
 		return nil, err
-	case !buf.IsFlat() && !buf.IsKnown():
+	case !buf.IsFlat() && !buf.IsCUDA():
 		return nil, errors.New("the buffer is a Vector, and a region is one slice")
-	case buf.IsKnown() && buf.Allocation().Freed.Load():
+	case buf.IsCUDA() && buf.Allocation().Freed.Load():
 		return nil, mem.ErrFreed
 	case rights&CanAtomic != 0 && buf.OnDevice():
 		return nil, errDeviceWord
@@ -153,7 +153,7 @@ func checkRegion(size int, rights Rights) error {
 
 func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) (*Region, error) {
 	r := &Region{node: n, region: proto.Region{Data: buf.Host(), Rights: wire.Rights(rights), Memory: memory}}
-	if buf.IsKnown() {
+	if buf.IsCUDA() {
 		r.region.Known = buf
 	}
 	if buf.Len() > 0 && n.uses("verbs") {
@@ -161,8 +161,8 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 	}
 	_, _ = rand.Read(r.region.Key[:]) // never fails
 	r.region.Key[0] = wire.KeyFormat
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	if err := n.driver.Open(&r.region); err != nil {
 		r.region.Extent.End()
 		return nil, err
@@ -185,11 +185,11 @@ func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
 // peer sends lands in the memory, and no get succeeds with what it holds later.
 // With CanAtomic, the pages go when the peers have unmapped them, or after a second.
 func (r *Region) Close() error {
-	r.node.driver.Enter()
+	r.node.driver.Lock()
 	again := r.closed
 	r.closed = true
 	r.region.Close()
-	r.node.driver.Leave()
+	r.node.driver.Unlock()
 	if again {
 		return fmt.Errorf("weft: close region: %w", net.ErrClosed)
 	}
@@ -216,8 +216,8 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 }
 
 func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
-	r.node.driver.Enter()
-	defer r.node.driver.Leave() // The word may fault, before anything has changed.
+	r.node.driver.Lock()
+	defer r.node.driver.Unlock() // The word may fault, before anything has changed.
 	sys.RaceSync()
 	old, err = r.region.Apply(offset, a.change())
 	sys.RaceSync()

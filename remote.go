@@ -43,7 +43,7 @@ func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
 		return nil, failure(proto.Attach, ep.conn, fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key)))
 	}
 	n := ep.node
-	n.driver.Enter()
+	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
 	op := n.borrow()
 	r, err := ep.conn.Attach(op, wire.Key(key))
@@ -87,8 +87,8 @@ func (m *Remote) Flush(ctx context.Context) error { return m.ep.flush(ctx, m.rem
 // Close gives the region up. Operations whose calls have returned go on, and
 // later ones fail with net.ErrClosed. The end of the endpoint frees a Remote too.
 func (m *Remote) Close() error {
-	m.ep.node.driver.Enter()
-	defer m.ep.node.driver.Leave()
+	m.ep.node.driver.Lock()
+	defer m.ep.node.driver.Unlock()
 	if !m.remote.Close() {
 		return fmt.Errorf("weft: close a region of %s: %w", m.ep, net.ErrClosed)
 	}
@@ -144,7 +144,7 @@ func (m *Remote) leave(lo, hi int, err error) error {
 	}
 	wakes := lo < hi && v.Wakes(lo, hi)
 	if open := v.Leave(); wakes || !open {
-		m.ep.node.driver.Enter()
+		m.ep.node.driver.Lock()
 		if wakes {
 			m.ep.conn.Nudge()
 		}
@@ -152,7 +152,7 @@ func (m *Remote) leave(lo, hi int, err error) error {
 		if ended := m.ep.conn.SendErr(); err == nil && !errors.Is(ended, io.EOF) {
 			err = ended
 		}
-		m.ep.node.driver.Leave()
+		m.ep.node.driver.Unlock()
 	}
 	// Only the look before it began gives the bare ErrRevoked to an operation that writes.
 	if err != nil && lo < hi && err != proto.ErrRevoked { //nolint:errorlint // see above
@@ -171,7 +171,7 @@ func (m *Remote) serve(ctx context.Context, r *Request, kind proto.Kind, a *prot
 		return err
 	}
 	err := c.Access(&r.op, kind, a, buf)
-	if n.driver.Leave(); err != nil {
+	if n.driver.Unlock(); err != nil {
 		return failure(kind, c, err)
 	}
 	return nil

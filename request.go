@@ -168,10 +168,10 @@ func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) 
 		return failure(kind, c, errOtherNode)
 	}
 	safe := buf.mem().Touch() || faultIsFatal()
-	n.driver.Enter()
+	n.driver.Lock()
 	if kind == proto.Send && !r.op.Pending() && safe && c.TrySend(uint64(tag), buf.mem()) {
 		r.op.Sent(c, uint64(tag), buf.Len())
-		n.driver.Leave()
+		n.driver.Unlock()
 		return nil
 	}
 	return ep.postSend(r, kind, tag, buf)
@@ -187,9 +187,9 @@ func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 	if r.node.Load() != n && !r.node.CompareAndSwap(nil, n) {
 		return failure(proto.Recv, c, errOtherNode)
 	}
-	n.driver.Enter()
+	n.driver.Lock()
 	if c != nil && c.TryPost(&r.op, uint64(m.Tag), uint64(m.Ignore), buf.mem()) {
-		n.driver.Leave()
+		n.driver.Unlock()
 		return nil
 	}
 	return n.postRecv(r, c, m, buf)
@@ -220,8 +220,8 @@ func (r *Request) claim(n *Node) error {
 	case r.op.Settled():
 		return nil
 	}
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	if r.op.Pending() {
 		return proto.ErrInUse
 	}
@@ -232,9 +232,9 @@ func (r *Request) claim(n *Node) error {
 // claimed, or else to the blocking caller.
 func (r *Request) settle(kind proto.Kind, ep *Endpoint, size int, err error) error {
 	if r != nil {
-		ep.node.driver.Enter()
+		ep.node.driver.Lock()
 		r.op.Record(kind, ep.conn, size, err)
-		ep.node.driver.Leave()
+		ep.node.driver.Unlock()
 	} else if err != nil {
 		return failure(kind, ep.conn, err)
 	}
@@ -255,8 +255,8 @@ func (r *Request) enter() *Node {
 		return nil
 	}
 	// A refused start ties r to a node and begins nothing.
-	if n.driver.Enter(); r.op.Kind == 0 {
-		n.driver.Leave()
+	if n.driver.Lock(); r.op.Kind == 0 {
+		n.driver.Unlock()
 		return nil
 	}
 	return n

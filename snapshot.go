@@ -137,8 +137,8 @@ func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 // look runs f under the lock, with the engine's clock set to now.
 func (n *Node) look(f func(now time.Duration)) {
 	n.lockedOut.Store(int64(sys.Now()))
-	n.driver.Enter()
-	defer n.driver.Leave()
+	n.driver.Lock()
+	defer n.driver.Unlock()
 	n.lockedOut.Store(0)
 	now := sys.Now()
 	n.driver.SetClock(now)

@@ -132,8 +132,8 @@ type NodeStats struct {
 
 // Stats says what the endpoint has carried, and by which protocols.
 func (ep *Endpoint) Stats() Stats {
-	ep.node.driver.Enter()
-	defer ep.node.driver.Leave()
+	ep.node.driver.Lock()
+	defer ep.node.driver.Unlock()
 	return ep.stats()
 }
 
@@ -145,7 +145,7 @@ func (ep *Endpoint) stats() Stats {
 		Failed: Failures(c.Failed), GPU: GPUStats(c.GPU),
 		RDMA: RDMAStats{ZeroCopy: c.Card.ZeroCopy, Native: c.Card.Native, Copies: c.Card.Copies, Copied: c.Card.Copied},
 	}
-	if link, ok := ep.conn.Link.(transport.Railed); ok {
+	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
 		s.RDMA.RailsLost = uint64(link.Failures())
 	}
 	return s
@@ -154,19 +154,19 @@ func (ep *Endpoint) stats() Stats {
 // Stats sums up the node's endpoints. Its counts never fall, and it works after Close too.
 func (n *Node) Stats() NodeStats {
 	s := NodeStats{Refused: n.refusals.totals()}
-	n.driver.Enter()
+	n.driver.Lock()
 	s.Paths, s.AnyPeerReceives = slices.Clone(n.gone), n.driver.AnyPeerReceives()
 	s.AnyPeerFailed = Failures(n.driver.Failed)
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
-	n.driver.Leave()
+	n.driver.Unlock()
 	for _, ep := range endpoints {
-		n.driver.Enter()
+		n.driver.Lock()
 		p := &s.Paths[ep.totals]
 		if p.add(ep); ep.final == nil {
 			p.Endpoints++
 			p.Queues.add(Queues(ep.conn.Depths()))
 		}
-		n.driver.Leave()
+		n.driver.Unlock()
 	}
 	return s
 }

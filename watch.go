@@ -53,13 +53,13 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 		return 0, failure(proto.Watch, from, err)
 	}
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
-	n.driver.Enter()
-	if faultIsFatal() && n.driver.Glances() {
+	n.driver.Lock()
+	if faultIsFatal() && n.driver.MayPollMemoryOnly() {
 		if word, holds := r.region.Glance(w); holds {
 			if c.From != nil {
 				c.From.lastWord.Prefetch()
 			}
-			n.driver.Leave()
+			n.driver.Unlock()
 			return word, nil
 		}
 	}

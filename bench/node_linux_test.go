@@ -166,8 +166,8 @@ func BenchmarkSharedCPU(b *testing.B) {
 			cpus = append(cpus, cpu)
 		}
 	}
-	ok(b, sys.Pin(cpus[:1]))
-	defer func() { ok(b, sys.Pin(cpus)) }()
+	ok(b, sys.SetAffinity(cpus[:1]))
+	defer func() { ok(b, sys.SetAffinity(cpus)) }()
 	onPaths(b, plainLoop)
 }
 

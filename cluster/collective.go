@@ -106,7 +106,7 @@ func (j *Job) AllGather(ctx context.Context, buf weft.Buffer) error {
 	switch b := mem.Buffer(buf); {
 	case buf.Len()%j.size != 0:
 		return fmt.Errorf("cluster: all-gather: %d bytes cannot be cut into %d equal parts", buf.Len(), j.size)
-	case !b.IsFlat() && !b.IsKnown():
+	case !b.IsFlat() && !b.IsCUDA():
 		return errors.New("cluster: all-gather: the buffer is a Vector, and must be in one piece")
 	}
 	return j.collective(ctx, "all-gather", callAllGather.of(buf.Len()), func(s steps) error { return s.gather(buf) })

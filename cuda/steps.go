@@ -88,7 +88,7 @@ func (s *Stream) place(st *step) (err error) {
 		src, n := mem.Buffer(op.buf), op.buf.Len()
 		if !op.reads || !src.OnDevice() || n > min(wire.MaxEager, mem.ChunkSize-used) ||
 			src.Allocation().Device != s.device || src.Allocation().Verify() != nil {
-			if s.parks && src.IsKnown() {
+			if s.parks && src.IsCUDA() {
 				op.buf = weft.Buffer(src.Alias(&st.lease))
 			}
 			continue

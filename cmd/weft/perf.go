@@ -106,7 +106,7 @@ func pin(cpus []int) error {
 	if len(cpus) == 0 {
 		return nil
 	}
-	if err := sys.Pin(cpus); err != nil {
+	if err := sys.SetAffinity(cpus); err != nil {
 		return fmt.Errorf("-c: %w", err)
 	}
 	// The runtime would notice within a second, in the middle of the run.

@@ -76,7 +76,7 @@ func (b Buffer) At(c *Cursor, offset int) []byte {
 	if b.IsFlat() {
 		return b.Flat()[offset:]
 	}
-	if b.IsKnown() {
+	if b.IsCUDA() {
 		return b.Part(c, offset, b.size).Host()
 	}
 	list := unsafe.Slice((*[]byte)(b.base), b.pieces)
@@ -109,12 +109,12 @@ func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
 
 // Write copies src into the buffer at offset, as far as both reach.
 func (b Buffer) Write(c *Cursor, offset int, src []byte) {
-	if b.IsFlat() && !Streams(b.size) {
+	if b.IsFlat() && !UseNonTemporal(b.size) {
 		dst := b.At(c, offset)
 		Copy(dst, src[:min(len(src), len(dst))])
 		return
 	}
-	chain := Chain{Uncached: Streams(b.size)}
+	chain := Chain{NonTemporal: UseNonTemporal(b.size)}
 	for len(src) > 0 {
 		dst := b.At(c, offset)
 		n := min(len(dst), len(src))

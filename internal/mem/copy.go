@@ -36,15 +36,15 @@ func CopyWords(dst, src *byte, n int) {
 	*(*[8]byte)(unsafe.Add(d, n-8)) = *(*[8]byte)(unsafe.Add(s, n-8))
 }
 
-// Streams reports whether a transfer of this size is better made by a Chain that is Uncached.
-func Streams(size int) bool { return size >= streamFrom }
+// UseNonTemporal reports whether a transfer of this size is better made by a Chain that is Uncached.
+func UseNonTemporal(size int) bool { return size >= streamFrom }
 
 // Chain makes a series of copies, each two steps late. While it makes one it
 // fetches the next, and has the processor look up the pages of the one after.
 // For scattered pages that doubles the speed.
 type Chain struct {
-	// Uncached stores bypass the cache, where the processor has them. Finish orders them before any later store.
-	Uncached bool
+	// NonTemporal stores bypass the cache, where the processor has them. Finish orders them before any later store.
+	NonTemporal bool
 
 	dst, src         []byte
 	nextDst, nextSrc []byte
@@ -58,7 +58,7 @@ func (c *Chain) Add(dst, src []byte) {
 		if len(src) > 0 {
 			touch(&dst[0], &src[0])
 		}
-		copyLong(c.dst, c.src, c.nextDst, c.nextSrc, c.Uncached)
+		copyLong(c.dst, c.src, c.nextDst, c.nextSrc, c.NonTemporal)
 	}
 	c.dst, c.src, c.nextDst, c.nextSrc = c.nextDst, c.nextSrc, dst, src
 }
@@ -66,7 +66,7 @@ func (c *Chain) Add(dst, src []byte) {
 // Finish makes the last copies.
 func (c *Chain) Finish() {
 	c.Add(nil, nil)
-	if c.Add(nil, nil); c.Uncached {
+	if c.Add(nil, nil); c.NonTemporal {
 		storeFence()
 	}
 }

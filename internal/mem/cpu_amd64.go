@@ -77,14 +77,14 @@ func Pause()
 // PrefetchWrite starts to take l away from other cores' caches.
 //
 //go:noescape
-func PrefetchWrite(l *Line)
+func PrefetchWrite(l *Slot)
 
 func prefetchAddress(at uintptr)
 
 // PrefetchWrite4 is PrefetchWrite for l and the three lines after it.
 //
 //go:noescape
-func PrefetchWrite4(l *Line)
+func PrefetchWrite4(l *Slot)
 
 // Set stores the flag. On amd64 every store is ordered after earlier ones, and
 // the compiler keeps that order, so this spares the locked instruction of an

@@ -16,12 +16,12 @@ func storeFence() {}
 func Pause() {}
 
 // PrefetchWrite starts to take a line away from other cores' caches.
-func PrefetchWrite(*Line) {}
+func PrefetchWrite(*Slot) {}
 
 func prefetchAddress(uintptr) {}
 
 // PrefetchWrite4 is PrefetchWrite for a line and the three after it.
-func PrefetchWrite4(*Line) {}
+func PrefetchWrite4(*Slot) {}
 
 // Set stores the flag.
 func (f *Flag) Set(v uint32) { atomic.StoreUint32(&f.v, v) }

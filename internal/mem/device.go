@@ -58,7 +58,7 @@ func (a *Allocation) IsFreed() bool { return cmp.Or(a.of, a).Freed.Load() }
 // memory, so it is called once for an operation. Of a Join it checks the first part.
 func (a *Allocation) Verify() error {
 	switch {
-	case len(a.parts) > 0 && a.parts[0].IsKnown():
+	case len(a.parts) > 0 && a.parts[0].IsCUDA():
 		return a.parts[0].Allocation().Verify()
 	case a.of != nil:
 		return cmp.Or(a.Err(), a.of.Verify())
@@ -183,15 +183,15 @@ func (a *Allocation) Join(parts []Buffer) Buffer {
 	size := 0
 	a.parts, a.hostParts = parts, true
 	for _, p := range parts {
-		if size += p.size; p.IsKnown() {
+		if size += p.size; p.IsCUDA() {
 			a.Device, a.hostParts = p.Allocation().Device, a.hostParts && !p.OnDevice()
 		}
 	}
 	return a.Slice(0, size)
 }
 
-// IsKnown reports whether a GPU's driver knows some of the buffer.
-func (b Buffer) IsKnown() bool { return b.pieces < 0 }
+// IsCUDA reports whether a GPU's driver knows some of the buffer.
+func (b Buffer) IsCUDA() bool { return b.pieces < 0 }
 
 // OnDevice reports whether some of the buffer is out of the processor's reach.
 // At, Read and Write are not for such a buffer.
@@ -199,7 +199,7 @@ func (b Buffer) OnDevice() bool {
 	return b.pieces < 0 && b.Allocation().Host == nil && !b.Allocation().hostParts
 }
 
-// Allocation returns the memory of a buffer that IsKnown.
+// Allocation returns the memory of a buffer that IsCUDA.
 func (b Buffer) Allocation() *Allocation { return (*Allocation)(b.base) }
 
 // Address returns where a buffer from Slice starts, for the GPU.
@@ -207,14 +207,14 @@ func (b Buffer) Address() uintptr { return b.Allocation().Address + uintptr(^b.p
 
 // Cut returns n bytes of a buffer that is one slice or is from Slice.
 func (b Buffer) Cut(offset, n int) Buffer {
-	if b.IsKnown() {
+	if b.IsCUDA() {
 		return b.Allocation().Slice(^b.pieces+offset, n)
 	}
 	return Bytes(b.Flat()[offset : offset+n])
 }
 
 // Part returns up to most contiguous bytes from offset, which is inside a
-// buffer that IsKnown. They are one slice, or are as from Slice.
+// buffer that IsCUDA. They are one slice, or are as from Slice.
 func (b Buffer) Part(c *Cursor, offset, most int) Buffer {
 	if parts := b.Allocation().parts; parts != nil {
 		for offset < c.start {

@@ -37,7 +37,7 @@ func (b Buffer) Alias(lease *Lease) Buffer {
 
 // IsLeased reports whether the buffer is from Alias. Its owner may then change it at any
 // moment, with no word to the connection.
-func (b Buffer) IsLeased() bool { return b.IsKnown() && b.Allocation().lease != nil }
+func (b Buffer) IsLeased() bool { return b.IsCUDA() && b.Allocation().lease != nil }
 
 // IsStaged reports whether a link must be given a copy of the buffer's bytes, and not the buffer.
 func (b Buffer) IsStaged() bool { return b.OnDevice() || b.IsLeased() }

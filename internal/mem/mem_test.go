@@ -71,7 +71,7 @@ func TestChainCopiesEveryPieceAndNoMore(t *testing.T) {
 	}
 	for _, uncached := range []bool{false, true} {
 		for count := range 40 {
-			got, want, chain := make([]byte, len(src)), make([]byte, len(src)), Chain{Uncached: uncached}
+			got, want, chain := make([]byte, len(src)), make([]byte, len(src)), Chain{NonTemporal: uncached}
 			for i := range count {
 				n := []int{0, 1, shortFrom - 1, shortFrom, 4096, chainBelow + 77}[(i+count)%6]
 				to, from := (39-i)*20_001+count, i*20_003

@@ -8,17 +8,17 @@ import (
 // LineSize is the size of a cache line.
 const LineSize = 64
 
-// Line is a cache line of memory that another process also uses. Head
+// Slot is a cache line of memory that another process also uses. Head
 // publishes the other fields: store it last, load it first.
-type Line struct {
+type Slot struct {
 	Head atomic.Uint64
 	A, B uint64
 	Rest [LineSize - 24]byte
 }
 
-// Lines views a mapping as cache lines. p must start on a line.
-func Lines(p []byte) []Line {
-	return unsafe.Slice((*Line)(unsafe.Pointer(unsafe.SliceData(p))), len(p)/LineSize)
+// Slots views a mapping as cache lines. p must start on a line.
+func Slots(p []byte) []Slot {
+	return unsafe.Slice((*Slot)(unsafe.Pointer(unsafe.SliceData(p))), len(p)/LineSize)
 }
 
 // Flag publishes earlier writes to goroutines that hold no lock. Calls of Set

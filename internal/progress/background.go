@@ -113,7 +113,7 @@ func (d *Driver) watch() {
 		if err != nil {
 			return
 		}
-		d.Enter()
+		d.Lock()
 		d.SetClock(sys.Now())
 		d.heatReady(slots)
 		d.serve()
@@ -127,10 +127,10 @@ func (d *Driver) keep() {
 		case <-d.stop:
 			return
 		case <-d.call:
-			d.Enter()
+			d.Lock()
 			d.answer()
 		case <-d.timer.C:
-			d.Enter()
+			d.Lock()
 			d.look()
 		}
 		d.unlock()

@@ -27,7 +27,7 @@ type Driver struct {
 	wanted int32 // atomic: goroutines that wait for the lock. Inside it, Leave would be too large to inline.
 	proto.Engine
 
-	watcher *sys.Watcher
+	watcher *sys.Poller
 	members []*member // by slot; nil where free
 	vacant  []int
 	hot     []*member
@@ -62,8 +62,8 @@ const unlistAfter = 4
 func (m *member) listed() bool { return m.ticks < unlistAfter }
 
 // Start readies a zero Driver, on which each peer may leave limit unmatched.
-func (d *Driver) Start(limit wire.Window) (err error) {
-	if d.watcher, err = sys.NewWatcher(); err != nil {
+func (d *Driver) Start(limit wire.Credits) (err error) {
+	if d.watcher, err = sys.NewPoller(); err != nil {
 		return err
 	}
 	d.Limit, d.Reserve, d.budget = limit, proto.MaxReserved, maxSpin
@@ -96,7 +96,7 @@ func (d *Driver) Add(c *proto.Conn) error {
 
 // Stop ends the background goroutines. Every connection has ended.
 func (d *Driver) Stop() {
-	d.Enter()
+	d.Lock()
 	d.stopped = true
 	d.absorb()
 	d.unlock()

@@ -50,15 +50,15 @@ func (d *Driver) wakeOne() {
 	}
 }
 
-// Enter takes the node's lock. It is small enough to be inlined, as Leave is.
-func (d *Driver) Enter() {
+// Lock takes the node's lock. It is small enough to be inlined, as Leave is.
+func (d *Driver) Lock() {
 	if !atomic.CompareAndSwapUint32(&d.state.Word, free, held) {
 		d.contend()
 	}
 }
 
-// Leave sees that unfinished work has someone to do it, and unlocks.
-func (d *Driver) Leave() {
+// Unlock sees that unfinished work has someone to do it, and unlocks.
+func (d *Driver) Unlock() {
 	if d.Attention || atomic.LoadInt32(&d.wanted) != 0 {
 		d.leaveSlowly()
 	} else {

@@ -19,13 +19,13 @@ func TestLockExcludes(t *testing.T) {
 	for range workers {
 		all.Go(func() {
 			for i := range rounds {
-				d.Enter()
+				d.Lock()
 				seen := count
 				if i%500 == 0 {
 					runtime.Gosched()
 				}
 				count = seen + 1
-				d.Leave()
+				d.Unlock()
 			}
 		})
 	}
@@ -38,13 +38,13 @@ func TestLockExcludes(t *testing.T) {
 func TestSleepersThatLeaveMissedStillGetTheLock(t *testing.T) {
 	var d Driver
 	d.openLock()
-	d.Enter()
+	d.Lock()
 	const sleepers = 3
 	done := make(chan struct{})
 	for range sleepers {
 		go func() {
-			d.Enter()
-			d.Leave()
+			d.Lock()
+			d.Unlock()
 			done <- struct{}{}
 		}()
 	}

@@ -212,7 +212,7 @@ func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 	if nap != 0 {
 		sys.Nap(nap)
 	}
-	d.Enter()
+	d.Lock()
 	if d.turn != me && d.turn != 0 || op == nil && (d.calls != calls || d.stopped) {
 		return false
 	}

@@ -19,9 +19,9 @@ type sleeper struct {
 	wake chan struct{}
 }
 
-// Shortcut reports whether a wait on c may look at c alone. If not, the wait
+// MayUseFastPath reports whether a wait on c may look at c alone. If not, the wait
 // is to go through Wait.
-func (d *Driver) Shortcut(c *proto.Conn) bool {
+func (d *Driver) MayUseFastPath(c *proto.Conn) bool {
 	if c.Ended() || d.waits%shareEvery == 0 {
 		return false
 	}
@@ -31,8 +31,8 @@ func (d *Driver) Shortcut(c *proto.Conn) bool {
 	return m.hot
 }
 
-// Glances is Shortcut for a wait that may look at memory alone.
-func (d *Driver) Glances() bool {
+// MayPollMemoryOnly is Shortcut for a wait that may look at memory alone.
+func (d *Driver) MayPollMemoryOnly() bool {
 	if d.waits%shareEvery == 0 {
 		return false
 	}
@@ -46,7 +46,7 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 	if !op.Pending() {
 		return nil
 	}
-	if c := op.Conn; c != nil && d.Shortcut(c) {
+	if c := op.Conn; c != nil && d.MayUseFastPath(c) {
 		if c.Hasten(op); !op.Pending() {
 			return nil
 		}
@@ -76,12 +76,12 @@ func (d *Driver) park(ctx context.Context, op *proto.Op) {
 	s.op.Follow(op)
 	d.parked++
 	d.Attention = true
-	d.Leave()
+	d.Unlock()
 	select {
 	case <-s.wake:
 	case <-ctx.Done():
 	}
-	d.Enter()
+	d.Lock()
 	if s.op.Pending() {
 		s.op.Unfollow(op)
 		d.parked--

@@ -49,7 +49,7 @@ type Access struct {
 	Atomic     mem.Atomic
 	Result     *uint64
 
-	verb transport.Verb // 0 unless it is for the Card
+	verb transport.Opcode // 0 unless it is for the Card
 }
 
 // asks reports whether an operation of this kind waits for the peer's answer.
@@ -145,7 +145,7 @@ func (c *Conn) fillAccesses() bool {
 			}
 			continue
 		}
-		if op.Kind.asks() && (c.asked >= wire.MaxAsks || c.askedSpans+a.spans() > wire.MaxSpans) {
+		if op.Kind.asks() && (c.asked >= wire.MaxReads || c.askedSpans+a.spans() > wire.MaxSpans) {
 			return true
 		}
 		n, ok := c.postAccess(op)
@@ -166,7 +166,7 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 		return 0, c.postAtomic(op)
 	case op.moved == op.want:
 	case op.state == streaming:
-		if op.buf.IsKnown() && c.refer(op) {
+		if op.buf.IsCUDA() && c.refer(op) {
 			return 0, false
 		}
 		if n = c.postData(op, op.id, uint64(op.moved), op.want); n == 0 {
@@ -257,7 +257,7 @@ func (c *Conn) ask(op *Op) {
 	c.asked++
 	c.askedSpans += op.access.spans()
 	op.leave()
-	op.id = wire.AskIDs | c.asksSent
+	op.id = wire.ReadIDs | c.asksSent
 	op.join(&c.reads, asking)
 	c.asks.add(op)
 }
@@ -271,12 +271,12 @@ func (c *Conn) answered() {
 func (c *Conn) onAnswer(h wire.Header) bool {
 	op := c.asks.get(h.A)
 	switch {
-	case h.A&wire.IDKind != wire.AskIDs || h.A&^wire.IDKind > c.asksSent || op != nil && h.Kind == wire.Fetched && op.Kind == Get:
+	case h.A&wire.IDKind != wire.ReadIDs || h.A&^wire.IDKind > c.asksSent || op != nil && h.Kind == wire.AtomicReply && op.Kind == Get:
 		return c.violation("an answer to nothing that was asked", h)
-	case h.Kind == wire.Refuse && h.B != 0:
+	case h.Kind == wire.AccessRefused && h.B != 0:
 		c.answered() // a Decline
 	case op == nil: // it crossed one
-	case h.Kind == wire.Refuse:
+	case h.Kind == wire.AccessRefused:
 		c.retire(op, ErrRevoked)
 	default:
 		if op.Value = h.B; op.access.Result != nil {

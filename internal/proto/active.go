@@ -27,13 +27,13 @@ type lane struct {
 	id      int
 	queue   list[Op]
 	busy    bool
-	inbox   *Inbox      // the last that a message has had to wait in
-	credit  wire.Window // what this side may still send
-	granted wire.Window // what the peer may
-	owed    wire.Window
+	inbox   *Inbox       // the last that a message has had to wait in
+	credit  wire.Credits // what this side may still send
+	granted wire.Credits // what the peer may
+	owed    wire.Credits
 }
 
-// sizeField is what follows the header in an ActiveAnnounce.
+// sizeField is what follows the header in an ActiveRTS.
 const sizeField = 8
 
 func (c *Conn) lane(id int) *lane {
@@ -50,7 +50,7 @@ func (c *Conn) otherLane(id int) *lane {
 		slot = &c.lanes[id]
 	}
 	if *slot == nil {
-		window := wire.Window{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+		window := wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
 		*slot = &lane{id: id, credit: window, granted: window}
 	}
 	return *slot
@@ -184,7 +184,7 @@ func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
 		return ok
 	}
 	payload := binary.LittleEndian.AppendUint64(append(c.engine.scratchSpace()[:0], op.header...), uint64(op.Len))
-	if ok = c.postActive(l, wire.ActiveAnnounce, op.call, len(op.header), payload); ok {
+	if ok = c.postActive(l, wire.ActiveRTS, op.call, len(op.header), payload); ok {
 		c.Counts.BytesSent -= sizeField
 		c.offer(op, true)
 	}
@@ -211,7 +211,7 @@ func (c *Conn) refundLane(l *lane, size int) {
 	l.owed.Messages++
 	if l.owed.Bytes += int64(size); l.owed.Messages >= wire.LaneMessages/4 || l.owed.Bytes >= wire.LaneBytes/4 {
 		c.reply(wire.Header{Kind: wire.ActiveCredit, A: uint64(l.id), B: wire.Pair(int(l.owed.Messages), int(l.owed.Bytes))})
-		l.owed = wire.Window{}
+		l.owed = wire.Credits{}
 	}
 }
 

@@ -33,7 +33,7 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 		return
 	}
 	b.spans = append(b.spans, wire.Span{Offset: uint64(offset), Len: uint64(buf.Len())})
-	if buf.IsKnown() {
+	if buf.IsCUDA() {
 		b.movePieces()
 		b.parts = append(b.parts, buf)
 		return
@@ -51,7 +51,7 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 
 // reach appends the memory of r that s names, if it is all in r.
 func (b *Batch) reach(r *Region, s wire.Span) bool {
-	if r.Known.IsKnown() {
+	if r.Known.IsCUDA() {
 		part, ok := r.part(s.Offset, s.Len)
 		b.parts = append(b.parts, part)
 		return ok

@@ -20,9 +20,9 @@ type CardCounts struct {
 
 // carded is a connection's state on its Card.
 type carded struct {
-	card    transport.Card // nil unless the link has one
-	job     transport.Job  // the one that is being started
-	tasks   []*task        // by the slots of their jobs
+	card    transport.RDMAMover // nil unless the link has one
+	job     transport.RDMAOp    // the one that is being started
+	tasks   []*task             // by the slots of their jobs
 	spare   []*task
 	telling bool // a News frame is in control
 
@@ -40,7 +40,7 @@ type carded struct {
 // task is an operation's state, from its first job until it completes.
 type task struct {
 	op    *Op // nil if it has completed before its job
-	verb  transport.Verb
+	verb  transport.Opcode
 	slot  int
 	busy  bool     // the job has not come back
 	place node[Op] // in natives
@@ -50,7 +50,7 @@ type task struct {
 	taken, last bool
 }
 
-func (c *Conn) taskOf(op *Op, verb transport.Verb) *task {
+func (c *Conn) taskOf(op *Op, verb transport.Opcode) *task {
 	if op.task == nil {
 		if n := len(c.spare); n > 0 {
 			op.task, c.spare = c.spare[n-1], c.spare[:n-1]
@@ -71,7 +71,7 @@ func (c *Conn) freeTask(t *task) {
 	}
 }
 
-func (c *Conn) cardReady(verb transport.Verb) (bool, error) {
+func (c *Conn) cardReady(verb transport.Opcode) (bool, error) {
 	defer c.tell()
 	return c.card.Ready(verb)
 }
@@ -79,7 +79,7 @@ func (c *Conn) cardReady(verb transport.Verb) (bool, error) {
 // startJob gives the Card c.job, for t or if that is nil for nobody.
 func (c *Conn) startJob(t *task) (epoch uint32, err error) {
 	slot, err := c.card.Start(&c.job)
-	epoch, c.job = c.job.Epoch, transport.Job{}
+	epoch, c.job = c.job.Epoch, transport.RDMAOp{}
 	if c.tell(); err != nil {
 		return 0, err
 	}
@@ -95,9 +95,9 @@ func (c *Conn) startJob(t *task) (epoch uint32, err error) {
 
 // tell follows every call that may have given the Card news.
 func (c *Conn) tell() {
-	if !c.telling && c.card.HasNews() {
+	if !c.telling && c.card.HasControl() {
 		c.telling = true
-		c.reply(wire.Header{Kind: wire.News})
+		c.reply(wire.Header{Kind: wire.RDMAControl})
 	}
 }
 
@@ -105,7 +105,7 @@ func (c *Conn) onNews(h wire.Header, payload []byte) bool {
 	if c.card == nil {
 		return c.violation("news for a device that the link lacks", h)
 	}
-	if err := c.card.Hear(payload); err != nil {
+	if err := c.card.HandleControl(payload); err != nil {
 		return c.violation(err.Error(), h)
 	}
 	c.pollCard()
@@ -113,13 +113,13 @@ func (c *Conn) onNews(h wire.Header, payload []byte) bool {
 }
 
 func (c *Conn) cardStirred() bool {
-	return c.card != nil && (c.card.Stirred() || !c.telling && c.card.HasNews())
+	return c.card != nil && (c.card.HasCompletions() || !c.telling && c.card.HasControl())
 }
 
 // pollCard acts on the jobs that have ended, and starts those that waited for them.
 func (c *Conn) pollCard() {
 	for {
-		r, ok := c.card.Next()
+		r, ok := c.card.NextCompletion()
 		if c.tell(); !ok {
 			break
 		}
@@ -128,9 +128,9 @@ func (c *Conn) pollCard() {
 			continue
 		}
 		switch t.busy = false; t.verb {
-		case transport.Take:
+		case transport.OpRecv:
 			c.tookRound(t.op, r.Err)
-		case transport.Give:
+		case transport.OpSend:
 			c.gaveRound(t.op, r.Err)
 		default:
 			c.endNative(t, r)
@@ -143,19 +143,19 @@ func (c *Conn) pollCard() {
 // leaveCard returns when the Card no longer uses op's buffer.
 func (c *Conn) leaveCard(op *Op) {
 	t := op.task
-	if op.task, t.op = nil, nil; t.verb == transport.Take {
+	if op.task, t.op = nil, nil; t.verb == transport.OpRecv {
 		op.leave()
-	} else if t.verb != transport.Give {
+	} else if t.verb != transport.OpSend {
 		c.natives.remove(&t.place)
 	}
 	switch {
 	case !t.busy:
-	case t.verb == transport.Atomic:
+	case t.verb == transport.OpAtomic:
 		c.orphans++
 		return
 	default:
 		c.stopJob(t)
-		if t.verb == transport.Write {
+		if t.verb == transport.OpWrite {
 			c.withdraw()
 			c.wrote(op.access.Remote)
 		}
@@ -164,7 +164,7 @@ func (c *Conn) leaveCard(op *Op) {
 }
 
 func (c *Conn) stopJob(t *task) {
-	c.card.Stop(t.slot)
+	c.card.Cancel(t.slot)
 	c.tasks[t.slot], t.busy = nil, false
 	c.tell()
 	c.announceChange()

@@ -16,10 +16,10 @@ import (
 func newCardVictim(t *testing.T) (*victim, *fakeCard) {
 	t.Helper()
 	x := new(victim)
-	card := &fakeCard{onStart: func(transport.Verb) {}, up: [3]bool{true}}
+	card := &fakeCard{onStart: func(transport.Opcode) {}, up: [3]bool{true}}
 	card.state.Opened[messageLane], card.state.Accepted[messageLane] = fakeLane{1, true}, fakeLane{1, true}
 	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
-	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
+	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(cardLink{near, card}, x.engine.Window()), far
 	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
 	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
@@ -29,13 +29,13 @@ func newCardVictim(t *testing.T) (*victim, *fakeCard) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	x.feed(frame{kind: wire.Announce, a: 1, b: 2 * fakeRound})
+	x.feed(frame{kind: wire.RTS, a: 1, b: 2 * fakeRound})
 	return x, card
 }
 
 func TestPeerThatBreaksARuleOfTheCardIsLost(t *testing.T) {
-	invite := func(id uint64, n int) frame { return frame{kind: wire.Invite, a: id, b: wire.Round(n, 1)} }
-	taken := frame{kind: wire.Taken, a: 1}
+	invite := func(id uint64, n int) frame { return frame{kind: wire.RDMAClearToSend, a: id, b: wire.Round(n, 1)} }
+	taken := frame{kind: wire.RDMAReceived, a: 1}
 	for _, c := range []struct {
 		rule   string
 		frames []frame
@@ -44,13 +44,13 @@ func TestPeerThatBreaksARuleOfTheCardIsLost(t *testing.T) {
 		{"malformed invitation", []frame{invite(1, fakeRound+1)}},
 		{"malformed invitation", []frame{invite(2, 1)}},
 		{"were not offered", []frame{invite(1, 9), invite(1, 9)}},
-		{"were not offered", []frame{{kind: wire.Accept, a: 1, b: 2 * fakeRound}, invite(1, 9)}},
+		{"were not offered", []frame{{kind: wire.CTS, a: 1, b: 2 * fakeRound}, invite(1, 9)}},
 		{"were not sent", []frame{taken}},
 		{"were not sent", []frame{invite(1, 9), taken}},
 		{"were not sent", []frame{invite(1, fakeRound), taken, taken}},
 		{"were not taken", []frame{{kind: wire.Confirm, a: 1}}},
 		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
-		{"invalid character", []frame{{kind: wire.News, size: 3}}},
+		{"invalid character", []frame{{kind: wire.RDMAControl, size: 3}}},
 	} {
 		x, _ := newCardVictim(t)
 		x.feed(c.frames...)
@@ -73,7 +73,7 @@ func FuzzCard(f *testing.F) {
 				x.feed()
 			case kind == wire.LastKind+2:
 				x.engine.Cancel(&x.ops[input[1]%3], errFake)
-			case kind == wire.Invite:
+			case kind == wire.RDMAClearToSend:
 				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
 			default:
 				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3), b: uint64(input[2]) * 100, size: int(input[3])})

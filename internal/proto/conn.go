@@ -36,12 +36,12 @@ type Conn struct {
 	waits   bool             // the step in hand has stopped for a GPU, or for the peer's
 
 	// Sending.
-	sendErr   error       // why no more sends are taken
-	credit    wire.Window // what this side may still send
-	backlog   bool        // pump has something to do
-	full      bool        // the link refused the last frame
-	holding   bool        // the link has Held or Lent frames
-	posts     uint64      // frames that the link has taken
+	sendErr   error        // why no more sends are taken
+	credit    wire.Credits // what this side may still send
+	backlog   bool         // pump has something to do
+	full      bool         // the link refused the last frame
+	holding   bool         // the link has Held or Lent frames
+	posts     uint64       // frames that the link has taken
 	control   fifo[wire.Header]
 	queue     list[Op] // sends that wait for room or credit
 	throttled list[Op] // small sends that were announced, and wait for byte credit
@@ -55,10 +55,10 @@ type Conn struct {
 	lastSentID  uint64
 
 	// Receiving.
-	recvErr    error       // why no more messages will come
-	granted    wire.Window // what the peer may still send
-	owed       wire.Window // consumed, and not yet granted anew
-	batch      wire.Window
+	recvErr    error        // why no more messages will come
+	granted    wire.Credits // what the peer may still send
+	owed       wire.Credits // consumed, and not yet granted anew
+	batch      wire.Credits
 	receives   postings
 	probes     postings
 	unmatched  arrivals

@@ -12,8 +12,8 @@ import (
 // Other frames take none.
 
 // creditBatch is how much is consumed before a Credit frame gives it back.
-func creditBatch(limit wire.Window) wire.Window {
-	return wire.Window{Messages: limit.Messages/16 + 1, Bytes: limit.Bytes/16 + 1}
+func creditBatch(limit wire.Credits) wire.Credits {
+	return wire.Credits{Messages: limit.Messages/16 + 1, Bytes: limit.Bytes/16 + 1}
 }
 
 // charge takes an arriving message's credit, if the peer had it.
@@ -57,7 +57,7 @@ func (c *Conn) postCredit() bool {
 	}
 	c.granted.Messages += messages
 	c.granted.Bytes += c.owed.Bytes
-	c.owed = wire.Window{Messages: c.owed.Messages - messages}
+	c.owed = wire.Credits{Messages: c.owed.Messages - messages}
 	return true
 }
 
@@ -75,7 +75,7 @@ func (c *Conn) fillThrottled() bool {
 			return true
 		}
 		payload, ok := c.whole(op)
-		if !ok || !c.post(wire.Header{Kind: wire.Supply, A: op.id}, payload) {
+		if !ok || !c.post(wire.Header{Kind: wire.DeferredEager, A: op.id}, payload) {
 			return false
 		}
 		c.parts++

@@ -13,7 +13,7 @@ import (
 func TestThrottledSendGoesWhenTheOneAheadOfItEnds(t *testing.T) {
 	for _, cancels := range []bool{false, true} {
 		var a, b Engine
-		a.Limit, b.Limit = wire.Window{Messages: 99}, wire.Window{Messages: 99, Bytes: 60}
+		a.Limit, b.Limit = wire.Credits{Messages: 99}, wire.Credits{Messages: 99, Bytes: 60}
 		near, far := sim.Pair(sim.Config{})
 		from, to := a.Attach(near, b.Window()), b.Attach(far, a.Window())
 		var sends, receives [3]Op

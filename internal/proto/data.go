@@ -74,13 +74,13 @@ func (e *Engine) list(op *Op, offset, most int) (pieces [][]byte, size int) {
 func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	h := wire.Header{Kind: wire.Data, A: id, B: offset}
 	most = min(most, op.want-op.moved, c.Caps.MaxData)
-	if c.Caps.Overtake > 0 {
+	if c.Caps.MaxReorder > 0 {
 		most = min(most, wire.MaxEager) // it may have to wait for its turn
 	}
 	if c.unusable(op) {
 		return 0
 	}
-	var r transport.Posted
+	var r transport.PostResult
 	var n int
 	var copied bool
 	if !op.buf.IsStaged() {
@@ -96,7 +96,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	}
 	c.parts++
 	c.Counts.BytesSent += uint64(n)
-	if op.moved += n; r == transport.Lent {
+	if op.moved += n; r == transport.ZeroCopy {
 		op.loans++
 		if c.loans.push(op); copied {
 			c.reclaim()
@@ -107,7 +107,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	return n
 }
 
-func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.Posted, n int, copied bool) {
+func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResult, n int, copied bool) {
 	if c.gatherer != nil && !op.buf.IsFlat() {
 		if pieces, n := c.engine.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
 			return c.gatherer.PostList(h, pieces), n, false
@@ -124,7 +124,7 @@ func (c *Conn) fillData() bool {
 			return false
 		}
 		op := c.streams.first()
-		if op.buf.IsKnown() && c.refer(op) {
+		if op.buf.IsCUDA() && c.refer(op) {
 			if op.gpu.referred == 0 {
 				return false
 			}
@@ -234,7 +234,7 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 			return &c.landing, false
 		}
 		return nil, id&^wire.IDKind <= c.writesSeen
-	case wire.AskIDs:
+	case wire.ReadIDs:
 		if op = c.asks.get(id); op != nil && op.Kind == Get {
 			return op, false
 		}
@@ -247,7 +247,7 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 // It is nil for bytes that crossed a Decline or a Return, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
 	op, over := c.taker(id)
-	if !over && (op == nil || op.gpu.referred != 0 || op.task != nil && op.task.verb == transport.Take || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
+	if !over && (op == nil || op.gpu.referred != 0 || op.task != nil && op.task.verb == transport.OpRecv || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
 		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
 		return nil
 	}

@@ -11,7 +11,7 @@ import (
 
 func TestShortTransferPassesALongOneAndEqualOnesKeepTheirOrder(t *testing.T) {
 	var a, b Engine
-	a.Limit, b.Limit = wire.Window{Messages: 9}, wire.Window{Messages: 9}
+	a.Limit, b.Limit = wire.Credits{Messages: 9}, wire.Credits{Messages: 9}
 	near, far := sim.Pair(sim.Config{})
 	from, to := a.Attach(near, b.Window()), b.Attach(far, a.Window())
 	sizes := []int{8 * turnBytes, 8 * turnBytes, 100_000}

@@ -83,7 +83,7 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 // frame is queued, so this one may go first.
 func (c *Conn) acknowledge() {
 	c.lastSeenID++
-	if h := (wire.Header{Kind: wire.Accept, A: c.lastSeenID}); !c.post(h, nil) {
+	if h := (wire.Header{Kind: wire.CTS, A: c.lastSeenID}); !c.post(h, nil) {
 		c.reply(h)
 		c.pumpSoon()
 	}
@@ -95,7 +95,7 @@ func (c *Conn) hastenSync(op *Op) {
 	for range directBatch {
 		h, _ := c.peeker.Peek(op.state == offered)
 		accepted := c.outgoing.get(h.A)
-		if h.Kind != wire.Accept || h.B != 0 || accepted == nil || accepted.rendezvous {
+		if h.Kind != wire.CTS || h.B != 0 || accepted == nil || accepted.rendezvous {
 			return
 		}
 		c.peeker.Skip()
@@ -139,7 +139,7 @@ func (c *Conn) Hasten(op *Op) {
 // takeLines completes receives, none of which is filed, with the messages that
 // lie whole in the link's next lines.
 func (c *Conn) takeLines() {
-	lines, seq := c.peeker.Lines()
+	lines, seq := c.peeker.Slots()
 	if c.granted.Messages < int64(len(lines)) || c.granted.Bytes < int64(len(lines))*mem.LineSize {
 		return
 	}
@@ -172,7 +172,7 @@ func (c *Conn) takeLines() {
 	c.receives.unfiled = next
 	c.engine.pending -= taken
 	c.passThrough(taken, bytes)
-	c.peeker.SkipLines(taken)
+	c.peeker.SkipSlots(taken)
 }
 
 func (c *Conn) direct() bool {

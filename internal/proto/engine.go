@@ -46,7 +46,7 @@ type Engine struct {
 	Failed Failures
 
 	// Limit is what each peer may leave unmatched. Set it before any Attach.
-	Limit wire.Window
+	Limit wire.Credits
 
 	// Reserve is how many more bytes may be set aside for messages whose receives could be
 	// cancelled. The caller gives it its first value.
@@ -102,13 +102,13 @@ type Engine struct {
 
 // Window is the credit that the handshake grants each peer. It is a little
 // over the limit, because credit goes back in batches.
-func (e *Engine) Window() wire.Window {
+func (e *Engine) Window() wire.Credits {
 	batch := creditBatch(e.Limit)
-	return wire.Window{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
+	return wire.Credits{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
 }
 
 // Attach starts the protocol on a link whose peer granted theirs.
-func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
+func (e *Engine) Attach(link transport.Link, theirs wire.Credits) *Conn {
 	c := &Conn{
 		Link: link, Caps: link.Caps(), engine: e,
 		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
@@ -119,9 +119,9 @@ func (e *Engine) Attach(link transport.Link, theirs wire.Window) *Conn {
 	c.peeker, _ = link.(transport.Peeker)
 	c.gatherer, _ = link.(transport.Gatherer)
 	c.mapper, _ = link.(transport.Mapper)
-	c.card = c.Caps.Card
+	c.card = c.Caps.Mover
 	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
-	if c.Caps.Overtake > 0 {
+	if c.Caps.MaxReorder > 0 {
 		c.sink = &resequencer{inbound: (*inbound)(c)}
 	}
 	return c

@@ -16,7 +16,7 @@ import (
 type explainer struct {
 	engine   *Engine
 	conn     *Conn
-	standing *wire.Standing // nil unless the peer has just said
+	standing *wire.PeerStatus // nil unless the peer has just said
 	trouble  string
 	waiting  string // see unmatched
 }
@@ -68,13 +68,13 @@ func (c *Conn) Trouble(asked bool) string {
 	since, open := c.Unanswered()
 	silence := "the peer's node has not answered for " + Span(c.engine.now-since)
 	switch {
-	case sign == transport.Stopped:
+	case sign == transport.PeerStopped:
 		return "the peer's process is stopped, by a signal or a debugger"
 	case sign == transport.Unacknowledged:
 		return "the peer's host does not acknowledge what is sent again, so it or the network is down"
 	case !open || !asked && c.engine.now-since < AnswerTime:
 		return ""
-	case sign == transport.WindowShut || sign == transport.Acknowledged:
+	case sign == transport.ZeroWindow || sign == transport.Acknowledged:
 		return silence + ", though its host does, so its process is stopped or gets no processor"
 	}
 	return silence
@@ -245,7 +245,7 @@ func (x *explainer) forStart(op *Op) string {
 		return "it has no credit: the peer's handler has yet to take the earlier messages for that id"
 	case op.Kind == StreamWrite && c.stream.credit == 0:
 		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
-	case op.queue == &c.accesses && first.Kind.asks() && c.asked >= wire.MaxAsks:
+	case op.queue == &c.accesses && first.Kind.asks() && c.asked >= wire.MaxReads:
 		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.asked)
 	default:
 		return x.forRoom(first)

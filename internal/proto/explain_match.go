@@ -105,7 +105,7 @@ func (x *explainer) forMessage(op *Op) string {
 	return why
 }
 
-func patterns(s *wire.Standing) string {
+func patterns(s *wire.PeerStatus) string {
 	var texts []string
 	for _, p := range s.Oldest {
 		texts = append(texts, patternText(p.Tag, p.Ignore))

@@ -29,11 +29,11 @@ type fakeCard struct {
 	stirred bool
 
 	jobs   []*fakeJob // in order of starting
-	ended  []transport.Result
+	ended  []transport.Completion
 	slots  []bool
 	strays []stray
 
-	onStart func(transport.Verb)
+	onStart func(transport.Opcode)
 }
 
 type cardState struct{ Opened, Accepted [3]fakeLane }
@@ -44,11 +44,11 @@ type fakeLane struct {
 }
 
 type fakeJob struct {
-	transport.Job
+	transport.RDMAOp
 	slot, moved int
 	cursor      mem.Cursor
 	paired, hit bool
-	result      transport.Result
+	result      transport.Completion
 }
 
 // stray is part of a write that is on its way.
@@ -67,21 +67,21 @@ type cardLink struct {
 
 func (l cardLink) Caps() transport.Caps {
 	caps := l.Link.Caps()
-	caps.Card, caps.MaxRound = l.card, fakeRound
+	caps.Mover, caps.MaxRound = l.card, fakeRound
 	return caps
 }
 
 const messageLane, accessLane, atomicLane = 0, 1, 2
 
-func laneOf(v transport.Verb) int {
-	return map[transport.Verb]int{transport.Read: accessLane, transport.Write: accessLane, transport.Atomic: atomicLane}[v]
+func laneOf(v transport.Opcode) int {
+	return map[transport.Opcode]int{transport.OpRead: accessLane, transport.OpWrite: accessLane, transport.OpAtomic: atomicLane}[v]
 }
 
 var errFake = errors.New("the simulated card failed")
 
 func (c *fakeCard) fails() bool { return c.flaky && c.rng.IntN(25) == 0 }
 
-func (c *fakeCard) Ready(v transport.Verb) (bool, error) {
+func (c *fakeCard) Ready(v transport.Opcode) (bool, error) {
 	if c.fails() {
 		return false, errFake
 	}
@@ -93,27 +93,27 @@ func (c *fakeCard) Ready(v transport.Verb) (bool, error) {
 
 // in lists the jobs of a lane that this side has opened, or with gives set accepted.
 func (c *fakeCard) in(lane int, gives bool) []*fakeJob {
-	return slices.DeleteFunc(slices.Clone(c.jobs), func(j *fakeJob) bool { return laneOf(j.Verb) != lane || (j.Verb == transport.Give) != gives })
+	return slices.DeleteFunc(slices.Clone(c.jobs), func(j *fakeJob) bool { return laneOf(j.Opcode) != lane || (j.Opcode == transport.OpSend) != gives })
 }
 
-func (c *fakeCard) Start(order *transport.Job) (int, error) {
-	if order.Verb == transport.Give && c.state.Accepted[messageLane] != (fakeLane{order.Epoch, true}) || order.Verb != transport.Give && c.fails() {
+func (c *fakeCard) Start(order *transport.RDMAOp) (int, error) {
+	if order.Opcode == transport.OpSend && c.state.Accepted[messageLane] != (fakeLane{order.Epoch, true}) || order.Opcode != transport.OpSend && c.fails() {
 		return 0, errFake
 	}
-	if c.onStart(order.Verb); order.Verb != transport.Give {
-		order.Epoch = c.state.Opened[laneOf(order.Verb)].Epoch
+	if c.onStart(order.Opcode); order.Opcode != transport.OpSend {
+		order.Epoch = c.state.Opened[laneOf(order.Opcode)].Epoch
 	}
 	slot := slices.Index(c.slots, false)
 	if slot < 0 {
 		slot, c.slots = len(c.slots), append(c.slots, false)
 	}
-	c.slots[slot], c.jobs = true, append(c.jobs, &fakeJob{Job: *order, slot: slot})
+	c.slots[slot], c.jobs = true, append(c.jobs, &fakeJob{RDMAOp: *order, slot: slot})
 	return slot, nil
 }
 
-func (c *fakeCard) Stop(slot int) {
-	if i := slices.IndexFunc(c.jobs, func(j *fakeJob) bool { return j.slot == slot }); i >= 0 && c.jobs[i].Verb != transport.Atomic {
-		c.close(laneOf(c.jobs[i].Verb), c.jobs[i].Verb == transport.Give, errFake)
+func (c *fakeCard) Cancel(slot int) {
+	if i := slices.IndexFunc(c.jobs, func(j *fakeJob) bool { return j.slot == slot }); i >= 0 && c.jobs[i].Opcode != transport.OpAtomic {
+		c.close(laneOf(c.jobs[i].Opcode), c.jobs[i].Opcode == transport.OpSend, errFake)
 	}
 }
 
@@ -133,9 +133,9 @@ func (c *fakeCard) end(j *fakeJob, err error) {
 	c.jobs, c.ended = slices.DeleteFunc(c.jobs, func(other *fakeJob) bool { return other == j }), append(c.ended, j.result)
 }
 
-func (c *fakeCard) Stirred() bool { return c.stirred || len(c.ended) > 0 }
+func (c *fakeCard) HasCompletions() bool { return c.stirred || len(c.ended) > 0 }
 
-func (c *fakeCard) Next() (r transport.Result, ok bool) {
+func (c *fakeCard) NextCompletion() (r transport.Completion, ok bool) {
 	if c.stirred, ok = false, len(c.ended) > 0; ok {
 		r, c.ended = c.ended[0], c.ended[1:]
 		c.slots[r.Slot] = false
@@ -143,15 +143,15 @@ func (c *fakeCard) Next() (r transport.Result, ok bool) {
 	return r, ok
 }
 
-func (c *fakeCard) HasNews() bool { return c.hasNews }
+func (c *fakeCard) HasControl() bool { return c.hasNews }
 
-func (c *fakeCard) News() []byte {
+func (c *fakeCard) TakeControl() []byte {
 	c.hasNews = false
 	text, _ := json.Marshal(c.state)
 	return text
 }
 
-func (c *fakeCard) Hear(news []byte) error {
+func (c *fakeCard) HandleControl(news []byte) error {
 	var theirs cardState
 	if err := json.Unmarshal(news, &theirs); err != nil {
 		return err
@@ -172,8 +172,8 @@ func (c *fakeCard) Hear(news []byte) error {
 	return nil
 }
 
-func (c *fakeCard) Expose(_ *mrcache.Extent, rights wire.Rights) (transport.Window, error) {
-	return transport.Window{Rights: rights, Alone: c.alone, Keys: []byte{1}}, nil
+func (c *fakeCard) Expose(_ *mrcache.Extent, rights wire.Rights) (transport.RemoteAccess, error) {
+	return transport.RemoteAccess{Rights: rights, DeviceOnlyAtomics: c.alone, Keys: []byte{1}}, nil
 }
 
 func (*fakeCard) Sweep(time.Duration) bool { return false }
@@ -202,17 +202,17 @@ func (c *fakeCard) tick() bool {
 }
 
 func (c *fakeCard) step(j *fakeJob) bool {
-	lane := laneOf(j.Verb)
+	lane := laneOf(j.Opcode)
 	switch {
-	case j.Verb == transport.Take:
+	case j.Opcode == transport.OpRecv:
 		return false
 	case c.fails():
 		why := errFake
 		if lane == atomicLane {
 			why = transport.ErrUnknown
 		}
-		c.close(lane, j.Verb == transport.Give, why)
-	case j.Verb == transport.Give:
+		c.close(lane, j.Opcode == transport.OpSend, why)
+	case j.Opcode == transport.OpSend:
 		return c.give(j)
 	case j.hit:
 		c.end(j, nil)
@@ -222,7 +222,7 @@ func (c *fakeCard) step(j *fakeJob) bool {
 			why = transport.ErrUnknown
 		}
 		c.close(lane, false, why)
-	case j.Verb == transport.Atomic:
+	case j.Opcode == transport.OpAtomic:
 		j.result.Old, j.hit = j.Atomic.Apply(c.peer.region.Data[j.Offset:]), true
 	case j.moved < j.Local.Len():
 		c.access(j)
@@ -240,7 +240,7 @@ func (c *fakeCard) access(j *fakeJob) {
 		offset, left = int(spans[0].Offset)+j.moved-at, int(spans[0].Len)-(j.moved-at)
 	}
 	part := make([]byte, min(left, 1+c.rng.IntN(800)))
-	if j.Verb == transport.Read {
+	if j.Opcode == transport.OpRead {
 		j.Local.Write(&j.cursor, j.moved, c.peer.region.Data[offset:][:len(part)])
 	} else {
 		j.Local.Read(&j.cursor, j.moved, part)

@@ -101,7 +101,7 @@ func (c *Conn) passFences() {
 		if writes := c.writesSent + c.writeParts; writes != c.fencedWrites && c.output() != c.confirmed {
 			c.fencedWrites, c.fenceSerial = writes, c.flushPosted+1
 		}
-		c.askFlush(op, c.Caps.Overtake > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
+		c.askFlush(op, c.Caps.MaxReorder > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
 	}
 }
 
@@ -181,7 +181,7 @@ func (c *Conn) failFlushesBehind(op *Op, err error) {
 
 func (c *Conn) fillFlushes() bool {
 	if c.flushReplied < c.flushHeard {
-		if !c.post(wire.Header{Kind: wire.Flushed, A: c.flushHeard}, nil) {
+		if !c.post(wire.Header{Kind: wire.FlushAck, A: c.flushHeard}, nil) {
 			return false
 		}
 		c.flushReplied = c.flushHeard

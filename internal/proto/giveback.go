@@ -31,7 +31,7 @@ var errGivenBack = errors.New("a receive of the message was cancelled")
 
 // reserve sets memory aside for m, if a stand-in could take over from op and there is room.
 func (e *Engine) reserve(op *Op, m *message) {
-	if op.want == m.size && !m.synchronous && !op.buf.IsKnown() && m.size <= e.Reserve {
+	if op.want == m.size && !m.synchronous && !op.buf.IsCUDA() && m.size <= e.Reserve {
 		m.reserved = true
 		e.Reserve -= m.size
 	}
@@ -106,7 +106,7 @@ func (c *Conn) takeOver(s, op *Op) {
 		s.task, t.op, op.task = t, s, nil
 	case t != nil:
 		c.acceptRest(op, errGivenBack)
-	case c.Caps.Overtake > 0: // The bytes may have landed anywhere.
+	case c.Caps.MaxReorder > 0: // The bytes may have landed anywhere.
 		written = op.want
 	}
 	m := op.message
@@ -145,7 +145,7 @@ func (c *Conn) adopt(op, s *Op) bool {
 func (c *Conn) askForRestart(s *Op) {
 	s.state = returning
 	s.message.restarts++
-	c.reply(wire.Header{Kind: wire.Return, A: s.id})
+	c.reply(wire.Header{Kind: wire.Restart, A: s.id})
 }
 
 func (c *Conn) endStandIn(m *message) {

@@ -57,11 +57,11 @@ type gpuJob struct {
 
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
 	r := &gpuRun{fakeHost: &fakeHost{t: t}, random: rand.New(rand.NewPCG(seed, 1))}
-	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12), Overtake: int(seed % 3 / 2 * 6)}
+	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12), MaxReorder: int(seed % 3 / 2 * 6)}
 	near, far := sim.Pair(cfg)
 	engines := [2]*Engine{{}, {}}
 	for _, e := range engines {
-		e.Limit = wire.Window{Messages: 64, Bytes: 70 << 10}
+		e.Limit = wire.Credits{Messages: 64, Bytes: 70 << 10}
 	}
 	for i, link := range localPair(r.fakeHost, near, far) {
 		var l transport.Link = link.Link
@@ -383,7 +383,7 @@ func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
 		t.Fatal(err)
 	}
 	copy(x.conn.gpu.page.Bytes, bytes.Repeat([]byte{1}, wire.PageSize))
-	x.feed(frame{kind: wire.Accept, a: 1, b: bigSize})
+	x.feed(frame{kind: wire.CTS, a: 1, b: bigSize})
 	if got := x.conn.Counts.GPU.NotDirect; got != errNoReceipt.Error() {
 		t.Fatalf("the reason for staging is %q", got)
 	}
@@ -427,7 +427,7 @@ func TestCardIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	gpu, want := &fakeGPU{fakeHost: &fakeHost{t: t}}, gpuNoise[:1000]
 	source := gpu.alloc(want)
 	source.Host = want
-	a.card.onStart = func(transport.Verb) {
+	a.card.onStart = func(transport.Opcode) {
 		if a.conn.job.Local.Len() != 0 {
 			t.Fatal("the card would go on reading the source after its stream was released")
 		}
@@ -452,7 +452,7 @@ type gpuVictim struct {
 
 const bigSize = 80 << 10
 
-var sharePage = frame{kind: wire.Share, a: wire.PageSlot, b: wire.PageSize}
+var sharePage = frame{kind: wire.IPCShare, a: wire.PageSlot, b: wire.PageSize}
 
 func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	t.Helper()
@@ -464,19 +464,19 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	links := localPair(host, near, far)
 	page, _ := (&fakeGPU{fakeHost: host}).NewPage(wire.PageSize)
 	_ = links[1].Offer(page.File)
-	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
+	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(links[0], x.engine.Window()), far
 	x.region = Region{Known: own(), Rights: wire.CanWrite | wire.CanRead}
 	remote, err := x.conn.Attach(&x.ops[0], wire.Key{})
 	err = errors.Join(err, x.engine.Open(&x.region))
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
-		frame{kind: wire.Attached, a: 1, b: wire.Grant{Verdict: wire.Registered, Rights: wire.AllRights, Size: bigSize}.Word()})
+		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: bigSize}.Word()})
 	err = errors.Join(err, x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()), x.conn.Access(&x.ops[1], Get, &Access{Remote: remote}, own().Cut(0, 100)),
 		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
 	if err != nil {
 		t.Fatal(err)
 	}
-	x.feed(frame{kind: wire.Announce, a: 1, b: bigSize}, sharePage, frame{kind: wire.Share, size: 2, words: [4]uint64{1}})
+	x.feed(frame{kind: wire.RTS, a: 1, b: bigSize}, sharePage, frame{kind: wire.IPCShare, size: 2, words: [4]uint64{1}})
 	return x
 }
 
@@ -488,7 +488,7 @@ func (x *gpuVictim) finish(t *testing.T) {
 }
 
 func refer(id, offset uint64, s wire.Span) frame {
-	return frame{kind: wire.Refer, a: id, b: offset, size: wire.SpanSize, words: [4]uint64{s.Offset, s.Len}}
+	return frame{kind: wire.IPCOffer, a: id, b: offset, size: wire.SpanSize, words: [4]uint64{s.Offset, s.Len}}
 }
 
 func TestPeerThatBreaksARuleOfSharingIsLost(t *testing.T) {
@@ -497,23 +497,23 @@ func TestPeerThatBreaksARuleOfSharingIsLost(t *testing.T) {
 		rule   string
 		frames []frame
 	}{
-		{"malformed share", []frame{{kind: wire.Share, a: wire.MaxShares}}},
+		{"malformed share", []frame{{kind: wire.IPCShare, a: wire.MaxShares}}},
 		{"malformed share", []frame{sharePage}},
-		{"malformed share", []frame{{kind: wire.Share, size: wire.MaxToken + 1}}},
+		{"malformed share", []frame{{kind: wire.IPCShare, size: wire.MaxToken + 1}}},
 		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(1, 0, 10))}},
 		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(wire.MaxShares, 0, 10))}},
 		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(0, bigSize-9, 10))}},
 		{"outside its share", []frame{refer(1, bigSize-9, wire.SharedSpan(0, 0, 10))}},
 		{"outside its share", []frame{refer(1, 0, wire.Span{Len: 1<<64 - 1})}},
-		{"outside its share", []frame{{kind: wire.Unshare}, good}},
-		{"malformed reference", []frame{{kind: wire.Refer, a: 1, size: 9}}},
-		{"malformed reference", []frame{refer(wire.AskIDs|1, 0, wire.SharedSpan(0, 0, 10))}},
+		{"outside its share", []frame{{kind: wire.IPCUnshare}, good}},
+		{"malformed reference", []frame{{kind: wire.IPCOffer, a: 1, size: 9}}},
+		{"malformed reference", []frame{refer(wire.ReadIDs|1, 0, wire.SharedSpan(0, 0, 10))}},
 		{"not asked for", []frame{good, good}},
 		{"not asked for", []frame{good, {kind: wire.Data, a: 1, size: 1}}},
-		{"not asked for", []frame{{kind: wire.Data, a: wire.AskIDs | 1, size: 100}, {kind: wire.Data, a: wire.AskIDs | 1}}},
+		{"not asked for", []frame{{kind: wire.Data, a: wire.ReadIDs | 1, size: 100}, {kind: wire.Data, a: wire.ReadIDs | 1}}},
 		{"were not copied", []frame{{kind: wire.Confirm, a: 1}}},
 		{"were not copied", []frame{good, {kind: wire.Confirm, a: 1}}},
-		{"were not offered", []frame{{kind: wire.Copied, a: 1}}},
+		{"were not offered", []frame{{kind: wire.IPCCopied, a: 1}}},
 		{"outside its region", []frame{{kind: wire.Put, a: 1, b: bigSize - 1, size: 2}}},
 		{"outside its region", []frame{{kind: wire.Read, a: 1, size: wire.SpanSize, words: [4]uint64{1, bigSize}}}},
 	} {

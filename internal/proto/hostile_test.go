@@ -35,8 +35,8 @@ const (
 func newVictim(t *testing.T, overtake int) *victim {
 	t.Helper()
 	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 11*slotSize), guards: []int{0, 2, 4, 6, 8, 10}}
-	near, far := sim.Pair(sim.Config{Overtake: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
-	x.engine.Limit = wire.Window{Messages: 8, Bytes: 160}
+	near, far := sim.Pair(sim.Config{MaxReorder: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
+	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(near, x.engine.Window()), far
 	x.region = Region{Data: x.memory[5*slotSize : 6*slotSize], Rights: wire.CanWrite | wire.CanRead | wire.CanAtomic}
 	readOnly := Region{Data: x.memory[6*slotSize : 7*slotSize], Rights: wire.CanRead, Key: wire.Key{1}}
@@ -48,7 +48,7 @@ func newVictim(t *testing.T, overtake int) *victim {
 	}
 	// The peer holds handles 1 and 2, and has granted this side's 1.
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})}, frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
-		frame{kind: wire.Attached, a: 1, b: wire.Grant{Verdict: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
+		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
 	_, callErr := x.conn.Expect(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
 	err := errors.Join(
 		callErr, x.ops[6].Err,
@@ -80,7 +80,7 @@ func (x *victim) feed(frames ...frame) {
 		for i, w := range f.words {
 			binary.LittleEndian.PutUint64(payload[8*i:], w)
 		}
-		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, payload[:f.size]) == transport.Lent {
+		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, payload[:f.size]) == transport.ZeroCopy {
 			x.wire.Reclaim()
 		}
 	}
@@ -106,10 +106,10 @@ func (x *victim) finish(t *testing.T) {
 }
 
 func TestPeerThatBreaksARuleIsLost(t *testing.T) {
-	announce := frame{kind: wire.Announce, a: 1, b: 1000}
+	announce := frame{kind: wire.RTS, a: 1, b: 1000}
 	tenMessages := make([]frame, 10)
 	for i := range tenMessages {
-		tenMessages[i] = frame{kind: wire.Announce, a: 9}
+		tenMessages[i] = frame{kind: wire.RTS, a: 9}
 	}
 	span := func(kind wire.Kind, handle, offset, n uint64) frame {
 		return frame{kind: kind, a: handle, size: wire.SpanSize, words: [4]uint64{offset, n}}
@@ -123,31 +123,31 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		frames []frame
 	}{
 		{"unknown kind", []frame{{kind: 99}}},
-		{"was not asked for", []frame{{kind: wire.Report, size: 24}}},
+		{"was not asked for", []frame{{kind: wire.StatusReply, size: 24}}},
 		{"beyond its credit", []frame{{kind: wire.Eager, a: 9, size: 100}, {kind: wire.Eager, a: 9, size: 100}}},
 		{"beyond its credit", tenMessages},
-		{"over the size limit", []frame{{kind: wire.Announce, b: 1 << 62}}},
+		{"over the size limit", []frame{{kind: wire.RTS, b: 1 << 62}}},
 		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
 		{"not asked for", []frame{announce, {kind: wire.Data, a: 1, b: slotSize - 1, size: 2}}},
 		{"not asked for", []frame{announce, {kind: wire.Data, a: 1, b: 1<<64 - 1, size: 2}}},
-		{"not asked for", []frame{{kind: wire.Announce, a: 9, b: 5}, {kind: wire.Data, a: 1, size: 1}}},
-		{"more bytes than were offered", []frame{{kind: wire.Accept, a: 1, b: 251}}},
-		{"more bytes than were offered", []frame{{kind: wire.Accept, a: 2, b: 1}}},
-		{"acceptance of nothing", []frame{{kind: wire.Accept, a: 3}}},
-		{"acceptance of nothing", []frame{{kind: wire.Accept, a: 1, b: 250}, {kind: wire.Accept, a: 1, b: 250}}},
-		{"not the one announced", []frame{announce, {kind: wire.Supply, a: 1, size: 9}}},
-		{"not the one announced", []frame{{kind: wire.EagerSync, a: 9}, {kind: wire.Supply, a: 1}}},
+		{"not asked for", []frame{{kind: wire.RTS, a: 9, b: 5}, {kind: wire.Data, a: 1, size: 1}}},
+		{"more bytes than were offered", []frame{{kind: wire.CTS, a: 1, b: 251}}},
+		{"more bytes than were offered", []frame{{kind: wire.CTS, a: 2, b: 1}}},
+		{"acceptance of nothing", []frame{{kind: wire.CTS, a: 3}}},
+		{"acceptance of nothing", []frame{{kind: wire.CTS, a: 1, b: 250}, {kind: wire.CTS, a: 1, b: 250}}},
+		{"not the one announced", []frame{announce, {kind: wire.DeferredEager, a: 1, size: 9}}},
+		{"not the one announced", []frame{{kind: wire.EagerSync, a: 9}, {kind: wire.DeferredEager, a: 1}}},
 		{"refusal of nothing", []frame{{kind: wire.Decline, a: 3}}},
 		{"refusal of nothing", []frame{{kind: wire.Decline, a: 1}}},
-		{"receipt for a message that was not sent", []frame{{kind: wire.Received, a: 1}}},
-		{"receipt for a message that was not sent", []frame{{kind: wire.Received, a: 3}}},
-		{"return of nothing", []frame{{kind: wire.Return, a: 2}}},
-		{"return of nothing", []frame{{kind: wire.Return, a: 3}}},
-		{"return of nothing", []frame{{kind: wire.Return, a: 1}, {kind: wire.Return, a: 1}}},
-		{"was not given back", []frame{announce, {kind: wire.Returned, a: 1}}},
-		{"was not given back", []frame{{kind: wire.Returned, a: 1}}},
+		{"receipt for a message that was not sent", []frame{{kind: wire.ReceiveAck, a: 1}}},
+		{"receipt for a message that was not sent", []frame{{kind: wire.ReceiveAck, a: 3}}},
+		{"return of nothing", []frame{{kind: wire.Restart, a: 2}}},
+		{"return of nothing", []frame{{kind: wire.Restart, a: 3}}},
+		{"return of nothing", []frame{{kind: wire.Restart, a: 1}, {kind: wire.Restart, a: 1}}},
+		{"was not given back", []frame{announce, {kind: wire.RestartAck, a: 1}}},
+		{"was not given back", []frame{{kind: wire.RestartAck, a: 1}}},
 		{"withdrawal of nothing", []frame{{kind: wire.Withdraw, a: 1}}},
-		{"flush that was not sent", []frame{{kind: wire.Flushed, a: 1}}},
+		{"flush that was not sent", []frame{{kind: wire.FlushAck, a: 1}}},
 		{"neither side asked for", []frame{{kind: wire.Fin}}},
 
 		{"request to attach", []frame{{kind: wire.Attach, a: 3, size: 5}}},
@@ -172,18 +172,18 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"list of spans", []frame{{kind: wire.Read, a: 1, b: 1, size: wire.SpanSize}}},
 		{"before the end of the last", []frame{span(wire.Write, 1, 0, 8), span(wire.Write, 1, 0, 8)}},
 		{"not asked for", []frame{span(wire.Write, 1, slotSize-8, 8), {kind: wire.Data, a: wire.WriteIDs | 1, size: 9}}},
-		{"not asked for", []frame{{kind: wire.Data, a: wire.AskIDs | 1, b: slotSize, size: 1}}},
-		{"not asked for", []frame{{kind: wire.Data, a: wire.AskIDs | 2, size: 1}}},
-		{"answer to nothing", []frame{{kind: wire.Fetched, a: wire.AskIDs | 1}}},
-		{"answer to nothing", []frame{{kind: wire.Refuse, a: wire.AskIDs | 3}}},
-		{"nothing that it asked for", []frame{{kind: wire.Decline, a: wire.AskIDs | 1}}},
-		{"more requests", slices.Repeat([]frame{atomic(1, 0, add|1<<16, 0)}, 2*wire.MaxAsks+1)},
-		{"more requests", slices.Repeat([]frame{span(wire.Read, 1, 0, 8)}, 2*wire.MaxAsks+1)},
+		{"not asked for", []frame{{kind: wire.Data, a: wire.ReadIDs | 1, b: slotSize, size: 1}}},
+		{"not asked for", []frame{{kind: wire.Data, a: wire.ReadIDs | 2, size: 1}}},
+		{"answer to nothing", []frame{{kind: wire.AtomicReply, a: wire.ReadIDs | 1}}},
+		{"answer to nothing", []frame{{kind: wire.AccessRefused, a: wire.ReadIDs | 3}}},
+		{"nothing that it asked for", []frame{{kind: wire.Decline, a: wire.ReadIDs | 1}}},
+		{"more requests", slices.Repeat([]frame{atomic(1, 0, add|1<<16, 0)}, 2*wire.MaxReads+1)},
+		{"more requests", slices.Repeat([]frame{span(wire.Read, 1, 0, 8)}, 2*wire.MaxReads+1)},
 
 		{"malformed active", []frame{{kind: wire.Active, a: wire.ReplyLane + 1}}},
 		{"malformed active", []frame{{kind: wire.Active, a: wire.Pair(1, 9), size: 8}}},
-		{"malformed active", []frame{{kind: wire.ActiveAnnounce, a: 1, size: 7}}},
-		{"over the size limit", []frame{{kind: wire.ActiveAnnounce, a: 1, size: 8, words: [4]uint64{1 << 63}}}},
+		{"malformed active", []frame{{kind: wire.ActiveRTS, a: 1, size: 7}}},
+		{"over the size limit", []frame{{kind: wire.ActiveRTS, a: 1, size: 8, words: [4]uint64{1 << 63}}}},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1}}, wire.LaneMessages+1)},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}}, wire.LaneBytes/wire.MaxEager+1)},
 		{"lane that does not exist", []frame{{kind: wire.ActiveCredit, a: wire.ReplyLane + 1}}},

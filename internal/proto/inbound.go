@@ -20,11 +20,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.EagerSync:
 		c.lastSeenID++
 		return c.onEager(h, payload, c.lastSeenID)
-	case wire.Announce:
+	case wire.RTS:
 		return c.onAnnounce(h)
-	case wire.Supply:
+	case wire.DeferredEager:
 		return c.onSupply(h, payload)
-	case wire.Accept:
+	case wire.CTS:
 		return c.onAccept(h)
 	case wire.Data:
 		return c.onData(h, payload)
@@ -32,17 +32,17 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onWithdraw(h)
 	case wire.Decline:
 		return c.onDecline(h)
-	case wire.Received:
+	case wire.ReceiveAck:
 		return c.onReceived(h)
-	case wire.Return:
+	case wire.Restart:
 		return c.onReturn(h)
-	case wire.Returned:
+	case wire.RestartAck:
 		return c.onReturned(h)
 	case wire.Credit:
 		return c.onCredit(h)
 	case wire.Flush:
 		return c.onFlush(h)
-	case wire.Flushed:
+	case wire.FlushAck:
 		return c.onFlushed(h)
 	case wire.Closing:
 		return c.onClosing(h)
@@ -62,13 +62,13 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onSpans(h, payload)
 	case wire.Atomic:
 		return c.onAtomic(h, payload)
-	case wire.Fetched, wire.Refuse:
+	case wire.AtomicReply, wire.AccessRefused:
 		return c.onAnswer(h)
-	case wire.Nudge:
+	case wire.WakeUp:
 		return c.onNudge(h)
-	case wire.Watched:
+	case wire.WantWakeUp:
 		return c.onWatched(h)
-	case wire.Active, wire.ActiveAnnounce:
+	case wire.Active, wire.ActiveRTS:
 		return c.onActive(h, payload)
 	case wire.ActiveCredit:
 		return c.onActiveCredit(h)
@@ -78,23 +78,23 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onStreamCredit(h)
 	case wire.StreamEnd:
 		return c.onStreamEnd()
-	case wire.Share, wire.Unshare:
+	case wire.IPCShare, wire.IPCUnshare:
 		return c.onShare(h, payload)
-	case wire.Refer:
+	case wire.IPCOffer:
 		return c.onRefer(h, payload)
-	case wire.Copied:
+	case wire.IPCCopied:
 		return c.onCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
-	case wire.News:
+	case wire.RDMAControl:
 		return c.onNews(h, payload)
-	case wire.Invite:
+	case wire.RDMAClearToSend:
 		return c.onInvite(h)
-	case wire.Taken:
+	case wire.RDMAReceived:
 		return c.onTaken(h)
-	case wire.Inquire:
+	case wire.StatusRequest:
 		return c.onInquire()
-	case wire.Report:
+	case wire.StatusReply:
 		return c.onReport(h, payload)
 	}
 	return c.violation("an unknown kind of frame", h)
@@ -116,7 +116,7 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 }
 
 func (c *Conn) onAnnounce(h wire.Header) bool {
-	size := h.B &^ wire.Receipt
+	size := h.B &^ wire.WantAck
 	if size > wire.MaxMessage {
 		return c.violation(overSize, h)
 	}
@@ -128,7 +128,7 @@ func (c *Conn) onAnnounce(h wire.Header) bool {
 		return true
 	}
 	m := c.announced(h.A, int(size))
-	m.synchronous = h.B&wire.Receipt != 0
+	m.synchronous = h.B&wire.WantAck != 0
 	if op := c.claim(h.A); op != nil {
 		c.refund(0)
 		c.match(op, m)

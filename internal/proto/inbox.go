@@ -201,7 +201,7 @@ func (in *Inbox) TryNext() bool {
 	c.chargeLane(l, n)
 	in.serial++
 	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
-	c.peeker.Anticipate()
+	c.peeker.PrefetchReply()
 	return true
 }
 
@@ -224,14 +224,14 @@ func (c *Conn) chargeLane(l *lane, size int) bool {
 func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	id, headerSize := wire.SplitPair(h.A)
 	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
-	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager || h.Kind == wire.ActiveAnnounce && d.Len != sizeField {
+	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager || h.Kind == wire.ActiveRTS && d.Len != sizeField {
 		return c.violation("a malformed active message", h)
 	}
 	l := c.lane(id)
 	if !c.chargeLane(l, len(frame)) {
 		return c.violation(beyondCredit, h)
 	}
-	if h.Kind == wire.ActiveAnnounce {
+	if h.Kind == wire.ActiveRTS {
 		size := binary.LittleEndian.Uint64(frame[headerSize:])
 		if size > wire.MaxMessage {
 			return c.violation(overSize, h)

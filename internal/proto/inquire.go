@@ -12,8 +12,8 @@ import (
 type inquiry struct {
 	inquiring bool
 	askedAt   time.Duration
-	standing  *wire.Standing // the latest answer, until the next question
-	sign      transport.Sign
+	standing  *wire.PeerStatus // the latest answer, until the next question
+	sign      transport.PeerState
 	signedAt  time.Duration
 
 	// The answer takes account of this side's messages up to askedID, and came after the peer's up to heardID.
@@ -26,7 +26,7 @@ type inquiry struct {
 func (c *Conn) Inquire() {
 	if c.standing = nil; !c.inquiring && !c.ended && !c.finPosted && !c.finHeard {
 		c.inquiring, c.askedAt = true, c.engine.now
-		c.reply(wire.Header{Kind: wire.Inquire})
+		c.reply(wire.Header{Kind: wire.StatusRequest})
 		c.pumpSoon()
 	}
 }
@@ -39,22 +39,22 @@ func (c *Conn) Unanswered() (since time.Duration, open bool) {
 func (c *Conn) onInquire() bool {
 	if !c.reporting {
 		c.reporting = true
-		c.reply(wire.Header{Kind: wire.Report})
+		c.reply(wire.Header{Kind: wire.StatusReply})
 	}
 	return true
 }
 
 // report is the payload of a Report.
 func (c *Conn) report() []byte {
-	s := wire.Standing{Receives: uint64(c.receives.order.len), AnyPeer: uint64(c.engine.anyPeer.order.len), Sends: uint64(c.queue.len + c.outgoing.count)}
+	s := wire.PeerStatus{Receives: uint64(c.receives.order.len), AnyPeer: uint64(c.engine.anyPeer.order.len), Sends: uint64(c.queue.len + c.outgoing.count)}
 	for op := range c.receives.order.upTo(wire.ReportPatterns) {
 		s.Oldest = append(s.Oldest, wire.Pattern{Tag: op.Tag, Ignore: op.ignore})
 	}
-	return wire.AppendStanding(c.engine.scratchSpace()[:0], s)
+	return wire.AppendPeerStatus(c.engine.scratchSpace()[:0], s)
 }
 
 func (c *Conn) onReport(h wire.Header, payload []byte) bool {
-	s, ok := wire.ParseStanding(payload)
+	s, ok := wire.ParsePeerStatus(payload)
 	if !ok || !c.inquiring {
 		return c.violation("a report that is malformed or was not asked for", h)
 	}
@@ -66,7 +66,7 @@ func (c *Conn) onReport(h wire.Header, payload []byte) bool {
 const signLasts = 100 * time.Millisecond
 
 // inspect returns what the system knows of the peer: now if fresh is set, and else lately.
-func (c *Conn) inspect(fresh bool) transport.Sign {
+func (c *Conn) inspect(fresh bool) transport.PeerState {
 	link, ok := c.Link.(transport.Inspector)
 	if age := c.engine.now - c.signedAt; ok && (age >= signLasts || fresh && age > 0 || c.signedAt == 0) {
 		c.sign, c.signedAt = link.Inspect(), c.engine.now

@@ -18,7 +18,7 @@ var errNotContiguous = errors.New("the buffer is a Vector")
 // suitsCard says why the Card cannot have a message's buffer, if it cannot.
 func (c *Conn) suitsCard(op *Op) error {
 	switch {
-	case !op.buf.IsFlat() && !op.buf.IsKnown():
+	case !op.buf.IsFlat() && !op.buf.IsCUDA():
 		return errNotContiguous
 	case op.buf.OnDevice() && c.engine.StageAll:
 		return errStageAll
@@ -37,7 +37,7 @@ func (c *Conn) askForBytes(op *Op) {
 	} else if err := c.suitsCard(op); err != nil {
 		c.acceptRest(op, err)
 	} else {
-		c.taskOf(op, transport.Take)
+		c.taskOf(op, transport.OpRecv)
 		op.join(&c.invites, receiving)
 		c.invite()
 	}
@@ -45,14 +45,14 @@ func (c *Conn) askForBytes(op *Op) {
 
 func (c *Conn) invite() {
 	for op := c.invites.first(); op != nil; op = c.invites.first() {
-		ready, err := c.cardReady(transport.Take)
+		ready, err := c.cardReady(transport.OpRecv)
 		if !ready && err == nil {
 			return
 		}
 		op.leave()
 		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
 		if err == nil {
-			c.job = transport.Job{Verb: transport.Take, Local: op.buf.Cut(op.moved, n), Len: n}
+			c.job = transport.RDMAOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
 			epoch, err = c.startJob(op.task)
 		}
 		if err != nil {
@@ -60,7 +60,7 @@ func (c *Conn) invite() {
 			continue
 		}
 		op.task.round = n
-		c.reply(wire.Header{Kind: wire.Invite, A: op.id, B: wire.Round(n, epoch)})
+		c.reply(wire.Header{Kind: wire.RDMAClearToSend, A: op.id, B: wire.Round(n, epoch)})
 	}
 }
 
@@ -84,11 +84,11 @@ func (c *Conn) onInvite(h wire.Header) bool {
 		op = nil
 	}
 	var t *task
-	if c.job = (transport.Job{Verb: transport.Give, Len: n, Epoch: epoch}); op != nil {
+	if c.job = (transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}); op != nil {
 		if err := c.suitsCard(op); err != nil {
 			c.notByCard(op, err)
 		} else {
-			t, c.job.Local = c.taskOf(op, transport.Give), op.buf.Cut(op.moved, n)
+			t, c.job.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
 			t.round = n
 		}
 	}
@@ -101,7 +101,7 @@ func (c *Conn) tookRound(op *Op, err error) {
 		c.acceptRest(op, err)
 		return
 	}
-	h := wire.Header{Kind: wire.Taken, A: op.id}
+	h := wire.Header{Kind: wire.RDMAReceived, A: op.id}
 	if op.task.taken = true; op.moved+op.task.round == op.want {
 		h.B = 1 | op.message.receipt()
 	}
@@ -116,7 +116,7 @@ func (c *Conn) onTaken(h wire.Header) bool {
 	if op == nil || op.task == nil || op.task.round == 0 || op.task.taken || h.B == 0 && op.task.round != c.Caps.MaxRound {
 		return c.violation("an answer about bytes that were not sent", h)
 	}
-	op.task.taken, op.task.last, op.receipt = true, h.B != 0, h.B&wire.Receipt != 0
+	op.task.taken, op.task.last, op.receipt = true, h.B != 0, h.B&wire.WantAck != 0
 	c.gaveRound(op, nil)
 	return c.engine.goOn()
 }

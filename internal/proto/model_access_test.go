@@ -113,8 +113,8 @@ func (r *run) replaceArea(s *side) {
 // addCards gives a connection devices, which reach the first region of each node.
 func (r *run) addCards(near, far *side) {
 	for _, s := range [...]*side{near, far} {
-		s.card = &fakeCard{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3), onStart: func(v transport.Verb) {
-			if v != transport.Take && v != transport.Give && !s.peer.gone {
+		s.card = &fakeCard{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3), onStart: func(v transport.Opcode) {
+			if v != transport.OpRecv && v != transport.OpSend && !s.peer.gone {
 				r.checkLanded(s, s.changes[:s.fenced], nil, "a card starts after a fence", 3) // it could pass a frame that is on its way
 			}
 		}}
@@ -261,8 +261,8 @@ func (r *run) add(s *side) {
 	if t == nil {
 		return
 	}
-	if r.oneIn(30) && s.link.Room > wire.MaxAsks {
-		kind, times = FetchAtomic, wire.MaxAsks+20
+	if r.oneIn(30) && s.link.Room > wire.MaxReads {
+		kind, times = FetchAtomic, wire.MaxReads+20
 	}
 	for range times {
 		a, c := t.area, r.newCall(s.host, s, kind, 0)
@@ -279,7 +279,7 @@ func (r *run) add(s *side) {
 		}
 		r.access(c, &Access{Word: t.Remote, WordOffset: counterAt, Atomic: addOne}, mem.Buffer{})
 	}
-	if s.conn.asked >= wire.MaxAsks {
+	if s.conn.asked >= wire.MaxReads {
 		r.note(s, "waits", "for an answer's turn")
 	}
 }

@@ -31,7 +31,7 @@ type activeTraffic struct {
 	awaited map[uint64]*call
 	owed    []uint64 // the peer's calls, which a handler has yet to answer
 
-	laneWindow wire.Window
+	laneWindow wire.Credits
 }
 
 func (h *host) lacksHandler(id int) bool { return h.handlers[id].lackedUntil == forEver }
@@ -69,11 +69,11 @@ func (c *call) mayLackHandler() bool {
 // narrowLanes may leave s a few messages' credit, just short of the peer's next grant, since
 // no run is long enough to use up a lane's own.
 func (r *run) narrowLanes(s *side) {
-	s.laneWindow = wire.Window{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+	s.laneWindow = wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
 	if r.oneIn(2) {
 		return
 	}
-	credit, owed := s.laneWindow, wire.Window{}
+	credit, owed := s.laneWindow, wire.Credits{}
 	if r.oneIn(3) {
 		credit.Messages = 1 + r.rng.Int64N(6)
 		owed.Messages = wire.LaneMessages/4 - credit.Messages
@@ -81,7 +81,7 @@ func (r *run) narrowLanes(s *side) {
 		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(40)
 		owed.Bytes = wire.LaneBytes/4 - credit.Bytes + int64(s.link.MaxEager)
 	}
-	s.laneWindow = wire.Window{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
+	s.laneWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
 	for _, id := range [...]int{0, 1, wire.ReplyLane} {
 		theirs := s.peer.conn.lane(id)
 		s.conn.lane(id).credit, theirs.granted, theirs.owed = credit, credit, owed
@@ -287,7 +287,7 @@ func (r *run) checkActivesArrived(s *side, actives []*call, why string, guarante
 func (r *run) checkLanesAtRest(s *side) {
 	for id := range handlerIDs {
 		mine, theirs := s.conn.lane(id), s.peer.conn.lane(id)
-		sum := wire.Window{Messages: mine.credit.Messages + theirs.owed.Messages, Bytes: mine.credit.Bytes + theirs.owed.Bytes}
+		sum := wire.Credits{Messages: mine.credit.Messages + theirs.owed.Messages, Bytes: mine.credit.Bytes + theirs.owed.Bytes}
 		s.peer.deliveries(id, func(d *Delivery) { sum.Messages, sum.Bytes = sum.Messages+1, sum.Bytes+int64(len(d.frame)) })
 		if sum != s.laneWindow || mine.credit != theirs.granted {
 			r.fail(7, "lane %d of %v accounts for %+v of %+v, and has %+v where %+v was granted", id, s, sum, s.laneWindow, mine.credit, theirs.granted)

@@ -63,7 +63,7 @@ func (r *run) checkEnd(s *side) {
 	}
 	if s.conn.fault != nil {
 		// A link that ends may lose frames from the middle, if it reorders.
-		if r.note(s, "side", "is accused"); !s.tainted && (!s.peer.cut || s.link.Overtake == 0) {
+		if r.note(s, "side", "is accused"); !s.tainted && (!s.peer.cut || s.link.MaxReorder == 0) {
 			r.fail(4, "%v accuses a peer that kept the rules: %v", s, s.conn.fault)
 		}
 	}
@@ -91,10 +91,10 @@ func (r *run) checkBounds(s *side) {
 	if st := &c.stream; st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d", s, st.held, st.chunks.len(), st.granted, st.owed)
 	}
-	if early, ok := c.sink.(peephole).Sink.(*resequencer); ok && len(early.early) > c.Caps.Overtake {
+	if early, ok := c.sink.(peephole).Sink.(*resequencer); ok && len(early.early) > c.Caps.MaxReorder {
 		r.fail(7, "%v keeps %d early frames", s, len(early.early))
 	}
-	if c.asked > 2*wire.MaxAsks || c.asks.count > wire.MaxAsks || c.answers+c.serves.count > 2*wire.MaxAsks {
+	if c.asked > 2*wire.MaxReads || c.asks.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
 		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.asked, c.answers+c.serves.count)
 	}
 }
@@ -158,7 +158,7 @@ func (r *run) checkPending(c *call) {
 
 func (r *run) checkSideAtRest(s *side) {
 	c, theirs := s.conn, s.peer.conn
-	if s.peer.lawless && !s.gone && s.peer.link.Overtake == 0 {
+	if s.peer.lawless && !s.gone && s.peer.link.MaxReorder == 0 {
 		r.fail(10, "%v still listens to a peer that has broken the protocol", s)
 	}
 	if s.tainted {
@@ -182,7 +182,7 @@ func (r *run) checkSideAtRest(s *side) {
 	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
 	r.checkLanesAtRest(s)
 	messages, size := s.peer.stored()
-	if sum := (wire.Window{Messages: messages + c.credit.Messages + theirs.owed.Messages, Bytes: size + c.credit.Bytes + theirs.owed.Bytes}); sum != s.peer.host.engine.Window() ||
+	if sum := (wire.Credits{Messages: messages + c.credit.Messages + theirs.owed.Messages, Bytes: size + c.credit.Bytes + theirs.owed.Bytes}); sum != s.peer.host.engine.Window() ||
 		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
 		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.stream.credit)
 	}

@@ -21,7 +21,7 @@ func (r *run) heat(h *host) {
 }
 
 func (s *side) awake() bool {
-	s.hot = !s.gone && (s.hot || s.link.Woken() || s.card != nil && s.card.Stirred())
+	s.hot = !s.gone && (s.hot || s.link.Woken() || s.card != nil && s.card.HasCompletions())
 	return s.hot
 }
 

@@ -24,9 +24,9 @@ func (r *run) garble(s *side) {
 	}
 	for range 1 + r.rng.IntN(4) {
 		victim := s.peer.conn
-		recent := pick(r, victim.lastSentID, victim.lastSeenID, wire.WriteIDs|victim.writesSeen, wire.AskIDs|victim.asksSent, wire.AskIDs|victim.asksSeen)
+		recent := pick(r, victim.lastSentID, victim.lastSeenID, wire.WriteIDs|victim.writesSeen, wire.ReadIDs|victim.asksSent, wire.ReadIDs|victim.asksSeen)
 		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)), A: pick(r, number(), recent, recent-r.rng.Uint64N(3)), B: number()}
-		h.Kind = pick(r, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic, wire.Accept))
+		h.Kind = pick(r, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic, wire.CTS))
 		payload := body(r.rng.IntN(99), r.size(300))
 		switch h.Kind {
 		case wire.Spans, wire.Write, wire.Read:
@@ -38,13 +38,13 @@ func (r *run) garble(s *side) {
 				s.link.Inject(wire.Header{Kind: wire.Write, A: 1}, wire.AppendSpan(nil, wire.Span{Offset: areaSize - 40, Len: 40}))
 				h.A = wire.WriteIDs | (victim.writesSeen + 1)
 			}
-		case wire.Accept:
+		case wire.CTS:
 			h.A = victim.lastSentID - r.rng.Uint64N(2)
 		case wire.Put:
 			h.A = 1 + r.rng.Uint64N(2)
 		case wire.Atomic:
 			h.A, payload = 1+r.rng.Uint64N(2), wire.AppendOperation(nil, wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: r.oneIn(2)})
-		case wire.ActiveAnnounce:
+		case wire.ActiveRTS:
 			payload = binary.LittleEndian.AppendUint64(nil, number())
 		default:
 		}

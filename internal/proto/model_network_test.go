@@ -66,15 +66,15 @@ func (s *side) healthy() bool { return !s.closed && !s.peer.closed && !s.tainted
 
 // frameNames has the kinds of frame that the runs must send.
 var frameNames = [wire.LastKind + 1]string{
-	wire.Eager: "Eager", wire.EagerSync: "EagerSync", wire.Announce: "Announce", wire.Accept: "Accept", wire.Data: "Data",
-	wire.Withdraw: "Withdraw", wire.Decline: "Decline", wire.Credit: "Credit", wire.Flush: "Flush", wire.Flushed: "Flushed",
-	wire.Closing: "Closing", wire.Fin: "Fin", wire.Supply: "Supply", wire.Attach: "Attach", wire.Attached: "Attached",
+	wire.Eager: "Eager", wire.EagerSync: "EagerSync", wire.RTS: "Announce", wire.CTS: "Accept", wire.Data: "Data",
+	wire.Withdraw: "Withdraw", wire.Decline: "Decline", wire.Credit: "Credit", wire.Flush: "Flush", wire.FlushAck: "Flushed",
+	wire.Closing: "Closing", wire.Fin: "Fin", wire.DeferredEager: "Supply", wire.Attach: "Attach", wire.Attached: "Attached",
 	wire.Detach: "Detach", wire.Revoke: "Revoke", wire.Put: "Put", wire.Spans: "Spans", wire.Write: "Write", wire.Read: "Read",
-	wire.Atomic: "Atomic", wire.Fetched: "Fetched", wire.Refuse: "Refuse", wire.Nudge: "Nudge", wire.Active: "Active",
-	wire.ActiveAnnounce: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
-	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.News: "News",
-	wire.Invite: "Invite", wire.Taken: "Taken", wire.Watched: "Watched", wire.Inquire: "Inquire", wire.Report: "Report",
-	wire.Received: "Received", wire.Return: "Return", wire.Returned: "Returned",
+	wire.Atomic: "Atomic", wire.AtomicReply: "Fetched", wire.AccessRefused: "Refuse", wire.WakeUp: "Nudge", wire.Active: "Active",
+	wire.ActiveRTS: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
+	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.RDMAControl: "News",
+	wire.RDMAClearToSend: "Invite", wire.RDMAReceived: "Taken", wire.WantWakeUp: "Watched", wire.StatusRequest: "Inquire", wire.StatusReply: "Report",
+	wire.ReceiveAck: "Received", wire.Restart: "Return", wire.RestartAck: "Returned",
 }
 
 func (r *run) build() {
@@ -92,7 +92,7 @@ func (r *run) build() {
 
 func (r *run) start() *host {
 	h := &host{name: string(rune('A' + len(r.hosts)))}
-	h.engine.Limit = wire.Window{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
+	h.engine.Limit = wire.Credits{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
 	h.reserve = pick(r, 0, maxMessage, MaxReserved)
 	h.engine.Reserve = h.reserve
 	r.hosts = append(r.hosts, h)
@@ -124,7 +124,7 @@ func (r *run) connect(a, b *host) {
 		Socket: kind == "socket" || kind != "in memory" && r.oneIn(4),
 	}
 	if kind == "reordering" {
-		cfg.Overtake, cfg.Relaxed, cfg.MaxDelay = pick(r, 1, 5, 50), r.oneIn(3), pick(r, 3, 12)
+		cfg.MaxReorder, cfg.Relaxed, cfg.MaxDelay = pick(r, 1, 5, 50), r.oneIn(3), pick(r, 3, 12)
 	}
 	near, far := &side{host: a}, &side{host: b}
 	near.peer, far.peer = far, near
@@ -170,9 +170,9 @@ func (r *run) onPost(s *side, h wire.Header, payload []byte) {
 		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes", s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
 	}
 	switch h.Kind {
-	case wire.Eager, wire.EagerSync, wire.Announce:
+	case wire.Eager, wire.EagerSync, wire.RTS:
 		r.onMessagePosted(s, h)
-	case wire.Active, wire.ActiveAnnounce:
+	case wire.Active, wire.ActiveRTS:
 		s.counts.Active++
 	case wire.Data:
 		if op := s.conn.outgoing.get(h.A); op != nil && int(h.B)+len(payload) > op.Len {

@@ -73,7 +73,7 @@ func (r *run) onMessagePosted(s *side, h wire.Header) {
 		r.fail(1, "%v goes out of turn", c)
 	}
 	switch c.frame, s.posted = h.Kind, index+1; {
-	case h.Kind != wire.Announce:
+	case h.Kind != wire.RTS:
 		s.counts.Eager++
 	case len(c.buf) > s.link.MaxEager:
 		s.counts.Rendezvous++
@@ -144,7 +144,7 @@ func (c *call) oldestOwed() *call {
 			continue
 		}
 		for _, m := range s.peer.sends {
-			if s.peer.cut && c.anyPeer && m.frame == wire.Announce && (m.other == nil || m.other.serial >= s.goneAt) {
+			if s.peer.cut && c.anyPeer && m.frame == wire.RTS && (m.other == nil || m.other.serial >= s.goneAt) {
 				break // it may hide those after it
 			}
 			if m.waiting() && c.selects(m) && (!s.peer.cut || m.stored || m.flushed) {

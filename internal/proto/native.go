@@ -35,7 +35,7 @@ const (
 
 // expose returns that payload.
 func (c *Conn) expose(g *grant) []byte {
-	r, w, err := g.region, transport.Window{}, errStageAll
+	r, w, err := g.region, transport.RemoteAccess{}, errStageAll
 	switch {
 	case r.Extent == nil:
 		err = errors.New("it is empty")
@@ -49,7 +49,7 @@ func (c *Conn) expose(g *grant) []byte {
 		r.writers++
 	}
 	payload := append([]byte{byte(w.Rights)}, w.Keys...)
-	if w.Alone {
+	if w.DeviceOnlyAtomics {
 		payload[0] |= aloneBit
 	}
 	return payload
@@ -68,13 +68,13 @@ func (r *Remote) takeWindow(payload []byte) {
 }
 
 // nativeVerb returns the job that op would be, or 0 if it is to go in frames.
-func (c *Conn) nativeVerb(op *Op) transport.Verb {
+func (c *Conn) nativeVerb(op *Op) transport.Opcode {
 	a := &op.access
-	r, verb, need := a.Remote, transport.Read, wire.CanRead
+	r, verb, need := a.Remote, transport.OpRead, wire.CanRead
 	switch {
 	case op.Kind == Atomic || op.Kind == FetchAtomic:
 		if a.Atomic.Size == 8 && (a.Atomic.Op == mem.Add || a.Atomic.Op == mem.CompareSwap) && a.Word.Native&wire.CanAtomic != 0 {
-			return transport.Atomic
+			return transport.OpAtomic
 		}
 		return 0
 	case op.moved == op.want || op.Kind == Put && op.want <= c.putLimit() || op.buf.OnDevice() && c.engine.StageAll:
@@ -85,7 +85,7 @@ func (c *Conn) nativeVerb(op *Op) transport.Verb {
 		c.notByCard(op, errParked)
 		return 0
 	case op.Kind == Put:
-		verb, need = transport.Write, wire.CanWrite
+		verb, need = transport.OpWrite, wire.CanWrite
 	}
 	if r.Native&need == 0 {
 		c.notByCard(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
@@ -130,13 +130,13 @@ func (c *Conn) postNative(op *Op) bool {
 	return c.control.len() == 0
 }
 
-func (a *Access) cardOnly() bool { return a.verb == transport.Atomic && a.Word.alone }
+func (a *Access) cardOnly() bool { return a.verb == transport.OpAtomic && a.Word.alone }
 
-func (a *Access) job(local mem.Buffer) transport.Job {
-	if a.verb == transport.Atomic {
-		return transport.Job{Verb: a.verb, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
+func (a *Access) job(local mem.Buffer) transport.RDMAOp {
+	if a.verb == transport.OpAtomic {
+		return transport.RDMAOp{Opcode: a.verb, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
 	}
-	j := transport.Job{Verb: a.verb, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
+	j := transport.RDMAOp{Opcode: a.verb, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
 	if a.Batch != nil {
 		j.Spans = a.Batch.spans
 	}
@@ -149,9 +149,9 @@ func (c *Conn) serveAfterAll(op *Op, why error) {
 	op.access.verb = 0
 }
 
-func (c *Conn) endNative(t *task, r transport.Result) {
+func (c *Conn) endNative(t *task, r transport.Completion) {
 	op := t.op
-	if r.Err != nil && t.verb != transport.Read {
+	if r.Err != nil && t.verb != transport.OpRead {
 		c.withdraw()
 	}
 	if op == nil {
@@ -163,7 +163,7 @@ func (c *Conn) endNative(t *task, r transport.Result) {
 		return
 	}
 	a := &op.access
-	if t.verb != transport.Read {
+	if t.verb != transport.OpRead {
 		c.wrote(cmp.Or(a.Remote, a.Word))
 	}
 	switch t.tries++; {
@@ -174,7 +174,7 @@ func (c *Conn) endNative(t *task, r transport.Result) {
 			c.serveAfterAll(op, r.Err)
 		}
 		op.join(&c.accesses, queued)
-	case t.verb == transport.Write && c.unusable(op):
+	case t.verb == transport.OpWrite && c.unusable(op):
 	default:
 		c.nativeSucceeded(op, r.Old)
 	}
@@ -214,7 +214,7 @@ func (c *Conn) wrote(r *Remote) {
 func (c *Conn) nudgeIfWatched(r *Remote) {
 	if r.written && r.watched {
 		r.written, r.watched = false, false
-		c.reply(wire.Header{Kind: wire.Nudge, A: r.handle})
+		c.reply(wire.Header{Kind: wire.WakeUp, A: r.handle})
 	}
 }
 
@@ -239,7 +239,7 @@ func (r *Region) tellWatched() {
 	for n := r.grants.head; n != nil && r.writers > 0; n = n.next {
 		if g := n.item; g.writes && g.watch == unwatched {
 			g.watch = watchQueued
-			g.conn.reply(wire.Header{Kind: wire.Watched, A: g.handle})
+			g.conn.reply(wire.Header{Kind: wire.WantWakeUp, A: g.handle})
 			g.conn.announceChange()
 		}
 	}

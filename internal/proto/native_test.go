@@ -30,11 +30,11 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 	a, b = &cardSide{T: t}, &cardSide{T: t}
 	near, far := sim.Pair(sim.Config{Room: room, MaxEager: 200, MaxData: 64})
 	for s, link := range map[*cardSide]*sim.Link{a: near, b: far} {
-		s.engine.Limit = wire.Window{Messages: 100, Bytes: 1 << 20}
+		s.engine.Limit = wire.Credits{Messages: 100, Bytes: 1 << 20}
 		s.region = Region{Data: make([]byte, 4096), Rights: wire.AllRights}
 		s.region.Extent = mrcache.Declare(mem.Bytes(s.region.Data))
 		s.ok(s.engine.Open(&s.region))
-		s.card = &fakeCard{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone, onStart: func(transport.Verb) {}}
+		s.card = &fakeCard{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone, onStart: func(transport.Opcode) {}}
 		s.conn = s.engine.Attach(cardLink{link, s.card}, s.engine.Window())
 	}
 	a.card.peer, b.card.peer = b.card, a.card

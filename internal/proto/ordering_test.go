@@ -33,10 +33,10 @@ const (
 func newPublisher(t *testing.T, seed uint64) *publisher {
 	p := &publisher{T: t, rng: rand.New(rand.NewPCG(seed, 2))}
 	a, b := sim.Pair(sim.Config{
-		Seed: seed, Relaxed: seed%4 != 0, Overtake: 1 + p.rng.IntN(40), MaxDelay: 1 + p.rng.IntN(20),
+		Seed: seed, Relaxed: seed%4 != 0, MaxReorder: 1 + p.rng.IntN(40), MaxDelay: 1 + p.rng.IntN(20),
 		MaxEager: 200, MaxData: 300,
 	})
-	p.from, p.to = p.near.Attach(a, wire.Window{}), p.far.Attach(b, wire.Window{})
+	p.from, p.to = p.near.Attach(a, wire.Credits{}), p.far.Attach(b, wire.Credits{})
 	p.to.sink = peephole{p.to.sink, p.look}
 	p.region = Region{Data: make([]byte, rounds*roundSize), Rights: wire.AllRights}
 	p.ok(p.far.Open(&p.region))

@@ -90,7 +90,7 @@ func (m *imported) release() {
 // onShare takes Share and Unshare.
 func (c *Conn) onShare(h wire.Header, token []byte) bool {
 	g := c.onGPU()
-	isPage := h.Kind == wire.Share && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
+	isPage := h.Kind == wire.IPCShare && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
 	slot, serial := wire.SplitShare(h.A)
 	isAllocation := slot < wire.MaxShares && h.B <= wire.MaxMessage && len(token) <= wire.MaxToken
 	switch {
@@ -108,7 +108,7 @@ func (c *Conn) onShare(h wire.Header, token []byte) bool {
 		old.release()
 		g.imports[slot] = nil
 	}
-	if h.Kind == wire.Share {
+	if h.Kind == wire.IPCShare {
 		m := &imported{token: slices.Clone(token), serial: serial}
 		if page := g.peerPage.view; page != nil && page.Enter() {
 			m.page = page
@@ -145,7 +145,7 @@ func (c *Conn) onRefer(h wire.Header, list []byte) bool {
 // pull has the GPU copy the listed bytes to op's buffer at offset.
 func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
 	switch {
-	case !op.buf.IsKnown():
+	case !op.buf.IsCUDA():
 		return 0, staging.ErrPageable
 	case c.engine.StageAll:
 		return 0, errStageAll
@@ -212,7 +212,7 @@ func (op *Op) eraseUnconfirmed() {
 
 func (c *Conn) refusePull(op *Op, why error) {
 	op.eraseUnconfirmed()
-	if op.buf.IsKnown() && !errors.Is(why, errBothHost) {
+	if op.buf.IsCUDA() && !errors.Is(why, errBothHost) {
 		c.Counts.GPU.NotDirect = why.Error()
 	}
 	op.gpu.conn, op.gpu.referred, op.gpu.copied = c, 0, true // so there can be no other
@@ -222,7 +222,7 @@ func (c *Conn) refusePull(op *Op, why error) {
 // answerRefer queues Copied. Credit bounds the others, but not those for writes. Only
 // one write is under way, so an answer to the one before is of no use.
 func (c *Conn) answerRefer(op *Op, refused uint64) {
-	h := wire.Header{Kind: wire.Copied, A: op.id, B: refused}
+	h := wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused}
 	if last := c.control.last(); last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
 		*last = h
 	} else {
@@ -246,7 +246,7 @@ func (c *Conn) onConfirm(h wire.Header) bool {
 	switch {
 	case over:
 		return true // it crossed a Decline
-	case op != nil && op.task != nil && op.task.verb == transport.Take:
+	case op != nil && op.task != nil && op.task.verb == transport.OpRecv:
 		return c.confirmRound(op, h)
 	case op == nil || op.gpu.referred == 0 || !op.gpu.copied:
 		return c.violation("a confirmation of bytes that were not copied", h)

@@ -17,8 +17,8 @@ func (c *Conn) post(h wire.Header, payload []byte) bool {
 }
 
 // note records the fate of a frame, and reports whether the link took it.
-func (c *Conn) note(r transport.Posted) bool {
-	if r == transport.Refused {
+func (c *Conn) note(r transport.PostResult) bool {
+	if r == transport.NoRoom {
 		c.full = true
 		return false
 	}
@@ -70,9 +70,9 @@ func (c *Conn) pump() bool {
 
 func (c *Conn) push() bool {
 	p := c.Link.Push()
-	moved := p.Moved || p.Drained || c.loans.len() > p.Loans
+	moved := p.Moved || p.Drained || c.loans.len() > p.ZeroCopyPending
 	c.holding = !p.Drained
-	c.settleLoans(p.Loans)
+	c.settleLoans(p.ZeroCopyPending)
 	return moved
 }
 
@@ -101,9 +101,9 @@ func (c *Conn) fillControl() bool {
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
 	switch {
-	case h.Kind == wire.News:
-		return c.card.News()
-	case h.Kind == wire.Report:
+	case h.Kind == wire.RDMAControl:
+		return c.card.TakeControl()
+	case h.Kind == wire.StatusReply:
 		return c.report()
 	case h.Kind == wire.Attached && c.grants[h.A] != nil:
 		return c.grants[h.A].window
@@ -113,26 +113,26 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 
 func (c *Conn) controlPosted(h wire.Header) {
 	switch h.Kind {
-	case wire.Attached, wire.Fetched, wire.Refuse:
+	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
 		c.answers--
 	case wire.ActiveCredit:
 		c.grantLane(h)
 	case wire.StreamCredit:
 		c.stream.granted += int(h.A)
-	case wire.Nudge:
+	case wire.WakeUp:
 		c.nudging = c.nudging && h.A != 0
-	case wire.News:
+	case wire.RDMAControl:
 		c.telling = false
 		c.tell() // a device may have failed during the post
-	case wire.Returned:
+	case wire.RestartAck:
 		if op := c.outgoing.get(h.A); op != nil {
 			op.restarting = false
 		}
-	case wire.Inquire:
+	case wire.StatusRequest:
 		c.askedID = c.lastSentID
-	case wire.Report:
+	case wire.StatusReply:
 		c.reporting = false
-	case wire.Watched:
+	case wire.WantWakeUp:
 		if g := c.grants[h.A]; g != nil {
 			g.watch = watchSent
 		}

@@ -158,7 +158,7 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	c.store(op, payload)
 	c.refund(len(payload))
 	if id != 0 {
-		c.reply(wire.Header{Kind: wire.Accept, A: id})
+		c.reply(wire.Header{Kind: wire.CTS, A: id})
 	}
 	if c.matched > 0 {
 		c.notePassed(op, c.engine.arrivals+1)

@@ -134,8 +134,8 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		g := &grant{conn: c, handle: h.A, region: r}
 		g.place.item, c.grants[h.A] = g, g
 		r.grants.push(&g.place)
-		answer = wire.Grant{Verdict: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
-		if g.mapped = answer.Verdict == wire.Offered; g.mapped {
+		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
+		if g.mapped = answer.Result == wire.Offered; g.mapped {
 			r.mappers++
 		}
 		if c.card != nil {
@@ -150,7 +150,7 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 }
 
 // offerMemory passes the peer the memory of g's region. If that fails, g's answer will say why.
-func (c *Conn) offerMemory(g *grant) wire.Verdict {
+func (c *Conn) offerMemory(g *grant) wire.AttachResult {
 	memory := g.region.Memory
 	switch {
 	case memory == nil:

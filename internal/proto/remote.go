@@ -70,7 +70,7 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 	c.remotes[r.handle] = r
 	op.access = Access{Remote: r}
 	if c.card != nil && c.sendErr == nil {
-		_, _ = c.cardReady(transport.Read) // so that it is by the time of the answer
+		_, _ = c.cardReady(transport.OpRead) // so that it is by the time of the answer
 	}
 	c.enqueue(op, &c.accesses)
 	c.pumpSoon()
@@ -98,25 +98,25 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 	}
 	// On a path that shares memory, the payload says why the owner could not.
 	unshared := errUnshared
-	if g.Verdict == wire.Unshared && c.card == nil && c.mapper != nil && len(window) > 0 {
+	if g.Result == wire.Unshared && c.card == nil && c.mapper != nil && len(window) > 0 {
 		unshared = fmt.Errorf("%w: %s", errUnshared, wire.Printable(string(window)))
 		window = nil
 	}
-	if g.Verdict > wire.Unshared || g.Size > wire.MaxMessage || g.Verdict == wire.Offered && c.mapper == nil ||
+	if g.Result > wire.Unshared || g.Size > wire.MaxMessage || g.Result == wire.Offered && c.mapper == nil ||
 		len(window) > maxWindow || len(window) > 0 && c.card == nil {
 		return c.violation("a grant that makes no sense", h)
 	}
 	c.answered()
-	r.asked, r.attached, r.Size, r.Rights = false, g.Verdict != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
+	r.asked, r.attached, r.Size, r.Rights = false, g.Result != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
 	switch r.takeWindow(window); {
 	case c.mapper == nil:
 		r.Unmapped = errNoMapper
-	case g.Verdict == wire.Offered:
+	case g.Result == wire.Offered:
 		r.View, r.Unmapped = c.mapper.Map(g.Size, g.Rights&^wire.CanRead != 0)
 		if r.View != nil {
 			r.View.Moved = &c.Mapped
 		}
-	case g.Verdict == wire.Registered:
+	case g.Result == wire.Registered:
 		r.Unmapped = errRegistered
 	default:
 		r.Unmapped = unshared
@@ -218,6 +218,6 @@ func (c *Conn) Nudge() {
 func (c *Conn) nudge() {
 	if !c.nudging {
 		c.nudging = true
-		c.reply(wire.Header{Kind: wire.Nudge})
+		c.reply(wire.Header{Kind: wire.WakeUp})
 	}
 }

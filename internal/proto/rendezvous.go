@@ -58,7 +58,7 @@ func (c *Conn) match(op *Op, m *message) {
 		c.engine.unreserve(m) // The copy may fault.
 		c.store(op, whole)
 		if m.id != 0 && !m.active {
-			c.reply(wire.Header{Kind: wire.Accept, A: m.id})
+			c.reply(wire.Header{Kind: wire.CTS, A: m.id})
 		}
 		c.consume(op, m)
 	}
@@ -95,7 +95,7 @@ func (c *Conn) accept(op *Op, m *message) {
 	}
 	op.want = min(m.size, op.buf.Len())
 	if op.want == 0 {
-		c.reply(wire.Header{Kind: wire.Accept, A: m.id})
+		c.reply(wire.Header{Kind: wire.CTS, A: m.id})
 		c.consume(op, m)
 		return
 	}
@@ -108,7 +108,7 @@ func (c *Conn) accept(op *Op, m *message) {
 
 // acceptance is the frame that asks for the rest of op's message as Data.
 func (op *Op) acceptance() wire.Header {
-	return wire.Header{Kind: wire.Accept, A: op.id, B: uint64(op.want) | op.message.receipt()}
+	return wire.Header{Kind: wire.CTS, A: op.id, B: uint64(op.want) | op.message.receipt()}
 }
 
 // receipt is the flag that has the sender wait for a Received frame, if it must.
@@ -116,7 +116,7 @@ func (m *message) receipt() uint64 {
 	if m.reserved {
 		return 0
 	}
-	return wire.Receipt
+	return wire.WantAck
 }
 
 // completeIncoming follows the last byte of the message of a receive or a stand-in.
@@ -129,7 +129,7 @@ func (c *Conn) completeIncoming(op *Op) {
 		return
 	}
 	if !m.reserved {
-		c.reply(wire.Header{Kind: wire.Received, A: m.id})
+		c.reply(wire.Header{Kind: wire.ReceiveAck, A: m.id})
 	}
 	c.endIncoming(op)
 	c.unpair(op)

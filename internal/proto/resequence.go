@@ -47,7 +47,7 @@ func (r *resequencer) Frame(h wire.Header, payload []byte) bool {
 
 func (r *resequencer) hold(h wire.Header, payload []byte) bool {
 	c := (*Conn)(r.inbound)
-	if _, twice := r.early[h.Seq]; twice || h.Seq-r.next > uint32(c.Caps.Overtake) {
+	if _, twice := r.early[h.Seq]; twice || h.Seq-r.next > uint32(c.Caps.MaxReorder) {
 		return c.violation("a frame too far out of turn", h)
 	}
 	if r.early == nil {

@@ -23,7 +23,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		c.catchUp()
 	}
 	e.inHand = op
-	posted := c.queue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsKnown() && c.postSend(op)
+	posted := c.queue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
 	e.inHand = nil
 	if !posted {
 		c.enqueue(op, &c.queue)
@@ -39,9 +39,9 @@ func tooLarge(buf mem.Buffer) error {
 func (c *Conn) postSend(op *Op) bool {
 	small := op.Len <= c.Caps.MaxEager
 	eager := small && c.credit.Bytes >= int64(op.Len)
-	h := wire.Header{Kind: wire.Announce, A: op.Tag, B: uint64(op.Len)}
+	h := wire.Header{Kind: wire.RTS, A: op.Tag, B: uint64(op.Len)}
 	if op.Kind == SendSync {
-		h.B |= wire.Receipt
+		h.B |= wire.WantAck
 	}
 	var payload []byte
 	if eager {
@@ -101,7 +101,7 @@ func (c *Conn) offer(op *Op, rendezvous bool) {
 }
 
 func (c *Conn) onAccept(h wire.Header) bool {
-	op, want := c.outgoing.get(h.A), h.B&^wire.Receipt
+	op, want := c.outgoing.get(h.A), h.B&^wire.WantAck
 	switch {
 	case op == nil && h.A <= c.lastSentID:
 		return true // it crossed a Withdraw
@@ -119,7 +119,7 @@ func (c *Conn) onAccept(h wire.Header) bool {
 	if op.task != nil {
 		c.leaveCard(op)
 	}
-	op.want, op.receipt = int(want), h.B&wire.Receipt != 0
+	op.want, op.receipt = int(want), h.B&wire.WantAck != 0
 	op.join(&c.streams, streaming)
 	c.backlog = true
 	return true
@@ -159,13 +159,13 @@ func (c *Conn) onReturn(h wire.Header) bool {
 	}
 	op.moved, op.want, op.cursor = 0, 0, mem.Cursor{}
 	op.receipt, op.restarting = false, true
-	c.reply(wire.Header{Kind: wire.Returned, A: op.id})
+	c.reply(wire.Header{Kind: wire.RestartAck, A: op.id})
 	c.awaitByteCredit(op)
 	return true
 }
 
 func (c *Conn) onDecline(h wire.Header) bool {
-	if h.A&wire.IDKind == wire.AskIDs {
+	if h.A&wire.IDKind == wire.ReadIDs {
 		return c.onAskDeclined(h)
 	}
 	op := c.outgoing.get(h.A)

@@ -73,7 +73,7 @@ func (c *Conn) refer(op *Op) bool {
 		return true
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
-	case c.mapper == nil || c.Caps.Overtake > 0:
+	case c.mapper == nil || c.Caps.MaxReorder > 0:
 		return c.notDirect(op, c.notShared())
 	case c.engine.StageAll:
 		return c.notDirect(op, errStageAll)
@@ -86,7 +86,7 @@ func (c *Conn) refer(op *Op) bool {
 	for op.moved+n < op.want && len(g.list) < c.Caps.MaxEager/wire.SpanSize*wire.SpanSize {
 		part := op.buf.Part(&op.cursor, op.moved+n, op.want-op.moved-n)
 		var err error
-		if !part.IsKnown() {
+		if !part.IsCUDA() {
 			err = errHostPart
 		} else if a := part.Allocation(); a != last {
 			last = a
@@ -108,7 +108,7 @@ func (c *Conn) refer(op *Op) bool {
 		op.gpu.conn, op.gpu.guarded = c, op.buf.Allocation()
 		op.gpu.guarded.SetGuard(g.guard(), op.id)
 	}
-	if c.post(wire.Header{Kind: wire.Refer, A: op.id, B: uint64(op.moved)}, g.list) {
+	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, g.list) {
 		c.parts++
 		op.gpu.conn, op.gpu.referred = c, n
 	}
@@ -242,7 +242,7 @@ func (g *giver) forget(slot int) {
 }
 
 func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) {
-	h := wire.Header{Kind: wire.Share, A: word, B: uint64(export.Size)}
+	h := wire.Header{Kind: wire.IPCShare, A: word, B: uint64(export.Size)}
 	if export.Token != nil {
 		return c.post(h, export.Token), nil
 	}
@@ -270,7 +270,7 @@ func (c *Conn) onCopied(h wire.Header) bool {
 	switch first := c.accesses.first(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
 		op = c.outgoing.get(h.A)
-	case h.A&wire.IDKind == wire.AskIDs:
+	case h.A&wire.IDKind == wire.ReadIDs:
 		op = c.serves.get(h.A)
 	case first != nil && first.state == streaming && first.id == h.A:
 		op = first
@@ -331,7 +331,7 @@ func (c *Conn) withdrawShares(useless func(*share) bool) {
 	for slot, s := range &c.gpu.slots {
 		if s != nil && useless(s) {
 			c.gpu.forget(slot)
-			c.reply(wire.Header{Kind: wire.Unshare, A: uint64(slot)})
+			c.reply(wire.Header{Kind: wire.IPCUnshare, A: uint64(slot)})
 			c.announceChange()
 		}
 	}

@@ -66,7 +66,7 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 // unusable fails an outgoing op whose memory may no longer be read, and says so.
 // It is asked just before bytes are sent or confirmed.
 func (c *Conn) unusable(op *Op) bool {
-	if !op.buf.IsKnown() {
+	if !op.buf.IsCUDA() {
 		return false
 	}
 	err := op.buf.Allocation().Err()
@@ -98,7 +98,7 @@ func (p *pipe) stopReading(op *Op) {
 
 // land copies payload to op's buffer at offset, as far as both reach.
 func (c *Conn) land(op *Op, offset int, payload []byte) {
-	if !op.buf.IsKnown() {
+	if !op.buf.IsCUDA() {
 		op.buf.Write(&op.cursor, offset, payload)
 		return
 	}

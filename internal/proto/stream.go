@@ -62,7 +62,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 		if !c.note(r) {
 			return false
 		}
-		if r == transport.Lent {
+		if r == transport.ZeroCopy {
 			c.reclaim()
 		}
 	}

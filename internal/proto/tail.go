@@ -38,7 +38,7 @@ const (
 // Tail is called after Close.
 func (c *Conn) Tail() Tail {
 	uncredited := wire.StreamWindow - c.stream.credit
-	_, onRails := c.Link.(transport.Railed)
+	_, onRails := c.Link.(transport.MultiRail)
 	socket, isSocket := c.Link.(transport.Orphanable)
 	switch {
 	case c.stream.sent == 0:

@@ -31,7 +31,7 @@ const keptServes = 64
 // open, which would pile up answers if it did not read them. Each ask can have
 // two answers, the second for its Decline.
 func (c *Conn) swamped() bool {
-	return c.answers+c.serves.count >= 2*wire.MaxAsks
+	return c.answers+c.serves.count >= 2*wire.MaxReads
 }
 
 func (c *Conn) answer(h wire.Header) {
@@ -103,7 +103,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if g == nil {
 		return false
 	}
-	answer := wire.Header{Kind: wire.Refuse}
+	answer := wire.Header{Kind: wire.AccessRefused}
 	if !o.Fetch {
 		c.seen++
 	} else if answer.A = c.nextAsk(); c.swamped() {
@@ -121,7 +121,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 		if !ok {
 			return c.violation(outOfBounds, h)
 		}
-		answer.Kind, answer.B = wire.Fetched, o.Apply(p)
+		answer.Kind, answer.B = wire.AtomicReply, o.Apply(p)
 		g.region.written()
 	} else if !o.Fetch {
 		c.drop(g)
@@ -134,7 +134,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 
 func (c *Conn) nextAsk() uint64 {
 	c.asksSeen++
-	return wire.AskIDs | c.asksSeen
+	return wire.ReadIDs | c.asksSeen
 }
 
 // onSpans takes Spans, Write and Read.
@@ -221,7 +221,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 		return true
 	case g.region == nil:
 		b.Free()
-		c.answer(wire.Header{Kind: wire.Refuse, A: id})
+		c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		return true
 	}
 	op := c.engine.newServe()
@@ -266,7 +266,7 @@ func (c *Conn) endServe(op *Op) {
 func (c *Conn) stopServing(g *grant) {
 	for _, op := range c.serves.all() {
 		if id := op.id; op.Pending() && (g == nil || op.call == g.handle) && c.stop(op, nil) && g != nil {
-			c.answer(wire.Header{Kind: wire.Refuse, A: id})
+			c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		}
 	}
 }
@@ -281,6 +281,6 @@ func (c *Conn) onAskDeclined(h wire.Header) bool {
 	if c.swamped() {
 		return c.violation(tooManyAsks, h)
 	}
-	c.answer(wire.Header{Kind: wire.Refuse, A: h.A, B: 1})
+	c.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: 1})
 	return true
 }

@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Pin fails, since macOS has no such call.
-func Pin([]int) error { return errors.New("macOS cannot pin a process to CPUs") }
+// SetAffinity fails, since macOS has no such call.
+func SetAffinity([]int) error { return errors.New("macOS cannot pin a process to CPUs") }
 
 // Memory returns the size of the machine's memory, or 0 if that is unknown.
 func Memory() uint64 {

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Pin confines every thread of this process, present and future, to cpus.
-func Pin(cpus []int) error {
+// SetAffinity confines every thread of this process, present and future, to cpus.
+func SetAffinity(cpus []int) error {
 	var want, got unix.CPUSet
 	for _, cpu := range cpus {
 		want.Set(cpu)

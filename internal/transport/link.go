@@ -23,11 +23,11 @@ type Link interface {
 
 	// Post offers a frame. The link sets h.Seq. The payload is at most
 	// Caps.MaxEager bytes, or Caps.MaxData for a Data frame.
-	Post(h wire.Header, payload []byte) Posted
+	Post(h wire.Header, payload []byte) PostResult
 
 	// Push moves Held and Lent frames on. It reports whether it moved any
 	// bytes, and how many frames still need the link's owner.
-	Push() Pushed
+	Push() PushResult
 
 	// Reclaim ends every loan at once. The frames still arrive, with the bytes
 	// that their payloads hold now.
@@ -67,23 +67,23 @@ type Peeker interface {
 	// Skip consumes the frame that Peek has just returned.
 	Skip()
 
-	// Anticipate hints that the frame just skipped is about to be answered.
-	Anticipate()
+	// PrefetchReply hints that the frame just skipped is about to be answered.
+	PrefetchReply()
 
-	// Lines returns the memory where the next few frames land, and the Seq of
+	// Slots returns the memory where the next few frames land, and the Seq of
 	// the first. A frame is there once Head is its wire.Word, and its payload
 	// is in Rest if it fits.
-	Lines() (lines []mem.Line, seq uint32)
+	Slots() (lines []mem.Slot, seq uint32)
 
-	// SkipLines consumes n of those frames, whose payloads were all in Rest.
-	SkipLines(n int)
+	// SkipSlots consumes n of those frames, whose payloads were all in Rest.
+	SkipSlots(n int)
 }
 
 // Gatherer is a Link that takes a payload in pieces without copying them together.
 type Gatherer interface {
 	// PostList is Post for a Data frame of up to MaxPieces pieces, none of them
 	// empty. The list itself is free again on return.
-	PostList(h wire.Header, pieces [][]byte) Posted
+	PostList(h wire.Header, pieces [][]byte) PostResult
 }
 
 // MaxPieces bounds the lists of PostList and Sink.Room.
@@ -99,8 +99,8 @@ type Mapper interface {
 	Map(size int, writable bool) (*mapped.View, error)
 }
 
-// Railed is a Link that runs over devices of its choice.
-type Railed interface {
+// MultiRail is a Link that runs over devices of its choice.
+type MultiRail interface {
 	// Rails lists them, in use or not.
 	Rails() []Rail
 
@@ -123,19 +123,19 @@ type Orphanable interface {
 
 // Inspector is a Link that can ask the system why its peer may be slow.
 type Inspector interface {
-	Inspect() Sign
+	Inspect() PeerState
 }
 
-// Sign is what the system knows of a peer.
-type Sign uint8
+// PeerState is what the system knows of a peer.
+type PeerState uint8
 
 // The signs.
 const (
-	NoSign         Sign = iota
-	Stopped             // its process is
-	Unacknowledged      // data has been sent again, and its host still has not answered
-	WindowShut          // its host takes no more data
-	Acknowledged        // its host has all that was sent
+	PeerUnknown    PeerState = iota
+	PeerStopped              // its process is
+	Unacknowledged           // data has been sent again, and its host still has not answered
+	ZeroWindow               // its host takes no more data
+	Acknowledged             // its host has all that was sent
 )
 
 // Rail names a device, and says why it is not in use, if it is not.
@@ -143,9 +143,9 @@ type Rail struct{ Name, Reason string }
 
 // Caps is what a link can do.
 type Caps struct {
-	// Overtake is the most frames by which one may arrive ahead of its turn.
+	// MaxReorder is the most frames by which one may arrive ahead of its turn.
 	// It is 0 on an ordered link.
-	Overtake int
+	MaxReorder int
 
 	// MaxEager and MaxData bound the payload of a frame.
 	MaxEager, MaxData int
@@ -153,32 +153,32 @@ type Caps struct {
 	// PollCost is the time of an empty Poll, in units of one on shared memory.
 	PollCost int
 
-	// Card is nil unless the link has one. Such a link is ordered. MaxRound bounds
+	// Mover is nil unless the link has one. Such a link is ordered. MaxRound bounds
 	// a Take or a Give.
-	Card     Card
+	Mover    RDMAMover
 	MaxRound int
 }
 
-// Posted is the fate of a Post.
-type Posted uint8
+// PostResult is the fate of a Post.
+type PostResult uint8
 
 const (
-	// Refused means that there is no room, and nothing was taken.
-	Refused Posted = iota
+	// NoRoom means that there is no room, and nothing was taken.
+	NoRoom PostResult = iota
 	// Sent means that the frame needs nothing more from this side.
 	Sent
-	// Held means that the link has a copy, which waits for Push.
-	Held
-	// Lent means that the link reads the payload until Push counts it out or
+	// Buffered means that the link has a copy, which waits for Push.
+	Buffered
+	// ZeroCopy means that the link reads the payload until Push counts it out or
 	// Reclaim is called. Only Data frames are lent, and loans end in order.
-	Lent
+	ZeroCopy
 )
 
-// Pushed is the state of a link's output after Push.
-type Pushed struct {
-	Moved   bool
-	Drained bool // nothing is Held or Lent
-	Loans   int  // Lent payloads that the link still reads
+// PushResult is the state of a link's output after Push.
+type PushResult struct {
+	Moved           bool
+	Drained         bool // nothing is Held or Lent
+	ZeroCopyPending int  // Lent payloads that the link still reads
 }
 
 // Interest is a set of conditions on a descriptor.

@@ -32,7 +32,7 @@ type Setup struct {
 	// other wait of Connect must end too.
 	Context context.Context
 
-	Talk    Talk
+	Tokens  TokenExchange
 	Dialled bool // this side dialled
 
 	// Conn is the handshake's connection. The handshake closes it at the end,
@@ -43,9 +43,9 @@ type Setup struct {
 	// Encrypt, if not nil, must protect all that a link sends over Conn.
 	Encrypt *auth.Ciphers
 
-	// PeerTimeout is how long this side bears a silent host, and TheirTimeout
+	// PeerTimeout is how long this side bears a silent host, and RemotePeerTimeout
 	// how long the peer does.
-	PeerTimeout, TheirTimeout time.Duration
+	PeerTimeout, RemotePeerTimeout time.Duration
 
 	// MayUseTCP says that both sides let Conn carry data, should the transport fail.
 	MayUseTCP bool
@@ -54,9 +54,9 @@ type Setup struct {
 // Local returns this side's address in the handshake.
 func (s Setup) Local() netip.Addr { return s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
-// Talk carries tokens between the two sides of a Connect. Hear fails if the
+// TokenExchange carries tokens between the two sides of a Connect. Hear fails if the
 // peer's Connect has failed.
-type Talk interface {
-	Say(token []byte) error
-	Hear() ([]byte, error)
+type TokenExchange interface {
+	SendToken(token []byte) error
+	ReceiveToken() ([]byte, error)
 }

@@ -11,9 +11,9 @@ const (
 	// MaxHandles is how many regions may be attached at once.
 	MaxHandles = 1 << 16
 
-	// MaxAsks is how many frames may wait for their answers: Attach, Read, and
+	// MaxReads is how many frames may wait for their answers: Attach, Read, and
 	// Atomic if it fetches.
-	MaxAsks = 256
+	MaxReads = 256
 
 	// MaxSpans bounds the spans of one Write, and of all unanswered Reads together.
 	MaxSpans = 1 << 18
@@ -37,30 +37,30 @@ const (
 	AllRights = CanRead | CanWrite | CanAtomic
 )
 
-// Verdict is the outcome of an Attach.
-type Verdict uint8
+// AttachResult is the outcome of an Attach.
+type AttachResult uint8
 
 // The verdicts. From Offered on, the region is attached.
 const (
-	UnknownKey Verdict = iota
-	Offered            // the region's file has been passed
-	Registered         // it is the program's own memory
-	Unshared           // it has no file, or the link cannot pass one
+	UnknownKey AttachResult = iota
+	Offered                 // the region's file has been passed
+	Registered              // it is the program's own memory
+	Unshared                // it has no file, or the link cannot pass one
 )
 
 // Grant answers an Attach.
 type Grant struct {
-	Verdict Verdict
-	Rights  Rights
-	Size    int
+	Result AttachResult
+	Rights Rights
+	Size   int
 }
 
 // Word packs g.
-func (g Grant) Word() uint64 { return uint64(g.Size) | uint64(g.Rights)<<48 | uint64(g.Verdict)<<56 }
+func (g Grant) Word() uint64 { return uint64(g.Size) | uint64(g.Rights)<<48 | uint64(g.Result)<<56 }
 
 // ParseGrant is the inverse of Word.
 func ParseGrant(w uint64) Grant {
-	return Grant{Verdict: Verdict(w >> 56), Rights: Rights(w >> 48), Size: int(w & (1<<48 - 1))}
+	return Grant{Result: AttachResult(w >> 56), Rights: Rights(w >> 48), Size: int(w & (1<<48 - 1))}
 }
 
 // Span is a range of a region.

@@ -10,65 +10,65 @@ type Kind uint8
 // The frames of this protocol version. Frames that others refer to are numbered in
 // the order sent, and that number is the "id" below.
 const (
-	Eager     Kind = iota + 1 // A: tag. The payload is the message.
-	EagerSync                 // Eager, whose sender waits for Accept.
-	Announce                  // A: tag, B: size, with Receipt for a synchronous send. The sender waits for Accept.
-	Accept                    // A: id, B: bytes wanted, perhaps with Receipt. A receive has matched.
-	Data                      // A: id, B: offset. The payload is part of a transfer.
-	Withdraw                  // A: id. The sender gave the message or Write up.
-	Decline                   // A: id of a payload, a Read or a fetch that is not wanted. B: a Refusal.
-	Credit                    // A: messages, B: eager bytes that may be sent anew.
-	Flush                     // A: serial.
-	Flushed                   // A: serial. Everything before that Flush has arrived.
-	Closing                   // The sender receives no more. A: messages, writes and stream bytes seen, B: messages not in full.
-	Fin                       // The sender's last frame.
-	Supply                    // A: id. The payload is a small message that was announced for want of credit.
+	Eager         Kind = iota + 1 // A: tag. The payload is the message.
+	EagerSync                     // Eager, whose sender waits for Accept.
+	RTS                           // A: tag, B: size, with Receipt for a synchronous send. The sender waits for Accept.
+	CTS                           // A: id, B: bytes wanted, perhaps with Receipt. A receive has matched.
+	Data                          // A: id, B: offset. The payload is part of a transfer.
+	Withdraw                      // A: id. The sender gave the message or Write up.
+	Decline                       // A: id of a payload, a Read or a fetch that is not wanted. B: a Refusal.
+	Credit                        // A: messages, B: eager bytes that may be sent anew.
+	Flush                         // A: serial.
+	FlushAck                      // A: serial. Everything before that Flush has arrived.
+	Closing                       // The sender receives no more. A: messages, writes and stream bytes seen, B: messages not in full.
+	Fin                           // The sender's last frame.
+	DeferredEager                 // A: id. The payload is a small message that was announced for want of credit.
 
-	Attach   // A: handle, which the sender picks. The payload is a key.
-	Attached // A: handle, B: a Grant. A payload is what the Card may do, and its keys or else the reason.
-	Detach   // A: handle.
-	Revoke   // A: handle, whose region has closed. B: 1 if a write was dropped.
-	Put      // A: handle, B: offset. The payload is the bytes.
-	Spans    // A: handle, B: spans so far. The payload is more of them, for Write or Read.
-	Write    // As Spans, for the last of them. Data follows.
-	Read     // As Spans, for the last of them. It asks for Data.
-	Atomic   // A: handle, B: offset. The payload is an Operation.
-	Fetched  // A: id, B: what the word held.
-	Refuse   // A: id of a Read or an Atomic whose region has closed. B: 1 if it answers Decline instead.
-	Nudge    // The sender has written watched bytes through its mapping, or with a handle in A by its Card.
+	Attach        // A: handle, which the sender picks. The payload is a key.
+	Attached      // A: handle, B: a Grant. A payload is what the Card may do, and its keys or else the reason.
+	Detach        // A: handle.
+	Revoke        // A: handle, whose region has closed. B: 1 if a write was dropped.
+	Put           // A: handle, B: offset. The payload is the bytes.
+	Spans         // A: handle, B: spans so far. The payload is more of them, for Write or Read.
+	Write         // As Spans, for the last of them. Data follows.
+	Read          // As Spans, for the last of them. It asks for Data.
+	Atomic        // A: handle, B: offset. The payload is an Operation.
+	AtomicReply   // A: id, B: what the word held.
+	AccessRefused // A: id of a Read or an Atomic whose region has closed. B: 1 if it answers Decline instead.
+	WakeUp        // The sender has written watched bytes through its mapping, or with a handle in A by its Card.
 
-	Active         // A: lane and header size, B: call. The payload is header and message.
-	ActiveAnnounce // As Active. The payload is the header and the message's size.
-	ActiveCredit   // A: lane, B: messages and bytes that may be sent anew.
-	Unhandled      // A: lane, which has no handler. B: call.
+	Active       // A: lane and header size, B: call. The payload is header and message.
+	ActiveRTS    // As Active. The payload is the header and the message's size.
+	ActiveCredit // A: lane, B: messages and bytes that may be sent anew.
+	Unhandled    // A: lane, which has no handler. B: call.
 
 	StreamCredit // A: bytes that may be written anew.
 	StreamEnd    // The sender writes no more.
 
-	Share   // A: slot, B: size. The payload opens a GPU allocation; with none, its file was passed.
-	Unshare // A: slot.
-	Refer   // A: id, B: offset. In place of Data: the payload lists where in the shares the bytes are.
-	Copied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
-	Confirm // A: id. Answers Copied or Taken: the bytes had not changed.
+	IPCShare   // A: slot, B: size. The payload opens a GPU allocation; with none, its file was passed.
+	IPCUnshare // A: slot.
+	IPCOffer   // A: id, B: offset. In place of Data: the payload lists where in the shares the bytes are.
+	IPCCopied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
+	Confirm    // A: id. Answers Copied or Taken: the bytes had not changed.
 
-	News    // The payload is for the peer's Card.
-	Invite  // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
-	Taken   // A: id, B: 1 if no more are wanted, perhaps with Receipt. They have come, and Confirm answers.
-	Watched // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
+	RDMAControl     // The payload is for the peer's Card.
+	RDMAClearToSend // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
+	RDMAReceived    // A: id, B: 1 if no more are wanted, perhaps with Receipt. They have come, and Confirm answers.
+	WantWakeUp      // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
 
-	Inquire // Asks for Report.
-	Report  // The payload is a Standing.
+	StatusRequest // Asks for Report.
+	StatusReply   // The payload is a Standing.
 
-	Received // A: id. A receive that asked with Receipt has the whole message.
-	Return   // A: id. In place of Received: the receive was cancelled, and the message counts as only announced.
-	Returned // A: id. Answers Return. No bytes follow until the next Accept.
+	ReceiveAck // A: id. A receive that asked with Receipt has the whole message.
+	Restart    // A: id. In place of Received: the receive was cancelled, and the message counts as only announced.
+	RestartAck // A: id. Answers Return. No bytes follow until the next Accept.
 
 	// LastKind is the highest kind.
-	LastKind = Returned
+	LastKind = RestartAck
 )
 
-// Receipt is a flag in B. It says that the send completes only on a Received frame.
-const Receipt = 1 << 63
+// WantAck is a flag in B. It says that the send completes only on a Received frame.
+const WantAck = 1 << 63
 
 // Refusal is why a Decline frame turns a payload down.
 type Refusal uint8
@@ -90,9 +90,9 @@ const MaxHeld = 1 << 30
 
 // An id's top bits say what it numbers. Each kind counts from 1.
 const (
-	MessageIDs = iota << 62 // EagerSync, Announce and ActiveAnnounce frames
+	MessageIDs = iota << 62 // EagerSync, Announce and ActiveRTS frames
 	WriteIDs                // Write frames
-	AskIDs                  // Read frames, and Atomic frames that fetch
+	ReadIDs                 // Read frames, and Atomic frames that fetch
 	StreamID                // the byte stream's one id
 
 	// IDKind masks those bits.

@@ -13,7 +13,7 @@ func FuzzLayouts(f *testing.F) {
 		if o, ok := ParseOperation(p); ok && !bytes.Equal(AppendOperation(nil, o), p) {
 			t.Fatalf("%x is read as %+v", p, o)
 		}
-		if s, ok := ParseStanding(p); ok && (!bytes.HasPrefix(p, AppendStanding(nil, s)) || len(s.Oldest) > ReportPatterns) {
+		if s, ok := ParsePeerStatus(p); ok && (!bytes.HasPrefix(p, AppendPeerStatus(nil, s)) || len(s.Oldest) > ReportPatterns) {
 			t.Fatalf("%x is read as %+v", p, s)
 		}
 		p = append(bytes.Clone(p), make([]byte, HeaderSize)...)

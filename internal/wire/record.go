@@ -75,7 +75,7 @@ type Hello struct {
 	NewestVersion int      `json:"newest_version"`
 	Features      Features `json:"features,omitempty"`
 	Offers        []Offer  `json:"offers"`
-	Window        Window   `json:"window"`
+	Window        Credits  `json:"window"`
 	PeerTimeoutMS int64    `json:"peer_timeout_ms"`
 
 	// Cleartext says that the writer does without encrypted data, if the reader does too.
@@ -89,9 +89,9 @@ type Offer struct {
 	Cause   Cause  `json:"cause,omitempty"` // It is the kind of what is Missing.
 }
 
-// Window is an amount of credit: unmatched messages, and the bytes of the
+// Credits is an amount of credit: unmatched messages, and the bytes of the
 // eager ones among them.
-type Window struct {
+type Credits struct {
 	Messages int64 `json:"messages"`
 	Bytes    int64 `json:"bytes"`
 }

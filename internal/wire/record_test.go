@@ -13,7 +13,7 @@ import (
 func TestHelloIsFixed(t *testing.T) {
 	r := Record{Hello: &Hello{
 		OldestVersion: 1, NewestVersion: 2, Offers: []Offer{{Name: "shm", Missing: "no"}, {Name: "tcp"}},
-		Window: Window{3, 4}, PeerTimeoutMS: 5,
+		Window: Credits{3, 4}, PeerTimeoutMS: 5,
 	}}
 	want := "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
 	var out bytes.Buffer

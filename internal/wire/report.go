@@ -5,8 +5,8 @@ import "encoding/binary"
 // ReportPatterns is how many of its receives a Standing describes.
 const ReportPatterns = 4
 
-// Standing is the payload of a Report: what its sender has pending on the connection.
-type Standing struct {
+// PeerStatus is the payload of a Report: what its sender has pending on the connection.
+type PeerStatus struct {
 	Receives uint64 // that name this peer
 	AnyPeer  uint64 // receives that name none. Their tags are not this peer's to know.
 	Sends    uint64 // tagged messages
@@ -18,8 +18,8 @@ type Standing struct {
 // Pattern is the tag and the mask of a receive.
 type Pattern struct{ Tag, Ignore uint64 }
 
-// AppendStanding encodes s.
-func AppendStanding(p []byte, s Standing) []byte {
+// AppendPeerStatus encodes s.
+func AppendPeerStatus(p []byte, s PeerStatus) []byte {
 	for _, word := range [...]uint64{s.Receives, s.AnyPeer, s.Sends} {
 		p = binary.LittleEndian.AppendUint64(p, word)
 	}
@@ -29,16 +29,16 @@ func AppendStanding(p []byte, s Standing) []byte {
 	return p
 }
 
-// ParseStanding decodes one. It ignores what follows, which a later version may add.
-func ParseStanding(p []byte) (s Standing, ok bool) {
+// ParsePeerStatus decodes one. It ignores what follows, which a later version may add.
+func ParsePeerStatus(p []byte) (s PeerStatus, ok bool) {
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(p[8*i:]) }
 	if len(p) < 3*8 {
 		return s, false
 	}
-	s = Standing{Receives: word(0), AnyPeer: word(1), Sends: word(2)}
+	s = PeerStatus{Receives: word(0), AnyPeer: word(1), Sends: word(2)}
 	patterns := int(min(s.Receives, ReportPatterns))
 	if len(p) < (3+2*patterns)*8 {
-		return Standing{}, false
+		return PeerStatus{}, false
 	}
 	for i := range patterns {
 		s.Oldest = append(s.Oldest, Pattern{word(3 + 2*i), word(4 + 2*i)})

@@ -16,10 +16,10 @@ func TestEncodingIsFixed(t *testing.T) {
 	if got, n := ParseHeader([]byte(want)); got != h || n != 0x123456 {
 		t.Errorf("it parses as %+v with %d bytes", got, n)
 	}
-	for i, k := range []Kind{Eager, EagerSync, Announce, Accept, Data, Withdraw, Decline, Credit, Flush, Flushed, Closing, Fin, Supply,
-		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, Fetched, Refuse, Nudge,
-		Active, ActiveAnnounce, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
-		Share, Unshare, Refer, Copied, Confirm, News, Invite, Taken, Watched, Inquire, Report} {
+	for i, k := range []Kind{Eager, EagerSync, RTS, CTS, Data, Withdraw, Decline, Credit, Flush, FlushAck, Closing, Fin, DeferredEager,
+		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, AtomicReply, AccessRefused, WakeUp,
+		Active, ActiveRTS, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
+		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, RDMAControl, RDMAClearToSend, RDMAReceived, WantWakeUp, StatusRequest, StatusReply} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)
 		}
@@ -41,8 +41,8 @@ func TestEncodingIsFixed(t *testing.T) {
 
 func TestPayloadsAreFixed(t *testing.T) {
 	const zeros = "\x00\x00\x00\x00\x00\x00\x00"
-	s := Standing{Receives: 1, AnyPeer: 2, Sends: 3, Oldest: []Pattern{{Tag: 4, Ignore: 5}}}
-	if got := AppendStanding(nil, s); string(got) != "\x01"+zeros+"\x02"+zeros+"\x03"+zeros+"\x04"+zeros+"\x05"+zeros {
+	s := PeerStatus{Receives: 1, AnyPeer: 2, Sends: 3, Oldest: []Pattern{{Tag: 4, Ignore: 5}}}
+	if got := AppendPeerStatus(nil, s); string(got) != "\x01"+zeros+"\x02"+zeros+"\x03"+zeros+"\x04"+zeros+"\x05"+zeros {
 		t.Errorf("a standing is %q", got)
 	}
 	if span, round := SharedSpan(1, 2, 3), Round(1, 2); span != (Span{1<<48 | 2, 3}) || round != 0x200000001 {
@@ -54,8 +54,8 @@ func TestPayloadsAreFixed(t *testing.T) {
 func TestNumbersAreFixed(t *testing.T) {
 	for name, n := range map[string]struct{ got, want uint64 }{
 		"MaxEager": {MaxEager, 64 << 10}, "MaxMessage": {MaxMessage, 1 << 40}, "MaxCredit": {MaxCredit, 1 << 50},
-		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62}, "AskIDs": {AskIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
-		"MaxHandles": {MaxHandles, 1 << 16}, "MaxAsks": {MaxAsks, 256}, "MaxSpans": {MaxSpans, 1 << 18},
+		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62}, "AskIDs": {ReadIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
+		"MaxHandles": {MaxHandles, 1 << 16}, "MaxAsks": {MaxReads, 256}, "MaxSpans": {MaxSpans, 1 << 18},
 		"KeyFormat": {KeyFormat, 1}, "a key's size": {uint64(len(Key{})), 24},
 		"UnknownKey": {uint64(UnknownKey), 0}, "Offered": {uint64(Offered), 1}, "Registered": {uint64(Registered), 2},
 		"MaxHandlers": {MaxHandlers, 1024}, "ReplyLane": {ReplyLane, 1024}, "MaxHeader": {MaxHeader, 4 << 10},

@@ -46,7 +46,7 @@ func TestFloodOfBellsAndDescriptorsIsBounded(t *testing.T) {
 		file := s.memfd(4096, sys.SizeSeals)
 		defer sys.Close(file)
 		before := len(descriptors())
-		const kept = wire.MaxAsks + wire.MaxShares
+		const kept = wire.MaxReads + wire.MaxShares
 		for i := range kept + rounds(2*kept) {
 			o.pass(fileMark, file)
 			o.pass(byte(i), file, file, file)
@@ -92,7 +92,7 @@ func (o *offender) grant(handle uint64, file, size int) *weft.Remote {
 	}()
 	o.hear(wire.Attach)
 	o.pass(fileMark, file)
-	o.post(frame{kind: wire.Attached, a: handle, b: wire.Grant{Verdict: wire.Offered, Rights: wire.AllRights, Size: size}.Word()})
+	o.post(frame{kind: wire.Attached, a: handle, b: wire.Grant{Result: wire.Offered, Rights: wire.AllRights, Size: size}.Word()})
 	s.await("Attach returns", attached)
 	s.ok(err)
 	return remote
@@ -128,13 +128,13 @@ func TestHugeFilesLeaveTheNodeItsAddressSpace(t *testing.T) {
 		page := s.memfd(regionHead+wire.PageSize, sys.SizeSeals)
 		o.pass(fileMark, page)
 		sys.Close(page)
-		o.post(frame{kind: wire.Share, a: wire.PageSlot, b: wire.PageSize})
+		o.post(frame{kind: wire.IPCShare, a: wire.PageSlot, b: wire.PageSize})
 		for slot := range wire.MaxShares {
 			size := wire.MaxMessage >> (max(slot-128, 0) / 6) // the later ones fill the gaps
 			file := s.memfd(regionHead+size, sys.SizeSeals)
 			o.pass(fileMark, file)
 			sys.Close(file)
-			o.post(frame{kind: wire.Share, a: uint64(slot), b: uint64(size)})
+			o.post(frame{kind: wire.IPCShare, a: uint64(slot), b: uint64(size)})
 		}
 		o.served()
 		p := s.connect(s.paths[0], script{})

@@ -46,13 +46,13 @@ func TestFramesThatBreakARuleLoseTheEndpoint(t *testing.T) {
 				frames []frame
 			}{
 				{"an unknown kind of frame", []frame{{kind: 200, payload: two}}},
-				{"over the size limit", []frame{{kind: wire.Announce, a: targetTag, b: wire.MaxMessage + 1}}},
+				{"over the size limit", []frame{{kind: wire.RTS, a: targetTag, b: wire.MaxMessage + 1}}},
 				{"beyond its credit", slices.Repeat([]frame{{kind: wire.Eager, a: 9, payload: noise()[:wire.MaxEager]}}, 140)},
-				{"beyond its credit", slices.Repeat([]frame{{kind: wire.Announce, a: 9, b: 1 << 30}}, 140_000)},
+				{"beyond its credit", slices.Repeat([]frame{{kind: wire.RTS, a: 9, b: 1 << 30}}, 140_000)},
 				{"beyond the stream's credit", data(wire.StreamID, wire.StreamWindow+1001)},
-				{"not asked for", append([]frame{{kind: wire.Announce, a: targetTag, b: 2 * targetSize}}, data(1, 2*targetSize)...)},
+				{"not asked for", append([]frame{{kind: wire.RTS, a: targetTag, b: 2 * targetSize}}, data(1, 2*targetSize)...)},
 				{"not asked for", append([]frame{span(wire.Write, writableHandle, 8, targetSize-8)}, frame{wire.Data, wire.WriteIDs | 1, math.MaxUint64, two})},
-				{"more bytes than were offered", []frame{{kind: wire.Accept, a: 1, b: targetSize + 1}}},
+				{"more bytes than were offered", []frame{{kind: wire.CTS, a: 1, b: targetSize + 1}}},
 				{"outside its region", []frame{{wire.Put, writableHandle, targetSize - 1, two}}},
 				{"outside its region", []frame{{wire.Put, allocatedHandle, math.MaxUint64, two}}},
 				{"outside its region", []frame{span(wire.Read, readOnlyHandle, 1, targetSize)}},
@@ -86,7 +86,7 @@ func encode(f frame, seq uint32, length int) []byte {
 func TestBytesThatAreNoFramesLoseTheEndpoint(t *testing.T) {
 	survive(t, time.Hour, func(s *survivor) {
 		on := s.farPaths()[0]
-		message, announce := frame{kind: wire.Eager, a: targetTag, payload: noise()[:100]}, frame{kind: wire.Announce, a: targetTag, b: targetSize}
+		message, announce := frame{kind: wire.Eager, a: targetTag, payload: noise()[:100]}, frame{kind: wire.RTS, a: targetTag, b: targetSize}
 		for _, c := range []struct {
 			reason string
 			bytes  func(next uint32) []byte
@@ -171,7 +171,7 @@ func randomFrame(rng *rand.Rand) frame {
 	case kind < 18:
 		f = frame{wire.Data, rng.Uint64N(4)<<62 | rng.Uint64N(2), number(), payload}
 	case kind < 21:
-		f = frame{kind: []wire.Kind{wire.Credit, wire.Flush, wire.Nudge}[kind%3], a: number(), b: number()}
+		f = frame{kind: []wire.Kind{wire.Credit, wire.Flush, wire.WakeUp}[kind%3], a: number(), b: number()}
 	default:
 		f = frame{wire.Kind(1 + rng.IntN(int(wire.LastKind))), rng.Uint64N(4), number(), payload[:min(len(payload), 8*rng.IntN(5))]}
 	}

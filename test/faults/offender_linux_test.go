@@ -93,7 +93,7 @@ func (s *survivor) rawLink(on path) transport.Link {
 	s.ok(err)
 	side := handshake.Side{
 		Choices:     []handshake.Choice{{Provider: map[string]transport.Provider{"shm": shm.Provider(), "tcp": tcp.Provider()}[on.transport]}},
-		Window:      wire.Window{Messages: 1 << 10, Bytes: 1 << 20},
+		Window:      wire.Credits{Messages: 1 << 10, Bytes: 1 << 20},
 		PeerTimeout: s.peerTimeout,
 		Credentials: credentials,
 		Cleartext:   !on.encrypted,
@@ -121,14 +121,14 @@ func (o *offender) persist(try func() bool) bool {
 func (o *offender) queue(f frame) bool {
 	h := wire.Header{Kind: f.kind, A: f.a, B: f.b}
 	posted := o.link.Post(h, f.payload)
-	if posted == transport.Refused && !o.persist(func() bool {
+	if posted == transport.NoRoom && !o.persist(func() bool {
 		o.link.Push()
 		posted = o.link.Post(h, f.payload)
-		return posted != transport.Refused
+		return posted != transport.NoRoom
 	}) {
 		return false
 	}
-	if o.next++; posted == transport.Lent {
+	if o.next++; posted == transport.ZeroCopy {
 		o.link.Reclaim()
 	}
 	return true
@@ -173,7 +173,7 @@ func (o *offender) hear(kind wire.Kind) bool {
 // served requires that the endpoint is alive, and has taken every frame so far.
 func (o *offender) served() {
 	o.s.Helper()
-	if !o.post(frame{kind: wire.Flush, a: uint64(o.next)}) || !o.hear(wire.Flushed) {
+	if !o.post(frame{kind: wire.Flush, a: uint64(o.next)}) || !o.hear(wire.FlushAck) {
 		o.s.Fatalf("an endpoint that broke no rule has ended: %v", o.verdict())
 	}
 }

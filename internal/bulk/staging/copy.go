@@ -9,7 +9,7 @@ import (
 // Copy copies src to dst, which is as long, and returns when that is done.
 func Copy(dst, src mem.Buffer) error {
 	for _, b := range [...]mem.Buffer{dst, src} {
-		if !b.IsKnown() {
+		if !b.IsCUDA() {
 			continue
 		}
 		err := b.Allocation().Verify()
@@ -30,7 +30,7 @@ func Copy(dst, src mem.Buffer) error {
 	defer p.Close()
 	var err error
 	switch {
-	case dst.IsKnown() && src.IsKnown():
+	case dst.IsCUDA() && src.IsCUDA():
 		err = p.Pull(dst, new(mem.Cursor), 0, []mem.Buffer{src})
 	case src.OnDevice():
 		err = p.download(dst, src)

@@ -174,7 +174,7 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 		for at := 0; at < src.Len(); {
 			part := dst.Part(cursor, offset, src.Len()-at)
 			switch {
-			case !part.IsKnown():
+			case !part.IsCUDA():
 				return 0, false, ErrPageable
 			case part.Allocation().Err() != nil || src.Allocation().Err() != nil:
 				return 0, false, cmp.Or(part.Allocation().Err(), src.Allocation().Err())
@@ -208,7 +208,7 @@ func (p *Pipe) Erase(dst mem.Buffer, offset, n int) {
 		part := dst.Part(&cursor, offset, end-offset)
 		offset += part.Len()
 		switch {
-		case !part.IsKnown() || part.Allocation().IsFreed():
+		case !part.IsCUDA() || part.Allocation().IsFreed():
 		case part.OnDevice():
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Len: part.Len()})
 		default:
@@ -249,7 +249,7 @@ func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Ch
 	for at := 0; at < n; {
 		part := buf.Part(cursor, offset+at, n-at)
 		switch staged := chunk.Address + uintptr(at); {
-		case part.IsKnown() && part.Allocation().Err() != nil:
+		case part.IsCUDA() && part.Allocation().Err() != nil:
 			return part.Allocation().Err()
 		case part.OnDevice() && upload:
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: staged, Len: part.Len()})

@@ -44,7 +44,7 @@ func (c Choice) Offer() wire.Offer {
 type Side struct {
 	Choices     []Choice // best first
 	Features    wire.Features
-	Window      wire.Window
+	Window      wire.Credits
 	PeerTimeout time.Duration
 	Credentials *auth.Credentials // nil if there are none
 	Cleartext   bool              // It lets data over TCP be in the clear in spite of Credentials, if the peer does too.
@@ -55,7 +55,7 @@ type Result struct {
 	Link      transport.Link
 	Transport string
 	Passed    []wire.Offer // the better transports, and why each lost
-	Window    wire.Window  // the peer's
+	Window    wire.Credits // the peer's
 
 	Version  int           // the newest that both sides speak
 	Features wire.Features // those that both sides have
@@ -269,8 +269,8 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 	t := &talk{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := connect(x.Choices[mine].Provider, transport.Setup{
-		Context: x.ctx, Talk: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
-		PeerTimeout: x.PeerTimeout, TheirTimeout: max(theirTimeout, MinPeerTimeout),
+		Context: x.ctx, Tokens: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
+		PeerTimeout: x.PeerTimeout, RemotePeerTimeout: max(theirTimeout, MinPeerTimeout),
 		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
 	})
 	if err = t.conclude(err); err != nil {

@@ -38,7 +38,7 @@ func connected(t *testing.T) (dialler, listener *net.TCPConn) {
 }
 
 func sideWith(choices ...Choice) Side {
-	return Side{Choices: choices, Window: wire.Window{Messages: 1}, PeerTimeout: MinPeerTimeout}
+	return Side{Choices: choices, Window: wire.Credits{Messages: 1}, PeerTimeout: MinPeerTimeout}
 }
 
 func overTCP() Choice { return Choice{Provider: tcp.Provider()} }
@@ -119,12 +119,12 @@ func TestListenerThatHangsUpDuringTheLastAttemptIsNotALackOfPaths(t *testing.T) 
 	dropped := make(chan struct{})
 	listener, dialler := overTCP(), overTCP()
 	listener.Connect = func(s transport.Setup) (transport.Link, error) {
-		err := s.Talk.Say(nil)
+		err := s.Tokens.SendToken(nil)
 		auth.Interrupt(far)
 		return nil, errors.Join(err, context.Canceled)
 	}
 	dialler.Connect = func(s transport.Setup) (transport.Link, error) {
-		_, err := s.Talk.Hear()
+		_, err := s.Tokens.ReceiveToken()
 		<-dropped
 		return nil, errors.Join(err, syscall.ECONNREFUSED)
 	}
@@ -141,7 +141,7 @@ func TestListenerThatHangsUpDuringTheLastAttemptIsNotALackOfPaths(t *testing.T) 
 
 // The peer's records are those of the last release that spoke version 1.
 func TestOlderPeerIsToldToUpgrade(t *testing.T) {
-	oldHello := wire.Record{Hello: &wire.Hello{OldestVersion: 1, NewestVersion: 1, Window: wire.Window{Messages: 1}}}
+	oldHello := wire.Record{Hello: &wire.Hello{OldestVersion: 1, NewestVersion: 1, Window: wire.Credits{Messages: 1}}}
 	oldRefusal := wire.Record{Failure: "no protocol version in common", Final: true}
 	for _, secret := range []string{"", "a secret that is long enough"} {
 		side := sideWith(overTCP())

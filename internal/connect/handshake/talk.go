@@ -10,7 +10,7 @@ type talk struct {
 	over   bool // a Failure has passed
 }
 
-func (t *talk) Say(token []byte) error { return t.say(wire.Record{Token: token}) }
+func (t *talk) SendToken(token []byte) error { return t.say(wire.Record{Token: token}) }
 
 func (t *talk) say(r wire.Record) error {
 	t.myTurn = false
@@ -21,7 +21,7 @@ func (t *talk) say(r wire.Record) error {
 	return nil
 }
 
-func (t *talk) Hear() ([]byte, error) {
+func (t *talk) ReceiveToken() ([]byte, error) {
 	t.myTurn = true
 	r, err := t.x.read()
 	switch {
@@ -40,7 +40,7 @@ func (t *talk) Hear() ([]byte, error) {
 func (t *talk) conclude(err error) error {
 	if err != nil {
 		if !t.over && !t.myTurn {
-			_, _ = t.Hear() // err is this side's reason, whatever the peer's is
+			_, _ = t.ReceiveToken() // err is this side's reason, whatever the peer's is
 		}
 		if !t.over {
 			_ = t.say(failureRecord(err, false)) // recorded in x.broken
@@ -66,8 +66,8 @@ func (t *talk) conclude(err error) error {
 // turn passes one empty record.
 func (t *talk) turn(speak bool) error {
 	if speak {
-		return t.Say(nil)
+		return t.SendToken(nil)
 	}
-	_, err := t.Hear()
+	_, err := t.ReceiveToken()
 	return err
 }

@@ -9,22 +9,22 @@ import (
 // step is how much is copied between looks at the context.
 const step = 1 << 20
 
-// Mover copies blocks between a View and local memory, for one operation.
-type Mover struct {
+// Copier copies blocks between a View and local memory, for one operation.
+type Copier struct {
 	ctx      context.Context
 	chain    mem.Chain
 	unlooked int
 	put, got uint64
 }
 
-// NewMover returns a Mover for an operation of size bytes in all.
-func NewMover(ctx context.Context, size int) Mover {
-	return Mover{ctx: ctx, chain: mem.Chain{Uncached: mem.Streams(size)}}
+// NewCopier returns a Mover for an operation of size bytes in all.
+func NewCopier(ctx context.Context, size int) Copier {
+	return Copier{ctx: ctx, chain: mem.Chain{NonTemporal: mem.UseNonTemporal(size)}}
 }
 
 // Move has buf copied to block, or with get set block to buf, by the time of
 // Finish. They are equally long. It fails only with the context's error.
-func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
+func (m *Copier) Move(block []byte, buf mem.Buffer, get bool) error {
 	var cursor mem.Cursor
 	for at := 0; at < len(block); {
 		src := buf.At(&cursor, at)
@@ -50,7 +50,7 @@ func (m *Mover) Move(block []byte, buf mem.Buffer, get bool) error {
 }
 
 // Finish ends the operation, and orders it before later looks at v's board.
-func (m *Mover) Finish(v *View) {
+func (m *Copier) Finish(v *View) {
 	if m.chain.Finish(); m.got > 0 {
 		v.Moved.Got.Add(m.got)
 	} else {
@@ -88,7 +88,7 @@ func (v *View) Get(ctx context.Context, block []byte, buf mem.Buffer) error {
 }
 
 func (v *View) move(ctx context.Context, block []byte, buf mem.Buffer, get bool) error {
-	m := NewMover(ctx, len(block))
+	m := NewCopier(ctx, len(block))
 	defer m.Finish(v)
 	return m.Move(block, buf, get)
 }

@@ -26,16 +26,16 @@ func (l InMemory) Peek(wait bool) (wire.Header, []byte) {
 }
 
 // Skip implements transport.Peeker.
-func (l InMemory) Skip() { l.SkipLines(1) }
+func (l InMemory) Skip() { l.SkipSlots(1) }
 
-// Anticipate implements transport.Peeker.
-func (InMemory) Anticipate() {}
+// PrefetchReply implements transport.Peeker.
+func (InMemory) PrefetchReply() {}
 
-// Lines implements transport.Peeker.
-func (l InMemory) Lines() (lines []mem.Line, seq uint32) {
+// Slots implements transport.Peeker.
+func (l InMemory) Slots() (lines []mem.Slot, seq uint32) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	lines = make([]mem.Line, 3)
+	lines = make([]mem.Slot, 3)
 	for i, f := range l.inbox[:min(len(l.inbox), len(lines))] {
 		if line := &lines[i]; l.isDue(f) {
 			line.Head.Store(wire.Word(f.header.Kind, f.header.Seq, len(f.payload)))
@@ -46,14 +46,14 @@ func (l InMemory) Lines() (lines []mem.Line, seq uint32) {
 	return lines, seq
 }
 
-// SkipLines implements transport.Peeker.
-func (l InMemory) SkipLines(n int) {
+// SkipSlots implements transport.Peeker.
+func (l InMemory) SkipSlots(n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.remove(0, n)
 }
 
 // PostList implements transport.Gatherer.
-func (l InMemory) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+func (l InMemory) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 	return l.Post(h, slices.Concat(pieces...))
 }

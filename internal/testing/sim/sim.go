@@ -19,12 +19,12 @@ import (
 
 // Config shapes a pair of links. Zero sizes take defaults.
 type Config struct {
-	Seed     uint64
-	Overtake int // 0 keeps frames in order
-	MaxDelay int // in polls by the receiver
-	Room     int // frames in flight each way
-	MaxEager int
-	MaxData  int
+	Seed       uint64
+	MaxReorder int // 0 keeps frames in order
+	MaxDelay   int // in polls by the receiver
+	Room       int // frames in flight each way
+	MaxEager   int
+	MaxData    int
 
 	// Relaxed lets only writes to regions overtake, and only other such writes, as
 	// PCIe's relaxed ordering does. Any other frame pushes those ahead of it.
@@ -98,15 +98,15 @@ func (l *Link) Overtaken() int {
 
 // Caps implements transport.Link.
 func (l *Link) Caps() transport.Caps {
-	return transport.Caps{Overtake: l.Overtake, MaxEager: l.MaxEager, MaxData: l.MaxData, PollCost: 4}
+	return transport.Caps{MaxReorder: l.MaxReorder, MaxEager: l.MaxEager, MaxData: l.MaxData, PollCost: 4}
 }
 
 // Post implements transport.Link.
-func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
+func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.peer.inbox) >= l.Room {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	if l.OnPost != nil {
 		l.OnPost(h, payload)
@@ -114,11 +114,11 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 	f := l.number(h, payload)
 	if f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0; f.lent {
 		f.kept, l.kept = true, append(l.kept, f)
-		return transport.Lent
+		return transport.ZeroCopy
 	}
 	if f.payload = slices.Clone(payload); l.Socket && l.rng.IntN(3) == 0 {
 		f.kept, l.kept = true, append(l.kept, f)
-		return transport.Held
+		return transport.Buffered
 	}
 	l.peer.wake()
 	return transport.Sent
@@ -159,15 +159,15 @@ func (l *Link) release(n int) {
 }
 
 // Push implements transport.Link.
-func (l *Link) Push() transport.Pushed {
+func (l *Link) Push() transport.PushResult {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	n := l.rng.IntN(len(l.kept) + 1)
 	l.release(n)
-	p := transport.Pushed{Moved: n > 0, Drained: len(l.kept) == 0}
+	p := transport.PushResult{Moved: n > 0, Drained: len(l.kept) == 0}
 	for _, f := range l.kept {
 		if f.lent {
-			p.Loans++
+			p.ZeroCopyPending++
 		}
 	}
 	return p
@@ -231,7 +231,7 @@ func (l *Link) next(advance bool) (*frame, error) {
 		if !l.isDue(f) {
 			continue
 		}
-		if l.Socket && l.Overtake == 0 && f.header.Kind == wire.Data && len(f.payload) > 0 && l.rng.IntN(3) == 0 {
+		if l.Socket && l.MaxReorder == 0 && f.header.Kind == wire.Data && len(f.payload) > 0 && l.rng.IntN(3) == 0 {
 			start, n := *f, l.rng.IntN(len(f.payload))
 			start.payload, f.payload, f.rest = f.payload[:n], f.payload[n:], true
 			f.header.B += uint64(n)
@@ -258,7 +258,7 @@ func (l *Link) remove(i, n int) {
 // reachable returns the frames that may arrive next.
 func (l *Link) reachable() []*frame {
 	for i, f := range l.inbox {
-		if int(f.header.Seq-l.inbox[0].header.Seq) > l.Overtake {
+		if int(f.header.Seq-l.inbox[0].header.Seq) > l.MaxReorder {
 			return l.inbox[:i]
 		}
 		if l.Relaxed && !isWrite(f.header) {
@@ -327,7 +327,7 @@ func (l *Link) Crash() {
 	defer l.mu.Unlock()
 	lost := false
 	l.peer.inbox = slices.DeleteFunc(l.peer.inbox, func(f *frame) bool {
-		lost = lost && l.Overtake == 0 || f.kept || l.rng.IntN(2) == 0
+		lost = lost && l.MaxReorder == 0 || f.kept || l.rng.IntN(2) == 0
 		return lost
 	})
 	l.shut()

@@ -57,13 +57,13 @@ func connect(s transport.Setup) (transport.Link, error) {
 		return nil, err
 	}
 	if s.Dialled {
-		return call(s.Talk)
+		return call(s.Tokens)
 	}
-	return answer(s.Talk)
+	return answer(s.Tokens)
 }
 
-func call(talk transport.Talk) (transport.Link, error) {
-	token, err := talk.Hear()
+func call(talk transport.TokenExchange) (transport.Link, error) {
+	token, err := talk.ReceiveToken()
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func call(talk transport.Talk) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = talk.Say(nil)
+	err = talk.SendToken(nil)
 	if err != nil {
 		link.Close()
 		return nil, err
@@ -122,7 +122,7 @@ func passSegment(token []byte) (_ transport.Link, err error) {
 
 // answer waits only on the handshake. When the peer has spoken there, its
 // descriptor is already queued, so no other caller can hold this up.
-func answer(talk transport.Talk) (transport.Link, error) {
+func answer(talk transport.TokenExchange) (transport.Link, error) {
 	token := make([]byte, nameSize+secretSize)
 	_, _ = rand.Read(token) // never fails
 	door, err := newSocket()
@@ -136,10 +136,10 @@ func answer(talk transport.Talk) (transport.Link, error) {
 	if err := unix.Listen(door, maxCallers); err != nil {
 		return nil, os.NewSyscallError("listening on a Unix socket", err)
 	}
-	if err := talk.Say(token); err != nil {
+	if err := talk.SendToken(token); err != nil {
 		return nil, err
 	}
-	if _, err := talk.Hear(); err != nil {
+	if _, err := talk.ReceiveToken(); err != nil {
 		return nil, err
 	}
 	// A stranger can queue a descriptor whose last close blocks, so its socket is closed without the lock.

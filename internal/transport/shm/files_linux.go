@@ -47,7 +47,7 @@ func (l *link) drain() error {
 		return err
 	case n == 0:
 		return unix.ECONNRESET
-	case rings[n-1] == fileMark && len(l.files) < wire.MaxAsks+wire.MaxShares:
+	case rings[n-1] == fileMark && len(l.files) < wire.MaxReads+wire.MaxShares:
 		l.files = append(l.files, l.keep(file))
 	case file >= 0:
 		sys.Close(file)

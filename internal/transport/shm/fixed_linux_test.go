@@ -19,7 +19,7 @@ func TestSegmentIsFixed(t *testing.T) {
 	long := strings.Repeat("x", 41)
 	for _, l := range []*link{dialler, listener} {
 		for _, payload := range []string{long[:40], long, long} {
-			if l.Post(wire.Header{Kind: wire.Eager, A: 2, B: 3}, []byte(payload)) == transport.Refused {
+			if l.Post(wire.Header{Kind: wire.Eager, A: 2, B: 3}, []byte(payload)) == transport.NoRoom {
 				t.Fatal("an empty ring is full")
 			}
 		}

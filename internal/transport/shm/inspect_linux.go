@@ -11,15 +11,15 @@ import (
 )
 
 // Inspect implements transport.Inspector. It cannot see into another PID namespace.
-func (l *link) Inspect() transport.Sign {
+func (l *link) Inspect() transport.PeerState {
 	peer, err := unix.GetsockoptUcred(l.socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil || peer.Pid == 0 {
-		return transport.NoSign
+		return transport.PeerUnknown
 	}
 	// The state follows the process's name, which may hold anything.
 	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(int(peer.Pid)) + "/stat")
 	if rest := stat[bytes.LastIndexByte(stat, ')')+1:]; len(rest) > 1 && (rest[1] == 'T' || rest[1] == 't') {
-		return transport.Stopped
+		return transport.PeerStopped
 	}
-	return transport.NoSign
+	return transport.PeerUnknown
 }

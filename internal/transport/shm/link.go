@@ -77,7 +77,7 @@ func (*link) Caps() transport.Caps {
 	return transport.Caps{MaxEager: maxFrame, MaxData: dataChunk, PollCost: 1}
 }
 
-func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
+func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
 	sys.RaceSync()
 	w := &l.out
 	seq, n := w.at.slots, len(payload)
@@ -85,7 +85,7 @@ func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 	if mem.IsWords(n) && seq-uint32(w.seen) < usableSlots {
 		mem.CopyWords(&slot.Rest[0], &payload[0], n)
 	} else if !w.store(slot, payload) {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, seq, n))
@@ -101,13 +101,13 @@ func (l *link) Post(h wire.Header, payload []byte) transport.Posted {
 	return transport.Sent
 }
 
-func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 	sys.RaceSync()
 	w, n := &l.out, mem.List(pieces).Len()
 	slot := &w.slots[w.at.slots%slotCount]
 	place, ok := w.reserve(slot, n)
 	if !ok {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	w.bulk.copy(place, pieces)
 	w.locate(slot, place)
@@ -120,7 +120,7 @@ func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
 	return transport.Sent
 }
 
-func (*link) Push() transport.Pushed { return transport.Pushed{Drained: true} }
+func (*link) Push() transport.PushResult { return transport.PushResult{Drained: true} }
 
 func (*link) Reclaim() {}
 

@@ -66,14 +66,14 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 // longer, and the peer would take the line back, so an active message leaves it to Anticipate.
 func (l *link) fetchReplyLine() { mem.PrefetchWrite(&l.out.slots[l.out.at.slots%slotCount]) }
 
-func (l *link) Anticipate() {
+func (l *link) PrefetchReply() {
 	if l.untilSlip == slipAfter-1 {
 		l.fetchReplyLine()
 	}
 }
 
 // await returns the next frame's first word, or 0 if it does not come soon.
-func (l *link) await(slot *mem.Line) uint64 {
+func (l *link) await(slot *mem.Slot) uint64 {
 	for range peekPauses {
 		if w := slot.Head.Load(); uint32(w>>32) == l.in.at.slots && w != 0 {
 			return w
@@ -98,16 +98,16 @@ func (l *link) slip() {
 
 func (l *link) Skip() {
 	l.in.at.bytes = l.in.end
-	l.SkipLines(1)
+	l.SkipSlots(1)
 }
 
-func (l *link) Lines() ([]mem.Line, uint32) {
+func (l *link) Slots() ([]mem.Slot, uint32) {
 	sys.RaceSync()
 	first := l.in.at.slots % slotCount
 	return l.in.slots[first:min(first+pollFrames, slotCount)], l.in.at.slots
 }
 
-func (l *link) SkipLines(n int) {
+func (l *link) SkipSlots(n int) {
 	l.in.at.slots += uint32(n)
 	l.untilSlip -= n
 	if l.in.owesReport() {

@@ -30,7 +30,7 @@ const (
 	writeAhead  = 24
 	usableSlots = slotCount - writeAhead - 4
 
-	maxInline = len(mem.Line{}.Rest)
+	maxInline = len(mem.Slot{}.Rest)
 	maxFrame  = wire.MaxEager
 
 	// The reader reports its place after this much, and before it sleeps. A
@@ -46,7 +46,7 @@ const (
 // before it, and read is stored after the payload was used and loaded before
 // the memory is written again.
 type ring struct {
-	slots *[slotCount]mem.Line
+	slots *[slotCount]mem.Slot
 	area  []byte
 	read  *atomic.Uint64 // the reader's last reported place
 }
@@ -70,10 +70,10 @@ func (p place) claim(n int, again bool) (offset int, end uint32) {
 // says what it sleeps for. Words that different cores write lie two lines
 // apart, because lines are prefetched in pairs.
 func side(segment []byte, i int) (r ring, asleep *atomic.Uint64) {
-	control := mem.Lines(segment[:pageSize])
+	control := mem.Slots(segment[:pageSize])
 	area := segment[pageSize+2*ringSize+i*areaSize:]
 	return ring{
-		slots: (*[slotCount]mem.Line)(mem.Lines(segment[pageSize+i*ringSize:])),
+		slots: (*[slotCount]mem.Slot)(mem.Slots(segment[pageSize+i*ringSize:])),
 		area:  area[:areaSize:areaSize],
 		read:  &control[4*i].Head,
 	}, &control[4*i+2].Head
@@ -89,7 +89,7 @@ type writer struct {
 // reserve returns the place of a payload of n bytes, if there is room for its
 // frame. A false report from the reader can only make the writer wait, or
 // overwrite what that reader has not read.
-func (w *writer) reserve(slot *mem.Line, n int) (place []byte, ok bool) {
+func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 	offset, end := 0, w.at.bytes
 	if n > maxInline {
 		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.reach.bytes())
@@ -107,7 +107,7 @@ func (w *writer) reserve(slot *mem.Line, n int) (place []byte, ok bool) {
 
 // locate tells the reader whether place, which has been filled, begins the
 // area. Were the slot written sooner, a reader that spins would take it back.
-func (w *writer) locate(slot *mem.Line, place []byte) {
+func (w *writer) locate(slot *mem.Slot, place []byte) {
 	if len(place) > maxInline {
 		if slot.Rest[0] = 0; &place[0] == &w.area[0] {
 			slot.Rest[0] = 1
@@ -115,7 +115,7 @@ func (w *writer) locate(slot *mem.Line, place []byte) {
 	}
 }
 
-func (w *writer) store(slot *mem.Line, payload []byte) bool {
+func (w *writer) store(slot *mem.Slot, payload []byte) bool {
 	place, ok := w.reserve(slot, len(payload))
 	switch {
 	case !ok:

@@ -52,7 +52,7 @@ func (s *stores) copy(dst []byte, pieces [][]byte) {
 	if len(pieces) == 1 && !s.uncached {
 		mem.Copy(dst, pieces[0])
 	} else {
-		chain := mem.Chain{Uncached: s.uncached}
+		chain := mem.Chain{NonTemporal: s.uncached}
 		for _, p := range pieces {
 			chain.Add(dst[:len(p)], p)
 			dst = dst[len(p):]

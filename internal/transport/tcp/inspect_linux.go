@@ -7,7 +7,7 @@ import (
 )
 
 // Inspect implements transport.Inspector.
-func (l *link) Inspect() transport.Sign {
+func (l *link) Inspect() transport.PeerState {
 	info, err := unix.GetsockoptTCPInfo(l.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 	switch {
 	case err != nil:
@@ -15,9 +15,9 @@ func (l *link) Inspect() transport.Sign {
 		return transport.Unacknowledged
 	case info.Unacked > 0:
 	case info.Notsent_bytes > 0 && info.Snd_wnd < info.Snd_mss:
-		return transport.WindowShut
+		return transport.ZeroWindow
 	case info.Notsent_bytes == 0:
 		return transport.Acknowledged
 	}
-	return transport.NoSign
+	return transport.PeerUnknown
 }

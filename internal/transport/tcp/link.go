@@ -47,7 +47,7 @@ func Provider() transport.Provider {
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
-	p := newPatience(s.PeerTimeout, s.TheirTimeout)
+	p := newPatience(s.PeerTimeout, s.RemotePeerTimeout)
 	if err := keepAlive(s.Conn, p); err != nil {
 		return nil, err
 	}
@@ -94,13 +94,15 @@ func (*link) Caps() transport.Caps {
 	return transport.Caps{MaxEager: wire.MaxEager, MaxData: dataChunk, PollCost: 24}
 }
 
-func (l *link) Post(h wire.Header, payload []byte) transport.Posted { return l.out.post(h, payload) }
+func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
+	return l.out.post(h, payload)
+}
 
-func (l *link) PostList(h wire.Header, pieces [][]byte) transport.Posted {
+func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 	return l.out.postList(h, pieces)
 }
 
-func (l *link) Push() transport.Pushed { return l.out.push() }
+func (l *link) Push() transport.PushResult { return l.out.push() }
 
 func (l *link) Reclaim() { l.out.reclaim() }
 

@@ -68,7 +68,7 @@ func (r *recorder) drain(l *link) error {
 func TestLoneFramesLeaveAtOnceAndARunIsCoalesced(t *testing.T) {
 	a, b := socketPair(t)
 	var got recorder
-	post := func() transport.Posted { return a.Post(wire.Header{Kind: wire.Eager}, []byte("12345678")) }
+	post := func() transport.PostResult { return a.Post(wire.Header{Kind: wire.Eager}, []byte("12345678")) }
 	for i := range 10 {
 		time.Sleep(10 * runGap)
 		if p := post(); p != transport.Sent || got.drain(b) != nil || got.frames != i+1 {
@@ -77,7 +77,7 @@ func TestLoneFramesLeaveAtOnceAndARunIsCoalesced(t *testing.T) {
 	}
 	// However the test is interrupted, some frame comes right after another.
 	posted := 10
-	for ; post() != transport.Held; posted++ {
+	for ; post() != transport.Buffered; posted++ {
 		if posted == 100_000 || got.drain(b) != nil {
 			t.Fatal("no frame of a run was held")
 		}
@@ -93,7 +93,7 @@ func TestLoneFramesLeaveAtOnceAndARunIsCoalesced(t *testing.T) {
 func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	a, b := socketPair(t)
 	payload := bytes.Repeat([]byte("weft"), dataChunk/4)
-	if p := a.Post(wire.Header{Kind: wire.Data}, payload); p != transport.Lent {
+	if p := a.Post(wire.Header{Kind: wire.Data}, payload); p != transport.ZeroCopy {
 		t.Fatalf("the fate of a frame larger than the socket is %d", p)
 	}
 	a.Reclaim()
@@ -102,7 +102,7 @@ func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	got := recorder{room: make([]byte, dataChunk)}
 	for drained := false; !drained; {
 		p := a.Push()
-		if drained = p.Drained; p.Loans != 0 || got.drain(b) != nil {
+		if drained = p.Drained; p.ZeroCopyPending != 0 || got.drain(b) != nil {
 			t.Fatalf("after Reclaim: %+v", p)
 		}
 	}
@@ -144,7 +144,7 @@ func TestWriteFaultEndsTheLinkThoughTheSocketStaysOpen(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = unix.Munmap(unreadable) }()
-	if p := a.Post(wire.Header{Kind: wire.Eager}, unreadable); p != transport.Refused || a.Arm(true) != 0 {
+	if p := a.Post(wire.Header{Kind: wire.Eager}, unreadable); p != transport.NoRoom || a.Arm(true) != 0 {
 		t.Fatalf("the frame's fate is %d, or the link may sleep", p)
 	}
 	if _, err := a.Poll(new(recorder)); !errors.Is(err, unix.EFAULT) {

@@ -21,7 +21,7 @@ func TestALinkWithinAHostIsNotPaced(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer c.Close()
-	link, err := connect(transport.Setup{Conn: c, PeerTimeout: time.Minute, TheirTimeout: time.Minute})
+	link, err := connect(transport.Setup{Conn: c, PeerTimeout: time.Minute, RemotePeerTimeout: time.Minute})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -139,7 +139,7 @@ func TestEncryptedLinkNeverSleepsOnItsInputAndThenHoldsNothing(t *testing.T) {
 				h.Kind, payload = wire.Data, make([]byte, rng.Uint64()%dataChunk)
 			}
 			_, _ = rng.Read(payload)
-			if a.Post(h, payload) != transport.Refused {
+			if a.Post(h, payload) != transport.NoRoom {
 				want = append(want, payload...)
 			}
 			a.Reclaim()

@@ -61,17 +61,17 @@ func (w *writer) open(h wire.Header, length int) bool {
 	return true
 }
 
-func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
+func (w *writer) post(h wire.Header, payload []byte) transport.PostResult {
 	if len(payload) > maxSmall {
 		return w.postList(h, [][]byte{payload})
 	}
 	first := len(w.buf) == 0
 	if !w.open(h, len(payload)) {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	w.buf = append(w.buf, payload...)
 	if h.Kind == wire.Write && len(w.buf) < batchSize {
-		return transport.Held // its Data is next
+		return transport.Buffered // its Data is next
 	}
 	if w.run++; w.run > runPrompt {
 		now := sys.Now()
@@ -82,7 +82,7 @@ func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
 			w.run = 1
 		} else if len(w.buf) < batchSize && now-w.heldSince < batchAge {
 			w.last = now
-			return transport.Held
+			return transport.Buffered
 		}
 	}
 	w.write()
@@ -92,21 +92,21 @@ func (w *writer) post(h wire.Header, payload []byte) transport.Posted {
 	return w.fate()
 }
 
-func (w *writer) fate() transport.Posted {
+func (w *writer) fate() transport.PostResult {
 	switch {
 	case w.fault != nil:
-		return transport.Refused
+		return transport.NoRoom
 	case w.lent:
-		return transport.Lent
+		return transport.ZeroCopy
 	case w.blocked:
-		return transport.Held
+		return transport.Buffered
 	}
 	return transport.Sent
 }
 
-func (w *writer) postList(h wire.Header, pieces [][]byte) transport.Posted {
+func (w *writer) postList(h wire.Header, pieces [][]byte) transport.PostResult {
 	if w.blocked || w.fault != nil {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	w.pad(pieces[0])
 	w.open(h, mem.List(pieces).Len())
@@ -147,14 +147,14 @@ func (w *writer) dropTail() {
 	w.list, w.tail, w.lent = w.list[:0], nil, false
 }
 
-func (w *writer) push() transport.Pushed {
-	var p transport.Pushed
+func (w *writer) push() transport.PushResult {
+	var p transport.PushResult
 	if !w.empty() && w.fault == nil {
 		p.Moved = w.write()
 	}
 	p.Drained = w.empty()
 	if w.lent {
-		p.Loans = 1
+		p.ZeroCopyPending = 1
 	}
 	return p
 }

@@ -69,9 +69,9 @@ type lane struct {
 	each    int64 // sends for each queue
 
 	tally
-	_      mem.Line
+	_      mem.Slot
 	shared struct{ done, received atomic.Int64 } // tally, for another thread
-	_      mem.Line
+	_      mem.Slot
 }
 
 // tour spreads small messages over a buffer, so that a device does not wait on one line.

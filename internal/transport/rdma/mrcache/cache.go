@@ -29,18 +29,18 @@ type Access struct {
 	Remote  wire.Rights // of a peer's device that has the keys
 }
 
-// Keys name registered memory to a device.
-type Keys struct {
-	Base          uint64 // the device's address for the first byte
-	Own, ForPeers uint32
-	Close         func()
+// MR name registered memory to a device.
+type MR struct {
+	Base       uint64 // the device's address for the first byte
+	LKey, RKey uint32
+	Close      func()
 }
 
-// Pin is a registration.
-type Pin struct {
+// Ref is a registration.
+type Ref struct {
 	Range
 	Access
-	Keys
+	MR
 
 	holders atomic.Int32 // a Cache that keeps it is one
 	refusal error        // it is a record that there can be none
@@ -58,10 +58,10 @@ type Pin struct {
 }
 
 // At returns the device's address for a buffer that p covers.
-func (p *Pin) At(buf mem.Buffer) uint64 { return p.Base + uint64(rangeOf(buf).Address-p.Address) }
+func (p *Ref) At(buf mem.Buffer) uint64 { return p.Base + uint64(rangeOf(buf).Address-p.Address) }
 
 // Release ends a holder's use. p may be nil.
-func (p *Pin) Release() {
+func (p *Ref) Release() {
 	if p != nil && p.holders.Add(-1) == 0 && p.refusal == nil {
 		p.Close()
 	}
@@ -69,7 +69,7 @@ func (p *Pin) Release() {
 
 // current reports whether p's addresses still have its pages, given the id of the
 // allocation that is there now.
-func (p *Pin) current(id uint64) bool {
+func (p *Ref) current(id uint64) bool {
 	switch {
 	case p.id != id:
 		return false
@@ -81,11 +81,11 @@ func (p *Pin) current(id uint64) bool {
 
 // Cache is the registrations of one device. It is safe for concurrent use.
 type Cache struct {
-	register func(Range, Access) (Keys, error)
+	register func(Range, Access) (MR, error)
 
 	mu       sync.Mutex
-	local    index[*Pin] // which no peer can name
-	byExtent map[*Extent][]*Pin
+	local    index[*Ref] // which no peer can name
+	byExtent map[*Extent][]*Ref
 	uses     uint64
 
 	onGPU     atomic.Int32 // those of local that have an id
@@ -93,8 +93,8 @@ type Cache struct {
 }
 
 // NewCache returns one that calls register, with no lock held.
-func NewCache(register func(Range, Access) (Keys, error)) *Cache {
-	c := &Cache{register: register, byExtent: map[*Extent][]*Pin{}}
+func NewCache(register func(Range, Access) (MR, error)) *Cache {
+	c := &Cache{register: register, byExtent: map[*Extent][]*Ref{}}
 	process.Lock()
 	defer process.Unlock()
 	process.caches = append(process.caches, c)
@@ -103,7 +103,7 @@ func NewCache(register func(Range, Access) (Keys, error)) *Cache {
 
 // Close ends every registration. None is held.
 func (c *Cache) Close() {
-	c.dropIf(func(*Pin) bool { return true })
+	c.dropIf(func(*Ref) bool { return true })
 	process.Lock()
 	defer process.Unlock()
 	process.caches = slices.DeleteFunc(process.caches, func(other *Cache) bool { return other == c })
@@ -112,14 +112,14 @@ func (c *Cache) Close() {
 // ErrSmall says that host memory is quicker to copy than to register.
 var ErrSmall = errors.New("the piece is too small to register")
 
-// Hold returns a registration, for this side's device alone, of a buffer that is one slice
+// Acquire returns a registration, for this side's device alone, of a buffer that is one slice
 // or is from Allocation.Slice. The caller keeps the buffer alive until Release.
-func (c *Cache) Hold(buf mem.Buffer, access Access) (*Pin, error) {
+func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
 	access.Relaxed = access.Relaxed && access.Write
 	r, whole, keep := rangeOf(buf), Range{}, false
 	var e mem.Export
 	var err error
-	if buf.IsKnown() {
+	if buf.IsCUDA() {
 		if e, keep, err = gpuOf(buf).Locate(buf.Allocation()); err != nil {
 			return nil, err
 		}
@@ -130,9 +130,9 @@ func (c *Cache) Hold(buf mem.Buffer, access Access) (*Pin, error) {
 	if p := c.find(r, access, e.ID); p != nil {
 		return p.unlessRefused()
 	}
-	p := &Pin{Range: r, Access: access, id: e.ID}
+	p := &Ref{Range: r, Access: access, id: e.ID}
 	switch {
-	case buf.IsKnown():
+	case buf.IsCUDA():
 		p.Range, p.driver = whole, gpuOf(buf)
 	case p.enterExtent():
 		keep = true
@@ -151,14 +151,14 @@ func (c *Cache) Hold(buf mem.Buffer, access Access) (*Pin, error) {
 	return p.unlessRefused()
 }
 
-func (p *Pin) unlessRefused() (*Pin, error) {
+func (p *Ref) unlessRefused() (*Ref, error) {
 	if p.refusal != nil {
 		return nil, p.refusal
 	}
 	return p, nil
 }
 
-func (p *Pin) enterExtent() bool {
+func (p *Ref) enterExtent() bool {
 	if p.within = extentAround(p.Range); p.within != nil {
 		p.Range = p.within.Range
 	}
@@ -166,7 +166,7 @@ func (p *Pin) enterExtent() bool {
 }
 
 // watchHeap reports whether a byte of p's is in Go's heap, and then has p end with its object.
-func (c *Cache) watchHeap(p *Pin, anchor *byte) (inHeap bool) {
+func (c *Cache) watchHeap(p *Ref, anchor *byte) (inHeap bool) {
 	defer func() { _ = recover() }() // AddCleanup's way to say that it is not
 	if p.cleanup = runtime.AddCleanup(anchor, c.drop, p); p.cleanup == (runtime.Cleanup{}) {
 		return false // it is a global variable, which may be read-only
@@ -175,21 +175,21 @@ func (c *Cache) watchHeap(p *Pin, anchor *byte) (inHeap bool) {
 	return true
 }
 
-func (c *Cache) open(p *Pin) (err error) {
+func (c *Cache) open(p *Ref) (err error) {
 	if p.Write && p.GPU != nil && !p.GPU.Ordered() {
 		if err := p.GPU.Settle(); err != nil {
 			return err
 		}
 	}
-	p.Keys, err = c.register(p.Range, p.Access)
+	p.MR, err = c.register(p.Range, p.Access)
 	p.holders.Store(1)
 	return err
 }
 
-func (c *Cache) find(r Range, access Access, id uint64) *Pin {
+func (c *Cache) find(r Range, access Access, id uint64) *Ref {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	p, found := c.local.find(r, func(p *Pin) bool {
+	p, found := c.local.find(r, func(p *Ref) bool {
 		return (p.Access == access || !access.Write && p.refusal == nil) && p.current(id)
 	})
 	if found && p.refusal == nil { // a refusal grows idle, and so is tried again
@@ -201,7 +201,7 @@ func (c *Cache) find(r Range, access Access, id uint64) *Pin {
 }
 
 // keep adds p, unless its Extent has ended.
-func (c *Cache) keep(p *Pin) bool {
+func (c *Cache) keep(p *Ref) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if p.within != nil {
@@ -216,7 +216,7 @@ func (c *Cache) keep(p *Pin) bool {
 		return true // the Cache is its one holder, so that a drop ends it at once
 	}
 	if len(c.local) == maxKept {
-		c.dropLocked(slices.MinFunc(c.local, func(a, b *Pin) int { return int(a.used - b.used) }))
+		c.dropLocked(slices.MinFunc(c.local, func(a, b *Ref) int { return int(a.used - b.used) }))
 	}
 	if p.holders.Add(1); p.id != 0 {
 		c.onGPU.Add(1)
@@ -227,40 +227,40 @@ func (c *Cache) keep(p *Pin) bool {
 
 // Expose registers e for peers' devices until it ends, or the Cache does. If no peer is to
 // have the keys after all, undo ends a registration that this call has made.
-func (c *Cache) Expose(e *Extent, access Access) (k Keys, undo func(), err error) {
-	p := &Pin{Range: e.Range, Access: access, within: e}
-	if e.buf.IsKnown() {
+func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) {
+	p := &Ref{Range: e.Range, Access: access, within: e}
+	if e.buf.IsCUDA() {
 		export, _, err := gpuOf(e.buf).Locate(e.buf.Allocation())
 		if p.id = export.ID; err != nil {
-			return Keys{}, nil, err
+			return MR{}, nil, err
 		}
 	}
 	c.mu.Lock()
 	for _, old := range c.byExtent[e] {
 		if old.Access == access && old.id == p.id {
 			c.mu.Unlock()
-			return old.Keys, func() {}, nil
+			return old.MR, func() {}, nil
 		}
 	}
 	c.mu.Unlock()
 	if err := c.open(p); err != nil {
-		return Keys{}, nil, err
+		return MR{}, nil, err
 	}
 	if !c.keep(p) {
 		p.Release()
-		return Keys{}, nil, net.ErrClosed
+		return MR{}, nil, net.ErrClosed
 	}
-	return p.Keys, func() { c.drop(p) }, nil
+	return p.MR, func() { c.drop(p) }, nil
 }
 
-func (c *Cache) drop(p *Pin) {
+func (c *Cache) drop(p *Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.dropLocked(p)
 }
 
 // dropLocked deregisters with the lock held, so that whoever drops p second waits for that.
-func (c *Cache) dropLocked(p *Pin) {
+func (c *Cache) dropLocked(p *Ref) {
 	if !p.kept {
 		return
 	}
@@ -270,7 +270,7 @@ func (c *Cache) dropLocked(p *Pin) {
 		}
 	}
 	if e := p.within; e != nil {
-		if c.byExtent[e] = slices.DeleteFunc(c.byExtent[e], func(other *Pin) bool { return other == p }); len(c.byExtent[e]) == 0 {
+		if c.byExtent[e] = slices.DeleteFunc(c.byExtent[e], func(other *Ref) bool { return other == p }); len(c.byExtent[e]) == 0 {
 			delete(c.byExtent, e)
 		}
 	}
@@ -286,7 +286,7 @@ func (c *Cache) dropExtent(e *Extent) {
 	}
 }
 
-func (c *Cache) dropIf(unwanted func(*Pin) bool) (dropped bool) {
+func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all := slices.Clone(c.local)

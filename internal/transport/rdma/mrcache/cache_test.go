@@ -25,13 +25,13 @@ type ledger struct {
 
 func newLedger(t *testing.T) *ledger {
 	l := &ledger{T: t}
-	l.Cache = NewCache(func(r Range, _ Access) (Keys, error) {
+	l.Cache = NewCache(func(r Range, _ Access) (MR, error) {
 		key := uint32(l.made.Add(1))
 		if l.refusal != nil {
-			return Keys{}, l.refusal
+			return MR{}, l.refusal
 		}
 		l.open.Add(1)
-		return Keys{Base: uint64(r.Address), Own: key, ForPeers: key, Close: func() { l.open.Add(-1) }}, nil
+		return MR{Base: uint64(r.Address), LKey: key, RKey: key, Close: func() { l.open.Add(-1) }}, nil
 	})
 	t.Cleanup(func() {
 		if l.Close(); l.open.Load() != 0 {
@@ -41,9 +41,9 @@ func newLedger(t *testing.T) *ledger {
 	return l
 }
 
-func (l *ledger) hold(buf mem.Buffer, access Access) *Pin {
+func (l *ledger) hold(buf mem.Buffer, access Access) *Ref {
 	l.Helper()
-	p, err := l.Hold(buf, access)
+	p, err := l.Acquire(buf, access)
 	if err != nil || !p.covers(rangeOf(buf)) || access.Write && !p.Write {
 		l.Fatalf("the registration is %+v, with the error %v", p, err)
 	}
@@ -122,7 +122,7 @@ func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
 		l := newLedger(t)
 		l.use(mem.Bytes(p))
 		l.use(mem.Bytes(p))
-		if _, err := l.Hold(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
+		if _, err := l.Acquire(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
 			t.Fatal(err)
 		}
 		l.has(2, 0)
@@ -166,7 +166,7 @@ func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
 	l.has(maxKept+1, maxKept)
 	l.use(at(1))
 	l.has(maxKept+2, maxKept)
-	if !Shed() || Shed() {
+	if !EvictIdle() || EvictIdle() {
 		t.Fatal("Shed does not say whether it freed any")
 	}
 	held.Release()
@@ -210,7 +210,7 @@ func TestGPUMemoryIsKnownByItsID(t *testing.T) {
 
 	d.steady, l.refusal = true, errors.New("no")
 	for range 2 {
-		if _, err := l.Hold(a.Slice(0, 8), Access{}); !errors.Is(err, l.refusal) {
+		if _, err := l.Acquire(a.Slice(0, 8), Access{}); !errors.Is(err, l.refusal) {
 			t.Fatal(err)
 		}
 	}
@@ -225,17 +225,17 @@ func TestNodesShareACache(t *testing.T) {
 			for i := range 300 {
 				e := Declare(mem.Bytes(shared))
 				_, _, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
-				p, err := l.Hold(mem.Bytes([][]byte{shared, make([]byte, minOwn)}[i%2]), Access{})
+				p, err := l.Acquire(mem.Bytes([][]byte{shared, make([]byte, minOwn)}[i%2]), Access{})
 				if err = errors.Join(exposeErr, err); err != nil {
 					t.Error(err)
 				}
 				e.End()
-				Shed()
+				EvictIdle()
 				p.Release()
 			}
 		})
 	}
 	group.Wait()
-	Shed()
+	EvictIdle()
 	l.has(l.made.Load(), 0)
 }

@@ -46,7 +46,7 @@ func Declare(buf mem.Buffer) *Extent {
 	return e
 }
 
-func (e *Extent) listed() bool { return e.Size >= minListed && !e.buf.IsKnown() }
+func (e *Extent) listed() bool { return e.Size >= minListed && !e.buf.IsCUDA() }
 
 // End returns when no peer's device can reach the memory. e may be nil.
 func (e *Extent) End() {

@@ -30,7 +30,7 @@ func (c *Cache) Sweep(now time.Duration) (again bool) {
 }
 
 // sweepIdle returns those that it leaves.
-func (c *Cache) sweepIdle(now time.Duration) (left []*Pin) {
+func (c *Cache) sweepIdle(now time.Duration) (left []*Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if now < c.nextSweep {
@@ -55,14 +55,14 @@ func (c *Cache) sweepIdle(now time.Duration) (left []*Pin) {
 func Forget(a *mem.Allocation) {
 	r := rangeOf(a.Slice(0, a.Size))
 	for _, c := range caches() {
-		c.dropIf(func(p *Pin) bool { return p.id != 0 && r.covers(p.Range) })
+		c.dropIf(func(p *Ref) bool { return p.id != 0 && r.covers(p.Range) })
 	}
 }
 
-// Shed ends the registrations that are kept only for speed, and reports whether there were any.
-func Shed() (shed bool) {
+// EvictIdle ends the registrations that are kept only for speed, and reports whether there were any.
+func EvictIdle() (shed bool) {
 	for _, c := range caches() {
-		shed = c.dropIf(func(p *Pin) bool { return p.Remote == 0 && p.refusal == nil && p.holders.Load() == 1 }) || shed
+		shed = c.dropIf(func(p *Ref) bool { return p.Remote == 0 && p.refusal == nil && p.holders.Load() == 1 }) || shed
 	}
 	return shed
 }

@@ -154,11 +154,11 @@ func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, er
 	_, _ = rand.Read(share[:]) // never fails
 	mine := slices.Concat([]byte(provider), []byte{0}, share[:], name)
 	if !s.Dialled {
-		if err := s.Talk.Say(mine); err != nil {
+		if err := s.Tokens.SendToken(mine); err != nil {
 			return 0, err
 		}
 	}
-	token, err := s.Talk.Hear()
+	token, err := s.Tokens.ReceiveToken()
 	if err != nil {
 		return 0, err
 	}
@@ -167,7 +167,7 @@ func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, er
 		return 0, err
 	}
 	if err = r.endpoint.Connect(peer); err == nil && s.Dialled {
-		err = s.Talk.Say(mine)
+		err = s.Tokens.SendToken(mine)
 	}
 	return binary.LittleEndian.Uint64(share[:]) ^ theirs, err
 }

@@ -49,7 +49,7 @@ func proxiedSetups(t *testing.T) ([2]transport.Setup, *authtest.Proxy) {
 		ok(err)
 		setups[i] = transport.Setup{
 			Context: t.Context(), Conn: conn.(*net.TCPConn), Encrypt: ciphers, MayUseTCP: true,
-			PeerTimeout: time.Minute, TheirTimeout: time.Minute,
+			PeerTimeout: time.Minute, RemotePeerTimeout: time.Minute,
 		}
 	}
 	return setups, proxy

@@ -18,8 +18,8 @@ type Link struct {
 	// Memory holds the packets that are sent. Each Rail must be able to read it.
 	Memory []byte
 
-	// Card goes into the Caps.
-	Card transport.Card
+	// Mover goes into the Caps.
+	Mover transport.RDMAMover
 
 	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, for ever.
 	Timeout time.Duration
@@ -120,7 +120,7 @@ func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
 // Caps implements transport.Link.
 func (l *Link) Caps() transport.Caps {
-	return transport.Caps{MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails), Card: l.Card, MaxRound: wire.MaxRound}
+	return transport.Caps{MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails), Mover: l.Mover, MaxRound: wire.MaxRound}
 }
 
 // fail gives a Rail up, and has what it may have lost sent again.

@@ -174,7 +174,7 @@ func exchange(ends [2]*end, count uint64, between func(step int)) error {
 		switch e := ends[ends[0].random.IntN(2)]; e.random.IntN(6) {
 		case 0, 1:
 			for n := e.random.IntN(20); n > 0 && e.posted < count; n-- {
-				if kind, p := frame(e.posted); e.Post(wire.Header{Kind: kind, A: e.posted}, p) != transport.Refused {
+				if kind, p := frame(e.posted); e.Post(wire.Header{Kind: kind, A: e.posted}, p) != transport.NoRoom {
 					e.posted++
 				}
 			}
@@ -331,14 +331,14 @@ type tightSide struct {
 	full bool
 }
 
-func (s *tightSide) Post(h wire.Header, payload []byte) transport.Posted {
+func (s *tightSide) Post(h wire.Header, payload []byte) transport.PostResult {
 	if s.full {
-		return transport.Refused
+		return transport.NoRoom
 	}
 	return s.Link.Post(h, payload)
 }
 
-func (s *tightSide) Push() transport.Pushed {
+func (s *tightSide) Push() transport.PushResult {
 	s.full = false
 	return s.Link.Push()
 }

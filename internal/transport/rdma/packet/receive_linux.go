@@ -154,7 +154,7 @@ func (l *Link) Peek(wait bool) (wire.Header, []byte) {
 	return h, body[wire.HeaderSize:l.peeked]
 }
 
-func (l *Link) cardStirred() bool { return l.Card != nil && l.Card.Stirred() }
+func (l *Link) cardStirred() bool { return l.Mover != nil && l.Mover.HasCompletions() }
 
 // Skip implements transport.Peeker.
 func (l *Link) Skip() {
@@ -167,14 +167,14 @@ func (l *Link) Skip() {
 	}
 }
 
-// Anticipate implements transport.Peeker. There is nothing to prepare.
-func (*Link) Anticipate() {}
+// PrefetchReply implements transport.Peeker. There is nothing to prepare.
+func (*Link) PrefetchReply() {}
 
-// Lines implements transport.Peeker. Packets have none.
-func (*Link) Lines() ([]mem.Line, uint32) { return nil, 0 }
+// Slots implements transport.Peeker. Packets have none.
+func (*Link) Slots() ([]mem.Slot, uint32) { return nil, 0 }
 
-// SkipLines implements transport.Peeker.
-func (*Link) SkipLines(int) {}
+// SkipSlots implements transport.Peeker.
+func (*Link) SkipSlots(int) {}
 
 // repost gives the devices their buffers back, several in one call.
 func (l *Link) repost() {

@@ -57,7 +57,7 @@ func (l *Link) hasRoom(n int) bool {
 }
 
 // Post implements transport.Link. While much is unconsumed, small frames share a packet.
-func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
+func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	sys.RaceSync()
 	size := wire.HeaderSize + len(payload)
 	if size < maxBody && h.Kind != wire.Fin && l.unhindered() {
@@ -70,7 +70,7 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 		if l.needs = (size + maxBody - 1) / maxBody; l.sealed-l.acked >= window/2 || !l.hasRoom(l.needs) {
 			if l.gather(); !l.hasRoom(l.needs) { // whoever only sends has not seen the peer's count
 				l.transmit()
-				return transport.Refused
+				return transport.NoRoom
 			}
 		}
 		l.filled = headerSize
@@ -96,7 +96,7 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.Posted {
 	if l.drained() {
 		return transport.Sent
 	}
-	return transport.Held
+	return transport.Buffered
 }
 
 // unhindered reports whether a packet can go at once. While no Rail has failed, no slot is
@@ -107,7 +107,7 @@ func (l *Link) unhindered() bool {
 }
 
 // postAlone is the short way of Post.
-func (l *Link) postAlone(h wire.Header, payload []byte) transport.Posted {
+func (l *Link) postAlone(h wire.Header, payload []byte) transport.PostResult {
 	i, m := int(l.sealed%window), l.live[0]
 	p := l.packet(l.sealed)[:headerSize+wire.HeaderSize+len(payload)]
 	wire.AppendHeader(p[:headerSize], h, len(payload))
@@ -121,7 +121,7 @@ func (l *Link) postAlone(h wire.Header, payload []byte) transport.Posted {
 		}
 	}
 	l.transmit()
-	return transport.Held
+	return transport.Buffered
 }
 
 func (l *Link) seal() {
@@ -147,11 +147,11 @@ func (l *Link) sending() bool {
 }
 
 // Push implements transport.Link.
-func (l *Link) Push() transport.Pushed {
+func (l *Link) Push() transport.PushResult {
 	before := l.sent
 	l.seal()
 	l.transmit()
-	return transport.Pushed{Moved: l.sent != before, Drained: l.drained()}
+	return transport.PushResult{Moved: l.sent != before, Drained: l.drained()}
 }
 
 // Reclaim implements transport.Link. Nothing is ever lent.

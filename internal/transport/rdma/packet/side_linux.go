@@ -36,7 +36,7 @@ func (l *Link) notify(h wire.Header, text []byte) {
 func (l *Link) postSide(h wire.Header, payload []byte) bool {
 	r := l.side.Post(h, payload)
 	l.sideHeld = l.sideHeld || r != transport.Sent
-	return r != transport.Refused
+	return r != transport.NoRoom
 }
 
 func (l *Link) pushSide() {

@@ -54,20 +54,20 @@ func newCard(cfg Config, rails []*qpRail) *card {
 	return c
 }
 
-func (c *card) laneFor(v transport.Verb) *lane {
+func (c *card) laneFor(v transport.Opcode) *lane {
 	switch v {
-	case transport.Take:
+	case transport.OpRecv:
 		return &c.opened[forMessages]
-	case transport.Give:
+	case transport.OpSend:
 		return &c.accepted[forMessages]
-	case transport.Atomic:
+	case transport.OpAtomic:
 		return &c.opened[forAtomics]
 	default:
 		return &c.opened[forAccess]
 	}
 }
 
-func (c *card) Ready(v transport.Verb) (bool, error) {
+func (c *card) Ready(v transport.Opcode) (bool, error) {
 	l := c.laneFor(v)
 	if l.legs == nil {
 		if l.refusal == nil || sys.Now() >= l.refusedAt+refusalLasts {
@@ -75,26 +75,26 @@ func (c *card) Ready(v transport.Verb) (bool, error) {
 		}
 		return false, l.refusal
 	}
-	if v == transport.Take {
+	if v == transport.OpRecv {
 		return l.up && len(l.jobs) < maxTakes && l.hasRoomForRound(), nil
 	}
 	return l.up && len(l.jobs) < maxJobs, nil
 }
 
-func (c *card) Start(order *transport.Job) (int, error) {
+func (c *card) Start(order *transport.RDMAOp) (int, error) {
 	sys.RaceSync()
-	l := c.laneFor(order.Verb)
-	if order.Verb == transport.Give && len(l.jobs) == maxJobs {
+	l := c.laneFor(order.Opcode)
+	if order.Opcode == transport.OpSend && len(l.jobs) == maxJobs {
 		l.close(errStale)
 	}
-	if !l.up || order.Verb == transport.Give && order.Epoch != l.epoch {
+	if !l.up || order.Opcode == transport.OpSend && order.Epoch != l.epoch {
 		return 0, errStale
 	}
 	order.Epoch = l.epoch
 	j := c.newJob(order)
-	if order.Verb == transport.Take || order.Verb == transport.Give {
+	if order.Opcode == transport.OpRecv || order.Opcode == transport.OpSend {
 		// All or nothing, since the two sides' requests must pair off.
-		if j.err = j.holdRound(l); j.err != nil && order.Verb == transport.Take {
+		if j.err = j.holdRound(l); j.err != nil && order.Opcode == transport.OpRecv {
 			defer c.freeJob(j)
 			return 0, j.err
 		}
@@ -104,15 +104,15 @@ func (c *card) Start(order *transport.Job) (int, error) {
 	return j.slot, nil
 }
 
-func (c *card) Stop(slot int) {
-	if j := c.jobs[slot]; j.lane != nil && j.Verb != transport.Atomic {
+func (c *card) Cancel(slot int) {
+	if j := c.jobs[slot]; j.lane != nil && j.Opcode != transport.OpAtomic {
 		j.lane.close(errStopped)
 	}
 }
 
-func (c *card) Stirred() bool { return c.stirred || c.ended.first != nil }
+func (c *card) HasCompletions() bool { return c.stirred || c.ended.first != nil }
 
-func (c *card) Next() (transport.Result, bool) {
+func (c *card) NextCompletion() (transport.Completion, bool) {
 	if c.stirred {
 		c.stirred = false
 		for p := range purposes {
@@ -122,14 +122,14 @@ func (c *card) Next() (transport.Result, bool) {
 	}
 	j := c.ended.pop()
 	if j == nil {
-		return transport.Result{}, false
+		return transport.Completion{}, false
 	}
 	sys.RaceSync()
 	defer c.freeJob(j)
 	if j.err == nil && j.unsettled != nil {
 		j.err = j.unsettled.Settle()
 	}
-	return transport.Result{Slot: j.slot, Old: j.old, Err: j.err}, true
+	return transport.Completion{Slot: j.slot, Old: j.old, Err: j.err}, true
 }
 
 // lose closes the lanes that use a rail, which is about to close.
@@ -163,7 +163,7 @@ const (
 
 var errNoAtomics = errors.New("the device's atomic operations are not atomic with the processor's; see Config.DeviceAtomics")
 
-func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Window, err error) {
+func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.RemoteAccess, err error) {
 	w.Keys = make([]byte, 1+keySize*len(c.rails))
 	for _, r := range c.rails {
 		switch {
@@ -171,7 +171,7 @@ func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Window
 		case r.device.Atomics == ibverbs.NoAtomics || !c.config.DeviceAtomics:
 			rights, err = rights&^wire.CanAtomic, errNoAtomics
 		default:
-			w.Alone = true
+			w.DeviceOnlyAtomics = true
 		}
 	}
 	if e.GPU != nil {
@@ -182,7 +182,7 @@ func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Window
 		}
 	}
 	if rights == 0 {
-		return transport.Window{}, err
+		return transport.RemoteAccess{}, err
 	}
 	var made []func()
 	for i, r := range c.rails {
@@ -195,15 +195,15 @@ func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Window
 			for _, undo := range made {
 				undo()
 			}
-			return transport.Window{}, err
+			return transport.RemoteAccess{}, err
 		}
 		made = append(made, undo)
 		binary.LittleEndian.PutUint64(w.Keys[1+keySize*i:], k.Base)
-		binary.LittleEndian.PutUint32(w.Keys[1+keySize*i+8:], k.ForPeers)
+		binary.LittleEndian.PutUint32(w.Keys[1+keySize*i+8:], k.RKey)
 		w.Rights = rights
 	}
 	if w.Rights == 0 {
-		return transport.Window{}, errNoRail
+		return transport.RemoteAccess{}, errNoRail
 	}
 	return w, nil
 }

@@ -78,14 +78,14 @@ func (f failures) Error() string { return strings.ReplaceAll(errors.Join(f...).E
 type setup struct {
 	Config
 	ctx      context.Context
-	talk     transport.Talk
+	talk     transport.TokenExchange
 	link     *packet.Link
 	mine     []address
 	attempts []*attempt
 }
 
 func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
-	x := &setup{Config: cfg, ctx: s.Context, talk: s.Talk}
+	x := &setup{Config: cfg, ctx: s.Context, talk: s.Tokens}
 	if x.mine, err = addresses(cfg, s.Local()); err != nil {
 		return nil, err
 	}
@@ -114,7 +114,7 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		x.link.Close()
 		return nil, err
 	}
-	x.link.Card = newCard(cfg, rails)
+	x.link.Mover = newCard(cfg, rails)
 	return x.link, nil
 }
 
@@ -256,11 +256,11 @@ func (x *setup) say(t token) error {
 	if err != nil {
 		return err
 	}
-	return x.talk.Say(text)
+	return x.talk.SendToken(text)
 }
 
 func (x *setup) hear() (t token, err error) {
-	text, err := x.talk.Hear()
+	text, err := x.talk.ReceiveToken()
 	if err == nil && json.Unmarshal(text, &t) != nil {
 		err = errors.New("the peer's token is malformed")
 	}

@@ -12,8 +12,8 @@ import (
 // saying is a peer that always says the same.
 type saying []byte
 
-func (s saying) Hear() ([]byte, error) { return s, nil }
-func (saying) Say([]byte) error        { return nil }
+func (s saying) ReceiveToken() ([]byte, error) { return s, nil }
+func (saying) SendToken([]byte) error          { return nil }
 
 // The text is read as a device's name, as a handshake's token, and as news of the lanes.
 // There is no device, so each goes as far as the first call of the library.
@@ -75,7 +75,7 @@ func checkNews(t *testing.T, text []byte) {
 		l := &c.opened[p]
 		l.epoch, l.legs = 1, []*leg{{lane: l, rail: r}}
 	}
-	testtext.Printable(t, c.Hear(text))
+	testtext.Printable(t, c.HandleControl(text))
 	for p := range purposes {
 		opened, accepted := &c.opened[p], &c.accepted[p]
 		if opened.up || opened.epoch != 1 || accepted.up || accepted.legs != nil {
@@ -83,7 +83,7 @@ func checkNews(t *testing.T, text []byte) {
 		}
 		testtext.Printable(t, opened.refusal, accepted.refusal)
 	}
-	if err := newCard(Config{}, nil).Hear(c.News()); err != nil {
-		t.Fatalf("the answer %s is refused: %v", c.News(), err)
+	if err := newCard(Config{}, nil).HandleControl(c.TakeControl()); err != nil {
+		t.Fatalf("the answer %s is refused: %v", c.TakeControl(), err)
 	}
 }

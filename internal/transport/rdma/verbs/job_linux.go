@@ -26,7 +26,7 @@ const (
 
 // job is a transport.Job that has begun.
 type job struct {
-	transport.Job
+	transport.RDMAOp
 	slot int
 	lane *lane // nil once it has ended
 	next *job
@@ -39,7 +39,7 @@ type job struct {
 	allPosted            bool
 	lastWritten          [packet.MaxRails]uint64 // an offset, for each leg
 
-	round     [packet.MaxRails]*mrcache.Pin // of a Take or a Give, for each leg
+	round     [packet.MaxRails]*mrcache.Ref // of a Take or a Give, for each leg
 	noPins    bool                          // host memory has been refused, so the rest is copied
 	pending   int                           // requests
 	unsettled mrcache.GPU
@@ -67,12 +67,12 @@ func (q *queue) pop() *job {
 	return j
 }
 
-func (c *card) newJob(order *transport.Job) *job {
+func (c *card) newJob(order *transport.RDMAOp) *job {
 	if len(c.vacant) == 0 {
 		c.vacant, c.jobs = append(c.vacant, len(c.jobs)), append(c.jobs, &job{slot: len(c.jobs)})
 	}
 	j := c.jobs[c.vacant[len(c.vacant)-1]]
-	c.vacant, j.Job = c.vacant[:len(c.vacant)-1], *order
+	c.vacant, j.RDMAOp = c.vacant[:len(c.vacant)-1], *order
 	return j
 }
 
@@ -88,7 +88,7 @@ func (l *lane) add(j *job) {
 
 func (l *lane) end(j *job) {
 	i := slices.Index(l.jobs, j)
-	l.jobs, j.lane, j.Job = slices.Delete(l.jobs, i, i+1), nil, transport.Job{}
+	l.jobs, j.lane, j.RDMAOp = slices.Delete(l.jobs, i, i+1), nil, transport.RDMAOp{}
 	j.releaseRound()
 	l.card.ended.push(j)
 }
@@ -116,10 +116,10 @@ func (l *lane) advance() {
 
 // post queues j's next requests, and reports whether those were its last.
 func (l *lane) post(j *job) bool {
-	switch j.Verb {
-	case transport.Take, transport.Give:
+	switch j.Opcode {
+	case transport.OpRecv, transport.OpSend:
 		return l.postRound(j)
-	case transport.Atomic:
+	case transport.OpAtomic:
 		return l.postAtomic(j)
 	default:
 		return l.postAccess(j) && l.prove(j)
@@ -132,9 +132,9 @@ func (l *lane) stripe(n int) int {
 	return min(max((n+len(l.legs)*page-1)/(len(l.legs)*page)*page, minStripe), l.part)
 }
 
-func (j *job) hold(g *leg, buf mem.Buffer) (*mrcache.Pin, error) {
-	writes := j.Verb == transport.Read || j.Verb == transport.Take
-	p, err := g.rail.device.pins.Hold(buf, mrcache.Access{Write: writes, Relaxed: g.rail.relaxed})
+func (j *job) hold(g *leg, buf mem.Buffer) (*mrcache.Ref, error) {
+	writes := j.Opcode == transport.OpRead || j.Opcode == transport.OpRecv
+	p, err := g.rail.device.pins.Acquire(buf, mrcache.Access{Write: writes, Relaxed: g.rail.relaxed})
 	if err == nil && writes && p.GPU != nil && !p.GPU.Ordered() {
 		j.unsettled = p.GPU
 	}
@@ -147,7 +147,7 @@ func (j *job) holdRound(l *lane) (err error) {
 	if j.Local.Len() == 0 {
 		return errNothingToGive
 	}
-	if j.Verb == transport.Take && j.Local.OnDevice() {
+	if j.Opcode == transport.OpRecv && j.Local.OnDevice() {
 		if err := ibverbs.CheckGPUReceives(); err != nil {
 			return err
 		}
@@ -182,7 +182,7 @@ func (l *lane) postRound(j *job) bool {
 		case p == nil:
 			g.queue(flight{job: j}, ibverbs.OpSend, 0, 0)
 		default:
-			g.queue(flight{job: j, size: min(stripe, j.Len-j.offset)}, ibverbs.OpSend, p.At(j.Local)+uint64(j.offset), p.Own)
+			g.queue(flight{job: j, size: min(stripe, j.Len-j.offset)}, ibverbs.OpSend, p.At(j.Local)+uint64(j.offset), p.LKey)
 		}
 	}
 	return true
@@ -214,7 +214,7 @@ func (j *job) piece(most int) (local mem.Buffer, remote uint64) {
 		}
 		span = j.Spans[j.span]
 	}
-	if most = min(most, int(span.Len)-j.inSpan); j.Local.IsKnown() {
+	if most = min(most, int(span.Len)-j.inSpan); j.Local.IsCUDA() {
 		local = j.Local.Part(&j.cursor, j.offset, most)
 	} else {
 		p := j.Local.At(&j.cursor, j.offset)
@@ -227,7 +227,7 @@ func (j *job) piece(most int) (local mem.Buffer, remote uint64) {
 // cannot be, goes through the bounce buffer.
 func (l *lane) postAccess(j *job) bool {
 	opcode := int32(ibverbs.OpRead)
-	if j.Verb == transport.Write {
+	if j.Opcode == transport.OpWrite {
 		opcode = ibverbs.OpWrite
 	}
 	for stripe := l.stripe(j.Local.Len()); j.offset < j.Local.Len() && j.err == nil; {
@@ -245,7 +245,7 @@ func (l *lane) postAccess(j *job) bool {
 		}
 		base, key := keyOn(j.Keys, g.rail)
 		wr.Remote = base + remote
-		if wr.SetKey(key); j.Verb == transport.Write {
+		if wr.SetKey(key); j.Opcode == transport.OpWrite {
 			j.unproven, j.lastWritten[j.leg] = j.unproven|1<<j.leg, remote+uint64(n)-1
 		}
 		j.offset, j.inSpan, j.onLeg = j.offset+n, j.inSpan+n, j.onLeg+n
@@ -262,7 +262,7 @@ func (j *job) queuePiece(g *leg, local mem.Buffer, opcode int32) (wr *ibverbs.Se
 	if local.OnDevice() || n >= minLookup && !j.noPins {
 		p, err := j.hold(g, local)
 		if err == nil {
-			return g.queue(flight{job: j, size: n, pin: p}, opcode, p.At(local), p.Own), n
+			return g.queue(flight{job: j, size: n, pin: p}, opcode, p.At(local), p.LKey), n
 		}
 		if local.OnDevice() {
 			j.err = err
@@ -271,7 +271,7 @@ func (j *job) queuePiece(g *leg, local mem.Buffer, opcode int32) (wr *ibverbs.Se
 		j.noPins = !errors.Is(err, mrcache.ErrSmall)
 	}
 	f := flight{job: j, size: min(n, bounceSize)}
-	if host := local.Host()[:f.size]; j.Verb == transport.Write {
+	if host := local.Host()[:f.size]; j.Opcode == transport.OpWrite {
 		mem.Copy(g.bounced(), host)
 	} else {
 		f.into = host

@@ -71,9 +71,9 @@ func (l *lane) news() laneNews {
 	return n
 }
 
-func (c *card) HasNews() bool { return c.hasNews }
+func (c *card) HasControl() bool { return c.hasNews }
 
-func (c *card) News() []byte {
+func (c *card) TakeControl() []byte {
 	var n news
 	for p := range purposes {
 		n.Opened[p], n.Accepted[p] = c.opened[p].news(), c.accepted[p].news()
@@ -83,7 +83,7 @@ func (c *card) News() []byte {
 	return text
 }
 
-func (c *card) Hear(text []byte) error {
+func (c *card) HandleControl(text []byte) error {
 	var n news
 	if json.Unmarshal(text, &n) != nil {
 		return errors.New("malformed news of its queue pairs")
@@ -203,7 +203,7 @@ func (l *lane) close(why error) {
 	}
 	for len(l.jobs) > 0 {
 		j := l.jobs[0]
-		if j.err = why; j.Verb == transport.Atomic && j.pending > 0 && !l.refused {
+		if j.err = why; j.Opcode == transport.OpAtomic && j.pending > 0 && !l.refused {
 			j.err = fmt.Errorf("%w: %w", transport.ErrUnknown, why)
 		}
 		l.end(j)

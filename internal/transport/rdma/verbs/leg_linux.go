@@ -71,7 +71,7 @@ type legRequests struct {
 type flight struct {
 	job  *job
 	size int
-	pin  *mrcache.Pin
+	pin  *mrcache.Ref
 	into []byte // where the bounce buffer's bytes belong
 }
 
@@ -209,9 +209,9 @@ func (c *card) complete(r *qpRail, done *ibverbs.Completion) {
 	for ; g.completed != number+1; g.completed++ {
 		f := &g.flights[g.completed%legDepth]
 		switch j := f.job; {
-		case j.Verb == transport.Atomic:
+		case j.Opcode == transport.OpAtomic:
 			j.old = binary.NativeEndian.Uint64(g.bounceAt(g.completed))
-		case j.Verb == transport.Take && int(done.Len) != f.size:
+		case j.Opcode == transport.OpRecv && int(done.Len) != f.size:
 			j.err = errNotGiven
 		case f.into != nil:
 			mem.Copy(f.into, g.bounceAt(g.completed)[:f.size])

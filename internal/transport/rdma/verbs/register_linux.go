@@ -55,7 +55,7 @@ func (d *device) registerHost(address uintptr, size int, base uint64, access ibv
 // Most cards' queues do.
 func shedding[T any](create func() (T, error)) (T, error) {
 	object, err := create()
-	if errors.Is(err, syscall.ENOMEM) && mrcache.Shed() {
+	if errors.Is(err, syscall.ENOMEM) && mrcache.EvictIdle() {
 		return create()
 	}
 	return object, err
@@ -66,7 +66,7 @@ func (d *device) newQP(s ibverbs.Shape) (ibverbs.QP, error) {
 }
 
 // register makes the registrations of the device's cache.
-func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.Keys, err error) {
+func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err error) {
 	var access ibverbs.Access
 	for _, f := range [...]struct {
 		wanted bool
@@ -91,7 +91,7 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.Keys, er
 	if err != nil {
 		return k, fmt.Errorf("%s cannot register the memory: %w", d.name, err)
 	}
-	k.Own, k.ForPeers, k.Close = m.Key, m.RemoteKey, m.Close
+	k.LKey, k.RKey, k.Close = m.Key, m.RemoteKey, m.Close
 	return k, nil
 }
 

@@ -9,74 +9,74 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Card is a link's devices, as they move bytes between the two programs' own memory.
+// RDMAMover is a link's devices, as they move bytes between the two programs' own memory.
 //
 // It promises little: any job may come back undone, and its owner then uses frames. So
 // a closed region, a failed device and another job's cancellation are all one case.
 //
 // Its methods are called as its Link's are. The Link's Poll and Arm cover its events,
 // after which Stirred is to be asked.
-type Card interface {
+type RDMAMover interface {
 	// Ready reports whether Start would take such a job now. If not, it is worth another
 	// try after Hear or Next. With an error, there is no use in waiting. A Give needs no Ready.
-	Ready(Verb) (bool, error)
+	Ready(Opcode) (bool, error)
 
 	// Start begins a job, and returns a small number that is its own until Next has
 	// returned it. A Take sets j.Epoch, for the peer's Give. Gives are started in the
 	// order of their Takes, one for each.
-	Start(j *Job) (slot int, err error)
+	Start(j *RDMAOp) (slot int, err error)
 
-	// Stop ends a job's use of its memory at once. An atomic operation goes on. For
+	// Cancel ends a job's use of its memory at once. An atomic operation goes on. For
 	// any other, jobs beside it may come back undone.
-	Stop(slot int)
+	Cancel(slot int)
 
-	// Stirred reports whether Next has anything to do, or Ready may have another answer.
-	Stirred() bool
+	// HasCompletions reports whether Next has anything to do, or Ready may have another answer.
+	HasCompletions() bool
 
-	// Next moves the jobs on, and returns one that has ended.
-	Next() (r Result, ok bool)
+	// NextCompletion moves the jobs on, and returns one that has ended.
+	NextCompletion() (r Completion, ok bool)
 
-	// The two sides' Cards keep each other informed. Whenever HasNews is true, the
+	// The two sides' Cards keep each other informed. Whenever HasControl is true, the
 	// peer's is to Hear the News ahead of any later frame. That is also what keeps the
 	// rest of a write that came back undone from landing late.
-	HasNews() bool
-	News() []byte
-	Hear(news []byte) error
+	HasControl() bool
+	TakeControl() []byte
+	HandleControl(news []byte) error
 
 	// Expose lets the peer's devices reach memory, with as many of rights as they may
 	// safely have, until the Extent ends. With none, the error says why.
-	Expose(e *mrcache.Extent, rights wire.Rights) (Window, error)
+	Expose(e *mrcache.Extent, rights wire.Rights) (RemoteAccess, error)
 
 	// Sweep is as the Link's.
 	Sweep(now time.Duration) (again bool)
 }
 
-// Window is exposed memory. The peer's Card must bear any Keys.
-type Window struct {
+// RemoteAccess is exposed memory. The peer's Card must bear any Keys.
+type RemoteAccess struct {
 	Rights wire.Rights
 	Keys   []byte
 
-	// Alone says that the devices' atomic operations do not exclude the processor's, so
+	// DeviceOnlyAtomics says that the devices' atomic operations do not exclude the processor's, so
 	// frames cannot stand in for them.
-	Alone bool
+	DeviceOnlyAtomics bool
 }
 
-// Verb is what a Job does.
-type Verb uint8
+// Opcode is what a Job does.
+type Opcode uint8
 
 // The verbs. A Write has ended only when its bytes are in the peer's memory, so nothing
 // that follows can pass them, however the bus there orders writes.
 const (
-	Read Verb = iota + 1
-	Write
-	Atomic // an addition or a compare-and-swap, of 8 bytes
-	Take   // receives what a Give sends, and exposes nothing
-	Give
+	OpRead Opcode = iota + 1
+	OpWrite
+	OpAtomic // an addition or a compare-and-swap, of 8 bytes
+	OpRecv   // receives what a Give sends, and exposes nothing
+	OpSend
 )
 
-// Job is a transfer. It keeps Local, Keys and Spans until it ends or is stopped.
-type Job struct {
-	Verb Verb
+// RDMAOp is a transfer. It keeps Local, Keys and Spans until it ends or is stopped.
+type RDMAOp struct {
+	Opcode Opcode
 
 	// Local is contiguous for a Take or a Give. A Give with none makes its Take fail.
 	Local mem.Buffer
@@ -92,8 +92,8 @@ type Job struct {
 	Atomic mem.Atomic
 }
 
-// Result is the end of a Job.
-type Result struct {
+// Completion is the end of a Job.
+type Completion struct {
 	Slot int
 	Old  uint64 // what the word of an atomic operation held
 

@@ -10,11 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Watcher reports which descriptors are ready. Each Watch fires once, so a
+// Poller reports which descriptors are ready. Each Watch fires once, so a
 // descriptor that is being polled directly wakes nobody.
 //
 // One goroutine calls Wait. The caller runs the other methods one at a time.
-type Watcher struct {
+type Poller struct {
 	fd   int
 	file *os.File // the same epoll set, parked in Go's netpoller
 	raw  syscall.RawConn
@@ -30,8 +30,8 @@ type batch struct {
 	n      int
 }
 
-// NewWatcher returns an empty Watcher.
-func NewWatcher() (*Watcher, error) {
+// NewPoller returns an empty Poller.
+func NewPoller() (*Poller, error) {
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
@@ -40,7 +40,7 @@ func NewWatcher() (*Watcher, error) {
 		Close(fd)
 		return nil, os.NewSyscallError("fcntl", err)
 	}
-	w := &Watcher{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	w := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
 	if w.raw, err = w.file.SyscallConn(); err != nil {
 		w.Close()
 		return nil, err
@@ -50,10 +50,10 @@ func NewWatcher() (*Watcher, error) {
 }
 
 // Add makes fd known under id. It may be reported once if it has failed.
-func (w *Watcher) Add(fd, id int) error { return w.control(unix.EPOLL_CTL_ADD, fd, id, 0) }
+func (w *Poller) Add(fd, id int) error { return w.control(unix.EPOLL_CTL_ADD, fd, id, 0) }
 
 // Watch asks for one report when fd is ready.
-func (w *Watcher) Watch(fd, id int, writable bool) error {
+func (w *Poller) Watch(fd, id int, writable bool) error {
 	events := uint32(unix.EPOLLIN)
 	if writable {
 		events |= unix.EPOLLOUT
@@ -62,26 +62,26 @@ func (w *Watcher) Watch(fd, id int, writable bool) error {
 }
 
 // Remove forgets fd, which is still open. A report may already be on its way.
-func (w *Watcher) Remove(fd int) { _ = w.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
+func (w *Poller) Remove(fd int) { _ = w.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
 
-func (w *Watcher) control(op, fd, id int, events uint32) error {
+func (w *Poller) control(op, fd, id int, events uint32) error {
 	ev := unix.EpollEvent{Events: events | unix.EPOLLONESHOT, Fd: int32(id)}
 	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(w.fd, op, fd, &ev))
 }
 
 // Check returns the ids that are ready now, valid until the next Check.
-func (w *Watcher) Check() []int { return w.checked.fill(w.fd) }
+func (w *Poller) Check() []int { return w.checked.fill(w.fd) }
 
 // Wait parks until some ids are ready. It fails only after Close.
-func (w *Watcher) Wait() ([]int, error) {
+func (w *Poller) Wait() ([]int, error) {
 	if err := w.raw.Read(w.collect); err != nil {
 		return nil, err
 	}
 	return w.waited.ids[:w.waited.n], nil
 }
 
-// Close ends Wait and frees the Watcher.
-func (w *Watcher) Close() { _ = w.file.Close() }
+// Close ends Wait and frees the Poller.
+func (w *Poller) Close() { _ = w.file.Close() }
 
 func (b *batch) fill(fd int) []int {
 	// With no timeout the call cannot be interrupted, and has no other fault.

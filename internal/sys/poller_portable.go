@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Watcher reports which descriptors are ready. Each Watch fires once. This one
+// Poller reports which descriptors are ready. Each Watch fires once. This one
 // blocks a thread in poll(2), and costs time for each descriptor.
 //
 // One goroutine calls Wait. The caller runs the other methods one at a time.
-type Watcher struct {
+type Poller struct {
 	mu      sync.Mutex
 	watched map[int]watch
 	bell    [2]int // a pipe that makes Wait read watched again
@@ -35,9 +35,9 @@ type batch struct {
 	ids []int
 }
 
-// NewWatcher returns an empty Watcher.
-func NewWatcher() (*Watcher, error) {
-	w := &Watcher{watched: map[int]watch{}}
+// NewPoller returns an empty Poller.
+func NewPoller() (*Poller, error) {
+	w := &Poller{watched: map[int]watch{}}
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	if err := unix.Pipe(w.bell[:]); err != nil {
@@ -54,10 +54,10 @@ func NewWatcher() (*Watcher, error) {
 }
 
 // Add makes a descriptor known, which poll(2) does not need.
-func (*Watcher) Add(_, _ int) error { return nil }
+func (*Poller) Add(_, _ int) error { return nil }
 
 // Watch asks for one report when fd is ready.
-func (w *Watcher) Watch(fd, id int, writable bool) error {
+func (w *Poller) Watch(fd, id int, writable bool) error {
 	events := int16(unix.POLLIN)
 	if writable {
 		events |= unix.POLLOUT
@@ -70,7 +70,7 @@ func (w *Watcher) Watch(fd, id int, writable bool) error {
 }
 
 // Remove forgets fd, which is still open. A report may already be on its way.
-func (w *Watcher) Remove(fd int) {
+func (w *Poller) Remove(fd int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.watched, fd)
@@ -78,7 +78,7 @@ func (w *Watcher) Remove(fd int) {
 }
 
 // Check returns the ids that are ready now, valid until the next Check.
-func (w *Watcher) Check() []int {
+func (w *Poller) Check() []int {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.list(&w.checked)
@@ -87,7 +87,7 @@ func (w *Watcher) Check() []int {
 }
 
 // Wait blocks until some ids are ready. It fails only after Close.
-func (w *Watcher) Wait() ([]int, error) {
+func (w *Poller) Wait() ([]int, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for !w.closed {
@@ -110,8 +110,8 @@ func (w *Watcher) Wait() ([]int, error) {
 	return nil, net.ErrClosed
 }
 
-// Close ends Wait and frees the Watcher.
-func (w *Watcher) Close() {
+// Close ends Wait and frees the Poller.
+func (w *Poller) Close() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.closed = true
@@ -121,14 +121,14 @@ func (w *Watcher) Close() {
 	}
 }
 
-func (w *Watcher) list(b *batch) {
+func (w *Poller) list(b *batch) {
 	b.fds = append(b.fds[:0], unix.PollFd{Fd: int32(w.bell[0]), Events: unix.POLLIN})
 	for fd, x := range w.watched {
 		b.fds = append(b.fds, unix.PollFd{Fd: int32(fd), Events: x.events})
 	}
 }
 
-func (w *Watcher) take(b *batch) []int {
+func (w *Poller) take(b *batch) []int {
 	b.ids = b.ids[:0]
 	for _, p := range b.fds[1:] {
 		if x, ok := w.watched[int(p.Fd)]; ok && p.Revents != 0 {
@@ -139,13 +139,13 @@ func (w *Watcher) take(b *batch) []int {
 	return b.ids
 }
 
-func (w *Watcher) ring() {
+func (w *Poller) ring() {
 	if w.waiting {
 		_, _ = unix.Write(w.bell[1], []byte{0}) // a full pipe has rung already
 	}
 }
 
-func (w *Watcher) closeBell() {
+func (w *Poller) closeBell() {
 	Close(w.bell[0])
 	Close(w.bell[1])
 }
