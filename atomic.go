@@ -72,7 +72,8 @@ func (m *Remote) StartAtomic(r *Request, offset int, a Atomic, old *uint64) erro
 
 func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset int, a Atomic, result *uint64) (old uint64, err error) {
 	change, size := a.change(), wordSize(a.Size)
-	if err = a.check(); err == nil && offset&(size-1) != 0 {
+	err = a.check()
+	if err == nil && offset&(size-1) != 0 {
 		err = misaligned(offset, size)
 	}
 	if err == nil {
@@ -84,7 +85,8 @@ func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset
 	if !m.enter() {
 		return m.serveAtomic(ctx, r, kind, &proto.Access{Word: m.remote, WordOffset: offset, Atomic: change, Result: result})
 	}
-	if old, err = m.apply(offset, change, kind == proto.FetchAtomic); err == nil && result != nil {
+	old, err = m.apply(offset, change, kind == proto.FetchAtomic)
+	if err == nil && result != nil {
 		*result = old
 	}
 	return old, r.settle(kind, m.ep, size, err)

@@ -101,14 +101,16 @@ func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get 
 	for err = m.revoked(); err == nil && len(blocks) > 0; {
 		b := blocks[0]
 		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
-		if blocks = blocks[1:]; err == nil && len(blocks) > 0 {
+		blocks = blocks[1:]
+		if err == nil && len(blocks) > 0 {
 			err = m.revoked()
 			if !get {
 				err = proto.InDoubt(err) // The blocks so far have been written.
 			}
 		}
 	}
-	if mover.Finish(v); get {
+	mover.Finish(v)
+	if get {
 		return m.leave(0, 0, cmp.Or(m.revoked(), err))
 	}
 	return m.leave(0, m.size, err)

@@ -77,7 +77,8 @@ func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
 	}
 	if op.Pending() {
 		n.driver.Poll(c)
-		if n.driver.Cancel(op, errNotYet); errors.Is(op.Err, errNotYet) {
+		n.driver.Cancel(op, errNotYet)
+		if errors.Is(op.Err, errNotYet) {
 			return Status{}, false, nil
 		}
 	}
@@ -106,7 +107,8 @@ func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, 
 	}
 	word := op.Value
 	n.giveBack(op)
-	if n.driver.Unlock(); err != nil {
+	n.driver.Unlock()
+	if err != nil {
 		return 0, failure(kind, c, err)
 	}
 	return word, nil
@@ -167,7 +169,8 @@ func (n *Node) giveBack(op *proto.Op) {
 		n.driver.Abandon(op)
 		return
 	}
-	if op.Conn = nil; len(n.spare) < keptOps {
+	op.Conn = nil
+	if len(n.spare) < keptOps {
 		n.spare = append(n.spare, op)
 	}
 }

@@ -164,7 +164,8 @@ func splitList(s string) []string {
 
 func option(v *bool, variable string) (err error) {
 	if text := strings.TrimSpace(os.Getenv(variable)); !*v && text != "" {
-		if *v, err = strconv.ParseBool(text); err != nil {
+		*v, err = strconv.ParseBool(text)
+		if err != nil {
 			return fmt.Errorf("%s is %q, and must be 0 or 1", variable, text)
 		}
 	}
@@ -192,7 +193,8 @@ func setting[T int | time.Duration](v *T, field, variable string, parse func(str
 			return nil
 		}
 		var err error
-		if *v, err = parse(text); err != nil {
+		*v, err = parse(text)
+		if err != nil {
 			return fmt.Errorf("%s: %w", variable, err)
 		}
 		source = variable

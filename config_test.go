@@ -63,7 +63,8 @@ func TestEnvironmentFillsOnlyWhatIsUnset(t *testing.T) {
 	}
 	best := realPaths()[0]
 	a, _ = r.pairWith(weft.Config{Transports: []string{best}, MaxUnmatchedBytes: 2000})
-	if r.send(a, 1, 1, 2000); a.Path().Transport != best {
+	r.send(a, 1, 1, 2000)
+	if a.Path().Transport != best {
 		t.Fatalf("the path is %v", a.Path())
 	}
 }

@@ -84,7 +84,8 @@ func TestCallsMeetTheirOwnReplies(t *testing.T) {
 			x.mirrors(x.a, 0, id, size)
 		}
 		n, err := x.a.Call(x.ctx, 0, nil, weft.Bytes(make([]byte, 100)), weft.Bytes(make([]byte, 10)))
-		if x.is(err, weft.ErrTruncated, "100", "10"); n != 100 {
+		x.is(err, weft.ErrTruncated, "100", "10")
+		if n != 100 {
 			x.Fatalf("a truncated reply has the length %d", n)
 		}
 
@@ -182,7 +183,8 @@ func TestPayloadsMoveAfterTheirHandlerHasReturned(t *testing.T) {
 	served(t, func(x *access) {
 		started, stale := make(chan *receive, 8), make(chan weft.Message, 8)
 		x.ok(x.owner.Handle(0, func(_ context.Context, m weft.Message) {
-			if stale <- m; m.Header()[0] == 0 {
+			stale <- m
+			if m.Header()[0] == 0 {
 				return // and drops the payload
 			}
 			rx := &receive{buf: make([]byte, binary.LittleEndian.Uint32(m.Header()[1:]))}

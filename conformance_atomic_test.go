@@ -63,7 +63,8 @@ func TestEveryAtomicOperationInEveryForm(t *testing.T) {
 				old, err = region.Atomic(at, a)
 			}
 			x.ok(errors.Join(err, weft.WaitAll(x.ctx, &req), x.a.Flush(x.ctx)))
-			if x.same(fmt.Sprintf("the region after %+v", a), region.Bytes(), place(applied(before, a))); old != before {
+			x.same(fmt.Sprintf("the region after %+v", a), region.Bytes(), place(applied(before, a)))
+			if old != before {
 				x.Fatalf("%+v fetched %#x, not %#x", a, old, before)
 			}
 		}
@@ -169,7 +170,8 @@ func TestAtomicsAreLinearizableAcrossPaths(t *testing.T) {
 			}
 			// The check can fail: with one wrong result, no order explains the history.
 			wrong := slices.IndexFunc(ops, func(op porcupine.Operation) bool { return op.Output != nil && op.Call > 100 })
-			if ops[wrong].Output = ops[wrong].Output.(uint64) ^ 0x5a5a5a5a; porcupine.CheckOperations(wordModel, ops) {
+			ops[wrong].Output = ops[wrong].Output.(uint64) ^ 0x5a5a5a5a
+			if porcupine.CheckOperations(wordModel, ops) {
 				t.Fatal("the model accepts a wrong result")
 			}
 		}

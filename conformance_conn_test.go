@@ -42,7 +42,8 @@ func TestBytesKeepTheirOrderHoweverTheyAreCut(t *testing.T) {
 		written := async(func() error {
 			for rest := want; len(rest) > 0; {
 				n, err := a.Conn().Write(rest[:min(len(rest), piece())])
-				if rest = rest[n:]; err != nil {
+				rest = rest[n:]
+				if err != nil {
 					return err
 				}
 			}
@@ -53,7 +54,8 @@ func TestBytesKeepTheirOrderHoweverTheyAreCut(t *testing.T) {
 			// Deadlines that pass in mid-read lose nothing.
 			r.ok(b.Conn().SetReadDeadline(time.Now().Add(rand.N(300 * time.Microsecond))))
 			n, err := b.Conn().Read(got[at:min(len(got), at+piece())])
-			if at += n; err == io.EOF { //nolint:errorlint // it must be bare
+			at += n
+			if err == io.EOF { //nolint:errorlint // it must be bare
 				r.same("the stream", got[:at], want)
 				break
 			} else if err != nil {
@@ -119,7 +121,8 @@ func TestConnErrorsAreThoseOfASocket(t *testing.T) {
 		r.is(a.Conn().SetDeadline(time.Now()), net.ErrClosed)
 		// Close need not wait for the peer, whose writes succeed until it hears.
 		r.eventually("a write fails", func() bool { _, err = b.Conn().Write([]byte{1}); return err != nil })
-		if r.is(err, syscall.EPIPE); errors.Is(err, io.EOF) {
+		r.is(err, syscall.EPIPE)
+		if errors.Is(err, io.EOF) {
 			r.Fatal("a failed write looks like the end of a stream")
 		}
 

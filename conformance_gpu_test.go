@@ -70,7 +70,8 @@ func TestGPUActiveMessagesGoBetweenAllKinds(t *testing.T) {
 		for i, size := range []int{0, 9, eager - 4, eager - 3, most} {
 			want := payload(i, size)
 			n, err := d.a.Call(r.ctx, id, []byte("head"), out.set(want), back.Buffer)
-			if r.ok(err); n != size {
+			r.ok(err)
+			if n != size {
 				r.Fatalf("the reply has %d bytes, want %d", n, size)
 			}
 			kept.holds(want, from+" to "+to)
@@ -105,7 +106,8 @@ func TestGPUBufferReachesAMappedRegion(t *testing.T) {
 			out, back, want := r.block("device", size), r.block("device", size), payload(id, size)
 			r.ok(remote.PutSignal(r.ctx, 8, out.set(want), weft.Signal{Value: 1, Add: true}))
 			_, err := region.WaitUntil(r.ctx, 0, weft.Condition{Is: weft.Equal, Value: uint64(id + 1)})
-			if r.ok(err); !bytes.Equal(region.Bytes()[8:][:size], want) {
+			r.ok(err)
+			if !bytes.Equal(region.Bytes()[8:][:size], want) {
 				r.Fatalf("a put of %d bytes has not landed at its signal", size)
 			}
 			r.ok(remote.GetBatch(r.ctx, []weft.Block{{Offset: 8, Buffer: back.Buffer}}))
@@ -294,7 +296,8 @@ func TestGPUDataIsThereAtItsSignalFlushOrMessage(t *testing.T) {
 			}
 			// The end comes last, so it is read first.
 			end := make([]byte, min(len(want), 8))
-			if r.ok(cuda.Copy(weft.Bytes(end), target.slice(len(want)-len(end), len(want)))); !bytes.HasSuffix(want, end) {
+			r.ok(cuda.Copy(weft.Bytes(end), target.slice(len(want)-len(end), len(want))))
+			if !bytes.HasSuffix(want, end) {
 				r.Fatalf("round %d: %d bytes had not reached the GPU", id, len(want))
 			}
 		}
@@ -310,7 +313,8 @@ func TestGPUNothingLandsAfterARegionCloses(t *testing.T) {
 			region, remote := r.expose(d.y, target.Buffer, d.a)
 			ended := async(func() (err error) {
 				for err == nil {
-					if err = remote.Put(r.ctx, 0, out.slice(0, []int{100, large}[round%2])); err == nil && round%3 == 0 {
+					err = remote.Put(r.ctx, 0, out.slice(0, []int{100, large}[round%2]))
+					if err == nil && round%3 == 0 {
 						err = remote.Get(r.ctx, 0, out.Buffer)
 					}
 				}
@@ -441,7 +445,8 @@ func TestGPUBadInputNamesItsCause(t *testing.T) {
 		region, err := node.Register(m.Buffer(), weft.CanWrite)
 		r.ok(err)
 		_, err = region.WaitUntil(r.ctx, 0, weft.Condition{Is: weft.Equal})
-		if r.is(err, errors.ErrUnsupported, "host memory"); region.Bytes() != nil || m.Bytes() != nil {
+		r.is(err, errors.ErrUnsupported, "host memory")
+		if region.Bytes() != nil || m.Bytes() != nil {
 			r.Fatal("GPU memory is a slice")
 		}
 	})

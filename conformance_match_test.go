@@ -33,7 +33,8 @@ func TestEverySizeArrivesBeforeOrAfterItsReceive(t *testing.T) {
 		for id, size := range edgeSizes() {
 			rx := r.startRecv(b, weft.Match{Tag: 1}, size+9)
 			r.send(a, 1, id, size)
-			if r.got(rx, id, size); !bytes.Equal(rx.buf[size:], make([]byte, 9)) {
+			r.got(rx, id, size)
+			if !bytes.Equal(rx.buf[size:], make([]byte, 9)) {
 				r.Fatalf("a message of %d bytes wrote past its end", size)
 			}
 
@@ -103,7 +104,8 @@ func TestLargeMessagesInFlightTogetherMeetTheirOwnReceives(t *testing.T) {
 		post(postedFirst, len(sizes))
 		for i := range sizes {
 			st, err := receives[i].Wait(r.ctx)
-			if r.ok(err); st.Len != sizes[i] || !bytes.Equal(received[i], sent[i]) {
+			r.ok(err)
+			if st.Len != sizes[i] || !bytes.Equal(received[i], sent[i]) {
 				r.Fatalf("receive %d of %d bytes got another message, of %d", i, sizes[i], st.Len)
 			}
 			r.wait(&sends[i])
@@ -122,7 +124,8 @@ func TestLargeMessagesInFlightTogetherMeetTheirOwnReceives(t *testing.T) {
 			a, b, overtaken, err := weft.JoinSimulated(r.open(weft.Config{}), r.open(weft.Config{}),
 				sim.Config{Seed: uint64(seed), MaxReorder: 60, MaxDelay: 20})
 			r.ok(err)
-			if exchange(r, a, b, seed); overtaken() < 100 {
+			exchange(r, a, b, seed)
+			if overtaken() < 100 {
 				r.Fatalf("only %d frames were reordered", overtaken())
 			}
 		})
@@ -149,7 +152,8 @@ func TestMasksTakeTheOldestThatMatches(t *testing.T) {
 			buf := make([]byte, 8)
 			st, err := b.RecvMatch(r.ctx, c.match, weft.Bytes(buf))
 			r.ok(err)
-			if r.holds(st, buf, c.id, 8); st.Tag != c.tag {
+			r.holds(st, buf, c.id, 8)
+			if st.Tag != c.tag {
 				r.Fatalf("%+v got tag %#x, want %#x", c.match, st.Tag, c.tag)
 			}
 		}
@@ -174,7 +178,8 @@ func TestReceiveFromAnyPeer(t *testing.T) {
 			buf := make([]byte, c.size)
 			st, err := server.Recv(r.ctx, weft.Match{Tag: 1}, weft.Bytes(buf))
 			r.ok(err)
-			if r.holds(st, buf, id, c.size); st.Peer != c.via {
+			r.holds(st, buf, id, c.size)
+			if st.Peer != c.via {
 				r.Fatalf("message %d came by %v, want %v", id, st.Peer, c.via)
 			}
 			r.wait(tx)
@@ -234,7 +239,8 @@ func TestProbeDescribesAndLeaves(t *testing.T) {
 			viaNode, err := node.Probe(r.ctx, weft.Match{Tag: 4})
 			r.ok(err)
 			viaEndpoint, err := b.Probe(r.ctx, anyTag)
-			if r.ok(err); viaNode != want || viaEndpoint != want {
+			r.ok(err)
+			if viaNode != want || viaEndpoint != want {
 				r.Fatalf("probes gave %+v and %+v, want %+v", viaNode, viaEndpoint, want)
 			}
 			if _, found, _ := b.TryProbe(weft.Match{Tag: 5}); found {
@@ -270,7 +276,8 @@ func TestAHundredThousandWaitOnEitherSide(t *testing.T) {
 		}
 		check := func() {
 			for i := range count {
-				if r.wait(&receives[i]); binary.LittleEndian.Uint64(bufs[8*i:]) != uint64(i) {
+				r.wait(&receives[i])
+				if binary.LittleEndian.Uint64(bufs[8*i:]) != uint64(i) {
 					r.Fatalf("receive %d got another message", i)
 				}
 			}

@@ -85,10 +85,14 @@ func TestWaitUntilCompares(t *testing.T) {
 			for i, against := range []uint64{1, value, value + 1} {
 				ctx, cancel := context.WithTimeout(r.ctx, time.Millisecond)
 				got, err := region.WaitUntil(ctx, 8, weft.Condition{Is: is, Value: against, Size: size})
-				if cancel(); !want[i] {
+				cancel()
+				if !want[i] {
 					r.is(err, context.DeadlineExceeded)
-				} else if r.ok(err); got != value {
-					t.Fatalf("the word is %#x, not %#x", got, value)
+				} else {
+					r.ok(err)
+					if got != value {
+						t.Fatalf("the word is %#x, not %#x", got, value)
+					}
 				}
 			}
 		}
@@ -176,7 +180,8 @@ func TestWaitUntilEndsWithWhatItWaitsOn(t *testing.T) {
 		x.is(<-never(x.b), io.EOF)
 		x.ok(<-x.await(region, 8, weft.Condition{Is: weft.NotEqual, From: x.b})) // what it wrote still counts
 		a2.Abort()
-		if x.is(<-lost, weft.ErrPeerLost); len(anyone) > 0 {
+		x.is(<-lost, weft.ErrPeerLost)
+		if len(anyone) > 0 {
 			x.Fatal("a wait for any peer ended with one")
 		}
 		x.ok(region.Close())

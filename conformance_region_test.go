@@ -99,7 +99,8 @@ func TestPutAndGetMoveExactlyTheirBytes(t *testing.T) {
 			} else {
 				x.ok(remote.StartPut(&req, at, out))
 				st, err := req.Wait(x.ctx)
-				if x.ok(err); st.Len != size || st.Peer != x.a {
+				x.ok(err)
+				if st.Len != size || st.Peer != x.a {
 					x.Fatalf("a put of %d bytes has the status %+v", size, st)
 				}
 			}
@@ -257,7 +258,8 @@ func TestClosedRegionRefusesItsKey(t *testing.T) {
 			x.is(err, weft.ErrKeyRefused, "closed")
 		}
 		signal, err := other.FetchAtomic(x.ctx, 0, weft.Atomic{Op: weft.AtomicOr})
-		if x.ok(err); signal != 0 {
+		x.ok(err)
+		if signal != 0 {
 			x.Fatal("a put that failed gave its signal")
 		}
 		x.ok(x.a.Flush(x.ctx))
@@ -279,8 +281,10 @@ func TestNothingLandsAfterClose(t *testing.T) {
 			data, got := bytes.Repeat([]byte{1}, size), make([]byte, size)
 			ended := async(func() (err error) {
 				for err == nil {
-					if err = remote.PutSignal(x.ctx, 0, weft.Bytes(data), weft.Signal{Offset: large &^ 63, Value: 1}); err == nil && round%2 == 0 {
-						if err = remote.Get(x.ctx, 0, weft.Bytes(got)); err == nil && bytes.IndexByte(got, poison) >= 0 {
+					err = remote.PutSignal(x.ctx, 0, weft.Bytes(data), weft.Signal{Offset: large &^ 63, Value: 1})
+					if err == nil && round%2 == 0 {
+						err = remote.Get(x.ctx, 0, weft.Bytes(got))
+						if err == nil && bytes.IndexByte(got, poison) >= 0 {
 							err = errors.New("a get read the memory after its region had closed")
 						}
 					}

@@ -39,7 +39,8 @@ func TestSyncSendWaitsForTheMatch(t *testing.T) {
 		}
 		for i := range count {
 			id := (i + count/2) % count
-			if r.recv(b, weft.Tag(id/(count/2)), id, 8); i == count/2-1 {
+			r.recv(b, weft.Tag(id/(count/2)), id, 8)
+			if i == count/2-1 {
 				r.wait(&sends[count-1])
 				r.stillPending(&sends[0])
 			}
@@ -147,7 +148,8 @@ func TestCancelAtAnyMomentOfALargeTransfer(t *testing.T) {
 				interrupted++
 			}
 			r.send(a, 2, round, 8)
-			if r.recv(b, 2, round, 8); !bytes.Equal(in, zeros) {
+			r.recv(b, 2, round, 8)
+			if !bytes.Equal(in, zeros) {
 				r.Fatalf("round %d: the buffer was written after its receive completed", round)
 			}
 		}
@@ -189,7 +191,8 @@ func TestSlowReceiverSlowsItsSender(t *testing.T) {
 			r.send(a, 1, sent, 8)
 		}
 		for a.Send(r.soon(), 1, weft.Bytes(payload(sent, 8))) == nil {
-			if sent++; sent > limit+limit/16+1 {
+			sent++
+			if sent > limit+limit/16+1 {
 				r.Fatalf("%d messages went unmatched, with a limit of %d", sent, limit)
 			}
 		}
@@ -328,7 +331,8 @@ func TestWaitAny(t *testing.T) {
 				return a.Send(r.ctx, weft.Tag(tag), weft.Buffer{})
 			})
 			i, err := weft.WaitAny(r.ctx, requests...)
-			if r.ok(errors.Join(err, <-sent)); i != tag+2 {
+			r.ok(errors.Join(err, <-sent))
+			if i != tag+2 {
 				r.Fatalf("WaitAny gave %d, want %d", i, tag+2)
 			}
 			requests[i] = nil

@@ -64,7 +64,8 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		d.Unlock()
 		return len(p), nil
 	}
-	if n, err = c.transfer(&c.write, (*proto.Conn).Write, p); err != nil {
+	n, err = c.transfer(&c.write, (*proto.Conn).Write, p)
+	if err != nil {
 		err = c.failure("write", err)
 	}
 	return n, err

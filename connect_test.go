@@ -69,7 +69,8 @@ func TestAddressForms(t *testing.T) {
 				r.ok(err)
 				_, port, _ := net.SplitHostPort(l.Addr().String())
 				a, b := r.dial(r.open(weft.Config{}), net.JoinHostPort(c[1], port)), r.accept(l)
-				if r.talks(a, b); a.LocalAddr().String() != b.RemoteAddr().String() {
+				r.talks(a, b)
+				if a.LocalAddr().String() != b.RemoteAddr().String() {
 					r.Fatalf("one side is at %v and the other sees it at %v", a.LocalAddr(), b.RemoteAddr())
 				}
 			})
@@ -144,7 +145,8 @@ func TestListenerRefusesABadHelloWithItsReason(t *testing.T) {
 		conn := r.rawDial(l)
 		r.ok(wire.WriteRecord(conn, wire.Record{Hello: &hello}))
 		answer, err := wire.ReadRecord(conn)
-		if r.ok(err); !strings.Contains(answer.Failure, want) {
+		r.ok(err)
+		if !strings.Contains(answer.Failure, want) {
 			t.Errorf("the refusal is %q, want %q", answer.Failure, want)
 		}
 	}

@@ -54,7 +54,8 @@ func (c *Config) resolveCredentials() (err error) {
 		c.Secret = Secret(secret)
 	}
 	if c.TLS == nil {
-		if c.TLS, err = auth.TLSFromEnv(); err != nil {
+		c.TLS, err = auth.TLSFromEnv()
+		if err != nil {
 			return err
 		}
 	}

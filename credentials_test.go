@@ -135,7 +135,8 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 		t.Run(want, func(t *testing.T) {
 			setEnv(t, c.env...)
 			_, err := weft.Open(c.cfg)
-			if newRig(t, "").is(err, nil, want); strings.Contains(err.Error(), testSecret) {
+			newRig(t, "").is(err, nil, want)
+			if strings.Contains(err.Error(), testSecret) {
 				t.Fatal(err)
 			}
 		})
@@ -259,7 +260,8 @@ func TestEncryptionPassesOverRDMAAndNotSharedMemory(t *testing.T) {
 	r.talks(a, b)
 	_, err := weft.Open(weft.Config{Secret: testSecret, Encrypt: true, Transports: paths[:2]})
 	r.is(err, errors.ErrUnsupported, "verbs: "+reason)
-	if a, _ = r.pairWith(weft.Config{Secret: testSecret, Encrypt: true}); runtime.GOOS == "linux" && (a.Path().Transport != "shm" || a.Path().Encrypted) {
+	a, _ = r.pairWith(weft.Config{Secret: testSecret, Encrypt: true})
+	if runtime.GOOS == "linux" && (a.Path().Transport != "shm" || a.Path().Encrypted) {
 		t.Fatalf("the path is %v", a.Path())
 	}
 }

@@ -41,7 +41,8 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 		left = time.Until(d.at)
 	}
 	passed := !d.at.IsZero() && left <= 0
-	if d.passed.Store(passed); passed {
+	d.passed.Store(passed)
+	if passed {
 		ep.node.driver.Lock()
 		cancel(ep.conn, os.ErrDeadlineExceeded)
 		ep.node.driver.Unlock()
@@ -64,7 +65,8 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 func (d *deadline) stop() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.stopped, d.at = true, (time.Time{}); d.timer != nil {
+	d.stopped, d.at = true, (time.Time{})
+	if d.timer != nil {
 		d.timer.Stop()
 	}
 }

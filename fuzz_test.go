@@ -24,7 +24,8 @@ func FuzzEnvironment(f *testing.F) {
 		// No variable holds a NUL, and package time quotes a DEL as it is.
 		t.Setenv(variable, strings.NewReplacer("\x00", "", "\x7f", "").Replace(value))
 		c, err := Config{}.resolve()
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			if !strings.Contains(err.Error(), variable) {
 				t.Fatalf("%q does not name %s", err, variable)
 			}

@@ -72,7 +72,8 @@ func (r *gpuRig) alloc(kind cuda.Kind, size int) *cuda.Memory {
 func (r *gpuRig) wrap(address uintptr, size int, want cuda.Kind) *cuda.Memory {
 	r.Helper()
 	m, err := cuda.Wrap(address, size)
-	if r.ok(err); m.Kind() != want {
+	r.ok(err)
+	if m.Kind() != want {
 		r.Fatalf("the memory is %v, want %v", m.Kind(), want)
 	}
 	return m

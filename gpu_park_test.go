@@ -133,7 +133,8 @@ func TestGPUStallFailsAllThatWasEnqueued(t *testing.T) {
 		r.send(d.b, 1, 0, 100)
 		r.ok(<-freed)
 		r.is(<-first, gpu.ErrStalled)
-		if r.is(s.Sync(r.ctx), gpu.ErrStalled); region.Bytes()[0] != 0 {
+		r.is(s.Sync(r.ctx), gpu.ErrStalled)
+		if region.Bytes()[0] != 0 {
 			r.Fatal("the put was made after the stream had gone on")
 		}
 	})

@@ -35,14 +35,16 @@ var giverRole = peerRole("gpu-giver", func(ctx context.Context, ep *weft.Endpoin
 			return err
 		}
 		if free != nil && st.Tag%2 == 0 {
-			if err, free = free(), nil; err != nil {
+			err, free = free(), nil
+			if err != nil {
 				return err
 			}
 		}
 		var buf weft.Buffer
 		if size, _ := strconv.Atoi(string(text[:st.Len])); size > 0 {
 			var m *cuda.Memory
-			if m, free, err = allocFor(st.Tag, size); err != nil {
+			m, free, err = allocFor(st.Tag, size)
+			if err != nil {
 				return err
 			}
 			fmt.Println(m.Pointer())
@@ -159,7 +161,8 @@ func TestGPUMoreAllocationsThanSlots(t *testing.T) {
 		}
 		_, remote := r.expose(d.y, target.Buffer, d.a)
 		r.ok(errors.Join(remote.PutBatch(r.ctx, blocks), remote.Flush(r.ctx)))
-		if target.holds(want, "the batch"); d.a.Stats().GPU != (weft.GPUStats{Direct: 1}) {
+		target.holds(want, "the batch")
+		if d.a.Stats().GPU != (weft.GPUStats{Direct: 1}) {
 			r.Fatalf("the batch was not direct: %+v", d.a.Stats().GPU)
 		}
 	})
@@ -176,7 +179,8 @@ func TestGPUMappingGoesWhenItsMemoryIsFreedOrItsPeerLeaves(t *testing.T) {
 		ep, child := r.spawn(giverRole)
 		r.ask(child, ep, 0, r.block("device", eager+1))
 		baseline := r.free()
-		if r.ask(child, ep, 2, in); r.free() > baseline-giverSize/2 {
+		r.ask(child, ep, 2, in)
+		if r.free() > baseline-giverSize/2 {
 			r.Fatal("the test cannot see the giver's memory")
 		}
 		r.ok(ep.Send(r.ctx, 4, weft.Bytes([]byte("0"))))

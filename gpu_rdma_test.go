@@ -16,19 +16,22 @@ func TestGPUOffersItsMemoryToOtherDevices(t *testing.T) {
 		for kind, wantSteady := range map[string]bool{"device": true, "foreign": true, "pooled": false} {
 			a := mem.Buffer(r.block(kind, 1<<20).Buffer).Allocation()
 			e, steady, err := device.Locate(a)
-			if r.ok(err); steady != wantSteady || !device.Identifies(e.Base, e.ID) || device.Identifies(e.Base, e.ID+1) {
+			r.ok(err)
+			if steady != wantSteady || !device.Identifies(e.Base, e.ID) || device.Identifies(e.Base, e.ID+1) {
 				r.Fatalf("%s memory is at %+v, and steady: %v", kind, e, steady)
 			}
 			page := os.Getpagesize()
 			fd, err := device.DMABuf(a.Address&^uintptr(page-1), 1<<20)
-			if r.Logf("the dma-buf of %s memory has the error %v", kind, err); err == nil {
+			r.Logf("the dma-buf of %s memory has the error %v", kind, err)
+			if err == nil {
 				r.ok(os.NewFile(uintptr(fd), "dma-buf").Close())
 			}
 		}
 		_, _, err = device.Locate(mem.Buffer(r.block("managed", 4096).Buffer).Allocation())
 		r.is(err, nil, "managed memory")
 		err = device.Settle()
-		if r.Logf("it orders writes: %v; a flush has the error %v", device.Ordered(), err); !device.Ordered() {
+		r.Logf("it orders writes: %v; a flush has the error %v", device.Ordered(), err)
+		if !device.Ordered() {
 			r.ok(err)
 		}
 	})

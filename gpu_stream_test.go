@@ -145,7 +145,8 @@ func TestGPUMessageOrderIsDecidedWhenASendFires(t *testing.T) {
 		r.ok(early.Enqueue(r.ctx, cuda.Send(d.a, 2, b.Buffer)))
 		for _, want := range []weft.Tag{2, 1} {
 			st, err := d.b.RecvMatch(r.ctx, anyTag, weft.Bytes(make([]byte, 8)))
-			if r.ok(err); st.Tag != want {
+			r.ok(err)
+			if st.Tag != want {
 				r.Fatalf("got tag %d, want %d", st.Tag, want)
 			}
 			r.send(d.b, 0, 0, 0)
@@ -280,7 +281,8 @@ func TestGPUParkedStreamsLeaveRoomForWeftsCopies(t *testing.T) {
 				} else {
 					r.ok(d.a.Send(r.ctx, weft.Tag(i), out.set(want)))
 				}
-				if r.ok(s.Sync(r.ctx)); !bytes.HasPrefix(ins[i].bytes(), want) {
+				r.ok(s.Sync(r.ctx))
+				if !bytes.HasPrefix(ins[i].bytes(), want) {
 					r.Fatalf("round %d: stream %d has other bytes", round, i)
 				}
 			}
@@ -303,7 +305,8 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 			r.ok(err)
 			b, ctx := r.block("device", large), r.ctx
 			streams := []*stream{r.stream(), r.stream(), r.stream()}
-			if child.Stop(); c.name == "deadline" {
+			child.Stop()
+			if c.name == "deadline" {
 				var cancel context.CancelFunc
 				ctx, cancel = context.WithTimeout(ctx, 300*time.Millisecond)
 				defer cancel()
@@ -392,7 +395,8 @@ func TestGPUSyncLeavesNothingBehind(t *testing.T) {
 		r.send(d.a, 1, 0, 0)
 		for range 1000 {
 			given := false
-			if r.ok(errors.Join(s.Sync(r.ctx), s.Do(r.ctx, func(uintptr) error { given = true; return nil }))); !given {
+			r.ok(errors.Join(s.Sync(r.ctx), s.Do(r.ctx, func(uintptr) error { given = true; return nil })))
+			if !given {
 				r.Fatal("Do after Sync did not run at once")
 			}
 		}

@@ -94,7 +94,8 @@ func newRig(t *testing.T, path string) *rig {
 
 // use sets the path of the nodes that are opened from now on.
 func (r *rig) use(path string) {
-	if r.path, r.encrypted = path, path == encryptedTCP; r.encrypted {
+	r.path, r.encrypted = path, path == encryptedTCP
+	if r.encrypted {
 		r.path = "tcp"
 	}
 }
@@ -282,7 +283,8 @@ func (r *rig) recv(ep *weft.Endpoint, tag weft.Tag, id, size int) {
 	buf := make([]byte, size)
 	st, err := ep.Recv(r.ctx, tag, weft.Bytes(buf))
 	r.ok(err)
-	if r.holds(st, buf, id, size); st.Tag != tag || st.Peer != ep {
+	r.holds(st, buf, id, size)
+	if st.Tag != tag || st.Peer != ep {
 		r.Fatalf("status %+v, want tag %d and peer %v", st, tag, ep)
 	}
 }

@@ -55,7 +55,8 @@ type Path struct {
 // String gives the path and its reasons on one line.
 func (p Path) String() string {
 	var b strings.Builder
-	if b.WriteString(p.Transport); p.Encrypted {
+	b.WriteString(p.Transport)
+	if p.Encrypted {
 		b.WriteString(", encrypted")
 	}
 	fmt.Fprintf(&b, ", eager up to %d bytes", p.EagerLimit)

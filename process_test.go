@@ -105,7 +105,8 @@ var (
 		for id := 0; ; id++ {
 			short, cancel := context.WithTimeout(ctx, 10*moment)
 			err := ep.Send(short, 1, weft.Bytes(payload(id, 50_000)))
-			if cancel(); err != nil {
+			cancel()
+			if err != nil {
 				fmt.Println(id)
 				return echo(ctx, ep)
 			}
@@ -165,7 +166,8 @@ func TestOrderBetweenProcessesWithOneProc(t *testing.T) {
 			r.recv(ep, 3, id, min(size, huge))
 		}
 		r.wait(sends...)
-		if r.ok(ep.Close()); child.Wait() != 0 {
+		r.ok(ep.Close())
+		if child.Wait() != 0 {
 			r.Fatal("the child failed")
 		}
 	})
@@ -338,7 +340,8 @@ func TestMessageBeyondFourGiB(t *testing.T) {
 	onPaths(t, realPaths(), func(r *rig) {
 		ep, _ := r.spawn(giantRole)
 		st, err := ep.Recv(r.ctx, 1, weft.Bytes(buf))
-		if r.ok(err); st.Len != giant || buf[giant-1] != 0x77 {
+		r.ok(err)
+		if st.Len != giant || buf[giant-1] != 0x77 {
 			r.Fatalf("got %d bytes, the last %#x", st.Len, buf[giant-1])
 		}
 		buf[giant-1] = 0

@@ -79,7 +79,8 @@ func (r *rig) roundTrips(remote *weft.Remote, id int) {
 	r.same("what was put and got", got, payload(id, large))
 	first, err1 := remote.FetchAtomic(r.ctx, 8, weft.Atomic{Op: weft.AtomicAdd, Value: 5})
 	second, err2 := remote.FetchAtomic(r.ctx, 8, weft.Atomic{Op: weft.AtomicAdd})
-	if r.ok(errors.Join(err1, err2)); second != first+5 {
+	r.ok(errors.Join(err1, err2))
+	if second != first+5 {
 		r.Fatalf("adding 5 to %d gave %d", first, second)
 	}
 }
@@ -97,7 +98,8 @@ func TestTargetCallsNothingAndItsKeysDieWithIt(t *testing.T) {
 		o.Signal(syscall.SIGKILL)
 		r.fails(&fetch, weft.ErrPeerLost)
 		r.is(o.allocated.Put(r.ctx, 0, word(1)), weft.ErrPeerLost)
-		if o.Wait(); len(segments()) != mappings {
+		o.Wait()
+		if len(segments()) != mappings {
 			r.Fatalf("a dead peer's memory is still mapped: %v", segments())
 		}
 
@@ -123,7 +125,8 @@ func TestStoppedOwnerHoldsUpOnlyWhatItServes(t *testing.T) {
 	r.is(o.ep.Flush(r.soon()), context.DeadlineExceeded)
 	for _, want := range []uint64{0, 7} {
 		signal, err := o.allocated.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicOr})
-		if r.ok(err); signal != want {
+		r.ok(err)
+		if signal != want {
 			t.Fatalf("the signal is %d, not %d", signal, want)
 		}
 		o.Signal(syscall.SIGCONT)
@@ -162,7 +165,8 @@ func TestRegionsLeaveNothingBehind(t *testing.T) {
 			r.ok(second.Put(r.ctx, 0, word(1))) // it has got its own file, and no other's
 			r.same("the region", region.Bytes()[:1], []byte{1})
 		}
-		if cancel(); round%2 == 0 {
+		cancel()
+		if round%2 == 0 {
 			r.ok(remote.Close())
 		}
 		r.ok(region.Close())
@@ -240,7 +244,8 @@ func TestFrozenPeerHoldsUpNoConnClose(t *testing.T) {
 		_, err := ep.Conn().Write([]byte("the last words"))
 		r.ok(errors.Join(err, ep.Conn().Close()))
 		child.Signal(syscall.SIGCONT)
-		if r.ok(node.Close()); child.Line() != "the last words <nil>" {
+		r.ok(node.Close())
+		if child.Line() != "the last words <nil>" {
 			r.Fatal("the bytes did not arrive")
 		}
 

@@ -171,7 +171,8 @@ func (m *Remote) serve(ctx context.Context, r *Request, kind proto.Kind, a *prot
 		return err
 	}
 	err := c.Access(&r.op, kind, a, buf)
-	if n.driver.Unlock(); err != nil {
+	n.driver.Unlock()
+	if err != nil {
 		return failure(kind, c, err)
 	}
 	return nil

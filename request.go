@@ -115,7 +115,8 @@ func WaitAll(ctx context.Context, requests ...*Request) error {
 func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 	var n *Node
 	for _, r := range requests {
-		if n = r.enter(); n != nil {
+		n = r.enter()
+		if n != nil {
 			break
 		}
 	}
@@ -255,7 +256,8 @@ func (r *Request) enter() *Node {
 		return nil
 	}
 	// A refused start ties r to a node and begins nothing.
-	if n.driver.Lock(); r.op.Kind == 0 {
+	n.driver.Lock()
+	if r.op.Kind == 0 {
 		n.driver.Unlock()
 		return nil
 	}

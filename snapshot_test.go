@@ -158,7 +158,8 @@ func TestSnapshotExplainsExhaustedCredits(t *testing.T) {
 		r.says(x, "write of 5242880 bytes to the stream", "the peer has yet to read the last 4 MiB")
 		r.ok(conn.SetWriteDeadline(time.Now()))
 		err := <-written
-		if r.is(err, os.ErrDeadlineExceeded, "yet to read"); !err.(net.Error).Timeout() { //nolint:errorlint // as net/http asks
+		r.is(err, os.ErrDeadlineExceeded, "yet to read")
+		if !err.(net.Error).Timeout() { //nolint:errorlint // as net/http asks
 			r.Fatal("the error is no timeout")
 		}
 	})
@@ -226,7 +227,8 @@ func TestGPUSnapshotExplainsAParkedStream(t *testing.T) {
 		}
 		r.says(d.y, "receive for tag 7 has waited", "1 unmatched message carries tag 8")
 		r.send(d.a, 7, 0, 100)
-		if r.ok(s.Sync(r.ctx)); len(r.snapshot(d.y).Pending) != 0 {
+		r.ok(s.Sync(r.ctx))
+		if len(r.snapshot(d.y).Pending) != 0 {
 			r.Fatal(r.snapshot(d.y))
 		}
 	})

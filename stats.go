@@ -162,7 +162,8 @@ func (n *Node) Stats() NodeStats {
 	for _, ep := range endpoints {
 		n.driver.Lock()
 		p := &s.Paths[ep.totals]
-		if p.add(ep); ep.final == nil {
+		p.add(ep)
+		if ep.final == nil {
 			p.Endpoints++
 			p.Queues.add(Queues(ep.conn.Depths()))
 		}
@@ -190,7 +191,8 @@ func (n *Node) forget(ep *Endpoint) {
 }
 
 func (p *PathStats) add(ep *Endpoint) {
-	if p.Opened++; ep.conn.Lost() != nil {
+	p.Opened++
+	if ep.conn.Lost() != nil {
 		p.Lost++
 	}
 	if slices.ContainsFunc(ep.path.PassedOver, func(t Transport) bool { return ep.node.uses(t.Name) }) {

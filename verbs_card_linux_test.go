@@ -42,7 +42,8 @@ func TestCardRelaxesItsOrderingAsItIsTold(t *testing.T) {
 			_, err = region.WaitUntil(r.ctx, 0, weft.Condition{Is: weft.NotEqual})
 			r.same("the data at its signal", region.Bytes()[8:], payload(1, large))
 			r.ok(errors.Join(err, <-sent))
-			if r.counted(a, 0, 1); (library.Find("card_relaxed").Call() != before) != (c.want == "relaxed") {
+			r.counted(a, 0, 1)
+			if (library.Find("card_relaxed").Call() != before) != (c.want == "relaxed") {
 				r.Fatal("the region was not registered as ", c.want)
 			}
 		})
@@ -62,7 +63,8 @@ func TestCardDoesTheAtomicsThatItSharesWithTheProcessor(t *testing.T) {
 func TestCardNeverRepeatsAnAtomicWhoseOutcomeIsUnknown(t *testing.T) {
 	r := onCard(t, "global-atomics")
 	a, old, err := r.losesAnAtomic(weft.Config{})
-	if r.ok(err); old != 1 {
+	r.ok(err)
+	if old != 1 {
 		r.Fatalf("the word is %d after one addition and one that cannot have arrived", old)
 	}
 	r.counted(a, 0, 2)
@@ -122,7 +124,8 @@ func TestCardLetsGoOfGPUMemoryThatIsFreed(t *testing.T) {
 		}
 		own := r.alloc(cuda.OnDevice, size)
 		sends(0, own)
-		if r.ok(own.Free()); r.pinned() != base {
+		r.ok(own.Free())
+		if r.pinned() != base {
 			r.Fatalf("%d bytes are still registered", r.pinned()-base)
 		}
 		for id, seen := 1, map[uintptr]bool{}; len(seen) == id-1; id++ { // until an address comes again

@@ -137,7 +137,8 @@ func (r *rig) underTraffic(y *weft.Node, a, b *weft.Endpoint, act func()) {
 			for i := 0; i < len(sends) && err == nil; i++ {
 				st, recvErr := b.Recv(r.ctx, 1, weft.Bytes(got))
 				_, sendErr := sends[i].Wait(r.ctx)
-				if err = errors.Join(recvErr, sendErr); err == nil && !bytes.Equal(got[:st.Len], out[i]) {
+				err = errors.Join(recvErr, sendErr)
+				if err == nil && !bytes.Equal(got[:st.Len], out[i]) {
 					err = fmt.Errorf("message %d of a round came as %d other bytes", i, st.Len)
 				}
 				clear(got[:st.Len])
@@ -235,7 +236,8 @@ func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
 	if r.pinned() > one+3<<20 {
 		r.Fatalf("two endpoints pinned %d bytes, and now %d", one, r.pinned())
 	}
-	if r.ok(errors.Join(x.Close(), y.Close())); r.pinned() != 0 {
+	r.ok(errors.Join(x.Close(), y.Close()))
+	if r.pinned() != 0 {
 		r.Fatalf("%d bytes are still pinned", r.pinned())
 	}
 }

@@ -76,11 +76,13 @@ func TestVerbsReachesARegionWhoseOwnerIsStopped(t *testing.T) {
 	}
 	for _, want := range []uint64{5, 77} {
 		old, err := o.registered.FetchAtomic(r.ctx, 8, weft.Atomic{Op: weft.AtomicCompareSwap, Compare: 5, Value: 77})
-		if r.ok(err); old != want {
+		r.ok(err)
+		if old != want {
 			r.Fatalf("a compare-and-swap found %d, want %d", old, want)
 		}
 	}
-	if r.counted(o.ep, 0, 16); o.ep.Stats().Served != 0 {
+	r.counted(o.ep, 0, 16)
+	if o.ep.Stats().Served != 0 {
 		r.Fatalf("%d operations were served", o.ep.Stats().Served)
 	}
 
@@ -90,7 +92,8 @@ func TestVerbsReachesARegionWhoseOwnerIsStopped(t *testing.T) {
 	r.ok(o.allocated.StartGet(&get, 16, weft.Bytes(got[:8])))
 	r.stillPending(&get)
 	o.Signal(syscall.SIGCONT)
-	if r.wait(&get); got[0] != 9 {
+	r.wait(&get)
+	if got[0] != 9 {
 		r.Fatalf("a get after a fence found %d", got[0])
 	}
 }
@@ -130,7 +133,8 @@ func TestVerbsLeavesAtomicsToTheProcessorUnlessToldOtherwise(t *testing.T) {
 			r.Fatalf("the device has the rights %v: %s", rights, why)
 		}
 		r.ok(errors.Join(remote.Atomic(r.ctx, 0, add), remote.Atomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicXor, Value: 4}), a.Flush(r.ctx)))
-		if r.counted(a, 0, uint64(native)); region.Bytes()[0] != 5 {
+		r.counted(a, 0, uint64(native))
+		if region.Bytes()[0] != 5 {
 			r.Fatalf("the word is %d", region.Bytes()[0])
 		}
 	}
@@ -163,7 +167,8 @@ func TestVerbsOutlivesAccessToARegionThatHasClosed(t *testing.T) {
 			} else {
 				_, err = doomed.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1})
 			}
-			if r.wait(&put, &add); old != added {
+			r.wait(&put, &add)
+			if old != added {
 				r.Fatalf("addition %d found %d", added, old)
 			}
 			added++
@@ -226,14 +231,16 @@ func TestVerbsKeepsNoRegistrationOfOtherPages(t *testing.T) {
 		if id%2 == 0 {
 			region, err := x.Register(weft.Bytes(mapping), weft.CanRead)
 			r.ok(err)
-			if sends(id, mapping); r.pinned() != base+size {
+			sends(id, mapping)
+			if r.pinned() != base+size {
 				r.Fatalf("a region's %d bytes are not kept: %d are", size, r.pinned()-base)
 			}
 			r.ok(region.Close())
 		} else {
 			sends(id, mapping)
 		}
-		if r.ok(unix.Madvise(mapping, unix.MADV_DONTNEED)); r.pinned() != base {
+		r.ok(unix.Madvise(mapping, unix.MADV_DONTNEED))
+		if r.pinned() != base {
 			r.Fatalf("%d bytes are still registered", r.pinned()-base)
 		}
 	}
@@ -266,7 +273,8 @@ func TestVerbsAllocatesNothingForATransfer(t *testing.T) {
 		_, addErr := remote.FetchAtomic(r.ctx, 0, weft.Atomic{Op: weft.AtomicAdd})
 		r.ok(cmp.Or(recvErr, sendErr, addErr, remote.Put(r.ctx, 0, out), remote.Get(r.ctx, 0, in), remote.Get(r.ctx, 0, small)))
 	})
-	if r.counted(a, 101, 404); allocations >= 5 {
+	r.counted(a, 101, 404)
+	if allocations >= 5 {
 		r.Fatalf("five transfers make %v allocations", allocations)
 	}
 }

@@ -52,13 +52,15 @@ func (w *watchdog) look() {
 		s, err = w.node.snapshot(ctx, true)
 	}
 	if err != nil {
-		if w.blocked++; w.node.life.Err() == nil && bits.OnesCount(uint(w.blocked)) == 1 {
+		w.blocked++
+		if w.node.life.Err() == nil && bits.OnesCount(uint(w.blocked)) == 1 {
 			w.log.Warn("weft: the watchdog cannot look at the node", "error", err)
 		}
 		return
 	}
 	due := w.due(s)
-	if w.last, w.blocked = s.Taken, 0; len(due) == 0 {
+	w.last, w.blocked = s.Taken, 0
+	if len(due) == 0 {
 		return
 	}
 	for _, o := range due[:min(len(due), maxLogged)] {

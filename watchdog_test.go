@@ -58,7 +58,8 @@ func TestWatchdogLogsWhatIsStuckEachTimeItsAgeDoubles(t *testing.T) {
 	for len(lines) > 0 {
 		next()
 	}
-	if time.Sleep(5 * limit); len(lines) > 0 {
+	time.Sleep(5 * limit)
+	if len(lines) > 0 {
 		t.Fatalf("with nothing pending: %+v", next())
 	}
 }

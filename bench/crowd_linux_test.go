@@ -23,7 +23,8 @@ func BenchmarkCrowd(b *testing.B) {
 				crowd := connect(b, node, all)
 				var chosen []*weft.Endpoint
 				for i, ep := range crowd {
-					if roundTrip(b.Context(), b, ep, make([]byte, 8)); i%(all/busy) == 0 {
+					roundTrip(b.Context(), b, ep, make([]byte, 8))
+					if i%(all/busy) == 0 {
 						chosen = append(chosen, ep)
 					}
 				}
@@ -51,7 +52,8 @@ func rounds(b *testing.B, eps []*weft.Endpoint, atOnce bool, spell time.Duration
 	for began, last := time.Now(), time.Duration(0); last < spell; {
 		var err error
 		for _, ep := range eps {
-			if err = errors.Join(err, ep.Send(ctx, 0, buf)); !atOnce {
+			err = errors.Join(err, ep.Send(ctx, 0, buf))
+			if !atOnce {
 				err = errors.Join(err, recv(ep))
 			}
 		}

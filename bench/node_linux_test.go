@@ -40,7 +40,8 @@ func echo(args []string) error {
 	count, _ := strconv.Atoi(args[1])
 	var ep *weft.Endpoint
 	for range count {
-		if ep, err = node.Dial(ctx, args[0]); err != nil {
+		ep, err = node.Dial(ctx, args[0])
+		if err != nil {
 			return err
 		}
 	}

@@ -16,7 +16,8 @@ func echoBytes(l net.Listener) error {
 	conn, err := l.Accept()
 	for buf := make([]byte, 64); err == nil; {
 		var n int
-		if n, err = conn.Read(buf); err == nil {
+		n, err = conn.Read(buf)
+		if err == nil {
 			_, err = conn.Write(buf[:n])
 		}
 	}

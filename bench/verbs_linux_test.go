@@ -29,7 +29,8 @@ func BenchmarkNullVerbs(b *testing.B) {
 	ctx := context.Background()
 	var nodes [2]*weft.Node
 	for i := range nodes {
-		if nodes[i], err = weft.Open(weft.Config{Transports: []string{"verbs"}}); err != nil {
+		nodes[i], err = weft.Open(weft.Config{Transports: []string{"verbs"}})
+		if err != nil {
 			b.Fatal(err)
 		}
 		b.Cleanup(func() { _ = nodes[i].Close() })
@@ -73,7 +74,8 @@ func BenchmarkNullVerbs(b *testing.B) {
 					b.Fatal(errors.Join(sendErr, recvErr))
 				}
 			}
-			if b.ReportMetric(float64(calls.Call()-before)/float64(b.N), "C-calls/op"); burst > 1 {
+			b.ReportMetric(float64(calls.Call()-before)/float64(b.N), "C-calls/op")
+			if burst > 1 {
 				b.ReportMetric(float64(sending)/float64(b.N), "send-ns/op")
 			}
 		})

@@ -213,7 +213,8 @@ func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) er
 	}
 	var other error
 	if meanwhile != nil {
-		if other = meanwhile(); other != nil {
+		other = meanwhile()
+		if other != nil {
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithCancel(ctx)
 			cancel()

@@ -159,7 +159,8 @@ func TestARankThatClosesIsNamed(t *testing.T) {
 			t.Fatal(err)
 		}
 		errs := each(without(jobs, rank), func(j *cluster.Job) error { return j.Barrier(patient(t)) })
-		if blames(t, errs, "has left without entering the job's collective call 1", rank); !errors.Is(errs[0], io.EOF) {
+		blames(t, errs, "has left without entering the job's collective call 1", rank)
+		if !errors.Is(errs[0], io.EOF) {
 			t.Errorf("%v is not io.EOF", errs[0])
 		}
 		if err := jobs[rank].Barrier(patient(t)); !errors.Is(err, net.ErrClosed) {

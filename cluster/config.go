@@ -57,7 +57,8 @@ func (c *Config) resolve() error {
 		c.Timeout, source = 2*time.Minute, "WEFT_JOIN_TIMEOUT"
 		if text := strings.TrimSpace(os.Getenv(source)); text != "" {
 			var err error
-			if c.Timeout, err = time.ParseDuration(text); err != nil {
+			c.Timeout, err = time.ParseDuration(text)
+			if err != nil {
 				return fmt.Errorf("%s: %w", source, err)
 			}
 		}

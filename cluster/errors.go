@@ -82,8 +82,11 @@ func nameRanks(ranks []int, host func(int) string) string {
 		}
 		if run > 2 {
 			name += "-" + strconv.Itoa(rest[run-1])
-		} else if run = 1; host != nil && host(rest[0]) != "" {
-			name += " (" + host(rest[0]) + ")"
+		} else {
+			run = 1
+			if host != nil && host(rest[0]) != "" {
+				name += " (" + host(rest[0]) + ")"
+			}
 		}
 		names, rest = append(names, name), rest[run:]
 	}

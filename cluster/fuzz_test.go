@@ -29,11 +29,13 @@ func FuzzSettings(f *testing.F) {
 		t.Setenv("WEFT_JOIN_TIMEOUT", strings.NewReplacer("\x00", "", "\x7f", "").Replace(text))
 		var c Config
 		err := c.resolve()
-		if testtext.Printable(t, err); err == nil && (c.Timeout < time.Millisecond || c.Timeout > 24*time.Hour) {
+		testtext.Printable(t, err)
+		if err == nil && (c.Timeout < time.Millisecond || c.Timeout > 24*time.Hour) {
 			t.Fatalf("the timeout %q is %v", text, c.Timeout)
 		}
 		ip, err := interfaceAddress(text)
-		if testtext.Printable(t, err); ip.IsValid() != (err == nil) {
+		testtext.Printable(t, err)
+		if ip.IsValid() != (err == nil) {
 			t.Fatalf("the interface %q gives %v, %v", text, ip, err)
 		}
 		place, err := (&Config{Rendezvous: text, Rank: 1, Size: 2}).place(t.Context())
@@ -41,7 +43,8 @@ func FuzzSettings(f *testing.F) {
 
 		g := joining{place: launch.Place{Rank: 1, Size: 2, Board: fixedBoard(text)}}
 		address, err := g.findHub(t.Context())
-		if testtext.Printable(t, err, address); (address != "") != (err == nil) {
+		testtext.Printable(t, err, address)
+		if (address != "") != (err == nil) {
 			t.Fatalf("the invitation %q gives %q, %v", text, address, err)
 		}
 	})

@@ -169,8 +169,11 @@ func (p *peers) answer(l link, greeted func() bool) {
 	p.mu.Unlock()
 	if answer != answerTaken {
 		lastWord(l, []byte{answer})
-	} else if _, _ = l.Write([]byte{answer}); taken != nil { // the link's user meets any error
-		close(taken.ready)
+	} else {
+		_, _ = l.Write([]byte{answer})
+		if taken != nil { // the link's user meets any error
+			close(taken.ready)
+		}
 	}
 }
 

@@ -172,7 +172,8 @@ func (h *hub) serve(l link, greeted func() bool) {
 			h.do(func() { h.lose(hello.Rank, err) })
 			return
 		}
-		if h.do(func() { h.hear(hello.Rank, r) }); r.Kind == kindLeave {
+		h.do(func() { h.hear(hello.Rank, r) })
+		if r.Kind == kindLeave {
 			l.Abort()
 			return
 		}
@@ -205,7 +206,8 @@ func (h *hub) admit(l link, hello record) (refusal []byte) {
 	h.seats[rank] = seat{presence: present, entry: hello.Entry, outbox: outbox}
 	outbox <- parcel{bytes: record{Kind: kindSeat}.encode()}
 	h.writers.Go(func() { deliver(h.life, l, outbox) })
-	if h.arrivals++; h.arrivals == len(h.seats) {
+	h.arrivals++
+	if h.arrivals == len(h.seats) {
 		h.assemble()
 	}
 	return nil
@@ -222,7 +224,8 @@ func (h *hub) turnedAway(rank int) {
 // The line's reader meets any error too.
 func deliver(ctx context.Context, l link, outbox <-chan parcel) {
 	for p := range outbox {
-		if _, _ = l.Write(p.bytes); p.receipt != nil {
+		_, _ = l.Write(p.bytes)
+		if p.receipt != nil {
 			_ = l.Flush(ctx)
 			p.receipt <- struct{}{}
 		}

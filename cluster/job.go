@@ -57,7 +57,8 @@ func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 	}
 	if err == nil {
 		var l link
-		if l, err = j.program.connect(ctx, rank, programLane); err == nil {
+		l, err = j.program.connect(ctx, rank, programLane)
+		if err == nil {
 			return l.endpoint(), nil
 		}
 		err = j.explainDial(ctx, rank, err)
@@ -114,7 +115,8 @@ func (j *Job) Close() error {
 	if ownErr := <-own; !failed {
 		err = errors.Join(err, ownErr)
 	}
-	if hangUp(j.line, j.control, j.hub); err != nil {
+	hangUp(j.line, j.control, j.hub)
+	if err != nil {
 		return fmt.Errorf("cluster: close: %w", err)
 	}
 	return nil

@@ -83,7 +83,8 @@ func (g *joining) run(ctx context.Context) (_ *Job, err error) {
 		return nil, fmt.Errorf("%w: the most ranks that a job can have is %d", weft.ErrLimit, maxSize)
 	}
 	if g.cfg.Interface != "" {
-		if g.own, err = interfaceAddress(g.cfg.Interface); err != nil {
+		g.own, err = interfaceAddress(g.cfg.Interface)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -91,7 +92,8 @@ func (g *joining) run(ctx context.Context) (_ *Job, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if g.control, err = g.open(g.controlConfig(leaveTimeout)); err != nil {
+	g.control, err = g.open(g.controlConfig(leaveTimeout))
+	if err != nil {
 		return nil, err
 	}
 	if err := g.meet(ctx, address); err != nil {
@@ -125,7 +127,8 @@ func (g *joining) findHub(ctx context.Context) (address string, err error) {
 		p.Rendezvous = net.JoinHostPort(host, "0")
 	}
 	if p.Rank == 0 {
-		if address, err = g.startHub(); err != nil {
+		address, err = g.startHub()
+		if err != nil {
 			return "", err
 		}
 	}
@@ -198,12 +201,14 @@ func (g *joining) meet(ctx context.Context, address string) error {
 		l, err := g.control.dial(ctx, address)
 		if err == nil {
 			if g.ports == nil {
-				if e, err = g.listen(onLoopback(g.place.Rendezvous), addrPort(l.LocalAddr()).Addr()); err != nil {
+				e, err = g.listen(onLoopback(g.place.Rendezvous), addrPort(l.LocalAddr()).Addr())
+				if err != nil {
 					return err
 				}
 			}
 			g.line = startLine(l, record{Kind: kindHello, Rank: g.place.Rank, Size: g.place.Size, Entry: e.String()})
-			if err = g.awaitTable(ctx); err == nil || g.line.heard.Load() || ctx.Err() != nil {
+			err = g.awaitTable(ctx)
+			if err == nil || g.line.heard.Load() || ctx.Err() != nil {
 				return err
 			}
 			l.Abort()

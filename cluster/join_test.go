@@ -65,7 +65,8 @@ func TestAPartialJobHasItsEndpoints(t *testing.T) {
 	succeed(t, jobs[1:], func(j *cluster.Job) error { return greet(ctx, j, 4-j.Rank(), false) })
 	blames(t, each(jobs, func(j *cluster.Job) error { return j.Barrier(ctx) }), "the job began without rank 2", 2)
 	_, err := jobs[1].Endpoint(ctx, 2)
-	if blames(t, []error{err}, "the job began without it", 2); !errors.Is(err, weft.ErrPeerLost) || jobs[1].Host(2) != "" {
+	blames(t, []error{err}, "the job began without it", 2)
+	if !errors.Is(err, weft.ErrPeerLost) || jobs[1].Host(2) != "" {
 		t.Errorf("the absent rank has host %q and gives %v", jobs[1].Host(2), err)
 	}
 }
@@ -76,7 +77,8 @@ func TestAProcessThatDoesNotBelongIsRefused(t *testing.T) {
 	cfg := cluster.Config{Node: weft.Config{Secret: testSecret}, Rendezvous: "127.0.0.1:0", Size: 2, Listening: func(a net.Addr) { at <- a.String() }}
 	go func(cfg cluster.Config) {
 		j, err := cluster.Join(ctx, cfg)
-		if zero <- j; err != nil {
+		zero <- j
+		if err != nil {
 			t.Error(err)
 			close(at)
 		}

@@ -88,7 +88,8 @@ func (ln *line) read() {
 			ln.unanswered.Store(false)
 		}
 		if err == nil && r.Kind == kindTable && ln.table.starts == nil {
-			if ln.table, err = unpackTable(r.Table, ln.size); err == nil {
+			ln.table, err = unpackTable(r.Table, ln.size)
+			if err == nil {
 				ln.job = r.Job
 				close(ln.seated)
 			}

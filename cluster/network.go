@@ -65,7 +65,8 @@ func openNode(cfg weft.Config) (port, error) {
 }
 
 func (p *nodePort) listen(address string) (at netip.AddrPort, err error) {
-	if p.listener, err = p.Listen(address); err != nil {
+	p.listener, err = p.Listen(address)
+	if err != nil {
 		return at, err
 	}
 	return addrPort(p.listener.Addr()), nil

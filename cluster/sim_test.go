@@ -272,7 +272,8 @@ func TestALargeSimulatedJob(t *testing.T) {
 		} {
 			// A step of an all-gather may have a second message, and its bytes take time too.
 			took, most := timed(call), time.Duration(2*steps)*simLatency+simPerKiB*time.Duration(8*size)/1024
-			if t.Logf("%s: %v", name, took); took > most {
+			t.Logf("%s: %v", name, took)
+			if took > most {
 				t.Errorf("a %s took %v, which is more than %d steps", name, took, steps)
 			}
 		}

@@ -264,7 +264,8 @@ func (l *simLink) front(ctx context.Context) (*simPacket, error) {
 	for ctx.Err() == nil && !l.closed {
 		var until time.Time
 		if len(l.queue) > 0 {
-			if until = l.queue[0].arrives; !until.After(time.Now()) {
+			until = l.queue[0].arrives
+			if !until.After(time.Now()) {
 				return l.queue[0], l.queue[0].end
 			}
 		}
@@ -286,7 +287,8 @@ func (l *simLink) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	n := copy(p, packet.bytes)
-	if packet.bytes = packet.bytes[n:]; len(packet.bytes) == 0 {
+	packet.bytes = packet.bytes[n:]
+	if len(packet.bytes) == 0 {
 		l.pop()
 	}
 	return n, nil
@@ -349,10 +351,12 @@ func (l *simLink) wait(ctx context.Context) (weft.Status, error) {
 	defer l.host.net.mu.Unlock()
 	p, err := l.front(ctx)
 	buf := mem.Buffer(*l.posted).Flat()
-	if l.posted = nil; err != nil {
+	l.posted = nil
+	if err != nil {
 		return weft.Status{}, err
 	}
-	if l.pop(); copy(buf, p.bytes) < len(p.bytes) {
+	l.pop()
+	if copy(buf, p.bytes) < len(p.bytes) {
 		err = weft.ErrTruncated
 	}
 	return weft.Status{Tag: p.tag, Len: len(p.bytes)}, err

@@ -43,7 +43,8 @@ func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 	var mine error
 	var without []int
 	err := j.collective(ctx, "allocate", callAllocate.of(size), func(steps steps) error {
-		if s.region, mine = j.own.port.node().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic); mine == nil {
+		s.region, mine = j.own.port.node().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic)
+		if mine == nil {
 			slot := s.keys[j.rank*keySlot:][:keySlot]
 			slot[0] = byte(copy(slot[1:], s.region.Key()))
 		}
@@ -100,7 +101,8 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	defer s.mu.Unlock()
 	t := s.targets[rank].Load()
 	if t != nil || s.closed.Load() {
-		if _ = remote.Close(); t == nil {
+		_ = remote.Close()
+		if t == nil {
 			return nil, net.ErrClosed
 		}
 		return t, nil

@@ -51,8 +51,11 @@ func TestABarrierLandsEveryPut(t *testing.T) {
 				var remote *weft.Remote
 				if data := weft.Bytes(pattern(8*round+j.Rank(), n)); how == "put" {
 					err = s.Put(ctx, to, 0, data)
-				} else if remote, err = s.Remote(ctx, to); err == nil {
-					err = remote.PutBatch(ctx, []weft.Block{{Buffer: data}})
+				} else {
+					remote, err = s.Remote(ctx, to)
+					if err == nil {
+						err = remote.PutBatch(ctx, []weft.Block{{Buffer: data}})
+					}
 				}
 				if err := errors.Join(err, j.Barrier(ctx)); err != nil {
 					return err

@@ -47,7 +47,8 @@ func parseEntry(text string) (e entry, err error) {
 	if len(text) > maxEntry || text != printable(text, maxEntry) || len(fields) < 2+int(planes) {
 		return e, fmt.Errorf("%q is not a host, an address and two ports", printable(text, maxEntry))
 	}
-	if e.host = fields[0]; fields[1] != "-" {
+	e.host = fields[0]
+	if fields[1] != "-" {
 		e.ip, err = netip.ParseAddr(fields[1])
 	}
 	for p := range planes {

@@ -70,7 +70,8 @@ func (h *hub) loss(rank int, verdict record) {
 
 func (h *hub) answered(rank int) {
 	if q := h.inquiry; q != nil {
-		if delete(q.silent, rank); len(q.silent) == 0 {
+		delete(q.silent, rank)
+		if len(q.silent) == 0 {
 			h.conclude()
 		}
 	}

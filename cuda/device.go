@@ -36,7 +36,8 @@ func (d *Device) Name() string { return d.gpu.Name }
 
 // Capacity returns how many of the GPU's bytes no process has taken, and how many it has.
 func (d *Device) Capacity() (free, total int, err error) {
-	if free, total, err = d.gpu.Memory(); err != nil {
+	free, total, err = d.gpu.Memory()
+	if err != nil {
 		return 0, 0, fmt.Errorf("cuda: capacity of GPU %d: %w", d.gpu.Ordinal, err)
 	}
 	return free, total, nil

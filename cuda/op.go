@@ -133,7 +133,8 @@ func (op Op) finish(ctx context.Context, r *weft.Request) error {
 		// Wait's error has the context's, which says more than that of Cancel.
 		r.Cancel()
 		var final error
-		if st, final = r.Wait(ctx); !errors.Is(final, context.Canceled) {
+		st, final = r.Wait(ctx)
+		if !errors.Is(final, context.Canceled) {
 			err = final
 		}
 	}

@@ -62,17 +62,20 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 		return err
 	case s.parks:
 		// A Sync must wait for the operations ahead of it even so.
-		if st.failed = s.place(st); st.failed != nil && st.outcome == nil {
+		st.failed = s.place(st)
+		if st.failed != nil && st.outcome == nil {
 			return st.failed
 		}
 	}
 	st.since = sys.Now()
 	s.mu.Lock()
-	if s.steps = append(s.steps, st); !s.working {
+	s.steps = append(s.steps, st)
+	if !s.working {
 		s.working = true
 		s.worker.Go(s.work)
 	}
-	if s.mu.Unlock(); s.parks && st.ops != nil {
+	s.mu.Unlock()
+	if s.parks && st.ops != nil {
 		return s.park(ctx, st)
 	}
 	return nil
@@ -94,14 +97,16 @@ func (s *Stream) place(st *step) (err error) {
 			continue
 		}
 		if st.chunk.Host == nil {
-			if st.chunk, err = s.device.Chunk(); err != nil {
+			st.chunk, err = s.device.Chunk()
+			if err != nil {
 				return err
 			}
 		}
 		moves = append(moves, mem.Move{Dst: st.chunk.Address + uintptr(used), Src: src.Address(), Len: n})
 		op.buf, used = weft.Bytes(st.chunk.Host[used:][:n]), used+n
 	}
-	if st.mark, err = s.gpu.Mark(moves); err != nil {
+	st.mark, err = s.gpu.Mark(moves)
+	if err != nil {
 		s.freeChunk(st)
 	}
 	return err
@@ -134,7 +139,8 @@ func (s *Stream) awaitRoom(ctx context.Context, st *step) (idle bool, err error)
 		case <-ctx.Done():
 			err = fmt.Errorf("it holds %d calls already: %w", s.limit, ctx.Err())
 		}
-		if s.mu.Lock(); err != nil {
+		s.mu.Lock()
+		if err != nil {
 			return false, err
 		}
 	}
@@ -211,14 +217,16 @@ func (s *Stream) work() {
 		life, failed := s.life, s.err
 		s.mu.Unlock()
 		err := s.take(life, st, failed != nil)
-		if s.mu.Lock(); st.outcome == nil {
+		s.mu.Lock()
+		if st.outcome == nil {
 			s.err = cmp.Or(s.err, err)
 		} else if st.ctx.Err() == nil {
 			st.outcome <- cmp.Or(s.err, st.failed, err)
 			s.err = nil
 		}
 		// Waking the caller costs as much as a step, so that waits for a good deal of room.
-		if s.steps[0], s.steps = nil, s.steps[1:]; len(s.steps) <= s.limit/2 {
+		s.steps[0], s.steps = nil, s.steps[1:]
+		if len(s.steps) <= s.limit/2 {
 			s.makeRoom()
 		}
 	}

@@ -98,7 +98,8 @@ func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
 
 func (d *Device) stream(g *gpu.Stream, parks bool) *Stream {
 	s := &Stream{device: d.gpu, gpu: g, parks: parks, limit: maxSteps, turn: make(chan struct{}, 1), dirty: true}
-	if s.life, s.end = context.WithCancelCause(context.Background()); parks {
+	s.life, s.end = context.WithCancelCause(context.Background())
+	if parks {
 		s.limit = maxParkedSteps
 	}
 	waits.Add((*waiter)(s))
@@ -177,7 +178,8 @@ func (s *Stream) Close() error {
 	s.closed = true
 	s.end(net.ErrClosed)
 	s.makeRoom()
-	if s.mu.Unlock(); again {
+	s.mu.Unlock()
+	if again {
 		return failure("close", net.ErrClosed)
 	}
 	s.turn <- struct{}{}

@@ -30,7 +30,8 @@ func anchors(text string) (names []string) {
 	seen := map[string]int{}
 	for _, h := range heading.FindAllStringSubmatch(text, -1) {
 		name := strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-")
-		if seen[name]++; seen[name] > 1 {
+		seen[name]++
+		if seen[name] > 1 {
 			name = fmt.Sprintf("%s-%d", name, seen[name]-1)
 		}
 		names = append(names, name)

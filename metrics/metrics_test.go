@@ -20,7 +20,8 @@ import (
 func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 	ctx, registry := t.Context(), prometheus.NewPedanticRegistry()
 	ok := func(err error) {
-		if t.Helper(); err != nil {
+		t.Helper()
+		if err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -68,10 +69,14 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 	for began := time.Now(); len(want) > 0; {
 		reply := httptest.NewRecorder()
 		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(reply, httptest.NewRequestWithContext(ctx, http.MethodGet, "/metrics", http.NoBody))
-		if page = reply.Body.String(); strings.Contains(page, "\n"+want[0]+"\n") {
+		page = reply.Body.String()
+		if strings.Contains(page, "\n"+want[0]+"\n") {
 			want = want[1:]
-		} else if time.Sleep(5 * time.Millisecond); time.Since(began) > testproc.Patience/6 {
-			t.Fatalf("%s is not in\n%s", want[0], page)
+		} else {
+			time.Sleep(5 * time.Millisecond)
+			if time.Since(began) > testproc.Patience/6 {
+				t.Fatalf("%s is not in\n%s", want[0], page)
+			}
 		}
 	}
 	if problems, err := promlint.New(strings.NewReader(page)).Lint(); err != nil || len(problems) > 0 {

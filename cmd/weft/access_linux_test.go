@@ -27,7 +27,8 @@ func TestSpawnedServerHasTheSecretOnNoCommandLine(t *testing.T) {
 		}
 	}
 	c.ctrlC()
-	if c.wait(exitInterrupted); !strings.Contains(string(lines), "--spawned") || strings.Contains(string(lines), testSecret) {
+	c.wait(exitInterrupted)
+	if !strings.Contains(string(lines), "--spawned") || strings.Contains(string(lines), testSecret) {
 		t.Errorf("the child's command line is %q", lines)
 	}
 }
@@ -55,8 +56,11 @@ func startIBServer(t *testing.T, line, audience string) (*command, string) {
 		server := start(t, line+" -p "+port)
 		if text, _ := server.stderr.ReadString('\n'); strings.Contains(text, audience) {
 			return server, port
-		} else if server.wait(exitFailed); !strings.Contains(text, "in use") {
-			t.Fatalf("the server said %q", text)
+		} else {
+			server.wait(exitFailed)
+			if !strings.Contains(text, "in use") {
+				t.Fatalf("the server said %q", text)
+			}
 		}
 	}
 	t.Fatal("no port stayed free")
@@ -126,7 +130,8 @@ func TestPerftestServerOutlivesTheWrongClient(t *testing.T) {
 		{line + " -R", ours, line + " -R -s 16", "the size (-s) is 8 here and 16"},
 	} {
 		server, refused := startPair(t, ours, c.right, c.program, c.wrong)
-		if <-refused.done; refused.cmd.ProcessState.Success() {
+		<-refused.done
+		if refused.cmd.ProcessState.Success() {
 			t.Errorf("%s was served", c.wrong)
 		}
 		server.await("it said so", func() bool { return strings.Contains(server.err.String(), c.want) })

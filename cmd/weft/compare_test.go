@@ -83,7 +83,8 @@ func TestCompareReadsWhatPerfWrites(t *testing.T) {
 func TestCompareCompletesFilesAndMetrics(t *testing.T) {
 	for line, want := range map[string]string{"compare a.json b": "json\n:8\n", "compare a.json b.json c": ":4\n", "compare --metric p": "p999\n"} {
 		run := start(t, "__complete "+line)
-		if run.wait(0); !strings.Contains(run.stdout.String(), want) {
+		run.wait(0)
+		if !strings.Contains(run.stdout.String(), want) {
 			t.Errorf("%s completes to %q", line, &run.stdout)
 		}
 	}

@@ -58,7 +58,8 @@ func doctorCommand() *cobra.Command {
 				return fmt.Errorf("--timeout is %v, and must be from 100ms to 1h", options.Timeout)
 			}
 			if len(args) == 1 {
-				if options.Address, err = peerAddress(args[0]); err != nil {
+				options.Address, err = peerAddress(args[0])
+				if err != nil {
 					return err
 				}
 			}
@@ -98,7 +99,8 @@ func runDoctor(cmd *cobra.Command, options doctor.Options, asJSON bool) (err err
 		view.begin(r)
 	}
 	doctor.Run(cmd.Context(), options, func(f doctor.Finding) {
-		if r.Findings = append(r.Findings, f); !asJSON {
+		r.Findings = append(r.Findings, f)
+		if !asJSON {
 			view.finding(f)
 		}
 	})

@@ -150,7 +150,8 @@ func TestDoctorReportsWhatItHasWhenInterrupted(t *testing.T) {
 			<-t.Context().Done()
 		}
 	}()
-	if c.finds(exitInterrupted, "ok values"); !c.report().Interrupted {
+	c.finds(exitInterrupted, "ok values")
+	if !c.report().Interrupted {
 		t.Error(&c.stdout)
 	}
 }

@@ -86,7 +86,8 @@ func FuzzCommandLine(f *testing.F) {
 		}
 
 		var m meshFlags
-		if m.declare(quietFlags()); m.set.Parse(args) == nil && m.settle() == nil {
+		m.declare(quietFlags())
+		if m.set.Parse(args) == nil && m.settle() == nil {
 			if m.LatencySize < 0 || m.BandwidthSize < 1 || m.Duration <= 0 || m.Timeout <= 0 || m.SlowFactor != 0 && !(m.SlowFactor > 1) {
 				t.Fatalf("%q gives %+v", text, m.Settings)
 			}
@@ -103,7 +104,8 @@ func FuzzCommandLine(f *testing.F) {
 		}
 
 		address, err := peerAddress(text)
-		if testtext.Printable(t, address, err); err == nil {
+		testtext.Printable(t, address, err)
+		if err == nil {
 			if again, err := peerAddress(address); again != address {
 				t.Fatalf("the address %q is %q, and that %q, %v", text, address, again, err)
 			}

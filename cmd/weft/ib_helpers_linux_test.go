@@ -80,7 +80,8 @@ func startEnd(t *testing.T, program, line string) *ibEnd {
 		_ = e.cmd.Wait() // ends looks at the status
 	}()
 	t.Cleanup(func() {
-		if <-e.done; t.Failed() {
+		<-e.done
+		if t.Failed() {
 			t.Logf("%s's %s printed\n%s%s", program, line, &e.out, &e.err)
 		}
 	})
@@ -104,7 +105,8 @@ func (e *ibEnd) await(what string, condition func() bool) {
 // ends requires an exit status, and words on standard error.
 func (e *ibEnd) ends(status int, words ...string) {
 	e.t.Helper()
-	if <-e.done; e.cmd.ProcessState.ExitCode() != status {
+	<-e.done
+	if e.cmd.ProcessState.ExitCode() != status {
 		e.t.Fatalf("%v ended with %v, want status %d", e.cmd.Args, e.cmd.ProcessState, status)
 	}
 	for _, w := range words {

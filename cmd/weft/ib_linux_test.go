@@ -141,7 +141,8 @@ func TestPerftestRateLimitAndFloors(t *testing.T) {
 	for floor, cause := range map[string]string{"-w 0.0081": "below the limit (-w)", "-y 1": "below the limit (-y)", "-w 1e-6 -y 1e-9": ""} {
 		server, client := startPair(t, ours, line, ours, line+" "+floor)
 		client.ends(min(len(cause), 1), cause)
-		if server.ends(0); client.row()[averageColumn] > 0.008 {
+		server.ends(0)
+		if client.row()[averageColumn] > 0.008 {
 			t.Errorf("the limit was passed: %v", client.row())
 		}
 	}
@@ -168,7 +169,8 @@ func TestPerftestNamesAMismatch(t *testing.T) {
 			if c.client == stock {
 				weft = server
 			}
-			if <-weft.done; weft.cmd.ProcessState.Success() || !strings.Contains(weft.err.String(), c.want) {
+			<-weft.done
+			if weft.cmd.ProcessState.Success() || !strings.Contains(weft.err.String(), c.want) {
 				t.Errorf("it ended with %v", weft.cmd.ProcessState)
 			}
 		})
@@ -180,7 +182,8 @@ func TestPerftestCountsLostDatagrams(t *testing.T) {
 	inVM(t)
 	server, client := startPair(t, ours, "ib_send_bw -c UD -n 50 -s 8", stock, "ib_send_bw -c UD -n 30 -s 8")
 	client.ends(0)
-	if server.ends(0, "20 of the peer's messages of 8 bytes did not arrive"); server.row()[countColumn] != 30 {
+	server.ends(0, "20 of the peer's messages of 8 bytes did not arrive")
+	if server.row()[countColumn] != 30 {
 		t.Errorf("the row is %v", server.row())
 	}
 }
@@ -211,7 +214,8 @@ func TestPerftestRunsInfinitelyWithEitherEnd(t *testing.T) {
 					t.Errorf("while it runs, the file has %v", f.All)
 				}
 			}
-			if _ = client.cmd.Process.Signal(syscall.SIGINT); c[1] == ours {
+			_ = client.cmd.Process.Signal(syscall.SIGINT)
+			if c[1] == ours {
 				client.ends(130)
 			}
 			if c[0] == ours {
@@ -237,10 +241,12 @@ func TestPerftestInterruptReportsAndReleases(t *testing.T) {
 		awaitTable(client)
 		time.Sleep(time.Second) // for some messages
 		_ = client.cmd.Process.Signal(syscall.SIGINT)
-		if client.ends(130, "interrupted"); client.row()[countColumn] == 0 || !storedBy(client).Weft.Results[0].Interrupted {
+		client.ends(130, "interrupted")
+		if client.row()[countColumn] == 0 || !storedBy(client).Weft.Results[0].Interrupted {
 			t.Errorf("%s: the row is %v", line, client.row())
 		}
-		if <-server.done; server.cmd.ProcessState.Success() || !strings.Contains(server.err.String(), "the peer") {
+		<-server.done
+		if server.cmd.ProcessState.Success() || !strings.Contains(server.err.String(), "the peer") {
 			t.Errorf("%s: the server ended with %v", line, server.cmd.ProcessState)
 		}
 	}
@@ -265,7 +271,8 @@ func TestPerftestUsesAGPUsMemory(t *testing.T) {
 	} {
 		server, client := startPair(t, stock, c[1], ours, fmt.Sprintf("%s%s %s --use_cuda=0%s --out_json", card, c[0], c[1], c[2]))
 		client.ends(0)
-		if server.ends(0); client.row()[countColumn] != 20 || storedBy(client).Weft.Results[0].SendMemory != "cuda" {
+		server.ends(0)
+		if client.row()[countColumn] != 20 || storedBy(client).Weft.Results[0].SendMemory != "cuda" {
 			t.Errorf("%s: the row is %v", c[1], client.row())
 		}
 	}

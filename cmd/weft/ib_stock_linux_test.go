@@ -81,7 +81,8 @@ ib_write_lat -R -n 50
 ib_send_lat -R -n 50 -c UD
 `
 	help := startEnd(t, stock, "ib_write_bw --help")
-	if help.ends(1); strings.Contains(help.out.String(), "write_with_imm") {
+	help.ends(1)
+	if strings.Contains(help.out.String(), "write_with_imm") {
 		lines += `ib_write_bw --write_with_imm -n 600 -s 64 -q 2
 ib_write_bw --write_with_imm -a -n 5 -b
 ib_write_bw --write_with_imm -D 1 -s 4096

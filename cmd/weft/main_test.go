@@ -72,7 +72,8 @@ func start(t *testing.T, line string) *command {
 func (c *command) wait(status int) string {
 	c.Helper()
 	text, _ := io.ReadAll(c.stderr)
-	if _ = c.cmd.Wait(); c.cmd.ProcessState.ExitCode() != status {
+	_ = c.cmd.Wait()
+	if c.cmd.ProcessState.ExitCode() != status {
 		c.Fatalf("%v ended with %v, want status %d\n%s%s", c.cmd.Args[1:], c.cmd.ProcessState, status, &c.stdout, text)
 	}
 	return string(text)
@@ -324,7 +325,8 @@ func TestVerifyCatchesAWrongAtomic(t *testing.T) {
 					return
 				}
 				_, _ = to.Write(b)
-				if seen += string(b); firstOperation.MatchString(seen[max(len(seen)-8, 0):]) {
+				seen += string(b)
+				if firstOperation.MatchString(seen[max(len(seen)-8, 0):]) {
 					flip(to, from, 0)
 					return
 				}

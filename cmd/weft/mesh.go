@@ -63,8 +63,11 @@ func (f *meshFlags) run(ctx context.Context) error {
 			return f.lead(ctx, job)
 		}
 		err = mesh.Follow(ctx, job, f.Timeout+time.Minute)
-	} else if warnOfTypos("weft"); ctx.Err() != nil {
-		err = perf.ErrInterrupted
+	} else {
+		warnOfTypos("weft")
+		if ctx.Err() != nil {
+			err = perf.ErrInterrupted
+		}
 	}
 	switch {
 	case f.spawned && ctx.Err() != nil:
@@ -103,7 +106,8 @@ func (f *meshFlags) lead(ctx context.Context, job *cluster.Job) error {
 	outliveReader()
 	view := newMeshView(f.quiet)
 	report, err := mesh.Conduct(ctx, job, f.Settings, view.progress)
-	if view.clear(); err != nil {
+	view.clear()
+	if err != nil {
 		return failed(err)
 	}
 	report.Config.Version, report.Config.Command, report.Config.Launcher = version(), os.Args, job.Launcher()

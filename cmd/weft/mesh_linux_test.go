@@ -80,7 +80,8 @@ func TestMeshLeavesNoRankBehind(t *testing.T) {
 	for _, interrupt := range []bool{true, false} {
 		c := start(t, "mesh --json --spawn 5 --duration 300ms")
 		pids := c.ranks(5)
-		if signalRank(t, pids[2], syscall.SIGSTOP); !interrupt {
+		signalRank(t, pids[2], syscall.SIGSTOP)
+		if !interrupt {
 			signalRank(t, c.cmd.Process.Pid, syscall.SIGKILL)
 			c.wait(-1)
 		} else {

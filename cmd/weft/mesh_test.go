@@ -71,7 +71,8 @@ func TestMeshWritesItsFilesAndPlainText(t *testing.T) {
 	dir := t.TempDir()
 	saved, page := filepath.Join(dir, "mesh.json"), filepath.Join(dir, "mesh.html")
 	text := output(t, "mesh -q --spawn 3 --slow-factor off --save "+saved+" --html "+page+briefly).stdout.String()
-	if testtext.Lines(t, text); !strings.Contains(text, "Healthy: 6 of 6 pairs") {
+	testtext.Lines(t, text)
+	if !strings.Contains(text, "Healthy: 6 of 6 pairs") {
 		t.Errorf("the text is\n%s", text)
 	}
 	if html, err := os.ReadFile(page); err != nil || !strings.Contains(string(html), "Healthy: 6 of 6 pairs") {

@@ -98,7 +98,8 @@ func TestOpenServerOutlivesStrangersAndRefusedRequests(t *testing.T) {
 	}
 	server.says("asked for no test")
 	output(t, client)
-	if server.wait(0); strings.Count(server.stdout.String(), "Accepted") != 1 || strings.Contains(server.stdout.String(), "Turned") {
+	server.wait(0)
+	if strings.Count(server.stdout.String(), "Accepted") != 1 || strings.Contains(server.stdout.String(), "Turned") {
 		t.Errorf("the server printed\n%s", &server.stdout)
 	}
 }
@@ -125,7 +126,8 @@ func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 		if r := output(t, right+client).results(); !slices.Contains(r[0].Options, "encrypted") || proxy.Saw("tag_lat") || proxy.Saw(testSecret) {
 			t.Errorf("the run could be read, or does not say that it is encrypted: %+v", r)
 		}
-		if server.wait(0); !strings.Contains(server.stdout.String(), "| Encryption:   AES-128-GCM") {
+		server.wait(0)
+		if !strings.Contains(server.stdout.String(), "| Encryption:   AES-128-GCM") {
 			t.Errorf("the banner is\n%s", &server.stdout)
 		}
 	}

@@ -84,7 +84,8 @@ func (f *caseFlags) setSize(s string) error {
 		return err
 	}
 	size, count, err := perf.Total(runs)
-	if f.size, f.options.Pieces = size, runs; count == 1 {
+	f.size, f.options.Pieces = size, runs
+	if count == 1 {
 		f.options.Pieces = nil
 	}
 	return err
@@ -96,7 +97,8 @@ func (f *caseFlags) setLayout(s string) error {
 		return nil
 	}
 	send, recv, two := strings.Cut(s, ",")
-	if f.options.SendVector = send == "iov"; !two {
+	f.options.SendVector = send == "iov"
+	if !two {
 		return oneOf(send, layouts...)
 	}
 	f.options.RecvVector = recv == "iov"
@@ -104,7 +106,8 @@ func (f *caseFlags) setLayout(s string) error {
 }
 
 func (f *caseFlags) setWait(s string) error {
-	if f.options.Poll = s == "poll"; s == "sleep" {
+	f.options.Poll = s == "poll"
+	if s == "sleep" {
 		f.note("-E sleep is how Weft always waits, and it spins for up to 200 µs first.")
 	}
 	return oneOf(s, waitModes...)

@@ -118,7 +118,8 @@ func (f *perfFlags) agenda() (a agenda, err error) {
 		if err != nil {
 			return a, err
 		}
-		if total += len(cases) * int(f.repeat); total > perf.MaxCases {
+		total += len(cases) * int(f.repeat)
+		if total > perf.MaxCases {
 			return a, errTooMany
 		}
 		a.sweep = a.sweep || len(cases) > 1

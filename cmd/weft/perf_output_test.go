@@ -140,7 +140,8 @@ func TestShellCompletion(t *testing.T) {
 		"ucx_perftest -l --max-la": "--max-latency\t",
 	} {
 		c := start(t, "__complete "+line)
-		if c.wait(0); !strings.Contains(c.stdout.String(), want) {
+		c.wait(0)
+		if !strings.Contains(c.stdout.String(), want) {
 			t.Errorf("%s: %q, want %q", line, &c.stdout, want)
 		}
 	}

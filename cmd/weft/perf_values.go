@@ -68,7 +68,8 @@ func parseMemory(s string) (kinds [2]string, err error) {
 	}
 	for i, name := range [...]string{send, recv} {
 		// A case with another vendor's memory is well formed, and fails when it is checked.
-		if kinds[i] = strings.TrimSpace(name); slices.Contains(foreignMemory, kinds[i]) {
+		kinds[i] = strings.TrimSpace(name)
+		if slices.Contains(foreignMemory, kinds[i]) {
 			continue
 		}
 		if _, err := perf.FindMemory(kinds[i]); err != nil {
@@ -141,11 +142,13 @@ func parsePieces(s string) (runs []perf.Pieces, err error) {
 			return nil, errors.New("a comma divides the pieces of a message, so a size takes no separator of thousands")
 		}
 		run := perf.Pieces{Count: 1}
-		if run.Size, err = units.ParseSize(size); err != nil {
+		run.Size, err = units.ParseSize(size)
+		if err != nil {
 			return nil, err
 		}
 		if repeated {
-			if run.Count, err = strconv.Atoi(strings.TrimSpace(count)); err != nil {
+			run.Count, err = strconv.Atoi(strings.TrimSpace(count))
+			if err != nil {
 				return nil, fmt.Errorf("%q is not a number of pieces; --sizes makes a sweep", count)
 			}
 		}

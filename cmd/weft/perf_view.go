@@ -80,7 +80,8 @@ func (v *view) Reading(r perf.Reading) {
 func (v *view) Result(r perf.Result) {
 	v.clear()
 	v.results++
-	if v.out.Result(r); !r.Interrupted {
+	v.out.Result(r)
+	if !r.Interrupted {
 		v.judge(v.current, r)
 	}
 }
@@ -150,10 +151,12 @@ func (v *serverView) Accepted(client net.Addr) {
 
 // Started prints one banner for a run, and for a batch of several tests only its last line.
 func (v *serverView) Started(c perf.Case) {
-	if v.perfOutput.Started(c); v.started {
+	v.perfOutput.Started(c)
+	if v.started {
 		return
 	}
-	if v.started = true; len(c.Labels) == 0 || v.flags.test != "" {
+	v.started = true
+	if len(c.Labels) == 0 || v.flags.test != "" {
 		v.announce(perf.Banner(c))
 	}
 	if !v.flags.layout.CSV {

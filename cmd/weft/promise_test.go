@@ -47,7 +47,8 @@ func TestFlagsAndVariablesAreKept(t *testing.T) {
 	}
 	record := os.Getenv("WEFT_TEST_RECORD")
 	for line := range strings.Lines(string(kept)) {
-		if line = strings.TrimSpace(line); !slices.Contains(now, line) && record != "update --force" {
+		line = strings.TrimSpace(line)
+		if !slices.Contains(now, line) && record != "update --force" {
 			t.Errorf("%q is gone; see docs/releasing.md", line)
 		}
 	}

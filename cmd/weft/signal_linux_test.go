@@ -151,7 +151,8 @@ func TestCtrlCNeedsNoHelpFromAStoppedServer(t *testing.T) {
 	}
 	c.ctrlC()
 	c.wait(exitInterrupted)
-	if c.hasPartialResult(); !gone(child) {
+	c.hasPartialResult()
+	if !gone(child) {
 		t.Fatal("the server is still there")
 	}
 }

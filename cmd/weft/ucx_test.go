@@ -172,7 +172,8 @@ func TestUCXServerNeedsNoTestForItsBatch(t *testing.T) {
 	sizes := file(t, "sizes", "small -s 8 -q\nlarge -s 64\n")
 	server, port := startServer(t, "ucx_perftest -b "+sizes)
 	text := output(t, "ucx_perftest 127.0.0.1 -t tag_lat -n 5 -f -p "+port+" -b "+sizes).stdout.String()
-	if server.wait(0); !strings.Contains(text, "\nsmall ") || !strings.Contains(text, "\nlarge ") {
+	server.wait(0)
+	if !strings.Contains(text, "\nsmall ") || !strings.Contains(text, "\nlarge ") {
 		t.Errorf("the rows are\n%s", text)
 	}
 	if notes := start(t, "perf -l -t tag_bw -O 64 --register -n 5").wait(0); !strings.Contains(notes, "-O has no effect") || !strings.Contains(notes, "--register has no") {

@@ -93,7 +93,8 @@ func (h *half) solve(ctx context.Context, exchange func(ctx context.Context, out
 	}
 	total = time.Since(began)
 	got := make([]byte, last.Len())
-	if err = cuda.Copy(weft.Bytes(got), last.Buffer()); err == nil && !bytes.Equal(got, want) {
+	err = cuda.Copy(weft.Bytes(got), last.Buffer())
+	if err == nil && !bytes.Equal(got, want) {
 		err = errors.New("the result is not the CPU's")
 	}
 	return calls, total, err

@@ -44,7 +44,8 @@ func (d *Device) await(ctx context.Context, word *atomic.Uint64, mark uint64) er
 	if p.waiters == nil {
 		p.waiters = map[*waiter]struct{}{}
 	}
-	if p.waiters[w], p.news = struct{}{}, sys.Now(); !p.running {
+	p.waiters[w], p.news = struct{}{}, sys.Now()
+	if !p.running {
 		p.running = true
 		go d.poll()
 	}
@@ -96,7 +97,8 @@ func (d *Device) poll() {
 		quiet := now - p.news
 		p.running = len(p.waiters) > 0
 		running := p.running
-		if p.mu.Unlock(); !running {
+		p.mu.Unlock()
+		if !running {
 			return
 		}
 		if now-checked >= suspectAfter {

@@ -73,7 +73,8 @@ func Open(ordinal int) (*Device, error) {
 	d.sharing.init()
 	d.watchdog.limit = stallLimit
 	d.watchdog.calls.Store(new(atomic.Int32))
-	if d.context, err = libcuda.Open(handle); err != nil {
+	d.context, err = libcuda.Open(handle)
+	if err != nil {
 		return nil, err
 	}
 	d.sharing.self.GPU, err = libcuda.Identify(handle)
@@ -153,7 +154,8 @@ func (d *Device) LoadKernel(ctx context.Context, ptx, name string) (k Kernel, er
 	}
 	defer d.parking.readmit()
 	err = d.Do(func() (err error) {
-		if k.Kernel, err = libcuda.LoadKernel(ptx, name); err == nil {
+		k.Kernel, err = libcuda.LoadKernel(ptx, name)
+		if err == nil {
 			k.Sizes, k.Known = k.Params()
 		}
 		return err

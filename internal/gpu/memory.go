@@ -101,7 +101,8 @@ func (m *Memory) pin() error {
 	if err != nil {
 		return err
 	}
-	if m.Address, err = libcuda.Pin(file.Data); err != nil {
+	m.Address, err = libcuda.Pin(file.Data)
+	if err != nil {
 		file.Free()
 		return err
 	}
@@ -200,7 +201,8 @@ func (m *Memory) drop() error {
 		delete(s.owned, m.Address)
 		delete(s.exports, m.Address)
 	}
-	if s.mu.Unlock(); !last {
+	s.mu.Unlock()
+	if !last {
 		return nil
 	}
 	defer m.device.freeing.Add(-1)

@@ -63,7 +63,8 @@ func (p *parking) exclude(ctx context.Context) error {
 	for {
 		p.mu.Lock()
 		changed := p.change()
-		if p.mu.Unlock(); p.tryExclude() {
+		p.mu.Unlock()
+		if p.tryExclude() {
 			return nil
 		}
 		select {

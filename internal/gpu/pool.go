@@ -42,7 +42,8 @@ func (d *Device) Chunk() (mem.Chunk, error) {
 			return chunk, nil
 		}
 		full := p.size >= maxStaging
-		if p.mu.Unlock(); full {
+		p.mu.Unlock()
+		if full {
 			return mem.Chunk{}, fmt.Errorf("transfers under way hold all %d MiB of the GPU's staging memory", maxStaging>>20)
 		}
 		if err := d.addSlab(); err != nil {

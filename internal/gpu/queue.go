@@ -58,10 +58,12 @@ func (d *Device) NewQueue() (mem.Queue, error) {
 	p := &d.pool
 	p.mu.Lock()
 	q, ok := pop(&p.spare)
-	if p.mu.Unlock(); !ok {
+	p.mu.Unlock()
+	if !ok {
 		var err error
 		q = &Queue{device: d}
-		if q.signals, err = d.newSignals(); err != nil {
+		q.signals, err = d.newSignals()
+		if err != nil {
 			return nil, err
 		}
 		if err := d.serve(func() (err error) { q.stream, err = libcuda.NewStream(); return err }); err != nil {
@@ -88,7 +90,8 @@ func (q *Queue) Close() {
 	if keep {
 		d.pool.spare = append(d.pool.spare, q)
 	}
-	if d.pool.mu.Unlock(); !keep {
+	d.pool.mu.Unlock()
+	if !keep {
 		_ = d.serve(q.stream.Destroy) // it fails only with the context
 		d.freeSignals(q.signals)
 		if q.reading != 0 {
@@ -251,7 +254,8 @@ func (q *Queue) Mark() uint64 {
 func (q *Queue) Reached() (uint64, error) {
 	reached := q.reached.Load()
 	sys.RaceSync()
-	if q.polls++; reached != q.seen {
+	q.polls++
+	if reached != q.seen {
 		q.seen, q.since = reached, 0
 		q.freeLists(reached)
 	} else if q.polls%256 == 0 && q.err == nil && reached != q.issued.Load() {
@@ -262,7 +266,8 @@ func (q *Queue) Reached() (uint64, error) {
 
 func (q *Queue) checkLate() {
 	now := sys.Now()
-	if q.err = q.device.failure(); q.since == 0 {
+	q.err = q.device.failure()
+	if q.since == 0 {
 		q.since = now
 	} else if now-q.since >= suspectAfter {
 		q.since = now

@@ -104,7 +104,8 @@ func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
 	}
 	s.mu.Lock()
 	e, t := s.exports[p.Base], token{Giver: s.self}
-	if s.mu.Unlock(); e.ID == p.ID {
+	s.mu.Unlock()
+	if e.ID == p.ID {
 		return e, nil
 	}
 	if err := d.serve(func() (err error) { t.Handle, err = libcuda.Export(p.Base); return err }); err != nil {
@@ -224,7 +225,8 @@ func (d *Device) Release(a *mem.Allocation, done func()) {
 	d.sharing.mu.Lock()
 	release := d.sharing.release[a]
 	delete(d.sharing.release, a)
-	if d.sharing.mu.Unlock(); release == nil {
+	d.sharing.mu.Unlock()
+	if release == nil {
 		done()
 		return
 	}

@@ -27,7 +27,8 @@ func (d *Device) newSignals() (*signals, error) {
 		return done
 	})
 	s, ok := pop(&p.signals)
-	if p.mu.Unlock(); ok {
+	p.mu.Unlock()
+	if ok {
 		return s, nil
 	}
 	const size, each = 64 << 10, 2 * mem.LineSize

@@ -59,7 +59,8 @@ func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
 }
 
 func (s *Stream) open() (err error) {
-	if s.signals, err = s.device.newSignals(); err == nil {
+	s.signals, err = s.device.newSignals()
+	if err == nil {
 		p := &s.device.parking
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -136,7 +137,8 @@ func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err e
 	} else if needed {
 		retry = p.change()
 	}
-	if p.mu.Unlock(); !needed || retry != nil {
+	p.mu.Unlock()
+	if !needed || retry != nil {
 		return retry, nil
 	}
 	return nil, d.Enqueue(func() error { return s.Handle.WaitAtLeast(s.address+mem.LineSize, mark) })

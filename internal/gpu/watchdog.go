@@ -77,8 +77,11 @@ func (d *Device) look() {
 		if s.stalled {
 			s.released.Store(s.parkedOn)
 			p.dismiss(s)
-		} else if s.stalled = stalled; stalled {
-			s.onStall()
+		} else {
+			s.stalled = stalled
+			if stalled {
+				s.onStall()
+			}
 		}
 	}
 	if len(p.parked) > 0 {

@@ -66,7 +66,8 @@ func (c *Chain) Add(dst, src []byte) {
 // Finish makes the last copies.
 func (c *Chain) Finish() {
 	c.Add(nil, nil)
-	if c.Add(nil, nil); c.NonTemporal {
+	c.Add(nil, nil)
+	if c.NonTemporal {
 		storeFence()
 	}
 }

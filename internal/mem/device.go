@@ -183,7 +183,8 @@ func (a *Allocation) Join(parts []Buffer) Buffer {
 	size := 0
 	a.parts, a.hostParts = parts, true
 	for _, p := range parts {
-		if size += p.size; p.IsCUDA() {
+		size += p.size
+		if p.IsCUDA() {
 			a.Device, a.hostParts = p.Allocation().Device, a.hostParts && !p.OnDevice()
 		}
 	}

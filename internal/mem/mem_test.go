@@ -31,7 +31,8 @@ func TestCopiesWriteTheirBytesAndNoOthers(t *testing.T) {
 				got, want := make([]byte, n+200), make([]byte, n+200)
 				src := source[offset*3%7:][:n]
 				c.copy(got[offset:], src)
-				if copy(want[offset:], src); !bytes.Equal(got, want) {
+				copy(want[offset:], src)
+				if !bytes.Equal(got, want) {
 					t.Fatalf("%s of %d bytes to offset %d", name, n, offset)
 				}
 			}
@@ -57,7 +58,8 @@ func TestListIsItsPiecesEndToEnd(t *testing.T) {
 				t.Fatalf("read %v at %d of %v", got[:read], offset, model)
 			}
 			b.Write(&c, offset, counting(n))
-			if copy(model[offset:], counting(n)); !bytes.Equal(bytes.Join(pieces, nil), model) {
+			copy(model[offset:], counting(n))
+			if !bytes.Equal(bytes.Join(pieces, nil), model) {
 				t.Fatalf("the pieces are %v, want %v", pieces, model)
 			}
 		}
@@ -78,7 +80,8 @@ func TestChainCopiesEveryPieceAndNoMore(t *testing.T) {
 				copy(want[to:to+n], src[from:])
 				chain.Add(got[to:to+n], src[from:from+n])
 			}
-			if chain.Finish(); !bytes.Equal(got, want) {
+			chain.Finish()
+			if !bytes.Equal(got, want) {
 				t.Fatalf("a chain of %d, uncached %v, copied other bytes", count, uncached)
 			}
 		}

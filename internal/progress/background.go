@@ -79,7 +79,8 @@ func (d *Driver) postpone() {
 
 // handOver calls the keeper if hot links have work and nobody polls them.
 func (d *Driver) handOver() {
-	if d.calls++; d.ClockStopped() {
+	d.calls++
+	if d.ClockStopped() {
 		d.SetClock(sys.Now())
 	}
 	changed := len(d.Changed) > 0
@@ -146,7 +147,8 @@ func (d *Driver) answer() {
 		return
 	}
 	d.needless++
-	if d.pass(); d.needless < needlessCalls {
+	d.pass()
+	if d.needless < needlessCalls {
 		d.serve()
 	}
 }

@@ -63,7 +63,8 @@ func (m *member) listed() bool { return m.ticks < unlistAfter }
 
 // Start readies a zero Driver, on which each peer may leave limit unmatched.
 func (d *Driver) Start(limit wire.Credits) (err error) {
-	if d.watcher, err = sys.NewPoller(); err != nil {
+	d.watcher, err = sys.NewPoller()
+	if err != nil {
 		return err
 	}
 	d.Limit, d.Reserve, d.budget = limit, proto.MaxReserved, maxSpin
@@ -88,7 +89,8 @@ func (d *Driver) Add(c *proto.Conn) error {
 	}
 	m := &member{conn: c}
 	d.members[c.Slot] = m
-	if d.heat(m); d.cool(m) {
+	d.heat(m)
+	if d.cool(m) {
 		d.hot = d.hot[:len(d.hot)-1]
 	}
 	return nil
@@ -177,7 +179,8 @@ func (d *Driver) watchFor(m *member, want transport.Interest) error {
 			return err
 		}
 	}
-	if m.ticks = 0; want != m.watching {
+	m.ticks = 0
+	if want != m.watching {
 		if err := d.watcher.Watch(fd, slot, want&transport.Writable != 0); err != nil {
 			return err
 		}
@@ -189,11 +192,13 @@ func (d *Driver) watchFor(m *member, want transport.Interest) error {
 // age cools a hot link that has been quiet for a tick, and reports whether it did.
 func (d *Driver) age(m *member) bool {
 	quiet := !m.moved && m.conn != d.awaited
-	if m.moved = false; quiet && d.cool(m) {
+	m.moved = false
+	if quiet && d.cool(m) {
 		return true
 	}
 	if m.listed() {
-		if m.ticks++; !m.listed() {
+		m.ticks++
+		if !m.listed() {
 			d.watcher.Remove(m.conn.Link.Fd())
 			m.watching = 0
 		}
@@ -233,7 +238,8 @@ func (d *Driver) Expect(c *proto.Conn) {
 
 // Poll looks once for anything that has arrived, on c or if that is nil anywhere.
 func (d *Driver) Poll(c *proto.Conn) {
-	if d.Expect(c); c == nil && !d.stopped {
+	d.Expect(c)
+	if c == nil && !d.stopped {
 		d.heatReady(d.watcher.Check())
 	}
 	d.polls++

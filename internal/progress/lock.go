@@ -77,7 +77,8 @@ func (d *Driver) contend() {
 	atomic.AddInt32(&d.wanted, 1)
 	hungry := false
 	defer func() {
-		if atomic.AddInt32(&d.wanted, -1); hungry {
+		atomic.AddInt32(&d.wanted, -1)
+		if hungry {
 			d.hungry.Add(-1)
 		}
 	}()

@@ -29,7 +29,8 @@ func TestLockExcludes(t *testing.T) {
 			}
 		})
 	}
-	if all.Wait(); count != workers*rounds {
+	all.Wait()
+	if count != workers*rounds {
 		t.Fatalf("counted %d of %d", count, workers*rounds)
 	}
 }

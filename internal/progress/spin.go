@@ -95,7 +95,8 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 	defer idle.uncount()
 	for {
 		tired := false
-		if d.effort++; d.effort >= clockEffort {
+		d.effort++
+		if d.effort >= clockEffort {
 			d.effort = 0
 			if ctx.Err() != nil {
 				break
@@ -180,7 +181,8 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 		return true
 	}
 	sys.Yield()
-	if idle.yielded = sys.Now(); idle.yielded-now >= longYield {
+	idle.yielded = sys.Now()
+	if idle.yielded-now >= longYield {
 		if now-d.lastLong < 10*longYield {
 			d.noYield = idle.yielded + yieldRest
 		}

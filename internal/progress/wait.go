@@ -47,7 +47,8 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		return nil
 	}
 	if c := op.Conn; c != nil && d.MayUseFastPath(c) {
-		if c.Hasten(op); !op.Pending() {
+		c.Hasten(op)
+		if !op.Pending() {
 			return nil
 		}
 	} else {
@@ -56,16 +57,19 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		d.effort += clockEffort / 2
 	}
 	for {
-		if d.spin(ctx, op); !op.Pending() {
+		d.spin(ctx, op)
+		if !op.Pending() {
 			return nil
 		}
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if d.Doze(op); !op.Pending() {
+		d.Doze(op)
+		if !op.Pending() {
 			return nil
 		}
-		if d.park(ctx, op); !op.Pending() {
+		d.park(ctx, op)
+		if !op.Pending() {
 			return nil
 		}
 	}

@@ -66,7 +66,8 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 	if a.Batch != nil {
 		buf = a.Batch.buffer()
 	}
-	if op.describe(c, 0, buf.Len()); kind == Atomic || kind == FetchAtomic {
+	op.describe(c, 0, buf.Len())
+	if kind == Atomic || kind == FetchAtomic {
 		op.Len = int(a.Atomic.Size)
 	}
 	op.access, op.buf, op.cursor, op.moved, op.want = *a, buf, mem.Cursor{}, 0, buf.Len()
@@ -76,7 +77,8 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 	var refusal error
 	for _, r := range [...]*Remote{a.Remote, a.Word} {
 		if r != nil {
-			if r.pending++; refusal == nil {
+			r.pending++
+			if refusal == nil {
 				refusal = r.refusal()
 			}
 		}
@@ -91,10 +93,12 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 	if op.access.verb == 0 {
 		c.Counts.Served++
 	}
-	if c.noteAccess(cmp.Or(a.Remote, a.Word)); a.Word != nil {
+	c.noteAccess(cmp.Or(a.Remote, a.Word))
+	if a.Word != nil {
 		a.Word.accessed = c.accessed
 	}
-	if c.enqueue(op, &c.accesses); op.Pending() {
+	c.enqueue(op, &c.accesses)
+	if op.Pending() {
 		e.countTransfer(op)
 	}
 	return nil
@@ -102,7 +106,8 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 
 func (c *Conn) noteAccess(r *Remote) {
 	c.accessed++
-	if r.accessed = c.accessed; !c.Unfenced.Load() {
+	r.accessed = c.accessed
+	if !c.Unfenced.Load() {
 		c.Unfenced.Store(true)
 	}
 }
@@ -169,7 +174,8 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 		if op.buf.IsCUDA() && c.refer(op) {
 			return 0, false
 		}
-		if n = c.postData(op, op.id, uint64(op.moved), op.want); n == 0 {
+		n = c.postData(op, op.id, uint64(op.moved), op.want)
+		if n == 0 {
 			return 0, false
 		}
 		c.writeParts++
@@ -202,7 +208,8 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 		c.spansOf, c.spansSent = op.ticket, 0
 	}
 	h := wire.Header{Kind: wire.Spans, A: a.Remote.handle, B: uint64(c.spansSent)}
-	switch spans = spans[c.spansSent:]; {
+	spans = spans[c.spansSent:]
+	switch {
 	case len(spans) > c.Caps.MaxEager/wire.SpanSize:
 		spans = spans[:c.Caps.MaxEager/wire.SpanSize]
 	case op.Kind == Put:
@@ -279,7 +286,8 @@ func (c *Conn) onAnswer(h wire.Header) bool {
 	case h.Kind == wire.AccessRefused:
 		c.retire(op, ErrRevoked)
 	default:
-		if op.Value = h.B; op.access.Result != nil {
+		op.Value = h.B
+		if op.access.Result != nil {
 			*op.access.Result = h.B
 		}
 		c.retire(op, nil)
@@ -318,7 +326,8 @@ func (c *Conn) stopAccess(err error) {
 	}
 	for n := c.unfinished.head; n != nil; {
 		op := n.item
-		if n = n.next; op.Kind.asks() {
+		n = n.next
+		if op.Kind.asks() {
 			c.failFlushesBehind(op, err)
 			c.retire(op, err)
 		}

@@ -161,7 +161,8 @@ func (c *Conn) fillLanes() bool {
 			c.busyLanes.pop().busy = false
 			continue
 		}
-		if bytes += c.frameSize(op); bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(l, op) {
+		bytes += c.frameSize(op)
+		if bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(l, op) {
 			return false
 		}
 		c.busyLanes.push(c.busyLanes.pop())
@@ -174,17 +175,20 @@ func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
 		buf := op.buf
 		if buf.OnDevice() {
 			p, here := c.whole(op)
-			if buf = mem.Bytes(p); !here {
+			buf = mem.Bytes(p)
+			if !here {
 				return false
 			}
 		}
-		if ok = c.postActive(l, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf)); ok {
+		ok = c.postActive(l, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf))
+		if ok {
 			c.retire(op, nil)
 		}
 		return ok
 	}
 	payload := binary.LittleEndian.AppendUint64(append(c.engine.scratchSpace()[:0], op.header...), uint64(op.Len))
-	if ok = c.postActive(l, wire.ActiveRTS, op.call, len(op.header), payload); ok {
+	ok = c.postActive(l, wire.ActiveRTS, op.call, len(op.header), payload)
+	if ok {
 		c.Counts.BytesSent -= sizeField
 		c.offer(op, true)
 	}
@@ -209,7 +213,8 @@ func (c *Conn) onActiveCredit(h wire.Header) bool {
 // refundLane notes that a message no longer takes memory here.
 func (c *Conn) refundLane(l *lane, size int) {
 	l.owed.Messages++
-	if l.owed.Bytes += int64(size); l.owed.Messages >= wire.LaneMessages/4 || l.owed.Bytes >= wire.LaneBytes/4 {
+	l.owed.Bytes += int64(size)
+	if l.owed.Messages >= wire.LaneMessages/4 || l.owed.Bytes >= wire.LaneBytes/4 {
 		c.reply(wire.Header{Kind: wire.ActiveCredit, A: uint64(l.id), B: wire.Pair(int(l.owed.Messages), int(l.owed.Bytes))})
 		l.owed = wire.Credits{}
 	}

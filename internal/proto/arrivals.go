@@ -144,7 +144,8 @@ func (q *arrivals) find(tag, ignore uint64) *message {
 		if m := n.item.message; (m.tag^tag)&^ignore == 0 {
 			return m
 		}
-		if depth++; depth != scanDepth {
+		depth++
+		if depth != scanDepth {
 			continue
 		}
 		if x := q.index(ignore); x != nil {

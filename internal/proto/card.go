@@ -66,7 +66,8 @@ func (c *Conn) taskOf(op *Op, verb transport.Opcode) *task {
 const keptTasks = 128
 
 func (c *Conn) freeTask(t *task) {
-	if *t = (task{}); len(c.spare) < keptTasks {
+	*t = (task{})
+	if len(c.spare) < keptTasks {
 		c.spare = append(c.spare, t)
 	}
 }
@@ -80,13 +81,15 @@ func (c *Conn) cardReady(verb transport.Opcode) (bool, error) {
 func (c *Conn) startJob(t *task) (epoch uint32, err error) {
 	slot, err := c.card.Start(&c.job)
 	epoch, c.job = c.job.Epoch, transport.RDMAOp{}
-	if c.tell(); err != nil {
+	c.tell()
+	if err != nil {
 		return 0, err
 	}
 	for len(c.tasks) <= slot {
 		c.tasks = append(c.tasks, nil)
 	}
-	if c.tasks[slot] = t; t != nil {
+	c.tasks[slot] = t
+	if t != nil {
 		t.slot, t.busy = slot, true
 	}
 	c.announceChange()
@@ -120,14 +123,17 @@ func (c *Conn) cardStirred() bool {
 func (c *Conn) pollCard() {
 	for {
 		r, ok := c.card.NextCompletion()
-		if c.tell(); !ok {
+		c.tell()
+		if !ok {
 			break
 		}
 		t := c.tasks[r.Slot]
-		if c.tasks[r.Slot] = nil; t == nil {
+		c.tasks[r.Slot] = nil
+		if t == nil {
 			continue
 		}
-		switch t.busy = false; t.verb {
+		t.busy = false
+		switch t.verb {
 		case transport.OpRecv:
 			c.tookRound(t.op, r.Err)
 		case transport.OpSend:
@@ -143,7 +149,8 @@ func (c *Conn) pollCard() {
 // leaveCard returns when the Card no longer uses op's buffer.
 func (c *Conn) leaveCard(op *Op) {
 	t := op.task
-	if op.task, t.op = nil, nil; t.verb == transport.OpRecv {
+	op.task, t.op = nil, nil
+	if t.verb == transport.OpRecv {
 		op.leave()
 	} else if t.verb != transport.OpSend {
 		c.natives.remove(&t.place)
@@ -173,7 +180,8 @@ func (c *Conn) stopJob(t *task) {
 // notByCard records why op's bytes go in frames.
 func (c *Conn) notByCard(op *Op, why error) {
 	c.Counts.Card.Copies++
-	if c.Counts.Card.Copied = why.Error(); op.buf.OnDevice() {
+	c.Counts.Card.Copied = why.Error()
+	if op.buf.OnDevice() {
 		c.whyStaged = why
 	}
 }

@@ -112,7 +112,8 @@ func (c *Conn) hideAnnounced() {
 	hide := false
 	for n := c.unmatched.order.head; n != nil; n = n.next {
 		m := n.item.message
-		if hide = hide || m.announced; hide {
+		hide = hide || m.announced
+		if hide {
 			m.hidden = true
 			c.engine.unmatched.remove(&m.inNode)
 		}

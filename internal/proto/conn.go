@@ -103,7 +103,8 @@ func (c *Conn) Progress() bool {
 		return c.backlog && c.pump() || copied
 	}
 	moved, err := c.Link.Poll(c.sink)
-	if c.heard = moved; c.fault != nil {
+	c.heard = moved
+	if c.fault != nil {
 		err = c.fault
 	}
 	if err != nil {

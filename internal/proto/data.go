@@ -22,7 +22,8 @@ const (
 // gather returns up to most bytes of op's buffer from offset. If fewer than
 // least are contiguous there, it copies them to scratch memory and says so.
 func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
-	if p = op.buf.At(&op.cursor, offset); len(p) >= least {
+	p = op.buf.At(&op.cursor, offset)
+	if len(p) >= least {
 		return p[:min(len(p), most)], false
 	}
 	p = e.scratchSpace()[:min(most, wire.MaxEager)]
@@ -96,9 +97,11 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	}
 	c.parts++
 	c.Counts.BytesSent += uint64(n)
-	if op.moved += n; r == transport.ZeroCopy {
+	op.moved += n
+	if r == transport.ZeroCopy {
 		op.loans++
-		if c.loans.push(op); copied {
+		c.loans.push(op)
+		if copied {
 			c.reclaim()
 		}
 	} else if c.holding && n >= pumpBytes {
@@ -137,7 +140,8 @@ func (c *Conn) fillData() bool {
 			return false
 		}
 		bytes += n
-		if c.turn += n; op.moved == op.want {
+		c.turn += n
+		if op.moved == op.want {
 			c.turn = 0
 			c.posted(op)
 		} else if c.turn >= turnBytes {
@@ -167,7 +171,8 @@ func (c *Conn) reclaim() {
 func (c *Conn) settleLoans(left int) {
 	for c.loans.len() > left {
 		op := c.loans.pop()
-		if op.loans--; op.loans == 0 && op.state == lending {
+		op.loans--
+		if op.loans == 0 && op.state == lending {
 			c.sentAll(op)
 		}
 	}
@@ -235,7 +240,8 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 		}
 		return nil, id&^wire.IDKind <= c.writesSeen
 	case wire.ReadIDs:
-		if op = c.asks.get(id); op != nil && op.Kind == Get {
+		op = c.asks.get(id)
+		if op != nil && op.Kind == Get {
 			return op, false
 		}
 		return nil, op == nil && id&^wire.IDKind <= c.asksSent
@@ -256,7 +262,8 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 
 func (c *Conn) advance(op *Op, n int) bool {
 	c.Counts.arrived(0, n)
-	switch op.moved += n; {
+	op.moved += n
+	switch {
 	case op.moved < op.want:
 	case op.Kind == landing:
 		if op.gpu.conn != nil {

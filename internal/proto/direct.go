@@ -70,7 +70,8 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	} else {
 		mem.Copy(buf.Flat(), payload)
 	}
-	if c.peeker.Skip(); h.Kind == wire.EagerSync {
+	c.peeker.Skip()
+	if h.Kind == wire.EagerSync {
 		c.acknowledge()
 	}
 	if c.creditDue() {
@@ -99,7 +100,8 @@ func (c *Conn) hastenSync(op *Op) {
 			return
 		}
 		c.peeker.Skip()
-		if c.retire(accepted, nil); c.outgoing.count == 0 {
+		c.retire(accepted, nil)
+		if c.outgoing.count == 0 {
 			return
 		}
 	}

@@ -204,7 +204,8 @@ func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
 func (op *Op) Record(kind Kind, c *Conn, size int, err error) {
 	op.settled.Set(0)
 	op.Kind, op.state, op.Err = kind, done, err
-	if op.describe(c, 0, size); err == nil {
+	op.describe(c, 0, size)
+	if err == nil {
 		op.settled.Set(1)
 	}
 }

@@ -64,7 +64,8 @@ func (x *explainer) unmatched() string {
 	var tags []string
 	noun := "tag"
 	for a := range q.upTo(scanned) {
-		if tags = append(tags, tagText(a.message.tag)); a.message.tag != q.first().message.tag {
+		tags = append(tags, tagText(a.message.tag))
+		if a.message.tag != q.first().message.tag {
 			noun = "tags"
 		}
 	}

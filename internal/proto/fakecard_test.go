@@ -100,7 +100,8 @@ func (c *fakeCard) Start(order *transport.RDMAOp) (int, error) {
 	if order.Opcode == transport.OpSend && c.state.Accepted[messageLane] != (fakeLane{order.Epoch, true}) || order.Opcode != transport.OpSend && c.fails() {
 		return 0, errFake
 	}
-	if c.onStart(order.Opcode); order.Opcode != transport.OpSend {
+	c.onStart(order.Opcode)
+	if order.Opcode != transport.OpSend {
 		order.Epoch = c.state.Opened[laneOf(order.Opcode)].Epoch
 	}
 	slot := slices.Index(c.slots, false)
@@ -136,7 +137,8 @@ func (c *fakeCard) end(j *fakeJob, err error) {
 func (c *fakeCard) HasCompletions() bool { return c.stirred || len(c.ended) > 0 }
 
 func (c *fakeCard) NextCompletion() (r transport.Completion, ok bool) {
-	if c.stirred, ok = false, len(c.ended) > 0; ok {
+	c.stirred, ok = false, len(c.ended) > 0
+	if ok {
 		r, c.ended = c.ended[0], c.ended[1:]
 		c.slots[r.Slot] = false
 	}
@@ -164,7 +166,8 @@ func (c *fakeCard) HandleControl(news []byte) error {
 			c.close(lane, true, errFake)
 		}
 		if mine, answer := c.state.Opened[lane], theirs.Accepted[lane]; mine.Open && answer.Epoch == mine.Epoch {
-			if c.up[lane] = true; !answer.Open {
+			c.up[lane] = true
+			if !answer.Open {
 				c.close(lane, false, transport.ErrUnknown)
 			}
 		}
@@ -186,7 +189,8 @@ func (c *fakeCard) reaches(lane int, epoch uint32) bool {
 func (c *fakeCard) tick() bool {
 	if len(c.strays) > 0 && (len(c.jobs) == 0 || c.rng.IntN(3) == 0) {
 		s := c.strays[0]
-		if c.strays = c.strays[1:]; c.reaches(accessLane, s.epoch) {
+		c.strays = c.strays[1:]
+		if c.reaches(accessLane, s.epoch) {
 			copy(c.peer.region.Data[s.offset:], s.bytes)
 		} else if s.epoch == c.state.Opened[accessLane].Epoch {
 			c.close(accessLane, false, errFake)
@@ -260,7 +264,8 @@ func (c *fakeCard) give(j *fakeJob) bool {
 		return false
 	}
 	var err error
-	if j.paired = true; copy(takes[0].Local.Flat(), j.Local.Flat()) != takes[0].Len {
+	j.paired = true
+	if copy(takes[0].Local.Flat(), j.Local.Flat()) != takes[0].Len {
 		err = errFake
 	}
 	c.peer.end(takes[0], err)

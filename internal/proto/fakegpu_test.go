@@ -54,7 +54,8 @@ func (g *fakeGPU) reach(address uintptr, n int, write bool) []byte {
 }
 
 func (g *fakeGPU) Chunk() (mem.Chunk, error) {
-	if g.chunks++; len(g.spare) == 0 {
+	g.chunks++
+	if len(g.spare) == 0 {
 		g.spare = append(g.spare, g.alloc(make([]byte, mem.ChunkSize)))
 	}
 	m := g.spare[len(g.spare)-1]

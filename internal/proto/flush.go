@@ -68,7 +68,8 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 	default:
 		op.join(q, waiting)
 		c.passFlushes()
-		if c.passFences(); op.Pending() {
+		c.passFences()
+		if op.Pending() {
 			c.pumpSoon()
 		}
 	}

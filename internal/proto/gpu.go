@@ -73,7 +73,8 @@ func (c *Conn) follow(p *pipe) {
 
 // usePipe gives op the pipe of its buffer's GPU, or else a fault.
 func (c *Conn) usePipe(op *Op) *pipe {
-	if op.gpu.conn = c; op.gpu.pipe != nil || op.gpu.fault != nil {
+	op.gpu.conn = c
+	if op.gpu.pipe != nil || op.gpu.fault != nil {
 		return op.gpu.pipe
 	}
 	op.gpu.fault = op.buf.Allocation().Verify()
@@ -86,7 +87,8 @@ func (c *Conn) usePipe(op *Op) *pipe {
 		return op.gpu.pipe
 	}
 	p := new(pipe)
-	if op.gpu.fault = p.Open(device); op.gpu.fault == nil {
+	op.gpu.fault = p.Open(device)
+	if op.gpu.fault == nil {
 		g.pipes, op.gpu.pipe = append(g.pipes, p), p
 	}
 	return op.gpu.pipe
@@ -171,7 +173,8 @@ func (op *Op) leaveGPU() {
 	}
 	op.eraseUnconfirmed()
 	if p != nil {
-		if p.stopReading(op); p.writing == op {
+		p.stopReading(op)
+		if p.writing == op {
 			p.writer.Discard(&p.Pipe)
 			p.writing = nil
 		}
@@ -185,7 +188,8 @@ func (op *Op) leaveGPU() {
 			p.FreeSpent()
 		}
 	}
-	if op.gpu = (opGPU{}); c.ended {
+	op.gpu = (opGPU{})
+	if c.ended {
 		c.closeGPU()
 	}
 }

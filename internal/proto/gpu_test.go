@@ -90,7 +90,8 @@ func (r *gpuRun) ok(err error) {
 
 func (r *gpuRun) job(side int, contents []byte) (*gpuJob, mem.Buffer) {
 	j := &gpuJob{conn: r.conns[side], bytes: bytes.Clone(contents)}
-	if r.jobs = append(r.jobs, j); r.random.IntN(4) == 0 {
+	r.jobs = append(r.jobs, j)
+	if r.random.IntN(4) == 0 {
 		return j, mem.Bytes(j.bytes)
 	}
 	j.memory = r.gpus[side].alloc(j.bytes)
@@ -178,7 +179,8 @@ func (r *gpuRun) observe() {
 			r.t.Fatalf("an operation of kind %d has ended with later contents of the peer's buffer", j.Kind)
 		}
 		scribble(j.bytes)
-		if j.over = true; j.memory != nil {
+		j.over = true
+		if j.memory != nil {
 			j.memory.lent = false
 			j.memory.Freed.Store(r.random.IntN(2) == 0)
 		}
@@ -227,7 +229,8 @@ func (r *gpuRun) advance() (busy bool) {
 func (r *gpuRun) settle() {
 	// Arming one side can give the other work, so it takes some quiet rounds.
 	for steps, quiet := 0, 0; quiet < 3; steps++ {
-		if quiet++; r.advance() {
+		quiet++
+		if r.advance() {
 			quiet = 0
 		}
 		if steps > 1e6 {
@@ -270,7 +273,8 @@ func (r *gpuRun) play(rough bool) {
 		r.begin()
 		r.observe()
 		for range r.random.IntN(40) {
-			if r.advance(); rough && r.random.IntN(30) == 0 {
+			r.advance()
+			if rough && r.random.IntN(30) == 0 {
 				r.disturb()
 			}
 		}
@@ -286,7 +290,8 @@ func (r *gpuRun) play(rough bool) {
 	}
 	r.disturbed = true
 	for i, c := range r.conns {
-		if c.Sweep(1); !rough && r.gpus[i].chunks != 0 {
+		c.Sweep(1)
+		if !rough && r.gpus[i].chunks != 0 {
 			r.t.Fatalf("an idle connection has %d chunks", r.gpus[i].chunks)
 		}
 		c.Abort(context.Canceled)
@@ -348,7 +353,8 @@ func TestFlushAndFenceWaitForTheEndOfADirectTransfer(t *testing.T) {
 			r.advance()
 		}
 		before := bytes.Clone(r.target.bytes[:len(want)])
-		if r.settle(); !bytes.Equal(before, r.target.bytes[:len(want)]) {
+		r.settle()
+		if !bytes.Equal(before, r.target.bytes[:len(want)]) {
 			t.Fatalf("seed %d: a cancelled put has landed after the fence", seed)
 		}
 	}
@@ -482,7 +488,8 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 
 func (x *gpuVictim) finish(t *testing.T) {
 	t.Helper()
-	if x.victim.finish(t); x.gpu.chunks != 0 || x.gpu.imports != 0 {
+	x.victim.finish(t)
+	if x.gpu.chunks != 0 || x.gpu.imports != 0 {
 		t.Fatalf("%d chunks and %d mappings are left", x.gpu.chunks, x.gpu.imports)
 	}
 }

@@ -58,14 +58,16 @@ func (t *byID) oldest(most int, keep func(*Op) bool) (ops []*Op) {
 	}
 	last := uint64(math.MaxUint64) // the highest id that can still be among them
 	trim := func() {
-		if slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) }); len(ops) > most {
+		slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) })
+		if len(ops) > most {
 			ops, last = ops[:most], ops[most-1].id
 		}
 	}
 	for _, part := range [...]iter.Seq[*Op]{slices.Values(t.recent[:]), maps.Values(t.older)} {
 		for op := range part {
 			if op != nil && op.id <= last && (keep == nil || keep(op)) {
-				if ops = append(ops, op); len(ops) > 2*most {
+				ops = append(ops, op)
+				if len(ops) > 2*most {
 					trim()
 				}
 			}

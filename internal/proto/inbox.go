@@ -140,13 +140,15 @@ func (c *Conn) orphan(keep bool) {
 				e.orphaned += d.cost()
 				in.queue.push(d)
 			default:
-				if d.store.free(); d.id == 0 {
+				d.store.free()
+				if d.id == 0 {
 					lost++
 				}
 			}
 		}
 	}
-	if c.inboxes = nil; keep && lost > 0 {
+	c.inboxes = nil
+	if keep && lost > 0 {
 		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, since %d MiB from closed endpoints wait for their handlers",
 			ErrLimit, lost, maxOrphaned>>20), 0)
 	}

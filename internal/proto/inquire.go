@@ -24,7 +24,8 @@ type inquiry struct {
 
 // Inquire asks, unless an earlier question is still open.
 func (c *Conn) Inquire() {
-	if c.standing = nil; !c.inquiring && !c.ended && !c.finPosted && !c.finHeard {
+	c.standing = nil
+	if !c.inquiring && !c.ended && !c.finPosted && !c.finHeard {
 		c.inquiring, c.askedAt = true, c.engine.now
 		c.reply(wire.Header{Kind: wire.StatusRequest})
 		c.pumpSoon()

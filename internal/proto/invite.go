@@ -65,7 +65,8 @@ func (c *Conn) invite() {
 }
 
 func (c *Conn) acceptRest(op *Op, why error) {
-	if c.notByCard(op, why); op.task != nil {
+	c.notByCard(op, why)
+	if op.task != nil {
 		c.leaveCard(op)
 	}
 	c.reply(op.acceptance())
@@ -84,7 +85,8 @@ func (c *Conn) onInvite(h wire.Header) bool {
 		op = nil
 	}
 	var t *task
-	if c.job = (transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}); op != nil {
+	c.job = (transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch})
+	if op != nil {
 		if err := c.suitsCard(op); err != nil {
 			c.notByCard(op, err)
 		} else {
@@ -102,7 +104,8 @@ func (c *Conn) tookRound(op *Op, err error) {
 		return
 	}
 	h := wire.Header{Kind: wire.RDMAReceived, A: op.id}
-	if op.task.taken = true; op.moved+op.task.round == op.want {
+	op.task.taken = true
+	if op.moved+op.task.round == op.want {
 		h.B = 1 | op.message.receipt()
 	}
 	c.reply(h)
@@ -133,7 +136,8 @@ func (c *Conn) gaveRound(op *Op, err error) {
 	c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
 	c.parts++
 	c.Counts.BytesSent += uint64(t.round)
-	if op.moved, t.round, t.taken = op.moved+t.round, 0, false; t.last {
+	op.moved, t.round, t.taken = op.moved+t.round, 0, false
+	if t.last {
 		c.countZeroCopy(op)
 		c.sentAll(op)
 	}
@@ -145,7 +149,8 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 		return c.violation("a confirmation of bytes that were not taken", h)
 	}
 	n := t.round
-	if t.round, t.taken = 0, false; op.moved+n == op.want {
+	t.round, t.taken = 0, false
+	if op.moved+n == op.want {
 		c.countZeroCopy(op)
 		return c.advance(op, n)
 	}
@@ -157,7 +162,8 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 }
 
 func (c *Conn) countZeroCopy(op *Op) {
-	if c.Counts.Card.ZeroCopy++; op.buf.OnDevice() {
+	c.Counts.Card.ZeroCopy++
+	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}
 }

@@ -77,7 +77,8 @@ func (l *list[T]) upTo(most int) iter.Seq[*T] {
 // cutBefore drops the count nodes before n, which is nil if they are all. The caller clears them.
 func (l *list[T]) cutBefore(n *node[T], count int) {
 	l.len -= count
-	if l.head = n; n == nil {
+	l.head = n
+	if n == nil {
 		l.tail = nil
 	} else {
 		n.prev = nil
@@ -95,7 +96,8 @@ func (t table[K, T]) push(k K, n *node[T]) {
 
 func (t table[K, T]) remove(k K, n *node[T]) {
 	l := t[k]
-	if l.remove(n); l.empty() {
+	l.remove(n)
+	if l.empty() {
 		delete(t, k)
 	} else {
 		t[k] = l
@@ -138,7 +140,8 @@ func (q *fifo[T]) pop() T {
 	var zero T
 	v := q.items[q.taken]
 	q.items[q.taken] = zero
-	if q.taken++; q.taken == len(q.items) {
+	q.taken++
+	if q.taken == len(q.items) {
 		q.items, q.taken = q.items[:0], 0
 		if cap(q.items) > keptEntries {
 			q.items = nil

@@ -134,7 +134,8 @@ func (r *run) attachTo(s *side, a *area) {
 		return
 	}
 	c, refused := r.newCall(s.host, s, Attach, 0), a.closed || a.host != s.peer.host
-	if c.area = a; !refused {
+	c.area = a
+	if !refused {
 		s.asked = append(s.asked, a)
 	}
 	r.begins(c)
@@ -266,7 +267,8 @@ func (r *run) add(s *side) {
 	}
 	for range times {
 		a, c := t.area, r.newCall(s.host, s, kind, 0)
-		if c.held, a.adds = t, append(a.adds, c); kind == FetchAtomic {
+		c.held, a.adds = t, append(a.adds, c)
+		if kind == FetchAtomic {
 			c.check = func() {
 				if a.fetched == nil {
 					a.fetched = map[uint64]bool{}
@@ -295,7 +297,8 @@ func (r *run) atomic(s *side) {
 	o := mem.Atomic{Op: mem.Add + mem.AtomicOp(r.rng.IntN(6)), Size: pick[uint8](r, 4, 8), Value: r.rng.Uint64(), Compare: pick(r, 0, mem.Load(word))}
 	c, old := r.newCall(s.host, s, pick(r, Atomic, FetchAtomic), 0), o.Apply(word)
 	w := s.newChange(c, t, at, word)
-	if c.held = t; c.kind == FetchAtomic {
+	c.held = t
+	if c.kind == FetchAtomic {
 		c.check = func() {
 			if (c.op.Value != old || !w.landed()) && !t.area.tainted {
 				r.fail(3, "%v of %+v fetches %#x, not %#x, or has not landed", c, o, c.op.Value, old)

@@ -40,7 +40,8 @@ func (r *run) setHandler(h *host, id int) {
 	in, err := h.engine.OpenInbox(id)
 	r.ok(err)
 	l := &h.handlers[id]
-	if l.inboxes = append(l.inboxes, in); l.lackedUntil == forEver {
+	l.inboxes = append(l.inboxes, in)
+	if l.lackedUntil == forEver {
 		l.lackedUntil, l.removedUntil = r.clock, r.clock
 	}
 	r.note(h, "handler", "is set")
@@ -98,7 +99,8 @@ func (r *run) active(s *side) {
 		r.begins(reply)
 		var err error
 		id, err = s.conn.Expect(reply.op, r.buffer(reply.buf))
-		if r.ok(err); s.awaited == nil {
+		r.ok(err)
+		if s.awaited == nil {
 			s.awaited = map[uint64]*call{}
 		}
 		s.awaited[id] = reply
@@ -186,7 +188,8 @@ func (r *run) dispatch(h *host, id int) bool {
 		c := r.newCall(h, nil, Listen, 0)
 		c.waits = func() bool { return !in.closed && in.queue.len() == 0 }
 		c.after = func() {
-			if l.listening, l.woken = nil, c.err == nil; c.err != nil {
+			l.listening, l.woken = nil, c.err == nil
+			if c.err != nil {
 				l.inboxes = l.inboxes[1:]
 			}
 		}
@@ -264,7 +267,8 @@ func (r *run) reply(s *side) {
 	}
 	i := r.rng.IntN(len(s.owed))
 	id, c := s.owed[i], r.newOutput(s, Reply, body(r.clock, r.size(2000)))
-	if s.owed = slices.Delete(s.owed, i, i+1); !s.tainted {
+	s.owed = slices.Delete(s.owed, i, i+1)
+	if !s.tainted {
 		c.other = s.peer.awaited[id]
 		c.other.other = c
 	}

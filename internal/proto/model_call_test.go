@@ -176,7 +176,8 @@ func (r *run) cancelCall(c *call) {
 		r.noteGiveBack(c, m)
 	}
 	r.note(c, "program", "cancels")
-	switch c.cancelled = true; {
+	c.cancelled = true
+	switch {
 	case c.kind == StreamWrite && r.oneIn(2):
 		c.side.conn.CancelWrites(context.Canceled)
 	case c.kind == StreamRead && r.oneIn(2):

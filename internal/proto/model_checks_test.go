@@ -23,7 +23,8 @@ func (r *run) outputOf(s *side) output {
 func (r *run) flush(s *side) {
 	before, c := r.outputOf(s), r.newCall(s.host, s, Flush, 0)
 	var only *Remote
-	if c.held = pick(r, nil, nil, r.attachment(s, 0)); c.held != nil {
+	c.held = pick(r, nil, nil, r.attachment(s, 0))
+	if c.held != nil {
 		only, c.area = c.held.Remote, c.held.area
 	}
 	c.check = func() {
@@ -63,7 +64,8 @@ func (r *run) checkEnd(s *side) {
 	}
 	if s.conn.fault != nil {
 		// A link that ends may lose frames from the middle, if it reorders.
-		if r.note(s, "side", "is accused"); !s.tainted && (!s.peer.cut || s.link.MaxReorder == 0) {
+		r.note(s, "side", "is accused")
+		if !s.tainted && (!s.peer.cut || s.link.MaxReorder == 0) {
 			r.fail(4, "%v accuses a peer that kept the rules: %v", s, s.conn.fault)
 		}
 	}

@@ -8,8 +8,10 @@ import "slices"
 func (r *run) heat(h *host) {
 	for len(h.engine.Changed) > 0 {
 		s := h.engine.TakeChanged().Owner.(*side)
-		if s.hot = !s.conn.Ended(); !s.hot && !s.gone {
-			if s.gone, s.goneAt = true, r.clock; s.card != nil {
+		s.hot = !s.conn.Ended()
+		if !s.hot && !s.gone {
+			s.gone, s.goneAt = true, r.clock
+			if s.card != nil {
 				s.card.state.Accepted = [3]fakeLane{}
 			}
 			if !h.dead {
@@ -56,12 +58,14 @@ func (r *run) waitFor(s *side, c *call) {
 		s = c.op.Conn.Owner.(*side)
 	}
 	if s.awake() && c.op.Conn != nil {
-		if s.conn.Hasten(c.op); c.op.Done() {
+		s.conn.Hasten(c.op)
+		if c.op.Done() {
 			r.note(s, "shortcut", "hasten")
 			return
 		}
 	}
-	if s.hot = !s.gone; s.hot {
+	s.hot = !s.gone
+	if s.hot {
 		s.host.engine.Want = c.op
 		s.conn.Progress()
 		s.host.engine.Want = nil
@@ -128,7 +132,8 @@ func (r *run) settle() {
 			if s.host.stopped || !s.awake() {
 				continue
 			}
-			if s.hot, busy = s.conn.Arm() == 0, true; s.hot {
+			s.hot, busy = s.conn.Arm() == 0, true
+			if s.hot {
 				s.conn.Progress()
 			}
 			r.observe(s.host)

@@ -166,7 +166,8 @@ func (r *run) connect(a, b *host) {
 }
 
 func (r *run) onPost(s *side, h wire.Header, payload []byte) {
-	if r.tally.frames[h.Kind]++; r.tracing {
+	r.tally.frames[h.Kind]++
+	if r.tracing {
 		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes", s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
 	}
 	switch h.Kind {
@@ -237,19 +238,22 @@ func (r *run) kill(s *side) {
 	r.note(h, "node", "dies")
 	h.dead = true
 	for _, s := range h.sides {
-		if s.closed, s.cut = true, true; !s.gone {
+		s.closed, s.cut = true, true
+		if !s.gone {
 			s.link.Crash()
 		}
 		s.conn.Abort(context.Canceled)
 	}
-	if r.closeEngine(h); restarts {
+	r.closeEngine(h)
+	if restarts {
 		r.restart(h)
 	}
 }
 
 // restart has a new node dial the peers of one that has ended. They still have the old one's keys.
 func (r *run) restart(old *host) {
-	if r.observe(old); len(r.hosts) >= 8 {
+	r.observe(old)
+	if len(r.hosts) >= 8 {
 		return
 	}
 	h := r.start()
@@ -274,7 +278,8 @@ func (r *run) finish() {
 	for _, h := range r.hosts {
 		h.stopped = false
 	}
-	if r.rest(nil); r.oneIn(2) {
+	r.rest(nil)
+	if r.oneIn(2) {
 		r.drain()
 	}
 	for _, s := range r.sides {

@@ -31,7 +31,8 @@ func (s *side) sentBytes() int {
 
 // narrowStream is narrowLanes for the stream.
 func (r *run) narrowStream(s *side) {
-	if s.streamFrom, s.streamWindow = r.rng.IntN(1000), wire.StreamWindow; r.oneIn(2) {
+	s.streamFrom, s.streamWindow = r.rng.IntN(1000), wire.StreamWindow
+	if r.oneIn(2) {
 		credit, theirs := 1+r.size(2000), &s.peer.conn.stream
 		s.conn.stream.credit, theirs.granted, theirs.owed, s.streamWindow = credit, credit, wire.StreamWindow/8-credit, wire.StreamWindow/8
 	}
@@ -52,7 +53,8 @@ func (r *run) write(s *side) {
 		return s.conn.stream.credit == 0 && s.peer.conn.stream.held > 0
 	}
 	s.writing, c.after = c, func() { s.writing, s.written = nil, s.written+c.op.Len }
-	if r.begins(c); r.oneIn(2) && s.conn.TryWrite(c.buf) {
+	r.begins(c)
+	if r.oneIn(2) && s.conn.TryWrite(c.buf) {
 		r.shortcut(c, "write", len(c.buf))
 	} else {
 		r.ok(s.conn.Write(c.op, c.buf))
@@ -76,11 +78,13 @@ func (r *run) read(s *side) {
 	}
 	c.waits = func() bool { return s.consumed == from.sentBytes() && !from.shut }
 	s.reading, c.after = c, func() {
-		if s.reading, s.consumed = nil, s.consumed+c.op.Len; errors.Is(c.err, io.EOF) && s.consumed != from.sentBytes() && !s.tainted {
+		s.reading, s.consumed = nil, s.consumed+c.op.Len
+		if errors.Is(c.err, io.EOF) && s.consumed != from.sentBytes() && !s.tainted {
 			r.fail(5, "%v meets the end at %d of %d bytes", c, s.consumed, from.sentBytes())
 		}
 	}
-	if r.begins(c); s.awake() && r.oneIn(2) {
+	r.begins(c)
+	if s.awake() && r.oneIn(2) {
 		if n := s.conn.TryRead(c.buf); n > 0 {
 			r.shortcut(c, "read", n)
 			return

@@ -72,7 +72,8 @@ func (r *run) onMessagePosted(s *side, h wire.Header) {
 	if index < s.posted || c.op == nil {
 		r.fail(1, "%v goes out of turn", c)
 	}
-	switch c.frame, s.posted = h.Kind, index+1; {
+	c.frame, s.posted = h.Kind, index+1
+	switch {
 	case h.Kind != wire.RTS:
 		s.counts.Eager++
 	case len(c.buf) > s.link.MaxEager:
@@ -130,7 +131,8 @@ func (r *run) newMatcher(h *host, from *side, kind Kind, tag, ignore uint64, siz
 			r.fail(5, "%v meets the end, ahead of %v", c, c.oldestOwed())
 		}
 	}
-	if r.begins(c); from != nil {
+	r.begins(c)
+	if from != nil {
 		conn = from.conn
 	}
 	return c, conn
@@ -190,7 +192,8 @@ func (r *run) noteMatches(h *host) {
 		if s.host != h || c.side != nil && c.side != s || (c.op.Tag^c.tag)&^c.ignore != 0 {
 			r.fail(1, "%v matches tag %#x at %v", c, c.op.Tag, s)
 		}
-		if c.matched, c.side = true, s; !s.tainted {
+		c.matched, c.side = true, s
+		if !s.tainted {
 			r.checkMatch(c, h.open[:i])
 		}
 	}
@@ -265,7 +268,8 @@ func (r *run) checkMatch(c *call, older []*call) {
 			r.fail(1, "%v matches %v, which the older %v should have", c, m, o)
 		}
 	}
-	if c.other, m.other = m, c; c.anyPeer {
+	c.other, m.other = m, c
+	if c.anyPeer {
 		r.note(c, "receive", "from any peer")
 	}
 	if c.side.gone && from.cut {
@@ -306,7 +310,8 @@ func (r *run) checkMessagesAtRest(s *side) {
 	owed := int64(0)
 	for _, c := range s.sends[s.taken:] {
 		if c.waiting() && (!s.cut || c.flushed || c.stored) {
-			if owed, c.stored = owed+1, true; !s.peer.holds(c) {
+			owed, c.stored = owed+1, true
+			if !s.peer.holds(c) {
 				r.fail(2, "%v is lost", c)
 			}
 		}

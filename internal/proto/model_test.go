@@ -71,7 +71,8 @@ func (r *run) ok(err error) {
 
 // note counts an event, and traces it with whom or what it concerns.
 func (r *run) note(subject fmt.Stringer, what, how string) {
-	if r.tally.events[event{what, how}]++; r.tracing {
+	r.tally.events[event{what, how}]++
+	if r.tracing {
 		r.trace = append(r.trace, fmt.Sprintf("%v: %s %s", subject, what, how))
 	}
 }
@@ -163,7 +164,8 @@ func (r *run) step() {
 			h.stopped = false
 			r.note(h, "node", "goes on")
 		}
-		if s = s.peer; s.host.dead || s.host.stopped {
+		s = s.peer
+		if s.host.dead || s.host.stopped {
 			r.focus = nil
 			return
 		}

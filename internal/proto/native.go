@@ -45,7 +45,8 @@ func (c *Conn) expose(g *grant) []byte {
 	if w.Rights == 0 {
 		return fmt.Appendf([]byte{0}, "%.*s", maxWindow/4-1, err)
 	}
-	if g.writes = w.Rights&^wire.CanRead != 0; g.writes {
+	g.writes = w.Rights&^wire.CanRead != 0
+	if g.writes {
 		r.writers++
 	}
 	payload := append([]byte{byte(w.Rights)}, w.Keys...)
@@ -60,7 +61,8 @@ func (r *Remote) takeWindow(payload []byte) {
 	if len(payload) == 0 {
 		return
 	}
-	if r.Native = wire.Rights(payload[0]) & r.Rights; r.Native == 0 {
+	r.Native = wire.Rights(payload[0]) & r.Rights
+	if r.Native == 0 {
 		r.NotNative = errors.New("at the region's owner, " + wire.Printable(string(payload[1:])))
 	} else {
 		r.NotNative, r.keys, r.alone = nil, slices.Clone(payload[1:]), payload[0]&aloneBit != 0
@@ -166,7 +168,8 @@ func (c *Conn) endNative(t *task, r transport.Completion) {
 	if t.verb != transport.OpRead {
 		c.wrote(cmp.Or(a.Remote, a.Word))
 	}
-	switch t.tries++; {
+	t.tries++
+	switch {
 	case errors.Is(r.Err, transport.ErrUnknown) || r.Err != nil && t.tries == maxTries:
 		c.retire(op, fmt.Errorf("%w: %w", ErrInterrupted, r.Err))
 	case r.Err != nil:
@@ -182,7 +185,8 @@ func (c *Conn) endNative(t *task, r transport.Completion) {
 
 func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 	a := &op.access
-	if c.Counts.Card.Native++; op.buf.OnDevice() {
+	c.Counts.Card.Native++
+	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}
 	switch op.Kind {
@@ -192,7 +196,8 @@ func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 		c.Counts.arrived(0, op.want)
 	default:
 	}
-	if op.Value = old; a.Result != nil {
+	op.Value = old
+	if a.Result != nil {
 		*a.Result = old
 	}
 	if op.Kind == Put && a.Word != nil {

@@ -45,7 +45,8 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 }
 
 func (s *cardSide) ok(err error) {
-	if s.Helper(); err != nil {
+	s.Helper()
+	if err != nil {
 		s.Fatal(err)
 	}
 }
@@ -77,7 +78,8 @@ func TestReceiveOutlivesALaneThatClosesBeforeItsNews(t *testing.T) {
 	}
 	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(make([]byte, 1000))))
 	b.card.close(messageLane, false, errFake)
-	if settle(b, a); !recv.Done() || recv.Err != nil {
+	settle(b, a)
+	if !recv.Done() || recv.Err != nil {
 		t.Fatalf("the receive waits, or has the error %v", recv.Err)
 	}
 }
@@ -92,7 +94,8 @@ func TestCardDoesNotPassACancelledFetchAheadOfAFence(t *testing.T) {
 	a.ok(a.conn.Fence(new(Op)))
 	a.access(Put, Access{Remote: r}, zeros)
 	settle(a)
-	if settle(a, b); b.region.Data[0] != 0 {
+	settle(a, b)
+	if b.region.Data[0] != 0 {
 		t.Fatal("the addition came after the put")
 	}
 }
@@ -108,7 +111,8 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 	}
 	put := a.access(Put, Access{Remote: r, Batch: batch}, nil)
 	for i := 0; !put.Done() && i < 2000; i++ {
-		if b.conn.Progress(); put.state == streaming {
+		b.conn.Progress()
+		if put.state == streaming {
 			a.card.tick()
 		}
 		a.conn.Progress()
@@ -117,7 +121,8 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 	a.ok(a.conn.Fence(new(Op)))
 	a.access(Get, Access{Remote: r}, got)
 	settle(a)
-	if settle(a, b); bytes.Count(got, []byte{7}) != len(got) {
+	settle(a, b)
+	if bytes.Count(got, []byte{7}) != len(got) {
 		t.Fatalf("the get saw %d of the put's bytes", bytes.Count(got, []byte{7}))
 	}
 }
@@ -131,7 +136,8 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 		if added%2 == 1 {
 			a.card.close(atomicLane, false, errFake) // as when another operation's region has closed
 		}
-		switch settle(a, b); {
+		settle(a, b)
+		switch {
 		case !op.Done() || op.Err == nil && op.Value != uint64(added):
 			t.Fatalf("addition %d waits, or found %d", added, op.Value)
 		case errors.Is(op.Err, errFake):
@@ -148,7 +154,8 @@ func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
 	a, b, r := cardPair(t, 64, true)
 	b.card.region = new(Region) // as if it had closed, but no Revoke comes
 	op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
-	if settle(a, b); !errors.Is(op.Err, ErrInterrupted) || !errors.Is(op.Err, errFake) {
+	settle(a, b)
+	if !errors.Is(op.Err, ErrInterrupted) || !errors.Is(op.Err, errFake) {
 		t.Fatal(op.Done(), op.Err)
 	}
 }
@@ -161,14 +168,16 @@ func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
 	a.engine.Cancel(add(), context.Canceled)
 	var flush Op
 	a.ok(a.conn.Flush(&flush, nil))
-	if a.conn.Close(); a.conn.orphans != 1 {
+	a.conn.Close()
+	if a.conn.orphans != 1 {
 		t.Fatal("the card is not at work on the addition")
 	}
 	for range 100 { // the card does nothing meanwhile
 		a.conn.Progress()
 		b.conn.Progress()
 	}
-	if settle(a, b); !flush.Done() || flush.Err != nil || !a.conn.Ended() {
+	settle(a, b)
+	if !flush.Done() || flush.Err != nil || !a.conn.Ended() {
 		t.Fatal(flush.Done(), flush.Err, a.conn.Ended())
 	}
 }

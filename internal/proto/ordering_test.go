@@ -56,7 +56,8 @@ func (p *publisher) ok(err error) {
 
 func (p *publisher) wait(op *Op) {
 	for i := 0; op.Pending(); i++ {
-		if [...]*Conn{p.from, p.to}[p.rng.IntN(2)].Progress(); i == 100_000 {
+		[...]*Conn{p.from, p.to}[p.rng.IntN(2)].Progress()
+		if i == 100_000 {
 			p.Fatal("an operation hangs")
 		}
 	}
@@ -74,7 +75,8 @@ func (p *publisher) look() {
 func (p *publisher) put(a Access, data []byte) {
 	op := new(Op)
 	a.Remote = p.remote
-	if p.ok(p.from.Access(op, Put, &a, mem.Bytes(data))); p.rng.IntN(2) == 0 {
+	p.ok(p.from.Access(op, Put, &a, mem.Bytes(data)))
+	if p.rng.IntN(2) == 0 {
 		p.wait(op)
 	}
 }
@@ -93,7 +95,8 @@ func (p *publisher) run(fence, signal bool) bool {
 		if signal {
 			a.Word, a.WordOffset, a.Atomic = p.remote, at, mem.Atomic{Op: mem.Swap, Size: 8, Value: 1}
 		}
-		if p.put(a, data); fence {
+		p.put(a, data)
+		if fence {
 			var op Op
 			p.ok(p.from.Fence(&op))
 			p.wait(&op)
@@ -126,7 +129,8 @@ func TestRelaxedOrderingExposesAFlagOnlyWithoutAFence(t *testing.T) {
 			caught++
 		}
 	}
-	if t.Logf("with no fence, %d of %d seeds expose a flag early", caught, *seeds); caught < *seeds*9/10 {
+	t.Logf("with no fence, %d of %d seeds expose a flag early", caught, *seeds)
+	if caught < *seeds*9/10 {
 		t.Fatal("the simulator reorders too little for this test to mean anything")
 	}
 }

@@ -16,7 +16,8 @@ func (c *Conn) enqueue(op *Op, q *list[Op]) {
 		return
 	}
 	c.admit(op)
-	if op.join(q, queued); op.place.prev == nil {
+	op.join(q, queued)
+	if op.place.prev == nil {
 		c.pumpSoon()
 	}
 }
@@ -32,7 +33,8 @@ func (c *Conn) admit(op *Op) {
 // discharge undoes admit: the peer gets all of op before any later frame.
 func (c *Conn) discharge(op *Op) {
 	c.unfinished.remove(&op.bucket)
-	if op.ticket = 0; !c.flushes.empty() {
+	op.ticket = 0
+	if !c.flushes.empty() {
 		c.passFlushes()
 	}
 }
@@ -68,7 +70,8 @@ func (c *Conn) retire(op *Op, err error) {
 	if op.queue == &c.throttled {
 		c.backlog = true // the credit may cover the next
 	}
-	if op.leave(); op.task != nil {
+	op.leave()
+	if op.task != nil {
 		c.leaveCard(op)
 	}
 	switch op.Kind {
@@ -77,7 +80,8 @@ func (c *Conn) retire(op *Op, err error) {
 		return
 	case Send, SendSync, Active, Reply:
 		if c.outgoing.get(op.id) == op {
-			if c.outgoing.remove(op); !op.rendezvous {
+			c.outgoing.remove(op)
+			if !op.rendezvous {
 				c.synchronous--
 			}
 		}
@@ -99,7 +103,8 @@ func (c *Conn) retire(op *Op, err error) {
 // for the link to let go of its buffer succeeds.
 func (c *Conn) stop(op *Op, err error) bool {
 	if op.loans > 0 {
-		if c.reclaim(); op.Done() {
+		c.reclaim()
+		if op.Done() {
 			return false
 		}
 	}

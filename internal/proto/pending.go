@@ -38,7 +38,8 @@ func (e *Engine) StopClock() { e.clockStopped = true }
 func (e *Engine) ClockStopped() bool { return e.clockStopped }
 
 func (e *Engine) date(since *time.Duration) {
-	if *since = e.now; e.clockStopped {
+	*since = e.now
+	if e.clockStopped {
 		e.undated = append(e.undated, since)
 	}
 }

@@ -93,7 +93,8 @@ func (q *postings) unfile(op *Op) {
 	op.filed = false
 	q.buckets.remove(op.pattern(), &op.bucket)
 	i := q.mask(op.ignore)
-	if q.masks[i].ops--; q.masks[i].ops == 0 {
+	q.masks[i].ops--
+	if q.masks[i].ops == 0 {
 		q.masks = slices.Delete(q.masks, i, i+1)
 	}
 	if q.grown && len(q.buckets) == 0 {

@@ -47,7 +47,8 @@ func (c *Conn) pumpSoon() {
 		return
 	}
 	c.backlog = true
-	if c.fill(); c.backlog {
+	c.fill()
+	if c.backlog {
 		c.announceChange()
 	}
 }

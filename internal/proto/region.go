@@ -108,10 +108,12 @@ func (g *grant) end() {
 		c.drop(g)
 	}
 	c.stopServing(g)
-	if r.grants.remove(&g.place); g.mapped {
+	r.grants.remove(&g.place)
+	if g.mapped {
 		r.mappers--
 	}
-	if g.region = nil; g.writes {
+	g.region = nil
+	if g.writes {
 		r.writers--
 		r.written() // no Nudge can come now
 	}
@@ -135,7 +137,8 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		g.place.item, c.grants[h.A] = g, g
 		r.grants.push(&g.place)
 		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
-		if g.mapped = answer.Result == wire.Offered; g.mapped {
+		g.mapped = answer.Result == wire.Offered
+		if g.mapped {
 			r.mappers++
 		}
 		if c.card != nil {

@@ -108,7 +108,8 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 	}
 	c.answered()
 	r.asked, r.attached, r.Size, r.Rights = false, g.Result != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
-	switch r.takeWindow(window); {
+	r.takeWindow(window)
+	switch {
 	case c.mapper == nil:
 		r.Unmapped = errNoMapper
 	case g.Result == wire.Offered:
@@ -186,7 +187,8 @@ func (r *Remote) setMapping(on bool) {
 	if r.mapping {
 		r.Conn.mappings--
 	}
-	if r.mapping = on; on {
+	r.mapping = on
+	if on {
 		r.Conn.mappings++
 	}
 }

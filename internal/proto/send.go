@@ -50,7 +50,8 @@ func (c *Conn) postSend(op *Op) bool {
 			h.Kind = wire.EagerSync
 		}
 		var ok bool
-		if payload, ok = c.whole(op); !ok {
+		payload, ok = c.whole(op)
+		if !ok {
 			return false
 		}
 	}
@@ -86,7 +87,8 @@ func (c *Conn) awaitByteCredit(op *Op) {
 
 // offer makes a send that has just been posted wait for Accept.
 func (c *Conn) offer(op *Op, rendezvous bool) {
-	if op.leave(); op.gpu.pipe != nil {
+	op.leave()
+	if op.gpu.pipe != nil {
 		op.gpu.pipe.stopReading(op)
 	}
 	c.lastSentID++
@@ -95,8 +97,11 @@ func (c *Conn) offer(op *Op, rendezvous bool) {
 	if rendezvous {
 		c.admit(op)
 		c.engine.countTransfer(op)
-	} else if c.synchronous++; op.ticket != 0 {
-		c.discharge(op)
+	} else {
+		c.synchronous++
+		if op.ticket != 0 {
+			c.discharge(op)
+		}
 	}
 }
 

@@ -117,7 +117,8 @@ func (c *Conn) refer(op *Op) bool {
 
 // notDirect has the rest of op go as Data. It returns false.
 func (c *Conn) notDirect(op *Op, why error) bool {
-	if op.gpu.conn = c; op.buf.OnDevice() {
+	op.gpu.conn = c
+	if op.buf.OnDevice() {
 		c.Counts.GPU.Staged++
 		c.Counts.GPU.NotDirect = why.Error()
 	}
@@ -258,7 +259,8 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 	}
 	// The peer takes files in the order of their frames, and Attached is queued too.
 	c.reply(h)
-	if g.offered++; g.offered >= wire.MaxShares/2 && g.flushing == 0 {
+	g.offered++
+	if g.offered >= wire.MaxShares/2 && g.flushing == 0 {
 		c.flushAsked = c.flushPosted + 1
 		g.flushing, g.serial = g.offered, c.flushAsked
 	}
@@ -282,7 +284,8 @@ func (c *Conn) onCopied(h wire.Header) bool {
 		return true // it crossed the end of the transfer
 	}
 	n := op.gpu.referred
-	if op.gpu.referred, c.backlog = 0, true; h.B != 0 {
+	op.gpu.referred, c.backlog = 0, true
+	if h.B != 0 {
 		c.notDirect(op, errRefused)
 	} else {
 		c.countDirect(op)

@@ -29,7 +29,8 @@ func (c *Conn) stage(op *Op, size int) *pipe {
 	case size <= wire.MaxEager:
 		c.Counts.GPU.Small++
 	default:
-		if c.Counts.GPU.Staged++; c.mapper == nil {
+		c.Counts.GPU.Staged++
+		if c.mapper == nil {
 			c.Counts.GPU.NotDirect = c.notShared().Error()
 		}
 	}
@@ -48,7 +49,8 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 			r.op = op
 		}
 		bytes, op.gpu.fault = r.Read(&p.Pipe, op.buf, offset, limit)
-		if c.follow(p); p.Spent() >= maxSpent {
+		c.follow(p)
+		if p.Spent() >= maxSpent {
 			c.reclaim()
 		}
 		if c.loans.len() == 0 {
@@ -80,7 +82,8 @@ func (c *Conn) unusable(op *Op) bool {
 }
 
 func (c *Conn) failSource(op *Op, err error) {
-	if c.backlog = true; op.Kind == serve {
+	c.backlog = true
+	if op.Kind == serve {
 		c.revoke(c.grants[op.call])
 	} else {
 		c.giveUp(op, err)
@@ -134,7 +137,8 @@ func (c *Conn) room(op *Op, offset, most int) []byte {
 	}
 	p := c.stage(op, size)
 	if op.gpu.fault == nil && (p.writing != op || !p.writer.Continues(offset)) {
-		if c.flushWriter(p); op.gpu.fault == nil {
+		c.flushWriter(p)
+		if op.gpu.fault == nil {
 			op.gpu.fault = p.writer.Begin(&p.Pipe, op.buf, offset)
 			p.writing = op
 		}
@@ -191,7 +195,8 @@ func (c *Conn) pause(op *Op, g *grant) {
 // resume ends a pause, and waits for the GPU if it must.
 func (c *Conn) resume() {
 	w := c.gpu.hold
-	if c.paused, c.gpu.hold = false, (heldWrite{}); w.fault == nil && w.pipe != nil {
+	c.paused, c.gpu.hold = false, (heldWrite{})
+	if w.fault == nil && w.pipe != nil {
 		w.pipe.Wait(w.ticket)
 		_, w.fault = w.pipe.Done(w.ticket)
 	}

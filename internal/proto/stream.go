@@ -79,7 +79,8 @@ func (c *Conn) TryRead(p []byte) (n int) {
 		return 0
 	}
 	h, payload := c.peeker.Peek(true)
-	if n = len(payload); h.Kind != wire.Data || h.A != wire.StreamID || h.B != s.seen || n == 0 || n > min(len(p), s.granted) {
+	n = len(payload)
+	if h.Kind != wire.Data || h.A != wire.StreamID || h.B != s.seen || n == 0 || n > min(len(p), s.granted) {
 		return 0
 	}
 	if mem.IsWords(n) {
@@ -89,7 +90,8 @@ func (c *Conn) TryRead(p []byte) (n int) {
 	}
 	c.peeker.Skip()
 	c.noteArrival(n)
-	if c.consumed(n); c.backlog {
+	c.consumed(n)
+	if c.backlog {
 		c.pumpSoon()
 	}
 	return n
@@ -168,7 +170,8 @@ func (c *Conn) CancelWrites(cause error) {
 	if c.ended {
 		return
 	}
-	if c.reclaim(); !c.stream.writes.empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
+	c.reclaim()
+	if !c.stream.writes.empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
 		cause = c.engine.Overdue(cause, c.stream.writes.first())
 	}
 	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
@@ -185,12 +188,14 @@ func (c *Conn) Read(op *Op, p []byte) error {
 	if !e.begin(op, StreamRead, c) {
 		return e.refusal(op)
 	}
-	switch op.Len = 0; {
+	op.Len = 0
+	switch {
 	case s.held > 0:
 		e.inHand = op
 		op.Len = s.take(p)
 		e.inHand = nil
-		if c.consumed(op.Len); c.control.len() > 0 {
+		c.consumed(op.Len)
+		if c.control.len() > 0 {
 			c.pumpSoon()
 		}
 		e.finish(op, nil)
@@ -211,7 +216,8 @@ func (s *stream) take(p []byte) (n int) {
 		m := s.chunks.peek()
 		k := copy(p[n:], m.data[s.head:])
 		n, s.held = n+k, s.held-k
-		if s.head += k; s.head == len(m.data) {
+		s.head += k
+		if s.head == len(m.data) {
 			s.dropChunk()
 		}
 	}
@@ -220,7 +226,8 @@ func (s *stream) take(p []byte) (n int) {
 
 func (s *stream) dropChunk() {
 	s.chunks.pop().free()
-	if s.head = 0; s.chunks.len() == 0 {
+	s.head = 0
+	if s.chunks.len() == 0 {
 		s.tail = nil
 	}
 }
@@ -233,7 +240,8 @@ func (s *stream) discard() {
 
 func (c *Conn) consumed(n int) {
 	s := &c.stream
-	if s.owed += n; s.owed >= streamCreditBatch {
+	s.owed += n
+	if s.owed >= streamCreditBatch {
 		c.reply(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
 		s.owed = 0
 	}

@@ -43,7 +43,8 @@ func (c *Conn) answer(h wire.Header) {
 func (c *Conn) reach(h wire.Header, need wire.Rights) *grant {
 	g := c.lastGrant
 	if g == nil || g.handle != h.A {
-		if g = c.grants[h.A]; g == nil {
+		g = c.grants[h.A]
+		if g == nil {
 			c.violation("an access to a region that is not attached", h)
 			return nil
 		}
@@ -76,11 +77,13 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	if g == nil {
 		return false
 	}
-	if c.seen++; g.region == nil {
+	c.seen++
+	if g.region == nil {
 		c.drop(g)
 		return true
 	}
-	if c.Counts.arrived(0, len(payload)); g.region.Known.OnDevice() {
+	c.Counts.arrived(0, len(payload))
+	if g.region.Known.OnDevice() {
 		return c.putOnDevice(h, g, payload)
 	}
 	p, ok := g.region.span(h.B, uint64(len(payload)))
@@ -106,8 +109,11 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	answer := wire.Header{Kind: wire.AccessRefused}
 	if !o.Fetch {
 		c.seen++
-	} else if answer.A = c.nextAsk(); c.swamped() {
-		return c.violation(tooManyAsks, h)
+	} else {
+		answer.A = c.nextAsk()
+		if c.swamped() {
+			return c.violation(tooManyAsks, h)
+		}
 	}
 	if data := c.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
 		if data == nil || o.Fetch {
@@ -166,12 +172,14 @@ func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 func (op *Op) aim(r *Region, b *Batch) bool {
 	size := uint64(0)
 	for _, s := range b.spans {
-		if size += s.Len; s.Len == 0 || size > wire.MaxMessage || !b.reach(r, s) {
+		size += s.Len
+		if s.Len == 0 || size > wire.MaxMessage || !b.reach(r, s) {
 			return false
 		}
 	}
 	op.buf, op.cursor, op.moved, op.want = b.buffer(), mem.Cursor{}, 0, int(size)
-	if op.access.Batch = b; len(b.spans) == 1 {
+	op.access.Batch = b
+	if len(b.spans) == 1 {
 		op.access.Batch = nil
 		b.Free()
 	}
@@ -180,7 +188,8 @@ func (op *Op) aim(r *Region, b *Batch) bool {
 
 func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
 	g := c.reach(h, wire.CanWrite)
-	switch c.writesSeen++; {
+	c.writesSeen++
+	switch {
 	case g == nil:
 		return false
 	case c.landing.id != 0:

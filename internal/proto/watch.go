@@ -57,7 +57,8 @@ func (r *Region) Glance(w Condition) (word uint64, holds bool) {
 		looks = glanceLooks
 	}
 	for range looks {
-		if word = mem.Load(p); w.holds(word) {
+		word = mem.Load(p)
+		if w.holds(word) {
 			return word, true
 		}
 	}
@@ -95,7 +96,8 @@ func (e *Engine) watches(c *Conn) *list[Op] {
 func (e *Engine) Look(op *Op) bool { return op.state == watching && e.look(op) }
 
 func (e *Engine) look(op *Op) bool {
-	if op.Value = op.region.load(op.condition); !op.condition.holds(op.Value) {
+	op.Value = op.region.load(op.condition)
+	if !op.condition.holds(op.Value) {
 		return false
 	}
 	e.endWatch(op, nil)
@@ -168,7 +170,8 @@ func (e *Engine) endWatch(op *Op, err error) {
 	e.watches(op.Conn).remove(&op.bucket)
 	if r.dozing && r.watches.empty() {
 		r.dozing = false
-		if e.dozing.remove(&r.place); r.Memory != nil {
+		e.dozing.remove(&r.place)
+		if r.Memory != nil {
 			r.Memory.Unwatch()
 		}
 	}

@@ -41,7 +41,8 @@ func NewPoller() (*Poller, error) {
 		return nil, os.NewSyscallError("fcntl", err)
 	}
 	w := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
-	if w.raw, err = w.file.SyscallConn(); err != nil {
+	w.raw, err = w.file.SyscallConn()
+	if err != nil {
 		w.Close()
 		return nil, err
 	}

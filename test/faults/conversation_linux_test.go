@@ -124,10 +124,12 @@ func (c *conversation) run() error {
 }
 
 func (c *conversation) introduce() (err error) {
-	if c.regions[0], err = c.party.Allocate(regionSize, allRights); err != nil {
+	c.regions[0], err = c.party.Allocate(regionSize, allRights)
+	if err != nil {
 		return err
 	}
-	if c.regions[1], err = c.party.Register(weft.Bytes(c.registered.lend(regionSize)), allRights); err != nil {
+	c.regions[1], err = c.party.Register(weft.Bytes(c.registered.lend(regionSize)), allRights)
+	if err != nil {
 		return err
 	}
 	if err := c.say(tagIntroduction, introduction{c.Seed, [2][]byte{c.regions[0].Key(), c.regions[1].Key()}}); err != nil {
@@ -137,7 +139,8 @@ func (c *conversation) introduce() (err error) {
 		return err
 	}
 	for i, key := range c.peer.Keys {
-		if c.remotes[i], err = c.ep.Attach(background, key); err != nil {
+		c.remotes[i], err = c.ep.Attach(background, key)
+		if err != nil {
 			return err
 		}
 	}
@@ -208,7 +211,8 @@ func (c *conversation) note(err error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.errs, c.lastError = append(c.errs, err), time.Now(); len(c.errs) == 1 {
+	c.errs, c.lastError = append(c.errs, err), time.Now()
+	if len(c.errs) == 1 {
 		close(c.broken)
 	}
 }

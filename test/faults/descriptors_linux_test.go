@@ -50,7 +50,8 @@ func TestFloodOfBellsAndDescriptorsIsBounded(t *testing.T) {
 		for i := range kept + rounds(2*kept) {
 			o.pass(fileMark, file)
 			o.pass(byte(i), file, file, file)
-			if o.write(noise()[i:][:64]); i%256 == 0 {
+			o.write(noise()[i:][:64])
+			if i%256 == 0 {
 				s.advance()
 			}
 		}

@@ -65,7 +65,8 @@ func TestFloodThatNeverReadsIsBounded(t *testing.T) {
 			// These break no rule, since one reply answers any number of flushes.
 			o := s.offend(on)
 			o.flood(func(i uint64) frame { return frame{kind: wire.Flush, a: i + 1} })
-			if s.rest(); o.watch.Done() {
+			s.rest()
+			if o.watch.Done() {
 				s.Fatalf("flushes have ended the endpoint: %v", o.verdict())
 			}
 			o.hangUp()

@@ -130,7 +130,8 @@ func (c *conversation) sendOrdered(n uint64, p []byte, r *weft.Request) error {
 
 func (c *conversation) receiveOrdered(n uint64, want []byte, buf *guarded) error {
 	st, err := c.ep.Recv(background, tagOrdered, weft.Bytes(buf.lend(len(want)+1)))
-	if buf.check(); err == nil {
+	buf.check()
+	if err == nil {
 		c.same(buf.lent[:st.Len], want, orderedFlow, n)
 	}
 	return err
@@ -156,7 +157,8 @@ func (c *conversation) sendActive(n uint64, p []byte, reply *guarded) error {
 	}
 	want := answer(c.peer.Seed, n)
 	size, err := c.ep.Call(background, activeID, header, weft.Bytes(p), weft.Bytes(reply.lend(len(want))))
-	if reply.check(); err == nil {
+	reply.check()
+	if err == nil {
 		c.same(reply.lent[:size], want, activeFlow, n)
 	}
 	return err
@@ -175,11 +177,13 @@ func (c *conversation) takeActive(n uint64, m weft.Message) {
 	}
 	c.spawn(func() error {
 		_, err := fetch.Wait(background)
-		if buf.check(); err != nil {
+		buf.check()
+		if err != nil {
 			return err
 		}
 		c.same(buf.lent[:size], want, activeFlow, n)
-		if c.arrived[activeFlow].Add(1); !m.IsCall() {
+		c.arrived[activeFlow].Add(1)
+		if !m.IsCall() {
 			return nil
 		}
 		return m.Reply(background, weft.Bytes(answer(c.Seed, n)))
@@ -213,7 +217,8 @@ func (c *conversation) access(region int, n uint64, p []byte, buf *guarded) erro
 	} else if err == nil {
 		err = remote.GetBatch(background, blocks(at, got, 4096))
 	}
-	if buf.check(); err != nil {
+	buf.check()
+	if err != nil {
 		return err
 	}
 	c.same(got, p, f, n)

@@ -200,7 +200,8 @@ func TestRandomFramesLoseTheEndpoint(t *testing.T) {
 					s.advance()
 				}
 			}
-			if s.Logf("%s: %d rules were broken", on.name, len(rules)); len(rules) < 5 {
+			s.Logf("%s: %d rules were broken", on.name, len(rules))
+			if len(rules) < 5 {
 				s.Fatalf("the frames reach only these: %q", slices.Sorted(maps.Keys(rules)))
 			}
 		}

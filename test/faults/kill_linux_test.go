@@ -60,7 +60,8 @@ func TestKills(t *testing.T) {
 			s.advance()
 		}
 		for tries := 0; k.landed[inHandshake] == 0; tries++ {
-			if k.inHandshake(s.paths[0], script{Listens: true}); tries == 500 {
+			k.inHandshake(s.paths[0], script{Listens: true})
+			if tries == 500 {
 				s.Fatal("no kill landed in a handshake")
 			}
 		}
@@ -142,7 +143,8 @@ func (k *killer) inOurClose(on path, sc script) {
 	p.kill()
 	k.await("Close returns", closed)
 	// A peer that has seen the end gives its regions up.
-	if p.ended(weft.ErrPeerLost, net.ErrClosed, weft.ErrInterrupted, weft.ErrKeyRefused); err == nil {
+	p.ended(weft.ErrPeerLost, net.ErrClosed, weft.ErrInterrupted, weft.ErrKeyRefused)
+	if err == nil {
 		k.landed["once the survivor's Close had delivered"]++
 	} else {
 		k.ok(unexpected([]error{err}, weft.ErrPeerLost))
@@ -200,7 +202,8 @@ func (k *killer) killListener(on path, sc script, after time.Duration) (begun, o
 	}()
 	nap(after)
 	p.kill()
-	if <-dialled; errors.Is(err, context.DeadlineExceeded) {
+	<-dialled
+	if errors.Is(err, context.DeadlineExceeded) {
 		k.stuck("the dial hung: %v", err)
 	}
 	if err == nil {

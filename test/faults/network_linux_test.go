@@ -45,7 +45,8 @@ func TestPacketLossLosesNothing(t *testing.T) {
 		dropped, _ := s.drop(2)
 		peers := s.crowd(s.farPaths(), lively)
 		for i := 0; i < 2 || dropped() < rounds(400); i++ {
-			if s.advance(peers...); i == 10_000 {
+			s.advance(peers...)
+			if i == 10_000 {
 				s.Fatalf("only %d packets were dropped", dropped())
 			}
 		}
@@ -113,7 +114,8 @@ func TestPartitionThatLastsLosesThePeerOnBothSides(t *testing.T) {
 
 		mend()
 		for _, p := range peers {
-			if p.join(); p.Pause != idle {
+			p.join()
+			if p.Pause != idle {
 				s.advance(p)
 			}
 			p.finish()

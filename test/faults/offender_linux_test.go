@@ -128,7 +128,8 @@ func (o *offender) queue(f frame) bool {
 	}) {
 		return false
 	}
-	if o.next++; posted == transport.ZeroCopy {
+	o.next++
+	if posted == transport.ZeroCopy {
 		o.link.Reclaim()
 	}
 	return true
@@ -194,7 +195,8 @@ func (o *offender) verdict() error {
 	ctx, cancel := patient()
 	defer cancel()
 	_, why := o.watch.Wait(ctx)
-	if _ = weft.WaitAll(ctx, &o.receive, &o.send); ctx.Err() != nil {
+	_ = weft.WaitAll(ctx, &o.receive, &o.send)
+	if ctx.Err() != nil {
 		s.stuck("the endpoint %v has not ended, or its operations have not", o.ep)
 	}
 	s.await("the stream's read ends", o.read)

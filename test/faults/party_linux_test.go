@@ -80,7 +80,8 @@ func (p *party) receiveFromAny() {
 			panic(err)
 		}
 		st, err := requests[i].Wait(background)
-		if buffers[i].check(); st.Peer == nil {
+		buffers[i].check()
+		if st.Peer == nil {
 			if errors.Is(err, net.ErrClosed) {
 				return
 			}

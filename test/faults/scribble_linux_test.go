@@ -90,7 +90,8 @@ var strokes = map[string]func(rng *rand.Rand, segment, region sharedFile){
 		copy(area[rng.IntN(areaSize>>rng.IntN(3)):], noise()[rng.IntN(1000):][:512])
 	},
 	"boards": func(rng *rand.Rand, _, region sharedFile) {
-		if scribble(rng, region.memory[:boardSize]); rng.IntN(2) == 0 {
+		scribble(rng, region.memory[:boardSize])
+		if rng.IntN(2) == 0 {
 			clear(region.memory[:boardSize])
 		}
 	},
@@ -181,7 +182,8 @@ func TestScribbleThatBreaksARuleIsNamed(t *testing.T) {
 			inside, outside := uint64(targetSize-8), uint64(targetSize)
 			for sent := 0; o.queue(frame{wire.Put, writableHandle, inside, noise()[:8]}); sent++ {
 				offset := mem.Word(slot(segment, slotCount/2+int(o.next-1)%(slotCount/2))[16:])
-				if offset.Store(outside); sent < 1000 {
+				offset.Store(outside)
+				if sent < 1000 {
 					offset.Store(inside)
 				}
 				if sent == floodFrames {

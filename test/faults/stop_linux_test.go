@@ -37,7 +37,8 @@ func TestStopAndContinueLosesNothing(t *testing.T) {
 				for i := range rounds(12) {
 					nap(s.between(10*time.Microsecond, 10*time.Millisecond))
 					p.child.Stop()
-					if nap(s.between(10*time.Microsecond, 20*time.Millisecond)); i%5 == 0 {
+					nap(s.between(10*time.Microsecond, 20*time.Millisecond))
+					if i%5 == 0 {
 						s.advance()
 					}
 					p.child.Signal(syscall.SIGCONT)

@@ -32,7 +32,8 @@ func FuzzVariables(f *testing.F) {
 		variable, _, _ := strings.Cut(entries[int(which)%len(entries)], "=")
 		t.Setenv(variable, strings.ReplaceAll(value, "\x00", ""))
 		p, err := Find(t.Context())
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			return
 		}
 		if err := checkPlace(p.Rank, p.Size); err != nil || p.Board != nil {
@@ -75,7 +76,8 @@ func FuzzStore(f *testing.F) {
 			return
 		}
 		value, err := (&pmiBoard{client: connect(), rank: 1, size: s.size}).get(t.Context())
-		if testtext.Printable(t, err); err == nil && len(value) > maxValue {
+		testtext.Printable(t, err)
+		if err == nil && len(value) > maxValue {
 			t.Fatalf("the value has %d bytes", len(value))
 		}
 		r := roll{connect(), 1, s.size}

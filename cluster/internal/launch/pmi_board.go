@@ -96,7 +96,8 @@ func (b *pmiBoard) barrier(ctx context.Context) error {
 	if err := r.sign(ctx); err != nil && !errors.Is(err, pmi.ErrRefused) && ctx.Err() == nil {
 		return err
 	}
-	if err = b.client.AwaitBarrier(ctx); err == nil || !errors.Is(err, ctx.Err()) {
+	err = b.client.AwaitBarrier(ctx)
+	if err == nil || !errors.Is(err, ctx.Err()) {
 		return err
 	}
 	if absent := r.call(ctx); len(absent) > 0 {
@@ -107,7 +108,8 @@ func (b *pmiBoard) barrier(ctx context.Context) error {
 
 func (b *pmiBoard) Close() error {
 	client := b.client
-	if b.client = nil; client == nil {
+	b.client = nil
+	if client == nil {
 		return nil
 	}
 	defer client.Close()

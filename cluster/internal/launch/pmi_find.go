@@ -29,7 +29,8 @@ func fromPMI(ctx context.Context) (Place, error) {
 	}
 	var mapping string
 	if err = client.Init(ctx); err == nil {
-		if mapping, err = client.Get(ctx, "PMI_process_mapping"); errors.Is(err, pmi.ErrRefused) {
+		mapping, err = client.Get(ctx, "PMI_process_mapping")
+		if errors.Is(err, pmi.ErrRefused) {
 			err = nil // a launcher need not say
 		}
 	}

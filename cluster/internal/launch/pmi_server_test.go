@@ -110,7 +110,8 @@ func (s *server) answer(conn net.Conn, r map[string]string) string {
 		}
 		return "cmd=lookup_result info=fail\n"
 	case "barrier_in":
-		if s.waiting = append(s.waiting, conn); len(s.waiting) == s.size {
+		s.waiting = append(s.waiting, conn)
+		if len(s.waiting) == s.size {
 			for _, c := range s.waiting {
 				_, _ = io.WriteString(c, "cmd=barrier_out\n")
 			}

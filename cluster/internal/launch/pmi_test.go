@@ -32,7 +32,8 @@ func TestPMIPassesAValueWithinTheServersLimit(t *testing.T) {
 					}
 				})
 			}
-			if ranks.Wait(); s.count("finalize") != s.size {
+			ranks.Wait()
+			if s.count("finalize") != s.size {
 				t.Errorf("%d ranks took leave", s.count("finalize"))
 			}
 		}
@@ -86,7 +87,8 @@ func TestPMIBadRepliesAreErrors(t *testing.T) {
 			_, err = place.Board.Share(t.Context(), nil)
 			_ = place.Board.Close() // it fails too, if the connection has
 		}
-		if wantError(t, err, c[2]); strings.Contains(fmt.Sprint(err), secret) {
+		wantError(t, err, c[2])
+		if strings.Contains(fmt.Sprint(err), secret) {
 			t.Errorf("%v quotes a value", err)
 		}
 	}
@@ -185,7 +187,8 @@ func TestPMIDescriptorIsNotLeftToChildren(t *testing.T) {
 		return string(out)
 	}
 	before := sockets()
-	if newServer(1, nil).inherit(t, 0); sockets() == before {
+	newServer(1, nil).inherit(t, 0)
+	if sockets() == before {
 		t.Fatal("a child does not see the descriptor even at first")
 	}
 	place, err := Find(t.Context())

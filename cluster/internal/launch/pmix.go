@@ -23,12 +23,14 @@ func fromPMIx(ctx context.Context) (Place, error) {
 	b := &pmixBoard{busy: make(chan struct{}, 1)}
 	var size, local int
 	err := b.call(ctx, func() (err error) {
-		if b.client, err = pmix.Init(); err != nil {
+		b.client, err = pmix.Init()
+		if err != nil {
 			return err
 		}
 		b.rank = b.client.Rank()
 		local, _ = b.client.LocalSize() // a launcher need not say
-		if size, err = b.client.Size(); err != nil {
+		size, err = b.client.Size()
+		if err != nil {
 			return err
 		}
 		return checkPlace(b.rank, size)
@@ -105,7 +107,8 @@ func (b *pmixBoard) Close() error {
 	defer cancel()
 	err := b.call(ctx, func() error {
 		client := b.client
-		if b.client = nil; client == nil {
+		b.client = nil
+		if client == nil {
 			return nil
 		}
 		return client.Finalize()

@@ -43,12 +43,14 @@ func fromTorchrun(context.Context) (Place, error) {
 		return Place{}, err
 	}
 	if os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True" {
-		if port++; port > math.MaxUint16 {
+		port++
+		if port > math.MaxUint16 {
 			return Place{}, errors.New("torchrun holds MASTER_PORT itself, and there is no next port for rank 0: choose a lower one")
 		}
 	}
 	host := strings.Trim(os.Getenv("MASTER_ADDR"), "[]")
-	if place.OneHost = os.Getenv("LOCAL_WORLD_SIZE") == strconv.Itoa(place.Size); place.OneHost {
+	place.OneHost = os.Getenv("LOCAL_WORLD_SIZE") == strconv.Itoa(place.Size)
+	if place.OneHost {
 		host = "127.0.0.1" // MASTER_ADDR may be the host's public name even so
 	} else if !hostname.Valid(host) {
 		return Place{}, fmt.Errorf("MASTER_ADDR is %.300q, and must be a host's name or address, with no port", os.Getenv("MASTER_ADDR"))

@@ -60,7 +60,8 @@ type marked struct {
 
 // Open readies a zero Pipe.
 func (p *Pipe) Open(d mem.Device) (err error) {
-	if p.queue, err = d.NewQueue(); err == nil {
+	p.queue, err = d.NewQueue()
+	if err == nil {
 		p.Device = d
 		p.marked, p.err = p.queue.Reached()
 		p.reached = p.marked
@@ -113,7 +114,8 @@ func (p *Pipe) Poll(more bool) (moved bool) {
 		p.mark()
 	}
 	reached, err := p.queue.Reached()
-	if p.err = cmp.Or(p.err, err); p.err == nil {
+	p.err = cmp.Or(p.err, err)
+	if p.err == nil {
 		moved, p.reached = reached > p.reached, reached
 	}
 	p.uploads = slices.DeleteFunc(p.uploads, func(u marked) bool {
@@ -145,7 +147,8 @@ func (p *Pipe) mark() {
 		err = p.queue.Copy(b.moves)
 	}
 	b.moves, b.pulls, b.bytes, b.polls = b.moves[:0], 0, 0, 0
-	if p.marked, p.unmarked = p.queue.Mark(), false; err != nil {
+	p.marked, p.unmarked = p.queue.Mark(), false
+	if err != nil {
 		p.queue.Wait(p.marked)
 		p.err = cmp.Or(p.err, err)
 	}
@@ -156,7 +159,8 @@ func (p *Pipe) submit(size int) error {
 	if len(p.moves) == 0 || p.err != nil {
 		return p.err
 	}
-	if p.unmarked = true; len(p.moves) >= busGatherFrom && size < busGatherSize*len(p.moves) {
+	p.unmarked = true
+	if len(p.moves) >= busGatherFrom && size < busGatherSize*len(p.moves) {
 		return p.queue.Gather(p.moves)
 	}
 	return p.queue.Copy(p.moves)
@@ -236,7 +240,8 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 	if !within {
 		size *= busCost
 	}
-	if b.pulls, b.bytes = b.pulls+1, b.bytes+size; b.pulls >= batchPulls || b.bytes >= batchBytes {
+	b.pulls, b.bytes = b.pulls+1, b.bytes+size
+	if b.pulls >= batchPulls || b.bytes >= batchBytes {
 		p.mark()
 	}
 	return cmp.Or(err, p.err)

@@ -86,7 +86,8 @@ func TestEveryVariableInTheSourceIsListed(t *testing.T) {
 		s.Init(token.NewFileSet().AddFile(file, -1, len(source)), source, nil, 0)
 		for _, kind, text := s.Scan(); kind != token.EOF; _, kind, text = s.Scan() {
 			for _, name := range variable.FindAllString(text, -1) {
-				if found++; kind == token.STRING && !known(name) {
+				found++
+				if kind == token.STRING && !known(name) {
 					t.Errorf("%s has %s; add it to Names in internal/config/env", file, name)
 				}
 			}

@@ -15,7 +15,8 @@ func FuzzSize(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		n, err := ParseSize(text)
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			return
 		}
 		if again, err := ParseSize(FormatSize(n)); n < 0 || again != n || err != nil {

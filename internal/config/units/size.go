@@ -31,7 +31,8 @@ func ParseSize(text string) (int, error) {
 	if err != nil || n > math.MaxInt>>shift {
 		return 0, fmt.Errorf("the size %q is too large", text)
 	}
-	if part = math.Ldexp(part, shift); part != math.Trunc(part) || int(part)>>shift != 0 {
+	part = math.Ldexp(part, shift)
+	if part != math.Trunc(part) || int(part)>>shift != 0 {
 		return 0, fmt.Errorf("the size %q is not a whole number of bytes", text)
 	}
 	return n<<shift + int(part), nil

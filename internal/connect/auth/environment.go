@@ -41,7 +41,8 @@ func SecretFromEnv() (string, error) {
 	case text == "":
 		return "", nil
 	}
-	if text = strings.TrimSpace(text); text == "" {
+	text = strings.TrimSpace(text)
+	if text == "" {
 		return "", fmt.Errorf("%s is blank", source)
 	}
 	return text, nil

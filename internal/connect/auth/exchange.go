@@ -62,7 +62,8 @@ func (c *Credentials) Dial(ctx context.Context, conn net.Conn, host string) (*Se
 	cfg := c.client
 	if c.opening.TLS && cfg.ServerName == "" {
 		cfg = cfg.Clone()
-		if cfg.ServerName, _, _ = strings.Cut(host, "%"); host == "" {
+		cfg.ServerName, _, _ = strings.Cut(host, "%")
+		if host == "" {
 			cfg.ServerName = "localhost"
 		}
 	}
@@ -97,13 +98,15 @@ func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, erro
 	}
 	s.tls = tls.Server(&s.pipe, c.server)
 	if err := s.tls.HandshakeContext(ctx); err != nil {
-		if err = c.explain(s, err); errors.Is(err, ErrRefused) {
+		err = c.explain(s, err)
+		if errors.Is(err, ErrRefused) {
 			// To close with the rest unread would reset the connection, and could cost the dialler the alert.
 			_, _ = io.CopyN(io.Discard, conn, int64(s.pipe.allowance))
 		}
 		return nil, err
 	}
-	if r, err = wire.ReadRecord(s); err != nil {
+	r, err = wire.ReadRecord(s)
+	if err != nil {
 		return nil, c.explain(s, err)
 	}
 	if _, err := c.verify(s, diallerRole, r.Token); err != nil {
@@ -215,7 +218,8 @@ func (c *Credentials) verify(s *Session, role string, got []byte) (*Session, err
 	case !hmac.Equal(got, want):
 		return nil, errWrongSecret
 	}
-	if s.pipe.trusted = true; c.opening.TLS {
+	s.pipe.trusted = true
+	if c.opening.TLS {
 		s.Certificate = s.tls.ConnectionState().PeerCertificates[0]
 	}
 	return s, nil

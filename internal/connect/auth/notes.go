@@ -28,7 +28,8 @@ type Notes struct {
 func (n *Notes) TurnedAway(caller any, why error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.count++; n.count <= maxNotes {
+	n.count++
+	if n.count <= maxNotes {
 		n.Print(fmt.Sprintf("Turned away %v: %v", caller, why))
 	}
 	if n.count == maxNotes {

@@ -64,7 +64,8 @@ func (p *pipe) Read(b []byte) (int, error) {
 	if p.at < HeaderSize {
 		copy(p.header[p.at:], b[:n])
 	}
-	if p.at += n; p.at >= HeaderSize && p.at == RecordSize(p.header[:]) {
+	p.at += n
+	if p.at >= HeaderSize && p.at == RecordSize(p.header[:]) {
 		p.at = 0
 	}
 	if !p.trusted {

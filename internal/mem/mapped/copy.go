@@ -33,7 +33,8 @@ func (m *Copier) Move(block []byte, buf mem.Buffer, get bool) error {
 			break // its owner has shortened the list
 		}
 		if m.unlooked >= step {
-			if m.unlooked = 0; m.ctx.Err() != nil {
+			m.unlooked = 0
+			if m.ctx.Err() != nil {
 				return m.ctx.Err()
 			}
 		}
@@ -51,7 +52,8 @@ func (m *Copier) Move(block []byte, buf mem.Buffer, get bool) error {
 
 // Finish ends the operation, and orders it before later looks at v's board.
 func (m *Copier) Finish(v *View) {
-	if m.chain.Finish(); m.got > 0 {
+	m.chain.Finish()
+	if m.got > 0 {
 		v.Moved.Got.Add(m.got)
 	} else {
 		v.Moved.Put.Add(m.put)

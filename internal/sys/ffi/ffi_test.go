@@ -17,7 +17,8 @@ func TestNobodySavesTheHandlersWhileALibraryMayHaveSetItsOwn(t *testing.T) {
 	}()
 	time.Sleep(20 * time.Millisecond)
 	restored.Store(true)
-	if restore(); <-early {
+	restore()
+	if <-early {
 		t.Fatal("two callers had them at once")
 	}
 }

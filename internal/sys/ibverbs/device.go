@@ -77,7 +77,8 @@ func Adopt(context uintptr) (*Device, error) {
 func (d *Device) prepare() (_ *Device, err error) {
 	d.ops = *ffi.At[context](d.context)
 	d.Info = infoOf(d.ops.device)
-	if d.domain, err = create("ibv_alloc_pd", d.context); err == nil {
+	d.domain, err = create("ibv_alloc_pd", d.context)
+	if err == nil {
 		err = syscall.SetNonblock(d.EventFd(), true)
 	}
 	attr := new(deviceAttr)
@@ -95,7 +96,8 @@ func (d *Device) prepare() (_ *Device, err error) {
 
 // Close closes a device whose objects have all been destroyed.
 func (d *Device) Close() {
-	if destroy("ibv_dealloc_pd", d.domain); !d.adopted {
+	destroy("ibv_dealloc_pd", d.domain)
+	if !d.adopted {
 		destroy("ibv_close_device", d.context)
 	}
 }

@@ -60,7 +60,8 @@ func (d *Device) MakeQP(s Shape, maker func(domain uintptr, init unsafe.Pointer)
 			sendCQ: s.CQ.Handle, recvCQ: s.CQ.Handle, srq: s.SRQ.Handle, kind: qp.service, maxInline: uint32(inline),
 			maxSendWR: uint32(s.Sends), sendSGE: 1, maxRecvWR: uint32(s.Receives), recvSGE: uint32(min(s.Receives, 1)),
 		}
-		if qp.Handle, err = maker(d.domain, unsafe.Pointer(init)); err == nil {
+		qp.Handle, err = maker(d.domain, unsafe.Pointer(init))
+		if err == nil {
 			qp.Number, qp.MaxInline = ffi.At[queuePair](qp.Handle).number, int(init.maxInline)
 			return qp, nil
 		} else if inline == 0 {

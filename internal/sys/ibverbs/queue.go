@@ -78,7 +78,8 @@ type CQ struct {
 
 // NewCQ returns a queue for size completions.
 func (d *Device) NewCQ(size int) (cq CQ, err error) {
-	if cq.channel, err = create("ibv_create_comp_channel", d.context); err != nil {
+	cq.channel, err = create("ibv_create_comp_channel", d.context)
+	if err != nil {
 		return cq, err
 	}
 	cq.Fd = int(ffi.At[channel](cq.channel).fd)

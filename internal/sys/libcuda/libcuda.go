@@ -92,7 +92,8 @@ type Error struct {
 
 func (e *Error) Error() string {
 	var text uintptr
-	if cuGetErrorString.Call(uintptr(e.Code), uintptr(unsafe.Pointer(&text))); text == 0 {
+	cuGetErrorString.Call(uintptr(e.Code), uintptr(unsafe.Pointer(&text)))
+	if text == 0 {
 		return fmt.Sprintf("%s: error %d", e.Call, e.Code)
 	}
 	return fmt.Sprintf("%s: %s (error %d)", e.Call, ffi.String(text), e.Code)
@@ -146,7 +147,8 @@ func load() error {
 		return fmt.Errorf("cannot be opened: %w", err)
 	}
 	for _, f := range required() {
-		if f.Func = library.Find(f.name); f.Func == 0 {
+		f.Func = library.Find(f.name)
+		if f.Func == 0 {
 			return fmt.Errorf("has no %s; it must be of CUDA 12 or later", f.name)
 		}
 	}

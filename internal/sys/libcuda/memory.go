@@ -58,7 +58,8 @@ func Pin(host []byte) (address uintptr, err error) {
 	if err := cuMemHostRegister.call(uintptr(unsafe.Pointer(&host[0])), uintptr(len(host)), portableAndMapped); err != nil {
 		return 0, err
 	}
-	if address, err = AddressOf(host); err != nil {
+	address, err = AddressOf(host)
+	if err != nil {
 		_ = Unpin(host) // err is the news
 	}
 	return address, err

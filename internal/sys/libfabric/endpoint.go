@@ -68,7 +68,8 @@ func (e *Endpoint) Register(mapping []byte) (Descriptor, error) {
 	if err := fiMRReg.call(e.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), send|receive, 0, key, 0, uintptr(unsafe.Pointer(&region)), 0); err != nil {
 		return 0, err
 	}
-	if e.regions = append(e.regions, region); e.mrMode&mrEndpoint != 0 {
+	e.regions = append(e.regions, region)
+	if e.mrMode&mrEndpoint != 0 {
 		if err := errors.Join(fiBind.call(region, e.endpoint, 0), fiControl.call(region, enable, 0)); err != nil {
 			return 0, err
 		}

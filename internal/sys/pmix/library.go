@@ -27,7 +27,8 @@ func load() (*library, error) {
 		{&l.init, "PMIx_Init"}, {&l.finalize, "PMIx_Finalize"}, {&l.put, "PMIx_Put"},
 		{&l.commit, "PMIx_Commit"}, {&l.get, "PMIx_Get"}, {&l.describe, "PMIx_Error_string"},
 	} {
-		if *f.at = opened.Find(f.name); *f.at == 0 {
+		*f.at = opened.Find(f.name)
+		if *f.at == 0 {
 			return nil, fmt.Errorf("the library that was opened as libpmix has no %s (WEFT_LIBPMIX names its file)", f.name)
 		}
 	}

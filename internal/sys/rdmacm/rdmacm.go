@@ -197,7 +197,8 @@ func (id ID) CloseQP() {
 
 // Close destroys the ID and its QP. The library may then close the context.
 func (id ID) Close() {
-	if id.CloseQP(); id.handle != 0 {
+	id.CloseQP()
+	if id.handle != 0 {
 		find("rdma_destroy_id").Call(id.handle)
 	}
 }

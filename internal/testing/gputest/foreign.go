@@ -24,7 +24,8 @@ func Foreign(tb testing.TB) Library {
 	tb.Helper()
 	l := Library{TB: tb}
 	var err error
-	if l.device, err = gpu.Open(0); err == nil {
+	l.device, err = gpu.Open(0)
+	if err == nil {
 		l.driver, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBCUDA"), "libcuda.so.1"))
 	}
 	if err != nil {

@@ -36,7 +36,8 @@ func Install() (remove func()) {
 		return func() {}
 	}
 	dir, err := os.MkdirTemp("", "weft-gpu")
-	if missing = err; err != nil {
+	missing = err
+	if err != nil {
 		return func() {}
 	}
 	library := filepath.Join(dir, "libcuda.so")

@@ -112,11 +112,13 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 		l.OnPost(h, payload)
 	}
 	f := l.number(h, payload)
-	if f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0; f.lent {
+	f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0
+	if f.lent {
 		f.kept, l.kept = true, append(l.kept, f)
 		return transport.ZeroCopy
 	}
-	if f.payload = slices.Clone(payload); l.Socket && l.rng.IntN(3) == 0 {
+	f.payload = slices.Clone(payload)
+	if l.Socket && l.rng.IntN(3) == 0 {
 		f.kept, l.kept = true, append(l.kept, f)
 		return transport.Buffered
 	}
@@ -192,7 +194,8 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 		if f == nil {
 			return found, err
 		}
-		if found = true; !f.deliver(s) {
+		found = true
+		if !f.deliver(s) {
 			break
 		}
 	}
@@ -221,7 +224,8 @@ func (f *frame) deliver(s transport.Sink) bool {
 func (l *Link) next(advance bool) (*frame, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.armed = false; advance {
+	l.armed = false
+	if advance {
 		l.clock++
 	}
 	if len(l.inbox) == 0 && l.peer.closed {
@@ -250,7 +254,8 @@ func (l *Link) isDue(f *frame) bool { return !f.kept && f.due <= l.clock }
 
 // remove makes room by n frames.
 func (l *Link) remove(i, n int) {
-	if l.inbox = slices.Delete(l.inbox, i, i+n); l.peer.cramped {
+	l.inbox = slices.Delete(l.inbox, i, i+n)
+	if l.peer.cramped {
 		l.peer.wake()
 	}
 }
@@ -289,7 +294,8 @@ func (l *Link) Arm(room bool) transport.Interest {
 
 func (l *Link) wake() {
 	if l.armed && !l.closed {
-		if l.armed = false; l.bell != nil {
+		l.armed = false
+		if l.bell != nil {
 			_, _ = l.ringer.Write([]byte{0})
 		}
 		l.rung = true

@@ -84,12 +84,14 @@ func (h *Host) run(command string, files ...*os.File) string {
 	h.tb.Helper()
 	argv := strings.Fields(command)
 	cmd := exec.Command(argv[0], argv[1:]...)
-	if cmd.ExtraFiles = files; cmd.Err != nil {
+	cmd.ExtraFiles = files
+	if cmd.Err != nil {
 		Skip(h.tb, cmd.Err.Error())
 	}
 	var out []byte
 	var err error
-	if h.Do(func() { out, err = cmd.CombinedOutput() }); err != nil {
+	h.Do(func() { out, err = cmd.CombinedOutput() })
+	if err != nil {
 		h.tb.Fatalf("%s: %v\n%s", command, err, out)
 	}
 	return string(out)

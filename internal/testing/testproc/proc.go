@@ -88,7 +88,8 @@ func Start(tb testing.TB, s Spec) *Child {
 	c.cmd.Env = append(append(os.Environ(), s.Env...), roleVariable+"="+s.Role, quickExit)
 	c.cmd.Stderr = os.Stderr
 	var err error
-	if c.input, err = c.cmd.StdinPipe(); err != nil {
+	c.input, err = c.cmd.StdinPipe()
+	if err != nil {
 		tb.Fatal(err)
 	}
 	output, err := c.cmd.StdoutPipe()

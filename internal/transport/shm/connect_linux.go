@@ -161,7 +161,8 @@ func answer(talk transport.TokenExchange) (transport.Link, error) {
 			return nil, os.NewSyscallError("accepting on a Unix socket", err)
 		}
 		var segment []byte
-		if segment, reason = receiveSegment(socket, token[nameSize:]); reason == nil {
+		segment, reason = receiveSegment(socket, token[nameSize:])
+		if reason == nil {
 			return newLink(segment, socket, false), nil
 		}
 		rejected = append(rejected, socket)

@@ -115,14 +115,16 @@ func TestOnlyASleeperCostsASystemCall(t *testing.T) {
 		n, _ := sys.Recv(b.socket, make([]byte, 10))
 		return n
 	}
-	if a.Post(wire.Header{Kind: wire.Eager}, nil); rings() != 0 || b.Arm(false) != 0 {
+	a.Post(wire.Header{Kind: wire.Eager}, nil)
+	if rings() != 0 || b.Arm(false) != 0 {
 		t.Fatal("a peer that was awake was rung, or may sleep on a frame")
 	}
 	if _, err := b.Poll(sinkFunc(func(wire.Header, []byte) bool { return true })); err != nil || b.Arm(false) == 0 {
 		t.Fatalf("an empty ring cannot be armed: %v", err)
 	}
 	a.Post(wire.Header{Kind: wire.Eager}, nil)
-	if a.Post(wire.Header{Kind: wire.Eager}, nil); rings() != 1 {
+	a.Post(wire.Header{Kind: wire.Eager}, nil)
+	if rings() != 1 {
 		t.Fatal("a sleeper was not rung exactly once")
 	}
 }
@@ -230,7 +232,8 @@ func TestNoReachLeavesAWriterWaitingForAReport(t *testing.T) {
 			if h, _ := b.Peek(false); h.Kind == 0 {
 				t.Fatalf("frame %d did not arrive", i)
 			}
-			if b.Skip(); b.in.at != a.out.at {
+			b.Skip()
+			if b.in.at != a.out.at {
 				t.Fatalf("the reader is at %v and the writer at %v", b.in.at, a.out.at)
 			}
 		}

@@ -39,12 +39,14 @@ func (r *reach) trying() bool { return r.step != 0 }
 func (r *reach) record(lap time.Duration) {
 	two := r.last + lap
 	r.last = lap
-	switch r.laps++; {
+	r.laps++
+	switch {
 	case !r.trying() && r.laps >= max(r.gap, minReachGap):
 		r.step, r.settled, r.laps = 1+r.trials%(len(reaches)-1), two, 0
 		r.trials++
 	case r.trying() && r.laps == trialLaps:
-		if r.gap = min(2*max(r.gap, minReachGap), maxReachGap); two < r.settled-r.settled/16 {
+		r.gap = min(2*max(r.gap, minReachGap), maxReachGap)
+		if two < r.settled-r.settled/16 {
 			r.chosen, r.gap = (r.chosen+r.step)%len(reaches), minReachGap
 		}
 		r.step, r.laps = 0, 0

@@ -39,7 +39,8 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 		if !wait {
 			return wire.Header{}, nil
 		}
-		if w = l.await(slot); w == 0 {
+		w = l.await(slot)
+		if w == 0 {
 			return wire.Header{}, nil
 		}
 	}

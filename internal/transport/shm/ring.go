@@ -95,11 +95,13 @@ func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.reach.bytes())
 	}
 	if !w.fits(end) {
-		if w.seen = w.read.Load(); !w.fits(end) {
+		w.seen = w.read.Load()
+		if !w.fits(end) {
 			return nil, false
 		}
 	}
-	if w.at.bytes = end; n <= maxInline {
+	w.at.bytes = end
+	if n <= maxInline {
 		return slot.Rest[:n], true
 	}
 	return w.area[offset : offset+n], true
@@ -109,7 +111,8 @@ func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 // area. Were the slot written sooner, a reader that spins would take it back.
 func (w *writer) locate(slot *mem.Slot, place []byte) {
 	if len(place) > maxInline {
-		if slot.Rest[0] = 0; &place[0] == &w.area[0] {
+		slot.Rest[0] = 0
+		if &place[0] == &w.area[0] {
 			slot.Rest[0] = 1
 		}
 	}

@@ -69,7 +69,8 @@ func (s *stores) copy(dst []byte, pieces [][]byte) {
 // record takes the time of one stretch.
 func (s *stores) record(took time.Duration) {
 	s.stretches[s.timed] = took
-	if s.timed++; s.timed < lapStretches {
+	s.timed++
+	if s.timed < lapStretches {
 		return
 	}
 	s.timed = 0
@@ -79,10 +80,12 @@ func (s *stores) record(took time.Duration) {
 		s.judge(lap)
 		return
 	}
-	if s.settled = lap; !s.uncached {
+	s.settled = lap
+	if !s.uncached {
 		s.reach.record(lap)
 	}
-	if s.laps++; s.laps >= max(s.gap, minTrialGap) && (s.uncached || lap > fastStretch && !s.reach.trying()) {
+	s.laps++
+	if s.laps >= max(s.gap, minTrialGap) && (s.uncached || lap > fastStretch && !s.reach.trying()) {
 		s.uncached, s.trial, s.laps = !s.uncached, true, 0
 	}
 }

@@ -102,7 +102,8 @@ func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	got := recorder{room: make([]byte, dataChunk)}
 	for drained := false; !drained; {
 		p := a.Push()
-		if drained = p.Drained; p.ZeroCopyPending != 0 || got.drain(b) != nil {
+		drained = p.Drained
+		if p.ZeroCopyPending != 0 || got.drain(b) != nil {
 			t.Fatalf("after Reclaim: %+v", p)
 		}
 	}
@@ -123,7 +124,8 @@ func FuzzStream(f *testing.F) {
 			got := recorder{room: make([]byte, minDirect+1)}
 			for rest := input; len(rest) > 0; {
 				n, _ := sys.Send(a.fd, rest[:min(step, len(rest))], nil)
-				if rest = rest[n:]; got.drain(b) != nil {
+				rest = rest[n:]
+				if got.drain(b) != nil {
 					return got, true
 				}
 			}

@@ -142,7 +142,8 @@ func (r *reader) parse(s transport.Sink) error {
 		case len(payload) < n:
 			return nil
 		}
-		if r.used += wire.HeaderSize + len(payload); h.Kind != filler {
+		r.used += wire.HeaderSize + len(payload)
+		if h.Kind != filler {
 			r.seq++
 			more = s.Frame(h, payload)
 		}

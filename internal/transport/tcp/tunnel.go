@@ -104,12 +104,14 @@ func (t *tunnel) send(head []byte, pieces [][]byte) (taken int, err error) {
 	for {
 		if t.sent < len(t.out) {
 			n, err := sys.Send(t.fd, t.out[t.sent:], nil)
-			if t.sent += n; t.sent < len(t.out) {
+			t.sent += n
+			if t.sent < len(t.out) {
 				return taken, err
 			}
 		}
 		taken += t.sealed
-		if t.out, t.sent, t.sealed = t.out[:0], 0, 0; from.empty() {
+		t.out, t.sent, t.sealed = t.out[:0], 0, 0
+		if from.empty() {
 			return taken, nil
 		}
 		if err := t.seal(&from); err != nil {

@@ -73,7 +73,8 @@ func (w *writer) post(h wire.Header, payload []byte) transport.PostResult {
 	if h.Kind == wire.Write && len(w.buf) < batchSize {
 		return transport.Buffered // its Data is next
 	}
-	if w.run++; w.run > runPrompt {
+	w.run++
+	if w.run > runPrompt {
 		now := sys.Now()
 		if first {
 			w.heldSince = now
@@ -178,11 +179,13 @@ func (w *writer) write() bool {
 	w.sent += own
 	for rest := n - own; rest > 0; {
 		taken := min(rest, len(w.tail[0]))
-		if w.tail[0], rest = w.tail[0][taken:], rest-taken; len(w.tail[0]) == 0 {
+		w.tail[0], rest = w.tail[0][taken:], rest-taken
+		if len(w.tail[0]) == 0 {
 			w.tail = w.tail[1:]
 		}
 	}
-	if w.blocked = !w.empty(); !w.blocked {
+	w.blocked = !w.empty()
+	if !w.blocked {
 		w.buf, w.sent = w.buf[:0], 0
 		w.dropTail()
 	}
@@ -203,7 +206,8 @@ func (w *writer) reclaim() {
 func (w *writer) release() {
 	if w.empty() {
 		putBuffer(w.buf)
-		if w.buf = nil; w.list != nil {
+		w.buf = nil
+		if w.list != nil {
 			lists.Put((*pieceList)(w.list[:transport.MaxPieces]))
 			w.list = nil
 		}

@@ -62,23 +62,29 @@ func (c *Client) Init(ctx context.Context) error {
 	if m["pmi_version"] != "1" {
 		return fmt.Errorf("the launcher speaks version %.16q, not 1", m["pmi_version"])
 	}
-	if m, err = c.conn.call(ctx, "get_maxes", "", "maxes"); err != nil {
+	m, err = c.conn.call(ctx, "get_maxes", "", "maxes")
+	if err != nil {
 		return err
 	}
-	if c.maxKey, err = m.number("keylen_max"); err != nil {
+	c.maxKey, err = m.number("keylen_max")
+	if err != nil {
 		return err
 	}
-	if c.maxValue, err = m.number("vallen_max"); err != nil {
+	c.maxValue, err = m.number("vallen_max")
+	if err != nil {
 		return err
 	}
 	// Both limits count a C string's final zero.
-	if c.maxKey, c.maxValue = c.maxKey-1, min(c.maxValue-1, maxValue); c.maxValue < minValue {
+	c.maxKey, c.maxValue = c.maxKey-1, min(c.maxValue-1, maxValue)
+	if c.maxValue < minValue {
 		return fmt.Errorf("the launcher's vallen_max is %s, and must be above %d", m["vallen_max"], minValue)
 	}
-	if m, err = c.conn.call(ctx, "get_my_kvsname", "", "my_kvsname"); err != nil {
+	m, err = c.conn.call(ctx, "get_my_kvsname", "", "my_kvsname")
+	if err != nil {
 		return err
 	}
-	if c.job = m["kvsname"]; c.job == "" || len(c.job) > maxJobName {
+	c.job = m["kvsname"]
+	if c.job == "" || len(c.job) > maxJobName {
 		return fmt.Errorf("the launcher's kvsname has %d bytes, and must have 1 to %d", len(c.job), maxJobName)
 	}
 	return nil

@@ -110,7 +110,8 @@ func (c *conn) call(ctx context.Context, command, fields, reply string) (m messa
 	}
 	if err = c.send(ctx, request); err == nil {
 		c.owed = reply
-		if m, err = c.await(ctx, reply); err == nil {
+		m, err = c.await(ctx, reply)
+		if err == nil {
 			c.owed, err = "", m.refusal()
 		}
 	}

@@ -15,7 +15,8 @@ func FuzzFile(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		lines, err := parse("f", strings.NewReader(text))
-		if testtext.Printable(t, err, lines); err != nil {
+		testtext.Printable(t, err, lines)
+		if err != nil {
 			return
 		}
 		var plain strings.Builder

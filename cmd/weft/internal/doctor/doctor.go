@@ -31,7 +31,8 @@ func Run(ctx context.Context, o Options, report func(Finding)) {
 	group := func(name string) func(...Finding) {
 		return func(findings ...Finding) {
 			for _, f := range findings {
-				if f.Group = name; ctx.Err() == nil {
+				f.Group = name
+				if ctx.Err() == nil {
 					report(f.printable())
 				}
 			}

@@ -20,7 +20,8 @@ func FuzzHost(f *testing.F) {
 		m.MapFS[names[i%uint(len(names))]].Data = content
 		for _, found := range m.judge() {
 			p := found.printable()
-			if testtext.Printable(t, p.Subject, p.Seen, p.Cure); (p.Status == Warning || p.Status == Failure) && p.Cure == "" {
+			testtext.Printable(t, p.Subject, p.Seen, p.Cure)
+			if (p.Status == Warning || p.Status == Failure) && p.Cure == "" {
 				t.Fatal(p)
 			}
 		}

@@ -23,7 +23,8 @@ func (h *host) judgePorts() []Finding {
 	for _, c := range cards {
 		for _, p := range c.ports {
 			name := fmt.Sprintf("%s:%d", c.name, p.number)
-			if states = append(states, judgeState(name, p, down)); p.active() && c.overVerbs() {
+			states = append(states, judgeState(name, p, down))
+			if p.active() && c.overVerbs() {
 				gids = append(gids, judgeGIDs(name, p, empty))
 				mtus = append(mtus, judgeMTU(name, p, h.verbs[c.name].mtus[p.number]))
 			}

@@ -30,7 +30,8 @@ func (h *host) judgeDevices() (all []Finding) {
 	c := check{id: "rdma-devices"}
 	var names []string
 	for _, card := range h.cards {
-		if names = append(names, card.name); card.iWARP {
+		names = append(names, card.name)
+		if card.iWARP {
 			all = append(all, check{c.id, card.name}.saw(Note, "it speaks iWARP, which the verbs path does not").
 				cure("Switch the card to RoCE, if it has that."))
 		}

@@ -58,7 +58,8 @@ func (f files) port(number int, dir string) port {
 			continue
 		}
 		g := gid{index: index, address: address.Unmap(), v2: f.text(dir, "gid_attrs/types", name) == "RoCE v2"}
-		if g.netdev = f.text(dir, "gid_attrs/ndevs", name); g.netdev != "" {
+		g.netdev = f.text(dir, "gid_attrs/ndevs", name)
+		if g.netdev != "" {
 			g.netdevMTU = f.number(0, "sys/class/net", g.netdev, "mtu")
 		}
 		p.gids = append(p.gids, g)

@@ -107,7 +107,8 @@ func (e *examination) run(ctx context.Context) {
 		e.host.nameOwnCertificate()
 	}
 	var err error
-	if e.server, err = within(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) { return perf.Examine(ctx, address, e.Timeout) }); err != nil {
+	e.server, err = within(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) { return perf.Examine(ctx, address, e.Timeout) })
+	if err != nil {
 		var plainDial error
 		if timedOut(err) {
 			plainDial = knock(ctx, address, min(e.Timeout, dialSlack))

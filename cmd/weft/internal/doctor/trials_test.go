@@ -68,7 +68,8 @@ type spoiler struct {
 
 func (s *spoiler) Write(p []byte) (int, error) {
 	at := s.at
-	if s.at -= len(p); s.drop && at < len(p) {
+	s.at -= len(p)
+	if s.drop && at < len(p) {
 		return len(p), nil
 	} else if 0 <= at && at < len(p) {
 		p[at] ^= 0x40

@@ -46,7 +46,8 @@ func (b *bench) do(ctx context.Context, o order) reply {
 		err = b.meet(ctx, o, &r)
 	default:
 	}
-	if r.Corrupt = errors.Is(err, errCorrupt); !r.Corrupt && errors.Is(err, context.DeadlineExceeded) {
+	r.Corrupt = errors.Is(err, errCorrupt)
+	if !r.Corrupt && errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%s did not finish in %v", map[step]string{
 			connect: "connecting", latency: "the ping-pong", bandwidth: "the stream",
 		}[o.Step], b.plan.limit(o.Step).Round(100*time.Millisecond))
@@ -106,7 +107,8 @@ func (b *bench) prepare(local int) (gpu *GPU, err error) {
 	}
 	alloc := func(kind perf.Memory, size int) (p perf.Payload) {
 		if err == nil {
-			if p, err = perf.NewPayload(kind, ordinal, size); err == nil {
+			p, err = perf.NewPayload(kind, ordinal, size)
+			if err == nil {
 				b.allocated = append(b.allocated, p)
 			}
 		}

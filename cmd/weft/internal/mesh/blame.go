@@ -56,7 +56,8 @@ func (b *blamer) likeliest(suspects, known []*Pair) (cause, []*Pair) {
 	explains, slow := map[cause][]*Pair{}, map[cause]int{}
 	for i, p := range slices.Concat(suspects, known) {
 		for _, c := range b.causes(p) {
-			if slow[c]++; i < len(suspects) {
+			slow[c]++
+			if i < len(suspects) {
 				explains[c] = append(explains[c], p)
 			}
 		}

@@ -44,7 +44,8 @@ func (c *conductor) prepare(ctx context.Context) {
 		if r == nil {
 			continue
 		}
-		if c.report.Ranks[rank].cpus, c.report.Ranks[rank].GPU = r.CPUs, r.GPU; r.Failure != "" {
+		c.report.Ranks[rank].cpus, c.report.Ranks[rank].GPU = r.CPUs, r.GPU
+		if r.Failure != "" {
 			c.drop(rank, Unfit, r.Failure)
 		}
 	}
@@ -112,7 +113,8 @@ func (c *conductor) step(run context.Context, s step, orders map[int]order) []*r
 	c.serial++
 	orderOf := func(rank int) order {
 		o, busy := orders[rank]
-		if o.Version, o.Serial = recordVersion, c.serial; !busy {
+		o.Version, o.Serial = recordVersion, c.serial
+		if !busy {
 			o.Step = idle
 		}
 		return o
@@ -166,7 +168,8 @@ func (c *conductor) toEach(ctx context.Context, errs []error, f func(int, *weft.
 		}
 		all.Go(func() {
 			var ep *weft.Endpoint
-			if ep, errs[rank] = c.bench.job.Endpoint(ctx, rank); errs[rank] == nil {
+			ep, errs[rank] = c.bench.job.Endpoint(ctx, rank)
+			if errs[rank] == nil {
 				errs[rank] = f(rank, ep)
 			}
 		})

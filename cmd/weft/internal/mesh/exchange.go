@@ -144,7 +144,8 @@ func (x *exchange) answerPings(ctx context.Context) error {
 	match, out, in := x.either(tagData), x.ping.Buffer(), x.pong.Buffer()
 	for err == nil {
 		var st weft.Status
-		if st, err = x.ep.RecvMatch(ctx, match, in); err != nil {
+		st, err = x.ep.RecvMatch(ctx, match, in)
+		if err != nil {
 			break
 		}
 		if st.Tag != match.Tag {

@@ -178,7 +178,8 @@ func nameRanks(ranks []int) string {
 		for i+1 < len(ranks) && ranks[i+1] == ranks[i]+1 {
 			i++
 		}
-		if runs = append(runs, strconv.Itoa(ranks[first])); i > first {
+		runs = append(runs, strconv.Itoa(ranks[first]))
+		if i > first {
 			runs[len(runs)-1] += "-" + strconv.Itoa(ranks[i])
 		}
 	}

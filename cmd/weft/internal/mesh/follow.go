@@ -52,7 +52,8 @@ func (b *bench) obey(ctx context.Context, wait time.Duration, heard *time.Time) 
 		return o, err
 	}
 	*heard = time.Now()
-	if err = o.check(b.job.Rank(), b.job.Size()); err != nil || o.Step == leave {
+	err = o.check(b.job.Rank(), b.job.Size())
+	if err != nil || o.Step == leave {
 		return o, err
 	}
 	r := b.do(ctx, o)

@@ -83,7 +83,8 @@ func (r *Report) pageMap(h heatMap) pageMap {
 		}
 		row := make([]pageCell, len(cells))
 		for j, c := range cells {
-			if row[j].Class = shades[c.shade].class; c.pair == nil {
+			row[j].Class = shades[c.shade].class
+			if c.pair == nil {
 				continue
 			}
 			if m.Figures {
@@ -108,7 +109,8 @@ func (r *Report) worstPairs() (rows []pagePair) {
 	}
 	pairs := make([]scored, len(r.Pairs))
 	for i := range r.Pairs {
-		if pairs[i].Pair = &r.Pairs[i]; pairs[i].measured() {
+		pairs[i].Pair = &r.Pairs[i]
+		if pairs[i].measured() {
 			pairs[i].score = r.worse(pairs[i].Pair)
 		} else if pairs[i].Status == Failed {
 			pairs[i].score = math.Inf(1)
@@ -124,7 +126,8 @@ func (r *Report) worstPairs() (rows []pagePair) {
 			row.Cells[0] = *p.Transport
 		}
 		for _, v := range []*float64{p.Bandwidth, p.Latency.P50, p.Latency.Mean, p.Latency.P99, p.Latency.Max} {
-			if row.Cells = append(row.Cells, ""); v != nil {
+			row.Cells = append(row.Cells, "")
+			if v != nil {
 				row.Cells[len(row.Cells)-1] = results.Figure(*v)
 			}
 		}

@@ -37,7 +37,8 @@ func FuzzReply(f *testing.F) {
 			if json.Unmarshal([]byte(text), &r) != nil || r.check(order{Serial: 7, Step: s, Leads: true}) != nil {
 				continue
 			}
-			if testtext.Printable(t, r.Failure, r.Transport); r.GPU != nil {
+			testtext.Printable(t, r.Failure, r.Transport)
+			if r.GPU != nil {
 				testtext.Printable(t, r.GPU.Name, r.GPU.Address)
 			}
 			if r.Serial != 7 || r.Failure == "" && (s == bandwidth && r.Bandwidth <= 0 || s == latency && *r.Latency.P50 <= 0) {

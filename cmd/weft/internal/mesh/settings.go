@@ -73,7 +73,8 @@ func (p Plan) Check() error {
 
 // memory returns the kinds as they are allocated.
 func (p Plan) memory() (send, recv perf.Memory, err error) {
-	if send, err = perf.FindMemory(p.SendMemory); err == nil {
+	send, err = perf.FindMemory(p.SendMemory)
+	if err == nil {
 		recv, err = perf.FindMemory(p.RecvMemory)
 	}
 	return send.Opposite(recv), recv.Opposite(send), err

@@ -42,7 +42,8 @@ func Spawn(ctx context.Context, cfg cluster.Config, size int, args ...string) (*
 	}
 	job, err := cluster.Join(ctx, cfg)
 	if err != nil {
-		if children.Stop(); ctx.Err() != nil {
+		children.Stop()
+		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
 		return nil, nil, err

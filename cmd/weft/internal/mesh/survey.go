@@ -174,7 +174,8 @@ func (s *survey) again(ctx context.Context, p *Pair) *Pair {
 		}
 		return nil
 	}
-	if p.Measurements++; *o.bandwidth > *p.Bandwidth {
+	p.Measurements++
+	if *o.bandwidth > *p.Bandwidth {
 		p.Bandwidth = o.bandwidth
 	}
 	if *o.latency.P50 < *p.Latency.P50 {

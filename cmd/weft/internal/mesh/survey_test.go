@@ -44,11 +44,13 @@ func (m *model) measure(_ context.Context, links []edge, both bool) map[edge]*ou
 	outcomes, failed := map[edge]*outcome{}, false
 	for _, link := range links {
 		for _, e := range []edge{link, link.reverse()} {
-			if outcomes[e] = new(outcome); !m.report.alive(e.from) || !m.report.alive(e.to) || e != link && !both {
+			outcomes[e] = new(outcome)
+			if !m.report.alive(e.from) || !m.report.alive(e.to) || e != link && !both {
 				continue
 			}
 			o, us := outcomes[e], new(2.0)
-			if o.transport, o.bandwidth = "tcp", new(1000.0); m.Host(e.from) == m.Host(e.to) {
+			o.transport, o.bandwidth = "tcp", new(1000.0)
+			if m.Host(e.from) == m.Host(e.to) {
 				o.transport, *o.bandwidth, *us = "shm", 10000, 0.2
 			}
 			o.latency = results.Latency{Mean: us, P50: us, P99: us, P999: us, Max: us}
@@ -190,7 +192,8 @@ func TestNoiseNeitherAccusesNorHides(t *testing.T) {
 		for seed := range uint64(runs) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			m := &model{size: 8, perHost: 8, harm: func(e edge, _ bool, o *outcome) {
-				if *o.bandwidth /= math.Pow(10, random.Float64()); want != "" && e == (edge{5, 2}) {
+				*o.bandwidth /= math.Pow(10, random.Float64())
+				if want != "" && e == (edge{5, 2}) {
 					*o.bandwidth /= 30
 				}
 				if random.IntN(3) == 0 {
@@ -201,7 +204,8 @@ func TestNoiseNeitherAccusesNorHides(t *testing.T) {
 				wrong++
 			}
 		}
-		if t.Logf("%d of %d runs did not find %q", wrong, runs, want); wrong > runs/100 {
+		t.Logf("%d of %d runs did not find %q", wrong, runs, want)
+		if wrong > runs/100 {
 			t.Fail()
 		}
 	}

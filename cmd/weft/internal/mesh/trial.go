@@ -159,7 +159,8 @@ func (s *survey) findMisses(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		if p.Status, p.Reason = Slow, s.misses(p); alone {
+		p.Status, p.Reason = Slow, s.misses(p)
+		if alone {
 			named++
 			s.Findings = append(s.Findings, Finding{
 				Kind: Missed, Ranks: []int{p.From, p.To}, Message: "Pair " + s.describeLink(p.edge(), Out) + " misses a threshold: " + p.Reason + ".",
@@ -184,7 +185,8 @@ func (s *survey) clears(ctx context.Context, p *Pair) bool {
 			break
 		}
 		// The measurement with the best median need not have the best mean or tail.
-		if now.Bandwidth = p.Bandwidth; s.misses(now) == "" {
+		now.Bandwidth = p.Bandwidth
+		if s.misses(now) == "" {
 			p.Latency = now.Latency
 		}
 		if s.misses(p) == "" {

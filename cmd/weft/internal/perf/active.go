@@ -30,7 +30,8 @@ func newActive(l *lane) active {
 	}
 	a.inPlace = !l.recv.onDevice() && !l.CopyPayload && l.Header+l.Size <= l.ep.Path().EagerLimit
 	for slot := 0; l.Header > 0 && slot < l.Window; slot++ {
-		if a.headers[slot] = a.headers[0]; slot == 0 || l.Verify {
+		a.headers[slot] = a.headers[0]
+		if slot == 0 || l.Verify {
 			a.headers[slot] = touched(make([]byte, l.Header))
 		}
 	}
@@ -129,7 +130,8 @@ func (p *activePong) ping(ctx context.Context, replies int64) error {
 	if m == nil {
 		return nil
 	}
-	if m.iterations += replies; !m.more() {
+	m.iterations += replies
+	if !m.more() {
 		p.report(nil)
 		return nil
 	}
@@ -169,7 +171,8 @@ func openActiveStream(_ context.Context, l *lane) (loop, error) {
 	var failed error
 	return s, l.node.Handle(handlerID, func(ctx context.Context, m weft.Message) {
 		if failed == nil { // or else the round must not be confirmed
-			if failed = s.take(ctx, m); failed != nil {
+			failed = s.take(ctx, m)
+			if failed != nil {
 				s.report(failed)
 			}
 		}

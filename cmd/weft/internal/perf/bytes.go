@@ -40,7 +40,8 @@ func (s *byteStream) heed(ctx context.Context) (stop func() bool) {
 
 func (s *byteStream) write(context.Context, *weft.Request, int) error {
 	buf := s.bufs[0]
-	if s.written++; s.Verify {
+	s.written++
+	if s.Verify {
 		s.out.fill(buf.host)
 		buf.scatter(0, s.Size)
 	}

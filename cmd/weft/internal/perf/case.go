@@ -149,7 +149,8 @@ func (p *plan) chooseMemory() (err error) {
 		own = cuda.OnDevice.String()
 	}
 	p.SendMemory, p.RecvMemory = cmp.Or(p.SendMemory, own), cmp.Or(p.RecvMemory, own)
-	if p.send, err = FindMemory(p.SendMemory); err == nil {
+	p.send, err = FindMemory(p.SendMemory)
+	if err == nil {
 		p.recv, err = FindMemory(p.RecvMemory)
 	}
 	if err != nil {
@@ -195,7 +196,8 @@ func (c Case) plan() (plan, error) {
 	if !test.batch {
 		c.Blocks = 1
 	}
-	if c.Window = cmp.Or(c.Window, test.Window); c.oneAtATime(test) {
+	c.Window = cmp.Or(c.Window, test.Window)
+	if c.oneAtATime(test) {
 		c.Window = 1
 	}
 	p := plan{Case: c, test: test}
@@ -265,7 +267,8 @@ func (p plan) buffers() int {
 func Sweep(from, to int) []int {
 	var sizes []int
 	for n := from; n < to && n >= 0; n = max(2*n, 1) {
-		if sizes = append(sizes, n); n > to/2 {
+		sizes = append(sizes, n)
+		if n > to/2 {
 			break
 		}
 	}

@@ -18,7 +18,8 @@ func NewDocument(s Settings, write func(Document) error) Report {
 }
 
 func (d *document) Add(r Result) {
-	if d.doc.Results = append(d.doc.Results, r); r.SendMemory != Host || r.RecvMemory != Host {
+	d.doc.Results = append(d.doc.Results, r)
+	if r.SendMemory != Host || r.RecvMemory != Host {
 		d.doc.Config.Buffers = "as each result says"
 	}
 }

@@ -74,7 +74,8 @@ func (s *server) screen(ctx context.Context, ep *weft.Endpoint) (opening, error)
 	defer cancel()
 	o := opening{control: newControl(ep)}
 	n, err := o.control.hear(ctx)
-	switch o.first = n; {
+	o.first = n
+	switch {
 	case errors.As(err, new(peerError)):
 		o.failure = err // as from Dismiss
 	case err != nil && (ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed)):
@@ -124,7 +125,8 @@ func acceptEach(ctx context.Context, listener *weft.Listener, limit int, greet f
 		if err != nil {
 			return // only the context ends it
 		}
-		if callers = append(callers, ep); len(callers) > limit {
+		callers = append(callers, ep)
+		if len(callers) > limit {
 			callers[0].Abort()
 			callers = callers[1:]
 		}

@@ -43,7 +43,8 @@ func TestExaminationGoesOnAfterACaseThatFails(t *testing.T) {
 			t.Fatalf("%+v, %v", r, err)
 		}
 	}
-	if e.Close(); !strings.Contains(fmt.Sprint(<-served), "libcuda") {
+	e.Close()
+	if !strings.Contains(fmt.Sprint(<-served), "libcuda") {
 		t.Error("the server did not end with the first failure")
 	}
 }
@@ -62,12 +63,14 @@ func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
 			defer team.dismiss(true)
 			near, far := team.lanes[0].loop.(soloLoop).loop.(*pong), team.lanes[0].partner.loop.(*pong)
 			body := make([]byte, far.body)
-			if far.out.fill(body); early {
+			far.out.fill(body)
+			if early {
 				body = body[:len(body)-8]
 			}
 			flag := binary.LittleEndian.AppendUint64(nil, perMessage)
 			err = errors.Join(far.remote.Put(ctx, far.bodyAt, weft.Bytes(body)), far.ep.Fence(ctx), far.remote.Put(ctx, far.flagAt, weft.Bytes(flag)))
-			if err = errors.Join(err, near.await(ctx)); early != (err != nil) || early && (!IsMismatch(err) || !strings.Contains(err.Error(), "the end of")) {
+			err = errors.Join(err, near.await(ctx))
+			if early != (err != nil) || early && (!IsMismatch(err) || !strings.Contains(err.Error(), "the end of")) {
 				t.Errorf("%s, early %v: %v", test, early, err)
 			}
 		}

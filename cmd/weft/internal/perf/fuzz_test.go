@@ -37,7 +37,8 @@ func FuzzNotice(f *testing.F) {
 			return
 		}
 		p, err := n.Case.plan()
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			return
 		}
 		if p.Window < 1 || p.Window > MaxWindow || p.Blocks < 1 || p.span() < p.Size || p.footprint() < p.span() ||

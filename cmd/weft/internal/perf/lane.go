@@ -94,7 +94,8 @@ func (l *lane) prepare(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if l.loop, err = l.test.open(ctx, l); err != nil {
+	l.loop, err = l.test.open(ctx, l)
+	if err != nil {
 		return err
 	}
 	l.stride = 32
@@ -230,7 +231,8 @@ func (l *lane) flow(ctx context.Context, m *meter, limit int64, op operation) er
 	for slot := 0; m.more() && m.iterations < limit; {
 		var r *weft.Request
 		if window > 1 {
-			if r = &l.requests[slot]; m.iterations-first >= window {
+			r = &l.requests[slot]
+			if m.iterations-first >= window {
 				if _, err := r.Wait(ctx); err != nil {
 					m.iterations -= window
 					return err
@@ -240,10 +242,12 @@ func (l *lane) flow(ctx context.Context, m *meter, limit int64, op operation) er
 		if err := op(ctx, r, slot); err != nil {
 			return err
 		}
-		if slot++; slot == l.Window {
+		slot++
+		if slot == l.Window {
 			slot = 0
 		}
-		if m.iterations++; m.iterations&(l.stride-1) == 0 {
+		m.iterations++
+		if m.iterations&(l.stride-1) == 0 {
 			m.sample()
 		}
 	}

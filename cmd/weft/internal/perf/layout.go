@@ -53,7 +53,8 @@ const (
 // Started prints what comes before a case's rows. The case has been checked.
 func (l *Layout) Started(c Case) {
 	l.c, l.previous = c, make([]Reading, c.Threads)
-	if l.test, _ = FindTest(c.Test); !l.started {
+	l.test, _ = FindTest(c.Test)
+	if !l.started {
 		l.started = true
 		l.header()
 	}
@@ -98,7 +99,8 @@ func (l *Layout) labels() (titles, labels []string) {
 func cells(texts []string) string {
 	safe := make([]string, len(texts)+1)
 	for i, text := range texts {
-		if safe[i] = results.Printable(text); strings.IndexAny(strings.TrimSpace(safe[i]), "=+-@") == 0 {
+		safe[i] = results.Printable(text)
+		if strings.IndexAny(strings.TrimSpace(safe[i]), "=+-@") == 0 {
 			safe[i] = "'" + safe[i]
 		}
 	}

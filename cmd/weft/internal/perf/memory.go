@@ -99,10 +99,12 @@ func newBuffer(kind Memory, ordinal, size int) (*buffer, error) {
 	if free, _, err := device.Capacity(); err == nil && kind.onDevice() && size > free {
 		return nil, fmt.Errorf("a buffer needs %d MiB, and the GPU has %d MiB free", size>>20, free>>20)
 	}
-	if b.gpu, err = device.Alloc(kind.cuda, size); err != nil {
+	b.gpu, err = device.Alloc(kind.cuda, size)
+	if err != nil {
 		return nil, err
 	}
-	if b.Buffer, b.host = b.gpu.Buffer(), b.gpu.Bytes(); b.host == nil {
+	b.Buffer, b.host = b.gpu.Buffer(), b.gpu.Bytes()
+	if b.host == nil {
 		b.host = make([]byte, size)
 	}
 	touched(b.host)
@@ -136,14 +138,16 @@ func (b *buffer) slice(from, to int) weft.Buffer {
 
 // store makes a range of the memory what host is, and load does the reverse.
 func (b *buffer) store(from, to int) error {
-	if b.scatter(from, to); !b.onDevice() {
+	b.scatter(from, to)
+	if !b.onDevice() {
 		return nil
 	}
 	return cuda.Copy(b.slice(from, to), weft.Bytes(b.host[from:to]))
 }
 
 func (b *buffer) load(from, to int) error {
-	if b.gather(from, to); !b.onDevice() {
+	b.gather(from, to)
+	if !b.onDevice() {
 		return nil
 	}
 	return cuda.Copy(weft.Bytes(b.host[from:to]), b.slice(from, to))

@@ -71,7 +71,8 @@ func (o Options) fit(t Test) (_ Options, unused []string) {
 	}
 	dropSize := func(size *int, suits bool, flag, where string) {
 		given := *size != 0
-		if drop(&given, suits, flag, where); !given {
+		drop(&given, suits, flag, where)
+		if !given {
 			*size = 0
 		}
 	}
@@ -125,7 +126,8 @@ func (o Options) runs(size int) []Pieces {
 func (o Options) names() (names []string) {
 	list := make([]string, len(o.Pieces))
 	for i, run := range o.Pieces {
-		if list[i] = strconv.Itoa(run.Size); run.Count > 1 {
+		list[i] = strconv.Itoa(run.Size)
+		if run.Count > 1 {
 			list[i] += ":" + strconv.Itoa(run.Count)
 		}
 	}

@@ -41,7 +41,8 @@ func TestWhichReceivesAServerPostsAhead(t *testing.T) {
 	} {
 		l, client := serverLane(ctx, t, Case{Test: "tag_bw", Threads: 1, Options: c.options})
 		stopped, stop := context.WithCancel(ctx)
-		if stop(); !errors.Is(l.loop.serve(stopped), context.Canceled) {
+		stop()
+		if !errors.Is(l.loop.serve(stopped), context.Canceled) {
 			t.Fatal("the server did not stop")
 		}
 		if err := errors.Join(client.Send(ctx, c.tag, weft.Buffer{}), client.Flush(ctx)); err != nil {

@@ -26,10 +26,12 @@ func openOrdered(ctx context.Context, l *lane) (loop, error) {
 	}
 	o := &ordered{tagged: tagged{l}, send: cuda.Send(l.ep, tagData, l.bufs[0].Buffer)}
 	o.recv = cuda.Recv(l.ep, weft.Match{Tag: tagData}, l.bufs[1].Buffer, &o.status)
-	if o.stream, err = device.NewStream(); err != nil {
+	o.stream, err = device.NewStream()
+	if err != nil {
 		return nil, err
 	}
-	if l.streams = append(l.streams, o.stream); l.test.parks {
+	l.streams = append(l.streams, o.stream)
+	if l.test.parks {
 		var handle uintptr
 		if err = o.stream.Do(ctx, func(h uintptr) error { handle = h; return nil }); err == nil {
 			o.stream, err = device.WrapStream(handle)
@@ -78,7 +80,8 @@ func (o *ordered) round(ctx context.Context, m *meter) error {
 		if err := o.stream.Sync(ctx); err != nil {
 			return err
 		}
-		if m.iterations += count; count == o.stride {
+		m.iterations += count
+		if count == o.stride {
 			m.sample()
 		}
 	}

@@ -47,7 +47,8 @@ func openPong(ctx context.Context, p *pong) (loop, error) {
 }
 
 func (p *pong) send(ctx context.Context) error {
-	if p.sent += perMessage; p.Verify {
+	p.sent += perMessage
+	if p.Verify {
 		if err := p.fillRange(p.bufs[0], 0, p.body); err != nil {
 			return err
 		}
@@ -68,10 +69,12 @@ func (p *pong) send(ctx context.Context) error {
 }
 
 func (p *pong) await(ctx context.Context) (err error) {
-	if p.changed.Value, err = p.words.WaitUntil(ctx, p.flagAt, p.changed); err != nil || !p.Verify {
+	p.changed.Value, err = p.words.WaitUntil(ctx, p.flagAt, p.changed)
+	if err != nil || !p.Verify {
 		return err
 	}
-	if p.seen += perMessage; p.changed.Value != p.seen&p.mask {
+	p.seen += perMessage
+	if p.changed.Value != p.seen&p.mask {
 		return fmt.Errorf("verification failed: a flag is %#x, not %#x", p.changed.Value, p.seen&p.mask)
 	}
 	// The end is the likeliest to be late, and could land while the rest is read.

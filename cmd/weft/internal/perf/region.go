@@ -23,7 +23,8 @@ func (l *lane) share(ctx context.Context, size int) (err error) {
 	}
 	if l.client || l.test.pingPong {
 		l.remote, err = l.attach(ctx)
-		if l.remoteWords = l.remote; err == nil && l.recv.onDevice() {
+		l.remoteWords = l.remote
+		if err == nil && l.recv.onDevice() {
 			l.remoteWords, err = l.attach(ctx)
 		}
 	}
@@ -42,11 +43,14 @@ func (l *lane) openRegions(size int) (err error) {
 		if err = keep(l.node.Allocate(size, rights)); err == nil {
 			l.target = &buffer{host: touched(l.words.Bytes())}
 		}
-	} else if l.target, err = l.alloc(l.recv, size); err == nil && !l.recv.onDevice() {
-		err = keep(l.node.Register(l.target.Buffer, rights))
-	} else if err == nil {
-		if err = keep(l.node.Register(l.target.Buffer, rights&^weft.CanAtomic)); err == nil {
-			err = keep(l.node.Allocate(size, rights)) // only the pages of its words are ever taken
+	} else {
+		l.target, err = l.alloc(l.recv, size)
+		if err == nil && !l.recv.onDevice() {
+			err = keep(l.node.Register(l.target.Buffer, rights))
+		} else if err == nil {
+			if err = keep(l.node.Register(l.target.Buffer, rights&^weft.CanAtomic)); err == nil {
+				err = keep(l.node.Allocate(size, rights)) // only the pages of its words are ever taken
+			}
 		}
 	}
 	if err == nil {

@@ -76,7 +76,8 @@ func (l *lane) addFigures(r *Result, meters []*meter) {
 		r.Verified = r.Verified && m.confirmed
 		busy, wall = busy+m.elapsed, max(wall, m.elapsed)
 	}
-	if r.Seconds = wall.Seconds(); r.Iterations == 0 {
+	r.Seconds = wall.Seconds()
+	if r.Iterations == 0 {
 		r.Verified = false
 		return
 	}

@@ -69,7 +69,8 @@ func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObs
 		if err != nil {
 			return err
 		}
-		if err = s.serve(ctx, client); !errors.As(err, new(unfitError)) {
+		err = s.serve(ctx, client)
+		if !errors.As(err, new(unfitError)) {
 			return err
 		}
 		s.notes.TurnedAway(client.control.ep.RemoteAddr(), err)
@@ -85,7 +86,8 @@ func (s *server) serve(ctx context.Context, client opening) (err error) {
 	hard, abandon := afterGrace(ctx, 2)
 	defer abandon(nil)
 	defer context.AfterFunc(ctx, func() { _ = client.control.tell(hard, notice{Stop: true}) })()
-	if err = s.run(hard, client); ctx.Err() != nil {
+	err = s.run(hard, client)
+	if ctx.Err() != nil {
 		return ErrInterrupted
 	}
 	return err
@@ -158,7 +160,8 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 	}
 	endWork()
 	<-finished
-	if team.dismiss(true); err == nil && n.Result != nil {
+	team.dismiss(true)
+	if err == nil && n.Result != nil {
 		err = p.checkResult(*n.Result)
 	}
 	return n, err

@@ -47,7 +47,8 @@ func dialSelf(ctx context.Context, node *weft.Node, host string) (dialled, accep
 		return nil, nil, err
 	}
 	defer listener.Close()
-	if dialled, err = node.Dial(ctx, listener.Addr().String()); err != nil {
+	dialled, err = node.Dial(ctx, listener.Addr().String())
+	if err != nil {
 		return nil, nil, err
 	}
 	for {

@@ -33,7 +33,8 @@ func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Ch
 	c := &Child{cmd: exec.Command(self, args...), exited: make(chan struct{})}
 	c.cmd.Args[0] = "weft" // a copy under another tool's name would take args as that tool's
 	c.cmd.Env, c.cmd.Stdout, c.cmd.Stderr, c.cmd.SysProcAttr = environ, stdout, stderr, childAttributes()
-	if c.input, err = c.cmd.StdinPipe(); err != nil {
+	c.input, err = c.cmd.StdinPipe()
+	if err != nil {
 		return nil, err
 	}
 	started := make(chan error)
@@ -42,7 +43,8 @@ func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Ch
 		runtime.LockOSThread() // Linux kills the child when the thread that started it ends
 		defer runtime.UnlockOSThread()
 		err := c.cmd.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = c.cmd.Wait() // the run has its own outcome
 		}
 	}()
@@ -61,7 +63,8 @@ func Spawn(args ...string) (*Child, error) {
 	defer output.Close()
 	var stderr bytes.Buffer
 	c, err := StartChild(nil, theirs, &stderr, args...)
-	if _ = theirs.Close(); err != nil {
+	_ = theirs.Close()
+	if err != nil {
 		return nil, fmt.Errorf("starting the server: %w", err)
 	}
 	line, err := bufio.NewReader(output).ReadString('\n')

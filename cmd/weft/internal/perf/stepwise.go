@@ -20,7 +20,8 @@ const pollsPerYield = 64
 func (l stepwise) spin(ctx context.Context, done func() bool) {
 	for polls := 1; l.Poll && !done(); polls++ {
 		if polls%pollsPerYield == 0 {
-			if runtime.Gosched(); ctx.Err() != nil {
+			runtime.Gosched()
+			if ctx.Err() != nil {
 				return
 			}
 		}
@@ -111,7 +112,8 @@ func (l stepwise) serve(ctx context.Context) error {
 	for window, ending := int64(l.Window), false; ; taken++ {
 		for ; posted-taken < window && !ending; posted++ {
 			tag, err := l.startRecv(ctx, &l.requests[posted%window], l.bufs[posted%window])
-			if ending = tag == tagEnd; err != nil {
+			ending = tag == tagEnd
+			if err != nil {
 				return err
 			}
 		}

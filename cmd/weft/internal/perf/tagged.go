@@ -10,7 +10,8 @@ import (
 type tagged struct{ *lane }
 
 func openTagged(_ context.Context, l *lane) (loop, error) {
-	if l.match = (weft.Match{Tag: tagData}); l.Wildcard {
+	l.match = (weft.Match{Tag: tagData})
+	if l.Wildcard {
 		l.match.Ignore = weft.AllBits
 	} else if !l.test.pingPong {
 		l.match.Ignore = tagEnd
@@ -109,10 +110,12 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 			return err
 		}
 		m.iterations++
-		if slot++; slot == l.Window {
+		slot++
+		if slot == l.Window {
 			slot = 0
 		}
-		if toSample--; toSample == 0 {
+		toSample--
+		if toSample == 0 {
 			toSample = stride
 			m.sample()
 		}
@@ -151,7 +154,8 @@ func (l tagged) sink(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if slot++; slot == l.Window {
+		slot++
+		if slot == l.Window {
 			slot = 0
 		}
 	}

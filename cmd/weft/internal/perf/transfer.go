@@ -136,7 +136,8 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 		return nil
 	}
 	t.out = before
-	if t.out.skip(made * int64(t.Blocks)); !t.signals {
+	t.out.skip(made * int64(t.Blocks))
+	if !t.signals {
 		if err := t.remote.Flush(ctx); err != nil {
 			return err
 		}
@@ -167,7 +168,8 @@ func (t *transfers) serve(ctx context.Context) error {
 	signalled := weft.Condition{Is: weft.GreaterOrEqual, From: t.ep}
 	return t.answer(ctx, func(count int64) (int64, error) {
 		count = min(max(count, 0), int64(t.Window))
-		if signalled.Value += uint64(count); t.signals {
+		signalled.Value += uint64(count)
+		if t.signals {
 			if _, err := t.words.WaitUntil(ctx, 0, signalled); err != nil {
 				return 0, err
 			}

@@ -11,7 +11,8 @@ func TestCheckCoversEveryByte(t *testing.T) {
 	for size := 1; size < 30; size++ {
 		for at := range size {
 			out, in, buf := newPattern(3, true), newPattern(3, true), make([]byte, size)
-			if out.fill(buf); in.check(buf) != nil {
+			out.fill(buf)
+			if in.check(buf) != nil {
 				t.Fatalf("a true message of %d bytes was refused", size)
 			}
 			out.fill(buf)
@@ -28,7 +29,8 @@ func TestCheckRefusesAnotherMessage(t *testing.T) {
 	stale.next()
 	for name, other := range map[string]pattern{"turn": stale, "thread": newPattern(1, true), "direction": newPattern(0, false)} {
 		in, buf := newPattern(0, true), make([]byte, 1)
-		if other.fill(buf); in.check(buf) == nil {
+		other.fill(buf)
+		if in.check(buf) == nil {
 			t.Errorf("a message of another %s passed", name)
 		}
 	}

@@ -78,7 +78,8 @@ func (r *report) banner() {
 			r.frame(f.label + ": " + f.value + f.after)
 		}
 	}
-	if r.frame(rule); r.CM && !r.client() {
+	r.frame(rule)
+	if r.CM && !r.client() {
 		r.frame(" The client has connected through rdma_cm,\n which chose the device by its address.\n" + rule)
 	}
 }

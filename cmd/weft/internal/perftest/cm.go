@@ -95,7 +95,8 @@ func (m *manager) dial(equip equip) (rdmacm.Event, error) {
 			m.ids = append(m.ids, id)
 			return e, nil
 		}
-		switch id.Close(); {
+		id.Close()
+		switch {
 		case errors.Is(err, ErrInterrupted):
 			return e, err
 		case !errors.Is(err, errRejected):
@@ -112,13 +113,15 @@ func (m *manager) try(id rdmacm.ID, address netip.AddrPort, equip equip) (e rdma
 			e, err = m.expect(kind, m.Timeout)
 		}
 	}
-	if then(rdmacm.AddressResolved, id.ResolveAddress(address, resolvePatience)); err == nil && m.TrafficClass != 0 {
+	then(rdmacm.AddressResolved, id.ResolveAddress(address, resolvePatience))
+	if err == nil && m.TrafficClass != 0 {
 		err = id.SetTrafficClass(uint8(m.TrafficClass))
 	}
 	if err != nil {
 		return e, err
 	}
-	if then(rdmacm.RouteResolved, id.ResolveRoute(resolvePatience)); err != nil {
+	then(rdmacm.RouteResolved, id.ResolveRoute(resolvePatience))
+	if err != nil {
 		return e, err
 	}
 	terms, err := m.terms(id, equip)
@@ -140,7 +143,8 @@ func (m *manager) terms(id rdmacm.ID, equip equip) (rdmacm.Terms, error) {
 }
 
 func (m *manager) listen(backlog int) (err error) {
-	if m.listener, err = m.events.NewID(m.service); err == nil {
+	m.listener, err = m.events.NewID(m.service)
+	if err == nil {
 		err = m.listener.Listen(netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(m.Port)), backlog)
 	}
 	if err != nil {

@@ -73,16 +73,19 @@ func (c *cmCarrier) equip(id rdmacm.ID) (none rdmacm.Terms, err error) {
 	c.free() // what an earlier try has left
 	var handle uintptr
 	handle, c.port, c.gid = id.Place()
-	if c.device, err = ibverbs.Adopt(handle); err != nil {
+	c.device, err = ibverbs.Adopt(handle)
+	if err != nil {
 		return none, err
 	}
 	const size = 4096
-	if c.pages, err = sys.MapPrivate(size); err != nil {
+	c.pages, err = sys.MapPrivate(size)
+	if err != nil {
 		return none, err
 	}
 	b := ffi.Place[mailbox](c.pages)
 	c.box, c.sender, c.receiver = b, c.device.Caller(&b.scratch[outgoing]), c.device.Caller(&b.scratch[incoming])
-	if c.memory, err = c.device.Register(ffi.Address(b), size, uint64(ffi.Address(b)), ibverbs.LocalWrite); err != nil {
+	c.memory, err = c.device.Register(ffi.Address(b), size, uint64(ffi.Address(b)), ibverbs.LocalWrite)
+	if err != nil {
 		return none, ibverbs.Explain(err, "the control connection", size)
 	}
 	for i := range b.pieces {
@@ -90,10 +93,12 @@ func (c *cmCarrier) equip(id rdmacm.ID) (none rdmacm.Terms, err error) {
 	}
 	b.send = ibverbs.SendWR{ID: outgoing, Pieces: ffi.Address(&b.pieces[outgoing]), Count: 1, Opcode: ibverbs.OpSend, Flags: ibverbs.Signalled}
 	b.receive = ibverbs.RecvWR{ID: incoming, Pieces: ffi.Address(&b.pieces[incoming]), Count: 1}
-	if c.cq, err = c.device.NewCQ(4); err != nil {
+	c.cq, err = c.device.NewCQ(4)
+	if err != nil {
 		return none, err
 	}
-	if c.qp, err = id.NewQP(c.device, ibverbs.Shape{CQ: c.cq, Sends: 1, Receives: 1}); err != nil {
+	c.qp, err = id.NewQP(c.device, ibverbs.Shape{CQ: c.cq, Sends: 1, Receives: 1})
+	if err != nil {
 		return none, err
 	}
 	return none, c.receiver.ReceiveOn(c.qp, &b.receive)
@@ -121,7 +126,8 @@ func (c *cmCarrier) send(message []byte, timeout time.Duration) error {
 func (c *cmCarrier) receive(into []byte) (n int, err error) {
 	c.receiving.Lock()
 	defer c.receiving.Unlock()
-	if n, err = c.await(into); err != nil {
+	n, err = c.await(into)
+	if err != nil {
 		close(c.ended)
 	}
 	return n, err
@@ -179,7 +185,8 @@ func (c *cmCarrier) free() {
 		return
 	}
 	c.cq.Close()
-	if c.memory.Close(); c.pages != nil {
+	c.memory.Close()
+	if c.pages != nil {
 		sys.Unmap(c.pages)
 	}
 	c.device.Close()

@@ -42,7 +42,8 @@ func (x *session) laneOf(queue int) *lane { return x.lanes[queue%len(x.lanes)] }
 // makeQP gives queue i its QP.
 func (x *session) makeQP(i int, create func(*ibverbs.Device, ibverbs.Shape) (ibverbs.QP, error)) (err error) {
 	q := x.queues[i]
-	if q.QP, err = create(x.port.Device, x.laneOf(i).shape(x.port.number)); err != nil {
+	q.QP, err = create(x.port.Device, x.laneOf(i).shape(x.port.number))
+	if err != nil {
 		return fmt.Errorf("making %v queue pair %d of %d (-c, -q, -t, -r): %w", x.Service, i+1, x.Pairs, ibverbs.Explain(err, "it", 64*x.TxDepth))
 	}
 	if q.MaxInline < x.Inline {
@@ -81,7 +82,8 @@ func (x *session) makePairs() error {
 
 // makeManagedPairs is makePairs for -R, which connects them too.
 func (x *session) makeManagedPairs() (err error) {
-	if x.manager, err = newManager(x.control.ctx, x.Settings, x.Service); err != nil {
+	x.manager, err = newManager(x.control.ctx, x.Settings, x.Service)
+	if err != nil {
 		return err
 	}
 	if !x.client() {
@@ -97,7 +99,8 @@ func (x *session) makeManagedPairs() (err error) {
 			return fmt.Errorf("queue pair %d of %d: %w", i+1, x.Pairs, err)
 		}
 	}
-	if x.manager.stopListening(); x.saysHello() {
+	x.manager.stopListening()
+	if x.saysHello() {
 		err = x.hello()
 	}
 	if err == nil {
@@ -187,7 +190,8 @@ func (x *session) introduce() error {
 	}
 	for i, q := range x.queues {
 		var err error
-		if q.peer, err = x.swap(step{what: "queue pairs"}, q.mine); err != nil {
+		q.peer, err = x.swap(step{what: "queue pairs"}, q.mine)
+		if err != nil {
 			return err
 		}
 		if i > 0 && q.peer.QP == x.queues[0].peer.QP {

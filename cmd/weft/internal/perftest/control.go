@@ -137,7 +137,8 @@ func (c *control) hear(s step, size int) ([]byte, error) {
 		_ = c.await(50 * time.Millisecond) // whatever went wrong will at the next step too
 	}
 	message := c.pending
-	if c.pending = nil; !s.last && !slices.Contains([]int{size, size + s.slack}, len(message)) {
+	c.pending = nil
+	if !s.last && !slices.Contains([]int{size, size + s.slack}, len(message)) {
 		return nil, outOfStepError{len(message), size}
 	}
 	return message, nil

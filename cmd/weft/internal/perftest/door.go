@@ -44,7 +44,8 @@ func (x *session) call(ctx context.Context) (socket, error) {
 		return socket{}, err
 	}
 	if x.credentials != nil {
-		if s.stream, err = x.prove(ctx, s); err != nil {
+		s.stream, err = x.prove(ctx, s)
+		if err != nil {
 			s.close()
 			return socket{}, err
 		}
@@ -93,7 +94,8 @@ func (x *session) admit(ctx context.Context) (socket, error) {
 		if err != nil && waiting.Err() == nil {
 			x.turnedAway.TurnedAway(caller.RemoteAddr(), caller.Explain(err))
 		}
-		if c.socket.close(); c.control != nil {
+		c.socket.close()
+		if c.control != nil {
 			c.control.close()
 		}
 	})
@@ -127,7 +129,8 @@ func (x *session) screen(ctx, limited context.Context, caller *auth.Stranger) (c
 	}
 	switch opens := wire.OpensRecord(first[0]); {
 	case x.credentials != nil && opens:
-		if c.socket.stream, err = x.credentials.Answer(limited, c.socket); err != nil {
+		c.socket.stream, err = x.credentials.Answer(limited, c.socket)
+		if err != nil {
 			return c, auth.HungUp(err)
 		}
 	case x.credentials != nil:

@@ -72,7 +72,8 @@ func (r *report) store(w row) error {
 func (r *report) describe() {
 	r.info = object{{"test", quoted(strings.ReplaceAll(r.title(), " ", "_"))}}
 	for _, f := range r.facts() {
-		if r.info = append(r.info, member{f.key, quoted(f.value)}); f.number {
+		r.info = append(r.info, member{f.key, quoted(f.value)})
+		if f.number {
 			r.info[len(r.info)-1].value = []byte(f.value)
 		}
 	}
@@ -102,7 +103,8 @@ func (r *report) result(w row) results.Result {
 	} else if r.GPU != Unset {
 		s.RecvMemory = "cuda"
 	}
-	if s.Rate = new(w.rate); w.timings != nil {
+	s.Rate = new(w.rate)
+	if w.timings != nil {
 		s.Latency, s.Distribution = w.timings.stored()
 		*s.Rate *= w.timings.trips
 		for i := range s.Slices {

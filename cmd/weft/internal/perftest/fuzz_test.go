@@ -45,7 +45,8 @@ func FuzzConversation(f *testing.F) {
 	f.Fuzz(func(t *testing.T, mode uint8, messages []byte) {
 		withGID := mode&2 != 0
 		s := resolved(t, Program{Verb: Atomic}, func(s *Settings) {
-			if s.Pairs, s.Iterations, s.CM = 3, 700, mode&4 != 0; mode&1 != 0 {
+			s.Pairs, s.Iterations, s.CM = 3, 700, mode&4 != 0
+			if mode&1 != 0 {
 				s.Server = "peer"
 			}
 			if mode&8 != 0 {
@@ -55,7 +56,8 @@ func FuzzConversation(f *testing.F) {
 		c := newControl(t.Context(), &recording{bytes.Split(messages, bar)}, s)
 		defer c.close()
 		agreed, err := greet(c, s, 4, 16)
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			return
 		}
 		if agreed.mtu < 1 || agreed.mtu > 4 || agreed.cycle > 1<<26 || agreed.line > 1<<12 || bits.OnesCount(uint(agreed.cycle*agreed.line)) != 1 {

@@ -47,13 +47,15 @@ func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
 	if err != nil {
 		return t, err
 	}
-	if t.cycle, err = exchangeSize(c, "the size of a page", os.Getpagesize(), 1<<26); err != nil {
+	t.cycle, err = exchangeSize(c, "the size of a page", os.Getpagesize(), 1<<26)
+	if err != nil {
 		return t, err
 	}
 	if err := s.allows(t.cycle); err != nil {
 		return t, err
 	}
-	if t.line, err = exchangeSize(c, "the size of a cache line", 64, 1<<12); err != nil {
+	t.line, err = exchangeSize(c, "the size of a cache line", 64, 1<<12)
+	if err != nil {
 		return t, err
 	}
 	theirs, err := c.exchange(step{what: "the MTU"}, []byte{'0' + byte(mtu), 0})
@@ -99,7 +101,8 @@ func (t *terms) exchangeVersions(c *control, s *Settings) (version float64, bidi
 		return 0, false, errors.New("the server has a secret or TLS, and this end has none; give it the same WEFT_SECRET, or WEFT_TLS_CERT and its like")
 	}
 	text, _, _ := bytes.Cut(theirs, []byte{0})
-	if version, err = strconv.ParseFloat(string(text), 64); err != nil || !(version < 1000) {
+	version, err = strconv.ParseFloat(string(text), 64)
+	if err != nil || !(version < 1000) {
 		return 0, false, fmt.Errorf("the peer is not perftest: it began with %q, and not with a version", theirs)
 	}
 	if version < oldestVersion {

@@ -29,7 +29,8 @@ func (p *scripted) exchange(message []byte) bool {
 	if n, _ := p.conn.Read(got); n != len(got) {
 		return false
 	}
-	if p.heard = append(p.heard, got); !p.client {
+	p.heard = append(p.heard, got)
+	if !p.client {
 		_, _ = p.conn.Write(message)
 	}
 	return true
@@ -128,7 +129,8 @@ func TestGreetingWithEachVersion(t *testing.T) {
 			}
 			var got terms
 			heard, err := against(t, s, messages, func(c *control) (err error) {
-				if got, err = greet(c, s, 5, 16); err == nil {
+				got, err = greet(c, s, 5, 16)
+				if err == nil {
 					_, err = c.exchange(step{}, []byte("next"))
 				}
 				return err

@@ -86,7 +86,8 @@ func (t terms) tour(size int) tour {
 }
 
 func (t tour) after(offset int) int {
-	if offset += t.stride; offset > t.last {
+	offset += t.stride
+	if offset > t.last {
 		return 0
 	}
 	return offset
@@ -105,7 +106,8 @@ func (l *lane) open(d *ibverbs.Device, key uint32) (err error) {
 	// A call from Go costs as much as a post, so several posts share one.
 	held := l.PostList * max(1, min(32, 1024/len(l.queues), l.TxDepth)/l.PostList)
 	const deskSize = 4096
-	if l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*held*ffi.Size[sendRequest]()); err != nil {
+	l.pages, err = sys.MapPrivate(deskSize + len(l.queues)*held*ffi.Size[sendRequest]())
+	if err != nil {
 		return err
 	}
 	l.desk = ffi.Place[desk](l.pages[:deskSize])
@@ -119,17 +121,20 @@ func (l *lane) open(d *ibverbs.Device, key uint32) (err error) {
 	}
 	for i := range l.desk.receives {
 		r := &l.desk.receives[i]
-		if r.Pieces, r.Count, r.piece.Key = ffi.Address(&r.piece), 1, key; i > 0 {
+		r.Pieces, r.Count, r.piece.Key = ffi.Address(&r.piece), 1, key
+		if i > 0 {
 			l.desk.receives[i-1].Next = ffi.Address(r)
 		}
 	}
 	// A queue that fails completes every request, asked or not.
 	entries := len(l.queues)*l.TxDepth + l.receiveDepth()
-	if l.cq, err = d.NewCQ(entries); err != nil {
+	l.cq, err = d.NewCQ(entries)
+	if err != nil {
 		return fmt.Errorf("making a queue for %d completions (-q, -t, -r): %w", entries, ibverbs.Explain(err, "it", 64*entries))
 	}
 	if l.SRQ && l.receives() {
-		if l.srq, err = d.NewSRQ(l.RxDepth); err != nil {
+		l.srq, err = d.NewSRQ(l.RxDepth)
+		if err != nil {
 			return fmt.Errorf("making a shared queue for %d receives (--use-srq, -r): %w", l.RxDepth, err)
 		}
 	}
@@ -161,7 +166,8 @@ func (l *lane) close() {
 		q.ah.Close()
 	}
 	l.srq.Close()
-	if l.cq.Close(); l.pages != nil {
+	l.cq.Close()
+	if l.pages != nil {
 		sys.Unmap(l.pages)
 	}
 }
@@ -209,7 +215,8 @@ func (l *lane) prepare(size int, t terms, inline int) {
 		q.posted, q.done, q.uncovered, q.offset = 0, 0, 0, 0
 		for i := range q.sends {
 			r := &q.sends[i]
-			if l.describe(r, q); size <= inline {
+			l.describe(r, q)
+			if size <= inline {
 				r.Flags = ibverbs.Inline
 			}
 			if i%l.PostList > 0 {
@@ -258,7 +265,8 @@ func (l *lane) post(place, lists int) error {
 	q.posted, l.posted = q.posted+int64(len(sends)), l.posted+int64(len(sends))
 	for i := range sends {
 		r := &sends[i]
-		if r.piece.Address = q.source + uintptr(offset); remote {
+		r.piece.Address = q.source + uintptr(offset)
+		if remote {
 			r.Remote = q.peer.Address + uint64(offset)
 		}
 		offset, uncovered = tour.after(offset), uncovered+1
@@ -303,7 +311,8 @@ func (l *lane) reap() (bool, error) {
 			return true, otherSize(l.size, got)
 		}
 		l.received++
-		if run++; i+1 == len(completions) || completions[i+1].ID != c.ID {
+		run++
+		if i+1 == len(completions) || completions[i+1].ID != c.ID {
 			if err := l.postReceives(place, run); err != nil {
 				return true, err
 			}

@@ -97,10 +97,12 @@ func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registratio
 	if have := sys.Memory(); have != 0 && uint64(size) > have {
 		return nil, fmt.Errorf("this host has %d MiB", have>>20)
 	}
-	if m.host, err = sys.MapPrivate(size); err != nil {
+	m.host, err = sys.MapPrivate(size)
+	if err != nil {
 		return nil, err
 	}
-	if m.address = mem.AddressOf(m.host); !s.watches() {
+	m.address = mem.AddressOf(m.host)
+	if !s.watches() {
 		filled, _ := rand.Read(m.host[:min(size, 1<<20)]) // it never fails
 		for filled < size {
 			filled += copy(m.host[filled:], m.host[:filled])
@@ -121,10 +123,12 @@ func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, 
 		return nil, err
 	}
 	size = roundUp(size, gpuPage)
-	if m.device, err = card.Alloc(gpu.OnDevice, size); err != nil {
+	m.device, err = card.Alloc(gpu.OnDevice, size)
+	if err != nil {
 		return nil, err
 	}
-	if m.address = m.device.Address; !s.DMABuf {
+	m.address = m.device.Address
+	if !s.DMABuf {
 		return m.plainly(d, size), nil
 	}
 	return func(a ibverbs.Access) (ibverbs.Memory, error) {
@@ -138,7 +142,8 @@ func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, 
 }
 
 func (m *memory) free() {
-	if m.Close(); m.host != nil {
+	m.Close()
+	if m.host != nil {
 		sys.Unmap(m.host)
 	}
 	if m.device != nil {

@@ -80,7 +80,8 @@ func (m *monitor) counting() bool { return m.from.at != 0 && m.to.at == 0 }
 
 // look takes the count of messages so far. awaitsOnly says that this end has nothing left to send.
 func (m *monitor) look(now moment, awaitsOnly bool) error {
-	if m.next = now.at + lookPeriod; now.count != m.last.count || m.last.at == 0 {
+	m.next = now.at + lookPeriod
+	if now.count != m.last.count || m.last.at == 0 {
 		m.last = m.read(now)
 	}
 	if m.counting() {
@@ -148,7 +149,8 @@ func (m *monitor) row() row {
 		return row{}
 	}
 	r := row{iterations: to.count - m.from.count, elapsed: to.at - m.from.at, rate: m.from.rateTo(to.moment), slices: m.slicer.Rates()}
-	if r.cpu = 100 * float64(to.cpu-m.from.cpu) / float64(r.elapsed) / float64(m.Threads); m.peak.rate > 0 {
+	r.cpu = 100 * float64(to.cpu-m.from.cpu) / float64(r.elapsed) / float64(m.Threads)
+	if m.peak.rate > 0 {
 		r.peak = max(m.peak.rate, r.rate)
 	}
 	return r

@@ -34,7 +34,8 @@ func (p *peak) start(m moment) {
 	for n > 1 && p.starts[n-2].rateTo(p.starts[n-1]) >= p.starts[n-1].rateTo(m) {
 		n--
 	}
-	if p.starts = p.starts[:n]; n < maxStarts {
+	p.starts = p.starts[:n]
+	if n < maxStarts {
 		p.starts = append(p.starts, m)
 	}
 }

@@ -43,7 +43,8 @@ func openDevice(name string) (*ibverbs.Device, error) {
 // openPort checks that the device and its port can do what is asked.
 func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 	p = port{Device: d, number: number}
-	if p.Port, err = d.Port(number); err != nil {
+	p.Port, err = d.Port(number)
+	if err != nil {
 		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
 	}
 	if s.ownRxDepth {

@@ -47,7 +47,8 @@ func parseRecord(p []byte) (r record, err error) {
 	field := func(digits int) uint64 {
 		text, after, found := strings.Cut(rest, ":")
 		n, bad := strconv.ParseUint(text, 16, 64)
-		if rest = after; !found || bad != nil || len(text) != digits {
+		rest = after
+		if !found || bad != nil || len(text) != digits {
 			err = fmt.Errorf("the peer sent %q, which describes no queue pair; %s", p, sameFlags)
 		}
 		return n

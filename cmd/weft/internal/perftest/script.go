@@ -43,7 +43,8 @@ func (x *session) measure() error {
 			break
 		}
 		var err error
-		if last, err = x.measureSize(script, size); err != nil {
+		last, err = x.measureSize(script, size)
+		if err != nil {
 			return x.endless(err)
 		}
 	}
@@ -110,7 +111,8 @@ func (x *session) measureSize(script script, size int) (r row, err error) {
 		err = x.addPeer(&r)
 	}
 	// Half of a total would mislead, and so would the row of a run that failed.
-	if r.interrupted = errors.Is(err, ErrInterrupted); err == nil || r.interrupted && r.iterations > 0 && !script.figures {
+	r.interrupted = errors.Is(err, ErrInterrupted)
+	if err == nil || r.interrupted && r.iterations > 0 && !script.figures {
 		x.show(r)
 	}
 	if err == nil && script.afterFigures {
@@ -129,7 +131,8 @@ func (x *session) run(size int, gaps *timings) (r row, err error) {
 	} else {
 		r, err = runStream(m, x.lanes)
 	}
-	if x.looping = err != nil; err == nil && r.iterations == 0 {
+	x.looping = err != nil
+	if err == nil && r.iterations == 0 {
 		err = fmt.Errorf("no message of %d bytes completed in the time that counts", size)
 	}
 	r.size = size
@@ -154,7 +157,8 @@ func (x *session) showMeanwhile(m *monitor, size int) (stop func()) {
 }
 
 func (x *session) show(r row) {
-	if x.report.add(r); x.missed == nil && x.sends() && !r.interrupted {
+	x.report.add(r)
+	if x.missed == nil && x.sends() && !r.interrupted {
 		x.missed = x.missedFloor(r)
 	}
 }
@@ -190,7 +194,8 @@ func (x *session) tell(last row) error {
 	if err != nil {
 		return err
 	}
-	if x.show(r); r.size != x.Size {
+	x.show(r)
+	if r.size != x.Size {
 		x.report.note(otherSize(x.Size, r.size).Error())
 	}
 	return nil

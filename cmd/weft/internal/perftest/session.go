@@ -48,10 +48,12 @@ type session struct {
 // what it has measured, and returns ErrInterrupted. The status is the one to exit with.
 func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	x := &session{Settings: &s}
-	if x.report, err = newReport(x, o); err != nil {
+	x.report, err = newReport(x, o)
+	if err != nil {
 		return 1, err
 	}
-	if x.credentials, err = s.credentials(); err != nil {
+	x.credentials, err = s.credentials()
+	if err != nil {
 		return 1, err
 	}
 	x.turnedAway.Print = x.report.note
@@ -62,7 +64,8 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 		err = x.measure()
 	}
 	x.close()
-	switch err = errors.Join(err, x.report.end(err), x.missed); {
+	err = errors.Join(err, x.report.end(err), x.missed)
+	switch {
 	case err == nil:
 		return 0, nil
 	case errors.Is(err, ErrInterrupted):
@@ -93,7 +96,8 @@ func (x *session) open(ctx context.Context) (err error) {
 		return err
 	}
 	x.noteLimits(&asked)
-	if err = x.equip(); err == nil && x.CM {
+	err = x.equip()
+	if err == nil && x.CM {
 		err = x.makeManagedPairs()
 	} else if err == nil {
 		err = x.makePairs()
@@ -115,7 +119,8 @@ func (x *session) meet(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if x.port, err = openPort(d, x.DevicePort, x.Settings); err != nil {
+	x.port, err = openPort(d, x.DevicePort, x.Settings)
+	if err != nil {
 		return err
 	}
 	if err := x.port.chooseGID(x.GIDIndex, netip.Addr{}, false); err != nil {
@@ -143,7 +148,8 @@ func (x *session) meetByCM(ctx context.Context) error {
 		if err := x.connectByCM(ctx, waiting); err != nil {
 			return err
 		}
-		if x.terms, err = x.greet(x.control, x.Settings); err == nil || x.client() || errors.Is(err, ErrInterrupted) {
+		x.terms, err = x.greet(x.control, x.Settings)
+		if err == nil || x.client() || errors.Is(err, ErrInterrupted) {
 			return err
 		}
 		x.turnedAway.TurnedAway("a client", err)
@@ -158,7 +164,8 @@ func (x *session) connectByCM(ctx context.Context, waiting func()) error {
 		return err
 	}
 	x.control, x.managedGID = newControl(ctx, c, x.Settings), c.gid
-	if x.port, err = openPort(c.device, c.port, x.Settings); err != nil {
+	x.port, err = openPort(c.device, c.port, x.Settings)
+	if err != nil {
 		return err
 	}
 	return x.port.chooseGID(Unset, netip.AddrFrom16(c.gid).Unmap(), true)
@@ -196,7 +203,8 @@ func (x *session) close() {
 	for _, l := range x.lanes {
 		l.close()
 	}
-	if x.memory.free(); x.control != nil {
+	x.memory.free()
+	if x.control != nil {
 		x.control.close()
 	}
 	if !x.CM && x.port.Device != nil {

@@ -135,7 +135,8 @@ func (s *Settings) Resolve() error {
 		s.Iterations = cmp.Or(s.Iterations, 1000)
 	}
 	// Without -D, perftest keeps the count of a run that has no end, and compares it.
-	if s.offeredIterations = s.Iterations; s.Infinite {
+	s.offeredIterations = s.Iterations
+	if s.Infinite {
 		s.Duration, s.Margin, s.Iterations = cmp.Or(s.Duration, 5*time.Second), 0, 0
 	} else if s.Margin == Unset {
 		s.Margin = (s.Duration / 4).Truncate(time.Second)
@@ -209,7 +210,8 @@ func (s *Settings) resolveQueues() error {
 		s.TxDepth = cmp.Or(s.TxDepth, 1)
 	}
 	// A message that finds no receive is lost, so there is one for each, within what a completion queue can take.
-	if s.ownRxDepth = s.RxDepth == 0; s.ownRxDepth && s.Service != ibverbs.RC && !s.timed() {
+	s.ownRxDepth = s.RxDepth == 0
+	if s.ownRxDepth && s.Service != ibverbs.RC && !s.timed() {
 		s.RxDepth = max(512, min(16000, 24000/s.Pairs))
 	}
 	s.TxDepth, s.RxDepth = cmp.Or(s.TxDepth, 128), cmp.Or(s.RxDepth, 512)

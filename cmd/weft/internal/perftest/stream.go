@@ -37,7 +37,8 @@ func runStream(m *monitor, lanes []*lane) (row, error) {
 	}
 	failures := make([]error, len(lanes))
 	work := func(i int) {
-		if failures[i] = s.work(lanes[i]); failures[i] != nil {
+		failures[i] = s.work(lanes[i])
+		if failures[i] != nil {
 			s.halt.Store(true)
 		}
 	}
@@ -85,7 +86,8 @@ func (s *stream) work(l *lane) error {
 		if err != nil {
 			return err
 		}
-		if idle++; !moved && idle < idlePolls {
+		idle++
+		if !moved && idle < idlePolls {
 			continue
 		}
 		idle = 0
@@ -107,7 +109,8 @@ func (l *lane) stamp(done, received int64) time.Duration {
 		l.lastDone = now
 	}
 	if l.received != received {
-		if l.lastArrival = now; received == 0 {
+		l.lastArrival = now
+		if received == 0 {
 			l.firstArrival = moment{now, l.received}
 		}
 	}
@@ -160,7 +163,8 @@ func (s *stream) conclude() (r row, err error) {
 		}
 	}
 	if s.timed() {
-		if r = s.row(); s.sends() && s.receives() && r.peak > 0 {
+		r = s.row()
+		if s.sends() && s.receives() && r.peak > 0 {
 			r.peak = max(s.peak.rate, r.rate/2) + r.rate/2 // arrivals have no peak of their own
 		}
 		return r, nil
@@ -173,7 +177,8 @@ func (s *stream) conclude() (r row, err error) {
 		}
 	} else if t.received > 0 {
 		// The first arrivals only start the clock, unless they are all.
-		if s.from.moment = t.firstArrival; t.lastArrival == t.firstArrival.at {
+		s.from.moment = t.firstArrival
+		if t.lastArrival == t.firstArrival.at {
 			s.from.moment = moment{at: s.started}
 		}
 		s.to = s.read(moment{t.lastArrival, t.received})
@@ -232,7 +237,8 @@ func (p *pacer) fill(l *lane) error {
 			break
 		}
 		place := p.turn
-		if p.turn = (p.turn + 1) % len(l.queues); l.room(l.queues[place]) > 0 {
+		p.turn = (p.turn + 1) % len(l.queues)
+		if l.room(l.queues[place]) > 0 {
 			if err := l.post(place, 1); err != nil {
 				return err
 			}

@@ -152,7 +152,8 @@ func (r *report) add(w row) {
 	for _, c := range r.cells(w) {
 		line += fmt.Sprintf(c.format, c.value)
 	}
-	if r.print(line + "\n"); w.lost > 0 {
+	r.print(line + "\n")
+	if w.lost > 0 {
 		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.", w.lost, w.size, r.Service))
 	}
 	if w.interrupted {
@@ -166,7 +167,8 @@ func (r *report) samples(t *timings) {
 	list := func(n int) {
 		text := []byte("#, usec\n")
 		for i, gap := range t.listed[:n] {
-			if text = fmt.Appendf(text, "%d, %.6g\n", i+1, t.micros(float64(gap))); len(text) > 64<<10 {
+			text = fmt.Appendf(text, "%d, %.6g\n", i+1, t.micros(float64(gap)))
+			if len(text) > 64<<10 {
 				r.print(string(text))
 				text = text[:0]
 			}
@@ -176,7 +178,8 @@ func (r *report) samples(t *timings) {
 	if r.Unsorted {
 		list(len(t.listed))
 	}
-	if slices.Sort(t.listed); r.Sorted {
+	slices.Sort(t.listed)
+	if r.Sorted {
 		list(len(t.listed) - 2)
 	}
 	r.frame(rule)

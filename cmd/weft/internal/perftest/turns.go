@@ -31,7 +31,8 @@ func runTurns(m *monitor, l *lane, memory *memory, gaps *timings) (row, error) {
 		t.to = t.read(moment{sys.Now(), l.done})
 	}
 	r := t.row()
-	if r.timings = gaps; gaps.count < 3 && !t.timed() || gaps.count == 0 {
+	r.timings = gaps
+	if gaps.count < 3 && !t.timed() || gaps.count == 0 {
 		r = row{}
 	}
 	return r, err
@@ -57,7 +58,8 @@ func (t *turns) play(gaps *timings) error {
 		if previous != 0 && t.counting() {
 			gaps.add(now - previous)
 		}
-		if previous = now; now >= t.next {
+		previous = now
+		if now >= t.next {
 			if err := t.look(moment{now, l.posted}, false); err != nil {
 				return err
 			}

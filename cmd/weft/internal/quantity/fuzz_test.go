@@ -16,7 +16,8 @@ func FuzzQuantity(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		for i, parse := range []func(string) (float64, error){ParseBandwidth, ParseRate, ParseLatency} {
 			v, err := parse(text)
-			if testtext.Printable(t, err); err != nil {
+			testtext.Printable(t, err)
+			if err != nil {
 				continue
 			}
 			if again, err := parse(fmt.Sprint(v)); !(v > 0) || math.IsInf(v, 0) || again != v || err != nil {

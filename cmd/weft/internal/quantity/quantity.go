@@ -16,7 +16,8 @@ var numberAndUnit = regexp.MustCompile(`^((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\
 func measure(text, examples string, scale func(unit string) float64) (float64, error) {
 	if m := numberAndUnit.FindStringSubmatch(strings.TrimSpace(text)); m != nil {
 		n, err := strconv.ParseFloat(m[1], 64)
-		if n *= scale(m[2]); err == nil && n > 0 && !math.IsInf(n, 0) {
+		n *= scale(m[2])
+		if err == nil && n > 0 && !math.IsInf(n, 0) {
 			return n, nil
 		}
 	}

@@ -21,7 +21,8 @@ func CheckPath(path string) error {
 	t, err := findTarget(path)
 	if err == nil && t.old == nil {
 		var temp *renameio.PendingFile
-		if temp, err = t.begin(); err == nil {
+		temp, err = t.begin()
+		if err == nil {
 			err = temp.Cleanup()
 		}
 	}
@@ -72,7 +73,8 @@ func findTarget(path string) (t target, err error) {
 	if path == "" {
 		return t, errors.New("the file's name is empty")
 	}
-	switch t.old, err = os.Stat(path); {
+	t.old, err = os.Stat(path)
+	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		t.path, _, err = followLinks(path)
 		return t, err
@@ -105,7 +107,8 @@ func followLinks(path string) (final string, descriptor bool, err error) {
 	const maxLinks = 40 // as in Linux
 	for range maxLinks {
 		dir, name := filepath.Split(path)
-		if dir, err = filepath.EvalSymlinks(dir + "."); err != nil {
+		dir, err = filepath.EvalSymlinks(dir + ".")
+		if err != nil {
 			return "", false, err
 		}
 		path = filepath.Join(dir, name)
@@ -114,7 +117,8 @@ func followLinks(path string) (final string, descriptor bool, err error) {
 		if descriptor || notLink != nil {
 			return path, descriptor, nil //nolint:nilerr // what is no link is the end of the chain
 		}
-		if path = next; !filepath.IsAbs(next) {
+		path = next
+		if !filepath.IsAbs(next) {
 			path = dir + "/" + next // Join would take ".." past a link
 		}
 	}

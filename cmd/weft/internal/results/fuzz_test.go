@@ -47,14 +47,16 @@ func FuzzFile(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		d, err := read(t, text)
-		if testtext.Printable(t, err); err != nil {
+		testtext.Printable(t, err)
+		if err != nil {
 			return
 		}
 		var saved, twice bytes.Buffer
 		must(t, d.WriteJSON(&saved))
 		again, err := read(t, saved.Bytes())
 		must(t, err)
-		if must(t, again.WriteJSON(&twice)); !bytes.Equal(saved.Bytes(), twice.Bytes()) {
+		must(t, again.WriteJSON(&twice))
+		if !bytes.Equal(saved.Bytes(), twice.Bytes()) {
 			t.Fatalf("saving changed\n%s\ninto\n%s", &saved, &twice)
 		}
 		checkComparisons(t, d)

@@ -135,7 +135,8 @@ func TestNoSeriesIsLostAmongMany(t *testing.T) {
 		for size := 1; size <= 1<<22; size *= 2 {
 			r := stream(size, 1)
 			r.Label = fmt.Sprint("case ", i)
-			if sweeps.Results = append(sweeps.Results, r); size == 1 {
+			sweeps.Results = append(sweeps.Results, r)
+			if size == 1 {
 				singles.Results = append(singles.Results, r)
 			}
 		}
@@ -153,7 +154,8 @@ func TestAPathSaysWhereEachFactHolds(t *testing.T) {
 	for _, label := range []string{"a", "b"} {
 		for _, size := range []int{1, 2, 4, 8} {
 			r := pingPong(size, 1)
-			if r.Label, r.Rails = label, []Rail{{Name: "x"}}; size == 4 {
+			r.Label, r.Rails = label, []Rail{{Name: "x"}}
+			if size == 4 {
 				r.Protocol = "rendezvous"
 			}
 			if label == "b" && size > 1 {

@@ -180,7 +180,8 @@ func (f figure) panels(lines []chart.Curve, x, y chart.Scale) (all []figure) {
 	plots := chart.Lay(lines, x, y)
 	for i := range plots {
 		panel := f
-		if panel.Plot = &plots[i]; len(plots) > 1 {
+		panel.Plot = &plots[i]
+		if len(plots) > 1 {
 			panel.Title += fmt.Sprintf(" (%d of %d)", i+1, len(plots))
 		}
 		all = append(all, panel)

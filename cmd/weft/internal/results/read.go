@@ -46,7 +46,8 @@ func read(r io.Reader) (Document, error) {
 	case len(bytes.TrimSpace(text)) == 0:
 		return Document{}, errors.New("it is empty")
 	}
-	if text, err = findDocument(text); err != nil {
+	text, err = findDocument(text)
+	if err != nil {
 		return Document{}, err
 	}
 	// The results are decoded one at a time, so that an error can say which it is about.

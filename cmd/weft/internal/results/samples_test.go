@@ -55,7 +55,8 @@ func TestSlicesAreOfAboutEqualTime(t *testing.T) {
 
 func TestTheLastMomentIsNoSliceOfItsOwn(t *testing.T) {
 	var s Slicer
-	if s.Note(0, 0); s.Rates() != nil {
+	s.Note(0, 0)
+	if s.Rates() != nil {
 		t.Fatalf("a run of no time has the slices %v", s.Rates())
 	}
 	for i := range int64(4) {

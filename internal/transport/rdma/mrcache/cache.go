@@ -120,10 +120,12 @@ func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
 	var e mem.Export
 	var err error
 	if buf.IsCUDA() {
-		if e, keep, err = gpuOf(buf).Locate(buf.Allocation()); err != nil {
+		e, keep, err = gpuOf(buf).Locate(buf.Allocation())
+		if err != nil {
 			return nil, err
 		}
-		if whole = (Range{e.Base, e.Size, r.GPU}); !keep || !whole.covers(r) {
+		whole = (Range{e.Base, e.Size, r.GPU})
+		if !keep || !whole.covers(r) {
 			whole, keep = r, false
 		}
 	}
@@ -143,7 +145,8 @@ func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
 		keep = c.watchHeap(p, &buf.Flat()[-r.Address%minOwn])
 	}
 	// A GPU that refuses once would refuse each time, and is slow to.
-	if p.refusal = c.open(p); keep && (p.refusal == nil || r.GPU != nil) {
+	p.refusal = c.open(p)
+	if keep && (p.refusal == nil || r.GPU != nil) {
 		c.keep(p)
 	} else {
 		p.cleanup.Stop()
@@ -159,7 +162,8 @@ func (p *Ref) unlessRefused() (*Ref, error) {
 }
 
 func (p *Ref) enterExtent() bool {
-	if p.within = extentAround(p.Range); p.within != nil {
+	p.within = extentAround(p.Range)
+	if p.within != nil {
 		p.Range = p.within.Range
 	}
 	return p.within != nil
@@ -168,7 +172,8 @@ func (p *Ref) enterExtent() bool {
 // watchHeap reports whether a byte of p's is in Go's heap, and then has p end with its object.
 func (c *Cache) watchHeap(p *Ref, anchor *byte) (inHeap bool) {
 	defer func() { _ = recover() }() // AddCleanup's way to say that it is not
-	if p.cleanup = runtime.AddCleanup(anchor, c.drop, p); p.cleanup == (runtime.Cleanup{}) {
+	p.cleanup = runtime.AddCleanup(anchor, c.drop, p)
+	if p.cleanup == (runtime.Cleanup{}) {
 		return false // it is a global variable, which may be read-only
 	}
 	p.object = weak.Make(anchor)
@@ -218,7 +223,8 @@ func (c *Cache) keep(p *Ref) bool {
 	if len(c.local) == maxKept {
 		c.dropLocked(slices.MinFunc(c.local, func(a, b *Ref) int { return int(a.used - b.used) }))
 	}
-	if p.holders.Add(1); p.id != 0 {
+	p.holders.Add(1)
+	if p.id != 0 {
 		c.onGPU.Add(1)
 	}
 	c.local.add(p)
@@ -231,7 +237,8 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 	p := &Ref{Range: e.Range, Access: access, within: e}
 	if e.buf.IsCUDA() {
 		export, _, err := gpuOf(e.buf).Locate(e.buf.Allocation())
-		if p.id = export.ID; err != nil {
+		p.id = export.ID
+		if err != nil {
 			return MR{}, nil, err
 		}
 	}
@@ -264,13 +271,16 @@ func (c *Cache) dropLocked(p *Ref) {
 	if !p.kept {
 		return
 	}
-	if p.kept = false; p.Remote == 0 {
-		if c.local.remove(p); p.id != 0 {
+	p.kept = false
+	if p.Remote == 0 {
+		c.local.remove(p)
+		if p.id != 0 {
 			c.onGPU.Add(-1)
 		}
 	}
 	if e := p.within; e != nil {
-		if c.byExtent[e] = slices.DeleteFunc(c.byExtent[e], func(other *Ref) bool { return other == p }); len(c.byExtent[e]) == 0 {
+		c.byExtent[e] = slices.DeleteFunc(c.byExtent[e], func(other *Ref) bool { return other == p })
+		if len(c.byExtent[e]) == 0 {
 			delete(c.byExtent, e)
 		}
 	}

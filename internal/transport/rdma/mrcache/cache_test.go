@@ -34,7 +34,8 @@ func newLedger(t *testing.T) *ledger {
 		return MR{Base: uint64(r.Address), LKey: key, RKey: key, Close: func() { l.open.Add(-1) }}, nil
 	})
 	t.Cleanup(func() {
-		if l.Close(); l.open.Load() != 0 {
+		l.Close()
+		if l.open.Load() != 0 {
 			t.Errorf("%d registrations outlive the cache", l.open.Load())
 		}
 	})
@@ -96,7 +97,8 @@ func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
 		seen[mem.AddressOf(p)] = true
 		before, pin := l.made.Load(), l.hold(mem.Bytes(p), Access{})
 		pin.cleanup.Stop()
-		if pin.Release(); l.made.Load() == before || before > 1000 {
+		pin.Release()
+		if l.made.Load() == before || before > 1000 {
 			t.Fatalf("buffer %d got an old registration, or no address comes again", before)
 		}
 	}

@@ -97,7 +97,8 @@ func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) 
 	found := false
 	pick := func(offers []libfabric.Offer) error {
 		for _, o := range offers {
-			if found = chosen != "" || slices.Contains(hardwareProviders, o.Provider); found {
+			found = chosen != "" || slices.Contains(hardwareProviders, o.Provider)
+			if found {
 				return f(o)
 			}
 		}
@@ -166,7 +167,8 @@ func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, er
 	if err != nil {
 		return 0, err
 	}
-	if err = r.endpoint.Connect(peer); err == nil && s.Dialled {
+	err = r.endpoint.Connect(peer)
+	if err == nil && s.Dialled {
 		err = s.Tokens.SendToken(mine)
 	}
 	return binary.LittleEndian.Uint64(share[:]) ^ theirs, err

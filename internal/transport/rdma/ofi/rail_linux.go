@@ -36,11 +36,13 @@ type endpointRail struct {
 
 func newRail(offer libfabric.Offer, link *packet.Link) (r *endpointRail, err error) {
 	r = &endpointRail{name: offer.Provider + ", " + offer.Domain, free: make([]int, 0, packet.Buffers)}
-	if r.mapping, err = headroom.MapPrivate(ffi.Size[shared]()); err != nil {
+	r.mapping, err = headroom.MapPrivate(ffi.Size[shared]())
+	if err != nil {
 		return nil, err
 	}
 	r.shared, r.release = ffi.Place[shared](r.mapping), link.KeepMemory()
-	if r.endpoint, err = offer.Open(2 * len(r.contexts)); err == nil {
+	r.endpoint, err = offer.Open(2 * len(r.contexts))
+	if err == nil {
 		r.in, err = r.endpoint.Register(r.mapping)
 	}
 	if err == nil {
@@ -61,7 +63,8 @@ func (r *endpointRail) Name() string { return r.name }
 
 func (r *endpointRail) Send(slot int, data []byte, _ bool) (taken bool) {
 	if r.fault == nil && !r.busy[slot] {
-		if taken, r.fault = r.endpoint.Send(data, r.out, &r.contexts[packet.Buffers+slot]); taken {
+		taken, r.fault = r.endpoint.Send(data, r.out, &r.contexts[packet.Buffers+slot])
+		if taken {
 			r.busy[slot] = true
 			r.sends++
 		}
@@ -78,7 +81,8 @@ func (r *endpointRail) Repost(id int) { r.free = append(r.free, id) }
 func (r *endpointRail) Flush(buffers bool) {
 	for taken := buffers; taken && len(r.free) > 0 && r.fault == nil; {
 		id := r.free[len(r.free)-1]
-		if taken, r.fault = r.endpoint.Receive(r.buffers[id][:], r.in, &r.contexts[id]); taken {
+		taken, r.fault = r.endpoint.Receive(r.buffers[id][:], r.in, &r.contexts[id])
+		if taken {
 			r.free = r.free[:len(r.free)-1]
 		}
 	}

@@ -96,7 +96,8 @@ func (l *Link) PassOver(name string, why error) {
 // Rails implements transport.Railed.
 func (l *Link) Rails() (all []transport.Rail) {
 	for _, m := range l.rails {
-		if all = append(all, transport.Rail{Name: m.name}); m.failed != nil {
+		all = append(all, transport.Rail{Name: m.name})
+		if m.failed != nil {
 			all[len(all)-1].Reason = m.failed.Error()
 		}
 	}
@@ -159,7 +160,8 @@ func (l *Link) gather() (found bool) {
 		for _, p := range l.packets {
 			l.arrive(m, p)
 		}
-		if found = found || len(l.packets) > 0 || err != nil; err != nil {
+		found = found || len(l.packets) > 0 || err != nil
+		if err != nil {
 			l.fail(m, err)
 		}
 	}

@@ -62,10 +62,12 @@ func (r *fakeRail) Flush(buffers bool) {
 	if r.losesAll {
 		r.queued = nil
 	}
-	if r.peer.buffers -= len(r.queued); r.peer.buffers < 0 && !r.peer.closed {
+	r.peer.buffers -= len(r.queued)
+	if r.peer.buffers < 0 && !r.peer.closed {
 		r.t.Fatal("the receiver may not be ready")
 	}
-	if r.flying, r.queued = append(r.flying, r.queued...), nil; buffers {
+	r.flying, r.queued = append(r.flying, r.queued...), nil
+	if buffers {
 		r.buffers, r.owed = r.buffers+r.owed, 0
 	}
 }
@@ -348,14 +350,16 @@ func TestLinkOverTCPDoesNotSleepOnPacketsThatHaveRoom(t *testing.T) {
 	side := &tightSide{l.side, true}
 	l.side = side
 	l.Post(wire.Header{Kind: wire.Eager}, nil)
-	if side.full = true; l.Arm(false) != 0 || l.sent == l.sealed {
+	side.full = true
+	if l.Arm(false) != 0 || l.sent == l.sealed {
 		t.Fatalf("it sleeps, or has sent the packet: %+v", l.sender)
 	}
 }
 
 func TestClosedLinkStillNamesItsRails(t *testing.T) {
 	l := newEnds(t, 1, 1, true)[0]
-	if l.Close(); !slices.Equal(l.Rails(), []transport.Rail{{Name: "fake"}}) {
+	l.Close()
+	if !slices.Equal(l.Rails(), []transport.Rail{{Name: "fake"}}) {
 		t.Fatal(l.Rails())
 	}
 }
@@ -376,7 +380,8 @@ func FuzzPackets(f *testing.F) {
 			if h, _ := e.Peek(false); h.Kind != 0 && input[3]%2 == 0 {
 				e.Skip()
 			}
-			if _, _ = e.Poll(new(anySink)); len(e.partial) > wire.MaxEager {
+			_, _ = e.Poll(new(anySink))
+			if len(e.partial) > wire.MaxEager {
 				t.Fatalf("a frame has grown to %d bytes", len(e.partial))
 			}
 		}

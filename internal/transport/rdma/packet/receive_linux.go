@@ -96,7 +96,8 @@ func (l *Link) deliver(s transport.Sink) {
 				l.refuse()
 				return
 			}
-			if l.header, l.missing = wire.ParseHeader(a.body); l.missing > wire.MaxEager {
+			l.header, l.missing = wire.ParseHeader(a.body)
+			if l.missing > wire.MaxEager {
 				l.refuse()
 				return
 			}
@@ -104,7 +105,8 @@ func (l *Link) deliver(s transport.Sink) {
 		}
 		n := min(l.missing, len(a.body))
 		payload := a.body[:n]
-		if a.body, l.missing = a.body[n:], l.missing-n; l.missing > 0 || len(l.partial) > 0 {
+		a.body, l.missing = a.body[n:], l.missing-n
+		if l.missing > 0 || len(l.partial) > 0 {
 			l.partial = append(l.partial, payload...)
 			payload = l.partial
 		}
@@ -159,9 +161,11 @@ func (l *Link) cardStirred() bool { return l.Mover != nil && l.Mover.HasCompleti
 // Skip implements transport.Peeker.
 func (l *Link) Skip() {
 	a := &l.arrived[l.consumed%window]
-	if a.body = a.body[l.peeked:]; len(a.body) == 0 {
+	a.body = a.body[l.peeked:]
+	if len(a.body) == 0 {
 		l.consume(a)
-		if l.repostIfDue(); l.unsent() {
+		l.repostIfDue()
+		if l.unsent() {
 			l.transmit()
 		}
 	}

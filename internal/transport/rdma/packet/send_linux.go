@@ -45,7 +45,8 @@ func (l *Link) busy(i int) bool {
 
 // hasRoom reports whether n more packets can be begun.
 func (l *Link) hasRoom(n int) bool {
-	if l.narrow = l.narrow && int32(l.acked-l.narrowUntil) < 0; int(l.sealed-l.acked)+n > window || l.narrow && int(l.sealed-l.acked)+n > narrowWindow {
+	l.narrow = l.narrow && int32(l.acked-l.narrowUntil) < 0
+	if int(l.sealed-l.acked)+n > window || l.narrow && int(l.sealed-l.acked)+n > narrowWindow {
 		return false
 	}
 	for i := range uint32(n) {
@@ -67,8 +68,10 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 		l.seal()
 	}
 	if l.filled == 0 {
-		if l.needs = (size + maxBody - 1) / maxBody; l.sealed-l.acked >= window/2 || !l.hasRoom(l.needs) {
-			if l.gather(); !l.hasRoom(l.needs) { // whoever only sends has not seen the peer's count
+		l.needs = (size + maxBody - 1) / maxBody
+		if l.sealed-l.acked >= window/2 || !l.hasRoom(l.needs) {
+			l.gather()
+			if !l.hasRoom(l.needs) { // whoever only sends has not seen the peer's count
 				l.transmit()
 				return transport.NoRoom
 			}
@@ -80,7 +83,8 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	for l.filled += wire.HeaderSize; ; p, l.filled = l.packet(l.sealed), headerSize {
 		n := min(len(payload), PacketSize-l.filled)
 		mem.Copy(p[l.filled:], payload[:n])
-		if l.filled, payload = l.filled+n, payload[n:]; len(payload) == 0 {
+		l.filled, payload = l.filled+n, payload[n:]
+		if len(payload) == 0 {
 			break
 		}
 		l.seal()
@@ -116,7 +120,8 @@ func (l *Link) postAlone(h wire.Header, payload []byte) transport.PostResult {
 	l.sealed++
 	if l.emit(i, l.sent, p, false) {
 		l.sent, l.queued = l.sent+1, 0
-		if m.Flush(false); m.Fault() == nil {
+		m.Flush(false)
+		if m.Fault() == nil {
 			return transport.Sent
 		}
 	}
@@ -206,7 +211,8 @@ func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
 	var m *member
 	switch {
 	case len(l.live) > 0:
-		if m = l.live[0]; len(p) == PacketSize {
+		m = l.live[0]
+		if len(p) == PacketSize {
 			l.turn++
 			m = l.live[l.turn/postBatch%len(l.live)]
 		}

@@ -52,11 +52,13 @@ func (l *Link) pushSide() {
 }
 
 func (l *Link) pollSide() bool {
-	if l.sinceSide = 0; l.sideFault != nil {
+	l.sinceSide = 0
+	if l.sideFault != nil {
 		return false
 	}
 	found, err := l.side.Poll((*sideSink)(l))
-	if l.sideFault = err; found {
+	l.sideFault = err
+	if found {
 		l.sinceSide = sideEvery // there may be more
 	}
 	if err != nil {
@@ -79,7 +81,8 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 		l.fail(l.rails[h.A], wire.OnPeer(string(payload[:min(len(payload), maxReason)])))
 	case h.Kind == asleep:
 		l.acknowledge(uint32(h.A))
-		if l.peerAsleep, l.stall.peerRuns = true, true; uint32(h.A) != l.sealed {
+		l.peerAsleep, l.stall.peerRuns = true, true
+		if uint32(h.A) != l.sealed {
 			l.ring()
 		}
 	case h.Kind == bell:

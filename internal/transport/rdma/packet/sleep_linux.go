@@ -43,7 +43,8 @@ type sleeper struct {
 }
 
 func (s *sleeper) openSleep(side int) (err error) {
-	if s.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	s.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		s.set = 0
 		return os.NewSyscallError("epoll_create1", err)
 	}
@@ -117,7 +118,8 @@ func (l *Link) Arm(room bool) transport.Interest {
 				"the path is down, or drops large packets because its MTU is too small", l.Timeout))
 			return 0
 		}
-		if l.fault = l.armPolled(room); l.fault != nil {
+		l.fault = l.armPolled(room)
+		if l.fault != nil {
 			return 0
 		}
 	}
@@ -149,7 +151,8 @@ func (l *Link) armPolled(room bool) (err error) {
 		return nil
 	}
 	if l.timer == 0 {
-		if l.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK); err != nil {
+		l.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
+		if err != nil {
 			l.timer = 0
 			return os.NewSyscallError("timerfd_create", err)
 		}
@@ -158,7 +161,8 @@ func (l *Link) armPolled(room bool) (err error) {
 		}
 	}
 	var when unix.ItimerSpec // setting it also clears an expiry
-	if l.napping = waits; waits {
+	l.napping = waits
+	if waits {
 		l.nap = min(max(l.nap+l.nap/4, firstNap), maxNap)
 		when.Value = unix.NsecToTimespec(int64(l.nap))
 	}

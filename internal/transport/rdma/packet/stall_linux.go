@@ -37,7 +37,8 @@ func (l *Link) stalled() bool {
 	case s.steps == stallSteps:
 		return true
 	case now-s.since >= l.Timeout/stallSteps:
-		if s.peerRuns, s.steps, s.since = false, s.steps+1, now; missing {
+		s.peerRuns, s.steps, s.since = false, s.steps+1, now
+		if missing {
 			l.sayAsleep()
 		}
 	}

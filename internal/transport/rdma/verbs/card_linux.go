@@ -94,7 +94,8 @@ func (c *card) Start(order *transport.RDMAOp) (int, error) {
 	j := c.newJob(order)
 	if order.Opcode == transport.OpRecv || order.Opcode == transport.OpSend {
 		// All or nothing, since the two sides' requests must pair off.
-		if j.err = j.holdRound(l); j.err != nil && order.Opcode == transport.OpRecv {
+		j.err = j.holdRound(l)
+		if j.err != nil && order.Opcode == transport.OpRecv {
 			defer c.freeJob(j)
 			return 0, j.err
 		}
@@ -177,7 +178,8 @@ func (c *card) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Remote
 	if e.GPU != nil {
 		// Only a read of the GPU's own memory shows that a write has got there, and nobody
 		// here would know when to flush.
-		if w.Keys[0] = onGPU; rights&wire.CanRead == 0 || !e.GPU.Ordered() {
+		w.Keys[0] = onGPU
+		if rights&wire.CanRead == 0 || !e.GPU.Ordered() {
 			rights, err = rights&^wire.CanWrite, transport.ErrGPUWrite
 		}
 	}

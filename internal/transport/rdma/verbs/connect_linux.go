@@ -86,10 +86,12 @@ type setup struct {
 
 func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 	x := &setup{Config: cfg, ctx: s.Context, talk: s.Tokens}
-	if x.mine, err = addresses(cfg, s.Local()); err != nil {
+	x.mine, err = addresses(cfg, s.Local())
+	if err != nil {
 		return nil, err
 	}
-	if x.link, err = packet.New(s); err != nil {
+	x.link, err = packet.New(s)
+	if err != nil {
 		return nil, err
 	}
 	if s.Dialled {
@@ -100,7 +102,8 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 	var reasons failures
 	var rails []*qpRail
 	for _, a := range x.attempts {
-		if a.fail(err); a.rail == nil {
+		a.fail(err)
+		if a.rail == nil {
 			x.link.PassOver(a.Address.String(), a.err)
 			reasons = append(reasons, fmt.Errorf("%v: %w", a.Address, a.err))
 		} else {
@@ -166,7 +169,8 @@ func (x *setup) answer() error {
 func (x *setup) begin(at address) *attempt {
 	a := &attempt{end: end{Address: at, PSN: rand.Uint32N(1 << 24)}}
 	var err error
-	if a.rail, err = newRail(at, x.link.Memory, x.Ordering); err == nil {
+	a.rail, err = newRail(at, x.link.Memory, x.Ordering)
+	if err == nil {
 		a.QP = a.rail.qp.Number
 	}
 	a.fail(err)
@@ -222,7 +226,8 @@ func (x *setup) greet() error {
 			if err == nil && a.rail.completed == 0 && late {
 				err = errors.New("a packet to the peer's device got no answer: there may be no route between the two addresses")
 			}
-			if a.fail(err); a.rail != nil && a.rail.completed == 0 {
+			a.fail(err)
+			if a.rail != nil && a.rail.completed == 0 {
 				time.Sleep(50 * time.Microsecond)
 			}
 		}

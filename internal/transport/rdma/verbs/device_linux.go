@@ -56,7 +56,8 @@ func openDevice(name string) (*device, error) {
 func (d *device) release() {
 	opened.Lock()
 	defer opened.Unlock()
-	if d.users--; d.users == 0 {
+	d.users--
+	if d.users == 0 {
 		opened.devices = slices.DeleteFunc(opened.devices, func(other *device) bool { return other == d })
 		d.pins.Close()
 		d.Close()
@@ -119,7 +120,8 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 			continue
 		}
 		found, err := addressesOf(info, cfg, local)
-		if all = append(all, found...); err != nil {
+		all = append(all, found...)
+		if err != nil {
 			reasons = append(reasons, fmt.Errorf("%s: %w", info.Name, err))
 		}
 	}

@@ -35,7 +35,8 @@ func FuzzText(f *testing.F) {
 
 func checkDevice(t *testing.T, text string) {
 	d, err := ParseDevice(text)
-	if testtext.Printable(t, err); err != nil {
+	testtext.Printable(t, err)
+	if err != nil {
 		return
 	}
 	again, err := ParseDevice(strings.ReplaceAll(fmt.Sprintf("%s:%d:%d", d.Name, d.Port, d.GIDIndex), ":-1", ""))
@@ -51,7 +52,8 @@ func checkToken(t *testing.T, text []byte) {
 		{Device: "b", Port: 1, GID: netip.MustParseAddr("fe80::3"), Kind: infiniBand, Prefix: 64, Rate: 400, Dialled: true},
 	}}
 	offer, err := x.hear()
-	if testtext.Printable(t, err); err != nil {
+	testtext.Printable(t, err)
+	if err != nil {
 		return
 	}
 	chosen, used := choose(x.mine, offer.Addresses, offer.Rails), map[string]bool{}

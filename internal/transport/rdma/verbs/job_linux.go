@@ -51,7 +51,8 @@ type job struct {
 type queue struct{ first, last *job }
 
 func (q *queue) push(j *job) {
-	if j.next = nil; q.first == nil {
+	j.next = nil
+	if q.first == nil {
 		q.first = j
 	} else {
 		q.last.next = j
@@ -100,7 +101,8 @@ func (l *lane) advance() {
 		for _, g := range l.legs {
 			g.signal()
 		}
-		if j.allPosted = true; j.pending == 0 {
+		j.allPosted = true
+		if j.pending == 0 {
 			l.end(j)
 		}
 	}
@@ -153,7 +155,8 @@ func (j *job) holdRound(l *lane) (err error) {
 		}
 	}
 	for i, g := range l.legs {
-		if j.round[i], err = j.hold(g, j.Local); err != nil {
+		j.round[i], err = j.hold(g, j.Local)
+		if err != nil {
 			j.releaseRound()
 			return err
 		}
@@ -195,7 +198,8 @@ func (l *lane) postAtomic(j *job) bool {
 	}
 	base, key := keyOn(j.Keys, g.rail)
 	wr := g.queueBounced(flight{job: j, size: 8}, 0)
-	if wr.Remote = base + uint64(j.Offset); j.Atomic.Op == mem.Add {
+	wr.Remote = base + uint64(j.Offset)
+	if j.Atomic.Op == mem.Add {
 		wr.SetAdd(key, j.Atomic.Value)
 	} else {
 		wr.SetCompareSwap(key, j.Atomic.Compare, j.Atomic.Value)
@@ -214,7 +218,8 @@ func (j *job) piece(most int) (local mem.Buffer, remote uint64) {
 		}
 		span = j.Spans[j.span]
 	}
-	if most = min(most, int(span.Len)-j.inSpan); j.Local.IsCUDA() {
+	most = min(most, int(span.Len)-j.inSpan)
+	if j.Local.IsCUDA() {
 		local = j.Local.Part(&j.cursor, j.offset, most)
 	} else {
 		p := j.Local.At(&j.cursor, j.offset)
@@ -245,7 +250,8 @@ func (l *lane) postAccess(j *job) bool {
 		}
 		base, key := keyOn(j.Keys, g.rail)
 		wr.Remote = base + remote
-		if wr.SetKey(key); j.Opcode == transport.OpWrite {
+		wr.SetKey(key)
+		if j.Opcode == transport.OpWrite {
 			j.unproven, j.lastWritten[j.leg] = j.unproven|1<<j.leg, remote+uint64(n)-1
 		}
 		j.offset, j.inSpan, j.onLeg = j.offset+n, j.inSpan+n, j.onLeg+n
@@ -255,7 +261,8 @@ func (l *lane) postAccess(j *job) bool {
 
 // queuePiece queues the first n bytes of local, or else sets j.err.
 func (j *job) queuePiece(g *leg, local mem.Buffer, opcode int32) (wr *ibverbs.SendWR, n int) {
-	if n = local.Len(); n == 0 {
+	n = local.Len()
+	if n == 0 {
 		j.err = errShortened
 		return nil, 0
 	}

@@ -108,7 +108,8 @@ func (l *lane) open() {
 		if r == nil || l.purpose == forAtomics && l.legs != nil {
 			continue
 		}
-		if l.refusal = l.addLeg(r); l.refusal != nil {
+		l.refusal = l.addLeg(r)
+		if l.refusal != nil {
 			break
 		}
 	}
@@ -130,7 +131,8 @@ func (l *lane) hearOpener(n laneNews) {
 	if n.Epoch == l.epoch {
 		return
 	}
-	if l.epoch, l.refusal = n.Epoch, nil; len(n.Legs) == 0 {
+	l.epoch, l.refusal = n.Epoch, nil
+	if len(n.Legs) == 0 {
 		return
 	}
 	l.card.hasNews = true
@@ -142,7 +144,8 @@ func (l *lane) hearOpener(n laneNews) {
 				err = l.addLeg(l.card.rails[i])
 			}
 		}
-		if l.refuse(err); err != nil {
+		l.refuse(err)
+		if err != nil {
 			return
 		}
 	}
@@ -170,7 +173,8 @@ func (l *lane) connect(theirs []legEnd) error {
 	}
 	l.part = wire.MaxRound
 	for i, g := range l.legs {
-		if l.part = min(l.part, g.end.MaxMessage, theirs[i].MaxMessage); l.part < minPart {
+		l.part = min(l.part, g.end.MaxMessage, theirs[i].MaxMessage)
+		if l.part < minPart {
 			return fmt.Errorf("a device's messages have at most %d bytes, and %d are needed", l.part, minPart)
 		}
 		if err := g.connect(theirs[i]); err != nil {
@@ -203,7 +207,8 @@ func (l *lane) close(why error) {
 	}
 	for len(l.jobs) > 0 {
 		j := l.jobs[0]
-		if j.err = why; j.Opcode == transport.OpAtomic && j.pending > 0 && !l.refused {
+		j.err = why
+		if j.Opcode == transport.OpAtomic && j.pending > 0 && !l.refused {
 			j.err = fmt.Errorf("%w: %w", transport.ErrUnknown, why)
 		}
 		l.end(j)

@@ -8,7 +8,8 @@ func TestLaneThatClosesBeforeItsNewsStirsTheCard(t *testing.T) {
 	c := newCard(Config{}, []*qpRail{r})
 	l := &c.opened[forMessages]
 	l.epoch, l.legs = 1, []*leg{{lane: l, rail: r}}
-	if c.lose(r); !c.HasCompletions() {
+	c.lose(r)
+	if !c.HasCompletions() {
 		t.Fatal("the card is at rest")
 	}
 }

@@ -102,7 +102,8 @@ func (l *lane) addLeg(r *qpRail) (err error) {
 		g.bounce, err = d.newBlock(bounce, ibverbs.LocalWrite)
 	}
 	if err == nil && posts {
-		if g.mapping, err = headroom.MapPrivate(ffi.Size[legRequests]()); err == nil {
+		g.mapping, err = headroom.MapPrivate(ffi.Size[legRequests]())
+		if err == nil {
 			g.legRequests, g.flights = ffi.Place[legRequests](g.mapping), new([legDepth]flight)
 		}
 	}
@@ -128,7 +129,8 @@ func (g *leg) connect(theirs legEnd) error {
 	route.Number, route.SendPSN, route.RecvPSN = theirs.QP, g.end.PSN, theirs.PSN
 	route.ReadsIn = min(g.end.Reads, theirs.Reads)
 	route.ReadsOut = route.ReadsIn
-	if g.theirs = theirs; route.ReadsIn == 0 && g.lane.purpose != forMessages {
+	g.theirs = theirs
+	if route.ReadsIn == 0 && g.lane.purpose != forMessages {
 		return errors.New("a device cannot read another's memory")
 	}
 	return g.qp.Connect(route)
@@ -184,7 +186,8 @@ func (g *leg) flush() error {
 	}
 	g.signal()
 	first := &g.requests[g.flushed%legDepth]
-	if g.flushed = g.posted; g.receives() {
+	g.flushed = g.posted
+	if g.receives() {
 		return g.rail.call.ReceiveOn(g.qp, ffi.At[ibverbs.RecvWR](ffi.Address(first)))
 	}
 	return g.rail.call.Send(g.qp, first)
@@ -202,7 +205,8 @@ func (c *card) complete(r *qpRail, done *ibverbs.Completion) {
 	if g == nil || g.id|uint64(number) != done.ID || l.broken != nil {
 		return
 	}
-	if c.stirred = true; done.Status != 0 {
+	c.stirred = true
+	if done.Status != 0 {
 		l.broken, l.refused = errors.New(done.Status.String()), done.Status == ibverbs.AccessRefused && number == g.completed
 		return
 	}
@@ -218,7 +222,8 @@ func (c *card) complete(r *qpRail, done *ibverbs.Completion) {
 		}
 		f.pin.Release()
 		l.flying -= f.size
-		if f.job.pending--; f.job.pending == 0 && f.job.allPosted {
+		f.job.pending--
+		if f.job.pending == 0 && f.job.allPosted {
 			l.end(f.job)
 		}
 		*f = flight{}
@@ -231,7 +236,8 @@ func (g *leg) close() {
 		g.flights[g.completed%legDepth].pin.Release()
 	}
 	g.bounce.free()
-	if g.landing.free(); g.mapping != nil {
+	g.landing.free()
+	if g.mapping != nil {
 		headroom.Unmap(g.mapping)
 	}
 }

@@ -43,14 +43,16 @@ func (d *device) join(r *qpRail) (err error) {
 	}
 	if i < 0 {
 		p := new(pool)
-		if p.srq, err = shedding(func() (ibverbs.SRQ, error) { return d.NewSRQ(poolRails * packet.Buffers) }); err != nil {
+		p.srq, err = shedding(func() (ibverbs.SRQ, error) { return d.NewSRQ(poolRails * packet.Buffers) })
+		if err != nil {
 			return err
 		}
 		i, d.pools = len(d.pools), append(d.pools, p)
 	}
 	p := d.pools[i]
 	r.pool = p
-	if p.users++; p.spare < packet.Buffers {
+	p.users++
+	if p.spare < packet.Buffers {
 		if err := d.grow(p, r); err != nil {
 			return err
 		}
@@ -69,7 +71,8 @@ func (d *device) grow(p *pool, r *qpRail) error {
 		r.Repost(p.size*packet.Buffers + i)
 	}
 	p.size++
-	if r.Flush(true); r.fault == nil {
+	r.Flush(true)
+	if r.fault == nil {
 		p.spare += packet.Buffers
 	}
 	return r.fault
@@ -80,7 +83,8 @@ func (d *device) leave(r *qpRail) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	p := r.pool
-	if p.spare, p.users = p.spare+r.quota, p.users-1; p.users > 0 {
+	p.spare, p.users = p.spare+r.quota, p.users-1
+	if p.users > 0 {
 		return
 	}
 	p.srq.Close()

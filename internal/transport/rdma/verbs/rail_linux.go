@@ -85,7 +85,8 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 		return nil, err
 	}
 	r = &qpRail{at: at, held: make([]int, 0, packet.Buffers)}
-	if r.device, err = openDevice(at.Device); err != nil {
+	r.device, err = openDevice(at.Device)
+	if err != nil {
 		return nil, err
 	}
 	if err = r.open(memory); err == nil {
@@ -100,12 +101,14 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 
 func (r *qpRail) open(memory []byte) (err error) {
 	d := r.device
-	if r.mapping, err = headroom.MapPrivate(ffi.Size[requests]()); err != nil {
+	r.mapping, err = headroom.MapPrivate(ffi.Size[requests]())
+	if err != nil {
 		return err
 	}
 	r.requests = ffi.Place[requests](r.mapping)
 	r.call = d.Caller(&r.scratch)
-	if r.memory, err = d.registerOwn(memory, 0); err != nil {
+	r.memory, err = d.registerOwn(memory, 0)
+	if err != nil {
 		return err
 	}
 	if err := d.join(r); err != nil {
@@ -113,13 +116,16 @@ func (r *qpRail) open(memory []byte) (err error) {
 	}
 	// A peer that ignores its credit can take every buffer of the pool.
 	const completions = sendDepth + poolRails*packet.Buffers + legCompletions
-	if r.cq, err = shedding(func() (ibverbs.CQ, error) { return d.NewCQ(completions) }); err != nil {
+	r.cq, err = shedding(func() (ibverbs.CQ, error) { return d.NewCQ(completions) })
+	if err != nil {
 		return err
 	}
-	if r.qp, err = d.newQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}); err != nil {
+	r.qp, err = d.newQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline})
+	if err != nil {
 		return err
 	}
-	if r.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+	r.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
 		return os.NewSyscallError("eventfd", err)
 	}
 	r.fds = []int{r.cq.Fd, d.EventFd(), r.alarm}
@@ -137,7 +143,8 @@ func (r *qpRail) relax(ordering Ordering) error {
 	}
 	b, err := r.device.newBlock(1, ibverbs.LocalWrite|ibverbs.Relaxed)
 	b.free()
-	if r.relaxed = err == nil; err != nil && ordering == Relaxed {
+	r.relaxed = err == nil
+	if err != nil && ordering == Relaxed {
 		return fmt.Errorf("relaxed ordering is required, and the device refuses it: %w", err)
 	}
 	return nil
@@ -241,9 +248,12 @@ func (r *qpRail) poll(into []packet.Packet) []packet.Packet {
 			}
 			if c.ID&sendID != 0 {
 				r.completed = c.ID &^ sendID
-			} else if r.held = append(r.held, int(c.ID)); c.Status == 0 {
-				buffer, _ := r.pool.buffer(int(c.ID))
-				into = append(into, packet.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
+			} else {
+				r.held = append(r.held, int(c.ID))
+				if c.Status == 0 {
+					buffer, _ := r.pool.buffer(int(c.ID))
+					into = append(into, packet.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
+				}
 			}
 		}
 		if len(completions) < pollBatch {
@@ -299,13 +309,15 @@ func (r *qpRail) Close() {
 		d.mu.Unlock()
 		r.qp.Close()
 	}
-	if r.cq.Close(); r.alarm > 0 {
+	r.cq.Close()
+	if r.alarm > 0 {
 		sys.Close(r.alarm)
 	}
 	if r.pool != nil {
 		d.leave(r)
 	}
-	if r.memory.Close(); r.mapping != nil {
+	r.memory.Close()
+	if r.mapping != nil {
 		headroom.Unmap(r.mapping)
 	}
 	d.release()
@@ -317,7 +329,8 @@ func (r *qpRail) drain() {
 	for began, stopped := sys.Now(), r.qp.Stop() == nil; stopped && r.device.takeEvents() && !r.lastReceive.Load() && sys.Now()-began < lastReceiveWait; {
 		sys.Nap(lastReceiveWait / 20)
 	}
-	if r.poll(nil); !r.lastReceive.Load() {
+	r.poll(nil)
+	if !r.lastReceive.Load() {
 		r.quota-- // a packet that was half received may keep its buffer
 	}
 	for len(r.held) > 0 {

@@ -23,10 +23,12 @@ type block struct {
 }
 
 func (d *device) newBlock(size int, access ibverbs.Access) (b block, err error) {
-	if b.bytes, err = headroom.MapPrivate(size); err != nil {
+	b.bytes, err = headroom.MapPrivate(size)
+	if err != nil {
 		return block{}, err
 	}
-	if b.Memory, err = d.registerOwn(b.bytes, access); err != nil {
+	b.Memory, err = d.registerOwn(b.bytes, access)
+	if err != nil {
 		headroom.Unmap(b.bytes)
 		return block{}, err
 	}
@@ -79,14 +81,18 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err 
 			access |= f.flag
 		}
 	}
-	if k.Base = uint64(r.Address); a.Remote != 0 {
+	k.Base = uint64(r.Address)
+	if a.Remote != 0 {
 		k.Base = secretBase(r.Address)
 	}
 	var m ibverbs.Memory
 	if r.GPU != nil {
 		m, err = d.registerGPU(r, k.Base, access)
-	} else if m, err = d.registerHost(r.Address, r.Size, k.Base, access); err != nil {
-		err = ibverbs.Explain(err, "the memory", r.Size)
+	} else {
+		m, err = d.registerHost(r.Address, r.Size, k.Base, access)
+		if err != nil {
+			err = ibverbs.Explain(err, "the memory", r.Size)
+		}
 	}
 	if err != nil {
 		return k, fmt.Errorf("%s cannot register the memory: %w", d.name, err)
@@ -111,14 +117,16 @@ func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access
 	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)
 	if byFile == nil {
 		m, byFile = d.RegisterDMABuf(fd, offset, r.Size, base, access)
-		if sys.Close(fd); byFile == nil {
+		sys.Close(fd)
+		if byFile == nil {
 			return m, nil
 		}
 		byFile = fmt.Errorf("the device or its driver takes none: %w", byFile)
 	}
 	// Without the module, the kernel takes the addresses for the host's. For reading alone it
 	// may then force its way in, and the device would send zeros.
-	if m, err = d.Register(r.Address, r.Size, base, access|ibverbs.LocalWrite); err == nil {
+	m, err = d.Register(r.Address, r.Size, base, access|ibverbs.LocalWrite)
+	if err == nil {
 		return m, nil
 	}
 	if _, missing := os.Stat("/sys/module/nvidia_peermem"); missing != nil {

@@ -15,7 +15,8 @@ func host(text string) (all []address) {
 		name, rest, _ := strings.Cut(strings.TrimSuffix(field, "*"), "=")
 		prefix := netip.MustParsePrefix(rest)
 		a := address{Device: name[:1], Port: 1, GID: netip.AddrFrom16(prefix.Addr().As16()), Prefix: prefix.Bits(), Dialled: strings.HasSuffix(field, "*")}
-		if a.Rate = 200; a.Device == "s" {
+		a.Rate = 200
+		if a.Device == "s" {
 			a.Rate = 100
 		}
 		switch {
