@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs UCX and Weft in alternation, one process on each of two CPUs, and prints
-# Weft's speed over UCX's as a Markdown table. docs/performance.md has the method.
+# Weft's speed over UCX's as a Markdown table. docs/reference/performance.md has the method.
 #
 #   UCX_PREFIX=DIR bench/ucx.sh [PATTERN]
 #

@@ -238,7 +238,7 @@ func memoryInUse() int {
 	return int(m.HeapAlloc + m.StackInuse)
 }
 
-// The times are virtual, so they count steps. It logs the figures that docs/performance.md has.
+// The times are virtual, so they count steps. It logs the figures that docs/reference/performance.md has.
 func TestALargeSimulatedJob(t *testing.T) {
 	size, before := *simRanks, memoryInUse()
 	steps := bits.Len(uint(size - 1))

@@ -72,7 +72,7 @@ if [ "$mode" != 'update --force' ]; then
 	changes api -incompatible >"$work/broken"
 	if [ -s "$work/broken" ]; then
 		cat "$work/broken" >&2
-		echo "These changes can break a program that is written against api/. See docs/releasing.md." >&2
+		echo "These changes can break a program that is written against api/. See docs/dev/releasing.md." >&2
 		exit 1
 	fi
 fi

@@ -16,7 +16,7 @@ cd "$(dirname "$0")/.."
 time=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct)}
 
 # With cgo, the binary would need a glibc as new as this machine's. Without, it names
-# no version of it. docs/releasing.md says what that costs.
+# no version of it. docs/dev/releasing.md says what that costs.
 export CGO_ENABLED=0 GOOS=linux GOAMD64=v1 GOARM64=v8.0 GOWORK=off GOFLAGS='-trimpath -buildvcs=false' LC_ALL=C
 unset GOEXPERIMENT GOFIPS140 GZIP TAR_OPTIONS
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the working tree in each way that the README and docs/releasing.md give,
+# Installs the working tree in each way that the README and docs/dev/releasing.md give,
 # outside the checkout, and runs what it installed. It needs an amd64 machine, and
 # Debian's qemu-user and libc6-arm64-cross.
 set -euo pipefail
@@ -52,7 +52,7 @@ for arch in amd64 arm64; do
 	mkdir $arch
 	tar -xzf first/weft-$version-linux-$arch.tar.gz --strip-components 1 -C $arch
 	ls $arch/bin/{ucx_perftest,ib_{send,write,read,atomic}_{bw,lat}} \
-		$arch/share/doc/weft/{LICENSE,docs/releasing.md,licences/{go,github.com/ebitengine/purego}/LICENSE} >/dev/null
+		$arch/share/doc/weft/{LICENSE,docs/dev/releasing.md,licences/{go,github.com/ebitengine/purego}/LICENSE} >/dev/null
 	if readelf --dyn-syms -W $arch/bin/weft | grep @GLIBC >&2; then
 		echo "$0: the $arch binary depends on a version of glibc" >&2
 		exit 1

@@ -8,14 +8,14 @@ import (
 )
 
 func TestThePlotShowsTheManualsTables(t *testing.T) {
-	page, err1 := os.ReadFile("../../docs/performance.md")
-	plot, err2 := os.ReadFile("../../docs/ratios.svg")
+	page, err1 := os.ReadFile("../../docs/reference/performance.md")
+	plot, err2 := os.ReadFile("../../docs/reference/ratios.svg")
 	tables, err3 := parse(string(page))
 	if err := errors.Join(err1, err2, err3); err != nil {
 		t.Fatal(err)
 	}
 	if draw(tables) != string(plot) {
-		t.Error("the plot is out of date: go run ./bench/plot <docs/performance.md >docs/ratios.svg")
+		t.Error("the plot is out of date: go run ./bench/plot <docs/reference/performance.md >docs/reference/ratios.svg")
 	}
 }
 

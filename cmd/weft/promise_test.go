@@ -49,7 +49,7 @@ func TestFlagsAndVariablesAreKept(t *testing.T) {
 	for line := range strings.Lines(string(kept)) {
 		line = strings.TrimSpace(line)
 		if !slices.Contains(now, line) && record != "update --force" {
-			t.Errorf("%q is gone; see docs/releasing.md", line)
+			t.Errorf("%q is gone; see docs/dev/releasing.md", line)
 		}
 	}
 	if record != "" && !t.Failed() {

@@ -1,5 +1,5 @@
 // Package wire defines what Weft's peers say to each other: frames on a link,
-// and records in the handshake. docs/protocol.md describes both.
+// and records in the handshake. docs/dev/protocol.md describes both.
 package wire
 
 import "encoding/binary"

@@ -10,7 +10,7 @@ import (
 	"testing"
 )
 
-// This side opens records as docs/protocol.md says, with none of the package's constants.
+// This side opens records as docs/dev/protocol.md says, with none of the package's constants.
 func TestRecordsAndTheRenewalOfKeysAreFixed(t *testing.T) {
 	const perKey = 4
 	c := must(New(sharedSecret, nil))

@@ -9,7 +9,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This side proves the secret as docs/protocol.md says, with none of the package's constants.
+// This side proves the secret as docs/dev/protocol.md says, with none of the package's constants.
 func TestProofIsFixed(t *testing.T) {
 	near, far := connected(t)
 	answered := start(func() (*Session, error) { return must(New(sharedSecret, nil)).Answer(t.Context(), far) })
