@@ -8,6 +8,7 @@ linters:
     - exhaustive
     - gocritic
     - intrange
+    - lll
     - misspell
     - nilerr
     - nilnil
@@ -26,6 +27,11 @@ linters:
         - (*github.com/weftcomm/weft.Listener).Close
     exhaustive:
       default-signifies-exhaustive: true
+    gocritic:
+      enabled-checks:
+        - initClause # No call or increment hides in the header of an if or a switch.
+    lll:
+      line-length: 120
     nolintlint:
       require-explanation: true
       require-specific: true
