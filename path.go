@@ -7,11 +7,7 @@ import (
 	"strings"
 
 	"github.com/weftcomm/weft/internal/connect/handshake"
-	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
-	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
-	"github.com/weftcomm/weft/internal/transport/shm"
-	"github.com/weftcomm/weft/internal/transport/tcp"
+	"github.com/weftcomm/weft/internal/transport/providers"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -77,14 +73,6 @@ func (p Path) String() string {
 	return b.String()
 }
 
-// providers lists every transport, best first.
-func providers(cfg Config) []transport.Provider {
-	rdma := verbs.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout, Ordering: verbs.Ordering(cfg.RelaxedOrdering), DeviceAtomics: cfg.DeviceAtomics}
-	local := shm.Provider()
-	local.Private = true // its data stays with one user on one host
-	return []transport.Provider{local, verbs.Provider(rdma), ofi.Provider(cfg.RailTimeout), tcp.Provider()}
-}
-
 // Transports tries each transport on this host, as Open would with cfg, and
 // lists them best first. Whether a peer shares one is settled when it connects.
 func Transports(cfg Config) ([]Transport, error) {
@@ -111,7 +99,11 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	}
 	var names []string
 	var choices []handshake.Choice
-	for _, p := range providers(cfg) {
+	all := providers.List(providers.Config{
+		Devices: cfg.Devices, Rails: cfg.Rails, RailTimeout: cfg.RailTimeout,
+		RelaxedOrdering: cfg.RelaxedOrdering, DeviceAtomics: cfg.DeviceAtomics,
+	})
+	for _, p := range all {
 		c := handshake.Choice{Provider: p}
 		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
 			c.Missing = "it is not listed in " + source
@@ -124,7 +116,8 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	}
 	for _, name := range permitted {
 		if !slices.Contains(names, name) {
-			return nil, fmt.Errorf("%s names the unknown transport %q; the transports are %s", source, name, strings.Join(names, ", "))
+			known := strings.Join(names, ", ")
+			return nil, fmt.Errorf("%s names the unknown transport %q; the transports are %s", source, name, known)
 		}
 	}
 	return choices, nil
@@ -146,5 +139,6 @@ func requireOne(choices []handshake.Choice) error {
 
 // uses reports whether an endpoint of this node could have that transport.
 func (n *Node) uses(transport string) bool {
-	return slices.ContainsFunc(n.side.Choices, func(c handshake.Choice) bool { return c.Name == transport && c.Missing == "" })
+	usable := func(c handshake.Choice) bool { return c.Name == transport && c.Missing == "" }
+	return slices.ContainsFunc(n.side.Choices, usable)
 }

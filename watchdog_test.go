@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
 type logEntry struct {
@@ -26,12 +27,12 @@ func (l logLines) Write(p []byte) (int, error) {
 	return len(p), err
 }
 
-func (r *rig) watched(limit time.Duration) (*weft.Node, func() logEntry, logLines) {
+func openWatched(r *rig.Rig, limit time.Duration) (*weft.Node, func() logEntry, logLines) {
 	lines := make(logLines, 1000)
-	return r.open(weft.Config{Watchdog: limit, Logger: slog.New(slog.NewJSONHandler(lines, nil))}), func() (e logEntry) {
+	return r.Open(weft.Config{Watchdog: limit, Logger: slog.New(slog.NewJSONHandler(lines, nil))}), func() (e logEntry) {
 		select {
 		case e = <-lines:
-		case <-r.ctx.Done():
+		case <-r.Ctx.Done():
 			r.Fatal("nothing was logged")
 		}
 		return e
@@ -40,20 +41,20 @@ func (r *rig) watched(limit time.Duration) (*weft.Node, func() logEntry, logLine
 
 func TestWatchdogLogsWhatIsStuckEachTimeItsAgeDoubles(t *testing.T) {
 	const limit = 200 * time.Millisecond
-	r := newRig(t, realPaths()[0])
-	node, next, lines := r.watched(limit)
-	a, b := r.join(r.open(weft.Config{}), node)
-	r.send(a, 8, 0, 8)
-	r.ok(a.Flush(r.ctx))
-	rx := r.startRecv(b, weft.Match{Tag: 7}, 8)
+	r := rig.New(t, rig.RealPaths()[0])
+	node, next, lines := openWatched(r, limit)
+	a, b := r.Join(r.Open(weft.Config{}), node)
+	r.Send(a, 8, 0, 8)
+	r.OK(a.Flush(r.Ctx))
+	rx := r.StartRecv(b, weft.Match{Tag: 7}, 8)
 	for least := limit; least <= 4*limit; least *= 2 {
 		e := next()
 		if e.Level != "WARN" || e.What != "receive for tag 7" || e.Peer != b.String() || !strings.Contains(e.Why, "carries tag 8") || e.Age < least {
 			t.Fatalf("got %+v, want an age from %v", e, least)
 		}
 	}
-	r.send(a, 7, 1, 8)
-	r.got(rx, 1, 8)
+	r.Send(a, 7, 1, 8)
+	r.Got(rx, 1, 8)
 	time.Sleep(limit) // a look may be under way
 	for len(lines) > 0 {
 		next()
@@ -65,10 +66,10 @@ func TestWatchdogLogsWhatIsStuckEachTimeItsAgeDoubles(t *testing.T) {
 }
 
 func TestWatchdogLogsAFewOfMany(t *testing.T) {
-	r := newRig(t, realPaths()[0])
-	node, next, _ := r.watched(500 * time.Millisecond)
+	r := rig.New(t, rig.RealPaths()[0])
+	node, next, _ := openWatched(r, 500*time.Millisecond)
 	for range 200 {
-		r.startRecv(node, anyTag, 8)
+		r.StartRecv(node, rig.AnyTag, 8)
 	}
 	lines := 0
 	for e := next(); e.Count == 0; e = next() {
@@ -80,9 +81,9 @@ func TestWatchdogLogsAFewOfMany(t *testing.T) {
 }
 
 func TestWatchdogSaysThatTheLockIsStuck(t *testing.T) {
-	slow(t)
-	r := newRig(t, realPaths()[0])
-	node, next, _ := r.watched(100 * time.Millisecond)
+	rig.Slow(t)
+	r := rig.New(t, rig.RealPaths()[0])
+	node, next, _ := openWatched(r, 100*time.Millisecond)
 	defer node.Seize()()
 	if e := next(); !strings.Contains(e.Msg, "cannot look") {
 		t.Fatalf("%+v", e)

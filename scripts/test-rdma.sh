@@ -12,7 +12,7 @@ trap 'rm -rf "$dir"' EXIT
 go test -c -o "$dir/weft.test" .
 go test -c -o "$dir/command.test" ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/testing/gputest/testdata/libcuda.c
-cc -shared -fPIC -o "$dir/card.so" testdata/card.c -Wl,--no-as-needed -libverbs
+cc -shared -fPIC -o "$dir/card.so" test/rdma/testdata/card.c -Wl,--no-as-needed -libverbs
 
 # These use no path, or name their own.
 others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'

@@ -3,7 +3,6 @@ package faults
 import (
 	"flag"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -17,11 +16,7 @@ var (
 
 func TestMain(m *testing.M) {
 	testproc.Serve(map[string]func([]string) error{peerRole: playPeer})
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "WEFT_") && !strings.HasPrefix(name, "WEFT_TEST_") {
-			_ = os.Unsetenv(name)
-		}
-	}
+	testproc.ClearSettings()
 	os.Exit(m.Run())
 }
 

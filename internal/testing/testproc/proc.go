@@ -212,3 +212,13 @@ func Sum(tb testing.TB, pattern, field string) (sum int) {
 	}
 	return sum
 }
+
+// ClearSettings removes Weft's settings from the environment, so that the user's do not reach the tests.
+func ClearSettings() {
+	for _, entry := range os.Environ() {
+		name, _, _ := strings.Cut(entry, "=")
+		if strings.HasPrefix(name, "WEFT_") && !strings.HasPrefix(name, "WEFT_TEST_") {
+			_ = os.Unsetenv(name)
+		}
+	}
+}

@@ -33,7 +33,12 @@ var passing sync.Mutex
 
 // Provider returns the transport.
 func Provider() transport.Provider {
-	return transport.Provider{Name: "shm", Probe: func() error { return headroom.Probe(probe) }, Connect: connect}
+	return transport.Provider{
+		Name:    "shm",
+		Private: true, // Its data stays with one user on one host.
+		Probe:   func() error { return headroom.Probe(probe) },
+		Connect: connect,
+	}
 }
 
 func probe() error {

@@ -10,7 +10,7 @@ import (
 
 // Provider returns a transport that says why it is missing.
 func Provider() transport.Provider {
-	return transport.Provider{Name: "shm", Probe: func() error {
+	return transport.Provider{Name: "shm", Private: true, Probe: func() error {
 		return errors.New("it needs Linux, for sealed memfd files")
 	}}
 }

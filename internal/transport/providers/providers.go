@@ -1,0 +1,40 @@
+// Package providers lists the transports that a node can use.
+//
+// A new transport is a package that returns a [transport.Provider], and one entry in [List].
+package providers
+
+import (
+	"time"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
+	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
+	"github.com/weftcomm/weft/internal/transport/shm"
+	"github.com/weftcomm/weft/internal/transport/tcp"
+)
+
+// Config has the fields of weft.Config that concern a transport.
+type Config struct {
+	Devices         []string
+	Rails           int
+	RailTimeout     time.Duration
+	RelaxedOrdering string
+	DeviceAtomics   bool
+}
+
+// List returns every transport, best first. The handshake takes the first that works on both sides.
+// It is a variable so that tests can add a transport or wrap one.
+var List = func(cfg Config) []transport.Provider {
+	return []transport.Provider{
+		shm.Provider(),
+		verbs.Provider(verbs.Config{
+			Devices:       cfg.Devices,
+			Rails:         cfg.Rails,
+			Timeout:       cfg.RailTimeout,
+			Ordering:      verbs.Ordering(cfg.RelaxedOrdering),
+			DeviceAtomics: cfg.DeviceAtomics,
+		}),
+		ofi.Provider(cfg.RailTimeout),
+		tcp.Provider(),
+	}
+}

@@ -1,0 +1,9 @@
+package host
+
+import (
+	"testing"
+
+	"github.com/weftcomm/weft/internal/testing/rig"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }

@@ -1,0 +1,144 @@
+package rdma
+
+import (
+	"errors"
+	"os"
+	"runtime"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/testing/rig"
+)
+
+// These tests need soft-RoCE with testdata/card.c laid over it.
+
+func onCard(t *testing.T, features string) *rig.Rig {
+	t.Helper()
+	r := inVM(t)
+	if os.Getenv("WEFT_TEST_LIBIBVERBS") == "" {
+		t.Skip("it runs in scripts/test-rdma.sh")
+	}
+	t.Setenv("WEFT_TEST_CARD", features)
+	return r
+}
+
+func TestCardRelaxesItsOrderingAsItIsTold(t *testing.T) {
+	for _, c := range []struct{ mode, features, want string }{
+		{"auto", "relaxed", "relaxed"}, {"on", "relaxed", "relaxed"}, {"off", "relaxed", "strict"}, {"auto", "none", "strict"},
+	} {
+		t.Run(c.mode+" with "+c.features, func(t *testing.T) {
+			r := onCard(t, c.features)
+			library, err := ffi.Open(os.Getenv("WEFT_TEST_LIBIBVERBS"))
+			r.OK(err)
+			before := library.Find("card_relaxed").Call()
+			owner := r.Open(weft.Config{RelaxedOrdering: c.mode})
+			a, b := r.Join(r.Open(weft.Config{RelaxedOrdering: "off"}), owner)
+			r.Is(errors.New(b.Path().String()), nil, c.want+" ordering")
+			region := r.Region(owner, true, 8+rig.Large, rig.AllRights)
+			sent := rig.Async(func() error {
+				return r.Attach(a, region.Key()).PutSignal(r.Ctx, 8, weft.Bytes(rig.Payload(1, rig.Large)), weft.Signal{Value: 1})
+			})
+			_, err = region.WaitUntil(r.Ctx, 0, weft.Condition{Is: weft.NotEqual})
+			r.Same("the data at its signal", region.Bytes()[8:], rig.Payload(1, rig.Large))
+			r.OK(errors.Join(err, <-sent))
+			requireCounts(r, a, 0, 1)
+			if (library.Find("card_relaxed").Call() != before) != (c.want == "relaxed") {
+				r.Fatal("the region was not registered as ", c.want)
+			}
+		})
+	}
+	r := onCard(t, "none")
+	_, err := r.Open(weft.Config{RelaxedOrdering: "on"}).Dial(r.Ctx, r.Listen(r.Open(weft.Config{})).Addr().String())
+	r.Is(err, errors.ErrUnsupported, "relaxed ordering is required, and the device refuses it")
+}
+
+func TestCardDoesTheAtomicsThatItSharesWithTheProcessor(t *testing.T) {
+	x := rig.NewAccess(onCard(t, "global-atomics"), true)
+	_, remote := x.Share(8, weft.CanAtomic)
+	x.OK(remote.Atomic(x.Ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}))
+	requireCounts(x.Rig, x.A, 0, 1)
+}
+
+func TestCardNeverRepeatsAnAtomicWhoseOutcomeIsUnknown(t *testing.T) {
+	r := onCard(t, "global-atomics")
+	a, old, err := losesAnAtomic(r, weft.Config{})
+	r.OK(err)
+	if old != 1 {
+		r.Fatalf("the word is %d after one addition and one that cannot have arrived", old)
+	}
+	requireCounts(r, a, 0, 2)
+}
+
+func TestCardReachesAGPUOrSaysWhatIsMissing(t *testing.T) {
+	const size = 5 * rig.Eager
+	missing := []string{"neither by dma-buf (the device or its driver takes none", "nvidia-peermem is not loaded"}
+	for _, c := range []struct {
+		features, kind string
+		stage          bool
+		reason         []string
+	}{
+		{"dma-buf", "device", false, nil}, {"dma-buf", "foreign", false, nil}, {"dma-buf", "pooled", false, nil}, {"peer-memory", "device", false, nil},
+		{"none", "device", false, missing}, {"dma-buf", "managed", false, []string{"managed memory"}}, {"dma-buf", "device", true, []string{"StageGPU"}},
+	} {
+		t.Run(c.features+" for "+c.kind, func(t *testing.T) {
+			rig.WithGPU(func(r *rig.GPU) {
+				d := r.Duo(weft.Config{StageGPU: c.stage})
+				out, in, target := r.Block(c.kind, size), r.Block(c.kind, size), r.Block(c.kind, size)
+				r.Carry(d, out.Set(rig.Payload(1, size)), in.Buffer)
+				in.Holds(rig.Payload(1, size), "a message")
+				_, remote := r.Expose(d.Y, target.Buffer, d.A)
+				r.OK(errors.Join(remote.Put(r.Ctx, 0, out.Set(rig.Payload(2, size))), d.A.Flush(r.Ctx), remote.Get(r.Ctx, 0, in.Buffer)))
+				target.Holds(rig.Payload(2, size), "a put")
+				in.Holds(rig.Payload(2, size), "a get")
+				if stats := d.A.Stats().GPU; c.reason == nil && stats != (weft.GPUStats{Direct: 3}) || c.reason != nil && stats.Staged != 3 {
+					r.Fatalf("the stats are %+v", stats)
+				}
+				r.Is(errors.New(d.A.Stats().GPU.NotDirect), nil, c.reason...)
+				r.Is(errors.New(d.B.Stats().GPU.NotDirect), nil, c.reason...)
+			})(onCard(t, c.features))
+		})
+	}
+}
+
+func TestCardStagesAReceiveThatItsLibraryMightCopy(t *testing.T) {
+	rig.WithGPU(func(r *rig.GPU) {
+		d, in := r.Duo(weft.Config{}), r.Block("device", 2*rig.Eager)
+		t.Setenv("MLX5_SCATTER_TO_CQE", "1")
+		r.Carry(d, weft.Bytes(rig.Payload(1, 2*rig.Eager)), in.Buffer)
+		in.Holds(rig.Payload(1, 2*rig.Eager), "the message")
+		r.Is(errors.New(d.B.Stats().GPU.NotDirect), nil, "only with MLX5_SCATTER_TO_CQE=0")
+	})(onCard(t, "dma-buf"))
+}
+
+func TestCardLetsGoOfGPUMemoryThatIsFreed(t *testing.T) {
+	const size = 1 << 20
+	rig.WithGPU(func(r *rig.GPU) {
+		d, got := r.Duo(weft.Config{}), make([]byte, size)
+		r.Carry(d, weft.Bytes(got), weft.Bytes(got))
+		base := pinnedBytes(r.Rig)
+		sends := func(id int, m *cuda.Memory) {
+			r.OK(cuda.Copy(m.Buffer(), weft.Bytes(rig.Payload(id, size))))
+			r.Carry(d, m.Buffer(), weft.Bytes(got))
+			r.Same("the message", got, rig.Payload(id, size))
+		}
+		own := r.Alloc(cuda.OnDevice, size)
+		sends(0, own)
+		r.OK(own.Free())
+		if pinnedBytes(r.Rig) != base {
+			r.Fatalf("%d bytes are still registered", pinnedBytes(r.Rig)-base)
+		}
+		for id, seen := 1, map[uintptr]bool{}; len(seen) == id-1; id++ { // until an address comes again
+			address := r.Foreign.Alloc(size)
+			seen[address] = true
+			sends(id, r.Wrap(address, size, cuda.OnDevice))
+			r.Foreign.Free(address)
+		}
+		r.Eventually("the other library's memory is unregistered", func() bool { return pinnedBytes(r.Rig) == base })
+		if stats := d.A.Stats().GPU; stats.Staged != 0 {
+			r.Fatalf("the stats are %+v", stats)
+		}
+		runtime.KeepAlive(got)
+	})(onCard(t, "dma-buf"))
+}
