@@ -105,26 +105,38 @@ func awaitRefusal(r *rig.Rig, n *weft.Node, reason string) (err error) {
 
 func TestBothSidesNameWhyCredentialsWereRefused(t *testing.T) {
 	ca, other := authtest.NewAuthority(t), authtest.NewAuthority(t)
-	none, secret, certified := weft.Config{Insecure: true}, weft.Config{Secret: rig.Secret}, weft.Config{TLS: ca.Config("a")}
+	none, secret := weft.Config{Insecure: true}, weft.Config{Secret: rig.Secret}
+	wrong, certified := weft.Config{Secret: rig.Secret + "!"}, weft.Config{TLS: ca.Config("a")}
+	both := weft.Config{Secret: secret.Secret, TLS: certified.TLS}
+	halfWrong := weft.Config{Secret: wrong.Secret, TLS: certified.TLS}
 	with := func(change func(*tls.Config)) weft.Config {
 		return weft.Config{TLS: rig.AdjustTLS(ca.Config("a"), change)}
 	}
-	foreign := with(func(c *tls.Config) { c.Certificates, c.ClientAuth = other.Config("a").Certificates, tls.NoClientCert })
-	const accuses, accused = "this side did not accept the peer's certificate", "the peer did not accept this side's certificate"
+	foreign := with(func(c *tls.Config) {
+		c.Certificates, c.ClientAuth = other.Config("a").Certificates, tls.NoClientCert
+	})
+	otherName := with(func(c *tls.Config) { c.ServerName = "b" })
+	nextYear := with(func(c *tls.Config) { c.Time = func() time.Time { return time.Now().AddDate(1, 0, 0) } })
+	const (
+		accuses = "this side did not accept the peer's certificate"
+		accused = "the peer did not accept this side's certificate"
+		lacks   = "this side has no credentials, and the peer has a secret; give both"
+		has     = "this side has a secret, and the peer has no credentials; give both"
+	)
 	for name, c := range map[string]struct {
 		dialler, listener weft.Config
 		dialled, answered string
 	}{
-		"no secret":        {none, secret, "this side has no credentials, and the peer has a secret; give both the same WEFT_SECRET", "this side has a secret, and the peer has no credentials; give both"},
-		"open listener":    {secret, none, "this side has a secret, and the peer has no credentials; give both", "this side has no credentials, and the peer has a secret; give both"},
-		"wrong secret":     {weft.Config{Secret: rig.Secret + "!"}, secret, "different secrets; give both", "different secrets; give both"},
+		"no secret":        {none, secret, lacks + " the same WEFT_SECRET", has},
+		"open listener":    {secret, none, has, lacks},
+		"wrong secret":     {wrong, secret, "different secrets; give both", "different secrets; give both"},
 		"other kind":       {certified, secret, "the peer has a secret", "WEFT_TLS_CERT"},
-		"half":             {certified, weft.Config{Secret: rig.Secret, TLS: certified.TLS}, "the peer has a secret and a TLS certificate", "WEFT_SECRET"},
-		"half wrong":       {weft.Config{Secret: rig.Secret + "!", TLS: certified.TLS}, weft.Config{Secret: rig.Secret, TLS: certified.TLS}, "different secrets", "different secrets"},
+		"half":             {certified, both, "the peer has a secret and a TLS certificate", "WEFT_SECRET"},
+		"half wrong":       {halfWrong, both, "different secrets", "different secrets"},
 		"foreign dialler":  {foreign, certified, accused, accuses},
 		"foreign listener": {certified, foreign, accuses, accused},
-		"other name":       {with(func(c *tls.Config) { c.ServerName = "b" }), certified, "WEFT_TLS_SERVER_NAME", "must name the dialled host"},
-		"expired":          {certified, with(func(c *tls.Config) { c.Time = func() time.Time { return time.Now().AddDate(1, 0, 0) } }), accused, "expired"},
+		"other name":       {otherName, certified, "WEFT_TLS_SERVER_NAME", "must name the dialled host"},
+		"expired":          {certified, nextYear, accused, "expired"},
 		"lax choice": {foreign, with(func(c *tls.Config) {
 			c.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) { return ca.Config("a"), nil }
 		}), accused, accuses},
@@ -149,7 +161,9 @@ func TestBothSidesNameWhyCredentialsWereRefused(t *testing.T) {
 
 var (
 	secretOpening = wire.Record{Opening: &wire.Opening{Version: 1, Secret: true}}
-	tcpHello      = wire.Record{Hello: &wire.Hello{OldestVersion: 2, NewestVersion: 2, Offers: []wire.Offer{{Name: "tcp"}}, Window: wire.Credits{Messages: 1}}}
+	tcpHello      = wire.Record{Hello: &wire.Hello{
+		OldestVersion: 2, NewestVersion: 2, Offers: []wire.Offer{{Name: "tcp"}}, Window: wire.Credits{Messages: 1},
+	}}
 )
 
 func TestCallersThatStallHoldNoPlaceAndKeepNobodyOut(t *testing.T) {
@@ -242,7 +256,9 @@ func FuzzListener(f *testing.F) {
 		r.OK(conn.SetLinger(0))                                            // or the ports run out
 		_, _ = conn.Write(append(bytes.Clone(openings[kind%3]), input...)) // it may have hung up
 		_ = conn.CloseWrite()
-		if answer, _ := io.ReadAll(conn); l.Admitted() != 0 || bytes.Contains(answer, []byte(`{"hello"`)) || bytes.Contains(answer, []byte(rig.Secret)) {
+		answer, _ := io.ReadAll(conn)
+		leaked := bytes.Contains(answer, []byte(`{"hello"`)) || bytes.Contains(answer, []byte(rig.Secret))
+		if l.Admitted() != 0 || leaked {
 			t.Fatalf("%d were admitted, and the answer is %q", l.Admitted(), answer)
 		}
 	})

@@ -198,7 +198,8 @@ func ExampleRemote_GetBatch() {
 	check(err)
 
 	first, second := make([]byte, 4), make([]byte, 4)
-	check(remote.GetBatch(ctx, []weft.Block{{Offset: 9, Buffer: weft.Bytes(first)}, {Offset: 0, Buffer: weft.Bytes(second)}}))
+	blocks := []weft.Block{{Offset: 9, Buffer: weft.Bytes(first)}, {Offset: 0, Buffer: weft.Bytes(second)}}
+	check(remote.GetBatch(ctx, blocks))
 	fmt.Printf("%s %s\n", first, second)
 	// Output: weft warp
 }

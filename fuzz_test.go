@@ -11,7 +11,8 @@ import (
 // A variable's value is either refused by name, or gives settings that are in order.
 func FuzzEnvironment(f *testing.F) {
 	variables := []string{
-		"WEFT_PEER_TIMEOUT", "WEFT_HANDSHAKE_TIMEOUT", "WEFT_CLOSE_TIMEOUT", "WEFT_MAX_UNMATCHED", "WEFT_MAX_UNMATCHED_BYTES", "WEFT_RAILS",
+		"WEFT_PEER_TIMEOUT", "WEFT_HANDSHAKE_TIMEOUT", "WEFT_CLOSE_TIMEOUT",
+		"WEFT_MAX_UNMATCHED", "WEFT_MAX_UNMATCHED_BYTES", "WEFT_RAILS",
 		"WEFT_RAIL_TIMEOUT", "WEFT_RELAXED_ORDERING", "WEFT_DEVICE_ATOMICS", "WEFT_STAGE_GPU", "WEFT_DEVICES",
 	}
 	for i := range variables {
@@ -31,7 +32,9 @@ func FuzzEnvironment(f *testing.F) {
 			}
 			return
 		}
-		if again, err := c.resolve(); err != nil || !reflect.DeepEqual(again, c) || c.MaxUnmatched < 1 || c.MaxUnmatchedBytes < 1 || c.CloseTimeout <= 0 {
+		again, err := c.resolve()
+		outOfRange := c.MaxUnmatched < 1 || c.MaxUnmatchedBytes < 1 || c.CloseTimeout <= 0
+		if err != nil || !reflect.DeepEqual(again, c) || outOfRange {
 			t.Fatalf("%s=%q gives %+v, and that %+v, %v", variable, value, c, again, err)
 		}
 	})

@@ -49,7 +49,8 @@ func TestWatchdogLogsWhatIsStuckEachTimeItsAgeDoubles(t *testing.T) {
 	rx := r.StartRecv(b, weft.Match{Tag: 7}, 8)
 	for least := limit; least <= 4*limit; least *= 2 {
 		e := next()
-		if e.Level != "WARN" || e.What != "receive for tag 7" || e.Peer != b.String() || !strings.Contains(e.Why, "carries tag 8") || e.Age < least {
+		wrongText := e.What != "receive for tag 7" || e.Peer != b.String() || !strings.Contains(e.Why, "carries tag 8")
+		if e.Level != "WARN" || wrongText || e.Age < least {
 			t.Fatalf("got %+v, want an age from %v", e, least)
 		}
 	}

@@ -7,7 +7,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export GOARCH=arm64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu WEFT_TEST_EMULATOR=qemu-aarch64
 
-go test -exec qemu-aarch64 ./internal/transport/shm ./internal/mem
-
 # The simulated GPU's driver is compiled for the host, and qemu-user has no seccomp.
-WEFT_TEST_PATH=shm go test -exec qemu-aarch64 -short -skip 'GPU|Verbs|TestCard|FallsBackWithItsReason/no_(memfd|sendmsg)' "$@" .
+WEFT_TEST_PATH=shm go test -exec qemu-aarch64 -vet=off -short -skip 'GPU|FallsBackWithItsReason/no_(memfd|sendmsg)' "$@" \
+	./test/conformance ./test/host . ./internal/transport/shm ./internal/mem

@@ -1,24 +1,43 @@
 #!/usr/bin/env bash
-# Runs the conformance suite over the real libraries: over verbs in scripts/rdma-vm, and
-# over libfabric's software providers here. Then runs the perftest programs against
-# Debian's, in that machine. A test that skips is a failure. It needs root, Debian, and libfabric.
+# Runs the tests that need real RDMA libraries. A test that skips is a failure.
+# It needs root, Debian, and libfabric.
 #
-#   scripts/test-rdma.sh [verbs|ofi|perftest]
+#   scripts/test-rdma.sh [ofi|verbs|perftest]    the default is all three
+#
+#   ofi       test/conformance over libfabric's software providers, on this machine
+#   verbs     test/conformance, test/rdma and the tool's tests over soft-RoCE, in scripts/rdma-vm
+#   perftest  the perftest programs against Debian's, in scripts/rdma-vm
 set -euo pipefail
 cd "$(dirname "$0")/.."
+part=${1:-all}
+case $part in all | ofi | verbs | perftest) ;; *)
+	echo "usage: $0 [ofi|verbs|perftest]" >&2
+	exit 2
+	;;
+esac
+
 mkdir -p bin
-dir=$(mktemp -d "$PWD/bin/rdma.XXXXXX") # the guest sees this folder
+dir=$(mktemp -d "$PWD/bin/rdma.XXXXXX") # The guest can see this folder.
 trap 'rm -rf "$dir"' EXIT
-go test -c -o "$dir/weft.test" .
-go test -c -o "$dir/command.test" ./cmd/weft
+go test -c -vet=off -o "$dir/" ./test/conformance ./test/rdma ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/testing/gputest/testdata/libcuda.c
 cc -shared -fPIC -o "$dir/card.so" test/rdma/testdata/card.c -Wl,--no-as-needed -libverbs
 
-# These use no path, or name their own.
-others='Example|Fuzz|BadSettings|EnvironmentFills|PastALimit|PathSays|FallsBack|Backlog|FourGiB|TestCard'
-others+='|AgesRun|Watchdog|StuckLock|ManySnapshots|GPU([^TDC]|Deadlock|Tagged)'
-others+='|Relayed|SlowLink|StoppedReader|BlackHole|OfABurst|SlowDialler|StalledCallers'
-suite="WEFT_TEST_ALL=1 WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/weft.test") -test.v -test.timeout 25m"
+# Each of these is a part of a shell command.
+at=$(printf %q "$dir")
+flags='-test.v -test.timeout 40m'
+conformance="WEFT_TEST_ALL=1 $at/conformance.test $flags"
+rdma="WEFT_TEST_ALL=1 $at/rdma.test $flags"
+tool="$at/weft.test $flags"
+with_gpu="export WEFT_TEST_LIBCUDA=$at/libcuda.so"
+with_card="WEFT_TEST_LIBIBVERBS=$at/card.so"
+
+# These are the conformance tests that -test.short skips, since they wait for timeouts.
+sleepers='IdleNode|IsNotDead|WaitUntilSleeps|PayloadGivesUp'
+# This is one too, and it needs a second network namespace, which soft-RoCE cannot reach.
+two_hosts=SilentHost
+# These send between all kinds of GPU memory, which is worth their time only where a device reaches that memory.
+all_kinds='BetweenAllKinds|MixKinds|AcrossKinds'
 
 export RDMA_VM_TIMEOUT=3000
 
@@ -34,24 +53,25 @@ check() {
 	echo "$name: $(grep -c '^--- PASS' "$dir/log") tests passed, by second $SECONDS"
 }
 
-if [ "${1:-ofi}" = ofi ]; then
-	ofi="WEFT_TEST_PATH=ofi $suite -test.skip '$others|Verbs"
-	brief="|IdleNode|SilentHost|IsNotDead|WaitUntilSleeps|PayloadGivesUp' -test.short"
-	check "ofi over tcp;ofi_rxm" bash -c "FI_PROVIDER='tcp;ofi_rxm' $ofi'"
-	check "ofi over udp;ofi_rxd" bash -c "FI_PROVIDER='udp;ofi_rxd' $ofi$brief"
-	check "ofi, reordered" bash -c "FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_REORDER=1 $ofi$brief"
+if [[ $part == all || $part == ofi ]]; then
+	ofi="$with_gpu WEFT_TEST_PATH=ofi; $conformance -test.skip '$all_kinds"
+	brief="|$sleepers|$two_hosts' -test.short"
+	check "ofi over tcp;ofi_rxm" env FI_PROVIDER='tcp;ofi_rxm' bash -c "$ofi'"
+	check "ofi over udp;ofi_rxd" env FI_PROVIDER='udp;ofi_rxd' bash -c "$ofi$brief"
+	check "ofi, reordered" env FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_REORDER=1 bash -c "$ofi$brief"
 fi
-if [ "${1:-verbs}" = verbs ]; then
-	# Soft-RoCE does not cross network namespaces, so there is no second host to silence.
-	gpu='GPU(Tagged|Active|PutAndGet|Batches|OrderHolds|Truncation|CancelAt|DataIs|NothingLands|CloseDelivers|FreedMemory)'
-	check "verbs" scripts/rdma-vm "export WEFT_TEST_PATH=verbs WEFT_TEST_VM=1
-		$suite -test.skip '$others|Verbs|SilentHost|IsNotDead|IdleNode|WaitUntilSleeps|PayloadGivesUp' -test.short &&
-		$suite -test.run 'IsNotDead|IdleNode|WaitUntilSleeps|PayloadGivesUp' -test.parallel 1 &&
-		WEFT_TEST_LIBIBVERBS=$(printf %q "$dir/card.so") $suite -test.run 'TestCard|$gpu' -test.short &&
-		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.run Verbs &&
-		$suite -test.run Verbs -test.skip DeletedRail && $suite -test.run DeletedRail"
+if [[ $part == all || $part == verbs ]]; then
+	# The device that DeletedRail deletes does not come back, so that test runs last.
+	check "verbs" scripts/rdma-vm "$with_gpu WEFT_TEST_PATH=verbs WEFT_TEST_VM=1
+		$conformance -test.skip '$all_kinds|$sleepers|$two_hosts' -test.short &&
+		$conformance -test.run '$sleepers' -test.parallel 1 &&
+		$with_card $conformance -test.run GPU -test.short &&
+		$with_card $rdma -test.run ^TestCard &&
+		$tool -test.run Verbs &&
+		$rdma -test.skip '^TestCard|DeletedRail' &&
+		$rdma -test.run DeletedRail"
 fi
-if [ "${1:-perftest}" = perftest ]; then
-	check "perftest" scripts/rdma-vm "WEFT_TEST_VM=1 WEFT_TEST_CARD_LIBRARY=$(printf %q "$dir/card.so") \
-		WEFT_TEST_LIBCUDA=$(printf %q "$dir/libcuda.so") $(printf %q "$dir/command.test") -test.v -test.timeout 40m -test.run ^TestPerftest"
+if [[ $part == all || $part == perftest ]]; then
+	check "perftest" scripts/rdma-vm "$with_gpu WEFT_TEST_VM=1 WEFT_TEST_CARD_LIBRARY=$at/card.so
+		$tool -test.run ^TestPerftest"
 fi

@@ -99,7 +99,8 @@ func TestCallsMeetTheirOwnReplies(t *testing.T) {
 		for id := range calls {
 			wg.Go(func() {
 				reply := make([]byte, id*10_000)
-				if _, err := x.A.Call(x.Ctx, 1, []byte{byte(id)}, weft.Buffer{}, weft.Bytes(reply)); err != nil || !bytes.Equal(reply, rig.Payload(id, len(reply))) {
+				_, err := x.A.Call(x.Ctx, 1, []byte{byte(id)}, weft.Buffer{}, weft.Bytes(reply))
+				if err != nil || !bytes.Equal(reply, rig.Payload(id, len(reply))) {
 					x.Errorf("call %d got another reply, or %v", id, err)
 				}
 			})
@@ -124,7 +125,8 @@ func TestCancelledCallLetsGoOfItsBuffers(t *testing.T) {
 		release, fetched := make(chan struct{}), make(chan error, 1)
 		x.OK(x.Owner.Handle(0, func(ctx context.Context, m weft.Message) {
 			<-release
-			fetched <- errors.Join(m.Fetch(ctx, weft.Bytes(make([]byte, m.Len()))), m.Reply(ctx, weft.Bytes(rig.Payload(1, rig.Large))))
+			err := m.Fetch(ctx, weft.Bytes(make([]byte, m.Len())))
+			fetched <- errors.Join(err, m.Reply(ctx, weft.Bytes(rig.Payload(1, rig.Large))))
 		}))
 		x.OK(x.Owner.Handle(1, mirror))
 		reply := make([]byte, rig.Large)
@@ -284,7 +286,8 @@ func TestClosingLosesNoMessageThatHasArrived(t *testing.T) {
 		}
 		// A handler that replaces this one starts when it has finished.
 		after := make(chan int64, 1)
-		x.OK(errors.Join(x.Owner.Handle(0, nil), x.Owner.Handle(0, func(context.Context, weft.Message) { after <- handled.Load() })))
+		x.OK(x.Owner.Handle(0, nil))
+		x.OK(x.Owner.Handle(0, func(context.Context, weft.Message) { after <- handled.Load() }))
 		x.OK(errors.Join(x.A.SendActive(x.Ctx, 0, nil, weft.Buffer{}), x.A.Flush(x.Ctx)))
 		close(release)
 		if n := <-after; n != int64(kept) {

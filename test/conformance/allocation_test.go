@@ -65,7 +65,8 @@ func TestOtherOperationsDoNotAllocate(t *testing.T) {
 			r.OK(x.Owner.Handle(0, func(ctx context.Context, m weft.Message) { _ = m.Reply(ctx, weft.Bytes(m.Header())) }))
 			for _, size := range []int{8, 200_000} {
 				p, signals := make([]byte, size), weft.Condition{Is: weft.GreaterOrEqual}
-				buf, blocks := weft.Bytes(p), []weft.Block{{Offset: 8, Buffer: weft.Bytes(p)}, {Offset: 1 << 19, Buffer: weft.Bytes(p)}}
+				buf := weft.Bytes(p)
+				blocks := []weft.Block{{Offset: 8, Buffer: buf}, {Offset: 1 << 19, Buffer: buf}}
 				for name, operation := range map[string]func() error{
 					"put":   func() error { return cmp.Or(remote.Put(r.Ctx, 8, buf), x.A.Fence(r.Ctx), x.A.Flush(r.Ctx)) },
 					"get":   func() error { return remote.Get(r.Ctx, 8, buf) },

@@ -96,7 +96,8 @@ func TestBadAtomicsAreErrors(t *testing.T) {
 				x.Is(err, c.target, c.word)
 			}
 		}
-		x.Is(remote.PutSignal(x.Ctx, 0, weft.Bytes([]byte{1}), weft.Signal{Offset: 12, Value: 1}), weft.ErrAccess, "not aligned")
+		unaligned := weft.Signal{Offset: 12, Value: 1}
+		x.Is(remote.PutSignal(x.Ctx, 0, weft.Bytes([]byte{1}), unaligned), weft.ErrAccess, "not aligned")
 		x.OK(x.A.Flush(x.Ctx))
 		x.Same("the region", region.Bytes(), make([]byte, 64))
 	})
@@ -114,7 +115,8 @@ var wordModel = porcupine.Model{
 func history(r *rig.Rig, allocated bool, size int) []porcupine.Operation {
 	owner := r.Open(weft.Config{Secret: rig.Secret})
 	region := r.Region(owner, allocated, 8, weft.CanAtomic)
-	clients := []func(weft.Atomic, bool) (any, error){func(a weft.Atomic, _ bool) (any, error) { return region.Atomic(0, a) }}
+	local := func(a weft.Atomic, _ bool) (any, error) { return region.Atomic(0, a) }
+	clients := []func(weft.Atomic, bool) (any, error){local}
 	for _, path := range append(rig.RealPaths(), rig.RealPaths()[0], "sim-reordering") {
 		over := rig.New(r.T, path)
 		ep, _ := over.Join(over.Open(weft.Config{Secret: rig.Secret}), owner)
@@ -140,7 +142,8 @@ func history(r *rig.Rig, allocated bool, size int) []porcupine.Operation {
 		wg.Go(func() {
 			last := uint64(0)
 			for i := 0; i < most && (i < each || finished.Load() < int64(len(clients))); i++ {
-				a := weft.Atomic{Op: weft.AtomicAdd + rand.N[weft.AtomicOp](6), Size: size, Value: rand.Uint64() >> (64 - 8*size), Compare: last}
+				kind := weft.AtomicAdd + rand.N[weft.AtomicOp](6)
+				a := weft.Atomic{Op: kind, Size: size, Value: rand.Uint64() >> (64 - 8*size), Compare: last}
 				began := clock.Add(1)
 				old, err := client(a, i%8 != 0)
 				op := porcupine.Operation{ClientId: id, Input: a, Output: old, Call: began, Return: clock.Add(1)}

@@ -87,7 +87,10 @@ func TestSlowReaderStopsItsWriterAtAKnownByte(t *testing.T) {
 		}
 		r.Talks(a, b)
 		r.OK(a.Conn().SetWriteDeadline(time.Time{}))
-		rest := rig.Async(func() error { _, err := a.Conn().Write(buf[sent:]); return errors.Join(err, a.Conn().CloseWrite()) })
+		rest := rig.Async(func() error {
+			_, err := a.Conn().Write(buf[sent:])
+			return errors.Join(err, a.Conn().CloseWrite())
+		})
 		got, err := io.ReadAll(b.Conn())
 		r.OK(errors.Join(err, <-rest))
 		r.Same("the stream", got, want)
@@ -145,7 +148,8 @@ func TestNetListenerAndDialer(t *testing.T) {
 		r.OK(err)
 		accepted, err := l.Accept()
 		r.OK(err)
-		if p := dialled.(*weft.Conn).Endpoint().Path(); p.Transport != r.Path || dialled.LocalAddr().String() != accepted.RemoteAddr().String() {
+		p := dialled.(*weft.Conn).Endpoint().Path()
+		if p.Transport != r.Path || dialled.LocalAddr().String() != accepted.RemoteAddr().String() {
 			r.Fatalf("the path is %v, from %v or %v", p, dialled.LocalAddr(), accepted.RemoteAddr())
 		}
 		waiting := rig.Async(func() error { _, err := l.Accept(); return err })

@@ -67,7 +67,10 @@ func TestStrangersNeverDelayAPeerOrReachAccept(t *testing.T) {
 		for range 1100 {
 			r.RawDial(l)
 		}
-		for _, text := range []string{"GET / HTTP/1.1\r\n\r\n", "\x16\x03\x01", "\x89WEFT\n\xff\xff", "\x89WEFT\n\x02\x00{]", "\x89WEFT\n\x02\x00{}"} {
+		texts := []string{
+			"GET / HTTP/1.1\r\n\r\n", "\x16\x03\x01", "\x89WEFT\n\xff\xff", "\x89WEFT\n\x02\x00{]", "\x89WEFT\n\x02\x00{}",
+		}
+		for _, text := range texts {
 			conn := r.RawDial(l)
 			_, err := io.WriteString(conn, text)
 			r.OK(err)

@@ -185,7 +185,8 @@ func TestRecoveredFaultInABufferLeavesTheNodeWorking(t *testing.T) {
 		client = x.Open(weft.Config{})
 		bystander, served := x.Join(client, x.Owner)
 		var fault interface{ Addr() uintptr }
-		if err := rig.OutcomeOrFault(func() error { return served.Send(x.Ctx, 1, weft.Bytes(page[:8])) }); !errors.As(err, &fault) {
+		send := func() error { return served.Send(x.Ctx, 1, weft.Bytes(page[:8])) }
+		if err := rig.OutcomeOrFault(send); !errors.As(err, &fault) {
 			x.Fatalf("a short send gave %v, and no fault", err)
 		}
 		for name, touch := range cases {

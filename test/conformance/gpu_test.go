@@ -191,7 +191,8 @@ func TestGPUTruncationIsLocal(t *testing.T) {
 func TestGPUCancelAtAnyMomentLetsGoOfBothBuffers(t *testing.T) {
 	rig.OnEveryPath(t, rig.WithGPU(func(r *rig.GPU) {
 		d, random := r.Duo(weft.Config{}), rand.New(rand.NewPCG(5, 6))
-		out, in, scribble := r.Block("device", rig.Large), r.Block("device", rig.Large), bytes.Repeat([]byte{rig.Poison}, rig.Large)
+		out, in := r.Block("device", rig.Large), r.Block("device", rig.Large)
+		scribble := bytes.Repeat([]byte{rig.Poison}, rig.Large)
 		for id := 0; id < 18 || id < 60 && !testing.Short(); id++ {
 			var send, recv weft.Request
 			want := rig.Payload(id, []int{100, 300 << 10, rig.Large}[id%3])
@@ -285,7 +286,8 @@ func TestGPUDataIsThereAtItsSignalFlushOrMessage(t *testing.T) {
 func TestGPUNothingLandsAfterARegionCloses(t *testing.T) {
 	rig.OnEveryPath(t, rig.WithGPU(func(r *rig.GPU) {
 		d := r.Duo(weft.Config{})
-		out, target, clean := r.Block("device", rig.Large), r.Block("device", rig.Large), bytes.Repeat([]byte{rig.Poison}, rig.Large)
+		out, target := r.Block("device", rig.Large), r.Block("device", rig.Large)
+		clean := bytes.Repeat([]byte{rig.Poison}, rig.Large)
 		out.Set(rig.Payload(1, rig.Large))
 		for round := range 12 {
 			region, remote := r.Expose(d.Y, target.Buffer, d.A)

@@ -50,7 +50,8 @@ func TestNothingIsLeftBehind(t *testing.T) {
 		})
 		made, _ := filepath.Glob(scratch + "/*")
 		if f, m, s := rig.OpenFiles(), len(rig.Segments()), len(made); f != files || m != mappings || s != 0 {
-			r.Fatalf("descriptors went from %d to %d and mappings from %d to %d, and %d files were made", files, f, mappings, m, s)
+			r.Fatalf("descriptors went from %d to %d and mappings from %d to %d, and %d files were made",
+				files, f, mappings, m, s)
 		}
 	})
 }
@@ -136,7 +137,9 @@ func TestSilentHostIsLost(t *testing.T) {
 			}
 			near := nearHost.Start(t, testproc.Spec{Role: watcherRole, Args: []string{state}, Env: env})
 			far := farHost.Start(t, testproc.Spec{Role: rig.EchoRole, Args: []string{near.Line()}, Env: env})
-			if path := near.Line(); !strings.HasPrefix(path, cmp.Or(rig.ChosenPath, "tcp")) || !strings.Contains(path, "different network namespaces") {
+			path := near.Line()
+			if !strings.HasPrefix(path, cmp.Or(rig.ChosenPath, "tcp")) ||
+				!strings.Contains(path, "different network namespaces") {
 				t.Fatalf("the path is %s", path)
 			}
 			if state != "sending" {
@@ -153,7 +156,9 @@ func TestSilentHostIsLost(t *testing.T) {
 				near.Cue()
 			}
 			outcome := near.Line()
-			if took := time.Since(cut); !strings.HasPrefix(outcome, "true") || !strings.Contains(outcome, "host stopped answering") || took < time.Second || took > 5*time.Second {
+			took := time.Since(cut)
+			wrongError := !strings.HasPrefix(outcome, "true") || !strings.Contains(outcome, "host stopped answering")
+			if wrongError || took < time.Second || took > 5*time.Second {
 				t.Fatalf("after %v, with a timeout of 5s: %s", took, outcome)
 			}
 		})

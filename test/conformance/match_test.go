@@ -323,7 +323,8 @@ func TestVectorsAreCutFreely(t *testing.T) {
 func TestTruncationIsLocal(t *testing.T) {
 	rig.OnEveryPath(t, func(r *rig.Rig) {
 		a, b := r.Pair()
-		for id, c := range [][2]int{{1, 0}, {16, 8}, {rig.Eager, 100}, {rig.Large, 0}, {rig.Large, 10}, {rig.Large, rig.Large - 1}} {
+		cases := [][2]int{{1, 0}, {16, 8}, {rig.Eager, 100}, {rig.Large, 0}, {rig.Large, 10}, {rig.Large, rig.Large - 1}}
+		for id, c := range cases {
 			size, room := c[0], c[1]
 			tx, next := r.StartSend(a, 1, id, size), r.StartSend(a, 1, 99, 12)
 			buf := make([]byte, size)

@@ -25,7 +25,8 @@ var (
 		if _, err := ep.Probe(ctx, rig.AnyTag); err != nil {
 			return err
 		}
-		if err := errors.Join(ep.StartRecv(&r, rig.AnyTag, weft.Bytes(buf)), syscall.Kill(os.Getpid(), syscall.SIGSTOP)); err != nil {
+		startErr := ep.StartRecv(&r, rig.AnyTag, weft.Bytes(buf))
+		if err := errors.Join(startErr, syscall.Kill(os.Getpid(), syscall.SIGSTOP)); err != nil {
 			return err
 		}
 		_, err := r.Wait(ctx)

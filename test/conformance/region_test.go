@@ -78,7 +78,8 @@ func TestRemoteSaysWhetherItIsMapped(t *testing.T) {
 		}
 		x.OK(remote.Put(x.Ctx, 0, weft.Bytes([]byte{1})))
 		mapped, why := remote.Mapped()
-		if served := x.A.Stats().Served + x.A.Stats().RDMA.Native; mapped != isMapped(x) || mapped != (why == "") || mapped != (served == 0) {
+		served := x.A.Stats().Served + x.A.Stats().RDMA.Native
+		if mapped != isMapped(x) || mapped != (why == "") || mapped != (served == 0) {
 			x.Fatalf("mapped is %v because of %q, and %d operations were served", mapped, why, served)
 		}
 		if remote.Len() != 10_000 || remote.Rights() != weft.CanWrite {
@@ -96,8 +97,11 @@ func TestBoundsAndRightsAreErrorsAtTheInitiator(t *testing.T) {
 			blocks := []weft.Block{{Offset: 64, Buffer: eight}, {Offset: at, Buffer: eight}}
 			_, fetch := m.FetchAtomic(x.Ctx, at, add)
 			return map[weft.Rights][]error{
-				weft.CanWrite:  {m.Put(x.Ctx, at, eight), m.PutBatch(x.Ctx, blocks), m.StartPut(new(weft.Request), at, eight)},
-				weft.CanRead:   {m.Get(x.Ctx, at, weft.Bytes(make([]byte, 8))), m.GetBatch(x.Ctx, []weft.Block{{Offset: at, Buffer: weft.Bytes(make([]byte, 8))}})},
+				weft.CanWrite: {m.Put(x.Ctx, at, eight), m.PutBatch(x.Ctx, blocks), m.StartPut(new(weft.Request), at, eight)},
+				weft.CanRead: {
+					m.Get(x.Ctx, at, weft.Bytes(make([]byte, 8))),
+					m.GetBatch(x.Ctx, []weft.Block{{Offset: at, Buffer: weft.Bytes(make([]byte, 8))}}),
+				},
 				weft.CanAtomic: {fetch, m.Atomic(x.Ctx, at, add)},
 			}
 		}
@@ -158,7 +162,8 @@ func TestOnlyTheKeyOpensARegion(t *testing.T) {
 	onEveryRegion(t, func(x *rig.Access) {
 		region, _ := x.Share(64, rig.AllRights)
 		key := region.Key()
-		wrong := [][]byte{nil, key[:len(key)-1], append(slices.Clone(key), 0), x.Region(x.Open(weft.Config{}), x.Allocated, 64, rig.AllRights).Key()}
+		otherNodesKey := x.Region(x.Open(weft.Config{}), x.Allocated, 64, rig.AllRights).Key()
+		wrong := [][]byte{nil, key[:len(key)-1], append(slices.Clone(key), 0), otherNodesKey}
 		for bit := range 8 * len(key) {
 			near := slices.Clone(key)
 			near[bit/8] ^= 1 << (bit % 8)
@@ -204,7 +209,8 @@ func TestClosedRegionRefusesItsKey(t *testing.T) {
 		_, err = remote.FetchAtomic(x.Ctx, 0, weft.Atomic{Op: weft.AtomicAdd})
 		for _, err := range []error{
 			err, remote.Put(x.Ctx, 0, eight), remote.Get(x.Ctx, 0, eight), remote.PutBatch(x.Ctx, []weft.Block{{Buffer: eight}}),
-			remote.PutSignal(x.Ctx, 8, eight, weft.Signal{In: other, Value: 1}), other.PutSignal(x.Ctx, 8, eight, weft.Signal{In: remote}),
+			remote.PutSignal(x.Ctx, 8, eight, weft.Signal{In: other, Value: 1}),
+			other.PutSignal(x.Ctx, 8, eight, weft.Signal{In: remote}),
 		} {
 			x.Is(err, weft.ErrKeyRefused, "closed")
 		}

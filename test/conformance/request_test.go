@@ -231,7 +231,9 @@ func TestUnmatchedMessagesDoNotStarveAReceive(t *testing.T) {
 		wanted := r.StartSend(a, 2, 100, size)
 		r.Recv(b, 2, 100, size)
 		r.Wait(wanted)
-		if got, want := a.Stats(), (weft.Stats{Eager: 3 + 4, Throttled: limit - 4, BytesSent: a.Stats().BytesSent}); got != want {
+		got := a.Stats()
+		want := weft.Stats{Eager: 3 + 4, Throttled: limit - 4, BytesSent: got.BytesSent}
+		if got != want {
 			r.Fatalf("stats are %+v, want %+v", got, want)
 		}
 		for id := range sends {

@@ -45,7 +45,8 @@ func TestSnapshotExplainsATagMismatch(t *testing.T) {
 		r.Recv(b, 8, 0, 8)
 		r.Recv(b, 9, 0, rig.Large)
 		r.Wait(tx)
-		if s := r.Snapshot(y); len(s.Pending) != 0 || len(s.Endpoints) != 1 || s.Endpoints[0].Queues != (weft.Queues{Unmatched: 2, UnmatchedBytes: 16}) {
+		left := weft.Queues{Unmatched: 2, UnmatchedBytes: 16}
+		if s := r.Snapshot(y); len(s.Pending) != 0 || len(s.Endpoints) != 1 || s.Endpoints[0].Queues != left {
 			r.Fatal(s)
 		}
 	})
@@ -82,12 +83,14 @@ func TestSnapshotExplainsASendSendDeadlock(t *testing.T) {
 		r.StartSend(b, 2, 0, rig.Large)
 		r.Says(x, "with tag 1", deadlock, "the peer's has tag 2")
 		r.Says(y, "with tag 2", deadlock, "the peer's has tag 1")
-		r.Is(a.Flush(r.Soon()), context.DeadlineExceeded, "flush: it is behind this side's send of 3145745 bytes with tag 1: "+suspected)
+		r.Is(a.Flush(r.Soon()), context.DeadlineExceeded,
+			"flush: it is behind this side's send of 3145745 bytes with tag 1: "+suspected)
 		r.Recv(b, 1, 0, rig.Large)
 		r.Wait(tx)
 
 		x, _, a, b = r.Nodes(weft.Config{CloseTimeout: rig.Moment})
-		r.OK(errors.Join(a.StartSendSync(new(weft.Request), 1, weft.Buffer{}), b.StartSendSync(new(weft.Request), 1, weft.Buffer{})))
+		r.OK(a.StartSendSync(new(weft.Request), 1, weft.Buffer{}))
+		r.OK(b.StartSendSync(new(weft.Request), 1, weft.Buffer{}))
 		r.Says(x, "synchronous send of 0 bytes", "both sides are in a send that waits for its receive")
 		r.Is(a.Close(), context.DeadlineExceeded, "close: it is behind this side's synchronous send")
 	})
@@ -115,7 +118,8 @@ func TestSnapshotExplainsExhaustedCredits(t *testing.T) {
 			r.OK(a.StartSendActive(new(weft.Request), 5, nil, weft.Buffer{}))
 		}
 		r.Says(x, "for id 5", "it has no credit")
-		r.Is(a.SendActive(r.Soon(), 5, nil, weft.Buffer{}), context.DeadlineExceeded, "for id 5: it has no credit: the peer's handler")
+		r.Is(a.SendActive(r.Soon(), 5, nil, weft.Buffer{}), context.DeadlineExceeded,
+			"for id 5: it has no credit: the peer's handler")
 		r.Says(y, "handler for id 5", "has not returned", "1023 more to take")
 		r.OK(y.Handle(5, nil))
 		r.Says(y, "handler for id 5", "has not returned")
@@ -173,7 +177,8 @@ func TestSnapshotExplainsASignalThatNeverComes(t *testing.T) {
 
 		remote, signal := x.Attach(x.A, region.Key()), weft.Signal{Offset: 64, Value: 2, Add: true}
 		x.OK(remote.PutSignal(x.Ctx, 0, weft.Buffer{}, signal))
-		x.Says(x.Owner, "wait for the word at offset 64 to be >= 3 has waited", "the word is 2, and no peer that has attached")
+		x.Says(x.Owner, "wait for the word at offset 64 to be >= 3 has waited",
+			"the word is 2, and no peer that has attached")
 		_, three.From = x.Join(x.Open(weft.Config{}), x.Owner)
 		_, err = region.WaitUntil(x.Soon(), 64, three)
 		x.Is(err, context.DeadlineExceeded, "the peer has not attached the region")

@@ -44,10 +44,13 @@ func TestStatsCountEveryKindOfTraffic(t *testing.T) {
 		_, remote := x.Share(rig.Large, rig.AllRights)
 		for _, size := range []int{100, rig.Large} {
 			buf := weft.Bytes(make([]byte, size))
-			x.OK(errors.Join(remote.Put(x.Ctx, 0, buf), remote.Get(x.Ctx, 0, buf), remote.PutBatch(x.Ctx, []weft.Block{{Buffer: buf}})))
+			x.OK(remote.Put(x.Ctx, 0, buf))
+			x.OK(remote.Get(x.Ctx, 0, buf))
+			x.OK(remote.PutBatch(x.Ctx, []weft.Block{{Buffer: buf}}))
 			out, in = out+2*uint64(size), in+uint64(size)
 		}
-		if got := a.Stats(); got.BytesSent != out || got.BytesReceived != in || got.Received != 2 || got.Failed != (weft.Failures{}) {
+		got := a.Stats()
+		if got.BytesSent != out || got.BytesReceived != in || got.Received != 2 || got.Failed != (weft.Failures{}) {
 			x.Fatalf("got %+v, want %d bytes sent and %d received", got, out, in)
 		}
 	})

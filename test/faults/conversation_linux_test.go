@@ -81,7 +81,10 @@ type introduction struct {
 
 // converse begins a conversation. The caller releases it once it is done.
 func (p *party) converse(ep *weft.Endpoint, m manner) *conversation {
-	c := &conversation{manner: m, party: p, ep: ep, stopping: make(chan struct{}), broken: make(chan struct{}), done: make(chan struct{})}
+	c := &conversation{
+		manner: m, party: p, ep: ep,
+		stopping: make(chan struct{}), broken: make(chan struct{}), done: make(chan struct{}),
+	}
 	c.stop = sync.OnceFunc(func() { close(c.stopping) })
 	p.conversations.Store(ep, c)
 	go func() {

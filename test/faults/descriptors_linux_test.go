@@ -93,7 +93,8 @@ func (o *offender) grant(handle uint64, file, size int) *weft.Remote {
 	}()
 	o.hear(wire.Attach)
 	o.pass(fileMark, file)
-	o.post(frame{kind: wire.Attached, a: handle, b: wire.Grant{Result: wire.Offered, Rights: wire.AllRights, Size: size}.Word()})
+	offer := wire.Grant{Result: wire.Offered, Rights: wire.AllRights, Size: size}
+	o.post(frame{kind: wire.Attached, a: handle, b: offer.Word()})
 	s.await("Attach returns", attached)
 	s.ok(err)
 	return remote
@@ -112,7 +113,8 @@ func TestFileThatCouldShrinkIsNotMapped(t *testing.T) {
 			{targetSize, sys.SizeSeals &^ unix.F_SEAL_SHRINK, false},
 			{targetSize - 4096, sys.SizeSeals, false},
 		} {
-			if mapped, reason := o.grant(uint64(i+1), s.memfd(regionHead+c.size, c.seals), targetSize).Mapped(); mapped != c.mapped {
+			mapped, reason := o.grant(uint64(i+1), s.memfd(regionHead+c.size, c.seals), targetSize).Mapped()
+			if mapped != c.mapped {
 				s.Fatalf("%+v: mapped is %v, %s", c, mapped, reason)
 			}
 		}

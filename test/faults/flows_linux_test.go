@@ -29,7 +29,8 @@ const (
 
 var flowNames = [flows]string{
 	"tagged messages", "messages for any-peer receives", "active messages", "byte stream",
-	"accesses to allocated memory", "accesses to registered memory", "signals to allocated memory", "signals to registered memory",
+	"accesses to allocated memory", "accesses to registered memory",
+	"signals to allocated memory", "signals to registered memory",
 }
 
 // The parts of a region.
@@ -247,7 +248,8 @@ func blocks(offset int, p []byte, size int) (list []weft.Block) {
 
 // signal puts p with a signal, and waits until the peer has checked it.
 func (c *conversation) signal(region int, n uint64, p []byte) error {
-	if err := c.remotes[region].PutSignal(background, signalArea, weft.Bytes(p), weft.Signal{Offset: signalWord, Value: 1, Add: true}); err != nil {
+	increment := weft.Signal{Offset: signalWord, Value: 1, Add: true}
+	if err := c.remotes[region].PutSignal(background, signalArea, weft.Bytes(p), increment); err != nil {
 		return err
 	}
 	return c.awaitStep(region, ackWord, n)

@@ -23,7 +23,8 @@ func span(kind wire.Kind, handle, offset, size uint64) frame {
 }
 
 func add(handle, offset uint64, fetch bool) frame {
-	return frame{wire.Atomic, handle, offset, wire.AppendOperation(nil, wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: fetch})}
+	add := wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: fetch}
+	return frame{wire.Atomic, handle, offset, wire.AppendOperation(nil, add)}
 }
 
 // data cuts size bytes of a transfer into frames that every path carries.
@@ -51,7 +52,9 @@ func TestFramesThatBreakARuleLoseTheEndpoint(t *testing.T) {
 				{"beyond its credit", slices.Repeat([]frame{{kind: wire.RTS, a: 9, b: 1 << 30}}, 140_000)},
 				{"beyond the stream's credit", data(wire.StreamID, wire.StreamWindow+1001)},
 				{"not asked for", append([]frame{{kind: wire.RTS, a: targetTag, b: 2 * targetSize}}, data(1, 2*targetSize)...)},
-				{"not asked for", append([]frame{span(wire.Write, writableHandle, 8, targetSize-8)}, frame{wire.Data, wire.WriteIDs | 1, math.MaxUint64, two})},
+				{"not asked for", []frame{
+					span(wire.Write, writableHandle, 8, targetSize-8), {wire.Data, wire.WriteIDs | 1, math.MaxUint64, two},
+				}},
 				{"more bytes than were offered", []frame{{kind: wire.CTS, a: 1, b: targetSize + 1}}},
 				{"outside its region", []frame{{wire.Put, writableHandle, targetSize - 1, two}}},
 				{"outside its region", []frame{{wire.Put, allocatedHandle, math.MaxUint64, two}}},
@@ -86,7 +89,8 @@ func encode(f frame, seq uint32, length int) []byte {
 func TestBytesThatAreNoFramesLoseTheEndpoint(t *testing.T) {
 	survive(t, time.Hour, func(s *survivor) {
 		on := s.farPaths()[0]
-		message, announce := frame{kind: wire.Eager, a: targetTag, payload: noise()[:100]}, frame{kind: wire.RTS, a: targetTag, b: targetSize}
+		message := frame{kind: wire.Eager, a: targetTag, payload: noise()[:100]}
+		announce := frame{kind: wire.RTS, a: targetTag, b: targetSize}
 		for _, c := range []struct {
 			reason string
 			bytes  func(next uint32) []byte
@@ -110,7 +114,8 @@ func TestBytesThatAreNoFramesLoseTheEndpoint(t *testing.T) {
 		}
 
 		// On an encrypted link, a record that is too long, one that nobody sealed, and a frame in the clear.
-		for _, p := range [][]byte{{23, 3, 3, 255, 255}, append([]byte{23, 3, 3, 0, 100}, noise()[:100]...), encode(message, 3, 100)} {
+		forged := append([]byte{23, 3, 3, 0, 100}, noise()[:100]...)
+		for _, p := range [][]byte{{23, 3, 3, 255, 255}, forged, encode(message, 3, 100)} {
 			o := s.offend(s.farPaths()[1])
 			o.write(p)
 			o.lost("the encrypted stream is corrupt")
@@ -123,7 +128,8 @@ func TestBytesThatAreNoFramesLoseTheEndpoint(t *testing.T) {
 			func(next uint32) []byte { return encode(message, next, 100)[:wire.HeaderSize] },
 			func(next uint32) []byte { return encode(message, next, 101) },
 			func(next uint32) []byte {
-				return append(encode(announce, next, 0), encode(frame{kind: wire.Data, a: 1, payload: noise()[:targetSize-1]}, next+1, targetSize)...)
+				data := frame{kind: wire.Data, a: 1, payload: noise()[:targetSize-1]}
+				return append(encode(announce, next, 0), encode(data, next+1, targetSize)...)
 			},
 		} {
 			o := s.offend(on)
@@ -173,7 +179,8 @@ func randomFrame(rng *rand.Rand) frame {
 	case kind < 21:
 		f = frame{kind: []wire.Kind{wire.Credit, wire.Flush, wire.WakeUp}[kind%3], a: number(), b: number()}
 	default:
-		f = frame{wire.Kind(1 + rng.IntN(int(wire.LastKind))), rng.Uint64N(4), number(), payload[:min(len(payload), 8*rng.IntN(5))]}
+		kind := wire.Kind(1 + rng.IntN(int(wire.LastKind)))
+		f = frame{kind, rng.Uint64N(4), number(), payload[:min(len(payload), 8*rng.IntN(5))]}
 	}
 	return f
 }

@@ -60,7 +60,8 @@ func liveHeap() int {
 }
 
 func (h holdings) String() string {
-	return fmt.Sprintf("%d goroutines, %d descriptors, %d mappings, %d KiB of heap", h.goroutines, len(h.descriptors), len(h.mappings), h.heap>>10)
+	return fmt.Sprintf("%d goroutines, %d descriptors, %d mappings, %d KiB of heap",
+		h.goroutines, len(h.descriptors), len(h.mappings), h.heap>>10)
 }
 
 // beyond describes what h has more of than base, or is empty.

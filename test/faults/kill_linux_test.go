@@ -42,12 +42,15 @@ const inHandshake = "in the handshake"
 func TestKills(t *testing.T) {
 	// With this timeout, only the news of a death can end an operation.
 	survive(t, time.Hour, func(s *survivor) {
-		k := &killer{survivor: s, aims: map[string]time.Duration{}, landed: map[string]int{}, delays: map[string][]time.Duration{}}
+		k := &killer{
+			survivor: s, aims: map[string]time.Duration{}, landed: map[string]int{}, delays: map[string][]time.Duration{},
+		}
 		defer k.openDoor()()
 		var deck []func()
 		for _, on := range s.paths {
 			for _, listens := range []bool{false, true} {
-				for _, kill := range []func(path, script){k.inHandshake, k.atStart, k.inTraffic, k.whileStopped, k.inOurClose, k.inItsClose} {
+				ways := []func(path, script){k.inHandshake, k.atStart, k.inTraffic, k.whileStopped, k.inOurClose, k.inItsClose}
+				for _, kill := range ways {
 					deck = append(deck, func() { kill(on, script{Listens: listens}) })
 				}
 			}
@@ -128,7 +131,9 @@ func (k *killer) whileStopped(on path, sc script) {
 }
 
 // closeErrors are what an operation may end with if the other side has begun to close.
-var closeErrors = []error{weft.ErrPeerLost, io.EOF, io.ErrUnexpectedEOF, syscall.EPIPE, weft.ErrInterrupted, weft.ErrKeyRefused}
+var closeErrors = []error{
+	weft.ErrPeerLost, io.EOF, io.ErrUnexpectedEOF, syscall.EPIPE, weft.ErrInterrupted, weft.ErrKeyRefused,
+}
 
 func (k *killer) inOurClose(on path, sc script) {
 	p := k.busy(on, sc)

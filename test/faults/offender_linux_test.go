@@ -91,8 +91,9 @@ func (s *survivor) rawLink(on path) transport.Link {
 	s.ok(conn.SetDeadline(time.Now().Add(testproc.Patience)))
 	credentials, err := offenderCredentials()
 	s.ok(err)
+	providers := map[string]transport.Provider{"shm": shm.Provider(), "tcp": tcp.Provider()}
 	side := handshake.Side{
-		Choices:     []handshake.Choice{{Provider: map[string]transport.Provider{"shm": shm.Provider(), "tcp": tcp.Provider()}[on.transport]}},
+		Choices:     []handshake.Choice{{Provider: providers[on.transport]}},
 		Window:      wire.Credits{Messages: 1 << 10, Bytes: 1 << 20},
 		PeerTimeout: s.peerTimeout,
 		Credentials: credentials,

@@ -67,7 +67,8 @@ func (p *party) receiveFromAny() {
 	post := func(i int) {
 		posted++
 		requests[i], places[i] = new(weft.Request), posted
-		if err := p.StartRecv(requests[i], weft.Match{Tag: tagAnyPeer, Ignore: stepBits}, weft.Bytes(buffers[i].lend(maxPiece))); err != nil {
+		buf := weft.Bytes(buffers[i].lend(maxPiece))
+		if err := p.StartRecv(requests[i], weft.Match{Tag: tagAnyPeer, Ignore: stepBits}, buf); err != nil {
 			panic(err)
 		}
 	}

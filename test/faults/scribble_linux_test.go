@@ -80,11 +80,15 @@ var strokes = map[string]func(rng *rand.Rand, segment, region sharedFile){
 	"control words": func(rng *rand.Rand, segment, _ sharedFile) {
 		scribble(rng, segment.memory[2*mem.LineSize*rng.IntN(4):][:8])
 	},
-	"heads of slots": func(rng *rand.Rand, segment, _ sharedFile) { scribble(rng, slot(segment, rng.IntN(slotCount))[:8]) },
+	"heads of slots": func(rng *rand.Rand, segment, _ sharedFile) {
+		scribble(rng, slot(segment, rng.IntN(slotCount))[:8])
+	},
 	"kinds and lengths of frames": func(rng *rand.Rand, segment, _ sharedFile) {
 		slot(segment, rng.IntN(slotCount))[rng.IntN(3)] = byte(rng.IntN(int(wire.LastKind)))
 	},
-	"bodies of slots": func(rng *rand.Rand, segment, _ sharedFile) { scribble(rng, slot(segment, rng.IntN(slotCount))[8:]) },
+	"bodies of slots": func(rng *rand.Rand, segment, _ sharedFile) {
+		scribble(rng, slot(segment, rng.IntN(slotCount))[8:])
+	},
 	"areas": func(rng *rand.Rand, segment, _ sharedFile) {
 		area := segment.memory[areasAt+rng.IntN(2)*areaSize:][:areaSize]
 		copy(area[rng.IntN(areaSize>>rng.IntN(3)):], noise()[rng.IntN(1000):][:512])
@@ -100,7 +104,8 @@ var strokes = map[string]func(rng *rand.Rand, segment, region sharedFile){
 		if size := rng.IntN(len(f.memory) / 2); f.Truncate(int64(size)) == nil || f.Truncate(int64(2*len(f.memory))) == nil {
 			panic("a shared file could be resized")
 		}
-		if err := unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, rng.Int64N(int64(len(f.memory))), 4096); err != nil {
+		at := rng.Int64N(int64(len(f.memory)))
+		if err := unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, at, 4096); err != nil {
 			panic(err)
 		}
 	},

@@ -84,7 +84,8 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 			s.stuck("before: %v\nafter: %v\n%s", base, now, now.beyond(base))
 		}
 		t.Logf("before: %v; after: %v", base, now)
-		if kept := slices.DeleteFunc(s.endpoints, func(ep weak.Pointer[weft.Endpoint]) bool { return ep.Value() == nil }); len(kept) > keptEndpoints {
+		collected := func(ep weak.Pointer[weft.Endpoint]) bool { return ep.Value() == nil }
+		if kept := slices.DeleteFunc(s.endpoints, collected); len(kept) > keptEndpoints {
 			t.Fatalf("%d endpoints have leaked", len(kept))
 		}
 		s.ok(s.Close())
@@ -93,7 +94,8 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 
 func newSurvivor(t *testing.T, here *testproc.Host, peerTimeout time.Duration) *survivor {
 	t.Helper()
-	s := &survivor{T: t, peerTimeout: peerTimeout, here: here, far: testproc.NewHost(t), rng: rand.New(rand.NewPCG(*seed, 0))}
+	rng := rand.New(rand.NewPCG(*seed, 0))
+	s := &survivor{T: t, peerTimeout: peerTimeout, here: here, far: testproc.NewHost(t), rng: rng}
 	t.Logf("the seed is %d", *seed)
 	here.Join(s.far, farCable, hereForFar, farAddress)
 	s.paths = []path{
@@ -119,7 +121,8 @@ func (s *survivor) ok(err error) {
 // is requires that err is target, and has these words.
 func (s *survivor) is(err, target error, words ...string) {
 	s.Helper()
-	if !errors.Is(err, target) || slices.ContainsFunc(words, func(w string) bool { return !strings.Contains(err.Error(), w) }) {
+	missing := func(w string) bool { return !strings.Contains(err.Error(), w) }
+	if !errors.Is(err, target) || slices.ContainsFunc(words, missing) {
 		s.Fatalf("got %v, want %v with %q", err, target, words)
 	}
 }

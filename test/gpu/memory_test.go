@@ -32,6 +32,7 @@ func TestGPUBufferReachesAMappedRegion(t *testing.T) {
 }
 
 func TestGPUEndpointSaysWhichWayAndWhy(t *testing.T) {
+	staged := func(why string) weft.GPUStats { return weft.GPUStats{Staged: 1, NotDirect: why} }
 	for _, c := range []struct {
 		path, from, to   string
 		size             int
@@ -40,15 +41,15 @@ func TestGPUEndpointSaysWhichWayAndWhy(t *testing.T) {
 	}{
 		{"shm", "device", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "foreign-pinned", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
-		{"shm", "foreign", "device", rig.Large, false, weft.GPUStats{Staged: 1, NotDirect: "the peer"}, weft.GPUStats{Staged: 1, NotDirect: "in this process"}},
+		{"shm", "foreign", "device", rig.Large, false, staged("the peer"), staged("in this process")},
 		{"shm", "pinned", "managed", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "device", rig.Eager, false, weft.GPUStats{Small: 1}, weft.GPUStats{Small: 1}},
 		{"shm", "pinned", "pinned", rig.Large, false, weft.GPUStats{}, weft.GPUStats{}},
-		{"shm", "device", "plain", rig.Large, false, weft.GPUStats{Staged: 1, NotDirect: "plain slice"}, weft.GPUStats{}},
-		{"shm", "managed", "device", rig.Large, false, weft.GPUStats{Staged: 1, NotDirect: "managed"}, weft.GPUStats{Staged: 1}},
-		{"shm", "pooled", "device", rig.Large, false, weft.GPUStats{Staged: 1, NotDirect: "pool"}, weft.GPUStats{Staged: 1}},
-		{"shm", "device", "device", rig.Large, true, weft.GPUStats{Staged: 1, NotDirect: "StageGPU"}, weft.GPUStats{Staged: 1}},
-		{"tcp", "device", "device", rig.Large, false, weft.GPUStats{Staged: 1, NotDirect: "not share memory"}, weft.GPUStats{Staged: 1, NotDirect: "not share memory"}},
+		{"shm", "device", "plain", rig.Large, false, staged("plain slice"), weft.GPUStats{}},
+		{"shm", "managed", "device", rig.Large, false, staged("managed"), staged("")},
+		{"shm", "pooled", "device", rig.Large, false, staged("pool"), staged("")},
+		{"shm", "device", "device", rig.Large, true, staged("StageGPU"), staged("")},
+		{"tcp", "device", "device", rig.Large, false, staged("not share memory"), staged("not share memory")},
 	} {
 		rig.OnPaths(t, []string{c.path}, rig.WithGPU(func(r *rig.GPU) {
 			d := r.Duo(weft.Config{StageGPU: c.stage})

@@ -77,7 +77,9 @@ func TestGPUPairIsProvedBeforeItIsTrusted(t *testing.T) {
 		}
 		// This process is on GPU 0, which is the first column.
 		const matrix = "WEFT_TEST_PEERS=wwwww,wwwww,awwww,ewwww,kwwww"
-		reasons := []string{"", "", "cannot be reached", "the copy engine read a test pattern", "a kernel read a test pattern"}
+		reasons := []string{
+			"", "", "cannot be reached", "the copy engine read a test pattern", "a kernel read a test pattern",
+		}
 		for ordinal, reason := range reasons {
 			wantWay(r, receiveFromOtherGPU(r, matrix, "GIVER_GPU="+strconv.Itoa(ordinal)), reason)
 		}

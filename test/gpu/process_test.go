@@ -227,9 +227,11 @@ func TestGPUAnyGoroutineMayCallAndItsThreadKeepsItsContext(t *testing.T) {
 				}
 				var send weft.Request
 				got, tag := make([]byte, size), weft.Tag(id)
-				err = errors.Join(cuda.Copy(m.Slice(0, size), weft.Bytes(rig.Payload(id, size))), d.A.StartSend(&send, tag, m.Slice(0, size)))
+				data := weft.Bytes(rig.Payload(id, size))
+				err = errors.Join(cuda.Copy(m.Slice(0, size), data), d.A.StartSend(&send, tag, m.Slice(0, size)))
 				_, recvErr := d.B.Recv(r.Ctx, tag, m.Slice(size, 2*size))
-				err = errors.Join(err, recvErr, weft.WaitAll(r.Ctx, &send), cuda.Copy(weft.Bytes(got), m.Slice(size, 2*size)), m.Free())
+				err = errors.Join(err, recvErr, weft.WaitAll(r.Ctx, &send))
+				err = errors.Join(err, cuda.Copy(weft.Bytes(got), m.Slice(size, 2*size)), m.Free())
 				if err == nil && (!bytes.Equal(got, rig.Payload(id, size)) || r.Foreign.Current() != 0) {
 					err = fmt.Errorf("goroutine %d has other bytes, or the context %#x", id, r.Foreign.Current())
 				}
@@ -274,7 +276,8 @@ var faultingRole = rig.PeerRole("gpu-faulting", func(ctx context.Context, ep *we
 	stream, streamErr := device.NewStream()
 	m, err := device.Alloc(cuda.OnDevice, 100)
 	if err = errors.Join(err, kernelErr, streamErr); err == nil {
-		err = errors.Join(stream.Launch(ctx, kernel, 1, 1, 8, 8, 1, 0, 1e6), stream.Enqueue(ctx, cuda.Send(ep, 1, m.Buffer())))
+		err = stream.Launch(ctx, kernel, 1, 1, 8, 8, 1, 0, 1e6)
+		err = errors.Join(err, stream.Enqueue(ctx, cuda.Send(ep, 1, m.Buffer())))
 	}
 	if err != nil {
 		return err

@@ -99,7 +99,8 @@ func TestGPUStreamOrdersEachOperationWithItsKernels(t *testing.T) {
 		flag, flags := r.Words(d.Y, d.A)
 		signals := uint64(0)
 		for id, size := range []int{8, 5001, 300 << 10} {
-			source, out, in, result := r.Block("device", size), r.Block("device", size), r.Block("device", size), r.Block("device", size)
+			source, out := r.Block("device", size), r.Block("device", size)
+			in, result := r.Block("device", size), r.Block("device", size)
 			_, intoIn := r.Expose(d.Y, in.Buffer, d.A)
 			_, fromOut := r.Expose(d.X, out.Buffer, d.B)
 			source.Set(rig.Payload(id, size))
@@ -159,8 +160,12 @@ func TestGPUMessageOrderIsDecidedWhenASendFires(t *testing.T) {
 func TestGPUBothSidesExchangeLargeMessagesInOneCall(t *testing.T) {
 	onStreams(t, everySort, func(r *streamRig) {
 		d := r.Duo(weft.Config{})
-		streams, ins := []*stream{r.stream(), r.stream()}, []*rig.Block{r.Block("device", rig.Large), r.Block("device", rig.Large)}
-		outs := []weft.Buffer{r.Block("device", rig.Large).Set(rig.Payload(0, rig.Large)), r.Block("device", rig.Large).Set(rig.Payload(1, rig.Large))}
+		streams := []*stream{r.stream(), r.stream()}
+		ins := []*rig.Block{r.Block("device", rig.Large), r.Block("device", rig.Large)}
+		outs := []weft.Buffer{
+			r.Block("device", rig.Large).Set(rig.Payload(0, rig.Large)),
+			r.Block("device", rig.Large).Set(rig.Payload(1, rig.Large)),
+		}
 		for i, ep := range []*weft.Endpoint{d.A, d.B} {
 			r.OK(streams[i].Enqueue(r.Ctx, cuda.Send(ep, 1, outs[i]), cuda.Recv(ep, rig.AnyTag, ins[i].Buffer, nil)))
 		}
@@ -209,7 +214,8 @@ func TestGPUManyStreamsShareAnEndpoint(t *testing.T) {
 			var values, replies []*rig.Block
 			for id := range manyStreams {
 				size := []int{8, 1, 5001, 200 << 10}[id%4]
-				streams, values, replies = append(streams, r.stream()), append(values, r.Block("device", size)), append(replies, r.Block("device", size))
+				streams = append(streams, r.stream())
+				values, replies = append(values, r.Block("device", size)), append(replies, r.Block("device", size))
 				values[id].Set(rig.Payload(id, size))
 			}
 			for id, s := range streams {
@@ -241,7 +247,8 @@ func TestGPUStreamsThatDoNotParkNeverBlockTheirCaller(t *testing.T) {
 		var ins []*rig.Block
 		for id := range manyStreams {
 			s, in := r.stream(), r.Block("device", 100)
-			r.OK(errors.Join(s.Enqueue(r.Ctx, cuda.Recv(d.B, weft.Match{Tag: weft.Tag(id)}, in.Buffer, nil)), s.add(in, in, 1, 0)))
+			r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, weft.Match{Tag: weft.Tag(id)}, in.Buffer, nil)))
+			r.OK(s.add(in, in, 1, 0))
 			streams, ins = append(streams, s), append(ins, in)
 		}
 		r.OK(r.Alloc(cuda.OnDevice, 8).Free()) // which waits for all of the GPU's work
@@ -268,12 +275,14 @@ func TestGPUParkedStreamsLeaveRoomForWeftsCopies(t *testing.T) {
 				r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, weft.Match{Tag: weft.Tag(i)}, ins[i].Buffer, nil)))
 				// These block queues of the copy engines too.
 				r.Foreign.Do(func() error {
-					return errors.Join(s.handle.Copy(uintptr(host.Pointer()), uintptr(ins[i].Pointer()), size), s.handle.Copy(spare.Pointer(), uintptr(host.Pointer()), size))
+					err := s.handle.Copy(uintptr(host.Pointer()), uintptr(ins[i].Pointer()), size)
+					return errors.Join(err, s.handle.Copy(spare.Pointer(), uintptr(host.Pointer()), size))
 				})
 				r.OK(s.add(ins[i], ins[i], 0, 0))
 			}
 			if last := streams[gpu.MaxParked]; round == 0 {
-				r.Is(last.Enqueue(r.Soon(), cuda.Recv(d.B, weft.Match{Tag: 99}, weft.Buffer{}, nil)), context.DeadlineExceeded, "may not park")
+				extra := cuda.Recv(d.B, weft.Match{Tag: 99}, weft.Buffer{}, nil)
+				r.Is(last.Enqueue(r.Soon(), extra), context.DeadlineExceeded, "may not park")
 				r.Is(last.Sync(r.Ctx), context.DeadlineExceeded)
 			}
 			for i, s := range streams[:gpu.MaxParked] {
@@ -319,7 +328,9 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 				{cuda.WaitUntil(flag, 0, weft.Condition{Is: weft.NotEqual, From: ep})},
 			} {
 				s := streams[i]
-				r.OK(errors.Join(s.Enqueue(ctx, ops...), s.add(b, b, 0, 0), s.Enqueue(r.Ctx, cuda.Recv(ep, rig.AnyTag, b.Buffer, nil))))
+				r.OK(s.Enqueue(ctx, ops...))
+				r.OK(s.add(b, b, 0, 0))
+				r.OK(s.Enqueue(r.Ctx, cuda.Recv(ep, rig.AnyTag, b.Buffer, nil)))
 			}
 			switch c.name {
 			case "killed":
@@ -352,7 +363,8 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
 	onStreams(t, everySort, func(r *streamRig) {
 		d, s, b := r.Duo(weft.Config{}), r.stream(), r.Block("device", 8)
-		r.OK(errors.Join(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, b.Buffer, nil)), s.Enqueue(r.Ctx, cuda.Send(d.B, 1, b.Buffer))))
+		r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, b.Buffer, nil)))
+		r.OK(s.Enqueue(r.Ctx, cuda.Send(d.B, 1, b.Buffer)))
 		r.Is(s.Sync(r.Soon()), context.DeadlineExceeded)
 		r.Send(d.A, 1, 0, 9)
 		r.Eventually("the stream refuses work", func() bool {

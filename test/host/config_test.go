@@ -26,7 +26,10 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		{variable: "WEFT_PEER_TIMEOUT", value: "0s", want: "WEFT_PEER_TIMEOUT is 0s"},
 		{variable: "WEFT_STAGE_GPU", value: "maybe", want: `WEFT_STAGE_GPU is "maybe", and must be 0 or 1`},
 		{variable: "WEFT_DEVICE_ATOMICS", value: "all", want: `WEFT_DEVICE_ATOMICS is "all"`},
-		{variable: "WEFT_RELAXED_ORDERING", value: "Yes", want: `WEFT_RELAXED_ORDERING is "yes", and must be one of auto, on, off`},
+		{
+			variable: "WEFT_RELAXED_ORDERING", value: "Yes",
+			want: `WEFT_RELAXED_ORDERING is "yes", and must be one of auto, on, off`,
+		},
 		{cfg: weft.Config{RelaxedOrdering: "1"}, want: `Config.RelaxedOrdering is "1"`},
 		{variable: "WEFT_DEVICES", value: "mlx5_0:one", want: `WEFT_DEVICES: "mlx5_0:one" is not DEVICE`},
 		{variable: "WEFT_RAILS", value: "9", want: "WEFT_RAILS is 9, and must be from 1 to 8"},
@@ -48,7 +51,8 @@ func TestRequiredPathThatIsMissingIsAnError(t *testing.T) {
 	t.Setenv("WEFT_TRANSPORTS", "verbs")
 	t.Setenv("WEFT_DEVICES", "no_such_device")
 	_, err := weft.Open(weft.Config{})
-	rig.New(t, "").Is(err, errors.ErrUnsupported, "(shm: it is not listed", "; verbs: ", "tcp: it is not listed in WEFT_TRANSPORTS")
+	rig.New(t, "").Is(err, errors.ErrUnsupported,
+		"(shm: it is not listed", "; verbs: ", "tcp: it is not listed in WEFT_TRANSPORTS")
 }
 
 func TestEnvironmentFillsOnlyWhatIsUnset(t *testing.T) {

@@ -34,7 +34,8 @@ func TestPathSaysWhatWasPassedOver(t *testing.T) {
 	a, b = r.Join(r.Open(weft.Config{}), r.Open(weft.Config{Transports: []string{"tcp"}}))
 	for ep, side := range map[*weft.Endpoint]string{a: "on the peer", b: "on this side"} {
 		p := ep.Path()
-		if want := (weft.Transport{Name: "shm", Reason: side + ", it is not listed in Config.Transports"}); p.Transport != "tcp" || len(p.PassedOver) != 3 || p.PassedOver[0] != want {
+		want := weft.Transport{Name: "shm", Reason: side + ", it is not listed in Config.Transports"}
+		if p.Transport != "tcp" || len(p.PassedOver) != 3 || p.PassedOver[0] != want {
 			t.Fatalf("the path is %v", p)
 		}
 	}
@@ -120,7 +121,8 @@ func TestEndpointThatMissesABetterPathCountsAsDemoted(t *testing.T) {
 		t.Skip("it needs shared memory")
 	}
 	r := rig.New(t, "")
-	able, limited := r.Open(weft.Config{Transports: []string{"shm", "tcp"}}), r.Open(weft.Config{Transports: []string{"tcp"}})
+	able := r.Open(weft.Config{Transports: []string{"shm", "tcp"}})
+	limited := r.Open(weft.Config{Transports: []string{"tcp"}})
 	a, b := r.Join(able, limited)
 	if mine, theirs := r.Totals(able, a).Demoted, r.Totals(limited, b).Demoted; mine != 1 || theirs != 0 {
 		t.Fatalf("%d are demoted on the side that has shared memory, and %d on the other", mine, theirs)

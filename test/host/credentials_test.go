@@ -97,7 +97,9 @@ func TestSecretIsNeverPrinted(t *testing.T) {
 		slog.New(slog.NewJSONHandler(&out, nil)).Info("", "v", v)
 		_ = json.NewEncoder(&out).Encode(v) // a tls.Config has no encoding
 	}
-	if text := strings.ToLower(out.String()); strings.Contains(text, rig.Secret) || strings.Contains(text, fmt.Sprintf("%x", rig.Secret)) || !strings.Contains(text, `"[redacted]"`) {
+	text := strings.ToLower(out.String())
+	shown := strings.Contains(text, rig.Secret) || strings.Contains(text, fmt.Sprintf("%x", rig.Secret))
+	if shown || !strings.Contains(text, `"[redacted]"`) {
 		r.Fatal(text)
 	}
 }
@@ -110,7 +112,8 @@ func TestOnlyANodeWithCredentialsListensBeyondLoopback(t *testing.T) {
 		_, err := node.Listen(address)
 		r.Is(err, nil, "only on loopback", "WEFT_SECRET", "WEFT_TLS_CERT", "WEFT_INSECURE")
 	}
-	for _, cfg := range []weft.Config{{Insecure: true}, {Secret: rig.Secret}, {TLS: authtest.NewAuthority(t).Config("a")}} {
+	certificate := authtest.NewAuthority(t).Config("a")
+	for _, cfg := range []weft.Config{{Insecure: true}, {Secret: rig.Secret}, {TLS: certificate}} {
 		l, err := r.Open(cfg).Listen(":0")
 		r.OK(err)
 		r.OK(l.Close())
@@ -170,8 +173,10 @@ func TestEncryptionPassesOverRDMAAndNotSharedMemory(t *testing.T) {
 	r := rig.New(t, "")
 	const reason = "encryption is required"
 	paths := []string{"verbs", "ofi", "tcp"}
-	a, b := r.Join(r.Open(weft.Config{Secret: rig.Secret, Encrypt: true, Transports: paths}), r.Open(weft.Config{Secret: rig.Secret, Transports: paths}))
-	r.Is(errors.New(a.Path().String()), nil, "tcp, encrypted", "not verbs: on this side, "+reason, "not ofi: on this side, "+reason)
+	strict := r.Open(weft.Config{Secret: rig.Secret, Encrypt: true, Transports: paths})
+	a, b := r.Join(strict, r.Open(weft.Config{Secret: rig.Secret, Transports: paths}))
+	r.Is(errors.New(a.Path().String()), nil, "tcp, encrypted",
+		"not verbs: on this side, "+reason, "not ofi: on this side, "+reason)
 	r.Talks(a, b)
 	_, err := weft.Open(weft.Config{Secret: rig.Secret, Encrypt: true, Transports: paths[:2]})
 	r.Is(err, errors.ErrUnsupported, "verbs: "+reason)

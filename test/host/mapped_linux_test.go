@@ -76,7 +76,8 @@ func TestReadOnlyRegionCannotBeMadeWritable(t *testing.T) {
 	for _, line := range rig.Segments() {
 		var from, to uintptr
 		if _, err := fmt.Sscanf(line, "%x-%x r--s", &from, &to); err == nil {
-			if _, _, errno := unix.Syscall(unix.SYS_MPROTECT, from, to-from, unix.PROT_READ|unix.PROT_WRITE); errno != unix.EACCES {
+			_, _, errno := unix.Syscall(unix.SYS_MPROTECT, from, to-from, unix.PROT_READ|unix.PROT_WRITE)
+			if errno != unix.EACCES {
 				t.Fatalf("making the mapping writable gave %v", errno)
 			}
 			tried++

@@ -59,7 +59,8 @@ var (
 
 func requireFallback(r *rig.Rig, ep *weft.Endpoint, reason string) {
 	r.Helper()
-	if p := ep.Path(); p.Transport != "tcp" || p.PassedOver[0].Name != "shm" || !strings.Contains(p.PassedOver[0].Reason, reason) {
+	p := ep.Path()
+	if p.Transport != "tcp" || p.PassedOver[0].Name != "shm" || !strings.Contains(p.PassedOver[0].Reason, reason) {
 		r.Fatalf("the path is %v, want tcp because of %q", p, reason)
 	}
 	r.Echoes(ep, 1, 1000)

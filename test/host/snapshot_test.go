@@ -24,7 +24,11 @@ func TestAgesRunFromTheStartOfEachOperation(t *testing.T) {
 	if len(s.Pending) != 2 || s.Pending[0].What != "receive for tag 1" {
 		t.Fatal(s)
 	}
-	for i, bounds := range [][2]time.Duration{{3500 * time.Millisecond, time.Since(first)}, {500 * time.Millisecond, time.Since(second)}} {
+	ages := [][2]time.Duration{
+		{3500 * time.Millisecond, time.Since(first)},
+		{500 * time.Millisecond, time.Since(second)},
+	}
+	for i, bounds := range ages {
 		if age := s.Pending[i].Age; age < bounds[0] || age > bounds[1]+time.Second {
 			t.Errorf("%v, and it should be within %v", s.Pending[i], bounds)
 		}
@@ -41,7 +45,8 @@ func TestSnapshotNotesWhatElseMayBeWrong(t *testing.T) {
 	r.Is(err, weft.ErrCredentials)
 	r.Eventually("the notes are all there", func() bool {
 		text := r.Snapshot(node).String()
-		return strings.Contains(text, "wait for Accept on "+l.Addr().String()+": 1") && strings.Contains(text, "was refused") &&
+		return strings.Contains(text, "wait for Accept on "+l.Addr().String()+": 1") &&
+			strings.Contains(text, "was refused") &&
 			strings.Contains(text, "the nearest is WEFT_TRANSPORTS")
 	})
 	if refused := node.Stats().Refused; refused["credentials"] != 1 || refused["timeout"] != 0 {

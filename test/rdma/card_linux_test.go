@@ -26,7 +26,8 @@ func onCard(t *testing.T, features string) *rig.Rig {
 
 func TestCardRelaxesItsOrderingAsItIsTold(t *testing.T) {
 	for _, c := range []struct{ mode, features, want string }{
-		{"auto", "relaxed", "relaxed"}, {"on", "relaxed", "relaxed"}, {"off", "relaxed", "strict"}, {"auto", "none", "strict"},
+		{"auto", "relaxed", "relaxed"}, {"on", "relaxed", "relaxed"},
+		{"off", "relaxed", "strict"}, {"auto", "none", "strict"},
 	} {
 		t.Run(c.mode+" with "+c.features, func(t *testing.T) {
 			r := onCard(t, c.features)
@@ -79,8 +80,10 @@ func TestCardReachesAGPUOrSaysWhatIsMissing(t *testing.T) {
 		stage          bool
 		reason         []string
 	}{
-		{"dma-buf", "device", false, nil}, {"dma-buf", "foreign", false, nil}, {"dma-buf", "pooled", false, nil}, {"peer-memory", "device", false, nil},
-		{"none", "device", false, missing}, {"dma-buf", "managed", false, []string{"managed memory"}}, {"dma-buf", "device", true, []string{"StageGPU"}},
+		{"dma-buf", "device", false, nil}, {"dma-buf", "foreign", false, nil}, {"dma-buf", "pooled", false, nil},
+		{"peer-memory", "device", false, nil},
+		{"none", "device", false, missing}, {"dma-buf", "managed", false, []string{"managed memory"}},
+		{"dma-buf", "device", true, []string{"StageGPU"}},
 	} {
 		t.Run(c.features+" for "+c.kind, func(t *testing.T) {
 			rig.WithGPU(func(r *rig.GPU) {
@@ -89,10 +92,13 @@ func TestCardReachesAGPUOrSaysWhatIsMissing(t *testing.T) {
 				r.Carry(d, out.Set(rig.Payload(1, size)), in.Buffer)
 				in.Holds(rig.Payload(1, size), "a message")
 				_, remote := r.Expose(d.Y, target.Buffer, d.A)
-				r.OK(errors.Join(remote.Put(r.Ctx, 0, out.Set(rig.Payload(2, size))), d.A.Flush(r.Ctx), remote.Get(r.Ctx, 0, in.Buffer)))
+				r.OK(remote.Put(r.Ctx, 0, out.Set(rig.Payload(2, size))))
+				r.OK(d.A.Flush(r.Ctx))
+				r.OK(remote.Get(r.Ctx, 0, in.Buffer))
 				target.Holds(rig.Payload(2, size), "a put")
 				in.Holds(rig.Payload(2, size), "a get")
-				if stats := d.A.Stats().GPU; c.reason == nil && stats != (weft.GPUStats{Direct: 3}) || c.reason != nil && stats.Staged != 3 {
+				stats := d.A.Stats().GPU
+				if c.reason == nil && stats != (weft.GPUStats{Direct: 3}) || c.reason != nil && stats.Staged != 3 {
 					r.Fatalf("the stats are %+v", stats)
 				}
 				r.Is(errors.New(d.A.Stats().GPU.NotDirect), nil, c.reason...)

@@ -133,7 +133,9 @@ func TestVerbsLeavesAtomicsToTheProcessorUnlessToldOtherwise(t *testing.T) {
 		} else if rights != weft.CanAtomic {
 			r.Fatalf("the device has the rights %v: %s", rights, why)
 		}
-		r.OK(errors.Join(remote.Atomic(r.Ctx, 0, add), remote.Atomic(r.Ctx, 0, weft.Atomic{Op: weft.AtomicXor, Value: 4}), a.Flush(r.Ctx)))
+		r.OK(remote.Atomic(r.Ctx, 0, add))
+		r.OK(remote.Atomic(r.Ctx, 0, weft.Atomic{Op: weft.AtomicXor, Value: 4}))
+		r.OK(a.Flush(r.Ctx))
 		requireCounts(r, a, 0, uint64(native))
 		if region.Bytes()[0] != 5 {
 			r.Fatalf("the word is %d", region.Bytes()[0])
@@ -162,7 +164,8 @@ func TestVerbsOutlivesAccessToARegionThatHasClosed(t *testing.T) {
 		for id := 0; err == nil; id++ {
 			var put, add weft.Request
 			var old uint64
-			r.OK(errors.Join(good.StartPut(&put, 8, weft.Bytes(rig.Payload(id, size-8))), good.StartAtomic(&add, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}, &old)))
+			r.OK(good.StartPut(&put, 8, weft.Bytes(rig.Payload(id, size-8))))
+			r.OK(good.StartAtomic(&add, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}, &old))
 			if round%2 == 0 {
 				err = doomed.Put(r.Ctx, 0, weft.Bytes(rig.Payload(id, size)))
 			} else {
@@ -272,7 +275,8 @@ func TestVerbsAllocatesNothingForATransfer(t *testing.T) {
 		_, recvErr := b.Recv(r.Ctx, 1, in)
 		_, sendErr := send.Wait(r.Ctx)
 		_, addErr := remote.FetchAtomic(r.Ctx, 0, weft.Atomic{Op: weft.AtomicAdd})
-		r.OK(cmp.Or(recvErr, sendErr, addErr, remote.Put(r.Ctx, 0, out), remote.Get(r.Ctx, 0, in), remote.Get(r.Ctx, 0, small)))
+		r.OK(cmp.Or(recvErr, sendErr, addErr))
+		r.OK(cmp.Or(remote.Put(r.Ctx, 0, out), remote.Get(r.Ctx, 0, in), remote.Get(r.Ctx, 0, small)))
 	})
 	requireCounts(r, a, 101, 404)
 	if allocations >= 5 {

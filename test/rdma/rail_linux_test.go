@@ -84,7 +84,9 @@ func TestVerbsIsPassedOverIfNoPacketCrosses(t *testing.T) {
 	r := inVM(t)
 	r.Path = ""
 	on := func(device string) *weft.Node {
-		return r.Open(weft.Config{Transports: []string{"verbs", "tcp"}, Devices: []string{device}, RailTimeout: 300 * time.Millisecond})
+		return r.Open(weft.Config{
+			Transports: []string{"verbs", "tcp"}, Devices: []string{device}, RailTimeout: 300 * time.Millisecond,
+		})
 	}
 	a, _ := r.Join(on("rxe0"), on("rxe1"))
 	r.Is(errors.New(a.Path().String()), nil, "tcp, eager", "not verbs: rxe0:1:1", "no route between the two addresses")
@@ -199,7 +201,8 @@ func limitedRole(name, plays string, limit uint64) string {
 		if os.Getuid() != 0 {
 			return rig.Play(plays, args)
 		}
-		if err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(12345)); err != nil {
+		locked := unix.Rlimit{Cur: limit, Max: limit}
+		if err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &locked), syscall.Setuid(12345)); err != nil {
 			return err
 		}
 		// Setuid gives each thread credentials of its own, and a device's file takes only its opener's.
@@ -212,8 +215,10 @@ var frugalRole = limitedRole("frugal", rig.EchoRole, 64<<10)
 func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
 	r := inVM(t)
 	r.Path = ""
-	ep, _ := r.SpawnOn(r.Open(weft.Config{Transports: []string{"verbs", "tcp"}, Insecure: true}), testproc.Spec{Role: frugalRole})
-	r.Is(errors.New(ep.Path().String()), nil, "tcp, eager", "the limit on locked memory is 64 KiB", "needs 716 KiB", "ulimit -l")
+	node := r.Open(weft.Config{Transports: []string{"verbs", "tcp"}, Insecure: true})
+	ep, _ := r.SpawnOn(node, testproc.Spec{Role: frugalRole})
+	r.Is(errors.New(ep.Path().String()), nil,
+		"tcp, eager", "the limit on locked memory is 64 KiB", "needs 716 KiB", "ulimit -l")
 	r.Echoes(ep, 1, 100)
 }
 
@@ -227,7 +232,8 @@ func TestVerbsEndpointsShareTheirBuffers(t *testing.T) {
 	one := pinnedBytes(r)
 	for round := range 20 {
 		c, d := r.Join(x, y)
-		r.OK(errors.Join(d.StartRecv(new(weft.Request), rig.AnyTag, weft.Bytes(in)), c.StartSend(new(weft.Request), 1, weft.Bytes(out))))
+		r.OK(d.StartRecv(new(weft.Request), rig.AnyTag, weft.Bytes(in)))
+		r.OK(c.StartSend(new(weft.Request), 1, weft.Bytes(out)))
 		r.Send(a, 1, round, rig.Eager)
 		r.Recv(b, 1, round, rig.Eager)
 		c.Abort()

@@ -29,7 +29,8 @@ func Check(t *testing.T, headers []string, structs []Struct, constants map[strin
 		testproc.Skip(t, fmt.Sprintf("it needs a C compiler and %v: %v\n%s", headers, err, out))
 	}
 	assert := func(expression string, value uint64) {
-		fmt.Fprintf(&source, "_Static_assert((unsigned long long)(%s) == %dull, %q);\n", expression, value, fmt.Sprint(expression, " is not ", value))
+		message := fmt.Sprint(expression, " is not ", value)
+		fmt.Fprintf(&source, "_Static_assert((unsigned long long)(%s) == %dull, %q);\n", expression, value, message)
 	}
 	for _, s := range structs {
 		if !s.Prefix {

@@ -26,7 +26,9 @@ type Authority struct {
 // NewAuthority returns one that no other trusts.
 func NewAuthority(tb testing.TB) *Authority {
 	a := &Authority{tb: tb}
-	a.root = a.issue(&x509.Certificate{Subject: pkix.Name{CommonName: "authority"}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign})
+	a.root = a.issue(&x509.Certificate{
+		Subject: pkix.Name{CommonName: "authority"}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+	})
 	return a
 }
 
@@ -55,7 +57,9 @@ func (a *Authority) issue(template *x509.Certificate) tls.Certificate {
 func (a *Authority) Config(name string) *tls.Config {
 	pool := x509.NewCertPool()
 	pool.AddCert(a.root.Leaf)
-	leaf := a.issue(&x509.Certificate{Subject: pkix.Name{CommonName: name}, DNSNames: []string{name}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}})
+	leaf := a.issue(&x509.Certificate{
+		Subject: pkix.Name{CommonName: name}, DNSNames: []string{name}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+	})
 	return &tls.Config{Certificates: []tls.Certificate{leaf}, RootCAs: pool}
 }
 

@@ -34,7 +34,8 @@ func Srun(plugin string) Launcher {
 func Each(t *testing.T, body func(*testing.T, Launcher)) {
 	const (
 		hydra   = "mpiexec.hydra -launcher fork -hosts 127.0.0.1 -iface lo -disable-auto-cleanup"
-		openMPI = " --allow-run-as-root --oversubscribe --bind-to none --enable-recovery --mca orte_allowed_exit_without_sync 1"
+		openMPI = " --allow-run-as-root --oversubscribe --bind-to none --enable-recovery" +
+			" --mca orte_allowed_exit_without_sync 1"
 	)
 	launchers := []Launcher{
 		{"mpiexec", "pmi", hydra},

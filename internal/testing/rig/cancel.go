@@ -10,7 +10,7 @@ import (
 )
 
 // ImpatientReceive is one try at a receive, which is given up after the limit.
-type ImpatientReceive func(r *Rig, n *weft.Node, ep *weft.Endpoint, buf []byte, limit time.Duration) (weft.Status, error)
+type ImpatientReceive func(r *Rig, n *weft.Node, ep *weft.Endpoint, buf []byte, d time.Duration) (weft.Status, error)
 
 // ImpatientReceives has one for each way to give a receive up.
 var ImpatientReceives = map[string]ImpatientReceive{

@@ -34,7 +34,9 @@ func Forbid(call uint32) error {
 		return err
 	}
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program))); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC,
+		uintptr(unsafe.Pointer(&program)))
+	if errno != 0 {
 		return errno
 	}
 	return nil
@@ -51,7 +53,8 @@ func NeedRoot(t *testing.T) {
 // Segments lists this process's shared mappings.
 func Segments() []string {
 	maps, _ := os.ReadFile("/proc/self/maps")
-	return slices.DeleteFunc(strings.Split(string(maps), "\n"), func(line string) bool { return !strings.Contains(line, "memfd:weft") })
+	other := func(line string) bool { return !strings.Contains(line, "memfd:weft") }
+	return slices.DeleteFunc(strings.Split(string(maps), "\n"), other)
 }
 
 // Alone runs the test again in a new process, and reports whether this is that process. It is for tests that
@@ -144,7 +147,8 @@ func (r *Rig) StartOwner(address string) *Owner {
 func (r *Rig) RoundTrips(remote *weft.Remote, id int) {
 	r.Helper()
 	got := make([]byte, Large)
-	r.OK(errors.Join(remote.Put(r.Ctx, 64, weft.Bytes(Payload(id, Large))), remote.Flush(r.Ctx), remote.Get(r.Ctx, 64, weft.Bytes(got))))
+	err := remote.Put(r.Ctx, 64, weft.Bytes(Payload(id, Large)))
+	r.OK(errors.Join(err, remote.Flush(r.Ctx), remote.Get(r.Ctx, 64, weft.Bytes(got))))
 	r.Same("what was put and got", got, Payload(id, Large))
 	first, err1 := remote.FetchAtomic(r.Ctx, 8, weft.Atomic{Op: weft.AtomicAdd, Value: 5})
 	second, err2 := remote.FetchAtomic(r.Ctx, 8, weft.Atomic{Op: weft.AtomicAdd})

@@ -274,7 +274,8 @@ func (l *Link) reachable() []*frame {
 }
 
 func isWrite(h wire.Header) bool {
-	return h.Kind == wire.Put || h.Kind == wire.Spans || h.Kind == wire.Write || h.Kind == wire.Data && h.A&wire.IDKind == wire.WriteIDs
+	return h.Kind == wire.Put || h.Kind == wire.Spans || h.Kind == wire.Write ||
+		h.Kind == wire.Data && h.A&wire.IDKind == wire.WriteIDs
 }
 
 // Arm implements transport.Link.

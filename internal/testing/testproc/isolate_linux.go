@@ -35,7 +35,10 @@ func Isolate(t *testing.T, body func(here *Host)) {
 		}
 	})
 	cmd.Env = append(os.Environ(), isolatedVariable+"="+t.Name(), quickExit)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWPID, Pdeathsig: syscall.SIGKILL}
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWPID,
+		Pdeathsig:  syscall.SIGKILL,
+	}
 	runtime.LockOSThread() // Pdeathsig follows the thread
 	defer runtime.UnlockOSThread()
 	out, err := cmd.CombinedOutput()

@@ -14,7 +14,8 @@ import (
 func Printable(t testing.TB, values ...any) {
 	t.Helper()
 	for _, v := range values {
-		if text := fmt.Sprint(v); !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		unprintable := func(r rune) bool { return !unicode.IsGraphic(r) }
+		if text := fmt.Sprint(v); !utf8.ValidString(text) || strings.ContainsFunc(text, unprintable) {
 			t.Fatalf("%q is not printable", text)
 		}
 	}
