@@ -81,8 +81,9 @@ func TestRelativeLinksLeadSomewhere(t *testing.T) {
 }
 
 func TestBrokenLinksAreFound(t *testing.T) {
+	const page = "# `A`, b\n# A b\n```\n# code\n[x](in-code)\n```\n`f[i](x)` [x](#a-b-1) [x](#code) [x](d) [x](gone)"
 	got := brokenLinks(t, fstest.MapFS{
-		"a.md":   {Data: []byte("# `A`, b\n# A b\n```\n# code\n[x](in-code)\n```\n`f[i](x)` [x](#a-b-1) [x](#code) [x](d) [x](gone)")},
+		"a.md":   {Data: []byte(page)},
 		"d/b.md": {Data: []byte("[x](../a.md#a-b) [x](../a.md#c) [x](https://example.com/)")},
 	})
 	if want := []string{"a.md: #code", "a.md: gone", "d/b.md: ../a.md#c"}; !slices.Equal(got, want) {
