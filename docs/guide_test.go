@@ -74,8 +74,8 @@ type tutorial struct {
 
 func (tu tutorial) command(t *testing.T, program, address string, env []string) *exec.Cmd {
 	cmd := exec.CommandContext(bounded(t), filepath.Join(tu.dir, program), address)
-	inherited := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "WEFT_") })
-	cmd.Env = append(inherited, env...)
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "WEFT_") })
+	cmd.Env = append(cmd.Env, env...)
 	return cmd
 }
 
@@ -115,7 +115,7 @@ func TestTutorialPrintsWhatItsPageShows(t *testing.T) {
 		t.Skip("the page shows shared memory, which needs Linux")
 	}
 	tu := tutorial{t.TempDir(), hostAndPort.ReplaceAllString(string(must(os.ReadFile("guide/start.md"))), "ADDRESS")}
-	build := exec.CommandContext(t.Context(), "go", "build", "-o", tu.dir, "../examples/tutorial/...")
+	build := exec.CommandContext(t.Context(), "go", "build", "-ldflags=-s", "-o", tu.dir, "../examples/tutorial/...")
 	if output, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("go build: %v\n%s", err, output)
 	}
