@@ -61,9 +61,9 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	}
 	n.driver.Lock()
 	defer n.unlock(c)
-	answer := n.borrow()
-	defer n.giveBack(answer)
-	call, err := c.Expect(answer, reply.mem())
+	answer := n.getOp()
+	defer n.putOp(answer)
+	call, err := c.ExpectReply(answer, reply.mem())
 	if err == nil && !answer.Pending() {
 		err = answer.Err
 	}
@@ -83,46 +83,53 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	return answer.Len, failed(proto.Call, c, err)
 }
 
-// sendCall is the long way of a call's request. If it returns an error, answer has completed.
-func (ep *Endpoint) sendCall(ctx context.Context, answer *proto.Op, id int, call uint64, header []byte, payload Buffer) error {
+// sendCall is the slow path of a call's request. If it returns an error, answer has completed.
+func (ep *Endpoint) sendCall(
+	ctx context.Context, answer *proto.Op, id int, call uint64, header []byte, payload Buffer,
+) error {
 	n := ep.node
-	request := n.borrow()
+	request := n.getOp()
 	err := ep.conn.SendActive(request, id, call, header, payload.mem())
 	if err == nil {
 		err = n.await(ctx, request)
 	}
-	n.giveBack(request)
+	n.putOp(request)
 	if err == nil {
 		return nil
 	}
 	n.driver.Cancel(answer, err)
-	// A handler may reply without fetching. But if it wanted the payload, its reply is of no worth.
+	// A handler may reply without fetching. But if it wanted the payload and did not get it, its reply is worthless.
 	if answer.Err == nil && !errors.Is(err, ErrLimit) && !errors.Is(err, ErrInterrupted) {
 		return nil
 	}
 	return err
 }
 
-func (ep *Endpoint) sendActive(ctx context.Context, kind proto.Kind, lane int, call uint64, header []byte, payload Buffer) error {
+func (ep *Endpoint) sendActive(
+	ctx context.Context, kind proto.Kind, id int, call uint64, header []byte, payload Buffer,
+) error {
 	n, c := ep.node, ep.conn
 	if err := ctx.Err(); err != nil {
 		return failure(kind, c, err)
 	}
 	safe := len(header) == 0 && payload.mem().Touch() || faultIsFatal()
 	n.driver.Lock()
-	if safe && c.TryActive(lane, call, header, payload.mem()) {
+	if safe && c.TryActive(id, call, header, payload.mem()) {
 		n.driver.Unlock()
 		return nil
 	}
-	return ep.awaitActive(ctx, kind, lane, call, header, payload)
+	return ep.sendActiveAndUnlock(ctx, kind, id, call, header, payload)
 }
 
-// awaitActive is the long way of sendActive. It leaves the driver.
-func (ep *Endpoint) awaitActive(ctx context.Context, kind proto.Kind, lane int, call uint64, header []byte, payload Buffer) error {
+// sendActiveAndUnlock is the slow path of sendActive.
+// It releases the node's lock, which the caller has taken.
+func (ep *Endpoint) sendActiveAndUnlock(
+	ctx context.Context, kind proto.Kind, id int, call uint64, header []byte, payload Buffer,
+) error {
 	n, c := ep.node, ep.conn
 	defer n.unlockOnPanic(c)
-	op := n.borrow()
-	_, err := n.complete(ctx, op, kind, c, c.SendActive(op, lane, call, header, payload.mem()))
+	op := n.getOp()
+	_, err := n.waitAndUnlock(ctx, op, kind, c, c.SendActive(op, id, call, header, payload.mem()))
 	return err
 }
 

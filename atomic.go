@@ -36,7 +36,7 @@ type Atomic struct {
 // Atomic performs a on the word at offset, and completes as Put does: it does
 // not wait for the result.
 func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
-	if m.atOnce(ctx, offset, a) {
+	if m.enterIfSimple(ctx, offset, a) {
 		_, err := m.apply(offset, a.change(), false)
 		return failed(proto.Atomic, m.ep.conn, err)
 	}
@@ -46,15 +46,16 @@ func (m *Remote) Atomic(ctx context.Context, offset int, a Atomic) error {
 
 // FetchAtomic performs a on the word at offset, and returns what that held before.
 func (m *Remote) FetchAtomic(ctx context.Context, offset int, a Atomic) (old uint64, err error) {
-	if m.atOnce(ctx, offset, a) {
+	if m.enterIfSimple(ctx, offset, a) {
 		old, err = m.apply(offset, a.change(), true)
 		return old, failed(proto.FetchAtomic, m.ep.conn, err)
 	}
 	return m.atomic(ctx, nil, proto.FetchAtomic, offset, a, nil)
 }
 
-// atOnce enters the mapping if a is the common case: a good operation on 8 bytes.
-func (m *Remote) atOnce(ctx context.Context, offset int, a Atomic) bool {
+// enterIfSimple enters the mapping if a is the common case, a valid operation on 8 bytes, and reports
+// whether it did.
+func (m *Remote) enterIfSimple(ctx context.Context, offset int, a Atomic) bool {
 	return a.Size&^8 == 0 && a.Op >= AtomicAdd && a.Op <= AtomicXor && offset&7 == 0 &&
 		m.allows(CanAtomic, offset, 8) && ctx.Err() == nil && m.view != nil && m.view.Enter()
 }
@@ -70,7 +71,9 @@ func (m *Remote) StartAtomic(r *Request, offset int, a Atomic, old *uint64) erro
 	return err
 }
 
-func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset int, a Atomic, result *uint64) (old uint64, err error) {
+func (m *Remote) atomic(
+	ctx context.Context, r *Request, kind proto.Kind, offset int, a Atomic, result *uint64,
+) (old uint64, err error) {
 	change, size := a.change(), wordSize(a.Size)
 	err = a.check()
 	if err == nil && offset&(size-1) != 0 {
@@ -82,42 +85,43 @@ func (m *Remote) atomic(ctx context.Context, r *Request, kind proto.Kind, offset
 	if err != nil {
 		return 0, failure(kind, m.ep.conn, err)
 	}
-	if !m.enter() {
-		return m.serveAtomic(ctx, r, kind, &proto.Access{Word: m.remote, WordOffset: offset, Atomic: change, Result: result})
+	if !m.enterMapping() {
+		access := proto.Access{Word: m.remote, WordOffset: offset, Atomic: change, Result: result}
+		return m.serveAtomic(ctx, r, kind, &access)
 	}
 	old, err = m.apply(offset, change, kind == proto.FetchAtomic)
 	if err == nil && result != nil {
 		*result = old
 	}
-	return old, r.settle(kind, m.ep, size, err)
+	return old, r.record(kind, m.ep, size, err)
 }
 
 func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access) (uint64, error) {
 	n, c := m.ep.node, m.ep.conn
 	n.driver.Lock()
 	if r != nil || kind == proto.Atomic {
-		return 0, m.serve(ctx, r, kind, a, mem.Buffer{})
+		return 0, m.accessAndUnlock(ctx, r, kind, a, mem.Buffer{})
 	}
 	defer n.unlockOnPanic(c)
-	op := n.borrow()
-	return n.completeWord(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
+	op := n.getOp()
+	return n.waitWordAndUnlock(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
 }
 
 var errFetchOutlived = errors.New("the region closed during the operation, and was freed before this process went on")
 
-// apply is an atomic operation through the mapping, which has been entered. One that has begun
-// counts as having come before the region's close.
+// apply does an atomic operation through the mapping, which the caller has entered, and leaves the
+// mapping. An operation that has begun counts as having come before the region's close.
 func (m *Remote) apply(offset int, change mem.Atomic, fetches bool) (old uint64, err error) {
 	end := offset + int(change.Size)
 	err = m.revoked()
 	if err != nil {
-		return 0, m.leave(offset, end, err)
+		return 0, m.leaveMapping(offset, end, err)
 	}
 	old = change.Apply(m.view.Data[offset:])
 	if fetches && m.view.Wiped() {
 		err = errFetchOutlived
 	}
-	err = m.leave(offset, end, err)
+	err = m.leaveMapping(offset, end, err)
 	if err != nil {
 		return 0, proto.InDoubt(err)
 	}

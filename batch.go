@@ -53,15 +53,15 @@ func (m *Remote) batch(ctx context.Context, r *Request, kind proto.Kind, blocks 
 	if err != nil {
 		return failure(kind, m.ep.conn, err)
 	}
-	if !onDevice && m.enter() {
-		return r.settle(kind, m.ep, total, m.moveBlocks(ctx, blocks, total, kind == proto.Get))
+	if !onDevice && m.enterMapping() {
+		return r.record(kind, m.ep, total, m.moveBlocks(ctx, blocks, total, kind == proto.Get))
 	}
 	b := proto.NewBatch()
 	for _, block := range blocks {
 		b.Add(block.Offset, block.Buffer.mem())
 	}
 	m.ep.node.driver.Lock()
-	return m.serve(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
+	return m.accessAndUnlock(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
 }
 
 // measure checks the blocks, and returns their total size and whether any is on a GPU.
@@ -94,13 +94,13 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 	return total, onDevice, nil
 }
 
-// moveBlocks is a batch through the mapping, which has been entered.
+// moveBlocks copies a batch through the mapping, which the caller has entered, and leaves the mapping.
 func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get bool) (err error) {
 	defer m.leaveOnPanic()
-	v, mover := m.view, mapped.NewCopier(ctx, total)
+	v, copier := m.view, mapped.NewCopier(ctx, total)
 	for err = m.revoked(); err == nil && len(blocks) > 0; {
 		b := blocks[0]
-		err = mover.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
+		err = copier.Move(v.Data[b.Offset:b.Offset+b.Buffer.Len()], b.Buffer.mem(), get)
 		blocks = blocks[1:]
 		if err == nil && len(blocks) > 0 {
 			err = m.revoked()
@@ -109,9 +109,9 @@ func (m *Remote) moveBlocks(ctx context.Context, blocks []Block, total int, get 
 			}
 		}
 	}
-	mover.Finish(v)
+	copier.Finish(v)
 	if get {
-		return m.leave(0, 0, cmp.Or(m.revoked(), err))
+		return m.leaveMapping(0, 0, cmp.Or(m.revoked(), err))
 	}
-	return m.leave(0, m.size, err)
+	return m.leaveMapping(0, m.size, err)
 }

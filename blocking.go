@@ -22,15 +22,16 @@ func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buff
 		n.driver.Unlock()
 		return nil
 	}
-	return ep.awaitSend(ctx, kind, tag, buf)
+	return ep.sendAndUnlock(ctx, kind, tag, buf)
 }
 
-// awaitSend is the long way of send. It leaves the driver.
-func (ep *Endpoint) awaitSend(ctx context.Context, kind proto.Kind, tag Tag, buf Buffer) error {
+// sendAndUnlock is the slow path of send.
+// It releases the node's lock, which the caller has taken.
+func (ep *Endpoint) sendAndUnlock(ctx context.Context, kind proto.Kind, tag Tag, buf Buffer) error {
 	n := ep.node
 	defer n.unlockOnPanic(ep.conn)
-	op := n.borrow()
-	_, err := n.complete(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem()))
+	op := n.getOp()
+	_, err := n.waitAndUnlock(ctx, op, kind, ep.conn, ep.conn.Send(op, kind, uint64(tag), buf.mem()))
 	return err
 }
 
@@ -45,14 +46,15 @@ func (n *Node) recv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (St
 			return Status{Tag: Tag(tag), Len: size, Peer: c.Owner.(*Endpoint)}, nil
 		}
 	}
-	return n.awaitRecv(ctx, c, m, buf)
+	return n.recvAndUnlock(ctx, c, m, buf)
 }
 
-// awaitRecv is the long way of recv. It leaves the driver.
-func (n *Node) awaitRecv(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (Status, error) {
+// recvAndUnlock is the slow path of recv.
+// It releases the node's lock, which the caller has taken.
+func (n *Node) recvAndUnlock(ctx context.Context, c *proto.Conn, m Match, buf Buffer) (Status, error) {
 	defer n.unlockOnPanic(c)
-	op := n.borrow()
-	return n.complete(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem()))
+	op := n.getOp()
+	return n.waitAndUnlock(ctx, op, proto.Recv, c, n.driver.Recv(op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem()))
 }
 
 func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error) {
@@ -61,8 +63,8 @@ func (n *Node) probe(ctx context.Context, c *proto.Conn, m Match) (Status, error
 	}
 	n.driver.Lock()
 	defer n.unlockOnPanic(c)
-	op := n.borrow()
-	return n.complete(ctx, op, proto.Probe, c, n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
+	op := n.getOp()
+	return n.waitAndUnlock(ctx, op, proto.Probe, c, n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)))
 }
 
 var errNotYet = errors.New("no message yet")
@@ -70,8 +72,8 @@ var errNotYet = errors.New("no message yet")
 func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
 	n.driver.Lock()
 	defer n.unlock(c)
-	op := n.borrow()
-	defer n.giveBack(op)
+	op := n.getOp()
+	defer n.putOp(op)
 	if err := n.driver.Probe(op, c, uint64(m.Tag), uint64(m.Ignore)); err != nil {
 		return Status{}, false, failure(proto.Probe, c, err)
 	}
@@ -86,27 +88,31 @@ func (n *Node) tryProbe(c *proto.Conn, m Match) (Status, bool, error) {
 	return st, err == nil, err
 }
 
-// complete waits for a borrowed Op, unless its start was refused. It gives the
-// Op back and leaves the driver.
-func (n *Node) complete(ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, refused error) (st Status, err error) {
+// waitAndUnlock waits for an Op from getOp, unless its start was refused. It then puts the Op back and
+// releases the node's lock, which the caller has taken.
+func (n *Node) waitAndUnlock(
+	ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, refused error,
+) (st Status, err error) {
 	if refused != nil {
 		err = failure(kind, c, refused)
 	} else {
-		_ = n.await(ctx, op) // outcome has the error
+		_ = n.await(ctx, op) // The error comes from outcome.
 		st, err = outcome(op)
 	}
-	n.giveBack(op)
+	n.putOp(op)
 	n.driver.Unlock()
 	return st, err
 }
 
-// completeWord is complete for an Op whose result is its Value.
-func (n *Node) completeWord(ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, err error) (uint64, error) {
+// waitWordAndUnlock is waitAndUnlock for an Op whose result is its Value.
+func (n *Node) waitWordAndUnlock(
+	ctx context.Context, op *proto.Op, kind proto.Kind, c *proto.Conn, err error,
+) (uint64, error) {
 	if err == nil {
 		err = n.await(ctx, op)
 	}
 	word := op.Value
-	n.giveBack(op)
+	n.putOp(op)
 	n.driver.Unlock()
 	if err != nil {
 		return 0, failure(kind, c, err)
@@ -123,7 +129,7 @@ func (n *Node) await(ctx context.Context, op *proto.Op) error {
 	return op.Err
 }
 
-// abandonIfPending is deferred by a call that returns only when op has completed, or by a panic.
+// abandonIfPending is deferred by await. The op is still pending only if a panic is unwinding the call.
 func (n *Node) abandonIfPending(op *proto.Op) {
 	if op.Pending() {
 		n.driver.Abandon(op)
@@ -154,23 +160,14 @@ func status(op *proto.Op, c *proto.Conn) Status {
 	return Status{Tag: Tag(op.Tag), Len: op.Len, Peer: c.Owner.(*Endpoint)}
 }
 
-func (n *Node) borrow() *proto.Op {
-	last := len(n.spare) - 1
-	if last < 0 {
-		return new(proto.Op)
-	}
-	op := n.spare[last]
-	n.spare = n.spare[:last]
-	return op
-}
+// getOp returns an Op for a blocking call. The caller holds the node's lock, as it does for putOp.
+func (n *Node) getOp() *proto.Op { return n.spare.Get() }
 
-func (n *Node) giveBack(op *proto.Op) {
+func (n *Node) putOp(op *proto.Op) {
 	if op.Pending() { // A panic is unwinding its call.
 		n.driver.Abandon(op)
 		return
 	}
 	op.Conn = nil
-	if len(n.spare) < keptOps {
-		n.spare = append(n.spare, op)
-	}
+	n.spare.Put(op, keptOps)
 }

@@ -13,42 +13,42 @@ import (
 // meanwhile. It may release the node's lock while it waits for a transfer that is worth finishing.
 func (n *Node) cancel(op *proto.Op, cause error) {
 	deadline := errors.Is(cause, context.DeadlineExceeded)
-	// The patience can grow during a wait, as when another receive takes a later message.
+	// The grace period can grow during a wait, as when another receive takes a later message.
 	for waited := time.Duration(0); ; {
-		patience := op.Patience(deadline)
-		if patience.Limit <= waited {
+		grace := op.Grace(deadline)
+		if grace.Limit <= waited {
 			break
 		}
-		patience.Limit -= waited
-		waited += patience.Limit
-		if n.awaitWhileMoving(op, patience) {
+		grace.Limit -= waited
+		waited += grace.Limit
+		if n.awaitWhileMoving(op, grace) {
 			return
 		}
 	}
 	n.driver.Cancel(op, n.explain(cause, op))
 }
 
-// looksPerPatience is how often awaitWhileMoving looks for progress, within its patience.
-const looksPerPatience = 10
+// checksPerGrace is how often awaitWhileMoving checks for progress within one Grace.Limit.
+const checksPerGrace = 10
 
-// awaitWhileMoving waits for a pending op until it has made no progress for patience.Limit.
+// awaitWhileMoving waits for a pending op until it has made no progress for grace.Limit.
 // It reports whether op has completed. If so, another goroutine may have started it again.
-func (n *Node) awaitWhileMoving(op *proto.Op, patience proto.Patience) (completed bool) {
+func (n *Node) awaitWhileMoving(op *proto.Op, grace proto.Grace) (completed bool) {
 	c := op.Conn
-	follower := n.borrow()
+	follower := n.getOp()
 	follower.Follow(op)
-	defer n.giveBack(follower)
+	defer n.putOp(follower)
 	defer follower.Unfollow(op)
 
 	movedAt := sys.Now()
-	for sys.Now()-movedAt < patience.Limit {
-		n.driver.Expect(c)
-		n.waitBriefly(follower, patience.Limit/looksPerPatience)
+	for sys.Now()-movedAt < grace.Limit {
+		n.driver.PrepareWait(c)
+		n.waitBriefly(follower, grace.Limit/checksPerGrace)
 		n.driver.Poll(c) // This process may be the one that has been held up.
 		if !follower.Pending() {
 			return true
 		}
-		if patience.Moved() {
+		if grace.Moved() {
 			movedAt = sys.Now()
 		}
 	}

@@ -128,16 +128,21 @@ func (c Config) resolve() (Config, error) {
 		}
 		return n, nil
 	}
+	duration := func(v *time.Duration, field, variable string, fallback, least, most time.Duration) error {
+		return setting(v, field, variable, time.ParseDuration, fallback, least, most)
+	}
+	orderings := []string{string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)}
 	err := cmp.Or(
-		setting(&c.PeerTimeout, "PeerTimeout", "WEFT_PEER_TIMEOUT", time.ParseDuration, defaultTimeout, handshake.MinPeerTimeout, maxTimeout),
-		setting(&c.HandshakeTimeout, "HandshakeTimeout", "WEFT_HANDSHAKE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
-		setting(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", time.ParseDuration, defaultTimeout, time.Millisecond, maxTimeout),
+		duration(&c.PeerTimeout, "PeerTimeout", "WEFT_PEER_TIMEOUT", defaultTimeout, handshake.MinPeerTimeout, maxTimeout),
+		duration(&c.HandshakeTimeout, "HandshakeTimeout", "WEFT_HANDSHAKE_TIMEOUT",
+			defaultTimeout, time.Millisecond, maxTimeout),
+		duration(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", defaultTimeout, time.Millisecond, maxTimeout),
 		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
-		setting(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", time.ParseDuration, 2*time.Second, time.Millisecond, time.Hour),
-		setting(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", time.ParseDuration, 0, 100*time.Millisecond, maxTimeout),
-		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", string(verbs.Automatic), string(verbs.Relaxed), string(verbs.Strict)),
+		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 2*time.Second, time.Millisecond, time.Hour),
+		duration(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", 0, 100*time.Millisecond, maxTimeout),
+		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", orderings...),
 		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
 		option(&c.Encrypt, "WEFT_ENCRYPT"),
@@ -172,7 +177,7 @@ func option(v *bool, variable string) (err error) {
 	return nil
 }
 
-// choice settles on one of values, of which the first is the default.
+// choice fills an empty v from the environment, and checks that it is one of values. The first is the default.
 func choice(v *string, field, variable string, values ...string) error {
 	source := "Config." + field
 	if *v == "" {
@@ -184,7 +189,10 @@ func choice(v *string, field, variable string, values ...string) error {
 	return nil
 }
 
-func setting[T int | time.Duration](v *T, field, variable string, parse func(string) (T, error), fallback, least, most T) error {
+// setting fills a zero v from the environment or with fallback, and checks its range.
+func setting[T int | time.Duration](
+	v *T, field, variable string, parse func(string) (T, error), fallback, least, most T,
+) error {
 	source := "Config." + field
 	if *v == 0 {
 		text := strings.TrimSpace(os.Getenv(variable))

@@ -18,7 +18,7 @@ import (
 // written, and are not ordered with the endpoint's messages. A writer can be
 // 4 MiB ahead of its reader. Errors are *net.OpError, but for io.EOF from Read.
 type Conn struct {
-	_ [0]func() // not comparable, so that it may gain fields of any type
+	_ [0]func() // This makes it not comparable, so that it may gain fields of any type.
 
 	ep          *Endpoint
 	read, write deadline
@@ -46,7 +46,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return n, nil
 		}
 	}
-	n, err := c.transfer(&c.read, (*proto.Conn).Read, p)
+	n, err := c.transferAndUnlock(&c.read, (*proto.Conn).Read, p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = c.failure("read", err)
 	}
@@ -64,26 +64,30 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		d.Unlock()
 		return len(p), nil
 	}
-	n, err = c.transfer(&c.write, (*proto.Conn).Write, p)
+	n, err = c.transferAndUnlock(&c.write, (*proto.Conn).Write, p)
 	if err != nil {
 		err = c.failure("write", err)
 	}
 	return n, err
 }
 
-// transfer is the long way of a read or write. It leaves the driver.
-func (c *Conn) transfer(limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte) (size int, err error) {
+// transferAndUnlock is the slow path of a read or write.
+// It releases the node's lock, which the caller has taken.
+func (c *Conn) transferAndUnlock(
+	limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte,
+) (size int, err error) {
 	n := c.ep.node
 	defer n.unlock(c.ep.conn)
 	if limit.passed.Load() && !c.ep.conn.Closed() {
 		return 0, os.ErrDeadlineExceeded
 	}
-	op := n.borrow()
-	if err = begin(c.ep.conn, op, p); err == nil {
+	op := n.getOp()
+	err = begin(c.ep.conn, op, p)
+	if err == nil {
 		err = n.await(context.Background(), op)
 		size = op.Len
 	}
-	n.giveBack(op)
+	n.putOp(op)
 	return size, err
 }
 

@@ -61,9 +61,11 @@ func (c *Config) resolveCredentials() (err error) {
 	}
 	switch {
 	case c.Secret == redacted:
-		return errors.New("the secret is the text that is printed in place of one, so it was lost in printing or encoding; string(secret) gives the real one")
+		return errors.New("the secret is the text that is printed in place of one, " +
+			"so it was lost in printing or encoding; string(secret) gives the real one")
 	case c.Encrypt && c.Secret == "" && c.TLS == nil:
-		return errors.New("encryption (Config.Encrypt or WEFT_ENCRYPT) needs credentials: set a secret (Config.Secret or WEFT_SECRET) or TLS (Config.TLS or WEFT_TLS_CERT)")
+		return errors.New("encryption (Config.Encrypt or WEFT_ENCRYPT) needs credentials: " +
+			"set a secret (Config.Secret or WEFT_SECRET) or TLS (Config.TLS or WEFT_TLS_CERT)")
 	}
 	return auth.CheckSecret(string(c.Secret))
 }
@@ -108,10 +110,11 @@ func checkOwner(finder *owner.Finder, conn net.Conn) error {
 
 // checkExposure is called with the address that a listener is about to bind, resolved.
 func (n *Node) checkExposure(_, address string, _ syscall.RawConn) error {
-	at, _ := netip.ParseAddrPort(address) // an empty host does not parse, and is no loopback
+	at, _ := netip.ParseAddrPort(address) // An empty host does not parse, and so does not count as loopback.
 	if !n.ownUserOnly() || at.Addr().Unmap().IsLoopback() {
 		return nil
 	}
-	return errors.New("a node with no credentials listens only on loopback: set a secret (Config.Secret or WEFT_SECRET) " +
-		"or TLS (Config.TLS or WEFT_TLS_CERT), or let in anyone who can reach the port with Config.Insecure or WEFT_INSECURE=1")
+	return errors.New("a node with no credentials listens only on loopback: " +
+		"set a secret (Config.Secret or WEFT_SECRET) or TLS (Config.TLS or WEFT_TLS_CERT), " +
+		"or let in anyone who can reach the port with Config.Insecure or WEFT_INSECURE=1")
 }

@@ -9,14 +9,14 @@ import (
 	"github.com/weftcomm/weft/internal/proto"
 )
 
-// deadline is that of one direction of a Conn. Servers move theirs for every
-// request, so only its passing takes the node's lock.
+// deadline is the deadline of one direction of a Conn. Servers move theirs for every request, so the
+// node's lock is taken only when it passes.
 type deadline struct {
 	// passed is read under the node's lock before an operation begins, and set
 	// before that lock is taken to fail those that have.
 	passed atomic.Bool
 
-	mu      sync.Mutex // taken before the node's lock
+	mu      sync.Mutex // It is taken before the node's lock.
 	at      time.Time
 	timer   *time.Timer
 	stopped bool
@@ -52,7 +52,7 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 		d.timer = time.AfterFunc(left, func() {
 			d.mu.Lock()
 			defer d.mu.Unlock()
-			d.update(ep, cancel) // the deadline may have moved since the timer fired
+			d.update(ep, cancel) // The deadline may have moved since the timer fired.
 		})
 	case left > 0:
 		d.timer.Reset(left)
@@ -65,7 +65,7 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 func (d *deadline) stop() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.stopped, d.at = true, (time.Time{})
+	d.stopped, d.at = true, time.Time{}
 	if d.timer != nil {
 		d.timer.Stop()
 	}

@@ -26,9 +26,9 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	defer cancel()
 	defer context.AfterFunc(n.life, cancel)()
 
-	ep, err := n.dialUntilHeard(limited, address)
+	ep, err := n.dialWithRetry(limited, address)
 	if deadline, _ := limited.Deadline(); err != nil && !time.Now().Before(deadline) {
-		<-limited.Done() // a socket can time out just ahead of its context
+		<-limited.Done() // A socket can time out just ahead of its context.
 	}
 	switch {
 	case err == nil:
@@ -43,9 +43,9 @@ func (n *Node) Dial(ctx context.Context, address string) (*Endpoint, error) {
 	return nil, fmt.Errorf("weft: dial %s: %w", address, handshake.MarkShortage(err))
 }
 
-// dialUntilHeard dials again for as long as a crowded listener may be dropping it. The listener
-// cannot tell a stranger that stalls from a peer whose process or network is slow.
-func (n *Node) dialUntilHeard(ctx context.Context, address string) (*Endpoint, error) {
+// dialWithRetry dials again for as long as a crowded listener may be dropping the connection. The listener
+// cannot tell an unknown caller that stalls from a peer whose process or network is slow.
+func (n *Node) dialWithRetry(ctx context.Context, address string) (*Endpoint, error) {
 	for {
 		began := time.Now()
 		ep, err := n.dial(ctx, address)
@@ -64,20 +64,21 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	// While a name is looked up, other dials may take what could be spared.
+	// The descriptors are checked again, since other dials may take the spare ones
+	// while a name is looked up.
 	dialer := net.Dialer{Control: func(string, string, syscall.RawConn) error {
 		return headroom.Descriptors(auth.LinkDescriptors)
 	}}
 	conn, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {
-		return nil, bare(err)
+		return nil, unwrapOpError(err)
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { auth.Interrupt(conn) })()
-	host, _, _ := net.SplitHostPort(address) // it has been dialled
+	host, _, _ := net.SplitHostPort(address) // The address is valid, since it has been dialled.
 	result, err := n.side.Dial(ctx, conn.(*net.TCPConn), host)
 	if err != nil {
-		return nil, bare(err)
+		return nil, unwrapOpError(err)
 	}
 	return n.attachWithin(ctx, result, conn.LocalAddr(), conn.RemoteAddr())
 }
@@ -106,9 +107,9 @@ func (n *Node) attachWithin(ctx context.Context, r handshake.Result, local, remo
 	}
 }
 
-// bare drops the operation and address from an error of package net, since the
+// unwrapOpError drops the operation and address from an error of package net, since the
 // caller names them.
-func bare(err error) error {
+func unwrapOpError(err error) error {
 	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost
 		return op.Err
 	}

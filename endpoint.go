@@ -21,15 +21,15 @@ type Endpoint struct {
 	local, remote net.Addr
 	certificate   *x509.Certificate
 
-	// lastWord is where this side last wrote a word through a mapping. In a
-	// ping-pong it will write there next, and the peer spins on it. Taking the line
-	// from the peer takes as long as the way from a wait to the next put.
+	// lastWord is where this side last wrote a word through a mapping. In a ping-pong it will write there
+	// next, while the peer spins on it. WaitUntil prefetches that cache line, since taking it from the
+	// peer lasts about as long as the code between the end of a wait and the next put.
 	lastWord mem.Hint
 
 	stream Conn
 
-	totals int    // its transport's place in node.gone
-	final  *Stats // set when the node forgets it
+	totals int    // This is the index of its transport in Node.closedTotals.
+	final  *Stats // It is set when the node forgets the endpoint.
 	name   atomic.Pointer[string]
 }
 
@@ -115,8 +115,8 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 	n := ep.node
 	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
-	op := n.borrow()
-	_, err := n.complete(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
+	op := n.getOp()
+	_, err := n.waitAndUnlock(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
 	return err
 }
 
@@ -134,8 +134,8 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 	n := ep.node
 	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
-	op := n.borrow()
-	_, err := n.complete(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
+	op := n.getOp()
+	_, err := n.waitAndUnlock(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
 	return err
 }
 
@@ -167,7 +167,8 @@ func (ep *Endpoint) Close() error {
 func (ep *Endpoint) finishClose(ctx context.Context) error {
 	n := ep.node
 	if err := n.driver.Wait(ctx, ep.conn.End()); err != nil {
-		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w", n.config.CloseTimeout, n.explain(err, ep.conn.End())))
+		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w",
+			n.config.CloseTimeout, n.explain(err, ep.conn.End())))
 	}
 	n.forget(ep)
 	return ep.conn.Undelivered()

@@ -6,11 +6,11 @@ import (
 	"github.com/weftcomm/weft/internal/proto"
 )
 
-// A program can recover from a fault in its own buffer, with debug.SetPanicOnFault, and the node
-// must then go on. So a call that touches the program's memory under the node's lock defers
-// one of the methods here. That costs a tenth of a small message's time, so the fast paths do
-// without. They are not taken by a goroutine that could recover, unless it has already read the
-// buffer before it took the lock, which is quicker than finding that out.
+// A program can recover from a fault in its own buffer, with debug.SetPanicOnFault, and the node must then
+// go on. So a call that touches the program's memory under the node's lock defers one of the methods here.
+// That costs a tenth of a small message's time, so the fast paths do without. A goroutine that could
+// recover takes a fast path only if it has read the buffer before it took the lock. That read is quicker
+// than asking whether it could recover.
 
 // faultIsFatal reports whether a fault on this goroutine would end the process.
 func faultIsFatal() bool {
@@ -21,7 +21,8 @@ func faultIsFatal() bool {
 	return true
 }
 
-// unlock is deferred in place of the driver's Leave. c is the call's endpoint, or nil.
+// unlock is deferred in place of Driver.Unlock, and also repairs the node after a panic. c is the call's
+// connection, or nil.
 func (n *Node) unlock(c *proto.Conn) {
 	defer n.driver.Unlock()
 	if p := recover(); p != nil {
@@ -30,7 +31,7 @@ func (n *Node) unlock(c *proto.Conn) {
 	}
 }
 
-// unlockOnPanic is unlock for a call that leaves the driver by itself if it returns.
+// unlockOnPanic is unlock for a call that releases the lock by itself when it returns normally.
 func (n *Node) unlockOnPanic(c *proto.Conn) {
 	if p := recover(); p != nil {
 		defer n.driver.Unlock()

@@ -20,7 +20,7 @@ type Message struct {
 	// Peer is the endpoint that carried the message.
 	Peer *Endpoint
 
-	// Four words stay in registers, which is a fifth of the latency.
+	// A Message is kept to four words, so that it is passed in registers. That saves a fifth of the latency.
 	inbox        *proto.Inbox
 	serial, call uint64
 }
@@ -114,8 +114,8 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 		n.driver.Unlock()
 		return failure(proto.Fetch, c, err)
 	}
-	op := n.borrow()
-	_, err := n.complete(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem()))
+	op := n.getOp()
+	_, err := n.waitAndUnlock(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem()))
 	return err
 }
 

@@ -15,7 +15,7 @@ const (
 	// the goroutine of a request whose time is up, so a peer that has frozen must not hold it for long.
 	briefLinger = 50 * time.Millisecond
 
-	// stalledLinger is how long Close bears a standstill before it leaves the rest to the kernel.
+	// stalledLinger is how long Close waits while no byte leaves, before it leaves the rest to the kernel.
 	stalledLinger = time.Second
 )
 
@@ -46,7 +46,7 @@ func (c *Conn) Close() error {
 	if left := c.linger(); ep.conn.Ended() || left <= 0 {
 		err = c.finishClose(left)
 	} else {
-		go c.finishCloseAlone(left)
+		go c.finishCloseInBackground(left)
 		if ep.conn.Tail() == proto.TailHere {
 			err = errTailHere
 		}
@@ -72,7 +72,7 @@ func (c *Conn) linger() time.Duration {
 		}
 		tail, still := conn.Tail(), time.Since(movedAt)
 		left := timeout - still
-		if left <= 0 || still >= c.standstill(tail) {
+		if left <= 0 || still >= c.stallLimit(tail) {
 			if tail != proto.TailSafe {
 				conn.Orphan()
 			}
@@ -81,8 +81,8 @@ func (c *Conn) linger() time.Duration {
 	}
 }
 
-// standstill is for how long Close bears it that no byte leaves.
-func (c *Conn) standstill(tail proto.Tail) time.Duration {
+// stallLimit returns how long Close waits while no byte leaves.
+func (c *Conn) stallLimit(tail proto.Tail) time.Duration {
 	switch {
 	case c.ep.conn.StreamCut():
 	case tail == proto.TailOnPath:
@@ -93,7 +93,7 @@ func (c *Conn) standstill(tail proto.Tail) time.Duration {
 	return briefLinger
 }
 
-func (c *Conn) finishCloseAlone(limit time.Duration) {
+func (c *Conn) finishCloseInBackground(limit time.Duration) {
 	c.ep.node.driver.Lock()
 	defer c.ep.node.driver.Unlock()
 	_ = c.finishClose(limit) // There is nobody left to tell.

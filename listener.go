@@ -58,7 +58,7 @@ func (n *Node) listen(address string) (*Listener, error) {
 	}
 	socket, err := (&net.ListenConfig{Control: n.checkExposure}).Listen(context.Background(), "tcp", address)
 	if err != nil {
-		return nil, bare(err)
+		return nil, unwrapOpError(err)
 	}
 	l := &Listener{
 		node: n, socket: socket.(*net.TCPListener),
@@ -79,7 +79,7 @@ func (n *Node) listen(address string) (*Listener, error) {
 	n.listeners[l] = struct{}{}
 	l.tasks.Go(func() {
 		defer l.release()
-		auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.greet)
+		auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.runHandshake)
 	})
 	return l, nil
 }
@@ -99,17 +99,17 @@ func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 // receive messages meanwhile; further dials are refused. So a server that
 // meets its peers through Node.Recv must still accept them.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
-	var news <-chan refusedCaller
+	var refused <-chan refusedCaller
 	trace := handshake.TraceOf(ctx)
 	if trace != nil {
-		news = l.node.refusals.news
+		refused = l.node.refusals.events
 	}
 	for ctx.Err() == nil && l.life.Err() == nil {
 		select {
 		case ep := <-l.ready:
 			<-l.places
 			return ep, nil
-		case r := <-news:
+		case r := <-refused:
 			trace(r.from, r.err)
 		case <-ctx.Done():
 		case <-l.life.Done():
@@ -145,8 +145,8 @@ func (l *Listener) Close() error {
 	return err
 }
 
-// greet runs one handshake.
-func (l *Listener) greet(ctx context.Context, stranger *auth.Stranger) {
+// runHandshake runs one handshake.
+func (l *Listener) runHandshake(ctx context.Context, stranger *auth.Stranger) {
 	defer stranger.Close()
 	c := &caller{Stranger: stranger, listener: l}
 	ep, err := c.answer(ctx)
@@ -177,7 +177,7 @@ func (c *caller) answer(ctx context.Context) (*Endpoint, error) {
 	n := c.listener.node
 	result, err := n.side.Answer(ctx, c)
 	if err != nil {
-		return nil, handshake.MarkShortage(bare(c.Explain(err)))
+		return nil, handshake.MarkShortage(unwrapOpError(c.Explain(err)))
 	}
 	ep, err := n.attach(result, c.LocalAddr(), c.RemoteAddr())
 	return ep, handshake.MarkShortage(err)

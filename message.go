@@ -32,7 +32,7 @@ type Status struct {
 // no exported fields, and a copy names the same memory. The zero Buffer is empty.
 type Buffer buffer
 
-// Buffer is no struct around this, since package cuda has to convert to it.
+// buffer is an alias, and Buffer does not wrap it in a struct, so that package cuda can convert to Buffer.
 type buffer = mem.Buffer
 
 func (b Buffer) mem() mem.Buffer { return mem.Buffer(b) }

@@ -27,19 +27,20 @@ type Node struct {
 
 	refusals refusals
 
-	surveying chan struct{} // full while a snapshot is taken
-	lockedOut atomic.Int64  // since when that has waited for the lock, or 0
-	watching  sync.WaitGroup
+	snapshotBusy  chan struct{} // It is full while a snapshot is being taken.
+	lockWaitSince atomic.Int64  // A snapshot has waited for the lock since this time, unless it is 0.
+	watchdogDone  sync.WaitGroup
 
-	life context.Context // ends when Close begins
+	life context.Context // It ends when Close begins.
 	end  context.CancelFunc
 
 	// The driver's lock guards the rest.
-	spare       []*proto.Op // for blocking calls
-	endpoints   map[*Endpoint]struct{}
-	gone        []PathStats // of the endpoints that are no longer among those
-	listeners   map[*Listener]struct{}
-	dispatchers map[int]chan struct{} // by handler id; closed when the latest has ended
+	spare        proto.FreeList[proto.Op] // These are for blocking calls.
+	endpoints    map[*Endpoint]struct{}
+	closedTotals []PathStats // These sum up the endpoints that have been forgotten.
+	listeners    map[*Listener]struct{}
+	// dispatchers has a channel for each handler id, which is closed when its latest goroutine has ended.
+	dispatchers map[int]chan struct{}
 	closed      bool
 }
 
@@ -70,11 +71,15 @@ func open(cfg Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	cfg.Secret, cfg.TLS = "", nil // so that no dump of the node shows them
-	n := &Node{config: cfg, endpoints: map[*Endpoint]struct{}{}, listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{}}
-	n.refusals.news = make(chan refusedCaller, maxRecentRefusals)
+	cfg.Secret, cfg.TLS = "", nil // No dump of the node may show them.
+	n := &Node{
+		config: cfg, endpoints: map[*Endpoint]struct{}{},
+		listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{},
+	}
+	n.refusals.events = make(chan refusedCaller, maxRecentRefusals)
 	n.driver.StageAll = cfg.StageGPU
-	if err := n.driver.Start(wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}); err != nil {
+	limit := wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
+	if err := n.driver.Start(limit); err != nil {
 		return nil, err
 	}
 	n.side = handshake.Side{
@@ -82,14 +87,14 @@ func open(cfg Config) (*Node, error) {
 		Credentials: credentials, Cleartext: cfg.Cleartext && !cfg.Encrypt,
 	}
 	n.life, n.end = context.WithCancel(context.Background())
-	n.surveying = make(chan struct{}, 1)
+	n.snapshotBusy = make(chan struct{}, 1)
 	for _, c := range choices {
 		if c.Missing == "" {
 			n.totalsFor(c.Name)
 		}
 	}
 	if cfg.Watchdog > 0 {
-		n.watching.Go(n.watch)
+		n.watchdogDone.Go(n.runWatchdog)
 	}
 	return n, nil
 }
@@ -134,7 +139,7 @@ func (n *Node) Close() error {
 
 	n.end()
 	for _, l := range listeners {
-		_ = l.Close() // fails only if it is closed already
+		_ = l.Close() // It fails only if it is closed already.
 	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
@@ -148,13 +153,14 @@ func (n *Node) Close() error {
 	}
 	var errs []error
 	for i, ep := range endpoints {
-		if err := ep.finishClose(ctx); report[i] {
+		err := ep.finishClose(ctx)
+		if report[i] {
 			errs = append(errs, ep.closeFailure(err))
 		}
 	}
 	n.driver.Unlock()
 	n.driver.Stop()
-	n.watching.Wait()
+	n.watchdogDone.Wait()
 	for _, ep := range endpoints {
 		ep.stream.stopDeadlines()
 	}
@@ -169,7 +175,8 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 		r.Link.Close()
 		return nil, net.ErrClosed
 	}
-	ep := &Endpoint{node: n, conn: n.driver.Attach(r.Link, r.Window), local: local, remote: remote, certificate: r.Certificate}
+	conn := n.driver.Attach(r.Link, r.Window)
+	ep := &Endpoint{node: n, conn: conn, local: local, remote: remote, certificate: r.Certificate}
 	ep.conn.Owner, ep.stream.ep = ep, ep
 	ep.path = Path{
 		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",

@@ -36,13 +36,13 @@ func (m Message) Err() error {
 	return err
 }
 
-// heldPayload is what Payload has got for the message in a handler's hands.
+// heldPayload is what Payload has fetched for the message that a handler is working on.
 type heldPayload struct {
-	mu    sync.Mutex // It is taken before the node's lock.
-	tried bool
-	bytes []byte
-	err   error
-	heard bool // The handler has been given err.
+	mu       sync.Mutex // It is taken before the node's lock.
+	tried    bool
+	bytes    []byte
+	err      error
+	reported bool // The handler has been given err.
 }
 
 // hold fetches an announced payload, once.
@@ -55,7 +55,7 @@ func (m Message) hold(reportsError bool) ([]byte, error) {
 		held.bytes, held.err = m.fetchWhole()
 		held.err = failed(proto.Fetch, m.Peer.conn, held.err)
 	}
-	held.heard = held.heard || reportsError
+	held.reported = held.reported || reportsError
 	return held.bytes, held.err
 }
 
@@ -70,8 +70,8 @@ func (m Message) fetchWhole() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	op := n.borrow()
-	defer n.giveBack(op)
+	op := n.getOp()
+	defer n.putOp(op)
 	if err := m.inbox.FetchToHold(op, m.serial, mem.Bytes(payload)); err != nil {
 		return nil, err
 	}
@@ -110,9 +110,9 @@ func releasePayload(in *proto.Inbox, logger *slog.Logger, id int) {
 	held := in.Owner.(*heldPayload)
 	held.mu.Lock()
 	defer held.mu.Unlock()
-	if held.err != nil && !held.heard && in.Fetched.Load() != in.Current.Serial {
+	if held.err != nil && !held.reported && in.Fetched.Load() != in.Current.Serial {
 		cmp.Or(logger, slog.Default()).Warn("weft: a handler got a nil Payload and did not check Message.Err",
 			"id", id, "err", held.err)
 	}
-	held.tried, held.bytes, held.err, held.heard = false, nil, nil, false
+	held.tried, held.bytes, held.err, held.reported = false, nil, nil, false
 }

@@ -35,13 +35,13 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return failure(proto.Put, m.ep.conn, err)
 	}
 	safe := buf.Touch() || faultIsFatal()
-	if m.enterFor(buf) {
-		return r.settle(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf, safe))
+	if m.enterMappingFor(buf) {
+		return r.record(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf, safe))
 	}
 	d := &m.ep.node.driver
 	d.Lock()
 	if !safe || !m.remote.TryPut(offset, buf) {
-		return m.serve(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
+		return m.accessAndUnlock(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	if r != nil {
 		r.op.Record(proto.Put, m.ep.conn, buf.Len(), nil)
@@ -50,8 +50,8 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	return nil
 }
 
-// write is a put through the mapping, which has been entered. With safe set, the copy
-// cannot end in a recovered fault.
+// write does a put through the mapping, which the caller has entered, and leaves the mapping. With safe
+// set, the copy cannot end in a recovered fault.
 func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer, safe bool) error {
 	end := offset + buf.Len()
 	err := m.revoked()
@@ -62,16 +62,16 @@ func (m *Remote) write(ctx context.Context, offset int, buf mem.Buffer, safe boo
 	default:
 		err = m.copyGuarded(ctx, m.view.Put, block, buf)
 	}
-	return m.leave(offset, end, err)
+	return m.leaveMapping(offset, end, err)
 }
 
 func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer) error {
 	if err := m.admit(ctx, r, CanRead, offset, buf.Len()); err != nil {
 		return failure(proto.Get, m.ep.conn, err)
 	}
-	if !m.enterFor(buf) {
+	if !m.enterMappingFor(buf) {
 		m.ep.node.driver.Lock()
-		return m.serve(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
+		return m.accessAndUnlock(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	var err error
 	switch block := m.view.Data[offset : offset+buf.Len()]; {
@@ -84,7 +84,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	if m.view.Revoked() {
 		err = proto.ErrRevoked
 	}
-	return r.settle(proto.Get, m.ep, buf.Len(), m.leave(0, 0, err))
+	return r.record(proto.Get, m.ep, buf.Len(), m.leaveMapping(0, 0, err))
 }
 
 // mappedCopy is a mapped.View's Put or Get.
@@ -144,17 +144,17 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 		return failure(proto.Put, m.ep.conn, err)
 	}
 	a := proto.Access{Remote: m.remote, Offset: offset, Word: in.remote, WordOffset: s.Offset, Atomic: change}
-	if m.enterFor(buf) {
+	if m.enterMappingFor(buf) {
 		err = m.write(ctx, offset, buf, faultIsFatal())
 		if err != nil {
-			return r.settle(proto.Put, m.ep, buf.Len(), err)
+			return r.record(proto.Put, m.ep, buf.Len(), err)
 		}
-		if in.enter() {
+		if in.enterMapping() {
 			_, err = in.apply(s.Offset, change, false)
-			return r.settle(proto.Put, m.ep, buf.Len(), proto.InDoubt(err))
+			return r.record(proto.Put, m.ep, buf.Len(), proto.InDoubt(err))
 		}
 		a.Remote, a.Written = nil, true
 	}
 	m.ep.node.driver.Lock()
-	return m.serve(ctx, r, proto.Put, &a, buf)
+	return m.accessAndUnlock(ctx, r, proto.Put, &a, buf)
 }

@@ -15,13 +15,13 @@ import (
 type refusal uint8
 
 const (
-	refusedCredentials refusal = iota // they were wrong or missing, on either side
-	refusedProtocol                   // the caller spoke something else, or hung up
-	refusedTimeout                    // it took longer than Config.HandshakeTimeout
-	refusedCrowded                    // it stalled among too many strangers
-	refusedBacklog                    // too many endpoints wait for Accept
-	refusedNoPath                     // the two sides share no transport
-	refusedResources                  // this side could not serve one more endpoint
+	refusedCredentials refusal = iota // The credentials were wrong or missing, on either side.
+	refusedProtocol                   // The caller spoke another protocol, or hung up.
+	refusedTimeout                    // The handshake took longer than Config.HandshakeTimeout.
+	refusedCrowded                    // The caller stalled while too many others were unauthenticated.
+	refusedBacklog                    // Too many endpoints wait for Accept.
+	refusedNoPath                     // The two sides share no transport.
+	refusedResources                  // This side could not serve one more endpoint.
 	refusalKinds
 )
 
@@ -29,7 +29,7 @@ func (r refusal) String() string {
 	return [refusalKinds]string{"credentials", "protocol", "timeout", "crowded", "backlog", "no path", "resources"}[r]
 }
 
-// refusalFor sorts the error of a handshake.
+// refusalFor classifies the error of a handshake.
 func refusalFor(err error) refusal {
 	switch {
 	case errors.Is(err, ErrCredentials):
@@ -48,18 +48,18 @@ func refusalFor(err error) refusal {
 	return refusedProtocol
 }
 
-// maxRecentRefusals is how many a node remembers.
+// maxRecentRefusals is how many refused callers a node remembers.
 const maxRecentRefusals = 16
 
-// refusals is a node's record of them. It has its own lock, so that strangers
-// never contend for the driver's.
+// refusals is a node's record of the callers that it has refused. It has its own lock, so that
+// unauthenticated callers never contend for the driver's.
 type refusals struct {
 	mu     sync.Mutex
 	counts [refusalKinds]uint64
-	recent []refusedCaller // oldest first
+	recent []refusedCaller // The oldest is first.
 
-	// news is for an Accept whose context has a handshake.Trace. When it is full, more is dropped.
-	news chan refusedCaller
+	// events is read by an Accept whose context has a handshake.Trace. Refusals are dropped while it is full.
+	events chan refusedCaller
 }
 
 // refusedCaller is one refusal. The text of its error is safe to print.
@@ -79,7 +79,7 @@ func (r *refusals) add(c refusedCaller) {
 	}
 	r.recent = append(r.recent, c)
 	select {
-	case r.news <- c:
+	case r.events <- c:
 	default:
 	}
 }
@@ -94,7 +94,7 @@ func (r *refusals) totals() map[string]uint64 {
 	return totals
 }
 
-// notes describes the recent ones.
+// notes describes the recent refusals, for a Snapshot.
 func (r *refusals) notes() (notes []string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -47,7 +47,7 @@ func (r Rights) String() string {
 type Region struct {
 	node   *Node
 	region proto.Region
-	closed bool // under the node's lock
+	closed bool // The node's lock guards it.
 }
 
 // Allocate returns a region of size zeroed bytes, which start on a page and lie
@@ -154,12 +154,12 @@ func checkRegion(size int, rights Rights) error {
 func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) (*Region, error) {
 	r := &Region{node: n, region: proto.Region{Data: buf.Host(), Rights: wire.Rights(rights), Memory: memory}}
 	if buf.IsCUDA() {
-		r.region.Known = buf
+		r.region.CUDA = buf
 	}
 	if buf.Len() > 0 && n.uses("verbs") {
 		r.region.Extent = mrcache.Declare(buf)
 	}
-	_, _ = rand.Read(r.region.Key[:]) // never fails
+	_, _ = rand.Read(r.region.Key[:]) // It never fails.
 	r.region.Key[0] = wire.KeyFormat
 	n.driver.Lock()
 	defer n.driver.Unlock()
@@ -203,7 +203,8 @@ func (r *Region) Close() error {
 // and returns what the word held. It needs no right. Unlike a plain store, it
 // wakes WaitUntil. An AtomicOr of 0 is a load.
 func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
-	if err = a.check(); err == nil {
+	err = a.check()
+	if err == nil {
 		err = r.checkWord(offset, wordSize(a.Size))
 	}
 	if err == nil {
@@ -227,7 +228,7 @@ func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
 func (r *Region) checkWord(offset, size int) error {
 	data := r.region.Data
 	if !within(offset, size, len(data)) {
-		if r.region.Known.OnDevice() {
+		if r.region.CUDA.OnDevice() {
 			return errDeviceWord
 		}
 		return outside(offset, size, len(data))

@@ -24,11 +24,11 @@ import (
 // Endpoint.Fence, Flush and PutSignal. If one fails after it may have taken effect, in
 // part or in full, the error matches ErrMayHaveTakenEffect.
 type Remote struct {
-	_ [0]func() // not comparable, so that it may gain fields of any type
+	_ [0]func() // This makes it not comparable, so that it may gain fields of any type.
 
 	ep     *Endpoint
 	remote *proto.Remote
-	view   *mapped.View // nil unless the region is mapped
+	view   *mapped.View // It is nil unless the region is mapped.
 	size   int
 	rights Rights
 }
@@ -40,14 +40,15 @@ func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
 	case ctx.Err() != nil:
 		return nil, failure(proto.Attach, ep.conn, ctx.Err())
 	case len(key) != len(wire.Key{}) || key[0] != wire.KeyFormat:
-		return nil, failure(proto.Attach, ep.conn, fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key)))
+		err := fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key))
+		return nil, failure(proto.Attach, ep.conn, err)
 	}
 	n := ep.node
 	n.driver.Lock()
 	defer n.unlockOnPanic(ep.conn)
-	op := n.borrow()
+	op := n.getOp()
 	r, err := ep.conn.Attach(op, wire.Key(key))
-	if _, err := n.complete(ctx, op, proto.Attach, ep.conn, err); err != nil {
+	if _, err := n.waitAndUnlock(ctx, op, proto.Attach, ep.conn, err); err != nil {
 		return nil, err
 	}
 	return &Remote{ep: ep, remote: r, view: r.View, size: r.Size, rights: Rights(r.Rights)}, nil
@@ -118,12 +119,13 @@ func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n 
 	return ctx.Err()
 }
 
-// enter reports whether the operation can go through the mapping, and if so it
-// ends with leave.
-func (m *Remote) enter() bool { return m.view != nil && m.view.Enter() }
+// enterMapping reports whether the operation can go through the mapping. If so, the memory stays mapped
+// until the caller calls leaveMapping.
+func (m *Remote) enterMapping() bool { return m.view != nil && m.view.Enter() }
 
-// enterFor is enter for a put or get, which the processor cannot make from a GPU.
-func (m *Remote) enterFor(buf mem.Buffer) bool { return !buf.OnDevice() && m.enter() }
+// enterMappingFor is enterMapping for a put or get. It returns false for GPU memory, which the processor
+// cannot copy.
+func (m *Remote) enterMappingFor(buf mem.Buffer) bool { return !buf.OnDevice() && m.enterMapping() }
 
 // revoked fails if the owner has closed the mapped region. An operation asks before it begins. One
 // that reads asks again afterwards, since what it read may have been freed. One that only writes
@@ -135,39 +137,45 @@ func (m *Remote) revoked() error {
 	return nil
 }
 
-// leave ends an operation that has written the bytes from lo up to hi, if any,
-// and has put a barrier behind that.
-func (m *Remote) leave(lo, hi int, err error) error {
+// leaveMapping ends an operation through the mapping, and returns its final error. The operation has
+// written the bytes from lo up to hi, if any, followed by a memory barrier. The owner is woken if it
+// sleeps on them.
+func (m *Remote) leaveMapping(lo, hi int, err error) error {
 	v := m.view
 	if uint(hi-lo-1) < 8 {
 		m.ep.lastWord.Note(v.Data[lo:])
 	}
 	wakes := lo < hi && v.Wakes(lo, hi)
-	if open := v.Leave(); wakes || !open {
+	open := v.Leave()
+	if wakes || !open {
 		m.ep.node.driver.Lock()
 		if wakes {
-			m.ep.conn.Nudge()
+			m.ep.conn.WakePeer()
 		}
-		// The peer may have seen the end first. But if it has closed, that may be its answer.
+		// The connection may have ended before the write, so the peer may have missed it. An orderly close
+		// by the peer does not count, since that may be its response to this very write.
 		if ended := m.ep.conn.SendErr(); err == nil && !errors.Is(ended, io.EOF) {
 			err = ended
 		}
 		m.ep.node.driver.Unlock()
 	}
-	// Only the look before it began gives the bare ErrRevoked to an operation that writes.
+	// A write gets the bare ErrRevoked only from the check before it began, and then it had no effect.
 	if err != nil && lo < hi && err != proto.ErrRevoked { //nolint:errorlint // see above
 		return proto.InDoubt(err)
 	}
 	return err
 }
 
-// serve has the peer's node carry an operation out, and leaves the driver.
-func (m *Remote) serve(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access, buf mem.Buffer) error {
+// accessAndUnlock gives the engine an operation that cannot go through a mapping, and waits for it if r is
+// nil. It releases the node's lock, which the caller has taken.
+func (m *Remote) accessAndUnlock(
+	ctx context.Context, r *Request, kind proto.Kind, a *proto.Access, buf mem.Buffer,
+) error {
 	n, c := m.ep.node, m.ep.conn
 	defer n.unlockOnPanic(c)
 	if r == nil {
-		op := n.borrow()
-		_, err := n.complete(ctx, op, kind, c, c.Access(op, kind, a, buf))
+		op := n.getOp()
+		_, err := n.waitAndUnlock(ctx, op, kind, c, c.Access(op, kind, a, buf))
 		return err
 	}
 	err := c.Access(&r.op, kind, a, buf)

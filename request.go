@@ -17,7 +17,7 @@ import (
 // Any number of goroutines may wait for it, but all must have returned before
 // it is started again. One that is started and forgotten still runs to its end.
 type Request struct {
-	node atomic.Pointer[Node] // whose lock guards op
+	node atomic.Pointer[Node] // This node's lock guards op.
 	op   proto.Op
 }
 
@@ -43,7 +43,7 @@ func (r *Request) Wait(ctx context.Context) (Status, error) {
 }
 
 func (r *Request) wait(ctx context.Context) (Status, error) {
-	n := r.enter()
+	n := r.lockNode()
 	if n == nil {
 		return Status{}, errNotStarted
 	}
@@ -63,7 +63,7 @@ func (r *Request) Done() bool {
 	if r.op.Settled() {
 		return true
 	}
-	n := r.enter()
+	n := r.lockNode()
 	if n == nil {
 		return false
 	}
@@ -78,7 +78,7 @@ func (r *Request) Done() bool {
 // blocking form, and as promptly. Wait then tells whether it had succeeded after all,
 // or returns context.Canceled.
 func (r *Request) Cancel() {
-	n := r.enter()
+	n := r.lockNode()
 	if n == nil {
 		return
 	}
@@ -115,7 +115,7 @@ func WaitAll(ctx context.Context, requests ...*Request) error {
 func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 	var n *Node
 	for _, r := range requests {
-		n = r.enter()
+		n = r.lockNode()
 		if n != nil {
 			break
 		}
@@ -141,11 +141,11 @@ func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 
 // waitForOne waits until one of the node's requests, all pending, completes.
 func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
-	group := n.borrow()
+	group := n.getOp()
 	for _, r := range requests {
 		if r.owner() == n && r.op.Pending() {
 			group.Follow(&r.op)
-			n.driver.Expect(r.op.Conn)
+			n.driver.PrepareWait(r.op.Conn)
 		}
 	}
 	err := n.driver.Wait(ctx, group)
@@ -154,7 +154,7 @@ func (n *Node) waitForOne(ctx context.Context, requests []*Request) error {
 			group.Unfollow(&r.op)
 		}
 	}
-	n.giveBack(group)
+	n.putOp(group)
 	for i := 0; err != nil && i < len(requests); i++ {
 		if r := requests[i]; r.owner() == n && r.op.Pending() {
 			return n.explain(err, &r.op)
@@ -175,11 +175,12 @@ func (ep *Endpoint) startSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) 
 		n.driver.Unlock()
 		return nil
 	}
-	return ep.postSend(r, kind, tag, buf)
+	return ep.startSendAndUnlock(r, kind, tag, buf)
 }
 
-// postSend is the long way of startSend. It leaves the driver.
-func (ep *Endpoint) postSend(r *Request, kind proto.Kind, tag Tag, buf Buffer) error {
+// startSendAndUnlock is the slow path of startSend.
+// It releases the node's lock, which the caller has taken.
+func (ep *Endpoint) startSendAndUnlock(r *Request, kind proto.Kind, tag Tag, buf Buffer) error {
 	defer ep.node.unlock(ep.conn)
 	return failed(kind, ep.conn, ep.conn.Send(&r.op, kind, uint64(tag), buf.mem()))
 }
@@ -193,11 +194,12 @@ func (n *Node) startRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 		n.driver.Unlock()
 		return nil
 	}
-	return n.postRecv(r, c, m, buf)
+	return n.startRecvAndUnlock(r, c, m, buf)
 }
 
-// postRecv is the long way of startRecv. It leaves the driver.
-func (n *Node) postRecv(r *Request, c *proto.Conn, m Match, buf Buffer) error {
+// startRecvAndUnlock is the slow path of startRecv.
+// It releases the node's lock, which the caller has taken.
+func (n *Node) startRecvAndUnlock(r *Request, c *proto.Conn, m Match, buf Buffer) error {
 	defer n.unlock(c)
 	err := n.driver.Recv(&r.op, c, uint64(m.Tag), uint64(m.Ignore), buf.mem())
 	return failed(proto.Recv, c, err)
@@ -229,9 +231,9 @@ func (r *Request) claim(n *Node) error {
 	return nil
 }
 
-// settle gives the outcome of something that needed no Op: to r, which has been
+// record gives the outcome of something that needed no Op: to r, which has been
 // claimed, or else to the blocking caller.
-func (r *Request) settle(kind proto.Kind, ep *Endpoint, size int, err error) error {
+func (r *Request) record(kind proto.Kind, ep *Endpoint, size int, err error) error {
 	if r != nil {
 		ep.node.driver.Lock()
 		r.op.Record(kind, ep.conn, size, err)
@@ -249,8 +251,9 @@ func (r *Request) owner() *Node {
 	return r.node.Load()
 }
 
-// enter locks r's node, if r has ever been started.
-func (r *Request) enter() *Node {
+// lockNode locks and returns r's node, and the caller must unlock it. If r has never been started, it
+// locks nothing and returns nil.
+func (r *Request) lockNode() *Node {
 	n := r.owner()
 	if n == nil {
 		return nil

@@ -80,7 +80,8 @@ func (s Snapshot) String() string {
 	fmt.Fprintf(&b, "Endpoints: %d\n", len(s.Endpoints))
 	for _, e := range s.Endpoints {
 		q := e.Queues
-		fmt.Fprintf(&b, "  %s: receives %d, sends %d, unmatched %d (%d bytes), unread %d bytes\n", e.Peer, q.Receives, q.Sends, q.Unmatched, q.UnmatchedBytes, q.Unread)
+		fmt.Fprintf(&b, "  %s: receives %d, sends %d, unmatched %d (%d bytes), unread %d bytes\n",
+			e.Peer, q.Receives, q.Sends, q.Unmatched, q.UnmatchedBytes, q.Unread)
 		if e.Trouble != "" {
 			fmt.Fprintf(&b, "    trouble: %s\n", e.Trouble)
 		}
@@ -106,16 +107,16 @@ func (n *Node) Snapshot(ctx context.Context) (Snapshot, error) {
 	return n.snapshot(ctx, true)
 }
 
-// snapshot asks the peers if ask is set. The work is another goroutine's, since the lock
-// takes no context, and only one at a time may be left waiting for that.
+// snapshot takes a Snapshot, and asks the peers for their status if ask is set. Another goroutine does the
+// work, since the node's lock takes no context. Only one such goroutine at a time may be left waiting for it.
 func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 	if ctx.Err() == nil {
 		select {
-		case n.surveying <- struct{}{}:
+		case n.snapshotBusy <- struct{}{}:
 			done := make(chan Snapshot, 1)
 			go func() {
-				defer func() { <-n.surveying }()
-				done <- n.survey(ctx, ask)
+				defer func() { <-n.snapshotBusy }()
+				done <- n.collectSnapshot(ctx, ask)
 			}()
 			select {
 			case s := <-done:
@@ -127,28 +128,29 @@ func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 		case <-ctx.Done():
 		}
 	}
-	if since := time.Duration(n.lockedOut.Load()); since != 0 && sys.Now()-since >= answerTime {
-		return Snapshot{}, fmt.Errorf("weft: snapshot: the node's lock has been held for %s or more, and a dump of the goroutines shows where: %w",
+	if since := time.Duration(n.lockWaitSince.Load()); since != 0 && sys.Now()-since >= answerTime {
+		return Snapshot{}, fmt.Errorf("weft: snapshot: the node's lock has been held for %s or more, "+
+			"and a dump of the goroutines shows where: %w",
 			proto.Span(sys.Now()-since), ctx.Err())
 	}
 	return Snapshot{}, fmt.Errorf("weft: snapshot: %w", ctx.Err())
 }
 
-// look runs f under the lock, with the engine's clock set to now.
-func (n *Node) look(f func(now time.Duration)) {
-	n.lockedOut.Store(int64(sys.Now()))
+// withLock runs f under the lock, with the engine's clock set to now.
+func (n *Node) withLock(f func(now time.Duration)) {
+	n.lockWaitSince.Store(int64(sys.Now()))
 	n.driver.Lock()
 	defer n.driver.Unlock()
-	n.lockedOut.Store(0)
+	n.lockWaitSince.Store(0)
 	now := sys.Now()
 	n.driver.SetClock(now)
 	f(now)
 }
 
-func (n *Node) survey(ctx context.Context, ask bool) Snapshot {
+func (n *Node) collectSnapshot(ctx context.Context, ask bool) Snapshot {
 	s := Snapshot{Pending: []Operation{}, Endpoints: []EndpointState{}, Notes: []string{}}
 	var endpoints []*Endpoint
-	n.look(func(time.Duration) {
+	n.withLock(func(time.Duration) {
 		endpoints = slices.Collect(maps.Keys(n.endpoints))
 		for l := range n.listeners {
 			if waiting := len(l.ready); waiting > 0 {
@@ -157,12 +159,12 @@ func (n *Node) survey(ctx context.Context, ask bool) Snapshot {
 		}
 	})
 	if ask {
-		n.inquire(ctx, slices.Clone(endpoints))
+		n.requestStatus(ctx, slices.Clone(endpoints))
 	}
 	s.Taken = time.Now()
 	for _, ep := range endpoints {
 		state := EndpointState{Peer: ep.String(), Path: ep.Path().String()}
-		n.look(func(now time.Duration) {
+		n.withLock(func(now time.Duration) {
 			if c := ep.conn; ep.final == nil {
 				state.Queues, state.Trouble = Queues(c.Depths()), c.Trouble(ask)
 				s.Endpoints = append(s.Endpoints, state)
@@ -173,7 +175,7 @@ func (n *Node) survey(ctx context.Context, ask bool) Snapshot {
 	}
 	slices.SortFunc(s.Endpoints, func(a, b EndpointState) int { return cmp.Compare(a.Peer, b.Peer) })
 	troubled := s.troubled()
-	n.look(func(now time.Duration) {
+	n.withLock(func(now time.Duration) {
 		list, unlisted := n.driver.Waits()
 		s.add(now, list, unlisted, troubled)
 	})
@@ -188,20 +190,22 @@ func (n *Node) survey(ctx context.Context, ask bool) Snapshot {
 	return s
 }
 
-// inquire returns when every peer has answered or has had its time, which an earlier
-// snapshot may have given it.
-func (n *Node) inquire(ctx context.Context, endpoints []*Endpoint) {
-	patience := answerTime
+// requestStatus asks each peer for its status. It returns when every peer has replied or has had
+// answerTime, which may have begun with an earlier snapshot.
+func (n *Node) requestStatus(ctx context.Context, endpoints []*Endpoint) {
+	limit := answerTime
 	if deadline, ok := ctx.Deadline(); ok {
-		patience = min(patience, time.Until(deadline)/2)
+		limit = min(limit, time.Until(deadline)/2)
 	}
 	for _, ep := range endpoints {
-		n.look(func(time.Duration) { ep.conn.Inquire() })
+		n.withLock(func(time.Duration) { ep.conn.RequestStatus() })
 	}
-	end := time.Now().Add(patience)
-	for pause := 200 * time.Microsecond; len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil; pause = min(2*pause, 20*time.Millisecond) {
+	end := time.Now().Add(limit)
+	pause := 200 * time.Microsecond
+	for len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil {
 		time.Sleep(min(pause, time.Until(end)))
-		n.look(func(now time.Duration) {
+		pause = min(2*pause, 20*time.Millisecond)
+		n.withLock(func(now time.Duration) {
 			endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) bool {
 				since, open := ep.conn.Unanswered()
 				return !open || now-since >= answerTime
@@ -210,7 +214,7 @@ func (n *Node) inquire(ctx context.Context, endpoints []*Endpoint) {
 	}
 }
 
-// add lists waits. Those that name no peer get more on their Why.
+// add appends the waits in list to Pending. It appends more to the Why of those that name no peer.
 func (s *Snapshot) add(now time.Duration, list []proto.Wait, unlisted int, more string) {
 	s.Unlisted += unlisted
 	for _, w := range list {
@@ -224,7 +228,8 @@ func (s *Snapshot) add(now time.Duration, list []proto.Wait, unlisted int, more 
 	}
 }
 
-// troubled is a clause on the peers that an operation for any peer may be waiting for in vain.
+// troubled returns a clause about the peers that are in trouble, for which an operation that names no peer
+// may be waiting in vain.
 func (s *Snapshot) troubled() string {
 	all := slices.DeleteFunc(slices.Clone(s.Endpoints), func(e EndpointState) bool { return e.Trouble == "" })
 	switch len(all) {

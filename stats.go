@@ -140,10 +140,11 @@ func (ep *Endpoint) Stats() Stats {
 func (ep *Endpoint) stats() Stats {
 	c := &ep.conn.Counts
 	s := Stats{
-		Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled, Active: c.Active, Served: c.Served, Received: c.Received,
+		Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled,
+		Active: c.Active, Served: c.Served, Received: c.Received,
 		BytesSent: c.BytesSent + ep.conn.Mapped.Put.Load(), BytesReceived: c.BytesReceived + ep.conn.Mapped.Got.Load(),
 		Failed: Failures(c.Failed), GPU: GPUStats(c.GPU),
-		RDMA: RDMAStats{ZeroCopy: c.Card.ZeroCopy, Native: c.Card.Native, Copies: c.Card.Copies, Copied: c.Card.Copied},
+		RDMA: RDMAStats{ZeroCopy: c.RDMA.ZeroCopy, Native: c.RDMA.Native, Copies: c.RDMA.Copies, Copied: c.RDMA.Copied},
 	}
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
 		s.RDMA.RailsLost = uint64(link.Failures())
@@ -155,7 +156,7 @@ func (ep *Endpoint) stats() Stats {
 func (n *Node) Stats() NodeStats {
 	s := NodeStats{Refused: n.refusals.totals()}
 	n.driver.Lock()
-	s.Paths, s.AnyPeerReceives = slices.Clone(n.gone), n.driver.AnyPeerReceives()
+	s.Paths, s.AnyPeerReceives = slices.Clone(n.closedTotals), n.driver.AnyPeerReceives()
 	s.AnyPeerFailed = Failures(n.driver.Failed)
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
 	n.driver.Unlock()
@@ -172,11 +173,11 @@ func (n *Node) Stats() NodeStats {
 	return s
 }
 
-// totalsFor returns the place of a transport in n.gone.
+// totalsFor returns the index of a transport in n.closedTotals, which it adds if need be.
 func (n *Node) totalsFor(transport string) int {
-	i := slices.IndexFunc(n.gone, func(p PathStats) bool { return p.Transport == transport })
+	i := slices.IndexFunc(n.closedTotals, func(p PathStats) bool { return p.Transport == transport })
 	if i < 0 {
-		i, n.gone = len(n.gone), append(n.gone, PathStats{Transport: transport})
+		i, n.closedTotals = len(n.closedTotals), append(n.closedTotals, PathStats{Transport: transport})
 	}
 	return i
 }
@@ -185,7 +186,7 @@ func (n *Node) totalsFor(transport string) int {
 func (n *Node) forget(ep *Endpoint) {
 	if ep.final == nil {
 		ep.final = new(ep.stats())
-		n.gone[ep.totals].add(ep)
+		n.closedTotals[ep.totals].add(ep)
 		delete(n.endpoints, ep)
 	}
 }

@@ -55,7 +55,7 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
 	n.driver.Lock()
 	if faultIsFatal() && n.driver.MayPollMemoryOnly() {
-		if word, holds := r.region.Glance(w); holds {
+		if word, holds := r.region.PollWord(w); holds {
 			if c.From != nil {
 				c.From.lastWord.Prefetch()
 			}
@@ -63,18 +63,19 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 			return word, nil
 		}
 	}
-	return r.awaitWord(ctx, w, from)
+	return r.waitUntilAndUnlock(ctx, w, from)
 }
 
-// awaitWord is the long way of WaitUntil. It leaves the driver.
-func (r *Region) awaitWord(ctx context.Context, w proto.Condition, from *proto.Conn) (uint64, error) {
+// waitUntilAndUnlock is the slow path of WaitUntil.
+// It releases the node's lock, which the caller has taken.
+func (r *Region) waitUntilAndUnlock(ctx context.Context, w proto.Condition, from *proto.Conn) (uint64, error) {
 	n := r.node
 	defer n.unlockOnPanic(nil)
 	if !faultIsFatal() {
-		r.region.Glance(w) // A bad word must fault before a wait that others look at is on it.
+		r.region.PollWord(w) // A bad word must fault here, before other goroutines can check it for this wait.
 	}
-	op := n.borrow()
-	return n.completeWord(ctx, op, proto.Watch, from, n.driver.Watch(op, &r.region, w, from))
+	op := n.getOp()
+	return n.waitWordAndUnlock(ctx, op, proto.Watch, from, n.driver.Watch(op, &r.region, w, from))
 }
 
 func (r *Region) checkCondition(offset, size int, c Condition) error {

@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	// The watchdog looks this many times in a Config.Watchdog.
-	watchdogLooks = 4
+	// The watchdog checks the node this many times in each Config.Watchdog.
+	watchdogChecks = 4
 
-	// maxLogged bounds the operations that one look logs.
+	// maxLogged bounds the operations that one check logs.
 	maxLogged = 16
 )
 
@@ -23,14 +23,14 @@ type watchdog struct {
 	log   *slog.Logger
 	limit time.Duration
 
-	last    time.Time // when the previous snapshot was taken
-	noted   []string  // its Notes, if it was logged
-	blocked int       // looks in a row that got none
+	last    time.Time // The previous snapshot was taken at this time.
+	noted   []string  // These are the Notes of the last snapshot that was logged.
+	blocked int       // This many checks in a row have got no snapshot.
 }
 
-func (n *Node) watch() {
+func (n *Node) runWatchdog() {
 	w := watchdog{node: n, limit: n.config.Watchdog, last: time.Now()}
-	ticker := time.NewTicker(w.limit / watchdogLooks)
+	ticker := time.NewTicker(w.limit / watchdogChecks)
 	defer ticker.Stop()
 	for {
 		select {
@@ -38,13 +38,13 @@ func (n *Node) watch() {
 			return
 		case <-ticker.C:
 			w.log = cmp.Or(n.config.Logger, slog.Default())
-			w.look()
+			w.check()
 		}
 	}
 }
 
-// look asks the peers only if there is something to log.
-func (w *watchdog) look() {
+// check takes a snapshot, and logs what is due. It asks the peers only if there is something to log.
+func (w *watchdog) check() {
 	ctx, cancel := context.WithTimeout(w.node.life, max(w.limit, 4*answerTime))
 	defer cancel()
 	s, err := w.node.snapshot(ctx, false)
@@ -64,7 +64,8 @@ func (w *watchdog) look() {
 		return
 	}
 	for _, o := range due[:min(len(due), maxLogged)] {
-		w.log.Warn("weft: an operation is still pending", "what", o.What, "peer", o.Peer, "age", o.Age.Round(time.Millisecond), "why", o.Why)
+		w.log.Warn("weft: an operation is still pending",
+			"what", o.What, "peer", o.Peer, "age", o.Age.Round(time.Millisecond), "why", o.Why)
 	}
 	if len(due) > maxLogged {
 		w.log.Warn("weft: more operations are still pending", "count", len(due)-maxLogged)
@@ -77,7 +78,7 @@ func (w *watchdog) look() {
 	w.noted = s.Notes
 }
 
-// due returns the operations that have passed a mark since the last snapshot.
+// due returns the operations whose age has passed the limit, or a doubling of it, since the last snapshot.
 func (w *watchdog) due(s Snapshot) (due []Operation) {
 	marks := func(age time.Duration) int { return bits.Len64(uint64(max(age, 0) / w.limit)) }
 	for _, o := range s.Pending {

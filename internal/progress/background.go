@@ -9,91 +9,91 @@ import (
 )
 
 const (
-	// tick is how often chores are done while any link is hot. The keeper looks
-	// when two have passed without, so that bounds how long a frame waits if the
-	// node's goroutines have all gone away.
+	// tick is how often housekeeping is done while any link is hot. The background poller steps in after
+	// two ticks without any, so that bounds how long a frame waits if the program's goroutines have all left.
 	tick = time.Millisecond
 
 	// sweepPeriod is how often links are swept while the node is in use.
 	sweepPeriod = 250 * time.Millisecond
 
-	// A goroutine that leaves work behind calls the keeper, which costs a
-	// thread's wake-up. After needlessCalls in a row that found a user's
-	// goroutine polling again, the calls stop for as long as users poll
-	// busyPolls times a tick.
-	needlessCalls = 4
-	busyPolls     = 8
+	// A goroutine that leaves work behind kicks the background poller, which costs a thread's wake-up. A
+	// kick is needless if it finds one of the program's goroutines polling again. After maxNeedlessKicks
+	// in a row, the kicks stop for as long as the program polls busyPolls times a tick.
+	maxNeedlessKicks = 4
+	busyPolls        = 8
 )
 
-// keeper is the state of the background goroutines.
-type keeper struct {
-	alarm time.Duration // the period that timer was set to, or 0 if it is off
-	timer *time.Timer
-	call  chan struct{}
-	stop  chan struct{}
-	done  sync.WaitGroup
+// background is the state of the background poller and the event loop.
+type background struct {
+	timerPeriod time.Duration // The timer was set to this period, or is off if it is 0.
+	timer       *time.Timer
+	kick        chan struct{}
+	stop        chan struct{}
+	done        sync.WaitGroup
 
-	called      bool
-	needless    int
-	pollsAtCall uint64
-	pollsAtTick uint64
+	// kicked is set while a kick has not been handled.
+	kicked        bool
+	needlessKicks int
+	pollsAtKick   uint64
+	pollsAtTick   uint64
 
-	nextCooling time.Duration
-	nextSweep   time.Duration
-	sweptCalls  uint64
-	sweepAgain  bool
+	nextTick   time.Duration
+	nextSweep  time.Duration
+	sweptCalls uint64
+	// sweepAgain is set if the next sweep is needed even though the program makes no call.
+	sweepAgain bool
 }
 
 func (d *Driver) startBackground() {
-	d.alarm, d.timer = sweepPeriod, time.NewTimer(sweepPeriod)
-	d.call, d.stop = make(chan struct{}, 1), make(chan struct{})
-	d.done.Go(d.watch)
-	d.done.Go(d.keep)
+	d.timerPeriod, d.timer = sweepPeriod, time.NewTimer(sweepPeriod)
+	d.kick, d.stop = make(chan struct{}, 1), make(chan struct{})
+	d.done.Go(d.eventLoop)
+	d.done.Go(d.backgroundPoller)
 }
 
 func (d *Driver) stopBackground() {
 	close(d.stop)
-	d.watcher.Close()
+	d.poller.Close()
 	d.done.Wait()
 	d.timer.Stop()
 }
 
-// setAlarm makes the keeper look within period.
-func (d *Driver) setAlarm(period time.Duration) {
-	if d.alarm == 0 || period < d.alarm {
-		d.alarm = period
+// setTimer makes the background poller run within period.
+func (d *Driver) setTimer(period time.Duration) {
+	if d.timerPeriod == 0 || period < d.timerPeriod {
+		d.timerPeriod = period
 		d.timer.Reset(period)
 	}
 }
 
-// postpone is called each tick by a goroutine that polls. While it does, the
-// keeper is not needed, and waking it would cost the poller a tenth of its time.
-func (d *Driver) postpone() {
+// postponeTimer is called each tick by a goroutine that polls. While it does, the background poller is not
+// needed, and waking that would cost the goroutine a tenth of its time.
+func (d *Driver) postponeTimer() {
 	if d.polls-d.pollsAtTick < busyPolls {
-		d.needless = 0
+		d.needlessKicks = 0
 	}
 	d.pollsAtTick = d.polls
-	d.alarm = tick
+	d.timerPeriod = tick
 	d.timer.Reset(2 * tick)
 }
 
-// handOver calls the keeper if hot links have work and nobody polls them.
+// handOver kicks the background poller if hot links have work and nobody polls them.
 func (d *Driver) handOver() {
 	d.calls++
 	if d.ClockStopped() {
 		d.SetClock(sys.Now())
 	}
 	changed := len(d.Changed) > 0
-	d.absorb()
-	d.setAlarm(sweepPeriod)
+	d.applyChanges()
+	d.setTimer(sweepPeriod)
 	holding := d.Held && d.holding()
 	d.Held, d.Attention = false, d.parked > 0 || d.Transfers > 0
-	if len(d.hot) == 0 || d.called {
+	if len(d.hot) == 0 || d.kicked {
 		return
 	}
-	if holding || (changed || d.Attention) && d.turn == 0 && d.needless < needlessCalls {
-		d.called, d.pollsAtCall = true, d.polls
-		d.call <- struct{}{}
+	if holding || (changed || d.Attention) && d.turn == 0 && d.needlessKicks < maxNeedlessKicks {
+		d.kicked, d.pollsAtKick = true, d.polls
+		d.kick <- struct{}{}
 	}
 }
 
@@ -107,76 +107,77 @@ func (d *Driver) holding() bool {
 	return false
 }
 
-// watch serves cold links when they wake.
-func (d *Driver) watch() {
+// eventLoop sleeps on the descriptors of the cold links, and polls those that wake.
+func (d *Driver) eventLoop() {
 	for {
-		slots, err := d.watcher.Wait()
+		slots, err := d.poller.Wait()
 		if err != nil {
 			return
 		}
 		d.Lock()
 		d.SetClock(sys.Now())
-		d.heatReady(slots)
-		d.serve()
-		d.unlock()
+		d.makeReadyHot(slots)
+		d.pollInBackground()
+		d.release()
 	}
 }
 
-func (d *Driver) keep() {
+// backgroundPoller polls the hot links when it is kicked, or when its timer shows that nobody else does.
+func (d *Driver) backgroundPoller() {
 	for {
 		select {
 		case <-d.stop:
 			return
-		case <-d.call:
+		case <-d.kick:
 			d.Lock()
-			d.answer()
+			d.onKick()
 		case <-d.timer.C:
 			d.Lock()
-			d.look()
+			d.onTimer()
 		}
-		d.unlock()
+		d.release()
 	}
 }
 
-// answer takes up what a goroutine left behind, unless one has come back.
-func (d *Driver) answer() {
-	d.called = false
-	if d.turn == 0 && d.polls == d.pollsAtCall {
-		d.needless = 0
-		d.serve()
+// onKick takes up the work that a goroutine left behind, unless one has come back to poll.
+func (d *Driver) onKick() {
+	d.kicked = false
+	if d.turn == 0 && d.polls == d.pollsAtKick {
+		d.needlessKicks = 0
+		d.pollInBackground()
 		return
 	}
-	d.needless++
-	d.pass()
-	if d.needless < needlessCalls {
-		d.serve()
+	d.needlessKicks++
+	d.pollHot()
+	if d.needlessKicks < maxNeedlessKicks {
+		d.pollInBackground()
 	}
 }
 
-// look runs on the timer, and sets it again if there is a reason to.
-func (d *Driver) look() {
-	d.alarm = 0
-	d.chores(sys.Now())
-	d.needless = 0
-	d.serve()
+// onTimer does the housekeeping, polls, and sets the timer again if there is a reason to.
+func (d *Driver) onTimer() {
+	d.timerPeriod = 0
+	d.housekeep(sys.Now())
+	d.needlessKicks = 0
+	d.pollInBackground()
 	if len(d.hot) > 0 {
-		d.setAlarm(tick)
+		d.setTimer(tick)
 	} else if d.sweepAgain || d.calls != d.sweptCalls {
-		d.setAlarm(sweepPeriod)
+		d.setTimer(sweepPeriod)
 	}
-	if d.alarm != tick {
+	if d.timerPeriod != tick {
 		d.StopClock()
 	}
-	d.Attention = true // so that the next call sets the alarm and the clock, if they are off
+	d.Attention = true // The next Unlock then restarts the timer and the clock, if they are off.
 }
 
-// serve polls the hot links in the background. If a user's goroutine has the
-// turn it may be waiting for a P, so they get one pass all the same.
-func (d *Driver) serve() {
+// pollInBackground polls the hot links. If one of the program's goroutines is the spinner, it may be
+// waiting for a P, so the links are polled once all the same.
+func (d *Driver) pollInBackground() {
 	switch {
 	case len(d.hot) == 0 || d.stopped:
 	case d.turn != 0:
-		d.pass()
+		d.pollHot()
 	default:
 		d.sweepAgain = true
 		d.spin(context.Background(), nil)

@@ -1,11 +1,19 @@
-// Package progress decides who polls a node's links, for how long, and how to
-// sleep.
+// Package progress decides which goroutine polls a node's links, for how long, and how it sleeps.
 //
-// A link is hot or cold. Hot links are polled directly. Cold ones are armed,
-// and their descriptors are watched. A goroutine that waits polls the hot
-// links itself, then cools them and parks. Two background goroutines cover
-// the rest: the watcher serves cold links that wake, and the keeper serves
-// hot links that nobody polls.
+// A link is hot or cold. A hot link is polled. A cold one is armed, so that its descriptor becomes
+// ready when there is work. Whoever polls holds the node's lock (lock.go), and only one goroutine,
+// the spinner, polls in a loop (spin.go). There are three candidates:
+//
+//   - A goroutine of the program polls while it waits for an operation (Wait, in wait.go). It tries the
+//     engine's fast path, and then spins over all the hot links. When nothing has moved for up to 200 µs, it
+//     arms them all and parks until its operation completes.
+//   - The event loop sleeps on the descriptors of the cold links. When one wakes, the loop makes it hot and
+//     spins, until one of the program's goroutines takes over or all is quiet again (background.go).
+//   - The background poller spins over hot links that nobody else polls. Unlock kicks it if a call leaves
+//     work behind, and its timer fires if nobody has polled for 2 ms (background.go).
+//
+// Whoever polls also does the housekeeping: arming links that have been quiet for a tick, and sweeping
+// for timeouts four times a second (driver.go).
 package progress
 
 import (
@@ -20,55 +28,57 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Driver runs one Engine. Between Enter and Leave the caller may use the
-// Engine, its connections, and every other method but Stop.
+// Driver runs one Engine. Between Lock and Unlock the caller may use the Engine, its connections, and
+// every other method but Stop.
 type Driver struct {
 	lock
-	wanted int32 // atomic: goroutines that wait for the lock. Inside it, Leave would be too large to inline.
+	// wanted counts the goroutines that wait for the lock, and is used atomically. If it were a field of
+	// lock, Unlock would be too large to inline.
+	wanted int32
 	proto.Engine
 
-	watcher *sys.Poller
-	members []*member // by slot; nil where free
+	poller  *sys.Poller
+	members []*member // These are indexed by Conn.Slot, and nil where a slot is vacant.
 	vacant  []int
 	hot     []*member
 
-	// calls counts the Leaves that found Attention set. Whoever wants to know
-	// whether a user's goroutine calls in sets it.
+	// calls counts the Unlocks that found Attention set. To learn whether the program makes a call, set
+	// Attention and watch this.
 	calls    uint64
-	parked   int  // goroutines asleep in Wait
-	woke     bool // one of them has been woken since the last look
-	sleepers []*sleeper
+	parked   int  // This many goroutines are asleep in Wait.
+	woke     bool // One of them has been woken since the spinner last gave way.
+	sleepers proto.FreeList[sleeper]
 	stopped  bool
 
-	abandoned []*proto.Op // see Abandon
+	abandoned []*proto.Op // See Abandon.
 
 	spinner
-	keeper
+	background
 }
 
 // member is a connection and what the Driver knows of it.
 type member struct {
 	conn     *proto.Conn
 	hot      bool
-	moved    bool               // since the last cooling
-	watching transport.Interest // 0 once the watch has fired
-	ticks    int                // coolings that it has stayed hot for, up to unlistAfter
+	moved    bool               // The link has had traffic since the last tick.
+	watching transport.Interest // The poller waits for this. It is 0 once the event has fired.
+	ticks    int                // The link has stayed hot for this many ticks, up to deregisterAfter.
 }
 
-// unlistAfter is how many ticks a link stays hot before the watcher forgets it.
-// Even a watch that has fired adds to each packet's way through the kernel.
-const unlistAfter = 4
+// deregisterAfter is how many ticks a link stays hot before its descriptor is removed from the poller.
+// Even after its event has fired, a registered descriptor slows each packet's way through the kernel.
+const deregisterAfter = 4
 
-func (m *member) listed() bool { return m.ticks < unlistAfter }
+func (m *member) registered() bool { return m.ticks < deregisterAfter }
 
-// Start readies a zero Driver, on which each peer may leave limit unmatched.
+// Start readies a zero Driver. limit is how much each peer may send ahead of its receives.
 func (d *Driver) Start(limit wire.Credits) (err error) {
-	d.watcher, err = sys.NewPoller()
+	d.poller, err = sys.NewPoller()
 	if err != nil {
 		return err
 	}
 	d.Limit, d.Reserve, d.budget = limit, proto.MaxReserved, maxSpin
-	d.openLock()
+	d.initLock()
 	d.countProcs()
 	d.SetClock(sys.Now())
 	d.startBackground()
@@ -82,15 +92,15 @@ func (d *Driver) Add(c *proto.Conn) error {
 	} else {
 		c.Slot, d.members = len(d.members), append(d.members, nil)
 	}
-	if err := d.watcher.Add(c.Link.Fd(), c.Slot); err != nil {
+	if err := d.poller.Add(c.Link.Fd(), c.Slot); err != nil {
 		d.vacant = append(d.vacant, c.Slot)
 		c.Link.Close()
 		return err
 	}
 	m := &member{conn: c}
 	d.members[c.Slot] = m
-	d.heat(m)
-	if d.cool(m) {
+	d.makeHot(m)
+	if d.makeCold(m) {
 		d.hot = d.hot[:len(d.hot)-1]
 	}
 	return nil
@@ -100,18 +110,18 @@ func (d *Driver) Add(c *proto.Conn) error {
 func (d *Driver) Stop() {
 	d.Lock()
 	d.stopped = true
-	d.absorb()
-	d.unlock()
+	d.applyChanges()
+	d.release()
 	d.stopBackground()
 }
 
-// absorb heats the connections that have output, and frees those that ended.
-func (d *Driver) absorb() {
+// applyChanges makes the connections that have output hot, and frees those that have ended.
+func (d *Driver) applyChanges() {
 	for len(d.Changed) > 0 {
 		c := d.TakeChanged()
 		m := d.members[c.Slot]
 		if !c.Ended() {
-			d.heat(m)
+			d.makeHot(m)
 		} else if m != nil && m.conn == c {
 			d.remove(m)
 		}
@@ -124,35 +134,35 @@ func (d *Driver) remove(m *member) {
 		d.hot = slices.Delete(d.hot, i, i+1)
 	}
 	c := m.conn
-	if m.listed() {
-		d.watcher.Remove(c.Link.Fd())
+	if m.registered() {
+		d.poller.Remove(c.Link.Fd())
 	}
 	c.Link.Close()
 	d.members[c.Slot] = nil
 	d.vacant = append(d.vacant, c.Slot)
 }
 
-func (d *Driver) heat(m *member) {
+func (d *Driver) makeHot(m *member) {
 	if !m.hot {
 		m.hot, m.moved = true, true
 		d.hot = append(d.hot, m)
-		d.setAlarm(tick)
+		d.setTimer(tick)
 	}
 }
 
-// heatReady heats the links whose watches have fired. A report may be late,
-// and name a slot that is free or has a new link; that does no harm.
-func (d *Driver) heatReady(slots []int) {
+// makeReadyHot makes the links whose descriptors are ready hot. An event may be late, and name a slot that
+// is vacant or has a new link; that does no harm.
+func (d *Driver) makeReadyHot(slots []int) {
 	for _, slot := range slots {
 		if m := d.members[slot]; m != nil {
 			m.watching = 0
-			d.heat(m)
+			d.makeHot(m)
 		}
 	}
 }
 
-// cool arms a hot link, unless it has work. The caller updates d.hot.
-func (d *Driver) cool(m *member) bool {
+// makeCold arms a hot link unless it has work, and reports whether it did. The caller updates d.hot.
+func (d *Driver) makeCold(m *member) bool {
 	want := d.arm(m)
 	if want == 0 {
 		return false
@@ -174,14 +184,14 @@ func (d *Driver) arm(m *member) transport.Interest {
 
 func (d *Driver) watchFor(m *member, want transport.Interest) error {
 	fd, slot := m.conn.Link.Fd(), m.conn.Slot
-	if !m.listed() {
-		if err := d.watcher.Add(fd, slot); err != nil {
+	if !m.registered() {
+		if err := d.poller.Add(fd, slot); err != nil {
 			return err
 		}
 	}
 	m.ticks = 0
 	if want != m.watching {
-		if err := d.watcher.Watch(fd, slot, want&transport.Writable != 0); err != nil {
+		if err := d.poller.Watch(fd, slot, want&transport.Writable != 0); err != nil {
 			return err
 		}
 		m.watching = want
@@ -189,32 +199,32 @@ func (d *Driver) watchFor(m *member, want transport.Interest) error {
 	return nil
 }
 
-// age cools a hot link that has been quiet for a tick, and reports whether it did.
-func (d *Driver) age(m *member) bool {
+// makeColdIfQuiet arms a hot link that has been quiet for a tick, and reports whether it did.
+func (d *Driver) makeColdIfQuiet(m *member) bool {
 	quiet := !m.moved && m.conn != d.awaited
 	m.moved = false
-	if quiet && d.cool(m) {
+	if quiet && d.makeCold(m) {
 		return true
 	}
-	if m.listed() {
+	if m.registered() {
 		m.ticks++
-		if !m.listed() {
-			d.watcher.Remove(m.conn.Link.Fd())
+		if !m.registered() {
+			d.poller.Remove(m.conn.Link.Fd())
 			m.watching = 0
 		}
 	}
 	return false
 }
 
-// rest cools every link, and reports whether the node may now sleep.
-func (d *Driver) rest() bool {
-	d.hot = slices.DeleteFunc(d.hot, d.cool)
-	d.absorb()
+// makeAllCold arms every link that it can, and reports whether the node may now sleep.
+func (d *Driver) makeAllCold() bool {
+	d.hot = slices.DeleteFunc(d.hot, d.makeCold)
+	d.applyChanges()
 	return len(d.hot) == 0
 }
 
-// pass gives each hot link one turn, and reports whether anything moved.
-func (d *Driver) pass() (moved bool) {
+// pollHot gives each hot link one turn, and reports whether anything moved.
+func (d *Driver) pollHot() (moved bool) {
 	for _, m := range d.hot {
 		d.effort += m.conn.Caps.PollCost
 		d.Serving = m.conn
@@ -224,40 +234,40 @@ func (d *Driver) pass() (moved bool) {
 	}
 	d.Serving = nil
 	if len(d.Changed) > 0 {
-		d.absorb()
+		d.applyChanges()
 	}
 	return moved
 }
 
-// Expect says that a wait on c is about to begin. c may be nil.
-func (d *Driver) Expect(c *proto.Conn) {
+// PrepareWait makes c hot, since a wait on it is about to begin. c may be nil.
+func (d *Driver) PrepareWait(c *proto.Conn) {
 	if c != nil && !c.Ended() {
-		d.heat(d.members[c.Slot])
+		d.makeHot(d.members[c.Slot])
 	}
 }
 
 // Poll looks once for anything that has arrived, on c or if that is nil anywhere.
 func (d *Driver) Poll(c *proto.Conn) {
-	d.Expect(c)
+	d.PrepareWait(c)
 	if c == nil && !d.stopped {
-		d.heatReady(d.watcher.Check())
+		d.makeReadyHot(d.poller.Check())
 	}
 	d.polls++
-	d.pass()
+	d.pollHot()
 }
 
-// chores does what is due by now, whoever calls it.
-func (d *Driver) chores(now time.Duration) {
+// housekeep sets the engine's clock, arms quiet links and sweeps, as each falls due.
+func (d *Driver) housekeep(now time.Duration) {
 	d.SetClock(now)
-	if now >= d.nextCooling {
-		d.nextCooling = now + tick
-		d.hot = slices.DeleteFunc(d.hot, d.age)
+	if now >= d.nextTick {
+		d.nextTick = now + tick
+		d.hot = slices.DeleteFunc(d.hot, d.makeColdIfQuiet)
 	}
 	if now >= d.nextSweep {
 		d.nextSweep = now + sweepPeriod
 		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, d.Sweep() || len(d.hot) > 0, true
-		// Some links learn of a dead peer only as they arm, and a link that is
-		// waited on need never cool. Its next poll disarms it.
+		// Some links learn of a dead peer only as they are armed, and a link that is waited on may never
+		// go cold. So each hot link is armed here, and its next poll disarms it.
 		for _, m := range d.hot {
 			d.arm(m)
 		}
@@ -268,7 +278,7 @@ func (d *Driver) chores(now time.Duration) {
 		}
 		d.countProcs()
 	}
-	d.absorb()
+	d.applyChanges()
 }
 
 func (d *Driver) countProcs() {

@@ -12,7 +12,7 @@ import (
 
 func TestLockExcludes(t *testing.T) {
 	var d Driver
-	d.openLock()
+	d.initLock()
 	const workers, rounds = 8, 20000
 	count := 0
 	var all sync.WaitGroup
@@ -35,17 +35,17 @@ func TestLockExcludes(t *testing.T) {
 	}
 }
 
-// The holder is one whose thread was stopped inside Leave, after it had seen nobody waiting.
-func TestSleepersThatLeaveMissedStillGetTheLock(t *testing.T) {
+// The holder is one whose thread was stopped inside Unlock, after it had seen nobody waiting.
+func TestSleepersThatUnlockMissedStillGetTheLock(t *testing.T) {
 	var d Driver
-	d.openLock()
+	d.initLock()
 	d.Lock()
 	const sleepers = 3
 	done := make(chan struct{})
 	for range sleepers {
 		go func() {
 			d.Lock()
-			d.Unlock()
+			d.Unlock() //nolint:staticcheck // Getting the lock is all that is tested.
 			done <- struct{}{}
 		}()
 	}

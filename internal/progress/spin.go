@@ -47,30 +47,31 @@ var longSpinners atomic.Int32
 
 // spinner is the state of the node's one spinning goroutine.
 type spinner struct {
-	turn    uint64 // whose turn it is to spin, or 0
-	turns   uint64
-	polls   uint64        // times that a user's goroutine has polled every hot link
-	waits   uint64        // decides when a wait may not take the Shortcut
-	awaited *proto.Conn   // stays hot however quiet it is
-	share   bool          // other goroutines are due a turn on this P
-	nap     time.Duration // for which the spinner is to give way
-	effort  int
-	procs   int
+	turn     uint64 // This identifies the call of spin that may poll, or is 0 if there is none.
+	turns    uint64
+	polls    uint64        // This counts the times that the program's goroutines have begun to poll every hot link.
+	waits    uint64        // This counts the waits, so that one in pollAllEvery skips the fast path.
+	awaited  *proto.Conn   // This connection stays hot however quiet it is.
+	yieldDue bool          // Other goroutines are due a turn on this P.
+	nap      time.Duration // The spinner is to sleep this long when it next gives way.
+	// effort is how much polling has been done since the clock was read, in Caps.PollCost units.
+	effort int
+	procs  int
 
-	budget    time.Duration
-	misses    int // spins that ended in sleep
+	budget    time.Duration // A spin that finds nothing ends after this long.
+	misses    int           // This many spins have ended in sleep.
 	nextCheck time.Duration
-	lastLong  time.Duration // when a yield last took long
-	noYield   time.Duration // until when
+	lastLong  time.Duration // A yield last took longYield at this time.
+	noYield   time.Duration // The spinner parks, and does not yield, until this time.
 }
 
-// idling is one stretch in which polling found nothing.
-type idling struct {
+// idlePeriod is one stretch in which polling found nothing.
+type idlePeriod struct {
 	since, yielded time.Duration
-	counted        bool // in longSpinners
+	counted        bool // The spinner is counted in longSpinners.
 }
 
-func (idle *idling) uncount() {
+func (idle *idlePeriod) uncount() {
 	if idle.counted {
 		longSpinners.Add(-1)
 	}
@@ -86,65 +87,65 @@ func (d *Driver) spin(ctx context.Context, op *proto.Op) {
 	d.turns++
 	me := d.turns
 	d.turn, d.woke = me, false
-	d.focus(op)
+	d.setAwaited(op)
 	if op != nil {
 		d.polls++
-		d.share = d.share || op.Crowded()
+		d.yieldDue = d.yieldDue || op.Contended()
 	}
-	var idle idling
+	var idle idlePeriod
 	defer idle.uncount()
 	for {
-		tired := false
+		shouldSleep := false
 		d.effort++
 		if d.effort >= clockEffort {
 			d.effort = 0
 			if ctx.Err() != nil {
 				break
 			}
-			tired = d.checkpoint(&idle)
+			shouldSleep = d.checkpoint(&idle)
 		}
-		if d.pass() {
+		if d.pollHot() {
 			if idle.yielded != idle.since {
-				d.budget = maxSpin // a long spin has paid off
+				d.budget = maxSpin // A long spin has paid off.
 			}
-			idle.since, idle.yielded, tired = 0, 0, false
+			idle.since, idle.yielded, shouldSleep = 0, 0, false
 			d.effort += clockEffort / 8
 		}
-		if tired && (op == nil || op.Pending()) && d.rest() {
-			d.shorten()
+		if shouldSleep && (op == nil || op.Pending()) && d.makeAllCold() {
+			d.halveBudget()
 			break
 		}
-		if tired {
+		if shouldSleep {
 			d.awaitGPU(&idle)
 		}
-		if op != nil && (!op.Pending() || d.Look(op)) || op == nil && d.woke {
+		if op != nil && (!op.Pending() || d.CheckWatch(op)) || op == nil && d.woke {
 			break
 		}
-		if (d.woke || d.share || d.contended()) && (!d.giveWay(me, op) || ctx.Err() != nil) {
+		if (d.woke || d.yieldDue || d.contended()) && (!d.giveWay(me, op) || ctx.Err() != nil) {
 			break
 		}
 	}
 	if d.turn == me {
 		d.turn = 0
-		d.focus(nil)
+		d.setAwaited(nil)
 	}
 	d.Want, d.nap = nil, 0
 }
 
-// awaitGPU follows a rest that failed. A GPU cannot wake a sleeper, so if a copy is
-// the reason, and is long in coming, the spinner naps between its looks.
-func (d *Driver) awaitGPU(idle *idling) {
+// awaitGPU is called when some link could not be armed. A GPU cannot wake a sleeper, so if a copy is the
+// reason, and is long in coming, the spinner naps between its polls.
+func (d *Driver) awaitGPU(idle *idlePeriod) {
 	if !slices.ContainsFunc(d.hot, func(m *member) bool { return m.conn.Copying() }) {
 		return
 	}
 	if waited := sys.Now() - idle.since; waited < napAfter {
 		sys.Yield()
 	} else {
-		d.nap, d.share, d.effort = min(waited/32, tick), true, clockEffort
+		d.nap, d.yieldDue, d.effort = min(waited/32, tick), true, clockEffort
 	}
 }
 
-func (d *Driver) focus(op *proto.Op) {
+func (d *Driver) setAwaited(op *proto.Op) {
 	d.Want, d.awaited = op, nil
 	if op != nil {
 		d.awaited = op.Conn
@@ -152,18 +153,18 @@ func (d *Driver) focus(op *proto.Op) {
 }
 
 // checkpoint does what depends on the time, and reports whether to sleep.
-func (d *Driver) checkpoint(idle *idling) (tired bool) {
+func (d *Driver) checkpoint(idle *idlePeriod) (shouldSleep bool) {
 	now := sys.Now()
 	if now >= d.nextCheck {
 		d.nextCheck = now + checkPeriod
 		if len(d.hot)+len(d.vacant) < len(d.members) && !d.stopped {
-			d.heatReady(d.watcher.Check())
+			d.makeReadyHot(d.poller.Check())
 		}
-		if now >= d.nextCooling && !d.stopped {
-			d.postpone()
-			d.share = d.procs == 1 // a busy spinner must not shut the program out
+		if now >= d.nextTick && !d.stopped {
+			d.postponeTimer()
+			d.yieldDue = d.procs == 1 // A busy spinner must not shut the program out.
 		}
-		d.chores(now)
+		d.housekeep(now)
 	}
 	if idle.since == 0 {
 		idle.since, idle.yielded = now, now
@@ -191,19 +192,19 @@ func (d *Driver) checkpoint(idle *idling) (tired bool) {
 	// With one P, what this goroutine waits for may be another that is ready
 	// to run. With more, Gosched would wake an idle thread for nothing, unless the
 	// goroutine is known to have readied others.
-	d.share = d.procs == 1 || d.Want != nil && d.Want.Crowded()
+	d.yieldDue = d.procs == 1 || d.Want != nil && d.Want.Contended()
 	return false
 }
 
 // giveWay lets other goroutines have the lock, and this P if one was woken.
 // It reports whether the caller is to go on spinning.
 func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
-	yield, calls, nap := d.woke || d.share, d.calls, d.nap
-	d.woke, d.share, d.Want, d.nap = false, false, nil, 0
+	yield, calls, nap := d.woke || d.yieldDue, d.calls, d.nap
+	d.woke, d.yieldDue, d.Want, d.nap = false, false, nil, 0
 	if op == nil {
 		d.turn, d.Attention = 0, true
 	}
-	d.unlock()
+	d.release()
 	for i := 0; !yield && d.contended(); i++ {
 		mem.Pause()
 		yield = i == contendSpins || !d.manyProcs.Load()
@@ -219,12 +220,12 @@ func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
 		return false
 	}
 	d.turn = me
-	d.focus(op)
+	d.setAwaited(op)
 	return op == nil || op.Pending()
 }
 
-// shorten notes a spin that found nothing.
-func (d *Driver) shorten() {
+// halveBudget notes a spin that found nothing.
+func (d *Driver) halveBudget() {
 	d.misses++
 	d.budget = max(d.budget/2, minSpin)
 }

@@ -6,9 +6,8 @@ import (
 	"github.com/weftcomm/weft/internal/proto"
 )
 
-// shareEvery is how often a wait polls every hot link even though its own has
-// what it wants. It is a power of two.
-const shareEvery = 128
+// One wait in pollAllEvery polls every hot link, even though its own has what it wants. It is a power of two.
+const pollAllEvery = 128
 
 // keptSleepers bounds the sleepers kept for reuse.
 const keptSleepers = 256
@@ -22,7 +21,7 @@ type sleeper struct {
 // MayUseFastPath reports whether a wait on c may look at c alone. If not, the wait
 // is to go through Wait.
 func (d *Driver) MayUseFastPath(c *proto.Conn) bool {
-	if c.Ended() || d.waits%shareEvery == 0 {
+	if c.Ended() || d.waits%pollAllEvery == 0 {
 		return false
 	}
 	m := d.members[c.Slot]
@@ -31,9 +30,9 @@ func (d *Driver) MayUseFastPath(c *proto.Conn) bool {
 	return m.hot
 }
 
-// MayPollMemoryOnly is Shortcut for a wait that may look at memory alone.
+// MayPollMemoryOnly is MayUseFastPath for a wait that would poll a word of memory and no link.
 func (d *Driver) MayPollMemoryOnly() bool {
-	if d.waits%shareEvery == 0 {
+	if d.waits%pollAllEvery == 0 {
 		return false
 	}
 	d.waits++
@@ -47,12 +46,12 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		return nil
 	}
 	if c := op.Conn; c != nil && d.MayUseFastPath(c) {
-		c.Hasten(op)
+		c.TryComplete(op)
 		if !op.Pending() {
 			return nil
 		}
 	} else {
-		d.Expect(c)
+		d.PrepareWait(c)
 		d.waits++
 		d.effort += clockEffort / 2
 	}
@@ -64,7 +63,7 @@ func (d *Driver) Wait(ctx context.Context, op *proto.Op) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		d.Doze(op)
+		d.ArmWatch(op)
 		if !op.Pending() {
 			return nil
 		}
@@ -91,21 +90,18 @@ func (d *Driver) park(ctx context.Context, op *proto.Op) {
 		d.parked--
 	}
 	select {
-	case <-s.wake: // it came with the end of the context
+	case <-s.wake: // The wake-up came together with the end of the context.
 	default:
 	}
-	if len(d.sleepers) < keptSleepers {
-		d.sleepers = append(d.sleepers, s)
-	}
+	d.sleepers.Put(s, keptSleepers)
 }
 
 func (d *Driver) newSleeper() *sleeper {
-	if n := len(d.sleepers); n > 0 {
-		s := d.sleepers[n-1]
-		d.sleepers = d.sleepers[:n-1]
+	s := d.sleepers.Get()
+	if s.wake != nil {
 		return s
 	}
-	s := &sleeper{wake: make(chan struct{}, 1)}
+	s.wake = make(chan struct{}, 1)
 	s.op.Wake = func() {
 		d.parked--
 		d.woke = true

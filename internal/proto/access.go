@@ -8,33 +8,39 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// initiator is the state of this side's one-sided operations that go in frames.
-// They take no credit, so they flow however many messages wait. They leave in
-// order, each in full before the next, which is what orders a signal.
+// initiator is the state of this side's one-sided operations that go in frames. They take no credit, so
+// they flow however many messages wait. They leave in order, each in full before the next, which is what
+// orders a signal.
+//
+// A read, here, is any operation that needs a reply: an attach, a get or an atomic operation that fetches.
 type initiator struct {
-	remotes    map[uint64]*Remote
-	lastHandle uint64
-	mappings   int  // remotes that are mapped, or may be about to be
-	nudging    bool // a Nudge is in control
+	remotes      map[uint64]*Remote
+	lastHandle   uint64
+	mappings     int  // This many remotes are mapped, or may be about to be.
+	wakeUpQueued bool // A WakeUp frame waits in Conn.control.
 
-	accesses   list[Op] // not yet posted in full
-	reads      list[Op] // gets and fetches that wait for their answers
-	asks       byID     // the same
-	asksSent   uint64
-	asked      int // frames that the peer has yet to answer
-	askedSpans int
-	spansSent  int    // of the first of accesses
-	spansOf    uint64 // the ticket of that one
+	accesses  list[Op] // These operations have not been posted in full.
+	reads     list[Op] // These gets and fetching atomics wait for their replies.
+	readsByID byID     // This indexes reads by id.
+	// readsSent counts the gets and fetching atomics that have been posted, and gives them their ids.
+	readsSent uint64
+	openReads int // The peer has yet to reply to this many frames.
+	// openSpans is how many spans the gets in reads have between them.
+	openSpans int
+	// spansSent is how many spans have been posted of the operation whose ticket is spansOf.
+	spansSent int
+	spansOf   uint64
 
+	// writeFrames counts the Write frames that have been posted, and gives them their ids.
 	writeFrames uint64
-	writesSent  uint64 // puts, and atomics that do not fetch
-	writeParts  uint64 // the other frames that change a region
+	writesSent  uint64 // This counts puts, and atomics that do not fetch.
+	writeParts  uint64 // This counts the other frames that change a region.
 }
 
 // Access describes a one-sided operation. The caller has checked it against the
 // sizes and rights of its regions.
 type Access struct {
-	// A put or get is of Batch, or else of its buffer at Offset.
+	// A put or get moves the blocks of Batch. If Batch is nil, it moves one buffer at Offset.
 	Remote *Remote
 	Offset int
 	Batch  *Batch
@@ -49,11 +55,11 @@ type Access struct {
 	Atomic     mem.Atomic
 	Result     *uint64
 
-	verb transport.Opcode // 0 unless it is for the Card
+	opcode transport.Opcode // It is 0 unless the RDMA mover is to do the operation.
 }
 
-// asks reports whether an operation of this kind waits for the peer's answer.
-func (k Kind) asks() bool { return k == Attach || k == Get || k == FetchAtomic }
+// needsReply reports whether an operation of this kind waits for the peer's reply.
+func (k Kind) needsReply() bool { return k == Attach || k == Get || k == FetchAtomic }
 
 // Access begins op as a Put, Get, Atomic or FetchAtomic. An error means that it
 // has not begun. It takes over a.Batch either way.
@@ -61,7 +67,7 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 	e := c.engine
 	if !e.begin(op, kind, c) {
 		a.Batch.Free()
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	if a.Batch != nil {
 		buf = a.Batch.buffer()
@@ -87,10 +93,10 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		c.retire(op, refusal)
 		return nil
 	}
-	if c.card != nil {
-		op.access.verb = c.nativeVerb(op)
+	if c.mover != nil {
+		op.access.opcode = c.nativeOpcode(op)
 	}
-	if op.access.verb == 0 {
+	if op.access.opcode == 0 {
 		c.Counts.Served++
 	}
 	c.noteAccess(cmp.Or(a.Remote, a.Word))
@@ -142,15 +148,15 @@ func (c *Conn) fillAccesses() bool {
 		a := &op.access
 		if a.Remote != nil && a.Remote.revoked || a.Word != nil && a.Word.revoked {
 			c.giveUp(op, ErrRevoked)
-			return false // its Withdraw goes first
+			return false // Its Withdraw frame must go first.
 		}
-		if a.verb != 0 {
+		if a.opcode != 0 {
 			if !c.postNative(op) {
 				return false
 			}
 			continue
 		}
-		if op.Kind.asks() && (c.asked >= wire.MaxReads || c.askedSpans+a.spans() > wire.MaxSpans) {
+		if op.Kind.needsReply() && (c.openReads >= wire.MaxReads || c.openSpans+a.spans() > wire.MaxSpans) {
 			return true
 		}
 		n, ok := c.postAccess(op)
@@ -170,8 +176,8 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 	case op.moved == op.want && op.access.Word != nil:
 		return 0, c.postAtomic(op)
 	case op.moved == op.want:
-	case op.state == streaming:
-		if op.buf.IsCUDA() && c.refer(op) {
+	case op.state == sendingData:
+		if op.buf.IsCUDA() && c.offerIPC(op) {
 			return 0, false
 		}
 		n = c.postData(op, op.id, uint64(op.moved), op.want)
@@ -229,9 +235,9 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 	case wire.Write:
 		c.writeFrames++
 		c.writesSent++
-		op.state, op.id = streaming, wire.WriteIDs|c.writeFrames
+		op.state, op.id = sendingData, wire.WriteIDs|c.writeFrames
 	case wire.Read:
-		c.ask(op)
+		c.beginRead(op)
 	default:
 	}
 	return len(payload), true
@@ -248,9 +254,9 @@ func (c *Conn) postAtomic(op *Op) bool {
 		return false
 	}
 	if o.Fetch {
-		c.parts++ // if it is cancelled, only a flush can tell when it has taken effect
+		c.parts++ // If op is cancelled, only a flush can tell when it has taken effect.
 		c.writeParts++
-		c.ask(op)
+		c.beginRead(op)
 		return true
 	}
 	c.writesSent++
@@ -259,30 +265,31 @@ func (c *Conn) postAtomic(op *Op) bool {
 	return true
 }
 
-func (c *Conn) ask(op *Op) {
-	c.asksSent++
-	c.asked++
-	c.askedSpans += op.access.spans()
+func (c *Conn) beginRead(op *Op) {
+	c.readsSent++
+	c.openReads++
+	c.openSpans += op.access.spans()
 	op.leave()
-	op.id = wire.ReadIDs | c.asksSent
-	op.join(&c.reads, asking)
-	c.asks.add(op)
+	op.id = wire.ReadIDs | c.readsSent
+	op.join(&c.reads, awaitingReply)
+	c.readsByID.add(op)
 }
 
-func (c *Conn) answered() {
-	c.asked--
+func (c *Conn) readAnswered() {
+	c.openReads--
 	c.backlog = c.backlog || !c.accesses.empty()
 }
 
-// onAnswer takes Fetched and Refuse.
-func (c *Conn) onAnswer(h wire.Header) bool {
-	op := c.asks.get(h.A)
+// onAccessReply handles AtomicReply and AccessRefused frames.
+func (c *Conn) onAccessReply(h wire.Header) bool {
+	op := c.readsByID.get(h.A)
 	switch {
-	case h.A&wire.IDKind != wire.ReadIDs || h.A&^wire.IDKind > c.asksSent || op != nil && h.Kind == wire.AtomicReply && op.Kind == Get:
+	case h.A&wire.IDKind != wire.ReadIDs, h.A&^wire.IDKind > c.readsSent,
+		op != nil && h.Kind == wire.AtomicReply && op.Kind == Get:
 		return c.violation("an answer to nothing that was asked", h)
 	case h.Kind == wire.AccessRefused && h.B != 0:
-		c.answered() // a Decline
-	case op == nil: // it crossed one
+		c.readAnswered() // This is the reply to a Decline.
+	case op == nil: // The reply crossed a Decline.
 	case h.Kind == wire.AccessRefused:
 		c.retire(op, ErrRevoked)
 	default:
@@ -292,16 +299,16 @@ func (c *Conn) onAnswer(h wire.Header) bool {
 		}
 		c.retire(op, nil)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 // endAccess is retire's part for one-sided operations.
 func (c *Conn) endAccess(op *Op) {
 	a := &op.access
-	if op.state == asking && op.Kind != Attach {
-		c.asks.remove(op)
-		c.askedSpans -= a.spans()
-		c.answered()
+	if op.state == awaitingReply && op.Kind != Attach {
+		c.readsByID.remove(op)
+		c.openSpans -= a.spans()
+		c.readAnswered()
 	}
 	if r := a.Remote; op.Kind == Attach && r.attaching != nil {
 		r.attaching, r.closed = nil, true
@@ -327,7 +334,7 @@ func (c *Conn) stopAccess(err error) {
 	for n := c.unfinished.head; n != nil; {
 		op := n.item
 		n = n.next
-		if op.Kind.asks() {
+		if op.Kind.needsReply() {
 			c.failFlushesBehind(op, err)
 			c.retire(op, err)
 		}

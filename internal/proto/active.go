@@ -9,49 +9,50 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// active is the state of a connection's active messages. A large one is
-// announced, and its payload then moves as a tagged message's does.
+// active is the state of a connection's active messages. A large one is announced with an ActiveRTS, and
+// its payload then moves as a tagged message's does.
 type active struct {
-	lanes     []*lane // by handler id; nil until used
-	replies   *lane
-	busyLanes fifo[*lane] // those that may have something to post
+	channels     []*channel // These are indexed by handler id, and each is nil until it is used.
+	replies      *channel
+	busyChannels fifo[*channel] // These channels may have something to post.
 
-	inboxes   []*Inbox // where its messages may be waiting
-	calls     byID
-	lastCall  uint64
-	unfetched map[uint64]*message // announced payloads that a handler may still fetch, or is fetching
+	inboxes  []*Inbox // The connection's messages may be waiting in these.
+	calls    byID
+	lastCall uint64
+	// unfetched has the announced payloads that a handler may still fetch, or is fetching.
+	unfetched map[uint64]*message
 }
 
-// lane is both directions of one handler id.
-type lane struct {
+// channel is the send queue and the credit of one handler id, in both directions. Replies have their own.
+type channel struct {
 	id      int
 	queue   list[Op]
 	busy    bool
-	inbox   *Inbox       // the last that a message has had to wait in
-	credit  wire.Credits // what this side may still send
-	granted wire.Credits // what the peer may
+	inbox   *Inbox       // This is the last Inbox in which a message has had to wait.
+	credit  wire.Credits // This side may still send this much.
+	granted wire.Credits // The peer may still send this much.
 	owed    wire.Credits
 }
 
-// sizeField is what follows the header in an ActiveRTS.
+// sizeField is the length of the payload's size, which follows the header in an ActiveRTS.
 const sizeField = 8
 
-func (c *Conn) lane(id int) *lane {
-	if id < len(c.lanes) && c.lanes[id] != nil {
-		return c.lanes[id]
+func (c *Conn) channel(id int) *channel {
+	if id < len(c.channels) && c.channels[id] != nil {
+		return c.channels[id]
 	}
-	return c.otherLane(id)
+	return c.channelSlow(id)
 }
 
-func (c *Conn) otherLane(id int) *lane {
+func (c *Conn) channelSlow(id int) *channel {
 	slot := &c.replies
 	if id != wire.ReplyLane {
-		c.lanes = append(c.lanes, make([]*lane, max(id+1-len(c.lanes), 0))...)
-		slot = &c.lanes[id]
+		c.channels = append(c.channels, make([]*channel, max(id+1-len(c.channels), 0))...)
+		slot = &c.channels[id]
 	}
 	if *slot == nil {
 		window := wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
-		*slot = &lane{id: id, credit: window, granted: window}
+		*slot = &channel{id: id, credit: window, granted: window}
 	}
 	return *slot
 }
@@ -60,11 +61,11 @@ func noHandler(id uint64) error {
 	return fmt.Errorf("%w: the peer has none for id %d", ErrNoHandler, id)
 }
 
-// TryActive sends an active message whole, if that can be done at once. The id
-// is that of a lane, and call is from Expect or Delivery, or 0.
+// TryActive sends an active message whole, if that can be done at once. The id is a handler's, or
+// wire.ReplyLane. The call is from ExpectReply or a Delivery, or is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
-	l, size := c.lane(id), len(header)+buf.Len()
-	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !l.queue.empty() || !l.covers(size) {
+	ch, size := c.channel(id), len(header)+buf.Len()
+	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.empty() || !ch.covers(size) {
 		return false
 	}
 	frame := header
@@ -77,14 +78,15 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 		frame = c.engine.join(header, buf)
 	}
 	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
-	if r := c.Link.Post(h, frame); r != transport.Sent && !c.note(r) {
+	if r := c.Link.Post(h, frame); r != transport.Sent && !c.notePost(r) {
 		return false
 	}
-	c.spend(l, size)
+	c.spend(ch, size)
 	return true
 }
 
-// SendActive begins op as TryActive's message. An error means that it has not begun.
+// SendActive begins op as an active message, with the arguments of TryActive. An error means that it has
+// not begun.
 func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
 	kind := Active
 	if id == wire.ReplyLane {
@@ -94,28 +96,30 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 		return tooLarge(buf)
 	}
 	if !c.engine.begin(op, kind, c) {
-		return c.engine.refusal(op)
+		return c.engine.beginError(op)
 	}
 	op.describe(c, 0, buf.Len())
 	op.buf, op.moved, op.cursor, op.header, op.call = buf, 0, mem.Cursor{}, header, call
-	l := c.lane(id)
-	op.lane = l
-	if l.queue.empty() && !l.covers(c.frameSize(op)) {
-		c.catchUp() // a goroutine that only sends has not seen the credit that came back
+	ch := c.channel(id)
+	op.channel = ch
+	if ch.queue.empty() && !ch.covers(c.frameSize(op)) {
+		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
 	}
-	c.markBusy(l)
-	c.enqueue(op, &l.queue)
+	c.markBusy(ch)
+	c.enqueue(op, &ch.queue)
 	return nil
 }
 
-func (c *Conn) markBusy(l *lane) {
-	if !l.busy {
-		l.busy = true
-		c.busyLanes.push(l)
+func (c *Conn) markBusy(ch *channel) {
+	if !ch.busy {
+		ch.busy = true
+		c.busyChannels.push(ch)
 	}
 }
 
-func (l *lane) covers(size int) bool { return l.credit.Messages > 0 && l.credit.Bytes >= int64(size) }
+func (ch *channel) covers(size int) bool {
+	return ch.credit.Messages > 0 && ch.credit.Bytes >= int64(size)
+}
 
 func (c *Conn) goesWhole(op *Op) bool { return len(op.header)+op.Len <= c.Caps.MaxEager }
 
@@ -137,40 +141,40 @@ func (e *Engine) join(header []byte, buf mem.Buffer) []byte {
 	return p
 }
 
-func (c *Conn) postActive(l *lane, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
-	if !c.post(wire.Header{Kind: kind, A: wire.Pair(l.id, headerSize), B: call}, payload) {
+func (c *Conn) postActive(ch *channel, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
+	if !c.post(wire.Header{Kind: kind, A: wire.Pair(ch.id, headerSize), B: call}, payload) {
 		return false
 	}
-	c.spend(l, len(payload))
+	c.spend(ch, len(payload))
 	return true
 }
 
-func (c *Conn) spend(l *lane, size int) {
-	l.credit.Messages--
-	l.credit.Bytes -= int64(size)
+func (c *Conn) spend(ch *channel, size int) {
+	ch.credit.Messages--
+	ch.credit.Bytes -= int64(size)
 	c.Counts.Active++
 	c.Counts.BytesSent += uint64(size)
 }
 
-// fillLanes posts one message of each lane in turn.
-func (c *Conn) fillLanes() bool {
-	for bytes, frames := 0, 0; c.busyLanes.len() > 0; frames++ {
-		l := c.busyLanes.peek()
-		op := l.queue.first()
-		if op == nil || !l.covers(c.frameSize(op)) {
-			c.busyLanes.pop().busy = false
+// fillChannels posts one message of each channel in turn.
+func (c *Conn) fillChannels() bool {
+	for bytes, frames := 0, 0; c.busyChannels.len() > 0; frames++ {
+		ch := c.busyChannels.peek()
+		op := ch.queue.first()
+		if op == nil || !ch.covers(c.frameSize(op)) {
+			c.busyChannels.pop().busy = false
 			continue
 		}
 		bytes += c.frameSize(op)
-		if bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(l, op) {
+		if bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(ch, op) {
 			return false
 		}
-		c.busyLanes.push(c.busyLanes.pop())
+		c.busyChannels.push(c.busyChannels.pop())
 	}
 	return true
 }
 
-func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
+func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 	if c.goesWhole(op) {
 		buf := op.buf
 		if buf.OnDevice() {
@@ -180,17 +184,17 @@ func (c *Conn) postQueued(l *lane, op *Op) (ok bool) {
 				return false
 			}
 		}
-		ok = c.postActive(l, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf))
+		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf))
 		if ok {
 			c.retire(op, nil)
 		}
 		return ok
 	}
 	payload := binary.LittleEndian.AppendUint64(append(c.engine.scratchSpace()[:0], op.header...), uint64(op.Len))
-	ok = c.postActive(l, wire.ActiveRTS, op.call, len(op.header), payload)
+	ok = c.postActive(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {
 		c.Counts.BytesSent -= sizeField
-		c.offer(op, true)
+		c.awaitCTS(op, true)
 	}
 	return ok
 }
@@ -199,40 +203,41 @@ func (c *Conn) onActiveCredit(h wire.Header) bool {
 	if h.A > wire.ReplyLane {
 		return c.violation("credit for a lane that does not exist", h)
 	}
-	l := c.lane(int(h.A))
+	ch := c.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
-	l.credit.Messages = min(l.credit.Messages+int64(messages), wire.MaxCredit)
-	l.credit.Bytes = min(l.credit.Bytes+int64(bytes), wire.MaxCredit)
-	if !l.queue.empty() {
-		c.markBusy(l)
+	ch.credit.Messages = min(ch.credit.Messages+int64(messages), wire.MaxCredit)
+	ch.credit.Bytes = min(ch.credit.Bytes+int64(bytes), wire.MaxCredit)
+	if !ch.queue.empty() {
+		c.markBusy(ch)
 		c.backlog = true
 	}
 	return true
 }
 
-// refundLane notes that a message no longer takes memory here.
-func (c *Conn) refundLane(l *lane, size int) {
-	l.owed.Messages++
-	l.owed.Bytes += int64(size)
-	if l.owed.Messages >= wire.LaneMessages/4 || l.owed.Bytes >= wire.LaneBytes/4 {
-		c.reply(wire.Header{Kind: wire.ActiveCredit, A: uint64(l.id), B: wire.Pair(int(l.owed.Messages), int(l.owed.Bytes))})
-		l.owed = wire.Credits{}
+// refundChannel notes that a message no longer takes memory here.
+func (c *Conn) refundChannel(ch *channel, size int) {
+	ch.owed.Messages++
+	ch.owed.Bytes += int64(size)
+	if ch.owed.Messages >= wire.LaneMessages/4 || ch.owed.Bytes >= wire.LaneBytes/4 {
+		owed := wire.Pair(int(ch.owed.Messages), int(ch.owed.Bytes))
+		c.queueControl(wire.Header{Kind: wire.ActiveCredit, A: uint64(ch.id), B: owed})
+		ch.owed = wire.Credits{}
 	}
 }
 
-// grantLane counts an ActiveCredit frame once the link has taken it, so that a
+// grantChannel counts an ActiveCredit frame once the link has taken it, so that a
 // peer that does not read cannot make replies pile up.
-func (c *Conn) grantLane(h wire.Header) {
-	l := c.lane(int(h.A))
+func (c *Conn) grantChannel(h wire.Header) {
+	ch := c.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
-	l.granted.Messages += int64(messages)
-	l.granted.Bytes += int64(bytes)
+	ch.granted.Messages += int64(messages)
+	ch.granted.Bytes += int64(bytes)
 }
 
-// Expect begins op, which receives into buf the reply to the returned call.
-func (c *Conn) Expect(op *Op, buf mem.Buffer) (call uint64, err error) {
+// ExpectReply begins op, which receives into buf the reply to the returned call.
+func (c *Conn) ExpectReply(op *Op, buf mem.Buffer) (call uint64, err error) {
 	if !c.engine.begin(op, Call, c) {
-		return 0, c.engine.refusal(op)
+		return 0, c.engine.beginError(op)
 	}
 	c.lastCall++
 	if c.recvErr != nil {
@@ -244,7 +249,7 @@ func (c *Conn) Expect(op *Op, buf mem.Buffer) (call uint64, err error) {
 	return c.lastCall, nil
 }
 
-// onReply drops a reply whose call has been given up or answered.
+// onReply gives a reply to its call. It drops one whose call has been given up or answered.
 func (c *Conn) onReply(d *Delivery) {
 	op := c.calls.get(d.Call)
 	if op == nil {
@@ -263,5 +268,5 @@ func (c *Conn) onUnhandled(h wire.Header) bool {
 		c.calls.remove(op)
 		c.engine.finish(op, noHandler(h.A))
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

@@ -14,7 +14,7 @@ type Batch struct {
 	spans  []wire.Span
 	pieces [][]byte
 
-	// These take the place of pieces once a GPU's driver knows one.
+	// parts takes the place of pieces once any block is CUDA memory, and joined makes one buffer of them.
 	parts  []mem.Buffer
 	joined mem.Allocation
 }
@@ -42,16 +42,16 @@ func (b *Batch) Add(offset int, buf mem.Buffer) {
 	for at := 0; at < buf.Len(); {
 		p := buf.At(&cursor, at)
 		if len(p) == 0 {
-			p = make([]byte, buf.Len()-at) // its owner has shortened the list
+			p = make([]byte, buf.Len()-at) // The buffer's owner has shortened the list.
 		}
 		p = p[:min(len(p), buf.Len()-at)]
 		b.pieces, at = append(b.pieces, p), at+len(p)
 	}
 }
 
-// reach appends the memory of r that s names, if it is all in r.
-func (b *Batch) reach(r *Region, s wire.Span) bool {
-	if r.Known.IsCUDA() {
+// addSpan appends the memory of r that s names, if it is all in r.
+func (b *Batch) addSpan(r *Region, s wire.Span) bool {
+	if r.CUDA.IsCUDA() {
 		part, ok := r.part(s.Offset, s.Len)
 		b.parts = append(b.parts, part)
 		return ok
@@ -99,7 +99,7 @@ func (b *Batch) Free() {
 	}
 }
 
-// spans is how many a get counts against wire.MaxSpans.
+// spans returns how many spans a get counts against wire.MaxSpans.
 func (a *Access) spans() int {
 	if a.Batch == nil {
 		return 0

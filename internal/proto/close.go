@@ -12,20 +12,20 @@ import (
 // ending is the state of a connection's close.
 //
 // The side that closes sends Closing at once, and Fin when its sends are done.
-// The other side answers Fin with its own. Each side frees the link when it
-// has both sent and heard a Fin, so nothing is in flight when a socket closes.
+// The other side answers Fin with its own. Each side frees the link when it has both sent and received a
+// Fin, so nothing is in flight when a socket closes.
 type ending struct {
-	closing      bool // on this side
-	finPosted    bool
-	finHeard     bool
-	ended        bool
-	broken       bool // a panic has left the link in no state to be used, and a lent buffer may be its cause
-	closingHeard bool
-	deaf         bool  // see Orphan
-	discarded    int   // active messages that came between the node's close and this connection's
-	closeErr     error // why the peer may not have every message
-	lost         error // set if the connection failed while it was open
-	closed       Op    // completes when the connection ends
+	closing         bool // This side has closed or aborted.
+	finPosted       bool
+	finReceived     bool
+	ended           bool
+	broken          bool // A panic has left the link unusable, perhaps through the buffer of a zero-copy send.
+	closingReceived bool
+	orphaned        bool  // The socket has been left to the kernel; see Orphan.
+	discarded       int   // This many active messages came between the node's close and this connection's.
+	closeErr        error // This says why the peer may not have every message.
+	lost            error // It is set if the connection failed while it was open.
+	closed          Op    // It completes when the connection ends.
 }
 
 var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
@@ -55,23 +55,23 @@ func (c *Conn) Close() (begun bool) {
 		return false
 	}
 	partial := c.incoming.count + len(c.unfetched) + c.discarded
-	for _, m := range c.waiting {
+	for _, m := range c.unexpectedByID {
 		if m.announced {
 			partial++
 		}
 	}
 	c.engine.date(&c.closed.since)
-	c.orphan(true)
+	c.pruneInboxes(true)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
-	c.reply(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
+	c.queueControl(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
 	c.pumpSoon()
 	return true
 }
 
 // Abort ends the connection at once. A Close that is under way fails with cause.
 func (c *Conn) Abort(cause error) {
-	c.orphan(false)
+	c.pruneInboxes(false)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
 	if !c.ended {
@@ -90,8 +90,8 @@ func (c *Conn) Fail(cause error) {
 }
 
 func (c *Conn) fail(lost error) {
-	if !c.finHeard {
-		if !c.closingHeard && (c.sent() > 0 || c.hasSends()) {
+	if !c.finReceived {
+		if !c.closingReceived && (c.sent() > 0 || c.hasSends()) {
 			c.closeErr = lost
 		}
 		if !c.closing {
@@ -110,25 +110,25 @@ func (c *Conn) fail(lost error) {
 // will never send, and for the sake of order off all that follow one.
 func (c *Conn) hideAnnounced() {
 	hide := false
-	for n := c.unmatched.order.head; n != nil; n = n.next {
+	for n := c.unexpected.order.head; n != nil; n = n.next {
 		m := n.item.message
 		hide = hide || m.announced
 		if hide {
 			m.hidden = true
-			c.engine.unmatched.remove(&m.inNode)
+			c.engine.unexpected.remove(&m.inNode)
 		}
 	}
 }
 
-// stopReceiving fails this side's receives and drops its unmatched messages.
+// stopReceiving fails this side's receives and drops its unexpected messages.
 func (c *Conn) stopReceiving() {
 	c.closing = true
 	c.failReceives(net.ErrClosed)
 	c.stopAccess(net.ErrClosed)
 	c.stream.discard()
-	for a := c.unmatched.order.first(); a != nil; a = c.unmatched.order.first() {
+	for a := c.unexpected.order.first(); a != nil; a = c.unexpected.order.first() {
 		m := a.message
-		c.forget(m)
+		c.removeUnexpected(m)
 		c.release(m)
 	}
 	for _, m := range c.unfetched {
@@ -153,9 +153,9 @@ func (c *Conn) failReceives(err error) {
 	}
 }
 
-// noMore is the error of a wait for something other than a message.
+// noMore returns the error for a call or a watch, once nothing more can come from the peer.
 func (c *Conn) noMore() error {
-	if c.finHeard && !c.closing {
+	if c.finReceived && !c.closing {
 		return errPeerClosed
 	}
 	return c.recvErr
@@ -164,7 +164,7 @@ func (c *Conn) noMore() error {
 // cutShort is the error of a receive whose message will not come in full.
 func (c *Conn) cutShort(op *Op) error {
 	switch {
-	case c.finHeard && !c.closing:
+	case c.finReceived && !c.closing:
 		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
 	case c.closing && op.anyPeer && c.engine.closed == nil:
 		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
@@ -180,8 +180,8 @@ func (c *Conn) failSends(err error) {
 	if !c.broken {
 		c.Link.Reclaim()
 	}
-	for c.loans.len() > 0 {
-		c.loans.pop().loans = 0
+	for c.zeroCopySends.len() > 0 {
+		c.zeroCopySends.pop().zeroCopyFrames = 0
 	}
 	for op := c.unfinished.first(); op != nil; op = c.unfinished.first() {
 		c.retire(op, err)
@@ -206,35 +206,35 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	if !c.closing {
 		c.sendErr = errPeerClosed
 	}
-	// The peer may have received a send whose loan has not been counted out.
+	// The peer may have received a zero-copy send that the link has not yet reported as complete.
 	c.reclaim()
 	if h.A != c.sent() || h.B != 0 || c.hasSends() {
 		c.closeErr = errPeerClosed
 	}
-	// A peer that closes on its last message outruns the flush behind it.
-	c.closingHeard = true
+	// A peer that closes as soon as it has its last message never sees the flush behind that message.
+	c.closingReceived = true
 	c.stopAccess(errPeerClosed)
 	c.failSends(c.closeErr)
 	c.backlog = true
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onFin(h wire.Header) bool {
 	if c.sendErr == nil || !c.sendsOver() {
 		return c.violation("an end that neither side asked for", h)
 	}
-	c.finHeard, c.backlog = true, true
-	c.failSends(errPeerClosed) // only flushes can be left
+	c.finReceived, c.backlog = true, true
+	c.failSends(errPeerClosed) // Only flushes can be left.
 	if !c.closing {
 		c.failReceives(io.EOF)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 // hasSends reports whether a message or a write is pending.
 func (c *Conn) hasSends() bool {
 	for n := c.unfinished.head; n != nil; n = n.next {
-		if !n.item.Kind.asks() {
+		if !n.item.Kind.needsReply() {
 			return true
 		}
 	}
@@ -247,8 +247,8 @@ func (c *Conn) fillFin() bool {
 	if c.discarded > 0 && !c.closing {
 		return true // Closing has to tell the peer of those first.
 	}
-	// With the sends over, a flush or fence that has yet to ask waits for the Card's orphans.
-	if !c.closing && !c.finHeard || !c.sendsOver() || !c.flushes.empty() || !c.fences.empty() {
+	// The sends are over, so a flush or fence that is still in these queues waits for cancelled atomics.
+	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flushes.empty() || !c.fences.empty() {
 		return true
 	}
 	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)

@@ -19,70 +19,71 @@ type Conn struct {
 	Slot  int
 
 	Counts Counts
-	Mapped mapped.Moved // needs no lock
+	Mapped mapped.Moved // It needs no lock.
 
 	// Named is set, at the latest, when a handler, or a receive or probe for any
 	// peer, meets one of this connection's messages, and so makes it known to the
 	// program.
 	Named bool
 
-	engine  *Engine
-	sink    transport.Sink
-	peeker  transport.Peeker // nil unless Link is one
-	changed bool             // in engine.Changed
-	copying bool             // a GPU has work of this connection's
-	heard   bool             // the last poll of the link found frames
-	paused  bool             // no frame is taken until a write has reached the GPU
-	waits   bool             // the step in hand has stopped for a GPU, or for the peer's
+	engine      *Engine
+	sink        transport.Sink
+	peeker      transport.Peeker // It is nil unless Link implements it.
+	changed     bool             // The connection is in Engine.Changed.
+	copying     bool             // A GPU is making copies for this connection.
+	gotFrames   bool             // The last poll of the link found frames.
+	paused      bool             // No frame is taken until a peer's write has reached the GPU.
+	stepBlocked bool             // The current step waits for a GPU, the RDMA mover or the peer, and not for room.
 
-	// Sending.
-	sendErr   error        // why no more sends are taken
-	credit    wire.Credits // what this side may still send
-	backlog   bool         // pump has something to do
-	full      bool         // the link refused the last frame
-	holding   bool         // the link has Held or Lent frames
-	posts     uint64       // frames that the link has taken
-	control   fifo[wire.Header]
-	queue     list[Op] // sends that wait for room or credit
-	throttled list[Op] // small sends that were announced, and wait for byte credit
-	streams   list[Op] // sends that have Data to post
-	turn      int      // bytes that the first stream has posted in its turn
-	loans     fifo[*Op]
-	step      step // whose turn it is to fill the link
+	// These fields are for sending.
+	sendErr       error             // This says why no more sends are taken.
+	credit        wire.Credits      // This side may still send this much.
+	backlog       bool              // There is work for pump.
+	full          bool              // The link had no room for the last frame.
+	holding       bool              // The link has buffered or zero-copy frames that it has yet to send.
+	posts         uint64            // This counts the frames that the link has taken.
+	control       fifo[wire.Header] // These control frames wait for room.
+	sendQueue     list[Op]          // These tagged sends wait for room or credit.
+	throttled     list[Op]          // These small sends have posted an RTS, and wait for byte credit.
+	bulkQueue     list[Op]          // These sends, and gets of the peer's, have Data frames to post.
+	turn          int               // The first of bulkQueue has posted this many bytes in its turn.
+	zeroCopySends fifo[*Op]         // This has an entry for each frame that the link still reads in place.
+	step          step              // This kind of traffic is next to fill the link.
 
-	outgoing    byID
-	synchronous int // those of outgoing that went whole
+	outgoing    byID // These sends have posted an RTS or an EagerSync frame, and are not complete.
+	synchronous int  // This many of outgoing went as EagerSync.
 	lastSentID  uint64
 
-	// Receiving.
-	recvErr    error        // why no more messages will come
-	granted    wire.Credits // what the peer may still send
-	owed       wire.Credits // consumed, and not yet granted anew
-	batch      wire.Credits
-	receives   postings
-	probes     postings
-	unmatched  arrivals
-	stored     int                 // their bytes
-	waiting    map[uint64]*message // unmatched, with an id
-	incoming   byID                // receives and stand-ins that wait for bytes
-	matched    int                 // receives that have a message and not yet its bytes
-	arriving   list[message]       // the messages of incoming, by serial
-	lastSeenID uint64
-	seen       uint64 // counts what the peer's sent does
-	fault      error  // the peer broke the protocol
+	// These fields are for receiving.
+	recvErr        error        // This says why no more messages will come.
+	granted        wire.Credits // The peer may still send this much.
+	owed           wire.Credits // This much has been consumed, and not yet granted again.
+	batch          wire.Credits // A Credit frame is due when owed reaches this.
+	receives       postedQueue
+	probes         postedQueue
+	unexpected     unexpectedQueue
+	stored         int                 // The unexpected messages hold this many bytes.
+	unexpectedByID map[uint64]*message // This indexes the unexpected messages that have an id.
+	incoming       byID                // These receives and stand-ins wait for bytes.
+	matched        int                 // This many receives have a message, and not yet its bytes.
+	arriving       list[message]       // These are the messages of incoming, in order of arrival.
+	lastSeenID     uint64
+	seen           uint64 // This counts on arrival what the peer's Conn.sent counts.
+	fault          error  // It is set once the peer has broken the protocol.
 
-	gatherer transport.Gatherer // nil unless Link is one
-	mapper   transport.Mapper   // the same
+	// Each of these is nil unless Link implements it.
+	gatherer transport.Gatherer
+	mapper   transport.Mapper
 
-	inquiry
+	statusQuery
 	ending
 	flushing
 	initiator
 	target
 	active
-	carded
+	rdmaState
 	stream stream
-	gpu    *connGPU // nil until it is needed
+	gpu    *connGPU // It is nil until it is needed.
 }
 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
@@ -99,11 +100,11 @@ func (c *Conn) Progress() bool {
 	}
 	copied := c.copying && c.pollPipes()
 	if c.copying && c.congested() {
-		c.heard = false
+		c.gotFrames = false
 		return c.backlog && c.pump() || copied
 	}
 	moved, err := c.Link.Poll(c.sink)
-	c.heard = moved
+	c.gotFrames = moved
 	if c.fault != nil {
 		err = c.fault
 	}
@@ -111,14 +112,14 @@ func (c *Conn) Progress() bool {
 		c.Fail(err)
 		return true
 	}
-	if c.cardStirred() {
-		c.pollCard()
+	if c.moverHasWork() {
+		c.pollMover()
 		moved = true
 	}
 	return c.backlog && c.pump() || moved || copied
 }
 
-// catchUp is Progress for a link that may be asleep, which it wakes.
+// catchUp calls Progress on a link that may be armed, and has the engine's caller make it hot.
 func (c *Conn) catchUp() {
 	c.engine.Serving = c
 	c.Progress()
@@ -132,7 +133,7 @@ func (c *Conn) Arm() transport.Interest {
 		return 0
 	}
 	want := c.Link.Arm(c.backlog && c.full)
-	if c.cardStirred() {
+	if c.moverHasWork() {
 		return 0
 	}
 	return want
@@ -147,7 +148,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if err != nil {
 		c.Fail(err)
 	}
-	again = c.card != nil && c.card.Sweep(now) || again
+	again = c.mover != nil && c.mover.Sweep(now) || again
 	return c.gpu != nil && c.sweepShares(now) || again
 }
 
@@ -163,7 +164,7 @@ func (c *Conn) announceChange() {
 const (
 	beyondCredit = "a message beyond its credit"
 	overSize     = "a message over the size limit"
-	tooManyAsks  = "more requests than it may have open"
+	tooManyReads = "more requests than it may have open"
 	outOfBounds  = "an access outside its region"
 )
 

@@ -9,17 +9,17 @@ import (
 // Counts is what weft.Stats is made from.
 type Counts struct {
 	Eager      uint64
-	Rendezvous uint64 // too large to be eager
-	Throttled  uint64 // by rendezvous, for want of eager credit
-	Active     uint64 // active messages and replies
-	Served     uint64 // one-sided operations that went in frames
+	Rendezvous uint64 // These messages were too large to be eager.
+	Throttled  uint64 // These messages went by rendezvous for lack of byte credit.
+	Active     uint64 // This counts active messages and replies.
+	Served     uint64 // These one-sided operations went in frames.
 
-	BytesSent, BytesReceived uint64 // the program's, but for those of Conn.Mapped
-	Received                 uint64 // messages
+	BytesSent, BytesReceived uint64 // These count the program's bytes, except those in Conn.Mapped.
+	Received                 uint64 // This counts messages.
 
 	Failed Failures
 	GPU    GPUCounts
-	Card   CardCounts
+	RDMA   RDMACounts
 }
 
 func (n *Counts) arrived(messages, bytes int) {
@@ -27,20 +27,20 @@ func (n *Counts) arrived(messages, bytes int) {
 	n.BytesReceived += uint64(bytes)
 }
 
-// Failures is weft.Failures.
+// Failures has the fields of weft.Failures, which documents them.
 type Failures struct{ PeerLost, Deadline, Truncated, Interrupted, Refused uint64 }
 
-// countFailure leaves out what a program asks for, by cancelling or closing.
+// countFailure counts op's error, unless the program asked for it by cancelling or closing.
 func (e *Engine) countFailure(op *Op, err error) {
 	f := &e.Failed
 	if op.Conn != nil {
 		f = &op.Conn.Counts.Failed
 	}
 	switch {
-	case op.Kind == Active && op.call != 0: // its Call fails too
+	case op.Kind == Active && op.call != 0: // Its Call fails too, and is counted.
 	case errors.Is(err, ErrPeerLost):
 		f.PeerLost++
-	case errors.Is(err, os.ErrDeadlineExceeded) && op.Kind == StreamRead: // it is how net/http ends a read
+	case errors.Is(err, os.ErrDeadlineExceeded) && op.Kind == StreamRead: // This is how net/http ends a read.
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
 		f.Deadline++
 	case errors.Is(err, ErrTruncated):

@@ -5,11 +5,10 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Every message takes one message credit until a receive matches it, and an
-// eager one takes byte credit as well. With no byte credit a message is only
-// announced, so a posted receive can still reach it, and is supplied when credit
-// returns, so that its sender does not wait for ever on a passing shortage.
-// Other frames take none.
+// Every tagged message takes one message credit until a receive matches it, and an eager one takes byte
+// credit as well. With no byte credit, a small message sends only an RTS, so that a posted receive can
+// still match it. Its bytes follow in a DeferredEager frame when credit returns, so that its sender does
+// not wait for ever on a passing shortage. Other frames take none of this credit.
 
 // creditBatch is how much is consumed before a Credit frame gives it back.
 func creditBatch(limit wire.Credits) wire.Credits {
@@ -64,7 +63,7 @@ func (c *Conn) postCredit() bool {
 func (c *Conn) onCredit(h wire.Header) bool {
 	c.credit.Messages = min(c.credit.Messages+int64(min(h.A, wire.MaxCredit)), wire.MaxCredit)
 	c.credit.Bytes = min(c.credit.Bytes+int64(min(h.B, wire.MaxCredit)), wire.MaxCredit)
-	c.backlog = c.backlog || !c.queue.empty() || !c.throttled.empty()
+	c.backlog = c.backlog || !c.sendQueue.empty() || !c.throttled.empty()
 	return true
 }
 
@@ -87,8 +86,8 @@ func (c *Conn) fillThrottled() bool {
 	return false
 }
 
-func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
-	m, op := c.waiting[h.A], c.incoming.get(h.A)
+func (c *Conn) onDeferredEager(h wire.Header, payload []byte) bool {
+	m, op := c.unexpectedByID[h.A], c.incoming.get(h.A)
 	if op != nil {
 		m = op.message
 	}
@@ -99,14 +98,14 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 		return c.violation(beyondCredit, h)
 	case h.A > c.lastSeenID, m != nil && (!m.announced || m.active || m.size != len(payload)):
 		return c.violation("a message that is not the one announced", h)
-	case op != nil && op.state == receiving: // It crossed the Accept.
+	case op != nil && op.state == receiving: // It crossed the CTS.
 		c.land(op, 0, payload)
 		c.completeIncoming(op)
 	case m != nil:
-		if op != nil { // It crossed the Accept, and any Return now gets no answer.
+		if op != nil { // It crossed the CTS, and any Restart now gets no reply.
 			c.endStandIn(m)
 		}
-		m.supply(payload)
+		m.setPayload(payload)
 		if m.receiver == nil {
 			c.stored += len(payload)
 			return true
@@ -115,5 +114,5 @@ func (c *Conn) onSupply(h wire.Header, payload []byte) bool {
 	}
 	c.owed.Bytes += int64(len(payload))
 	c.backlog = c.backlog || c.creditDue()
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

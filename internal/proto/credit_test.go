@@ -40,7 +40,8 @@ func TestThrottledSendGoesWhenTheOneAheadOfItEnds(t *testing.T) {
 			ok(b.Recv(&receives[1], to, 1, 0, mem.Buffer{}))
 		}
 		if !sends[1].Done() || !sends[2].Done() || sends[2].Err != nil {
-			t.Fatalf("cancels is %v: the sends are done: %v and %v, with %v", cancels, sends[1].Done(), sends[2].Done(), sends[2].Err)
+			t.Fatalf("cancels is %v: the sends are done: %v and %v, with %v",
+				cancels, sends[1].Done(), sends[2].Done(), sends[2].Err)
 		}
 	}
 }

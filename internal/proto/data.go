@@ -13,8 +13,8 @@ const (
 	turnBytes = 4 << 20
 	turnDepth = 64
 
-	// minPiece is the smallest piece of a list that is worth its own frame, and
-	// minListed the smallest mean that is worth a Gatherer's while.
+	// minPiece is the smallest piece of a list that is worth its own frame. minListed is the smallest mean
+	// size of pieces for which a Gatherer is faster than a copy.
 	minPiece  = 2 << 10
 	minListed = 512
 )
@@ -76,7 +76,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	h := wire.Header{Kind: wire.Data, A: id, B: offset}
 	most = min(most, op.want-op.moved, c.Caps.MaxData)
 	if c.Caps.MaxReorder > 0 {
-		most = min(most, wire.MaxEager) // it may have to wait for its turn
+		most = min(most, wire.MaxEager) // The receiver may have to copy it aside until its turn.
 	}
 	if c.unusable(op) {
 		return 0
@@ -92,20 +92,20 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	} else {
 		return 0
 	}
-	if !c.note(r) {
+	if !c.notePost(r) {
 		return 0
 	}
 	c.parts++
 	c.Counts.BytesSent += uint64(n)
 	op.moved += n
 	if r == transport.ZeroCopy {
-		op.loans++
-		c.loans.push(op)
+		op.zeroCopyFrames++
+		c.zeroCopySends.push(op)
 		if copied {
 			c.reclaim()
 		}
 	} else if c.holding && n >= pumpBytes {
-		c.push() // what the link held has most likely gone with it
+		c.push() // What the link had buffered has most likely left with this frame.
 	}
 	return n
 }
@@ -120,18 +120,18 @@ func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResu
 	return c.Link.Post(h, p), len(p), copied
 }
 
-// fillData posts the bytes of accepted messages, and of the peer's gets.
+// fillData posts the bytes of messages that have had their CTS, and of the peer's gets.
 func (c *Conn) fillData() bool {
-	for bytes := 0; !c.streams.empty(); {
+	for bytes := 0; !c.bulkQueue.empty(); {
 		if bytes >= pumpBytes {
 			return false
 		}
-		op := c.streams.first()
-		if op.buf.IsCUDA() && c.refer(op) {
-			if op.gpu.referred == 0 {
+		op := c.bulkQueue.first()
+		if op.buf.IsCUDA() && c.offerIPC(op) {
+			if op.gpu.ipcBytes == 0 {
 				return false
 			}
-			op.leave() // until the peer answers
+			op.leave() // It joins the queue again when IPCCopied comes.
 			bytes += pumpBytes / pumpMessages
 			continue
 		}
@@ -155,24 +155,25 @@ func (c *Conn) endTurn(op *Op) {
 	c.turn = 0
 	for i, n := 0, op.place.next; i < turnDepth && n != nil; i, n = i+1, n.next {
 		if n.item.want-n.item.moved < (op.want-op.moved)/4 {
-			c.streams.remove(&op.place)
-			c.streams.push(&op.place)
+			c.bulkQueue.remove(&op.place)
+			c.bulkQueue.push(&op.place)
 			return
 		}
 	}
 }
 
+// reclaim has the link stop reading the buffers of all zero-copy sends.
 func (c *Conn) reclaim() {
 	c.Link.Reclaim()
-	c.settleLoans(0)
+	c.completeZeroCopy(0)
 }
 
-// settleLoans ends the oldest loans until left remain.
-func (c *Conn) settleLoans(left int) {
-	for c.loans.len() > left {
-		op := c.loans.pop()
-		op.loans--
-		if op.loans == 0 && op.state == lending {
+// completeZeroCopy ends the oldest zero-copy frames, until only left of them remain.
+func (c *Conn) completeZeroCopy(left int) {
+	for c.zeroCopySends.len() > left {
+		op := c.zeroCopySends.pop()
+		op.zeroCopyFrames--
+		if op.zeroCopyFrames == 0 && op.state == zeroCopyPending {
 			c.sentAll(op)
 		}
 	}
@@ -214,16 +215,16 @@ func (in *inbound) Filled(id uint64, n int) bool {
 	if id == wire.StreamID {
 		return c.streamFilled(n)
 	}
-	op, _ := c.taker(id)
+	op, _ := c.receiverOf(id)
 	if op.buf.OnDevice() {
 		op.filled(n)
 	}
 	return c.advance(op, n)
 }
 
-// taker returns the operation that takes the bytes of transfer id. If there is
-// none, over says whether there has been.
-func (c *Conn) taker(id uint64) (op *Op, over bool) {
+// receiverOf returns the operation that receives the bytes of transfer id. If there is none, over says
+// whether there once was, so that the bytes are late and not a violation.
+func (c *Conn) receiverOf(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
 		op = c.incoming.get(id)
@@ -233,33 +234,36 @@ func (c *Conn) taker(id uint64) (op *Op, over bool) {
 		if op != nil && op.state == receiving {
 			return op, false
 		}
-		return nil, op != nil || id <= c.lastSeenID && c.waiting[id] == nil
+		return nil, op != nil || id <= c.lastSeenID && c.unexpectedByID[id] == nil
 	case wire.WriteIDs:
 		if c.landing.id == id {
 			return &c.landing, false
 		}
 		return nil, id&^wire.IDKind <= c.writesSeen
 	case wire.ReadIDs:
-		op = c.asks.get(id)
+		op = c.readsByID.get(id)
 		if op != nil && op.Kind == Get {
 			return op, false
 		}
-		return nil, op == nil && id&^wire.IDKind <= c.asksSent
+		return nil, op == nil && id&^wire.IDKind <= c.readsSent
 	}
 	return nil, false
 }
 
 // destination returns the operation that takes n bytes of transfer id at offset.
-// It is nil for bytes that crossed a Decline or a Return, or that break the protocol.
+// It is nil for bytes that crossed a Decline or a Restart, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
-	op, over := c.taker(id)
-	if !over && (op == nil || op.gpu.referred != 0 || op.task != nil && op.task.verb == transport.OpRecv || op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
+	op, over := c.receiverOf(id)
+	if !over && (op == nil || op.gpu.ipcBytes != 0 || op.task != nil && op.task.opcode == transport.OpRecv ||
+		op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
 		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
 		return nil
 	}
 	return op
 }
 
+// advance counts n more bytes as received by op, and completes op after its last. It reports whether the
+// poll should take another frame.
 func (c *Conn) advance(op *Op, n int) bool {
 	c.Counts.arrived(0, n)
 	op.moved += n
@@ -275,7 +279,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	default:
 		c.completeIncoming(op)
 	}
-	return c.engine.goOn() && !c.paused
+	return c.engine.keepPolling() && !c.paused
 }
 
 func (c *Conn) finishGet(op *Op) {

@@ -21,15 +21,15 @@ func InDoubt(err error) error {
 func (op *Op) mayHaveTakenEffect(err error) bool {
 	switch op.Kind {
 	case Send, SendSync, Reply:
-		return op.state == lending || op.state == unconfirmed || op.state == offered && !op.rendezvous
+		return op.state == zeroCopyPending || op.state == awaitingAck || op.state == awaitingCTS && !op.rendezvous
 	case Active: // The handler gets the header as soon as the payload is announced.
 		return op.Pending() && op.state != queued && !errors.Is(err, ErrNoHandler)
 	case Put:
-		return op.state == streaming || op.moved > 0 || op.task != nil
+		return op.state == sendingData || op.moved > 0 || op.task != nil
 	case Atomic:
 		return op.task != nil
 	case FetchAtomic:
-		return op.task != nil || op.state == asking && !errors.Is(err, ErrKeyRefused)
+		return op.task != nil || op.state == awaitingReply && !errors.Is(err, ErrKeyRefused)
 	default:
 		return false
 	}

@@ -1,12 +1,3 @@
-// Package proto is Weft's protocols, written once for every transport:
-// tagged messages, one-sided access, active messages, the byte stream, and
-// the credits, flush and close that they share.
-//
-// It has no goroutines, locks, clocks or system calls. Its caller runs one
-// method at a time and decides when to poll, so a seed replays any failure.
-//
-// To follow a message, read Op, then Conn.Send, pump.go for what leaves, inbound.go
-// for what arrives, and Engine.Recv. direct.go has the short ways through those.
 package proto
 
 import (
@@ -38,8 +29,8 @@ const maxPending = 1 << 20
 
 // Engine is the protocol state of one node.
 type Engine struct {
-	// Attention is set whenever Changed, Held or Transfers rises, so that the
-	// caller's fast path has one thing to test. The caller clears it.
+	// Attention is set whenever Changed, Held or Transfers rises, so that the caller's fast path has only
+	// one thing to test. The caller clears it.
 	Attention bool
 
 	// Failed counts the failures of operations that name no connection.
@@ -59,10 +50,10 @@ type Engine struct {
 	// it stay in the link, where the next receive takes them with one copy.
 	Want *Op
 
-	// Serving is the connection that a call works on, while that may not be the call's own.
-	// It is for Repair, as inHand is.
+	// Serving is the connection that a call is working on, when that may not be the call's own.
+	// inCopy is an operation that is in no queue while its buffer is copied. Repair needs both.
 	Serving *Conn
-	inHand  *Op // An operation that is in no queue while its buffer is copied.
+	inCopy  *Op
 
 	// Changed lists the connections that have output to push, or have ended.
 	// The caller empties it with TakeChanged.
@@ -75,29 +66,29 @@ type Engine struct {
 	// need polling whether or not anyone waits.
 	Transfers int
 
-	now          time.Duration // see SetClock
+	now          time.Duration // See SetClock.
 	clockStopped bool
 	undated      []*time.Duration
 
-	conns     int // that have not ended
-	pending   int
-	posts     uint64   // orders receives across queues
-	arrivals  uint64   // orders messages across queues
-	anyPeer   postings // receives that name no connection
-	anyProbes postings
-	unmatched arrivals // of every connection, in order of arrival
-	scratch   []byte   // for gathering one frame
-	pieces    [][]byte // for listing one frame
-	closed    error
+	conns      int // This many connections have not ended.
+	pending    int
+	posts      uint64      // This orders posted receives across queues.
+	lastSerial uint64      // This orders messages across queues.
+	anyPeer    postedQueue // These posted receives name no connection.
+	anyProbes  postedQueue
+	unexpected unexpectedQueue // This has every connection's messages, in order of arrival.
+	scratch    []byte          // One frame's payload is gathered here.
+	pieces     [][]byte        // One frame's pieces are listed here.
+	closed     error
 
-	regions      map[wire.Key]*Region
-	looseWatches list[Op]     // that name no connection
-	dozing       list[Region] // those on which a goroutine sleeps
-	lateLooks    int          // that Sweep has yet to take at them
-	inboxes      []*Inbox     // by lane; nil where there is no handler
-	draining     []*Inbox     // closed, and perhaps still in their handlers' hands
-	orphaned     int          // see maxOrphaned
-	serves       []*Op        // spare
+	regions        map[wire.Key]*Region
+	anyPeerWatches list[Op]     // These watches name no connection.
+	armedRegions   list[Region] // A goroutine sleeps on a word in each of these.
+	lateChecks     int          // Sweep has yet to check armedRegions this many times.
+	inboxes        []*Inbox     // These are indexed by handler id, and nil where there is no handler.
+	draining       []*Inbox     // These have closed, but their handlers may still be running.
+	leftoverBytes  int          // See maxLeftover.
+	spareServes    FreeList[Op] // These are for the peers' Read frames.
 }
 
 // Window is the credit that the handshake grants each peer. It is a little
@@ -107,7 +98,7 @@ func (e *Engine) Window() wire.Credits {
 	return wire.Credits{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
 }
 
-// Attach starts the protocol on a link whose peer granted theirs.
+// Attach starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
 func (e *Engine) Attach(link transport.Link, theirs wire.Credits) *Conn {
 	c := &Conn{
 		Link: link, Caps: link.Caps(), engine: e,
@@ -119,7 +110,7 @@ func (e *Engine) Attach(link transport.Link, theirs wire.Credits) *Conn {
 	c.peeker, _ = link.(transport.Peeker)
 	c.gatherer, _ = link.(transport.Gatherer)
 	c.mapper, _ = link.(transport.Mapper)
-	c.card = c.Caps.Mover
+	c.mover = c.Caps.Mover
 	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
 	if c.Caps.MaxReorder > 0 {
 		c.sink = &resequencer{inbound: (*inbound)(c)}
@@ -142,8 +133,9 @@ func (e *Engine) Close(err error) {
 	e.closed = err
 	e.failAll(&e.anyPeer, err)
 	e.failAll(&e.anyProbes, err)
-	// The order decides that of the Revoke frames, so it may not be the map's.
-	for _, r := range slices.SortedFunc(maps.Values(e.regions), func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }) {
+	// The Revoke frames leave in this order, so it must not depend on the map's.
+	byKey := func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }
+	for _, r := range slices.SortedFunc(maps.Values(e.regions), byKey) {
 		r.Close()
 	}
 	for id := range e.inboxes {
@@ -151,8 +143,8 @@ func (e *Engine) Close(err error) {
 	}
 }
 
-// Cancel completes op at once, with cause unless it has just succeeded. A receive gives
-// its message back. Patience says when it is better to wait a little first.
+// Cancel completes op at once, with cause unless it has just succeeded. A receive gives its message back.
+// Op.Grace says when it is better to wait a little first.
 func (e *Engine) Cancel(op *Op, cause error) {
 	c := op.Conn
 	switch op.state {
@@ -163,7 +155,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case probing:
 		e.probes(c).remove(op)
 		e.finish(op, cause)
-	case queued, offered, streaming, lending, unconfirmed, asking, carried:
+	case queued, awaitingCTS, sendingData, zeroCopyPending, awaitingAck, awaitingReply, offloaded:
 		c.giveUp(op, cause)
 		c.pumpSoon()
 	case receiving, claiming:
@@ -174,7 +166,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 		op.leave()
 		e.finish(op, cause)
 	case watching:
-		if !e.Look(op) {
+		if !e.CheckWatch(op) {
 			e.endWatch(op, cause)
 		}
 	case calling:
@@ -183,12 +175,12 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)
 		c.finishRecv(op)
-	case following, parked, returning:
+	case following, parked, awaitingRestart:
 		panic("proto: Cancel of a follower or a stand-in")
 	}
 }
 
-// begin readies op for a new operation. If it cannot, refusal says why.
+// begin readies op for a new operation. If it cannot, beginError says why.
 func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
 	if op.state > done || e.pending >= maxPending {
 		return false
@@ -213,14 +205,14 @@ func (op *Op) Record(kind Kind, c *Conn, size int, err error) {
 // ErrInUse refuses to begin an Op that is pending.
 var ErrInUse = errors.New("the request is still in use; wait for it or cancel it first")
 
-func (e *Engine) refusal(op *Op) error {
+func (e *Engine) beginError(op *Op) error {
 	if op.state > done {
 		return ErrInUse
 	}
 	return fmt.Errorf("%w: the node has %d operations pending", ErrLimit, e.pending)
 }
 
-// countTransfer has op polled for until endTransfer.
+// countTransfer counts op in Transfers, so that its link is polled until endTransfer.
 func (e *Engine) countTransfer(op *Op) {
 	if !op.transfer {
 		op.transfer, e.Attention = true, true
@@ -241,7 +233,7 @@ func (e *Engine) finish(op *Op, err error) {
 		op.leaveGPU()
 	}
 	if op.task != nil {
-		op.Conn.leaveCard(op)
+		op.Conn.leaveMover(op)
 	}
 	e.pending--
 	op.state, op.Err = done, err
@@ -253,7 +245,7 @@ func (e *Engine) finish(op *Op, err error) {
 	}
 }
 
-func (e *Engine) failAll(q *postings, err error) {
+func (e *Engine) failAll(q *postedQueue, err error) {
 	for op := q.order.first(); op != nil; op = q.order.first() {
 		q.remove(op)
 		e.finish(op, err)
@@ -268,24 +260,24 @@ func (e *Engine) failWaiting(q *list[Op], err error) {
 	}
 }
 
-// receives, probes and arrived pick a connection's queue, or for nil the node's.
-func (e *Engine) receives(c *Conn) *postings {
+// receives, probes and unexpectedFor return a connection's queue, or the node's if c is nil.
+func (e *Engine) receives(c *Conn) *postedQueue {
 	if c == nil {
 		return &e.anyPeer
 	}
 	return &c.receives
 }
 
-func (e *Engine) probes(c *Conn) *postings {
+func (e *Engine) probes(c *Conn) *postedQueue {
 	if c == nil {
 		return &e.anyProbes
 	}
 	return &c.probes
 }
 
-func (e *Engine) arrived(c *Conn) *arrivals {
+func (e *Engine) unexpectedFor(c *Conn) *unexpectedQueue {
 	if c == nil {
-		return &e.unmatched
+		return &e.unexpected
 	}
-	return &c.unmatched
+	return &c.unexpected
 }

@@ -12,19 +12,19 @@ import (
 // This file says what a pending operation waits for. explain_match.go has the part for
 // messages that have not met their receives.
 
-// explainer speaks of the operations of one connection, or of those that name none.
+// explainer describes the operations of one connection, or those that name none.
 type explainer struct {
-	engine   *Engine
-	conn     *Conn
-	standing *wire.PeerStatus // nil unless the peer has just said
-	trouble  string
-	waiting  string // see unmatched
+	engine     *Engine
+	conn       *Conn
+	peerStatus *wire.PeerStatus // It is nil unless the peer has just sent a StatusReply.
+	trouble    string
+	waiting    string // This caches the result of unmatched.
 }
 
 func (c *Conn) explainer(asked bool) explainer {
 	x := explainer{engine: c.engine, conn: c, trouble: c.Trouble(asked)}
 	if asked {
-		x.standing = c.standing
+		x.peerStatus = c.peerStatus
 	}
 	return x
 }
@@ -50,37 +50,37 @@ func (o *overdueError) Unwrap() error { return o.cause }
 func (*overdueError) Timeout() bool   { return true }
 func (*overdueError) Temporary() bool { return true }
 
-// AnswerTime is how long a peer has for an Inquire before its silence counts against it.
+// AnswerTime is how long a peer has for a StatusRequest before its silence counts against it.
 const AnswerTime = 500 * time.Millisecond
 
 // Trouble says what is wrong with the peer itself, if anything is known to be. With asked
-// set, the caller has waited for the answer to an Inquire.
+// set, the caller has waited for the answer to a StatusRequest.
 func (c *Conn) Trouble(asked bool) string {
 	switch {
 	case c.lost != nil:
 		return c.lost.Error()
-	case c.finHeard && !c.closing:
+	case c.finReceived && !c.closing:
 		return "the peer has closed the endpoint"
 	case c.ended:
 		return ""
 	}
-	sign := c.inspect(asked)
+	state := c.inspect(asked)
 	since, open := c.Unanswered()
 	silence := "the peer's node has not answered for " + Span(c.engine.now-since)
 	switch {
-	case sign == transport.PeerStopped:
+	case state == transport.PeerStopped:
 		return "the peer's process is stopped, by a signal or a debugger"
-	case sign == transport.Unacknowledged:
+	case state == transport.Unacknowledged:
 		return "the peer's host does not acknowledge what is sent again, so it or the network is down"
 	case !open || !asked && c.engine.now-since < AnswerTime:
 		return ""
-	case sign == transport.ZeroWindow || sign == transport.Acknowledged:
+	case state == transport.ZeroWindow || state == transport.Acknowledged:
 		return silence + ", though its host does, so its process is stopped or gets no processor"
 	}
 	return silence
 }
 
-// Span gives a time as briefly as a person would.
+// Span formats a duration as briefly as a person would.
 func Span(d time.Duration) string {
 	switch {
 	case d < time.Second:
@@ -102,7 +102,9 @@ func count[T int | uint64](n T, thing string) string {
 	return fmt.Sprintf("%d %ss", n, thing)
 }
 
-var relations = [...]string{Less: "<", Equal: "==", Greater: ">", Less | Equal: "<=", Greater | Equal: ">=", Less | Greater: "!="}
+var relations = [...]string{
+	Less: "<", Equal: "==", Greater: ">", Less | Equal: "<=", Greater | Equal: ">=", Less | Greater: "!=",
+}
 
 func (op *Op) what() string {
 	a, size := &op.access, count(op.Len, "byte")
@@ -130,7 +132,7 @@ func (op *Op) what() string {
 		w := op.condition
 		return fmt.Sprintf("wait for the word at offset %d to be %s %d", w.Offset, relations[w.Is], w.Value)
 	case Active:
-		return fmt.Sprintf("active message of %s for id %d", size, op.lane.id)
+		return fmt.Sprintf("active message of %s for id %d", size, op.channel.id)
 	case Reply:
 		return "reply of " + size
 	case StreamWrite:
@@ -166,36 +168,36 @@ func (x *explainer) reason(op *Op) string {
 		return "the peer's handler has not replied"
 	case copying:
 		return forGPU
-	case carried:
+	case offloaded:
 		return "the network's devices have not completed it"
 	case claiming:
 		return "an earlier receive of its message was cancelled, and " + x.reason(op.message.standIn)
-	case returning:
+	case awaitingRestart:
 		return forAnswer
-	case unconfirmed:
+	case awaitingAck:
 		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
-	case receiving, asking:
+	case receiving, awaitingReply:
 		if op.state == receiving || op.Kind == Get && op.moved > 0 {
 			return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
 		}
 		return forAnswer
 	case queued:
 		return x.forStart(op)
-	case offered:
-		return x.forAccept(op)
-	case streaming, lending:
+	case awaitingCTS:
+		return x.forCTS(op)
+	case sendingData, zeroCopyPending:
 		return fmt.Sprintf("%d of its %d bytes have been handed on, and %s", op.moved, op.want, x.forRoom(op))
 	default:
 	}
 	switch {
 	case op.Kind == StreamRead:
 		return "the peer has written nothing more"
-	case op.queue == &c.questions:
+	case op.queue == &c.awaitingFlushAck:
 		return forAnswer
 	case op.Kind == Fence:
-		return x.behind(cmp.Or(c.accesses.first(), c.reads.first(), c.natives.first()))
+		return x.behind(cmp.Or(c.accesses.first(), c.reads.first(), c.nativeOps.first()))
 	case op.Kind == closure && c.unfinished.empty():
-		for _, send := range c.outgoing.oldest(1, (*Op).awaitsOnlyAccept) {
+		for _, send := range c.outgoing.oldest(1, (*Op).isEagerSync) {
 			return x.behind(send)
 		}
 	}
@@ -207,7 +209,7 @@ func (x *explainer) behind(op *Op) string {
 	switch {
 	case op != nil:
 		return fmt.Sprintf("it is behind this side's %s: %s", op.what(), x.reason(op))
-	case x.conn.orphans > 0:
+	case x.conn.cancelledAtomics > 0:
 		return "a device is still at work on an atomic operation that was cancelled"
 	}
 	return forAnswer
@@ -225,9 +227,9 @@ func (x *explainer) forBytes(op *Op) string {
 
 func (x *explainer) forRoom(op *Op) string {
 	switch c := x.conn; {
-	case op.gpu.referred != 0:
+	case op.gpu.ipcBytes != 0:
 		return "the peer's GPU is to copy the rest"
-	case c.full || op.state == lending:
+	case c.full || op.state == zeroCopyPending:
 		return "the path is full until the peer's node takes what has been sent"
 	case c.copying:
 		return forGPU
@@ -239,14 +241,15 @@ func (x *explainer) forRoom(op *Op) string {
 func (x *explainer) forStart(op *Op) string {
 	c := x.conn
 	switch first := op.queue.first(); {
-	case op.queue == &c.queue && c.credit.Messages <= 0:
-		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" + x.theirReceives()
-	case op.Kind == Active && !op.lane.covers(c.frameSize(first)):
+	case op.queue == &c.sendQueue && c.credit.Messages <= 0:
+		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" +
+			x.theirReceives()
+	case op.Kind == Active && !op.channel.covers(c.frameSize(first)):
 		return "it has no credit: the peer's handler has yet to take the earlier messages for that id"
 	case op.Kind == StreamWrite && c.stream.credit == 0:
 		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
-	case op.queue == &c.accesses && first.Kind.asks() && c.asked >= wire.MaxReads:
-		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.asked)
+	case op.queue == &c.accesses && first.Kind.needsReply() && c.openReads >= wire.MaxReads:
+		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.openReads)
 	default:
 		return x.forRoom(first)
 	}

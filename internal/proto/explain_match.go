@@ -57,7 +57,7 @@ func series(items []string, more bool) string {
 
 // unmatched describes the messages that no receive has taken, if there are any.
 func (x *explainer) unmatched() string {
-	q := &x.engine.arrived(x.conn).order
+	q := &x.engine.unexpectedFor(x.conn).order
 	if x.waiting != "" || q.empty() {
 		return x.waiting
 	}
@@ -76,7 +76,8 @@ func (x *explainer) unmatched() string {
 	if q.len == 1 {
 		verb = "carries"
 	}
-	x.waiting = fmt.Sprintf("the %s's %s %s %s %s", whose, count(q.len, "unmatched message"), verb, noun, series(tags, q.len > scanned))
+	messages, tagList := count(q.len, "unmatched message"), series(tags, q.len > scanned)
+	x.waiting = fmt.Sprintf("the %s's %s %s %s %s", whose, messages, verb, noun, tagList)
 	return x.waiting
 }
 
@@ -95,10 +96,10 @@ func (x *explainer) forMessage(op *Op) string {
 	case c.granted.Messages <= 0 && c.control.len() == 0 && !c.creditDue():
 		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
 	}
-	if s := x.standing; s != nil && s.Sends == 0 && s.Receives > 0 {
+	if s := x.peerStatus; s != nil && s.Sends == 0 && s.Receives > 0 {
 		why += "; the peer is sending nothing, and itself waits for " + patterns(s)
 	}
-	for a := range x.engine.unmatched.order.upTo(scanned) {
+	for a := range x.engine.unexpected.order.upTo(scanned) {
 		if m := a.message; m.conn != c && op.matches(m.tag) {
 			return fmt.Sprintf("%s; a message that matches has come from %s instead", why, m.conn.Owner)
 		}
@@ -116,7 +117,7 @@ func patterns(s *wire.PeerStatus) string {
 
 // theirReceives is a clause on what the peer has posted, if it has said.
 func (x *explainer) theirReceives() string {
-	switch s := x.standing; {
+	switch s := x.peerStatus; {
 	case s == nil:
 		return ""
 	case s.Receives > 0:
@@ -127,8 +128,8 @@ func (x *explainer) theirReceives() string {
 	return "; the peer has no receive posted"
 }
 
-// forAccept explains a message that the peer knows of and has not taken.
-func (x *explainer) forAccept(op *Op) string {
+// forCTS explains a message that the peer knows of and has not received.
+func (x *explainer) forCTS(op *Op) string {
 	c := x.conn
 	switch {
 	case op.task != nil && op.task.round != 0 || op.moved > 0:
@@ -138,11 +139,12 @@ func (x *explainer) forAccept(op *Op) string {
 	case op.Kind == Reply:
 		return forAnswer
 	case op.queue == &c.throttled:
-		return "it has no credit: the peer stores as many unmatched bytes as its Config.MaxUnmatchedBytes allows" + x.theirReceives()
+		return "it has no credit: the peer stores as many unmatched bytes as its Config.MaxUnmatchedBytes allows" +
+			x.theirReceives()
 	}
 	// Only a peer that has answered since the message left is known to have no receive for it.
-	known := x.standing != nil && op.id <= c.askedID
-	for a := range c.unmatched.order.upTo(scanned) {
+	known := x.peerStatus != nil && op.id <= c.askedID
+	for a := range c.unexpected.order.upTo(scanned) {
 		m, both := a.message, "both sides are in a send that waits for its receive"
 		if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
 			both = "both sides are in a large send"
@@ -150,9 +152,11 @@ func (x *explainer) forAccept(op *Op) string {
 		switch {
 		case m.id == 0:
 		case known && m.id <= c.heardID:
-			return fmt.Sprintf("%s and neither has posted a receive for the other's; the peer's has tag %s", both, tagText(m.tag))
+			return fmt.Sprintf("%s and neither has posted a receive for the other's; the peer's has tag %s",
+				both, tagText(m.tag))
 		default:
-			return fmt.Sprintf("%s; this side has posted no receive for the peer's, with tag %s, and the peer has not taken this one", both, tagText(m.tag))
+			return fmt.Sprintf("%s; this side has posted no receive for the peer's, with tag %s, "+
+				"and the peer has not taken this one", both, tagText(m.tag))
 		}
 	}
 	why := "it waits for its receive"

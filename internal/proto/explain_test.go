@@ -8,7 +8,8 @@ import (
 
 func TestSpansAreBrief(t *testing.T) {
 	for d, want := range map[time.Duration]string{
-		999 * time.Millisecond: "999 ms", 1240 * time.Millisecond: "1.2 s", 31900 * time.Millisecond: "31 s", time.Hour: "60 min", 100 * time.Hour: "100 h",
+		999 * time.Millisecond: "999 ms", 1240 * time.Millisecond: "1.2 s", 31900 * time.Millisecond: "31 s",
+		time.Hour: "60 min", 100 * time.Hour: "100 h",
 	} {
 		if got := Span(d); got != want {
 			t.Errorf("%v is %q, want %q", d, got, want)

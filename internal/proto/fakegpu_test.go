@@ -23,8 +23,10 @@ type fakeHost struct {
 type fakeMemory struct {
 	mem.Allocation
 	bytes    []byte
-	mappings int  // These are the peer's.
-	lent     bool // to an operation, or as a chunk; otherwise its own process's GPU must keep off
+	mappings int // These are the peer's.
+	// inUse is set while the memory belongs to an operation or is a chunk. Otherwise its own process's GPU
+	// must keep off.
+	inUse bool
 }
 
 type fakeGPU struct {
@@ -35,7 +37,7 @@ type fakeGPU struct {
 }
 
 func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
-	m := &fakeMemory{bytes: bytes, lent: true}
+	m := &fakeMemory{bytes: bytes, inUse: true}
 	g.memory = append(g.memory, m)
 	m.Device, m.Address, m.Size = g, uintptr(len(g.memory))<<32, len(bytes)
 	return m
@@ -47,7 +49,7 @@ func (h *fakeHost) find(address uintptr) *fakeMemory { return h.memory[address>>
 
 func (g *fakeGPU) reach(address uintptr, n int, write bool) []byte {
 	m := g.find(address)
-	if own := m.Device == g; own && !m.lent || !own && write {
+	if own := m.Device == g; own && !m.inUse || !own && write {
 		g.t.Fatalf("a GPU uses memory that is not lent to it (write: %v)", write)
 	}
 	return m.bytes[uint32(address):][:n:n]
@@ -59,19 +61,19 @@ func (g *fakeGPU) Chunk() (mem.Chunk, error) {
 		g.spare = append(g.spare, g.alloc(make([]byte, mem.ChunkSize)))
 	}
 	m := g.spare[len(g.spare)-1]
-	g.spare, m.lent = g.spare[:len(g.spare)-1], true
+	g.spare, m.inUse = g.spare[:len(g.spare)-1], true
 	return mem.Chunk{Host: m.bytes, Address: m.Address}, nil
 }
 
 func (g *fakeGPU) FreeChunk(c mem.Chunk) {
 	m := g.find(c.Address)
-	if !m.lent {
+	if !m.inUse {
 		g.t.Fatal("a chunk was freed twice")
 	}
 	for i := 0; i < len(m.bytes); i += 997 {
 		m.bytes[i] = poison
 	}
-	m.lent, g.spare, g.chunks = false, append(g.spare, m), g.chunks-1
+	m.inUse, g.spare, g.chunks = false, append(g.spare, m), g.chunks-1
 }
 
 func (*fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {

@@ -7,41 +7,46 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A flush waits until the operations ahead of it have posted their last bytes,
-// and then asks the peer for a reply. Serials are cumulative, so at most one
-// question and one reply ever wait for room.
+// flushing is the state of a connection's flushes and fences.
 //
-// A fence is a flush of the one-sided operations alone. It needs no reply where
-// nothing later can pass them: on an ordered link, with no region mapped, and no
-// write that was given up while a GPU or a Card was making it.
+// A flush waits until the operations ahead of it have posted their last bytes, and then sends a Flush
+// frame and waits for the FlushAck. Serials are cumulative, so at most one Flush and one FlushAck ever
+// wait for room.
+//
+// A fence is a flush of the one-sided operations alone. It needs no FlushAck where nothing later can pass
+// them: on an ordered link, with no region mapped, and no write that was given up while a GPU or an RDMA
+// mover was making it.
 type flushing struct {
 	// Unfenced is set while a fence would have something to do. It needs no lock.
 	Unfenced atomic.Bool
 
-	unfinished list[Op] // by ticket
+	unfinished list[Op] // These outgoing operations have more to post, and are in ticket order.
 	tickets    uint64
-	parts      uint64 // counts the frames that change the peer and are not in sent
-	accessed   uint64 // counts the one-sided operations that went in frames
+	parts      uint64 // This counts the frames that change the peer and that Conn.sent leaves out.
+	accessed   uint64 // This counts the one-sided operations that did not go through a mapping.
 
-	flushes, fences list[Op] // that wait for operations
-	questions       list[Op] // that wait for the reply
+	flushes, fences  list[Op] // These wait for the operations ahead of them.
+	awaitingFlushAck list[Op] // These flushes and fences wait for a FlushAck.
 
-	flushAsked, flushPosted  uint64
-	flushAnswered            uint64
-	flushHeard, flushReplied uint64
-	confirmed                uint64 // output, at the last question that was answered
-	withdrawn                uint64 // output, when such a write was last given up
+	// These are the latest serials: that this side needs a Flush for, has posted, and has had acknowledged.
+	flushWanted, flushPosted, flushAcked uint64
+
+	// These are the latest of the peer's serials that this side has seen, and has acknowledged.
+	flushSeen, flushReplied uint64
+
+	confirmed uint64 // This was Conn.output at the last flush that has been acknowledged.
+	withdrawn uint64 // This was Conn.output when a write by a GPU or the mover was last given up.
 
 	// dropped is what the peer has dropped since a flush last reported that.
 	dropped struct {
 		err    error
-		handle uint64 // 0 unless it all went to one region
-		last   uint64 // accessed, at the last write that may be among it
+		handle uint64 // It is 0 unless all that was dropped went to one region.
+		last   uint64 // This was accessed at the last write that may have been dropped.
 	}
 }
 
-// horizon is what lies ahead of a flush, by each count that flushing keeps.
-type horizon struct{ ticket, accessed, output uint64 }
+// watermark records what lies ahead of a flush, by each count that flushing keeps.
+type watermark struct{ ticket, accessed, output uint64 }
 
 // Flush begins op, which completes when the peer has every earlier message and
 // write. With a Remote, it fails for no dropped write but that region's.
@@ -55,13 +60,13 @@ func (c *Conn) Fence(op *Op) error { return c.beginFlush(op, Fence, nil, &c.fenc
 
 func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 	if !c.engine.begin(op, kind, c) {
-		return c.engine.refusal(op)
+		return c.engine.beginError(op)
 	}
-	op.access.Remote, op.behind = only, horizon{ticket: c.tickets, accessed: c.accessed}
+	op.access.Remote, op.watermark = only, watermark{ticket: c.tickets, accessed: c.accessed}
 	switch {
 	case only != nil && only.closed:
 		c.endFlush(op, net.ErrClosed)
-	case c.closingHeard && !c.closing:
+	case c.closingReceived && !c.closing:
 		c.endFlush(op, c.closeErr)
 	case c.sendErr != nil:
 		c.endFlush(op, c.sendErr)
@@ -79,48 +84,51 @@ func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
 // output grows with every frame that a flush has to see arrive.
 func (c *Conn) output() uint64 { return c.sent() + c.parts }
 
-// withdraw notes a write whose end only a flush can tell.
+// withdraw notes a write that was given up while a device was making it. Only a flush can tell when it is over.
 func (c *Conn) withdraw() {
 	c.parts++
 	c.withdrawn = c.output()
 }
 
 // ahead reports whether a queue in order of tickets has an operation ahead of op.
-func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.behind.ticket }
+func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.watermark.ticket }
 
 func (c *Conn) passFlushes() {
-	for op := c.flushes.first(); op != nil && !ahead(&c.unfinished, op) && c.orphans == 0; op = c.flushes.first() {
-		c.askFlush(op, true)
+	for op := c.flushes.first(); op != nil; op = c.flushes.first() {
+		if ahead(&c.unfinished, op) || c.cancelledAtomics != 0 {
+			return
+		}
+		c.requestFlushAck(op, true)
 	}
 }
 
 func (c *Conn) passFences() {
 	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
-		if ahead(&c.natives, op) || c.orphans > 0 {
+		if ahead(&c.nativeOps, op) || c.cancelledAtomics > 0 {
 			return
 		}
 		if writes := c.writesSent + c.writeParts; writes != c.fencedWrites && c.output() != c.confirmed {
 			c.fencedWrites, c.fenceSerial = writes, c.flushPosted+1
 		}
-		c.askFlush(op, c.Caps.MaxReorder > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
+		c.requestFlushAck(op, c.Caps.MaxReorder > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
 	}
 }
 
-func (c *Conn) askFlush(op *Op, needsReply bool) {
+func (c *Conn) requestFlushAck(op *Op, needsReply bool) {
 	op.leave()
 	if !needsReply || c.output() == c.confirmed {
 		c.endFlush(op, nil)
 		return
 	}
-	c.flushAsked = c.flushPosted + 1
-	op.id, op.behind.output = c.flushAsked, c.output()
-	op.join(&c.questions, waiting)
+	c.flushWanted = c.flushPosted + 1
+	op.id, op.watermark.output = c.flushWanted, c.output()
+	op.join(&c.awaitingFlushAck, waiting)
 	c.backlog = true
 }
 
 // endFlush completes a flush or a fence that is in no queue.
 func (c *Conn) endFlush(op *Op, err error) {
-	if err == nil && op.behind.accessed == c.accessed {
+	if err == nil && op.watermark.accessed == c.accessed {
 		c.Unfenced.Store(false)
 	}
 	reported := false
@@ -131,7 +139,7 @@ func (c *Conn) endFlush(op *Op, err error) {
 	case only.dropped:
 		err, reported = errDropped, c.dropped.handle == only.handle
 	}
-	if reported && op.behind.accessed >= c.dropped.last {
+	if reported && op.watermark.accessed >= c.dropped.last {
 		c.dropped.err = nil
 	}
 	op.access.Remote = nil
@@ -150,7 +158,7 @@ func (c *Conn) noteDropped(err error, handle uint64) {
 // flushedRemote returns the Remote with that handle, if a flush of it is pending. Such
 // a flush goes on after the Remote has closed and given its handle up.
 func (c *Conn) flushedRemote(handle uint64) *Remote {
-	for _, q := range [...]*list[Op]{&c.questions, &c.flushes} {
+	for _, q := range [...]*list[Op]{&c.awaitingFlushAck, &c.flushes} {
 		for n := q.head; n != nil; n = n.next {
 			if r := n.item.access.Remote; r != nil && r.handle == handle {
 				return r
@@ -161,7 +169,7 @@ func (c *Conn) flushedRemote(handle uint64) *Remote {
 }
 
 func (c *Conn) failFlushes(err error) {
-	for _, q := range [...]*list[Op]{&c.questions, &c.flushes, &c.fences} {
+	for _, q := range [...]*list[Op]{&c.awaitingFlushAck, &c.flushes, &c.fences} {
 		for op := q.first(); op != nil; op = q.first() {
 			op.leave()
 			c.endFlush(op, err)
@@ -172,7 +180,7 @@ func (c *Conn) failFlushes(err error) {
 // failFlushesBehind fails the flushes and fences that wait for op.
 func (c *Conn) failFlushesBehind(op *Op, err error) {
 	for _, q := range [...]*list[Op]{&c.flushes, &c.fences} {
-		for !q.empty() && q.tail.item.behind.ticket >= op.ticket {
+		for !q.empty() && q.tail.item.watermark.ticket >= op.ticket {
 			last := q.tail.item
 			last.leave()
 			c.endFlush(last, err)
@@ -181,17 +189,17 @@ func (c *Conn) failFlushesBehind(op *Op, err error) {
 }
 
 func (c *Conn) fillFlushes() bool {
-	if c.flushReplied < c.flushHeard {
-		if !c.post(wire.Header{Kind: wire.FlushAck, A: c.flushHeard}, nil) {
+	if c.flushReplied < c.flushSeen {
+		if !c.post(wire.Header{Kind: wire.FlushAck, A: c.flushSeen}, nil) {
 			return false
 		}
-		c.flushReplied = c.flushHeard
+		c.flushReplied = c.flushSeen
 	}
-	if c.flushPosted < c.flushAsked {
-		if !c.post(wire.Header{Kind: wire.Flush, A: c.flushAsked}, nil) {
+	if c.flushPosted < c.flushWanted {
+		if !c.post(wire.Header{Kind: wire.Flush, A: c.flushWanted}, nil) {
 			return false
 		}
-		c.flushPosted = c.flushAsked
+		c.flushPosted = c.flushWanted
 	}
 	return true
 }
@@ -200,21 +208,21 @@ func (c *Conn) onFlush(h wire.Header) bool {
 	if c.discarded > 0 {
 		return true // The Closing frame that is about to follow fails the flush.
 	}
-	c.flushHeard = max(c.flushHeard, h.A)
+	c.flushSeen = max(c.flushSeen, h.A)
 	c.backlog = true
 	return true
 }
 
-func (c *Conn) onFlushed(h wire.Header) bool {
+func (c *Conn) onFlushAck(h wire.Header) bool {
 	if h.A > c.flushPosted {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
-	c.flushAnswered = max(c.flushAnswered, h.A)
+	c.flushAcked = max(c.flushAcked, h.A)
 	c.backlog = c.backlog || !c.accesses.empty()
-	for op := c.questions.first(); op != nil && op.id <= h.A; op = c.questions.first() {
+	for op := c.awaitingFlushAck.first(); op != nil && op.id <= h.A; op = c.awaitingFlushAck.first() {
 		op.leave()
-		c.confirmed = op.behind.output
+		c.confirmed = op.watermark.output
 		c.endFlush(op, nil)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

@@ -16,17 +16,18 @@ import (
 //   - receiving: The node reserved memory for the message at the match. The stand-in takes
 //     over the bytes so far and receives the rest. The sender never learns of it, so its send
 //     may complete as soon as the last byte has left. In the other two cases the sender was
-//     told to wait for a Received frame.
+//     told to wait for a ReceiveAck frame.
 //   - parked: No byte had come. The next receive takes the transfer over, unless bytes come first.
-//   - returning: The stand-in has sent Return, and drops all that arrives until the sender
-//     answers Returned. The message is then only announced, and its transfer begins again.
+//   - returning: The stand-in has sent Restart, and drops all that arrives until the sender
+//     answers RestartAck. The message is then only announced, and its transfer begins again.
 //
 // A receive that matches a message whose stand-in is not parked waits for it, in the state claiming.
-// patience.go says when it is better not to cancel at once.
+// grace.go says when it is better not to cancel at once.
 
 // MaxReserved is a node's Engine.Reserve.
 const MaxReserved = 64 << 20
 
+// errGivenBack says why a message went in frames, and not through the RDMA mover.
 var errGivenBack = errors.New("a receive of the message was cancelled")
 
 // reserve sets memory aside for m, if a stand-in could take over from op and there is room.
@@ -84,7 +85,7 @@ func (c *Conn) unmatch(op *Op) {
 			c.park(s, op)
 		default:
 			if op.task != nil {
-				c.leaveCard(op)
+				c.leaveMover(op)
 			}
 			c.askForRestart(s)
 		}
@@ -101,11 +102,11 @@ func (c *Conn) unmatch(op *Op) {
 func (c *Conn) takeOver(s, op *Op) {
 	written := op.moved
 	switch t := op.task; {
-	case t != nil && t.taken: // The round is in the buffer, and waits for Confirm.
+	case t != nil && t.received: // The round is in the buffer, and waits for Confirm.
 		written += t.round
 		s.task, t.op, op.task = t, s, nil
 	case t != nil:
-		c.acceptRest(op, errGivenBack)
+		c.fallBackToData(op, errGivenBack)
 	case c.Caps.MaxReorder > 0: // The bytes may have landed anywhere.
 		written = op.want
 	}
@@ -118,12 +119,12 @@ func (c *Conn) takeOver(s, op *Op) {
 
 // untouched reports whether none of the bytes that a receive has asked for have come.
 func (op *Op) untouched() bool {
-	return op.moved == 0 && op.gpu.referred == 0 && (op.task == nil || !op.task.taken)
+	return op.moved == 0 && op.gpu.ipcBytes == 0 && (op.task == nil || !op.task.received)
 }
 
 func (c *Conn) park(s, op *Op) {
 	if op.task != nil {
-		c.acceptRest(op, errGivenBack)
+		c.fallBackToData(op, errGivenBack)
 	}
 	s.state, s.want = parked, op.want
 }
@@ -143,9 +144,9 @@ func (c *Conn) adopt(op, s *Op) bool {
 }
 
 func (c *Conn) askForRestart(s *Op) {
-	s.state = returning
+	s.state = awaitingRestart
 	s.message.restarts++
-	c.reply(wire.Header{Kind: wire.Restart, A: s.id})
+	c.queueControl(wire.Header{Kind: wire.Restart, A: s.id})
 }
 
 func (c *Conn) endStandIn(m *message) {
@@ -153,11 +154,11 @@ func (c *Conn) endStandIn(m *message) {
 	m.standIn = nil
 	c.endIncoming(s)
 	if s.task != nil {
-		c.leaveCard(s)
+		c.leaveMover(s)
 	}
 }
 
-// rematch follows the end of m's stand-in, for the receive that may have waited for it.
+// rematch follows the end of m's stand-in. It gives m to the receive that waited for that, if any.
 func (c *Conn) rematch(m *message) {
 	if op := m.receiver; op != nil {
 		c.unpair(op)
@@ -179,8 +180,8 @@ func (c *Conn) requeue(m *message) {
 		return
 	}
 	c.owed.Messages-- // It takes its credit again.
-	c.unmatched.insert(&m.inConn)
-	c.engine.unmatched.insert(&m.inNode)
+	c.unexpected.insert(&m.inConn)
+	c.engine.unexpected.insert(&m.inNode)
 	c.publish(m)
 }
 
@@ -214,20 +215,20 @@ func (c *Conn) discard(m *message) {
 		c.endStandIn(m)
 	}
 	if m.announced {
-		c.reply(wire.Header{Kind: wire.Decline, A: m.id, B: uint64(m.refusal)})
+		c.queueControl(wire.Header{Kind: wire.Decline, A: m.id, B: uint64(m.refusal)})
 	}
 	c.release(m)
 }
 
-func (c *Conn) onReturned(h wire.Header) bool {
+func (c *Conn) onRestartAck(h wire.Header) bool {
 	s := c.incoming.get(h.A)
 	switch {
 	case s == nil && h.A <= c.lastSeenID: // It crossed a Decline or a Closing.
-	case s == nil || s.state != returning:
+	case s == nil || s.state != awaitingRestart:
 		return c.violation("the return of a message that was not given back", h)
 	default:
 		c.endStandIn(s.message)
 		c.rematch(s.message)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

@@ -11,10 +11,10 @@ import (
 // begun and then polled for, as a link is. Only an operation that is cut short
 // waits for its copies, since they must not outlast it.
 //
-// staged.go has the bytes that travel in frames, and share.go and pull.go those
-// that go straight from one process's memory to the other's.
+// staged.go has the bytes that travel in frames. ipc_export.go and ipc_import.go have those that go
+// straight from one process's memory to the other's.
 
-// GPUCounts is weft.GPUStats.
+// GPUCounts has the fields of weft.GPUStats, which documents them.
 type GPUCounts struct {
 	Small, Staged, Direct uint64
 	NotDirect             string
@@ -24,10 +24,10 @@ type GPUCounts struct {
 type connGPU struct {
 	pipes []*pipe
 	hold  heldWrite
-	put   Op // a Put frame on its way to a GPU
+	put   Op // This carries the payload of a Put frame to a GPU.
 
-	giver
-	taker
+	exporter
+	importer
 }
 
 // pipe is a connection's state on one GPU.
@@ -35,25 +35,27 @@ type pipe struct {
 	staging.Pipe
 	readers [steps]reader
 	writer  staging.Writer
-	writing *Op   // whose run the writer holds
-	waiters []*Op // for their tickets
+	writing *Op   // The writer holds bytes for this operation's buffer.
+	waiters []*Op // These wait for their copies, in ticket order.
 }
 
-// opGPU is an operation's state. It is zero until a buffer that a driver knows needs it.
+// opGPU is an operation's GPU state. It is zero until a CUDA buffer needs it.
 type opGPU struct {
 	conn   *Conn
 	pipe   *pipe
-	ticket uint64 // of its last copy into its buffer
+	ticket uint64 // This is the pipe's ticket for the last copy into the buffer.
 	fault  error
 
-	guarded     *mem.Allocation // The guard is set for this source of a put.
-	unconfirmed int             // So many bytes at pulledAt in its buffer have been pulled, and may be later contents.
+	guarded *mem.Allocation // The guard is set for this source of a put.
+	// The unconfirmed bytes at pulledAt in the buffer have been copied from the peer, but no Confirm has
+	// come. They may be what the source held after its owner took it back.
+	unconfirmed int
 	pulledAt    int
 
-	referred int  // bytes in a Refer frame whose exchange is not over
-	copied   bool // the taker has answered that frame
-	direct   bool // it has been counted as such
-	staged   bool // the same; and the rest goes in frames
+	ipcBytes int  // An IPCOffer for this many bytes is open.
+	copied   bool // The importer has answered that offer.
+	direct   bool // The transfer has been counted as direct.
+	staged   bool // The transfer has been counted as staged or small, and the rest goes in frames.
 }
 
 func (c *Conn) onGPU() *connGPU {
@@ -71,7 +73,7 @@ func (c *Conn) follow(p *pipe) {
 	}
 }
 
-// usePipe gives op the pipe of its buffer's GPU, or else a fault.
+// usePipe gives op the pipe of its buffer's GPU. If that fails, it sets op's fault and returns nil.
 func (c *Conn) usePipe(op *Op) *pipe {
 	op.gpu.conn = c
 	if op.gpu.pipe != nil || op.gpu.fault != nil {
@@ -98,7 +100,7 @@ func (c *Conn) usePipe(op *Op) *pipe {
 func (c *Conn) pollPipes() (moved bool) {
 	g, busy := c.gpu, false
 	for _, p := range g.pipes {
-		moved = p.Poll(c.heard) || moved
+		moved = p.Poll(c.gotFrames) || moved
 		for len(p.waiters) > 0 {
 			op := p.waiters[0]
 			if done, _ := p.Done(op.gpu.ticket); !done {
@@ -113,7 +115,7 @@ func (c *Conn) pollPipes() (moved bool) {
 		c.resume()
 		moved = true
 	}
-	// A Wait may have seen the last copy end, so a step that waits gets a look now.
+	// A Wait may have seen the last copy end, so a blocked step is tried again now.
 	c.copying, c.backlog = busy, c.backlog || moved || !busy
 	return moved
 }
@@ -125,7 +127,7 @@ func (c *Conn) congested() bool {
 
 func (c *Conn) copiesOver(op *Op) {
 	switch {
-	case op.gpu.referred != 0:
+	case op.gpu.ipcBytes != 0:
 		c.endPull(op)
 	case op.Kind == Get:
 		c.finishGet(op)
@@ -144,7 +146,7 @@ func (c *Conn) awaitCopies(op *Op) bool {
 	if p.writing == op {
 		c.flushWriter(p)
 	}
-	if c.ended { // so nothing polls it
+	if c.ended { // Nothing will poll it any more.
 		p.Wait(op.gpu.ticket)
 	}
 	done, err := p.Done(op.gpu.ticket)
@@ -184,11 +186,11 @@ func (op *Op) leaveGPU() {
 		if done, _ := p.Done(op.gpu.ticket); !done {
 			p.Wait(op.gpu.ticket)
 		}
-		if c.loans.len() == 0 {
+		if c.zeroCopySends.len() == 0 {
 			p.FreeSpent()
 		}
 	}
-	op.gpu = (opGPU{})
+	op.gpu = opGPU{}
 	if c.ended {
 		c.closeGPU()
 	}
@@ -221,6 +223,6 @@ func (c *Conn) closeGPU() {
 		}
 		p.Close()
 	}
-	g.taker.close()
-	g.giver.close()
+	g.importer.close()
+	g.exporter.close()
 }

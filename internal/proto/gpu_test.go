@@ -57,7 +57,8 @@ type gpuJob struct {
 
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
 	r := &gpuRun{fakeHost: &fakeHost{t: t}, random: rand.New(rand.NewPCG(seed, 1))}
-	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12), MaxReorder: int(seed % 3 / 2 * 6)}
+	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12),
+		MaxReorder: int(seed % 3 / 2 * 6)}
 	near, far := sim.Pair(cfg)
 	engines := [2]*Engine{{}, {}}
 	for _, e := range engines {
@@ -71,7 +72,7 @@ func newGPURun(t *testing.T, seed uint64) *gpuRun {
 		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].Attach(l, engines[i].Window())
 	}
 	r.target = r.gpus[1].alloc(bytes.Repeat(gpuNoise[:slotRoom], gpuSlots))
-	r.region = Region{Known: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
+	r.region = Region{CUDA: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
 	r.words = Region{Data: make([]byte, 8*gpuSlots), Rights: wire.CanAtomic, Key: wire.Key{1}}
 	var ops [2]Op
 	var errs [2]error
@@ -138,7 +139,7 @@ func (r *gpuRun) begin() {
 	a.Word, a.WordOffset, a.Atomic = r.signals, 8*slot, mem.Atomic{Op: mem.Swap, Size: 8, Value: 1}
 	r.ok(put.conn.Access(&put.Op, Put, a, out))
 	signal := &gpuJob{conn: r.conns[1], holds: func() bool {
-		return !r.target.lent || bytes.Equal(r.target.bytes[slot*slotRoom:][:size], want)
+		return !r.target.inUse || bytes.Equal(r.target.bytes[slot*slotRoom:][:size], want)
 	}}
 	r.jobs = append(r.jobs, signal)
 	r.ok(signal.conn.engine.Watch(&signal.Op, &r.words, Condition{Offset: 8 * slot, Size: 8, Is: Equal, Value: 1}, nil))
@@ -181,7 +182,7 @@ func (r *gpuRun) observe() {
 		scribble(j.bytes)
 		j.over = true
 		if j.memory != nil {
-			j.memory.lent = false
+			j.memory.inUse = false
 			j.memory.Freed.Store(r.random.IntN(2) == 0)
 		}
 	}
@@ -189,7 +190,7 @@ func (r *gpuRun) observe() {
 
 // checkOwnership looks for later contents in the region, and for mappings that outlast their memory.
 func (r *gpuRun) checkOwnership() {
-	if r.target.lent && bytes.IndexByte(r.target.bytes, poison) >= 0 {
+	if r.target.inUse && bytes.IndexByte(r.target.bytes, poison) >= 0 {
 		r.t.Fatal("later contents of a put's buffer have reached the region")
 	}
 	for _, g := range r.gpus {
@@ -250,7 +251,7 @@ func (r *gpuRun) disturb() {
 		r.checkOwnership()
 		r.region.Close()
 		scribble(r.target.bytes)
-		r.target.lent = false
+		r.target.inUse = false
 	default:
 		j := r.jobs[len(r.jobs)-1-r.random.IntN(min(len(r.jobs), 4))]
 		j.givenUp = true
@@ -297,10 +298,12 @@ func (r *gpuRun) play(rough bool) {
 		c.Abort(context.Canceled)
 		c.engine.Close(context.Canceled)
 		if g, e := r.gpus[i], c.engine; g.chunks != 0 || g.imports != 0 || e.pending != 0 || e.Transfers != 0 {
-			r.t.Fatalf("%d chunks, %d mappings, %d operations and %d transfers are left", g.chunks, g.imports, e.pending, e.Transfers)
+			r.t.Fatalf("%d chunks, %d mappings, %d operations and %d transfers are left",
+				g.chunks, g.imports, e.pending, e.Transfers)
 		}
 		r.gpus[i].checkRetained()
-		if r.gpus[i].pagesOpen != 0 || slices.ContainsFunc(r.gpus[i].retained, func(k *fakeRetention) bool { return !k.released }) {
+		unreleased := func(k *fakeRetention) bool { return !k.released }
+		if r.gpus[i].pagesOpen != 0 || slices.ContainsFunc(r.gpus[i].retained, unreleased) {
 			r.t.Fatal("an ended connection keeps its page, or memory that it had shared")
 		}
 	}
@@ -331,7 +334,8 @@ func TestFlushAndFenceWaitForTheEndOfADirectTransfer(t *testing.T) {
 			out, in := r.gpus[0].alloc(want), r.gpus[1].alloc(make([]byte, len(want)))
 			recv := new(gpuJob)
 			recvs = append(recvs, recv)
-			r.ok(errors.Join(r.conns[1].engine.Recv(&recv.Op, nil, 0, 0, in.buffer()), c.Send(new(Op), Send, 0, out.buffer()), c.Flush(&flushes[i], nil)))
+			r.ok(errors.Join(r.conns[1].engine.Recv(&recv.Op, nil, 0, 0, in.buffer()),
+				c.Send(new(Op), Send, 0, out.buffer()), c.Flush(&flushes[i], nil)))
 			for range r.random.IntN(12) {
 				r.advance()
 			}
@@ -384,7 +388,7 @@ func TestReceiptOutlastsAnyNumberOfLaterShares(t *testing.T) {
 
 func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
 	x := newGPUVictim(t, 1<<10)
-	_, err := x.conn.share(x.region.Known.Allocation())
+	_, err := x.conn.share(x.region.CUDA.Allocation())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -398,21 +402,21 @@ func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
 
 func TestReceiveIsMovingWhileItsGPUCopies(t *testing.T) {
 	x := newGPUVictim(t, 1<<10)
-	x.feed(refer(1, 0, wire.SharedSpan(0, 0, bigSize)))
-	patience := x.ops[0].Patience(true)
-	if !patience.Moved() {
+	x.feed(ipcOffer(1, 0, wire.SharedSpan(0, 0, bigSize)))
+	grace := x.ops[0].Grace(true)
+	if !grace.Moved() {
 		t.Fatal("a receive would give up during its copy, so a long one would never get through")
 	}
 	for x.gpu.tick(rand.New(rand.NewPCG(0, 0))) {
 		x.feed()
 	}
-	if patience.Moved() {
+	if grace.Moved() {
 		t.Fatal("a peer that does not confirm would hold the receive for ever")
 	}
 	x.finish(t)
 }
 
-func TestLinkIsLentNoSourceOfAParkedStream(t *testing.T) {
+func TestLinkReadsNoSourceOfAParkedStreamInPlace(t *testing.T) {
 	for steps := range 40 {
 		r, want := newGPURun(t, 1), gpuNoise[:slotRoom]
 		source, lease := r.gpus[0].alloc(bytes.Clone(want)), new(mem.Lease)
@@ -428,14 +432,14 @@ func TestLinkIsLentNoSourceOfAParkedStream(t *testing.T) {
 	}
 }
 
-func TestCardIsGivenNoSourceOfAParkedStream(t *testing.T) {
+func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	a, b, remote := cardPair(t, 64, false)
 	gpu, want := &fakeGPU{fakeHost: &fakeHost{t: t}}, gpuNoise[:1000]
 	source := gpu.alloc(want)
 	source.Host = want
-	a.card.onStart = func(transport.Opcode) {
-		if a.conn.job.Local.Len() != 0 {
-			t.Fatal("the card would go on reading the source after its stream was released")
+	a.mover.onStart = func(transport.Opcode) {
+		if a.conn.rdmaOp.Local.Len() != 0 {
+			t.Fatal("the mover would go on reading the source after its stream was released")
 		}
 	}
 	var put, recv Op
@@ -444,8 +448,8 @@ func TestCardIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	a.ok(a.conn.Send(new(Op), Send, 1, buf))
 	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
 	settle(a, b)
-	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.Card.Copied != errParked.Error() {
-		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.Card)
+	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.RDMA.Copied != errParked.Error() {
+		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.RDMA)
 	}
 }
 
@@ -472,12 +476,14 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	_ = links[1].Offer(page.File)
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.Attach(links[0], x.engine.Window()), far
-	x.region = Region{Known: own(), Rights: wire.CanWrite | wire.CanRead}
+	x.region = Region{CUDA: own(), Rights: wire.CanWrite | wire.CanRead}
 	remote, err := x.conn.Attach(&x.ops[0], wire.Key{})
 	err = errors.Join(err, x.engine.Open(&x.region))
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
-		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: bigSize}.Word()})
-	err = errors.Join(err, x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()), x.conn.Access(&x.ops[1], Get, &Access{Remote: remote}, own().Cut(0, 100)),
+		frame{kind: wire.Attached, a: 1,
+			b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: bigSize}.Word()})
+	err = errors.Join(err, x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()),
+		x.conn.Access(&x.ops[1], Get, &Access{Remote: remote}, own().Cut(0, 100)),
 		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
 	if err != nil {
 		t.Fatal(err)
@@ -494,12 +500,12 @@ func (x *gpuVictim) finish(t *testing.T) {
 	}
 }
 
-func refer(id, offset uint64, s wire.Span) frame {
+func ipcOffer(id, offset uint64, s wire.Span) frame {
 	return frame{kind: wire.IPCOffer, a: id, b: offset, size: wire.SpanSize, words: [4]uint64{s.Offset, s.Len}}
 }
 
 func TestPeerThatBreaksARuleOfSharingIsLost(t *testing.T) {
-	good := refer(1, 0, wire.SharedSpan(0, 0, 10))
+	good := ipcOffer(1, 0, wire.SharedSpan(0, 0, 10))
 	for _, c := range []struct {
 		rule   string
 		frames []frame
@@ -507,14 +513,14 @@ func TestPeerThatBreaksARuleOfSharingIsLost(t *testing.T) {
 		{"malformed share", []frame{{kind: wire.IPCShare, a: wire.MaxShares}}},
 		{"malformed share", []frame{sharePage}},
 		{"malformed share", []frame{{kind: wire.IPCShare, size: wire.MaxToken + 1}}},
-		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(1, 0, 10))}},
-		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(wire.MaxShares, 0, 10))}},
-		{"outside its share", []frame{refer(1, 0, wire.SharedSpan(0, bigSize-9, 10))}},
-		{"outside its share", []frame{refer(1, bigSize-9, wire.SharedSpan(0, 0, 10))}},
-		{"outside its share", []frame{refer(1, 0, wire.Span{Len: 1<<64 - 1})}},
+		{"outside its share", []frame{ipcOffer(1, 0, wire.SharedSpan(1, 0, 10))}},
+		{"outside its share", []frame{ipcOffer(1, 0, wire.SharedSpan(wire.MaxShares, 0, 10))}},
+		{"outside its share", []frame{ipcOffer(1, 0, wire.SharedSpan(0, bigSize-9, 10))}},
+		{"outside its share", []frame{ipcOffer(1, bigSize-9, wire.SharedSpan(0, 0, 10))}},
+		{"outside its share", []frame{ipcOffer(1, 0, wire.Span{Len: 1<<64 - 1})}},
 		{"outside its share", []frame{{kind: wire.IPCUnshare}, good}},
 		{"malformed reference", []frame{{kind: wire.IPCOffer, a: 1, size: 9}}},
-		{"malformed reference", []frame{refer(wire.ReadIDs|1, 0, wire.SharedSpan(0, 0, 10))}},
+		{"malformed reference", []frame{ipcOffer(wire.ReadIDs|1, 0, wire.SharedSpan(0, 0, 10))}},
 		{"not asked for", []frame{good, good}},
 		{"not asked for", []frame{good, {kind: wire.Data, a: 1, size: 1}}},
 		{"not asked for", []frame{{kind: wire.Data, a: wire.ReadIDs | 1, size: 100}, {kind: wire.Data, a: wire.ReadIDs | 1}}},
@@ -538,7 +544,7 @@ func TestPeerThatNeverReadsPilesUpNoAnswers(t *testing.T) {
 	x.engine.StageAll = true
 	for id := uint64(wire.WriteIDs | 1); id <= wire.WriteIDs|100; id++ {
 		x.feed(frame{kind: wire.Write, a: 1, size: wire.SpanSize, words: [4]uint64{0, bigSize}},
-			refer(id, 0, wire.SharedSpan(0, 0, bigSize)), frame{kind: wire.Withdraw, a: id})
+			ipcOffer(id, 0, wire.SharedSpan(0, 0, bigSize)), frame{kind: wire.Withdraw, a: id})
 	}
 	if x.conn.Ended() || x.conn.control.len() != 1 {
 		t.Fatalf("%d frames wait, and the error is %v", x.conn.control.len(), x.ops[4].Err)
@@ -548,8 +554,14 @@ func TestPeerThatNeverReadsPilesUpNoAnswers(t *testing.T) {
 
 // FuzzSharing reads its input as frames of six bytes, steps of the GPU, and cancels.
 func FuzzSharing(f *testing.F) {
-	f.Add([]byte{34, 1, 0, 16, 0, 80, 41, 0, 0, 0, 0, 0, 41, 0, 0, 0, 0, 0, 36, 1, 0, 0, 0, 0, 4, 1, 80, 0, 0, 0, 35, 1, 0, 0, 0, 0})
-	f.Add([]byte{20, 1, 0, 16, 0, 80, 34, 65, 0, 16, 0, 70, 33, 0, 0, 0, 0, 0, 18, 1, 3, 9, 0, 0, 21, 1, 0, 16, 0, 80, 35, 129, 1, 0, 0, 0, 42, 0, 0, 0, 0, 0})
+	f.Add([]byte{
+		34, 1, 0, 16, 0, 80, 41, 0, 0, 0, 0, 0, 41, 0, 0, 0, 0, 0,
+		36, 1, 0, 0, 0, 0, 4, 1, 80, 0, 0, 0, 35, 1, 0, 0, 0, 0,
+	})
+	f.Add([]byte{
+		20, 1, 0, 16, 0, 80, 34, 65, 0, 16, 0, 70, 33, 0, 0, 0, 0, 0, 18, 1, 3, 9, 0, 0,
+		21, 1, 0, 16, 0, 80, 35, 129, 1, 0, 0, 0, 42, 0, 0, 0, 0, 0,
+	})
 	f.Fuzz(func(t *testing.T, input []byte) {
 		x, random := newGPUVictim(t, 1<<10), rand.New(rand.NewPCG(0, 0))
 		for ; len(input) >= 6; input = input[6:] {
@@ -561,9 +573,10 @@ func FuzzSharing(f *testing.F) {
 				x.engine.Cancel(&x.ops[input[1]%3], context.Canceled)
 			case wire.LastKind + 3:
 				x.region.Close()
-				x.gpu.find(x.region.Known.Address()).lent = false
+				x.gpu.find(x.region.CUDA.Address()).inUse = false
 			default:
-				x.feed(frame{kind, uint64(input[1]>>6)<<62 | uint64(input[1]&63), uint64(input[2]) << 10, int(input[3]), [4]uint64{uint64(input[4]), uint64(input[5]) << 10}})
+				x.feed(frame{kind, uint64(input[1]>>6)<<62 | uint64(input[1]&63), uint64(input[2]) << 10,
+					int(input[3]), [4]uint64{uint64(input[4]), uint64(input[5]) << 10}})
 			}
 		}
 		x.finish(t)

@@ -47,16 +47,18 @@ func newVictim(t *testing.T, overtake int) *victim {
 		t.Fatal(err)
 	}
 	// The peer holds handles 1 and 2, and has granted this side's 1.
-	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})}, frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
+	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
+		frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
 		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
-	_, callErr := x.conn.Expect(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
+	_, callErr := x.conn.ExpectReply(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
 	err := errors.Join(
 		callErr, x.ops[6].Err,
 		x.conn.Access(&x.ops[6], Get, &Access{Remote: remote}, mem.Bytes(x.memory[7*slotSize:8*slotSize])),
 		x.conn.Read(&x.ops[8], x.memory[9*slotSize+200:10*slotSize]),
 		x.conn.Access(&x.ops[9], FetchAtomic, &Access{Word: remote, Atomic: mem.Atomic{Op: mem.Add, Size: 8}}, mem.Buffer{}),
 		x.engine.Recv(&x.ops[0], x.conn, 1, 0, mem.Bytes(x.memory[slotSize:2*slotSize])),
-		x.engine.Recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7], x.memory[3*slotSize+7 : 4*slotSize]})),
+		x.engine.Recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7],
+			x.memory[3*slotSize+7 : 4*slotSize]})),
 		x.conn.Send(&x.ops[2], Send, 1, mem.Bytes(make([]byte, 250))),
 		x.conn.Send(&x.ops[3], SendSync, 1, mem.Bytes(make([]byte, 5))),
 		x.engine.Probe(&x.ops[4], x.conn, 3, 0),
@@ -156,7 +158,8 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"detachment of nothing", []frame{{kind: wire.Detach, a: 3}}},
 		{"never attached", []frame{{kind: wire.Revoke, a: 2}}},
 		{"not attached", []frame{{kind: wire.Put, a: 3, size: 1}}},
-		{"not attached", []frame{{kind: wire.Put, a: 1, size: 1}, {kind: wire.Detach, a: 1}, {kind: wire.Put, a: 1, size: 1}}},
+		{"not attached", []frame{{kind: wire.Put, a: 1, size: 1}, {kind: wire.Detach, a: 1},
+			{kind: wire.Put, a: 1, size: 1}}},
 		{"beyond its rights", []frame{{kind: wire.Put, a: 2, size: 1}}},
 		{"beyond its rights", []frame{span(wire.Write, 2, 0, 1)}},
 		{"beyond its rights", []frame{atomic(2, 0, add, 0)}},
@@ -185,7 +188,8 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"malformed active", []frame{{kind: wire.ActiveRTS, a: 1, size: 7}}},
 		{"over the size limit", []frame{{kind: wire.ActiveRTS, a: 1, size: 8, words: [4]uint64{1 << 63}}}},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1}}, wire.LaneMessages+1)},
-		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}}, wire.LaneBytes/wire.MaxEager+1)},
+		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}},
+			wire.LaneBytes/wire.MaxEager+1)},
 		{"lane that does not exist", []frame{{kind: wire.ActiveCredit, a: wire.ReplyLane + 1}}},
 		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, size: wire.StreamWindow + 1}}},
 		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, b: 1, size: 1}}},
@@ -203,10 +207,22 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 // FuzzFrames reads its input as frames of six bytes, and calls of the local side.
 func FuzzFrames(f *testing.F) {
 	const calls = 5
-	f.Add([]byte{3, 1, 100, 0, 0, 0, 5, 1, 0, 100, 0, 0, 4, 1, 250, 0, 0, 0, 7, 1, 0, 0, 0, 0, 11, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0}, false)
-	f.Add([]byte{2, 9, 0, 8, 0, 0, 6, 1, 0, 0, 0, 0, 9, 1, 0, 0, 0, 0, 41, 2, 0, 0, 0, 0, 42, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0}, true)
-	f.Add([]byte{20, 1, 0, 16, 8, 99, 5, 65, 0, 50, 0, 0, 44, 0, 0, 0, 0, 0, 5, 65, 50, 49, 0, 0, 21, 2, 0, 16, 0, 200, 22, 1, 8, 32, 1, 7}, true)
-	f.Add([]byte{27, 1, 1, 8, 200, 0, 45, 0, 0, 0, 0, 0, 5, 1, 0, 90, 0, 0, 5, 192, 0, 150, 0, 0, 5, 129, 0, 99, 0, 0, 23, 130, 7, 0, 0, 0}, false)
+	f.Add([]byte{
+		3, 1, 100, 0, 0, 0, 5, 1, 0, 100, 0, 0, 4, 1, 250, 0, 0, 0,
+		7, 1, 0, 0, 0, 0, 11, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0,
+	}, false)
+	f.Add([]byte{
+		2, 9, 0, 8, 0, 0, 6, 1, 0, 0, 0, 0, 9, 1, 0, 0, 0, 0,
+		41, 2, 0, 0, 0, 0, 42, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0,
+	}, true)
+	f.Add([]byte{
+		20, 1, 0, 16, 8, 99, 5, 65, 0, 50, 0, 0, 44, 0, 0, 0, 0, 0,
+		5, 65, 50, 49, 0, 0, 21, 2, 0, 16, 0, 200, 22, 1, 8, 32, 1, 7,
+	}, true)
+	f.Add([]byte{
+		27, 1, 1, 8, 200, 0, 45, 0, 0, 0, 0, 0, 5, 1, 0, 90, 0, 0,
+		5, 192, 0, 150, 0, 0, 5, 129, 0, 99, 0, 0, 23, 130, 7, 0, 0, 0,
+	}, false)
 	f.Fuzz(func(t *testing.T, input []byte, unordered bool) {
 		x := newVictim(t, map[bool]int{true: 5}[unordered])
 		wide := func(b byte) uint64 {
@@ -219,7 +235,8 @@ func FuzzFrames(f *testing.F) {
 		for ; len(input) >= 6; input = input[6:] {
 			kind := wire.Kind(input[0]) % (wire.LastKind + 1 + calls)
 			if kind <= wire.LastKind {
-				f := frame{kind, uint64(input[1]>>6)<<62 | uint64(input[1]&63), wide(input[2]), int(input[3]), [4]uint64{wide(input[4]), wide(input[5])}}
+				f := frame{kind, uint64(input[1]>>6)<<62 | uint64(input[1]&63), wide(input[2]),
+					int(input[3]), [4]uint64{wide(input[4]), wide(input[5])}}
 				if kind == wire.Atomic {
 					f.words[0] = f.words[0]&7 | 4<<8<<(f.words[0]>>3&1) | f.words[0]>>4&1<<16
 				}

@@ -50,13 +50,13 @@ func (t *byID) remove(op *Op) {
 // all lists the operations by id, so that a run does not depend on a map's order.
 func (t *byID) all() []*Op { return t.oldest(t.count, nil) }
 
-// oldest is all for the first few of those that keep accepts, if there is a keep. It
-// takes time in proportion to the whole table.
+// oldest returns up to most operations in order of id. If keep is not nil, it returns only those that keep
+// accepts. It takes time in proportion to the whole table.
 func (t *byID) oldest(most int, keep func(*Op) bool) (ops []*Op) {
 	if t.count == 0 {
 		return nil
 	}
-	last := uint64(math.MaxUint64) // the highest id that can still be among them
+	last := uint64(math.MaxUint64) // No higher id can still be among the oldest.
 	trim := func() {
 		slices.SortFunc(ops, func(a, b *Op) int { return cmp.Compare(a.id, b.id) })
 		if len(ops) > most {

@@ -6,12 +6,12 @@ import "github.com/weftcomm/weft/internal/wire"
 // nothing in them.
 type inbound Conn
 
-// goOn reports whether a poll should take another frame.
-func (e *Engine) goOn() bool { return e.Want == nil || e.Want.state != done }
+// keepPolling reports whether a poll should take another frame.
+func (e *Engine) keepPolling() bool { return e.Want == nil || e.Want.state != done }
 
 func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	c := (*Conn)(in)
-	if c.finHeard || c.fault != nil {
+	if c.finReceived || c.fault != nil {
 		return c.violation("a frame after its last", h)
 	}
 	switch h.Kind {
@@ -21,11 +21,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		c.lastSeenID++
 		return c.onEager(h, payload, c.lastSeenID)
 	case wire.RTS:
-		return c.onAnnounce(h)
+		return c.onRTS(h)
 	case wire.DeferredEager:
-		return c.onSupply(h, payload)
+		return c.onDeferredEager(h, payload)
 	case wire.CTS:
-		return c.onAccept(h)
+		return c.onCTS(h)
 	case wire.Data:
 		return c.onData(h, payload)
 	case wire.Withdraw:
@@ -33,17 +33,17 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Decline:
 		return c.onDecline(h)
 	case wire.ReceiveAck:
-		return c.onReceived(h)
+		return c.onReceiveAck(h)
 	case wire.Restart:
-		return c.onReturn(h)
+		return c.onRestart(h)
 	case wire.RestartAck:
-		return c.onReturned(h)
+		return c.onRestartAck(h)
 	case wire.Credit:
 		return c.onCredit(h)
 	case wire.Flush:
 		return c.onFlush(h)
 	case wire.FlushAck:
-		return c.onFlushed(h)
+		return c.onFlushAck(h)
 	case wire.Closing:
 		return c.onClosing(h)
 	case wire.Fin:
@@ -63,11 +63,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Atomic:
 		return c.onAtomic(h, payload)
 	case wire.AtomicReply, wire.AccessRefused:
-		return c.onAnswer(h)
+		return c.onAccessReply(h)
 	case wire.WakeUp:
-		return c.onNudge(h)
+		return c.onWakeUp(h)
 	case wire.WantWakeUp:
-		return c.onWatched(h)
+		return c.onWantWakeUp(h)
 	case wire.Active, wire.ActiveRTS:
 		return c.onActive(h, payload)
 	case wire.ActiveCredit:
@@ -79,23 +79,23 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.StreamEnd:
 		return c.onStreamEnd()
 	case wire.IPCShare, wire.IPCUnshare:
-		return c.onShare(h, payload)
+		return c.onIPCShare(h, payload)
 	case wire.IPCOffer:
-		return c.onRefer(h, payload)
+		return c.onIPCOffer(h, payload)
 	case wire.IPCCopied:
-		return c.onCopied(h)
+		return c.onIPCCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
 	case wire.RDMAControl:
-		return c.onNews(h, payload)
+		return c.onRDMAControl(h, payload)
 	case wire.RDMAClearToSend:
-		return c.onInvite(h)
+		return c.onRDMAClearToSend(h)
 	case wire.RDMAReceived:
-		return c.onTaken(h)
+		return c.onRDMAReceived(h)
 	case wire.StatusRequest:
-		return c.onInquire()
+		return c.onStatusRequest()
 	case wire.StatusReply:
-		return c.onReport(h, payload)
+		return c.onStatusReply(h, payload)
 	}
 	return c.violation("an unknown kind of frame", h)
 }
@@ -110,12 +110,12 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 	if op := c.claim(h.A); op != nil {
 		c.deliver(op, h.A, payload, id)
 	} else {
-		c.keep(c.arrival(h.A, len(payload), payload, id))
+		c.addUnexpected(c.newArrival(h.A, len(payload), payload, id))
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
-func (c *Conn) onAnnounce(h wire.Header) bool {
+func (c *Conn) onRTS(h wire.Header) bool {
 	size := h.B &^ wire.WantAck
 	if size > wire.MaxMessage {
 		return c.violation(overSize, h)
@@ -133,9 +133,9 @@ func (c *Conn) onAnnounce(h wire.Header) bool {
 		c.refund(0)
 		c.match(op, m)
 	} else {
-		c.keep(m)
+		c.addUnexpected(m)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onWithdraw(h wire.Header) bool {
@@ -143,7 +143,7 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 		if c.landing.id == h.A {
 			c.endLanding()
 		}
-		return c.engine.goOn()
+		return c.engine.keepPolling()
 	}
 	if h.A > c.lastSeenID {
 		return c.violation("a withdrawal of nothing that was offered", h)
@@ -151,12 +151,12 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 	if op := c.incoming.get(h.A); op != nil {
 		c.breakOff(op, withdrawn)
 	}
-	if m := c.waiting[h.A]; m != nil {
-		c.forget(m)
+	if m := c.unexpectedByID[h.A]; m != nil {
+		c.removeUnexpected(m)
 		c.refund(len(m.data))
 		c.release(m)
 	} else if m := c.unfetched[h.A]; m != nil {
 		c.release(m)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

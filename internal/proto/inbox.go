@@ -16,7 +16,7 @@ import (
 // Inbox holds the active messages for one handler, from every peer. One
 // goroutine takes them, with Next and Listen.
 type Inbox struct {
-	// Current is the message in hand, if its Conn is not nil. That goroutine may
+	// Current is the message that the handler has, if its Conn is not nil. The handler's goroutine may
 	// read it with no lock.
 	Current Delivery
 
@@ -35,22 +35,22 @@ type Inbox struct {
 	queue    fifo[Delivery]
 	listener list[Op]
 	serial   uint64
-	since    time.Duration // when Current became so
-	scratch  []byte        // holds a message that has not had to wait
+	since    time.Duration // Current was handed to the handler at this time.
+	scratch  []byte        // This holds a message that has not had to wait.
 }
 
 // Delivery is an active message that has arrived.
 type Delivery struct {
 	Conn   *Conn
-	Call   uint64 // 0 if no reply is awaited
-	Serial uint64 // its place among its Inbox's messages
-	Len    int    // of the payload
+	Call   uint64 // It is 0 if the sender waits for no reply.
+	Serial uint64 // This is its place among its Inbox's messages.
+	Len    int    // This is the length of the payload.
 
 	frame      []byte
 	headerSize int
-	id         uint64   // of a payload that is still with the sender
-	store      *message // holds frame, if the Inbox does not
-	held       []byte   // an announced payload that has been fetched for the handler
+	id         uint64   // It is 0 unless the payload is still with the sender.
+	store      *message // This holds frame, unless the Inbox's scratch does.
+	held       []byte   // This is an announced payload that has been fetched for the handler.
 }
 
 // Header returns the message's header.
@@ -62,7 +62,7 @@ func (d *Delivery) Announced() bool { return d.id != 0 }
 // Payload returns the payload of a message that was not Announced.
 func (d *Delivery) Payload() []byte { return d.frame[d.headerSize:len(d.frame):len(d.frame)] }
 
-// OpenInbox has the messages for a handler id kept.
+// OpenInbox starts to keep the messages for a handler id.
 func (e *Engine) OpenInbox(id int) (*Inbox, error) {
 	e.inboxes = append(e.inboxes, make([]*Inbox, max(id+1-len(e.inboxes), 0))...)
 	switch {
@@ -79,7 +79,8 @@ func (e *Engine) OpenInbox(id int) (*Inbox, error) {
 func (e *Engine) CloseInbox(id int) {
 	if in := e.inbox(id); in != nil {
 		in.closed, e.inboxes[id] = true, nil
-		e.draining = append(slices.DeleteFunc(e.draining, func(in *Inbox) bool { return in.spent() && in.Current.Conn == nil }), in)
+		finished := func(in *Inbox) bool { return in.spent() && in.Current.Conn == nil }
+		e.draining = append(slices.DeleteFunc(e.draining, finished), in)
 		e.failWaiting(&in.listener, net.ErrClosed)
 	}
 }
@@ -97,7 +98,7 @@ func (in *Inbox) Next() bool {
 	for d := &in.Current; ; {
 		if c := d.Conn; c != nil {
 			c.skip(d)
-			c.refundLane(c.lane(in.id), len(d.frame))
+			c.refundChannel(c.channel(in.id), len(d.frame))
 			d.Conn, d.Serial, d.held = nil, 0, nil
 			if d.store != nil {
 				d.store.free()
@@ -111,7 +112,7 @@ func (in *Inbox) Next() bool {
 		}
 		*d = in.queue.pop()
 		if d.Conn.closing {
-			in.engine.orphaned -= d.cost()
+			in.engine.leftoverBytes -= d.cost()
 		}
 		if d.id == 0 || d.Conn.unfetched[d.id] != nil {
 			in.present()
@@ -120,24 +121,24 @@ func (in *Inbox) Next() bool {
 	}
 }
 
-// maxOrphaned bounds the memory of the messages that wait for their handlers
-// after this side has closed their connections, which credit does not.
-const maxOrphaned = 64 << 20
+// maxLeftover bounds the memory of the messages that still wait for their handlers after this side has
+// closed their connections. Credit does not bound those.
+const maxLeftover = 64 << 20
 
 func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
 
-// orphan deals with c's messages in the inboxes, as this side closes. With keep
-// set, those that have arrived whole stay: their sender counts them as delivered.
-// Past maxOrphaned the rest are lost, unless no more connections can come.
-func (c *Conn) orphan(keep bool) {
+// pruneInboxes drops c's messages from the inboxes, as this side closes. With keep set, those that have
+// arrived whole stay, since their sender counts them as delivered. Past maxLeftover the rest are lost,
+// unless no more connections can come.
+func (c *Conn) pruneInboxes(keep bool) {
 	e, lost := c.engine, 0
 	for _, in := range c.inboxes {
 		for range in.queue.len() {
 			switch d := in.queue.pop(); {
 			case d.Conn != c:
 				in.queue.push(d)
-			case keep && d.id == 0 && lost == 0 && (e.orphaned+d.cost() <= maxOrphaned || e.closed != nil):
-				e.orphaned += d.cost()
+			case keep && d.id == 0 && lost == 0 && (e.leftoverBytes+d.cost() <= maxLeftover || e.closed != nil):
+				e.leftoverBytes += d.cost()
 				in.queue.push(d)
 			default:
 				d.store.free()
@@ -149,8 +150,9 @@ func (c *Conn) orphan(keep bool) {
 	}
 	c.inboxes = nil
 	if keep && lost > 0 {
-		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, since %d MiB from closed endpoints wait for their handlers",
-			ErrLimit, lost, maxOrphaned>>20), 0)
+		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, "+
+			"since %d MiB from closed endpoints wait for their handlers",
+			ErrLimit, lost, maxLeftover>>20), 0)
 	}
 }
 
@@ -180,10 +182,10 @@ func (in *Inbox) TryNext() bool {
 	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed {
 		return false
 	}
-	// All that can be is done before the frame comes.
-	l, d := c.lane(in.id), &in.Current
-	room := int(min(l.granted.Bytes, int64(len(in.scratch))))
-	if l.granted.Messages < 1 {
+	// As much as possible is done before the frame comes, to keep it out of the latency.
+	ch, d := c.channel(in.id), &in.Current
+	room := int(min(ch.granted.Bytes, int64(len(in.scratch))))
+	if ch.granted.Messages < 1 {
 		return false
 	}
 	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
@@ -200,7 +202,7 @@ func (in *Inbox) TryNext() bool {
 		mem.Copy(d.frame, frame)
 	}
 	c.peeker.Skip()
-	c.chargeLane(l, n)
+	c.chargeChannel(ch, n)
 	in.serial++
 	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
 	c.peeker.PrefetchReply()
@@ -215,22 +217,23 @@ func (in *Inbox) hold(frame []byte) []byte {
 	return in.scratch[:len(frame)]
 }
 
-func (c *Conn) chargeLane(l *lane, size int) bool {
+func (c *Conn) chargeChannel(ch *channel, size int) bool {
 	c.seen++
 	c.Counts.arrived(1, size)
-	l.granted.Messages--
-	l.granted.Bytes -= int64(size)
-	return l.granted.Messages >= 0 && l.granted.Bytes >= 0
+	ch.granted.Messages--
+	ch.granted.Bytes -= int64(size)
+	return ch.granted.Messages >= 0 && ch.granted.Bytes >= 0
 }
 
 func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	id, headerSize := wire.SplitPair(h.A)
 	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
-	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager || h.Kind == wire.ActiveRTS && d.Len != sizeField {
+	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
+		h.Kind == wire.ActiveRTS && d.Len != sizeField {
 		return c.violation("a malformed active message", h)
 	}
-	l := c.lane(id)
-	if !c.chargeLane(l, len(frame)) {
+	ch := c.channel(id)
+	if !c.chargeChannel(ch, len(frame)) {
 		return c.violation(beyondCredit, h)
 	}
 	if h.Kind == wire.ActiveRTS {
@@ -254,18 +257,18 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		return true
 	case in != nil:
 		in.add(&d)
-		return c.engine.goOn()
+		return c.engine.keepPolling()
 	case id == wire.ReplyLane:
 		c.onReply(&d)
 	case c.engine.closed != nil: // The handlers went with the node, and Closing is about to say so.
 		c.discarded++
 	case d.id != 0:
-		c.reply(wire.Header{Kind: wire.Decline, A: d.id, B: uint64(wire.NoHandler)})
+		c.queueControl(wire.Header{Kind: wire.Decline, A: d.id, B: uint64(wire.NoHandler)})
 	default:
-		c.reply(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
+		c.queueControl(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
 	}
-	c.refundLane(l, len(frame))
-	return c.engine.goOn()
+	c.refundChannel(ch, len(frame))
+	return c.engine.keepPolling()
 }
 
 // expectPayload keeps track of a payload that has just been announced.
@@ -285,8 +288,8 @@ func (in *Inbox) add(d *Delivery) {
 		mem.Copy(d.store.data, d.frame)
 		d.frame = d.store.data
 		in.queue.push(*d)
-		if l := d.Conn.lane(in.id); l.inbox != in {
-			l.inbox, d.Conn.inboxes = in, append(slices.DeleteFunc(d.Conn.inboxes, (*Inbox).spent), in)
+		if ch := d.Conn.channel(in.id); ch.inbox != in {
+			ch.inbox, d.Conn.inboxes = in, append(slices.DeleteFunc(d.Conn.inboxes, (*Inbox).spent), in)
 		}
 		return
 	}
@@ -303,7 +306,7 @@ var errHandled = errors.New("the message's handler has returned")
 // Fetch begins op, which receives into buf the payload of the message with that
 // serial. An error means that it has not begun.
 func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
-	if d := in.inHand(serial); d != nil && d.id != 0 {
+	if d := in.current(serial); d != nil && d.id != 0 {
 		in.Fetched.Store(serial)
 	}
 	return in.FetchToHold(op, serial, buf)
@@ -311,12 +314,12 @@ func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
 
 // FetchToHold is Fetch on the handler's behalf, for Hold.
 func (in *Inbox) FetchToHold(op *Op, serial uint64, buf mem.Buffer) error {
-	d := in.inHand(serial)
+	d := in.current(serial)
 	if d == nil {
 		return errHandled
 	}
 	if !in.engine.begin(op, Fetch, d.Conn) {
-		return in.engine.refusal(op)
+		return in.engine.beginError(op)
 	}
 	op.buf, op.anyPeer = buf, false
 	d.Conn.take(op, d)
@@ -329,7 +332,7 @@ func (in *Inbox) FetchToHold(op *Op, serial uint64, buf mem.Buffer) error {
 // Require says that the handler of the message with that serial needs the payload. Its send
 // then succeeds only if a fetch that begins later does, and otherwise fails for that reason.
 func (in *Inbox) Require(serial uint64, otherwise wire.Refusal) {
-	d := in.inHand(serial)
+	d := in.current(serial)
 	if d == nil {
 		return
 	}
@@ -340,19 +343,19 @@ func (in *Inbox) Require(serial uint64, otherwise wire.Refusal) {
 
 // Hold keeps a payload that has been fetched, for further fetches of the message with that serial.
 func (in *Inbox) Hold(serial uint64, payload []byte) {
-	if d := in.inHand(serial); d != nil {
+	if d := in.current(serial); d != nil {
 		d.held = payload
 	}
 }
 
 // HasPayload reports whether a fetch of the message with that serial needs nothing from its sender.
 func (in *Inbox) HasPayload(serial uint64) bool {
-	d := in.inHand(serial)
+	d := in.current(serial)
 	return d != nil && (d.id == 0 || d.held != nil)
 }
 
-// inHand returns the message with that serial, or nil if its handler has returned.
-func (in *Inbox) inHand(serial uint64) *Delivery {
+// current returns the message with that serial, or nil if its handler has returned.
+func (in *Inbox) current(serial uint64) *Delivery {
 	if d := &in.Current; d.Conn != nil && d.Serial == serial {
 		return d
 	}

@@ -65,7 +65,7 @@ func (l *list[T]) remove(n *node[T]) {
 	n.prev, n.next = nil, nil
 }
 
-// upTo yields the first few.
+// upTo yields the first items, but no more than most.
 func (l *list[T]) upTo(most int) iter.Seq[*T] {
 	return func(yield func(*T) bool) {
 		for n, left := l.head, most; n != nil && left > 0 && yield(n.item); n = n.next {
@@ -74,7 +74,7 @@ func (l *list[T]) upTo(most int) iter.Seq[*T] {
 	}
 }
 
-// cutBefore drops the count nodes before n, which is nil if they are all. The caller clears them.
+// cutBefore drops the count nodes before n. If n is nil, those are all the nodes. The caller clears their links.
 func (l *list[T]) cutBefore(n *node[T], count int) {
 	l.len -= count
 	l.head = n
@@ -107,6 +107,27 @@ func (t table[K, T]) remove(k K, n *node[T]) {
 func (t table[K, T]) first(k K) *T {
 	l := t[k]
 	return l.first()
+}
+
+// FreeList keeps values for reuse. Its zero value is empty, and it does no locking.
+type FreeList[T any] struct{ items []*T }
+
+// Get returns a value as Put was given it, or else a new one.
+func (l *FreeList[T]) Get() *T {
+	last := len(l.items) - 1
+	if last < 0 {
+		return new(T)
+	}
+	v := l.items[last]
+	l.items = l.items[:last]
+	return v
+}
+
+// Put keeps v, unless the list holds limit values already.
+func (l *FreeList[T]) Put(v *T, limit int) {
+	if len(l.items) < limit {
+		l.items = append(l.items, v)
+	}
 }
 
 // fifo is a queue of values that reuses its memory.

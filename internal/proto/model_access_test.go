@@ -82,12 +82,14 @@ type accessTraffic struct {
 }
 
 func (r *run) openArea(h *host, rights wire.Rights) {
-	a := &area{host: h, serial: len(r.areas), memory: make([]byte, areaSize+2*guardSize), nextWord: wordsAt, nextRoom: roomAt}
+	a := &area{host: h, serial: len(r.areas), memory: make([]byte, areaSize+2*guardSize),
+		nextWord: wordsAt, nextRoom: roomAt}
 	spoil(a.memory[:guardSize])
 	spoil(a.memory[guardSize+areaSize:])
 	a.view = a.memory[guardSize:][:areaSize:areaSize]
 	copy(a.view[constAt:roomAt], body(a.serial, roomAt-constAt))
-	a.Region = Region{Data: a.view, Rights: rights, Key: wire.Key{wire.KeyFormat, 0, byte(a.serial), byte(a.serial >> 8)}, Extent: mrcache.Declare(mem.Bytes(a.view))}
+	key := wire.Key{wire.KeyFormat, 0, byte(a.serial), byte(a.serial >> 8)}
+	a.Region = Region{Data: a.view, Rights: rights, Key: key, Extent: mrcache.Declare(mem.Bytes(a.view))}
 	r.ok(h.engine.Open(&a.Region))
 	h.areas, r.areas = append(h.areas, a), append(r.areas, a)
 	r.note(a, "region", "opens")
@@ -110,21 +112,24 @@ func (r *run) replaceArea(s *side) {
 	}
 }
 
-// addCards gives a connection devices, which reach the first region of each node.
-func (r *run) addCards(near, far *side) {
+// addMovers gives a connection devices, which reach the first region of each node.
+func (r *run) addMovers(near, far *side) {
 	for _, s := range [...]*side{near, far} {
-		s.card = &fakeCard{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3), onStart: func(v transport.Opcode) {
+		s.mover = &fakeMover{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3)}
+		s.mover.onStart = func(v transport.Opcode) {
 			if v != transport.OpRecv && v != transport.OpSend && !s.peer.gone {
-				r.checkLanded(s, s.changes[:s.fenced], nil, "a card starts after a fence", 3) // it could pass a frame that is on its way
+				// The mover could pass a frame that is on its way.
+				r.checkLanded(s, s.changes[:s.fenced], nil, "a mover starts after a fence", 3)
 			}
-		}}
+		}
 	}
-	near.card.peer, far.card.peer = far.card, near.card
+	near.mover.peer, far.mover.peer = far.mover, near.mover
 }
 
 func (r *run) attach(s *side) {
 	theirs := s.peer.host.areas
-	if a := pick(r, theirs[len(theirs)-1], pick(r, theirs...), pick(r, r.areas...)); s.card == nil || a == theirs[0] || a.host != s.peer.host {
+	a := pick(r, theirs[len(theirs)-1], pick(r, theirs...), pick(r, r.areas...))
+	if s.mover == nil || a == theirs[0] || a.host != s.peer.host {
 		r.attachTo(s, a)
 	}
 }
@@ -188,7 +193,7 @@ func (r *run) access(c *call, a *Access, buf mem.Buffer) {
 		s.accesses++
 	}
 	if c.kind == Put && a.Batch == nil && a.Word == nil && r.oneIn(2) && c.held.TryPut(a.Offset, buf) {
-		r.shortcut(c, "put", buf.Len())
+		r.fastPath(c, "put", buf.Len())
 	} else {
 		r.ok(s.conn.Access(c.op, c.kind, a, buf))
 	}
@@ -281,7 +286,7 @@ func (r *run) add(s *side) {
 		}
 		r.access(c, &Access{Word: t.Remote, WordOffset: counterAt, Atomic: addOne}, mem.Buffer{})
 	}
-	if s.conn.asked >= wire.MaxReads {
+	if s.conn.openReads >= wire.MaxReads {
 		r.note(s, "waits", "for an answer's turn")
 	}
 }
@@ -294,7 +299,8 @@ func (r *run) atomic(s *side) {
 	}
 	at, word := t.area.nextWord, make([]byte, 8)
 	t.area.nextWord += copy(word, body(t.area.serial, roomAt-constAt)[at-constAt:])
-	o := mem.Atomic{Op: mem.Add + mem.AtomicOp(r.rng.IntN(6)), Size: pick[uint8](r, 4, 8), Value: r.rng.Uint64(), Compare: pick(r, 0, mem.Load(word))}
+	o := mem.Atomic{Op: mem.Add + mem.AtomicOp(r.rng.IntN(6)), Size: pick[uint8](r, 4, 8),
+		Value: r.rng.Uint64(), Compare: pick(r, 0, mem.Load(word))}
 	c, old := r.newCall(s.host, s, pick(r, Atomic, FetchAtomic), 0), o.Apply(word)
 	w := s.newChange(c, t, at, word)
 	c.held = t
@@ -340,12 +346,12 @@ func (r *run) watch(s *side) {
 	}
 	r.begins(c)
 	r.ok(s.host.engine.Watch(c.op, &a.Region, w, conn))
-	s.host.engine.Doze(c.op)
+	s.host.engine.ArmWatch(c.op)
 }
 
-// hasStoppedWriter reports whether a card may have written for a node that cannot yet say so.
+// hasStoppedWriter reports whether an RDMA mover may have written for a node that cannot yet say so.
 func (a *area) hasStoppedWriter() bool {
-	return slices.ContainsFunc(a.host.sides, func(s *side) bool { return s.card != nil && s.peer.host.stopped })
+	return slices.ContainsFunc(a.host.sides, func(s *side) bool { return s.mover != nil && s.peer.host.stopped })
 }
 
 // checkWriteOrder requires, after each frame, that no signal from s is ahead of its data,
@@ -385,14 +391,14 @@ func (r *run) checkLanded(s *side, changes []*change, strict func(*attachment) b
 	}
 }
 
-// checkNoStrays requires, after a fence or a flush, that no card can still land one of these.
+// checkNoStrays requires, after a fence or a flush, that no RDMA mover can still land one of these.
 func (r *run) checkNoStrays(s *side, changes []*change) {
-	if s.card == nil || s.peer.closed {
+	if s.mover == nil || s.peer.closed {
 		return
 	}
-	for _, stray := range s.card.strays {
+	for _, stray := range s.mover.strays {
 		for _, w := range changes {
-			if stray.offset >= w.at && stray.offset < w.at+len(w.want) && s.card.reaches(accessLane, stray.epoch) {
+			if stray.offset >= w.at && stray.offset < w.at+len(w.want) && s.mover.reaches(accessQP, stray.epoch) {
 				r.fail(3, "part of %v is still on its way", w.call)
 			}
 		}

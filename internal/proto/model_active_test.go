@@ -16,8 +16,8 @@ const (
 	forEver    = math.MaxInt
 )
 
-// handlerLine is the handlers of one id. One that was removed takes what waits before the next starts.
-type handlerLine struct {
+// handlerQueue is the handlers of one id. One that was removed takes what waits before the next starts.
+type handlerQueue struct {
 	inboxes      []*Inbox
 	listening    *call
 	woken        bool // the first has a Current message that it has yet to look at
@@ -31,7 +31,7 @@ type activeTraffic struct {
 	awaited map[uint64]*call
 	owed    []uint64 // the peer's calls, which a handler has yet to answer
 
-	laneWindow wire.Credits
+	channelWindow wire.Credits
 }
 
 func (h *host) lacksHandler(id int) bool { return h.handlers[id].lackedUntil == forEver }
@@ -67,14 +67,14 @@ func (c *call) mayLackHandler() bool {
 	return lines[c.handler].removedUntil >= c.serial
 }
 
-// narrowLanes may leave s a few messages' credit, just short of the peer's next grant, since
-// no run is long enough to use up a lane's own.
-func (r *run) narrowLanes(s *side) {
-	s.laneWindow = wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+// narrowChannels may leave s a few messages' credit, just short of the peer's next grant, since
+// no run is long enough to use up a channel's own.
+func (r *run) narrowChannels(s *side) {
+	s.channelWindow = wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
 	if r.oneIn(2) {
 		return
 	}
-	credit, owed := s.laneWindow, wire.Credits{}
+	credit, owed := s.channelWindow, wire.Credits{}
 	if r.oneIn(3) {
 		credit.Messages = 1 + r.rng.Int64N(6)
 		owed.Messages = wire.LaneMessages/4 - credit.Messages
@@ -82,10 +82,10 @@ func (r *run) narrowLanes(s *side) {
 		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(40)
 		owed.Bytes = wire.LaneBytes/4 - credit.Bytes + int64(s.link.MaxEager)
 	}
-	s.laneWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
+	s.channelWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
 	for _, id := range [...]int{0, 1, wire.ReplyLane} {
-		theirs := s.peer.conn.lane(id)
-		s.conn.lane(id).credit, theirs.granted, theirs.owed = credit, credit, owed
+		theirs := s.peer.conn.channel(id)
+		s.conn.channel(id).credit, theirs.granted, theirs.owed = credit, credit, owed
 	}
 }
 
@@ -98,7 +98,7 @@ func (r *run) active(s *side) {
 		reply.handler, reply.check = handler, func() { r.checkContents(reply, reply.other.want) }
 		r.begins(reply)
 		var err error
-		id, err = s.conn.Expect(reply.op, r.buffer(reply.buf))
+		id, err = s.conn.ExpectReply(reply.op, r.buffer(reply.buf))
 		r.ok(err)
 		if s.awaited == nil {
 			s.awaited = map[uint64]*call{}
@@ -121,12 +121,12 @@ func (r *run) active(s *side) {
 	r.sendActive(c, handler, id, header)
 }
 
-func (r *run) sendActive(c *call, lane int, id uint64, header []byte) {
+func (r *run) sendActive(c *call, channel int, id uint64, header []byte) {
 	r.begins(c)
-	if buf := r.buffer(c.buf); r.oneIn(2) && c.side.conn.TryActive(lane, id, header, buf) {
-		r.shortcut(c, "active", len(c.buf))
+	if buf := r.buffer(c.buf); r.oneIn(2) && c.side.conn.TryActive(channel, id, header, buf) {
+		r.fastPath(c, "active", len(c.buf))
 	} else {
-		r.ok(c.side.conn.SendActive(c.op, lane, id, header, buf))
+		r.ok(c.side.conn.SendActive(c.op, channel, id, header, buf))
 	}
 }
 
@@ -163,9 +163,9 @@ func (r *run) waitsForHandler(c *call) bool {
 		r.note(c, "waits", "for a handler")
 		return (c.other == nil || c.other.cancelled) && peer.inInbox(c)
 	}
-	r.note(c, "waits", "for lane credit")
+	r.note(c, "waits", "for channel credit")
 	peer.deliveries(c.handler, func(*Delivery) { behind = true })
-	l := c.side.conn.lane(c.handler)
+	l := c.side.conn.channel(c.handler)
 	return behind && !l.covers(c.side.conn.frameSize(l.queue.first()))
 }
 
@@ -183,7 +183,7 @@ func (r *run) dispatch(h *host, id int) bool {
 		l.woken = false
 	case in.Next():
 	case in.Last != nil && in.Last.Owner.(*side).awake() && in.TryNext():
-		r.note(h, "shortcut", "next")
+		r.note(h, "fast path", "next")
 	default:
 		c := r.newCall(h, nil, Listen, 0)
 		c.waits = func() bool { return !in.closed && in.queue.len() == 0 }
@@ -287,14 +287,16 @@ func (r *run) checkActivesArrived(s *side, actives []*call, why string, guarante
 	}
 }
 
-// checkLanesAtRest requires that all of each lane's credit is accounted for.
-func (r *run) checkLanesAtRest(s *side) {
+// checkChannelsAtRest requires that all of each channel's credit is accounted for.
+func (r *run) checkChannelsAtRest(s *side) {
 	for id := range handlerIDs {
-		mine, theirs := s.conn.lane(id), s.peer.conn.lane(id)
-		sum := wire.Credits{Messages: mine.credit.Messages + theirs.owed.Messages, Bytes: mine.credit.Bytes + theirs.owed.Bytes}
+		mine, theirs := s.conn.channel(id), s.peer.conn.channel(id)
+		sum := wire.Credits{Messages: mine.credit.Messages + theirs.owed.Messages,
+			Bytes: mine.credit.Bytes + theirs.owed.Bytes}
 		s.peer.deliveries(id, func(d *Delivery) { sum.Messages, sum.Bytes = sum.Messages+1, sum.Bytes+int64(len(d.frame)) })
-		if sum != s.laneWindow || mine.credit != theirs.granted {
-			r.fail(7, "lane %d of %v accounts for %+v of %+v, and has %+v where %+v was granted", id, s, sum, s.laneWindow, mine.credit, theirs.granted)
+		if sum != s.channelWindow || mine.credit != theirs.granted {
+			r.fail(7, "channel %d of %v accounts for %+v of %+v, and has %+v where %+v was granted",
+				id, s, sum, s.channelWindow, mine.credit, theirs.granted)
 		}
 	}
 }

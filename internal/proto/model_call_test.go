@@ -78,7 +78,8 @@ type call struct {
 }
 
 var callNames = [...]string{
-	Send: "send", SendSync: "sync send", Recv: "recv", Probe: "probe", Flush: "flush", Fence: "fence", Attach: "attach", Put: "put",
+	Send: "send", SendSync: "sync send", Recv: "recv", Probe: "probe", Flush: "flush",
+	Fence: "fence", Attach: "attach", Put: "put",
 	Get: "get", Atomic: "atomic", FetchAtomic: "fetch-op", Watch: "watch", Active: "active", Call: "call", Reply: "reply",
 	Fetch: "fetch", Listen: "listen", StreamRead: "stream read", StreamWrite: "write",
 }
@@ -104,7 +105,8 @@ func (c *call) succeeded() bool   { return c.op == nil && c.err == nil }
 // newCall has a zeroed buffer of that size. The side may be nil.
 func (r *run) newCall(h *host, s *side, kind Kind, size int) *call {
 	r.clock++
-	c := &call{kind: kind, serial: r.clock, host: h, side: s, late: s != nil && s.closed, memory: make([]byte, size+2*guardSize)}
+	c := &call{kind: kind, serial: r.clock, host: h, side: s, late: s != nil && s.closed,
+		memory: make([]byte, size+2*guardSize)}
 	c.buf = c.memory[guardSize:][:size:size]
 	spoil(c.memory[:guardSize])
 	spoil(c.memory[guardSize+size:])
@@ -127,9 +129,9 @@ func (r *run) newOutput(s *side, kind Kind, contents []byte) *call {
 
 func (r *run) begins(c *call) { r.note(c, callNames[c.kind], "begins") }
 
-// shortcut completes a call that needed no Op.
-func (r *run) shortcut(c *call, which string, size int) {
-	r.note(c, "shortcut", which)
+// fastPath completes a call that needed no Op.
+func (r *run) fastPath(c *call, which string, size int) {
+	r.note(c, "fast path", which)
 	c.op.Record(c.kind, c.side.conn, size, nil)
 }
 
@@ -165,7 +167,7 @@ func (r *run) cancelMidway(h *host) {
 	if i < 0 || !r.impatient {
 		return
 	}
-	if c := h.open[i]; r.oneIn(40) || c.op.task != nil && c.op.task.taken && r.oneIn(2) {
+	if c := h.open[i]; r.oneIn(40) || c.op.task != nil && c.op.task.received && r.oneIn(2) {
 		r.cancelCall(c)
 		r.observe(h)
 	}
@@ -211,7 +213,7 @@ func (r *run) observe(h *host) {
 	for _, c := range over {
 		r.complete(c)
 	}
-	r.heat(h)
+	r.makeHot(h)
 	for _, s := range h.sides {
 		if !s.gone {
 			r.checkBounds(s)
@@ -263,14 +265,15 @@ func (c *call) judge() (outcome string, allowed bool, guarantee int) {
 	case is(ErrPeerLost):
 		return "peer lost", s.peer.cut, 4
 	case is(ErrInterrupted):
-		byCard := s.card != nil && c.held != nil && (is(errFake) || is(transport.ErrUnknown))
+		byMover := s.mover != nil && c.held != nil && (is(errFake) || is(transport.ErrUnknown))
 		// A receive's cancellation is no reason for anything to fail.
-		return "interrupted", byCard || c.takes() && (c.other != nil && c.other.cancelled || s.closed || s.peer.closed), 2
+		return "interrupted", byMover || c.takes() && (c.other != nil && c.other.cancelled || s.closed || s.peer.closed), 2
 	case is(io.EOF):
 		return "peer closed", s.peer.closed || c.kind == StreamRead && s.peer.shut, 5
 	case is(net.ErrClosed):
 		handedOver := c.gives() && !c.late && !s.cut
-		return "closed", s.closed && !handedOver || c.held.isDetached(c) || c.signal.isDetached(c) || c.kind == Watch && c.area.closed, 5
+		return "closed", s.closed && !handedOver || c.held.isDetached(c) ||
+			c.signal.isDetached(c) || c.kind == Watch && c.area.closed, 5
 	case is(ErrKeyRefused):
 		return "key refused", c.mayBeRefused(), 3
 	case is(ErrNoHandler):

@@ -43,7 +43,8 @@ func (r *run) flush(s *side) {
 // attachment, only what was dropped for that one must have been reported.
 func (r *run) checkArrived(s *side, o output, only *attachment, why string, guarantee int) {
 	r.checkMessagesArrived(s, o.sends, why, guarantee)
-	r.checkLanded(s, o.changes, func(t *attachment) bool { return t == only || only == nil && !s.reported }, why, guarantee)
+	strict := func(t *attachment) bool { return t == only || only == nil && !s.reported }
+	r.checkLanded(s, o.changes, strict, why, guarantee)
 	if only == nil {
 		r.checkActivesArrived(s, o.actives, why, guarantee)
 	}
@@ -86,25 +87,30 @@ func (r *run) checkEnd(s *side) {
 // checkBounds requires, at every step, that s keeps no more for its peer than it has granted.
 func (r *run) checkBounds(s *side) {
 	c, window := s.conn, s.host.engine.Window()
-	if messages, size := s.stored(); messages+c.granted.Messages+c.owed.Messages > window.Messages || size+c.granted.Bytes+c.owed.Bytes > window.Bytes ||
+	messages, size := s.stored()
+	if messages+c.granted.Messages+c.owed.Messages > window.Messages ||
+		size+c.granted.Bytes+c.owed.Bytes > window.Bytes ||
 		messages+min(c.owed.Messages, 0) > window.Messages || size > window.Bytes {
-		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v", s, messages, size, c.granted, c.owed, window)
+		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v",
+			s, messages, size, c.granted, c.owed, window)
 	}
-	if st := &c.stream; st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
-		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d", s, st.held, st.chunks.len(), st.granted, st.owed)
+	st := &c.stream
+	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
+		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
+			s, st.held, st.chunks.len(), st.granted, st.owed)
 	}
-	if early, ok := c.sink.(peephole).Sink.(*resequencer); ok && len(early.early) > c.Caps.MaxReorder {
+	if early, ok := c.sink.(checkingSink).Sink.(*resequencer); ok && len(early.early) > c.Caps.MaxReorder {
 		r.fail(7, "%v keeps %d early frames", s, len(early.early))
 	}
-	if c.asked > 2*wire.MaxReads || c.asks.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
-		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.asked, c.answers+c.serves.count)
+	if c.openReads > 2*wire.MaxReads || c.readsByID.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
+		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.openReads, c.answers+c.serves.count)
 	}
 }
 
-// inquire takes a snapshot, which must list each call that is pending, and give it a reason.
-func (r *run) inquire(s *side) {
-	r.note(s, "side", "inquires")
-	s.conn.Inquire()
+// requestStatus takes a snapshot, which must list each call that is pending, and give it a reason.
+func (r *run) requestStatus(s *side) {
+	r.note(s, "side", "asks for status")
+	s.conn.RequestStatus()
 	r.observe(s.host)
 	waits, unlisted := s.conn.Waits(r.oneIn(2))
 	loose, _ := s.host.engine.Waits()
@@ -120,11 +126,14 @@ func (r *run) inquire(s *side) {
 	if s.closed && !s.gone {
 		pending++
 	}
-	if len(waits)+unlisted != pending || slices.ContainsFunc(append(loose, waits...), func(w Wait) bool { return w.What == "" || w.Why == "" }) {
+	unexplained := func(w Wait) bool { return w.What == "" || w.Why == "" }
+	if len(waits)+unlisted != pending || slices.ContainsFunc(append(loose, waits...), unexplained) {
 		r.fail(9, "%v has %d calls pending, and lists %+v and %d more", s, pending, waits, unlisted)
 	}
 	messages, size := s.stored()
-	if d := s.conn.Depths(); d.Receives != receives || int64(d.Unmatched) != messages || int64(d.UnmatchedBytes) != size || d.Sends < 0 || s.gone && d.Sends != 0 {
+	d := s.conn.Depths()
+	if d.Receives != receives || int64(d.Unmatched) != messages || int64(d.UnmatchedBytes) != size ||
+		d.Sends < 0 || s.gone && d.Sends != 0 {
 		r.fail(9, "%v has %d receives and %d messages of %d bytes, and reports %+v", s, receives, messages, size, d)
 	}
 }
@@ -166,7 +175,8 @@ func (r *run) checkSideAtRest(s *side) {
 	if s.tainted {
 		return
 	}
-	if !s.gone && (s.peer.gone || s.closed && !slices.ContainsFunc(s.host.open, func(o *call) bool { return o.side == s && o.gives() })) {
+	toHandOver := func(o *call) bool { return o.side == s && o.gives() }
+	if !s.gone && (s.peer.gone || s.closed && !slices.ContainsFunc(s.host.open, toHandOver)) {
 		r.fail(4, "%v has not ended, and has nothing to hand over", s)
 	}
 	if !s.peer.closed {
@@ -179,34 +189,41 @@ func (r *run) checkSideAtRest(s *side) {
 		return
 	}
 	if _, open := c.Unanswered(); open {
-		r.fail(7, "%v has no answer to its inquiry", s)
+		r.fail(7, "%v has no answer to its StatusRequest", s)
 	}
 	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
-	r.checkLanesAtRest(s)
+	r.checkChannelsAtRest(s)
 	messages, size := s.peer.stored()
-	if sum := (wire.Credits{Messages: messages + c.credit.Messages + theirs.owed.Messages, Bytes: size + c.credit.Bytes + theirs.owed.Bytes}); sum != s.peer.host.engine.Window() ||
+	sum := wire.Credits{
+		Messages: messages + c.credit.Messages + theirs.owed.Messages,
+		Bytes:    size + c.credit.Bytes + theirs.owed.Bytes,
+	}
+	if sum != s.peer.host.engine.Window() ||
 		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
 		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.stream.credit)
 	}
-	if c.asked != 0 || c.askedSpans != 0 || c.answers != 0 || c.serves.count != 0 || c.servedSpans != 0 || c.landing.id != 0 ||
+	if c.openReads != 0 || c.openSpans != 0 || c.answers != 0 || c.serves.count != 0 ||
+		c.servedSpans != 0 || c.landing.id != 0 ||
 		len(c.remotes) != len(theirs.grants) || c.control.len() != 0 || c.incoming.count != 0 ||
-		!c.invites.empty() || !c.natives.empty() || c.orphans != 0 {
-		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its card", s, c.initiator, c.target, c.carded)
+		!c.awaitingMover.empty() || !c.nativeOps.empty() || c.cancelledAtomics != 0 {
+		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
+			s, c.initiator, c.target, c.rdmaState)
 	}
 }
 
 // checkCounts requires that a connection tells by which ways its traffic went.
 func (r *run) checkCounts(s *side) {
 	got := s.conn.Counts
-	if got.Card.ZeroCopy > 0 {
-		r.note(s, "card", "moved a message")
+	if got.RDMA.ZeroCopy > 0 {
+		r.note(s, "mover", "moved a message")
 	}
-	if got.Card.Native > 0 {
-		r.note(s, "card", "made an access")
+	if got.RDMA.Native > 0 {
+		r.note(s, "mover", "made an access")
 	}
 	want := s.counts
-	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous || got.Throttled != want.Throttled || got.Active != want.Active ||
-		got.Served+got.Card.Native > s.accesses || s.card == nil && (got.Served != s.accesses || got.Card.ZeroCopy != 0) {
+	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous ||
+		got.Throttled != want.Throttled || got.Active != want.Active ||
+		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.ZeroCopy != 0) {
 		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
 	}
 }
@@ -214,11 +231,16 @@ func (r *run) checkCounts(s *side) {
 // checkNothingLeft runs when a node has closed and its handlers have returned.
 func (r *run) checkNothingLeft(h *host) {
 	e := &h.engine
-	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.orphaned != 0 || e.Reserve != h.reserve || len(e.regions) != 0 || !e.dozing.empty() || !e.unmatched.order.empty() {
-		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d orphaned bytes, or with regions or messages", h, h.open, e.pending, e.Transfers, e.orphaned)
+	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.leftoverBytes != 0 || e.Reserve != h.reserve ||
+		len(e.regions) != 0 || !e.armedRegions.empty() || !e.unexpected.order.empty() {
+		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d leftover bytes, "+
+			"or with regions or messages", h, h.open, e.pending, e.Transfers, e.leftoverBytes)
 	}
 	for _, s := range h.sides {
-		if c := s.conn; !s.gone || len(c.waiting) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() || len(c.grants) != 0 || c.serves.count != 0 || c.loans.len() != 0 || c.stream.chunks.len() != 0 || c.landing.id != 0 {
+		c := s.conn
+		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() ||
+			len(c.grants) != 0 || c.serves.count != 0 || c.zeroCopySends.len() != 0 ||
+			c.stream.chunks.len() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

@@ -4,15 +4,15 @@ import "slices"
 
 // This file polls the simulation's connections as package progress would, and no more often.
 
-// heat does what the driver does when a link wakes, or an engine names it in Changed.
-func (r *run) heat(h *host) {
+// makeHot does what the driver does when a link wakes, or an engine names it in Changed.
+func (r *run) makeHot(h *host) {
 	for len(h.engine.Changed) > 0 {
 		s := h.engine.TakeChanged().Owner.(*side)
 		s.hot = !s.conn.Ended()
 		if !s.hot && !s.gone {
 			s.gone, s.goneAt = true, r.clock
-			if s.card != nil {
-				s.card.state.Accepted = [3]fakeLane{}
+			if s.mover != nil {
+				s.mover.state.Accepted = [3]fakeQP{}
 			}
 			if !h.dead {
 				s.link.Close()
@@ -23,16 +23,16 @@ func (r *run) heat(h *host) {
 }
 
 func (s *side) awake() bool {
-	s.hot = !s.gone && (s.hot || s.link.Woken() || s.card != nil && s.card.HasCompletions())
+	s.hot = !s.gone && (s.hot || s.link.Woken() || s.mover != nil && s.mover.HasCompletions())
 	return s.hot
 }
 
 // poll is one turn of the driver. A side that has armed gets none until it is woken,
 // so a wake-up that is lost shows as a hang.
 func (r *run) poll(s *side) {
-	if s.card != nil {
-		s.card.tick()
-		s.peer.card.tick()
+	if s.mover != nil {
+		s.mover.tick()
+		s.peer.mover.tick()
 		r.checkWriteOrder(s)
 		r.checkWriteOrder(s.peer)
 	}
@@ -58,9 +58,9 @@ func (r *run) waitFor(s *side, c *call) {
 		s = c.op.Conn.Owner.(*side)
 	}
 	if s.awake() && c.op.Conn != nil {
-		s.conn.Hasten(c.op)
+		s.conn.TryComplete(c.op)
 		if c.op.Done() {
-			r.note(s, "shortcut", "hasten")
+			r.note(s, "fast path", "complete")
 			return
 		}
 	}
@@ -73,7 +73,7 @@ func (r *run) waitFor(s *side, c *call) {
 }
 
 // exchange is a few small transfers between two programs that keep up with each other,
-// which is when the engine takes its shortcuts.
+// which is when the engine takes its fast paths.
 func (r *run) exchange(s *side) {
 	from, kind := s.peer, r.rng.IntN(4)
 	if !s.healthy() || from.host.stopped {
@@ -87,7 +87,7 @@ func (r *run) exchange(s *side) {
 	receive := func(s *side) { r.receive(s, s, 0, ^uint64(0), pick(r, 8, 50, 50, 300)) }
 	for i := 0; i < 40 && (i < 4 || s.awake() || from.awake()); i++ {
 		do([...]*side{s, from}[i%2], r.poll)
-		if !s.conn.unmatched.order.empty() && kind < 2 {
+		if !s.conn.unexpected.order.empty() && kind < 2 {
 			do(s, receive)
 		} else if s.conn.stream.held > 0 && kind == 2 {
 			do(s, r.read)
@@ -126,7 +126,7 @@ func (r *run) settle() {
 	for range 100_000 {
 		busy := false
 		for _, s := range r.sides {
-			if s.card != nil && s.card.tick() {
+			if s.mover != nil && s.mover.tick() {
 				busy = true
 			}
 			if s.host.stopped || !s.awake() {

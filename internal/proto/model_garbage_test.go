@@ -9,9 +9,9 @@ import (
 )
 
 // garble has s send frames that its engine knows nothing of. Their numbers are near
-// those of transfers and handles that exist. FuzzCard does as much for cards.
+// those of transfers and handles that exist. FuzzRDMA does as much for RDMA movers.
 func (r *run) garble(s *side) {
-	if s.gone || s.card != nil {
+	if s.gone || s.mover != nil {
 		return
 	}
 	r.note(s, "side", "sends garbage")
@@ -20,19 +20,22 @@ func (r *run) garble(s *side) {
 		a.tainted = true
 	}
 	number := func() uint64 {
-		return pick(r, 0, 1, r.rng.Uint64N(4), r.rng.Uint64N(12), r.rng.Uint64N(300), areaSize-r.rng.Uint64N(20), -r.rng.Uint64N(20))
+		return pick(r, 0, 1, r.rng.Uint64N(4), r.rng.Uint64N(12), r.rng.Uint64N(300),
+			areaSize-r.rng.Uint64N(20), -r.rng.Uint64N(20))
 	}
 	for range 1 + r.rng.IntN(4) {
 		victim := s.peer.conn
-		recent := pick(r, victim.lastSentID, victim.lastSeenID, wire.WriteIDs|victim.writesSeen, wire.ReadIDs|victim.asksSent, wire.ReadIDs|victim.asksSeen)
-		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)), A: pick(r, number(), recent, recent-r.rng.Uint64N(3)), B: number()}
+		recent := pick(r, victim.lastSentID, victim.lastSeenID, wire.WriteIDs|victim.writesSeen,
+			wire.ReadIDs|victim.readsSent, wire.ReadIDs|victim.readsSeen)
+		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)),
+			A: pick(r, number(), recent, recent-r.rng.Uint64N(3)), B: number()}
 		h.Kind = pick(r, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic, wire.CTS))
 		payload := body(r.rng.IntN(99), r.size(300))
 		switch h.Kind {
 		case wire.Spans, wire.Write, wire.Read:
 			h.A, h.B, payload = 1+r.rng.Uint64N(2), 0, wire.AppendSpan(nil, wire.Span{Offset: number(), Len: number()})
 		case wire.Data:
-			if takers := append(victim.incoming.all(), victim.asks.all()...); len(takers) > 0 {
+			if takers := append(victim.incoming.all(), victim.readsByID.all()...); len(takers) > 0 {
 				h.A = pick(r, takers...).id
 			} else if r.oneIn(2) {
 				s.link.Inject(wire.Header{Kind: wire.Write, A: 1}, wire.AppendSpan(nil, wire.Span{Offset: areaSize - 40, Len: 40}))
@@ -43,7 +46,8 @@ func (r *run) garble(s *side) {
 		case wire.Put:
 			h.A = 1 + r.rng.Uint64N(2)
 		case wire.Atomic:
-			h.A, payload = 1+r.rng.Uint64N(2), wire.AppendOperation(nil, wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: r.oneIn(2)})
+			h.A, payload = 1+r.rng.Uint64N(2), wire.AppendOperation(nil,
+				wire.Operation{Atomic: mem.Atomic{Op: mem.Add, Size: 8, Value: 1}, Fetch: r.oneIn(2)})
 		case wire.ActiveRTS:
 			payload = binary.LittleEndian.AppendUint64(nil, number())
 		default:

@@ -27,19 +27,19 @@ type host struct {
 	stopped, dead, closed bool
 	reserve               int // what its engine began with
 
-	handlers [handlerIDs]handlerLine
+	handlers [handlerIDs]handlerQueue
 }
 
 func (h *host) String() string { return h.name }
 
 // side is one end of a connection.
 type side struct {
-	name string
-	host *host
-	peer *side
-	conn *Conn
-	link *sim.Link
-	card *fakeCard // if the link has them
+	name  string
+	host  *host
+	peer  *side
+	conn  *Conn
+	link  *sim.Link
+	mover *fakeMover // if the link has them
 
 	hot    bool // the driver polls it
 	gone   bool // its link is closed
@@ -66,15 +66,18 @@ func (s *side) healthy() bool { return !s.closed && !s.peer.closed && !s.tainted
 
 // frameNames has the kinds of frame that the runs must send.
 var frameNames = [wire.LastKind + 1]string{
-	wire.Eager: "Eager", wire.EagerSync: "EagerSync", wire.RTS: "Announce", wire.CTS: "Accept", wire.Data: "Data",
-	wire.Withdraw: "Withdraw", wire.Decline: "Decline", wire.Credit: "Credit", wire.Flush: "Flush", wire.FlushAck: "Flushed",
-	wire.Closing: "Closing", wire.Fin: "Fin", wire.DeferredEager: "Supply", wire.Attach: "Attach", wire.Attached: "Attached",
-	wire.Detach: "Detach", wire.Revoke: "Revoke", wire.Put: "Put", wire.Spans: "Spans", wire.Write: "Write", wire.Read: "Read",
-	wire.Atomic: "Atomic", wire.AtomicReply: "Fetched", wire.AccessRefused: "Refuse", wire.WakeUp: "Nudge", wire.Active: "Active",
-	wire.ActiveRTS: "ActiveAnnounce", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
-	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm", wire.RDMAControl: "News",
-	wire.RDMAClearToSend: "Invite", wire.RDMAReceived: "Taken", wire.WantWakeUp: "Watched", wire.StatusRequest: "Inquire", wire.StatusReply: "Report",
-	wire.ReceiveAck: "Received", wire.Restart: "Return", wire.RestartAck: "Returned",
+	wire.Eager: "Eager", wire.EagerSync: "EagerSync", wire.RTS: "RTS", wire.CTS: "CTS", wire.Data: "Data",
+	wire.Withdraw: "Withdraw", wire.Decline: "Decline", wire.Credit: "Credit", wire.DeferredEager: "DeferredEager",
+	wire.Flush: "Flush", wire.FlushAck: "FlushAck", wire.Closing: "Closing", wire.Fin: "Fin",
+	wire.Attach: "Attach", wire.Attached: "Attached", wire.Detach: "Detach", wire.Revoke: "Revoke",
+	wire.Put: "Put", wire.Spans: "Spans", wire.Write: "Write", wire.Read: "Read",
+	wire.Atomic: "Atomic", wire.AtomicReply: "AtomicReply", wire.AccessRefused: "AccessRefused",
+	wire.Active: "Active", wire.ActiveRTS: "ActiveRTS", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
+	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm",
+	wire.RDMAControl: "RDMAControl", wire.RDMAClearToSend: "RDMAClearToSend", wire.RDMAReceived: "RDMAReceived",
+	wire.WakeUp: "WakeUp", wire.WantWakeUp: "WantWakeUp",
+	wire.StatusRequest: "StatusRequest", wire.StatusReply: "StatusReply",
+	wire.ReceiveAck: "ReceiveAck", wire.Restart: "Restart", wire.RestartAck: "RestartAck",
 }
 
 func (r *run) build() {
@@ -105,22 +108,23 @@ func (r *run) start() *host {
 	return h
 }
 
-// peephole is a Sink that has the test look after each frame.
-type peephole struct {
+// checkingSink is a Sink that has the test look after each frame.
+type checkingSink struct {
 	transport.Sink
 	look func()
 }
 
-func (s peephole) Frame(h wire.Header, payload []byte) bool {
+func (s checkingSink) Frame(h wire.Header, payload []byte) bool {
 	more := s.Sink.Frame(h, payload)
 	s.look()
 	return more
 }
 
 func (r *run) connect(a, b *host) {
-	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with cards", "reordering", "reordering")
+	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with movers", "reordering", "reordering")
 	cfg := sim.Config{
-		Seed: r.rng.Uint64(), MaxDelay: pick(r, 0, 0, 3, 12), Room: pick(r, 1, 1, 3, 3, 8, 8, 64, 64, 400), MaxEager: pick(r, 40, 200), MaxData: pick(r, 64, 500, 2000),
+		Seed: r.rng.Uint64(), MaxDelay: pick(r, 0, 0, 3, 12), Room: pick(r, 1, 1, 3, 3, 8, 8, 64, 64, 400),
+		MaxEager: pick(r, 40, 200), MaxData: pick(r, 64, 500, 2000),
 		Socket: kind == "socket" || kind != "in memory" && r.oneIn(4),
 	}
 	if kind == "reordering" {
@@ -134,28 +138,29 @@ func (r *run) connect(a, b *host) {
 	} else if slices.ContainsFunc(a.sides, func(s *side) bool { return s.peer.host == b && !s.gone }) {
 		r.note(a, "link", "beside another")
 	}
-	if kind == "with cards" {
-		r.addCards(near, far)
+	if kind == "with movers" {
+		r.addMovers(near, far)
 	}
 	for _, s := range [...]*side{near, far} {
 		var link transport.Link = s.link
-		if s.card != nil {
-			link = cardLink{s.link, s.card}
+		if s.mover != nil {
+			link = moverLink{s.link, s.mover}
 		} else if kind == "in memory" {
 			link = sim.InMemory{Link: s.link}
 		}
 		s.name = s.host.name + strconv.Itoa(len(r.sides))
 		s.conn, s.hot = s.host.engine.Attach(link, s.peer.host.engine.Window()), true
-		s.conn.Owner, s.conn.sink = s, peephole{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
+		s.conn.Owner, s.conn.sink = s, checkingSink{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
 		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
 		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)
 		r.note(s, "link", kind)
 	}
 	if r.tracing {
-		r.trace = append(r.trace, fmt.Sprintf("%v with %+v joins %v with %+v over %+v", near, a.engine.Limit, far, b.engine.Limit, cfg))
+		r.trace = append(r.trace, fmt.Sprintf("%v with %+v joins %v with %+v over %+v",
+			near, a.engine.Limit, far, b.engine.Limit, cfg))
 	}
 	for _, s := range [...]*side{near, far} {
-		r.narrowLanes(s)
+		r.narrowChannels(s)
 		r.narrowStream(s)
 	}
 	for _, s := range [...]*side{near, far} {
@@ -168,7 +173,8 @@ func (r *run) connect(a, b *host) {
 func (r *run) onPost(s *side, h wire.Header, payload []byte) {
 	r.tally.frames[h.Kind]++
 	if r.tracing {
-		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes", s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
+		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes",
+			s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
 	}
 	switch h.Kind {
 	case wire.Eager, wire.EagerSync, wire.RTS:
@@ -268,7 +274,8 @@ func (r *run) restart(old *host) {
 }
 
 func (r *run) dial(s *side) {
-	if peer := pick(r, s.peer.host, pick(r, r.hosts...)); !s.host.closed && !peer.closed && !peer.stopped && len(r.sides) < 24 {
+	peer := pick(r, s.peer.host, pick(r, r.hosts...))
+	if !s.host.closed && !peer.closed && !peer.stopped && len(r.sides) < 24 {
 		r.connect(s.host, peer)
 	}
 }
@@ -317,7 +324,7 @@ func (r *run) drain() {
 		r.settle()
 		busy = false
 		for _, s := range r.sides {
-			for !s.conn.unmatched.order.empty() {
+			for !s.conn.unexpected.order.empty() {
 				r.receive(s, s, 0, ^uint64(0), maxMessage)
 				r.observe(s.host)
 				busy = true

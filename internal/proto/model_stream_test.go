@@ -29,12 +29,13 @@ func (s *side) sentBytes() int {
 	return s.written
 }
 
-// narrowStream is narrowLanes for the stream.
+// narrowStream is narrowChannels for the stream.
 func (r *run) narrowStream(s *side) {
 	s.streamFrom, s.streamWindow = r.rng.IntN(1000), wire.StreamWindow
 	if r.oneIn(2) {
 		credit, theirs := 1+r.size(2000), &s.peer.conn.stream
-		s.conn.stream.credit, theirs.granted, theirs.owed, s.streamWindow = credit, credit, wire.StreamWindow/8-credit, wire.StreamWindow/8
+		s.conn.stream.credit, theirs.granted = credit, credit
+		theirs.owed, s.streamWindow = wire.StreamWindow/8-credit, wire.StreamWindow/8
 	}
 }
 
@@ -55,7 +56,7 @@ func (r *run) write(s *side) {
 	s.writing, c.after = c, func() { s.writing, s.written = nil, s.written+c.op.Len }
 	r.begins(c)
 	if r.oneIn(2) && s.conn.TryWrite(c.buf) {
-		r.shortcut(c, "write", len(c.buf))
+		r.fastPath(c, "write", len(c.buf))
 	} else {
 		r.ok(s.conn.Write(c.op, c.buf))
 	}
@@ -86,7 +87,7 @@ func (r *run) read(s *side) {
 	r.begins(c)
 	if s.awake() && r.oneIn(2) {
 		if n := s.conn.TryRead(c.buf); n > 0 {
-			r.shortcut(c, "read", n)
+			r.fastPath(c, "read", n)
 			return
 		}
 	}

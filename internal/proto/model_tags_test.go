@@ -60,7 +60,7 @@ func (r *run) sendUpTo(s *side, most int) {
 	c.waits = func() bool { return c.other == nil && r.lacksCredit(s, c) }
 	r.begins(c)
 	if buf := r.buffer(c.buf); c.kind == Send && r.oneIn(2) && s.conn.TrySend(c.tag, buf) {
-		r.shortcut(c, "send", len(c.buf))
+		r.fastPath(c, "send", len(c.buf))
 	} else {
 		r.ok(s.conn.Send(c.op, c.kind, c.tag, buf))
 	}
@@ -100,7 +100,7 @@ func (r *run) lacksCredit(s *side, c *call) bool {
 }
 
 func (s *side) stored() (messages, size int64) {
-	for n := s.conn.unmatched.order.head; n != nil; n = n.next {
+	for n := s.conn.unexpected.order.head; n != nil; n = n.next {
 		messages, size = messages+1, size+int64(len(n.item.message.data))
 	}
 	return messages, size
@@ -163,13 +163,13 @@ func (r *run) receive(s, from *side, tag, ignore uint64, size int) {
 	buf := r.buffer(c.buf)
 	if conn != nil && s.awake() && r.oneIn(2) {
 		if tag, n, ok := conn.TryRecv(tag, ignore, buf); ok {
-			r.shortcut(c, "receive", n)
+			r.fastPath(c, "receive", n)
 			c.op.Tag = tag
 			return
 		}
 	}
 	if conn != nil && r.oneIn(2) && conn.TryPost(c.op, tag, ignore, buf) {
-		r.note(c, "shortcut", "post")
+		r.note(c, "fast path", "post")
 		return
 	}
 	r.ok(s.host.engine.Recv(c.op, conn, tag, ignore, buf))
@@ -208,7 +208,7 @@ func (r *run) noteGiveBack(c *call, m *message) {
 		r.note(c, "give back", "before any byte")
 	case !m.reserved:
 		r.note(c, "give back", "to the sender")
-	case c.op.task != nil && c.op.task.taken:
+	case c.op.task != nil && c.op.task.received:
 		r.note(c, "give back", "with a round unconfirmed")
 	case c.op.moved > 0:
 		r.note(c, "give back", "with bytes kept")
@@ -282,7 +282,7 @@ func (r *run) checkMatch(c *call, older []*call) {
 
 // find returns the peer's message among those that s has stored.
 func (s *side) find(m *call) *message {
-	for n := s.conn.unmatched.order.head; n != nil; n = n.next {
+	for n := s.conn.unexpected.order.head; n != nil; n = n.next {
 		if n.item.message.tag == m.tag {
 			return n.item.message
 		}
@@ -298,7 +298,8 @@ func (r *run) checkMessagesArrived(s *side, sends []*call, why string, guarantee
 		if c.err != nil || c.flushed || s.peer.closed {
 			continue
 		}
-		if m := s.peer.find(c); c.other != nil && c.other.op != nil && !c.other.op.Done() || c.other == nil && (m == nil || m.announced) {
+		m := s.peer.find(c)
+		if c.other != nil && c.other.op != nil && !c.other.op.Done() || c.other == nil && (m == nil || m.announced) {
 			r.fail(guarantee, "%s, and %v has not arrived", why, c)
 		}
 		c.flushed = true

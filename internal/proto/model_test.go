@@ -39,7 +39,7 @@ type run struct {
 	calm      bool  // the network often comes to rest, before other traffic can make up for a lost wake-up
 	chains    bool  // calls follow on those that succeed
 	impatient bool  // receives are often cancelled while their bytes are on the way
-	anyPeer   bool  // some receives name no peer, which rules out the shortcuts
+	anyPeer   bool  // some receives name no peer, which rules out the fast paths
 	weights   []int // of the actions, each with those before it
 	tally     *tally
 	tracing   bool
@@ -96,7 +96,7 @@ const rare = 5
 // families is the actions, by the kind of traffic. The first is the driver's, which no run is without.
 var families = [][]action{
 	{{(*run).poll, 900}, {(*run).wait, 120}},
-	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}, {(*run).inquire, 6}},
+	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}, {(*run).requestStatus, 6}},
 	{{(*run).send, 160}, {(*run).recv, 150}, {(*run).probe, 20}},
 	{
 		{(*run).attach, 12}, {(*run).detach, 4}, {(*run).put, 70}, {(*run).get, 40}, {(*run).add, 25}, {(*run).atomic, 15},
@@ -104,7 +104,8 @@ var families = [][]action{
 	},
 	{{(*run).active, 70}, {(*run).handle, 70}, {(*run).reply, 30}, {(*run).toggleHandler, 4}},
 	{{(*run).write, 40}, {(*run).read, 40}, {(*run).closeWrite, 1}},
-	{{(*run).closeSide, 5}, {(*run).abort, 2}, {(*run).dial, 4}, {(*run).closeHost, 1}, {(*run).kill, 2}, {(*run).stop, 3}, {(*run).garble, 5}},
+	{{(*run).closeSide, 5}, {(*run).abort, 2}, {(*run).dial, 4}, {(*run).closeHost, 1},
+		{(*run).kill, 2}, {(*run).stop, 3}, {(*run).garble, 5}},
 }
 
 var actions = slices.Concat(families...)
@@ -211,15 +212,18 @@ func (r *run) play() (failure string) {
 
 // expected is what a thousand runs must show, or else the simulation has stopped reaching it.
 var expected = map[string]string{
-	"link":      "plain, socket, in memory, with cards, reordering, to itself, beside another, delivered out of turn",
-	"node":      "starts, restarts, stops, goes on, closes, dies",
-	"side":      "inquires, closes, aborts, sends garbage, is accused, ends with all handed over, ends undelivered, closes its stream, detaches",
-	"region":    "opens, closes, is refused after a restart",
-	"handler":   "is set, is removed, skips a payload, fetches again",
-	"give back": "to the sender, before any byte, with bytes kept, with a round unconfirmed, again, to a receive that had matched",
-	"waits":     "for message credit, for byte credit, for a handler, for lane credit, for a reader, for a stopped peer, for an answer's turn",
-	"shortcut":  "send, post, receive, hasten, put, active, next, write, read",
-	"card":      "moved a message, made an access",
+	"link": "plain, socket, in memory, with movers, reordering, to itself, beside another, delivered out of turn",
+	"node": "starts, restarts, stops, goes on, closes, dies",
+	"side": "asks for status, closes, aborts, sends garbage, is accused, ends with all handed over, " +
+		"ends undelivered, closes its stream, detaches",
+	"region":  "opens, closes, is refused after a restart",
+	"handler": "is set, is removed, skips a payload, fetches again",
+	"give back": "to the sender, before any byte, with bytes kept, " +
+		"with a round unconfirmed, again, to a receive that had matched",
+	"waits": "for message credit, for byte credit, for a handler, for channel credit, " +
+		"for a reader, for a stopped peer, for an answer's turn",
+	"fast path": "send, post, receive, complete, put, active, next, write, read",
+	"mover":     "moved a message, made an access",
 	"receive":   "from any peer, from a lost peer",
 
 	"send":        "begins, succeeds, cancelled, peer lost, peer closed, closed",
@@ -263,7 +267,8 @@ func (t *tally) missing() (events []string) {
 func (t *tally) String() string {
 	var b strings.Builder
 	last := ""
-	for _, e := range slices.SortedFunc(maps.Keys(t.events), func(a, b event) int { return cmp.Compare(a.what+"\n"+a.how, b.what+"\n"+b.how) }) {
+	byText := func(a, b event) int { return cmp.Compare(a.what+"\n"+a.how, b.what+"\n"+b.how) }
+	for _, e := range slices.SortedFunc(maps.Keys(t.events), byText) {
 		if e.what != last {
 			last = e.what
 			b.WriteString("\n" + e.what + ":")

@@ -11,39 +11,41 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file is the one-sided operations that the two Cards carry out, with no work for the
-// owner's node. Such an operation completes only when it has taken effect, so a signal, a
-// fence and a flush need only wait for it.
+// This file has the one-sided operations that the two sides' RDMA devices carry out, with no work for the
+// owner's node. Such an operation completes only when it has taken effect, so a signal, a fence and a
+// flush need only wait for it.
 //
-// A put that fits in one frame goes as one. It then completes at once, and lands exactly
-// once even if a device fails, as a flag must.
+// A put that fits in one frame goes as one. It then completes at once, and lands exactly once even if a
+// device fails, as a flag must.
 
 const (
-	// maxWindow bounds the payload of Attached.
-	maxWindow = 1 << 10
+	// maxAttachedPayload bounds the payload of Attached.
+	maxAttachedPayload = 1 << 10
 
-	// A batch goes in frames if one would hold this many of its blocks, each of which would
-	// be a request of its own for the Card.
+	// A batch goes in frames if one frame would hold this many of its blocks, since the mover would need a
+	// work request for each block.
 	packedBlocks = 32
 
-	// maxTries bounds those of an operation that only the Card may do. Others' errors can undo it.
+	// maxTries bounds the attempts at an operation that only the mover may do. An attempt can fail through
+	// the error of another operation.
 	maxTries = 16
 
-	// aloneBit is beside the rights in the payload of Attached.
-	aloneBit = 0x80
+	// deviceOnlyBit shares a byte with the rights in the payload of Attached.
+	deviceOnlyBit = 0x80
 )
 
-// expose returns that payload.
+// expose registers g's region for the peer's RDMA mover, and returns the payload of Attached. That is a
+// byte of rights and the keys, or a zero byte and the reason why there are none.
 func (c *Conn) expose(g *grant) []byte {
 	r, w, err := g.region, transport.RemoteAccess{}, errStageAll
 	switch {
 	case r.Extent == nil:
 		err = errors.New("it is empty")
-	case !r.Known.OnDevice() || !c.engine.StageAll:
-		w, err = c.card.Expose(r.Extent, r.Rights)
+	case !r.CUDA.OnDevice() || !c.engine.StageAll:
+		w, err = c.mover.Expose(r.Extent, r.Rights)
 	}
 	if w.Rights == 0 {
-		return fmt.Appendf([]byte{0}, "%.*s", maxWindow/4-1, err)
+		return fmt.Appendf([]byte{0}, "%.*s", maxAttachedPayload/4-1, err)
 	}
 	g.writes = w.Rights&^wire.CanRead != 0
 	if g.writes {
@@ -51,13 +53,13 @@ func (c *Conn) expose(g *grant) []byte {
 	}
 	payload := append([]byte{byte(w.Rights)}, w.Keys...)
 	if w.DeviceOnlyAtomics {
-		payload[0] |= aloneBit
+		payload[0] |= deviceOnlyBit
 	}
 	return payload
 }
 
-// takeWindow is the other end of expose.
-func (r *Remote) takeWindow(payload []byte) {
+// parseRemoteAccess reads the payload that expose has made.
+func (r *Remote) parseRemoteAccess(payload []byte) {
 	if len(payload) == 0 {
 		return
 	}
@@ -65,17 +67,18 @@ func (r *Remote) takeWindow(payload []byte) {
 	if r.Native == 0 {
 		r.NotNative = errors.New("at the region's owner, " + wire.Printable(string(payload[1:])))
 	} else {
-		r.NotNative, r.keys, r.alone = nil, slices.Clone(payload[1:]), payload[0]&aloneBit != 0
+		r.NotNative, r.keys, r.deviceOnlyAtomics = nil, slices.Clone(payload[1:]), payload[0]&deviceOnlyBit != 0
 	}
 }
 
-// nativeVerb returns the job that op would be, or 0 if it is to go in frames.
-func (c *Conn) nativeVerb(op *Op) transport.Opcode {
+// nativeOpcode returns the RDMA operation that would carry op out, or 0 if op is to go in frames.
+func (c *Conn) nativeOpcode(op *Op) transport.Opcode {
 	a := &op.access
-	r, verb, need := a.Remote, transport.OpRead, wire.CanRead
+	r, opcode, need := a.Remote, transport.OpRead, wire.CanRead
 	switch {
 	case op.Kind == Atomic || op.Kind == FetchAtomic:
-		if a.Atomic.Size == 8 && (a.Atomic.Op == mem.Add || a.Atomic.Op == mem.CompareSwap) && a.Word.Native&wire.CanAtomic != 0 {
+		deviceHasIt := a.Atomic.Size == 8 && (a.Atomic.Op == mem.Add || a.Atomic.Op == mem.CompareSwap)
+		if deviceHasIt && a.Word.Native&wire.CanAtomic != 0 {
 			return transport.OpAtomic
 		}
 		return 0
@@ -84,88 +87,89 @@ func (c *Conn) nativeVerb(op *Op) transport.Opcode {
 	case a.spans() > 1 && op.want/a.spans() < c.putLimit()/packedBlocks:
 		return 0
 	case op.Kind == Put && op.buf.IsLeased():
-		c.notByCard(op, errParked)
+		c.noteRDMAFallback(op, errParked)
 		return 0
 	case op.Kind == Put:
-		verb, need = transport.OpWrite, wire.CanWrite
+		opcode, need = transport.OpWrite, wire.CanWrite
 	}
 	if r.Native&need == 0 {
-		c.notByCard(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
+		c.noteRDMAFallback(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
 		return 0
 	}
-	return verb
+	return opcode
 }
 
-// postNative gives the Card the first of accesses, and reports whether the step may go on.
+// postNative gives the RDMA mover the first of accesses, and reports whether the step may go on.
 func (c *Conn) postNative(op *Op) bool {
 	a := &op.access
-	if c.flushAnswered < c.fenceSerial {
-		c.flushAsked, c.waits = max(c.flushAsked, c.fenceSerial), true
+	if c.flushAcked < c.fenceSerial {
+		c.flushWanted, c.stepBlocked = max(c.flushWanted, c.fenceSerial), true
 		return false
 	}
 	if c.unusable(op) {
 		return false
 	}
-	ready, err := c.cardReady(a.verb)
+	ready, err := c.moverReady(a.opcode)
 	if !ready && err == nil {
-		c.waits = true
+		c.stepBlocked = true
 		return false
 	}
-	t := c.taskOf(op, a.verb)
-	if t.place.item == nil { // or else this is another try
+	t := c.taskOf(op, a.opcode)
+	if t.place.item == nil { // Otherwise this is a later attempt.
 		t.place.item = op
-		c.natives.push(&t.place)
+		c.nativeOps.push(&t.place)
 	}
 	if err == nil {
-		c.job = a.job(op.buf)
-		_, err = c.startJob(t)
+		c.rdmaOp = a.rdmaOp(op.buf)
+		_, err = c.startRDMA(t)
 	}
 	switch {
 	case err == nil:
 		op.leave()
-		op.state = carried
-	case a.cardOnly():
-		c.retire(op, fmt.Errorf("%w: the region's owner has set DeviceAtomics, and its device cannot be reached: %w", ErrInterrupted, err))
+		op.state = offloaded
+	case a.deviceOnly():
+		c.retire(op, fmt.Errorf("%w: the region's owner has set DeviceAtomics, and its device cannot be reached: %w",
+			ErrInterrupted, err))
 	default:
-		c.serveAfterAll(op, err)
+		c.fallBackToServed(op, err)
 	}
 	return c.control.len() == 0
 }
 
-func (a *Access) cardOnly() bool { return a.verb == transport.OpAtomic && a.Word.alone }
+func (a *Access) deviceOnly() bool { return a.opcode == transport.OpAtomic && a.Word.deviceOnlyAtomics }
 
-func (a *Access) job(local mem.Buffer) transport.RDMAOp {
-	if a.verb == transport.OpAtomic {
-		return transport.RDMAOp{Opcode: a.verb, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
+func (a *Access) rdmaOp(local mem.Buffer) transport.RDMAOp {
+	if a.opcode == transport.OpAtomic {
+		return transport.RDMAOp{Opcode: a.opcode, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
 	}
-	j := transport.RDMAOp{Opcode: a.verb, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
+	j := transport.RDMAOp{Opcode: a.opcode, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
 	if a.Batch != nil {
 		j.Spans = a.Batch.spans
 	}
 	return j
 }
 
-func (c *Conn) serveAfterAll(op *Op, why error) {
-	c.notByCard(op, why)
+func (c *Conn) fallBackToServed(op *Op, why error) {
+	c.noteRDMAFallback(op, why)
 	c.Counts.Served++
-	op.access.verb = 0
+	op.access.opcode = 0
 }
 
-func (c *Conn) endNative(t *task, r transport.Completion) {
+func (c *Conn) endNative(t *rdmaTask, r transport.Completion) {
 	op := t.op
-	if r.Err != nil && t.verb != transport.OpRead {
+	if r.Err != nil && t.opcode != transport.OpRead {
 		c.withdraw()
 	}
 	if op == nil {
 		c.freeTask(t)
-		c.orphans--
-		c.nudge()
+		c.cancelledAtomics--
+		c.queueWakeUp()
 		c.passFlushes()
 		c.passFences()
 		return
 	}
 	a := &op.access
-	if t.verb != transport.OpRead {
+	if t.opcode != transport.OpRead {
 		c.wrote(cmp.Or(a.Remote, a.Word))
 	}
 	t.tries++
@@ -173,11 +177,11 @@ func (c *Conn) endNative(t *task, r transport.Completion) {
 	case errors.Is(r.Err, transport.ErrUnknown) || r.Err != nil && t.tries == maxTries:
 		c.retire(op, fmt.Errorf("%w: %w", ErrInterrupted, r.Err))
 	case r.Err != nil:
-		if !a.cardOnly() {
-			c.serveAfterAll(op, r.Err)
+		if !a.deviceOnly() {
+			c.fallBackToServed(op, r.Err)
 		}
 		op.join(&c.accesses, queued)
-	case t.verb == transport.OpWrite && c.unusable(op):
+	case t.opcode == transport.OpWrite && c.unusable(op):
 	default:
 		c.nativeSucceeded(op, r.Old)
 	}
@@ -185,7 +189,7 @@ func (c *Conn) endNative(t *task, r transport.Completion) {
 
 func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 	a := &op.access
-	c.Counts.Card.Native++
+	c.Counts.RDMA.Native++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}
@@ -201,59 +205,59 @@ func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 		*a.Result = old
 	}
 	if op.Kind == Put && a.Word != nil {
-		op.moved, a.verb = op.want, 0
-		op.join(&c.accesses, queued) // for its signal
+		op.moved, a.opcode = op.want, 0
+		op.join(&c.accesses, queued) // Its signal has yet to go.
 	} else {
 		c.retire(op, nil)
 	}
 }
 
-// The owner's node does not see a Card's writes, so before it sleeps on a region it sends
-// Watched. The peer answers with one Nudge, once it has written since its last.
+// The owner's node does not see a device's writes, so before it sleeps on a region it sends WantWakeUp.
+// The peer replies with one WakeUp, as soon as it has written since its last WakeUp.
 
 func (c *Conn) wrote(r *Remote) {
 	r.written = true
-	c.nudgeIfWatched(r)
+	c.wakeIfWanted(r)
 }
 
-func (c *Conn) nudgeIfWatched(r *Remote) {
-	if r.written && r.watched {
-		r.written, r.watched = false, false
-		c.reply(wire.Header{Kind: wire.WakeUp, A: r.handle})
+func (c *Conn) wakeIfWanted(r *Remote) {
+	if r.written && r.wantsWakeUp {
+		r.written, r.wantsWakeUp = false, false
+		c.queueControl(wire.Header{Kind: wire.WakeUp, A: r.handle})
 	}
 }
 
-func (c *Conn) onWatched(h wire.Header) bool {
+func (c *Conn) onWantWakeUp(h wire.Header) bool {
 	if r := c.remotes[h.A]; r != nil {
-		r.watched = true
-		c.nudgeIfWatched(r)
+		r.wantsWakeUp = true
+		c.wakeIfWanted(r)
 	}
 	return true
 }
 
-// watchState is how far a grant's Watched frame has got.
-type watchState uint8
+// wakeUpState is how far a grant's WantWakeUp frame has got.
+type wakeUpState uint8
 
 const (
-	unwatched watchState = iota
-	watchQueued
-	watchSent
+	wakeUpNotWanted wakeUpState = iota
+	wantWakeUpQueued
+	wantWakeUpSent
 )
 
-func (r *Region) tellWatched() {
+func (r *Region) requestWakeUps() {
 	for n := r.grants.head; n != nil && r.writers > 0; n = n.next {
-		if g := n.item; g.writes && g.watch == unwatched {
-			g.watch = watchQueued
-			g.conn.reply(wire.Header{Kind: wire.WantWakeUp, A: g.handle})
+		if g := n.item; g.writes && g.wakeUp == wakeUpNotWanted {
+			g.wakeUp = wantWakeUpQueued
+			g.conn.queueControl(wire.Header{Kind: wire.WantWakeUp, A: g.handle})
 			g.conn.announceChange()
 		}
 	}
 }
 
-func (c *Conn) onNudge(h wire.Header) bool {
-	if g := c.grants[h.A]; g != nil && g.watch == watchSent {
-		g.watch = unwatched
+func (c *Conn) onWakeUp(h wire.Header) bool {
+	if g := c.grants[h.A]; g != nil && g.wakeUp == wantWakeUpSent {
+		g.wakeUp = wakeUpNotWanted
 	}
-	c.engine.lookAgain()
-	return c.engine.goOn()
+	c.engine.rearmWatches()
+	return c.engine.keepPolling()
 }

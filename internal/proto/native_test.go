@@ -20,7 +20,7 @@ type cardSide struct {
 	*testing.T
 	engine Engine
 	conn   *Conn
-	card   *fakeCard
+	mover  *fakeMover
 	region Region
 }
 
@@ -34,10 +34,11 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 		s.region = Region{Data: make([]byte, 4096), Rights: wire.AllRights}
 		s.region.Extent = mrcache.Declare(mem.Bytes(s.region.Data))
 		s.ok(s.engine.Open(&s.region))
-		s.card = &fakeCard{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone, onStart: func(transport.Opcode) {}}
-		s.conn = s.engine.Attach(cardLink{link, s.card}, s.engine.Window())
+		s.mover = &fakeMover{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone}
+		s.mover.onStart = func(transport.Opcode) {}
+		s.conn = s.engine.Attach(moverLink{link, s.mover}, s.engine.Window())
 	}
-	a.card.peer, b.card.peer = b.card, a.card
+	a.mover.peer, b.mover.peer = b.mover, a.mover
 	r, err := a.conn.Attach(new(Op), b.region.Key)
 	a.ok(err)
 	settle(a, b)
@@ -60,7 +61,7 @@ func (s *cardSide) access(kind Kind, a Access, p []byte) *Op {
 func settle(sides ...*cardSide) {
 	for range 500 {
 		for _, s := range sides {
-			s.card.tick()
+			s.mover.tick()
 			s.conn.Progress()
 		}
 	}
@@ -73,11 +74,11 @@ func TestReceiveOutlivesALaneThatClosesBeforeItsNews(t *testing.T) {
 	var recv Op
 	a.ok(a.conn.Send(new(Op), Send, 1, mem.Bytes(make([]byte, 1000))))
 	settle(a, b)
-	for range 3 { // so that the news has to wait
+	for range 3 { // The control frame then has to wait.
 		b.ok(b.conn.Send(new(Op), Send, 9, mem.Bytes([]byte{1})))
 	}
 	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(make([]byte, 1000))))
-	b.card.close(messageLane, false, errFake)
+	b.mover.close(messageQP, false, errFake)
 	settle(b, a)
 	if !recv.Done() || recv.Err != nil {
 		t.Fatalf("the receive waits, or has the error %v", recv.Err)
@@ -88,7 +89,7 @@ func TestCardDoesNotPassACancelledFetchAheadOfAFence(t *testing.T) {
 	a, b, r := cardPair(t, 64, false)
 	r.Native &^= wire.CanAtomic
 	zeros := make([]byte, 1000)
-	a.access(Put, Access{Remote: r}, zeros) // which opens the lane
+	a.access(Put, Access{Remote: r}, zeros) // which opens the channel
 	settle(a, b)
 	a.engine.Cancel(a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil), context.Canceled)
 	a.ok(a.conn.Fence(new(Op)))
@@ -112,11 +113,11 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 	put := a.access(Put, Access{Remote: r, Batch: batch}, nil)
 	for i := 0; !put.Done() && i < 2000; i++ {
 		b.conn.Progress()
-		if put.state == streaming {
-			a.card.tick()
+		if put.state == sendingData {
+			a.mover.tick()
 		}
 		a.conn.Progress()
-		a.conn.reclaim() // rails lend nothing
+		a.conn.reclaim() // RDMA links make no zero-copy sends of frames.
 	}
 	a.ok(a.conn.Fence(new(Op)))
 	a.access(Get, Access{Remote: r}, got)
@@ -129,12 +130,12 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 
 func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 	a, b, r := cardPair(t, 64, true)
-	a.card.flaky = true
+	a.mover.flaky = true
 	var added, refused byte
 	for range 200 {
 		op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
 		if added%2 == 1 {
-			a.card.close(atomicLane, false, errFake) // as when another operation's region has closed
+			a.mover.close(atomicQP, false, errFake) // as when another operation's region has closed
 		}
 		settle(a, b)
 		switch {
@@ -145,14 +146,14 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 		}
 		added = b.region.Data[0]
 	}
-	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.natives.empty() {
+	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.nativeOps.empty() {
 		t.Fatalf("%d were done and %d refused, with the counts %+v", added, refused, a.conn.Counts)
 	}
 }
 
 func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
 	a, b, r := cardPair(t, 64, true)
-	b.card.region = new(Region) // as if it had closed, but no Revoke comes
+	b.mover.region = new(Region) // as if it had closed, but no Revoke comes
 	op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
 	settle(a, b)
 	if !errors.Is(op.Err, ErrInterrupted) || !errors.Is(op.Err, errFake) {
@@ -163,16 +164,16 @@ func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
 func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
 	a, b, r := cardPair(t, 64, true)
 	add := func() *Op { return a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil) }
-	add() // which opens the lane
+	add() // which opens the channel
 	settle(a, b)
 	a.engine.Cancel(add(), context.Canceled)
 	var flush Op
 	a.ok(a.conn.Flush(&flush, nil))
 	a.conn.Close()
-	if a.conn.orphans != 1 {
-		t.Fatal("the card is not at work on the addition")
+	if a.conn.cancelledAtomics != 1 {
+		t.Fatal("the mover is not at work on the addition")
 	}
-	for range 100 { // the card does nothing meanwhile
+	for range 100 { // the RDMA mover does nothing meanwhile
 		a.conn.Progress()
 		b.conn.Progress()
 	}

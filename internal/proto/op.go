@@ -25,45 +25,45 @@ const (
 	FetchAtomic
 	Watch
 	Active
-	Call // the wait for a reply
+	Call // A Call is the wait for a reply.
 	Reply
-	Fetch  // of an active message's payload
-	Listen // for an Inbox's next message
+	Fetch  // A Fetch receives an active message's payload.
+	Listen // A Listen waits for an Inbox's next message.
 	StreamRead
 	StreamWrite
 
 	// These are the engine's own.
-	serve   // a peer's Read
-	landing // a peer's Write
-	standIn // for a receive that was cancelled; see giveback.go
+	serve   // A serve sends the bytes that a peer's Read frame asked for.
+	landing // A landing receives the bytes of a peer's Write frame.
+	standIn // A stand-in goes on for a receive that was cancelled; see giveback.go.
 
-	closure // Conn.End
+	closure // A closure is the Op of Conn.End.
 )
 
 // state says where an Op is kept, which is what Cancel needs to know.
 type state uint8
 
 const (
-	idle        state = iota
-	done              // every later state is pending
-	posted            // a receive in postings
-	probing           // a probe in postings
-	receiving         // in Conn.incoming
-	claiming          // a receive that waits for its message's stand-in
-	parked            // a stand-in in Conn.incoming, waiting for a receive
-	returning         // a stand-in in Conn.incoming, waiting for Returned
-	queued            // in its queue, nothing on the wire
-	offered           // in Conn.outgoing, waiting for Accept
-	streaming         // in its queue, with Data to post
-	lending           // all posted, and the link still reads its buffer
-	unconfirmed       // all posted, and waiting for Received
-	asking            // waiting for the peer's answer
-	carried           // by the Card, and in no queue
-	waiting           // in its queue, and nothing is to be undone
-	watching          // in Region.watches
-	calling           // in Conn.calls
-	copying           // it has its whole message, and the GPU does not yet
-	following         // in other Ops' followers
+	idle            state = iota
+	done                  // Every later state is pending.
+	posted                // A receive is in a postedQueue.
+	probing               // A probe is in a postedQueue.
+	receiving             // It is in Conn.incoming, and waits for bytes.
+	claiming              // A receive waits for its message's stand-in.
+	parked                // A stand-in is in Conn.incoming, and waits for a receive.
+	awaitingRestart       // A stand-in is in Conn.incoming, and waits for RestartAck.
+	queued                // It is in its queue, and has posted nothing.
+	awaitingCTS           // A send is in Conn.outgoing, and waits for a CTS.
+	sendingData           // It is in its queue, and has Data frames to post.
+	zeroCopyPending       // All is posted, but the link still reads the buffer in place.
+	awaitingAck           // All is posted, and it waits for ReceiveAck.
+	awaitingReply         // An attach, a get or a fetching atomic waits for the peer's reply.
+	offloaded             // The RDMA mover has it, and it is in no queue.
+	waiting               // It is in its queue, and a cancel has nothing to undo.
+	watching              // It is in Region.watches.
+	calling               // It is in Conn.calls.
+	copying               // A receive has its whole message, which has yet to reach the GPU.
+	following             // It is among the followers of other Ops.
 )
 
 // Op is one operation. Its memory is the caller's, and it may be used again
@@ -72,8 +72,8 @@ type Op struct {
 	Kind  Kind
 	state state
 
-	// The result. Described is set for a send, and for a receive or probe that
-	// has matched; then Tag, Len and Conn are the message's.
+	// These fields are the result. Described is set for a send, and for a receive or probe that has
+	// matched; then Tag, Len and Conn are the message's.
 	Described bool
 	Tag       uint64
 	Len       int
@@ -83,49 +83,49 @@ type Op struct {
 	// Value is the word that ended a Watch or a FetchAtomic.
 	Value uint64
 
-	// Wake, if set, is called when a follower completes.
+	// Wake, if set, is called when this Op completes as a follower.
 	Wake func()
 
 	settled   mem.Flag
-	since     time.Duration // when it began
+	since     time.Duration // The operation began at this time.
 	buf       mem.Buffer
 	ignore    uint64
-	id        uint64 // a receive's turn, then a transfer's id; a flush's serial
+	id        uint64 // This is a posted receive's turn, a transfer's id, or a flush's serial.
 	place     node[Op]
 	followers []*Op
 
 	// bucket is a second place: among posted receives with the same tag and
 	// mask, in Conn.unfinished, or among the watches of a Conn or an Engine.
-	bucket node[Op]
-	filed  bool
+	bucket  node[Op]
+	indexed bool
 
-	cursor mem.Cursor
-	moved  int // bytes posted or received
-	want   int // bytes that the receiver takes
-	loans  int // frames that the link still reads from buf
+	cursor         mem.Cursor
+	moved          int // This many bytes have been posted or received.
+	want           int // The receiver takes this many bytes.
+	zeroCopyFrames int // The link still reads this many frames from buf.
 
-	rendezvous bool // an outgoing send was announced, not sent whole
-	transfer   bool // it counts in Engine.Transfers
-	anyPeer    bool // a receive named no connection
-	receipt    bool // a send completes only on Received
-	restarting bool // a send's Returned frame waits in Conn.control
+	rendezvous       bool // A send has posted an RTS, and not its bytes.
+	transfer         bool // It counts in Engine.Transfers.
+	anyPeer          bool // A receive named no connection.
+	wantsAck         bool // A send completes only on ReceiveAck.
+	restartAckQueued bool // A send's RestartAck waits in Conn.control.
 
-	turn    uint64   // a receive's place among the node's, once it has matched
-	message *message // that a receive or a stand-in waits for the bytes of
+	turn    uint64   // This is a receive's place among the node's, once it has matched.
+	message *message // A receive or a stand-in waits for the bytes of this message.
 
-	queue  *list[Op] // where place is, unless that is among postings
-	ticket uint64    // its turn in Conn.unfinished, or 0
-	behind horizon   // of a flush
+	queue     *list[Op] // This list holds place, unless a postedQueue does.
+	ticket    uint64    // This is its turn in Conn.unfinished, or 0.
+	watermark watermark // A flush waits for all that is below this.
 
 	access    Access
-	region    *Region // of a Watch
+	region    *Region // A Watch waits for condition in this region.
 	condition Condition
-	header    []byte // of an active message
-	lane      *lane
-	call      uint64 // its number; for a serve, the region's handle
+	header    []byte // An active message has a header, a channel and perhaps a call.
+	channel   *channel
+	call      uint64 // This is the call's number. For a serve, it is the region's handle.
 
 	gpu  opGPU
-	task *task // nil unless a Card has had it
+	task *rdmaTask // It is nil unless the operation uses the RDMA mover.
 }
 
 func (op *Op) join(q *list[Op], s state) {
@@ -143,8 +143,8 @@ func (op *Op) leave() {
 // Done reports whether the operation has completed.
 func (op *Op) Done() bool { return op.state == done }
 
-// Settled reports whether the operation has succeeded with a message. It alone
-// needs no lock, and then nor does reading the result.
+// Settled reports whether the operation has succeeded with a message. It is the only method that needs no
+// lock, and once it returns true, the result may be read without one.
 func (op *Op) Settled() bool { return op.settled.Load() != 0 }
 
 // Pending reports whether the operation has begun and not completed.

@@ -37,7 +37,7 @@ func newPublisher(t *testing.T, seed uint64) *publisher {
 		MaxEager: 200, MaxData: 300,
 	})
 	p.from, p.to = p.near.Attach(a, wire.Credits{}), p.far.Attach(b, wire.Credits{})
-	p.to.sink = peephole{p.to.sink, p.look}
+	p.to.sink = checkingSink{p.to.sink, p.look}
 	p.region = Region{Data: make([]byte, rounds*roundSize), Rights: wire.AllRights}
 	p.ok(p.far.Open(&p.region))
 	var op Op

@@ -6,10 +6,10 @@ import "github.com/weftcomm/weft/internal/wire"
 // send, a one-sided access, an active message or a write to the stream. One
 // that cannot be done at once takes a ticket, which is what a flush waits on.
 
-// enqueue leaves op to fill.
+// enqueue puts op in q, from which fill posts it. It fails op if the connection takes no more sends.
 func (c *Conn) enqueue(op *Op, q *list[Op]) {
 	if c.sendErr != nil {
-		if !op.Kind.asks() && !c.closing {
+		if !op.Kind.needsReply() && !c.closing {
 			c.closeErr = c.sendErr
 		}
 		c.retire(op, c.sendErr)
@@ -22,6 +22,7 @@ func (c *Conn) enqueue(op *Op, q *list[Op]) {
 	}
 }
 
+// admit gives op a ticket, so that later flushes wait for it.
 func (c *Conn) admit(op *Op) {
 	if op.ticket == 0 {
 		c.tickets++
@@ -41,38 +42,38 @@ func (c *Conn) discharge(op *Op) {
 
 // posted notes that op has nothing more to post.
 func (c *Conn) posted(op *Op) {
-	if op.loans == 0 {
+	if op.zeroCopyFrames == 0 {
 		c.sentAll(op)
 		return
 	}
 	op.leave()
-	op.state = lending
+	op.state = zeroCopyPending
 }
 
-// sentAll completes an op whose last bytes have left, unless it is to wait for a receipt.
+// sentAll completes an op whose last bytes have left, unless it is to wait for ReceiveAck.
 func (c *Conn) sentAll(op *Op) {
-	if !op.receipt {
+	if !op.wantsAck {
 		c.retire(op, nil)
 		return
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveCard(op)
+		c.leaveMover(op)
 	}
-	op.state = unconfirmed
+	op.state = awaitingAck
 }
 
-// retire completes an outgoing op that has no loans, wherever it is.
+// retire completes an outgoing op, wherever it is. The link must no longer be reading its buffer.
 func (c *Conn) retire(op *Op, err error) {
 	if err != nil && op.mayHaveTakenEffect(err) {
 		err = InDoubt(err)
 	}
 	if op.queue == &c.throttled {
-		c.backlog = true // the credit may cover the next
+		c.backlog = true // The credit may cover the next send.
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveCard(op)
+		c.leaveMover(op)
 	}
 	switch op.Kind {
 	case serve:
@@ -85,7 +86,7 @@ func (c *Conn) retire(op *Op, err error) {
 				c.synchronous--
 			}
 		}
-		op.header, op.receipt, op.restarting = nil, false, false
+		op.header, op.wantsAck, op.restartAckQueued = nil, false, false
 	case StreamWrite:
 		op.Len = op.moved
 	default:
@@ -102,7 +103,7 @@ func (c *Conn) retire(op *Op, err error) {
 // stop fails an outgoing op, and reports whether it did: one that only waited
 // for the link to let go of its buffer succeeds.
 func (c *Conn) stop(op *Op, err error) bool {
-	if op.loans > 0 {
+	if op.zeroCopyFrames > 0 {
 		c.reclaim()
 		if op.Done() {
 			return false
@@ -114,21 +115,22 @@ func (c *Conn) stop(op *Op, err error) bool {
 
 // giveUp stops op, and tells the peer if it has heard of op.
 func (c *Conn) giveUp(op *Op, cause error) {
-	var notice wire.Kind
-	if op.gpu.referred != 0 && op.Kind == Put {
+	var frame wire.Kind
+	if op.gpu.ipcBytes != 0 && op.Kind == Put {
 		c.withdraw()
 	}
 	switch {
 	case op.state == queued && (op.Kind == Active || op.Kind == Reply):
-		c.markBusy(op.lane) // the credit may cover the next
-	case op.state == queued || op.state == carried || op.Kind == StreamWrite || op.Kind == Attach:
-	case op.state == asking:
-		notice = wire.Decline
-		c.asked++ // until the peer has answered this
+		c.markBusy(op.channel) // The credit may cover the next message.
+	case op.state == queued || op.state == offloaded || op.Kind == StreamWrite || op.Kind == Attach:
+	case op.state == awaitingReply:
+		frame = wire.Decline
+		c.openReads++ // The Decline gets a reply of its own.
 	case op.Kind != Put || op.moved < op.want:
-		notice = wire.Withdraw
+		frame = wire.Withdraw
 	}
-	if id := op.id; c.stop(op, cause) && notice != 0 {
-		c.reply(wire.Header{Kind: notice, A: id})
+	id := op.id
+	if c.stop(op, cause) && frame != 0 {
+		c.queueControl(wire.Header{Kind: frame, A: id})
 	}
 }

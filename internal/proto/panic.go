@@ -12,8 +12,8 @@ import (
 func (e *Engine) Repair(c *Conn, panicked any) {
 	err := fmt.Errorf("%w: this side aborted the endpoint after a panic while it moved data: %v", net.ErrClosed, panicked)
 	c = cmp.Or(e.Serving, c)
-	op := e.inHand
-	e.Serving, e.inHand, e.Want = nil, nil, nil
+	op := e.inCopy
+	e.Serving, e.inCopy, e.Want = nil, nil, nil
 	if op != nil {
 		e.finish(op, err)
 	}
@@ -24,7 +24,7 @@ func (e *Engine) Repair(c *Conn, panicked any) {
 	}
 }
 
-// dropCompletedReceives finishes the work of a takeLines that was cut short.
+// dropCompletedReceives finishes the work of a receiveSlots that was cut short.
 func (c *Conn) dropCompletedReceives() {
 	order := &c.receives.order
 	if order.empty() || order.first().Pending() {
@@ -36,6 +36,6 @@ func (c *Conn) dropCompletedReceives() {
 	}
 	completed := order.len - pending
 	order.cutBefore(first, completed)
-	c.receives.unfiled = first
+	c.receives.unindexed = first
 	c.engine.pending -= completed
 }

@@ -9,13 +9,12 @@ import (
 
 // This file finds what is pending, by walking the queues that hold it anyway.
 
-// maxListed is how many of the oldest in one queue a list has, since making the list
-// keeps traffic waiting.
+// maxListed is how many operations Waits lists from one queue, oldest first. Traffic waits while the list is made.
 const maxListed = 256
 
 // Wait is something that has begun and is not over.
 type Wait struct {
-	Conn      *Conn // nil if it names no peer
+	Conn      *Conn // It is nil if the operation names no peer.
 	Since     time.Duration
 	What, Why string
 }
@@ -44,15 +43,15 @@ func (e *Engine) date(since *time.Duration) {
 	}
 }
 
-// Depths is weft.Queues.
+// Depths has the fields of weft.Queues, which documents them.
 type Depths struct{ Receives, Sends, Unmatched, UnmatchedBytes, Unread int }
 
-// Depths takes constant time.
+// Depths returns the lengths of the connection's queues, in constant time.
 func (c *Conn) Depths() Depths {
 	return Depths{
 		Receives:       c.receives.order.len + c.matched,
 		Sends:          c.unfinished.len + c.synchronous,
-		Unmatched:      c.unmatched.order.len,
+		Unmatched:      c.unexpected.order.len,
 		UnmatchedBytes: c.stored,
 		Unread:         c.stream.held,
 	}
@@ -61,7 +60,7 @@ func (c *Conn) Depths() Depths {
 // AnyPeerReceives counts the receives that name no connection and have not matched.
 func (e *Engine) AnyPeerReceives() int { return e.anyPeer.order.len }
 
-// lister makes one list.
+// lister builds the result of Waits.
 type lister struct {
 	explainer
 	waits    []Wait
@@ -88,14 +87,15 @@ func (l *lister) addQueues(queues ...*list[Op]) {
 }
 
 // Waits lists what is pending on c, and counts what it leaves out. It draws on the
-// answer to an Inquire if asked is set.
+// answer to a StatusRequest if asked is set.
 func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
-	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished, &c.flushes, &c.fences, &c.questions, &c.stream.reads, &c.watches)
+	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished)
+	l.addQueues(&c.flushes, &c.fences, &c.awaitingFlushAck, &c.stream.reads, &c.watches)
 	l.addSome(slices.Values(c.matchedReceives()), c.matched)
 	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
 	if c.synchronous > 0 {
-		l.addSome(slices.Values(c.outgoing.oldest(maxListed, (*Op).awaitsOnlyAccept)), c.synchronous)
+		l.addSome(slices.Values(c.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.synchronous)
 	}
 	if c.gpu != nil {
 		for _, p := range c.gpu.pipes {
@@ -121,13 +121,13 @@ func (c *Conn) matchedReceives() []*Op {
 	return ops
 }
 
-// awaitsOnlyAccept reports whether op, which is in outgoing, is an eager synchronous send.
-func (op *Op) awaitsOnlyAccept() bool { return !op.rendezvous }
+// isEagerSync reports whether op, which is in outgoing, is an eager synchronous send.
+func (op *Op) isEagerSync() bool { return !op.rendezvous }
 
 // Waits lists what is pending and names no connection, and the handlers that are at work.
 func (e *Engine) Waits() (waits []Wait, unlisted int) {
 	l := lister{explainer: explainer{engine: e}}
-	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.looseWatches)
+	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.anyPeerWatches)
 	for _, in := range slices.Concat(e.inboxes, e.draining) {
 		if in != nil && in.Current.Conn != nil {
 			why := "it has not returned from one of this peer's messages"

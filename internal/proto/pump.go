@@ -11,13 +11,13 @@ const (
 	pumpBytes    = 256 << 10
 )
 
-// post offers the link a frame that it cannot borrow.
+// post offers the link a frame whose payload it must copy, and reports whether the link took it.
 func (c *Conn) post(h wire.Header, payload []byte) bool {
-	return c.note(c.Link.Post(h, payload))
+	return c.notePost(c.Link.Post(h, payload))
 }
 
-// note records the fate of a frame, and reports whether the link took it.
-func (c *Conn) note(r transport.PostResult) bool {
+// notePost records the fate of a frame, and reports whether the link took it.
+func (c *Conn) notePost(r transport.PostResult) bool {
 	if r == transport.NoRoom {
 		c.full = true
 		return false
@@ -30,8 +30,8 @@ func (c *Conn) note(r transport.PostResult) bool {
 	return true
 }
 
-// reply queues a control frame. Credit bounds how many there can be.
-func (c *Conn) reply(h wire.Header) {
+// queueControl queues a control frame. Credit bounds how many there can be.
+func (c *Conn) queueControl(h wire.Header) {
 	if !c.ended {
 		c.control.push(h)
 		c.backlog = true
@@ -41,7 +41,7 @@ func (c *Conn) reply(h wire.Header) {
 // Holding reports whether the link has frames that wait for Progress.
 func (c *Conn) Holding() bool { return c.holding }
 
-// pumpSoon sends what it can now, and has the rest looked after.
+// pumpSoon sends what it can now, and asks the engine's caller to poll for the rest.
 func (c *Conn) pumpSoon() {
 	if c.ended {
 		return
@@ -53,7 +53,7 @@ func (c *Conn) pumpSoon() {
 	}
 }
 
-// pump is fill, and also pushes out what the link holds.
+// pump calls fill, and also pushes out what the link has buffered. It reports whether anything moved.
 func (c *Conn) pump() bool {
 	moved := c.holding && c.push()
 	if c.fill() {
@@ -62,7 +62,7 @@ func (c *Conn) pump() bool {
 			c.push()
 		}
 	}
-	if c.finPosted && (c.finHeard || c.deaf) && !c.holding {
+	if c.finPosted && (c.finReceived || c.orphaned) && !c.holding {
 		c.end()
 		return true
 	}
@@ -71,9 +71,9 @@ func (c *Conn) pump() bool {
 
 func (c *Conn) push() bool {
 	p := c.Link.Push()
-	moved := p.Moved || p.Drained || c.loans.len() > p.ZeroCopyPending
+	moved := p.Moved || p.Drained || c.zeroCopySends.len() > p.ZeroCopyPending
 	c.holding = !p.Drained
-	c.settleLoans(p.ZeroCopyPending)
+	c.completeZeroCopy(p.ZeroCopyPending)
 	return moved
 }
 
@@ -83,11 +83,11 @@ func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
 	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.len() == 0 && c.fillFlushes() && c.fillFin()
-	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finHeard
+	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finReceived
 	return c.posts != before || !over && !c.full
 }
 
-// The parts of fill report whether they have nothing left that they could do.
+// Each of the fill functions reports whether it has posted all that it can for now.
 
 func (c *Conn) fillControl() bool {
 	for ; c.control.len() > 0; c.control.pop() {
@@ -103,11 +103,11 @@ func (c *Conn) fillControl() bool {
 func (c *Conn) controlPayload(h wire.Header) []byte {
 	switch {
 	case h.Kind == wire.RDMAControl:
-		return c.card.TakeControl()
+		return c.mover.TakeControl()
 	case h.Kind == wire.StatusReply:
-		return c.report()
+		return c.statusPayload()
 	case h.Kind == wire.Attached && c.grants[h.A] != nil:
-		return c.grants[h.A].window
+		return c.grants[h.A].attachedPayload
 	}
 	return nil
 }
@@ -117,25 +117,25 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
 		c.answers--
 	case wire.ActiveCredit:
-		c.grantLane(h)
+		c.grantChannel(h)
 	case wire.StreamCredit:
 		c.stream.granted += int(h.A)
 	case wire.WakeUp:
-		c.nudging = c.nudging && h.A != 0
+		c.wakeUpQueued = c.wakeUpQueued && h.A != 0
 	case wire.RDMAControl:
-		c.telling = false
-		c.tell() // a device may have failed during the post
+		c.rdmaControlQueued = false
+		c.queueRDMAControl() // A device may have failed during the post.
 	case wire.RestartAck:
 		if op := c.outgoing.get(h.A); op != nil {
-			op.restarting = false
+			op.restartAckQueued = false
 		}
 	case wire.StatusRequest:
 		c.askedID = c.lastSentID
 	case wire.StatusReply:
-		c.reporting = false
+		c.statusReplyQueued = false
 	case wire.WantWakeUp:
 		if g := c.grants[h.A]; g != nil {
-			g.watch = watchSent
+			g.wakeUp = wantWakeUpSent
 		}
 	default:
 	}
@@ -147,7 +147,7 @@ type step uint8
 
 const (
 	tagStep step = iota
-	laneStep
+	activeStep
 	accessStep
 	streamStep
 	dataStep
@@ -160,18 +160,18 @@ func (c *Conn) fillSteps() bool {
 		var over bool
 		switch c.step {
 		case tagStep:
-			over = c.throttled.empty() && c.queue.empty() || c.fillThrottled() && c.fillQueue()
-		case laneStep:
-			over = c.busyLanes.len() == 0 || c.fillLanes()
+			over = c.throttled.empty() && c.sendQueue.empty() || c.fillThrottled() && c.fillQueue()
+		case activeStep:
+			over = c.busyChannels.len() == 0 || c.fillChannels()
 		case accessStep:
 			over = c.accesses.empty() || c.fillAccesses()
 		case streamStep:
 			over = c.stream.writes.empty() && !c.stream.endDue || c.fillStream()
 		default:
-			over = c.streams.empty() || c.fillData()
+			over = c.bulkQueue.empty() || c.fillData()
 		}
-		if c.waits {
-			over, c.waits = true, false
+		if c.stepBlocked {
+			over, c.stepBlocked = true, false
 		}
 		if over || c.posts != before {
 			c.step = (c.step + 1) % steps
@@ -186,7 +186,7 @@ func (c *Conn) fillSteps() bool {
 func (c *Conn) fillQueue() bool {
 	bytes := 0
 	for range pumpMessages {
-		op := c.queue.first()
+		op := c.sendQueue.first()
 		switch {
 		case op == nil || c.credit.Messages <= 0:
 			return true

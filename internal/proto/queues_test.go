@@ -13,12 +13,13 @@ import (
 
 func drawPattern(t *rapid.T) (tag, ignore uint64) {
 	// There are more masks than maxIndexes.
-	return rapid.Uint64Range(0, 31).Draw(t, "tag"), rapid.Uint64Range(0, 31).Draw(t, "ignore") & rapid.Uint64Range(0, 31).Draw(t, "and")
+	draw := func(label string) uint64 { return rapid.Uint64Range(0, 31).Draw(t, label) }
+	return draw("tag"), draw("ignore") & draw("and")
 }
 
 func TestPostingsAgreeWithAWalk(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		var q postings
+		var q postedQueue
 		var model []*Op
 		turn := uint64(0)
 		remove := func(i int) {
@@ -65,7 +66,7 @@ func TestPostingsAgreeWithAWalk(t *testing.T) {
 
 func TestArrivalsAgreeWithAWalk(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		var q arrivals
+		var q unexpectedQueue
 		var model []*message
 		remove := func(i int) {
 			q.remove(&model[i].inConn)
@@ -112,7 +113,7 @@ func TestArrivalsAgreeWithAWalk(t *testing.T) {
 func BenchmarkMatch(b *testing.B) {
 	for _, depth := range []uint64{1, 100, 100_000} {
 		b.Run(fmt.Sprint("posted/", depth), func(b *testing.B) {
-			var q postings
+			var q postedQueue
 			for tag := range depth {
 				op := &Op{Tag: tag}
 				op.place.item = op
@@ -125,7 +126,7 @@ func BenchmarkMatch(b *testing.B) {
 			}
 		})
 		b.Run(fmt.Sprint("unmatched/", depth), func(b *testing.B) {
-			var q arrivals
+			var q unexpectedQueue
 			for tag := range depth {
 				m := newMessage(0)
 				m.tag = tag

@@ -11,7 +11,7 @@ import (
 // means that it has not begun.
 func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error {
 	if !e.begin(op, Recv, c) {
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	op.Tag, op.ignore, op.buf, op.anyPeer = tag, ignore, buf, c == nil
 	if m := e.oldest(c, tag, ignore); m != nil {
@@ -19,7 +19,7 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 		from.Named = true
 		e.posts++
 		op.turn = e.posts
-		from.forget(m)
+		from.removeUnexpected(m)
 		from.refund(len(m.data))
 		e.Serving = from
 		from.match(op, m)
@@ -36,7 +36,7 @@ func (e *Engine) Recv(op *Op, c *Conn, tag, ignore uint64, buf mem.Buffer) error
 // Probe begins op, which completes when a message that matches is waiting.
 func (e *Engine) Probe(op *Op, c *Conn, tag, ignore uint64) error {
 	if !e.begin(op, Probe, c) {
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	op.Tag, op.ignore = tag, ignore
 	if m := e.oldest(c, tag, ignore); m != nil {
@@ -47,9 +47,9 @@ func (e *Engine) Probe(op *Op, c *Conn, tag, ignore uint64) error {
 	return nil
 }
 
-// oldest returns the first unmatched message that matches.
+// oldest returns the first unexpected message that matches.
 func (e *Engine) oldest(c *Conn, tag, ignore uint64) *message {
-	q := e.arrived(c)
+	q := e.unexpectedFor(c)
 	if q.order.empty() {
 		return nil
 	}
@@ -64,7 +64,7 @@ func (e *Engine) oldest(c *Conn, tag, ignore uint64) *message {
 }
 
 // await queues op, unless no message can come.
-func (e *Engine) await(op *Op, s state, q *postings) {
+func (e *Engine) await(op *Op, s state, q *postedQueue) {
 	err := e.closed
 	if op.Conn != nil {
 		err = op.Conn.recvErr
@@ -105,20 +105,20 @@ func (c *Conn) claim(tag uint64) *Op {
 	return op
 }
 
-// arrival returns a message that has just come, with a copy of its payload.
-func (c *Conn) arrival(tag uint64, size int, payload []byte, id uint64) *message {
-	c.engine.arrivals++
+// newArrival returns a message that has just come, with a copy of its payload.
+func (c *Conn) newArrival(tag uint64, size int, payload []byte, id uint64) *message {
+	c.engine.lastSerial++
 	m := newMessage(len(payload))
-	m.conn, m.tag, m.size, m.id, m.serial, m.announced = c, tag, size, id, c.engine.arrivals, false
+	m.conn, m.tag, m.size, m.id, m.serial, m.announced = c, tag, size, id, c.engine.lastSerial, false
 	mem.Copy(m.data, payload)
 	return m
 }
 
-// keep stores a message that has just come, and that no receive waits for.
-func (c *Conn) keep(m *message) {
+// addUnexpected stores a message that has just come, and that no receive waits for.
+func (c *Conn) addUnexpected(m *message) {
 	c.stored += len(m.data)
-	c.unmatched.add(&m.inConn)
-	c.engine.unmatched.add(&m.inNode)
+	c.unexpected.add(&m.inConn)
+	c.engine.unexpected.add(&m.inNode)
 	c.publish(m)
 }
 
@@ -127,12 +127,12 @@ func (c *Conn) keep(m *message) {
 func (c *Conn) publish(m *message) {
 	e, tag := c.engine, m.tag
 	if m.id != 0 {
-		if c.waiting == nil {
-			c.waiting = map[uint64]*message{}
+		if c.unexpectedByID == nil {
+			c.unexpectedByID = map[uint64]*message{}
 		}
-		c.waiting[m.id] = m
+		c.unexpectedByID[m.id] = m
 	}
-	for _, q := range [...]*postings{&c.probes, &e.anyProbes} {
+	for _, q := range [...]*postedQueue{&c.probes, &e.anyProbes} {
 		for op := q.find(tag); op != nil; op = q.find(tag) {
 			q.remove(op)
 			e.answer(op, m)
@@ -140,15 +140,15 @@ func (c *Conn) publish(m *message) {
 	}
 }
 
-// forget takes a message out of the queues.
-func (c *Conn) forget(m *message) {
+// removeUnexpected takes a message out of the connection's queue and the node's.
+func (c *Conn) removeUnexpected(m *message) {
 	c.stored -= len(m.data)
-	c.unmatched.remove(&m.inConn)
+	c.unexpected.remove(&m.inConn)
 	if !m.hidden {
-		c.engine.unmatched.remove(&m.inNode)
+		c.engine.unexpected.remove(&m.inNode)
 	}
 	if m.id != 0 {
-		delete(c.waiting, m.id)
+		delete(c.unexpectedByID, m.id)
 	}
 }
 
@@ -158,24 +158,24 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	c.store(op, payload)
 	c.refund(len(payload))
 	if id != 0 {
-		c.reply(wire.Header{Kind: wire.CTS, A: id})
+		c.queueControl(wire.Header{Kind: wire.CTS, A: id})
 	}
 	if c.matched > 0 {
-		c.notePassed(op, c.engine.arrivals+1)
+		c.notePassed(op, c.engine.lastSerial+1)
 	}
 	c.finishRecv(op)
 }
 
 // store copies as much of a whole message as op's buffer holds.
 func (c *Conn) store(op *Op, payload []byte) {
-	c.engine.inHand = op
+	c.engine.inCopy = op
 	if op.buf.IsFlat() && len(payload) <= op.buf.Len() {
 		mem.Copy(op.buf.Flat(), payload)
 	} else {
 		op.cursor = mem.Cursor{}
 		c.land(op, 0, payload)
 	}
-	c.engine.inHand = nil
+	c.engine.inCopy = nil
 }
 
 func (c *Conn) finishRecv(op *Op) {

@@ -16,20 +16,20 @@ const maxRegions = 1 << 20
 // Region is memory of this node's that peers may reach with its key. The
 // caller sets the exported fields before Open.
 type Region struct {
-	Data   []byte     // nil if it is on a GPU
-	Known  mem.Buffer // the same memory, if a GPU's driver knows it
+	Data   []byte     // It is nil if the memory is on a GPU.
+	CUDA   mem.Buffer // This is the same memory, if it is CUDA memory.
 	Rights wire.Rights
 	Key    wire.Key
-	Memory *mapped.Memory  // nil for the program's own memory
-	Extent *mrcache.Extent // nil if it is empty, or no link can have a Card
+	Memory *mapped.Memory  // It is nil for the program's own memory.
+	Extent *mrcache.Extent // It is nil if the region is empty, or no link can have an RDMA mover.
 
-	engine  *Engine // nil unless the region is open
+	engine  *Engine // It is nil unless the region is open.
 	grants  list[grant]
-	mappers int // grants that came with the memory
-	writers int // grants whose Cards can write
+	mappers int // This many grants came with the memory, for the peer to map.
+	writers int // This many grants let a peer's RDMA device write.
 	watches list[Op]
-	dozing  bool
-	place   node[Region] // in Engine.dozing
+	armed   bool
+	place   node[Region] // This is its place in Engine.armedRegions, while armed is set.
 }
 
 // grant is a region as one peer has attached it. It outlasts the region until
@@ -37,14 +37,14 @@ type Region struct {
 type grant struct {
 	conn    *Conn
 	handle  uint64
-	region  *Region // nil once that has closed
+	region  *Region // It is nil once the region has closed.
 	mapped  bool
-	dropped bool // the peer has been told of a dropped write
+	dropped bool // The peer has been told of a dropped write.
 	place   node[grant]
 
-	window []byte // the payload of its Attached frame
-	writes bool   // the peer's Card can
-	watch  watchState
+	attachedPayload []byte // This is the payload of its Attached frame.
+	writes          bool   // The peer's RDMA device may write to the region.
+	wakeUp          wakeUpState
 }
 
 // Open lets peers reach r.
@@ -77,7 +77,7 @@ func (r *Region) Close() {
 	delete(e.regions, r.Key)
 	r.engine = nil
 	for g := r.grants.first(); g != nil; g = r.grants.first() {
-		g.conn.reply(wire.Header{Kind: wire.Revoke, A: g.handle})
+		g.conn.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
 		g.end()
 		g.conn.pumpSoon()
 	}
@@ -115,7 +115,7 @@ func (g *grant) end() {
 	g.region = nil
 	if g.writes {
 		r.writers--
-		r.written() // no Nudge can come now
+		r.written() // No WakeUp can come now.
 	}
 }
 
@@ -123,8 +123,8 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 	switch {
 	case len(payload) != len(wire.Key{}) || h.A == 0 || h.A&wire.IDKind != 0 || c.grants[h.A] != nil:
 		return c.violation("a malformed request to attach", h)
-	case len(c.grants) >= wire.MaxHandles || c.swamped():
-		return c.violation(tooManyAsks, h)
+	case len(c.grants) >= wire.MaxHandles || c.overReadLimit():
+		return c.violation(tooManyReads, h)
 	case c.closing:
 		return true
 	}
@@ -136,16 +136,16 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		g := &grant{conn: c, handle: h.A, region: r}
 		g.place.item, c.grants[h.A] = g, g
 		r.grants.push(&g.place)
-		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.Known.Len())}
+		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.CUDA.Len())}
 		g.mapped = answer.Result == wire.Offered
 		if g.mapped {
 			r.mappers++
 		}
-		if c.card != nil {
-			g.window = c.expose(g)
+		if c.mover != nil {
+			g.attachedPayload = c.expose(g)
 		}
-		if r.dozing {
-			r.tellWatched()
+		if r.armed {
+			r.requestWakeUps()
 		}
 	}
 	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
@@ -166,7 +166,7 @@ func (c *Conn) offerMemory(g *grant) wire.AttachResult {
 		err = c.mapper.Offer(memory.File)
 	}
 	if err != nil {
-		g.window = []byte(wire.Printable(err.Error()))
+		g.attachedPayload = []byte(wire.Printable(err.Error()))
 	}
 	if err != nil || memory.File < 0 {
 		return wire.Unshared
@@ -180,7 +180,7 @@ func (c *Conn) onDetach(h wire.Header) bool {
 	if g == nil {
 		return c.violation("a detachment of nothing that was attached", h)
 	}
-	g.dropped = true // a write that it has left half done was cancelled
+	g.dropped = true // A write that the peer has left half done was cancelled, so it is not reported.
 	g.end()
 	delete(c.grants, h.A)
 	c.lastGrant = nil
@@ -191,13 +191,13 @@ func (c *Conn) onDetach(h wire.Header) bool {
 func (c *Conn) drop(g *grant) {
 	if !g.dropped {
 		g.dropped = true
-		c.reply(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
+		c.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
 	}
 }
 
 // revoke ends a grant whose region's GPU has failed a copy.
 func (c *Conn) revoke(g *grant) {
-	c.reply(wire.Header{Kind: wire.Revoke, A: g.handle})
+	c.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
 	g.end()
 }
 
@@ -205,10 +205,10 @@ func (c *Conn) revoke(g *grant) {
 func (c *Conn) dropGrants() {
 	for _, g := range c.grants {
 		if (g.mapped || g.writes) && g.region != nil {
-			c.engine.lateLooks = lateLooks
+			c.engine.lateChecks = lateChecks
 		}
 		g.end()
 	}
-	c.engine.lookAgain()
+	c.engine.rearmWatches()
 	c.grants, c.lastGrant, c.spans = nil, nil, nil
 }

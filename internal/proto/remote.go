@@ -21,24 +21,25 @@ type Remote struct {
 	View     *mapped.View
 	Unmapped error
 
-	// Native is what the Card may do to it. If that is nothing, NotNative says why.
-	Native           wire.Rights
-	NotNative        error
-	keys             []byte
-	alone            bool // as in a transport.Window
-	written, watched bool // by the Card since the last Nudge; by the owner
+	// Native is what the RDMA mover may do to the region. If that is nothing, NotNative says why.
+	Native            wire.Rights
+	NotNative         error
+	keys              []byte
+	deviceOnlyAtomics bool // This is transport.RemoteAccess.DeviceOnlyAtomics.
+	written           bool // The mover has written to the region since the last WakeUp.
+	wantsWakeUp       bool // The owner has sent WantWakeUp, and is owed a WakeUp.
 
-	handle    uint64
-	key       wire.Key
-	attaching *Op  // nil if it has been given up
-	asked     bool // the Attach frame has no answer yet
-	attached  bool // at the peer
-	mapping   bool // it counts in Conn.mappings
-	closed    bool
-	revoked   bool
-	dropped   bool   // the peer has dropped a write
-	accessed  uint64 // Conn.accessed, at its last operation
-	pending   int    // operations
+	handle        uint64
+	key           wire.Key
+	attaching     *Op  // It is nil once the Attach has completed or been given up.
+	attachPending bool // The Attach frame has had no reply yet.
+	attached      bool // The peer holds a grant for the handle.
+	mapping       bool // It counts in Conn.mappings.
+	closed        bool
+	revoked       bool
+	dropped       bool   // The peer has dropped a write.
+	accessed      uint64 // This was Conn.accessed at its last operation.
+	pending       int    // This many operations on it have not completed.
 }
 
 // ErrRevoked is the error of an access to a region that has closed.
@@ -46,10 +47,11 @@ var ErrRevoked = fmt.Errorf("%w: the region has closed", ErrKeyRefused)
 
 var (
 	errDropped    = fmt.Errorf("%w, and a write to it was dropped", ErrRevoked)
-	errUnknownKey = fmt.Errorf("%w: the peer has no region with it; the region has closed, or is another node's", ErrKeyRefused)
+	errUnknownKey = fmt.Errorf("%w: the peer has no region with it; the region has closed, or is another node's",
+		ErrKeyRefused)
 
 	errNoMapper   = errors.New("the path does not share memory")
-	errNoCard     = errors.New("the path is not verbs")
+	errNoMover    = errors.New("the path is not verbs")
 	errRegistered = errors.New("it is memory that its owner registered; one from Allocate can be mapped")
 	errUnshared   = errors.New("its owner could not share it")
 )
@@ -60,17 +62,17 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 		return nil, fmt.Errorf("%w: the endpoint has %d regions attached", ErrLimit, len(c.remotes))
 	}
 	if !c.engine.begin(op, Attach, c) {
-		return nil, c.engine.refusal(op)
+		return nil, c.engine.beginError(op)
 	}
 	if c.remotes == nil {
 		c.remotes = map[uint64]*Remote{}
 	}
 	c.lastHandle++
-	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoCard}
+	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
 	c.remotes[r.handle] = r
 	op.access = Access{Remote: r}
-	if c.card != nil && c.sendErr == nil {
-		_, _ = c.cardReady(transport.OpRead) // so that it is by the time of the answer
+	if c.mover != nil && c.sendErr == nil {
+		_, _ = c.moverReady(transport.OpRead) // This starts the mover's set-up, so that it is ready when the reply comes.
 	}
 	c.enqueue(op, &c.accesses)
 	c.pumpSoon()
@@ -82,33 +84,33 @@ func (c *Conn) postAttach(op *Op) bool {
 	if !c.post(wire.Header{Kind: wire.Attach, A: r.handle}, r.key[:]) {
 		return false
 	}
-	// What is mapped later must not pass what a fence lets by meanwhile.
+	// Accesses through a future mapping must not pass those that a fence lets through before the reply comes.
 	r.setMapping(c.mapper != nil)
-	c.asked++
+	c.openReads++
 	op.leave()
-	op.state, r.asked = asking, true
+	op.state, r.attachPending = awaitingReply, true
 	c.passFences()
 	return true
 }
 
-func (c *Conn) onAttached(h wire.Header, window []byte) bool {
+func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
 	r, g := c.remotes[h.A], wire.ParseGrant(h.B)
-	if r == nil || !r.asked {
+	if r == nil || !r.attachPending {
 		return c.violation("a grant that was not asked for", h)
 	}
 	// On a path that shares memory, the payload says why the owner could not.
 	unshared := errUnshared
-	if g.Result == wire.Unshared && c.card == nil && c.mapper != nil && len(window) > 0 {
-		unshared = fmt.Errorf("%w: %s", errUnshared, wire.Printable(string(window)))
-		window = nil
+	if g.Result == wire.Unshared && c.mover == nil && c.mapper != nil && len(payload) > 0 {
+		unshared = fmt.Errorf("%w: %s", errUnshared, wire.Printable(string(payload)))
+		payload = nil
 	}
 	if g.Result > wire.Unshared || g.Size > wire.MaxMessage || g.Result == wire.Offered && c.mapper == nil ||
-		len(window) > maxWindow || len(window) > 0 && c.card == nil {
+		len(payload) > maxAttachedPayload || len(payload) > 0 && c.mover == nil {
 		return c.violation("a grant that makes no sense", h)
 	}
-	c.answered()
-	r.asked, r.attached, r.Size, r.Rights = false, g.Result != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
-	r.takeWindow(window)
+	c.readAnswered()
+	r.attachPending, r.attached, r.Size, r.Rights = false, g.Result != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
+	r.parseRemoteAccess(payload)
 	switch {
 	case c.mapper == nil:
 		r.Unmapped = errNoMapper
@@ -133,7 +135,7 @@ func (c *Conn) onAttached(h wire.Header, window []byte) bool {
 		r.attaching = nil
 		c.retire(op, nil)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onRevoke(h wire.Header) bool {
@@ -202,24 +204,24 @@ func (r *Remote) unmap() {
 
 // detachIfUnused frees the handle on both sides once nothing can name it.
 func (r *Remote) detachIfUnused() {
-	if c := r.Conn; r.closed && r.pending == 0 && !r.asked {
+	if c := r.Conn; r.closed && r.pending == 0 && !r.attachPending {
 		delete(c.remotes, r.handle)
 		if r.attached {
 			r.attached = false
-			c.reply(wire.Header{Kind: wire.Detach, A: r.handle})
+			c.queueControl(wire.Header{Kind: wire.Detach, A: r.handle})
 		}
 	}
 }
 
-// Nudge tells the peer of a write through a View that it sleeps on.
-func (c *Conn) Nudge() {
-	c.nudge()
+// WakePeer tells the peer of a write through a View, to a word on which it sleeps.
+func (c *Conn) WakePeer() {
+	c.queueWakeUp()
 	c.pumpSoon()
 }
 
-func (c *Conn) nudge() {
-	if !c.nudging {
-		c.nudging = true
-		c.reply(wire.Header{Kind: wire.WakeUp})
+func (c *Conn) queueWakeUp() {
+	if !c.wakeUpQueued {
+		c.wakeUpQueued = true
+		c.queueControl(wire.Header{Kind: wire.WakeUp})
 	}
 }

@@ -21,25 +21,25 @@ type rendezvous struct {
 	synchronous bool
 
 	// reserved is set while the message's size is taken out of Engine.Reserve. The send then
-	// completes when its last byte has left. Otherwise it waits for a Received frame.
+	// completes when its last byte has left. Otherwise it waits for a ReceiveAck frame.
 	reserved bool
 
 	// passed is set once a later message has gone to a receive that matches this one too.
 	passed bool
 
-	place    node[message] // In Conn.arriving.
-	receiver *Op           // The receive that has matched, if there is one.
-	standIn  *Op           // What took the place of a cancelled receive in Conn.incoming.
-	kept     []byte        // The stand-in's buffer.
-	restarts int           // How often the sender has been asked to begin again.
+	place    node[message] // This is its place in Conn.arriving.
+	receiver *Op           // This receive has matched the message, if any has.
+	standIn  *Op           // This took the place of a cancelled receive in Conn.incoming.
+	kept     []byte        // This is the stand-in's buffer.
+	restarts int           // The sender has been asked to begin again this many times.
 
-	refusal wire.Refusal // What the sender is told if no handler fetches the payload.
+	refusal wire.Refusal // The sender is told this if no handler fetches the payload.
 }
 
 // announced returns the message that a frame has just announced.
 func (c *Conn) announced(tag uint64, size int) *message {
 	c.lastSeenID++
-	m := c.arrival(tag, size, nil, c.lastSeenID)
+	m := c.newArrival(tag, size, nil, c.lastSeenID)
 	m.announced = true
 	return m
 }
@@ -52,13 +52,13 @@ func (c *Conn) match(op *Op, m *message) {
 		c.pair(op, m)
 		c.awaitStandIn(op, m.standIn)
 	case m.announced:
-		c.accept(op, m)
+		c.beginRendezvous(op, m)
 	default:
 		whole := m.bytes()
 		c.engine.unreserve(m) // The copy may fault.
 		c.store(op, whole)
 		if m.id != 0 && !m.active {
-			c.reply(wire.Header{Kind: wire.CTS, A: m.id})
+			c.queueControl(wire.Header{Kind: wire.CTS, A: m.id})
 		}
 		c.consume(op, m)
 	}
@@ -85,8 +85,8 @@ func (c *Conn) unpair(op *Op) {
 	c.matched--
 }
 
-// accept asks for as much of an announced message as the receive holds.
-func (c *Conn) accept(op *Op, m *message) {
+// beginRendezvous asks for as much of an announced message as the receive holds.
+func (c *Conn) beginRendezvous(op *Op, m *message) {
 	if c.recvErr != nil {
 		// The message has kept its place, so that a later one is not taken for it.
 		c.release(m)
@@ -95,7 +95,7 @@ func (c *Conn) accept(op *Op, m *message) {
 	}
 	op.want = min(m.size, op.buf.Len())
 	if op.want == 0 {
-		c.reply(wire.Header{Kind: wire.CTS, A: m.id})
+		c.queueControl(wire.Header{Kind: wire.CTS, A: m.id})
 		c.consume(op, m)
 		return
 	}
@@ -106,13 +106,13 @@ func (c *Conn) accept(op *Op, m *message) {
 	c.askForBytes(op)
 }
 
-// acceptance is the frame that asks for the rest of op's message as Data.
-func (op *Op) acceptance() wire.Header {
-	return wire.Header{Kind: wire.CTS, A: op.id, B: uint64(op.want) | op.message.receipt()}
+// cts returns the frame that asks for the rest of op's message as Data.
+func (op *Op) cts() wire.Header {
+	return wire.Header{Kind: wire.CTS, A: op.id, B: uint64(op.want) | op.message.ackFlag()}
 }
 
-// receipt is the flag that has the sender wait for a Received frame, if it must.
-func (m *message) receipt() uint64 {
+// ackFlag returns the flag that has the sender wait for a ReceiveAck frame, or 0 if it need not.
+func (m *message) ackFlag() uint64 {
 	if m.reserved {
 		return 0
 	}
@@ -129,7 +129,7 @@ func (c *Conn) completeIncoming(op *Op) {
 		return
 	}
 	if !m.reserved {
-		c.reply(wire.Header{Kind: wire.ReceiveAck, A: m.id})
+		c.queueControl(wire.Header{Kind: wire.ReceiveAck, A: m.id})
 	}
 	c.endIncoming(op)
 	c.unpair(op)
@@ -143,7 +143,7 @@ func (c *Conn) consume(op *Op, m *message) {
 	c.finishRecv(op)
 }
 
-// beginIncoming enters the transfer of op's message.
+// beginIncoming records that op waits for the bytes of its message.
 func (c *Conn) beginIncoming(op *Op) {
 	m := op.message
 	var next *node[message]

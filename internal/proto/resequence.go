@@ -17,7 +17,7 @@ type resequencer struct {
 
 type earlyFrame struct {
 	header  wire.Header
-	payload *message // nil if it has landed
+	payload *message // It is nil if the payload has landed already.
 }
 
 func (r *resequencer) Frame(h wire.Header, payload []byte) bool {

@@ -14,19 +14,19 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		return tooLarge(buf)
 	}
 	if !e.begin(op, kind, c) {
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	op.describe(c, tag, buf.Len())
 	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
-	if c.queue.empty() && (c.credit.Messages <= 0 || op.Len <= c.Caps.MaxEager && c.credit.Bytes < int64(op.Len)) {
+	if c.sendQueue.empty() && (c.credit.Messages <= 0 || op.Len <= c.Caps.MaxEager && c.credit.Bytes < int64(op.Len)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	e.inHand = op
-	posted := c.queue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
-	e.inHand = nil
+	e.inCopy = op
+	posted := c.sendQueue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
+	e.inCopy = nil
 	if !posted {
-		c.enqueue(op, &c.queue)
+		c.enqueue(op, &c.sendQueue)
 	}
 	return nil
 }
@@ -35,7 +35,7 @@ func tooLarge(buf mem.Buffer) error {
 	return fmt.Errorf("%w: the message has %d bytes, and the most is %d", ErrLimit, buf.Len(), uint64(wire.MaxMessage))
 }
 
-// postSend puts a send whose turn has come on the wire, whole or as an announcement.
+// postSend posts a send whose turn has come, as an eager message or as an RTS.
 func (c *Conn) postSend(op *Op) bool {
 	small := op.Len <= c.Caps.MaxEager
 	eager := small && c.credit.Bytes >= int64(op.Len)
@@ -73,7 +73,7 @@ func (c *Conn) postSend(op *Op) bool {
 		c.retire(op, nil)
 		return true
 	}
-	c.offer(op, !eager)
+	c.awaitCTS(op, !eager)
 	c.awaitByteCredit(op)
 	return true
 }
@@ -81,18 +81,18 @@ func (c *Conn) postSend(op *Op) bool {
 // awaitByteCredit has a small send that was only announced go whole when credit returns.
 func (c *Conn) awaitByteCredit(op *Op) {
 	if op.Kind == Send && op.Len <= c.Caps.MaxEager {
-		op.join(&c.throttled, offered)
+		op.join(&c.throttled, awaitingCTS)
 	}
 }
 
-// offer makes a send that has just been posted wait for Accept.
-func (c *Conn) offer(op *Op, rendezvous bool) {
+// awaitCTS makes a send that has just been posted wait for CTS.
+func (c *Conn) awaitCTS(op *Op, rendezvous bool) {
 	op.leave()
 	if op.gpu.pipe != nil {
 		op.gpu.pipe.stopReading(op)
 	}
 	c.lastSentID++
-	op.state, op.id, op.want, op.rendezvous = offered, c.lastSentID, 0, rendezvous
+	op.state, op.id, op.want, op.rendezvous = awaitingCTS, c.lastSentID, 0, rendezvous
 	c.outgoing.add(op)
 	if rendezvous {
 		c.admit(op)
@@ -105,12 +105,12 @@ func (c *Conn) offer(op *Op, rendezvous bool) {
 	}
 }
 
-func (c *Conn) onAccept(h wire.Header) bool {
+func (c *Conn) onCTS(h wire.Header) bool {
 	op, want := c.outgoing.get(h.A), h.B&^wire.WantAck
 	switch {
 	case op == nil && h.A <= c.lastSentID:
-		return true // it crossed a Withdraw
-	case op == nil || op.state != offered || op.restarting:
+		return true // It crossed a Withdraw.
+	case op == nil || op.state != awaitingCTS || op.restartAckQueued:
 		return c.violation("an acceptance of nothing that was offered", h)
 	case want > uint64(op.Len) || want > 0 && !op.rendezvous:
 		return c.violation("a request for more bytes than were offered", h)
@@ -118,60 +118,60 @@ func (c *Conn) onAccept(h wire.Header) bool {
 		return c.violation("a request for fewer bytes than it has had", h)
 	case want == 0:
 		c.retire(op, nil)
-		return c.engine.goOn()
+		return c.engine.keepPolling()
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveCard(op)
+		c.leaveMover(op)
 	}
-	op.want, op.receipt = int(want), h.B&wire.WantAck != 0
-	op.join(&c.streams, streaming)
+	op.want, op.wantsAck = int(want), h.B&wire.WantAck != 0
+	op.join(&c.bulkQueue, sendingData)
 	c.backlog = true
 	return true
 }
 
-func (c *Conn) onReceived(h wire.Header) bool {
+func (c *Conn) onReceiveAck(h wire.Header) bool {
 	op := c.outgoing.get(h.A)
 	switch {
-	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw, or follows a Supply.
-	case op == nil || !op.receipt || op.state != lending && op.state != unconfirmed:
+	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw, or follows a DeferredEager.
+	case op == nil || !op.wantsAck || op.state != zeroCopyPending && op.state != awaitingAck:
 		return c.violation("a receipt for a message that was not sent", h)
 	default:
 		c.stop(op, nil)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
-// onReturn has a send whose receive was cancelled wait for another, as if none had matched.
-func (c *Conn) onReturn(h wire.Header) bool {
+// onRestart has a send whose receive was cancelled wait for another, as if none had matched.
+func (c *Conn) onRestart(h wire.Header) bool {
 	op := c.outgoing.get(h.A)
 	switch {
 	case op == nil && h.A <= c.lastSentID:
-		return true // It crossed a Withdraw or a Supply, either of which answers it.
-	case op == nil || !op.rendezvous || op.restarting:
+		return true // It crossed a Withdraw or a DeferredEager, either of which answers it.
+	case op == nil || !op.rendezvous || op.restartAckQueued:
 		return c.violation("the return of nothing that was offered", h)
 	}
 	op.leave()
-	op.state = offered
-	if op.loans > 0 {
+	op.state = awaitingCTS
+	if op.zeroCopyFrames > 0 {
 		c.reclaim()
 	}
 	if op.task != nil {
-		c.leaveCard(op)
+		c.leaveMover(op)
 	}
 	if op.gpu.conn != nil {
 		op.leaveGPU()
 	}
 	op.moved, op.want, op.cursor = 0, 0, mem.Cursor{}
-	op.receipt, op.restarting = false, true
-	c.reply(wire.Header{Kind: wire.RestartAck, A: op.id})
+	op.wantsAck, op.restartAckQueued = false, true
+	c.queueControl(wire.Header{Kind: wire.RestartAck, A: op.id})
 	c.awaitByteCredit(op)
 	return true
 }
 
 func (c *Conn) onDecline(h wire.Header) bool {
 	if h.A&wire.IDKind == wire.ReadIDs {
-		return c.onAskDeclined(h)
+		return c.onReadDeclined(h)
 	}
 	op := c.outgoing.get(h.A)
 	switch {
@@ -181,14 +181,14 @@ func (c *Conn) onDecline(h wire.Header) bool {
 	default:
 		c.stop(op, op.declined(wire.Refusal(h.B)))
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 // declined is the outcome of an active message or a reply whose payload the peer turns down.
 func (op *Op) declined(why wire.Refusal) error {
 	switch why {
 	case wire.NoHandler:
-		return noHandler(uint64(op.lane.id))
+		return noHandler(uint64(op.channel.id))
 	case wire.TooLarge:
 		return fmt.Errorf("the peer's handler did not get the payload: %w", PayloadTooLarge(op.Len))
 	case wire.NoMemory:

@@ -10,19 +10,20 @@ import (
 
 // This file moves a GPU's bytes in frames, by way of pinned memory.
 
-// maxSpent bounds the chunks that wait for a link to let go of them.
+// maxSpent bounds the staging chunks that a link may still be reading in place.
 const maxSpent = 4
 
-// errParked keeps a Card off the source of a stream that may be released while the Card reads it.
-var errParked = errors.New("a stream from WrapStream can be released while a network device reads its source; use AdoptStream")
+// errParked keeps an RDMA mover off the source of a stream that may be released while the RDMA mover reads it.
+var errParked = errors.New("a stream from WrapStream can be released while a network device reads its source; " +
+	"use AdoptStream")
 
-// reader serves the first operation of one step.
+// reader stages the source of the first operation of one step.
 type reader struct {
 	staging.Reader
 	op *Op
 }
 
-// stage is usePipe for bytes that go in frames.
+// stage counts a transfer whose bytes go in frames, and returns its pipe as usePipe does.
 func (c *Conn) stage(op *Op, size int) *pipe {
 	switch {
 	case op.gpu.staged:
@@ -38,8 +39,8 @@ func (c *Conn) stage(op *Op, size int) *pipe {
 	return c.usePipe(op)
 }
 
-// fetch returns some of op's bytes from offset on, and has the GPU bring more, up
-// to limit. If there are none yet, or op has failed, the step in hand is to stop.
+// fetch returns some of op's bytes from offset on, and has the GPU bring more, up to limit. If there are
+// none yet, or op has failed, it returns nil and the current step must stop.
 func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 	p := c.stage(op, limit)
 	if p != nil {
@@ -53,14 +54,14 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 		if p.Spent() >= maxSpent {
 			c.reclaim()
 		}
-		if c.loans.len() == 0 {
+		if c.zeroCopySends.len() == 0 {
 			p.FreeSpent()
 		}
 	}
 	if op.gpu.fault != nil {
 		c.failSource(op, op.gpu.fault)
 	} else {
-		c.waits = bytes == nil
+		c.stepBlocked = bytes == nil
 	}
 	return bytes
 }
@@ -149,7 +150,7 @@ func (c *Conn) room(op *Op, offset, most int) []byte {
 	return p.writer.Room(most)
 }
 
-// filled follows room.
+// filled notes that n bytes have been written to the slice that room returned.
 func (op *Op) filled(n int) {
 	if op.gpu.fault == nil {
 		op.gpu.pipe.writer.Filled(n)
@@ -183,7 +184,7 @@ func (w *heldWrite) over() bool {
 	return done
 }
 
-// pause takes over from op, a write that has all its bytes.
+// pause stops the taking of frames until op, a peer's write that has all its bytes, has reached the GPU.
 func (c *Conn) pause(op *Op, g *grant) {
 	if p := op.gpu.pipe; p != nil && p.writing == op {
 		c.flushWriter(p)
@@ -195,7 +196,7 @@ func (c *Conn) pause(op *Op, g *grant) {
 // resume ends a pause, and waits for the GPU if it must.
 func (c *Conn) resume() {
 	w := c.gpu.hold
-	c.paused, c.gpu.hold = false, (heldWrite{})
+	c.paused, c.gpu.hold = false, heldWrite{}
 	if w.fault == nil && w.pipe != nil {
 		w.pipe.Wait(w.ticket)
 		_, w.fault = w.pipe.Done(w.ticket)
@@ -217,5 +218,5 @@ func (c *Conn) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
 		c.pause(op, g)
 		op.buf = mem.Buffer{}
 	}
-	return c.engine.goOn() && !c.paused
+	return c.engine.keepPolling() && !c.paused
 }

@@ -17,35 +17,35 @@ type stream struct {
 	writes list[Op]
 	credit int
 	sent   uint64
-	cutAt  uint64 // what sent was when a write was last cancelled
-	shut   bool   // no more writes are taken
-	endDue bool   // StreamEnd follows the writes
+	cutAt  uint64 // This was sent when a write was last cancelled.
+	shut   bool   // No more writes are taken.
+	endDue bool   // A StreamEnd frame is to follow the writes.
 
-	reads    list[Op] // empty unless held is 0
-	chunks   fifo[*message]
-	tail     *message // the last of chunks, or nil
-	head     int      // bytes that have been read of the first
-	held     int
-	seen     uint64
-	granted  int
-	owed     int
-	endHeard bool
-	crowded  int // reads for which the stream counts as Crowded
+	reads       list[Op] // It is empty unless held is 0.
+	chunks      fifo[*message]
+	tail        *message // This is the last of chunks, or nil.
+	head        int      // This many bytes of the first chunk have been read.
+	held        int
+	seen        uint64
+	granted     int
+	owed        int
+	endReceived bool
+	contended   int // The stream counts as Contended for this many more reads.
 }
 
 const chunkSize = wire.MaxEager
 
-// crowdedReads is how long a sign of other goroutines counts.
-const crowdedReads = 16
+// contendedReads is for how many reads a stream stays Contended after another goroutine has used it.
+const contendedReads = 16
 
-// Crowded reports whether op is a read on a stream that other goroutines have
+// Contended reports whether op is a read on a stream that other goroutines have
 // lately used during one. That is how net/http and gRPC work: the reader hands
 // what it gets to those, and they need its processor to make the next bytes come.
-func (op *Op) Crowded() bool { return op.Kind == StreamRead && op.Conn.stream.crowded > 0 }
+func (op *Op) Contended() bool { return op.Kind == StreamRead && op.Conn.stream.contended > 0 }
 
-func (s *stream) noteCompany() {
+func (s *stream) noteContention() {
 	if !s.reads.empty() {
-		s.crowded = crowdedReads
+		s.contended = contendedReads
 	}
 }
 
@@ -54,12 +54,12 @@ var errShut = errors.New("this side has closed the stream for writing")
 // TryWrite adds p to the stream if it fits one frame that can leave at once.
 func (c *Conn) TryWrite(p []byte) bool {
 	s := &c.stream
-	s.noteCompany()
+	s.noteContention()
 	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.empty() {
 		return false
 	}
 	if r := c.Link.Post(wire.Header{Kind: wire.Data, A: wire.StreamID, B: s.sent}, p); r != transport.Sent {
-		if !c.note(r) {
+		if !c.notePost(r) {
 			return false
 		}
 		if r == transport.ZeroCopy {
@@ -75,7 +75,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 // holds it. It waits a moment for the frame.
 func (c *Conn) TryRead(p []byte) (n int) {
 	s := &c.stream
-	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endHeard || !s.reads.empty() {
+	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endReceived || !s.reads.empty() {
 		return 0
 	}
 	h, payload := c.peeker.Peek(true)
@@ -101,7 +101,7 @@ func (c *Conn) TryRead(p []byte) (n int) {
 // also if it fails.
 func (c *Conn) Write(op *Op, p []byte) error {
 	if !c.engine.begin(op, StreamWrite, c) {
-		return c.engine.refusal(op)
+		return c.engine.beginError(op)
 	}
 	op.buf, op.moved, op.want = mem.Bytes(p), 0, len(p)
 	if s := &c.stream; s.shut && c.sendErr == nil {
@@ -118,7 +118,7 @@ func (c *Conn) CloseWrite() error {
 		s.shut, s.endDue = true, true
 		c.pumpSoon()
 	}
-	if c.closingHeard && !c.closing {
+	if c.closingReceived && !c.closing {
 		return nil
 	}
 	return c.sendErr
@@ -145,7 +145,7 @@ func (c *Conn) fillStream() bool {
 			c.posted(op)
 		}
 	}
-	if s.endDue && !c.closingHeard && !c.post(wire.Header{Kind: wire.StreamEnd}, nil) {
+	if s.endDue && !c.closingReceived && !c.post(wire.Header{Kind: wire.StreamEnd}, nil) {
 		return false
 	}
 	s.endDue = false
@@ -161,7 +161,7 @@ func (c *Conn) onStreamCredit(h wire.Header) bool {
 
 // CancelReads fails the stream's pending reads.
 func (c *Conn) CancelReads(cause error) {
-	c.stream.crowded = crowdedReads
+	c.stream.contended = contendedReads
 	c.engine.failWaiting(&c.stream.reads, cause)
 }
 
@@ -186,25 +186,25 @@ func (c *Conn) CancelWrites(cause error) {
 func (c *Conn) Read(op *Op, p []byte) error {
 	e, s := c.engine, &c.stream
 	if !e.begin(op, StreamRead, c) {
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	op.Len = 0
 	switch {
 	case s.held > 0:
-		e.inHand = op
+		e.inCopy = op
 		op.Len = s.take(p)
-		e.inHand = nil
+		e.inCopy = nil
 		c.consumed(op.Len)
 		if c.control.len() > 0 {
 			c.pumpSoon()
 		}
 		e.finish(op, nil)
-	case s.endHeard && !c.closing:
+	case s.endReceived && !c.closing:
 		e.finish(op, io.EOF)
 	case c.recvErr != nil:
 		e.finish(op, c.recvErr)
 	default:
-		op.buf, s.crowded = mem.Bytes(p), max(s.crowded-1, 0)
+		op.buf, s.contended = mem.Bytes(p), max(s.contended-1, 0)
 		op.join(&s.reads, waiting)
 	}
 	return nil
@@ -242,7 +242,7 @@ func (c *Conn) consumed(n int) {
 	s := &c.stream
 	s.owed += n
 	if s.owed >= streamCreditBatch {
-		c.reply(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
+		c.queueControl(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
 		s.owed = 0
 	}
 }
@@ -253,7 +253,7 @@ func (c *Conn) nextRoom(offset uint64, most int) []byte {
 	if c.closing {
 		return nil
 	}
-	if offset != s.seen || s.granted == 0 || s.endHeard {
+	if offset != s.seen || s.granted == 0 || s.endReceived {
 		c.violation("bytes beyond the stream's credit or end", wire.Header{Kind: wire.Data, A: wire.StreamID, B: offset})
 		return nil
 	}
@@ -299,7 +299,7 @@ func (c *Conn) streamFilled(n int) bool {
 	} else {
 		s.tail.data, s.held = s.tail.data[:len(s.tail.data)+n], s.held+n
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
@@ -312,11 +312,11 @@ func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
 		c.streamFilled(len(room))
 		payload, offset = payload[len(room):], offset+uint64(len(room))
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onStreamEnd() bool {
-	c.stream.endHeard = true
+	c.stream.endReceived = true
 	c.CancelReads(io.EOF)
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }

@@ -35,7 +35,7 @@ const (
 	unansweredOnRails = 32 << 10
 )
 
-// Tail is called after Close.
+// Tail returns the state of the stream's last bytes. It is called after Close.
 func (c *Conn) Tail() Tail {
 	uncredited := wire.StreamWindow - c.stream.credit
 	_, onRails := c.Link.(transport.MultiRail)
@@ -70,12 +70,12 @@ func (c *Conn) Departed() uint64 {
 	return departed
 }
 
-// Orphan leaves the rest of a close to the link, if that can do without this process. Nothing more
-// is heard of the peer, and the connection ends as soon as the link has passed everything on.
+// Orphan leaves the socket to the kernel, if that can finish the close without this process. Nothing more
+// is received from the peer, and the connection ends as soon as the link has passed everything on.
 func (c *Conn) Orphan() {
 	socket, ok := c.Link.(transport.Orphanable)
-	if ok && !c.deaf && c.sendsOver() && socket.Orphan() {
-		c.deaf = true
+	if ok && !c.orphaned && c.sendsOver() && socket.Orphan() {
+		c.orphaned = true
 		c.failFlushes(net.ErrClosed)
 		c.pump()
 	}

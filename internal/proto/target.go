@@ -10,37 +10,36 @@ import (
 type target struct {
 	grants    map[uint64]*grant
 	lastGrant *grant
-	spans     *Batch // of the Write or Read that is being described
+	spans     *Batch // This collects the spans of the next Write or Read.
 
-	landing    Op // the Write in progress; its id is 0 if there is none
+	landing    Op // This is the Write in progress. Its id is 0 if there is none.
 	landingIn  *grant
 	writesSeen uint64
 
-	serves      byID // the Reads in progress
+	serves      byID // These are the Reads in progress.
 	servedSpans int
-	asksSeen    uint64
-	answers     int // in control
+	readsSeen   uint64
+	answers     int // This many replies to reads wait in Conn.control.
 
-	watches list[Op] // that name this peer
+	watches list[Op] // These watches name this peer.
 }
 
 // keptServes bounds the Ops that an Engine keeps for Reads.
 const keptServes = 64
 
-// swamped reports whether the peer asks for more than its limits let it have
-// open, which would pile up answers if it did not read them. Each ask can have
-// two answers, the second for its Decline.
-func (c *Conn) swamped() bool {
+// overReadLimit reports whether the peer has more reads open than it may, which would pile up replies if
+// it did not take them. Each read can have two replies, the second for its Decline.
+func (c *Conn) overReadLimit() bool {
 	return c.answers+c.serves.count >= 2*wire.MaxReads
 }
 
 func (c *Conn) answer(h wire.Header) {
 	c.answers++
-	c.reply(h)
+	c.queueControl(h)
 }
 
-// reach returns the grant that a frame names, if it has the right or has closed.
-func (c *Conn) reach(h wire.Header, need wire.Rights) *grant {
+// grantFor returns the grant that a frame names, if it has the right or has closed.
+func (c *Conn) grantFor(h wire.Header, need wire.Rights) *grant {
 	g := c.lastGrant
 	if g == nil || g.handle != h.A {
 		g = c.grants[h.A]
@@ -64,16 +63,16 @@ func (r *Region) span(offset, n uint64) (p []byte, ok bool) {
 	return r.Data[offset : offset+n], true
 }
 
-// part is span for a region whose memory a GPU's driver knows.
+// part is span for a region of CUDA memory.
 func (r *Region) part(offset, n uint64) (b mem.Buffer, ok bool) {
-	if size := uint64(r.Known.Len()); offset > size || n > size-offset {
+	if size := uint64(r.CUDA.Len()); offset > size || n > size-offset {
 		return b, false
 	}
-	return r.Known.Cut(int(offset), int(n)), true
+	return r.CUDA.Cut(int(offset), int(n)), true
 }
 
 func (c *Conn) onPut(h wire.Header, payload []byte) bool {
-	g := c.reach(h, wire.CanWrite)
+	g := c.grantFor(h, wire.CanWrite)
 	if g == nil {
 		return false
 	}
@@ -83,7 +82,7 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 		return true
 	}
 	c.Counts.arrived(0, len(payload))
-	if g.region.Known.OnDevice() {
+	if g.region.CUDA.OnDevice() {
 		return c.putOnDevice(h, g, payload)
 	}
 	p, ok := g.region.span(h.B, uint64(len(payload)))
@@ -94,7 +93,7 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 		mem.Copy(p, payload)
 	}
 	g.region.written()
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
@@ -102,7 +101,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if !ok || h.B%uint64(o.Size) != 0 {
 		return c.violation("a malformed atomic operation", h)
 	}
-	g := c.reach(h, wire.CanAtomic)
+	g := c.grantFor(h, wire.CanAtomic)
 	if g == nil {
 		return false
 	}
@@ -110,9 +109,9 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if !o.Fetch {
 		c.seen++
 	} else {
-		answer.A = c.nextAsk()
-		if c.swamped() {
-			return c.violation(tooManyAsks, h)
+		answer.A = c.nextReadID()
+		if c.overReadLimit() {
+			return c.violation(tooManyReads, h)
 		}
 	}
 	if data := c.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
@@ -135,15 +134,15 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if o.Fetch {
 		c.answer(answer)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
-func (c *Conn) nextAsk() uint64 {
-	c.asksSeen++
-	return wire.ReadIDs | c.asksSeen
+func (c *Conn) nextReadID() uint64 {
+	c.readsSeen++
+	return wire.ReadIDs | c.readsSeen
 }
 
-// onSpans takes Spans, Write and Read.
+// onSpans handles Spans, Write and Read frames.
 func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 	if c.spans == nil {
 		c.spans = NewBatch()
@@ -152,7 +151,8 @@ func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 	if h.B == 0 {
 		b.spans = b.spans[:0]
 	}
-	if h.B != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || len(b.spans)+len(payload)/wire.SpanSize > wire.MaxSpans {
+	total := len(b.spans) + len(payload)/wire.SpanSize
+	if h.B != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || total > wire.MaxSpans {
 		return c.violation("a malformed list of spans", h)
 	}
 	for ; len(payload) > 0; payload = payload[wire.SpanSize:] {
@@ -168,12 +168,12 @@ func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 	return c.onRead(h, b)
 }
 
-// aim gives op the memory that b's spans name, if they are all in the region.
-func (op *Op) aim(r *Region, b *Batch) bool {
+// resolveSpans gives op the memory that b's spans name, if they are all in the region.
+func (op *Op) resolveSpans(r *Region, b *Batch) bool {
 	size := uint64(0)
 	for _, s := range b.spans {
 		size += s.Len
-		if s.Len == 0 || size > wire.MaxMessage || !b.reach(r, s) {
+		if s.Len == 0 || size > wire.MaxMessage || !b.addSpan(r, s) {
 			return false
 		}
 	}
@@ -187,7 +187,7 @@ func (op *Op) aim(r *Region, b *Batch) bool {
 }
 
 func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
-	g := c.reach(h, wire.CanWrite)
+	g := c.grantFor(h, wire.CanWrite)
 	c.writesSeen++
 	switch {
 	case g == nil:
@@ -198,7 +198,7 @@ func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
 		b.Free()
 		c.seen++
 		c.drop(g)
-	case !c.landing.aim(g.region, b):
+	case !c.landing.resolveSpans(g.region, b):
 		return c.violation(outOfBounds, h)
 	default:
 		c.landing.Kind, c.landing.id, c.landingIn = landing, wire.WriteIDs|c.writesSeen, g
@@ -219,41 +219,31 @@ func (c *Conn) endLanding() {
 }
 
 func (c *Conn) onRead(h wire.Header, b *Batch) bool {
-	g, id := c.reach(h, wire.CanRead), c.nextAsk()
+	g, id := c.grantFor(h, wire.CanRead), c.nextReadID()
 	switch {
 	case g == nil:
 		return false
-	case c.swamped() || c.servedSpans+len(b.spans) > wire.MaxSpans+1: // a lone span is not counted
-		return c.violation(tooManyAsks, h)
-	case c.closing || c.closingHeard:
-		b.Free() // the peer fails it on the Closing frame
+	case c.overReadLimit() || c.servedSpans+len(b.spans) > wire.MaxSpans+1: // A lone span is not counted.
+		return c.violation(tooManyReads, h)
+	case c.closing || c.closingReceived:
+		b.Free() // The peer fails its get on the Closing frame.
 		return true
 	case g.region == nil:
 		b.Free()
 		c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		return true
 	}
-	op := c.engine.newServe()
-	if !op.aim(g.region, b.fitted()) {
+	op := c.engine.spareServes.Get()
+	op.Kind, op.place.item = serve, op
+	if !op.resolveSpans(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
 	}
 	op.id, op.call = id, g.handle
-	op.join(&c.streams, streaming)
+	op.join(&c.bulkQueue, sendingData)
 	c.serves.add(op)
 	c.servedSpans += op.access.spans()
 	c.backlog = true
 	return true
-}
-
-func (e *Engine) newServe() *Op {
-	if last := len(e.serves) - 1; last >= 0 {
-		op := e.serves[last]
-		e.serves = e.serves[:last]
-		return op
-	}
-	op := &Op{Kind: serve}
-	op.place.item = op
-	return op
 }
 
 // endServe is retire's part for a Read.
@@ -265,9 +255,7 @@ func (c *Conn) endServe(op *Op) {
 	c.servedSpans -= op.access.spans()
 	op.access.Batch.Free()
 	op.state, op.buf, op.access.Batch = done, mem.Buffer{}, nil
-	if e := c.engine; len(e.serves) < keptServes {
-		e.serves = append(e.serves, op)
-	}
+	c.engine.spareServes.Put(op, keptServes)
 }
 
 // stopServing refuses the rest of the Reads from g's region. For a nil g it
@@ -280,15 +268,15 @@ func (c *Conn) stopServing(g *grant) {
 	}
 }
 
-func (c *Conn) onAskDeclined(h wire.Header) bool {
-	if h.A&^wire.IDKind > c.asksSeen {
+func (c *Conn) onReadDeclined(h wire.Header) bool {
+	if h.A&^wire.IDKind > c.readsSeen {
 		return c.violation("a refusal of nothing that it asked for", h)
 	}
 	if op := c.serves.get(h.A); op != nil {
 		c.stop(op, nil)
 	}
-	if c.swamped() {
-		return c.violation(tooManyAsks, h)
+	if c.overReadLimit() {
+		return c.violation(tooManyReads, h)
 	}
 	c.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: 1})
 	return true

@@ -6,12 +6,11 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// A write that comes in a frame is seen as it lands. One through a peer's
-// mapping or Card is not, so a goroutine that waits looks at its word while it spins,
-// and before it sleeps asks those peers for a Nudge.
+// This file waits for a word of a region to meet a condition. A write that comes in a frame is seen as it
+// lands. One through a peer's mapping or RDMA device is not, so a goroutine that waits polls its word
+// while it spins, and before it sleeps it asks those peers for a WakeUp frame.
 
-// Comparison is how a word is held against a value: a set of the outcomes
-// that satisfy it.
+// Comparison is how a word is compared with a value: the set of outcomes that satisfy it.
 type Comparison uint8
 
 // The outcomes.
@@ -43,18 +42,18 @@ func (w Condition) holds(word uint64) bool {
 	return w.Is&Greater != 0
 }
 
-// glanceLooks is about a round trip between distant cores.
-const glanceLooks = 1500
+// wordPolls loads of a word take about as long as a round trip between distant cores.
+const wordPolls = 1500
 
-// Glance returns the word if the condition holds. If peers have mapped the
-// region, it gives them a moment.
-func (r *Region) Glance(w Condition) (word uint64, holds bool) {
+// PollWord returns the word, and whether the condition holds. If peers have mapped the region, it spins
+// for a moment first.
+func (r *Region) PollWord(w Condition) (word uint64, holds bool) {
 	if r.engine == nil {
 		return 0, false
 	}
 	p, looks := r.word(w), 1
 	if r.mappers > 0 {
-		looks = glanceLooks
+		looks = wordPolls
 	}
 	for range looks {
 		word = mem.Load(p)
@@ -69,7 +68,7 @@ func (r *Region) Glance(w Condition) (word uint64, holds bool) {
 // Value. If from is not nil, it fails when that peer can write no more.
 func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	if !e.begin(op, Watch, from) {
-		return e.refusal(op)
+		return e.beginError(op)
 	}
 	if r.engine == nil {
 		e.finish(op, net.ErrClosed)
@@ -79,7 +78,7 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	op.join(&r.watches, watching)
 	op.bucket.item = op
 	e.watches(from).push(&op.bucket)
-	if !e.Look(op) && from != nil && from.recvErr != nil {
+	if !e.CheckWatch(op) && from != nil && from.recvErr != nil {
 		e.endWatch(op, from.noMore())
 	}
 	return nil
@@ -87,15 +86,15 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 
 func (e *Engine) watches(c *Conn) *list[Op] {
 	if c == nil {
-		return &e.looseWatches
+		return &e.anyPeerWatches
 	}
 	return &c.watches
 }
 
-// Look completes op if it is a Watch whose condition holds, and says so.
-func (e *Engine) Look(op *Op) bool { return op.state == watching && e.look(op) }
+// CheckWatch completes op if it is a Watch whose condition holds, and says so.
+func (e *Engine) CheckWatch(op *Op) bool { return op.state == watching && e.checkWord(op) }
 
-func (e *Engine) look(op *Op) bool {
+func (e *Engine) checkWord(op *Op) bool {
 	op.Value = op.region.load(op.condition)
 	if !op.condition.holds(op.Value) {
 		return false
@@ -104,21 +103,22 @@ func (e *Engine) look(op *Op) bool {
 	return true
 }
 
-// Doze is called before a goroutine stops looking at op, which may complete.
-func (e *Engine) Doze(op *Op) {
+// ArmWatch is called before a goroutine stops polling op and sleeps. If op is a Watch, it asks the peers
+// for a WakeUp, and may complete op.
+func (e *Engine) ArmWatch(op *Op) {
 	if op.state != watching || op.region.Memory == nil && op.region.Extent == nil {
 		return
 	}
 	r := op.region
-	if !r.dozing {
-		r.dozing = true
-		e.dozing.push(&r.place)
+	if !r.armed {
+		r.armed = true
+		e.armedRegions.push(&r.place)
 	}
-	r.watchAnew()
+	r.rearm()
 }
 
-// watchAnew asks for a Nudge at the next write near r's words, and then looks.
-func (r *Region) watchAnew() {
+// rearm asks for a WakeUp at the next write near r's watched words, and then checks those words.
+func (r *Region) rearm() {
 	lo, hi := len(r.Data), 0
 	for n := r.watches.head; n != nil; n = n.next {
 		w := &n.item.condition
@@ -127,32 +127,32 @@ func (r *Region) watchAnew() {
 	if r.Memory != nil {
 		r.Memory.Watch(lo, hi)
 	}
-	r.tellWatched()
+	r.requestWakeUps()
 	r.written()
 }
 
-// lookAgain answers a Nudge.
-func (e *Engine) lookAgain() {
-	for n := e.dozing.head; n != nil; {
+// rearmWatches checks and rearms every region on which a goroutine sleeps. It follows a WakeUp.
+func (e *Engine) rearmWatches() {
+	for n := e.armedRegions.head; n != nil; {
 		r := n.item
 		n = n.next
-		r.watchAnew()
+		r.rearm()
 	}
 }
 
-// A peer whose connection ends can send no Nudge, but writes through its mapping
-// until it notices. So the sleepers' words get this many more looks.
-const lateLooks = 40
+// lateChecks is how many more sweeps check the watched words after a connection has ended. Its peer can
+// send no WakeUp, but writes through its mapping until it notices the end.
+const lateChecks = 40
 
 // Sweep is called a few times a second while the node is in use, and after that
 // for as long as it asks.
 func (e *Engine) Sweep() (again bool) {
-	clear(e.pieces[:cap(e.pieces)]) // they would keep the program's last buffer from the collector
-	if e.lateLooks > 0 {
-		e.lateLooks--
-		e.lookAgain()
+	clear(e.pieces[:cap(e.pieces)]) // They would keep the program's last buffer from the collector.
+	if e.lateChecks > 0 {
+		e.lateChecks--
+		e.rearmWatches()
 	}
-	return e.lateLooks > 0 && !e.dozing.empty()
+	return e.lateChecks > 0 && !e.armedRegions.empty()
 }
 
 // written completes the watches that r's memory now satisfies.
@@ -160,7 +160,7 @@ func (r *Region) written() {
 	for n := r.watches.head; n != nil; {
 		op := n.item
 		n = n.next
-		r.engine.look(op)
+		r.engine.checkWord(op)
 	}
 }
 
@@ -168,9 +168,9 @@ func (e *Engine) endWatch(op *Op, err error) {
 	r := op.region
 	op.leave()
 	e.watches(op.Conn).remove(&op.bucket)
-	if r.dozing && r.watches.empty() {
-		r.dozing = false
-		e.dozing.remove(&r.place)
+	if r.armed && r.watches.empty() {
+		r.armed = false
+		e.armedRegions.remove(&r.place)
 		if r.Memory != nil {
 			r.Memory.Unwatch()
 		}

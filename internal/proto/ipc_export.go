@@ -11,18 +11,18 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file is the giver's side of a direct transfer. In place of Data it sends
-// Refer, which says where the bytes lie in allocations that it has shared, and
-// the taker's GPU copies them. So only a buffer's own process ever writes it,
-// and either side can cancel without the other. The taker counts the bytes only
-// on Confirm, which says that the giver had not let go of them.
+// This file is the exporter's side of a direct transfer by CUDA IPC. The exporter has the source. In place
+// of Data it sends IPCOffer, which says where the bytes lie in allocations that it has shared. The
+// importer's GPU copies them, and it replies with IPCCopied. So only a buffer's own process ever writes
+// it, and either side can cancel without the other. The importer counts the bytes only on Confirm, which
+// says that the exporter had not let go of them.
 //
-// A giver that cancels waits for nothing, so the taker's GPU may read the buffer
+// An exporter that cancels waits for nothing, so the importer's GPU may read the buffer
 // after its owner has changed it. Those later contents must reach nobody:
 //
 //   - A receive or a get owns its buffer until it ends, and erases what was not confirmed.
 //   - A region can be read at any time, so a put is copied under a guard: a word in the
-//     giver's page, which the giver clears before it lets go. The taker's GPU reads the
+//     exporter's page, which the exporter clears before it lets go. The importer's GPU reads the
 //     guard between reading each piece and writing it. No process has to run for that
 //     to hold, so a stopped one neither breaks it nor holds the other up.
 
@@ -37,18 +37,19 @@ var (
 	errRefused   = errors.New("the peer asked for frames: its buffer is a plain slice, or its own Stats say why")
 )
 
-type giver struct {
-	shares  map[uint64]*share // by Export.ID
+// exporter holds the allocations that this side has shared.
+type exporter struct {
+	shares  map[uint64]*share // The key is the Export.ID.
 	slots   [wire.MaxShares]*share
-	refers  uint64 // counts the tries at a Refer frame
-	checked uint64 // This is refers at the last search for shares that have been freed.
+	offers  uint64 // This counts the attempts at an IPCOffer frame.
+	checked uint64 // This was offers at the last search for shares that have been freed.
 	list    []byte
 
 	page   *mem.Page // It is nil until the first share.
 	issued uint64    // This is the serial of the latest receipt.
 
-	// offered counts the files that the peer may not have taken. It has taken the first
-	// flushing of them when it answers the flush with that serial.
+	// offered counts the files that the peer may not have taken. Once it has acknowledged the flush with
+	// this serial, it has taken the oldest of them, as many as flushing says.
 	offered, flushing int
 	serial            uint64
 }
@@ -60,16 +61,17 @@ type share struct {
 	slot    int
 	release func() // It ends the Device's Retain.
 
-	used, swept uint64 // giver.refers, at its last use; and that at the last sweep
-	idleSince   time.Duration
+	used      uint64 // This was exporter.offers at the share's last use.
+	swept     uint64 // This was used at the last sweep.
+	idleSince time.Duration
 }
 
-// refer reports whether op's next bytes are not to go as Data. Then either it has
-// posted Refer, and they are op's referred, or the step in hand is to stop.
-func (c *Conn) refer(op *Op) bool {
+// offerIPC tries to send op's next bytes by CUDA IPC, and returns false if they must go as Data. Otherwise
+// either an IPCOffer is open, and op.gpu.ipcBytes is its size, or the current step must stop for now.
+func (c *Conn) offerIPC(op *Op) bool {
 	switch {
-	case op.gpu.referred != 0:
-		c.waits = true
+	case op.gpu.ipcBytes != 0:
+		c.stepBlocked = true
 		return true
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
@@ -79,7 +81,7 @@ func (c *Conn) refer(op *Op) bool {
 		return c.notDirect(op, errStageAll)
 	}
 	g, n := c.onGPU(), 0
-	g.refers++
+	g.offers++
 	g.list = g.list[:0]
 	var last *mem.Allocation
 	var s *share
@@ -99,7 +101,7 @@ func (c *Conn) refer(op *Op) bool {
 			break
 		}
 		if s == nil || c.control.len() > 0 {
-			return true // a frame about a share goes first
+			return true // A frame about a share must go first.
 		}
 		g.list = wire.AppendSpan(g.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
 		n += part.Len()
@@ -110,7 +112,7 @@ func (c *Conn) refer(op *Op) bool {
 	}
 	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, g.list) {
 		c.parts++
-		op.gpu.conn, op.gpu.referred = c, n
+		op.gpu.conn, op.gpu.ipcBytes = c, n
 	}
 	return true
 }
@@ -139,7 +141,7 @@ func (c *Conn) share(a *mem.Allocation) (*share, error) {
 		s, err = c.newShare(a.Device, export)
 	}
 	if s != nil {
-		s.used = c.gpu.refers
+		s.used = c.gpu.offers
 	}
 	return s, err
 }
@@ -149,16 +151,16 @@ func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
 	if g.page == nil {
 		return nil, c.offerPage(device)
 	}
-	if g.checked != g.refers {
+	if g.checked != g.offers {
 		// A program that allocates anew for each transfer cannot wait for a sweep to get its memory back.
-		g.checked = g.refers
-		c.withdrawShares(func(s *share) bool { return s.used != g.refers && !s.device.Holds(s.Export) })
+		g.checked = g.offers
+		c.withdrawShares(func(s *share) bool { return s.used != g.offers && !s.device.Holds(s.Export) })
 	}
 	if c.control.len() > 0 {
 		return nil, nil //nolint:nilnil // Those frames go first, as share says.
 	}
 	slot := g.vacancy(export.Base)
-	if old := g.slots[slot]; old != nil && old.used == g.refers {
+	if old := g.slots[slot]; old != nil && old.used == g.offers {
 		return nil, errNoSlot
 	}
 	receipt, err := g.issueReceipt()
@@ -177,7 +179,7 @@ func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
 }
 
 // issueReceipt takes the next word of the page that holds no unsigned receipt.
-func (g *giver) issueReceipt() (mem.Receipt, error) {
+func (g *exporter) issueReceipt() (mem.Receipt, error) {
 	for range wire.Receipts {
 		g.issued++
 		word := mem.Word(g.page.Bytes[wire.ReceiptOffset(g.issued):])
@@ -189,7 +191,7 @@ func (g *giver) issueReceipt() (mem.Receipt, error) {
 	return mem.Receipt{}, errNoReceipt
 }
 
-// offerPage queues the Share frame of the page that holds the guard and the receipts.
+// offerPage queues the IPCShare frame of the page that holds the guard and the receipts.
 func (c *Conn) offerPage(device mem.Device) error {
 	page, err := device.NewPage(wire.PageSize)
 	if err != nil {
@@ -204,10 +206,10 @@ func (c *Conn) offerPage(device mem.Device) error {
 	return nil
 }
 
-func (g *giver) guard() *atomic.Uint64 { return mem.Word(g.page.Bytes[wire.GuardOffset:]) }
+func (g *exporter) guard() *atomic.Uint64 { return mem.Word(g.page.Bytes[wire.GuardOffset:]) }
 
 // close lets go of all that was shared, as the connection ends.
-func (g *giver) close() {
+func (g *exporter) close() {
 	for slot := range g.slots {
 		g.forget(slot)
 	}
@@ -218,7 +220,7 @@ func (g *giver) close() {
 
 // vacancy picks the slot of an allocation whose address has been used again, or
 // else an empty one, or else the least recently used.
-func (g *giver) vacancy(base uintptr) int {
+func (g *exporter) vacancy(base uintptr) int {
 	best := 0
 	for i, s := range &g.slots {
 		switch b := g.slots[best]; {
@@ -231,7 +233,7 @@ func (g *giver) vacancy(base uintptr) int {
 	return best
 }
 
-func (g *giver) forget(slot int) {
+func (g *exporter) forget(slot int) {
 	if g.shares == nil {
 		g.shares = map[uint64]*share{}
 	}
@@ -248,7 +250,7 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 		return c.post(h, export.Token), nil
 	}
 	g := c.gpu
-	if g.flushing > 0 && c.flushAnswered >= g.serial {
+	if g.flushing > 0 && c.flushAcked >= g.serial {
 		g.offered, g.flushing = g.offered-g.flushing, 0
 	}
 	if g.offered >= wire.MaxShares {
@@ -258,50 +260,50 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 		return false, err
 	}
 	// The peer takes files in the order of their frames, and Attached is queued too.
-	c.reply(h)
+	c.queueControl(h)
 	g.offered++
 	if g.offered >= wire.MaxShares/2 && g.flushing == 0 {
-		c.flushAsked = c.flushPosted + 1
-		g.flushing, g.serial = g.offered, c.flushAsked
+		c.flushWanted = c.flushPosted + 1
+		g.flushing, g.serial = g.offered, c.flushWanted
 	}
 	return true, nil
 }
 
-func (c *Conn) onCopied(h wire.Header) bool {
+func (c *Conn) onIPCCopied(h wire.Header) bool {
 	var op *Op
 	switch first := c.accesses.first(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
 		op = c.outgoing.get(h.A)
 	case h.A&wire.IDKind == wire.ReadIDs:
 		op = c.serves.get(h.A)
-	case first != nil && first.state == streaming && first.id == h.A:
+	case first != nil && first.state == sendingData && first.id == h.A:
 		op = first
 	}
-	if c.gpu == nil || op != nil && op.gpu.referred == 0 {
+	if c.gpu == nil || op != nil && op.gpu.ipcBytes == 0 {
 		return c.violation("an answer about bytes that were not offered", h)
 	}
 	if op == nil || c.unusable(op) {
-		return true // it crossed the end of the transfer
+		return true // It crossed the end of the transfer.
 	}
-	n := op.gpu.referred
-	op.gpu.referred, c.backlog = 0, true
+	n := op.gpu.ipcBytes
+	op.gpu.ipcBytes, c.backlog = 0, true
 	if h.B != 0 {
 		c.notDirect(op, errRefused)
 	} else {
 		c.countDirect(op)
-		c.reply(wire.Header{Kind: wire.Confirm, A: op.id})
+		c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
 		c.parts++
 		c.Counts.BytesSent += uint64(n)
 		op.moved += n
 	}
 	switch {
-	case op.Kind == Put: // it is still the first of accesses
+	case op.Kind == Put: // It is still the first of c.accesses.
 	case op.moved < op.want:
-		op.join(&c.streams, streaming)
+		op.join(&c.bulkQueue, sendingData)
 	default:
 		c.posted(op)
 	}
-	return c.engine.goOn()
+	return c.engine.keepPolling()
 }
 
 func (c *Conn) countDirect(op *Op) {
@@ -316,7 +318,7 @@ func (c *Conn) countDirect(op *Op) {
 func (c *Conn) sweepShares(now time.Duration) bool {
 	g := c.gpu
 	for _, p := range g.pipes {
-		if c.loans.len() == 0 {
+		if c.zeroCopySends.len() == 0 {
 			p.FreeSpent()
 		}
 	}
@@ -334,7 +336,7 @@ func (c *Conn) withdrawShares(useless func(*share) bool) {
 	for slot, s := range &c.gpu.slots {
 		if s != nil && useless(s) {
 			c.gpu.forget(slot)
-			c.reply(wire.Header{Kind: wire.IPCUnshare, A: uint64(slot)})
+			c.queueControl(wire.Header{Kind: wire.IPCUnshare, A: uint64(slot)})
 			c.announceChange()
 		}
 	}

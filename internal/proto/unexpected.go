@@ -9,18 +9,18 @@ import (
 // memory for every message. A search under a further mask walks the queue.
 const maxIndexes = 16
 
-// message is one that has arrived, or been announced, before its receive.
+// message is a message that has arrived before its receive, or one that an RTS has announced.
 type message struct {
 	conn      *Conn
 	tag       uint64
 	size      int
-	id        uint64 // 0 if the sender waits for nothing
-	serial    uint64 // its place among the node's messages, by arrival
-	announced bool   // the bytes are still with the sender
-	hidden    bool   // it is not in the node's queue
+	id        uint64 // It is 0 if the sender waits for no reply.
+	serial    uint64 // This orders the node's messages by arrival.
+	announced bool   // The bytes are still with the sender.
+	hidden    bool   // It has been taken out of the node's queue; see hideAnnounced.
 	data      []byte
 
-	inConn, inNode arrival
+	inConn, inNode queueEntry
 	rendezvous
 }
 
@@ -43,8 +43,8 @@ func newMessage(size int) *message {
 	return m
 }
 
-// supply makes an announced message an eager one.
-func (m *message) supply(payload []byte) {
+// setPayload gives an announced message its bytes, which makes it an eager one.
+func (m *message) setPayload(payload []byte) {
 	spare := newMessage(len(payload))
 	m.data, spare.data = spare.data, m.data
 	spare.free()
@@ -56,7 +56,7 @@ func (m *message) supply(payload []byte) {
 func (m *message) arrivedWhole() {
 	m.announced = false
 	if !m.active {
-		delete(m.conn.waiting, m.id)
+		delete(m.conn.unexpectedByID, m.id)
 		m.id = 0
 	}
 }
@@ -74,45 +74,45 @@ func (m *message) free() {
 	messagePools[poolFor(cap(m.data))].Put(m)
 }
 
-// arrival is a message's place in one queue.
-type arrival struct {
-	node[arrival]
+// queueEntry is a message's place in one unexpectedQueue.
+type queueEntry struct {
+	node[queueEntry]
 	message *message
-	entries *entry
+	entries *indexEntry
 }
 
-// entry is an arrival's place in one index.
-type entry struct {
-	node[arrival]
+// indexEntry is a queueEntry's place in one index.
+type indexEntry struct {
+	node[queueEntry]
 	index *index
-	next  *entry // of the same arrival
+	next  *indexEntry // This is the same queueEntry's place in another index.
 }
 
-var entryPool = sync.Pool{New: func() any { return new(entry) }}
+var entryPool = sync.Pool{New: func() any { return new(indexEntry) }}
 
 // index sorts a queue by the bits of the tag that one mask keeps.
 type index struct {
-	ignore  uint64
-	buckets table[uint64, arrival]
-	filed   *node[arrival] // the last arrival in buckets
-	grown   bool
+	ignore      uint64
+	buckets     table[uint64, queueEntry]
+	lastIndexed *node[queueEntry] // Entries after this one are not in buckets yet.
+	grown       bool
 }
 
-// arrivals is a queue of messages, searched by a receive's tag and mask. An
-// index is made at the first deep search under its mask, and catches up at
-// each later one, so a search takes constant time on average.
-type arrivals struct {
-	order   list[arrival]
+// unexpectedQueue holds unexpected messages, which have arrived before their receives. It is searched by a
+// receive's tag and mask. An index is made at the first deep search under its mask, and catches up at each
+// later one, so a search takes constant time on average.
+type unexpectedQueue struct {
+	order   list[queueEntry]
 	indexes []*index
 }
 
-func (q *arrivals) add(a *arrival) { q.order.push(&a.node) }
+func (q *unexpectedQueue) add(a *queueEntry) { q.order.push(&a.node) }
 
 // insert puts a message back in its place, by its serial.
-func (q *arrivals) insert(a *arrival) {
+func (q *unexpectedQueue) insert(a *queueEntry) {
 	q.order.insertBefore(&a.node, firstAfter(q.order, a))
 	for _, x := range q.indexes {
-		if x.filed != nil && x.filed.item.message.serial > a.message.serial {
+		if x.lastIndexed != nil && x.lastIndexed.item.message.serial > a.message.serial {
 			key := a.message.tag &^ x.ignore
 			bucket := x.buckets[key]
 			bucket.insertBefore(&x.entryFor(a).node, firstAfter(bucket, a))
@@ -122,7 +122,7 @@ func (q *arrivals) insert(a *arrival) {
 }
 
 // firstAfter returns the first node of l that arrived after a, or nil.
-func firstAfter(l list[arrival], a *arrival) *node[arrival] {
+func firstAfter(l list[queueEntry], a *queueEntry) *node[queueEntry] {
 	n := l.head
 	for n != nil && n.item.message.serial < a.message.serial {
 		n = n.next
@@ -130,15 +130,15 @@ func firstAfter(l list[arrival], a *arrival) *node[arrival] {
 	return n
 }
 
-func (x *index) entryFor(a *arrival) *entry {
-	e := entryPool.Get().(*entry)
+func (x *index) entryFor(a *queueEntry) *indexEntry {
+	e := entryPool.Get().(*indexEntry)
 	e.item, e.index, e.next = a, x, a.entries
 	a.entries = e
 	return e
 }
 
 // find returns the oldest message that matches.
-func (q *arrivals) find(tag, ignore uint64) *message {
+func (q *unexpectedQueue) find(tag, ignore uint64) *message {
 	depth := 0
 	for n := q.order.head; n != nil; n = n.next {
 		if m := n.item.message; (m.tag^tag)&^ignore == 0 {
@@ -159,12 +159,12 @@ func (q *arrivals) find(tag, ignore uint64) *message {
 }
 
 // index returns the mask's index, up to date, or nil if there are too many.
-func (q *arrivals) index(ignore uint64) *index {
+func (q *unexpectedQueue) index(ignore uint64) *index {
 	var x, unused *index
 	for _, have := range q.indexes {
 		if have.ignore == ignore {
 			x = have
-		} else if have.filed == nil {
+		} else if have.lastIndexed == nil {
 			unused = have
 		}
 	}
@@ -179,31 +179,31 @@ func (q *arrivals) index(ignore uint64) *index {
 		return nil
 	}
 	if x.buckets == nil {
-		x.buckets = table[uint64, arrival]{}
+		x.buckets = table[uint64, queueEntry]{}
 	}
 	n := q.order.head
-	if x.filed != nil {
-		n = x.filed.next
+	if x.lastIndexed != nil {
+		n = x.lastIndexed.next
 	}
 	for ; n != nil; n = n.next {
 		x.buckets.push(n.item.message.tag&^ignore, &x.entryFor(n.item).node)
-		x.filed = n
+		x.lastIndexed = n
 	}
 	x.grown = x.grown || len(x.buckets) > keptEntries
 	return x
 }
 
-func (q *arrivals) remove(a *arrival) {
+func (q *unexpectedQueue) remove(a *queueEntry) {
 	for a.entries != nil {
 		e, x := a.entries, a.entries.index
 		x.buckets.remove(a.message.tag&^x.ignore, &e.node)
-		if x.filed == &a.node {
-			x.filed = a.prev
+		if x.lastIndexed == &a.node {
+			x.lastIndexed = a.prev
 		}
-		if x.grown && x.filed == nil {
+		if x.grown && x.lastIndexed == nil {
 			x.buckets, x.grown = nil, false
 		}
-		a.entries, *e = e.next, entry{}
+		a.entries, *e = e.next, indexEntry{}
 		entryPool.Put(e)
 	}
 	q.order.remove(&a.node)

@@ -12,7 +12,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file is the taker's side of a direct transfer; see share.go.
+// This file is the importer's side of a direct transfer by CUDA IPC. ipc_export.go describes the exchange.
 
 var (
 	errBothHost   = errors.New("both buffers are in host memory")
@@ -20,15 +20,15 @@ var (
 	errOutOfShare = errors.New("a span outside its share")
 )
 
-// taker is what the peer has shared.
-type taker struct {
+// importer holds the allocations that the peer has shared.
+type importer struct {
 	imports  [wire.MaxShares]*imported
 	peerPage *imported // It is nil until the peer's first share.
 	sources  []mem.Buffer
 }
 
 // close lets go of all that the peer has shared, as the connection ends.
-func (t *taker) close() {
+func (t *importer) close() {
 	for _, m := range t.imports {
 		m.release()
 	}
@@ -38,12 +38,13 @@ func (t *taker) close() {
 // imported is an allocation of the peer's. It is opened at its first use.
 type imported struct {
 	token []byte
-	view  *mapped.View // of pinned memory, which has no token
+	view  *mapped.View // Pinned memory is mapped here, and has no token.
 
 	memory *mem.Allocation
 	err    error
 
-	// Its receipt is in this page, which it has entered, unless that could not be mapped.
+	// The share's receipt is the word for serial in page. The page has been entered, or is nil if it could
+	// not be mapped.
 	page   *mapped.View
 	serial uint64
 }
@@ -87,8 +88,8 @@ func (m *imported) release() {
 	}
 }
 
-// onShare takes Share and Unshare.
-func (c *Conn) onShare(h wire.Header, token []byte) bool {
+// onIPCShare handles IPCShare and IPCUnshare frames.
+func (c *Conn) onIPCShare(h wire.Header, token []byte) bool {
 	g := c.onGPU()
 	isPage := h.Kind == wire.IPCShare && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
 	slot, serial := wire.SplitShare(h.A)
@@ -121,7 +122,7 @@ func (c *Conn) onShare(h wire.Header, token []byte) bool {
 	return true
 }
 
-func (c *Conn) onRefer(h wire.Header, list []byte) bool {
+func (c *Conn) onIPCOffer(h wire.Header, list []byte) bool {
 	op := c.destination(h.A, h.B, 1)
 	switch {
 	case op == nil:
@@ -136,7 +137,7 @@ func (c *Conn) onRefer(h wire.Header, list []byte) bool {
 	case err != nil:
 		c.refusePull(op, err)
 	default:
-		op.gpu.referred = n
+		op.gpu.ipcBytes = n
 		op.gpu.pipe.await(op)
 	}
 	return true
@@ -187,8 +188,8 @@ func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
 	return n, err
 }
 
-// pullGuarded copies the sources of a put for as long as the giver's guard holds its id.
-func (t *taker) pullGuarded(op *Op, offset int) error {
+// pullGuarded copies the sources of a put for as long as the exporter's guard holds its id.
+func (t *importer) pullGuarded(op *Op, offset int) error {
 	p := op.gpu.pipe
 	page := t.peerPage.memory // Pinned memory is pinned for every GPU.
 	if page == nil {
@@ -215,22 +216,24 @@ func (c *Conn) refusePull(op *Op, why error) {
 	if op.buf.IsCUDA() && !errors.Is(why, errBothHost) {
 		c.Counts.GPU.NotDirect = why.Error()
 	}
-	op.gpu.conn, op.gpu.referred, op.gpu.copied = c, 0, true // so there can be no other
-	c.answerRefer(op, 1)
+	// With copied left set, any further offer for op is a violation.
+	op.gpu.conn, op.gpu.ipcBytes, op.gpu.copied = c, 0, true
+	c.answerIPCOffer(op, 1)
 }
 
-// answerRefer queues Copied. Credit bounds the others, but not those for writes. Only
-// one write is under way, so an answer to the one before is of no use.
-func (c *Conn) answerRefer(op *Op, refused uint64) {
+// answerIPCOffer queues an IPCCopied frame. Credit bounds how many can wait, except for those of writes.
+// Only one write is under way at a time, so its frame replaces that of the write before.
+func (c *Conn) answerIPCOffer(op *Op, refused uint64) {
 	h := wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused}
-	if last := c.control.last(); last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
+	last := c.control.last()
+	if last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
 		*last = h
 	} else {
-		c.reply(h)
+		c.queueControl(h)
 	}
 }
 
-// endPull answers a Refer frame whose copies are over.
+// endPull answers an IPCOffer frame whose copies are over.
 func (c *Conn) endPull(op *Op) {
 	_, err := op.gpu.pipe.Done(op.gpu.ticket)
 	if err = cmp.Or(op.gpu.fault, err); err != nil {
@@ -238,21 +241,21 @@ func (c *Conn) endPull(op *Op) {
 		return
 	}
 	op.gpu.copied = true
-	c.answerRefer(op, 0)
+	c.answerIPCOffer(op, 0)
 }
 
 func (c *Conn) onConfirm(h wire.Header) bool {
-	op, over := c.taker(h.A)
+	op, over := c.receiverOf(h.A)
 	switch {
 	case over:
-		return true // it crossed a Decline
-	case op != nil && op.task != nil && op.task.verb == transport.OpRecv:
+		return true // It crossed a Decline.
+	case op != nil && op.task != nil && op.task.opcode == transport.OpRecv:
 		return c.confirmRound(op, h)
-	case op == nil || op.gpu.referred == 0 || !op.gpu.copied:
+	case op == nil || op.gpu.ipcBytes == 0 || !op.gpu.copied:
 		return c.violation("a confirmation of bytes that were not copied", h)
 	}
-	n := op.gpu.referred
-	op.gpu.referred, op.gpu.unconfirmed, op.gpu.copied = 0, 0, false
+	n := op.gpu.ipcBytes
+	op.gpu.ipcBytes, op.gpu.unconfirmed, op.gpu.copied = 0, 0, false
 	c.countDirect(op)
 	return c.advance(op, n)
 }

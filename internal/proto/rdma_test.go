@@ -12,15 +12,15 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// newCardVictim has a large send and a large receive under way, and its Card ready for both.
-func newCardVictim(t *testing.T) (*victim, *fakeCard) {
+// newMoverVictim has a large send and a large receive under way, and its RDMA mover ready for both.
+func newMoverVictim(t *testing.T) (*victim, *fakeMover) {
 	t.Helper()
 	x := new(victim)
-	card := &fakeCard{onStart: func(transport.Opcode) {}, up: [3]bool{true}}
-	card.state.Opened[messageLane], card.state.Accepted[messageLane] = fakeLane{1, true}, fakeLane{1, true}
+	mover := &fakeMover{onStart: func(transport.Opcode) {}, up: [3]bool{true}}
+	mover.state.Opened[messageQP], mover.state.Accepted[messageQP] = fakeQP{1, true}, fakeQP{1, true}
 	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.Attach(cardLink{near, card}, x.engine.Window()), far
+	x.conn, x.wire = x.engine.Attach(moverLink{near, mover}, x.engine.Window()), far
 	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
 	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
 	x.region.Extent = mrcache.Declare(mem.Bytes(x.region.Data))
@@ -30,29 +30,29 @@ func newCardVictim(t *testing.T) (*victim, *fakeCard) {
 		t.Fatal(err)
 	}
 	x.feed(frame{kind: wire.RTS, a: 1, b: 2 * fakeRound})
-	return x, card
+	return x, mover
 }
 
-func TestPeerThatBreaksARuleOfTheCardIsLost(t *testing.T) {
-	invite := func(id uint64, n int) frame { return frame{kind: wire.RDMAClearToSend, a: id, b: wire.Round(n, 1)} }
-	taken := frame{kind: wire.RDMAReceived, a: 1}
+func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
+	clearToSend := func(id uint64, n int) frame { return frame{kind: wire.RDMAClearToSend, a: id, b: wire.Round(n, 1)} }
+	received := frame{kind: wire.RDMAReceived, a: 1}
 	for _, c := range []struct {
 		rule   string
 		frames []frame
 	}{
-		{"malformed invitation", []frame{invite(1, 0)}},
-		{"malformed invitation", []frame{invite(1, fakeRound+1)}},
-		{"malformed invitation", []frame{invite(2, 1)}},
-		{"were not offered", []frame{invite(1, 9), invite(1, 9)}},
-		{"were not offered", []frame{{kind: wire.CTS, a: 1, b: 2 * fakeRound}, invite(1, 9)}},
-		{"were not sent", []frame{taken}},
-		{"were not sent", []frame{invite(1, 9), taken}},
-		{"were not sent", []frame{invite(1, fakeRound), taken, taken}},
+		{"malformed invitation", []frame{clearToSend(1, 0)}},
+		{"malformed invitation", []frame{clearToSend(1, fakeRound+1)}},
+		{"malformed invitation", []frame{clearToSend(2, 1)}},
+		{"were not offered", []frame{clearToSend(1, 9), clearToSend(1, 9)}},
+		{"were not offered", []frame{{kind: wire.CTS, a: 1, b: 2 * fakeRound}, clearToSend(1, 9)}},
+		{"were not sent", []frame{received}},
+		{"were not sent", []frame{clearToSend(1, 9), received}},
+		{"were not sent", []frame{clearToSend(1, fakeRound), received, received}},
 		{"were not taken", []frame{{kind: wire.Confirm, a: 1}}},
 		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
 		{"invalid character", []frame{{kind: wire.RDMAControl, size: 3}}},
 	} {
-		x, _ := newCardVictim(t)
+		x, _ := newMoverVictim(t)
 		x.feed(c.frames...)
 		if err := x.ops[4].Err; !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
 			t.Errorf("%v gave %v, want %q", c.frames, err, c.rule)
@@ -61,28 +61,32 @@ func TestPeerThatBreaksARuleOfTheCardIsLost(t *testing.T) {
 	}
 }
 
-// FuzzCard reads its input as frames of four bytes, ends of jobs, and cancels.
-func FuzzCard(f *testing.F) {
-	f.Add([]byte{38, 1, 7, 0, 39, 1, 0, 0, 41, 1, 0, 0, 41, 0, 0, 0, 36, 1, 0, 0, 4, 1, 14, 0, 14, 1, 0, 24, 25, 1, 0, 0, 42, 0, 0, 0})
+// FuzzRDMA reads its input as frames of four bytes, completions, and cancels.
+func FuzzRDMA(f *testing.F) {
+	f.Add([]byte{
+		38, 1, 7, 0, 39, 1, 0, 0, 41, 1, 0, 0, 41, 0, 0, 0, 36, 1, 0, 0,
+		4, 1, 14, 0, 14, 1, 0, 24, 25, 1, 0, 0, 42, 0, 0, 0,
+	})
 	f.Fuzz(func(t *testing.T, input []byte) {
-		x, card := newCardVictim(t)
+		x, mover := newMoverVictim(t)
 		for ; len(input) >= 4; input = input[4:] {
 			switch kind := wire.Kind(input[0]) % (wire.LastKind + 3); {
-			case kind == wire.LastKind+1 && len(card.jobs) > 0:
-				card.end(card.jobs[int(input[1])%len(card.jobs)], []error{nil, errFake}[input[2]%2])
+			case kind == wire.LastKind+1 && len(mover.wrs) > 0:
+				mover.end(mover.wrs[int(input[1])%len(mover.wrs)], []error{nil, errFake}[input[2]%2])
 				x.feed()
 			case kind == wire.LastKind+2:
 				x.engine.Cancel(&x.ops[input[1]%3], errFake)
 			case kind == wire.RDMAClearToSend:
 				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
 			default:
-				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3), b: uint64(input[2]) * 100, size: int(input[3])})
+				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3),
+					b: uint64(input[2]) * 100, size: int(input[3])})
 			}
 		}
 		x.finish(t)
-		for _, j := range card.jobs {
+		for _, j := range mover.wrs {
 			if j.Local.Len() > 0 {
-				t.Fatal("the card still has a buffer")
+				t.Fatal("the mover still has a buffer")
 			}
 		}
 	})

@@ -11,14 +11,14 @@ const (
 	keptEntries = 1024
 )
 
-// postings is a queue of receives, searched by a message's tag. A search costs
-// one look-up for each distinct mask in the queue, whatever its length.
-type postings struct {
-	order   list[Op]
-	unfiled *node[Op] // this one and all after it are not in buckets yet
-	buckets table[pattern, Op]
-	masks   []maskUse
-	grown   bool // buckets has been larger than keptEntries
+// postedQueue holds posted receives, and is searched by a message's tag. A search costs one look-up for
+// each distinct mask in the queue, whatever its length.
+type postedQueue struct {
+	order     list[Op]
+	unindexed *node[Op] // This receive and all after it are not in buckets yet.
+	buckets   table[pattern, Op]
+	masks     []maskUse
+	grown     bool // At some time, buckets has been larger than keptEntries.
 }
 
 type pattern struct{ tag, ignore uint64 }
@@ -30,15 +30,15 @@ type maskUse struct {
 
 func (op *Op) pattern() pattern { return pattern{op.Tag &^ op.ignore, op.ignore} }
 
-func (q *postings) add(op *Op) {
+func (q *postedQueue) add(op *Op) {
 	q.order.push(&op.place)
-	if q.unfiled == nil {
-		q.unfiled = &op.place
+	if q.unindexed == nil {
+		q.unindexed = &op.place
 	}
 }
 
 // find returns the oldest receive that tag matches.
-func (q *postings) find(tag uint64) *Op {
+func (q *postedQueue) find(tag uint64) *Op {
 	n := q.order.head
 	for range scanDepth {
 		if n == nil {
@@ -52,9 +52,9 @@ func (q *postings) find(tag uint64) *Op {
 	return q.lookUp(tag)
 }
 
-func (q *postings) lookUp(tag uint64) (oldest *Op) {
-	for ; q.unfiled != nil; q.unfiled = q.unfiled.next {
-		q.file(q.unfiled.item)
+func (q *postedQueue) lookUp(tag uint64) (oldest *Op) {
+	for ; q.unindexed != nil; q.unindexed = q.unindexed.next {
+		q.addToIndex(q.unindexed.item)
 	}
 	for _, m := range q.masks {
 		op := q.buckets.first(pattern{tag &^ m.ignore, m.ignore})
@@ -65,11 +65,11 @@ func (q *postings) lookUp(tag uint64) (oldest *Op) {
 	return oldest
 }
 
-func (q *postings) file(op *Op) {
+func (q *postedQueue) addToIndex(op *Op) {
 	if q.buckets == nil {
 		q.buckets = table[pattern, Op]{}
 	}
-	op.bucket.item, op.filed = op, true
+	op.bucket.item, op.indexed = op, true
 	q.buckets.push(op.pattern(), &op.bucket)
 	q.grown = q.grown || len(q.buckets) > keptEntries
 	if i := q.mask(op.ignore); i >= 0 {
@@ -79,18 +79,18 @@ func (q *postings) file(op *Op) {
 	}
 }
 
-func (q *postings) remove(op *Op) {
-	if q.unfiled == &op.place {
-		q.unfiled = op.place.next
+func (q *postedQueue) remove(op *Op) {
+	if q.unindexed == &op.place {
+		q.unindexed = op.place.next
 	}
 	q.order.remove(&op.place)
-	if op.filed {
-		q.unfile(op)
+	if op.indexed {
+		q.removeFromIndex(op)
 	}
 }
 
-func (q *postings) unfile(op *Op) {
-	op.filed = false
+func (q *postedQueue) removeFromIndex(op *Op) {
+	op.indexed = false
 	q.buckets.remove(op.pattern(), &op.bucket)
 	i := q.mask(op.ignore)
 	q.masks[i].ops--
@@ -102,6 +102,6 @@ func (q *postings) unfile(op *Op) {
 	}
 }
 
-func (q *postings) mask(ignore uint64) int {
+func (q *postedQueue) mask(ignore uint64) int {
 	return slices.IndexFunc(q.masks, func(m maskUse) bool { return m.ignore == ignore })
 }

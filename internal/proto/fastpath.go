@@ -6,12 +6,12 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file holds the short ways through the common case: an eager message
-// that can leave at once, and meets the oldest receive. Each does nothing and
-// says so when the case is another, which leaves it to the general code.
+// This file has the fast paths for the common case: an eager message that can leave at once, and that
+// matches the oldest receive. In any other case each does nothing and says so, and its caller goes on to
+// the general code.
 
-// directBatch bounds the synchronous sends that one call completes.
-const directBatch = 64
+// syncBatch bounds the synchronous sends that one call completes.
+const syncBatch = 64
 
 func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
 
@@ -19,10 +19,10 @@ func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
 func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	size := buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.Messages <= 0 || c.credit.Bytes < int64(size) ||
-		c.sendErr != nil || c.queue.head != nil {
+		c.sendErr != nil || c.sendQueue.head != nil {
 		return false
 	}
-	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.note(r) {
+	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.notePost(r) {
 		return false
 	}
 	c.credit.Messages--
@@ -44,7 +44,7 @@ func (op *Op) Sent(c *Conn, tag uint64, size int) {
 // TryPost begins op as a receive, if no message can be waiting for it.
 func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
 	e := c.engine
-	if !c.unmatched.order.empty() || c.recvErr != nil || !e.begin(op, Recv, c) {
+	if !c.unexpected.order.empty() || c.recvErr != nil || !e.begin(op, Recv, c) {
 		return false
 	}
 	e.posts++
@@ -56,12 +56,13 @@ func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
 // TryRecv receives the link's next frame into buf, if that is what a receive
 // posted now would get. It waits a moment for the frame.
 func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n int, ok bool) {
-	if !c.direct() || c.receives.order.head != nil || c.unmatched.order.head != nil || !buf.IsFlat() {
+	if !c.fastPathOpen() || c.receives.order.head != nil || c.unexpected.order.head != nil || !buf.IsFlat() {
 		return 0, 0, false
 	}
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
-	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() ||
+		c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)
@@ -80,21 +81,21 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	return h.A, n, true
 }
 
-// acknowledge accepts the EagerSync frame that was just taken. No control
-// frame is queued, so this one may go first.
+// acknowledge sends the CTS for the EagerSync frame that was just taken. No control frame is queued, so
+// this one may go first.
 func (c *Conn) acknowledge() {
 	c.lastSeenID++
 	if h := (wire.Header{Kind: wire.CTS, A: c.lastSeenID}); !c.post(h, nil) {
-		c.reply(h)
+		c.queueControl(h)
 		c.pumpSoon()
 	}
 }
 
-// hastenSync completes a synchronous send, and those after it, from the Accept
+// tryCompleteSync completes a synchronous send, and those after it, from the CTS
 // frames that are next on the link.
-func (c *Conn) hastenSync(op *Op) {
-	for range directBatch {
-		h, _ := c.peeker.Peek(op.state == offered)
+func (c *Conn) tryCompleteSync(op *Op) {
+	for range syncBatch {
+		h, _ := c.peeker.Peek(op.state == awaitingCTS)
 		accepted := c.outgoing.get(h.A)
 		if h.Kind != wire.CTS || h.B != 0 || accepted == nil || accepted.rendezvous {
 			return
@@ -107,14 +108,14 @@ func (c *Conn) hastenSync(op *Op) {
 	}
 }
 
-// Hasten completes op if it is the oldest receive, as TryRecv would, or an eager
+// TryComplete completes op if it is the oldest receive, as TryRecv would, or an eager
 // synchronous send. It goes on to those behind op whose frames have arrived.
-func (c *Conn) Hasten(op *Op) {
-	if op.state == offered && !op.rendezvous && c.direct() {
-		c.hastenSync(op)
+func (c *Conn) TryComplete(op *Op) {
+	if op.state == awaitingCTS && !op.rendezvous && c.fastPathOpen() {
+		c.tryCompleteSync(op)
 		return
 	}
-	if c.receives.order.head != &op.place || !c.direct() || !op.buf.IsFlat() {
+	if c.receives.order.head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
 		return
 	}
 	h, payload := c.peeker.Peek(true)
@@ -130,36 +131,36 @@ func (c *Conn) Hasten(op *Op) {
 	c.engine.finish(op, nil)
 	if h.Kind == wire.EagerSync {
 		c.acknowledge()
-	} else if c.receives.order.head != nil && c.receives.unfiled == c.receives.order.head {
-		c.takeLines()
+	} else if c.receives.order.head != nil && c.receives.unindexed == c.receives.order.head {
+		c.receiveSlots()
 	}
 	if c.creditDue() {
 		c.pumpSoon()
 	}
 }
 
-// takeLines completes receives, none of which is filed, with the messages that
-// lie whole in the link's next lines.
-func (c *Conn) takeLines() {
-	lines, seq := c.peeker.Slots()
-	if c.granted.Messages < int64(len(lines)) || c.granted.Bytes < int64(len(lines))*mem.LineSize {
+// receiveSlots completes posted receives, none of which is indexed, with the messages that lie whole in
+// the link's next slots.
+func (c *Conn) receiveSlots() {
+	slots, seq := c.peeker.Slots()
+	if c.granted.Messages < int64(len(slots)) || c.granted.Bytes < int64(len(slots))*mem.LineSize {
 		return
 	}
 	order, taken, bytes := &c.receives.order, 0, 0
 	next := order.head
-	for ; uint(taken) < uint(len(lines)) && next != nil; taken++ {
-		line, op := &lines[taken], next.item
-		head := line.Head.Load()
+	for ; uint(taken) < uint(len(slots)) && next != nil; taken++ {
+		slot, op := &slots[taken], next.item
+		head := slot.Head.Load()
 		_, _, n := wire.SplitWord(head)
-		tag := line.A
-		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(line.Rest) || n > op.buf.Len() ||
+		tag := slot.A
+		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(slot.Rest) || n > op.buf.Len() ||
 			!op.matches(tag) || !op.buf.IsFlat() || len(op.followers) > 0 {
 			break
 		}
 		if mem.IsWords(n) {
-			mem.CopyWords(op.buf.First(), &line.Rest[0], n)
+			mem.CopyWords(op.buf.First(), &slot.Rest[0], n)
 		} else {
-			copy(op.buf.Flat(), line.Rest[:n])
+			copy(op.buf.Flat(), slot.Rest[:n])
 		}
 		bytes += n
 		next = next.next
@@ -171,12 +172,13 @@ func (c *Conn) takeLines() {
 		return
 	}
 	order.cutBefore(next, taken)
-	c.receives.unfiled = next
+	c.receives.unindexed = next
 	c.engine.pending -= taken
 	c.passThrough(taken, bytes)
 	c.peeker.SkipSlots(taken)
 }
 
-func (c *Conn) direct() bool {
+// fastPathOpen reports whether the link's next frame can be taken with no regard to other work.
+func (c *Conn) fastPathOpen() bool {
 	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.matched == 0 && c.engine.anyPeer.order.empty()
 }

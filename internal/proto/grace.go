@@ -7,64 +7,64 @@ import "time"
 // caller should wait, since proto itself has no clock.
 
 const (
-	// A receive that is worth finishing bears minPatience without bytes. That doubles with each
-	// restart of its message, so that a slow path lets it through in the end.
-	minPatience  = 100 * time.Millisecond
+	// A receive that is worth finishing may go for minGrace without bytes. That doubles with each restart
+	// of its message, so that a slow path lets it through in the end.
+	minGrace     = 100 * time.Millisecond
 	maxDoublings = 4
-	maxPatience  = minPatience << maxDoublings
+	maxGrace     = minGrace << maxDoublings
 )
 
-// Patience is how an operation is waited for.
-type Patience struct {
-	// Limit is for how long the operation may stand still. With 0, there is no reason to wait.
+// Grace says how long to go on waiting for an operation before it is cancelled.
+type Grace struct {
+	// Limit is how long the operation may make no progress. With 0, there is no reason to wait.
 	Limit time.Duration
 
 	// Moved reports whether the operation, which is pending, has come nearer to its end since the last call.
 	Moved func() bool
 }
 
-// Patience is asked before a pending op is cancelled. A program that cancels for another reason
-// than a deadline is not kept waiting to save work, unless its message has had to begin again.
-func (op *Op) Patience(deadline bool) Patience {
+// Grace returns how long to wait before a pending op is cancelled. A program that cancels for another
+// reason than a deadline is not kept waiting to save work, unless its message has had to begin again.
+func (op *Op) Grace(deadline bool) Grace {
 	c, m := op.Conn, op.message
 	switch {
-	case op.receipt && (op.state == lending || op.state == unconfirmed):
-		return Patience{minPatience, func() bool { return false }}
+	case op.wantsAck && (op.state == zeroCopyPending || op.state == awaitingAck):
+		return Grace{minGrace, func() bool { return false }}
 	case m == nil || c.abandoned(m):
-		return Patience{}
+		return Grace{}
 	case !m.active && c.harmedByGiveBack(m):
-		return op.WhileBytesCome(maxPatience)
+		return op.WhileBytesCome(maxGrace)
 	case op.state != receiving:
-		return Patience{}
+		return Grace{}
 	}
 	wastesWork := op.task != nil || !m.reserved && !op.untouched()
 	if deadline && wastesWork || !m.reserved && m.restarts > 0 {
-		return Patience{minPatience << min(m.restarts, maxDoublings), op.watch(op.progress)}
+		return Grace{minGrace << min(m.restarts, maxDoublings), op.movement(op.progress)}
 	}
-	return Patience{}
+	return Grace{}
 }
 
-// WhileBytesCome is the patience of a receive that lasts for as long as any of its connection's transfers move.
-func (op *Op) WhileBytesCome(limit time.Duration) Patience {
-	return Patience{limit, op.watch(op.Conn.bytesReceived)}
+// WhileBytesCome returns a Grace that lasts for as long as any transfer on op's connection moves.
+func (op *Op) WhileBytesCome(limit time.Duration) Grace {
+	return Grace{limit, op.movement(op.Conn.bytesReceived)}
 }
 
-// watch returns a Patience.Moved that follows count. A copy that this process's GPU is making for
-// op counts as movement, however long it takes, since Cancel would have to wait for it too.
-func (op *Op) watch(count func() uint64) func() bool {
+// movement returns a Grace.Moved that follows count. A copy that this process's GPU is making for op
+// counts as movement, however long it takes, since Cancel would have to wait for it too.
+func (op *Op) movement(count func() uint64) func() bool {
 	last := count()
 	return func() bool {
 		before := last
 		last = count()
-		return last != before || op.gpu.referred != 0 && !op.gpu.copied
+		return last != before || op.gpu.ipcBytes != 0 && !op.gpu.copied
 	}
 }
 
 // bytesReceived is the progress of all of a connection's transfers.
 func (c *Conn) bytesReceived() uint64 { return c.Counts.BytesReceived }
 
-// progress is that of a receive. Transfers take turns on a link, so one that has begun goes on
-// as long as any does. One that has not can be parked at no cost.
+// progress returns a count that grows while a receive moves. Transfers take turns on a link, so one that
+// has begun counts as moving as long as any does. One that has not can be parked at no cost.
 func (op *Op) progress() uint64 {
 	if op.moved == 0 {
 		return 0

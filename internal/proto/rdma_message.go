@@ -1,0 +1,175 @@
+package proto
+
+import (
+	"errors"
+
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// This file moves a large message from one program's buffer to the other's by RDMA, in rounds. The
+// receiver has its mover post a receive for a round, and sends RDMAClearToSend. The sender's mover sends
+// the round, and the receiver replies with RDMAReceived. Neither side can reach the other's memory. As
+// with CUDA IPC, the bytes count only once the sender has sent Confirm, so either side can cancel by
+// itself. In place of any RDMAClearToSend or RDMAReceived, a CTS asks for the rest as Data.
+
+var errNotContiguous = errors.New("the buffer is a Vector")
+
+// checkZeroCopy says why the mover cannot use a message's buffer, or returns nil if it can.
+func (c *Conn) checkZeroCopy(op *Op) error {
+	switch {
+	case !op.buf.IsFlat() && !op.buf.IsCUDA():
+		return errNotContiguous
+	case op.buf.OnDevice() && c.engine.StageAll:
+		return errStageAll
+	case op.message == nil && op.buf.IsLeased():
+		return errParked
+	case op.message != nil && op.message.restarts > 0: // Frames show that bytes are coming, and a round does not.
+		return errGivenBack
+	}
+	return nil
+}
+
+// askForBytes asks the sender for an announced message that op has matched, by RDMA if it can and else
+// with a CTS.
+func (c *Conn) askForBytes(op *Op) {
+	if c.mover == nil || op.want <= c.Caps.MaxEager {
+		c.queueControl(op.cts())
+	} else if err := c.checkZeroCopy(op); err != nil {
+		c.fallBackToData(op, err)
+	} else {
+		c.taskOf(op, transport.OpRecv)
+		op.join(&c.awaitingMover, receiving)
+		c.postRDMAReceives()
+	}
+}
+
+// postRDMAReceives starts the next round of each receive that waits for the mover.
+func (c *Conn) postRDMAReceives() {
+	for op := c.awaitingMover.first(); op != nil; op = c.awaitingMover.first() {
+		ready, err := c.moverReady(transport.OpRecv)
+		if !ready && err == nil {
+			return
+		}
+		op.leave()
+		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
+		if err == nil {
+			c.rdmaOp = transport.RDMAOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
+			epoch, err = c.startRDMA(op.task)
+		}
+		if err != nil {
+			c.fallBackToData(op, err)
+			continue
+		}
+		op.task.round = n
+		c.queueControl(wire.Header{Kind: wire.RDMAClearToSend, A: op.id, B: wire.Round(n, epoch)})
+	}
+}
+
+// fallBackToData sends a CTS, so that the rest of op's message comes in Data frames.
+func (c *Conn) fallBackToData(op *Op, why error) {
+	c.noteRDMAFallback(op, why)
+	if op.task != nil {
+		c.leaveMover(op)
+	}
+	c.queueControl(op.cts())
+}
+
+func (c *Conn) onRDMAClearToSend(h wire.Header) bool {
+	op := c.outgoing.get(h.A)
+	n, epoch := wire.SplitRound(h.B)
+	switch {
+	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.lastSentID:
+		return c.violation("a malformed invitation", h)
+	case op == nil: // It crossed a Withdraw.
+	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
+		n > op.Len-op.moved || op.task != nil && op.task.round != 0:
+		return c.violation("an invitation for bytes that were not offered", h)
+	case c.unusable(op):
+		op = nil
+	}
+	var t *rdmaTask
+	c.rdmaOp = transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
+	if op != nil {
+		if err := c.checkZeroCopy(op); err != nil {
+			c.noteRDMAFallback(op, err)
+		} else {
+			t, c.rdmaOp.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
+			t.round = n
+		}
+	}
+	_, _ = c.startRDMA(t) // If this fails, so does the peer's receive, and a CTS comes.
+	return c.engine.keepPolling()
+}
+
+func (c *Conn) roundReceived(op *Op, err error) {
+	if err != nil {
+		c.fallBackToData(op, err)
+		return
+	}
+	h := wire.Header{Kind: wire.RDMAReceived, A: op.id}
+	op.task.received = true
+	if op.moved+op.task.round == op.want {
+		h.B = 1 | op.message.ackFlag()
+	}
+	c.queueControl(h)
+}
+
+func (c *Conn) onRDMAReceived(h wire.Header) bool {
+	op := c.outgoing.get(h.A)
+	// The frame may have crossed a Withdraw.
+	if op == nil && h.A <= c.lastSentID {
+		return true
+	}
+	if op == nil || op.task == nil || op.task.round == 0 || op.task.received ||
+		h.B == 0 && op.task.round != c.Caps.MaxRound {
+		return c.violation("an answer about bytes that were not sent", h)
+	}
+	op.task.received, op.task.last, op.wantsAck = true, h.B != 0, h.B&wire.WantAck != 0
+	c.roundSent(op, nil)
+	return c.engine.keepPolling()
+}
+
+// roundSent confirms a round once the peer has it and the RDMA mover has let go of it.
+func (c *Conn) roundSent(op *Op, err error) {
+	t := op.task
+	if err != nil && !t.received {
+		c.noteRDMAFallback(op, err)
+	}
+	if t.busy || !t.received || c.unusable(op) {
+		return
+	}
+	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
+	c.parts++
+	c.Counts.BytesSent += uint64(t.round)
+	op.moved, t.round, t.received = op.moved+t.round, 0, false
+	if t.last {
+		c.countZeroCopy(op)
+		c.sentAll(op)
+	}
+}
+
+func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
+	t := op.task
+	if !t.received {
+		return c.violation("a confirmation of bytes that were not taken", h)
+	}
+	n := t.round
+	t.round, t.received = 0, false
+	if op.moved+n == op.want {
+		c.countZeroCopy(op)
+		return c.advance(op, n)
+	}
+	c.Counts.arrived(0, n)
+	op.moved += n
+	op.join(&c.awaitingMover, receiving)
+	c.postRDMAReceives()
+	return c.engine.keepPolling()
+}
+
+func (c *Conn) countZeroCopy(op *Op) {
+	c.Counts.RDMA.ZeroCopy++
+	if op.buf.OnDevice() {
+		c.Counts.GPU.Direct++
+	}
+}
