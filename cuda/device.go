@@ -11,14 +11,13 @@ import (
 
 // Device is one GPU. It stays open for the life of the process.
 type Device struct {
-	_ [0]func() // not comparable, so that it may gain fields of any type
+	_ [0]func() // This keeps Device from being comparable, so that it may gain fields of any type.
 
 	gpu *gpu.Device
 }
 
-// Open returns the GPU with that number, counted from 0 among those that
-// CUDA_VISIBLE_DEVICES allows. Without a driver that works, the error is
-// errors.ErrUnsupported.
+// Open returns the GPU with that ordinal, counted from 0 among those that CUDA_VISIBLE_DEVICES allows. Without a
+// working driver, the error matches errors.ErrUnsupported.
 //
 // It sets CU_CTX_SYNC_MEMOPS on the GPU's primary context. From then on cudaMemcpy and
 // cudaMemset return only when they are done, for every library in the process, so their
@@ -34,7 +33,7 @@ func Open(ordinal int) (*Device, error) {
 // Name returns the GPU's model.
 func (d *Device) Name() string { return d.gpu.Name }
 
-// Capacity returns how many of the GPU's bytes no process has taken, and how many it has.
+// Capacity returns the GPU's free memory, which no process has allocated, and its total memory, in bytes.
 func (d *Device) Capacity() (free, total int, err error) {
 	free, total, err = d.gpu.Memory()
 	if err != nil {
@@ -50,16 +49,18 @@ type Kernel struct {
 	gpu    gpu.Kernel
 }
 
-// LoadKernel compiles PTX, and returns its kernel of that name. The code stays
-// loaded. Loading waits for all of the GPU's work, so do it before that begins.
-// The context bounds only the wait for streams that are parked.
+// LoadKernel compiles PTX, and returns its kernel of that name. The module stays loaded. Loading waits for all
+// of the GPU's work, so load kernels before that work begins. The context bounds only the wait for parked
+// streams (see WrapStream).
 //
-// It suits kernels of one dimension with up to 32 parameters of up to 8 bytes.
-// Launch others through Stream.Do.
+// Stream.Launch supports one-dimensional kernels with up to 32 parameters of up to 8 bytes each. Launch other
+// kernels through Stream.Do.
 func (d *Device) LoadKernel(ctx context.Context, ptx, name string) (*Kernel, error) {
 	k, err := d.gpu.LoadKernel(ctx, ptx, name)
-	if err == nil && (len(k.Sizes) > libcuda.MaxArgs || slices.ContainsFunc(k.Sizes, func(n int) bool { return n > 8 })) {
-		err = fmt.Errorf("its parameters have the sizes %v, and Launch takes up to %d of up to 8 bytes", k.Sizes, libcuda.MaxArgs)
+	tooWide := func(size int) bool { return size > 8 }
+	if err == nil && (len(k.Sizes) > libcuda.MaxArgs || slices.ContainsFunc(k.Sizes, tooWide)) {
+		err = fmt.Errorf("its parameters have the sizes %v, and Launch takes up to %d of up to 8 bytes",
+			k.Sizes, libcuda.MaxArgs)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cuda: load kernel %q: %w", name, err)

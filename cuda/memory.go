@@ -13,21 +13,21 @@ import (
 // Kind is a kind of memory.
 type Kind uint8
 
-// The kinds.
+// The kinds of memory.
 const (
 	// OnDevice is the GPU's own memory.
 	OnDevice Kind = iota + 1
 
-	// Pinned is host memory that a GPU reaches at the speed of the bus. That from
-	// Alloc holds a file descriptor, through which a peer's GPU reaches it too.
+	// Pinned is page-locked host memory, which a GPU reaches at the speed of the bus. Pinned memory from Alloc
+	// holds a file descriptor, through which a peer's GPU reaches it too.
 	Pinned
 
-	// Managed memory moves to whichever side touches it. Weft treats it as the
-	// GPU's, and cannot share it with a peer.
+	// Managed is CUDA's unified memory, which migrates to whichever side touches it. Weft treats it as device
+	// memory, and cannot share it with a peer.
 	Managed
 )
 
-// A Kind is converted to package gpu's. Each index compiles only if it is 0.
+// Kind and gpu.Kind are converted to each other, so this fails to compile unless their values are equal.
 var _ = [1]int{}[OnDevice-Kind(gpu.OnDevice)] + [1]int{}[Pinned-Kind(gpu.Pinned)] + [1]int{}[Managed-Kind(gpu.Managed)]
 
 // String returns the kind's name as weft perf spells it.
@@ -43,15 +43,14 @@ func (k Kind) String() string {
 	return fmt.Sprintf("Kind(%d)", uint8(k))
 }
 
-// Memory is a range of memory that the driver knows.
+// Memory is a range of memory that the CUDA driver has allocated or registered.
 type Memory struct {
-	_ [0]func() // not comparable, so that it may gain fields of any type
+	_ [0]func() // This keeps Memory from being comparable, so that it may gain fields of any type.
 
 	gpu *gpu.Memory
 }
 
-// Alloc returns size bytes, whose contents are not set. Free them with Free: the
-// garbage collector does not.
+// Alloc returns size bytes of uninitialized memory. Free it with Free: the garbage collector does not.
 func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	var m *gpu.Memory
 	err := checkSize(size)
@@ -66,10 +65,10 @@ func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	return &Memory{gpu: m}, nil
 }
 
-// Wrap names size bytes that another CUDA library has allocated, at any place in
-// the allocation. It finds their kind and their GPU. They stay that library's to
-// free, once no operation uses them. Device memory must be of the GPU's primary context,
-// which is the one that the CUDA runtime uses. Blocking copies made before Wrap are waited for.
+// Wrap returns a Memory for size bytes that another CUDA library has allocated. The pointer may lie anywhere in
+// the allocation, and Wrap asks the driver for its kind and its GPU. The library still owns the memory, and may
+// free it once no operation uses it. Device memory must belong to the GPU's primary context, which is the one
+// that the CUDA runtime uses. Wrap waits for earlier calls such as cudaMemcpy to finish.
 func Wrap(pointer uintptr, size int) (*Memory, error) {
 	var m *gpu.Memory
 	err := checkSize(size)
@@ -92,22 +91,22 @@ func checkSize(size int) error {
 // Kind returns the memory's kind.
 func (m *Memory) Kind() Kind { return Kind(m.gpu.Kind) }
 
-// Len returns its size in bytes.
+// Len returns the memory's size in bytes.
 func (m *Memory) Len() int { return m.gpu.Size }
 
-// Pointer returns its address, for a kernel or another CUDA library.
+// Pointer returns the memory's address, for a kernel or another CUDA library.
 func (m *Memory) Pointer() uintptr { return m.gpu.Address }
 
-// Bytes returns Pinned memory as a slice, which must not be touched after Free.
-// It is nil for the other kinds; use Copy. Give operations Buffer and not this
-// slice, or they take it for plain memory.
+// Bytes returns Pinned memory as a slice, which must not be touched after Free. It returns nil for the other
+// kinds; read and write those with Copy. Pass Buffer to operations rather than this slice, which they would
+// treat as pageable memory.
 func (m *Memory) Bytes() []byte { return m.gpu.Host }
 
-// Buffer names all of the memory. It does not allocate.
+// Buffer returns a buffer for all of the memory. It does not allocate.
 func (m *Memory) Buffer() weft.Buffer { return m.Slice(0, m.Len()) }
 
-// Slice names the bytes from one offset up to another. Like a slice expression,
-// it panics if they are out of range.
+// Slice returns a buffer for the bytes from one offset up to another. Like a slice expression, it panics if they
+// are out of range.
 func (m *Memory) Slice(from, to int) weft.Buffer {
 	if from < 0 || to < from || to > m.Len() {
 		panic(fmt.Sprintf("cuda: Slice(%d, %d) of %d bytes", from, to, m.Len()))
@@ -115,12 +114,11 @@ func (m *Memory) Slice(from, to int) weft.Buffer {
 	return weft.Buffer(m.gpu.Slice(from, to-from))
 }
 
-// Free frees memory from Alloc, which no operation or open region may be using.
-// It waits for all of the GPU's work. While a stream is parked or a peer maps the memory
-// it returns at once, and the memory is freed later. A peer is told within a second,
-// and is then waited for up to 5 s.
+// Free frees memory from Alloc, which no operation or open region may be using. Like cudaFree, it waits for all
+// of the GPU's work. While a CUDA stream is parked or a peer maps the memory, it returns at once and the memory
+// is freed later. Weft asks the peer to unmap it within a second, and then waits up to 5 s for that.
 //
-// Later operations on its buffers fail. For memory from Wrap, that is all it does.
+// Later operations on the memory's buffers fail. For memory from Wrap, that is Free's only effect.
 func (m *Memory) Free() error {
 	if err := m.gpu.Free(); err != nil {
 		return fmt.Errorf("cuda: free: %w", err)
@@ -128,8 +126,8 @@ func (m *Memory) Free() error {
 	return nil
 }
 
-// Copy copies src to dst, which is as long and does not overlap it, and returns
-// when that is done. Both may be of any kind. It is ordered with no stream.
+// Copy copies src to dst, and returns when the copy is complete. The buffers must be equally long and must not
+// overlap. Both may be of any kind. The copy is not ordered with any CUDA stream.
 func Copy(dst, src weft.Buffer) error {
 	var err error
 	if dst.Len() == src.Len() {

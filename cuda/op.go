@@ -8,18 +8,18 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// Op is an operation for Stream.Enqueue. It is the operation of package weft of
-// the same name, and may be enqueued any number of times.
+// Op is an operation for Stream.Enqueue. Each function that returns one stands for the operation of the same
+// name in package weft. An Op may be enqueued any number of times.
 type Op struct {
 	start  func(*weft.Request, weft.Buffer) error
 	buf    weft.Buffer
-	reads  bool // buf is a source
+	reads  bool // The operation reads buf, and does not write it.
 	status *weft.Status
 
-	// wait takes the place of start for an operation that has no such form.
+	// wait is set instead of start for an operation that has only a blocking form.
 	wait func(context.Context) error
 
-	// These describe it in a snapshot.
+	// A snapshot describes the operation by formatting number with format.
 	format string
 	number uint64
 }
@@ -32,37 +32,37 @@ func (op Op) named(format string, number uint64) Op {
 // Send sends buf as one message. Its place among the endpoint's messages is
 // decided when it begins, not when it is enqueued.
 func Send(ep *weft.Endpoint, tag weft.Tag, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartSend(r, tag, buf) }, buf: buf, reads: true}.
-		named("send with tag %d", uint64(tag))
+	start := func(r *weft.Request, buf weft.Buffer) error { return ep.StartSend(r, tag, buf) }
+	return Op{start: start, buf: buf, reads: true}.named("send with tag %d", uint64(tag))
 }
 
 // Recv receives a message that m selects into buf. If status is not nil, it
 // describes the message once Stream.Sync has returned.
 func Recv(ep *weft.Endpoint, m weft.Match, buf weft.Buffer, status *weft.Status) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return ep.StartRecv(r, m, buf) }, buf: buf, status: status}.
-		named("receive for tag %d", uint64(m.Tag))
+	start := func(r *weft.Request, buf weft.Buffer) error { return ep.StartRecv(r, m, buf) }
+	return Op{start: start, buf: buf, status: status}.named("receive for tag %d", uint64(m.Tag))
 }
 
 // Put copies buf to a region at offset.
 func Put(to *weft.Remote, offset int, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPut(r, offset, buf) }, buf: buf, reads: true}.
-		named("put at offset %d", uint64(offset))
+	start := func(r *weft.Request, buf weft.Buffer) error { return to.StartPut(r, offset, buf) }
+	return Op{start: start, buf: buf, reads: true}.named("put at offset %d", uint64(offset))
 }
 
-// PutSignal is Put and then a signal, whose word is in host memory.
+// PutSignal is Put followed by a signal. The signal's word must be in host memory.
 func PutSignal(to *weft.Remote, offset int, buf weft.Buffer, s weft.Signal) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return to.StartPutSignal(r, offset, buf, s) }, buf: buf, reads: true}.
-		named("put with a signal at offset %d", uint64(offset))
+	start := func(r *weft.Request, buf weft.Buffer) error { return to.StartPutSignal(r, offset, buf, s) }
+	return Op{start: start, buf: buf, reads: true}.named("put with a signal at offset %d", uint64(offset))
 }
 
 // Get fills buf from a region at offset.
 func Get(from *weft.Remote, offset int, buf weft.Buffer) Op {
-	return Op{start: func(r *weft.Request, buf weft.Buffer) error { return from.StartGet(r, offset, buf) }, buf: buf}.
-		named("get at offset %d", uint64(offset))
+	start := func(r *weft.Request, buf weft.Buffer) error { return from.StartGet(r, offset, buf) }
+	return Op{start: start, buf: buf}.named("get at offset %d", uint64(offset))
 }
 
-// WaitUntil waits for a signal: until the word at offset meets the condition. Set
-// c.From, or the death of the peer that is to write it does not end the wait.
+// WaitUntil waits until the word at offset meets the condition, as after a signal. Set c.From to the peer that
+// is to write the word, or the wait goes on even if that peer dies.
 func WaitUntil(in *weft.Region, offset int, c weft.Condition) Op {
 	return Op{wait: func(ctx context.Context) error {
 		_, err := in.WaitUntil(ctx, offset, c)
@@ -72,9 +72,9 @@ func WaitUntil(in *weft.Region, offset int, c weft.Condition) Op {
 
 var errZeroOp = errors.New("an Op is zero; make one with Send, Recv or the others")
 
-// perform starts ops in order, and returns when all are over. The first error
-// cancels the rest.
-func perform(ctx context.Context, ops []Op) error {
+// runOps starts ops in order, and returns when all have completed. The first error cancels the rest. Unlike an
+// errgroup, it starts no goroutine for the last operation, or for one that is already complete.
+func runOps(ctx context.Context, ops []Op) error {
 	switch len(ops) {
 	case 0:
 		return nil
@@ -115,7 +115,7 @@ func perform(ctx context.Context, ops []Op) error {
 	return first
 }
 
-// begin looks at the context, since the operation before may have been held up for long.
+// begin starts op. It checks the context first, since starting the previous operation may have taken long.
 func (op Op) begin(ctx context.Context, r *weft.Request) error {
 	if err := ctx.Err(); err != nil || op.start == nil {
 		return err
@@ -123,14 +123,14 @@ func (op Op) begin(ctx context.Context, r *weft.Request) error {
 	return op.start(r, op.buf)
 }
 
-// finish returns when op has let go of its buffer.
+// finish waits for op, and cancels it if the context ends. When it returns, op no longer uses its buffer.
 func (op Op) finish(ctx context.Context, r *weft.Request) error {
 	if op.start == nil {
 		return op.wait(ctx)
 	}
 	st, err := r.Wait(ctx)
 	if err != nil {
-		// Wait's error has the context's, which says more than that of Cancel.
+		// If Cancel ends the operation, keep the first error, which wraps the context's and so says more.
 		r.Cancel()
 		var final error
 		st, final = r.Wait(ctx)

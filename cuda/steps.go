@@ -16,37 +16,38 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file is a stream's queue. One goroutine, which lives while there are steps,
-// waits for the GPU to reach each and then makes ordinary calls of package weft. So
-// an operation takes nothing from its endpoint until it begins.
+// This file holds a Stream's queue of steps. A worker goroutine, which runs while there are steps, waits for the
+// GPU to reach each step and then makes ordinary calls of package weft. So an operation uses none of its
+// endpoint's resources until it begins.
 
-// step is one call: it has ops or work, or is a Sync.
+// step is one call on a Stream. Exactly one of ops, work and syncResult is set.
 type step struct {
-	ctx     context.Context
-	ops     []Op
-	work    func() error
-	outcome chan error
-	failed  error // to place a Sync
+	ctx        context.Context
+	ops        []Op         // Enqueue sets this.
+	work       func() error // Do and Launch set this.
+	syncResult chan error   // Sync sets this, and receives its result here.
+	markErr    error        // This is why the step's mark could not be placed. Only a Sync is queued in spite of that.
 
-	since   time.Duration // when it was added
-	reached atomic.Bool   // its operations may begin
+	since   time.Duration // This is when the step was added, by sys.Now.
+	reached atomic.Bool   // The GPU has reached the step, so its operations may begin.
 
-	mark  uint64    // where the step has its place in the stream, if it needs one
-	chunk mem.Chunk // holds its small sources by then
+	mark  uint64    // The GPU writes this number when it reaches the step. Not every step needs one.
+	chunk mem.Chunk // The GPU copies the step's small source buffers here before it writes mark.
 
-	// lease ends before the stream is released early. Its operations may then be
-	// unable to take their node's lock, and must still send no later contents.
+	// The watchdog ends lease before it releases a parked stream early. The step's operations may then be unable
+	// to take their node's lock to be cancelled, and must still not send what later kernels write.
 	lease mem.Lease
-	cause error // of that; under the lock
+	cause error // This is why the lease ended. Stream.mu guards it.
 }
 
+// add queues st. Work for the GPU is submitted at once if the queue is empty, or if parking keeps it in order.
 func (s *Stream) add(ctx context.Context, st *step) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
+	case s.submitLock <- struct{}{}:
+		defer func() { <-s.submitLock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -55,16 +56,16 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 	case err != nil:
 		return err
 	case st.work != nil && (idle || s.parks):
-		err = s.give(st)
+		err = s.submitWork(st)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.err = cmp.Or(s.err, err)
 		return err
 	case s.parks:
-		// A Sync must wait for the operations ahead of it even so.
-		st.failed = s.place(st)
-		if st.failed != nil && st.outcome == nil {
-			return st.failed
+		// Even if its mark cannot be placed, a Sync must wait for the operations ahead of it.
+		st.markErr = s.placeMark(st)
+		if st.markErr != nil && st.syncResult == nil {
+			return st.markErr
 		}
 	}
 	st.since = sys.Now()
@@ -72,7 +73,7 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 	s.steps = append(s.steps, st)
 	if !s.working {
 		s.working = true
-		s.worker.Go(s.work)
+		s.worker.Go(s.runWorker)
 	}
 	s.mu.Unlock()
 	if s.parks && st.ops != nil {
@@ -81,9 +82,9 @@ func (s *Stream) add(ctx context.Context, st *step) error {
 	return nil
 }
 
-// place gives st its mark. The stream itself copies st's small sources to the
-// host just before, which saves their operations a second trip to the GPU.
-func (s *Stream) place(st *step) (err error) {
+// placeMark enqueues st's mark on the CUDA stream. Just before the mark, the stream copies st's small source
+// buffers to pinned host memory, which saves their operations a second round trip to the GPU.
+func (s *Stream) placeMark(st *step) (err error) {
 	var moves []mem.Move
 	used := 0
 	for i := range st.ops {
@@ -103,7 +104,8 @@ func (s *Stream) place(st *step) (err error) {
 			}
 		}
 		moves = append(moves, mem.Move{Dst: st.chunk.Address + uintptr(used), Src: src.Address(), Len: n})
-		op.buf, used = weft.Bytes(st.chunk.Host[used:][:n]), used+n
+		op.buf = weft.Bytes(st.chunk.Host[used:][:n])
+		used += n
 	}
 	st.mark, err = s.gpu.Mark(moves)
 	if err != nil {
@@ -119,7 +121,7 @@ func (s *Stream) freeChunk(st *step) {
 	}
 }
 
-// awaitRoom reports whether the stream has no worker.
+// awaitRoom waits until the queue has room for st, and reports whether the stream has no worker.
 func (s *Stream) awaitRoom(ctx context.Context, st *step) (idle bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -127,15 +129,15 @@ func (s *Stream) awaitRoom(ctx context.Context, st *step) (idle bool, err error)
 		switch {
 		case s.closed:
 			return false, net.ErrClosed
-		case s.err != nil && st.outcome == nil:
+		case s.err != nil && st.syncResult == nil:
 			return false, fmt.Errorf("it has failed, and Sync has yet to say so: %w", s.err)
 		case len(s.steps) < s.limit:
 			return !s.working, nil
 		}
-		roomy := s.room()
+		hasRoom := s.roomSignal()
 		s.mu.Unlock()
 		select {
-		case <-roomy:
+		case <-hasRoom:
 		case <-ctx.Done():
 			err = fmt.Errorf("it holds %d calls already: %w", s.limit, ctx.Err())
 		}
@@ -146,106 +148,113 @@ func (s *Stream) awaitRoom(ctx context.Context, st *step) (idle bool, err error)
 	}
 }
 
-func (s *Stream) room() <-chan struct{} {
-	if s.roomy == nil {
-		s.roomy = make(chan struct{})
+// roomSignal returns a channel that the next signalRoom closes. The caller of either holds s.mu.
+func (s *Stream) roomSignal() <-chan struct{} {
+	if s.hasRoom == nil {
+		s.hasRoom = make(chan struct{})
 	}
-	return s.roomy
+	return s.hasRoom
 }
 
-func (s *Stream) makeRoom() {
-	if s.roomy != nil {
-		close(s.roomy)
-		s.roomy = nil
+func (s *Stream) signalRoom() {
+	if s.hasRoom != nil {
+		close(s.hasRoom)
+		s.hasRoom = nil
 	}
 }
 
-// park returns when the caller's later work is sure to follow st, the last step.
+// park makes the CUDA stream wait for st, the last step. If the stream may not park yet, it blocks until it may
+// or until st has finished. Either way, work that the caller submits afterwards runs after st.
 func (s *Stream) park(ctx context.Context, st *step) error {
 	for {
 		s.mu.Lock()
-		roomy := s.room()
+		hasRoom := s.roomSignal()
 		s.mu.Unlock()
-		retry, err := s.gpu.Park(st.mark, func() { s.abandon(gpu.ErrStalled) })
+		retry, err := s.gpu.Park(st.mark, func() { s.fail(gpu.ErrStalled) })
 		if err != nil {
-			s.abandon(err)
+			s.fail(err)
 		}
 		if retry == nil {
 			return err
 		}
 		select {
 		case <-retry:
-		case <-roomy:
+		case <-hasRoom:
 		case <-ctx.Done():
 			err := fmt.Errorf("it may not park, so the call waited for its operations (see WrapStream): %w", ctx.Err())
-			s.abandon(err)
+			s.fail(err)
 			return err
 		}
 	}
 }
 
-// abandon fails a stream whose later work may not wait for its operations.
-func (s *Stream) abandon(cause error) {
+// fail fails the stream and ends the leases of its steps, because the CUDA stream's later work may now run
+// without waiting for their operations.
+func (s *Stream) fail(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = cmp.Or(s.err, cause)
-	s.end(cause)
+	s.cancel(cause)
 	for _, st := range s.steps {
 		st.cause = cause
 		st.lease.End()
 	}
 }
 
-func (s *Stream) give(st *step) error {
+// submitWork runs the function of a Do or a Launch, which submits work to the CUDA stream.
+func (s *Stream) submitWork(st *step) error {
 	if !s.parks {
 		s.dirty = true
 	}
 	return st.work()
 }
 
-func (s *Stream) work() {
+// runWorker is the worker goroutine. It processes steps until the queue is empty.
+func (s *Stream) runWorker() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for len(s.steps) > 0 {
 		st := s.steps[0]
-		if st.outcome != nil && !s.closed && s.life.Err() != nil {
-			s.life, s.end = context.WithCancelCause(context.Background())
+		if st.syncResult != nil && !s.closed && s.lifetime.Err() != nil {
+			s.lifetime, s.cancel = context.WithCancelCause(context.Background())
 		}
-		if st.outcome == nil { // a Sync ahead of it has taken the stream's error
+		if st.syncResult == nil {
+			// A Sync ahead of this step may have cleared the error that ended the step's lease.
 			s.err = cmp.Or(s.err, st.cause)
 		}
-		life, failed := s.life, s.err
+		life, failed := s.lifetime, s.err
 		s.mu.Unlock()
-		err := s.take(life, st, failed != nil)
+		err := s.process(life, st, failed != nil)
 		s.mu.Lock()
-		if st.outcome == nil {
+		if st.syncResult == nil {
 			s.err = cmp.Or(s.err, err)
 		} else if st.ctx.Err() == nil {
-			st.outcome <- cmp.Or(s.err, st.failed, err)
+			st.syncResult <- cmp.Or(s.err, st.markErr, err)
 			s.err = nil
 		}
-		// Waking the caller costs as much as a step, so that waits for a good deal of room.
+		// Waking a caller that waits for room costs as much as a step, so wait until the queue is half empty.
 		s.steps[0], s.steps = nil, s.steps[1:]
 		if len(s.steps) <= s.limit/2 {
-			s.makeRoom()
+			s.signalRoom()
 		}
 	}
-	s.joint.free()
+	s.stepContext.free()
 	s.working = false
 }
 
-// take does a step, or after a failure only lets the stream past it.
-func (s *Stream) take(life context.Context, st *step, failed bool) (err error) {
+// process runs a step. After a failure it skips the step, and only releases the CUDA stream past its mark.
+func (s *Stream) process(life context.Context, st *step, failed bool) (err error) {
 	switch {
-	case st.outcome != nil:
-		// Up to the first Enqueue and after Sync, the caller of AdoptStream may give work directly.
+	case st.syncResult != nil:
+		// Before the first Enqueue and after a Sync, the caller of AdoptStream may submit work directly, so the
+		// stream counts as dirty on both sides of a Sync.
 		s.dirty = true
 		err = s.run(life, st)
 		s.dirty = true
 	case failed || life.Err() != nil:
 		err = context.Cause(life)
 	case st.work != nil:
-		err = s.give(st)
+		err = s.submitWork(st)
 	default:
 		err = s.run(life, st)
 	}
@@ -256,34 +265,34 @@ func (s *Stream) take(life context.Context, st *step, failed bool) (err error) {
 	return err
 }
 
-// awaitOutcome waits for a Sync's step. One that is given up leaves the queue.
-func (s *Stream) awaitOutcome(st *step) error {
+// awaitSync waits for the result of a Sync. If its context ends first, a step that has not begun is removed.
+func (s *Stream) awaitSync(st *step) error {
 	select {
-	case err := <-st.outcome:
-		s.mu.Lock() // the worker lets go of this once it has ended or gone on
+	case err := <-st.syncResult:
+		s.mu.Lock() // Wait until the worker has either exited or moved on to the next step.
 		defer s.mu.Unlock()
 		return err
 	case <-st.ctx.Done():
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(st.outcome) > 0 {
-		return <-st.outcome
+	if len(st.syncResult) > 0 {
+		return <-st.syncResult
 	}
 	if i := slices.Index(s.steps, st); i > 0 {
 		s.steps = slices.Delete(s.steps, i, i+1)
-		s.makeRoom()
+		s.signalRoom()
 	}
 	return st.ctx.Err()
 }
 
 // run waits for the stream to reach st, and performs its operations.
 func (s *Stream) run(life context.Context, st *step) error {
-	ctx := s.joint.of(st.ctx, life)
-	err := s.reach(ctx, st)
+	ctx := s.stepContext.of(st.ctx, life)
+	err := s.awaitMark(ctx, st)
 	if err == nil {
 		st.reached.Store(true)
-		err = perform(ctx, st.ops)
+		err = runOps(ctx, st.ops)
 	}
 	if err != nil && life.Err() != nil {
 		return context.Cause(life)
@@ -291,38 +300,41 @@ func (s *Stream) run(life context.Context, st *step) error {
 	return err
 }
 
-// joint is a context that ends with either of two. Steps in a row mostly have the
-// same one, and making it takes a twentieth of a step's time.
-type joint struct {
-	ctx        context.Context
-	step, life <-chan struct{} // their Done
-	cancel     context.CancelFunc
-	forget     func() bool
+// mergedContext caches a context that ends with either a step's context or the stream's lifetime. Consecutive
+// steps mostly have the same context, and merging the two takes a twentieth of a step's time.
+type mergedContext struct {
+	ctx          context.Context
+	step, life   <-chan struct{} // These are the Done channels of the two contexts, and the cache's key.
+	cancel       context.CancelFunc
+	stopWatching func() bool // This undoes the context.AfterFunc on the stream's lifetime.
 }
 
-func (j *joint) of(step, life context.Context) context.Context {
-	if j.ctx == nil || j.step != step.Done() || j.life != life.Done() {
-		j.free()
-		j.ctx, j.cancel = context.WithCancel(step)
-		j.step, j.life, j.forget = step.Done(), life.Done(), context.AfterFunc(life, j.cancel)
+func (m *mergedContext) of(step, life context.Context) context.Context {
+	if m.ctx == nil || m.step != step.Done() || m.life != life.Done() {
+		m.free()
+		m.ctx, m.cancel = context.WithCancel(step)
+		m.step, m.life = step.Done(), life.Done()
+		m.stopWatching = context.AfterFunc(life, m.cancel)
 	}
-	return j.ctx
+	return m.ctx
 }
 
-func (j *joint) free() {
-	if j.ctx != nil {
-		j.forget()
-		j.cancel()
+func (m *mergedContext) free() {
+	if m.ctx != nil {
+		m.stopWatching()
+		m.cancel()
 	}
-	*j = joint{}
+	*m = mergedContext{}
 }
 
-func (s *Stream) reach(ctx context.Context, st *step) (err error) {
+// awaitMark waits until the GPU has finished the work that was submitted before st. A stream that does not park
+// places its mark only now, and needs none if it has had no work since the last one.
+func (s *Stream) awaitMark(ctx context.Context, st *step) (err error) {
 	if !s.parks {
 		if !s.dirty {
 			return ctx.Err()
 		}
-		if err = s.place(st); err != nil {
+		if err = s.placeMark(st); err != nil {
 			return err
 		}
 	}

@@ -18,46 +18,46 @@ import (
 // begins when the stream's earlier work is done, and later work sees its result.
 // The calls do not wait for the GPU or the peer.
 //
-// When something fails, all that Weft still holds for the stream is dropped, and
-// further calls fail, until Sync has returned the error.
+// After a failure, the operations and work that are still queued on the host are dropped, and further calls
+// fail, until Sync has returned the error.
 type Stream struct {
 	device *gpu.Device
 	gpu    *gpu.Stream
-	parks  bool // the caller gives it work without Weft's knowledge
-	limit  int  // of steps
+	parks  bool // The caller also submits work directly, so pending operations must park the CUDA stream.
+	limit  int  // The queue holds at most this many steps.
 
-	// turn is held by whoever adds a step, so that steps, marks and the work that
-	// is given at once have one order.
-	turn chan struct{}
+	// submitLock is held while a step is added, so that steps, marks and work that is submitted at once have one
+	// order. It is a channel so that a context can end the wait for it.
+	submitLock chan struct{}
 
-	mu      sync.Mutex
-	steps   []*step // the first is under way
-	worker  sync.WaitGroup
-	roomy   chan struct{} // closed when steps has shrunk; nil if nobody waits
-	err     error
-	closed  bool
-	life    context.Context // ends on Close, or on a stall
-	end     context.CancelCauseFunc
-	working bool
+	mu       sync.Mutex
+	steps    []*step // The first step is the one under way.
+	worker   sync.WaitGroup
+	hasRoom  chan struct{} // This is closed when the queue has shrunk. It is nil if nobody waits.
+	err      error         // This is the first error since the last Sync.
+	closed   bool
+	lifetime context.Context // This ends on Close or on fail. A Sync renews it after fail.
+	cancel   context.CancelCauseFunc
+	working  bool // The worker goroutine is running.
 
-	// dirty says that the GPU has been given work since the last mark. It is the
-	// worker's while there is one, and else belongs with turn.
+	// dirty says that work has been submitted to the GPU since the last mark. The worker owns it while there is
+	// one, and otherwise submitLock guards it.
 	dirty bool
 
-	joint joint // the worker's
+	stepContext mergedContext // Only the worker uses this.
 }
 
-// Limits on what a stream holds. Each step of one that parks takes room in a
-// hardware queue, and the driver blocks when that is full.
+// These limit what a stream queues. Each step of a stream that parks takes room in a hardware queue, and the
+// driver blocks when that queue is full.
 const (
 	maxSteps       = 1024
 	maxParkedSteps = 64
 	maxOps         = 1024
 )
 
-// NewStream makes a CUDA stream. Give it work with Launch and Do. While one of its
-// operations is pending, Weft holds later work back on the host, so the stream
-// never blocks another. There may be any number of such streams.
+// NewStream creates a CUDA stream. Submit work to it with Launch and Do. While one of its operations is pending,
+// Weft holds later work back on the host, so the stream never blocks another. There may be any number of such
+// streams.
 func (d *Device) NewStream() (*Stream, error) {
 	s, err := d.gpu.NewStream()
 	if err != nil {
@@ -66,12 +66,12 @@ func (d *Device) NewStream() (*Stream, error) {
 	return d.stream(s, false), nil
 }
 
-// AdoptStream is NewStream for a CUstream or cudaStream_t of the caller's. From
-// the first Enqueue until Sync, give it work only with Launch and Do.
+// AdoptStream is like NewStream, but uses the caller's CUstream or cudaStream_t. From the first Enqueue until
+// Sync, submit work to it only with Launch and Do.
 func (d *Device) AdoptStream(handle uintptr) (*Stream, error) { return d.wrap(handle, false) }
 
-// WrapStream is AdoptStream for a stream that the caller goes on giving work to
-// directly. Enqueue parks it on the GPU until the operations are over.
+// WrapStream is like AdoptStream, but the caller may go on submitting work directly. Enqueue then parks the
+// stream: it makes the stream wait on the GPU, with cuStreamWaitValue64, until the operations have completed.
 // WrapStream itself may wait for the GPU.
 //
 // A parked stream can block others in the GPU's queues. So at most 3 are parked,
@@ -97,12 +97,12 @@ func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
 }
 
 func (d *Device) stream(g *gpu.Stream, parks bool) *Stream {
-	s := &Stream{device: d.gpu, gpu: g, parks: parks, limit: maxSteps, turn: make(chan struct{}, 1), dirty: true}
-	s.life, s.end = context.WithCancelCause(context.Background())
+	s := &Stream{device: d.gpu, gpu: g, parks: parks, limit: maxSteps, submitLock: make(chan struct{}, 1), dirty: true}
+	s.lifetime, s.cancel = context.WithCancelCause(context.Background())
 	if parks {
 		s.limit = maxParkedSteps
 	}
-	waits.Add((*waiter)(s))
+	waits.Add((*waitSource)(s))
 	return s
 }
 
@@ -126,18 +126,17 @@ func (s *Stream) Enqueue(ctx context.Context, ops ...Op) error {
 	return failure("enqueue on", err)
 }
 
-// Do has f give the stream work through another CUDA library: at once, or if
-// operations are pending, on another goroutine when they are over. f gets the
-// stream's handle, and runs on one thread with the GPU's context current. It must
-// not call the Stream's methods. Its error fails the stream. The context bounds
-// only the wait for room.
+// Do calls f to submit work to the stream through another CUDA library. It calls f at once, or, if operations
+// are pending, on another goroutine when they have completed. f gets the stream's handle, and runs on one thread
+// with the GPU's context current. It must not call the Stream's methods. Its error fails the stream. The context
+// bounds only the wait for room in the stream's queue.
 func (s *Stream) Do(ctx context.Context, f func(handle uintptr) error) error {
-	give := func() error { return f(uintptr(s.gpu.Handle)) }
-	return failure("give work to", s.add(ctx, &step{work: func() error { return s.device.Give(give) }}))
+	submit := func() error { return f(uintptr(s.gpu.Handle)) }
+	return failure("give work to", s.add(ctx, &step{work: func() error { return s.device.Give(submit) }}))
 }
 
-// Launch is Do for a kernel from LoadKernel. Each argument is a Pointer, an integer
-// or the bits of a float, converted.
+// Launch is like Do, but launches a kernel from LoadKernel. Each argument is a Memory's Pointer, an integer or
+// the bits of a float, converted to uint64.
 func (s *Stream) Launch(ctx context.Context, k *Kernel, blocks, threads int, args ...uint64) (err error) {
 	switch {
 	case k.device != s.device:
@@ -157,35 +156,35 @@ func (s *Stream) Launch(ctx context.Context, k *Kernel, blocks, threads int, arg
 	return nil
 }
 
-// Sync waits until all that the stream has been given is over, and returns the
-// first error since the last Sync. If the context ends first, the work goes on.
+// Sync waits until all of the stream's operations and GPU work have completed, and returns the first error since
+// the last Sync. If the context ends first, the work goes on.
 func (s *Stream) Sync(ctx context.Context) error {
-	st := &step{outcome: make(chan error, 1), ctx: ctx}
+	st := &step{syncResult: make(chan error, 1), ctx: ctx}
 	err := s.add(ctx, st)
 	if err == nil {
-		err = s.awaitOutcome(st)
+		err = s.awaitSync(st)
 	}
 	return failure("wait for", err)
 }
 
-// Close cancels the stream's operations, drops the work that Weft holds, and
-// releases the stream if it is parked. When it returns, no operation writes its
-// buffer, but what the GPU has been given may still run. It returns an error that Sync has not, or
-// net.ErrClosed if it cut something short. A caller's stream stays open.
+// Close cancels the stream's operations, drops the work that is queued on the host, and releases the stream if
+// it is parked. When it returns, no operation writes its buffer, but work that was submitted to the GPU may
+// still run. It returns any error that Sync has not reported, or net.ErrClosed if it cut something short. A CUDA
+// stream that the caller supplied stays open.
 func (s *Stream) Close() error {
 	s.mu.Lock()
 	again := s.closed
 	s.closed = true
-	s.end(net.ErrClosed)
-	s.makeRoom()
+	s.cancel(net.ErrClosed)
+	s.signalRoom()
 	s.mu.Unlock()
 	if again {
 		return failure("close", net.ErrClosed)
 	}
-	s.turn <- struct{}{}
-	defer func() { <-s.turn }()
+	s.submitLock <- struct{}{}
+	defer func() { <-s.submitLock }()
 	s.worker.Wait()
-	waits.Remove((*waiter)(s))
+	waits.Remove((*waitSource)(s))
 	err := s.gpu.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -10,24 +10,26 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// A GPU cannot wake a thread by writing a word, so words are polled. A few
-// goroutines spin on their own for a while. After that one goroutine looks at all
-// of them, with naps that grow with the time since it last found one.
+// A GPU cannot wake a thread by writing a word, so the host polls for marks. A few waiters first spin for up to
+// spinFor. After that, one goroutine polls for all waiters. It sleeps between rounds, from nap up to maxNap, and
+// longer as the time since a waiter last came or finished grows.
 const (
 	spinFor = time.Millisecond
 	nap     = 20 * time.Microsecond
 	maxNap  = time.Millisecond
 )
 
+// poller holds the goroutines that wait for marks.
 type poller struct {
 	spinners atomic.Int32
 
-	mu      sync.Mutex
-	waiters map[*waiter]struct{}
-	running bool
-	news    time.Duration // when a waiter last came or went
+	mu         sync.Mutex
+	waiters    map[*waiter]struct{}
+	running    bool
+	lastChange time.Duration // This is when a waiter was last added or completed.
 }
 
+// waiter waits until word has reached mark.
 type waiter struct {
 	word  *atomic.Uint64
 	mark  uint64
@@ -44,7 +46,7 @@ func (d *Device) await(ctx context.Context, word *atomic.Uint64, mark uint64) er
 	if p.waiters == nil {
 		p.waiters = map[*waiter]struct{}{}
 	}
-	p.waiters[w], p.news = struct{}{}, sys.Now()
+	p.waiters[w], p.lastChange = struct{}{}, sys.Now()
 	if !p.running {
 		p.running = true
 		go d.poll()
@@ -61,7 +63,8 @@ func (d *Device) await(ctx context.Context, word *atomic.Uint64, mark uint64) er
 	}
 }
 
-// spin leaves at least half of the Ps to the rest of the program.
+// spin polls word for up to spinFor, and reports whether it reached mark. It gives up at once rather than let
+// spinners take more than half of GOMAXPROCS.
 func (p *poller) spin(ctx context.Context, word *atomic.Uint64, mark uint64) bool {
 	defer p.spinners.Add(-1)
 	if int(p.spinners.Add(1)) > runtime.GOMAXPROCS(0)/2 {
@@ -77,6 +80,7 @@ func (p *poller) spin(ctx context.Context, word *atomic.Uint64, mark uint64) boo
 	return false
 }
 
+// poll is the goroutine that polls for all waiters. It ends when there are none.
 func (d *Device) poll() {
 	p := &d.poller
 	for checked := sys.Now(); ; {
@@ -92,25 +96,25 @@ func (d *Device) poll() {
 				continue
 			}
 			delete(p.waiters, w)
-			p.news = now
+			p.lastChange = now
 		}
-		quiet := now - p.news
+		quiet := now - p.lastChange
 		p.running = len(p.waiters) > 0
 		running := p.running
 		p.mu.Unlock()
 		if !running {
 			return
 		}
-		if now-checked >= suspectAfter {
+		if now-checked >= healthCheckAfter {
 			checked = now
-			d.suspect()
+			d.checkHealth()
 		}
-		runtime.Gosched() // those that it woke wait for this P
+		runtime.Gosched() // The goroutines that were just woken are queued on this P, which Nap would keep.
 		sys.Nap(min(max(quiet/16, nap), maxNap))
 	}
 }
 
-// oldest returns when the longest of the waits began, or now.
+// oldest returns when the longest current wait began, or now if there is none.
 func (p *poller) oldest(now time.Duration) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()

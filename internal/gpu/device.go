@@ -1,5 +1,17 @@
-// Package gpu is a CUDA GPU as the rest of Weft uses it: memory, queues of copies,
-// allocations shared between processes, and streams whose progress the host can see.
+// Package gpu implements mem.Device and mrcache.GPU on the CUDA driver, and the CUDA streams under package cuda.
+//
+// The host learns of the GPU's progress from marks. A mark is a sequence number that a CUDA stream writes to
+// pinned host memory when its earlier work is done, so polling needs no driver call. A stream is parked while it
+// waits on the GPU for the host to release a mark.
+//
+//   - device.go opens a GPU, and runs driver calls with its context current.
+//   - memory.go allocates, wraps and frees memory, and syncmemops.go orders it with cuMemcpy.
+//   - queue.go makes the copies of transfers, and pool.go lends their staging memory.
+//   - stream.go has a program's CUDA streams, marks.go their marks, and await.go polls those.
+//   - park.go decides when a stream may park, and watchdog.go ends the deadlocks that remain.
+//   - ipc.go exports and imports memory by CUDA IPC, after peertest.go has tested the path between two GPUs, and
+//     retain.go delays a free while a peer maps the memory.
+//   - rdma.go supports GPUDirect RDMA.
 package gpu
 
 import (
@@ -20,20 +32,20 @@ type Device struct {
 	context libcuda.Context
 	gather  libcuda.Kernel
 	guarded libcuda.Kernel
-	probe   libcuda.Stream // is given no work
+	probe   libcuda.Stream // This stream gets no work. Querying it shows whether the context has failed.
 	rdma    libcuda.RDMA
 
-	fault    atomic.Pointer[error] // has ended the context
-	checking atomic.Bool
+	fault    atomic.Pointer[error] // This is the sticky error that has ended the context, if there is one.
+	checking atomic.Bool           // A health check is under way.
 
-	freeing atomic.Int32 // This counts the allocations between their Free and the driver's.
+	freeing atomic.Int32 // This counts the allocations that have had Free called, and that the driver still holds.
 
-	pool     pool
-	proofs   proofs
-	sharing  sharing
-	parking  parking
-	poller   poller
-	watchdog watchdog
+	pool      pool
+	peerTests peerTests
+	ipc       ipcState
+	parking   parking
+	poller    poller
+	watchdog  watchdog
 }
 
 //go:embed gather.ptx
@@ -55,7 +67,7 @@ func Probe(ordinal int) (name string, err error) {
 	return name, err
 }
 
-// Open returns the GPU with that number.
+// Open returns the GPU with that ordinal. Every call for one GPU returns the same Device.
 func Open(ordinal int) (*Device, error) {
 	if err := libcuda.Load(); err != nil {
 		return nil, err
@@ -70,14 +82,14 @@ func Open(ordinal int) (*Device, error) {
 		return nil, err
 	}
 	d := &Device{Name: name, Ordinal: ordinal, rdma: libcuda.DescribeRDMA(handle)}
-	d.sharing.init()
+	d.ipc.init()
 	d.watchdog.limit = stallLimit
 	d.watchdog.calls.Store(new(atomic.Int32))
 	d.context, err = libcuda.Open(handle)
 	if err != nil {
 		return nil, err
 	}
-	d.sharing.self.GPU, err = libcuda.Identify(handle)
+	d.ipc.self.GPU, err = libcuda.Identify(handle)
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +97,7 @@ func Open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.proofs.unready = d.writePattern()
+	d.peerTests.patternErr = d.writePattern()
 	if opened.devices == nil {
 		opened.devices = map[int]*Device{}
 	}
@@ -111,21 +123,22 @@ func (d *Device) prepare() (err error) {
 	return err
 }
 
-// Do runs f with the GPU's context current, and disturbs no capture of a graph.
+// Do runs f with the GPU's context current, in relaxed capture mode, so that f does not invalidate another
+// thread's capture of a CUDA graph.
 func (d *Device) Do(f func() error) error {
-	return d.context.Do(func() error { return libcuda.Aside(f) })
+	return d.context.Do(func() error { return libcuda.WithRelaxedCapture(f) })
 }
 
-// Give runs the caller's f with the GPU's context current.
+// Give runs a function of the program's with the GPU's context current, and leaves the capture mode as it is.
 func (d *Device) Give(f func() error) error { return d.context.Do(f) }
 
-// serve is Do for a call that a transfer waits for, so the watchdog sees it.
-func (d *Device) serve(f func() error) error {
+// doWatched is Do for a call that a transfer waits for. The watchdog notices if it blocks.
+func (d *Device) doWatched(f func() error) error {
 	defer d.watchdog.enter().Add(-1)
 	return d.Do(f)
 }
 
-// Enqueue is Give for calls that only add work to a stream. The watchdog sees it too.
+// Enqueue is Give for calls that only add work to a stream. The watchdog notices if one blocks.
 func (d *Device) Enqueue(f func() error) error {
 	defer d.watchdog.enter().Add(-1)
 	return d.context.Do(f)
@@ -143,16 +156,16 @@ func (d *Device) Memory() (free, total int, err error) {
 // Kernel is a kernel, and what is known of its parameters.
 type Kernel struct {
 	libcuda.Kernel
-	Sizes []int
-	Known bool
+	Sizes []int // These are the parameters' sizes in bytes.
+	Known bool  // The driver is new enough to report Sizes.
 }
 
 // LoadKernel compiles PTX. That waits for the GPU, so it first waits until no stream is parked.
 func (d *Device) LoadKernel(ctx context.Context, ptx, name string) (k Kernel, err error) {
-	if err := d.parking.exclude(ctx); err != nil {
+	if err := d.parking.suspend(ctx); err != nil {
 		return k, fmt.Errorf("a stream is parked, and loading would wait for it: %w", err)
 	}
-	defer d.parking.readmit()
+	defer d.parking.resume()
 	err = d.Do(func() (err error) {
 		k.Kernel, err = libcuda.LoadKernel(ptx, name)
 		if err == nil {
@@ -171,9 +184,9 @@ func (d *Device) failure() error {
 	return nil
 }
 
-// suspect has the driver asked for such an error, after which no mark is ever
-// written. The call can block, so it is made on a goroutine of its own.
-func (d *Device) suspect() {
+// checkHealth asks the driver whether the context has failed, after which no mark would ever be written. The
+// call can block, so it runs on a goroutine of its own, and failure reports the result.
+func (d *Device) checkHealth() {
 	if d.checking.Swap(true) {
 		return
 	}

@@ -17,7 +17,7 @@ import (
 // Kind is a kind of memory.
 type Kind uint8
 
-// The kinds.
+// The kinds of memory, as package cuda describes them.
 const (
 	OnDevice Kind = iota + 1
 	Pinned
@@ -30,20 +30,20 @@ type Memory struct {
 	Kind Kind
 
 	device *Device
-	free   func() error // in the context; nil if the memory is not Weft's
+	free   func() error // This needs the context to be current. It is nil if another library owns the memory.
 	export mem.Export   // Pinned memory has it from the start, and device memory once it has been shared.
-	users  int          // its owner, and peers that may map it; under the lock of sharing
+	refs   int          // This counts the owner, and the peers that may map the memory. device.ipc.mu guards it.
 }
 
-// fileIDs numbers pinned files. The top bit sets them apart from the driver's allocations.
+// fileIDs numbers the memfd files of pinned memory. Their IDs have the top bit set, unlike the driver's.
 var fileIDs atomic.Uint64
 
 // blockSize is the unit in which the driver maps memory. It cuts allocations of other sizes
 // from common blocks, and a peer that maps one of those can reach the whole block.
 const blockSize = 2 << 20
 
-// Alloc returns size bytes, which is more than 0. If the GPU is full, it waits for
-// memory that has been freed and that peers have yet to unmap.
+// Alloc allocates size bytes, which must be more than 0. If the GPU is full, it waits a bounded time for memory
+// that has been freed and that peers have yet to unmap.
 func (d *Device) Alloc(kind Kind, size int) (*Memory, error) {
 	for began := sys.Now(); ; time.Sleep(maxNap) {
 		mayReturn := d.freeing.Load() > 0 && sys.Now()-began < 2*unmapLimit
@@ -73,13 +73,14 @@ func (d *Device) alloc(kind Kind, size int) (*Memory, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.sharing.mu.Lock()
-	defer d.sharing.mu.Unlock()
-	d.sharing.owned[m.Address], m.users = m, 1
+	d.ipc.mu.Lock()
+	defer d.ipc.mu.Unlock()
+	d.ipc.owned[m.Address], m.refs = m, 1
 	return m, nil
 }
 
-// allocOnDevice gives whole blocks to memory that is large enough for a direct transfer.
+// allocOnDevice allocates device memory. It rounds up to whole blocks any size that is large enough for a direct
+// transfer, so that the memory can be exported without exposing other allocations.
 func allocOnDevice(size int) (uintptr, error) {
 	if size > wire.MaxEager {
 		size = max(size, (size+blockSize-1)&^(blockSize-1)) // The sum may overflow.
@@ -88,11 +89,11 @@ func allocOnDevice(size int) (uintptr, error) {
 	if err != nil {
 		return 0, err
 	}
-	// This holds even if another library replaces the context's flags.
+	// The allocation's attribute stays set even if another library replaces the context's flags.
 	return address, libcuda.SyncAllocation(address)
 }
 
-// pin makes pinned memory of a file, so that a peer can map and pin it too.
+// pin allocates pinned memory in a memfd file, so that a peer can map and pin it too.
 func (m *Memory) pin() error {
 	if have := sys.Memory(); have != 0 && uint64(m.Size) > have {
 		return fmt.Errorf("this machine has only %d bytes", have)
@@ -115,7 +116,7 @@ func (m *Memory) pin() error {
 	return nil
 }
 
-// Wrap names size bytes at an address that the driver knows.
+// Wrap returns a Memory for size bytes of another library's CUDA allocation.
 func Wrap(address uintptr, size int) (*Memory, error) {
 	if err := libcuda.Load(); err != nil {
 		return nil, err
@@ -130,7 +131,7 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 	if size > room {
 		return nil, fmt.Errorf("its allocation ends after %d of them", room)
 	}
-	// Virtual memory reports the range that is reserved, which may have holes.
+	// For the virtual-memory allocator the driver reports the reserved range, which may have unmapped holes.
 	for at := blockSize - int(address%blockSize); at < size && !first.Exportable; at += blockSize {
 		if p, err := libcuda.Describe(address + uintptr(at)); err != nil || p.ID == 0 {
 			return nil, fmt.Errorf("the byte at offset %d is not mapped", at)
@@ -143,7 +144,7 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 	m := &Memory{Kind: OnDevice, device: d}
 	m.Device, m.Address, m.Size, m.Host = d, address, size, first.Bytes(size)
 	m.ID = first.ID
-	// Blocking calls on managed and pinned memory always wait.
+	// cuMemcpy and cuMemset always wait on managed and pinned memory, so only device memory needs syncForeign.
 	switch {
 	case first.Managed:
 		m.Kind = Managed
@@ -183,20 +184,20 @@ func (m *Memory) Free() error {
 	}
 	d := m.device
 	d.freeing.Add(1)
-	if !d.parking.tryExclude() {
-		d.later(func() { _ = d.Do(m.drop) }) // it fails only with the context
+	if !d.parking.trySuspend() {
+		d.whenUnparked(func() { _ = d.Do(m.unref) }) // This fails only if the context has failed.
 		return nil
 	}
-	defer d.parking.readmit()
-	return d.Do(m.drop)
+	defer d.parking.resume()
+	return d.Do(m.unref)
 }
 
-// drop ends one use of the memory, and with the last frees it. The context is current.
-func (m *Memory) drop() error {
-	s := &m.device.sharing
+// unref drops one reference to the memory, and frees it with the last. The GPU's context must be current.
+func (m *Memory) unref() error {
+	s := &m.device.ipc
 	s.mu.Lock()
-	m.users--
-	last := m.users == 0
+	m.refs--
+	last := m.refs == 0
 	if last {
 		delete(s.owned, m.Address)
 		delete(s.exports, m.Address)

@@ -7,15 +7,13 @@ import (
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
-// A stream that is parked on a wait blocks its hardware queue, and all that the
-// driver puts behind it there. The driver has 8 queues for kernels and fewer for
-// copies. It gives a stream an idle one if it can, and else the next in turn, so
-// with enough busy streams even one parked wait stops an eighth of them. Hence
-// streams park only while they are few.
+// A parked stream blocks its hardware queue, and all the work that the driver puts behind it there. The driver
+// has 8 queues for kernels and fewer for copies. It gives a stream an idle queue if it can, and otherwise the
+// next in turn, so with enough busy streams even one parked stream stops an eighth of them. Hence streams park
+// only while they are few.
 //
-// Calls that wait for the whole GPU, such as cuMemFree, wait for parked streams
-// too, and hold up the copies that would release them. Weft makes its own only
-// while none is parked.
+// Calls that wait for the whole GPU, such as cuMemFree, wait for parked streams too, and hold up the copies that
+// would release them. Weft makes such calls only while no stream is parked, and suspends parking meanwhile.
 const (
 	// A stream may park if at most MaxStreams are open, and fewer than MaxParked
 	// others are parked.
@@ -23,48 +21,50 @@ const (
 	MaxParked  = 3
 )
 
+// parking tracks a GPU's parked streams, and the calls that must not overlap them.
 type parking struct {
 	mu        sync.Mutex
-	streams   int
+	streams   int // This counts the open Streams.
 	parked    map[*Stream]struct{}
-	exclusive int           // calls under way that wait for the whole GPU
-	changed   chan struct{} // closed when one of those three falls; nil if nobody waits
+	suspended int           // This counts the calls under way that wait for the whole GPU.
+	changed   chan struct{} // This is closed when streams, parked or suspended shrinks. It is nil if nobody waits.
 
-	deferred []func()
-	tidying  bool
+	deferred []func() // These run in order once no stream is parked.
+	draining bool     // A goroutine is running deferred.
 }
 
-func (p *parking) change() <-chan struct{} {
+// changeSignal returns a channel that the next broadcast closes. The caller of either holds p.mu.
+func (p *parking) changeSignal() <-chan struct{} {
 	if p.changed == nil {
 		p.changed = make(chan struct{})
 	}
 	return p.changed
 }
 
-func (p *parking) announce() {
+func (p *parking) broadcast() {
 	if p.changed != nil {
 		close(p.changed)
 		p.changed = nil
 	}
 }
 
-// tryExclude keeps streams from parking until readmit, unless one is parked.
-func (p *parking) tryExclude() bool {
+// trySuspend keeps streams from parking until resume. It reports false, and does nothing, if one is parked.
+func (p *parking) trySuspend() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.parked) == 0 {
-		p.exclusive++
+		p.suspended++
 	}
 	return len(p.parked) == 0
 }
 
-// exclude is tryExclude that waits.
-func (p *parking) exclude(ctx context.Context) error {
+// suspend is like trySuspend, but waits until no stream is parked.
+func (p *parking) suspend(ctx context.Context) error {
 	for {
 		p.mu.Lock()
-		changed := p.change()
+		changed := p.changeSignal()
 		p.mu.Unlock()
-		if p.tryExclude() {
+		if p.trySuspend() {
 			return nil
 		}
 		select {
@@ -75,20 +75,20 @@ func (p *parking) exclude(ctx context.Context) error {
 	}
 }
 
-func (p *parking) readmit() {
+func (p *parking) resume() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.exclusive--
-	p.announce()
+	p.suspended--
+	p.broadcast()
 }
 
-// later has f run in the background, at a time when no stream is parked.
-func (d *Device) later(f func()) {
+// whenUnparked runs f in the background, at a time when no stream is parked. Such functions run one at a time.
+func (d *Device) whenUnparked(f func()) {
 	p := &d.parking
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.deferred = append(p.deferred, f)
-	p.tidy()
+	p.runDeferred()
 }
 
 func (p *parking) backlog() int {
@@ -97,12 +97,13 @@ func (p *parking) backlog() int {
 	return len(p.deferred)
 }
 
-func (p *parking) tidy() {
-	if p.tidying || len(p.deferred) == 0 || len(p.parked) > 0 {
+// runDeferred starts a goroutine for the deferred functions, unless a stream is parked. The caller holds p.mu.
+func (p *parking) runDeferred() {
+	if p.draining || len(p.deferred) == 0 || len(p.parked) > 0 {
 		return
 	}
-	p.tidying = true
-	p.exclusive++
+	p.draining = true
+	p.suspended++
 	go func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -113,24 +114,24 @@ func (p *parking) tidy() {
 			f()
 			p.mu.Lock()
 		}
-		p.deferred, p.tidying = nil, false
-		p.exclusive--
-		p.announce()
+		p.deferred, p.draining = nil, false
+		p.suspended--
+		p.broadcast()
 	}()
 }
 
-// reservedStreams can be made after ReserveStreams with no wait for the GPU.
+// reservedStreams is how many streams can be created after ReserveStreams without a wait for the GPU.
 const reservedStreams = 64
 
 // ReserveStreams is called before a stream may park. About every 40th new stream
 // grows a table of the driver's, which waits for the whole GPU, and a connection's
 // first copy may need a new stream. So the table is grown now, if nothing is parked.
 func (d *Device) ReserveStreams() {
-	if !d.parking.tryExclude() {
+	if !d.parking.trySuspend() {
 		return
 	}
-	defer d.parking.readmit()
-	_ = d.Do(func() error { // a failure shows again when a stream is needed
+	defer d.parking.resume()
+	_ = d.Do(func() error { // A failure shows again when a stream is needed.
 		for range reservedStreams {
 			s, err := libcuda.NewStream()
 			if err != nil {
@@ -142,23 +143,25 @@ func (d *Device) ReserveStreams() {
 	})
 }
 
-// admit counts s as parked if it may be. The lock is held.
-func (d *Device) admit(s *Stream) bool {
+// tryPark records s as parked if the limits allow that, and reports whether it did.
+// The caller holds d.parking.mu.
+func (d *Device) tryPark(s *Stream) bool {
 	p := &d.parking
-	if _, parked := p.parked[s]; p.streams > MaxStreams || !parked && (len(p.parked) >= MaxParked || p.exclusive > 0) {
+	_, parked := p.parked[s]
+	if p.streams > MaxStreams || !parked && (len(p.parked) >= MaxParked || p.suspended > 0) {
 		return false
 	}
 	if p.parked == nil {
 		p.parked = map[*Stream]struct{}{}
 	}
 	p.parked[s] = struct{}{}
-	d.watch()
+	d.startWatchdog()
 	return true
 }
 
-// dismiss undoes admit.
-func (p *parking) dismiss(s *Stream) {
+// unpark undoes tryPark. The caller holds p.mu.
+func (p *parking) unpark(s *Stream) {
 	delete(p.parked, s)
-	p.tidy()
-	p.announce()
+	p.runDeferred()
+	p.broadcast()
 }

@@ -20,16 +20,16 @@ const (
 	keptQueues = 16
 )
 
-// pool is a GPU's pinned memory and queues.
+// pool keeps a GPU's pinned memory and queues for reuse.
 type pool struct {
-	mu      sync.Mutex
-	size    int
-	chunks  []mem.Chunk
-	late    []lateChunk
-	signals []*signals
-	retired []*signals // whose streams have yet to write them
-	spare   []*Queue
-	queues  map[*Queue]struct{} // in use
+	mu            sync.Mutex
+	size          int // This is the size of all slabs, in bytes.
+	chunks        []mem.Chunk
+	pendingChunks []pendingChunk
+	freeWords     []*markWords
+	retiredWords  []*markWords // These are free once their closed streams have written their last marks.
+	freeQueues    []*Queue
+	queues        map[*Queue]struct{} // These are in use. The watchdog checks their progress.
 }
 
 // Chunk lends staging memory.
@@ -44,7 +44,8 @@ func (d *Device) Chunk() (mem.Chunk, error) {
 		full := p.size >= maxStaging
 		p.mu.Unlock()
 		if full {
-			return mem.Chunk{}, fmt.Errorf("transfers under way hold all %d MiB of the GPU's staging memory", maxStaging>>20)
+			const mib = maxStaging >> 20
+			return mem.Chunk{}, fmt.Errorf("transfers under way hold all %d MiB of the GPU's staging memory", mib)
 		}
 		if err := d.addSlab(); err != nil {
 			return mem.Chunk{}, fmt.Errorf("pinning staging memory: %w", err)
@@ -53,7 +54,7 @@ func (d *Device) Chunk() (mem.Chunk, error) {
 }
 
 func (d *Device) addSlab() error {
-	return d.serve(func() error {
+	return d.doWatched(func() error {
 		host, address, err := libcuda.AllocPinned(slabSize)
 		if err != nil {
 			return err
@@ -62,7 +63,8 @@ func (d *Device) addSlab() error {
 		defer d.pool.mu.Unlock()
 		d.pool.size += slabSize
 		for at := 0; at < slabSize; at += mem.ChunkSize {
-			d.pool.chunks = append(d.pool.chunks, mem.Chunk{Host: host[at:][:mem.ChunkSize:mem.ChunkSize], Address: address + uintptr(at)})
+			chunk := mem.Chunk{Host: host[at:][:mem.ChunkSize:mem.ChunkSize], Address: address + uintptr(at)}
+			d.pool.chunks = append(d.pool.chunks, chunk)
 		}
 		return nil
 	})
@@ -75,7 +77,7 @@ func (d *Device) FreeChunk(c mem.Chunk) {
 	d.pool.chunks = append(d.pool.chunks, c)
 }
 
-// Staging returns how many bytes of staging memory are lent.
+// Staging returns how many bytes of staging memory are in use. Tests use it to find leaks.
 func (d *Device) Staging() int {
 	d.pool.mu.Lock()
 	defer d.pool.mu.Unlock()
@@ -83,15 +85,16 @@ func (d *Device) Staging() int {
 	return d.pool.size - len(d.pool.chunks)*mem.ChunkSize
 }
 
-// lateChunk has been given back, but a stream writes it until it reaches a mark.
-type lateChunk struct {
+// pendingChunk has been freed, but a stream may write to it until that stream reaches mark.
+type pendingChunk struct {
 	mem.Chunk
 	reached *atomic.Uint64
 	mark    uint64
 }
 
+// reclaim frees the pending chunks whose marks have been reached. The caller holds p.mu.
 func (p *pool) reclaim() {
-	p.late = slices.DeleteFunc(p.late, func(c lateChunk) bool {
+	p.pendingChunks = slices.DeleteFunc(p.pendingChunks, func(c pendingChunk) bool {
 		done := c.reached.Load() >= c.mark
 		if done {
 			p.chunks = append(p.chunks, c.Chunk)

@@ -14,41 +14,43 @@ import (
 )
 
 const (
-	// Each block of a kernel copies up to pieceSize bytes. It is the piece of guarded.cu.
+	// Each thread block of a kernel copies up to pieceSize bytes. It must equal the constant piece in
+	// guarded.cu.
 	pieceSize = 32 << 10
 
-	// readingSize is the size of the word that the blocks of guarded.cu share.
-	readingSize = 8
+	// guardStateSize is the size of the word that the thread blocks of guarded.cu share.
+	guardStateSize = 8
 
 	gatherThreads = 256
-	moveSize      = 24
+	moveSize      = 24 // A move in a copyList is three words: destination, source and length.
 
-	// The driver hands a shorter upload than this to the compute engine, unless it
-	// has two rows. There it would wait for a switch from another process's context,
-	// which takes 140 µs, and behind parked streams. A copy engine does neither.
+	// The driver hands an upload shorter than inlineBelow to the compute engine, unless it is a 2D copy of two
+	// rows. There it would wait behind parked streams, and for a switch from another process's context, which
+	// takes 140 µs. A copy engine does neither. Upload leaves rowGap bytes between the rows.
 	inlineBelow = 64 << 10
 	rowGap      = 64
 
-	// suspectAfter is how long a mark may be late before the GPU's health is checked.
-	suspectAfter = 20 * time.Millisecond
+	// healthCheckAfter is how long a mark may be late before the GPU's health is checked.
+	healthCheckAfter = 20 * time.Millisecond
 )
 
-// Queue is a mem.Queue on a stream of its own.
+// Queue implements mem.Queue with a CUDA stream of its own.
 type Queue struct {
 	device *Device
 	stream libcuda.Stream
-	*signals
+	*markWords
 	err error
 
-	lists   []list  // that a kernel may still read
-	reading uintptr // The kernel guarded keeps its state here. It is 0 until that is first used.
+	lists      []copyList // A kernel may still read these.
+	guardState uintptr    // The kernel of guarded.cu keeps its state at this address, which is 0 until its first use.
 
-	seen  uint64 // the last mark that was seen reached
-	since time.Duration
+	seen  uint64        // This is the last mark that Reached has seen.
+	since time.Duration // This is when the next mark was first found late, or the last health check; or 0.
 	polls int
 }
 
-type list struct {
+// copyList is a chunk that lists the moves for a kernel, which reads it until the stream reaches mark.
+type copyList struct {
 	mem.Chunk
 	mark uint64
 }
@@ -57,17 +59,17 @@ type list struct {
 func (d *Device) NewQueue() (mem.Queue, error) {
 	p := &d.pool
 	p.mu.Lock()
-	q, ok := pop(&p.spare)
+	q, ok := pop(&p.freeQueues)
 	p.mu.Unlock()
 	if !ok {
 		var err error
 		q = &Queue{device: d}
-		q.signals, err = d.newSignals()
+		q.markWords, err = d.newMarkWords()
 		if err != nil {
 			return nil, err
 		}
-		if err := d.serve(func() (err error) { q.stream, err = libcuda.NewStream(); return err }); err != nil {
-			d.freeSignals(q.signals)
+		if err := d.doWatched(func() (err error) { q.stream, err = libcuda.NewStream(); return err }); err != nil {
+			d.freeMarkWords(q.markWords)
 			return nil, err
 		}
 	}
@@ -86,21 +88,21 @@ func (q *Queue) Close() {
 	q.freeLists(q.issued.Load() + 1)
 	d.pool.mu.Lock()
 	delete(d.pool.queues, q)
-	keep := q.err == nil && len(d.pool.spare) < keptQueues
+	keep := q.err == nil && len(d.pool.freeQueues) < keptQueues
 	if keep {
-		d.pool.spare = append(d.pool.spare, q)
+		d.pool.freeQueues = append(d.pool.freeQueues, q)
 	}
 	d.pool.mu.Unlock()
 	if !keep {
-		_ = d.serve(q.stream.Destroy) // it fails only with the context
-		d.freeSignals(q.signals)
-		if q.reading != 0 {
-			d.later(func() { _ = d.Do(func() error { return libcuda.Free(q.reading) }) })
+		_ = d.doWatched(q.stream.Destroy) // This fails only if the context has failed.
+		d.freeMarkWords(q.markWords)
+		if q.guardState != 0 {
+			d.whenUnparked(func() { _ = d.Do(func() error { return libcuda.Free(q.guardState) }) })
 		}
 	}
 }
 
-// Copy begins the moves.
+// Copy enqueues a cuMemcpyAsync for each move.
 func (q *Queue) Copy(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
@@ -115,7 +117,7 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	})
 }
 
-// Zero begins to clear the moves' destinations.
+// Zero enqueues a memset of each move's destination.
 func (q *Queue) Zero(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
@@ -131,46 +133,46 @@ func (q *Queue) Zero(moves []mem.Move) error {
 	})
 }
 
-// Gather makes the moves by a kernel.
+// Gather enqueues a kernel that makes all the moves.
 func (q *Queue) Gather(moves []mem.Move) error {
 	err := q.launch(q.device.gather, moves)
 	if errors.Is(err, errNoList) {
-		return q.Copy(moves) // which needs no list
+		return q.Copy(moves) // Separate copies need no list.
 	}
 	return err
 }
 
-// GatherGuarded makes the moves by the kernel of guarded.cu.
+// GatherGuarded enqueues the kernel of guarded.cu, which stops writing once the guard has changed.
 func (q *Queue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
-	if q.reading == 0 {
-		err := q.device.serve(q.allocReading)
+	if q.guardState == 0 {
+		err := q.device.doWatched(q.allocGuardState)
 		if err != nil {
 			return err
 		}
 	}
 	if len(moves) != 1 || q.err != nil {
-		return q.launch(q.device.guarded, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.reading))
+		return q.launch(q.device.guarded, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.guardState))
 	}
 	m := moves[0]
 	blocks := (m.Len + pieceSize - 1) / pieceSize
 	return q.device.Enqueue(func() error {
 		return q.stream.Launch(q.device.guarded, blocks, gatherThreads,
-			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, uint64(q.reading))
+			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, uint64(q.guardState))
 	})
 }
 
-func (q *Queue) allocReading() (err error) {
-	q.reading, err = libcuda.Alloc(readingSize)
+func (q *Queue) allocGuardState() (err error) {
+	q.guardState, err = libcuda.Alloc(guardStateSize)
 	if err == nil {
-		q.err = cmp.Or(q.err, q.stream.Zero(q.reading, readingSize))
+		q.err = cmp.Or(q.err, q.stream.Zero(q.guardState, guardStateSize))
 	}
 	return err
 }
 
 var errNoList = errors.New("there is no pinned memory for a list of copies")
 
-// launch lists the moves in pinned memory, in pieces, and runs a kernel with a block for
-// each piece. The kernel's arguments are the list and then more.
+// launch splits the moves into pieces, lists those in pinned memory, and runs a kernel with a thread block for
+// each piece. The kernel's first argument is the list's address, and more holds the others.
 func (q *Queue) launch(kernel libcuda.Kernel, moves []mem.Move, more ...uint64) error {
 	if q.err != nil {
 		return q.err
@@ -182,7 +184,7 @@ func (q *Queue) launch(kernel libcuda.Kernel, moves []mem.Move, more ...uint64) 
 		if err != nil {
 			return fmt.Errorf("%w: %w", errNoList, err)
 		}
-		q.lists = append(q.lists, list{chunk, q.issued.Load() + 1})
+		q.lists = append(q.lists, copyList{chunk, q.issued.Load() + 1})
 		blocks := 0
 		for room := chunk.Host; len(moves) > 0 && len(room) >= moveSize; room = room[moveSize:] {
 			m := &moves[0]
@@ -208,7 +210,7 @@ func (q *Queue) launch(kernel libcuda.Kernel, moves []mem.Move, more ...uint64) 
 }
 
 func (q *Queue) freeLists(reached uint64) {
-	q.lists = slices.DeleteFunc(q.lists, func(l list) bool {
+	q.lists = slices.DeleteFunc(q.lists, func(l copyList) bool {
 		if l.mark <= reached {
 			q.device.FreeChunk(l.Chunk)
 		}
@@ -216,8 +218,8 @@ func (q *Queue) freeLists(reached uint64) {
 	})
 }
 
-// Upload copies a short run as two rows with a gap between. An odd one takes a
-// second copy for its last two bytes.
+// Upload copies n bytes of a chunk to the GPU. It rearranges a short upload as two rows with a gap between them,
+// so that it goes to a copy engine (see inlineBelow). An odd length takes a second copy for the last two bytes.
 func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 	if n < 2 || n >= inlineBelow || q.err != nil {
 		return q.Copy([]mem.Move{{Dst: dst, Src: from.Address, Len: n}})
@@ -235,14 +237,15 @@ func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 	})
 }
 
-// Mark has the stream write its next number.
+// Mark enqueues the write of the next mark, and returns that mark.
 func (q *Queue) Mark() uint64 {
 	mark := q.issued.Add(1)
 	if q.err == nil {
 		q.err = q.device.Enqueue(func() error {
 			err := q.stream.Write(q.address, mark)
 			if err != nil {
-				_ = libcuda.Aside(q.stream.Synchronize) // nothing else would tell when the copies are over
+				// Without the mark, nothing else would tell when the earlier copies have ended.
+				_ = libcuda.WithRelaxedCapture(q.stream.Synchronize)
 			}
 			return err
 		})
@@ -250,7 +253,7 @@ func (q *Queue) Mark() uint64 {
 	return mark
 }
 
-// Reached reads that number, with no call of the driver.
+// Reached returns the last mark that the GPU has written. It makes no driver call.
 func (q *Queue) Reached() (uint64, error) {
 	reached := q.reached.Load()
 	sys.RaceSync()
@@ -264,18 +267,20 @@ func (q *Queue) Reached() (uint64, error) {
 	return reached, q.err
 }
 
+// checkLate fails the queue if the GPU has failed, and starts a health check when a mark stays late.
 func (q *Queue) checkLate() {
 	now := sys.Now()
 	q.err = q.device.failure()
 	if q.since == 0 {
 		q.since = now
-	} else if now-q.since >= suspectAfter {
+	} else if now-q.since >= healthCheckAfter {
 		q.since = now
-		q.device.suspect()
+		q.device.checkHealth()
 	}
 }
 
-// Wait spins, and naps if the mark is long in coming.
+// Wait spins for up to spinFor, and then sleeps between polls. Unlike Device.await it polls through Reached on
+// the caller's goroutine, and cannot be cancelled, since the GPU may still be using the caller's buffers.
 func (q *Queue) Wait(mark uint64) {
 	for began := sys.Now(); ; {
 		if reached, err := q.Reached(); reached >= mark || err != nil {

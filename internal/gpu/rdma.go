@@ -12,17 +12,18 @@ var _ mrcache.GPU = (*Device)(nil)
 
 var (
 	errManagedRDMA = errors.New("a network device cannot reach managed memory")
-	errNoDMABuf    = errors.New("the GPU's driver exports no dma-buf, which takes NVIDIA's open kernel modules and Linux 5.12")
-	errNoFlush     = errors.New("the GPU can neither order nor flush another device's writes")
+	errNoDMABuf    = errors.New("the GPU's driver exports no dma-buf, " +
+		"which takes NVIDIA's open kernel modules and Linux 5.12")
+	errNoFlush = errors.New("the GPU can neither order nor flush another device's writes")
 )
 
-// Locate implements mrcache.GPU. Memory of the pool and virtual-memory allocators is not
-// steady, since parts of it can be mapped anew.
+// Locate implements mrcache.GPU. Memory from CUDA's stream-ordered and virtual-memory allocators is not steady:
+// parts of it can be remapped while the allocation keeps its ID.
 func (d *Device) Locate(a *mem.Allocation) (e mem.Export, steady bool, err error) {
 	if err := a.Err(); err != nil {
 		return e, false, err
 	}
-	p, err := d.around(a)
+	p, err := d.allocationOf(a)
 	switch {
 	case err != nil:
 		return e, false, err
@@ -43,7 +44,7 @@ func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
 	if !d.rdma.DMABuf {
 		return -1, errNoDMABuf
 	}
-	err = d.serve(func() (err error) { fd, err = libcuda.DMABuf(address, size); return err })
+	err = d.doWatched(func() (err error) { fd, err = libcuda.DMABuf(address, size); return err })
 	return fd, err
 }
 
@@ -55,5 +56,5 @@ func (d *Device) Settle() error {
 	if !d.rdma.CanFlush {
 		return errNoFlush
 	}
-	return d.serve(libcuda.FlushRemoteWrites)
+	return d.doWatched(libcuda.FlushRemoteWrites)
 }

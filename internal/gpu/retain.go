@@ -8,11 +8,11 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// CUDA leaves it undefined what happens if memory is freed while another process maps it.
-// So each peer that has been given an allocation counts as a user of it.
+// CUDA leaves it undefined what happens if memory is freed while another process maps it. So each peer that has
+// been given an allocation holds a reference to it.
 
-// unmapLimit is how long a peer has to close its mapping once it has been told to, or
-// once its connection has ended. One that is stopped or dead keeps the memory no longer.
+// unmapLimit is how long a peer has to close its mapping once it has been told to, or once its connection has
+// ended. After that its reference is dropped, so a stopped or dead peer cannot hold the memory.
 const unmapLimit = 5 * time.Second
 
 // NewPage returns host memory that a peer can map.
@@ -24,21 +24,23 @@ func (*Device) NewPage(size int) (*mem.Page, error) {
 	return &mem.Page{Bytes: m.Data, File: m.File, Free: m.Free}, nil
 }
 
-// Retain implements mem.Device. A peer's mapping of pinned memory needs nothing of the owner's.
+// Retain implements mem.Device. Pinned memory needs no reference, since a peer's mapping of the file keeps its
+// pages alive.
 func (d *Device) Retain(e mem.Export, r mem.Receipt) (release func()) {
-	s := &d.sharing
+	s := &d.ipc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	m := s.owned[e.Base]
 	if m == nil || m.Kind != OnDevice {
 		return func() {}
 	}
-	m.users++
+	m.refs++
 	r.Page.Share()
 	return func() { m.awaitUnmapping(r, sys.Now()) }
 }
 
-// awaitUnmapping ends a peer's use of the memory, or sets a timer to look at its receipt again.
+// awaitUnmapping drops a peer's reference once the peer has unmapped the memory or unmapLimit has passed. Until
+// then it sets a timer to check the receipt again.
 func (m *Memory) awaitUnmapping(r mem.Receipt, began time.Duration) {
 	waited := sys.Now() - began
 	if !r.Signed() && waited < unmapLimit {
@@ -47,13 +49,13 @@ func (m *Memory) awaitUnmapping(r mem.Receipt, began time.Duration) {
 	}
 	r.Page.Close()
 	d := m.device
-	d.sharing.mu.Lock()
-	last := m.users == 1
+	d.ipc.mu.Lock()
+	last := m.refs == 1
 	if !last {
-		m.users--
+		m.refs--
 	}
-	d.sharing.mu.Unlock()
+	d.ipc.mu.Unlock()
 	if last {
-		d.later(func() { _ = d.Do(m.drop) }) // It fails only with the context.
+		d.whenUnparked(func() { _ = d.Do(m.unref) }) // This fails only if the context has failed.
 	}
 }

@@ -15,19 +15,19 @@ type Stream struct {
 	Handle libcuda.Stream
 
 	device *Device
-	owned  bool
-	*signals
+	owned  bool // Weft created the stream, and Close destroys it.
+	*markWords
 
-	// These are under the lock of parking.
-	parkedOn uint64
+	// device.parking.mu guards these.
+	parkedOn uint64 // The stream waits for the release of this mark.
 	onStall  func()
-	stalled  bool // onStall has been called
+	stalled  bool // The watchdog has called onStall.
 }
 
-// NewStream makes a stream.
+// NewStream creates a CUDA stream.
 func (d *Device) NewStream() (*Stream, error) {
 	s := &Stream{device: d, owned: true}
-	if err := d.serve(func() (err error) { s.Handle, err = libcuda.NewStream(); return err }); err != nil {
+	if err := d.doWatched(func() (err error) { s.Handle, err = libcuda.NewStream(); return err }); err != nil {
 		return nil, err
 	}
 	if err := s.open(); err != nil {
@@ -36,7 +36,7 @@ func (d *Device) NewStream() (*Stream, error) {
 	return s, nil
 }
 
-// WrapStream uses a stream of the caller's.
+// WrapStream returns a Stream for a CUDA stream that the caller owns.
 func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
 	s := &Stream{device: d, Handle: libcuda.Stream(handle)}
 	if s.Handle == libcuda.PerThread {
@@ -59,7 +59,7 @@ func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
 }
 
 func (s *Stream) open() (err error) {
-	s.signals, err = s.device.newSignals()
+	s.markWords, err = s.device.newMarkWords()
 	if err == nil {
 		p := &s.device.parking
 		p.mu.Lock()
@@ -75,18 +75,18 @@ func (s *Stream) Close() (err error) {
 	if s.owned {
 		err = d.Do(s.Handle.Destroy)
 	}
-	d.freeSignals(s.signals)
+	d.freeMarkWords(s.markWords)
 	d.parking.mu.Lock()
 	defer d.parking.mu.Unlock()
 	d.parking.streams--
-	d.parking.announce()
+	d.parking.broadcast()
 	return err
 }
 
 var errCapturing = errors.New("the stream is being captured in a graph, whose launches Weft would not hear of")
 
-// Mark returns a number that the stream reaches when its work so far is done,
-// and after that the moves.
+// Mark enqueues the moves and then the write of a new mark, which it returns. So the stream reaches the mark
+// when its work so far and the moves are done.
 func (s *Stream) Mark(moves []mem.Move) (mark uint64, err error) {
 	err = s.device.Enqueue(func() error {
 		if !s.owned {
@@ -115,7 +115,7 @@ func (s *Stream) FreeChunk(c mem.Chunk, mark uint64) {
 	p := &s.device.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.late = append(p.late, lateChunk{c, s.reached, mark})
+	p.pendingChunks = append(p.pendingChunks, pendingChunk{c, s.reached, mark})
 }
 
 // Await returns when the stream has reached a mark, or the GPU has failed.
@@ -124,18 +124,18 @@ func (s *Stream) Await(ctx context.Context, mark uint64) error {
 	return s.device.await(ctx, s.reached, mark)
 }
 
-// Park has the stream's later work wait for the Release of its latest mark. If it
-// may not park now, retry is closed when it is worth asking again. onStall is
-// called a while before the stream is released early, to end a deadlock.
+// Park makes the stream's later work wait for the Release of mark, which is its latest. If the stream may not
+// park now, Park returns a channel that is closed when it is worth trying again. If the watchdog must release
+// the stream early to end a deadlock, it calls onStall one check beforehand.
 func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err error) {
 	d := s.device
 	p := &d.parking
 	p.mu.Lock()
 	needed := s.released.Load() < mark
-	if needed && d.admit(s) {
+	if needed && d.tryPark(s) {
 		s.parkedOn, s.onStall, s.stalled = mark, onStall, false
 	} else if needed {
-		retry = p.change()
+		retry = p.changeSignal()
 	}
 	p.mu.Unlock()
 	if !needed || retry != nil {
@@ -163,6 +163,6 @@ func (s *Stream) Release(mark uint64) {
 		s.released.Store(mark)
 	}
 	if _, parked := p.parked[s]; parked && mark >= s.parkedOn {
-		p.dismiss(s)
+		p.unpark(s)
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// The rules of park.go cannot bind other libraries. So while streams are parked, a
-// watchdog looks for work that is stuck, and ends what is most likely a deadlock.
+// Other libraries do not follow the rules of park.go. So while streams are parked, a watchdog looks for work
+// that is stuck, and releases the parked streams to end what is most likely a deadlock.
 
 // stallLimit is how long work may be stuck before parked streams fail with ErrStalled.
 const stallLimit = 10 * time.Second
@@ -25,21 +25,24 @@ func (d *Device) SetStallLimit(limit time.Duration) (old time.Duration) {
 }
 
 // ErrStalled is the error of a stream that was released to end a deadlock.
-var ErrStalled = errors.New("it was released to end a deadlock, since other work made no progress while it was parked; " +
-	"either a call that waits for the whole GPU, such as cuMemFree or the first launch of a kernel, was waiting for it, " +
+var ErrStalled = errors.New("it was released to end a deadlock, " +
+	"since other work made no progress while it was parked; " +
+	"either a call that waits for the whole GPU, such as cuMemFree or the first launch of a kernel, " +
+	"was waiting for it, " +
 	"or so many streams were busy that some shared its hardware queue (AdoptStream avoids both)")
 
-const stallLooks = 10
+// checksPerLimit is how often the watchdog checks within one stall limit.
+const checksPerLimit = 10
 
-// watchdog is under the lock of parking, but for calls.
+// watchdog remembers what was under way at earlier checks. parking.mu guards all of it except calls.
 type watchdog struct {
-	calls atomic.Pointer[atomic.Int32] // those under way that began since the last look
+	calls atomic.Pointer[atomic.Int32] // This counts the unfinished driver calls that began since the last check.
 
-	limit   time.Duration
-	timer   *time.Timer
-	crowded time.Duration // since when there are too many streams, or 0
-	older   []oldCalls
-	queues  map[*Queue]progress // those with work at the last look
+	limit          time.Duration
+	timer          *time.Timer
+	overLimitSince time.Duration       // This is when more than MaxStreams were first seen open, or 0.
+	older          []oldCalls          // These count the unfinished calls from before each earlier check.
+	queues         map[*Queue]progress // These queues had work at the last check.
 }
 
 type oldCalls struct {
@@ -52,31 +55,32 @@ type progress struct {
 	since   time.Duration
 }
 
-// enter counts a call of the driver, until 1 is taken from the result.
+// enter counts a driver call as under way. The caller adds -1 to the result when the call returns.
 func (w *watchdog) enter() *atomic.Int32 {
 	count := w.calls.Load()
 	count.Add(1)
 	return count
 }
 
-// watch starts the watchdog, which runs for as long as it finds streams parked.
-func (d *Device) watch() {
+// startWatchdog starts the checks, which repeat for as long as they find streams parked.
+func (d *Device) startWatchdog() {
 	if d.watchdog.timer == nil {
-		d.watchdog.timer = time.AfterFunc(d.watchdog.limit/stallLooks, d.look)
+		d.watchdog.timer = time.AfterFunc(d.watchdog.limit/checksPerLimit, d.checkStall)
 	}
 }
 
-func (d *Device) look() {
+func (d *Device) checkStall() {
 	p, w := &d.parking, &d.watchdog
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := sys.Now()
 	stalled := now-d.stuckSince(now) >= w.limit
 	for s := range p.parked {
-		// A stream's operations get until the next look to let go of their buffers.
+		// A stalled stream is released one check after onStall, so that its operations can stop using their
+		// buffers.
 		if s.stalled {
 			s.released.Store(s.parkedOn)
-			p.dismiss(s)
+			p.unpark(s)
 		} else {
 			s.stalled = stalled
 			if stalled {
@@ -85,17 +89,17 @@ func (d *Device) look() {
 		}
 	}
 	if len(p.parked) > 0 {
-		w.timer.Reset(w.limit / stallLooks)
+		w.timer.Reset(w.limit / checksPerLimit)
 		return
 	}
-	w.timer, w.queues, w.crowded = nil, nil, 0
+	w.timer, w.queues, w.overLimitSince = nil, nil, 0
 }
 
 // stuckSince returns when the oldest call, copy or wait that has not moved was first seen.
 func (d *Device) stuckSince(now time.Duration) time.Duration {
 	w, since := &d.watchdog, now
 	w.older = append(w.older, oldCalls{w.calls.Swap(new(atomic.Int32)), now})
-	// The latest stays for one more look, since enter may be about to count in it.
+	// The latest counter stays for one more check, since enter may be about to add to it.
 	w.older = slices.DeleteFunc(w.older, func(c oldCalls) bool { return c.since != now && c.count.Load() == 0 })
 	since = min(since, w.older[0].since)
 
@@ -116,10 +120,10 @@ func (d *Device) stuckSince(now time.Duration) time.Duration {
 	// Streams that were opened after one had parked may be behind it. With few
 	// streams, a long wait is only a long kernel.
 	if d.parking.streams <= MaxStreams {
-		w.crowded = 0
+		w.overLimitSince = 0
 	} else {
-		w.crowded = cmp.Or(w.crowded, now)
-		since = min(since, max(d.poller.oldest(now), w.crowded))
+		w.overLimitSince = cmp.Or(w.overLimitSince, now)
+		since = min(since, max(d.poller.oldest(now), w.overLimitSince))
 	}
 	return since
 }

@@ -6,7 +6,8 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// Copy copies src to dst, which is as long, and returns when that is done.
+// Copy copies src to dst, which must be as long, and returns when the copy is complete. Either may be GPU
+// memory.
 func Copy(dst, src mem.Buffer) error {
 	for _, b := range [...]mem.Buffer{dst, src} {
 		if !b.IsCUDA() {

@@ -1,5 +1,10 @@
-// Package staging moves bytes between frames and GPU memory, through pinned chunks
-// that the GPU fills or empties while the processor works on the next.
+// Package staging makes the GPU copies of a connection's transfers.
+//
+// A staged transfer passes through chunks of pinned host memory, and the GPU fills or empties one chunk while
+// the CPU works on the next. On the sending side a Reader (reader.go) downloads chunks ahead of the link. On the
+// receiving side a Writer (writer.go) collects the payloads of frames in a chunk and uploads it. A direct
+// transfer is a Pull, which copies from a mapping of the peer's memory. All of them go through the connection's
+// Pipe (pipe.go), whose tickets say when copies are complete. copy.go builds a blocking copy from these parts.
 package staging
 
 import (
@@ -15,50 +20,51 @@ const (
 	// maxUploads a Writer waits for the oldest.
 	maxUploads = 16
 
-	// A driver call takes as long as a copy of several MiB within a GPU, and a mark
-	// is one that also stalls the GPU. So Pulls are collected while more arrive, for
-	// up to batchPolls, and while the GPU is busy with the last batch. They get one
-	// mark, and if they are within the GPU one kernel makes them all. A batch is at
-	// most about a millisecond's work, in which a byte across the bus counts busCost.
+	// A driver call takes as long as a copy of several MiB within a GPU, and a mark is a driver call that also
+	// stalls the GPU. So Pulls are batched: while more arrive, for up to batchPolls polls, and while the GPU is
+	// busy with the previous batch. A batch gets one mark, and one kernel makes all its copies that stay within
+	// the GPU. The limits keep a batch to about a millisecond's work, in which a byte that crosses the bus
+	// counts as busCost bytes.
 	batchPulls = 16
 	batchBytes = 1 << 30
 	batchPolls = 64
 	busCost    = 32
 
-	// The kernel is used for copies of a mean size under gatherBelow. Across the bus it
-	// takes busGatherFrom of them, since a copy engine needs no switch of contexts.
+	// Within the GPU, the gather kernel makes copies whose mean size is under gatherBelow. Across the bus it is
+	// used only for at least busGatherFrom copies with a mean size under busGatherSize, since a kernel may need
+	// a switch of contexts and a copy engine does not.
 	gatherBelow   = 4 << 20
 	busGatherFrom = 16
 	busGatherSize = 256 << 10
 )
 
-// Pipe is one connection's copies on one GPU. They end in the order begun. Its
-// methods are called one at a time.
+// Pipe is one connection's queue of copies on one GPU. Copies complete in the order in which they began. A Pipe
+// is not safe for concurrent use.
 type Pipe struct {
 	Device mem.Device
 
 	queue           mem.Queue
-	marked, reached uint64
-	unmarked        bool // a copy has come since
+	marked, reached uint64 // These are the last mark that was enqueued, and the last that the GPU wrote.
+	unmarked        bool   // A copy has been added since the last mark.
 	err             error
 
 	batch struct {
-		moves               []mem.Move // within the GPU, and not yet begun
+		moves               []mem.Move // These stay within the GPU, and have not been enqueued yet.
 		pulls, bytes, polls int
 	}
 
-	uploads []marked
-	spent   []mem.Chunk
-	moves   []mem.Move
+	uploads []busyChunk // These chunks are on their way to the GPU.
+	spent   []mem.Chunk // Readers have finished with these chunks.
+	moves   []mem.Move  // This is scratch space for planning one call's copies.
 }
 
-// marked is a chunk that the GPU uses until a ticket is Done.
-type marked struct {
+// busyChunk is a chunk that the GPU uses until a ticket is Done.
+type busyChunk struct {
 	mem.Chunk
 	ticket uint64
 }
 
-// Open readies a zero Pipe.
+// Open prepares a zero Pipe for copies on d.
 func (p *Pipe) Open(d mem.Device) (err error) {
 	p.queue, err = d.NewQueue()
 	if err == nil {
@@ -69,14 +75,14 @@ func (p *Pipe) Open(d mem.Device) (err error) {
 	return err
 }
 
-// Close waits for the copies, and frees the Pipe. No Reader or Writer is in use.
+// Close waits for the copies, and frees the Pipe. No Reader or Writer may still be using it.
 func (p *Pipe) Close() {
 	p.Wait(p.Ticket())
 	p.FreeSpent()
 	p.queue.Close()
 }
 
-// Ticket stands for the copies so far.
+// Ticket returns a number that is Done when all the copies so far are complete.
 func (p *Pipe) Ticket() uint64 {
 	if p.unmarked {
 		return p.marked + 1
@@ -102,8 +108,8 @@ func (p *Pipe) Idle() bool {
 // Congested reports whether the GPU is behind with what has arrived for it.
 func (p *Pipe) Congested() bool { return len(p.uploads) >= maxUploads/2 }
 
-// Poll reports whether another ticket is Done. With more set, further Pulls may
-// be about to come.
+// Poll checks the GPU's progress, and reports whether another ticket is Done. If more is set, further Pulls may
+// be about to come, so the current batch stays open a little longer.
 func (p *Pipe) Poll(more bool) (moved bool) {
 	if p.Idle() && len(p.uploads) == 0 {
 		return false
@@ -118,7 +124,7 @@ func (p *Pipe) Poll(more bool) (moved bool) {
 	if p.err == nil {
 		moved, p.reached = reached > p.reached, reached
 	}
-	p.uploads = slices.DeleteFunc(p.uploads, func(u marked) bool {
+	p.uploads = slices.DeleteFunc(p.uploads, func(u busyChunk) bool {
 		done, _ := p.Done(u.ticket)
 		if done {
 			p.Device.FreeChunk(u.Chunk)
@@ -137,6 +143,7 @@ func (p *Pipe) Wait(ticket uint64) {
 	p.Poll(true)
 }
 
+// mark enqueues the batch and then a mark, unless no copy has been added since the last mark.
 func (p *Pipe) mark() {
 	if !p.unmarked {
 		return
@@ -154,7 +161,7 @@ func (p *Pipe) mark() {
 	}
 }
 
-// submit begins p.moves, which have size bytes. Some may have begun even if it fails.
+// submit enqueues p.moves, which have size bytes in all. Some may have begun even if it fails.
 func (p *Pipe) submit(size int) error {
 	if len(p.moves) == 0 || p.err != nil {
 		return p.err
@@ -169,8 +176,8 @@ func (p *Pipe) submit(size int) error {
 // ErrPageable refuses a Pull into memory that the GPU cannot reach.
 var ErrPageable = errors.New("the receiving buffer is a plain slice, and not pinned")
 
-// planPull lists the moves from sources, which are all known to the GPU, to dst from
-// offset on. It returns their size, and whether all are within the GPU's memory.
+// planPull fills p.moves with the copies from sources, which are all CUDA memory, to dst from offset on. It
+// returns their total size, and whether all of them stay within device memory.
 func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) (int, bool, error) {
 	p.moves = p.moves[:0]
 	start, within := offset, true
@@ -184,15 +191,17 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 				return 0, false, cmp.Or(part.Allocation().Err(), src.Allocation().Err())
 			}
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
-			at, offset, within = at+part.Len(), offset+part.Len(), within && part.OnDevice() && src.OnDevice()
+			at += part.Len()
+			offset += part.Len()
+			within = within && part.OnDevice() && src.OnDevice()
 		}
 	}
 	return offset - start, within, nil
 }
 
-// PullGuarded is Pull that writes nothing which it has read after the guard was changed.
-func (p *Pipe) PullGuarded(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer, guard mem.Guard) error {
-	_, _, err := p.planPull(dst, cursor, offset, sources)
+// PullGuarded is like Pull, but writes no byte that it has read after the guard was changed.
+func (p *Pipe) PullGuarded(dst mem.Buffer, c *mem.Cursor, offset int, sources []mem.Buffer, guard mem.Guard) error {
+	_, _, err := p.planPull(dst, c, offset, sources)
 	if err != nil || p.err != nil {
 		return cmp.Or(err, p.err)
 	}
@@ -202,8 +211,8 @@ func (p *Pipe) PullGuarded(dst mem.Buffer, cursor *mem.Cursor, offset int, sourc
 	return cmp.Or(err, p.err)
 }
 
-// Erase clears what a Pull has written to n bytes of dst from offset on, and returns when
-// that is done. It fails only with the GPU's context, and then nothing can read the GPU's memory.
+// Erase zeroes what a Pull has written to n bytes of dst from offset on, and waits for that. It fails only if
+// the GPU's context has failed, and then nothing can read the GPU's memory.
 func (p *Pipe) Erase(dst mem.Buffer, offset, n int) {
 	p.Wait(p.Ticket())
 	p.moves = p.moves[:0]
@@ -225,7 +234,7 @@ func (p *Pipe) Erase(dst mem.Buffer, offset, n int) {
 	p.err = cmp.Or(p.err, err)
 }
 
-// Pull copies sources, which are all known to the GPU, to dst from offset on.
+// Pull begins to copy sources, which are all CUDA memory, to dst from offset on.
 func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []mem.Buffer) error {
 	size, within, err := p.planPull(dst, cursor, offset, sources)
 	if err != nil {
@@ -233,22 +242,24 @@ func (p *Pipe) Pull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources []me
 	}
 	b := &p.batch
 	if within && size < gatherBelow*len(p.moves) && p.err == nil {
-		b.moves, p.unmarked = append(b.moves, p.moves...), true
+		b.moves = append(b.moves, p.moves...)
+		p.unmarked = true
 	} else {
 		err = p.submit(size)
 	}
 	if !within {
 		size *= busCost
 	}
-	b.pulls, b.bytes = b.pulls+1, b.bytes+size
+	b.pulls++
+	b.bytes += size
 	if b.pulls >= batchPulls || b.bytes >= batchBytes {
 		p.mark()
 	}
 	return cmp.Or(err, p.err)
 }
 
-// plan lists the moves between a chunk and n bytes of buf from offset. The
-// processor copies the parts that it can reach, at once.
+// plan fills p.moves with the copies between a chunk and n bytes of buf from offset. Parts of buf that are in
+// host memory need no move, since the CPU copies them at once.
 func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Chunk, n int, upload bool) error {
 	p.moves = p.moves[:0]
 	for at := 0; at < n; {
@@ -282,7 +293,7 @@ func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Ch
 // until FreeSpent, since a link may still read them.
 func (p *Pipe) Spent() int { return len(p.spent) }
 
-// FreeSpent frees those chunks.
+// FreeSpent frees the chunks that Spent counts.
 func (p *Pipe) FreeSpent() {
 	for _, chunk := range p.spent {
 		p.Device.FreeChunk(chunk)

@@ -6,23 +6,23 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// readAhead is how many chunks a Reader has.
+// readAhead is the most chunks that a Reader fetches at a time.
 const readAhead = 3
 
-// Reader brings one buffer from the GPU, in order.
+// Reader downloads one buffer from the GPU, in order.
 type Reader struct {
-	ahead      []marked // each holds ChunkSize bytes, but for the buffer's last
-	start, end int      // of those in the buffer
+	ahead      []busyChunk // Each of these holds ChunkSize bytes, except the buffer's last.
+	start, end int         // The chunks in ahead cover this range of the buffer.
 	cursor     mem.Cursor
 }
 
-// Read returns some bytes of buf from offset on, and fetches more, up to limit.
-// They are nil while the GPU has yet to deliver them. The offsets of successive
-// calls do not fall, and only Reset allows another buffer.
+// Read returns some bytes of buf from offset on, and fetches more, up to limit. It returns nil while the GPU has
+// yet to deliver them. The offsets of successive calls must not decrease, and buf may change only after Reset.
 func (r *Reader) Read(p *Pipe, buf mem.Buffer, offset, limit int) ([]byte, error) {
 	if len(r.ahead) > 0 && offset >= min(r.start+mem.ChunkSize, r.end) {
 		p.spent = append(p.spent, r.ahead[0].Chunk)
-		r.ahead, r.start = slices.Delete(r.ahead, 0, 1), r.start+mem.ChunkSize
+		r.ahead = slices.Delete(r.ahead, 0, 1)
+		r.start += mem.ChunkSize
 	}
 	if len(r.ahead) == 0 {
 		r.start, r.end = offset, offset
@@ -48,11 +48,12 @@ func (r *Reader) fetch(p *Pipe, buf mem.Buffer, n int) error {
 		err = p.submit(n)
 	}
 	p.mark()
-	r.ahead, r.end = append(r.ahead, marked{chunk, p.Ticket()}), r.end+n
+	r.ahead = append(r.ahead, busyChunk{chunk, p.Ticket()})
+	r.end += n
 	return err
 }
 
-// Reset returns when the GPU reads the buffer no more.
+// Reset waits until the GPU no longer reads the buffer, and prepares the Reader for another.
 func (r *Reader) Reset(p *Pipe) {
 	for _, m := range r.ahead {
 		p.Wait(m.ticket)

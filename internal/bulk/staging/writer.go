@@ -6,19 +6,19 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// Writer collects a run of one buffer's bytes in a chunk, and sends that to the GPU.
+// Writer collects a run of consecutive bytes for one buffer in a chunk, and uploads the run to the GPU.
 type Writer struct {
-	chunk       mem.Chunk // has no Host between runs
+	chunk       mem.Chunk // Its Host is nil between runs.
 	buf         mem.Buffer
-	start, used int
+	start, used int // The run starts at this offset in buf, and has this many bytes so far.
 }
 
-// Continues reports whether the run in hand has room for bytes at offset.
+// Continues reports whether the current run ends at offset and has room for more.
 func (w *Writer) Continues(offset int) bool {
 	return w.chunk.Host != nil && offset == w.start+w.used && w.used < mem.ChunkSize
 }
 
-// Begin starts a run at offset in buf. There is none in hand.
+// Begin starts a run at offset in buf. The previous run must have been flushed or discarded.
 func (w *Writer) Begin(p *Pipe, buf mem.Buffer, offset int) (err error) {
 	if len(p.uploads) >= maxUploads {
 		p.Wait(p.uploads[0].ticket)
@@ -28,13 +28,13 @@ func (w *Writer) Begin(p *Pipe, buf mem.Buffer, offset int) (err error) {
 	return err
 }
 
-// Room returns where up to most of the run's next bytes belong.
+// Room returns the space for the run's next bytes, of which it has no more than most.
 func (w *Writer) Room(most int) []byte { return w.chunk.Host[w.used:min(w.used+most, mem.ChunkSize)] }
 
 // Filled adds n bytes of Room to the run.
 func (w *Writer) Filled(n int) { w.used += n }
 
-// Flush sends the run on its way. The Pipe's next Ticket covers it.
+// Flush begins the upload of the run. The Pipe's next Ticket covers it.
 func (w *Writer) Flush(p *Pipe, cursor *mem.Cursor) error {
 	if w.used == 0 {
 		w.Discard(p)
@@ -51,12 +51,12 @@ func (w *Writer) Flush(p *Pipe, cursor *mem.Cursor) error {
 	default:
 		err = p.submit(w.used)
 	}
-	p.uploads = append(p.uploads, marked{w.chunk, p.Ticket()})
+	p.uploads = append(p.uploads, busyChunk{w.chunk, p.Ticket()})
 	*w = Writer{}
 	return err
 }
 
-// Discard drops the run in hand, if there is one.
+// Discard drops the current run, if there is one.
 func (w *Writer) Discard(p *Pipe) {
 	if w.chunk.Host != nil {
 		p.Device.FreeChunk(w.chunk)

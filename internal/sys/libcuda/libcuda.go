@@ -1,5 +1,5 @@
-// Package libcuda is the part of the CUDA driver's API that Weft uses. But for
-// Load, List, Open and Context.Do, each call must be made inside Context.Do.
+// Package libcuda binds the part of the CUDA driver API that Weft uses. A call needs a current context, and so
+// must be made inside Context.Do, unless it only loads the driver, finds or opens a device, or says otherwise.
 package libcuda
 
 import (
@@ -15,8 +15,8 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// function is one of the driver's. Its name has the suffix of the version that
-// Weft is written for, which C gets from the header's macros.
+// function is an entry point of the driver. Its name has the suffix of the version that Weft is written for,
+// which a C program would get from the macros of cuda.h.
 type function struct {
 	name string
 	ffi.Func
@@ -84,7 +84,7 @@ func required() []*function {
 	}
 }
 
-// Error is a failure that the driver reports.
+// Error is a CUresult other than CUDA_SUCCESS, and the call that returned it.
 type Error struct {
 	Call string
 	Code int
@@ -99,7 +99,7 @@ func (e *Error) Error() string {
 	return fmt.Sprintf("%s: %s (error %d)", e.Call, ffi.String(text), e.Code)
 }
 
-// Some values of Error.Code.
+// These values of Error.Code are CUDA_ERROR_OUT_OF_MEMORY and CUDA_ERROR_ALREADY_MAPPED.
 const (
 	OutOfMemory   = 2
 	AlreadyMapped = 208
@@ -160,10 +160,10 @@ func load() error {
 	return nil
 }
 
-// Context is a GPU's primary context, the one that the CUDA runtime uses.
+// Context is a CUcontext. Weft uses each GPU's primary context, the one that the CUDA runtime uses.
 type Context uintptr
 
-// Find returns the handle and the name of a GPU, and takes none of its memory.
+// Find returns the CUdevice and the name of a GPU, and takes none of its memory.
 func Find(ordinal int) (device int, name string, err error) {
 	var count, handle int32
 	var text [256]byte
@@ -179,7 +179,7 @@ func Find(ordinal int) (device int, name string, err error) {
 	return int(handle), string(text[:bytes.IndexByte(text[:], 0)]), err
 }
 
-// UUID names a GPU, or a MIG instance, alike in every process.
+// UUID mirrors CUuuid. It identifies a GPU, or a MIG instance, and is the same in every process.
 type UUID [16]byte
 
 // Identify returns the UUID of a device from Find.
@@ -188,7 +188,7 @@ func Identify(device int) (id UUID, err error) {
 	return id, err
 }
 
-// Open returns the context of a device from Find, and keeps it for the life of the process.
+// Open retains the primary context of a device from Find, for the life of the process.
 func Open(device int) (c Context, err error) {
 	err = cuDevicePrimaryCtxRetain.call(uintptr(unsafe.Pointer(&c)), uintptr(device))
 	return c, err
@@ -205,9 +205,10 @@ func (c Context) Do(f func() error) error {
 	return f()
 }
 
-// Aside runs f, inside Do, with leave to allocate, free and query while another
-// thread captures a graph. Without it, such a call fails and ruins the capture.
-func Aside(f func() error) error {
+// WithRelaxedCapture runs f in CU_STREAM_CAPTURE_MODE_RELAXED, so that f may allocate, free and query while
+// another thread captures a graph. In the default mode such a call fails and invalidates the capture. It must be
+// called inside Context.Do.
+func WithRelaxedCapture(f func() error) error {
 	const relaxed = 2
 	mode := new(int32(relaxed))
 	if err := cuThreadExchangeCapture.call(uintptr(unsafe.Pointer(mode))); err != nil {

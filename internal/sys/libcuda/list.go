@@ -5,10 +5,10 @@ import (
 	"unsafe"
 )
 
-// Mode says how many processes may use a GPU. Zero is any number.
+// Mode is a CUcomputemode, which says how many processes may use a GPU. Zero allows any number.
 type Mode int32
 
-// The other modes.
+// These modes allow no process, and one process at a time.
 const (
 	Prohibited Mode = 2
 	Exclusive  Mode = 3
@@ -17,7 +17,7 @@ const (
 // GPU describes a device.
 type GPU struct {
 	Name    string
-	Address string // on PCI, as Linux writes it
+	Address string // This is the PCI address, as Linux writes it.
 	Mode    Mode
 	RDMA
 }

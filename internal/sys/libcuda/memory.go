@@ -7,12 +7,13 @@ import (
 )
 
 const (
-	portableAndMapped = 1 | 2 // host memory is pinned for every context, and the GPU can address it
-	attachGlobal      = 1
-	lazyPeerAccess    = 1
+	// These flags are PORTABLE and DEVICEMAP, which have the same values for cuMemHostAlloc and cuMemHostRegister.
+	portableAndMapped = 1 | 2
+	attachGlobal      = 1 // CU_MEM_ATTACH_GLOBAL
+	lazyPeerAccess    = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
-	typeHost   = 1
-	typeDevice = 2
+	typeHost   = 1 // CU_MEMORYTYPE_HOST
+	typeDevice = 2 // CU_MEMORYTYPE_DEVICE
 )
 
 // Memory returns how many of the GPU's bytes are free, and how many it has.
@@ -27,13 +28,14 @@ func Alloc(size int) (address uintptr, err error) {
 	return address, err
 }
 
-// AllocManaged returns memory that moves to whoever touches it.
+// AllocManaged returns managed memory, which migrates to whichever side touches it.
 func AllocManaged(size int) (address uintptr, err error) {
 	err = cuMemAllocManaged.call(uintptr(unsafe.Pointer(&address)), uintptr(size), attachGlobal)
 	return address, err
 }
 
-// Free frees either. It waits for all of the GPU's work, and holds up other calls meanwhile.
+// Free frees memory from Alloc or AllocManaged. It waits for all of the GPU's work, and blocks other driver
+// calls meanwhile.
 func Free(address uintptr) error { return cuMemFree.call(address) }
 
 // AllocPinned returns pinned host memory, which is never freed, and the GPU's address for it.
@@ -53,14 +55,15 @@ func AddressOf(host []byte) (address uintptr, err error) {
 	return address, err
 }
 
-// Pin pins a mapping, and returns the GPU's address for it.
+// Pin page-locks a mapping with cuMemHostRegister, and returns the GPU's address for it.
 func Pin(host []byte) (address uintptr, err error) {
-	if err := cuMemHostRegister.call(uintptr(unsafe.Pointer(&host[0])), uintptr(len(host)), portableAndMapped); err != nil {
+	err = cuMemHostRegister.call(uintptr(unsafe.Pointer(&host[0])), uintptr(len(host)), portableAndMapped)
+	if err != nil {
 		return 0, err
 	}
 	address, err = AddressOf(host)
 	if err != nil {
-		_ = Unpin(host) // err is the news
+		_ = Unpin(host) // The first error is the one to report.
 	}
 	return address, err
 }
@@ -68,22 +71,23 @@ func Pin(host []byte) (address uintptr, err error) {
 // Unpin undoes Pin. It waits as Free does.
 func Unpin(host []byte) error { return cuMemHostUnregister.call(uintptr(unsafe.Pointer(&host[0]))) }
 
-// Pointer is what the driver knows of an address. It is zero for one that it does not know.
+// Pointer holds the results of cuPointerGetAttributes for an address. It is zero if the driver does not know the
+// address.
 type Pointer struct {
-	ID      uint64 // of the allocation; never used again
+	ID      uint64 // This is the allocation's buffer ID, which is never reused.
 	Base    uintptr
 	Size    int
 	Ordinal int
-	Context Context // It is 0 for memory of the pool and virtual-memory allocators.
+	Context Context // This is 0 for memory from the stream-ordered and virtual-memory allocators.
 
-	Managed, Exportable bool
+	Managed, Exportable bool // Exportable means that CUDA IPC can export the allocation.
 
-	Host *byte // the byte itself, if it is pinned
+	Host *byte // This is the CPU's pointer to the same byte, if the memory is pinned.
 }
 
-// Describe looks an address up. It alone needs no context.
+// Describe looks an address up. It needs no current context.
 func Describe(address uintptr) (Pointer, error) {
-	// The attributes' numbers. Each value takes up to a word.
+	// These are the CUpointer_attribute numbers of the fields of v, in order. Each value takes up to a word.
 	attributes := [...]int32{2, 4, 7, 8, 9, 10, 11, 12, 1}
 	var v struct {
 		kind uintptr
@@ -99,7 +103,8 @@ func Describe(address uintptr) (Pointer, error) {
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
 	pinner.Pin(&v)
-	err := cuPointerGetAttributes.call(uintptr(len(attributes)), uintptr(unsafe.Pointer(&attributes)), uintptr(unsafe.Pointer(&places)), address)
+	err := cuPointerGetAttributes.call(uintptr(len(attributes)),
+		uintptr(unsafe.Pointer(&attributes)), uintptr(unsafe.Pointer(&places)), address)
 	if err != nil || v.kind == 0 {
 		return Pointer{}, err
 	}
@@ -121,7 +126,7 @@ func (p Pointer) Bytes(size int) []byte {
 	return unsafe.Slice(p.Host, size)
 }
 
-// Handle lets another process open an allocation.
+// Handle mirrors CUipcMemHandle, with which another process opens an allocation.
 type Handle [64]byte
 
 // Export returns the handle of the allocation that starts at base.
@@ -142,7 +147,8 @@ func Import(h Handle) (base uintptr, err error) {
 	for i := range w {
 		w[i] = uintptr(binary.NativeEndian.Uint64(h[8*i:]))
 	}
-	err = cuIpcOpenMemHandle.call(uintptr(unsafe.Pointer(&base)), lazyPeerAccess, 0, 0, 0, 0, w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7])
+	err = cuIpcOpenMemHandle.call(uintptr(unsafe.Pointer(&base)), lazyPeerAccess, 0, 0, 0, 0,
+		w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7])
 	return base, err
 }
 

@@ -5,17 +5,17 @@ import (
 	"unsafe"
 )
 
-// RDMA is what a GPU offers to other devices.
+// RDMA describes a GPU's support for GPUDirect RDMA.
 type RDMA struct {
-	DMABuf   bool
-	Ordered  bool // its kernels see their writes once those have completed
-	CanFlush bool
+	DMABuf   bool // The driver can export the GPU's memory as a dma-buf.
+	Ordered  bool // Kernels see another device's writes as soon as those have completed.
+	CanFlush bool // FlushRemoteWrites works.
 }
 
-// toOwner is the scope of ordering that covers a GPU's own kernels.
+// toOwner is CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER, the scope of ordering that covers a GPU's own kernels.
 const toOwner = 100
 
-// attribute is 0 if the driver does not know it.
+// attribute returns a CUdevice_attribute, or 0 if the driver does not know it.
 func attribute(device int, number uintptr) (value int32) {
 	_ = cuDeviceGetAttribute.call(uintptr(unsafe.Pointer(&value)), number, uintptr(device))
 	return value
@@ -24,12 +24,16 @@ func attribute(device int, number uintptr) (value int32) {
 // DescribeRDMA takes a device from Find, and needs no context.
 func DescribeRDMA(device int) RDMA {
 	const flushOptions, writesOrdering, dmaBufSupported = 117, 118, 124
-	return RDMA{DMABuf: attribute(device, dmaBufSupported) != 0, Ordered: attribute(device, writesOrdering) >= toOwner, CanFlush: attribute(device, flushOptions)&1 != 0}
+	return RDMA{
+		DMABuf:   attribute(device, dmaBufSupported) != 0,
+		Ordered:  attribute(device, writesOrdering) >= toOwner,
+		CanFlush: attribute(device, flushOptions)&1 != 0,
+	}
 }
 
-// DMABuf returns a new descriptor for whole pages of GPU memory.
+// DMABuf returns a new dma-buf descriptor for whole pages of GPU memory.
 func DMABuf(address uintptr, size int) (int, error) {
-	const kind = 1
+	const kind = 1 // CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 	var fd int32
 	if err := cuMemGetHandleForRange.call(uintptr(unsafe.Pointer(&fd)), address, uintptr(size), kind, 0); err != nil {
 		return -1, err

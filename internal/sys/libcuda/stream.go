@@ -10,19 +10,19 @@ import (
 type Stream uintptr
 
 const (
-	// Legacy is the default stream, on which blocking copies are made.
+	// Legacy is CU_STREAM_LEGACY, the default stream, on which cuMemcpy and cuMemset run.
 	Legacy Stream = 1
 
-	// PerThread stands for another stream on each thread.
+	// PerThread is CU_STREAM_PER_THREAD, which stands for a different stream on each thread.
 	PerThread Stream = 2
 )
 
 const (
-	nonBlocking = 1 // not ordered with the default stream
-	notReady    = 600
+	nonBlocking = 1   // CU_STREAM_NON_BLOCKING
+	notReady    = 600 // CUDA_ERROR_NOT_READY
 )
 
-// NewStream returns a stream.
+// NewStream returns a stream that is not ordered with the default stream.
 func NewStream() (s Stream, err error) {
 	err = cuStreamCreate.call(uintptr(unsafe.Pointer(&s)), nonBlocking)
 	return s, err
@@ -76,8 +76,8 @@ func (s Stream) Zero(dst uintptr, n int) error {
 	return cuMemsetD8Async.call(dst, 0, uintptr(n), uintptr(s))
 }
 
-// plane is one side of a CUDA_MEMCPY2D.
-type plane struct {
+// memcpy2DSide mirrors the source fields, or the destination fields, of CUDA_MEMCPY2D.
+type memcpy2DSide struct {
 	_                    structs.HostLayout
 	x, y                 uintptr
 	kind                 int32
@@ -88,13 +88,13 @@ type plane struct {
 // UploadRows copies two rows of pinned memory, which start pitch apart, to
 // consecutive places on the GPU.
 func (s Stream) UploadRows(dst uintptr, src *byte, width, pitch int) error {
-	args := struct {
+	args := struct { // This mirrors CUDA_MEMCPY2D.
 		_             structs.HostLayout
-		src, dst      plane
+		src, dst      memcpy2DSide
 		width, height uintptr
 	}{
-		src:   plane{kind: typeHost, host: uintptr(unsafe.Pointer(src)), pitch: uintptr(pitch)},
-		dst:   plane{kind: typeDevice, address: dst, pitch: uintptr(width)},
+		src:   memcpy2DSide{kind: typeHost, host: uintptr(unsafe.Pointer(src)), pitch: uintptr(pitch)},
+		dst:   memcpy2DSide{kind: typeDevice, address: dst, pitch: uintptr(width)},
 		width: uintptr(width), height: 2,
 	}
 	return cuMemcpy2DAsync.call(uintptr(unsafe.Pointer(&args)), uintptr(s))
@@ -111,7 +111,8 @@ const MaxArgs = 32
 func LoadKernel(ptx, name string) (k Kernel, err error) {
 	var module uintptr
 	text, entry := append([]byte(ptx), 0), append([]byte(name), 0)
-	if err = cuModuleLoadData.call(uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&text[0]))); err == nil {
+	err = cuModuleLoadData.call(uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&text[0])))
+	if err == nil {
 		err = cuModuleGetFunction.call(uintptr(unsafe.Pointer(&k)), module, uintptr(unsafe.Pointer(&entry[0])))
 	}
 	return k, err
@@ -124,14 +125,16 @@ func (k Kernel) Params() (sizes []int, known bool) {
 	}
 	for {
 		var offset, size int
-		if cuFuncGetParamInfo.call(uintptr(k), uintptr(len(sizes)), uintptr(unsafe.Pointer(&offset)), uintptr(unsafe.Pointer(&size))) != nil {
+		err := cuFuncGetParamInfo.call(uintptr(k), uintptr(len(sizes)),
+			uintptr(unsafe.Pointer(&offset)), uintptr(unsafe.Pointer(&size)))
+		if err != nil {
 			return sizes, true
 		}
 		sizes = append(sizes, size)
 	}
 }
 
-// Launch runs a kernel. A parameter of under 8 bytes takes the low ones of its argument.
+// Launch enqueues a one-dimensional kernel. A parameter of under 8 bytes takes the low bytes of its argument.
 func (s Stream) Launch(k Kernel, blocks, threads int, args ...uint64) error {
 	var values [MaxArgs]uint64
 	var places [MaxArgs]*uint64
@@ -142,5 +145,6 @@ func (s Stream) Launch(k Kernel, blocks, threads int, args ...uint64) error {
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
 	pinner.Pin(&values)
-	return cuLaunchKernel.call(uintptr(k), uintptr(blocks), 1, 1, uintptr(threads), 1, 1, 0, uintptr(s), uintptr(unsafe.Pointer(&places)), 0)
+	return cuLaunchKernel.call(uintptr(k), uintptr(blocks), 1, 1, uintptr(threads), 1, 1,
+		0, uintptr(s), uintptr(unsafe.Pointer(&places)), 0)
 }

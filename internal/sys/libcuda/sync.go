@@ -2,11 +2,11 @@ package libcuda
 
 import "unsafe"
 
-// A "blocking" copy or memset of device memory returns while the GPU is still at
-// it, unless SYNC_MEMOPS is set on the context or on the allocation.
+// cuMemcpy and cuMemset of device memory can return while the GPU is still at work, unless SYNC_MEMOPS is set on
+// the context or on the allocation.
 const (
-	contextSyncMemops = 0x80
-	pointerSyncMemops = 6
+	contextSyncMemops = 0x80 // CU_CTX_SYNC_MEMOPS
+	pointerSyncMemops = 6    // CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
 )
 
 // CanSyncContext reports whether the driver has SyncContext, which came with CUDA 12.1.

@@ -10,11 +10,11 @@ import (
 // namedOps is how many of a step's operations its description has.
 const namedOps = 4
 
-// waiter is a Stream as a waits.Source.
-type waiter Stream
+// waitSource makes a Stream a waits.Source without adding an exported method to Stream.
+type waitSource Stream
 
-// Waiting describes the step under way. Its operations, once begun, are in their node's own list.
-func (w *waiter) Waiting() (waits.Wait, bool) {
+// Waiting describes the step under way. Once its operations have begun, their node's snapshot lists them too.
+func (w *waitSource) Waiting() (waits.Wait, bool) {
 	s := (*Stream)(w)
 	what := fmt.Sprintf("GPU stream %#x", uintptr(s.gpu.Handle))
 	if s.gpu.Parked() {
@@ -43,7 +43,7 @@ func (w *waiter) Waiting() (waits.Wait, bool) {
 	return waits.Wait{Since: st.since, What: what, Why: why}, true
 }
 
-// describe reads only what the worker does not write.
+// describe names the first few of ops. It reads only fields that the worker does not write.
 func describe(ops []Op) string {
 	var names []string
 	for i := range min(len(ops), namedOps) {

@@ -22,25 +22,26 @@ import (
 const (
 	patternSize = mem.ChunkSize
 
-	// proofWait is how long the first transfer from a GPU waits for the proof. If that
-	// takes longer it goes on, and transfers are staged meanwhile.
-	proofWait = 100 * time.Millisecond
+	// peerTestWait is how long the first transfer from a GPU waits for the test. A slower test goes on in the
+	// background, and transfers are staged meanwhile.
+	peerTestWait = 100 * time.Millisecond
 
-	// maxProofs bounds the GPUs that are remembered, whose names come from peers.
-	maxProofs = 1024
+	// maxPeerTests bounds the results that are remembered, since the UUIDs that they are kept by come from
+	// peers.
+	maxPeerTests = 1024
 )
 
-type proofs struct {
+type peerTests struct {
 	// block starts with this GPU's pattern. The peers' patterns are copied to the bytes after that.
-	block   *Memory
-	unready error // This says why there is no pattern.
+	block      *Memory
+	patternErr error // This says why there is no pattern, if there is none.
 
 	mu    sync.Mutex
-	byGPU map[libcuda.UUID]*proof
+	byGPU map[libcuda.UUID]*peerTest
 }
 
-// proof is one test of the way from another GPU.
-type proof struct {
+// peerTest is one test of reading another GPU's memory.
+type peerTest struct {
 	done chan struct{}
 	err  error // It is set before done is closed.
 }
@@ -48,7 +49,7 @@ type proof struct {
 var (
 	errWrongBytes = errors.New("peer access between the two GPUs is broken, as it is over PCIe with an IOMMU " +
 		"that translates or with ACS")
-	errUnproven = fmt.Errorf("%w: the test of peer access to its GPU is not over", mem.ErrLater)
+	errUntested = fmt.Errorf("%w: the test of peer access to its GPU is not over", mem.ErrLater)
 )
 
 // pattern returns the test pattern of the Device with that origin.
@@ -60,14 +61,14 @@ func pattern(origin [16]byte) []byte {
 	return p
 }
 
-// writePattern makes the pattern that this Device's tokens name.
+// writePattern puts this Device's pattern in GPU memory, and exports it for the Device's tokens.
 func (d *Device) writePattern() error {
 	block, err := d.Alloc(OnDevice, 2*patternSize)
 	if err != nil {
 		return err
 	}
-	d.proofs.block = block
-	self := &d.sharing.self
+	d.peerTests.block = block
+	self := &d.ipc.self
 	err = staging.Copy(block.Slice(0, patternSize), mem.Bytes(pattern(self.Origin)))
 	if err != nil {
 		return err
@@ -78,78 +79,79 @@ func (d *Device) writePattern() error {
 	})
 }
 
-// trust says why this GPU may not read the memory of the giver's, if it may not.
-func (d *Device) trust(giver identity) error {
-	if giver.GPU == d.sharing.self.GPU {
+// checkPeerAccess returns an error unless this GPU is known to read the exporter's GPU correctly.
+func (d *Device) checkPeerAccess(exporter identity) error {
+	if exporter.GPU == d.ipc.self.GPU {
 		return nil
 	}
-	if d.proofs.unready != nil {
-		return fmt.Errorf("peer access cannot be tested: %w", d.proofs.unready)
+	if d.peerTests.patternErr != nil {
+		return fmt.Errorf("peer access cannot be tested: %w", d.peerTests.patternErr)
 	}
-	p, begun := d.proofOf(giver)
+	p, begun := d.peerTestFor(exporter)
 	if begun {
 		select {
 		case <-p.done:
-		case <-time.After(proofWait):
+		case <-time.After(peerTestWait):
 		}
 	}
 	select {
 	case <-p.done:
 		return p.err
 	default:
-		return errUnproven
+		return errUntested
 	}
 }
 
-// proofOf returns the proof for the giver's GPU, and begins it if there is none. A proof runs
-// while no stream is parked, since the first mapping of another GPU may wait for all work.
-// Such calls run one at a time, so the proofs can share one block.
-func (d *Device) proofOf(giver identity) (p *proof, begun bool) {
-	all := &d.proofs
+// peerTestFor returns the test of the exporter's GPU, and begins one if there is none. A test runs while no
+// stream is parked, since the first mapping of another GPU may wait for all work. Such calls run one at a time,
+// so the tests can share one block.
+func (d *Device) peerTestFor(exporter identity) (p *peerTest, begun bool) {
+	all := &d.peerTests
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	p = all.byGPU[giver.GPU]
+	p = all.byGPU[exporter.GPU]
 	if p != nil {
 		return p, false
 	}
-	if all.byGPU == nil || len(all.byGPU) >= maxProofs {
-		all.byGPU = map[libcuda.UUID]*proof{}
+	if all.byGPU == nil || len(all.byGPU) >= maxPeerTests {
+		all.byGPU = map[libcuda.UUID]*peerTest{}
 	}
-	p = &proof{done: make(chan struct{})}
-	all.byGPU[giver.GPU] = p
-	d.later(func() {
+	p = &peerTest{done: make(chan struct{})}
+	all.byGPU[exporter.GPU] = p
+	d.whenUnparked(func() {
 		defer close(p.done)
-		p.err = d.readPattern(giver)
+		p.err = d.readPattern(exporter)
 		if p.err != nil && !errors.Is(p.err, errWrongBytes) {
-			// The fault may be that one process's, so the next allocation tries again.
+			// The fault may lie with that one process and not with its GPU, so the next import tests again.
 			all.mu.Lock()
 			defer all.mu.Unlock()
-			delete(all.byGPU, giver.GPU)
+			delete(all.byGPU, exporter.GPU)
 		}
 	})
 	return p, true
 }
 
-// readPattern copies the giver's pattern in both ways that a transfer can take.
-func (d *Device) readPattern(giver identity) error {
+// readPattern checks the exporter's pattern by both means that a transfer can use: a copy engine and a kernel.
+func (d *Device) readPattern(exporter identity) error {
 	var source uintptr
 	err := d.Do(func() (err error) {
-		source, err = libcuda.Import(giver.Pattern)
+		source, err = libcuda.Import(exporter.Pattern)
 		return err
 	})
 	if err != nil {
 		return fmt.Errorf("the peer's GPU cannot be reached from this one: %w", err)
 	}
-	defer func() { _ = d.Do(func() error { return libcuda.Unimport(source) }) }() // It fails only with the context.
+	// Closing the mapping fails only if the context has failed.
+	defer func() { _ = d.Do(func() error { return libcuda.Unimport(source) }) }()
 	q, err := d.NewQueue()
 	if err != nil {
 		return err
 	}
 	defer q.Close()
 
-	scratch := d.proofs.block.Slice(patternSize, patternSize)
+	scratch := d.peerTests.block.Slice(patternSize, patternSize)
 	moves := []mem.Move{{Dst: scratch.Address(), Src: source, Len: patternSize}}
-	want, got := pattern(giver.Origin), make([]byte, patternSize)
+	want, got := pattern(exporter.Origin), make([]byte, patternSize)
 	// The copy engine goes first, since a kernel that faults ends the context.
 	for _, way := range []struct {
 		name string

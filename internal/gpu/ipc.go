@@ -13,43 +13,45 @@ import (
 )
 
 const (
-	// keptExports bounds the handles that a GPU remembers. Making one takes 40 µs.
+	// keptExports bounds the cache of IPC handles. Making a handle takes 40 µs.
 	keptExports = 4096
 
-	// With this many mappings waiting to be closed, no more are opened.
+	// No more mappings are opened while maxUnreleased of them wait to be closed.
 	maxUnreleased = 1024
 )
 
 // identity tells a peer whose memory it is given.
 type identity struct {
-	// Origin is random. It marks the tokens of this Device, which the driver refuses
-	// to open and which need no opening.
+	// Origin is random. By it a Device recognizes its own tokens, which the driver would refuse to open in the
+	// process that exported them.
 	Origin  [16]byte
 	GPU     libcuda.UUID
-	Pattern libcuda.Handle // See proof.go.
+	Pattern libcuda.Handle // This opens the test pattern; see peertest.go.
 }
 
-// token is the payload of a Share frame.
+// token is the payload of an IPCShare frame.
 type token struct {
-	Giver  identity
-	Handle libcuda.Handle
+	Exporter identity
+	Handle   libcuda.Handle
 }
 
-// sharing is what a GPU has made available to peers, and taken from them.
-type sharing struct {
+// ipcState holds the allocations that a GPU has exported to peers and imported from them.
+type ipcState struct {
 	mu      sync.Mutex
 	self    identity
-	exports map[uintptr]mem.Export           // by base
-	owned   map[uintptr]*Memory              // from Alloc, by base, until it is really freed
-	release map[*mem.Allocation]func() error // of what is imported, in the context
+	exports map[uintptr]mem.Export           // This caches IPC handles by base address.
+	owned   map[uintptr]*Memory              // This has the memory from Alloc by base address, until the driver frees it.
+	release map[*mem.Allocation]func() error // These close the imports, and need the context to be current.
 }
 
-func (s *sharing) init() {
-	_, _ = rand.Read(s.self.Origin[:]) // never fails
-	s.exports, s.owned, s.release = map[uintptr]mem.Export{}, map[uintptr]*Memory{}, map[*mem.Allocation]func() error{}
+func (s *ipcState) init() {
+	_, _ = rand.Read(s.self.Origin[:]) // It never fails.
+	s.exports = map[uintptr]mem.Export{}
+	s.owned = map[uintptr]*Memory{}
+	s.release = map[*mem.Allocation]func() error{}
 }
 
-func (s *sharing) owner(base uintptr) *Memory {
+func (s *ipcState) owner(base uintptr) *Memory {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.owned[base]
@@ -58,10 +60,12 @@ func (s *sharing) owner(base uintptr) *Memory {
 var (
 	errForeignPinned = errors.New("the buffer is pinned memory of another library's")
 	errForeignLocal  = errors.New("the peer is in this process, and its memory is another library's")
-	errSmall         = errors.New("an allocation of up to 64 KiB lies among others, which a peer that mapped it could reach")
-	errUnreleased    = fmt.Errorf("%w: too many old mappings wait for parked streams before they can close", mem.ErrLater)
-	errManaged       = errors.New("CUDA IPC cannot export managed memory")
-	errUnexportable  = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
+	errSmall         = errors.New("an allocation of up to 64 KiB lies among others, " +
+		"which a peer that mapped it could reach")
+	errUnreleased = fmt.Errorf("%w: too many old mappings wait for parked streams before they can close",
+		mem.ErrLater)
+	errManaged      = errors.New("CUDA IPC cannot export managed memory")
+	errUnexportable = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
 )
 
 // Export describes the allocation that a lies in.
@@ -69,7 +73,7 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 	if err := a.Err(); err != nil {
 		return e, err
 	}
-	s := &d.sharing
+	s := &d.ipc
 	if a.Host != nil {
 		if m := s.owner(a.Address); m != nil && a.Size <= m.Size {
 			return m.export, nil
@@ -90,8 +94,8 @@ func (d *Device) Export(a *mem.Allocation) (e mem.Export, err error) {
 // lookUpExport asks the driver which allocation a lies in. That is needed at each use of another
 // library's memory, since the library may have freed it and been given its address again.
 func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
-	s := &d.sharing
-	p, err := d.around(a)
+	s := &d.ipc
+	p, err := d.allocationOf(a)
 	switch {
 	case err != nil:
 		return e, err
@@ -103,12 +107,12 @@ func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
 		return e, errSmall
 	}
 	s.mu.Lock()
-	e, t := s.exports[p.Base], token{Giver: s.self}
+	e, t := s.exports[p.Base], token{Exporter: s.self}
 	s.mu.Unlock()
 	if e.ID == p.ID {
 		return e, nil
 	}
-	if err := d.serve(func() (err error) { t.Handle, err = libcuda.Export(p.Base); return err }); err != nil {
+	if err := d.doWatched(func() (err error) { t.Handle, err = libcuda.Export(p.Base); return err }); err != nil {
 		return mem.Export{}, err
 	}
 	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size}
@@ -125,8 +129,8 @@ func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
 	return e, nil
 }
 
-// around describes the driver's allocation that a lies in now.
-func (d *Device) around(a *mem.Allocation) (libcuda.Pointer, error) {
+// allocationOf describes the driver's allocation that contains a. It fails with mem.ErrFreed if that is gone.
+func (d *Device) allocationOf(a *mem.Allocation) (libcuda.Pointer, error) {
 	p, err := d.describe(a.Address)
 	if err == nil && (p.ID == 0 || a.ID != 0 && a.ID != p.ID || a.Size > p.Size-int(a.Address-p.Base)) {
 		err = mem.ErrFreed
@@ -141,7 +145,7 @@ func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {
 
 // Holds reports whether an export's memory is still allocated.
 func (d *Device) Holds(e mem.Export) bool {
-	if m := d.sharing.owner(e.Base); m != nil && m.Freed.Load() {
+	if m := d.ipc.owner(e.Base); m != nil && m.Freed.Load() {
 		return false
 	} else if e.Token == nil {
 		return m != nil && m.Kind == Pinned && m.export.ID == e.ID
@@ -149,22 +153,22 @@ func (d *Device) Holds(e mem.Export) bool {
 	return d.Identifies(e.Base, e.ID)
 }
 
-// Import maps a peer's allocation. Its size is the driver's word, not the peer's.
+// Import maps a peer's allocation. It takes the size from the driver, and does not trust the peer for it.
 func (d *Device) Import(text []byte) (*mem.Allocation, error) {
 	var t token
 	n, err := binary.Decode(text, binary.LittleEndian, &t)
 	if err != nil || n != len(text) {
 		return nil, fmt.Errorf("the peer's handle has %d bytes, and Weft's have %d", len(text), binary.Size(t))
 	}
-	if t.Giver.Origin == d.sharing.self.Origin {
-		return d.borrow(text)
+	if t.Exporter.Origin == d.ipc.self.Origin {
+		return d.importLocal(text)
 	}
-	err = d.trust(t.Giver)
+	err = d.checkPeerAccess(t.Exporter)
 	if err != nil {
 		return nil, err
 	}
 	a := &mem.Allocation{Device: d}
-	return d.open(a, func() (err error) {
+	return d.openMapping(a, func() (err error) {
 		a.Address, err = libcuda.Import(t.Handle)
 		switch {
 		case libcuda.HasCode(err, libcuda.AlreadyMapped) || libcuda.HasCode(err, libcuda.OutOfMemory):
@@ -178,17 +182,17 @@ func (d *Device) Import(text []byte) (*mem.Allocation, error) {
 	}, func() error { return libcuda.Unimport(a.Address) })
 }
 
-// borrow is Import within the process. As a mapping would, it keeps the memory
-// from being freed, which it can do only for Weft's own.
-func (d *Device) borrow(token []byte) (*mem.Allocation, error) {
-	s := &d.sharing
+// importLocal is Import for a token from this same process. Like a mapping, it keeps the memory from being
+// freed, so it works only for memory that Weft has allocated.
+func (d *Device) importLocal(token []byte) (*mem.Allocation, error) {
+	s := &d.ipc
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for base, m := range s.owned {
 		if bytes.Equal(m.export.Token, token) {
 			a := &mem.Allocation{Device: d, Address: base, Size: m.export.Size}
-			m.users++
-			s.release[a] = m.drop
+			m.refs++
+			s.release[a] = m.unref
 			return a, nil
 		}
 	}
@@ -201,37 +205,38 @@ func (d *Device) Pin(host []byte) (*mem.Allocation, error) {
 		return nil, errors.New("the peer's memory is empty")
 	}
 	a := &mem.Allocation{Device: d, Size: len(host), Host: host}
-	return d.open(a, func() (err error) {
+	return d.openMapping(a, func() (err error) {
 		a.Address, err = libcuda.Pin(host)
 		return err
 	}, func() error { return libcuda.Unpin(host) })
 }
 
-func (d *Device) open(a *mem.Allocation, open, release func() error) (*mem.Allocation, error) {
+// openMapping runs open, which fills in a, and remembers release for Release.
+func (d *Device) openMapping(a *mem.Allocation, open, release func() error) (*mem.Allocation, error) {
 	if d.parking.backlog() >= maxUnreleased {
 		return nil, errUnreleased
 	}
-	if err := d.serve(open); err != nil {
+	if err := d.doWatched(open); err != nil {
 		return nil, err
 	}
-	d.sharing.mu.Lock()
-	defer d.sharing.mu.Unlock()
-	d.sharing.release[a] = release
+	d.ipc.mu.Lock()
+	defer d.ipc.mu.Unlock()
+	d.ipc.release[a] = release
 	return a, nil
 }
 
 // Release undoes Import or Pin in the background, since that waits for the GPU.
 func (d *Device) Release(a *mem.Allocation, done func()) {
-	d.sharing.mu.Lock()
-	release := d.sharing.release[a]
-	delete(d.sharing.release, a)
-	d.sharing.mu.Unlock()
+	d.ipc.mu.Lock()
+	release := d.ipc.release[a]
+	delete(d.ipc.release, a)
+	d.ipc.mu.Unlock()
 	if release == nil {
 		done()
 		return
 	}
-	d.later(func() {
-		_ = d.Do(release) // it fails only with the context
+	d.whenUnparked(func() {
+		_ = d.Do(release) // This fails only if the context has failed.
 		done()
 	})
 }
