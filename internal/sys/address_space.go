@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// AddressSpace returns how many bytes of addresses the process has, up to 128 TiB.
-// Some kernels for arm64 give it only 512 GiB.
+// AddressSpace returns the size of the process's virtual address space in bytes, up to 128 TiB. Some arm64
+// kernels give a process only 512 GiB.
 var AddressSpace = sync.OnceValue(func() int {
 	const most = 1 << 47
 	for size := most; size > 1<<32; size /= 2 {

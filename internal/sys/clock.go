@@ -1,6 +1,6 @@
-// Package sys holds the system calls that differ between platforms or sit on
-// the fast path. The build tag "portable" selects on Linux the code that other
-// systems get, so that it can be tested there.
+// Package sys wraps the system calls that differ between platforms or sit on the fast path. The build tag
+// "portable" selects on Linux the code that other systems get, so that it can be tested there. The packages
+// below this one bind native libraries, through package ffi.
 package sys
 
 import (
@@ -18,5 +18,5 @@ func Now() time.Duration { return time.Since(epoch) + 1 }
 // Nap sleeps on the calling thread, since time.Sleep can round up to a millisecond.
 func Nap(d time.Duration) {
 	t := unix.NsecToTimeval(int64(d))
-	_, _ = unix.Select(0, nil, nil, nil, &t) // a signal only makes it shorter
+	_, _ = unix.Select(0, nil, nil, nil, &t) // A signal only makes the sleep shorter.
 }

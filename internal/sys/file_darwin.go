@@ -13,5 +13,5 @@ func MapShared(int, int, bool) ([]byte, error) { return nil, errNoMemfd }
 // FreePages has no shared pages to free.
 func FreePages([]byte) bool { return true }
 
-// ClearPages has none to clear.
+// ClearPages has no shared pages to clear.
 func ClearPages(int, []byte, int) {}

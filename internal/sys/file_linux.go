@@ -15,8 +15,8 @@ import (
 // mapping into SIGBUS.
 const SizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
 
-// CreateShared returns a zeroed file with no name in any file system, and its
-// mapping. The size is sealed, and with readOnly no later mapping can write.
+// CreateShared returns a zeroed memfd file and its mapping. The size is sealed, and with readOnly no later
+// mapping can write.
 func CreateShared(size int, readOnly bool) (file int, memory []byte, err error) {
 	file, err = unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
@@ -54,7 +54,7 @@ func seal(file int, readOnly bool) error {
 	return errors.New("this kernel does not enforce the seal that keeps a shared file read-only")
 }
 
-// MapShared maps a file that comes from a peer, if that is safe.
+// MapShared maps a file that comes from a peer, after checking that the peer cannot make its pages fault.
 func MapShared(file, size int, writable bool) ([]byte, error) {
 	if got, err := unix.FcntlInt(uintptr(file), unix.F_GET_SEALS, 0); err != nil || got&SizeSeals != SizeSeals {
 		return nil, errors.New("the shared file is not a sealed memfd")
@@ -105,7 +105,8 @@ func ClearPages(file int, whole []byte, offset int) {
 	}
 }
 
-// clearByReading is ClearPages for a kernel that cannot find holes. To read a hole allocates nothing.
+// clearByReading is ClearPages for a kernel without SEEK_HOLE. It reads the file, which allocates nothing for a
+// hole, and clears only the parts that are not zero.
 func clearByReading(file int, whole []byte, offset int) {
 	const step = 64 << 10
 	got := make([]byte, step)
@@ -121,13 +122,14 @@ func clearByReading(file int, whole []byte, offset int) {
 
 // SendFile writes p, which is not empty, and a descriptor to a Unix socket.
 func SendFile(socket int, p []byte, file int) error {
-	return os.NewSyscallError("passing a descriptor", unix.Sendmsg(socket, p, unix.UnixRights(file), nil, unix.MSG_NOSIGNAL))
+	err := unix.Sendmsg(socket, p, unix.UnixRights(file), nil, unix.MSG_NOSIGNAL)
+	return os.NewSyscallError("passing a descriptor", err)
 }
 
 // RecvFile is Recv for a Unix socket, whose bytes may bring a descriptor. The
 // file is -1 if they brought none, or the process has no room for it.
 func RecvFile(socket int, p []byte) (n, file int, err error) {
-	// There is room for just one descriptor, so the kernel closes any others.
+	// This is a struct cmsghdr with room for just one descriptor, so the kernel closes any others.
 	var control struct {
 		header unix.Cmsghdr
 		file   int32
@@ -136,7 +138,8 @@ func RecvFile(socket int, p []byte) (n, file int, err error) {
 	iov.SetLen(len(p))
 	msg := unix.Msghdr{Iov: &iov, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&control))}
 	msg.SetControllen(unix.CmsgLen(4))
-	got, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(socket), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
+	const flags = unix.MSG_DONTWAIT | unix.MSG_CMSG_CLOEXEC
+	got, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(socket), uintptr(unsafe.Pointer(&msg)), flags)
 	switch {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
 		return 0, -1, ErrAgain

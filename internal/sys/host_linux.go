@@ -14,7 +14,7 @@ func SetAffinity(cpus []int) error {
 	for _, cpu := range cpus {
 		want.Set(cpu)
 	}
-	// A thread inherits its creator's mask, so go round until none is new.
+	// A new thread inherits its creator's mask, so repeat until a pass finds no new thread.
 	pinned := map[int]bool{}
 	for fresh := true; fresh; {
 		fresh = false
@@ -25,7 +25,7 @@ func SetAffinity(cpus []int) error {
 		for _, task := range tasks {
 			if tid, err := strconv.Atoi(task.Name()); err == nil && !pinned[tid] {
 				pinned[tid], fresh = true, true
-				_ = unix.SchedSetaffinity(tid, &want) // it may have exited; the result is checked below
+				_ = unix.SchedSetaffinity(tid, &want) // The thread may have exited. The result is checked below.
 			}
 		}
 	}

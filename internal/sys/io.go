@@ -27,7 +27,7 @@ func Dup(c syscall.Conn) (int, error) {
 	return fd, os.NewSyscallError("dup", dupErr)
 }
 
-// Close closes a descriptor that has nothing left to report.
+// Close closes a descriptor, and ignores any error.
 func Close(fd int) { _ = unix.Close(fd) }
 
 // MaxPieces is the longest list for SendList and RecvList.

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These calls never block, so they skip the scheduler's bookkeeping. With it,
-// a call of over 20 µs loses its P and pays for a thread switch.
+// These calls never block, so they are raw system calls that skip the Go scheduler. Otherwise a call of over 20
+// µs would lose its P and pay for a thread switch.
 
 // Recv reads from a non-blocking socket. p is not empty.
 func Recv(fd int, p []byte) (int, error) {
@@ -61,7 +61,8 @@ func transfer(call uintptr, fd int, head []byte, pieces [][]byte) (int, error) {
 	}
 	msg := unix.Msghdr{Iov: &iov[0]}
 	msg.SetIovlen(1 + len(pieces))
-	return result(unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL))
+	const flags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+	return result(unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&msg)), flags))
 }
 
 // Yield lets another thread that waits for this processor have it.

@@ -29,15 +29,16 @@ func RecvList(fd int, pieces [][]byte) (int, error) {
 	return result(unix.Readv(fd, pieces[:min(len(pieces), shortList)]))
 }
 
-// Yield would let another thread have this processor. Without it, a waiter
-// that shares a processor with its peer spins until it parks.
+// Yield does nothing here, for lack of sched_yield. So a waiter that shares a processor with its peer spins
+// until it sleeps.
 func Yield() {}
 
 func result(n int, err error) (int, error) {
 	switch {
 	case err == nil:
 		return n, nil
-	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR), errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR),
+		errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
 		return 0, ErrAgain
 	}
 	return 0, err

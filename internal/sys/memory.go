@@ -12,5 +12,5 @@ func MapPrivate(size int) ([]byte, error) {
 	return memory, os.NewSyscallError("mmap", err)
 }
 
-// Unmap frees a whole mapping.
-func Unmap(memory []byte) { _ = unix.Munmap(memory) } // it fails only for what is not one
+// Unmap frees a whole mapping. munmap fails only for memory that is not one, so its error is ignored.
+func Unmap(memory []byte) { _ = unix.Munmap(memory) }

@@ -16,10 +16,10 @@ import (
 // One goroutine calls Wait. The caller runs the other methods one at a time.
 type Poller struct {
 	fd   int
-	file *os.File // the same epoll set, parked in Go's netpoller
+	file *os.File // This wraps the same epoll descriptor, so that Wait can sleep in Go's netpoller.
 	raw  syscall.RawConn
 
-	collect func(uintptr) bool // made once, so that Wait does not allocate
+	collect func(uintptr) bool // This is made once, so that Wait does not allocate.
 	waited  batch
 	checked batch
 }
@@ -40,52 +40,52 @@ func NewPoller() (*Poller, error) {
 		Close(fd)
 		return nil, os.NewSyscallError("fcntl", err)
 	}
-	w := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
-	w.raw, err = w.file.SyscallConn()
+	p := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	p.raw, err = p.file.SyscallConn()
 	if err != nil {
-		w.Close()
+		p.Close()
 		return nil, err
 	}
-	w.collect = func(uintptr) bool { return len(w.waited.fill(fd)) > 0 }
-	return w, nil
+	p.collect = func(uintptr) bool { return len(p.waited.fill(fd)) > 0 }
+	return p, nil
 }
 
-// Add makes fd known under id. It may be reported once if it has failed.
-func (w *Poller) Add(fd, id int) error { return w.control(unix.EPOLL_CTL_ADD, fd, id, 0) }
+// Add registers fd under id, and does not arm it. Even so, it may be reported once if it has failed.
+func (p *Poller) Add(fd, id int) error { return p.control(unix.EPOLL_CTL_ADD, fd, id, 0) }
 
 // Watch asks for one report when fd is ready.
-func (w *Poller) Watch(fd, id int, writable bool) error {
+func (p *Poller) Watch(fd, id int, writable bool) error {
 	events := uint32(unix.EPOLLIN)
 	if writable {
 		events |= unix.EPOLLOUT
 	}
-	return w.control(unix.EPOLL_CTL_MOD, fd, id, events)
+	return p.control(unix.EPOLL_CTL_MOD, fd, id, events)
 }
 
 // Remove forgets fd, which is still open. A report may already be on its way.
-func (w *Poller) Remove(fd int) { _ = w.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
+func (p *Poller) Remove(fd int) { _ = p.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
 
-func (w *Poller) control(op, fd, id int, events uint32) error {
+func (p *Poller) control(op, fd, id int, events uint32) error {
 	ev := unix.EpollEvent{Events: events | unix.EPOLLONESHOT, Fd: int32(id)}
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(w.fd, op, fd, &ev))
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, op, fd, &ev))
 }
 
 // Check returns the ids that are ready now, valid until the next Check.
-func (w *Poller) Check() []int { return w.checked.fill(w.fd) }
+func (p *Poller) Check() []int { return p.checked.fill(p.fd) }
 
 // Wait parks until some ids are ready. It fails only after Close.
-func (w *Poller) Wait() ([]int, error) {
-	if err := w.raw.Read(w.collect); err != nil {
+func (p *Poller) Wait() ([]int, error) {
+	if err := p.raw.Read(p.collect); err != nil {
 		return nil, err
 	}
-	return w.waited.ids[:w.waited.n], nil
+	return p.waited.ids[:p.waited.n], nil
 }
 
 // Close ends Wait and frees the Poller.
-func (w *Poller) Close() { _ = w.file.Close() }
+func (p *Poller) Close() { _ = p.file.Close() }
 
 func (b *batch) fill(fd int) []int {
-	// With no timeout the call cannot be interrupted, and has no other fault.
+	// With a zero timeout the call cannot be interrupted, and it cannot fail in any other way.
 	b.n, _ = result(unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(fd),
 		uintptr(unsafe.Pointer(&b.events[0])), uintptr(len(b.events)), 0, 0, 0))
 	for i := range b.n {

@@ -16,11 +16,11 @@ import (
 //
 // One goroutine calls Wait. The caller runs the other methods one at a time.
 type Poller struct {
-	mu      sync.Mutex
-	watched map[int]watch
-	bell    [2]int // a pipe that makes Wait read watched again
-	closed  bool
-	waiting bool // Wait is using bell, and closes it if need be
+	mu       sync.Mutex
+	watched  map[int]watch
+	wakePipe [2]int // A write to this pipe interrupts Wait, which then reads watched again.
+	closed   bool
+	waiting  bool // Wait is using wakePipe, so after Close it is Wait that closes the pipe.
 
 	waited, checked batch
 }
@@ -37,73 +37,73 @@ type batch struct {
 
 // NewPoller returns an empty Poller.
 func NewPoller() (*Poller, error) {
-	w := &Poller{watched: map[int]watch{}}
+	p := &Poller{watched: map[int]watch{}}
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	if err := unix.Pipe(w.bell[:]); err != nil {
+	if err := unix.Pipe(p.wakePipe[:]); err != nil {
 		return nil, os.NewSyscallError("pipe", err)
 	}
-	for _, fd := range w.bell {
+	for _, fd := range p.wakePipe {
 		unix.CloseOnExec(fd)
 		if err := unix.SetNonblock(fd, true); err != nil {
-			w.closeBell()
+			p.closeWakePipe()
 			return nil, os.NewSyscallError("fcntl", err)
 		}
 	}
-	return w, nil
+	return p, nil
 }
 
 // Add makes a descriptor known, which poll(2) does not need.
 func (*Poller) Add(_, _ int) error { return nil }
 
 // Watch asks for one report when fd is ready.
-func (w *Poller) Watch(fd, id int, writable bool) error {
+func (p *Poller) Watch(fd, id int, writable bool) error {
 	events := int16(unix.POLLIN)
 	if writable {
 		events |= unix.POLLOUT
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.watched[fd] = watch{id, events}
-	w.ring()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.watched[fd] = watch{id, events}
+	p.wake()
 	return nil
 }
 
 // Remove forgets fd, which is still open. A report may already be on its way.
-func (w *Poller) Remove(fd int) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	delete(w.watched, fd)
-	w.ring()
+func (p *Poller) Remove(fd int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.watched, fd)
+	p.wake()
 }
 
 // Check returns the ids that are ready now, valid until the next Check.
-func (w *Poller) Check() []int {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.list(&w.checked)
-	_, _ = unix.Poll(w.checked.fds, 0) // a failure reports nothing ready
-	return w.take(&w.checked)
+func (p *Poller) Check() []int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.list(&p.checked)
+	_, _ = unix.Poll(p.checked.fds, 0) // After a failure, nothing is reported as ready.
+	return p.take(&p.checked)
 }
 
 // Wait blocks until some ids are ready. It fails only after Close.
-func (w *Poller) Wait() ([]int, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for !w.closed {
-		w.list(&w.waited)
-		w.waiting = true
-		w.mu.Unlock()
-		_, _ = unix.Poll(w.waited.fds, -1) // a failure reports nothing ready
-		w.mu.Lock()
-		w.waiting = false
-		if w.closed {
-			w.closeBell()
+func (p *Poller) Wait() ([]int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for !p.closed {
+		p.list(&p.waited)
+		p.waiting = true
+		p.mu.Unlock()
+		_, _ = unix.Poll(p.waited.fds, -1) // After a failure, nothing is reported as ready.
+		p.mu.Lock()
+		p.waiting = false
+		if p.closed {
+			p.closeWakePipe()
 			break
 		}
-		var rings [256]byte
-		_, _ = unix.Read(w.bell[0], rings[:])
-		if ids := w.take(&w.waited); len(ids) > 0 {
+		var drained [256]byte
+		_, _ = unix.Read(p.wakePipe[0], drained[:])
+		if ids := p.take(&p.waited); len(ids) > 0 {
 			return ids, nil
 		}
 	}
@@ -111,41 +111,41 @@ func (w *Poller) Wait() ([]int, error) {
 }
 
 // Close ends Wait and frees the Poller.
-func (w *Poller) Close() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.closed = true
-	w.ring()
-	if !w.waiting {
-		w.closeBell()
+func (p *Poller) Close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	p.wake()
+	if !p.waiting {
+		p.closeWakePipe()
 	}
 }
 
-func (w *Poller) list(b *batch) {
-	b.fds = append(b.fds[:0], unix.PollFd{Fd: int32(w.bell[0]), Events: unix.POLLIN})
-	for fd, x := range w.watched {
+func (p *Poller) list(b *batch) {
+	b.fds = append(b.fds[:0], unix.PollFd{Fd: int32(p.wakePipe[0]), Events: unix.POLLIN})
+	for fd, x := range p.watched {
 		b.fds = append(b.fds, unix.PollFd{Fd: int32(fd), Events: x.events})
 	}
 }
 
-func (w *Poller) take(b *batch) []int {
+func (p *Poller) take(b *batch) []int {
 	b.ids = b.ids[:0]
-	for _, p := range b.fds[1:] {
-		if x, ok := w.watched[int(p.Fd)]; ok && p.Revents != 0 {
-			delete(w.watched, int(p.Fd))
+	for _, polled := range b.fds[1:] {
+		if x, ok := p.watched[int(polled.Fd)]; ok && polled.Revents != 0 {
+			delete(p.watched, int(polled.Fd))
 			b.ids = append(b.ids, x.id)
 		}
 	}
 	return b.ids
 }
 
-func (w *Poller) ring() {
-	if w.waiting {
-		_, _ = unix.Write(w.bell[1], []byte{0}) // a full pipe has rung already
+func (p *Poller) wake() {
+	if p.waiting {
+		_, _ = unix.Write(p.wakePipe[1], []byte{0}) // If the pipe is full, a wake-up is pending already.
 	}
 }
 
-func (w *Poller) closeBell() {
-	Close(w.bell[0])
-	Close(w.bell[1])
+func (p *Poller) closeWakePipe() {
+	Close(p.wakePipe[0])
+	Close(p.wakePipe[1])
 }

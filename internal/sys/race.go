@@ -9,7 +9,6 @@ const Race = true
 
 var traffic atomic.Uint32
 
-// RaceSync tells the race detector that data leaves or arrives. It cannot
-// see through a mapping or a raw system call, and would blame users' programs
-// that order their goroutines by messages.
+// RaceSync tells the race detector that data leaves or arrives. The detector cannot see through a mapping or a
+// raw system call, and would report false races in programs that order their goroutines by messages.
 func RaceSync() { traffic.Add(1) }

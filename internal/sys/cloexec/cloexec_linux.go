@@ -30,7 +30,7 @@ var redirects = [...]struct{ imported, target string }{
 
 var (
 	stubs   [len(redirects)]uintptr  // The assembly files fill it in.
-	targets [len(redirects)]ffi.Func // Where each stub jumps to.
+	targets [len(redirects)]ffi.Func // Each stub jumps to its entry here.
 )
 
 // stubFor gives the address of the stub that stands in for an imported function.
@@ -43,11 +43,11 @@ var stubFor = sync.OnceValue(func() map[string]uintptr {
 	return byName
 })
 
-// patching keeps one caller from protecting a page that another is writing.
+// patching keeps one caller from write-protecting a page while another writes to it.
 var patching sync.Mutex
 
-// Enforce redirects the imports of each loaded library whose file's name matches one of the patterns,
-// which are those of filepath.Match. They must stay loaded. To repeat the call does no harm.
+// Enforce redirects the imports of each loaded library whose file name matches one of the patterns, which are
+// those of filepath.Match. Those libraries must stay loaded. Repeating the call does no harm.
 func Enforce(patterns ...string) error {
 	patching.Lock()
 	defer patching.Unlock()

@@ -1,4 +1,4 @@
-// Package cloexec has a native library open its descriptors with close-on-exec set.
+// Package cloexec makes a native library open its descriptors with close-on-exec set.
 //
 // libfabric's providers open sockets and epoll sets without it, at any time and on threads of their own.
 // To set the flag afterwards would race with exec, and could not tell their descriptors from the program's.

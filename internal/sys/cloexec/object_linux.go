@@ -30,10 +30,10 @@ type phdrInfo struct {
 	count      uint16
 }
 
-// listed is what the callback of dl_iterate_phdr has seen. It is under the lock patching.
+// listed collects the libraries that the callback of dl_iterate_phdr has seen. The mutex patching guards it.
 var listed []object
 
-// listOne is made once, since a process can have only so many callbacks.
+// listOne returns the callback for dl_iterate_phdr. It is made once, since purego never frees a callback.
 var listOne = sync.OnceValue(func() uintptr {
 	return purego.NewCallback(func(info *phdrInfo, _, _ uintptr) uintptr {
 		segments := slices.Clone(unsafe.Slice(info.segments, info.count))

@@ -18,14 +18,13 @@ static int each(word f, word a, word b, word c, word stride, word n) {
 */
 import "C"
 
-// Fast is Call for a data path. It does not allocate, and with cgo it takes a third
-// of the time.
+// Fast is Call for the data path. It does not allocate, and with cgo it takes a third of the time of Call.
 func (f Func) Fast(a *Args) uintptr {
 	return uintptr(C.call(C.word(f), C.word(a[0]), C.word(a[1]), C.word(a[2]), C.word(a[3]), C.word(a[4]), C.word(a[5])))
 }
 
-// Each makes n calls of a function of three arguments, whose second grows by stride, until
-// one returns other than 0. With cgo they cost as one.
+// Each calls a function of three arguments up to n times, and adds stride to the second argument each time. It
+// stops at the first result other than 0, and returns that. All the calls share one switch from Go to C.
 func (f Func) Each(a *Args, stride uintptr, n int) int32 {
 	return int32(C.each(C.word(f), C.word(a[0]), C.word(a[1]), C.word(a[2]), C.word(stride), C.word(n)))
 }

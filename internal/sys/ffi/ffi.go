@@ -30,7 +30,7 @@ func Open(name string) (Library, error) {
 	if Process.Find("__errno_location") == 0 {
 		return 0, errStatic
 	}
-	runtime.LockOSThread() // the linker keeps its error for the thread
+	runtime.LockOSThread() // The dynamic linker keeps its error in thread-local storage.
 	defer runtime.UnlockOSThread()
 	defer KeepSignals()()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
@@ -40,7 +40,8 @@ func Open(name string) (Library, error) {
 	return Library(handle), nil
 }
 
-// withErrno gives the linker's error the errno of a shortage, of which it keeps only the text.
+// withErrno makes an error of dlopen wrap EMFILE, ENFILE or ENOMEM if that was the cause. dlerror gives only
+// text.
 func withErrno(err error) error {
 	text := strings.ToLower(err.Error())
 	for _, errno := range []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
@@ -53,22 +54,27 @@ func withErrno(err error) error {
 
 var keeping sync.Mutex
 
-// KeepSignals returns a function that puts the handlers back. Some libraries that
-// libfabric links set their own as they load, which Go's runtime cannot live with.
-// Callers take turns, or one would put back what another's library has set.
+// KeepSignals saves the process's signal handlers, and returns a function that restores them. Some libraries
+// that libfabric links install their own handlers as they load, which breaks Go's runtime. It holds a lock until
+// the restore, or one caller could save, and later restore, the handlers of another caller's library.
 func KeepSignals() (restore func()) {
 	keeping.Lock()
-	signals := [...]syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGABRT, syscall.SIGFPE}
+	signals := [...]syscall.Signal{
+		syscall.SIGINT, syscall.SIGTERM, syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGABRT,
+		syscall.SIGFPE,
+	}
 	const maskSize = 8
-	var actions [len(signals)][4]uint64
+	var actions [len(signals)][4]uint64 // Each has room for the kernel's struct sigaction.
 	// These calls fail only for a bad argument.
 	for i, s := range signals {
-		_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), 0, uintptr(unsafe.Pointer(&actions[i])), maskSize, 0, 0)
+		_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s),
+			0, uintptr(unsafe.Pointer(&actions[i])), maskSize, 0, 0)
 	}
 	return func() {
 		defer keeping.Unlock()
 		for i, s := range signals {
-			_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s), uintptr(unsafe.Pointer(&actions[i])), 0, maskSize, 0, 0)
+			_, _, _ = syscall.RawSyscall6(syscall.SYS_RT_SIGACTION, uintptr(s),
+				uintptr(unsafe.Pointer(&actions[i])), 0, maskSize, 0, 0)
 		}
 	}
 }
@@ -82,8 +88,8 @@ func (l Library) Find(name string) Func {
 	return Func(address)
 }
 
-// Call calls f with up to 15 arguments. A pointer that is converted in the call
-// itself stays valid until it returns.
+// Call calls f with up to 15 arguments. A Go pointer that is converted to uintptr in the call expression itself
+// stays valid until the call returns.
 //
 //go:uintptrescapes
 func (f Func) Call(args ...uintptr) uintptr {
@@ -91,7 +97,7 @@ func (f Func) Call(args ...uintptr) uintptr {
 	return result
 }
 
-// CallErrno is Call that also returns errno.
+// CallErrno is like Call, but also returns errno.
 //
 //go:uintptrescapes
 func (f Func) CallErrno(args ...uintptr) (uintptr, syscall.Errno) {

@@ -2,13 +2,13 @@ package ffi
 
 import "unsafe"
 
-// Args are those of Func.Fast. None may point to Go's heap or stack.
+// Args holds the arguments of Func.Fast. None may point to Go's heap or stack.
 type Args [6]uintptr
 
-// At views memory of a library's as a T.
+// At views the C memory at an address as a T.
 func At[T any](address uintptr) *T { return *(**T)(unsafe.Pointer(&address)) }
 
-// Address returns where p points, which is outside Go's heap and stack.
+// Address returns the address in p, which must lie outside Go's heap and stack.
 func Address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
 // Size returns the size of a T, such as that of a mapping for Place.

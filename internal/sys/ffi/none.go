@@ -25,14 +25,14 @@ func (Library) Find(string) Func { return 0 }
 // Call cannot be reached, since no Library opens.
 func (Func) Call(...uintptr) uintptr { panic("ffi: a call in a build without native libraries") }
 
-// CallErrno is as Call.
+// CallErrno cannot be reached, since no Library opens.
 func (f Func) CallErrno(...uintptr) (uintptr, syscall.Errno) { return f.Call(), 0 }
 
-// Fast is as Call.
+// Fast cannot be reached, since no Library opens.
 func (f Func) Fast(*Args) uintptr { return f.Call() }
 
-// Each is as Call.
+// Each cannot be reached, since no Library opens.
 func (f Func) Each(*Args, uintptr, int) int32 { return int32(f.Call()) }
 
-// KeepSignals has nothing to keep them from.
+// KeepSignals does nothing, since no library can replace the signal handlers.
 func KeepSignals() (restore func()) { return func() {} }

@@ -17,7 +17,8 @@ func TestStaticProgramGetsAnError(t *testing.T) {
 		t.Skip("it builds a program for the host")
 	}
 	program := filepath.Join(t.TempDir(), "static")
-	link := exec.Command("go", "build", "-o", program, "-ldflags=-linkmode external -extldflags -static", "./testdata/static")
+	const static = "-ldflags=-linkmode external -extldflags -static"
+	link := exec.Command("go", "build", "-o", program, static, "./testdata/static")
 	link.Env = append(os.Environ(), "CGO_ENABLED=1")
 	out, err := link.CombinedOutput()
 	if err != nil {

@@ -15,11 +15,11 @@ const keepPerEntry = 10 * time.Microsecond
 type measurement struct {
 	used    int
 	limit   int
-	entries int // The length of the list that was read, or 0 if the kernel gave a count.
+	entries int // This is the length of the list that was read, or 0 if the kernel gave a count.
 }
 
-// gauge follows one resource. Between measurements it counts what Weft takes and gives back.
-// Its methods need its lock.
+// gauge tracks the use of one resource. Between measurements it counts what Weft takes and gives back. The
+// caller of its methods holds its lock.
 type gauge struct {
 	measure func(estimate int) measurement // It returns the estimate where the use cannot be read.
 	reserve func(limit int) int
@@ -28,12 +28,12 @@ type gauge struct {
 	sync.Mutex
 	last    measurement
 	expires time.Duration
-	taken   int // Since the last measurement, less what was given back.
+	taken   int // This is what Weft has taken since the last measurement, less what it gave back.
 }
 
-// take counts n more, unless that would cut into what need must leave.
+// take counts n more units as used, unless that would cut into the reserve for need.
 func (g *gauge) take(n int, need Need) error {
-	// The program may have grown since the last measurement, so only a part of the reserve is staked on it.
+	// The program may have grown since the last measurement, so measure again after a quarter of the reserve.
 	if sys.Now() >= g.expires || g.taken > g.reserve(g.last.limit)/4 {
 		g.last = g.measure(g.last.used + g.taken)
 		g.taken = 0
@@ -45,7 +45,7 @@ func (g *gauge) take(n int, need Need) error {
 		reserve *= 2
 	}
 	if n > g.last.limit-reserve-used {
-		return refusal(g.explain(used, g.last.limit, reserve))
+		return limitError(g.explain(used, g.last.limit, reserve))
 	}
 	g.taken += n
 	return nil

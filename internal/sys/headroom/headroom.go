@@ -15,15 +15,15 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// ErrLimit is matched by every refusal.
+// ErrLimit matches every error with which this package refuses a resource.
 var ErrLimit = errors.New("limit exceeded")
 
-// refusal names the limit that is near, and the cure.
-type refusal string
+// limitError names the limit that is near, and the cure.
+type limitError string
 
-func (r refusal) Error() string { return ErrLimit.Error() + ": " + string(r) }
+func (r limitError) Error() string { return ErrLimit.Error() + ": " + string(r) }
 
-func (refusal) Unwrap() error { return ErrLimit }
+func (limitError) Unwrap() error { return ErrLimit }
 
 var shortages = []error{
 	ErrLimit, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ENOSPC, syscall.ETOOMANYREFS,
@@ -34,8 +34,8 @@ func IsShortage(err error) bool {
 	return slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
 }
 
-// Probe runs a transport's probe, and takes a shortage for a yes. A node keeps a no for good, whereas
-// after a yes each connection tries the transport again, and reports what stops it.
+// Probe runs a transport's probe, and counts a shortage as success. A node disables a transport for good if its
+// probe fails, whereas after a success each connection tries the transport again, and reports what stops it.
 func Probe(probe func() error) error {
 	err := probe()
 	if IsShortage(err) {
@@ -54,7 +54,7 @@ var descriptors = gauge{
 	},
 }
 
-// private has the first byte of each mapping from MapPrivate. It is under the lock of mappings.
+// private has the first byte of each mapping from MapPrivate. The lock of mappings guards it.
 var private = map[*byte]struct{}{}
 
 var mappings = gauge{
@@ -145,7 +145,7 @@ func MapPrivate(size int) ([]byte, error) {
 	})
 }
 
-// CreateShared is Map for sys.CreateShared. The caller has asked for the file's descriptor.
+// CreateShared is Map for sys.CreateShared. The caller has already called Descriptors for the file.
 func CreateShared(size int, readOnly bool) (file int, memory []byte, err error) {
 	file = -1
 	memory, err = Map(Required, size, func() (memory []byte, err error) {
@@ -162,7 +162,7 @@ func MapShared(need Need, file, size int, writable bool) ([]byte, error) {
 
 // Unmap frees a mapping from Map.
 func Unmap(memory []byte) {
-	// The count comes first and the call holds no lock, since to free many pages takes long.
+	// The gauges are updated first, and munmap runs without their locks, since freeing many pages takes long.
 	mappings.Lock()
 	mappings.give(1)
 	delete(private, unsafe.SliceData(memory))

@@ -21,7 +21,7 @@ func softLimit(resource int) int {
 	return int(min(limit.Cur, math.MaxInt))
 }
 
-// measureDescriptors has no use for an estimate, since nobody says when a descriptor is closed.
+// measureDescriptors ignores the estimate, which is useless because callers do not report closed descriptors.
 func measureDescriptors(int) measurement {
 	m := measurement{limit: softLimit(unix.RLIMIT_NOFILE)}
 	path := "/dev/fd"
@@ -60,7 +60,7 @@ func measureMappings(estimate int) measurement {
 	m.limit = readNumber("/proc/sys/vm/max_map_count", defaultMaxMapCount)
 	lines, err := countLines("/proc/self/maps")
 	if err == nil {
-		// The kernel merges private mappings that lie side by side. To free every other one splits them again.
+		// The kernel merges adjacent private mappings, and freeing every other one would split them again.
 		m.used = lines + len(private)/2
 		m.entries = lines
 	}

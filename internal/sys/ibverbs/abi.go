@@ -5,6 +5,7 @@ import "structs"
 // These are libibverbs's structures, or as much of their start as Weft reads. Each
 // tag names the C field, and a test holds the offsets against the installed header.
 
+// device mirrors the start of struct ibv_device.
 type device struct {
 	_         structs.HostLayout
 	_         [2]uintptr
@@ -13,6 +14,7 @@ type device struct {
 	name      [64]byte `c:"name"`
 }
 
+// context mirrors the start of struct ibv_context.
 type context struct {
 	_           structs.HostLayout
 	device      uintptr `c:"device"`
@@ -29,26 +31,27 @@ type context struct {
 	asyncFd     int32 `c:"async_fd"`
 }
 
+// deviceAttr mirrors struct ibv_device_attr.
 type deviceAttr struct {
-	_        structs.HostLayout
-	_        [27]uint32
-	queues   int32 `c:"max_qp"`
-	requests int32 `c:"max_qp_wr"`
-	_        [7]int32
-	readsIn  int32 `c:"max_qp_rd_atom"`
-	_        [2]int32
-	readsOut int32 `c:"max_qp_init_rd_atom"`
-	_        int32
-	atomics  Atomics `c:"atomic_cap"`
-	_        [8]uint64
+	_             structs.HostLayout
+	_             [27]uint32
+	maxQP         int32 `c:"max_qp"`
+	maxQPWR       int32 `c:"max_qp_wr"`
+	_             [7]int32
+	maxRdAtom     int32 `c:"max_qp_rd_atom"`
+	_             [2]int32
+	maxInitRdAtom int32 `c:"max_qp_init_rd_atom"`
+	_             int32
+	atomics       Atomics `c:"atomic_cap"`
+	_             [8]uint64
 }
 
-// Port is the state of a port.
+// Port mirrors the start of struct ibv_port_attr.
 type Port struct {
 	_          structs.HostLayout
 	State      int32 `c:"state"`
 	MaxMTU     int32 `c:"max_mtu"`
-	MTU        int32 `c:"active_mtu"` // 1 for 256 bytes, up to 5 for 4,096
+	MTU        int32 `c:"active_mtu"` // It is an enum ibv_mtu: 1 for 256 bytes, up to 5 for 4,096.
 	_          [2]uint32
 	MaxMessage uint32 `c:"max_msg_sz"`
 	_          [2]uint32
@@ -63,7 +66,7 @@ type Port struct {
 	_          [4]byte
 }
 
-// GID is an address of a port.
+// GID mirrors struct ibv_gid_entry, one address of a port.
 type GID struct {
 	_         structs.HostLayout
 	Raw       [16]byte `c:"gid"`
@@ -73,6 +76,7 @@ type GID struct {
 	Interface uint32   `c:"ndev_ifindex"`
 }
 
+// memoryRegion mirrors the start of struct ibv_mr.
 type memoryRegion struct {
 	_    structs.HostLayout
 	_    [4]uintptr
@@ -81,12 +85,14 @@ type memoryRegion struct {
 	rkey uint32 `c:"rkey"`
 }
 
-type channel struct {
+// compChannel mirrors the start of struct ibv_comp_channel.
+type compChannel struct {
 	_  structs.HostLayout
 	_  uintptr
 	fd int32 `c:"fd"`
 }
 
+// queuePair mirrors the start of struct ibv_qp.
 type queuePair struct {
 	_      structs.HostLayout
 	_      [6]uintptr
@@ -94,7 +100,8 @@ type queuePair struct {
 	number uint32 `c:"qp_num"`
 }
 
-type srqInit struct {
+// srqInitAttr mirrors struct ibv_srq_init_attr.
+type srqInitAttr struct {
 	_      structs.HostLayout
 	_      uintptr
 	maxWR  uint32 `c:"attr.max_wr"`
@@ -102,7 +109,8 @@ type srqInit struct {
 	_      uint32
 }
 
-type qpInit struct {
+// qpInitAttr mirrors struct ibv_qp_init_attr.
+type qpInitAttr struct {
 	_         structs.HostLayout
 	_         uintptr
 	sendCQ    uintptr `c:"send_cq"`
@@ -117,7 +125,7 @@ type qpInit struct {
 	_         int32
 }
 
-// Path is the way to a peer's port.
+// Path mirrors struct ibv_ah_attr, the address vector of a peer's port.
 type Path struct {
 	_            structs.HostLayout
 	_            [0]uint64
@@ -130,36 +138,37 @@ type Path struct {
 	LID          uint16 `c:"dlid"`
 	ServiceLevel uint8  `c:"sl"`
 	_            [2]uint8
-	Global       bool  `c:"is_global"` // it goes by GID, and not by LID
+	Global       bool  `c:"is_global"` // Packets are routed by GID, and not by LID.
 	Port         uint8 `c:"port_num"`
 }
 
+// qpAttr mirrors struct ibv_qp_attr.
 type qpAttr struct {
-	_           structs.HostLayout
-	state       int32 `c:"qp_state"`
-	_           int32
-	mtu         int32 `c:"path_mtu"`
-	_           uint32
-	queueKey    uint32 `c:"qkey"`
-	recvPSN     uint32 `c:"rq_psn"`
-	sendPSN     uint32 `c:"sq_psn"`
-	destination uint32 `c:"dest_qp_num"`
-	access      Access `c:"qp_access_flags"`
-	_           [5]uint32
-	path        Path `c:"ah_attr"`
-	_           [4]uint64
-	_           [6]uint8
-	readsOut    uint8 `c:"max_rd_atomic"`
-	readsIn     uint8 `c:"max_dest_rd_atomic"`
-	rnrTimer    uint8 `c:"min_rnr_timer"`
-	port        uint8 `c:"port_num"`
-	timeout     uint8 `c:"timeout"`
-	retries     uint8 `c:"retry_cnt"`
-	rnrRetries  uint8 `c:"rnr_retry"`
-	_           [2]uint32
+	_               structs.HostLayout
+	state           int32 `c:"qp_state"`
+	_               int32
+	mtu             int32 `c:"path_mtu"`
+	_               uint32
+	qkey            uint32 `c:"qkey"`
+	recvPSN         uint32 `c:"rq_psn"`
+	sendPSN         uint32 `c:"sq_psn"`
+	destQPN         uint32 `c:"dest_qp_num"`
+	access          Access `c:"qp_access_flags"`
+	_               [5]uint32
+	path            Path `c:"ah_attr"`
+	_               [4]uint64
+	_               [6]uint8
+	maxRdAtomic     uint8 `c:"max_rd_atomic"`
+	maxDestRdAtomic uint8 `c:"max_dest_rd_atomic"`
+	rnrTimer        uint8 `c:"min_rnr_timer"`
+	port            uint8 `c:"port_num"`
+	timeout         uint8 `c:"timeout"`
+	retries         uint8 `c:"retry_cnt"`
+	rnrRetries      uint8 `c:"rnr_retry"`
+	_               [2]uint32
 }
 
-// SGE is a piece of registered memory.
+// SGE mirrors struct ibv_sge, a scatter-gather element in registered memory.
 type SGE struct {
 	_       structs.HostLayout
 	Address uintptr `c:"addr"`
@@ -167,7 +176,7 @@ type SGE struct {
 	Key     uint32  `c:"lkey"`
 }
 
-// RecvWR asks for a receive.
+// RecvWR mirrors struct ibv_recv_wr, a receive work request.
 type RecvWR struct {
 	_      structs.HostLayout
 	ID     uint64  `c:"wr_id"`
@@ -176,7 +185,7 @@ type RecvWR struct {
 	Count  int32   `c:"num_sge"`
 }
 
-// SendWR asks for a send.
+// SendWR mirrors struct ibv_send_wr, a work request for the send queue.
 type SendWR struct {
 	_         structs.HostLayout
 	ID        uint64  `c:"wr_id"`
@@ -187,15 +196,15 @@ type SendWR struct {
 	Flags     uint32  `c:"send_flags"`
 	Immediate [4]byte `c:"imm_data"`
 
-	// The rest is for a read, a write or an atomic operation.
+	// The remaining fields are the union wr, for an RDMA read, an RDMA write, an atomic operation or a datagram.
 	Remote    uint64 `c:"wr.rdma.remote_addr"`
-	operand   uint64 `c:"wr.atomic.compare_add"` // its first half is wr.rdma.rkey
+	operand   uint64 `c:"wr.atomic.compare_add"` // Its first half is also wr.rdma.rkey.
 	swap      uint64 `c:"wr.atomic.swap"`
 	atomicKey uint32 `c:"wr.atomic.rkey"`
 	_         [7]uint64
 }
 
-// SetKey gives a read or a write the key of the peer's memory.
+// SetKey sets the rkey of an RDMA read or write.
 func (wr *SendWR) SetKey(key uint32) { wr.operand = uint64(key) }
 
 // SetDestination addresses a datagram.
@@ -213,7 +222,7 @@ func (wr *SendWR) SetCompareSwap(key uint32, compare, value uint64) {
 	wr.Opcode, wr.atomicKey, wr.operand, wr.swap = opCompareSwap, key, compare, value
 }
 
-// Completion ends a request. If it failed, Len means nothing.
+// Completion mirrors struct ibv_wc, a work completion. If the request failed, Len means nothing.
 type Completion struct {
 	_      structs.HostLayout
 	ID     uint64 `c:"wr_id"`
@@ -224,18 +233,19 @@ type Completion struct {
 	_      [6]uint32
 }
 
+// asyncEvent mirrors struct ibv_async_event.
 type asyncEvent struct {
 	_       structs.HostLayout
 	element uintptr `c:"element"`
 	kind    int32   `c:"event_type"`
 }
 
-// Constants of the header's, which the test also checks.
+// These are constants of verbs.h. abi_test.go gives their C names, and checks their values.
 const (
 	PortActive = 4
 	Ethernet   = 2
 	RoCEv2     = 2
-	NeedsGID   = 1 // among a port's Flags
+	NeedsGID   = 1 // This bit of Port.Flags is IBV_QPF_GRH_REQUIRED.
 
 	OpWrite          = 0
 	OpWriteImmediate = 1
@@ -254,45 +264,45 @@ const (
 
 	setState = 1
 
-	// What each service's QP needs for each state.
+	// These are the attribute masks of ibv_modify_qp, for each type of QP and each state.
 	setInit   = setState | 1<<3 | 1<<4 | 1<<5
 	setInitUD = setState | 1<<4 | 1<<5 | 1<<6
 	setRTRUC  = setState | 1<<7 | 1<<8 | 1<<12 | 1<<20
 	setRTR    = setRTRUC | 1<<15 | 1<<17
-	setRTSUC  = setState | 1<<16 // and UD
+	setRTSUC  = setState | 1<<16 // UD uses this too.
 	setRTS    = setRTSUC | 1<<9 | 1<<10 | 1<<11 | 1<<13
 )
 
-// Service is the kind of a QP.
+// Service is an enum ibv_qp_type.
 type Service int32
 
-// Its values: reliably connected, unreliably connected, and datagrams.
+// The types of QP are reliable connected, unreliable connected, and unreliable datagram.
 const (
 	RC Service = iota + 2
 	UC
 	UD
 )
 
-// Access is what a registration or a QP allows.
+// Access is a set of ibv_access_flags, which say what a memory region or a QP allows.
 type Access uint32
 
-// Its flags.
+// The access flags.
 const (
 	LocalWrite Access = 1 << iota
 	RemoteWrite
 	RemoteRead
 	RemoteAtomic
 
-	// Relaxed is dropped without a word where the kernel does not know it.
+	// Relaxed is IBV_ACCESS_RELAXED_ORDERING. It is silently ignored where the kernel does not know it.
 	Relaxed Access = 1 << 20
 )
 
-// Atomics is with what a device's atomic operations are atomic.
+// Atomics is an enum ibv_atomic_cap, which says what a device's atomic operations are atomic with.
 type Atomics int32
 
-// Its values.
+// The levels of atomicity.
 const (
 	NoAtomics     Atomics = iota
-	DeviceAtomics         // its own others
-	GlobalAtomics         // those of processors and other devices too
+	DeviceAtomics         // IBV_ATOMIC_HCA covers only the same device's operations.
+	GlobalAtomics         // IBV_ATOMIC_GLOB also covers those of CPUs and other devices.
 )

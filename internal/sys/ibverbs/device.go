@@ -14,7 +14,7 @@ import (
 // Info describes a device.
 type Info struct {
 	Name string
-	IsIB bool // it speaks InfiniBand's transport, as RoCE does too
+	IsIB bool // The device uses InfiniBand's transport, as RoCE does and iWARP does not.
 }
 
 func infoOf(address uintptr) Info {
@@ -46,13 +46,13 @@ func List() (all []Info, err error) {
 type Device struct {
 	Info
 	Atomics  Atomics
-	Reads    int // how many reads and atomic operations a QP can have under way, each way
-	Queues   int // the most QPs
-	Requests int // the most in one queue
+	Reads    int // A QP can have this many RDMA reads and atomic operations outstanding in each direction.
+	Queues   int // The device supports this many QPs.
+	Requests int // One work queue holds at most this many work requests.
 
-	context, domain uintptr
-	adopted         bool // the context is another library's
-	ops             context
+	context, pd uintptr // These are the ibv_context and the ibv_pd.
+	adopted     bool    // Another library owns the context.
+	ops         context // This is a copy of the ibv_context, for its function pointers.
 }
 
 // Open opens the device of that name.
@@ -77,7 +77,7 @@ func Adopt(context uintptr) (*Device, error) {
 func (d *Device) prepare() (_ *Device, err error) {
 	d.ops = *ffi.At[context](d.context)
 	d.Info = infoOf(d.ops.device)
-	d.domain, err = create("ibv_alloc_pd", d.context)
+	d.pd, err = create("ibv_alloc_pd", d.context)
 	if err == nil {
 		err = syscall.SetNonblock(d.EventFd(), true)
 	}
@@ -89,14 +89,14 @@ func (d *Device) prepare() (_ *Device, err error) {
 		d.Close()
 		return nil, err
 	}
-	d.Atomics, d.Reads = attr.atomics, int(min(attr.readsIn, attr.readsOut))
-	d.Queues, d.Requests = int(attr.queues), int(attr.requests)
+	d.Atomics, d.Reads = attr.atomics, int(min(attr.maxRdAtom, attr.maxInitRdAtom))
+	d.Queues, d.Requests = int(attr.maxQP), int(attr.maxQPWR)
 	return d, nil
 }
 
 // Close closes a device whose objects have all been destroyed.
 func (d *Device) Close() {
-	destroy("ibv_dealloc_pd", d.domain)
+	destroy("ibv_dealloc_pd", d.pd)
 	if !d.adopted {
 		destroy("ibv_close_device", d.context)
 	}
@@ -110,15 +110,16 @@ func (d *Device) Port(number int) (p Port, err error) {
 
 // GIDs lists the addresses of all ports.
 func (d *Device) GIDs() ([]GID, error) {
-	all := make([]GID, 2047) // the kernel takes under 64 KiB
-	n := int(library.Find("_ibv_query_gid_table").Call(d.context, uintptr(unsafe.Pointer(&all[0])), uintptr(len(all)), 0, unsafe.Sizeof(all[0])))
+	all := make([]GID, 2047) // The kernel accepts a table of under 64 KiB.
+	query := library.Find("_ibv_query_gid_table")
+	n := int(query.Call(d.context, uintptr(unsafe.Pointer(&all[0])), uintptr(len(all)), 0, unsafe.Sizeof(all[0])))
 	if n < 0 {
 		return nil, os.NewSyscallError("ibv_query_gid_table", syscall.Errno(-n))
 	}
 	return all[:n], nil
 }
 
-// Memory is registered memory.
+// Memory is a memory region (MR). Key is its lkey, and RemoteKey its rkey.
 type Memory struct {
 	Key, RemoteKey uint32
 	region         uintptr
@@ -132,10 +133,10 @@ func registered(region uintptr, err error) (Memory, error) {
 	return Memory{r.lkey, r.rkey, region}, nil
 }
 
-// Register lets the device read size bytes, and do what access says. Requests name
-// the first as base, which has the same place in its page as address.
+// Register registers size bytes at address, for local reads and what access allows. Work requests address the
+// first byte as base (the IOVA), which must have the same offset in its page as address.
 func (d *Device) Register(address uintptr, size int, base uint64, access Access) (Memory, error) {
-	return registered(create("ibv_reg_mr_iova2", d.domain, address, uintptr(size), uintptr(base), uintptr(access)))
+	return registered(create("ibv_reg_mr_iova2", d.pd, address, uintptr(size), uintptr(base), uintptr(access)))
 }
 
 const registerDMABuf = "ibv_reg_dmabuf_mr"
@@ -148,16 +149,17 @@ func (d *Device) RegisterDMABuf(fd, offset, size int, base uint64, access Access
 	if !HasDMABuf() {
 		return Memory{}, errors.New("libibverbs is older than rdma-core 34")
 	}
-	return registered(create(registerDMABuf, d.domain, uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
+	return registered(create(registerDMABuf, d.pd,
+		uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
 }
 
 // Close ends the registration.
 func (m Memory) Close() { destroy("ibv_dereg_mr", m.region) }
 
-// Event is something that happened to a device, a port or a queue.
+// Event is an asynchronous event of a device, a port or a queue.
 type Event struct {
 	Kind   EventKind
-	Object uintptr // the Handle of a QP, CQ or SRQ
+	Object uintptr // For an event of a QP, CQ or SRQ, this is its Handle.
 	Port   int
 }
 
@@ -170,6 +172,7 @@ func (d *Device) NextEvent() (Event, error) {
 	if err := call("ibv_get_async_event", d.context, uintptr(unsafe.Pointer(e))); err != nil {
 		return Event{}, err
 	}
-	library.Find("ibv_ack_async_event").Call(uintptr(unsafe.Pointer(e))) // or nothing could be destroyed
+	// An object with an unacknowledged event cannot be destroyed.
+	library.Find("ibv_ack_async_event").Call(uintptr(unsafe.Pointer(e)))
 	return Event{EventKind(e.kind), e.element, int(int32(e.element))}, nil
 }

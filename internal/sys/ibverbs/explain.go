@@ -22,8 +22,8 @@ func Explain(err error, what string, need int) error {
 	status, _ := os.ReadFile("/proc/self/status")
 	_, rest, _ := strings.Cut(string(status), "\nVmPin:")
 	pinned := 0
-	_, _ = fmt.Sscan(rest, &pinned) // it stays 0 if the kernel does not say
-	return fmt.Errorf("%w: the limit on locked memory is %s, of which %s is in use, and %s needs %s; raise it with ulimit -l, "+
-		"LimitMEMLOCK in a systemd unit, or --ulimit memlock=-1 for a container",
+	_, _ = fmt.Sscan(rest, &pinned) // It stays 0 if the kernel does not say.
+	return fmt.Errorf("%w: the limit on locked memory is %s, of which %s is in use, and %s needs %s; "+
+		"raise it with ulimit -l, LimitMEMLOCK in a systemd unit, or --ulimit memlock=-1 for a container",
 		err, units.FormatSize(int(limit.Cur)), units.FormatSize(pinned<<10), what, units.FormatSize(need))
 }

@@ -1,4 +1,4 @@
-// Package ibverbs is the part of libibverbs that Weft uses.
+// Package ibverbs binds the part of libibverbs that Weft uses.
 package ibverbs
 
 import (
@@ -26,7 +26,8 @@ func Load() error {
 	if library.Library != 0 {
 		return nil
 	}
-	ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // or the objects of a device that has gone could not be freed
+	// Without this, the objects of a device that has been removed could not be destroyed.
+	ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
 	opened, err := ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1"))
 	if err != nil {
 		return fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
@@ -41,12 +42,12 @@ func Load() error {
 
 const scatterVariable = "MLX5_SCATTER_TO_CQE"
 
-// AllowGPUReceives asks for what CheckGPUReceives needs, for the QPs made after it. That
-// slows the smallest messages to the host's memory.
+// AllowGPUReceives turns off mlx5's scatter to CQE for the QPs that are created afterwards, unless the user has
+// set it. That slows the smallest messages to host memory.
 func AllowGPUReceives() { ffi.Prefer(scatterVariable, "0") }
 
-// CheckGPUReceives fails if mlx5's library is to put small messages in place with the
-// processor, which would crash on a GPU's address.
+// CheckGPUReceives fails if mlx5's scatter to CQE is on. The library then copies small messages to their buffers
+// with the CPU, which would crash on a GPU's address.
 func CheckGPUReceives() error {
 	if os.Getenv(scatterVariable) != "0" {
 		return errors.New("a device can receive into a GPU's memory only with " + scatterVariable + "=0")

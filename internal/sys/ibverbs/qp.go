@@ -8,7 +8,7 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// RouteHeader is the room that a datagram's receive needs before the message.
+// RouteHeader is the size of the global route header (GRH), which precedes the message in a UD receive buffer.
 const RouteHeader = 40
 
 // QP is a queue pair.
@@ -19,20 +19,20 @@ type QP struct {
 	service   Service
 }
 
-// Shape is what a QP is made with.
+// Shape holds the attributes with which a QP is created.
 type Shape struct {
-	Service Service // RC if it is 0
+	Service Service // Zero means RC.
 	CQ      CQ
-	SRQ     SRQ // or none
+	SRQ     SRQ // It is zero for a QP with its own receive queue.
 	Port    int
 
 	Sends, Receives int
 	Inline          int
-	Access          Access // of the peer's device
-	QueueKey        uint32 // for UD
+	Access          Access // This is what the peer's device may do.
+	QueueKey        uint32 // This is the Q_Key, which only UD uses.
 }
 
-// NewQP returns one that is ready to Connect.
+// NewQP returns a QP in the INIT state, which is ready to Connect.
 func (d *Device) NewQP(s Shape) (QP, error) {
 	qp, err := d.MakeQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
 		return create("ibv_create_qp", domain, uintptr(init))
@@ -44,23 +44,24 @@ func (d *Device) NewQP(s Shape) (QP, error) {
 	if qp.service == UD {
 		mask = setInitUD
 	}
-	if err := qp.modify(&qpAttr{state: stateInit, port: uint8(s.Port), access: s.Access, queueKey: s.QueueKey}, mask); err != nil {
+	attr := &qpAttr{state: stateInit, port: uint8(s.Port), access: s.Access, qkey: s.QueueKey}
+	if err := qp.modify(attr, mask); err != nil {
 		qp.Close()
 		return QP{}, err
 	}
 	return qp, nil
 }
 
-// MakeQP has maker, which is like ibv_create_qp, make one. Devices do not say how much
-// they can send inline, so it asks for less until one agrees.
+// MakeQP creates a QP by calling maker, which works like ibv_create_qp. Devices do not report how much they can
+// send inline, so it halves that size until the device accepts it.
 func (d *Device) MakeQP(s Shape, maker func(domain uintptr, init unsafe.Pointer) (uintptr, error)) (qp QP, err error) {
 	qp.service = cmp.Or(s.Service, RC)
 	for inline := s.Inline; ; inline /= 2 {
-		init := &qpInit{
+		init := &qpInitAttr{
 			sendCQ: s.CQ.Handle, recvCQ: s.CQ.Handle, srq: s.SRQ.Handle, kind: qp.service, maxInline: uint32(inline),
 			maxSendWR: uint32(s.Sends), sendSGE: 1, maxRecvWR: uint32(s.Receives), recvSGE: uint32(min(s.Receives, 1)),
 		}
-		qp.Handle, err = maker(d.domain, unsafe.Pointer(init))
+		qp.Handle, err = maker(d.pd, unsafe.Pointer(init))
 		if err == nil {
 			qp.Number, qp.MaxInline = ffi.At[queuePair](qp.Handle).number, int(init.maxInline)
 			return qp, nil
@@ -72,12 +73,15 @@ func (d *Device) MakeQP(s Shape, maker func(domain uintptr, init unsafe.Pointer)
 
 func (qp QP) modify(a *qpAttr, mask uintptr) error {
 	if err := call("ibv_modify_qp", qp.Handle, uintptr(unsafe.Pointer(a)), mask); err != nil {
-		return fmt.Errorf("making a queue pair %s: %w", [...]string{stateInit: "initial", stateRTR: "ready to receive", stateRTS: "ready to send", stateError: "stop"}[a.state], err)
+		states := [...]string{
+			stateInit: "initial", stateRTR: "ready to receive", stateRTS: "ready to send", stateError: "stop",
+		}
+		return fmt.Errorf("making a queue pair %s: %w", states[a.state], err)
 	}
 	return nil
 }
 
-// Route says how a QP reaches its peer. UC needs no more than the PSNs, and UD only SendPSN.
+// Route says how a QP reaches its peer. UC ignores the fields after the PSNs, and UD uses only SendPSN.
 type Route struct {
 	Path
 	MTU              int32
@@ -87,36 +91,46 @@ type Route struct {
 	// Each of 1+Retries tries waits 4.096 µs times 2 to the power of Timeout.
 	Timeout, Retries uint8
 
-	// How many reads and atomic operations may be under way: the peer's, and this side's.
+	// These limit the outstanding RDMA reads and atomic operations: ReadsIn the peer's, and ReadsOut this
+	// side's.
 	ReadsIn, ReadsOut uint8
 }
 
 // Connect makes the QP ready to send and receive.
 func (qp QP) Connect(r Route) error {
-	// A receiver that is not ready is waited for.
+	// After a receiver-not-ready (RNR) NAK the sender waits 0.64 ms, which is code 12, and retries without
+	// limit.
 	const rnrTimer, forEver = 12, 7
 	masks := [...][2]uintptr{RC: {setRTR, setRTS}, UC: {setRTRUC, setRTSUC}, UD: {setState, setRTSUC}}[qp.service]
-	a := &qpAttr{state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destination: r.Number, rnrTimer: rnrTimer, readsIn: r.ReadsIn, path: r.Path}
-	if err := qp.modify(a, masks[0]); err != nil {
+	rtr := &qpAttr{
+		state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destQPN: r.Number,
+		rnrTimer: rnrTimer, maxDestRdAtomic: r.ReadsIn, path: r.Path,
+	}
+	if err := qp.modify(rtr, masks[0]); err != nil {
 		return err
 	}
-	return qp.modify(&qpAttr{state: stateRTS, sendPSN: r.SendPSN, timeout: r.Timeout, retries: r.Retries, rnrRetries: forEver, readsOut: r.ReadsOut}, masks[1])
+	rts := &qpAttr{
+		state: stateRTS, sendPSN: r.SendPSN, timeout: r.Timeout, retries: r.Retries,
+		rnrRetries: forEver, maxRdAtomic: r.ReadsOut,
+	}
+	return qp.modify(rts, masks[1])
 }
 
-// Stop has the device fail the QP's requests, and touch their memory no more.
+// Stop moves the QP to the error state, so that the device flushes its work requests and no longer touches their
+// memory.
 func (qp QP) Stop() error { return qp.modify(&qpAttr{state: stateError}, setState) }
 
 // Close destroys the QP.
 func (qp QP) Close() { destroy("ibv_destroy_qp", qp.Handle) }
 
-// AH is a Path that datagrams can be sent on.
+// AH is an address handle, to which datagrams can be sent.
 type AH struct{ handle uintptr }
 
-// NewAH returns one.
+// NewAH returns an address handle for p.
 func (d *Device) NewAH(p Path) (ah AH, err error) {
-	ah.handle, err = create("ibv_create_ah", d.domain, uintptr(unsafe.Pointer(&p)))
+	ah.handle, err = create("ibv_create_ah", d.pd, uintptr(unsafe.Pointer(&p)))
 	return ah, err
 }
 
-// Close destroys it, after the QPs that have sent on it.
+// Close destroys the address handle. The QPs that have sent to it must be destroyed first.
 func (ah AH) Close() { destroy("ibv_destroy_ah", ah.handle) }

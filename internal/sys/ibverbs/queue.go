@@ -8,17 +8,17 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// Caller makes the calls of a data path, one at a time and without allocating. The
-// requests and completions that it is given lie outside Go's memory.
+// Caller makes the calls of the data path without allocating. It is not safe for concurrent use. The work
+// requests and completions that it is given must lie outside Go's memory.
 type Caller struct {
-	args ffi.Args
-	bad  uintptr // where a call puts results that are not needed
-	ops  *context
+	args    ffi.Args
+	scratch uintptr // This is scratch memory for results that Weft does not need, such as bad_wr.
+	ops     *context
 }
 
-// Caller returns one, which may write scratch.
+// Caller returns a Caller for the device, whose calls may write to scratch.
 func (d *Device) Caller(scratch *[2]uintptr) Caller {
-	return Caller{bad: ffi.Address(scratch), ops: &d.ops}
+	return Caller{scratch: ffi.Address(scratch), ops: &d.ops}
 }
 
 func (c *Caller) call(f, a, b, d uintptr) int32 {
@@ -33,28 +33,28 @@ func failure(name string, code int32) error {
 	return os.NewSyscallError(name, syscall.Errno(max(code, -code)))
 }
 
-// Send posts a chain of requests.
+// Send posts a chain of work requests to a QP's send queue.
 func (c *Caller) Send(qp QP, first *SendWR) error {
-	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.bad))
+	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// SendEach posts n chains, each by itself. Their first requests lie stride bytes apart.
+// SendEach posts n chains, each with its own ibv_post_send. Their first work requests lie stride bytes apart.
 func (c *Caller) SendEach(qp QP, first *SendWR, stride uintptr, n int) error {
-	c.args[0], c.args[1], c.args[2] = qp.Handle, ffi.Address(first), c.bad
+	c.args[0], c.args[1], c.args[2] = qp.Handle, ffi.Address(first), c.scratch
 	return failure("ibv_post_send", ffi.Func(c.ops.postSend).Each(&c.args, stride, n))
 }
 
-// Receive posts a chain of requests.
+// Receive posts a chain of work requests to a shared receive queue.
 func (c *Caller) Receive(srq SRQ, first *RecvWR) error {
-	return failure("ibv_post_srq_recv", c.call(c.ops.postSRQRecv, srq.Handle, ffi.Address(first), c.bad))
+	return failure("ibv_post_srq_recv", c.call(c.ops.postSRQRecv, srq.Handle, ffi.Address(first), c.scratch))
 }
 
 // ReceiveOn is Receive for a QP with a queue of its own.
 func (c *Caller) ReceiveOn(qp QP, first *RecvWR) error {
-	return failure("ibv_post_recv", c.call(c.ops.postRecv, qp.Handle, ffi.Address(first), c.bad))
+	return failure("ibv_post_recv", c.call(c.ops.postRecv, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// Poll fills the start of into, and returns that.
+// Poll polls a CQ into the start of into, and returns the part that it has filled.
 func (c *Caller) Poll(cq CQ, into []Completion) ([]Completion, error) {
 	n := c.call(c.ops.pollCQ, cq.Handle, uintptr(len(into)), ffi.Address(&into[0]))
 	if n < 0 {
@@ -63,17 +63,17 @@ func (c *Caller) Poll(cq CQ, into []Completion) ([]Completion, error) {
 	return into[:n], nil
 }
 
-// Notify has the queue's Fd become readable at its next completion.
+// Notify arms the CQ, so that its Fd becomes readable at the next completion.
 func (c *Caller) Notify(cq CQ) error {
 	return failure("ibv_req_notify_cq", c.call(c.ops.notifyCQ, cq.Handle, 0, 0))
 }
 
-// CQ is a completion queue with a channel of its own.
+// CQ is a completion queue with a completion channel of its own.
 type CQ struct {
-	Handle  uintptr
-	Fd      int
-	channel uintptr
-	notices uint32 // to acknowledge, which takes a lock, before it can be destroyed
+	Handle        uintptr
+	Fd            int
+	channel       uintptr
+	unackedEvents uint32 // Close acknowledges these events all at once, since that takes a lock.
 }
 
 // NewCQ returns a queue for size completions.
@@ -82,7 +82,7 @@ func (d *Device) NewCQ(size int) (cq CQ, err error) {
 	if err != nil {
 		return cq, err
 	}
-	cq.Fd = int(ffi.At[channel](cq.channel).fd)
+	cq.Fd = int(ffi.At[compChannel](cq.channel).fd)
 	if err = syscall.SetNonblock(cq.Fd, true); err == nil {
 		cq.Handle, err = create("ibv_create_cq", d.context, uintptr(size), 0, cq.channel, 0)
 	}
@@ -93,19 +93,19 @@ func (d *Device) NewCQ(size int) (cq CQ, err error) {
 	return cq, nil
 }
 
-// TakeNotice consumes what made the queue's Fd readable, and reports whether there was any.
+// TakeNotice consumes a completion event from the CQ's channel, and reports whether there was one.
 func (c *Caller) TakeNotice(cq *CQ) bool {
-	if c.call(uintptr(library.getCQEvent), cq.channel, c.bad, c.bad+8) != 0 {
+	if c.call(uintptr(library.getCQEvent), cq.channel, c.scratch, c.scratch+8) != 0 {
 		return false
 	}
-	cq.notices++
+	cq.unackedEvents++
 	return true
 }
 
-// Close destroys the queue, after its QP.
+// Close destroys the CQ. Its QP must be destroyed first.
 func (cq CQ) Close() {
-	if cq.notices > 0 {
-		library.Find("ibv_ack_cq_events").Call(cq.Handle, uintptr(cq.notices))
+	if cq.unackedEvents > 0 {
+		library.Find("ibv_ack_cq_events").Call(cq.Handle, uintptr(cq.unackedEvents))
 	}
 	destroy("ibv_destroy_cq", cq.Handle)
 	destroy("ibv_destroy_comp_channel", cq.channel)
@@ -114,11 +114,12 @@ func (cq CQ) Close() {
 // SRQ is a shared receive queue.
 type SRQ struct{ Handle uintptr }
 
-// NewSRQ returns one for size requests.
+// NewSRQ returns a shared receive queue for size work requests.
 func (d *Device) NewSRQ(size int) (srq SRQ, err error) {
-	srq.Handle, err = create("ibv_create_srq", d.domain, uintptr(unsafe.Pointer(&srqInit{maxWR: uint32(size), maxSGE: 1})))
+	attr := &srqInitAttr{maxWR: uint32(size), maxSGE: 1}
+	srq.Handle, err = create("ibv_create_srq", d.pd, uintptr(unsafe.Pointer(attr)))
 	return srq, err
 }
 
-// Close destroys it, after its QPs.
+// Close destroys the SRQ. Its QPs must be destroyed first.
 func (srq SRQ) Close() { destroy("ibv_destroy_srq", srq.Handle) }

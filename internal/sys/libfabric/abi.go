@@ -5,6 +5,7 @@ import "structs"
 // These are libfabric's structures, or as much of their start as Weft reads. Each tag
 // names the C field, and a test holds the offsets against the installed headers.
 
+// info mirrors the start of struct fi_info.
 type info struct {
 	_          structs.HostLayout
 	next       uintptr `c:"next"`
@@ -16,6 +17,7 @@ type info struct {
 	fabricAttr uintptr `c:"fabric_attr"`
 }
 
+// endpointAttr mirrors the start of struct fi_ep_attr.
 type endpointAttr struct {
 	_          structs.HostLayout
 	kind       int32 `c:"type"`
@@ -23,6 +25,7 @@ type endpointAttr struct {
 	maxMessage uintptr `c:"max_msg_size"`
 }
 
+// domainAttr mirrors the start of struct fi_domain_attr.
 type domainAttr struct {
 	_         structs.HostLayout
 	_         uintptr
@@ -34,12 +37,14 @@ type domainAttr struct {
 	mrMode    int32 `c:"mr_mode"`
 }
 
+// fabricAttr mirrors the start of struct fi_fabric_attr.
 type fabricAttr struct {
 	_        structs.HostLayout
 	_        [2]uintptr
 	provider uintptr `c:"prov_name"`
 }
 
+// cqAttr mirrors struct fi_cq_attr.
 type cqAttr struct {
 	_      structs.HostLayout
 	size   uintptr `c:"size"`
@@ -49,6 +54,7 @@ type cqAttr struct {
 	_      uintptr
 }
 
+// avAttr mirrors struct fi_av_attr.
 type avAttr struct {
 	_     structs.HostLayout
 	kind  int32 `c:"type"`
@@ -57,7 +63,7 @@ type avAttr struct {
 	_     [4]uintptr
 }
 
-// Completion ends a send or a receive.
+// Completion mirrors struct fi_cq_msg_entry, the completion of a send or a receive.
 type Completion struct {
 	_       structs.HostLayout
 	Context uintptr `c:"op_context"`
@@ -65,7 +71,8 @@ type Completion struct {
 	Len     int `c:"len"`
 }
 
-type failedCompletion struct {
+// cqErrEntry mirrors struct fi_cq_err_entry, with room for what later versions add.
+type cqErrEntry struct {
 	_        structs.HostLayout
 	_        [7]uintptr
 	code     int32   `c:"err"`
@@ -74,13 +81,14 @@ type failedCompletion struct {
 	_        [4]uintptr
 }
 
-// Context is the provider's while an operation is under way.
+// Context mirrors struct fi_context2. The provider owns it while an operation is under way.
 type Context struct {
 	_ structs.HostLayout
 	_ [8]uintptr
 }
 
-// method is where an object has a table of functions, and where that has one of them.
+// method locates a function that libfabric's headers call inline. table is the offset of the pointer to a
+// function table in the object, and entry is the function's offset in that table.
 type method struct {
 	name         string
 	table, entry uintptr
@@ -105,7 +113,7 @@ var (
 	fiCQStrError = method{"fi_cq_strerror", 24, 56}
 )
 
-// Constants of the headers', which the test also checks.
+// These are constants of libfabric's headers. abi_test.go gives their C names, and checks their values.
 const (
 	version = 1<<16 | 9
 
@@ -125,7 +133,7 @@ const (
 	mrEndpoint = 1 << 9
 	mrModes    = mrLocal | 1<<4 | 1<<5 | 1<<6 | mrEndpoint
 
-	descriptorOffset = 24 // in a memory region
+	descriptorOffset = 24 // This is the offset of mem_desc in struct fid_mr.
 
 	errAgain     = 11
 	errAvailable = 259

@@ -42,7 +42,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		{Go: reflect.TypeFor[endpointAttr](), C: "fi_ep_attr", Prefix: true},
 		{Go: reflect.TypeFor[domainAttr](), C: "fi_domain_attr", Prefix: true},
 		{Go: reflect.TypeFor[fabricAttr](), C: "fi_fabric_attr", Prefix: true},
-		{Go: reflect.TypeFor[failedCompletion](), C: "fi_cq_err_entry", Prefix: true}, // with room for what later versions add
+		{Go: reflect.TypeFor[cqErrEntry](), C: "fi_cq_err_entry", Prefix: true},
 		{Go: reflect.TypeFor[cqAttr](), C: "fi_cq_attr"},
 		{Go: reflect.TypeFor[avAttr](), C: "fi_av_attr"},
 		{Go: reflect.TypeFor[Completion](), C: "fi_cq_msg_entry"},

@@ -9,8 +9,8 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// Endpoint has a domain and a completion queue of its own. Its methods are called one at
-// a time. The buffers, contexts and completions that it is given lie outside Go's memory.
+// Endpoint is an FI_EP_RDM endpoint with a domain and a completion queue of its own. It is not safe for
+// concurrent use. The buffers, contexts and completions that it is given must lie outside Go's memory.
 type Endpoint struct {
 	fabric, domain, av, cq, endpoint uintptr
 	regions                          []uintptr
@@ -30,16 +30,19 @@ func (o Offer) Open(completions int) (_ *Endpoint, err error) {
 			e.Close()
 		}
 	}()
-	if err := failure("fi_fabric", library.Find("fi_fabric").Call(o.info.fabricAttr, uintptr(unsafe.Pointer(&e.fabric)), 0)); err != nil {
+	result := library.Find("fi_fabric").Call(o.info.fabricAttr, uintptr(unsafe.Pointer(&e.fabric)), 0)
+	if err := failure("fi_fabric", result); err != nil {
 		return nil, err
 	}
 	if err := fiDomain.call(e.fabric, ffi.Address(o.info), uintptr(unsafe.Pointer(&e.domain)), 0); err != nil {
 		return nil, err
 	}
-	if err := fiAVOpen.call(e.domain, uintptr(unsafe.Pointer(&avAttr{kind: domain.avType, count: 1})), uintptr(unsafe.Pointer(&e.av)), 0); err != nil {
+	av := &avAttr{kind: domain.avType, count: 1}
+	if err := fiAVOpen.call(e.domain, uintptr(unsafe.Pointer(av)), uintptr(unsafe.Pointer(&e.av)), 0); err != nil {
 		return nil, err
 	}
-	if err := fiCQOpen.call(e.domain, uintptr(unsafe.Pointer(&cqAttr{size: uintptr(completions), format: formatMessage})), uintptr(unsafe.Pointer(&e.cq)), 0); err != nil {
+	cq := &cqAttr{size: uintptr(completions), format: formatMessage}
+	if err := fiCQOpen.call(e.domain, uintptr(unsafe.Pointer(cq)), uintptr(unsafe.Pointer(&e.cq)), 0); err != nil {
 		return nil, err
 	}
 	if err := fiEndpoint.call(e.domain, ffi.Address(o.info), uintptr(unsafe.Pointer(&e.endpoint)), 0); err != nil {
@@ -55,17 +58,19 @@ func (o Offer) Open(completions int) (_ *Endpoint, err error) {
 	return e, nil
 }
 
-// Descriptor goes with each buffer of a mapping.
+// Descriptor is the result of fi_mr_desc, which is passed with each buffer in a registered mapping.
 type Descriptor uintptr
 
-// Register readies a mapping for sends and receives, until Close, if the provider needs that.
+// Register registers a mapping for sends and receives until Close, if the provider needs that.
 func (e *Endpoint) Register(mapping []byte) (Descriptor, error) {
 	if e.mrMode&mrLocal == 0 {
-		return 0, nil //nolint:nilnil // it takes any descriptor
+		return 0, nil //nolint:nilnil // Such a provider accepts any descriptor.
 	}
 	var region uintptr
-	key := uintptr(len(e.regions)) // for a provider that does not pick one
-	if err := fiMRReg.call(e.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), send|receive, 0, key, 0, uintptr(unsafe.Pointer(&region)), 0); err != nil {
+	key := uintptr(len(e.regions)) // This is the requested key, for a provider that does not pick one.
+	err := fiMRReg.call(e.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), send|receive,
+		0, key, 0, uintptr(unsafe.Pointer(&region)), 0)
+	if err != nil {
 		return 0, err
 	}
 	e.regions = append(e.regions, region)
@@ -87,28 +92,29 @@ func (e *Endpoint) Name() ([]byte, error) {
 	return name[:min(size, maxName)], err
 }
 
-// Connect makes an address from Name the peer's.
+// Connect sets the peer's address, which comes from the peer's Name.
 func (e *Endpoint) Connect(name []byte) error {
-	padded := make([]byte, maxName+1) // the provider reads as much as its own addresses have
+	padded := make([]byte, maxName+1) // The provider reads as many bytes as its own addresses have.
 	copy(padded[:maxName], name)
-	inserted := fiAVInsert.of(e.av).Call(e.av, uintptr(unsafe.Pointer(&padded[0])), 1, uintptr(unsafe.Pointer(&e.peer)), 0, 0)
+	insert := fiAVInsert.of(e.av)
+	inserted := insert.Call(e.av, uintptr(unsafe.Pointer(&padded[0])), 1, uintptr(unsafe.Pointer(&e.peer)), 0, 0)
 	if err := failure(fiAVInsert.name, inserted); err != nil || int32(inserted) == 1 {
 		return err
 	}
 	return errors.New("fi_av_insert: the peer's address is not one of this provider's")
 }
 
-// Send begins to send p, unless the provider has no room until the next Read.
+// Send posts a send of p. If taken is false without an error, the provider has no room until the next Read.
 func (e *Endpoint) Send(p []byte, d Descriptor, c *Context) (taken bool, err error) {
 	return e.post(e.send, fiSend.name, p, d, e.peer, c)
 }
 
-// Receive is Send for a receive.
+// Receive posts a receive into p, with the same results as Send.
 func (e *Endpoint) Receive(p []byte, d Descriptor, c *Context) (taken bool, err error) {
 	return e.post(e.receive, fiRecv.name, p, d, ^uintptr(0), c)
 }
 
-func (e *Endpoint) post(f ffi.Func, name string, p []byte, d Descriptor, peer uintptr, c *Context) (taken bool, err error) {
+func (e *Endpoint) post(f ffi.Func, name string, p []byte, d Descriptor, peer uintptr, c *Context) (bool, error) {
 	e.args = ffi.Args{e.endpoint, ffi.Address(&p[0]), uintptr(len(p)), uintptr(d), peer, ffi.Address(c)}
 	result := f.Fast(&e.args)
 	if int(result) == -errAgain {
@@ -126,7 +132,7 @@ func (e *Endpoint) Read(into []Completion) ([]Completion, error) {
 	case n != -errAvailable:
 		return nil, failure(fiCQRead.name, uintptr(n))
 	}
-	failed := new(failedCompletion)
+	failed := new(cqErrEntry)
 	if err := fiCQReadErr.call(e.cq, uintptr(unsafe.Pointer(failed)), 0); err != nil {
 		return nil, err
 	}
@@ -138,7 +144,7 @@ func (e *Endpoint) Read(into []Completion) ([]Completion, error) {
 func (e *Endpoint) Close() {
 	for _, object := range slices.Concat([]uintptr{e.endpoint}, e.regions, []uintptr{e.cq, e.av, e.domain, e.fabric}) {
 		if object != 0 {
-			_ = fiClose.call(object) // nothing more can be done
+			_ = fiClose.call(object) // Nothing more can be done after a failure.
 		}
 	}
 }

@@ -1,5 +1,4 @@
-// Package libfabric is the part of libfabric that Weft uses: a reliable-datagram
-// endpoint with one peer.
+// Package libfabric binds the part of libfabric that Weft uses: a reliable-datagram endpoint with one peer.
 package libfabric
 
 import (
@@ -28,11 +27,11 @@ func Load() error {
 	if library.Library != 0 {
 		return nil
 	}
-	// No cache of registrations, which would hook the allocator, and not EFA's own
-	// shared memory, which handles signals and makes files.
+	// Turn off the MR cache, which would hook the allocator, and EFA's own shared-memory path, which installs
+	// signal handlers and creates files.
 	ffi.Prefer("FI_MR_CACHE_MAX_COUNT", "0")
 	ffi.Prefer("FI_EFA_ENABLE_SHM_TRANSFER", "0")
-	// Until its imports are redirected, no child may start: the library reads files as it loads.
+	// The library opens files as it loads, so no child process may start until its imports are redirected.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	file := cmp.Or(os.Getenv("WEFT_LIBFABRIC"), "libfabric.so.1")
@@ -89,16 +88,16 @@ func (m method) call(object uintptr, args ...uintptr) error {
 	return failure(m.name, m.of(object).Call(append([]uintptr{object}, args...)...))
 }
 
-// Offer is an endpoint that a provider can make. It is valid during Offers.
+// Offer is one result of fi_getinfo: an endpoint that a provider can make. It is valid only during Offers.
 type Offer struct {
 	Provider, Domain string
 	info             *info
 }
 
-// Offers passes f what the providers offer for packets of that size, best first. With a
-// host, that is the endpoints on its address.
+// Offers calls f with what the providers offer for packets of that size, best first. If host is not empty, only
+// endpoints on that local address are offered.
 func Offers(host string, size int, f func([]Offer) error) error {
-	defer ffi.KeepSignals()() // providers start only now
+	defer ffi.KeepSignals()() // Some providers start only in fi_getinfo.
 	address := library.Find("fi_dupinfo").Call(0)
 	if address == 0 {
 		return errors.New("fi_allocinfo: out of memory")
@@ -116,14 +115,18 @@ func Offers(host string, size int, f func([]Offer) error) error {
 	if host != "" {
 		node, flags = &append([]byte(host), 0)[0], source
 	}
-	if err := failure("fi_getinfo", library.Find("fi_getinfo").Call(version, uintptr(unsafe.Pointer(node)), 0, flags, address, uintptr(unsafe.Pointer(&list)))); err != nil {
+	getInfo := library.Find("fi_getinfo")
+	result := getInfo.Call(version, uintptr(unsafe.Pointer(node)), 0, flags, address, uintptr(unsafe.Pointer(&list)))
+	if err := failure("fi_getinfo", result); err != nil {
 		return err
 	}
 	defer free.Call(list)
 	var offers []Offer
 	for at := list; at != 0; at = ffi.At[info](at).next {
 		i := ffi.At[info](at)
-		offers = append(offers, Offer{ffi.String(ffi.At[fabricAttr](i.fabricAttr).provider), ffi.String(ffi.At[domainAttr](i.domainAttr).name), i})
+		provider := ffi.String(ffi.At[fabricAttr](i.fabricAttr).provider)
+		domainName := ffi.String(ffi.At[domainAttr](i.domainAttr).name)
+		offers = append(offers, Offer{provider, domainName, i})
 	}
 	return f(offers)
 }

@@ -5,14 +5,15 @@ import "structs"
 // These are libpmix's structures. Each tag names the C field, and a test holds the offsets
 // against the installed headers.
 
+// proc mirrors pmix_proc_t.
 type proc struct {
 	_         structs.HostLayout
 	namespace [256]byte `c:"nspace"`
 	rank      uint32    `c:"rank"`
 }
 
-// A value's data is a union. On the little-endian processors that ffi serves, a number
-// is the low part of its first word.
+// value mirrors pmix_value_t, whose data is a union. On the little-endian processors that ffi supports, a number
+// is the low part of the union's first word.
 type value struct {
 	_    structs.HostLayout
 	kind uint16  `c:"type"`
@@ -21,6 +22,7 @@ type value struct {
 	_    uintptr
 }
 
+// info mirrors pmix_info_t.
 type info struct {
 	_     structs.HostLayout
 	key   [512]byte `c:"key"`
@@ -34,7 +36,7 @@ const (
 	kindBytes  = 27
 
 	scopeGlobal = 3
-	wholeJob    = 1<<32 - 2 // as a rank
+	wholeJob    = 1<<32 - 2 // This is PMIX_RANK_WILDCARD.
 
 	errTimeout  = -24
 	errNotFound = -46

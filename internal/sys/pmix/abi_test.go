@@ -17,7 +17,8 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"PMIX_INT": kindInt, "PMIX_UINT32": kindUint32, "PMIX_BYTE_OBJECT": kindBytes, "PMIX_GLOBAL": scopeGlobal,
 		"PMIX_RANK_WILDCARD": wholeJob, "-PMIX_ERR_TIMEOUT": -errTimeout, "-PMIX_ERR_NOT_FOUND": -errNotFound,
 	}
-	for name, key := range map[string]string{"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout} {
+	keys := map[string]string{"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout}
+	for name, key := range keys {
 		constants[fmt.Sprintf("__builtin_strcmp(%s, %q)", name, key)] = 0
 	}
 	abitest.Check(t, []string{"pmix.h"}, []abitest.Struct{

@@ -17,7 +17,7 @@ func load() (*library, error) {
 	if err != nil {
 		return nil, fmt.Errorf("libpmix cannot be opened (WEFT_LIBPMIX names its file): %w", err)
 	}
-	// The process's own free, since a preloaded allocator takes the place of the C library's.
+	// Look free up in the whole process, since a preloaded allocator replaces the C library's.
 	const process ffi.Library = 0
 	l := &library{free: process.Find("free")}
 	for _, f := range []struct {
@@ -41,7 +41,7 @@ func open() (ffi.Library, error) {
 	}
 	opened, err := ffi.Open("libpmix.so.2")
 	if err != nil {
-		debian, _ := filepath.Glob("/usr/lib/*/pmix2/lib/libpmix.so.2") // the pattern is valid
+		debian, _ := filepath.Glob("/usr/lib/*/pmix2/lib/libpmix.so.2") // The pattern is valid.
 		for _, name := range debian {
 			if other, err := ffi.Open(name); err == nil {
 				return other, nil

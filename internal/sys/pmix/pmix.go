@@ -1,5 +1,5 @@
-// Package pmix is the part of libpmix that Weft uses: a client's rank, and values that one
-// rank puts and others get. Every call may block in C, and none can be interrupted.
+// Package pmix binds the part of libpmix that Weft uses: a client's rank, and values that one rank puts and
+// others get. Every call may block in C, and none can be interrupted.
 package pmix
 
 import (
@@ -58,7 +58,8 @@ func (c *Client) Put(key string, data []byte) error {
 		v.word = uintptr(unsafe.Pointer(&data[0]))
 	}
 	l := c.library
-	if err := l.failure("PMIx_Put", l.put.Call(scopeGlobal, uintptr(unsafe.Pointer(cString(key))), uintptr(unsafe.Pointer(v)))); err != nil {
+	result := l.put.Call(scopeGlobal, uintptr(unsafe.Pointer(cString(key))), uintptr(unsafe.Pointer(v)))
+	if err := l.failure("PMIx_Put", result); err != nil {
 		return err
 	}
 	return l.failure("PMIx_Commit", l.commit.Call())
@@ -100,7 +101,7 @@ func (c *Client) get(rank uint32, key string, kind uint16) (value, error) {
 	return v, nil
 }
 
-// Finalize takes leave of the launcher. It waits for no other rank.
+// Finalize disconnects from the launcher. It waits for no other rank.
 func (c *Client) Finalize() error {
 	return c.library.failure("PMIx_Finalize", c.library.finalize.Call(0, 0))
 }

@@ -9,12 +9,14 @@ import (
 // These are librdmacm's structures, or as much of their start as Weft reads. Each tag
 // names the C field, and a test holds the offsets against the installed header.
 
+// eventChannel mirrors struct rdma_event_channel.
 type eventChannel struct {
 	_  structs.HostLayout
 	fd int32 `c:"fd"`
 }
 
-type identifier struct {
+// cmID mirrors the start of struct rdma_cm_id.
+type cmID struct {
 	_       structs.HostLayout
 	context uintptr `c:"verbs"`
 	_       [2]uintptr
@@ -26,7 +28,7 @@ type identifier struct {
 	port    uint8 `c:"port_num"`
 }
 
-// Terms is what one side asks of a connection.
+// Terms mirrors struct rdma_conn_param, which holds what one side asks of a connection.
 type Terms struct {
 	_          structs.HostLayout
 	_          uintptr
@@ -37,9 +39,10 @@ type Terms struct {
 	Retries    uint8 `c:"retry_count"`
 	RNRRetries uint8 `c:"rnr_retry_count"`
 	_          uint8
-	QP         uint32 `c:"qp_num"` // for UD
+	QP         uint32 `c:"qp_num"` // Only UD uses this.
 }
 
+// event mirrors the start of struct rdma_cm_event.
 type event struct {
 	_        structs.HostLayout
 	id       uintptr `c:"id"`
@@ -53,7 +56,7 @@ type event struct {
 	qp       uint32       `c:"param.ud.qp_num"`
 }
 
-// Kind is what happened in an Event.
+// Kind is an enum rdma_cm_event_type.
 type Kind int32
 
 // The kinds that Weft acts on.
@@ -66,7 +69,7 @@ const (
 	Established     Kind = 9
 )
 
-// QueueKey is that of every UD queue that the library makes.
+// QueueKey is RDMA_UDP_QKEY, the Q_Key of every UD queue pair that the library creates.
 const QueueKey = 0x01234567
 
 const (

@@ -10,7 +10,7 @@ import (
 func TestLayoutsAreTheHeaders(t *testing.T) {
 	abitest.Check(t, []string{"rdma/rdma_cma.h"}, []abitest.Struct{
 		{Go: reflect.TypeFor[eventChannel](), C: "rdma_event_channel"},
-		{Go: reflect.TypeFor[identifier](), C: "rdma_cm_id", Prefix: true},
+		{Go: reflect.TypeFor[cmID](), C: "rdma_cm_id", Prefix: true},
 		{Go: reflect.TypeFor[Terms](), C: "rdma_conn_param"},
 		{Go: reflect.TypeFor[event](), C: "rdma_cm_event", Prefix: true},
 	}, map[string]uint64{

@@ -1,4 +1,4 @@
-// Package rdmacm is the part of librdmacm that Weft uses.
+// Package rdmacm binds the part of librdmacm, the RDMA connection manager, that Weft uses.
 package rdmacm
 
 import (
@@ -27,7 +27,7 @@ var library = sync.OnceValues(func() (ffi.Library, error) {
 	return l, nil
 })
 
-// find follows a NewChannel that has succeeded.
+// find returns a function of the library. A call of NewChannel must have succeeded.
 func find(name string) ffi.Func {
 	l, _ := library()
 	return l.Find(name)
@@ -49,14 +49,15 @@ type Channel struct {
 	handle uintptr
 }
 
-// NewChannel opens the library if need be.
+// NewChannel creates an event channel, and first opens the library if need be.
 func NewChannel() (*Channel, error) {
 	if _, err := library(); err != nil {
 		return nil, err
 	}
 	handle, errno := find("rdma_create_event_channel").CallErrno()
 	if handle == 0 {
-		return nil, fmt.Errorf("%w; librdmacm needs a device, and the kernel module rdma_ucm", os.NewSyscallError("rdma_create_event_channel", errno))
+		err := os.NewSyscallError("rdma_create_event_channel", errno)
+		return nil, fmt.Errorf("%w; librdmacm needs a device, and the kernel module rdma_ucm", err)
 	}
 	c := &Channel{int(ffi.At[eventChannel](handle).fd), handle}
 	if err := syscall.SetNonblock(c.Fd, true); err != nil {
@@ -66,19 +67,19 @@ func NewChannel() (*Channel, error) {
 	return c, nil
 }
 
-// Close destroys the channel, after its IDs.
+// Close destroys the channel. Its IDs must be closed first.
 func (c *Channel) Close() { find("rdma_destroy_event_channel").Call(c.handle) }
 
 // Event is something that happened to an ID.
 type Event struct {
 	Kind   Kind
-	Status int32 // a negative errno, or a reason of the transport's
-	ID     ID    // for Requested, a new one, which the caller must close
+	Status int32 // This is a negative errno, or a transport-specific reason.
+	ID     ID    // For Requested this is a new ID, which the caller must close.
 
-	// For Requested over RC, the most that this side may ask for.
+	// For Requested over RC, ReadsOut is the most outstanding RDMA reads that this side may ask for.
 	ReadsOut uint8
 
-	// For Established over UD, where the peer is.
+	// For Established over UD, Path and QP are the peer's address.
 	Path ibverbs.Path
 	QP   uint32
 }
@@ -102,10 +103,10 @@ func (c *Channel) Next() (Event, error) {
 	return Event{e.kind, e.status, ID{e.id}, e.readsOut, e.path, e.qp}, nil
 }
 
-// ID is a listener, or one end of a connection.
+// ID is an rdma_cm_id: a listener, or one end of a connection.
 type ID struct{ handle uintptr }
 
-// NewID returns one for RC or UD.
+// NewID returns an ID for RC or UD.
 func (c *Channel) NewID(s ibverbs.Service) (ID, error) {
 	space := uintptr(spaceTCP)
 	if s == ibverbs.UD {
@@ -129,7 +130,7 @@ func socketAddress(a netip.AddrPort) *[28]byte {
 	return p
 }
 
-// Listen has requests to an address come as events.
+// Listen binds the ID to an address. Connection requests then come as Requested events.
 func (id ID) Listen(a netip.AddrPort, backlog int) error {
 	if err := call("rdma_bind_addr", id.handle, uintptr(unsafe.Pointer(socketAddress(a)))); err != nil {
 		return err
@@ -139,7 +140,8 @@ func (id ID) Listen(a netip.AddrPort, backlog int) error {
 
 // ResolveAddress finds the device that reaches a, and ends in an event.
 func (id ID) ResolveAddress(a netip.AddrPort, timeout time.Duration) error {
-	return call("rdma_resolve_addr", id.handle, 0, uintptr(unsafe.Pointer(socketAddress(a))), uintptr(timeout.Milliseconds()))
+	ms := uintptr(timeout.Milliseconds())
+	return call("rdma_resolve_addr", id.handle, 0, uintptr(unsafe.Pointer(socketAddress(a))), ms)
 }
 
 // ResolveRoute follows ResolveAddress, and ends in an event.
@@ -147,7 +149,7 @@ func (id ID) ResolveRoute(timeout time.Duration) error {
 	return call("rdma_resolve_route", id.handle, uintptr(timeout.Milliseconds()))
 }
 
-// SetTrafficClass comes before ResolveRoute. The peer's end follows it.
+// SetTrafficClass sets the connection's type of service, for the peer's end too. Call it before ResolveRoute.
 func (id ID) SetTrafficClass(class uint8) error { return id.set(optionTOS, class) }
 
 // SetTimeout sets an RC connection's ibverbs.Route.Timeout.
@@ -157,17 +159,18 @@ func (id ID) set(option uintptr, value uint8) error {
 	return call("rdma_set_option", id.handle, levelID, option, uintptr(unsafe.Pointer(&value)), 1)
 }
 
-// Place says where an ID is, once it is resolved or requested. The context is the library's.
+// Place returns the device, port and GID of an ID, once it is resolved or requested. The library owns the
+// ibv_context.
 func (id ID) Place() (context uintptr, port int, gid [16]byte) {
-	i := ffi.At[identifier](id.handle)
+	i := ffi.At[cmID](id.handle)
 	return i.context, int(i.port), i.gid
 }
 
-// NewQP gives the ID a QP, which the library connects. d has adopted the ID's context.
+// NewQP gives the ID a QP, which the library connects. d must have adopted the ID's context.
 func (id ID) NewQP(d *ibverbs.Device, s ibverbs.Shape) (ibverbs.QP, error) {
 	return d.MakeQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
 		err := call("rdma_create_qp", id.handle, domain, uintptr(init))
-		return ffi.At[identifier](id.handle).qp, err
+		return ffi.At[cmID](id.handle).qp, err
 	})
 }
 
@@ -190,7 +193,7 @@ func (id ID) Disconnect() {
 
 // CloseQP destroys the ID's QP, if it has one. Its context stays open until Close.
 func (id ID) CloseQP() {
-	if id.handle != 0 && ffi.At[identifier](id.handle).qp != 0 {
+	if id.handle != 0 && ffi.At[cmID](id.handle).qp != 0 {
 		find("rdma_destroy_qp").Call(id.handle)
 	}
 }

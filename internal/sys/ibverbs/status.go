@@ -2,16 +2,17 @@ package ibverbs
 
 import "fmt"
 
-// Status is how a request ended. Zero is success.
+// Status is an enum ibv_wc_status, which says how a work request ended. Zero is success.
 type Status int32
 
-// Those that callers tell apart. String describes them.
+// These are the statuses that callers tell apart. String describes them.
 const (
-	TooLong    Status = 1
-	Invalid    Status = 9
-	Unanswered Status = 12
+	TooLong    Status = 1  // IBV_WC_LOC_LEN_ERR
+	Invalid    Status = 9  // IBV_WC_REM_INV_REQ_ERR
+	Unanswered Status = 12 // IBV_WC_RETRY_EXC_ERR
 
-	// AccessRefused ends a request that the peer's device has not carried out in full, nor any after it.
+	// AccessRefused is IBV_WC_REM_ACCESS_ERR. The peer's device has not carried out that work request in full,
+	// nor any after it.
 	AccessRefused Status = 10
 )
 
@@ -34,7 +35,8 @@ func (s Status) String() string {
 	case 11:
 		return "the peer's device could not carry a request out"
 	case Unanswered:
-		return "the peer's device did not answer, through all retries: a link is down, or there is no route between the two addresses"
+		return "the peer's device did not answer, through all retries: " +
+			"a link is down, or there is no route between the two addresses"
 	case 13:
 		return "the peer had no receive posted, through all retries"
 	case 19:
@@ -47,7 +49,7 @@ func (s Status) String() string {
 
 func (s Service) String() string { return [...]string{RC: "RC", UC: "UC", UD: "UD"}[s] }
 
-// EventKind is what happened in an Event.
+// EventKind is an enum ibv_event_type.
 type EventKind int32
 
 // The kinds that Weft acts on.
@@ -59,10 +61,10 @@ const (
 	DeviceFatal   EventKind = 8
 	PortDown      EventKind = 10
 	SRQError      EventKind = 14
-	LastReceive   EventKind = 16 // a stopped QP takes nothing more from its SRQ
+	LastReceive   EventKind = 16 // A QP in the error state will take no more work requests from its SRQ.
 )
 
-// Failure describes an event that ends its object's use, and is empty for any other.
+// Failure describes an event that makes its object unusable, and is empty for any other.
 func (k EventKind) Failure() string {
 	switch k {
 	case CQError:
@@ -84,7 +86,7 @@ func (k EventKind) Failure() string {
 	}
 }
 
-// Gigabits returns about how many the port moves in a second, or 0 if it does not say.
+// Gigabits returns the port's approximate rate in Gbit/s, or 0 if the port does not report it.
 func (p Port) Gigabits() int {
 	lanes := map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 	each := map[uint8]int{1: 2, 2: 4, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100}
