@@ -1,5 +1,13 @@
-// Package mem names memory and moves bytes. With package sys it holds all of
-// Weft's unsafe code, and it holds all of the assembly.
+// Package mem gives the rest of Weft safe types for raw memory, wherever that memory lies: in the Go heap, in a
+// mapping that another process shares, or on a GPU. Pointer casts and the assembly for copies stay here, so that
+// the protocols and transports need neither.
+//
+//   - buffer.go has Buffer, which describes the memory of an operation.
+//   - gpu.go has Buffers of CUDA memory, and Device, the interface by which the protocols reach their GPU
+//     without importing it. lease.go revokes such Buffers, and page.go tracks a peer's mappings of them.
+//   - copy.go copies host memory, with the loops of cpu_amd64.s where they are faster.
+//   - atomic.go performs atomic operations on words of a byte slice.
+//   - slot.go has the cache-line Slot of a shared-memory ring, and other words that cores share.
 package mem
 
 import (
@@ -7,20 +15,20 @@ import (
 	"unsafe"
 )
 
-// Buffer names one slice, a list of slices, or a range of an Allocation. It is
-// three words, so that it travels in registers.
+// Buffer describes one slice, a list of slices, or a range of an Allocation. It has three words, so that it is
+// passed in registers.
 type Buffer struct {
-	base   unsafe.Pointer // the first byte, the first slice of a list, or the Allocation
+	base   unsafe.Pointer // This points to the first byte, the first slice of a list, or the Allocation.
 	size   int
-	pieces int // 0, the length of the list, or ^offset in the Allocation
+	pieces int // This is 0 for one slice, the length of a list, or ^offset in the Allocation.
 }
 
-// Bytes names p.
+// Bytes returns a Buffer for p.
 func Bytes(p []byte) Buffer {
 	return Buffer{base: unsafe.Pointer(unsafe.SliceData(p)), size: len(p)}
 }
 
-// List names the pieces, end to end. It keeps the list and does not copy it.
+// List returns a Buffer for the pieces, end to end. It keeps the list and does not copy it.
 func List(pieces [][]byte) Buffer {
 	switch len(pieces) {
 	case 0:
@@ -50,8 +58,8 @@ func (b Buffer) First() *byte { return (*byte)(b.base) }
 // smallestPage is the least memory that the system maps or protects at a time.
 const smallestPage = 4096
 
-// Touch reads every page of a buffer that is one short slice, so that a bad address faults here.
-// It reports whether it did.
+// Touch reads every page of a buffer that is one slice of at most a page, so that a bad address faults here. It
+// reports whether it has read them all, which is true of an empty buffer and false of any other kind.
 func (b Buffer) Touch() bool {
 	if b.pieces != 0 || uint(b.size-1) >= smallestPage {
 		return b.size == 0
@@ -64,7 +72,7 @@ func (b Buffer) Touch() bool {
 // costs constant time a step. The zero Cursor suits any Buffer.
 type Cursor struct {
 	piece int
-	start int // offset of that piece in the buffer
+	start int // This is the offset of that piece in the buffer.
 }
 
 // At returns the contiguous bytes that begin at offset. They are empty at or
@@ -94,8 +102,7 @@ func (b Buffer) At(c *Cursor, offset int) []byte {
 	return nil
 }
 
-// Read fills dst from the buffer at offset, as far as both reach, and returns
-// how far that is.
+// Read copies from the buffer at offset to dst, until either ends, and returns the number of bytes.
 func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
 	for read < len(dst) {
 		n := copy(dst[read:], b.At(c, offset+read))
@@ -107,7 +114,7 @@ func (b Buffer) Read(c *Cursor, offset int, dst []byte) (read int) {
 	return read
 }
 
-// Write copies src into the buffer at offset, as far as both reach.
+// Write copies src into the buffer at offset, until either ends.
 func (b Buffer) Write(c *Cursor, offset int, src []byte) {
 	if b.IsFlat() && !UseNonTemporal(b.size) {
 		dst := b.At(c, offset)

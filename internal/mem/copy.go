@@ -6,14 +6,14 @@ const (
 	// vectorFrom is the size from which the assembly loops beat copy.
 	vectorFrom = 8 << 10
 
-	// In a Chain they do from shortFrom. Below chainBelow, a piece is too short
-	// for the processor to learn where it goes, and is fetched during the one before.
+	// In a Chain, the assembly loops beat copy from shortFrom. A piece below chainBelow is too short for the
+	// hardware prefetcher to learn its addresses, so it is prefetched during the piece before it.
 	shortFrom  = 512
 	chainBelow = 16 << 10
 
-	// streamFrom is the size of a destination that would only flush the cache
-	// if it were written through it.
-	streamFrom = 16 << 20
+	// nonTemporalFrom is the size from which writing a destination through the cache would only evict everything
+	// else.
+	nonTemporalFrom = 16 << 20
 )
 
 // Copy copies src to dst, which is at least as long and does not overlap it.
@@ -28,35 +28,36 @@ func Copy(dst, src []byte) {
 // IsWords reports whether n is a size for CopyWords.
 func IsWords(n int) bool { return uint(n-8) <= 8 }
 
-// CopyWords copies n bytes, from 8 to 16, without the call that would cost such
-// a copy several times over. It checks nothing: both sides must hold n bytes.
+// CopyWords copies n bytes, from 8 to 16, inline. A call of memmove would cost several times as much as such a
+// copy. It checks nothing: both sides must hold n bytes.
 func CopyWords(dst, src *byte, n int) {
 	d, s := unsafe.Pointer(dst), unsafe.Pointer(src)
 	*(*[8]byte)(d) = *(*[8]byte)(s)
 	*(*[8]byte)(unsafe.Add(d, n-8)) = *(*[8]byte)(unsafe.Add(s, n-8))
 }
 
-// UseNonTemporal reports whether a transfer of this size is better made by a Chain that is Uncached.
-func UseNonTemporal(size int) bool { return size >= streamFrom }
+// UseNonTemporal reports whether a transfer of this size is better made by a Chain with NonTemporal set.
+func UseNonTemporal(size int) bool { return size >= nonTemporalFrom }
 
-// Chain makes a series of copies, each two steps late. While it makes one it
-// fetches the next, and has the processor look up the pages of the one after.
-// For scattered pages that doubles the speed.
+// Chain is a pipeline for a series of copies, each of which it makes two calls of Add later. While it makes one
+// copy it prefetches the next, and loads the TLB entries for the one after that. For scattered pages that
+// doubles the speed.
 type Chain struct {
-	// NonTemporal stores bypass the cache, where the processor has them. Finish orders them before any later store.
+	// NonTemporal selects stores that bypass the cache, where the processor has them. Finish orders them before
+	// any later store.
 	NonTemporal bool
 
 	dst, src         []byte
 	nextDst, nextSrc []byte
 }
 
-// Add has src copied to dst, by the time of Finish. They are equally long.
+// Add queues a copy of src to dst, which is complete when Finish returns. They must be equally long.
 func (c *Chain) Add(dst, src []byte) {
 	if len(c.src) < shortFrom {
 		copy(c.dst, c.src)
 	} else {
 		if len(src) > 0 {
-			touch(&dst[0], &src[0])
+			prefetchPair(&dst[0], &src[0])
 		}
 		copyLong(c.dst, c.src, c.nextDst, c.nextSrc, c.NonTemporal)
 	}

@@ -4,14 +4,14 @@ package mem
 
 import "golang.org/x/sys/cpu"
 
-// blockSize is what one turn of the assembly loops moves.
+// blockSize is how many bytes one iteration of the assembly loops copies.
 const blockSize = 128
 
-// ahead is how far a long copy fetches ahead of itself.
-const ahead = 2048
+// prefetchDistance is how many bytes ahead a long copy prefetches.
+const prefetchDistance = 2048
 
-// fastStrings says that REP MOVSB beats the loops. On AMD's Zen 5 it does by a fifth
-// when another core has the lines. On Zen 3 and on Ice Lake it is no faster.
+// fastStrings says that REP MOVSB beats the loops. On AMD's Zen 5 it is a fifth faster when the data is in
+// another core's cache. On Zen 3 and on Ice Lake it is no faster.
 var fastStrings = cpu.X86.HasERMS && amdFamily() >= 0x1a
 
 // amdFamily returns the family of an AMD processor, or 0 for another.
@@ -29,52 +29,52 @@ func cpuid(leaf uint32) (ax, bx uint32)
 //go:noescape
 func moveString(dst, src *byte, n int)
 
-// copyLong copies at least shortFrom bytes. While it does, it fetches the start
-// of the next copy, if there is one. Uncached stores need a storeFence.
-func copyLong(dst, src, nextDst, nextSrc []byte, uncached bool) {
+// copyLong copies src, which has at least shortFrom bytes. Meanwhile it prefetches the start of the next copy,
+// if there is one. After non-temporal stores, the caller must call storeFence.
+func copyLong(dst, src, nextDst, nextSrc []byte, nonTemporal bool) {
 	if !cpu.X86.HasAVX2 {
 		copy(dst, src)
 		return
 	}
-	if fastStrings && !uncached && len(src) >= chainBelow && LineOffset(dst) == LineOffset(src) {
+	if fastStrings && !nonTemporal && len(src) >= chainBelow && LineOffset(dst) == LineOffset(src) {
 		moveString(&dst[0], &src[0], len(src))
 		return
 	}
 	head := int(-AddressOf(dst) & (LineSize - 1))
 	body := (len(src) - head) &^ (blockSize - 1)
-	dstAhead, srcAhead := uintptr(ahead), uintptr(ahead)
+	dstAhead, srcAhead := uintptr(prefetchDistance), uintptr(prefetchDistance)
 	if len(nextSrc) > 0 && len(src) < chainBelow {
 		dstAhead, srcAhead = AddressOf(nextDst)-AddressOf(dst), AddressOf(nextSrc)-AddressOf(src)
 	}
 	copy(dst[:head], src)
-	if uncached {
-		streamBlocks(&dst[head], &src[head], body, dstAhead, srcAhead)
+	if nonTemporal {
+		copyBlocksNT(&dst[head], &src[head], body, dstAhead, srcAhead)
 	} else {
 		copyBlocks(&dst[head], &src[head], body, dstAhead, srcAhead)
 	}
 	copy(dst[head+body:], src[head+body:])
 }
 
-// copyBlocks and streamBlocks need dst on a line, and n a positive multiple of
-// blockSize.
+// copyBlocks and copyBlocksNT, its non-temporal form, need dst aligned to a cache line, and n a positive
+// multiple of blockSize.
 //
 //go:noescape
 func copyBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
 
 //go:noescape
-func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+func copyBlocksNT(dst, src *byte, n int, dstAhead, srcAhead uintptr)
 
-// touch starts to fetch two lines, and with them their pages' translations.
+// prefetchPair prefetches two cache lines, and with them their pages' TLB entries.
 //
 //go:noescape
-func touch(dst, src *byte)
+func prefetchPair(dst, src *byte)
 
 func storeFence()
 
 // Pause tells the processor that the caller is spinning.
 func Pause()
 
-// PrefetchWrite starts to take l away from other cores' caches.
+// PrefetchWrite prefetches l in the exclusive state, which takes it from other cores' caches.
 //
 //go:noescape
 func PrefetchWrite(l *Slot)

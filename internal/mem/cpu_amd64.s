@@ -48,8 +48,8 @@ loop:
 	VZEROUPPER
 	RET
 
-// func streamBlocks(dst, src *byte, n int, dstAhead, srcAhead uintptr)
-TEXT ·streamBlocks(SB), NOSPLIT, $0-40
+// func copyBlocksNT(dst, src *byte, n int, dstAhead, srcAhead uintptr)
+TEXT ·copyBlocksNT(SB), NOSPLIT, $0-40
 	LOAD_ARGUMENTS
 	PCALIGN $32
 
@@ -62,8 +62,8 @@ loop:
 	VZEROUPPER
 	RET
 
-// func touch(dst, src *byte)
-TEXT ·touch(SB), NOSPLIT, $0-16
+// func prefetchPair(dst, src *byte)
+TEXT ·prefetchPair(SB), NOSPLIT, $0-16
 	MOVQ dst+0(FP), DI
 	MOVQ src+8(FP), SI
 	PREFETCHNTA (DI)
@@ -80,7 +80,7 @@ TEXT ·Pause(SB), NOSPLIT, $0-0
 	PAUSE
 	RET
 
-// func PrefetchWrite(l *Line)
+// func PrefetchWrite(l *Slot)
 TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
 	MOVQ l+0(FP), AX
 	PREFETCHW_AX
@@ -92,7 +92,7 @@ TEXT ·prefetchAddress(SB), NOSPLIT, $0-8
 	PREFETCHW_AX
 	RET
 
-// func PrefetchWrite4(l *Line)
+// func PrefetchWrite4(l *Slot)
 TEXT ·PrefetchWrite4(SB), NOSPLIT, $0-8
 	MOVQ l+0(FP), AX
 	PREFETCHW_AX

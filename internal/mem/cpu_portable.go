@@ -4,18 +4,19 @@ package mem
 
 import "sync/atomic"
 
-// The race detector cannot see into assembly, so it gets these too.
+// These are the fallbacks for cpu_amd64.go. Race builds use them too, since the detector cannot see into
+// assembly.
 
 func copyLong(dst, src, _, _ []byte, _ bool) { copy(dst, src) }
 
-func touch(_, _ *byte) {}
+func prefetchPair(_, _ *byte) {}
 
 func storeFence() {}
 
 // Pause tells the processor that the caller is spinning.
 func Pause() {}
 
-// PrefetchWrite starts to take a line away from other cores' caches.
+// PrefetchWrite would prefetch a slot for writing. Here it does nothing.
 func PrefetchWrite(*Slot) {}
 
 func prefetchAddress(uintptr) {}

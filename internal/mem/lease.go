@@ -7,13 +7,12 @@ import (
 	"unsafe"
 )
 
-// Lease is the time for which a stream leaves some buffers to its operations. A
-// stream that is released early ends it. That takes no node's lock, since the lock
-// may be what holds the operations up.
+// Lease is the period in which a parked CUDA stream leaves some buffers to its operations. It ends if the stream
+// must be released early. Ending it takes no node's lock, since that lock may be what holds the operations up.
 type Lease struct {
 	ended atomic.Bool
 
-	mu     sync.RWMutex     // It is read-locked while the processor copies.
+	mu     sync.RWMutex     // It is read-locked while the CPU copies a leased buffer.
 	guards []*atomic.Uint64 // End clears these.
 }
 
@@ -27,23 +26,25 @@ func (l *Lease) End() {
 	}
 }
 
-// Alias returns a buffer from Slice as one that fails once the lease has ended.
+// Alias returns a copy of b, a buffer from Slice, that fails once the lease has ended.
 func (b Buffer) Alias(lease *Lease) Buffer {
 	a := b.Allocation()
-	alias := &Allocation{Device: a.Device, Address: a.Address, Size: a.Size, Host: a.Host, ID: a.ID, of: a, lease: lease}
+	alias := &Allocation{
+		Device: a.Device, Address: a.Address, Size: a.Size, Host: a.Host, ID: a.ID, of: a, lease: lease,
+	}
 	b.base = unsafe.Pointer(alias)
 	return b
 }
 
-// IsLeased reports whether the buffer is from Alias. Its owner may then change it at any
-// moment, with no word to the connection.
+// IsLeased reports whether the buffer is from Alias. Its owner may then change it at any moment, without telling
+// the connection.
 func (b Buffer) IsLeased() bool { return b.IsCUDA() && b.Allocation().lease != nil }
 
 // IsStaged reports whether a link must be given a copy of the buffer's bytes, and not the buffer.
 func (b Buffer) IsStaged() bool { return b.OnDevice() || b.IsLeased() }
 
-// Use has the processor copy to or from the memory by f, unless Verify fails. A
-// lease does not end meanwhile, so f must wait for nothing.
+// Use runs f, which copies to or from the memory with the CPU, unless Verify fails. The lease cannot end while f
+// runs, so f must not block.
 func (a *Allocation) Use(f func() error) error {
 	err := a.Verify()
 	if err != nil {

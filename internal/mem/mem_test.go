@@ -71,9 +71,9 @@ func TestChainCopiesEveryPieceAndNoMore(t *testing.T) {
 	for i := range src {
 		src[i] = byte(i%251 + 1)
 	}
-	for _, uncached := range []bool{false, true} {
+	for _, nonTemporal := range []bool{false, true} {
 		for count := range 40 {
-			got, want, chain := make([]byte, len(src)), make([]byte, len(src)), Chain{NonTemporal: uncached}
+			got, want, chain := make([]byte, len(src)), make([]byte, len(src)), Chain{NonTemporal: nonTemporal}
 			for i := range count {
 				n := []int{0, 1, shortFrom - 1, shortFrom, 4096, chainBelow + 77}[(i+count)%6]
 				to, from := (39-i)*20_001+count, i*20_003
@@ -82,7 +82,7 @@ func TestChainCopiesEveryPieceAndNoMore(t *testing.T) {
 			}
 			chain.Finish()
 			if !bytes.Equal(got, want) {
-				t.Fatalf("a chain of %d, uncached %v, copied other bytes", count, uncached)
+				t.Fatalf("a chain of %d, nonTemporal %v, copied other bytes", count, nonTemporal)
 			}
 		}
 	}

@@ -2,17 +2,17 @@ package mem
 
 import "sync/atomic"
 
-// Page is host memory that a process shares with one peer, to tell of the state of
-// direct transfers where no frame can. The peer can write anything to it.
+// Page is host memory that a process shares with one peer. It holds the Guards and Receipts of direct GPU
+// transfers, which must work even when no frame can be sent. The peer can write anything to it.
 type Page struct {
 	Bytes []byte
 	File  int
 	Free  func() // The last Close calls it.
 
-	others atomic.Int32 // This counts its users but the first.
+	others atomic.Int32 // This counts the page's users other than the first.
 }
 
-// Share adds a user, who calls Close.
+// Share adds a user, who must call Close.
 func (p *Page) Share() { p.others.Add(1) }
 
 // Close ends one use of the page.

@@ -6,51 +6,53 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// step is how much is copied between looks at the context.
-const step = 1 << 20
+// copyStep is how many bytes are copied between checks of the context.
+const copyStep = 1 << 20
 
 // Copier copies blocks between a View and local memory, for one operation.
 type Copier struct {
-	ctx      context.Context
-	chain    mem.Chain
-	unlooked int
-	put, got uint64
+	ctx       context.Context
+	chain     mem.Chain
+	unchecked int // This counts the bytes since the last check of the context.
+	put, got  uint64
 }
 
-// NewCopier returns a Mover for an operation of size bytes in all.
+// NewCopier returns a Copier for an operation of size bytes in all.
 func NewCopier(ctx context.Context, size int) Copier {
 	return Copier{ctx: ctx, chain: mem.Chain{NonTemporal: mem.UseNonTemporal(size)}}
 }
 
-// Move has buf copied to block, or with get set block to buf, by the time of
-// Finish. They are equally long. It fails only with the context's error.
+// Move copies buf to block, or block to buf if get is set. They must be equally long, and the copy may be
+// incomplete until Finish. It fails only with the context's error.
 func (m *Copier) Move(block []byte, buf mem.Buffer, get bool) error {
 	var cursor mem.Cursor
 	for at := 0; at < len(block); {
 		src := buf.At(&cursor, at)
-		n := min(len(src), len(block)-at, step)
+		n := min(len(src), len(block)-at, copyStep)
 		if n == 0 {
-			break // its owner has shortened the list
+			break // The buffer's owner has shortened its list.
 		}
-		if m.unlooked >= step {
-			m.unlooked = 0
+		if m.unchecked >= copyStep {
+			m.unchecked = 0
 			if m.ctx.Err() != nil {
 				return m.ctx.Err()
 			}
 		}
 		src, dst := src[:n], block[at:at+n]
 		if get {
-			dst, src, m.got = src, dst, m.got+uint64(n)
+			dst, src = src, dst
+			m.got += uint64(n)
 		} else {
 			m.put += uint64(n)
 		}
 		m.chain.Add(dst, src)
-		at, m.unlooked = at+n, m.unlooked+n
+		at += n
+		m.unchecked += n
 	}
 	return nil
 }
 
-// Finish ends the operation, and orders it before later looks at v's board.
+// Finish completes the copies, and orders them before later loads from v's header.
 func (m *Copier) Finish(v *View) {
 	m.chain.Finish()
 	if m.got > 0 {
@@ -60,7 +62,7 @@ func (m *Copier) Finish(v *View) {
 	}
 }
 
-// Put does a Mover's work for one block of Data.
+// Put copies buf to block, which is part of Data. An aligned word is written with one atomic store.
 func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
 	if buf.IsFlat() && mem.StoreWord(block, buf.Flat()) {
 		return nil
@@ -71,7 +73,7 @@ func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
 			return nil
 		}
 	}
-	if !buf.IsFlat() || len(block) > step {
+	if !buf.IsFlat() || len(block) > copyStep {
 		return v.move(ctx, block, buf, false)
 	}
 	mem.Copy(block, buf.Flat())
@@ -79,9 +81,9 @@ func (v *View) Put(ctx context.Context, block []byte, buf mem.Buffer) error {
 	return nil
 }
 
-// Get is Put the other way.
+// Get copies block, which is part of Data, to buf.
 func (v *View) Get(ctx context.Context, block []byte, buf mem.Buffer) error {
-	if !buf.IsFlat() || len(block) > step {
+	if !buf.IsFlat() || len(block) > copyStep {
 		return v.move(ctx, block, buf, true)
 	}
 	mem.Copy(buf.Flat(), block)

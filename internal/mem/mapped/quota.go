@@ -5,9 +5,8 @@ import (
 	"sync/atomic"
 )
 
-// A file with no pages costs a peer nothing, whatever its size, and a Go program
-// dies when its heap finds no room. So views may take a quarter of a 47-bit address
-// space, and no one peer can use that up.
+// A sparse file costs a peer nothing, whatever its size, and a Go program dies when its heap finds no address
+// space. So all views together may take a quarter of a 47-bit address space, and no one peer can use that up.
 const (
 	maxOfPeer = 4 << 40
 	maxOfAll  = 32 << 40
@@ -18,16 +17,17 @@ type Quota struct{ used atomic.Int64 }
 
 var usedByAll atomic.Int64
 
-func (q *Quota) take(size int) error {
+func (q *Quota) reserve(size int) error {
 	own, all := q.used.Add(int64(size)), usedByAll.Add(int64(size))
 	if own <= maxOfPeer && all <= maxOfAll {
 		return nil
 	}
-	q.give(size)
-	return fmt.Errorf("this process maps at most %d TiB of one peer's memory, and %d TiB of all its peers'", maxOfPeer>>40, maxOfAll>>40)
+	q.release(size)
+	return fmt.Errorf("this process maps at most %d TiB of one peer's memory, and %d TiB of all its peers'",
+		maxOfPeer>>40, maxOfAll>>40)
 }
 
-func (q *Quota) give(size int) {
+func (q *Quota) release(size int) {
 	q.used.Add(-int64(size))
 	usedByAll.Add(-int64(size))
 }

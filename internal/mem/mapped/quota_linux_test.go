@@ -11,9 +11,9 @@ func TestViewsStayWithinTheirQuotas(t *testing.T) {
 	const (
 		each  = 64
 		peers = maxOfAll / maxOfPeer
-		size  = maxOfPeer/each - boardSize
+		size  = maxOfPeer/each - headerSize
 	)
-	file, whole, err := sys.CreateShared(boardSize+size, false)
+	file, whole, err := sys.CreateShared(headerSize+size, false)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -26,7 +26,7 @@ func TestViewsStayWithinTheirQuotas(t *testing.T) {
 		}
 	}
 	var quotas [peers + 1]Quota
-	for range 2 { // the second round needs all that the first gave back
+	for range 2 { // The second round needs all that the first gave back.
 		var views []*View
 		for peer := range peers {
 			q := &quotas[peer]

@@ -7,29 +7,28 @@ import (
 	"unsafe"
 )
 
-// Allocation is memory that a GPU's driver knows: on the GPU, or pinned on the
-// host. The protocols reach a GPU only through the Device of a buffer that they
-// are given.
+// Allocation is CUDA memory: device memory, or pinned host memory. The protocols reach a GPU only through the
+// Device of a buffer that they are given.
 type Allocation struct {
 	Device  Device
-	Address uintptr // for the GPU
+	Address uintptr // This is the address that the GPU uses.
 	Size    int
 
-	// Host is the same memory for the processor, or nil if it may not touch it.
+	// Host is the same memory as the CPU sees it, or nil if the CPU may not touch it.
 	Host []byte
 
 	Freed atomic.Bool
 
-	// ID is the driver's number for memory that another library owns, and else 0.
+	// ID is the driver's buffer ID for memory that another library owns, and 0 for Weft's own.
 	ID uint64
 
-	// An alias is the memory of another Allocation, for as long as its lease lasts.
+	// These are set in an alias, which stands for the Allocation in of until its lease ends.
 	of    *Allocation
 	lease *Lease
 
-	// A Join has these and Device alone.
+	// An Allocation from Join has only these and Device.
 	parts     []Buffer
-	hostParts bool
+	hostParts bool // The CPU can reach every part.
 }
 
 // The errors of Allocation.Err.
@@ -51,11 +50,11 @@ func (a *Allocation) Err() error {
 	return nil
 }
 
-// IsFreed reports whether Weft knows the memory to be freed, whatever has become of a lease.
+// IsFreed reports whether Weft knows that the memory is freed. Unlike Err, it ignores the lease.
 func (a *Allocation) IsFreed() bool { return cmp.Or(a.of, a).Freed.Load() }
 
-// Verify is Err that also asks the driver whether another library has freed the
-// memory, so it is called once for an operation. Of a Join it checks the first part.
+// Verify is like Err, but also asks the driver whether another library has freed the memory. That is slower, so
+// it is called once for each operation. For an Allocation from Join it checks only the first part.
 func (a *Allocation) Verify() error {
 	switch {
 	case len(a.parts) > 0 && a.parts[0].IsCUDA():
@@ -68,8 +67,8 @@ func (a *Allocation) Verify() error {
 	return a.Err()
 }
 
-// Device is one GPU. It is safe for concurrent use. No method waits for the GPU, but
-// for the first Import from each other GPU, which waits for a short time.
+// Device is one GPU, which package gpu implements. It is safe for concurrent use. No method waits for the GPU,
+// except that the first Import from each other GPU waits for a short time.
 type Device interface {
 	NewQueue() (Queue, error)
 
@@ -77,8 +76,8 @@ type Device interface {
 	Chunk() (Chunk, error)
 	FreeChunk(Chunk)
 
-	// Export describes the whole allocation that a lies in now, for another
-	// process. Holds reports whether that is still allocated.
+	// Export describes, for another process, the whole allocation that now contains a. Holds reports whether an
+	// exported allocation still exists.
 	Export(a *Allocation) (Export, error)
 	Holds(Export) bool
 
@@ -88,9 +87,8 @@ type Device interface {
 	// NewPage returns size zeroed bytes that a peer can map.
 	NewPage(size int) (*Page, error)
 
-	// Retain puts off the freeing of an export's memory, if that is Weft's to free. It
-	// lasts until release has been called, and then for a bounded time until the peer
-	// has signed the receipt.
+	// Retain keeps Weft from freeing an export's memory while a peer maps it. The hold lasts until release has
+	// been called, and then for a bounded time until the receipt shows that the peer has unmapped it.
 	Retain(e Export, r Receipt) (release func())
 
 	// Import opens a peer's Export by its Token, and Pin by a mapping of its File.
@@ -98,43 +96,42 @@ type Device interface {
 	Import(token []byte) (*Allocation, error)
 	Pin(host []byte) (*Allocation, error)
 
-	// Release undoes either at some later time, and then calls done.
+	// Release undoes Import or Pin at some later time, and then calls done.
 	Release(a *Allocation, done func())
 }
 
-// ErrLater refuses a mapping for a cause that passes.
+// ErrLater means that a mapping has failed for a temporary reason.
 var ErrLater = errors.New("the peer's memory cannot be mapped yet")
 
 // Export is an allocation as a peer on the same host can open it.
 type Export struct {
-	ID    uint64 // never used again, as Base may be
+	ID    uint64 // An ID is never reused, whereas Base may be.
 	Base  uintptr
 	Size  int
-	Token []byte // or else it has a File
-	File  int
+	Token []byte // Device memory has a Token, which holds its CUDA IPC handle.
+	File  int    // Pinned memory has no Token, and has this memfd descriptor instead.
 }
 
-// Queue makes copies in order, while its one user does something else.
+// Queue makes asynchronous copies on a GPU, in order. It is not safe for concurrent use.
 type Queue interface {
-	// Copy makes each move by a call of the driver, and Gather all by one kernel.
+	// Copy makes each move with a driver call of its own, and Gather makes them all with one kernel.
 	Copy(moves []Move) error
 	Gather(moves []Move) error
 
-	// GatherGuarded is Gather that writes no byte which it has read after the guard was changed.
+	// GatherGuarded is like Gather, but writes no byte that it has read after the guard was changed.
 	GatherGuarded(moves []Move, guard Guard) error
 
 	// Zero clears the destination of each move.
 	Zero(moves []Move) error
 
-	// Upload copies the first n bytes of a chunk to the GPU, and leaves the chunk
-	// in disorder.
+	// Upload copies the first n bytes of a chunk to the GPU. It may rearrange the chunk's contents.
 	Upload(dst uintptr, from Chunk, n int) error
 
-	// Mark returns the next number, which is Reached once the copies so far are over.
+	// Mark returns the next sequence number, which Reached reports once the copies so far are complete.
 	Mark() uint64
 
-	// Reached returns the last such number. After an error no copy is under way,
-	// and none can be trusted that was not reached before.
+	// Reached returns the last mark that the GPU has passed. After an error no copy is under way, and only the
+	// copies before a mark that was reached earlier can be trusted.
 	Reached() (uint64, error)
 
 	// Wait returns when Reached would give mark or an error.
@@ -163,10 +160,10 @@ type Chunk struct {
 	Address uintptr
 }
 
-// ChunkSize is the step of a staged transfer.
+// ChunkSize is the unit in which a staged transfer is pipelined.
 const ChunkSize = 256 << 10
 
-// Slice names n bytes of a, from offset. The caller has checked both.
+// Slice returns a Buffer for n bytes of a from offset. The caller has checked the range.
 func (a *Allocation) Slice(offset, n int) Buffer {
 	if n == 0 {
 		return Buffer{}
@@ -174,8 +171,8 @@ func (a *Allocation) Slice(offset, n int) Buffer {
 	return Buffer{base: unsafe.Pointer(a), size: n, pieces: ^offset}
 }
 
-// Join names parts, end to end, and keeps the list in a. Each is one slice or is
-// from Slice, and at least one is from Slice.
+// Join returns a Buffer for parts, end to end, and keeps the list in a. Each part is one slice or comes from
+// Slice, and at least one comes from Slice.
 func (a *Allocation) Join(parts []Buffer) Buffer {
 	if len(parts) == 1 {
 		return parts[0]
@@ -185,17 +182,18 @@ func (a *Allocation) Join(parts []Buffer) Buffer {
 	for _, p := range parts {
 		size += p.size
 		if p.IsCUDA() {
-			a.Device, a.hostParts = p.Allocation().Device, a.hostParts && !p.OnDevice()
+			a.Device = p.Allocation().Device
+			a.hostParts = a.hostParts && !p.OnDevice()
 		}
 	}
 	return a.Slice(0, size)
 }
 
-// IsCUDA reports whether a GPU's driver knows some of the buffer.
+// IsCUDA reports whether some of the buffer is CUDA memory.
 func (b Buffer) IsCUDA() bool { return b.pieces < 0 }
 
-// OnDevice reports whether some of the buffer is out of the processor's reach.
-// At, Read and Write are not for such a buffer.
+// OnDevice reports whether some of the buffer is out of the CPU's reach. At, Read and Write must not be used on
+// such a buffer.
 func (b Buffer) OnDevice() bool {
 	return b.pieces < 0 && b.Allocation().Host == nil && !b.Allocation().hostParts
 }
@@ -214,8 +212,8 @@ func (b Buffer) Cut(offset, n int) Buffer {
 	return Bytes(b.Flat()[offset : offset+n])
 }
 
-// Part returns up to most contiguous bytes from offset, which is inside a
-// buffer that IsCUDA. They are one slice, or are as from Slice.
+// Part returns no more than most contiguous bytes from offset, which must lie inside a buffer that IsCUDA. The
+// result is one slice, or a range of one Allocation.
 func (b Buffer) Part(c *Cursor, offset, most int) Buffer {
 	if parts := b.Allocation().parts; parts != nil {
 		for offset < c.start {
@@ -231,7 +229,7 @@ func (b Buffer) Part(c *Cursor, offset, most int) Buffer {
 	return b.Cut(offset, min(most, b.size-offset))
 }
 
-// Host returns a Part for the processor, or nil if it is OnDevice.
+// Host returns a result of Part as a slice, or nil if it is OnDevice.
 func (b Buffer) Host() []byte {
 	switch {
 	case b.IsFlat():

@@ -26,11 +26,12 @@ type Atomic struct {
 	Value, Compare uint64
 }
 
-// Apply performs a on the aligned word at the start of p, and returns what the
-// word held. Every path ends here, which makes them atomic with one another.
+// Apply performs a on the aligned word at the start of p, and returns the word's old value. Every atomic
+// operation that a CPU performs goes through Apply, which makes them atomic with one another.
 func (a Atomic) Apply(p []byte) uint64 {
 	if a.Size == 4 {
-		return uint64(apply((*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p))), a.Op, uint32(a.Value), uint32(a.Compare)))
+		w := (*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p)))
+		return uint64(apply(w, a.Op, uint32(a.Value), uint32(a.Compare)))
 	}
 	// The generic form calls through a dictionary, which costs as much as the operation.
 	switch w := Word(p); {
@@ -81,7 +82,7 @@ func apply[T uint32 | uint64, W word[T]](w W, op AtomicOp, value, compare T) T {
 // Word views the first 8 bytes of p, which are aligned.
 func Word(p []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer((*[8]byte)(p))) }
 
-// Load reads the aligned word that p is, of 4 or 8 bytes.
+// Load atomically reads p, which is an aligned word of 4 or 8 bytes.
 func Load(p []byte) uint64 {
 	if len(p) == 4 {
 		return uint64((*atomic.Uint32)(unsafe.Pointer((*[4]byte)(p))).Load())
@@ -112,8 +113,8 @@ func StoreWord(dst, src []byte) bool {
 	return true
 }
 
-// LoadByte reads p[i] anew at each call, and before later reads. p starts on a word, and
-// holds whole words.
+// LoadByte reads p[i] with an atomic load of its word, so the compiler cannot cache it or move later reads
+// before it. p must be aligned to 8 bytes, and hold whole words.
 func LoadByte(p []byte, i int) byte {
 	var word [8]byte
 	binary.NativeEndian.PutUint64(word[:], Word(p[i&^7:]).Load())

@@ -16,19 +16,19 @@ type Slot struct {
 	Rest [LineSize - 24]byte
 }
 
-// Slots views a mapping as cache lines. p must start on a line.
+// Slots views a mapping as Slots. p must start on a cache line.
 func Slots(p []byte) []Slot {
 	return unsafe.Slice((*Slot)(unsafe.Pointer(unsafe.SliceData(p))), len(p)/LineSize)
 }
 
-// Flag publishes earlier writes to goroutines that hold no lock. Calls of Set
-// must not overlap, and later loads may pass one.
+// Flag publishes earlier writes to goroutines that hold no lock. Set is a release store: calls of it must not
+// overlap, and later loads may be reordered before it.
 type Flag struct{ v uint32 }
 
 // Load returns the value last set.
 func (f *Flag) Load() uint32 { return atomic.LoadUint32(&f.v) }
 
-// Latch is the word of a lock, which is taken with package atomic.
+// Latch is the word of a lock. It is taken with package atomic, and released with Clear.
 type Latch struct{ Word uint32 }
 
 // Hint remembers an address that is worth fetching for a write. It may outlive
