@@ -13,7 +13,7 @@ import (
 // alternation. The clients are one other node, which has the same 1,000. A round is a message
 // and its reply on each of the 10: all at once, or one after another.
 func BenchmarkCrowd(b *testing.B) {
-	const busy, all, spell = 10, 1000, 100 * time.Millisecond
+	const busy, all, period = 10, 1000, 100 * time.Millisecond
 	for _, atOnce := range []bool{false, true} {
 		b.Run(map[bool]string{false: "in turn", true: "at once"}[atOnce], func(b *testing.B) {
 			onPaths(b, func(b *testing.B, node *weft.Node) {
@@ -31,25 +31,25 @@ func BenchmarkCrowd(b *testing.B) {
 				few := connect(b, other, busy, "WEFT_TRANSPORTS="+chosen[0].Path().Transport)
 				var alone, among, ratios, tails []float64
 				for b.Loop() {
-					x, y := rounds(b, few, atOnce, spell), rounds(b, chosen, atOnce, spell)
+					x, y := rounds(b, few, atOnce, period), rounds(b, chosen, atOnce, period)
 					alone, among = append(alone, mean(x)), append(among, mean(y))
-					ratios, tails = append(ratios, mean(y)/mean(x)), append(tails, rank(y, 0.99)/rank(x, 0.99))
+					ratios, tails = append(ratios, mean(y)/mean(x)), append(tails, quantile(y, 0.99)/quantile(x, 0.99))
 				}
-				b.ReportMetric(rank(alone, 0.5), "ns/round-alone")
-				b.ReportMetric(rank(among, 0.5), "ns/round-among")
-				b.ReportMetric(rank(ratios, 0.5), "ratio")
-				b.ReportMetric(rank(tails, 0.5), "p99-ratio")
+				b.ReportMetric(quantile(alone, 0.5), "ns/round-alone")
+				b.ReportMetric(quantile(among, 0.5), "ns/round-among")
+				b.ReportMetric(quantile(ratios, 0.5), "ratio")
+				b.ReportMetric(quantile(tails, 0.5), "p99-ratio")
 				b.ReportMetric(0, "ns/op")
 			})
 		})
 	}
 }
 
-// rounds returns the time of each, in nanoseconds.
-func rounds(b *testing.B, eps []*weft.Endpoint, atOnce bool, spell time.Duration) (times []float64) {
+// rounds runs rounds for the given time, and returns the duration of each in nanoseconds.
+func rounds(b *testing.B, eps []*weft.Endpoint, atOnce bool, period time.Duration) (times []float64) {
 	ctx, buf := b.Context(), weft.Bytes(make([]byte, 8))
 	recv := func(ep *weft.Endpoint) error { _, err := ep.Recv(ctx, 0, buf); return err }
-	for began, last := time.Now(), time.Duration(0); last < spell; {
+	for began, last := time.Now(), time.Duration(0); last < period; {
 		var err error
 		for _, ep := range eps {
 			err = errors.Join(err, ep.Send(ctx, 0, buf))
@@ -74,11 +74,11 @@ func mean(v []float64) (sum float64) {
 	return sum / float64(len(v))
 }
 
-func rank(v []float64, share float64) float64 {
+func quantile(v []float64, share float64) float64 {
 	return slices.Sorted(slices.Values(v))[int(share*float64(len(v)))]
 }
 
-// BenchmarkSnapshot is the time of one, and of a node's Stats, with a receive pending on each of 1,000 endpoints.
+// BenchmarkSnapshot times Node.Snapshot and Node.Stats, with a receive pending on each of 1,000 endpoints.
 func BenchmarkSnapshot(b *testing.B) {
 	onPaths(b, func(b *testing.B, node *weft.Node) {
 		for _, ep := range connect(b, node, 1000) {

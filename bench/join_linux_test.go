@@ -43,8 +43,8 @@ func member(args []string) error {
 	return job.Close()
 }
 
-// BenchmarkJoin times processes that have started, from their calls of Join until the last
-// returns. The memory is what a rank other than 0 has that is not a file's, and not the kernel's.
+// BenchmarkJoin times processes that have already started, from their calls of Join until the last returns. The
+// memory figures are a rank's anonymous and shared pages, and are for rank 1 unless they name rank 0.
 func BenchmarkJoin(b *testing.B) {
 	for _, size := range []int{8, 80} {
 		b.Run(strconv.Itoa(size), func(b *testing.B) {
@@ -66,7 +66,9 @@ func BenchmarkJoin(b *testing.B) {
 func joinOnce(b *testing.B, size int) map[string]float64 {
 	ranks, address := make([]*testproc.Child, size), "127.0.0.1:0"
 	for i := range ranks {
-		ranks[i] = testproc.Start(b, testproc.Spec{Role: "member", Args: []string{address, strconv.Itoa(i), strconv.Itoa(size)}, Env: []string{"WEFT_SECRET=the benchmark's own"}})
+		args := []string{address, strconv.Itoa(i), strconv.Itoa(size)}
+		env := []string{"WEFT_SECRET=the benchmark's own"}
+		ranks[i] = testproc.Start(b, testproc.Spec{Role: "member", Args: args, Env: env})
 		if line := ranks[i].Line(); i == 0 {
 			address = line
 		}

@@ -86,7 +86,8 @@ func connect(b *testing.B, node *weft.Node, count int, env ...string) (eps []*we
 	listener, err := node.Listen("127.0.0.1:0")
 	ok(b, err)
 	defer listener.Close()
-	testproc.Start(b, testproc.Spec{Role: "echo", Args: []string{listener.Addr().String(), strconv.Itoa(count)}, Env: env})
+	args := []string{listener.Addr().String(), strconv.Itoa(count)}
+	testproc.Start(b, testproc.Spec{Role: "echo", Args: args, Env: env})
 	for range count {
 		ep, err := listener.Accept(b.Context())
 		ok(b, err)
@@ -113,8 +114,8 @@ func plainLoop(b *testing.B, node *weft.Node) {
 // BenchmarkPlainLoop is a user's ping-pong: no pinning and no settings.
 func BenchmarkPlainLoop(b *testing.B) { onPaths(b, plainLoop) }
 
-// BenchmarkBesideAParkedReceive is that loop while another goroutine waits on
-// the same node for a message that does not come.
+// BenchmarkBesideAParkedReceive is the plain loop while another goroutine waits on the same node for a message
+// that does not come.
 func BenchmarkBesideAParkedReceive(b *testing.B) {
 	onPaths(b, func(b *testing.B, node *weft.Node) {
 		other := connect(b, node, 1)[0]
@@ -138,7 +139,7 @@ func BenchmarkBesideASteadyReceiver(b *testing.B) {
 		var steady sync.WaitGroup
 		steady.Go(func() {
 			for !stop.Load() && feed.Send(ctx, 0, weft.Buffer{}) == nil {
-				_, _ = fed.Recv(ctx, 0, weft.Buffer{}) // a fault fails the next send
+				_, _ = fed.Recv(ctx, 0, weft.Buffer{}) // A fault also fails the next send.
 				for began := time.Now(); time.Since(began) < 60*time.Microsecond; {
 					continue
 				}
@@ -201,7 +202,7 @@ func BenchmarkIdle(b *testing.B) {
 	}
 }
 
-// resident is in KiB, and includes the memory that is shared with the peer.
+// resident returns the process's resident set in KiB, including the memory that is shared with the peer.
 func resident(b *testing.B) int {
 	debug.FreeOSMemory()
 	return testproc.Sum(b, "/proc/self/status", "VmRSS")
@@ -213,7 +214,7 @@ func cpuTime(b *testing.B) time.Duration {
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
-// sleep holds a filled buffer, and says where it is.
+// sleep is a child process that fills a buffer, prints its address, and waits.
 func sleep(args []string) error {
 	size, err := strconv.Atoi(args[0])
 	if err != nil {
@@ -226,8 +227,8 @@ func sleep(args []string) error {
 	return nil
 }
 
-// BenchmarkSingleCopy is the ceiling of the design that shm does not use: the
-// receiver reads the sender's memory through the kernel, with no protocol.
+// BenchmarkSingleCopy measures the ceiling of a design that shm does not use: the receiver reads the sender's
+// memory with process_vm_readv, with no protocol.
 func BenchmarkSingleCopy(b *testing.B) {
 	for _, size := range []int{64 << 10, 1 << 20, 64 << 20} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {

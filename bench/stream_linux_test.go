@@ -21,14 +21,14 @@ func echoBytes(l net.Listener) error {
 			_, err = conn.Write(buf[:n])
 		}
 	}
-	return nil // the client's side reports a failure
+	return nil // The client reports any failure.
 }
 
 func echoHTTP(l net.Listener) error {
 	return http.Serve(l, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body := make([]byte, r.ContentLength)
 		n, _ := io.ReadFull(r.Body, body)
-		_, _ = w.Write(body[:n]) // the client checks the length
+		_, _ = w.Write(body[:n]) // The client checks the length.
 	}))
 }
 

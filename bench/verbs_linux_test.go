@@ -13,11 +13,12 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ffi"
 )
 
-// BenchmarkNullVerbs is Weft's own cost for an 8-byte message over verbs, on a device that does
-// next to nothing. The time for an operation is both ends', and a burst also gives the sender's.
+// BenchmarkNullVerbs measures Weft's own cost for an 8-byte message over verbs, on a device that does next to
+// nothing. The time of an operation covers both ends, and a burst also reports the sender's share.
 func BenchmarkNullVerbs(b *testing.B) {
 	file := filepath.Join(b.TempDir(), "libibverbs.so")
-	if out, err := exec.Command("cc", "-shared", "-fPIC", "-O2", "-o", file, "testdata/null.c").CombinedOutput(); err != nil {
+	out, err := exec.Command("cc", "-shared", "-fPIC", "-O2", "-o", file, "testdata/null.c").CombinedOutput()
+	if err != nil {
 		b.Skipf("it needs a C compiler and libibverbs's headers: %v\n%s", err, out)
 	}
 	b.Setenv("WEFT_LIBIBVERBS", file)
@@ -50,7 +51,7 @@ func BenchmarkNullVerbs(b *testing.B) {
 	defer from.Abort()
 	defer to.Abort()
 	buf, calls := weft.Bytes(make([]byte, 8)), library.Find("null_calls")
-	// Each message is a request of its own. In a burst of over 16 they would share packets.
+	// Each message is a work request of its own. In a burst of over 16 they would share packets.
 	for _, burst := range []int{1, 8} {
 		b.Run(fmt.Sprint("burst-of-", burst), func(b *testing.B) {
 			b.ReportAllocs()

@@ -32,14 +32,19 @@ func TestHandlerServesTextAndJSON(t *testing.T) {
 		{"GET", "?format=<b>", "", 400, "text/plain", "text or json"},
 		{"POST", "", "", 405, "text/plain", "only GET"},
 	} {
-		request, reply := httptest.NewRequestWithContext(t.Context(), c.method, "/debug/weft"+c.query, http.NoBody), httptest.NewRecorder()
+		request := httptest.NewRequestWithContext(t.Context(), c.method, "/debug/weft"+c.query, http.NoBody)
+		reply := httptest.NewRecorder()
 		request.Header.Set("Accept", c.accept)
 		inspect.Handler(node).ServeHTTP(reply, request)
-		if reply.Code != c.status || !strings.HasPrefix(reply.Header().Get("Content-Type"), c.kind) || !strings.Contains(reply.Body.String(), c.text) {
+		kind := reply.Header().Get("Content-Type")
+		if reply.Code != c.status || !strings.HasPrefix(kind, c.kind) || !strings.Contains(reply.Body.String(), c.text) {
 			t.Errorf("%+v got %d, %v: %s", c, reply.Code, reply.Header(), reply.Body)
 		}
+		if c.kind != "application/json" {
+			continue
+		}
 		var s weft.Snapshot
-		if c.kind == "application/json" && (json.Unmarshal(reply.Body.Bytes(), &s) != nil || len(s.Pending) != 1 || s.Taken.IsZero()) {
+		if json.Unmarshal(reply.Body.Bytes(), &s) != nil || len(s.Pending) != 1 || s.Taken.IsZero() {
 			t.Errorf("the JSON does not give the snapshot back: %s", reply.Body)
 		}
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// anyPath is the path of what names no peer.
+// anyPath is the path label of receives that accept a message from any peer.
 const anyPath = "any"
 
 // family is one metric.
@@ -30,7 +30,7 @@ type collector struct {
 	endpoints, opened, lost, bytes, messages, served, depth, stored, fallbacks, failures, refused family
 }
 
-// NewCollector returns a collector that reads Node.Stats at each scrape, and costs nothing between them.
+// NewCollector returns a collector that reads Node.Stats at each scrape, and costs nothing between scrapes.
 func NewCollector(node *weft.Node) prometheus.Collector {
 	c := &collector{node: node}
 	define := func(name, help string, labels ...string) family {
@@ -43,7 +43,8 @@ func NewCollector(node *weft.Node) prometheus.Collector {
 	}
 	c.endpoints = define("endpoints", "Endpoints that are open.", "path")
 	c.opened = define("endpoints_opened_total", "Endpoints that have been dialled or admitted.", "path")
-	c.lost = define("peers_lost_total", "Endpoints whose peers died, aborted, went silent or broke the protocol.", "path")
+	c.lost = define("peers_lost_total",
+		"Endpoints whose peers died, aborted, went silent or broke the protocol.", "path")
 	c.bytes = define("bytes_total", "The program's data, in operations of every kind.", "path", "direction")
 	c.messages = define("messages_total", "Tagged and active messages.", "path", "direction")
 	c.served = define("served_operations_total", "One-sided operations that the peer's node carried out.", "path")
@@ -51,7 +52,8 @@ func NewCollector(node *weft.Node) prometheus.Collector {
 	c.stored = define("queue_bytes", "Bytes that have come and wait for the program.", "path", "queue")
 	c.fallbacks = define("fallbacks_total", "Times that something took a slower way.", "path", "kind")
 	c.failures = define("failures_total", "Operations that failed.", "path", "cause")
-	c.refused = define("refused_connections_total", "Connections that a listener turned away, before they had a path.", "reason")
+	c.refused = define("refused_connections_total",
+		"Connections that a listener turned away, before they had a path.", "reason")
 	return c
 }
 
@@ -67,7 +69,8 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	}
 	failures := func(f weft.Failures, path string) {
 		for cause, count := range map[string]uint64{
-			"peer_lost": f.PeerLost, "deadline": f.Deadline, "truncated": f.Truncated, "interrupted": f.Interrupted, "refused": f.Refused,
+			"peer_lost": f.PeerLost, "deadline": f.Deadline, "truncated": f.Truncated,
+			"interrupted": f.Interrupted, "refused": f.Refused,
 		} {
 			emit(c.failures, count, path, cause)
 		}
@@ -85,11 +88,15 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		emit(c.lost, p.Lost, p.Transport)
 		emit(c.served, s.Served, p.Transport)
 		each(c.bytes, map[string]uint64{"sent": s.BytesSent, "received": s.BytesReceived})
-		each(c.messages, map[string]uint64{"sent": s.Eager + s.Rendezvous + s.Throttled + s.Active, "received": s.Received})
-		each(c.depth, map[string]uint64{"receives": uint64(q.Receives), "sends": uint64(q.Sends), "unmatched": uint64(q.Unmatched)})
+		sent := s.Eager + s.Rendezvous + s.Throttled + s.Active
+		each(c.messages, map[string]uint64{"sent": sent, "received": s.Received})
+		each(c.depth, map[string]uint64{
+			"receives": uint64(q.Receives), "sends": uint64(q.Sends), "unmatched": uint64(q.Unmatched),
+		})
 		each(c.stored, map[string]uint64{"unmatched": uint64(q.UnmatchedBytes), "unread": uint64(q.Unread)})
 		each(c.fallbacks, map[string]uint64{
-			"path": p.Demoted, "throttled": s.Throttled, "gpu_staged": s.GPU.Staged, "rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost,
+			"path": p.Demoted, "throttled": s.Throttled, "gpu_staged": s.GPU.Staged,
+			"rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost,
 		})
 		failures(s.Failed, p.Transport)
 	}

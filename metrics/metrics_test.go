@@ -26,10 +26,13 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 		}
 	}
 	open := func(name string, secret weft.Secret) *weft.Node {
-		node, err := weft.Open(weft.Config{Transports: []string{"tcp"}, Secret: secret, MaxUnmatchedBytes: 200, CloseTimeout: time.Millisecond})
+		node, err := weft.Open(weft.Config{
+			Transports: []string{"tcp"}, Secret: secret, MaxUnmatchedBytes: 200, CloseTimeout: time.Millisecond,
+		})
 		ok(err)
 		t.Cleanup(func() { _ = node.Close() })
-		prometheus.WrapRegistererWith(prometheus.Labels{"node": name}, registry).MustRegister(metrics.NewCollector(node))
+		labelled := prometheus.WrapRegistererWith(prometheus.Labels{"node": name}, registry)
+		labelled.MustRegister(metrics.NewCollector(node))
 		return node
 	}
 	server := open("server", "the right secret, 5e1d")
@@ -44,7 +47,8 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 	ok(err)
 	ok(errors.Join(
 		out.Send(ctx, 1, weft.Bytes(make([]byte, 100))), out.Send(ctx, 2, weft.Bytes(make([]byte, 30))),
-		out.StartSend(new(weft.Request), 3, weft.Bytes(make([]byte, 1000))), server.StartRecv(new(weft.Request), weft.Match{Tag: 9}, weft.Buffer{})))
+		out.StartSend(new(weft.Request), 3, weft.Bytes(make([]byte, 1000))),
+		server.StartRecv(new(weft.Request), weft.Match{Tag: 9}, weft.Buffer{})))
 	if _, err := in.Recv(ctx, 1, weft.Buffer{}); !errors.Is(err, weft.ErrTruncated) {
 		t.Fatal(err)
 	}
@@ -68,7 +72,8 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 	var page string
 	for began := time.Now(); len(want) > 0; {
 		reply := httptest.NewRecorder()
-		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(reply, httptest.NewRequestWithContext(ctx, http.MethodGet, "/metrics", http.NoBody))
+		request := httptest.NewRequestWithContext(ctx, http.MethodGet, "/metrics", http.NoBody)
+		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(reply, request)
 		page = reply.Body.String()
 		if strings.Contains(page, "\n"+want[0]+"\n") {
 			want = want[1:]

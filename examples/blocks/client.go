@@ -12,7 +12,7 @@ import (
 type client struct {
 	ep    *weft.Endpoint
 	slots *weft.Remote
-	size  uint64 // the file's
+	size  uint64 // This is the file's size.
 }
 
 func dial(ctx context.Context, node *weft.Node, address string) (*client, error) {

@@ -85,7 +85,7 @@ func newFixture(t *testing.T, lease time.Duration) *fixture {
 		if err := <-served; err != nil || len(s.free) != slots {
 			t.Errorf("the server ended with %d free slots: %v", len(s.free), err)
 		}
-		_ = f.node.Close() // the server has aborted its clients
+		_ = f.node.Close() // The server has aborted its clients.
 	})
 	return f
 }

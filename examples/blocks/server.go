@@ -13,28 +13,28 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// The messages. Numbers have 8 bytes, little-endian.
+// These tags name the messages. Each number in a message has 8 bytes, little-endian.
 const (
-	tagWelcome weft.Tag = iota // from the server: the file's size, and the key of the slots
-	tagRequest                 // from the client: a block's number
-	tagLent                    // from the server: the block's offset in the region, and its length
-	tagRefused                 // from the server, in place of that: the reason
-	tagReturn                  // from the client: it has read the block
+	tagWelcome weft.Tag = iota // The server sends the file's size, and the key of the region.
+	tagRequest                 // The client sends a block's number.
+	tagLent                    // The server sends the block's offset in the region, and its length.
+	tagRefused                 // The server sends the reason why it lends no slot.
+	tagReturn                  // The client says that it has read the block.
 )
 
 const (
 	blockSize = 1 << 20
-	slots     = 4 // however many clients there are
+	slots     = 4 // All clients share these slots.
 )
 
-// server lends slots. One is free, then filled for a request, then lent. It is free
-// again when its client returns it, dies, or has kept it for longer than the lease.
+// server lends clients slots in a region. A slot is free, then filled for a request, then lent. It is free again
+// when its client returns it, dies, or has kept it for longer than the lease.
 type server struct {
 	listener *weft.Listener
 	file     *os.File
 	size     uint64
 	region   *weft.Region
-	free     chan int // the offsets of the free slots
+	free     chan int // This holds the offsets of the free slots.
 	lease    time.Duration
 }
 
@@ -62,11 +62,11 @@ func (s *server) serve(ctx context.Context) error {
 	for {
 		ep, err := s.listener.Accept(ctx)
 		if err != nil {
-			clients.Wait() // they write to the region
+			clients.Wait() // These goroutines write to the region, so they must end first.
 			return errors.Join(s.listener.Close(), s.region.Close(), s.file.Close())
 		}
 		clients.Go(func() {
-			defer ep.Abort() // a client's failure is its own
+			defer ep.Abort() // One client's failure does not stop the server.
 			err := ep.Send(ctx, tagWelcome, weft.Vector(numbers(s.size), s.region.Key()))
 			for err == nil {
 				err = s.answer(ctx, ep)
@@ -87,7 +87,7 @@ func (s *server) answer(ctx context.Context, ep *weft.Endpoint) error {
 		return refuse(ctx, ep, "a message with tag %d and %d bytes is no request", status.Tag, status.Len)
 	} else if blocks := (s.size + blockSize - 1) / blockSize; block >= blocks {
 		return refuse(ctx, ep, "there is no block %d in a file of %d", block, blocks)
-	}
+	} // The wait is bounded, since each slot comes back within a lease.
 
 	slot := <-s.free // each is back within a lease
 	defer func() { s.free <- slot }()

@@ -17,13 +17,13 @@ var ptx string
 
 const (
 	tagRow weft.Tag = iota
-	tagMeet
+	tagBarrier
 
 	threads = 256
 )
 
-// half is one process's rows, between two more: the grid's fixed edge, and a copy
-// of the peer's nearest row.
+// half is one process's half of the grid. Its rows lie between two extra rows: the grid's fixed edge, and a
+// ghost row, which is a copy of the peer's nearest row.
 type half struct {
 	upper  bool
 	peer   *weft.Endpoint
@@ -47,11 +47,15 @@ func newHalf(ctx context.Context, upper bool) (*half, error) {
 	return h, errors.Join(errs[:]...)
 }
 
-// enqueue returns at once. The next kernel still sees the peer's row.
+// enqueue exchanges the border rows in stream order. It returns at once, yet the next kernel sees the peer's
+// row.
 func (h *half) enqueue(ctx context.Context, out, in weft.Buffer) error {
-	return h.stream.Enqueue(ctx, cuda.Send(h.peer, tagRow, out), cuda.Recv(h.peer, weft.Match{Tag: tagRow}, in, nil))
+	send := cuda.Send(h.peer, tagRow, out)
+	recv := cuda.Recv(h.peer, weft.Match{Tag: tagRow}, in, nil)
+	return h.stream.Enqueue(ctx, send, recv)
 }
 
+// syncThenSend exchanges the border rows from the host, after it has waited for the GPU.
 func (h *half) syncThenSend(ctx context.Context, out, in weft.Buffer) error {
 	if err := h.stream.Sync(ctx); err != nil {
 		return err
@@ -64,10 +68,14 @@ func (h *half) syncThenSend(ctx context.Context, out, in weft.Buffer) error {
 	return errors.Join(err, weft.WaitAll(ctx, &send))
 }
 
-// solve returns the time of its calls, and of the whole run.
-func (h *half) solve(ctx context.Context, exchange func(ctx context.Context, out, in weft.Buffer) error, want []byte) (calls, total time.Duration, err error) {
+// exchangeFunc sends the border row out, and receives the peer's into the ghost row in.
+type exchangeFunc func(ctx context.Context, out, in weft.Buffer) error
+
+// solve runs all the steps, and checks the result. It returns how long its calls took, and the whole run.
+func (h *half) solve(ctx context.Context, exchange exchangeFunc, want []byte) (calls, total time.Duration, err error) {
 	start := weft.Bytes(h.cut(initial()))
-	if err := errors.Join(cuda.Copy(h.grids[0].Buffer(), start), cuda.Copy(h.grids[1].Buffer(), start), h.meet(ctx)); err != nil {
+	err = errors.Join(cuda.Copy(h.grids[0].Buffer(), start), cuda.Copy(h.grids[1].Buffer(), start), h.barrier(ctx))
+	if err != nil {
 		return 0, 0, err
 	}
 	border, ghost := 1, 0
@@ -78,7 +86,8 @@ func (h *half) solve(ctx context.Context, exchange func(ctx context.Context, out
 	row := func(i int) weft.Buffer { return next.Slice(4*i**width, 4*(i+1)**width) }
 	for range *steps {
 		blocks := (*rows**width + threads - 1) / threads
-		err := h.stream.Launch(ctx, h.relax, blocks, threads, uint64(next.Pointer()), uint64(last.Pointer()), uint64(*rows), uint64(*width))
+		dst, src := uint64(next.Pointer()), uint64(last.Pointer())
+		err := h.stream.Launch(ctx, h.relax, blocks, threads, dst, src, uint64(*rows), uint64(*width))
 		if err == nil {
 			err = exchange(ctx, row(border), row(ghost))
 		}
@@ -100,12 +109,12 @@ func (h *half) solve(ctx context.Context, exchange func(ctx context.Context, out
 	return calls, total, err
 }
 
-// meet returns when the peer has called it too.
-func (h *half) meet(ctx context.Context) error {
+// barrier returns when the peer has called it too.
+func (h *half) barrier(ctx context.Context) error {
 	if h.upper {
-		return h.peer.SendSync(ctx, tagMeet, weft.Buffer{})
+		return h.peer.SendSync(ctx, tagBarrier, weft.Buffer{})
 	}
-	_, err := h.peer.Recv(ctx, tagMeet, weft.Buffer{})
+	_, err := h.peer.Recv(ctx, tagBarrier, weft.Buffer{})
 	return err
 }
 
@@ -123,11 +132,11 @@ func (h *half) cut(grid []float32) []byte {
 	if !h.upper {
 		grid = grid[*rows**width:]
 	}
-	p, _ := binary.Append(nil, binary.NativeEndian, grid[:(*rows+2)**width]) // the type is of fixed size
+	p, _ := binary.Append(nil, binary.NativeEndian, grid[:(*rows+2)**width]) // A fixed-size type cannot fail.
 	return p
 }
 
-// onCPU adds in the kernel's order, so the results are equal to the bit.
+// onCPU computes the expected result. It adds in the kernel's order, so the two are equal to the bit.
 func (h *half) onCPU() []byte {
 	last, next, w := initial(), initial(), *width
 	for range *steps {

@@ -11,8 +11,8 @@ import (
 	"github.com/weftcomm/weft/cuda"
 )
 
-// A sequence's number, from 1, is the tag of its two messages: its table, and then
-// the word that its pages have been fetched.
+// Sequences are numbered from 1. A sequence's number is the tag of its two messages: its page table, and then
+// the reply that its pages have been fetched.
 const (
 	tagKey    weft.Tag = 0
 	sequences weft.Tag = 3
@@ -24,7 +24,7 @@ func prefill(ctx context.Context, ep *weft.Endpoint, p *pool) error {
 	}
 	for sequence := tagKey + 1; sequence <= sequences; sequence++ {
 		t := newTable()
-		message, _ := binary.Append(nil, binary.LittleEndian, t) // the type is of fixed size
+		message, _ := binary.Append(nil, binary.LittleEndian, t) // A fixed-size type cannot fail.
 		// Copy takes memory of any kind. A real model would wait for its kernels here.
 		if err := cuda.Copy(p.whole(), weft.Bytes(t.image(sequence))); err != nil {
 			return err
@@ -70,13 +70,16 @@ func decode(ctx context.Context, ep *weft.Endpoint, p *pool) error {
 			sequence, n, ep.Path().Transport, took.Round(time.Microsecond), float64(n*pageSize)/(1<<20)/took.Seconds())
 	}
 	if gpu := ep.Stats().GPU; *onGPU {
-		fmt.Printf("GPU transfers: %d direct, %d through the host. %s\n", gpu.Direct, gpu.Staged+gpu.Small, gpu.NotDirect)
+		fmt.Printf("GPU transfers: %d direct, %d through the host. %s\n",
+			gpu.Direct, gpu.Staged+gpu.Small, gpu.NotDirect)
 	}
 	return nil
 }
 
 // fetch moves a sequence to this side's pages, and returns how long the batch took.
-func fetch(ctx context.Context, ep *weft.Endpoint, source *weft.Remote, sequence weft.Tag, p *pool, mine table) (time.Duration, error) {
+func fetch(
+	ctx context.Context, ep *weft.Endpoint, source *weft.Remote, sequence weft.Tag, p *pool, mine table,
+) (time.Duration, error) {
 	theirs, message := make(table, *pages), make([]byte, 4**pages)
 	status, err := ep.Recv(ctx, sequence, weft.Bytes(message))
 	if err == nil {

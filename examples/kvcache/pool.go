@@ -18,7 +18,7 @@ type pool struct {
 
 func poolSize() int { return *layers * 2 * *pages * pageSize }
 
-// newPool is all that differs between host and GPU memory.
+// newPool allocates the pool. It is the only code that differs between host and GPU memory.
 func newPool(node *weft.Node) (*pool, error) {
 	if !*onGPU {
 		region, err := node.Allocate(poolSize(), weft.CanRead)
@@ -58,7 +58,7 @@ func (t table) image(sequence weft.Tag) []byte {
 	image, source := make([]byte, poolSize()), rand.NewChaCha8([32]byte{byte(sequence)})
 	for layer := range *layers {
 		for i := range t {
-			_, _ = source.Read(image[t.offset(layer, i):][:pageSize]) // it never fails
+			_, _ = source.Read(image[t.offset(layer, i):][:pageSize]) // It never fails.
 		}
 	}
 	return image

@@ -26,7 +26,8 @@ func TestUnderMPICH(t *testing.T) {
 	for _, path := range []string{"shm,tcp", "tcp"} {
 		ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 		defer cancel()
-		cmd := exec.CommandContext(ctx, "mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", "5", os.Args[0])
+		args := []string{"-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", "5", os.Args[0]}
+		cmd := exec.CommandContext(ctx, "mpiexec.hydra", args...)
 		if cmd.Err != nil {
 			testproc.Skip(t, cmd.Err.Error())
 		}

@@ -10,8 +10,8 @@ import (
 
 const prefix = "WEFT_"
 
-// Names lists the variables that Weft reads. Of two that are as near to a mistyped one,
-// the earlier is suggested.
+// Names lists the variables that Weft reads. If two are equally near to a mistyped name, the earlier is
+// suggested.
 func Names() []string {
 	return []string{
 		"WEFT_TRANSPORTS",
@@ -51,16 +51,16 @@ func Names() []string {
 // Limits on what Unknown returns.
 const (
 	maxTypos = 32
-	maxName  = 64 // bytes; the rest is cut off
+	maxName  = 64 // Longer names are cut to this many bytes.
 )
 
 // Typo is a variable that looks like Weft's and is not.
 type Typo struct {
-	Name    string // as it is set, with escapes for what is not printable ASCII
-	Nearest string // one of Names
+	Name    string // This is the name as it is set, with escapes for what is not printable ASCII.
+	Nearest string // This is the most similar of Names.
 }
 
-// String is one printable line.
+// String describes the typo in one printable line.
 func (t Typo) String() string {
 	return t.Name + " is not a setting, and is ignored; the nearest is " + t.Nearest
 }
@@ -88,11 +88,12 @@ func Unknown(environ []string) []Typo {
 }
 
 func known(name string) bool {
-	return slices.Contains(Names(), name) || strings.HasPrefix(name, prefix+"TEST_") || strings.HasPrefix(name, prefix+"BENCH_")
+	return slices.Contains(Names(), name) ||
+		strings.HasPrefix(name, prefix+"TEST_") || strings.HasPrefix(name, prefix+"BENCH_")
 }
 
-// ofService reports whether name describes a Service such as "weft" or "weft-server",
-// for which each pod gets NAME_SERVICE_HOST, NAME_PORT and more.
+// ofService reports whether Kubernetes has set name for a Service such as "weft" or "weft-server". For each
+// Service, every pod gets NAME_SERVICE_HOST, NAME_PORT and more.
 func ofService(name string, all []string) bool {
 	return slices.ContainsFunc(all, func(other string) bool {
 		service, ok := strings.CutSuffix(other, "_SERVICE_HOST")

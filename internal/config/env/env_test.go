@@ -38,7 +38,9 @@ func TestNearest(t *testing.T) {
 func TestAnySlipOfOneLetterFindsItsName(t *testing.T) {
 	for _, name := range Names() {
 		for i := len(prefix); i < len(name)-1; i++ {
-			for _, typed := range []string{name[:i] + name[i+1:], name[:i] + "Q" + name[i:], name[:i] + name[i+1:i+2] + name[i:i+1] + name[i+2:]} {
+			dropped, added := name[:i]+name[i+1:], name[:i]+"Q"+name[i:]
+			swapped := name[:i] + name[i+1:i+2] + name[i:i+1] + name[i+2:]
+			for _, typed := range []string{dropped, added, swapped} {
 				if got := nearest(typed); got != name {
 					t.Errorf("%s is taken for %s, not %s", typed, got, name)
 				}
@@ -50,7 +52,8 @@ func TestAnySlipOfOneLetterFindsItsName(t *testing.T) {
 func TestWhatIsNoTypo(t *testing.T) {
 	environ := []string{
 		"HOME=/", "WEFTY=1", "MY_WEFT_RAIL=1", "NOTE=WEFT_RAIL", "", "WEFT_TEST_GPU=1", "WEFT_BENCH_DIR=.",
-		"WEFT_SERVICE_HOST=192.0.2.1", "WEFT_SERVICE_PORT=1", "WEFT_PORT=tcp://192.0.2.1:1", "WEFT_PORT_1_TCP_ADDR=192.0.2.1",
+		"WEFT_SERVICE_HOST=192.0.2.1", "WEFT_SERVICE_PORT=1",
+		"WEFT_PORT=tcp://192.0.2.1:1", "WEFT_PORT_1_TCP_ADDR=192.0.2.1",
 	}
 	for _, name := range Names() {
 		environ = append(environ, name+"=1")
@@ -64,21 +67,24 @@ func TestWhatIsNoTypo(t *testing.T) {
 }
 
 func TestTyposAreFewPrintableAndWithoutValues(t *testing.T) {
-	environ := []string{"WEFT_\x1b[2J\n=hunter2", "WEFT_A=hunter2=WEFT_", "WEFT_A=again", "WEFT_B" + strings.Repeat("B", 1<<17)}
+	huge := "WEFT_B" + strings.Repeat("B", 1<<17)
+	environ := []string{"WEFT_\x1b[2J\n=hunter2", "WEFT_A=hunter2=WEFT_", "WEFT_A=again", huge}
 	for i := range 2 * maxTypos {
 		environ = append(environ, fmt.Sprint("WEFT_C", i, "="))
 	}
 	got := Unknown(environ)
-	if len(got) != maxTypos || got[0].Name != `WEFT_\x1b[2J\n` || got[1].Name != "WEFT_A" || len(got[2].Name) != maxName || strings.Contains(fmt.Sprint(got), "hunter2") {
+	if len(got) != maxTypos || got[0].Name != `WEFT_\x1b[2J\n` || got[1].Name != "WEFT_A" ||
+		len(got[2].Name) != maxName || strings.Contains(fmt.Sprint(got), "hunter2") {
 		t.Error(got)
 	}
 }
 
-// A name is passed around before it is read, so any in a string counts.
+// A variable's name may be passed around before it is read, so a name in any string literal counts as a use.
 func TestEveryVariableInTheSourceIsListed(t *testing.T) {
 	root, variable, found := os.DirFS("../../.."), regexp.MustCompile(`\bWEFT_[A-Z0-9_]*[A-Z0-9]\b`), 0
 	err := fs.WalkDir(root, ".", func(file string, _ fs.DirEntry, err error) error {
-		if err != nil || !strings.HasSuffix(file, ".go") || strings.HasSuffix(file, "_test.go") || strings.HasPrefix(file, "internal/config/env/") {
+		isProduct := strings.HasSuffix(file, ".go") && !strings.HasSuffix(file, "_test.go")
+		if err != nil || !isProduct || strings.HasPrefix(file, "internal/config/env/") {
 			return err
 		}
 		source, err := fs.ReadFile(root, file)

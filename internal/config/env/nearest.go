@@ -6,15 +6,15 @@ import (
 	"strings"
 )
 
-// nearest returns the real name that is most like an upper-case one. Spelling alone would
-// take WEFT_TIMEOUT for whatever is short, so each word that the two share counts too.
+// nearest returns the real name that is most like an upper-case one. By edit distance alone, WEFT_TIMEOUT would
+// match any short name, so beyond a small typo the words that the two names share count too.
 func nearest(name string) (best string) {
 	name = strings.TrimPrefix(name, prefix)
 	least := math.Inf(1)
 	for _, full := range Names() {
 		candidate := strings.TrimPrefix(full, prefix)
 		cost := float64(distance(name, candidate)) / float64(max(len(name), len(candidate)))
-		if cost > slip {
+		if cost > maxTypoShare {
 			cost += 1 - sharedWords(name, candidate)
 		}
 		if cost < least {
@@ -24,10 +24,10 @@ func nearest(name string) (best string) {
 	return best
 }
 
-// slip is the share of a name's letters that can be wrong by a slip of the fingers.
-const slip = 0.25
+// maxTypoShare is the share of a name's letters that a mere typo can get wrong.
+const maxTypoShare = 0.25
 
-// sharedWords is the share of a's words that b has.
+// sharedWords returns the fraction of a's words that b also has.
 func sharedWords(a, b string) float64 {
 	words, shared := strings.Split(a, "_"), 0
 	for _, word := range words {
@@ -40,7 +40,7 @@ func sharedWords(a, b string) float64 {
 
 // distance counts the insertions, deletions, changes and swaps of neighbours that turn a into b.
 func distance(a, b string) int {
-	d := make([][]int, len(a)+1) // d[i][j] is between a[:i] and b[:j]
+	d := make([][]int, len(a)+1) // d[i][j] is the distance between a[:i] and b[:j].
 	for i := range d {
 		d[i] = make([]int, len(b)+1)
 		for j := range d[i] {

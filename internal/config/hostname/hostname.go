@@ -8,9 +8,9 @@ import (
 	"unicode/utf8"
 )
 
-// Valid reports whether text could be a host's name or IP address, with no port and no
-// brackets. What passes is safe to print. A rank would take any other text for a name that
-// does not resolve yet, and wait for it.
+// Valid reports whether text could be a host's name or IP address, with no port and no brackets. Valid text is
+// safe to print. Without this check, a rank would treat malformed text as a name that does not resolve yet, and
+// wait for it.
 func Valid(text string) bool {
 	foreign := func(r rune) bool { return !unicode.IsPrint(r) || strings.ContainsRune(" /[]", r) }
 	if text == "" || !utf8.ValidString(text) || strings.ContainsFunc(text, foreign) {

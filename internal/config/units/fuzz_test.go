@@ -10,7 +10,10 @@ import (
 
 // A size is exactly its number times its unit, and survives being written out.
 func FuzzSize(f *testing.F) {
-	for _, seed := range []string{"0", "4096", " 64 kb", "1MiB", "1.5G", "1.000", "0.0009765625k", "8388607.75T", "9223372036854775807", "1\x1b"} {
+	seeds := []string{
+		"0", "4096", " 64 kb", "1MiB", "1.5G", "1.000", "0.0009765625k", "8388607.75T", "9223372036854775807", "1\x1b",
+	}
+	for _, seed := range seeds {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

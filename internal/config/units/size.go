@@ -1,4 +1,4 @@
-// Package units reads and writes sizes as people do.
+// Package units parses and formats sizes in bytes, such as 64k or 1 MiB.
 package units
 
 import (
@@ -10,9 +10,8 @@ import (
 
 const prefixes = "KMGT"
 
-// ParseSize reads a number of bytes, such as 4096, 64k, 64KB, 1MiB or 1.5G.
-// Every suffix is a power of 1024. A fraction needs one, since some write a
-// thousand as 1.000.
+// ParseSize reads a number of bytes, such as 4096, 64k, 64KB, 1MiB or 1.5G. Every suffix is a power of 1024. A
+// fraction needs a suffix, since some people write a thousand as 1.000.
 func ParseSize(text string) (int, error) {
 	s := strings.ToUpper(strings.TrimSpace(text))
 	suffix := strings.TrimLeft(s, "0123456789.")
@@ -24,7 +23,8 @@ func ParseSize(text string) (int, error) {
 	}
 	whole, fraction, point := strings.Cut(digits, ".")
 	part, bad := strconv.ParseFloat("0."+fraction, 64)
-	if whole == "" || bad != nil || point && shift == 0 || suffix != "" && (shift == 0 || suffix[1:] != "" && suffix[1:] != "I") {
+	badSuffix := suffix != "" && (shift == 0 || suffix[1:] != "" && suffix[1:] != "I")
+	if whole == "" || bad != nil || point && shift == 0 || badSuffix {
 		return 0, fmt.Errorf("%q is not a size such as 4096, 64k or 1MiB", text)
 	}
 	n, err := strconv.Atoi(whole)

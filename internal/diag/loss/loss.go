@@ -1,16 +1,16 @@
 // Package loss lets a job learn that an endpoint has lost its peer before the program does.
 //
-// A program often exits on that error. Whoever sees both processes end cannot tell which was
-// first, unless the second has said so beforehand.
+// A program often exits on that error. An observer that sees both processes end cannot tell which one failed
+// first, unless the second has reported the loss before it exits.
 package loss
 
 import "sync"
 
-// watchers maps a *weft.Endpoint to its func(). Only errors look at it.
+// watchers maps a *weft.Endpoint to its func(). Only error paths read it.
 var watchers sync.Map
 
-// Watch has Report call f for an endpoint, until Forget. The node may be locked meanwhile, so f
-// must not use it, and must return within a bounded time.
+// Watch makes Report call f for an endpoint, until Forget. The node may be locked during the call, so f must not
+// use the node, and must return within a bounded time.
 func Watch(endpoint any, f func()) { watchers.Store(endpoint, f) }
 
 // Forget undoes Watch.

@@ -1,5 +1,5 @@
-// Package waits lets package cuda tell a node's snapshots of its streams, which
-// belong to no node.
+// Package waits is a registry of what CUDA streams are waiting for. Those streams belong to no node, so package
+// cuda adds them here, and every node's snapshot lists them.
 package waits
 
 import (
@@ -9,9 +9,9 @@ import (
 	"time"
 )
 
-// Wait is something that has begun and is not over.
+// Wait describes something that has begun and has not finished.
 type Wait struct {
-	Since     time.Duration // by sys.Now
+	Since     time.Duration // This is when it began, by sys.Now.
 	What, Why string
 }
 
@@ -25,7 +25,7 @@ var sources struct {
 	all map[Source]struct{}
 }
 
-// Add has All ask s, until Remove.
+// Add registers s with All, until Remove.
 func Add(s Source) {
 	sources.Lock()
 	defer sources.Unlock()
