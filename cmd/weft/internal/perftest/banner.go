@@ -5,10 +5,11 @@ import (
 	"strings"
 )
 
-// This file is what a report says of a run before its rows.
+// This file prints what precedes the rows of results: the title, the settings and the QPs' addresses.
 
 func (s *Settings) title() string {
-	words := []string{map[Verb]string{Send: "Send", Write: "RDMA_Write", Read: "RDMA_Read", Atomic: "Atomic FETCH_AND_ADD"}[s.Verb]}
+	verbs := map[Verb]string{Send: "Send", Write: "RDMA_Write", Read: "RDMA_Read", Atomic: "Atomic FETCH_AND_ADD"}
+	words := []string{verbs[s.Verb]}
 	if s.CompareSwap {
 		words[0] = "Atomic CMP_AND_SWAP"
 	} else if s.Immediate {
@@ -31,7 +32,7 @@ type fact struct {
 	label, key string
 	value      string
 	number     bool
-	after      string // in the banner
+	after      string // The text that follows the value in the banner.
 }
 
 func (x *session) facts() (all []fact) {
@@ -52,9 +53,9 @@ func (x *session) facts() (all []fact) {
 	word(" ibv_wr* API     ", "ibv_wr_API", "OFF", "\n")
 	number(x.client() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
 	number(x.PostList > 1, " Post List       ", "Post_List", x.PostList, "\n")
-	number(x.consumes() && (!x.client() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
+	number(x.usesReceives() && (!x.client() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
 	number(!x.Latency, " CQ Moderation   ", "CQ_Moderation", x.Moderation, "\n")
-	number(true, " Mtu             ", "Mtu", mtuBytes(x.terms.mtu), "[B]\n")
+	number(true, " Mtu             ", "Mtu", mtuBytes(x.agreed.mtu), "[B]\n")
 	word(" Link type       ", "Link_type", map[bool]string{true: "Ethernet", false: "IB"}[x.port.ethernet()], "\n")
 	if g := x.port.gid; g != nil {
 		number(true, " GID index       ", "GID_index", int(g.Index), "\n")
@@ -69,32 +70,32 @@ func (x *session) facts() (all []fact) {
 }
 
 func (r *report) banner() {
-	r.frame(rule + strings.Repeat(" ", 20) + r.title() + "\n")
+	r.printLayout(rule + strings.Repeat(" ", 20) + r.title() + "\n")
 	if r.Events {
-		r.frame(" Test with events. Using " + r.port.Name + "_comp0\n")
+		r.printLayout(" Test with events. Using " + r.port.Name + "_comp0\n")
 	}
 	for _, f := range r.facts() {
 		if f.label != "" {
-			r.frame(f.label + ": " + f.value + f.after)
+			r.printLayout(f.label + ": " + f.value + f.after)
 		}
 	}
-	r.frame(rule)
+	r.printLayout(rule)
 	if r.CM && !r.client() {
-		r.frame(" The client has connected through rdma_cm,\n which chose the device by its address.\n" + rule)
+		r.printLayout(" The client has connected through rdma_cm,\n which chose the device by its address.\n" + rule)
 	}
 }
 
 func (r *report) addresses() {
-	for _, q := range r.queues {
+	for _, q := range r.qps {
 		r.address("local", q.mine)
 	}
-	for _, q := range r.queues {
+	for _, q := range r.qps {
 		r.address("remote", q.peer)
 	}
-	r.frame(rule)
+	r.printLayout(rule)
 }
 
-func (r *report) address(whose string, q record) {
+func (r *report) address(whose string, q qpInfo) {
 	line := fmt.Sprintf(" %s address: LID %04x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
 	if q.LID != 0 {
 		line = fmt.Sprintf(" %s address: LID %#02x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
@@ -108,5 +109,5 @@ func (r *report) address(whose string, q record) {
 	if r.port.gid != nil {
 		line += "\n GID: " + strings.ReplaceAll(strings.Trim(fmt.Sprintf("%02d", q.GID), "[]"), " ", ":")
 	}
-	r.frame(line + "\n")
+	r.printLayout(line + "\n")
 }

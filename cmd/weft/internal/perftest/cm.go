@@ -12,22 +12,24 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/sys/rdmacm"
 )
 
 const (
-	// cmLook is how often a wait for librdmacm looks up.
-	cmLook = 50 * time.Millisecond
+	// cmPollPeriod is how often a wait for the connection manager checks for a timeout or an interrupt. It is
+	// also the pause before a rejected request is made again.
+	cmPollPeriod = 50 * time.Millisecond
 
-	resolvePatience = 5 * time.Second
+	resolveTimeout = 5 * time.Second
 )
 
-// errRejected is wrapped if nobody listens.
+// errRejected is wrapped by the error for a connection request that nobody listens for.
 var errRejected = errors.New("the request was rejected")
 
-// manager makes connections through librdmacm, and owns their IDs.
-type manager struct {
+// connManager makes connections through the RDMA connection manager, librdmacm, and owns their IDs.
+type connManager struct {
 	*Settings
 	ctx      context.Context
 	service  ibverbs.Service
@@ -36,15 +38,15 @@ type manager struct {
 	ids      []rdmacm.ID
 }
 
-// equip gives an ID its QP, and says what to ask for.
-type equip func(rdmacm.ID) (rdmacm.Terms, error)
+// createQPFunc creates the QP of a connection's ID, and returns the parameters with which to connect or accept.
+type createQPFunc func(rdmacm.ID) (rdmacm.Terms, error)
 
-func newManager(ctx context.Context, s *Settings, service ibverbs.Service) (*manager, error) {
+func newManager(ctx context.Context, s *Settings, service ibverbs.Service) (*connManager, error) {
 	events, err := rdmacm.NewChannel()
 	if err != nil {
 		return nil, err
 	}
-	return &manager{Settings: s, ctx: ctx, service: service, events: events}, nil
+	return &connManager{Settings: s, ctx: ctx, service: service, events: events}, nil
 }
 
 func awaitReadable(fds ...int) {
@@ -52,21 +54,21 @@ func awaitReadable(fds ...int) {
 	for i, fd := range fds {
 		set[i] = unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
 	}
-	_, _ = unix.Poll(set, int(cmLook.Milliseconds())) // the caller looks in any case
+	_, _ = unix.Poll(set, int(cmPollPeriod.Milliseconds())) // After a failure too, the caller checks again.
 }
 
-// expect returns the next event of a kind. A patience of 0 has no end.
-func (m *manager) expect(kind rdmacm.Kind, patience time.Duration) (rdmacm.Event, error) {
+// expect waits for the next event of the given kind. A timeout of 0 means no limit.
+func (m *connManager) expect(kind rdmacm.Kind, timeout time.Duration) (rdmacm.Event, error) {
 	for began := time.Now(); m.ctx.Err() == nil; {
 		e, err := m.events.Next()
 		switch {
-		case errors.Is(err, syscall.EAGAIN) && patience != 0 && time.Since(began) > patience:
-			return e, fmt.Errorf("the peer did not answer for %v (--timeout); %s", patience, sameFlags)
+		case errors.Is(err, syscall.EAGAIN) && timeout != 0 && time.Since(began) > timeout:
+			return e, fmt.Errorf("the peer did not answer for %v (--timeout); %s", timeout, sameFlags)
 		case errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.EINTR):
 			awaitReadable(m.events.Fd)
 		case err != nil || e.Kind == kind:
 			return e, err
-		case e.Kind == rdmacm.Established: // it is that of an earlier Accept
+		case e.Kind == rdmacm.Established: // The event belongs to an earlier Accept.
 		case e.Kind == rdmacm.Rejected || e.Kind == rdmacm.Unreachable && e.Status > 0:
 			return e, fmt.Errorf("%w: %v", errRejected, e)
 		default:
@@ -76,21 +78,22 @@ func (m *manager) expect(kind rdmacm.Kind, patience time.Duration) (rdmacm.Event
 	return rdmacm.Event{}, ErrInterrupted
 }
 
-// dial makes one connection. perftest's server listens anew, and late, for its second
-// kind, so a request that is rejected is made again. Each try calls equip.
-func (m *manager) dial(equip equip) (rdmacm.Event, error) {
+// dial makes one connection, and calls createQP in each attempt. It repeats a rejected request, because
+// perftest's server starts to listen for the test's QPs only some time after the control connection is made.
+func (m *connManager) dial(createQP createQPFunc) (rdmacm.Event, error) {
 	found, err := net.DefaultResolver.LookupNetIP(m.ctx, "ip", m.host())
 	if err != nil {
 		return rdmacm.Event{}, err
 	}
 	host := found[max(0, slices.IndexFunc(found, func(a netip.Addr) bool { return a.Unmap().Is4() }))].Unmap()
 	address := netip.AddrPortFrom(host, uint16(m.Port))
-	for began := time.Now(); ; time.Sleep(cmLook) {
+	began := time.Now()
+	for range retry.Attempts(m.ctx, cmPollPeriod, cmPollPeriod) {
 		id, err := m.events.NewID(m.service)
 		if err != nil {
 			return rdmacm.Event{}, err
 		}
-		e, err := m.try(id, address, equip)
+		e, err := m.try(id, address, createQP)
 		if err == nil {
 			m.ids = append(m.ids, id)
 			return e, nil
@@ -101,48 +104,50 @@ func (m *manager) dial(equip equip) (rdmacm.Event, error) {
 			return e, err
 		case !errors.Is(err, errRejected):
 			return e, fmt.Errorf("connecting to %v with -R, which needs the address of an RDMA device: %w", address, err)
-		case time.Since(began) > dialPatience:
-			return e, fmt.Errorf("no server takes a connection on %v; start it first, with -R and the same -p and -q: %w", address, err)
+		case time.Since(began) > dialRetryLimit:
+			return e, fmt.Errorf("no server takes a connection on %v; start it first, with -R and the same -p and -q: %w",
+				address, err)
 		}
 	}
+	return rdmacm.Event{}, ErrInterrupted
 }
 
-func (m *manager) try(id rdmacm.ID, address netip.AddrPort, equip equip) (e rdmacm.Event, err error) {
+func (m *connManager) try(id rdmacm.ID, address netip.AddrPort, createQP createQPFunc) (e rdmacm.Event, err error) {
 	then := func(kind rdmacm.Kind, begun error) {
 		if err = begun; err == nil {
 			e, err = m.expect(kind, m.Timeout)
 		}
 	}
-	then(rdmacm.AddressResolved, id.ResolveAddress(address, resolvePatience))
+	then(rdmacm.AddressResolved, id.ResolveAddress(address, resolveTimeout))
 	if err == nil && m.TrafficClass != 0 {
 		err = id.SetTrafficClass(uint8(m.TrafficClass))
 	}
 	if err != nil {
 		return e, err
 	}
-	then(rdmacm.RouteResolved, id.ResolveRoute(resolvePatience))
+	then(rdmacm.RouteResolved, id.ResolveRoute(resolveTimeout))
 	if err != nil {
 		return e, err
 	}
-	terms, err := m.terms(id, equip)
+	params, err := m.connParams(id, createQP)
 	if err == nil {
-		then(rdmacm.Established, id.Connect(terms))
+		then(rdmacm.Established, id.Connect(params))
 	}
 	return e, err
 }
 
-func (m *manager) terms(id rdmacm.ID, equip equip) (rdmacm.Terms, error) {
+func (m *connManager) connParams(id rdmacm.ID, createQP createQPFunc) (rdmacm.Terms, error) {
 	if m.service == ibverbs.RC && m.QPTimeout != defaultQPTimeout {
 		if err := id.SetTimeout(uint8(m.QPTimeout)); err != nil {
 			return rdmacm.Terms{}, fmt.Errorf("setting -u: %w", err)
 		}
 	}
-	terms, err := equip(id)
-	terms.Retries, terms.RNRRetries = retries, retries
-	return terms, err
+	params, err := createQP(id)
+	params.Retries, params.RNRRetries = retries, retries
+	return params, err
 }
 
-func (m *manager) listen(backlog int) (err error) {
+func (m *connManager) listen(backlog int) (err error) {
 	m.listener, err = m.events.NewID(m.service)
 	if err == nil {
 		err = m.listener.Listen(netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(m.Port)), backlog)
@@ -154,35 +159,35 @@ func (m *manager) listen(backlog int) (err error) {
 }
 
 // accept takes one connection.
-func (m *manager) accept(patience time.Duration, equip equip) error {
-	e, err := m.expect(rdmacm.Requested, patience)
+func (m *connManager) accept(timeout time.Duration, createQP createQPFunc) error {
+	e, err := m.expect(rdmacm.Requested, timeout)
 	if err != nil {
 		return err
 	}
 	m.ids = append(m.ids, e.ID)
-	terms, err := m.terms(e.ID, equip)
+	params, err := m.connParams(e.ID, createQP)
 	if err != nil {
 		return err
 	}
 	if m.service == ibverbs.RC {
-		terms.ReadsOut = min(terms.ReadsOut, e.ReadsOut)
+		params.ReadsOut = min(params.ReadsOut, e.ReadsOut)
 	}
-	return e.ID.Accept(terms)
+	return e.ID.Accept(params)
 }
 
-func (m *manager) stopListening() {
+func (m *connManager) stopListening() {
 	m.listener.Close()
 	m.listener = rdmacm.ID{}
 }
 
-func (m *manager) disconnect() {
+func (m *connManager) disconnect() {
 	for _, id := range m.ids {
 		id.Disconnect()
 	}
 }
 
-// close destroys the QPs too.
-func (m *manager) close() {
+// close destroys the IDs with their QPs, and the event channel.
+func (m *connManager) close() {
 	m.stopListening()
 	for _, id := range m.ids {
 		id.Close()

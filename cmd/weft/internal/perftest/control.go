@@ -13,28 +13,29 @@ import (
 // ErrInterrupted ends a run whose context has ended.
 var ErrInterrupted = errors.New("interrupted")
 
-// errGone is the end of the control connection.
+// errGone reports that the control connection has ended.
 var errGone = errors.New("the peer has gone")
 
 const (
-	// A message comes in one write, so its rest is not waited for long.
-	restPatience = 3 * time.Second
+	// restOfMessageTimeout limits the wait for the rest of a message. It is short, because the peer sends each
+	// message in one write.
+	restOfMessageTimeout = 3 * time.Second
 
-	// linger is how long an end that has finished keeps its queues for the other.
+	// linger is how long an end that has finished keeps its QPs, so that the peer can finish too.
 	linger = time.Second
 
-	// forEver is longer than any run, and fits a Duration twice.
-	forEver time.Duration = 1 << 61
+	// forever is longer than any run, and small enough that adding two of it does not overflow.
+	forever time.Duration = 1 << 61
 
-	// maxMessage is above the longest that a peer sends.
+	// maxMessage is larger than any control message.
 	maxMessage = 512
 )
 
-// carrier moves the control messages.
-type carrier interface {
+// channel carries the control messages, over TCP or over an RC connection.
+type channel interface {
 	send(message []byte, timeout time.Duration) error
 
-	// receive waits for more of them. It fails once there can be none, or after close.
+	// receive waits for more bytes from the peer. It fails once none can come, or after close.
 	receive(into []byte) (int, error)
 
 	// finish tells the peer that nothing follows.
@@ -42,31 +43,31 @@ type carrier interface {
 	close()
 }
 
-// control is the conversation between the two ends. Each step is an exchange, in
-// which the client speaks first.
+// control is the control connection between the two ends. Its protocol is a series of exchanges, in each of
+// which the client sends first and the server answers.
 type control struct {
-	carrier
+	channel
 	ctx     context.Context
 	client  bool
 	timeout time.Duration
 
-	heard   chan []byte // closed after ended is set
-	ended   error
-	pending []byte
+	received chan []byte // What readLoop has read. It is closed after ended is set.
+	ended    error       // Why readLoop has stopped.
+	pending  []byte      // The bytes so far of the next message.
 
-	// A measuring loop looks at these.
+	// A measuring loop reads these, to learn without blocking that the peer has sent a message or has gone.
 	unread atomic.Int32
 	gone   atomic.Bool
 }
 
-func newControl(ctx context.Context, c carrier, s *Settings) *control {
-	x := &control{carrier: c, ctx: ctx, client: s.client(), timeout: s.Timeout, heard: make(chan []byte, 4)}
-	go x.listen()
+func newControl(ctx context.Context, c channel, s *Settings) *control {
+	x := &control{channel: c, ctx: ctx, client: s.client(), timeout: s.Timeout, received: make(chan []byte, 4)}
+	go x.readLoop()
 	return x
 }
 
-func (c *control) listen() {
-	defer close(c.heard)
+func (c *control) readLoop() {
+	defer close(c.received)
 	for {
 		p := make([]byte, maxMessage)
 		n, err := c.receive(p)
@@ -76,30 +77,31 @@ func (c *control) listen() {
 			return
 		}
 		c.unread.Add(1)
-		c.heard <- p[:n]
+		c.received <- p[:n]
 	}
 }
 
 // step describes an exchange.
 type step struct {
-	what  string        // is exchanged
-	busy  time.Duration // for which the peer may be, beside the timeout
-	last  bool          // perftest may send a word after it
-	slack int           // the peer's message may be longer by this much
+	what  string        // What is exchanged, for error messages.
+	busy  time.Duration // How long the peer may be busy, which is added to the timeout.
+	last  bool          // perftest may send more bytes after this message, so any excess is accepted.
+	slack int           // The peer's message may also be longer by exactly this much.
 }
 
-// exchange sends mine, and returns the peer's message, which is as long.
+// exchange sends mine, and returns the peer's message, which must have the same length.
 func (c *control) exchange(s step, mine []byte) ([]byte, error) {
-	return c.answer(s, len(mine), func([]byte) []byte { return mine })
+	return c.exchangeFunc(s, len(mine), func([]byte) []byte { return mine })
 }
 
-// answer is exchange for a message that the server words after it has heard the client's.
-func (c *control) answer(s step, size int, mine func(theirs []byte) []byte) (theirs []byte, err error) {
+// exchangeFunc is exchange for a message that the server builds from the client's. On the client, mine is
+// called with nil.
+func (c *control) exchangeFunc(s step, size int, mine func(theirs []byte) []byte) (theirs []byte, err error) {
 	if c.client {
 		err = c.send(mine(nil), c.timeout)
 	}
 	if err == nil {
-		theirs, err = c.hear(s, size)
+		theirs, err = c.readMessage(s, size)
 	}
 	if err == nil && !c.client {
 		err = c.send(mine(theirs), c.timeout)
@@ -110,7 +112,7 @@ func (c *control) answer(s step, size int, mine func(theirs []byte) []byte) (the
 	return theirs, err
 }
 
-// outOfStepError is a message of another length than is due.
+// outOfStepError reports a message whose length is not the expected one.
 type outOfStepError struct{ got, want int }
 
 const sameFlags = "both ends need the same program, and the same -a, -b, -c, -D, -n, -q, -R and -s"
@@ -119,13 +121,13 @@ func (e outOfStepError) Error() string {
 	return fmt.Sprintf("the peer sent %d bytes where %d were due; %s", e.got, e.want, sameFlags)
 }
 
-func (c *control) hear(s step, size int) ([]byte, error) {
+func (c *control) readMessage(s step, size int) ([]byte, error) {
 	for len(c.pending) < size {
-		patience := min(c.timeout, forEver) + s.busy
+		timeout := min(c.timeout, forever) + s.busy
 		if len(c.pending) > 0 {
-			patience = min(c.timeout, restPatience)
+			timeout = min(c.timeout, restOfMessageTimeout)
 		}
-		switch err := c.await(patience); {
+		switch err := c.await(timeout); {
 		case err == nil:
 		case len(c.pending) > 0 && !errors.Is(err, ErrInterrupted):
 			return nil, outOfStepError{len(c.pending), size}
@@ -134,7 +136,7 @@ func (c *control) hear(s step, size int) ([]byte, error) {
 		}
 	}
 	if len(c.pending) < size+s.slack {
-		_ = c.await(50 * time.Millisecond) // whatever went wrong will at the next step too
+		_ = c.await(50 * time.Millisecond) // A real failure will show again at the next exchange.
 	}
 	message := c.pending
 	c.pending = nil
@@ -144,24 +146,24 @@ func (c *control) hear(s step, size int) ([]byte, error) {
 	return message, nil
 }
 
-// await adds to pending.
-func (c *control) await(patience time.Duration) error {
+// await waits for more bytes from the peer, and adds them to pending.
+func (c *control) await(timeout time.Duration) error {
 	select {
-	case p, ok := <-c.heard:
+	case p, ok := <-c.received:
 		if !ok {
 			return c.whyGone()
 		}
 		c.unread.Add(-1)
 		c.pending = append(c.pending, p...)
 		return nil
-	case <-time.After(patience):
-		return fmt.Errorf("the peer said nothing for %v (--timeout); %s", patience.Round(10*time.Millisecond), sameFlags)
+	case <-time.After(timeout):
+		return fmt.Errorf("the peer said nothing for %v (--timeout); %s", timeout.Round(10*time.Millisecond), sameFlags)
 	case <-c.ctx.Done():
 		return ErrInterrupted
 	}
 }
 
-// whyGone may be called once gone is set.
+// whyGone returns the error for the end of the connection. It may be called only after gone is set.
 func (c *control) whyGone() error {
 	if errors.Is(c.ended, io.EOF) {
 		return fmt.Errorf("%w; it was ended, or its output says what failed there", errGone)
@@ -169,7 +171,7 @@ func (c *control) whyGone() error {
 	return fmt.Errorf("%w: %w", errGone, c.ended)
 }
 
-// leave waits a moment for the peer to finish too.
+// leave tells the peer that this end has finished, and waits up to linger for it to do the same.
 func (c *control) leave() {
 	c.finish()
 	for deadline := time.Now().Add(linger); time.Now().Before(deadline) && c.await(time.Until(deadline)) == nil; {
@@ -178,8 +180,8 @@ func (c *control) leave() {
 }
 
 func (c *control) close() {
-	c.carrier.close()
-	for range c.heard {
+	c.channel.close()
+	for range c.received {
 		c.unread.Add(-1)
 	}
 }

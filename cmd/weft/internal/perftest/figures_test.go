@@ -40,13 +40,14 @@ func TestSpreadIsPerftestsArithmetic(t *testing.T) {
 	for _, n := range []int{3, 4, 5, 100, 999, 5000} {
 		got, gaps := newTimings(&Settings{Program: Program{Send, true}}), make([]float64, n)
 		for i := range gaps {
-			gap := time.Duration(2000 + rand.New(rand.NewPCG(uint64(n), uint64(i))).ExpFloat64()*300 + 1e9*float64(flag(i == 1)))
+			noise := rand.New(rand.NewPCG(uint64(n), uint64(i))).ExpFloat64() * 300
+			gap := time.Duration(2000 + noise + 1e9*float64(bit(i == 1)))
 			got.add(gap)
 			gaps[i] = float64(gap) / 2000
 		}
 		slices.Sort(gaps)
 		m := n - 2
-		want := spread{least: gaps[0], most: gaps[m], typical: (gaps[(m-1)/2] + gaps[m/2]) / 2}
+		want := latencyStats{least: gaps[0], most: gaps[m], typical: (gaps[(m-1)/2] + gaps[m/2]) / 2}
 		want.p99, want.p999 = gaps[int(math.Ceil(0.99*float64(m)))], gaps[int(math.Ceil(0.999*float64(m)))]
 		for _, g := range gaps[:m] {
 			want.mean += g / float64(m)
@@ -55,13 +56,14 @@ func TestSpreadIsPerftestsArithmetic(t *testing.T) {
 			want.deviation += (g - want.mean) * (g - want.mean) / float64(m)
 		}
 		want.deviation = math.Sqrt(want.deviation)
-		list := func(s spread) []float64 {
+		list := func(s latencyStats) []float64 {
 			return []float64{s.least, s.most, s.typical, s.mean, s.deviation, s.p99, s.p999}
 		}
-		if !slices.EqualFunc(list(got.spread()), list(want), near) {
-			t.Errorf("%d samples give %+v, want %+v", n, got.spread(), want)
+		if !slices.EqualFunc(list(got.stats()), list(want), near) {
+			t.Errorf("%d samples give %+v, want %+v", n, got.stats(), want)
 		}
-		if all, _ := got.stored(); *all.Max != gaps[n-1] || !near(*all.Mean, (want.mean*float64(m)+gaps[m]+gaps[m+1])/float64(n)) {
+		all, _ := got.stored()
+		if *all.Max != gaps[n-1] || !near(*all.Mean, (want.mean*float64(m)+gaps[m]+gaps[m+1])/float64(n)) {
 			t.Errorf("%d samples are stored with a mean of %v and a maximum of %v", n, *all.Mean, *all.Max)
 		}
 	}
@@ -72,21 +74,22 @@ func TestALongRunDoesNotOverflow(t *testing.T) {
 	const day, rate = 24 * time.Hour, 200_000_000
 	s := Defaults(Program{Verb: Write})
 	s.Server, s.Duration, s.Margin = "peer", 32*day, day
-	m := &monitor{Settings: &s, control: &control{ctx: context.Background()}, patience: time.Minute}
+	m := &monitor{Settings: &s, control: &control{ctx: context.Background()}, maxStall: time.Minute}
 	m.begin(moment{at: 1})
 	now, err := moment{at: 1}, error(nil)
 	for i := 0; err == nil && i < 1e6; i++ {
-		now = moment{now.at + 10*time.Second, now.count + 10*rate*int64(1+flag(i == 100_000))}
+		now = moment{now.at + 10*time.Second, now.count + 10*rate*int64(1+bit(i == 100_000))}
 		if m.counting() {
 			m.peak.end(now)
 			m.peak.start(now)
 		}
-		err = m.look(now, false)
+		err = m.check(now, false)
 	}
 	r := m.row()
 	r.size = 1 << 20
 	f := s.figures(r)
-	if !errors.Is(err, errOver) || r.iterations != (30*86400+10)*rate || !near(f.average, rate) || !near(f.peak, 2*rate) || !near(f.mpps, 200) {
+	if !errors.Is(err, errOver) || r.iterations != (30*86400+10)*rate ||
+		!near(f.average, rate) || !near(f.peak, 2*rate) || !near(f.mpps, 200) {
 		t.Errorf("it ended with %v and %+v", err, f)
 	}
 	if back, err := f.row(r.size); err != nil || back.iterations != r.iterations || !near(back.peak, r.peak) {
@@ -100,7 +103,10 @@ func TestThePeersFiguresNeedNotShareTheUnit(t *testing.T) {
 	if err != nil || !near(got.rate, 2e6) || !near(got.peak, 3e6) {
 		t.Errorf("got %+v, %v", got, err)
 	}
-	for _, f := range []figures{{8, 1, 1, 1, 1}, {4096, 1 << 63, 1, 1, 1}, {4096, 1, math.NaN(), 1, 1}, {4096, 1, 1, 1, math.Inf(1)}, {4096, 1, 1, 1, -1}} {
+	for _, f := range []figures{
+		{8, 1, 1, 1, 1}, {4096, 1 << 63, 1, 1, 1}, {4096, 1, math.NaN(), 1, 1},
+		{4096, 1, 1, 1, math.Inf(1)}, {4096, 1, 1, 1, -1},
+	} {
 		if r, err := f.row(4096); err == nil {
 			t.Errorf("%+v was taken as %+v", f, r)
 		}
@@ -110,10 +116,11 @@ func TestThePeersFiguresNeedNotShareTheUnit(t *testing.T) {
 func TestASlowLinkIsNotTakenForAStall(t *testing.T) {
 	s := resolved(t, Program{Verb: Write}, func(s *Settings) { s.Server, s.All, s.Pairs = "peer", true, 64 })
 	for size, stalled := range map[int]bool{8 << 20: false, 2: true} {
-		m := &monitor{Settings: s, control: &control{ctx: context.Background()}, patience: s.patience(size)}
+		m := &monitor{Settings: s, control: &control{ctx: context.Background()}, maxStall: s.stallTimeout(size)}
 		m.begin(moment{at: 1})
 		// At 10 Gb/s, 100 messages of 8 MiB on each queue pair take 43 s.
-		if err := errors.Join(m.look(moment{at: 2}, false), m.look(moment{at: 45 * time.Second}, false)); (err != nil) != stalled {
+		err := errors.Join(m.check(moment{at: 2}, false), m.check(moment{at: 45 * time.Second}, false))
+		if (err != nil) != stalled {
 			t.Errorf("at %d bytes: got %v", size, err)
 		}
 	}

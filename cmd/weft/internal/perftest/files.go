@@ -14,10 +14,10 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// keptRows is how many of its latest rows a run without end has in its files.
+// keptRows is how many of the latest rows the result files hold with --run_infinitely.
 const keptRows = 1000
 
-// files is what a report keeps for them.
+// files holds the content of the result files.
 type files struct {
 	began    time.Time
 	document results.Document
@@ -25,7 +25,8 @@ type files struct {
 	rows     []object
 }
 
-// object is a JSON object that keeps its order, as parsers that work by lines may need.
+// object is a JSON object that keeps the order of its members, on which scripts that parse perftest's file
+// line by line may depend.
 type object []member
 
 type member struct {
@@ -34,7 +35,7 @@ type member struct {
 }
 
 func quoted(text string) []byte {
-	p, _ := json.Marshal(text) // a string always can be
+	p, _ := json.Marshal(text) // Marshalling a string cannot fail.
 	return p
 }
 
@@ -46,7 +47,7 @@ func (o object) MarshalJSON() ([]byte, error) {
 	return fmt.Appendf(nil, "{%s}", bytes.Join(members, []byte(","))), nil
 }
 
-// store keeps a row. A run without end has its files written at each.
+// store adds a row to the result files. With --run_infinitely it also writes them.
 func (r *report) store(w row) error {
 	if r.JSON == "" && r.HTML == "" {
 		return nil
@@ -56,7 +57,10 @@ func (r *report) store(w row) error {
 	}
 	var members object
 	if r.Output == Full {
-		members = object{{"MsgSize", strconv.AppendInt(nil, int64(w.size), 10)}, {"n_iterations", strconv.AppendInt(nil, w.iterations, 10)}}
+		members = object{
+			{"MsgSize", strconv.AppendInt(nil, int64(w.size), 10)},
+			{"n_iterations", strconv.AppendInt(nil, w.iterations, 10)},
+		}
 	}
 	for _, c := range r.cells(w) {
 		members = append(members, member{c.key, bytes.TrimSpace(fmt.Appendf(nil, c.format, c.value))})
@@ -77,7 +81,9 @@ func (r *report) describe() {
 			r.info[len(r.info)-1].value = []byte(f.value)
 		}
 	}
-	config := results.Settings{Version: r.Version, Role: "server", Peer: r.Server, Buffers: "registered memory", Command: r.Command}
+	config := results.Settings{
+		Version: r.Version, Role: "server", Peer: r.Server, Buffers: "registered memory", Command: r.Command,
+	}
 	if r.client() {
 		config.Role = "client"
 	}
@@ -86,18 +92,21 @@ func (r *report) describe() {
 	} else {
 		config.Iterations = new(r.Iterations)
 	}
-	r.document = results.Document{FormatVersion: results.FormatVersion, Time: r.began, Config: config, Machine: results.ThisMachine()}
+	r.document = results.Document{
+		FormatVersion: results.FormatVersion, Time: r.began, Config: config, Machine: results.ThisMachine(),
+	}
 }
 
-// result is a row in Weft's own format.
+// result converts a row to Weft's own format.
 func (r *report) result(w row) results.Result {
 	s := results.Result{
-		Test: r.Name(), Size: w.size, Transport: "verbs", Protocol: r.Service.String(), Label: r.Label, Options: r.options(),
-		SendMemory: "host", RecvMemory: "host", Iterations: w.iterations, Seconds: w.elapsed.Seconds(), Interrupted: w.interrupted,
+		Test: r.Name(), Size: w.size, Transport: "verbs", Protocol: r.Service.String(),
+		Label: r.Label, Options: r.options(), SendMemory: "host", RecvMemory: "host",
+		Iterations: w.iterations, Seconds: w.elapsed.Seconds(), Interrupted: w.interrupted,
 		Window: r.TxDepth, Threads: r.Threads, Blocks: 1, SampleOf: 1, PingPong: r.Latency, Slices: w.slices,
 		PassedOver: []results.Note{}, Rails: []results.Rail{{Name: r.rail()}},
 	}
-	// The other end's memory is not known.
+	// The kind of the peer's memory is not known, so it is recorded as host.
 	if r.GPU != Unset && r.client() {
 		s.SendMemory = "cuda"
 	} else if r.GPU != Unset {
@@ -120,8 +129,8 @@ func (x *session) rail() string {
 	if x.port.gid != nil {
 		name += fmt.Sprintf(":%d", x.port.gid.Index)
 	}
-	q, global := x.queues[0], x.port.gid != nil
-	return fmt.Sprintf("%s, from %s to %s, MTU %d", name, q.mine.port(global), q.peer.port(global), mtuBytes(x.terms.mtu))
+	q, global := x.qps[0], x.port.gid != nil
+	return fmt.Sprintf("%s, from %s to %s, MTU %d", name, q.mine.port(global), q.peer.port(global), mtuBytes(x.agreed.mtu))
 }
 
 // options names what sets a run apart from others of its program and size.
@@ -130,9 +139,15 @@ func (s *Settings) options() (all []string) {
 		set  bool
 		name string
 	}{
-		{s.Service != ibverbs.RC, s.Service.String()}, {s.Bidirectional, "bidirectional"}, {s.Pairs > 1, fmt.Sprintf("%d QPs", s.Pairs)},
-		{s.PostList > 1, fmt.Sprintf("lists of %d", s.PostList)}, {s.Immediate, "with an immediate"}, {s.CompareSwap, "compare-and-swap"},
-		{s.Events, "events"}, {s.SRQ, "SRQ"}, {s.RateLimit > 0, fmt.Sprintf("limited to %g Gb/s", s.RateLimit)},
+		{s.Service != ibverbs.RC, s.Service.String()},
+		{s.Bidirectional, "bidirectional"},
+		{s.Pairs > 1, fmt.Sprintf("%d QPs", s.Pairs)},
+		{s.PostList > 1, fmt.Sprintf("lists of %d", s.PostList)},
+		{s.Immediate, "with an immediate"},
+		{s.CompareSwap, "compare-and-swap"},
+		{s.Events, "events"},
+		{s.SRQ, "SRQ"},
+		{s.RateLimit > 0, fmt.Sprintf("limited to %g Gb/s", s.RateLimit)},
 	} {
 		if o.set {
 			all = append(all, o.name)
@@ -152,7 +167,8 @@ func (r *report) finish() (err error) {
 	return err
 }
 
-// writeJSON gives perftest's two members, whose results are the last row, and then Weft's.
+// writeJSON writes perftest's two members, test_info and results, and then Weft's own. As in perftest, results
+// holds only the last row.
 func (f *files) writeJSON(w io.Writer) error {
 	e := json.NewEncoder(w)
 	e.SetIndent("", "  ")

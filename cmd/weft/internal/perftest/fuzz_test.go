@@ -10,7 +10,7 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
-// recording is a peer that says its messages, whatever it is told, and hangs up.
+// recording is a peer that sends fixed messages, ignores what it gets, and then closes the connection.
 type recording struct{ messages [][]byte }
 
 func (r *recording) receive(into []byte) (int, error) {
@@ -26,13 +26,13 @@ func (*recording) send([]byte, time.Duration) error { return nil }
 func (*recording) finish()                          {}
 func (*recording) close()                           {}
 
-// The input is the peer's messages, with a bar between them: the greeting, the
-// negotiation, a queue pair's record and the figures.
+// The input is the peer's messages, with a bar between them: the handshake, the negotiation, the description
+// of a QP, and the results.
 func FuzzConversation(f *testing.F) {
 	bar, figure := []byte("|"), make([]byte, 8)
 	for i, rest := range [][][]byte{
-		{theirOffer(longOffer, nil), record{QP: 7}.text(false), figure, figure, figure, figure, figure},
-		{theirOffer(longOffer, nil), record{GID: [16]byte{15: 1}}.text(true)},
+		{theirOffer(longOffer, nil), qpInfo{QP: 7}.text(false), figure, figure, figure, figure, figure},
+		{theirOffer(longOffer, nil), qpInfo{GID: [16]byte{15: 1}}.text(true)},
 		{theirOffer(shortOffer, map[int]uint32{0: 9, 4: 9, 8: 99, 20: 1})},
 		{make([]byte, 56)},
 	} {
@@ -55,18 +55,19 @@ func FuzzConversation(f *testing.F) {
 		})
 		c := newControl(t.Context(), &recording{bytes.Split(messages, bar)}, s)
 		defer c.close()
-		agreed, err := greet(c, s, 4, 16)
+		agreed, err := handshake(c, s, 4, 16)
 		testtext.Printable(t, err)
 		if err != nil {
 			return
 		}
-		if agreed.mtu < 1 || agreed.mtu > 4 || agreed.cycle > 1<<26 || agreed.line > 1<<12 || bits.OnesCount(uint(agreed.cycle*agreed.line)) != 1 {
+		if agreed.mtu < 1 || agreed.mtu > 4 || agreed.cycle > 1<<26 || agreed.line > 1<<12 ||
+			bits.OnesCount(uint(agreed.cycle*agreed.line)) != 1 {
 			t.Fatalf("the terms are %+v", agreed)
 		}
 		if s.CM {
-			_, err = exchangeBinary(c, step{}, record{})
+			_, err = exchangeBinary(c, step{}, qpInfo{})
 		} else {
-			_, err = exchangeText(c, step{}, record{}, withGID)
+			_, err = exchangeText(c, step{}, qpInfo{}, withGID)
 		}
 		if err == nil {
 			_, err = exchangeFigures(c, 0, figures{})

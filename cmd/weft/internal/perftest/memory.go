@@ -13,7 +13,7 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// memory holds a source for each QP, and then a target for each.
+// memory is the test's one registered buffer. It holds a source slot for each QP, and then a target slot for each.
 type memory struct {
 	ibverbs.Memory
 	address uintptr
@@ -29,24 +29,25 @@ const gpuPage = 2 << 20
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
-// layout returns the size of each source or target, and of them all.
+// layout returns the size of one slot, and of the whole buffer.
 func (s *Settings) layout(cycle int) (slot, size int) {
 	slot = roundUp(max(s.Size, cycle)+s.headroom(), cycle)
 	return slot, 2 * s.Pairs * slot
 }
 
-// allows says why a server does not take a client's page size, which is all that
-// a client can add to the memory that the server's own flags ask for.
-func (s *Settings) allows(cycle int) error {
+// checkPageSize returns an error on a server if the client's page size would enlarge the buffer past
+// --max-memory. The page size is the only way in which a client can add to the server's memory.
+func (s *Settings) checkPageSize(cycle int) error {
 	_, own := s.layout(os.Getpagesize())
 	if _, size := s.layout(cycle); !s.client() && size > max(own, s.MaxMemory) {
-		return fmt.Errorf("its pages of %d bytes would make the buffers %d MiB, and --max-memory allows %d MiB", cycle, size>>20, s.MaxMemory>>20)
+		return fmt.Errorf("its pages of %d bytes would make the buffers %d MiB, and --max-memory allows %d MiB",
+			cycle, size>>20, s.MaxMemory>>20)
 	}
 	return nil
 }
 
-// open allocates and registers. The caller calls free, whatever the outcome.
-func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
+// open allocates and registers the buffer. The caller must call free, even if it fails.
+func (m *memory) open(d *ibverbs.Device, s *Settings, t agreement) error {
 	slot, size := s.layout(t.cycle)
 	m.slot = slot
 	allocate := m.onHost
@@ -57,7 +58,8 @@ func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
 	if err != nil {
 		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.Pairs, err)
 	}
-	// A last byte that is watched must not pass the others. perftest holds to that with an immediate too.
+	// ib_write_lat polls a message's last byte, which must not arrive before the others, so it gets no relaxed
+	// ordering. perftest keeps that rule with --write_with_imm too.
 	m.relaxed = !s.Strict && s.Program != Program{Write, true}
 	access := ibverbs.LocalWrite | s.access()
 	if m.relaxed {
@@ -73,17 +75,20 @@ func (m *memory) open(d *ibverbs.Device, s *Settings, t terms) error {
 	case s.DMABuf:
 		return fmt.Errorf("%s cannot register the GPU's memory as a dma-buf: %w", d.Name, err)
 	case s.GPU != Unset:
-		return fmt.Errorf("%s cannot register the GPU's memory: %w; load nvidia-peermem, or add --use_cuda_dmabuf", d.Name, err)
+		return fmt.Errorf("%s cannot register the GPU's memory: %w; load nvidia-peermem, or add --use_cuda_dmabuf",
+			d.Name, err)
 	}
 	return fmt.Errorf("%s cannot register the memory: %w", d.Name, ibverbs.Explain(err, "the test", size))
 }
 
-// access is what the peer's device may do.
+// access returns the remote access that the test's verb needs.
 func (s *Settings) access() ibverbs.Access {
-	return map[Verb]ibverbs.Access{Write: ibverbs.RemoteWrite, Read: ibverbs.RemoteRead, Atomic: ibverbs.RemoteAtomic}[s.Verb]
+	return map[Verb]ibverbs.Access{
+		Write: ibverbs.RemoteWrite, Read: ibverbs.RemoteRead, Atomic: ibverbs.RemoteAtomic,
+	}[s.Verb]
 }
 
-// headroom is what a receive takes before its message.
+// headroom returns the bytes that precede a message in a receive buffer: the global routing header, for UD.
 func (s *Settings) headroom() int {
 	if s.Service == ibverbs.UD {
 		return ibverbs.RouteHeader
@@ -102,16 +107,16 @@ func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registratio
 		return nil, err
 	}
 	m.address = mem.AddressOf(m.host)
-	if !s.watches() {
-		filled, _ := rand.Read(m.host[:min(size, 1<<20)]) // it never fails
+	if !s.pollsLastByte() {
+		filled, _ := rand.Read(m.host[:min(size, 1<<20)]) // rand.Read never fails.
 		for filled < size {
 			filled += copy(m.host[filled:], m.host[:filled])
 		}
 	}
-	return m.plainly(d, size), nil
+	return m.byAddress(d, size), nil
 }
 
-func (m *memory) plainly(d *ibverbs.Device, size int) registration {
+func (m *memory) byAddress(d *ibverbs.Device, size int) registration {
 	return func(a ibverbs.Access) (ibverbs.Memory, error) {
 		return d.Register(m.address, size, uint64(m.address), a)
 	}
@@ -129,7 +134,7 @@ func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, 
 	}
 	m.address = m.device.Address
 	if !s.DMABuf {
-		return m.plainly(d, size), nil
+		return m.byAddress(d, size), nil
 	}
 	return func(a ibverbs.Access) (ibverbs.Memory, error) {
 		fd, err := card.DMABuf(m.address, size)
@@ -147,6 +152,6 @@ func (m *memory) free() {
 		sys.Unmap(m.host)
 	}
 	if m.device != nil {
-		_ = m.device.Free() // the run's outcome is known
+		_ = m.device.Free() // A failure here does not change the results.
 	}
 }

@@ -12,14 +12,14 @@ import (
 )
 
 const (
-	// lookPeriod is how often a measuring loop looks up.
-	lookPeriod = 5 * time.Millisecond
+	// checkPeriod is how often a measuring loop calls check.
+	checkPeriod = 5 * time.Millisecond
 
-	// idlePolls is how often a loop that finds nothing reads the clock.
+	// idlePolls is the number of empty polls after which a measuring loop reads the clock.
 	idlePolls = 256
 
-	// Messages that have not come this long after the peer's last word will not.
-	stragglers = 2 * time.Second
+	// drainTimeout is how long a receiver waits for more messages once its peer has finished sending.
+	drainTimeout = 2 * time.Second
 )
 
 // errOver ends a run that has no more to do.
@@ -31,25 +31,26 @@ type reading struct {
 	cpu time.Duration
 }
 
-// monitor decides which part of a run counts, and when it is over or has failed. One thread uses it.
+// monitor decides which part of a run is measured, and when the run is over or has failed. Only one thread may use it.
 type monitor struct {
 	*Settings
 	control  *control
-	patience time.Duration // for a completion
-	emit     func(row)     // takes the rows of a run without end
+	maxStall time.Duration // How long the run may go without a completion.
+	emit     func(row)     // It takes the rows of --run_infinitely.
 
-	next     time.Duration // when look is due
-	began    time.Duration // 0 while a receiver awaits the first message
-	from, to reading       // the part that counts; at is 0 until it is reached
-	last     reading       // at the latest look that saw progress
-	goneAt   time.Duration
+	next     time.Duration // When check is next due.
+	began    time.Duration // It is 0 while a receiver waits for its first message.
+	from, to reading       // The bounds of the measured part. The time of each is 0 until it is reached.
+	last     reading       // The state at the latest check that saw progress.
+	goneAt   time.Duration // When the control connection was found to have ended, or 0.
 
 	peak   peak
 	slicer results.Slicer
 }
 
-// patience adds to the timeout what a slow link needs for a completion on every QP.
-func (s *Settings) patience(size int) time.Duration {
+// stallTimeout returns the timeout, plus the time that a link of 1 Gb/s, or of a lower --rate_limit, needs to
+// give a completion on every QP.
+func (s *Settings) stallTimeout(size int) time.Duration {
 	gigabits := min(1, cmp.Or(s.RateLimit, 1))
 	bits := 8 * float64(size) * float64(s.Pairs*max(s.Moderation, s.PostList))
 	return time.Duration(min(float64(s.Timeout)+bits/gigabits, 1<<62))
@@ -57,7 +58,7 @@ func (s *Settings) patience(size int) time.Duration {
 
 func cpuTime() time.Duration {
 	var u syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &u) // its arguments are valid
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &u) // It cannot fail with these arguments.
 	return time.Duration(u.Utime.Nano() + u.Stime.Nano())
 }
 
@@ -75,12 +76,13 @@ func (m *monitor) begin(now moment) {
 	}
 }
 
-// counting reports whether the part that counts is under way.
+// counting reports whether the measured part of the run is under way.
 func (m *monitor) counting() bool { return m.from.at != 0 && m.to.at == 0 }
 
-// look takes the count of messages so far. awaitsOnly says that this end has nothing left to send.
-func (m *monitor) look(now moment, awaitsOnly bool) error {
-	m.next = now.at + lookPeriod
+// check records the count of messages so far, and returns an error if the run is over, was interrupted or has
+// stalled. onlyReceiving says that this end has nothing left to send.
+func (m *monitor) check(now moment, onlyReceiving bool) error {
+	m.next = now.at + checkPeriod
 	if now.count != m.last.count || m.last.at == 0 {
 		m.last = m.read(now)
 	}
@@ -98,17 +100,18 @@ func (m *monitor) look(now moment, awaitsOnly bool) error {
 	}
 	quiet := now.at - m.last.at
 	switch {
-	case m.goneAt != 0 && (m.Infinite || now.at-m.goneAt > linger): // its last message may be on the way
+	case m.goneAt != 0 && (m.Infinite || now.at-m.goneAt > linger): // The last message may still be on its way.
 		return m.control.whyGone()
-	case awaitsOnly && quiet > stragglers && (m.control.unread.Load() > 0 || m.client() && m.Service != ibverbs.RC):
+	case onlyReceiving && quiet > drainTimeout && (m.control.unread.Load() > 0 || m.client() && m.Service != ibverbs.RC):
 		return errOver
-	case quiet > m.patience:
+	case quiet > m.maxStall:
 		return m.stalled(now.count)
 	}
 	return nil
 }
 
-// keepTime moves through the margins, and reports whether the duration has passed.
+// keepTime starts and ends the measured part at the margins (-f), and reports whether the duration has passed.
+// With --run_infinitely it emits a row instead, and starts the next.
 func (m *monitor) keepTime(now moment) bool {
 	elapsed := now.at - m.began
 	switch {
@@ -131,15 +134,17 @@ func (m *monitor) stalled(count int64) error {
 	if m.Service != ibverbs.RC {
 		hint = fmt.Sprintf("%v does not send a lost message again, and %s", m.Service, hint)
 	}
-	return fmt.Errorf("nothing has completed for %v (--timeout), after %d messages; %s", m.patience.Round(time.Second), count, hint)
+	return fmt.Errorf("nothing has completed for %v (--timeout), after %d messages; %s",
+		m.maxStall.Round(time.Second), count, hint)
 }
 
-// excuses reports whether a failure came after all that counts, as when the peer's clock ends first.
-func (m *monitor) excuses(err error) bool {
+// isNormalEnd reports whether err only ends the run. So it is for a failure after the measured part, as when
+// the peer's duration ends first and it destroys its QPs.
+func (m *monitor) isNormalEnd(err error) bool {
 	return errors.Is(err, errOver) || m.to.at != 0 && (errors.Is(err, errGone) || errors.Is(err, errFailed))
 }
 
-// row describes the part that counts, as far as it has got.
+// row returns the figures of the measured part, or of as much of it as has run.
 func (m *monitor) row() row {
 	to := m.to
 	if to.at == 0 {
@@ -148,7 +153,10 @@ func (m *monitor) row() row {
 	if m.from.at == 0 || to.at <= m.from.at {
 		return row{}
 	}
-	r := row{iterations: to.count - m.from.count, elapsed: to.at - m.from.at, rate: m.from.rateTo(to.moment), slices: m.slicer.Rates()}
+	r := row{
+		iterations: to.count - m.from.count, elapsed: to.at - m.from.at,
+		rate: m.from.rateTo(to.moment), slices: m.slicer.Rates(),
+	}
 	r.cpu = 100 * float64(to.cpu-m.from.cpu) / float64(r.elapsed) / float64(m.Threads)
 	if m.peak.rate > 0 {
 		r.peak = max(m.peak.rate, r.rate)

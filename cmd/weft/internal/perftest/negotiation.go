@@ -12,14 +12,14 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// Negotiation says how the settings are held against those of a peer that can compare
-// them. perftest does not say how long its record is, so a client must choose.
+// Negotiation selects the record with which the two ends compare their settings. Its length depends on how
+// perftest was built, which perftest does not announce, so a client must choose.
 type Negotiation uint8
 
 // The choices.
 const (
-	LongNegotiation  Negotiation = iota // with perftest that was built with mlx5's direct verbs
-	ShortNegotiation                    // with one that was not
+	LongNegotiation  Negotiation = iota // For a perftest that was built with mlx5's direct verbs.
+	ShortNegotiation                    // For a perftest that was built without them.
 	NoNegotiation
 )
 
@@ -29,7 +29,7 @@ func (s *Settings) offersNegotiation() bool { return s.Negotiation != NoNegotiat
 const (
 	shortOffer, longOffer = 312, 320
 
-	// readsAt is where an offer has its device's max_qp_rd_atom, in the host's byte order.
+	// readsAt is the offset in the record of the device's max_qp_rd_atom, which is in the host's byte order.
 	readsAt = 224
 
 	iterationsAt = 40
@@ -51,7 +51,7 @@ type offer struct {
 	Signed, Validate uint32
 }
 
-func flag(set bool) uint32 {
+func bit(set bool) uint32 {
 	if set {
 		return 1
 	}
@@ -60,10 +60,11 @@ func flag(set bool) uint32 {
 
 func (s *Settings) offer() offer {
 	o := offer{
-		Method: flag(s.All) + 2*flag(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb, Bandwidth: flag(!s.Latency),
-		FetchAdd: flag(s.Verb == Atomic && !s.CompareSwap), Timed: flag(s.timed()), MiB: flag(!s.Gigabits),
+		Method: bit(s.All) + 2*bit(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb,
+		Bandwidth: bit(!s.Latency),
+		FetchAdd:  bit(s.Verb == Atomic && !s.CompareSwap), Timed: bit(s.timed()), MiB: bit(!s.Gigabits),
 		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.Pairs),
-		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: flag(s.CM),
+		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: bit(s.CM),
 	}
 	if s.Immediate {
 		o.Verb = writeImmediate
@@ -71,7 +72,7 @@ func (s *Settings) offer() offer {
 	return o
 }
 
-// setting is one that must be the same at both ends, in words.
+// setting is the name and the printed value of a setting that must be the same at both ends.
 type setting struct{ name, value string }
 
 func (o offer) words() []setting {
@@ -125,18 +126,21 @@ func otherSize[T int | uint64](here int, there T) error {
 	return mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(here), fmt.Sprint(there))})
 }
 
-// negotiate returns how the peer's settings differ. A server answers at the client's length.
+// negotiate exchanges the settings, and returns a phrase for each that differs. A server answers with a record
+// of the length that the client has sent.
 func negotiate(c *control, s *Settings, version float64, reads int) (differences []string, err error) {
 	mine := s.offer()
 	record := make([]byte, longOffer)
-	_, _ = binary.Encode(record, binary.BigEndian, mine) // it fits
+	_, _ = binary.Encode(record, binary.BigEndian, mine) // The record is long enough.
 	binary.NativeEndian.PutUint32(record[readsAt:], uint32(max(reads, 1)))
 	if s.client() && s.Negotiation == ShortNegotiation {
 		record = record[:shortOffer]
 	}
-	message, err := c.answer(step{what: "settings", slack: longOffer - shortOffer}, shortOffer, func(theirs []byte) []byte {
+	settings := step{what: "settings", slack: longOffer - shortOffer}
+	message, err := c.exchangeFunc(settings, shortOffer, func(theirs []byte) []byte {
 		if s.Infinite && theirs != nil {
-			copy(record[iterationsAt:][:8], theirs[iterationsAt:]) // they have no effect, so any will do
+			// The iterations have no effect in an endless run, so the server repeats the client's.
+			copy(record[iterationsAt:][:8], theirs[iterationsAt:])
 		}
 		return record[:cmp.Or(len(theirs), len(record))]
 	})
@@ -146,12 +150,13 @@ func negotiate(c *control, s *Settings, version float64, reads int) (differences
 	case err != nil:
 		return nil, err
 	case s.client() && len(message) < len(record):
-		return nil, errors.New("the server's perftest was built without mlx5's direct verbs; start it again, and give this end --negotiation=short")
+		return nil, errors.New("the server's perftest was built without mlx5's direct verbs; " +
+			"start it again, and give this end --negotiation=short")
 	}
 	var theirs offer
-	_, _ = binary.Decode(message, binary.BigEndian, &theirs) // it is long enough
+	_, _ = binary.Decode(message, binary.BigEndian, &theirs) // exchangeFunc has checked the length.
 	if version == firstNegotiator {
-		theirs.Validate = 0 // it is padding there
+		theirs.Validate = 0 // In that version, the field is padding.
 	}
 	there := theirs.words()
 	for i, here := range mine.words() {

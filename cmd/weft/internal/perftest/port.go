@@ -14,21 +14,22 @@ import (
 // errNoDevice is wrapped if the device cannot be found.
 var errNoDevice = errors.New("no RDMA device")
 
-// port is the one that a run uses.
+// port is the device and port that a run uses.
 type port struct {
 	*ibverbs.Device
 	ibverbs.Port
 	number int
-	gid    *ibverbs.GID // nil if it goes by LID
+	gid    *ibverbs.GID // It is nil if peers are addressed by LID.
 }
 
 func openDevice(name string) (*ibverbs.Device, error) {
 	if err := ibverbs.Load(); err != nil {
 		return nil, fmt.Errorf("%w: %w", errNoDevice, err)
 	}
-	infos, _ := ibverbs.List() // it fails on a kernel with no RDMA
+	infos, _ := ibverbs.List() // List fails on a kernel with no RDMA, which counts as no device.
 	if len(infos) == 0 {
-		return nil, fmt.Errorf("%w was found; a container needs /dev/infiniband, and libibverbs needs its providers", errNoDevice)
+		return nil, fmt.Errorf("%w was found; a container needs /dev/infiniband, "+
+			"and libibverbs needs its providers", errNoDevice)
 	}
 	var names []string
 	for _, info := range infos {
@@ -47,7 +48,7 @@ func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 	if err != nil {
 		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
 	}
-	if s.ownRxDepth {
+	if s.defaultRxDepth {
 		s.RxDepth = min(s.RxDepth, d.Requests)
 	}
 	switch {
@@ -71,7 +72,7 @@ func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 
 func (p *port) ethernet() bool { return p.LinkLayer == ibverbs.Ethernet }
 
-// mtu is the most that this end takes, as verbs counts it.
+// mtu returns the largest MTU that this end accepts, as an enum ibv_mtu.
 func (p *port) mtu(s *Settings) int32 {
 	if s.MTU == 0 {
 		return p.MTU
@@ -79,7 +80,7 @@ func (p *port) mtu(s *Settings) int32 {
 	return min(p.MTU, int32(bits.Len(uint(s.MTU))-8))
 }
 
-// reads is how many reads and atomic operations this end has under way.
+// reads returns this end's limit on outstanding reads and atomic operations.
 func (p *port) reads(s *Settings) int {
 	switch most := min(p.Reads, 255); {
 	case !s.Fetches():
@@ -91,8 +92,9 @@ func (p *port) reads(s *Settings) int {
 	}
 }
 
-// chooseGID takes the one of that index. With none given it takes the best, if the port needs
-// one. local is this end's address on the control connection, and with only set no other will do.
+// chooseGID selects the GID with the given index. If index is Unset, it selects the best GID on Ethernet, and
+// none on InfiniBand. local is this end's address on the control connection. If only is set, the GID must be
+// that address.
 func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
 	if index == Unset && !p.ethernet() {
 		return nil
@@ -107,7 +109,7 @@ func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
 	var listed []string
 	for i, g := range all {
 		listed = append(listed, fmt.Sprintf("%d (%v)", g.Index, netip.AddrFrom16(g.Raw).Unmap()))
-		if int(g.Index) == index || index == Unset && (p.gid == nil || merit(g, local) > merit(*p.gid, local)) {
+		if int(g.Index) == index || index == Unset && (p.gid == nil || rankGID(g, local) > rankGID(*p.gid, local)) {
 			p.gid = &all[i]
 		}
 	}
@@ -120,8 +122,10 @@ func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
 	return nil
 }
 
-// merit puts IPv4 first, as perftest does, since both ends must pick the same family.
-func merit(g ibverbs.GID, local netip.Addr) uint32 {
+// rankGID scores a GID; higher is better. IPv4 counts most, as in perftest, since both ends must pick the same
+// address family.
+func rankGID(g ibverbs.GID, local netip.Addr) uint32 {
 	a := netip.AddrFrom16(g.Raw)
-	return 8*flag(a.Is4In6()) + 4*flag(g.Type == ibverbs.RoCEv2) + 2*flag(a.Unmap() == local) + flag(!a.IsLinkLocalUnicast())
+	return 8*bit(a.Is4In6()) + 4*bit(g.Type == ibverbs.RoCEv2) +
+		2*bit(a.Unmap() == local) + bit(!a.IsLinkLocalUnicast())
 }

@@ -1,8 +1,19 @@
-// Package perftest is the engine of the eight programs that stand in for perftest's. It
-// drives verbs directly, and either end of a run can be perftest itself.
+// Package perftest implements the eight ib_ programs, which replace those of perftest. It drives verbs
+// directly, and speaks perftest's protocol, so either end of a run can be perftest itself.
+//
+// Run, in session.go, takes one end through these stages:
+//
+//  1. Open the device's port (port.go) and the control connection (control.go). That is a TCP
+//     socket (socket.go, accept.go), or with -R an RC connection (cm.go, cm_channel.go).
+//  2. Exchange versions and sizes (handshake.go), and compare the settings (negotiation.go).
+//  3. Register the memory (memory.go), and create and connect the queue pairs, or QPs
+//     (connect.go, qp_info.go).
+//  4. Measure each size (measure.go) with the loop of bandwidth.go or latency.go. Both post work
+//     requests and poll completions through qp_group.go, and keep time through monitor.go.
+//  5. Print the results (banner.go, text.go), and write the result files (files.go).
 package perftest
 
-// Verb is the operation that a program measures. The values are the negotiation's.
+// Verb is the operation that a program measures. The values are those that perftest sends in its negotiation.
 type Verb uint32
 
 // The verbs.
@@ -33,13 +44,13 @@ func (v Verb) String() string {
 	return "an unknown verb"
 }
 
-// Program is one of the eight.
+// Program identifies one of the eight programs, such as ib_write_bw.
 type Program struct {
 	Verb    Verb
 	Latency bool
 }
 
-// Programs lists them.
+// Programs lists all eight programs.
 func Programs() (all []Program) {
 	for _, latency := range [...]bool{false, true} {
 		for _, verb := range [...]Verb{Write, Read, Send, Atomic} {
@@ -49,7 +60,7 @@ func Programs() (all []Program) {
 	return all
 }
 
-// Name returns the command's.
+// Name returns the name of the program's command.
 func (p Program) Name() string {
 	if p.Latency {
 		return "ib_" + p.Verb.String() + "_lat"
@@ -57,5 +68,5 @@ func (p Program) Name() string {
 	return "ib_" + p.Verb.String() + "_bw"
 }
 
-// Fetches reports whether an operation brings something back.
+// Fetches reports whether an operation brings data back from the peer, as a read or an atomic does.
 func (p Program) Fetches() bool { return p.Verb == Read || p.Verb == Atomic }

@@ -10,13 +10,13 @@ import (
 type row struct {
 	size       int
 	iterations int64
-	elapsed    time.Duration // 0 if the peer measured
+	elapsed    time.Duration // It is 0 in a row that the peer has measured.
 
-	rate, peak float64 // in messages a second; a peak that was not measured is 0
+	rate, peak float64 // In messages per second. A peak that was not measured is 0.
 	slices     []float64
-	timings    *timings // of a latency test
+	timings    *timings // It is set only in a latency test.
 
-	cpu         float64 // percent of a core, for each thread
+	cpu         float64 // CPU use, in percent of one core for each thread.
 	lost        int64
 	interrupted bool
 }
@@ -30,10 +30,14 @@ func (s *Settings) bandwidth(size int, rate float64) float64 {
 }
 
 func (s *Settings) figures(r row) figures {
-	return figures{uint64(r.size), uint64(r.iterations), s.bandwidth(r.size, r.peak), s.bandwidth(r.size, r.rate), r.rate / 1e6}
+	return figures{
+		size: uint64(r.size), iterations: uint64(r.iterations),
+		peak: s.bandwidth(r.size, r.peak), average: s.bandwidth(r.size, r.rate), mpps: r.rate / 1e6,
+	}
 }
 
-// row takes the peer's figures by their message rate, which holds whatever its unit is.
+// row converts the peer's figures to a row. It goes by their message rate, because the peer's unit of
+// bandwidth may differ from this end's.
 func (f figures) row(size int) (row, error) {
 	if f.size != uint64(size) {
 		return row{}, otherSize(size, f.size)
@@ -43,7 +47,8 @@ func (f figures) row(size int) (row, error) {
 		r.peak = r.rate * f.peak / f.average
 	}
 	if !(r.iterations >= 0 && r.rate >= 0 && r.peak >= 0 && r.rate+r.peak < math.MaxInt64) {
-		return row{}, fmt.Errorf("the peer's results make no sense: %d iterations at %g Mpps, with a peak of %g", f.iterations, f.mpps, f.peak)
+		return row{}, fmt.Errorf("the peer's results make no sense: %d iterations at %g Mpps, with a peak of %g",
+			f.iterations, f.mpps, f.peak)
 	}
 	return r, nil
 }
@@ -62,7 +67,8 @@ func (r *row) add(theirs row) {
 // missedFloor checks -w and -y.
 func (s *Settings) missedFloor(r row) error {
 	if got := s.bandwidth(r.size, r.rate); got < s.MinBandwidth {
-		return fmt.Errorf("at %d bytes the bandwidth is %.2f %s, below the limit (-w) of %g", r.size, got, s.unit(), s.MinBandwidth)
+		return fmt.Errorf("at %d bytes the bandwidth is %.2f %s, below the limit (-w) of %g",
+			r.size, got, s.unit(), s.MinBandwidth)
 	}
 	if got := r.rate / 1e6; got < s.MinRate {
 		return fmt.Errorf("at %d bytes the message rate is %.6f Mpps, below the limit (-y) of %g", r.size, got, s.MinRate)

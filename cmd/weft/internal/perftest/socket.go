@@ -12,19 +12,21 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/weftcomm/weft/internal/retry"
 )
 
-// dialPatience is how long a server that was started just before its client has to listen.
-const dialPatience = 2 * time.Second
+// dialRetryLimit is how long a client keeps trying, in case its server has only just been started.
+const dialRetryLimit = 2 * time.Second
 
-// socket is the usual carrier.
+// socket carries the control messages over TCP, which is the default.
 type socket struct {
 	*net.TCPConn
-	buffer *bufio.Reader // so that a server can look at a caller's first byte
-	stream io.ReadWriter // the messages' way: in the clear, or inside TLS
+	buffer *bufio.Reader // It lets a server peek at a caller's first byte.
+	stream io.ReadWriter // It carries the messages: the socket itself, or a TLS session over it.
 }
 
-// newSocket reads c through input.
+// newSocket returns a socket that writes to c, and reads from input, which is c or a wrapper of it.
 func newSocket(c *net.TCPConn, input io.Reader) socket {
 	s := socket{TCPConn: c, buffer: bufio.NewReaderSize(input, maxMessage)}
 	s.stream = s
@@ -34,7 +36,7 @@ func newSocket(c *net.TCPConn, input io.Reader) socket {
 func (s socket) Read(p []byte) (int, error) { return s.buffer.Read(p) }
 
 func (s socket) send(message []byte, timeout time.Duration) error {
-	_ = s.SetWriteDeadline(time.Now().Add(timeout)) // it fails only if the write will
+	_ = s.SetWriteDeadline(time.Now().Add(timeout)) // If this fails, so does the write.
 	_, err := s.stream.Write(message)
 	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) {
 		return errGone
@@ -50,7 +52,7 @@ func (s socket) receive(into []byte) (int, error) {
 	return n, err
 }
 
-func (s socket) finish() { _ = s.CloseWrite() } // the peer may have left first
+func (s socket) finish() { _ = s.CloseWrite() } // The peer may have closed first.
 func (s socket) close()  { s.Close() }
 
 func (s socket) local() netip.Addr {
@@ -58,7 +60,7 @@ func (s socket) local() netip.Addr {
 	return a.Addr().Unmap().WithZone("")
 }
 
-// keepAlive notices within about the timeout that a peer's host has gone silent.
+// keepAlive returns TCP settings that detect a dead peer host within about the timeout.
 func keepAlive(timeout time.Duration) net.KeepAliveConfig {
 	period := min(max(timeout/6, time.Second), time.Hour)
 	return net.KeepAliveConfig{Enable: true, Idle: period, Interval: period, Count: 5}
@@ -69,7 +71,9 @@ func (s *Settings) host() string { return strings.Trim(s.Server, "[]") }
 func dial(ctx context.Context, s *Settings) (socket, error) {
 	d := net.Dialer{Timeout: s.Timeout, KeepAliveConfig: keepAlive(s.Timeout)}
 	address := net.JoinHostPort(s.host(), strconv.Itoa(s.Port))
-	for began := time.Now(); ; time.Sleep(dialPatience / 100) {
+	const pause = dialRetryLimit / 100
+	began := time.Now()
+	for range retry.Attempts(ctx, pause, pause) {
 		c, err := d.DialContext(ctx, "tcp", address)
 		refused := errors.Is(err, syscall.ECONNREFUSED)
 		switch {
@@ -79,10 +83,11 @@ func dial(ctx context.Context, s *Settings) (socket, error) {
 			return socket{}, ErrInterrupted
 		case !refused:
 			return socket{}, err
-		case time.Since(began) > dialPatience:
+		case time.Since(began) > dialRetryLimit:
 			return socket{}, fmt.Errorf("no server listens on %s; start it first, with the same -p, and without -R", address)
 		}
 	}
+	return socket{}, ErrInterrupted
 }
 
 func listen(ctx context.Context, s *Settings) (*net.TCPListener, error) {

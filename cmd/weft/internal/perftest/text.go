@@ -14,7 +14,7 @@ import (
 // Output is how much is printed.
 type Output uint8
 
-// Each but Full prints one number for a row.
+// Full prints perftest's whole layout. Each of the others prints one number for each row.
 const (
 	Full Output = iota
 	BandwidthOnly
@@ -29,8 +29,8 @@ type report struct {
 	*session
 	Outputs
 	files
-	open bool // a table has begun
-	err  error
+	open bool  // The heading of the table has been printed.
+	err  error // The first error in writing.
 }
 
 func newReport(x *session, o Outputs) (*report, error) {
@@ -56,24 +56,24 @@ func (r *report) print(text string) {
 	r.keep(err)
 }
 
-// frame prints what only the full layout has.
-func (r *report) frame(text string) {
+// printLayout prints text that is left out with --output.
+func (r *report) printLayout(text string) {
 	if r.Output == Full {
 		r.print(text)
 	}
 }
 
 func (r *report) note(text string) {
-	_, _ = fmt.Fprintf(r.Notes, "%s: %s\n", r.Name(), text) // there is nowhere else to say it
+	_, _ = fmt.Fprintf(r.Notes, "%s: %s\n", r.Name(), text) // A failure could be reported nowhere else.
 }
 
 func (r *report) waiting() {
 	stars := strings.Repeat("*", 36)
-	r.frame("\n" + stars + "\n* Waiting for client to connect... *\n" + stars + "\n")
+	r.printLayout("\n" + stars + "\n* Waiting for client to connect... *\n" + stars + "\n")
 	r.note(fmt.Sprintf("Waiting for a client on port %d. %s", r.Port, auth.Audience()))
 }
 
-// unit is that of the rows' bandwidth. perftest's MB is 2^20 bytes.
+// unit returns the unit in which bandwidth is printed. perftest's MB is 2^20 bytes.
 func (s *Settings) unit() string {
 	if s.Gigabits {
 		return "Gb/sec"
@@ -88,23 +88,24 @@ func (r *report) heading() {
 	if r.Latency && r.timed() {
 		line = " #bytes        #iterations       t_avg[usec]    tps average"
 	} else if r.Latency {
-		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
+		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]" +
+			"    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
 	}
 	if r.showsCPU() {
 		line += "    CPU_Util[%]"
 	}
-	r.frame(line + "\n")
+	r.printLayout(line + "\n")
 	r.open = true
 }
 
 // cell is a figure of a row, as the table and the JSON file give it.
 type cell struct {
 	key    string
-	format string // in the table, with what comes before it
+	format string // The format in the table, which includes the spaces before the figure.
 	value  float64
 }
 
-// cells follow a row's size and iterations.
+// cells returns the figures that follow a row's size and iterations.
 func (s *Settings) cells(r row) (all []cell) {
 	switch f := s.figures(r); {
 	case s.Output == BandwidthOnly:
@@ -114,17 +115,26 @@ func (s *Settings) cells(r row) (all []cell) {
 	case s.Output == LatencyOnly && s.timed():
 		return []cell{{"t_avg", "%f", r.timings.mean()}}
 	case s.Output == LatencyOnly:
-		return []cell{{"avg_lat", "%f", r.timings.spread().mean}}
+		return []cell{{"avg_lat", "%f", r.timings.stats().mean}}
 	case !s.Latency && s.Gigabits && f.average < 0.1:
-		all = []cell{{"BW_peak", "   %-7.6f", f.peak}, {"BW_average", "            %-7.6f", f.average}, {"MsgRate", "            %-7.6f", f.mpps}}
+		all = []cell{
+			{"BW_peak", "   %-7.6f", f.peak},
+			{"BW_average", "            %-7.6f", f.average},
+			{"MsgRate", "            %-7.6f", f.mpps},
+		}
 	case !s.Latency:
-		all = []cell{{"BW_peak", "       %-7.2f", f.peak}, {"BW_average", "            %-7.2f", f.average}, {"MsgRate", "\t\t   %-7.6f", f.mpps}}
+		all = []cell{
+			{"BW_peak", "       %-7.2f", f.peak},
+			{"BW_average", "            %-7.2f", f.average},
+			{"MsgRate", "\t\t   %-7.6f", f.mpps},
+		}
 	case s.timed():
 		all = []cell{{"t_avg", "            %-7.2f", r.timings.mean()}, {"tps_average", "        %-7.2f", r.rate}}
 	default:
-		t := r.timings.spread()
+		t := r.timings.stats()
 		all = []cell{
-			{"t_min", "          %-7.2f", t.least}, {"t_max", "        %-7.2f", t.most}, {"t_typical", "      %-7.2f", t.typical},
+			{"t_min", "          %-7.2f", t.least}, {"t_max", "        %-7.2f", t.most},
+			{"t_typical", "      %-7.2f", t.typical},
 			{"t_avg", "  \t       %-7.2f", t.mean}, {"t_stdev", "     \t%-7.2f", t.deviation},
 			{"percentile_99", "\t\t%-7.2f", t.p99}, {"percentile_99.9", " \t\t%-7.2f", t.p999},
 		}
@@ -154,7 +164,8 @@ func (r *report) add(w row) {
 	}
 	r.print(line + "\n")
 	if w.lost > 0 {
-		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.", w.lost, w.size, r.Service))
+		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.",
+			w.lost, w.size, r.Service))
 	}
 	if w.interrupted {
 		r.note("The last row is of a run that was interrupted.")
@@ -182,15 +193,16 @@ func (r *report) samples(t *timings) {
 	if r.Sorted {
 		list(len(t.listed) - 2)
 	}
-	r.frame(rule)
+	r.printLayout(rule)
 	r.heading()
 }
 
-// end takes why the run ended early, if it did, and returns the first error in writing.
+// end closes the table and writes the files. failure is why the run ended early, or nil. It returns the first
+// error in writing.
 func (r *report) end(failure error) error {
 	r.document.Fail(failure)
 	if r.open {
-		r.frame(rule)
+		r.printLayout(rule)
 	}
 	r.keep(r.finish())
 	return r.err

@@ -11,16 +11,16 @@ import (
 
 // timings collects the gaps between the posts of a latency test, in bounded memory.
 type timings struct {
-	trips float64 // messages in a gap
+	trips float64 // The number of one-way trips in a gap: 2 in a ping-pong, and otherwise 1.
 
 	all          *hdrhistogram.Histogram
 	count        int64
 	least        time.Duration
-	longest      [2]time.Duration // the longest first
-	sum, squares float64          // of all but those two, in nanoseconds over first
-	first        time.Duration
+	longest      [2]time.Duration // The two longest gaps, the longest first.
+	sum, squares float64          // Sums over the other gaps of their nanoseconds above first, and of the squares.
+	first        time.Duration    // The first gap in those sums. Subtracting it keeps them precise.
 
-	listed []time.Duration // each gap, if this is not nil
+	listed []time.Duration // Every gap, for -H and -U. It is nil without them.
 }
 
 func newTimings(s *Settings) *timings {
@@ -30,7 +30,7 @@ func newTimings(s *Settings) *timings {
 	}
 	if s.Sorted || s.Unsorted {
 		t.listed = make([]time.Duration, s.Iterations)
-		clear(t.listed) // so that its pages are not faulted in during the run
+		clear(t.listed) // This faults the pages in before the run.
 		t.listed = t.listed[:0]
 	}
 	return t
@@ -38,7 +38,7 @@ func newTimings(s *Settings) *timings {
 
 func (t *timings) add(gap time.Duration) {
 	gap = min(gap, time.Hour)
-	_ = t.all.RecordValue(int64(gap)) // it is in range
+	_ = t.all.RecordValue(int64(gap)) // The gap is within the histogram's range.
 	if t.listed != nil {
 		t.listed = append(t.listed, gap)
 	}
@@ -55,7 +55,7 @@ func (t *timings) add(gap time.Duration) {
 
 func (t *timings) micros(nanoseconds float64) float64 { return nanoseconds / 1e3 / t.trips }
 
-// ranked returns the sample that has i below it.
+// ranked returns the sample at index i in sorted order, in microseconds.
 func (t *timings) ranked(i int64) float64 {
 	if fromTop := t.count - 1 - i; fromTop < 2 {
 		return t.micros(float64(t.longest[max(fromTop, 0)]))
@@ -64,16 +64,16 @@ func (t *timings) ranked(i int64) float64 {
 	return t.micros(float64(max(t.least, min(gap, t.longest[1]))))
 }
 
-// spread is the figures of a latency row, in microseconds.
-type spread struct {
+// latencyStats holds the figures of a latency row, in microseconds.
+type latencyStats struct {
 	least, most, typical, mean, deviation, p99, p999 float64
 }
 
-// spread leaves out the two longest samples, as perftest does. It needs three.
-func (t *timings) spread() spread {
+// stats leaves out the two longest samples, as perftest does. It needs at least three samples.
+func (t *timings) stats() latencyStats {
 	n := t.count - 2
 	m := float64(n)
-	return spread{
+	return latencyStats{
 		least: t.micros(float64(t.least)), most: t.ranked(n), typical: (t.ranked((n-1)/2) + t.ranked(n/2)) / 2,
 		mean:      t.micros(float64(t.first) + t.sum/m),
 		deviation: t.micros(math.Sqrt(max(0, t.squares/m-t.sum/m*t.sum/m))),
@@ -81,7 +81,7 @@ func (t *timings) spread() spread {
 	}
 }
 
-// mean is that of every sample.
+// mean returns the mean of all samples, the two longest included.
 func (t *timings) mean() float64 {
 	rest := float64(max(t.count-2, 0))*float64(t.first) + t.sum
 	return t.micros((rest + float64(t.longest[0]+t.longest[1])) / float64(t.count))
@@ -92,6 +92,8 @@ func (t *timings) stored() (results.Latency, []results.Quantile) {
 	at := func(percent float64) float64 {
 		return t.ranked(max(0, int64(math.Ceil(percent/100*float64(t.count)))-1))
 	}
-	return results.Latency{Mean: new(t.mean()), P50: new(at(50)), P99: new(at(99)), P999: new(at(99.9)), Max: new(at(100))},
-		results.Quantiles(at, t.count)
+	latency := results.Latency{
+		Mean: new(t.mean()), P50: new(at(50)), P99: new(at(99)), P999: new(at(99.9)), Max: new(at(100)),
+	}
+	return latency, results.Quantiles(at, t.count)
 }

@@ -14,32 +14,32 @@ import (
 	"github.com/weftcomm/weft/internal/sys/rdmacm"
 )
 
-// cmCarrier moves the control messages of -R, over a connection of their own. Its
-// device is the run's.
-type cmCarrier struct {
-	*manager
+// cmChannel carries the control messages with -R, as sends on an RC connection of their own. The test then
+// uses the device that this connection is on.
+type cmChannel struct {
+	*connManager
 	device *ibverbs.Device
 	port   int
 	gid    [16]byte
 
-	cq     ibverbs.CQ
-	qp     ibverbs.QP
-	pages  []byte
-	box    *mailbox
-	memory ibverbs.Memory
+	cq      ibverbs.CQ
+	qp      ibverbs.QP
+	pages   []byte
+	buffers *cmBuffers
+	memory  ibverbs.Memory
 
 	sender, receiver ibverbs.Caller
-	sent             chan ibverbs.Status // receive sees the completions of sends too
+	sent             chan ibverbs.Status // receive polls the completion queue, and passes the status of each send here.
 
 	receiving sync.Mutex
 	closed    atomic.Bool
 	ended     chan struct{}
 }
 
-// mailbox is the carrier's registered memory. Each pair is for a send and a receive.
-type mailbox struct {
+// cmBuffers is the channel's registered memory. Each array of two is indexed by outgoing and incoming.
+type cmBuffers struct {
 	scratch    [2][2]uintptr
-	pieces     [2]ibverbs.SGE
+	sges       [2]ibverbs.SGE
 	bytes      [2][maxMessage]byte
 	send       ibverbs.SendWR
 	receive    ibverbs.RecvWR
@@ -48,18 +48,18 @@ type mailbox struct {
 
 const outgoing, incoming = 0, 1
 
-// connectCM calls waiting once a server listens.
-func connectCM(ctx context.Context, s *Settings, waiting func()) (*cmCarrier, error) {
+// openCMChannel connects to the peer. A server calls waiting once it is listening.
+func openCMChannel(ctx context.Context, s *Settings, waiting func()) (*cmChannel, error) {
 	m, err := newManager(ctx, s, ibverbs.RC)
 	if err != nil {
 		return nil, err
 	}
-	c := &cmCarrier{manager: m, sent: make(chan ibverbs.Status, 1), ended: make(chan struct{})}
+	c := &cmChannel{connManager: m, sent: make(chan ibverbs.Status, 1), ended: make(chan struct{})}
 	if s.client() {
-		_, err = m.dial(c.equip)
+		_, err = m.dial(c.createQP)
 	} else if err = m.listen(1); err == nil {
 		waiting()
-		err = m.accept(0, c.equip)
+		err = m.accept(0, c.createQP)
 		m.stopListening()
 	}
 	if err != nil {
@@ -69,8 +69,8 @@ func connectCM(ctx context.Context, s *Settings, waiting func()) (*cmCarrier, er
 	return c, nil
 }
 
-func (c *cmCarrier) equip(id rdmacm.ID) (none rdmacm.Terms, err error) {
-	c.free() // what an earlier try has left
+func (c *cmChannel) createQP(id rdmacm.ID) (none rdmacm.Terms, err error) {
+	c.free() // An earlier attempt may have left resources.
 	var handle uintptr
 	handle, c.port, c.gid = id.Place()
 	c.device, err = ibverbs.Adopt(handle)
@@ -82,17 +82,20 @@ func (c *cmCarrier) equip(id rdmacm.ID) (none rdmacm.Terms, err error) {
 	if err != nil {
 		return none, err
 	}
-	b := ffi.Place[mailbox](c.pages)
-	c.box, c.sender, c.receiver = b, c.device.Caller(&b.scratch[outgoing]), c.device.Caller(&b.scratch[incoming])
+	b := ffi.Place[cmBuffers](c.pages)
+	c.buffers, c.sender, c.receiver = b, c.device.Caller(&b.scratch[outgoing]), c.device.Caller(&b.scratch[incoming])
 	c.memory, err = c.device.Register(ffi.Address(b), size, uint64(ffi.Address(b)), ibverbs.LocalWrite)
 	if err != nil {
 		return none, ibverbs.Explain(err, "the control connection", size)
 	}
-	for i := range b.pieces {
-		b.pieces[i] = ibverbs.SGE{Address: ffi.Address(&b.bytes[i]), Len: maxMessage, Key: c.memory.Key}
+	for i := range b.sges {
+		b.sges[i] = ibverbs.SGE{Address: ffi.Address(&b.bytes[i]), Len: maxMessage, Key: c.memory.Key}
 	}
-	b.send = ibverbs.SendWR{ID: outgoing, Pieces: ffi.Address(&b.pieces[outgoing]), Count: 1, Opcode: ibverbs.OpSend, Flags: ibverbs.Signalled}
-	b.receive = ibverbs.RecvWR{ID: incoming, Pieces: ffi.Address(&b.pieces[incoming]), Count: 1}
+	b.send = ibverbs.SendWR{
+		ID: outgoing, Pieces: ffi.Address(&b.sges[outgoing]), Count: 1,
+		Opcode: ibverbs.OpSend, Flags: ibverbs.Signalled,
+	}
+	b.receive = ibverbs.RecvWR{ID: incoming, Pieces: ffi.Address(&b.sges[incoming]), Count: 1}
 	c.cq, err = c.device.NewCQ(4)
 	if err != nil {
 		return none, err
@@ -104,9 +107,9 @@ func (c *cmCarrier) equip(id rdmacm.ID) (none rdmacm.Terms, err error) {
 	return none, c.receiver.ReceiveOn(c.qp, &b.receive)
 }
 
-func (c *cmCarrier) send(message []byte, timeout time.Duration) error {
-	c.box.pieces[outgoing].Len = uint32(copy(c.box.bytes[outgoing][:], message))
-	if err := c.sender.Send(c.qp, &c.box.send); err != nil {
+func (c *cmChannel) send(message []byte, timeout time.Duration) error {
+	c.buffers.sges[outgoing].Len = uint32(copy(c.buffers.bytes[outgoing][:], message))
+	if err := c.sender.Send(c.qp, &c.buffers.send); err != nil {
 		return err
 	}
 	select {
@@ -114,7 +117,7 @@ func (c *cmCarrier) send(message []byte, timeout time.Duration) error {
 		if status != 0 {
 			return fmt.Errorf("%w: %v", errGone, status)
 		}
-	case <-c.ended: // the peer may have the message, and the next step says if it is needed
+	case <-c.ended: // The peer may have got the message. If it matters, the next exchange fails.
 	case <-c.ctx.Done():
 		return ErrInterrupted
 	case <-time.After(timeout):
@@ -123,7 +126,7 @@ func (c *cmCarrier) send(message []byte, timeout time.Duration) error {
 	return nil
 }
 
-func (c *cmCarrier) receive(into []byte) (n int, err error) {
+func (c *cmChannel) receive(into []byte) (n int, err error) {
 	c.receiving.Lock()
 	defer c.receiving.Unlock()
 	n, err = c.await(into)
@@ -133,13 +136,13 @@ func (c *cmCarrier) receive(into []byte) (n int, err error) {
 	return n, err
 }
 
-func (c *cmCarrier) await(into []byte) (int, error) {
+func (c *cmChannel) await(into []byte) (int, error) {
 	for over := false; !c.closed.Load(); {
 		c.receiver.TakeNotice(&c.cq)
 		if err := c.receiver.Notify(c.cq); err != nil {
 			return 0, err
 		}
-		found, err := c.receiver.Poll(c.cq, c.box.completion[:])
+		found, err := c.receiver.Poll(c.cq, c.buffers.completion[:])
 		switch {
 		case err != nil:
 			return 0, err
@@ -154,22 +157,22 @@ func (c *cmCarrier) await(into []byte) (int, error) {
 		case found[0].ID == outgoing:
 			select {
 			case c.sent <- found[0].Status:
-			default: // its sender has given up
+			default: // send has stopped waiting.
 			}
 		case found[0].Status != 0:
 			return 0, fmt.Errorf("%v", found[0].Status)
 		default:
-			n := copy(into, c.box.bytes[incoming][:min(found[0].Len, maxMessage)])
-			return n, c.receiver.ReceiveOn(c.qp, &c.box.receive)
+			n := copy(into, c.buffers.bytes[incoming][:min(found[0].Len, maxMessage)])
+			return n, c.receiver.ReceiveOn(c.qp, &c.buffers.receive)
 		}
 	}
 	return 0, io.EOF
 }
 
-func (c *cmCarrier) finish() { c.disconnect() }
+func (c *cmChannel) finish() { c.disconnect() }
 
-// close follows that of everything else on the device.
-func (c *cmCarrier) close() {
+// close closes the device too, so everything else on the device must have been freed first.
+func (c *cmChannel) close() {
 	c.closed.Store(true)
 	c.receiving.Lock()
 	defer c.receiving.Unlock()
@@ -177,10 +180,10 @@ func (c *cmCarrier) close() {
 		id.CloseQP()
 	}
 	c.free()
-	c.manager.close()
+	c.connManager.close()
 }
 
-func (c *cmCarrier) free() {
+func (c *cmChannel) free() {
 	if c.device == nil {
 		return
 	}

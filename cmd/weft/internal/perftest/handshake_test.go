@@ -36,7 +36,7 @@ func (p *scripted) exchange(message []byte) bool {
 	return true
 }
 
-// against has talk converse with a peer that sends messages, and returns what that heard.
+// against runs talk against a scripted peer that sends the messages, and returns what the peer has received.
 func against(t *testing.T, s *Settings, messages [][]byte, talk func(*control) error) ([][]byte, error) {
 	t.Helper()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
@@ -68,10 +68,11 @@ func against(t *testing.T, s *Settings, messages [][]byte, talk func(*control) e
 }
 
 func preamble(version string) [][]byte {
-	return [][]byte{append([]byte(version), make([]byte, 16-len(version))...), {0, 1, 0, 0}, {0, 0, 0, 128}, []byte("3\x00")}
+	padded := append([]byte(version), make([]byte, 16-len(version))...)
+	return [][]byte{padded, {0, 1, 0, 0}, {0, 0, 0, 128}, []byte("3\x00")}
 }
 
-// theirOffer is that of ib_atomic_bw -q 3 -n 700, with other words at some offsets.
+// theirOffer returns the negotiation record of ib_atomic_bw -q 3 -n 700, with the words at some offsets changed.
 func theirOffer(size int, changes map[int]uint32) []byte {
 	p := make([]byte, size)
 	for _, words := range []map[int]uint32{{8: 5, 12: 1, 16: 1, 24: 1, 36: 8, 44: 700, 52: 3, 56: 5}, changes} {
@@ -111,15 +112,20 @@ func TestGreetingWithEachVersion(t *testing.T) {
 		{"off, and it insists", "peer", NoNegotiation, "6.28", theirOffer(320, nil), ""},
 		{"a short server unawares", "peer", LongNegotiation, "6.29", theirOffer(312, nil), "--negotiation=short"},
 		{"a long server unawares", "peer", ShortNegotiation, "6.29", theirOffer(320, nil), "leave --negotiation out"},
-		{"other settings", "", LongNegotiation, "6.29", theirOffer(320, map[int]uint32{4: 4, 16: 0, 24: 0, 52: 1, 76: 1}),
-			"the connection (-c) is RC here and XRC at the peer; the number of queue pairs (-q) is 3 here and 1 at the peer; -A CMP_AND_SWAP is off here " +
-				"and on at the peer; --report_gbits is off here and on at the peer; --data_validation is off here and on at the peer"},
+		{"other settings", "", LongNegotiation, "6.29",
+			theirOffer(320, map[int]uint32{4: 4, 16: 0, 24: 0, 52: 1, 76: 1}),
+			"the connection (-c) is RC here and XRC at the peer; " +
+				"the number of queue pairs (-q) is 3 here and 1 at the peer; " +
+				"-A CMP_AND_SWAP is off here and on at the peer; --report_gbits is off here and on at the peer; " +
+				"--data_validation is off here and on at the peer"},
 		{"nonsense", "peer", LongNegotiation, "6.29", theirOffer(320, map[int]uint32{0: 1 << 31, 8: 99}), "an unknown verb"},
 		{"too old", "", LongNegotiation, "5.60", nil, "must be 5.70 or later"},
 		{"no perftest", "", LongNegotiation, "GET / HTTP/1.1\r\n", nil, "the peer is not perftest"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			s := resolved(t, Program{Verb: Atomic}, func(s *Settings) { s.Server, s.Negotiation, s.Pairs, s.Iterations = c.server, c.negotiation, 3, 700 })
+			s := resolved(t, Program{Verb: Atomic}, func(s *Settings) {
+				s.Server, s.Negotiation, s.Pairs, s.Iterations = c.server, c.negotiation, 3, 700
+			})
 			messages := preamble(c.version)
 			if c.offer != nil {
 				messages = append(messages, c.offer)
@@ -127,9 +133,9 @@ func TestGreetingWithEachVersion(t *testing.T) {
 			if c.want == "" {
 				messages = append(messages, []byte("next"))
 			}
-			var got terms
+			var got agreement
 			heard, err := against(t, s, messages, func(c *control) (err error) {
-				got, err = greet(c, s, 5, 16)
+				got, err = handshake(c, s, 5, 16)
 				if err == nil {
 					_, err = c.exchange(step{}, []byte("next"))
 				}
@@ -141,7 +147,8 @@ func TestGreetingWithEachVersion(t *testing.T) {
 				}
 				return
 			}
-			if err != nil || got.cycle != 65536 || got.line != 128 || got.mtu != 3 || string(heard[3]) != "5\x00" || string(heard[len(messages)-1]) != "next" {
+			if err != nil || got.cycle != 65536 || got.line != 128 || got.mtu != 3 ||
+				string(heard[3]) != "5\x00" || string(heard[len(messages)-1]) != "next" {
 				t.Fatalf("got %+v, %v, and the peer heard %q", got, err, heard)
 			}
 			if announced := string(heard[0][:5]); (announced == "6.29\x00") == (c.negotiation == NoNegotiation) {
@@ -159,18 +166,24 @@ func TestOffersOfOtherRuns(t *testing.T) {
 		s    *Settings
 		want map[int]uint32
 	}{
-		"-a": {resolved(t, Program{Write, false}, func(s *Settings) { s.All, s.Immediate, s.Service = true, true, ibverbs.UC }),
+		"-a": {resolved(t, Program{Write, false},
+			func(s *Settings) { s.All, s.Immediate, s.Service = true, true, ibverbs.UC }),
 			map[int]uint32{0: 1, 4: 1, 8: 3, 16: 0, 36: 8388608, 44: 5000, 52: 1}},
-		"-D": {resolved(t, Program{Send, true}, func(s *Settings) { s.Duration, s.Size, s.Service = 9*time.Second, 5000, ibverbs.UD }),
+		"-D": {resolved(t, Program{Send, true},
+			func(s *Settings) { s.Duration, s.Size, s.Service = 9*time.Second, 5000, ibverbs.UD }),
 			map[int]uint32{4: 2, 8: 0, 12: 0, 16: 0, 20: 1, 36: 1024, 44: 0, 52: 1, 56: 9}},
 		"-a with UD": {resolved(t, Program{Send, false}, func(s *Settings) { s.All, s.Service = true, ibverbs.UD }),
 			map[int]uint32{0: 1, 4: 2, 8: 0, 16: 0, 36: 1024, 44: 1000, 52: 1}},
-		"--run_infinitely": {resolved(t, Program{Read, false}, func(s *Settings) { s.Infinite, s.Gigabits = true, true }),
+		"--run_infinitely": {resolved(t, Program{Read, false},
+			func(s *Settings) { s.Infinite, s.Gigabits = true, true }),
 			map[int]uint32{0: 2, 8: 4, 16: 0, 20: 1, 24: 0, 36: 65536, 44: 1000, 52: 1}},
 	} {
 		want := theirOffer(320, c.want)
 		c.s.Server = "peer"
-		heard, err := against(t, c.s, append(preamble("6.29"), want), func(x *control) error { _, err := greet(x, c.s, 5, 16); return err })
+		heard, err := against(t, c.s, append(preamble("6.29"), want), func(x *control) error {
+			_, err := handshake(x, c.s, 5, 16)
+			return err
+		})
 		if err != nil || !bytes.Equal(heard[4], want) {
 			t.Errorf("%s: got %v and\n%x, want\n%x", name, err, heard[len(heard)-1], want)
 		}
@@ -181,23 +194,24 @@ func TestAPeerThatMisbehavesIsNamed(t *testing.T) {
 	for want, messages := range map[string][][]byte{
 		"exchanging versions: the peer said nothing for 50ms":           nil,
 		"exchanging the size of a page: the peer said nothing for 50ms": preamble("6.06")[:1],
-		"4294967295 as the size of a page":                              {preamble("6.06")[0], {255, 255, 255, 255}},
-		"96 as the size of a cache line":                                append(preamble("6.06")[:2], []byte{0, 0, 0, 96}),
-		"as its MTU":                                                    append(preamble("6.06")[:3], []byte("9\x00")),
-		"sent 7 bytes where 4 were due":                                 {preamble("6.06")[0], make([]byte, 7)},
+
+		"4294967295 as the size of a page": {preamble("6.06")[0], {255, 255, 255, 255}},
+		"96 as the size of a cache line":   append(preamble("6.06")[:2], []byte{0, 0, 0, 96}),
+		"as its MTU":                       append(preamble("6.06")[:3], []byte("9\x00")),
+		"sent 7 bytes where 4 were due":    {preamble("6.06")[0], make([]byte, 7)},
 	} {
 		s := resolved(t, Program{}, func(*Settings) {})
 		_, err := against(t, s, messages, func(c *control) error {
 			if strings.Contains(want, "50ms") {
 				if len(messages) > 0 {
-					_, _, _ = new(terms).exchangeVersions(c, s)
+					_, _, _ = new(agreement).exchangeVersions(c, s)
 					c.timeout = 50 * time.Millisecond
 					_, err := exchangeSize(c, "the size of a page", 1, 1)
 					return err
 				}
 				c.timeout = 50 * time.Millisecond
 			}
-			_, err := greet(c, s, 5, 16)
+			_, err := handshake(c, s, 5, 16)
 			return err
 		})
 		if err == nil || !strings.Contains(err.Error(), want) {
@@ -208,7 +222,7 @@ func TestAPeerThatMisbehavesIsNamed(t *testing.T) {
 
 func TestRecordsAsText(t *testing.T) {
 	const short = "0001:0010:00012a:abcdef:00001234:00007f0000001000:00000000\x00"
-	r := record{LID: 1, Reads: 16, QP: 0x12a, PSN: 0xabcdef, Key: 0x1234, Address: 0x7f0000001000}
+	r := qpInfo{LID: 1, Reads: 16, QP: 0x12a, PSN: 0xabcdef, Key: 0x1234, Address: 0x7f0000001000}
 	s := resolved(t, Program{}, func(*Settings) {})
 	for message, want := range map[string]string{
 		short:                                   "",
@@ -222,17 +236,18 @@ func TestRecordsAsText(t *testing.T) {
 			}
 			return err
 		})
-		if want == "" && (err != nil || string(heard[0]) != short) || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
+		if want == "" && (err != nil || string(heard[0]) != short) ||
+			want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
 			t.Errorf("for %q: got %v, and the peer heard %q", message, err, heard)
 		}
 	}
 }
 
 func FuzzRecord(f *testing.F) {
-	f.Add(record{QP: 7, GID: [16]byte{15: 1}}.text(true))
+	f.Add(qpInfo{QP: 7, GID: [16]byte{15: 1}}.text(true))
 	f.Fuzz(func(t *testing.T, p []byte) {
-		p = append(p, make([]byte, byGID)...)[:byGID]
-		if r, err := parseRecord(p); err == nil && !bytes.EqualFold(r.text(true)[:98], p[:98]) {
+		p = append(p, make([]byte, textLenWithGID)...)[:textLenWithGID]
+		if r, err := parseQPInfo(p); err == nil && !bytes.EqualFold(r.text(true)[:98], p[:98]) {
 			t.Errorf("%q was read as %+v", p, r)
 		}
 	})

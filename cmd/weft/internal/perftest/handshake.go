@@ -11,16 +11,16 @@ import (
 	"strconv"
 )
 
-// The wire versions that matter.
+// These are versions of perftest's protocol.
 const (
-	oldestVersion   = 5.70
-	firstNegotiator = 6.28
+	oldestVersion   = 5.70 // The oldest that is accepted.
+	firstNegotiator = 6.28 // The first that compares the two ends' settings.
 
-	// WireVersion is the one that is announced.
+	// WireVersion is the version that Weft announces.
 	WireVersion = "6.29"
 
-	// silentVersion is announced in its place when there is to be no negotiation.
-	silentVersion = "6.27"
+	// noNegotiationVersion is announced instead when the peer must not negotiate.
+	noNegotiationVersion = "6.27"
 )
 
 // After its version and a NUL, Weft sends this mark and a byte of flags. perftest reads
@@ -30,19 +30,19 @@ const (
 	markBidirectional = 1
 )
 
-// terms is what the two ends agree on before they make their queues.
-type terms struct {
+// agreement holds what the two ends settle in the handshake, before they create their QPs.
+type agreement struct {
 	peerIsWeft bool
 
-	cycle, line int   // small messages go round a buffer of cycle bytes, each on a line of its own
-	mtu         int32 // as verbs counts it
+	cycle, line int   // perftest's cycle buffer and cache line sizes; see offsetCycle.
+	mtu         int32 // An enum ibv_mtu.
 }
 
 func mtuBytes(code int32) int { return 128 << code }
 
-// greet is the start of every conversation. mtu is the most that this side takes, and
-// reads the most that it has under way. It fits s.Size to a datagram.
-func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
+// handshake makes the first exchanges on a control connection. mtu is the largest that this end accepts, and
+// reads is its device's limit on outstanding reads. For UD, it lowers s.Size to the MTU.
+func handshake(c *control, s *Settings, mtu int32, reads int) (t agreement, err error) {
 	version, bidirectional, err := t.exchangeVersions(c, s)
 	if err != nil {
 		return t, err
@@ -51,7 +51,7 @@ func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
 	if err != nil {
 		return t, err
 	}
-	if err := s.allows(t.cycle); err != nil {
+	if err := s.checkPageSize(t.cycle); err != nil {
 		return t, err
 	}
 	t.line, err = exchangeSize(c, "the size of a cache line", 64, 1<<12)
@@ -71,7 +71,7 @@ func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
 	if t.peerIsWeft && bidirectional != s.Bidirectional {
 		differences = append(differences, differs("-b", onOff(s.Bidirectional), onOff(bidirectional)))
 	}
-	// 6.28 negotiates whatever it is told.
+	// Version 6.28 negotiates whichever version its peer announces.
 	if t.peerIsWeft || version == firstNegotiator || version > firstNegotiator && s.offersNegotiation() {
 		more, err := negotiate(c, s, version, reads)
 		if err != nil {
@@ -82,23 +82,25 @@ func greet(c *control, s *Settings, mtu int32, reads int) (t terms, err error) {
 	return t, mismatch(differences)
 }
 
-func (t *terms) exchangeVersions(c *control, s *Settings) (version float64, bidirectional bool, err error) {
+func (t *agreement) exchangeVersions(c *control, s *Settings) (version float64, bidirectional bool, err error) {
 	mine := make([]byte, 16)
 	announced := WireVersion
 	if !s.offersNegotiation() {
-		announced = silentVersion
+		announced = noNegotiationVersion
 	}
 	if n := copy(mine, announced+weftMark); s.Bidirectional {
 		mine[n] = markBidirectional
 	}
 	theirs, err := c.exchange(step{what: "versions"}, mine)
 	if errors.As(err, new(outOfStepError)) {
-		return 0, false, errors.New("the peer is not perftest, or was given --dont_xchg_versions: it did not begin with a version")
+		return 0, false, errors.New("the peer is not perftest, or was given --dont_xchg_versions: " +
+			"it did not begin with a version")
 	} else if err != nil {
 		return 0, false, err
 	}
 	if s.client() && string(theirs) == needsCredentials {
-		return 0, false, errors.New("the server has a secret or TLS, and this end has none; give it the same WEFT_SECRET, or WEFT_TLS_CERT and its like")
+		return 0, false, errors.New("the server has a secret or TLS, and this end has none; " +
+			"give it the same WEFT_SECRET, or WEFT_TLS_CERT and its like")
 	}
 	text, _, _ := bytes.Cut(theirs, []byte{0})
 	version, err = strconv.ParseFloat(string(text), 64)
@@ -113,7 +115,7 @@ func (t *terms) exchangeVersions(c *control, s *Settings) (version float64, bidi
 	return version, t.peerIsWeft && flags[0]&markBidirectional != 0, nil
 }
 
-// exchangeSize returns the larger of the two ends' powers of two.
+// exchangeSize exchanges a size that must be a power of two, and returns the larger of the two ends' values.
 func exchangeSize(c *control, what string, mine int, most uint32) (int, error) {
 	message, err := c.exchange(step{what: what}, binary.BigEndian.AppendUint32(nil, uint32(mine)))
 	if err != nil {

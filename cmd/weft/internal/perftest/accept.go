@@ -13,10 +13,11 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// needsCredentials is what a server that has them sends in place of its version.
+// needsCredentials is what a server with credentials sends, in place of its version, to a client with none.
 const needsCredentials = "credentials\x00\x00\x00\x00\x00"
 
-// credentials returns those of the environment, or nil. It refuses what could not be honoured.
+// credentials returns the credentials that the environment sets, or nil. It fails if the environment asks for
+// protection that this run cannot give.
 func (s *Settings) credentials() (*auth.Credentials, error) {
 	if text := strings.TrimSpace(os.Getenv("WEFT_ENCRYPT")); text != "" {
 		if on, err := strconv.ParseBool(text); on || err != nil {
@@ -32,31 +33,32 @@ func (s *Settings) credentials() (*auth.Credentials, error) {
 		return nil, err
 	}
 	if s.CM && (secret != "" || cfg != nil) {
-		return nil, errors.New("-R does not go with a secret or TLS, since librdmacm exchanges queue numbers before anyone can be authenticated; leave -R out, or unset WEFT_SECRET and its like")
+		return nil, errors.New("-R does not go with a secret or TLS, since librdmacm exchanges queue numbers " +
+			"before anyone can be authenticated; leave -R out, or unset WEFT_SECRET and its like")
 	}
 	return auth.New(secret, cfg)
 }
 
-// call is the client's side of meeting over TCP.
-func (x *session) call(ctx context.Context) (socket, error) {
+// dialServer connects to the server over TCP, authenticates, and does the handshake.
+func (x *session) dialServer(ctx context.Context) (socket, error) {
 	s, err := dial(ctx, x.Settings)
 	if err != nil {
 		return socket{}, err
 	}
 	if x.credentials != nil {
-		s.stream, err = x.prove(ctx, s)
+		s.stream, err = x.authenticate(ctx, s)
 		if err != nil {
 			s.close()
 			return socket{}, err
 		}
 	}
 	x.control = newControl(ctx, s, x.Settings)
-	x.terms, err = x.greet(x.control, x.Settings)
+	x.agreed, err = x.handshake(x.control, x.Settings)
 	return s, err
 }
 
-func (x *session) prove(ctx context.Context, s socket) (*auth.Session, error) {
-	_ = s.SetDeadline(time.Now().Add(x.Timeout)) // it fails only if a read will
+func (x *session) authenticate(ctx context.Context, s socket) (*auth.Session, error) {
+	_ = s.SetDeadline(time.Now().Add(x.Timeout)) // If this fails, so does the next read.
 	stop := context.AfterFunc(ctx, func() { auth.Interrupt(s) })
 	proven, err := x.credentials.Dial(ctx, s, x.host())
 	switch {
@@ -70,9 +72,9 @@ func (x *session) prove(ctx context.Context, s socket) (*auth.Session, error) {
 	return proven, s.SetDeadline(time.Time{})
 }
 
-// admit is the server's side. It greets all callers at once, so that a silent one
-// keeps nobody waiting, and takes the first whose greeting succeeds.
-func (x *session) admit(ctx context.Context) (socket, error) {
+// acceptClient listens, and returns the connection of the first caller whose handshake succeeds. It handles
+// callers concurrently, so that a silent one does not hold up the others.
+func (x *session) acceptClient(ctx context.Context) (socket, error) {
 	l, err := listen(ctx, x.Settings)
 	if err != nil {
 		return socket{}, err
@@ -82,7 +84,7 @@ func (x *session) admit(ctx context.Context) (socket, error) {
 	defer stopWaiting()
 	chosen := make(chan client, 1)
 	auth.Serve(waiting, l, x.Timeout, func(limited context.Context, caller *auth.Stranger) {
-		c, err := x.screen(ctx, limited, caller)
+		c, err := x.vetCaller(ctx, limited, caller)
 		if err == nil && caller.Keep() {
 			select {
 			case chosen <- c:
@@ -101,24 +103,24 @@ func (x *session) admit(ctx context.Context) (socket, error) {
 	})
 	select {
 	case c := <-chosen:
-		x.control, x.terms, x.Size = c.control, c.terms, c.size
+		x.control, x.agreed, x.Size = c.control, c.agreed, c.size
 		return c.socket, nil
 	default:
 		return socket{}, ErrInterrupted
 	}
 }
 
-// client is a caller, as far as it has come.
+// client is the state of one caller. After a failure, only some of the fields are set.
 type client struct {
 	socket  socket
 	control *control
-	terms   terms
-	size    int // as the greeting has left it
+	agreed  agreement
+	size    int // The message size, which the handshake may have lowered for UD.
 }
 
-// screen authenticates and greets one caller. It changes nothing of the session's.
-// The run has ctx, and the authentication has limited.
-func (x *session) screen(ctx, limited context.Context, caller *auth.Stranger) (c client, err error) {
+// vetCaller authenticates one caller and does the handshake with it. It does not change the session, since
+// several calls run at once. ctx lasts for the whole run, and limited bounds the authentication.
+func (x *session) vetCaller(ctx, limited context.Context, caller *auth.Stranger) (c client, err error) {
 	c.socket = newSocket(caller.TCPConn, caller)
 	if caller.Shortage != nil {
 		return c, caller.Shortage
@@ -134,7 +136,7 @@ func (x *session) screen(ctx, limited context.Context, caller *auth.Stranger) (c
 			return c, auth.HungUp(err)
 		}
 	case x.credentials != nil:
-		_ = c.socket.send([]byte(needsCredentials), x.Timeout) // the refusal is the news
+		_ = c.socket.send([]byte(needsCredentials), x.Timeout) // The error to report is the refusal.
 		return c, errors.New("it offered no credentials; a client must be Weft, with the same as this server's")
 	case opens:
 		if r, _ := wire.ReadRecord(c.socket); r.Opening != nil {
@@ -144,11 +146,11 @@ func (x *session) screen(ctx, limited context.Context, caller *auth.Stranger) (c
 	}
 	own := *x.Settings
 	c.control = newControl(ctx, c.socket, &own)
-	c.terms, err = x.greet(c.control, &own)
+	c.agreed, err = x.handshake(c.control, &own)
 	c.size = own.Size
 	return c, err
 }
 
-func (x *session) greet(c *control, s *Settings) (terms, error) {
-	return greet(c, s, x.port.mtu(s), x.port.Reads)
+func (x *session) handshake(c *control, s *Settings) (agreement, error) {
+	return handshake(c, s, x.port.mtu(s), x.port.Reads)
 }

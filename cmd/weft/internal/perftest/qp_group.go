@@ -1,0 +1,364 @@
+package perftest
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+)
+
+// pollBatch is the most completions that one poll takes.
+const pollBatch = 16
+
+// A work request's ID holds the index of its QP in the group. The bits from sendCountShift up hold the number
+// of sends that its completion acknowledges, which is 0 for a receive.
+const sendCountShift = 32
+
+// callBuffers holds the structures that a group passes to libibverbs. It lies outside Go's heap.
+type callBuffers struct {
+	scratch     [2]uintptr
+	completions [pollBatch]ibverbs.Completion
+	receives    [pollBatch]struct {
+		ibverbs.RecvWR
+		sge ibverbs.SGE
+	}
+}
+
+type sendRequest struct {
+	ibverbs.SendWR
+	sge ibverbs.SGE
+}
+
+// queuePair is a QP with its buffers and its state in a run.
+type queuePair struct {
+	ibverbs.QP
+	source, target uintptr
+	mine, peer     qpInfo
+	ah             ibverbs.AH // The address handle of the peer, for UD.
+	queueKey       uint32
+
+	sends        []sendRequest // Prebuilt work requests, a whole number of post lists (-l).
+	offset       int           // The offset of the next message, in the source and in the peer's target.
+	recvOffset   int           // The offset of the next receive in the target.
+	posted, done int64
+	unsignaled   int // Sends that have been posted since the last signaled one.
+}
+
+// qpGroup is the QPs that one thread drives. They share a completion queue, and with --use-srq a receive queue.
+type qpGroup struct {
+	*Settings
+	qps     []*queuePair
+	cq      ibverbs.CQ
+	srq     ibverbs.SRQ
+	call    ibverbs.Caller
+	buffers *callBuffers
+	pages   []byte // The mapping that holds buffers and the QPs' send work requests.
+	armed   bool   // A completion event has been requested, and has not yet been taken.
+
+	size       int // The size of a message.
+	out, in    offsetCycle
+	sendsPerQP int64 // The number of sends to post on each QP.
+
+	counters
+	_ mem.Slot
+	// published is a copy of the counters for the first thread to read. The padding gives it its own cache line.
+	published struct{ done, received atomic.Int64 }
+	_         mem.Slot
+}
+
+// offsetCycle steps small messages through a buffer, so that the device does not always wait on the same cache
+// line. The zero value stays at offset 0.
+type offsetCycle struct{ stride, last int }
+
+func (t agreement) offsetCycle(size int) offsetCycle {
+	if size > t.cycle/2 {
+		return offsetCycle{}
+	}
+	stride := roundUp(size, t.line)
+	return offsetCycle{stride, t.cycle - stride}
+}
+
+func (t offsetCycle) after(offset int) int {
+	offset += t.stride
+	if offset > t.last {
+		return 0
+	}
+	return offset
+}
+
+// counters counts a group's messages in one run.
+type counters struct {
+	posted, done, received int64
+
+	firstArrival          moment // Its count is the number of receives that the first poll found.
+	lastDone, lastArrival time.Duration
+}
+
+// open creates what the group's QPs share. The caller must call close, even if it fails.
+func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
+	// A call from Go into C costs as much as a post, so one call makes several posts.
+	held := g.PostList * max(1, min(32, 1024/len(g.qps), g.TxDepth)/g.PostList)
+	const buffersSize = 4096
+	g.pages, err = sys.MapPrivate(buffersSize + len(g.qps)*held*ffi.Size[sendRequest]())
+	if err != nil {
+		return err
+	}
+	g.buffers = ffi.Place[callBuffers](g.pages[:buffersSize])
+	g.call = d.Caller(&g.buffers.scratch)
+	sends := ffi.PlaceAll[sendRequest](g.pages[buffersSize:])
+	for _, q := range g.qps {
+		q.sends, sends = sends[:held], sends[held:]
+		for i := range q.sends {
+			q.sends[i].sge.Key = key
+		}
+	}
+	for i := range g.buffers.receives {
+		r := &g.buffers.receives[i]
+		r.Pieces, r.Count, r.sge.Key = ffi.Address(&r.sge), 1, key
+		if i > 0 {
+			g.buffers.receives[i-1].Next = ffi.Address(r)
+		}
+	}
+	// A QP in the error state completes every work request, signaled or not.
+	entries := len(g.qps)*g.TxDepth + g.receiveDepth()
+	g.cq, err = d.NewCQ(entries)
+	if err != nil {
+		err = ibverbs.Explain(err, "it", 64*entries)
+		return fmt.Errorf("making a queue for %d completions (-q, -t, -r): %w", entries, err)
+	}
+	if g.SRQ && g.receives() {
+		g.srq, err = d.NewSRQ(g.RxDepth)
+		if err != nil {
+			return fmt.Errorf("making a shared queue for %d receives (--use-srq, -r): %w", g.RxDepth, err)
+		}
+	}
+	return nil
+}
+
+// receiveDepth returns the number of receives that the group keeps posted.
+func (g *qpGroup) receiveDepth() int {
+	switch {
+	case !g.receives():
+		return 0
+	case g.SRQ:
+		return g.RxDepth
+	}
+	return len(g.qps) * g.RxDepth
+}
+
+func (g *qpGroup) qpShape(port int) ibverbs.Shape {
+	s := ibverbs.Shape{
+		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port,
+		Sends: g.TxDepth, Inline: g.wantInline(), Access: g.access(), QueueKey: queueKey,
+	}
+	if g.receives() && !g.SRQ {
+		s.Receives = g.RxDepth
+	}
+	return s
+}
+
+// close frees what open has created. The QPs must have been destroyed first.
+func (g *qpGroup) close() {
+	for _, q := range g.qps {
+		q.ah.Close()
+	}
+	g.srq.Close()
+	g.cq.Close()
+	if g.pages != nil {
+		sys.Unmap(g.pages)
+	}
+}
+
+// fillReceiveQueues posts the first receives. Each fits the run's largest message, and pollCQ posts it again
+// when it completes, so the queues stay full.
+func (g *qpGroup) fillReceiveQueues(t agreement) error {
+	if !g.Latency {
+		g.in = t.offsetCycle(g.Size + g.headroom())
+	}
+	for i := range g.receiveDepth() {
+		if err := g.postReceives(i%len(g.qps), 1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (g *qpGroup) postReceives(index, n int) error {
+	q := g.qps[index]
+	for i := pollBatch - n; i < pollBatch; i++ {
+		r := &g.buffers.receives[i]
+		r.ID, r.sge.Address = uint64(index), q.target+uintptr(q.recvOffset)
+		r.sge.Len = uint32(max(g.Size, helloSize*int(bit(g.sendsHello()))) + g.headroom())
+		q.recvOffset = g.in.after(q.recvOffset)
+	}
+	first := &g.buffers.receives[pollBatch-n].RecvWR
+	if g.SRQ {
+		return g.call.Receive(g.srq, first)
+	}
+	return g.call.ReceiveOn(q.QP, first)
+}
+
+// prepare resets the counters, and builds the send work requests for messages of the given size.
+func (g *qpGroup) prepare(size int, t agreement, inline int) {
+	g.size, g.sendsPerQP, g.counters = size, g.Iterations, counters{}
+	g.published.done.Store(0)
+	g.published.received.Store(0)
+	if !g.Latency {
+		g.out = t.offsetCycle(size)
+	}
+	if g.timed() {
+		g.sendsPerQP = math.MaxInt64
+	}
+	for _, q := range g.qps {
+		q.posted, q.done, q.unsignaled, q.offset = 0, 0, 0, 0
+		for i := range q.sends {
+			r := &q.sends[i]
+			g.buildSend(r, q)
+			if size <= inline {
+				r.Flags = ibverbs.Inline
+			}
+			if i%g.PostList > 0 {
+				q.sends[i-1].Next = ffi.Address(r)
+			}
+		}
+	}
+}
+
+func (g *qpGroup) buildSend(r *sendRequest, q *queuePair) {
+	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.sge), Count: 1, Opcode: ibverbs.OpSend}
+	r.sge.Len = uint32(g.size)
+	switch {
+	case g.Service == ibverbs.UD:
+		r.SetDestination(q.ah, q.peer.QP, q.queueKey)
+	case g.CompareSwap:
+		r.SetCompareSwap(q.peer.Key, 0, 0)
+	case g.Verb == Atomic:
+		r.SetAdd(q.peer.Key, 1)
+	case g.Verb == Read:
+		r.Opcode = ibverbs.OpRead
+	case g.Immediate:
+		r.Opcode = ibverbs.OpWriteImmediate
+	case g.Verb == Write:
+		r.Opcode = ibverbs.OpWrite
+	}
+	if g.Verb == Read || g.Verb == Write {
+		r.SetKey(q.peer.Key)
+	}
+}
+
+// room returns the number of post lists that q can take in one call of post.
+func (g *qpGroup) room(q *queuePair) int {
+	n := int(min(g.sendsPerQP-q.posted, int64(g.TxDepth)-(q.posted-q.done), int64(len(q.sends))))
+	if g.PostList > 1 {
+		n /= g.PostList
+	}
+	return n
+}
+
+// post posts that many post lists to the QP at index, with one call into C. It signals every Moderation-th
+// send (-Q), and the last of the run.
+func (g *qpGroup) post(index, lists int) error {
+	q := g.qps[index]
+	sends := q.sends[:lists*g.PostList]
+	offset, unsignaled, cycle, moderation, remote := q.offset, q.unsignaled, g.out, g.Moderation, g.Verb != Send
+	q.posted, g.posted = q.posted+int64(len(sends)), g.posted+int64(len(sends))
+	for i := range sends {
+		r := &sends[i]
+		r.sge.Address = q.source + uintptr(offset)
+		if remote {
+			r.Remote = q.peer.Address + uint64(offset)
+		}
+		offset, unsignaled = cycle.after(offset), unsignaled+1
+		r.ID, r.Flags = uint64(unsignaled)<<sendCountShift|uint64(index), r.Flags&^ibverbs.Signalled
+		if unsignaled == moderation || i == len(sends)-1 && q.posted == g.sendsPerQP {
+			r.Flags, unsignaled = r.Flags|ibverbs.Signalled, 0
+		}
+	}
+	q.offset, q.unsignaled = offset, unsignaled
+	return g.call.SendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*g.PostList), lists)
+}
+
+// helloSize is the size of the client's first datagram; see sendsHello.
+const helloSize = 4
+
+func (g *qpGroup) postHello() error {
+	q := g.qps[0]
+	r := &q.sends[0]
+	g.size = helloSize
+	g.buildSend(r, q)
+	r.Opcode, r.Flags, r.sge.Address = ibverbs.OpSendImmediate, ibverbs.Signalled, q.source
+	binary.BigEndian.PutUint32(r.Immediate[:], q.Number)
+	return g.call.Send(q.QP, &r.SendWR)
+}
+
+// pollCQ polls the completion queue once, counts the completions, and replaces the receives that they have
+// used. It reports whether there were any.
+func (g *qpGroup) pollCQ() (bool, error) {
+	completions, err := g.call.Poll(g.cq, g.buffers.completions[:])
+	run := 0 // Consecutive receives of one QP are posted again together.
+	for i := range completions {
+		c := &completions[i]
+		if c.Status != 0 {
+			return true, g.explain(c)
+		}
+		index, acked := int(uint32(c.ID)), int64(c.ID>>sendCountShift)
+		if acked > 0 {
+			g.qps[index].done += acked
+			g.done += acked
+			continue
+		}
+		if got := int(c.Len) - g.headroom(); got != g.size {
+			return true, otherSize(g.size, got)
+		}
+		g.received++
+		run++
+		if i+1 == len(completions) || completions[i+1].ID != c.ID {
+			if err := g.postReceives(index, run); err != nil {
+				return true, err
+			}
+			run = 0
+		}
+	}
+	return len(completions) > 0, err
+}
+
+// errFailed is wrapped by the error for a work completion whose status is not success.
+var errFailed = errors.New("a request failed")
+
+func (g *qpGroup) explain(c *ibverbs.Completion) error {
+	hint := ""
+	switch c.Status {
+	case ibverbs.TooLong:
+		hint = "; the peer's size (-s, -a) is larger"
+	case ibverbs.Invalid, ibverbs.AccessRefused:
+		hint = "; the peer may run another program, or a smaller size (-s, -a)"
+	case ibverbs.Unanswered:
+		hint = "; check that the peer still runs, and both ends' -d, -i and -x"
+	}
+	return fmt.Errorf("%w on queue pair %#x with status %d, vendor code %#x: %v%s",
+		errFailed, g.qps[uint32(c.ID)].Number, int(c.Status), c.Vendor, c.Status, hint)
+}
+
+// waitForEvent is called after a pollCQ that found nothing. If the completion queue is not armed, it arms it
+// and returns, and the caller must poll again. Otherwise it sleeps until a completion event, or for the given
+// time at most.
+func (g *qpGroup) waitForEvent(most time.Duration) error {
+	if !g.armed {
+		g.armed = true
+		return g.call.Notify(g.cq)
+	}
+	fds := [...]unix.PollFd{{Fd: int32(g.cq.Fd), Events: unix.POLLIN}}
+	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && g.call.TakeNotice(&g.cq) {
+		g.armed = false
+	}
+	return nil
+}

@@ -1,0 +1,125 @@
+package perftest
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// queueKey is the Q_Key of perftest's UD QPs.
+const queueKey = 0x11111111
+
+// qpInfo describes a QP to the peer, as perftest's struct pingpong_dest does.
+type qpInfo struct {
+	LID     uint16
+	Reads   uint16
+	QP, PSN uint32
+	Key     uint32
+	Address uint64 // The address of the QP's target slot, for which Key is the rkey.
+	GID     [16]byte
+}
+
+// These are the lengths of a qpInfo as text, without a GID and with one.
+const (
+	textLenWithLID = 59
+	textLenWithGID = 108
+)
+
+func (r qpInfo) text(withGID bool) []byte {
+	p := fmt.Appendf(nil, "%04x:%04x:%06x:%06x:%08x:%016x:", r.LID, r.Reads, r.QP, r.PSN, r.Key, r.Address)
+	if !withGID {
+		return append(p, "00000000\x00"...)
+	}
+	for _, b := range r.GID {
+		p = fmt.Appendf(p, "%02x:", b)
+	}
+	return append(p, "00000000:\x00"...)
+}
+
+// parseQPInfo parses a text of textLenWithLID or textLenWithGID bytes.
+func parseQPInfo(p []byte) (r qpInfo, err error) {
+	rest := string(p)
+	field := func(digits int) uint64 {
+		text, after, found := strings.Cut(rest, ":")
+		n, bad := strconv.ParseUint(text, 16, 64)
+		rest = after
+		if !found || bad != nil || len(text) != digits {
+			err = fmt.Errorf("the peer sent %q, which describes no queue pair; %s", p, sameFlags)
+		}
+		return n
+	}
+	r = qpInfo{
+		LID: uint16(field(4)), Reads: uint16(field(4)), QP: uint32(field(6)), PSN: uint32(field(6)),
+		Key: uint32(field(8)), Address: field(16),
+	}
+	for i := 0; len(p) == textLenWithGID && i < len(r.GID); i++ {
+		r.GID[i] = byte(field(2))
+	}
+	return r, err
+}
+
+// exchangeText exchanges descriptions of QPs in the text form that TCP carries.
+func exchangeText(c *control, s step, mine qpInfo, withGID bool) (qpInfo, error) {
+	text := mine.text(withGID)
+	message, err := c.exchange(s, text)
+	if e, ok := errors.AsType[outOfStepError](err); ok && e.got+e.want == textLenWithLID+textLenWithGID {
+		return qpInfo{}, mismatch([]string{differs("the use of a GID (-x)", onOff(withGID), onOff(!withGID))})
+	} else if err != nil {
+		return qpInfo{}, err
+	}
+	return parseQPInfo(message[:len(text)])
+}
+
+// binaryQPInfo is a qpInfo in the big-endian form that -R carries.
+type binaryQPInfo struct {
+	LID, Reads, QP, PSN, Key uint32
+	_                        uint32
+	Address                  uint64
+	GID                      [16]byte
+	_                        [2]uint32
+}
+
+func exchangeBinary(c *control, s step, mine qpInfo) (qpInfo, error) {
+	b := binaryQPInfo{
+		LID: uint32(mine.LID), Reads: uint32(mine.Reads), QP: mine.QP, PSN: mine.PSN,
+		Key: mine.Key, Address: mine.Address, GID: mine.GID,
+	}
+	message, _ := binary.Append(nil, binary.BigEndian, b) // It cannot fail on a type of fixed size.
+	message, err := c.exchange(s, message)
+	if err == nil {
+		_, err = binary.Decode(message, binary.BigEndian, &b)
+	}
+	return qpInfo{uint16(b.LID), uint16(b.Reads), b.QP, b.PSN, b.Key, b.Address, b.GID}, err
+}
+
+// port returns the address of the QP's port as text: its GID or its LID.
+func (r qpInfo) port(byGID bool) string {
+	if byGID {
+		return netip.AddrFrom16(r.GID).Unmap().String()
+	}
+	return fmt.Sprintf("LID %d", r.LID)
+}
+
+// figures is a bandwidth row as one end sends it to the other. peak and average are in the sender's unit.
+type figures struct {
+	size, iterations    uint64
+	peak, average, mpps float64
+}
+
+func exchangeFigures(c *control, busy time.Duration, mine figures) (figures, error) {
+	bits, float := math.Float64bits, math.Float64frombits
+	words := [...]uint64{mine.size, mine.iterations, bits(mine.peak), bits(mine.average), bits(mine.mpps)}
+	for i, word := range words {
+		message, err := c.exchange(step{what: "results", busy: busy}, binary.BigEndian.AppendUint64(nil, word))
+		if err != nil {
+			return figures{}, err
+		}
+		words[i] = binary.BigEndian.Uint64(message)
+	}
+	return figures{words[0], words[1], float(words[2]), float(words[3]), float(words[4])}, nil
+}
