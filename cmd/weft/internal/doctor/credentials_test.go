@@ -36,9 +36,12 @@ func TestCertificates(t *testing.T) {
 func TestOwnCertificateIsExpectedOnLoopback(t *testing.T) {
 	h := withCredentials(t, 0, append(authtest.NewAuthority(t).Env("*.nodes.invalid"), "WEFT_TLS_SERVER_NAME=")...)
 	own := h.credentials.chain[0]
-	for _, change := range []func(){func() { own.IPAddresses = nil }, func() { own.DNSNames, own.IPAddresses = nil, []net.IP{net.IPv4(192, 0, 2, 1)} }} {
+	for _, change := range []func(){
+		func() { own.IPAddresses = nil },
+		func() { own.DNSNames, own.IPAddresses = nil, []net.IP{net.IPv4(192, 0, 2, 1)} },
+	} {
 		change()
-		h.nameOwnCertificate()
+		h.expectOwnCertificate()
 		if err := own.VerifyHostname(os.Getenv("WEFT_TLS_SERVER_NAME")); err != nil {
 			t.Error(err)
 		}
@@ -47,8 +50,10 @@ func TestOwnCertificateIsExpectedOnLoopback(t *testing.T) {
 
 func TestSecrets(t *testing.T) {
 	expect(t, withCredentials(t, 0, "WEFT_SECRET=").judgeCredentials(), "note credentials|loopback only")
-	expect(t, withCredentials(t, 0, "WEFT_SECRET="+strings.Repeat("a", advisedSecret)).judgeCredentials(), "ok credentials|a secret|encrypted over TCP")
+	expect(t, withCredentials(t, 0, "WEFT_SECRET="+strings.Repeat("a", advisedSecret)).judgeCredentials(),
+		"ok credentials|a secret|encrypted over TCP")
 	cleartext := withCredentials(t, 0, "WEFT_CLEARTEXT=1")
 	expect(t, cleartext.judgeCredentials(), "note credentials|not encrypted")
-	expect(t, withCredentials(t, 0, "WEFT_SECRET= "+strings.Repeat("a", advisedSecret-1)).judgeCredentials(), "warning credentials|guessed")
+	expect(t, withCredentials(t, 0, "WEFT_SECRET= "+strings.Repeat("a", advisedSecret-1)).judgeCredentials(),
+		"warning credentials|guessed")
 }

@@ -1,8 +1,9 @@
 // Package doctor finds what keeps Weft from working well on a host or with a peer, and
 // says how to cure it.
 //
-// The read_ files gather facts from a file system, and probe.go from the native libraries.
-// The judge_ files turn facts into findings, and touch nothing. trials.go moves data.
+// It works in three stages. First it gathers facts into a host: the read_ files take them from /sys and /proc,
+// and probe.go from the native libraries. Then the judge_ files turn the facts into findings, without any I/O.
+// Last, trials.go moves verified data over each path, and judge_dial.go and judge_trials.go judge the outcome.
 package doctor
 
 import (
@@ -17,16 +18,16 @@ import (
 
 // Options say what to examine.
 type Options struct {
-	// Address is that of a weft perf server. If it is empty, Spawn starts one on this host.
+	// Address is the address of a weft perf server. If it is empty, Spawn is called to start one on this host.
 	Address string
 	Spawn   func() (address string, stop func(), err error)
 
-	// Timeout bounds each step: reading the host, a library's start, a connection, a transfer.
+	// Timeout bounds each step: reading the host's files, initializing a library, connecting, and each transfer.
 	Timeout time.Duration
 }
 
-// Run passes each finding to report as it is made. When ctx ends it returns, and
-// reports nothing more. A call into a driver that has hung is left behind.
+// Run runs all checks, and passes each finding to report as it is made. When ctx ends it returns, and reports
+// nothing more. A goroutine that hangs in a driver is left running.
 func Run(ctx context.Context, o Options, report func(Finding)) {
 	group := func(name string) func(...Finding) {
 		return func(findings ...Finding) {
@@ -38,7 +39,7 @@ func Run(ctx context.Context, o Options, report func(Finding)) {
 			}
 		}
 	}
-	h, err := within(ctx, o.Timeout, func() (*host, error) {
+	h, err := withTimeout(ctx, o.Timeout, func() (*host, error) {
 		h := readHost(os.DirFS("/"), os.Environ(), runtime.GOOS)
 		h.credentials = readCredentials(time.Now())
 		return h, nil
@@ -52,7 +53,7 @@ func Run(ctx context.Context, o Options, report func(Finding)) {
 	for _, g := range groups {
 		group(g.name)(g.judge(h)...)
 	}
-	(&examination{Options: o, host: h, report: group("transfers")}).run(ctx)
+	(&trialRunner{Options: o, host: h, report: group("transfers")}).run(ctx)
 }
 
 var groups = []struct {
@@ -65,15 +66,16 @@ var groups = []struct {
 	{"gpu", (*host).judgeGPUs},
 }
 
-// hungError is a call that cannot be cancelled, and did not return in this time.
+// hungError reports that a call which cannot be cancelled has not returned within this time.
 type hungError time.Duration
 
 func (e hungError) Error() string {
 	return fmt.Sprintf("the call has not returned after %v", time.Duration(e))
 }
 
-// within returns what f does, unless that takes longer than limit or ctx ends.
-func within[T any](ctx context.Context, limit time.Duration, f func() (T, error)) (none T, _ error) {
+// withTimeout returns the results of f, or an error if f takes longer than limit or ctx ends. In that case f
+// keeps running in its own goroutine.
+func withTimeout[T any](ctx context.Context, limit time.Duration, f func() (T, error)) (none T, _ error) {
 	if err := ctx.Err(); err != nil {
 		return none, err
 	}
@@ -94,8 +96,8 @@ func within[T any](ctx context.Context, limit time.Duration, f func() (T, error)
 	}
 }
 
-// Machine describes the host, or is empty if a driver's files do not answer, which Run reports.
+// Machine describes the host. The description is empty if reading a driver's files hangs; Run reports that.
 func Machine(ctx context.Context, timeout time.Duration) results.Machine {
-	m, _ := within(ctx, timeout, func() (results.Machine, error) { return results.ThisMachine(), nil })
+	m, _ := withTimeout(ctx, timeout, func() (results.Machine, error) { return results.ThisMachine(), nil })
 	return m
 }

@@ -24,7 +24,8 @@ type machine struct {
 func (m *machine) set(name, text string) { m.MapFS[name] = &fstest.MapFile{Data: []byte(text + "\n")} }
 
 func (m *machine) link(name, target string) {
-	m.MapFS[name] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte(strings.Repeat("../", strings.Count(name, "/")) + target)}
+	toRoot := strings.Repeat("../", strings.Count(name, "/"))
+	m.MapFS[name] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte(toRoot + target)}
 }
 
 func (m *machine) remove(prefixes ...string) {
@@ -43,7 +44,8 @@ func (m *machine) limits(locked, files string) {
 }
 
 func (m *machine) status(caps, seccomp, cpus string) {
-	m.set("proc/self/status", fmt.Sprintf("Name:\tweft\nCapEff:\t%s\nSeccomp:\t%s\nSeccomp_filters:\t1\nCpus_allowed:\t%s\nCpus_allowed_list:\t0", caps, seccomp, cpus))
+	const format = "Name:\tweft\nCapEff:\t%s\nSeccomp:\t%s\nSeccomp_filters:\t1\nCpus_allowed:\t%s\nCpus_allowed_list:\t0"
+	m.set("proc/self/status", fmt.Sprintf(format, caps, seccomp, cpus))
 }
 
 // The server has two sockets. On the first, a GPU and an InfiniBand card share a switch. On the
@@ -64,14 +66,15 @@ func (m *machine) device(dir, vendor, class string, node int) {
 		m.MapFS[d+"/config"] = &fstest.MapFile{Data: bridgeConfig(0)}
 	}
 	for name, text := range map[string]string{
-		"vendor": vendor, "class": class, "numa_node": fmt.Sprint(node), "local_cpus": []string{"00000000,ffffffff", "ffffffff,00000000"}[node],
+		"vendor": vendor, "class": class, "numa_node": fmt.Sprint(node),
+		"local_cpus":         []string{"00000000,ffffffff", "ffffffff,00000000"}[node],
 		"current_link_width": "16", "max_link_width": "16", "iommu_group/type": "identity",
 	} {
 		m.set(dir+"/"+name, text)
 	}
 }
 
-// bridgeConfig has error reporting, and then ACS with all it can do and these controls.
+// bridgeConfig returns a configuration space with two capabilities: error reporting, and ACS with these controls.
 func bridgeConfig(control uint16) []byte {
 	config := make([]byte, 4096)
 	binary.LittleEndian.PutUint32(config[0x100:], 0x148<<20|1<<16|0x01)
@@ -90,7 +93,9 @@ func (m *machine) card(dir string, number int, layer string) {
 	m.set(verbsDir+"/"+file+"/ibdev", name)
 	m.set("dev/infiniband/"+file, "")
 	m.set(own+"/node_type", "1: CA")
-	for file, text := range map[string]string{"state": "4: ACTIVE", "phys_state": "5: LinkUp", "link_layer": layer, "rate": "200 Gb/sec (4X HDR)"} {
+	for file, text := range map[string]string{
+		"state": "4: ACTIVE", "phys_state": "5: LinkUp", "link_layer": layer, "rate": "200 Gb/sec (4X HDR)",
+	} {
 		m.set(own+"/ports/1/"+file, text)
 	}
 }
@@ -128,11 +133,13 @@ func newServer() *machine {
 
 func (m *machine) judge() (all []Finding) {
 	h := readHost(m.MapFS, m.environ, "linux")
-	h.paths = []weft.Transport{{Name: "shm"}, {Name: "verbs"}, {Name: "ofi", Reason: "there is no such device"}, {Name: "tcp"}}
-	h.verbs, h.verbsDMABuf = map[string]opened{}, true
+	h.paths = []weft.Transport{
+		{Name: "shm"}, {Name: "verbs"}, {Name: "ofi", Reason: "there is no such device"}, {Name: "tcp"},
+	}
+	h.verbs, h.verbsDMABuf = map[string]verbsDevice{}, true
 	for _, c := range h.cardsInUse() {
 		if c.hasFile {
-			h.verbs[c.name] = opened{mtus: map[int]mtu{1: {4096, 4096}}}
+			h.verbs[c.name] = verbsDevice{mtus: map[int]mtu{1: {4096, 4096}}}
 		}
 	}
 	h.gpus = []libcuda.GPU{{Name: "H100", Address: path.Base(gpuDir), RDMA: libcuda.RDMA{DMABuf: true, Ordered: true}}}
@@ -147,13 +154,14 @@ func (f Finding) String() string {
 	return fmt.Sprintf("%s %s %s: %s Cure: %s\n", f.Status, f.Check, f.Subject, f.Seen, f.Cure)
 }
 
-// expect requires a finding for each of want, which is "STATUS CHECK SUBJECT" and then words
-// that it has, with "|" between. No other may be a warning or a failure.
+// expect requires a finding for each entry of want. An entry is "STATUS CHECK SUBJECT", and then phrases that
+// the finding must contain, separated by "|". No other finding may be a warning or a failure.
 func expect(t *testing.T, findings []Finding, want ...string) {
 	t.Helper()
 	matches := func(f Finding, want string) bool {
 		parts := strings.Split(want, "|")
-		return strings.HasPrefix(f.String(), parts[0]) && !slices.ContainsFunc(parts[1:], func(s string) bool { return !strings.Contains(f.String(), s) })
+		absent := func(s string) bool { return !strings.Contains(f.String(), s) }
+		return strings.HasPrefix(f.String(), parts[0]) && !slices.ContainsFunc(parts[1:], absent)
 	}
 	for _, w := range want {
 		if !slices.ContainsFunc(findings, func(f Finding) bool { return matches(f, w) }) {
@@ -161,7 +169,9 @@ func expect(t *testing.T, findings []Finding, want ...string) {
 		}
 	}
 	for _, f := range findings {
-		if bad := f.Status == Warning || f.Status == Failure; bad && (f.Cure == "" || !slices.ContainsFunc(want, func(w string) bool { return matches(f, w) })) || strings.Contains(f.String(), "%!") {
+		bad := f.Status == Warning || f.Status == Failure
+		wanted := slices.ContainsFunc(want, func(w string) bool { return matches(f, w) })
+		if bad && (f.Cure == "" || !wanted) || strings.Contains(f.String(), "%!") {
 			t.Errorf("unexpected, or with no cure: %v", f)
 		}
 	}

@@ -11,7 +11,9 @@ import (
 // Whatever one of a host's files holds, each finding is printable and each fault has a cure.
 func FuzzHost(f *testing.F) {
 	healthy := newServer().MapFS
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(healthy)), func(name string) bool { return !healthy[name].Mode.IsRegular() })
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(healthy)), func(name string) bool {
+		return !healthy[name].Mode.IsRegular()
+	})
 	for i, name := range names {
 		f.Add(uint(i), healthy[name].Data[:len(healthy[name].Data)/2])
 	}

@@ -12,33 +12,33 @@ import (
 	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
-// host is every fact that is judged.
+// host holds all the facts that the checks judge.
 type host struct {
 	linux       bool
 	environ     []string
 	credentials credentials
 	process     process
 
-	kernel     [2]int // major and minor
-	virtual    bool
-	peerMemory bool                 // the module is loaded
-	slingshot  bool                 // there is such a card
-	nvidia     bool                 // there is such a GPU, or its driver
-	pci        map[string]pciDevice // GPUs, cards that can do RDMA, and the bridges above them
-	distances  map[[2]int]int       // between NUMA nodes
+	kernel     [2]int               // The major and minor version.
+	virtual    bool                 // The host is a virtual machine.
+	peerMemory bool                 // The module nvidia-peermem, or its forerunner, is loaded.
+	slingshot  bool                 // The host has a Slingshot card.
+	nvidia     bool                 // The host has an NVIDIA GPU or its driver.
+	pci        map[string]pciDevice // GPUs, RDMA cards and the bridges above them, by address.
+	distances  map[[2]int]int       // The distance between each two NUMA nodes.
 	cards      []card
 
-	// The rest comes from probe.
+	// probe sets the remaining fields.
 	paths       []weft.Transport
 	pathsErr    error
 	verbsErr    error
 	verbsDMABuf bool
-	verbs       map[string]opened // by name, the devices that libibverbs lists
+	verbs       map[string]verbsDevice // The devices in use that libibverbs lists, by name.
 	cudaErr     error
 	gpus        []libcuda.GPU
 }
 
-// unlimited and unread are values of a limit.
+// These are the special values of a resource limit. unread means that it could not be read.
 const (
 	unlimited = 1<<63 - 1
 	unread    = -1
@@ -47,31 +47,31 @@ const (
 type limit struct{ soft, hard int }
 
 type process struct {
-	container string // "Docker", "Kubernetes" and so on; empty if there is no sign of one
+	container string // "Docker", "Kubernetes" and so on, or empty if there is no sign of one.
 	seccomp   bool
-	ipcLock   bool // it has CAP_IPC_LOCK
-	userNS    bool // in which that does not count
+	ipcLock   bool // The process has CAP_IPC_LOCK.
+	userNS    bool // It is in a user namespace, where CAP_IPC_LOCK does not lift the limit.
 	locked    limit
 	files     limit
-	cpus      *big.Int // a mask; nil if unknown
-	quota     float64  // in CPUs; 0 for none
-	throttled int      // periods
+	cpus      *big.Int // The mask of allowed CPUs, or nil if it is unknown.
+	quota     float64  // The control group's CPU quota, in CPUs, or 0 for none.
+	throttled int      // The number of periods in which the quota has run out.
 }
 
 // pciDevice is one function on the bus.
 type pciDevice struct {
 	address string
-	chain   []string // the addresses of the bridges above it, from the root port down
-	node    int      // NUMA; -1 if unknown
-	cpus    *big.Int // those that are near; nil if unknown
-	iommu   string   // the type of its group; empty if it has none
+	chain   []string // The addresses of the bridges above it, from the root port down.
+	node    int      // Its NUMA node, or -1 if that is unknown.
+	cpus    *big.Int // The mask of its local CPUs, or nil if that is unknown.
+	iommu   string   // The type of its IOMMU group, or empty if it has none.
 
-	width, maxWidth int
-	module          string // that makes an RDMA device of it, if it is a card of a known kind
-	acs             acs    // of a bridge
+	width, maxWidth int    // The PCIe lanes that its link uses, and that it could use.
+	module          string // For a card of a known kind, the kernel module that provides its RDMA device.
+	acs             acs    // It is set only for a bridge.
 }
 
-// acs says whether a bridge sends traffic between its devices up to the processor.
+// acs says whether a bridge's Access Control Services redirect peer-to-peer traffic through the processor.
 type acs int
 
 const (
@@ -80,23 +80,23 @@ const (
 	acsRedirects
 )
 
-// card is an RDMA device, as the kernel has it.
+// card is an RDMA device, as /sys describes it.
 type card struct {
 	name    string
-	address string // on PCI; empty for a device in software
+	address string // Its PCI address, or empty for a software device.
 	driver  string
 	iWARP   bool
-	file    string // such as uverbs0; empty if the kernel has none
-	hasFile bool   // that is in /dev/infiniband
+	file    string // The name of its device file, such as uverbs0, or empty if the kernel offers none.
+	hasFile bool   // The file exists in /dev/infiniband.
 	ports   []port
 }
 
-// overVerbs reports whether the verbs path is made for the card.
+// overVerbs reports whether Weft's verbs transport supports the card.
 func (c card) overVerbs() bool { return !c.iWARP && c.driver != "efa" }
 
 type port struct {
 	number          int
-	state, physical string // as in "ACTIVE" and "LinkUp"
+	state, physical string // The logical and physical states, such as "ACTIVE" and "LinkUp".
 	layer, rate     string
 	gids            []gid
 }
@@ -107,15 +107,15 @@ func (p port) ethernet() bool { return p.layer == "Ethernet" }
 type gid struct {
 	index     int
 	address   netip.Addr
-	v2        bool // RoCE v2
+	v2        bool // The GID's type is RoCE v2.
 	netdev    string
-	netdevMTU int // 0 if unknown
+	netdevMTU int // It is 0 if unknown.
 }
 
-// opened is what libibverbs says of a card.
-type opened struct {
+// verbsDevice is the result of opening a card through libibverbs.
+type verbsDevice struct {
 	err  error
-	mtus map[int]mtu // by port
+	mtus map[int]mtu // By port number.
 }
 
 type mtu struct{ active, most int }
@@ -151,8 +151,8 @@ func (h *host) isOn(variable string) bool {
 	return on
 }
 
-// missing says why a path cannot be used. It is empty if it can, or if that is not known.
-func (h *host) missing(path string) string {
+// whyUnusable returns why a path cannot be used. It returns "" if it can, or if that is not known.
+func (h *host) whyUnusable(path string) string {
 	if i := slices.IndexFunc(h.paths, func(t weft.Transport) bool { return t.Name == path }); i >= 0 {
 		return h.paths[i].Reason
 	}
@@ -168,7 +168,7 @@ func (h *host) usablePaths() (names []string) {
 	return names
 }
 
-// devices is WEFT_DEVICES, without the entries that the check of the settings reports.
+// devices returns the valid entries of WEFT_DEVICES. The check of the settings reports the others.
 func (h *host) devices() (all []verbs.Device) {
 	for _, entry := range h.list("WEFT_DEVICES") {
 		if d, err := verbs.ParseDevice(entry); err == nil {
@@ -178,13 +178,15 @@ func (h *host) devices() (all []verbs.Device) {
 	return all
 }
 
-// cardsInUse lists the cards that the settings let Weft use, each with only such ports.
+// cardsInUse lists the cards that the settings let Weft use, each with only the ports that they allow.
 func (h *host) cardsInUse() (all []card) {
 	named := h.devices()
 	for _, c := range h.cards {
 		if c.overVerbs() && len(named) > 0 {
 			c.ports = slices.DeleteFunc(slices.Clone(c.ports), func(p port) bool {
-				return !slices.ContainsFunc(named, func(d verbs.Device) bool { return d.Name == c.name && (d.Port < 0 || d.Port == p.number) })
+				return !slices.ContainsFunc(named, func(d verbs.Device) bool {
+					return d.Name == c.name && (d.Port < 0 || d.Port == p.number)
+				})
 			})
 		}
 		if len(c.ports) > 0 && (c.overVerbs() && h.permits("verbs") || c.needsFabric() && h.permits("ofi")) {
@@ -196,7 +198,10 @@ func (h *host) cardsInUse() (all []card) {
 
 func (c card) needsFabric() bool { return c.driver == "efa" || c.driver == "hfi1" }
 
-// activeCards lists those in use over verbs that this process is given, and that have an active port.
+// activeCards lists the cards in use that the verbs transport supports, and that have a device file and an
+// active port.
 func (h *host) activeCards() []card {
-	return slices.DeleteFunc(h.cardsInUse(), func(c card) bool { return !c.overVerbs() || !c.hasFile || !slices.ContainsFunc(c.ports, port.active) })
+	return slices.DeleteFunc(h.cardsInUse(), func(c card) bool {
+		return !c.overVerbs() || !c.hasFile || !slices.ContainsFunc(c.ports, port.active)
+	})
 }

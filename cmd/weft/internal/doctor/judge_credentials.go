@@ -45,7 +45,8 @@ func (h *host) judgeCredentials() []Finding {
 		case !named:
 		case mode&0o026 != 0:
 			all = append(all, c.saw(Warning, "other users can read or change the file (mode %04o)", uint32(mode)).
-				cure(`Run chmod 600 "$%s"; in Kubernetes, give the volume defaultMode 0400. Replace what others may have read.`, variable))
+				cure(`Run chmod 600 "$%s"; in Kubernetes, give the volume defaultMode 0400. Replace what others may have read.`,
+					variable))
 		case mode&0o040 != 0:
 			all = append(all, c.saw(Note, "the file's group can read it (mode %04o)", uint32(mode)))
 		default:
@@ -59,9 +60,10 @@ func (h *host) judgeCredentials() []Finding {
 }
 
 const (
-	// A certificate is about to expire in this time, or in the last part of its life if that is shorter.
-	expiryNotice = 30 * 24 * time.Hour
-	lastPart     = 5
+	// A certificate is about to expire when it has less than expiryWarning left, and less than its lifetime
+	// divided by lifetimeDivisor.
+	expiryWarning   = 30 * 24 * time.Hour
+	lifetimeDivisor = 5
 )
 
 func (have credentials) judgeCertificate() Finding {
@@ -73,13 +75,16 @@ func (have credentials) judgeCertificate() Finding {
 	case left < 0 && (first == own || have.untrusted != nil):
 		return c.saw(Failure, "%q expired on %s", first.Subject, date(first.NotAfter)).cure(renew)
 	case have.now.Before(own.NotBefore):
-		return c.saw(Failure, "%q is not valid until %s", own.Subject, date(own.NotBefore)).cure("Check this host's clock, which says %s.", date(have.now))
+		return c.saw(Failure, "%q is not valid until %s", own.Subject, date(own.NotBefore)).
+			cure("Check this host's clock, which says %s.", date(have.now))
 	case have.untrusted != nil:
 		return c.saw(Warning, "a peer with the same WEFT_TLS_CA would refuse %q: %v", own.Subject, have.untrusted).
-			cure("Have that authority issue it, for both server and client authentication, and put any intermediates after it in WEFT_TLS_CERT.")
+			cure("Have that authority issue it, for both server and client authentication, " +
+				"and put any intermediates after it in WEFT_TLS_CERT.")
 	case len(own.DNSNames)+len(own.IPAddresses) == 0:
-		return c.saw(Warning, "%q names no host, so this side can dial but not be dialled", own.Subject).cure("Issue it with a subjectAltName.")
-	case left < min(expiryNotice, first.NotAfter.Sub(first.NotBefore)/lastPart):
+		return c.saw(Warning, "%q names no host, so this side can dial but not be dialled", own.Subject).
+			cure("Issue it with a subjectAltName.")
+	case left < min(expiryWarning, first.NotAfter.Sub(first.NotBefore)/lifetimeDivisor):
 		return c.saw(Warning, "%q expires on %s", first.Subject, date(first.NotAfter)).cure(renew)
 	}
 	return c.saw(OK, "%q is valid until %s", own.Subject, date(first.NotAfter))

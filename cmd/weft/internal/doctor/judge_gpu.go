@@ -23,7 +23,8 @@ func (h *host) judgeGPUs() []Finding {
 		case libcuda.Prohibited:
 			all = append(all, c.saw(Failure, "no process may use it").cure("%s", cure))
 		case libcuda.Exclusive:
-			all = append(all, c.saw(Note, "one process at a time may use it, unless MPS runs").cure("If processes are to share it: %s", cure))
+			all = append(all, c.saw(Note, "one process at a time may use it, unless MPS runs").
+				cure("If processes are to share it: %s", cure))
 		}
 	}
 	return slices.Concat(all, []Finding{h.judgeGPUDirect()}, h.judgeTopology())
@@ -34,6 +35,7 @@ func gpuName(ordinal int) string { return "GPU " + strconv.Itoa(ordinal) }
 func (h *host) judgeLibcuda() Finding {
 	c, named := check{id: "libcuda"}, h.getenv("WEFT_LIBCUDA") != ""
 	const stub, noDevice, notReady, mismatch, noCompat = 34, 100, 802, 803, 804
+	limitsGPUs := func(entry string) bool { return strings.HasPrefix(entry, "CUDA_VISIBLE_DEVICES=") }
 	code := 0
 	if e, ok := errors.AsType[*libcuda.Error](h.cudaErr); ok {
 		code = e.Code
@@ -46,13 +48,15 @@ func (h *host) judgeLibcuda() Finding {
 		}
 		return c.saw(OK, "%s: %s", results.Count(len(h.gpus), "GPU"), strings.Join(slices.Compact(models), ", "))
 	case errors.As(h.cudaErr, new(hungError)):
-		return c.saw(Failure, "starting the driver: %v", h.cudaErr).cure("%s If it is only slow, run nvidia-persistenced, or give a longer --timeout.", hungDriver)
+		return c.saw(Failure, "starting the driver: %v", h.cudaErr).
+			cure("%s If it is only slow, run nvidia-persistenced, or give a longer --timeout.", hungDriver)
 	case !h.nvidia && !named:
 		return c.saw(Skipped, "this host has no NVIDIA GPU")
-	case (h.cudaErr == nil || code == noDevice) && slices.ContainsFunc(h.environ, func(s string) bool { return strings.HasPrefix(s, "CUDA_VISIBLE_DEVICES=") }):
-		return c.saw(Note, "CUDA_VISIBLE_DEVICES leaves this process no GPU").cure("To use one, correct or unset that variable.")
+	case (h.cudaErr == nil || code == noDevice) && slices.ContainsFunc(h.environ, limitsGPUs):
+		return c.saw(Note, "CUDA_VISIBLE_DEVICES leaves this process no GPU").
+			cure("To use one, correct or unset that variable.")
 	}
-	// A host's GPU may not be meant for this program, unless it names the library.
+	// The host's GPU may not be meant for this program, so this is only a warning unless WEFT_LIBCUDA is set.
 	f := c.saw(Warning, "%v", h.cudaErr)
 	if h.cudaErr == nil {
 		f.Seen = "the driver finds no GPU"
@@ -66,7 +70,8 @@ func (h *host) judgeLibcuda() Finding {
 	case code == notReady:
 		return f.cure("Start nvidia-fabricmanager, of the same version as the driver.")
 	case code == mismatch || code == noCompat:
-		return f.cure("The library and the kernel module are of different versions. Restart the host after an upgrade, and take any cuda/compat folder off the library path.")
+		return f.cure("The library and the kernel module are of different versions. " +
+			"Restart the host after an upgrade, and take any cuda/compat folder off the library path.")
 	case code == 0 && named:
 		return f.cure("Point WEFT_LIBCUDA at the driver's libcuda.so.1, of CUDA 12 or later, or unset it.")
 	case h.process.container == kubernetes:
@@ -76,10 +81,11 @@ func (h *host) judgeLibcuda() Finding {
 	case code == 0:
 		return f.cure("Install NVIDIA's driver, 525 or later, and use a build of Weft without the noffi tag.")
 	}
-	return f.cure("See whether nvidia-smi works, and whether the module nvidia-uvm is loaded and /dev/nvidia-uvm can be opened.")
+	return f.cure("See whether nvidia-smi works, " +
+		"and whether the module nvidia-uvm is loaded and /dev/nvidia-uvm can be opened.")
 }
 
-// lacksForDMABuf lists what keeps a GPU's memory from being registered that way.
+// lacksForDMABuf lists the reasons why GPU memory cannot be registered as a dma-buf.
 func (h *host) lacksForDMABuf() (lacks []string) {
 	if slices.ContainsFunc(h.gpus, func(g libcuda.GPU) bool { return !g.DMABuf }) {
 		lacks = append(lacks, "the GPU's driver exports none")
@@ -112,9 +118,11 @@ func (h *host) judgeGPUDirect() Finding {
 		return c.saw(Note, "WEFT_STAGE_GPU turns it off; %s", ways)
 	case len(lacks) > 0 && !h.peerMemory:
 		return c.saw(Warning, "%s; GPU memory will be staged through the host", ways).
-			cure("For dma-buf, use NVIDIA's open kernel modules, Linux 5.12 and rdma-core 34 or later. Or, with NVIDIA's OFED drivers, run modprobe nvidia-peermem.")
+			cure("For dma-buf, use NVIDIA's open kernel modules, Linux 5.12 and rdma-core 34 or later. " +
+				"Or, with NVIDIA's OFED drivers, run modprobe nvidia-peermem.")
 	case scatter != "" && scatter != "0":
-		return c.saw(Warning, "MLX5_SCATTER_TO_CQE is not 0, so what a GPU receives is staged").cure("Unset it, and Weft sets it to 0.")
+		return c.saw(Warning, "MLX5_SCATTER_TO_CQE is not 0, so what a GPU receives is staged").
+			cure("Unset it, and Weft sets it to 0.")
 	case slices.ContainsFunc(h.gpus, func(g libcuda.GPU) bool { return !g.Ordered && !g.CanFlush }):
 		return c.saw(Note, "%s; but a GPU can neither order nor flush a card's writes, so what it receives is staged", ways)
 	}

@@ -11,13 +11,14 @@ import (
 func (h *host) judgePorts() []Finding {
 	var states, gids, mtus []Finding
 	cards := h.cardsInUse()
-	// A spare port is no failure, unless it was asked for.
+	// A port that is down or has no GID is only a warning if another port works, unless WEFT_DEVICES is set.
 	down := Failure
-	if len(h.devices()) == 0 && slices.ContainsFunc(cards, func(c card) bool { return slices.ContainsFunc(c.ports, port.active) }) {
+	hasActivePort := func(c card) bool { return slices.ContainsFunc(c.ports, port.active) }
+	if len(h.devices()) == 0 && slices.ContainsFunc(cards, hasActivePort) {
 		down = Warning
 	}
 	empty := Failure
-	if len(h.devices()) == 0 && h.pathsErr == nil && h.missing("verbs") == "" {
+	if len(h.devices()) == 0 && h.pathsErr == nil && h.whyUnusable("verbs") == "" {
 		empty = Warning
 	}
 	for _, c := range cards {
@@ -47,7 +48,8 @@ func judgeState(name string, p port, down Status) Finding {
 		if len(p.gids) > 0 {
 			netdev = cmp.Or(p.gids[0].netdev, netdev)
 		}
-		cure = "Run ip link set " + netdev + " up; rdma link names the interface. If it is up, check the cable and the switch's port."
+		cure = "Run ip link set " + netdev + " up; rdma link names the interface. " +
+			"If it is up, check the cable and the switch's port."
 	case p.physical == "LinkUp":
 		cure = "The link is up, and no subnet manager has configured it. Start opensm on one host, or the switch's own."
 	case p.physical == "Disabled":
@@ -59,7 +61,7 @@ func judgeState(name string, p port, down Status) Finding {
 	return c.saw(down, "%s, and its physical state is %s", p.state, p.physical).cure("%s", cure)
 }
 
-// maxShownGIDs of a port are listed.
+// maxShownGIDs is the most GIDs that are listed for a port.
 const maxShownGIDs = 4
 
 func judgeGIDs(name string, p port, empty Status) Finding {
@@ -67,9 +69,11 @@ func judgeGIDs(name string, p port, empty Status) Finding {
 	switch {
 	case len(p.gids) == 0 && p.ethernet():
 		return c.saw(empty, "it has no address in this network namespace").
-			cure("Give its interface an IP address. A container needs the host's network, or an interface of its own on this card.")
+			cure("Give its interface an IP address. A container needs the host's network, " +
+				"or an interface of its own on this card.")
 	case len(p.gids) == 0:
-		return c.saw(empty, "it has no GID").cure("Have the subnet manager give the port a GUID; a virtual function needs one set on the host.")
+		return c.saw(empty, "it has no GID").
+			cure("Have the subnet manager give the port a GUID; a virtual function needs one set on the host.")
 	case !p.ethernet():
 		return c.saw(OK, "%v", p.gids[0].address)
 	}
@@ -96,7 +100,7 @@ const (
 	// roceHeaders is the least that a write adds to its payload: IPv4, UDP, two transport headers and a checksum.
 	roceHeaders = 20 + 8 + 12 + 16 + 4
 
-	// roceRoom is more than any driver sets aside for them.
+	// roceRoom is more than any driver reserves for those headers.
 	roceRoom = 104
 )
 
@@ -114,15 +118,19 @@ func judgeMTU(name string, p port, m mtu) Finding {
 	const everywhere = "Set the MTU of %s to %d or more, and the same on the switches and the peers."
 	switch known := p.ethernet() && netdev.netdevMTU > 0; {
 	case known && m.active+roceHeaders > netdev.netdevMTU:
-		return c.saw(Warning, "%d, and %s has %d, which such a packet does not fit; small messages may pass and large ones stall", m.active, netdev.netdev, netdev.netdevMTU).
+		return c.saw(Warning, "%d, and %s has %d, which such a packet does not fit; "+
+			"small messages may pass and large ones stall", m.active, netdev.netdev, netdev.netdevMTU).
 			cure(everywhere, netdev.netdev, m.active+roceRoom)
 	case m.active >= m.most:
 		return c.saw(OK, "%d, the most that the port can do", m.active)
 	case known:
-		return c.saw(Note, "%d of a possible %d, as %s has %d; that costs some bandwidth", m.active, m.most, netdev.netdev, netdev.netdevMTU).
+		return c.saw(Note, "%d of a possible %d, as %s has %d; that costs some bandwidth",
+			m.active, m.most, netdev.netdev, netdev.netdevMTU).
 			cure(everywhere, netdev.netdev, m.most+roceRoom)
 	case p.ethernet():
-		return c.saw(Note, "%d of a possible %d; that costs some bandwidth", m.active, m.most).cure(everywhere, netdev.netdev, m.most+roceRoom)
+		return c.saw(Note, "%d of a possible %d; that costs some bandwidth", m.active, m.most).
+			cure(everywhere, netdev.netdev, m.most+roceRoom)
 	}
-	return c.saw(Note, "%d of a possible %d; that costs some bandwidth", m.active, m.most).cure("Raise the MTU of the switch's port, and have the subnet manager sweep again.")
+	return c.saw(Note, "%d of a possible %d; that costs some bandwidth", m.active, m.most).
+		cure("Raise the MTU of the switch's port, and have the subnet manager sweep again.")
 }

@@ -33,11 +33,12 @@ func (h *host) judgeContainer() Finding {
 	case p.container == "":
 		return c.saw(Note, "%s", strings.Join(signs, ", "))
 	}
-	return c.saw(Note, "%s; shared memory reaches only peers of the same user and network namespace", strings.Join(signs, ", "))
+	return c.saw(Note, "%s; shared memory reaches only peers of the same user and network namespace",
+		strings.Join(signs, ", "))
 }
 
 func (h *host) judgeSharedMemory() Finding {
-	c, reason := check{id: "shared-memory"}, h.missing("shm")
+	c, reason := check{id: "shared-memory"}, h.whyUnusable("shm")
 	switch {
 	case !h.permits("shm"):
 		return c.saw(Skipped, "WEFT_TRANSPORTS leaves shm out")
@@ -59,7 +60,7 @@ func (h *host) judgeSharedMemory() Finding {
 	return f.cure("Allow memfd_create, its seals and Unix sockets in the sandbox or in the AppArmor or SELinux policy.")
 }
 
-// resource names a limit as each tool does, with a value that is enough.
+// resource is a resource limit's name in limits.conf, with a value that is enough for Weft.
 type resource struct{ name, value string }
 
 var (
@@ -79,13 +80,14 @@ func (h *host) raise(r resource) string {
 	case h.getenv("SLURM_JOB_ID") != "":
 		return "Set " + unit + " in slurmd's systemd unit, and PropagateResourceLimitsExcept=" + upper + " in slurm.conf."
 	}
-	return `Put "* - ` + r.name + " " + r.value + `" in /etc/security/limits.conf and log in again; for a systemd service, set ` + unit + "."
+	return `Put "* - ` + r.name + " " + r.value + `" in /etc/security/limits.conf and log in again; ` +
+		"for a systemd service, set " + unit + "."
 }
 
 const (
-	railBytes = 716 << 10 // locked for each rail of an endpoint
+	railBytes = 716 << 10 // The memory that each rail of an endpoint locks.
 
-	// ampleLocked holds the buffers of a usual job.
+	// ampleLocked is a limit on locked memory that is enough for the buffers of a usual job.
 	ampleLocked = 1 << 30
 )
 
@@ -110,21 +112,24 @@ func (h *host) judgeLockedMemory() Finding {
 	if p.locked.soft < railBytes {
 		f = c.saw(Failure, "%s; each rail of a connection locks %s", size, units.FormatSize(railBytes))
 	} else if p.locked.soft < ampleLocked {
-		f = c.saw(Warning, "%s; that is at most %d rails of connections, and large transfers may be copied", size, p.locked.soft/railBytes)
+		f = c.saw(Warning, "%s; that is at most %d rails of connections, and large transfers may be copied",
+			size, p.locked.soft/railBytes)
 	}
 	switch {
 	case p.locked.hard == unlimited:
 		return f.cure("Run ulimit -l unlimited before the program; the hard limit allows it.")
 	case p.container == kubernetes && !p.userNS:
-		return f.cure("%s Or, for a container that runs as root, add IPC_LOCK to securityContext.capabilities.", h.raise(lockedMemory))
+		return f.cure("%s Or, for a container that runs as root, add IPC_LOCK to securityContext.capabilities.",
+			h.raise(lockedMemory))
 	}
 	return f.cure("%s", h.raise(lockedMemory))
 }
 
-// fewFiles is too few for a job of some hundred peers.
+// fewFiles is the limit on open files below which a job of some hundred peers may run out.
 const fewFiles = 4096
 
-// Go has raised the soft limit to the hard one, as it will in any program that uses Weft.
+// judgeOpenFiles judges the soft limit. Go's runtime has raised that to the hard one, as it does in any
+// program that uses Weft.
 func (h *host) judgeOpenFiles() Finding {
 	c, n := check{id: "open-files"}, h.process.files.soft
 	const use = "a connection takes 1, or 6 over two RDMA rails"
@@ -133,7 +138,7 @@ func (h *host) judgeOpenFiles() Finding {
 		return c.saw(Unknown, "/proc/self/limits cannot be read")
 	case n == unlimited:
 		return c.saw(OK, "unlimited")
-	case n < fewFiles-1: // Go stays one below
+	case n < fewFiles-1: // Go raises the soft limit to one below the hard one.
 		return c.saw(Warning, "the limit is %d; %s", n, use).cure("%s", h.raise(openFiles))
 	}
 	return c.saw(OK, "the limit is %d; %s", n, use)
@@ -153,7 +158,7 @@ func (h *host) judgeQuota() Finding {
 	case p.quota >= float64(cpus):
 		return c.saw(OK, "%.3g CPUs' time, which covers the %d allowed", p.quota, cpus)
 	}
-	// Go keeps at least two threads running, and otherwise no more than the quota.
+	// Go sets GOMAXPROCS from the quota, but never below 2, so only a smaller quota is sure to be overrun.
 	status := Note
 	if p.quota < 2 || p.throttled > 0 {
 		status = Warning
@@ -165,5 +170,6 @@ func (h *host) judgeQuota() Finding {
 	}
 	return c.saw(status, "%.3g CPUs' time on %d CPUs, throttled %d times so far; a wait spins before it sleeps, "+
 		"and a process that has spent its quota stands still for the rest of the period", p.quota, cpus, p.throttled).
-		cure("%s", cmp.Or(how[p.container], "Limit the control group by a CPU set and not a quota: in systemd, AllowedCPUs in place of CPUQuota."))
+		cure("%s", cmp.Or(how[p.container], "Limit the control group by a CPU set and not a quota: "+
+			"in systemd, AllowedCPUs in place of CPUQuota."))
 }

@@ -21,7 +21,7 @@ func (h *host) judgeRDMA() []Finding {
 	}
 	all = append(all, h.judgePorts()...)
 	for _, c := range cards {
-		all = append(all, h.judgeSlot(c)...)
+		all = append(all, h.judgePCIeLink(c)...)
 	}
 	return append(all, h.judgeCPUs()...)
 }
@@ -45,7 +45,8 @@ func (h *host) judgeDevices() (all []Finding) {
 	for _, address := range slices.Sorted(maps.Keys(h.pci)) {
 		if module := h.pci[address].module; module != "" {
 			return []Finding{c.saw(Warning, "the card at %s can do RDMA, but this process sees no RDMA device", address).
-				cure("Run modprobe %s on the host. If rdma system says netns exclusive, move the device into this network namespace.", module)}
+				cure("Run modprobe %s on the host. If rdma system says netns exclusive, "+
+					"move the device into this network namespace.", module)}
 		}
 	}
 	return []Finding{c.saw(Skipped, "this host has no RDMA device")}
@@ -58,10 +59,11 @@ func (h *host) judgeNamedDevices() (all []Finding) {
 			continue
 		}
 		status := Warning
-		if len(h.cards) > 0 && h.missing("verbs") != "" {
+		if len(h.cards) > 0 && h.whyUnusable("verbs") != "" {
 			status = Failure
 		}
-		all = append(all, check{"rdma-devices", d.Name}.saw(status, "WEFT_DEVICES names a device, port or GID index that this host lacks").
+		all = append(all, check{"rdma-devices", d.Name}.
+			saw(status, "WEFT_DEVICES names a device, port or GID index that this host lacks").
 			cure("Take the names from ibv_devinfo -v, or unset WEFT_DEVICES."))
 	}
 	return all
@@ -69,7 +71,8 @@ func (h *host) judgeNamedDevices() (all []Finding) {
 
 func (c card) has(d verbs.Device) bool {
 	return c.name == d.Name && slices.ContainsFunc(c.ports, func(p port) bool {
-		return (d.Port < 0 || d.Port == p.number) && (d.GIDIndex < 0 || slices.ContainsFunc(p.gids, func(g gid) bool { return g.index == d.GIDIndex }))
+		hasGID := d.GIDIndex < 0 || slices.ContainsFunc(p.gids, func(g gid) bool { return g.index == d.GIDIndex })
+		return (d.Port < 0 || d.Port == p.number) && hasGID
 	})
 }
 
@@ -81,10 +84,12 @@ func (h *host) judgeLibibverbs() []Finding {
 	case errors.As(h.verbsErr, new(hungError)):
 		return []Finding{c.saw(Failure, "opening the devices: %v", h.verbsErr).cure(hungDriver)}
 	case h.verbsErr != nil && h.getenv("WEFT_LIBIBVERBS") != "":
-		return []Finding{c.saw(Failure, "%v", h.verbsErr).cure("Point WEFT_LIBIBVERBS at a libibverbs.so.1 of rdma-core 32 or later, or unset it.")}
+		return []Finding{c.saw(Failure, "%v", h.verbsErr).
+			cure("Point WEFT_LIBIBVERBS at a libibverbs.so.1 of rdma-core 32 or later, or unset it.")}
 	case h.verbsErr != nil:
 		return []Finding{c.saw(Failure, "%v", h.verbsErr).
-			cure("Install rdma-core 32 or later (%s), and use a build of Weft without the noffi tag. To do without RDMA, set WEFT_TRANSPORTS=shm,tcp.", installVerbs)}
+			cure("Install rdma-core 32 or later (%s), and use a build of Weft without the noffi tag. "+
+				"To do without RDMA, set WEFT_TRANSPORTS=shm,tcp.", installVerbs)}
 	case h.verbs != nil:
 		return []Finding{c.saw(OK, "it opens, and is of rdma-core 32 or later")}
 	}
@@ -92,7 +97,7 @@ func (h *host) judgeLibibverbs() []Finding {
 }
 
 func (h *host) judgeLibfabric() []Finding {
-	c, reason := check{id: "libfabric"}, h.missing("ofi")
+	c, reason := check{id: "libfabric"}, h.whyUnusable("ofi")
 	needed := h.slingshot || h.getenv("FI_PROVIDER") != "" || slices.ContainsFunc(h.cards, card.needsFabric)
 	switch {
 	case !needed || !h.permits("ofi"):
@@ -106,16 +111,19 @@ func (h *host) judgeLibfabric() []Finding {
 			cure("Install libfabric, or set WEFT_LIBFABRIC to its path. AWS's installer puts it under /opt/amazon/efa.")}
 	}
 	return []Finding{c.saw(Failure, "%s", reason).
-		cure("See what fi_info -t FI_EP_RDM lists. Install a libfabric that has this fabric's provider, or correct FI_PROVIDER.")}
+		cure("See what fi_info -t FI_EP_RDM lists. Install a libfabric that has this fabric's provider, " +
+			"or correct FI_PROVIDER.")}
 }
 
-// judgeAccess follows the way from the kernel's device to an open one.
+// judgeAccess checks each step from the kernel's device to an open one: the uverbs device, its file, a
+// provider, and permission.
 func (h *host) judgeAccess(card card) Finding {
 	c, file := check{"device-access", card.name}, "/dev/infiniband/"+card.file
 	device, listed := h.verbs[card.name]
-	// A container is often given just some of a host's cards.
+	// A container is often given only some of a host's cards, so a missing one is only a warning if another opens.
 	status := Failure
-	if len(h.devices()) == 0 && slices.ContainsFunc(slices.Collect(maps.Values(h.verbs)), func(o opened) bool { return o.err == nil }) {
+	opens := func(o verbsDevice) bool { return o.err == nil }
+	if len(h.devices()) == 0 && slices.ContainsFunc(slices.Collect(maps.Values(h.verbs)), opens) {
 		status = Warning
 	}
 	give := "Have udev make the file on the host, and pass it in if this is a sandbox."
@@ -145,10 +153,10 @@ func (h *host) judgeAccess(card card) Finding {
 	return c.saw(OK, "%s opens", file)
 }
 
-func (h *host) judgeSlot(card card) []Finding {
+func (h *host) judgePCIeLink(card card) []Finding {
 	c, d := check{"pcie-link", card.name}, h.pci[card.address]
 	switch {
-	case d.width <= 0 || d.maxWidth <= 0 || d.maxWidth > 32: // a virtual function has no link of its own
+	case d.width <= 0 || d.maxWidth <= 0 || d.maxWidth > 32: // A virtual function has no link of its own.
 		return nil
 	case d.width < d.maxWidth:
 		return []Finding{c.saw(Warning, "it has %d lanes of the %d that it could use", d.width, d.maxWidth).
@@ -157,7 +165,7 @@ func (h *host) judgeSlot(card card) []Finding {
 	return []Finding{c.saw(OK, "all %d lanes", d.width)}
 }
 
-// judgeCPUs finds a process that is kept away from every card.
+// judgeCPUs warns if none of the process's CPUs is on the NUMA node of any card.
 func (h *host) judgeCPUs() []Finding {
 	c := check{id: "cpu-distance"}
 	var far []Finding

@@ -30,7 +30,8 @@ func (h *host) judgeValues() Finding {
 	case errors.As(h.pathsErr, new(hungError)):
 		return c.saw(Unknown, "the paths could not be tried with them")
 	case h.pathsErr != nil:
-		return c.saw(Failure, "%s", plain(h.pathsErr)).cure("Correct or unset the variable. Until then every program fails in weft.Open.")
+		return c.saw(Failure, "%s", plain(h.pathsErr)).
+			cure("Correct or unset the variable. Until then every program fails in weft.Open.")
 	case len(set) == 0:
 		return c.saw(OK, "every setting has its default")
 	}
@@ -41,7 +42,8 @@ func (h *host) judgePaths() (all []Finding) {
 	c, usable := check{id: "paths"}, h.usablePaths()
 	switch {
 	case errors.As(h.pathsErr, new(hungError)):
-		return []Finding{c.saw(Failure, "trying the paths: %v", h.pathsErr).cure(hungDriver + " WEFT_TRANSPORTS=shm,tcp leaves RDMA alone.")}
+		return []Finding{c.saw(Failure, "trying the paths: %v", h.pathsErr).
+			cure(hungDriver + " WEFT_TRANSPORTS=shm,tcp leaves RDMA alone.")}
 	case h.pathsErr != nil:
 		return []Finding{c.saw(Skipped, "a setting is bad")}
 	}
@@ -60,5 +62,5 @@ func (h *host) judgePaths() (all []Finding) {
 
 const hungDriver = "The driver or its device has hung. Look in dmesg, and reload the driver or restart the host."
 
-// plain is an error's text without the library's prefix.
+// plain returns an error's text without the library's prefix.
 func plain(err error) string { return strings.ReplaceAll(err.Error(), "weft: ", "") }

@@ -36,16 +36,19 @@ func play(t *testing.T, scenes map[string]scene) {
 func TestHealthyHosts(t *testing.T) {
 	play(t, map[string]scene{
 		"server": when(func(*machine) {},
-			"ok container", "ok locked-memory", "ok open-files|524287", "ok cpu-quota|64", "ok rdma-devices|mlx5_0, mlx5_1", "ok libibverbs",
-			"ok device-access mlx5_1|uverbs1", "ok port-state mlx5_0:1|InfiniBand, 200 Gb/sec", "ok gids mlx5_0:1|fe80::2:c903:0:1",
-			"ok gids mlx5_1:1: RoCE v2: 192.0.2.1 on eth1 (index 3) Cure", "ok mtu mlx5_1:1", "ok pcie-link mlx5_0", "ok cpu-distance",
-			"ok libcuda|1 GPU: H100", "ok gpudirect", "note gpu-distance GPU 0|switch with mlx5_0|WEFT_DEVICES=mlx5_0 for", "ok iommu", "ok acs"),
+			"ok container", "ok locked-memory", "ok open-files|524287", "ok cpu-quota|64",
+			"ok rdma-devices|mlx5_0, mlx5_1", "ok libibverbs", "ok device-access mlx5_1|uverbs1",
+			"ok port-state mlx5_0:1|InfiniBand, 200 Gb/sec", "ok gids mlx5_0:1|fe80::2:c903:0:1",
+			"ok gids mlx5_1:1: RoCE v2: 192.0.2.1 on eth1 (index 3) Cure", "ok mtu mlx5_1:1", "ok pcie-link mlx5_0",
+			"ok cpu-distance", "ok libcuda|1 GPU: H100", "ok gpudirect",
+			"note gpu-distance GPU 0|switch with mlx5_0|WEFT_DEVICES=mlx5_0 for", "ok iommu", "ok acs"),
 		"no card, no GPU, a small limit": when(func(m *machine) {
 			m.remove("sys/")
 			m.limits("65536 65536", "4095")
 			m.probed = func(h *host) { h.verbs, h.gpus, h.cudaErr = nil, nil, errors.New("no such file") }
 		}, "skipped rdma-devices", "skipped libcuda", "ok locked-memory|64 KiB"),
-		"no files": when(func(m *machine) { m.remove("") }, "unknown locked-memory", "unknown open-files", "unknown cpu-quota"),
+		"no files": when(func(m *machine) { m.remove("") }, "unknown locked-memory", "unknown open-files",
+			"unknown cpu-quota"),
 		"garbled files": when(func(m *machine) {
 			for name, file := range m.MapFS {
 				if file.Mode == 0 && !strings.HasSuffix(name, "ibdev") {
@@ -60,12 +63,14 @@ func TestHealthyHosts(t *testing.T) {
 func TestSettings(t *testing.T) {
 	play(t, map[string]scene{
 		"typo": when(func(m *machine) { m.env("WEFT_RAIL=1") }, "warning variables WEFT_RAIL|WEFT_RAILS"),
-		"bad":  probed(func(h *host) { h.paths, h.pathsErr = nil, errors.New("weft: WEFT_RAILS is 9") }, "failure values : WEFT_RAILS is 9", "unknown shared-memory"),
+		"bad": probed(func(h *host) { h.paths, h.pathsErr = nil, errors.New("weft: WEFT_RAILS is 9") },
+			"failure values : WEFT_RAILS is 9", "unknown shared-memory"),
 		"hung": probed(func(h *host) { h.paths, h.pathsErr = nil, hungError(time.Second) }, "failure paths|after 1s"),
 		"a path is asked for": when(func(m *machine) { m.env("WEFT_TRANSPORTS=OFI,tcp") },
 			"warning paths ofi|no such device", "skipped shared-memory"),
-		"RDMA is ruled out": when(func(m *machine) { m.env("WEFT_ENCRYPT=1"); m.remove("dev/"); m.limits("0 0", "9999") }, "skipped rdma-devices"),
-		"open to all":       when(func(m *machine) { m.env("WEFT_INSECURE=1") }, "warning credentials|anyone"),
+		"RDMA is ruled out": when(func(m *machine) { m.env("WEFT_ENCRYPT=1"); m.remove("dev/"); m.limits("0 0", "9999") },
+			"skipped rdma-devices"),
+		"open to all": when(func(m *machine) { m.env("WEFT_INSECURE=1") }, "warning credentials|anyone"),
 	})
 }
 
@@ -75,16 +80,22 @@ func TestProcess(t *testing.T) {
 	}
 	capable := func(m *machine) { m.status("0000000000004000", "0", "ff") }
 	play(t, map[string]scene{
-		"64 KiB":       when(func(m *machine) { m.limits("65536 65536", "9999") }, "failure locked-memory|64 KiB|716 KiB|limits.conf|LimitMEMLOCK=infinity"),
-		"only soft":    when(func(m *machine) { m.limits("65536 unlimited", "9999") }, "failure locked-memory|ulimit -l unlimited"),
-		"large":        when(func(m *machine) { m.limits("8589934592 8589934592", "9999") }, "note locked-memory|8 GiB"),
-		"Docker":       when(small(func(m *machine) { m.set(".dockerenv", "") }), "warning locked-memory|no CAP_IPC_LOCK|11 rails|--ulimit memlock=-1", "note container|Docker"),
-		"Kubernetes":   when(small(func(m *machine) { m.env("KUBERNETES_SERVICE_HOST=192.0.2.1") }), "warning locked-memory|container runtime|securityContext"),
-		"Slurm":        when(small(func(m *machine) { m.env("SLURM_JOB_ID=1") }), "warning locked-memory|PropagateResourceLimitsExcept=MEMLOCK"),
+		"64 KiB": when(func(m *machine) { m.limits("65536 65536", "9999") },
+			"failure locked-memory|64 KiB|716 KiB|limits.conf|LimitMEMLOCK=infinity"),
+		"only soft": when(func(m *machine) { m.limits("65536 unlimited", "9999") },
+			"failure locked-memory|ulimit -l unlimited"),
+		"large": when(func(m *machine) { m.limits("8589934592 8589934592", "9999") }, "note locked-memory|8 GiB"),
+		"Docker": when(small(func(m *machine) { m.set(".dockerenv", "") }),
+			"warning locked-memory|no CAP_IPC_LOCK|11 rails|--ulimit memlock=-1", "note container|Docker"),
+		"Kubernetes": when(small(func(m *machine) { m.env("KUBERNETES_SERVICE_HOST=192.0.2.1") }),
+			"warning locked-memory|container runtime|securityContext"),
+		"Slurm": when(small(func(m *machine) { m.env("SLURM_JOB_ID=1") }),
+			"warning locked-memory|PropagateResourceLimitsExcept=MEMLOCK"),
 		"CAP_IPC_LOCK": when(small(capable), "ok locked-memory|CAP_IPC_LOCK"),
 		"rootless": when(small(func(m *machine) { capable(m); m.set("proc/self/uid_map", "0 1000 1") }),
 			"warning locked-memory|outside its user namespace"),
-		"few files": when(func(m *machine) { m.limits("unlimited unlimited", "1023"); m.set("run/.containerenv", "") }, "warning open-files|1023|--ulimit nofile=65536"),
+		"few files": when(func(m *machine) { m.limits("unlimited unlimited", "1023"); m.set("run/.containerenv", "") },
+			"warning open-files|1023|--ulimit nofile=65536"),
 		"seccomp": when(func(m *machine) {
 			m.status("0", "2", "ff")
 			m.probed = func(h *host) { h.paths[0].Reason = "memfd_create: operation not permitted" }
@@ -120,34 +131,53 @@ func TestRDMA(t *testing.T) {
 		"no ib_uverbs": when(func(m *machine) { m.remove(verbsDir) }, "failure device-access|modprobe ib_uverbs"),
 		"no device files": when(func(m *machine) { m.remove("dev/"); m.set(".dockerenv", "") },
 			"failure device-access|is missing|--device /dev/infiniband", "unknown mtu"),
-		"one card of two is given": when(func(m *machine) { m.remove("dev/infiniband/uverbs1") }, "warning device-access mlx5_1"),
-		"no permission":            probed(func(h *host) { h.verbs["mlx5_0"] = opened{err: syscall.EACCES} }, "warning device-access mlx5_0|permission denied|udev"),
-		"no provider":              probed(func(h *host) { clear(h.verbs) }, "failure device-access|ibverbs-providers"),
-		"no library":               probed(func(h *host) { h.verbs, h.verbsErr = nil, errors.New("no such file") }, "failure libibverbs|Install rdma-core", "unknown device-access"),
+		"one card of two is given": when(func(m *machine) { m.remove("dev/infiniband/uverbs1") },
+			"warning device-access mlx5_1"),
+		"no permission": probed(func(h *host) { h.verbs["mlx5_0"] = verbsDevice{err: syscall.EACCES} },
+			"warning device-access mlx5_0|permission denied|udev"),
+		"no provider": probed(func(h *host) { clear(h.verbs) }, "failure device-access|ibverbs-providers"),
+		"no library": probed(func(h *host) { h.verbs, h.verbsErr = nil, errors.New("no such file") },
+			"failure libibverbs|Install rdma-core", "unknown device-access"),
 		"wrong names": when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_0,mlx5_7,mlx5_1:1:4,mlx5_1:1:3") },
 			"warning rdma-devices mlx5_7", "warning rdma-devices mlx5_1"),
-		"iWARP":            when(func(m *machine) { m.set(roceDir+"/infiniband/mlx5_1/node_type", "4: RNIC") }, "note rdma-devices mlx5_1|iWARP"),
+		"iWARP": when(func(m *machine) { m.set(roceDir+"/infiniband/mlx5_1/node_type", "4: RNIC") },
+			"note rdma-devices mlx5_1|iWARP"),
 		"EFA":              when(efa(""), "ok libfabric", "ok port-state mlx5_1:1"),
 		"EFA, no library":  when(efa("libfabric cannot be opened: no such file"), "failure libfabric|Install libfabric"),
 		"EFA, no provider": when(efa("libfabric has no provider for this host's fabric"), "failure libfabric|fi_info"),
-		"a spare port":     when(func(m *machine) { down(m, rocePort, "1: DOWN", "3: Disabled") }, "warning port-state mlx5_1:1|ip link set eth1 up|spare"),
-		"a port that is left out": when(func(m *machine) { down(m, rocePort, "1: DOWN", "3: Disabled"); m.env("WEFT_DEVICES=mlx5_0") },
+		"a spare port": when(func(m *machine) { down(m, rocePort, "1: DOWN", "3: Disabled") },
+			"warning port-state mlx5_1:1|ip link set eth1 up|spare"),
+		"a port that is left out": when(func(m *machine) {
+			down(m, rocePort, "1: DOWN", "3: Disabled")
+			m.env("WEFT_DEVICES=mlx5_0")
+		},
 			"ok gpu-distance"),
-		"a port that is named": when(func(m *machine) { down(m, rocePort, "1: DOWN", "3: Disabled"); m.env("WEFT_DEVICES=mlx5_0,mlx5_1:1") },
+		"a port that is named": when(func(m *machine) {
+			down(m, rocePort, "1: DOWN", "3: Disabled")
+			m.env("WEFT_DEVICES=mlx5_0,mlx5_1:1")
+		},
 			"failure port-state mlx5_1:1"),
-		"no subnet manager": when(func(m *machine) { down(m, ibPort, "2: INIT", "5: LinkUp"); down(m, rocePort, "1: DOWN", "2: Polling") },
+		"no subnet manager": when(func(m *machine) {
+			down(m, ibPort, "2: INIT", "5: LinkUp")
+			down(m, rocePort, "1: DOWN", "2: Polling")
+		},
 			"failure port-state mlx5_0:1|opensm", "failure port-state mlx5_1:1"),
-		"no cable":   when(func(m *machine) { down(m, ibPort, "1: DOWN", "2: Polling"); m.env("WEFT_DEVICES=mlx5_0") }, "failure port-state|cable"),
+		"no cable": when(func(m *machine) { down(m, ibPort, "1: DOWN", "2: Polling"); m.env("WEFT_DEVICES=mlx5_0") },
+			"failure port-state|cable"),
 		"no GID":     when(func(m *machine) { m.remove(ibPort + "gids/0") }, "warning gids mlx5_0:1|no GID"),
 		"no address": when(func(m *machine) { m.remove(rocePort + "gid") }, "warning gids mlx5_1:1|network namespace"),
-		"link-local": when(func(m *machine) { m.set(rocePort+"gids/3", noGID) }, "warning gids mlx5_1:1|link-local|Give eth1"),
-		"RoCE v1":    when(func(m *machine) { m.remove(rocePort+"gids/1", rocePort+"gids/3") }, "warning gids mlx5_1:1|only RoCE v1"),
+		"link-local": when(func(m *machine) { m.set(rocePort+"gids/3", noGID) },
+			"warning gids mlx5_1:1|link-local|Give eth1"),
+		"RoCE v1": when(func(m *machine) { m.remove(rocePort+"gids/1", rocePort+"gids/3") },
+			"warning gids mlx5_1:1|only RoCE v1"),
 		"small frames": when(func(m *machine) {
 			m.set("sys/class/net/eth1/mtu", "1500")
 			m.probed = func(h *host) { h.verbs["mlx5_1"].mtus[1], h.verbs["mlx5_0"].mtus[1] = mtu{1024, 4096}, mtu{2048, 4096} }
 		}, "note mtu mlx5_1:1|1024 of a possible 4096|eth1 to 4200", "note mtu mlx5_0:1|subnet manager"),
-		"packets that do not fit": when(func(m *machine) { m.set("sys/class/net/eth1/mtu", "4096") }, "warning mtu mlx5_1:1|does not fit"),
-		"a narrow slot":           when(func(m *machine) { m.set(ibDir+"/current_link_width", "4") }, "warning pcie-link mlx5_0|4 lanes of the 16"),
+		"packets that do not fit": when(func(m *machine) { m.set("sys/class/net/eth1/mtu", "4096") },
+			"warning mtu mlx5_1:1|does not fit"),
+		"a narrow slot": when(func(m *machine) { m.set(ibDir+"/current_link_width", "4") },
+			"warning pcie-link mlx5_0|4 lanes of the 16"),
 		"far CPUs": when(func(m *machine) { m.status("0", "0", "0000000f,00000000"); m.env("WEFT_DEVICES=mlx5_0") },
 			"warning cpu-distance|--cpunodebind=0"),
 	})
@@ -170,33 +200,41 @@ func TestGPU(t *testing.T) {
 	looping := bridgeConfig(0)
 	looping[0x14b] = 0x10
 	play(t, map[string]scene{
-		"no library":     when(broken(errors.New("no such file")), "warning libcuda|Install NVIDIA's driver"),
-		"a wrong name":   when(broken(errors.New("no such file"), "WEFT_LIBCUDA=x"), "failure libcuda|Point WEFT_LIBCUDA"),
-		"not in the pod": when(broken(errors.New("no such file"), "KUBERNETES_SERVICE_HOST=x"), "warning libcuda|nvidia.com/gpu"),
-		"hidden":         when(broken(driverError(100), "CUDA_VISIBLE_DEVICES="), "note libcuda|CUDA_VISIBLE_DEVICES"),
-		"stub":           when(broken(driverError(34)), "warning libcuda|stubs"),
-		"NVSwitch":       when(broken(driverError(802)), "warning libcuda|fabricmanager"),
-		"upgraded":       when(broken(driverError(803)), "warning libcuda|different versions"),
-		"hung":           when(broken(hungError(time.Second)), "failure libcuda|dmesg"),
-		"exclusive":      probed(func(h *host) { h.gpus[0].Mode = libcuda.Exclusive }, "note compute-mode GPU 0"),
-		"prohibited":     probed(func(h *host) { h.gpus[0].Mode = libcuda.Prohibited }, "failure compute-mode GPU 0|-i 0000:13:00.0"),
+		"no library":   when(broken(errors.New("no such file")), "warning libcuda|Install NVIDIA's driver"),
+		"a wrong name": when(broken(errors.New("no such file"), "WEFT_LIBCUDA=x"), "failure libcuda|Point WEFT_LIBCUDA"),
+		"not in the pod": when(broken(errors.New("no such file"), "KUBERNETES_SERVICE_HOST=x"),
+			"warning libcuda|nvidia.com/gpu"),
+		"hidden":    when(broken(driverError(100), "CUDA_VISIBLE_DEVICES="), "note libcuda|CUDA_VISIBLE_DEVICES"),
+		"stub":      when(broken(driverError(34)), "warning libcuda|stubs"),
+		"NVSwitch":  when(broken(driverError(802)), "warning libcuda|fabricmanager"),
+		"upgraded":  when(broken(driverError(803)), "warning libcuda|different versions"),
+		"hung":      when(broken(hungError(time.Second)), "failure libcuda|dmesg"),
+		"exclusive": probed(func(h *host) { h.gpus[0].Mode = libcuda.Exclusive }, "note compute-mode GPU 0"),
+		"prohibited": probed(func(h *host) { h.gpus[0].Mode = libcuda.Prohibited },
+			"failure compute-mode GPU 0|-i 0000:13:00.0"),
 		"closed modules": probed(closed, "warning gpudirect|exports none|modprobe nvidia-peermem"),
-		"peer memory":    when(func(m *machine) { m.probed = closed; m.set("sys/module/nvidia_peermem/version", "1") }, "ok gpudirect|is loaded"),
+		"peer memory": when(func(m *machine) { m.probed = closed; m.set("sys/module/nvidia_peermem/version", "1") },
+			"ok gpudirect|is loaded"),
 		"old": when(func(m *machine) {
 			m.set("proc/sys/kernel/osrelease", "5.4.0")
 			m.probed = func(h *host) { h.verbsDMABuf = false }
 		}, "warning gpudirect|Linux 5.4 is older|rdma-core 34"),
-		"scatter":    when(func(m *machine) { m.env("MLX5_SCATTER_TO_CQE=1") }, "warning gpudirect|MLX5_SCATTER_TO_CQE"),
-		"no flush":   probed(func(h *host) { h.gpus[0].Ordered = false }, "note gpudirect|neither order nor flush"),
-		"far card":   when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1") }, "warning gpu-distance GPU 0|node 0|mlx5_1, on node 1, at distance 32", "skipped acs"),
-		"same node":  when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1"); m.set(roceDir+"/numa_node", "0") }, "ok gpu-distance|through the processor"),
-		"no node":    when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1"); m.set(roceDir+"/numa_node", "-1") }, "unknown gpu-distance"),
-		"IOMMU":      when(func(m *machine) { m.set(ibDir+"/iommu_group/type", "DMA-FQ") }, "warning iommu|0000:14:00.0|iommu=pt"),
+		"scatter":  when(func(m *machine) { m.env("MLX5_SCATTER_TO_CQE=1") }, "warning gpudirect|MLX5_SCATTER_TO_CQE"),
+		"no flush": probed(func(h *host) { h.gpus[0].Ordered = false }, "note gpudirect|neither order nor flush"),
+		"far card": when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1") },
+			"warning gpu-distance GPU 0|node 0|mlx5_1, on node 1, at distance 32", "skipped acs"),
+		"same node": when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1"); m.set(roceDir+"/numa_node", "0") },
+			"ok gpu-distance|through the processor"),
+		"no node": when(func(m *machine) { m.env("WEFT_DEVICES=mlx5_1"); m.set(roceDir+"/numa_node", "-1") },
+			"unknown gpu-distance"),
+		"IOMMU": when(func(m *machine) { m.set(ibDir+"/iommu_group/type", "DMA-FQ") },
+			"warning iommu|0000:14:00.0|iommu=pt"),
 		"ACS":        when(config(bridgeConfig(0x1d)), "warning acs|setpci -s 0000:12:01.0"),
 		"validation": when(config(bridgeConfig(0x01)), "ok acs"),
 		"not root":   when(config(make([]byte, 64)), "unknown acs|root"),
 		"a loop":     when(config(looping), "ok acs"),
-		"virtual":    when(func(m *machine) { m.set("proc/cpuinfo", "processor\t: 0\nflags\t\t: fpu hypervisor") }, "unknown acs", "unknown iommu"),
+		"virtual": when(func(m *machine) { m.set("proc/cpuinfo", "processor\t: 0\nflags\t\t: fpu hypervisor") },
+			"unknown acs", "unknown iommu"),
 	})
 }
 

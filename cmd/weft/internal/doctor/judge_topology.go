@@ -7,24 +7,25 @@ import (
 	"strings"
 )
 
-// route is the way between a GPU and a card.
+// route describes how a GPU and a card are connected on the PCIe bus.
 type route struct {
-	name      string // the card's
+	name      string // The card's name.
 	gpu, card pciDevice
-	shared    int // bridges above both
-	distance  int // between their NUMA nodes; 0 if that is one node, or unknown
+	shared    int // The number of bridges that lie above both.
+	distance  int // The distance between their NUMA nodes, or 0 if they share one or it is unknown.
 }
 
-// switched reports whether the two share a root port, and so a switch below it.
-func (r route) switched() bool { return r.shared > 0 }
+// sharesSwitch reports whether the two are under one root port, and so under one PCIe switch.
+func (r route) sharesSwitch() bool { return r.shared > 0 }
 
-func (r route) placed() bool { return r.switched() || r.gpu.node >= 0 && r.card.node >= 0 }
+// located reports whether anything is known of how near the two are.
+func (r route) located() bool { return r.sharesSwitch() || r.gpu.node >= 0 && r.card.node >= 0 }
 
 func compareRoutes(a, b route) int {
 	return cmp.Or(b.shared-a.shared, a.distance-b.distance)
 }
 
-// routes lists the ways from a GPU to the cards in use, nearest first.
+// routes lists the routes from a GPU to the active cards, nearest first.
 func (h *host) routes(address string) (all []route) {
 	gpu, found := h.pci[address]
 	for _, c := range h.activeCards() {
@@ -36,8 +37,8 @@ func (h *host) routes(address string) (all []route) {
 		for r.shared < min(len(gpu.chain), len(card.chain)) && gpu.chain[r.shared] == card.chain[r.shared] {
 			r.shared++
 		}
-		if r.placed() && gpu.node != card.node {
-			const usual = 20 // the kernel's, where the firmware gives none
+		if r.located() && gpu.node != card.node {
+			const usual = 20 // The kernel's default, where the firmware gives no distance.
 			r.distance = cmp.Or(h.distances[[2]int{gpu.node, card.node}], usual)
 		}
 		all = append(all, r)
@@ -53,7 +54,8 @@ func (h *host) judgeTopology() (all []Finding) {
 	var nearest []route
 	for i, g := range h.gpus {
 		routes := h.routes(g.Address)
-		all, nearest = append(all, h.judgeDistance(gpuName(i), routes)), append(nearest, routes[:min(len(routes), 1)]...)
+		all = append(all, h.judgeDistance(gpuName(i), routes))
+		nearest = append(nearest, routes[:min(len(routes), 1)]...)
 	}
 	if len(nearest) == 0 {
 		return all
@@ -76,12 +78,14 @@ func (h *host) judgeDistance(gpu string, routes []route) Finding {
 	names := strings.Join(near, ",")
 	f := c.saw(OK, "on one PCIe switch with %s", names)
 	switch {
-	case best.switched():
+	case best.sharesSwitch():
 	case best.distance > 0:
-		return c.saw(Warning, "it is on NUMA node %d and the nearest card, %s, on node %d, at distance %d; GPUDirect between sockets is slow or fails",
+		return c.saw(Warning, "it is on NUMA node %d and the nearest card, %s, on node %d, at distance %d; "+
+			"GPUDirect between sockets is slow or fails",
 			best.gpu.node, best.name, best.card.node, best.distance).
-			cure("Use a GPU on node %d, or a card on node %d. Failing that, compare with WEFT_STAGE_GPU=1.", best.card.node, best.gpu.node)
-	case best.placed():
+			cure("Use a GPU on node %d, or a card on node %d. Failing that, compare with WEFT_STAGE_GPU=1.",
+				best.card.node, best.gpu.node)
+	case best.located():
 		f = c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.node, names)
 	case len(h.distances) <= 1 && !h.virtual:
 		f = c.saw(OK, "on the only NUMA node with %s, through the processor", names)
@@ -100,7 +104,8 @@ func (h *host) judgeIOMMU(routes []route) Finding {
 	for _, r := range routes {
 		for _, d := range []pciDevice{r.gpu, r.card} {
 			if strings.HasPrefix(d.iommu, "DMA") {
-				return c.saw(Warning, "it translates the addresses of %s (%s), which can slow or break GPUDirect", d.address, d.iommu).
+				return c.saw(Warning, "it translates the addresses of %s (%s), which can slow or break GPUDirect",
+					d.address, d.iommu).
 					cure("Boot with iommu=pt, or on Arm iommu.passthrough=1. The host then trusts its devices with all memory.")
 			}
 		}
@@ -114,22 +119,25 @@ func (h *host) judgeIOMMU(routes []route) Finding {
 func (h *host) judgeACS(routes []route) Finding {
 	c, bridges := check{id: "acs"}, map[acs]map[string]bool{acsUnread: {}, acsDirect: {}, acsRedirects: {}}
 	for _, r := range routes {
-		if r.switched() {
+		if r.sharesSwitch() {
 			for _, address := range slices.Concat(r.gpu.chain[r.shared:], r.card.chain[r.shared:]) {
 				bridges[h.pci[address].acs][address] = true
 			}
 		}
 	}
 	switch redirecting := slices.Sorted(maps.Keys(bridges[acsRedirects])); {
-	case !slices.ContainsFunc(routes, route.switched):
+	case !slices.ContainsFunc(routes, route.sharesSwitch):
 		return c.saw(Skipped, "no GPU shares a PCIe switch with a card")
 	case h.virtual:
 		return c.saw(Unknown, "a virtual machine cannot see its host's, which needs ACS on, and ATS on the cards")
 	case len(redirecting) > 0:
-		return c.saw(Warning, "traffic between a GPU and its card is sent round through the processor by %s", strings.Join(redirecting, ", ")).
-			cure("Unless devices are passed to virtual machines, turn ACS off in the firmware, or at each boot for each of them: setpci -s %s ECAP_ACS+6.w=0", redirecting[0])
+		return c.saw(Warning, "traffic between a GPU and its card is sent round through the processor by %s",
+			strings.Join(redirecting, ", ")).
+			cure("Unless devices are passed to virtual machines, turn ACS off in the firmware, "+
+				"or at each boot for each of them: setpci -s %s ECAP_ACS+6.w=0", redirecting[0])
 	case len(bridges[acsUnread]) > 0:
-		return c.saw(Unknown, "only root can read the switches' settings").cure("Run weft doctor as root, outside any container.")
+		return c.saw(Unknown, "only root can read the switches' settings").
+			cure("Run weft doctor as root, outside any container.")
 	}
 	return c.saw(OK, "no switch between a GPU and its card redirects their traffic")
 }

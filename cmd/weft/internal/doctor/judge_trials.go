@@ -24,17 +24,20 @@ func judgeDefault(p weft.Path) Finding {
 	return check{id: "default-path"}.saw(OK, "%s", text)
 }
 
-// cures are for a path on which data is lost or stalls.
+// cures holds the advice for each path on which data is lost or stalls.
 var cures = map[string]string{
 	"shm": "Look for a process that is stopped or out of memory, and in dmesg.",
-	"tcp": "If small messages pass and large ones stall, an MTU on the way is too small: try ping -M do -s SIZE. Otherwise look at firewalls and proxies.",
-	"verbs": "Compare the two sides' ports, GIDs and MTUs with the switches', and see that firewalls pass UDP port 4791 for RoCE v2. " +
+	"tcp": "If small messages pass and large ones stall, an MTU on the way is too small: try ping -M do -s SIZE. " +
+		"Otherwise look at firewalls and proxies.",
+	"verbs": "Compare the two sides' ports, GIDs and MTUs with the switches', " +
+		"and see that firewalls pass UDP port 4791 for RoCE v2. " +
 		"WEFT_DEVICES picks other ports, and weft ib_write_bw tries one by itself.",
-	"ofi": "Give both sides the same provider, and try fi_pingpong. With EFA, the security group must allow all traffic within itself, in and out.",
+	"ofi": "Give both sides the same provider, and try fi_pingpong. " +
+		"With EFA, the security group must allow all traffic within itself, in and out.",
 }
 
-// judgeUnshared judges a path that this host can use, and that did not connect.
-func (h *host) judgeUnshared(path string, err error, local bool) Finding {
+// judgeNotConnected judges a path that this host can use, but that did not connect to the peer.
+func (h *host) judgeNotConnected(path string, err error, local bool) Finding {
 	// The error lists each path's reason, in order.
 	c, reason := check{"transfer", path}, strings.TrimSuffix(plain(err), ")")
 	if _, rest, ok := strings.Cut(strings.Replace(reason, " ("+path+": ", "; "+path+": ", 1), "; "+path+": "); ok {
@@ -53,13 +56,14 @@ func (h *host) judgeUnshared(path string, err error, local bool) Finding {
 	case peerLacks && !local:
 		return c.saw(Warning, "%s", reason).cure("Run weft doctor on the peer.")
 	case path == "shm":
-		return c.saw(Failure, "it does not connect: %s", reason).cure("Have the sandbox allow abstract Unix sockets, and passing descriptors over them.")
+		return c.saw(Failure, "it does not connect: %s", reason).
+			cure("Have the sandbox allow abstract Unix sockets, and passing descriptors over them.")
 	}
 	return c.saw(Failure, "it does not connect: %s", reason).cure("%s", cures[path])
 }
 
-// trouble judges trials that did not all pass. mismatch is the cure for wrong bytes.
-func trouble(c check, o outcome, mismatch string) Finding {
+// judgeFailedTrial judges an outcome that has an error. mismatch is the cure to give if wrong bytes arrived.
+func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 	f := c.saw(Failure, "%v: %s", o.failed, plain(o.err))
 	switch {
 	case errors.Is(o.err, errNotTried):
@@ -75,12 +79,13 @@ func trouble(c check, o outcome, mismatch string) Finding {
 	case errors.Is(o.err, context.DeadlineExceeded):
 		return f.cure("%s On a slow or busy host, give a longer --timeout.", cures[c.subject])
 	case c.id == "gpu-transfer":
-		return f.cure("See with nvidia-smi that the GPU is healthy and has memory free. WEFT_STAGE_GPU=1 keeps it from being shared.")
+		return f.cure("See with nvidia-smi that the GPU is healthy and has memory free. " +
+			"WEFT_STAGE_GPU=1 keeps it from being shared.")
 	}
 	return f.cure("%s", cures[c.subject])
 }
 
-// moved counts the payloads of results, and their bytes.
+// moved returns the number of payloads in the results, and their total size as text.
 func moved(all []perf.Result) (count int64, size string) {
 	bytes := 0.0
 	for _, r := range all {
@@ -111,7 +116,8 @@ func protocols(all []perf.Result) string {
 func judgeTransfer(path string, o outcome) Finding {
 	c := check{"transfer", path}
 	if o.err != nil {
-		return trouble(c, o, "Data is altered on its way, so do not use this path: leave it out of WEFT_TRANSPORTS. Suspect a proxy, a card's offloads or firmware, or bad memory.")
+		return judgeFailedTrial(c, o, "Data is altered on its way, so do not use this path: "+
+			"leave it out of WEFT_TRANSPORTS. Suspect a proxy, a card's offloads or firmware, or bad memory.")
 	}
 	_, size := moved(o.results)
 	f := c.saw(OK, "%s arrived intact (%s)", size, protocols(o.results))
@@ -135,7 +141,8 @@ func judgeRails(path string, o outcome) []Finding {
 	c := check{"rails", path}
 	switch {
 	case len(bad) > 0:
-		return []Finding{c.saw(Warning, "on %s; %s", strings.Join(good, "; and on "), strings.Join(bad, "; ")).cure("%s", cures[path])}
+		return []Finding{c.saw(Warning, "on %s; %s", strings.Join(good, "; and on "), strings.Join(bad, "; ")).
+			cure("%s", cures[path])}
 	case len(good) > 0:
 		return []Finding{c.saw(OK, "on %s", strings.Join(good, "; and on "))}
 	}
@@ -147,10 +154,11 @@ func judgeOrder(path string, o outcome) Finding {
 	if o.err != nil {
 		cure := "A flag was seen before its data. Leave this path out of WEFT_TRANSPORTS, and report it with this output."
 		if path == "verbs" {
-			cure = "A flag was seen before its data. Set WEFT_RELAXED_ORDERING=off on both sides, and see that the card's firmware does not force " +
-				"relaxed ordering (PCI_WR_ORDERING in mlxconfig). Report it with this output."
+			cure = "A flag was seen before its data. Set WEFT_RELAXED_ORDERING=off on both sides, " +
+				"and see that the card's firmware does not force relaxed ordering (PCI_WR_ORDERING in mlxconfig). " +
+				"Report it with this output."
 		}
-		return trouble(c, o, cure)
+		return judgeFailedTrial(c, o, cure)
 	}
 	count, _ := moved(o.results)
 	return c.saw(OK, "each of %d flags came after its data, by signal and by fence (%s)", count, protocols(o.results))
@@ -159,7 +167,8 @@ func judgeOrder(path string, o outcome) Finding {
 func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
 	c := check{"gpu-transfer", path}
 	if o.err != nil {
-		return trouble(c, o, "The GPU's data is wrong, or came after its signal. Set WEFT_STAGE_GPU=1 on both sides. If that mends it, suspect the IOMMU or ACS.")
+		return judgeFailedTrial(c, o, "The GPU's data is wrong, or came after its signal. "+
+			"Set WEFT_STAGE_GPU=1 on both sides. If that mends it, suspect the IOMMU or ACS.")
 	}
 	way := func(r perf.Result) string { return *cmp.Or(r.GPUPath, new("")) }
 	both := slices.DeleteFunc(slices.Clone(o.results), func(r perf.Result) bool { return r.RecvMemory == perf.Host })
@@ -173,7 +182,9 @@ func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
 	case len(staged) > 0 && (path == "shm" || path == "verbs") && !h.isOn("WEFT_STAGE_GPU"):
 		return c.saw(Warning, "%s arrived intact, but was staged through the host: %s", size,
 			cmp.Or(distinct(staged, func(r perf.Result) string { return r.NotDirect }), "the peer has the reason")).
-			cure("Over verbs, see the check gpudirect on both sides. On one host, both processes must see the GPU, and neither may set WEFT_STAGE_GPU.")
+			cure("Over verbs, see the check gpudirect on both sides. " +
+				"On one host, both processes must see the GPU, and neither may set WEFT_STAGE_GPU.")
 	}
-	return c.saw(OK, "%s arrived intact, and each signal after its data (between GPU buffers: %s)", size, distinct(both, way))
+	return c.saw(OK, "%s arrived intact, and each signal after its data (between GPU buffers: %s)",
+		size, distinct(both, way))
 }

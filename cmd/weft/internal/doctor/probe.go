@@ -9,22 +9,24 @@ import (
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
-// probe adds what only Weft itself and the native libraries can say.
+// probe adds the facts that come from Weft itself and from the native libraries.
 func (h *host) probe(ctx context.Context, limit time.Duration) {
-	h.paths, h.pathsErr = within(ctx, limit, func() ([]weft.Transport, error) { return weft.Transports(weft.Config{}) })
+	h.paths, h.pathsErr = withTimeout(ctx, limit, func() ([]weft.Transport, error) {
+		return weft.Transports(weft.Config{})
+	})
 	if cards := h.cardsInUse(); len(cards) > 0 || h.getenv("WEFT_LIBIBVERBS") != "" {
-		h.verbs, h.verbsErr = within(ctx, limit, func() (map[string]opened, error) { return openCards(cards) })
+		h.verbs, h.verbsErr = withTimeout(ctx, limit, func() (map[string]verbsDevice, error) { return openCards(cards) })
 		h.verbsDMABuf = h.verbsErr == nil && ibverbs.HasDMABuf()
 	}
-	h.gpus, h.cudaErr = within(ctx, limit, libcuda.List)
+	h.gpus, h.cudaErr = withTimeout(ctx, limit, libcuda.List)
 }
 
-func openCards(cards []card) (map[string]opened, error) {
+func openCards(cards []card) (map[string]verbsDevice, error) {
 	if err := ibverbs.Load(); err != nil {
 		return nil, err
 	}
-	all := map[string]opened{}
-	listed, _ := ibverbs.List() // it fails if the kernel offers no device files, which is found apart
+	all := map[string]verbsDevice{}
+	listed, _ := ibverbs.List() // List fails if there are no device files, which judgeAccess reports.
 	for _, info := range listed {
 		for _, c := range cards {
 			if c.name == info.Name {
@@ -35,10 +37,10 @@ func openCards(cards []card) (map[string]opened, error) {
 	return all, nil
 }
 
-func openCard(c card) opened {
+func openCard(c card) verbsDevice {
 	d, err := ibverbs.Open(c.name)
 	if err != nil {
-		return opened{err: err}
+		return verbsDevice{err: err}
 	}
 	defer d.Close()
 	mtus := map[int]mtu{}
@@ -47,5 +49,5 @@ func openCard(c card) opened {
 			mtus[p.number] = mtu{active: 128 << (state.MTU & 7), most: 128 << (state.MaxMTU & 7)}
 		}
 	}
-	return opened{mtus: mtus}
+	return verbsDevice{mtus: mtus}
 }

@@ -11,7 +11,7 @@ const (
 	cardsDir = "sys/class/infiniband"
 	verbsDir = "sys/class/infiniband_verbs"
 
-	// maxGIDIndex is the last that a queue pair can name.
+	// maxGIDIndex is the highest GID index that a queue pair can use.
 	maxGIDIndex = 255
 )
 
@@ -52,9 +52,11 @@ func (f files) port(number int, dir string) port {
 			break
 		}
 		name := strconv.Itoa(index)
-		// An empty entry is zeros, on InfiniBand after the subnet's prefix. So is one of another network namespace.
+		// An unused entry is all zeros, or on InfiniBand the subnet prefix and then zeros. An entry of another
+		// network namespace reads as unused.
 		address, err := netip.ParseAddr(f.text(dir, "gids", name))
-		if raw := address.As16(); err != nil || address.IsUnspecified() || !p.ethernet() && [8]byte(raw[8:]) == [8]byte{} {
+		raw := address.As16()
+		if err != nil || address.IsUnspecified() || !p.ethernet() && [8]byte(raw[8:]) == [8]byte{} {
 			continue
 		}
 		g := gid{index: index, address: address.Unmap(), v2: f.text(dir, "gid_attrs/types", name) == "RoCE v2"}

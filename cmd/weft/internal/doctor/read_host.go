@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// readHost gathers what files say. What it cannot read stays unknown.
+// readHost gathers the facts that come from files. What it cannot read stays unknown.
 func readHost(root fs.FS, environ []string, goos string) *host {
 	f, h := files{root}, &host{linux: goos == "linux", environ: environ}
 	h.process = f.process(h)
@@ -25,7 +25,7 @@ func readHost(root fs.FS, environ []string, goos string) *host {
 	return h
 }
 
-// files is a host's root. A file that cannot be read is empty.
+// files is a host's root file system. Its methods treat a file that cannot be read as empty.
 type files struct{ fs.FS }
 
 // maxFile is how much of a file is read.

@@ -26,7 +26,7 @@ func (f files) bus(cards []card) (all map[string]pciDevice, nvidia bool) {
 		vendor, class, module := f.text(pciDir, address, "vendor"), f.text(pciDir, address, "class"), ""
 		_, driver := path.Split(f.link(pciDir, address, "driver"))
 		switch {
-		case driver == "vfio-pci": // it is given to a virtual machine
+		case driver == "vfio-pci": // The device is passed through to a virtual machine.
 			continue
 		case vendor == nvidiaID && strings.HasPrefix(class, display):
 			nvidia = true
@@ -64,11 +64,12 @@ func (f files) pciDevice(address string) pciDevice {
 // parseACS looks for Access Control Services in a bridge's configuration space. Only
 // root can read as far as the extended capabilities.
 func parseACS(config []byte) acs {
-	const first, size, acsID, control, redirects = 0x100, 0x1000, 0x0d, 6, 0x04 | 0x08 // requests, completions
+	// The two bits of redirects are P2P Request Redirect and P2P Completion Redirect.
+	const first, size, acsID, control, redirects = 0x100, 0x1000, 0x0d, 6, 0x04 | 0x08
 	if len(config) < size {
 		return acsUnread
 	}
-	// The count ends a list that loops.
+	// left bounds the walk, in case the list of capabilities has a cycle.
 	for at, left := first, size/4; at >= first && at+control+2 <= size && left > 0; left-- {
 		header := binary.LittleEndian.Uint32(config[at:])
 		if header&0xffff == acsID && binary.LittleEndian.Uint16(config[at+control:])&redirects != 0 {

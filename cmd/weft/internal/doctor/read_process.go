@@ -75,7 +75,8 @@ func (f files) quota() (cpus float64, throttled int) {
 				setting = f.text(dir, "cpu.cfs_quota_us") + " " + f.text(dir, "cpu.cfs_period_us")
 			}
 			var time, period float64
-			if _, err := fmt.Sscan(setting, &time, &period); err == nil && time > 0 && period > 0 && (cpus == 0 || time/period < cpus) {
+			_, err := fmt.Sscan(setting, &time, &period)
+			if err == nil && time > 0 && period > 0 && (cpus == 0 || time/period < cpus) {
 				cpus = time / period
 				throttled, _ = strconv.Atoi(after(f.text(dir, "cpu.stat"), "nr_throttled "))
 			}

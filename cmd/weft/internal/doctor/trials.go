@@ -15,24 +15,25 @@ import (
 
 // trial is one of weft perf's tests, with every byte verified.
 type trial struct {
-	what string // in the plural
+	what string // What it sends, as a plural noun for messages.
 	perf.Case
 }
 
-// trialTime ends a trial before its count does.
+// trialTime ends a trial that has not yet reached its count of iterations.
 const trialTime = 150 * time.Millisecond
 
 func newTrial(what, test string, size int, count int64) trial {
-	return trial{what, perf.Case{Test: test, Size: size, Threads: 1, Verify: true, Iterations: count, Duration: trialTime}}
+	c := perf.Case{Test: test, Size: size, Threads: 1, Verify: true, Iterations: count, Duration: trialTime}
+	return trial{what, c}
 }
 
-// between gives a trial its kinds of memory. The host's is plain, since the server may have no GPU.
+// between sets the kinds of memory of the two sides. Host memory is not pinned, since the server may have no GPU.
 func (t trial) between(client, server string) trial {
 	t.SendMemory, t.RecvMemory, t.Plain, t.Optional = client, server, true, server != perf.Host
 	return t
 }
 
-// transferTrials cover each protocol and both directions. The sizes end in part of a word.
+// transferTrials cover each protocol and both directions. No size is a multiple of a word.
 func transferTrials() []trial {
 	return []trial{
 		newTrial("round trips", "tag_lat", 61, 1000),
@@ -42,9 +43,9 @@ func transferTrials() []trial {
 	}
 }
 
-// orderTrials are ping-pongs in which a side checks the data as soon as it sees the flag.
-// Over verbs the small puts are frames and the large ones the device's. Over shared memory
-// an allocated region is mapped, and a registered one is not.
+// orderTrials are ping-pongs in which a side checks the data as soon as it sees the flag. Over verbs, the
+// small puts travel as frames and the large ones as RDMA writes. Over shared memory, an allocated region is
+// mapped and a registered one is served.
 func orderTrials() []trial {
 	registered := newTrial("puts with a signal", "put_signal_lat", 64<<10, 500)
 	registered.Register = true
@@ -68,27 +69,27 @@ func gpuTrials() []trial {
 	}
 }
 
-// outcome is that of a list of trials, which stops at the first that fails.
+// outcome is the result of a list of trials, which stops at the first that fails.
 type outcome struct {
 	results []perf.Result
-	refused error // why the server did not run some
+	refused error // Why the server refused some of the trials, if it did.
 	failed  trial
 	err     error
 }
 
-// examination runs the trials on each path against one server.
-type examination struct {
+// trialRunner runs the trials on each path against one server.
+type trialRunner struct {
 	Options
 	host   *host
 	report func(...Finding)
 
 	server *perf.Examiner
-	over   bool // the server, or a call on this side, no longer answers
+	over   bool // The server has stopped answering, or a call on this side has hung.
 }
 
-func (e *examination) local() bool { return e.Address == "" }
+func (e *trialRunner) local() bool { return e.Address == "" }
 
-func (e *examination) run(ctx context.Context) {
+func (e *trialRunner) run(ctx context.Context) {
 	c, address := check{"peer", e.Address}, e.Address
 	if len(e.host.usablePaths()) == 0 {
 		e.report(c.saw(Skipped, "no node can be opened with these settings"))
@@ -97,23 +98,29 @@ func (e *examination) run(ctx context.Context) {
 	if e.local() {
 		var stop func()
 		var err error
-		address, err = within(ctx, e.Timeout, func() (address string, err error) { address, stop, err = e.Spawn(); return address, err })
+		address, err = withTimeout(ctx, e.Timeout, func() (address string, err error) {
+			address, stop, err = e.Spawn()
+			return address, err
+		})
 		if err != nil {
 			e.report(c.saw(Failure, "a second process could not be started: %s", plain(err)).
-				cure("It needs to run this program again, and to listen on 127.0.0.1: see ulimit -u and -n, and that lo is up. Or give the address of a weft perf server."))
+				cure("It needs to run this program again, and to listen on 127.0.0.1: see ulimit -u and -n, and that lo is up. " +
+					"Or give the address of a weft perf server."))
 			return
 		}
 		defer stop()
-		e.host.nameOwnCertificate()
+		e.host.expectOwnCertificate()
 	}
 	var err error
-	e.server, err = within(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) { return perf.Examine(ctx, address, e.Timeout) })
+	e.server, err = withTimeout(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) {
+		return perf.Examine(ctx, address, e.Timeout)
+	})
 	if err != nil {
-		var plainDial error
+		var tcpErr error
 		if timedOut(err) {
-			plainDial = knock(ctx, address, min(e.Timeout, dialSlack))
+			tcpErr = probeTCP(ctx, address, min(e.Timeout, dialSlack))
 		}
-		e.report(judgeDial(c, address, err, plainDial))
+		e.report(judgeDial(c, address, err, tcpErr))
 		return
 	}
 	defer e.server.Close()
@@ -130,8 +137,9 @@ func (e *examination) run(ctx context.Context) {
 // dialSlack covers the time for which a refused connection is tried again.
 const dialSlack = 5 * time.Second
 
-// knock says why no TCP connection can be made, which a handshake's timeout does not.
-func knock(ctx context.Context, address string, limit time.Duration) error {
+// probeTCP tries a bare TCP connection. After a dial has timed out, it tells an unreachable port from a
+// handshake that does not finish.
+func probeTCP(ctx context.Context, address string, limit time.Duration) error {
 	conn, err := (&net.Dialer{Timeout: limit}).DialContext(ctx, "tcp", address)
 	if err == nil {
 		conn.Close()
@@ -139,10 +147,10 @@ func knock(ctx context.Context, address string, limit time.Duration) error {
 	return err
 }
 
-func (e *examination) examine(ctx context.Context, path string) {
+func (e *trialRunner) examine(ctx context.Context, path string) {
 	transfer := e.try(ctx, path, transferTrials())
 	if errors.Is(transfer.err, errors.ErrUnsupported) {
-		e.report(e.host.judgeUnshared(path, transfer.err, e.local()))
+		e.report(e.host.judgeNotConnected(path, transfer.err, e.local()))
 		return
 	}
 	e.report(judgeTransfer(path, transfer))
@@ -163,14 +171,14 @@ func (e *examination) examine(ctx context.Context, path string) {
 
 var errNotTried = errors.New("it was not tried, since the examination has broken off")
 
-func (e *examination) try(ctx context.Context, path string, trials []trial) (o outcome) {
+func (e *trialRunner) try(ctx context.Context, path string, trials []trial) (o outcome) {
 	if e.over {
 		return outcome{err: errNotTried}
 	}
 	for _, t := range trials {
 		t.Transport = path
-		// Try keeps to twice the timeout, unless it is caught in a driver.
-		r, err := within(ctx, 3*e.Timeout, func() (perf.Result, error) { return e.server.Try(ctx, t.Case) })
+		// Try returns within twice the timeout, unless it hangs in a driver.
+		r, err := withTimeout(ctx, 3*e.Timeout, func() (perf.Result, error) { return e.server.Try(ctx, t.Case) })
 		switch {
 		case errors.Is(err, perf.ErrRefused):
 			o.refused = err

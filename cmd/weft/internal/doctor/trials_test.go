@@ -22,7 +22,8 @@ func against(t *testing.T, address string, timeout time.Duration) (all []Finding
 	t.Helper()
 	h := &host{environ: os.Environ()}
 	h.paths, h.pathsErr = weft.Transports(weft.Config{})
-	e := &examination{Options: Options{Address: address, Timeout: timeout}, host: h, report: func(f ...Finding) { all = append(all, f...) }}
+	report := func(f ...Finding) { all = append(all, f...) }
+	e := &trialRunner{Options: Options{Address: address, Timeout: timeout}, host: h, report: report}
 	e.run(t.Context())
 	return all
 }
@@ -77,8 +78,8 @@ func (s *spoiler) Write(p []byte) (int, error) {
 	return s.Writer.Write(p)
 }
 
-// relay spoils one direction of one connection to a server, well inside its first large
-// payload. Connection 0 is the control's, and each trial has one.
+// relay corrupts one direction of one connection to a server, well inside its first large payload. Connection
+// 0 is the control connection, and each trial has one of its own.
 func relay(t *testing.T, connection int, toServer, drop bool) string {
 	t.Setenv("WEFT_TRANSPORTS", "tcp")
 	target := server(t)
@@ -97,7 +98,7 @@ func relay(t *testing.T, connection int, toServer, drop bool) string {
 	})
 }
 
-const largeMessages, firstLargePuts = 3, 6 // their connections
+const largeMessages, firstLargePuts = 3, 6 // The numbers of those trials' connections.
 
 func TestAFaithfulRelayPasses(t *testing.T) {
 	expect(t, against(t, relay(t, -1, true, false), testproc.Patience),
@@ -117,10 +118,11 @@ func TestLostBytesEndInTime(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it waits for a timeout")
 	}
-	expect(t, against(t, relay(t, largeMessages, true, true), 5*time.Second), "failure transfer tcp|did not finish in 5s|MTU")
+	expect(t, against(t, relay(t, largeMessages, true, true), 5*time.Second),
+		"failure transfer tcp|did not finish in 5s|MTU")
 }
 
-// peerOf is a Weft listener that does this with its first endpoint.
+// peerOf starts a Weft listener that passes its first endpoint to the function, and returns its address.
 func peerOf(t *testing.T, cfg weft.Config, serve func(*weft.Endpoint)) string {
 	t.Helper()
 	node, err := weft.Open(cfg)
@@ -158,11 +160,16 @@ func TestWhatIsNotAServerIsNamed(t *testing.T) {
 	peers := []peer{
 		{conn.LocalAddr().String(), testproc.Patience, "nothing is listening|weft perf -p"},
 		{conn.RemoteAddr().String(), brief, "a TCP connection is made, but no handshake"},
-		{listen(t, func(_ int, c net.Conn) { _, _ = io.WriteString(c, "SSH-2.0\r\n"); _, _ = io.Copy(io.Discard, c) }), testproc.Patience, "another program has the port"},
+		{listen(t, func(_ int, c net.Conn) {
+			_, _ = io.WriteString(c, "SSH-2.0\r\n")
+			_, _ = io.Copy(io.Discard, c)
+		}), testproc.Patience, "another program has the port"},
 		{listen(t, func(int, net.Conn) {}), testproc.Patience, "may not be Weft"},
-		{peerOf(t, weft.Config{Secret: "the secret of the server"}, nil), testproc.Patience, "the peer has a secret|WEFT_SECRET"},
+		{peerOf(t, weft.Config{Secret: "the secret of the server"}, nil), testproc.Patience,
+			"the peer has a secret|WEFT_SECRET"},
 		{peerOf(t, weft.Config{}, func(*weft.Endpoint) {}), brief, "does not answer as weft perf does|said nothing"},
-		{peerOf(t, weft.Config{}, func(ep *weft.Endpoint) { _ = ep.Close() }), testproc.Patience, "does not answer as weft perf does"},
+		{peerOf(t, weft.Config{}, func(ep *weft.Endpoint) { _ = ep.Close() }), testproc.Patience,
+			"does not answer as weft perf does"},
 		{peerOf(t, weft.Config{}, func(ep *weft.Endpoint) {
 			buf := make([]byte, 1024)
 			st, _ := ep.RecvMatch(t.Context(), weft.Match{Ignore: weft.AllBits}, weft.Bytes(buf))
@@ -170,7 +177,8 @@ func TestWhatIsNotAServerIsNamed(t *testing.T) {
 		}), testproc.Patience, "does not answer as weft perf does"},
 	}
 	if runtime.GOOS == "linux" {
-		peers = append(peers, peer{peerOf(t, weft.Config{Transports: []string{"shm"}}, nil), testproc.Patience, "no path in common|WEFT_TRANSPORTS"})
+		onlyShm := peerOf(t, weft.Config{Transports: []string{"shm"}}, nil)
+		peers = append(peers, peer{onlyShm, testproc.Patience, "no path in common|WEFT_TRANSPORTS"})
 	}
 	var tasks sync.WaitGroup
 	for _, p := range peers {
@@ -188,7 +196,8 @@ func TestErrorsOfANetworkAreNamed(t *testing.T) {
 		"no route":                  {os.NewSyscallError("connect", syscall.ENETUNREACH)},
 		"no TCP connection|port 7":  {context.DeadlineExceeded, os.ErrDeadlineExceeded},
 	} {
-		expect(t, []Finding{judgeDial(check{"peer", "peer.invalid:7"}, "peer.invalid:7", errs[0], errs[1])}, "failure peer|"+want)
+		f := judgeDial(check{"peer", "peer.invalid:7"}, "peer.invalid:7", errs[0], errs[1])
+		expect(t, []Finding{f}, "failure peer|"+want)
 	}
 }
 
@@ -196,17 +205,20 @@ func TestAPathThatDoesNotConnect(t *testing.T) {
 	h := &host{paths: []weft.Transport{{Name: "shm"}, {Name: "verbs"}, {Name: "tcp"}}}
 	const unlisted = "on this side, it is not listed in Config.Transports"
 	judge := func(path, reasons string, local bool) []Finding {
-		return []Finding{h.judgeUnshared(path, errors.New("no path in common: this side offers [], the peer offers [] ("+reasons+"; tcp: "+unlisted+")"), local)}
+		const prefix = "no path in common: this side offers [], the peer offers [] ("
+		return []Finding{h.judgeNotConnected(path, errors.New(prefix+reasons+"; tcp: "+unlisted+")"), local)}
 	}
 	const apart = "shm: the two processes are on different hosts or in different network namespaces; verbs: " + unlisted
 	expect(t, judge("shm", apart, false), "skipped transfer shm: the two processes|namespaces Cure")
 	expect(t, judge("shm", apart, true), "failure transfer shm")
-	expect(t, judge("verbs", "shm: "+unlisted+"; verbs: on the peer, port 1 is not active", false), "warning transfer verbs: on the peer, port 1 is not active Cure: Run weft doctor on the peer")
-	expect(t, judge("verbs", "shm: "+unlisted+"; verbs: no rail answers", false), "failure transfer verbs|no rail answers|4791")
+	expect(t, judge("verbs", "shm: "+unlisted+"; verbs: on the peer, port 1 is not active", false),
+		"warning transfer verbs: on the peer, port 1 is not active Cure: Run weft doctor on the peer")
+	expect(t, judge("verbs", "shm: "+unlisted+"; verbs: no rail answers", false),
+		"failure transfer verbs|no rail answers|4791")
 }
 
 func TestACallThatHangsIsLeftBehind(t *testing.T) {
-	_, err := within(t.Context(), time.Millisecond, func() (int, error) { <-t.Context().Done(); return 0, nil })
+	_, err := withTimeout(t.Context(), time.Millisecond, func() (int, error) { <-t.Context().Done(); return 0, nil })
 	if !errors.As(err, new(hungError)) {
 		t.Error(err)
 	}
