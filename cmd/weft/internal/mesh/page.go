@@ -16,10 +16,10 @@ import (
 var pageFiles embed.FS
 
 const (
-	maxAcross      = 128 // cells of a map
-	maxWithFigures = 16  // cells across that have room for their figures
-	maxBeside      = 8   // and that leave room for the other map beside them
-	maxRows        = 56  // in the table of pairs, which is all those of 8 ranks
+	maxAcross      = 128 // The most cells across a map.
+	maxWithFigures = 16  // The most cells across that leave room for a figure in each.
+	maxBeside      = 8   // The most cells across at which the two maps fit side by side.
+	maxRows        = 56  // The most rows in the table of pairs, which is enough for 8 ranks.
 )
 
 // page is what mesh.html shows.
@@ -39,7 +39,7 @@ type pageGroup struct{ Name, Bandwidth, Latency, Pairs string }
 type pageMap struct {
 	Title, Caption string
 	Figures        bool
-	Labels         []string // of the rows, and so of the columns; some are empty in a large map
+	Labels         []string // The labels of both the rows and the columns. In a large map, some are empty.
 	Rows           [][]pageCell
 }
 
@@ -57,14 +57,18 @@ func (r *Report) WriteHTML(w io.Writer) error {
 	if err != nil {
 		return err
 	}
+	when := results.Document{Time: r.Time}.When()
 	p := page{
 		Title: r.title(), Verdict: r.verdict(), Command: results.ShellLine(r.Config.Command),
-		Subtitle: fmt.Sprintf("%s · weft %s · %s s", results.Document{Time: r.Time}.When(), r.Config.Version, results.Figure(r.Seconds)),
-		Healthy:  r.Healthy, Beside: len(r.Ranks) <= maxBeside, AllPairs: len(r.Pairs) <= maxRows, Findings: r.listed(), Notes: r.Notes,
-		Hosts: r.hostFacts(), Machine: r.Machine.Facts(), Run: r.Config.facts(), Pairs: r.worstPairs(),
+		Subtitle: fmt.Sprintf("%s · weft %s · %s s", when, r.Config.Version, results.Figure(r.Seconds)),
+		Healthy:  r.Healthy, Beside: len(r.Ranks) <= maxBeside, AllPairs: len(r.Pairs) <= maxRows,
+		Findings: r.listed(), Notes: r.Notes, Pairs: r.worstPairs(),
+		Hosts: r.hostFacts(), Machine: r.Machine.Facts(), Run: r.Config.facts(),
 	}
 	for _, g := range r.Groups {
-		p.Groups = append(p.Groups, pageGroup{g.String(), results.Figure(g.Bandwidth), results.Figure(g.Latency), results.Count(g.Pairs, "pair")})
+		p.Groups = append(p.Groups, pageGroup{
+			g.String(), results.Figure(g.Bandwidth), results.Figure(g.Latency), results.Count(g.Pairs, "pair"),
+		})
 	}
 	for _, h := range r.heatMaps(maxAcross) {
 		p.Maps = append(p.Maps, r.pageMap(h))
@@ -76,9 +80,10 @@ func (r *Report) WriteHTML(w io.Writer) error {
 }
 
 func (r *Report) pageMap(h heatMap) pageMap {
-	m := pageMap{Title: h.title, Caption: h.caption(), Figures: len(h.cells) <= maxWithFigures, Labels: make([]string, len(h.cells))}
+	n := len(h.cells)
+	m := pageMap{Title: h.title, Caption: h.caption(), Figures: n <= maxWithFigures, Labels: make([]string, n)}
 	for i, cells := range h.cells {
-		if len(h.cells) <= 32 || i%4 == 0 {
+		if n <= 32 || i%4 == 0 {
 			m.Labels[i] = h.label(i)
 		}
 		row := make([]pageCell, len(cells))
@@ -101,7 +106,8 @@ func (r *Report) pageMap(h heatMap) pageMap {
 	return m
 }
 
-// worstPairs is the rows of the table: failed pairs, measured ones from the slowest, and the rest.
+// worstPairs returns the rows of the table: the failed pairs, then the measured ones from the slowest on, and
+// then the rest.
 func (r *Report) worstPairs() (rows []pagePair) {
 	type scored struct {
 		*Pair
@@ -118,7 +124,10 @@ func (r *Report) worstPairs() (rows []pagePair) {
 	}
 	slices.SortStableFunc(pairs, func(a, b scored) int { return cmp.Compare(b.score, a.score) })
 	for _, p := range pairs[:min(len(pairs), maxRows)] {
-		row := pagePair{Name: r.describeLink(p.edge(), Out), Status: string(p.Status), Marked: p.Status == Slow || p.Status == Failed, Cells: []string{""}}
+		row := pagePair{
+			Name: r.describeLink(p.edge(), Out), Status: string(p.Status),
+			Marked: p.Status == Slow || p.Status == Failed, Cells: []string{""},
+		}
 		if p.Reason != "" {
 			row.Status += ": " + p.Reason
 		}

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// Fact is one thing about a machine or a path, in printable words.
+// Fact is a named property of a machine or a path, as printable text.
 type Fact struct{ Name, Value string }
 
 type facts []Fact
@@ -24,14 +24,15 @@ func known(n int, thing string) string {
 	return Count(n, thing)
 }
 
-// Facts returns what is known of m, each thing under a name of its own.
+// Facts returns what is known of m. No two facts have the same name.
 func (m Machine) Facts() []Fact {
 	var f facts
 	f.add("Host", m.Host)
 	f.add("System", m.OS)
 	f.add("Kernel", m.Kernel)
 	f.add("Processor", joined(", ", m.CPU, m.Arch))
-	f.add("Cores", joined(", ", known(m.Cores, "core"), known(m.Threads, "hardware thread"), known(m.NUMANodes, "NUMA node")))
+	f.add("Cores", joined(", ", known(m.Cores, "core"), known(m.Threads, "hardware thread"),
+		known(m.NUMANodes, "NUMA node")))
 	f.add("Governor", m.Governor)
 	if m.Memory > 0 {
 		f.add("Memory", Figure(float64(m.Memory)/(1<<30))+" GiB")
@@ -72,7 +73,7 @@ func (r Result) railsInUse() string {
 	return strings.Join(names, ", ")
 }
 
-// pathFacts returns how r's bytes went, and why not in a better way.
+// pathFacts describes the path and protocol of r, and why no better ones were used.
 func (r Result) pathFacts() []Fact {
 	var f facts
 	f.add("Protocol", r.Protocol)

@@ -61,12 +61,12 @@ func cannotWrite(path string, err error) error {
 	return fmt.Errorf("cannot write %s: %w", path, err)
 }
 
-// target is where a path leads.
+// target is the file that a path leads to.
 type target struct {
 	path     string
-	old      fs.FileInfo // nil if nothing is there yet
-	stream   bool        // it is added to, and not replaced
-	standard *os.File    // standard output or error, if it is one of those
+	old      fs.FileInfo // The existing file, or nil if there is none.
+	stream   bool        // It is a pipe, a device or a descriptor, which is appended to and not replaced.
+	standard *os.File    // Standard output or standard error, if the path leads to one of those.
 }
 
 func findTarget(path string) (t target, err error) {
@@ -104,7 +104,7 @@ func findTarget(path string) (t target, err error) {
 // followLinks is filepath.EvalSymlinks for a file that need not exist. It stops at the name
 // of an open descriptor, whose holder would not see a file that took the old one's place.
 func followLinks(path string) (final string, descriptor bool, err error) {
-	const maxLinks = 40 // as in Linux
+	const maxLinks = 40 // Linux has the same limit.
 	for range maxLinks {
 		dir, name := filepath.Split(path)
 		dir, err = filepath.EvalSymlinks(dir + ".")
@@ -115,11 +115,11 @@ func followLinks(path string) (final string, descriptor bool, err error) {
 		descriptor = dir == "/dev/fd" || strings.HasPrefix(dir, "/proc/") && filepath.Base(dir) == "fd"
 		next, notLink := os.Readlink(path)
 		if descriptor || notLink != nil {
-			return path, descriptor, nil //nolint:nilerr // what is no link is the end of the chain
+			return path, descriptor, nil //nolint:nilerr // Readlink fails at the end of the chain.
 		}
 		path = next
 		if !filepath.IsAbs(next) {
-			path = dir + "/" + next // Join would take ".." past a link
+			path = dir + "/" + next // Join would clean ".." away, which is wrong after a symbolic link.
 		}
 	}
 	return "", false, syscall.ELOOP
@@ -155,10 +155,10 @@ func (t target) replace(content []byte) error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = temp.Cleanup() }() // it has work only after an error, which matters more
+	defer func() { _ = temp.Cleanup() }() // Cleanup does something only after an error, which is the one to report.
 	if t.old != nil {
 		if owner, ok := t.old.Sys().(*syscall.Stat_t); ok {
-			_ = temp.Chown(int(owner.Uid), int(owner.Gid)) // only root may give a file away
+			_ = temp.Chown(int(owner.Uid), int(owner.Gid)) // Only root may give a file away, so a failure is ignored.
 		}
 	}
 	if _, err := temp.Write(content); err != nil {

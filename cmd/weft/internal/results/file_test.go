@@ -46,7 +46,8 @@ func TestAFileIsReplacedWholeOrNotAtAll(t *testing.T) {
 	lists(t, "")
 	must(t, WriteFile("out", writing("old")), os.Chmod("out", 0o606), CheckPath("out"))
 	broken := errors.New("broken")
-	if err := WriteFile("out", func(w io.Writer) error { return errors.Join(writing("half")(w), broken) }); !errors.Is(err, broken) {
+	failing := func(w io.Writer) error { return errors.Join(writing("half")(w), broken) }
+	if err := WriteFile("out", failing); !errors.Is(err, broken) {
 		t.Errorf("a failed write gives %v", err)
 	}
 	holds(t, "out", "old")
@@ -75,7 +76,8 @@ func TestANewFileHasTheModeThatTheUmaskLeaves(t *testing.T) {
 
 func TestLinksAreFollowedAndKept(t *testing.T) {
 	t.Chdir(t.TempDir())
-	must(t, os.MkdirAll("a/b", 0o777), os.Symlink("a/b", "short"), os.Symlink("../real", "a/b/link"), os.Symlink("short/link", "latest"))
+	must(t, os.MkdirAll("a/b", 0o777), os.Symlink("a/b", "short"), os.Symlink("../real", "a/b/link"),
+		os.Symlink("short/link", "latest"))
 	for _, text := range []string{"through a link to nothing", "through a link to a file"} {
 		must(t, CheckPath("latest"), WriteFile("latest", writing(text)))
 		holds(t, "a/real", text)
@@ -85,10 +87,12 @@ func TestLinksAreFollowedAndKept(t *testing.T) {
 
 func TestAPathThatCannotBeWrittenIsNamedWithTheCause(t *testing.T) {
 	t.Chdir(t.TempDir())
-	must(t, os.Mkdir("dir", 0o555), os.WriteFile("file", []byte("kept"), 0o444), os.Symlink("loop", "loop"), os.Symlink("gone/out", "lost"))
+	must(t, os.Mkdir("dir", 0o555), os.WriteFile("file", []byte("kept"), 0o444), os.Symlink("loop", "loop"),
+		os.Symlink("gone/out", "lost"))
 	causes := map[string]string{
-		"": "name is empty", "dir": "is a directory", "gone/": "directory does not exist", "gone/out": "directory does not exist",
-		"lost": "directory does not exist", "file/out": "not a directory", "loop": "too many levels", strings.Repeat("n", 300): "too long",
+		"": "name is empty", "dir": "is a directory", "gone/": "directory does not exist",
+		"gone/out": "directory does not exist", "lost": "directory does not exist", "file/out": "not a directory",
+		"loop": "too many levels", strings.Repeat("n", 300): "too long",
 	}
 	if os.Geteuid() != 0 {
 		causes["file"], causes["dir/out"] = "permission denied", "permission denied"
@@ -107,7 +111,8 @@ func TestAPathThatCannotBeWrittenIsNamedWithTheCause(t *testing.T) {
 func TestAFileThatCannotBeReplacedIsWrittenInPlace(t *testing.T) {
 	t.Chdir(t.TempDir())
 	crowded := strings.Repeat("n", 255) // no temporary name can be made from it, even by root
-	must(t, os.WriteFile(crowded, []byte("the old text"), 0o666), os.WriteFile("out", []byte("the old text"), 0o666), os.Chmod(".", 0o555))
+	must(t, os.WriteFile(crowded, []byte("the old text"), 0o666), os.WriteFile("out", []byte("the old text"), 0o666),
+		os.Chmod(".", 0o555))
 	defer func() { must(t, os.Chmod(".", 0o755)) }()
 	for _, path := range []string{crowded, "out"} {
 		must(t, CheckPath(path), WriteFile(path, writing("new")))

@@ -1,5 +1,8 @@
-// Package results is what the benchmarks store: the format of their result files,
-// and what is made from those.
+// Package results defines the benchmarks' result files, and writes, reads and renders them.
+//
+// format.go has the JSON format, file.go writes a file safely, and read.go reads one back. series.go groups
+// the results into cases and series. html.go and the page_ files turn those into an HTML page, whose charts
+// package chart lays out. Package compare compares two files.
 package results
 
 import (
@@ -9,7 +12,7 @@ import (
 	"time"
 )
 
-// FormatVersion is that of the JSON object. Fields are only ever added.
+// FormatVersion is the version of the JSON format. Fields are only ever added.
 const FormatVersion = 1
 
 // Settings is the "config" of the JSON object.
@@ -28,10 +31,10 @@ type Settings struct {
 	Command []string `json:"command"`
 }
 
-// Document is the JSON object.
+// Document is the content of a result file.
 type Document struct {
 	FormatVersion int       `json:"format_version"`
-	Time          time.Time `json:"time,omitzero"` // when the run began
+	Time          time.Time `json:"time,omitzero"` // When the run began.
 	Config        Settings  `json:"config"`
 	Machine       Machine   `json:"machine"`
 	Results       []Result  `json:"results"`
@@ -47,8 +50,8 @@ func (d *Document) Fail(err error) {
 	}
 }
 
-// WriteJSON writes d in the current format. A figure that JSON cannot hold, such as
-// the rate of a run that took no time, is null, so that it does not cost the others.
+// WriteJSON writes d in the current format. A figure that JSON cannot hold, such as the rate of a run that
+// took no time, is written as null, so that the rest of the file is not lost.
 func (d Document) WriteJSON(w io.Writer) error {
 	d.FormatVersion, d.Results = FormatVersion, append([]Result{}, d.Results...)
 	for i := range d.Results {
@@ -63,14 +66,14 @@ func (d Document) WriteJSON(w io.Writer) error {
 	return enc.Encode(d)
 }
 
-// Result is one case's figures. One that was not measured is nil.
+// Result holds the figures of one run of one case. A figure that was not measured is nil.
 type Result struct {
 	Test       string `json:"test"`
 	Size       int    `json:"size"`
 	Transport  string `json:"transport"`
 	SendMemory string `json:"send_memory"`
 	RecvMemory string `json:"recv_memory"`
-	Iterations int64  `json:"iterations"` // over all threads
+	Iterations int64  `json:"iterations"` // The total of all threads.
 	Verified   bool   `json:"verified"`
 
 	Latency   Latency  `json:"latency_us"`
@@ -90,9 +93,9 @@ type Result struct {
 	// why the client could not map it, if it could not.
 	Region   *string `json:"region"`
 	Unmapped string  `json:"unmapped,omitempty"`
-	Blocks   int     `json:"blocks"` // of Size bytes, in each iteration
+	Blocks   int     `json:"blocks"` // The number of blocks of Size bytes in each iteration.
 
-	// Copied says why the devices of a path over verbs did not move the bytes by themselves.
+	// Copied says why a transfer over verbs was not zero-copy.
 	Copied string `json:"copied,omitempty"`
 
 	// These are set if a buffer is in a GPU's memory. GPUPath is "small", "staged" or
@@ -108,14 +111,14 @@ type Result struct {
 	// defaults, such as "wildcard" or "UD". Cases that differ in them are not compared.
 	Options []string `json:"options,omitempty"`
 
-	// PingPong says that Latency is that of one message on its way, and not the time
-	// between the operations of a stream. So it is for a get or a fetch with a window of 1.
+	// PingPong says that Latency is the time that one message takes, and not the time between the operations
+	// of a stream. It is also set for a get or a fetching atomic with a window of 1.
 	PingPong bool `json:"ping_pong"`
 
-	// Percentile is that of the samples of Latency, at a rank that the user asked for.
+	// Percentile is one more percentile of the latency samples, which the user asked for.
 	Percentile *Quantile `json:"percentile,omitempty"`
 
-	// Distribution is that of the samples of Latency.
+	// Distribution lists the percentiles of the latency samples; see Quantiles.
 	Distribution []Quantile `json:"distribution"`
 
 	// Slices holds Rate for up to MaxSlices parts of the run, of about equal length.

@@ -28,9 +28,12 @@ func FuzzFile(f *testing.F) {
 	f.Add(compact.Bytes())
 	run := func(more string) string { return `{"test":"t","transport":"shm","size":8,` + more + `}` }
 	for _, runs := range [][]string{
-		{run(`"bandwidth_mib_s":1e308`), run(`"bandwidth_mib_s":1e-308`), run(`"size":9223372036854775807,"bandwidth_mib_s":2`)},
-		{run(`"messages_per_s":5,"bandwidth_mib_s":1,"messages_per_s_slices":[1,0,3,4,5,6,7,8]`), run(`"size":0,"interrupted":true`)},
-		{run(`"ping_pong":true,"latency_us":{"mean":2,"p50":1,"max":9},"distribution":[{"percent":0,"us":0},{"percent":100,"us":9}],"percentile":{"percent":7,"us":1}`)},
+		{run(`"bandwidth_mib_s":1e308`), run(`"bandwidth_mib_s":1e-308`),
+			run(`"size":9223372036854775807,"bandwidth_mib_s":2`)},
+		{run(`"messages_per_s":5,"bandwidth_mib_s":1,"messages_per_s_slices":[1,0,3,4,5,6,7,8]`),
+			run(`"size":0,"interrupted":true`)},
+		{run(`"ping_pong":true,"latency_us":{"mean":2,"p50":1,"max":9},` +
+			`"distribution":[{"percent":0,"us":0},{"percent":100,"us":9}],"percentile":{"percent":7,"us":1}`)},
 		{run(`"label":"<script>\u001b[2J","options":["\u202e"],"rails":[{"name":"\n"}],"bandwidth_mib_s":1`)},
 	} {
 		f.Add([]byte(`{"weft":{"format_version":1,"results":[` + strings.Join(runs, ",") + `]}}`))

@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-//go:embed page.html page.css
+//go:embed frame.html page.html page.css
 var pageFiles embed.FS
 
 // page is what page.html shows.
@@ -28,10 +28,10 @@ type page struct {
 	Command         string
 }
 
-// PageTemplate parses another report's page, which can then use the templates "page.css"
-// and "facts" of this one.
+// PageTemplate parses a report's page, and any other files that it uses, into the frame that all
+// reports share. The head of frame.html lists the templates that the page must define.
 func PageTemplate(files fs.FS, page string, others ...string) (*template.Template, error) {
-	t, err := template.New(page).ParseFS(pageFiles, "page.html", "page.css")
+	t, err := template.ParseFS(pageFiles, "frame.html", "page.css")
 	if err != nil {
 		return nil, err
 	}
@@ -40,13 +40,14 @@ func PageTemplate(files fs.FS, page string, others ...string) (*template.Templat
 
 // WriteHTML writes d as one page that needs no other file, no network and no script.
 func (d Document) WriteHTML(w io.Writer) error {
-	t, err := template.ParseFS(pageFiles, "page.html", "page.css")
+	t, err := PageTemplate(pageFiles, "page.html")
 	if err != nil {
 		return err
 	}
 	series := Group(d.Results)
+	version := after("weft ", Printable(d.Config.Version))
 	p := page{
-		Title: d.title(), Subtitle: joined(" · ", d.When(), after("weft ", Printable(d.Config.Version)), known(len(d.Results), "measurement")),
+		Title: d.title(), Subtitle: joined(" · ", d.When(), version, known(len(d.Results), "measurement")),
 		Headlines: headlines(series), Curves: curves(series), Distributions: distributions(series),
 		Paths: pathCards(series), Machine: d.Machine.Facts(), Run: d.Config.facts(), Command: ShellLine(d.Config.Command),
 	}
@@ -57,7 +58,8 @@ func (d Document) WriteHTML(w io.Writer) error {
 	if len(d.Results) == 0 {
 		p.Warning = "The run ended before it had measured anything."
 	} else if len(Case(d.Results).Whole()) < len(d.Results) {
-		p.Warning = "The run was interrupted. The case that was cut short is marked in the tables, and is drawn hollow unless it has a whole run."
+		p.Warning = "The run was interrupted. The case that was cut short is marked in the tables, " +
+			"and is drawn hollow unless it has a whole run."
 	}
 	if d.Failure != "" {
 		p.Warning = joined(" ", "The run ended early: "+Printable(d.Failure)+".", p.Warning)
@@ -65,7 +67,7 @@ func (d Document) WriteHTML(w io.Writer) error {
 	return t.Execute(w, p)
 }
 
-// When gives the time of the run, or nothing if d does not have it.
+// When formats the time of the run. It returns "" if d does not have it.
 func (d Document) When() string {
 	if d.Time.IsZero() {
 		return ""

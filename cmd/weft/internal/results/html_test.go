@@ -92,16 +92,19 @@ func TestThePageHasTheFiguresThePathAndTheMachine(t *testing.T) {
 	page.has(t, "h1", "3 tests on node-a.example")
 	page.has(t, "pre", "weft perf -b 'night run.txt' --save v1.json")
 	page.has(t, "tr",
-		"size iterations mean µs p50 µs p99 µs p99.9 µs p97.5 µs max µs bandwidth MiB/s bandwidth Gb/s rate messages/s protocol",
+		"size iterations mean µs p50 µs p99 µs p99.9 µs p97.5 µs max µs bandwidth MiB/s bandwidth Gb/s rate "+
+			"messages/s protocol",
 		"4 KiB 5,000,000,000 12.5 12.1 19.8 31.0 16.5 220 10,000 83.9 160,000 served, staged",
 		"size window iterations bandwidth MiB/s bandwidth Gb/s rate messages/s protocol",
 		"64 KiB 128 5,000 46,875 393 750,000 RC",
 		"size window iterations protocol",
 		"0 B interrupted 32 0 eager")
 	for _, want := range []string{
-		"2026-03-14 09:26 UTC", "The run was interrupted", "Devices mlx5_0 Not on mlx5_1 its port is down", "Not over shm the peer is on another host",
+		"2026-03-14 09:26 UTC", "The run was interrupted", "Devices mlx5_0 Not on mlx5_1 its port is down",
+		"Not over shm the peer is on another host",
 		"could not be registered", "the driver cannot export it", "56 cores, 112 hardware threads, 2 NUMA nodes", "512 GiB",
-		"firmware 28.39.1002, PCIe 32.0 GT/s x16, NUMA node 0", "mlx5_0 port 1 ACTIVE, InfiniBand, 400 Gb/sec", "2 × Example GPU",
+		"firmware 28.39.1002, PCIe 32.0 GT/s x16, NUMA node 0", "mlx5_0 port 1 ACTIVE, InfiniBand, 400 Gb/sec",
+		"2 × Example GPU",
 	} {
 		if !strings.Contains(page.text(), want) {
 			t.Errorf("the page lacks %q", want)
@@ -119,7 +122,8 @@ func TestCurvesShowTheSpreadOfWholeRuns(t *testing.T) {
 	}})
 	page.has(t, "value", "2.00 µs", "800 MiB/s")
 	figures := page.all("figure")
-	figures[0].has(t, "use", "", "", "8 B: 2.00 µs (1.00 to 9.00 in 3 runs)", "64 B: 4.00 µs", "4 KiB: 0.002 µs (interrupted)", "")
+	figures[0].has(t, "use", "", "", "8 B: 2.00 µs (1.00 to 9.00 in 3 runs)", "64 B: 4.00 µs",
+		"4 KiB: 0.002 µs (interrupted)", "")
 	figures[0].has(t, "hollow", "4 KiB: 0.002 µs (interrupted)")
 	figures[0].has(t, "li", "tag_lat over shm")
 	figures[1].has(t, "li", "ib_write_bw over verbs, RC")
@@ -141,7 +145,8 @@ func TestNoSeriesIsLostAmongMany(t *testing.T) {
 			}
 		}
 	}
-	if page := render(t, sweeps); len(page.all("figure")) != 4 || len(page.all("li")) != 20 || len(page.all("td")) != 20*23*4 {
+	page := render(t, sweeps)
+	if len(page.all("figure")) != 4 || len(page.all("li")) != 20 || len(page.all("td")) != 20*23*4 {
 		t.Errorf("%d charts, %d curves and %d cells", len(page.all("figure")), len(page.all("li")), len(page.all("td")))
 	}
 	if page := render(t, singles); len(page.all("figure")) != 1 || len(page.all("bar")) != 20 {
@@ -166,7 +171,8 @@ func TestAPathSaysWhereEachFactHolds(t *testing.T) {
 	}
 	render(t, d).has(t, "dd", "eager 1 B to 2 B, 8 B", "rendezvous 4 B", "x", "it must 2 B to 8 B in b: tag_lat over shm")
 	d.Results = append(d.Results, Result{Test: "ucp_get", Transport: "shm"})
-	render(t, d).has(t, "dd", "eager 1 B to 2 B, 8 B in tag_lat", "rendezvous 4 B in tag_lat", "x tag_lat", "it must 2 B to 8 B in b: tag_lat over shm")
+	render(t, d).has(t, "dd", "eager 1 B to 2 B, 8 B in tag_lat", "rendezvous 4 B in tag_lat", "x tag_lat",
+		"it must 2 B to 8 B in b: tag_lat over shm")
 }
 
 // fill sets every string in v.
@@ -191,7 +197,8 @@ func fill(v reflect.Value, text string) {
 }
 
 func TestHostileTextStaysText(t *testing.T) {
-	const hostile = `"'></title></text></svg></style></pre><script>alert(1)</script><img src=x onerror=alert(1)><!--{{.}}&lt;`
+	const hostile = `"'></title></text></svg></style></pre><script>alert(1)</script>` +
+		`<img src=x onerror=alert(1)><!--{{.}}&lt;`
 	// markup is the page without its text.
 	markup := func(suffix string) (page node, tags []string) {
 		_, d := frozen(t)
@@ -226,18 +233,23 @@ func TestThePageNeedsNothingElse(t *testing.T) {
 			t.Errorf("the page has %s %v", n.Data, n.Attr)
 		}
 	}
-	if style := page.all("style")[0].text(); !strings.Contains(style, "@media print") || strings.Contains(style, "url(") || strings.Contains(style, "@import") {
+	style := page.all("style")[0].text()
+	if !strings.Contains(style, "@media print") || strings.Contains(style, "url(") || strings.Contains(style, "@import") {
 		t.Errorf("the style is %s", style)
 	}
 }
 
 func TestAnyFiguresAreDrawnInsideTheirCharts(t *testing.T) {
-	value := rapid.OneOf(rapid.Float64Range(1e-4, 1e12), rapid.SampledFrom([]float64{0, 1, 1, 1000, math.NaN(), math.Inf(1), -1}))
+	value := rapid.OneOf(rapid.Float64Range(1e-4, 1e12),
+		rapid.SampledFrom([]float64{0, 1, 1, 1000, math.NaN(), math.Inf(1), -1}))
 	result := rapid.Custom(func(t *rapid.T) Result {
 		r := Result{
-			Test: rapid.SampledFrom([]string{"a", "b"}).Draw(t, "test"), Size: rapid.SampledFrom([]int{0, 1, 3, 1 << 30}).Draw(t, "size"),
-			Interrupted: rapid.Bool().Draw(t, "interrupted"), Seconds: value.Draw(t, "seconds"), Slices: rapid.SliceOfN(value, 0, 5).Draw(t, "slices"),
-			Distribution: Quantiles(func(float64) float64 { return value.Draw(t, "us") }, rapid.Int64Range(0, 2000).Draw(t, "samples")),
+			Test:        rapid.SampledFrom([]string{"a", "b"}).Draw(t, "test"),
+			Size:        rapid.SampledFrom([]int{0, 1, 3, 1 << 30}).Draw(t, "size"),
+			Interrupted: rapid.Bool().Draw(t, "interrupted"), Seconds: value.Draw(t, "seconds"),
+			Slices: rapid.SliceOfN(value, 0, 5).Draw(t, "slices"),
+			Distribution: Quantiles(func(float64) float64 { return value.Draw(t, "us") },
+				rapid.Int64Range(0, 2000).Draw(t, "samples")),
 		}
 		r.PingPong = r.Test == "a"
 		for _, figure := range r.figures() {

@@ -18,21 +18,21 @@ type Machine struct {
 	CPU       string       `json:"cpu,omitempty"`
 	Cores     int          `json:"cores,omitempty"`
 	Threads   int          `json:"hardware_threads,omitempty"`
-	Governor  string       `json:"governor,omitempty"` // of the first CPU's frequency
+	Governor  string       `json:"governor,omitempty"` // The frequency governor of the first CPU.
 	Memory    uint64       `json:"memory_bytes,omitempty"`
 	NUMANodes int          `json:"numa_nodes,omitempty"`
 	RDMA      []RDMADevice `json:"rdma_devices,omitempty"`
-	GPUs      []string     `json:"gpus,omitempty"` // the model of each
+	GPUs      []string     `json:"gpus,omitempty"` // The model of each GPU.
 	GPUDriver string       `json:"gpu_driver,omitempty"`
 }
 
-// RDMADevice is a network device, in the kernel's words.
+// RDMADevice describes an RDMA device, with the values that /sys gives.
 type RDMADevice struct {
 	Name     string     `json:"name"`
 	Model    string     `json:"model,omitempty"`
 	Board    string     `json:"board,omitempty"`
 	Firmware string     `json:"firmware,omitempty"`
-	PCIe     string     `json:"pcie,omitempty"` // the link's speed and width
+	PCIe     string     `json:"pcie,omitempty"` // The speed and width of its PCIe link.
 	NUMANode *int       `json:"numa_node,omitempty"`
 	Ports    []RDMAPort `json:"ports,omitempty"`
 }
@@ -48,7 +48,7 @@ type RDMAPort struct {
 // ThisMachine describes the host. It only asks the kernel, and opens no device or library.
 func ThisMachine() Machine {
 	m := Machine{OS: runtime.GOOS, Arch: runtime.GOARCH, Memory: sys.Memory()}
-	m.Host, _ = os.Hostname() // left out if unknown, as all else is
+	m.Host, _ = os.Hostname() // Like every other field, it stays empty if it is unknown.
 	var name unix.Utsname
 	if unix.Uname(&name) == nil {
 		m.Kernel = unix.ByteSliceToString(name.Sysname[:]) + " " + unix.ByteSliceToString(name.Release[:])

@@ -11,7 +11,7 @@ import (
 
 func (m *Machine) inspect() { m.read(rootFS{os.DirFS("/")}) }
 
-// rootFS is a host's files. One that cannot be read is empty.
+// rootFS is a host's root file system. Its methods treat a file that cannot be read as empty.
 type rootFS struct{ fs.FS }
 
 func (r rootFS) text(name ...string) string {
@@ -41,7 +41,7 @@ func (m *Machine) read(root rootFS) {
 	if part := field(cpuinfo, "CPU part", ":"); m.CPU == "" && part != "" {
 		m.CPU = "Arm implementer " + field(cpuinfo, "CPU implementer", ":") + ", part " + part
 	}
-	// runtime.NumCPU counts only those that the process may use.
+	// runtime.NumCPU would count only the CPUs that this process may use.
 	threads, cores := root.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list"), map[string]bool{}
 	for _, siblings := range threads {
 		cores[root.text(siblings)] = true
@@ -59,7 +59,10 @@ func (m *Machine) read(root rootFS) {
 }
 
 func (r rootFS) device(dir string) RDMADevice {
-	d := RDMADevice{Name: path.Base(dir), Model: r.text(dir, "hca_type"), Board: r.text(dir, "board_id"), Firmware: r.text(dir, "fw_ver")}
+	d := RDMADevice{
+		Name: path.Base(dir), Model: r.text(dir, "hca_type"),
+		Board: r.text(dir, "board_id"), Firmware: r.text(dir, "fw_ver"),
+	}
 	if width := r.text(dir, "device/current_link_width"); width != "" && width != "0" {
 		d.PCIe = strings.TrimSuffix(r.text(dir, "device/current_link_speed"), " PCIe") + " x" + width
 	}
@@ -68,7 +71,7 @@ func (r rootFS) device(dir string) RDMADevice {
 	}
 	for _, port := range r.glob(dir, "ports/[0-9]*") {
 		number, _ := strconv.Atoi(path.Base(port))
-		_, state, _ := strings.Cut(r.text(port, "state"), ": ") // as in "4: ACTIVE"
+		_, state, _ := strings.Cut(r.text(port, "state"), ": ") // The file holds a text such as "4: ACTIVE".
 		d.Ports = append(d.Ports, RDMAPort{number, state, r.text(port, "rate"), r.text(port, "link_layer")})
 	}
 	return d

@@ -49,7 +49,8 @@ func TestAMachineIsReadFromItsFiles(t *testing.T) {
 	want := Machine{
 		OS: "Some Linux 9", CPU: "Fast CPU: 2 GHz", Cores: 2, Threads: 3, Governor: "powersave", NUMANodes: 2,
 		RDMA: []RDMADevice{
-			{"mlx5_0", "MT4129", "MT_0000000838", "28.39.1002", "32.0 GT/s x16", new(0), []RDMAPort{{1, "ACTIVE", "400 Gb/sec (4X NDR)", "InfiniBand"}}},
+			{"mlx5_0", "MT4129", "MT_0000000838", "28.39.1002", "32.0 GT/s x16", new(0),
+				[]RDMAPort{{1, "ACTIVE", "400 Gb/sec (4X NDR)", "InfiniBand"}}},
 			{Name: "rxe0", Ports: []RDMAPort{{Number: 1, State: "DOWN"}}},
 		},
 		GPUs: []string{"NVIDIA H100"}, GPUDriver: "550.54",
@@ -74,7 +75,8 @@ func FuzzMachine(f *testing.F) {
 			nic + "ports/1/state": state, nic + "device/current_link_speed": state,
 			nic + "device/current_link_width": number, nic + "device/numa_node": number,
 		})
-		if len(m.RDMA) != 1 || len(m.RDMA[0].Ports) != 1 || len(m.GPUs) != 1 || m.GPUs[0] == "" || strings.Contains(m.OS+m.CPU+m.GPUs[0], "\n") {
+		if len(m.RDMA) != 1 || len(m.RDMA[0].Ports) != 1 || len(m.GPUs) != 1 || m.GPUs[0] == "" ||
+			strings.Contains(m.OS+m.CPU+m.GPUs[0], "\n") {
 			t.Fatalf("%+v", m)
 		}
 		if node := m.RDMA[0].NUMANode; node != nil && *node < 0 {
@@ -84,7 +86,8 @@ func FuzzMachine(f *testing.F) {
 }
 
 func TestThisMachine(t *testing.T) {
-	if m := ThisMachine(); m.Host == "" || !strings.HasPrefix(m.Kernel, "Linux ") || m.Arch != runtime.GOARCH || m.Memory == 0 {
+	m := ThisMachine()
+	if m.Host == "" || !strings.HasPrefix(m.Kernel, "Linux ") || m.Arch != runtime.GOARCH || m.Memory == 0 {
 		t.Errorf("%+v", m)
 	}
 }

@@ -2,27 +2,33 @@ package results
 
 // Metric is one of the figures of a Result.
 type Metric struct {
-	Name  string // on a command line
+	Name  string // Its name on a command line.
 	Title string
 	Unit  string
 	Of    func(Result) *float64
 
-	// Speed says that more is better. Sliced says that the figure is in proportion
-	// to the rate or to its inverse, so that Slices show how it varied.
+	// Speed says that a higher value is better. Sliced says that the figure is proportional to the rate or to
+	// its inverse, so that Result.Slices shows how it varied.
 	Speed, Sliced bool
 }
 
 // The metrics.
 var (
-	Mean      = Metric{"mean", "mean latency", "µs", func(r Result) *float64 { return r.Latency.Mean }, false, true}
-	P50       = Metric{"p50", "median latency", "µs", func(r Result) *float64 { return r.Latency.P50 }, false, false}
-	P99       = Metric{"p99", "99th percentile latency", "µs", func(r Result) *float64 { return r.Latency.P99 }, false, false}
-	P999      = Metric{"p999", "99.9th percentile latency", "µs", func(r Result) *float64 { return r.Latency.P999 }, false, false}
-	Bandwidth = Metric{"bandwidth", "bandwidth", "MiB/s", func(r Result) *float64 { return r.Bandwidth }, true, true}
-	Rate      = Metric{"rate", "message rate", "messages/s", func(r Result) *float64 { return r.Rate }, true, true}
+	Mean = Metric{"mean", "mean latency", "µs",
+		func(r Result) *float64 { return r.Latency.Mean }, false, true}
+	P50 = Metric{"p50", "median latency", "µs",
+		func(r Result) *float64 { return r.Latency.P50 }, false, false}
+	P99 = Metric{"p99", "99th percentile latency", "µs",
+		func(r Result) *float64 { return r.Latency.P99 }, false, false}
+	P999 = Metric{"p999", "99.9th percentile latency", "µs",
+		func(r Result) *float64 { return r.Latency.P999 }, false, false}
+	Bandwidth = Metric{"bandwidth", "bandwidth", "MiB/s",
+		func(r Result) *float64 { return r.Bandwidth }, true, true}
+	Rate = Metric{"rate", "message rate", "messages/s",
+		func(r Result) *float64 { return r.Rate }, true, true}
 )
 
-// Main returns the metric that r's test is run for.
+// Main returns the metric that r's test is meant to measure.
 func (r Result) Main() Metric {
 	switch {
 	case r.PingPong:
@@ -33,5 +39,5 @@ func (r Result) Main() Metric {
 	return Bandwidth
 }
 
-// Metrics lists them all.
+// Metrics lists all the metrics.
 func Metrics() []Metric { return []Metric{Mean, P50, P99, P999, Bandwidth, Rate} }

@@ -12,13 +12,14 @@ import (
 // figure is a chart on the page. It has a Plot or Bars.
 type figure struct {
 	Title, Note    string
-	Series         string // in place of Title, if the chart is all of one
+	Series         string // It is shown in place of Title if the whole chart is of one series.
 	XTitle, YTitle string
 	Plot           *chart.Plot
 	Bars           []bar
 }
 
-// bar has its lengths as percentages.
+// bar is one bar of a bar chart. Its lengths are percentages of the chart's width, and From and Span give the
+// range of its repeats.
 type bar struct {
 	Name, Value        string
 	Length, From, Span float64
@@ -28,7 +29,7 @@ type bar struct {
 // headline is one of the large figures at the top of the page.
 type headline struct{ Title, Value, Unit, Also, Where string }
 
-// shown returns the runs that stand for a case in a chart.
+// shown returns the runs that a chart uses for a case: the complete ones, or else the interrupted ones.
 func (c Case) shown() Case {
 	if whole := c.Whole(); len(whole) > 0 {
 		return whole
@@ -52,7 +53,8 @@ func (c Case) point(m Metric) (p chart.Point, ok bool) {
 		return p, false
 	}
 	p = spread(values)
-	p.X, p.Hollow, p.Tip = float64(c[0].Size), runs[0].Interrupted, fmt.Sprintf("%s: %s %s", c.size(), Figure(p.Y), m.Unit)
+	p.X, p.Hollow = float64(c[0].Size), runs[0].Interrupted
+	p.Tip = fmt.Sprintf("%s: %s %s", c.size(), Figure(p.Y), m.Unit)
 	if len(values) > 1 {
 		p.Tip += fmt.Sprintf(" (%s to %s in %d runs)", Figure(p.Low), Figure(p.High), len(values))
 	} else if p.Hollow {
@@ -61,7 +63,7 @@ func (c Case) point(m Metric) (p chart.Point, ok bool) {
 	return p, true
 }
 
-// split parts the ping-pongs from the streams.
+// split separates the series of ping-pongs from those of streams.
 func split(series []Series) (pingPongs, streams []Series) {
 	for _, s := range series {
 		if s.Cases[0][0].PingPong {
@@ -73,7 +75,7 @@ func split(series []Series) (pingPongs, streams []Series) {
 	return pingPongs, streams
 }
 
-// typical returns the median latency, or the mean if a case has only that.
+// typical returns the metric to show for latency: the median, or the mean if some run has only that.
 func typical(series []Series) Metric {
 	for _, s := range series {
 		for _, c := range s.Cases {
@@ -93,7 +95,7 @@ func headlines(series []Series) (all []headline) {
 		for _, s := range among {
 			for _, c := range s.Cases {
 				p, ok := c.point(m)
-				// The few iterations before an interrupt set no record.
+				// An interrupted run is too short to count as the best, unless it is the only case.
 				if ok && p.Y > 0 && (single || !p.Hollow) && (top == nil || (p.Y > record) == m.Speed) {
 					record, top = p.Y, &headline{title + m.Title, Figure(p.Y), m.Unit, also(c, p.Y), s.Name + ", " + c.size()}
 				}
@@ -107,9 +109,9 @@ func headlines(series []Series) (all []headline) {
 	if single {
 		lowest, highest = "", ""
 	}
-	pingPongs, flowing := split(series)
-	if len(flowing) == 0 {
-		flowing = pingPongs // as in the charts
+	pingPongs, forRates := split(series)
+	if len(forRates) == 0 {
+		forRates = pingPongs // The charts make the same choice.
 	}
 	best(pingPongs, typical(pingPongs), lowest, func(c Case, _ float64) string {
 		if p, ok := c.point(P99); ok {
@@ -117,8 +119,8 @@ func headlines(series []Series) (all []headline) {
 		}
 		return ""
 	})
-	best(flowing, Bandwidth, highest, func(_ Case, v float64) string { return Figure(v*gigabitsPerMiB) + " Gb/s" })
-	best(flowing, Rate, highest, func(_ Case, v float64) string { return "one every " + Figure(1e9/v) + " ns" })
+	best(forRates, Bandwidth, highest, func(_ Case, v float64) string { return Figure(v*gigabitsPerMiB) + " Gb/s" })
+	best(forRates, Rate, highest, func(_ Case, v float64) string { return "one every " + Figure(1e9/v) + " ns" })
 	return all
 }
 
@@ -127,14 +129,14 @@ const gigabitsPerMiB = 8 * (1 << 20) / 1e9
 func curves(series []Series) []figure {
 	pingPongs, streams := split(series)
 	const oneMessage = "One message at a time."
-	flowing, flow := streams, "A stream of messages."
+	forRates, flow := streams, "A stream of messages."
 	if len(streams) == 0 {
-		flowing, flow = pingPongs, oneMessage
+		forRates, flow = pingPongs, oneMessage
 	}
 	latency := typical(pingPongs)
 	all := slices.Concat(
 		overSize(pingPongs, latency, chart.Wide, oneMessage+" Lower is better."),
-		overSize(flowing, Bandwidth, chart.Linear, flow+" Higher is better."),
+		overSize(forRates, Bandwidth, chart.Linear, flow+" Higher is better."),
 		overSize(pingPongs, P99, chart.Wide, "One message in 100 takes longer. Lower is better."),
 		overSize(streams, Rate, chart.Wide, flow+" Higher is better."),
 	)
@@ -161,7 +163,7 @@ func overSize(series []Series, m Metric, scale chart.Scale, note string) []figur
 	case swept:
 		return f.panels(lines, chart.Sizes, scale)
 	case len(lines) < 2:
-		return nil // one bar says no more than its number
+		return nil // A single bar would say no more than its number.
 	}
 	longest := 1e-9
 	for _, line := range lines {
@@ -170,7 +172,10 @@ func overSize(series []Series, m Metric, scale chart.Scale, note string) []figur
 	length := func(v float64) float64 { return float64(int(v/longest*1000)) / 10 }
 	for _, line := range lines {
 		p := line.Points[0]
-		f.Bars = append(f.Bars, bar{line.Name + ", " + units.FormatSize(int(p.X)), Figure(p.Y), length(p.Y), length(p.Low), length(p.High - p.Low), p.Hollow})
+		f.Bars = append(f.Bars, bar{
+			Name: line.Name + ", " + units.FormatSize(int(p.X)), Value: Figure(p.Y),
+			Length: length(p.Y), From: length(p.Low), Span: length(p.High - p.Low), Hollow: p.Hollow,
+		})
 	}
 	return []figure{f}
 }
@@ -189,7 +194,7 @@ func (f figure) panels(lines []chart.Curve, x, y chart.Scale) (all []figure) {
 	return all
 }
 
-// overTime draws how steady each run was, if there are few enough for one chart.
+// overTime draws the rate of each run over time, if the runs are few enough for one chart.
 func overTime(series []Series) []figure {
 	var lines []chart.Curve
 	for _, s := range series {
@@ -201,7 +206,10 @@ func overTime(series []Series) []figure {
 				}
 				for j, rate := range r.Slices {
 					if at := r.Seconds * (float64(j) + 0.5) / float64(len(r.Slices)); isFigure(rate) && isFigure(at) {
-						line.Points = append(line.Points, chart.Point{X: at, Y: rate, Low: rate, High: rate, Hollow: r.Interrupted, Tip: Figure(rate) + " " + Rate.Unit})
+						line.Points = append(line.Points, chart.Point{
+							X: at, Y: rate, Low: rate, High: rate,
+							Hollow: r.Interrupted, Tip: Figure(rate) + " " + Rate.Unit,
+						})
 					}
 				}
 				if len(line.Points) > 2 {
@@ -226,9 +234,10 @@ func distributions(series []Series) []figure {
 	return distributionsOf(streams, "Time between the operations of a stream")
 }
 
-// distributionsOf gives each sweep a chart, and lets the single cases share theirs.
+// distributionsOf draws a chart for each series with several sizes, and a shared one for the other series.
 func distributionsOf(series []Series, what string) (all []figure) {
-	f := figure{Title: what, Note: "The time that each share of the samples stayed within.", XTitle: "percentile", YTitle: "µs"}
+	const note = "The time that each share of the samples stayed within."
+	f := figure{Title: what, Note: note, XTitle: "percentile", YTitle: "µs"}
 	var singles []chart.Curve
 	for _, s := range series {
 		var lines []chart.Curve
@@ -264,7 +273,8 @@ func (c Case) distribution() (points []chart.Point) {
 		}
 	}
 	for _, percent := range slices.Sorted(maps.Keys(at)) {
-		// The median of fewer runs, those long enough to have a percentile, could bend the curve down.
+		// A percentile is drawn only if every run is long enough to have it. The median of fewer runs could
+		// bend the curve down.
 		if len(at[percent]) == len(runs) {
 			p := spread(at[percent])
 			p.X, p.Hollow, p.Tip = percent, runs[0].Interrupted, fmt.Sprintf("%v%%: %s µs", percent, Figure(p.Y))

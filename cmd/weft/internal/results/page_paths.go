@@ -11,14 +11,16 @@ type pathCard struct {
 	Facts              []scopedFact
 }
 
-// scopedFact has a Scope unless it holds for every case on its transport.
+// scopedFact is a fact with the cases for which it holds. Scope is empty if that is every case on its transport.
 type scopedFact struct {
 	Fact
 	Scope string
 }
 
 func pathCards(series []Series) (cards []pathCard) {
-	meanings := map[string]string{"shm": "shared memory", "tcp": "TCP sockets", "verbs": "RDMA through libibverbs", "ofi": "RDMA through libfabric"}
+	meanings := map[string]string{
+		"shm": "shared memory", "tcp": "TCP sockets", "verbs": "RDMA through libibverbs", "ofi": "RDMA through libfabric",
+	}
 	for _, same := range partition(series, func(s Series) string { return s.Cases[0][0].Transport }) {
 		transport := same[0].Cases[0][0].Transport
 		card := pathCard{Transport: Printable(transport), Meaning: meanings[transport]}

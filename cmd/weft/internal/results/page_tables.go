@@ -5,10 +5,10 @@ import (
 	"slices"
 )
 
-// table is all the figures of a series.
+// table holds all the figures of a series.
 type table struct {
 	Name, Note string
-	Heads      []Fact // each column's name and unit
+	Heads      []Fact // Each column's name and unit.
 	Rows       []row
 }
 
@@ -20,7 +20,7 @@ type row struct {
 
 type column struct {
 	name, unit string
-	cell       func(Case) string // empty if there is nothing to say
+	cell       func(Case) string // It returns "" for a case that has no such figure.
 }
 
 func median(of func(Result) *float64, factor float64) func(Case) string {
@@ -64,7 +64,8 @@ func columns(s Series) []column {
 		{"runs", "", func(c Case) string { return aboveOne(len(c)) }},
 		{"window", "", func(c Case) string { return aboveOne(c[0].Window) }},
 		{"iterations", "", func(c Case) string {
-			return whole(int64(spread(c.Values(func(r Result) *float64 { return new(float64(max(r.Iterations, 0))) })).Y))
+			counts := c.Values(func(r Result) *float64 { return new(float64(max(r.Iterations, 0))) })
+			return whole(int64(spread(counts).Y))
 		}},
 		{"mean", "µs", median(Mean.Of, 1)},
 		{"p50", "µs", median(P50.Of, 1)},
@@ -90,15 +91,16 @@ func columns(s Series) []column {
 	})
 }
 
-// tableOf has a row for each case, and one for each interrupted run. It leaves out the
-// columns that no row fills.
+// tableOf builds a table with a row for each case, and a separate row for a case's interrupted runs. It leaves
+// out the columns that no row fills.
 func tableOf(s Series) table {
 	t := table{Name: s.Name}
 	var cases []Case
 	var sampled int64
 	for _, c := range s.Cases {
 		for _, runs := range partition(c, func(r Result) bool { return r.Interrupted }) {
-			t.Rows = append(t.Rows, row{Size: c.size(), Route: Case(runs).Variants(Result.method), Interrupted: runs[0].Interrupted})
+			route := Case(runs).Variants(Result.method)
+			t.Rows = append(t.Rows, row{Size: c.size(), Route: route, Interrupted: runs[0].Interrupted})
 			cases, sampled = append(cases, runs), max(sampled, runs[0].SampleOf)
 		}
 	}
@@ -110,7 +112,8 @@ func tableOf(s Series) table {
 			}
 		}
 	}
-	if timed := slices.ContainsFunc(t.Heads, func(h Fact) bool { return h.Value == "µs" }); timed && !cases[0][0].PingPong {
+	timed := slices.ContainsFunc(t.Heads, func(h Fact) bool { return h.Value == "µs" })
+	if timed && !cases[0][0].PingPong {
 		t.Note = "A stream: the times are between operations, and are not latencies."
 	}
 	if sampled > 1 {

@@ -56,7 +56,7 @@ func read(r io.Reader) (Document, error) {
 		Results []json.RawMessage `json:"results"`
 	}
 	if err := json.Unmarshal(text, &stored); err != nil {
-		return Document{}, inWords(err)
+		return Document{}, explainDecodeError(err)
 	}
 	d := stored.Document
 	for i, text := range stored.Results {
@@ -69,8 +69,8 @@ func read(r io.Reader) (Document, error) {
 	return d, nil
 }
 
-// findDocument returns the part of a file that is a Document of a known version.
-// It looks at nothing else, which a later version may have changed.
+// findDocument returns the part of a file that is a Document of a known version. It decodes only the members
+// that it needs for that, since a later version may have changed the others.
 func findDocument(text []byte) ([]byte, error) {
 	var outer struct {
 		Weft json.RawMessage `json:"weft"`
@@ -78,8 +78,9 @@ func findDocument(text []byte) ([]byte, error) {
 	err := json.Unmarshal(text, &outer)
 	if outer.Weft != nil {
 		text = outer.Weft
-	} else if bytes.Contains(text[:min(len(text), 32)], []byte("test_info")) && !bytes.Contains(text, []byte(`"test_info"`)) {
-		return nil, errStock // before its release 24.01, perftest left its keys bare
+	} else if bytes.Contains(text[:min(len(text), 32)], []byte("test_info")) &&
+		!bytes.Contains(text, []byte(`"test_info"`)) {
+		return nil, errStock // Before release 24.01, perftest did not quote its keys.
 	}
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		return nil, notJSON(text, syntax)
@@ -91,20 +92,23 @@ func findDocument(text []byte) ([]byte, error) {
 	}
 	switch err := json.Unmarshal(text, &head); {
 	case err != nil:
-		return nil, inWords(err)
+		return nil, explainDecodeError(err)
 	case head.Version == nil && head.Stock != nil:
 		return nil, errStock
 	case head.Pairs != nil:
-		return nil, errors.New("it is from weft mesh, and only the results of weft perf and the perftest programs can be compared")
+		return nil, errors.New("it is from weft mesh, " +
+			"and only the results of weft perf and the perftest programs can be compared")
 	case head.Version == nil || *head.Version < 1:
 		return nil, errors.New(`it is not a result file of Weft's, which has a "format_version" of 1 or more`)
 	case *head.Version > FormatVersion:
-		return nil, fmt.Errorf("its format_version is %d, and this weft reads up to %d: use a newer weft", *head.Version, FormatVersion)
+		return nil, fmt.Errorf("its format_version is %d, and this weft reads up to %d: use a newer weft",
+			*head.Version, FormatVersion)
 	}
 	return text, nil
 }
 
-var errStock = errors.New(`it is from stock perftest, and has no "weft" object: run the test with weft, as in "weft ib_write_bw --out_json"`)
+var errStock = errors.New(`it is from stock perftest, and has no "weft" object: ` +
+	`run the test with weft, as in "weft ib_write_bw --out_json"`)
 
 func notJSON(text []byte, syntax *json.SyntaxError) error {
 	line := 1 + bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n"))
@@ -117,8 +121,8 @@ func notJSON(text []byte, syntax *json.SyntaxError) error {
 	return fmt.Errorf("it is not JSON: line %d: %w", line, syntax)
 }
 
-// inWords keeps the names of Go's types out of an error in decoding.
-func inWords(err error) error {
+// explainDecodeError rewords an error of encoding/json, so that it does not name Go's types.
+func explainDecodeError(err error) error {
 	if bad, ok := errors.AsType[*time.ParseError](err); ok {
 		return fmt.Errorf(`"time" is %q, and must be like "2006-01-02T15:04:05Z"`, bad.Value)
 	}
@@ -133,9 +137,9 @@ func inWords(err error) error {
 }
 
 func decodeResult(text []byte) (Result, error) {
-	r := Result{Size: -1} // 0 is a size
+	r := Result{Size: -1} // 0 is a valid size, so -1 marks a missing one.
 	if err := json.Unmarshal(text, &r); err != nil {
-		return r, inWords(err)
+		return r, explainDecodeError(err)
 	}
 	if r.Test == "" || r.Transport == "" || r.Size < 0 {
 		return r, errors.New(`it needs a "test", a "transport" and a "size" of 0 or more`)

@@ -15,8 +15,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 )
 
-// frozen returns a file of version 1 that has every field. Fields that come later go in
-// another file.
+// frozen returns a file of version 1 that has every field. Fields that come later go in another file.
 func frozen(t *testing.T) (string, Document) {
 	t.Helper()
 	const path = "testdata/v1.json"
@@ -110,7 +109,8 @@ func TestABadFileIsNamedWithTheCause(t *testing.T) {
 		{head + `{"test": "a", "transport": "b", "size": 1, "messages_per_s": -1}]}`, "result 2: it has the figure -1"},
 	} {
 		must(t, os.WriteFile("bad.json", []byte(c[0]), 0o666))
-		if _, err := ReadFile("bad.json"); !strings.HasPrefix(fmt.Sprint(err), "bad.json: ") || !strings.Contains(fmt.Sprint(err), c[1]) {
+		_, err := ReadFile("bad.json")
+		if !strings.HasPrefix(fmt.Sprint(err), "bad.json: ") || !strings.Contains(fmt.Sprint(err), c[1]) {
 			t.Errorf("%.60q gives %v, want %q", c[0], err, c[1])
 		}
 	}
@@ -136,7 +136,8 @@ func TestAHugeFileIsNotReadToItsEnd(t *testing.T) {
 }
 
 func TestAFigureThatJSONCannotHoldIsNull(t *testing.T) {
-	d := Document{Results: []Result{{Test: "a", Transport: "b", Rate: new(math.Inf(1)), Latency: Latency{Mean: new(math.NaN()), P50: new(2.0)}}}}
+	latency := Latency{Mean: new(math.NaN()), P50: new(2.0)}
+	d := Document{Results: []Result{{Test: "a", Transport: "b", Rate: new(math.Inf(1)), Latency: latency}}}
 	var text bytes.Buffer
 	must(t, d.WriteJSON(&text))
 	back, err := read(&text)

@@ -2,8 +2,8 @@ package results
 
 import "time"
 
-// ladder is the percentiles between the least sample and the greatest, in parts per million.
-var ladder = [...]int64{
+// storedPercentiles lists the percentiles of a distribution, other than 0 and 100, in parts per million.
+var storedPercentiles = [...]int64{
 	10_000, 50_000, 100_000, 250_000, 500_000, 750_000, 800_000,
 	900_000, 950_000, 980_000, 990_000, 995_000, 998_000, 999_000, 999_500, 999_800,
 	999_900, 999_950, 999_980, 999_990, 999_995, 999_998, 999_999,
@@ -17,7 +17,7 @@ func Quantiles(at func(percent float64) (micros float64), samples int64) []Quant
 	}
 	const million = 1_000_000
 	quantiles := []Quantile{{0, at(0)}}
-	for _, parts := range ladder {
+	for _, parts := range storedPercentiles {
 		if min(samples, million)*min(parts, million-parts) >= million {
 			percent := float64(parts) / (million / 100)
 			quantiles = append(quantiles, Quantile{percent, at(percent)})
@@ -26,10 +26,11 @@ func Quantiles(at func(percent float64) (micros float64), samples int64) []Quant
 	return append(quantiles, Quantile{100, at(100)})
 }
 
-// Slicer divides a run of any length into Result.Slices. The zero value is ready, and
-// stands at no messages after no time. It is for one goroutine at a time.
+// Slicer computes Result.Slices for a run of any length, in fixed memory. The zero value is ready to use. It
+// is not safe for concurrent use.
 type Slicer struct {
-	// The marks are at least gap apart, but for the last, which is the latest note.
+	// marks holds n notes. They are at least gap apart, except for the last, which is always the latest note.
+	// When the array is full, every other mark is dropped and gap grows.
 	marks [16 * MaxSlices]mark
 	n     int
 	gap   time.Duration
@@ -40,7 +41,7 @@ type mark struct {
 	messages int64
 }
 
-// fromEnd returns the last mark but i, or the start of the run.
+// fromEnd returns the mark that is i places before the last, or the start of the run if there is none.
 func (s *Slicer) fromEnd(i int) mark {
 	if i >= s.n {
 		return mark{}

@@ -10,7 +10,9 @@ import (
 )
 
 func TestQuantilesGoNoFurtherThanTheSamples(t *testing.T) {
-	for samples, finest := range map[int64]float64{1: 0, 2: 50, 99: 98, 100: 99, 999: 99.8, 1000: 99.9, 1e6: 99.9999, math.MaxInt64: 99.9999} {
+	for samples, finest := range map[int64]float64{
+		1: 0, 2: 50, 99: 98, 100: 99, 999: 99.8, 1000: 99.9, 1e6: 99.9999, math.MaxInt64: 99.9999,
+	} {
 		q := Quantiles(func(percent float64) float64 { return 1 + percent }, samples)
 		if q[0] != (Quantile{0, 1}) || q[len(q)-1] != (Quantile{100, 101}) || q[len(q)-2].Percent != finest {
 			t.Errorf("%d samples give %v, want %v before the greatest", samples, q, finest)

@@ -18,13 +18,15 @@ type Key struct {
 	registered, plain, verified                 bool
 }
 
-// Key returns r's case.
+// Key returns the key of r's case.
 func (r Result) Key() Key {
 	k := Key{
-		test: r.Test, transport: r.Transport, label: r.labelBesidesSize(), options: strings.Join(slices.Sorted(slices.Values(r.Options)), ", "),
+		test: r.Test, transport: r.Transport, label: r.labelBesidesSize(),
+		options:    strings.Join(slices.Sorted(slices.Values(r.Options)), ", "),
 		sendMemory: cmp.Or(r.SendMemory, "host"), recvMemory: cmp.Or(r.RecvMemory, "host"),
 		size: r.Size, window: r.Window, threads: max(r.Threads, 1), blocks: max(r.Blocks, 1),
-		registered: r.Region != nil && *r.Region == "registered", plain: r.HostBuffers != nil && *r.HostBuffers == "plain", verified: r.Verified,
+		registered: r.Region != nil && *r.Region == "registered",
+		plain:      r.HostBuffers != nil && *r.HostBuffers == "plain", verified: r.Verified,
 	}
 	// In a perftest program, the protocol is the type of queue pair that the user chose.
 	if slices.Contains([]string{"RC", "UC", "UD"}, r.Protocol) {
@@ -33,8 +35,8 @@ func (r Result) Key() Key {
 	return k
 }
 
-// labelBesidesSize leaves out each part of the label that only repeats the size. Batch files
-// sweep sizes with a line, and so a label, for each.
+// labelBesidesSize returns the label without the parts that only repeat the size. A batch file sweeps sizes
+// with one labelled line for each, and those must form one series.
 func (r Result) labelBesidesSize() string {
 	return strings.Join(slices.DeleteFunc(strings.Split(r.Label, "/"), func(part string) bool {
 		size, err := units.ParseSize(part)
@@ -42,7 +44,7 @@ func (r Result) labelBesidesSize() string {
 	}), "/")
 }
 
-// name gives all that is not a default, but for the size and the window.
+// name returns a series' name, which lists each setting that is not a default, except the size and the window.
 func (k Key) name() string {
 	parts := []string{k.test + " over " + k.transport}
 	add := func(applies bool, part string) {
@@ -64,13 +66,13 @@ func (k Key) name() string {
 	return Printable(strings.Join(parts, ", "))
 }
 
-// Series is the cases that differ only in size, smallest first.
+// Series holds the cases that differ only in size, smallest first.
 type Series struct {
-	Name  string // printable
+	Name  string // It has passed through Printable.
 	Cases []Case
 }
 
-// Case is the repeats of one measurement. It has at least one.
+// Case holds the repeats of one measurement. It has at least one.
 type Case []Result
 
 // Whole returns the runs that were not interrupted.
@@ -88,7 +90,7 @@ func (c Case) Values(of func(Result) *float64) (values []float64) {
 	return values
 }
 
-// Variants lists what the runs say of one thing, such as their Route, once for each answer.
+// Variants joins the distinct values that the runs have for one property, such as their Route.
 func (c Case) Variants(of func(Result) string) string {
 	var all []string
 	for _, r := range c {
@@ -100,8 +102,8 @@ func (c Case) Variants(of func(Result) string) string {
 
 // Group sorts results into series, in the order of their first results.
 func Group(results []Result) (all []Series) {
-	// A sweep may narrow its window as the size grows, so windows part a series only
-	// where one size ran with several.
+	// A sweep may narrow its window as the size grows. So a series is split by window only if some size ran
+	// with several windows.
 	for _, family := range partition(results, func(r Result) Key { k := r.Key(); k.size, k.window = 0, 0; return k }) {
 		name, cases := family[0].Key().name(), partition(family, Result.Key)
 		if len(cases) == len(partition(family, func(r Result) int { return r.Size })) {

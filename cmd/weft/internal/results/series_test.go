@@ -40,7 +40,8 @@ func TestSettingsPartSeriesAndOutcomesDoNot(t *testing.T) {
 		}
 	}
 	again, smaller, narrow := base, base, base
-	again.Protocol, again.GPUPath, again.Rails, again.Interrupted, again.Threads = "rendezvous", new("staged"), []Rail{{Name: "x"}}, true, 0
+	again.Protocol, again.GPUPath, again.Rails = "rendezvous", new("staged"), []Rail{{Name: "x"}}
+	again.Interrupted, again.Threads = true, 0
 	smaller.Size, smaller.Window = 0, 64
 	narrow.Window = 4
 	if got := outline(base, smaller, again); !slices.Equal(got, []string{"t over p: 0×1 8×2"}) {
@@ -58,18 +59,22 @@ func TestABatchFileOfSizesIsASweep(t *testing.T) {
 			batch = append(batch, Result{Test: "t", Transport: "p", Size: size, Label: label})
 		}
 	}
-	if got := outline(batch...); !slices.Equal(got, []string{"a: t over p: 8×1 1024×1", "t over p: 8×1 1024×1", "2: t over p: 8×1 1024×1"}) {
+	wantBatch := []string{"a: t over p: 8×1 1024×1", "t over p: 8×1 1024×1", "2: t over p: 8×1 1024×1"}
+	if got := outline(batch...); !slices.Equal(got, wantBatch) {
 		t.Errorf("the series are %q", got)
 	}
 }
 
 func TestText(t *testing.T) {
-	for v, want := range map[float64]string{0: "0", 0.0123: "0.012", 0.5: "0.500", 1: "1.00", 12.34: "12.3", 100: "100", 999.9: "1,000", 1234567.8: "1,234,568"} {
+	for v, want := range map[float64]string{
+		0: "0", 0.0123: "0.012", 0.5: "0.500", 1: "1.00", 12.34: "12.3", 100: "100", 999.9: "1,000", 1234567.8: "1,234,568",
+	} {
 		if got := Figure(v); got != want {
 			t.Errorf("%v is written %s, want %s", v, got, want)
 		}
 	}
-	if got, want := Printable("größe 'a\\b' 大\x1b[2J\r\n\x7f\u009b\u202e\xff"), `größe 'a\b' 大\x1b[2J\r\n\x7f\u009b\u202e`+"\uFFFD"; got != want {
+	got := Printable("größe 'a\\b' 大\x1b[2J\r\n\x7f\u009b\u202e\xff")
+	if want := `größe 'a\b' 大\x1b[2J\r\n\x7f\u009b\u202e` + "\uFFFD"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

@@ -8,8 +8,8 @@ import (
 	"unicode"
 )
 
-// Printable spells out each character that would move a cursor, command a terminal or
-// turn text around, as in \x1b. A label or a host name from a file passes through it.
+// Printable escapes each character that would move the cursor, control a terminal or reverse the direction of
+// text, as in \x1b. Text that comes from a file, such as a label or a host name, must pass through it.
 func Printable(s string) string {
 	var b strings.Builder
 	for _, r := range s {
@@ -22,8 +22,8 @@ func Printable(s string) string {
 	return b.String()
 }
 
-// Figure writes a measurement with its thousands parted, and from 0.1 up with at least
-// three significant digits.
+// Figure formats a measurement with commas between thousands. A value of 0.1 or more gets at least three
+// significant digits.
 func Figure(v float64) string {
 	decimals := 0
 	for limit := 100.0; v != 0 && v < limit && decimals < 3; limit /= 10 {
@@ -42,10 +42,10 @@ func withCommas(s string) string {
 	return s
 }
 
-// isFigure says whether v could have been measured.
+// isFigure reports whether v could be a measurement: finite, and not negative.
 func isFigure(v float64) bool { return v >= 0 && !math.IsInf(v, 1) }
 
-// Count writes a number of things whose plural ends in "s".
+// Count formats a number with a noun whose plural ends in "s".
 func Count(n int, thing string) string {
 	if n == 1 {
 		return "1 " + thing

@@ -8,10 +8,10 @@ import (
 	"github.com/weftcomm/weft/internal/config/units"
 )
 
-// Scale makes an axis that holds some values. There is at least one, and none is negative.
+// Scale makes an axis that covers the values. There must be at least one, and none may be negative.
 type Scale func(values []float64) Axis
 
-// Axis places values between 0 and 1.
+// Axis maps values to positions between 0 and 1.
 type Axis struct {
 	place func(float64) float64
 	ticks []tick
@@ -55,7 +55,8 @@ func Wide(values []float64) Axis {
 	return a
 }
 
-// number is a tick on an axis that reaches to most, which decides how all are written.
+// number returns the tick for v. most is the axis's greatest value, which decides whether labels get a prefix
+// such as k or M.
 func number(v, most float64) tick {
 	scaled, prefix := v, ""
 	for _, next := range []string{"k", "M", "G"} {
@@ -115,7 +116,7 @@ func Percentiles(values []float64) Axis {
 	return a
 }
 
-// spanning spreads sorted values over an axis, evenly in what stretch makes of them.
+// spanning returns an axis from the first of the sorted values to the last, which is linear in stretch(v).
 func spanning(sorted []float64, stretch func(float64) float64) Axis {
 	from, to := stretch(sorted[0]), stretch(sorted[len(sorted)-1])
 	if from == to {

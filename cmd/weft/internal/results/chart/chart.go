@@ -1,6 +1,7 @@
-// Package chart lays out line charts in percentages of their area. A template that draws
-// one then fits any width with text of one size, which a plotting library's picture, fixed
-// in size and with its text placed for that size, does not.
+// Package chart lays out line charts, with positions in percentages of the chart's area.
+//
+// A template that draws such a chart fits any width, and its text keeps one size. A plotting library's picture
+// does not, because it has a fixed size for which its text is placed.
 package chart
 
 import (
@@ -20,7 +21,7 @@ type Curve struct {
 // Point is a measurement, with the least and the greatest of its repeats.
 type Point struct {
 	X, Y, Low, High float64
-	Tip             string // shown under the pointer
+	Tip             string // The tooltip.
 	Hollow          bool
 }
 
@@ -38,11 +39,12 @@ type Tick struct {
 	Narrow, Wide bool
 }
 
-// The least widths of a plot's area, and a character's, in CSS pixels.
+// These are the least widths of a plot's area in the narrow and wide layouts, and the width of a character, in
+// CSS pixels.
 const narrowWidth, wideWidth, characterWidth = 240, 400, 6.2
 
-// Lay lays out curves in as many plots as it takes to tell them apart, all with the same
-// axes. Each curve has a point, and its values are finite and not negative.
+// Lay lays out curves in as many plots as it takes to tell them apart, all with the same axes. Each curve must
+// have a point, and its values must be finite and not negative.
 func Lay(curves []Curve, xScale, yScale Scale) (plots []Plot) {
 	var xs, ys []float64
 	for _, c := range curves {
@@ -81,8 +83,8 @@ func lay(curves []Curve, x, y Axis) Plot {
 
 func percent(fraction float64) float64 { return math.Round(fraction*1e4) / 100 }
 
-// thin keeps the first and the last tick, and those between whose labels have room at some
-// width. Each gets that of the longest, so that even ticks stay even.
+// thin keeps the first and the last tick, and each one between them whose label has room in either layout.
+// Every label is given the room of the longest, so that evenly spaced ticks stay so.
 func thin(ticks []Tick) []Tick {
 	longest := 0
 	for _, t := range ticks {

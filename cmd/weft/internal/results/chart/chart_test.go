@@ -36,8 +36,10 @@ func TestScales(t *testing.T) {
 }
 
 func TestAPointIsPlacedFromTheTopLeft(t *testing.T) {
-	plot := Lay([]Curve{{Points: []Point{{X: 1, Y: 2, Low: 1, High: 10}, {X: 4, Y: 5, Low: 5, High: 5}}}}, Sizes, Linear)[0]
-	if p := plot.Curves[0].Points; p[0] != (Point{X: 0, Y: 80, Low: 90, High: 0}) || p[1] != (Point{X: 100, Y: 50, Low: 50, High: 50}) {
+	points := []Point{{X: 1, Y: 2, Low: 1, High: 10}, {X: 4, Y: 5, Low: 5, High: 5}}
+	plot := Lay([]Curve{{Points: points}}, Sizes, Linear)[0]
+	p := plot.Curves[0].Points
+	if p[0] != (Point{X: 0, Y: 80, Low: 90, High: 0}) || p[1] != (Point{X: 100, Y: 50, Low: 50, High: 50}) {
 		t.Errorf("the points are at %v", p)
 	}
 }
@@ -47,7 +49,8 @@ func TestManyCurvesShareTheirAxesEvenly(t *testing.T) {
 	for i := range MaxCurves + 2 {
 		curves = append(curves, Curve{Points: []Point{{Y: float64(i), High: float64(i)}}})
 	}
-	if p := Lay(curves, Sizes, Linear); len(p) != 2 || len(p[0].Curves) != len(p[1].Curves) || !slices.Equal(p[0].YTicks, p[1].YTicks) {
+	p := Lay(curves, Sizes, Linear)
+	if len(p) != 2 || len(p[0].Curves) != len(p[1].Curves) || !slices.Equal(p[0].YTicks, p[1].YTicks) {
 		t.Errorf("the plots are %v", p)
 	}
 }

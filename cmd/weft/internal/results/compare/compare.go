@@ -11,8 +11,8 @@ import (
 
 // Options says what is compared.
 type Options struct {
-	Threshold float64         // the change that matters, in percent
-	Metric    *results.Metric // nil for each case's own
+	Threshold float64         // The least change that matters, in percent.
+	Metric    *results.Metric // If it is nil, each case is compared by its main metric.
 }
 
 // File is a Document and the name that the user knows it by.
@@ -41,7 +41,7 @@ type Source struct {
 	Time    string `json:"time"`
 }
 
-// Difference is one between the two machines, or the two runs' settings.
+// Difference is a property in which the two machines, or the two runs' settings, differ.
 type Difference struct {
 	Name string `json:"name"`
 	Old  string `json:"old"`
@@ -62,7 +62,7 @@ type Change struct {
 	Old      Side        `json:"old"`
 	New      Side        `json:"new"`
 	Percent  float64     `json:"change_percent"`
-	Interval *[2]float64 `json:"interval_percent"` // nil if the Basis is Unknown
+	Interval *[2]float64 `json:"interval_percent"` // It is nil if Basis is Unknown.
 	Basis    Basis       `json:"uncertainty"`
 	Verdict  Verdict     `json:"verdict"`
 
@@ -83,14 +83,14 @@ type Omission struct {
 	Reason string `json:"reason"`
 }
 
-// Verdict is what a change comes to.
+// Verdict is the judgement on a change.
 type Verdict string
 
 // The verdicts.
 const (
-	Regression   Verdict = "regression"   // worse by more than the threshold, and by more than noise
-	Improvement  Verdict = "improvement"  // likewise better
-	Inconclusive Verdict = "inconclusive" // a regression is neither shown nor ruled out
+	Regression   Verdict = "regression"   // Worse by more than the threshold, and by more than noise.
+	Improvement  Verdict = "improvement"  // Better by more than the threshold, and by more than noise.
+	Inconclusive Verdict = "inconclusive" // A regression is neither shown nor ruled out.
 	OK           Verdict = "ok"
 )
 
@@ -106,7 +106,7 @@ func Files(before, after File, o Options) Report {
 	}
 	for _, s := range results.Group(slices.Concat(before.Results, after.Results)) {
 		for _, c := range s.Cases {
-			n := inOld[c[0].Key()] // grouping keeps the order, so the old runs come first
+			n := inOld[c[0].Key()] // Grouping keeps the order, so the old runs come first.
 			r.add(Name{s.Name, c[0].Size}, c[:n], c[n:], o.Metric)
 		}
 	}
@@ -155,7 +155,9 @@ func (r *Report) add(name Name, before, after results.Case, chosen *results.Metr
 // usable returns the runs that can be compared, and notes the others.
 func (r *Report) usable(name Name, runs results.Case, m results.Metric, file string) results.Case {
 	whole := runs.Whole()
-	kept := slices.DeleteFunc(slices.Clone(whole), func(run results.Result) bool { return m.Of(run) == nil || *m.Of(run) <= 0 })
+	kept := slices.DeleteFunc(slices.Clone(whole), func(run results.Result) bool {
+		return m.Of(run) == nil || *m.Of(run) <= 0
+	})
 	note := func(n int, why string) {
 		if n == 0 {
 			return
@@ -179,19 +181,19 @@ func sideOf(runs results.Case, m results.Metric) Side {
 	return s
 }
 
-// percent is the change for the logarithm of a ratio. It is rounded, so that 100 to 105 is
-// not past a threshold of 5, and finite, so that JSON can hold it.
+// percent converts the logarithm of a ratio to a change in percent. The result is rounded, so that 100 to 105
+// is not past a threshold of 5, and it is finite, so that JSON can hold it.
 func percent(shift float64) float64 { return math.Round(1e6*math.Expm1(min(shift, 600))) / 1e4 }
 
 // judge gives each change its verdict, which depends on the others too.
 func (r *Report) judge() {
-	var chances []float64
+	var pValues []float64
 	for _, c := range r.Changes {
 		if c.Basis != Unknown {
-			chances = append(chances, c.estimate.chance())
+			pValues = append(pValues, c.estimate.pValue())
 		}
 	}
-	most := cutoff(chances)
+	most := cutoff(pValues)
 	for i := range r.Changes {
 		c := &r.Changes[i]
 		sign := 1.0
@@ -201,7 +203,7 @@ func (r *Report) judge() {
 		// With nothing known of the noise, the figures are taken as they stand.
 		loss, worst, shown := sign*c.Percent, sign*c.Percent, true
 		if c.Basis != Unknown {
-			worst, shown = max(sign*c.Interval[0], sign*c.Interval[1]), c.estimate.chance() <= most
+			worst, shown = max(sign*c.Interval[0], sign*c.Interval[1]), c.estimate.pValue() <= most
 		}
 		switch {
 		case shown && loss > r.Threshold:

@@ -62,7 +62,8 @@ func TestVerdicts(t *testing.T) {
 	} {
 		r := atFive(runs(c.test, 8, c.before...), runs(c.test, 8, c.after...))
 		got := r.Changes[0]
-		if err := r.WriteJSON(new(strings.Builder)); err != nil || got.Basis != c.basis || got.Verdict != c.verdict || (got.Interval == nil) != (c.basis == Unknown) {
+		err := r.WriteJSON(new(strings.Builder))
+		if err != nil || got.Basis != c.basis || got.Verdict != c.verdict || (got.Interval == nil) != (c.basis == Unknown) {
 			t.Errorf("%+v gives %+v, %v", c, got, err)
 		}
 	}
@@ -72,7 +73,10 @@ func TestVerdicts(t *testing.T) {
 // of freedom the tables give t as 2.7764, and at two as 4.3027.
 func TestIntervalsAgreeWithTheTables(t *testing.T) {
 	e := math.Exp
-	for margin, after := range map[float64][]float64{2.7764 * math.Sqrt(2.0/3): {e(2), e(3), e(4)}, 4.3027 * math.Sqrt(4.0/3): {e(3)}} {
+	for margin, after := range map[float64][]float64{
+		2.7764 * math.Sqrt(2.0/3): {e(2), e(3), e(4)},
+		4.3027 * math.Sqrt(4.0/3): {e(3)},
+	} {
 		c := atFive(runs("lat", 8, e(1), e(2), e(3)), runs("lat", 8, after...)).Changes[0]
 		for i, want := range []float64{1 - margin, 1 + margin} {
 			if got := math.Log1p(c.Interval[i] / 100); math.Abs(got-want) > 1e-3 {
@@ -161,9 +165,12 @@ func TestTheReportNamesAllThatItLeftOut(t *testing.T) {
 	cut[0].Interrupted, cut[1].Interrupted, cut[1].Size, other[0].Protocol = true, true, 8, "rendezvous"
 	before := file("a.json", runs("lat", 8, 9.9, 10, 10.1), runs("lat", 16, 1), runs("lat", 32, 1), runs("lat", 64, 1),
 		runs("bw", 0, 5e6), runs("bw", 4, 1), sliced(runs("bw", 8, 100), 99, 100, 101, 100))
-	after := file("b.json", runs("lat", 8, 9.9, 10, 10.1), cut, runs("new_lat", 8, 1), runs("bw", 0, 6e6), blank, sliced(other, 49, 50, 51, 50))
-	before.Machine, before.Config = results.Machine{Host: "one", CPU: "same"}, results.Settings{Peer: "far:1", Version: "v1"}
-	after.Machine, after.Config = results.Machine{Host: "two", CPU: "same"}, results.Settings{Peer: "far:2", CPUs: []int{1}}
+	after := file("b.json", runs("lat", 8, 9.9, 10, 10.1), cut, runs("new_lat", 8, 1), runs("bw", 0, 6e6), blank,
+		sliced(other, 49, 50, 51, 50))
+	before.Machine = results.Machine{Host: "one", CPU: "same"}
+	before.Config = results.Settings{Peer: "far:1", Version: "v1"}
+	after.Machine = results.Machine{Host: "two", CPU: "same"}
+	after.Config = results.Settings{Peer: "far:2", CPUs: []int{1}}
 	var text strings.Builder
 	const want = `old: a.json, one, weft v1
 new: b.json, two
@@ -207,17 +214,20 @@ func TestNoControlCharacterReachesATerminal(t *testing.T) {
 	var files [2]File
 	for i, mark := range []string{hostile, hostile + "2"} {
 		r := runs(hostile, 8+i, 1, 1)
-		r[0].Size, r[0].Protocol, r[0].Rails, r[1].Label, r[1].Options = 1, mark, []results.Rail{{Name: mark}}, mark, []string{mark}
+		r[0].Size, r[0].Protocol, r[0].Rails = 1, mark, []results.Rail{{Name: mark}}
+		r[1].Label, r[1].Options = mark, []string{mark}
 		files[i] = file(mark, r)
 		files[i].Machine = results.Machine{Host: mark, RDMA: []results.RDMADevice{{Name: mark, Firmware: mark}}}
 		files[i].Config = results.Settings{Version: mark, Peer: mark}
 	}
 	r := Files(files[0], files[1], Options{})
 	var text, object strings.Builder
-	if r.WriteText(&text) != nil || r.WriteJSON(&object) != nil || !json.Valid([]byte(object.String())) || len(r.Changes) != 1 {
+	if r.WriteText(&text) != nil || r.WriteJSON(&object) != nil || !json.Valid([]byte(object.String())) ||
+		len(r.Changes) != 1 {
 		t.Fatalf("the reports are\n%s\n%s", &text, &object)
 	}
-	if all := text.String() + object.String(); strings.ContainsFunc(all, func(r rune) bool { return r != '\n' && !unicode.IsGraphic(r) }) {
+	all := text.String() + object.String()
+	if strings.ContainsFunc(all, func(r rune) bool { return r != '\n' && !unicode.IsGraphic(r) }) {
 		t.Errorf("%q", all)
 	}
 }

@@ -45,14 +45,16 @@ func (s Source) String() string {
 	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), ", ")
 }
 
-// caveats are the marks of the uncertainties that are less than they should be.
+// caveats has a mark and a footnote for each basis that is weaker than repeats in both files.
 var caveats = []struct {
 	basis      Basis
 	mark, text string
 }{
 	{RepeatsOnce, "^", "One file has a single run, which is taken to vary as much as the other's repeats."},
-	{Slices, "*", "From the variation within single runs. Runs differ by more than that, so the interval\n  is too narrow and the verdict too sure. Measure both sides with --repeat 5."},
-	{Unknown, "?", "The uncertainty is unknown, so the verdict takes the two figures as exact.\n  Measure both sides with --repeat 5."},
+	{Slices, "*", "From the variation within single runs. Runs differ by more than that, so the interval\n" +
+		"  is too narrow and the verdict too sure. Measure both sides with --repeat 5."},
+	{Unknown, "?", "The uncertainty is unknown, so the verdict takes the two figures as exact.\n" +
+		"  Measure both sides with --repeat 5."},
 }
 
 func (r Report) printChanges(b *strings.Builder) {
@@ -61,7 +63,8 @@ func (r Report) printChanges(b *strings.Builder) {
 	for _, c := range r.Changes {
 		if title := fmt.Sprintf("%s: %s in %s", c.Series, c.metric.Title, c.Unit); title != last {
 			last = title
-			fmt.Fprintf(b, "\n%s\n"+row, title, "size", "old", "new", "change", fmt.Sprintf("%.0f%% interval", 100*Confidence), "", "runs", "verdict")
+			interval := fmt.Sprintf("%.0f%% interval", 100*Confidence)
+			fmt.Fprintf(b, "\n%s\n"+row, title, "size", "old", "new", "change", interval, "", "runs", "verdict")
 		}
 		interval, mark, verdict := "unknown", "", string(c.Verdict)
 		if c.Interval != nil {
@@ -119,9 +122,11 @@ func (r Report) printSummary(b *strings.Builder) {
 			fmt.Fprintf(b, "%s %s\n", caveat.mark, caveat.text)
 		}
 	}
-	fmt.Fprintf(b, "%s at a threshold of %v%%: %s, %s, %d inconclusive, %d ok.\n", results.Count(len(r.Changes), "case"), r.Threshold,
-		results.Count(r.Count(Regression), "regression"), results.Count(r.Count(Improvement), "improvement"), r.Count(Inconclusive), r.Count(OK))
-	if slices.ContainsFunc(r.Changes, func(c Change) bool { return c.Verdict == Regression && c.Interval != nil && c.Basis != Slices }) {
+	fmt.Fprintf(b, "%s at a threshold of %v%%: %s, %s, %d inconclusive, %d ok.\n",
+		results.Count(len(r.Changes), "case"), r.Threshold, results.Count(r.Count(Regression), "regression"),
+		results.Count(r.Count(Improvement), "improvement"), r.Count(Inconclusive), r.Count(OK))
+	regressedInRepeats := func(c Change) bool { return c.Verdict == Regression && c.Interval != nil && c.Basis != Slices }
+	if slices.ContainsFunc(r.Changes, regressedInRepeats) {
 		b.WriteString("Repeats show the noise during each command, and not a load that came or went between the two.\n")
 	}
 	if r.Count(Inconclusive) > 0 {

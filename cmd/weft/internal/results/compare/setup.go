@@ -9,7 +9,10 @@ import (
 )
 
 func (f File) source() Source {
-	return Source{results.Printable(f.Name), results.Printable(f.Machine.Host), results.Printable(f.Config.Version), f.When()}
+	return Source{
+		File: results.Printable(f.Name), Host: results.Printable(f.Machine.Host),
+		Version: results.Printable(f.Config.Version), Time: f.When(),
+	}
 }
 
 // facts returns what, besides the cases' own settings, could move the figures.
@@ -24,7 +27,7 @@ func (f File) facts() []results.Fact {
 	return facts
 }
 
-// peer leaves out the port, which a server may choose anew for each run.
+// peer names the other side of the run. It leaves out the port, which may differ in each run.
 func (f File) peer() string {
 	if f.Config.Spawn {
 		return "spawned"

@@ -9,32 +9,32 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// Confidence is that of every interval.
+// Confidence is the confidence level of every interval.
 const Confidence = 0.95
 
-// Basis is where an uncertainty comes from.
+// Basis says what the uncertainty of a change is estimated from.
 type Basis string
 
 // The bases, best first.
 const (
-	Repeats     Basis = "repeats"             // the spread of the runs in each file
-	RepeatsOnce Basis = "repeats in one file" // the other file's single run is taken to vary as much
-	Slices      Basis = "slices"              // the spread within single runs, which understates that between them
+	Repeats     Basis = "repeats"             // The spread of the runs in each file.
+	RepeatsOnce Basis = "repeats in one file" // The other file's single run is taken to vary as much.
+	Slices      Basis = "slices"              // The spread within single runs, which is less than between runs.
 	Unknown     Basis = "unknown"
 )
 
 const (
-	// resolution is the least spread that is believed. Percentiles have three digits,
+	// resolution is the least relative spread that a sample is given. Percentiles are stored to three digits,
 	// so runs can agree exactly by chance.
 	resolution = 0.001
 
-	// Neighbouring slices are alike, and so count for less than independent samples.
-	// Merged into this many batches, they are nearer to that. Fewer slices say nothing.
+	// batches is the number of batches into which a run's slices are merged. Neighbouring slices are
+	// correlated, and the means of batches are nearer to independent. A run with fewer slices gives no estimate.
 	batches = 4
 )
 
-// sample is measurements of one figure, as logarithms, since noise and change are both
-// in proportion to it.
+// sample summarizes the logarithms of the measurements of one figure. Logarithms are used because both noise
+// and change are proportional to the figure.
 type sample struct{ mean, variance, n float64 }
 
 func sampleOf(values []float64) sample {
@@ -50,7 +50,8 @@ func sampleOf(values []float64) sample {
 	return s
 }
 
-// withinRun is the sample of a run's batches of slices, if it has one.
+// withinRun returns the sample of a run's batch means. ok is false if it has too few slices, or a batch with
+// no messages.
 func withinRun(r results.Result) (s sample, ok bool) {
 	if len(r.Slices) < batches {
 		return s, false
@@ -69,10 +70,10 @@ func withinRun(r results.Result) (s sample, ok bool) {
 type estimate struct {
 	shift          float64
 	basis          Basis
-	stderr, degree float64 // with its degrees of freedom; not set if the basis is Unknown
+	stderr, degree float64 // The standard error and its degrees of freedom, unless basis is Unknown.
 }
 
-// estimateOf compares runs, all of which have the metric above zero.
+// estimateOf compares two sets of runs. The metric must be above zero in every run.
 func estimateOf(before, after results.Case, m results.Metric) estimate {
 	a, b := sampleOf(before.Values(m.Of)), sampleOf(after.Values(m.Of))
 	e := estimate{shift: b.mean - a.mean, basis: Unknown}
@@ -101,25 +102,25 @@ func welch(a, b sample) (stderr, degree float64) {
 	return math.Sqrt(va + vb), (va + vb) * (va + vb) / (va*va/(a.n-1) + vb*vb/(b.n-1))
 }
 
-// margin is half the width of the interval around shift, from Student's t.
+// margin returns half the width of the confidence interval around shift, from Student's t.
 func (e estimate) margin() float64 {
 	x := mathext.InvRegIncBeta(e.degree/2, 0.5, 1-Confidence)
 	return e.stderr * math.Sqrt(e.degree*(1-x)/x)
 }
 
-// chance is how often noise alone would give a shift so large, either way.
-func (e estimate) chance() float64 {
+// pValue returns the two-sided probability that noise alone gives a shift at least this large.
+func (e estimate) pValue() float64 {
 	t := e.shift / e.stderr
 	return mathext.RegIncBeta(e.degree/2, 0.5, e.degree/(e.degree+t*t))
 }
 
-// cutoff returns the greatest of the chances that still counts as a real change. At 5% each,
-// most sweeps would show one where nothing changed. Benjamini and Hochberg's rule keeps
-// that to 5% of sweeps, and is more lenient the more cases have moved.
-func cutoff(chances []float64) float64 {
-	for i, chance := range slices.Backward(slices.Sorted(slices.Values(chances))) {
-		if chance <= (1-Confidence)*float64(i+1)/float64(len(chances)) {
-			return chance
+// cutoff returns the greatest p-value that counts as a real change, or -1 if none does. With a test at 5% for
+// each case, most sweeps would show a change where there is none. Benjamini and Hochberg's rule keeps that to
+// 5% of sweeps, and is more lenient the more cases have changed.
+func cutoff(pValues []float64) float64 {
+	for i, p := range slices.Backward(slices.Sorted(slices.Values(pValues))) {
+		if p <= (1-Confidence)*float64(i+1)/float64(len(pValues)) {
+			return p
 		}
 	}
 	return -1
