@@ -77,7 +77,7 @@ func (x *session) fillReceiveQueues() error {
 	return nil
 }
 
-func (x *session) createQPs() error {
+func (x *session) createQueuePairs() error {
 	for i := range x.qps {
 		if err := x.createQP(i, (*ibverbs.Device).NewQP); err != nil {
 			return err
@@ -86,8 +86,8 @@ func (x *session) createQPs() error {
 	return x.fillReceiveQueues()
 }
 
-// createQPsByCM is createQPs for -R. The connection manager also connects the QPs.
-func (x *session) createQPsByCM() (err error) {
+// createQueuePairsByCM is createQueuePairs for -R. The connection manager also connects the QPs.
+func (x *session) createQueuePairsByCM() (err error) {
 	x.cm, err = newManager(x.control.ctx, x.Settings, x.Service)
 	if err != nil {
 		return err
@@ -189,9 +189,9 @@ func (x *session) confirm(s step, q *queuePair) error {
 	return err
 }
 
-// connectQPs exchanges the descriptions of the QPs, and connects them. The exchanges come in the order that
+// connectQueuePairs exchanges the descriptions of the QPs, and connects them. The exchanges come in the order that
 // perftest's program of the same name uses.
-func (x *session) connectQPs() error {
+func (x *session) connectQueuePairs() error {
 	ready := step{what: "word that the queue pairs are ready"}
 	if x.Latency && x.Verb != Send {
 		if _, err := x.exchangeQPInfo(ready, x.qps[0].mine); err != nil {

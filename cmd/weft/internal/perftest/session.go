@@ -98,15 +98,15 @@ func (x *session) open(ctx context.Context) (err error) {
 	x.noteLimits(&asked)
 	err = x.allocate()
 	if err == nil && x.CM {
-		err = x.createQPsByCM()
+		err = x.createQueuePairsByCM()
 	} else if err == nil {
-		err = x.createQPs()
+		err = x.createQueuePairs()
 	}
 	if err != nil {
 		return err
 	}
 	x.report.banner()
-	if err := x.connectQPs(); err != nil {
+	if err := x.connectQueuePairs(); err != nil {
 		return err
 	}
 	x.report.addresses()
