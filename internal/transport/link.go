@@ -1,5 +1,19 @@
-// Package transport is the seam between Weft's protocols and whatever moves
-// the bytes. A transport carries frames reliably and knows nothing of tags.
+// Package transport defines the interfaces between Weft's protocol and the transports that move its bytes. A
+// transport carries frames (package wire) reliably between two processes, and knows nothing of tags, regions
+// or handlers. The implementations are in the folders below this one: shm, tcp, rdma/verbs and rdma/ofi.
+//
+// A new transport must implement two things, and be added to the node's list of providers:
+//
+//   - A [Provider] (provider.go), which probes the host and connects two peers during the handshake.
+//   - A [Link] (link.go), which posts and polls frames without blocking, and has a descriptor to sleep on.
+//
+// Every kind of traffic works over frames alone, so the rest is optional. The protocol finds these by type
+// assertions on the Link: [Peeker] and [Gatherer] for speed, [Mapper] to map the peer's regions, [MultiRail]
+// and [Inspector] for diagnostics, and [Orphanable] for delivery after the process exits. A link whose
+// devices can move data between the programs' own buffers also has an [RDMAMover] (mover.go).
+//
+// Package tcp is the simplest example. A transport whose device sends packets can implement packet.Rail
+// instead, and leave ordering, flow control and failover to package rdma/packet.
 package transport
 
 import (
@@ -15,53 +29,50 @@ import (
 // ErrGone is a link's error when the peer's end of it has been closed.
 var ErrGone = errors.New("its process ended or aborted the endpoint")
 
-// Link is one end of a reliable path for frames. No method blocks. The caller
-// runs one method at a time, and none but Reclaim from inside a Sink.
+// Link is one end of a reliable path for frames. No method blocks. The caller runs one method at a time, and
+// a Sink may call none of them except Reclaim.
 type Link interface {
-	// Caps never changes.
+	// Caps returns the link's capabilities, which never change.
 	Caps() Caps
 
-	// Post offers a frame. The link sets h.Seq. The payload is at most
-	// Caps.MaxEager bytes, or Caps.MaxData for a Data frame.
+	// Post offers a frame for sending. The link sets h.Seq. The payload has at most Caps.MaxEager bytes, or
+	// Caps.MaxData in a Data frame. The caller may reuse it on return, unless the result is ZeroCopy.
 	Post(h wire.Header, payload []byte) PostResult
 
-	// Push moves Held and Lent frames on. It reports whether it moved any
-	// bytes, and how many frames still need the link's owner.
+	// Push sends what it can of the frames for which Post returned Buffered or ZeroCopy.
 	Push() PushResult
 
-	// Reclaim ends every loan at once. The frames still arrive, with the bytes
-	// that their payloads hold now.
+	// Reclaim makes the link stop reading every ZeroCopy payload at once. Those frames still arrive, with the
+	// bytes that their payloads hold now.
 	Reclaim()
 
-	// Poll hands a bounded number of arrived frames to s, and reports whether
-	// it found any. An error is final, and comes after every frame that
-	// arrived before the fault.
+	// Poll passes a bounded number of received frames to s, and reports whether it found any. An error is
+	// final, and is returned only after every frame that arrived before the fault.
 	Poll(s Sink) (found bool, err error)
 
-	// Arm prepares to sleep until a frame or a fault arrives, Push can move
-	// something, or, with room set, a refused Post is worth another try. It
-	// returns what to wait for on Fd, or 0 if there is work already.
+	// Arm prepares for the caller to sleep until a frame or a fault arrives, Push can make progress, or, if
+	// room is set, a Post that returned NoRoom is worth another try. It returns the conditions to wait for on
+	// Fd, or 0 if there is work already and the caller must not sleep.
 	Arm(room bool) Interest
 
-	// Fd is the descriptor that Arm speaks of.
+	// Fd returns the descriptor on which the caller sleeps after Arm.
 	Fd() int
 
-	// Sweep is called a few times a second while the node is in use, and after
-	// that for as long as it asks. It gives up idle memory and looks for a
-	// silent peer.
+	// Sweep does periodic housekeeping: it frees idle memory, and fails if the peer has gone silent. It is
+	// called a few times a second while the node is in use, and after that for as long as it returns again.
 	Sweep(now time.Duration) (again bool, err error)
 
-	// Close frees the link. Frames that were Sent, or that Push reported
-	// drained, still arrive, and then the peer's Poll fails.
+	// Close frees the link. A frame still arrives if Post returned Sent for it, or if Push has since reported
+	// Drained. After those frames, the peer's Poll fails.
 	Close()
 }
 
-// Peeker is an ordered Link whose frames arrive in memory, where a look costs
-// next to nothing.
+// Peeker is an ordered Link whose frames arrive in memory, so that checking for one costs almost nothing. The
+// fast path of a receive uses it in place of Poll.
 type Peeker interface {
-	// Peek returns the next frame and leaves it there. With wait set it spins
-	// for up to a microsecond or so. The Kind is 0 if there is no frame, or if
-	// Poll has a fault to report. The payload is as in Sink.Frame.
+	// Peek returns the next frame without consuming it. If wait is set, it spins for up to about a
+	// microsecond. The Kind is 0 if there is no frame, or if Poll has a fault to report. The payload is valid
+	// until Skip, and the peer may be changing it.
 	Peek(wait bool) (wire.Header, []byte)
 
 	// Skip consumes the frame that Peek has just returned.
@@ -70,19 +81,19 @@ type Peeker interface {
 	// PrefetchReply hints that the frame just skipped is about to be answered.
 	PrefetchReply()
 
-	// Slots returns the memory where the next few frames land, and the Seq of
-	// the first. A frame is there once Head is its wire.Word, and its payload
-	// is in Rest if it fits.
-	Slots() (lines []mem.Slot, seq uint32)
+	// Slots returns the ring slots in which the next few frames will arrive, and the Seq of the first. A frame
+	// has arrived once the slot's Head holds its wire.Word. Its payload is in the slot's Rest if it fits.
+	// A link that has no ring returns no slots.
+	Slots() (slots []mem.Slot, seq uint32)
 
-	// SkipSlots consumes n of those frames, whose payloads were all in Rest.
+	// SkipSlots consumes the first n frames of Slots. The payload of each must have fitted in its slot.
 	SkipSlots(n int)
 }
 
-// Gatherer is a Link that takes a payload in pieces without copying them together.
+// Gatherer is a Link that can send a payload from a gather list, without first copying the pieces together.
 type Gatherer interface {
-	// PostList is Post for a Data frame of up to MaxPieces pieces, none of them
-	// empty. The list itself is free again on return.
+	// PostList is Post for a Data frame of up to MaxPieces pieces, none of them empty. The caller may reuse
+	// the list itself on return.
 	PostList(h wire.Header, pieces [][]byte) PostResult
 }
 
@@ -95,25 +106,25 @@ type Mapper interface {
 	// that is posted later.
 	Offer(file int) error
 
-	// Map takes the oldest offer, whether or not it succeeds.
+	// Map maps the oldest file that the peer has offered. It consumes that offer even if it fails.
 	Map(size int, writable bool) (*mapped.View, error)
 }
 
-// MultiRail is a Link that runs over devices of its choice.
+// MultiRail is a Link that runs over one or more RDMA devices, which it chooses itself.
 type MultiRail interface {
-	// Rails lists them, in use or not.
+	// Rails lists the devices, including those that are not in use.
 	Rails() []Rail
 
-	// Failures counts those that were in use and have failed.
+	// Failures counts the rails that were in use and have failed.
 	Failures() int
 }
 
-// Orphanable is a Link whose kernel can deliver what it has taken after the process has gone.
+// Orphanable is a Link whose kernel can go on delivering queued data after the process has exited.
 type Orphanable interface {
-	// Acknowledged counts the bytes that the peer's host has taken.
+	// Acknowledged counts the bytes that the peer's host has acknowledged.
 	Acknowledged() uint64
 
-	// Delivered reports whether those are all that the kernel has been given.
+	// Delivered reports whether the peer's host has acknowledged all that the kernel has been given.
 	Delivered() bool
 
 	// Orphan makes sure that nothing the peer sends can cut the delivery short, and reports
@@ -129,37 +140,37 @@ type Inspector interface {
 // PeerState is what the system knows of a peer.
 type PeerState uint8
 
-// The signs.
+// The states of a peer.
 const (
-	PeerUnknown    PeerState = iota
-	PeerStopped              // its process is
-	Unacknowledged           // data has been sent again, and its host still has not answered
-	ZeroWindow               // its host takes no more data
-	Acknowledged             // its host has all that was sent
+	PeerUnknown    PeerState = iota // The system knows nothing of use.
+	PeerStopped                     // The peer's process is stopped, by a signal or a debugger.
+	Unacknowledged                  // Data has been retransmitted, and the peer's host still has not answered.
+	ZeroWindow                      // The peer's host takes no more data.
+	Acknowledged                    // The peer's host has all that was sent.
 )
 
-// Rail names a device, and says why it is not in use, if it is not.
+// Rail names a device. Reason says why it is not in use, and is empty if it is.
 type Rail struct{ Name, Reason string }
 
-// Caps is what a link can do.
+// Caps describes the capabilities of a link.
 type Caps struct {
 	// MaxReorder is the most frames by which one may arrive ahead of its turn.
 	// It is 0 on an ordered link.
 	MaxReorder int
 
-	// MaxEager and MaxData bound the payload of a frame.
+	// MaxData is the largest payload of a Data frame, and MaxEager that of any other.
 	MaxEager, MaxData int
 
-	// PollCost is the time of an empty Poll, in units of one on shared memory.
+	// PollCost is the time that an empty Poll takes, as a multiple of that on shared memory.
 	PollCost int
 
-	// Mover is nil unless the link has one. Such a link is ordered. MaxRound bounds
-	// a Take or a Give.
+	// Mover is the link's RDMA mover, or nil. A link that has one is ordered. MaxRound is the most bytes of
+	// one OpRecv or OpSend.
 	Mover    RDMAMover
 	MaxRound int
 }
 
-// PostResult is the fate of a Post.
+// PostResult says what a link has done with a posted frame.
 type PostResult uint8
 
 const (
@@ -169,16 +180,17 @@ const (
 	Sent
 	// Buffered means that the link has a copy, which waits for Push.
 	Buffered
-	// ZeroCopy means that the link reads the payload until Push counts it out or
-	// Reclaim is called. Only Data frames are lent, and loans end in order.
+	// ZeroCopy means that the link goes on reading the caller's payload, until PushResult.ZeroCopyPending no
+	// longer counts it or Reclaim is called. Only Data frames get this result, and the link releases their
+	// payloads in the order of posting.
 	ZeroCopy
 )
 
 // PushResult is the state of a link's output after Push.
 type PushResult struct {
-	Moved           bool
-	Drained         bool // nothing is Held or Lent
-	ZeroCopyPending int  // Lent payloads that the link still reads
+	Moved           bool // Push has sent some bytes.
+	Drained         bool // No Buffered or ZeroCopy frame is left.
+	ZeroCopyPending int  // The number of ZeroCopy payloads that the link still reads.
 }
 
 // Interest is a set of conditions on a descriptor.
@@ -190,19 +202,18 @@ const (
 	Writable
 )
 
-// Sink takes what arrives on a link.
+// Sink receives the frames that Link.Poll finds. The protocol implements it.
 type Sink interface {
-	// Frame takes a frame, and reports whether Poll should go on. The payload
-	// is valid only during the call, and the peer may be changing it. A link
-	// may pass just the start of a Data frame here, and the rest through
-	// Room and Filled.
+	// Frame handles a frame, and reports whether Poll should go on. The payload is valid only during the
+	// call, and the peer may be changing it. A link may pass just the start of a Data frame's payload here,
+	// and read the rest straight to its destination through Room and Filled.
 	Frame(h wire.Header, payload []byte) bool
 
-	// Room returns where up to most bytes of transfer id belong, from offset on.
-	// No piece is empty, and they are valid until the next call of the Sink.
-	// If there are none, the bytes are to be dropped.
+	// Room returns the destination of up to most bytes of transfer id, from offset on. No piece is empty, and
+	// the pieces are valid until the next call of the Sink. If there are none, the link must drop the bytes.
 	Room(id, offset uint64, most int) [][]byte
 
-	// Filled reports n bytes written to Room, and whether Poll should go on.
+	// Filled tells the Sink that n bytes have been written to the result of Room, and reports whether Poll
+	// should go on.
 	Filled(id uint64, n int) bool
 }

@@ -9,101 +9,105 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// RDMAMover is a link's devices, as they move bytes between the two programs' own memory.
+// RDMAMover has a link's RDMA devices move data directly between the two programs' own memory.
 //
-// It promises little: any job may come back undone, and its owner then uses frames. So
-// a closed region, a failed device and another job's cancellation are all one case.
+// Any operation may complete with an error, and the caller then falls back to frames. So a closed region, a
+// failed device and the cancellation of another operation are all handled in the same way.
 //
-// Its methods are called as its Link's are. The Link's Poll and Arm cover its events,
-// after which Stirred is to be asked.
+// Its methods are called under the same rules as its Link's. The Link's Poll and Arm also cover the mover's
+// completions, so the caller checks HasCompletions after each of them.
 type RDMAMover interface {
-	// Ready reports whether Start would take such a job now. If not, it is worth another
-	// try after Hear or Next. With an error, there is no use in waiting. A Give needs no Ready.
+	// Ready reports whether Start would accept an operation with this opcode now. If not, it is worth another
+	// try after HandleControl or NextCompletion, unless there is an error. An OpSend needs no call of Ready.
 	Ready(Opcode) (bool, error)
 
-	// Start begins a job, and returns a small number that is its own until Next has
-	// returned it. A Take sets j.Epoch, for the peer's Give. Gives are started in the
-	// order of their Takes, one for each.
-	Start(j *RDMAOp) (slot int, err error)
+	// Start begins an operation. It returns a small number, the slot, which names the operation until
+	// NextCompletion has returned it. For an OpRecv it sets op.Epoch, which the peer's OpSend must be given.
+	// The peer starts one OpSend for each OpRecv, in the same order.
+	Start(op *RDMAOp) (slot int, err error)
 
-	// Cancel ends a job's use of its memory at once. An atomic operation goes on. For
-	// any other, jobs beside it may come back undone.
+	// Cancel ends an operation's use of its memory at once, which may make other operations fail too. It does
+	// nothing to an atomic operation, which runs to its end.
 	Cancel(slot int)
 
-	// HasCompletions reports whether Next has anything to do, or Ready may have another answer.
+	// HasCompletions reports whether NextCompletion has work to do, or Ready may have a new answer.
 	HasCompletions() bool
 
-	// NextCompletion moves the jobs on, and returns one that has ended.
+	// NextCompletion advances the operations, and returns one that has ended, if there is one.
 	NextCompletion() (r Completion, ok bool)
 
-	// The two sides' Cards keep each other informed. Whenever HasControl is true, the
-	// peer's is to Hear the News ahead of any later frame. That is also what keeps the
-	// rest of a write that came back undone from landing late.
+	// The movers at the two ends set up and tear down their queue pairs by control messages. Whenever HasControl
+	// is true, the caller must send the result of TakeControl ahead of any later frame, and the peer must pass it
+	// to HandleControl. That order also keeps the rest of a failed write from landing after later frames.
 	HasControl() bool
 	TakeControl() []byte
-	HandleControl(news []byte) error
+	HandleControl(message []byte) error
 
-	// Expose lets the peer's devices reach memory, with as many of rights as they may
-	// safely have, until the Extent ends. With none, the error says why.
+	// Expose registers memory for access by the peer's devices until the Extent ends. It grants as many of
+	// rights as the devices can safely have. If that is none, the error says why.
 	Expose(e *mrcache.Extent, rights wire.Rights) (RemoteAccess, error)
 
-	// Sweep is as the Link's.
+	// Sweep is called as Link.Sweep is, and drops memory registrations that are stale or idle.
 	Sweep(now time.Duration) (again bool)
 }
 
-// RemoteAccess is exposed memory. The peer's Card must bear any Keys.
+// RemoteAccess describes memory that Expose has registered. Keys holds its rkeys and addresses, in a format
+// of the mover's own. They reach the other mover from the peer, so it must tolerate any bytes there.
 type RemoteAccess struct {
 	Rights wire.Rights
 	Keys   []byte
 
-	// DeviceOnlyAtomics says that the devices' atomic operations do not exclude the processor's, so
-	// frames cannot stand in for them.
+	// DeviceOnlyAtomics says that the devices' atomic operations are not atomic with respect to the
+	// processor's, so an Atomic frame cannot be used in their place.
 	DeviceOnlyAtomics bool
 }
 
-// Opcode is what a Job does.
+// Opcode says what an RDMAOp does.
 type Opcode uint8
 
-// The verbs. A Write has ended only when its bytes are in the peer's memory, so nothing
-// that follows can pass them, however the bus there orders writes.
+// The opcodes. An OpWrite completes only when its bytes are in the peer's memory, so nothing that follows can
+// pass them, however the bus there orders writes.
 const (
-	OpRead Opcode = iota + 1
-	OpWrite
-	OpAtomic // an addition or a compare-and-swap, of 8 bytes
-	OpRecv   // receives what a Give sends, and exposes nothing
-	OpSend
+	OpRead   Opcode = iota + 1 // An RDMA read.
+	OpWrite                    // An RDMA write.
+	OpAtomic                   // A fetch-and-add or a compare-and-swap, of 8 bytes.
+	OpRecv                     // Receives what the peer's OpSend sends, and exposes no memory to the peer.
+	OpSend                     // Sends to the peer's OpRecv.
 )
 
-// RDMAOp is a transfer. It keeps Local, Keys and Spans until it ends or is stopped.
+// RDMAOp describes one operation. The mover uses Local, Keys and Spans until it completes or is cancelled.
 type RDMAOp struct {
 	Opcode Opcode
 
-	// Local is contiguous for a Take or a Give. A Give with none makes its Take fail.
+	// Local is this side's buffer. It must be contiguous for an OpRecv or an OpSend. An OpSend with an empty
+	// one makes the matching OpRecv fail.
 	Local mem.Buffer
 
-	// A Take or a Give has Len bytes.
+	// Len is the size in bytes of an OpRecv or an OpSend, and Epoch names the queue pairs that they use.
 	Len   int
 	Epoch uint32
 
-	// The others are of Spans in a Window, or with none of the bytes at Offset.
+	// The other opcodes act on the peer's memory that Keys, from a RemoteAccess, names: on Spans of it, or if
+	// Spans is nil, on the bytes at Offset.
 	Keys   []byte
 	Offset int
 	Spans  []wire.Span
 	Atomic mem.Atomic
 }
 
-// Completion is the end of a Job.
+// Completion is the outcome of an RDMAOp.
 type Completion struct {
-	Slot int
-	Old  uint64 // what the word of an atomic operation held
+	Slot int    // The slot that Start returned.
+	Old  uint64 // The value that the word held before an atomic operation.
 
-	// Err says why it is undone, or done in part. An atomic operation has had no effect,
-	// unless the error is ErrUnknown.
+	// Err says why the operation was not done, or was done only in part. An atomic operation that failed has
+	// had no effect, unless the error is ErrUnknown.
 	Err error
 }
 
 // ErrUnknown is the error of an atomic operation that must not be tried again.
 var ErrUnknown = errors.New("it is not known whether the operation has taken effect")
 
-// ErrGPUWrite is the one reason for a Window that lacks CanWrite and has other rights.
-var ErrGPUWrite = errors.New("a device can write a GPU's region only if that has CanRead too, and the GPU orders such writes")
+// ErrGPUWrite is the only reason for which a RemoteAccess has other rights and is denied CanWrite.
+var ErrGPUWrite = errors.New(
+	"a device can write a GPU's region only if that has CanRead too, and the GPU orders such writes")

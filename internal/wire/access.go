@@ -40,22 +40,22 @@ const (
 // AttachResult is the outcome of an Attach.
 type AttachResult uint8
 
-// The verdicts. From Offered on, the region is attached.
+// The results of an Attach. All but UnknownKey mean that the region is attached.
 const (
-	UnknownKey AttachResult = iota
-	Offered                 // the region's file has been passed
-	Registered              // it is the program's own memory
-	Unshared                // it has no file, or the link cannot pass one
+	UnknownKey AttachResult = iota // No open region has the key.
+	Offered                        // The region's file has been passed, so the peer can map it.
+	Registered                     // The region is the program's own memory, which it has registered.
+	Unshared                       // The region has no file, or the link cannot pass one.
 )
 
-// Grant answers an Attach.
+// Grant is the answer to an Attach, which travels in B of an Attached frame.
 type Grant struct {
 	Result AttachResult
 	Rights Rights
 	Size   int
 }
 
-// Word packs g.
+// Word packs g into 64 bits.
 func (g Grant) Word() uint64 { return uint64(g.Size) | uint64(g.Rights)<<48 | uint64(g.Result)<<56 }
 
 // ParseGrant is the inverse of Word.

@@ -1,7 +1,7 @@
 package wire
 
-// Active messages travel in lanes, each with credit of its own, so that a slow
-// handler holds up only the messages for it.
+// Active messages travel in lanes. A lane is the flow of messages to one handler. Each has its own credit, so
+// that a slow handler holds up only its own messages.
 const (
 	// MaxHandlers is the number of handler ids. Each has the lane of that number.
 	MaxHandlers = 1024

@@ -1,5 +1,6 @@
-// Package wire defines what Weft's peers say to each other: frames on a link,
-// and records in the handshake. docs/dev/protocol.md describes both.
+// Package wire defines the formats that Weft's peers exchange: frames on a link (frame.go), and records in
+// the handshake (record.go). The other files hold the payloads and limits of each kind of traffic.
+// docs/dev/protocol.md describes the protocol.
 package wire
 
 import "encoding/binary"
@@ -7,67 +8,143 @@ import "encoding/binary"
 // Kind says what a frame means. Zero is no frame.
 type Kind uint8
 
-// The frames of this protocol version. Frames that others refer to are numbered in
-// the order sent, and that number is the "id" below.
+// The kinds of frame in this protocol version. Each comment says what the header's words A and B hold. Frames
+// that others refer to are numbered in the order sent, and that number is the "id" below; see MessageIDs.
 const (
-	Eager         Kind = iota + 1 // A: tag. The payload is the message.
-	EagerSync                     // Eager, whose sender waits for Accept.
-	RTS                           // A: tag, B: size, with Receipt for a synchronous send. The sender waits for Accept.
-	CTS                           // A: id, B: bytes wanted, perhaps with Receipt. A receive has matched.
-	Data                          // A: id, B: offset. The payload is part of a transfer.
-	Withdraw                      // A: id. The sender gave the message or Write up.
-	Decline                       // A: id of a payload, a Read or a fetch that is not wanted. B: a Refusal.
-	Credit                        // A: messages, B: eager bytes that may be sent anew.
-	Flush                         // A: serial.
-	FlushAck                      // A: serial. Everything before that Flush has arrived.
-	Closing                       // The sender receives no more. A: messages, writes and stream bytes seen, B: messages not in full.
-	Fin                           // The sender's last frame.
-	DeferredEager                 // A: id. The payload is a small message that was announced for want of credit.
+	// Tagged messages, flow control and closing.
 
-	Attach        // A: handle, which the sender picks. The payload is a key.
-	Attached      // A: handle, B: a Grant. A payload is what the Card may do, and its keys or else the reason.
-	Detach        // A: handle.
-	Revoke        // A: handle, whose region has closed. B: 1 if a write was dropped.
-	Put           // A: handle, B: offset. The payload is the bytes.
-	Spans         // A: handle, B: spans so far. The payload is more of them, for Write or Read.
-	Write         // As Spans, for the last of them. Data follows.
-	Read          // As Spans, for the last of them. It asks for Data.
-	Atomic        // A: handle, B: offset. The payload is an Operation.
-	AtomicReply   // A: id, B: what the word held.
-	AccessRefused // A: id of a Read or an Atomic whose region has closed. B: 1 if it answers Decline instead.
-	WakeUp        // The sender has written watched bytes through its mapping, or with a handle in A by its Card.
+	// Eager carries a whole message as its payload. A is the tag.
+	Eager Kind = iota + 1
+	// EagerSync is an Eager whose send completes only when a CTS answers it.
+	EagerSync
+	// RTS (request to send) announces a message, whose bytes wait for a CTS. A is the tag, and B is the size,
+	// with WantAck for a synchronous send.
+	RTS
+	// CTS (clear to send) says that a receive has matched message id A. B is the number of bytes wanted, perhaps
+	// with WantAck.
+	CTS
+	// Data carries the bytes at offset B of transfer id A, which may be the byte stream.
+	Data
+	// Withdraw says that the sender has given up the message or Write with id A.
+	Withdraw
+	// Decline says that id A is not wanted: an active message's payload, or the answer to a Read or to a fetching
+	// Atomic. B is a Refusal.
+	Decline
+	// Credit lets the peer send A more messages, and B more bytes of eager payload.
+	Credit
+	// Flush asks for a FlushAck. A is a serial number.
+	Flush
+	// FlushAck says that everything sent before the Flush with serial A has arrived.
+	FlushAck
+	// Closing says that the sender receives no more, except writes to its regions. A counts the messages, writes
+	// and stream bytes that it has seen, and B the messages that it has not received in full.
+	Closing
+	// Fin is the sender's last frame.
+	Fin
+	// DeferredEager carries the whole of message id A: a small one that was announced for lack of byte credit.
+	DeferredEager
 
-	Active       // A: lane and header size, B: call. The payload is header and message.
-	ActiveRTS    // As Active. The payload is the header and the message's size.
-	ActiveCredit // A: lane, B: messages and bytes that may be sent anew.
-	Unhandled    // A: lane, which has no handler. B: call.
+	// One-sided access. A handle is the number by which the initiator names a region that it has attached.
 
-	StreamCredit // A: bytes that may be written anew.
-	StreamEnd    // The sender writes no more.
+	// Attach asks for the region whose Key is the payload. A is the handle, which the sender picks.
+	Attach
+	// Attached answers the Attach of handle A. B is a Grant. A payload, if there is one, holds the rights and
+	// keys for access by RDMA, or the reason why there is no such access or no file to map.
+	Attached
+	// Detach says that handle A is no longer used.
+	Detach
+	// Revoke says that the region of handle A has closed. B is 1 if a write to it was dropped.
+	Revoke
+	// Put writes its payload at offset B in the region of handle A.
+	Put
+	// Spans carries part of the list of spans for a later Write or Read. A is the handle, and B counts the spans
+	// so far.
+	Spans
+	// Write is like Spans, and ends the list. Data frames with the bytes for all the spans follow.
+	Write
+	// Read is like Spans, and ends the list. It asks for the bytes of all the spans, in Data frames.
+	Read
+	// Atomic applies the Operation in its payload at offset B in the region of handle A.
+	Atomic
+	// AtomicReply answers the fetching Atomic with id A. B is the value that the word held before.
+	AtomicReply
+	// AccessRefused answers the Read or Atomic with id A, whose region has closed. If B is 1, it answers a
+	// Decline of that id instead.
+	AccessRefused
+	// WakeUp says that the sender has written memory on which the receiver may be waiting. A is 0 if it wrote
+	// through its mapping, or the region's handle if it wrote by RDMA.
+	WakeUp
 
-	IPCShare   // A: slot, B: size. The payload opens a GPU allocation; with none, its file was passed.
-	IPCUnshare // A: slot.
-	IPCOffer   // A: id, B: offset. In place of Data: the payload lists where in the shares the bytes are.
-	IPCCopied  // A: id. Answers Refer. B: 1 if they are to come as Data after all.
-	Confirm    // A: id. Answers Copied or Taken: the bytes had not changed.
+	// Active messages.
 
-	RDMAControl     // The payload is for the peer's Card.
-	RDMAClearToSend // A: id, B: a Round. In place of Accept: the receiver's Card awaits the message's next bytes.
-	RDMAReceived    // A: id, B: 1 if no more are wanted, perhaps with Receipt. They have come, and Confirm answers.
-	WantWakeUp      // A: handle. The sender sleeps on that region, and wants a Nudge for writes by the Card.
+	// Active carries a header and a message as its payload. A is the Pair of the lane and the header's size, and
+	// B is the number of the call, or 0.
+	Active
+	// ActiveRTS is like Active, but its payload is the header and the message's size. The bytes wait for a CTS.
+	ActiveRTS
+	// ActiveCredit lets the peer send more in lane A. B is the Pair of the messages and the bytes.
+	ActiveCredit
+	// Unhandled says that lane A has no handler. B is the number of the call, or 0.
+	Unhandled
 
-	StatusRequest // Asks for Report.
-	StatusReply   // The payload is a Standing.
+	// The byte stream, whose bytes travel in Data frames.
 
-	ReceiveAck // A: id. A receive that asked with Receipt has the whole message.
-	Restart    // A: id. In place of Received: the receive was cancelled, and the message counts as only announced.
-	RestartAck // A: id. Answers Return. No bytes follow until the next Accept.
+	// StreamCredit lets the peer write A more bytes.
+	StreamCredit
+	// StreamEnd says that the sender writes no more.
+	StreamEnd
+
+	// Direct transfers of GPU memory within a host, by CUDA IPC.
+
+	// IPCShare puts a GPU allocation of B bytes in a slot. A is a ShareWord. The payload is the token that opens
+	// the allocation. If there is none, the allocation's file has been passed.
+	IPCShare
+	// IPCUnshare empties slot A.
+	IPCUnshare
+	// IPCOffer takes the place of Data for transfer id A, from offset B on. The payload lists the spans of shared
+	// allocations from which the receiver is to copy the bytes.
+	IPCOffer
+	// IPCCopied answers the IPCOffer for id A. B is 1 if the bytes are to be sent as Data after all.
+	IPCCopied
+	// Confirm answers the IPCCopied or RDMAReceived for id A: the source did not change while it was read. Only
+	// now do the bytes count as arrived.
+	Confirm
+
+	// Transfers by the RDMA mover.
+
+	// RDMAControl carries a control message for the peer's RDMA mover as its payload.
+	RDMAControl
+	// RDMAClearToSend takes the place of CTS for message id A: the receiver has posted RDMA receives for the
+	// message's next bytes. B is a Round.
+	RDMAClearToSend
+	// RDMAReceived says that a round of message id A has arrived, and Confirm answers it. B is 1 if no more bytes
+	// are wanted, perhaps with WantAck.
+	RDMAReceived
+	// WantWakeUp says that the sender sleeps on the region of handle A, and wants a WakeUp after an RDMA write.
+	WantWakeUp
+
+	// Diagnostics.
+
+	// StatusRequest asks for a StatusReply.
+	StatusRequest
+	// StatusReply carries a PeerStatus as its payload.
+	StatusReply
+
+	// The end of a rendezvous that has WantAck.
+
+	// ReceiveAck says that a receive has the whole of message id A.
+	ReceiveAck
+	// Restart takes the place of ReceiveAck if the receive was cancelled. Message id A then counts as only
+	// announced, and another receive may match it.
+	Restart
+	// RestartAck answers the Restart of id A. No more of the message's bytes follow until the next CTS.
+	RestartAck
 
 	// LastKind is the highest kind.
 	LastKind = RestartAck
 )
 
-// WantAck is a flag in B. It says that the send completes only on a Received frame.
+// WantAck is a flag in B. It says that the send completes only on a ReceiveAck.
 const WantAck = 1 << 63
 
 // Refusal is why a Decline frame turns a payload down.
@@ -88,12 +165,12 @@ const (
 // MaxHeld is the largest payload of an active message that Weft holds for its handler.
 const MaxHeld = 1 << 30
 
-// An id's top bits say what it numbers. Each kind counts from 1.
+// The top two bits of an id say which frames it numbers. Each of those sequences counts from 1.
 const (
-	MessageIDs = iota << 62 // EagerSync, Announce and ActiveRTS frames
-	WriteIDs                // Write frames
-	ReadIDs                 // Read frames, and Atomic frames that fetch
-	StreamID                // the byte stream's one id
+	MessageIDs = iota << 62 // EagerSync, RTS and ActiveRTS frames.
+	WriteIDs                // Write frames.
+	ReadIDs                 // Read frames, and Atomic frames that fetch.
+	StreamID                // The byte stream, which has this one id.
 
 	// IDKind masks those bits.
 	IDKind = 3 << 62
@@ -116,11 +193,11 @@ const (
 	MaxCredit = 1 << 50
 )
 
-// Header is a frame without its payload. Four fields keep it in registers.
+// Header is a frame without its payload. It has only four fields, so that the compiler keeps it in registers.
 type Header struct {
 	Kind Kind
-	Seq  uint32 // set by the link: the frame's place in the order of posting
-	A, B uint64
+	Seq  uint32 // The frame's place in the order of posting. The link sets it.
+	A, B uint64 // Their meaning depends on Kind.
 }
 
 // Word packs a frame's first eight bytes.
@@ -140,8 +217,8 @@ func AppendHeader(dst []byte, h Header, length int) []byte {
 	return binary.LittleEndian.AppendUint64(dst, h.B)
 }
 
-// ParseHeader decodes the first HeaderSize bytes of p. Any bits make a header;
-// the link judges the length and the protocol judges the rest.
+// ParseHeader decodes the first HeaderSize bytes of p, and returns the header and the payload's length. It
+// accepts any bits: the link checks the length, and the protocol checks the rest.
 func ParseHeader(p []byte) (h Header, length int) {
 	_ = p[HeaderSize-1]
 	h.Kind, h.Seq, length = SplitWord(binary.LittleEndian.Uint64(p))

@@ -13,8 +13,9 @@ func FuzzLayouts(f *testing.F) {
 		if o, ok := ParseOperation(p); ok && !bytes.Equal(AppendOperation(nil, o), p) {
 			t.Fatalf("%x is read as %+v", p, o)
 		}
-		if s, ok := ParsePeerStatus(p); ok && (!bytes.HasPrefix(p, AppendPeerStatus(nil, s)) || len(s.Oldest) > ReportPatterns) {
-			t.Fatalf("%x is read as %+v", p, s)
+		status, ok := ParsePeerStatus(p)
+		if ok && (!bytes.HasPrefix(p, AppendPeerStatus(nil, status)) || len(status.Oldest) > ReportPatterns) {
+			t.Fatalf("%x is read as %+v", p, status)
 		}
 		p = append(bytes.Clone(p), make([]byte, HeaderSize)...)
 		h, length := ParseHeader(p)
@@ -22,7 +23,8 @@ func FuzzLayouts(f *testing.F) {
 			t.Fatalf("%x is read as %+v with %d bytes", p, h, length)
 		}
 		s := ParseSpan(p)
-		if slot, offset := s.Shared(); !bytes.HasPrefix(p, AppendSpan(nil, s)) || SharedSpan(slot, offset, int(s.Len)) != s || slot < 0 || offset < 0 {
+		slot, offset := s.Shared()
+		if !bytes.HasPrefix(p, AppendSpan(nil, s)) || SharedSpan(slot, offset, int(s.Len)) != s || min(slot, offset) < 0 {
 			t.Fatalf("%x is read as %+v", p, s)
 		}
 		if g := ParseGrant(h.A); g.Size < 0 || g.Word() != h.A {

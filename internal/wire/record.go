@@ -62,7 +62,7 @@ const (
 	CauseOther       Cause = "other"
 )
 
-// Opening is all that a side with credentials says in the clear: which kinds it has.
+// Opening is the only record that a side with credentials sends in the clear. It says which kinds it has.
 type Opening struct {
 	Version int  `json:"version"`
 	Secret  bool `json:"secret,omitempty"`
@@ -86,7 +86,7 @@ type Hello struct {
 type Offer struct {
 	Name    string `json:"name"`
 	Missing string `json:"missing,omitempty"`
-	Cause   Cause  `json:"cause,omitempty"` // It is the kind of what is Missing.
+	Cause   Cause  `json:"cause,omitempty"` // The kind of failure that Missing describes.
 }
 
 // Credits is an amount of credit: unmatched messages, and the bytes of the
@@ -116,7 +116,7 @@ func ReadRecord(r io.Reader) (Record, error) {
 	for have := 0; have < len(head); {
 		n, err := r.Read(head[have:])
 		have += n
-		// Judge each piece as it comes: a stranger may be waiting for an answer.
+		// Check each piece as it comes, since a client of another protocol may be waiting for an answer.
 		if seen := min(have, len(magic)); string(head[:seen]) != magic[:seen] {
 			return Record{}, ErrForeign
 		}

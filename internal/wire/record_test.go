@@ -15,28 +15,33 @@ func TestHelloIsFixed(t *testing.T) {
 		OldestVersion: 1, NewestVersion: 2, Offers: []Offer{{Name: "shm", Missing: "no"}, {Name: "tcp"}},
 		Window: Credits{3, 4}, PeerTimeoutMS: 5,
 	}}
-	want := "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
+	want := "\x89WEFT\n\x9f\x00" + `{"hello":{"oldest_version":1,"newest_version":2,` +
+		`"offers":[{"name":"shm","missing":"no"},{"name":"tcp"}],"window":{"messages":3,"bytes":4},"peer_timeout_ms":5}}`
 	var out bytes.Buffer
 	if err := WriteRecord(&out, r); err != nil || out.String() != want {
 		t.Errorf("a hello is %q, %v", out.String(), err)
 	}
 	out.WriteString("next")
-	if got, err := ReadRecord(iotest.OneByteReader(&out)); err != nil || !reflect.DeepEqual(got, r) || out.String() != "next" {
+	got, err := ReadRecord(iotest.OneByteReader(&out))
+	if err != nil || !reflect.DeepEqual(got, r) || out.String() != "next" {
 		t.Errorf("it reads as %+v, %v, and leaves %q", got, err, out.String())
 	}
 }
 
 func TestRecordsAreFixed(t *testing.T) {
+	const hello = `{"hello":{"oldest_version":0,"newest_version":0,"features":5,"offers":null,` +
+		`"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"cleartext":true}}`
 	for want, r := range map[string]Record{
 		`{}`: {},
 		`{"opening":{"version":1,"secret":true,"tls":true}}`: {Opening: &Opening{Version: 1, Secret: true, TLS: true}},
 		`{"token":"AQL/"}`: {Token: []byte{1, 2, 255}},
 		`{"failure":"no","cause":"limit","final":true}`: {Failure: "no", Cause: CauseLimit, Final: true},
 		`{"cause":"credentials"}`:                       {Cause: CauseCredentials},
-		`{"hello":{"oldest_version":0,"newest_version":0,"features":5,"offers":null,"window":{"messages":0,"bytes":0},"peer_timeout_ms":0,"cleartext":true}}`: {Hello: &Hello{Features: 5, Cleartext: true}},
+		hello:                                           {Hello: &Hello{Features: 5, Cleartext: true}},
 	} {
 		var out strings.Builder
-		if err := WriteRecord(&out, r); err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {
+		err := WriteRecord(&out, r)
+		if err != nil || out.String() != "\x89WEFT\n"+string([]byte{byte(len(want)), 0})+want {
 			t.Errorf("%s is written as %q, %v", want, out.String(), err)
 		}
 	}
@@ -45,7 +50,7 @@ func TestRecordsAreFixed(t *testing.T) {
 	}
 }
 
-func TestStrangerIsKnownByItsFirstByte(t *testing.T) {
+func TestForeignProtocolIsKnownByItsFirstByte(t *testing.T) {
 	if _, err := ReadRecord(strings.NewReader("G")); !errors.Is(err, ErrForeign) {
 		t.Fatal(err)
 	}

@@ -2,15 +2,16 @@ package wire
 
 // Limits on the GPU memory that one side of a connection shares with the other.
 const (
-	// MaxShares is the number of slots.
+	// MaxShares is the number of slots, each of which holds one shared allocation.
 	MaxShares = 256
 
-	// MaxToken is the largest payload of a Share frame.
+	// MaxToken is the largest payload of an IPCShare frame.
 	MaxToken = 256
 )
 
-// Before its first allocation, a side shares one page of host memory: by a Share frame for
-// PageSlot, with a file. The page holds the guard, and from the next cache line on the receipts.
+// Before it shares its first allocation, a side shares one page of host memory, by passing a file and sending
+// an IPCShare frame for PageSlot. The page holds the guard word, and from the next cache line on the
+// receipts.
 const (
 	PageSlot = MaxShares
 	PageSize = 64 << 10
@@ -24,17 +25,17 @@ const (
 	firstReceipt = 64
 )
 
-// ShareWord packs the A of an allocation's Share frame. The serial numbers its receipt.
+// ShareWord packs A of an allocation's IPCShare frame. The serial is the number of its receipt.
 func ShareWord(slot int, serial uint64) uint64 { return uint64(slot) | serial<<16 }
 
 // SplitShare is the inverse of ShareWord.
 func SplitShare(w uint64) (slot int, serial uint64) { return int(uint16(w)), w >> 16 }
 
-// ReceiptOffset is the place of a receipt's word. The giver stores the serial there, and the
-// taker clears it when it has closed its mapping.
+// ReceiptOffset returns the offset of a receipt's word in the page. The side that shares an allocation stores
+// the serial there, and the peer clears it when it has closed its mapping.
 func ReceiptOffset(serial uint64) int { return firstReceipt + 8*int(serial%Receipts) }
 
-// The payload of a Refer frame is Spans, whose offsets have a slot in their top bits.
+// The payload of an IPCOffer frame is a list of spans, whose offsets have a slot in their top bits.
 const slotShift = 48
 
 // SharedSpan names n bytes at offset in the allocation of a slot.
@@ -47,10 +48,11 @@ func (s Span) Shared() (slot, offset int) {
 	return int(s.Offset >> slotShift), int(s.Offset & (1<<slotShift - 1))
 }
 
-// MaxRound is the most bytes of an Invite, and the size of all but a message's last.
+// MaxRound is the most bytes that one RDMAClearToSend asks for. A message moves by RDMA in rounds, and all
+// but the last have this size.
 const MaxRound = 32 << 20
 
-// Round packs the B of an Invite.
+// Round packs B of an RDMAClearToSend: the round's size, and the epoch of the queue pairs that it uses.
 func Round(size int, epoch uint32) uint64 { return uint64(size) | uint64(epoch)<<32 }
 
 // SplitRound is the inverse of Round.

@@ -19,5 +19,5 @@ func Printable(s string) string {
 	}, s[:min(len(s), maxText)])
 }
 
-// OnPeer makes an error of the peer's own words for a failure there.
+// OnPeer returns an error for a failure on the peer, which the peer has described with this text.
 func OnPeer(text string) error { return errors.New("on the peer, " + Printable(text)) }

@@ -16,10 +16,13 @@ func TestEncodingIsFixed(t *testing.T) {
 	if got, n := ParseHeader([]byte(want)); got != h || n != 0x123456 {
 		t.Errorf("it parses as %+v with %d bytes", got, n)
 	}
-	for i, k := range []Kind{Eager, EagerSync, RTS, CTS, Data, Withdraw, Decline, Credit, Flush, FlushAck, Closing, Fin, DeferredEager,
+	for i, k := range []Kind{
+		Eager, EagerSync, RTS, CTS, Data, Withdraw, Decline, Credit, Flush, FlushAck, Closing, Fin, DeferredEager,
 		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, AtomicReply, AccessRefused, WakeUp,
 		Active, ActiveRTS, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
-		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, RDMAControl, RDMAClearToSend, RDMAReceived, WantWakeUp, StatusRequest, StatusReply} {
+		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, RDMAControl, RDMAClearToSend, RDMAReceived, WantWakeUp,
+		StatusRequest, StatusReply, ReceiveAck, Restart, RestartAck,
+	} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)
 		}
@@ -42,8 +45,9 @@ func TestEncodingIsFixed(t *testing.T) {
 func TestPayloadsAreFixed(t *testing.T) {
 	const zeros = "\x00\x00\x00\x00\x00\x00\x00"
 	s := PeerStatus{Receives: 1, AnyPeer: 2, Sends: 3, Oldest: []Pattern{{Tag: 4, Ignore: 5}}}
-	if got := AppendPeerStatus(nil, s); string(got) != "\x01"+zeros+"\x02"+zeros+"\x03"+zeros+"\x04"+zeros+"\x05"+zeros {
-		t.Errorf("a standing is %q", got)
+	want := "\x01" + zeros + "\x02" + zeros + "\x03" + zeros + "\x04" + zeros + "\x05" + zeros
+	if got := AppendPeerStatus(nil, s); string(got) != want {
+		t.Errorf("a status is %q", got)
 	}
 	if span, round := SharedSpan(1, 2, 3), Round(1, 2); span != (Span{1<<48 | 2, 3}) || round != 0x200000001 {
 		t.Errorf("a shared span is %#x, and a round %#x", span, round)
@@ -54,8 +58,9 @@ func TestPayloadsAreFixed(t *testing.T) {
 func TestNumbersAreFixed(t *testing.T) {
 	for name, n := range map[string]struct{ got, want uint64 }{
 		"MaxEager": {MaxEager, 64 << 10}, "MaxMessage": {MaxMessage, 1 << 40}, "MaxCredit": {MaxCredit, 1 << 50},
-		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62}, "AskIDs": {ReadIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
-		"MaxHandles": {MaxHandles, 1 << 16}, "MaxAsks": {MaxReads, 256}, "MaxSpans": {MaxSpans, 1 << 18},
+		"MessageIDs": {MessageIDs, 0}, "WriteIDs": {WriteIDs, 1 << 62},
+		"ReadIDs": {ReadIDs, 2 << 62}, "StreamID": {StreamID, 3 << 62},
+		"MaxHandles": {MaxHandles, 1 << 16}, "MaxReads": {MaxReads, 256}, "MaxSpans": {MaxSpans, 1 << 18},
 		"KeyFormat": {KeyFormat, 1}, "a key's size": {uint64(len(Key{})), 24},
 		"UnknownKey": {uint64(UnknownKey), 0}, "Offered": {uint64(Offered), 1}, "Registered": {uint64(Registered), 2},
 		"MaxHandlers": {MaxHandlers, 1024}, "ReplyLane": {ReplyLane, 1024}, "MaxHeader": {MaxHeader, 4 << 10},

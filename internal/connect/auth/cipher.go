@@ -52,7 +52,7 @@ type Ciphers struct {
 	Out, In Cipher
 }
 
-// Ciphers returns those of the side that dialled, or else of the side that listened. Call it once,
+// Ciphers returns the ciphers of the side that dialled, or else of the side that listened. Call it only once,
 // since a second result would repeat the nonces of the first. Both sides need the same recordsPerKey.
 func (s *Session) Ciphers(dialled bool, recordsPerKey uint64) (*Ciphers, error) {
 	out, in := listenerLabel, diallerLabel
@@ -144,8 +144,8 @@ func (c *Cipher) Seal(out, data []byte) ([]byte, error) {
 	return out[:len(out)+len(sealed)], nil
 }
 
-// SoundHeader reports whether Seal could have written this header.
-func SoundHeader(header []byte) bool {
+// ValidHeader reports whether Seal could have written this header.
+func ValidHeader(header []byte) bool {
 	data := RecordSize(header) - Overhead
 	return string(header[:len(recordPrefix)]) == recordPrefix && data > 0 && data <= MaxPlaintext
 }

@@ -1,9 +1,13 @@
-// Package auth has the two ends of a connection prove to each other that they
-// hold a shared secret, trusted certificates, or both.
+// Package auth authenticates the two ends of a connection to each other, by a shared secret, by certificates,
+// or by both.
 //
-// Each side names its kinds of credentials in the clear, and they must be the
-// same. All else passes inside TLS 1.3. The dialler proves the secret first, so
-// a stranger who dials learns nothing to test guesses against.
+// Each side names its kinds of credentials in the clear, and they must be the same. All else passes inside
+// TLS 1.3. The dialler proves the secret first, so a caller that lacks it learns nothing to test guesses
+// against.
+//
+// environment.go and credentials.go load the credentials. pending.go bounds the handshakes that a listener
+// has pending. exchange.go runs the authentication, whose result is a Session, and cipher.go encrypts the
+// data that follows.
 package auth
 
 import (
@@ -54,7 +58,7 @@ func CheckSecret(secret string) error {
 // Credentials are what one side proves and requires. They are safe for concurrent use.
 type Credentials struct {
 	opening        wire.Opening
-	key            *[sha256.Size]byte // behind a pointer, which fmt does not follow
+	key            *[sha256.Size]byte // It is behind a pointer so that fmt never prints it.
 	client, server *tls.Config
 }
 
@@ -100,12 +104,12 @@ func anonymous() (client, server *tls.Config, err error) {
 		return nil, nil, fmt.Errorf("making a throw-away certificate: %w", err)
 	}
 	certificates := []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}}
-	return modern(&tls.Config{InsecureSkipVerify: true}), modern(&tls.Config{Certificates: certificates}), nil
+	return requireTLS13(&tls.Config{InsecureSkipVerify: true}), requireTLS13(&tls.Config{Certificates: certificates}), nil
 }
 
 // mutual returns a copy of cfg with which each side verifies the other.
 func mutual(cfg *tls.Config) (*tls.Config, error) {
-	c := modern(cfg.Clone())
+	c := requireTLS13(cfg.Clone())
 	// Left nil, either pool would mean every public authority.
 	if c.ClientCAs == nil {
 		c.ClientCAs = c.RootCAs
@@ -118,11 +122,12 @@ func mutual(cfg *tls.Config) (*tls.Config, error) {
 	case len(c.Certificates) == 0 && c.GetCertificate == nil && c.GetClientCertificate == nil:
 		return nil, errors.New("Config.TLS has no certificate, and both sides of a connection need one")
 	case c.InsecureSkipVerify && c.VerifyConnection == nil && c.VerifyPeerCertificate == nil:
-		return nil, errors.New("Config.TLS verifies nothing: it has InsecureSkipVerify, and neither VerifyConnection nor VerifyPeerCertificate")
+		return nil, errors.New("Config.TLS verifies nothing: " +
+			"it has InsecureSkipVerify, and neither VerifyConnection nor VerifyPeerCertificate")
 	case c.ClientCAs != nil:
 		c.ClientAuth = tls.RequireAndVerifyClientCert
 	case c.InsecureSkipVerify:
-		c.ClientAuth = tls.RequireAnyClientCert // and the program's own function verifies it
+		c.ClientAuth = tls.RequireAnyClientCert // The program's own function verifies it.
 	default:
 		return nil, errors.New("Config.TLS names no authority to trust: set RootCAs or ClientCAs")
 	}
@@ -138,8 +143,8 @@ func mutual(cfg *tls.Config) (*tls.Config, error) {
 	return c, nil
 }
 
-// modern holds c to full handshakes of TLS 1.3 or later, and to records of full size.
-func modern(c *tls.Config) *tls.Config {
+// requireTLS13 restricts c to full handshakes of TLS 1.3 or later, and to records of full size.
+func requireTLS13(c *tls.Config) *tls.Config {
 	c.MinVersion = max(c.MinVersion, tls.VersionTLS13)
 	c.SessionTicketsDisabled, c.ClientSessionCache = true, nil
 	c.DynamicRecordSizingDisabled = true

@@ -20,7 +20,7 @@ const (
 	maxPEMFile    = 4 << 20
 )
 
-// InEnv reports whether the variables give credentials, if they are sound.
+// InEnv reports whether the environment gives credentials. It does not check that they are valid.
 func InEnv() bool {
 	return os.Getenv("WEFT_SECRET") != "" || os.Getenv("WEFT_SECRET_FILE") != "" || os.Getenv("WEFT_TLS_CERT") != ""
 }

@@ -62,7 +62,9 @@ func TestSecretFileMayBeBinary(t *testing.T) {
 }
 
 func TestShortSecretGainsNothingByPaddingOrWideCharacters(t *testing.T) {
-	for _, secret := range []string{"hunter2" + strings.Repeat(" ", 20), "0123456789abcde\n", "мойпароль", strings.Repeat(" ", 16)} {
+	for _, secret := range []string{
+		"hunter2" + strings.Repeat(" ", 20), "0123456789abcde\n", "мойпароль", strings.Repeat(" ", 16),
+	} {
 		if CheckSecret(secret) == nil {
 			t.Errorf("%q was accepted", secret)
 		}

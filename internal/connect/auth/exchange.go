@@ -15,7 +15,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// version is that of this exchange. The hello that follows has its own.
+// version is the version of the authentication exchange. The hello that follows has its own.
 const version = 1
 
 // UpgradeBoth is the cure for two sides that have no version in common.
@@ -31,7 +31,8 @@ const (
 // between two sides has two connections, so a proof from one is of no use on the other.
 const bindingLabel = "EXPORTER-Channel-Binding"
 
-var errWrongSecret = fmt.Errorf("%w: the two sides have different secrets; give both the same WEFT_SECRET or Config.Secret", ErrRefused)
+var errWrongSecret = fmt.Errorf(
+	"%w: the two sides have different secrets; give both the same WEFT_SECRET or Config.Secret", ErrRefused)
 
 // ErrHungUp means that the connection ended in the middle of a handshake.
 var ErrHungUp = errors.New("the other end hung up during the handshake")
@@ -67,12 +68,12 @@ func (c *Credentials) Dial(ctx context.Context, conn net.Conn, host string) (*Se
 			cfg.ServerName = "localhost"
 		}
 	}
-	s.tls = tls.Client(&s.pipe, cfg)
+	s.tls = tls.Client(&s.conn, cfg)
 	if err = s.tls.HandshakeContext(ctx); err == nil {
 		err = c.prove(s, diallerRole)
 	}
 	if err == nil {
-		// Only now does a dialler hear what the listener made of its certificate.
+		// In TLS 1.3, a dialler learns only now whether the listener has accepted its certificate.
 		r, err = wire.ReadRecord(s)
 	}
 	switch {
@@ -96,12 +97,12 @@ func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, erro
 	if err := reply(conn, c.opening, r.Opening); err != nil {
 		return nil, err
 	}
-	s.tls = tls.Server(&s.pipe, c.server)
+	s.tls = tls.Server(&s.conn, c.server)
 	if err := s.tls.HandshakeContext(ctx); err != nil {
 		err = c.explain(s, err)
 		if errors.Is(err, ErrRefused) {
 			// To close with the rest unread would reset the connection, and could cost the dialler the alert.
-			_, _ = io.CopyN(io.Discard, conn, int64(s.pipe.allowance))
+			_, _ = io.CopyN(io.Discard, conn, int64(s.conn.allowance))
 		}
 		return nil, err
 	}
@@ -110,7 +111,7 @@ func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, erro
 		return nil, c.explain(s, err)
 	}
 	if _, err := c.verify(s, diallerRole, r.Token); err != nil {
-		_ = wire.WriteRecord(s, wire.Record{Failure: "wrong secret"}) // err is the news
+		_ = wire.WriteRecord(s, wire.Record{Failure: "wrong secret"}) // The error to report is err.
 		return nil, err
 	}
 	if err := c.prove(s, listenerRole); err != nil {
@@ -119,7 +120,7 @@ func (c *Credentials) Answer(ctx context.Context, conn net.Conn) (*Session, erro
 	return s, nil
 }
 
-// HungUp puts the end of a connection in words, and returns any other error as it is.
+// HungUp turns an end of file into ErrHungUp, and returns any other error as it is.
 func HungUp(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return ErrHungUp
@@ -129,14 +130,15 @@ func HungUp(err error) error {
 
 // Decline is how a listener with no credentials answers an opening. It returns the refusal.
 func Decline(w io.Writer, theirs wire.Opening) error {
-	_ = wire.WriteRecord(w, wire.Record{Opening: &wire.Opening{Version: version}}) // the refusal is the news
-	return Demanded(theirs)
+	// The refusal is the error to report, even if this write fails.
+	_ = wire.WriteRecord(w, wire.Record{Opening: &wire.Opening{Version: version}})
+	return CredentialsRequired(theirs)
 }
 
-// Demanded is the error of a side with no credentials that has heard an opening.
-func Demanded(theirs wire.Opening) error { return mismatch(wire.Opening{}, theirs) }
+// CredentialsRequired returns the error of a side with no credentials that has received an opening.
+func CredentialsRequired(theirs wire.Opening) error { return mismatch(wire.Opening{}, theirs) }
 
-// reply says what this side has, whether or not that will do, so that both can name the cause.
+// reply sends this side's opening, even if the two do not agree, so that both sides can name the cause.
 func reply(w io.Writer, mine wire.Opening, theirs *wire.Opening) error {
 	err := wire.WriteRecord(w, wire.Record{Opening: &mine})
 	if refusal := agree(mine, theirs); refusal != nil {
@@ -171,7 +173,8 @@ func mismatch(mine, theirs wire.Opening) error {
 	if len(cures) == 0 {
 		return errors.New("the peer's opening names no credentials that this side knows")
 	}
-	return fmt.Errorf("%w: this side has %s, and the peer has %s; give both %s", ErrRefused, kinds(mine), kinds(theirs), strings.Join(cures, ", and "))
+	return fmt.Errorf("%w: this side has %s, and the peer has %s; give both %s",
+		ErrRefused, kinds(mine), kinds(theirs), strings.Join(cures, ", and "))
 }
 
 func kinds(o wire.Opening) string {
@@ -186,7 +189,7 @@ func kinds(o wire.Opening) string {
 	return "no credentials"
 }
 
-// proof is empty if there is no secret.
+// proof returns the MAC with which the side in this role proves the secret on s. It is empty if there is no secret.
 func (c *Credentials) proof(s *Session, role string) ([]byte, error) {
 	if c.key == nil {
 		return nil, nil
@@ -218,7 +221,7 @@ func (c *Credentials) verify(s *Session, role string, got []byte) (*Session, err
 	case !hmac.Equal(got, want):
 		return nil, errWrongSecret
 	}
-	s.pipe.trusted = true
+	s.conn.trusted = true
 	if c.opening.TLS {
 		s.Certificate = s.tls.ConnectionState().PeerCertificates[0]
 	}
@@ -227,19 +230,22 @@ func (c *Credentials) verify(s *Session, role string, got []byte) (*Session, err
 
 // explain tells a refused certificate from the other ways in which TLS fails.
 func (c *Credentials) explain(s *Session, err error) error {
-	const cure = "each side's certificate must be in date, serve both clients and servers, and come from an authority that the other trusts (WEFT_TLS_CA or Config.TLS)"
-	text := wire.Printable(err.Error()) // it may quote the peer's certificate
+	const cure = "each side's certificate must be in date, serve both clients and servers, " +
+		"and come from an authority that the other trusts (WEFT_TLS_CA or Config.TLS)"
+	text := wire.Printable(err.Error()) // It may quote the peer's certificate.
 	alert, isAlert := errors.AsType[*net.OpError](err)
 	switch {
-	case s.pipe.fault != nil:
-		return s.pipe.fault
+	case s.conn.fault != nil:
+		return s.conn.fault
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		return err
-	case !c.opening.TLS: // no certificate is judged
+	case !c.opening.TLS: // No certificate is checked, so none was refused.
 	case isAlert && alert.Op == "remote error":
-		return fmt.Errorf("%w: the peer did not accept this side's certificate (%s); %s, and a listener's must name the dialled host", ErrRefused, text, cure)
+		return fmt.Errorf("%w: the peer did not accept this side's certificate (%s); %s, "+
+			"and a listener's must name the dialled host", ErrRefused, text, cure)
 	case errors.As(err, new(x509.HostnameError)):
-		return fmt.Errorf("%w: %s; dial a name that it has, or set WEFT_TLS_SERVER_NAME or Config.TLS.ServerName", ErrRefused, text)
+		return fmt.Errorf("%w: %s; dial a name that it has, or set WEFT_TLS_SERVER_NAME or Config.TLS.ServerName",
+			ErrRefused, text)
 	case !isAlert && !errors.As(err, new(tls.RecordHeaderError)) && !s.tls.ConnectionState().HandshakeComplete:
 		return fmt.Errorf("%w: this side did not accept the peer's certificate (%s); %s", ErrRefused, text, cure)
 	}

@@ -66,7 +66,8 @@ func TestProofServesOnlyItsConnectionAndItsRole(t *testing.T) {
 	toDialler, toListener := withoutProof(first, false), withoutProof(second, true)
 
 	proof := must(wire.ReadRecord(toDialler))
-	if err := cmp.Or(wire.WriteRecord(toListener, proof), wire.WriteRecord(toDialler, proof)); err != nil || len(proof.Token) != 32 {
+	err := cmp.Or(wire.WriteRecord(toListener, proof), wire.WriteRecord(toDialler, proof))
+	if err != nil || len(proof.Token) != 32 {
 		t.Fatalf("the proof is %x: %v", proof.Token, err)
 	}
 	if answer := must(wire.ReadRecord(toListener)); answer.Token != nil || answer.Failure == "" {
@@ -98,12 +99,13 @@ func TestSessionLeavesWhatFollowsItsRecords(t *testing.T) {
 	must(io.WriteString(near, "clear"))
 	near.Close()
 	got := make([]byte, 100)
-	if got, rest := got[:must(b.Read(got))], must(io.ReadAll(far)); string(got) != "sealed" || string(rest) != "clear" {
+	got = got[:must(b.Read(got))]
+	if rest := must(io.ReadAll(far)); string(got) != "sealed" || string(rest) != "clear" {
 		t.Fatalf("the session read %q, and left %q", got, rest)
 	}
 }
 
-func TestStrangerIsReadOnlySoFar(t *testing.T) {
+func TestUnauthenticatedPeerIsReadOnlySoFar(t *testing.T) {
 	near, far := connected(t)
 	answered := start(func() (*Session, error) { return must(New(sharedSecret, nil)).Answer(t.Context(), far) })
 	withoutProof(near, true)
@@ -113,7 +115,7 @@ func TestStrangerIsReadOnlySoFar(t *testing.T) {
 		slow = append(slow, 22, 3, 1, 0, 1, b)
 	}
 	go func() { _, _ = near.Write(slow) }() // the cleanup ends it
-	if _, err := answered(); !errors.Is(err, errVerbose) {
+	if _, err := answered(); !errors.Is(err, errTooManyBytes) {
 		t.Fatal(err)
 	}
 }
@@ -121,7 +123,8 @@ func TestStrangerIsReadOnlySoFar(t *testing.T) {
 func TestOtherVersionIsNamed(t *testing.T) {
 	near, far := connected(t)
 	_ = wire.WriteRecord(near, wire.Record{Opening: &wire.Opening{Version: 7, Secret: true}})
-	if _, err := must(New(sharedSecret, nil)).Answer(t.Context(), far); err == nil || !strings.Contains(err.Error(), "by version 7") {
+	_, err := must(New(sharedSecret, nil)).Answer(t.Context(), far)
+	if err == nil || !strings.Contains(err.Error(), "by version 7") {
 		t.Fatal(err)
 	}
 }

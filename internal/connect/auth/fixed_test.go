@@ -17,9 +17,10 @@ func TestProofIsFixed(t *testing.T) {
 	if err := conn.Handshake(); err != nil {
 		t.Fatal(err)
 	}
+	const key = "647c2677101da2b16ef3fedcfbc57ec15b3879e8d03d847637bf0ae84c38316e"
 	proof := func(role string) []byte {
 		state := conn.ConnectionState()
-		mac := hmac.New(sha256.New, must(hex.DecodeString("647c2677101da2b16ef3fedcfbc57ec15b3879e8d03d847637bf0ae84c38316e")))
+		mac := hmac.New(sha256.New, must(hex.DecodeString(key)))
 		mac.Write(append([]byte(role), must(state.ExportKeyingMaterial("EXPORTER-Channel-Binding", nil, 32))...))
 		return mac.Sum(nil)
 	}

@@ -5,10 +5,10 @@ import (
 	"sync"
 )
 
-// maxNotes is how many callers a server names, so that strangers cannot fill its disk.
+// maxNotes is how many callers a server names, so that unwanted callers cannot fill its disk.
 const maxNotes = 1000
 
-// Audience is what a benchmark server says of who may be its client.
+// Audience returns a sentence for a benchmark server to print, which says who may connect.
 func Audience() string {
 	if InEnv() {
 		return "Only a client with the same credentials may connect."
@@ -16,7 +16,7 @@ func Audience() string {
 	return "Anyone who can reach that port may connect; WEFT_SECRET keeps strangers out."
 }
 
-// Notes has a benchmark server say whom it turns away. It is safe for concurrent use.
+// Notes reports the callers that a benchmark server turns away. It is safe for concurrent use.
 type Notes struct {
 	Print func(line string)
 

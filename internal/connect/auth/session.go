@@ -8,10 +8,10 @@ import (
 	"net"
 )
 
-// maxUnproven is how many bytes of TLS are read from a peer before it is authenticated.
-const maxUnproven = 64 << 10
+// maxUnauthenticated is how many bytes of TLS are read from a peer before it is authenticated.
+const maxUnauthenticated = 64 << 10
 
-var errVerbose = fmt.Errorf("the peer sent more than %d bytes before it was authenticated", maxUnproven)
+var errTooManyBytes = fmt.Errorf("the peer sent more than %d bytes before it was authenticated", maxUnauthenticated)
 
 // HeaderSize is the size of a TLS record's header.
 const HeaderSize = 5
@@ -26,38 +26,39 @@ type Session struct {
 	Certificate *x509.Certificate
 
 	tls  *tls.Conn
-	pipe pipe
+	conn recordConn
 }
 
 func newSession(conn net.Conn) *Session {
-	return &Session{pipe: pipe{Conn: conn, allowance: maxUnproven}}
+	return &Session{conn: recordConn{Conn: conn, allowance: maxUnauthenticated}}
 }
 
 func (s *Session) Read(p []byte) (int, error) { return s.tls.Read(p) }
 
 func (s *Session) Write(p []byte) (int, error) { return s.tls.Write(p) }
 
-// pipe is the socket as crypto/tls sees it, which would otherwise read ahead.
-type pipe struct {
+// recordConn is the socket as crypto/tls sees it. It ends each read at a record's boundary, since crypto/tls
+// would otherwise read ahead.
+type recordConn struct {
 	net.Conn
 
 	header [HeaderSize]byte
-	at     int // in the record that is being read
+	at     int // The offset in the record that is being read.
 
-	// These serve until the peer is trusted. Only then may a Read and a Write overlap.
+	// allowance and fault are used only until the peer is trusted. Only then may a Read and a Write overlap.
 	trusted   bool
-	allowance int
-	fault     error // of the socket, or errVerbose
+	allowance int   // The bytes that may still be read.
+	fault     error // The socket's error, or errTooManyBytes.
 }
 
-func (p *pipe) Read(b []byte) (int, error) {
+func (p *recordConn) Read(b []byte) (int, error) {
 	end := HeaderSize
 	if p.at >= HeaderSize {
 		end = RecordSize(p.header[:])
 	}
 	b = b[:min(len(b), end-p.at)]
 	if !p.trusted && len(b) > p.allowance {
-		p.fault = errVerbose
+		p.fault = errTooManyBytes
 		return 0, p.fault
 	}
 	n, err := p.Conn.Read(b)
@@ -75,12 +76,12 @@ func (p *pipe) Read(b []byte) (int, error) {
 }
 
 // Close is how crypto/tls ends a handshake whose context has ended. The socket is not its to close.
-func (p *pipe) Close() error {
+func (p *recordConn) Close() error {
 	Interrupt(p.Conn)
 	return nil
 }
 
-func (p *pipe) Write(b []byte) (int, error) {
+func (p *recordConn) Write(b []byte) (int, error) {
 	n, err := p.Conn.Write(b)
 	if err != nil && !p.trusted {
 		p.fault = err

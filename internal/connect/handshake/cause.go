@@ -39,7 +39,7 @@ func NoPath(text string, passed []wire.Offer) error {
 	return kindError{text, errors.ErrUnsupported}
 }
 
-// failureRecord tells the peer of err.
+// failureRecord returns the record that tells the peer of err.
 func failureRecord(err error, final bool) wire.Record {
 	return wire.Record{Failure: err.Error(), Cause: CauseOf(err), Final: final}
 }
@@ -62,7 +62,7 @@ func peerFailure(r wire.Record) error {
 	return errors.New(text)
 }
 
-// kindError matches its kind, and adds nothing to its text for that.
+// kindError is an error that matches kind, without kind's text in its own.
 type kindError struct {
 	text string
 	kind error

@@ -1,11 +1,11 @@
 // Package handshake turns a TCP connection into a link on the best transport
 // that both sides can use.
 //
-// Sides that have credentials first authenticate, and go on inside TLS. The
-// dialler says Hello and the listener answers with its own. Then, for each
-// transport that both offer, in the dialler's order: the two Connects talk,
-// the dialler gives its verdict, and the listener gives the last word. A
-// Failure in place of any turn ends that attempt on both sides.
+// Sides that have credentials first authenticate (package auth), and go on inside TLS. The dialler sends a
+// Hello, and the listener answers with its own. Then they attempt each transport that both offer, in the
+// dialler's order (turns.go): the two Connects exchange tokens, the dialler confirms, and the listener
+// confirms last. A Failure in place of any turn ends that attempt on both sides. cause.go carries the kind of
+// an error across.
 package handshake
 
 import (
@@ -31,8 +31,8 @@ const MinPeerTimeout = 5 * time.Second
 // Choice is a transport that this side knows of.
 type Choice struct {
 	transport.Provider
-	Missing string     // why it cannot be used here; empty if it can
-	Cause   wire.Cause // the kind of what is Missing
+	Missing string     // Why it cannot be used here, or empty if it can.
+	Cause   wire.Cause // The kind of failure that Missing describes.
 }
 
 // Offer is what the peer is told of the choice.
@@ -42,30 +42,31 @@ func (c Choice) Offer() wire.Offer {
 
 // Side is what one side brings to a handshake.
 type Side struct {
-	Choices     []Choice // best first
+	Choices     []Choice // The transports, best first.
 	Features    wire.Features
-	Window      wire.Credits
+	Window      wire.Credits // The credit that this side grants.
 	PeerTimeout time.Duration
-	Credentials *auth.Credentials // nil if there are none
-	Cleartext   bool              // It lets data over TCP be in the clear in spite of Credentials, if the peer does too.
+	Credentials *auth.Credentials // It is nil if there are none.
+	// Cleartext lets data over TCP be in the clear in spite of Credentials, if the peer sets it too.
+	Cleartext bool
 }
 
 // Result is a finished handshake.
 type Result struct {
 	Link      transport.Link
 	Transport string
-	Passed    []wire.Offer // the better transports, and why each lost
-	Window    wire.Credits // the peer's
+	Passed    []wire.Offer // The better transports, and why each was passed over.
+	Window    wire.Credits // The credit that the peer grants.
 
-	Version  int           // the newest that both sides speak
-	Features wire.Features // those that both sides have
+	Version  int           // The newest version that both sides speak.
+	Features wire.Features // The features that both sides have.
 
 	Encrypted   bool              // Whatever the link sends over TCP is encrypted.
-	Certificate *x509.Certificate // the peer's, if the sides have them
+	Certificate *x509.Certificate // The peer's certificate, or nil if the sides have none.
 }
 
-// Caller is a connection that a listener has taken, and the listener's say on it.
-// The handshake passes an error of Vet or Admit on to the dialler.
+// Caller is a connection that a listener has accepted, with the listener's checks on it. The handshake passes
+// an error of Vet or Admit on to the dialler.
 type Caller interface {
 	net.Conn
 
@@ -80,8 +81,8 @@ type Caller interface {
 	Admit() error
 }
 
-// Dial runs the side that dialled host. It leaves conn open. The caller fails conn's reads
-// and writes when ctx ends.
+// Dial runs the handshake of the side that dialled host. It leaves conn open. The caller must make conn's
+// reads and writes fail when ctx ends.
 func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
 	if s.Credentials != nil {
@@ -97,7 +98,7 @@ func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Resul
 	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
 		return Result{}, err
 	}
-	if err := x.hearHello(); err != nil {
+	if err := x.readHello(); err != nil {
 		return Result{}, err
 	}
 	return x.choose(s.hello().Offers)
@@ -118,7 +119,7 @@ func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
 		}
 		x.records = x.session
 	}
-	if err := x.hearHello(); err != nil {
+	if err := x.readHello(); err != nil {
 		if x.theirs != nil {
 			x.refuse(err)
 		}
@@ -149,17 +150,18 @@ func (s Side) hello() *wire.Hello {
 	return h
 }
 
+// exchange is the state of one side of a handshake.
 type exchange struct {
 	Side
 	ctx     context.Context
 	conn    *net.TCPConn
-	session *auth.Session // nil if there are no credentials
-	ciphers *auth.Ciphers // nil if data is in the clear
-	records io.ReadWriter // session, or else conn
-	admit   func() error  // nil once it has been called, and for a dialler
+	session *auth.Session // It is nil if there are no credentials.
+	ciphers *auth.Ciphers // It is nil if data is in the clear.
+	records io.ReadWriter // Records travel on session, or on conn if that is nil.
+	admit   func() error  // It is nil once it has been called, and for a dialler.
 	dialled bool
 	theirs  *wire.Hello
-	broken  error // the connection failed, so no further attempt can run
+	broken  error // The handshake has failed or been refused, so no further attempt can run.
 
 	diallerSpokeLast bool
 }
@@ -167,13 +169,13 @@ type exchange struct {
 // maxOffers bounds the attempts that a peer can ask for.
 const maxOffers = 16
 
-func (x *exchange) hearHello() error {
+func (x *exchange) readHello() error {
 	r, err := x.read()
 	switch {
 	case err != nil:
 		return err
 	case r.Opening != nil && x.session == nil && x.dialled:
-		return auth.Demanded(*r.Opening)
+		return auth.CredentialsRequired(*r.Opening)
 	case r.Opening != nil && x.session == nil:
 		return auth.Decline(x.conn, *r.Opening)
 	case r.Hello == nil:
@@ -193,6 +195,7 @@ func (x *exchange) hearHello() error {
 	return nil
 }
 
+// choose attempts the transports in order, until one gives a link.
 func (x *exchange) choose(order []wire.Offer) (Result, error) {
 	err := x.makeCiphers()
 	if err != nil {
@@ -225,7 +228,7 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 	return Result{}, NoPath(text, passed)
 }
 
-// endWithNoPath gives the listener the last word. Without it, a dialler whose last attempt failed
+// endWithNoPath makes the listener send the last record. Without it, a dialler whose last attempt failed
 // because the listener had dropped it would report that they have no path, and not dial again.
 func (x *exchange) endWithNoPath() error {
 	switch {
@@ -235,7 +238,7 @@ func (x *exchange) endWithNoPath() error {
 		_, err := x.read()
 		return err
 	}
-	_ = x.write(wire.Record{}) // The lack of a path is the news.
+	_ = x.write(wire.Record{}) // The lack of a path is the error to report.
 	return nil
 }
 
@@ -266,7 +269,7 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &talk{x: x, myTurn: !x.dialled}
+	t := &turns{x: x, myTurn: !x.dialled}
 	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := connect(x.Choices[mine].Provider, transport.Setup{
 		Context: x.ctx, Tokens: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
@@ -302,7 +305,7 @@ func missing(mine, theirs wire.Offer) error {
 	return nil
 }
 
-// makeCiphers makes them, unless there are no credentials or both sides have opted out.
+// makeCiphers derives the ciphers for data, unless there are no credentials or both sides have opted out.
 func (x *exchange) makeCiphers() (err error) {
 	if x.session == nil || x.Cleartext && x.theirs.Cleartext {
 		return nil
@@ -311,7 +314,8 @@ func (x *exchange) makeCiphers() (err error) {
 	return err
 }
 
-// admitted reports whether the handshake may go on. It is this side's turn.
+// admitted calls Caller.Admit if that is still due, and reports whether the handshake may go on. It must be
+// this side's turn to send.
 func (x *exchange) admitted() bool {
 	if admit := x.admit; admit != nil {
 		x.admit = nil
@@ -324,7 +328,7 @@ func (x *exchange) admitted() bool {
 
 func (x *exchange) refuse(why error) {
 	x.broken = why
-	_ = x.write(failureRecord(why, true)) // why is the news
+	_ = x.write(failureRecord(why, true)) // The reason is the error to report, even if this fails.
 }
 
 func (x *exchange) write(r wire.Record) error {

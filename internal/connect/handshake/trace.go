@@ -5,7 +5,7 @@ import (
 	"net"
 )
 
-// Trace hears of a caller that was turned away. The error's text is safe to print.
+// Trace is called for each caller that is turned away. The error's text is safe to print.
 type Trace func(from net.Addr, why error)
 
 type traceKey struct{}

@@ -56,7 +56,7 @@ func NewFinder(listener net.Addr) (*Finder, error) {
 	own := newEnds(listener.(*net.TCPAddr).AddrPort(), netip.AddrPort{})
 	var failures error
 	for _, open := range sources {
-		s, err := openProven(open, own)
+		s, err := openChecked(open, own)
 		if err == nil {
 			return &Finder{source: s, unmapped: unmapped}, nil
 		}
@@ -68,8 +68,8 @@ func NewFinder(listener net.Addr) (*Finder, error) {
 	return nil, failures
 }
 
-// openProven opens a source, and tries it on a socket of this process.
-func openProven(open func() (source, error), known ends) (source, error) {
+// openChecked opens a source, and checks that it gives the right owner for a socket of this process.
+func openChecked(open func() (source, error), known ends) (source, error) {
 	s, err := open()
 	if err != nil {
 		return nil, err

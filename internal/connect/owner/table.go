@@ -5,17 +5,17 @@ import (
 	"time"
 )
 
-// maxReadings is how often a table is read for one socket. The kernel gives it in parts, and can
-// skip a socket when others come and go meanwhile.
+// maxReadings is how often a table is read for one socket. The kernel gives it in parts, and can skip a
+// socket when others come and go meanwhile.
 const maxReadings = 5
 
-// table is a source that can only list every socket. Those who ask at once share a reading.
+// table is a source that can only list every socket. Concurrent callers share one reading of the list.
 type table struct {
 	read    func() (map[ends]uint32, error)
 	release func()
 
 	mu     sync.Mutex
-	began  time.Time // It is when the reading of owners began.
+	began  time.Time // When the reading of owners began.
 	owners map[ends]uint32
 }
 

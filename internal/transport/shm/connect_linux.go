@@ -23,13 +23,13 @@ const (
 	nameSize   = 16
 	secretSize = 16
 
-	// maxCallers is how many connections may wait on the socket.
-	maxCallers = 64
+	// backlog is how many connections may wait on the socket.
+	backlog = 64
 )
 
-// passing is held while a handshake has a segment's file open, which involves no wait for the peer.
-// Otherwise a burst of handshakes would hold one each, and use up the process's reserve of descriptors.
-var passing sync.Mutex
+// segmentFileMu is held while a handshake has a segment's file open, which involves no wait for the peer.
+// Otherwise a burst of handshakes would hold one file each, and use up the process's reserve of descriptors.
+var segmentFileMu sync.Mutex
 
 // Provider returns the transport.
 func Provider() transport.Provider {
@@ -62,13 +62,14 @@ func connect(s transport.Setup) (transport.Link, error) {
 		return nil, err
 	}
 	if s.Dialled {
-		return call(s.Tokens)
+		return dial(s.Tokens)
 	}
-	return answer(s.Tokens)
+	return accept(s.Tokens)
 }
 
-func call(talk transport.TokenExchange) (transport.Link, error) {
-	token, err := talk.ReceiveToken()
+// dial is the dialler's half of connect. It creates the segment.
+func dial(tokens transport.TokenExchange) (transport.Link, error) {
+	token, err := tokens.ReceiveToken()
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +80,7 @@ func call(talk transport.TokenExchange) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = talk.SendToken(nil)
+	err = tokens.SendToken(nil)
 	if err != nil {
 		link.Close()
 		return nil, err
@@ -89,9 +90,9 @@ func call(talk transport.TokenExchange) (transport.Link, error) {
 
 // passSegment makes the segment and passes it to the listener's socket.
 func passSegment(token []byte) (_ transport.Link, err error) {
-	passing.Lock()
-	defer passing.Unlock()
-	// Other handshakes may have taken what could be spared when this one began.
+	segmentFileMu.Lock()
+	defer segmentFileMu.Unlock()
+	// Other handshakes may have taken the descriptors that were free when this one began.
 	err = headroom.Descriptors(2)
 	if err != nil {
 		return nil, err
@@ -105,7 +106,7 @@ func passSegment(token []byte) (_ transport.Link, err error) {
 	case errors.Is(err, unix.ECONNREFUSED):
 		return nil, errors.New("the two processes are on different hosts or in different network namespaces")
 	case errors.Is(err, unix.EAGAIN):
-		return nil, fmt.Errorf("%w: the peer's Unix socket has %d callers waiting", headroom.ErrLimit, maxCallers)
+		return nil, fmt.Errorf("%w: the peer's Unix socket has %d callers waiting", headroom.ErrLimit, backlog)
 	case err != nil:
 		return nil, os.NewSyscallError("connecting to a Unix socket", err)
 	}
@@ -125,40 +126,41 @@ func passSegment(token []byte) (_ transport.Link, err error) {
 	return newLink(segment, socket, true), nil
 }
 
-// answer waits only on the handshake. When the peer has spoken there, its
-// descriptor is already queued, so no other caller can hold this up.
-func answer(talk transport.TokenExchange) (transport.Link, error) {
+// accept is the listener's half of connect. It waits only on the handshake: once the peer's token has come,
+// its descriptor is already queued on the Unix socket, so no other process that connects there can delay
+// this.
+func accept(tokens transport.TokenExchange) (transport.Link, error) {
 	token := make([]byte, nameSize+secretSize)
 	_, _ = rand.Read(token) // never fails
-	door, err := newSocket()
+	listener, err := newSocket()
 	if err != nil {
 		return nil, err
 	}
-	defer sys.Close(door)
-	if err := unix.Bind(door, address(token)); err != nil {
+	defer sys.Close(listener)
+	if err := unix.Bind(listener, address(token)); err != nil {
 		return nil, os.NewSyscallError("binding a Unix socket", err)
 	}
-	if err := unix.Listen(door, maxCallers); err != nil {
+	if err := unix.Listen(listener, backlog); err != nil {
 		return nil, os.NewSyscallError("listening on a Unix socket", err)
 	}
-	if err := talk.SendToken(token); err != nil {
+	if err := tokens.SendToken(token); err != nil {
 		return nil, err
 	}
-	if _, err := talk.ReceiveToken(); err != nil {
+	if _, err := tokens.ReceiveToken(); err != nil {
 		return nil, err
 	}
-	// A stranger can queue a descriptor whose last close blocks, so its socket is closed without the lock.
+	// Another process can queue a descriptor whose last close blocks, so its socket is closed without the lock.
 	var rejected []int
 	defer func() {
 		for _, socket := range rejected {
 			sys.Close(socket)
 		}
 	}()
-	passing.Lock()
-	defer passing.Unlock()
+	segmentFileMu.Lock()
+	defer segmentFileMu.Unlock()
 	reason := errors.New("the peer never reached this side's Unix socket")
-	for range maxCallers + 1 {
-		socket, _, err := unix.Accept4(door, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+	for range backlog + 1 {
+		socket, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
 		if errors.Is(err, unix.EAGAIN) {
 			break
 		}

@@ -11,11 +11,11 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// An offered descriptor crosses the wake-up socket on a byte of its own, ahead
-// of the frame that speaks of it.
+// fileMark is the byte on which an offered descriptor crosses the wake-up socket, ahead of the frame that
+// refers to it.
 const fileMark = 1
 
-// drainReads bounds the search for a descriptor among a peer's bells.
+// drainReads bounds the search for a descriptor among a peer's wake-up bytes.
 const drainReads = 64
 
 var errNoFile = errors.New("its descriptor did not arrive; the limit on open files may be reached")
@@ -37,17 +37,17 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 	return mapped.Open(o.file, size, writable, &l.quota)
 }
 
-// drain reads the socket once, and keeps the descriptor that came. A read ends
-// at the byte that brings one.
+// drain reads the wake-up socket once, and keeps any descriptor that came. The kernel ends a read at the byte
+// that carries one.
 func (l *link) drain() error {
-	var rings [64]byte
-	n, file, err := sys.RecvFile(l.socket, rings[:])
+	var buf [64]byte
+	n, file, err := sys.RecvFile(l.socket, buf[:])
 	switch {
 	case err != nil:
 		return err
 	case n == 0:
 		return unix.ECONNRESET
-	case rings[n-1] == fileMark && len(l.files) < wire.MaxReads+wire.MaxShares:
+	case buf[n-1] == fileMark && len(l.files) < wire.MaxReads+wire.MaxShares:
 		l.files = append(l.files, l.keep(file))
 	case file >= 0:
 		sys.Close(file)
@@ -55,7 +55,7 @@ func (l *link) drain() error {
 	return nil
 }
 
-// keep makes an offer of a descriptor that has arrived, and closes it unless it may be held.
+// keep returns the offer for a descriptor that has arrived. It closes the descriptor if mayHold refuses it.
 func (l *link) keep(file int) offer {
 	if file < 0 {
 		return offer{lost: errNoFile}

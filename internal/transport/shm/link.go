@@ -16,9 +16,9 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// What a side sleeps for. The sleeper stores these and then looks at the ring;
-// its peer changes the ring and then loads them. So one of the two always sees
-// the other, and only a sleeper costs a system call.
+// The conditions for which a side sleeps. The sleeper stores these and then checks the ring, while its peer
+// changes the ring and then loads them. So one of the two always sees the other's store, and only a sleeper
+// costs a system call.
 const (
 	forFrames = 1 << iota
 	forRoom
@@ -29,7 +29,7 @@ const (
 	// while the sender copies the next one in.
 	dataChunk = 32 << 10
 
-	// trimAfter is how long an area lies unused before its pages are freed.
+	// trimAfter is how long a payload area lies unused before its pages are freed.
 	trimAfter = time.Second
 )
 
@@ -39,25 +39,26 @@ type offer struct {
 	lost error
 }
 
-// bell is what wakes a peer.
-var bell = []byte{0}
+// wakeByte is sent on the socket to wake a sleeping peer.
+var wakeByte = []byte{0}
 
+// link is a transport.Link on one segment.
 type link struct {
-	out        writer
-	in         reader
-	asleep     *atomic.Uint64
-	peerAsleep *atomic.Uint64
-	armed      bool
-	untilSlip  int   // frames; slipAfter just after a Post
-	fault      error // the socket failed; reported once the ring is empty
+	out          writer
+	in           reader
+	asleep       *atomic.Uint64 // The conditions for which this side sleeps, or 0.
+	peerAsleep   *atomic.Uint64
+	armed        bool
+	untilBackOff int   // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
+	fault        error // The socket's failure, which Poll reports once the ring is empty.
 
 	segment []byte
 	socket  int
-	files   []offer // of regions, in the order offered
+	files   []offer // The files that the peer has offered, oldest first.
 	quota   mapped.Quota
 
-	swept      uint32 // out.at.bytes at the last Sweep
-	quietSince time.Duration
+	swept      uint32        // The value of out.at.bytes at the last Sweep.
+	quietSince time.Duration // When swept last changed, or 0 if the area's pages are free.
 }
 
 // newLink takes over a mapped segment and a connected socket.
@@ -67,7 +68,7 @@ func newLink(segment []byte, socket int, dialled bool) *link {
 		me = 1
 	}
 	smallPages(segment)
-	l := &link{segment: segment, socket: socket, untilSlip: slipAfter}
+	l := &link{segment: segment, socket: socket, untilBackOff: backOffAfter}
 	l.out.ring, l.asleep = side(segment, me)
 	l.in.ring, l.peerAsleep = side(segment, 1-me)
 	return l
@@ -89,12 +90,12 @@ func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
 	}
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, seq, n))
-	w.at.slots, l.untilSlip = seq+1, slipAfter
+	w.at.slots, l.untilBackOff = seq+1, backOffAfter
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
 	} else if seq%4 == 0 {
-		// The atomic store waits for its line, so have the later ones come now,
-		// and again those that the reader's prefetcher has taken back.
+		// The atomic store waits for its cache line, so prefetch the lines of later slots now, including
+		// those that the reader's hardware prefetcher has taken back.
 		mem.PrefetchWrite4(&w.slots[(seq+4)%slotCount])
 		mem.PrefetchWrite4(&w.slots[(seq+writeAhead)%slotCount])
 	}
@@ -110,10 +111,10 @@ func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 		return transport.NoRoom
 	}
 	w.bulk.copy(place, pieces)
-	w.locate(slot, place)
+	w.markRestart(slot, place)
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, w.at.slots, n))
-	w.at.slots, l.untilSlip = w.at.slots+1, slipAfter
+	w.at.slots, l.untilBackOff = w.at.slots+1, backOffAfter
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
 	}
@@ -126,14 +127,14 @@ func (*link) Reclaim() {}
 
 func (l *link) wakePeer() {
 	if l.peerAsleep.Swap(0) != 0 {
-		// A full socket has rung already, and Arm finds a broken one.
-		_, _ = sys.Send(l.socket, bell, nil)
+		// A full socket already holds a wake-up, and Arm finds a broken one.
+		_, _ = sys.Send(l.socket, wakeByte, nil)
 	}
 }
 
 func (l *link) Arm(room bool) transport.Interest {
-	// Old rings are cleared here, before sleep, so that they cost nothing
-	// between a wake-up and the frame that caused it.
+	// Old wake-up bytes are read here, before sleep, so that they cost nothing between a wake-up and the
+	// frame that caused it.
 	switch err := l.drain(); {
 	case err == nil || errors.Is(err, sys.ErrAgain):
 	case errors.Is(err, unix.ECONNRESET):
@@ -150,7 +151,7 @@ func (l *link) Arm(room bool) transport.Interest {
 	}
 	l.armed = true
 	l.asleep.Store(want)
-	if l.in.stirred() || l.fault != nil || room && l.out.read.Load() != l.out.seen {
+	if l.in.hasFrame() || l.fault != nil || room && l.out.read.Load() != l.out.seen {
 		return 0
 	}
 	return transport.Readable
@@ -170,7 +171,7 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 		return true, nil
 	}
 	sys.FreePages(l.out.area)
-	l.quietSince, l.out.bulk.reach = 0, reach{}
+	l.quietSince, l.out.bulk.workingSet = 0, workingSet{}
 	return false, nil
 }
 

@@ -55,7 +55,7 @@ func sleep(l *link, room bool) error {
 // Both sides sleep at every chance, and the counts wrap on the way.
 func TestStreamKeepsItsBytesAndLosesNoWakeUp(t *testing.T) {
 	a, b := pair(t)
-	start := place{math.MaxUint32 - 2*slotCount + 1, math.MaxUint32 - 2*areaSize + 1}
+	start := position{math.MaxUint32 - 2*slotCount + 1, math.MaxUint32 - 2*areaSize + 1}
 	a.out.at, a.out.seen, b.in.at, b.in.reported = start, start.word(), start, start
 	a.out.read.Store(start.word())
 
@@ -81,7 +81,7 @@ func TestStreamKeepsItsBytesAndLosesNoWakeUp(t *testing.T) {
 				err = sleep(a, true)
 			}
 			if i%97 == 0 {
-				a.out.bulk.reach = reach{chosen: i / 970 % len(reaches)}
+				a.out.bulk.workingSet = workingSet{chosen: i / 970 % len(workingSetSizes)}
 				runtime.Gosched()
 			}
 		}
@@ -111,21 +111,21 @@ func TestStreamKeepsItsBytesAndLosesNoWakeUp(t *testing.T) {
 
 func TestOnlyASleeperCostsASystemCall(t *testing.T) {
 	a, b := pair(t)
-	rings := func() int {
+	wakeUps := func() int {
 		n, _ := sys.Recv(b.socket, make([]byte, 10))
 		return n
 	}
 	a.Post(wire.Header{Kind: wire.Eager}, nil)
-	if rings() != 0 || b.Arm(false) != 0 {
-		t.Fatal("a peer that was awake was rung, or may sleep on a frame")
+	if wakeUps() != 0 || b.Arm(false) != 0 {
+		t.Fatal("a peer that was awake got a wake-up, or may sleep on a frame")
 	}
 	if _, err := b.Poll(sinkFunc(func(wire.Header, []byte) bool { return true })); err != nil || b.Arm(false) == 0 {
 		t.Fatalf("an empty ring cannot be armed: %v", err)
 	}
 	a.Post(wire.Header{Kind: wire.Eager}, nil)
 	a.Post(wire.Header{Kind: wire.Eager}, nil)
-	if rings() != 1 {
-		t.Fatal("a sleeper was not rung exactly once")
+	if wakeUps() != 1 {
+		t.Fatal("a sleeper was not woken exactly once")
 	}
 }
 
@@ -171,14 +171,14 @@ func TestUnsafeSegmentIsRefused(t *testing.T) {
 }
 
 func TestStoresFollowWhatIsFaster(t *testing.T) {
-	var s stores
-	// run returns the share of stretches that were uncached.
+	var s storeTuner
+	// run returns the share of intervals that used non-temporal stores.
 	run := func(cached, uncached time.Duration) float64 {
-		const stretches = 20_000
+		const intervals = 20_000
 		n := 0
-		for i := range stretches {
+		for i := range intervals {
 			took := cached
-			if s.uncached {
+			if s.nonTemporal {
 				took = uncached
 				n++
 			}
@@ -187,7 +187,7 @@ func TestStoresFollowWhatIsFaster(t *testing.T) {
 			}
 			s.record(took)
 		}
-		return float64(n) / stretches
+		return float64(n) / intervals
 	}
 	for _, c := range []struct {
 		cached, uncached time.Duration
@@ -199,32 +199,32 @@ func TestStoresFollowWhatIsFaster(t *testing.T) {
 	}
 }
 
-func TestReachFollowsWhatIsFaster(t *testing.T) {
-	var r reach
+func TestWorkingSetFollowsWhatIsFaster(t *testing.T) {
+	var r workingSet
 	for _, best := range []int{1, 2, 0, 2, 1} {
-		const laps = 20_000
+		const samples = 20_000
 		n := 0
-		for range laps {
+		for range samples {
 			took := 13 * time.Microsecond
-			if r.bytes() == reaches[best] {
+			if r.bytes() == workingSetSizes[best] {
 				took, n = 11*time.Microsecond, n+1
 			}
 			r.record(took)
 		}
-		if n < laps*9/10 {
-			t.Errorf("%d of %d laps had the best reach, %d bytes", n, laps, reaches[best])
+		if n < samples*9/10 {
+			t.Errorf("%d of %d samples had the best working set, %d bytes", n, samples, workingSetSizes[best])
 		}
 	}
 }
 
 // A reader that polls without pause reports only by the amount that it has read.
-func TestNoReachLeavesAWriterWaitingForAReport(t *testing.T) {
+func TestNoWorkingSetLeavesAWriterWaitingForAReport(t *testing.T) {
 	payload := make([]byte, maxFrame)
-	for chosen := range reaches {
+	for chosen := range workingSetSizes {
 		a, b := pair(t)
 		sizes := rand.New(rand.NewPCG(1, 2))
 		for i := range 3000 {
-			a.out.bulk.reach = reach{chosen: (chosen + i/500) % len(reaches)}
+			a.out.bulk.workingSet = workingSet{chosen: (chosen + i/500) % len(workingSetSizes)}
 			n := min(maxFrame, 1+sizes.IntN(2<<sizes.IntN(18)))
 			if a.Post(wire.Header{Kind: wire.Data}, payload[:n]) != transport.Sent {
 				t.Fatalf("frame %d, of %d bytes, found no room in an empty ring", i, n)

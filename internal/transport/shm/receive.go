@@ -12,25 +12,24 @@ const (
 	pollFrames = 64
 	pollBytes  = 256 << 10
 
-	// peekPauses is how long Peek waits: a round trip between distant cores.
+	// peekPauses is how many pause instructions Peek waits for: about a round trip between distant cores.
 	peekPauses = 50
 
-	// A reader that keeps up with a stream pulls each line away while the
-	// writer is filling it, and both run at the speed of the cache's
-	// coherence. So once slipAfter frames have come with none in reply, the
-	// reader looks slipGap slots ahead now and then, and if the writer is not
-	// past there it stays away for slipPauses, a few microseconds. If that
-	// brings few frames, the stream is slow, and it waits slipRetry to try again.
-	slipAfter  = 64
-	slipGap    = 48
-	slipPauses = 150
-	slipRetry  = 2048
+	// Consumer back-off. A reader that keeps up with a stream pulls each cache line away while the writer is
+	// filling it, and both then run at the speed of cache coherence. So once backOffAfter frames have come
+	// with none sent in reply, the reader looks backOffGap slots ahead now and then. If the writer is not
+	// past there, the reader waits for backOffPauses, a few microseconds. If that brings few frames, the
+	// stream is slow, and the reader does not back off again for backOffRetry frames.
+	backOffAfter  = 64
+	backOffGap    = 48
+	backOffPauses = 150
+	backOffRetry  = 2048
 )
 
 // Peek loads each field once, since the peer can change it at any time.
 func (l *link) Peek(wait bool) (wire.Header, []byte) {
-	if l.untilSlip <= 0 && wait {
-		l.slip()
+	if l.untilBackOff <= 0 && wait {
+		l.backOff()
 	}
 	r := &l.in
 	slot := &r.slots[r.at.slots%slotCount]
@@ -45,7 +44,7 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 		}
 	}
 	kind, seq, n := wire.SplitWord(w)
-	if l.untilSlip == slipAfter && kind != wire.Active {
+	if l.untilBackOff == backOffAfter && kind != wire.Active {
 		l.fetchReplyLine()
 	}
 	sys.RaceSync()
@@ -62,13 +61,14 @@ func (l *link) Peek(wait bool) (wire.Header, []byte) {
 	return h, r.area[offset : offset+n]
 }
 
-// fetchReplyLine is for what looks like a ping-pong. The peer spins on the reply's line, and
-// taking it from there takes as long as the way to the reply. The way through a handler is
-// longer, and the peer would take the line back, so an active message leaves it to Anticipate.
+// fetchReplyLine prefetches the slot of the next outgoing frame, in what looks like a ping-pong. The peer
+// spins on that cache line, and taking it from there lasts as long as the program needs to reply. A handler
+// needs longer, and the peer would take the line back, so for an active message this is left to
+// PrefetchReply.
 func (l *link) fetchReplyLine() { mem.PrefetchWrite(&l.out.slots[l.out.at.slots%slotCount]) }
 
 func (l *link) PrefetchReply() {
-	if l.untilSlip == slipAfter-1 {
+	if l.untilBackOff == backOffAfter-1 {
 		l.fetchReplyLine()
 	}
 }
@@ -84,16 +84,17 @@ func (l *link) await(slot *mem.Slot) uint64 {
 	return 0
 }
 
-func (l *link) slip() {
-	l.untilSlip = slipGap / 2
-	if l.in.holds(slipGap) {
+// backOff lets the writer get ahead, unless it is ahead already.
+func (l *link) backOff() {
+	l.untilBackOff = backOffGap / 2
+	if l.in.holds(backOffGap) {
 		return
 	}
-	for range slipPauses {
+	for range backOffPauses {
 		mem.Pause()
 	}
-	if !l.in.holds(slipGap / 2) {
-		l.untilSlip = slipRetry
+	if !l.in.holds(backOffGap / 2) {
+		l.untilBackOff = backOffRetry
 	}
 }
 
@@ -110,7 +111,7 @@ func (l *link) Slots() ([]mem.Slot, uint32) {
 
 func (l *link) SkipSlots(n int) {
 	l.in.at.slots += uint32(n)
-	l.untilSlip -= n
+	l.untilBackOff -= n
 	if l.in.owesReport() {
 		l.report()
 	}
@@ -122,7 +123,7 @@ func (l *link) Poll(s transport.Sink) (bool, error) {
 		l.asleep.Store(0)
 	}
 	r, start := &l.in, l.in.at
-	for more := true; more && r.at.slots-start.slots < pollFrames && r.at.bytes-start.bytes < pollBytes && r.stirred(); {
+	for more := true; more && r.withinPollLimit(start) && r.hasFrame(); {
 		h, payload := l.Peek(false)
 		if h.Kind == 0 {
 			return true, r.corrupt()
@@ -136,7 +137,12 @@ func (l *link) Poll(s transport.Sink) (bool, error) {
 	return false, l.fault
 }
 
-// report gives the writer back the room that has been read.
+// withinPollLimit reports whether a Poll that began at start may take another frame.
+func (r *reader) withinPollLimit(start position) bool {
+	return r.at.slots-start.slots < pollFrames && r.at.bytes-start.bytes < pollBytes
+}
+
+// report publishes the reader's position, which gives the writer back the room that has been read.
 func (l *link) report() {
 	l.in.reported = l.in.at
 	l.in.read.Store(l.in.at.word())

@@ -1,6 +1,9 @@
-// Package shm carries frames between two processes of one user through a
-// shared mapping. A Unix socket passes the mapping, wakes a sleeper, and
-// reports the peer's death.
+// Package shm carries frames between two processes of one user through shared memory. A Unix socket passes
+// the shared segment, wakes a sleeper, and reports the peer's death.
+//
+// connect_linux.go sets up the segment, and ring.go gives its layout. link.go posts frames and sleeps, and
+// receive.go polls. stores.go and workingset.go tune the copies of large payloads. files_linux.go passes the
+// files of regions.
 package shm
 
 import (
@@ -11,13 +14,11 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A segment is a control block, two rings of slots, and two areas. A frame
-// takes one slot. A payload that does not fit in the slot follows the previous
-// one in the area, or begins it again if the slot says so. Both sides compute
-// where that is, so no offset comes from the peer.
+// A segment is a control block, and for each direction a ring of slots and a payload area. A frame takes one
+// slot. A payload that does not fit in the slot follows the previous one in the area, or restarts at the
+// area's beginning if the slot says so. Both sides compute where that is, so no offset comes from the peer.
 //
-// Every size is a multiple of the largest page, so that an area can be given
-// back by itself.
+// Every size is a multiple of the largest page, so that an area's pages can be freed by themselves.
 const (
 	pageSize    = 64 << 10
 	slotCount   = 512
@@ -25,16 +26,16 @@ const (
 	areaSize    = 4 << 20
 	segmentSize = pageSize + 2*ringSize + 2*areaSize
 
-	// The writer claims lines this far ahead, and so stays that far behind the
-	// reader, who must not pull them back.
+	// The writer prefetches slots this far ahead. So it leaves that many free before the reader's position,
+	// or the reader would pull their cache lines back.
 	writeAhead  = 24
 	usableSlots = slotCount - writeAhead - 4
 
 	maxInline = len(mem.Slot{}.Rest)
 	maxFrame  = wire.MaxEager
 
-	// The reader reports its place after this much, and before it sleeps. A
-	// writer can be out of room only when far more than this is unread.
+	// The reader reports its position after this much, and before it sleeps. A writer can be out of room only
+	// when far more than this is unread.
 	reportSlots = slotCount / 4
 	reportBytes = 64 << 10
 )
@@ -48,27 +49,26 @@ const (
 type ring struct {
 	slots *[slotCount]mem.Slot
 	area  []byte
-	read  *atomic.Uint64 // the reader's last reported place
+	read  *atomic.Uint64 // The position that the reader last reported.
 }
 
-// place is a position in a ring. Both counts wrap.
-type place struct{ slots, bytes uint32 }
+// position counts the slots and the bytes of the payload area that have passed in a ring. Both counts wrap.
+type position struct{ slots, bytes uint32 }
 
-func (p place) word() uint64 { return uint64(p.slots) | uint64(p.bytes)<<32 }
+func (p position) word() uint64 { return uint64(p.slots) | uint64(p.bytes)<<32 }
 
-// claim returns where the next n bytes lie in the area, and the count of bytes
-// after them. A payload never wraps, and starts on a line.
-func (p place) claim(n int, again bool) (offset int, end uint32) {
+// claim returns the offset of the next n bytes in the area, and the count of bytes after them. With restart
+// set, the offset is 0. A payload never wraps, and starts on a cache line.
+func (p position) claim(n int, restart bool) (offset int, end uint32) {
 	start := p.bytes
-	if left := -start % areaSize; again || uint32(n) > left {
+	if left := -start % areaSize; restart || uint32(n) > left {
 		start += left
 	}
 	return int(start % areaSize), start + uint32(n+mem.LineSize-1)&^(mem.LineSize-1)
 }
 
-// side returns the ring that one side writes, and the word in which that side
-// says what it sleeps for. Words that different cores write lie two lines
-// apart, because lines are prefetched in pairs.
+// side returns the ring that side i writes, and the word in which that side says what it sleeps for. Words
+// that different cores write lie two cache lines apart, because lines are prefetched in pairs.
 func side(segment []byte, i int) (r ring, asleep *atomic.Uint64) {
 	control := mem.Slots(segment[:pageSize])
 	area := segment[pageSize+2*ringSize+i*areaSize:]
@@ -79,20 +79,20 @@ func side(segment []byte, i int) (r ring, asleep *atomic.Uint64) {
 	}, &control[4*i+2].Head
 }
 
+// writer is the producing end of a ring.
 type writer struct {
 	ring
-	at   place
-	seen uint64 // the last value loaded from read
-	bulk stores
+	at   position
+	seen uint64 // The last value loaded from read.
+	bulk storeTuner
 }
 
-// reserve returns the place of a payload of n bytes, if there is room for its
-// frame. A false report from the reader can only make the writer wait, or
-// overwrite what that reader has not read.
+// reserve returns the memory for a payload of n bytes, if there is room for its frame. A false report from
+// the reader can only make the writer wait, or overwrite what that reader has not read.
 func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 	offset, end := 0, w.at.bytes
 	if n > maxInline {
-		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.reach.bytes())
+		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.workingSet.bytes())
 	}
 	if !w.fits(end) {
 		w.seen = w.read.Load()
@@ -107,9 +107,9 @@ func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 	return w.area[offset : offset+n], true
 }
 
-// locate tells the reader whether place, which has been filled, begins the
-// area. Were the slot written sooner, a reader that spins would take it back.
-func (w *writer) locate(slot *mem.Slot, place []byte) {
+// markRestart tells the reader whether place, which has been filled, is at the beginning of the area. If the
+// slot were written sooner, a reader that spins on it would take its cache line back.
+func (w *writer) markRestart(slot *mem.Slot, place []byte) {
 	if len(place) > maxInline {
 		slot.Rest[0] = 0
 		if &place[0] == &w.area[0] {
@@ -127,7 +127,7 @@ func (w *writer) store(slot *mem.Slot, payload []byte) bool {
 	default:
 		w.bulk.copy(place, [][]byte{payload})
 	}
-	w.locate(slot, place)
+	w.markRestart(slot, place)
 	return ok
 }
 
@@ -135,20 +135,22 @@ func (w *writer) fits(end uint32) bool {
 	return w.at.slots-uint32(w.seen) < usableSlots && end-uint32(w.seen>>32) <= areaSize
 }
 
+// reader is the consuming end of a ring.
 type reader struct {
 	ring
-	at       place
-	reported place
-	end      uint32 // at.bytes after the frame that was peeked at
+	at       position
+	reported position
+	end      uint32 // The value of at.bytes after the frame that Peek returned.
 }
 
-// stirred reports whether the next slot holds anything but the last lap's frame.
-func (r *reader) stirred() bool {
+// hasFrame reports whether the next slot has been written since the previous pass around the ring. Peek
+// checks whether it holds a valid frame.
+func (r *reader) hasFrame() bool {
 	w := r.slots[r.at.slots%slotCount].Head.Load()
 	return w != 0 && uint32(w>>32) != r.at.slots-slotCount
 }
 
-// holds reports whether the frame that is ahead slots on has arrived.
+// holds reports whether the frame that lies ahead slots after the next one has arrived.
 func (r *reader) holds(ahead uint32) bool {
 	seq := r.at.slots + ahead
 	return uint32(r.slots[seq%slotCount].Head.Load()>>32) == seq

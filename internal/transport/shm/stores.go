@@ -16,92 +16,92 @@ const (
 	// bulkFrom is the smallest payload that this applies to.
 	bulkFrom = 16 << 10
 
-	// A lap is timed in stretches. Their median ignores the program's pauses,
-	// and the first few after a switch, which meet the other kind's lines.
-	stretchBytes = 256 << 10
-	lapStretches = 11
+	// Copies are timed in intervals of intervalBytes, and a sample is the median of sampleIntervals of them.
+	// The median ignores the program's pauses, and the first intervals after a switch, which meet the cache
+	// lines that the other kind of store has left.
+	intervalBytes   = 256 << 10
+	sampleIntervals = 11
 
-	// Cached stores that take less than this for a stretch (12 GB/s) cannot be
-	// beaten, so nothing else is tried.
-	fastStretch = 22 * time.Microsecond
+	// Cached stores that take less than this for an interval (12 GB/s) cannot be beaten, so nothing else is tried.
+	fastInterval = 22 * time.Microsecond
 
-	// Each trial that changes nothing doubles the laps until the next.
+	// Each trial that changes nothing doubles the number of samples until the next.
 	minTrialGap = 2
 	maxTrialGap = 64
 )
 
-// stores copies large payloads into the area with the faster kind of store.
-type stores struct {
-	uncached bool
-	trial    bool          // uncached is the opposite of the settled choice
-	settled  time.Duration // a stretch under the settled choice
-	laps     int           // since the last trial
-	gap      int
+// storeTuner copies large payloads into the area with the faster kind of store: cached or non-temporal.
+type storeTuner struct {
+	nonTemporal bool
+	trial       bool          // A trial is running, so nonTemporal is the opposite of the settled choice.
+	settled     time.Duration // The latest sample under the settled choice.
+	samples     int           // Samples since the last trial.
+	gap         int           // Samples between trials.
 
-	reach reach
+	workingSet workingSet
 
-	bytes     int
+	bytes     int // Bytes copied in this interval.
 	began     time.Duration
-	stretches [lapStretches]time.Duration
-	timed     int
+	intervals [sampleIntervals]time.Duration
+	timed     int // The number of intervals that this sample has so far.
 }
 
 // copy fills dst with the pieces.
-func (s *stores) copy(dst []byte, pieces [][]byte) {
+func (s *storeTuner) copy(dst []byte, pieces [][]byte) {
 	s.bytes += len(dst)
-	if len(pieces) == 1 && !s.uncached {
+	if len(pieces) == 1 && !s.nonTemporal {
 		mem.Copy(dst, pieces[0])
 	} else {
-		chain := mem.Chain{NonTemporal: s.uncached}
+		chain := mem.Chain{NonTemporal: s.nonTemporal}
 		for _, p := range pieces {
 			chain.Add(dst[:len(p)], p)
 			dst = dst[len(p):]
 		}
 		chain.Finish()
 	}
-	if s.bytes >= stretchBytes {
+	if s.bytes >= intervalBytes {
 		now := sys.Now()
-		s.record(min(now-s.began, time.Second) * stretchBytes / time.Duration(s.bytes))
+		s.record(min(now-s.began, time.Second) * intervalBytes / time.Duration(s.bytes))
 		s.bytes, s.began = 0, now
 	}
 }
 
-// record takes the time of one stretch.
-func (s *stores) record(took time.Duration) {
-	s.stretches[s.timed] = took
+// record takes the time of one interval, and begins or ends a trial if that is due.
+func (s *storeTuner) record(took time.Duration) {
+	s.intervals[s.timed] = took
 	s.timed++
-	if s.timed < lapStretches {
+	if s.timed < sampleIntervals {
 		return
 	}
 	s.timed = 0
-	slices.Sort(s.stretches[:])
-	lap := s.stretches[lapStretches/2]
+	slices.Sort(s.intervals[:])
+	sample := s.intervals[sampleIntervals/2]
 	if s.trial {
-		s.judge(lap)
+		s.endTrial(sample)
 		return
 	}
-	s.settled = lap
-	if !s.uncached {
-		s.reach.record(lap)
+	s.settled = sample
+	if !s.nonTemporal {
+		s.workingSet.record(sample)
 	}
-	s.laps++
-	if s.laps >= max(s.gap, minTrialGap) && (s.uncached || lap > fastStretch && !s.reach.trying()) {
-		s.uncached, s.trial, s.laps = !s.uncached, true, 0
+	s.samples++
+	if s.samples >= max(s.gap, minTrialGap) && (s.nonTemporal || sample > fastInterval && !s.workingSet.trying()) {
+		s.nonTemporal, s.trial, s.samples = !s.nonTemporal, true, 0
 	}
 }
 
-// judge ends a trial. Uncached stores must be clearly faster, because they
-// spend the machine's memory bandwidth.
-func (s *stores) judge(lap time.Duration) {
-	cached, uncached := lap, s.settled
-	if s.uncached {
-		cached, uncached = s.settled, lap
+// endTrial settles on one kind of store. Non-temporal stores must be clearly faster, because they spend the
+// machine's memory bandwidth.
+func (s *storeTuner) endTrial(sample time.Duration) {
+	cached, nonTemporal := sample, s.settled
+	if s.nonTemporal {
+		cached, nonTemporal = s.settled, sample
 	}
-	better := uncached < cached-cached/8
-	if better == s.uncached {
+	better := nonTemporal < cached-cached/8
+	if better == s.nonTemporal {
 		s.gap = minTrialGap
 	} else {
 		s.gap = min(2*max(s.gap, minTrialGap), maxTrialGap)
 	}
-	s.uncached, s.trial = better, false
+	s.nonTemporal, s.trial = better, false
 }

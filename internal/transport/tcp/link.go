@@ -1,5 +1,9 @@
-// Package tcp carries frames over the handshake's own connection, with
-// non-blocking calls on the goroutine that asks.
+// Package tcp carries frames over the handshake's own TCP connection. It makes non-blocking system calls on
+// the caller's goroutine.
+//
+// writer.go coalesces and sends frames, and reader.go parses them. On an encrypted link both go through
+// records.go. keepalive.go, liveness_linux.go and stall_linux.go find a dead host or a path that drops
+// packets.
 package tcp
 
 import (
@@ -22,7 +26,7 @@ const (
 	// no sequence number.
 	filler wire.Kind = 0
 
-	// bufferSize holds the largest eager frame beside a full batch.
+	// bufferSize is enough for the largest eager frame beside a full batch.
 	bufferSize = 128 << 10
 )
 
@@ -47,7 +51,7 @@ func Provider() transport.Provider {
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
-	p := newPatience(s.PeerTimeout, s.RemotePeerTimeout)
+	p := newTimeouts(s.PeerTimeout, s.RemotePeerTimeout)
 	if err := keepAlive(s.Conn, p); err != nil {
 		return nil, err
 	}
@@ -56,7 +60,7 @@ func connect(s transport.Setup) (transport.Link, error) {
 		return nil, err
 	}
 	if withinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
-		unpace(fd)
+		disablePacing(fd)
 	}
 	l := newLink(fd, p)
 	if s.Encrypt != nil {
@@ -72,22 +76,23 @@ func withinHost(from, to net.Addr) bool {
 	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 
+// link is a transport.Link on a duplicate of the handshake's socket.
 type link struct {
-	fd    int
-	out   writer
-	in    reader
-	pulse pulse
+	fd       int
+	out      writer
+	in       reader
+	liveness liveness
 
-	tunnel *tunnel // nil unless the link is encrypted; out and in have it too
+	records *recordLayer // It is nil unless the link is encrypted. The fields out and in share it.
 }
 
-func newLink(fd int, p patience) *link {
-	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, pulse: newPulse(fd, p)}
+func newLink(fd int, p timeouts) *link {
+	return &link{fd: fd, out: writer{fd: fd}, in: reader{fd: fd}, liveness: newLiveness(fd, p)}
 }
 
 func (l *link) encrypt(c *auth.Ciphers) {
-	l.tunnel = &tunnel{fd: l.fd, ciphers: c}
-	l.out.tunnel, l.in.tunnel = l.tunnel, l.tunnel
+	l.records = &recordLayer{fd: l.fd, ciphers: c}
+	l.out.records, l.in.records = l.records, l.records
 }
 
 func (*link) Caps() transport.Caps {
@@ -107,10 +112,10 @@ func (l *link) Push() transport.PushResult { return l.out.push() }
 func (l *link) Reclaim() { l.out.reclaim() }
 
 func (l *link) Poll(s transport.Sink) (bool, error) {
-	l.out.run = 0 // whoever polls is not sending back to back
+	l.out.run = 0 // A caller that polls is not sending back to back.
 	found, err := l.in.poll(s)
 	if !found && l.out.fault != nil {
-		// The socket tells its error once, and may even stay open.
+		// The socket reports its error only once, and may even stay open.
 		err = l.out.fault
 	}
 	return found, err
@@ -120,11 +125,11 @@ func (l *link) Arm(room bool) transport.Interest {
 	if l.in.ready() || l.out.fault != nil {
 		return 0
 	}
-	if l.tunnel != nil {
-		if l.tunnel.ready() {
+	if l.records != nil {
+		if l.records.ready() {
 			return 0
 		}
-		l.tunnel.release()
+		l.records.release()
 	}
 	l.in.release()
 	l.out.release()
@@ -138,15 +143,15 @@ func (l *link) Fd() int { return l.fd }
 
 func (l *link) Sweep(now time.Duration) (bool, error) {
 	l.out.release()
-	return l.pulse.check(l.fd, now, l.out.seq, !l.out.empty())
+	return l.liveness.check(l.fd, now, l.out.seq, !l.out.empty())
 }
 
 func (l *link) Close() {
 	sys.Close(l.fd)
 	putBuffer(l.in.buf)
 	putBuffer(l.out.buf)
-	if l.tunnel != nil {
-		l.tunnel.close()
+	if l.records != nil {
+		l.records.close()
 	}
 	l.in, l.out = reader{}, writer{}
 }

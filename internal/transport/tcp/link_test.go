@@ -26,7 +26,7 @@ func socketPair(t *testing.T) (a, b *link) {
 			t.Fatal(err)
 		}
 	}
-	a, b = newLink(fds[0], patience{}), newLink(fds[1], patience{})
+	a, b = newLink(fds[0], timeouts{}), newLink(fds[1], timeouts{})
 	t.Cleanup(a.Close)
 	t.Cleanup(b.Close)
 	return a, b
@@ -37,7 +37,7 @@ type recorder struct {
 	frames int
 	bytes  []byte
 	room   []byte
-	direct int // the most that came through Room at once
+	direct int // The most bytes that came through Room at once.
 }
 
 func (r *recorder) Frame(_ wire.Header, payload []byte) bool {
@@ -72,7 +72,7 @@ func TestLoneFramesLeaveAtOnceAndARunIsCoalesced(t *testing.T) {
 	for i := range 10 {
 		time.Sleep(10 * runGap)
 		if p := post(); p != transport.Sent || got.drain(b) != nil || got.frames != i+1 {
-			t.Fatalf("lone frame %d: fate %d, and %d have arrived", i, p, got.frames)
+			t.Fatalf("lone frame %d: result %d, and %d have arrived", i, p, got.frames)
 		}
 	}
 	// However the test is interrupted, some frame comes right after another.
@@ -94,7 +94,7 @@ func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	a, b := socketPair(t)
 	payload := bytes.Repeat([]byte("weft"), dataChunk/4)
 	if p := a.Post(wire.Header{Kind: wire.Data}, payload); p != transport.ZeroCopy {
-		t.Fatalf("the fate of a frame larger than the socket is %d", p)
+		t.Fatalf("the result of a frame larger than the socket is %d", p)
 	}
 	a.Reclaim()
 	want := bytes.Clone(payload)
@@ -115,7 +115,8 @@ func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 // FuzzStream requires that any bytes parse alike however they are cut.
 func FuzzStream(f *testing.F) {
 	stream := append(wire.AppendHeader(nil, wire.Header{Kind: wire.Eager}, 3), "abc"...)
-	f.Add(append(wire.AppendHeader(stream, wire.Header{Kind: wire.Data, Seq: 1}, 9000), "defg"...), uint8(4), uint16(9000))
+	withData := append(wire.AppendHeader(stream, wire.Header{Kind: wire.Data, Seq: 1}, 9000), "defg"...)
+	f.Add(withData, uint8(4), uint16(9000))
 	f.Add(wire.AppendHeader(nil, wire.Header{Kind: wire.Eager}, wire.MaxEager), uint8(0), uint16(65535))
 	f.Fuzz(func(t *testing.T, input []byte, step uint8, padding uint16) {
 		input = append(bytes.Clone(input), make([]byte, padding)...)
@@ -134,7 +135,8 @@ func FuzzStream(f *testing.F) {
 		whole, wholeFailed := parse(len(input))
 		cut, cutFailed := parse(int(step) + 1 + len(input)/100)
 		if whole.frames != cut.frames || !bytes.Equal(whole.bytes, cut.bytes) || wholeFailed != cutFailed {
-			t.Fatalf("whole: %d frames, %d bytes; cut: %d frames, %d bytes", whole.frames, len(whole.bytes), cut.frames, len(cut.bytes))
+			t.Fatalf("whole: %d frames, %d bytes; cut: %d frames, %d bytes",
+				whole.frames, len(whole.bytes), cut.frames, len(cut.bytes))
 		}
 	})
 }
@@ -147,7 +149,7 @@ func TestWriteFaultEndsTheLinkThoughTheSocketStaysOpen(t *testing.T) {
 	}
 	defer func() { _ = unix.Munmap(unreadable) }()
 	if p := a.Post(wire.Header{Kind: wire.Eager}, unreadable); p != transport.NoRoom || a.Arm(true) != 0 {
-		t.Fatalf("the frame's fate is %d, or the link may sleep", p)
+		t.Fatalf("the frame's result is %d, or the link may sleep", p)
 	}
 	if _, err := a.Poll(new(recorder)); !errors.Is(err, unix.EFAULT) {
 		t.Fatal(err)

@@ -1,3 +1,3 @@
 package tcp
 
-func unpace(int) {}
+func disablePacing(int) {}

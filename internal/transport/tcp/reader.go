@@ -13,12 +13,12 @@ import (
 )
 
 const (
-	// readAhead is how far a read goes past the frame in hand. It may take
-	// that much of a large payload, which is then copied twice.
+	// readAhead is how far a read goes past the current frame. It may take that much of a large payload,
+	// which is then copied twice.
 	readAhead = 16 << 10
 
-	// minDirect is the least that is worth a system call of its own, and
-	// minPiece the smallest mean piece that the kernel scatters faster.
+	// minDirect is the fewest bytes that are worth a system call of their own, straight to their destination.
+	// minPiece is the smallest mean size of a piece for which the kernel's scatter beats a copy.
 	minDirect = 4 << 10
 	minPiece  = 512
 )
@@ -30,11 +30,11 @@ type reader struct {
 	buf  []byte
 	used int
 
-	// The Data frame in hand has left more bytes, for message id at offset.
+	// The current Data frame has left more bytes to come, which belong at offset in transfer id.
 	id, offset uint64
 	left       int
 
-	tunnel *tunnel
+	records *recordLayer
 }
 
 // poll makes at most one read, and none while there are frames in the buffer.
@@ -74,6 +74,7 @@ func (r *reader) missing() int {
 	return wire.HeaderSize + n - len(have)
 }
 
+// fill reads the socket once into buf, and reports whether any bytes came.
 func (r *reader) fill() (bool, error) {
 	if r.buf == nil {
 		r.buf = getBuffer()
@@ -84,22 +85,23 @@ func (r *reader) fill() (bool, error) {
 	}
 	var n int
 	var err error
-	if room := r.buf[len(r.buf) : len(r.buf)+want]; r.tunnel == nil {
-		n, err = judge(sys.Recv(r.fd, room))
+	if room := r.buf[len(r.buf) : len(r.buf)+want]; r.records == nil {
+		n, err = readResult(sys.Recv(r.fd, room))
 	} else {
-		n, err = judge(r.tunnel.recv(room))
+		n, err = readResult(r.records.recv(room))
 	}
 	r.buf = r.buf[:len(r.buf)+n]
 	return n > 0, err
 }
 
+// readDirect reads the socket once, straight into the destination of the current Data frame.
 func (r *reader) readDirect(s transport.Sink, room [][]byte) (bool, error) {
 	var n int
 	var err error
-	if r.tunnel == nil {
-		n, err = judge(sys.RecvList(r.fd, room))
+	if r.records == nil {
+		n, err = readResult(sys.RecvList(r.fd, room))
 	} else {
-		n, err = judge(r.tunnel.recv(room...))
+		n, err = readResult(r.records.recv(room...))
 	}
 	if n > 0 {
 		sys.RaceSync()
@@ -110,18 +112,18 @@ func (r *reader) readDirect(s transport.Sink, room [][]byte) (bool, error) {
 	return n > 0, err
 }
 
-// judge says what the result of a read means for the link.
-func judge(n int, err error) (int, error) {
+// readResult turns the result of a read into the link's terms: no data is no error, and end of file is ErrGone.
+func readResult(n int, err error) (int, error) {
 	switch {
 	case n > 0 || errors.Is(err, sys.ErrAgain):
 		return n, nil
 	case err == nil:
 		return 0, transport.ErrGone
 	}
-	return 0, explain(err)
+	return 0, linkError(err)
 }
 
-// parse passes on what the buffer holds, until the sink has had enough.
+// parse passes the buffered frames to s, until s asks to stop.
 func (r *reader) parse(s transport.Sink) error {
 	for more := true; more; {
 		have := r.buf[r.used:]
@@ -151,7 +153,7 @@ func (r *reader) parse(s transport.Sink) error {
 	return nil
 }
 
-// place copies the start of p to where the Data frame in hand belongs.
+// place copies the start of p to the destination of the current Data frame.
 func (r *reader) place(s transport.Sink, p []byte) bool {
 	n, more := len(p), true
 	if room := s.Room(r.id, r.offset, len(p)); len(room) > 0 {
@@ -167,6 +169,7 @@ func (r *reader) place(s transport.Sink, p []byte) bool {
 	return more
 }
 
+// release returns the buffer to the pool if it holds nothing.
 func (r *reader) release() {
 	if r.used == len(r.buf) {
 		putBuffer(r.buf)
@@ -174,8 +177,8 @@ func (r *reader) release() {
 	}
 }
 
-// explain says what a socket's error means for the peer.
-func explain(err error) error {
+// linkError returns the link's error for an error of its socket.
+func linkError(err error) error {
 	switch {
 	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
 		return transport.ErrGone

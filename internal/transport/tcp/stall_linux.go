@@ -24,7 +24,7 @@ type stall struct {
 	since      time.Duration
 	bytesAcked uint64
 
-	// These are the socket's counters of what has arrived, at the last look.
+	// These are the socket's counters of what has arrived, at the last sample.
 	segments, dataSegments uint32
 	bytesReceived          uint64
 
@@ -33,12 +33,12 @@ type stall struct {
 	windowEnd   uint64        // The value of bytesReceived up to which the peer could send when the stall began.
 }
 
-// observe takes one look at a socket that holds queued bytes, sent or not. It returns how long the
-// stall has lasted, or zero if there is none or it may yet have another cause than a black hole.
-// The peer's kernel sends a probe once in each period.
+// observe takes one sample of a socket that holds queued bytes, sent or not. It returns how long the stall
+// has lasted, or zero if there is none or it may yet have another cause than a black hole. The peer's kernel
+// sends a probe once in each period.
 func (s *stall) observe(now, period time.Duration, info *unix.TCPInfo, queued uint32) time.Duration {
-	windowShut := info.Snd_wnd < min(queued, info.Snd_mss)
-	if windowShut || queued <= safeSegment {
+	zeroWindow := info.Snd_wnd < min(queued, info.Snd_mss)
+	if zeroWindow || queued <= safeSegment {
 		*s = stall{}
 		return 0
 	}

@@ -39,8 +39,8 @@ func TestOnlyABlackHoleIsTakenForOne(t *testing.T) {
 		"heartbeats coming back":          {4096, receives(1, 700), true},
 		"a fast stream coming back":       {4096, receives(1000, 1448), true},
 	} {
-		// This side is the more patient, so the limit on silence is not reached.
-		p := newPulse(-1, newPatience(time.Hour, timeout))
+		// This side has the longer timeout, so the limit on silence is not reached.
+		p := newLiveness(-1, newTimeouts(time.Hour, timeout))
 		var err error
 		now := time.Duration(0)
 		for ; err == nil && now < 4*timeout; now += sweep {
@@ -50,7 +50,7 @@ func TestOnlyABlackHoleIsTakenForOne(t *testing.T) {
 				Segs_in: seconds, Retransmits: uint8(seconds),
 			}
 			c.change(&info, seconds)
-			err = p.judge(now, &info, c.queued)
+			err = p.diagnose(now, &info, c.queued)
 		}
 		if c.fails != (err != nil) || c.fails && (now >= timeout || !strings.Contains(err.Error(), "MTU")) {
 			t.Errorf("%s: after %v, got %v", name, now, err)

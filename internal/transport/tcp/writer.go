@@ -11,37 +11,36 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A write costs microseconds whatever its size, so small frames that come back
-// to back share one. The first ones of a run leave at once: a lone message, or
-// a header and its body, wait for nothing.
+// A write costs microseconds whatever its size, so small frames that are posted back to back, which is called
+// a run, share one. The first frames of a run are written at once, so that a lone message, or a header and
+// its body, wait for nothing.
 const (
-	runGap    = 10 * time.Microsecond // a longer pause ends a run
-	runPrompt = 2                     // frames of a run that leave at once
+	runGap    = 10 * time.Microsecond // A longer pause ends a run.
+	runPrompt = 2                     // This many frames of a run are written at once.
 
-	maxSmall  = 8 << 10 // larger payloads are written from where they lie
-	batchSize = 48 << 10
-	batchAge  = 100 * time.Microsecond
+	maxSmall  = 8 << 10                // Larger payloads are written from the caller's memory.
+	batchSize = 48 << 10               // A batch is written when it has this many bytes.
+	batchAge  = 100 * time.Microsecond // A batch is written when it is this old.
 )
 
-// writer is the sending half. What it owes the socket is buf[sent:], then
-// tail.
+// writer is the sending half. It has yet to write buf[sent:], and then tail.
 type writer struct {
-	fd   int
-	seq  uint32
-	buf  []byte
-	sent int
-	tail [][]byte // the rest of a large frame; the end of list
-	list [][]byte
-	lent bool // tail is the caller's memory
+	fd       int
+	seq      uint32
+	buf      []byte
+	sent     int
+	tail     [][]byte // The unwritten part of a large frame's payload. It is a suffix of list.
+	list     [][]byte
+	zeroCopy bool // The tail is the caller's memory.
 
-	blocked bool // the socket took less than it was offered
+	blocked bool // The socket took less than it was offered.
 	fault   error
 
-	run       int
-	last      time.Duration // when the previous small frame was done with
-	heldSince time.Duration
+	run           int           // The number of frames in this run so far.
+	last          time.Duration // When the previous small frame was buffered or written.
+	bufferedSince time.Duration
 
-	tunnel *tunnel
+	records *recordLayer
 }
 
 func (w *writer) empty() bool { return w.sent == len(w.buf) && len(w.tail) == 0 }
@@ -71,17 +70,17 @@ func (w *writer) post(h wire.Header, payload []byte) transport.PostResult {
 	}
 	w.buf = append(w.buf, payload...)
 	if h.Kind == wire.Write && len(w.buf) < batchSize {
-		return transport.Buffered // its Data is next
+		return transport.Buffered // Its Data is next, and can share the write.
 	}
 	w.run++
 	if w.run > runPrompt {
 		now := sys.Now()
 		if first {
-			w.heldSince = now
+			w.bufferedSince = now
 		}
 		if now-w.last > runGap {
 			w.run = 1
-		} else if len(w.buf) < batchSize && now-w.heldSince < batchAge {
+		} else if len(w.buf) < batchSize && now-w.bufferedSince < batchAge {
 			w.last = now
 			return transport.Buffered
 		}
@@ -90,14 +89,14 @@ func (w *writer) post(h wire.Header, payload []byte) transport.PostResult {
 	if w.run >= runPrompt {
 		w.last = sys.Now()
 	}
-	return w.fate()
+	return w.result()
 }
 
-func (w *writer) fate() transport.PostResult {
+func (w *writer) result() transport.PostResult {
 	switch {
 	case w.fault != nil:
 		return transport.NoRoom
-	case w.lent:
+	case w.zeroCopy:
 		return transport.ZeroCopy
 	case w.blocked:
 		return transport.Buffered
@@ -121,18 +120,17 @@ func (w *writer) postList(h wire.Header, pieces [][]byte) transport.PostResult {
 	case w.fault != nil:
 		w.dropTail()
 	case w.blocked && h.Kind == wire.Data:
-		w.lent = true
+		w.zeroCopy = true
 	case w.blocked:
 		w.buf = append(w.buf, w.tail[0]...)
 		w.dropTail()
 	}
-	return w.fate()
+	return w.result()
 }
 
-// pad adds filler, so that payload, after one more header, lies in its write as
-// it does in its cache line. The kernel often copies a write to the start of a
-// page, and on AMD's processors a copy that shifts by a header's size takes
-// twice as long.
+// pad adds a filler frame, so that payload, after one more header, has the same alignment in the write as it
+// has in its cache line. The kernel often copies a write to the start of a page, and on AMD's processors a
+// copy that shifts by a header's size takes twice as long.
 func (w *writer) pad(payload []byte) {
 	if w.buf == nil {
 		w.buf = getBuffer()
@@ -145,7 +143,7 @@ func (w *writer) pad(payload []byte) {
 
 func (w *writer) dropTail() {
 	clear(w.list)
-	w.list, w.tail, w.lent = w.list[:0], nil, false
+	w.list, w.tail, w.zeroCopy = w.list[:0], nil, false
 }
 
 func (w *writer) push() transport.PushResult {
@@ -154,26 +152,26 @@ func (w *writer) push() transport.PushResult {
 		p.Moved = w.write()
 	}
 	p.Drained = w.empty()
-	if w.lent {
+	if w.zeroCopy {
 		p.ZeroCopyPending = 1
 	}
 	return p
 }
 
-// write offers the socket all that is owed, and reports whether it took any.
+// write offers the socket all that is unwritten, and reports whether it took any.
 func (w *writer) write() bool {
 	var n int
 	var err error
 	switch {
-	case w.tunnel != nil:
-		n, err = w.tunnel.send(w.buf[w.sent:], w.tail)
+	case w.records != nil:
+		n, err = w.records.send(w.buf[w.sent:], w.tail)
 	case len(w.tail) == 0:
 		n, err = sys.Send(w.fd, w.buf[w.sent:], nil)
 	default:
 		n, err = sys.SendList(w.fd, w.buf[w.sent:], w.tail)
 	}
 	if err != nil && !errors.Is(err, sys.ErrAgain) {
-		w.fault = explain(err)
+		w.fault = linkError(err)
 	}
 	own := min(n, len(w.buf)-w.sent)
 	w.sent += own
@@ -192,10 +190,9 @@ func (w *writer) write() bool {
 	return n > 0
 }
 
-// reclaim copies the rest of a lent frame, since a stream cannot take back a
-// frame that it has begun.
+// reclaim copies the rest of a zero-copy payload, since a stream cannot take back a frame that it has begun.
 func (w *writer) reclaim() {
-	if w.lent {
+	if w.zeroCopy {
 		rest := slices.Concat(w.tail...)
 		w.dropTail()
 		w.list = append(w.list, rest)
@@ -203,6 +200,7 @@ func (w *writer) reclaim() {
 	}
 }
 
+// release returns the buffers to their pools if they hold nothing.
 func (w *writer) release() {
 	if w.empty() {
 		putBuffer(w.buf)

@@ -15,54 +15,54 @@ import (
 )
 
 const (
-	// maxKept is how many registrations a Cache keeps for speed.
-	maxKept = 1024
+	// maxCached is how many registrations for local use a Cache keeps.
+	maxCached = 1024
 
-	// minOwn is the smallest piece of host memory that is worth a registration of its own.
-	minOwn = 32 << 10
+	// minRegistered is the smallest piece of host memory that is worth a registration of its own.
+	minRegistered = 32 << 10
 )
 
 // Access is what a registration allows, beside reads by its own device.
 type Access struct {
 	Write   bool
-	Relaxed bool        // the device's writes may pass one another
-	Remote  wire.Rights // of a peer's device that has the keys
+	Relaxed bool        // The device's writes may pass one another.
+	Remote  wire.Rights // The rights of a peer's device that has the rkey.
 }
 
-// MR name registered memory to a device.
+// MR is a memory region: what a device returns for a registration.
 type MR struct {
-	Base       uint64 // the device's address for the first byte
+	Base       uint64 // The device's address for the first byte.
 	LKey, RKey uint32
-	Close      func()
+	Close      func() // It deregisters the memory.
 }
 
-// Ref is a registration.
+// Ref is a reference-counted registration.
 type Ref struct {
 	Range
 	Access
 	MR
 
-	holders atomic.Int32 // a Cache that keeps it is one
-	refusal error        // it is a record that there can be none
+	refs atomic.Int32 // A Cache that holds the Ref counts as one reference.
+	err  error        // If it is set, the Ref only records that the registration failed.
 
-	// A Pin that is kept has one of these to say that it is current.
+	// A cached Ref has one of object, within and id, which shows whether its addresses still have the same pages.
 	object  weak.Pointer[byte]
 	cleanup runtime.Cleanup
 	within  *Extent
 	id      uint64
-	driver  GPU // which gave the id
+	driver  GPU // The driver that gave the id.
 
-	kept        bool
-	used, swept uint64
+	cached      bool
+	used, swept uint64 // The value of Cache.uses at the latest use, and that of used at the last sweep.
 	idleSince   time.Duration
 }
 
 // At returns the device's address for a buffer that p covers.
 func (p *Ref) At(buf mem.Buffer) uint64 { return p.Base + uint64(rangeOf(buf).Address-p.Address) }
 
-// Release ends a holder's use. p may be nil.
+// Release drops one reference, and deregisters the memory after the last. p may be nil.
 func (p *Ref) Release() {
-	if p != nil && p.holders.Add(-1) == 0 && p.refusal == nil {
+	if p != nil && p.refs.Add(-1) == 0 && p.err == nil {
 		p.Close()
 	}
 }
@@ -79,20 +79,20 @@ func (p *Ref) current(id uint64) bool {
 	return id != 0 || p.object.Value() != nil
 }
 
-// Cache is the registrations of one device. It is safe for concurrent use.
+// Cache holds the registrations of one device. It is safe for concurrent use.
 type Cache struct {
 	register func(Range, Access) (MR, error)
 
 	mu       sync.Mutex
-	local    index[*Ref] // which no peer can name
+	local    index[*Ref] // The registrations for this side's device alone.
 	byExtent map[*Extent][]*Ref
-	uses     uint64
+	uses     uint64 // A clock that ticks at each use, to find the least recently used.
 
-	onGPU     atomic.Int32 // those of local that have an id
+	onGPU     atomic.Int32 // The number of entries in local that have a GPU allocation's id.
 	nextSweep time.Duration
 }
 
-// NewCache returns one that calls register, with no lock held.
+// NewCache returns a Cache that makes its registrations with register, which it calls with no lock held.
 func NewCache(register func(Range, Access) (MR, error)) *Cache {
 	c := &Cache{register: register, byExtent: map[*Extent][]*Ref{}}
 	process.Lock()
@@ -101,7 +101,7 @@ func NewCache(register func(Range, Access) (MR, error)) *Cache {
 	return c
 }
 
-// Close ends every registration. None is held.
+// Close ends every registration. The caller must have released every Ref.
 func (c *Cache) Close() {
 	c.dropIf(func(*Ref) bool { return true })
 	process.Lock()
@@ -124,13 +124,13 @@ func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
 		if err != nil {
 			return nil, err
 		}
-		whole = (Range{e.Base, e.Size, r.GPU})
+		whole = Range{e.Base, e.Size, r.GPU}
 		if !keep || !whole.covers(r) {
 			whole, keep = r, false
 		}
 	}
 	if p := c.find(r, access, e.ID); p != nil {
-		return p.unlessRefused()
+		return p.orError()
 	}
 	p := &Ref{Range: r, Access: access, id: e.ID}
 	switch {
@@ -138,29 +138,30 @@ func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
 		p.Range, p.driver = whole, gpuOf(buf)
 	case p.enterExtent():
 		keep = true
-	case r.Size < minOwn:
+	case r.Size < minRegistered:
 		return nil, ErrSmall
 	default:
 		// The runtime lists an object's weak pointers until it dies, so few of its bytes may have one.
-		keep = c.watchHeap(p, &buf.Flat()[-r.Address%minOwn])
+		keep = c.watchHeap(p, &buf.Flat()[-r.Address%minRegistered])
 	}
-	// A GPU that refuses once would refuse each time, and is slow to.
-	p.refusal = c.open(p)
-	if keep && (p.refusal == nil || r.GPU != nil) {
-		c.keep(p)
+	// A GPU that refuses a registration once would refuse each time, and slowly, so its failures are cached too.
+	p.err = c.open(p)
+	if keep && (p.err == nil || r.GPU != nil) {
+		c.insert(p)
 	} else {
 		p.cleanup.Stop()
 	}
-	return p.unlessRefused()
+	return p.orError()
 }
 
-func (p *Ref) unlessRefused() (*Ref, error) {
-	if p.refusal != nil {
-		return nil, p.refusal
+func (p *Ref) orError() (*Ref, error) {
+	if p.err != nil {
+		return nil, p.err
 	}
 	return p, nil
 }
 
+// enterExtent reports whether an Extent covers p, and if so widens p to all of it.
 func (p *Ref) enterExtent() bool {
 	p.within = extentAround(p.Range)
 	if p.within != nil {
@@ -169,12 +170,12 @@ func (p *Ref) enterExtent() bool {
 	return p.within != nil
 }
 
-// watchHeap reports whether a byte of p's is in Go's heap, and then has p end with its object.
+// watchHeap reports whether anchor, a byte of p's, is in Go's heap. If so, p is dropped when that object is freed.
 func (c *Cache) watchHeap(p *Ref, anchor *byte) (inHeap bool) {
-	defer func() { _ = recover() }() // AddCleanup's way to say that it is not
+	defer func() { _ = recover() }() // AddCleanup panics if anchor is not in Go's memory.
 	p.cleanup = runtime.AddCleanup(anchor, c.drop, p)
 	if p.cleanup == (runtime.Cleanup{}) {
-		return false // it is a global variable, which may be read-only
+		return false // It is a global variable, which may be read-only.
 	}
 	p.object = weak.Make(anchor)
 	return true
@@ -187,26 +188,28 @@ func (c *Cache) open(p *Ref) (err error) {
 		}
 	}
 	p.MR, err = c.register(p.Range, p.Access)
-	p.holders.Store(1)
+	p.refs.Store(1)
 	return err
 }
 
+// find returns a cached registration that covers r and allows access, with a new reference. It may also
+// return a cached failure, or nil.
 func (c *Cache) find(r Range, access Access, id uint64) *Ref {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p, found := c.local.find(r, func(p *Ref) bool {
-		return (p.Access == access || !access.Write && p.refusal == nil) && p.current(id)
+		return (p.Access == access || !access.Write && p.err == nil) && p.current(id)
 	})
-	if found && p.refusal == nil { // a refusal grows idle, and so is tried again
+	if found && p.err == nil { // A cached failure is left to grow idle, so that it is tried again.
 		c.uses++
 		p.used = c.uses
-		p.holders.Add(1)
+		p.refs.Add(1)
 	}
 	return p
 }
 
-// keep adds p, unless its Extent has ended.
-func (c *Cache) keep(p *Ref) bool {
+// insert adds p to the cache, unless its Extent has ended.
+func (c *Cache) insert(p *Ref) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if p.within != nil {
@@ -216,14 +219,14 @@ func (c *Cache) keep(p *Ref) bool {
 		c.byExtent[p.within] = append(c.byExtent[p.within], p)
 	}
 	c.uses++
-	p.kept, p.used = true, c.uses
+	p.cached, p.used = true, c.uses
 	if p.Remote != 0 {
-		return true // the Cache is its one holder, so that a drop ends it at once
+		return true // The Cache has the only reference, so that a drop deregisters at once.
 	}
-	if len(c.local) == maxKept {
+	if len(c.local) == maxCached {
 		c.dropLocked(slices.MinFunc(c.local, func(a, b *Ref) int { return int(a.used - b.used) }))
 	}
-	p.holders.Add(1)
+	p.refs.Add(1)
 	if p.id != 0 {
 		c.onGPU.Add(1)
 	}
@@ -231,8 +234,8 @@ func (c *Cache) keep(p *Ref) bool {
 	return true
 }
 
-// Expose registers e for peers' devices until it ends, or the Cache does. If no peer is to
-// have the keys after all, undo ends a registration that this call has made.
+// Expose registers e for peers' devices until it ends, or the Cache closes. If no peer is to have the rkey
+// after all, undo ends a registration that this call has made.
 func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) {
 	p := &Ref{Range: e.Range, Access: access, within: e}
 	if e.buf.IsCUDA() {
@@ -253,7 +256,7 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 	if err := c.open(p); err != nil {
 		return MR{}, nil, err
 	}
-	if !c.keep(p) {
+	if !c.insert(p) {
 		p.Release()
 		return MR{}, nil, net.ErrClosed
 	}
@@ -268,10 +271,10 @@ func (c *Cache) drop(p *Ref) {
 
 // dropLocked deregisters with the lock held, so that whoever drops p second waits for that.
 func (c *Cache) dropLocked(p *Ref) {
-	if !p.kept {
+	if !p.cached {
 		return
 	}
-	p.kept = false
+	p.cached = false
 	if p.Remote == 0 {
 		c.local.remove(p)
 		if p.id != 0 {
@@ -300,11 +303,11 @@ func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all := slices.Clone(c.local)
-	for _, pins := range c.byExtent {
-		all = append(all, pins...)
+	for _, refs := range c.byExtent {
+		all = append(all, refs...)
 	}
 	for _, p := range all {
-		if p.kept && unwanted(p) {
+		if p.cached && unwanted(p) {
 			c.dropLocked(p)
 			dropped = true
 		}

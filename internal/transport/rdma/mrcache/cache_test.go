@@ -15,16 +15,16 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// ledger is a Cache whose device only counts.
-type ledger struct {
+// countingCache is a Cache whose device only counts registrations.
+type countingCache struct {
 	*testing.T
 	*Cache
 	made, open atomic.Int32
 	refusal    error
 }
 
-func newLedger(t *testing.T) *ledger {
-	l := &ledger{T: t}
+func newCountingCache(t *testing.T) *countingCache {
+	l := &countingCache{T: t}
 	l.Cache = NewCache(func(r Range, _ Access) (MR, error) {
 		key := uint32(l.made.Add(1))
 		if l.refusal != nil {
@@ -42,7 +42,7 @@ func newLedger(t *testing.T) *ledger {
 	return l
 }
 
-func (l *ledger) hold(buf mem.Buffer, access Access) *Ref {
+func (l *countingCache) hold(buf mem.Buffer, access Access) *Ref {
 	l.Helper()
 	p, err := l.Acquire(buf, access)
 	if err != nil || !p.covers(rangeOf(buf)) || access.Write && !p.Write {
@@ -51,9 +51,9 @@ func (l *ledger) hold(buf mem.Buffer, access Access) *Ref {
 	return p
 }
 
-func (l *ledger) use(buf mem.Buffer) { l.Helper(); l.hold(buf, Access{}).Release() }
+func (l *countingCache) use(buf mem.Buffer) { l.Helper(); l.hold(buf, Access{}).Release() }
 
-func (l *ledger) has(made, open int32) {
+func (l *countingCache) has(made, open int32) {
 	l.Helper()
 	if l.made.Load() != made || l.open.Load() != open {
 		l.Fatalf("%d registrations were asked for and %d are open, want %d and %d", l.made.Load(), l.open.Load(), made, open)
@@ -71,15 +71,16 @@ func mapping(t *testing.T, size int) []byte {
 }
 
 func TestHeapIsRegisteredUntilItIsGarbage(t *testing.T) {
-	l := newLedger(t)
-	p := make([]byte, 4*minOwn)
+	l := newCountingCache(t)
+	p := make([]byte, 4*minRegistered)
 	l.use(mem.Bytes(p))
 	l.use(mem.Bytes(p[5:100]))
 	l.has(1, 1)
 	l.hold(mem.Bytes(p), Access{Write: true}).Release()
 	l.has(2, 2)
 	runtime.KeepAlive(p)
-	for deadline := time.Now().Add(30 * time.Second); l.open.Load() > 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+	deadline := time.Now().Add(30 * time.Second)
+	for ; l.open.Load() > 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		runtime.GC()
 	}
 	l.has(2, 0)
@@ -87,7 +88,7 @@ func TestHeapIsRegisteredUntilItIsGarbage(t *testing.T) {
 
 // A cleanup may run long after its object's memory is in use again.
 func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
-	l := newLedger(t)
+	l := newCountingCache(t)
 	seen := map[uintptr]bool{}
 	for again := 0; again < 10; runtime.GC() {
 		p := make([]byte, 1<<20)
@@ -95,9 +96,9 @@ func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
 			again++
 		}
 		seen[mem.AddressOf(p)] = true
-		before, pin := l.made.Load(), l.hold(mem.Bytes(p), Access{})
-		pin.cleanup.Stop()
-		pin.Release()
+		before, ref := l.made.Load(), l.hold(mem.Bytes(p), Access{})
+		ref.cleanup.Stop()
+		ref.Release()
 		if l.made.Load() == before || before > 1000 {
 			t.Fatalf("buffer %d got an old registration, or no address comes again", before)
 		}
@@ -105,10 +106,10 @@ func TestHeapAddressThatIsUsedAgainIsRegisteredAgain(t *testing.T) {
 }
 
 func TestOneObjectHasFewWeakPointers(t *testing.T) {
-	l, ring := newLedger(t), make([]byte, 4*minOwn)
+	l, ring := newCountingCache(t), make([]byte, 4*minRegistered)
 	anchors := map[*byte]bool{}
-	for offset := 0; offset < 2*minOwn; offset += 100 {
-		p := l.hold(mem.Bytes(ring[offset:][:minOwn]), Access{})
+	for offset := 0; offset < 2*minRegistered; offset += 100 {
+		p := l.hold(mem.Bytes(ring[offset:][:minRegistered]), Access{})
 		anchors[p.object.Value()] = true
 		p.Release()
 	}
@@ -117,11 +118,11 @@ func TestOneObjectHasFewWeakPointers(t *testing.T) {
 	}
 }
 
-var global [minOwn]byte
+var global [minRegistered]byte
 
 func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
-	for _, p := range [][]byte{mapping(t, minOwn), global[:]} {
-		l := newLedger(t)
+	for _, p := range [][]byte{mapping(t, minRegistered), global[:]} {
+		l := newCountingCache(t)
 		l.use(mem.Bytes(p))
 		l.use(mem.Bytes(p))
 		if _, err := l.Acquire(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
@@ -132,7 +133,7 @@ func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
 }
 
 func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
-	l, p := newLedger(t), mapping(t, minListed)
+	l, p := newCountingCache(t), mapping(t, minListed)
 	e := Declare(mem.Bytes(p))
 	l.use(mem.Bytes(p[:9]))
 	held := l.hold(mem.Bytes(p[9000:]), Access{})
@@ -157,22 +158,22 @@ func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
 }
 
 func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
-	l, p := newLedger(t), make([]byte, minOwn+maxKept)
-	at := func(i int) mem.Buffer { return mem.Bytes(p[i:][:minOwn]) }
-	for i := range maxKept {
+	l, p := newCountingCache(t), make([]byte, minRegistered+maxCached)
+	at := func(i int) mem.Buffer { return mem.Bytes(p[i:][:minRegistered]) }
+	for i := range maxCached {
 		l.use(at(i))
 	}
 	l.use(at(0))
-	held := l.hold(at(maxKept), Access{})
+	held := l.hold(at(maxCached), Access{})
 	l.use(at(0))
-	l.has(maxKept+1, maxKept)
+	l.has(maxCached+1, maxCached)
 	l.use(at(1))
-	l.has(maxKept+2, maxKept)
+	l.has(maxCached+2, maxCached)
 	if !EvictIdle() || EvictIdle() {
-		t.Fatal("Shed does not say whether it freed any")
+		t.Fatal("EvictIdle does not say whether it freed any")
 	}
 	held.Release()
-	l.has(maxKept+2, 1)
+	l.has(maxCached+2, 1)
 	runtime.KeepAlive(p)
 }
 
@@ -191,7 +192,7 @@ func (d *driver) Locate(a *mem.Allocation) (mem.Export, bool, error) {
 func (d *driver) Identifies(_ uintptr, id uint64) bool { return id == d.id }
 
 func TestGPUMemoryIsKnownByItsID(t *testing.T) {
-	l, d := newLedger(t), &driver{id: 1, steady: true}
+	l, d := newCountingCache(t), &driver{id: 1, steady: true}
 	a := &mem.Allocation{Device: d, Address: 1 << 40, Size: 1 << 20}
 	l.use(a.Slice(0, 8))
 	l.use(a.Slice(900, 1000))
@@ -220,14 +221,14 @@ func TestGPUMemoryIsKnownByItsID(t *testing.T) {
 }
 
 func TestNodesShareACache(t *testing.T) {
-	l, shared := newLedger(t), mapping(t, minListed)
+	l, shared := newCountingCache(t), mapping(t, minListed)
 	var group sync.WaitGroup
 	for range 4 {
 		group.Go(func() {
 			for i := range 300 {
 				e := Declare(mem.Bytes(shared))
 				_, _, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
-				p, err := l.Acquire(mem.Bytes([][]byte{shared, make([]byte, minOwn)}[i%2]), Access{})
+				p, err := l.Acquire(mem.Bytes([][]byte{shared, make([]byte, minRegistered)}[i%2]), Access{})
 				if err = errors.Join(exposeErr, err); err != nil {
 					t.Error(err)
 				}

@@ -1,5 +1,5 @@
-// Package mrcache registers a program's memory with network devices, and keeps the
-// registrations for as long as they are sure to name the same memory.
+// Package mrcache caches the registrations of a program's memory with RDMA devices, for as long as they are
+// sure to name the same memory.
 //
 // A registration holds the pages that lay at its addresses when it was made. Weft hooks
 // no allocator, so it keeps one only where something else says when those pages go:
@@ -29,8 +29,9 @@ type Extent struct {
 // minListed is the smallest Extent that is looked up by the buffers inside it.
 const minListed = 64 << 10
 
+// process lists this process's extents and caches.
 var process struct {
-	sync.Mutex // never held with a Cache's
+	sync.Mutex // It is never held together with a Cache's lock.
 	extents    index[*Extent]
 	caches     []*Cache
 }
@@ -48,7 +49,7 @@ func Declare(buf mem.Buffer) *Extent {
 
 func (e *Extent) listed() bool { return e.Size >= minListed && !e.buf.IsCUDA() }
 
-// End returns when no peer's device can reach the memory. e may be nil.
+// End drops the Extent's registrations, and returns when no peer's device can reach the memory. e may be nil.
 func (e *Extent) End() {
 	if e == nil || e.ended.Swap(true) {
 		return

@@ -7,11 +7,11 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// Range is addresses of the host's, or of a GPU's.
+// Range is a range of addresses in the host's memory, or in a GPU's.
 type Range struct {
 	Address uintptr
 	Size    int
-	GPU     GPU // nil on the host
+	GPU     GPU // It is nil for host memory.
 }
 
 // GPU is a mem.Device whose memory a network device may be able to reach.
@@ -26,13 +26,13 @@ type GPU interface {
 	// DMABuf returns a new descriptor for whole pages of the GPU's memory.
 	DMABuf(address uintptr, size int) (fd int, err error)
 
-	// Ordered reports whether kernels see another device's writes once those have
-	// completed. If not, Settle makes them, unless it always fails.
+	// Ordered reports whether kernels see another device's writes once those have completed. If not, Settle
+	// makes the writes visible. On a GPU that cannot do that, Settle always fails.
 	Ordered() bool
 	Settle() error
 }
 
-// rangeOf takes a buffer that is one slice or is from Allocation.Slice.
+// rangeOf returns the Range of a buffer that is one slice or is from Allocation.Slice.
 func rangeOf(buf mem.Buffer) Range {
 	if !buf.OnDevice() {
 		return Range{Address: mem.AddressOf(buf.Host()), Size: buf.Len()}
@@ -48,7 +48,8 @@ func gpuOf(buf mem.Buffer) GPU {
 func (r Range) extent() Range { return r }
 
 func (r Range) covers(inner Range) bool {
-	return r.GPU == inner.GPU && inner.Address >= r.Address && inner.Address+uintptr(inner.Size) <= r.Address+uintptr(r.Size)
+	return r.GPU == inner.GPU && inner.Address >= r.Address &&
+		inner.Address+uintptr(inner.Size) <= r.Address+uintptr(r.Size)
 }
 
 type ranged interface {
@@ -56,7 +57,7 @@ type ranged interface {
 	extent() Range
 }
 
-// index is ranges by their addresses. They may overlap.
+// index is a list of ranges, sorted by their addresses. They may overlap.
 type index[T ranged] []T
 
 // lookBack bounds a search among ranges that overlap. A miss costs only speed.
@@ -78,7 +79,7 @@ func (x *index[T]) remove(item T) {
 	}
 }
 
-// find returns an item that covers r, and suits.
+// find returns an item that covers r, and for which suits is true.
 func (x index[T]) find(r Range, suits func(T) bool) (item T, found bool) {
 	end := x.after(r.Address)
 	for i := end - 1; i >= max(end-lookBack, 0); i-- {

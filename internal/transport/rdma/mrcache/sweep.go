@@ -7,8 +7,8 @@ import (
 )
 
 const (
-	// gpuIdle is how long a GPU's memory stays registered after its last use. Meanwhile
-	// it has to be watched, since the registration keeps it if another library frees it.
+	// gpuIdle is how long a GPU's memory stays registered after its last use. Meanwhile Sweep must check it,
+	// since the registration would keep the memory allocated after another library has freed it.
 	gpuIdle = time.Minute
 
 	// sweepGap keeps the links that share a Cache from each asking the driver.
@@ -29,7 +29,7 @@ func (c *Cache) Sweep(now time.Duration) (again bool) {
 	return c.onGPU.Load() > 0
 }
 
-// sweepIdle returns those that it leaves.
+// sweepIdle drops the idle registrations of memory from a GPU's driver, and returns the others.
 func (c *Cache) sweepIdle(now time.Duration) (left []*Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -60,9 +60,10 @@ func Forget(a *mem.Allocation) {
 }
 
 // EvictIdle ends the registrations that are kept only for speed, and reports whether there were any.
-func EvictIdle() (shed bool) {
+func EvictIdle() (evicted bool) {
+	idle := func(p *Ref) bool { return p.Remote == 0 && p.err == nil && p.refs.Load() == 1 }
 	for _, c := range caches() {
-		shed = c.dropIf(func(p *Ref) bool { return p.Remote == 0 && p.refusal == nil && p.holders.Load() == 1 }) || shed
+		evicted = c.dropIf(idle) || evicted
 	}
-	return shed
+	return evicted
 }

@@ -60,17 +60,17 @@ func needsLibfabric(device os.DirEntry) bool {
 
 var hardwareProviders = []string{"efa", "cxi", "opx", "psm2"}
 
-// What a provider takes for one endpoint cannot be asked. These cover tcp;ofi_rxm, which takes much.
+// A provider cannot be asked what one endpoint takes. These amounts cover tcp;ofi_rxm, which takes much.
 const (
 	endpointDescriptors = 16
 	endpointMemory      = 128 << 20
 )
 
-// libraryTurn is full while an endpoint is being made. The library's own lock would ignore a context.
-var libraryTurn = make(chan struct{}, 1)
+// libraryLock is full while an endpoint is being made. A wait for the library's own lock would ignore a context.
+var libraryLock = make(chan struct{}, 1)
 
-// withOffer passes f the endpoint to use. A provider that the user has chosen is asked
-// for one on host, this side's address in the handshake, if it has such addresses.
+// withOffer calls f with libfabric's description of the endpoint to use. A provider that the user has chosen
+// is asked for one on host, this side's IP address in the handshake, if it uses such addresses.
 func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) error {
 	chosen := os.Getenv("FI_PROVIDER")
 	if chosen == "" {
@@ -79,12 +79,13 @@ func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) 
 		}
 	}
 	select {
-	case libraryTurn <- struct{}{}:
-		defer func() { <-libraryTurn }()
+	case libraryLock <- struct{}{}:
+		defer func() { <-libraryLock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// A provider that meets a shortage offers nothing, with no word of why, and as it loads it does so for good.
+	// A provider that meets a shortage offers nothing, and does not say why. If that happens while it loads,
+	// it never recovers.
 	if err := headroom.Descriptors(endpointDescriptors); err != nil {
 		return err
 	}
@@ -116,7 +117,7 @@ func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) 
 	return err
 }
 
-func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) packet.Rail) (_ transport.Link, err error) {
+func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) packet.Rail) (transport.Link, error) {
 	link, err := packet.New(s)
 	if err != nil {
 		return nil, err
@@ -133,10 +134,10 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) pa
 		err = link.Add(wrap(r))
 	}
 	if err == nil {
-		link.Mask, err = r.meet(s, provider)
+		link.Mask, err = r.exchangeAddresses(s, provider)
 	}
 	if err == nil {
-		err = r.greet(s.Context, link.Memory[:1])
+		err = r.testPath(s.Context, link.Memory[:1])
 	}
 	if err != nil {
 		link.Close()
@@ -145,8 +146,9 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) pa
 	return link, nil
 }
 
-// meet exchanges the tokens: a provider's name, a zero, a share of the mask, and an address.
-func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, err error) {
+// exchangeAddresses connects the endpoint to the peer's, and returns the link's mask. Each side's token is
+// its provider's name, a zero, its random share of the mask, and its address.
+func (r *endpointRail) exchangeAddresses(s transport.Setup, provider string) (mask uint64, err error) {
 	name, err := r.endpoint.Name()
 	if err != nil {
 		return 0, err
@@ -178,18 +180,19 @@ func (r *endpointRail) meet(s transport.Setup, provider string) (mask uint64, er
 func parseToken(token []byte, provider string) (share uint64, address []byte, err error) {
 	theirs, rest, _ := bytes.Cut(token, []byte{0})
 	if string(theirs) != provider {
-		return 0, nil, fmt.Errorf("one side has the provider %s, and the other %s", provider, wire.Printable(string(theirs)))
+		return 0, nil, fmt.Errorf("one side has the provider %s, and the other %s",
+			provider, wire.Printable(string(theirs)))
 	} else if len(rest) < 8 {
 		return 0, nil, errors.New("the peer's token is malformed")
 	}
 	return binary.LittleEndian.Uint64(rest), rest[8:], nil
 }
 
-// maxGreeting bounds the wait for a route that may not exist.
-const maxGreeting = 3 * time.Second
+// maxTestWait bounds the wait for a route that may not exist.
+const maxTestWait = 3 * time.Second
 
-// greet returns when a packet has gone each way. Some providers connect only now.
-func (r *endpointRail) greet(ctx context.Context, packet []byte) error {
+// testPath returns when a test packet has gone each way. Some providers connect only now.
+func (r *endpointRail) testPath(ctx context.Context, packet []byte) error {
 	sent, heard := false, false
 	for began := sys.Now(); !sent || !heard || r.Sending(); time.Sleep(50 * time.Microsecond) {
 		if err := ctx.Err(); err != nil {
@@ -203,8 +206,9 @@ func (r *endpointRail) greet(ctx context.Context, packet []byte) error {
 		}
 		if err != nil {
 			return err
-		} else if sys.Now()-began > maxGreeting {
-			return fmt.Errorf("no packet crossed %s within %v; a firewall or a security group may be in the way", r.name, maxGreeting)
+		} else if sys.Now()-began > maxTestWait {
+			return fmt.Errorf("no packet crossed %s within %v; a firewall or a security group may be in the way",
+				r.name, maxTestWait)
 		}
 	}
 	return nil

@@ -15,7 +15,8 @@ func FuzzToken(f *testing.F) {
 	f.Fuzz(func(t *testing.T, token []byte) {
 		share, address, err := parseToken(token, "efa")
 		testtext.Printable(t, err)
-		if again := append(binary.LittleEndian.AppendUint64([]byte("efa\x00"), share), address...); err == nil && !bytes.Equal(again, token) {
+		again := append(binary.LittleEndian.AppendUint64([]byte("efa\x00"), share), address...)
+		if err == nil && !bytes.Equal(again, token) {
 			t.Fatalf("%q was read as %q", token, again)
 		}
 	})

@@ -14,7 +14,7 @@ const pollBatch = 32
 // shared is what the provider reads and writes, outside Go's memory.
 type shared struct {
 	buffers     [packet.Buffers][packet.PacketSize]byte
-	contexts    [packet.Buffers + packet.Slots]libfabric.Context // of the receives, then of the sends
+	contexts    [packet.Buffers + packet.Slots]libfabric.Context // Those of the receives, and then of the sends.
 	completions [pollBatch]libfabric.Completion
 }
 
@@ -25,12 +25,12 @@ type endpointRail struct {
 	mapping  []byte
 	endpoint *libfabric.Endpoint
 	name     string
-	release  func() // the link's memory
+	release  func() // It releases the link's packet memory.
 
-	in, out libfabric.Descriptor
-	free    []int // buffers that are to be posted
+	in, out libfabric.Descriptor // The registrations of the receive buffers and of the link's memory.
+	free    []int                // Receive buffers that are to be posted.
 	busy    [packet.Slots]bool
-	sends   int
+	sends   int // Sends that have not completed.
 	fault   error
 }
 
@@ -93,7 +93,8 @@ func (r *endpointRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 		var completions []libfabric.Completion
 		completions, r.fault = r.endpoint.Read(r.completions[:])
 		for _, c := range completions {
-			if id := int((c.Context - ffi.Address(&r.contexts[0])) / uintptr(ffi.Size[libfabric.Context]())); id < packet.Buffers {
+			id := int((c.Context - ffi.Address(&r.contexts[0])) / uintptr(ffi.Size[libfabric.Context]()))
+			if id < packet.Buffers {
 				into = append(into, packet.Packet{Bytes: r.buffers[id][:c.Len], ID: id})
 			} else {
 				r.busy[id-packet.Buffers] = false
@@ -102,7 +103,7 @@ func (r *endpointRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 		}
 		more = len(completions) == pollBatch
 	}
-	r.Flush(true) // the provider may have had no room for them
+	r.Flush(true) // The provider may have had no room for these buffers before.
 	return into, r.fault
 }
 

@@ -55,7 +55,7 @@ func proxiedSetups(t *testing.T) ([2]transport.Setup, *authtest.Proxy) {
 	return setups, proxy
 }
 
-func TestNoticesAndFailoverToTCPAreEncrypted(t *testing.T) {
+func TestSideChannelAndFailoverToTCPAreEncrypted(t *testing.T) {
 	setups, proxy := proxiedSetups(t)
 	random := rand.New(rand.NewPCG(1, 0))
 	rails := [2]*fakeRail{{t: t, random: random, buffers: Buffers}, {t: t, random: random, buffers: Buffers}}
@@ -84,7 +84,7 @@ func TestNoticesAndFailoverToTCPAreEncrypted(t *testing.T) {
 		t.Fatalf("the rails are %v and %v: %v", ends[0].Rails(), ends[1].Rails(), err)
 	}
 	if proxy.Saw("unplugged") {
-		t.Error("the notice of the rail's failure crossed in the clear")
+		t.Error("the report of the rail's failure crossed in the clear")
 	}
 	for n := range uint64(frames) {
 		_, payload := frame(n)

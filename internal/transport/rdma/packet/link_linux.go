@@ -18,36 +18,36 @@ type Link struct {
 	// Memory holds the packets that are sent. Each Rail must be able to read it.
 	Memory []byte
 
-	// Mover goes into the Caps.
+	// Mover is the RDMA mover that Caps reports, or nil.
 	Mover transport.RDMAMover
 
-	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, for ever.
+	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, there is no limit.
 	Timeout time.Duration
 
-	// Mask is the same secret on both sides, for Rails that take packets from anyone. The
-	// headers are sent under it, and one that then makes no sense is a stranger's.
+	// Mask is a secret that both sides have, for Rails that accept packets from anyone. Each header is XORed
+	// with it, and a packet whose header then makes no sense is dropped as foreign.
 	Mask uint64
 
-	keepers atomic.Int32 // of Memory, beside the link
+	memoryRefs atomic.Int32 // The users of Memory other than the link itself.
 
-	rails  []*member
-	live   []*member
-	unused []transport.Rail
+	rails  []*railState
+	live   []*railState     // The rails that have not failed.
+	unused []transport.Rail // The devices that were passed over.
 	fault  error
 
-	side      transport.Link // the TCP connection
+	side      transport.Link // The side channel: the handshake's TCP connection.
 	sideFault error
 	mayUseTCP bool
-	sinceSide int // polls
+	sinceSide int // Polls since the side channel was last polled.
 
 	sender
 	receiver
 	sleeper
-	stall stall
+	stall stallTimer
 }
 
-// member is a Rail and its place in the link, which is the same on both sides.
-type member struct {
+// railState is a Rail with its index in the link, which is the same on both sides.
+type railState struct {
 	Rail
 	name   string
 	index  int
@@ -64,12 +64,12 @@ func New(s transport.Setup) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newBeside(side, s.MayUseTCP)
+	return newWithSide(side, s.MayUseTCP)
 }
 
-// newBeside is New for a connection that is a link already, and takes that over.
-func newBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
-	l = &Link{side: side, mayUseTCP: mayCarry}
+// newWithSide is New for a side channel that is already a link. It takes that link over.
+func newWithSide(side transport.Link, mayUseTCP bool) (l *Link, err error) {
+	l = &Link{side: side, mayUseTCP: mayUseTCP}
 	if err = l.openSleep(side.Fd()); err == nil {
 		l.Memory, err = headroom.MapPrivate(memorySize)
 	}
@@ -82,18 +82,18 @@ func newBeside(side transport.Link, mayCarry bool) (l *Link, err error) {
 
 // Add takes over a Rail that works. Both sides add theirs in the same order.
 func (l *Link) Add(r Rail) error {
-	m := &member{Rail: r, name: r.Name(), index: len(l.rails)}
+	m := &railState{Rail: r, name: r.Name(), index: len(l.rails)}
 	l.rails, l.live = append(l.rails, m), append(l.live, m)
 	l.polled = l.polled || len(r.Fds()) == 0
 	return l.watch(r.Fds())
 }
 
-// PassOver notes a device that is not added.
+// PassOver records a device that is not added, and why, for Rails to report.
 func (l *Link) PassOver(name string, why error) {
 	l.unused = append(l.unused, transport.Rail{Name: name, Reason: why.Error()})
 }
 
-// Rails implements transport.Railed.
+// Rails implements transport.MultiRail.
 func (l *Link) Rails() (all []transport.Rail) {
 	for _, m := range l.rails {
 		all = append(all, transport.Rail{Name: m.name})
@@ -107,7 +107,7 @@ func (l *Link) Rails() (all []transport.Rail) {
 	return append(all, l.unused...)
 }
 
-// Failures implements transport.Railed.
+// Failures implements transport.MultiRail.
 func (l *Link) Failures() (n int) {
 	for _, m := range l.rails {
 		if m.failed != nil {
@@ -121,11 +121,13 @@ func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
 // Caps implements transport.Link.
 func (l *Link) Caps() transport.Caps {
-	return transport.Caps{MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails), Mover: l.Mover, MaxRound: wire.MaxRound}
+	return transport.Caps{
+		MaxEager: wire.MaxEager, MaxData: maxData, PollCost: 4 * len(l.rails), Mover: l.Mover, MaxRound: wire.MaxRound,
+	}
 }
 
-// fail gives a Rail up, and has what it may have lost sent again.
-func (l *Link) fail(m *member, why error) {
+// fail closes a Rail, tells the peer, and has the packets that it may have lost sent again.
+func (l *Link) fail(m *railState, why error) {
 	if m.failed != nil {
 		return
 	}
@@ -142,15 +144,15 @@ func (l *Link) fail(m *member, why error) {
 			reasons = append(reasons, m.name+": "+m.failed.Error())
 		}
 	}
-	l.notify(wire.Header{Kind: railFailed, A: uint64(m.index)}, []byte(why.Error()))
-	if len(l.live) == 0 && !l.mayUseTCP && !l.garbled {
+	l.queueSide(wire.Header{Kind: railFailed, A: uint64(m.index)}, []byte(why.Error()))
+	if len(l.live) == 0 && !l.mayUseTCP && !l.malformed {
 		l.fault = fmt.Errorf("every device has failed, and TCP may not stand in (%s)", strings.Join(reasons, "; "))
 	}
-	l.lose(m)
+	l.markLost(m)
 }
 
-// gather takes in what has arrived on every Rail.
-func (l *Link) gather() (found bool) {
+// pollRails takes in the packets that have arrived on every Rail.
+func (l *Link) pollRails() (found bool) {
 	for _, m := range l.rails {
 		if m.failed != nil {
 			continue
@@ -158,7 +160,7 @@ func (l *Link) gather() (found bool) {
 		var err error
 		l.packets, err = m.Poll(l.packets[:0])
 		for _, p := range l.packets {
-			l.arrive(m, p)
+			l.receive(m, p)
 		}
 		found = found || len(l.packets) > 0 || err != nil
 		if err != nil {
@@ -168,7 +170,7 @@ func (l *Link) gather() (found bool) {
 	return found
 }
 
-// sideEvery is how often a link that is busy or spinning looks at the TCP connection.
+// sideEvery is the number of polls after which a link that is busy or spinning polls the side channel.
 const sideEvery = 256
 
 // Poll implements transport.Link.
@@ -178,7 +180,7 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 		l.armed, found = false, l.pollSide()
 	}
 	if !l.ready() {
-		found = l.gather() || found
+		found = l.pollRails() || found
 	}
 	if l.ready() {
 		l.deliver(s)
@@ -187,8 +189,8 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	if l.unsent() {
 		l.transmit()
 	}
-	if found && !l.garbled {
-		l.nap = 0
+	if found && !l.malformed {
+		l.pollDelay = 0
 		return true, nil
 	}
 	return false, cmp.Or(l.fault, l.sideFault)
@@ -202,24 +204,24 @@ func (l *Link) Close() {
 	for _, m := range l.live {
 		m.Close()
 	}
-	l.live, l.mayUseTCP = nil, l.overTCP() // for Rails
+	l.live, l.mayUseTCP = nil, l.overTCP() // Rails must not begin to list TCP now.
 	l.side.Close()
 	l.closeSleep()
 	if l.Memory != nil {
-		l.letGo(l.Memory)
+		l.unrefMemory(l.Memory)
 		l.Memory = nil
 	}
 }
 
-// KeepMemory has Memory outlast Close until release is called, on any goroutine.
+// KeepMemory keeps Memory mapped after Close, until release is called. That may be on any goroutine.
 func (l *Link) KeepMemory() (release func()) {
-	l.keepers.Add(1)
+	l.memoryRefs.Add(1)
 	memory := l.Memory
-	return func() { l.letGo(memory) }
+	return func() { l.unrefMemory(memory) }
 }
 
-func (l *Link) letGo(memory []byte) {
-	if l.keepers.Add(-1) < 0 {
+func (l *Link) unrefMemory(memory []byte) {
+	if l.memoryRefs.Add(-1) < 0 {
 		headroom.Unmap(memory)
 	}
 }

@@ -114,7 +114,9 @@ var noise = func() []byte {
 }()
 
 func frame(n uint64) (wire.Kind, []byte) {
-	sizes := []int{0, 8, 8, 8, 100, maxData - 1, maxData, maxData, maxData, maxData + 1, 2*maxBody - wire.HeaderSize, wire.MaxEager}
+	sizes := []int{
+		0, 8, 8, 8, 100, maxData - 1, maxData, maxData, maxData, maxData + 1, 2*maxBody - wire.HeaderSize, wire.MaxEager,
+	}
 	p := noise[n*977%wire.MaxEager:][:sizes[(n*n*2654435761>>7)%uint64(len(sizes))]]
 	if len(p) == maxData {
 		return wire.Data, p
@@ -141,7 +143,7 @@ func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 		if err := side.AddBell(); err != nil {
 			t.Fatal(err)
 		}
-		l, err := newBeside(side, tcp)
+		l, err := newWithSide(side, tcp)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -152,7 +154,8 @@ func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 		})
 		// The counts start just short of wrapping.
 		const start = 1<<32 - 3*window
-		l.acked, l.sent, l.sealed, l.consumed, l.reposted, l.reported, l.expected = start, start, start, start, start, start, start
+		l.acked, l.sent, l.sealed = start, start, start
+		l.consumed, l.reposted, l.reported, l.expected = start, start, start, start
 		ends[i] = &end{Link: l, t: t, random: random}
 	}
 	for range rails {
@@ -230,8 +233,9 @@ func TestLastRailsFailureIsAnErrorUnlessTCPMayStandIn(t *testing.T) {
 				ends[0].fakes[0].broken, ends[0].fakes[1].broken = true, true
 			}
 		})
-		want := []transport.Rail{{Name: "fake", Reason: "on the peer, unplugged"}, {Name: "fake", Reason: "on the peer, unplugged"}, {Name: "tcp"}}
-		if tcp && (err != nil || !slices.Equal(ends[1].Rails(), want)) || !tcp && !strings.Contains(fmt.Sprint(err), "TCP may not stand in (fake: ") {
+		unplugged := transport.Rail{Name: "fake", Reason: "on the peer, unplugged"}
+		failedOver := err == nil && slices.Equal(ends[1].Rails(), []transport.Rail{unplugged, unplugged, {Name: "tcp"}})
+		if tcp && !failedOver || !tcp && !strings.Contains(fmt.Sprint(err), "TCP may not stand in (fake: ") {
 			t.Fatalf("with TCP %v: the error is %v, and the rails are %v", tcp, err, ends[1].Rails())
 		}
 	}
@@ -242,7 +246,7 @@ func TestFailedPostIsSentAgainWithNoFurtherCall(t *testing.T) {
 	from, to := ends[0], ends[1]
 	from.fakes[0].failsPosts, from.polled = true, false
 	kind, p := frame(0)
-	for from.Post(wire.Header{Kind: kind}, p); from.sent != from.sealed || from.lost > 0; {
+	for from.Post(wire.Header{Kind: kind}, p); from.sent != from.sealed || from.lostSlots > 0; {
 		from.Push() // a rail has had no room
 	}
 	for range 100 {
@@ -274,8 +278,9 @@ func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
 				e.Arm(false)
 			}
 		}
-		if rails := fmt.Sprint(from.Rails()); to.taken != 1 || time.Since(began) < timeout || !strings.Contains(rails, "has not come within 20ms") ||
-			!strings.Contains(rails, "MTU") {
+		rails := fmt.Sprint(from.Rails())
+		explained := strings.Contains(rails, "has not come within 20ms") && strings.Contains(rails, "MTU")
+		if to.taken != 1 || time.Since(began) < timeout || !explained {
 			t.Fatalf("after %v, %d frames have come, and the rails are %s", time.Since(began), to.taken, rails)
 		}
 	}
@@ -284,7 +289,7 @@ func TestRailThatLosesPacketsWithoutAWordIsGivenUp(t *testing.T) {
 func TestStoppedSenderIsNotTakenForALosingRail(t *testing.T) {
 	to := newEnds(t, 1, 1, false)[0]
 	to.Timeout = time.Millisecond
-	(*sideSink)(to.Link).Frame(wire.Header{Kind: bell, A: uint64(to.consumed + 1)}, nil)
+	(*sideSink)(to.Link).Frame(wire.Header{Kind: wakeUp, A: uint64(to.consumed + 1)}, nil)
 	for range 50 {
 		if _, err := to.Poll(to); err != nil {
 			t.Fatal(err)
@@ -294,20 +299,20 @@ func TestStoppedSenderIsNotTakenForALosingRail(t *testing.T) {
 	}
 }
 
-func TestStrangersPacketsAreDropped(t *testing.T) {
+func TestForeignPacketsAreDropped(t *testing.T) {
 	ends := newEnds(t, 1, 1, false)
 	to := ends[0]
 	to.Mask, ends[1].Mask = 0x0123456789abcdef, 0x0123456789abcdef
 	err := exchange(ends, 200, func(int) {
 		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed)|uint64(to.acked)<<32)
-		to.arrive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
+		to.receive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-// Its owner would go on thinking that the link holds frames, and is being looked after.
+// Otherwise the caller would not learn that the link has drained, and would wait for that.
 func TestLinkThatDrainsAsItIsArmedDoesNotSleep(t *testing.T) {
 	for seed := range uint64(50) {
 		ends := newEnds(t, seed, 1, false)
@@ -374,9 +379,10 @@ func FuzzPackets(f *testing.F) {
 	f.Fuzz(func(t *testing.T, input []byte) {
 		e := newEnds(t, 0, 1, true)[0]
 		for start := e.consumed; len(input) >= 4; input = input[4:] {
-			p := binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, start+uint32(input[0])), start-uint32(int8(input[1])))
+			p := binary.LittleEndian.AppendUint32(nil, start+uint32(input[0]))
+			p = binary.LittleEndian.AppendUint32(p, start-uint32(int8(input[1])))
 			p = append(wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, int(input[2])<<9), noise[:PacketSize]...)
-			e.arrive(nil, Packet{Bytes: p[:int(input[3])*32]})
+			e.receive(nil, Packet{Bytes: p[:int(input[3])*32]})
 			if h, _ := e.Peek(false); h.Kind != 0 && input[3]%2 == 0 {
 				e.Skip()
 			}

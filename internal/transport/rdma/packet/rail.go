@@ -1,9 +1,12 @@
-// Package packet makes a link of one or more devices that carry packets, in any order.
+// Package packet makes an ordered transport.Link from one or more rails: devices that carry packets in any order.
 //
-// It numbers the packets and keeps each until the peer has consumed it. That one
-// count restores the order, is the credit for the peer's buffers, and says what to
-// send again when a device fails. The handshake's TCP connection stays open. It finds a
-// dead peer, tells of a failed device, and can carry the packets when none is left.
+// It packs frames into numbered packets, and keeps each packet until the peer has consumed it. The numbers
+// restore the order. The peer's count of consumed packets acknowledges them, is the credit for its receive
+// buffers, and says what to send again when a rail fails. The handshake's TCP connection stays open as a side
+// channel. It finds a dead peer, reports a failed rail, and can carry the packets when no rail is left.
+//
+// rail.go has the interface that a device implements, and link_linux.go manages the rails. send_linux.go and
+// receive_linux.go move the packets, side_linux.go has the side channel, and sleep_linux.go arms the link.
 package packet
 
 import (
@@ -14,27 +17,27 @@ const (
 	// PacketSize is the largest packet.
 	PacketSize = 8 << 10
 
-	// A packet starts with its number, and the count of the peer's that its sender has
-	// consumed. Frames follow. One with none takes no number and no credit.
+	// A packet starts with its number, and the count of the peer's packets that its sender has consumed.
+	// Frames follow. A packet with no frames is a bare acknowledgement, which takes no number and no credit.
 	headerSize = 8
 	maxBody    = PacketSize - headerSize
 
-	// window is how many packets may be unconsumed. The count is sent by itself once
-	// ackEvery are owed, so few of those packets can be on their way.
+	// window is how many packets may be unconsumed. A bare acknowledgement is sent once ackEvery packets are
+	// unacknowledged, so few of those can be in flight, and ackSlots is enough for them.
 	window   = 32
 	ackEvery = window / 4
 	ackSlots = 8
 
-	// Slots is how many packets may be on their way over one Rail, each way.
+	// Slots is how many packets may be in flight over one Rail, in each direction.
 	Slots = window + ackSlots
 
-	// After a failure the peer may be sent a window that it has already. Until it has
-	// thrown those copies away, the window is only what the largest frame needs, beside
-	// the packets whose count is not yet due.
+	// After a rail fails, the peer may be sent a whole window of packets that it has already. Until it has
+	// dropped those duplicates, the window is narrowWindow: what the largest frame needs, beside the packets
+	// whose acknowledgement is not yet due.
 	narrowWindow = (wire.HeaderSize+wire.MaxEager+maxBody-1)/maxBody + ackEvery - 1
 
-	// Buffers is how many a Rail has posted. One is for the peer's greeting, a packet
-	// that is shorter than a header.
+	// Buffers is how many receive buffers a Rail posts. One is for the test packet that the peer sends during
+	// set-up, which is shorter than a header.
 	Buffers = Slots + narrowWindow + 1
 
 	// MaxRails is the most Rails of a link.
@@ -49,25 +52,28 @@ type Rail interface {
 	// Name names the device, and how it is set up.
 	Name() string
 
-	// Send queues a packet that lies in the link's memory, unless there is no room.
-	// The slot's memory is used again when the peer has consumed the packet and the
-	// slot is not Busy. With again set, the peer may have it already.
+	// Send queues a packet that lies in Link.Memory, and returns false if there is no room. With again set,
+	// the peer may have the packet already, so its acknowledgement does not show that the device has read it.
 	Send(slot int, packet []byte, again bool) bool
+
+	// Busy reports whether the device may still read a slot's memory. The link reuses that memory when the peer
+	// has consumed the packet and the slot is not busy.
 	Busy(slot int) bool
 
-	// Repost queues a Packet's buffer for the next.
+	// Repost queues the buffer of the Packet with this ID to be posted as a receive again.
 	Repost(id int)
 
-	// Flush hands the device what Send has queued, and with buffers set what Repost has.
+	// Flush posts what Send has queued to the device, and if buffers is set, what Repost has queued too.
 	Flush(buffers bool)
 
 	// Poll appends the packets that have arrived. An error is final.
 	Poll(into []Packet) ([]Packet, error)
 
-	// Fault returns that error, if one is known. A call that fails may wake nobody.
+	// Fault returns the error that Poll would, if one is known. The link asks after it has sent, since a call
+	// that fails may wake no sleeper.
 	Fault() error
 
-	// Fds become readable, after Arm, when a later Poll would find something. A Rail
+	// Fds returns descriptors that become readable, after Arm, when a later Poll would find something. A Rail
 	// with none cannot wake a sleeper, and moves data only while both sides poll it.
 	Fds() []int
 	Arm()
@@ -79,7 +85,7 @@ type Rail interface {
 	Close()
 }
 
-// Packet is one that has arrived. Its bytes stay until Repost.
+// Packet is a packet that has arrived. Its bytes are valid until its ID is passed to Repost.
 type Packet struct {
 	Bytes []byte
 	ID    int

@@ -11,49 +11,51 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// receiver is the packets that have come. The counts wrap.
+// receiver is the receiving state of a Link. Its counts are of packets, and wrap.
 type receiver struct {
-	consumed uint32
-	reposted uint32 // whose buffers the devices have again, so that the peer may be told
-	reported uint32 // as the peer has been told
-	mustAck  bool
-	garbled  bool
+	consumed  uint32 // Packets whose frames have all been delivered.
+	reposted  uint32 // Packets whose buffers are posted again, so that they may be acknowledged.
+	reported  uint32 // Packets that have been acknowledged to the peer.
+	mustAck   bool   // An acknowledgement is due at once, after a Fin or the failure of a rail.
+	malformed bool   // The peer has sent a malformed packet.
 
-	arrived [window]arrival // by number
-	packets []Packet
-	peeked  int // bytes
+	arrived [window]receivedPacket // Indexed by the packet's number, modulo window.
+	packets []Packet               // Scratch space for Rail.Poll.
+	peeked  int                    // The size in bytes of the frame that Peek returned.
 
-	// The frame that goes on in the next packet has this header, and these bytes so far.
+	// A frame that continues in the next packet has this header, lacks missing bytes, and has partial so far.
 	header  wire.Header
 	missing int
 	partial []byte
 }
 
-type arrival struct {
-	body []byte  // what is left of it; nil if it has not come
-	on   *member // nil if body is a copy
-	id   int
+type receivedPacket struct {
+	body []byte     // The part that is not yet delivered, or nil if the packet has not come.
+	on   *railState // The rail whose buffer holds body, or nil if body is a copy.
+	id   int        // The ID of that buffer.
 }
 
-func (l *Link) ready() bool { return l.arrived[l.consumed%window].body != nil && !l.garbled }
+// ready reports whether the next packet in order has arrived.
+func (l *Link) ready() bool { return l.arrived[l.consumed%window].body != nil && !l.malformed }
 
-// refuse ends a link whose peer has sent nonsense.
-func (l *Link) refuse() { l.garbled, l.fault = true, errors.New("it sent a malformed packet") }
+// failMalformed ends a link whose peer has broken the packet protocol.
+func (l *Link) failMalformed() { l.malformed, l.fault = true, errors.New("it sent a malformed packet") }
 
-// parse reads a packet's header, unless it is a greeting or a stranger's.
+// parse decodes a packet's header. ours is false for a test packet, and for a foreign one; see Link.Mask.
 func (l *Link) parse(p []byte) (seq, count uint32, ours bool) {
 	if len(p) < headerSize {
 		return 0, 0, false
 	}
 	header := binary.LittleEndian.Uint64(p) ^ l.Mask
 	seq, count = uint32(header), uint32(header>>32)
-	const oldest = 1 << 24 // a packet that is held up has an old count
+	const oldest = 1 << 24 // A packet that is delayed has an old count.
 	next, bare := seq-l.consumed+2*window <= 4*window, seq == 0 && len(p) == headerSize
 	return seq, count, l.Mask == 0 || l.sent-count <= oldest && (next || bare)
 }
 
-// arrive files a packet. With no Rail, its bytes last only for the call.
-func (l *Link) arrive(m *member, p Packet) {
+// receive stores a packet until its turn comes. If m is nil, the packet came over the side channel, and its
+// bytes are valid only during the call.
+func (l *Link) receive(m *railState, p Packet) {
 	seq, count, ours := l.parse(p.Bytes)
 	if ours {
 		l.acknowledge(count)
@@ -61,44 +63,44 @@ func (l *Link) arrive(m *member, p Packet) {
 	if ours && len(p.Bytes) > headerSize {
 		switch a, ahead := &l.arrived[seq%window], int32(seq-l.consumed); {
 		case ahead >= window:
-			l.refuse()
-		case ahead < 0 || a.body != nil: // it was sent again after a failure
+			l.failMalformed()
+		case ahead < 0 || a.body != nil: // It is a duplicate, sent again after a failure.
 		case m == nil:
-			*a = arrival{body: slices.Clone(p.Bytes[headerSize:])}
+			*a = receivedPacket{body: slices.Clone(p.Bytes[headerSize:])}
 			return
 		default:
-			*a = arrival{p.Bytes[headerSize:], m, p.ID}
+			*a = receivedPacket{p.Bytes[headerSize:], m, p.ID}
 			return
 		}
 	}
-	if m != nil { // no count will follow, so its buffer goes back at once
+	if m != nil { // The packet will never be acknowledged, so its buffer is reposted at once.
 		m.Repost(p.ID)
 		m.Flush(true)
 	}
 }
 
-// copyOut keeps the packets of a Rail that is about to close.
-func (l *Link) copyOut(m *member) {
+// copyOut copies the undelivered packets out of the buffers of a Rail that is about to close.
+func (l *Link) copyOut(m *railState) {
 	for i := range l.arrived {
 		if a := &l.arrived[i]; a.on == m {
-			*a = arrival{body: slices.Clone(a.body)}
+			*a = receivedPacket{body: slices.Clone(a.body)}
 		}
 	}
 }
 
-// deliver passes on the frames of the packets that are next, until the sink has had enough.
+// deliver passes the frames of the next packets in order to s, until s asks to stop.
 func (l *Link) deliver(s transport.Sink) {
 	sys.RaceSync()
 	for more := true; more && l.ready(); {
 		a := &l.arrived[l.consumed%window]
 		if l.missing == 0 {
 			if len(a.body) < wire.HeaderSize {
-				l.refuse()
+				l.failMalformed()
 				return
 			}
 			l.header, l.missing = wire.ParseHeader(a.body)
 			if l.missing > wire.MaxEager {
-				l.refuse()
+				l.failMalformed()
 				return
 			}
 			a.body, l.partial = a.body[wire.HeaderSize:], l.partial[:0]
@@ -121,11 +123,11 @@ func (l *Link) deliver(s transport.Sink) {
 	l.repostIfDue()
 }
 
-func (l *Link) consume(a *arrival) {
+func (l *Link) consume(a *receivedPacket) {
 	if a.on != nil {
 		a.on.Repost(a.id)
 	}
-	*a = arrival{}
+	*a = receivedPacket{}
 	l.consumed++
 }
 
@@ -135,16 +137,16 @@ func (l *Link) repostIfDue() {
 	}
 }
 
-// peekPolls take about a microsecond.
+// peekPolls is how often Peek polls the rails when it waits. That takes about a microsecond.
 const peekPolls = 8
 
 // Peek implements transport.Peeker, for a frame that lies in one packet.
 func (l *Link) Peek(wait bool) (wire.Header, []byte) {
-	for i := 0; wait && i < peekPolls && !l.ready() && !l.cardStirred(); i++ {
-		l.gather()
+	for i := 0; wait && i < peekPolls && !l.ready() && !l.moverHasCompletions(); i++ {
+		l.pollRails()
 	}
 	body := l.arrived[l.consumed%window].body
-	if len(body) < wire.HeaderSize || l.missing > 0 || l.garbled {
+	if len(body) < wire.HeaderSize || l.missing > 0 || l.malformed {
 		return wire.Header{}, nil
 	}
 	h, n := wire.ParseHeader(body)
@@ -156,7 +158,7 @@ func (l *Link) Peek(wait bool) (wire.Header, []byte) {
 	return h, body[wire.HeaderSize:l.peeked]
 }
 
-func (l *Link) cardStirred() bool { return l.Mover != nil && l.Mover.HasCompletions() }
+func (l *Link) moverHasCompletions() bool { return l.Mover != nil && l.Mover.HasCompletions() }
 
 // Skip implements transport.Peeker.
 func (l *Link) Skip() {
@@ -180,7 +182,7 @@ func (*Link) Slots() ([]mem.Slot, uint32) { return nil, 0 }
 // SkipSlots implements transport.Peeker.
 func (*Link) SkipSlots(int) {}
 
-// repost gives the devices their buffers back, several in one call.
+// repost posts the buffers of consumed packets again, with one call for each rail.
 func (l *Link) repost() {
 	if l.reposted != l.consumed {
 		for _, m := range l.live {

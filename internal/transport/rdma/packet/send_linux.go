@@ -9,31 +9,32 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// postBatch full packets are handed to the devices in one call each.
+// postBatch is how many full packets are posted to a device in one call.
 const postBatch = 4
 
-// sender is the packets that this side has made. Counts wrap, and those below are in order.
+// sender is the sending state of a Link. Its counts are of packets, and wrap: acked <= sent <= sealed.
 type sender struct {
-	acked  uint32 // consumed by the peer
-	sent   uint32 // given to a Rail, unless lost
-	sealed uint32 // complete
-	filled int    // bytes in the next, or 0 if it has not been begun
+	acked  uint32 // Packets that the peer has consumed.
+	sent   uint32 // Packets that have been given to a Rail at least once.
+	sealed uint32 // Packets that are complete.
+	filled int    // Bytes in the packet that is being built, or 0 if none has been begun.
 
-	slots   [Slots]slot
-	lost    int // slots that are
-	queued  int // packets that wait for Flush
-	turn    int // of the Rails, at full packets
-	ackSlot int
-	final   bool // the last frame has been posted
+	slots     [Slots]slot
+	lostSlots int  // Packets that must be sent again after a rail failed.
+	queued    int  // Packets that wait for Rail.Flush.
+	turn      int  // Counts full packets, to stripe them over the rails.
+	ackSlot   int  // The slot for the next bare acknowledgement, counted from window.
+	final     bool // Fin has been posted.
 
-	narrow      bool // the window is, until so many packets are consumed
+	narrow      bool // The window is narrowWindow, until acked reaches narrowUntil.
 	narrowUntil uint32
 }
 
+// slot describes the packet in one part of Link.Memory.
 type slot struct {
-	on   *member // nil unless a Rail has had it
+	on   *railState // The rail that was last given the packet, or nil.
 	size int
-	lost bool // with its Rail
+	lost bool // That rail has failed, so the packet must be sent again.
 }
 
 func (l *Link) packet(seq uint32) []byte { return l.Memory[seq%window*PacketSize:][:PacketSize] }
@@ -57,11 +58,11 @@ func (l *Link) hasRoom(n int) bool {
 	return true
 }
 
-// Post implements transport.Link. While much is unconsumed, small frames share a packet.
+// Post implements transport.Link. While half of the window or more is unconsumed, small frames share a packet.
 func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	sys.RaceSync()
 	size := wire.HeaderSize + len(payload)
-	if size < maxBody && h.Kind != wire.Fin && l.unhindered() {
+	if size < maxBody && h.Kind != wire.Fin && l.canSendAtOnce() {
 		return l.postAlone(h, payload)
 	}
 	if l.filled+size > PacketSize {
@@ -70,8 +71,8 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	if l.filled == 0 {
 		l.needs = (size + maxBody - 1) / maxBody
 		if l.sealed-l.acked >= window/2 || !l.hasRoom(l.needs) {
-			l.gather()
-			if !l.hasRoom(l.needs) { // whoever only sends has not seen the peer's count
+			l.pollRails()
+			if !l.hasRoom(l.needs) { // The poll has brought no acknowledgement that makes room.
 				l.transmit()
 				return transport.NoRoom
 			}
@@ -103,14 +104,14 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	return transport.Buffered
 }
 
-// unhindered reports whether a packet can go at once. While no Rail has failed, no slot is
-// busy or lost, and one with Fds needs neither polls nor bells.
-func (l *Link) unhindered() bool {
+// canSendAtOnce reports whether postAlone may be used. While no Rail has failed, no slot is busy or lost, and
+// a Rail with Fds needs neither polls nor wake-ups.
+func (l *Link) canSendAtOnce() bool {
 	whole := len(l.live) > 0 && len(l.live) == len(l.rails) && !l.polled && l.fault == nil
 	return whole && l.filled == 0 && l.sent == l.sealed && l.sealed-l.acked < window/2 && !l.final
 }
 
-// postAlone is the short way of Post.
+// postAlone is the fast path of Post. It sends one frame in a packet of its own, on the first rail.
 func (l *Link) postAlone(h wire.Header, payload []byte) transport.PostResult {
 	i, m := int(l.sealed%window), l.live[0]
 	p := l.packet(l.sealed)[:headerSize+wire.HeaderSize+len(payload)]
@@ -129,6 +130,7 @@ func (l *Link) postAlone(h wire.Header, payload []byte) transport.PostResult {
 	return transport.Buffered
 }
 
+// seal completes the packet that is being built, if there is one.
 func (l *Link) seal() {
 	if l.filled != 0 {
 		l.slots[l.sealed%window] = slot{size: l.filled}
@@ -136,10 +138,11 @@ func (l *Link) seal() {
 	}
 }
 
-// drained reports whether the link's owner need do no more. A device drops what it has
-// when the link closes, so after the last frame that is when the peer has all.
+// drained reports whether the posted frames need no more calls of Push. A device drops its queued sends when
+// the link closes, so after Fin that is only when the peer has consumed every packet.
 func (l *Link) drained() bool {
-	return l.filled == 0 && l.sent == l.sealed && l.lost == 0 && l.fault == nil && (!l.final || l.acked == l.sealed) && !l.sideHeld && (!l.polled || !l.sending())
+	return l.filled == 0 && l.sent == l.sealed && l.lostSlots == 0 && l.fault == nil &&
+		(!l.final || l.acked == l.sealed) && !l.sideBuffered && (!l.polled || !l.sending())
 }
 
 func (l *Link) sending() bool {
@@ -159,20 +162,22 @@ func (l *Link) Push() transport.PushResult {
 	return transport.PushResult{Moved: l.sent != before, Drained: l.drained()}
 }
 
-// Reclaim implements transport.Link. Nothing is ever lent.
+// Reclaim implements transport.Link. It has nothing to do, since Post always copies the payload.
 func (*Link) Reclaim() {}
 
-func (l *Link) unsent() bool { return l.lost > 0 || l.ackDue() || l.sideHeld || len(l.notices) > 0 }
+func (l *Link) unsent() bool {
+	return l.lostSlots > 0 || l.ackDue() || l.sideBuffered || len(l.sideQueue) > 0
+}
 
 func (l *Link) ackDue() bool { return l.consumed-l.reported >= ackEvery || l.mustAck }
 
-// transmit gives the Rails all that they take.
+// transmit gives the rails all that they will take: lost packets, then new ones, then an acknowledgement.
 func (l *Link) transmit() {
 	before := l.sent
-	for seq := l.acked; l.lost > 0 && seq != l.sent; seq++ {
+	for seq := l.acked; l.lostSlots > 0 && seq != l.sent; seq++ {
 		if s := &l.slots[seq%window]; s.lost && l.emit(int(seq%window), seq, l.packet(seq)[:s.size], true) {
 			s.lost = false
-			l.lost--
+			l.lostSlots--
 		}
 	}
 	for l.sent != l.sealed && l.emit(int(l.sent%window), l.sent, l.packet(l.sent)[:l.slots[l.sent%window].size], false) {
@@ -198,17 +203,18 @@ func (l *Link) transmit() {
 		}
 	}
 	if l.peerAsleep && l.sent != before {
-		l.ring()
+		l.wakePeer()
 	}
-	if l.sideHeld || len(l.notices) > 0 {
+	if l.sideBuffered || len(l.sideQueue) > 0 {
 		l.pushSide()
 	}
 }
 
-// emit gives a packet to a Rail. Full ones take turns, and the rest keep to the first.
+// emit gives the packet in slot i to a Rail, or to the side channel if none is left. Full packets are striped
+// over the rails, and all others use the first.
 func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
 	binary.LittleEndian.PutUint64(p, (uint64(seq)|uint64(l.reposted)<<32)^l.Mask)
-	var m *member
+	var m *railState
 	switch {
 	case len(l.live) > 0:
 		m = l.live[0]
@@ -228,27 +234,27 @@ func (l *Link) emit(i int, seq uint32, p []byte, again bool) bool {
 	return true
 }
 
-// lose marks what a failed Rail has had, and has the count sent again too.
-func (l *Link) lose(m *member) {
+// markLost marks the unacknowledged packets of a failed Rail to be sent again, with a new acknowledgement.
+func (l *Link) markLost(m *railState) {
 	for seq := l.acked; seq != l.sent; seq++ {
 		if s := &l.slots[seq%window]; s.on == m && !s.lost {
 			s.lost = true
-			l.lost++
+			l.lostSlots++
 		}
 	}
 	l.mustAck, l.narrow, l.narrowUntil = true, true, l.sealed+window
 }
 
-// acknowledge takes the peer's count, which may be an old one.
+// acknowledge handles the peer's count of consumed packets, which may be out of date.
 func (l *Link) acknowledge(count uint32) {
 	if int32(count-l.acked) > int32(l.sent-l.acked) {
-		l.refuse()
+		l.failMalformed()
 		return
 	}
 	for ; int32(count-l.acked) > 0; l.acked++ {
 		if s := &l.slots[l.acked%window]; s.lost {
 			s.lost = false
-			l.lost--
+			l.lostSlots--
 		}
 	}
 }

@@ -5,49 +5,51 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// The frames of the TCP connection.
+// The kinds of frame on the side channel.
 const (
 	sidePacket wire.Kind = iota + 1 // The payload is a packet.
-	railFailed                      // A: a Rail's index. The payload says why.
-	asleep                          // A: packets consumed. The sender wants a bell for the next.
-	bell                            // A: packets made.
+	railFailed                      // The rail with index A has failed. The payload says why.
+	asleep                          // The sender has consumed A packets, and wants a wakeUp for the next.
+	wakeUp                          // The sender has sealed A packets.
 )
 
+// maxReason bounds the text of a railFailed frame.
 const maxReason = 300
 
-// notice is one of those that waits for room. There is at most one for each Rail, and
-// one each of asleep and bell.
-type notice struct {
+// sideFrame is a frame that waits for room on the side channel. At most one railFailed waits for each Rail,
+// and one each of asleep and wakeUp.
+type sideFrame struct {
 	wire.Header
 	text []byte
 }
 
-func (l *Link) notify(h wire.Header, text []byte) {
-	for i, n := range l.notices {
+// queueSide sends a frame on the side channel when there is room. An asleep or a wakeUp replaces one that waits.
+func (l *Link) queueSide(h wire.Header, text []byte) {
+	for i, n := range l.sideQueue {
 		if n.Kind == h.Kind && h.Kind != railFailed {
-			l.notices[i].Header = h
+			l.sideQueue[i].Header = h
 			return
 		}
 	}
-	l.notices = append(l.notices, notice{h, text[:min(len(text), maxReason)]})
+	l.sideQueue = append(l.sideQueue, sideFrame{h, text[:min(len(text), maxReason)]})
 	l.pushSide()
 }
 
 func (l *Link) postSide(h wire.Header, payload []byte) bool {
 	r := l.side.Post(h, payload)
-	l.sideHeld = l.sideHeld || r != transport.Sent
+	l.sideBuffered = l.sideBuffered || r != transport.Sent
 	return r != transport.NoRoom
 }
 
 func (l *Link) pushSide() {
-	if l.sideHeld {
-		l.sideHeld = !l.side.Push().Drained
+	if l.sideBuffered {
+		l.sideBuffered = !l.side.Push().Drained
 	}
-	for len(l.notices) > 0 && l.postSide(l.notices[0].Header, l.notices[0].text) {
-		l.notices = l.notices[:copy(l.notices, l.notices[1:])]
+	for len(l.sideQueue) > 0 && l.postSide(l.sideQueue[0].Header, l.sideQueue[0].text) {
+		l.sideQueue = l.sideQueue[:copy(l.sideQueue, l.sideQueue[1:])]
 	}
-	if l.sideHeld {
-		l.sideHeld = !l.side.Push().Drained
+	if l.sideBuffered {
+		l.sideBuffered = !l.side.Push().Drained
 	}
 }
 
@@ -59,36 +61,36 @@ func (l *Link) pollSide() bool {
 	found, err := l.side.Poll((*sideSink)(l))
 	l.sideFault = err
 	if found {
-		l.sinceSide = sideEvery // there may be more
+		l.sinceSide = sideEvery // There may be more, so poll it again next time.
 	}
 	if err != nil {
 		for _, m := range l.live {
-			m.Arm() // the peer may have left because of something that a device can tell
+			m.Arm() // Arm reads the device's events, which may say why the peer has left.
 		}
 	}
 	return found
 }
 
-// sideSink is a Link as the Sink of its TCP connection.
+// sideSink is a Link in its role as the Sink of its side channel.
 type sideSink Link
 
 func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 	switch l := (*Link)(s); {
 	case h.Kind == sidePacket && l.mayUseTCP && len(payload) <= PacketSize:
-		l.arrive(nil, Packet{Bytes: payload})
+		l.receive(nil, Packet{Bytes: payload})
 	case h.Kind == railFailed && h.A < uint64(len(l.rails)):
-		l.gather() // what has come is not lost with it
+		l.pollRails() // Keep the packets that the rail has already received.
 		l.fail(l.rails[h.A], wire.OnPeer(string(payload[:min(len(payload), maxReason)])))
 	case h.Kind == asleep:
 		l.acknowledge(uint32(h.A))
-		l.peerAsleep, l.stall.peerRuns = true, true
+		l.peerAsleep, l.stall.peerAlive = true, true
 		if uint32(h.A) != l.sealed {
-			l.ring()
+			l.wakePeer()
 		}
-	case h.Kind == bell:
-		l.expected, l.told, l.stall.peerRuns = uint32(h.A), false, true
+	case h.Kind == wakeUp:
+		l.expected, l.sleepAnnounced, l.stall.peerAlive = uint32(h.A), false, true
 	default:
-		l.refuse()
+		l.failMalformed()
 	}
 	return true
 }

@@ -15,37 +15,38 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A link sleeps on one epoll set, of its Rails' descriptors and the TCP connection.
+// A link sleeps on one epoll set, which holds its rails' descriptors and the side channel.
 //
-// A Rail that is only polled cannot wake it. Then the link tells the peer that it
-// sleeps, and the peer rings over TCP with its next packet. While it waits for packets
-// that are known to be on their way, in either direction, a timer wakes it.
+// A Rail without Fds cannot wake it. Then the link tells the peer that it sleeps, and the peer sends a wakeUp
+// over the side channel with its next packet. While the link waits for packets that are known to be in
+// flight, in either direction, a timer wakes it to poll, at delays that grow between these bounds.
 const (
-	firstNap = 100 * time.Microsecond
-	maxNap   = 50 * time.Millisecond
+	minPollDelay = 100 * time.Microsecond
+	maxPollDelay = 50 * time.Millisecond
 )
 
+// sleeper is the state with which a Link sleeps.
 type sleeper struct {
-	set, timer int // 0 if there is none
-	sideEvents uint32
-	armed      bool
-	needs      int // packets, for the latest frame
+	epoll, timer int    // These descriptors are 0 until they are opened.
+	sideEvents   uint32 // The epoll events that are registered for the side channel.
+	armed        bool
+	needs        int // The number of packets that the latest frame needed.
 
-	sideHeld bool
-	notices  []notice
+	sideBuffered bool // The side channel holds frames that need a Push.
+	sideQueue    []sideFrame
 
-	polled     bool // a Rail has no Fds
-	told       bool // the peer, that this side sleeps
-	peerAsleep bool
-	expected   uint32 // packets that the peer has made, by its last bell
-	nap        time.Duration
-	napping    bool
+	polled         bool // Some Rail has no Fds.
+	sleepAnnounced bool // The peer has been told that this side sleeps.
+	peerAsleep     bool
+	expected       uint32 // The packets that the peer has sealed, according to its last wakeUp.
+	pollDelay      time.Duration
+	timerSet       bool
 }
 
 func (s *sleeper) openSleep(side int) (err error) {
-	s.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		s.set = 0
+		s.epoll = 0
 		return os.NewSyscallError("epoll_create1", err)
 	}
 	s.sideEvents = unix.EPOLLIN
@@ -55,23 +56,25 @@ func (s *sleeper) openSleep(side int) (err error) {
 func (s *sleeper) watch(fds []int) error {
 	for _, fd := range fds {
 		// Two ports of one device share a descriptor.
-		if err := unix.EpollCtl(s.set, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil && !errors.Is(err, unix.EEXIST) {
+		err := unix.EpollCtl(s.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN})
+		if err != nil && !errors.Is(err, unix.EEXIST) {
 			return os.NewSyscallError("epoll_ctl", err)
 		}
 	}
 	return nil
 }
 
-func (s *sleeper) unwatch(fds []int, rails []*member) {
+func (s *sleeper) unwatch(fds []int, rails []*railState) {
 	for _, fd := range fds {
-		if !slices.ContainsFunc(rails, func(m *member) bool { return m.failed == nil && slices.Contains(m.Fds(), fd) }) {
-			_ = unix.EpollCtl(s.set, unix.EPOLL_CTL_DEL, fd, nil) // it is in the set
+		usesFd := func(m *railState) bool { return m.failed == nil && slices.Contains(m.Fds(), fd) }
+		if !slices.ContainsFunc(rails, usesFd) {
+			_ = unix.EpollCtl(s.epoll, unix.EPOLL_CTL_DEL, fd, nil) // It cannot fail, since fd is in the set.
 		}
 	}
 }
 
 func (s *sleeper) closeSleep() {
-	for _, fd := range [...]int{s.set, s.timer} {
+	for _, fd := range [...]int{s.epoll, s.timer} {
 		if fd != 0 {
 			sys.Close(fd)
 		}
@@ -79,21 +82,21 @@ func (s *sleeper) closeSleep() {
 }
 
 // Fd implements transport.Link.
-func (l *Link) Fd() int { return l.set }
+func (l *Link) Fd() int { return l.epoll }
 
-func (l *Link) ring() {
+func (l *Link) wakePeer() {
 	l.peerAsleep = false
-	l.notify(wire.Header{Kind: bell, A: uint64(l.sealed)}, nil)
+	l.queueSide(wire.Header{Kind: wakeUp, A: uint64(l.sealed)}, nil)
 }
 
-// expects reports whether the peer has rung for packets that are yet to be consumed.
+// expects reports whether the peer's last wakeUp announced packets that are yet to be consumed.
 func (l *Link) expects() bool { return int32(l.expected-l.consumed) > 0 }
 
-// sayAsleep also gives the count, in case the packet that had it is lost.
-func (l *Link) sayAsleep() {
-	l.told = true
+// announceSleep asks the peer for a wakeUp. It also acknowledges packets, in case an acknowledgement was lost.
+func (l *Link) announceSleep() {
+	l.sleepAnnounced = true
 	l.repost()
-	l.notify(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
+	l.queueSide(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
 }
 
 // Arm implements transport.Link.
@@ -103,14 +106,14 @@ func (l *Link) Arm(room bool) transport.Interest {
 		m.Arm()
 	}
 	drained := l.drained()
-	l.gather()
+	l.pollRails()
 	l.seal()
 	l.transmit()
 	if l.ready() || cmp.Or(l.fault, l.sideFault) != nil || room && l.hasRoom(l.needs) || l.drained() != drained {
 		return 0
 	}
-	if l.overTCP() && !l.sideHeld && (l.sent != l.sealed || l.unsent()) {
-		return 0 // the connection has found room since it refused them
+	if l.overTCP() && !l.sideBuffered && (l.sent != l.sealed || l.unsent()) {
+		return 0 // The side channel has found room since it refused these packets.
 	}
 	if l.polled {
 		if l.stalled() {
@@ -123,14 +126,15 @@ func (l *Link) Arm(room bool) transport.Interest {
 			return 0
 		}
 	}
-	want := l.side.Arm(l.sideHeld)
+	want := l.side.Arm(l.sideBuffered)
 	events := uint32(unix.EPOLLIN)
 	if want&transport.Writable != 0 {
 		events |= unix.EPOLLOUT
 	}
 	if want != 0 && events != l.sideEvents {
 		l.sideEvents = events
-		l.fault = os.NewSyscallError("epoll_ctl", unix.EpollCtl(l.set, unix.EPOLL_CTL_MOD, l.side.Fd(), &unix.EpollEvent{Events: events}))
+		err := unix.EpollCtl(l.epoll, unix.EPOLL_CTL_MOD, l.side.Fd(), &unix.EpollEvent{Events: events})
+		l.fault = os.NewSyscallError("epoll_ctl", err)
 	}
 	if want == 0 || l.fault != nil {
 		return 0
@@ -138,16 +142,17 @@ func (l *Link) Arm(room bool) transport.Interest {
 	return transport.Readable
 }
 
+// armPolled arranges for a link whose rails have no Fds to be woken, by the peer or by the timer.
 func (l *Link) armPolled(room bool) (err error) {
-	// No bell is rung for a bare count, which is what brings room.
+	// A bare acknowledgement, which is what makes room, brings no wakeUp. So a wait for room needs the timer.
 	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || l.expects() || room || l.final)
-	if !l.told && len(l.live) > 0 && !l.expects() {
-		l.sayAsleep()
+	if !l.sleepAnnounced && len(l.live) > 0 && !l.expects() {
+		l.announceSleep()
 	}
-	if l.peerAsleep && l.nap >= time.Millisecond && (l.sending() || l.sent != l.sealed) {
-		l.ring() // the provider may need the peer to poll
+	if l.peerAsleep && l.pollDelay >= time.Millisecond && (l.sending() || l.sent != l.sealed) {
+		l.wakePeer() // The libfabric provider may need the peer to poll.
 	}
-	if !waits && !l.napping {
+	if !waits && !l.timerSet {
 		return nil
 	}
 	if l.timer == 0 {
@@ -160,11 +165,11 @@ func (l *Link) armPolled(room bool) (err error) {
 			return err
 		}
 	}
-	var when unix.ItimerSpec // setting it also clears an expiry
-	l.napping = waits
+	var when unix.ItimerSpec // Setting the timer also clears an expiry.
+	l.timerSet = waits
 	if waits {
-		l.nap = min(max(l.nap+l.nap/4, firstNap), maxNap)
-		when.Value = unix.NsecToTimespec(int64(l.nap))
+		l.pollDelay = min(max(l.pollDelay+l.pollDelay/4, minPollDelay), maxPollDelay)
+		when.Value = unix.NsecToTimespec(int64(l.pollDelay))
 	}
 	return os.NewSyscallError("timerfd_settime", unix.TimerfdSettime(l.timer, 0, &when, nil))
 }

@@ -6,22 +6,22 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// A Rail without Fds may lose packets without a word. It may also hold them back only
-// because the peer is stopped. So the wait counts in steps, and each step needs a new sign
-// from the peer over TCP: a bell or an asleep, each of which draws the other.
+// A Rail without Fds may lose packets without reporting it. It may also hold them back only because the peer
+// is stopped. So the timeout is counted in stallSteps steps, and each step needs a new sign of life from the
+// peer on the side channel: a wakeUp or an asleep, each of which provokes the other.
 const stallSteps = 4
 
-type stall struct {
-	peerRuns bool // since the last step
+// stallTimer times the wait for one packet, or for one send's completion.
+type stallTimer struct {
+	peerAlive bool // The peer has given a sign of life since the last step.
 
 	waiting bool
-	at      uint32 // the counts, as the wait began
+	at      uint32 // The packet counts when the wait began. A change means progress.
 	steps   int
 	since   time.Duration
 }
 
-// stalled reports whether the next packet is overdue, or the completion of one that the
-// peer has had.
+// stalled reports whether the next packet is overdue, or the completion of a send that the peer has acknowledged.
 func (l *Link) stalled() bool {
 	s, missing, at := &l.stall, l.expects(), l.consumed
 	if !missing {
@@ -31,15 +31,15 @@ func (l *Link) stalled() bool {
 	case len(l.live) == 0 || l.Timeout == 0 || !missing && (l.acked != l.sent || !l.sending()):
 		s.waiting = false
 	case !s.waiting || s.at != at:
-		*s = stall{peerRuns: missing, waiting: true, at: at, since: now}
-	case !s.peerRuns:
+		*s = stallTimer{peerAlive: missing, waiting: true, at: at, since: now}
+	case !s.peerAlive:
 		s.since = now
 	case s.steps == stallSteps:
 		return true
 	case now-s.since >= l.Timeout/stallSteps:
-		s.peerRuns, s.steps, s.since = false, s.steps+1, now
+		s.peerAlive, s.steps, s.since = false, s.steps+1, now
 		if missing {
-			l.sayAsleep()
+			l.announceSleep()
 		}
 	}
 	return false

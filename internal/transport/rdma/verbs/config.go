@@ -1,4 +1,14 @@
-// Package verbs carries packets over InfiniBand and RoCE, on reliable connections.
+// Package verbs is the transport for InfiniBand and RoCE, on reliable connected (RC) queue pairs.
+//
+// Set-up lists the devices' addresses (device_linux.go), pairs them with the peer's (route.go), and connects
+// one queue pair for each rail (connect_linux.go).
+//
+// Frames travel in the packets of package packet. A rail (rail_linux.go) sends them, and receives them
+// through a shared receive queue (srq_linux.go).
+//
+// Large messages and one-sided operations go through the RDMA mover (mover_linux.go). It opens further sets
+// of queue pairs on demand (qpset_linux.go), cuts each operation into work requests (operation_linux.go), and
+// posts and completes those (qp_linux.go). register_linux.go registers the memory.
 package verbs
 
 import (
@@ -8,7 +18,7 @@ import (
 	"time"
 )
 
-// Config is the part of weft.Config that is about verbs. It has been checked.
+// Config is the part of weft.Config that is about verbs. The caller has validated it.
 type Config struct {
 	Devices []string
 	Rails   int
@@ -21,20 +31,20 @@ type Config struct {
 // Ordering is a value of Config.RelaxedOrdering.
 type Ordering string
 
-// The values.
+// The values of Ordering.
 const (
 	Automatic Ordering = "auto"
 	Relaxed   Ordering = "on"
 	Strict    Ordering = "off"
 )
 
-// Device is an entry of Config.Devices. A number that it leaves open is -1.
+// Device is an entry of Config.Devices. Port and GIDIndex are -1 if the entry leaves them open.
 type Device struct {
 	Name           string
 	Port, GIDIndex int
 }
 
-// ParseDevice parses such an entry.
+// ParseDevice parses an entry of Config.Devices.
 func ParseDevice(s string) (Device, error) {
 	parts := strings.Split(s, ":")
 	d, ok := Device{parts[0], -1, -1}, parts[0] != "" && len(parts) <= 3
@@ -52,10 +62,11 @@ func (d Device) allows(name string, port, gidIndex int) bool {
 	return d.Name == name && (d.Port < 0 || d.Port == port) && (d.GIDIndex < 0 || d.GIDIndex == gidIndex)
 }
 
-// retries is one short of the most, which soft-RoCE takes to mean for ever.
+// retries is a queue pair's retry count. It is one short of the maximum, which soft-RoCE takes to mean for ever.
 const retries = 6
 
-// timeoutCode returns the least wait for each try with which all take total or longer.
+// timeoutCode returns the smallest local ACK timeout, in the encoding of verbs, with which all tries together
+// take total or longer.
 func timeoutCode(total time.Duration) uint8 {
 	code := uint8(1)
 	for code < 31 && (retries+1)*4096*time.Nanosecond<<code < total {

@@ -32,8 +32,8 @@ func Provider(cfg Config) transport.Provider {
 	}
 }
 
-// The listener offers its addresses. The dialler picks pairs, and gives its end of each.
-// The listener gives its ends. The dialler sends a packet over each, and says which arrived.
+// token is a set-up message. The listener offers its addresses. The dialler picks pairs, and gives its end of
+// each. The listener gives its ends. The dialler sends a test packet over each rail, and says which arrived.
 type token struct {
 	Addresses []address `json:"addresses,omitempty"`
 	Rails     int       `json:"rails,omitempty"`
@@ -43,7 +43,7 @@ type token struct {
 // end is one side of a rail, or why it has none.
 type end struct {
 	Address address `json:"address"`
-	Peer    int     `json:"peer"` // which of the listener's addresses
+	Peer    int     `json:"peer"` // An index of the listener's addresses.
 	QP      uint32  `json:"qp"`
 	PSN     uint32  `json:"psn"`
 	Failure string  `json:"failure,omitempty"`
@@ -54,7 +54,7 @@ type end struct {
 // attempt is a rail that is being set up.
 type attempt struct {
 	end
-	rail *qpRail // nil once it has failed
+	rail *qpRail // It is nil once the attempt has failed.
 	err  error
 }
 
@@ -68,24 +68,25 @@ func (a *attempt) fail(err error) {
 	}
 }
 
-// failures is one error of several, on one line.
+// failures joins several errors into one, whose text is one line.
 type failures []error
 
 func (f failures) Unwrap() []error { return f }
 
 func (f failures) Error() string { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
 
+// setup is the state of one side while it connects.
 type setup struct {
 	Config
 	ctx      context.Context
-	talk     transport.TokenExchange
+	tokens   transport.TokenExchange
 	link     *packet.Link
 	mine     []address
 	attempts []*attempt
 }
 
 func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
-	x := &setup{Config: cfg, ctx: s.Context, talk: s.Tokens}
+	x := &setup{Config: cfg, ctx: s.Context, tokens: s.Tokens}
 	x.mine, err = addresses(cfg, s.Local())
 	if err != nil {
 		return nil, err
@@ -95,9 +96,9 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		return nil, err
 	}
 	if s.Dialled {
-		err = x.call()
+		err = x.dial()
 	} else {
-		err = x.answer()
+		err = x.accept()
 	}
 	var reasons failures
 	var rails []*qpRail
@@ -117,38 +118,39 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		x.link.Close()
 		return nil, err
 	}
-	x.link.Mover = newCard(cfg, rails)
+	x.link.Mover = newMover(cfg, rails)
 	return x.link, nil
 }
 
-func (x *setup) call() error {
-	offer, err := x.hear()
+func (x *setup) dial() error {
+	offer, err := x.receiveToken()
 	if err != nil {
 		return err
 	}
-	for _, p := range choose(x.mine, offer.Addresses[:min(len(offer.Addresses), maxAddresses)], min(x.Rails, offer.Rails)) {
+	theirs := offer.Addresses[:min(len(offer.Addresses), maxAddresses)]
+	for _, p := range choose(x.mine, theirs, min(x.Rails, offer.Rails)) {
 		x.begin(x.mine[p.mine]).Peer = p.theirs
 	}
 	if len(x.attempts) == 0 {
 		return fmt.Errorf("no address of this side's can reach one of the peer's: this side's best is %v", x.mine[0])
 	}
-	if err := x.sayEnds(); err != nil {
+	if err := x.sendEnds(); err != nil {
 		return err
 	}
-	if err := x.hearEnds(x.join); err != nil {
+	if err := x.receiveEnds(x.connectQP); err != nil {
 		return err
 	}
-	if err := x.greet(); err != nil {
+	if err := x.testRails(); err != nil {
 		return err
 	}
-	return x.sayEnds()
+	return x.sendEnds()
 }
 
-func (x *setup) answer() error {
-	if err := x.say(token{Addresses: x.mine, Rails: x.Rails}); err != nil {
+func (x *setup) accept() error {
+	if err := x.sendToken(token{Addresses: x.mine, Rails: x.Rails}); err != nil {
 		return err
 	}
-	choice, err := x.hear()
+	choice, err := x.receiveToken()
 	if err != nil {
 		return err
 	}
@@ -156,16 +158,17 @@ func (x *setup) answer() error {
 		if len(choice.Ends) > x.Rails || theirs.Peer < 0 || theirs.Peer >= len(x.mine) {
 			return errors.New("the peer chose rails that were not offered")
 		}
-		if a := x.begin(x.mine[theirs.Peer]); a.agree(theirs) {
-			x.join(a, theirs)
+		if a := x.begin(x.mine[theirs.Peer]); a.adoptFailure(theirs) {
+			x.connectQP(a, theirs)
 		}
 	}
-	if err := x.sayEnds(); err != nil {
+	if err := x.sendEnds(); err != nil {
 		return err
 	}
-	return x.hearEnds(func(*attempt, end) {})
+	return x.receiveEnds(func(*attempt, end) {})
 }
 
+// begin creates a rail at one of this side's addresses.
 func (x *setup) begin(at address) *attempt {
 	a := &attempt{end: end{Address: at, PSN: rand.Uint32N(1 << 24)}}
 	var err error
@@ -178,8 +181,8 @@ func (x *setup) begin(at address) *attempt {
 	return a
 }
 
-// agree takes over the peer's failure, and reports whether the rail is still good.
-func (a *attempt) agree(theirs end) bool {
+// adoptFailure fails the attempt if the peer's end has failed, and reports whether the rail is still good.
+func (a *attempt) adoptFailure(theirs end) bool {
 	switch {
 	case theirs.Failure == "":
 	case theirs.Shortage:
@@ -190,7 +193,7 @@ func (a *attempt) agree(theirs end) bool {
 	return a.rail != nil
 }
 
-func (x *setup) join(a *attempt, theirs end) {
+func (x *setup) connectQP(a *attempt, theirs end) {
 	to := theirs.Address
 	a.rail.route = ibverbs.Route{
 		Path: ibverbs.Path{
@@ -203,19 +206,19 @@ func (x *setup) join(a *attempt, theirs end) {
 	a.fail(a.rail.qp.Connect(a.rail.route))
 }
 
-// maxGreeting bounds the wait for a route that may not exist.
-const maxGreeting = 2 * time.Second
+// maxTestWait bounds the wait for a route that may not exist.
+const maxTestWait = 2 * time.Second
 
-// greet keeps the rails over which the peer's device acknowledges a packet.
+// testRails sends a test packet over each rail, and keeps those on which the peer's device acknowledges it.
 // It fails only with the context's error.
-func (x *setup) greet() error {
+func (x *setup) testRails() error {
 	for _, a := range x.attempts {
 		if a.rail != nil {
 			a.rail.Send(0, x.link.Memory[:1], false)
 			a.rail.Flush(false)
 		}
 	}
-	deadline := sys.Now() + min(x.Timeout, maxGreeting)
+	deadline := sys.Now() + min(x.Timeout, maxTestWait)
 	for _, a := range x.attempts {
 		for a.rail != nil && a.rail.completed == 0 {
 			if err := x.ctx.Err(); err != nil {
@@ -235,37 +238,38 @@ func (x *setup) greet() error {
 	return nil
 }
 
-func (x *setup) sayEnds() error {
+func (x *setup) sendEnds() error {
 	var t token
 	for _, a := range x.attempts {
 		t.Ends = append(t.Ends, a.end)
 	}
-	return x.say(t)
+	return x.sendToken(t)
 }
 
-func (x *setup) hearEnds(good func(*attempt, end)) error {
-	t, err := x.hear()
+// receiveEnds reads the peer's end of each rail, and calls good for each rail that works on both sides.
+func (x *setup) receiveEnds(good func(*attempt, end)) error {
+	t, err := x.receiveToken()
 	if err != nil || len(t.Ends) != len(x.attempts) {
 		return cmp.Or(err, errors.New("the peer speaks of other rails"))
 	}
 	for i, a := range x.attempts {
-		if a.agree(t.Ends[i]) {
+		if a.adoptFailure(t.Ends[i]) {
 			good(a, t.Ends[i])
 		}
 	}
 	return nil
 }
 
-func (x *setup) say(t token) error {
+func (x *setup) sendToken(t token) error {
 	text, err := json.Marshal(t)
 	if err != nil {
 		return err
 	}
-	return x.talk.SendToken(text)
+	return x.tokens.SendToken(text)
 }
 
-func (x *setup) hear() (t token, err error) {
-	text, err := x.talk.ReceiveToken()
+func (x *setup) receiveToken() (t token, err error) {
+	text, err := x.tokens.ReceiveToken()
 	if err == nil && json.Unmarshal(text, &t) != nil {
 		err = errors.New("the peer's token is malformed")
 	}

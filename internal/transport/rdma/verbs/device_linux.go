@@ -19,16 +19,17 @@ import (
 // device is an open device. All of a process's nodes share it, while any uses it.
 type device struct {
 	*ibverbs.Device
-	name  string
-	users int // under the lock of opened
-	pins  *mrcache.Cache
+	name    string
+	users   int // The lock of opened guards it.
+	mrCache *mrcache.Cache
 
-	mu    sync.Mutex
-	gone  bool
-	pools []*pool
+	mu    sync.Mutex // It guards the fields below.
+	gone  bool       // The device has had a fatal event.
+	srqs  []*sharedRecvQueue
 	rails map[*qpRail]struct{}
 }
 
+// opened lists the devices that this process has open.
 var opened struct {
 	sync.Mutex
 	devices []*device
@@ -48,7 +49,7 @@ func openDevice(name string) (*device, error) {
 		return nil, err
 	}
 	d := &device{Device: inner, name: name, users: 1, rails: map[*qpRail]struct{}{}}
-	d.pins = mrcache.NewCache(d.register)
+	d.mrCache = mrcache.NewCache(d.register)
 	opened.devices = append(opened.devices, d)
 	return d, nil
 }
@@ -59,12 +60,12 @@ func (d *device) release() {
 	d.users--
 	if d.users == 0 {
 		opened.devices = slices.DeleteFunc(opened.devices, func(other *device) bool { return other == d })
-		d.pins.Close()
+		d.mrCache.Close()
 		d.Close()
 	}
 }
 
-// takeEvents tells the rails what has happened to them, and reports whether the device is still there.
+// takeEvents passes the device's asynchronous events to its rails, and reports whether it still works.
 func (d *device) takeEvents() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -77,26 +78,26 @@ func (d *device) takeEvents() bool {
 		}
 		d.gone = e.Kind == ibverbs.DeviceFatal
 		for r := range d.rails {
-			r.hear(e)
+			r.handleEvent(e)
 		}
 	}
 	return !d.gone
 }
 
-// maxAddresses of a host keep a handshake's record within its limit.
+// maxAddresses bounds the addresses that a host offers, to keep a handshake's record within its limit.
 const maxAddresses = 64
 
 // libraryDescriptors is how many libibverbs has open while it lists and opens a device.
 const libraryDescriptors = 4
 
-// addresses lists those that can be used, and fails if there are none. local is this
-// side's address in the handshake.
+// addresses lists this host's usable addresses, best first, and fails if there are none. local is this side's
+// IP address in the handshake.
 func addresses(cfg Config, local netip.Addr) ([]address, error) {
 	entries, err := os.ReadDir("/sys/class/infiniband_verbs")
 	if headroom.IsShortage(err) {
 		return nil, err
 	}
-	if len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // one is abi_version
+	if len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // One entry is abi_version.
 		return nil, errors.New("this host has no RDMA device")
 	}
 	// The library leaves out a device or a driver whose files it cannot open, and gives no error.
@@ -132,9 +133,11 @@ func addresses(cfg Config, local netip.Addr) ([]address, error) {
 	case len(reasons) > 0:
 		return nil, reasons
 	case len(infos) > 0:
-		return nil, fmt.Errorf("Config.Devices or WEFT_DEVICES names none of this host's devices, which are %s", strings.Join(names, ", "))
+		return nil, fmt.Errorf("Config.Devices or WEFT_DEVICES names none of this host's devices, which are %s",
+			strings.Join(names, ", "))
 	}
-	return nil, errors.New("libibverbs finds no device; its providers may not be installed, or /dev/infiniband may be missing from this container")
+	return nil, errors.New("libibverbs finds no device; its providers may not be installed, " +
+		"or /dev/infiniband may be missing from this container")
 }
 
 // allows reports whether an address may be used. A port of -1 stands for any of the device's.
@@ -178,7 +181,10 @@ func addressesOf(info ibverbs.Info, cfg Config, local netip.Addr) (all []address
 }
 
 func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) address {
-	a := address{Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw), LID: port.LID, MTU: port.MTU, Rate: port.Gigabits(), maxMessage: int(port.MaxMessage)}
+	a := address{
+		Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw),
+		LID: port.LID, MTU: port.MTU, Rate: port.Gigabits(), maxMessage: int(port.MaxMessage),
+	}
 	a.ByGID = port.LinkLayer == ibverbs.Ethernet || port.Flags&ibverbs.NeedsGID != 0 || port.LID == 0
 	switch {
 	case port.LinkLayer != ibverbs.Ethernet:
@@ -195,7 +201,7 @@ func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) a
 	}
 	a.Dialled = a.GID.Unmap() == local.Unmap().WithZone("")
 	if nic, err := net.InterfaceByIndex(int(g.Interface)); err == nil {
-		subnets, _ := nic.Addrs() // without them, the address is only a guess
+		subnets, _ := nic.Addrs() // Without them, the address counts only as a guess.
 		for _, s := range subnets {
 			if p, err := netip.ParsePrefix(s.String()); err == nil && p.Addr() == a.GID.Unmap() {
 				a.Prefix = p.Bits()

@@ -9,27 +9,29 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
-// saying is a peer that always says the same.
-type saying []byte
+// fixedToken is a peer that always sends the same token.
+type fixedToken []byte
 
-func (s saying) ReceiveToken() ([]byte, error) { return s, nil }
-func (saying) SendToken([]byte) error          { return nil }
+func (s fixedToken) ReceiveToken() ([]byte, error) { return s, nil }
+func (fixedToken) SendToken([]byte) error          { return nil }
 
-// The text is read as a device's name, as a handshake's token, and as news of the lanes.
-// There is no device, so each goes as far as the first call of the library.
+// The text is read as a device's name, as a handshake's token, and as a control message. There is no device,
+// so each goes as far as the first call of the library.
 func FuzzText(f *testing.F) {
 	for _, seed := range []string{
 		"mlx5_0", "mlx5_0:1:3", "a:256", ":1",
-		`{"rails":2,"addresses":[{"device":"a","port":1,"gid":"::ffff:10.0.0.2","kind":1,"rate":100},{"device":"b","gid":"fe80::2","kind":0,"dialled":true}]}`,
+		`{"rails":2,"addresses":[{"device":"a","port":1,"gid":"::ffff:10.0.0.2","kind":1,"rate":100},` +
+			`{"device":"b","gid":"fe80::2","kind":0,"dialled":true}]}`,
 		`{"ends":[{"peer":1,"qp":7,"failure":"\u001b[2J"},{"address":{"mtu":3}}]}`,
-		`{"opened":[{"epoch":1,"legs":[{"rail":1},{"rail":-1}]},{"epoch":2}],"accepted":[{"epoch":1,"legs":[{"rail":0,"max_message":9}]},{"epoch":1,"failure":"\n"},{"epoch":1}]}`,
+		`{"opened":[{"epoch":1,"legs":[{"rail":1},{"rail":-1}]},{"epoch":2}],` +
+			`"accepted":[{"epoch":1,"legs":[{"rail":0,"max_message":9}]},{"epoch":1,"failure":"\n"},{"epoch":1}]}`,
 	} {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		checkDevice(t, string(text))
 		checkToken(t, text)
-		checkNews(t, text)
+		checkControl(t, text)
 	})
 }
 
@@ -46,12 +48,12 @@ func checkDevice(t *testing.T, text string) {
 }
 
 func checkToken(t *testing.T, text []byte) {
-	x := &setup{talk: saying(text), attempts: []*attempt{{}, {}}, mine: []address{
+	x := &setup{tokens: fixedToken(text), attempts: []*attempt{{}, {}}, mine: []address{
 		{Device: "a", Port: 1, GID: netip.MustParseAddr("::ffff:10.0.0.1"), Kind: roceIPv4, Prefix: 24, Rate: 100},
 		{Device: "a", Port: 1, GID: netip.MustParseAddr("fe80::1"), Kind: roceLinkLocal},
 		{Device: "b", Port: 1, GID: netip.MustParseAddr("fe80::3"), Kind: infiniBand, Prefix: 64, Rate: 400, Dialled: true},
 	}}
-	offer, err := x.hear()
+	offer, err := x.receiveToken()
 	testtext.Printable(t, err)
 	if err != nil {
 		return
@@ -64,28 +66,28 @@ func checkToken(t *testing.T, text []byte) {
 		}
 		used[mine.Device] = true
 	}
-	err = x.hearEnds(func(*attempt, end) { t.Fatal("the peer revived a rail that had failed") })
+	err = x.receiveEnds(func(*attempt, end) { t.Fatal("the peer revived a rail that had failed") })
 	testtext.Printable(t, err, x.attempts[0].Failure, x.attempts[1].Failure)
 }
 
-// The card is opening each lane on a rail whose messages are too small, so none may come up.
-func checkNews(t *testing.T, text []byte) {
+// The mover is opening each set on a rail whose messages are too small, so none may come up.
+func checkControl(t *testing.T, text []byte) {
 	r := &qpRail{}
-	c := newCard(Config{}, []*qpRail{r})
+	c := newMover(Config{}, []*qpRail{r})
 	c.rails = []*qpRail{nil, nil}
 	for p := range purposes {
 		l := &c.opened[p]
-		l.epoch, l.legs = 1, []*leg{{lane: l, rail: r}}
+		l.epoch, l.qps = 1, []*queuePair{{set: l, rail: r}}
 	}
 	testtext.Printable(t, c.HandleControl(text))
 	for p := range purposes {
 		opened, accepted := &c.opened[p], &c.accepted[p]
-		if opened.up || opened.epoch != 1 || accepted.up || accepted.legs != nil {
-			t.Fatalf("the lanes are %+v and %+v", opened, accepted)
+		if opened.up || opened.epoch != 1 || accepted.up || accepted.qps != nil {
+			t.Fatalf("the sets are %+v and %+v", opened, accepted)
 		}
-		testtext.Printable(t, opened.refusal, accepted.refusal)
+		testtext.Printable(t, opened.openErr, accepted.openErr)
 	}
-	if err := newCard(Config{}, nil).HandleControl(c.TakeControl()); err != nil {
+	if err := newMover(Config{}, nil).HandleControl(c.TakeControl()); err != nil {
 		t.Fatalf("the answer %s is refused: %v", c.TakeControl(), err)
 	}
 }

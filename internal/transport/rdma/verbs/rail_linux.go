@@ -19,57 +19,58 @@ import (
 )
 
 const (
-	// The peer's count frees a packet's memory, so a completion is needed only to free
-	// the send queue. One request in signalEvery has one.
+	// Signalling is selective. The peer's acknowledgement frees a packet's memory, so a completion is needed
+	// only to free entries of the send queue. One work request in signalEvery asks for one.
 	sendDepth   = 128
 	signalEvery = 32
 
 	wantInline = 256
 	pollBatch  = 32
 
-	// A request's id is a receive's buffer, or with this bit a send's number, or has legID.
+	// The id of a receive's work request is that of its buffer. The id of a send is its number with this bit
+	// set. The mover's work requests have moverID instead.
 	sendID = 1 << 63
 
 	// lastReceiveWait bounds the wait for a stopped queue pair to give back its buffers.
 	lastReceiveWait = 2 * time.Millisecond
 )
 
-// requests are what the library reads and writes, outside Go's memory.
+// requests holds the structs that libibverbs reads and writes, outside Go's memory.
 type requests struct {
 	sends       [packet.Slots]ibverbs.SendWR
-	sendPieces  [packet.Slots]ibverbs.SGE
+	sendSGEs    [packet.Slots]ibverbs.SGE
 	recvs       [packet.Buffers]ibverbs.RecvWR
-	recvPieces  [packet.Buffers]ibverbs.SGE
+	recvSGEs    [packet.Buffers]ibverbs.SGE
 	completions [pollBatch]ibverbs.Completion
 	scratch     [2]uintptr
 }
 
-// qpRail is a packet.Rail on one queue pair.
+// qpRail is a packet.Rail on one queue pair, with a completion queue of its own.
 type qpRail struct {
 	*requests
 	call    ibverbs.Caller
 	mapping []byte
 
-	device *device
-	at     address
-	pool   *pool
-	quota  int // buffers of the pool's that it counts on
-	cq     ibverbs.CQ
-	qp     ibverbs.QP
-	memory ibverbs.Memory
-	fds    []int
-	alarm  int // readable after an event, which another link may have taken from the device
-	route  ibverbs.Route
+	device  *device
+	at      address
+	srq     *sharedRecvQueue
+	quota   int // The number of srq's buffers that are reserved for this rail.
+	cq      ibverbs.CQ
+	qp      ibverbs.QP
+	memory  ibverbs.Memory // The registration of the link's packet memory.
+	fds     []int
+	faultFd int // An eventfd that signals a fatal event, which another link may have read from the device.
+	route   ibverbs.Route
 
-	card      *card // nil until the link is up
-	index     int
-	legSerial uint16
-	relaxed   bool // a program's memory is registered so
+	mover    *mover // It is nil until the link is up.
+	index    int    // The rail's index in the link.
+	qpSerial uint16 // It counts the mover's queue pairs on this rail.
+	relaxed  bool   // The program's memory is registered with relaxed ordering.
 
-	queuedSends, queuedRecvs int
-	posted, completed        uint64               // sends
-	tracked                  [packet.Slots]uint64 // the send that each slot is Busy until
-	held                     []int                // buffers that the link has
+	queuedSends, queuedRecvs int                  // Work requests that wait for Flush.
+	posted, completed        uint64               // These count sends.
+	busyUntil                [packet.Slots]uint64 // For each slot, the send whose completion frees it.
+	held                     []int                // Receive buffers that the link has not reposted.
 	armed                    bool
 	fault                    error
 
@@ -80,7 +81,7 @@ type qpRail struct {
 
 // newRail returns a rail that is ready to connect, and can send from memory.
 func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error) {
-	// A rail holds a completion channel and an alarm.
+	// A rail holds a completion channel and an eventfd.
 	if err := headroom.Descriptors(2); err != nil {
 		return nil, err
 	}
@@ -90,7 +91,7 @@ func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error
 		return nil, err
 	}
 	if err = r.open(memory); err == nil {
-		err = r.relax(ordering)
+		err = r.probeRelaxedOrdering(ordering)
 	}
 	if err != nil {
 		r.Close()
@@ -111,33 +112,34 @@ func (r *qpRail) open(memory []byte) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := d.join(r); err != nil {
+	if err := d.attachSRQ(r); err != nil {
 		return err
 	}
-	// A peer that ignores its credit can take every buffer of the pool.
-	const completions = sendDepth + poolRails*packet.Buffers + legCompletions
-	r.cq, err = shedding(func() (ibverbs.CQ, error) { return d.NewCQ(completions) })
+	// A peer that ignores its credit can take every buffer of the shared receive queue.
+	const completions = sendDepth + railsPerSRQ*packet.Buffers + moverCompletions
+	r.cq, err = retryAfterEviction(func() (ibverbs.CQ, error) { return d.NewCQ(completions) })
 	if err != nil {
 		return err
 	}
-	r.qp, err = d.newQP(ibverbs.Shape{CQ: r.cq, SRQ: r.pool.srq, Port: r.at.Port, Sends: sendDepth, Inline: wantInline})
+	shape := ibverbs.Shape{CQ: r.cq, SRQ: r.srq.handle, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}
+	r.qp, err = d.newQP(shape)
 	if err != nil {
 		return err
 	}
-	r.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	r.faultFd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return os.NewSyscallError("eventfd", err)
 	}
-	r.fds = []int{r.cq.Fd, d.EventFd(), r.alarm}
+	r.fds = []int{r.cq.Fd, d.EventFd(), r.faultFd}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.rails[r] = struct{}{}
 	return nil
 }
 
-// relax finds out whether relaxed ordering may be asked for. The driver then uses it where
-// the device has it, and nothing says whether it does.
-func (r *qpRail) relax(ordering Ordering) error {
+// probeRelaxedOrdering finds out whether memory may be registered with relaxed ordering. The driver then uses
+// it if the device has it, and nothing says whether it does.
+func (r *qpRail) probeRelaxedOrdering(ordering Ordering) error {
 	if ordering == Strict {
 		return nil
 	}
@@ -163,15 +165,16 @@ func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
 		return false
 	}
 	r.posted++
-	wr, piece := &r.sends[r.queuedSends], &r.sendPieces[r.queuedSends]
-	piece.Address, piece.Len, piece.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.Key
-	wr.ID, wr.Next, wr.Pieces, wr.Count, wr.Opcode, wr.Flags = sendID|r.posted, 0, ffi.Address(piece), 1, ibverbs.OpSend, 0
+	wr, sge := &r.sends[r.queuedSends], &r.sendSGEs[r.queuedSends]
+	sge.Address, sge.Len, sge.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.Key
+	wr.ID, wr.Next, wr.Opcode, wr.Flags = sendID|r.posted, 0, ibverbs.OpSend, 0
+	wr.Pieces, wr.Count = ffi.Address(sge), 1
 	if len(packet) <= r.qp.MaxInline {
 		wr.Flags = ibverbs.Inline
 	} else if again {
-		wr.Flags, r.tracked[slot] = ibverbs.Signalled, r.posted
+		wr.Flags, r.busyUntil[slot] = ibverbs.Signalled, r.posted
 	}
-	if r.posted%signalEvery == 1 { // so the greeting has one
+	if r.posted%signalEvery == 1 { // This includes the first send, which is the test packet.
 		wr.Flags |= ibverbs.Signalled
 	}
 	if r.queuedSends > 0 {
@@ -181,7 +184,7 @@ func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
 	return true
 }
 
-func (r *qpRail) Busy(slot int) bool { return r.tracked[slot] > r.completed }
+func (r *qpRail) Busy(slot int) bool { return r.busyUntil[slot] > r.completed }
 
 func (r *qpRail) Repost(id int) {
 	if i := slices.Index(r.held, id); i >= 0 {
@@ -191,10 +194,10 @@ func (r *qpRail) Repost(id int) {
 	if r.queuedRecvs == len(r.recvs) {
 		r.Flush(true)
 	}
-	buffer, key := r.pool.buffer(id)
-	wr, piece := &r.recvs[r.queuedRecvs], &r.recvPieces[r.queuedRecvs]
-	piece.Address, piece.Len, piece.Key = ffi.Address(&buffer[0]), packet.PacketSize, key
-	wr.ID, wr.Next, wr.Pieces, wr.Count = uint64(id), 0, ffi.Address(piece), 1
+	buffer, lkey := r.srq.buffer(id)
+	wr, sge := &r.recvs[r.queuedRecvs], &r.recvSGEs[r.queuedRecvs]
+	sge.Address, sge.Len, sge.Key = ffi.Address(&buffer[0]), packet.PacketSize, lkey
+	wr.ID, wr.Next, wr.Pieces, wr.Count = uint64(id), 0, ffi.Address(sge), 1
 	if r.queuedRecvs > 0 {
 		r.recvs[r.queuedRecvs-1].Next = ffi.Address(wr)
 	}
@@ -204,15 +207,15 @@ func (r *qpRail) Repost(id int) {
 func (r *qpRail) Flush(buffers bool) {
 	if buffers && r.queuedRecvs > 0 {
 		r.queuedRecvs = 0
-		r.note(r.call.Receive(r.pool.srq, &r.recvs[0]))
+		r.setFault(r.call.Receive(r.srq.handle, &r.recvs[0]))
 	}
 	if r.queuedSends > 0 {
 		r.queuedSends = 0
-		r.note(r.call.Send(r.qp, &r.sends[0]))
+		r.setFault(r.call.Send(r.qp, &r.sends[0]))
 	}
 }
 
-func (r *qpRail) note(err error) {
+func (r *qpRail) setFault(err error) {
 	if err != nil && r.fault == nil {
 		r.fault = err
 	}
@@ -225,7 +228,7 @@ func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 
 func (r *qpRail) Fault() error {
 	if r.fault != nil {
-		r.device.takeEvents() // one may say more than a request that it made fail
+		r.device.takeEvents() // An event may say more than the work request that it made fail.
 	}
 	if err := r.event.Load(); err != nil {
 		return *err
@@ -233,25 +236,26 @@ func (r *qpRail) Fault() error {
 	return r.fault
 }
 
+// poll empties the completion queue. It passes the mover's completions on to the mover.
 func (r *qpRail) poll(into []packet.Packet) []packet.Packet {
 	for {
 		completions, err := r.call.Poll(r.cq, r.completions[:])
-		r.note(err)
+		r.setFault(err)
 		for i := range completions {
 			c := &completions[i]
-			if c.ID&legID != 0 {
-				r.card.complete(r, c)
+			if c.ID&moverID != 0 {
+				r.mover.complete(r, c)
 				continue
 			}
 			if c.Status != 0 {
-				r.note(r.failure(c.Status))
+				r.setFault(r.failure(c.Status))
 			}
 			if c.ID&sendID != 0 {
 				r.completed = c.ID &^ sendID
 			} else {
 				r.held = append(r.held, int(c.ID))
 				if c.Status == 0 {
-					buffer, _ := r.pool.buffer(int(c.ID))
+					buffer, _ := r.srq.buffer(int(c.ID))
 					into = append(into, packet.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
 				}
 			}
@@ -267,7 +271,7 @@ func (r *qpRail) Fds() []int { return r.fds }
 func (r *qpRail) Arm() {
 	if !r.armed || r.call.TakeNotice(&r.cq) {
 		r.armed = true
-		r.note(r.call.Notify(r.cq))
+		r.setFault(r.call.Notify(r.cq))
 	}
 	if sys.Readable(r.device.EventFd()) {
 		r.device.takeEvents()
@@ -276,8 +280,8 @@ func (r *qpRail) Arm() {
 
 func (*qpRail) Sending() bool { return false }
 
-// hear takes an event of the device's, under its lock.
-func (r *qpRail) hear(e ibverbs.Event) {
+// handleEvent handles an asynchronous event of the device. The caller holds the device's lock.
+func (r *qpRail) handleEvent(e ibverbs.Event) {
 	var mine bool
 	switch e.Kind {
 	case ibverbs.DeviceFatal:
@@ -285,11 +289,11 @@ func (r *qpRail) hear(e ibverbs.Event) {
 	case ibverbs.PortDown:
 		mine = e.Port == r.at.Port
 	default:
-		mine = e.Object == r.qp.Handle || e.Object == r.cq.Handle || e.Object == r.pool.srq.Handle
+		mine = e.Object == r.qp.Handle || e.Object == r.cq.Handle || e.Object == r.srq.handle.Handle
 	}
 	if text := e.Kind.Failure(); mine && text != "" {
 		r.event.CompareAndSwap(nil, new(errors.New(text)))
-		_, _ = unix.Write(r.alarm, binary.NativeEndian.AppendUint64(nil, 1)) // it is open, and far from full
+		_, _ = unix.Write(r.faultFd, binary.NativeEndian.AppendUint64(nil, 1)) // It is open, and far from full.
 	} else if mine && e.Kind == ibverbs.LastReceive {
 		r.lastReceive.Store(true)
 	}
@@ -298,9 +302,9 @@ func (r *qpRail) hear(e ibverbs.Event) {
 // Close works from any state, and frees each object before those that it refers to.
 func (r *qpRail) Close() {
 	d := r.device
-	if r.card != nil {
-		r.poll(nil) // an atomic operation may have its answer
-		r.card.lose(r)
+	if r.mover != nil {
+		r.poll(nil) // An atomic operation may have its answer.
+		r.mover.dropRail(r)
 	}
 	if r.qp.Handle != 0 {
 		r.drain()
@@ -310,11 +314,11 @@ func (r *qpRail) Close() {
 		r.qp.Close()
 	}
 	r.cq.Close()
-	if r.alarm > 0 {
-		sys.Close(r.alarm)
+	if r.faultFd > 0 {
+		sys.Close(r.faultFd)
 	}
-	if r.pool != nil {
-		d.leave(r)
+	if r.srq != nil {
+		d.detachSRQ(r)
 	}
 	r.memory.Close()
 	if r.mapping != nil {
@@ -323,15 +327,17 @@ func (r *qpRail) Close() {
 	d.release()
 }
 
-// drain stops the queue pair, and gives the pool the buffers that it had taken.
+// drain stops the queue pair, and gives the shared receive queue back the buffers that it had taken.
 func (r *qpRail) drain() {
 	r.queuedSends = 0
-	for began, stopped := sys.Now(), r.qp.Stop() == nil; stopped && r.device.takeEvents() && !r.lastReceive.Load() && sys.Now()-began < lastReceiveWait; {
+	began := sys.Now()
+	stopped := r.qp.Stop() == nil
+	for stopped && r.device.takeEvents() && !r.lastReceive.Load() && sys.Now()-began < lastReceiveWait {
 		sys.Nap(lastReceiveWait / 20)
 	}
 	r.poll(nil)
 	if !r.lastReceive.Load() {
-		r.quota-- // a packet that was half received may keep its buffer
+		r.quota-- // A packet that was half received may keep its buffer.
 	}
 	for len(r.held) > 0 {
 		r.Repost(r.held[0])
@@ -339,7 +345,8 @@ func (r *qpRail) drain() {
 	r.Flush(true)
 }
 
-// failure words a failed completion. The greeting is one byte, so it passes on a path that drops large packets.
+// failure returns the error for a failed completion. The test packet has one byte, so it passes on a path
+// that drops large packets.
 func (r *qpRail) failure(status ibverbs.Status) error {
 	if status == ibverbs.Unanswered && r.completed > 0 {
 		return fmt.Errorf("%v, or the path drops large packets because its MTU is below the port's", status)

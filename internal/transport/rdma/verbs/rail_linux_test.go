@@ -7,7 +7,7 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-func TestUnansweredPacketNamesTheMTUOnlyAfterTheGreeting(t *testing.T) {
+func TestUnansweredPacketNamesTheMTUOnlyAfterTheTestPacket(t *testing.T) {
 	for completed, named := range []bool{false, true} {
 		r := qpRail{completed: uint64(completed)}
 		err := r.failure(ibverbs.Unanswered)

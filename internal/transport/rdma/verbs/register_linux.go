@@ -50,12 +50,12 @@ func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.Mem
 }
 
 func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.Memory, error) {
-	return shedding(func() (ibverbs.Memory, error) { return d.Register(address, size, base, access) })
+	return retryAfterEviction(func() (ibverbs.Memory, error) { return d.Register(address, size, base, access) })
 }
 
-// shedding makes something that may lock memory, at the cost of idle registrations if need be.
-// Most cards' queues do.
-func shedding[T any](create func() (T, error)) (T, error) {
+// retryAfterEviction creates an object that may lock memory, as registrations and most devices' queues do. If
+// the limit on locked memory is reached, it evicts idle registrations and tries once more.
+func retryAfterEviction[T any](create func() (T, error)) (T, error) {
 	object, err := create()
 	if errors.Is(err, syscall.ENOMEM) && mrcache.EvictIdle() {
 		return create()
@@ -64,10 +64,10 @@ func shedding[T any](create func() (T, error)) (T, error) {
 }
 
 func (d *device) newQP(s ibverbs.Shape) (ibverbs.QP, error) {
-	return shedding(func() (ibverbs.QP, error) { return d.NewQP(s) })
+	return retryAfterEviction(func() (ibverbs.QP, error) { return d.NewQP(s) })
 }
 
-// register makes the registrations of the device's cache.
+// register makes a memory registration for the device's MR cache.
 func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err error) {
 	var access ibverbs.Access
 	for _, f := range [...]struct {
@@ -101,9 +101,9 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err 
 	return k, nil
 }
 
-// secretBase picks the address by which peers name a region. Any peer's device can try a
-// remote key, and those are short and in sequence, so this is what keeps the wrong peer
-// out. It keeps the place in a 2 MiB page, so that the device can use such pages.
+// secretBase picks a random I/O virtual address by which peers name a region. Any peer's device can try an
+// rkey, and those are short and sequential, so this address is what keeps the wrong peer out. It keeps the
+// offset within a 2 MiB page, so that the device can use such pages.
 func secretBase(address uintptr) uint64 {
 	const inPage, top = 2<<20 - 1, 1 << 63
 	var random [8]byte
@@ -111,6 +111,7 @@ func secretBase(address uintptr) uint64 {
 	return binary.LittleEndian.Uint64(random[:])&^(inPage|top) | uint64(address)&inPage
 }
 
+// registerGPU registers GPU memory by dma-buf, or failing that through the module nvidia-peermem.
 func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access) (m ibverbs.Memory, err error) {
 	page := os.Getpagesize()
 	offset := int(r.Address) % page
@@ -123,8 +124,8 @@ func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access
 		}
 		byFile = fmt.Errorf("the device or its driver takes none: %w", byFile)
 	}
-	// Without the module, the kernel takes the addresses for the host's. For reading alone it
-	// may then force its way in, and the device would send zeros.
+	// Without nvidia-peermem, the kernel takes these for host addresses. A read-only registration may then
+	// succeed by force, and the device would send zeros. Asking for LocalWrite makes it fail instead.
 	m, err = d.Register(r.Address, r.Size, base, access|ibverbs.LocalWrite)
 	if err == nil {
 		return m, nil

@@ -6,18 +6,18 @@ import (
 	"slices"
 )
 
-// address is a GID of a port, as the two sides tell each other.
+// address describes one GID of a port, as the two sides tell each other.
 type address struct {
 	Device string     `json:"device"`
 	Port   int        `json:"port"`
 	Index  int        `json:"index"`
 	GID    netip.Addr `json:"gid"`
 	Kind   kind       `json:"kind"`
-	Prefix int        `json:"prefix"` // the length of its subnet's, if it is an interface's address
+	Prefix int        `json:"prefix"` // The prefix length of its subnet, if it is a network interface's address.
 	LID    uint16     `json:"lid"`
-	ByGID  bool       `json:"by_gid"` // the LID is not enough
+	ByGID  bool       `json:"by_gid"` // Packets need the GID, because the LID is not enough.
 	MTU    int32      `json:"mtu"`
-	Rate   int        `json:"rate"` // in Gb/s
+	Rate   int        `json:"rate"` // The port's rate in Gb/s.
 
 	// Dialled says that it is this side's address in the handshake.
 	Dialled bool `json:"dialled"`
@@ -25,7 +25,7 @@ type address struct {
 	maxMessage int
 }
 
-// kind is what two addresses must share. Better ones come first.
+// kind is the family of an address. Only addresses of one kind can reach each other. Better kinds come first.
 type kind uint8
 
 const (
@@ -77,8 +77,8 @@ func nearness(a, b address) int {
 // pair is the two ends of a rail, as indexes of each side's addresses.
 type pair struct{ mine, theirs int }
 
-// choose picks up to most pairs, each of ports that no other has. Only the first may
-// be a guess: a pair in different subnets, or of addresses that every port has.
+// choose picks up to most pairs of addresses, no two of which share a port. Only the first may be a guess: a
+// pair in different subnets, or of addresses that every port has, such as link-local ones.
 func choose(mine, theirs []address, most int) (chosen []pair) {
 	var all []pair
 	for i := range mine {
@@ -97,7 +97,8 @@ func choose(mine, theirs []address, most int) (chosen []pair) {
 	}
 	// Rails share the bytes equally, so one of half the speed adds nothing. The handshake may
 	// well have come over such a port.
-	rate, best := func(p pair) int { return min(mine[p.mine].Rate, theirs[p.theirs].Rate) }, 0
+	rate := func(p pair) int { return min(mine[p.mine].Rate, theirs[p.theirs].Rate) }
+	best := 0
 	for _, p := range all {
 		if rank(p) < 10*elsewhere {
 			best = max(best, rate(p))

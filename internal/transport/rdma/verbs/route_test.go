@@ -14,8 +14,10 @@ func host(text string) (all []address) {
 	for _, field := range strings.Fields(text) {
 		name, rest, _ := strings.Cut(strings.TrimSuffix(field, "*"), "=")
 		prefix := netip.MustParsePrefix(rest)
-		a := address{Device: name[:1], Port: 1, GID: netip.AddrFrom16(prefix.Addr().As16()), Prefix: prefix.Bits(), Dialled: strings.HasSuffix(field, "*")}
-		a.Rate = 200
+		a := address{
+			Device: name[:1], Port: 1, GID: netip.AddrFrom16(prefix.Addr().As16()), Prefix: prefix.Bits(),
+			Rate: 200, Dialled: strings.HasSuffix(field, "*"),
+		}
 		if a.Device == "s" {
 			a.Rate = 100
 		}
@@ -42,10 +44,13 @@ func TestRailsFollowTheRouteToThePeer(t *testing.T) {
 		most               int
 		want               string
 	}{
-		{"the handshake's route comes first", "a=10.0.0.1/24 b=10.1.0.1/24*", "a=10.0.0.2/24 b=10.2.0.2/24*", 2, "[{1 1} {0 0}]"},
-		{"subnets pair, whatever the names", "a=10.0.0.1/24 b=10.1.0.1/24", "a=10.1.0.2/24 b=10.0.0.2/24", 2, "[{0 1} {1 0}]"},
+		{"the handshake's route comes first",
+			"a=10.0.0.1/24 b=10.1.0.1/24*", "a=10.0.0.2/24 b=10.2.0.2/24*", 2, "[{1 1} {0 0}]"},
+		{"subnets pair, whatever the names",
+			"a=10.0.0.1/24 b=10.1.0.1/24", "a=10.1.0.2/24 b=10.0.0.2/24", 2, "[{0 1} {1 0}]"},
 		{"the limit holds", "a=10.0.0.1/24 b=10.1.0.1/24", "a=10.0.0.2/24 b=10.1.0.2/24", 1, "[{0 0}]"},
-		{"routable beats link-local", "a=fe80::1/64 av1=10.0.0.1/24 a=10.0.0.1/24", "a=fe80::2/64 av1=10.0.0.2/24 a=10.9.0.2/24", 2, "[{2 2}]"},
+		{"routable beats link-local",
+			"a=fe80::1/64 av1=10.0.0.1/24 a=10.0.0.1/24", "a=fe80::2/64 av1=10.0.0.2/24 a=10.9.0.2/24", 2, "[{2 2}]"},
 		{"only one guess", "a=10.0.0.1/24 b=10.1.0.1/24", "a=10.2.0.2/24 b=10.3.0.2/24", 2, "[{0 0}]"},
 		{"link-local if nothing else", "av1=10.0.0.1/24 a=fe80::1/64", "av1=10.0.0.2/24 a=fe80::2/64", 2, "[{1 1}]"},
 		{"one host", "a=192.0.2.1/32 b=192.0.2.2/32", "a=192.0.2.1/32 b=192.0.2.2/32", 2, "[{0 0} {1 1}]"},

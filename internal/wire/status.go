@@ -2,14 +2,14 @@ package wire
 
 import "encoding/binary"
 
-// ReportPatterns is how many of its receives a Standing describes.
+// ReportPatterns is the most receives that a PeerStatus describes.
 const ReportPatterns = 4
 
-// PeerStatus is the payload of a Report: what its sender has pending on the connection.
+// PeerStatus is the payload of a StatusReply: what its sender has pending on the connection.
 type PeerStatus struct {
-	Receives uint64 // that name this peer
-	AnyPeer  uint64 // receives that name none. Their tags are not this peer's to know.
-	Sends    uint64 // tagged messages
+	Receives uint64 // Posted receives that name this peer.
+	AnyPeer  uint64 // Posted receives for any peer. Their tags are not disclosed.
+	Sends    uint64 // Pending sends of tagged messages.
 
 	// Oldest describes the first of Receives, up to ReportPatterns.
 	Oldest []Pattern
@@ -29,7 +29,7 @@ func AppendPeerStatus(p []byte, s PeerStatus) []byte {
 	return p
 }
 
-// ParsePeerStatus decodes one. It ignores what follows, which a later version may add.
+// ParsePeerStatus decodes a PeerStatus. It ignores any bytes that follow, which a later version may add.
 func ParsePeerStatus(p []byte) (s PeerStatus, ok bool) {
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(p[8*i:]) }
 	if len(p) < 3*8 {

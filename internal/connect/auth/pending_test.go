@@ -10,10 +10,10 @@ import (
 )
 
 // A dialler dials again after a hang-up, but not after a refusal. So none may reach one that is evicted.
-func TestEvictedStrangerIsToldNothingMore(t *testing.T) {
-	l := &lobby{vacancy: make(chan struct{}, 1)}
+func TestEvictedCallerIsToldNothingMore(t *testing.T) {
+	l := &pendingHandshakes{vacancy: make(chan struct{}, 1)}
 	_, conn := connected(t)
-	s := &Stranger{TCPConn: conn.(*net.TCPConn), lobby: l, timeout: testproc.Patience}
+	s := &Stranger{TCPConn: conn.(*net.TCPConn), pending: l, timeout: testproc.Patience}
 	l.enter(t.Context(), s)
 	defer s.finish()
 	s.release() // The end of the context acts on another goroutine, which may be late.

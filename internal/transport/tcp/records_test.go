@@ -159,15 +159,15 @@ func TestEncryptedLinkNeverSleepsOnItsInputAndThenHoldsNothing(t *testing.T) {
 		got.bytes, want = got.bytes[:0], want[:0]
 	}
 	for _, l := range []*link{a, b} {
-		if l.Arm(false) != transport.Readable || l.tunnel.in != nil || l.tunnel.out != nil {
+		if l.Arm(false) != transport.Readable || l.records.in != nil || l.records.out != nil {
 			t.Fatal("an idle link has work or a buffer")
 		}
 	}
 }
 
-// FuzzTunnel cuts an encrypted stream, and puts any bytes in at any place. Only
+// FuzzRecordLayer cuts an encrypted stream, and puts any bytes in at any place. Only
 // what was sent may arrive, and with nothing put in, all of it must.
-func FuzzTunnel(f *testing.F) {
+func FuzzRecordLayer(f *testing.F) {
 	f.Add([]byte{}, uint16(0), uint16(0))
 	f.Add([]byte{1}, uint16(20000), uint16(700))
 	f.Add([]byte{23, 3, 3, 0xff, 0xff}, uint16(0), uint16(2))

@@ -2,17 +2,17 @@ package handshake
 
 import "github.com/weftcomm/weft/internal/wire"
 
-// talk is the turns of one attempt. They strictly alternate, so whichever side
-// fails, both know who speaks next and neither is left with a record unread.
-type talk struct {
+// turns is the transport.TokenExchange of one attempt. The sides strictly alternate, so whichever of them
+// fails, both know who sends next and neither is left with a record unread.
+type turns struct {
 	x      *exchange
 	myTurn bool
-	over   bool // a Failure has passed
+	over   bool // A Failure has been received, or the connection has broken.
 }
 
-func (t *talk) SendToken(token []byte) error { return t.say(wire.Record{Token: token}) }
+func (t *turns) SendToken(token []byte) error { return t.send(wire.Record{Token: token}) }
 
-func (t *talk) say(r wire.Record) error {
+func (t *turns) send(r wire.Record) error {
 	t.myTurn = false
 	if err := t.x.write(r); err != nil {
 		t.x.broken, t.over = err, true
@@ -21,7 +21,7 @@ func (t *talk) say(r wire.Record) error {
 	return nil
 }
 
-func (t *talk) ReceiveToken() ([]byte, error) {
+func (t *turns) ReceiveToken() ([]byte, error) {
 	t.myTurn = true
 	r, err := t.x.read()
 	switch {
@@ -37,17 +37,17 @@ func (t *talk) ReceiveToken() ([]byte, error) {
 
 // conclude ends an attempt whose Connect returned err on this side, and
 // returns the outcome for both.
-func (t *talk) conclude(err error) error {
+func (t *turns) conclude(err error) error {
 	if err != nil {
 		if !t.over && !t.myTurn {
-			_, _ = t.ReceiveToken() // err is this side's reason, whatever the peer's is
+			_, _ = t.ReceiveToken() // This side reports err, whatever the peer's reason is.
 		}
 		if !t.over {
-			_ = t.say(failureRecord(err, false)) // recorded in x.broken
+			_ = t.send(failureRecord(err, false)) // A failure to send is recorded in x.broken.
 		}
 		return err
 	}
-	// The dialler gives its verdict, and the listener has the last word.
+	// The dialler confirms the attempt, and then the listener does.
 	listenerSpeaks := func() error { return t.turn(!t.x.dialled) }
 	if t.myTurn != t.x.dialled {
 		if err := listenerSpeaks(); err != nil {
@@ -63,8 +63,8 @@ func (t *talk) conclude(err error) error {
 	return listenerSpeaks()
 }
 
-// turn passes one empty record.
-func (t *talk) turn(speak bool) error {
+// turn sends one empty record if speak is set, and otherwise receives one.
+func (t *turns) turn(speak bool) error {
 	if speak {
 		return t.SendToken(nil)
 	}

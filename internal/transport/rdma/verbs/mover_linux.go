@@ -1,0 +1,224 @@
+package verbs
+
+import (
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+// mover is a transport.RDMAMover on the rails of one link.
+type mover struct {
+	config Config
+	rails  []*qpRail // In the link's order. An entry is nil once its rail has closed.
+
+	// opened holds the sets of queue pairs that this side opens, and accepted this side's ends of the peer's.
+	opened, accepted [purposes]qpSet
+	controlDue       bool // A set has changed since the last control message.
+
+	ops          []*operation // Indexed by slot.
+	freeSlots    []int
+	ended        opQueue // Operations that NextCompletion has yet to return.
+	needsAdvance bool    // A work request has completed or a set has closed, so more may be posted.
+}
+
+const (
+	// maxOps bounds the operations on one set. The peer decides how many OpSends there are, and a peer that
+	// keeps to maxRecvOps comes nowhere near that bound.
+	maxOps     = 64
+	maxRecvOps = 16
+
+	// reopenDelay is how long a set that could not be opened is not tried again.
+	reopenDelay = time.Second
+)
+
+var (
+	errNoRail    = errors.New("every device has failed")
+	errCancelled = errors.New("another transfer on the same queue pairs was cancelled")
+	errStale     = errors.New("the queue pairs were closed as the transfer began")
+)
+
+func newMover(cfg Config, rails []*qpRail) *mover {
+	m := &mover{config: cfg, rails: rails}
+	for p := range purposes {
+		m.opened[p] = qpSet{mover: m, purpose: p, opener: true}
+		m.accepted[p] = qpSet{mover: m, purpose: p}
+	}
+	for i, r := range rails {
+		r.mover, r.index = m, i
+	}
+	return m
+}
+
+func (m *mover) setFor(opcode transport.Opcode) *qpSet {
+	switch opcode {
+	case transport.OpRecv:
+		return &m.opened[forMessages]
+	case transport.OpSend:
+		return &m.accepted[forMessages]
+	case transport.OpAtomic:
+		return &m.opened[forAtomics]
+	default:
+		return &m.opened[forAccess]
+	}
+}
+
+func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
+	set := m.setFor(opcode)
+	if set.qps == nil {
+		if set.openErr == nil || sys.Now() >= set.openFailedAt+reopenDelay {
+			set.open()
+		}
+		return false, set.openErr
+	}
+	if opcode == transport.OpRecv {
+		return set.up && len(set.ops) < maxRecvOps && set.hasRoomForRound(), nil
+	}
+	return set.up && len(set.ops) < maxOps, nil
+}
+
+func (m *mover) Start(spec *transport.RDMAOp) (int, error) {
+	sys.RaceSync()
+	set := m.setFor(spec.Opcode)
+	if spec.Opcode == transport.OpSend && len(set.ops) == maxOps {
+		set.close(errStale)
+	}
+	if !set.up || spec.Opcode == transport.OpSend && spec.Epoch != set.epoch {
+		return 0, errStale
+	}
+	spec.Epoch = set.epoch
+	op := m.newOp(spec)
+	if spec.Opcode == transport.OpRecv || spec.Opcode == transport.OpSend {
+		// Register for every rail or for none, since the two sides' work requests must pair off.
+		op.err = op.registerRound(set)
+		if op.err != nil && spec.Opcode == transport.OpRecv {
+			defer m.freeOp(op)
+			return 0, op.err
+		}
+	}
+	set.add(op)
+	set.advance()
+	return op.slot, nil
+}
+
+func (m *mover) Cancel(slot int) {
+	if op := m.ops[slot]; op.set != nil && op.Opcode != transport.OpAtomic {
+		op.set.close(errCancelled)
+	}
+}
+
+func (m *mover) HasCompletions() bool { return m.needsAdvance || m.ended.first != nil }
+
+func (m *mover) NextCompletion() (transport.Completion, bool) {
+	if m.needsAdvance {
+		m.needsAdvance = false
+		for p := range purposes {
+			m.opened[p].advance()
+			m.accepted[p].advance()
+		}
+	}
+	op := m.ended.pop()
+	if op == nil {
+		return transport.Completion{}, false
+	}
+	sys.RaceSync()
+	defer m.freeOp(op)
+	if op.err == nil && op.unsettled != nil {
+		op.err = op.unsettled.Settle()
+	}
+	return transport.Completion{Slot: op.slot, Old: op.old, Err: op.err}, true
+}
+
+// dropRail closes the sets that use a rail, which is about to close.
+func (m *mover) dropRail(r *qpRail) {
+	why := r.Fault()
+	if why == nil {
+		why = errors.New("a rail has been given up")
+	}
+	for p := range purposes {
+		for _, set := range [...]*qpSet{&m.opened[p], &m.accepted[p]} {
+			if set.qpOn(r) != nil {
+				set.close(why)
+			}
+		}
+	}
+	m.rails[r.index] = nil
+}
+
+func (m *mover) Sweep(now time.Duration) (again bool) {
+	for _, r := range m.rails {
+		again = r != nil && r.device.mrCache.Sweep(now) || again
+	}
+	return again
+}
+
+// The keys of a transport.RemoteAccess are a byte of flags, and for each rail a base address and an rkey.
+const (
+	onGPU   = 1
+	keySize = 12
+)
+
+var errNoAtomics = errors.New(
+	"the device's atomic operations are not atomic with the processor's; see Config.DeviceAtomics")
+
+func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.RemoteAccess, err error) {
+	w.Keys = make([]byte, 1+keySize*len(m.rails))
+	for _, r := range m.rails {
+		switch {
+		case r == nil || r.device.Atomics == ibverbs.GlobalAtomics:
+		case r.device.Atomics == ibverbs.NoAtomics || !m.config.DeviceAtomics:
+			rights, err = rights&^wire.CanAtomic, errNoAtomics
+		default:
+			w.DeviceOnlyAtomics = true
+		}
+	}
+	if e.GPU != nil {
+		// Only a read of the GPU's own memory shows that a write has arrived there, so the peer needs
+		// CanRead. And if the GPU does not order such writes, nothing on this side would know when to flush
+		// them.
+		w.Keys[0] = onGPU
+		if rights&wire.CanRead == 0 || !e.GPU.Ordered() {
+			rights, err = rights&^wire.CanWrite, transport.ErrGPUWrite
+		}
+	}
+	if rights == 0 {
+		return transport.RemoteAccess{}, err
+	}
+	var made []func()
+	for i, r := range m.rails {
+		if r == nil {
+			continue
+		}
+		writes := rights != wire.CanRead
+		access := mrcache.Access{Write: writes, Relaxed: writes && r.relaxed, Remote: rights}
+		k, undo, err := r.device.mrCache.Expose(e, access)
+		if err != nil {
+			for _, undo := range made {
+				undo()
+			}
+			return transport.RemoteAccess{}, err
+		}
+		made = append(made, undo)
+		binary.LittleEndian.PutUint64(w.Keys[1+keySize*i:], k.Base)
+		binary.LittleEndian.PutUint32(w.Keys[1+keySize*i+8:], k.RKey)
+		w.Rights = rights
+	}
+	if w.Rights == 0 {
+		return transport.RemoteAccess{}, errNoRail
+	}
+	return w, nil
+}
+
+// rkeyOn returns a rail's base address and rkey from the keys of a transport.RemoteAccess. If those are too
+// short it returns zeros, which the peer's device will refuse.
+func rkeyOn(keys []byte, r *qpRail) (base uint64, rkey uint32) {
+	if at := 1 + keySize*r.index; len(keys) >= at+keySize {
+		return binary.LittleEndian.Uint64(keys[at:]), binary.LittleEndian.Uint32(keys[at+8:])
+	}
+	return 0, 0
+}
