@@ -2,7 +2,7 @@
 // transport carries frames (package wire) reliably between two processes, and knows nothing of tags, regions
 // or handlers. The implementations are in the folders below this one: shm, tcp, rdma/verbs and rdma/ofi.
 //
-// A new transport must implement two things, and be added to the node's list of providers:
+// A new transport must implement two things, and be added to the list in package providers:
 //
 //   - A [Provider] (provider.go), which probes the host and connects two peers during the handshake.
 //   - A [Link] (link.go), which posts and polls frames without blocking, and has a descriptor to sleep on.
