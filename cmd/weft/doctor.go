@@ -52,7 +52,7 @@ func doctorCommand() *cobra.Command {
   weft doctor --json    for a program to read`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		PersistentPreRun:  func(*cobra.Command, []string) {}, // mistyped variables are findings here
+		PersistentPreRun:  func(*cobra.Command, []string) {}, // The doctor reports mistyped variables as findings.
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if options.Timeout < 100*time.Millisecond || options.Timeout > time.Hour {
 				return fmt.Errorf("--timeout is %v, and must be from 100ms to 1h", options.Timeout)
@@ -79,7 +79,7 @@ func spawnServer() (address string, stop func(), err error) {
 	return child.Address, child.Stop, nil
 }
 
-// peerAddress gives a host with no port that of weft perf.
+// peerAddress checks the doctor's address, and adds weft perf's port if it has none.
 func peerAddress(text string) (string, error) {
 	address := (&perfFlags{port: perfPort}).address(text)
 	host, port, _ := net.SplitHostPort(address)

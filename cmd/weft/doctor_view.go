@@ -16,15 +16,17 @@ import (
 type doctorView struct {
 	out   io.Writer
 	group string
-	err   error // the first in writing
+	err   error // This is the first error in writing.
 }
 
 const (
 	doctorWidth  = 100
-	doctorIndent = 26 // of what was seen
+	doctorIndent = 26 // A finding's text starts in this column.
 )
 
-var groupTitles = map[string]string{"settings": "Settings", "process": "Process", "rdma": "RDMA", "gpu": "GPU", "transfers": "Transfers"}
+var groupTitles = map[string]string{
+	"settings": "Settings", "process": "Process", "rdma": "RDMA", "gpu": "GPU", "transfers": "Transfers",
+}
 
 func (v *doctorView) printf(format string, args ...any) {
 	_, err := fmt.Fprintf(v.out, format, args...)
@@ -85,7 +87,8 @@ func (v *doctorView) end(r *doctorReport) error {
 	if r.Interrupted {
 		verdict = "Interrupted. So far: " + verdict
 	}
-	verdict += ", " + results.Count(r.count(doctor.Warning), "warning") + ", " + results.Count(r.count(doctor.Note), "note")
+	verdict += ", " + results.Count(r.count(doctor.Warning), "warning")
+	verdict += ", " + results.Count(r.count(doctor.Note), "note")
 	if n := r.count(doctor.Unknown); n > 0 {
 		verdict += ", " + results.Count(n, "check") + " that could not tell"
 	}

@@ -38,7 +38,7 @@ func FuzzFlags(f *testing.F) {
 			t.Fatalf("the CPUs %q are %v", text, cpus)
 		}
 		defaults := defaultCaseFlags()
-		flags, err := defaults.with(batch.Line{Label: "a", Args: strings.Fields(text)}, quietFlags())
+		flags, err := defaults.withLine(batch.Line{Label: "a", Args: strings.Fields(text)}, quietFlags())
 		if err != nil || flags.test == "" {
 			return
 		}
@@ -48,8 +48,8 @@ func FuzzFlags(f *testing.F) {
 		}
 		for _, c := range cases {
 			total, pieces, err := perf.Total(c.Pieces)
-			if c.Size < 0 || c.Iterations < 0 || c.Duration < 0 || c.Warmup < 0 || c.Threads < 1 || c.Threads > perf.MaxThreads ||
-				err != nil || pieces > 0 && total != c.Size {
+			if c.Size < 0 || c.Iterations < 0 || c.Duration < 0 || c.Warmup < 0 || c.Threads < 1 ||
+				c.Threads > perf.MaxThreads || err != nil || pieces > 0 && total != c.Size {
 				t.Fatalf("%q gives %+v", text, c)
 			}
 		}
@@ -60,7 +60,8 @@ func FuzzFlags(f *testing.F) {
 // address. Nothing is run.
 func FuzzCommandLine(f *testing.F) {
 	for _, seed := range []string{
-		"-s 0x10 -n 020 -q 4 --threads 2 -t 64 -Q 8 -l 4 -c uc -m 1024 --rate_limit 12.5", "-a -b -D 8 -f 1 --report_g --mmap", "--run_inf -R -A cmp_and_swap",
+		"-s 0x10 -n 020 -q 4 --threads 2 -t 64 -Q 8 -l 4 -c uc -m 1024 --rate_limit 12.5",
+		"-a -b -D 8 -f 1 --report_g --mmap", "--run_inf -R -A cmp_and_swap",
 		"--spawn 4 -m cuda,host -s 1M --slow-factor 1.5 --join-timeout 3s --max-p99 2us",
 		"-t tag_bw -efailover -fve -c 0,1 -p 7 -- -e", "a.test", "[fe80::1%lo]:7",
 	} {
@@ -87,8 +88,9 @@ func FuzzCommandLine(f *testing.F) {
 
 		var m meshFlags
 		m.declare(quietFlags())
-		if m.set.Parse(args) == nil && m.settle() == nil {
-			if m.LatencySize < 0 || m.BandwidthSize < 1 || m.Duration <= 0 || m.Timeout <= 0 || m.SlowFactor != 0 && !(m.SlowFactor > 1) {
+		if m.set.Parse(args) == nil && m.resolve() == nil {
+			if m.LatencySize < 0 || m.BandwidthSize < 1 || m.Duration <= 0 || m.Timeout <= 0 ||
+				m.SlowFactor != 0 && !(m.SlowFactor > 1) {
 				t.Fatalf("%q gives %+v", text, m.Settings)
 			}
 		}

@@ -43,7 +43,9 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		RunE:              f.run,
 	}
 	f.declare()
-	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return exitError{exitFailed, cmp.Or(f.refused, err)} })
+	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		return exitError{exitFailed, cmp.Or(f.refused, err)}
+	})
 	return f.cmd
 }
 
@@ -60,12 +62,14 @@ func (f *ibFlags) run(cmd *cobra.Command, args []string) error {
 	if err := f.Resolve(); err != nil {
 		return exitError{exitFailed, err}
 	}
-	o := perftest.Outputs{Text: os.Stdout, Notes: os.Stderr, HTML: f.html, Label: f.label, Version: version(), Command: os.Args}
+	o := perftest.Outputs{
+		Text: os.Stdout, Notes: os.Stderr, HTML: f.html, Label: f.label, Version: version(), Command: os.Args,
+	}
 	if f.json || cmd.Flags().Changed("out_json_file") {
 		o.JSON = f.jsonFile
 	}
 	if o.JSON != "" || o.HTML != "" {
-		outliveReader()
+		catchSIGPIPE()
 	}
 	if status, err := perftest.Run(cmd.Context(), f.Settings, o); err != nil {
 		return exitError{status, err}

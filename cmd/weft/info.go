@@ -61,13 +61,14 @@ func versionCommand() *cobra.Command {
 }
 
 func versionLine() string {
-	return fmt.Sprintf("weft %s (protocol %d, %s, %s/%s)\n", version(), wire.NewestVersion, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	return fmt.Sprintf("weft %s (protocol %d, %s, %s/%s)\n",
+		version(), wire.NewestVersion, runtime.Version(), runtime.GOOS, runtime.GOARCH)
 }
 
 // release is set by the linker, in scripts/release.sh.
 var release string
 
-// version is the release's, or else the module's, which go build takes from the checkout.
+// version returns the release's version, or else the module's, which go build takes from the checkout.
 func version() string {
 	if release != "" {
 		return release

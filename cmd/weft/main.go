@@ -1,4 +1,9 @@
 // Command weft measures and describes the paths that the weft library uses.
+//
+// This package has only flags and printing, and the work is done in the packages under internal.
+// Each command has a file of its name, and perhaps others with that prefix: perf, mesh, doctor,
+// compare, info, ucx (weft perf as ucx_perftest) and ib (the ib_ programs of perftest). The flag
+// types that they share are in flag_values.go, and shell completion is in completion.go.
 package main
 
 import (
@@ -25,21 +30,21 @@ const (
 	exitInterrupted = 130
 )
 
-// failure is an error from a command that was asked for correctly. Every
-// other error is one of usage.
-type failure struct{ error }
+// runError is an error from a command whose command line was correct. Every other error is one of
+// usage.
+type runError struct{ error }
 
-func (f failure) Unwrap() error { return f.error }
+func (f runError) Unwrap() error { return f.error }
 
 func failed(err error) error {
 	if err == nil {
 		return nil
 	}
-	return failure{err}
+	return runError{err}
 }
 
-// exitError ends the program with the status that another tool would return. With no
-// error, nothing is printed.
+// exitError ends the program with a status of the command's choice, such as the one that another tool
+// would return. If err is nil, nothing is printed.
 type exitError struct {
 	status int
 	err    error
@@ -51,9 +56,9 @@ func (e exitError) Error() string { return fmt.Sprint(e.err) }
 // to it, has the command's name.
 const linkable = "linkable"
 
-// outliveReader makes a closed standard output an error in writing, and not the end
-// of a program that has files to write yet.
-func outliveReader() { signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) }
+// catchSIGPIPE makes a closed standard output an error in writing, and not the end of a program that
+// still has files to write.
+func catchSIGPIPE() { signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) }
 
 // warnOfTypos writes one line if the environment has variables that only look like Weft's.
 func warnOfTypos(program string) {
@@ -76,7 +81,8 @@ func rootCommand() *cobra.Command {
 		DisableSuggestions: true,
 	}
 	root.SetVersionTemplate(versionLine())
-	root.AddCommand(perfCommand(), meshCommand(), ucxCommand(), compareCommand(), doctorCommand(), infoCommand(), versionCommand())
+	root.AddCommand(perfCommand(), meshCommand(), ucxCommand(), compareCommand())
+	root.AddCommand(doctorCommand(), infoCommand(), versionCommand())
 	root.AddCommand(ibCommands()...)
 	return root
 }
@@ -85,12 +91,12 @@ func main() { os.Exit(run()) }
 
 func run() int {
 	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
-	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+	if !signal.Ignored(syscall.SIGHUP) { // It is ignored under nohup.
 		signals = append(signals, syscall.SIGHUP)
 	}
 	ctx, restore := signal.NotifyContext(context.Background(), signals...)
 	defer restore()
-	context.AfterFunc(ctx, restore) // a second signal kills
+	context.AfterFunc(ctx, restore) // A second signal then kills the program.
 
 	root := rootCommand()
 	name := filepath.Base(os.Args[0])
@@ -105,27 +111,29 @@ func run() int {
 		}
 	}
 	root.PersistentPreRun = func(_ *cobra.Command, args []string) {
-		// A spawned server's first line is taken for its reason to fail, and its parent has warned.
-		if !completing() && !slices.Contains(args, "--spawned") && !slices.Contains(args, "-q") && !slices.Contains(args, "--quiet") {
+		// A spawned server must not warn. Its parent has done so, and would take the warning for the
+		// reason why the server failed.
+		quiet := slices.Contains(args, "--spawned") || slices.Contains(args, "-q") || slices.Contains(args, "--quiet")
+		if !completing() && !quiet {
 			warnOfTypos(name)
 		}
 	}
 	err := root.ExecuteContext(ctx)
-	theirs, foreign := errors.AsType[exitError](err)
-	if foreign {
-		err = theirs.err
+	exit, hasStatus := errors.AsType[exitError](err)
+	if hasStatus {
+		err = exit.err
 	}
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %s\n", name, strings.ReplaceAll(err.Error(), "weft: ", ""))
 	}
 	switch {
-	case foreign:
-		return theirs.status
+	case hasStatus:
+		return exit.status
 	case err == nil:
 		return 0
 	case errors.Is(err, perf.ErrInterrupted):
 		return exitInterrupted
-	case errors.As(err, new(failure)):
+	case errors.As(err, new(runError)):
 		return exitFailed
 	}
 	return exitUsage

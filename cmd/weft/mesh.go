@@ -39,13 +39,13 @@ func meshCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context()) },
 	}
 	f.declare(cmd.Flags())
-	offerValues(cmd)
-	cmd.PersistentPreRun = func(*cobra.Command, []string) {} // only rank 0 warns of typos
+	registerCompletions(cmd)
+	cmd.PersistentPreRun = func(*cobra.Command, []string) {} // Only rank 0 warns of typos.
 	return cmd
 }
 
 func (f *meshFlags) run(ctx context.Context) error {
-	if err := f.settle(); err != nil {
+	if err := f.resolve(); err != nil {
 		return err
 	}
 	if f.spawned {
@@ -57,12 +57,12 @@ func (f *meshFlags) run(ctx context.Context) error {
 	if err == nil {
 		defer func() {
 			children.Stop()
-			_ = job.Close() // what it could not hand over is for ranks that are dead
+			_ = job.Close() // Whatever it could not deliver was for ranks that are dead.
 		}()
 		if job.Rank() == 0 {
-			return f.lead(ctx, job)
+			return f.runRankZero(ctx, job)
 		}
-		err = mesh.Follow(ctx, job, f.Timeout+time.Minute)
+		err = mesh.Serve(ctx, job, f.Timeout+time.Minute)
 	} else {
 		warnOfTypos("weft")
 		if ctx.Err() != nil {
@@ -72,8 +72,9 @@ func (f *meshFlags) run(ctx context.Context) error {
 	switch {
 	case f.spawned && ctx.Err() != nil:
 		return nil
-	case errors.Is(err, mesh.ErrOutOfTouch):
-		return exitError{0, fmt.Errorf("rank %d: %w", job.Rank(), err)} // a failure would have a launcher kill rank 0
+	case errors.Is(err, mesh.ErrLostContact):
+		// The status is 0, since a launcher would kill rank 0 after a failure.
+		return exitError{0, fmt.Errorf("rank %d: %w", job.Rank(), err)}
 	case err != nil && job != nil:
 		return failed(fmt.Errorf("rank %d: %w", job.Rank(), err))
 	}
@@ -81,7 +82,7 @@ func (f *meshFlags) run(ctx context.Context) error {
 }
 
 func (f *meshFlags) join(ctx context.Context) (*cluster.Job, mesh.Children, error) {
-	// Nothing is on its way at the end but to a rank that is dead, so a long Close gains nothing.
+	// At the end, data is outstanding only to dead ranks, so a long Close gains nothing.
 	cfg := cluster.Config{Node: weft.Config{CloseTimeout: 2 * time.Second}, Timeout: f.joinTimeout, Partial: true}
 	if f.spawn > 0 {
 		return mesh.Spawn(ctx, cfg, int(f.spawn), "mesh", "--spawned")
@@ -90,22 +91,22 @@ func (f *meshFlags) join(ctx context.Context) (*cluster.Job, mesh.Children, erro
 	return job, nil, err
 }
 
-// lead is rank 0's part. The others are dismissed only when the report is out.
-func (f *meshFlags) lead(ctx context.Context, job *cluster.Job) error {
-	defer mesh.Dismiss(job)
+// runRankZero is rank 0's part. It stops the other ranks only when the report has been written.
+func (f *meshFlags) runRankZero(ctx context.Context, job *cluster.Job) error {
+	defer mesh.StopRanks(job)
 	if !f.quiet {
 		warnOfTypos("weft")
 	}
 	if job.Size() == 1 {
 		return errNoJob
 	}
-	// Only now is it known that this is the host that writes them.
+	// The files are checked only now, when it is known that this host is the one that writes them.
 	if err := checkResultFiles(f.files(), map[string]string{}); err != nil {
 		return err
 	}
-	outliveReader()
+	catchSIGPIPE()
 	view := newMeshView(f.quiet)
-	report, err := mesh.Conduct(ctx, job, f.Settings, view.progress)
+	report, err := mesh.Run(ctx, job, f.Settings, view.progress)
 	view.clear()
 	if err != nil {
 		return failed(err)

@@ -36,17 +36,26 @@ func (f *meshFlags) declare(set *pflag.FlagSet) {
 	f.Plan = mesh.Plan{LatencySize: 8, BandwidthSize: 1 << 20, Duration: 100 * time.Millisecond, Timeout: 10 * time.Second}
 	set.SortFlags = false
 	set.Var(count(&f.spawn, 0, 2, mesh.MaxSpawn), "spawn", "be a job of this many processes on loopback")
-	set.VarP(parsed("SEND[,RECV]", "", &f.memory, parseMemory), "memory", "m", "the kinds of memory; one name sets both (default: host)")
-	set.VarP(parsed("SIZE", "", &f.BandwidthSize, units.ParseSize), "size", "s", "message size for bandwidth (default: 1MiB, or with a GPU 16MiB)")
+	set.VarP(parsed("SEND[,RECV]", "", &f.memory, parseMemory), "memory", "m",
+		"the kinds of memory; one name sets both (default: host)")
+	set.VarP(parsed("SIZE", "", &f.BandwidthSize, units.ParseSize), "size", "s",
+		"message size for bandwidth (default: 1MiB, or with a GPU 16MiB)")
 	set.Var(parsed("SIZE", "8", &f.LatencySize, units.ParseSize), "latency-size", "message size for latency")
 	set.Var(parsed("TIME", "100ms", &f.Duration, parseDuration), "duration", "time for each figure of each pair")
-	set.Var(count(&f.parallel, 0, 1, mesh.MaxRanks), "parallel", "the most links that are measured at once (default: half of the ranks)")
-	set.Var(parsed("TIME", "10s", &f.Timeout, parseDuration), "timeout", "how long a link or a rank may hold a step up before it counts as dead")
-	set.Var(parsed("TIME", "", &f.joinTimeout, parseDuration), "join-timeout", "how long to wait for the ranks to arrive (default: WEFT_JOIN_TIMEOUT, or 2m)")
-	set.Var(parsed("FACTOR", "3", &f.SlowFactor, parseSlowFactor), "slow-factor", "exit with 3 if a pair is this many times worse than its kind; or off")
-	set.Var(parsed("BANDWIDTH", "", &f.Floors.Bandwidth, quantity.ParseBandwidth), "min-bandwidth", "exit with 3 if a pair is below this, such as 12GB/s or 100Gbit/s")
-	set.Var(parsed("TIME", "", &f.Floors.Latency, quantity.ParseLatency), "max-latency", "exit with 3 if a pair's mean is above this, such as 2us")
-	set.Var(parsed("TIME", "", &f.Floors.P99, quantity.ParseLatency), "max-p99", "exit with 3 if a pair's 99th percentile is above this")
+	set.Var(count(&f.parallel, 0, 1, mesh.MaxRanks), "parallel",
+		"the most links that are measured at once (default: half of the ranks)")
+	set.Var(parsed("TIME", "10s", &f.Timeout, parseDuration), "timeout",
+		"how long a link or a rank may hold a step up before it counts as dead")
+	set.Var(parsed("TIME", "", &f.joinTimeout, parseDuration), "join-timeout",
+		"how long to wait for the ranks to arrive (default: WEFT_JOIN_TIMEOUT, or 2m)")
+	set.Var(parsed("FACTOR", "3", &f.SlowFactor, parseSlowFactor), "slow-factor",
+		"exit with 3 if a pair is this many times worse than its kind; or off")
+	set.Var(parsed("BANDWIDTH", "", &f.Thresholds.Bandwidth, quantity.ParseBandwidth), "min-bandwidth",
+		"exit with 3 if a pair is below this, such as 12GB/s or 100Gbit/s")
+	set.Var(parsed("TIME", "", &f.Thresholds.Latency, quantity.ParseLatency), "max-latency",
+		"exit with 3 if a pair's mean is above this, such as 2us")
+	set.Var(parsed("TIME", "", &f.Thresholds.P99, quantity.ParseLatency), "max-p99",
+		"exit with 3 if a pair's 99th percentile is above this")
 	set.BoolVar(&f.json, "json", false, "print one JSON object")
 	set.StringVar(&f.save, "save", "", "write the JSON object to a `FILE`")
 	set.StringVar(&f.html, "html", "", "write a report to a `FILE`, as one page")
@@ -65,8 +74,8 @@ func parseSlowFactor(s string) (float64, error) {
 	return 0, errors.New("it must be a number above 1, such as 1.5, or off")
 }
 
-// settle completes the settings, and checks what every rank can.
-func (f *meshFlags) settle() error {
+// resolve completes the settings, and makes the checks that every rank can make.
+func (f *meshFlags) resolve() error {
 	f.SendMemory, f.RecvMemory, f.Parallel = f.memory[0], f.memory[1], int(f.parallel)
 	if f.NeedsGPU() && !f.set.Changed("size") {
 		f.BandwidthSize = meshGPUSize
@@ -78,5 +87,5 @@ func (f *meshFlags) settle() error {
 }
 
 func (f *meshFlags) files() []resultFile[*mesh.Report] {
-	return askedFor(f.set, f.save, f.html, (*mesh.Report).WriteJSON, (*mesh.Report).WriteHTML)
+	return requestedFiles(f.set, f.save, f.html, (*mesh.Report).WriteJSON, (*mesh.Report).WriteHTML)
 }

@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	// meshWidth is that of output which is not a terminal, such as a launcher's pipe.
+	// meshWidth is the width of output that does not go to a terminal, such as a launcher's pipe.
 	meshWidth = 100
 
-	// meshLogPeriod is how often progress is told to a log.
+	// meshLogPeriod is how often progress is printed when standard error is not a terminal.
 	meshLogPeriod = 10 * time.Second
 )
 
@@ -49,7 +49,7 @@ func (v *meshView) clear() {
 	}
 }
 
-// print tries every destination.
+// print writes the report to every destination, even if one fails.
 func (f *meshFlags) print(r *mesh.Report) error {
 	err := writeResultFiles(f.files(), r)
 	if f.json {

@@ -20,7 +20,7 @@ import (
 // perfPort is where a server listens by default, as ucx_perftest does.
 const perfPort = 13337
 
-// exitMissed is the status of a run that went well and missed a floor.
+// exitMissed is the status of a run that finished, but missed a threshold.
 const exitMissed = 3
 
 func perfCommand() *cobra.Command {
@@ -52,7 +52,7 @@ func (f *perfFlags) command(cmd *cobra.Command) *cobra.Command {
 		cmd.Long += fmt.Sprintf("\n  %-14s %s", m.Name, m.Summary)
 	}
 	f.declare(cmd.Flags())
-	offerValues(cmd)
+	registerCompletions(cmd)
 	// cobra would misread -efailover, but it completes only the flags that it parses.
 	cmd.DisableFlagParsing = !completing()
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -60,15 +60,15 @@ func (f *perfFlags) command(cmd *cobra.Command) *cobra.Command {
 		if help, _ := f.set.GetBool("help"); help {
 			return cmd.Help()
 		}
-		// ucx_perftest counts only its command line's form as usage.
-		usage, unfit, failing := exitUsage, exitUsage, exitFailed
+		// ucx_perftest has its status for usage only if the form of the command line is wrong.
+		usage, invalid, failing := exitUsage, exitUsage, exitFailed
 		if f.ucx {
-			usage, unfit, failing = ucxUsage, ucxFailed, ucxFailed
+			usage, invalid, failing = ucxUsage, ucxFailed, ucxFailed
 		}
 		if err = cmp.Or(err, f.check(f.set.Args())); err != nil {
 			return exitError{usage, err}
 		}
-		return f.exit(f.run(cmd.Context(), f.set.Args()), unfit, failing)
+		return f.exit(f.run(cmd.Context(), f.set.Args()), invalid, failing)
 	}
 	return cmd
 }
@@ -83,15 +83,16 @@ func (f *perfFlags) run(ctx context.Context, args []string) error {
 	return f.runServer(ctx)
 }
 
-// exit gives a run's error its status, which is unfit if the run could not begin.
-func (f *perfFlags) exit(err error, unfit, failing int) error {
-	e := exitError{unfit, err}
+// exit gives a run's error its exit status. That is invalid if the run could not begin, and failing
+// if it failed later.
+func (f *perfFlags) exit(err error, invalid, failing int) error {
+	e := exitError{invalid, err}
 	switch {
 	case err == nil:
 		return nil
 	case errors.Is(err, perf.ErrInterrupted):
 		e.status = exitInterrupted
-	case errors.As(err, new(failure)):
+	case errors.As(err, new(runError)):
 		e.status = failing
 	case errors.Is(err, errMissed):
 		e.status = exitMissed
@@ -102,47 +103,49 @@ func (f *perfFlags) exit(err error, unfit, failing int) error {
 	return e
 }
 
-func pin(cpus []int) error {
+func setAffinity(cpus []int) error {
 	if len(cpus) == 0 {
 		return nil
 	}
 	if err := sys.SetAffinity(cpus); err != nil {
 		return fmt.Errorf("-c: %w", err)
 	}
-	// The runtime would notice within a second, in the middle of the run.
+	// Otherwise the runtime would change this itself within a second, in the middle of the run.
 	runtime.GOMAXPROCS(len(slices.Compact(slices.Sorted(slices.Values(cpus)))))
 	return nil
 }
 
 func (f *perfFlags) runServer(ctx context.Context) error {
-	// A script gives both sides the same flags. If those stop the client, its server must not wait.
+	// A script gives both sides the same flags. If those make the client fail, the server must fail
+	// too, and not wait for it.
 	if _, err := f.expand(); err != nil {
 		return err
 	}
-	if err := pin(f.cpus); err != nil {
+	if err := setAffinity(f.cpus); err != nil {
 		return err
 	}
-	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, agenda{sweep: f.layout.CSV}), flags: f}
+	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, runList{sweep: f.layout.CSV}), flags: f}
 	err := perf.ServeWithin(ctx, f.address(""), f.maxMemory, view)
 	return failed(errors.Join(err, view.End(err)))
 }
 
 func (f *perfFlags) runSpawned(ctx context.Context) error {
-	if err := pin(f.cpus); err != nil {
+	if err := setAffinity(f.cpus); err != nil {
 		return err
 	}
 	ctx, cancel := perf.UntilOrphaned(ctx)
 	defer cancel()
-	return failed(perf.Serve(ctx, f.localAddress(), perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })))
+	printAddress := perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })
+	return failed(perf.Serve(ctx, f.localAddress(), printAddress))
 }
 
 func (f *perfFlags) runClient(ctx context.Context, args []string) error {
-	agenda, err := f.agenda()
+	list, err := f.runList()
 	if err != nil {
-		// Where ucx_perftest's server would fail too, a script waits for that.
+		// ucx_perftest's server fails with its client, and a script may wait for that.
 		if f.ucx && len(args) == 1 {
 			if address, bad := f.serverAddress(ctx, args[0]); bad == nil {
-				perf.Dismiss(ctx, address, err)
+				perf.ReportFailure(ctx, address, err)
 			}
 		}
 		return err
@@ -156,19 +159,21 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 		return failed(err)
 	}
 	defer stop()
-	if err := pin(cpus); err != nil {
+	if err := setAffinity(cpus); err != nil {
 		return err
 	}
-	view := newView(f.output(clientSettings(address, agenda.cases), agenda), agenda)
-	err = perf.Run(ctx, address, agenda.cases, view)
+	view := newClientView(f.output(clientSettings(address, list.cases), list), list)
+	err = perf.Run(ctx, address, list.cases, view)
 	if err == nil && view.results == 0 {
 		err = errors.New("no case could be run")
 	}
-	return cmp.Or(failed(errors.Join(err, view.end(err))), view.verdict())
+	return cmp.Or(failed(errors.Join(err, view.end(err))), view.missedError())
 }
 
 // findServer returns the server's address, and starts it if it is this program's own.
-func (f *perfFlags) findServer(ctx context.Context, args []string, cpus []int) (address string, stop func(), err error) {
+func (f *perfFlags) findServer(
+	ctx context.Context, args []string, cpus []int,
+) (address string, stop func(), err error) {
 	switch {
 	case f.spawn:
 		child, err := perf.Spawn(f.childArgs(cpus)...)
@@ -187,7 +192,7 @@ func (f *perfFlags) findServer(ctx context.Context, args []string, cpus []int) (
 	return address, func() {}, err
 }
 
-// clientSettings has the bounds that all the cases share.
+// clientSettings describes a client's run. It has each bound only if all the cases share it.
 func clientSettings(address string, cases []perf.Case) perf.Settings {
 	s := perf.Settings{Role: "client", Peer: address}
 	shared := func(of func(perf.Case) int64) *int64 {

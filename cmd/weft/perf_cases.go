@@ -33,7 +33,7 @@ func (f *perfFlags) expand() ([]caseFlags, error) {
 		var nested []caseFlags
 		for _, outer := range all {
 			for _, line := range lines {
-				inner, err := outer.with(line, f.set)
+				inner, err := outer.withLine(line, f.set)
 				if err != nil {
 					return nil, fmt.Errorf("%s: %w", line.Place, err)
 				}
@@ -45,13 +45,13 @@ func (f *perfFlags) expand() ([]caseFlags, error) {
 	return all, nil
 }
 
-// with returns a copy of f that a line has changed. The flags of whole that are
-// not a case's are refused by name.
-func (f *caseFlags) with(line batch.Line, whole *pflag.FlagSet) (caseFlags, error) {
+// withLine returns a copy of f with the flags of a batch line applied. If the line has a flag that
+// belongs to the whole run, the error names it.
+func (f *caseFlags) withLine(line batch.Line, whole *pflag.FlagSet) (caseFlags, error) {
 	c, set := *f, pflag.NewFlagSet("", pflag.ContinueOnError)
 	set.SetOutput(io.Discard)
 	c.declare(set)
-	set.BoolP("quiet", "q", false, "") // ucx_perftest takes it on a line
+	set.BoolP("quiet", "q", false, "") // ucx_perftest accepts this on a line.
 	if isFlag(whole, line.Label) {
 		return c, fmt.Errorf("a line starts with its label, and this one with the flag %s", line.Label)
 	}
@@ -85,23 +85,23 @@ func isFlag(set *pflag.FlagSet, word string) bool {
 
 func (f *caseFlags) place() string { return strings.Join(f.places, " with ") }
 
-// agenda is what a client is to run.
-type agenda struct {
+// runList is the cases that a client is to run.
+type runList struct {
 	cases   []perf.Case
-	sweep   bool // some flags gave several sizes
+	sweep   bool // Some flags gave several sizes.
 	notes   []string
 	skipped []skip
 }
 
-// skip is the cases of a batch that this side cannot run for one reason.
+// skip is the cases of a batch that this side cannot run, all for the same reason.
 type skip struct {
-	reason, place string // the place is the first one's
+	reason, place string // The place is that of the first case.
 	cases         []perf.Case
 }
 
-// agenda checks every case. One from a batch that cannot run is set aside, since
-// a file serves machines with and without a GPU, and nesting pairs any test with any size.
-func (f *perfFlags) agenda() (a agenda, err error) {
+// runList makes and checks every case. A case from a batch file that cannot run is skipped, since one
+// file serves machines with and without a GPU, and nested files pair any test with any size.
+func (f *perfFlags) runList() (a runList, err error) {
 	if f.test == "" && f.batches == nil && (f.ucx || !f.spawn && !f.loopback) {
 		return a, errors.New("a client needs a test, such as -t tag_lat")
 	}
@@ -138,12 +138,13 @@ func (f *perfFlags) agenda() (a agenda, err error) {
 	if len(a.cases) == 0 && len(a.skipped) > 0 {
 		return a, fmt.Errorf("no case can run: %s: %s", a.skipped[0].place, a.skipped[0].reason)
 	}
-	// Each case meets the machine at other times, so its runs differ as separate runs would.
+	// The whole list is repeated, and not each case in place, so that a case's runs are spread over
+	// time and differ as separate runs would.
 	a.cases = slices.Repeat(a.cases, int(f.repeat))
 	return a, nil
 }
 
-func (a *agenda) note(notes []string) {
+func (a *runList) note(notes []string) {
 	for _, note := range notes {
 		if !slices.Contains(a.notes, note) {
 			a.notes = append(a.notes, note)
@@ -151,7 +152,7 @@ func (a *agenda) note(notes []string) {
 	}
 }
 
-func (a *agenda) skip(c perf.Case, place string, why error) {
+func (a *runList) skip(c perf.Case, place string, why error) {
 	i := slices.IndexFunc(a.skipped, func(s skip) bool { return s.reason == why.Error() })
 	if i < 0 {
 		i, a.skipped = len(a.skipped), append(a.skipped, skip{reason: why.Error(), place: place})

@@ -18,7 +18,7 @@ import (
 type perfFlags struct {
 	caseFlags
 	set *pflag.FlagSet
-	ucx bool // it runs as ucx_perftest
+	ucx bool // The command runs as ucx_perftest.
 
 	batches         []string
 	repeat          int64
@@ -37,9 +37,11 @@ type perfFlags struct {
 func (f *perfFlags) declare(set *pflag.FlagSet) {
 	f.set, f.caseFlags = set, defaultCaseFlags()
 	f.caseFlags.declare(set)
-	set.StringArrayVarP(&f.batches, "batch", "b", nil, "a `FILE` with a label and flags on each line; several nest, the first outermost")
+	set.StringArrayVarP(&f.batches, "batch", "b", nil,
+		"a `FILE` with a label and flags on each line; several nest, the first outermost")
 	set.Var(count(&f.repeat, 1, 1, perf.MaxCases), "repeat", "run all the cases this many times")
-	set.VarP(parsed("LIST", "", &f.cpus, parseCPUs), "cpus", "c", "CPUs to run on, such as 0,1; with --spawn the server gets the second half")
+	set.VarP(parsed("LIST", "", &f.cpus, parseCPUs), "cpus", "c",
+		"CPUs to run on, such as 0,1; with --spawn the server gets the second half")
 	set.VarP(count(&f.port, perfPort, 0, math.MaxUint16), "port", "p", "the server's port")
 	declareMaxMemory(set, &f.maxMemory)
 	set.BoolVarP(&f.ipv6, "ipv6", "6", false, "reach the server only by IPv6")
@@ -58,7 +60,7 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 	declareSetups(set)
 }
 
-// check finds the flags that contradict each other.
+// check returns an error if flags contradict each other, or a result file cannot be written.
 func (f *perfFlags) check(args []string) error {
 	switch {
 	case len(args) > 1:
@@ -81,13 +83,13 @@ func (f *perfFlags) address(host string) string {
 	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.FormatInt(f.port, 10))
 }
 
-// serverAddress is address, which -6 holds to IPv6.
+// serverAddress is like address, but with -6 it resolves the host to an IPv6 address.
 func (f *perfFlags) serverAddress(ctx context.Context, server string) (string, error) {
 	address := f.address(server)
 	if !f.ipv6 {
 		return address, nil
 	}
-	host, port, _ := net.SplitHostPort(address) // it was just joined
+	host, port, _ := net.SplitHostPort(address) // The address was just joined, so it is valid.
 	found, err := net.DefaultResolver.LookupIPAddr(ctx, host)
 	for _, a := range found {
 		if a.IP.To4() == nil {

@@ -13,14 +13,15 @@ import (
 // perfOutput is all that a run prints and writes.
 type perfOutput struct {
 	reports []perf.Report
-	layout  *perf.Layout // among the reports, if it is wanted
+	layout  *perf.Layout // If it is set, it is also among the reports.
 	text    io.Writer
 	notes   io.Writer
-	failure error // has ended the run early
+	failure error // This is why the run ended early, if it did.
 }
 
-// output returns what the flags ask for. JSON keeps standard output to itself.
-func (f *perfFlags) output(s perf.Settings, a agenda) *perfOutput {
+// output returns the reports that the flags ask for. With --json, all other text goes to standard
+// error.
+func (f *perfFlags) output(s perf.Settings, a runList) *perfOutput {
 	o := &perfOutput{text: os.Stdout, notes: os.Stderr}
 	if f.json {
 		o.text = os.Stderr
@@ -29,7 +30,7 @@ func (f *perfFlags) output(s perf.Settings, a agenda) *perfOutput {
 		o.notes = io.Discard
 	}
 	switch {
-	case f.ucx && s.Role == "server": // it has only a banner
+	case f.ucx && s.Role == "server": // ucx_perftest's server prints only a banner.
 	case f.ucx || f.layout.Final || f.layout.CSV:
 		o.layout = perf.NewLayout(o.text, f.style(a))
 		o.reports = append(o.reports, o.layout)
@@ -47,13 +48,13 @@ func (f *perfFlags) output(s perf.Settings, a agenda) *perfOutput {
 		}))
 	}
 	if len(f.files()) > 0 {
-		outliveReader()
+		catchSIGPIPE()
 	}
 	return o
 }
 
 // style completes the choices of layout that the flags made.
-func (f *perfFlags) style(a agenda) perf.LayoutStyle {
+func (f *perfFlags) style(a runList) perf.LayoutStyle {
 	style := f.layout
 	for _, path := range f.batches {
 		style.Batches = append(style.Batches, filepath.Base(path))
@@ -64,21 +65,21 @@ func (f *perfFlags) style(a agenda) perf.LayoutStyle {
 }
 
 func (f *perfFlags) files() []resultFile[perf.Document] {
-	return askedFor(f.set, f.save, f.html, perf.Document.WriteJSON, perf.Document.WriteHTML)
+	return requestedFiles(f.set, f.save, f.html, perf.Document.WriteJSON, perf.Document.WriteHTML)
 }
 
-// checkFiles says why a result could not be written, while there is none to lose.
+// checkFiles returns an error if a result file cannot be written. It runs before anything is measured.
 func (f *perfFlags) checkFiles() error {
 	taken := map[string]string{}
 	for _, path := range f.batches {
-		full, _ := filepath.Abs(path) // without a working directory, nothing can be opened either
+		full, _ := filepath.Abs(path) // Without a working directory, no file can be opened either.
 		taken[full] = "-b"
 	}
 	return checkResultFiles(f.files(), taken)
 }
 
-// writeDocument tries every destination, and standard output last, where a
-// reader that has gone ends the process. With no result, the files stay as they were.
+// writeDocument writes to every destination, even if one fails. Standard output comes last, since a
+// closed pipe there may end the process. With no result, the files stay as they were.
 func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
 	if len(doc.Results) > 0 {
 		err = writeResultFiles(f.files(), doc)
@@ -89,7 +90,7 @@ func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
 	return err
 }
 
-// note prints a line that is no result. One that cannot be printed harms nothing.
+// note prints a line that is not a result. An error in writing it does no harm, and is dropped.
 func (o *perfOutput) note(format string, args ...any) {
 	_, _ = fmt.Fprintf(o.notes, format+"\n", args...)
 }
@@ -106,7 +107,7 @@ func (o *perfOutput) Result(result perf.Result) {
 	}
 }
 
-// End takes why the run ended early, if it did.
+// End ends every report. The argument is why the run ended early, or nil.
 func (o *perfOutput) End(failure error) (err error) {
 	o.failure = failure
 	for _, r := range o.reports {

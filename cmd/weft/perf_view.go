@@ -20,33 +20,33 @@ import (
 // stepsPerCase is the progress bar's resolution.
 const stepsPerCase = 100
 
-// view shows a client's run: results in the report, and below them a progress
-// bar if standard error is a terminal and the layout is Weft's own. A bar that
-// cannot be drawn harms nothing, so its errors are dropped.
-type view struct {
+// clientView shows a client's run: results in the report, and below them a progress bar if standard
+// error is a terminal and the layout is Weft's own. A bar that cannot be drawn harms nothing, so its
+// errors are dropped.
+type clientView struct {
 	out     *perfOutput
 	bar     *progressbar.ProgressBar
 	results int
 	current perf.Case
 	misses  []string
-	skipped string // the last transport or label that was reported as skipped
+	skipped string // This is the last transport or label that was reported as skipped.
 }
 
-func newView(out *perfOutput, a agenda) *view {
-	v, cases := &view{out: out}, a.cases
+func newClientView(out *perfOutput, a runList) *clientView {
+	v, cases := &clientView{out: out}, a.cases
 	for _, note := range a.notes {
 		out.note("%s", note)
 	}
 	for _, s := range a.skipped {
 		out.note("%s", s)
 		for _, c := range s.cases {
-			v.judge(c, perf.Result{})
+			v.checkThresholds(c, perf.Result{})
 		}
 	}
 	if len(cases) == 0 || out.layout != nil || out.notes == io.Discard || !term.IsTerminal(int(os.Stderr.Fd())) {
 		return v
 	}
-	steps := len(cases)*stepsPerCase + 1 // one spare, since a full bar stops drawing
+	steps := len(cases)*stepsPerCase + 1 // One step is spare, since a full bar stops drawing.
 	if cases[0].Iterations == 0 && cases[0].Duration == 0 {
 		steps = -1
 	}
@@ -59,45 +59,45 @@ func newView(out *perfOutput, a agenda) *view {
 	return v
 }
 
-func (v *view) Progress(i int, c perf.Case, share float64) {
+func (v *clientView) Progress(i int, c perf.Case, share float64) {
 	if v.bar != nil {
 		v.bar.Describe(fmt.Sprintf("%-4s %-12s %8s", c.Transport, c.Test, units.FormatSize(c.Size)))
 		_ = v.bar.Set(i*stepsPerCase + int(share*stepsPerCase))
 	}
 }
 
-func (v *view) Started(c perf.Case) {
+func (v *clientView) Started(c perf.Case) {
 	v.current = c
 	v.out.Started(c)
 }
 
-func (v *view) Reading(r perf.Reading) {
+func (v *clientView) Reading(r perf.Reading) {
 	if v.out.layout != nil {
 		v.out.layout.Reading(r)
 	}
 }
 
-func (v *view) Result(r perf.Result) {
+func (v *clientView) Result(r perf.Result) {
 	v.clear()
 	v.results++
 	v.out.Result(r)
 	if !r.Interrupted {
-		v.judge(v.current, r)
+		v.checkThresholds(v.current, r)
 	}
 }
 
-func (v *view) Skipped(c perf.Case, why error) {
+func (v *clientView) Skipped(c perf.Case, why error) {
 	v.clear()
-	v.judge(c, perf.Result{Transport: c.Transport})
+	v.checkThresholds(c, perf.Result{Transport: c.Transport})
 	if name := cmp.Or(c.Label(), c.Transport); name != v.skipped {
 		v.skipped = name
 		v.out.note("Skipping %s: %v", name, why)
 	}
 }
 
-// judge holds a result against its floors. A case that was skipped misses them
-// all, or a machine that had lost its GPU would pass.
-func (v *view) judge(c perf.Case, r perf.Result) {
+// checkThresholds records the thresholds that a result misses. A case that was skipped misses them
+// all, since otherwise a machine that had lost its GPU would pass.
+func (v *clientView) checkThresholds(c perf.Case, r perf.Result) {
 	name := c.Test + " at " + units.FormatSize(c.Size)
 	if r.Transport != "" {
 		name += " over " + r.Transport
@@ -105,27 +105,27 @@ func (v *view) judge(c perf.Case, r perf.Result) {
 	if label := c.Label(); label != "" {
 		name = label + " (" + name + ")"
 	}
-	for _, miss := range c.Floors.Misses(r) {
+	for _, miss := range c.Thresholds.Misses(r) {
 		v.misses = append(v.misses, "\n  "+name+": "+miss)
 	}
 }
 
 var errMissed = errors.New("missed")
 
-// verdict names every floor that was missed.
-func (v *view) verdict() error {
+// missedError returns an error that names every threshold that was missed, or nil.
+func (v *clientView) missedError() error {
 	if len(v.misses) == 0 {
 		return nil
 	}
 	return fmt.Errorf("%w:%s", errMissed, strings.Join(v.misses, ""))
 }
 
-func (v *view) end(failure error) error {
+func (v *clientView) end(failure error) error {
 	v.clear()
 	return v.out.End(failure)
 }
 
-func (v *view) clear() {
+func (v *clientView) clear() {
 	if v.bar != nil {
 		_ = v.bar.Clear()
 	}
@@ -149,7 +149,8 @@ func (v *serverView) Accepted(client net.Addr) {
 	v.announce("Accepted connection from " + client.String() + "\n")
 }
 
-// Started prints one banner for a run, and for a batch of several tests only its last line.
+// Started prints one banner for a run. For a batch of several tests it prints only the banner's last
+// line.
 func (v *serverView) Started(c perf.Case) {
 	v.perfOutput.Started(c)
 	if v.started {
@@ -164,7 +165,8 @@ func (v *serverView) Started(c perf.Case) {
 	}
 }
 
-// announce prints what ucx_perftest's server does. The client is served even if nobody reads that.
+// announce prints text that ucx_perftest's server prints. Errors are dropped, since the client is
+// served even if nobody reads the text.
 func (v *serverView) announce(text string) {
 	if v.flags.ucx {
 		_, _ = io.WriteString(v.text, text)

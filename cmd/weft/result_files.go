@@ -17,8 +17,10 @@ type resultFile[R any] struct {
 	write      func(R, io.Writer) error
 }
 
-// askedFor returns the files of --save and --html, if those are given.
-func askedFor[R any](set *pflag.FlagSet, save, html string, writeJSON, writeHTML func(R, io.Writer) error) (files []resultFile[R]) {
+// requestedFiles returns the files of --save and --html, if those are given.
+func requestedFiles[R any](
+	set *pflag.FlagSet, save, html string, writeJSON, writeHTML func(R, io.Writer) error,
+) (files []resultFile[R]) {
 	for _, file := range []resultFile[R]{{"save", save, writeJSON}, {"html", html, writeHTML}} {
 		if set.Changed(file.flag) {
 			files = append(files, file)
@@ -27,14 +29,14 @@ func askedFor[R any](set *pflag.FlagSet, save, html string, writeJSON, writeHTML
 	return files
 }
 
-// checkResultFiles says why a result could not be written, while there is none to lose.
-// taken has the flag that names each other file, by its absolute path.
+// checkResultFiles returns an error if a file cannot be written, so that this is known before anything
+// is measured. taken maps the absolute path of each other file to the flag that names it.
 func checkResultFiles[R any](files []resultFile[R], taken map[string]string) error {
 	for _, file := range files {
 		if err := results.CheckPath(file.path); err != nil {
 			return fmt.Errorf("--%s: %w", file.flag, err)
 		}
-		full, _ := filepath.Abs(file.path) // without a working directory, nothing can be opened either
+		full, _ := filepath.Abs(file.path) // Without a working directory, no file can be opened either.
 		if other := taken[full]; other != "" {
 			return fmt.Errorf("%s and --%s both name %s", other, file.flag, file.path)
 		}
@@ -43,7 +45,7 @@ func checkResultFiles[R any](files []resultFile[R], taken map[string]string) err
 	return nil
 }
 
-// writeResultFiles tries every file.
+// writeResultFiles writes every file, even if one fails.
 func writeResultFiles[R any](files []resultFile[R], report R) (err error) {
 	for _, file := range files {
 		if bad := results.WriteFile(file.path, func(w io.Writer) error { return file.write(report, w) }); bad != nil {

@@ -25,16 +25,20 @@ const (
 	forKernels = " has no effect: it is for tests that a GPU's kernel runs."
 )
 
-var errKernels = errors.New("no test of Weft's is run by a GPU's kernel; -m cuda moves a GPU's memory, and -t cuda_lat does so from a stream")
+var errKernels = errors.New("no test of Weft's is run by a GPU's kernel; " +
+	"-m cuda moves a GPU's memory, and -t cuda_lat does so from a stream")
 
-// declareUCX declares the rest of ucx_perftest's flags for a test, which change nothing.
+// declareUCX declares the rest of ucx_perftest's flags for a test, which have no effect in Weft.
 func (f *caseFlags) declareUCX(set *pflag.FlagSet) {
 	among := func(choices ...string) func(string) error {
 		return func(s string) error { return oneOf(s, choices...) }
 	}
 	const always = " (Weft always does)"
-	set.VarP(action("MODE", among(threadModes...)), "thread-mode", "M", "single, serialized or multi: allow calls from any thread"+always)
-	set.VarPF(action("MODE", among(errorModes...)), "errors", "e", "none, peer or failover, as in -efailover: notice a lost peer or rail"+always).NoOptDefVal = "peer"
+	set.VarP(action("MODE", among(threadModes...)), "thread-mode", "M",
+		"single, serialized or multi: allow calls from any thread"+always)
+	errorMode := set.VarPF(action("MODE", among(errorModes...)), "errors", "e",
+		"none, peer or failover, as in -efailover: notice a lost peer or rail"+always)
+	errorMode.NoOptDefVal = "peer"
 	set.BoolP("wakeup", "I", false, "let a wait sleep"+always)
 	set.BoolP("passive", "o", false, "have a one-sided test's target call nothing"+always)
 	set.BoolP("lazy-register", "B", false, "register memory only when it is used"+always)
@@ -85,7 +89,7 @@ func hide(set *pflag.FlagSet, name, letter string, parse func(string) error) {
 	set.VarPF(action("VALUE", parse), name, letter, "").Hidden = true
 }
 
-// withoutBlocks has a count of threads refuse the form THREADS:BLOCKS.
+// withoutBlocks makes the flag for threads refuse the form THREADS:BLOCKS.
 func withoutBlocks(threads *value) *value {
 	return &value{threads.kind, threads.text, func(s string) error {
 		if strings.Contains(s, ":") {
@@ -103,7 +107,7 @@ func attachOptional(set *pflag.FlagSet, args []string) []string {
 		arg := args[i]
 		if name, long := strings.CutPrefix(arg, "--"); long {
 			if flag := set.Lookup(name); flag != nil && flag.NoOptDefVal == "" {
-				i++ // its value
+				i++ // The next argument is its value.
 			}
 			continue
 		}

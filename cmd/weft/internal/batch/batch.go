@@ -24,7 +24,7 @@ const (
 
 // Line is a line that names a test. All its text is printable.
 type Line struct {
-	Place string // as FILE:NUMBER
+	Place string // This is FILE:NUMBER.
 	Label string
 	Args  []string
 }

@@ -15,7 +15,7 @@ func faulty(t *testing.T, m *model) *Report {
 		narrow(func(a, b int) bool { return a == 1 && b == 2 })(e, alone, o)
 		dead(func(a, b int) bool { return a == 0 && b == m.size-2 })(e, alone, o)
 	}
-	return m.run(t, perf.Floors{})
+	return m.run(t, perf.Thresholds{})
 }
 
 func drawn(t *testing.T, r *Report, terminal Terminal) string {
@@ -41,7 +41,9 @@ func TestTheMapReadsWithoutColour(t *testing.T) {
 	if !strings.Contains(plain, want) || !strings.Contains(plain, "Link 1 → 2 (b → c) is slow") {
 		t.Errorf("the text is\n%s", plain)
 	}
-	if bare := regexp.MustCompile(" *\n").ReplaceAllString(regexp.MustCompile("\x1b\\[[0-9;]*m").ReplaceAllString(coloured, ""), "\n"); bare != plain || coloured == plain {
+	bare := regexp.MustCompile("\x1b\\[[0-9;]*m").ReplaceAllString(coloured, "")
+	bare = regexp.MustCompile(" *\n").ReplaceAllString(bare, "\n")
+	if bare != plain || coloured == plain {
 		t.Errorf("in colour the text is\n%s", coloured)
 	}
 }
@@ -56,7 +58,8 @@ func TestALargeMapFitsAndKeepsItsWorstCells(t *testing.T) {
 				t.Errorf("a line is wider than %d: %q", width, line)
 			}
 		}
-		if all := strings.Join(grid, ""); len(grid) != rows+1 || strings.Count(all, "#") != 1 || strings.Count(all, "x") != 2 {
+		all := strings.Join(grid, "")
+		if len(grid) != rows+1 || strings.Count(all, "#") != 1 || strings.Count(all, "x") != 2 {
 			t.Errorf("at a width of %d the text is\n%s", width, text)
 		}
 	}
@@ -71,8 +74,9 @@ func TestHostNamesStayText(t *testing.T) {
 	}
 	page := b.String()
 	testtext.Lines(t, page)
-	if strings.Contains(page, "<script") || !strings.Contains(page, "&lt;script&gt;") || strings.Contains(page, "ZgotmplZ") ||
-		strings.Count(page, `<td class="accused"`) != 1 || regexp.MustCompile(`src=|href=|url\(|@import`).MatchString(page) {
+	loads := regexp.MustCompile(`src=|href=|url\(|@import`).MatchString(page)
+	if strings.Contains(page, "<script") || !strings.Contains(page, "&lt;script&gt;") ||
+		strings.Contains(page, "ZgotmplZ") || strings.Count(page, `<td class="accused"`) != 1 || loads {
 		t.Errorf("the page is\n%s", page)
 	}
 }

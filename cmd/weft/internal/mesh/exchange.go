@@ -15,31 +15,31 @@ import (
 
 var errCorrupt = errors.New("wrong data arrived")
 
-// The low bits of an exchange's tags. The side that follows takes the first two with one
-// receive, so the leader alone decides when a pass ends.
+// The low bits of an exchange's tags. The follower takes the first two with one receive, so the leader
+// alone decides when a pass ends.
 const (
 	tagData  weft.Tag = iota
-	tagEnd            // the pass is over
-	tagAck            // the follower has all of it
-	tagReady          // the follower has its buffers ready
-	tagAgain          // another pass begins
-	tagDone           // none does
+	tagEnd            // The pass is over.
+	tagAck            // The follower has received all of the pass.
+	tagReady          // The follower has its buffers ready.
+	tagAgain          // Another pass begins.
+	tagDone           // No more passes follow.
 	tagBits  = 3
 )
 
-// exchange is one side of a step on a link. It makes passes, of which the last is timed.
-// Each has data of its own, which is checked when the clock has stopped.
+// exchange is one rank's side of a step on a link. A step has several passes, of which the last is
+// timed. Each pass has data of its own, which is checked after the clock has stopped.
 type exchange struct {
-	*bench
+	*worker
 	ep     *weft.Endpoint
 	serial uint32
 	pass   uint64
-	wrong  error // it is kept until the end, so that the peer is not left waiting
+	wrong  error // Wrong data is reported only at the end, so that the peer is not left waiting.
 }
 
 func (x *exchange) tag(low weft.Tag) weft.Tag { return weft.Tag(x.serial)<<tagBits | low }
 
-// either matches a tag that is even, and the next.
+// either matches the tag low, which is even, and the tag after it.
 func (x *exchange) either(low weft.Tag) weft.Match { return weft.Match{Tag: x.tag(low), Ignore: 1} }
 
 func (x *exchange) signal(ctx context.Context, low weft.Tag) error {
@@ -51,7 +51,7 @@ func (x *exchange) await(ctx context.Context, low weft.Tag) error {
 	return err
 }
 
-// seed is that of what a rank sends from one of its buffers in this pass.
+// seed returns the seed of the pattern that is sent from a slot in this pass.
 func (x *exchange) seed(slot int) uint64 { return uint64(x.serial)<<16 | x.pass<<8 | uint64(slot) }
 
 func (x *exchange) verify(p perf.Payload, slot int) {
@@ -66,8 +66,8 @@ func (x *exchange) verifyLength(st weft.Status, want int) {
 	}
 }
 
-// greet shows that both directions carry messages.
-func (x *exchange) greet(ctx context.Context) error {
+// checkLink shows that both directions carry messages.
+func (x *exchange) checkLink(ctx context.Context) error {
 	if err := x.signal(ctx, tagReady); err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (x *exchange) begin(ctx context.Context, sources ...perf.Payload) error {
 	return x.await(ctx, tagReady)
 }
 
-// follow runs a pass for each that the leader begins.
+// follow calls pass for each pass that the leader begins.
 func (x *exchange) follow(ctx context.Context, pass func(context.Context) error) error {
 	for {
 		st, err := x.ep.RecvMatch(ctx, x.either(tagAgain), weft.Buffer{})
@@ -113,7 +113,8 @@ func (x *exchange) timePings(ctx context.Context) (results.Latency, error) {
 	return x.watch.HalfTrips(), cmp.Or(x.wrong, x.signal(ctx, tagDone))
 }
 
-// sendPings makes at least two round trips, since the watch looks at the time from the second on.
+// sendPings makes at least two round trips, since the stopwatch checks the time only from the second
+// on.
 func (x *exchange) sendPings(ctx context.Context, d time.Duration) error {
 	if err := x.begin(ctx, x.ping); err != nil {
 		return err
@@ -135,7 +136,8 @@ func (x *exchange) sendPings(ctx context.Context, d time.Duration) error {
 	return x.signal(ctx, tagEnd)
 }
 
-// answerPings sends other bytes than it gets, as though from one slot more than there are.
+// answerPings is the follower's side of a ping-pong. Its replies have the seed of a slot past the
+// window, so that they differ from the pings.
 func (x *exchange) answerPings(ctx context.Context) error {
 	err := x.ping.Fill(x.seed(window))
 	if err == nil {
@@ -158,8 +160,9 @@ func (x *exchange) answerPings(ctx context.Context) error {
 	return err
 }
 
-// timeStream returns MiB/s. Whatever is sent must arrive before the step's limit, however slow
-// the link. So it starts with one message, and each pass bounds the next by what it achieved.
+// timeStream returns the bandwidth in MiB/s. Whatever is sent must arrive before the step's timeout,
+// however slow the link is. So the first pass is one message, and the rate of each pass bounds the
+// length of the next.
 func (x *exchange) timeStream(ctx context.Context) (float64, error) {
 	const headroom = 8
 	var perSecond float64
@@ -171,13 +174,13 @@ func (x *exchange) timeStream(ctx context.Context) (float64, error) {
 		}
 		perSecond = float64(x.watch.Count()) / took.Seconds()
 		if took > x.plan.Duration+x.plan.Timeout/4 {
-			break // there is no time for another pass, and at this pace no need of a warm-up
+			break // There is no time for another pass, and so slow a link needs no warm-up.
 		}
 	}
 	return perSecond * float64(x.plan.BandwidthSize) / (1 << 20), x.signal(ctx, tagDone)
 }
 
-// stream keeps depth messages under way, and returns the time until the follower had them all.
+// stream keeps depth messages outstanding, and returns the time until the follower had them all.
 func (x *exchange) stream(ctx context.Context, depth int, most int64, d time.Duration) (time.Duration, error) {
 	if err := x.begin(ctx, x.out[:min(most, window)]...); err != nil {
 		return 0, err
@@ -243,10 +246,10 @@ func (x *exchange) sink(ctx context.Context) error {
 	return nil
 }
 
-// reclaim ends the requests that are under way, which takes no help from the peer.
+// reclaim cancels the outstanding requests and waits for them, which needs no help from the peer.
 func (x *exchange) reclaim() {
 	for i := range x.requests {
 		x.requests[i].Cancel()
-		_ = weft.WaitAll(context.Background(), &x.requests[i]) // the pass has its outcome
+		_ = weft.WaitAll(context.Background(), &x.requests[i]) // The pass has its outcome already.
 	}
 }

@@ -10,16 +10,18 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// accuse makes a finding of each conviction, or of two that mirror each other.
-func (r *Report) accuse(convictions []conviction) {
-	for i, c := range convictions {
-		j := slices.IndexFunc(convictions, func(other conviction) bool { return other.cause == c.mirror() })
+// addSlowFindings makes a finding of each slow cause, or one finding of two causes that mirror each
+// other.
+func (r *Report) addSlowFindings(confirmed []slowCause) {
+	for i, c := range confirmed {
+		j := slices.IndexFunc(confirmed, func(other slowCause) bool { return other.cause == c.mirror() })
 		if j >= 0 && j < i {
 			continue
 		}
-		f := Finding{Kind: c.fault, Direction: c.direction, Metric: c.metric, Factor: max(c.figure/c.healthy, c.healthy/c.figure)}
+		factor := max(c.figure/c.healthy, c.healthy/c.figure)
+		f := Finding{Kind: c.fault, Direction: c.direction, Metric: c.metric, Factor: factor}
 		if j > i {
-			c.pairs = slices.Concat(c.pairs, convictions[j].pairs)
+			c.pairs = slices.Concat(c.pairs, confirmed[j].pairs)
 		}
 		if j > i || c.metric == byLatency {
 			f.Direction = Both
@@ -39,13 +41,15 @@ func (r *Report) accuse(convictions []conviction) {
 		if len(c.pairs) > 1 {
 			worst = fmt.Sprintf(" Of its %d slow pairs, one is %s.", len(c.pairs), nameLink(c.pairs[0].edge(), Out))
 		}
-		f.Message = fmt.Sprintf("%s.%s Measured alone, its %s is %s %s, where a healthy pair over %s has %s: %s times worse.",
-			r.subject(f, c.kind), worst, c.metric, results.Figure(c.figure), c.metric.unit(), c.kind, results.Figure(c.healthy), times(f.Factor))
+		const format = "%s.%s Measured alone, its %s is %s %s, where a healthy pair over %s has %s: %s times worse."
+		figure, healthy := results.Figure(c.figure), results.Figure(c.healthy)
+		f.Message = fmt.Sprintf(format,
+			r.subject(f, c.kind), worst, c.metric, figure, c.metric.unit(), c.kind, healthy, times(f.Factor))
 		r.Findings = append(r.Findings, f)
 	}
 }
 
-// subject says what a finding of slowness accuses.
+// subject returns the start of a finding's message, which says what is slow.
 func (r *Report) subject(f Finding, k Kind) string {
 	doing := map[Direction]string{Out: "sending", In: "receiving", Both: "in both directions"}[f.Direction]
 	switch {
@@ -61,8 +65,9 @@ func (r *Report) subject(f Finding, k Kind) string {
 	return "Host " + results.Printable(f.Hosts[0]) + " is slow " + doing
 }
 
-// conclude adds the findings of what is dead, before the others, and the notes.
-func (r *Report) conclude() {
+// finish completes the report. It puts the findings of dead ranks and links before the others, and
+// adds the notes.
+func (r *Report) finish() {
 	var dead []Finding
 	var absent []int
 	for _, rank := range r.Ranks {
@@ -74,16 +79,19 @@ func (r *Report) conclude() {
 		}
 	}
 	if len(absent) > 0 {
-		dead = append(dead, Finding{Kind: DeadRank, Ranks: absent, Message: "R" + nameRanks(absent)[1:] + " never joined the job."})
+		message := "R" + nameRanks(absent)[1:] + " never joined the job."
+		dead = append(dead, Finding{Kind: DeadRank, Ranks: absent, Message: message})
 	}
 	for i := range r.Pairs {
 		e := r.Pairs[i].edge()
 		switch p := r.failure(e); {
 		case e.from > e.to || p == nil:
 		case p.corrupt:
-			dead = append(dead, Finding{Kind: BadData, Ranks: []int{p.From, p.To}, Message: "Link " + r.describeLink(e, Both) + " is faulty: " + p.Reason + "."})
+			message := "Link " + r.describeLink(e, Both) + " is faulty: " + p.Reason + "."
+			dead = append(dead, Finding{Kind: BadData, Ranks: []int{p.From, p.To}, Message: message})
 		case r.alive(e.from) && r.alive(e.to):
-			dead = append(dead, Finding{Kind: DeadLink, Ranks: []int{e.from, e.to}, Message: "Link " + r.describeLink(e, Both) + " is dead: " + p.Reason + "."})
+			message := "Link " + r.describeLink(e, Both) + " is dead: " + p.Reason + "."
+			dead = append(dead, Finding{Kind: DeadLink, Ranks: []int{e.from, e.to}, Message: message})
 		}
 		if p := &r.Pairs[i]; p.Status == Skipped {
 			p.Reason = r.whySkipped(e)
@@ -141,7 +149,8 @@ func (r *Report) verdict() string {
 func (s Status) words() string { return strings.ReplaceAll(string(s), "_", " ") }
 
 func (k Kind) String() string {
-	return k.Transport + map[Scope]string{SameGPU: " on one GPU", SameHost: " within a host", BetweenHosts: " between hosts"}[k.Scope]
+	scopes := map[Scope]string{SameGPU: " on one GPU", SameHost: " within a host", BetweenHosts: " between hosts"}
+	return k.Transport + scopes[k.Scope]
 }
 
 func arrow(d Direction) string {
@@ -155,7 +164,7 @@ func nameLink(e edge, d Direction) string {
 	return strconv.Itoa(e.from) + arrow(d) + strconv.Itoa(e.to)
 }
 
-// describeLink adds the hosts, if they differ.
+// describeLink names a link, with its hosts if they differ.
 func (r *Report) describeLink(e edge, d Direction) string {
 	if from, to := r.host(e.from), r.host(e.to); from != to {
 		return nameLink(e, d) + " (" + results.Printable(from+arrow(d)+to) + ")"

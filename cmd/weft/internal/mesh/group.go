@@ -11,7 +11,7 @@ type metric string
 
 const (
 	byBandwidth metric = "bandwidth"
-	byLatency   metric = "latency" // the median
+	byLatency   metric = "latency" // This is the median latency.
 )
 
 func (m metric) of(p *Pair) *float64 {
@@ -28,7 +28,7 @@ func (m metric) unit() string {
 	return "MiB/s"
 }
 
-// bestFirst orders figures.
+// bestFirst compares two figures, to sort the better one first.
 func (m metric) bestFirst(a, b float64) int {
 	if m == byLatency {
 		return cmp.Compare(a, b)
@@ -54,7 +54,7 @@ func (k Kind) slowness(m metric, figure, reference float64) float64 {
 	return (figure + slackWithinHost) / (reference + slackWithinHost)
 }
 
-// kind is that of a pair that has connected.
+// kind returns the kind of a pair that has connected.
 func (r *Report) kind(p *Pair) Kind {
 	k := Kind{*p.Transport, SameHost}
 	if a, b := r.Ranks[p.From].GPU, r.Ranks[p.To].GPU; r.host(p.From) != r.host(p.To) {
@@ -75,7 +75,8 @@ func (r *Report) group() []Group {
 		}
 	}
 	groups := []Group{}
-	for _, k := range slices.SortedFunc(maps.Keys(members), func(a, b Kind) int { return cmp.Compare(a.String(), b.String()) }) {
+	byName := func(a, b Kind) int { return cmp.Compare(a.String(), b.String()) }
+	for _, k := range slices.SortedFunc(maps.Keys(members), byName) {
 		quartile := func(m metric) float64 {
 			slices.SortFunc(members[k], func(a, b *Pair) int { return m.bestFirst(*m.of(a), *m.of(b)) })
 			return *m.of(members[k][len(members[k])/4])
@@ -85,7 +86,7 @@ func (r *Report) group() []Group {
 	return groups
 }
 
-// reference returns the figure that a measured pair is held against.
+// reference returns the figure that a measured pair is compared with.
 func (r *Report) reference(m metric, p *Pair) float64 {
 	k := r.kind(p)
 	g := r.Groups[slices.IndexFunc(r.Groups, func(g Group) bool { return g.Kind == k })]

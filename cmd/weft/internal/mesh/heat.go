@@ -10,7 +10,7 @@ import (
 	"github.com/weftcomm/weft/internal/config/units"
 )
 
-// shade is how bad a cell of a heat map is. A cell of several pairs has their greatest.
+// shade is how bad a cell of a heat map is. A cell of several pairs has the worst of their shades.
 type shade int
 
 const (
@@ -20,11 +20,11 @@ const (
 	shadeFair
 	shadePoor
 	shadeBad
-	shadeAccused
+	shadeSlow
 	shadeFailed
 )
 
-// shades gives each its look in a terminal, its class in the page, and its words in a legend.
+// shades gives each shade its look in a terminal, its class in the page, and its words in a legend.
 var shades = [...]struct{ glyph, colour, class, meaning string }{
 	shadeSelf:    {" ", "", "self", ""},
 	shadeSkipped: {"-", "38;5;244", "skipped", "not measured"},
@@ -32,7 +32,7 @@ var shades = [...]struct{ glyph, colour, class, meaning string }{
 	shadeFair:    {":", "38;5;16;48;5;229", "fair", "1.5× worse"},
 	shadePoor:    {"o", "38;5;16;48;5;221", "poor", "2×"},
 	shadeBad:     {"O", "38;5;16;48;5;208", "bad", "3×"},
-	shadeAccused: {"#", "1;38;5;231;48;5;160", "accused", "found slow"},
+	shadeSlow:    {"#", "1;38;5;231;48;5;160", "accused", "found slow"},
 	shadeFailed:  {"x", "1;38;5;231;48;5;238", "failed", "failed"},
 }
 
@@ -40,7 +40,7 @@ var shades = [...]struct{ glyph, colour, class, meaning string }{
 type heatMap struct {
 	metric metric
 	title  string
-	fold   int // ranks to a cell, each way
+	fold   int // A cell covers this many ranks in each direction.
 	cells  [][]cell
 }
 
@@ -50,7 +50,7 @@ type cell struct {
 	pair  *Pair
 }
 
-// heatMaps returns a map for each metric, of at most that many cells across.
+// heatMaps returns a map for each metric, with no more than across cells in a row.
 func (r *Report) heatMaps(across int) []heatMap {
 	c, n := r.Config, len(r.Ranks)
 	fold := (n + across - 1) / across
@@ -88,13 +88,13 @@ func (r *Report) shade(m metric, p *Pair) shade {
 		missed = above(p.Latency.Mean, c.MaxLatency) || above(p.Latency.P99, c.MaxP99)
 	}
 	if p.Status == Slow && (missed || above(&slowness, c.SlowFactor)) {
-		return shadeAccused
+		return shadeSlow
 	}
 	steps, _ := slices.BinarySearch([]float64{1.5, 2, 3}, math.Nextafter(slowness, math.Inf(1)))
 	return shadeGood + shade(steps)
 }
 
-// text is a cell's figure in up to 6 characters, or else its glyph.
+// text returns a cell's figure in up to 6 characters, or its glyph if it has no figure.
 func (h heatMap) text(c cell) string {
 	if c.pair == nil || !c.pair.measured() {
 		return shades[c.shade].glyph
@@ -122,11 +122,11 @@ func (h heatMap) caption() string {
 
 // hostRanks is the ranks of one host.
 type hostRanks struct {
-	name  string // printable
+	name  string // This is safe to print.
 	ranks []int
 }
 
-// hosts lists those of the ranks that joined, by their lowest.
+// hosts lists the hosts of the ranks that joined, in the order of their lowest ranks.
 func (r *Report) hosts() (list []hostRanks) {
 	index := map[string]int{}
 	for _, rank := range r.Ranks {

@@ -2,12 +2,12 @@ package mesh
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/jsonmsg"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -16,26 +16,26 @@ const (
 	recordVersion = 1
 	maxRecord     = 4 << 10
 
-	// tagRecord carries orders and replies. The tags of measurements lie above it.
+	// tagRecord carries commands and replies. The tags of measurements lie above it.
 	tagRecord weft.Tag = 0
 )
 
-// step is what an order asks for.
+// step is what a command asks for.
 type step string
 
 const (
-	prepare   step = "prepare" // allocate for the plan
-	idle      step = "idle"    // only reply
+	prepare   step = "prepare" // The rank allocates its buffers for the plan.
+	idle      step = "idle"    // The rank only replies.
 	connect   step = "connect"
 	latency   step = "latency"
 	bandwidth step = "bandwidth"
-	leave     step = "leave" // the one step with no reply
+	leave     step = "leave" // This is the one step with no reply.
 )
 
-// order is from rank 0 to a rank.
-type order struct {
+// command is a record from rank 0 to a rank.
+type command struct {
 	Version int    `json:"version"`
-	Serial  uint32 `json:"serial"` // keeps what a failed step left behind out of later ones
+	Serial  uint32 `json:"serial"` // This keeps the messages of a failed step out of later ones.
 	Step    step   `json:"step"`
 
 	// These are for prepare. Local counts the lower ranks on the same host.
@@ -47,33 +47,33 @@ type order struct {
 	Leads bool `json:"leads,omitempty"`
 }
 
-// check holds an order against the job of the rank that got it.
-func (o order) check(rank, size int) error {
-	if o.Version != recordVersion {
-		return fmt.Errorf("it speaks version %d of weft mesh's protocol, and this rank %d", o.Version, recordVersion)
+// check validates a command for the rank that received it, in a job of this size.
+func (cmd command) check(rank, size int) error {
+	if cmd.Version != recordVersion {
+		return fmt.Errorf("it speaks version %d of weft mesh's protocol, and this rank %d", cmd.Version, recordVersion)
 	}
-	switch o.Step {
+	switch cmd.Step {
 	case idle, leave:
 	case prepare:
-		if o.Plan == nil || o.Local < 0 || o.Local >= size {
+		if cmd.Plan == nil || cmd.Local < 0 || cmd.Local >= size {
 			return errors.New("its order to prepare is malformed")
 		}
-		return o.Plan.Check()
+		return cmd.Plan.Check()
 	case connect, latency, bandwidth:
-		if o.Peer < 0 || o.Peer >= size || o.Peer == rank {
-			return fmt.Errorf("it named %d as the peer of rank %d, in a job of %d", o.Peer, rank, size)
+		if cmd.Peer < 0 || cmd.Peer >= size || cmd.Peer == rank {
+			return fmt.Errorf("it named %d as the peer of rank %d, in a job of %d", cmd.Peer, rank, size)
 		}
 	default:
-		return fmt.Errorf("it asked for the unknown step %q", wire.Printable(string(o.Step)))
+		return fmt.Errorf("it asked for the unknown step %q", wire.Printable(string(cmd.Step)))
 	}
 	return nil
 }
 
-// reply is a rank's outcome of an order.
+// reply is a rank's outcome of a command.
 type reply struct {
 	Serial  uint32 `json:"serial"`
 	Failure string `json:"failure,omitempty"`
-	Corrupt bool   `json:"corrupt,omitempty"` // the failure is that wrong data arrived
+	Corrupt bool   `json:"corrupt,omitempty"` // The failure is that wrong data arrived.
 
 	// These answer prepare.
 	CPUs int  `json:"cpus,omitempty"`
@@ -85,52 +85,48 @@ type reply struct {
 	Bandwidth float64         `json:"bandwidth,omitempty"`
 }
 
-// Bounds on a figure, far beyond any that can be measured, which keep ratios finite.
+// These bounds on a figure are far beyond any that can be measured. They keep ratios finite.
 const leastFigure, mostFigure = 1e-12, 1e12
 
-// check holds a reply against its order, and makes its text short and printable.
-func (r *reply) check(o order) error {
+// check validates the reply to a command, and makes its text short and printable.
+func (r *reply) check(cmd command) error {
 	r.Failure, r.Transport = wire.Printable(r.Failure), wire.Printable(r.Transport)
 	if r.GPU != nil {
 		r.GPU.Name, r.GPU.Address = wire.Printable(r.GPU.Name), wire.Printable(r.GPU.Address)
 	}
 	var figures []*float64
 	switch l := r.Latency; {
-	case r.Serial != o.Serial:
-		return fmt.Errorf("it answered order %d in place of %d", r.Serial, o.Serial)
-	case r.Failure != "" || !o.Leads:
-	case o.Step == connect && r.Transport == "":
+	case r.Serial != cmd.Serial:
+		return fmt.Errorf("it answered order %d in place of %d", r.Serial, cmd.Serial)
+	case r.Failure != "" || !cmd.Leads:
+	case cmd.Step == connect && r.Transport == "":
 		return errors.New("its reply names no transport")
-	case o.Step == latency:
+	case cmd.Step == latency:
 		figures = []*float64{l.Mean, l.P50, l.P99, l.P999, l.Max}
-	case o.Step == bandwidth:
+	case cmd.Step == bandwidth:
 		figures = []*float64{&r.Bandwidth}
 	}
 	for _, v := range figures {
 		if v == nil || *v < leastFigure || *v > mostFigure {
-			return fmt.Errorf("its reply has no %s that could have been measured", o.Step)
+			return fmt.Errorf("its reply has no %s that could have been measured", cmd.Step)
 		}
 	}
 	return nil
 }
 
-// inWords makes an error short and printable, without the names of the packages that it passed.
-func inWords(err error) string {
+// errorText returns an error's text, short and printable, and without the prefixes of the packages
+// that it passed through.
+func errorText(err error) string {
 	return wire.Printable(strings.NewReplacer("weft: ", "", "cluster: endpoint: ", "").Replace(err.Error()))
 }
 
-func tell[T order | reply](ctx context.Context, ep *weft.Endpoint, record T) error {
-	body, err := json.Marshal(record)
-	if err != nil {
-		return err
-	}
-	return ep.Send(ctx, tagRecord, weft.Bytes(body))
+func sendRecord[T command | reply](ctx context.Context, ep *weft.Endpoint, record T) error {
+	return jsonmsg.Send(ctx, ep, tagRecord, record)
 }
 
-func hear[T order | reply](ctx context.Context, ep *weft.Endpoint) (record T, err error) {
-	buf := make([]byte, maxRecord)
-	st, err := ep.Recv(ctx, tagRecord, weft.Bytes(buf))
-	if err == nil && json.Unmarshal(buf[:st.Len], &record) != nil {
+func recvRecord[T command | reply](ctx context.Context, ep *weft.Endpoint) (record T, err error) {
+	_, err = jsonmsg.Recv(ctx, ep, weft.Match{Tag: tagRecord}, make([]byte, maxRecord), &record)
+	if errors.Is(err, jsonmsg.ErrMalformed) {
 		err = errors.New("what it sent is not a record of weft mesh")
 	}
 	return record, err

@@ -8,7 +8,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-func TestBadOrdersAreRefused(t *testing.T) {
+func TestBadCommandsAreRefused(t *testing.T) {
 	for text, good := range map[string]bool{
 		`{"version":1,"step":"latency","peer":3}`:  true,
 		`{"version":2,"step":"latency","peer":3}`:  false,
@@ -19,9 +19,9 @@ func TestBadOrdersAreRefused(t *testing.T) {
 		`{"version":1,"step":"prepare"}`:           false,
 		`{"version":1,"step":"prepare","plan":{}}`: false,
 	} {
-		var o order
-		if err := json.Unmarshal([]byte(text), &o); err != nil || (o.check(1, 4) == nil) != good {
-			t.Errorf("%s: %v, %v", text, err, o.check(1, 4))
+		var cmd command
+		if err := json.Unmarshal([]byte(text), &cmd); err != nil || (cmd.check(1, 4) == nil) != good {
+			t.Errorf("%s: %v, %v", text, err, cmd.check(1, 4))
 		}
 	}
 }
@@ -34,7 +34,7 @@ func FuzzReply(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		for _, s := range []step{latency, bandwidth} {
 			var r reply
-			if json.Unmarshal([]byte(text), &r) != nil || r.check(order{Serial: 7, Step: s, Leads: true}) != nil {
+			if json.Unmarshal([]byte(text), &r) != nil || r.check(command{Serial: 7, Step: s, Leads: true}) != nil {
 				continue
 			}
 			testtext.Printable(t, r.Failure, r.Transport)
@@ -51,7 +51,7 @@ func FuzzReply(f *testing.F) {
 func TestTheLongestReplyFitsARecord(t *testing.T) {
 	escaped := make([]byte, maxRecord)
 	for i := range escaped {
-		escaped[i] = '<' // which JSON writes in six bytes
+		escaped[i] = '<' // JSON writes this in six bytes.
 	}
 	text, err := json.Marshal(reply{Failure: wire.Printable(string(escaped)), GPU: &GPU{Name: string(escaped[:128])}})
 	if err != nil || len(text) > maxRecord {

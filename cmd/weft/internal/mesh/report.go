@@ -9,23 +9,23 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// FormatVersion is that of the JSON object. Fields are only ever added.
+// FormatVersion is the version of the JSON object. Fields are only ever added.
 const FormatVersion = 1
 
 // Report is the JSON object. What was not measured is nil.
 type Report struct {
 	FormatVersion int             `json:"format_version"`
-	Time          time.Time       `json:"time"` // when the run began
+	Time          time.Time       `json:"time"` // This is when the run began.
 	Seconds       float64         `json:"seconds"`
 	Config        Config          `json:"config"`
-	Machine       results.Machine `json:"machine"` // rank 0's
+	Machine       results.Machine `json:"machine"` // This is rank 0's host.
 	Healthy       bool            `json:"healthy"`
 	Interrupted   bool            `json:"interrupted"`
 	Findings      []Finding       `json:"findings"`
 	Notes         []string        `json:"notes"`
 	Groups        []Group         `json:"groups"`
 	Ranks         []Rank          `json:"ranks"`
-	Pairs         []Pair          `json:"pairs"` // each ordered pair, by From and then To
+	Pairs         []Pair          `json:"pairs"` // This has each ordered pair, sorted by From and then To.
 }
 
 // Config describes the run.
@@ -46,21 +46,21 @@ type Config struct {
 	MaxP99        *float64 `json:"max_p99_us"`
 }
 
-// Status is that of a Rank or a Pair.
+// Status is the state of a Rank or a Pair.
 type Status string
 
 // The statuses.
 const (
 	OK Status = "ok"
 
-	Absent  Status = "absent"  // a rank never joined
-	Lost    Status = "lost"    // its connection to rank 0 ended
-	Silent  Status = "silent"  // it stopped answering
-	Unfit   Status = "unfit"   // it could not allocate its buffers
-	Cut     Status = "cut_off" // it reaches rank 0 alone
-	Slow    Status = "slow"    // a pair is part of a finding of slowness, or misses a threshold
-	Failed  Status = "failed"  // its link failed while both ranks lived
-	Skipped Status = "skipped" // a rank was dead, or the run was interrupted
+	Absent  Status = "absent"  // The rank never joined.
+	Lost    Status = "lost"    // The rank's connection to rank 0 ended.
+	Silent  Status = "silent"  // The rank stopped answering.
+	Unfit   Status = "unfit"   // The rank could not allocate its buffers.
+	Cut     Status = "cut_off" // The rank reaches only rank 0.
+	Slow    Status = "slow"    // The pair is part of a finding of slowness, or misses a threshold.
+	Failed  Status = "failed"  // The pair's link failed while both ranks lived.
+	Skipped Status = "skipped" // One of the pair's ranks was dead, or the run was interrupted.
 )
 
 // Rank is one process.
@@ -74,14 +74,14 @@ type Rank struct {
 	cpus int
 }
 
-// GPU is the one that a rank uses.
+// GPU describes the GPU that a rank uses.
 type GPU struct {
-	Index   int    `json:"index"` // among those that the rank can see
+	Index   int    `json:"index"` // This counts only the GPUs that the rank can see.
 	Name    string `json:"name"`
 	Address string `json:"pci_address"`
 }
 
-// Pair is one direction between two ranks. Of several measurements it has the best figures.
+// Pair is one direction between two ranks. If it was measured several times, it has the best figures.
 type Pair struct {
 	From         int             `json:"from"`
 	To           int             `json:"to"`
@@ -132,7 +132,7 @@ const (
 	SlowLink  Fault = "slow_link"
 	SlowRank  Fault = "slow_rank"
 	SlowHost  Fault = "slow_host"
-	SlowRoute Fault = "slow_route" // between the ranks of two hosts
+	SlowRoute Fault = "slow_route" // The traffic from one host to another is slow.
 	Missed    Fault = "missed_threshold"
 )
 
@@ -143,13 +143,14 @@ func (f Fault) Broken() bool { return f == DeadRank || f == DeadLink || f == Bad
 type Finding struct {
 	Kind Fault `json:"kind"`
 
-	// Ranks or Hosts has the one at fault, or the two ends of a link or route: of a slow one, the sender first.
+	// Ranks or Hosts names the rank or host at fault, or the two ends of a link or route. For a slow
+	// link or route, the sender comes first.
 	Ranks []int    `json:"ranks,omitempty"`
 	Hosts []string `json:"hosts,omitempty"`
 
 	Direction Direction `json:"direction,omitempty"`
 	Metric    metric    `json:"metric,omitempty"`
-	Factor    float64   `json:"factor,omitempty"` // how many times worse than a healthy pair
+	Factor    float64   `json:"factor,omitempty"` // This is how many times worse than a healthy pair it is.
 	Message   string    `json:"message"`
 }
 
@@ -177,7 +178,8 @@ func newReport(job Job, s Settings) *Report {
 		Config: Config{
 			LatencySize: s.LatencySize, BandwidthSize: s.BandwidthSize, SendMemory: s.SendMemory, RecvMemory: s.RecvMemory,
 			Duration: s.Duration.Seconds(), Timeout: s.Timeout.Seconds(), Parallel: n / 2, SlowFactor: optional(s.SlowFactor),
-			MinBandwidth: optional(s.Floors.Bandwidth), MaxLatency: optional(s.Floors.Latency), MaxP99: optional(s.Floors.P99),
+			MinBandwidth: optional(s.Thresholds.Bandwidth), MaxLatency: optional(s.Thresholds.Latency),
+			MaxP99: optional(s.Thresholds.P99),
 		},
 	}
 	if s.Parallel > 0 {
@@ -197,7 +199,7 @@ func newReport(job Job, s Settings) *Report {
 	return r
 }
 
-// Pair returns the entry of two ranks that differ.
+// Pair returns the entry for two different ranks.
 func (r *Report) Pair(from, to int) *Pair {
 	if to > from {
 		to--
@@ -226,7 +228,7 @@ func (r *Report) Broken() bool {
 	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Kind.Broken() })
 }
 
-// WriteJSON writes the object.
+// WriteJSON writes the report as one JSON object.
 func (r *Report) WriteJSON(w io.Writer) error {
 	enc := json.NewEncoder(w)
 	enc.SetIndent("", "  ")

@@ -7,8 +7,9 @@ type edge struct{ from, to int }
 
 func (e edge) reverse() edge { return edge{e.to, e.from} }
 
-// schedule returns rounds in which each two of the ranks meet once, and no rank is in two
-// links. That takes n-1 rounds, or n if n is odd, and more if a round may have only a few.
+// schedule returns rounds in which every two ranks meet once, and no rank is in two links of a round.
+// That takes n-1 rounds, or n if n is odd. If parallel is above zero, it limits the links of a round,
+// and there may be more rounds.
 func schedule(ranks []int, parallel int) (rounds [][]edge) {
 	// The circle method: an odd number of ranks stand in a ring, and meet across a line through
 	// one of them. That one meets the rank that is left out of the ring, if there is one.

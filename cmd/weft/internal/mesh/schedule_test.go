@@ -7,7 +7,7 @@ func TestScheduleHasEachLinkOnceInDisjointRounds(t *testing.T) {
 		for _, parallel := range []int{0, 1, 3} {
 			ranks := make([]int, n)
 			for i := range ranks {
-				ranks[i] = 2*i + 1 // as though the others were absent
+				ranks[i] = 2*i + 1 // The even ranks are absent.
 			}
 			rounds, seen := schedule(ranks, parallel), map[edge]bool{}
 			for _, round := range rounds {

@@ -1,9 +1,3 @@
-// Package mesh measures every ordered pair of a job's ranks, and names what is slow or dead.
-//
-// Rank 0 conducts. It needs only its own link to each rank, over which it sends an order for
-// each step and gets a reply. A round is five steps for each of its disjoint links: connect,
-// and latency and bandwidth in each direction. After the rounds, each suspect is measured
-// again while all else is idle, in turn with a healthy pair of its kind.
 package mesh
 
 import (
@@ -19,7 +13,7 @@ import (
 
 // Limits on a run.
 const (
-	MaxRanks = 1024 // the report has an entry for each of a million pairs
+	MaxRanks = 1024 // The report then has an entry for each of a million pairs.
 	MaxSize  = 1 << 30
 	MaxTime  = time.Hour
 )
@@ -28,7 +22,7 @@ const (
 type Job interface {
 	Rank() int
 	Size() int
-	Host(rank int) string // empty if the rank is absent
+	Host(rank int) string // It is empty if the rank is absent.
 	Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error)
 }
 
@@ -47,9 +41,9 @@ type Plan struct {
 // Settings is all that rank 0 decides.
 type Settings struct {
 	Plan
-	Parallel   int     // the most links at once, or 0 for half of the ranks
-	SlowFactor float64 // how many times worse than its kind a slow pair is, or 0 to judge none
-	Floors     perf.Floors
+	Parallel   int     // This is the most links at once, or 0 for half of the ranks.
+	SlowFactor float64 // A pair is slow if it is this many times worse than its kind. With 0, none is.
+	Thresholds perf.Thresholds
 }
 
 // Check says what is wrong with the plan.
@@ -71,7 +65,7 @@ func (p Plan) Check() error {
 		span("--duration", p.Duration, time.Millisecond), span("--timeout", p.Timeout, 100*time.Millisecond))
 }
 
-// memory returns the kinds as they are allocated.
+// memory returns the kinds of memory that are really allocated.
 func (p Plan) memory() (send, recv perf.Memory, err error) {
 	send, err = perf.FindMemory(p.SendMemory)
 	if err == nil {
@@ -86,14 +80,16 @@ func (p Plan) NeedsGPU() bool { return p.SendMemory != perf.Host || p.RecvMemory
 // gpuStartup is what a driver may take to start, with every rank of a host calling it.
 const gpuStartup = time.Minute
 
-// limit is how long a rank works on a step. Twice the duration leaves room for the warm-up.
-func (p Plan) limit(s step) time.Duration {
+// stepTimeout is how long a rank works on a step. Twice the duration leaves room for the warm-up.
+func (p Plan) stepTimeout(s step) time.Duration {
 	if s == prepare && p.NeedsGPU() {
 		return p.Timeout + gpuStartup
 	}
 	return p.Timeout + 2*p.Duration
 }
 
-// patience is how long rank 0 waits for a reply. A rank whose partner has stopped replies
-// only at its limit, and must not be taken for stopped itself.
-func (p Plan) patience(s step) time.Duration { return p.limit(s) + max(p.Timeout/2, time.Second) }
+// replyTimeout is how long rank 0 waits for a reply. It is longer than stepTimeout, since a rank whose
+// partner has stopped replies only then, and must not be taken for stopped itself.
+func (p Plan) replyTimeout(s step) time.Duration {
+	return p.stepTimeout(s) + max(p.Timeout/2, time.Second)
+}

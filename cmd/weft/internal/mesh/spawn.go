@@ -21,7 +21,7 @@ const MaxSpawn = 256
 type Children []*perf.Child
 
 // Spawn makes this process rank 0 of a job on loopback, and the others by running this program
-// again with args. They get their places, and a new secret, in their environment.
+// again with args. They get their ranks, and a new secret, in their environment.
 func Spawn(ctx context.Context, cfg cluster.Config, size int, args ...string) (*cluster.Job, Children, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
@@ -30,7 +30,8 @@ func Spawn(ctx context.Context, cfg cluster.Config, size int, args ...string) (*
 	cfg.Node.Secret, cfg.Rendezvous, cfg.Size, cfg.Interface = weft.Secret(secret), "127.0.0.1:0", size, "127.0.0.1/32"
 	cfg.Listening = func(at net.Addr) {
 		for rank := 1; rank < size && ctx.Err() == nil; rank++ {
-			environ := append(os.Environ(), "WEFT_RENDEZVOUS="+at.String(), "WEFT_RANK="+strconv.Itoa(rank), "WEFT_SIZE="+strconv.Itoa(size),
+			environ := append(os.Environ(),
+				"WEFT_RENDEZVOUS="+at.String(), "WEFT_RANK="+strconv.Itoa(rank), "WEFT_SIZE="+strconv.Itoa(size),
 				"WEFT_SECRET="+secret, "WEFT_SECRET_FILE=", "WEFT_INTERFACE="+cfg.Interface)
 			child, err := perf.StartChild(environ, nil, os.Stderr, args...)
 			if err != nil {

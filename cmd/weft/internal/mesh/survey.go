@@ -9,11 +9,12 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// Progress is told, in a few words, each thing that the run begins.
+// Progress is called with a few words each time that the run begins something.
 type Progress func(doing string)
 
-// fabric is the ranks, as a survey uses them. A conductor is the real one.
-type fabric interface {
+// measurer is what a survey needs of the ranks. The controller implements it, and so does a model in
+// the tests.
+type measurer interface {
 	measure(ctx context.Context, links []edge, both bool) map[edge]*outcome
 	drop(rank int, status Status, reason string)
 }
@@ -22,21 +23,21 @@ type fabric interface {
 type survey struct {
 	*Report
 	Settings
-	fabric   fabric
+	measurer measurer
 	progress Progress
 }
 
-// Conduct is rank 0's part. It returns the report, also if the context ends early; an error
-// means that nothing could be measured. Either way, the others then wait for Dismiss.
-func Conduct(ctx context.Context, job Job, s Settings, progress Progress) (*Report, error) {
+// Run is rank 0's part. It returns the report, also if the context ends early. An error means that
+// nothing could be measured. Either way, the other ranks then wait for StopRanks.
+func Run(ctx context.Context, job Job, s Settings, progress Progress) (*Report, error) {
 	if n := job.Size(); n < 2 || n > MaxRanks {
 		return nil, fmt.Errorf("the job has %s, and a mesh needs from 2 to %d", results.Count(n, "rank"), MaxRanks)
 	}
 	if err := s.Check(); err != nil {
 		return nil, err
 	}
-	c := &conductor{bench: &bench{job: job}, report: newReport(job, s), plan: s.Plan}
-	defer c.bench.free()
+	c := &controller{worker: &worker{job: job}, report: newReport(job, s), plan: s.Plan}
+	defer c.worker.free()
 	c.prepare(ctx)
 	r := c.report
 	if len(r.living()) == 0 {
@@ -63,7 +64,7 @@ func (s *survey) run(ctx context.Context) {
 			break
 		}
 		s.progress(fmt.Sprintf("round %d of %d", i+1, len(rounds)))
-		s.store(s.fabric.measure(ctx, round, true))
+		s.store(s.measurer.measure(ctx, round, true))
 		s.dropCutOff(round)
 	}
 	s.retryFailed(ctx)
@@ -71,14 +72,17 @@ func (s *survey) run(ctx context.Context) {
 	s.findSlow(ctx)
 	s.findMisses(ctx)
 	s.Interrupted = ctx.Err() != nil
-	s.conclude()
+	s.finish()
 }
 
-// store takes the outcomes of whole links, in place of any that were there.
+// store records the outcomes of both directions of some links, in place of any earlier ones.
 func (s *survey) store(outcomes map[edge]*outcome) {
 	for e, o := range outcomes {
 		p := s.pair(e)
-		*p = Pair{From: e.from, To: e.to, Latency: o.latency, Bandwidth: o.bandwidth, Status: Skipped, Measurements: p.Measurements}
+		*p = Pair{
+			From: e.from, To: e.to, Latency: o.latency, Bandwidth: o.bandwidth,
+			Status: Skipped, Measurements: p.Measurements,
+		}
 		if o.transport != "" {
 			p.Transport = &o.transport
 		}
@@ -91,11 +95,11 @@ func (s *survey) store(outcomes map[edge]*outcome) {
 	}
 }
 
-// witnesses is how many links it takes to blame what they have in common.
-const witnesses = 3
+// minEvidence is how many bad links it takes to conclude that what they have in common is at fault.
+const minEvidence = 3
 
-// dropCutOff drops the ranks of a round that reach none but rank 0, and so would cost a timeout in
-// each round. Only a failure with a rank that reaches others counts against one.
+// dropCutOff drops the ranks of a round that reach only rank 0, and so would cost a timeout in each
+// round. A failure counts against a rank only if the peer does reach others.
 func (s *survey) dropCutOff(round []edge) {
 	connected := func(rank int) bool {
 		for peer := 1; peer < len(s.Ranks); peer++ {
@@ -116,15 +120,15 @@ func (s *survey) dropCutOff(round []edge) {
 					failed = append(failed, peer)
 				}
 			}
-			if len(failed) >= witnesses {
-				s.fabric.drop(rank, Cut, fmt.Sprintf("it reaches rank 0, but not %s: %s", nameRanks(failed), s.pair(e).Reason))
+			if len(failed) >= minEvidence {
+				s.measurer.drop(rank, Cut, fmt.Sprintf("it reaches rank 0, but not %s: %s", nameRanks(failed), s.pair(e).Reason))
 			}
 		}
 	}
 }
 
-// retryFailed gives each link that failed a second chance, alone, until a few have failed twice.
-// Wrong data gets none.
+// retryFailed measures each failed link again, alone, until a few have failed twice. A link that gave
+// wrong data is not measured again.
 func (s *survey) retryFailed(ctx context.Context) {
 	dead := 0
 	for i := range s.Pairs {
@@ -133,11 +137,11 @@ func (s *survey) retryFailed(ctx context.Context) {
 		if e.from > e.to || first == nil || first.corrupt || !s.alive(e.from) || !s.alive(e.to) {
 			continue
 		}
-		if dead == witnesses || ctx.Err() != nil {
+		if dead == minEvidence || ctx.Err() != nil {
 			return
 		}
 		s.progress("trying " + nameLink(e, Both) + " again")
-		reason, again := first.Reason, s.fabric.measure(ctx, []edge{e}, true)
+		reason, again := first.Reason, s.measurer.measure(ctx, []edge{e}, true)
 		switch there, back := again[e], again[e.reverse()]; {
 		case there.bandwidth != nil && back.bandwidth != nil:
 			s.store(again)
@@ -164,10 +168,10 @@ func (r *Report) failure(link edge) *Pair {
 	return nil
 }
 
-// again measures one pair while all else is idle, and keeps its best figures. It returns the new
-// ones, or nil if there are none.
-func (s *survey) again(ctx context.Context, p *Pair) *Pair {
-	o := s.fabric.measure(ctx, []edge{p.edge()}, false)[p.edge()]
+// remeasure measures one pair while all else is idle, and keeps its best figures. It returns the new
+// figures, or nil if there are none.
+func (s *survey) remeasure(ctx context.Context, p *Pair) *Pair {
+	o := s.measurer.measure(ctx, []edge{p.edge()}, false)[p.edge()]
 	if o.bandwidth == nil {
 		if o.failure != "" {
 			p.Status, p.Reason, p.corrupt = Failed, o.failure, o.corrupt

@@ -14,14 +14,15 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// model is a job and its fabric. Its pairs within a host are ten times as fast as the others.
+// model stands in for a job and its ranks. Its pairs within a host are ten times as fast as the
+// others.
 type model struct {
 	size, perHost int
 	names         []string
 	harm          func(e edge, alone bool, o *outcome)
 
 	report          *Report
-	alone, timeouts int // how many measurements were so, and had one
+	alone, timeouts int // These count the measurements that ran alone, and those that had a timeout.
 }
 
 func (m *model) Rank() int { return 0 }
@@ -67,8 +68,9 @@ func (m *model) measure(_ context.Context, links []edge, both bool) map[edge]*ou
 	return outcomes
 }
 
-func (m *model) run(t *testing.T, floors perf.Floors) *Report {
-	s := Settings{Plan: Plan{LatencySize: 8, BandwidthSize: 1 << 20, SendMemory: "host", RecvMemory: "host"}, SlowFactor: 3, Floors: floors}
+func (m *model) run(t *testing.T, thresholds perf.Thresholds) *Report {
+	plan := Plan{LatencySize: 8, BandwidthSize: 1 << 20, SendMemory: "host", RecvMemory: "host"}
+	s := Settings{Plan: plan, SlowFactor: 3, Thresholds: thresholds}
 	m.report = newReport(m, s)
 	(&survey{m.report, s, m, func(string) {}}).run(t.Context())
 	return m.report
@@ -78,7 +80,8 @@ func (m *model) run(t *testing.T, floors perf.Floors) *Report {
 func brief(r *Report) string {
 	var all []string
 	for _, f := range r.Findings {
-		all = append(all, strings.Join(strings.Fields(strings.ReplaceAll(fmt.Sprintln(f.Kind, f.Ranks, f.Hosts, f.Direction, f.Metric), "[]", "")), " "))
+		text := strings.ReplaceAll(fmt.Sprintln(f.Kind, f.Ranks, f.Hosts, f.Direction, f.Metric), "[]", "")
+		all = append(all, strings.Join(strings.Fields(text), " "))
 	}
 	slices.Sort(all)
 	return strings.Join(all, "; ")
@@ -123,19 +126,21 @@ func TestSurveyNamesTheCause(t *testing.T) {
 		{2, 1, narrow(func(a, _ int) bool { return a == 1 }), "slow_link [1 0] out bandwidth"},
 		{8, 1, narrow(func(a, b int) bool { return link(a, b) || link(b, a) }), "slow_link [2 5] both bandwidth"},
 		{8, 1, far(link), "slow_link [2 5] both latency"},
-		{8, 1, narrow(func(a, b int) bool { return link(a, b) || a == 5 && b == 7 }), "slow_link [5 2] out bandwidth; slow_link [5 7] out bandwidth"},
+		{8, 1, narrow(func(a, b int) bool { return link(a, b) || a == 5 && b == 7 }),
+			"slow_link [5 2] out bandwidth; slow_link [5 7] out bandwidth"},
 		{8, 1, narrow(func(a, _ int) bool { return a == 3 }), "slow_rank [3] out bandwidth"},
 		{7, 1, narrow(func(_, b int) bool { return b == 0 }), "slow_rank [0] in bandwidth"},
 		{3, 1, narrow(func(a, b int) bool { return a == 1 || b == 1 }), "slow_rank [1] both bandwidth"},
 		{8, 1, far(func(a, _ int) bool { return a == 3 }), "slow_rank [3] both latency"},
-		{8, 1, narrow(func(a, b int) bool { return a == 3 || link(a, b) }), "slow_link [5 2] out bandwidth; slow_rank [3] out bandwidth"},
+		{8, 1, narrow(func(a, b int) bool { return a == 3 || link(a, b) }),
+			"slow_link [5 2] out bandwidth; slow_rank [3] out bandwidth"},
 		{16, 8, narrow(func(a, b int) bool { return a == 3 && b >= 8 }), "slow_rank [3] out bandwidth"},
 		{12, 4, narrow(func(a, b int) bool { return (a/4 == 1) != (b/4 == 1) }), "slow_host [h1] both bandwidth"},
 		{80, 8, narrow(func(a, b int) bool { return a/8 == 7 && b/8 != 7 }), "slow_host [h7] out bandwidth"},
 		{12, 4, narrow(func(a, b int) bool { return a/4 == 2 && b/4 == 2 }), "slow_host [h2] both bandwidth"},
 		{16, 4, narrow(func(a, b int) bool { return a/4 == 3 && b/4 == 1 }), "slow_route [h3 h1] out bandwidth"},
 		{8, 1, dead(link), "dead_link [2 5]"},
-		{8, 1, func(e edge, _ bool, o *outcome) { // a one-way fault, and what it does to the reverse
+		{8, 1, func(e edge, _ bool, o *outcome) { // A one-way fault also slows the reverse.
 			if link(e.from, e.to) {
 				*o.bandwidth, *o.latency.P50 = 1, 500
 			} else if link(e.to, e.from) {
@@ -147,7 +152,7 @@ func TestSurveyNamesTheCause(t *testing.T) {
 				*o = outcome{failure: "wrong data arrived", corrupt: true}
 			}
 		}, "bad_data [5 2]"},
-		{8, 1, func(e edge, alone bool, o *outcome) { // what goes away alone is no finding
+		{8, 1, func(e edge, alone bool, o *outcome) { // A fault that goes away when measured alone is no finding.
 			if !alone && e.from == 1 {
 				*o.bandwidth, *o.latency.P50 = 1, 500
 			} else if !alone && link(e.from, e.to) {
@@ -160,15 +165,18 @@ func TestSurveyNamesTheCause(t *testing.T) {
 			*o.bandwidth *= 1 + random.Float64()/5
 			c.harm(e, alone, o)
 		}}
-		if r := m.run(t, perf.Floors{}); brief(r) != c.want || r.Healthy != (c.want == "") || m.alone > 4*witnesses*fewTries {
-			t.Errorf("%d ranks, %d a host: want %q, and got %q after %d measurements alone\n%s", c.size, c.perHost, c.want, brief(r), m.alone, r.Summary())
+		r := m.run(t, perf.Thresholds{})
+		if brief(r) != c.want || r.Healthy != (c.want == "") || m.alone > 4*minEvidence*fewTries {
+			t.Errorf("%d ranks, %d a host: want %q, and got %q after %d measurements alone\n%s", c.size, c.perHost, c.want,
+				brief(r), m.alone, r.Summary())
 		}
 	}
 }
 
 func TestARankThatIsCutOffCostsFewTimeouts(t *testing.T) {
 	m := &model{size: 40, perHost: 1, harm: dead(func(a, b int) bool { return a == 7 && b != 0 })}
-	if r := m.run(t, perf.Floors{}); brief(r) != "dead_rank [7]" || r.Ranks[7].Status != Cut || m.timeouts > witnesses+1 {
+	r := m.run(t, perf.Thresholds{})
+	if brief(r) != "dead_rank [7]" || r.Ranks[7].Status != Cut || m.timeouts > minEvidence+1 {
 		t.Errorf("after %d timeouts: %s", m.timeouts, r.Summary())
 	}
 }
@@ -179,13 +187,13 @@ func TestAMachineThatSlowsDownIsNoSlowLink(t *testing.T) {
 			*o.bandwidth /= 10
 		}
 	}}
-	if r := m.run(t, perf.Floors{}); !r.Healthy {
+	if r := m.run(t, perf.Thresholds{}); !r.Healthy {
 		t.Error(r.Summary())
 	}
 }
 
 // Each measurement is up to 10 times too slow, and a third of the latencies are a time slice.
-func TestNoiseNeitherAccusesNorHides(t *testing.T) {
+func TestNoiseNeitherMakesNorHidesAFinding(t *testing.T) {
 	const runs = 200
 	for _, want := range []string{"", "slow_link [5 2] out bandwidth"} {
 		wrong := 0
@@ -200,7 +208,7 @@ func TestNoiseNeitherAccusesNorHides(t *testing.T) {
 					*o.latency.P50 = 2000
 				}
 			}}
-			if brief(m.run(t, perf.Floors{})) != want {
+			if brief(m.run(t, perf.Thresholds{})) != want {
 				wrong++
 			}
 		}
@@ -217,11 +225,14 @@ func TestThresholdsAreHeldAlone(t *testing.T) {
 			*o.bandwidth /= 2
 		}
 	}}
-	if r := m.run(t, perf.Floors{Bandwidth: 900}); brief(r) != "missed_threshold [1 4]" || r.Broken() || r.Pair(1, 4).Status != Slow {
+	r := m.run(t, perf.Thresholds{Bandwidth: 900})
+	if brief(r) != "missed_threshold [1 4]" || r.Broken() || r.Pair(1, 4).Status != Slow {
 		t.Error(r.Summary())
 	}
 	m.alone = 0
-	if r := m.run(t, perf.Floors{Latency: 1}); len(r.Findings) != maxMisses+1 || m.alone != maxMisses*missTries || !strings.Contains(r.Summary(), "51 other pairs") {
+	r = m.run(t, perf.Thresholds{Latency: 1})
+	if len(r.Findings) != maxMisses+1 || m.alone != maxMisses*missTries ||
+		!strings.Contains(r.Summary(), "51 other pairs") {
 		t.Errorf("after %d measurements alone: %s", m.alone, r.Summary())
 	}
 }

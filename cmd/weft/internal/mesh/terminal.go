@@ -15,8 +15,8 @@ type Terminal struct {
 }
 
 const (
-	margin      = 5 // for a row's label
-	figureWidth = 8 // a space, six characters and a mark
+	margin      = 5 // A row's label takes this many columns.
+	figureWidth = 8 // A figure takes a space, six characters and a mark.
 	leastWidth  = 40
 )
 
@@ -48,7 +48,7 @@ func (r *Report) WriteText(w io.Writer, t Terminal) error {
 	return err
 }
 
-// maxListed is the most findings that are put in words. The JSON object has them all.
+// maxListed is the most findings that the text and the page list. The JSON object has them all.
 const maxListed = 50
 
 // listed returns the messages of the findings.
@@ -74,7 +74,8 @@ func (t Terminal) paint(s shade, text string) string {
 	return text
 }
 
-// drawFigures marks each figure that stands out, so that colour adds nothing that is needed.
+// drawFigures draws a map with figures. It marks each figure that stands out, so that the map can be
+// read without colour.
 func (t Terminal) drawFigures(b *strings.Builder, h heatMap) {
 	line := strings.Repeat(" ", margin)
 	for column := range h.cells {
@@ -95,7 +96,7 @@ func (t Terminal) drawFigures(b *strings.Builder, h heatMap) {
 }
 
 // figureMarks stand in for the glyphs that would be read as part of a figure.
-var figureMarks = map[shade]string{shadeGood: " ", shadeFair: "'", shadePoor: `"`, shadeBad: "*", shadeAccused: "#"}
+var figureMarks = map[shade]string{shadeGood: " ", shadeFair: "'", shadePoor: `"`, shadeBad: "*", shadeSlow: "#"}
 
 func (t Terminal) drawGlyphs(b *strings.Builder, h heatMap) {
 	const labelEvery = 5
@@ -129,4 +130,4 @@ func (t Terminal) legend(figures bool) string {
 	return strings.Join(parts, "  ")
 }
 
-var legendOrder = []shade{shadeGood, shadeFair, shadePoor, shadeBad, shadeAccused, shadeFailed, shadeSkipped}
+var legendOrder = []shade{shadeGood, shadeFair, shadePoor, shadeBad, shadeSlow, shadeFailed, shadeSkipped}

@@ -12,33 +12,33 @@ import (
 
 const handlerID = 0
 
-// active is what the tests of active messages share.
+// active is the state that the tests of active messages share.
 type active struct {
-	*lane
-	outcome chan error // from a handler
-	inPlace bool       // a payload that has arrived with its header is not fetched
-	headers [][]byte   // for each slot
+	*worker
+	outcome chan error // A handler reports here that the round has ended, or why it failed.
+	inPlace bool       // The handler reads an eager payload where it arrived, and does not fetch it.
+	headers [][]byte   // Each slot of the window has a header.
 
 	// Headers have patterns of their own, since a payload may be checked much later.
 	headerOut, headerIn pattern
 }
 
-func newActive(l *lane) active {
+func newActive(w *worker) active {
 	a := active{
-		lane: l, outcome: make(chan error, 1), headers: make([][]byte, l.Window),
-		headerOut: newPattern(MaxThreads+l.thread, l.client), headerIn: newPattern(MaxThreads+l.thread, !l.client),
+		worker: w, outcome: make(chan error, 1), headers: make([][]byte, w.Window),
+		headerOut: newPattern(MaxThreads+w.thread, w.client), headerIn: newPattern(MaxThreads+w.thread, !w.client),
 	}
-	a.inPlace = !l.recv.onDevice() && !l.CopyPayload && l.Header+l.Size <= l.ep.Path().EagerLimit
-	for slot := 0; l.Header > 0 && slot < l.Window; slot++ {
+	a.inPlace = !w.recv.onDevice() && !w.CopyPayload && w.Header+w.Size <= w.ep.Path().EagerLimit
+	for slot := 0; w.Header > 0 && slot < w.Window; slot++ {
 		a.headers[slot] = a.headers[0]
-		if slot == 0 || l.Verify {
-			a.headers[slot] = touched(make([]byte, l.Header))
+		if slot == 0 || w.Verify {
+			a.headers[slot] = touched(make([]byte, w.Header))
 		}
 	}
 	return a
 }
 
-// fillSlot makes a slot's header and payload the next message, to be verified.
+// fillSlot writes the next message's pattern to a slot's header and payload.
 func (a *active) fillSlot(slot int) error {
 	a.headerOut.fill(a.headers[slot])
 	return a.fill(a.bufs[slot])
@@ -56,7 +56,7 @@ func (a *active) checkHeader(header []byte) error {
 
 func (a *active) protocol() string { return a.sizedProtocol() }
 
-// checkPayload is check for a message that is used where it has arrived.
+// checkPayload verifies a payload that is read where it arrived.
 func (a *active) checkPayload(payload []byte) error {
 	if len(payload) == a.Size && !a.Verify {
 		return nil
@@ -85,12 +85,12 @@ type activePong struct {
 	active
 
 	mu    sync.Mutex
-	meter *meter // the client's, during a round
+	meter *meter // The client sets this for the length of a round.
 }
 
-func openActivePong(_ context.Context, l *lane) (loop, error) {
-	p := &activePong{active: newActive(l)}
-	return p, l.node.Handle(handlerID, p.handle)
+func openActivePong(_ context.Context, w *worker) (loop, error) {
+	p := &activePong{active: newActive(w)}
+	return p, w.node.Handle(handlerID, p.handle)
 }
 
 func (p *activePong) send(ctx context.Context) error {
@@ -141,7 +141,7 @@ func (p *activePong) ping(ctx context.Context, replies int64) error {
 }
 
 func (p *activePong) round(ctx context.Context, m *meter) error {
-	defer context.AfterFunc(ctx, p.ep.Abort)() // a handler's context outlasts the round's
+	defer context.AfterFunc(ctx, p.ep.Abort)() // A handler's context does not end with the round's.
 	p.use(m)
 	defer p.use(nil)
 	if err := p.ping(ctx, 0); err != nil {
@@ -156,21 +156,21 @@ func (p *activePong) use(m *meter) {
 	p.meter = m
 }
 
-// activeStream is a stream to a handler, which keeps a window of large payloads
-// on their way. A call to the same handler ends a round.
+// activeStream sends a stream of messages to a handler, which keeps a window of fetches outstanding
+// for large payloads. A call to the same handler ends a round.
 type activeStream struct {
 	active
 	arrived, checked int64
 }
 
-func openActiveStream(_ context.Context, l *lane) (loop, error) {
-	s := &activeStream{active: newActive(l)}
-	if l.client {
+func openActiveStream(_ context.Context, w *worker) (loop, error) {
+	s := &activeStream{active: newActive(w)}
+	if w.client {
 		return s, nil
 	}
 	var failed error
-	return s, l.node.Handle(handlerID, func(ctx context.Context, m weft.Message) {
-		if failed == nil { // or else the round must not be confirmed
+	return s, w.node.Handle(handlerID, func(ctx context.Context, m weft.Message) {
+		if failed == nil { // After a failure, the round must not be confirmed.
 			failed = s.take(ctx, m)
 			if failed != nil {
 				s.report(failed)
@@ -182,7 +182,7 @@ func openActiveStream(_ context.Context, l *lane) (loop, error) {
 func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 	window := int64(s.Window)
 	if m.IsCall() {
-		if err := s.settle(ctx, s.arrived); err != nil {
+		if err := s.awaitFetches(ctx, s.arrived); err != nil {
 			return err
 		}
 		count := binary.LittleEndian.AppendUint64(nil, uint64(s.arrived))
@@ -199,15 +199,15 @@ func (s *activeStream) take(ctx context.Context, m weft.Message) error {
 		s.checked++
 		return s.checkPayload(m.Payload())
 	}
-	if err := s.settle(ctx, s.arrived-window); err != nil {
+	if err := s.awaitFetches(ctx, s.arrived-window); err != nil {
 		return err
 	}
 	slot := (s.arrived - 1) % window
 	return m.StartFetch(&s.requests[slot], s.bufs[slot].Buffer)
 }
 
-// settle waits for the payloads of the first count messages, and checks them.
-func (s *activeStream) settle(ctx context.Context, count int64) error {
+// awaitFetches waits for the payloads of the first count messages, and checks them.
+func (s *activeStream) awaitFetches(ctx context.Context, count int64) error {
 	for ; s.checked < count; s.checked++ {
 		slot := s.checked % int64(s.Window)
 		st, err := s.requests[slot].Wait(ctx)
@@ -222,7 +222,7 @@ func (s *activeStream) settle(ctx context.Context, count int64) error {
 }
 
 func (s *activeStream) round(ctx context.Context, m *meter) error {
-	err := s.flow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
+	err := s.runWindow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
 		if s.Verify {
 			if err := s.fillSlot(slot); err != nil {
 				return err

@@ -8,18 +8,18 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// atomics runs the tests of atomic operations. Each leaves the count of
-// operations so far in the word, so each result is known, and so is the end.
+// atomics runs the tests of atomic operations. Each operation leaves the number of operations so far
+// in the target word, so every fetched value, and the final one, can be verified.
 type atomics struct {
 	oneSided
 	made    uint64
 	mask    uint64
-	results []uint64 // for each slot
+	results []uint64 // Each slot of the window has a place for its fetched value.
 }
 
-func openAtomics(ctx context.Context, l *lane) (loop, error) {
-	a := &atomics{oneSided: oneSided{l}, mask: math.MaxUint64 >> (64 - 8*l.Size), results: make([]uint64, l.Window)}
-	return a, l.share(ctx, l.Size)
+func openAtomics(ctx context.Context, w *worker) (loop, error) {
+	a := &atomics{oneSided: oneSided{w}, mask: math.MaxUint64 >> (64 - 8*w.Size), results: make([]uint64, w.Window)}
+	return a, w.shareRegion(ctx, w.Size)
 }
 
 func (a *atomics) operate(ctx context.Context, r *weft.Request, slot int) error {
@@ -45,7 +45,7 @@ func (a *atomics) operate(ctx context.Context, r *weft.Request, slot int) error 
 }
 
 func (a *atomics) round(ctx context.Context, m *meter) error {
-	if err := a.flow(ctx, m, math.MaxInt64, a.operate); err != nil {
+	if err := a.runWindow(ctx, m, math.MaxInt64, a.operate); err != nil {
 		return err
 	}
 	if err := a.remote.Flush(ctx); err != nil || !a.Verify {
@@ -58,7 +58,7 @@ func (a *atomics) serve(ctx context.Context) error {
 	if !a.Verify {
 		return passive(ctx)
 	}
-	return a.answer(ctx, func(int64) (int64, error) {
+	return a.serveConfirms(ctx, func(int64) (int64, error) {
 		word, err := a.words.Atomic(0, weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
 		return int64(word), err
 	})

@@ -11,13 +11,14 @@ var BannerRule = "+" + strings.Repeat("-", bannerWidth+2) + "+\n"
 
 const bannerWidth = 104
 
-// bannerNames has the tests as ucx_perftest's banner names them, which scripts look for.
+// bannerNames maps each test to its name in ucx_perftest's banner, which scripts look for.
 var bannerNames = map[string]string{
 	"tag_lat": "tag match latency", "tag_bw": "tag match bandwidth",
 	"tag_sync_lat": "tag sync match latency", "tag_sync_bw": "tag sync match bandwidth",
 	"ucp_put_lat": "put latency", "ucp_put_bw": "put bandwidth", "ucp_get": "get latency / bandwidth / message rate",
 	"ucp_add": "atomic add bandwidth / message rate", "ucp_fadd": "atomic fetch-and-add latency / bandwidth / rate",
-	"ucp_swap": "atomic swap latency / bandwidth / rate", "ucp_cswap": "atomic compare-and-swap latency / bandwidth / rate",
+	"ucp_swap":   "atomic swap latency / bandwidth / rate",
+	"ucp_cswap":  "atomic compare-and-swap latency / bandwidth / rate",
 	"stream_lat": "stream latency", "stream_bw": "stream bandwidth",
 	"ucp_am_lat": "am latency", "ucp_am_bw": "am bandwidth / message rate",
 }
@@ -34,7 +35,7 @@ func Banner(c Case) string {
 		fmt.Sprint("Message size: ", p.Size),
 		fmt.Sprint("Window size:  ", p.Window),
 	}
-	if p.test.family == ofActive {
+	if p.test.family == activeFamily {
 		lines = append(lines, fmt.Sprint("AM header size: ", p.Header))
 	}
 	if c.Encrypted {

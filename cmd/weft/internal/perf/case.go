@@ -1,5 +1,3 @@
-// Package perf measures Weft through its public API, between a client and a
-// server, and reports the results.
 package perf
 
 import (
@@ -22,7 +20,7 @@ const (
 	MaxThreads = 256
 	MaxBlocks  = wire.MaxSpans
 	MaxLabels  = 32
-	MaxCases   = 10000 // in a run
+	MaxCases   = 10000 // This is the most for one run.
 
 	// verifyBytes is how much memory a window of distinct payloads may take
 	// before the window is narrowed.
@@ -36,58 +34,58 @@ const (
 type Case struct {
 	Test    string `json:"test"`
 	Size    int    `json:"size"`
-	Window  int    `json:"window"` // 0 for the test's own
+	Window  int    `json:"window"` // Zero means the test's default.
 	Threads int    `json:"threads"`
 	Verify  bool   `json:"verify"`
 
-	Blocks   int  `json:"blocks"`   // of Size bytes each, in a batch
-	Register bool `json:"register"` // a region is a plain slice, and not from Allocate
+	Blocks   int  `json:"blocks"`   // A batch has this many blocks, of Size bytes each.
+	Register bool `json:"register"` // The region is a registered slice, and not from Allocate.
 
-	// The kinds of memory that are sent from and received into, or for a one-sided
-	// test the client's and the target's. Empty is the test's own. Opposite a GPU's
-	// memory, the host's is pinned unless Plain is set.
+	// SendMemory and RecvMemory are the kinds of memory that are sent from and received into. In a
+	// one-sided test they are the client's and the target's. An empty name means the test's default.
+	// If the other side has GPU memory, host memory is pinned unless Plain is set.
 	SendMemory string `json:"send_memory"`
 	RecvMemory string `json:"recv_memory"`
 	Plain      bool   `json:"plain"`
 
 	Options
 
-	Rank *float64 `json:"rank"` // a percentile to report
+	Percentile *float64 `json:"rank"` // If set, this percentile is reported in place of the median.
 
-	// Labels has the name of a line from each batch file. A server that cannot run a
-	// case that is Optional says so, and takes the next.
+	// Labels has the label of one line from each batch file. If the server cannot run a case that is
+	// Optional, it says so and goes on to the next.
 	Labels   []string `json:"labels"`
 	Optional bool     `json:"optional"`
 
-	// The client alone uses these. The run ends at the first bound that is not
-	// zero, and with no Transport it takes the best path.
+	// Only the client uses these fields. The case ends at Iterations or Duration, whichever comes
+	// first, and a bound of zero does not apply. With no Transport, it takes the best path.
 	Transport  string        `json:"-"`
 	Iterations int64         `json:"-"`
 	Duration   time.Duration `json:"-"`
 	Warmup     int64         `json:"-"`
-	Floors     Floors        `json:"-"`
-	Loopback   bool          `json:"-"` // the server is in this process
-	SameHost   bool          `json:"-"` // it shares this machine's memory
+	Thresholds Thresholds    `json:"-"`
+	Loopback   bool          `json:"-"` // The server is in this process.
+	SameHost   bool          `json:"-"` // The server shares this machine's memory.
 
-	// Encrypted is for an observer: the case has started on a path that is.
+	// Encrypted tells an observer that the case has started on an encrypted path.
 	Encrypted bool `json:"-"`
 }
 
 // Label joins the case's labels.
 func (c Case) Label() string { return strings.Join(c.Labels, "/") }
 
-// rank is the percentile that stands for the case where there is room for one.
-func (c Case) rank() float64 {
-	if c.Rank == nil {
+// percentile returns the percentile to show where a report has room for only one.
+func (c Case) percentile() float64 {
+	if c.Percentile == nil {
 		return 50
 	}
-	return *c.Rank
+	return *c.Percentile
 }
 
-// Unused has a sentence for each option that the case's test has no use for.
+// Unused returns a sentence for each option that has no effect on the case's test.
 func (c Case) Unused() []string {
-	test, _ := FindTest(c.Test) // Check reports one that is unknown
-	_, unused := c.fit(test)
+	test, _ := FindTest(c.Test) // Check reports an unknown test.
+	_, unused := c.applicable(test)
 	if c.Window > 1 && c.oneAtATime(test) {
 		unused = append(unused, fmt.Sprintf("-O has no effect on %s: it has one operation under way here.", c.Test))
 	}
@@ -97,16 +95,16 @@ func (c Case) Unused() []string {
 	return unused
 }
 
-func (c Case) oneAtATime(t Test) bool { return t.pingPong || t.family == ofBytes || c.solo(t) }
+func (c Case) oneAtATime(t Test) bool { return t.pingPong || t.family == streamFamily || c.solo(t) }
 
-// plan is a Case that has been checked.
+// plan is a Case that has been checked, with its defaults filled in.
 type plan struct {
 	Case
 	test       Test
-	send, recv Memory // as they are allocated
+	send, recv Memory // These are the kinds that are really allocated.
 }
 
-// Check says why this machine cannot be the case's client.
+// Check returns an error if this machine cannot be the case's client.
 func (c Case) Check() error {
 	p, err := c.plan()
 	if err != nil {
@@ -118,7 +116,8 @@ func (c Case) Check() error {
 	return p.probe(p.send)
 }
 
-// probe says why the side whose own memory is of this kind cannot be here.
+// probe returns an error if this machine lacks the memory for the side whose kind is own. Each side of
+// a ping-pong needs both kinds.
 func (p plan) probe(own Memory) error {
 	kinds := []Memory{own}
 	if p.test.pingPong {
@@ -132,7 +131,7 @@ func (p plan) probe(own Memory) error {
 	return nil
 }
 
-// config is that of the client's nodes.
+// config returns the settings of the client's nodes.
 func (p plan) config() (cfg weft.Config) {
 	if p.Transport != "" {
 		cfg.Transports = []string{p.Transport}
@@ -157,12 +156,13 @@ func (p *plan) chooseMemory() (err error) {
 		return err
 	}
 	if p.test.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
-		return fmt.Errorf("%s needs host memory; the tests of tagged and active messages, put, get, signals and batches take any kind", p.Test)
+		const others = "the tests of tagged and active messages, put, get, signals and batches take any kind"
+		return fmt.Errorf("%s needs host memory; %s", p.Test, others)
 	}
 	if p.SendVector && p.SendMemory != Host || p.RecvVector && p.RecvMemory != Host {
 		return errors.New("a side that has -D iov needs host memory")
 	}
-	p.Plain = p.Plain || p.vector() // a Vector is made of slices
+	p.Plain = p.Plain || p.vector() // A Vector is made of plain slices.
 	if !p.Plain {
 		p.send, p.recv = p.send.Opposite(p.recv), p.recv.Opposite(p.send)
 	}
@@ -176,20 +176,21 @@ func (c Case) plan() (plan, error) {
 		return plan{}, err
 	case test.atomic != 0 && c.Size != 4 && c.Size != 8:
 		return plan{}, fmt.Errorf("the size is %d bytes, and %s needs 4 or 8", c.Size, c.Test)
-	case c.Size < test.least || c.Size > wire.MaxMessage:
-		return plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.least, units.FormatSize(wire.MaxMessage))
+	case c.Size < test.minSize || c.Size > wire.MaxMessage:
+		most := units.FormatSize(wire.MaxMessage)
+		return plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.minSize, most)
 	case c.Window < 0 || c.Window > MaxWindow:
 		return plan{}, fmt.Errorf("the window (-O) is %d, and must be from 1 to %d", c.Window, MaxWindow)
 	case c.Threads < 1 || c.Threads > MaxThreads:
 		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, MaxThreads)
 	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
 		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
-	case c.rank() < 0 || c.rank() > 100:
-		return plan{}, fmt.Errorf("the percentile (-R) is %g, and must be from 0 to 100", c.rank())
+	case c.percentile() < 0 || c.percentile() > 100:
+		return plan{}, fmt.Errorf("the percentile (-R) is %g, and must be from 0 to 100", c.percentile())
 	case len(c.Labels) > MaxLabels:
 		return plan{}, fmt.Errorf("the case has %d labels, and the most is %d", len(c.Labels), MaxLabels)
 	}
-	c.Options, _ = c.fit(test)
+	c.Options, _ = c.applicable(test)
 	if err := c.validate(c.Size); err != nil {
 		return plan{}, err
 	}
@@ -205,7 +206,7 @@ func (c Case) plan() (plan, error) {
 		return plan{}, err
 	}
 	if c.Verify && test.atomic != 0 && test.fetches {
-		p.Window = 1 // each result tells what the next must be
+		p.Window = 1 // Only a blocking operation has its fetched value checked.
 	} else if c.Verify {
 		p.Window = max(1, min(c.Window, verifyBytes/max(p.footprint(), 1), MaxBlocks/c.Blocks))
 	}
@@ -219,13 +220,13 @@ func (c Case) plan() (plan, error) {
 	return p, nil
 }
 
-// About what each place in a window takes, and each block of a batch beside its bytes.
+// These estimate the memory for each slot of a window, and the overhead of each block of a batch.
 const (
 	requestBytes = 512
 	blockBytes   = 128
 )
 
-// need is about the most memory that one side allocates.
+// need estimates the most memory that one side allocates, in bytes.
 func (p plan) need() float64 {
 	need := float64(p.footprint()+p.Blocks*blockBytes) * float64(p.buffers()*p.Threads)
 	if p.test.region {
@@ -242,7 +243,7 @@ func (p plan) span() int {
 	return p.Size
 }
 
-// footprint is the memory that goes with each buffer.
+// footprint is the memory that each buffer takes, with its header and its list of pieces.
 func (p plan) footprint() int {
 	if !p.vector() {
 		return p.span() + p.Header
@@ -251,8 +252,8 @@ func (p plan) footprint() int {
 	return p.Size + size + count*sliceHeader + p.Header
 }
 
-// buffers is how many each thread needs. As in ucx_perftest, a window shares
-// one, unless payloads must differ.
+// buffers returns how many buffers each worker needs. As in ucx_perftest, the slots of a window share
+// one, unless their payloads must differ to be verified.
 func (p plan) buffers() int {
 	switch {
 	case p.test.pingPong:
@@ -263,7 +264,7 @@ func (p plan) buffers() int {
 	return 1
 }
 
-// Sweep returns from, its doubles below to, and to.
+// Sweep returns the sizes that double from from while they are below to, and then to itself.
 func Sweep(from, to int) []int {
 	var sizes []int
 	for n := from; n < to && n >= 0; n = max(2*n, 1) {

@@ -11,13 +11,14 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Observer follows a run. Its methods are called one at a time.
 type Observer interface {
-	// Progress gives the share of case i that is done, if that can be known.
+	// Progress reports the share of case i that is done, or 0 if the case has no bound.
 	Progress(i int, c Case, share float64)
 	// Started comes before a case's readings and its result.
 	Started(Case)
@@ -31,108 +32,114 @@ type Observer interface {
 const (
 	progressPeriod = 100 * time.Millisecond
 
-	// A server that was started just before its client gets this long to listen.
-	dialPatience = 2 * time.Second
+	// dialRetryTime is how long a client dials again while it is refused, since its server may
+	// have been started only just before it.
+	dialRetryTime = 2 * time.Second
+	dialPause     = 20 * time.Millisecond
 )
 
 type client struct {
 	address  string
 	control  *control
-	answers  chan notice // each a Ticket or a Refusal
+	answers  chan message // Each of these has a Ticket or a Refusal.
 	observer Observer
-	stop     context.Context // ends the run in good order
-	hard     context.Context // ends it now
+	stop     context.Context // When this ends, the run finishes its round and reports it.
+	abortCtx context.Context // When this ends, the run ends at once.
 }
 
 // Run measures the cases against the server at address. When ctx ends it
-// reports the case in hand as far as it got, and returns ErrInterrupted.
+// reports the current case as far as it got, and returns ErrInterrupted.
 func Run(ctx context.Context, address string, cases []Case, o Observer) (err error) {
 	node, err := weft.Open(weft.Config{})
 	if err != nil {
 		return err
 	}
 	defer node.Close()
-	ep, err := dialPatiently(ctx, node, address)
+	ep, err := dialWithRetry(ctx, node, address)
 	if err != nil {
 		return err
 	}
 	stop, interrupt := context.WithCancel(ctx)
 	defer interrupt()
-	hard, abandon := afterGrace(stop, 1)
-	defer abandon(nil)
-	c := &client{address: address, control: newControl(ep), answers: make(chan notice, 1), observer: o, stop: stop, hard: hard}
-	heard := make(chan struct{})
+	abortCtx, abort := afterStop(stop, 1)
+	defer abort(nil)
+	c := &client{
+		address: address, control: newControl(ep), answers: make(chan message, 1), observer: o,
+		stop: stop, abortCtx: abortCtx,
+	}
+	controlEnded := make(chan struct{})
 	go func() {
-		defer close(heard)
-		abandon(c.listen(interrupt))
+		defer close(controlEnded)
+		abort(c.readControl(interrupt))
 	}()
 	defer func() {
 		c.control.finish(err)
-		<-heard
+		<-controlEnded
 	}()
 
 	if len(cases) == 0 {
-		// A server goes on waiting after a caller that says nothing.
-		return c.control.tell(hard, notice{Failure: "no case could be run"})
+		// The server must be told, since it ignores a caller that sends nothing and waits for another.
+		return c.control.send(abortCtx, message{Failure: "no case could be run"})
 	}
 	for i := 0; i < len(cases) && err == nil && stop.Err() == nil; i++ {
 		err = c.measure(i, cases[i])
 	}
 	if errors.Is(err, weft.ErrPeerLost) || errors.Is(err, io.EOF) {
-		// The server's reason may be just behind its hanging up.
+		// The server's reason may arrive just after it has closed the data endpoints.
 		select {
-		case <-heard:
-		case <-time.After(grace):
+		case <-controlEnded:
+		case <-time.After(stopTimeout):
 		}
 	}
 	switch {
 	case stop.Err() != nil:
 		return ErrInterrupted
-	case err != nil && hard.Err() != nil:
-		return context.Cause(hard)
+	case err != nil && abortCtx.Err() != nil:
+		return context.Cause(abortCtx)
 	}
 	return err
 }
 
-// Dismiss has the server at address fail for the reason that its client will run
-// nothing. That reason is the news, so a server that cannot be reached is no error.
-func Dismiss(ctx context.Context, address string, why error) {
+// ReportFailure tells the server at address why its client will run nothing, so that the server fails
+// too. The caller has that reason to report, so a server that cannot be reached is no error.
+func ReportFailure(ctx context.Context, address string, why error) {
 	node, err := weft.Open(weft.Config{})
 	if err != nil {
 		return
 	}
 	defer node.Close()
-	if ep, err := dialPatiently(ctx, node, address); err == nil {
+	if ep, err := dialWithRetry(ctx, node, address); err == nil {
 		newControl(ep).finish(why)
 	}
 }
 
-func dialPatiently(ctx context.Context, node *weft.Node, address string) (*weft.Endpoint, error) {
-	for began := time.Now(); ; time.Sleep(dialPatience / 100) {
+func dialWithRetry(ctx context.Context, node *weft.Node, address string) (*weft.Endpoint, error) {
+	for elapsed := range retry.Attempts(ctx, dialPause, dialPause) {
 		ep, err := node.Dial(ctx, address)
 		if err != nil && ctx.Err() != nil {
-			return nil, ErrInterrupted
+			break
 		}
-		if !errors.Is(err, syscall.ECONNREFUSED) || time.Since(began) > dialPatience {
+		if !errors.Is(err, syscall.ECONNREFUSED) || elapsed > dialRetryTime {
 			return ep, err
 		}
 	}
+	return nil, ErrInterrupted
 }
 
-// listen takes the server's notices until there can be no more, and says why.
-func (c *client) listen(interrupt func()) error {
+// readControl handles the server's messages until the control endpoint fails, and returns why.
+func (c *client) readControl(interrupt func()) error {
 	for {
-		n, err := c.control.hear(c.hard)
+		msg, err := c.control.recv(c.abortCtx)
 		switch {
 		case errors.Is(err, io.EOF):
 			return errors.New("the server hung up")
 		case err != nil:
 			return err
-		case n.Stop:
+		case msg.Stop:
 			interrupt()
 		default:
 			select {
-			case c.answers <- n:
+			case c.answers <- msg:
 			default:
 				return errors.New("the server spoke out of turn")
 			}
@@ -146,56 +153,59 @@ func (c *client) measure(index int, cs Case) (err error) {
 		return err
 	}
 	c.observer.Progress(index, cs, 0)
-	var team crew
-	defer func() { team.dismiss(err != nil) }()
-	if err := c.connect(&team, p); errors.Is(err, errors.ErrUnsupported) && cs.Transport != "" {
+	var group workerGroup
+	defer func() { group.close(err != nil) }()
+	err = c.connect(&group, p)
+	switch {
+	case errors.Is(err, errors.ErrUnsupported) && cs.Transport != "":
 		c.observer.Skipped(cs, err)
-		return c.conclude(p, nil)
-	} else if errors.As(err, new(refusal)) && cs.Optional {
+		return c.endCase(p, nil)
+	case errors.As(err, new(refusal)) && cs.Optional:
 		c.observer.Skipped(cs, err)
 		return nil
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
-	cs.Encrypted = team.lanes[0].ep.Path().Encrypted
+	cs.Encrypted = group.workers[0].ep.Path().Encrypted
 	c.observer.Started(cs)
-	runtime.GC() // so that the buffers' allocation does not start one in the run
+	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
 
-	meters := make([]*meter, len(team.lanes))
+	meters := make([]*meter, len(group.workers))
 	for i := range meters {
 		meters[i] = newMeter(c.stop)
 	}
-	if err := team.each(c.hard, func(ctx context.Context, i int, l *lane) error { return c.warmUp(ctx, l, meters[i]) }); err != nil || c.stop.Err() != nil {
+	err = group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error { return c.warmUp(ctx, w, meters[i]) })
+	if err != nil || c.stop.Err() != nil {
 		return err
 	}
-	line := newTimeline(team.lanes)
-	quiet := c.showProgress(index, cs, meters[0], line.readings)
-	err = team.each(c.hard, func(ctx context.Context, i int, l *lane) error {
+	line := newTimeline(group.workers)
+	stopProgress := c.showProgress(index, cs, meters[0], line.readings)
+	err = group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
 		m := meters[i]
-		m.tell = func() { line.look(i, m) }
+		m.onCheckpoint = func() { line.checkpoint(i, m) }
 		defer line.count(i, m)
 		m.begin(p.Iterations, p.Duration)
-		return l.run(ctx, m)
+		return w.run(ctx, m)
 	})
-	quiet()
+	stopProgress()
 	if err != nil && c.stop.Err() == nil {
 		return fmt.Errorf("%s at %d bytes: %w", cs.Test, cs.Size, err)
 	}
-	result := summarize(team.lanes, meters)
+	result := summarize(group.workers, meters)
 	result.Slices, result.Interrupted = line.slicer.Rates(), c.stop.Err() != nil
 	c.observer.Result(result)
 	if err != nil {
 		return err
 	}
-	return c.conclude(p, &result)
+	return c.endCase(p, &result)
 }
 
-// conclude ends a case for the server, if that had a part in it.
-func (c *client) conclude(p plan, r *Result) error {
+// endCase tells the server that the case is over, unless the case ran without the server.
+func (c *client) endCase(p plan, r *Result) error {
 	if p.solo(p.test) {
 		return nil
 	}
-	return c.control.tell(c.hard, notice{Result: r})
+	return c.control.send(c.abortCtx, message{Result: r})
 }
 
 // refusal is the server's reason for not running a case.
@@ -203,62 +213,64 @@ type refusal string
 
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
-func (c *client) connect(team *crew, p plan) error {
+func (c *client) connect(group *workerGroup, p plan) error {
 	if p.solo(p.test) {
-		host, _, _ := net.SplitHostPort(c.address) // it has been dialled
-		return team.pairUp(c.hard, p, host)
+		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
+		return group.pairUp(c.abortCtx, p, host)
 	}
-	if err := c.control.tell(c.hard, notice{Case: &p.Case}); err != nil {
+	if err := c.control.send(c.abortCtx, message{Case: &p.Case}); err != nil {
 		return err
 	}
 	for thread := range p.Threads {
-		var answer notice
+		var answer message
 		select {
 		case answer = <-c.answers:
-		case <-c.hard.Done():
-			return context.Cause(c.hard)
+		case <-c.abortCtx.Done():
+			return context.Cause(c.abortCtx)
 		}
 		if answer.Refusal != "" {
 			return refusal(wire.Printable(answer.Refusal))
 		}
-		node, err := team.open(p.config())
+		node, err := group.open(p.config())
 		if err != nil {
 			return err
 		}
-		ep, err := node.Dial(c.hard, c.address)
+		ep, err := node.Dial(c.abortCtx, c.address)
 		if err != nil {
 			return err
 		}
-		if err := ep.Send(c.hard, tagHello, weft.Bytes([]byte(answer.Ticket))); err != nil {
+		if err := ep.Send(c.abortCtx, tagHello, weft.Bytes([]byte(answer.Ticket))); err != nil {
 			return err
 		}
-		team.lanes = append(team.lanes, newLane(p, node, ep, thread, true))
+		group.workers = append(group.workers, newWorker(p, node, ep, thread, true))
 	}
-	// The server answers on each lane when its buffers are ready.
-	return team.each(c.hard, func(ctx context.Context, _ int, l *lane) error {
-		if err := l.prepare(ctx); err != nil {
+	// The server answers on each worker's endpoint when its buffers are ready.
+	return group.each(c.abortCtx, func(ctx context.Context, _ int, w *worker) error {
+		if err := w.prepare(ctx); err != nil {
 			return err
 		}
-		_, err := l.ep.Recv(ctx, tagHello, weft.Buffer{})
+		_, err := w.ep.Recv(ctx, tagHello, weft.Buffer{})
 		return err
 	})
 }
 
 // warmUp runs rounds that double in length, up to the count or warmupTime.
-func (c *client) warmUp(ctx context.Context, l *lane, m *meter) error {
+func (c *client) warmUp(ctx context.Context, w *worker, m *meter) error {
 	began := sys.Now()
-	for left, n := l.Warmup, int64(1); left > 0 && sys.Now()-began < warmupTime && c.stop.Err() == nil; left, n = left-n, 2*n {
+	left := w.Warmup
+	for n := int64(1); left > 0 && sys.Now()-began < warmupTime && c.stop.Err() == nil; n *= 2 {
 		m.begin(min(n, left), 0)
-		if err := l.run(ctx, m); err != nil {
+		if err := w.run(ctx, m); err != nil {
 			return err
 		}
+		left -= n
 	}
 	m.count.Store(0)
 	return nil
 }
 
 // showProgress reports to the observer until the returned function is called.
-func (c *client) showProgress(index int, cs Case, first *meter, readings <-chan Reading) (quiet func()) {
+func (c *client) showProgress(index int, cs Case, first *meter, readings <-chan Reading) func() {
 	stop, stopped := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(stopped)

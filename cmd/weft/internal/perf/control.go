@@ -2,12 +2,12 @@ package perf
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/jsonmsg"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -17,34 +17,34 @@ var ErrInterrupted = errors.New("interrupted")
 const (
 	controlVersion = 2
 	tagControl     = weft.Tag(0x70657266)
-	maxNotice      = 256 << 10
+	maxMessage     = 256 << 10
 
-	// grace is how long an interrupted run has to end in good order.
-	grace = time.Second
+	// stopTimeout is how long an interrupted run has to end cleanly.
+	stopTimeout = time.Second
 
 	// setupTimeout bounds the wait for a peer that is connecting.
 	setupTimeout = 30 * time.Second
 )
 
-// notice is one message on the control endpoint.
+// message is one message on the control endpoint.
 //
 // For each case the client sends Case. For each of its threads the server then
 // listens anew on the same port, with a new node, and sends Ticket; the client
 // dials, and sends the ticket back as its first message. The client closes
 // those endpoints when the case is over, and sends Result. To an optional case
 // the server may instead answer Refusal, which is the end of that case.
-type notice struct {
+type message struct {
 	Version int     `json:"version"`
 	Case    *Case   `json:"case,omitempty"`
 	Ticket  string  `json:"ticket,omitempty"`
 	Refusal string  `json:"refusal,omitempty"`
 	Result  *Result `json:"result,omitempty"`
-	Stop    bool    `json:"stop,omitempty"`    // the sender was interrupted
-	Failure string  `json:"failure,omitempty"` // the sender has given up
+	Stop    bool    `json:"stop,omitempty"`    // The sender was interrupted.
+	Failure string  `json:"failure,omitempty"` // The sender has given up, for this reason.
 
-	// See examine.go.
-	Examine bool    `json:"examine,omitempty"`
-	Verdict *string `json:"verdict,omitempty"` // why the case failed at the server, or empty
+	// These are for an Examiner; see examine.go.
+	Examine   bool    `json:"examine,omitempty"`
+	CaseError *string `json:"verdict,omitempty"` // This is why the case failed at the server, or empty.
 }
 
 // control is an endpoint with a node of its own, so that the goroutine that
@@ -54,31 +54,30 @@ type control struct {
 	buf []byte
 }
 
-func newControl(ep *weft.Endpoint) *control { return &control{ep, make([]byte, maxNotice)} }
+func newControl(ep *weft.Endpoint) *control { return &control{ep, make([]byte, maxMessage)} }
 
-func (c *control) tell(ctx context.Context, n notice) error {
-	n.Version = controlVersion
-	body, err := json.Marshal(n)
-	if err != nil {
-		return err
-	}
-	return c.ep.Send(ctx, tagControl, weft.Bytes(body))
+func (c *control) send(ctx context.Context, msg message) error {
+	msg.Version = controlVersion
+	return jsonmsg.Send(ctx, c.ep, tagControl, msg)
 }
 
-func (c *control) hear(ctx context.Context) (notice, error) {
-	var n notice
-	st, err := c.ep.RecvMatch(ctx, weft.Match{Ignore: weft.AllBits}, weft.Bytes(c.buf))
+// recv returns the peer's next message. It matches any tag, so that a peer which is not weft perf
+// is found out. A message with a Failure is returned as a peerError.
+func (c *control) recv(ctx context.Context) (message, error) {
+	var msg message
+	tag, err := jsonmsg.Recv(ctx, c.ep, weft.Match{Ignore: weft.AllBits}, c.buf, &msg)
 	switch {
+	case errors.Is(err, jsonmsg.ErrMalformed), err == nil && tag != tagControl:
+		return message{}, fmt.Errorf("%s is not weft perf", c.ep.RemoteAddr())
 	case err != nil:
-		return n, err
-	case st.Tag != tagControl || json.Unmarshal(c.buf[:st.Len], &n) != nil:
-		return n, fmt.Errorf("%s is not weft perf", c.ep.RemoteAddr())
-	case n.Version != controlVersion:
-		return n, fmt.Errorf("the peer speaks version %d of weft perf's protocol, and this side %d", n.Version, controlVersion)
-	case n.Failure != "":
-		return n, peerError(wire.Printable(n.Failure))
+		return msg, err
+	case msg.Version != controlVersion:
+		const format = "the peer speaks version %d of weft perf's protocol, and this side %d"
+		return msg, fmt.Errorf(format, msg.Version, controlVersion)
+	case msg.Failure != "":
+		return msg, peerError(wire.Printable(msg.Failure))
 	}
-	return n, nil
+	return msg, nil
 }
 
 // peerError is the reason that the other side gave for giving up.
@@ -86,73 +85,25 @@ type peerError string
 
 func (f peerError) Error() string { return "the other side failed: " + string(f) }
 
-// finish tells the peer how the run ended. The run's own outcome is the news,
-// so errors from here on are dropped.
+// finish tells the peer how the run ended, and closes the endpoint. It drops its own errors, since the
+// run's outcome is what the caller reports.
 func (c *control) finish(err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
 	if errors.Is(err, ErrInterrupted) {
-		_ = c.tell(ctx, notice{Stop: true})
+		_ = c.send(ctx, message{Stop: true})
 	} else if err != nil {
-		_ = c.tell(ctx, notice{Failure: err.Error()})
+		_ = c.send(ctx, message{Failure: err.Error()})
 	}
 	defer context.AfterFunc(ctx, c.ep.Abort)()
 	_ = c.ep.Close()
 }
 
-// afterGrace returns a context that ends a grace period after stop does.
-func afterGrace(stop context.Context, periods time.Duration) (context.Context, context.CancelCauseFunc) {
+// afterStop returns a context that ends some periods of stopTimeout after stop does.
+func afterStop(stop context.Context, periods time.Duration) (context.Context, context.CancelCauseFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	forget := context.AfterFunc(stop, func() {
-		time.AfterFunc(periods*grace, func() { cancel(ErrInterrupted) })
+		time.AfterFunc(periods*stopTimeout, func() { cancel(ErrInterrupted) })
 	})
 	return ctx, func(cause error) { forget(); cancel(cause) }
-}
-
-// crew is the nodes and lanes of one case.
-type crew struct {
-	nodes []*weft.Node
-	lanes []*lane
-}
-
-func (c *crew) open(cfg weft.Config) (*weft.Node, error) {
-	cfg.CloseTimeout = grace
-	node, err := weft.Open(cfg)
-	if err == nil {
-		c.nodes = append(c.nodes, node)
-	}
-	return node, err
-}
-
-// dismiss frees everything. Nothing is on its way if the case succeeded.
-func (c *crew) dismiss(failed bool) {
-	for _, l := range c.lanes {
-		if failed {
-			l.ep.Abort()
-		}
-	}
-	for _, n := range c.nodes {
-		_ = n.Close()
-	}
-	for _, l := range c.lanes {
-		l.free()
-	}
-}
-
-// each runs work for every lane at once. The first error ends the others.
-func (c *crew) each(ctx context.Context, work func(context.Context, int, *lane) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	errs := make(chan error, len(c.lanes))
-	for i, l := range c.lanes {
-		go func() { errs <- work(ctx, i, l) }()
-	}
-	var first error
-	for range c.lanes {
-		if err := <-errs; err != nil && first == nil {
-			first = err
-			cancel()
-		}
-	}
-	return first
 }

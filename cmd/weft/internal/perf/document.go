@@ -14,7 +14,8 @@ type document struct {
 // NewDocument returns a report that gathers its results, and passes them to write at its end.
 func NewDocument(s Settings, write func(Document) error) Report {
 	s.Buffers = "Go slices"
-	return &document{Document{FormatVersion: results.FormatVersion, Time: time.Now(), Config: s, Results: []Result{}}, write}
+	doc := Document{FormatVersion: results.FormatVersion, Time: time.Now(), Config: s, Results: []Result{}}
+	return &document{doc, write}
 }
 
 func (d *document) Add(r Result) {
@@ -25,6 +26,6 @@ func (d *document) Add(r Result) {
 }
 
 func (d *document) End() error {
-	d.doc.Machine = results.ThisMachine() // only now, so that looking disturbs no measurement
+	d.doc.Machine = results.ThisMachine() // This is read last, so that reading it disturbs no measurement.
 	return d.write(d.doc)
 }

@@ -13,11 +13,11 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// An examination is a run whose cases may fail without ending it. The client opens with
-// Examine, and the server answers with an empty notice. Cases then go as in any run, but the
-// client ends each with an empty notice, and the server with a Verdict, in either order.
+// An Examiner's run is one whose cases may fail without ending it. The client opens with Examine, and
+// the server answers with an empty message. Cases then go as in any run, but the client ends each with
+// an empty message, and the server with a CaseError, in either order.
 
-// Errors of an examination.
+// Errors of an Examiner.
 var (
 	// ErrNotServer means that a Weft listener did not answer as weft perf does.
 	ErrNotServer = errors.New("it speaks Weft's protocol, but does not answer as weft perf does")
@@ -34,7 +34,7 @@ func IsMismatch(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "verification failed: ")
 }
 
-// Examiner is the client of an examination.
+// Examiner is the client for weft doctor. It runs one case at a time, and goes on after a failure.
 type Examiner struct {
 	address string
 	node    *weft.Node
@@ -44,21 +44,21 @@ type Examiner struct {
 
 // Examine connects to the server at address. The timeout bounds each wait, here and in Try.
 func Examine(ctx context.Context, address string, timeout time.Duration) (*Examiner, error) {
-	node, err := weft.Open(weft.Config{HandshakeTimeout: timeout, CloseTimeout: grace})
+	node, err := weft.Open(weft.Config{HandshakeTimeout: timeout, CloseTimeout: stopTimeout})
 	if err != nil {
 		return nil, err
 	}
-	ep, err := dialPatiently(ctx, node, address)
+	ep, err := dialWithRetry(ctx, node, address)
 	if err != nil {
-		_ = node.Close() // it has no peer
+		_ = node.Close() // The node has no peer, so nothing can be lost.
 		return nil, err
 	}
 	e := &Examiner{address, node, newControl(ep), timeout}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var answer notice
-	if err = e.control.tell(ctx, notice{Examine: true}); err == nil {
-		answer, err = e.control.hear(ctx)
+	var answer message
+	if err = e.control.send(ctx, message{Examine: true}); err == nil {
+		answer, err = e.control.recv(ctx)
 	}
 	switch {
 	case errors.As(err, new(peerError)):
@@ -66,7 +66,7 @@ func Examine(ctx context.Context, address string, timeout time.Duration) (*Exami
 		err = fmt.Errorf("%w: it has said nothing in %v", ErrNotServer, timeout)
 	case err != nil:
 		err = fmt.Errorf("%w: %w", ErrNotServer, err)
-	case answer != notice{Version: controlVersion}:
+	case answer != message{Version: controlVersion}:
 		err = ErrNotServer
 	default:
 		return e, nil
@@ -75,13 +75,13 @@ func Examine(ctx context.Context, address string, timeout time.Duration) (*Exami
 	return nil, err
 }
 
-// Path is what the two sides get when nothing but their settings restricts them.
+// Path returns the path that the two sides get when only their settings restrict them.
 func (e *Examiner) Path() weft.Path { return e.control.ep.Path() }
 
-// Close ends the examination, and with it the server.
+// Close ends the run, and with it the server.
 func (e *Examiner) Close() {
 	e.control.finish(nil)
-	_ = e.node.Close() // each case's outcome is known
+	_ = e.node.Close() // Each case's outcome is known already.
 }
 
 // Try runs a case once, with no warm-up. If the two sides do not share its Transport, the error
@@ -91,96 +91,100 @@ func (e *Examiner) Try(ctx context.Context, cs Case) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	hearing, endHearing := context.WithTimeout(ctx, 2*e.timeout)
-	defer endHearing()
-	work, endWork := context.WithTimeout(hearing, e.timeout)
+	exchange, endExchange := context.WithTimeout(ctx, 2*e.timeout)
+	defer endExchange()
+	work, endWork := context.WithTimeout(exchange, e.timeout)
 	defer endWork()
-	c := &client{address: e.address, control: e.control, answers: make(chan notice, 1), stop: ctx, hard: work}
-	verdict := make(chan error, 1)
+	c := &client{address: e.address, control: e.control, answers: make(chan message, 1), stop: ctx, abortCtx: work}
+	serverErr := make(chan error, 1)
 	go func() {
 		defer endWork()
-		verdict <- e.awaitVerdict(hearing, c.answers)
+		serverErr <- e.awaitCaseEnd(exchange, c.answers)
 	}()
 
-	var team crew
-	result, ours := c.try(&team, p)
+	var group workerGroup
+	result, ours := c.try(&group, p)
 	if ours != nil && errors.Is(work.Err(), context.DeadlineExceeded) {
 		ours = fmt.Errorf("it did not finish in %v: %w", e.timeout, context.DeadlineExceeded)
 	}
-	team.dismiss(ours != nil)
-	_ = e.control.tell(hearing, notice{}) // if this fails, so does the wait for the verdict
-	theirs := <-verdict
+	group.close(ours != nil)
+	_ = e.control.send(exchange, message{}) // If this fails, so does the wait for the server.
+	theirs := <-serverErr
 	if IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
 		return Result{}, ours
 	}
 	return result, cmp.Or(theirs, ours)
 }
 
-func (c *client) try(team *crew, p plan) (Result, error) {
-	if err := c.connect(team, p); err != nil {
+func (c *client) try(group *workerGroup, p plan) (Result, error) {
+	if err := c.connect(group, p); err != nil {
 		return Result{}, err
 	}
-	meters := make([]*meter, len(team.lanes))
-	err := team.each(c.hard, func(ctx context.Context, i int, l *lane) error {
+	meters := make([]*meter, len(group.workers))
+	err := group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
 		meters[i] = newMeter(c.stop)
 		meters[i].begin(p.Iterations, p.Duration)
-		return l.run(ctx, meters[i])
+		return w.run(ctx, meters[i])
 	})
 	if err != nil {
 		return Result{}, err
 	}
-	return summarize(team.lanes, meters), nil
+	return summarize(group.workers, meters), nil
 }
 
-// awaitVerdict passes the server's answers on until its verdict on the case, which it returns.
-func (e *Examiner) awaitVerdict(ctx context.Context, answers chan<- notice) (refused error) {
+// awaitCaseEnd passes the server's tickets to answers until the server ends the case, and returns the
+// server's error for the case.
+func (e *Examiner) awaitCaseEnd(ctx context.Context, answers chan<- message) (refused error) {
 	for {
-		n, err := e.control.hear(ctx)
+		msg, err := e.control.recv(ctx)
 		switch {
 		case err != nil:
 			return fmt.Errorf("%w: %v", ErrOver, err) //nolint:errorlint // the cause is not the case's
-		case n.Stop:
+		case msg.Stop:
 			return fmt.Errorf("%w: it was interrupted", ErrOver)
-		case n.Verdict != nil && *n.Verdict != "":
-			return peerError(wire.Printable(*n.Verdict))
-		case n.Verdict != nil:
+		case msg.CaseError != nil && *msg.CaseError != "":
+			return peerError(wire.Printable(*msg.CaseError))
+		case msg.CaseError != nil:
 			return refused
-		case n.Refusal != "":
-			refused = fmt.Errorf("%w: %s", ErrRefused, wire.Printable(n.Refusal))
+		case msg.Refusal != "":
+			refused = fmt.Errorf("%w: %s", ErrRefused, wire.Printable(msg.Refusal))
 			continue
 		}
 		select {
-		case answers <- n:
+		case answers <- msg:
 		default:
 			return fmt.Errorf("%w: it spoke out of turn", ErrOver)
 		}
 	}
 }
 
-// examine is the server's side. It returns the first failure of a case.
-func (s *server) examine(ctx context.Context) (first error) {
-	s.observer = OnListening(nil) // nothing is measured, and the listening is over
-	if err := s.control.tell(ctx, notice{}); err != nil {
+// serveExaminer is the server's side of an Examiner's run. It returns the first failure of a case.
+func (s *server) serveExaminer(ctx context.Context) (first error) {
+	s.observer = OnListening(nil) // Nothing is measured, and the address has been announced.
+	if err := s.control.send(ctx, message{}); err != nil {
 		return err
 	}
 	for range 2 * MaxCases {
-		n, err := s.control.hear(ctx)
+		msg, err := s.control.recv(ctx)
 		switch {
 		case errors.Is(err, io.EOF):
 			return first
 		case err != nil:
 			return err
-		case n.Case == nil: // the end of a case that had ended here already
+		case msg.Case == nil: // The client ends a case that had ended here already.
 			continue
 		}
-		verdict := ""
-		if _, err := s.host(ctx, *n.Case); errors.Is(err, io.EOF) {
+		failure := ""
+		_, err = s.serveCase(ctx, *msg.Case)
+		if errors.Is(err, io.EOF) {
 			return cmp.Or(first, ErrInterrupted)
-		} else if err != nil {
-			verdict = err.Error()
-			first = cmp.Or(first, errors.New(verdict)) // as text, since an unfitError would have the server listen again
 		}
-		if err := s.control.tell(ctx, notice{Verdict: &verdict}); err != nil {
+		if err != nil {
+			// Only the text is kept, since a rejectedError would make the server listen again.
+			failure = err.Error()
+			first = cmp.Or(first, errors.New(failure))
+		}
+		if err := s.control.send(ctx, message{CaseError: &failure}); err != nil {
 			return cmp.Or(first, err)
 		}
 	}

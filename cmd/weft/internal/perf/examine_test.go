@@ -56,19 +56,20 @@ func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 			defer cancel()
 			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.plan()
-			var team crew
-			if err = errors.Join(err, team.pairUp(ctx, p, "127.0.0.1")); err != nil {
+			var group workerGroup
+			if err = errors.Join(err, group.pairUp(ctx, p, "127.0.0.1")); err != nil {
 				t.Fatal(err)
 			}
-			defer team.dismiss(true)
-			near, far := team.lanes[0].loop.(soloLoop).loop.(*pong), team.lanes[0].partner.loop.(*pong)
+			defer group.close(true)
+			near, far := group.workers[0].loop.(soloLoop).loop.(*putPong), group.workers[0].partner.loop.(*putPong)
 			body := make([]byte, far.body)
 			far.out.fill(body)
 			if early {
 				body = body[:len(body)-8]
 			}
 			flag := binary.LittleEndian.AppendUint64(nil, perMessage)
-			err = errors.Join(far.remote.Put(ctx, far.bodyAt, weft.Bytes(body)), far.ep.Fence(ctx), far.remote.Put(ctx, far.flagAt, weft.Bytes(flag)))
+			putBody := far.remote.Put(ctx, far.bodyAt, weft.Bytes(body))
+			err = errors.Join(putBody, far.ep.Fence(ctx), far.remote.Put(ctx, far.flagAt, weft.Bytes(flag)))
 			err = errors.Join(err, near.await(ctx))
 			if early != (err != nil) || early && (!IsMismatch(err) || !strings.Contains(err.Error(), "the end of")) {
 				t.Errorf("%s, early %v: %v", test, early, err)

@@ -12,19 +12,22 @@ import (
 
 // A server takes only a case that fits its memory, and what it shows of that and of the
 // client's result is printable.
-func FuzzNotice(f *testing.F) {
+func FuzzMessage(f *testing.F) {
 	for _, c := range []Case{
-		{Test: "tag_lat", Size: 8, Threads: 1, Labels: []string{"\x1b[2J"}, Rank: new(99.5)},
-		{Test: "tag_bw", Size: 64, Threads: 2, Verify: true, Options: Options{SendVector: true, Pieces: []Pieces{{16, 4}}, Spacing: 32}},
+		{Test: "tag_lat", Size: 8, Threads: 1, Labels: []string{"\x1b[2J"}, Percentile: new(99.5)},
+		{Test: "tag_bw", Size: 64, Threads: 2, Verify: true, Options: Options{
+			SendVector: true, Pieces: []Pieces{{16, 4}}, Spacing: 32,
+		}},
 		{Test: "ucp_am_bw", Size: 1 << 20, Threads: 1, Window: 9, Options: Options{Header: 8, Wildcard: true}},
 		{Test: "ucp_fadd", Size: 4, Threads: 1, Register: true, Verify: true},
 		{Test: "put_batch", Size: 1 << 40, Threads: MaxThreads, Blocks: MaxBlocks, SendMemory: "cuda"},
 		{Test: "put_batch", Size: 4096, Threads: 1, Blocks: 16, RecvMemory: "cuda", Plain: true},
 	} {
-		p, _ := c.plan() // a case that is refused needs no result
-		seed, err := json.Marshal(notice{Case: &c, Result: &Result{
-			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6), Region: new("\a"),
-			Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5}, Slices: []float64{1},
+		p, _ := c.plan() // A case that is refused needs no result.
+		seed, err := json.Marshal(message{Case: &c, Result: &Result{
+			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6),
+			Region: new("\a"), Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5},
+			Slices: []float64{1},
 		}})
 		if err != nil {
 			f.Fatal(err)
@@ -32,11 +35,11 @@ func FuzzNotice(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
-		var n notice
-		if json.Unmarshal(text, &n) != nil || n.Case == nil {
+		var msg message
+		if json.Unmarshal(text, &msg) != nil || msg.Case == nil {
 			return
 		}
-		p, err := n.Case.plan()
+		p, err := msg.Case.plan()
 		testtext.Printable(t, err)
 		if err != nil {
 			return
@@ -45,17 +48,17 @@ func FuzzNotice(f *testing.F) {
 			sys.Memory() != 0 && float64(p.footprint())*float64(p.Threads*p.buffers()) > float64(sys.Memory()) {
 			t.Fatalf("the plan is %+v, with %d bytes for each buffer", p.Case, p.footprint())
 		}
-		testtext.Printable(t, n.Case.Unused(), p.names())
-		if n.Result == nil {
+		testtext.Printable(t, msg.Case.Unused(), p.names())
+		if msg.Result == nil {
 			return
 		}
-		if err = p.checkResult(*n.Result); err != nil {
+		if err = p.checkResult(*msg.Result); err != nil {
 			testtext.Printable(t, err)
 			return
 		}
 		var shown strings.Builder
 		for _, report := range []Report{NewTable(&shown, nil), NewSuiteTable(&shown)} {
-			report.Add(printable(*n.Result))
+			report.Add(printable(*msg.Result))
 			if err := report.End(); err != nil {
 				t.Fatal(err)
 			}

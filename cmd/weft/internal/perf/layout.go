@@ -12,21 +12,21 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-// LayoutStyle is the choices among ucx_perftest's forms of output.
+// LayoutStyle chooses among ucx_perftest's forms of output.
 type LayoutStyle struct {
-	Final   bool // no row for each second
+	Final   bool // No row is printed for each second.
 	CSV     bool
-	Grouped bool // separators of thousands, but not in CSV
-	Extra   bool // the path after the final row, but not in CSV
+	Grouped bool // Thousands are separated, except in CSV.
+	Extra   bool // The path follows the final row, except in CSV.
 
-	Batches []string // the files' names, for CSV's header
-	Sweep   bool     // the cases differ in what their labels do not say
-	Mixed   bool     // the command line names no test
-	Banner  bool     // the server's banner comes first
+	Batches []string // These are the names of the batch files, for the CSV header.
+	Sweep   bool     // Cases with the same labels differ in size.
+	Mixed   bool     // The command line names no test, so the cases may be of several.
+	Banner  bool     // The server's banner is printed first.
 }
 
-// Layout is a report in the form that ucx_perftest prints. Each result must
-// follow the Started of its case.
+// Layout is a report in the form that ucx_perftest prints. Call Started for a case before Add for its
+// result.
 type Layout struct {
 	printer
 	style   LayoutStyle
@@ -34,7 +34,7 @@ type Layout struct {
 
 	c        Case
 	test     Test
-	previous []Reading // for each thread
+	previous []Reading // This has the last reading of each thread.
 }
 
 // NewLayout returns a Layout that has printed nothing.
@@ -43,10 +43,14 @@ func NewLayout(w io.Writer, style LayoutStyle) *Layout {
 }
 
 const (
-	columnsRule = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+\n"
-	tableHeader = "+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
-		"|              |              |       %8s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n" + columnsRule +
-		"|    %5s     | # iterations | %4.1f%%ile | average | overall |  average |  overall |  average  |  overall  |\n" + columnsRule
+	columnsRule = "+--------------+--------------+----------+---------+---------+" +
+		"----------+----------+-----------+-----------+\n"
+	tableHeader = "" +
+		"+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
+		"|              |              |       %8s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n" +
+		columnsRule +
+		"|    %5s     | # iterations | %4.1f%%ile | average | overall |  average |  overall |  average  |  overall  |\n" +
+		columnsRule
 	csvHeader = "%siterations,%.1f_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
 )
 
@@ -69,7 +73,7 @@ func (l *Layout) header() {
 		l.printf("%s", Banner(l.c))
 	}
 	if titles, _ := l.labels(); l.style.CSV {
-		l.printf(csvHeader, cells(titles), l.c.rank())
+		l.printf(csvHeader, cells(titles), l.c.percentile())
 		return
 	}
 	time, first := "overhead", "Stage"
@@ -79,10 +83,10 @@ func (l *Layout) header() {
 	if l.style.Final {
 		first = "Test"
 	}
-	l.printf(tableHeader, time, first, l.c.rank())
+	l.printf(tableHeader, time, first, l.c.percentile())
 }
 
-// labels returns what tells the case from the others, with a title for each part.
+// labels returns the labels that distinguish the current case, and a title for each.
 func (l *Layout) labels() (titles, labels []string) {
 	labels, titles = slices.Clone(l.c.Labels), slices.Repeat([]string{"label"}, len(l.c.Labels))
 	copy(titles, l.style.Batches)
@@ -95,7 +99,7 @@ func (l *Layout) labels() (titles, labels []string) {
 	return titles, labels
 }
 
-// cells returns the start of a row of CSV. A spreadsheet takes none of it for a formula.
+// cells returns the first cells of a CSV row, escaped so that a spreadsheet takes none for a formula.
 func cells(texts []string) string {
 	safe := make([]string, len(texts)+1)
 	for i, text := range texts {
@@ -105,11 +109,11 @@ func cells(texts []string) string {
 		}
 	}
 	var row strings.Builder
-	_ = csv.NewWriter(&row).WriteAll([][]string{safe}) // a Builder takes everything
+	_ = csv.NewWriter(&row).WriteAll([][]string{safe}) // Writing to a Builder cannot fail.
 	return strings.TrimSuffix(row.String(), "\n")
 }
 
-// pace is the time for a message in microseconds, MiB a second and messages a second.
+// pace is one speed in three units: microseconds for each message, MiB a second and messages a second.
 type pace struct{ micros, bandwidth, rate float64 }
 
 func (l *Layout) pace(iterations int64, seconds float64) pace {
@@ -128,13 +132,14 @@ func (l *Layout) Reading(r Reading) {
 	was := l.previous[r.Thread]
 	l.previous[r.Thread] = r
 	recent := l.pace(r.Iterations-was.Iterations, (r.Elapsed - was.Elapsed).Seconds())
-	l.row(fmt.Sprintf("[thread %d]", r.Thread), r.Iterations, figures(r.Percentile, recent, l.pace(r.Iterations, r.Elapsed.Seconds())), "")
+	overall := l.pace(r.Iterations, r.Elapsed.Seconds())
+	l.row(fmt.Sprintf("[thread %d]", r.Thread), r.Iterations, figures(r.Percentile, recent, overall), "")
 }
 
 // Add prints the final row. Its "average" columns cover the time since the previous row.
 func (l *Layout) Add(r Result) {
 	overall := pace{orNaN(r.Latency.Mean), orNaN(r.Bandwidth), orNaN(r.Rate)}
-	recent, typical := overall, overall.micros // a run too short for a sample is one itself
+	recent, typical := overall, overall.micros // A run too short for a sample shows its mean.
 	if was := l.previous[0]; was.Iterations > 0 && r.Iterations > was.Iterations {
 		recent = l.pace(r.Iterations-was.Iterations, r.Seconds-was.Elapsed.Seconds())
 	}
@@ -153,7 +158,7 @@ func (l *Layout) Add(r Result) {
 		lead = results.Printable(strings.Join(labels, "/")) + strings.Repeat(" ", len(lead))
 	}
 	if l.style.Extra {
-		extra = "  " + r.Transport + ", " + how(r)
+		extra = "  " + r.Transport + ", " + describeProtocol(r)
 	}
 	l.row(lead, r.Iterations/int64(l.c.Threads), columns, extra)
 }

@@ -5,7 +5,7 @@ import (
 	"net"
 )
 
-// Loopback is a server in this process, for the cases that are not solo.
+// Loopback is a server in this process. It serves the cases in which each side needs a goroutine.
 type Loopback struct {
 	Address string
 
@@ -28,7 +28,7 @@ func NewLoopback(address string) (*Loopback, error) {
 	}
 }
 
-// Stop returns when the server has ended. The client has reported all that it could.
+// Stop returns when the server has ended. It drops the server's error, which the client has reported.
 func (l *Loopback) Stop() {
 	l.end()
 	<-l.served

@@ -16,7 +16,7 @@ type Memory struct {
 	Name    string
 	Summary string
 
-	cuda cuda.Kind // 0 for plain memory
+	cuda cuda.Kind // This is 0 for plain memory.
 }
 
 // Host is the name of plain memory.
@@ -46,7 +46,7 @@ func FindMemory(name string) (Memory, error) {
 	return Memory{}, fmt.Errorf("there is no memory kind %q; the kinds are %s", name, strings.Join(names, ", "))
 }
 
-// Probe says why the kind cannot be used here, or else names its GPU, if it has one.
+// Probe returns an error if the kind cannot be used here. For a CUDA kind it returns the GPU's name.
 func (m Memory) Probe() (device string, err error) {
 	if m.cuda == 0 {
 		return "", nil
@@ -54,8 +54,8 @@ func (m Memory) Probe() (device string, err error) {
 	return gpu.Probe(0)
 }
 
-// Opposite returns what is allocated for m when the other side's kind is other: across
-// from a GPU's own memory, the host's is pinned.
+// Opposite returns the kind that is allocated for m when the other side's kind is other. Host memory
+// is pinned if the other side has a GPU's own memory.
 func (m Memory) Opposite(other Memory) Memory {
 	if m.cuda == 0 && other.onDevice() {
 		m.cuda = cuda.Pinned
@@ -73,11 +73,11 @@ type buffer struct {
 	pieces [][]byte
 }
 
-// alloc returns a buffer that is freed with the lane.
-func (l *lane) alloc(kind Memory, size int) (*buffer, error) {
+// alloc returns a buffer that is freed with the worker.
+func (w *worker) alloc(kind Memory, size int) (*buffer, error) {
 	b, err := newBuffer(kind, 0, size)
 	if err == nil && b.gpu != nil {
-		l.memory = append(l.memory, b.gpu)
+		w.memory = append(w.memory, b.gpu)
 	}
 	return b, err
 }
@@ -136,7 +136,7 @@ func (b *buffer) slice(from, to int) weft.Buffer {
 	return weft.Vector(list...)
 }
 
-// store makes a range of the memory what host is, and load does the reverse.
+// store copies a range of b.host to the memory that is sent, and load does the reverse.
 func (b *buffer) store(from, to int) error {
 	b.scatter(from, to)
 	if !b.onDevice() {
@@ -153,14 +153,14 @@ func (b *buffer) load(from, to int) error {
 	return cuda.Copy(weft.Bytes(b.host[from:to]), b.slice(from, to))
 }
 
-// gpuPath names how the bytes of a test with GPU memory went.
-func (l *lane) gpuPath() (path, notDirect string) {
-	switch stats := l.ep.Stats().GPU; {
+// gpuPath names the path that GPU memory took, and if it was staged, why.
+func (w *worker) gpuPath() (path, notDirect string) {
+	switch stats := w.ep.Stats().GPU; {
 	case stats.Direct > 0 && stats.Staged == 0:
 		return "direct", ""
-	case l.Size*l.Blocks+l.Header <= l.ep.Path().EagerLimit:
+	case w.Size*w.Blocks+w.Header <= w.ep.Path().EagerLimit:
 		return "small", ""
-	case stats.NotDirect == "" && l.Plain:
+	case stats.NotDirect == "" && w.Plain:
 		return "staged", "the host's buffers are plain slices"
 	default:
 		return "staged", stats.NotDirect

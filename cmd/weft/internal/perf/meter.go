@@ -11,33 +11,33 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// lookPeriod is how often a loop publishes its count and looks for Ctrl+C.
-const lookPeriod = 10 * time.Millisecond
+// checkpointPeriod is how often a loop publishes its count and checks for Ctrl+C.
+const checkpointPeriod = 10 * time.Millisecond
 
 // meter times one thread's rounds, and says when each is over.
 type meter struct {
-	stop context.Context // ends a round early, in good order
-	tell func()          // if set, it is called with each look
+	stop         context.Context // When this ends, the round ends cleanly at the next checkpoint.
+	onCheckpoint func()          // If set, this is called at each checkpoint.
 
-	samples *hdrhistogram.Histogram // nanoseconds for each stride
+	samples *hdrhistogram.Histogram // Each sample is the nanoseconds for one stride.
 	longest time.Duration
-	count   atomic.Int64 // iterations so far, for the progress bar
+	count   atomic.Int64 // The progress bar reads the iterations here.
 
-	limit      int64 // iterations; lowered to end the round
-	iterations int64
-	began      time.Duration
-	last       time.Duration
-	nextLook   time.Duration
-	deadline   time.Duration
-	elapsed    time.Duration
-	confirmed  bool // the server said that it had every message
+	limit          int64 // The round ends at this many iterations. A checkpoint may lower it.
+	iterations     int64
+	began          time.Duration
+	last           time.Duration
+	nextCheckpoint time.Duration
+	deadline       time.Duration
+	elapsed        time.Duration
+	confirmed      bool // The server has said that it had every message.
 }
 
 func newMeter(stop context.Context) *meter {
 	return &meter{stop: stop, samples: hdrhistogram.New(1, int64(time.Hour), 3)}
 }
 
-// begin starts a round. A bound of zero is none.
+// begin starts a round. A bound of zero does not apply.
 func (m *meter) begin(iterations int64, duration time.Duration) {
 	m.samples.Reset()
 	m.count.Store(0)
@@ -50,40 +50,41 @@ func (m *meter) begin(iterations int64, duration time.Duration) {
 	if duration > 0 {
 		m.deadline = m.began + duration
 	}
-	m.last, m.nextLook = m.began, min(m.began+lookPeriod, m.deadline)
+	m.last, m.nextCheckpoint = m.began, min(m.began+checkpointPeriod, m.deadline)
 }
 
 func (m *meter) more() bool { return m.iterations < m.limit }
 
-// sample records the time since the previous one.
+// sample records the time since the previous sample.
 func (m *meter) sample() {
 	now := sys.Now()
 	took := now - m.last
 	m.last, m.longest = now, max(m.longest, took)
-	_ = m.samples.RecordValue(int64(min(took, time.Hour))) // in range, so it cannot fail
-	if now >= m.nextLook {
-		m.look(now)
+	_ = m.samples.RecordValue(int64(min(took, time.Hour))) // The value is in range, so this cannot fail.
+	if now >= m.nextCheckpoint {
+		m.checkpoint(now)
 	}
 }
 
-func (m *meter) look(now time.Duration) {
-	m.nextLook = min(now+lookPeriod, m.deadline)
+func (m *meter) checkpoint(now time.Duration) {
+	m.nextCheckpoint = min(now+checkpointPeriod, m.deadline)
 	m.count.Store(m.iterations)
 	if now >= m.deadline || m.stop.Err() != nil {
 		m.limit = 0
 	}
-	if m.tell != nil {
-		m.tell()
+	if m.onCheckpoint != nil {
+		m.onCheckpoint()
 	}
 }
 
-// percentile is that of the samples. A bucket's upper edge can lie past the longest.
-func (m *meter) percentile(rank float64) time.Duration {
-	return min(time.Duration(m.samples.ValueAtPercentile(rank)), m.longest)
+// percentile returns a percentile of the samples. It is capped at the longest sample, since the upper
+// edge of a bucket can lie past that.
+func (m *meter) percentile(percent float64) time.Duration {
+	return min(time.Duration(m.samples.ValueAtPercentile(percent)), m.longest)
 }
 
-// absorb adds another meter's samples.
-func (m *meter) absorb(other *meter) {
+// merge adds another meter's samples.
+func (m *meter) merge(other *meter) {
 	m.samples.Merge(other.samples)
 	m.longest = max(m.longest, other.longest)
 }
@@ -92,7 +93,7 @@ func (m *meter) end(confirmed bool) {
 	m.elapsed, m.confirmed = sys.Now()-m.began, confirmed
 }
 
-// lap is sample for a ping-pong, whose first sample starts at its first send.
+// lap takes a sample in a ping-pong. The first call of a round only starts the first sample.
 func (m *meter) lap() {
 	if m.iterations > 0 {
 		m.sample()

@@ -11,8 +11,8 @@ import (
 
 // Limits on Options.
 const (
-	MaxPieces = 1 << 16 // in one message
-	MaxRuns   = 1024    // entries in Options.Pieces
+	MaxPieces = 1 << 16 // This is the most pieces in one message.
+	MaxRuns   = 1024    // This is the most entries in Options.Pieces.
 	MaxHeader = wire.MaxHeader
 )
 
@@ -33,14 +33,15 @@ type Options struct {
 	Pieces     []Pieces `json:"pieces"`
 	Spacing    int      `json:"spacing"`
 
-	Wildcard   bool `json:"wildcard"`    // a receive matches any tag
-	ProbeFirst bool `json:"probe_first"` // a receive is posted only when its message has come
-	Poll       bool `json:"poll"`        // a wait never sleeps
+	Wildcard   bool `json:"wildcard"`    // A receive matches any tag.
+	ProbeFirst bool `json:"probe_first"` // A receive is posted only when its message has come.
+	Poll       bool `json:"poll"`        // A wait never sleeps.
 
-	Header      int  `json:"header"`       // bytes in each active message, beside the size
-	CopyPayload bool `json:"copy_payload"` // a handler fetches even what it could read in place
+	Header      int  `json:"header"`       // Each active message has a header of this many bytes.
+	CopyPayload bool `json:"copy_payload"` // A handler fetches even what it could read in place.
 
-	AsArrived bool `json:"as_arrived"` // a stream's reader takes all that has come, and not a message at a time
+	// AsArrived makes a stream's reader take all that has arrived, and not one message at a time.
+	AsArrived bool `json:"as_arrived"`
 }
 
 // Total returns the size of a message in these pieces, and how many it has.
@@ -62,11 +63,12 @@ func Total(runs []Pieces) (size, count int, err error) {
 
 func (o Options) vector() bool { return o.SendVector || o.RecvVector }
 
-// fit returns the options that t can use, and a sentence for each of the others.
-func (o Options) fit(t Test) (_ Options, unused []string) {
+// applicable returns the options that t can use, and a sentence for each of the others.
+func (o Options) applicable(t Test) (_ Options, unused []string) {
 	drop := func(given *bool, suits bool, flag, where string) {
 		if *given && !suits {
-			*given, unused = false, append(unused, fmt.Sprintf("%s has no effect on %s: it is for %s.", flag, t.Name, where))
+			*given = false
+			unused = append(unused, fmt.Sprintf("%s has no effect on %s: it is for %s.", flag, t.Name, where))
 		}
 	}
 	dropSize := func(size *int, suits bool, flag, where string) {
@@ -80,12 +82,12 @@ func (o Options) fit(t Test) (_ Options, unused []string) {
 	drop(&o.SendVector, t.atomic == 0 && !t.batch && !t.ordered, "-D iov", "messages, streams, and single puts and gets")
 	drop(&o.RecvVector, !t.region && !t.ordered, "The receiver's -D iov", "messages and streams")
 	dropSize(&o.Spacing, o.vector(), "-i", "a side that has -D iov")
-	drop(&o.Wildcard, t.family == ofTags, "-C", tagTests)
-	drop(&o.ProbeFirst, t.family == ofTags, "-U", tagTests)
-	drop(&o.Poll, t.family == ofTags, "-E poll", tagTests+", and other waits sleep after a short spin")
-	dropSize(&o.Header, t.family == ofActive, "-H", activeTests)
-	drop(&o.CopyPayload, t.family == ofActive, "-y", activeTests)
-	drop(&o.AsArrived, t.family == ofBytes, "-r recv_data", "the stream_ tests")
+	drop(&o.Wildcard, t.family == tagFamily, "-C", tagTests)
+	drop(&o.ProbeFirst, t.family == tagFamily, "-U", tagTests)
+	drop(&o.Poll, t.family == tagFamily, "-E poll", tagTests+", and other waits sleep after a short spin")
+	dropSize(&o.Header, t.family == activeFamily, "-H", activeTests)
+	drop(&o.CopyPayload, t.family == activeFamily, "-y", activeTests)
+	drop(&o.AsArrived, t.family == streamFamily, "-r recv_data", "the stream_ tests")
 	drop(&o.RecvVector, !o.AsArrived, "The receiver's -D iov", "-r recv")
 	if !o.vector() {
 		o.Pieces, o.Spacing = nil, 0
@@ -93,7 +95,7 @@ func (o Options) fit(t Test) (_ Options, unused []string) {
 	return o, unused
 }
 
-// validate holds the options against a message's size.
+// validate checks the options for a message of the given size.
 func (o Options) validate(size int) error {
 	total, _, err := Total(o.Pieces)
 	switch {
@@ -104,7 +106,8 @@ func (o Options) validate(size int) error {
 	case o.Header < 0 || o.Header > MaxHeader:
 		return fmt.Errorf("the header (-H) is %d bytes, and must be from 0 to %d", o.Header, MaxHeader)
 	case o.Spacing < 0 || o.Spacing > wire.MaxMessage:
-		return fmt.Errorf("the stride (-i) is %d bytes, and must be from 0 to %s", o.Spacing, units.FormatSize(wire.MaxMessage))
+		most := units.FormatSize(wire.MaxMessage)
+		return fmt.Errorf("the stride (-i) is %d bytes, and must be from 0 to %s", o.Spacing, most)
 	}
 	for _, run := range o.runs(size) {
 		if o.Spacing != 0 && run.Size > o.Spacing {
@@ -114,7 +117,7 @@ func (o Options) validate(size int) error {
 	return nil
 }
 
-// runs is Pieces, or with none the whole message as one.
+// runs returns o.Pieces, or the whole message as one piece if there are none.
 func (o Options) runs(size int) []Pieces {
 	if len(o.Pieces) == 0 {
 		return []Pieces{{size, 1}}
@@ -122,7 +125,7 @@ func (o Options) runs(size int) []Pieces {
 	return o.Pieces
 }
 
-// names is the options as a Result has them.
+// names returns the options in the words that a Result has for them.
 func (o Options) names() (names []string) {
 	list := make([]string, len(o.Pieces))
 	for i, run := range o.Pieces {

@@ -39,23 +39,23 @@ func TestWhichReceivesAServerPostsAhead(t *testing.T) {
 		{Options{ProbeFirst: true}, tagData, false},
 		{Options{ProbeFirst: true, Poll: true}, tagData, false},
 	} {
-		l, client := serverLane(ctx, t, Case{Test: "tag_bw", Threads: 1, Options: c.options})
+		w, client := serverWorker(ctx, t, Case{Test: "tag_bw", Threads: 1, Options: c.options})
 		stopped, stop := context.WithCancel(ctx)
 		stop()
-		if !errors.Is(l.loop.serve(stopped), context.Canceled) {
+		if !errors.Is(w.loop.serve(stopped), context.Canceled) {
 			t.Fatal("the server did not stop")
 		}
 		if err := errors.Join(client.Send(ctx, c.tag, weft.Buffer{}), client.Flush(ctx)); err != nil {
 			t.Fatal(err)
 		}
-		if _, waits, err := l.ep.TryProbe(weft.Match{Tag: c.tag}); waits == c.taken || err != nil {
+		if _, waits, err := w.ep.TryProbe(weft.Match{Tag: c.tag}); waits == c.taken || err != nil {
 			t.Errorf("%+v: unmatched %v, %v", c, waits, err)
 		}
 	}
 }
 
-// serverLane returns a case's lane, ready to serve, and the endpoint of its client.
-func serverLane(ctx context.Context, t *testing.T, c Case) (*lane, *weft.Endpoint) {
+// serverWorker returns the server's worker for a case, ready to serve, and the endpoint of its client.
+func serverWorker(ctx context.Context, t *testing.T, c Case) (*worker, *weft.Endpoint) {
 	t.Helper()
 	must := func(err error) {
 		t.Helper()
@@ -72,22 +72,22 @@ func serverLane(ctx context.Context, t *testing.T, c Case) (*lane, *weft.Endpoin
 	must(err)
 	p, err := c.plan()
 	must(err)
-	l := newLane(p, node, ep, 0, false)
-	must(l.prepare(ctx))
-	return l, client
+	w := newWorker(p, node, ep, 0, false)
+	must(w.prepare(ctx))
+	return w, client
 }
 
 func TestHandlerCopiesASmallPayloadOnlyWhenAsked(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
 	for _, copies := range []bool{false, true} {
-		l, client := serverLane(ctx, t, Case{Test: "ucp_am_bw", Size: 4, Threads: 1, Options: Options{CopyPayload: copies}})
+		w, client := serverWorker(ctx, t, Case{Test: "ucp_am_bw", Size: 4, Threads: 1, Options: Options{CopyPayload: copies}})
 		err := client.SendActive(ctx, handlerID, nil, weft.Bytes([]byte("weft")))
 		if err == nil {
 			_, err = client.Call(ctx, handlerID, nil, weft.Buffer{}, weft.Bytes(make([]byte, 8)))
 		}
-		l.ep.Abort() // which orders the handler's writes before this goroutine's reads
-		if got := string(l.bufs[0].host); (got == "weft") != copies || err != nil {
+		w.ep.Abort() // This orders the handler's writes before this goroutine's reads.
+		if got := string(w.bufs[0].host); (got == "weft") != copies || err != nil {
 			t.Errorf("with copying %v, the buffer holds %q; %v", copies, got, err)
 		}
 	}

@@ -19,19 +19,19 @@ type ordered struct {
 // orderedStride is how many round trips are enqueued at a time.
 const orderedStride = 32
 
-func openOrdered(ctx context.Context, l *lane) (loop, error) {
+func openOrdered(ctx context.Context, w *worker) (loop, error) {
 	device, err := cuda.Open(0)
 	if err != nil {
 		return nil, err
 	}
-	o := &ordered{tagged: tagged{l}, send: cuda.Send(l.ep, tagData, l.bufs[0].Buffer)}
-	o.recv = cuda.Recv(l.ep, weft.Match{Tag: tagData}, l.bufs[1].Buffer, &o.status)
+	o := &ordered{tagged: tagged{w}, send: cuda.Send(w.ep, tagData, w.bufs[0].Buffer)}
+	o.recv = cuda.Recv(w.ep, weft.Match{Tag: tagData}, w.bufs[1].Buffer, &o.status)
 	o.stream, err = device.NewStream()
 	if err != nil {
 		return nil, err
 	}
-	l.streams = append(l.streams, o.stream)
-	if l.test.parks {
+	w.streams = append(w.streams, o.stream)
+	if w.test.wrapsStream {
 		var handle uintptr
 		if err = o.stream.Do(ctx, func(h uintptr) error { handle = h; return nil }); err == nil {
 			o.stream, err = device.WrapStream(handle)
@@ -39,14 +39,14 @@ func openOrdered(ctx context.Context, l *lane) (loop, error) {
 		if err != nil {
 			return nil, err
 		}
-		l.streams = append(l.streams, o.stream)
+		w.streams = append(w.streams, o.stream)
 	}
 	return o, nil
 }
 
 func (o *ordered) enqueueSend(ctx context.Context) error {
 	err := o.fill(o.bufs[0])
-	if err == nil && !o.test.parks {
+	if err == nil && !o.test.wrapsStream {
 		// This stands for a kernel. Without it, the send would not wait for the GPU.
 		err = o.stream.Do(ctx, func(uintptr) error { return nil })
 	}
@@ -89,5 +89,5 @@ func (o *ordered) round(ctx context.Context, m *meter) error {
 }
 
 func (o *ordered) serve(ctx context.Context) error {
-	return echo(ctx, o.enqueueRecv, o.enqueueSend)
+	return pongLoop(ctx, o.enqueueRecv, o.enqueueSend)
 }

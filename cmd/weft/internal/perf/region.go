@@ -7,86 +7,87 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// share gives the target a region of size bytes, and has the other side attach
-// it. In a ping-pong both sides are targets.
-func (l *lane) share(ctx context.Context, size int) (err error) {
-	if !l.client || l.test.pingPong {
+// shareRegion gives the target a region of size bytes, and has the other side attach it. In a
+// ping-pong both sides are targets.
+func (w *worker) shareRegion(ctx context.Context, size int) (err error) {
+	if !w.client || w.test.pingPong {
 		// Go aligns a slice of 16 bytes for atomics.
-		if err := l.openRegions(max(size, 16)); err != nil {
+		if err := w.openRegions(max(size, 16)); err != nil {
 			return err
 		}
-		for _, r := range l.regions {
-			if err := l.ep.Send(ctx, tagKey, weft.Bytes(r.Key())); err != nil {
+		for _, r := range w.regions {
+			if err := w.ep.Send(ctx, tagKey, weft.Bytes(r.Key())); err != nil {
 				return err
 			}
 		}
 	}
-	if l.client || l.test.pingPong {
-		l.remote, err = l.attach(ctx)
-		l.remoteWords = l.remote
-		if err == nil && l.recv.onDevice() {
-			l.remoteWords, err = l.attach(ctx)
+	if w.client || w.test.pingPong {
+		w.remote, err = w.attach(ctx)
+		w.remoteWords = w.remote
+		if err == nil && w.recv.onDevice() {
+			w.remoteWords, err = w.attach(ctx)
 		}
 	}
 	return err
 }
 
-func (l *lane) openRegions(size int) (err error) {
+func (w *worker) openRegions(size int) (err error) {
 	const rights = weft.CanRead | weft.CanWrite | weft.CanAtomic
 	keep := func(r *weft.Region, err error) error {
 		if err == nil {
-			l.words, l.regions = r, append(l.regions, r)
+			w.words, w.regions = r, append(w.regions, r)
 		}
 		return err
 	}
-	if l.recv.cuda == 0 && !l.Register {
-		if err = keep(l.node.Allocate(size, rights)); err == nil {
-			l.target = &buffer{host: touched(l.words.Bytes())}
+	if w.recv.cuda == 0 && !w.Register {
+		if err = keep(w.node.Allocate(size, rights)); err == nil {
+			w.target = &buffer{host: touched(w.words.Bytes())}
 		}
 	} else {
-		l.target, err = l.alloc(l.recv, size)
-		if err == nil && !l.recv.onDevice() {
-			err = keep(l.node.Register(l.target.Buffer, rights))
+		w.target, err = w.alloc(w.recv, size)
+		if err == nil && !w.recv.onDevice() {
+			err = keep(w.node.Register(w.target.Buffer, rights))
 		} else if err == nil {
-			if err = keep(l.node.Register(l.target.Buffer, rights&^weft.CanAtomic)); err == nil {
-				err = keep(l.node.Allocate(size, rights)) // only the pages of its words are ever taken
+			if err = keep(w.node.Register(w.target.Buffer, rights&^weft.CanAtomic)); err == nil {
+				// The signal words need host memory. Only the pages that hold them are ever touched.
+				err = keep(w.node.Allocate(size, rights))
 			}
 		}
 	}
 	if err == nil {
-		clear(l.target.host)
+		clear(w.target.host)
 	}
 	return err
 }
 
-func (l *lane) attach(ctx context.Context) (*weft.Remote, error) {
+func (w *worker) attach(ctx context.Context) (*weft.Remote, error) {
 	key := make([]byte, 64)
-	st, err := l.ep.Recv(ctx, tagKey, weft.Bytes(key))
+	st, err := w.ep.Recv(ctx, tagKey, weft.Bytes(key))
 	if err != nil {
 		return nil, err
 	}
-	return l.ep.Attach(ctx, key[:st.Len])
+	return w.ep.Attach(ctx, key[:st.Len])
 }
 
-func (l *lane) mapped() bool {
-	mapped, _ := l.remote.Mapped()
-	return mapped && !l.send.onDevice()
+func (w *worker) mapped() bool {
+	mapped, _ := w.remote.Mapped()
+	return mapped && !w.send.onDevice()
 }
 
-// oneSided is what the one-sided tests share.
-type oneSided struct{ *lane }
+// oneSided is the base of the one-sided tests.
+type oneSided struct{ *worker }
 
-func (l oneSided) protocol() string {
-	if l.mapped() {
+func (w oneSided) protocol() string {
+	if w.mapped() {
 		return "mapped"
 	}
-	if l.ep.Stats().RDMA.Native > 0 {
+	if w.ep.Stats().RDMA.Native > 0 {
 		return "native"
 	}
 	return "served"
 }
 
-// passive is the server of a test that does not verify. It calls nothing.
+// passive is the server of a one-sided test that does not verify. It makes no call to Weft.
 func passive(ctx context.Context) error {
 	<-ctx.Done()
 	return ctx.Err()

@@ -17,16 +17,17 @@ type (
 	Document = results.Document
 )
 
-// encrypted is among the options of a Result whose path is.
+// encrypted is listed among a Result's options if its path is encrypted.
 const encrypted = "encrypted"
 
 // summarize adds up the threads of a case.
-func summarize(lanes []*lane, meters []*meter) Result {
-	p, path := lanes[0].plan, lanes[0].ep.Path()
+func summarize(workers []*worker, meters []*meter) Result {
+	p, path := workers[0].plan, workers[0].ep.Path()
 	r := Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
-		Verified: p.Verify, Protocol: protocol(lanes), PassedOver: []results.Note{}, Rails: []results.Rail{}, Copied: lanes[0].ep.Stats().RDMA.Copied,
-		Window: p.Window, Threads: p.Threads, SampleOf: lanes[0].stride, Blocks: p.Blocks,
+		Verified: p.Verify, Protocol: protocol(workers), Copied: workers[0].ep.Stats().RDMA.Copied,
+		PassedOver: []results.Note{}, Rails: []results.Rail{},
+		Window: p.Window, Threads: p.Threads, SampleOf: workers[0].stride, Blocks: p.Blocks,
 		Label: p.Label(), Options: p.names(), PingPong: p.test.pingPong || p.test.fetches && p.Window == 1,
 	}
 	if p.test.region {
@@ -34,11 +35,11 @@ func summarize(lanes []*lane, meters []*meter) Result {
 		if p.Register || p.recv.cuda != 0 {
 			r.Region = new("registered")
 		}
-		_, r.Unmapped = lanes[0].remote.Mapped()
+		_, r.Unmapped = workers[0].remote.Mapped()
 	}
 	if p.withGPU() {
 		r.GPUPath = new("")
-		*r.GPUPath, r.NotDirect = lanes[0].gpuPath()
+		*r.GPUPath, r.NotDirect = workers[0].gpuPath()
 		if withHost := p.SendMemory == Host || p.RecvMemory == Host; withHost && p.Plain {
 			r.HostBuffers = new("plain")
 		} else if withHost {
@@ -60,17 +61,17 @@ func summarize(lanes []*lane, meters []*meter) Result {
 	if path.Encrypted {
 		r.Options = append(r.Options, encrypted)
 	}
-	lanes[0].addFigures(&r, meters)
+	workers[0].addFigures(&r, meters)
 	return r
 }
 
 // addFigures gives r what the meters measured.
-func (l *lane) addFigures(r *Result, meters []*meter) {
+func (w *worker) addFigures(r *Result, meters []*meter) {
 	all := meters[0]
 	var busy, wall time.Duration
 	for i, m := range meters {
 		if i > 0 {
-			all.absorb(m)
+			all.merge(m)
 		}
 		r.Iterations += m.iterations
 		r.Verified = r.Verified && m.confirmed
@@ -81,39 +82,40 @@ func (l *lane) addFigures(r *Result, meters []*meter) {
 		r.Verified = false
 		return
 	}
-	messages := float64(r.Iterations * l.test.messages())
+	messages := float64(r.Iterations * w.test.messages())
 	r.Rate = new(messages / r.Seconds)
-	r.Bandwidth = new(*r.Rate * float64(l.Size*l.Blocks) / (1 << 20))
+	r.Bandwidth = new(*r.Rate * float64(w.Size*w.Blocks) / (1 << 20))
 	r.Latency.Mean = new(float64(busy) / 1e3 / messages)
 	if all.samples.TotalCount() == 0 {
 		return
 	}
-	at := func(percent float64) float64 { return l.micros(all.percentile(percent)) }
+	at := func(percent float64) float64 { return w.micros(all.percentile(percent)) }
 	r.Latency.P50, r.Latency.P99, r.Latency.P999 = new(at(50)), new(at(99)), new(at(99.9))
-	r.Latency.Max = new(l.micros(all.longest))
+	r.Latency.Max = new(w.micros(all.longest))
 	r.Distribution = results.Quantiles(at, all.samples.TotalCount())
-	if l.Rank != nil {
-		r.Percentile = &results.Quantile{Percent: *l.Rank, Micros: at(*l.Rank)}
+	if w.Percentile != nil {
+		r.Percentile = &results.Quantile{Percent: *w.Percentile, Micros: at(*w.Percentile)}
 	}
 }
 
-// micros is the time for one message in a sample.
-func (l *lane) micros(sample time.Duration) float64 {
-	return float64(sample) / 1e3 / float64(l.test.messages()*l.stride)
+// micros converts a sample to the microseconds for one message.
+func (w *worker) micros(sample time.Duration) float64 {
+	return float64(sample) / 1e3 / float64(w.test.messages()*w.stride)
 }
 
-// protocol names how the client's data went, on the lane where that was worst.
-func protocol(lanes []*lane) (name string) {
-	for _, l := range lanes {
-		name = max(name, l.loop.protocol())
+// protocol names how the client's data went. If the workers differ, it names the worst protocol, which
+// is the one whose name sorts last.
+func protocol(workers []*worker) (name string) {
+	for _, w := range workers {
+		name = max(name, w.loop.protocol())
 	}
 	return name
 }
 
-// sizedProtocol names the protocol that the size of the lane's messages calls for.
-func (l *lane) sizedProtocol() string {
-	switch stats := l.ep.Stats().RDMA; {
-	case l.Size+l.Header <= l.ep.Path().EagerLimit:
+// sizedProtocol names the protocol that the size of the worker's messages calls for.
+func (w *worker) sizedProtocol() string {
+	switch stats := w.ep.Stats().RDMA; {
+	case w.Size+w.Header <= w.ep.Path().EagerLimit:
 		return "eager"
 	case stats.ZeroCopy > 0 && stats.Copied == "":
 		return "rendezvous, zero-copy"

@@ -20,14 +20,14 @@ import (
 type ServerObserver interface {
 	Listening(net.Addr)
 	Accepted(client net.Addr)
-	// Note has a line about a caller that was turned away.
+	// Note is given a line about a caller that was turned away.
 	Note(string)
 	// Started comes before a case's result, which is the client's.
 	Started(Case)
 	Result(Result)
 }
 
-// OnListening returns an observer that heeds only where the server listens.
+// OnListening returns an observer that calls f with the server's address, and ignores all else.
 func OnListening(f func(net.Addr)) ServerObserver { return onListening(f) }
 
 type onListening func(net.Addr)
@@ -44,10 +44,10 @@ type server struct {
 	maxMemory int
 	observer  ServerObserver
 	notes     auth.Notes
-	control   *control // of the client in hand
+	control   *control // This is the current client's.
 }
 
-// Serve is ServeWithin for a server that is this program's own, and has no limit.
+// Serve is ServeWithin with no limit on memory, for a server that this program starts for itself.
 func Serve(ctx context.Context, address string, o ServerObserver) error {
 	return ServeWithin(ctx, address, math.MaxInt, o)
 }
@@ -57,36 +57,36 @@ func Serve(ctx context.Context, address string, o ServerObserver) error {
 // more than maxMemory bytes in a case, is told so and does not count. When ctx ends it
 // has the client stop, and returns ErrInterrupted.
 func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObserver) error {
-	// Notices come one or two at a time, so a stranger is granted little.
-	node, err := weft.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxNotice})
+	// Control messages come one or two at a time, so an unknown caller needs little credit.
+	node, err := weft.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxMessage})
 	if err != nil {
 		return err
 	}
 	defer node.Close()
 	s := &server{address: address, maxMemory: maxMemory, observer: o, notes: auth.Notes{Print: o.Note}}
 	for {
-		client, err := s.await(ctx, node)
+		client, err := s.acceptClient(ctx, node)
 		if err != nil {
 			return err
 		}
 		err = s.serve(ctx, client)
-		if !errors.As(err, new(unfitError)) {
+		if !errors.As(err, new(rejectedError)) {
 			return err
 		}
 		s.notes.TurnedAway(client.control.ep.RemoteAddr(), err)
 	}
 }
 
-func (s *server) serve(ctx context.Context, client opening) (err error) {
+func (s *server) serve(ctx context.Context, client runRequest) (err error) {
 	s.control = client.control
 	s.observer.Accepted(s.control.ep.RemoteAddr())
 	defer func() { client.control.finish(err) }()
 
-	// The client needs its own grace period, and time to send its result.
-	hard, abandon := afterGrace(ctx, 2)
-	defer abandon(nil)
-	defer context.AfterFunc(ctx, func() { _ = client.control.tell(hard, notice{Stop: true}) })()
-	err = s.run(hard, client)
+	// The client needs its own stopTimeout, and then time to send its result.
+	abortCtx, abort := afterStop(ctx, 2)
+	defer abort(nil)
+	defer context.AfterFunc(ctx, func() { _ = client.control.send(abortCtx, message{Stop: true}) })()
+	err = s.run(abortCtx, client)
 	if ctx.Err() != nil {
 		return ErrInterrupted
 	}
@@ -95,45 +95,45 @@ func (s *server) serve(ctx context.Context, client opening) (err error) {
 
 var errOutOfTurn = errors.New("the client spoke out of turn")
 
-func (s *server) run(ctx context.Context, client opening) error {
+func (s *server) run(ctx context.Context, client runRequest) error {
 	for cases := 0; ; cases++ {
-		n, err := client.first, client.failure
+		msg, err := client.first, client.failure
 		if cases > 0 {
-			n, err = s.control.hear(ctx)
+			msg, err = s.control.recv(ctx)
 		}
 		switch {
-		case err != nil || n.Stop:
-		case n.Examine && cases == 0:
-			return s.examine(ctx)
-		case n.Case == nil:
+		case err != nil || msg.Stop:
+		case msg.Examine && cases == 0:
+			return s.serveExaminer(ctx)
+		case msg.Case == nil:
 			err = errOutOfTurn
 		case cases == MaxCases:
 			err = fmt.Errorf("the client asks for more than %d cases", MaxCases)
 		default:
-			n, err = s.host(ctx, *n.Case)
+			msg, err = s.serveCase(ctx, *msg.Case)
 		}
 		switch {
 		case errors.Is(err, io.EOF):
 			return nil
 		case err != nil:
 			return err
-		case n.Stop:
+		case msg.Stop:
 			return ErrInterrupted
-		case n.Case != nil:
+		case msg.Case != nil:
 			return errOutOfTurn
-		case n.Result != nil:
-			s.observer.Result(printable(*n.Result))
+		case msg.Result != nil:
+			s.observer.Result(printable(*msg.Result))
 		}
 	}
 }
 
-// host serves a case until the client's next notice, which it returns.
-func (s *server) host(ctx context.Context, c Case) (notice, error) {
+// serveCase serves a case until the client's next message, which it returns.
+func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	p, err := s.plan(c)
 	if err != nil && c.Optional {
-		return notice{}, s.control.tell(ctx, notice{Refusal: err.Error()})
+		return message{}, s.control.send(ctx, message{Refusal: err.Error()})
 	} else if err != nil {
-		return notice{}, err
+		return message{}, err
 	}
 	for i, label := range c.Labels {
 		c.Labels[i] = wire.Printable(label)
@@ -142,61 +142,63 @@ func (s *server) host(ctx context.Context, c Case) (notice, error) {
 	s.observer.Started(c)
 	work, endWork := context.WithCancel(ctx)
 	defer endWork()
-	hearing, endHearing := context.WithCancelCause(ctx)
-	defer endHearing(nil)
-	var team crew
+	receiving, endReceiving := context.WithCancelCause(ctx)
+	defer endReceiving(nil)
+	var group workerGroup
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
-		// A lane ends when the client drops it, and the notice says why.
-		err := s.work(work, &team, p)
+		// It is no error that the client closes a worker's endpoint. Its next message says why.
+		err := s.runWorkers(work, &group, p)
 		if err != nil && work.Err() == nil && !errors.Is(err, io.EOF) && !errors.Is(err, weft.ErrPeerLost) {
-			endHearing(err)
+			endReceiving(err)
 		}
 	}()
-	n, err := s.control.hear(hearing)
-	if err != nil && hearing.Err() != nil {
-		err = context.Cause(hearing)
+	msg, err := s.control.recv(receiving)
+	if err != nil && receiving.Err() != nil {
+		err = context.Cause(receiving)
 	}
 	endWork()
 	<-finished
-	team.dismiss(true)
-	if err == nil && n.Result != nil {
-		err = p.checkResult(*n.Result)
+	group.close(true)
+	if err == nil && msg.Result != nil {
+		err = p.checkResult(*msg.Result)
 	}
-	return n, err
+	return msg, err
 }
 
-func (s *server) work(ctx context.Context, team *crew, p plan) error {
-	runtime.GC() // so that the last case's buffers are not held beside these
+func (s *server) runWorkers(ctx context.Context, group *workerGroup, p plan) error {
+	runtime.GC() // This frees the last case's buffers before more are allocated.
 	for thread := range p.Threads {
-		node, err := team.open(weft.Config{Insecure: true})
+		node, err := group.open(weft.Config{Insecure: true})
 		if err != nil {
 			return err
 		}
-		ep, err := s.admit(ctx, node)
+		ep, err := s.acceptWorker(ctx, node)
 		if err != nil {
 			return err
 		}
-		team.lanes = append(team.lanes, newLane(p, node, ep, thread, false))
+		group.workers = append(group.workers, newWorker(p, node, ep, thread, false))
 	}
-	return team.each(ctx, func(ctx context.Context, _ int, l *lane) error {
-		if err := l.prepare(ctx); err != nil {
+	return group.each(ctx, func(ctx context.Context, _ int, w *worker) error {
+		if err := w.prepare(ctx); err != nil {
 			return err
 		}
-		runtime.GC() // so that the buffers' allocation does not start one in the run
-		if err := l.ep.Send(ctx, tagHello, weft.Buffer{}); err != nil {
+		runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
+		if err := w.ep.Send(ctx, tagHello, weft.Buffer{}); err != nil {
 			return err
 		}
-		return l.loop.serve(ctx)
+		return w.loop.serve(ctx)
 	})
 }
 
-// maxUnticketed is how many callers may have yet to show a ticket. One more ends the oldest.
+// maxUnticketed is how many callers are kept while they have shown no ticket. One more aborts the
+// oldest. Each caller has a node's whole credit, so the number is small.
 const maxUnticketed = 4
 
-// admit returns the client's next endpoint, and turns other callers away.
-func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, error) {
+// acceptWorker sends the client a ticket, and returns the endpoint that shows it. It turns other
+// callers away.
+func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpoint, error) {
 	ctx, cancel := context.WithTimeout(ctx, setupTimeout)
 	defer cancel()
 	listener, err := node.Listen(s.address)
@@ -205,16 +207,16 @@ func (s *server) admit(ctx context.Context, node *weft.Node) (*weft.Endpoint, er
 	}
 	defer listener.Close()
 	ticket := rand.Text()
-	if err := s.control.tell(ctx, notice{Ticket: ticket}); err != nil {
+	if err := s.control.send(ctx, message{Ticket: ticket}); err != nil {
 		return nil, err
 	}
 	waiting, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()
 	var client atomic.Pointer[weft.Endpoint]
-	// Each has a node's whole credit, so few may be kept.
 	acceptEach(waiting, listener, maxUnticketed, func(ep *weft.Endpoint) {
 		got := make([]byte, len(ticket))
-		if _, err := ep.Recv(waiting, tagHello, weft.Bytes(got)); err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
+		_, err := ep.Recv(waiting, tagHello, weft.Bytes(got))
+		if err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
 			stopWaiting()
 		} else {
 			ep.Abort()

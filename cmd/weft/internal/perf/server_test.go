@@ -23,13 +23,13 @@ type recorder struct {
 }
 
 func (r *recorder) Started(c Case)    { r.shown.WriteString(c.Label()) }
-func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + how(res)) }
+func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + describeProtocol(res)) }
 
 func (r *recorder) Note(line string) { r.turnAway(errors.New(line)) }
 
-// converse has a server hear the notices, and returns what it showed, and how it
-// ended or why it turned the client away.
-func converse(t *testing.T, notices ...notice) (string, error) {
+// converse sends the messages to a server. It returns what the server showed, and how it ended or why
+// it turned the client away.
+func converse(t *testing.T, messages ...message) (string, error) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
@@ -42,12 +42,12 @@ func converse(t *testing.T, notices ...notice) (string, error) {
 		t.Fatal(err)
 	}
 	c := newControl(ep)
-	for _, n := range notices {
-		if err := c.tell(ctx, n); err != nil {
+	for _, msg := range messages {
+		if err := c.send(ctx, msg); err != nil {
 			t.Fatal(err)
 		}
-		if n.Case != nil {
-			_, _ = c.hear(ctx) // a ticket, or the failure
+		if msg.Case != nil {
+			_, _ = c.recv(ctx) // This is a ticket, or the failure.
 		}
 	}
 	c.finish(nil)
@@ -83,16 +83,17 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 		{Options{RecvVector: true, Spacing: 7}, "longer than the stride"},
 		{Options{RecvVector: true, Spacing: 1 << 40, Pieces: []Pieces{{1, 8}}}, "the buffers need"},
 	} {
-		_, err := converse(t, notice{Case: &Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
+		_, err := converse(t, message{Case: &Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
 		if !strings.Contains(fmt.Sprint(err), c.want) {
 			t.Errorf("%v, want %q", err, c.want)
 		}
 	}
-	good := notice{Case: &Case{Test: "tag_bw", Threads: 1}}
-	labelled := notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
-	ranked := notice{Case: &Case{Test: "tag_bw", Threads: 1, Rank: new(101.0)}}
-	for i, notices := range [][]notice{{labelled}, {ranked}, {{Result: new(Result)}}, {good, good}} {
-		if _, err := converse(t, notices...); !strings.Contains(fmt.Sprint(err), []string{"33 labels", "the percentile", "out of turn"}[min(i, 2)]) {
+	good := message{Case: &Case{Test: "tag_bw", Threads: 1}}
+	labelled := message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
+	ranked := message{Case: &Case{Test: "tag_bw", Threads: 1, Percentile: new(101.0)}}
+	wants := []string{"33 labels", "the percentile", "out of turn", "out of turn"}
+	for i, messages := range [][]message{{labelled}, {ranked}, {{Result: new(Result)}}, {good, good}} {
+		if _, err := converse(t, messages...); !strings.Contains(fmt.Sprint(err), wants[i]) {
 			t.Errorf("conversation %d ended with %v", i, err)
 		}
 	}
@@ -108,7 +109,7 @@ func TestServerChecksAResult(t *testing.T) {
 	} {
 		r := &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
 		spoil(r)
-		shown, err := converse(t, notice{Case: &Case{Test: "tag_bw", Threads: 1}}, notice{Result: r})
+		shown, err := converse(t, message{Case: &Case{Test: "tag_bw", Threads: 1}}, message{Result: r})
 		if shown != "" || !strings.Contains(fmt.Sprint(err), "the client sent") {
 			t.Errorf("result %d: it showed %q, and ended with %v", i, shown, err)
 		}
@@ -117,8 +118,8 @@ func TestServerChecksAResult(t *testing.T) {
 
 func TestServerShowsNoControlCharacters(t *testing.T) {
 	shown, err := converse(t,
-		notice{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
-		notice{Result: &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
+		message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
+		message{Result: &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
 	if shown != "a?[2Jb?; c?" || err != nil {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
 	}
@@ -141,10 +142,10 @@ func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
 	defer func() { c.ep.Abort(); <-served }()
 	asked := Case{Test: "tag_lat", Size: 8}
 	asked.Threads, asked.Window, asked.Iterations = 1, 1, 10
-	if err := c.tell(ctx, notice{Case: &asked}); err != nil {
+	if err := c.send(ctx, message{Case: &asked}); err != nil {
 		t.Fatal(err)
 	}
-	if got, err := c.hear(ctx); err != nil || got.Ticket == "" {
+	if got, err := c.recv(ctx); err != nil || got.Ticket == "" {
 		t.Fatal(got, err)
 	}
 	ends := make([]*weft.Request, 5*maxUnticketed)
@@ -154,9 +155,9 @@ func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	brief, stop := context.WithTimeout(ctx, setupTimeout/2) // after that, all are dropped
+	brief, stop := context.WithTimeout(ctx, setupTimeout/2) // After setupTimeout, all are dropped.
 	defer stop()
-	for range len(ends) - maxUnticketed { // which ones depends on the order in which the handshakes end
+	for range len(ends) - maxUnticketed { // Which ones are dropped depends on the order of the handshakes.
 		i, err := weft.WaitAny(brief, ends...)
 		if err == nil {
 			_, err = ends[i].Wait(brief)

@@ -8,20 +8,21 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// soloBytes is the longest write to a stream that is sure to need no reader yet.
+// soloBytes is the longest write to a stream that is sure to return before anything is read.
 const soloBytes = 1 << 20
 
 // solo reports whether one goroutine plays both sides, as one thread does in
 // ucx_perftest's loopback. Two goroutines that share a P would measure how long
 // each takes to sleep and to wake the other.
 func (c Case) solo(t Test) bool {
-	return c.Loopback && (t.family == ofTags || t.family == ofBytes && c.Size <= soloBytes || t.region && t.pingPong)
+	shortWrite := t.family == streamFamily && c.Size <= soloBytes
+	return c.Loopback && (t.family == tagFamily || shortWrite || t.region && t.pingPong)
 }
 
-// pairUp gives each thread a node that has dialled itself at host, with a lane on each end.
-func (c *crew) pairUp(ctx context.Context, p plan, host string) error {
+// pairUp gives each thread a node that has dialled itself at host, with a worker on each end.
+func (g *workerGroup) pairUp(ctx context.Context, p plan, host string) error {
 	for thread := range p.Threads {
-		node, err := c.open(p.config())
+		node, err := g.open(p.config())
 		if err != nil {
 			return err
 		}
@@ -29,11 +30,11 @@ func (c *crew) pairUp(ctx context.Context, p plan, host string) error {
 		if err != nil {
 			return err
 		}
-		near := newLane(p, node, dialled, thread, true)
-		near.partner = newLane(p, node, accepted, thread, false)
-		c.lanes = append(c.lanes, near)
-		pair := crew{lanes: []*lane{near, near.partner}}
-		if err := pair.each(ctx, func(ctx context.Context, _ int, l *lane) error { return l.prepare(ctx) }); err != nil {
+		near := newWorker(p, node, dialled, thread, true)
+		near.partner = newWorker(p, node, accepted, thread, false)
+		g.workers = append(g.workers, near)
+		pair := workerGroup{workers: []*worker{near, near.partner}}
+		if err := pair.each(ctx, func(ctx context.Context, _ int, w *worker) error { return w.prepare(ctx) }); err != nil {
 			return err
 		}
 		near.loop = soloLoop{near.loop, near}
@@ -63,29 +64,30 @@ func dialSelf(ctx context.Context, node *weft.Node, host string) (dialled, accep
 // soloLoop runs both ends of a loop, a message at a time.
 type soloLoop struct {
 	loop
-	near *lane
+	near *worker
 }
 
 func (s soloLoop) round(ctx context.Context, m *meter) error {
 	far := s.near.partner
 	var there, back func(context.Context) error
 	switch near := s.loop.(type) {
-	case *pong:
-		other := far.loop.(*pong)
+	case *putPong:
+		other := far.loop.(*putPong)
 		there, back = inTurn(near.send, other.await), inTurn(other.send, near.await)
 	case *byteStream:
 		other := far.loop.(*byteStream)
-		defer near.heed(ctx)()
-		defer other.heed(ctx)()
+		defer near.interruptOn(ctx)()
+		defer other.interruptOn(ctx)()
 		there, back = near.passTo(other), other.passTo(near)
 	default:
 		a, b := stepwise{tagged{s.near}}, stepwise{tagged{far}}
 		there, back = a.passTo(b), b.passTo(a)
 	}
 	if s.near.test.pingPong {
-		return bounce(ctx, m, there, back)
+		return pingLoop(ctx, m, there, back)
 	}
-	return s.near.flow(ctx, m, math.MaxInt64, func(ctx context.Context, _ *weft.Request, _ int) error { return there(ctx) })
+	op := func(ctx context.Context, _ *weft.Request, _ int) error { return there(ctx) }
+	return s.near.runWindow(ctx, m, math.MaxInt64, op)
 }
 
 func inTurn(first, second func(context.Context) error) func(context.Context) error {
@@ -98,18 +100,20 @@ func inTurn(first, second func(context.Context) error) func(context.Context) err
 }
 
 func (s *byteStream) passTo(to *byteStream) func(context.Context) error {
-	return inTurn(func(ctx context.Context) error { return s.write(ctx, nil, 0) }, func(context.Context) error { return to.read() })
+	write := func(ctx context.Context) error { return s.write(ctx, nil, 0) }
+	return inTurn(write, func(context.Context) error { return to.read() })
 }
 
-// passTo does not wait for its send before the receive, which a large or synchronous one needs.
-func (l stepwise) passTo(to stepwise) func(context.Context) error {
+// passTo returns a function that moves one message to the other side. It waits for the send only after
+// the receive, since a large or synchronous send cannot complete before that.
+func (w stepwise) passTo(to stepwise) func(context.Context) error {
 	return func(ctx context.Context) error {
-		err := l.startSend(&l.requests[0], l.bufs[0])
+		err := w.startSend(&w.requests[0], w.bufs[0])
 		if err == nil {
 			err = to.receive(ctx)
 		}
 		if err == nil {
-			_, err = l.await(ctx, &l.requests[0])
+			_, err = w.await(ctx, &w.requests[0])
 		}
 		return err
 	}

@@ -13,10 +13,10 @@ import (
 	"time"
 )
 
-// Child is this program in another process. It is to stop when its input ends, so that it
-// cannot outlive this one.
+// Child is this program in another process. It must stop when its standard input ends, so that it
+// cannot outlive this one; see UntilOrphaned.
 type Child struct {
-	// Address is that of a server from Spawn.
+	// Address is where a child from Spawn listens.
 	Address string
 
 	cmd    *exec.Cmd
@@ -31,7 +31,7 @@ func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Ch
 		return nil, fmt.Errorf("finding this program: %w", err)
 	}
 	c := &Child{cmd: exec.Command(self, args...), exited: make(chan struct{})}
-	c.cmd.Args[0] = "weft" // a copy under another tool's name would take args as that tool's
+	c.cmd.Args[0] = "weft" // Under another tool's name, the child would take args as that tool's.
 	c.cmd.Env, c.cmd.Stdout, c.cmd.Stderr, c.cmd.SysProcAttr = environ, stdout, stderr, childAttributes()
 	c.input, err = c.cmd.StdinPipe()
 	if err != nil {
@@ -40,12 +40,12 @@ func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Ch
 	started := make(chan error)
 	go func() {
 		defer close(c.exited)
-		runtime.LockOSThread() // Linux kills the child when the thread that started it ends
+		runtime.LockOSThread() // Linux kills the child when the thread that started it ends.
 		defer runtime.UnlockOSThread()
 		err := c.cmd.Start()
 		started <- err
 		if err == nil {
-			_ = c.cmd.Wait() // the run has its own outcome
+			_ = c.cmd.Wait() // The parent reports the outcome of the run.
 		}
 	}()
 	if err := <-started; err != nil {
@@ -77,10 +77,11 @@ func Spawn(args ...string) (*Child, error) {
 	return c, nil
 }
 
-// Stop returns when the child is gone. The parent has reported all that the child could.
+// Stop returns when the child has exited, and kills it if that takes too long. It drops the child's
+// status, since the parent has reported the outcome.
 func (c *Child) Stop() {
 	_ = c.input.Close()
-	defer time.AfterFunc(grace, func() { _ = c.cmd.Process.Kill() }).Stop()
+	defer time.AfterFunc(stopTimeout, func() { _ = c.cmd.Process.Kill() }).Stop()
 	<-c.exited
 }
 
@@ -88,7 +89,7 @@ func (c *Child) Stop() {
 func UntilOrphaned(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, orphaned := context.WithCancel(ctx)
 	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // any end of it means that the parent is done
+		_, _ = io.Copy(io.Discard, os.Stdin) // An error, too, means that the parent is done.
 		orphaned()
 	}()
 	return ctx, orphaned

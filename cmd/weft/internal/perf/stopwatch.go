@@ -10,10 +10,10 @@ import (
 // Stopwatch times the rounds of a measuring loop outside this package.
 type Stopwatch struct{ m *meter }
 
-// NewStopwatch returns a Stopwatch, which allocates nothing more.
+// NewStopwatch returns a Stopwatch. Its methods do not allocate while it times a round.
 func NewStopwatch() Stopwatch { return Stopwatch{newMeter(context.Background())} }
 
-// Begin starts a round, which lasts until the first bound that is not zero.
+// Begin starts a round, which lasts until either bound is reached. A bound of zero does not apply.
 func (s Stopwatch) Begin(iterations int64, duration time.Duration) { s.m.begin(iterations, duration) }
 
 // More reports whether the round has room for another iteration.

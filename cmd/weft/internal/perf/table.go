@@ -31,7 +31,7 @@ func (p *printer) printf(format string, args ...any) {
 	}
 }
 
-// footnotes collects what a table says once, below its rows.
+// footnotes collects the lines that a table prints once, below its rows.
 type footnotes struct {
 	lines []string
 }
@@ -92,7 +92,7 @@ type table struct {
 	printer
 	footnotes
 	heading string
-	width   int // of the labels
+	width   int // This is the width of the column of labels.
 }
 
 // NewTable returns a report with one row for each result. It leaves room for the
@@ -108,7 +108,7 @@ func NewTable(w io.Writer, cases []Case) Report {
 const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
 
 func (t *table) Add(r Result) {
-	// A batch changes its test too often for each to have a heading.
+	// The cases of a batch file change test too often for each test to have a heading.
 	title, lead := r.Test+"\n", ""
 	if r.Label != "" {
 		const format = "%-*s  %-14s "
@@ -116,22 +116,24 @@ func (t *table) Add(r Result) {
 		title, lead = fmt.Sprintf(format, t.width, "label", "test"), fmt.Sprintf(format, t.width, r.Label, r.Test)
 	}
 	rank, typical := percentile(r)
-	heading := title + fmt.Sprintf(tableRow, "path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+	heading := title + fmt.Sprintf(tableRow,
+		"path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
 	if heading != t.heading {
 		t.heading = heading
 		t.printf("%s", heading)
 	}
 	l := r.Latency
 	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
-		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate), how(r))
+		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate),
+		describeProtocol(r))
 	t.note(r)
 	for _, n := range r.PassedOver {
 		t.add(fmt.Sprintf("Not over %s: %s.", n.Transport, n.Reason))
 	}
 }
 
-// how is the protocol, the GPU's path and the options.
-func how(r Result) string {
+// describeProtocol names the protocol, the GPU's path and the options.
+func describeProtocol(r Result) string {
 	text := r.Protocol
 	if r.GPUPath != nil {
 		text += ", " + *r.GPUPath
@@ -156,7 +158,7 @@ type suiteTable struct {
 	printer
 	footnotes
 	transport string
-	pingPong  *Result // waits for the stream of the same size
+	pingPong  *Result // It is held until the result for the stream of the same size comes.
 }
 
 // NewSuiteTable returns a report for Suite's cases, with one row for each path
@@ -193,7 +195,8 @@ func (t *suiteTable) row(stream Result) {
 	if slices.Contains(stream.Options, encrypted) {
 		t.add("The rows for " + stream.Transport + " are encrypted.")
 	}
-	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size), figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
+	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size),
+		figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
 }
 
 func (t *suiteTable) End() error {
@@ -203,7 +206,7 @@ func (t *suiteTable) End() error {
 	return t.print(&t.printer)
 }
 
-// figure writes a dash for what was not measured.
+// figure formats a figure, or a dash if it was not measured.
 func figure(v *float64) string {
 	if v == nil {
 		return "-"

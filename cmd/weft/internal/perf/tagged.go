@@ -7,61 +7,61 @@ import (
 )
 
 // tagged runs the tests of tagged messages.
-type tagged struct{ *lane }
+type tagged struct{ *worker }
 
-func openTagged(_ context.Context, l *lane) (loop, error) {
-	l.match = (weft.Match{Tag: tagData})
-	if l.Wildcard {
-		l.match.Ignore = weft.AllBits
-	} else if !l.test.pingPong {
-		l.match.Ignore = tagEnd
+func openTagged(_ context.Context, w *worker) (loop, error) {
+	w.match = weft.Match{Tag: tagData}
+	if w.Wildcard {
+		w.match.Ignore = weft.AllBits
+	} else if !w.test.pingPong {
+		w.match.Ignore = tagEnd
 	}
-	if l.ProbeFirst || l.Poll {
-		return stepwise{tagged{l}}, nil
+	if w.ProbeFirst || w.Poll {
+		return stepwise{tagged{w}}, nil
 	}
-	return tagged{l}, nil
+	return tagged{w}, nil
 }
 
-func (l tagged) protocol() string {
-	name := l.sizedProtocol()
-	if name == "eager" && l.ep.Stats().Throttled > 0 {
+func (w tagged) protocol() string {
+	name := w.sizedProtocol()
+	if name == "eager" && w.ep.Stats().Throttled > 0 {
 		return "eager, throttled"
 	}
 	return name
 }
 
-func (l tagged) send(ctx context.Context, buf *buffer) error {
-	if err := l.fill(buf); err != nil {
+func (w tagged) send(ctx context.Context, buf *buffer) error {
+	if err := w.fill(buf); err != nil {
 		return err
 	}
-	if l.test.sync {
-		return l.ep.SendSync(ctx, tagData, buf.Buffer)
+	if w.test.sync {
+		return w.ep.SendSync(ctx, tagData, buf.Buffer)
 	}
-	return l.ep.Send(ctx, tagData, buf.Buffer)
+	return w.ep.Send(ctx, tagData, buf.Buffer)
 }
 
-func (l tagged) round(ctx context.Context, m *meter) error {
-	if l.test.pingPong {
-		return l.ping(ctx, m)
+func (w tagged) round(ctx context.Context, m *meter) error {
+	if w.test.pingPong {
+		return w.ping(ctx, m)
 	}
-	if err := l.stream(ctx, m); err != nil {
+	if err := w.stream(ctx, m); err != nil {
 		return err
 	}
-	return l.confirm(ctx, m.iterations)
+	return w.confirm(ctx, m.iterations)
 }
 
 // ping reads the clock while its message is on the way, where that adds no
 // time. So a sample runs from one send to the next.
-func (l tagged) ping(ctx context.Context, m *meter) error {
-	out, in := l.bufs[0], l.bufs[1]
+func (w tagged) ping(ctx context.Context, m *meter) error {
+	out, in := w.bufs[0], w.bufs[1]
 	for m.more() {
-		if err := l.send(ctx, out); err != nil {
+		if err := w.send(ctx, out); err != nil {
 			return err
 		}
 		m.lap()
-		st, err := l.ep.RecvMatch(ctx, l.match, in.Buffer)
+		st, err := w.ep.RecvMatch(ctx, w.match, in.Buffer)
 		if err == nil {
-			err = l.check(st.Len, in)
+			err = w.check(st.Len, in)
 		}
 		if err != nil {
 			return err
@@ -71,15 +71,15 @@ func (l tagged) ping(ctx context.Context, m *meter) error {
 	return nil
 }
 
-func (l tagged) pong(ctx context.Context) error {
-	out, in := l.bufs[0], l.bufs[1]
+func (w tagged) pong(ctx context.Context) error {
+	out, in := w.bufs[0], w.bufs[1]
 	for {
-		st, err := l.ep.RecvMatch(ctx, l.match, in.Buffer)
+		st, err := w.ep.RecvMatch(ctx, w.match, in.Buffer)
 		if err == nil {
-			err = l.check(st.Len, in)
+			err = w.check(st.Len, in)
 		}
 		if err == nil {
-			err = l.send(ctx, out)
+			err = w.send(ctx, out)
 		}
 		if err != nil {
 			return err
@@ -87,23 +87,24 @@ func (l tagged) pong(ctx context.Context) error {
 	}
 }
 
-// stream keeps a window of sends outstanding. If it fails, the meter counts
-// only those that had completed.
-func (l tagged) stream(ctx context.Context, m *meter) error {
-	start := l.ep.StartSend
-	if l.test.sync {
-		start = l.ep.StartSendSync
+// stream keeps a window of sends outstanding. If it fails, the meter counts only those that had
+// completed. It is runWindow written out for tagged sends, which saves a call for each message in the
+// loop that measures the message rate.
+func (w tagged) stream(ctx context.Context, m *meter) error {
+	start := w.ep.StartSend
+	if w.test.sync {
+		start = w.ep.StartSendSync
 	}
-	window, stride := int64(l.Window), l.stride
+	window, stride := int64(w.Window), w.stride
 	for slot, toSample := 0, stride; m.more(); {
-		r, buf := &l.requests[slot], l.bufs[slot]
+		r, buf := &w.requests[slot], w.bufs[slot]
 		if m.iterations >= window {
 			if _, err := r.Wait(ctx); err != nil {
 				m.iterations -= window
 				return err
 			}
 		}
-		if err := l.fill(buf); err != nil {
+		if err := w.fill(buf); err != nil {
 			return err
 		}
 		if err := start(r, tagData, buf.Buffer); err != nil {
@@ -111,7 +112,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 		}
 		m.iterations++
 		slot++
-		if slot == l.Window {
+		if slot == w.Window {
 			slot = 0
 		}
 		toSample--
@@ -121,7 +122,7 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 		}
 	}
 	for i := max(m.iterations-window, 0); i < m.iterations; i++ {
-		if _, err := l.requests[i%window].Wait(ctx); err != nil {
+		if _, err := w.requests[i%window].Wait(ctx); err != nil {
 			m.iterations = i
 			return err
 		}
@@ -130,40 +131,40 @@ func (l tagged) stream(ctx context.Context, m *meter) error {
 }
 
 // sink keeps a window of receives posted.
-func (l tagged) sink(ctx context.Context) error {
-	for i := range l.requests {
-		if err := l.ep.StartRecv(&l.requests[i], l.match, l.bufs[i].Buffer); err != nil {
+func (w tagged) sink(ctx context.Context) error {
+	for i := range w.requests {
+		if err := w.ep.StartRecv(&w.requests[i], w.match, w.bufs[i].Buffer); err != nil {
 			return err
 		}
 	}
 	for slot, count := 0, int64(0); ; {
-		r, buf := &l.requests[slot], l.bufs[slot]
+		r, buf := &w.requests[slot], w.bufs[slot]
 		st, err := r.Wait(ctx)
 		switch {
 		case err != nil:
 		case st.Tag == tagEnd:
-			err = l.sendCount(ctx, tagAck, count)
+			err = w.sendCount(ctx, tagAck, count)
 			count = 0
 		default:
-			err = l.check(st.Len, buf)
+			err = w.check(st.Len, buf)
 			count++
 		}
 		if err == nil {
-			err = l.ep.StartRecv(r, l.match, buf.Buffer)
+			err = w.ep.StartRecv(r, w.match, buf.Buffer)
 		}
 		if err != nil {
 			return err
 		}
 		slot++
-		if slot == l.Window {
+		if slot == w.Window {
 			slot = 0
 		}
 	}
 }
 
-func (l tagged) serve(ctx context.Context) error {
-	if l.test.pingPong {
-		return l.pong(ctx)
+func (w tagged) serve(ctx context.Context) error {
+	if w.test.pingPong {
+		return w.pong(ctx)
 	}
-	return l.sink(ctx)
+	return w.sink(ctx)
 }

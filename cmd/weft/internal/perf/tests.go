@@ -13,32 +13,32 @@ import (
 type Test struct {
 	Name    string
 	Summary string
-	Window  int // sends outstanding, by default
+	Window  int // This many operations are outstanding by default.
 
-	open     func(context.Context, *lane) (loop, error)
-	family   family
-	pingPong bool // each iteration is a round trip, and counts as two messages
-	sync     bool
-	region   bool // its target is a region
-	batch    bool
-	fetches  bool // each iteration waits for the target
-	atomic   weft.AtomicOp
-	least    int  // the smallest size
-	hostOnly bool // its bytes cannot be a GPU's
-	ordered  bool // on a CUDA stream
-	parks    bool
+	open        func(context.Context, *worker) (loop, error)
+	family      family
+	pingPong    bool // Each iteration is a round trip, and counts as two messages.
+	sync        bool // Its sends are synchronous.
+	region      bool // Its target is a region.
+	batch       bool // Each iteration is a batch of blocks.
+	fetches     bool // Each iteration waits for the target.
+	atomic      weft.AtomicOp
+	minSize     int  // This is the smallest size that it takes.
+	hostOnly    bool // Its data cannot be in GPU memory.
+	ordered     bool // Its operations are enqueued on a CUDA stream.
+	wrapsStream bool // That stream is a caller's own, from WrapStream.
 }
 
 // family groups the tests that share Options.
 type family int
 
 const (
-	ofTags family = iota + 1
-	ofActive
-	ofBytes
+	tagFamily family = iota + 1
+	activeFamily
+	streamFamily
 )
 
-// messages is how many an iteration counts as.
+// messages returns how many messages an iteration counts as.
 func (t Test) messages() int64 {
 	if t.pingPong {
 		return 2
@@ -49,30 +49,66 @@ func (t Test) messages() int64 {
 // Tests lists every test.
 func Tests() []Test {
 	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{Name: name, Summary: summary, Window: 1, open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true}
+		return Test{
+			Name: name, Summary: summary, Window: 1,
+			open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true,
+		}
 	}
 	return []Test{
-		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, family: ofTags, pingPong: true},
-		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged, family: ofTags},
-		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1, open: openTagged, family: ofTags, pingPong: true, sync: true},
-		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, open: openTagged, family: ofTags, sync: true},
-		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1, open: openFlagPong, pingPong: true, region: true, least: 1, hostOnly: true},
+		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, family: tagFamily, pingPong: true},
+		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged, family: tagFamily},
+		{
+			Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1,
+			open: openTagged, family: tagFamily, pingPong: true, sync: true,
+		},
+		{
+			Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32,
+			open: openTagged, family: tagFamily, sync: true,
+		},
+		{
+			Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1,
+			open: openFlagPong, pingPong: true, region: true, minSize: 1, hostOnly: true,
+		},
 		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
 		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
 		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
 		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
 		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
 		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
-		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, open: openActivePong, family: ofActive, pingPong: true},
-		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream, family: ofActive},
-		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1, open: openBytes, family: ofBytes, pingPong: true, least: 1, hostOnly: true},
-		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, open: openBytes, family: ofBytes, least: 1, hostOnly: true},
-		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, open: openSignalPong, pingPong: true, region: true},
+		{
+			Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1,
+			open: openActivePong, family: activeFamily, pingPong: true,
+		},
+		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream, family: activeFamily},
+		{
+			Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1,
+			open: openBytes, family: streamFamily, pingPong: true, minSize: 1, hostOnly: true,
+		},
+		{
+			Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1,
+			open: openBytes, family: streamFamily, minSize: 1, hostOnly: true,
+		},
+		{
+			Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1,
+			open: openSignalPong, pingPong: true, region: true,
+		},
 		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
-		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, open: openPuts, region: true, batch: true},
-		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, open: openGets, region: true, batch: true, fetches: true},
-		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, open: openOrdered, pingPong: true, ordered: true},
-		{Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1, open: openOrdered, pingPong: true, ordered: true, parks: true},
+		{
+			Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1,
+			open: openPuts, region: true, batch: true,
+		},
+		{
+			Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1,
+			open: openGets, region: true, batch: true, fetches: true,
+		},
+		{
+			Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1,
+			open: openOrdered, pingPong: true, ordered: true,
+		},
+		{
+			Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1,
+			open: openOrdered, pingPong: true, ordered: true, wrapsStream: true,
+		},
 	}
 }
 

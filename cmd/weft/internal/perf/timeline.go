@@ -16,49 +16,52 @@ type Reading struct {
 	Thread     int
 	Iterations int64
 	Elapsed    time.Duration
-	Percentile float64 // of the time for a message, in microseconds, at the case's rank
+	Percentile float64 // This is the case's percentile of the time for a message, in microseconds.
 }
 
-// timeline follows the threads of a run. Each adds to it when it looks up from
-// its loop, so no other goroutine has to wake that often.
+// timeline follows the progress of a case's workers. Each updates it at its own checkpoints, so no
+// other goroutine has to wake that often.
 type timeline struct {
-	lanes    []*lane
-	readings chan Reading // one that finds it full is dropped
+	workers  []*worker
+	readings chan Reading // A reading is dropped if this is full.
 
-	mu         sync.Mutex
-	began      time.Duration
-	iterations int64   // the sum of counted
-	counted    []int64 // for each thread
-	due        []time.Duration
-	slicer     results.Slicer
+	mu          sync.Mutex
+	began       time.Duration
+	iterations  int64           // This is the sum of counted.
+	counted     []int64         // This has the iterations of each thread.
+	lastReading []time.Duration // This has the time of each thread's last reading.
+	slicer      results.Slicer
 }
 
-func newTimeline(lanes []*lane) *timeline {
-	n := len(lanes)
-	return &timeline{lanes: lanes, readings: make(chan Reading, 4*n), began: sys.Now(), counted: make([]int64, n), due: make([]time.Duration, n)}
+func newTimeline(workers []*worker) *timeline {
+	n := len(workers)
+	return &timeline{
+		workers: workers, readings: make(chan Reading, 4*n), began: sys.Now(),
+		counted: make([]int64, n), lastReading: make([]time.Duration, n),
+	}
 }
 
-// count takes a thread's iterations so far.
+// count records a thread's iterations so far.
 func (t *timeline) count(thread int, m *meter) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if more := m.iterations - t.counted[thread]; more > 0 { // a failed round takes some back
+	if more := m.iterations - t.counted[thread]; more > 0 { // A round that fails lowers its count.
 		t.iterations, t.counted[thread] = t.iterations+more, m.iterations
 	}
-	t.slicer.Note(sys.Now()-t.began, t.iterations*t.lanes[thread].test.messages())
+	t.slicer.Note(sys.Now()-t.began, t.iterations*t.workers[thread].test.messages())
 }
 
-// look is count, and gives a Reading if one is due. Only the thread itself may call it.
-func (t *timeline) look(thread int, m *meter) {
+// checkpoint calls count, and sends a Reading if one is due. Only the thread itself may call it.
+func (t *timeline) checkpoint(thread int, m *meter) {
 	t.count(thread, m)
 	elapsed := m.last - m.began
-	if elapsed < t.due[thread]+readingPeriod {
+	if elapsed < t.lastReading[thread]+readingPeriod {
 		return
 	}
-	t.due[thread] = elapsed
-	l := t.lanes[thread]
+	t.lastReading[thread] = elapsed
+	w := t.workers[thread]
 	select {
-	case t.readings <- Reading{thread, m.iterations, elapsed, l.micros(m.percentile(l.rank()))}:
+	case t.readings <- Reading{thread, m.iterations, elapsed, w.micros(m.percentile(w.percentile()))}:
 	default:
 	}
 }

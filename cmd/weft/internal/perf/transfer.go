@@ -19,84 +19,84 @@ type transfers struct {
 	gets    bool
 	signals bool
 
-	places []int          // of an iteration's blocks, in this side's buffer or slot
-	blocks [][]weft.Block // for each slot
+	places []int          // These are the offsets of an iteration's blocks in this side's buffer or slot.
+	blocks [][]weft.Block // These are the blocks of each slot.
 }
 
 // signalSpace keeps the signal's word off the cache lines of the data.
 const signalSpace = 4096
 
-func openTransfers(ctx context.Context, l *lane, t *transfers) (loop, error) {
-	t.lane, t.places = l, l.scatter(regionPlaces)
-	if l.client {
+func openTransfers(ctx context.Context, w *worker, t *transfers) (loop, error) {
+	t.worker, t.places = w, w.scatter(regionPlaces)
+	if w.client {
 		theirs := t.places
-		t.places = l.scatter(localPlaces)
-		for slot, buf := range l.bufs {
-			if slot >= l.buffers() {
+		t.places = w.scatter(localPlaces)
+		for slot, buf := range w.bufs {
+			if slot >= w.buffers() {
 				t.blocks = append(t.blocks, t.blocks[0])
 				continue
 			}
-			blocks := make([]weft.Block, l.Blocks)
+			blocks := make([]weft.Block, w.Blocks)
 			for i, at := range t.places {
-				blocks[i] = weft.Block{Offset: t.offset(slot) + theirs[i], Buffer: buf.slice(at, at+l.Size)}
+				blocks[i] = weft.Block{Offset: t.offset(slot) + theirs[i], Buffer: buf.slice(at, at+w.Size)}
 			}
 			t.blocks = append(t.blocks, blocks)
 		}
 	}
-	return t, l.share(ctx, t.offset(l.buffers()))
+	return t, w.shareRegion(ctx, t.offset(w.buffers()))
 }
 
 func (t *transfers) offset(slot int) int { return signalSpace + slot*t.span() }
 
-func openPuts(ctx context.Context, l *lane) (loop, error) {
+func openPuts(ctx context.Context, w *worker) (loop, error) {
 	t := new(transfers)
 	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
 		switch blocks := t.blocks[slot]; {
-		case l.test.batch && r == nil:
-			return l.remote.PutBatch(ctx, blocks)
-		case l.test.batch:
-			return l.remote.StartPutBatch(r, blocks)
+		case w.test.batch && r == nil:
+			return w.remote.PutBatch(ctx, blocks)
+		case w.test.batch:
+			return w.remote.StartPutBatch(r, blocks)
 		case r == nil:
-			return l.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
+			return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
 		default:
-			return l.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
+			return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
 		}
 	}
-	return openTransfers(ctx, l, t)
+	return openTransfers(ctx, w, t)
 }
 
-func openGets(ctx context.Context, l *lane) (loop, error) {
+func openGets(ctx context.Context, w *worker) (loop, error) {
 	t := &transfers{gets: true}
 	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
 		switch blocks := t.blocks[slot]; {
-		case l.test.batch && r == nil:
-			return l.remote.GetBatch(ctx, blocks)
-		case l.test.batch:
-			return l.remote.StartGetBatch(r, blocks)
+		case w.test.batch && r == nil:
+			return w.remote.GetBatch(ctx, blocks)
+		case w.test.batch:
+			return w.remote.StartGetBatch(r, blocks)
 		case r == nil:
-			return l.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
+			return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
 		default:
-			return l.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
+			return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
 		}
 	}
-	return openTransfers(ctx, l, t)
+	return openTransfers(ctx, w, t)
 }
 
-func openSignals(ctx context.Context, l *lane) (loop, error) {
+func openSignals(ctx context.Context, w *worker) (loop, error) {
 	t := &transfers{signals: true}
 	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
-		b, count := t.blocks[slot][0], weft.Signal{In: l.remoteWords, Value: 1, Add: true}
+		b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
 		if r == nil {
-			return l.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
+			return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
 		}
-		return l.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
+		return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
 	}
-	return openTransfers(ctx, l, t)
+	return openTransfers(ctx, w, t)
 }
 
 func (t *transfers) round(ctx context.Context, m *meter) error {
 	if !t.Verify {
-		if err := t.flow(ctx, m, math.MaxInt64, t.op); err != nil {
+		if err := t.runWindow(ctx, m, math.MaxInt64, t.op); err != nil {
 			return err
 		}
 		return t.remote.Flush(ctx)
@@ -120,12 +120,12 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 		}
 	}
 	if err == nil {
-		err = t.flow(ctx, m, first+planned, t.op)
+		err = t.runWindow(ctx, m, first+planned, t.op)
 	}
 	if err != nil {
 		return err
 	}
-	made := m.iterations - first // fewer than planned if the time ran out
+	made := m.iterations - first // This is fewer than planned if the time ran out.
 	if t.gets {
 		for _, buf := range t.bufs[:made] {
 			if err := t.checkBlocks(buf, 0); err != nil {
@@ -145,7 +145,8 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 	return t.confirm(ctx, made)
 }
 
-// fillBlocks and checkBlocks take the blocks of one iteration, from start on in buf.
+// fillBlocks and checkBlocks write and verify the blocks of one iteration, whose span begins at start
+// in buf.
 func (t *transfers) fillBlocks(buf *buffer, start int) error {
 	for _, at := range t.places {
 		t.out.fill(buf.host[start+at:][:t.Size])
@@ -166,7 +167,7 @@ func (t *transfers) serve(ctx context.Context) error {
 		return passive(ctx)
 	}
 	signalled := weft.Condition{Is: weft.GreaterOrEqual, From: t.ep}
-	return t.answer(ctx, func(count int64) (int64, error) {
+	return t.serveConfirms(ctx, func(count int64) (int64, error) {
 		count = min(max(count, 0), int64(t.Window))
 		signalled.Value += uint64(count)
 		if t.signals {

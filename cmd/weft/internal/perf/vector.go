@@ -6,12 +6,12 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// sliceHeader is what a piece takes in a vector's list.
+// sliceHeader is the bytes that a piece takes in a vector's list.
 const sliceHeader = 24
 
-// extent is how far a vector's pieces reach, and how many they are.
+// extent returns how many bytes a vector's pieces span, and how many pieces there are.
 func (p plan) extent() (size, count int) {
-	_, count, _ = Total(p.runs(p.Size)) // the plan has been checked
+	_, count, _ = Total(p.runs(p.Size)) // The plan has been checked.
 	return max(p.Size, p.Spacing*count), count
 }
 
@@ -43,7 +43,8 @@ func (b *buffer) gather(from, to int) {
 	}
 }
 
-// parts gives each piece's share of a range of the message, after that share's offset.
+// parts yields the part of each piece that lies in a range of the message, with that part's offset in
+// the message.
 func (b *buffer) parts(from, to int) iter.Seq2[int, []byte] {
 	return func(yield func(int, []byte) bool) {
 		start := 0

@@ -58,7 +58,8 @@ func (p *pattern) check(buf []byte) error {
 	return nil
 }
 
-// checkEnd compares only the last whole word, and leaves the message to be checked.
+// checkEnd compares only the last whole word of the next message. It does not advance the pattern, so
+// check can follow.
 func (p pattern) checkEnd(buf []byte) error {
 	if last := len(buf)/8 - 1; last >= 0 && binary.LittleEndian.Uint64(buf[8*last:]) != p.next()+uint64(last)*perWord {
 		return fmt.Errorf("verification failed: the end of message %d was not there when its flag was", p.messages)

@@ -27,7 +27,8 @@ func TestCheckCoversEveryByte(t *testing.T) {
 func TestCheckRefusesAnotherMessage(t *testing.T) {
 	stale := newPattern(0, true)
 	stale.next()
-	for name, other := range map[string]pattern{"turn": stale, "thread": newPattern(1, true), "direction": newPattern(0, false)} {
+	others := map[string]pattern{"turn": stale, "thread": newPattern(1, true), "direction": newPattern(0, false)}
+	for name, other := range others {
 		in, buf := newPattern(0, true), make([]byte, 1)
 		other.fill(buf)
 		if in.check(buf) == nil {

@@ -10,7 +10,10 @@ import (
 
 // A quantity is finite and above zero, and is the same as a bare number.
 func FuzzQuantity(f *testing.F) {
-	for _, seed := range []string{"900MiB/s", "12 GB/sec", "100Gbit/s", "10gb/s", "1Kibps", "1.5Mpps", "5M msgs/s", ".8e3ns", "2.5µsec", "1e308T", "1e-323ns", "1\u212aB"} {
+	for _, seed := range []string{
+		"900MiB/s", "12 GB/sec", "100Gbit/s", "10gb/s", "1Kibps", "1.5Mpps", "5M msgs/s", ".8e3ns", "2.5µsec",
+		"1e308T", "1e-323ns", "1\u212aB",
+	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

@@ -14,18 +14,18 @@ import (
 
 // byteStream runs the tests of a net.Conn.
 type byteStream struct {
-	*lane
+	*worker
 	conn    net.Conn
-	arrived *bufio.Reader // with AsArrived
-	written int64         // messages, in all rounds
+	arrived *bufio.Reader // Reads go through this buffer if AsArrived is set.
+	written int64         // This counts the messages of all rounds.
 }
 
-// arrivedBytes is the most that a read takes with AsArrived.
+// arrivedBytes is the most that one read takes if AsArrived is set.
 const arrivedBytes = 256 << 10
 
-func openBytes(_ context.Context, l *lane) (loop, error) {
-	s := &byteStream{lane: l, conn: l.ep.Conn()}
-	if l.AsArrived {
+func openBytes(_ context.Context, w *worker) (loop, error) {
+	s := &byteStream{worker: w, conn: w.ep.Conn()}
+	if w.AsArrived {
 		s.arrived = bufio.NewReaderSize(s.conn, arrivedBytes)
 	}
 	return s, nil
@@ -33,9 +33,10 @@ func openBytes(_ context.Context, l *lane) (loop, error) {
 
 func (*byteStream) protocol() string { return "stream" }
 
-// heed has ctx end the reads and writes, until the returned function is called.
-func (s *byteStream) heed(ctx context.Context) (stop func() bool) {
-	return context.AfterFunc(ctx, func() { _ = s.conn.SetDeadline(time.Unix(1, 0)) }) // it fails once closed
+// interruptOn makes the end of ctx fail the reads and writes, until the returned function is called.
+func (s *byteStream) interruptOn(ctx context.Context) (stop func() bool) {
+	// SetDeadline fails only if the connection is closed already.
+	return context.AfterFunc(ctx, func() { _ = s.conn.SetDeadline(time.Unix(1, 0)) })
 }
 
 func (s *byteStream) write(context.Context, *weft.Request, int) error {
@@ -52,7 +53,7 @@ func (s *byteStream) write(context.Context, *weft.Request, int) error {
 	return err
 }
 
-// eachPiece takes a vector a piece at a time, since a net.Conn takes no list.
+// eachPiece reads or writes a vector one piece at a time, since a net.Conn takes no list.
 func eachPiece(buf *buffer, move func([]byte) (int, error)) (err error) {
 	for i := 0; i < len(buf.pieces) && err == nil; i++ {
 		_, err = move(buf.pieces[i])
@@ -79,9 +80,9 @@ func (s *byteStream) read() (err error) {
 }
 
 func (s *byteStream) round(ctx context.Context, m *meter) error {
-	defer s.heed(ctx)()
+	defer s.interruptOn(ctx)()
 	if !s.test.pingPong {
-		if err := s.flow(ctx, m, math.MaxInt64, s.write); err != nil {
+		if err := s.runWindow(ctx, m, math.MaxInt64, s.write); err != nil {
 			return err
 		}
 		return s.confirm(ctx, s.written)
@@ -99,7 +100,7 @@ func (s *byteStream) round(ctx context.Context, m *meter) error {
 }
 
 func (s *byteStream) serve(ctx context.Context) error {
-	defer s.heed(ctx)()
+	defer s.interruptOn(ctx)()
 	if !s.test.pingPong {
 		return s.sink(ctx)
 	}
@@ -113,7 +114,7 @@ func (s *byteStream) serve(ctx context.Context) error {
 	}
 }
 
-// sink reads, while a second goroutine confirms each round once that has all been read.
+// sink reads the stream. A second goroutine confirms each round when all of it has been read.
 func (s *byteStream) sink(ctx context.Context) error {
 	var read, goal atomic.Int64
 	reached, answered := make(chan struct{}, 1), make(chan struct{})
@@ -121,8 +122,8 @@ func (s *byteStream) sink(ctx context.Context) error {
 	defer func() { cancel(); <-answered }()
 	go func() {
 		defer close(answered)
-		// What fails this fails the reads too.
-		_ = s.answer(ctx, func(count int64) (int64, error) {
+		// An error that ends this goroutine also fails the reads, which report it.
+		_ = s.serveConfirms(ctx, func(count int64) (int64, error) {
 			for goal.Store(count); read.Load() < count && ctx.Err() == nil; {
 				select {
 				case <-reached:

@@ -15,8 +15,8 @@ func completing() bool {
 	return len(os.Args) > 1 && strings.HasPrefix(os.Args[1], cobra.ShellCompRequestCmd)
 }
 
-// offerValues tells a shell what each of the command's flags takes.
-func offerValues(cmd *cobra.Command) {
+// registerCompletions tells a shell which values each of the command's flags takes.
+func registerCompletions(cmd *cobra.Command) {
 	var tests, kinds []string
 	for _, t := range perf.Tests() {
 		tests = append(tests, cobra.CompletionWithDesc(t.Name, t.Summary))
@@ -40,7 +40,7 @@ func offerValues(cmd *cobra.Command) {
 		if offer == nil {
 			offer = cobra.NoFileCompletions
 		}
-		_ = cmd.RegisterFlagCompletionFunc(flag.Name, offer) // the flag exists, and has none yet
+		_ = cmd.RegisterFlagCompletionFunc(flag.Name, offer) // The flag exists, and has no completion yet.
 	})
 }
 

@@ -8,13 +8,15 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// checkResult says why a client's result cannot be of this case. The server reports it as its own.
+// checkResult returns an error if a client's result cannot be of this case. The server checks it
+// because it reports the result as its own.
 func (p plan) checkResult(r Result) error {
 	if r.Test != p.Test || r.Size != p.Size || r.Blocks != p.Blocks || r.Threads != p.Threads || r.Window != p.Window {
 		return fmt.Errorf("the client sent a result that is not of %s at %d bytes", p.Test, p.Size)
 	}
 	numbers := append([]float64{float64(r.Iterations), float64(r.SampleOf), r.Seconds}, r.Slices...)
-	for _, v := range []*float64{r.Latency.Mean, r.Latency.P50, r.Latency.P99, r.Latency.P999, r.Latency.Max, r.Bandwidth, r.Rate} {
+	l := r.Latency
+	for _, v := range []*float64{l.Mean, l.P50, l.P99, l.P999, l.Max, r.Bandwidth, r.Rate} {
 		if v != nil {
 			numbers = append(numbers, *v)
 		}
@@ -34,7 +36,11 @@ func (p plan) checkResult(r Result) error {
 
 // printable makes the text of a client's result safe to show.
 func printable(r Result) Result {
-	for _, s := range []*string{&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped, r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers, &r.Label} {
+	texts := []*string{
+		&r.Test, &r.Transport, &r.Protocol, &r.SendMemory, &r.RecvMemory, r.Region, &r.Unmapped,
+		r.GPUPath, &r.NotDirect, &r.Copied, r.HostBuffers, &r.Label,
+	}
+	for _, s := range texts {
 		if s != nil {
 			*s = wire.Printable(*s)
 		}

@@ -5,17 +5,17 @@ import (
 	"strconv"
 )
 
-// Floors is what a result must reach to pass. A field that is zero asks nothing.
-type Floors struct {
-	Bandwidth float64 // the least, in MiB/s
-	Rate      float64 // the least, in messages a second
-	Latency   float64 // the most for the mean, in microseconds
-	P99       float64 // the most, in microseconds
+// Thresholds is what a result must reach to pass. A field that is zero does not apply.
+type Thresholds struct {
+	Bandwidth float64 // This is the least bandwidth, in MiB/s.
+	Rate      float64 // This is the least rate, in messages a second.
+	Latency   float64 // This is the greatest mean latency, in microseconds.
+	P99       float64 // This is the greatest 99th percentile, in microseconds.
 }
 
-// Misses describes each floor that r does not reach. A figure that was not
-// measured reaches none.
-func (f Floors) Misses(r Result) (misses []string) {
+// Misses describes each threshold that r does not reach. A figure that was not measured misses its
+// threshold.
+func (f Thresholds) Misses(r Result) (misses []string) {
 	for _, c := range []struct {
 		name, unit, flag string
 		got              *float64
@@ -30,10 +30,11 @@ func (f Floors) Misses(r Result) (misses []string) {
 		switch {
 		case c.bound == 0:
 		case c.got == nil:
-			misses = append(misses, fmt.Sprintf("the %s was not measured, and %s is %s %s", c.name, c.flag, figure(&c.bound), c.unit))
+			miss := fmt.Sprintf("the %s was not measured, and %s is %s %s", c.name, c.flag, figure(&c.bound), c.unit)
+			misses = append(misses, miss)
 		case c.most && *c.got > c.bound || !c.most && *c.got < c.bound:
 			got, bound := figure(c.got), figure(&c.bound)
-			if got == bound { // rounding hides the miss
+			if got == bound { // Rounding would hide the miss.
 				got, bound = strconv.FormatFloat(*c.got, 'f', -1, 64), strconv.FormatFloat(c.bound, 'f', -1, 64)
 			}
 			misses = append(misses, fmt.Sprintf("the %s is %s %s, and %s is %s %[3]s", c.name, got, c.unit, c.flag, bound))

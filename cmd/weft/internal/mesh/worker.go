@@ -13,69 +13,69 @@ import (
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
-// window is the most messages of a stream that are under way. Each has a buffer of its own.
+// window is the most messages of a stream that are outstanding. Each has a buffer of its own.
 const window = 4
 
-// bench is one rank's means of measuring. It carries out orders, one at a time.
-type bench struct {
+// worker is the part of each rank that measures. It runs rank 0's commands, one at a time.
+type worker struct {
 	job   Job
 	plan  Plan
-	ready bool // its buffers are allocated
+	ready bool // Its buffers are allocated.
 	watch perf.Stopwatch
 
-	ping, pong perf.Payload // what a ping-pong sends, and what it receives
+	ping, pong perf.Payload // A ping-pong sends from ping, and receives into pong.
 	out, in    [window]perf.Payload
 	allocated  []perf.Payload
 	requests   [window]weft.Request
 }
 
-// do carries out an order that has been checked, within the plan's limit for it.
-func (b *bench) do(ctx context.Context, o order) reply {
-	if o.Step == prepare {
-		b.plan = *o.Plan
+// do runs a command that has been checked, within the plan's timeout for its step.
+func (w *worker) do(ctx context.Context, cmd command) reply {
+	if cmd.Step == prepare {
+		w.plan = *cmd.Plan
 	}
-	ctx, cancel := context.WithTimeout(ctx, b.plan.limit(o.Step))
+	ctx, cancel := context.WithTimeout(ctx, w.plan.stepTimeout(cmd.Step))
 	defer cancel()
-	r := reply{Serial: o.Serial}
+	r := reply{Serial: cmd.Serial}
 	var err error
-	switch o.Step {
+	switch cmd.Step {
 	case prepare:
 		r.CPUs = runtime.GOMAXPROCS(0)
-		r.GPU, err = b.prepare(o.Local)
+		r.GPU, err = w.prepare(cmd.Local)
 	case connect, latency, bandwidth:
-		err = b.meet(ctx, o, &r)
+		err = w.runOnLink(ctx, cmd, &r)
 	default:
 	}
 	r.Corrupt = errors.Is(err, errCorrupt)
 	if !r.Corrupt && errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%s did not finish in %v", map[step]string{
 			connect: "connecting", latency: "the ping-pong", bandwidth: "the stream",
-		}[o.Step], b.plan.limit(o.Step).Round(100*time.Millisecond))
+		}[cmd.Step], w.plan.stepTimeout(cmd.Step).Round(100*time.Millisecond))
 	}
 	if err != nil {
-		r.Failure = inWords(err)
+		r.Failure = errorText(err)
 	}
 	return r
 }
 
-// meet carries out this side of a step on a link.
-func (b *bench) meet(ctx context.Context, o order, r *reply) error {
-	if !b.ready {
+// runOnLink runs this rank's side of a step on a link.
+func (w *worker) runOnLink(ctx context.Context, cmd command, r *reply) error {
+	if !w.ready {
 		return errors.New("the rank has no buffers")
 	}
-	ep, err := b.job.Endpoint(ctx, o.Peer)
+	ep, err := w.job.Endpoint(ctx, cmd.Peer)
 	if err != nil {
 		return err
 	}
-	x := &exchange{bench: b, ep: ep, serial: o.Serial}
+	x := &exchange{worker: w, ep: ep, serial: cmd.Serial}
 	switch {
-	case o.Step == connect:
-		r.Transport, err = ep.Path().Transport, x.greet(ctx)
-	case o.Step == latency && o.Leads:
+	case cmd.Step == connect:
+		r.Transport, err = ep.Path().Transport, x.checkLink(ctx)
+	case cmd.Step == latency && cmd.Leads:
 		r.Latency, err = x.timePings(ctx)
-	case o.Step == latency:
+	case cmd.Step == latency:
 		err = x.follow(ctx, x.answerPings)
-	case o.Leads:
+	case cmd.Leads:
 		r.Bandwidth, err = x.timeStream(ctx)
 	default:
 		err = x.follow(ctx, x.sink)
@@ -84,18 +84,18 @@ func (b *bench) meet(ctx context.Context, o order, r *reply) error {
 }
 
 // prepare allocates the buffers. The ranks of a host take the GPUs that they can see in turn.
-func (b *bench) prepare(local int) (gpu *GPU, err error) {
-	b.free()
-	send, recv, err := b.plan.memory()
+func (w *worker) prepare(local int) (gpu *GPU, err error) {
+	w.free()
+	send, recv, err := w.plan.memory()
 	if err != nil {
 		return nil, err
 	}
-	need := 2 * (window*b.plan.BandwidthSize + b.plan.LatencySize)
+	need := 2 * (window*w.plan.BandwidthSize + w.plan.LatencySize)
 	if have := sys.Memory(); have != 0 && uint64(need*(local+1)) > have {
 		return nil, fmt.Errorf("each rank's buffers need %d MiB, and its host has %d MiB for them all", need>>20, have>>20)
 	}
 	ordinal := 0
-	if b.plan.NeedsGPU() {
+	if w.plan.NeedsGPU() {
 		all, err := libcuda.List()
 		if err != nil {
 			return nil, err
@@ -109,22 +109,22 @@ func (b *bench) prepare(local int) (gpu *GPU, err error) {
 		if err == nil {
 			p, err = perf.NewPayload(kind, ordinal, size)
 			if err == nil {
-				b.allocated = append(b.allocated, p)
+				w.allocated = append(w.allocated, p)
 			}
 		}
 		return p
 	}
-	b.ping, b.pong = alloc(send, b.plan.LatencySize), alloc(recv, b.plan.LatencySize)
+	w.ping, w.pong = alloc(send, w.plan.LatencySize), alloc(recv, w.plan.LatencySize)
 	for i := range window {
-		b.out[i], b.in[i] = alloc(send, b.plan.BandwidthSize), alloc(recv, b.plan.BandwidthSize)
+		w.out[i], w.in[i] = alloc(send, w.plan.BandwidthSize), alloc(recv, w.plan.BandwidthSize)
 	}
-	b.watch, b.ready = perf.NewStopwatch(), err == nil
+	w.watch, w.ready = perf.NewStopwatch(), err == nil
 	return gpu, err
 }
 
-func (b *bench) free() {
-	for _, p := range b.allocated {
-		_ = p.Free() // the figures are taken, and the process is about to end
+func (w *worker) free() {
+	for _, p := range w.allocated {
+		_ = p.Free() // The figures have been taken, and the process is about to end.
 	}
-	b.allocated, b.ready = nil, false
+	w.allocated, w.ready = nil, false
 }

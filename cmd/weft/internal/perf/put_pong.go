@@ -9,44 +9,44 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// pong runs the ping-pongs of puts. A message is a body, and then a flag that
-// the other side waits for: the message's own last bytes, or a signal.
-type pong struct {
+// putPong runs the ping-pongs of puts. A message is a body, and then a flag that the other side waits
+// for. The flag is the message's own last bytes, or a signal.
+type putPong struct {
 	oneSided
 	signal bool
-	body   int // bytes
-	bodyAt int // it ends where the flag begins
+	body   int // This is the body's length in bytes.
+	bodyAt int // The body is placed so that it ends where the flag begins.
 	flagAt int
-	mask   uint64 // the flag's bytes
+	mask   uint64 // This selects the flag's bytes in its word.
 	flag   []byte
-	source weft.Buffer // of the body
+	source weft.Buffer // The body is put from here.
 
-	sent, seen uint64 // the flags so far
+	sent, seen uint64 // These are the last flag sent, and the last one expected.
 	changed    weft.Condition
 }
 
-func openFlagPong(ctx context.Context, l *lane) (loop, error) {
-	flag := 1 // only these sizes are sure to land in one piece
-	if l.Size >= 8 {
+func openFlagPong(ctx context.Context, w *worker) (loop, error) {
+	flag := 1 // Only 1, 4 and 8 bytes are sure to land in one piece.
+	if w.Size >= 8 {
 		flag = 8
-	} else if l.Size >= 4 {
+	} else if w.Size >= 4 {
 		flag = 4
 	}
-	return openPong(ctx, &pong{oneSided: oneSided{l}, body: l.Size - flag, flag: make([]byte, flag, 8)})
+	return openPong(ctx, &putPong{oneSided: oneSided{w}, body: w.Size - flag, flag: make([]byte, flag, 8)})
 }
 
-func openSignalPong(ctx context.Context, l *lane) (loop, error) {
-	return openPong(ctx, &pong{oneSided: oneSided{l}, signal: true, body: l.Size, flag: make([]byte, 8)})
+func openSignalPong(ctx context.Context, w *worker) (loop, error) {
+	return openPong(ctx, &putPong{oneSided: oneSided{w}, signal: true, body: w.Size, flag: make([]byte, 8)})
 }
 
-func openPong(ctx context.Context, p *pong) (loop, error) {
+func openPong(ctx context.Context, p *putPong) (loop, error) {
 	p.flagAt = (p.body + 7) &^ 7
 	p.bodyAt, p.mask = p.flagAt-p.body, math.MaxUint64>>(64-8*len(p.flag))
 	p.source, p.changed = p.bufs[0].slice(0, p.body), weft.Condition{Is: weft.NotEqual, From: p.ep}
-	return p, p.share(ctx, p.flagAt+8)
+	return p, p.shareRegion(ctx, p.flagAt+8)
 }
 
-func (p *pong) send(ctx context.Context) error {
+func (p *putPong) send(ctx context.Context) error {
 	p.sent += perMessage
 	if p.Verify {
 		if err := p.fillRange(p.bufs[0], 0, p.body); err != nil {
@@ -68,7 +68,7 @@ func (p *pong) send(ctx context.Context) error {
 	return p.remote.Put(ctx, p.flagAt, weft.Bytes(p.flag))
 }
 
-func (p *pong) await(ctx context.Context) (err error) {
+func (p *putPong) await(ctx context.Context) (err error) {
 	p.changed.Value, err = p.words.WaitUntil(ctx, p.flagAt, p.changed)
 	if err != nil || !p.Verify {
 		return err
@@ -77,7 +77,8 @@ func (p *pong) await(ctx context.Context) (err error) {
 	if p.changed.Value != p.seen&p.mask {
 		return fmt.Errorf("verification failed: a flag is %#x, not %#x", p.changed.Value, p.seen&p.mask)
 	}
-	// The end is the likeliest to be late, and could land while the rest is read.
+	// The end of the body is checked first: it is the likeliest to be late, and could land while the
+	// rest is read.
 	if !p.target.onDevice() {
 		if err := p.in.checkEnd(p.target.host[p.bodyAt:p.flagAt]); err != nil {
 			return err
@@ -86,7 +87,7 @@ func (p *pong) await(ctx context.Context) (err error) {
 	return p.checkRange(p.body, p.target, p.bodyAt, p.flagAt)
 }
 
-func (p *pong) round(ctx context.Context, m *meter) error {
+func (p *putPong) round(ctx context.Context, m *meter) error {
 	for ; m.more(); m.iterations++ {
 		if err := p.send(ctx); err != nil {
 			return err
@@ -99,7 +100,7 @@ func (p *pong) round(ctx context.Context, m *meter) error {
 	return nil
 }
 
-func (p *pong) serve(ctx context.Context) error {
+func (p *putPong) serve(ctx context.Context) error {
 	for {
 		if err := p.await(ctx); err != nil {
 			return err

@@ -32,10 +32,10 @@ func parsed[T any](kind, text string, into *T, parse func(string) (T, error)) *v
 	}}
 }
 
-// action is a flag that does more with its value than store it.
+// action returns a flag whose function does more than store its value.
 func action(kind string, parse func(string) error) *value { return &value{kind, "", parse} }
 
-// count is a whole number with bounds. A default of 0 is not shown.
+// count returns a flag for a whole number with bounds. The help does not show a default of 0.
 func count(into *int64, fallback, least, most int64) *value {
 	*into = fallback
 	return parsed("N", strconv.FormatInt(fallback, 10), into, func(s string) (int64, error) {
@@ -50,10 +50,12 @@ func count(into *int64, fallback, least, most int64) *value {
 	})
 }
 
-// declareMaxMemory is for both kinds of server.
+// declareMaxMemory declares --max-memory, which the servers of weft perf and of the ib_ programs
+// share.
 func declareMaxMemory(set *pflag.FlagSet, into *int) {
 	*into = 4 << 30
-	set.Var(parsed("SIZE", "4GiB", into, units.ParseSize), "max-memory", "the most that a client can make the server allocate")
+	set.Var(parsed("SIZE", "4GiB", into, units.ParseSize), "max-memory",
+		"the most that a client can make the server allocate")
 }
 
 func parseTest(s string) (string, error) {
@@ -126,7 +128,7 @@ func parseCPUs(s string) ([]int, error) {
 	return cpus, nil
 }
 
-// oneOf says why s is none of the choices.
+// oneOf returns an error if s is none of the choices.
 func oneOf(s string, choices ...string) error {
 	if !slices.Contains(choices, s) {
 		return fmt.Errorf("it must be one of %s", strings.Join(choices, ", "))
@@ -157,7 +159,7 @@ func parsePieces(s string) (runs []perf.Pieces, err error) {
 	return runs, nil
 }
 
-func parseRank(s string) (*float64, error) {
+func parsePercentile(s string) (*float64, error) {
 	rank, err := strconv.ParseFloat(s, 64)
 	if err == nil && rank >= 0 && rank <= 100 {
 		return &rank, nil

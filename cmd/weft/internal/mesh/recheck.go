@@ -1,0 +1,210 @@
+package mesh
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+)
+
+// One good measurement shows that an outlier is healthy, since noise only makes things slower. It is
+// measured in turn with a healthy pair. It is slow after fewTries if its best figure is worse than
+// that pair's worst, and after manyTries if it is worse than that pair's median.
+const (
+	fewTries  = 6
+	manyTries = 11
+
+	// maxRechecks bounds the pairs that are measured again for each metric, and for the thresholds.
+	maxRechecks = 100
+)
+
+// slowCause is a cause whose pairs were still slow when measured alone.
+type slowCause struct {
+	cause
+	metric          metric
+	pairs           []*Pair
+	figure, healthy float64 // These are the figures of the worst pair and of a healthy one, each alone.
+}
+
+// findSlow names what is slow, if it still is when measured alone.
+func (s *survey) findSlow(ctx context.Context) {
+	if s.SlowFactor == 0 {
+		return
+	}
+	b := newCauseFinder(s.Report)
+	// Bandwidth has a direction, and so comes first. A ping-pong crosses a link both ways.
+	for _, m := range []metric{byBandwidth, byLatency} {
+		s.addSlowFindings(s.confirmCauses(ctx, b, m))
+	}
+}
+
+// outliers returns the pairs that look slow and that no finding explains, worst first.
+func (s *survey) outliers(m metric) (list []*Pair) {
+	for i := range s.Pairs {
+		p := &s.Pairs[i]
+		if p.Status != OK || !s.alive(p.From) || !s.alive(p.To) || s.slowness(m, p) < s.SlowFactor {
+			continue
+		}
+		// A pair's acknowledgements travel in the reverse direction, so a far slower reverse explains
+		// it.
+		back := s.Pair(p.To, p.From)
+		if m == byBandwidth && back.measured() && *p.Bandwidth >= s.SlowFactor**back.Bandwidth {
+			continue
+		}
+		list = append(list, p)
+	}
+	slices.SortStableFunc(list, func(a, b *Pair) int { return cmp.Compare(s.slowness(m, b), s.slowness(m, a)) })
+	return list
+}
+
+// confirmCauses rechecks the worst few pairs of the likeliest cause, until no outlier is left. Each
+// pair that proves healthy can change which cause is the likeliest.
+func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (confirmed []slowCause) {
+	var known []*Pair
+
+	// For each pair that was rechecked, this has a healthy pair's figure if it proved slow, and else
+	// 0.
+	healthy := map[*Pair]float64{}
+	for ctx.Err() == nil {
+		outliers := slices.DeleteFunc(s.outliers(m), func(p *Pair) bool {
+			figure, tried := healthy[p]
+			return tried && figure == 0 || m == byLatency && s.Pair(p.To, p.From).Status == Slow
+		})
+		if len(outliers) == 0 {
+			break
+		}
+		c, pairs := b.likeliest(outliers, known)
+		// Pairs that have proved slow go first, although their best figures may no longer be the
+		// worst.
+		proven := slices.DeleteFunc(slices.Clone(pairs), func(p *Pair) bool { return healthy[p] == 0 })
+		pairs = slices.Concat(proven, slices.DeleteFunc(pairs, func(p *Pair) bool { return healthy[p] != 0 }))
+		next := slices.IndexFunc(pairs[:min(len(pairs), minEvidence)], func(p *Pair) bool { return healthy[p] == 0 })
+		switch {
+		case next < 0:
+			for _, p := range pairs {
+				p.Status = Slow
+			}
+			known = append(known, pairs...)
+			confirmed = append(confirmed, slowCause{c, m, pairs, *m.of(pairs[0]), healthy[pairs[0]]})
+		case len(healthy) == maxRechecks:
+			s.note("The %s of %d more pairs looked slow in the rounds. They were not measured again, and are not accused.",
+				m, len(outliers))
+			return confirmed
+		default:
+			healthy[pairs[next]] = s.recheck(ctx, m, pairs[next])
+		}
+	}
+	return confirmed
+}
+
+// recheck measures an outlier alone. If it is still slow, the result is a healthy pair's figure, and
+// else 0.
+func (s *survey) recheck(ctx context.Context, m metric, p *Pair) float64 {
+	s.progress("measuring " + nameLink(p.edge(), Out) + " alone")
+	slower := func(than float64) bool { return s.kind(p).slowness(m, *m.of(p), than) >= s.SlowFactor }
+	var others []float64
+	for tries := 1; tries <= manyTries; tries++ {
+		if s.remeasure(ctx, p) == nil || !slower(s.reference(m, p)) {
+			return 0
+		}
+		other := s.reference(m, p) // The reference stands in if no healthy pair is left alive.
+		if baseline := s.baseline(p); baseline != nil {
+			if now := s.remeasure(ctx, baseline); now != nil {
+				other = *m.of(now)
+			}
+		}
+		others = append(others, other)
+		slices.SortFunc(others, m.bestFirst)
+		if median := others[tries/2]; tries >= fewTries && slower(others[tries-1]) || tries == manyTries && slower(median) {
+			return median
+		}
+	}
+	return 0
+}
+
+// baseline returns the healthiest other pair of the outlier's kind, judged by the worse of its two
+// metrics. It returns nil if there is none.
+func (s *survey) baseline(outlier *Pair) (best *Pair) {
+	for i := range s.Pairs {
+		p := &s.Pairs[i]
+		if p.Status == OK && p != outlier && s.alive(p.From) && s.alive(p.To) && s.kind(p) == s.kind(outlier) &&
+			(best == nil || s.worse(p) < s.worse(best)) {
+			best = p
+		}
+	}
+	return best
+}
+
+// worse is the greater of a measured pair's two slownesses.
+func (r *Report) worse(p *Pair) float64 {
+	return max(r.slowness(byBandwidth, p), r.slowness(byLatency, p))
+}
+
+// A pair misses a threshold if it also does so missTries times alone. After maxMisses of those the
+// outcome is certain, and the rest are only counted.
+const (
+	missTries = 3
+	maxMisses = 5
+)
+
+// findMisses checks each pair against the thresholds, worst first.
+func (s *survey) findMisses(ctx context.Context) {
+	var outliers []*Pair
+	for i := range s.Pairs {
+		if p := &s.Pairs[i]; p.measured() && s.misses(p) != "" {
+			outliers = append(outliers, p)
+		}
+	}
+	slices.SortStableFunc(outliers, func(a, b *Pair) int { return cmp.Compare(s.worse(b), s.worse(a)) })
+	named, rest := 0, 0
+	for i, p := range outliers {
+		alone := named < maxMisses && i < maxRechecks
+		if alone && s.passesAlone(ctx, p) || !p.measured() {
+			continue
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		p.Status, p.Reason = Slow, s.misses(p)
+		if alone {
+			named++
+			message := "Pair " + s.describeLink(p.edge(), Out) + " misses a threshold: " + p.Reason + "."
+			s.Findings = append(s.Findings, Finding{Kind: Missed, Ranks: []int{p.From, p.To}, Message: message})
+		} else {
+			rest++
+		}
+	}
+	if rest > 0 {
+		others := results.Count(rest, "other pair")
+		message := "A threshold was missed in the rounds by " + others + ", not measured again alone."
+		s.Findings = append(s.Findings, Finding{Kind: Missed, Message: message})
+	}
+}
+
+// passesAlone reports whether a pair meets the thresholds when it is measured alone. If so, it keeps
+// those figures.
+func (s *survey) passesAlone(ctx context.Context, p *Pair) bool {
+	s.progress("measuring " + nameLink(p.edge(), Out) + " alone")
+	for range missTries {
+		now := s.remeasure(ctx, p)
+		if now == nil {
+			break
+		}
+		// The measurement with the best median need not have the best mean or tail.
+		now.Bandwidth = p.Bandwidth
+		if s.misses(now) == "" {
+			p.Latency = now.Latency
+		}
+		if s.misses(p) == "" {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *survey) misses(p *Pair) string {
+	return strings.Join(s.Thresholds.Misses(perf.Result{Latency: p.Latency, Bandwidth: p.Bandwidth}), "; ")
+}

@@ -1,0 +1,139 @@
+package perf
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/connect/handshake"
+)
+
+// maxCallers is how many callers are kept while they have not asked for a case. One more aborts the
+// oldest.
+const maxCallers = 16
+
+var (
+	errSilent = errors.New("it asked for no test")
+	errBusy   = errors.New("the server has taken another client")
+)
+
+// runRequest is a client with its first message, or with the failure that it sent instead.
+type runRequest struct {
+	control *control
+	first   message
+	failure error
+}
+
+// acceptClient listens until a peer asks for a run, and turns all other callers away. It waits for all
+// callers at once, so that a silent one delays no other.
+func (s *server) acceptClient(ctx context.Context, node *weft.Node) (runRequest, error) {
+	listener, err := node.Listen(s.address)
+	if err != nil {
+		return runRequest{}, err
+	}
+	defer listener.Close()
+	if !s.listened {
+		s.address, s.listened = listener.Addr().String(), true
+		s.observer.Listening(listener.Addr())
+	}
+	traced := handshake.WithTrace(ctx, func(from net.Addr, why error) { s.notes.TurnedAway(from, why) })
+	waiting, stopWaiting := context.WithCancel(traced)
+	defer stopWaiting()
+	chosen := make(chan runRequest, 1)
+	acceptEach(waiting, listener, maxCallers, func(ep *weft.Endpoint) {
+		req, err := s.readRequest(waiting, ep)
+		if err == nil {
+			select {
+			case chosen <- req:
+				stopWaiting()
+				return
+			default:
+				err = errBusy
+			}
+		}
+		s.notes.TurnedAway(ep.RemoteAddr(), err)
+		if errors.Is(err, errSilent) {
+			ep.Abort()
+		} else {
+			req.control.finish(err)
+		}
+	})
+	select {
+	case req := <-chosen:
+		return req, nil
+	default:
+		return runRequest{}, ErrInterrupted
+	}
+}
+
+// readRequest receives a caller's first message. It returns an error if the caller cannot be the
+// client.
+func (s *server) readRequest(ctx context.Context, ep *weft.Endpoint) (runRequest, error) {
+	ctx, cancel := context.WithTimeout(ctx, setupTimeout)
+	defer cancel()
+	req := runRequest{control: newControl(ep)}
+	msg, err := req.control.recv(ctx)
+	req.first = msg
+	switch {
+	case errors.As(err, new(peerError)):
+		req.failure = err // The client has called ReportFailure.
+	case err != nil && (ctx.Err() != nil || errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed)):
+		return req, errSilent
+	case err != nil:
+		return req, err
+	case msg.Stop || msg.Examine:
+	case msg.Case == nil:
+		return req, errOutOfTurn
+	case !msg.Case.Optional:
+		_, err = s.plan(*msg.Case)
+		return req, err
+	}
+	return req, nil
+}
+
+// threadBytes is about the most that a client can have one endpoint hold beside the
+// test's buffers: unmatched messages, a stream's bytes and shared memory.
+const threadBytes = 48 << 20
+
+// rejectedError is why the server will not begin a case. The server then waits for another client.
+type rejectedError struct{ error }
+
+// plan checks a case that a client has asked for.
+func (s *server) plan(c Case) (plan, error) {
+	p, err := c.plan()
+	if err != nil {
+		return plan{}, rejectedError{err}
+	}
+	if need := p.need() + float64(p.Threads)*threadBytes; need > float64(s.maxMemory) {
+		const format = "%s at %d bytes needs up to %.0f MiB, and the server allows %d MiB; its --max-memory changes that"
+		return plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
+	}
+	if err := p.probe(p.recv); err != nil {
+		return plan{}, rejectedError{err}
+	}
+	return p, nil
+}
+
+// acceptEach runs handle on a goroutine for each caller until ctx ends, and then waits for those
+// goroutines. It aborts all but the latest limit callers.
+func acceptEach(ctx context.Context, listener *weft.Listener, limit int, handle func(*weft.Endpoint)) {
+	var callers []*weft.Endpoint
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	for {
+		ep, err := listener.Accept(ctx)
+		if err != nil {
+			return // Only the end of the context makes Accept fail.
+		}
+		callers = append(callers, ep)
+		if len(callers) > limit {
+			callers[0].Abort()
+			callers = callers[1:]
+		}
+		tasks.Go(func() { handle(ep) })
+	}
+}
