@@ -37,7 +37,8 @@ func TestSpawnedServerHasTheSecretOnNoCommandLine(t *testing.T) {
 func overNullVerbs(t *testing.T) string {
 	t.Helper()
 	library := filepath.Join(t.TempDir(), "null.so")
-	if out, err := exec.Command("cc", "-shared", "-fPIC", "-o", library, "../../bench/testdata/null.c").CombinedOutput(); err != nil {
+	out, err := exec.Command("cc", "-shared", "-fPIC", "-o", library, "../../bench/testdata/null.c").CombinedOutput()
+	if err != nil {
 		testproc.Skip(t, fmt.Sprintf("it needs a C compiler and libibverbs's headers: %v\n%s", err, out))
 	}
 	return "WEFT_LIBIBVERBS=" + library + " ib_write_bw -n 10 -s 8"
@@ -68,7 +69,7 @@ func startIBServer(t *testing.T, line, audience string) (*command, string) {
 }
 
 func TestOpenIBServerOutlivesStrangersAndRefusedRequests(t *testing.T) {
-	line := overNullVerbs(t) + " --timeout 1h" // so that a client which waited for a stranger would fail the test
+	line := overNullVerbs(t) + " --timeout 1h" // A client that had to wait for a stranger would then fail the test.
 	server, port := startIBServer(t, line+" --max-memory 100M", "Anyone who can reach that port")
 	client := line + " 127.0.0.1 -p " + port
 	call(t, port, "")
@@ -87,17 +88,22 @@ func TestOpenIBServerOutlivesStrangersAndRefusedRequests(t *testing.T) {
 	server.says("would make the buffers 128 MiB, and --max-memory allows 100 MiB")
 
 	output(t, client)
-	if text := server.wait(0); text != "" || len(rowLine.FindAllString(server.stdout.String(), -1)) != 1 || strings.Count(server.stdout.String(), "Waiting") != 1 {
+	text := server.wait(0)
+	if text != "" || len(rowLine.FindAllString(server.stdout.String(), -1)) != 1 ||
+		strings.Count(server.stdout.String(), "Waiting") != 1 {
 		t.Errorf("the server printed\n%s%s", &server.stdout, text)
 	}
 }
 
 func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 	line := overNullVerbs(t)
-	const record = ":00000000\x00" // the end of a queue pair's
+	const record = ":00000000\x00" // A queue pair's record ends with this.
 	files := func() string { return strings.Join(authtest.NewAuthority(t).Env("a"), " ") + " " }
-	for right, wrong := range map[string]string{"": "", withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files()} {
-		server, port := startIBServer(t, right+line, map[bool]string{true: "Anyone", false: "Only a client"}[right == ""])
+	for right, wrong := range map[string]string{
+		"": "", withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files(),
+	} {
+		audience := map[bool]string{true: "Anyone", false: "Only a client"}[right == ""]
+		server, port := startIBServer(t, right+line, audience)
 		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
 		client := line + " " + strings.Replace(proxy.Address, ":", " -p ", 1)
 		if right != "" {
@@ -109,7 +115,9 @@ func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 		file := filepath.Join(t.TempDir(), "a.json")
 		output(t, right+client+" --out_json_file "+file)
 		server.wait(0)
-		if saved, err := os.ReadFile(file); err != nil || proxy.Saw(record) != (right == "") || proxy.Saw(testSecret) || strings.Contains(string(saved), testSecret) {
+		saved, err := os.ReadFile(file)
+		leaked := proxy.Saw(testSecret) || strings.Contains(string(saved), testSecret)
+		if err != nil || proxy.Saw(record) != (right == "") || leaked {
 			t.Errorf("with %q, the wrong things could be seen: %v", right, err)
 		}
 	}

@@ -16,7 +16,8 @@ func storeRuns(t *testing.T, path, test string, mean, p99 float64) {
 	var d results.Document
 	for _, noise := range []float64{0.99, 1, 1.01} {
 		d.Results = append(d.Results, results.Result{
-			Test: test, Transport: "shm", PingPong: true, Latency: results.Latency{Mean: new(mean * noise), P99: new(p99 * noise)},
+			Test: test, Transport: "shm", PingPong: true,
+			Latency: results.Latency{Mean: new(mean * noise), P99: new(p99 * noise)},
 		})
 	}
 	if err := results.WriteFile(path, d.WriteJSON); err != nil {
@@ -65,23 +66,28 @@ func TestCompareExitsWithItsVerdict(t *testing.T) {
 	run := start(t, "compare --json "+dir+"old "+dir+"slow")
 	run.wait(3)
 	var report compare.Report
-	if err := json.Unmarshal(run.stdout.Bytes(), &report); err != nil || report.Count(compare.Regression) != 1 || report.Changes[0].Percent != 20 {
+	err := json.Unmarshal(run.stdout.Bytes(), &report)
+	if err != nil || report.Count(compare.Regression) != 1 || report.Changes[0].Percent != 20 {
 		t.Errorf("%v in\n%s", err, &run.stdout)
 	}
 }
 
 func TestCompareReadsWhatPerfWrites(t *testing.T) {
 	path := t.TempDir() + "/run.json"
-	if err := os.WriteFile(path, output(t, "perf --spawn -t tag_bw --sizes 0,8 -n 100 --json").stdout.Bytes(), 0o666); err != nil {
+	run := output(t, "perf --spawn -t tag_bw --sizes 0,8 -n 100 --json")
+	if err := os.WriteFile(path, run.stdout.Bytes(), 0o666); err != nil {
 		t.Fatal(err)
 	}
-	if text := output(t, "compare "+path+" "+path).stdout.String(); !strings.Contains(text, "2 cases at a threshold of 5%: 0 regressions") {
+	text := output(t, "compare "+path+" "+path).stdout.String()
+	if !strings.Contains(text, "2 cases at a threshold of 5%: 0 regressions") {
 		t.Error(text)
 	}
 }
 
 func TestCompareCompletesFilesAndMetrics(t *testing.T) {
-	for line, want := range map[string]string{"compare a.json b": "json\n:8\n", "compare a.json b.json c": ":4\n", "compare --metric p": "p999\n"} {
+	for line, want := range map[string]string{
+		"compare a.json b": "json\n:8\n", "compare a.json b.json c": ":4\n", "compare --metric p": "p999\n",
+	} {
 		run := start(t, "__complete "+line)
 		run.wait(0)
 		if !strings.Contains(run.stdout.String(), want) {

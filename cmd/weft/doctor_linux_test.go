@@ -18,8 +18,10 @@ func confined(t *testing.T, script string) *command {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	t.Cleanup(cancel)
-	c := &command{T: t, cmd: exec.CommandContext(ctx, "bash", "-c", script, "bash", os.Args[0], "doctor", "--json", "--timeout", testproc.Patience.String())}
-	c.cmd.Env, c.cmd.Stdout = []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0", "PATH=" + os.Getenv("PATH")}, &c.stdout
+	args := []string{"-c", script, "bash", os.Args[0], "doctor", "--json", "--timeout", testproc.Patience.String()}
+	c := &command{T: t, cmd: exec.CommandContext(ctx, "bash", args...)}
+	c.cmd.Env = []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0", "PATH=" + os.Getenv("PATH")}
+	c.cmd.Stdout = &c.stdout
 	stderr, err := c.cmd.StderrPipe()
 	if err = errors.Join(err, c.cmd.Start()); err != nil {
 		t.Fatal(err)
@@ -31,27 +33,29 @@ func confined(t *testing.T, script string) *command {
 func TestDoctorSeesRealLimits(t *testing.T) {
 	const script = `ulimit -n 200 -l 64 -f 1 && WEFT_TRANSPORTS=`
 	confined(t, script+`shm,tcp exec "$@"`).finds(0,
-		"warning open-files|200", "ok locked-memory|64 KiB", "warning shared-memory|ftruncate|ulimit -f", "ok default-path : tcp; not shm", "ok order tcp")
+		"warning open-files|200", "ok locked-memory|64 KiB", "warning shared-memory|ftruncate|ulimit -f",
+		"ok default-path : tcp; not shm", "ok order tcp")
 	confined(t, script+`shm exec "$@"`).finds(1, "failure paths shm|ftruncate", "skipped peer")
 }
 
 func TestVerbsDoctor(t *testing.T) {
-	if os.Getenv("WEFT_TEST_VM") == "" {
-		t.Skip("it runs in scripts/test-rdma.sh")
-	}
+	inVM(t)
 	const unprivileged = ` exec setpriv --bounding-set -ipc_lock "$@"`
 	t.Run("healthy", func(t *testing.T) {
 		// Soft-RoCE cannot reach a GPU's memory.
 		confined(t, `WEFT_TRANSPORTS=verbs WEFT_LIBCUDA='`+os.Getenv("WEFT_LIBCUDA")+`' exec "$@"`).finds(0,
-			"ok rdma-devices|rxe0, rxe1", "ok device-access rxe0", "ok port-state rxe1:1", "ok gids rxe0:1|192.0.2.1 on d0", "ok mtu rxe0:1: 4096",
-			"ok transfer verbs|zero-copy|native", "ok rails verbs|rxe0|rxe1", "ok order verbs|native", "warning gpu-transfer verbs|staged|nvidia-peermem")
+			"ok rdma-devices|rxe0, rxe1", "ok device-access rxe0", "ok port-state rxe1:1", "ok gids rxe0:1|192.0.2.1 on d0",
+			"ok mtu rxe0:1: 4096", "ok transfer verbs|zero-copy|native", "ok rails verbs|rxe0|rxe1", "ok order verbs|native",
+			"warning gpu-transfer verbs|staged|nvidia-peermem")
 	})
 	t.Run("no locked memory", func(t *testing.T) {
 		confined(t, `ulimit -l 64 && WEFT_TRANSPORTS=verbs,tcp`+unprivileged).finds(1,
-			"failure locked-memory|64 KiB", "ok default-path : tcp|locked memory", "failure transfer verbs|locked memory", "ok order tcp")
+			"failure locked-memory|64 KiB", "ok default-path : tcp|locked memory", "failure transfer verbs|locked memory",
+			"ok order tcp")
 	})
 	t.Run("no device files", func(t *testing.T) {
-		confined(t, `WEFT_TRANSPORTS=verbs exec unshare -m sh -c 'mount -t tmpfs none /dev/infiniband && exec "$@"' sh "$@"`).finds(1,
+		const hidden = ` exec unshare -m sh -c 'mount -t tmpfs none /dev/infiniband && exec "$@"' sh "$@"`
+		confined(t, `WEFT_TRANSPORTS=verbs`+hidden).finds(1,
 			"failure device-access rxe0|/dev/infiniband/uverbs0 is missing", "failure paths verbs")
 	})
 	t.Run("a port down and a small MTU", func(t *testing.T) {
@@ -59,9 +63,10 @@ func TestVerbsDoctor(t *testing.T) {
 		link(t, "d0 mtu 1500", "0", "ACTIVE")
 		link(t, "d1 down", "1", "DOWN")
 		confined(t, `ulimit -l 2048 && WEFT_TRANSPORTS=verbs`+unprivileged).finds(0,
-			"warning port-state rxe1:1|DOWN", "note mtu rxe0:1|1024 of a possible 4096|d0 has 1500", "warning locked-memory|2 MiB",
-			"warning transfer verbs|copied|locked memory", "ok order verbs")
-		confined(t, `WEFT_TRANSPORTS=verbs WEFT_DEVICES=rxe1 exec "$@"`).finds(1, "failure port-state rxe1:1|ip link set", "failure paths verbs|not active")
+			"warning port-state rxe1:1|DOWN", "note mtu rxe0:1|1024 of a possible 4096|d0 has 1500",
+			"warning locked-memory|2 MiB", "warning transfer verbs|copied|locked memory", "ok order verbs")
+		confined(t, `WEFT_TRANSPORTS=verbs WEFT_DEVICES=rxe1 exec "$@"`).finds(1, "failure port-state rxe1:1|ip link set",
+			"failure paths verbs|not active")
 	})
 }
 
@@ -72,7 +77,8 @@ func link(t *testing.T, args, device, state string) {
 		t.Fatalf("%v: %s", err, out)
 	}
 	for range 600 {
-		if text, _ := os.ReadFile("/sys/class/infiniband/rxe" + device + "/ports/1/state"); strings.Contains(string(text), state) {
+		text, _ := os.ReadFile("/sys/class/infiniband/rxe" + device + "/ports/1/state")
+		if strings.Contains(string(text), state) {
 			return
 		}
 		time.Sleep(100 * time.Millisecond)

@@ -18,7 +18,7 @@ import (
 // noHardware keeps the state of this machine's own cards out of a test.
 const noHardware = "WEFT_TRANSPORTS=shm,tcp WEFT_LIBCUDA= "
 
-// patient is a doctor that a busy machine does not make fail.
+// patient runs the doctor with a timeout that a busy machine does not reach.
 const patient = "doctor --timeout 80s "
 
 func (c *command) report() (r doctorReport) {
@@ -29,8 +29,8 @@ func (c *command) report() (r doctorReport) {
 	return r
 }
 
-// finds requires an exit status, and findings. Each is "STATUS CHECK SUBJECT", and then
-// words that it has, with "|" between.
+// finds requires an exit status, and findings. Each wanted finding is "STATUS CHECK SUBJECT", followed
+// by words that it must have, with "|" between.
 func (c *command) finds(status int, want ...string) {
 	c.Helper()
 	if text := c.wait(status); text != "" {
@@ -43,7 +43,8 @@ func (c *command) finds(status int, want ...string) {
 	for _, w := range want {
 		parts := strings.Split(w, "|")
 		if !slices.ContainsFunc(lines, func(line string) bool {
-			return strings.HasPrefix(line, parts[0]) && !slices.ContainsFunc(parts[1:], func(s string) bool { return !strings.Contains(line, s) })
+			lacks := func(s string) bool { return !strings.Contains(line, s) }
+			return strings.HasPrefix(line, parts[0]) && !slices.ContainsFunc(parts[1:], lacks)
 		}) {
 			c.Errorf("no %q in\n%s", w, strings.Join(lines, "\n"))
 		}
@@ -62,7 +63,8 @@ func TestDoctorPassesAHealthyHostAndKeepsItsFields(t *testing.T) {
 		t.Fatal(&c.stdout)
 	}
 	const want = "1 [findings healthy interrupted machine peer time version weft] [check cure group seen status subject]"
-	if got := fmt.Sprintf("%s %v %v", top["version"], slices.Sorted(maps.Keys(top)), slices.Sorted(maps.Keys(findings[0]))); got != want {
+	topKeys, findingKeys := slices.Sorted(maps.Keys(top)), slices.Sorted(maps.Keys(findings[0]))
+	if got := fmt.Sprintf("%s %v %v", top["version"], topKeys, findingKeys); got != want {
 		t.Errorf("the format is %s", got)
 	}
 	if strings.Contains(c.stdout.String(), "hunter2") {
@@ -73,7 +75,10 @@ func TestDoctorPassesAHealthyHostAndKeepsItsFields(t *testing.T) {
 func TestDoctorShowsABadValueAsAFinding(t *testing.T) {
 	c := start(t, noHardware+"WEFT_RAILS=\x1b[2J doctor")
 	stderr, text := c.wait(1), c.stdout.String()
-	for _, want := range []string{"\nSettings\n", "\n  FAILURE  values         WEFT_RAILS: ", "\n                          Cure: Correct", "\n1 failure (values), "} {
+	for _, want := range []string{
+		"\nSettings\n", "\n  FAILURE  values         WEFT_RAILS: ", "\n                          Cure: Correct",
+		"\n1 failure (values), ",
+	} {
 		if !strings.Contains(text, want) || strings.Contains(text, "\x1b") || stderr != "" {
 			t.Fatalf("no %q in\n%s%s", want, text, stderr)
 		}
@@ -86,7 +91,10 @@ func TestDoctorShowsABadValueAsAFinding(t *testing.T) {
 }
 
 func TestDoctorUsage(t *testing.T) {
-	for _, args := range []string{"a b", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:http", ":1", "tcp://127.0.0.1:1", "127.0.0.1:1:2", "--timeout 0", "--wrong"} {
+	for _, args := range []string{
+		"a b", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:http", ":1", "tcp://127.0.0.1:1", "127.0.0.1:1:2",
+		"--timeout 0", "--wrong",
+	} {
 		if c := start(t, "doctor "+args); c.wait(2) == "" || c.stdout.Len() != 0 {
 			t.Errorf("%s printed %s", args, &c.stdout)
 		}
@@ -102,13 +110,16 @@ func TestDoctorExaminesAServerInOneRun(t *testing.T) {
 	server, port := startServer(t, withSecret+"WEFT_TRANSPORTS=tcp perf")
 	line := patient + "--json 127.0.0.1:" + port
 	start(t, noHardware+"WEFT_SECRET=another-secret-of-these-tests "+line).finds(1, "failure peer|different secrets")
-	start(t, noHardware+withSecret+line).finds(0, "ok default-path : tcp, encrypted; not shm: ", "ok transfer tcp", "ok order tcp")
+	start(t, noHardware+withSecret+line).finds(0, "ok default-path : tcp, encrypted; not shm: ", "ok transfer tcp",
+		"ok order tcp")
 	server.wait(0)
 }
 
 func TestDoctorMovesGPUMemory(t *testing.T) {
+	t.Parallel()
 	gputest.Need(t)
-	start(t, "WEFT_TRANSPORTS=shm,tcp "+patient+"--json").finds(0, "ok libcuda", "ok gpu-transfer shm|small; direct", "ok gpu-transfer tcp|staged")
+	start(t, "WEFT_TRANSPORTS=shm,tcp "+patient+"--json").finds(0, "ok libcuda", "ok gpu-transfer shm|small; direct",
+		"ok gpu-transfer tcp|staged")
 	for settings, want := range map[string]string{
 		"WEFT_LIBCUDA=none": "note gpu-transfer shm|the peer's host memory|libcuda",
 		"WEFT_STAGE_GPU=1":  "warning gpu-transfer shm|staged through the host",
@@ -126,7 +137,8 @@ func TestDoctorJudgesCredentialsAndShowsNone(t *testing.T) {
 	}
 	certificate := strings.Join(authtest.NewAuthority(t).Env("node.invalid"), " ")
 	c := start(t, noHardware+certificate+" WEFT_ENCRYPT=1 WEFT_SECRET_FILE="+file+" "+patient+"--json")
-	c.finds(0, "warning credentials|under 32", "warning private-files WEFT_SECRET_FILE|0644", "ok private-files WEFT_TLS_KEY", "ok certificate|node.invalid", "ok order tcp")
+	c.finds(0, "warning credentials|under 32", "warning private-files WEFT_SECRET_FILE|0644",
+		"ok private-files WEFT_TLS_KEY", "ok certificate|node.invalid", "ok order tcp")
 	misplaced := start(t, noHardware+"WEFT_SECRET_FILE=hunter2 doctor --json")
 	misplaced.finds(1, "failure values|WEFT_SECRET_FILE")
 	short := start(t, noHardware+"WEFT_SECRET=hunter2 doctor --json")
@@ -146,7 +158,7 @@ func TestDoctorReportsWhatItHasWhenInterrupted(t *testing.T) {
 	go func() {
 		if conn, err := silent.Accept(); err == nil {
 			defer conn.Close()
-			_ = c.cmd.Process.Signal(os.Interrupt) // if this fails, so does the wait
+			_ = c.cmd.Process.Signal(os.Interrupt) // If this fails, so does the wait for the command.
 			<-t.Context().Done()
 		}
 	}()

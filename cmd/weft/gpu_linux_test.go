@@ -15,6 +15,7 @@ import (
 )
 
 func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {
+	t.Parallel()
 	gputest.Need(t)
 	kinds := []string{"cuda", "host,cuda", "cuda,host", "cuda-managed,pinned", "host,cuda --plain", "cuda,host --plain"}
 	tests := []string{
@@ -39,7 +40,8 @@ func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {
 				want = "staged"
 			}
 			if r.SendMemory != send || r.RecvMemory != recv || *r.GPUPath != want || (r.NotDirect == "") != (want == "direct") ||
-				(r.HostBuffers != nil) != strings.Contains(kind, "host") || r.HostBuffers != nil && (*r.HostBuffers == "plain") != (flag != "") {
+				(r.HostBuffers != nil) != strings.Contains(kind, "host") ||
+				r.HostBuffers != nil && (*r.HostBuffers == "plain") != (flag != "") {
 				t.Errorf("%s with -m %s on %s went %s: %+v", test, kind, path, *r.GPUPath, r)
 			}
 		}
@@ -51,7 +53,8 @@ func TestGPUKindsReachTheFlagTheHelpAndInfo(t *testing.T) {
 	refusal := start(t, "perf --spawn -t tag_lat -m host,rocm").wait(exitUsage)
 	help, info := output(t, "perf --help").stdout.String(), output(t, "info").stdout.String()
 	for _, m := range perf.Memories() {
-		if !strings.Contains(refusal, m.Name) || !strings.Contains(help, m.Summary) || !strings.Contains(info, fmt.Sprintf("%-12s available", m.Name)) {
+		if !strings.Contains(refusal, m.Name) || !strings.Contains(help, m.Summary) ||
+			!strings.Contains(info, fmt.Sprintf("%-12s available", m.Name)) {
 			t.Errorf("%s is missing from one of these:\n%s\n%s\n%s", m.Name, refusal, help, info)
 		}
 	}
@@ -72,13 +75,15 @@ func TestWithoutADriverOnlyGPUMemoryFails(t *testing.T) {
 
 	gputest.Need(t)
 	server, port := startServer(t, none+"perf")
-	if text := start(t, "perf 127.0.0.1 -t tag_lat -m cuda -p "+port).wait(exitFailed); !strings.Contains(text, "the other side failed") || !strings.Contains(text, "libcuda") {
+	text := start(t, "perf 127.0.0.1 -t tag_lat -m cuda -p "+port).wait(exitFailed)
+	if !strings.Contains(text, "the other side failed") || !strings.Contains(text, "libcuda") {
 		t.Errorf("the client of a server with no driver says %q", text)
 	}
 	output(t, "perf 127.0.0.1 -t tag_lat -n 1 -p "+port)
 	server.wait(0)
 }
 
+// This test is not parallel, since it watches the free memory of the whole GPU.
 func TestGPUSurvivesSignalsAtAnyMoment(t *testing.T) {
 	gputest.Need(t)
 	rounds, size, setup := 8, "4M", 30*time.Millisecond
@@ -101,7 +106,8 @@ func TestGPUSurvivesSignalsAtAnyMoment(t *testing.T) {
 		victim, signal, inTraffic := round%2, []syscall.Signal{syscall.SIGKILL, syscall.SIGINT}[round/2%2], round/4%2 == 1
 		test := []string{"tag_bw -m cuda", "ucp_put_bw -m host,cuda", "cuda_wrap_lat"}[round%3]
 		server, port := startServer(t, "perf")
-		both := []*command{start(t, fmt.Sprintf("perf 127.0.0.1 -n 0 -w 0 --json -s %s -p %s -t %s", size, port, test)), server}
+		client := start(t, fmt.Sprintf("perf 127.0.0.1 -n 0 -w 0 --json -s %s -p %s -t %s", size, port, test))
+		both := []*command{client, server}
 		// The server opens the driver when it starts to allocate.
 		eventually(t, "the server allocates", func() bool {
 			maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/maps", server.cmd.Process.Pid))

@@ -45,7 +45,7 @@ func (s *transcript) String() string {
 	return s.text.String()
 }
 
-// ibEnd is a running end. It has a folder of its own.
+// ibEnd is one running end of an ib_ program. It has a folder of its own.
 type ibEnd struct {
 	t        *testing.T
 	cmd      *exec.Cmd
@@ -77,7 +77,7 @@ func startEnd(t *testing.T, program, line string) *ibEnd {
 	}
 	go func() {
 		defer close(e.done)
-		_ = e.cmd.Wait() // ends looks at the status
+		_ = e.cmd.Wait() // The method ends checks the status.
 	}()
 	t.Cleanup(func() {
 		<-e.done

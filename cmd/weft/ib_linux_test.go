@@ -61,7 +61,8 @@ func TestIBCommandLinesAreRefusedWithTheirCause(t *testing.T) {
 		startEnd(t, ours, line).ends(1, strings.Fields(line)[0]+": ", want)
 	}
 	startEnd(t, ours, "ib_read_bw --report_gbit -d none").ends(7, "no RDMA device")
-	if text := output(t, "ib_send_lat -h").stdout.String(); !strings.Contains(text, "--rx-depth") || strings.Contains(text, "--odp") {
+	text := output(t, "ib_send_lat -h").stdout.String()
+	if !strings.Contains(text, "--rx-depth") || strings.Contains(text, "--odp") {
 		t.Errorf("the help is\n%s", text)
 	}
 }
@@ -126,7 +127,8 @@ func TestPerftestFilesKeepASweep(t *testing.T) {
 			t.Errorf("the row %v is stored as %v", r, f.All[i])
 		}
 	}
-	if page := string(client.file("page.html")); strings.Contains(page, `<b>"x`) || !strings.Contains(page, "&lt;b&gt;") || !strings.Contains(page, "rxe0:1") {
+	page := string(client.file("page.html"))
+	if strings.Contains(page, `<b>"x`) || !strings.Contains(page, "&lt;b&gt;") || !strings.Contains(page, "rxe0:1") {
 		t.Errorf("the page is\n%s", page)
 	}
 	path := filepath.Join(client.cmd.Dir, "perftest_out.json")
@@ -138,8 +140,10 @@ func TestPerftestFilesKeepASweep(t *testing.T) {
 func TestPerftestRateLimitAndFloors(t *testing.T) {
 	inVM(t)
 	line := "ib_send_bw -n 200 -s 4096 -q 2 --threads 2 --rate_limit 0.008 --report_gbits"
-	for floor, cause := range map[string]string{"-w 0.0081": "below the limit (-w)", "-y 1": "below the limit (-y)", "-w 1e-6 -y 1e-9": ""} {
-		server, client := startPair(t, ours, line, ours, line+" "+floor)
+	for threshold, cause := range map[string]string{
+		"-w 0.0081": "below the limit (-w)", "-y 1": "below the limit (-y)", "-w 1e-6 -y 1e-9": "",
+	} {
+		server, client := startPair(t, ours, line, ours, line+" "+threshold)
 		client.ends(min(len(cause), 1), cause)
 		server.ends(0)
 		if client.row()[averageColumn] > 0.008 {
@@ -151,7 +155,10 @@ func TestPerftestRateLimitAndFloors(t *testing.T) {
 func TestPerftestNamesAMismatch(t *testing.T) {
 	inVM(t)
 	for _, c := range []struct{ server, serverLine, client, clientLine, want string }{
-		{ours, "ib_write_bw -s 8 -b", ours, "ib_read_bw -s 16", "the verb is read here and write at the peer; the size (-s) is 16 here and 8"},
+		{
+			ours, "ib_write_bw -s 8 -b", ours, "ib_read_bw -s 16",
+			"the verb is read here and write at the peer; the size (-s) is 16 here and 8",
+		},
 		{ours, "ib_send_lat -R -n 10", ours, "ib_send_lat -R -D 1", "is 1 seconds here and 10 iterations at the peer"},
 		{ours, "ib_write_bw -b", ours, "ib_write_bw", "-b is off here and on at the peer"},
 		{stock, "ib_write_bw -q 2", ours, "ib_write_bw", "the peer has more queue pairs (-q)"},
@@ -160,7 +167,10 @@ func TestPerftestNamesAMismatch(t *testing.T) {
 		{stock, "ib_write_bw -b -n 5", ours, "ib_write_bw -n 5", "-b is off here and on at the peer"},
 		{stock, "ib_write_bw -n 5", ours, "ib_write_bw -n 5 -b", "it was not given -b"},
 		{stock, "ib_send_bw -n 5 -s 8", ours, "ib_send_bw -n 900 -s 8 --timeout 5", "nothing has completed for 5s"},
-		{ours, "ib_send_bw -n 5 -s 8 --timeout 5", stock, "ib_send_bw -n 900 -s 8", "word of the end: the peer said nothing for 5s"},
+		{
+			ours, "ib_send_bw -n 5 -s 8 --timeout 5", stock, "ib_send_bw -n 900 -s 8",
+			"word of the end: the peer said nothing for 5s",
+		},
 		{ours, "ib_send_bw -n 50 -s 16", stock, "ib_send_bw -n 50 -s 8", "the size (-s, -a) is 16 here and 8 at the peer"},
 		{ours, "ib_send_bw -n 50 -s 8", stock, "ib_send_bw -n 20 -s 8", "the peer has sent fewer messages (-n)"},
 	} {
@@ -177,7 +187,7 @@ func TestPerftestNamesAMismatch(t *testing.T) {
 	}
 }
 
-// perftest's receiver would wait for ever.
+// Weft's receiver counts the datagrams that are missing, where perftest's would wait for ever.
 func TestPerftestCountsLostDatagrams(t *testing.T) {
 	inVM(t)
 	server, client := startPair(t, ours, "ib_send_bw -c UD -n 50 -s 8", stock, "ib_send_bw -c UD -n 30 -s 8")
@@ -210,7 +220,8 @@ func TestPerftestRunsInfinitelyWithEitherEnd(t *testing.T) {
 			}
 			if shows != nil {
 				shows.await("two rows", func() bool { return len(shows.rows()) >= 2 })
-				if f := storedBy(shows); f.All[0]["BW_average"] <= 0 || shows == client && f.All[0]["BW_peak"] < f.All[0]["BW_average"] {
+				f := storedBy(shows)
+				if f.All[0]["BW_average"] <= 0 || shows == client && f.All[0]["BW_peak"] < f.All[0]["BW_average"] {
 					t.Errorf("while it runs, the file has %v", f.All)
 				}
 			}
@@ -239,7 +250,7 @@ func TestPerftestInterruptReportsAndReleases(t *testing.T) {
 		line += " -n 100000000 -s 64 --out_json"
 		server, client := startPair(t, ours, line, ours, line)
 		awaitTable(client)
-		time.Sleep(time.Second) // for some messages
+		time.Sleep(time.Second) // This lets some messages pass.
 		_ = client.cmd.Process.Signal(syscall.SIGINT)
 		client.ends(130, "interrupted")
 		if client.row()[countColumn] == 0 || !storedBy(client).Weft.Results[0].Interrupted {
@@ -269,14 +280,17 @@ func TestPerftestUsesAGPUsMemory(t *testing.T) {
 		{"peer-memory", "ib_write_bw -b -n 20", ""}, {"dma-buf", "ib_read_lat -n 20", " --use_cuda_dmabuf"},
 		{"dma-buf", "ib_send_lat -n 20", " --use_cuda_dmabuf"},
 	} {
-		server, client := startPair(t, stock, c[1], ours, fmt.Sprintf("%s%s %s --use_cuda=0%s --out_json", card, c[0], c[1], c[2]))
+		line := fmt.Sprintf("%s%s %s --use_cuda=0%s --out_json", card, c[0], c[1], c[2])
+		server, client := startPair(t, stock, c[1], ours, line)
 		client.ends(0)
 		server.ends(0)
 		if client.row()[countColumn] != 20 || storedBy(client).Weft.Results[0].SendMemory != "cuda" {
 			t.Errorf("%s: the row is %v", c[1], client.row())
 		}
 	}
-	for flags, want := range map[string]string{"--use_cuda=0": "load nvidia-peermem", "--use_cuda=0 --use_cuda_dmabuf": "as a dma-buf", "--use_cuda=9": "GPU"} {
+	for flags, want := range map[string]string{
+		"--use_cuda=0": "load nvidia-peermem", "--use_cuda=0 --use_cuda_dmabuf": "as a dma-buf", "--use_cuda=9": "GPU",
+	} {
 		_, client := startPair(t, ours, "ib_write_bw", ours, "ib_write_bw "+flags)
 		client.ends(1, want)
 	}

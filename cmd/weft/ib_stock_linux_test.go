@@ -25,7 +25,8 @@ func layout(e *ibEnd) string {
 		text = timed.ReplaceAllString(text, "$1 N ")
 	}
 	// perftest sends nothing inline on a device that it does not know.
-	text = regexp.MustCompile(`(?m)^ (Max inline data|Waiting for client rdma_cm|Please run|The client has connected|which chose).*\n`).ReplaceAllString(text, "")
+	const differing = `Max inline data|Waiting for client rdma_cm|Please run|The client has connected|which chose`
+	text = regexp.MustCompile(`(?m)^ (`+differing+`).*\n`).ReplaceAllString(text, "")
 	text = figure.ReplaceAllStringFunc(gaps.ReplaceAllString(text, "$1, N"), func(s string) string {
 		_, decimals, _ := strings.Cut(s, ".")
 		return "N" + strings.Repeat("d", len(decimals))
@@ -95,7 +96,8 @@ ib_write_lat --write_with_imm -a -n 5`
 			ourServer, theirClient := runPair(t, ours, stock, line)
 			for _, role := range [...][2]*ibEnd{{ourClient, theirClient}, {ourServer, theirServer}} {
 				got, want := strings.Split(layout(role[0]), "\n"), strings.Split(layout(role[1]), "\n")
-				for i := 0; i < max(len(got), len(want)) && os.Getenv("WEFT_TEST_PERFTEST") == ""; i++ { // other versions have other banners
+				sameVersion := os.Getenv("WEFT_TEST_PERFTEST") == "" // Other versions have other banners.
+				for i := 0; i < max(len(got), len(want)) && sameVersion; i++ {
 					if i >= min(len(got), len(want)) {
 						t.Fatalf("there are %d lines, and perftest has %d", len(got), len(want))
 					} else if got[i] != want[i] && (!lostItsClock(role[1]) || !strings.Contains(want[i], "inf")) {
@@ -107,8 +109,8 @@ ib_write_lat --write_with_imm -a -n 5`
 				}
 			}
 			// Where one end's figures are sent to the other, both print the same.
-			if strings.Contains(line, "_bw") && !strings.Contains(line, "--output") &&
-				(!strings.Contains(line, "send") && !strings.Contains(line, "imm") || strings.Contains(line, " -b") && !strings.Contains(line, " -D")) {
+			has := func(s string) bool { return strings.Contains(line, s) }
+			if has("_bw") && !has("--output") && (!has("send") && !has("imm") || has(" -b") && !has(" -D")) {
 				sameLastRow(t, ourClient, theirServer)
 				sameLastRow(t, theirClient, ourServer)
 			}
@@ -123,7 +125,9 @@ func sameLastRow(t *testing.T, client, server *ibEnd) {
 		return
 	}
 	for _, column := range [...]int{0, 3, 4} {
-		if x, y := a[len(a)-1][column], b[len(b)-1][column]; math.Abs(x-y) > x/1000+[...]float64{3: 0.011, 4: 1.1e-6}[column] || column == 4 && x == 0 {
+		x, y := a[len(a)-1][column], b[len(b)-1][column]
+		rounding := [...]float64{3: 0.011, 4: 1.1e-6}[column]
+		if math.Abs(x-y) > x/1000+rounding || column == 4 && x == 0 {
 			t.Errorf("in column %d the client has %v and the server %v", column, x, y)
 		}
 	}

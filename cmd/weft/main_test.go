@@ -27,6 +27,8 @@ import (
 // The test binary is also the command, so --spawn can run it again.
 const asCommand = "WEFT_TEST_COMMAND"
 
+// The tests that mostly wait, and the long ones that judge no timing, call t.Parallel. The others
+// run first, one at a time, so that no test which compares speeds has to share the CPUs.
 func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" {
 		main()
@@ -149,14 +151,16 @@ func sizesFor(test string) []int {
 }
 
 func TestEveryTestVerifiesOnEveryPath(t *testing.T) {
+	t.Parallel()
 	for _, path := range paths(t) {
 		for _, test := range perf.Tests() {
 			if strings.HasPrefix(test.Name, "cuda_") {
-				continue // see TestGPUTestsVerifyInEveryKindOfMemory
+				continue // TestGPUTestsVerifyInEveryKindOfMemory runs these.
 			}
 			if r := verifies(t, path, test.Name, ""); r.Region != nil {
 				registered := verifies(t, path, test.Name, "--register")
-				if mapped := r.Protocol == "mapped"; *r.Region != "allocated" || mapped != (path == "shm") || mapped != (r.Unmapped == "") ||
+				mapped := r.Protocol == "mapped"
+				if *r.Region != "allocated" || mapped != (path == "shm") || mapped != (r.Unmapped == "") ||
 					*registered.Region != "registered" || registered.Protocol != "served" || registered.Unmapped == "" {
 					t.Errorf("%s on %s: %+v, and with --register %+v", test.Name, path, r, registered)
 				}
@@ -172,7 +176,8 @@ func verifies(t *testing.T, path, test, flags string) perf.Result {
 	t.Helper()
 	sizes := sizesFor(test)
 	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")
-	results := withAnyWindow(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes %s --blocks 30 -n 72 -w 5 -O 5 -T 2 --verify --json %s", path, test, list, flags)).results()
+	const format = "WEFT_TRANSPORTS=%s perf --spawn -t %s --sizes %s --blocks 30 -n 72 -w 5 -O 5 -T 2 --verify --json %s"
+	results := withAnyWindow(t, fmt.Sprintf(format, path, test, list, flags)).results()
 	if len(results) != len(sizes) {
 		t.Fatalf("%s gave %d results", test, len(results))
 	}
@@ -195,7 +200,7 @@ func verifies(t *testing.T, path, test, flags string) perf.Result {
 	return results[len(results)-1]
 }
 
-// The promised names, and null for what a run was too short to sample.
+// The JSON object has the documented names, and null for what a run was too short to sample.
 func TestJSONFields(t *testing.T) {
 	text := strings.Join(strings.Fields(output(t, "perf --spawn -t tag_bw -n 3 --json").stdout.String()), "")
 	for _, want := range []string{
@@ -242,8 +247,8 @@ func TestServerAndClientEndWithUCXsFinalRow(t *testing.T) {
 	}
 }
 
-// relay passes connections on to a port, and has meddle pass the start of what
-// goes one way on each.
+// relay forwards connections to a port. On each, meddle forwards the first bytes of one direction, and
+// may change them.
 func relay(t *testing.T, port string, toServer bool, meddle func(to io.Writer, from io.Reader)) string {
 	t.Helper()
 	l, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
@@ -295,11 +300,12 @@ func TestVerifyCatchesOneFlippedBit(t *testing.T) {
 		}
 		server, client := run("--verify")
 		for _, side := range []*command{client, server} {
-			if text := side.wait(exitFailed); !strings.Contains(text, "verification failed: byte 2") || !strings.Contains(text, "of message 4 ") {
+			text := side.wait(exitFailed)
+			if !strings.Contains(text, "verification failed: byte 2") || !strings.Contains(text, "of message 4 ") {
 				t.Errorf("%+v: %s", c, text)
 			}
 		}
-		// Nothing else notices, so it was the check that did.
+		// Without --verify the run succeeds, so it was the verification that found the flip.
 		server, client = run("")
 		client.wait(0)
 		server.wait(0)
@@ -333,7 +339,8 @@ func TestVerifyCatchesAWrongAtomic(t *testing.T) {
 			}
 		})
 		client := start(t, fmt.Sprintf("perf %s -t %s -n 9 -w 0 --verify", address, test))
-		if text := client.wait(exitFailed); !strings.Contains(text, "verification failed") && !strings.Contains(text, "9 operations were made and 13") {
+		text := client.wait(exitFailed)
+		if !strings.Contains(text, "verification failed") && !strings.Contains(text, "9 operations were made and 13") {
 			t.Errorf("%s: %s", test, text)
 		}
 		server.wait(exitFailed)
@@ -390,19 +397,23 @@ func TestBadFlagGetsOneLineThatNamesTheCause(t *testing.T) {
 }
 
 func TestMissingPathIsAnError(t *testing.T) {
-	if text := start(t, "WEFT_TRANSPORTS=verbs WEFT_DEVICES=none perf --spawn -t tag_lat").wait(exitFailed); !strings.Contains(text, "; verbs: ") {
+	text := start(t, "WEFT_TRANSPORTS=verbs WEFT_DEVICES=none perf --spawn -t tag_lat").wait(exitFailed)
+	if !strings.Contains(text, "; verbs: ") {
 		t.Error(text)
 	}
 }
 
 func TestInfoAndVersion(t *testing.T) {
 	text := strings.Join(strings.Fields(output(t, "WEFT_TRANSPORTS=tcp,ofi info").stdout.String()), " ")
-	for _, want := range []string{"shm not available: it is not listed in WEFT_TRANSPORTS", "ofi not available:", "tcp available"} {
+	for _, want := range []string{
+		"shm not available: it is not listed in WEFT_TRANSPORTS", "ofi not available:", "tcp available",
+	} {
 		if !strings.Contains(text, want) {
 			t.Errorf("%q is not in %q", want, text)
 		}
 	}
-	if text := output(t, "version").stdout.String(); !strings.HasPrefix(text, "weft ") || !strings.Contains(text, "protocol 1") {
+	text = output(t, "version").stdout.String()
+	if !strings.HasPrefix(text, "weft ") || !strings.Contains(text, "protocol 1") {
 		t.Error(text)
 	} else if flag := output(t, "--version").stdout.String(); flag != text {
 		t.Errorf("--version prints %q, and version %q", flag, text)

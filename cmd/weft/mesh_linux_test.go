@@ -14,8 +14,8 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
-// failing is for a mesh that waits a timeout out. That must still be far longer than a loaded
-// machine holds a healthy rank up.
+// failing has the flags for a mesh that waits for a timeout. The timeout must still be far longer than
+// a loaded machine holds up a healthy rank.
 const failing = " --json -s 64k --duration 10ms --timeout 5s --slow-factor off"
 
 // ranks returns the process ids of the ranks that the command spawns, once its rounds have begun.
@@ -38,7 +38,7 @@ func (c *command) ranks(size int) []int {
 		}
 		return !slices.Contains(pids[1:], 0)
 	})
-	// Before them a rank maps its link to rank 0, or two if their dials cross.
+	// Before the rounds, a rank maps only its link to rank 0, or two such links if their dials cross.
 	eventually(c.T, "the rounds begin", func() bool {
 		maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pids[size-1]))
 		files := map[string]bool{}
@@ -60,23 +60,33 @@ func signalRank(t *testing.T, pid int, sig syscall.Signal) {
 }
 
 func TestMeshGoesOnPastADeadRank(t *testing.T) {
-	for sig, status := range map[syscall.Signal]mesh.Status{syscall.SIGKILL: mesh.Lost, syscall.SIGTERM: mesh.Lost, syscall.SIGSTOP: mesh.Silent} {
-		c := start(t, "mesh --spawn 5"+failing+" --duration 100ms")
-		pids := c.ranks(5)
-		signalRank(t, pids[3], sig)
-		r := c.meshReport(exitFailed)
-		// What it had done before is kept.
-		finds(t, r, mesh.DeadRank, []int{3}, func(p mesh.Pair) bool { return (p.From == 3 || p.To == 3) && p.Bandwidth == nil })
-		if r.Ranks[3].Status != status || r.Pair(3, 4).Status != mesh.Skipped && r.Pair(3, 0).Status != mesh.Skipped {
-			t.Errorf("after %v the report is\n%s", sig, &c.stdout)
-		}
-		if i := slices.IndexFunc(pids[1:], func(pid int) bool { return !gone(pid) }); i >= 0 {
-			t.Errorf("after %v, rank %d outlives the command", sig, i+1)
-		}
+	t.Parallel()
+	for sig, status := range map[syscall.Signal]mesh.Status{
+		syscall.SIGKILL: mesh.Lost, syscall.SIGTERM: mesh.Lost, syscall.SIGSTOP: mesh.Silent,
+	} {
+		t.Run(sig.String(), func(t *testing.T) {
+			t.Parallel()
+			c := start(t, "mesh --spawn 5"+failing+" --duration 100ms")
+			pids := c.ranks(5)
+			signalRank(t, pids[3], sig)
+			r := c.meshReport(exitFailed)
+			// The figures from before the signal are kept.
+			unmeasured := func(p mesh.Pair) bool { return (p.From == 3 || p.To == 3) && p.Bandwidth == nil }
+			finds(t, r, mesh.DeadRank, []int{3}, unmeasured)
+			if r.Ranks[3].Status != status || r.Pair(3, 4).Status != mesh.Skipped && r.Pair(3, 0).Status != mesh.Skipped {
+				t.Errorf("the report is\n%s", &c.stdout)
+			}
+			if i := slices.IndexFunc(pids[1:], running); i >= 0 {
+				t.Errorf("rank %d outlives the command", i+1)
+			}
+		})
 	}
 }
 
+func running(pid int) bool { return !gone(pid) }
+
 func TestMeshLeavesNoRankBehind(t *testing.T) {
+	t.Parallel()
 	for _, interrupt := range []bool{true, false} {
 		c := start(t, "mesh --json --spawn 5 --duration 300ms")
 		pids := c.ranks(5)
@@ -90,7 +100,7 @@ func TestMeshLeavesNoRankBehind(t *testing.T) {
 				t.Errorf("after Ctrl+C: %s", r.Summary())
 			}
 		}
-		eventually(t, "the ranks end", func() bool { return !slices.ContainsFunc(pids[1:], func(pid int) bool { return !gone(pid) }) })
+		eventually(t, "the ranks end", func() bool { return !slices.ContainsFunc(pids[1:], running) })
 	}
 }
 
@@ -116,6 +126,7 @@ func reportOf(ranks []*command, status int) *mesh.Report {
 }
 
 func TestMeshGoesOnWithoutAnAbsentRank(t *testing.T) {
+	t.Parallel()
 	testproc.Isolate(t, func(*testproc.Host) {
 		var ranks []*command
 		for _, rank := range []int{3, 1, 0} {
@@ -123,15 +134,18 @@ func TestMeshGoesOnWithoutAnAbsentRank(t *testing.T) {
 		}
 		r := reportOf(ranks, exitFailed)
 		finds(t, r, mesh.DeadRank, []int{2}, func(p mesh.Pair) bool { return p.From == 2 || p.To == 2 })
-		if p := r.Pair(0, 2); r.Ranks[2].Status != mesh.Absent || r.Ranks[2].Host != nil || p.Transport != nil || p.Latency.P50 != nil {
+		p := r.Pair(0, 2)
+		if r.Ranks[2].Status != mesh.Absent || r.Ranks[2].Host != nil || p.Transport != nil || p.Latency.P50 != nil {
 			t.Errorf("the rank is %+v, and a pair of it %+v", r.Ranks[2], p)
 		}
 	})
 }
 
-// acrossHosts runs a rank on each of 8 hosts on a bridge, once harm has had its way with them.
-// That of rank N has the device eth and the address 10.8.0.1N.
-func acrossHosts(t *testing.T, here *testproc.Host, flags string, status int, harm func(hosts []*testproc.Host)) *mesh.Report {
+// acrossHosts runs a rank on each of 8 hosts on a bridge, after harm has set up a fault among them.
+// The host of rank N has the device eth and the address 10.8.0.1N.
+func acrossHosts(
+	t *testing.T, here *testproc.Host, flags string, status int, harm func(hosts []*testproc.Host),
+) *mesh.Report {
 	t.Helper()
 	here.Run("ip link add name switch up type bridge")
 	hosts, ranks := make([]*testproc.Host, 8), make([]*command, 8)
@@ -146,7 +160,8 @@ func acrossHosts(t *testing.T, here *testproc.Host, flags string, status int, ha
 	return reportOf(ranks, status)
 }
 
-// slowly is for a link of 8 Mbit/s, which is far slower than the race detector on a loaded machine.
+// slowly has the flags for a link of 8 Mbit/s, which is far slower than the race detector makes a
+// healthy link on a loaded machine.
 const slowly = "--json -s 64k --duration 20ms --timeout 40s"
 
 func TestMeshSinglesOutASlowLink(t *testing.T) {
@@ -156,7 +171,8 @@ func TestMeshSinglesOutASlowLink(t *testing.T) {
 			hosts[5].Run("tc class add dev eth parent 1: classid 1:1 htb rate 8mbit")
 			hosts[5].Run("tc filter add dev eth parent 1: protocol ip u32 match ip dst 10.8.0.12 flowid 1:1")
 		})
-		if f := finds(t, r, mesh.SlowLink, []int{5, 2}, func(p mesh.Pair) bool { return p.From == 5 && p.To == 2 }); f.Direction != mesh.Out {
+		f := finds(t, r, mesh.SlowLink, []int{5, 2}, func(p mesh.Pair) bool { return p.From == 5 && p.To == 2 })
+		if f.Direction != mesh.Out {
 			t.Errorf("the direction is %s", f.Direction)
 		}
 	})
@@ -174,11 +190,14 @@ func TestMeshSinglesOutASlowNode(t *testing.T) {
 }
 
 func TestMeshGoesOnPastADeadLink(t *testing.T) {
+	t.Parallel()
 	testproc.Isolate(t, func(here *testproc.Host) {
 		r := acrossHosts(t, here, failing, exitFailed, func(hosts []*testproc.Host) {
-			hosts[3].Run("nft add table ip t ; add chain ip t in { type filter hook input priority 0 ; } ; add rule ip t in ip saddr 10.8.0.16 drop")
+			hosts[3].Run("nft add table ip t ; add chain ip t in { type filter hook input priority 0 ; } ; " +
+				"add rule ip t in ip saddr 10.8.0.16 drop")
 		})
-		finds(t, r, mesh.DeadLink, []int{3, 6}, func(p mesh.Pair) bool { return min(p.From, p.To) == 3 && max(p.From, p.To) == 6 })
+		onLink := func(p mesh.Pair) bool { return min(p.From, p.To) == 3 && max(p.From, p.To) == 6 }
+		finds(t, r, mesh.DeadLink, []int{3, 6}, onLink)
 		if p := r.Pair(6, 3); p.Status != mesh.Failed || p.Bandwidth != nil || p.Latency.Mean != nil {
 			t.Errorf("the pair is %+v", p)
 		}

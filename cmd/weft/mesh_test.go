@@ -107,20 +107,23 @@ func TestMeshSaysWhatIsWrongWithItsCommandLine(t *testing.T) {
 		"--spawn 2 --html /no/such/mesh.html": "--html: cannot write",
 	} {
 		c := start(t, "mesh "+args)
-		if text := c.wait(exitUsage); !strings.Contains(text, want) || strings.Count(text, "weft: ") != 1 || c.stdout.Len() > 0 {
+		text := c.wait(exitUsage)
+		if !strings.Contains(text, want) || strings.Count(text, "weft: ") != 1 || c.stdout.Len() > 0 {
 			t.Errorf("mesh %s says %q, without %q", args, text, want)
 		}
 	}
 }
 
 func TestMeshOnGPUMemory(t *testing.T) {
-	if text := start(t, "WEFT_LIBCUDA=no-such-file mesh --spawn 2 -m cuda").wait(exitFailed); strings.Count(text, "no rank can take part") != 1 {
+	text := start(t, "WEFT_LIBCUDA=no-such-file mesh --spawn 2 -m cuda").wait(exitFailed)
+	if strings.Count(text, "no rank can take part") != 1 {
 		t.Errorf("with no driver it says %q", text)
 	}
 	gputest.Need(t)
 	for _, line := range []string{"mesh -m cuda", "WEFT_TRANSPORTS=tcp mesh -m host,cuda"} {
 		r := start(t, line+" --json --spawn 3 --slow-factor off"+briefly).meshReport(0)
-		if r.Config.RecvMemory != "cuda" || slices.ContainsFunc(r.Ranks, func(rank mesh.Rank) bool { return rank.GPU == nil }) {
+		noGPU := func(rank mesh.Rank) bool { return rank.GPU == nil }
+		if r.Config.RecvMemory != "cuda" || slices.ContainsFunc(r.Ranks, noGPU) {
 			t.Errorf("%s ran with %+v on %+v", line, r.Config, r.Ranks)
 		}
 	}

@@ -53,7 +53,9 @@ func call(t *testing.T, port, text string) net.Conn {
 }
 
 func TestServerSaysWhoMayConnect(t *testing.T) {
-	for env, want := range map[string]string{"": "Anyone who can reach that port", withSecret: "Only a client with the same credentials"} {
+	for env, want := range map[string]string{
+		"": "Anyone who can reach that port", withSecret: "Only a client with the same credentials",
+	} {
 		server := start(t, env+"perf -p 0")
 		server.says(want)
 		_ = server.cmd.Process.Signal(os.Interrupt)
@@ -93,7 +95,7 @@ func TestOpenServerOutlivesStrangersAndRefusedRequests(t *testing.T) {
 		fails(t, client+flags, "the server allows 100 MiB; its --max-memory")
 		server.says("Turned away", "allows 100 MiB")
 	}
-	for range 17 { // one more than may stay silent
+	for range 17 { // This is one more than the server keeps while they are silent.
 		dial()
 	}
 	server.says("asked for no test")
@@ -115,7 +117,9 @@ func TestServerOutlivesASweepThatPassesItsLimit(t *testing.T) {
 
 func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 	files := func() string { return strings.Join(authtest.NewAuthority(t).Env("a"), " ") + " " }
-	for right, wrong := range map[string]string{withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files()} {
+	for right, wrong := range map[string]string{
+		withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files(),
+	} {
 		server, port := startServer(t, right+"WEFT_TRANSPORTS=tcp ucx_perftest")
 		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
 		client := "perf -t tag_lat -n 3 --json " + proxy.Address
@@ -123,7 +127,8 @@ func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 			fails(t, env+client, "credentials refused")
 			server.says("Turned away", "credentials refused")
 		}
-		if r := output(t, right+client).results(); !slices.Contains(r[0].Options, "encrypted") || proxy.Saw("tag_lat") || proxy.Saw(testSecret) {
+		r := output(t, right+client).results()
+		if !slices.Contains(r[0].Options, "encrypted") || proxy.Saw("tag_lat") || proxy.Saw(testSecret) {
 			t.Errorf("the run could be read, or does not say that it is encrypted: %+v", r)
 		}
 		server.wait(0)
@@ -137,7 +142,8 @@ func TestReportsSayEncryptedAndHoldNoSecret(t *testing.T) {
 	dir := t.TempDir()
 	json, html := filepath.Join(dir, "a.json"), filepath.Join(dir, "a.html")
 	for _, flags := range []string{"--spawn", "-l -t tag_bw"} {
-		texts := []string{output(t, fmt.Sprintf("%sWEFT_ENCRYPT=1 WEFT_TRANSPORTS=tcp perf %s -n 2 -w 0 --save %s --html %s", withSecret, flags, json, html)).stdout.String()}
+		const format = "%sWEFT_ENCRYPT=1 WEFT_TRANSPORTS=tcp perf %s -n 2 -w 0 --save %s --html %s"
+		texts := []string{output(t, fmt.Sprintf(format, withSecret, flags, json, html)).stdout.String()}
 		for _, path := range []string{json, html} {
 			text, _ := os.ReadFile(path)
 			texts = append(texts, string(text))

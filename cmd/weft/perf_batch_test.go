@@ -15,12 +15,15 @@ func TestBatchFilesNestAndEachLineStartsAfresh(t *testing.T) {
 	outer := file(t, "outer", "\ufeffsmall\t-s 8:2 -n 3\r\n\r\n# none\r\nswept --sizes 1k,2k -V\r\n")
 	inner := file(t, "inner", "wild -t tag_bw -C -D iov\nfixed -t tag_lat -s 5\n")
 	var got []string
-	for _, r := range output(t, fmt.Sprintf("perf -l --json -s 99 -n 4 -w 1 --repeat 2 -b %s -b %s", outer, inner)).results() {
-		got = append(got, fmt.Sprint(r.Label, " ", r.Test, " ", r.Size, r.Iterations, r.Verified, r.Options[:len(r.Options)-1]))
+	line := fmt.Sprintf("perf -l --json -s 99 -n 4 -w 1 --repeat 2 -b %s -b %s", outer, inner)
+	for _, r := range output(t, line).results() {
+		options := r.Options[:len(r.Options)-1]
+		got = append(got, fmt.Sprint(r.Label, " ", r.Test, " ", r.Size, r.Iterations, r.Verified, options))
 	}
 	want := slices.Repeat([]string{
 		"small/wild tag_bw 16 3 false [send iov pieces 8:2 wildcard]", "small/fixed tag_lat 5 3 false []",
-		"swept/wild tag_bw 1024 4 true [send iov wildcard]", "swept/wild tag_bw 2048 4 true [send iov wildcard]", "swept/fixed tag_lat 5 4 true []",
+		"swept/wild tag_bw 1024 4 true [send iov wildcard]", "swept/wild tag_bw 2048 4 true [send iov wildcard]",
+		"swept/fixed tag_lat 5 4 true []",
 	}, 2)
 	if !slices.Equal(got, want) {
 		t.Errorf("the cases were\n%s", strings.Join(got, "\n"))
@@ -46,13 +49,15 @@ func TestBadLineIsNamedBeforeAnythingRuns(t *testing.T) {
 	} {
 		path := file(t, "tests", "good -t tag_lat -n 1\n\n"+line+"\n")
 		c := start(t, "perf -l -b "+path)
-		if text := c.wait(exitUsage); !strings.HasPrefix(text, "weft: "+path+":3: ") || !strings.Contains(text, want) || c.stdout.Len() > 0 {
+		text := c.wait(exitUsage)
+		if !strings.HasPrefix(text, "weft: "+path+":3: ") || !strings.Contains(text, want) || c.stdout.Len() > 0 {
 			t.Errorf("%q: %q, want %q", line, text, want)
 		}
 	}
 	many := " -b " + file(t, "many", strings.Repeat("x\n", 101))
 	for flags, want := range map[string]string{
-		many + many: "may have 10000 cases", many + " --repeat 100": "may have 10000 cases", strings.Repeat(many, perf.MaxLabels+1): "the most is 32",
+		many + many: "may have 10000 cases", many + " --repeat 100": "may have 10000 cases",
+		strings.Repeat(many, perf.MaxLabels+1): "the most is 32",
 	} {
 		if text := start(t, "perf -l -t tag_lat"+flags).wait(exitUsage); !strings.Contains(text, want) {
 			t.Errorf("%q, want %q", text, want)
@@ -62,7 +67,8 @@ func TestBadLineIsNamedBeforeAnythingRuns(t *testing.T) {
 
 func TestBatchGoesOnPastWhatCannotRun(t *testing.T) {
 	const noDriver = "WEFT_LIBCUDA=no-such-file "
-	tests := file(t, "tests", "gpu -t tag_bw -m cuda\nhost -t tag_bw\nwide -t ucp_add -s 16\nmanaged -t tag_bw -m cuda-managed\nlast -t ucp_add\n")
+	tests := file(t, "tests", "gpu -t tag_bw -m cuda\nhost -t tag_bw\nwide -t ucp_add -s 16\n"+
+		"managed -t tag_bw -m cuda-managed\nlast -t ucp_add\n")
 	ran := func(c *command, notes ...string) {
 		t.Helper()
 		text := c.wait(0)
@@ -76,11 +82,14 @@ func TestBatchGoesOnPastWhatCannotRun(t *testing.T) {
 		}
 	}
 	line := "perf --json -n 3 -b " + tests
-	ran(start(t, noDriver+line+" -l"), "Skipping gpu ("+tests+":1) and 1 more: ", "Skipping wide ("+tests+":3): the size is 16")
-	if text := start(t, noDriver+line+" -l --min-rate 1e-9").wait(exitMissed); !strings.Contains(text, "managed (tag_bw at 8 B): the rate was not measured") {
-		t.Errorf("with a floor: %s", text)
+	ran(start(t, noDriver+line+" -l"), "Skipping gpu ("+tests+":1) and 1 more: ",
+		"Skipping wide ("+tests+":3): the size is 16")
+	text := start(t, noDriver+line+" -l --min-rate 1e-9").wait(exitMissed)
+	if !strings.Contains(text, "managed (tag_bw at 8 B): the rate was not measured") {
+		t.Errorf("with a threshold: %s", text)
 	}
-	if text := start(t, noDriver+"perf -l -t tag_lat -b "+file(t, "none", "gpu -m cuda")).wait(exitUsage); !strings.Contains(text, "no case can run") {
+	text = start(t, noDriver+"perf -l -t tag_lat -b "+file(t, "none", "gpu -m cuda")).wait(exitUsage)
+	if !strings.Contains(text, "no case can run") {
 		t.Error(text)
 	}
 

@@ -24,30 +24,45 @@ func verifiesEach(t *testing.T, command string, options map[string]string) {
 		want = append(want, names)
 	}
 	sizes := file(t, "sizes", "small -s 3,0,5:3,1\nlarge -s 1,40k:2,7\n")
-	results := withAnyWindow(t, fmt.Sprintf("%s -b %s -b %s -n 41 -w 3 -V --json", command, file(t, "tests", lines.String()), sizes)).results()
+	line := fmt.Sprintf("%s -b %s -b %s -n 41 -w 3 -V --json", command, file(t, "tests", lines.String()), sizes)
+	results := withAnyWindow(t, line).results()
 	if len(results) != 2*len(want) {
 		t.Fatalf("%s gave %d results", command, len(results))
 	}
 	for i, r := range results {
 		names := strings.Replace(want[i/2], "pieces", []string{"pieces 3,0,5:3,1", "pieces 1,40960:2,7"}[i%2], 1)
-		if got := strings.TrimSuffix(strings.Join(r.Options, ", "), ", loopback"); got != names || !r.Verified || r.Iterations != int64(41*r.Threads) || r.Size != []int{19, 81928}[i%2] {
+		got := strings.TrimSuffix(strings.Join(r.Options, ", "), ", loopback")
+		if got != names || !r.Verified || r.Iterations != int64(41*r.Threads) || r.Size != []int{19, 81928}[i%2] {
 			t.Errorf("%s, want %q: %+v", command, names, r)
 		}
 	}
 }
 
 func TestEveryOptionVerifies(t *testing.T) {
+	t.Parallel()
 	const gather, both = "send iov, pieces", "send iov, recv iov, pieces"
 	for _, command := range []string{"WEFT_TRANSPORTS=tcp perf --spawn", "perf --spawn", "perf -l"} {
 		verifiesEach(t, command, map[string]string{
-			"-t tag_lat -C": "wildcard", "-t tag_bw -C": "wildcard",
-			"-t tag_sync_lat -U": "probe", "-t tag_bw -U -O 5": "probe", "-t tag_sync_bw -UC -O 1": "wildcard, probe",
-			"-t tag_lat -E poll -U": "probe, poll", "-t tag_bw -E poll -O 5": "poll",
-			"-t tag_lat -D iov,iov -i 50k": both + ", stride 51200", "-t tag_bw -D contig,iov -T 2": "recv iov, pieces",
-			"-t ucp_am_lat -H 4k -D iov": gather + ", header 4096", "-t ucp_am_bw -H 9 -y -D iov,iov -O 5": both + ", header 9, copy",
-			"-t ucp_am_lat -y": "copy", "-t ucp_am_bw -H 1": "header 1",
-			"-t stream_lat -D iov,iov": both, "-t stream_bw -r recv_data -D iov": gather + ", recv_data", "-t stream_lat -r recv_data": "recv_data",
-			"-t ucp_put_lat -D iov": gather, "-t ucp_put_bw -D iov": gather, "-t ucp_get -D iov -O 3": gather, "-t put_signal_lat -D iov": gather,
+			"-t tag_lat -C":                        "wildcard",
+			"-t tag_bw -C":                         "wildcard",
+			"-t tag_sync_lat -U":                   "probe",
+			"-t tag_bw -U -O 5":                    "probe",
+			"-t tag_sync_bw -UC -O 1":              "wildcard, probe",
+			"-t tag_lat -E poll -U":                "probe, poll",
+			"-t tag_bw -E poll -O 5":               "poll",
+			"-t tag_lat -D iov,iov -i 50k":         both + ", stride 51200",
+			"-t tag_bw -D contig,iov -T 2":         "recv iov, pieces",
+			"-t ucp_am_lat -H 4k -D iov":           gather + ", header 4096",
+			"-t ucp_am_bw -H 9 -y -D iov,iov -O 5": both + ", header 9, copy",
+			"-t ucp_am_lat -y":                     "copy",
+			"-t ucp_am_bw -H 1":                    "header 1",
+			"-t stream_lat -D iov,iov":             both,
+			"-t stream_bw -r recv_data -D iov":     gather + ", recv_data",
+			"-t stream_lat -r recv_data":           "recv_data",
+			"-t ucp_put_lat -D iov":                gather,
+			"-t ucp_put_bw -D iov":                 gather,
+			"-t ucp_get -D iov -O 3":               gather,
+			"-t put_signal_lat -D iov":             gather,
 		})
 	}
 }
@@ -78,7 +93,8 @@ func TestVerifyCatchesAFlippedBitWithEachOption(t *testing.T) {
 	} {
 		server, port := startServer(t, "WEFT_TRANSPORTS=tcp perf")
 		address := relay(t, port, true, func(to io.Writer, from io.Reader) { flip(to, from, 10_500) })
-		if text := start(t, fmt.Sprintf("perf %s -n 9 -w 0 -V %s", address, flags)).wait(exitFailed); !strings.Contains(text, want) || !strings.Contains(text, "of message 3 ") {
+		text := start(t, fmt.Sprintf("perf %s -n 9 -w 0 -V %s", address, flags)).wait(exitFailed)
+		if !strings.Contains(text, want) || !strings.Contains(text, "of message 3 ") {
 			t.Errorf("%s: %s", flags, text)
 		}
 		server.wait(exitFailed)
@@ -103,8 +119,10 @@ func TestEveryTestVerifiesInLoopback(t *testing.T) {
 	}
 	tests := file(t, "tests", lines.String())
 	for _, path := range paths(t) {
-		results := withAnyWindow(t, fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)).results()
-		if len(results) != cases || slices.ContainsFunc(results, func(r perf.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }) {
+		line := fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)
+		results := withAnyWindow(t, line).results()
+		wrong := func(r perf.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }
+		if len(results) != cases || slices.ContainsFunc(results, wrong) {
 			t.Errorf("on %s: %+v", path, results)
 		}
 	}
@@ -120,7 +138,8 @@ func TestHeaderCountsTowardTheProtocolAndNotTheBandwidth(t *testing.T) {
 }
 
 func TestIPv6(t *testing.T) {
-	if text := start(t, "perf 127.0.0.1 -6 -t tag_lat").wait(exitFailed); !strings.Contains(text, "127.0.0.1 has no IPv6 address") {
+	text := start(t, "perf 127.0.0.1 -6 -t tag_lat").wait(exitFailed)
+	if !strings.Contains(text, "127.0.0.1 has no IPv6 address") {
 		t.Error(text)
 	}
 	l, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "[::1]:0")
@@ -130,7 +149,8 @@ func TestIPv6(t *testing.T) {
 	_ = l.Close()
 	server, port := startServer(t, "perf -6")
 	for _, where := range []string{"::1 -p " + port, "--spawn", "-l"} {
-		if text := output(t, "perf -6 -t tag_lat -n 3 --json "+where).stdout.String(); !strings.Contains(text, `"peer": "[::1]:`) {
+		text := output(t, "perf -6 -t tag_lat -n 3 --json "+where).stdout.String()
+		if !strings.Contains(text, `"peer": "[::1]:`) {
 			t.Errorf("%s: %s", where, text)
 		}
 	}

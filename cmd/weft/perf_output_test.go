@@ -41,7 +41,8 @@ func TestSavedResultsDescribeTheRun(t *testing.T) {
 	line := "perf --spawn --duration 60ms -b " + tests + flags
 	table := output(t, line).stdout.String()
 	doc, html := read()
-	if host, _ := os.Hostname(); doc.Machine.Host != host || !slices.Equal(doc.Config.Command[1:], strings.Fields(line)) || len(doc.Results) != 3 {
+	host, _ := os.Hostname()
+	if doc.Machine.Host != host || !slices.Equal(doc.Config.Command[1:], strings.Fields(line)) || len(doc.Results) != 3 {
 		t.Fatalf("%+v", doc)
 	}
 	for i, r := range doc.Results {
@@ -54,7 +55,8 @@ func TestSavedResultsDescribeTheRun(t *testing.T) {
 	if r := doc.Results[0]; r.Percentile.Percent != 100 || r.Percentile.Micros != *r.Latency.Max {
 		t.Errorf("-R 100 gave %+v, and the longest is %v", *r.Percentile, *r.Latency.Max)
 	}
-	if !strings.Contains(table, " p100 µs ") || !strings.Contains(table, "\n<b>pong</b>  tag_lat ") || !strings.Contains(table, "\nget          ucp_get ") {
+	if !strings.Contains(table, " p100 µs ") || !strings.Contains(table, "\n<b>pong</b>  tag_lat ") ||
+		!strings.Contains(table, "\nget          ucp_get ") {
 		t.Errorf("the table is\n%s", table)
 	}
 	if !strings.Contains(html, "&lt;b&gt;pong") {
@@ -68,7 +70,9 @@ func TestResultsAreSavedAfterAFailedCase(t *testing.T) {
 	address := relay(t, port, true, func(to io.Writer, from io.Reader) { flip(to, from, 175_000) })
 	start(t, "ucx_perftest -t tag_bw --sizes 8,50000 -n 9 -w 0 -V --min-rate 1G "+address+flags).wait(ucxFailed)
 	server.wait(exitFailed)
-	if doc, html := read(); len(doc.Results) != 1 || doc.Results[0].Size != 8 || !strings.Contains(html, "ended early: ") || !strings.Contains(doc.Failure, "verification") {
+	doc, html := read()
+	if len(doc.Results) != 1 || doc.Results[0].Size != 8 || !strings.Contains(html, "ended early: ") ||
+		!strings.Contains(doc.Failure, "verification") {
 		t.Errorf("%+v", doc)
 	}
 }
@@ -99,16 +103,18 @@ func TestResultsAreSavedThoughNobodyReads(t *testing.T) {
 }
 
 func TestFinalRowsOfASweepHaveTheirSizes(t *testing.T) {
-	if text := output(t, "perf -l -t tag_lat --sizes 8:16 -n 5 -f").stdout.String(); !strings.Contains(text, "\n8   ") || !strings.Contains(text, "\n16   ") {
+	text := output(t, "perf -l -t tag_lat --sizes 8:16 -n 5 -f").stdout.String()
+	if !strings.Contains(text, "\n8   ") || !strings.Contains(text, "\n16   ") {
 		t.Errorf("the rows are\n%s", text)
 	}
 }
 
-func TestFloors(t *testing.T) {
+func TestThresholds(t *testing.T) {
 	output(t, "perf -l -t tag_lat -n 50 --min-bandwidth 1e-3B/s --min-rate 0.001 --max-latency 100s --max-p99 100s")
 	for _, name := range []string{"perf", "ucx_perftest"} {
 		flags, read := savedFiles(t)
-		tests := file(t, "tests", "easy -t tag_lat\nhard -t tag_lat --min-bandwidth 1TB/s --min-rate 9G --max-latency 0.01ns\nshort -t tag_bw -n 3\n")
+		tests := file(t, "tests", "easy -t tag_lat\n"+
+			"hard -t tag_lat --min-bandwidth 1TB/s --min-rate 9G --max-latency 0.01ns\nshort -t tag_bw -n 3\n")
 		text := start(t, "WEFT_TRANSPORTS=tcp "+name+" -l -n 50 --max-p99 100s -b "+tests+flags).wait(exitMissed)
 		lines := strings.Split(strings.TrimSpace(text), "\n")[1:]
 		want := [][2]string{
@@ -133,10 +139,10 @@ func TestShellCompletion(t *testing.T) {
 		"perf -t t":                "\nucp_am_bw\ta stream of active messages\n",
 		"ucx_perftest -m host,c":   "\nhost,cuda\t",
 		"perf -t tag_bw -D iov,i":  "\niov,iov\n",
-		"perf --spawn --html r":    "html\n:8\n", // files with that extension
+		"perf --spawn --html r":    "html\n:8\n", // It offers files with that extension.
 		"perf -efailover -t t":     "\ntag_bw\t",
-		"perf -b t":                ":0\n", // any file
-		"perf -s 8":                ":4\n", // no file
+		"perf -b t":                ":0\n", // It offers any file.
+		"perf -s 8":                ":4\n", // It offers no file.
 		"ucx_perftest -l --max-la": "--max-latency\t",
 	} {
 		c := start(t, "__complete "+line)

@@ -121,7 +121,9 @@ func TestCtrlCSavesTheResultSoFar(t *testing.T) {
 	c.awaitTraffic()
 	c.ctrlC()
 	c.wait(exitInterrupted)
-	if doc, html := read(); len(doc.Results) != 1 || !doc.Results[0].Interrupted || !strings.Contains(html, "tag_bw") || !strings.Contains(c.stdout.String(), "Final:") {
+	doc, html := read()
+	if len(doc.Results) != 1 || !doc.Results[0].Interrupted || !strings.Contains(html, "tag_bw") ||
+		!strings.Contains(c.stdout.String(), "Final:") {
 		t.Errorf("it saved %+v, and printed\n%s", doc, &c.stdout)
 	}
 }
@@ -143,6 +145,7 @@ func TestPollingGoesOnWhileThePeerIsStopped(t *testing.T) {
 }
 
 func TestCtrlCNeedsNoHelpFromAStoppedServer(t *testing.T) {
+	t.Parallel()
 	c := start(t, "perf --spawn --json -t tag_bw -n 0 -w 0")
 	child := c.child()
 	c.awaitTraffic()

@@ -43,15 +43,18 @@ func shape(text string) string {
 }
 
 const (
-	rule   = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+\n"
-	header = "+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
+	rule = "+--------------+--------------+----------+---------+---------+" +
+		"----------+----------+-----------+-----------+\n"
+	header = "" +
+		"+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
 		"|              |              |       %s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n" + rule +
 		"|    %s     | # iterations | %s%%ile | average | overall |  average |  overall |  average  |  overall  |\n" + rule
 )
 
 // The two sides get the same flags, as from a script.
 func TestUCXLayouts(t *testing.T) {
-	tests, sizes := file(t, "tests", "lat -t tag_lat\na_label_over_a_column -t tag_bw\n"), file(t, "sizes", "8 -s 8\n1k -s 1k -n 70\n")
+	tests := file(t, "tests", "lat -t tag_lat\na_label_over_a_column -t tag_bw\n")
+	sizes := file(t, "sizes", "8 -s 8\n1k -s 1k -n 70\n")
 	figures, wide := strings.Repeat("_", 78)+"\n", "+"+strings.Repeat("-", 106)+"+\n"
 	banner := func(lines ...string) string {
 		text := wide
@@ -60,17 +63,20 @@ func TestUCXLayouts(t *testing.T) {
 		}
 		return text
 	}
-	am := banner("API:          protocol layer", "Test:         am latency", "Data layout:  (automatic)", "Send memory:  host",
-		"Recv memory:  host", "Message size: 24", "Window size:  1", "AM header size: 16")
+	am := banner("API:          protocol layer", "Test:         am latency", "Data layout:  (automatic)",
+		"Send memory:  host", "Recv memory:  host", "Message size: 24", "Window size:  1", "AM header size: 16")
+	final := "Final:                    50" + figures
+	const csvColumns = "iterations,__percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
 	for _, c := range []struct{ flags, client, server string }{
-		{"-t ucp_am_lat -s 8:3 -H 16", fmt.Sprintf(header, " latency", "Stage", "50.0") + "Final:                    50" + figures, am + wide},
-		{"-t ucp_am_lat -s 8,16 -H 16 -v -R 99.5", "iterations,__percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n  50,_,_,_,_,_,rates\n", am},
+		{"-t ucp_am_lat -s 8:3 -H 16", fmt.Sprintf(header, " latency", "Stage", "50.0") + final, am + wide},
+		{"-t ucp_am_lat -s 8,16 -H 16 -v -R 99.5", csvColumns + "  50,_,_,_,_,_,rates\n", am},
 		{"-b " + tests + " -R 5", fmt.Sprintf(header, "overhead", "Stage", " 5.0") +
-			"+lat" + rule[4:] + "Final:                    50" + figures + "+a_label_over_a_column" + rule[22:] + "Final:                    50" + figures, wide},
+			"+lat" + rule[4:] + final + "+a_label_over_a_column" + rule[22:] + final, wide},
 		{"-f -b " + tests + " -b " + sizes, fmt.Sprintf(header, "overhead", " Test", "50.0") +
 			"lat/8                          50" + figures + "lat/1k                          70" + figures +
-			"a_label_over_a_column/8                          50" + figures + "a_label_over_a_column/1k                          70" + figures, wide},
-		{"-v -b " + tests + " -T 2", "tests,iterations,__percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n" +
+			"a_label_over_a_column/8                          50" + figures +
+			"a_label_over_a_column/1k                          70" + figures, wide},
+		{"-v -b " + tests + " -T 2", "tests," + csvColumns +
 			"lat,  50,_,_,rates\na_label_over_a_column,  50,_,_,rates\n", ""},
 	} {
 		line := "ucx_perftest -n 50 -w 1 " + c.flags
@@ -80,22 +86,24 @@ func TestUCXLayouts(t *testing.T) {
 		}
 		server.wait(0)
 		lines := strings.SplitAfterN(server.stdout.String(), "\n", 3)
-		if lines[0] != "Waiting for connection...\n" || !strings.HasPrefix(lines[1], "Accepted connection from 127.0.0.1:") || lines[2] != c.server {
+		if lines[0] != "Waiting for connection...\n" ||
+			!strings.HasPrefix(lines[1], "Accepted connection from 127.0.0.1:") || lines[2] != c.server {
 			t.Errorf("%s: the server printed\n%s, not\n%s", c.flags, &server.stdout, c.server)
 		}
 	}
-	if got := output(t, "ucx_perftest -l -t ucp_am_lat -s 24 -H 16 -n 5").stdout.String(); !strings.HasPrefix(got, am+"+--------------+") {
+	got := output(t, "ucx_perftest -l -t ucp_am_lat -s 24 -H 16 -n 5").stdout.String()
+	if !strings.HasPrefix(got, am+"+--------------+") {
 		t.Errorf("in loopback it printed\n%s", got)
 	}
-	got := output(t, "WEFT_TRANSPORTS=tcp ucx_perftest --spawn -t ucp_get -n 1234 -w 1 -N -X").stdout.String()
-	if !strings.Contains(got, " latency (usec)") || !strings.Contains(got, "\nFinal:                 1,234 ") || !strings.HasSuffix(got, "  tcp, served\n") {
+	got = output(t, "WEFT_TRANSPORTS=tcp ucx_perftest --spawn -t ucp_get -n 1234 -w 1 -N -X").stdout.String()
+	if !strings.Contains(got, " latency (usec)") || !strings.Contains(got, "\nFinal:                 1,234 ") ||
+		!strings.HasSuffix(got, "  tcp, served\n") {
 		t.Errorf("with -N and -X it printed\n%s", got)
 	}
 }
 
 // A row's "average" columns cover the time since the row before, and its "overall" ones the run.
 func TestUCXPrintsARowEachSecond(t *testing.T) {
-	t.Parallel()
 	flags, read := savedFiles(t)
 	text := output(t, "ucx_perftest --spawn -t tag_lat -s 1k --duration 1500ms -v"+flags).stdout.String()
 	rows, err := csv.NewReader(strings.NewReader(text)).ReadAll()
@@ -109,7 +117,8 @@ func TestUCXPrintsARowEachSecond(t *testing.T) {
 	}
 	seconds := func(row [8]float64) float64 { return 2 * row[0] / row[7] }
 	recent := 2 * (last[0] - first[0]) / (seconds(last) - seconds(first))
-	if seconds(first) < 0.99 || first[1] <= 0 || first[6] != first[7] || math.Abs(first[5]*1024-first[7]) > 10 || math.Abs(last[6]/recent-1) > 0.02 || last[6] == last[7] {
+	if seconds(first) < 0.99 || first[1] <= 0 || first[6] != first[7] || math.Abs(first[5]*1024-first[7]) > 10 ||
+		math.Abs(last[6]/recent-1) > 0.02 || last[6] == last[7] {
 		t.Errorf("the rows are\n%s", text)
 	}
 	doc, _ := read()
@@ -152,7 +161,9 @@ func TestUCXExitStatuses(t *testing.T) {
 		"-l -t tag_lat -b " + bad + ".x": {ucxFailed, "no such file"},
 	} {
 		c := start(t, "ucx_perftest "+flags)
-		if text := c.wait(want.status); !strings.Contains(text, want.text) || (text == "") != (want.text == "") || (c.stdout.Len() > 0) != (want.status == 0) {
+		text := c.wait(want.status)
+		if !strings.Contains(text, want.text) || (text == "") != (want.text == "") ||
+			(c.stdout.Len() > 0) != (want.status == 0) {
 			t.Errorf("%s: %q, want %q; and it printed %q", flags, text, want.text, &c.stdout)
 		}
 	}
@@ -176,7 +187,8 @@ func TestUCXServerNeedsNoTestForItsBatch(t *testing.T) {
 	if !strings.Contains(text, "\nsmall ") || !strings.Contains(text, "\nlarge ") {
 		t.Errorf("the rows are\n%s", text)
 	}
-	if notes := start(t, "perf -l -t tag_bw -O 64 --register -n 5").wait(0); !strings.Contains(notes, "-O has no effect") || !strings.Contains(notes, "--register has no") {
+	notes := start(t, "perf -l -t tag_bw -O 64 --register -n 5").wait(0)
+	if !strings.Contains(notes, "-O has no effect") || !strings.Contains(notes, "--register has no") {
 		t.Errorf("the notes are %q", notes)
 	}
 }
@@ -184,7 +196,10 @@ func TestUCXServerNeedsNoTestForItsBatch(t *testing.T) {
 func TestFlagThatChangesNothingIsTakenOrExplained(t *testing.T) {
 	output(t, "ucx_perftest -l -t ucp_put_bw -n 5 -P 0 -O 0 -M multi -IoBz -e -efailover -Ienone -r recv -D contig,contig")
 
-	flags := []string{"-d -efoo", "-x rc", "-W 5", "-A signal", "-L warp", "-F 2", "-Y random:7", "-D zcopy", "-E poll", "-C", "-U", "-H 8", "-y", "-r recv_data", "-i 64"}
+	flags := []string{
+		"-d -efoo", "-x rc", "-W 5", "-A signal", "-L warp", "-F 2", "-Y random:7", "-D zcopy", "-E poll", "-C", "-U",
+		"-H 8", "-y", "-r recv_data", "-i 64",
+	}
 	line := "perf -l -t ucp_put_bw -n 5 --json " + strings.Join(flags, " ")
 	c := start(t, line)
 	notes := "\n" + c.wait(0)
@@ -218,7 +233,8 @@ func TestRunsUnderTheNameUCXPerftest(t *testing.T) {
 		}
 		cmd := exec.CommandContext(t.Context(), path, "--spawn", "-ttag_lat", "-n7")
 		cmd.Env = []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0"}
-		if text, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(text), "\nFinal:                     7 ") {
+		text, err := cmd.CombinedOutput()
+		if err != nil || !strings.Contains(string(text), "\nFinal:                     7 ") {
 			t.Errorf("%v: %s", err, text)
 		}
 	}

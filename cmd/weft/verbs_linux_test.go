@@ -1,7 +1,6 @@
 package main
 
 import (
-	"os"
 	"strings"
 	"testing"
 
@@ -9,9 +8,7 @@ import (
 )
 
 func TestVerbsRunsEveryTestAndSaysHow(t *testing.T) {
-	if os.Getenv("WEFT_TEST_VM") == "" {
-		t.Skip("it runs in scripts/test-rdma.sh")
-	}
+	inVM(t)
 	for _, test := range perf.Tests() {
 		want := "rendezvous, zero-copy"
 		switch name := test.Name; {
@@ -28,8 +25,10 @@ func TestVerbsRunsEveryTestAndSaysHow(t *testing.T) {
 			t.Errorf("%s did not go by %s on two rails: %+v", test.Name, want, r)
 		}
 	}
-	text := output(t, "WEFT_TRANSPORTS=verbs WEFT_DEVICE_ATOMICS=1 WEFT_RAILS=1 perf --spawn -t ucp_fadd -n 50 -w 1 --verify").stdout.String()
-	if !strings.Contains(text, "  native\n") || !strings.Contains(text, "\nOn rxe0:1:1, RoCE v2") || strings.Contains(text, "server's node") {
+	const settings = "WEFT_TRANSPORTS=verbs WEFT_DEVICE_ATOMICS=1 WEFT_RAILS=1 "
+	text := output(t, settings+"perf --spawn -t ucp_fadd -n 50 -w 1 --verify").stdout.String()
+	if !strings.Contains(text, "  native\n") || !strings.Contains(text, "\nOn rxe0:1:1, RoCE v2") ||
+		strings.Contains(text, "server's node") {
 		t.Errorf("the table is\n%s", text)
 	}
 }
