@@ -22,6 +22,7 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/testproc"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // The test binary is also the command, so --spawn can run it again.
@@ -413,7 +414,7 @@ func TestInfoAndVersion(t *testing.T) {
 		}
 	}
 	text = output(t, "version").stdout.String()
-	if !strings.HasPrefix(text, "weft ") || !strings.Contains(text, "protocol 1") {
+	if !strings.HasPrefix(text, "weft ") || !strings.Contains(text, fmt.Sprint("protocol ", wire.NewestVersion)) {
 		t.Error(text)
 	} else if flag := output(t, "--version").stdout.String(); flag != text {
 		t.Errorf("--version prints %q, and version %q", flag, text)
