@@ -12,9 +12,11 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// A call says what a collective call is, so that ranks which differ find out: its kind in the top
-// 4 bits, its root in the next 19, and its size in the rest. It is the tag of the call's messages.
-// In every step a rank sends to one that is a power of two above it, so all kinds share their links.
+// A call describes a collective call: its kind in the top 4 bits, its root in the next 19, and its size in the
+// rest. It is the tag of the call's messages, so ranks that are in different calls find that out.
+//
+// In every step of every kind, a rank sends to one that is a power of two above it, so all kinds share the
+// same connections.
 type call uint64
 
 const (
@@ -43,7 +45,7 @@ func (c call) String() string {
 	}
 }
 
-func (c call) of(size int) call { return c | call(size)&sizeMask }
+func (c call) withSize(size int) call { return c | call(size)&sizeMask }
 
 // Barrier returns when every rank has called it. It begins with Job.Flush, so all that any rank did
 // to a symmetric region before its call has then taken effect. It does not flush the program's
@@ -57,12 +59,12 @@ func (j *Job) Barrier(ctx context.Context) error {
 		if rank, err := j.written.flush(s.ctx); err != nil {
 			return blame(rank, err)
 		}
-		return s.meet()
+		return s.barrier()
 	})
 }
 
-// meet returns when every rank has begun it.
-func (s steps) meet() error {
+// barrier is a dissemination barrier. It returns when every rank has begun it.
+func (s steps) barrier() error {
 	for distance := 1; distance < s.job.size; distance *= 2 {
 		err := s.exchange(distance, weft.Buffer{}, weft.Buffer{})
 		if err != nil {
@@ -78,8 +80,9 @@ func (j *Job) Broadcast(ctx context.Context, root int, buf weft.Buffer) error {
 	if err := j.checkRank(root); err != nil {
 		return fmt.Errorf("cluster: broadcast: %w", err)
 	}
-	return j.collective(ctx, "broadcast", callBroadcast.of(buf.Len())|call(root)<<rootShift, func(s steps) error {
-		// A binomial tree, in which a rank's parent is its lowest bit away.
+	c := callBroadcast.withSize(buf.Len()) | call(root)<<rootShift
+	return j.collective(ctx, "broadcast", c, func(s steps) error {
+		// The ranks form a binomial tree. The distance to a rank's parent is the lowest set bit of its place.
 		place := (j.rank - root + j.size) % j.size
 		distance := 1 << bits.Len(uint(j.size-1))
 		if place != 0 {
@@ -109,17 +112,20 @@ func (j *Job) AllGather(ctx context.Context, buf weft.Buffer) error {
 	case !b.IsFlat() && !b.IsCUDA():
 		return errors.New("cluster: all-gather: the buffer is a Vector, and must be in one piece")
 	}
-	return j.collective(ctx, "all-gather", callAllGather.of(buf.Len()), func(s steps) error { return s.gather(buf) })
+	gather := func(s steps) error { return s.gather(buf) }
+	return j.collective(ctx, "all-gather", callAllGather.withSize(buf.Len()), gather)
 }
 
-// gather is Bruck's algorithm in place. Before the step of a distance, a rank has that many
-// parts, which end with its own. They may wrap around the buffer, and then go as two messages.
+// gather is Bruck's algorithm, in place. Before the step with distance d, a rank has d consecutive parts, of
+// which its own is the last. They may wrap around the end of the buffer, and are then sent as two messages.
 func (s steps) gather(buf weft.Buffer) error {
 	size, part := s.job.size, buf.Len()/s.job.size
 	endingAt := func(rank, count int) (low, high weft.Buffer) {
 		end := (rank+size)%size + 1
 		wrapped := max(count-end, 0)
-		return cut(buf, (end-count+wrapped)*part, (count-wrapped)*part), cut(buf, (size-wrapped)*part, wrapped*part)
+		low = cut(buf, (end-count+wrapped)*part, (count-wrapped)*part)
+		high = cut(buf, (size-wrapped)*part, wrapped*part)
+		return low, high
 	}
 	for distance := 1; distance < size; distance *= 2 {
 		count := min(distance, size-distance)
@@ -146,41 +152,44 @@ func cut(buf weft.Buffer, offset, n int) weft.Buffer {
 	return weft.Buffer(mem.Buffer(buf).Cut(offset, n))
 }
 
-// collective runs the steps of a call, whose errors are *RankError. Even a call whose context has
-// already ended fails the job, or the rank's next would be taken for it.
+// collective runs a collective call, after any that another goroutine has under way. A *RankError from run
+// fails the job. So does a context that has already ended, because the other ranks would otherwise take this
+// rank's next call for this one.
 func (j *Job) collective(ctx context.Context, name string, c call, run func(steps) error) error {
 	select {
-	case j.turn <- struct{}{}:
+	case j.callLock <- struct{}{}:
 	default:
 		select {
-		case j.turn <- struct{}{}:
+		case j.callLock <- struct{}{}:
 		case <-ctx.Done():
 			err := fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err())
-			return failed(name, j.giveUp(ctx, blame(j.rank, err)))
+			return failed(name, j.failCall(ctx, blame(j.rank, err)))
 		}
 	}
-	defer func() { <-j.turn }()
-	return failed(name, j.inTurn(ctx, c, run))
+	defer func() { <-j.callLock }()
+	return failed(name, j.runCall(ctx, c, run))
 }
 
-func (j *Job) inTurn(ctx context.Context, c call, run func(steps) error) error {
+// runCall is the part of collective that runs while it holds callLock.
+func (j *Job) runCall(ctx context.Context, c call, run func(steps) error) error {
 	if j.closed.Load() {
 		return net.ErrClosed
 	}
-	if err := j.line.enter(c); err != nil {
+	if err := j.control.enter(c); err != nil {
 		return err
 	}
-	defer j.line.inside.Store(false)
-	watched, stop := either(ctx, j.line.calling)
+	defer j.control.inside.Store(false)
+	watched, stop := mergeContexts(ctx, j.control.callCtx)
 	defer stop()
 	err := run(steps{j, watched, c})
 	if e, ok := errors.AsType[*RankError](err); ok {
-		return j.giveUp(ctx, e)
+		return j.failCall(ctx, e)
 	}
 	return err
 }
 
-// steps are those of one collective call. Each is with the rank that is some distance away.
+// steps sends and receives the messages of one collective call. It names a peer by its distance from this
+// rank.
 type steps struct {
 	job  *Job
 	ctx  context.Context
@@ -191,9 +200,9 @@ func (s steps) above(distance int) int { return (s.job.rank + distance) % s.job.
 func (s steps) below(distance int) int { return (s.job.rank - distance + s.job.size) % s.job.size }
 
 func (s steps) send(distance int, buf weft.Buffer) error {
-	l, err := s.job.own.connect(s.ctx, s.above(distance), collectiveLane)
+	c, err := s.job.internal.connect(s.ctx, s.above(distance), forCollectives)
 	if err == nil {
-		err = l.Send(s.ctx, weft.Tag(s.call), buf)
+		err = c.Send(s.ctx, weft.Tag(s.call), buf)
 	}
 	if err != nil {
 		return blame(s.above(distance), err)
@@ -201,12 +210,13 @@ func (s steps) send(distance int, buf weft.Buffer) error {
 	return nil
 }
 
-// receive runs meanwhile, if that is not nil, while the receive is posted.
+// receive receives buf from the rank that is distance below. If meanwhile is not nil, it runs while the
+// receive is posted.
 func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) error {
 	rank, ctx := s.below(distance), s.ctx
-	l, err := s.job.own.connect(ctx, rank, collectiveLane)
+	c, err := s.job.internal.connect(ctx, rank, forCollectives)
 	if err == nil {
-		err = l.post(buf)
+		err = c.post(buf)
 	}
 	if err != nil {
 		return blame(rank, err)
@@ -220,22 +230,22 @@ func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) er
 			cancel()
 		}
 	}
-	st, err := l.wait(ctx)
+	st, err := c.wait(ctx)
 	switch {
 	case (err == nil || errors.Is(err, weft.ErrTruncated)) && (call(st.Tag) != s.call || st.Len != buf.Len()):
-		err = fmt.Errorf("%s is in %v, and this rank in %v", s.job.line.name(rank), call(st.Tag), s.call)
+		err = fmt.Errorf("%s is in %v, and this rank in %v", s.job.control.name(rank), call(st.Tag), s.call)
 	case err == nil:
 		return other
 	default:
-		err = fmt.Errorf("waiting for %s: %w", s.job.line.name(rank), err)
+		err = fmt.Errorf("waiting for %s: %w", s.job.control.name(rank), err)
 	}
 	return cmp.Or(other, error(blame(rank, err)))
 }
 
-// exchange sends to the rank above, and receives from the one below. It connects upward first,
-// which mostly gives the one below the time to do so, and spares a second dial.
+// exchange sends to the rank above, and receives from the one below. It connects upward first. That usually
+// gives the rank below the time to do the same, which avoids two dials that cross.
 func (s steps) exchange(distance int, out, in weft.Buffer) error {
-	if _, err := s.job.own.connect(s.ctx, s.above(distance), collectiveLane); err != nil {
+	if _, err := s.job.internal.connect(s.ctx, s.above(distance), forCollectives); err != nil {
 		return blame(s.above(distance), err)
 	}
 	return s.receive(distance, in, func() error { return s.send(distance, out) })

@@ -74,7 +74,8 @@ func TestAReceiveForAnyTagTakesNothingOfTheJobs(t *testing.T) {
 	succeed(t, start(t, paths()[0], 4), func(j *cluster.Job) error {
 		var r weft.Request
 		var from [1]byte
-		if err := errors.Join(j.Node().StartRecv(&r, weft.Match{Ignore: weft.AllBits}, weft.Bytes(from[:])), j.Barrier(ctx)); err != nil {
+		err := j.Node().StartRecv(&r, weft.Match{Ignore: weft.AllBits}, weft.Bytes(from[:]))
+		if err := errors.Join(err, j.Barrier(ctx)); err != nil {
 			return err
 		}
 		next, err := j.Endpoint(ctx, (j.Rank()+1)%4)
@@ -178,7 +179,9 @@ func TestRanksInDifferentCallsAreTold(t *testing.T) {
 		return j.AllGather(patient(t), weft.Bytes(make([]byte, size)))
 	})
 	for _, err := range errs {
-		if _, ok := errors.AsType[*cluster.RankError](err); !ok || !strings.Contains(err.Error(), "all-gather of 8 bytes") || !strings.Contains(err.Error(), "all-gather of 16 bytes") {
+		_, ok := errors.AsType[*cluster.RankError](err)
+		says := func(words string) bool { return strings.Contains(err.Error(), words) }
+		if !ok || !says("all-gather of 8 bytes") || !says("all-gather of 16 bytes") {
 			t.Errorf("got %v, want both sizes", err)
 		}
 	}
@@ -209,7 +212,8 @@ func TestACallWhoseContextHasEndedFailsTheJob(t *testing.T) {
 	if err := jobs[1].Barrier(ended); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
-	blames(t, each(without(jobs, 1), func(j *cluster.Job) error { return j.Barrier(patient(t)) }), "gave up the job's collective call 1", 1)
+	errs := each(without(jobs, 1), func(j *cluster.Job) error { return j.Barrier(patient(t)) })
+	blames(t, errs, "gave up the job's collective call 1", 1)
 	blames(t, []error{jobs[1].Barrier(patient(t))}, "context canceled", 1)
 }
 

@@ -48,6 +48,7 @@ type Config struct {
 	Partial bool
 }
 
+// resolve fills in the fields that are zero from the environment or the defaults, and checks the timeout.
 func (c *Config) resolve() error {
 	if c.Interface == "" {
 		c.Interface = strings.TrimSpace(os.Getenv("WEFT_INTERFACE"))
@@ -69,7 +70,7 @@ func (c *Config) resolve() error {
 	return nil
 }
 
-// place asks the launcher, unless c itself says.
+// place returns this process's place in the job: from c if that has a Rendezvous, and else from the launcher.
 func (c *Config) place(ctx context.Context) (launch.Place, error) {
 	switch {
 	case c.Rendezvous == "" && (c.Rank != 0 || c.Size != 0):
@@ -77,7 +78,8 @@ func (c *Config) place(ctx context.Context) (launch.Place, error) {
 	case c.Rendezvous == "":
 		return launch.Find(ctx)
 	case c.Rank < 0 || c.Rank >= c.Size:
-		return launch.Place{}, fmt.Errorf("the Config has Rank %d and Size %d, and a rank must be from 0 to Size-1", c.Rank, c.Size)
+		const format = "the Config has Rank %d and Size %d, and a rank must be from 0 to Size-1"
+		return launch.Place{}, fmt.Errorf(format, c.Rank, c.Size)
 	}
 	port, err := portOf(c.Rendezvous)
 	if err == nil && port == 0 && (c.Rank != 0 || c.Size > 1 && c.Listening == nil) {
@@ -89,7 +91,8 @@ func (c *Config) place(ctx context.Context) (launch.Place, error) {
 	return launch.Place{Launcher: "config", Rank: c.Rank, Size: c.Size, Rendezvous: c.Rendezvous}, nil
 }
 
-// portOf checks a rendezvous, whose host may be left out. Its error does not repeat the text.
+// portOf checks a rendezvous address, whose host may be empty, and returns its port. Its errors do not quote
+// the address.
 func portOf(rendezvous string) (int, error) {
 	host, port, err := net.SplitHostPort(rendezvous)
 	if bad, ok := errors.AsType[*net.AddrError](err); ok {
@@ -98,7 +101,7 @@ func portOf(rendezvous string) (int, error) {
 	if host != "" && !hostname.Valid(host) {
 		return 0, errors.New("its host is neither a name nor an address")
 	}
-	// glibc would pass over a line break before the number.
+	// The port must be printable, because glibc would ignore a line break before the number.
 	if port == printable(port, len(port)) {
 		if number, err := net.LookupPort("tcp", port); err == nil {
 			return number, nil
@@ -117,7 +120,7 @@ func interfaceAddress(name string) (netip.Addr, error) {
 	var found netip.Addr
 	var others []string
 	for _, i := range interfaces {
-		addresses, _ := i.Addrs() // it may have gone
+		addresses, _ := i.Addrs() // The interface may have gone since it was listed.
 		for _, a := range addresses {
 			p, err := netip.ParsePrefix(a.String())
 			ip := p.Addr()
@@ -131,8 +134,8 @@ func interfaceAddress(name string) (netip.Addr, error) {
 		}
 	}
 	if !found.IsValid() {
-		return found, fmt.Errorf("the interface (Config.Interface or WEFT_INTERFACE) is %q, where this host has no address; it has %s",
-			name, strings.Join(others[:min(len(others), maxNamed)], ", "))
+		const format = "the interface (Config.Interface or WEFT_INTERFACE) is %q, where this host has no address; it has %s"
+		return found, fmt.Errorf(format, name, strings.Join(others[:min(len(others), maxNamed)], ", "))
 	}
 	return found, nil
 }

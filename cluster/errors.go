@@ -29,12 +29,12 @@ func (e *RankError) Error() string { return e.text }
 // Unwrap returns what errors.Is looks at.
 func (e *RankError) Unwrap() []error { return e.causes }
 
-// blame takes the error of an endpoint, which has the rank's name in it already.
+// blame makes a RankError of an endpoint's error, whose text names the rank already.
 func blame(rank int, err error) *RankError {
 	return &RankError{Ranks: []int{rank}, text: err.Error(), causes: []error{err}}
 }
 
-// with returns a copy for a caller, whose context may have ended with err.
+// with returns a copy of e that also wraps err, if that is not nil. err is usually that of a caller's context.
 func (e *RankError) with(err error) *RankError {
 	c := &RankError{Ranks: slices.Clone(e.Ranks), text: e.text, causes: slices.Clone(e.causes)}
 	if err != nil && !errors.Is(e, err) {
@@ -44,8 +44,8 @@ func (e *RankError) with(err error) *RankError {
 	return c
 }
 
-// failure is a verdict as an error.
-func (r record) failure() *RankError {
+// asError converts a failure report to an error.
+func (r record) asError() *RankError {
 	e := &RankError{Ranks: r.Ranks, text: r.Why}
 	switch r.Cause {
 	case causeLost:
@@ -56,9 +56,9 @@ func (r record) failure() *RankError {
 	return e
 }
 
-// verdict is the reverse of record.failure.
-func (e *RankError) verdict() record {
-	r := record{Kind: kindVerdict, Ranks: e.Ranks, Why: e.text}
+// asReport is the reverse of record.asError.
+func (e *RankError) asReport() record {
+	r := record{Kind: kindReport, Ranks: e.Ranks, Why: e.text}
 	switch {
 	case errors.Is(e, weft.ErrPeerLost):
 		r.Cause = causeLost

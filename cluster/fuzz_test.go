@@ -13,15 +13,16 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
-// fixedBoard holds what rank 0 is to have shared.
-type fixedBoard []byte
+// fixedStore is a launcher's store in which rank 0 has shared the given bytes.
+type fixedStore []byte
 
-func (b fixedBoard) Share(context.Context, []byte) ([]byte, error) { return b, nil }
-func (fixedBoard) Close() error                                    { return nil }
+func (b fixedStore) Share(context.Context, []byte) ([]byte, error) { return b, nil }
+func (fixedStore) Close() error                                    { return nil }
 
 // The text is read as each thing that tells a rank how to join. Nothing is dialled.
 func FuzzSettings(f *testing.F) {
-	for _, seed := range []string{"1m30s", "lo", "127.0.0.0/8", "a.test:7", "a.test:\n7", "[::1]:0", `{"address":"a.test:7","secret":"s"}`, "\x1b[2J"} {
+	const info = `{"address":"a.test:7","secret":"s"}`
+	for _, seed := range []string{"1m30s", "lo", "127.0.0.0/8", "a.test:7", "a.test:\n7", "[::1]:0", info, "\x1b[2J"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
@@ -41,20 +42,20 @@ func FuzzSettings(f *testing.F) {
 		place, err := (&Config{Rendezvous: text, Rank: 1, Size: 2}).place(t.Context())
 		testtext.Printable(t, err, place.Rendezvous)
 
-		g := joining{place: launch.Place{Rank: 1, Size: 2, Board: fixedBoard(text)}}
-		address, err := g.findHub(t.Context())
+		jn := joiner{place: launch.Place{Rank: 1, Size: 2, Store: fixedStore(text)}}
+		address, err := jn.findCoordinator(t.Context())
 		testtext.Printable(t, err, address)
 		if (address != "") != (err == nil) {
-			t.Fatalf("the invitation %q gives %q, %v", text, address, err)
+			t.Fatalf("the rendezvous information %q gives %q, %v", text, address, err)
 		}
 	})
 }
 
-// caller is a link that has sent what it will.
+// caller is an accepted connection whose peer has sent fixed bytes. It records the reply.
 type caller struct {
-	link
+	conn
 	sent    io.Reader
-	answer  []byte
+	reply   []byte
 	aborted bool
 }
 
@@ -65,35 +66,35 @@ func (c *caller) Abort()                     { c.aborted = true }
 func (c *caller) endpoint() *weft.Endpoint   { return nil }
 
 func (c *caller) Write(p []byte) (int, error) {
-	c.answer = append(c.answer, p...)
+	c.reply = append(c.reply, p...)
 	return len(p), nil
 }
 
-// Two callers greet rank 1 of 3, one after the other.
-func FuzzGreeting(f *testing.F) {
-	ln := &line{job: "job", size: 3}
-	greeting := (&peers{line: ln}).greeting
-	f.Add(greeting(0, 1, programLane), greeting(0, 1, programLane))
-	f.Add(greeting(1, 1, collectiveLane), greeting(2, 1, symmetricLane))
-	f.Add(greeting(3, 1, programLane), greeting(-1, 1, programLane))
-	f.Add(greeting(0, 2, programLane), greeting(0, 1, symmetricLane+1))
+// Two callers send a header to rank 1 of 3, one after the other.
+func FuzzHeader(f *testing.F) {
+	ctl := &controlConn{job: "job", size: 3}
+	header := (&peers{control: ctl}).header
+	f.Add(header(0, 1, forProgram), header(0, 1, forProgram))
+	f.Add(header(1, 1, forCollectives), header(2, 1, forSymmetric))
+	f.Add(header(3, 1, forProgram), header(-1, 1, forProgram))
+	f.Add(header(0, 2, forProgram), header(0, 1, forSymmetric+1))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
-		p := &peers{self: 1, line: ln, life: t.Context(), pairs: map[route]*pair{}, ranks: map[*weft.Endpoint]int{}}
-		p.onNotice = func(int, record) { t.Skip("a notice is a record, which has its own target") }
-		linked := map[route]bool{}
+		p := &peers{self: 1, control: ctl, ctx: t.Context(), pairs: map[pairKey]*pair{}, ranks: map[*weft.Endpoint]int{}}
+		p.onRelay = func(int, record) { t.Skip("the relay reads a record, which FuzzRecord covers") }
+		connected := map[pairKey]bool{}
 		for _, sent := range [][]byte{first, second} {
 			want := false
-			for rank := range ln.size {
-				for in := range symmetricLane + 1 {
-					if r := (route{rank, in}); bytes.HasPrefix(sent, greeting(rank, p.self, in)) {
-						want, linked[r] = !linked[r], rank != p.self
+			for rank := range ctl.size {
+				for in := range forSymmetric + 1 {
+					if r := (pairKey{rank, in}); bytes.HasPrefix(sent, header(rank, p.self, in)) {
+						want, connected[r] = !connected[r], rank != p.self
 					}
 				}
 			}
 			c := &caller{sent: bytes.NewReader(sent)}
-			p.answer(c, func() bool { return true })
-			if taken := bytes.Equal(c.answer, []byte{answerTaken}); taken != want || c.aborted == want {
-				t.Fatalf("%q is answered with %v, and aborted is %v", sent, c.answer, c.aborted)
+			p.serve(c, func() bool { return true })
+			if taken := bytes.Equal(c.reply, []byte{replyAccepted}); taken != want || c.aborted == want {
+				t.Fatalf("%q is answered with %v, and aborted is %v", sent, c.reply, c.aborted)
 			}
 		}
 	})

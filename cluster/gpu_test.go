@@ -20,7 +20,9 @@ func onGPU(d *cuda.Device, before, after []byte, call func(weft.Buffer) error) (
 	}
 	defer func() { err = errors.Join(err, m.Free()) }()
 	got := make([]byte, len(after))
-	if err := errors.Join(cuda.Copy(m.Buffer(), weft.Bytes(before)), call(m.Buffer()), cuda.Copy(weft.Bytes(got), m.Buffer())); err != nil {
+	buf := m.Buffer()
+	err = errors.Join(cuda.Copy(buf, weft.Bytes(before)), call(buf), cuda.Copy(weft.Bytes(got), buf))
+	if err != nil {
 		return err
 	}
 	if !bytes.Equal(got, after) {

@@ -16,15 +16,16 @@ type Job struct {
 	rank, size int
 	launcher   string
 
-	hub     *hub // at rank 0
-	control port
-	line    *line
-	relay   *relay
+	coordinator *coordinator // Nil except at rank 0.
+	controlNode netNode      // The node of the control connection.
+	control     *controlConn
+	relay       *relay
 
-	program, own *peers
-	turn         chan struct{} // full during a collective call
-	written      ledger
-	closed       atomic.Bool
+	program  *peers        // The connections that Endpoint returns.
+	internal *peers        // The connections for collective calls, symmetric regions and the relay.
+	callLock chan struct{} // Full during a collective call.
+	written  writeTracker
+	closed   atomic.Bool
 }
 
 // Rank returns this process's number, from 0 to Size-1.
@@ -39,12 +40,12 @@ func (j *Job) Launcher() string { return j.launcher }
 
 // Host returns the name that a rank's host gives itself. It is empty if there is no such
 // rank, or the job began without it.
-func (j *Job) Host(rank int) string { return j.line.table.host(rank) }
+func (j *Job) Host(rank int) string { return j.control.table.host(rank) }
 
 // Node returns the node of the endpoints that Endpoint returns, for handlers, regions and
 // receives from any rank. The job closes it. A rank may send as soon as its own Join has
 // returned, so set handlers and then call Barrier.
-func (j *Job) Node() *weft.Node { return j.program.port.node() }
+func (j *Job) Node() *weft.Node { return j.program.node.weftNode() }
 
 // Endpoint returns the endpoint to another rank, and connects it if neither has done so. The
 // other need call nothing. A pair has one endpoint for the life of the job, also if both ask
@@ -56,10 +57,10 @@ func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 		err = fmt.Errorf("rank %d is this one", rank)
 	}
 	if err == nil {
-		var l link
-		l, err = j.program.connect(ctx, rank, programLane)
+		var c conn
+		c, err = j.program.connect(ctx, rank, forProgram)
 		if err == nil {
-			return l.endpoint(), nil
+			return c.endpoint(), nil
 		}
 		err = j.explainDial(ctx, rank, err)
 	}
@@ -77,8 +78,8 @@ func (j *Job) checkRank(rank int) error {
 	return nil
 }
 
-// explain blames a rank that could not be reached. One that has gone may only have followed
-// another, so the job's verdict is added.
+// explain makes a *RankError for a rank that could not be reached. That rank may have gone only because
+// another failed, so the job's failure report is added if there is one.
 func (j *Job) explain(rank int, err error) error {
 	if j.closed.Load() {
 		return net.ErrClosed
@@ -87,10 +88,10 @@ func (j *Job) explain(rank int, err error) error {
 		j.suspect(rank)
 	}
 	e := blame(rank, err)
-	if verdict, ok := errors.AsType[*RankError](j.line.failure(nil)); ok {
-		e.text += "; the job has failed: " + verdict.text
-		if len(verdict.Ranks) == 1 && verdict.Ranks[0] == rank {
-			e.causes = append(e.causes, verdict.causes...)
+	if report, ok := errors.AsType[*RankError](j.control.failure(nil)); ok {
+		e.text += "; the job has failed: " + report.text
+		if len(report.Ranks) == 1 && report.Ranks[0] == rank {
+			e.causes = append(e.causes, report.causes...)
 		}
 	}
 	return e
@@ -106,16 +107,17 @@ func (j *Job) Close() error {
 	if j.closed.Swap(true) {
 		return fmt.Errorf("cluster: close: %w", net.ErrClosed)
 	}
-	j.warnOfClose()
-	failed := j.line.health.Err() != nil
-	j.line.fail(net.ErrClosed)
-	own := make(chan error)
-	go func() { own <- j.own.close() }()
+	j.announceClose()
+	failed := j.control.health.Err() != nil
+	j.control.fail(net.ErrClosed)
+	done := make(chan error)
+	go func() { done <- j.internal.close() }()
 	err := j.program.close()
-	if ownErr := <-own; !failed {
+	ownErr := <-done
+	if !failed {
 		err = errors.Join(err, ownErr)
 	}
-	hangUp(j.line, j.control, j.hub)
+	leave(j.control, j.controlNode, j.coordinator)
 	if err != nil {
 		return fmt.Errorf("cluster: close: %w", err)
 	}
@@ -129,31 +131,32 @@ func (j *Job) Abort() {
 	if j.closed.Swap(true) {
 		return
 	}
-	j.warnOfAbort()
-	j.line.fail(net.ErrClosed)
-	j.line.link.Abort()
-	j.own.abort()
+	j.announceAbort()
+	j.control.fail(net.ErrClosed)
+	j.control.conn.Abort()
+	j.internal.abort()
 	j.program.abort()
-	hangUp(j.line, j.control, j.hub)
+	leave(j.control, j.controlNode, j.coordinator)
 }
 
-// hangUp takes leave of the hub, which ends if it is this rank's.
-func hangUp(ln *line, control port, h *hub) {
-	ln.send(ln.progress(kindLeave))
+// leave sends the rank's last record and closes its control connection. At rank 0, it also waits for the
+// coordinator to end.
+func leave(ctl *controlConn, node netNode, co *coordinator) {
+	ctl.send(ctl.status(kindLeave))
 	select {
-	case <-ln.ended: // the hub has taken note
+	case <-ctl.ended: // The coordinator has read the record and hung up.
 	case <-time.After(leaveTimeout):
-		ln.link.Abort()
+		ctl.conn.Abort()
 	}
-	_ = control.Close() // the hub may have gone first
-	<-ln.ended
-	if h != nil {
-		h.await()
+	_ = node.Close() // The coordinator may have gone first.
+	<-ctl.ended
+	if co != nil {
+		co.await()
 	}
 }
 
-// explainDial is explain for a connection that could not be made. A rank that dies during the
-// handshake can cause almost any error, so every one is reported but the caller's own.
+// explainDial is explain for a connection that could not be made. A rank that dies during the handshake can
+// cause almost any error, so every error makes it a suspect, unless the caller's context has ended.
 func (j *Job) explainDial(ctx context.Context, rank int, err error) error {
 	if ctx.Err() == nil && !j.closed.Load() && !errors.Is(err, weft.ErrPeerLost) {
 		j.suspect(rank)

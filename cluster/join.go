@@ -19,6 +19,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/launch"
 	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/retry"
 )
 
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.
@@ -37,11 +38,11 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cluster: join: %w", err)
 	}
-	if place.Board != nil {
-		defer place.Board.Close() //nolint:errcheck // the launcher says so itself if it minds
+	if place.Store != nil {
+		defer place.Store.Close() //nolint:errcheck // A launcher that minds reports the error itself.
 	}
-	host, _ := os.Hostname() // a rank can do without a name
-	j, err := (&joining{cfg: cfg, place: place, host: host, open: openNode}).run(limited)
+	host, _ := os.Hostname() // A rank can do without a host name.
+	j, err := (&joiner{cfg: cfg, place: place, host: host, open: openNode}).run(limited)
 	if err == nil {
 		return j, nil
 	}
@@ -51,55 +52,55 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	return nil, fmt.Errorf("cluster: join as rank %d of %d: %w", place.Rank, place.Size, err)
 }
 
-// joining is a Join under way.
-type joining struct {
+// A joiner holds the state of a Join that is under way.
+type joiner struct {
 	cfg   Config
 	place launch.Place
 	host  string
-	open  func(weft.Config) (port, error)
+	open  func(weft.Config) (netNode, error)
 
-	own netip.Addr // of Config.Interface, if that is set
+	interfaceIP netip.Addr // This host's address on Config.Interface, if that is set.
 
-	// What a failure has to free.
-	hub     *hub
-	control port
-	line    *line
-	ports   []port
+	// undo frees these if the Join fails.
+	coordinator *coordinator
+	controlNode netNode
+	control     *controlConn
+	nodes       []netNode
 }
 
-// An invitation is what rank 0 passes through the launcher.
-type invitation struct {
+// rendezvousInfo is what rank 0 passes to the other ranks through the launcher.
+type rendezvousInfo struct {
 	Address string `json:"address"`
 	Secret  string `json:"secret,omitempty"`
 }
 
-func (g *joining) run(ctx context.Context) (_ *Job, err error) {
+func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 	defer func() {
 		if err != nil {
-			g.undo()
+			jn.undo()
 		}
 	}()
-	if g.place.Size > maxSize {
+	if jn.place.Size > maxSize {
 		return nil, fmt.Errorf("%w: the most ranks that a job can have is %d", weft.ErrLimit, maxSize)
 	}
-	if g.cfg.Interface != "" {
-		g.own, err = interfaceAddress(g.cfg.Interface)
+	if jn.cfg.Interface != "" {
+		jn.interfaceIP, err = interfaceAddress(jn.cfg.Interface)
 		if err != nil {
 			return nil, err
 		}
 	}
-	address, err := g.findHub(ctx)
+	address, err := jn.findCoordinator(ctx)
 	if err != nil {
 		return nil, err
 	}
-	g.control, err = g.open(g.controlConfig(leaveTimeout))
+	jn.controlNode, err = jn.open(jn.controlConfig(leaveTimeout))
 	if err != nil {
 		return nil, err
 	}
-	if err := g.meet(ctx, address); err != nil {
+	if err := jn.register(ctx, address); err != nil {
 		return nil, err
 	}
-	return g.job(), nil
+	return jn.job(), nil
 }
 
 func onLoopback(address string) bool {
@@ -108,40 +109,43 @@ func onLoopback(address string) bool {
 	return host == "localhost" || ip.IsLoopback()
 }
 
-// findHub starts the hub at rank 0, and returns the address at which this rank reaches it.
-// It leaves place.Rendezvous and the credentials as all ranks have them.
-func (g *joining) findHub(ctx context.Context) (address string, err error) {
-	p, node := &g.place, &g.cfg.Node
-	var in invitation
+// findCoordinator returns the address at which this rank reaches the coordinator, which it first starts at
+// rank 0. Afterwards, place.Rendezvous and the credentials are the same at all ranks.
+func (jn *joiner) findCoordinator(ctx context.Context) (address string, err error) {
+	p, node := &jn.place, &jn.cfg.Node
+	var in rendezvousInfo
 	if p.Rendezvous == "" && p.Rank == 0 {
 		if node.Secret == "" && node.TLS == nil && !auth.InEnv() {
 			in.Secret = rand.Text() + rand.Text()
 			node.Secret = weft.Secret(in.Secret)
 		}
-		host := g.host
+		host := jn.host
 		if p.OneHost || p.Size == 1 {
 			host = "127.0.0.1"
-		} else if g.own.IsValid() {
-			host = g.own.String()
+		} else if jn.interfaceIP.IsValid() {
+			host = jn.interfaceIP.String()
 		}
 		p.Rendezvous = net.JoinHostPort(host, "0")
 	}
 	if p.Rank == 0 {
-		address, err = g.startHub()
+		address, err = jn.startCoordinator()
 		if err != nil {
 			return "", err
 		}
 	}
-	if p.Board != nil {
+	if p.Store != nil {
 		in.Address = p.Rendezvous
-		value, _ := json.Marshal(in) // strings cannot fail
-		value, err = p.Board.Share(ctx, value)
+		value, _ := json.Marshal(in) // Strings cannot fail to encode.
+		value, err = p.Store.Share(ctx, value)
 		if absent, ok := errors.AsType[*launch.AbsentError](err); ok {
-			return "", (&RankError{Ranks: absent.Ranks, text: ranksHave(absent.Ranks, nil) + " not arrived"}).with(absent.Err)
-		} else if err != nil {
+			text := ranksHave(absent.Ranks, nil) + " not arrived"
+			return "", (&RankError{Ranks: absent.Ranks, text: text}).with(absent.Err)
+		}
+		if err != nil {
 			return "", err
 		}
-		if err = json.Unmarshal(value, &in); err == nil {
+		err = json.Unmarshal(value, &in)
+		if err == nil {
 			_, err = portOf(in.Address)
 		}
 		if err != nil {
@@ -152,39 +156,41 @@ func (g *joining) findHub(ctx context.Context) (address string, err error) {
 	return cmp.Or(address, p.Rendezvous), nil
 }
 
-// controlConfig is for the lines. They wait all the time, and carry none of the program's data.
-// Over TCP each costs rank 0 a few KiB, where RDMA would take a queue pair and its buffers.
-func (g *joining) controlConfig(closeTimeout time.Duration) weft.Config {
-	cfg := g.cfg.Node
+// controlConfig returns the settings for the nodes of control connections, which are mostly idle and carry
+// none of the program's data. Over TCP each costs rank 0 a few KiB, where RDMA would take a queue pair and its
+// buffers.
+func (jn *joiner) controlConfig(closeTimeout time.Duration) weft.Config {
+	cfg := jn.cfg.Node
 	cfg.Transports, cfg.Logger, cfg.CloseTimeout = []string{"tcp"}, slog.New(slog.DiscardHandler), closeTimeout
 	return cfg
 }
 
-func (g *joining) startHub() (address string, err error) {
-	host, port, _ := net.SplitHostPort(g.place.Rendezvous)
-	p, err := g.open(g.controlConfig(endTimeout))
+func (jn *joiner) startCoordinator() (address string, err error) {
+	host, port, _ := net.SplitHostPort(jn.place.Rendezvous)
+	p, err := jn.open(jn.controlConfig(endTimeout))
 	if err != nil {
 		return "", err
 	}
-	// A name may be loopback on its own host, or that of a service which is not yet up. An address
-	// may be that of a gateway, which passes connections on. For those it listens on all.
+	// The coordinator listens on all addresses if the rendezvous is a name, since that may resolve to loopback
+	// on its own host or belong to a service that is not up yet. It does the same if it cannot bind the given
+	// address, which may be that of a gateway that forwards connections.
 	bind := ""
-	if ip, _ := netip.ParseAddr(host); onLoopback(g.place.Rendezvous) || ip.IsValid() && !ip.IsUnspecified() {
+	if ip, _ := netip.ParseAddr(host); onLoopback(jn.place.Rendezvous) || ip.IsValid() && !ip.IsUnspecified() {
 		bind = host
 	}
 	at, err := p.listen(net.JoinHostPort(bind, port))
-	if errors.Is(err, syscall.EADDRNOTAVAIL) && !onLoopback(g.place.Rendezvous) {
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && !onLoopback(jn.place.Rendezvous) {
 		bind = ""
 		at, err = p.listen(net.JoinHostPort(bind, port))
 	}
 	if err != nil {
 		_ = p.Close()
-		return "", fmt.Errorf("the rendezvous is %s: %w", g.place.Rendezvous, err)
+		return "", fmt.Errorf("the rendezvous is %s: %w", jn.place.Rendezvous, err)
 	}
-	g.hub = startHub(p, g.place.Size, g.cfg.Partial)
-	g.place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(int(at.Port())))
-	if g.cfg.Listening != nil {
-		g.cfg.Listening(net.TCPAddrFromAddrPort(at))
+	jn.coordinator = startCoordinator(p, jn.place.Size, jn.cfg.Partial)
+	jn.place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(int(at.Port())))
+	if jn.cfg.Listening != nil {
+		jn.cfg.Listening(net.TCPAddrFromAddrPort(at))
 	}
 	if bind == "" {
 		at = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), at.Port())
@@ -192,36 +198,34 @@ func (g *joining) startHub() (address string, err error) {
 	return at.String(), nil
 }
 
-// meet returns once the line has the table. It tries until rank 0's name resolves, and this
-// job's hub listens there.
-func (g *joining) meet(ctx context.Context, address string) error {
+// register connects to the coordinator, and returns once the table has arrived. It retries until rank 0's name
+// resolves and this job's coordinator listens there.
+func (jn *joiner) register(ctx context.Context, address string) error {
 	var e entry
 	var latest error
-	for pause := 5 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second/2) {
-		l, err := g.control.dial(ctx, address)
+	for range retry.Attempts(ctx, 5*time.Millisecond, time.Second/2) {
+		c, err := jn.controlNode.dial(ctx, address)
 		if err == nil {
-			if g.ports == nil {
-				e, err = g.listen(onLoopback(g.place.Rendezvous), addrPort(l.LocalAddr()).Addr())
+			if jn.nodes == nil {
+				e, err = jn.listen(onLoopback(jn.place.Rendezvous), addrPort(c.LocalAddr()).Addr())
 				if err != nil {
 					return err
 				}
 			}
-			g.line = startLine(l, record{Kind: kindHello, Rank: g.place.Rank, Size: g.place.Size, Entry: e.String()})
-			err = g.awaitTable(ctx)
-			if err == nil || g.line.heard.Load() || ctx.Err() != nil {
+			hello := record{Kind: kindHello, Rank: jn.place.Rank, Size: jn.place.Size, Entry: e.String()}
+			jn.control = startControl(c, hello)
+			err = jn.awaitTable(ctx)
+			if err == nil || jn.control.heard.Load() || ctx.Err() != nil {
 				return err
 			}
-			l.Abort()
-			g.line, err = nil, errors.New("what listens there hangs up, as an earlier job does")
+			c.Abort()
+			jn.control, err = nil, errors.New("what listens there hangs up, as an earlier job does")
 		}
 		if errors.Is(err, weft.ErrCredentials) {
 			return err
-		} else if latest == nil || ctx.Err() == nil {
-			latest = err
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
+		if latest == nil || ctx.Err() == nil {
+			latest = err
 		}
 	}
 	why := fmt.Sprintf("rank 0 has not arrived at %s, cannot be reached there, or has given the job up", address)
@@ -231,42 +235,47 @@ func (g *joining) meet(ctx context.Context, address string) error {
 	return (&RankError{Ranks: []int{0}, text: why}).with(ctx.Err())
 }
 
-// listen opens the planes' ports. local is the address from which this rank reaches the hub.
-func (g *joining) listen(oneHost bool, local netip.Addr) (entry, error) {
-	e := entry{host: cmp.Or(strings.ReplaceAll(printable(g.host, maxHost), " ", "_"), "unnamed"), ip: cmp.Or(g.own, local)}
+// listen opens the program's node and the internal one, and returns the entry that says where they listen.
+// local is the address from which this rank reaches the coordinator.
+func (jn *joiner) listen(oneHost bool, local netip.Addr) (entry, error) {
+	host := strings.ReplaceAll(printable(jn.host, maxHost), " ", "_")
+	e := entry{host: cmp.Or(host, "unnamed"), ip: cmp.Or(jn.interfaceIP, local)}
 	bind := e.ip.String()
-	if !oneHost && !g.own.IsValid() && local.IsLoopback() {
+	if !oneHost && !jn.interfaceIP.IsValid() && local.IsLoopback() {
 		e.ip, bind = netip.Addr{}, ""
 	}
-	for in := range planes {
-		p, err := g.open(g.cfg.Node)
+	for role := range nodeRoles {
+		p, err := jn.open(jn.cfg.Node)
 		if err != nil {
 			return e, err
 		}
-		g.ports = append(g.ports, p)
+		jn.nodes = append(jn.nodes, p)
 		at, err := p.listen(net.JoinHostPort(bind, "0"))
 		if err != nil {
 			return e, err
 		}
-		e.ports[in] = at.Port()
+		e.ports[role] = at.Port()
 	}
 	return e, nil
 }
 
-func (g *joining) awaitTable(ctx context.Context) error {
-	ln := g.line
+// awaitTable waits for the table. If the deadline passes first, it tells the coordinator, which then names the
+// missing ranks or begins a partial job.
+func (jn *joiner) awaitTable(ctx context.Context) error {
+	ctl := jn.control
 	select {
-	case <-ln.seated:
-	case <-ln.health.Done():
+	case <-ctl.joined:
+	case <-ctl.health.Done():
 	case <-ctx.Done():
 		if errors.Is(ctx.Err(), context.Canceled) {
 			return ctx.Err()
 		}
-		ln.send(record{Kind: kindComplaint})
-		ln.awaitTable()
+		ctl.send(record{Kind: kindCallError})
+		ctl.awaitTable()
 	}
-	switch err := ln.failure(ctx.Err()); {
-	case closed(ln.seated):
+	err := ctl.failure(ctx.Err())
+	switch {
+	case closed(ctl.joined):
 		return nil
 	case err != nil:
 		return err
@@ -274,29 +283,32 @@ func (g *joining) awaitTable(ctx context.Context) error {
 	return (&RankError{Ranks: []int{0}, text: "rank 0 does not answer, and may be stopped"}).with(ctx.Err())
 }
 
-func (g *joining) job() *Job {
-	j := &Job{rank: g.place.Rank, size: g.place.Size, launcher: g.place.Launcher, hub: g.hub, control: g.control, line: g.line, turn: make(chan struct{}, 1)}
-	j.program = newPeers(g.ports[programPlane], programPlane, g.line)
-	j.own = newPeers(g.ports[jobPlane], jobPlane, g.line)
-	j.relay = &relay{line: g.line, own: j.own, program: j.program, passed: make(chan struct{})}
-	j.program.start(j.suspect, j.relay.hear)
-	j.own.start(j.suspect, j.relay.hear)
-	j.own.spawn(j.watchWithoutHub)
+func (jn *joiner) job() *Job {
+	j := &Job{
+		rank: jn.place.Rank, size: jn.place.Size, launcher: jn.place.Launcher,
+		coordinator: jn.coordinator, controlNode: jn.controlNode, control: jn.control, callLock: make(chan struct{}, 1),
+	}
+	j.program = newPeers(jn.nodes[programNode], programNode, jn.control)
+	j.internal = newPeers(jn.nodes[internalNode], internalNode, jn.control)
+	j.relay = &relay{control: jn.control, internal: j.internal, program: j.program, forwarded: make(chan struct{})}
+	j.program.start(j.suspect, j.relay.handle)
+	j.internal.start(j.suspect, j.relay.handle)
+	j.internal.spawn(j.watchWithoutCoordinator)
 	return j
 }
 
-func (g *joining) undo() {
-	for _, p := range g.ports {
-		_ = p.Close() // it has carried nothing
+func (jn *joiner) undo() {
+	for _, p := range jn.nodes {
+		_ = p.Close() // The node has carried no data.
 	}
-	if g.line != nil {
-		hangUp(g.line, g.control, g.hub)
+	if jn.control != nil {
+		leave(jn.control, jn.controlNode, jn.coordinator)
 		return
 	}
-	if g.control != nil {
-		_ = g.control.Close()
+	if jn.controlNode != nil {
+		_ = jn.controlNode.Close()
 	}
-	if g.hub != nil {
-		g.hub.await()
+	if jn.coordinator != nil {
+		jn.coordinator.await()
 	}
 }

@@ -52,7 +52,8 @@ func vacant(t *testing.T) string {
 }
 
 func TestRankZeroIsNamedIfItNeverArrives(t *testing.T) {
-	_, err := cluster.Join(patient(t), cluster.Config{Rendezvous: vacant(t), Rank: 1, Size: 2, Timeout: 200 * time.Millisecond})
+	cfg := cluster.Config{Rendezvous: vacant(t), Rank: 1, Size: 2, Timeout: 200 * time.Millisecond}
+	_, err := cluster.Join(patient(t), cfg)
 	blames(t, []error{err}, "rank 0 has not arrived at 127.0.0.1:", 0)
 }
 
@@ -71,10 +72,11 @@ func TestAPartialJobHasItsEndpoints(t *testing.T) {
 	}
 }
 
-// Each stranger is turned away by name, and the job then forms without it.
+// Each process that does not belong is told why it is refused, and the job then forms without it.
 func TestAProcessThatDoesNotBelongIsRefused(t *testing.T) {
 	ctx, at, zero := patient(t), make(chan string, 1), make(chan *cluster.Job, 1)
-	cfg := cluster.Config{Node: weft.Config{Secret: testSecret}, Rendezvous: "127.0.0.1:0", Size: 2, Listening: func(a net.Addr) { at <- a.String() }}
+	cfg := cluster.Config{Node: weft.Config{Secret: testSecret}, Rendezvous: "127.0.0.1:0", Size: 2}
+	cfg.Listening = func(a net.Addr) { at <- a.String() }
 	go func(cfg cluster.Config) {
 		j, err := cluster.Join(ctx, cfg)
 		zero <- j
@@ -122,7 +124,8 @@ func TestABadConfigIsNamed(t *testing.T) {
 		}
 	}
 	t.Setenv("WEFT_JOIN_TIMEOUT", "5")
-	if _, err := cluster.Join(patient(t), cluster.Config{}); err == nil || !strings.Contains(err.Error(), "WEFT_JOIN_TIMEOUT: time: missing unit") {
+	_, err := cluster.Join(patient(t), cluster.Config{})
+	if err == nil || !strings.Contains(err.Error(), "WEFT_JOIN_TIMEOUT: time: missing unit") {
 		t.Errorf("a timeout with no unit gave %v", err)
 	}
 }

@@ -66,7 +66,8 @@ func useEachCall(ctx context.Context, j *cluster.Job) error {
 		s.Put(ctx, (rank+1)%size, 0, weft.Bytes([]byte{byte(rank + 1)})),
 		j.Barrier(ctx),
 	)
-	if err == nil && (root[0] != byte(size-1) || !bytes.Equal(all, []byte{1, 2, 3, 4}) || s.Bytes()[0] != all[(rank+size-1)%size]) {
+	below := all[(rank+size-1)%size]
+	if err == nil && (root[0] != byte(size-1) || !bytes.Equal(all, []byte{1, 2, 3, 4}) || s.Bytes()[0] != below) {
 		err = fmt.Errorf("the broadcast gave %v, the all-gather %v, and the put %v", root, all, s.Bytes())
 	}
 	return err
@@ -117,7 +118,8 @@ func othersName(t *testing.T, fate string, lost bool) {
 	launchtest.Each(t, func(t *testing.T, l launchtest.Launcher) {
 		for _, culprit := range []int{0, 2} {
 			for rank, got := range l.Run(t, 4, fmt.Sprint(fate, "-", culprit)) {
-				named := strings.HasPrefix(got, fmt.Sprintf("[%d] lost=%v: ", culprit, lost)) && strings.Contains(got, fmt.Sprint("rank ", culprit))
+				prefix := fmt.Sprintf("[%d] lost=%v: ", culprit, lost)
+				named := strings.HasPrefix(got, prefix) && strings.Contains(got, fmt.Sprint("rank ", culprit))
 				if rank != culprit && !named {
 					t.Errorf("with rank %d %s, rank %d reported %q", culprit, fate, rank, got)
 				}

@@ -104,7 +104,8 @@ func each(jobs []*cluster.Job, f func(*cluster.Job) error) []error {
 	return errs
 }
 
-// succeed is each for an f that must not fail. A rank that does takes the others with it.
+// succeed is like each, but fails the test on any error. A rank that fails aborts, so that no other waits for
+// it.
 func succeed(tb testing.TB, jobs []*cluster.Job, f func(*cluster.Job) error) {
 	tb.Helper()
 	errs := each(jobs, func(j *cluster.Job) error {
@@ -123,7 +124,8 @@ func succeed(tb testing.TB, jobs []*cluster.Job, f func(*cluster.Job) error) {
 func blames(tb testing.TB, errs []error, words string, ranks ...int) {
 	tb.Helper()
 	for _, err := range errs {
-		if e, ok := errors.AsType[*cluster.RankError](err); !ok || !slices.Equal(e.Ranks, ranks) || !strings.Contains(err.Error(), words) {
+		e, ok := errors.AsType[*cluster.RankError](err)
+		if !ok || !slices.Equal(e.Ranks, ranks) || !strings.Contains(err.Error(), words) {
 			tb.Errorf("got %v, want an error that blames %v and says %q", err, ranks, words)
 		}
 	}

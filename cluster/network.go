@@ -13,35 +13,35 @@ import (
 	"github.com/weftcomm/weft/internal/diag/loss"
 )
 
-// A port is a node with at most one listener. It is all that a job needs of the network,
-// but for symmetric regions, so that thousands of ranks can be simulated.
-type port interface {
+// A netNode is a weft.Node with at most one listener. Apart from symmetric regions, a job uses the network
+// only through this interface, so that tests can simulate thousands of ranks.
+type netNode interface {
 	listen(address string) (netip.AddrPort, error)
-	accept(ctx context.Context) (link, error)
-	dial(ctx context.Context, address string) (link, error)
+	accept(ctx context.Context) (conn, error)
+	dial(ctx context.Context, address string) (conn, error)
 
-	// dialRank is dial that waits for a process that is only stopped.
-	dialRank(ctx context.Context, address string) (link, error)
+	// dialRank is like dial, but keeps waiting for a process that is only stopped.
+	dialRank(ctx context.Context, address string) (conn, error)
 
-	node() *weft.Node
+	weftNode() *weft.Node
 	Close() error
 }
 
-// A link is an endpoint and its stream.
-type link interface {
+// A conn is an endpoint together with its byte stream.
+type conn interface {
 	io.ReadWriter
 	Send(context.Context, weft.Tag, weft.Buffer) error
 	Flush(context.Context) error
 
-	// post begins to receive the next message, whatever its tag, and wait ends that.
-	// They are for one goroutine at a time.
+	// post posts a receive for the next message, whatever its tag, and wait waits for that receive. Only one
+	// goroutine at a time may use them.
 	post(weft.Buffer) error
 	wait(context.Context) (weft.Status, error)
 
 	// lost reports whether the peer has been found lost.
 	lost() bool
 
-	// watchLoss has f called before an operation returns that the peer is lost. Nil undoes that.
+	// watchLoss registers f, which runs before an operation returns that the peer is lost. Nil removes it.
 	watchLoss(f func())
 
 	LocalAddr() net.Addr
@@ -51,50 +51,51 @@ type link interface {
 	endpoint() *weft.Endpoint
 }
 
-type nodePort struct {
+type realNode struct {
 	*weft.Node
 	listener *weft.Listener
 }
 
-func openNode(cfg weft.Config) (port, error) {
+func openNode(cfg weft.Config) (netNode, error) {
 	node, err := weft.Open(cfg)
 	if err != nil {
 		return nil, err
 	}
-	return &nodePort{Node: node}, nil
+	return &realNode{Node: node}, nil
 }
 
-func (p *nodePort) listen(address string) (at netip.AddrPort, err error) {
-	p.listener, err = p.Listen(address)
+func (n *realNode) listen(address string) (at netip.AddrPort, err error) {
+	n.listener, err = n.Listen(address)
 	if err != nil {
 		return at, err
 	}
-	return addrPort(p.listener.Addr()), nil
+	return addrPort(n.listener.Addr()), nil
 }
 
-func (p *nodePort) accept(ctx context.Context) (link, error) { return linkOf(p.listener.Accept(ctx)) }
+func (n *realNode) accept(ctx context.Context) (conn, error) { return connOf(n.listener.Accept(ctx)) }
 
-func (p *nodePort) dial(ctx context.Context, address string) (link, error) {
-	return linkOf(p.Dial(ctx, address))
+func (n *realNode) dial(ctx context.Context, address string) (conn, error) {
+	return connOf(n.Dial(ctx, address))
 }
 
 const (
-	// knockTimeout is how long a host has to take a connection, and then its process to hang up.
-	knockTimeout = 2 * time.Second
+	// probeTimeout is how long a host has to accept a probe's connection, and then its process to hang up.
+	probeTimeout = 2 * time.Second
 
-	// maxStalls is how many handshakes in a row may time out with a process that runs. It may
-	// have been stopped during the first.
+	// maxStalls is how many handshakes in a row may time out with a process that is running. One is not
+	// enough, because the process may have been stopped during it.
 	maxStalls = 2
 )
 
-// A stopped process answers no handshake, but its kernel takes connections, until their queue is full.
-func (p *nodePort) dialRank(ctx context.Context, address string) (link, error) {
+// dialRank probes the listener after each handshake that times out. A stopped process answers no handshake,
+// but its kernel accepts connections until their queue is full.
+func (n *realNode) dialRank(ctx context.Context, address string) (conn, error) {
 	for stalls := 0; ; {
-		l, err := p.dial(ctx, address)
+		c, err := n.dial(ctx, address)
 		if !errors.Is(err, context.DeadlineExceeded) {
-			return l, err
+			return c, err
 		}
-		hostAnswers, processRuns := knock(ctx, address)
+		hostAnswers, processRuns := probe(ctx, address)
 		switch {
 		case !hostAnswers:
 			return nil, err
@@ -109,65 +110,66 @@ func (p *nodePort) dialRank(ctx context.Context, address string) (link, error) {
 	}
 }
 
-// knock connects to a listener and ends its own side of the stream. A process that runs hangs up.
-func knock(ctx context.Context, address string) (hostAnswers, processRuns bool) {
-	conn, err := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
+// probe connects to a listener and ends its own side of the stream. A process that is running then hangs up.
+func probe(ctx context.Context, address string) (hostAnswers, processRuns bool) {
+	socket, err := (&net.Dialer{Timeout: probeTimeout}).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return false, false
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(knockTimeout)) // The read meets any error of these two.
-	_ = conn.(*net.TCPConn).CloseWrite()
-	_, err = io.Copy(io.Discard, conn)
+	defer socket.Close()
+	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+	_ = socket.SetDeadline(time.Now().Add(probeTimeout)) // The read meets any error of these two calls.
+	_ = socket.(*net.TCPConn).CloseWrite()
+	_, err = io.Copy(io.Discard, socket)
 	return true, err == nil
 }
 
-func (p *nodePort) node() *weft.Node { return p.Node }
+func (n *realNode) weftNode() *weft.Node { return n.Node }
 
 func addrPort(a net.Addr) netip.AddrPort {
-	at, _ := netip.ParseAddrPort(a.String()) // it is TCP's
+	at, _ := netip.ParseAddrPort(a.String()) // A TCP address always parses.
 	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
 }
 
-type endpointLink struct {
+type endpointConn struct {
 	*weft.Endpoint
 	receive weft.Request
 }
 
-func linkOf(ep *weft.Endpoint, err error) (link, error) {
+func connOf(ep *weft.Endpoint, err error) (conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &endpointLink{Endpoint: ep}, nil
+	return &endpointConn{Endpoint: ep}, nil
 }
 
-func (l *endpointLink) Read(p []byte) (int, error)  { return l.Conn().Read(p) }
-func (l *endpointLink) Write(p []byte) (int, error) { return l.Conn().Write(p) }
-func (l *endpointLink) endpoint() *weft.Endpoint    { return l.Endpoint }
+func (c *endpointConn) Read(p []byte) (int, error)  { return c.Conn().Read(p) }
+func (c *endpointConn) Write(p []byte) (int, error) { return c.Conn().Write(p) }
+func (c *endpointConn) endpoint() *weft.Endpoint    { return c.Endpoint }
 
-// lost asks for a message that no program is likely to have left unreceived, which would hide the error.
-func (l *endpointLink) lost() bool {
-	_, _, err := l.TryProbe(weft.Match{Tag: weft.AllBits - 0x5eed})
+// lost probes for a tag that no program is likely to use, since an unexpected message that matched would hide
+// the endpoint's error.
+func (c *endpointConn) lost() bool {
+	_, _, err := c.TryProbe(weft.Match{Tag: weft.AllBits - 0x5eed})
 	return errors.Is(err, weft.ErrPeerLost)
 }
 
-func (l *endpointLink) watchLoss(f func()) {
+func (c *endpointConn) watchLoss(f func()) {
 	if f == nil {
-		loss.Forget(l.Endpoint)
+		loss.Forget(c.Endpoint)
 	} else {
-		loss.Watch(l.Endpoint, f)
+		loss.Watch(c.Endpoint, f)
 	}
 }
 
-func (l *endpointLink) post(buf weft.Buffer) error {
-	return l.StartRecv(&l.receive, weft.Match{Ignore: weft.AllBits}, buf)
+func (c *endpointConn) post(buf weft.Buffer) error {
+	return c.StartRecv(&c.receive, weft.Match{Ignore: weft.AllBits}, buf)
 }
 
-func (l *endpointLink) wait(ctx context.Context) (weft.Status, error) {
-	st, err := l.receive.Wait(ctx)
+func (c *endpointConn) wait(ctx context.Context) (weft.Status, error) {
+	st, err := c.receive.Wait(ctx)
 	if err != nil && ctx.Err() != nil {
-		l.receive.Cancel()
+		c.receive.Cancel()
 	}
 	return st, err
 }

@@ -11,137 +11,141 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// A lane is what a link is for. The program's is on one plane, and the others are on the other.
-type lane byte
+// A purpose says what a connection between two ranks is for. Those for the program are on the program's node,
+// and all others are on the internal node. The values are part of the protocol.
+type purpose byte
 
 const (
-	programLane lane = iota
-	collectiveLane
-	symmetricLane // apart, so that a flush never waits for a collective call's message
-	noticeLane    // A link of this lane carries one notice of the relay's, and is no pair's.
+	forProgram purpose = iota
+	forCollectives
+	forSymmetric // It is apart from forCollectives, so that a flush never waits for a collective call's message.
+	forRelay     // Such a connection carries one record, and belongs to no pair.
 )
 
-type route struct {
-	rank int
-	lane lane
+// A pairKey identifies one of this rank's connections.
+type pairKey struct {
+	rank    int
+	purpose purpose
 }
 
-// peers makes the links of one plane as they are needed, one for each pair of ranks and lane.
+// peers makes the connections of one node as they are needed, one for each peer and purpose.
 type peers struct {
-	port  port
-	plane plane
-	self  int
-	line  *line
+	node    netNode
+	role    nodeRole
+	self    int
+	control *controlConn
 
-	onLoss   func(ranks ...int)            // is called before the user of a link learns that it is lost
-	onNotice func(from int, notice record) // takes a notice for the relay
+	onLoss  func(ranks ...int)         // Runs before the program learns that a connection is lost.
+	onRelay func(from int, msg record) // Hands a record to the relay.
 
-	life  context.Context
-	end   context.CancelFunc
-	tasks sync.WaitGroup
-	close func() error
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup
+	close  func() error
 
-	mu      sync.Mutex
-	pairs   map[route]*pair
-	ranks   map[*weft.Endpoint]int
-	links   []link // those of the pairs, and the far end of this rank's own
-	severed bool   // the collective lane takes no more
+	mu                 sync.Mutex
+	pairs              map[pairKey]*pair
+	ranks              map[*weft.Endpoint]int
+	conns              []conn // The pairs' connections, and the accepted end of this rank's connection to itself.
+	collectivesAborted bool   // No more connections are accepted for collective calls.
 }
 
+// A pair is the state of this rank's connection to one peer for one purpose.
 type pair struct {
-	link    link          // set once, before ready is closed
-	ready   chan struct{} // the answer has passed
-	attempt *attempt      // this side's dial, while it lasts
+	conn    conn          // Set once, before ready is closed.
+	ready   chan struct{} // Closed once the reply to the header has been written or read.
+	attempt *attempt      // This rank's dial, while one is under way.
 }
 
-// An attempt outlasts the call that began it. Were it cut short just as the other side took
-// the link, that side would be left with a dead one.
+// An attempt is a dial, which outlasts the call that began it. If it were cancelled just as the peer accepted
+// the connection, the peer would be left with a dead one.
 type attempt struct {
 	failed chan struct{}
 	err    error
 }
 
-// newPeers takes over a port that listens. The line is seated.
-func newPeers(at port, in plane, ln *line) *peers {
-	p := &peers{port: at, plane: in, self: ln.rank, line: ln, pairs: map[route]*pair{}, ranks: map[*weft.Endpoint]int{}}
-	p.life, p.end = context.WithCancel(context.Background())
+// newPeers takes over a node that is listening. The control connection must have the table.
+func newPeers(node netNode, role nodeRole, ctl *controlConn) *peers {
+	p := &peers{node: node, role: role, self: ctl.rank, control: ctl}
+	p.pairs, p.ranks = map[pairKey]*pair{}, map[*weft.Endpoint]int{}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.close = sync.OnceValue(func() error {
 		p.mu.Lock()
-		p.end()
+		p.cancel()
 		p.mu.Unlock()
-		p.tasks.Wait() // they abort the links that no pair has, which Close would report
-		for _, l := range p.linked() {
-			l.watchLoss(nil)
+		p.tasks.Wait() // The tasks abort the connections that no pair has, for which Close would return errors.
+		for _, c := range p.connected() {
+			c.watchLoss(nil)
 		}
-		return at.Close()
+		return node.Close()
 	})
 	return p
 }
 
-// start begins to answer other ranks.
-func (p *peers) start(onLoss func(ranks ...int), onNotice func(from int, notice record)) {
-	p.onLoss, p.onNotice = onLoss, onNotice
-	p.tasks.Go(func() { acceptAll(p.life, p.port, &p.tasks, p.answer) })
+// start begins to accept other ranks' dials.
+func (p *peers) start(onLoss func(ranks ...int), onRelay func(from int, msg record)) {
+	p.onLoss, p.onRelay = onLoss, onRelay
+	p.tasks.Go(func() { acceptAll(p.ctx, p.node, &p.tasks, p.serve) })
 }
 
-// spawn runs a task that close waits for, unless that has begun.
+// spawn runs a task that close waits for. It does nothing once close has begun.
 func (p *peers) spawn(task func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.life.Err() == nil {
+	if p.ctx.Err() == nil {
 		p.tasks.Go(task)
 	}
 }
 
-// linked returns the links that pairs have.
-func (p *peers) linked() map[route]link {
+// connected returns the connections that are established.
+func (p *peers) connected() map[pairKey]conn {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	links := map[route]link{}
+	conns := map[pairKey]conn{}
 	for r, s := range p.pairs {
-		if s.link != nil {
-			links[r] = s.link
+		if s.conn != nil {
+			conns[r] = s.conn
 		}
 	}
-	return links
+	return conns
 }
 
-// lost lists the ranks to which a link is lost.
+// lost lists the ranks to which a connection is lost.
 func (p *peers) lost() (ranks []int) {
-	for r, l := range p.linked() {
-		if l.lost() {
+	for r, c := range p.connected() {
+		if c.lost() {
 			ranks = append(ranks, r.rank)
 		}
 	}
 	return ranks
 }
 
-// abort is close that hands nothing over.
+// abort is like close, but discards what has not been sent.
 func (p *peers) abort() {
 	p.mu.Lock()
-	p.end()
-	links := p.links
+	p.cancel()
+	conns := p.conns
 	p.mu.Unlock()
-	for _, l := range links {
-		l.Abort()
+	for _, c := range conns {
+		c.Abort()
 	}
 	_ = p.close()
 }
 
-// sever ends this rank's part in collective calls, so that those who wait for it fail even if the
-// relay has not reached them.
-func (p *peers) sever() {
+// abortCollectives aborts the connections for collective calls and refuses new ones. The ranks that wait for
+// this one then fail even if the relay has not reached them.
+func (p *peers) abortCollectives() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.severed = true
+	p.collectivesAborted = true
 	for r, s := range p.pairs {
-		if r.lane == collectiveLane && s.link != nil {
-			s.link.Abort()
+		if r.purpose == forCollectives && s.conn != nil {
+			s.conn.Abort()
 		}
 	}
 }
 
-func (p *peers) pair(r route) *pair {
+func (p *peers) pair(r pairKey) *pair {
 	s := p.pairs[r]
 	if s == nil {
 		s = &pair{ready: make(chan struct{})}
@@ -159,21 +163,21 @@ func closed(c <-chan struct{}) bool {
 	}
 }
 
-// connect returns the link to a rank of the job.
-func (p *peers) connect(ctx context.Context, rank int, in lane) (link, error) {
+// connect returns the connection to a rank for a purpose, and dials if there is none.
+func (p *peers) connect(ctx context.Context, rank int, use purpose) (conn, error) {
 	p.mu.Lock()
-	if p.life.Err() != nil {
+	if p.ctx.Err() != nil {
 		p.mu.Unlock()
 		return nil, net.ErrClosed
 	}
-	s := p.pair(route{rank, in})
-	if s.link == nil && s.attempt == nil {
+	s := p.pair(pairKey{rank, use})
+	if s.conn == nil && s.attempt == nil {
 		s.attempt = &attempt{failed: make(chan struct{})}
 		p.tasks.Go(func() {
-			err := p.call(route{rank, in}, s)
+			err := p.establish(pairKey{rank, use}, s)
 			p.mu.Lock()
 			defer p.mu.Unlock()
-			if s.link == nil {
+			if s.conn == nil {
 				s.attempt.err = err
 				close(s.attempt.failed)
 			}
@@ -183,7 +187,7 @@ func (p *peers) connect(ctx context.Context, rank int, in lane) (link, error) {
 	a := s.attempt
 	p.mu.Unlock()
 	if closed(s.ready) {
-		return s.link, nil
+		return s.conn, nil
 	}
 
 	var failed <-chan struct{}
@@ -193,20 +197,20 @@ func (p *peers) connect(ctx context.Context, rank int, in lane) (link, error) {
 	var err error
 	select {
 	case <-s.ready:
-		return s.link, nil
+		return s.conn, nil
 	case <-failed:
 		err = a.err
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-p.life.Done():
+	case <-p.ctx.Done():
 	}
-	if p.life.Err() != nil {
+	if p.ctx.Err() != nil {
 		return nil, net.ErrClosed
 	}
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		err = fmt.Errorf("%w; it has left or died, or a firewall is in the way", err)
 	}
-	return nil, fmt.Errorf("connect to %s: %w", p.line.name(rank), err)
+	return nil, fmt.Errorf("connect to %s: %w", p.control.name(rank), err)
 }
 
 func (p *peers) rankOf(ep *weft.Endpoint) (int, bool) {

@@ -75,7 +75,8 @@ func startRanks(t *testing.T, path, script string, size int, env ...string) []*t
 	t.Helper()
 	ranks, address := make([]*testproc.Child, size), "127.0.0.1:0"
 	for rank := range ranks {
-		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}, Env: append(env, "WEFT_TRANSPORTS="+path)})
+		args := []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}
+		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: args, Env: append(env, "WEFT_TRANSPORTS="+path)})
 		if rank == 0 {
 			address = ranks[0].Line()
 		}
@@ -97,7 +98,8 @@ func TestAKilledRankIsNamedByAllTheOthers(t *testing.T) {
 					if rank == victim {
 						continue
 					}
-					if got := c.Line(); !strings.HasPrefix(got, fmt.Sprintf("[%d] true ", victim)) || !strings.Contains(got, fmt.Sprintf("rank %d (", victim)) {
+					got, prefix := c.Line(), fmt.Sprintf("[%d] true ", victim)
+					if !strings.HasPrefix(got, prefix) || !strings.Contains(got, fmt.Sprintf("rank %d (", victim)) {
 						t.Errorf("over %s, in %s, rank %d was killed and rank %d got %s", path, script, victim, rank, got)
 					}
 				}
@@ -158,7 +160,8 @@ func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
 			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank < 2 && c.named]
 			hosts[rank/2].Run("ip link set dev lo up")
 			ranks = append([]*testproc.Child{hosts[rank/2].Start(t, testproc.Spec{
-				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"}, Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_INTERFACE=" + c.env},
+				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"},
+				Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_INTERFACE=" + c.env},
 			})}, ranks...)
 		}
 		if at := ranks[0].Line(); !c.named && at != "10.1.0.1:7000" {

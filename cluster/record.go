@@ -10,8 +10,8 @@ import (
 	"unicode"
 )
 
-// A record passes on the line between a rank and the hub, as a length of 4 bytes and then
-// JSON. A reader passes over the kinds and fields that it does not know.
+// A record is one message on a control connection or through the relay. It is sent as a length of 4 bytes and
+// then JSON. A reader ignores the kinds and fields that it does not know.
 type record struct {
 	Kind string `json:"kind"`
 
@@ -22,58 +22,59 @@ type record struct {
 	Job   string `json:"job,omitempty"`
 	Table []byte `json:"table,omitempty"`
 
-	// Entered counts the collective calls that the sender has begun. Call is the latest's tag,
-	// and Inside says that it has not returned.
+	// Entered counts the collective calls that the sender has begun. Call is the latest of them, and Inside
+	// says that it has not returned.
 	Entered uint64 `json:"entered,omitempty"`
 	Call    call   `json:"call,omitempty"`
 	Inside  bool   `json:"inside,omitempty"`
 
+	// Ranks are the ranks to blame, Cause is one of the causes below, and Why is the text for the error.
 	Ranks []int  `json:"ranks,omitempty"`
 	Cause string `json:"cause,omitempty"`
 	Why   string `json:"why,omitempty"`
 }
 
-// The kinds, and their fields.
+// The kinds of record, with the fields that each uses. The strings are part of the protocol.
 const (
 	// From a rank.
-	kindHello     = "hello"     // Rank, Size, Entry
-	kindComplaint = "complaint" // Entered, Call, Ranks, Cause, Why: it has given up a call, or its Join
-	kindAnswer    = "answer"    // Entered, Call, Inside
-	kindSuspect   = "suspect"   // Ranks: it has lost its links to those
-	kindPong      = "pong"      // answers a ping
-	kindClosing   = "closing"   // Entered, Call: it is about to close its links
-	kindLeave     = "leave"     // Entered; for rank 0's, the hub sends one with the verdict on any later call
+	kindHello     = "hello"     // Rank, Size, Entry. The rank asks to join.
+	kindCallError = "complaint" // Entered, Call, Ranks, Cause, Why. A collective call, or Join, has failed.
+	kindStatus    = "answer"    // Entered, Call, Inside. It answers a poll.
+	kindSuspect   = "suspect"   // Ranks. The rank has lost its connections to those ranks.
+	kindPong      = "pong"      // It answers a ping.
+	kindClosing   = "closing"   // Entered, Call. The rank is about to close its connections.
+	kindLeave     = "leave"     // Entered. It is a rank's last record. See also coordinator.lastRecord.
 
-	// From the hub.
-	kindSeat    = "seat"    // the hello is taken; a hub that hangs up before that is an earlier job's
-	kindTable   = "table"   // Job, Table
-	kindPoll    = "poll"    // asks for an answer
-	kindPing    = "ping"    // asks a suspect for a pong
-	kindCleared = "cleared" // Rank: that suspect is not lost, or the hub knows that this rank is closing
-	kindExcuse  = "excuse"  // Ranks, Cause, Why: the verdict if rank 0 is now lost; no Ranks takes it back
-	kindVerdict = "verdict" // Ranks, Cause, Why: the job has failed, or will not have this caller
+	// From the coordinator.
+	kindAdmitted    = "seat"    // The rank has joined. A coordinator that hangs up before this is an earlier job's.
+	kindTable       = "table"   // Job, Table. The job has begun.
+	kindPoll        = "poll"    // It asks for the rank's status.
+	kindPing        = "ping"    // It asks a suspect for a pong.
+	kindCleared     = "cleared" // Rank. That suspect is not lost, or this rank's closing has been noted.
+	kindProvisional = "excuse"  // Ranks, Cause, Why. The report to use if rank 0 is lost. Empty Ranks withdraw it.
+	kindReport      = "verdict" // Ranks, Cause, Why. The job has failed, or refuses this process.
 )
 
-// The causes.
+// The causes of a failure.
 const (
-	causeLost   = "lost"
-	causeLeft   = "left"
-	causeWaited = "waited" // a deadline passed
+	causeLost   = "lost"   // The rank died, aborted or cannot be reached.
+	causeLeft   = "left"   // The rank closed too early.
+	causeWaited = "waited" // A deadline passed.
 )
 
 // Limits on a record, in bytes.
 const (
-	maxFromRank = 16 << 10
-	maxFromHub  = 8 << 20
-	maxWhy      = 2 << 10
+	maxFromRank        = 16 << 10
+	maxFromCoordinator = 8 << 20
+	maxWhy             = 2 << 10
 )
 
-// what names the call that a record is about.
-func (r record) what() string {
+// describeCall names the collective call that a record is about.
+func (r record) describeCall() string {
 	return fmt.Sprintf("the job's collective call %d, %v", r.Entered, r.Call)
 }
 
-// inJob sorts the ranks that another process has named, and drops those that the job has not.
+// inJob sorts the ranks that another process has named, and drops those that are out of range.
 func inJob(ranks []int, size int) []int {
 	ranks = slices.DeleteFunc(ranks, func(rank int) bool { return rank < 0 || rank >= size })
 	slices.Sort(ranks)
@@ -82,7 +83,7 @@ func inJob(ranks []int, size int) []int {
 
 func (r record) encode() []byte {
 	r.Why = printable(r.Why, maxWhy)
-	text, _ := json.Marshal(r) // none of its fields can fail
+	text, _ := json.Marshal(r) // None of the fields can fail to encode.
 	return append(binary.LittleEndian.AppendUint32(nil, uint32(len(text))), text...)
 }
 
@@ -106,7 +107,8 @@ func readRecord(from io.Reader, most int) (r record, err error) {
 	return r, nil
 }
 
-// printable makes another process's text fit for one line of an error.
+// printable makes another process's text fit for one line of an error. Unlike wire.Printable, it takes the
+// limit as an argument, since a failure report and an entry may both be longer than that function allows.
 func printable(s string, most int) string {
 	return strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {

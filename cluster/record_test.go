@@ -8,7 +8,7 @@ import (
 )
 
 func FuzzRecord(f *testing.F) {
-	f.Add(record{Kind: kindVerdict, Ranks: []int{1}, Why: "a\nb"}.encode())
+	f.Add(record{Kind: kindReport, Ranks: []int{1}, Why: "a\nb"}.encode())
 	f.Add(record{Kind: kindHello, Rank: 1, Size: 2, Entry: "host 10.0.0.1 1 2"}.encode())
 	f.Add(record{Kind: kindTable, Size: 2, Table: packTable([]string{"host - 1 2", ""})}.encode())
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -34,13 +34,17 @@ func FuzzRecord(f *testing.F) {
 
 // Ranks of different releases must understand each other.
 func TestWhatRanksSendIsFixed(t *testing.T) {
-	e := entry{host: "h", ports: [planes]uint16{1, 2}}
-	r := record{kindVerdict, 1, 2, e.String(), "j", []byte{3}, 4, callBroadcast.of(6) | 5<<rootShift, true, []int{7}, causeLost, "w"}
-	got := fmt.Sprintf("%q %x %s", r.encode(), (&peers{line: &line{job: "j"}}).greeting(1, 2, symmetricLane),
-		fmt.Sprintln(kindHello, kindComplaint, kindAnswer, kindLeave, kindSeat, kindTable, kindPoll, causeLeft, causeWaited,
-			programLane, collectiveLane, answerTaken, answerCrossed, answerLinked, answerStrange, uint64(callBarrier>>60), uint64(callAllGather>>60), uint64(callAllocate>>60)))
-	const want = `"\xa9\x00\x00\x00{\"kind\":\"verdict\",\"rank\":1,\"size\":2,\"entry\":\"h - 1 2\",\"job\":\"j\",\"table\":\"Aw==\",\"entered\":4,` +
-		`\"call\":2305854004329971718,\"inside\":true,\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" 0100000002000000026a ` +
+	e := entry{host: "h", ports: [nodeRoles]uint16{1, 2}}
+	broadcast := callBroadcast.withSize(6) | 5<<rootShift
+	r := record{kindReport, 1, 2, e.String(), "j", []byte{3}, 4, broadcast, true, []int{7}, causeLost, "w"}
+	got := fmt.Sprintf("%q %x %s", r.encode(), (&peers{control: &controlConn{job: "j"}}).header(1, 2, forSymmetric),
+		fmt.Sprintln(kindHello, kindCallError, kindStatus, kindLeave, kindAdmitted, kindTable, kindPoll,
+			causeLeft, causeWaited, forProgram, forCollectives,
+			replyAccepted, replyCrossed, replyDuplicate, replyWrongPeer,
+			uint64(callBarrier>>60), uint64(callAllGather>>60), uint64(callAllocate>>60)))
+	const want = `"\xa9\x00\x00\x00{\"kind\":\"verdict\",\"rank\":1,\"size\":2,\"entry\":\"h - 1 2\",` +
+		`\"job\":\"j\",\"table\":\"Aw==\",\"entered\":4,\"call\":2305854004329971718,\"inside\":true,` +
+		`\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" 0100000002000000026a ` +
 		"hello complaint answer leave seat table poll left waited 0 1 0 1 2 3 1 3 4\n"
 	if got != want {
 		t.Errorf("got  %s\nwant %s", got, want)

@@ -9,32 +9,32 @@ import (
 	"sync"
 )
 
-// A relay spreads the news of a failure from rank to rank, once rank 0 has closed or while it is
-// stopped. Each notice is one record on a link of its own, which the receiver answers with a byte.
-// It has no part in a job that does not fail.
+// A relay spreads the news of a failure from rank to rank, once rank 0 has closed or while it is stopped. Each
+// record travels on a connection of its own, and the receiver acknowledges it with a byte. The relay has no
+// part in a job that does not fail.
 type relay struct {
-	line         *line
-	own, program *peers
+	control           *controlConn
+	internal, program *peers
 
-	// passed is closed when this rank has passed a verdict on, and failed by it.
-	passed chan struct{}
+	// forwarded is closed when this rank has forwarded a failure report, and has failed with it.
+	forwarded chan struct{}
 
-	mu      sync.Mutex
-	verdict *record
-	excuse  *record // This stands in for any verdict but a deadline's, once a rank has lost a peer.
+	mu          sync.Mutex
+	report      *record // The first failure report that this rank has made or received.
+	provisional *record // The first provisional report. It replaces any later failure report but a timeout's.
 }
 
-// audience lists the ranks that may notice this one's end: those that it has a link to, and those
-// that a collective call would link it to. The second kind joins up the whole job.
-func (r *relay) audience() []int {
-	self, size := r.line.rank, r.line.size
+// neighbours lists the ranks that may notice this one's end: those that it is connected to, and those that a
+// collective call would connect it to. The second kind makes the graph of the whole job connected.
+func (r *relay) neighbours() []int {
+	self, size := r.control.rank, r.control.size
 	ranks := map[int]bool{}
 	for distance := 1; distance < size; distance *= 2 {
 		ranks[(self+distance)%size] = true
 		ranks[(self-distance+size)%size] = true
 	}
-	for _, linked := range []map[route]link{r.own.linked(), r.program.linked()} {
-		for to := range linked {
+	for _, connected := range []map[pairKey]conn{r.internal.connected(), r.program.connected()} {
+		for to := range connected {
 			ranks[to.rank] = true
 		}
 	}
@@ -42,156 +42,162 @@ func (r *relay) audience() []int {
 	return slices.Collect(maps.Keys(ranks))
 }
 
-// deliver reports whether a rank has taken a notice before ctx ended.
-func (r *relay) deliver(ctx context.Context, rank int, notice record) bool {
-	l, err := r.own.dial(ctx, rank)
+// deliver sends a record to a rank, and reports whether that acknowledged it before ctx ended.
+func (r *relay) deliver(ctx context.Context, rank int, msg record) bool {
+	c, err := r.internal.dial(ctx, rank)
 	if err != nil {
 		return false
 	}
-	defer l.Abort()
-	defer context.AfterFunc(ctx, l.Abort)()
-	_, err = l.Write(append(r.own.greeting(r.line.rank, rank, noticeLane), notice.encode()...))
+	defer c.Abort()
+	defer context.AfterFunc(ctx, c.Abort)()
+	_, err = c.Write(append(r.internal.header(r.control.rank, rank, forRelay), msg.encode()...))
 	if err != nil {
 		return false
 	}
-	var answer [1]byte
-	_, err = io.ReadFull(l, answer[:])
-	return err == nil && answer[0] == answerTaken
+	var reply [1]byte
+	_, err = io.ReadFull(c, reply[:])
+	return err == nil && reply[0] == replyAccepted
 }
 
-// deliverAll returns when each of the audience has taken a notice or is gone, or ctx has ended.
-// It does not wait for the rank that an excuse blames.
-func (r *relay) deliverAll(ctx context.Context, notice record) {
+// deliverAll returns when each neighbour has acknowledged a record or is gone, or ctx has ended. It leaves out
+// the rank that a provisional report blames.
+func (r *relay) deliverAll(ctx context.Context, msg record) {
 	var all sync.WaitGroup
-	for _, rank := range r.audience() {
-		if notice.Kind != kindExcuse || rank != notice.Ranks[0] {
-			all.Go(func() { r.deliver(ctx, rank, notice) })
+	for _, rank := range r.neighbours() {
+		if msg.Kind != kindProvisional || rank != msg.Ranks[0] {
+			all.Go(func() { r.deliver(ctx, rank, msg) })
 		}
 	}
 	all.Wait()
 }
 
-// hear takes another rank's notice. It returns within reportTimeout.
-func (r *relay) hear(from int, notice record) {
-	notice.Ranks = inJob(notice.Ranks, r.line.size)
+// handle acts on a record from another rank. It returns within replyTimeout.
+func (r *relay) handle(from int, msg record) {
+	msg.Ranks = inJob(msg.Ranks, r.control.size)
 	switch {
-	case len(notice.Ranks) == 0: // A ping asks only for the answer.
-	case notice.Kind == kindVerdict:
-		r.adopt(notice)
-	case notice.Kind == kindExcuse:
-		ctx, cancel := context.WithTimeout(r.own.life, reportTimeout)
+	case len(msg.Ranks) == 0: // A ping needs only the acknowledgement.
+	case msg.Kind == kindReport:
+		r.adopt(msg)
+	case msg.Kind == kindProvisional:
+		ctx, cancel := context.WithTimeout(r.internal.ctx, replyTimeout)
 		defer cancel()
-		r.shareExcuse(ctx, notice)
-	case notice.Kind == kindComplaint:
-		r.answerFor(from, notice)
+		r.shareProvisional(ctx, msg)
+	case msg.Kind == kindCallError:
+		r.handleCallError(from, msg)
 	}
 }
 
-// suspect tells the job whom to blame if it now fails, unless the suspects all answer.
-// It does not fail the job, since a suspect may have aborted its endpoint and then closed.
+// suspect pings the suspects. If one does not answer, it sends all ranks a provisional report, which says whom
+// to blame if the job now fails. It does not fail the job, since a suspect may have aborted its endpoint and
+// then closed.
 func (r *relay) suspect(ctx context.Context, ranks []int) {
 	r.mu.Lock()
-	excused := r.excuse != nil
+	known := r.provisional != nil
 	r.mu.Unlock()
-	if excused {
-		return // Only the first excuse counts.
+	if known {
+		return // Only the first provisional report counts.
 	}
-	brief, cancel := context.WithTimeout(ctx, reportTimeout/2)
+	brief, cancel := context.WithTimeout(ctx, replyTimeout/2)
 	defer cancel()
 	for _, rank := range ranks {
 		if !r.deliver(brief, rank, record{Kind: kindPing}) {
-			excuse := lostBefore(rank, r.line.rank, r.line.name)
-			excuse.Kind = kindExcuse
-			r.shareExcuse(ctx, excuse)
+			provisional := lostBefore(rank, r.control.rank, r.control.name)
+			provisional.Kind = kindProvisional
+			r.shareProvisional(ctx, provisional)
 			return
 		}
 	}
 }
 
-// shareExcuse keeps the first excuse, and passes it on. Each rank does so before it answers, so
-// the whole job has it when the first rank's call returns.
-func (r *relay) shareExcuse(ctx context.Context, excuse record) {
+// shareProvisional keeps the first provisional report and forwards it. Each rank forwards it before it
+// acknowledges it, so the whole job has it when the first rank's call returns.
+func (r *relay) shareProvisional(ctx context.Context, provisional record) {
 	r.mu.Lock()
-	first := r.excuse == nil
+	first := r.provisional == nil
 	if first {
-		r.excuse = &excuse
+		r.provisional = &provisional
 	}
 	r.mu.Unlock()
 	if first {
-		r.deliverAll(ctx, excuse)
+		r.deliverAll(ctx, provisional)
 	}
 }
 
-// pursue hands a complaint to the rank that this one waited for, which may itself be waiting.
-// If that takes it, pursue waits for the verdict of the rank at the end of the chain.
-func (r *relay) pursue(ctx context.Context, complaint record) {
+// forwardCallError sends a call error to the rank that this one waited for, which may itself be waiting. If
+// that rank acknowledges it, forwardCallError waits for the failure report of the rank at the end of the
+// chain.
+func (r *relay) forwardCallError(ctx context.Context, callErr record) {
 	brief, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
-	if r.deliver(brief, complaint.Ranks[0], complaint) {
+	if r.deliver(brief, callErr.Ranks[0], callErr) {
 		select {
-		case <-r.passed:
+		case <-r.forwarded:
 		case <-ctx.Done():
 		}
 	}
 }
 
-// answerFor takes the complaint of a rank that has waited for this one.
-func (r *relay) answerFor(from int, complaint record) {
-	ln := r.line
-	verdict := record{Kind: kindVerdict, Cause: causeWaited}
-	switch now := ln.progress(kindAnswer); {
+// handleCallError handles the call error of a rank that has timed out waiting for this one. If this rank is
+// inside a call too, it interrupts that call, which then sends its own call error along the chain.
+func (r *relay) handleCallError(from int, callErr record) {
+	ctl := r.control
+	report := record{Kind: kindReport, Cause: causeWaited}
+	now := ctl.status(kindStatus)
+	switch {
 	case now.Inside:
-		ln.interrupt()
+		ctl.interrupt()
 		return
-	case now.Entered < complaint.Entered:
-		verdict.Ranks = []int{ln.rank}
-		verdict.Why = fmt.Sprintf("%s has not entered %s, which rank %d gave up",
-			ln.name(ln.rank), complaint.what(), from)
+	case now.Entered < callErr.Entered:
+		report.Ranks = []int{ctl.rank}
+		report.Why = fmt.Sprintf("%s has not entered %s, which rank %d gave up",
+			ctl.name(ctl.rank), callErr.describeCall(), from)
 	default:
-		verdict.Ranks = []int{from}
-		verdict.Why = gaveUp(ln.name(from), complaint)
+		report.Ranks = []int{from}
+		report.Why = gaveUp(ctl.name(from), callErr)
 	}
-	r.adopt(verdict)
+	r.adopt(report)
 }
 
-// pass is adopt that waits until the job has failed, or this rank closes.
-func (r *relay) pass(verdict record) {
-	r.adopt(verdict)
+// publish calls adopt, and waits until the job has failed or this rank closes.
+func (r *relay) publish(report record) {
+	r.adopt(report)
 	select {
-	case <-r.passed:
-	case <-r.own.life.Done():
+	case <-r.forwarded:
+	case <-r.internal.ctx.Done():
 	}
-	r.line.fail(verdict.failure()) // This counts only if the rank is closing.
+	r.control.fail(report.asError()) // This has an effect only if the rank is closing.
 }
 
-// adopt makes a verdict the job's, unless the relay has one. This rank's calls fail only when the
-// audience knows, since its program may then exit. A stopped rank is told when it runs again.
-func (r *relay) adopt(verdict record) {
+// adopt makes a failure report the job's, unless the relay has one already. This rank's calls fail only once
+// its neighbours have the report, since its program may then exit. A stopped rank is told when it runs again.
+func (r *relay) adopt(report record) {
 	r.mu.Lock()
-	if r.excuse != nil && verdict.Cause != causeWaited {
-		verdict = *r.excuse
-		verdict.Kind = kindVerdict
+	if r.provisional != nil && report.Cause != causeWaited {
+		report = *r.provisional
+		report.Kind = kindReport
 	}
-	first := r.verdict == nil
+	first := r.report == nil
 	if first {
-		r.verdict = &verdict
+		r.report = &report
 	}
 	r.mu.Unlock()
 	if first {
-		r.own.spawn(func() { r.spread(verdict) })
+		r.internal.spawn(func() { r.spread(report) })
 	}
 }
 
-func (r *relay) spread(verdict record) {
-	r.line.send(verdict) // A hub that was only stopped must come to the same.
-	brief, cancel := context.WithTimeout(r.own.life, verdictTimeout)
+// spread forwards the failure report, and fails this rank when all neighbours have it or deliveryTimeout has
+// passed.
+func (r *relay) spread(report record) {
+	r.control.send(report) // A coordinator that was only stopped must arrive at the same report.
+	brief, cancel := context.WithTimeout(r.internal.ctx, deliveryTimeout)
 	defer cancel()
 	context.AfterFunc(brief, func() {
-		r.line.fail(verdict.failure())
-		close(r.passed)
+		r.control.fail(report.asError())
+		close(r.forwarded)
 	})
-	r.deliverAll(r.own.life, verdict)
+	r.deliverAll(r.internal.ctx, report)
 	cancel()
-	<-r.passed
-	r.own.sever()
+	<-r.forwarded
+	r.internal.abortCollectives()
 }

@@ -28,14 +28,15 @@ var (
 )
 
 func newSimNet(seed uint64, jitter time.Duration, eager int) *simNet {
-	return &simNet{jitter: jitter, eager: eager, rng: rand.New(rand.NewPCG(seed, 1)), listeners: map[netip.AddrPort]*simPort{}}
+	rng := rand.New(rand.NewPCG(seed, 1))
+	return &simNet{jitter: jitter, eager: eager, rng: rng, listeners: map[netip.AddrPort]*simNode{}}
 }
 
 func (h *simHost) join(rank, size int) (*Job, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
-	return (&joining{place: place, host: fmt.Sprint("host", rank/8), open: h.open}).run(ctx)
+	return (&joiner{place: place, host: fmt.Sprint("host", rank/8), open: h.open}).run(ctx)
 }
 
 func everyRank(size int, f func(rank int)) {
@@ -150,7 +151,8 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 					named[fault]++
 					continue
 				}
-				t.Fatalf("seed %d: rank %d of %d is %s in step %d of %d, and rank %d got: %v", seed, victim, size, fault, step, len(script), rank, err)
+				t.Fatalf("seed %d: rank %d of %d is %s in step %d of %d, and rank %d got: %v",
+					seed, victim, size, fault, step, len(script), rank, err)
 			}
 		})
 	}
@@ -161,7 +163,7 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 	}
 }
 
-// Whatever the order of their dials, both ranks of a pair must end with the two ends of one link.
+// Whatever the order of their dials, both ranks of a pair must end with the two ends of one connection.
 func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 	crossed := 0
 	for seed := range uint64(*seeds / 4) {
@@ -169,16 +171,16 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 			const size = 4
 			n := newSimNet(seed, 500*time.Microsecond, 100)
 			var jobs [size]*Job
-			var links [size][size]link
+			var conns [size][size]conn
 			everyRank(size, func(rank int) { jobs[rank], _ = n.host(rank).join(rank, size) })
 			everyRank(size*size, func(i int) {
 				time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, uint64(i))).IntN(8000)) * time.Microsecond)
-				links[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size, programLane)
+				conns[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size, forProgram)
 			})
 			for a := range size {
 				for b := range a {
-					if l, ok := links[a][b].(*simLink); !ok || l.closed || link(l.peer) != links[b][a] {
-						t.Fatalf("seed %d: ranks %d and %d do not share a link", seed, a, b)
+					if l, ok := conns[a][b].(*simConn); !ok || l.closed || conn(l.peer) != conns[b][a] {
+						t.Fatalf("seed %d: ranks %d and %d do not share a connection", seed, a, b)
 					}
 				}
 			}
@@ -191,18 +193,18 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 	}
 }
 
-// slowPort takes a while over Close, after its links have ended.
-type slowPort struct {
-	port
+// slowNode takes a while over Close, after its connections have ended.
+type slowNode struct {
+	netNode
 	delay time.Duration
 }
 
-func (p slowPort) Close() error {
+func (p slowNode) Close() error {
 	defer time.Sleep(p.delay)
-	return p.port.Close()
+	return p.netNode.Close()
 }
 
-// The others complain when its links end, which is before it takes leave of the hub.
+// The others' calls fail when its connections end, which is before it sends the coordinator its last record.
 func TestASimulatedRankThatClosesDuringACallHasLeft(t *testing.T) {
 	for _, victim := range []int{0, 3} {
 		synctest.Test(t, func(t *testing.T) {
@@ -210,12 +212,12 @@ func TestASimulatedRankThatClosesDuringACallHasLeft(t *testing.T) {
 			n := newSimNet(1, 0, 100)
 			everyRank(size, func(rank int) {
 				h := n.host(rank)
-				open := func(cfg weft.Config) (port, error) {
+				open := func(cfg weft.Config) (netNode, error) {
 					p, err := h.open(cfg)
-					return slowPort{p, 10 * time.Millisecond}, err
+					return slowNode{p, 10 * time.Millisecond}, err
 				}
 				place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
-				j, err := (&joining{place: place, open: open}).run(t.Context())
+				j, err := (&joiner{place: place, open: open}).run(t.Context())
 				if err != nil {
 					t.Error(err)
 					return
@@ -223,7 +225,10 @@ func TestASimulatedRankThatClosesDuringACallHasLeft(t *testing.T) {
 				defer j.Close()
 				if rank == victim {
 					time.Sleep(time.Second)
-				} else if err := j.Barrier(t.Context()); !errors.Is(err, io.EOF) || !strings.Contains(err.Error(), "has left without entering") {
+					return
+				}
+				err = j.Barrier(t.Context())
+				if !errors.Is(err, io.EOF) || !strings.Contains(err.Error(), "has left without entering") {
 					t.Errorf("rank %d closed, and rank %d got: %v", victim, rank, err)
 				}
 			})
@@ -277,8 +282,9 @@ func TestALargeSimulatedJob(t *testing.T) {
 				t.Errorf("a %s took %v, which is more than %d steps", name, took, steps)
 			}
 		}
-		if links := len(jobs[1].own.links); links > 2*steps || n.dials != dials {
-			t.Errorf("a rank has %d links for %d steps, and later calls dialled %d more", links, steps, n.dials-dials)
+		if conns := len(jobs[1].internal.conns); conns > 2*steps || n.dials != dials {
+			t.Errorf("a rank has %d connections for %d steps, and later calls dialled %d more",
+				conns, steps, n.dials-dials)
 		}
 	})
 }

@@ -20,18 +20,18 @@ import (
 // The simulated network's costs. A rank has one core and one link of 10 Gb/s.
 const (
 	simLatency   = 25 * time.Microsecond
-	simHandshake = 550 * time.Microsecond // of each side's core: half of what BenchmarkHandshake has for a secret on a Zen 5
+	simHandshake = 550 * time.Microsecond // Each side pays half of BenchmarkHandshake with a secret on a Zen 5.
 	simPerKiB    = 820 * time.Nanosecond
 )
 
 // A simNet stands in for the nodes of a job, in the virtual time of package synctest.
 type simNet struct {
 	jitter time.Duration
-	eager  int // a longer message waits for its receive
+	eager  int // A message of more bytes than this waits for its receive.
 
 	mu        sync.Mutex
 	rng       *rand.Rand
-	listeners map[netip.AddrPort]*simPort
+	listeners map[netip.AddrPort]*simNode
 	dials     int
 }
 
@@ -39,8 +39,8 @@ type simNet struct {
 type simHost struct {
 	net        *simNet
 	ip         netip.Addr
-	ports      []*simPort
-	core, wire time.Time // when each is next free
+	nodes      []*simNode
+	core, wire time.Time // When the host's core and its network interface are next free.
 	dead, mute bool
 }
 
@@ -48,11 +48,11 @@ func (n *simNet) host(rank int) *simHost {
 	return &simHost{net: n, ip: netip.AddrFrom4([4]byte{10, 0, byte(rank >> 8), byte(rank)})}
 }
 
-func (h *simHost) open(weft.Config) (port, error) {
+func (h *simHost) open(weft.Config) (netNode, error) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	p := &simPort{host: h, closed: h.dead, news: make(chan struct{}, 1)}
-	h.ports = append(h.ports, p)
+	p := &simNode{host: h, closed: h.dead, news: make(chan struct{}, 1)}
+	h.nodes = append(h.nodes, p)
 	return p, nil
 }
 
@@ -60,7 +60,7 @@ func (h *simHost) kill() {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	h.dead = true
-	for _, p := range h.ports {
+	for _, p := range h.nodes {
 		p.end(weft.ErrPeerLost)
 	}
 }
@@ -69,9 +69,9 @@ func (h *simHost) kill() {
 func (h *simHost) silence() {
 	h.net.mu.Lock()
 	h.mute = true
-	for _, p := range h.ports {
-		for _, l := range p.links {
-			time.AfterFunc(5*time.Second+time.Duration(h.net.rng.Int64N(int64(2*time.Second))), l.Abort)
+	for _, p := range h.nodes {
+		for _, c := range p.conns {
+			time.AfterFunc(5*time.Second+time.Duration(h.net.rng.Int64N(int64(2*time.Second))), c.Abort)
 		}
 	}
 	h.net.mu.Unlock()
@@ -95,7 +95,7 @@ func wake(c chan struct{}) {
 	}
 }
 
-// sleep waits for news or until a time, if that is not zero. It is called with mu held.
+// sleep waits for a wake-up, or until a time if that is not zero. The caller holds mu.
 func (n *simNet) sleep(ctx context.Context, news chan struct{}, until time.Time) {
 	n.mu.Unlock()
 	defer n.mu.Lock()
@@ -110,45 +110,45 @@ func (n *simNet) sleep(ctx context.Context, news chan struct{}, until time.Time)
 	}
 }
 
-type simPort struct {
+type simNode struct {
 	host    *simHost
-	backlog []*simLink
-	links   []*simLink
+	backlog []*simConn
+	conns   []*simConn
 	news    chan struct{}
 	closed  bool
 }
 
-func (p *simPort) node() *weft.Node { return nil }
+func (p *simNode) weftNode() *weft.Node { return nil }
 
-func (p *simPort) listen(address string) (netip.AddrPort, error) {
+func (p *simNode) listen(address string) (netip.AddrPort, error) {
 	n := p.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	number := uint16(7000)
 	if _, port, _ := net.SplitHostPort(address); port == "0" {
-		number = uint16(len(p.host.ports))
+		number = uint16(len(p.host.nodes))
 	}
 	at := netip.AddrPortFrom(p.host.ip, number)
 	n.listeners[at] = p
 	return at, nil
 }
 
-func (p *simPort) accept(ctx context.Context) (link, error) {
+func (p *simNode) accept(ctx context.Context) (conn, error) {
 	n := p.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for ctx.Err() == nil && !p.closed {
 		if len(p.backlog) > 0 {
-			l := p.backlog[0]
+			c := p.backlog[0]
 			p.backlog = p.backlog[1:]
-			return l, nil
+			return c, nil
 		}
 		n.sleep(ctx, p.news, time.Time{})
 	}
 	return nil, net.ErrClosed
 }
 
-func (p *simPort) dial(ctx context.Context, address string) (link, error) {
+func (p *simNode) dial(ctx context.Context, address string) (conn, error) {
 	n, at := p.host.net, netip.MustParseAddrPort(address)
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -160,7 +160,8 @@ func (p *simPort) dial(ctx context.Context, address string) (link, error) {
 	if far != nil && !far.closed {
 		n.dials++
 		use(&p.host.core, simHandshake)
-		n.sleep(ctx, nil, slices.MaxFunc([]time.Time{p.host.core, use(&far.host.core, simHandshake)}, time.Time.Compare).Add(8*n.delay()))
+		done := slices.MaxFunc([]time.Time{p.host.core, use(&far.host.core, simHandshake)}, time.Time.Compare)
+		n.sleep(ctx, nil, done.Add(8*n.delay()))
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -174,13 +175,13 @@ func (p *simPort) dial(ctx context.Context, address string) (link, error) {
 	if at != target {
 		from = netip.AddrPortFrom(at.Addr(), 1)
 	}
-	a, b := p.link(from, at), far.link(at, from)
+	a, b := p.newConn(from, at), far.newConn(at, from)
 	a.peer, b.peer, far.backlog = b, a, append(far.backlog, b)
 	wake(far.news)
 	return a, nil
 }
 
-func (p *simPort) dialRank(ctx context.Context, address string) (link, error) {
+func (p *simNode) dialRank(ctx context.Context, address string) (conn, error) {
 	return p.dial(ctx, address)
 }
 
@@ -188,34 +189,34 @@ func (n *simNet) delay() time.Duration {
 	return simLatency + time.Duration(n.rng.Int64N(int64(n.jitter)+1))
 }
 
-func (p *simPort) link(local, remote netip.AddrPort) *simLink {
-	l := &simLink{host: p.host, local: local, remote: remote, news: make(chan struct{}, 1), taken: make(chan struct{}, 1)}
-	p.links = append(p.links, l)
-	return l
+func (p *simNode) newConn(local, remote netip.AddrPort) *simConn {
+	c := &simConn{host: p.host, local: local, remote: remote, news: make(chan struct{}, 1), taken: make(chan struct{}, 1)}
+	p.conns = append(p.conns, c)
+	return c
 }
 
-func (p *simPort) Close() error {
+func (p *simNode) Close() error {
 	p.host.net.mu.Lock()
 	defer p.host.net.mu.Unlock()
 	p.end(io.EOF)
 	return nil
 }
 
-func (p *simPort) end(how error) {
+func (p *simNode) end(how error) {
 	p.closed = true
-	for _, l := range p.links {
-		l.end(how)
+	for _, c := range p.conns {
+		c.end(how)
 	}
 	wake(p.news)
 }
 
-// A simLink has one queue for its stream and its messages, since a job reads no stream after a message.
-type simLink struct {
+// A simConn has one queue for its stream and its messages, since a job reads no stream after a message.
+type simConn struct {
 	host          *simHost
-	peer          *simLink
+	peer          *simConn
 	local, remote netip.AddrPort
 	queue         []*simPacket
-	last          time.Time // when the latest packet for it arrives
+	last          time.Time // When the latest packet for this end arrives.
 	news, taken   chan struct{}
 	posted        *weft.Buffer
 	closed        bool
@@ -230,173 +231,174 @@ type simPacket struct {
 	matched bool
 }
 
-func (l *simLink) push(p *simPacket) {
-	if l.host.mute && p.end == nil {
+func (c *simConn) push(p *simPacket) {
+	if c.host.mute && p.end == nil {
 		return
 	}
-	sent := use(&l.host.wire, simPerKiB*time.Duration(len(p.bytes))/1024)
-	p.arrives = slices.MaxFunc([]time.Time{sent.Add(l.host.net.delay()), l.peer.last}, time.Time.Compare)
-	l.peer.queue, l.peer.last = append(l.peer.queue, p), p.arrives
-	wake(l.peer.news)
-	l.peer.match()
+	sent := use(&c.host.wire, simPerKiB*time.Duration(len(p.bytes))/1024)
+	p.arrives = slices.MaxFunc([]time.Time{sent.Add(c.host.net.delay()), c.peer.last}, time.Time.Compare)
+	c.peer.queue, c.peer.last = append(c.peer.queue, p), p.arrives
+	wake(c.peer.news)
+	c.peer.match()
 }
 
 // match lets a long message's sender go once a receive is posted for it.
-func (l *simLink) match() {
-	if l.posted != nil && len(l.queue) > 0 {
-		l.queue[0].matched = true
-		wake(l.peer.taken)
+func (c *simConn) match() {
+	if c.posted != nil && len(c.queue) > 0 {
+		c.queue[0].matched = true
+		wake(c.peer.taken)
 	}
 }
 
-func (l *simLink) end(how error) {
-	if !l.closed {
-		l.closed = true
-		l.push(&simPacket{end: how})
-		wake(l.news)
-		wake(l.taken)
-		wake(l.peer.taken)
+func (c *simConn) end(how error) {
+	if !c.closed {
+		c.closed = true
+		c.push(&simPacket{end: how})
+		wake(c.news)
+		wake(c.taken)
+		wake(c.peer.taken)
 	}
 }
 
 // front waits for the next packet, with mu held.
-func (l *simLink) front(ctx context.Context) (*simPacket, error) {
-	for ctx.Err() == nil && !l.closed {
+func (c *simConn) front(ctx context.Context) (*simPacket, error) {
+	for ctx.Err() == nil && !c.closed {
 		var until time.Time
-		if len(l.queue) > 0 {
-			until = l.queue[0].arrives
+		if len(c.queue) > 0 {
+			until = c.queue[0].arrives
 			if !until.After(time.Now()) {
-				return l.queue[0], l.queue[0].end
+				return c.queue[0], c.queue[0].end
 			}
 		}
-		l.host.net.sleep(ctx, l.news, until)
+		c.host.net.sleep(ctx, c.news, until)
 	}
-	if l.closed {
+	if c.closed {
 		return nil, net.ErrClosed
 	}
 	return nil, ctx.Err()
 }
 
-func (l *simLink) pop() { l.queue = slices.Delete(l.queue, 0, 1) }
+func (c *simConn) pop() { c.queue = slices.Delete(c.queue, 0, 1) }
 
-func (l *simLink) Read(p []byte) (int, error) {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	packet, err := l.front(context.Background())
+func (c *simConn) Read(p []byte) (int, error) {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	packet, err := c.front(context.Background())
 	if err != nil {
 		return 0, err
 	}
 	n := copy(p, packet.bytes)
 	packet.bytes = packet.bytes[n:]
 	if len(packet.bytes) == 0 {
-		l.pop()
+		c.pop()
 	}
 	return n, nil
 }
 
 // Write does not copy, since a job never changes what it has written.
-func (l *simLink) Write(p []byte) (int, error) {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	if l.closed {
+func (c *simConn) Write(p []byte) (int, error) {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	if c.closed {
 		return 0, net.ErrClosed
 	}
-	l.push(&simPacket{bytes: p})
+	c.push(&simPacket{bytes: p})
 	return len(p), nil
 }
 
-func (l *simLink) Send(ctx context.Context, tag weft.Tag, buf weft.Buffer) error {
-	n := l.host.net
+func (c *simConn) Send(ctx context.Context, tag weft.Tag, buf weft.Buffer) error {
+	n := c.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	p := &simPacket{tag: tag, bytes: slices.Clone(mem.Buffer(buf).Flat())}
-	if !l.closed {
-		l.push(p)
+	if !c.closed {
+		c.push(p)
 	}
-	for !l.closed && buf.Len() > n.eager && !p.matched {
-		if l.peer.closed {
-			return fmt.Errorf("send: %w", l.queue[len(l.queue)-1].end)
+	for !c.closed && buf.Len() > n.eager && !p.matched {
+		if c.peer.closed {
+			return fmt.Errorf("send: %w", c.queue[len(c.queue)-1].end)
 		} else if ctx.Err() != nil {
 			return ctx.Err()
 		}
-		n.sleep(ctx, l.taken, time.Time{})
+		n.sleep(ctx, c.taken, time.Time{})
 	}
-	if l.closed {
+	if c.closed {
 		return net.ErrClosed
 	}
 	return nil
 }
 
-func (l *simLink) Flush(ctx context.Context) error {
-	n := l.host.net
+func (c *simConn) Flush(ctx context.Context) error {
+	n := c.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.sleep(ctx, nil, l.peer.last.Add(n.delay()))
+	n.sleep(ctx, nil, c.peer.last.Add(n.delay()))
 	return ctx.Err()
 }
 
-func (l *simLink) post(buf weft.Buffer) error {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	if l.posted != nil {
+func (c *simConn) post(buf weft.Buffer) error {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	if c.posted != nil {
 		return errors.New("two receives are posted")
 	}
-	l.posted = &buf
-	l.match()
+	c.posted = &buf
+	c.match()
 	return nil
 }
 
-func (l *simLink) wait(ctx context.Context) (weft.Status, error) {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	p, err := l.front(ctx)
-	buf := mem.Buffer(*l.posted).Flat()
-	l.posted = nil
+func (c *simConn) wait(ctx context.Context) (weft.Status, error) {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	p, err := c.front(ctx)
+	buf := mem.Buffer(*c.posted).Flat()
+	c.posted = nil
 	if err != nil {
 		return weft.Status{}, err
 	}
-	l.pop()
+	c.pop()
 	if copy(buf, p.bytes) < len(p.bytes) {
 		err = weft.ErrTruncated
 	}
 	return weft.Status{Tag: p.tag, Len: len(p.bytes)}, err
 }
 
-func (l *simLink) Abort() {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	l.end(weft.ErrPeerLost)
+func (c *simConn) Abort() {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	c.end(weft.ErrPeerLost)
 }
 
-func (l *simLink) lost() bool {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	if l.closed || len(l.queue) == 0 {
+func (c *simConn) lost() bool {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	if c.closed || len(c.queue) == 0 {
 		return false
 	}
-	last := l.queue[len(l.queue)-1]
+	last := c.queue[len(c.queue)-1]
 	return errors.Is(last.end, weft.ErrPeerLost) && !last.arrives.After(time.Now())
 }
 
-func (l *simLink) watchLoss(f func()) {
-	l.host.net.mu.Lock()
-	defer l.host.net.mu.Unlock()
-	l.onLoss = f
+func (c *simConn) watchLoss(f func()) {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	c.onLoss = f
 }
 
-// awaitEnd is a program's receive for which no message comes. With tell, the job hears of a loss first.
-func (l *simLink) awaitEnd(ctx context.Context, tell bool) error {
-	l.host.net.mu.Lock()
-	_, err := l.front(ctx)
-	onLoss := l.onLoss
-	l.host.net.mu.Unlock()
-	if tell && onLoss != nil && errors.Is(err, weft.ErrPeerLost) {
+// awaitEnd simulates a program's receive for which no message comes. If notify is set, the job hears of a loss
+// before the program does.
+func (c *simConn) awaitEnd(ctx context.Context, notify bool) error {
+	c.host.net.mu.Lock()
+	_, err := c.front(ctx)
+	onLoss := c.onLoss
+	c.host.net.mu.Unlock()
+	if notify && onLoss != nil && errors.Is(err, weft.ErrPeerLost) {
 		onLoss()
 	}
 	return err
 }
 
-func (l *simLink) LocalAddr() net.Addr      { return net.TCPAddrFromAddrPort(l.local) }
-func (l *simLink) RemoteAddr() net.Addr     { return net.TCPAddrFromAddrPort(l.remote) }
-func (l *simLink) SetName(string)           {}
-func (l *simLink) endpoint() *weft.Endpoint { return nil }
+func (c *simConn) LocalAddr() net.Addr      { return net.TCPAddrFromAddrPort(c.local) }
+func (c *simConn) RemoteAddr() net.Addr     { return net.TCPAddrFromAddrPort(c.remote) }
+func (c *simConn) SetName(string)           {}
+func (c *simConn) endpoint() *weft.Endpoint { return nil }

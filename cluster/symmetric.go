@@ -20,31 +20,33 @@ import (
 type Symmetric struct {
 	job     *Job
 	region  *weft.Region
-	keys    []byte // a slot for each rank
+	keys    []byte // Every rank's key, in slots of keySlot bytes.
 	targets []atomic.Pointer[target]
 
-	mu     sync.Mutex // guards setting a target
+	mu     sync.Mutex // Held to set a target, and by Close.
 	closed atomic.Bool
 }
 
-// keySlot holds a key's length, which is 0 if the rank could not allocate, and then the key.
+// keySlot is the size of a slot, which holds a key's length and then the key. The length is 0 if the rank
+// could not allocate its region.
 const keySlot = 1 + 64
 
+// A target is one rank's region, once this rank has attached it.
 type target struct {
-	remote  *weft.Remote
-	mapped  bool
-	account *account
+	remote *weft.Remote
+	mapped bool
+	counts *peerWrites
 }
 
 // Allocate is a collective call that returns a region of size zeroed bytes, which start on a page.
 // If some rank cannot allocate its own, it fails on all of them, and the job goes on.
 func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 	s := &Symmetric{job: j, keys: make([]byte, j.size*keySlot), targets: make([]atomic.Pointer[target], j.size)}
-	var mine error
+	var allocErr error
 	var without []int
-	err := j.collective(ctx, "allocate", callAllocate.of(size), func(steps steps) error {
-		s.region, mine = j.own.port.node().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic)
-		if mine == nil {
+	err := j.collective(ctx, "allocate", callAllocate.withSize(size), func(steps steps) error {
+		s.region, allocErr = j.internal.node.weftNode().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic)
+		if allocErr == nil {
 			slot := s.keys[j.rank*keySlot:][:keySlot]
 			slot[0] = byte(copy(slot[1:], s.region.Key()))
 		}
@@ -58,18 +60,19 @@ func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 			}
 		}
 		if without != nil {
-			return steps.meet() // No rank may exit on the error before all know its cause.
+			return steps.barrier() // No rank may exit on the error before all know its cause.
 		}
 		return nil
 	})
 	if without != nil {
-		err = fmt.Errorf("cluster: allocate: %w", (&RankError{Ranks: without, text: fmt.Sprintf("%s could not allocate %d bytes", nameRanks(without, j.Host), size)}).with(mine))
+		text := fmt.Sprintf("%s could not allocate %d bytes", nameRanks(without, j.Host), size)
+		err = failed("allocate", (&RankError{Ranks: without, text: text}).with(allocErr))
 	}
 	if err == nil {
 		return s, nil
 	}
 	if s.region != nil {
-		_ = s.region.Close() // it is open
+		_ = s.region.Close() // Closing an open region cannot fail.
 	}
 	return nil, err
 }
@@ -79,6 +82,7 @@ func (s *Symmetric) key(rank int) []byte {
 	return slot[1:min(1+int(slot[0]), keySlot)]
 }
 
+// target returns a rank's region. At the first use, it connects to the rank and attaches the region.
 func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	if err := s.job.checkRank(rank); err != nil {
 		return nil, err
@@ -89,11 +93,11 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	if s.closed.Load() {
 		return nil, net.ErrClosed
 	}
-	l, err := s.job.own.connect(ctx, rank, symmetricLane)
+	c, err := s.job.internal.connect(ctx, rank, forSymmetric)
 	if err != nil {
 		return nil, s.job.explainDial(ctx, rank, err)
 	}
-	remote, err := l.endpoint().Attach(ctx, s.key(rank))
+	remote, err := c.endpoint().Attach(ctx, s.key(rank))
 	if err != nil {
 		return nil, s.explain(rank, err)
 	}
@@ -107,13 +111,13 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 		}
 		return t, nil
 	}
-	t = &target{remote: remote, account: s.job.written.account(rank, l.endpoint())}
+	t = &target{remote: remote, counts: s.job.written.forRank(rank, c.endpoint())}
 	t.mapped, _ = remote.Mapped()
 	s.targets[rank].Store(t)
 	return t, nil
 }
 
-// explain blames the rank for the errors that are its doing.
+// explain makes a *RankError of an error that the rank has caused, and returns any other unchanged.
 func (s *Symmetric) explain(rank int, err error) error {
 	if errors.Is(err, weft.ErrPeerLost) || errors.Is(err, io.EOF) || errors.Is(err, weft.ErrKeyRefused) {
 		return s.job.explain(rank, err)
@@ -121,14 +125,14 @@ func (s *Symmetric) explain(rank int, err error) error {
 	return err
 }
 
-// done ends an operation that has come to err. One that wrote may still be on its way, unless
-// the caller made it through a mapping, which it does not from GPU memory.
+// done finishes an operation that returned err. It counts a write for the next flush, unless the write has
+// landed already because it went through a mapping. A write from GPU memory never does.
 func (s *Symmetric) done(t *target, wrote bool, from weft.Buffer, err error) error {
 	if wrote && (!t.mapped || mem.Buffer(from).OnDevice()) {
-		t.account.writes.Add(1)
+		t.counts.writes.Add(1)
 	}
 	if err != nil {
-		return s.explain(t.account.rank, err)
+		return s.explain(t.counts.rank, err)
 	}
 	return nil
 }
@@ -198,7 +202,7 @@ func (s *Symmetric) Remote(ctx context.Context, rank int) (*weft.Remote, error) 
 	if err != nil {
 		return nil, failed("remote", err)
 	}
-	t.account.open.Store(true)
+	t.counts.untracked.Store(true)
 	return t.remote, nil
 }
 
@@ -206,14 +210,15 @@ func (s *Symmetric) Remote(ctx context.Context, rank int) (*weft.Remote, error) 
 // and returns the word. If it would have to wait in a job that has failed, it fails too.
 func (s *Symmetric) WaitUntil(ctx context.Context, offset int, c weft.Condition) (uint64, error) {
 	if c.From != nil {
-		return 0, errors.New("cluster: wait: the condition has a From, but no endpoint of the program's writes a symmetric region")
+		const why = "the condition has a From, but no endpoint of the program's writes a symmetric region"
+		return 0, errors.New("cluster: wait: " + why)
 	}
-	ln := s.job.line
-	watched, stop := either(ctx, ln.health)
+	ctl := s.job.control
+	watched, stop := mergeContexts(ctx, ctl.health)
 	defer stop()
 	word, err := s.region.WaitUntil(watched, offset, c)
-	if err != nil && ln.health.Err() != nil && watched.Err() != nil {
-		err = ln.failure(ctx.Err())
+	if err != nil && ctl.health.Err() != nil && watched.Err() != nil {
+		err = ctl.failure(ctx.Err())
 	}
 	return word, failed("wait", err)
 }
@@ -226,7 +231,7 @@ func (s *Symmetric) Close() error {
 	s.closed.Store(true)
 	for rank := range s.targets {
 		if t := s.targets[rank].Load(); t != nil {
-			_ = t.remote.Close() // it may have gone with its endpoint
+			_ = t.remote.Close() // It may have been closed with its endpoint.
 		}
 	}
 	return failed("close region", s.region.Close())

@@ -34,7 +34,7 @@ func withRegion(t *testing.T, ranks, size int, f func(context.Context, *cluster.
 	}
 }
 
-// settled reads a rank's own region as the race detector can follow it.
+// settled reads a rank's own region with Get, whose ordering the race detector can follow.
 func settled(ctx context.Context, j *cluster.Job, s *cluster.Symmetric, offset, n int) ([]byte, error) {
 	got := make([]byte, n)
 	return got, s.Get(ctx, j.Rank(), offset, weft.Bytes(got))
@@ -88,7 +88,8 @@ func TestAFlagFollowsItsDataRoundARing(t *testing.T) {
 			if turn%2 == 0 {
 				err = s.PutSignal(ctx, next, 0, data, weft.Signal{Offset: flag, Value: turn + 1})
 			} else {
-				err = errors.Join(s.Put(ctx, next, 0, data), j.Fence(ctx), s.Atomic(ctx, next, flag, weft.Atomic{Op: weft.AtomicSwap, Value: turn + 1}))
+				swap := weft.Atomic{Op: weft.AtomicSwap, Value: turn + 1}
+				err = errors.Join(s.Put(ctx, next, 0, data), j.Fence(ctx), s.Atomic(ctx, next, flag, swap))
 			}
 			if err != nil {
 				return err
@@ -128,10 +129,11 @@ func TestBadUsesOfARegionAreRefused(t *testing.T) {
 		}
 		brief, cancel := context.WithTimeout(ctx, time.Millisecond)
 		defer cancel()
-		if _, err := s.WaitUntil(brief, 0, weft.Condition{Is: weft.Equal, Value: 1}); !errors.Is(err, context.DeadlineExceeded) {
+		_, err := s.WaitUntil(brief, 0, weft.Condition{Is: weft.Equal, Value: 1})
+		if !errors.Is(err, context.DeadlineExceeded) {
 			return errors.Join(err, errors.New("a wait outlasted its deadline"))
 		}
-		_, err := j.Allocate(ctx, -1)
+		_, err = j.Allocate(ctx, -1)
 		blames(t, []error{err}, "could not allocate -1 bytes", 0, 1)
 		other, err := j.Allocate(ctx, 8)
 		if err := errors.Join(err, j.Barrier(ctx)); err != nil {
@@ -157,12 +159,13 @@ func TestAFlushDoesNotWaitForABroadcast(t *testing.T) {
 		}
 		sent := make(chan error)
 		go func() { sent <- broadcast() }()
-		time.Sleep(100 * time.Millisecond) // for that to begin
-		return errors.Join(s.Put(ctx, 1, 8, weft.Bytes([]byte{1})), j.Flush(ctx), s.Atomic(ctx, 1, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}), <-sent)
+		time.Sleep(100 * time.Millisecond) // This lets the broadcast begin.
+		add := weft.Atomic{Op: weft.AtomicAdd, Value: 1}
+		return errors.Join(s.Put(ctx, 1, 8, weft.Bytes([]byte{1})), j.Flush(ctx), s.Atomic(ctx, 1, 0, add), <-sent)
 	})
 }
 
-// With rank 0 gone, ranks pass a failure on by ending their collective calls' links, and no others.
+// With rank 0 gone, ranks pass a failure on by ending their collective calls' connections, and no others.
 func TestRegionsOutliveAJobThatFailsWithoutRankZero(t *testing.T) {
 	jobs, ctx := start(t, "tcp", 4), patient(t)
 	regions := make([]*cluster.Symmetric, 4)
@@ -189,7 +192,8 @@ func TestARankMayCloseOnSeeingTheLastSignal(t *testing.T) {
 				return err
 			}
 			if j.Rank() == 0 {
-				err = errors.Join(s.Put(ctx, 0, 8, weft.Bytes([]byte{1})), s.PutSignal(ctx, 1, 8, weft.Bytes([]byte{1}), weft.Signal{Value: 1}))
+				data := weft.Bytes([]byte{1})
+				err = errors.Join(s.Put(ctx, 0, 8, data), s.PutSignal(ctx, 1, 8, data, weft.Signal{Value: 1}))
 			} else {
 				_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
 			}

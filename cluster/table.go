@@ -11,21 +11,21 @@ import (
 	"strings"
 )
 
-// A plane is one of a rank's two sets of connections. Each has a node, so that no receive
-// of the program's can take a message of the job's.
-type plane int
+// A nodeRole names one of the two nodes on which a rank connects to its peers. The job's own traffic has a
+// node to itself, so that no receive of the program's can match one of its messages.
+type nodeRole int
 
 const (
-	programPlane plane = iota
-	jobPlane
-	planes
+	programNode nodeRole = iota
+	internalNode
+	nodeRoles
 )
 
-// An entry says where a rank listens.
+// An entry is a rank's line in the address table, which says where the rank listens.
 type entry struct {
 	host  string
-	ip    netip.Addr // zero for rank 0's host, at whichever address the reader reaches that
-	ports [planes]uint16
+	ip    netip.Addr // Zero means rank 0's host, at whichever address the reader reaches the coordinator.
+	ports [nodeRoles]uint16
 }
 
 const (
@@ -33,41 +33,41 @@ const (
 	maxEntry = 512
 )
 
-// String gives "HOST IP PORT PORT". A reader passes over further fields.
+// String gives "HOST IP PORT PORT". A reader ignores any further fields.
 func (e entry) String() string {
 	ip := "-"
 	if e.ip.IsValid() {
 		ip = e.ip.String()
 	}
-	return fmt.Sprint(e.host, " ", ip, " ", e.ports[programPlane], " ", e.ports[jobPlane])
+	return fmt.Sprint(e.host, " ", ip, " ", e.ports[programNode], " ", e.ports[internalNode])
 }
 
 func parseEntry(text string) (e entry, err error) {
 	fields := strings.Fields(text)
-	if len(text) > maxEntry || text != printable(text, maxEntry) || len(fields) < 2+int(planes) {
+	if len(text) > maxEntry || text != printable(text, maxEntry) || len(fields) < 2+int(nodeRoles) {
 		return e, fmt.Errorf("%q is not a host, an address and two ports", printable(text, maxEntry))
 	}
 	e.host = fields[0]
 	if fields[1] != "-" {
 		e.ip, err = netip.ParseAddr(fields[1])
 	}
-	for p := range planes {
-		number, bad := strconv.ParseUint(fields[2+p], 10, 16)
-		e.ports[p], err = uint16(number), errors.Join(err, bad)
+	for role := range nodeRoles {
+		number, bad := strconv.ParseUint(fields[2+role], 10, 16)
+		e.ports[role], err = uint16(number), errors.Join(err, bad)
 	}
 	return e, err
 }
 
-// A table has a line for each rank: its entry, or nothing if it never arrived. It is kept as
-// text, since a rank looks at few of the lines.
+// A table is the job's address table. It has a line for each rank, which is empty if the rank never arrived.
+// It is kept as text, since a rank looks at few of the lines.
 type table struct {
 	text   string
-	starts []uint32 // one more than the ranks
+	starts []uint32 // The offset of each line in text, and then the length of text.
 }
 
 func packTable(lines []string) []byte {
 	var packed bytes.Buffer
-	w, _ := flate.NewWriter(&packed, flate.BestSpeed) // the level is valid, and a Buffer takes all
+	w, _ := flate.NewWriter(&packed, flate.BestSpeed) // The level is valid, and writes to a Buffer cannot fail.
 	_, _ = io.WriteString(w, strings.Join(lines, "\n")+"\n")
 	_ = w.Close()
 	return packed.Bytes()
@@ -89,7 +89,7 @@ func unpackTable(packed []byte, size int) (table, error) {
 	return t, nil
 }
 
-// entry fails for a rank that never arrived.
+// entry returns a rank's entry, or false if the rank never arrived.
 func (t table) entry(rank int) (entry, bool) {
 	if rank < 0 || rank+1 >= len(t.starts) {
 		return entry{}, false

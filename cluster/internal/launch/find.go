@@ -9,7 +9,7 @@ import (
 )
 
 // Find returns this process's place. With no sign of a launcher, that is rank 0 of 1.
-// The caller closes the Board, if there is one. Under PMI and PMIx only a process's first
+// The caller closes the Store, if there is one. Under PMI and PMIx only a process's first
 // call can succeed. The context bounds only the call.
 func Find(ctx context.Context) (Place, error) {
 	for _, l := range []struct {
@@ -36,22 +36,25 @@ func Find(ctx context.Context) (Place, error) {
 	return alone()
 }
 
-// greeted says that the process has used its one session with the launcher.
-var greeted atomic.Bool
+// sessionUsed says that the process has used its one session with the launcher.
+var sessionUsed atomic.Bool
 
+// once makes every call of find after the process's first fail.
 func once(find func(context.Context) (Place, error)) func(context.Context) (Place, error) {
 	return func(ctx context.Context) (Place, error) {
 		if err := ctx.Err(); err != nil {
 			return Place{}, err
 		}
-		if greeted.Swap(true) {
-			return Place{}, errors.New("this process has joined its job before, or tried to, and the launcher allows that once")
+		if sessionUsed.Swap(true) {
+			const why = "this process has joined its job before, or tried to, and the launcher allows that once"
+			return Place{}, errors.New(why)
 		}
 		return find(ctx)
 	}
 }
 
-// alone refuses to let each of a job's processes take itself for the whole job.
+// alone returns the place in a job of one. It fails if the environment shows a larger job whose ranks have no
+// way to meet, since each process would otherwise take itself for the whole job.
 func alone() (Place, error) {
 	for _, sign := range []struct{ size, cure string }{
 		{"SLURM_STEP_NUM_TASKS", "srun gives them no way to meet: run it with --mpi=pmix or --mpi=pmi2"},

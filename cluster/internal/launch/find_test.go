@@ -20,7 +20,7 @@ func setOnly(t *testing.T, variables string) {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv(name, value)
 	}
-	greeted.Store(false)
+	sessionUsed.Store(false)
 }
 
 func wantError(t *testing.T, err error, text string) {
@@ -90,7 +90,10 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test:0", `WEFT_RENDEZVOUS is "a.test:0"`},
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test:65536", `WEFT_RENDEZVOUS is "a.test:65536"`},
 		{weft + "WEFT_RANK=0 WEFT_RENDEZVOUS=a.test/b:7", `WEFT_RENDEZVOUS is "a.test/b:7"`},
-		{torch + "MASTER_ADDR=b.test:29500", `MASTER_ADDR is "b.test:29500", and must be a host's name or address, with no port`},
+		{
+			torch + "MASTER_ADDR=b.test:29500",
+			`MASTER_ADDR is "b.test:29500", and must be a host's name or address, with no port`,
+		},
 		{torch + "MASTER_ADDR=tcp://b.test", `MASTER_ADDR is "tcp://b.test"`},
 		{torch + "MASTER_ADDR=[]", `MASTER_ADDR is "[]"`},
 		{"RANK=0 WORLD_SIZE=2", "MASTER_ADDR and MASTER_PORT must be set"},

@@ -36,7 +36,7 @@ func FuzzVariables(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if err := checkPlace(p.Rank, p.Size); err != nil || p.Board != nil {
+		if err := checkPlace(p.Rank, p.Size); err != nil || p.Store != nil {
 			t.Fatalf("%s=%q gives %+v", variable, value, p)
 		}
 		if p.Launcher == "none" {
@@ -50,17 +50,17 @@ func FuzzVariables(f *testing.F) {
 	})
 }
 
-// The launcher's store holds the pieces of rank 0's value, and another rank's verdict.
+// The launcher's store holds the pieces of rank 0's value, and another rank's list of absent ranks.
 func FuzzStore(f *testing.F) {
 	f.Add("aG9zdDo3.", "1,3")
 	f.Add("aG9 zdD o3 .", "39,2,2,-1,40,x")
 	f.Add(strings.Repeat(strings.Repeat("A", 700)+" ", 2)+".", "")
-	f.Fuzz(func(t *testing.T, pieces, verdict string) {
+	f.Fuzz(func(t *testing.T, pieces, list string) {
 		s := newServer(40, nil)
 		for i, piece := range strings.Split(pieces, " ") {
 			s.store[pieceKey+strconv.Itoa(i)] = piece
 		}
-		s.store[verdictName], s.store[signatureName+"1"] = verdict, "1"
+		s.store[absentName], s.store[arrivalName+"1"] = list, "1"
 		connect := func() *pmi.Client {
 			near, far := net.Pipe()
 			go s.serve(far)
@@ -72,21 +72,22 @@ func FuzzStore(f *testing.F) {
 			return client
 		}
 		// The server writes what it holds as it is, and a pipe has no room for a second line.
-		if strings.ContainsAny(pieces+verdict, "\n"+hangUp) {
+		if strings.ContainsAny(pieces+list, "\n"+hangUp) {
 			return
 		}
-		value, err := (&pmiBoard{client: connect(), rank: 1, size: s.size}).get(t.Context())
+		value, err := (&pmiStore{client: connect(), rank: 1, size: s.size}).get(t.Context())
 		testtext.Printable(t, err)
 		if err == nil && len(value) > maxValue {
 			t.Fatalf("the value has %d bytes", len(value))
 		}
-		r := roll{connect(), 1, s.size}
-		if _, err := r.client.Lookup(t.Context(), verdictName); errors.Is(err, pmi.ErrRefused) {
-			return // the roll would wait for one
+		r := arrivals{connect(), 1, s.size}
+		if _, err := r.client.Lookup(t.Context(), absentName); errors.Is(err, pmi.ErrRefused) {
+			return // checkPublished would wait for a list.
 		}
-		absent := r.verdict(t.Context())
-		if len(absent) > maxAbsent || !slices.IsSorted(absent) || slices.ContainsFunc(absent, func(rank int) bool { return rank < 0 || rank == 1 || rank >= s.size }) {
-			t.Fatalf("the verdict %q names %v", verdict, absent)
+		absent := r.checkPublished(t.Context())
+		wrong := func(rank int) bool { return rank < 0 || rank == 1 || rank >= s.size }
+		if len(absent) > maxAbsent || !slices.IsSorted(absent) || slices.ContainsFunc(absent, wrong) {
+			t.Fatalf("the list %q names %v", list, absent)
 		}
 	})
 }

@@ -1,4 +1,9 @@
 // Package launch learns a process's place in a job from whatever started it.
+//
+// Find (find.go) recognizes the launcher. The place comes from environment variables (variables.go), from
+// PMIx (pmix.go) or from PMI (pmi_find.go). The last two give no address to meet at, so rank 0 shares its own
+// through the launcher's Store (pmix.go, pmi_store.go). If that times out under PMI, pmi_absent.go finds the
+// ranks that are missing.
 package launch
 
 import (
@@ -6,38 +11,39 @@ import (
 	"fmt"
 )
 
-const maxSize = 1 << 24 // ranks
+// maxSize bounds the number of ranks that a launcher may announce.
+const maxSize = 1 << 24
 
 // Place is where a process stands in its job.
 type Place struct {
 	Launcher   string // "environment", "torchrun", "pmix", "pmi" or "none"
 	Rank, Size int
 
-	// Rendezvous is the "host:port" at which rank 0 is to listen. If it is empty, rank 0
-	// chooses, and tells the others through Board. A job of one rank may have neither.
+	// Rendezvous is the "host:port" at which rank 0 is to listen. If it is empty, rank 0 chooses one, and
+	// tells the others through Store. A job of one rank may have neither.
 	Rendezvous string
-	Board      Board
+	Store      Store
 
 	// OneHost says that the launcher has put every rank on this host.
 	OneHost bool
 }
 
-// Board is a launcher's means of passing a value among the ranks, which it keeps from
-// other users.
-type Board interface {
+// Store is a launcher's key-value store, through which rank 0 passes one value to the other ranks. The
+// launcher keeps the value from other users.
+type Store interface {
 	// Share returns rank 0's value, of up to 1,024 bytes, and ignores the others'. Every rank
 	// calls it once. If the context ends first, the error is an *AbsentError where that is known.
 	// Finding that out may take two seconds more.
 	Share(ctx context.Context, value []byte) ([]byte, error)
 
-	// Close takes leave of the launcher, within a few seconds.
+	// Close ends the session with the launcher, within a few seconds.
 	Close() error
 }
 
 // AbsentError names the ranks that a Share waited for in vain.
 type AbsentError struct {
-	Ranks []int // ascending; under PMI, the lowest 32 at most
-	Err   error // the context's
+	Ranks []int // In ascending order. Under PMI, only the lowest 32 are listed.
+	Err   error // The error of the context.
 }
 
 func (e *AbsentError) Error() string {

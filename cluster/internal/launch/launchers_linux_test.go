@@ -22,7 +22,7 @@ func TestMain(m *testing.M) {
 		"share": func(rank, size int) error { return shareAs(rank, size, testproc.Patience) },
 		"late": func(rank, size int) error {
 			if rank == 0 {
-				time.Sleep(2500 * time.Millisecond) // past quietTime, and a PMIx_Get's timeout
+				time.Sleep(2500 * time.Millisecond) // past announceDelay, and a PMIx_Get's timeout
 			}
 			return shareAs(rank, size, testproc.Patience)
 		},
@@ -43,11 +43,11 @@ func shareAs(rank, size int, timeout time.Duration) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, place.Board.Close()) }()
+	defer func() { err = errors.Join(err, place.Store.Close()) }()
 	if place.Rank != rank || place.Size != size || !place.OneHost {
 		return fmt.Errorf("rank %d of %d found %+v", rank, size, place)
 	}
-	got, err := place.Board.Share(ctx, valueOf(rank, maxValue))
+	got, err := place.Store.Share(ctx, valueOf(rank, maxValue))
 	if err != nil {
 		return err
 	}
@@ -72,7 +72,8 @@ func TestLaunchersPassRankZerosValueOnce(t *testing.T) {
 
 func TestLaunchersAbsentRanksAreNamed(t *testing.T) {
 	launchtest.Each(t, func(t *testing.T, l launchtest.Launcher) {
-		want := map[string]string{"pmi": "pmi: ranks [0 2]", "pmix": "pmix: ranks [0]"}[l.Protocol] + " have not arrived: context deadline exceeded"
+		want := map[string]string{"pmi": "pmi: ranks [0 2]", "pmix": "pmix: ranks [0]"}[l.Protocol]
+		want += " have not arrived: context deadline exceeded"
 		if got := l.Run(t, 4, "absent"); !slices.Equal(got, []string{"ok", want, "ok", want}) {
 			t.Errorf("%q", got)
 		}

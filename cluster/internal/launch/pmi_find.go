@@ -28,10 +28,11 @@ func fromPMI(ctx context.Context) (Place, error) {
 		return Place{}, err
 	}
 	var mapping string
-	if err = client.Init(ctx); err == nil {
+	err = client.Init(ctx)
+	if err == nil {
 		mapping, err = client.Get(ctx, "PMI_process_mapping")
 		if errors.Is(err, pmi.ErrRefused) {
-			err = nil // a launcher need not say
+			err = nil // A launcher need not provide the mapping.
 		}
 	}
 	if err != nil {
@@ -39,7 +40,7 @@ func fromPMI(ctx context.Context) (Place, error) {
 		return Place{}, err
 	}
 	place.OneHost = oneHost.MatchString(mapping)
-	place.Board = &pmiBoard{client: client, rank: place.Rank, size: place.Size}
+	place.Store = &pmiStore{client: client, rank: place.Rank, size: place.Size}
 	return place, nil
 }
 
@@ -57,9 +58,10 @@ func inheritPMI(context.Context) (*pmi.Client, Place, error) {
 	flags, flagsErr := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
 	kind, kindErr := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
 	if flagsErr != nil || kindErr != nil || flags&unix.FD_CLOEXEC != 0 || kind != unix.SOCK_STREAM {
-		return nil, Place{}, fmt.Errorf("PMI_FD is %d, which is no socket that this process inherited: whatever runs between the launcher and the program must pass it on", fd)
+		const cure = "whatever runs between the launcher and the program must pass it on"
+		return nil, Place{}, fmt.Errorf("PMI_FD is %d, which is no socket that this process inherited: %s", fd, cure)
 	}
-	// The copy that stays is close-on-exec.
+	// FileConn duplicates the descriptor with close-on-exec. The original is closed, so no child inherits it.
 	file := os.NewFile(uintptr(fd), "PMI_FD")
 	defer file.Close()
 	socket, err := net.FileConn(file)

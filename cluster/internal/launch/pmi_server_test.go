@@ -57,7 +57,7 @@ func (s *server) find(t *testing.T, rank int) Place {
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { _ = place.Board.Close() })
+	t.Cleanup(func() { _ = place.Store.Close() })
 	return place
 }
 

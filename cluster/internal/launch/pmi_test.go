@@ -24,10 +24,10 @@ func TestPMIPassesAValueWithinTheServersLimit(t *testing.T) {
 			s.maxValue = limit
 			var ranks sync.WaitGroup
 			for rank := range s.size {
-				board := s.find(t, rank).Board
+				store := s.find(t, rank).Store
 				ranks.Go(func() {
-					got, err := board.Share(t.Context(), valueOf(rank, size))
-					if err := errors.Join(err, board.Close(), board.Close()); err != nil || !bytes.Equal(got, valueOf(0, size)) {
+					got, err := store.Share(t.Context(), valueOf(rank, size))
+					if err := errors.Join(err, store.Close(), store.Close()); err != nil || !bytes.Equal(got, valueOf(0, size)) {
 						t.Errorf("limit %d, size %d, rank %d: %x, %v", limit, size, rank, got, err)
 					}
 				})
@@ -38,7 +38,7 @@ func TestPMIPassesAValueWithinTheServersLimit(t *testing.T) {
 			}
 		}
 	}
-	_, err := newServer(1, nil).find(t, 0).Board.Share(t.Context(), valueOf(0, maxValue+1))
+	_, err := newServer(1, nil).find(t, 0).Store.Share(t.Context(), valueOf(0, maxValue+1))
 	wantError(t, err, "1025 bytes")
 }
 
@@ -47,7 +47,8 @@ func TestPMIOneHostIsOnlyWhatTheMappingSays(t *testing.T) {
 		"(vector,(0,1,4))": true, "(vector,(0,1,1),(0,1,3))": true,
 		"(vector,(0,2,2))": false, "(vector,(0,1,3),(1,1,1))": false, "(vector,(0,10,1))": false, "": false,
 	} {
-		if got := newServer(4, map[string]string{"get": "cmd=get_result rc=0 value=" + mapping + "\n"}).find(t, 0).OneHost; got != want {
+		s := newServer(4, map[string]string{"get": "cmd=get_result rc=0 value=" + mapping + "\n"})
+		if got := s.find(t, 0).OneHost; got != want {
 			t.Errorf("%q: %v", mapping, got)
 		}
 	}
@@ -84,8 +85,8 @@ func TestPMIBadRepliesAreErrors(t *testing.T) {
 		newServer(2, script).inherit(t, 1)
 		place, err := Find(t.Context())
 		if err == nil {
-			_, err = place.Board.Share(t.Context(), nil)
-			_ = place.Board.Close() // it fails too, if the connection has
+			_, err = place.Store.Share(t.Context(), nil)
+			_ = place.Store.Close() // it fails too, if the connection has
 		}
 		wantError(t, err, c[2])
 		if strings.Contains(fmt.Sprint(err), secret) {
@@ -101,27 +102,28 @@ func TestPMIASilentServerHoldsNothingUp(t *testing.T) {
 	if _, err := Find(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		t.Error(err)
 	}
-	wantError(t, newServer(2, map[string]string{"finalize": ""}).find(t, 0).Board.Close(), "finalize: the launcher has not answered")
+	s := newServer(2, map[string]string{"finalize": ""})
+	wantError(t, s.find(t, 0).Store.Close(), "finalize: the launcher has not answered")
 }
 
 func TestPMIBarrierMayEndAheadOfAReply(t *testing.T) {
 	for _, reply := range []string{"cmd=publish_result info=ok\n", "cmd=publish_result info=fail\n"} {
 		s := newServer(2, map[string]string{"publish_name": "cmd=barrier_out\n" + reply})
-		if _, err := s.find(t, 0).Board.Share(t.Context(), nil); err != nil {
+		if _, err := s.find(t, 0).Store.Share(t.Context(), nil); err != nil {
 			t.Error(err)
 		}
 	}
 }
 
-// shareInVain has the ranks wait until all have signed the roll, and returns their errors.
+// shareInVain has the ranks wait until all have announced themselves, and returns their errors.
 func shareInVain(t *testing.T, s *server, ranks []int) []error {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	errs := make([]error, len(ranks))
 	var waiting sync.WaitGroup
 	for i, rank := range ranks {
-		board := s.find(t, rank).Board
-		waiting.Go(func() { _, errs[i] = board.Share(ctx, nil) })
+		store := s.find(t, rank).Store
+		waiting.Go(func() { _, errs[i] = store.Share(ctx, nil) })
 	}
 	for deadline := time.Now().Add(time.Minute); s.count("publish_name") < len(ranks) && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
@@ -148,26 +150,27 @@ func TestPMINamesTheAbsent(t *testing.T) {
 		{1 << 20, []int{0}, count(1, 1+maxAbsent)},
 	} {
 		for _, err := range shareInVain(t, newServer(c.size, nil), c.present) {
-			if absent, ok := errors.AsType[*AbsentError](err); !ok || !slices.Equal(absent.Ranks, c.absent) || !errors.Is(err, context.Canceled) {
+			absent, ok := errors.AsType[*AbsentError](err)
+			if !ok || !slices.Equal(absent.Ranks, c.absent) || !errors.Is(err, context.Canceled) {
 				t.Errorf("with %v of %d: %v", c.present, c.size, err)
 			}
 		}
 	}
 }
 
-func TestPMIOnlyOneRankCallsTheRoll(t *testing.T) {
+func TestPMIOnlyOneRankSearchesForTheAbsent(t *testing.T) {
 	s := newServer(64, nil)
 	for _, err := range shareInVain(t, s, count(0, s.size-1)) {
 		wantError(t, err, "ranks [63] have not")
 	}
-	if n := s.count("lookup_name"); n > (4+verdictTurn)*s.size {
+	if n := s.count("lookup_name"); n > (4+listLookups)*s.size {
 		t.Errorf("%d look-ups", n)
 	}
 }
 
-func TestPMIChecksAnOldVerdict(t *testing.T) {
+func TestPMIChecksAnOldListOfAbsentRanks(t *testing.T) {
 	s := newServer(4, nil)
-	s.store[signatureName+"0.job"], s.store[verdictName+".job"] = "1", "3,1,x,-1,3,9"
+	s.store[arrivalName+"0.job"], s.store[absentName+".job"] = "1", "3,1,x,-1,3,9"
 	for _, err := range shareInVain(t, s, []int{1, 2}) {
 		wantError(t, err, "ranks [3] have not")
 	}
@@ -198,7 +201,7 @@ func TestPMIDescriptorIsNotLeftToChildren(t *testing.T) {
 	if after := sockets(); after != before {
 		t.Errorf("a child has %q", after)
 	}
-	if err := place.Board.Close(); err != nil {
+	if err := place.Store.Close(); err != nil {
 		t.Error(err)
 	}
 	_, err = Find(t.Context())
@@ -223,7 +226,8 @@ func TestPMIPortRefusesARankPastTheSize(t *testing.T) {
 	defer l.Close()
 	go func() {
 		if conn, err := l.Accept(); err == nil {
-			newServer(2, map[string]string{"initack": "cmd=initack\ncmd=set size=2\ncmd=set rank=2\ncmd=set debug=0\n"}).serve(conn)
+			const reply = "cmd=initack\ncmd=set size=2\ncmd=set rank=2\ncmd=set debug=0\n"
+			newServer(2, map[string]string{"initack": reply}).serve(conn)
 		}
 	}()
 	setOnly(t, "PMI_ID=2 PMI_PORT="+l.Addr().String())

@@ -7,50 +7,52 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/sys/pmix"
 )
 
 const pmixKey = "weft.root"
 
-// pmixBoard uses no fence. Rank 0 puts, and each other rank fetches that one value.
-type pmixBoard struct {
-	busy   chan struct{} // full while a goroutine is in the library; it covers client
-	client *pmix.Client  // nil before Init has succeeded, and after Finalize
+// pmixStore is the Store of a PMIx launcher. It needs no PMIx_Fence: rank 0 puts the value, and each other
+// rank fetches that one value.
+type pmixStore struct {
+	busy   chan struct{} // Full while a goroutine is in the library. It guards client.
+	client *pmix.Client  // Nil before Init has succeeded, and after Finalize.
 	rank   int
 }
 
 func fromPMIx(ctx context.Context) (Place, error) {
-	b := &pmixBoard{busy: make(chan struct{}, 1)}
+	s := &pmixStore{busy: make(chan struct{}, 1)}
 	var size, local int
-	err := b.call(ctx, func() (err error) {
-		b.client, err = pmix.Init()
+	err := s.call(ctx, func() (err error) {
+		s.client, err = pmix.Init()
 		if err != nil {
 			return err
 		}
-		b.rank = b.client.Rank()
-		local, _ = b.client.LocalSize() // a launcher need not say
-		size, err = b.client.Size()
+		s.rank = s.client.Rank()
+		local, _ = s.client.LocalSize() // A launcher need not provide it.
+		size, err = s.client.Size()
 		if err != nil {
 			return err
 		}
-		return checkPlace(b.rank, size)
+		return checkPlace(s.rank, size)
 	})
 	if err != nil {
-		_ = b.Close() // the first error is the cause
+		_ = s.Close() // The first error is the one to return.
 		return Place{}, err
 	}
-	return Place{Rank: b.rank, Size: size, Board: b, OneHost: local == size}, nil
+	return Place{Rank: s.rank, Size: size, Store: s, OneHost: local == size}, nil
 }
 
 // call runs f on a goroutine that it leaves behind if the context ends, since a call into C
 // cannot be interrupted. What f writes may be read only if call returns nil.
-func (b *pmixBoard) call(ctx context.Context, f func() error) error {
+func (s *pmixStore) call(ctx context.Context, f func() error) error {
 	select {
-	case b.busy <- struct{}{}:
+	case s.busy <- struct{}{}:
 		done := make(chan error, 1)
 		go func() {
 			done <- f()
-			<-b.busy
+			<-s.busy
 		}()
 		select {
 		case err := <-done:
@@ -62,12 +64,12 @@ func (b *pmixBoard) call(ctx context.Context, f func() error) error {
 	return fmt.Errorf("the launcher has not answered: %w", ctx.Err())
 }
 
-func (b *pmixBoard) Share(ctx context.Context, value []byte) ([]byte, error) {
+func (s *pmixStore) Share(ctx context.Context, value []byte) ([]byte, error) {
 	var err error
-	if b.rank == 0 {
-		err = b.put(ctx, slices.Clone(value))
+	if s.rank == 0 {
+		err = s.put(ctx, slices.Clone(value))
 	} else {
-		value, err = b.fetch(ctx)
+		value, err = s.fetch(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("pmix: %w", err)
@@ -75,19 +77,20 @@ func (b *pmixBoard) Share(ctx context.Context, value []byte) ([]byte, error) {
 	return value, nil
 }
 
-func (b *pmixBoard) put(ctx context.Context, value []byte) error {
+func (s *pmixStore) put(ctx context.Context, value []byte) error {
 	if err := checkValue(value); err != nil {
 		return err
 	}
-	return b.call(ctx, func() error { return b.client.Put(pmixKey, value) })
+	return s.call(ctx, func() error { return s.client.Put(pmixKey, value) })
 }
 
-// fetch asks until the context ends, since a launcher may say at once that there is no value.
-func (b *pmixBoard) fetch(ctx context.Context) ([]byte, error) {
-	for pause := 10 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
+// fetch asks for rank 0's value until the context ends, since a launcher may reply at once that there is none
+// yet.
+func (s *pmixStore) fetch(ctx context.Context) ([]byte, error) {
+	for range retry.Attempts(ctx, 10*time.Millisecond, time.Second) {
 		var value []byte
-		err := b.call(ctx, func() (err error) {
-			value, err = b.client.Get(0, pmixKey, maxValue)
+		err := s.call(ctx, func() (err error) {
+			value, err = s.client.Get(0, pmixKey, maxValue)
 			return err
 		})
 		if err == nil {
@@ -96,18 +99,17 @@ func (b *pmixBoard) fetch(ctx context.Context) ([]byte, error) {
 		if !errors.Is(err, pmix.ErrNotFound) && ctx.Err() == nil {
 			return nil, fmt.Errorf("asking for rank 0's address: %w", err)
 		}
-		sleep(ctx, pause)
 	}
 	return nil, &AbsentError{Ranks: []int{0}, Err: ctx.Err()}
 }
 
-// Close does not finalize while a call is still in the library, whose memory that would free.
-func (b *pmixBoard) Close() error {
-	ctx, cancel := context.WithTimeout(context.Background(), leaveTime)
+// Close does not finalize while another call is still in the library, since that would free memory in use.
+func (s *pmixStore) Close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
-	err := b.call(ctx, func() error {
-		client := b.client
-		b.client = nil
+	err := s.call(ctx, func() error {
+		client := s.client
+		s.client = nil
 		if client == nil {
 			return nil
 		}

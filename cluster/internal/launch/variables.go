@@ -45,27 +45,30 @@ func fromTorchrun(context.Context) (Place, error) {
 	if os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True" {
 		port++
 		if port > math.MaxUint16 {
-			return Place{}, errors.New("torchrun holds MASTER_PORT itself, and there is no next port for rank 0: choose a lower one")
+			const why = "torchrun holds MASTER_PORT itself, and there is no next port for rank 0: choose a lower one"
+			return Place{}, errors.New(why)
 		}
 	}
 	host := strings.Trim(os.Getenv("MASTER_ADDR"), "[]")
 	place.OneHost = os.Getenv("LOCAL_WORLD_SIZE") == strconv.Itoa(place.Size)
 	if place.OneHost {
-		host = "127.0.0.1" // MASTER_ADDR may be the host's public name even so
+		host = "127.0.0.1" // MASTER_ADDR may be the host's public name even if all ranks are local.
 	} else if !hostname.Valid(host) {
-		return Place{}, fmt.Errorf("MASTER_ADDR is %.300q, and must be a host's name or address, with no port", os.Getenv("MASTER_ADDR"))
+		const format = "MASTER_ADDR is %.300q, and must be a host's name or address, with no port"
+		return Place{}, fmt.Errorf(format, os.Getenv("MASTER_ADDR"))
 	}
 	place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(port))
 	return place, nil
 }
 
-// require names those of the variables that are not set.
+// require returns an error that names those of the variables that are not set, if any.
 func require(variables ...string) error {
 	missing := slices.DeleteFunc(slices.Clone(variables), isSet)
 	if len(missing) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%s must be set too, since a job needs all of %s", strings.Join(missing, " and "), strings.Join(variables, ", "))
+	all := strings.Join(variables, ", ")
+	return fmt.Errorf("%s must be set too, since a job needs all of %s", strings.Join(missing, " and "), all)
 }
 
 func rankAndSize(rankVariable, sizeVariable string) (Place, error) {
@@ -91,7 +94,7 @@ func number(variable string, least, most int) (int, error) {
 
 func address(variable string) (string, error) {
 	text := os.Getenv(variable)
-	host, port, _ := net.SplitHostPort(text) // both are empty after an error
+	host, port, _ := net.SplitHostPort(text) // Both are empty after an error.
 	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || !hostname.Valid(host) {
 		return "", fmt.Errorf("%s is %.300q, and must be host:port, with a port from 1 to 65535", variable, text)
 	}

@@ -18,7 +18,9 @@ const (
 	maxValue   = 512
 	maxJobName = 256
 
-	minValue = 16 // bounds the number of pieces that a caller needs
+	// minValue is the lowest limit on values that a launcher may have. It bounds the pieces that a caller
+	// needs.
+	minValue = 16
 )
 
 // Client is a session with a launcher. It takes one call at a time. Keys, names and values
@@ -32,7 +34,8 @@ type Client struct {
 // NewClient takes over a socket. The caller goes on with Init, and ends with Close.
 func NewClient(socket net.Conn) *Client { return &Client{conn: newConn(socket)} }
 
-// Introduce comes before Init on a connection that the process has dialled.
+// Introduce identifies the process to the launcher, and returns its rank and the job's size. It comes before
+// Init, on a connection that the process has dialled.
 func (c *Client) Introduce(ctx context.Context, id int) (rank, size int, err error) {
 	if _, err := c.conn.call(ctx, "initack", "pmiid="+strconv.Itoa(id), "initack"); err != nil {
 		return 0, 0, err
@@ -96,7 +99,8 @@ func (c *Client) MaxValue() int { return c.maxValue }
 // Put stores a value that the job's ranks can get after the next barrier.
 func (c *Client) Put(ctx context.Context, key, value string) error {
 	if len(key) > c.maxKey || len(value) > c.maxValue {
-		return fmt.Errorf("put: a key of %d bytes and a value of %d are past the launcher's limits of %d and %d", len(key), len(value), c.maxKey, c.maxValue)
+		const format = "put: a key of %d bytes and a value of %d are past the launcher's limits of %d and %d"
+		return fmt.Errorf(format, len(key), len(value), c.maxKey, c.maxValue)
 	}
 	_, err := c.conn.call(ctx, "put", "kvsname="+c.job+" key="+key+" value="+value, "put_result")
 	return err
@@ -144,7 +148,8 @@ func (c *Client) Lookup(ctx context.Context, name string) (string, error) {
 	return m["port"], err
 }
 
-// Finalize tells the launcher that this rank's exit, whenever it comes, is no fault of PMI's.
+// Finalize ends the session in order, so that the launcher does not take this rank's exit for a failure of
+// PMI.
 func (c *Client) Finalize(ctx context.Context) error {
 	_, err := c.conn.call(ctx, "finalize", "", "finalize_ack")
 	return err

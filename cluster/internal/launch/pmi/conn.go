@@ -17,12 +17,12 @@ const writeTime = 2 * time.Second
 // given up loses no part of a line.
 type conn struct {
 	socket   net.Conn
-	messages chan message // closed once readErr is set
+	messages chan message // Closed once readErr is set.
 	readErr  error
 	closed   chan struct{}
 
-	owed      string // the reply to a request that was given up
-	inBarrier bool   // then barrier_out may come ahead of any reply
+	owed      string // The command of the reply that an abandoned request has yet to get.
+	inBarrier bool   // While it is set, barrier_out may arrive ahead of any reply.
 }
 
 func newConn(socket net.Conn) *conn {
@@ -57,7 +57,7 @@ func (c *conn) read() error {
 	}
 }
 
-// send first takes any reply that is owed, since Slurm reads one request at a time.
+// send writes a request. It first waits for any reply that is owed, since Slurm reads one request at a time.
 func (c *conn) send(ctx context.Context, request string) error {
 	if c.owed != "" {
 		if _, err := c.await(ctx, c.owed); err != nil {
@@ -68,12 +68,13 @@ func (c *conn) send(ctx context.Context, request string) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	_ = c.socket.SetWriteDeadline(time.Now().Add(writeTime)) // the write reports a closed socket
+	_ = c.socket.SetWriteDeadline(time.Now().Add(writeTime)) // The write reports a closed socket.
 	_, err := io.WriteString(c.socket, "cmd="+request+"\n")
 	return err
 }
 
-// await returns the next message, which must be that command. It passes over a reply that is owed.
+// await returns the next message, which must have the given command. It skips a reply that is owed, and the
+// end of a barrier.
 func (c *conn) await(ctx context.Context, command string) (message, error) {
 	for {
 		select {
@@ -87,7 +88,8 @@ func (c *conn) await(ctx context.Context, command string) (message, error) {
 			if released {
 				c.inBarrier = false
 				if err := m.refusal(); err != nil {
-					return nil, fmt.Errorf("the barrier failed: %s", err.Error()) // not this request's refusal
+					// The error does not wrap ErrRefused, because it is not this request that was refused.
+					return nil, fmt.Errorf("the barrier failed: %s", err.Error())
 				}
 			}
 			if m["cmd"] == command {
@@ -108,7 +110,8 @@ func (c *conn) call(ctx context.Context, command, fields, reply string) (m messa
 	if fields != "" {
 		request += " " + fields
 	}
-	if err = c.send(ctx, request); err == nil {
+	err = c.send(ctx, request)
+	if err == nil {
 		c.owed = reply
 		m, err = c.await(ctx, reply)
 		if err == nil {
@@ -124,6 +127,6 @@ func (c *conn) call(ctx context.Context, command, fields, reply string) (m messa
 func (c *conn) close() {
 	close(c.closed)
 	c.socket.Close()
-	for range c.messages { //nolint:revive // it waits for the reader to end
+	for range c.messages { //nolint:revive // The loop waits for the reader to end.
 	}
 }

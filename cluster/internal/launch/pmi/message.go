@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// maxLine bounds a line from the server, with its end.
+// maxLine bounds a line from the server, including its newline.
 const maxLine = 4096
 
 // message is one line's fields, such as those of "cmd=get_result rc=0 value=x".
@@ -39,7 +39,8 @@ func parse(line string) (message, error) {
 func (m message) refusal() error {
 	for _, field := range [][2]string{{"rc", "0"}, {"info", "ok"}} {
 		if got, ok := m[field[0]]; ok && got != field[1] {
-			return fmt.Errorf("%w: %s", ErrRefused, strings.TrimSpace(fmt.Sprintf("%s=%.16s %.64s", field[0], got, m["msg"])))
+			detail := fmt.Sprintf("%s=%.16s %.64s", field[0], got, m["msg"])
+			return fmt.Errorf("%w: %s", ErrRefused, strings.TrimSpace(detail))
 		}
 	}
 	return nil

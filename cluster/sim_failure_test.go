@@ -31,8 +31,8 @@ type cascade struct {
 	size, victim int
 	fault        string
 
-	// With withoutHub, rank 0 has finished the job's last call and closed before the fault.
-	withoutHub bool
+	// With withoutCoordinator, rank 0 has finished the job's last call and closed before the fault.
+	withoutCoordinator bool
 
 	// A rank in follows waits on its endpoint to that other rank. The rest are in a collective call.
 	follows   map[int]int
@@ -43,10 +43,10 @@ type cascade struct {
 func newCascade(seed uint64) cascade {
 	rng := rand.New(rand.NewPCG(seed, 3))
 	faults := []string{"exits", "aborts", "closes", "cancels", "goes silent", "is late"}
-	c := cascade{size: 4 + rng.IntN(14), withoutHub: rng.IntN(3) == 0, follows: map[int]int{}, call: rng.Uint64()}
+	c := cascade{size: 4 + rng.IntN(14), withoutCoordinator: rng.IntN(3) == 0, follows: map[int]int{}, call: rng.Uint64()}
 	c.fault = faults[seed%uint64(len(faults))]
 	order := rng.Perm(c.size)
-	if c.withoutHub {
+	if c.withoutCoordinator {
 		order = slices.DeleteFunc(order, func(rank int) bool { return rank == 0 })
 	}
 	c.victim = order[0]
@@ -54,13 +54,13 @@ func newCascade(seed uint64) cascade {
 		c.reactions = append(c.reactions, reactions[rng.IntN(len(reactions))])
 	}
 
-	// A rank that closes has not failed, until a call needs it. Only a hub can see that in time.
+	// A rank that closes has not failed, until a call needs it. Only a coordinator can see that in time.
 	closes := c.fault == "closes" || c.fault == "cancels" && c.reactions[c.victim] == "closes"
 	if closes && c.reactions[0] == "exits" {
 		c.reactions[0] = "aborts"
 	}
 	followers := rng.IntN(3)
-	if c.fault == "is late" || closes && c.withoutHub {
+	if c.fault == "is late" || closes && c.withoutCoordinator {
 		followers = 0
 	}
 	for i := range followers {
@@ -78,10 +78,10 @@ func (c cascade) run(t *testing.T, h *simHost, rank int) error {
 	}
 	defer j.Close()
 	ctx := context.Background()
-	var followed link
+	var followed conn
 	leader, follows := c.follows[rank]
 	if follows {
-		followed, err = j.program.connect(ctx, leader, programLane)
+		followed, err = j.program.connect(ctx, leader, forProgram)
 	}
 	err = errors.Join(err, j.Barrier(ctx))
 	if err != nil {
@@ -89,12 +89,12 @@ func (c cascade) run(t *testing.T, h *simHost, rank int) error {
 		return nil
 	}
 	call := func(ctx context.Context) error {
-		if c.withoutHub {
+		if c.withoutCoordinator {
 			return j.Broadcast(ctx, 0, weft.Buffer{})
 		}
 		return errors.Join(perform(ctx, j, c.call), j.Barrier(ctx))
 	}
-	if c.withoutHub && rank == 0 {
+	if c.withoutCoordinator && rank == 0 {
 		return call(ctx)
 	}
 	time.Sleep(time.Second)
@@ -102,7 +102,7 @@ func (c cascade) run(t *testing.T, h *simHost, rank int) error {
 	switch {
 	case follows:
 		// A rank that aborts or closes need not have looked at the error.
-		_ = followed.(*simLink).awaitEnd(ctx, c.reactions[rank] == "exits" || c.withoutHub)
+		_ = followed.(*simConn).awaitEnd(ctx, c.reactions[rank] == "exits" || c.withoutCoordinator)
 	case rank == c.victim:
 		time.Sleep(time.Second)
 		c.fail(h, j, call)
@@ -135,7 +135,7 @@ func (c cascade) fail(h *simHost, j *Job, call func(context.Context) error) {
 	}
 }
 
-// The network's jitter decides the order in which the hub, and each rank, sees the ranks end.
+// The network's jitter decides the order in which the coordinator, and each rank, sees the ranks end.
 func TestSimulatedCascadesNameTheRankThatFailedFirst(t *testing.T) {
 	named := map[bool]int{}
 	for seed := range uint64(*seeds) {
@@ -151,13 +151,13 @@ func TestSimulatedCascadesNameTheRankThatFailedFirst(t *testing.T) {
 				n.mu.Lock()
 				defer n.mu.Unlock()
 				if err != nil {
-					named[c.withoutHub]++
+					named[c.withoutCoordinator]++
 				}
 			})
 		})
 	}
 	if *seeds >= 100 && (named[false] == 0 || named[true] == 0) {
-		t.Errorf("%d calls failed with a hub, and %d without", named[false], named[true])
+		t.Errorf("%d calls failed with a coordinator, and %d without", named[false], named[true])
 	}
 }
 

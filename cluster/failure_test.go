@@ -9,7 +9,7 @@ import (
 )
 
 // An endpoint that its program aborts is no sign that the rank has failed.
-func TestAnAbortedEndpointFailsNoJobAndExcusesNoRank(t *testing.T) {
+func TestAnAbortedEndpointFailsNoJobAndShiftsNoBlame(t *testing.T) {
 	for _, leave := range []string{"closes", "aborts"} {
 		jobs, ctx := start(t, paths()[0], 3), patient(t)
 		succeed(t, jobs[1:], func(j *cluster.Job) error {

@@ -1,0 +1,254 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// decisionTimeout is how long a rank that has sent a call error waits for the failure report. If it then makes
+// its own, delivering that takes up to deliveryTimeout more.
+const decisionTimeout = pollTimeout + deliveryTimeout + time.Second
+
+// leaveTimeout is how long a rank waits for the coordinator to take its last record.
+const leaveTimeout = time.Second
+
+// A controlConn is a rank's control connection to the coordinator. It also holds what the rank knows of the
+// job: the address table, the count of collective calls, and whether the job has failed.
+type controlConn struct {
+	conn    conn
+	rank    int
+	size    int
+	writing sync.Mutex
+
+	// job is the job's random id. It and table are set before joined is closed.
+	job    string
+	table  table
+	joined chan struct{}
+
+	// health is cancelled with a *RankError when the job fails, or with net.ErrClosed when this rank closes.
+	health context.Context
+	fail   context.CancelCauseFunc
+
+	// callCtx ends with health, or when interrupt is called to make the collective call under way fail.
+	callCtx   context.Context
+	interrupt context.CancelFunc
+
+	reported chan struct{} // Closed when the failure report has arrived, or rank 0 is lost.
+	ended    chan struct{} // Closed when the reader has returned.
+
+	heard  atomic.Bool // The coordinator has sent at least one record.
+	inside atomic.Bool // This rank is inside a collective call.
+
+	// unanswered is set when a request times out, and cleared when the coordinator next sends anything.
+	unanswered atomic.Bool
+
+	mu         sync.Mutex
+	entered    uint64                // How many collective calls this rank has entered.
+	call       call                  // The latest of those calls.
+	lastRecord *record               // The coordinator's last record, if rank 0 closed before any failure.
+	cleared    map[int]chan struct{} // By suspect, a channel that is closed when the coordinator clears it.
+}
+
+func startControl(c conn, hello record) *controlConn {
+	ctl := &controlConn{
+		conn: c, rank: hello.Rank, size: hello.Size, cleared: map[int]chan struct{}{},
+		joined: make(chan struct{}), reported: make(chan struct{}), ended: make(chan struct{}),
+	}
+	ctl.health, ctl.fail = context.WithCancelCause(context.Background())
+	ctl.callCtx, ctl.interrupt = context.WithCancel(ctl.health)
+	ctl.send(hello)
+	go ctl.read()
+	return ctl
+}
+
+// send writes a record. It ignores errors, because read meets them too. A rank writes so little that the write
+// does not block.
+func (ctl *controlConn) send(r record) {
+	ctl.writing.Lock()
+	defer ctl.writing.Unlock()
+	_, _ = ctl.conn.Write(r.encode())
+}
+
+// status returns a record of the given kind that says how far this rank has come in its collective calls.
+func (ctl *controlConn) status(kind string) record {
+	ctl.mu.Lock()
+	defer ctl.mu.Unlock()
+	return record{Kind: kind, Entered: ctl.entered, Call: ctl.call, Inside: ctl.inside.Load()}
+}
+
+// read handles the coordinator's records until the connection ends. It runs on its own goroutine.
+func (ctl *controlConn) read() {
+	defer close(ctl.ended)
+	// If rank 0 is lost after it has named a suspect, this report blames the suspect in its place.
+	var provisional record
+	for {
+		r, err := readRecord(ctl.conn, maxFromCoordinator)
+		if err == nil {
+			ctl.heard.Store(true)
+			ctl.unanswered.Store(false)
+		}
+		if err == nil && r.Kind == kindTable && ctl.table.starts == nil {
+			ctl.table, err = unpackTable(r.Table, ctl.size)
+			if err == nil {
+				ctl.job = r.Job
+				close(ctl.joined)
+			}
+		}
+		switch {
+		case err != nil && len(provisional.Ranks) > 0:
+			ctl.applyReport(provisional)
+			return
+		case err != nil:
+			ctl.applyReport(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ctl.name(0), err)})
+			return
+		case r.Kind == kindPoll:
+			ctl.send(ctl.status(kindStatus))
+		case r.Kind == kindPing:
+			ctl.send(record{Kind: kindPong})
+		case r.Kind == kindCleared:
+			ctl.clear(r.Rank)
+		case r.Kind == kindProvisional:
+			provisional = r
+		case r.Kind == kindReport:
+			ctl.applyReport(r)
+		case r.Kind == kindLeave:
+			ctl.mu.Lock()
+			defer ctl.mu.Unlock()
+			if !closed(ctl.reported) {
+				ctl.lastRecord = &r
+			}
+			ctl.checkLastRecord()
+			return
+		}
+	}
+}
+
+// applyReport fails the job with a failure report that every rank gets on its control connection. The caller
+// is the reader, or holds mu after the reader has stored the coordinator's last record.
+func (ctl *controlConn) applyReport(report record) {
+	report.Ranks = inJob(report.Ranks, ctl.size)
+	ctl.fail(report.asError())
+	if !closed(ctl.reported) {
+		close(ctl.reported)
+	}
+}
+
+// request sends a record about some ranks. It waits until the coordinator has cleared them all or sent the
+// failure report, or until the connection or ctx has ended. It does not wait if the last request is still
+// unanswered, because a rank that has lost many peers would otherwise time out once for each.
+func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
+	var replies []chan struct{}
+	ctl.mu.Lock()
+	for _, rank := range about {
+		if ctl.cleared[rank] == nil {
+			ctl.cleared[rank] = make(chan struct{})
+		}
+		replies = append(replies, ctl.cleared[rank])
+	}
+	ctl.mu.Unlock()
+	ctl.send(r)
+	if ctl.unanswered.Load() {
+		return
+	}
+	for _, reply := range replies {
+		select {
+		case <-reply:
+		case <-ctl.reported:
+		case <-ctl.ended:
+		case <-ctx.Done():
+			ctl.unanswered.Store(true)
+		}
+	}
+}
+
+// suspect is Job.suspect without the relay: it tells only the coordinator. It returns within replyTimeout.
+func (ctl *controlConn) suspect(rank int) {
+	if ctl.health.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctl.health, replyTimeout)
+	defer cancel()
+	ctl.request(ctx, record{Kind: kindSuspect, Ranks: []int{rank}}, rank)
+}
+
+// clear wakes the requests that wait for a reply about rank.
+func (ctl *controlConn) clear(rank int) {
+	ctl.mu.Lock()
+	defer ctl.mu.Unlock()
+	reply := ctl.cleared[rank]
+	if reply != nil {
+		close(reply)
+		delete(ctl.cleared, rank)
+	}
+}
+
+// withoutCoordinator reports whether rank 0 has closed before the job had a failure report.
+func (ctl *controlConn) withoutCoordinator() bool {
+	ctl.mu.Lock()
+	defer ctl.mu.Unlock()
+	return ctl.lastRecord != nil
+}
+
+// name gives a rank and its host for an error. Until joined is closed, only the reader may call it.
+func (ctl *controlConn) name(rank int) string { return nameRanks([]int{rank}, ctl.table.host) }
+
+// checkLastRecord fails the job if rank 0 has closed and this rank needs it: this rank has no table yet, or
+// has entered a collective call that can no longer end. The caller holds mu.
+func (ctl *controlConn) checkLastRecord() {
+	if ctl.lastRecord != nil && (ctl.entered > ctl.lastRecord.Entered || ctl.table.starts == nil) {
+		ctl.applyReport(*ctl.lastRecord)
+	}
+}
+
+// enter counts a collective call, unless the job has failed.
+func (ctl *controlConn) enter(c call) error {
+	ctl.mu.Lock()
+	defer ctl.mu.Unlock()
+	if ctl.health.Err() == nil {
+		ctl.entered, ctl.call = ctl.entered+1, c
+		ctl.inside.Store(true)
+		ctl.checkLastRecord()
+	}
+	return ctl.failure(nil)
+}
+
+// failure returns why the job has failed, or nil. ctxErr is the error of the caller's context, if any.
+func (ctl *controlConn) failure(ctxErr error) error {
+	if ctl.health.Err() == nil {
+		return nil
+	}
+	if e, ok := errors.AsType[*RankError](context.Cause(ctl.health)); ok {
+		return e.with(ctxErr)
+	}
+	return net.ErrClosed
+}
+
+// awaitTable returns when the table has arrived, the connection has ended or the job has failed, and after
+// decisionTimeout at the latest.
+func (ctl *controlConn) awaitTable() {
+	limit := time.NewTimer(decisionTimeout)
+	defer limit.Stop()
+	select {
+	case <-ctl.health.Done():
+	case <-ctl.ended:
+	case <-ctl.joined:
+	case <-limit.C:
+	}
+}
+
+// mergeContexts returns a context that ends when the caller's or the job's does.
+func mergeContexts(caller, job context.Context) (_ context.Context, stop func()) {
+	if caller.Done() == nil {
+		return job, func() {}
+	}
+	both, cancel := context.WithCancel(caller)
+	unhook := context.AfterFunc(job, cancel)
+	return both, func() {
+		unhook()
+		cancel()
+	}
+}
