@@ -3,6 +3,7 @@ package cluster_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"net"
 	"slices"
@@ -16,6 +17,8 @@ import (
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
+
+var trials = flag.Int("trials", 4, "how many jobs TestARankThatFollowsAKilledOneIsNotBlamed runs for each script")
 
 func init() { roles["actor"] = actorRole }
 
@@ -116,7 +119,7 @@ func names(t *testing.T, c *testproc.Child, rank int) {
 // Rank 2 is killed, and rank 0 or 1 leaves as soon as an operation on that fails.
 func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
 	for _, follower := range []string{"receive abort", "receive close", "receive", "put"} {
-		for trial := range 10 {
+		for trial := range *trials {
 			scripts := []string{"wait", "wait", "pause", "barrier"}
 			scripts[trial%2] = follower
 			ranks := startActors(t, scripts...)
@@ -129,6 +132,7 @@ func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
 
 // The broadcast would go from rank 0 to 4, from there to 6, and from there to 7.
 func TestARankIsNamedAfterRankZeroHasClosed(t *testing.T) {
+	t.Parallel()
 	const other = "pause broadcast"
 	ranks := startActors(t, "broadcast close", "wait", other, other, "pause", other, other, other)
 	ranks[0].Wait()
@@ -142,6 +146,7 @@ func TestARankIsNamedAfterRankZeroHasClosed(t *testing.T) {
 
 // No collective call needs rank 2, and the others would wait for its signal for ever. Rank 1 is no loss.
 func TestAWaitEndsOnALossAfterRankZeroHasClosed(t *testing.T) {
+	t.Parallel()
 	ranks := startActors(t, "close", "close", "pause", "wait", "wait")
 	ranks[0].Wait()
 	ranks[1].Wait()

@@ -29,6 +29,7 @@ func TestAProcessThatNothingLaunchedIsAJobOfOne(t *testing.T) {
 }
 
 func TestRanksThatNeverArriveAreNamed(t *testing.T) {
+	t.Parallel()
 	_, errs := gather(t, cluster.Config{Timeout: 2 * time.Second}, 8, 0, 1, 6)
 	blames(t, errs, "ranks 2-5, 7 have not arrived, of 8", 2, 3, 4, 5, 7)
 	if !errors.Is(errs[0], context.DeadlineExceeded) || !strings.Contains(errs[0].Error(), "WEFT_JOIN_TIMEOUT") {
@@ -58,6 +59,7 @@ func TestRankZeroIsNamedIfItNeverArrives(t *testing.T) {
 }
 
 func TestAPartialJobHasItsEndpoints(t *testing.T) {
+	t.Parallel()
 	jobs, errs := gather(t, cluster.Config{Timeout: 2 * time.Second, Partial: true}, 4, 0, 1, 3)
 	if err := errors.Join(errs...); err != nil {
 		t.Fatal(err)
@@ -74,6 +76,7 @@ func TestAPartialJobHasItsEndpoints(t *testing.T) {
 
 // Each process that does not belong is told why it is refused, and the job then forms without it.
 func TestAProcessThatDoesNotBelongIsRefused(t *testing.T) {
+	t.Parallel()
 	ctx, at, zero := patient(t), make(chan string, 1), make(chan *cluster.Job, 1)
 	cfg := cluster.Config{Node: weft.Config{Secret: testSecret}, Rendezvous: "127.0.0.1:0", Size: 2}
 	cfg.Listening = func(a net.Addr) { at <- a.String() }

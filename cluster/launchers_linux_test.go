@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -116,7 +117,7 @@ func TestLaunchersKilledRankIsNamed(t *testing.T) { othersName(t, "killed", true
 
 func othersName(t *testing.T, fate string, lost bool) {
 	launchtest.Each(t, func(t *testing.T, l launchtest.Launcher) {
-		for _, culprit := range []int{0, 2} {
+		check := func(t *testing.T, culprit int) {
 			for rank, got := range l.Run(t, 4, fmt.Sprint(fate, "-", culprit)) {
 				prefix := fmt.Sprintf("[%d] lost=%v: ", culprit, lost)
 				named := strings.HasPrefix(got, prefix) && strings.Contains(got, fmt.Sprint("rank ", culprit))
@@ -125,5 +126,11 @@ func othersName(t *testing.T, fate string, lost bool) {
 				}
 			}
 		}
+		// The two jobs mostly wait, so they share one of the slots that -parallel allows.
+		var jobs sync.WaitGroup
+		for _, culprit := range []int{0, 2} {
+			jobs.Go(func() { t.Run(fmt.Sprint("rank", culprit), func(t *testing.T) { check(t, culprit) }) })
+		}
+		jobs.Wait()
 	})
 }

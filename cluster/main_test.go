@@ -3,11 +3,13 @@ package cluster_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"net"
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -27,6 +29,9 @@ var roles = map[string]func(args []string) error{}
 
 func TestMain(m *testing.M) {
 	testproc.Serve(roles)
+	// The parallel tests mostly wait for timeouts, so more of them than there are cores can overlap.
+	// The command line is parsed later, and overrides this.
+	_ = flag.Set("test.parallel", strconv.Itoa(max(4, runtime.GOMAXPROCS(0))))
 	remove := gputest.Install()
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
 		remove()

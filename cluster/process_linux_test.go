@@ -118,6 +118,7 @@ func TestAnEndpointsOwnErrorsNameTheRank(t *testing.T) {
 
 // Rank 3 waits for the stopped one in a broadcast, and so is late for the barrier too.
 func TestAStoppedRankIsNamed(t *testing.T) {
+	t.Parallel()
 	ranks := startRanks(t, "shm", "deadline", 5)
 	ranks[2].Stop()
 	for _, rank := range []int{0, 1, 3, 4} {
@@ -131,6 +132,7 @@ func TestAStoppedRankIsNamed(t *testing.T) {
 }
 
 func TestAStoppedRankIsWaitedForAtItsFirstUse(t *testing.T) {
+	t.Parallel()
 	ranks := startRanks(t, "shm", "greet", 4, "WEFT_HANDSHAKE_TIMEOUT=1s")
 	ranks[2].Stop()
 	for _, c := range ranks {
