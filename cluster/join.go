@@ -290,7 +290,8 @@ func (jn *joiner) job() *Job {
 	}
 	j.program = newPeers(jn.nodes[programNode], programNode, jn.control)
 	j.internal = newPeers(jn.nodes[internalNode], internalNode, jn.control)
-	j.relay = &relay{control: jn.control, internal: j.internal, program: j.program, forwarded: make(chan struct{})}
+	j.relay = &relay{control: jn.control, internal: j.internal, program: j.program}
+	j.relay.forwarded, j.relay.shared = make(chan struct{}), make(chan struct{})
 	j.program.start(j.suspect, j.relay.handle)
 	j.internal.start(j.suspect, j.relay.handle)
 	j.internal.spawn(j.watchWithoutCoordinator)

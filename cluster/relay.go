@@ -19,6 +19,9 @@ type relay struct {
 	// forwarded is closed when this rank has forwarded a failure report, and has failed with it.
 	forwarded chan struct{}
 
+	// shared is closed when this rank has finished forwarding the provisional report.
+	shared chan struct{}
+
 	mu          sync.Mutex
 	report      *record // The first failure report that this rank has made or received.
 	provisional *record // The first provisional report. It replaces any later failure report but a timeout's.
@@ -94,18 +97,21 @@ func (r *relay) suspect(ctx context.Context, ranks []int) {
 	r.mu.Lock()
 	known := r.provisional != nil
 	r.mu.Unlock()
-	if known {
-		return // Only the first provisional report counts.
-	}
-	brief, cancel := context.WithTimeout(ctx, replyTimeout/2)
-	defer cancel()
-	for _, rank := range ranks {
-		if !r.deliver(brief, rank, record{Kind: kindPing}) {
-			provisional := lostBefore(rank, r.control.rank, r.control.name)
-			provisional.Kind = kindProvisional
-			r.shareProvisional(ctx, provisional)
+	if !known { // Only the first provisional report counts.
+		brief, cancel := context.WithTimeout(ctx, replyTimeout/2)
+		defer cancel()
+		silent := slices.IndexFunc(ranks, func(rank int) bool { return !r.deliver(brief, rank, record{Kind: kindPing}) })
+		if silent < 0 {
 			return
 		}
+		provisional := lostBefore(ranks[silent], r.control.rank, r.control.name)
+		provisional.Kind = kindProvisional
+		r.shareProvisional(ctx, provisional)
+	}
+	// Another goroutine may still be forwarding the report, and the program may exit once this call returns.
+	select {
+	case <-r.shared:
+	case <-ctx.Done():
 	}
 }
 
@@ -120,6 +126,7 @@ func (r *relay) shareProvisional(ctx context.Context, provisional record) {
 	r.mu.Unlock()
 	if first {
 		r.deliverAll(ctx, provisional)
+		close(r.shared)
 	}
 }
 

@@ -181,3 +181,34 @@ func TestASimulatedRankThatArrivesAfterALossIsToldOfIt(t *testing.T) {
 		})
 	})
 }
+
+// Rank 0 has closed, and two goroutines of rank 1 lose rank 2. The program may exit as soon as either of them
+// sees its error, so the other ranks must know the cause by then.
+func TestEachSimulatedCallerWaitsUntilALossIsRelayed(t *testing.T) {
+	for delay := time.Duration(0); delay < 2*time.Millisecond; delay += 200 * time.Microsecond {
+		synctest.Test(t, func(t *testing.T) {
+			const size, follower, victim, witness = 4, 1, 2, 3
+			n := newSimNet(1, 0, 100)
+			var hosts [size]*simHost
+			var jobs [size]*Job
+			everyRank(size, func(rank int) {
+				hosts[rank] = n.host(rank)
+				jobs[rank], _ = hosts[rank].join(rank, size)
+			})
+			defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
+			_ = jobs[0].Close()
+			time.Sleep(time.Second)
+			hosts[victim].kill()
+			everyRank(2, func(caller int) {
+				time.Sleep(time.Duration(caller) * delay)
+				jobs[follower].suspect(victim)
+				r := jobs[witness].relay
+				r.mu.Lock()
+				defer r.mu.Unlock()
+				if r.provisional == nil {
+					t.Errorf("with a delay of %v, caller %d returned before rank %d knew", delay, caller, witness)
+				}
+			})
+		})
+	}
+}
