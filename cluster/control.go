@@ -138,8 +138,11 @@ func (ctl *controlConn) applyReport(report record) {
 }
 
 // request sends a record about some ranks. It waits until the coordinator has cleared them all or sent the
-// failure report, or until the connection or ctx has ended. It does not wait if the last request is still
-// unanswered, because a rank that has lost many peers would otherwise time out once for each.
+// failure report, or until the connection or ctx has ended.
+//
+// A request about suspects does not wait if the last one is still unanswered, because a rank that has lost
+// many peers would otherwise time out once for each. The announcement of Close always waits: the last request
+// may be unanswered only because its suspect is silent.
 func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
 	var replies []chan struct{}
 	ctl.mu.Lock()
@@ -151,7 +154,7 @@ func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
 	}
 	ctl.mu.Unlock()
 	ctl.send(r)
-	if ctl.unanswered.Load() {
+	if r.Kind == kindSuspect && ctl.unanswered.Load() {
 		return
 	}
 	for _, reply := range replies {

@@ -188,13 +188,7 @@ func TestEachSimulatedCallerWaitsUntilALossIsRelayed(t *testing.T) {
 	for delay := time.Duration(0); delay < 2*time.Millisecond; delay += 200 * time.Microsecond {
 		synctest.Test(t, func(t *testing.T) {
 			const size, follower, victim, witness = 4, 1, 2, 3
-			n := newSimNet(1, 0, 100)
-			var hosts [size]*simHost
-			var jobs [size]*Job
-			everyRank(size, func(rank int) {
-				hosts[rank] = n.host(rank)
-				jobs[rank], _ = hosts[rank].join(rank, size)
-			})
+			hosts, jobs := newSimNet(1, 0, 100).joinAll(size)
 			defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
 			_ = jobs[0].Close()
 			time.Sleep(time.Second)
@@ -211,4 +205,35 @@ func TestEachSimulatedCallerWaitsUntilALossIsRelayed(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A request about a silent rank times out although the coordinator runs. If Close then ended its connections
+// without waiting, a peer's abort could reach the coordinator first, and be taken for the cause.
+func TestASimulatedCloseIsNotedFirstAfterARequestHasTimedOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size, closer, victim = 3, 1, 2
+		n := newSimNet(1, 0, 100)
+		hosts, jobs := n.joinAll(size)
+		defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
+		n.mu.Lock()
+		hosts[victim].mute = true
+		n.mu.Unlock()
+		jobs[closer].suspect(victim)
+		jobs[closer].announceClose()
+		co, noted := jobs[0].coordinator, make(chan bool, 1)
+		co.do(func() { noted <- co.members[closer].closing })
+		if !<-noted {
+			t.Error("the rank would end its connections before the coordinator knows that it is closing")
+		}
+	})
+}
+
+// joinAll returns the hosts and jobs of ranks that have all joined.
+func (n *simNet) joinAll(size int) ([]*simHost, []*Job) {
+	hosts, jobs := make([]*simHost, size), make([]*Job, size)
+	everyRank(size, func(rank int) {
+		hosts[rank] = n.host(rank)
+		jobs[rank], _ = hosts[rank].join(rank, size)
+	})
+	return hosts, jobs
 }
