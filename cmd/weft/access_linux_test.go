@@ -55,13 +55,13 @@ func startIBServer(t *testing.T, line, audience string) (*command, string) {
 		_, port, _ := net.SplitHostPort(l.Addr().String())
 		_ = l.Close()
 		server := start(t, line+" -p "+port)
-		if text, _ := server.stderr.ReadString('\n'); strings.Contains(text, audience) {
+		text, _ := server.stderr.ReadString('\n')
+		if strings.Contains(text, audience) {
 			return server, port
-		} else {
-			server.wait(exitFailed)
-			if !strings.Contains(text, "in use") {
-				t.Fatalf("the server said %q", text)
-			}
+		}
+		server.wait(exitFailed)
+		if !strings.Contains(text, "in use") {
+			t.Fatalf("the server said %q", text)
 		}
 	}
 	t.Fatal("no port stayed free")
