@@ -76,12 +76,14 @@ compare() {
 			return unit == "ns" ? sprintf("%.0f ns", 1e9 / v) : unit == "us" ? sprintf("%.1f µs", 1e6 / v) : unit == "M/s" ? sprintf("%.2f M/s", v / 1e6) : sprintf("%.0f MiB/s", v)
 		}
 		BEGIN {
-			printf "| %s | %s | %s | %.2fx | %.2f-%.2f | %sx%s | %s |\n", name, show(w), show(u), r, lo, hi, target, r < target ? " MISSED" : "", tuning
+			ratio = sprintf(lo <= 1 && 1 <= hi ? "level (%.2fx)" : "%.2fx", r)
+			printf "| %s | %s | %s | %s | %.2f-%.2f | %s |\n", name, show(w), show(u), ratio, lo, hi, tuning
+			if (r < target) printf "%s: MISSED its target of %sx\n", name, target >"/dev/stderr"
 			exit r < target
 		}' || missed=1
 }
 
 heading() {
-	echo "| Case | Weft | UCX | Ratio | Range | Target | UCX's best setting |"
-	echo "|---|---|---|---|---|---|---|"
+	echo "| Case | Weft | UCX | Ratio | Range | UCX's best setting |"
+	echo "|---|---|---|---|---|---|"
 }

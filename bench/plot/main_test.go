@@ -19,11 +19,22 @@ func TestThePlotShowsTheManualsTables(t *testing.T) {
 	}
 }
 
-func TestALossIsMarkedAndABadRowNamed(t *testing.T) {
-	const page = header + "\n|---|\n| a <b> | 1 | 2 | 0.50x | 0.40-1.10 |\n| c | 2 | 1 | 2.00x | 0.90-3.00 |\n"
+func TestEachOutcomeIsMarkedAndABadRowNamed(t *testing.T) {
+	const page = header + `
+|---|
+| a <b> | 1 | 2 | 0.50x | 0.40-0.90 |
+| c | 2 | 1 | 2.00x | 1.10-3.00 |
+| e | 2 | 1 | level (1.20x) | 0.90-3.00 |
+`
 	tables, err := parse(page)
-	if svg := draw(tables); err != nil || !strings.Contains(svg, `a &lt;b&gt;</text><g fill="`+behind) || !strings.Contains(svg, `c</text><g fill="`+ahead) {
-		t.Errorf("%v\n%s", err, svg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	svg := draw(tables)
+	for name, colour := range map[string]string{"a &lt;b&gt;": behind, "c": ahead, "e": level} {
+		if !strings.Contains(svg, ">"+name+`</text><g fill="`+colour) {
+			t.Errorf("%s does not have the colour %s in\n%s", name, colour, svg)
+		}
 	}
 	if _, err := parse(page + "| d | 2 | 1 | fast |\n"); err == nil || !strings.Contains(err.Error(), "| d |") {
 		t.Errorf("got %v", err)
