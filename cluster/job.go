@@ -156,9 +156,11 @@ func leave(ctl *controlConn, node netNode, co *coordinator) {
 }
 
 // explainDial is explain for a connection that could not be made. A rank that dies during the handshake can
-// cause almost any error, so every error makes it a suspect, unless the caller's context has ended.
+// cause almost any error, so every error makes it a suspect, unless the caller's context has ended or
+// either side has reached a limit.
 func (j *Job) explainDial(ctx context.Context, rank int, err error) error {
-	if ctx.Err() == nil && !j.closed.Load() && !errors.Is(err, weft.ErrPeerLost) {
+	ownDoing := ctx.Err() != nil || j.closed.Load() || errors.Is(err, weft.ErrLimit)
+	if !ownDoing && !errors.Is(err, weft.ErrPeerLost) { // For that error, explain reports the rank.
 		j.suspect(rank)
 	}
 	return j.explain(rank, err)
