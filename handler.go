@@ -142,5 +142,5 @@ func (m Message) Reply(ctx context.Context, buf Buffer) error {
 	if !m.IsCall() {
 		return failure(proto.Reply, m.Peer.conn, errNotCall)
 	}
-	return m.Peer.sendActive(ctx, proto.Reply, wire.ReplyLane, m.call, nil, buf)
+	return m.Peer.sendActive(ctx, proto.Reply, wire.ReplyChannel, m.call, nil, buf)
 }

@@ -146,9 +146,9 @@ func (l *Listener) Close() error {
 }
 
 // runHandshake runs one handshake.
-func (l *Listener) runHandshake(ctx context.Context, stranger *auth.Stranger) {
-	defer stranger.Close()
-	c := &caller{Stranger: stranger, listener: l}
+func (l *Listener) runHandshake(ctx context.Context, pending *auth.PendingConn) {
+	defer pending.Close()
+	c := &caller{PendingConn: pending, listener: l}
 	ep, err := c.answer(ctx)
 	if err == nil {
 		l.ready <- ep
@@ -158,13 +158,13 @@ func (l *Listener) runHandshake(ctx context.Context, stranger *auth.Stranger) {
 		<-l.places
 	}
 	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		l.node.refusals.add(refusedCaller{time.Now(), refusalFor(err), stranger.RemoteAddr(), err})
+		l.node.refusals.add(refusedCaller{time.Now(), refusalFor(err), pending.RemoteAddr(), err})
 	}
 }
 
 // caller is a connection in its handshake with a Listener. It implements handshake.Caller.
 type caller struct {
-	*auth.Stranger
+	*auth.PendingConn
 	listener *Listener
 	admitted bool // It has one of the listener's places.
 }

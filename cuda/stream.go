@@ -132,7 +132,7 @@ func (s *Stream) Enqueue(ctx context.Context, ops ...Op) error {
 // bounds only the wait for room in the stream's queue.
 func (s *Stream) Do(ctx context.Context, f func(handle uintptr) error) error {
 	submit := func() error { return f(uintptr(s.gpu.Handle)) }
-	return failure("give work to", s.add(ctx, &step{work: func() error { return s.device.Give(submit) }}))
+	return failure("give work to", s.add(ctx, &step{work: func() error { return s.device.DoUser(submit) }}))
 }
 
 // Launch is like Do, but launches a kernel from LoadKernel. Each argument is a Memory's Pointer, an integer or

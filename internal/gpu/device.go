@@ -129,8 +129,8 @@ func (d *Device) Do(f func() error) error {
 	return d.context.Do(func() error { return libcuda.WithRelaxedCapture(f) })
 }
 
-// Give runs a function of the program's with the GPU's context current, and leaves the capture mode as it is.
-func (d *Device) Give(f func() error) error { return d.context.Do(f) }
+// DoUser runs a function of the program's with the GPU's context current, and leaves the capture mode as it is.
+func (d *Device) DoUser(f func() error) error { return d.context.Do(f) }
 
 // doWatched is Do for a call that a transfer waits for. The watchdog notices if it blocks.
 func (d *Device) doWatched(f func() error) error {

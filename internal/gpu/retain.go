@@ -43,7 +43,7 @@ func (d *Device) Retain(e mem.Export, r mem.Receipt) (release func()) {
 // then it sets a timer to check the receipt again.
 func (m *Memory) awaitUnmapping(r mem.Receipt, began time.Duration) {
 	waited := sys.Now() - began
-	if !r.Signed() && waited < unmapLimit {
+	if !r.Unmapped() && waited < unmapLimit {
 		time.AfterFunc(maxNap+waited/16, func() { m.awaitUnmapping(r, began) })
 		return
 	}

@@ -30,5 +30,5 @@ type Receipt struct {
 	Serial uint64
 }
 
-// Signed reports whether the peer has closed the mapping.
-func (r Receipt) Signed() bool { return r.Word.Load() != r.Serial }
+// Unmapped reports whether the peer has closed the mapping.
+func (r Receipt) Unmapped() bool { return r.Word.Load() != r.Serial }

@@ -46,12 +46,12 @@ func (c *Conn) channel(id int) *channel {
 
 func (c *Conn) channelSlow(id int) *channel {
 	slot := &c.replies
-	if id != wire.ReplyLane {
+	if id != wire.ReplyChannel {
 		c.channels = append(c.channels, make([]*channel, max(id+1-len(c.channels), 0))...)
 		slot = &c.channels[id]
 	}
 	if *slot == nil {
-		window := wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+		window := wire.Credits{Messages: wire.ChannelMessages, Bytes: wire.ChannelBytes}
 		*slot = &channel{id: id, credit: window, granted: window}
 	}
 	return *slot
@@ -62,7 +62,7 @@ func noHandler(id uint64) error {
 }
 
 // TryActive sends an active message whole, if that can be done at once. The id is a handler's, or
-// wire.ReplyLane. The call is from ExpectReply or a Delivery, or is 0.
+// wire.ReplyChannel. The call is from ExpectReply or a Delivery, or is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
 	ch, size := c.channel(id), len(header)+buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.empty() || !ch.covers(size) {
@@ -89,7 +89,7 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 // not begun.
 func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
 	kind := Active
-	if id == wire.ReplyLane {
+	if id == wire.ReplyChannel {
 		kind = Reply
 	}
 	if uint64(buf.Len()) > wire.MaxMessage {
@@ -200,8 +200,8 @@ func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 }
 
 func (c *Conn) onActiveCredit(h wire.Header) bool {
-	if h.A > wire.ReplyLane {
-		return c.violation("credit for a lane that does not exist", h)
+	if h.A > wire.ReplyChannel {
+		return c.violation("credit for a channel that does not exist", h)
 	}
 	ch := c.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
@@ -218,7 +218,7 @@ func (c *Conn) onActiveCredit(h wire.Header) bool {
 func (c *Conn) refundChannel(ch *channel, size int) {
 	ch.owed.Messages++
 	ch.owed.Bytes += int64(size)
-	if ch.owed.Messages >= wire.LaneMessages/4 || ch.owed.Bytes >= wire.LaneBytes/4 {
+	if ch.owed.Messages >= wire.ChannelMessages/4 || ch.owed.Bytes >= wire.ChannelBytes/4 {
 		owed := wire.Pair(int(ch.owed.Messages), int(ch.owed.Bytes))
 		c.queueControl(wire.Header{Kind: wire.ActiveCredit, A: uint64(ch.id), B: owed})
 		ch.owed = wire.Credits{}

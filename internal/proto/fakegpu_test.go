@@ -109,7 +109,7 @@ func (g *fakeGPU) Retain(e mem.Export, r mem.Receipt) func() {
 func (g *fakeGPU) checkRetained() {
 	kept := map[*fakeMemory]bool{}
 	for _, r := range g.retained {
-		kept[r.memory] = kept[r.memory] || !r.released || !r.receipt.Signed()
+		kept[r.memory] = kept[r.memory] || !r.released || !r.receipt.Unmapped()
 	}
 	for _, m := range g.memory {
 		if m.Device == g && m.mappings > 0 && !kept[m] {

@@ -381,7 +381,7 @@ func TestReceiptOutlastsAnyNumberOfLaterShares(t *testing.T) {
 		put(m)
 		m.Freed.Store(true)
 	}
-	if kept.mappings != 1 || r.gpus[0].retained[0].receipt.Signed() {
+	if kept.mappings != 1 || r.gpus[0].retained[0].receipt.Unmapped() {
 		t.Fatalf("the peer has %d mappings of the first allocation, whose receipt counts as signed", kept.mappings)
 	}
 }

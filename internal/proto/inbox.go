@@ -228,7 +228,7 @@ func (c *Conn) chargeChannel(ch *channel, size int) bool {
 func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	id, headerSize := wire.SplitPair(h.A)
 	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
-	if id > wire.ReplyLane || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
+	if id > wire.ReplyChannel || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
 		h.Kind == wire.ActiveRTS && d.Len != sizeField {
 		return c.violation("a malformed active message", h)
 	}
@@ -245,7 +245,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		d.id, d.Len = c.lastSeenID+1, int(size)
 	}
 	in := c.engine.inbox(id)
-	wanted := !c.closing && (in != nil || id == wire.ReplyLane)
+	wanted := !c.closing && (in != nil || id == wire.ReplyChannel)
 	switch {
 	case d.id != 0 && wanted:
 		c.expectPayload(d.Len)
@@ -258,7 +258,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	case in != nil:
 		in.add(&d)
 		return c.engine.keepPolling()
-	case id == wire.ReplyLane:
+	case id == wire.ReplyChannel:
 		c.onReply(&d)
 	case c.engine.closed != nil: // The handlers went with the node, and Closing is about to say so.
 		c.discarded++

@@ -70,20 +70,20 @@ func (c *call) mayLackHandler() bool {
 // narrowChannels may leave s a few messages' credit, just short of the peer's next grant, since
 // no run is long enough to use up a channel's own.
 func (r *run) narrowChannels(s *side) {
-	s.channelWindow = wire.Credits{Messages: wire.LaneMessages, Bytes: wire.LaneBytes}
+	s.channelWindow = wire.Credits{Messages: wire.ChannelMessages, Bytes: wire.ChannelBytes}
 	if r.oneIn(2) {
 		return
 	}
 	credit, owed := s.channelWindow, wire.Credits{}
 	if r.oneIn(3) {
 		credit.Messages = 1 + r.rng.Int64N(6)
-		owed.Messages = wire.LaneMessages/4 - credit.Messages
+		owed.Messages = wire.ChannelMessages/4 - credit.Messages
 	} else {
 		credit.Bytes = int64(s.link.MaxEager) + 1 + r.rng.Int64N(40)
-		owed.Bytes = wire.LaneBytes/4 - credit.Bytes + int64(s.link.MaxEager)
+		owed.Bytes = wire.ChannelBytes/4 - credit.Bytes + int64(s.link.MaxEager)
 	}
 	s.channelWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
-	for _, id := range [...]int{0, 1, wire.ReplyLane} {
+	for _, id := range [...]int{0, 1, wire.ReplyChannel} {
 		theirs := s.peer.conn.channel(id)
 		s.conn.channel(id).credit, theirs.granted, theirs.owed = credit, credit, owed
 	}
@@ -272,7 +272,7 @@ func (r *run) reply(s *side) {
 		c.other = s.peer.awaited[id]
 		c.other.other = c
 	}
-	r.sendActive(c, wire.ReplyLane, id, nil)
+	r.sendActive(c, wire.ReplyChannel, id, nil)
 }
 
 // checkActivesArrived requires that the peer has each of these that succeeded, unless its loss was reported.

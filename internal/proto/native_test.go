@@ -69,7 +69,7 @@ func settle(sides ...*cardSide) {
 
 var addOne = mem.Atomic{Op: mem.Add, Size: 8, Value: 1}
 
-func TestReceiveOutlivesALaneThatClosesBeforeItsNews(t *testing.T) {
+func TestReceiveOutlivesQueuePairsThatCloseBeforeTheirControlMessage(t *testing.T) {
 	a, b, _ := cardPair(t, 2, false)
 	var recv Op
 	a.ok(a.conn.Send(new(Op), Send, 1, mem.Bytes(make([]byte, 1000))))

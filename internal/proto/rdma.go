@@ -102,7 +102,7 @@ func (c *Conn) queueRDMAControl() {
 
 func (c *Conn) onRDMAControl(h wire.Header, payload []byte) bool {
 	if c.mover == nil {
-		return c.violation("news for a device that the link lacks", h)
+		return c.violation("RDMA control on a link with no RDMA mover", h)
 	}
 	if err := c.mover.HandleControl(payload); err != nil {
 		return c.violation(err.Error(), h)

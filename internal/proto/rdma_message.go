@@ -80,11 +80,11 @@ func (c *Conn) onRDMAClearToSend(h wire.Header) bool {
 	n, epoch := wire.SplitRound(h.B)
 	switch {
 	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.lastSentID:
-		return c.violation("a malformed invitation", h)
+		return c.violation("a malformed RDMA CTS", h)
 	case op == nil: // It crossed a Withdraw.
 	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
 		n > op.Len-op.moved || op.task != nil && op.task.round != 0:
-		return c.violation("an invitation for bytes that were not offered", h)
+		return c.violation("an RDMA CTS for bytes that were not offered", h)
 	case c.unusable(op):
 		op = nil
 	}

@@ -53,7 +53,7 @@ func (c *Conn) statusPayload() []byte {
 		AnyPeer:  uint64(c.engine.anyPeer.order.len),
 		Sends:    uint64(c.sendQueue.len + c.outgoing.count),
 	}
-	for op := range c.receives.order.upTo(wire.ReportPatterns) {
+	for op := range c.receives.order.upTo(wire.MaxStatusPatterns) {
 		s.Oldest = append(s.Oldest, wire.Pattern{Tag: op.Tag, Ignore: op.ignore})
 	}
 	return wire.AppendPeerStatus(c.engine.scratchSpace()[:0], s)

@@ -1,20 +1,20 @@
 package wire
 
-// Active messages travel in lanes. A lane is the flow of messages to one handler. Each has its own credit, so
+// Active messages travel in channels. A channel is the flow of messages to one handler. Each has its own credit, so
 // that a slow handler holds up only its own messages.
 const (
-	// MaxHandlers is the number of handler ids. Each has the lane of that number.
+	// MaxHandlers is the number of handler ids. Each has the channel of that number.
 	MaxHandlers = 1024
 
-	// ReplyLane carries replies.
-	ReplyLane = MaxHandlers
+	// ReplyChannel carries replies.
+	ReplyChannel = MaxHandlers
 
 	// MaxHeader is the largest header of an active message.
 	MaxHeader = 4 << 10
 
-	// A lane starts with this credit. The bytes are those of its frames' payloads.
-	LaneMessages = 1024
-	LaneBytes    = 1 << 20
+	// A channel starts with this credit. The bytes are those of its frames' payloads.
+	ChannelMessages = 1024
+	ChannelBytes    = 1 << 20
 )
 
 // StreamWindow is the credit that a byte stream starts with.

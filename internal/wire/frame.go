@@ -77,14 +77,14 @@ const (
 
 	// Active messages.
 
-	// Active carries a header and a message as its payload. A is the Pair of the lane and the header's size, and
+	// Active carries a header and a message as its payload. A is the Pair of the channel and the header's size, and
 	// B is the number of the call, or 0.
 	Active
 	// ActiveRTS is like Active, but its payload is the header and the message's size. The bytes wait for a CTS.
 	ActiveRTS
-	// ActiveCredit lets the peer send more in lane A. B is the Pair of the messages and the bytes.
+	// ActiveCredit lets the peer send more in channel A. B is the Pair of the messages and the bytes.
 	ActiveCredit
-	// Unhandled says that lane A has no handler. B is the number of the call, or 0.
+	// Unhandled says that channel A has no handler. B is the number of the call, or 0.
 	Unhandled
 
 	// The byte stream, whose bytes travel in Data frames.

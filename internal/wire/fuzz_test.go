@@ -14,7 +14,7 @@ func FuzzLayouts(f *testing.F) {
 			t.Fatalf("%x is read as %+v", p, o)
 		}
 		status, ok := ParsePeerStatus(p)
-		if ok && (!bytes.HasPrefix(p, AppendPeerStatus(nil, status)) || len(status.Oldest) > ReportPatterns) {
+		if ok && (!bytes.HasPrefix(p, AppendPeerStatus(nil, status)) || len(status.Oldest) > MaxStatusPatterns) {
 			t.Fatalf("%x is read as %+v", p, status)
 		}
 		p = append(bytes.Clone(p), make([]byte, HeaderSize)...)

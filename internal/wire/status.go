@@ -2,8 +2,8 @@ package wire
 
 import "encoding/binary"
 
-// ReportPatterns is the most receives that a PeerStatus describes.
-const ReportPatterns = 4
+// MaxStatusPatterns is the most receives that a PeerStatus describes.
+const MaxStatusPatterns = 4
 
 // PeerStatus is the payload of a StatusReply: what its sender has pending on the connection.
 type PeerStatus struct {
@@ -11,7 +11,7 @@ type PeerStatus struct {
 	AnyPeer  uint64 // Posted receives for any peer. Their tags are not disclosed.
 	Sends    uint64 // Pending sends of tagged messages.
 
-	// Oldest describes the first of Receives, up to ReportPatterns.
+	// Oldest describes the first of Receives, up to MaxStatusPatterns.
 	Oldest []Pattern
 }
 
@@ -36,7 +36,7 @@ func ParsePeerStatus(p []byte) (s PeerStatus, ok bool) {
 		return s, false
 	}
 	s = PeerStatus{Receives: word(0), AnyPeer: word(1), Sends: word(2)}
-	patterns := int(min(s.Receives, ReportPatterns))
+	patterns := int(min(s.Receives, MaxStatusPatterns))
 	if len(p) < (3+2*patterns)*8 {
 		return PeerStatus{}, false
 	}

@@ -63,10 +63,11 @@ func TestNumbersAreFixed(t *testing.T) {
 		"MaxHandles": {MaxHandles, 1 << 16}, "MaxReads": {MaxReads, 256}, "MaxSpans": {MaxSpans, 1 << 18},
 		"KeyFormat": {KeyFormat, 1}, "a key's size": {uint64(len(Key{})), 24},
 		"UnknownKey": {uint64(UnknownKey), 0}, "Offered": {uint64(Offered), 1}, "Registered": {uint64(Registered), 2},
-		"MaxHandlers": {MaxHandlers, 1024}, "ReplyLane": {ReplyLane, 1024}, "MaxHeader": {MaxHeader, 4 << 10},
-		"LaneMessages": {LaneMessages, 1024}, "LaneBytes": {LaneBytes, 1 << 20}, "StreamWindow": {StreamWindow, 4 << 20},
-		"MaxShares": {MaxShares, 256}, "MaxToken": {MaxToken, 256}, "MaxRound": {MaxRound, 32 << 20},
-		"ReportPatterns": {ReportPatterns, 4},
+		"MaxHandlers": {MaxHandlers, 1024}, "ReplyLane": {ReplyChannel, 1024}, "MaxHeader": {MaxHeader, 4 << 10},
+		"ChannelMessages": {ChannelMessages, 1024}, "ChannelBytes": {ChannelBytes, 1 << 20},
+		"StreamWindow": {StreamWindow, 4 << 20},
+		"MaxShares":    {MaxShares, 256}, "MaxToken": {MaxToken, 256}, "MaxRound": {MaxRound, 32 << 20},
+		"ReportPatterns": {MaxStatusPatterns, 4},
 	} {
 		if n.got != n.want {
 			t.Errorf("%s was %d, and is %d", name, n.want, n.got)

@@ -173,7 +173,8 @@ func randomFrame(rng *rand.Rand) frame {
 	case kind < 13:
 		f = frame{wire.Eager + wire.Kind(rng.IntN(3)), rng.Uint64N(3), number(), payload}
 	case kind < 16:
-		f = frame{wire.Active, wire.Pair([]int{activeID, 9, wire.ReplyLane}[kind%3], min(len(payload), 8)), number(), payload}
+		channel := []int{activeID, 9, wire.ReplyChannel}[kind%3]
+		f = frame{wire.Active, wire.Pair(channel, min(len(payload), 8)), number(), payload}
 	case kind < 18:
 		f = frame{wire.Data, rng.Uint64N(4)<<62 | rng.Uint64N(2), number(), payload}
 	case kind < 21:

@@ -46,9 +46,9 @@ type pendingHandshakes struct {
 	sampled time.Time
 }
 
-// Stranger is the connection of a caller whose handshake is pending. The handshake must read through it,
+// PendingConn is the connection of a caller whose handshake is pending. The handshake must read through it,
 // which is how Serve knows when the listener is waiting for the caller.
-type Stranger struct {
+type PendingConn struct {
 	*net.TCPConn
 
 	// Shortage, if not nil, is why the process cannot afford this caller. Then greet
@@ -73,7 +73,7 @@ type Stranger struct {
 // the connection's reads and writes fail, after timeout, when the caller is evicted, or when ctx ends. When
 // ctx ends, Serve closes socket and waits for every greet. It is for greet to close its connection.
 func Serve(
-	ctx context.Context, socket *net.TCPListener, timeout time.Duration, greet func(context.Context, *Stranger),
+	ctx context.Context, socket *net.TCPListener, timeout time.Duration, greet func(context.Context, *PendingConn),
 ) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
@@ -89,7 +89,7 @@ func Serve(
 			p.makeRoom(ctx)
 			continue
 		}
-		s := &Stranger{TCPConn: conn, pending: p, timeout: timeout}
+		s := &PendingConn{TCPConn: conn, pending: p, timeout: timeout}
 		s.Shortage = p.awaitRoom(ctx)
 		limited := p.enter(ctx, s)
 		run := func() {
@@ -146,7 +146,7 @@ func (p *pendingHandshakes) evictStalled() {
 	defer p.mu.Unlock()
 	p.sample()
 	for e := p.callers.Front(); e != nil; e = e.Next() {
-		s := e.Value.(*Stranger)
+		s := e.Value.(*PendingConn)
 		if s.stalled >= Grace && s.awaited() {
 			p.callers.Remove(e)
 			s.evicted = true
@@ -166,7 +166,7 @@ func (p *pendingHandshakes) sample() {
 	}
 	p.sampled = now
 	for e := p.callers.Front(); e != nil; e = e.Next() {
-		s := e.Value.(*Stranger)
+		s := e.Value.(*PendingConn)
 		if now.Sub(s.acceptedAt) >= samplePeriod && s.awaited() {
 			s.stalled += samplePeriod
 		}
@@ -174,7 +174,7 @@ func (p *pendingHandshakes) sample() {
 }
 
 // enter adds s to the pending handshakes, and returns the context of its handshake.
-func (p *pendingHandshakes) enter(ctx context.Context, s *Stranger) context.Context {
+func (p *pendingHandshakes) enter(ctx context.Context, s *PendingConn) context.Context {
 	ctx, s.cancel = context.WithTimeout(ctx, s.timeout)
 	s.release = context.AfterFunc(ctx, func() { Interrupt(s) })
 	p.running.Add(1)
@@ -187,7 +187,7 @@ func (p *pendingHandshakes) enter(ctx context.Context, s *Stranger) context.Cont
 }
 
 // finish cleans up after greet has returned.
-func (s *Stranger) finish() {
+func (s *PendingConn) finish() {
 	s.release()
 	s.cancel()
 	s.BeginLink()
@@ -197,21 +197,21 @@ func (s *Stranger) finish() {
 
 // BeginLink says that the handshake is about to open its link. Until then Serve leaves a descriptor free for
 // that, so that it accepts no more callers than it can finish.
-func (s *Stranger) BeginLink() {
+func (s *PendingConn) BeginLink() {
 	if !s.linking {
 		s.linking = true
 		s.pending.unlinked.Add(-1)
 	}
 }
 
-func (s *Stranger) Read(p []byte) (int, error) {
+func (s *PendingConn) Read(p []byte) (int, error) {
 	s.reading.Store(true)
 	defer s.reading.Store(false)
 	return s.TCPConn.Read(p)
 }
 
 // awaited reports whether the listener is waiting for bytes that the caller has not sent.
-func (s *Stranger) awaited() bool {
+func (s *PendingConn) awaited() bool {
 	raw, err := s.SyscallConn()
 	if err != nil || !s.reading.Load() {
 		return false
@@ -223,7 +223,7 @@ func (s *Stranger) awaited() bool {
 
 // Leave takes the caller out of the pending handshakes, so that it is never evicted. It returns false if the
 // caller has been evicted already. Leave may be called again.
-func (s *Stranger) Leave() bool {
+func (s *PendingConn) Leave() bool {
 	p := s.pending
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -236,11 +236,11 @@ func (s *Stranger) Leave() bool {
 }
 
 // Keep is Leave for a connection that is to outlive greet. It reports false if it comes too late.
-func (s *Stranger) Keep() bool { return s.Leave() && s.release() }
+func (s *PendingConn) Keep() bool { return s.Leave() && s.release() }
 
 // Explain returns the error to report for a handshake that ended with err. If the handshake's context ended,
 // the result says which limit it met.
-func (s *Stranger) Explain(err error) error {
+func (s *PendingConn) Explain(err error) error {
 	ended := errors.Is(err, os.ErrDeadlineExceeded) ||
 		errors.Is(err, context.DeadlineExceeded) ||
 		errors.Is(err, context.Canceled)

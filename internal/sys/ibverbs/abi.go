@@ -204,8 +204,8 @@ type SendWR struct {
 	_         [7]uint64
 }
 
-// SetKey sets the rkey of an RDMA read or write.
-func (wr *SendWR) SetKey(key uint32) { wr.operand = uint64(key) }
+// SetRKey sets the rkey of an RDMA read or write.
+func (wr *SendWR) SetRKey(key uint32) { wr.operand = uint64(key) }
 
 // SetDestination addresses a datagram.
 func (wr *SendWR) SetDestination(ah AH, qp, queueKey uint32) {

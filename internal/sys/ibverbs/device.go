@@ -119,23 +119,23 @@ func (d *Device) GIDs() ([]GID, error) {
 	return all[:n], nil
 }
 
-// Memory is a memory region (MR). Key is its lkey, and RemoteKey its rkey.
-type Memory struct {
-	Key, RemoteKey uint32
-	region         uintptr
+// MR is a memory region.
+type MR struct {
+	LKey, RKey uint32
+	region     uintptr
 }
 
-func registered(region uintptr, err error) (Memory, error) {
+func registered(region uintptr, err error) (MR, error) {
 	if err != nil {
-		return Memory{}, err
+		return MR{}, err
 	}
 	r := ffi.At[memoryRegion](region)
-	return Memory{r.lkey, r.rkey, region}, nil
+	return MR{r.lkey, r.rkey, region}, nil
 }
 
 // Register registers size bytes at address, for local reads and what access allows. Work requests address the
 // first byte as base (the IOVA), which must have the same offset in its page as address.
-func (d *Device) Register(address uintptr, size int, base uint64, access Access) (Memory, error) {
+func (d *Device) Register(address uintptr, size int, base uint64, access Access) (MR, error) {
 	return registered(create("ibv_reg_mr_iova2", d.pd, address, uintptr(size), uintptr(base), uintptr(access)))
 }
 
@@ -145,16 +145,16 @@ const registerDMABuf = "ibv_reg_dmabuf_mr"
 func HasDMABuf() bool { return library.Find(registerDMABuf) != 0 }
 
 // RegisterDMABuf is Register for the bytes at offset in a dma-buf.
-func (d *Device) RegisterDMABuf(fd, offset, size int, base uint64, access Access) (Memory, error) {
+func (d *Device) RegisterDMABuf(fd, offset, size int, base uint64, access Access) (MR, error) {
 	if !HasDMABuf() {
-		return Memory{}, errors.New("libibverbs is older than rdma-core 34")
+		return MR{}, errors.New("libibverbs is older than rdma-core 34")
 	}
 	return registered(create(registerDMABuf, d.pd,
 		uintptr(offset), uintptr(size), uintptr(base), uintptr(fd), uintptr(access)))
 }
 
 // Close ends the registration.
-func (m Memory) Close() { destroy("ibv_dereg_mr", m.region) }
+func (m MR) Close() { destroy("ibv_dereg_mr", m.region) }
 
 // Event is an asynchronous event of a device, a port or a queue.
 type Event struct {

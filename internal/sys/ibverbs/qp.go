@@ -19,8 +19,8 @@ type QP struct {
 	service   Service
 }
 
-// Shape holds the attributes with which a QP is created.
-type Shape struct {
+// QPConfig holds the attributes with which a QP is created.
+type QPConfig struct {
 	Service Service // Zero means RC.
 	CQ      CQ
 	SRQ     SRQ // It is zero for a QP with its own receive queue.
@@ -33,7 +33,7 @@ type Shape struct {
 }
 
 // NewQP returns a QP in the INIT state, which is ready to Connect.
-func (d *Device) NewQP(s Shape) (QP, error) {
+func (d *Device) NewQP(s QPConfig) (QP, error) {
 	qp, err := d.MakeQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
 		return create("ibv_create_qp", domain, uintptr(init))
 	})
@@ -54,7 +54,9 @@ func (d *Device) NewQP(s Shape) (QP, error) {
 
 // MakeQP creates a QP by calling maker, which works like ibv_create_qp. Devices do not report how much they can
 // send inline, so it halves that size until the device accepts it.
-func (d *Device) MakeQP(s Shape, maker func(domain uintptr, init unsafe.Pointer) (uintptr, error)) (qp QP, err error) {
+func (d *Device) MakeQP(
+	s QPConfig, maker func(domain uintptr, init unsafe.Pointer) (uintptr, error),
+) (qp QP, err error) {
 	qp.service = cmp.Or(s.Service, RC)
 	for inline := s.Inline; ; inline /= 2 {
 		init := &qpInitAttr{

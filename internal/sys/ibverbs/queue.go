@@ -33,29 +33,29 @@ func failure(name string, code int32) error {
 	return os.NewSyscallError(name, syscall.Errno(max(code, -code)))
 }
 
-// Send posts a chain of work requests to a QP's send queue.
-func (c *Caller) Send(qp QP, first *SendWR) error {
+// PostSend posts a chain of work requests to a QP's send queue.
+func (c *Caller) PostSend(qp QP, first *SendWR) error {
 	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// SendEach posts n chains, each with its own ibv_post_send. Their first work requests lie stride bytes apart.
-func (c *Caller) SendEach(qp QP, first *SendWR, stride uintptr, n int) error {
+// PostSendEach posts n chains, each with its own ibv_post_send. Their first work requests lie stride bytes apart.
+func (c *Caller) PostSendEach(qp QP, first *SendWR, stride uintptr, n int) error {
 	c.args[0], c.args[1], c.args[2] = qp.Handle, ffi.Address(first), c.scratch
 	return failure("ibv_post_send", ffi.Func(c.ops.postSend).Each(&c.args, stride, n))
 }
 
-// Receive posts a chain of work requests to a shared receive queue.
-func (c *Caller) Receive(srq SRQ, first *RecvWR) error {
+// PostSRQRecv posts a chain of work requests to a shared receive queue.
+func (c *Caller) PostSRQRecv(srq SRQ, first *RecvWR) error {
 	return failure("ibv_post_srq_recv", c.call(c.ops.postSRQRecv, srq.Handle, ffi.Address(first), c.scratch))
 }
 
-// ReceiveOn is Receive for a QP with a queue of its own.
-func (c *Caller) ReceiveOn(qp QP, first *RecvWR) error {
+// PostRecv is Receive for a QP with a queue of its own.
+func (c *Caller) PostRecv(qp QP, first *RecvWR) error {
 	return failure("ibv_post_recv", c.call(c.ops.postRecv, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// Poll polls a CQ into the start of into, and returns the part that it has filled.
-func (c *Caller) Poll(cq CQ, into []Completion) ([]Completion, error) {
+// PollCQ polls a CQ into the start of into, and returns the part that it has filled.
+func (c *Caller) PollCQ(cq CQ, into []Completion) ([]Completion, error) {
 	n := c.call(c.ops.pollCQ, cq.Handle, uintptr(len(into)), ffi.Address(&into[0]))
 	if n < 0 {
 		return nil, failure("ibv_poll_cq", int32(syscall.EIO))
@@ -63,8 +63,8 @@ func (c *Caller) Poll(cq CQ, into []Completion) ([]Completion, error) {
 	return into[:n], nil
 }
 
-// Notify arms the CQ, so that its Fd becomes readable at the next completion.
-func (c *Caller) Notify(cq CQ) error {
+// ReqNotifyCQ arms the CQ, so that its Fd becomes readable at the next completion.
+func (c *Caller) ReqNotifyCQ(cq CQ) error {
 	return failure("ibv_req_notify_cq", c.call(c.ops.notifyCQ, cq.Handle, 0, 0))
 }
 
@@ -93,8 +93,8 @@ func (d *Device) NewCQ(size int) (cq CQ, err error) {
 	return cq, nil
 }
 
-// TakeNotice consumes a completion event from the CQ's channel, and reports whether there was one.
-func (c *Caller) TakeNotice(cq *CQ) bool {
+// GetCQEvent consumes a completion event from the CQ's channel, and reports whether there was one.
+func (c *Caller) GetCQEvent(cq *CQ) bool {
 	if c.call(uintptr(library.getCQEvent), cq.channel, c.scratch, c.scratch+8) != 0 {
 		return false
 	}

@@ -28,8 +28,8 @@ type cmID struct {
 	port    uint8 `c:"port_num"`
 }
 
-// Terms mirrors struct rdma_conn_param, which holds what one side asks of a connection.
-type Terms struct {
+// ConnParam mirrors struct rdma_conn_param, which holds what one side asks of a connection.
+type ConnParam struct {
 	_          structs.HostLayout
 	_          uintptr
 	_          uint8

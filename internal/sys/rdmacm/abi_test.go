@@ -11,7 +11,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 	abitest.Check(t, []string{"rdma/rdma_cma.h"}, []abitest.Struct{
 		{Go: reflect.TypeFor[eventChannel](), C: "rdma_event_channel"},
 		{Go: reflect.TypeFor[cmID](), C: "rdma_cm_id", Prefix: true},
-		{Go: reflect.TypeFor[Terms](), C: "rdma_conn_param"},
+		{Go: reflect.TypeFor[ConnParam](), C: "rdma_conn_param"},
 		{Go: reflect.TypeFor[event](), C: "rdma_cm_event", Prefix: true},
 	}, map[string]uint64{
 		"RDMA_CM_EVENT_ADDR_RESOLVED": uint64(AddressResolved), "RDMA_CM_EVENT_ROUTE_RESOLVED": uint64(RouteResolved),

@@ -159,15 +159,15 @@ func (id ID) set(option uintptr, value uint8) error {
 	return call("rdma_set_option", id.handle, levelID, option, uintptr(unsafe.Pointer(&value)), 1)
 }
 
-// Place returns the device, port and GID of an ID, once it is resolved or requested. The library owns the
+// LocalDevice returns the device, port and GID of an ID, once it is resolved or requested. The library owns the
 // ibv_context.
-func (id ID) Place() (context uintptr, port int, gid [16]byte) {
+func (id ID) LocalDevice() (context uintptr, port int, gid [16]byte) {
 	i := ffi.At[cmID](id.handle)
 	return i.context, int(i.port), i.gid
 }
 
 // NewQP gives the ID a QP, which the library connects. d must have adopted the ID's context.
-func (id ID) NewQP(d *ibverbs.Device, s ibverbs.Shape) (ibverbs.QP, error) {
+func (id ID) NewQP(d *ibverbs.Device, s ibverbs.QPConfig) (ibverbs.QP, error) {
 	return d.MakeQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
 		err := call("rdma_create_qp", id.handle, domain, uintptr(init))
 		return ffi.At[cmID](id.handle).qp, err
@@ -175,12 +175,12 @@ func (id ID) NewQP(d *ibverbs.Device, s ibverbs.Shape) (ibverbs.QP, error) {
 }
 
 // Connect follows ResolveRoute and NewQP, and ends in an event.
-func (id ID) Connect(t Terms) error {
+func (id ID) Connect(t ConnParam) error {
 	return call("rdma_connect", id.handle, uintptr(unsafe.Pointer(&t)))
 }
 
 // Accept answers a request, after NewQP.
-func (id ID) Accept(t Terms) error {
+func (id ID) Accept(t ConnParam) error {
 	return call("rdma_accept", id.handle, uintptr(unsafe.Pointer(&t)))
 }
 

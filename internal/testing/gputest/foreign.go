@@ -37,7 +37,7 @@ func Foreign(tb testing.TB) Library {
 // Do runs f in the GPU's context. Any goroutine may call it.
 func (l Library) Do(f func() error) {
 	l.Helper()
-	if err := l.device.Give(f); err != nil {
+	if err := l.device.DoUser(f); err != nil {
 		l.Error(err)
 	}
 }

@@ -83,7 +83,7 @@ func (x *session) acceptClient(ctx context.Context) (socket, error) {
 	waiting, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()
 	chosen := make(chan client, 1)
-	auth.Serve(waiting, l, x.Timeout, func(limited context.Context, caller *auth.Stranger) {
+	auth.Serve(waiting, l, x.Timeout, func(limited context.Context, caller *auth.PendingConn) {
 		c, err := x.vetCaller(ctx, limited, caller)
 		if err == nil && caller.Keep() {
 			select {
@@ -120,7 +120,7 @@ type client struct {
 
 // vetCaller authenticates one caller and does the handshake with it. It does not change the session, since
 // several calls run at once. ctx lasts for the whole run, and limited bounds the authentication.
-func (x *session) vetCaller(ctx, limited context.Context, caller *auth.Stranger) (c client, err error) {
+func (x *session) vetCaller(ctx, limited context.Context, caller *auth.PendingConn) (c client, err error) {
 	c.socket = newSocket(caller.TCPConn, caller)
 	if caller.Shortage != nil {
 		return c, caller.Shortage

@@ -39,7 +39,7 @@ type connManager struct {
 }
 
 // createQPFunc creates the QP of a connection's ID, and returns the parameters with which to connect or accept.
-type createQPFunc func(rdmacm.ID) (rdmacm.Terms, error)
+type createQPFunc func(rdmacm.ID) (rdmacm.ConnParam, error)
 
 func newManager(ctx context.Context, s *Settings, service ibverbs.Service) (*connManager, error) {
 	events, err := rdmacm.NewChannel()
@@ -136,10 +136,10 @@ func (m *connManager) try(id rdmacm.ID, address netip.AddrPort, createQP createQ
 	return e, err
 }
 
-func (m *connManager) connParams(id rdmacm.ID, createQP createQPFunc) (rdmacm.Terms, error) {
+func (m *connManager) connParams(id rdmacm.ID, createQP createQPFunc) (rdmacm.ConnParam, error) {
 	if m.service == ibverbs.RC && m.QPTimeout != defaultQPTimeout {
 		if err := id.SetTimeout(uint8(m.QPTimeout)); err != nil {
-			return rdmacm.Terms{}, fmt.Errorf("setting -u: %w", err)
+			return rdmacm.ConnParam{}, fmt.Errorf("setting -u: %w", err)
 		}
 	}
 	params, err := createQP(id)

@@ -26,7 +26,7 @@ type cmChannel struct {
 	qp      ibverbs.QP
 	pages   []byte
 	buffers *cmBuffers
-	memory  ibverbs.Memory
+	memory  ibverbs.MR
 
 	sender, receiver ibverbs.Caller
 	sent             chan ibverbs.Status // receive polls the completion queue, and passes the status of each send here.
@@ -69,10 +69,10 @@ func openCMChannel(ctx context.Context, s *Settings, waiting func()) (*cmChannel
 	return c, nil
 }
 
-func (c *cmChannel) createQP(id rdmacm.ID) (none rdmacm.Terms, err error) {
+func (c *cmChannel) createQP(id rdmacm.ID) (none rdmacm.ConnParam, err error) {
 	c.free() // An earlier attempt may have left resources.
 	var handle uintptr
-	handle, c.port, c.gid = id.Place()
+	handle, c.port, c.gid = id.LocalDevice()
 	c.device, err = ibverbs.Adopt(handle)
 	if err != nil {
 		return none, err
@@ -89,7 +89,7 @@ func (c *cmChannel) createQP(id rdmacm.ID) (none rdmacm.Terms, err error) {
 		return none, ibverbs.Explain(err, "the control connection", size)
 	}
 	for i := range b.sges {
-		b.sges[i] = ibverbs.SGE{Address: ffi.Address(&b.bytes[i]), Len: maxMessage, Key: c.memory.Key}
+		b.sges[i] = ibverbs.SGE{Address: ffi.Address(&b.bytes[i]), Len: maxMessage, Key: c.memory.LKey}
 	}
 	b.send = ibverbs.SendWR{
 		ID: outgoing, Pieces: ffi.Address(&b.sges[outgoing]), Count: 1,
@@ -100,16 +100,16 @@ func (c *cmChannel) createQP(id rdmacm.ID) (none rdmacm.Terms, err error) {
 	if err != nil {
 		return none, err
 	}
-	c.qp, err = id.NewQP(c.device, ibverbs.Shape{CQ: c.cq, Sends: 1, Receives: 1})
+	c.qp, err = id.NewQP(c.device, ibverbs.QPConfig{CQ: c.cq, Sends: 1, Receives: 1})
 	if err != nil {
 		return none, err
 	}
-	return none, c.receiver.ReceiveOn(c.qp, &b.receive)
+	return none, c.receiver.PostRecv(c.qp, &b.receive)
 }
 
 func (c *cmChannel) send(message []byte, timeout time.Duration) error {
 	c.buffers.sges[outgoing].Len = uint32(copy(c.buffers.bytes[outgoing][:], message))
-	if err := c.sender.Send(c.qp, &c.buffers.send); err != nil {
+	if err := c.sender.PostSend(c.qp, &c.buffers.send); err != nil {
 		return err
 	}
 	select {
@@ -138,11 +138,11 @@ func (c *cmChannel) receive(into []byte) (n int, err error) {
 
 func (c *cmChannel) await(into []byte) (int, error) {
 	for over := false; !c.closed.Load(); {
-		c.receiver.TakeNotice(&c.cq)
-		if err := c.receiver.Notify(c.cq); err != nil {
+		c.receiver.GetCQEvent(&c.cq)
+		if err := c.receiver.ReqNotifyCQ(c.cq); err != nil {
 			return 0, err
 		}
-		found, err := c.receiver.Poll(c.cq, c.buffers.completion[:])
+		found, err := c.receiver.PollCQ(c.cq, c.buffers.completion[:])
 		switch {
 		case err != nil:
 			return 0, err
@@ -163,7 +163,7 @@ func (c *cmChannel) await(into []byte) (int, error) {
 			return 0, fmt.Errorf("%v", found[0].Status)
 		default:
 			n := copy(into, c.buffers.bytes[incoming][:min(found[0].Len, maxMessage)])
-			return n, c.receiver.ReceiveOn(c.qp, &c.buffers.receive)
+			return n, c.receiver.PostRecv(c.qp, &c.buffers.receive)
 		}
 	}
 	return 0, io.EOF
@@ -193,5 +193,5 @@ func (c *cmChannel) free() {
 		sys.Unmap(c.pages)
 	}
 	c.device.Close()
-	c.device, c.cq, c.memory, c.pages = nil, ibverbs.CQ{}, ibverbs.Memory{}, nil
+	c.device, c.cq, c.memory, c.pages = nil, ibverbs.CQ{}, ibverbs.MR{}, nil
 }

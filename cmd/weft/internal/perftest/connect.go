@@ -35,7 +35,7 @@ func (x *session) allocate() error {
 		x.qps, g.qps = append(x.qps, q), append(g.qps, q)
 	}
 	for _, g := range x.groups {
-		if err := g.open(x.port.Device, x.memory.Key); err != nil {
+		if err := g.open(x.port.Device, x.memory.LKey); err != nil {
 			return err
 		}
 	}
@@ -45,7 +45,7 @@ func (x *session) allocate() error {
 func (x *session) groupOf(index int) *qpGroup { return x.groups[index%len(x.groups)] }
 
 // createQP creates QP i with the given function, and fills in its description for the peer.
-func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.Shape) (ibverbs.QP, error)) (err error) {
+func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.QPConfig) (ibverbs.QP, error)) (err error) {
 	q := x.qps[i]
 	q.QP, err = create(x.port.Device, x.groupOf(i).qpShape(x.port.number))
 	if err != nil {
@@ -60,7 +60,7 @@ func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.Shape) (i
 	}
 	q.mine = qpInfo{
 		LID: x.port.LID, Reads: uint16(x.port.reads(x.Settings)), QP: q.Number, PSN: rand.Uint32N(1 << 24),
-		Key: x.memory.RemoteKey, Address: uint64(q.target),
+		Key: x.memory.RKey, Address: uint64(q.target),
 	}
 	if x.port.gid != nil {
 		q.mine.GID = x.port.gid.Raw
@@ -121,16 +121,16 @@ func (x *session) createQueuePairsByCM() (err error) {
 func (x *session) connectQPByCM(i int) (err error) {
 	q := x.qps[i]
 	q.queueKey = rdmacm.QueueKey
-	createQP := func(id rdmacm.ID) (rdmacm.Terms, error) {
-		if _, port, gid := id.Place(); port != x.port.number || gid != x.cmGID {
-			return rdmacm.Terms{}, errors.New("it came by another port than the first connection")
+	createQP := func(id rdmacm.ID) (rdmacm.ConnParam, error) {
+		if _, port, gid := id.LocalDevice(); port != x.port.number || gid != x.cmGID {
+			return rdmacm.ConnParam{}, errors.New("it came by another port than the first connection")
 		}
 		err := x.createQP(i, id.NewQP)
 		if err == nil && x.sendsHello() && !x.client() {
 			err = x.groups[0].postReceives(0, 1)
 		}
 		reads := uint8(x.port.reads(x.Settings) * int(bit(x.Fetches())))
-		return rdmacm.Terms{ReadsIn: reads, ReadsOut: reads, QP: q.Number}, err
+		return rdmacm.ConnParam{ReadsIn: reads, ReadsOut: reads, QP: q.Number}, err
 	}
 	if !x.client() {
 		return x.cm.accept(x.Timeout, createQP)
@@ -155,7 +155,7 @@ func (x *session) exchangeHello() error {
 		}
 	}
 	for began := time.Now(); x.control.ctx.Err() == nil; time.Sleep(time.Millisecond) {
-		found, err := g.call.Poll(g.cq, g.buffers.completions[:])
+		found, err := g.call.PollCQ(g.cq, g.buffers.completions[:])
 		switch {
 		case len(found) > 0 && found[0].Status != 0:
 			return g.explain(&found[0])

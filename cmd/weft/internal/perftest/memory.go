@@ -15,7 +15,7 @@ import (
 
 // memory is the test's one registered buffer. It holds a source slot for each QP, and then a target slot for each.
 type memory struct {
-	ibverbs.Memory
+	ibverbs.MR
 	address uintptr
 	slot    int
 	relaxed bool
@@ -63,11 +63,11 @@ func (m *memory) open(d *ibverbs.Device, s *Settings, t agreement) error {
 	m.relaxed = !s.Strict && s.Program != Program{Write, true}
 	access := ibverbs.LocalWrite | s.access()
 	if m.relaxed {
-		m.Memory, err = register(access | ibverbs.Relaxed)
+		m.MR, err = register(access | ibverbs.Relaxed)
 		m.relaxed = !errors.Is(err, syscall.EOPNOTSUPP) && !errors.Is(err, syscall.EINVAL)
 	}
 	if !m.relaxed {
-		m.Memory, err = register(access)
+		m.MR, err = register(access)
 	}
 	switch {
 	case err == nil:
@@ -96,7 +96,7 @@ func (s *Settings) headroom() int {
 	return 0
 }
 
-type registration func(ibverbs.Access) (ibverbs.Memory, error)
+type registration func(ibverbs.Access) (ibverbs.MR, error)
 
 func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registration, err error) {
 	if have := sys.Memory(); have != 0 && uint64(size) > have {
@@ -117,18 +117,18 @@ func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registratio
 }
 
 func (m *memory) byAddress(d *ibverbs.Device, size int) registration {
-	return func(a ibverbs.Access) (ibverbs.Memory, error) {
+	return func(a ibverbs.Access) (ibverbs.MR, error) {
 		return d.Register(m.address, size, uint64(m.address), a)
 	}
 }
 
 func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, error) {
-	card, err := gpu.Open(s.GPU)
+	device, err := gpu.Open(s.GPU)
 	if err != nil {
 		return nil, err
 	}
 	size = roundUp(size, gpuPage)
-	m.device, err = card.Alloc(gpu.OnDevice, size)
+	m.device, err = device.Alloc(gpu.OnDevice, size)
 	if err != nil {
 		return nil, err
 	}
@@ -136,10 +136,10 @@ func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, 
 	if !s.DMABuf {
 		return m.byAddress(d, size), nil
 	}
-	return func(a ibverbs.Access) (ibverbs.Memory, error) {
-		fd, err := card.DMABuf(m.address, size)
+	return func(a ibverbs.Access) (ibverbs.MR, error) {
+		fd, err := device.DMABuf(m.address, size)
 		if err != nil {
-			return ibverbs.Memory{}, err
+			return ibverbs.MR{}, err
 		}
 		defer sys.Close(fd)
 		return d.RegisterDMABuf(fd, 0, size, uint64(m.address), a)

@@ -155,8 +155,8 @@ func (g *qpGroup) receiveDepth() int {
 	return len(g.qps) * g.RxDepth
 }
 
-func (g *qpGroup) qpShape(port int) ibverbs.Shape {
-	s := ibverbs.Shape{
+func (g *qpGroup) qpShape(port int) ibverbs.QPConfig {
+	s := ibverbs.QPConfig{
 		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port,
 		Sends: g.TxDepth, Inline: g.wantInline(), Access: g.access(), QueueKey: queueKey,
 	}
@@ -202,9 +202,9 @@ func (g *qpGroup) postReceives(index, n int) error {
 	}
 	first := &g.buffers.receives[pollBatch-n].RecvWR
 	if g.SRQ {
-		return g.call.Receive(g.srq, first)
+		return g.call.PostSRQRecv(g.srq, first)
 	}
-	return g.call.ReceiveOn(q.QP, first)
+	return g.call.PostRecv(q.QP, first)
 }
 
 // prepare resets the counters, and builds the send work requests for messages of the given size.
@@ -251,7 +251,7 @@ func (g *qpGroup) buildSend(r *sendRequest, q *queuePair) {
 		r.Opcode = ibverbs.OpWrite
 	}
 	if g.Verb == Read || g.Verb == Write {
-		r.SetKey(q.peer.Key)
+		r.SetRKey(q.peer.Key)
 	}
 }
 
@@ -284,7 +284,7 @@ func (g *qpGroup) post(index, lists int) error {
 		}
 	}
 	q.offset, q.unsignaled = offset, unsignaled
-	return g.call.SendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*g.PostList), lists)
+	return g.call.PostSendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*g.PostList), lists)
 }
 
 // helloSize is the size of the client's first datagram; see sendsHello.
@@ -297,13 +297,13 @@ func (g *qpGroup) postHello() error {
 	g.buildSend(r, q)
 	r.Opcode, r.Flags, r.sge.Address = ibverbs.OpSendImmediate, ibverbs.Signalled, q.source
 	binary.BigEndian.PutUint32(r.Immediate[:], q.Number)
-	return g.call.Send(q.QP, &r.SendWR)
+	return g.call.PostSend(q.QP, &r.SendWR)
 }
 
 // pollCQ polls the completion queue once, counts the completions, and replaces the receives that they have
 // used. It reports whether there were any.
 func (g *qpGroup) pollCQ() (bool, error) {
-	completions, err := g.call.Poll(g.cq, g.buffers.completions[:])
+	completions, err := g.call.PollCQ(g.cq, g.buffers.completions[:])
 	run := 0 // Consecutive receives of one QP are posted again together.
 	for i := range completions {
 		c := &completions[i]
@@ -354,10 +354,10 @@ func (g *qpGroup) explain(c *ibverbs.Completion) error {
 func (g *qpGroup) waitForEvent(most time.Duration) error {
 	if !g.armed {
 		g.armed = true
-		return g.call.Notify(g.cq)
+		return g.call.ReqNotifyCQ(g.cq)
 	}
 	fds := [...]unix.PollFd{{Fd: int32(g.cq.Fd), Events: unix.POLLIN}}
-	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && g.call.TakeNotice(&g.cq) {
+	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && g.call.GetCQEvent(&g.cq) {
 		g.armed = false
 	}
 	return nil

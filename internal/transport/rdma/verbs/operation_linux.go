@@ -258,7 +258,7 @@ func (set *qpSet) queueAccess(op *operation) bool {
 		}
 		base, rkey := rkeyOn(op.Keys, q.rail)
 		wr.Remote = base + remote
-		wr.SetKey(rkey)
+		wr.SetRKey(rkey)
 		if op.Opcode == transport.OpWrite {
 			op.needFlushRead, op.lastWritten[op.qp] = op.needFlushRead|1<<op.qp, remote+uint64(n)-1
 		}
@@ -312,7 +312,7 @@ func (set *qpSet) queueFlushReads(op *operation) bool {
 		}
 		wr := q.enqueueBounced(workRequest{op: op, size: 1}, ibverbs.OpRead)
 		wr.Remote, op.needFlushRead = address, op.needFlushRead&^(1<<i)
-		wr.SetKey(rkey)
+		wr.SetRKey(rkey)
 	}
 	return true
 }

@@ -86,7 +86,7 @@ func (set *qpSet) addQP(r *qpRail) (err error) {
 	r.qpSerial++
 	q := &queuePair{set: set, rail: r, id: moverID | uint64(set.purpose)<<purposeShift | uint64(r.qpSerial)<<serialShift}
 	set.qps, set.mover.controlDue = append(set.qps, q), true
-	shape := ibverbs.Shape{CQ: r.cq, Port: r.at.Port, Sends: 1}
+	shape := ibverbs.QPConfig{CQ: r.cq, Port: r.at.Port, Sends: 1}
 	posts, bounce := set.opener || set.purpose == forMessages, 0
 	switch {
 	case set.purpose == forMessages && set.opener:
@@ -119,7 +119,7 @@ func (set *qpSet) addQP(r *qpRail) (err error) {
 	q.local = qpInfo{
 		Rail: r.index, QP: q.qp.Number, PSN: rand.Uint32N(1 << 24),
 		MaxMessage: r.at.maxMessage, Reads: uint8(min(d.Reads, maxReads)),
-		FlushAddress: uint64(q.flushTarget.address()), FlushRKey: q.flushTarget.RemoteKey,
+		FlushAddress: uint64(q.flushTarget.address()), FlushRKey: q.flushTarget.RKey,
 	}
 	return ibverbs.Explain(err, "a queue pair", max(bounce, bounceSize))
 }
@@ -178,7 +178,7 @@ func (q *queuePair) enqueue(request workRequest, opcode int32, address uint64, l
 
 // enqueueBounced is enqueue with the next part of the bounce buffer as the local memory.
 func (q *queuePair) enqueueBounced(request workRequest, opcode int32) *ibverbs.SendWR {
-	return q.enqueue(request, opcode, uint64(mem.AddressOf(q.nextBounce())), q.bounce.Key)
+	return q.enqueue(request, opcode, uint64(mem.AddressOf(q.nextBounce())), q.bounce.LKey)
 }
 
 // signalLast asks for a completion of the latest work request, if it has not been posted yet.
@@ -199,9 +199,9 @@ func (q *queuePair) post() error {
 	first := &q.requests[q.posted%qpDepth]
 	q.posted = q.queued
 	if q.receives() {
-		return q.rail.call.ReceiveOn(q.qp, ffi.At[ibverbs.RecvWR](ffi.Address(first)))
+		return q.rail.call.PostRecv(q.qp, ffi.At[ibverbs.RecvWR](ffi.Address(first)))
 	}
-	return q.rail.call.Send(q.qp, first)
+	return q.rail.call.PostSend(q.qp, first)
 }
 
 var errNotSent = errors.New("the peer sent frames: its buffer is a Vector, or its own Stats say why")

@@ -87,7 +87,7 @@ func (m *mover) TakeControl() []byte {
 func (m *mover) HandleControl(text []byte) error {
 	var message controlMessage
 	if json.Unmarshal(text, &message) != nil {
-		return errors.New("malformed news of its queue pairs")
+		return errors.New("a malformed control message about its queue pairs")
 	}
 	for p := range purposes {
 		m.accepted[p].handleOpenerState(message.Opened[p])

@@ -57,7 +57,7 @@ type qpRail struct {
 	quota   int // The number of srq's buffers that are reserved for this rail.
 	cq      ibverbs.CQ
 	qp      ibverbs.QP
-	memory  ibverbs.Memory // The registration of the link's packet memory.
+	memory  ibverbs.MR // The registration of the link's packet memory.
 	fds     []int
 	faultFd int // An eventfd that signals a fatal event, which another link may have read from the device.
 	route   ibverbs.Route
@@ -121,7 +121,7 @@ func (r *qpRail) open(memory []byte) (err error) {
 	if err != nil {
 		return err
 	}
-	shape := ibverbs.Shape{CQ: r.cq, SRQ: r.srq.handle, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}
+	shape := ibverbs.QPConfig{CQ: r.cq, SRQ: r.srq.handle, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}
 	r.qp, err = d.newQP(shape)
 	if err != nil {
 		return err
@@ -166,7 +166,7 @@ func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
 	}
 	r.posted++
 	wr, sge := &r.sends[r.queuedSends], &r.sendSGEs[r.queuedSends]
-	sge.Address, sge.Len, sge.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.Key
+	sge.Address, sge.Len, sge.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.LKey
 	wr.ID, wr.Next, wr.Opcode, wr.Flags = sendID|r.posted, 0, ibverbs.OpSend, 0
 	wr.Pieces, wr.Count = ffi.Address(sge), 1
 	if len(packet) <= r.qp.MaxInline {
@@ -207,11 +207,11 @@ func (r *qpRail) Repost(id int) {
 func (r *qpRail) Flush(buffers bool) {
 	if buffers && r.queuedRecvs > 0 {
 		r.queuedRecvs = 0
-		r.setFault(r.call.Receive(r.srq.handle, &r.recvs[0]))
+		r.setFault(r.call.PostSRQRecv(r.srq.handle, &r.recvs[0]))
 	}
 	if r.queuedSends > 0 {
 		r.queuedSends = 0
-		r.setFault(r.call.Send(r.qp, &r.sends[0]))
+		r.setFault(r.call.PostSend(r.qp, &r.sends[0]))
 	}
 }
 
@@ -239,7 +239,7 @@ func (r *qpRail) Fault() error {
 // poll empties the completion queue. It passes the mover's completions on to the mover.
 func (r *qpRail) poll(into []packet.Packet) []packet.Packet {
 	for {
-		completions, err := r.call.Poll(r.cq, r.completions[:])
+		completions, err := r.call.PollCQ(r.cq, r.completions[:])
 		r.setFault(err)
 		for i := range completions {
 			c := &completions[i]
@@ -269,9 +269,9 @@ func (r *qpRail) poll(into []packet.Packet) []packet.Packet {
 func (r *qpRail) Fds() []int { return r.fds }
 
 func (r *qpRail) Arm() {
-	if !r.armed || r.call.TakeNotice(&r.cq) {
+	if !r.armed || r.call.GetCQEvent(&r.cq) {
 		r.armed = true
-		r.setFault(r.call.Notify(r.cq))
+		r.setFault(r.call.ReqNotifyCQ(r.cq))
 	}
 	if sys.Readable(r.device.EventFd()) {
 		r.device.takeEvents()

@@ -19,7 +19,7 @@ import (
 // block is memory of Weft's own, outside Go's heap and registered.
 type block struct {
 	bytes []byte
-	ibverbs.Memory
+	ibverbs.MR
 }
 
 func (d *device) newBlock(size int, access ibverbs.Access) (b block, err error) {
@@ -27,7 +27,7 @@ func (d *device) newBlock(size int, access ibverbs.Access) (b block, err error) 
 	if err != nil {
 		return block{}, err
 	}
-	b.Memory, err = d.registerOwn(b.bytes, access)
+	b.MR, err = d.registerOwn(b.bytes, access)
 	if err != nil {
 		headroom.Unmap(b.bytes)
 		return block{}, err
@@ -44,13 +44,13 @@ func (b block) free() {
 	}
 }
 
-func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.Memory, error) {
+func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.MR, error) {
 	at := mem.AddressOf(mapping)
 	return d.registerHost(at, len(mapping), uint64(at), access)
 }
 
-func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.Memory, error) {
-	return retryAfterEviction(func() (ibverbs.Memory, error) { return d.Register(address, size, base, access) })
+func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.MR, error) {
+	return retryAfterEviction(func() (ibverbs.MR, error) { return d.Register(address, size, base, access) })
 }
 
 // retryAfterEviction creates an object that may lock memory, as registrations and most devices' queues do. If
@@ -63,7 +63,7 @@ func retryAfterEviction[T any](create func() (T, error)) (T, error) {
 	return object, err
 }
 
-func (d *device) newQP(s ibverbs.Shape) (ibverbs.QP, error) {
+func (d *device) newQP(s ibverbs.QPConfig) (ibverbs.QP, error) {
 	return retryAfterEviction(func() (ibverbs.QP, error) { return d.NewQP(s) })
 }
 
@@ -85,7 +85,7 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err 
 	if a.Remote != 0 {
 		k.Base = secretBase(r.Address)
 	}
-	var m ibverbs.Memory
+	var m ibverbs.MR
 	if r.GPU != nil {
 		m, err = d.registerGPU(r, k.Base, access)
 	} else {
@@ -97,7 +97,7 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err 
 	if err != nil {
 		return k, fmt.Errorf("%s cannot register the memory: %w", d.name, err)
 	}
-	k.LKey, k.RKey, k.Close = m.Key, m.RemoteKey, m.Close
+	k.LKey, k.RKey, k.Close = m.LKey, m.RKey, m.Close
 	return k, nil
 }
 
@@ -112,7 +112,7 @@ func secretBase(address uintptr) uint64 {
 }
 
 // registerGPU registers GPU memory by dma-buf, or failing that through the module nvidia-peermem.
-func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access) (m ibverbs.Memory, err error) {
+func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access) (m ibverbs.MR, err error) {
 	page := os.Getpagesize()
 	offset := int(r.Address) % page
 	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)

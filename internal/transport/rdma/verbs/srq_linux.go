@@ -30,7 +30,7 @@ type sharedRecvQueue struct {
 // buffer returns the memory and the lkey of the receive buffer with this id.
 func (srq *sharedRecvQueue) buffer(id int) (bytes []byte, lkey uint32) {
 	s := &srq.slabs[id/packet.Buffers]
-	return s.bytes[id%packet.Buffers*packet.PacketSize:][:packet.PacketSize], s.Key
+	return s.bytes[id%packet.Buffers*packet.PacketSize:][:packet.PacketSize], s.LKey
 }
 
 // attachSRQ gives r a shared receive queue that has enough buffers for it. It may have to post some first.
