@@ -20,7 +20,7 @@ import (
 // Config sets up a Node. A field that is zero takes its value from the
 // environment variable named with it, and failing that its default.
 type Config struct {
-	// Transports lists the paths that may carry data, in any order: "shm",
+	// Transports lists the transports that may carry data, in any order: "shm",
 	// "tcp", "verbs", "ofi". WEFT_TRANSPORTS, separated by commas; default all.
 	Transports []string
 

@@ -9,8 +9,8 @@ import (
 // A program can recover from a fault in its own buffer, with debug.SetPanicOnFault, and the node must then
 // go on. So a call that touches the program's memory under the node's lock defers one of the methods here.
 // That costs a tenth of a small message's time, so the fast paths do without. A goroutine that could
-// recover takes a fast path only if it has read the buffer before it took the lock. That read is quicker
-// than asking whether it could recover.
+// recover takes a fast path only if Buffer.Touch has read its buffer before it took the lock, so that any
+// fault comes early. Touch is quicker than faultIsFatal, so it is tried first.
 
 // faultIsFatal reports whether a fault on this goroutine would end the process.
 func faultIsFatal() bool {

@@ -175,7 +175,7 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 		r.Link.Close()
 		return nil, net.ErrClosed
 	}
-	conn := n.driver.Attach(r.Link, r.Window)
+	conn := n.driver.NewConn(r.Link, r.Window)
 	ep := &Endpoint{node: n, conn: conn, local: local, remote: remote, certificate: r.Certificate}
 	ep.conn.Owner, ep.stream.ep = ep, ep
 	ep.path = Path{

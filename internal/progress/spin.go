@@ -41,7 +41,7 @@ const (
 	checkPeriod = 25 * time.Microsecond
 )
 
-// longSpinners counts the goroutines of all nodes that have spun past minSpin.
+// longSpinners counts the goroutines of all nodes that have spun for longer than yieldPeriod.
 // With one on every P, the rest of the program would wait for preemption.
 var longSpinners atomic.Int32
 

@@ -19,7 +19,7 @@ type ending struct {
 	finPosted       bool
 	finReceived     bool
 	ended           bool
-	broken          bool // A panic has left the link unusable, perhaps through the buffer of a zero-copy send.
+	broken          bool // A panic has left the link unusable, perhaps through the buffer of an in-place send.
 	closingReceived bool
 	orphaned        bool  // The socket has been left to the kernel; see Orphan.
 	discarded       int   // This many active messages came between the node's close and this connection's.
@@ -180,8 +180,8 @@ func (c *Conn) failSends(err error) {
 	if !c.broken {
 		c.Link.Reclaim()
 	}
-	for c.zeroCopySends.len() > 0 {
-		c.zeroCopySends.pop().zeroCopyFrames = 0
+	for c.inPlaceSends.len() > 0 {
+		c.inPlaceSends.pop().inPlaceFrames = 0
 	}
 	for op := c.unfinished.first(); op != nil; op = c.unfinished.first() {
 		c.retire(op, err)
@@ -206,7 +206,7 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	if !c.closing {
 		c.sendErr = errPeerClosed
 	}
-	// The peer may have received a zero-copy send that the link has not yet reported as complete.
+	// The peer may have received an in-place send that the link has not yet reported as complete.
 	c.reclaim()
 	if h.A != c.sent() || h.B != 0 || c.hasSends() {
 		c.closeErr = errPeerClosed

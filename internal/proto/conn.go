@@ -36,19 +36,19 @@ type Conn struct {
 	stepBlocked bool             // The current step waits for a GPU, the RDMA mover or the peer, and not for room.
 
 	// These fields are for sending.
-	sendErr       error             // This says why no more sends are taken.
-	credit        wire.Credits      // This side may still send this much.
-	backlog       bool              // There is work for pump.
-	full          bool              // The link had no room for the last frame.
-	holding       bool              // The link has buffered or zero-copy frames that it has yet to send.
-	posts         uint64            // This counts the frames that the link has taken.
-	control       fifo[wire.Header] // These control frames wait for room.
-	sendQueue     list[Op]          // These tagged sends wait for room or credit.
-	throttled     list[Op]          // These small sends have posted an RTS, and wait for byte credit.
-	bulkQueue     list[Op]          // These sends, and gets of the peer's, have Data frames to post.
-	turn          int               // The first of bulkQueue has posted this many bytes in its turn.
-	zeroCopySends fifo[*Op]         // This has an entry for each frame that the link still reads in place.
-	step          step              // This kind of traffic is next to fill the link.
+	sendErr      error             // This says why no more sends are taken.
+	credit       wire.Credits      // This side may still send this much.
+	backlog      bool              // There is work for pump.
+	full         bool              // The link had no room for the last frame.
+	holding      bool              // The link has buffered or in-place frames that it has yet to send.
+	posts        uint64            // This counts the frames that the link has taken.
+	control      fifo[wire.Header] // These control frames wait for room.
+	sendQueue    list[Op]          // These tagged sends wait for room or credit.
+	throttled    list[Op]          // These small sends have posted an RTS, and wait for byte credit.
+	bulkQueue    list[Op]          // These sends, and gets of the peer's, have Data frames to post.
+	turn         int               // The first of bulkQueue has posted this many bytes in its turn.
+	inPlaceSends fifo[*Op]         // This has an entry for each frame that the link still reads in place.
+	step         step              // This kind of traffic is next to fill the link.
 
 	outgoing    byID // These sends have posted an RTS or an EagerSync frame, and are not complete.
 	synchronous int  // This many of outgoing went as EagerSync.

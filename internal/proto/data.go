@@ -98,9 +98,9 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	c.parts++
 	c.Counts.BytesSent += uint64(n)
 	op.moved += n
-	if r == transport.ZeroCopy {
-		op.zeroCopyFrames++
-		c.zeroCopySends.push(op)
+	if r == transport.InPlace {
+		op.inPlaceFrames++
+		c.inPlaceSends.push(op)
 		if copied {
 			c.reclaim()
 		}
@@ -162,18 +162,18 @@ func (c *Conn) endTurn(op *Op) {
 	}
 }
 
-// reclaim has the link stop reading the buffers of all zero-copy sends.
+// reclaim has the link stop reading the buffers of all in-place sends.
 func (c *Conn) reclaim() {
 	c.Link.Reclaim()
-	c.completeZeroCopy(0)
+	c.completeInPlace(0)
 }
 
-// completeZeroCopy ends the oldest zero-copy frames, until only left of them remain.
-func (c *Conn) completeZeroCopy(left int) {
-	for c.zeroCopySends.len() > left {
-		op := c.zeroCopySends.pop()
-		op.zeroCopyFrames--
-		if op.zeroCopyFrames == 0 && op.state == zeroCopyPending {
+// completeInPlace ends the oldest in-place frames, until only left of them remain.
+func (c *Conn) completeInPlace(left int) {
+	for c.inPlaceSends.len() > left {
+		op := c.inPlaceSends.pop()
+		op.inPlaceFrames--
+		if op.inPlaceFrames == 0 && op.state == inPlacePending {
 			c.sentAll(op)
 		}
 	}
@@ -228,7 +228,7 @@ func (c *Conn) receiverOf(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
 		op = c.incoming.get(id)
-		if op != nil && op.state == parked { // The bytes have nowhere to go.
+		if op != nil && op.state == suspended { // The bytes have nowhere to go.
 			c.askForRestart(op)
 		}
 		if op != nil && op.state == receiving {

@@ -15,7 +15,7 @@
 //     (posted.go). If there is none, the message waits as an unexpected one (unexpected.go) until
 //     Engine.Recv (recv.go) finds it.
 //  3. Either way, match (rendezvous.go) pairs the two. Then beginRendezvous puts the receive in
-//     Conn.incoming, and askForBytes (rdma_message.go) queues a CTS.
+//     Conn.incoming, and askForBytes queues a CTS.
 //  4. On the sender, onCTS (send.go) puts the Op in Conn.bulkQueue, from which fillData (data.go)
 //     posts Data frames as the link has room.
 //  5. On the receiver, onData (data.go) copies each frame to the receive's buffer, or the link reads

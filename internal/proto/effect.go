@@ -21,7 +21,7 @@ func InDoubt(err error) error {
 func (op *Op) mayHaveTakenEffect(err error) bool {
 	switch op.Kind {
 	case Send, SendSync, Reply:
-		return op.state == zeroCopyPending || op.state == awaitingAck || op.state == awaitingCTS && !op.rendezvous
+		return op.state == inPlacePending || op.state == awaitingAck || op.state == awaitingCTS && !op.rendezvous
 	case Active: // The handler gets the header as soon as the payload is announced.
 		return op.Pending() && op.state != queued && !errors.Is(err, ErrNoHandler)
 	case Put:

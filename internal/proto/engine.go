@@ -13,7 +13,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Package weft exports these, and documents them.
+// These are exported and documented by package weft.
 var (
 	ErrTruncated   = errors.New("message truncated")
 	ErrPeerLost    = errors.New("peer lost")
@@ -50,8 +50,8 @@ type Engine struct {
 	// it stay in the link, where the next receive takes them with one copy.
 	Want *Op
 
-	// Serving is the connection that a call is working on, when that may not be the call's own.
-	// inCopy is an operation that is in no queue while its buffer is copied. Repair needs both.
+	// These two tell Repair what a panic has interrupted. Serving is the connection that is being polled,
+	// which need not be the caller's own. inCopy is an operation that is in no queue while its buffer is copied.
 	Serving *Conn
 	inCopy  *Op
 
@@ -98,8 +98,8 @@ func (e *Engine) Window() wire.Credits {
 	return wire.Credits{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
 }
 
-// Attach starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
-func (e *Engine) Attach(link transport.Link, theirs wire.Credits) *Conn {
+// NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
+func (e *Engine) NewConn(link transport.Link, theirs wire.Credits) *Conn {
 	c := &Conn{
 		Link: link, Caps: link.Caps(), engine: e,
 		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
@@ -155,7 +155,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case probing:
 		e.probes(c).remove(op)
 		e.finish(op, cause)
-	case queued, awaitingCTS, sendingData, zeroCopyPending, awaitingAck, awaitingReply, offloaded:
+	case queued, awaitingCTS, sendingData, inPlacePending, awaitingAck, awaitingReply, offloaded:
 		c.giveUp(op, cause)
 		c.pumpSoon()
 	case receiving, claiming:
@@ -175,7 +175,7 @@ func (e *Engine) Cancel(op *Op, cause error) {
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)
 		c.finishRecv(op)
-	case following, parked, awaitingRestart:
+	case following, suspended, awaitingRestart:
 		panic("proto: Cancel of a follower or a stand-in")
 	}
 }

@@ -185,7 +185,7 @@ func (x *explainer) reason(op *Op) string {
 		return x.forStart(op)
 	case awaitingCTS:
 		return x.forCTS(op)
-	case sendingData, zeroCopyPending:
+	case sendingData, inPlacePending:
 		return fmt.Sprintf("%d of its %d bytes have been handed on, and %s", op.moved, op.want, x.forRoom(op))
 	default:
 	}
@@ -229,7 +229,7 @@ func (x *explainer) forRoom(op *Op) string {
 	switch c := x.conn; {
 	case op.gpu.ipcBytes != 0:
 		return "the peer's GPU is to copy the rest"
-	case c.full || op.state == zeroCopyPending:
+	case c.full || op.state == inPlacePending:
 		return "the path is full until the peer's node takes what has been sent"
 	case c.copying:
 		return forGPU

@@ -13,15 +13,15 @@ import (
 // and its send does not fail. The message goes back to its place in the queues, and a
 // stand-in takes the receive's place in the transfer. A stand-in is in one of three states.
 //
-//   - receiving: The node reserved memory for the message at the match. The stand-in takes
+//   - receiving: The message fitted in the budget Engine.Reserve at the match. The stand-in takes
 //     over the bytes so far and receives the rest. The sender never learns of it, so its send
 //     may complete as soon as the last byte has left. In the other two cases the sender was
 //     told to wait for a ReceiveAck frame.
-//   - parked: No byte had come. The next receive takes the transfer over, unless bytes come first.
-//   - returning: The stand-in has sent Restart, and drops all that arrives until the sender
+//   - suspended: No byte had come. The next receive takes the transfer over, unless bytes come first.
+//   - awaitingRestart: The stand-in has sent Restart, and drops all that arrives until the sender
 //     answers RestartAck. The message is then only announced, and its transfer begins again.
 //
-// A receive that matches a message whose stand-in is not parked waits for it, in the state claiming.
+// A receive that matches a message whose stand-in is not suspended waits for it, in the state claiming.
 // grace.go says when it is better not to cancel at once.
 
 // MaxReserved is a node's Engine.Reserve.
@@ -30,7 +30,8 @@ const MaxReserved = 64 << 20
 // errGivenBack says why a message went in frames, and not through the RDMA mover.
 var errGivenBack = errors.New("a receive of the message was cancelled")
 
-// reserve sets memory aside for m, if a stand-in could take over from op and there is room.
+// reserve charges m to the budget, if a stand-in could take over from op and there is room. Nothing is
+// allocated unless the receive is cancelled.
 func (e *Engine) reserve(op *Op, m *message) {
 	if op.want == m.size && !m.synchronous && !op.buf.IsCUDA() && m.size <= e.Reserve {
 		m.reserved = true
@@ -82,7 +83,7 @@ func (c *Conn) unmatch(op *Op) {
 		case m.reserved:
 			c.takeOver(s, op)
 		case op.untouched():
-			c.park(s, op)
+			c.suspend(s, op)
 		default:
 			if op.task != nil {
 				c.leaveMover(op)
@@ -122,14 +123,14 @@ func (op *Op) untouched() bool {
 	return op.moved == 0 && op.gpu.ipcBytes == 0 && (op.task == nil || !op.task.received)
 }
 
-func (c *Conn) park(s, op *Op) {
+func (c *Conn) suspend(s, op *Op) {
 	if op.task != nil {
 		c.fallBackToData(op, errGivenBack)
 	}
-	s.state, s.want = parked, op.want
+	s.state, s.want = suspended, op.want
 }
 
-// adopt gives op the transfer of a parked stand-in. It reports whether that asked for as many
+// adopt gives op the transfer of a suspended stand-in. It reports whether that asked for as many
 // bytes as op takes.
 func (c *Conn) adopt(op, s *Op) bool {
 	m := s.message

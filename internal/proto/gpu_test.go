@@ -69,7 +69,7 @@ func newGPURun(t *testing.T, seed uint64) *gpuRun {
 		if seed%3 == 0 {
 			l = link
 		}
-		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].Attach(l, engines[i].Window())
+		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].NewConn(l, engines[i].Window())
 	}
 	r.target = r.gpus[1].alloc(bytes.Repeat(gpuNoise[:slotRoom], gpuSlots))
 	r.region = Region{CUDA: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
@@ -475,7 +475,7 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	page, _ := (&fakeGPU{fakeHost: host}).NewPage(wire.PageSize)
 	_ = links[1].Offer(page.File)
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.Attach(links[0], x.engine.Window()), far
+	x.conn, x.wire = x.engine.NewConn(links[0], x.engine.Window()), far
 	x.region = Region{CUDA: own(), Rights: wire.CanWrite | wire.CanRead}
 	remote, err := x.conn.Attach(&x.ops[0], wire.Key{})
 	err = errors.Join(err, x.engine.Open(&x.region))

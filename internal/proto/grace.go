@@ -23,12 +23,16 @@ type Grace struct {
 	Moved func() bool
 }
 
-// Grace returns how long to wait before a pending op is cancelled. A program that cancels for another
-// reason than a deadline is not kept waiting to save work, unless its message has had to begin again.
+// Grace returns how long to wait before a pending op is cancelled. There are three reasons to wait:
+//
+//   - A send has posted every byte, and a ReceiveAck may be about to settle whether it was received.
+//   - To give a receive's message back would reorder or truncate a message.
+//   - To give it back would repeat its transfer. That holds up a deadline, but any other cancellation only
+//     once the message has had to begin again, since it might otherwise never get through.
 func (op *Op) Grace(deadline bool) Grace {
 	c, m := op.Conn, op.message
 	switch {
-	case op.wantsAck && (op.state == zeroCopyPending || op.state == awaitingAck):
+	case op.wantsAck && (op.state == inPlacePending || op.state == awaitingAck):
 		return Grace{minGrace, func() bool { return false }}
 	case m == nil || c.abandoned(m):
 		return Grace{}
@@ -64,7 +68,7 @@ func (op *Op) movement(count func() uint64) func() bool {
 func (c *Conn) bytesReceived() uint64 { return c.Counts.BytesReceived }
 
 // progress returns a count that grows while a receive moves. Transfers take turns on a link, so one that
-// has begun counts as moving as long as any does. One that has not can be parked at no cost.
+// has begun counts as moving as long as any does. One that has not can be suspended at no cost.
 func (op *Op) progress() uint64 {
 	if op.moved == 0 {
 		return 0

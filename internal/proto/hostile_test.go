@@ -37,7 +37,7 @@ func newVictim(t *testing.T, overtake int) *victim {
 	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 11*slotSize), guards: []int{0, 2, 4, 6, 8, 10}}
 	near, far := sim.Pair(sim.Config{MaxReorder: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.Attach(near, x.engine.Window()), far
+	x.conn, x.wire = x.engine.NewConn(near, x.engine.Window()), far
 	x.region = Region{Data: x.memory[5*slotSize : 6*slotSize], Rights: wire.CanWrite | wire.CanRead | wire.CanAtomic}
 	readOnly := Region{Data: x.memory[6*slotSize : 7*slotSize], Rights: wire.CanRead, Key: wire.Key{1}}
 	remote, attachErr := x.conn.Attach(&x.ops[6], wire.Key{})
@@ -82,7 +82,7 @@ func (x *victim) feed(frames ...frame) {
 		for i, w := range f.words {
 			binary.LittleEndian.PutUint64(payload[8*i:], w)
 		}
-		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, payload[:f.size]) == transport.ZeroCopy {
+		if x.wire.Post(wire.Header{Kind: f.kind, A: f.a, B: f.b}, payload[:f.size]) == transport.InPlace {
 			x.wire.Reclaim()
 		}
 	}

@@ -318,7 +318,7 @@ func (c *Conn) countDirect(op *Op) {
 func (c *Conn) sweepShares(now time.Duration) bool {
 	g := c.gpu
 	for _, p := range g.pipes {
-		if c.zeroCopySends.len() == 0 {
+		if c.inPlaceSends.len() == 0 {
 			p.FreeSpent()
 		}
 	}

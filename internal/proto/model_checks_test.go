@@ -214,7 +214,7 @@ func (r *run) checkSideAtRest(s *side) {
 // checkCounts requires that a connection tells by which ways its traffic went.
 func (r *run) checkCounts(s *side) {
 	got := s.conn.Counts
-	if got.RDMA.ZeroCopy > 0 {
+	if got.RDMA.InPlace > 0 {
 		r.note(s, "mover", "moved a message")
 	}
 	if got.RDMA.Native > 0 {
@@ -223,7 +223,7 @@ func (r *run) checkCounts(s *side) {
 	want := s.counts
 	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous ||
 		got.Throttled != want.Throttled || got.Active != want.Active ||
-		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.ZeroCopy != 0) {
+		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.InPlace != 0) {
 		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
 	}
 }
@@ -239,7 +239,7 @@ func (r *run) checkNothingLeft(h *host) {
 	for _, s := range h.sides {
 		c := s.conn
 		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() ||
-			len(c.grants) != 0 || c.serves.count != 0 || c.zeroCopySends.len() != 0 ||
+			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.len() != 0 ||
 			c.stream.chunks.len() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}

@@ -149,7 +149,7 @@ func (r *run) connect(a, b *host) {
 			link = sim.InMemory{Link: s.link}
 		}
 		s.name = s.host.name + strconv.Itoa(len(r.sides))
-		s.conn, s.hot = s.host.engine.Attach(link, s.peer.host.engine.Window()), true
+		s.conn, s.hot = s.host.engine.NewConn(link, s.peer.host.engine.Window()), true
 		s.conn.Owner, s.conn.sink = s, checkingSink{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
 		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
 		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)

@@ -36,7 +36,7 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 		s.ok(s.engine.Open(&s.region))
 		s.mover = &fakeMover{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone}
 		s.mover.onStart = func(transport.Opcode) {}
-		s.conn = s.engine.Attach(moverLink{link, s.mover}, s.engine.Window())
+		s.conn = s.engine.NewConn(moverLink{link, s.mover}, s.engine.Window())
 	}
 	a.mover.peer, b.mover.peer = b.mover, a.mover
 	r, err := a.conn.Attach(new(Op), b.region.Key)
@@ -117,7 +117,7 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 			a.mover.tick()
 		}
 		a.conn.Progress()
-		a.conn.reclaim() // RDMA links make no zero-copy sends of frames.
+		a.conn.reclaim() // RDMA links make no in-place sends of frames.
 	}
 	a.ok(a.conn.Fence(new(Op)))
 	a.access(Get, Access{Remote: r}, got)

@@ -50,12 +50,12 @@ const (
 	probing               // A probe is in a postedQueue.
 	receiving             // It is in Conn.incoming, and waits for bytes.
 	claiming              // A receive waits for its message's stand-in.
-	parked                // A stand-in is in Conn.incoming, and waits for a receive.
+	suspended             // A stand-in is in Conn.incoming, and waits for a receive.
 	awaitingRestart       // A stand-in is in Conn.incoming, and waits for RestartAck.
 	queued                // It is in its queue, and has posted nothing.
 	awaitingCTS           // A send is in Conn.outgoing, and waits for a CTS.
 	sendingData           // It is in its queue, and has Data frames to post.
-	zeroCopyPending       // All is posted, but the link still reads the buffer in place.
+	inPlacePending        // All is posted, but the link still reads the buffer in place.
 	awaitingAck           // All is posted, and it waits for ReceiveAck.
 	awaitingReply         // An attach, a get or a fetching atomic waits for the peer's reply.
 	offloaded             // The RDMA mover has it, and it is in no queue.
@@ -90,7 +90,7 @@ type Op struct {
 	since     time.Duration // The operation began at this time.
 	buf       mem.Buffer
 	ignore    uint64
-	id        uint64 // This is a posted receive's turn, a transfer's id, or a flush's serial.
+	id        uint64 // This is the posting order of a posted receive, a transfer's id, or a flush's serial.
 	place     node[Op]
 	followers []*Op
 
@@ -99,10 +99,10 @@ type Op struct {
 	bucket  node[Op]
 	indexed bool
 
-	cursor         mem.Cursor
-	moved          int // This many bytes have been posted or received.
-	want           int // The receiver takes this many bytes.
-	zeroCopyFrames int // The link still reads this many frames from buf.
+	cursor        mem.Cursor
+	moved         int // This many bytes have been posted or received.
+	want          int // The receiver takes this many bytes.
+	inPlaceFrames int // The link still reads this many frames from buf.
 
 	rendezvous       bool // A send has posted an RTS, and not its bytes.
 	transfer         bool // It counts in Engine.Transfers.
@@ -110,11 +110,11 @@ type Op struct {
 	wantsAck         bool // A send completes only on ReceiveAck.
 	restartAckQueued bool // A send's RestartAck waits in Conn.control.
 
-	turn    uint64   // This is a receive's place among the node's, once it has matched.
+	turn    uint64   // This keeps a receive's posting order once it has matched, and id is the transfer's.
 	message *message // A receive or a stand-in waits for the bytes of this message.
 
 	queue     *list[Op] // This list holds place, unless a postedQueue does.
-	ticket    uint64    // This is its turn in Conn.unfinished, or 0.
+	ticket    uint64    // This is its sequence number in Conn.unfinished, or 0.
 	watermark watermark // A flush waits for all that is below this.
 
 	access    Access

@@ -42,12 +42,12 @@ func (c *Conn) discharge(op *Op) {
 
 // posted notes that op has nothing more to post.
 func (c *Conn) posted(op *Op) {
-	if op.zeroCopyFrames == 0 {
+	if op.inPlaceFrames == 0 {
 		c.sentAll(op)
 		return
 	}
 	op.leave()
-	op.state = zeroCopyPending
+	op.state = inPlacePending
 }
 
 // sentAll completes an op whose last bytes have left, unless it is to wait for ReceiveAck.
@@ -103,7 +103,7 @@ func (c *Conn) retire(op *Op, err error) {
 // stop fails an outgoing op, and reports whether it did: one that only waited
 // for the link to let go of its buffer succeeds.
 func (c *Conn) stop(op *Op, err error) bool {
-	if op.zeroCopyFrames > 0 {
+	if op.inPlaceFrames > 0 {
 		c.reclaim()
 		if op.Done() {
 			return false

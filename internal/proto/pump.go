@@ -71,9 +71,9 @@ func (c *Conn) pump() bool {
 
 func (c *Conn) push() bool {
 	p := c.Link.Push()
-	moved := p.Moved || p.Drained || c.zeroCopySends.len() > p.ZeroCopyPending
+	moved := p.Moved || p.Drained || c.inPlaceSends.len() > p.InPlacePending
 	c.holding = !p.Drained
-	c.completeZeroCopy(p.ZeroCopyPending)
+	c.completeInPlace(p.InPlacePending)
 	return moved
 }
 

@@ -14,8 +14,8 @@ import (
 
 // RDMACounts holds the counts of weft.RDMAStats, which documents them.
 type RDMACounts struct {
-	ZeroCopy, Native, Copies uint64
-	Copied                   string
+	InPlace, Native, Copies uint64
+	Copied                  string
 }
 
 // rdmaState is what a connection keeps for its RDMA mover.

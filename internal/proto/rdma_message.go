@@ -15,8 +15,8 @@ import (
 
 var errNotContiguous = errors.New("the buffer is a Vector")
 
-// checkZeroCopy says why the mover cannot use a message's buffer, or returns nil if it can.
-func (c *Conn) checkZeroCopy(op *Op) error {
+// checkRDMA says why the mover cannot use a message's buffer, or returns nil if it can.
+func (c *Conn) checkRDMA(op *Op) error {
 	switch {
 	case !op.buf.IsFlat() && !op.buf.IsCUDA():
 		return errNotContiguous
@@ -28,20 +28,6 @@ func (c *Conn) checkZeroCopy(op *Op) error {
 		return errGivenBack
 	}
 	return nil
-}
-
-// askForBytes asks the sender for an announced message that op has matched, by RDMA if it can and else
-// with a CTS.
-func (c *Conn) askForBytes(op *Op) {
-	if c.mover == nil || op.want <= c.Caps.MaxEager {
-		c.queueControl(op.cts())
-	} else if err := c.checkZeroCopy(op); err != nil {
-		c.fallBackToData(op, err)
-	} else {
-		c.taskOf(op, transport.OpRecv)
-		op.join(&c.awaitingMover, receiving)
-		c.postRDMAReceives()
-	}
 }
 
 // postRDMAReceives starts the next round of each receive that waits for the mover.
@@ -91,7 +77,7 @@ func (c *Conn) onRDMAClearToSend(h wire.Header) bool {
 	var t *rdmaTask
 	c.rdmaOp = transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
 	if op != nil {
-		if err := c.checkZeroCopy(op); err != nil {
+		if err := c.checkRDMA(op); err != nil {
 			c.noteRDMAFallback(op, err)
 		} else {
 			t, c.rdmaOp.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
@@ -168,7 +154,7 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 }
 
 func (c *Conn) countZeroCopy(op *Op) {
-	c.Counts.RDMA.ZeroCopy++
+	c.Counts.RDMA.InPlace++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}

@@ -20,7 +20,7 @@ func newMoverVictim(t *testing.T) (*victim, *fakeMover) {
 	mover.state.Opened[messageQP], mover.state.Accepted[messageQP] = fakeQP{1, true}, fakeQP{1, true}
 	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.Attach(moverLink{near, mover}, x.engine.Window()), far
+	x.conn, x.wire = x.engine.NewConn(moverLink{near, mover}, x.engine.Window()), far
 	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
 	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
 	x.region.Extent = mrcache.Declare(mem.Bytes(x.region.Data))
@@ -40,9 +40,9 @@ func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
 		rule   string
 		frames []frame
 	}{
-		{"malformed invitation", []frame{clearToSend(1, 0)}},
-		{"malformed invitation", []frame{clearToSend(1, fakeRound+1)}},
-		{"malformed invitation", []frame{clearToSend(2, 1)}},
+		{"malformed RDMA CTS", []frame{clearToSend(1, 0)}},
+		{"malformed RDMA CTS", []frame{clearToSend(1, fakeRound+1)}},
+		{"malformed RDMA CTS", []frame{clearToSend(2, 1)}},
 		{"were not offered", []frame{clearToSend(1, 9), clearToSend(1, 9)}},
 		{"were not offered", []frame{{kind: wire.CTS, a: 1, b: 2 * fakeRound}, clearToSend(1, 9)}},
 		{"were not sent", []frame{received}},

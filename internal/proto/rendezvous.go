@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -65,7 +66,7 @@ func (c *Conn) match(op *Op, m *message) {
 }
 
 func (c *Conn) awaitStandIn(op, s *Op) {
-	if s.state == parked {
+	if s.state == suspended {
 		if c.adopt(op, s) {
 			return
 		}
@@ -104,6 +105,20 @@ func (c *Conn) beginRendezvous(op *Op, m *message) {
 	op.state, op.id, op.moved, op.cursor = receiving, m.id, 0, mem.Cursor{}
 	c.beginIncoming(op)
 	c.askForBytes(op)
+}
+
+// askForBytes asks the sender for an announced message that op has matched, by RDMA if it can and else
+// with a CTS.
+func (c *Conn) askForBytes(op *Op) {
+	if c.mover == nil || op.want <= c.Caps.MaxEager {
+		c.queueControl(op.cts())
+	} else if err := c.checkRDMA(op); err != nil {
+		c.fallBackToData(op, err)
+	} else {
+		c.taskOf(op, transport.OpRecv)
+		op.join(&c.awaitingMover, receiving)
+		c.postRDMAReceives()
+	}
 }
 
 // cts returns the frame that asks for the rest of op's message as Data.

@@ -134,7 +134,7 @@ func (c *Conn) onReceiveAck(h wire.Header) bool {
 	op := c.outgoing.get(h.A)
 	switch {
 	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw, or follows a DeferredEager.
-	case op == nil || !op.wantsAck || op.state != zeroCopyPending && op.state != awaitingAck:
+	case op == nil || !op.wantsAck || op.state != inPlacePending && op.state != awaitingAck:
 		return c.violation("a receipt for a message that was not sent", h)
 	default:
 		c.stop(op, nil)
@@ -153,7 +153,7 @@ func (c *Conn) onRestart(h wire.Header) bool {
 	}
 	op.leave()
 	op.state = awaitingCTS
-	if op.zeroCopyFrames > 0 {
+	if op.inPlaceFrames > 0 {
 		c.reclaim()
 	}
 	if op.task != nil {

@@ -54,7 +54,7 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 		if p.Spent() >= maxSpent {
 			c.reclaim()
 		}
-		if c.zeroCopySends.len() == 0 {
+		if c.inPlaceSends.len() == 0 {
 			p.FreeSpent()
 		}
 	}

@@ -62,7 +62,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 		if !c.notePost(r) {
 			return false
 		}
-		if r == transport.ZeroCopy {
+		if r == transport.InPlace {
 			c.reclaim()
 		}
 	}

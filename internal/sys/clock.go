@@ -1,6 +1,3 @@
-// Package sys wraps the system calls that differ between platforms or sit on the fast path. The build tag
-// "portable" selects on Linux the code that other systems get, so that it can be tested there. The packages
-// below this one bind native libraries, through package ffi.
 package sys
 
 import (

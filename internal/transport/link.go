@@ -1,19 +1,3 @@
-// Package transport defines the interfaces between Weft's protocol and the transports that move its bytes. A
-// transport carries frames (package wire) reliably between two processes, and knows nothing of tags, regions
-// or handlers. The implementations are in the folders below this one: shm, tcp, rdma/verbs and rdma/ofi.
-//
-// A new transport must implement two things, and be added to the list in package providers:
-//
-//   - A [Provider] (provider.go), which probes the host and connects two peers during the handshake.
-//   - A [Link] (link.go), which posts and polls frames without blocking, and has a descriptor to sleep on.
-//
-// Every kind of traffic works over frames alone, so the rest is optional. The protocol finds these by type
-// assertions on the Link: [Peeker] and [Gatherer] for speed, [Mapper] to map the peer's regions, [MultiRail]
-// and [Inspector] for diagnostics, and [Orphanable] for delivery after the process exits. A link whose
-// devices can move data between the programs' own buffers also has an [RDMAMover] (mover.go).
-//
-// Package tcp is the simplest example. A transport whose device sends packets can implement packet.Rail
-// instead, and leave ordering, flow control and failover to package rdma/packet.
 package transport
 
 import (
@@ -36,13 +20,13 @@ type Link interface {
 	Caps() Caps
 
 	// Post offers a frame for sending. The link sets h.Seq. The payload has at most Caps.MaxEager bytes, or
-	// Caps.MaxData in a Data frame. The caller may reuse it on return, unless the result is ZeroCopy.
+	// Caps.MaxData in a Data frame. The caller may reuse it on return, unless the result is InPlace.
 	Post(h wire.Header, payload []byte) PostResult
 
-	// Push sends what it can of the frames for which Post returned Buffered or ZeroCopy.
+	// Push sends what it can of the frames for which Post returned Buffered or InPlace.
 	Push() PushResult
 
-	// Reclaim makes the link stop reading every ZeroCopy payload at once. Those frames still arrive, with the
+	// Reclaim makes the link stop reading every InPlace payload at once. Those frames still arrive, with the
 	// bytes that their payloads hold now.
 	Reclaim()
 
@@ -100,7 +84,8 @@ type Gatherer interface {
 // MaxPieces bounds the lists of PostList and Sink.Room.
 const MaxPieces = sys.MaxPieces
 
-// Mapper is a Link whose two ends can map each other's memory.
+// Mapper is a Link whose two ends can map each other's memory. Frames that it has taken must reach the peer
+// even if this process exits. A node makes its regions mappable only if it may use the transport "shm".
 type Mapper interface {
 	// Offer passes the File of a mapped.Memory to the peer, ahead of any frame
 	// that is posted later.
@@ -110,7 +95,8 @@ type Mapper interface {
 	Map(size int, writable bool) (*mapped.View, error)
 }
 
-// MultiRail is a Link that runs over one or more RDMA devices, which it chooses itself.
+// MultiRail is a Link that runs over one or more RDMA devices, which it chooses itself. Closing a
+// stream takes its frames to need this process until the peer has answered.
 type MultiRail interface {
 	// Rails lists the devices, including those that are not in use.
 	Rails() []Rail
@@ -158,7 +144,8 @@ type Caps struct {
 	// It is 0 on an ordered link.
 	MaxReorder int
 
-	// MaxData is the largest payload of a Data frame, and MaxEager that of any other.
+	// MaxData is the largest payload of a Data frame, and MaxEager that of any other. MaxEager is also the
+	// largest eager message. The manual and the conformance suite expect it to be wire.MaxEager.
 	MaxEager, MaxData int
 
 	// PollCost is the time that an empty Poll takes, as a multiple of that on shared memory.
@@ -180,17 +167,17 @@ const (
 	Sent
 	// Buffered means that the link has a copy, which waits for Push.
 	Buffered
-	// ZeroCopy means that the link goes on reading the caller's payload, until PushResult.ZeroCopyPending no
+	// InPlace means that the link goes on reading the caller's payload, until PushResult.InPlacePending no
 	// longer counts it or Reclaim is called. Only Data frames get this result, and the link releases their
 	// payloads in the order of posting.
-	ZeroCopy
+	InPlace
 )
 
 // PushResult is the state of a link's output after Push.
 type PushResult struct {
 	Moved           bool // Push has sent some bytes.
-	Drained         bool // No Buffered or ZeroCopy frame is left.
-	ZeroCopyPending int  // The number of ZeroCopy payloads that the link still reads.
+	Drained         bool // No Buffered or InPlace frame is left.
+	InPlacePending int  // The number of InPlace payloads that the link still reads.
 }
 
 // Interest is a set of conditions on a descriptor.

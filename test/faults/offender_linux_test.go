@@ -130,7 +130,7 @@ func (o *offender) queue(f frame) bool {
 		return false
 	}
 	o.next++
-	if posted == transport.ZeroCopy {
+	if posted == transport.InPlace {
 		o.link.Reclaim()
 	}
 	return true

@@ -102,7 +102,7 @@ func OnEveryPath(t *testing.T, test func(*Rig)) {
 	OnPaths(t, paths, test)
 }
 
-func (r *Rig) simulated() bool { return strings.HasPrefix(r.Path, "sim") }
+func (r *Rig) simulated() bool { return strings.HasPrefix(r.Path, "sim-") }
 
 // Open opens a node that uses the rig's path.
 func (r *Rig) Open(cfg weft.Config) *weft.Node {

@@ -1,6 +1,6 @@
 // Package sim is a transport for tests. From a seed it delays and reorders
 // frames or just writes, runs out of room, keeps frames back, delivers them in pieces,
-// and reads lent payloads late, as a network card does. Its time is the count of calls,
+// and reads in-place payloads late, as a network card does. Its time is the count of calls,
 // so one goroutine's run replays exactly.
 package sim
 
@@ -115,7 +115,7 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0
 	if f.lent {
 		f.kept, l.kept = true, append(l.kept, f)
-		return transport.ZeroCopy
+		return transport.InPlace
 	}
 	f.payload = slices.Clone(payload)
 	if l.Socket && l.rng.IntN(3) == 0 {
@@ -169,7 +169,7 @@ func (l *Link) Push() transport.PushResult {
 	p := transport.PushResult{Moved: n > 0, Drained: len(l.kept) == 0}
 	for _, f := range l.kept {
 		if f.lent {
-			p.ZeroCopyPending++
+			p.InPlacePending++
 		}
 	}
 	return p

@@ -1,5 +1,5 @@
-// Package testnet runs a server in a second process, on each of the networks
-// that a stream is compared across.
+// Package testnet runs a server in a second process over TCP, a Unix socket or Weft, so that benchmarks can
+// compare a Weft stream with plain sockets.
 package testnet
 
 import (

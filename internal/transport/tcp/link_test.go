@@ -93,7 +93,7 @@ func TestLoneFramesLeaveAtOnceAndARunIsCoalesced(t *testing.T) {
 func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	a, b := socketPair(t)
 	payload := bytes.Repeat([]byte("weft"), dataChunk/4)
-	if p := a.Post(wire.Header{Kind: wire.Data}, payload); p != transport.ZeroCopy {
+	if p := a.Post(wire.Header{Kind: wire.Data}, payload); p != transport.InPlace {
 		t.Fatalf("the result of a frame larger than the socket is %d", p)
 	}
 	a.Reclaim()
@@ -103,7 +103,7 @@ func TestReclaimedFrameArrivesAsItWasAndIsReadInPlace(t *testing.T) {
 	for drained := false; !drained; {
 		p := a.Push()
 		drained = p.Drained
-		if p.ZeroCopyPending != 0 || got.drain(b) != nil {
+		if p.InPlacePending != 0 || got.drain(b) != nil {
 			t.Fatalf("after Reclaim: %+v", p)
 		}
 	}

@@ -31,7 +31,7 @@ type writer struct {
 	sent     int
 	tail     [][]byte // The unwritten part of a large frame's payload. It is a suffix of list.
 	list     [][]byte
-	zeroCopy bool // The tail is the caller's memory.
+	inPlace bool // The tail is the caller's memory.
 
 	blocked bool // The socket took less than it was offered.
 	fault   error
@@ -96,8 +96,8 @@ func (w *writer) result() transport.PostResult {
 	switch {
 	case w.fault != nil:
 		return transport.NoRoom
-	case w.zeroCopy:
-		return transport.ZeroCopy
+	case w.inPlace:
+		return transport.InPlace
 	case w.blocked:
 		return transport.Buffered
 	}
@@ -120,7 +120,7 @@ func (w *writer) postList(h wire.Header, pieces [][]byte) transport.PostResult {
 	case w.fault != nil:
 		w.dropTail()
 	case w.blocked && h.Kind == wire.Data:
-		w.zeroCopy = true
+		w.inPlace = true
 	case w.blocked:
 		w.buf = append(w.buf, w.tail[0]...)
 		w.dropTail()
@@ -143,7 +143,7 @@ func (w *writer) pad(payload []byte) {
 
 func (w *writer) dropTail() {
 	clear(w.list)
-	w.list, w.tail, w.zeroCopy = w.list[:0], nil, false
+	w.list, w.tail, w.inPlace = w.list[:0], nil, false
 }
 
 func (w *writer) push() transport.PushResult {
@@ -152,8 +152,8 @@ func (w *writer) push() transport.PushResult {
 		p.Moved = w.write()
 	}
 	p.Drained = w.empty()
-	if w.zeroCopy {
-		p.ZeroCopyPending = 1
+	if w.inPlace {
+		p.InPlacePending = 1
 	}
 	return p
 }
@@ -190,9 +190,9 @@ func (w *writer) write() bool {
 	return n > 0
 }
 
-// reclaim copies the rest of a zero-copy payload, since a stream cannot take back a frame that it has begun.
+// reclaim copies the rest of an in-place payload, since a stream cannot take back a frame that it has begun.
 func (w *writer) reclaim() {
-	if w.zeroCopy {
+	if w.inPlace {
 		rest := slices.Concat(w.tail...)
 		w.dropTail()
 		w.list = append(w.list, rest)
