@@ -175,9 +175,12 @@ const (
 
 // PushResult is the state of a link's output after Push.
 type PushResult struct {
-	Moved           bool // Push has sent some bytes.
-	Drained         bool // No Buffered or InPlace frame is left.
+	Moved          bool // Push has sent some bytes.
+	Drained        bool // No Buffered or InPlace frame is left.
 	InPlacePending int  // The number of InPlace payloads that the link still reads.
+
+	// OnDevice says that an RDMA device has been given every frame, even if the link is not yet Drained.
+	OnDevice bool
 }
 
 // Interest is a set of conditions on a descriptor.

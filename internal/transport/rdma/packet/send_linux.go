@@ -141,8 +141,12 @@ func (l *Link) seal() {
 // drained reports whether the posted frames need no more calls of Push. A device drops its queued sends when
 // the link closes, so after Fin that is only when the peer has consumed every packet.
 func (l *Link) drained() bool {
-	return l.filled == 0 && l.sent == l.sealed && l.lostSlots == 0 && l.fault == nil &&
-		(!l.final || l.acked == l.sealed) && !l.sideBuffered && (!l.polled || !l.sending())
+	return l.handedOver() && (!l.final || l.acked == l.sealed) && (!l.polled || !l.sending())
+}
+
+// handedOver reports whether every posted frame has been given to a rail.
+func (l *Link) handedOver() bool {
+	return l.filled == 0 && l.sent == l.sealed && l.lostSlots == 0 && l.fault == nil && !l.sideBuffered
 }
 
 func (l *Link) sending() bool {
@@ -159,7 +163,7 @@ func (l *Link) Push() transport.PushResult {
 	before := l.sent
 	l.seal()
 	l.transmit()
-	return transport.PushResult{Moved: l.sent != before, Drained: l.drained()}
+	return transport.PushResult{Moved: l.sent != before, Drained: l.drained(), OnDevice: l.handedOver()}
 }
 
 // Reclaim implements transport.Link. It has nothing to do, since Post always copies the payload.
