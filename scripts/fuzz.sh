@@ -30,11 +30,20 @@ if ! chosen=$(grep -E -- "$pattern" <<<"$all"); then
 	exit 2
 fi
 
+# Each package is linked once, however many targets it has.
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+built='' cache=$(go env GOCACHE)/fuzz/$(go list -m)
+
 failed=()
 for target in $chosen; do
 	printf '== [%ds] %s\n' $SECONDS "$target"
+	package=${target%:*}
+	[ "$package" = "$built" ] || go test -c -vet=off -fuzz . -o "$work/test" "$package"
+	built=$package
 	# Left alone, Go spends up to a minute on shrinking each input that reaches new code.
-	if output=$(go test "${target%:*}" -run '^$' -fuzz "^${target#*:}\$" -fuzztime "$length" -fuzzminimizetime 20x -parallel 1 2>&1) ||
+	if output=$(env -C "$package" "$work/test" -test.run '^$' -test.fuzz "^${target#*:}\$" -test.fuzztime "$length" \
+		-test.fuzzcachedir "$cache/$package" -test.fuzzminimizetime 20x -test.parallel 1 2>&1) ||
 		# At the end of its time, Go sometimes reports its own deadline as a failure, with no input.
 		grep -A1 '^--- FAIL' <<<"$output" | grep -qx '    context deadline exceeded'; then
 		grep '^fuzz: ' <<<"$output" | tail -n 1

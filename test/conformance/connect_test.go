@@ -151,7 +151,11 @@ func TestListenerThatIsShortOfDescriptorsSaysSoAndRecovers(t *testing.T) {
 			}
 		}
 		child.Cue()
-		if line := child.Line(); line != "true true" || admitted < 10 {
+		fewest := 10
+		if r.Path == "ofi" || r.Path == "verbs" {
+			fewest = 2 // Their endpoints take more descriptors.
+		}
+		if line := child.Line(); line != "true true" || admitted < fewest {
 			r.Fatalf("%d got in, and whether its own dial met the limit and it has its reserve is %s", admitted, line)
 		}
 		for _, ep := range endpoints {

@@ -60,18 +60,14 @@ func TestNothingIsLeftBehind(t *testing.T) {
 // thread of its process runs at all, even with a goroutine waiting.
 func TestIdleNodeSleeps(t *testing.T) {
 	rig.Slow(t)
-	for _, path := range rig.RealPaths() {
-		t.Run(path, func(t *testing.T) {
-			t.Parallel()
-			r := rig.New(t, path)
-			ep, child := r.Spawn(rig.EchoRole)
-			r.Echoes(ep, 1, rig.Large)
-			status := fmt.Sprintf("/proc/%d/status", child.Pid())
-			r.Eventually("the areas are freed", func() bool { return testproc.Sum(r, status, "RssShmem") <= 128 })
-			awaitSleep(r, child)
-			r.Echoes(ep, 2, rig.Large)
-		})
-	}
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
+		ep, child := r.Spawn(rig.EchoRole)
+		r.Echoes(ep, 1, rig.Large)
+		status := fmt.Sprintf("/proc/%d/status", child.Pid())
+		r.Eventually("the areas are freed", func() bool { return testproc.Sum(r, status, "RssShmem") <= 128 })
+		awaitSleep(r, child)
+		r.Echoes(ep, 2, rig.Large)
+	})
 }
 
 func awaitSleep(r *rig.Rig, child *testproc.Child) {

@@ -83,28 +83,24 @@ var activeStallerRole = rig.PeerRole("active staller", func(ctx context.Context,
 // Guarantee 4.
 func TestPayloadGivesUpAStoppedSenderAndFailsItsSend(t *testing.T) {
 	rig.Slow(t)
-	for _, path := range rig.RealPaths() {
-		t.Run(path, func(t *testing.T) {
-			t.Parallel()
-			r := rig.New(t, path)
-			node := r.Open(weft.Config{PeerTimeout: 5 * time.Second})
-			entered, failure := make(chan struct{}), make(chan error, 1)
-			r.OK(node.Handle(0, func(_ context.Context, m weft.Message) {
-				entered <- struct{}{}
-				<-entered
-				failure <- m.Err()
-			}))
-			_, child := r.SpawnOn(node, testproc.Spec{Role: activeStallerRole})
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
+		node := r.Open(weft.Config{PeerTimeout: 5 * time.Second})
+		entered, failure := make(chan struct{}), make(chan error, 1)
+		r.OK(node.Handle(0, func(_ context.Context, m weft.Message) {
+			entered <- struct{}{}
 			<-entered
-			child.Stop()
-			close(entered)
-			r.Is(<-failure, weft.ErrInterrupted, "PeerTimeout")
-			child.Signal(syscall.SIGCONT)
-			if child.Line() != "true" {
-				r.Fatal("the send did not fail")
-			}
-		})
-	}
+			failure <- m.Err()
+		}))
+		_, child := r.SpawnOn(node, testproc.Spec{Role: activeStallerRole})
+		<-entered
+		child.Stop()
+		close(entered)
+		r.Is(<-failure, weft.ErrInterrupted, "PeerTimeout")
+		child.Signal(syscall.SIGCONT)
+		if child.Line() != "true" {
+			r.Fatal("the send did not fail")
+		}
+	})
 }
 
 // Guarantee 8.

@@ -172,31 +172,27 @@ func TestKilledPeerFailsOnlyItsOwnOperations(t *testing.T) {
 // with nothing to send and once with every buffer full.
 func TestStoppedPeerIsNotDead(t *testing.T) {
 	rig.Slow(t)
-	for _, path := range rig.RealPaths() {
-		t.Run(path, func(t *testing.T) {
-			t.Parallel()
-			r := rig.New(t, path)
-			node := r.Open(weft.Config{PeerTimeout: 5 * time.Second})
-			idle, idleChild := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
-			full, fullChild := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
-			// A child that was stopped before its Dial returned would run out of time there.
-			r.Echoes(idle, 0, 8)
-			r.Echoes(full, 0, 8)
-			idleChild.Stop()
-			fullChild.Stop()
-			const count = 120
-			for id := range count {
-				r.StartSend(full, 3, id, rig.Eager)
-			}
-			time.Sleep(11 * time.Second)
-			idleChild.Signal(syscall.SIGCONT)
-			fullChild.Signal(syscall.SIGCONT)
-			r.Echoes(idle, 1, 8)
-			for id := range count {
-				r.Recv(full, 3, id, rig.Eager)
-			}
-		})
-	}
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
+		node := r.Open(weft.Config{PeerTimeout: 5 * time.Second})
+		idle, idleChild := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
+		full, fullChild := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
+		// A child that was stopped before its Dial returned would run out of time there.
+		r.Echoes(idle, 0, 8)
+		r.Echoes(full, 0, 8)
+		idleChild.Stop()
+		fullChild.Stop()
+		const count = 120
+		for id := range count {
+			r.StartSend(full, 3, id, rig.Eager)
+		}
+		time.Sleep(11 * time.Second)
+		idleChild.Signal(syscall.SIGCONT)
+		fullChild.Signal(syscall.SIGCONT)
+		r.Echoes(idle, 1, 8)
+		for id := range count {
+			r.Recv(full, 3, id, rig.Eager)
+		}
+	})
 }
 
 // Guarantee 5.

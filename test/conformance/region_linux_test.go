@@ -43,7 +43,7 @@ func TestTargetCallsNothingAndItsKeysDieWithIt(t *testing.T) {
 // Guarantee 8.
 func TestWaitUntilSleeps(t *testing.T) {
 	rig.Slow(t)
-	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
 		o := r.StartOwner("127.0.0.1:0")
 		o.Cue()
 		for _, remote := range []*weft.Remote{o.Allocated, o.Registered} {
@@ -57,8 +57,9 @@ func TestWaitUntilSleeps(t *testing.T) {
 }
 
 func TestFrozenPeerHoldsUpNoConnClose(t *testing.T) {
-	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
-		node := r.Open(weft.Config{CloseTimeout: 24 * time.Hour})
+	t.Parallel()
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
+		node := r.Open(weft.Config{CloseTimeout: testproc.Patience})
 		ep, child := r.SpawnOn(node, testproc.Spec{Role: readerRole})
 		child.Stop()
 		_, err := ep.Conn().Write([]byte("the last words"))

@@ -138,7 +138,8 @@ func TestSnapshotExplainsExhaustedCredits(t *testing.T) {
 }
 
 func TestSnapshotExplainsAStoppedPeer(t *testing.T) {
-	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+	t.Parallel()
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
 		node := r.Open(weft.Config{})
 		ep, child := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
 		r.Echoes(ep, 0, 8)

@@ -161,24 +161,20 @@ var countingReaderRole = rig.Role("counting reader", func([]string) error {
 
 func TestStoppedReaderGetsAStreamsTailThoughTheWriterExits(t *testing.T) {
 	rig.Slow(t)
-	for _, path := range []string{"shm", "tcp", rig.EncryptedTCP} {
-		t.Run(path, func(t *testing.T) {
-			t.Parallel()
-			r := rig.New(t, path)
-			env := append(r.Env(), "WEFT_TRANSPORTS="+r.Path, "WEFT_CLOSE_TIMEOUT=24h")
-			reader := testproc.Start(r, testproc.Spec{Role: countingReaderRole, Env: env})
-			writer := testproc.Start(r, testproc.Spec{Role: shortWriterRole, Env: env, Args: []string{reader.Line()}})
-			reader.Line()
-			reader.Stop()
-			writer.Cue()
-			if writer.Wait() != 0 {
-				r.Fatal("the writer failed")
-			}
-			time.Sleep(rig.Moment)
-			reader.Signal(syscall.SIGCONT)
-			if line := reader.Line(); line != "true 921600 <nil>" {
-				r.Fatalf("whole, bytes, error: %s", line)
-			}
-		})
-	}
+	rig.OnRealPathsAtOnce(t, func(r *rig.Rig) {
+		env := append(r.Env(), "WEFT_TRANSPORTS="+r.Path, "WEFT_CLOSE_TIMEOUT=24h")
+		reader := testproc.Start(r, testproc.Spec{Role: countingReaderRole, Env: env})
+		writer := testproc.Start(r, testproc.Spec{Role: shortWriterRole, Env: env, Args: []string{reader.Line()}})
+		reader.Line()
+		reader.Stop()
+		writer.Cue()
+		if writer.Wait() != 0 {
+			r.Fatal("the writer failed")
+		}
+		time.Sleep(rig.Moment)
+		reader.Signal(syscall.SIGCONT)
+		if line := reader.Line(); line != "true 921600 <nil>" {
+			r.Fatalf("whole, bytes, error: %s", line)
+		}
+	})
 }

@@ -99,8 +99,8 @@ func Role(name string, run func(args []string) error) string {
 // Play runs another role within a child.
 func Play(role string, args []string) error { return roles[role](args) }
 
-// FewFilesRole is a listener that may have 128 descriptors. On its first cue it dials itself, and prints whether
-// that met the limit and whether it can still open 32 files. On its second cue it exits.
+// FewFilesRole is a listener that may have 128 descriptors. On its first cue it dials itself until that fails, and
+// prints whether it met the limit and whether it can still open 32 files. On its second cue it exits.
 var FewFilesRole = Role("few files", func([]string) error {
 	err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: 128})
 	if err != nil {
@@ -116,7 +116,9 @@ var FewFilesRole = Role("few files", func([]string) error {
 	}
 	fmt.Println(l.Addr())
 	testproc.AwaitCue()
-	_, err = node.Dial(context.Background(), l.Addr().String())
+	for dials := 0; dials < 64 && err == nil; dials++ { // The peers' path may have left room for a cheaper one.
+		_, err = node.Dial(context.Background(), l.Addr().String())
+	}
 	fmt.Println(errors.Is(err, weft.ErrLimit), spareFiles() >= 32)
 	testproc.AwaitCue()
 	return nil

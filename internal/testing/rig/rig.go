@@ -92,6 +92,17 @@ func OnPaths(t *testing.T, paths []string, test func(*Rig)) {
 	}
 }
 
+// OnRealPathsAtOnce runs a test that mostly sleeps on all the real paths in parallel.
+func OnRealPathsAtOnce(t *testing.T, test func(*Rig)) {
+	t.Helper()
+	for _, path := range RealPaths() {
+		t.Run(path, func(t *testing.T) {
+			t.Parallel()
+			test(New(t, path))
+		})
+	}
+}
+
 // OnEveryPath runs a test on the real paths and on the simulator, which delays frames and can reorder them.
 func OnEveryPath(t *testing.T, test func(*Rig)) {
 	t.Helper()

@@ -13,7 +13,10 @@ import (
 )
 
 var giantRole = rig.PeerRole("giant", func(ctx context.Context, ep *weft.Endpoint) error {
-	buf := make([]byte, giant)
+	buf, err := mapGiant()
+	if err != nil {
+		return err
+	}
 	for at := 0; at < giant; at += giantStep {
 		binary.LittleEndian.PutUint64(buf[at:], uint64(at)+1)
 	}
@@ -23,11 +26,20 @@ var giantRole = rig.PeerRole("giant", func(ctx context.Context, ep *weft.Endpoin
 
 const giant, giantStep = 4<<30 + 12345, 1<<20 - 8
 
+// mapGiant returns memory for the message. It asks for huge pages, since page faults take most of the time.
+func mapGiant() ([]byte, error) {
+	buf, err := syscall.Mmap(-1, 0, giant, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	if err == nil {
+		_ = syscall.Madvise(buf, syscall.MADV_HUGEPAGE) // Small pages work too.
+	}
+	return buf, err
+}
+
 func TestMessageBeyondFourGiB(t *testing.T) {
 	if sys.Race || testing.Short() {
 		t.Skip("it needs over 4 GiB of memory")
 	}
-	buf, err := syscall.Mmap(-1, 0, giant, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	buf, err := mapGiant()
 	if err != nil {
 		t.Fatal(err)
 	}
