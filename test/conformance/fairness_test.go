@@ -69,7 +69,7 @@ func TestDeadlinesHoldOnABusyNode(t *testing.T) {
 	}
 }
 
-// A link that stays busy is taken out of the watcher's set.
+// A link that stays busy is taken out of the event loop's set.
 func TestALinkThatWasLongBusyStillWakes(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
 		a, b := r.Pair()
@@ -81,7 +81,7 @@ func TestALinkThatWasLongBusyStillWakes(t *testing.T) {
 			rx := r.StartRecv(b, rig.AnyTag, 8)
 			time.Sleep(50 * time.Millisecond) // for both to fall asleep
 			r.Send(a, 1, 2, 8)
-			r.OK(a.Flush(r.Ctx)) // nobody waits on b, so only its watcher can answer
+			r.OK(a.Flush(r.Ctx)) // Nobody waits on b, so only its event loop can answer.
 			r.Got(rx, 2, 8)
 		}
 	})

@@ -27,21 +27,21 @@ const (
 
 const allRights = weft.CanRead | weft.CanWrite | weft.CanAtomic
 
-// manner is how one side holds a conversation.
-type manner struct {
+// trafficMode says how one side sends and checks its traffic.
+type trafficMode struct {
 	Seed  uint64
-	Pause time.Duration // before each step of a sender
+	Pause time.Duration // How long a sender sleeps before each step.
 
-	// Spoilt says that one side scribbles on the memory that the two share, so
+	// Corrupted says that one side scribbles on the memory that the two share, so
 	// that what arrives can be anything.
-	Spoilt bool
+	Corrupted bool
 }
 
 // idle is a Pause that outlasts any test: every receive is posted, and nothing is sent.
 const idle = time.Hour
 
-// lively is a Pause that leaves most of a small machine to others.
-var lively = map[bool]time.Duration{false: 5 * time.Millisecond, true: 25 * time.Millisecond}[sys.Race]
+// lightLoad is a Pause that leaves most of a small machine to others.
+var lightLoad = map[bool]time.Duration{false: 5 * time.Millisecond, true: 25 * time.Millisecond}[sys.Race]
 
 // conversation is every flow on one endpoint, in both directions at once. It goes
 // on until the endpoint fails or either side calls stop. After stop the sides
@@ -49,9 +49,9 @@ var lively = map[bool]time.Duration{false: 5 * time.Millisecond, true: 25 * time
 //
 // Wrong data panics, whichever process finds it.
 type conversation struct {
-	manner
-	party *party
-	ep    *weft.Endpoint
+	trafficMode
+	trafficNode *trafficNode
+	ep          *weft.Endpoint
 
 	// Each side has an allocated and a registered region.
 	regions    [2]*weft.Region
@@ -59,17 +59,17 @@ type conversation struct {
 	remotes    [2]*weft.Remote
 	peer       introduction
 
-	sent, arrived [flows]atomic.Uint64 // steps
-	nextActive    uint64               // for the handler alone
+	sent, arrived [flows]atomic.Uint64 // The number of steps, for each flow.
+	nextActive    uint64               // Only the handler uses it.
 	lastAnyPeer   struct{ place, n uint64 }
 
 	stopping, broken, done chan struct{}
 	stop                   func()
-	settled                atomic.Bool // the peer may close
+	settled                atomic.Bool // It is set once the peer may close.
 
 	mu        sync.Mutex
 	tasks     sync.WaitGroup
-	over      bool // no more tasks begin
+	over      bool // It is set once no more tasks may begin.
 	errs      []error
 	lastError time.Time
 }
@@ -80,9 +80,9 @@ type introduction struct {
 }
 
 // converse begins a conversation. The caller releases it once it is done.
-func (p *party) converse(ep *weft.Endpoint, m manner) *conversation {
+func (p *trafficNode) converse(ep *weft.Endpoint, m trafficMode) *conversation {
 	c := &conversation{
-		manner: m, party: p, ep: ep,
+		trafficMode: m, trafficNode: p, ep: ep,
 		stopping: make(chan struct{}), broken: make(chan struct{}), done: make(chan struct{}),
 	}
 	c.stop = sync.OnceFunc(func() { close(c.stopping) })
@@ -105,7 +105,7 @@ func (c *conversation) run() error {
 	var theirs [flows]uint64
 	told := make(chan struct{})
 	c.spawn(func() error {
-		err := c.hear(tagTally, &theirs)
+		err := c.readUntil(tagTally, &theirs)
 		if err == nil {
 			c.stop()
 			close(told)
@@ -127,18 +127,18 @@ func (c *conversation) run() error {
 }
 
 func (c *conversation) introduce() (err error) {
-	c.regions[0], err = c.party.Allocate(regionSize, allRights)
+	c.regions[0], err = c.trafficNode.Allocate(regionSize, allRights)
 	if err != nil {
 		return err
 	}
-	c.regions[1], err = c.party.Register(weft.Bytes(c.registered.lend(regionSize)), allRights)
+	c.regions[1], err = c.trafficNode.Register(weft.Bytes(c.registered.lend(regionSize)), allRights)
 	if err != nil {
 		return err
 	}
 	if err := c.say(tagIntroduction, introduction{c.Seed, [2][]byte{c.regions[0].Key(), c.regions[1].Key()}}); err != nil {
 		return err
 	}
-	if err := c.hear(tagIntroduction, &c.peer); err != nil {
+	if err := c.readUntil(tagIntroduction, &c.peer); err != nil {
 		return err
 	}
 	for i, key := range c.peer.Keys {
@@ -171,7 +171,7 @@ func (c *conversation) settle() error {
 	if err := c.say(tagSettled, true); err != nil {
 		return err
 	}
-	if err := c.hear(tagSettled, new(bool)); err != nil {
+	if err := c.readUntil(tagSettled, new(bool)); err != nil {
 		return err
 	}
 	return c.ep.Close()
@@ -185,7 +185,7 @@ func (c *conversation) say(tag weft.Tag, v any) error {
 	return c.ep.Send(background, tag, weft.Bytes(text))
 }
 
-func (c *conversation) hear(tag weft.Tag, v any) error {
+func (c *conversation) readUntil(tag weft.Tag, v any) error {
 	text := make([]byte, 512)
 	st, err := c.ep.Recv(background, tag, weft.Bytes(text))
 	if err != nil {
@@ -229,13 +229,13 @@ func (c *conversation) outcome() ([]error, time.Time) {
 
 // require panics unless what arrived in step n of a flow is right.
 func (c *conversation) require(right bool, f flow, n uint64, what string) {
-	if !right && !c.Spoilt {
+	if !right && !c.Corrupted {
 		panic(fmt.Sprintf("step %d of the %s from %v: %s", n, flowNames[f], c.ep, what))
 	}
 }
 
 func (c *conversation) same(got, want []byte, f flow, n uint64) {
-	if c.Spoilt {
+	if c.Corrupted {
 		return // a forged signal can come while the bytes are still being written
 	}
 	c.require(len(got) == len(want), f, n, "the length is wrong")
@@ -245,7 +245,7 @@ func (c *conversation) same(got, want []byte, f flow, n uint64) {
 // release frees what a conversation that is done holds.
 func (c *conversation) release() {
 	c.ep.Abort()
-	c.party.conversations.Delete(c.ep)
+	c.trafficNode.conversations.Delete(c.ep)
 	for _, region := range c.regions {
 		if region != nil {
 			_ = region.Close() // fails only if it is closed already

@@ -91,7 +91,7 @@ func (o *offender) grant(handle uint64, file, size int) *weft.Remote {
 		defer close(attached)
 		remote, err = o.ep.Attach(background, o.regions[0].Key())
 	}()
-	o.hear(wire.Attach)
+	o.readUntil(wire.Attach)
 	o.pass(fileMark, file)
 	offer := wire.Grant{Result: wire.Offered, Rights: wire.AllRights, Size: size}
 	o.post(frame{kind: wire.Attached, a: handle, b: offer.Word()})

@@ -67,7 +67,7 @@ func TestFloodThatNeverReadsIsBounded(t *testing.T) {
 			o.flood(func(i uint64) frame { return frame{kind: wire.Flush, a: i + 1} })
 			s.rest()
 			if o.watch.Done() {
-				s.Fatalf("flushes have ended the endpoint: %v", o.verdict())
+				s.Fatalf("flushes have ended the endpoint: %v", o.awaitEnd())
 			}
 			o.hangUp()
 			o.lost(hungUp)

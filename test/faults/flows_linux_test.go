@@ -20,9 +20,9 @@ const (
 	anyPeerFlow
 	activeFlow
 	streamFlow
-	accessFlow // to the allocated region, and the next to the registered one
+	accessFlow // This flow is to the allocated region, and the next is to the registered one.
 	_
-	signalFlow // the same
+	signalFlow // This is two flows as well.
 	_
 	flows
 )
@@ -35,10 +35,10 @@ var flowNames = [flows]string{
 
 // The parts of a region.
 const (
-	counterWord = 0  // the steps of the peer's accessFlow
-	swapWord    = 8  // 4 bytes of the same
-	signalWord  = 16 // the steps of the peer's signalFlow
-	ackWord     = 24 // the steps of this side's that the peer has checked
+	counterWord = 0  // It counts the steps of the peer's accessFlow.
+	swapWord    = 8  // It counts them too, in 4 bytes.
+	signalWord  = 16 // It counts the steps of the peer's signalFlow.
+	ackWord     = 24 // It counts the steps of this side's signalFlow that the peer has checked.
 	signalArea  = 64
 	accessArea  = signalArea + maxPiece
 	regionSize  = accessArea + maxPiece
@@ -66,7 +66,7 @@ func (c *conversation) runSenders() {
 		func(n uint64, p []byte) error { return c.signal(1, n, p) },
 	} {
 		senders.Go(func() {
-			for n := uint64(0); c.goesOn(); n++ {
+			for n := uint64(0); c.awaitNextStep(); n++ {
 				if err := step(n, piece(c.peer.Seed, flow(f), n)); err != nil {
 					c.note(err)
 					return
@@ -81,9 +81,9 @@ func (c *conversation) runSenders() {
 	}
 }
 
-// goesOn waits for a sender's next step. In a conversation that is broken there
+// awaitNextStep waits for a sender's next step. In a conversation that is broken there
 // is no pause, so that each sender meets the failure for itself.
-func (c *conversation) goesOn() bool {
+func (c *conversation) awaitNextStep() bool {
 	if c.Pause > 0 {
 		select {
 		case <-time.After(c.Pause):
@@ -91,12 +91,12 @@ func (c *conversation) goesOn() bool {
 		case <-c.broken:
 		}
 	}
-	c.party.gate.RLock()
-	defer c.party.gate.RUnlock()
+	c.trafficNode.gate.RLock()
+	defer c.trafficNode.gate.RUnlock()
 	return !isClosed(c.stopping)
 }
 
-// startReceivers starts those that the party does not run.
+// startReceivers starts the receivers of one endpoint. The trafficNode runs those that all peers share.
 func (c *conversation) startReceivers() {
 	for f, step := range map[flow]func(n uint64, want []byte, buf *guarded) error{
 		orderedFlow:    c.receiveOrdered,

@@ -200,7 +200,7 @@ func TestRandomFramesLoseTheEndpoint(t *testing.T) {
 					frames[i] = randomFrame(s.rng)
 				}
 				o.post(append(frames, frame{kind: 200})...)
-				if why := o.verdict(); !errors.Is(why, io.EOF) { // it may happen to close in good order
+				if why := o.awaitEnd(); !errors.Is(why, io.EOF) { // it may happen to close in good order
 					s.is(why, weft.ErrPeerLost, "it broke the protocol with")
 					rules[ruleInError.FindStringSubmatch(why.Error())[1]] = true
 				}

@@ -25,27 +25,28 @@ import (
 type killer struct {
 	*survivor
 
-	// door takes the peers that dial and are killed in the handshake. Whether one
+	// doomedListener takes the peers that dial and are killed in the handshake. Whether one
 	// of those gets an endpoint cannot be known in advance.
-	door *weft.Listener
+	doomedListener *weft.Listener
 
-	// aims is, for each kind of handshake, about how long after its start a kill lands within it.
-	aims map[string]time.Duration
+	// handshakeTimes is, for each kind of handshake, about how long after its start a kill lands within it.
+	handshakeTimes map[string]time.Duration
 
-	landed map[string]int             // the kills, by what they interrupted
-	delays map[string][]time.Duration // from a kill to the last error, by path
+	landed map[string]int             // It counts the kills, by what they interrupted.
+	delays map[string][]time.Duration // The times from a kill to the last error, by path.
 }
 
 const inHandshake = "in the handshake"
 
 // Guarantees 1, 4 and 10.
 func TestKills(t *testing.T) {
-	// With this timeout, only the news of a death can end an operation.
+	// With this timeout, only the detection of a death can end an operation.
 	survive(t, time.Hour, func(s *survivor) {
 		k := &killer{
-			survivor: s, aims: map[string]time.Duration{}, landed: map[string]int{}, delays: map[string][]time.Duration{},
+			survivor: s, handshakeTimes: map[string]time.Duration{}, landed: map[string]int{},
+			delays: map[string][]time.Duration{},
 		}
-		defer k.openDoor()()
+		defer k.acceptDoomed()()
 		var deck []func()
 		for _, on := range s.paths {
 			for _, listens := range []bool{false, true} {
@@ -88,15 +89,15 @@ func (s *survivor) between(least, most time.Duration) time.Duration {
 	return time.Duration(float64(least) * math.Pow(float64(most)/float64(least), s.rng.Float64()))
 }
 
-// nap is a sleep that can be shorter than the runtime's millisecond.
-func nap(d time.Duration) {
+// shortSleep is a sleep that can be shorter than the runtime's millisecond.
+func shortSleep(d time.Duration) {
 	for left := unix.NsecToTimespec(int64(d)); errors.Is(unix.Nanosleep(&left, &left), unix.EINTR); {
 		continue
 	}
 }
 
-// strike kills a peer that has come to no harm so far.
-func (k *killer) strike(p *peer, when string) {
+// killHealthy kills a peer that has come to no harm so far.
+func (k *killer) killHealthy(p *peer, when string) {
 	k.Helper()
 	p.unharmed()
 	at, _ := p.kill()
@@ -105,29 +106,29 @@ func (k *killer) strike(p *peer, when string) {
 	p.release()
 }
 
-// atStart aims at the exchange of keys, the passing of files, and the first use of each flow.
+// atStart kills a peer during the exchange of keys, the passing of files, and the first use of each flow.
 func (k *killer) atStart(on path, sc script) {
 	p := k.connect(on, sc)
-	nap(k.between(10*time.Microsecond, 10*time.Millisecond))
-	k.strike(p, "as traffic starts")
+	shortSleep(k.between(10*time.Microsecond, 10*time.Millisecond))
+	k.killHealthy(p, "as traffic starts")
 }
 
 func (k *killer) busy(on path, sc script) *peer {
 	k.Helper()
 	p := k.connect(on, sc)
 	k.advance(p)
-	nap(k.between(100*time.Microsecond, 50*time.Millisecond))
+	shortSleep(k.between(100*time.Microsecond, 50*time.Millisecond))
 	return p
 }
 
-func (k *killer) inTraffic(on path, sc script) { k.strike(k.busy(on, sc), "in full traffic") }
+func (k *killer) inTraffic(on path, sc script) { k.killHealthy(k.busy(on, sc), "in full traffic") }
 
-// whileStopped lets the path fill first.
+// whileStopped stops a peer, lets the path fill, and then kills it.
 func (k *killer) whileStopped(on path, sc script) {
 	p := k.busy(on, sc)
 	p.child.Stop()
-	nap(k.between(time.Millisecond, 30*time.Millisecond))
-	k.strike(p, "while stopped")
+	shortSleep(k.between(time.Millisecond, 30*time.Millisecond))
+	k.killHealthy(p, "while stopped")
 }
 
 // closeErrors are what an operation may end with if the other side has begun to close.
@@ -144,7 +145,7 @@ func (k *killer) inOurClose(on path, sc script) {
 		defer close(closed)
 		err = p.ep.Close()
 	}()
-	nap(k.between(10*time.Microsecond, 3*time.Millisecond))
+	shortSleep(k.between(10*time.Microsecond, 3*time.Millisecond))
 	p.kill()
 	k.await("Close returns", closed)
 	// A peer that has seen the end gives its regions up.
@@ -164,7 +165,7 @@ func (k *killer) inItsClose(on path, sc script) {
 	p.unharmed()
 	p.child.Cue()
 	p.expect(saidClosing)
-	nap(k.between(10*time.Microsecond, time.Millisecond))
+	shortSleep(k.between(10*time.Microsecond, time.Millisecond))
 	if _, lines := p.kill(); slices.Contains(lines, saidClosed) {
 		k.landed["after the victim's Close"]++
 	} else {
@@ -174,24 +175,24 @@ func (k *killer) inItsClose(on path, sc script) {
 	p.release()
 }
 
-// inHandshake moves its aim after each miss, since a handshake is short and its
+// inHandshake kills a peer in its handshake. It adjusts the delay after each miss, since a handshake is short and its
 // length depends on the machine.
 func (k *killer) inHandshake(on path, sc script) {
 	kind := fmt.Sprint(on.name, sc.Listens)
-	aim := max(k.aims[kind], 200*time.Microsecond)
+	aim := max(k.handshakeTimes[kind], 200*time.Microsecond)
 	try := k.killDialler
 	if sc.Listens {
 		try = k.killListener
 	}
 	switch begun, over := try(on, sc, k.between(aim/4, 2*aim)); {
 	case !begun:
-		k.aims[kind] = min(aim*2, 50*time.Millisecond)
+		k.handshakeTimes[kind] = min(aim*2, 50*time.Millisecond)
 		k.landed["before the handshake"]++
 	case over:
-		k.aims[kind] = aim / 2
+		k.handshakeTimes[kind] = aim / 2
 		k.landed["just after the handshake"]++
 	default:
-		k.aims[kind] = aim + aim/8
+		k.handshakeTimes[kind] = aim + aim/8
 		k.landed[inHandshake]++
 	}
 }
@@ -205,7 +206,7 @@ func (k *killer) killListener(on path, sc script, after time.Duration) (begun, o
 		defer close(dialled)
 		ep, err = p.dial()
 	}()
-	nap(after)
+	shortSleep(after)
 	p.kill()
 	<-dialled
 	if errors.Is(err, context.DeadlineExceeded) {
@@ -220,11 +221,11 @@ func (k *killer) killListener(on path, sc script, after time.Duration) (begun, o
 }
 
 func (k *killer) killDialler(on path, sc script, after time.Duration) (begun, over bool) {
-	sc.Address = on.reach(k.door)
+	sc.Address = on.reach(k.doomedListener)
 	p := k.start(on, sc)
 	before := k.connectionsTaken()
 	p.child.Cue()
-	nap(after)
+	shortSleep(after)
 	_, lines := p.kill()
 	return k.connectionsTaken() != before, slices.Contains(lines, saidConnected)
 }
@@ -238,14 +239,14 @@ func (k *killer) connectionsTaken() string {
 	return strings.Fields(values)[slices.Index(strings.Fields(names), "PassiveOpens")]
 }
 
-// openDoor requires, until shut, that each endpoint from the door is lost.
-func (k *killer) openDoor() (shut func()) {
+// acceptDoomed requires, until shut, that each endpoint from doomedListener is lost.
+func (k *killer) acceptDoomed() (shut func()) {
 	var err error
-	k.door, err = k.Listen(":0")
+	k.doomedListener, err = k.Listen(":0")
 	k.ok(err)
 	var keeper sync.WaitGroup
 	keeper.Go(func() {
-		for ep, err := k.door.Accept(background); err == nil; ep, err = k.door.Accept(background) {
+		for ep, err := k.doomedListener.Accept(background); err == nil; ep, err = k.doomedListener.Accept(background) {
 			ctx, cancel := patient()
 			if _, err := ep.Recv(ctx, tagUnused, weft.Buffer{}); !errors.Is(err, weft.ErrPeerLost) {
 				k.Errorf("a receive from a peer that was killed as it dialled gave %v", err)
@@ -255,7 +256,7 @@ func (k *killer) openDoor() (shut func()) {
 		}
 	})
 	return func() {
-		k.ok(k.door.Close())
+		k.ok(k.doomedListener.Close())
 		keeper.Wait()
 	}
 }

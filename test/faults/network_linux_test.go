@@ -13,8 +13,8 @@ import (
 )
 
 // drop has both ends of the far cable drop this share of what arrives, in percent,
-// so that neither sender is told. Until mend, dropped gives the lesser of their counts.
-func (s *survivor) drop(percent int) (dropped func() int, mend func()) {
+// so that neither sender is told. Until restore, dropped gives the lesser of their counts.
+func (s *survivor) drop(percent int) (dropped func() int, restore func()) {
 	s.Helper()
 	ends := []*testproc.Host{s.here, s.far}
 	for _, h := range ends {
@@ -43,7 +43,7 @@ func TestPacketLossLosesNothing(t *testing.T) {
 			h.Run("ip link set dev " + farCable + " gso_max_segs 1") // or dozens of packets would cross as one
 		}
 		dropped, _ := s.drop(2)
-		peers := s.crowd(s.farPaths(), lively)
+		peers := s.connectAll(s.farPaths(), lightLoad)
 		for i := 0; i < 2 || dropped() < rounds(400); i++ {
 			s.advance(peers...)
 			if i == 10_000 {
@@ -65,15 +65,15 @@ func TestPartitionThatHealsLosesNothing(t *testing.T) {
 	slow(t)
 	const timeout = 20 * time.Second
 	survive(t, timeout, func(s *survivor) {
-		quiet, busy := s.crowd(s.farPaths(), idle), s.crowd(s.farPaths(), lively)
+		quiet, busy := s.connectAll(s.farPaths(), idle), s.connectAll(s.farPaths(), lightLoad)
 		s.advance(busy...)
-		dropped, mend := s.drop(100)
+		dropped, restore := s.drop(100)
 		time.Sleep(timeout/10 + timeout/100) // every connection loses a keep-alive probe
 		s.advance()
 		if dropped() == 0 {
 			s.Fatal("no packet was dropped")
 		}
-		mend()
+		restore()
 		s.advance(busy...)
 		for _, p := range slices.Concat(busy, quiet) {
 			p.finish()
@@ -85,12 +85,12 @@ func TestPartitionThatHealsLosesNothing(t *testing.T) {
 func TestPartitionThatLastsLosesThePeerOnBothSides(t *testing.T) {
 	slow(t)
 	survive(t, shortestTimeout, func(s *survivor) {
-		quiet, busy := s.crowd(s.farPaths(), idle), s.crowd(s.farPaths(), lively)
+		quiet, busy := s.connectAll(s.farPaths(), idle), s.connectAll(s.farPaths(), lightLoad)
 		s.advance(busy...)
 		for _, p := range quiet {
 			p.unharmed()
 		}
-		_, mend := s.drop(100)
+		_, restore := s.drop(100)
 		cut := time.Now()
 		peers := slices.Concat(busy, quiet)
 		for _, p := range peers {
@@ -112,7 +112,7 @@ func TestPartitionThatLastsLosesThePeerOnBothSides(t *testing.T) {
 		defer cancel()
 		s.is(second(s.Dial(ctx, busy[1].script.Address)), context.DeadlineExceeded)
 
-		mend()
+		restore()
 		for _, p := range peers {
 			p.join()
 			if p.Pause != idle {

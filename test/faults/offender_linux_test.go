@@ -25,9 +25,9 @@ import (
 type offender struct {
 	s    *survivor
 	link transport.Link
-	next uint32 // the number of its next frame
+	next uint32 // The sequence number of its next frame.
 
-	ep                 *weft.Endpoint // the survivor's
+	ep                 *weft.Endpoint // The survivor's endpoint to the offender.
 	regions            []*weft.Region
 	writable, readOnly guarded
 	received, streamed guarded
@@ -106,7 +106,7 @@ func (s *survivor) rawLink(on path) transport.Link {
 
 // persist calls try until it succeeds, and reports false if the endpoint ends first.
 func (o *offender) persist(try func() bool) bool {
-	for start := time.Now(); !try(); nap(100 * time.Microsecond) {
+	for start := time.Now(); !try(); shortSleep(100 * time.Microsecond) {
 		if o.watch.Done() {
 			return false
 		}
@@ -161,8 +161,8 @@ func (*listener) Room(_, _ uint64, _ int) [][]byte { return nil }
 
 func (*listener) Filled(uint64, int) bool { return true }
 
-// hear reads up to a frame of this kind, and reports false if the endpoint ends first.
-func (o *offender) hear(kind wire.Kind) bool {
+// readUntil reads up to a frame of this kind, and reports false if the endpoint ends first.
+func (o *offender) readUntil(kind wire.Kind) bool {
 	l := listener{kind: kind}
 	return o.persist(func() bool {
 		for found := true; found && !l.heard; {
@@ -175,8 +175,8 @@ func (o *offender) hear(kind wire.Kind) bool {
 // served requires that the endpoint is alive, and has taken every frame so far.
 func (o *offender) served() {
 	o.s.Helper()
-	if !o.post(frame{kind: wire.Flush, a: uint64(o.next)}) || !o.hear(wire.FlushAck) {
-		o.s.Fatalf("an endpoint that broke no rule has ended: %v", o.verdict())
+	if !o.post(frame{kind: wire.Flush, a: uint64(o.next)}) || !o.readUntil(wire.FlushAck) {
+		o.s.Fatalf("an endpoint that broke no rule has ended: %v", o.awaitEnd())
 	}
 }
 
@@ -188,9 +188,9 @@ func (o *offender) hangUp() {
 	}
 }
 
-// verdict waits for the endpoint's end, and returns why it came. It requires that
+// awaitEnd waits for the endpoint's end, and returns why it came. It requires that
 // every operation ends, and that nothing was written which was not granted.
-func (o *offender) verdict() error {
+func (o *offender) awaitEnd() error {
 	s := o.s
 	s.Helper()
 	ctx, cancel := patient()
@@ -218,7 +218,7 @@ func (o *offender) verdict() error {
 // lost requires that the endpoint is lost for this reason, and that the bystanders go on.
 func (o *offender) lost(reason string) {
 	o.s.Helper()
-	o.s.is(o.verdict(), weft.ErrPeerLost, reason)
+	o.s.is(o.awaitEnd(), weft.ErrPeerLost, reason)
 	o.s.advance()
 }
 

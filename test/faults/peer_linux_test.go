@@ -17,7 +17,7 @@ const peerRole = "peer"
 // it dials, and then holds conversations, one at a time, until it is killed. It
 // dials on its cue. It prints saidConnected before each, and a report after.
 type script struct {
-	manner
+	trafficMode
 	PeerTimeout time.Duration
 	Encrypt     bool
 	Listens     bool
@@ -27,8 +27,8 @@ type script struct {
 	// and saidClosed around that.
 	Closes bool
 
-	// Stroke, if set, is how it spoils its shared memory on its cue.
-	Stroke string
+	// Corruption, if set, is how it spoils its shared memory on its cue.
+	Corruption string
 }
 
 const (
@@ -39,9 +39,9 @@ const (
 
 // report is how a conversation ended for the second process.
 type report struct {
-	Errors string    // empty if it finished
-	Lost   bool      // every one was ErrPeerLost
-	At     time.Time // of the last
+	Errors string    // It is empty if the conversation finished.
+	Lost   bool      // It says that every error was ErrPeerLost.
+	At     time.Time // It is the time of the last error.
 }
 
 func playPeer(args []string) error {
@@ -49,8 +49,8 @@ func playPeer(args []string) error {
 	if err := json.Unmarshal([]byte(args[0]), &s); err != nil {
 		return err
 	}
-	noise() // before any moment that is timed
-	p, err := openParty(s.PeerTimeout, s.Encrypt)
+	noise() // It is generated now, so that no timed step pays for that.
+	p, err := openTrafficNode(s.PeerTimeout, s.Encrypt)
 	if err != nil {
 		return err
 	}
@@ -72,7 +72,7 @@ func playPeer(args []string) error {
 			return err
 		}
 		fmt.Println(saidConnected)
-		if err := s.play(p.converse(ep, s.manner)); err != nil {
+		if err := s.play(p.converse(ep, s.trafficMode)); err != nil {
 			return err
 		}
 	}
@@ -87,9 +87,9 @@ func (s script) play(c *conversation) error {
 		}
 		fmt.Println(saidClosed)
 	}
-	if s.Stroke != "" {
+	if s.Corruption != "" {
 		testproc.AwaitCue()
-		spoil(s.Stroke, s.Seed)
+		corrupt(s.Corruption, s.Seed)
 	}
 	<-c.done
 	c.release()

@@ -19,7 +19,7 @@ func TestRestartOnTheSamePort(t *testing.T) {
 			var keys [][]byte
 			for range rounds(3) {
 				old := p
-				nap(s.between(100*time.Microsecond, 10*time.Millisecond))
+				shortSleep(s.between(100*time.Microsecond, 10*time.Millisecond))
 				old.kill()
 				p = s.connect(on, old.script)
 				if p.script.Address != old.script.Address {

@@ -75,8 +75,8 @@ func slot(segment sharedFile, i int) []byte {
 	return segment.memory[slotsAt+i*mem.LineSize:][:mem.LineSize]
 }
 
-// strokes are the ways in which a peer spoils what it shares, by name.
-var strokes = map[string]func(rng *rand.Rand, segment, region sharedFile){
+// corruptions are the ways in which a peer spoils what it shares, by name.
+var corruptions = map[string]func(rng *rand.Rand, segment, region sharedFile){
 	"control words": func(rng *rand.Rand, segment, _ sharedFile) {
 		scribble(rng, segment.memory[2*mem.LineSize*rng.IntN(4):][:8])
 	},
@@ -113,16 +113,16 @@ var strokes = map[string]func(rng *rand.Rand, segment, region sharedFile){
 
 const saidScribbled = "scribbled"
 
-// spoil is the second process's part. It leaves the files open, and starts gently,
-// so that traffic meets many strokes before one ends it.
-func spoil(stroke string, seed uint64) {
+// corrupt is the second process's part. It leaves the files open, and starts gently,
+// so that traffic meets many corruptions before one ends it.
+func corrupt(corruption string, seed uint64) {
 	segment, regions := openShared(nil)
 	rng := rand.New(rand.NewPCG(seed, 0))
 	for round := range 100 {
 		for range 1 + round*round/8 {
-			strokes[stroke](rng, segment, regions[rng.IntN(len(regions))])
+			corruptions[corruption](rng, segment, regions[rng.IntN(len(regions))])
 		}
-		nap(200 * time.Microsecond)
+		shortSleep(200 * time.Microsecond)
 	}
 	fmt.Println(saidScribbled)
 }
@@ -131,9 +131,10 @@ func spoil(stroke string, seed uint64) {
 // the same promise: neither process may crash.
 func TestScribblerInTrafficHarmsNothingElse(t *testing.T) {
 	survive(t, time.Hour, func(s *survivor) {
-		for _, stroke := range slices.Sorted(maps.Keys(strokes)) {
+		for _, corruption := range slices.Sorted(maps.Keys(corruptions)) {
 			for _, listens := range s.roles() {
-				p := s.connect(s.paths[0], script{manner: manner{Spoilt: true}, Listens: listens, Stroke: stroke})
+				mode := trafficMode{Corrupted: true}
+				p := s.connect(s.paths[0], script{trafficMode: mode, Listens: listens, Corruption: corruption})
 				s.advance(p)
 				p.child.Cue()
 				s.advance()
@@ -141,10 +142,10 @@ func TestScribblerInTrafficHarmsNothingElse(t *testing.T) {
 				p.child.Stop()
 				s.rest()
 				errs, _ := p.outcome()
-				s.Logf("%s: %v", stroke, errs[:min(len(errs), 1)])
+				s.Logf("%s: %v", corruption, errs[:min(len(errs), 1)])
 				p.kill()
 				s.await("every operation on the scribbler has ended", p.done)
-				p.refusesAll(closeErrors...) // a stroke may forge a close
+				p.refusesAll(closeErrors...) // a corruption may forge a close
 				p.release()
 			}
 		}
@@ -195,7 +196,7 @@ func TestScribbleThatBreaksARuleIsNamed(t *testing.T) {
 					s.Fatal("the node never saw an offset that had changed")
 				}
 			}
-			s.is(o.verdict(), weft.ErrPeerLost, "outside its region")
+			s.is(o.awaitEnd(), weft.ErrPeerLost, "outside its region")
 			s.ok(segment.close())
 		}
 	})

@@ -17,12 +17,12 @@ func (s *survivor) roles() []bool {
 	return []bool{false, true}
 }
 
-// crowd connects a peer in each role, on each path.
-func (s *survivor) crowd(paths []path, pause time.Duration) (peers []*peer) {
+// connectAll connects a peer in each role, on each path.
+func (s *survivor) connectAll(paths []path, pause time.Duration) (peers []*peer) {
 	s.Helper()
 	for _, on := range paths {
 		for _, listens := range s.roles() {
-			peers = append(peers, s.connect(on, script{manner: manner{Pause: pause}, Listens: listens}))
+			peers = append(peers, s.connect(on, script{trafficMode: trafficMode{Pause: pause}, Listens: listens}))
 		}
 	}
 	return peers
@@ -35,9 +35,9 @@ func TestStopAndContinueLosesNothing(t *testing.T) {
 			for _, listens := range s.roles() {
 				p := s.connect(on, script{Listens: listens})
 				for i := range rounds(12) {
-					nap(s.between(10*time.Microsecond, 10*time.Millisecond))
+					shortSleep(s.between(10*time.Microsecond, 10*time.Millisecond))
 					p.child.Stop()
-					nap(s.between(10*time.Microsecond, 20*time.Millisecond))
+					shortSleep(s.between(10*time.Microsecond, 20*time.Millisecond))
 					if i%5 == 0 {
 						s.advance()
 					}
@@ -58,11 +58,11 @@ func TestStopBeyondThePeerTimeoutLosesNothing(t *testing.T) {
 		for _, on := range s.paths {
 			p := s.connect(on, script{})
 			s.advance(p)
-			nap(s.between(100*time.Microsecond, 10*time.Millisecond))
+			shortSleep(s.between(100*time.Microsecond, 10*time.Millisecond))
 			p.child.Stop()
 			busy = append(busy, p)
 		}
-		quiet := s.crowd(s.paths, idle)
+		quiet := s.connectAll(s.paths, idle)
 		for _, p := range quiet {
 			p.child.Stop()
 		}

@@ -17,7 +17,7 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
-// The survivor's host has a cable to each of two others. Faults strike the far one.
+// The survivor's host has a cable to each of two others. Faults hit the far one.
 const (
 	farCable, hereForFar, farAddress       = "far", "10.213.1.1", "10.213.1.2"
 	asideCable, hereForAside, asideAddress = "aside", "10.213.2.1", "10.213.2.2"
@@ -28,22 +28,22 @@ type path struct {
 	name, transport string
 	encrypted       bool
 	host            *testproc.Host
-	address         string // the peer's
-	survivor        string // the survivor's, as the peer dials it
+	address         string // The peer's address.
+	survivor        string // The survivor's address, as the peer dials it.
 }
 
 // survivor is the node under test, which is this process's only one.
 type survivor struct {
 	*testing.T
-	*party
+	*trafficNode
 	peerTimeout time.Duration
 	listener    *weft.Listener
 	rng         *rand.Rand
 	here, far   *testproc.Host
-	paths       []path // shared memory first
+	paths       []path // Shared memory is the first.
 	bystanders  []*peer
 
-	// endpoints are all that it has had. One is too small for the size of the heap to show its leak.
+	// endpoints lists every endpoint that the node has had. A leaked one is too small to show in the heap's size.
 	endpoints []weak.Pointer[weft.Endpoint]
 }
 
@@ -61,14 +61,14 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 		here.Join(aside.host, asideCable, hereForAside, asideAddress)
 
 		// What is made once, at its first use, belongs to the base.
-		first := s.connect(s.paths[len(s.paths)-1], script{manner: manner{Pause: lively}})
+		first := s.connect(s.paths[len(s.paths)-1], script{trafficMode: trafficMode{Pause: lightLoad}})
 		s.advance(first)
 		first.finish()
 		s.rest()
 		base := held()
 
 		for _, on := range []path{s.paths[0], aside} {
-			s.bystanders = append(s.bystanders, s.connect(on, script{manner: manner{Pause: lively}}))
+			s.bystanders = append(s.bystanders, s.connect(on, script{trafficMode: trafficMode{Pause: lightLoad}}))
 		}
 		s.advance()
 		test(s)
@@ -79,7 +79,7 @@ func survive(t *testing.T, peerTimeout time.Duration, test func(*survivor)) {
 		}
 		s.bystanders = nil
 		s.rest()
-		var now holdings
+		var now resources
 		if !eventually(func() bool { now = held(); return now.beyond(base) == "" }) {
 			s.stuck("before: %v\nafter: %v\n%s", base, now, now.beyond(base))
 		}
@@ -104,7 +104,7 @@ func newSurvivor(t *testing.T, here *testproc.Host, peerTimeout time.Duration) *
 		{"encrypted tcp", "tcp", true, s.far, farAddress, hereForFar},
 	}
 	var err error
-	s.party, err = openParty(peerTimeout, false)
+	s.trafficNode, err = openTrafficNode(peerTimeout, false)
 	s.ok(err)
 	s.listener, err = s.Listen(":0")
 	s.ok(err)
@@ -130,7 +130,7 @@ func (s *survivor) is(err, target error, words ...string) {
 // stuck fails the test, and shows what every goroutine is doing.
 func (s *survivor) stuck(format string, args ...any) {
 	s.Helper()
-	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1) // the failure is the news
+	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1) // The test fails whether or not this works.
 	s.Fatalf(format, args...)
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
-// This is the driver's half of GPUDirect, which needs no network card.
+// This is the driver's half of GPUDirect, which needs no RDMA device.
 func TestGPUOffersItsMemoryToOtherDevices(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		device, err := gpu.Open(0)

@@ -26,7 +26,7 @@ type streamRig struct {
 	*rig.GPU
 	sort   string
 	kernel *cuda.Kernel
-	raw    libcuda.Kernel // the same, as another library has it
+	raw    libcuda.Kernel // It is the same stream, as another library sees it.
 }
 
 func onStreams(t *testing.T, sorts []string, test func(*streamRig)) {

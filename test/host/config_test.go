@@ -82,7 +82,7 @@ func TestInputPastALimitIsRefusedAtOnce(t *testing.T) {
 	}
 	r.Is(a.Send(r.Ctx, 1, weft.Vector(pieces...)), weft.ErrLimit, "1099511627776")
 	if sys.Race {
-		return // the rest takes it gigabytes
+		return // Under the race detector, the rest takes gigabytes.
 	}
 
 	requests := make([]weft.Request, 1<<20)

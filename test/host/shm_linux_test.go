@@ -16,8 +16,8 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
-// These tests hold the guarantees that concern the host: its users, its
-// containers, and what a node takes from it.
+// These tests hold what happens when a peer cannot share memory,
+// or corrupts the memory that it shares.
 
 // confinedRole declares an echoing child that gives something up first.
 func confinedRole(name string, confine func() error) string {

@@ -12,7 +12,7 @@ import (
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
-// These tests need soft-RoCE with testdata/card.c laid over it.
+// These tests need testdata/card.c, which gives soft-RoCE the features of a hardware device.
 
 func onCard(t *testing.T, features string) *rig.Rig {
 	t.Helper()

@@ -15,7 +15,7 @@ import (
 type Struct struct {
 	Go     reflect.Type
 	C      string
-	Prefix bool // Go declares only the start, and never makes one
+	Prefix bool // Go declares only the first fields, and never allocates the struct.
 }
 
 // Check has the C compiler assert each offset, size and constant.

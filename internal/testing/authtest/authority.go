@@ -23,7 +23,7 @@ type Authority struct {
 	root tls.Certificate
 }
 
-// NewAuthority returns one that no other trusts.
+// NewAuthority returns an authority that no other trusts.
 func NewAuthority(tb testing.TB) *Authority {
 	a := &Authority{tb: tb}
 	a.root = a.issue(&x509.Certificate{

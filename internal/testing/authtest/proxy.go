@@ -15,7 +15,7 @@ type Proxy struct {
 
 	flip atomic.Bool
 	mu   sync.Mutex
-	seen [2][]byte // from the diallers, and to them
+	seen [2][]byte // What the diallers have sent, and what they have been sent.
 }
 
 // NewProxy listens on loopback until the test ends.

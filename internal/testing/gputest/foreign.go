@@ -19,7 +19,7 @@ type Library struct {
 	driver ffi.Library
 }
 
-// Foreign returns such a library, on GPU 0.
+// Foreign returns a Library, on GPU 0.
 func Foreign(tb testing.TB) Library {
 	tb.Helper()
 	l := Library{TB: tb}

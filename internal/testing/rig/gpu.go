@@ -55,7 +55,7 @@ var ForeignKinds = []string{"foreign", "pooled", "foreign-pinned", "virtual"}
 type Block struct {
 	weft.Buffer
 	r      *GPU
-	Memory *cuda.Memory // nil if it is plain
+	Memory *cuda.Memory // It is nil for a plain slice.
 	plain  []byte
 }
 

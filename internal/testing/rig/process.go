@@ -43,7 +43,7 @@ func Echo(ctx context.Context, ep *weft.Endpoint) error {
 		case errors.Is(err, io.EOF):
 			return ep.Close()
 		case errors.Is(err, weft.ErrPeerLost):
-			return nil // how tests end
+			return nil // Tests end by aborting the endpoint.
 		case errors.Is(err, weft.ErrInterrupted):
 			continue
 		case err != nil && !errors.Is(err, weft.ErrTruncated):

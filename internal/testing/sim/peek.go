@@ -9,7 +9,7 @@ import (
 )
 
 // InMemory is a Link that is also a transport.Peeker and a transport.Gatherer, as
-// shared memory is. The Link is ordered, and no Socket.
+// shared memory is. Its Config must have neither MaxReorder nor Socket.
 type InMemory struct{ *Link }
 
 // Peek implements transport.Peeker.
@@ -32,18 +32,18 @@ func (l InMemory) Skip() { l.SkipSlots(1) }
 func (InMemory) PrefetchReply() {}
 
 // Slots implements transport.Peeker.
-func (l InMemory) Slots() (lines []mem.Slot, seq uint32) {
+func (l InMemory) Slots() (slots []mem.Slot, seq uint32) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	lines = make([]mem.Slot, 3)
-	for i, f := range l.inbox[:min(len(l.inbox), len(lines))] {
-		if line := &lines[i]; l.isDue(f) {
-			line.Head.Store(wire.Word(f.header.Kind, f.header.Seq, len(f.payload)))
-			line.A, line.B, seq = f.header.A, f.header.B, l.inbox[0].header.Seq
-			copy(line.Rest[:], f.payload)
+	slots = make([]mem.Slot, 3)
+	for i, f := range l.inbox[:min(len(l.inbox), len(slots))] {
+		if slot := &slots[i]; l.isDue(f) {
+			slot.Head.Store(wire.Word(f.header.Kind, f.header.Seq, len(f.payload)))
+			slot.A, slot.B, seq = f.header.A, f.header.B, l.inbox[0].header.Seq
+			copy(slot.Rest[:], f.payload)
 		}
 	}
-	return lines, seq
+	return slots, seq
 }
 
 // SkipSlots implements transport.Peeker.

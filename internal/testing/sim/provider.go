@@ -9,7 +9,7 @@ import (
 
 // Network gives simulated links to the nodes of one process. Its zero value is ready for use.
 type Network struct {
-	ends sync.Map // of *Link, by end
+	ends sync.Map // It maps an end to its *Link.
 }
 
 // end names one side of a connection to a listener.

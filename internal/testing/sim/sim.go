@@ -1,6 +1,6 @@
 // Package sim is a transport for tests. From a seed it delays and reorders
 // frames or just writes, runs out of room, keeps frames back, delivers them in pieces,
-// and reads in-place payloads late, as a network card does. Its time is the count of calls,
+// and reads in-place payloads late, as an RDMA device does. Its time is the count of calls,
 // so one goroutine's run replays exactly.
 package sim
 
@@ -20,9 +20,9 @@ import (
 // Config shapes a pair of links. Zero sizes take defaults.
 type Config struct {
 	Seed       uint64
-	MaxReorder int // 0 keeps frames in order
-	MaxDelay   int // in polls by the receiver
-	Room       int // frames in flight each way
+	MaxReorder int // It is how many frames one may overtake. With 0 they stay in order.
+	MaxDelay   int // It is the longest delay of a frame, in polls by the receiver.
+	Room       int // It is how many frames may be in flight in each direction.
 	MaxEager   int
 	MaxData    int
 
@@ -30,7 +30,7 @@ type Config struct {
 	// PCIe's relaxed ordering does. Any other frame pushes those ahead of it.
 	Relaxed bool
 
-	// Socket has frames held until Push, and on an ordered link Data arrive in
+	// Socket buffers frames until Push, and on an ordered link delivers Data frames in
 	// pieces, as over TCP.
 	Socket bool
 }
@@ -43,16 +43,16 @@ type Link struct {
 	*path
 	peer *Link
 
-	inbox   []*frame // in order of posting
-	kept    []*frame // this end's frames that are still held or lent
-	seq     uint32
-	clock   int
-	closed  bool
-	bell    *os.File // readable when this end should wake; nil without AddBell
-	ringer  *os.File
-	armed   bool
-	cramped bool // it was armed for room too
-	rung    bool
+	inbox      []*frame // The frames on their way to this end, in the order of posting.
+	kept       []*frame // The frames of this end that are Buffered or InPlace, and have not left.
+	seq        uint32
+	clock      int
+	closed     bool
+	wakeReader *os.File // It is readable when this end should wake. It is nil without AddBell.
+	wakeWriter *os.File
+	armed      bool
+	wantsRoom  bool // The last Arm also asked for room to send.
+	woken      bool
 
 	overtaken int
 }
@@ -66,9 +66,9 @@ type path struct {
 type frame struct {
 	header  wire.Header
 	payload []byte
-	kept    bool // it has not left its sender
-	lent    bool
-	rest    bool // its start has been delivered
+	kept    bool // The frame has not left its sender.
+	inPlace bool
+	rest    bool // The start of the frame has been delivered.
 	due     int
 }
 
@@ -85,7 +85,7 @@ func Pair(c Config) (a, b *Link) {
 
 // AddBell gives the link a descriptor, so that a real node can sleep on it.
 func (l *Link) AddBell() (err error) {
-	l.bell, l.ringer, err = os.Pipe()
+	l.wakeReader, l.wakeWriter, err = os.Pipe()
 	return err
 }
 
@@ -111,9 +111,9 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 	if l.OnPost != nil {
 		l.OnPost(h, payload)
 	}
-	f := l.number(h, payload)
-	f.lent = h.Kind == wire.Data && l.rng.IntN(2) == 0
-	if f.lent {
+	f := l.enqueue(h, payload)
+	f.inPlace = h.Kind == wire.Data && l.rng.IntN(2) == 0
+	if f.inPlace {
 		f.kept, l.kept = true, append(l.kept, f)
 		return transport.InPlace
 	}
@@ -130,12 +130,12 @@ func (l *Link) Post(h wire.Header, payload []byte) transport.PostResult {
 func (l *Link) Inject(h wire.Header, payload []byte) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.number(h, slices.Clone(payload))
+	l.enqueue(h, slices.Clone(payload))
 	l.peer.wake()
 }
 
-// number puts a frame in line.
-func (l *Link) number(h wire.Header, payload []byte) *frame {
+// enqueue numbers a frame and puts it in the peer's inbox.
+func (l *Link) enqueue(h wire.Header, payload []byte) *frame {
 	h.Seq = l.seq
 	l.seq++
 	f := &frame{header: h, payload: payload, due: l.peer.clock + l.rng.IntN(l.MaxDelay+1)}
@@ -143,17 +143,17 @@ func (l *Link) number(h wire.Header, payload []byte) *frame {
 	return f
 }
 
-// endLoan takes a frame's bytes from the sender's memory.
-func (f *frame) endLoan() {
-	if f.lent {
-		f.payload, f.lent = slices.Clone(f.payload), false
+// copyPayload copies an in-place frame's bytes, so that it no longer reads the sender's memory.
+func (f *frame) copyPayload() {
+	if f.inPlace {
+		f.payload, f.inPlace = slices.Clone(f.payload), false
 	}
 }
 
 // release lets the first n frames that are kept leave.
 func (l *Link) release(n int) {
 	for _, f := range l.kept[:n] {
-		f.endLoan()
+		f.copyPayload()
 		f.kept = false
 		l.peer.wake()
 	}
@@ -168,7 +168,7 @@ func (l *Link) Push() transport.PushResult {
 	l.release(n)
 	p := transport.PushResult{Moved: n > 0, Drained: len(l.kept) == 0}
 	for _, f := range l.kept {
-		if f.lent {
+		if f.inPlace {
 			p.InPlacePending++
 		}
 	}
@@ -180,7 +180,7 @@ func (l *Link) Reclaim() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, f := range l.kept {
-		f.endLoan()
+		f.copyPayload()
 	}
 	if !l.Socket {
 		l.release(len(l.kept))
@@ -252,10 +252,10 @@ func (l *Link) next(advance bool) (*frame, error) {
 
 func (l *Link) isDue(f *frame) bool { return !f.kept && f.due <= l.clock }
 
-// remove makes room by n frames.
+// remove takes n frames out of the inbox, and wakes a peer that waits for room.
 func (l *Link) remove(i, n int) {
 	l.inbox = slices.Delete(l.inbox, i, i+n)
-	if l.peer.cramped {
+	if l.peer.wantsRoom {
 		l.peer.wake()
 	}
 }
@@ -286,20 +286,20 @@ func (l *Link) Arm(room bool) transport.Interest {
 	if arriving || len(l.kept) > 0 || l.peer.closed || room && len(l.peer.inbox) < l.Room {
 		return 0
 	}
-	if l.rung && l.bell != nil {
-		_, _ = l.bell.Read(make([]byte, 1))
+	if l.woken && l.wakeReader != nil {
+		_, _ = l.wakeReader.Read(make([]byte, 1))
 	}
-	l.armed, l.cramped, l.rung = true, room, false
+	l.armed, l.wantsRoom, l.woken = true, room, false
 	return transport.Readable
 }
 
 func (l *Link) wake() {
 	if l.armed && !l.closed {
 		l.armed = false
-		if l.bell != nil {
-			_, _ = l.ringer.Write([]byte{0})
+		if l.wakeReader != nil {
+			_, _ = l.wakeWriter.Write([]byte{0})
 		}
-		l.rung = true
+		l.woken = true
 	}
 }
 
@@ -307,16 +307,16 @@ func (l *Link) wake() {
 func (l *Link) Woken() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.rung
+	return l.woken
 }
 
 // Fd implements transport.Link. It needs AddBell.
-func (l *Link) Fd() int { return int(l.bell.Fd()) }
+func (l *Link) Fd() int { return int(l.wakeReader.Fd()) }
 
 // Sweep implements transport.Link.
 func (*Link) Sweep(time.Duration) (bool, error) { return false, nil }
 
-// Close implements transport.Link. If a frame is still held or lent, it and all after
+// Close implements transport.Link. If a frame is still kept, it and all after
 // it are lost.
 func (l *Link) Close() {
 	l.mu.Lock()
@@ -343,7 +343,7 @@ func (l *Link) Crash() {
 func (l *Link) shut() {
 	l.closed, l.kept = true, nil
 	l.peer.wake()
-	if l.bell != nil {
-		_, _ = l.bell.Close(), l.ringer.Close()
+	if l.wakeReader != nil {
+		_, _ = l.wakeReader.Close(), l.wakeWriter.Close()
 	}
 }

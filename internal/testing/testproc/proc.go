@@ -57,7 +57,7 @@ type Spec struct {
 	Role    string
 	Args    []string
 	Env     []string
-	Wrapper []string // a command that executes its arguments, such as taskset -c 0
+	Wrapper []string // A command that executes its arguments, such as taskset -c 0.
 }
 
 // Child is a running child. It is killed when the test ends.

@@ -91,7 +91,7 @@ func (p *peer) begin(ep *weft.Endpoint) {
 		p.s.Fatalf("the path is %v, not %s", got, p.path.name)
 	}
 	p.s.endpoints = append(p.s.endpoints, weak.Make(ep))
-	m := p.script.manner
+	m := p.script.trafficMode
 	m.Seed = p.s.rng.Uint64()
 	p.conversation = p.s.converse(ep, m)
 }

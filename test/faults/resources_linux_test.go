@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// holdings is what this process could leak.
-type holdings struct {
+// resources counts what this process could leak.
+type resources struct {
 	goroutines  int
 	descriptors []string
 	mappings    []string // all but the anonymous private ones, which the Go runtime makes as it likes
@@ -23,8 +23,8 @@ type holdings struct {
 // goroutines and threads, and the node's scratch space and tables.
 const heapSlack = 512 << 10
 
-func held() holdings {
-	h := holdings{goroutines: runtime.NumGoroutine(), descriptors: descriptors(), heap: liveHeap()}
+func held() resources {
+	h := resources{goroutines: runtime.NumGoroutine(), descriptors: descriptors(), heap: liveHeap()}
 	for _, line := range mappings() {
 		if fields := strings.Fields(line); fields[4] != "0" { // the inode
 			h.mappings = append(h.mappings, line)
@@ -59,13 +59,13 @@ func liveHeap() int {
 	return int(stats.HeapAlloc)
 }
 
-func (h holdings) String() string {
+func (h resources) String() string {
 	return fmt.Sprintf("%d goroutines, %d descriptors, %d mappings, %d KiB of heap",
 		h.goroutines, len(h.descriptors), len(h.mappings), h.heap>>10)
 }
 
 // beyond describes what h has more of than base, or is empty.
-func (h holdings) beyond(base holdings) string {
+func (h resources) beyond(base resources) string {
 	switch {
 	case h.goroutines > base.goroutines:
 		return "goroutines have leaked"

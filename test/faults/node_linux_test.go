@@ -11,9 +11,9 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// party is a node that holds conversations. It takes the traffic that is for the
+// trafficNode is a node that holds conversations. It takes the traffic that is for the
 // whole node, and passes it to the conversation that it belongs to.
-type party struct {
+type trafficNode struct {
 	*weft.Node
 	conversations sync.Map // by endpoint
 
@@ -31,7 +31,7 @@ const (
 
 const secret = "every node of these tests has it"
 
-func openParty(peerTimeout time.Duration, encrypt bool) (*party, error) {
+func openTrafficNode(peerTimeout time.Duration, encrypt bool) (*trafficNode, error) {
 	node, err := weft.Open(weft.Config{
 		Transports: []string{"shm", "tcp"}, Secret: secret, Cleartext: !encrypt, PeerTimeout: peerTimeout,
 
@@ -41,7 +41,7 @@ func openParty(peerTimeout time.Duration, encrypt bool) (*party, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &party{Node: node}
+	p := &trafficNode{Node: node}
 	go p.receiveFromAny()
 	return p, node.Handle(activeID, func(_ context.Context, m weft.Message) {
 		if c := p.conversationOf(m.Peer); c != nil && len(m.Header()) == 8 {
@@ -50,14 +50,14 @@ func openParty(peerTimeout time.Duration, encrypt bool) (*party, error) {
 	})
 }
 
-func (p *party) conversationOf(ep *weft.Endpoint) *conversation {
+func (p *trafficNode) conversationOf(ep *weft.Endpoint) *conversation {
 	found, _ := p.conversations.Load(ep)
 	c, _ := found.(*conversation)
 	return c
 }
 
 // receiveFromAny keeps receives posted that all peers share, until the node closes.
-func (p *party) receiveFromAny() {
+func (p *trafficNode) receiveFromAny() {
 	var (
 		requests [anyPeerReceives]*weft.Request
 		buffers  [anyPeerReceives]guarded
