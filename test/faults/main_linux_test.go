@@ -17,6 +17,8 @@ var (
 func TestMain(m *testing.M) {
 	testproc.Serve(map[string]func([]string) error{peerRole: playPeer})
 	testproc.ClearSettings()
+	// The tests wait for more than half of their time. The command line is parsed later, and overrides this.
+	_ = flag.Set("test.parallel", "4")
 	os.Exit(m.Run())
 }
 

@@ -7,13 +7,15 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
 var giantRole = rig.PeerRole("giant", func(ctx context.Context, ep *weft.Endpoint) error {
-	buf, err := mapGiant()
+	buf, err := mapGiant(unix.MADV_POPULATE_READ) // Most of it stays the kernel's page of zeros.
 	if err != nil {
 		return err
 	}
@@ -26,11 +28,11 @@ var giantRole = rig.PeerRole("giant", func(ctx context.Context, ep *weft.Endpoin
 
 const giant, giantStep = 4<<30 + 12345, 1<<20 - 8
 
-// mapGiant returns memory for the message. It asks for huge pages, since page faults take most of the time.
-func mapGiant() ([]byte, error) {
+// mapGiant returns memory for the message. The advice saves page faults, which would take most of the time.
+func mapGiant(advice int) ([]byte, error) {
 	buf, err := syscall.Mmap(-1, 0, giant, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
 	if err == nil {
-		_ = syscall.Madvise(buf, syscall.MADV_HUGEPAGE) // Small pages work too.
+		_ = syscall.Madvise(buf, advice) // Without it the test is only slower.
 	}
 	return buf, err
 }
@@ -39,7 +41,7 @@ func TestMessageBeyondFourGiB(t *testing.T) {
 	if sys.Race || testing.Short() {
 		t.Skip("it needs over 4 GiB of memory")
 	}
-	buf, err := mapGiant()
+	buf, err := mapGiant(unix.MADV_HUGEPAGE)
 	if err != nil {
 		t.Fatal(err)
 	}
