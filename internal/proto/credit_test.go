@@ -15,7 +15,7 @@ func TestThrottledSendGoesWhenTheOneAheadOfItEnds(t *testing.T) {
 		var a, b Engine
 		a.Limit, b.Limit = wire.Credits{Messages: 99}, wire.Credits{Messages: 99, Bytes: 60}
 		near, far := sim.Pair(sim.Config{})
-		from, to := a.NewConn(near, b.Window()), b.Attach(far, a.Window())
+		from, to := a.NewConn(near, b.Window()), b.NewConn(far, a.Window())
 		var sends, receives [3]Op
 		ok := func(err error) {
 			if err != nil {

@@ -13,7 +13,7 @@ func TestShortTransferPassesALongOneAndEqualOnesKeepTheirOrder(t *testing.T) {
 	var a, b Engine
 	a.Limit, b.Limit = wire.Credits{Messages: 9}, wire.Credits{Messages: 9}
 	near, far := sim.Pair(sim.Config{})
-	from, to := a.NewConn(near, b.Window()), b.Attach(far, a.Window())
+	from, to := a.NewConn(near, b.Window()), b.NewConn(far, a.Window())
 	sizes := []int{8 * turnBytes, 8 * turnBytes, 100_000}
 	var sends, receives [3]Op
 	for i, size := range sizes {
