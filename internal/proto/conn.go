@@ -41,7 +41,7 @@ type Conn struct {
 	backlog      bool              // There is work for pump.
 	full         bool              // The link had no room for the last frame.
 	holding      bool              // The link has buffered or in-place frames that it has yet to send.
-	onDevice     bool              // The last Push found that an RDMA device has every frame.
+	handedOver   bool              // The last Push found that an RDMA device has every frame.
 	posts        uint64            // This counts the frames that the link has taken.
 	control      fifo[wire.Header] // These control frames wait for room.
 	sendQueue    list[Op]          // These tagged sends wait for room or credit.

@@ -190,7 +190,7 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1}}, wire.ChannelMessages+1)},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}},
 			wire.ChannelBytes/wire.MaxEager+1)},
-		{"lane that does not exist", []frame{{kind: wire.ActiveCredit, a: wire.ReplyChannel + 1}}},
+		{"channel that does not exist", []frame{{kind: wire.ActiveCredit, a: wire.ReplyChannel + 1}}},
 		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, size: wire.StreamWindow + 1}}},
 		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, b: 1, size: 1}}},
 		{"stream's credit or end", []frame{{kind: wire.StreamEnd}, {kind: wire.Data, a: wire.StreamID, size: 1}}},

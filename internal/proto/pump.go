@@ -72,7 +72,7 @@ func (c *Conn) pump() bool {
 func (c *Conn) push() bool {
 	p := c.Link.Push()
 	moved := p.Moved || p.Drained || c.inPlaceSends.len() > p.InPlacePending
-	c.holding, c.onDevice = !p.Drained, p.OnDevice
+	c.holding, c.handedOver = !p.Drained, p.HandedOver
 	c.completeInPlace(p.InPlacePending)
 	return moved
 }

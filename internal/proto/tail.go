@@ -43,7 +43,7 @@ func (c *Conn) Tail() Tail {
 	switch {
 	case c.stream.sent == 0:
 		return TailSafe
-	case !c.finPosted || c.holding && !c.onDevice: // Over RDMA, holding lasts until the peer has consumed Fin.
+	case !c.finPosted || c.holding && !c.handedOver: // Over RDMA, holding lasts until the peer has consumed Fin.
 		return TailHere
 	case c.mapper != nil: // The ring outlives its writer.
 		return TailSafe

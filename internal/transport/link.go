@@ -179,8 +179,8 @@ type PushResult struct {
 	Drained        bool // No Buffered or InPlace frame is left.
 	InPlacePending int  // The number of InPlace payloads that the link still reads.
 
-	// OnDevice says that an RDMA device has been given every frame, even if the link is not yet Drained.
-	OnDevice bool
+	// HandedOver says that an RDMA device has been given every frame, even if the link is not yet Drained.
+	HandedOver bool
 }
 
 // Interest is a set of conditions on a descriptor.

@@ -25,12 +25,12 @@ const (
 
 // writer is the sending half. It has yet to write buf[sent:], and then tail.
 type writer struct {
-	fd       int
-	seq      uint32
-	buf      []byte
-	sent     int
-	tail     [][]byte // The unwritten part of a large frame's payload. It is a suffix of list.
-	list     [][]byte
+	fd      int
+	seq     uint32
+	buf     []byte
+	sent    int
+	tail    [][]byte // The unwritten part of a large frame's payload. It is a suffix of list.
+	list    [][]byte
 	inPlace bool // The tail is the caller's memory.
 
 	blocked bool // The socket took less than it was offered.

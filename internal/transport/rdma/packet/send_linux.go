@@ -163,7 +163,7 @@ func (l *Link) Push() transport.PushResult {
 	before := l.sent
 	l.seal()
 	l.transmit()
-	return transport.PushResult{Moved: l.sent != before, Drained: l.drained(), OnDevice: l.handedOver()}
+	return transport.PushResult{Moved: l.sent != before, Drained: l.drained(), HandedOver: l.handedOver()}
 }
 
 // Reclaim implements transport.Link. It has nothing to do, since Post always copies the payload.
