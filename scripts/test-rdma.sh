@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests that need real RDMA libraries. A test that skips is a failure.
+# Runs the tests that need real RDMA libraries. A test that skips is a failure, and so is a run of none.
 # It needs root, Debian, and libfabric.
 #
 #   scripts/test-rdma.sh [ofi|verbs|perftest]    the default is all three
@@ -45,7 +45,7 @@ check() {
 	local name=$1 status=0
 	shift
 	"$@" >"$dir/log" 2>&1 || status=$?
-	if ((status)) || grep -q -e '--- SKIP' "$dir/log"; then
+	if ((status)) || grep -q -e '--- SKIP' -e 'no tests to run' "$dir/log"; then
 		grep -v -e '^=== ' -e '--- PASS' "$dir/log" >&2
 		echo "$name: failed" >&2
 		return 1

@@ -272,7 +272,7 @@ func TestPerftestInterruptReportsAndReleases(t *testing.T) {
 	}
 }
 
-// The GPU is simulated, and testdata/card.c lets soft-RoCE reach it.
+// The GPU is simulated, and test/rdma/testdata/card.c lets soft-RoCE reach it.
 func TestPerftestUsesAGPUsMemory(t *testing.T) {
 	inVM(t)
 	card := "WEFT_LIBIBVERBS=" + os.Getenv("WEFT_TEST_CARD_LIBRARY") + " WEFT_TEST_CARD="

@@ -1,9 +1,7 @@
 package conformance
 
 import (
-	"context"
 	"crypto/tls"
-	"io"
 	"net"
 	"strings"
 	"testing"
@@ -59,35 +57,6 @@ func TestAddressForms(t *testing.T) {
 	}
 }
 
-func TestStrangersNeverDelayAPeerOrReachAccept(t *testing.T) {
-	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
-		// If a dial waited for a stranger's handshake to time out, the test would.
-		l := r.Listen(r.Open(weft.Config{HandshakeTimeout: 2 * testproc.Patience}))
-		oldest := r.RawDial(l)
-		for range 1100 {
-			r.RawDial(l)
-		}
-		texts := []string{
-			"GET / HTTP/1.1\r\n\r\n", "\x16\x03\x01", "\x89WEFT\n\xff\xff", "\x89WEFT\n\x02\x00{]", "\x89WEFT\n\x02\x00{}",
-		}
-		for _, text := range texts {
-			conn := r.RawDial(l)
-			_, err := io.WriteString(conn, text)
-			r.OK(err)
-			if answer, _ := io.ReadAll(conn); len(answer) > 0 {
-				r.Fatalf("%q was answered with %q", text, answer)
-			}
-		}
-		_, err := io.WriteString(r.RawDial(l), "\x89WE")
-		r.OK(err)
-		r.Talks(r.Dial(r.Open(weft.Config{}), l.Addr().String()), r.Accept(l))
-		_, err = l.Accept(r.Soon())
-		r.Is(err, context.DeadlineExceeded)
-		_, err = oldest.Read(make([]byte, 1))
-		r.Is(err, io.EOF)
-	})
-}
-
 func TestListenerCloseAbortsOnlyTheUnaccepted(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
 		client, l := r.Open(weft.Config{}), r.Listen(r.Open(weft.Config{}))
@@ -133,7 +102,11 @@ func TestListenerThatIsShortOfDescriptorsSaysSoAndRecovers(t *testing.T) {
 		child := testproc.Start(r, testproc.Spec{Role: rig.FewFilesRole, Env: r.Env()})
 		address := child.Line()
 		client := r.Open(weft.Config{HandshakeTimeout: testproc.Patience})
-		endpoints := make([]*weft.Endpoint, 200)
+		dials, fewest := 200, 10
+		if r.Path == "ofi" || r.Path == "verbs" {
+			dials, fewest = 40, 2 // Their endpoints take more descriptors.
+		}
+		endpoints := make([]*weft.Endpoint, dials)
 		var outcomes []<-chan error
 		for i := range endpoints {
 			outcomes = append(outcomes, rig.Async(func() (err error) {
@@ -151,10 +124,6 @@ func TestListenerThatIsShortOfDescriptorsSaysSoAndRecovers(t *testing.T) {
 			}
 		}
 		child.Cue()
-		fewest := 10
-		if r.Path == "ofi" || r.Path == "verbs" {
-			fewest = 2 // Their endpoints take more descriptors.
-		}
 		if line := child.Line(); line != "true true" || admitted < fewest {
 			r.Fatalf("%d got in, and whether its own dial met the limit and it has its reserve is %s", admitted, line)
 		}

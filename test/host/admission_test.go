@@ -1,7 +1,9 @@
 package host
 
 import (
+	"context"
 	"crypto/tls"
+	"io"
 	"net"
 	"sync"
 	"testing"
@@ -65,4 +67,34 @@ func TestStalledCallersCannotHoldTheLastDescriptors(t *testing.T) {
 		r.Cleanup(func() { _ = conn.Close() })
 	}
 	r.Dial(r.Open(weft.Config{HandshakeTimeout: testproc.Patience}), address)
+}
+
+// A stranger is turned away before a transport is chosen, so only the credentials make a difference.
+func TestStrangersNeverDelayAPeerOrReachAccept(t *testing.T) {
+	rig.OnPaths(t, []string{"tcp", rig.EncryptedTCP}, func(r *rig.Rig) {
+		// If a dial waited for a stranger's handshake to time out, the test would.
+		l := r.Listen(r.Open(weft.Config{HandshakeTimeout: 2 * testproc.Patience}))
+		oldest := r.RawDial(l)
+		for range 1100 {
+			r.RawDial(l)
+		}
+		texts := []string{
+			"GET / HTTP/1.1\r\n\r\n", "\x16\x03\x01", "\x89WEFT\n\xff\xff", "\x89WEFT\n\x02\x00{]", "\x89WEFT\n\x02\x00{}",
+		}
+		for _, text := range texts {
+			conn := r.RawDial(l)
+			_, err := io.WriteString(conn, text)
+			r.OK(err)
+			if answer, _ := io.ReadAll(conn); len(answer) > 0 {
+				r.Fatalf("%q was answered with %q", text, answer)
+			}
+		}
+		_, err := io.WriteString(r.RawDial(l), "\x89WE")
+		r.OK(err)
+		r.Talks(r.Dial(r.Open(weft.Config{}), l.Addr().String()), r.Accept(l))
+		_, err = l.Accept(r.Soon())
+		r.Is(err, context.DeadlineExceeded)
+		_, err = oldest.Read(make([]byte, 1))
+		r.Is(err, io.EOF)
+	})
 }
