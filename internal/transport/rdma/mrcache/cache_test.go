@@ -183,10 +183,11 @@ type driver struct {
 	GPU
 	id     uint64
 	steady bool
+	extra  int // The driver's allocation is larger than was asked for, by this much.
 }
 
 func (d *driver) Locate(a *mem.Allocation) (mem.Export, bool, error) {
-	return mem.Export{ID: d.id, Base: a.Address, Size: a.Size}, d.steady, nil
+	return mem.Export{ID: d.id, Base: a.Address, Size: a.Size + d.extra}, d.steady, nil
 }
 
 func (d *driver) Identifies(_ uintptr, id uint64) bool { return id == d.id }
@@ -218,6 +219,15 @@ func TestGPUMemoryIsKnownByItsID(t *testing.T) {
 		}
 	}
 	l.has(5, 0)
+}
+
+func TestFreeEndsTheRegistrationOfAnAllocationThatWasRoundedUp(t *testing.T) {
+	l, d := newCountingCache(t), &driver{id: 1, steady: true, extra: 1 << 20}
+	a := &mem.Allocation{Device: d, Address: 1 << 40, Size: 1 << 20}
+	l.use(a.Slice(0, 8))
+	l.has(1, 1)
+	Forget(a)
+	l.has(1, 0)
 }
 
 func TestNodesShareACache(t *testing.T) {

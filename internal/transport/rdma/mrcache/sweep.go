@@ -54,8 +54,10 @@ func (c *Cache) sweepIdle(now time.Duration) (left []*Ref) {
 // Forget ends every registration of an allocation that is about to be freed.
 func Forget(a *mem.Allocation) {
 	r := rangeOf(a.Slice(0, a.Size))
+	// Acquire registers the driver's whole allocation, which is larger than a if its size was rounded up.
+	ofAllocation := func(p *Ref) bool { return p.id != 0 && (r.covers(p.Range) || p.within == nil && p.covers(r)) }
 	for _, c := range caches() {
-		c.dropIf(func(p *Ref) bool { return p.id != 0 && r.covers(p.Range) })
+		c.dropIf(ofAllocation)
 	}
 }
 
