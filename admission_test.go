@@ -84,7 +84,8 @@ func TestBacklogIsBounded(t *testing.T) {
 		testproc.Skip(t, "it needs 10,000 open files")
 	}
 	r := rig.New(t, "tcp")
-	client, server := r.Open(weft.Config{}), r.Open(weft.Config{})
+	// Without sock_diag, as under qemu-user, finding each caller's user would read the list of all sockets.
+	client, server := r.Open(weft.Config{}), r.Open(weft.Config{Insecure: true})
 	l := r.Listen(server)
 	for range 4096 {
 		r.Dial(client, l.Addr().String())

@@ -7,6 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export GOARCH=arm64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu WEFT_TEST_EMULATOR=qemu-aarch64
 
-# The simulated GPU's driver is compiled for the host, and qemu-user has no seccomp.
-WEFT_TEST_PATH=shm go test -exec qemu-aarch64 -vet=off -short -skip 'GPU|FallsBackWithItsReason/no_(memfd|sendmsg)' "$@" \
+# The simulated GPU's driver is compiled for the host. The other tests need seccomp, which qemu-user lacks.
+skip='GPU|FallsBackWithItsReason/no_(memfd|sendmsg)|AdmitsOnlyItsOwnUser|CallersCannotBeKnown'
+WEFT_TEST_PATH=shm go test -exec qemu-aarch64 -vet=off -short -skip "$skip" "$@" \
 	./test/conformance ./test/host . ./internal/transport/shm ./internal/mem
