@@ -11,6 +11,9 @@ import (
 var AnyTag = weft.Match{Ignore: weft.AllBits}
 
 // Payload returns bytes that differ for each id and at each place.
+// It writes only memory of its own, and the race detector would make it the slowest part of most tests.
+//
+//go:norace
 func Payload(id, size int) []byte {
 	p := make([]byte, size+8)
 	for i := 0; i < size; i += 8 {
