@@ -49,9 +49,9 @@ type Failures struct {
 
 // RDMAStats counts what an endpoint over verbs has left to its devices.
 type RDMAStats struct {
-	// InPlace messages went straight from the sender's buffer to the receiver's. They
+	// ZeroCopy messages went straight from the sender's buffer to the receiver's. They
 	// count at both ends.
-	InPlace uint64
+	ZeroCopy uint64
 
 	// Native one-sided operations were carried out by the two sides' devices.
 	Native uint64
@@ -144,7 +144,7 @@ func (ep *Endpoint) stats() Stats {
 		Active: c.Active, Served: c.Served, Received: c.Received,
 		BytesSent: c.BytesSent + ep.conn.Mapped.Put.Load(), BytesReceived: c.BytesReceived + ep.conn.Mapped.Got.Load(),
 		Failed: Failures(c.Failed), GPU: GPUStats(c.GPU),
-		RDMA: RDMAStats{InPlace: c.RDMA.InPlace, Native: c.RDMA.Native, Copies: c.RDMA.Copies, Copied: c.RDMA.Copied},
+		RDMA: RDMAStats{ZeroCopy: c.RDMA.ZeroCopy, Native: c.RDMA.Native, Copies: c.RDMA.Copies, Copied: c.RDMA.Copied},
 	}
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
 		s.RDMA.RailsLost = uint64(link.Failures())
@@ -217,7 +217,7 @@ func (s *Stats) counts() [20]*uint64 {
 	return [...]*uint64{
 		&s.Eager, &s.Rendezvous, &s.Throttled, &s.Active, &s.Served, &s.Received, &s.BytesSent, &s.BytesReceived,
 		&s.Failed.PeerLost, &s.Failed.Deadline, &s.Failed.Truncated, &s.Failed.Interrupted, &s.Failed.Refused,
-		&s.GPU.Small, &s.GPU.Staged, &s.GPU.Direct, &s.RDMA.InPlace, &s.RDMA.Native, &s.RDMA.Copies, &s.RDMA.RailsLost,
+		&s.GPU.Small, &s.GPU.Staged, &s.GPU.Direct, &s.RDMA.ZeroCopy, &s.RDMA.Native, &s.RDMA.Copies, &s.RDMA.RailsLost,
 	}
 }
 

@@ -214,7 +214,7 @@ func (r *run) checkSideAtRest(s *side) {
 // checkCounts requires that a connection tells by which ways its traffic went.
 func (r *run) checkCounts(s *side) {
 	got := s.conn.Counts
-	if got.RDMA.InPlace > 0 {
+	if got.RDMA.ZeroCopy > 0 {
 		r.note(s, "mover", "moved a message")
 	}
 	if got.RDMA.Native > 0 {
@@ -223,7 +223,7 @@ func (r *run) checkCounts(s *side) {
 	want := s.counts
 	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous ||
 		got.Throttled != want.Throttled || got.Active != want.Active ||
-		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.InPlace != 0) {
+		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.ZeroCopy != 0) {
 		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
 	}
 }

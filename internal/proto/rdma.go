@@ -14,7 +14,7 @@ import (
 
 // RDMACounts holds the counts of weft.RDMAStats, which documents them.
 type RDMACounts struct {
-	InPlace, Native, Copies uint64
+	ZeroCopy, Native, Copies uint64
 	Copied                  string
 }
 

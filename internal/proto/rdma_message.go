@@ -154,7 +154,7 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 }
 
 func (c *Conn) countZeroCopy(op *Op) {
-	c.Counts.RDMA.InPlace++
+	c.Counts.RDMA.ZeroCopy++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}

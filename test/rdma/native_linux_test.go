@@ -22,11 +22,11 @@ import (
 
 // These tests hold what the devices do with a program's own memory.
 
-func requireCounts(r *rig.Rig, ep *weft.Endpoint, inPlace, native uint64, reason ...string) {
+func requireCounts(r *rig.Rig, ep *weft.Endpoint, zeroCopy, native uint64, reason ...string) {
 	r.Helper()
 	got := ep.Stats().RDMA
-	if got.InPlace != inPlace || got.Native != native {
-		r.Fatalf("the stats are %+v, want %d zero-copy and %d native", got, inPlace, native)
+	if got.ZeroCopy != zeroCopy || got.Native != native {
+		r.Fatalf("the stats are %+v, want %d zero-copy and %d native", got, zeroCopy, native)
 	}
 	r.Is(errors.New(got.Copied), nil, reason...)
 }

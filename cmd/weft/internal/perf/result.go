@@ -117,7 +117,7 @@ func (w *worker) sizedProtocol() string {
 	switch stats := w.ep.Stats().RDMA; {
 	case w.Size+w.Header <= w.ep.Path().EagerLimit:
 		return "eager"
-	case stats.InPlace > 0 && stats.Copied == "":
+	case stats.ZeroCopy > 0 && stats.Copied == "":
 		return "rendezvous, zero-copy"
 	}
 	return "rendezvous"
