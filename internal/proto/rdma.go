@@ -15,7 +15,7 @@ import (
 // RDMACounts holds the counts of weft.RDMAStats, which documents them.
 type RDMACounts struct {
 	ZeroCopy, Native, Copies uint64
-	Copied                  string
+	Copied                   string
 }
 
 // rdmaState is what a connection keeps for its RDMA mover.
