@@ -56,7 +56,7 @@ changes() {
 
 go build -o "$work/apitext" ./internal/testing/apitext
 mkdir "$work/now"
-packages=$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(internal|bench)(/|$)')
+packages=$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(internal|bench|test)(/|$)')
 for package in $packages; do
 	"$work/apitext" "$package" >"$work/now/weft$(tr / . <<<"${package#"$module"}").txt"
 done
