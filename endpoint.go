@@ -148,6 +148,7 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 // that the peer may not have everything: it was lost, closed first, or was slow.
 // It is ErrLimit if closed endpoints already have 64 MiB of memory waiting for
 // handlers, so that this one's last active messages were dropped.
+// A second Close waits for the first, and returns net.ErrClosed.
 func (ep *Endpoint) Close() error {
 	defer ep.stream.stopDeadlines()
 	n := ep.node

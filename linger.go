@@ -26,9 +26,10 @@ var errTailHere = fmt.Errorf("the end of what was written has not left, "+
 // what was written is delivered even if the process exits as soon as Close has returned nil.
 //
 // For that, Close waits for as long as bytes are still leaving. If they stand still, it returns
-// after 50 ms, or after 1 s if the peer's host lacks some, and the rest goes on behind it.
-// If the path has no room for them, or they wait behind a send that the peer does not receive,
-// it fails after Config.CloseTimeout. After a write that was cut short, each time is 50 ms.
+// after 50 ms, and the rest goes on behind it. That is 1 s over a network if the peer's host
+// lacks some of the bytes, or its program has 512 KiB or more still to read. If the path has
+// no room for them, or they wait behind a send that the peer does not receive, Close fails
+// after Config.CloseTimeout. After a write that was cut short, each time is 50 ms.
 // To know that the endpoint's messages and puts have arrived, call Endpoint.Flush first.
 func (c *Conn) Close() error {
 	defer c.stopDeadlines()

@@ -168,14 +168,19 @@ func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
 	}
 }
 
-// suspect is Job.suspect without the relay: it tells only the coordinator. It returns within replyTimeout.
-func (ctl *controlConn) suspect(rank int) {
-	if ctl.health.Err() != nil {
+// suspect tells the coordinator that the connections to these ranks are lost. If rank 0 has closed, it has
+// the relay tell the other ranks instead, unless that is nil. It returns within replyTimeout.
+func (ctl *controlConn) suspect(others *relay, ranks ...int) {
+	if len(ranks) == 0 || ctl.health.Err() != nil {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctl.health, replyTimeout)
 	defer cancel()
-	ctl.request(ctx, record{Kind: kindSuspect, Ranks: []int{rank}}, rank)
+	ranks = ranks[:min(len(ranks), maxSuspects)]
+	ctl.request(ctx, record{Kind: kindSuspect, Ranks: ranks}, ranks...)
+	if others != nil && ctl.withoutCoordinator() {
+		others.suspect(ctx, ranks)
+	}
 }
 
 // clear wakes the requests that wait for a reply about rank.

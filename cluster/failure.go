@@ -23,21 +23,8 @@ import (
 // maxSuspects is the most suspects that one record names.
 const maxSuspects = 8
 
-// suspect tells the coordinator, or the other ranks if rank 0 has closed, that the connections to these ranks
-// are lost. It returns within replyTimeout.
-func (j *Job) suspect(ranks ...int) {
-	ctl := j.control
-	if len(ranks) == 0 || ctl.health.Err() != nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(ctl.health, replyTimeout)
-	defer cancel()
-	ranks = ranks[:min(len(ranks), maxSuspects)]
-	ctl.request(ctx, record{Kind: kindSuspect, Ranks: ranks}, ranks...)
-	if ctl.withoutCoordinator() {
-		j.relay.suspect(ctx, ranks)
-	}
-}
+// suspect reports that the connections to these ranks are lost. It returns within replyTimeout.
+func (j *Job) suspect(ranks ...int) { j.control.suspect(j.relay, ranks...) }
 
 // suspectLostPeers names every peer whose connection is lost as a suspect. A rank calls it before it fails or
 // leaves, since such a loss may be the reason.

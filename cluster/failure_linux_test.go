@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -25,11 +24,8 @@ func init() { roles["actor"] = actorRole }
 // actorRole joins a job, connects to rank 2, and says so. It then does what each of its further
 // arguments says, and prints the outcome of each call that can wait.
 func actorRole(args []string) error {
-	cfg := cluster.Config{Rendezvous: args[0], Listening: func(at net.Addr) { fmt.Println(at) }}
-	cfg.Rank, _ = strconv.Atoi(args[1])
-	cfg.Size, _ = strconv.Atoi(args[2])
 	ctx := context.Background()
-	j, err := cluster.Join(ctx, cfg)
+	j, err := joinAs(ctx, args)
 	if err != nil {
 		return err
 	}

@@ -130,7 +130,7 @@ func (p *peers) install(r pairKey, c conn, keep func() bool) bool {
 	case forProgram:
 		c.watchLoss(sync.OnceFunc(func() { p.onLoss(r.rank) }))
 	case forSymmetric: // The relay cannot be used, since it dials from the node that is locked during the callback.
-		c.watchLoss(sync.OnceFunc(func() { p.control.suspect(r.rank) }))
+		c.watchLoss(sync.OnceFunc(func() { p.control.suspect(nil, r.rank) }))
 	default: // A collective call handles the errors of its connections itself.
 	}
 	p.pair(r).conn, p.conns = c, append(p.conns, c)

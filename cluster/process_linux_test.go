@@ -18,14 +18,19 @@ import (
 
 func init() { roles["rank"] = rankRole }
 
+// joinAs joins the job that args name: the rendezvous address, the rank and the size. Rank 0 prints its address.
+func joinAs(ctx context.Context, args []string) (*cluster.Job, error) {
+	cfg := cluster.Config{Rendezvous: args[0], Listening: func(at net.Addr) { fmt.Println(at) }}
+	cfg.Rank, _ = strconv.Atoi(args[1])
+	cfg.Size, _ = strconv.Atoi(args[2])
+	return cluster.Join(ctx, cfg)
+}
+
 // rankRole joins, as its arguments say, and prints a line when it has. It then runs a script,
 // and prints how that ended. It exits at once, without Close, as a program that fails would.
 func rankRole(args []string) error {
-	cfg := cluster.Config{Rendezvous: args[1], Listening: func(at net.Addr) { fmt.Println(at) }}
-	cfg.Rank, _ = strconv.Atoi(args[2])
-	cfg.Size, _ = strconv.Atoi(args[3])
 	ctx := context.Background()
-	j, err := cluster.Join(ctx, cfg)
+	j, err := joinAs(ctx, args[1:])
 	if err != nil {
 		return err
 	}

@@ -47,9 +47,7 @@ func (c *Conn) Tail() Tail {
 		return TailHere
 	case c.mapper != nil: // The ring outlives its writer.
 		return TailSafe
-	case uncredited >= streamCreditBatch, onRails && uncredited >= unansweredOnRails:
-		return TailOnPath
-	case isSocket && !socket.Delivered():
+	case uncredited >= streamCreditBatch, onRails && uncredited >= unansweredOnRails, isSocket && !socket.Delivered():
 		return TailOnPath
 	}
 	return TailSafe
