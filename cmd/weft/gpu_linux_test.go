@@ -30,18 +30,18 @@ func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {
 			}
 			path := []string{"shm", "tcp", "shm"}[j]
 			r := verifies(t, path, test, "-m "+kind)
-			names, flag, _ := strings.Cut(kind, " ")
+			names, plain, _ := strings.Cut(kind, " ")
 			send, recv, two := strings.Cut(names, ",")
 			want := "direct"
 			if !two {
 				recv = send
 			}
-			if path == "tcp" || flag != "" || send == "cuda-managed" && !strings.Contains(test, "get") {
+			if path == "tcp" || plain != "" || send == "cuda-managed" && !strings.Contains(test, "get") {
 				want = "staged"
 			}
 			if r.SendMemory != send || r.RecvMemory != recv || *r.GPUPath != want || (r.NotDirect == "") != (want == "direct") ||
 				(r.HostBuffers != nil) != strings.Contains(kind, "host") ||
-				r.HostBuffers != nil && (*r.HostBuffers == "plain") != (flag != "") {
+				r.HostBuffers != nil && (*r.HostBuffers == "plain") != (plain != "") {
 				t.Errorf("%s with -m %s on %s went %s: %+v", test, kind, path, *r.GPUPath, r)
 			}
 		}

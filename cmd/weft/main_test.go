@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"math"
@@ -35,6 +36,7 @@ func TestMain(m *testing.M) {
 		main()
 	}
 	defer gputest.Install()()
+	_ = flag.Set("test.parallel", "4") // The command line is parsed later, and overrides this.
 	m.Run()
 }
 
@@ -153,10 +155,14 @@ func sizesFor(test string) []int {
 
 func TestEveryTestVerifiesOnEveryPath(t *testing.T) {
 	t.Parallel()
-	for _, path := range paths(t) {
-		for _, test := range perf.Tests() {
+	all := paths(t)
+	for turn, path := range all {
+		for i, test := range perf.Tests() {
 			if strings.HasPrefix(test.Name, "cuda_") {
 				continue // TestGPUTestsVerifyInEveryKindOfMemory runs these.
+			}
+			if testing.Short() && i%len(all) != turn {
+				continue // The paths take turns.
 			}
 			if r := verifies(t, path, test.Name, ""); r.Region != nil {
 				registered := verifies(t, path, test.Name, "--register")
@@ -416,7 +422,7 @@ func TestInfoAndVersion(t *testing.T) {
 	text = output(t, "version").stdout.String()
 	if !strings.HasPrefix(text, "weft ") || !strings.Contains(text, fmt.Sprint("protocol ", wire.NewestVersion)) {
 		t.Error(text)
-	} else if flag := output(t, "--version").stdout.String(); flag != text {
-		t.Errorf("--version prints %q, and version %q", flag, text)
+	} else if byFlag := output(t, "--version").stdout.String(); byFlag != text {
+		t.Errorf("--version prints %q, and version %q", byFlag, text)
 	}
 }
