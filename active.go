@@ -29,16 +29,16 @@ func (ep *Endpoint) SendActive(ctx context.Context, id int, header []byte, paylo
 
 // StartSendActive begins SendActive on r, as StartSend does.
 func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload Buffer) error {
-	n, c := ep.node, ep.conn
+	c := ep.conn
 	err := checkActive(id, header)
 	if err == nil {
-		err = r.must().claim(n)
+		err = r.must().claim(ep)
 	}
 	if err != nil {
 		return failure(proto.Active, c, err)
 	}
-	n.driver.Lock()
-	defer n.unlock(c)
+	ep.member.Lock()
+	defer ep.unlock()
 	if c.TryActive(id, 0, header, payload.mem()) {
 		r.op.Record(proto.Active, c, payload.Len(), nil)
 		return nil
@@ -51,7 +51,7 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 // ends first, the reply is dropped. Any error matches ErrMayHaveTakenEffect
 // if the handler may have run, or may still run.
 func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, reply Buffer) (int, error) {
-	n, c := ep.node, ep.conn
+	c := ep.conn
 	err := checkActive(id, header)
 	if err == nil {
 		err = ctx.Err()
@@ -59,10 +59,10 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	if err != nil {
 		return 0, failure(proto.Call, c, err)
 	}
-	n.driver.Lock()
-	defer n.unlock(c)
-	answer := n.getOp()
-	defer n.putOp(answer)
+	ep.member.Lock()
+	defer ep.unlock()
+	answer := ep.getOp()
+	defer ep.putOp(answer)
 	call, err := c.ExpectReply(answer, reply.mem())
 	if err == nil && !answer.Pending() {
 		err = answer.Err
@@ -73,7 +73,7 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	if err != nil {
 		return 0, failure(proto.Call, c, err)
 	}
-	err = n.await(ctx, answer)
+	err = ep.await(ctx, answer)
 	if err != nil && !errors.Is(err, ErrNoHandler) {
 		err = proto.InDoubt(err)
 	}
@@ -87,17 +87,16 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 func (ep *Endpoint) sendCall(
 	ctx context.Context, answer *proto.Op, id int, call uint64, header []byte, payload Buffer,
 ) error {
-	n := ep.node
-	request := n.getOp()
+	request := ep.getOp()
 	err := ep.conn.SendActive(request, id, call, header, payload.mem())
 	if err == nil {
-		err = n.await(ctx, request)
+		err = ep.await(ctx, request)
 	}
-	n.putOp(request)
+	ep.putOp(request)
 	if err == nil {
 		return nil
 	}
-	n.driver.Cancel(answer, err)
+	ep.conn.Cancel(answer, err)
 	// A handler may reply without fetching. But if it wanted the payload and did not get it, its reply is worthless.
 	if answer.Err == nil && !errors.Is(err, ErrLimit) && !errors.Is(err, ErrInterrupted) {
 		return nil
@@ -108,28 +107,28 @@ func (ep *Endpoint) sendCall(
 func (ep *Endpoint) sendActive(
 	ctx context.Context, kind proto.Kind, id int, call uint64, header []byte, payload Buffer,
 ) error {
-	n, c := ep.node, ep.conn
+	c := ep.conn
 	if err := ctx.Err(); err != nil {
 		return failure(kind, c, err)
 	}
 	safe := len(header) == 0 && payload.mem().Touch() || faultIsFatal()
-	n.driver.Lock()
+	ep.member.Lock()
 	if safe && c.TryActive(id, call, header, payload.mem()) {
-		n.driver.Unlock()
+		ep.member.Unlock()
 		return nil
 	}
 	return ep.sendActiveAndUnlock(ctx, kind, id, call, header, payload)
 }
 
 // sendActiveAndUnlock is the slow path of sendActive.
-// It releases the node's lock, which the caller has taken.
+// It releases the endpoint's lock, which the caller has taken.
 func (ep *Endpoint) sendActiveAndUnlock(
 	ctx context.Context, kind proto.Kind, id int, call uint64, header []byte, payload Buffer,
 ) error {
-	n, c := ep.node, ep.conn
-	defer n.unlockOnPanic(c)
-	op := n.getOp()
-	_, err := n.waitAndUnlock(ctx, op, kind, c, c.SendActive(op, id, call, header, payload.mem()))
+	c := ep.conn
+	defer ep.unlockOnPanic()
+	op := ep.getOp()
+	_, err := ep.waitAndUnlock(ctx, op, kind, c.SendActive(op, id, call, header, payload.mem()))
 	return err
 }
 

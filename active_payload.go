@@ -38,7 +38,7 @@ func (m Message) Err() error {
 
 // heldPayload is what Payload has fetched for the message that a handler is working on.
 type heldPayload struct {
-	mu       sync.Mutex // It is taken before the node's lock.
+	mu       sync.Mutex // It is taken before the endpoint's lock.
 	tried    bool
 	bytes    []byte
 	err      error
@@ -62,26 +62,26 @@ func (m Message) hold(reportsError bool) ([]byte, error) {
 var errStalled = fmt.Errorf("%w: no bytes came for Config.PeerTimeout", ErrInterrupted)
 
 func (m Message) fetchWhole() ([]byte, error) {
-	n := m.Peer.node
+	ep := m.Peer
 	payload, refusal, err := allocatePayload(m.Len())
-	n.driver.Lock()
-	defer n.unlock(m.Peer.conn)
-	m.inbox.Require(m.serial, refusal)
+	ep.member.Lock()
+	defer ep.unlock()
+	ep.conn.Require(m.ticket(), refusal)
 	if err != nil {
 		return nil, err
 	}
-	op := n.getOp()
-	defer n.putOp(op)
-	if err := m.inbox.FetchToHold(op, m.serial, mem.Bytes(payload)); err != nil {
+	op := ep.getOp()
+	defer ep.putOp(op)
+	if err := ep.conn.FetchToHold(op, m.ticket(), mem.Bytes(payload)); err != nil {
 		return nil, err
 	}
-	if op.Pending() && !n.awaitWhileMoving(op, op.WhileBytesCome(n.config.PeerTimeout)) {
-		n.driver.Cancel(op, errStalled)
+	if op.Pending() && !ep.awaitWhileMoving(op, op.WhileBytesCome(ep.node.config.PeerTimeout)) {
+		ep.conn.Cancel(op, errStalled)
 	}
 	if op.Err != nil {
 		return nil, op.Err
 	}
-	m.inbox.Hold(m.serial, payload)
+	ep.conn.Hold(m.ticket(), payload)
 	return payload, nil
 }
 

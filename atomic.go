@@ -97,14 +97,14 @@ func (m *Remote) atomic(
 }
 
 func (m *Remote) serveAtomic(ctx context.Context, r *Request, kind proto.Kind, a *proto.Access) (uint64, error) {
-	n, c := m.ep.node, m.ep.conn
-	n.driver.Lock()
+	c := m.ep.conn
+	m.ep.member.Lock()
 	if r != nil || kind == proto.Atomic {
 		return 0, m.accessAndUnlock(ctx, r, kind, a, mem.Buffer{})
 	}
-	defer n.unlockOnPanic(c)
-	op := n.getOp()
-	return n.waitWordAndUnlock(ctx, op, kind, c, c.Access(op, kind, a, mem.Buffer{}))
+	defer m.ep.unlockOnPanic()
+	op := m.ep.getOp()
+	return m.ep.waitWordAndUnlock(ctx, op, kind, c.Access(op, kind, a, mem.Buffer{}))
 }
 
 var errFetchOutlived = errors.New("the region closed during the operation, and was freed before this process went on")

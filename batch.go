@@ -60,7 +60,7 @@ func (m *Remote) batch(ctx context.Context, r *Request, kind proto.Kind, blocks 
 	for _, block := range blocks {
 		b.Add(block.Offset, block.Buffer.mem())
 	}
-	m.ep.node.driver.Lock()
+	m.ep.member.Lock()
 	return m.accessAndUnlock(ctx, r, kind, &proto.Access{Remote: m.remote, Batch: b}, mem.Buffer{})
 }
 

@@ -38,11 +38,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	d := &c.ep.node.driver
-	d.Lock()
-	if !c.read.passed.Load() && faultIsFatal() && d.MayUseFastPath(c.ep.conn) {
+	m := &c.ep.member
+	m.Lock()
+	if !c.read.passed.Load() && faultIsFatal() && m.MayUseFastPath() {
 		if n := c.ep.conn.TryRead(p); n > 0 {
-			d.Unlock()
+			m.Unlock()
 			return n, nil
 		}
 	}
@@ -57,11 +57,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 // bytes still arrive and the stream can go on. Once the peer's close has
 // arrived, the error is syscall.EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
-	d := &c.ep.node.driver
+	m := &c.ep.member
 	safe := mem.Bytes(p).Touch() || faultIsFatal()
-	d.Lock()
+	m.Lock()
 	if !c.write.passed.Load() && safe && c.ep.conn.TryWrite(p) {
-		d.Unlock()
+		m.Unlock()
 		return len(p), nil
 	}
 	n, err = c.transferAndUnlock(&c.write, (*proto.Conn).Write, p)
@@ -72,30 +72,29 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 }
 
 // transferAndUnlock is the slow path of a read or write.
-// It releases the node's lock, which the caller has taken.
+// It releases the endpoint's lock, which the caller has taken.
 func (c *Conn) transferAndUnlock(
 	limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte,
 ) (size int, err error) {
-	n := c.ep.node
-	defer n.unlock(c.ep.conn)
+	defer c.ep.unlock()
 	if limit.passed.Load() && !c.ep.conn.Closed() {
 		return 0, os.ErrDeadlineExceeded
 	}
-	op := n.getOp()
+	op := c.ep.getOp()
 	err = begin(c.ep.conn, op, p)
 	if err == nil {
-		err = n.await(context.Background(), op)
+		err = c.ep.await(context.Background(), op)
 		size = op.Len
 	}
-	n.putOp(op)
+	c.ep.putOp(op)
 	return size, err
 }
 
 // CloseWrite ends this side's half of the stream, after the writes that have
 // begun. Reads and the endpoint's other operations go on.
 func (c *Conn) CloseWrite() error {
-	c.ep.node.driver.Lock()
-	defer c.ep.node.unlock(c.ep.conn)
+	c.ep.member.Lock()
+	defer c.ep.unlock()
 	if err := c.ep.conn.CloseWrite(); err != nil {
 		return c.failure("close", err)
 	}

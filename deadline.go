@@ -10,13 +10,13 @@ import (
 )
 
 // deadline is the deadline of one direction of a Conn. Servers move theirs for every request, so the
-// node's lock is taken only when it passes.
+// endpoint's lock is taken only when it passes.
 type deadline struct {
-	// passed is read under the node's lock before an operation begins, and set
+	// passed is read under the endpoint's lock before an operation begins, and set
 	// before that lock is taken to fail those that have.
 	passed atomic.Bool
 
-	mu      sync.Mutex // It is taken before the node's lock.
+	mu      sync.Mutex // It is taken before the endpoint's lock.
 	at      time.Time
 	timer   *time.Timer
 	stopped bool
@@ -43,9 +43,9 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 	passed := !d.at.IsZero() && left <= 0
 	d.passed.Store(passed)
 	if passed {
-		ep.node.driver.Lock()
+		ep.member.Lock()
 		cancel(ep.conn, os.ErrDeadlineExceeded)
-		ep.node.driver.Unlock()
+		ep.member.Unlock()
 	}
 	switch {
 	case left > 0 && d.timer == nil:

@@ -80,31 +80,7 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err != nil {
 		return nil, unwrapOpError(err)
 	}
-	return n.attachWithin(ctx, result, conn.LocalAddr(), conn.RemoteAddr())
-}
-
-// attachWithin is attach for a caller that waits only until ctx ends. The work is another
-// goroutine's, since the node's lock takes no context and a driver's call can hold it for long.
-func (n *Node) attachWithin(ctx context.Context, r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
-	var ep *Endpoint
-	attached := make(chan error)
-	go func() {
-		var err error
-		ep, err = n.attach(r, local, remote)
-		select {
-		case attached <- err:
-		case <-ctx.Done():
-			if err == nil {
-				ep.Abort()
-			}
-		}
-	}()
-	select {
-	case err := <-attached:
-		return ep, err
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
+	return n.attach(result, conn.LocalAddr(), conn.RemoteAddr())
 }
 
 // unwrapOpError drops the operation and address from an error of package net, since the

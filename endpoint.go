@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/transport"
 )
@@ -17,6 +18,7 @@ import (
 type Endpoint struct {
 	node          *Node
 	conn          *proto.Conn
+	member        progress.Member // This is the lock of conn, and of the fields that say so.
 	path          Path
 	local, remote net.Addr
 	certificate   *x509.Certificate
@@ -27,6 +29,8 @@ type Endpoint struct {
 	lastWord mem.Hint
 
 	stream Conn
+
+	spare proto.FreeList[proto.Op] // These are for blocking calls. The lock guards them, and final.
 
 	totals int    // This is the index of its transport in Node.closedTotals.
 	final  *Stats // It is set when the node forgets the endpoint.
@@ -60,12 +64,12 @@ func (ep *Endpoint) SendSync(ctx context.Context, tag Tag, buf Buffer) error {
 // as long as bytes keep coming. A peer that has stopped holds it for at most 1.6 s, and its
 // message may then be received after a later one that another receive has already taken.
 func (ep *Endpoint) Recv(ctx context.Context, tag Tag, buf Buffer) (Status, error) {
-	return ep.node.recv(ctx, ep.conn, Match{Tag: tag}, buf)
+	return ep.recv(ctx, Match{Tag: tag}, buf)
 }
 
 // RecvMatch is Recv for the oldest message that m selects.
 func (ep *Endpoint) RecvMatch(ctx context.Context, m Match, buf Buffer) (Status, error) {
-	return ep.node.recv(ctx, ep.conn, m, buf)
+	return ep.recv(ctx, m, buf)
 }
 
 // StartSend begins Send on r and does not wait. Messages are ordered by the
@@ -83,19 +87,19 @@ func (ep *Endpoint) StartSendSync(r *Request, tag Tag, buf Buffer) error {
 // StartRecv begins RecvMatch on r, as StartSend does. Receives are ordered by
 // the calls that start them.
 func (ep *Endpoint) StartRecv(r *Request, m Match, buf Buffer) error {
-	return ep.node.startRecv(r, ep.conn, m, buf)
+	return ep.startRecv(r, m, buf)
 }
 
 // Probe waits for a message that m selects and no receive has matched, and
 // describes it without receiving it. The next receive for that Status's tag
 // gets it, unless the sender withdraws it first.
 func (ep *Endpoint) Probe(ctx context.Context, m Match) (Status, error) {
-	return ep.node.probe(ctx, ep.conn, m)
+	return ep.probe(ctx, m)
 }
 
 // TryProbe is Probe that does not wait.
 func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
-	return ep.node.tryProbe(ep.conn, m)
+	return ep.tryProbe(m)
 }
 
 // Flush returns when the peer's node has every message whose send began before
@@ -112,11 +116,10 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 	if err := ctx.Err(); err != nil {
 		return failure(proto.Flush, ep.conn, err)
 	}
-	n := ep.node
-	n.driver.Lock()
-	defer n.unlockOnPanic(ep.conn)
-	op := n.getOp()
-	_, err := n.waitAndUnlock(ctx, op, proto.Flush, ep.conn, ep.conn.Flush(op, only))
+	ep.member.Lock()
+	defer ep.unlockOnPanic()
+	op := ep.getOp()
+	_, err := ep.waitAndUnlock(ctx, op, proto.Flush, ep.conn.Flush(op, only))
 	return err
 }
 
@@ -131,11 +134,10 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 	if !ep.conn.Unfenced.Load() {
 		return nil
 	}
-	n := ep.node
-	n.driver.Lock()
-	defer n.unlockOnPanic(ep.conn)
-	op := n.getOp()
-	_, err := n.waitAndUnlock(ctx, op, proto.Fence, ep.conn, ep.conn.Fence(op))
+	ep.member.Lock()
+	defer ep.unlockOnPanic()
+	op := ep.getOp()
+	_, err := ep.waitAndUnlock(ctx, op, proto.Fence, ep.conn.Fence(op))
 	return err
 }
 
@@ -151,27 +153,32 @@ func (ep *Endpoint) Fence(ctx context.Context) error {
 // A second Close waits for the first, and returns net.ErrClosed.
 func (ep *Endpoint) Close() error {
 	defer ep.stream.stopDeadlines()
-	n := ep.node
-	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), ep.node.config.CloseTimeout)
 	defer cancel()
-	n.driver.Lock()
-	defer n.unlock(ep.conn)
+	ep.member.Lock()
+	defer ep.unlock()
 	if !ep.conn.Close() {
 		// The first close may be going on in the background, and this caller may be the one that exits.
-		_ = n.driver.Wait(ctx, ep.conn.End()) // Its outcome is the first caller's.
+		_ = ep.member.Wait(ctx, ep.conn.End()) // Its outcome is the first caller's.
 		return ep.closeFailure(net.ErrClosed)
 	}
 	return ep.closeFailure(ep.finishClose(ctx))
 }
 
-// finishClose waits, under the lock, for a close that has begun.
+// finishClose waits, under the lock, for a close that has begun, and frees the link.
 func (ep *Endpoint) finishClose(ctx context.Context) error {
-	n := ep.node
-	if err := n.driver.Wait(ctx, ep.conn.End()); err != nil {
+	err := ep.awaitEnd(ctx)
+	ep.member.FreeLink()
+	return err
+}
+
+// awaitEnd is finishClose that leaves the link for the driver to free.
+func (ep *Endpoint) awaitEnd(ctx context.Context) error {
+	if err := ep.member.Wait(ctx, ep.conn.End()); err != nil {
 		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w",
-			n.config.CloseTimeout, n.explain(err, ep.conn.End())))
+			ep.node.config.CloseTimeout, ep.explain(err, ep.conn.End())))
 	}
-	n.forget(ep)
+	ep.node.forget(ep)
 	return ep.conn.Undelivered()
 }
 
@@ -188,14 +195,14 @@ func (ep *Endpoint) closeFailure(err error) error {
 // be called at any time, and cuts a Close short.
 func (ep *Endpoint) Abort() {
 	defer ep.stream.stopDeadlines()
-	ep.node.driver.Lock()
-	defer ep.node.driver.Unlock()
+	ep.member.Lock()
+	defer ep.member.Unlock()
 	ep.abort()
 }
 
 func (ep *Endpoint) abortUnlessNamed() {
-	ep.node.driver.Lock()
-	defer ep.node.driver.Unlock()
+	ep.member.Lock()
+	defer ep.member.Unlock()
 	if !ep.conn.Named {
 		ep.abort()
 	}
@@ -204,15 +211,23 @@ func (ep *Endpoint) abortUnlessNamed() {
 func (ep *Endpoint) abort() {
 	ep.conn.Abort(net.ErrClosed)
 	ep.node.forget(ep)
+	ep.member.FreeLink()
 }
 
 // Path says which path the endpoint uses, and why not a better one.
 func (ep *Endpoint) Path() Path {
+	if _, changes := ep.conn.Link.(transport.MultiRail); changes {
+		ep.member.Lock()
+		defer ep.member.Unlock()
+	}
+	return ep.currentPath()
+}
+
+// currentPath is Path for a caller that holds the lock, if the link has rails.
+func (ep *Endpoint) currentPath() Path {
 	p := ep.path
 	p.PassedOver = slices.Clone(p.PassedOver)
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
-		ep.node.driver.Lock()
-		defer ep.node.driver.Unlock()
 		for _, r := range link.Rails() {
 			p.Rails = append(p.Rails, Transport(r))
 		}

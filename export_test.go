@@ -21,8 +21,8 @@ func (n *Node) Refusals(reason string) (count int, latest error) {
 // Admitted is how many places of the backlog are taken.
 func (l *Listener) Admitted() int { return len(l.places) }
 
-// Seize takes the node's lock, as a call that is stuck in a driver would hold it.
-func (n *Node) Seize() (release func()) {
-	n.driver.Lock()
-	return n.driver.Unlock
+// Seize takes the endpoint's lock, as a call that is stuck in a driver would hold it.
+func (ep *Endpoint) Seize() (release func()) {
+	ep.member.Lock()
+	return ep.member.Unlock
 }

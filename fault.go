@@ -1,13 +1,9 @@
 package weft
 
-import (
-	"runtime/debug"
-
-	"github.com/weftcomm/weft/internal/proto"
-)
+import "runtime/debug"
 
 // A program can recover from a fault in its own buffer, with debug.SetPanicOnFault, and the node must then
-// go on. So a call that touches the program's memory under the node's lock defers one of the methods here.
+// go on. So a call that touches the program's memory under an endpoint's lock defers one of the methods here.
 // That costs a tenth of a small message's time, so the fast paths do without. A goroutine that could
 // recover takes a fast path only if Buffer.Touch has read its buffer before it took the lock, so that any
 // fault comes early. Touch is quicker than faultIsFatal, so it is tried first.
@@ -21,23 +17,29 @@ func faultIsFatal() bool {
 	return true
 }
 
-// unlock is deferred in place of Driver.Unlock, and also repairs the node after a panic. c is the call's
-// connection, or nil.
-func (n *Node) unlock(c *proto.Conn) {
-	defer n.driver.Unlock()
+// unlock is deferred in place of Member.Unlock, and also repairs the endpoint after a panic.
+func (ep *Endpoint) unlock() {
+	defer ep.member.Unlock()
 	if p := recover(); p != nil {
-		n.driver.Repair(c, p)
+		ep.member.Repair(p)
 		panic(p)
 	}
 }
 
 // unlockOnPanic is unlock for a call that releases the lock by itself when it returns normally.
-func (n *Node) unlockOnPanic(c *proto.Conn) {
+func (ep *Endpoint) unlockOnPanic() {
 	if p := recover(); p != nil {
-		defer n.driver.Unlock()
-		n.driver.Repair(c, p)
+		defer ep.member.Unlock()
+		ep.member.Repair(p)
 		panic(p)
 	}
+}
+
+// withLock runs f under the endpoint's lock.
+func (ep *Endpoint) withLock(f func()) {
+	ep.member.Lock()
+	defer ep.unlock()
+	f()
 }
 
 // leaveOnPanic is deferred around a copy through the mapping, which could otherwise never be unmapped.

@@ -50,13 +50,13 @@ func (n *Node) Handle(id int, h Handler) error {
 	if uint(id) >= wire.MaxHandlers {
 		return fmt.Errorf("weft: handle: %w", badID(id))
 	}
-	n.driver.Lock()
-	defer n.driver.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if h == nil {
-		n.driver.CloseInbox(id)
+		n.engine.CloseInbox(id)
 		return nil
 	}
-	in, err := n.driver.OpenInbox(id)
+	in, err := n.engine.OpenInbox(id)
 	if err != nil {
 		return fmt.Errorf("weft: handle id %d: %w", id, err)
 	}
@@ -88,47 +88,53 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 		if m.Announced() {
 			releasePayload(in, n.config.Logger, id)
 		}
-		n.driver.Lock()
-		if !in.Next() && (in.Last == nil || !n.driver.MayUseFastPath(in.Last) || !in.TryNext()) {
-			in.Listen(&listen)
-			removed = n.await(context.Background(), &listen) != nil
+		for !in.Next() {
+			removed = !n.awaitMessage(in, &listen)
+			if removed {
+				return
+			}
 		}
-		n.driver.Unlock()
-		if removed {
-			return
-		}
-		h(n.life, Message{Peer: m.Conn.Owner.(*Endpoint), inbox: in, serial: m.Serial, call: m.Call})
+		h(n.life, Message{Peer: endpointOf(m.Conn), inbox: in, serial: m.Serial, call: m.Call})
 	}
 }
+
+// awaitMessage waits until the Inbox has a message, and reports false if it will have no more.
+func (n *Node) awaitMessage(in *proto.Inbox, op *proto.Op) bool {
+	in.Listen(op)
+	_ = n.driver.Wait(context.Background(), op) // The context does not end.
+	return op.Err == nil
+}
+
+func (m Message) ticket() proto.Ticket { return proto.Ticket{Inbox: m.inbox, Serial: m.serial} }
 
 // Fetch receives the payload into buf, as Recv would. A large payload moves
 // straight there from the sender, and only once, but a Fetch that ends by its context
 // leaves it for the next. Fetch must begin before the handler returns, or the payload
 // is dropped.
 func (m Message) Fetch(ctx context.Context, buf Buffer) error {
-	n, c := m.Peer.node, m.Peer.conn
-	n.driver.Lock()
-	defer n.unlockOnPanic(c)
+	ep, c := m.Peer, m.Peer.conn
+	ep.member.Lock()
+	defer ep.unlockOnPanic()
 	// What is here already needs no wait, and can be had while the node closes.
-	if err := ctx.Err(); err != nil && !m.inbox.HasPayload(m.serial) {
-		n.driver.Unlock()
+	if err := ctx.Err(); err != nil && !c.HasPayload(m.ticket()) {
+		ep.member.Unlock()
 		return failure(proto.Fetch, c, err)
 	}
-	op := n.getOp()
-	_, err := n.waitAndUnlock(ctx, op, proto.Fetch, c, m.inbox.Fetch(op, m.serial, buf.mem()))
+	op := ep.getOp()
+	_, err := ep.waitAndUnlock(ctx, op, proto.Fetch, c.Fetch(op, m.ticket(), buf.mem()))
 	return err
 }
 
 // StartFetch begins Fetch on r, as Endpoint.StartRecv does. The handler may
 // return while the payload moves.
 func (m Message) StartFetch(r *Request, buf Buffer) error {
-	n := m.Peer.node
-	if err := r.must().claim(n); err != nil {
+	ep := m.Peer
+	if err := r.must().claim(ep); err != nil {
 		return failure(proto.Fetch, m.Peer.conn, err)
 	}
-	n.driver.Lock()
-	defer n.unlock(m.Peer.conn)
-	return failed(proto.Fetch, m.Peer.conn, m.inbox.Fetch(&r.op, m.serial, buf.mem()))
+	ep.member.Lock()
+	defer ep.unlock()
+	return failed(proto.Fetch, m.Peer.conn, ep.conn.Fetch(&r.op, m.ticket(), buf.mem()))
 }
 
 // IsCall reports whether the message came from Endpoint.Call, which waits for Reply.

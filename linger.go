@@ -33,9 +33,9 @@ var errTailHere = fmt.Errorf("the end of what was written has not left, "+
 // To know that the endpoint's messages and puts have arrived, call Endpoint.Flush first.
 func (c *Conn) Close() error {
 	defer c.stopDeadlines()
-	ep, n := c.ep, c.ep.node
-	n.driver.Lock()
-	defer n.unlock(ep.conn)
+	ep := c.ep
+	ep.member.Lock()
+	defer ep.unlock()
 	ep.conn.CancelWrites(net.ErrClosed)
 	if !ep.conn.Close() {
 		if !ep.conn.Ended() && ep.conn.Tail() != proto.TailSafe {
@@ -64,7 +64,7 @@ func (c *Conn) linger() time.Duration {
 	conn, timeout := c.ep.conn, c.ep.node.config.CloseTimeout
 	departed, movedAt := conn.Departed(), time.Now()
 	for {
-		c.ep.node.waitBriefly(conn.End(), min(briefLinger, timeout))
+		c.ep.waitBriefly(conn.End(), min(briefLinger, timeout))
 		if conn.Ended() {
 			return 0
 		}
@@ -95,8 +95,8 @@ func (c *Conn) stallLimit(tail proto.Tail) time.Duration {
 }
 
 func (c *Conn) finishCloseInBackground(limit time.Duration) {
-	c.ep.node.driver.Lock()
-	defer c.ep.node.driver.Unlock()
+	c.ep.member.Lock()
+	defer c.ep.member.Unlock()
 	_ = c.finishClose(limit) // There is nobody left to tell.
 }
 

@@ -69,8 +69,8 @@ func (n *Node) listen(address string) (*Listener, error) {
 		l.release()
 		return nil, err
 	}
-	n.driver.Lock()
-	defer n.driver.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if n.closed {
 		l.release()
 		return nil, net.ErrClosed
@@ -138,9 +138,9 @@ func (l *Listener) Close() error {
 				waiting = false
 			}
 		}
-		l.node.driver.Lock()
+		l.node.mu.Lock()
 		delete(l.node.listeners, l)
-		l.node.driver.Unlock()
+		l.node.mu.Unlock()
 	})
 	return err
 }

@@ -2,7 +2,6 @@ package weft_test
 
 import (
 	"context"
-	"sync"
 	"testing"
 	"time"
 
@@ -10,28 +9,29 @@ import (
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
-func TestDialEndsWithItsContextWhileTheNodeIsStuck(t *testing.T) {
-	r := rig.New(t, "tcp")
-	client, l := r.Open(weft.Config{}), r.Listen(r.Open(weft.Config{}))
-	release := sync.OnceFunc(client.Seize())
-	defer release()
-	ctx, cancel := context.WithCancel(r.Ctx)
-	defer cancel()
-	dialled := rig.Async(func() error {
-		_, err := client.Dial(ctx, l.Addr().String())
-		return err
+func TestStuckEndpointHoldsUpNoOther(t *testing.T) {
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		x, y, stuck, peer := r.Nodes(weft.Config{})
+		defer stuck.Seize()()
+		r.Send(peer, 1, 0, 8) // Its pollers now find a link that is ready, and whose lock is taken.
+
+		l := r.Listen(y)
+		near, far := r.Dial(x, l.Addr().String()), r.Accept(l)
+		for range 100 {
+			received := rig.Async(func() error {
+				_, err := near.Recv(r.Ctx, 2, weft.Bytes(make([]byte, rig.Large)))
+				return err
+			})
+			r.OK(far.Send(r.Ctx, 2, weft.Bytes(make([]byte, rig.Large))))
+			r.OK(<-received)
+		}
 	})
-	accepted := r.Accept(l)
-	cancel()
-	r.Is(<-dialled, context.Canceled)
-	release()
-	r.Fails(&r.StartRecv(accepted, rig.AnyTag, 0).Request, weft.ErrPeerLost)
 }
 
 func TestManySnapshotsWaitOnceForASilentPeer(t *testing.T) {
 	r := rig.New(t, rig.RealPaths()[0])
-	x, y, _, _ := r.Nodes(weft.Config{})
-	defer y.Seize()()
+	x, _, _, peer := r.Nodes(weft.Config{})
+	defer peer.Seize()()
 	ctx, cancel := context.WithTimeout(r.Ctx, 20*time.Second)
 	defer cancel()
 	var all []<-chan error
@@ -45,8 +45,8 @@ func TestManySnapshotsWaitOnceForASilentPeer(t *testing.T) {
 
 func TestSnapshotNamesAStuckLock(t *testing.T) {
 	r := rig.New(t, rig.RealPaths()[0])
-	node := r.Open(weft.Config{})
-	release := node.Seize()
+	node, _, ep, _ := r.Nodes(weft.Config{})
+	release := ep.Seize()
 	for range 2 {
 		ctx, cancel := context.WithTimeout(r.Ctx, time.Second)
 		_, err := node.Snapshot(ctx)

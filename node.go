@@ -18,9 +18,10 @@ import (
 )
 
 // Node is a set of endpoints that are served together, and among which a
-// receive can take a message from any peer. Most programs need one. A node
-// moves data on one goroutine at a time, so open several to use several cores.
+// receive can take a message from any peer. Most programs need one. Goroutines
+// that use different endpoints of a node move data on different cores at once.
 type Node struct {
+	engine proto.Engine
 	driver progress.Driver
 	config Config
 	side   handshake.Side
@@ -28,14 +29,14 @@ type Node struct {
 	refusals refusals
 
 	snapshotBusy  chan struct{} // It is full while a snapshot is being taken.
-	lockWaitSince atomic.Int64  // A snapshot has waited for the lock since this time, unless it is 0.
+	lockWaitSince atomic.Int64  // A snapshot has waited for a lock since this time, unless it is 0.
 	watchdogDone  sync.WaitGroup
 
 	life context.Context // It ends when Close begins.
 	end  context.CancelFunc
 
-	// The driver's lock guards the rest.
-	spare        proto.FreeList[proto.Op] // These are for blocking calls.
+	// mu guards the rest. It is taken after an endpoint's lock.
+	mu           sync.Mutex
 	endpoints    map[*Endpoint]struct{}
 	closedTotals []PathStats // These sum up the endpoints that have been forgotten.
 	listeners    map[*Listener]struct{}
@@ -77,13 +78,14 @@ func open(cfg Config) (*Node, error) {
 		listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{},
 	}
 	n.refusals.events = make(chan refusedCaller, maxRecentRefusals)
-	n.driver.StageAll = cfg.StageGPU
-	limit := wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
-	if err := n.driver.Start(limit); err != nil {
+	n.engine.StageAll = cfg.StageGPU
+	n.engine.Limit = wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
+	n.engine.Reserve.Store(proto.MaxReserved)
+	if err := n.driver.Start(&n.engine); err != nil {
 		return nil, err
 	}
 	n.side = handshake.Side{
-		Choices: choices, Features: wire.KnownFeatures, Window: n.driver.Window(), PeerTimeout: cfg.PeerTimeout,
+		Choices: choices, Features: wire.KnownFeatures, Window: n.engine.Window(), PeerTimeout: cfg.PeerTimeout,
 		Credentials: credentials, Cleartext: cfg.Cleartext && !cfg.Encrypt,
 	}
 	n.life, n.end = context.WithCancel(context.Background())
@@ -99,25 +101,6 @@ func open(cfg Config) (*Node, error) {
 	return n, nil
 }
 
-// Recv is Endpoint.RecvMatch for a message from any peer, which Status.Peer
-// names. It goes on waiting when peers close or are lost, unless its message is
-// on its way: then it fails, and Status.Peer says whose that was. A message goes
-// to the oldest receive that matches it, whether of its endpoint or of the node.
-func (n *Node) Recv(ctx context.Context, m Match, buf Buffer) (Status, error) {
-	return n.recv(ctx, nil, m, buf)
-}
-
-// StartRecv begins Recv on r and does not wait.
-func (n *Node) StartRecv(r *Request, m Match, buf Buffer) error {
-	return n.startRecv(r, nil, m, buf)
-}
-
-// Probe is Endpoint.Probe for a message from any peer.
-func (n *Node) Probe(ctx context.Context, m Match) (Status, error) { return n.probe(ctx, nil, m) }
-
-// TryProbe is Endpoint.TryProbe for a message from any peer.
-func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.tryProbe(nil, m) }
-
 // Close closes the node's listeners and endpoints, and frees all that it
 // holds. The endpoints share one Config.CloseTimeout. The error joins those of
 // the endpoints that were still connected and could not hand over what they
@@ -127,57 +110,61 @@ func (n *Node) TryProbe(m Match) (st Status, found bool, err error) { return n.t
 // memory for Region.Close to free. It does not wait for handlers, which go on
 // to take the messages that have arrived.
 func (n *Node) Close() error {
-	n.driver.Lock()
-	if n.closed {
-		n.driver.Unlock()
+	n.mu.Lock()
+	again := n.closed
+	n.closed = true
+	listeners := slices.Collect(maps.Keys(n.listeners))
+	n.mu.Unlock()
+	if again {
 		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
 	}
-	n.closed = true
-	n.driver.Close(net.ErrClosed)
-	listeners := slices.Collect(maps.Keys(n.listeners))
-	n.driver.Unlock()
-
+	n.engine.Close(net.ErrClosed)
 	n.end()
 	for _, l := range listeners {
 		_ = l.Close() // It fails only if it is closed already.
 	}
+	err := n.closeEndpoints()
+	n.driver.Stop()
+	n.watchdogDone.Wait()
+	return err
+}
 
+// closeEndpoints closes all endpoints at once.
+func (n *Node) closeEndpoints() error {
 	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
 	defer cancel()
-	n.driver.Lock()
-	endpoints := slices.Collect(maps.Keys(n.endpoints))
-	report := make([]bool, len(endpoints))
+	endpoints := n.listEndpoints()
+	connected := make([]bool, len(endpoints))
 	for i, ep := range endpoints {
-		report[i] = !ep.conn.Ended()
-		ep.conn.Close()
+		ep.withLock(func() {
+			connected[i] = !ep.conn.Ended()
+			ep.conn.Close()
+		})
 	}
 	var errs []error
 	for i, ep := range endpoints {
-		err := ep.finishClose(ctx)
-		if report[i] {
+		var err error
+		ep.withLock(func() { err = ep.awaitEnd(ctx) })
+		if connected[i] {
 			errs = append(errs, ep.closeFailure(err))
 		}
-	}
-	n.driver.Unlock()
-	n.driver.Stop()
-	n.watchdogDone.Wait()
-	for _, ep := range endpoints {
 		ep.stream.stopDeadlines()
 	}
 	return errors.Join(errs...)
 }
 
+func (n *Node) listEndpoints() []*Endpoint {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Collect(maps.Keys(n.endpoints))
+}
+
 // attach makes an endpoint of a finished handshake, or closes its link.
 func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
-	n.driver.Lock()
-	defer n.driver.Unlock()
-	if n.closed {
-		r.Link.Close()
-		return nil, net.ErrClosed
-	}
-	conn := n.driver.NewConn(r.Link, r.Window)
-	ep := &Endpoint{node: n, conn: conn, local: local, remote: remote, certificate: r.Certificate}
+	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate}
+	ep.conn = n.engine.NewConn(r.Link, r.Window, &ep.member)
 	ep.conn.Owner, ep.stream.ep = ep, ep
+	ep.member.Init(&n.driver, ep.conn)
 	ep.path = Path{
 		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",
 		Version: r.Version, Features: uint64(r.Features),
@@ -185,9 +172,26 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
 	}
-	if err := n.driver.Add(ep.conn); err != nil {
+	ep.member.Lock()
+	defer ep.member.Unlock()
+	if err := n.enrol(ep); err != nil {
+		ep.conn.Abort(err)
+		ep.member.FreeLink()
 		return nil, err
 	}
-	n.endpoints[ep], ep.totals = struct{}{}, n.totalsFor(r.Transport)
 	return ep, nil
+}
+
+// enrol has the node serve ep, whose lock the caller holds.
+func (n *Node) enrol(ep *Endpoint) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed {
+		return net.ErrClosed
+	}
+	if err := n.driver.Add(&ep.member); err != nil {
+		return err
+	}
+	n.endpoints[ep], ep.totals = struct{}{}, n.totalsFor(ep.path.Transport)
+	return nil
 }

@@ -38,15 +38,14 @@ func (m *Remote) put(ctx context.Context, r *Request, offset int, buf mem.Buffer
 	if m.enterMappingFor(buf) {
 		return r.record(proto.Put, m.ep, buf.Len(), m.write(ctx, offset, buf, safe))
 	}
-	d := &m.ep.node.driver
-	d.Lock()
+	m.ep.member.Lock()
 	if !safe || !m.remote.TryPut(offset, buf) {
 		return m.accessAndUnlock(ctx, r, proto.Put, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	if r != nil {
 		r.op.Record(proto.Put, m.ep.conn, buf.Len(), nil)
 	}
-	d.Unlock()
+	m.ep.member.Unlock()
 	return nil
 }
 
@@ -70,7 +69,7 @@ func (m *Remote) get(ctx context.Context, r *Request, offset int, buf mem.Buffer
 		return failure(proto.Get, m.ep.conn, err)
 	}
 	if !m.enterMappingFor(buf) {
-		m.ep.node.driver.Lock()
+		m.ep.member.Lock()
 		return m.accessAndUnlock(ctx, r, proto.Get, &proto.Access{Remote: m.remote, Offset: offset}, buf)
 	}
 	var err error
@@ -155,6 +154,6 @@ func (m *Remote) putSignal(ctx context.Context, r *Request, offset int, buf mem.
 		}
 		a.Remote, a.Written = nil, true
 	}
-	m.ep.node.driver.Lock()
+	m.ep.member.Lock()
 	return m.accessAndUnlock(ctx, r, proto.Put, &a, buf)
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -47,7 +48,8 @@ func (r Rights) String() string {
 type Region struct {
 	node   *Node
 	region proto.Region
-	closed bool // The node's lock guards it.
+	closed atomic.Bool
+	waits  atomic.Uint32 // This counts the calls of WaitUntil.
 }
 
 // Allocate returns a region of size zeroed bytes, which start on a page and lie
@@ -161,9 +163,7 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 	}
 	_, _ = rand.Read(r.region.Key[:]) // It never fails.
 	r.region.Key[0] = wire.KeyFormat
-	n.driver.Lock()
-	defer n.driver.Unlock()
-	if err := n.driver.Open(&r.region); err != nil {
+	if err := n.engine.Open(&r.region); err != nil {
 		r.region.Extent.End()
 		return nil, err
 	}
@@ -185,12 +185,8 @@ func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
 // peer sends lands in the memory, and no get succeeds with what it holds later.
 // With CanAtomic, the pages go when the peers have unmapped them, or after a second.
 func (r *Region) Close() error {
-	r.node.driver.Lock()
-	again := r.closed
-	r.closed = true
 	r.region.Close()
-	r.node.driver.Unlock()
-	if again {
+	if r.closed.Swap(true) {
 		return fmt.Errorf("weft: close region: %w", net.ErrClosed)
 	}
 	if m := r.region.Memory; m != nil {
@@ -217,8 +213,6 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 }
 
 func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
-	r.node.driver.Lock()
-	defer r.node.driver.Unlock() // The word may fault, before anything has changed.
 	sys.RaceSync()
 	old, err = r.region.Apply(offset, a.change())
 	sys.RaceSync()

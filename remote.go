@@ -43,12 +43,11 @@ func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
 		err := fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key))
 		return nil, failure(proto.Attach, ep.conn, err)
 	}
-	n := ep.node
-	n.driver.Lock()
-	defer n.unlockOnPanic(ep.conn)
-	op := n.getOp()
+	ep.member.Lock()
+	defer ep.unlockOnPanic()
+	op := ep.getOp()
 	r, err := ep.conn.Attach(op, wire.Key(key))
-	if _, err := n.waitAndUnlock(ctx, op, proto.Attach, ep.conn, err); err != nil {
+	if _, err := ep.waitAndUnlock(ctx, op, proto.Attach, err); err != nil {
 		return nil, err
 	}
 	return &Remote{ep: ep, remote: r, view: r.View, size: r.Size, rights: Rights(r.Rights)}, nil
@@ -88,8 +87,8 @@ func (m *Remote) Flush(ctx context.Context) error { return m.ep.flush(ctx, m.rem
 // Close gives the region up. Operations whose calls have returned go on, and
 // later ones fail with net.ErrClosed. The end of the endpoint frees a Remote too.
 func (m *Remote) Close() error {
-	m.ep.node.driver.Lock()
-	defer m.ep.node.driver.Unlock()
+	m.ep.member.Lock()
+	defer m.ep.member.Unlock()
 	if !m.remote.Close() {
 		return fmt.Errorf("weft: close a region of %s: %w", m.ep, net.ErrClosed)
 	}
@@ -114,7 +113,7 @@ func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n 
 	case !m.allows(right, offset, n):
 		return m.refusal(right, offset, n)
 	case r != nil:
-		return r.claim(m.ep.node)
+		return r.claim(m.ep)
 	}
 	return ctx.Err()
 }
@@ -148,7 +147,7 @@ func (m *Remote) leaveMapping(lo, hi int, err error) error {
 	wakes := lo < hi && v.Wakes(lo, hi)
 	open := v.Leave()
 	if wakes || !open {
-		m.ep.node.driver.Lock()
+		m.ep.member.Lock()
 		if wakes {
 			m.ep.conn.WakePeer()
 		}
@@ -157,7 +156,7 @@ func (m *Remote) leaveMapping(lo, hi int, err error) error {
 		if ended := m.ep.conn.SendErr(); err == nil && !errors.Is(ended, io.EOF) {
 			err = ended
 		}
-		m.ep.node.driver.Unlock()
+		m.ep.member.Unlock()
 	}
 	// A write gets the bare ErrRevoked only from the check before it began, and then it had no effect.
 	if err != nil && lo < hi && err != proto.ErrRevoked { //nolint:errorlint // see above
@@ -167,19 +166,19 @@ func (m *Remote) leaveMapping(lo, hi int, err error) error {
 }
 
 // accessAndUnlock gives the engine an operation that cannot go through a mapping, and waits for it if r is
-// nil. It releases the node's lock, which the caller has taken.
+// nil. It releases the endpoint's lock, which the caller has taken.
 func (m *Remote) accessAndUnlock(
 	ctx context.Context, r *Request, kind proto.Kind, a *proto.Access, buf mem.Buffer,
 ) error {
-	n, c := m.ep.node, m.ep.conn
-	defer n.unlockOnPanic(c)
+	c := m.ep.conn
+	defer m.ep.unlockOnPanic()
 	if r == nil {
-		op := n.getOp()
-		_, err := n.waitAndUnlock(ctx, op, kind, c, c.Access(op, kind, a, buf))
+		op := m.ep.getOp()
+		_, err := m.ep.waitAndUnlock(ctx, op, kind, c.Access(op, kind, a, buf))
 		return err
 	}
 	err := c.Access(&r.op, kind, a, buf)
-	n.driver.Unlock()
+	m.ep.member.Unlock()
 	if err != nil {
 		return failure(kind, c, err)
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -101,14 +100,14 @@ const answerTime = proto.AnswerTime
 // peer's node what that waits for, and gives them half a second to answer, or half of the
 // time that the context has left.
 //
-// It fails only with the context's error, and then says so if the node's lock is stuck, as it
+// It fails only with the context's error, and then says so if an endpoint's lock is stuck, as it
 // can be in a call of a driver.
 func (n *Node) Snapshot(ctx context.Context) (Snapshot, error) {
 	return n.snapshot(ctx, true)
 }
 
 // snapshot takes a Snapshot, and asks the peers for their status if ask is set. Another goroutine does the
-// work, since the node's lock takes no context. Only one such goroutine at a time may be left waiting for it.
+// work, since a lock takes no context. Only one such goroutine at a time may be left waiting for one.
 func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 	if ctx.Err() == nil {
 		select {
@@ -129,43 +128,46 @@ func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 		}
 	}
 	if since := time.Duration(n.lockWaitSince.Load()); since != 0 && sys.Now()-since >= answerTime {
-		return Snapshot{}, fmt.Errorf("weft: snapshot: the node's lock has been held for %s or more, "+
+		return Snapshot{}, fmt.Errorf("weft: snapshot: an endpoint's lock has been held for %s or more, "+
 			"and a dump of the goroutines shows where: %w",
 			proto.Span(sys.Now()-since), ctx.Err())
 	}
 	return Snapshot{}, fmt.Errorf("weft: snapshot: %w", ctx.Err())
 }
 
-// withLock runs f under the lock, with the engine's clock set to now.
-func (n *Node) withLock(f func(now time.Duration)) {
+// inspect runs f under ep's lock, with the engine's clock set to now.
+func (n *Node) inspect(ep *Endpoint, f func(now time.Duration)) {
 	n.lockWaitSince.Store(int64(sys.Now()))
-	n.driver.Lock()
-	defer n.driver.Unlock()
+	ep.member.Lock()
+	defer ep.unlock()
 	n.lockWaitSince.Store(0)
-	now := sys.Now()
-	n.driver.SetClock(now)
-	f(now)
+	f(n.driver.SetClock())
+}
+
+// listenerNotes says how many endpoints wait for Accept.
+func (n *Node) listenerNotes() []string {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	notes := []string{}
+	for l := range n.listeners {
+		if waiting := len(l.ready); waiting > 0 {
+			notes = append(notes, fmt.Sprintf("endpoints that wait for Accept on %s: %d", l.Addr(), waiting))
+		}
+	}
+	return notes
 }
 
 func (n *Node) collectSnapshot(ctx context.Context, ask bool) Snapshot {
-	s := Snapshot{Pending: []Operation{}, Endpoints: []EndpointState{}, Notes: []string{}}
-	var endpoints []*Endpoint
-	n.withLock(func(time.Duration) {
-		endpoints = slices.Collect(maps.Keys(n.endpoints))
-		for l := range n.listeners {
-			if waiting := len(l.ready); waiting > 0 {
-				s.Notes = append(s.Notes, fmt.Sprintf("endpoints that wait for Accept on %s: %d", l.Addr(), waiting))
-			}
-		}
-	})
+	s := Snapshot{Pending: []Operation{}, Endpoints: []EndpointState{}, Notes: n.listenerNotes()}
+	endpoints := n.listEndpoints()
 	if ask {
 		n.requestStatus(ctx, slices.Clone(endpoints))
 	}
 	s.Taken = time.Now()
 	for _, ep := range endpoints {
-		state := EndpointState{Peer: ep.String(), Path: ep.Path().String()}
-		n.withLock(func(now time.Duration) {
+		n.inspect(ep, func(now time.Duration) {
 			if c := ep.conn; ep.final == nil {
+				state := EndpointState{Peer: ep.String(), Path: ep.currentPath().String()}
 				state.Queues, state.Trouble = Queues(c.Depths()), c.Trouble(ask)
 				s.Endpoints = append(s.Endpoints, state)
 				list, unlisted := c.Waits(ask)
@@ -174,11 +176,8 @@ func (n *Node) collectSnapshot(ctx context.Context, ask bool) Snapshot {
 		})
 	}
 	slices.SortFunc(s.Endpoints, func(a, b EndpointState) int { return cmp.Compare(a.Peer, b.Peer) })
-	troubled := s.troubled()
-	n.withLock(func(now time.Duration) {
-		list, unlisted := n.driver.Waits()
-		s.add(now, list, unlisted, troubled)
-	})
+	list, unlisted := n.engine.Waits()
+	s.add(n.driver.SetClock(), list, unlisted, s.troubled())
 	for _, w := range waits.All() {
 		s.Pending = append(s.Pending, Operation{What: w.What, Age: sys.Now() - w.Since, Why: w.Why})
 	}
@@ -198,18 +197,19 @@ func (n *Node) requestStatus(ctx context.Context, endpoints []*Endpoint) {
 		limit = min(limit, time.Until(deadline)/2)
 	}
 	for _, ep := range endpoints {
-		n.withLock(func(time.Duration) { ep.conn.RequestStatus() })
+		n.inspect(ep, func(time.Duration) { ep.conn.RequestStatus() })
 	}
 	end := time.Now().Add(limit)
 	pause := 200 * time.Microsecond
 	for len(endpoints) > 0 && time.Now().Before(end) && ctx.Err() == nil {
 		time.Sleep(min(pause, time.Until(end)))
 		pause = min(2*pause, 20*time.Millisecond)
-		n.withLock(func(now time.Duration) {
-			endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) bool {
+		endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) (over bool) {
+			n.inspect(ep, func(now time.Duration) {
 				since, open := ep.conn.Unanswered()
-				return !open || now-since >= answerTime
+				over = !open || now-since >= answerTime
 			})
+			return over
 		})
 	}
 }

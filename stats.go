@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/transport"
 )
 
@@ -132,8 +133,8 @@ type NodeStats struct {
 
 // Stats says what the endpoint has carried, and by which protocols.
 func (ep *Endpoint) Stats() Stats {
-	ep.node.driver.Lock()
-	defer ep.node.driver.Unlock()
+	ep.member.Lock()
+	defer ep.member.Unlock()
 	return ep.stats()
 }
 
@@ -143,7 +144,7 @@ func (ep *Endpoint) stats() Stats {
 		Eager: c.Eager, Rendezvous: c.Rendezvous, Throttled: c.Throttled,
 		Active: c.Active, Served: c.Served, Received: c.Received,
 		BytesSent: c.BytesSent + ep.conn.Mapped.Put.Load(), BytesReceived: c.BytesReceived + ep.conn.Mapped.Got.Load(),
-		Failed: Failures(c.Failed), GPU: GPUStats(c.GPU),
+		Failed: Failures(ep.conn.Failures()), GPU: GPUStats(c.GPU),
 		RDMA: RDMAStats{ZeroCopy: c.RDMA.ZeroCopy, Native: c.RDMA.Native, Copies: c.RDMA.Copies, Copied: c.RDMA.Copied},
 	}
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
@@ -155,20 +156,21 @@ func (ep *Endpoint) stats() Stats {
 // Stats sums up the node's endpoints. Its counts never fall, and it works after Close too.
 func (n *Node) Stats() NodeStats {
 	s := NodeStats{Refused: n.refusals.totals()}
-	n.driver.Lock()
-	s.Paths, s.AnyPeerReceives = slices.Clone(n.closedTotals), n.driver.AnyPeerReceives()
-	s.AnyPeerFailed = Failures(n.driver.Failed)
+	receives, failed := n.engine.AnyPeerCounts()
+	s.AnyPeerReceives, s.AnyPeerFailed = receives, Failures(failed)
+	n.mu.Lock()
+	s.Paths = slices.Clone(n.closedTotals)
 	endpoints := slices.Collect(maps.Keys(n.endpoints))
-	n.driver.Unlock()
+	n.mu.Unlock()
 	for _, ep := range endpoints {
-		n.driver.Lock()
+		ep.member.Lock()
 		p := &s.Paths[ep.totals]
 		p.add(ep)
 		if ep.final == nil {
 			p.Endpoints++
 			p.Queues.add(Queues(ep.conn.Depths()))
 		}
-		n.driver.Unlock()
+		ep.member.Unlock()
 	}
 	return s
 }
@@ -182,10 +184,12 @@ func (n *Node) totalsFor(transport string) int {
 	return i
 }
 
-// forget takes an endpoint that has ended out of the node, and keeps its counts.
+// forget takes an endpoint that has ended out of the node, and keeps its counts. The caller holds its lock.
 func (n *Node) forget(ep *Endpoint) {
 	if ep.final == nil {
-		ep.final = new(ep.stats())
+		ep.final, ep.spare = new(ep.stats()), proto.FreeList[proto.Op]{}
+		n.mu.Lock()
+		defer n.mu.Unlock()
 		n.closedTotals[ep.totals].add(ep)
 		delete(n.endpoints, ep)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
 )
@@ -53,29 +54,56 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 		return 0, failure(proto.Watch, from, err)
 	}
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
-	n.driver.Lock()
-	if faultIsFatal() && n.driver.MayPollMemoryOnly() {
-		if word, holds := r.region.PollWord(w); holds {
-			if c.From != nil {
-				c.From.lastWord.Prefetch()
-			}
-			n.driver.Unlock()
-			return word, nil
-		}
+	if r.waits.Add(1)%pollEvery == 0 {
+		n.driver.Poll()
 	}
-	return r.waitUntilAndUnlock(ctx, w, from)
+	// A bad word must fault here, before other goroutines can check it for this wait.
+	word, holds := r.region.PollWord(w, !n.driver.Crowded())
+	if !holds {
+		return r.watch(ctx, w, c.From)
+	}
+	if c.From != nil {
+		c.From.lastWord.Prefetch()
+	}
+	return word, nil
 }
 
-// waitUntilAndUnlock is the slow path of WaitUntil.
-// It releases the node's lock, which the caller has taken.
-func (r *Region) waitUntilAndUnlock(ctx context.Context, w proto.Condition, from *proto.Conn) (uint64, error) {
+// One WaitUntil in pollEvery polls the node's links, even though the word is what it wants.
+const pollEvery = 128
+
+// watch is the slow path of WaitUntil. The endpoint may be nil.
+func (r *Region) watch(ctx context.Context, c proto.Condition, from *Endpoint) (uint64, error) {
 	n := r.node
-	defer n.unlockOnPanic(nil)
-	if !faultIsFatal() {
-		r.region.PollWord(w) // A bad word must fault here, before other goroutines can check it for this wait.
+	var conn *proto.Conn
+	var home *progress.Member
+	if from != nil {
+		conn, home = from.conn, &from.member
 	}
-	op := n.getOp()
-	return n.waitWordAndUnlock(ctx, op, proto.Watch, from, n.driver.Watch(op, &r.region, w, from))
+	op := getNodeOp()
+	defer putNodeOp(op)
+	if err := n.engine.Watch(op, &r.region, c, conn); err != nil {
+		return 0, failure(proto.Watch, conn, err)
+	}
+	defer n.cancelIfRunning(op)
+
+	w := n.driver.NewWaiter()
+	defer w.Free()
+	w.Spin(ctx, home, op, func() bool {
+		if _, holds := r.region.PollWord(c, false); holds {
+			n.engine.CheckWatch(op)
+		}
+		return !op.Running()
+	})
+	if op.Running() && ctx.Err() == nil {
+		n.engine.ArmWatch(op)
+	}
+	if cause := w.SleepOn(ctx, op); cause != nil {
+		n.cancel(op, cause)
+	}
+	if op.Err != nil {
+		return 0, failure(proto.Watch, conn, op.Err)
+	}
+	return op.Value, nil
 }
 
 func (r *Region) checkCondition(offset, size int, c Condition) error {

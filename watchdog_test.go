@@ -85,7 +85,7 @@ func TestWatchdogSaysThatTheLockIsStuck(t *testing.T) {
 	rig.Slow(t)
 	r := rig.New(t, rig.RealPaths()[0])
 	node, next, _ := openWatched(r, 100*time.Millisecond)
-	defer node.Seize()()
+	defer r.Dial(node, r.Listen(r.Open(weft.Config{})).Addr().String()).Seize()()
 	if e := next(); !strings.Contains(e.Msg, "cannot look") {
 		t.Fatalf("%+v", e)
 	}

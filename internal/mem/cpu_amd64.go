@@ -90,6 +90,3 @@ func PrefetchWrite4(l *Slot)
 // the compiler keeps that order, so this spares the locked instruction of an
 // atomic store.
 func (f *Flag) Set(v uint32) { f.v = v }
-
-// Clear stores 0, as Flag.Set would.
-func (l *Latch) Clear() { l.Word = 0 }

@@ -26,6 +26,3 @@ func PrefetchWrite4(*Slot) {}
 
 // Set stores the flag.
 func (f *Flag) Set(v uint32) { atomic.StoreUint32(&f.v, v) }
-
-// Clear stores 0, as Flag.Set would.
-func (l *Latch) Clear() { atomic.StoreUint32(&l.Word, 0) }

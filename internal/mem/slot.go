@@ -28,9 +28,6 @@ type Flag struct{ v uint32 }
 // Load returns the value last set.
 func (f *Flag) Load() uint32 { return atomic.LoadUint32(&f.v) }
 
-// Latch is the word of a lock. It is taken with package atomic, and released with Clear.
-type Latch struct{ Word uint32 }
-
 // Hint remembers an address that is worth fetching for a write. It may outlive
 // the memory, and is safe for concurrent use.
 type Hint struct{ at atomic.Uintptr }

@@ -1,185 +1,178 @@
 package progress
 
 import (
-	"context"
-	"sync"
-	"time"
-
-	"github.com/weftcomm/weft/internal/sys"
+	"runtime"
+	"sync/atomic"
 )
 
+// A goroutine that leaves work behind kicks the background poller, which costs a thread's wake-up. A
+// kick is needless if it finds one of the program's goroutines polling again. After maxNeedlessKicks
+// in a row, the kicks stop for as long as the program spins busySpins times a tick, and the timer is left to
+// catch work that nobody comes back for.
 const (
-	// tick is how often housekeeping is done while any link is hot. The background poller steps in after
-	// two ticks without any, so that bounds how long a frame waits if the program's goroutines have all left.
-	tick = time.Millisecond
-
-	// sweepPeriod is how often links are swept while the node is in use.
-	sweepPeriod = 250 * time.Millisecond
-
-	// A goroutine that leaves work behind kicks the background poller, which costs a thread's wake-up. A
-	// kick is needless if it finds one of the program's goroutines polling again. After maxNeedlessKicks
-	// in a row, the kicks stop for as long as the program polls busyPolls times a tick.
 	maxNeedlessKicks = 4
-	busyPolls        = 8
+	busySpins        = 8
 )
 
-// background is the state of the background poller and the event loop.
-type background struct {
-	timerPeriod time.Duration // The timer was set to this period, or is off if it is 0.
-	timer       *time.Timer
-	kick        chan struct{}
-	stop        chan struct{}
-	done        sync.WaitGroup
+// backlog is the work that has been left since the last pass began.
+type backlog struct{ bits atomic.Uint32 }
 
-	// kicked is set while a kick has not been handled.
-	kicked        bool
-	needlessKicks int
-	pollsAtKick   uint64
-	pollsAtTick   uint64
+// The kinds of work.
+const (
+	output     = 1 << iota // A link has output to push, or a transfer has begun.
+	heldFrames             // Frames wait that their senders count as sent, so a kick is never needless.
+)
 
-	nextTick   time.Duration
-	nextSweep  time.Duration
-	sweptCalls uint64
-	// sweepAgain is set if the next sweep is needed even though the program makes no call.
-	sweepAgain bool
-}
-
-func (d *Driver) startBackground() {
-	d.timerPeriod, d.timer = sweepPeriod, time.NewTimer(sweepPeriod)
-	d.kick, d.stop = make(chan struct{}, 1), make(chan struct{})
-	d.done.Go(d.eventLoop)
-	d.done.Go(d.backgroundPoller)
-}
-
-func (d *Driver) stopBackground() {
-	close(d.stop)
-	d.poller.Close()
-	d.done.Wait()
-	d.timer.Stop()
-}
-
-// setTimer makes the background poller run within period.
-func (d *Driver) setTimer(period time.Duration) {
-	if d.timerPeriod == 0 || period < d.timerPeriod {
-		d.timerPeriod = period
-		d.timer.Reset(period)
+func (b *backlog) add(work uint32) {
+	if b.bits.Load()&work != work {
+		b.bits.Or(work)
 	}
 }
 
-// postponeTimer is called each tick by a goroutine that polls. While it does, the background poller is not
-// needed, and waking that would cost the goroutine a tenth of its time.
-func (d *Driver) postponeTimer() {
-	if d.polls-d.pollsAtTick < busyPolls {
-		d.needlessKicks = 0
+func (b *backlog) take() (work uint32) {
+	if b.bits.Load() == 0 {
+		return 0
 	}
-	d.pollsAtTick = d.polls
-	d.timerPeriod = tick
-	d.timer.Reset(2 * tick)
+	return b.bits.Swap(0)
 }
 
-// handOver kicks the background poller if hot links have work and nobody polls them.
+// backgroundSleeper is how the background poller sleeps and is woken.
+type backgroundSleeper struct {
+	state         atomic.Uint32
+	wake          chan struct{}
+	needlessKicks atomic.Int32
+}
+
+// The states of the background poller.
+const (
+	polling       = iota
+	kicked        // It is to make another pass before it sleeps.
+	inPoller      // It sleeps on the descriptors of the cold links.
+	awaitingBatch // It sleeps until the goroutines that have been woken have run.
+)
+
+// kick has the background poller make a pass.
+func (d *Driver) kick() {
+	s := &d.sleeper
+	if s.state.Load() == kicked {
+		return
+	}
+	switch s.state.Swap(kicked) {
+	case inPoller:
+		d.poller.Interrupt()
+	case awaitingBatch:
+		s.wake <- struct{}{}
+	}
+}
+
+// covered reports whether no link needs polling, or another goroutine is bound to poll or hand over.
+func (d *Driver) covered() bool {
+	return d.spinners.Load() > 0 || d.runnable.Load() > 0 || !d.awake()
+}
+
+// hasWork reports whether anything is known to wait for polling.
+func (d *Driver) hasWork() bool {
+	return d.backlog.bits.Load() != 0 || d.parked.Load() > 0 || d.transfers.Load() > 0
+}
+
+func (d *Driver) kicksAreNeedless() bool {
+	return d.sleeper.needlessKicks.Load() >= maxNeedlessKicks && !d.Crowded()
+}
+
+// handOver kicks the background poller if there is work, and nobody to poll for it.
 func (d *Driver) handOver() {
-	d.calls++
-	if d.ClockStopped() {
-		d.SetClock(sys.Now())
-	}
-	changed := len(d.Changed) > 0
-	d.applyChanges()
-	d.setTimer(sweepPeriod)
-	holding := d.Held && d.holding()
-	d.Held, d.Attention = false, d.parked > 0 || d.Transfers > 0
-	if len(d.hot) == 0 || d.kicked {
+	if d.backlog.bits.Load()&heldFrames == 0 && (d.kicksAreNeedless() || !d.hasWork()) {
 		return
 	}
-	if holding || (changed || d.Attention) && d.turn == 0 && d.needlessKicks < maxNeedlessKicks {
-		d.kicked, d.pollsAtKick = true, d.polls
-		d.kick <- struct{}{}
+	if !d.covered() {
+		d.kick()
 	}
 }
 
-// holding reports whether a link keeps back a frame that a user has sent.
-func (d *Driver) holding() bool {
-	for _, m := range d.hot {
-		if m.conn.Holding() {
-			return true
-		}
-	}
-	return false
-}
-
-// eventLoop sleeps on the descriptors of the cold links, and polls those that wake.
-func (d *Driver) eventLoop() {
-	for {
-		slots, err := d.poller.Wait()
-		if err != nil {
-			return
-		}
-		d.Lock()
-		d.SetClock(sys.Now())
-		d.makeReadyHot(slots)
-		d.pollInBackground()
-		d.release()
+// handOverToSleep is handOver for a goroutine that will not be back.
+func (d *Driver) handOverToSleep() {
+	if !d.covered() {
+		d.kick()
 	}
 }
 
-// backgroundPoller polls the hot links when it is kicked, or when its timer shows that nobody else does.
-func (d *Driver) backgroundPoller() {
-	for {
-		select {
-		case <-d.stop:
-			return
-		case <-d.kick:
-			d.Lock()
-			d.onKick()
-		case <-d.timer.C:
-			d.Lock()
-			d.onTimer()
-		}
-		d.release()
+// endBatch is called when no goroutine that was woken has yet to run.
+func (d *Driver) endBatch() {
+	if d.sleeper.state.Load() == awaitingBatch {
+		d.kick()
+	} else {
+		d.handOver()
 	}
 }
 
-// onKick takes up the work that a goroutine left behind, unless one has come back to poll.
-func (d *Driver) onKick() {
-	d.kicked = false
-	if d.turn == 0 && d.polls == d.pollsAtKick {
-		d.needlessKicks = 0
-		d.pollInBackground()
-		return
-	}
-	d.needlessKicks++
-	d.pollHot()
-	if d.needlessKicks < maxNeedlessKicks {
-		d.pollInBackground()
+// runBackground is the background poller.
+func (d *Driver) runBackground() {
+	p := &poller{driver: d}
+	for next := uint32(inPoller); p.sleep(next); {
+		next = p.pollInBackground()
+		p.finish()
 	}
 }
 
-// onTimer does the housekeeping, polls, and sets the timer again if there is a reason to.
-func (d *Driver) onTimer() {
-	d.timerPeriod = 0
-	d.housekeep(sys.Now())
-	d.needlessKicks = 0
-	d.pollInBackground()
-	if len(d.hot) > 0 {
-		d.setTimer(tick)
-	} else if d.sweepAgain || d.calls != d.sweptCalls {
-		d.setTimer(sweepPeriod)
-	}
-	if d.timerPeriod != tick {
-		d.StopClock()
-	}
-	d.Attention = true // The next Unlock then restarts the timer and the clock, if they are off.
-}
-
-// pollInBackground polls the hot links. If one of the program's goroutines is the spinner, it may be
-// waiting for a P, so the links are polled once all the same.
-func (d *Driver) pollInBackground() {
+// sleep sleeps in that state, unless there has been a kick. It reports false once the Driver has stopped.
+func (p *poller) sleep(state uint32) bool {
+	d, s := p.driver, &p.driver.sleeper
 	switch {
-	case len(d.hot) == 0 || d.stopped:
-	case d.turn != 0:
-		d.pollHot()
-	default:
-		d.sweepAgain = true
-		d.spin(context.Background(), nil)
+	case !s.state.CompareAndSwap(polling, state):
+	case state == inPoller:
+		d.poller.Wait(p.eventSpace())
+	case d.runnable.Load() > 0 || !s.state.CompareAndSwap(awaitingBatch, polling):
+		<-s.wake
+	}
+	s.state.Store(polling)
+	return !d.poller.Closed()
+}
+
+// pollInBackground spins until a goroutine of the program takes over, or nothing has moved for the budget.
+// It returns the state in which to sleep.
+func (p *poller) pollInBackground() (sleepState uint32) {
+	d := p.driver
+	var idle idlePeriod
+	defer idle.uncount()
+	p.steals = true
+	d.noteUse()
+	for first := true; ; first = false {
+		p.seen.calls, p.seen.polls = false, false
+		moved := p.pass()
+		switch crowded := d.Crowded(); {
+		case d.runnable.Load() > 0 && crowded:
+			return awaitingBatch
+		case d.runnable.Load() > 0:
+			return inPoller
+		case d.spinners.Load() > 0:
+			d.noteNeedlessKick()
+			return inPoller
+		case !first && !crowded && p.programIsBack() && p.armAll():
+			return inPoller
+		}
+		if !p.goOn(&idle, moved, d.Crowded()) {
+			d.sleeper.needlessKicks.Store(0)
+			return inPoller
+		}
+		if idle.giveWay {
+			idle.giveWay = false
+			runtime.Gosched()
+		}
+	}
+}
+
+// programIsBack reports whether the last pass has found that the program is using the hot links, and can
+// be left to serve them.
+func (p *poller) programIsBack() bool {
+	d := p.driver
+	if p.seen.polls {
+		d.noteNeedlessKick()
+	}
+	return p.seen.calls && (!d.hasWork() || d.kicksAreNeedless())
+}
+
+func (d *Driver) noteNeedlessKick() {
+	if count := &d.sleeper.needlessKicks; count.Load() < maxNeedlessKicks {
+		count.Add(1)
 	}
 }

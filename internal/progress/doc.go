@@ -1,17 +1,24 @@
 // Package progress decides which goroutine polls a node's links, for how long, and how it sleeps.
 //
-// A link is hot or cold. A hot link is polled. A cold one is armed, so that its descriptor becomes
-// ready when there is work. Whoever polls holds the node's lock (lock.go), and only one goroutine,
-// the spinner, polls in a loop (spin.go). There are three candidates:
+// Each connection is a [Member] of the node's [Driver], and has a lock of its own (member.go). Whoever polls
+// a link holds that lock, and skips a link whose lock is taken. So no goroutine waits for a connection that it
+// has no business with.
 //
-//   - A goroutine of the program polls while it waits for an operation (Wait, in wait.go). It tries the
-//     engine's fast path, and then spins over all the hot links. When nothing has moved for up to 200 µs, it
-//     arms them all and parks until its operation completes.
-//   - The event loop sleeps on the descriptors of the cold links. When one wakes, the loop makes it hot and
-//     spins, until one of the program's goroutines takes over or all is quiet again (background.go).
-//   - The background poller spins over hot links that nobody else polls. Unlock kicks it if a call leaves
-//     work behind, and its timer fires if nobody has polled for 2 ms (background.go).
+// A link is hot or cold (links.go). A hot link is polled. A cold one is armed, so that its descriptor or its
+// port says when it has work. A pass (pass.go) asks those which cold links are ready, and polls the hot ones.
 //
-// Whoever polls also does the housekeeping: arming links that have been quiet for a tick, and sweeping
-// for timeouts four times a second (driver.go).
+// Three kinds of goroutine make passes:
+//
+//   - A goroutine of the program that waits for an operation (wait.go) spins: it polls its own link, and makes
+//     passes in between (spin.go). When nothing has moved for a while, it arms the links and parks (waiter.go).
+//   - The background poller sleeps on the descriptors of the cold links, and is also kicked when work is left
+//     with nobody to poll for it. It spins until a goroutine of the program takes over (background.go).
+//   - A timer makes a pass if nobody has for 2 ms (housekeeping.go).
+//
+// A node is crowded while it wakes more goroutines in turn than there are Ps (crowd.go). Spinning would
+// then keep the others from running, so a goroutine that must wait parks at once, and links stay cold. The
+// background poller wakes one goroutine for each link that is ready, and sleeps until all of those have run.
+// Each polls its own link, so the copies and system calls are spread over the Ps.
+//
+// Locks are taken in this order: a Member's, the engine's, and the Driver's.
 package progress

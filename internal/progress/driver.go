@@ -1,271 +1,84 @@
 package progress
 
 import (
-	"fmt"
 	"runtime"
-	"slices"
-	"time"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
-	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Driver runs one Engine. Between Lock and Unlock the caller may use the Engine, its connections, and
-// every other method but Stop.
+// Driver polls the connections of one node. It is safe for concurrent use.
 type Driver struct {
-	lock
-	// wanted counts the goroutines that wait for the lock, and is used atomically. If it were a field of
-	// lock, Unlock would be too large to inline.
-	wanted int32
-	proto.Engine
+	engine *proto.Engine
+	poller *sys.Poller
+	tasks  sync.WaitGroup // This counts the Driver's goroutines.
 
-	poller  *sys.Poller
-	members []*member // These are indexed by Conn.Slot, and nil where a slot is vacant.
-	vacant  []int
-	hot     []*member
+	// Every wait reads these, and they seldom change.
+	procs atomic.Int32                     // This was GOMAXPROCS at the last sweep.
+	ports atomic.Pointer[[]transport.Port] // The list is replaced, and never changed.
+	crowd crowd
 
-	// calls counts the Unlocks that found Attention set. To learn whether the program makes a call, set
-	// Attention and watch this.
-	calls    uint64
-	parked   int  // This many goroutines are asleep in Wait.
-	woke     bool // One of them has been woken since the spinner last gave way.
-	sleepers proto.FreeList[sleeper]
+	_ cpu.CacheLinePad
+
+	spinners  atomic.Int32 // This many of the program's goroutines are spinning.
+	parked    atomic.Int32 // This many are asleep.
+	runnable  atomic.Int32 // This many have been woken, and have yet to run.
+	transfers atomic.Int32 // This many connections have transfers under way.
+	budget    spinBudget
+	backlog   backlog
+	sleeper   backgroundSleeper
+
+	_ cpu.CacheLinePad
+
+	// mu guards the tables of links and the timer. It is never held while a link is polled.
+	mu       sync.Mutex
 	stopped  bool
-
-	abandoned []*proto.Op // See Abandon.
-
-	spinner
-	background
+	links    links
+	schedule schedule
 }
 
-// member is a connection and what the Driver knows of it.
-type member struct {
-	conn     *proto.Conn
-	hot      bool
-	moved    bool               // The link has had traffic since the last tick.
-	watching transport.Interest // The poller waits for this. It is 0 once the event has fired.
-	ticks    int                // The link has stayed hot for this many ticks, up to deregisterAfter.
-}
-
-// deregisterAfter is how many ticks a link stays hot before its descriptor is removed from the poller.
-// Even after its event has fired, a registered descriptor slows each packet's way through the kernel.
-const deregisterAfter = 4
-
-func (m *member) registered() bool { return m.ticks < deregisterAfter }
-
-// Start readies a zero Driver. limit is how much each peer may send ahead of its receives.
-func (d *Driver) Start(limit wire.Credits) (err error) {
+// Start readies a zero Driver to serve the connections of e.
+func (d *Driver) Start(e *proto.Engine) (err error) {
 	d.poller, err = sys.NewPoller()
 	if err != nil {
 		return err
 	}
-	d.Limit, d.Reserve, d.budget = limit, proto.MaxReserved, maxSpin
-	d.initLock()
-	d.countProcs()
-	d.SetClock(sys.Now())
-	d.startBackground()
+	d.engine, e.StartClock = e, d.SetClock
+	d.ports.Store(new([]transport.Port))
+	d.procs.Store(int32(runtime.GOMAXPROCS(0)))
+	d.budget.limit.Store(int64(maxSpin))
+	d.sleeper.wake = make(chan struct{}, 1)
+	d.startTimer()
+	d.tasks.Go(d.runBackground)
 	return nil
 }
 
-// Add starts to serve c. If that fails, it closes the link.
-func (d *Driver) Add(c *proto.Conn) error {
-	if n := len(d.vacant); n > 0 {
-		c.Slot, d.vacant = d.vacant[n-1], d.vacant[:n-1]
-	} else {
-		c.Slot, d.members = len(d.members), append(d.members, nil)
-	}
-	if err := d.poller.Add(c.Link.Fd(), c.Slot); err != nil {
-		d.vacant = append(d.vacant, c.Slot)
-		c.Link.Close()
-		return err
-	}
-	m := &member{conn: c}
-	d.members[c.Slot] = m
-	d.makeHot(m)
-	if d.makeCold(m) {
-		d.hot = d.hot[:len(d.hot)-1]
-	}
-	return nil
-}
-
-// Stop ends the background goroutines. Every connection has ended.
+// Stop ends the Driver's goroutines, and returns when every link is closed. Every connection has ended.
 func (d *Driver) Stop() {
-	d.Lock()
+	d.mu.Lock()
 	d.stopped = true
-	d.applyChanges()
-	d.release()
-	d.stopBackground()
+	d.schedule.timer.Stop()
+	d.mu.Unlock()
+
+	d.poller.Close()
+	d.kick()
+	d.tasks.Wait()
 }
 
-// applyChanges makes the connections that have output hot, and frees those that have ended.
-func (d *Driver) applyChanges() {
-	for len(d.Changed) > 0 {
-		c := d.TakeChanged()
-		m := d.members[c.Slot]
-		if !c.Ended() {
-			d.makeHot(m)
-		} else if m != nil && m.conn == c {
-			d.remove(m)
-		}
-	}
-}
-
-func (d *Driver) remove(m *member) {
-	if m.hot {
-		i := slices.Index(d.hot, m)
-		d.hot = slices.Delete(d.hot, i, i+1)
-	}
-	c := m.conn
-	if m.registered() {
-		d.poller.Remove(c.Link.Fd())
-	}
-	c.Link.Close()
-	d.members[c.Slot] = nil
-	d.vacant = append(d.vacant, c.Slot)
-}
-
-func (d *Driver) makeHot(m *member) {
-	if !m.hot {
-		m.hot, m.moved = true, true
-		d.hot = append(d.hot, m)
-		d.setTimer(tick)
-	}
-}
-
-// makeReadyHot makes the links whose descriptors are ready hot. An event may be late, and name a slot that
-// is vacant or has a new link; that does no harm.
-func (d *Driver) makeReadyHot(slots []int) {
-	for _, slot := range slots {
-		if m := d.members[slot]; m != nil {
-			m.watching = 0
-			d.makeHot(m)
-		}
-	}
-}
-
-// makeCold arms a hot link unless it has work, and reports whether it did. The caller updates d.hot.
-func (d *Driver) makeCold(m *member) bool {
-	want := d.arm(m)
-	if want == 0 {
-		return false
-	}
-	if err := d.watchFor(m, want); err != nil {
-		m.conn.Fail(fmt.Errorf("this side cannot wait for it: %w", err))
-		return false
-	}
-	m.hot = false
-	return true
-}
-
-func (d *Driver) arm(m *member) transport.Interest {
-	d.Serving = m.conn
-	want := m.conn.Arm()
-	d.Serving = nil
-	return want
-}
-
-func (d *Driver) watchFor(m *member, want transport.Interest) error {
-	fd, slot := m.conn.Link.Fd(), m.conn.Slot
-	if !m.registered() {
-		if err := d.poller.Add(fd, slot); err != nil {
-			return err
-		}
-	}
-	m.ticks = 0
-	if want != m.watching {
-		if err := d.poller.Watch(fd, slot, want&transport.Writable != 0); err != nil {
-			return err
-		}
-		m.watching = want
-	}
-	return nil
-}
-
-// makeColdIfQuiet arms a hot link that has been quiet for a tick, and reports whether it did.
-func (d *Driver) makeColdIfQuiet(m *member) bool {
-	quiet := !m.moved && m.conn != d.awaited
-	m.moved = false
-	if quiet && d.makeCold(m) {
+// awake reports whether some link or port is not armed, and so needs polling.
+func (d *Driver) awake() bool {
+	if d.links.hotCost.Load() > 0 {
 		return true
 	}
-	if m.registered() {
-		m.ticks++
-		if !m.registered() {
-			d.poller.Remove(m.conn.Link.Fd())
-			m.watching = 0
+	for _, port := range *d.ports.Load() {
+		if port.Awake() {
+			return true
 		}
 	}
 	return false
-}
-
-// makeAllCold arms every link that it can, and reports whether the node may now sleep.
-func (d *Driver) makeAllCold() bool {
-	d.hot = slices.DeleteFunc(d.hot, d.makeCold)
-	d.applyChanges()
-	return len(d.hot) == 0
-}
-
-// pollHot gives each hot link one turn, and reports whether anything moved.
-func (d *Driver) pollHot() (moved bool) {
-	for _, m := range d.hot {
-		d.effort += m.conn.Caps.PollCost
-		d.Serving = m.conn
-		if m.conn.Progress() {
-			m.moved, moved = true, true
-		}
-	}
-	d.Serving = nil
-	if len(d.Changed) > 0 {
-		d.applyChanges()
-	}
-	return moved
-}
-
-// PrepareWait makes c hot, since a wait on it is about to begin. c may be nil.
-func (d *Driver) PrepareWait(c *proto.Conn) {
-	if c != nil && !c.Ended() {
-		d.makeHot(d.members[c.Slot])
-	}
-}
-
-// Poll looks once for anything that has arrived, on c or if that is nil anywhere.
-func (d *Driver) Poll(c *proto.Conn) {
-	d.PrepareWait(c)
-	if c == nil && !d.stopped {
-		d.makeReadyHot(d.poller.Check())
-	}
-	d.polls++
-	d.pollHot()
-}
-
-// housekeep sets the engine's clock, arms quiet links and sweeps, as each falls due.
-func (d *Driver) housekeep(now time.Duration) {
-	d.SetClock(now)
-	if now >= d.nextTick {
-		d.nextTick = now + tick
-		d.hot = slices.DeleteFunc(d.hot, d.makeColdIfQuiet)
-	}
-	if now >= d.nextSweep {
-		d.nextSweep = now + sweepPeriod
-		d.sweptCalls, d.sweepAgain, d.Attention = d.calls, d.Sweep() || len(d.hot) > 0, true
-		// Some links learn of a dead peer only as they are armed, and a link that is waited on may never
-		// go cold. So each hot link is armed here, and its next poll disarms it.
-		for _, m := range d.hot {
-			d.arm(m)
-		}
-		for _, m := range d.members {
-			if m != nil && m.conn.Sweep(now) {
-				d.sweepAgain = true
-			}
-		}
-		d.countProcs()
-	}
-	d.applyChanges()
-}
-
-func (d *Driver) countProcs() {
-	d.procs = runtime.GOMAXPROCS(0)
-	d.manyProcs.Store(d.procs > 1)
 }

@@ -3,12 +3,9 @@ package progress
 import (
 	"context"
 	"runtime"
-	"slices"
 	"sync/atomic"
 	"time"
 
-	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
 )
 
@@ -18,12 +15,15 @@ const (
 	minSpin = 2 * time.Microsecond
 	maxSpin = 200 * time.Microsecond
 
+	// In a crowd, a sleep's cost is shared by the batch that follows it, so a spin is at most this long.
+	crowdSpin = 10 * time.Microsecond
+
 	// However short the budget, one spin in retryEvery is long. Otherwise two
 	// peers that both sleep would each find that spinning never pays.
 	retryEvery = 16
 
 	// The clock is read after this much polling, in Caps.PollCost units.
-	clockEffort = 96
+	clockEffort = 128
 
 	// A spinner offers its processor this often, in case the peer needs it.
 	yieldPeriod = 3 * time.Microsecond
@@ -36,39 +36,63 @@ const (
 
 	// A wait for a GPU is a spin for this long.
 	napAfter = 2 * time.Millisecond
-
-	// A spinner looks this often for cold links that have woken.
-	checkPeriod = 25 * time.Microsecond
 )
 
 // longSpinners counts the goroutines of all nodes that have spun for longer than yieldPeriod.
 // With one on every P, the rest of the program would wait for preemption.
 var longSpinners atomic.Int32
 
-// spinner is the state of the node's one spinning goroutine.
-type spinner struct {
-	turn     uint64 // This identifies the call of spin that may poll, or is 0 if there is none.
-	turns    uint64
-	polls    uint64        // This counts the times that the program's goroutines have begun to poll every hot link.
-	waits    uint64        // This counts the waits, so that one in pollAllEvery skips the fast path.
-	awaited  *proto.Conn   // This connection stays hot however quiet it is.
-	yieldDue bool          // Other goroutines are due a turn on this P.
-	nap      time.Duration // The spinner is to sleep this long when it next gives way.
-	// effort is how much polling has been done since the clock was read, in Caps.PollCost units.
-	effort int
-	procs  int
+// spinBudget is how long a node's goroutines spin. It may lose an update to a concurrent one, which does no harm.
+type spinBudget struct {
+	limit    atomic.Int64  // A spin that finds nothing ends after this long.
+	misses   atomic.Uint32 // This many spins have ended in sleep.
+	spins    atomic.Uint32 // This counts the spins of the program's goroutines.
+	lastLong atomic.Int64  // A yield last took longYield at this time.
+	noYield  atomic.Int64  // A spinner parks, and does not yield, until this time.
+}
 
-	budget    time.Duration // A spin that finds nothing ends after this long.
-	misses    int           // This many spins have ended in sleep.
-	nextCheck time.Duration
-	lastLong  time.Duration // A yield last took longYield at this time.
-	noYield   time.Duration // The spinner parks, and does not yield, until this time.
+// spent reports whether a spin that has found nothing since then is to end.
+func (b *spinBudget) spent(since, now time.Duration, crowded bool) bool {
+	limit := time.Duration(b.limit.Load())
+	if crowded {
+		limit = min(limit, crowdSpin)
+	} else if b.misses.Load()%retryEvery == 0 {
+		limit = maxSpin
+	}
+	return now-since >= limit || int64(now) < b.noYield.Load()
+}
+
+// paid notes a long spin that found something.
+func (b *spinBudget) paid() {
+	if b.limit.Load() != int64(maxSpin) {
+		b.limit.Store(int64(maxSpin))
+	}
+}
+
+// missed notes a spin that found nothing.
+func (b *spinBudget) missed() {
+	b.misses.Add(1)
+	b.limit.Store(max(b.limit.Load()/2, int64(minSpin)))
+}
+
+// yield offers the processor to other threads, and returns the time after that.
+func (b *spinBudget) yield(before time.Duration) time.Duration {
+	sys.Yield()
+	after := sys.Now()
+	if after-before >= longYield {
+		if before-time.Duration(b.lastLong.Load()) < 10*longYield {
+			b.noYield.Store(int64(after + yieldRest))
+		}
+		b.lastLong.Store(int64(after))
+	}
+	return after
 }
 
 // idlePeriod is one stretch in which polling found nothing.
 type idlePeriod struct {
 	since, yielded time.Duration
 	counted        bool // The spinner is counted in longSpinners.
+	giveWay        bool // Other goroutines are due a turn on this P.
 }
 
 func (idle *idlePeriod) uncount() {
@@ -77,155 +101,173 @@ func (idle *idlePeriod) uncount() {
 	}
 }
 
-// spin polls until op completes, the context ends, another goroutine takes
-// over, or nothing has moved for the budget. In that last case it leaves
-// every link armed.
-//
-// A background goroutine passes no op. It stops as soon as a user's goroutine
-// has been woken or has called, because that one carries on.
-func (d *Driver) spin(ctx context.Context, op *proto.Op) {
-	d.turns++
-	me := d.turns
-	d.turn, d.woke = me, false
-	d.setAwaited(op)
-	if op != nil {
-		d.polls++
-		d.yieldDue = d.yieldDue || op.Contended()
-	}
-	var idle idlePeriod
+// maySpin reports whether a goroutine of the program that must wait is to poll meanwhile.
+func (d *Driver) maySpin() bool { return !d.Crowded() && d.spinners.Load() < d.procs.Load() }
+
+// spin polls until done reports true, the context ends, the node becomes crowded, or nothing has moved for the
+// budget. In that last case it leaves the links armed. With contended set, the goroutine is known to have
+// readied others, which need its P.
+func (w *Waiter) spin(ctx context.Context, done func() bool, passDue, contended bool) {
+	d := w.driver
+	idle := idlePeriod{giveWay: contended}
+	w.beginPolling()
+	defer w.endPolling()
 	defer idle.uncount()
+	if passDue {
+		w.effort = clockEffort
+	}
 	for {
-		shouldSleep := false
-		d.effort++
-		if d.effort >= clockEffort {
-			d.effort = 0
-			if ctx.Err() != nil {
-				break
-			}
-			shouldSleep = d.checkpoint(&idle)
+		moved := w.home != nil && w.pollHome()
+		if !passDue && done() {
+			w.noteMovement(&idle)
+			return
 		}
-		if d.pollHot() {
-			if idle.yielded != idle.since {
-				d.budget = maxSpin // A long spin has paid off.
-			}
-			idle.since, idle.yielded, shouldSleep = 0, 0, false
-			d.effort += clockEffort / 8
+		if w.effort >= clockEffort && (ctx.Err() != nil || d.Crowded()) {
+			return
 		}
-		if shouldSleep && (op == nil || op.Pending()) && d.makeAllCold() {
-			d.halveBudget()
-			break
+		moved = w.pass() || moved
+		if !w.goOn(&idle, moved, contended) {
+			return
 		}
-		if shouldSleep {
-			d.awaitGPU(&idle)
+		passDue = false
+		if d.runnable.Load() > 0 && !done() {
+			idle.giveWay = true
 		}
-		if op != nil && (!op.Pending() || d.CheckWatch(op)) || op == nil && d.woke {
-			break
+		if idle.giveWay {
+			idle.giveWay = false
+			runtime.Gosched()
 		}
-		if (d.woke || d.yieldDue || d.contended()) && (!d.giveWay(me, op) || ctx.Err() != nil) {
-			break
+		if done() {
+			return
 		}
 	}
-	if d.turn == me {
-		d.turn = 0
-		d.setAwaited(nil)
+}
+
+// passOnce makes one pass for a goroutine of the program.
+func (w *Waiter) passOnce() {
+	w.beginPolling()
+	defer w.endPolling()
+	w.steals = true
+	w.pass()
+	w.effort += clockEffort / 16
+	if w.effort >= clockEffort {
+		w.effort = 0
+		w.keepSchedule(sys.Now())
 	}
-	d.Want, d.nap = nil, 0
+}
+
+func (w *Waiter) beginPolling() {
+	w.driver.spinners.Add(1)
+	w.driver.budget.spins.Add(1)
+	w.spinning.Store(true)
+}
+
+// endPolling is deferred after beginPolling. It hands over what is left, also after a panic.
+func (w *Waiter) endPolling() {
+	panicked := recover()
+	if panicked != nil {
+		w.repair(panicked)
+	}
+	w.finish()
+	w.spinning.Store(false)
+	w.driver.spinners.Add(-1)
+	w.driver.handOver()
+	if panicked != nil {
+		panic(panicked)
+	}
+}
+
+// pollHome polls the link on which the goroutine waits.
+func (w *Waiter) pollHome() (moved bool) {
+	m := w.home
+	w.effort += int(m.cost)
+	if !w.lock(m) {
+		return false
+	}
+	if !m.retired {
+		m.heat()
+		m.attend(w)
+		moved = m.progress(w.want)
+		m.moved = true
+	}
+	w.unlock(m)
+	return moved
+}
+
+// goOn follows each pass. It does what depends on the time, and reports false once it has armed the links
+// for a sleep.
+func (p *poller) goOn(idle *idlePeriod, moved, contended bool) bool {
+	p.effort += lockCost
+	if moved {
+		p.noteMovement(idle)
+		p.effort += clockEffort / 8
+	}
+	if p.effort < clockEffort {
+		return true
+	}
+	p.effort = 0
+	now := sys.Now()
+	if p.keepSchedule(now) {
+		idle.giveWay = true // A busy spinner must not shut the program out.
+	}
+	if moved || !p.idleTooLong(idle, now, contended) {
+		return true
+	}
+	if p.armAll() {
+		p.driver.budget.missed()
+		return false
+	}
+	p.awaitGPU(idle)
+	return true
+}
+
+func (p *poller) noteMovement(idle *idlePeriod) {
+	if idle.yielded != idle.since {
+		p.driver.budget.paid()
+	}
+	idle.since, idle.yielded, p.steals = 0, 0, p.self == nil
+}
+
+// idleTooLong reports whether to sleep. If not, it yields as often as that is due.
+func (p *poller) idleTooLong(idle *idlePeriod, now time.Duration, contended bool) bool {
+	d := p.driver
+	if idle.since == 0 {
+		idle.since, idle.yielded = now, now
+		return false
+	}
+	p.steals = true
+	if now-idle.yielded < yieldPeriod {
+		return false
+	}
+	procs := d.procs.Load()
+	if !idle.counted {
+		idle.counted = true
+		if longSpinners.Add(1) >= procs && procs > 1 {
+			return true
+		}
+	}
+	if d.budget.spent(idle.since, now, d.Crowded()) {
+		return true
+	}
+	idle.yielded = d.budget.yield(now)
+	// With one P, what this goroutine waits for may be another that is ready to run. With more, Gosched
+	// would wake an idle thread for nothing, unless the goroutine is known to have readied others.
+	idle.giveWay = idle.giveWay || procs == 1 || contended || p.blocked
+	return false
 }
 
 // awaitGPU is called when some link could not be armed. A GPU cannot wake a sleeper, so if a copy is the
 // reason, and is long in coming, the spinner naps between its polls.
-func (d *Driver) awaitGPU(idle *idlePeriod) {
-	if !slices.ContainsFunc(d.hot, func(m *member) bool { return m.conn.Copying() }) {
+func (p *poller) awaitGPU(idle *idlePeriod) {
+	if !p.waitsForGPU() {
 		return
 	}
-	if waited := sys.Now() - idle.since; waited < napAfter {
+	waited := sys.Now() - idle.since
+	if waited < napAfter {
 		sys.Yield()
-	} else {
-		d.nap, d.yieldDue, d.effort = min(waited/32, tick), true, clockEffort
+		return
 	}
-}
-
-func (d *Driver) setAwaited(op *proto.Op) {
-	d.Want, d.awaited = op, nil
-	if op != nil {
-		d.awaited = op.Conn
-	}
-}
-
-// checkpoint does what depends on the time, and reports whether to sleep.
-func (d *Driver) checkpoint(idle *idlePeriod) (shouldSleep bool) {
-	now := sys.Now()
-	if now >= d.nextCheck {
-		d.nextCheck = now + checkPeriod
-		if len(d.hot)+len(d.vacant) < len(d.members) && !d.stopped {
-			d.makeReadyHot(d.poller.Check())
-		}
-		if now >= d.nextTick && !d.stopped {
-			d.postponeTimer()
-			d.yieldDue = d.procs == 1 // A busy spinner must not shut the program out.
-		}
-		d.housekeep(now)
-	}
-	if idle.since == 0 {
-		idle.since, idle.yielded = now, now
-	}
-	if now-idle.yielded < yieldPeriod {
-		return false
-	}
-	if !idle.counted {
-		idle.counted = true
-		if int(longSpinners.Add(1)) >= d.procs && d.procs > 1 {
-			return true
-		}
-	}
-	if now-idle.since >= d.budget && d.misses%retryEvery != 0 || now-idle.since >= maxSpin || now < d.noYield {
-		return true
-	}
-	sys.Yield()
-	idle.yielded = sys.Now()
-	if idle.yielded-now >= longYield {
-		if now-d.lastLong < 10*longYield {
-			d.noYield = idle.yielded + yieldRest
-		}
-		d.lastLong = idle.yielded
-	}
-	// With one P, what this goroutine waits for may be another that is ready
-	// to run. With more, Gosched would wake an idle thread for nothing, unless the
-	// goroutine is known to have readied others.
-	d.yieldDue = d.procs == 1 || d.Want != nil && d.Want.Contended()
-	return false
-}
-
-// giveWay lets other goroutines have the lock, and this P if one was woken.
-// It reports whether the caller is to go on spinning.
-func (d *Driver) giveWay(me uint64, op *proto.Op) bool {
-	yield, calls, nap := d.woke || d.yieldDue, d.calls, d.nap
-	d.woke, d.yieldDue, d.Want, d.nap = false, false, nil, 0
-	if op == nil {
-		d.turn, d.Attention = 0, true
-	}
-	d.release()
-	for i := 0; !yield && d.contended(); i++ {
-		mem.Pause()
-		yield = i == contendSpins || !d.manyProcs.Load()
-	}
-	if yield {
-		runtime.Gosched()
-	}
-	if nap != 0 {
-		sys.Nap(nap)
-	}
-	d.Lock()
-	if d.turn != me && d.turn != 0 || op == nil && (d.calls != calls || d.stopped) {
-		return false
-	}
-	d.turn = me
-	d.setAwaited(op)
-	return op == nil || op.Pending()
-}
-
-// halveBudget notes a spin that found nothing.
-func (d *Driver) halveBudget() {
-	d.misses++
-	d.budget = max(d.budget/2, minSpin)
+	runtime.Gosched()
+	sys.Nap(min(waited/32, tick))
+	p.effort = clockEffort
 }

@@ -64,10 +64,9 @@ func (k Kind) needsReply() bool { return k == Attach || k == Get || k == FetchAt
 // Access begins op as a Put, Get, Atomic or FetchAtomic. An error means that it
 // has not begun. It takes over a.Batch either way.
 func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
-	e := c.engine
-	if !e.begin(op, kind, c) {
+	if !c.begin(op, kind) {
 		a.Batch.Free()
-		return e.beginError(op)
+		return c.beginError(op)
 	}
 	if a.Batch != nil {
 		buf = a.Batch.buffer()
@@ -105,7 +104,7 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 	}
 	c.enqueue(op, &c.accesses)
 	if op.Pending() {
-		e.countTransfer(op)
+		c.countTransfer(op)
 	}
 	return nil
 }
@@ -223,7 +222,7 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 	default:
 		h.Kind = wire.Read
 	}
-	payload := c.engine.scratchSpace()[:0]
+	payload := c.scratchSpace(len(spans) * wire.SpanSize)[:0]
 	for _, s := range spans {
 		payload = wire.AppendSpan(payload, s)
 	}
@@ -250,7 +249,7 @@ func (c *Conn) postAtomic(op *Op) bool {
 		o.Guard = a.Remote.handle
 	}
 	h := wire.Header{Kind: wire.Atomic, A: a.Word.handle, B: uint64(a.WordOffset)}
-	if !c.post(h, wire.AppendOperation(c.engine.scratchSpace()[:0], o)) {
+	if !c.post(h, wire.AppendOperation(c.scratchSpace(mem.LineSize)[:0], o)) {
 		return false
 	}
 	if o.Fetch {
@@ -299,7 +298,7 @@ func (c *Conn) onAccessReply(h wire.Header) bool {
 		}
 		c.retire(op, nil)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 // endAccess is retire's part for one-sided operations.

@@ -29,6 +29,7 @@ type channel struct {
 	queue   list[Op]
 	busy    bool
 	inbox   *Inbox       // This is the last Inbox in which a message has had to wait.
+	serving *Inbox       // This Inbox's Current message came on the channel. It is nil between messages.
 	credit  wire.Credits // This side may still send this much.
 	granted wire.Credits // The peer may still send this much.
 	owed    wire.Credits
@@ -75,7 +76,7 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	case buf.OnDevice():
 		return false
 	case buf.Len() > 0:
-		frame = c.engine.join(header, buf)
+		frame = c.join(header, buf)
 	}
 	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
 	if r := c.Link.Post(h, frame); r != transport.Sent && !c.notePost(r) {
@@ -95,16 +96,16 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 	if uint64(buf.Len()) > wire.MaxMessage {
 		return tooLarge(buf)
 	}
-	if !c.engine.begin(op, kind, c) {
-		return c.engine.beginError(op)
+	ch := c.channel(id)
+	if ch.queue.empty() && !ch.covers(c.frameSizeOf(len(header), buf.Len())) {
+		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
+	}
+	if !c.begin(op, kind) {
+		return c.beginError(op)
 	}
 	op.describe(c, 0, buf.Len())
 	op.buf, op.moved, op.cursor, op.header, op.call = buf, 0, mem.Cursor{}, header, call
-	ch := c.channel(id)
 	op.channel = ch
-	if ch.queue.empty() && !ch.covers(c.frameSize(op)) {
-		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
-	}
 	c.markBusy(ch)
 	c.enqueue(op, &ch.queue)
 	return nil
@@ -123,19 +124,21 @@ func (ch *channel) covers(size int) bool {
 
 func (c *Conn) goesWhole(op *Op) bool { return len(op.header)+op.Len <= c.Caps.MaxEager }
 
-func (c *Conn) frameSize(op *Op) int {
-	if c.goesWhole(op) {
-		return len(op.header) + op.Len
+func (c *Conn) frameSize(op *Op) int { return c.frameSizeOf(len(op.header), op.Len) }
+
+func (c *Conn) frameSizeOf(header, payload int) int {
+	if header+payload <= c.Caps.MaxEager {
+		return header + payload
 	}
-	return len(op.header) + sizeField
+	return header + sizeField
 }
 
 // join returns header and buf as one slice, valid until the next frame is made.
-func (e *Engine) join(header []byte, buf mem.Buffer) []byte {
+func (c *Conn) join(header []byte, buf mem.Buffer) []byte {
 	if len(header) == 0 && buf.IsFlat() {
 		return buf.Flat()
 	}
-	p := e.scratchSpace()[:len(header)+buf.Len()]
+	p := c.scratchSpace(len(header) + buf.Len())
 	rest := p[copy(p, header):]
 	clear(rest[buf.Read(&mem.Cursor{}, 0, rest):])
 	return p
@@ -184,13 +187,13 @@ func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 				return false
 			}
 		}
-		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.engine.join(op.header, buf))
+		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.join(op.header, buf))
 		if ok {
 			c.retire(op, nil)
 		}
 		return ok
 	}
-	payload := binary.LittleEndian.AppendUint64(append(c.engine.scratchSpace()[:0], op.header...), uint64(op.Len))
+	payload := binary.LittleEndian.AppendUint64(append(c.scratchSpace(c.frameSize(op))[:0], op.header...), uint64(op.Len))
 	ok = c.postActive(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {
 		c.Counts.BytesSent -= sizeField
@@ -236,14 +239,14 @@ func (c *Conn) grantChannel(h wire.Header) {
 
 // ExpectReply begins op, which receives into buf the reply to the returned call.
 func (c *Conn) ExpectReply(op *Op, buf mem.Buffer) (call uint64, err error) {
-	if !c.engine.begin(op, Call, c) {
-		return 0, c.engine.beginError(op)
+	if !c.begin(op, Call) {
+		return 0, c.beginError(op)
 	}
 	c.lastCall++
 	if c.recvErr != nil {
-		c.engine.finish(op, c.noMore())
+		c.finish(op, c.noMore())
 	} else {
-		op.state, op.id, op.buf, op.anyPeer = calling, c.lastCall, buf, false
+		op.state, op.id, op.buf = calling, c.lastCall, buf
 		c.calls.add(op)
 	}
 	return c.lastCall, nil
@@ -266,7 +269,7 @@ func (c *Conn) onUnhandled(h wire.Header) bool {
 		c.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
 	} else if op := c.calls.get(h.B); op != nil {
 		c.calls.remove(op)
-		c.engine.finish(op, noHandler(h.A))
+		c.finish(op, noHandler(h.A))
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

@@ -60,7 +60,7 @@ func (c *Conn) Close() (begun bool) {
 			partial++
 		}
 	}
-	c.engine.date(&c.closed.since)
+	c.closed.since = c.engine.date()
 	c.pruneInboxes(true)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
@@ -115,7 +115,7 @@ func (c *Conn) hideAnnounced() {
 		hide = hide || m.announced
 		if hide {
 			m.hidden = true
-			c.engine.unexpected.remove(&m.inNode)
+			c.hide(m)
 		}
 	}
 }
@@ -141,16 +141,14 @@ func (c *Conn) failReceives(err error) {
 	for _, op := range c.incoming.all() {
 		c.breakOff(op, c.cutShort)
 	}
-	c.engine.failAll(&c.receives, err)
-	c.engine.failAll(&c.probes, err)
-	c.engine.failWaiting(&c.stream.reads, err)
+	c.failPosted(&c.receives, err)
+	c.failPosted(&c.probes, err)
+	c.failWaiting(&c.stream.reads, err)
 	for _, op := range c.calls.all() {
 		c.calls.remove(op)
-		c.engine.finish(op, c.noMore())
+		c.finish(op, c.noMore())
 	}
-	for op := c.watches.first(); op != nil; op = c.watches.first() {
-		c.engine.Cancel(op, c.noMore())
-	}
+	c.failWatches(c.noMore())
 }
 
 // noMore returns the error for a call or a watch, once nothing more can come from the peer.
@@ -166,7 +164,7 @@ func (c *Conn) cutShort(op *Op) error {
 	switch {
 	case c.finReceived && !c.closing:
 		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
-	case c.closing && op.anyPeer && c.engine.closed == nil:
+	case c.closing && op.anyPeer && c.engine.closeErr() == nil:
 		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
 	}
 	return c.recvErr
@@ -193,12 +191,12 @@ func (c *Conn) failSends(err error) {
 
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
-	c.engine.conns--
+	c.engine.conns.Add(-1)
 	c.dropGrants()
 	c.closeGPU()
 	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
-	c.closed.state = done
-	c.closed.release()
+	c.scratch, c.pieces = nil, nil
+	c.closed.complete(nil)
 	c.announceChange()
 }
 
@@ -216,7 +214,7 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	c.stopAccess(errPeerClosed)
 	c.failSends(c.closeErr)
 	c.backlog = true
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onFin(h wire.Header) bool {
@@ -228,7 +226,7 @@ func (c *Conn) onFin(h wire.Header) bool {
 	if !c.closing {
 		c.failReceives(io.EOF)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 // hasSends reports whether a message or a write is pending.

@@ -2,6 +2,7 @@ package proto
 
 import (
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem/mapped"
@@ -9,14 +10,42 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Conn is the protocol state of one endpoint.
+// Guard is a connection's lock, and its way to whoever polls it.
+type Guard interface {
+	sync.Locker
+
+	// MayUseFastPath reports whether the lock's holder may wait a moment for the link's next frame.
+	MayUseFastPath() bool
+
+	// Poke has Conn.Progress called soon. It needs no lock, and does not block.
+	Poke()
+}
+
+// Conn is the protocol state of one endpoint. The caller of any of its methods holds its Guard.
 type Conn struct {
+	// Attention is set whenever Changed or Held is, or Transfers changes, so that the caller's fast path has
+	// only one thing to test. The caller clears all three flags.
+	Attention bool
+
+	// Changed is set when the connection has output to push, or has ended.
+	Changed bool
+
+	// Held is set when the link begins to keep frames back.
+	Held bool
+
+	// Transfers counts the operations that take more than one step, and so
+	// need polling whether or not anyone waits.
+	Transfers int
+
+	// Want makes a poll stop when that operation completes. The frames behind
+	// it stay in the link, where the next receive takes them with one copy.
+	Want *Op
+
 	Link transport.Link
 	Caps transport.Caps
 
-	// Owner and Slot are for the layers above to find their own state.
+	// Owner is for the layer above to find its own state.
 	Owner fmt.Stringer
-	Slot  int
 
 	Counts Counts
 	Mapped mapped.Moved // It needs no lock.
@@ -27,13 +56,18 @@ type Conn struct {
 	Named bool
 
 	engine      *Engine
+	guard       Guard
 	sink        transport.Sink
 	peeker      transport.Peeker // It is nil unless Link implements it.
-	changed     bool             // The connection is in Engine.Changed.
 	copying     bool             // A GPU is making copies for this connection.
 	gotFrames   bool             // The last poll of the link found frames.
 	paused      bool             // No frame is taken until a peer's write has reached the GPU.
 	stepBlocked bool             // The current step waits for a GPU, the RDMA mover or the peer, and not for room.
+
+	pending int      // This many operations have begun and not completed.
+	inCopy  *Op      // This is in no queue while its buffer is copied, which Repair needs to know.
+	scratch []byte   // One frame's payload is gathered here.
+	pieces  [][]byte // One frame's pieces are listed here.
 
 	// These fields are for sending.
 	sendErr      error             // This says why no more sends are taken.
@@ -72,6 +106,11 @@ type Conn struct {
 	seen           uint64 // This counts on arrival what the peer's Conn.sent counts.
 	fault          error  // It is set once the peer has broken the protocol.
 
+	receivesPosted uint64
+	anyPeerFilter  tagFilter // This is a copy of the engine's, from when it had counted filteredPosts.
+	filteredPosts  uint64
+	anyPeerFailed  Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
+
 	// Each of these is nil unless Link implements it.
 	gatherer transport.Gatherer
 	mapper   transport.Mapper
@@ -87,6 +126,27 @@ type Conn struct {
 	gpu    *connGPU // It is nil until it is needed.
 }
 
+// NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
+func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) *Conn {
+	c := &Conn{
+		Link: link, Caps: link.Caps(), engine: e, guard: guard,
+		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
+	}
+	e.conns.Add(1)
+	c.closed.start(closure, c)
+	c.closed.state = awaitingEnd
+	c.sink = (*inbound)(c)
+	c.peeker, _ = link.(transport.Peeker)
+	c.gatherer, _ = link.(transport.Gatherer)
+	c.mapper, _ = link.(transport.Mapper)
+	c.mover = c.Caps.Mover
+	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
+	if c.Caps.MaxReorder > 0 {
+		c.sink = &resequencer{inbound: (*inbound)(c)}
+	}
+	return c
+}
+
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
 func (c *Conn) sent() uint64 {
 	n := &c.Counts
@@ -99,6 +159,7 @@ func (c *Conn) Progress() bool {
 	if c.ended {
 		return false
 	}
+	c.queueWakeUpRequests()
 	copied := c.copying && c.pollPipes()
 	if c.copying && c.congested() {
 		c.gotFrames = false
@@ -120,16 +181,15 @@ func (c *Conn) Progress() bool {
 	return c.backlog && c.pump() || moved || copied
 }
 
-// catchUp calls Progress on a link that may be armed, and has the engine's caller make it hot.
+// catchUp calls Progress on a link that may be armed, and has the caller make it hot.
 func (c *Conn) catchUp() {
-	c.engine.Serving = c
 	c.Progress()
-	c.engine.Serving = nil
 	c.announceChange()
 }
 
 // Arm readies the link for sleep. It returns 0 if there is work instead.
 func (c *Conn) Arm() transport.Interest {
+	c.queueWakeUpRequests()
 	if c.ended || c.backlog && (c.pump() || c.ended) || c.copying {
 		return 0
 	}
@@ -140,26 +200,22 @@ func (c *Conn) Arm() transport.Interest {
 	return want
 }
 
-// Sweep passes the call to the link, and withdraws the shares that are of no more use.
+// Sweep passes the call to the link, frees scratch memory, and withdraws the shares that are of no more use.
 func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if c.ended {
 		return false
 	}
+	keepsScratch := c.sweepScratch()
 	again, err := c.Link.Sweep(now)
 	if err != nil {
 		c.Fail(err)
 	}
 	again = c.mover != nil && c.mover.Sweep(now) || again
-	return c.gpu != nil && c.sweepShares(now) || again
+	return c.gpu != nil && c.sweepShares(now) || again || keepsScratch
 }
 
-// announceChange asks the engine's caller to look at c.
-func (c *Conn) announceChange() {
-	if !c.changed {
-		c.changed, c.engine.Attention = true, true
-		c.engine.Changed = append(c.engine.Changed, c)
-	}
-}
+// announceChange asks the caller to look at c.
+func (c *Conn) announceChange() { c.Changed, c.Attention = true, true }
 
 // The rules that more than one kind of frame can break.
 const (

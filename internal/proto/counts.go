@@ -17,9 +17,10 @@ type Counts struct {
 	BytesSent, BytesReceived uint64 // These count the program's bytes, except those in Conn.Mapped.
 	Received                 uint64 // This counts messages.
 
-	Failed Failures
-	GPU    GPUCounts
-	RDMA   RDMACounts
+	GPU  GPUCounts
+	RDMA RDMACounts
+
+	failed Failures
 }
 
 func (n *Counts) arrived(messages, bytes int) {
@@ -30,13 +31,21 @@ func (n *Counts) arrived(messages, bytes int) {
 // Failures has the fields of weft.Failures, which documents them.
 type Failures struct{ PeerLost, Deadline, Truncated, Interrupted, Refused uint64 }
 
-// countFailure counts op's error, unless the program asked for it by cancelling or closing.
-func (e *Engine) countFailure(op *Op, err error) {
-	f := &e.Failed
-	if op.Conn != nil {
-		f = &op.Conn.Counts.Failed
+// Failures counts the operations on c that have failed, with those of the engine that named or met c.
+func (c *Conn) Failures() Failures {
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	a, b := c.Counts.failed, c.anyPeerFailed
+	return Failures{
+		PeerLost: a.PeerLost + b.PeerLost, Deadline: a.Deadline + b.Deadline, Truncated: a.Truncated + b.Truncated,
+		Interrupted: a.Interrupted + b.Interrupted, Refused: a.Refused + b.Refused,
 	}
+}
+
+// count counts op's error, unless the program asked for it by cancelling or closing.
+func (f *Failures) count(op *Op, err error) {
 	switch {
+	case err == nil:
 	case op.Kind == Active && op.call != 0: // Its Call fails too, and is counted.
 	case errors.Is(err, ErrPeerLost):
 		f.PeerLost++

@@ -114,5 +114,5 @@ func (c *Conn) onDeferredEager(h wire.Header, payload []byte) bool {
 	}
 	c.owed.Bytes += int64(len(payload))
 	c.backlog = c.backlog || c.creditDue()
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

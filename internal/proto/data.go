@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"slices"
+
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -21,12 +23,12 @@ const (
 
 // gather returns up to most bytes of op's buffer from offset. If fewer than
 // least are contiguous there, it copies them to scratch memory and says so.
-func (e *Engine) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
+func (c *Conn) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
 	p = op.buf.At(&op.cursor, offset)
 	if len(p) >= least {
 		return p[:min(len(p), most)], false
 	}
-	p = e.scratchSpace()[:min(most, wire.MaxEager)]
+	p = c.scratchSpace(min(most, wire.MaxEager))
 	// A list that its owner shortened must not send another message's bytes.
 	clear(p[op.buf.Read(&op.cursor, offset, p):])
 	return p, true
@@ -43,30 +45,40 @@ func (c *Conn) whole(op *Op) (p []byte, here bool) {
 		p = c.fetch(op, 0, n)
 		return p, p != nil
 	}
-	p, _ = c.engine.gather(op, 0, n, n)
+	p, _ = c.gather(op, 0, n, n)
 	return p, true
 }
 
-func (e *Engine) scratchSpace() []byte {
-	if e.scratch == nil {
-		e.scratch = make([]byte, wire.MaxEager)
+// scratchSpace returns n bytes, which are valid until the next call.
+func (c *Conn) scratchSpace(n int) []byte {
+	c.scratch = slices.Grow(c.scratch[:0], n)[:n]
+	return c.scratch
+}
+
+// sweepScratch frees the scratch memory if it has not been used since the last call, and reports whether it is kept.
+func (c *Conn) sweepScratch() (kept bool) {
+	clear(c.pieces[:cap(c.pieces)]) // They would keep the program's last buffer from the collector.
+	if len(c.scratch) == 0 {
+		c.scratch, c.pieces = nil, nil
+		return false
 	}
-	return e.scratch
+	c.scratch = c.scratch[:0]
+	return true
 }
 
 // list returns the pieces of up to most bytes of op's buffer from offset. They
 // are valid until the next call.
-func (e *Engine) list(op *Op, offset, most int) (pieces [][]byte, size int) {
-	clear(e.pieces)
-	for e.pieces = e.pieces[:0]; size < most && len(e.pieces) < transport.MaxPieces; {
+func (c *Conn) list(op *Op, offset, most int) (pieces [][]byte, size int) {
+	clear(c.pieces)
+	for c.pieces = c.pieces[:0]; size < most && len(c.pieces) < transport.MaxPieces; {
 		p := op.buf.At(&op.cursor, offset+size)
 		if len(p) == 0 {
 			break
 		}
 		p = p[:min(len(p), most-size)]
-		e.pieces, size = append(e.pieces, p), size+len(p)
+		c.pieces, size = append(c.pieces, p), size+len(p)
 	}
-	return e.pieces, size
+	return c.pieces, size
 }
 
 // postData posts one frame with up to most of op's next bytes, which the peer
@@ -112,11 +124,11 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 
 func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResult, n int, copied bool) {
 	if c.gatherer != nil && !op.buf.IsFlat() {
-		if pieces, n := c.engine.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
+		if pieces, n := c.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
 			return c.gatherer.PostList(h, pieces), n, false
 		}
 	}
-	p, copied := c.engine.gather(op, op.moved, min(most, minPiece), most)
+	p, copied := c.gather(op, op.moved, min(most, minPiece), most)
 	return c.Link.Post(h, p), len(p), copied
 }
 
@@ -201,17 +213,17 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 		return nil
 	}
 	most = min(most, op.want-int(offset), op.want-op.moved)
-	if e := c.engine; op.buf.OnDevice() {
-		e.pieces = append(e.pieces[:0], c.room(op, int(offset), most))
-		return e.pieces
+	if op.buf.OnDevice() {
+		c.pieces = append(c.pieces[:0], c.room(op, int(offset), most))
+		return c.pieces
 	}
-	pieces, _ := c.engine.list(op, int(offset), most)
+	pieces, _ := c.list(op, int(offset), most)
 	return pieces
 }
 
 func (in *inbound) Filled(id uint64, n int) bool {
 	c := (*Conn)(in)
-	clear(c.engine.pieces)
+	clear(c.pieces)
 	if id == wire.StreamID {
 		return c.streamFilled(n)
 	}
@@ -279,7 +291,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	default:
 		c.completeIncoming(op)
 	}
-	return c.engine.keepPolling() && !c.paused
+	return c.keepPolling() && !c.paused
 }
 
 func (c *Conn) finishGet(op *Op) {

@@ -13,12 +13,12 @@ func TestShortTransferPassesALongOneAndEqualOnesKeepTheirOrder(t *testing.T) {
 	var a, b Engine
 	a.Limit, b.Limit = wire.Credits{Messages: 9}, wire.Credits{Messages: 9}
 	near, far := sim.Pair(sim.Config{})
-	from, to := a.NewConn(near, b.Window()), b.NewConn(far, a.Window())
+	from, to := a.newConn(near, b.Window()), b.newConn(far, a.Window())
 	sizes := []int{8 * turnBytes, 8 * turnBytes, 100_000}
 	var sends, receives [3]Op
 	for i, size := range sizes {
 		buf := mem.Bytes(make([]byte, size))
-		if err := errors.Join(from.Send(&sends[i], Send, 0, buf), b.Recv(&receives[i], to, 0, 0, buf)); err != nil {
+		if err := errors.Join(from.Send(&sends[i], Send, 0, buf), b.recv(&receives[i], to, 0, 0, buf)); err != nil {
 			t.Fatal(err)
 		}
 	}

@@ -3,13 +3,15 @@ package proto
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/weftcomm/weft/internal/sys/headroom"
-	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -24,71 +26,54 @@ var (
 	ErrNoHandler   = errors.New("no handler")
 )
 
-// maxPending is the most operations that an Engine holds at once.
-const maxPending = 1 << 20
-
-// Engine is the protocol state of one node.
+// Engine is what the connections of one node share: the receives for any peer, the regions, and the
+// handlers' inboxes. Its methods are safe for concurrent use, and their callers hold no connection's lock.
+//
+// Its own lock is taken after a connection's. It is held only to change queues, and never across a copy,
+// a call of a link, or a wait. A message that meets a receive of its own connection does not take it.
 type Engine struct {
-	// Attention is set whenever Changed, Held or Transfers rises, so that the caller's fast path has only
-	// one thing to test. The caller clears it.
-	Attention bool
-
-	// Failed counts the failures of operations that name no connection.
-	Failed Failures
-
-	// Limit is what each peer may leave unmatched. Set it before any Attach.
+	// Limit is what each peer may leave unmatched. The exported fields are set before the first NewConn.
 	Limit wire.Credits
-
-	// Reserve is how many more bytes may be set aside for messages whose receives could be
-	// cancelled. The caller gives it its first value.
-	Reserve int
 
 	// StageAll keeps GPU memory from being shared with peers, in either direction.
 	StageAll bool
 
-	// Want makes a poll stop when that operation completes. The frames behind
-	// it stay in the link, where the next receive takes them with one copy.
-	Want *Op
+	// StartClock is called for the time after StopClock. It must call SetClock.
+	StartClock func() time.Duration
 
-	// These two tell Repair what a panic has interrupted. Serving is the connection that is being polled,
-	// which need not be the caller's own. inCopy is an operation that is in no queue while its buffer is copied.
-	Serving *Conn
-	inCopy  *Op
+	// Every connection reads these, and they seldom change.
+	now          atomic.Int64          // See SetClock.
+	anyPeerPosts atomic.Uint64         // This counts the receives for any peer. It changes under mu.
+	closed       atomic.Pointer[error] // It is set under mu.
 
-	// Changed lists the connections that have output to push, or have ended.
-	// The caller empties it with TakeChanged.
-	Changed []*Conn
+	_ cpu.CacheLinePad
 
-	// Held is set when a link keeps a frame back. The caller clears it.
-	Held bool
+	// Reserve is how many more bytes may be set aside for messages whose receives could be
+	// cancelled. The caller gives it its first value.
+	Reserve atomic.Int64
 
-	// Transfers counts the operations that take more than one step, and so
-	// need polling whether or not anyone waits.
-	Transfers int
+	lastSerial atomic.Uint64 // This orders messages across connections.
+	conns      atomic.Int64  // This many connections have not ended.
 
-	now          time.Duration // See SetClock.
-	clockStopped bool
-	undated      []*time.Duration
+	mu      sync.Mutex
+	pending int      // This many of the engine's own operations are pending.
+	failed  Failures // This counts the failures of operations that name no connection.
 
-	conns      int // This many connections have not ended.
-	pending    int
-	posts      uint64      // This orders posted receives across queues.
-	lastSerial uint64      // This orders messages across queues.
-	anyPeer    postedQueue // These posted receives name no connection.
-	anyProbes  postedQueue
-	unexpected unexpectedQueue // This has every connection's messages, in order of arrival.
-	scratch    []byte          // One frame's payload is gathered here.
-	pieces     [][]byte        // One frame's pieces are listed here.
-	closed     error
+	anyPeer       postedQueue // These posted receives name no connection.
+	anyPeerFilter tagFilter   // It passes every tag that one of anyPeer matches.
+	anyProbes     postedQueue
+	unexpected    unexpectedQueue // This has every connection's messages, in order of arrival.
 
 	regions        map[wire.Key]*Region
 	anyPeerWatches list[Op]     // These watches name no connection.
 	armedRegions   list[Region] // A goroutine sleeps on a word in each of these.
 	lateChecks     int          // Sweep has yet to check armedRegions this many times.
-	inboxes        []*Inbox     // These are indexed by handler id, and nil where there is no handler.
-	draining       []*Inbox     // These have closed, but their handlers may still be running.
-	leftoverBytes  int          // See maxLeftover.
-	spareServes    FreeList[Op] // These are for the peers' Read frames.
+
+	inboxes       []*Inbox // These are indexed by handler id, and nil where there is no handler.
+	draining      []*Inbox // These have closed, but their handlers may still be running.
+	leftoverBytes int      // See maxLeftover.
+
+	_ cpu.CacheLinePad
 }
 
 // Window is the credit that the handshake grants each peer. It is a little
@@ -98,186 +83,94 @@ func (e *Engine) Window() wire.Credits {
 	return wire.Credits{Messages: e.Limit.Messages + batch.Messages, Bytes: e.Limit.Bytes + batch.Bytes}
 }
 
-// NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
-func (e *Engine) NewConn(link transport.Link, theirs wire.Credits) *Conn {
-	c := &Conn{
-		Link: link, Caps: link.Caps(), engine: e,
-		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
-	}
-	e.conns++
-	c.closed.Kind, c.closed.state, c.closed.Conn = closure, following, c
-	c.sink = (*inbound)(c)
-	c.peeker, _ = link.(transport.Peeker)
-	c.gatherer, _ = link.(transport.Gatherer)
-	c.mapper, _ = link.(transport.Mapper)
-	c.mover = c.Caps.Mover
-	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
-	if c.Caps.MaxReorder > 0 {
-		c.sink = &resequencer{inbound: (*inbound)(c)}
-	}
-	return c
-}
-
-// TakeChanged removes one connection from Changed, which is not empty.
-func (e *Engine) TakeChanged() *Conn {
-	last := len(e.Changed) - 1
-	c := e.Changed[last]
-	e.Changed[last], e.Changed = nil, e.Changed[:last]
-	c.changed = false
-	return c
-}
-
 // Close fails the operations that name no connection, now and later, and
 // closes every region.
 func (e *Engine) Close(err error) {
-	e.closed = err
-	e.failAll(&e.anyPeer, err)
-	e.failAll(&e.anyProbes, err)
-	// The Revoke frames leave in this order, so it must not depend on the map's.
-	byKey := func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }
-	for _, r := range slices.SortedFunc(maps.Values(e.regions), byKey) {
-		r.Close()
+	e.mu.Lock()
+	e.closed.Store(&err)
+	for _, q := range [...]*postedQueue{&e.anyPeer, &e.anyProbes} {
+		for op := q.order.first(); op != nil; op = q.order.first() {
+			e.unpost(op)
+			e.finish(op, err)
+		}
 	}
 	for id := range e.inboxes {
-		e.CloseInbox(id)
+		e.closeInbox(id)
+	}
+	// The Revoke frames leave in this order, so it must not depend on the map's.
+	byKey := func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }
+	regions := slices.SortedFunc(maps.Values(e.regions), byKey)
+	e.mu.Unlock()
+
+	for _, r := range regions {
+		r.Close()
 	}
 }
 
-// Cancel completes op at once, with cause unless it has just succeeded. A receive gives its message back.
-// Op.Grace says when it is better to wait a little first.
-func (e *Engine) Cancel(op *Op, cause error) {
-	c := op.Conn
-	switch op.state {
-	case idle, done:
-	case posted:
-		e.receives(c).remove(op)
-		e.finish(op, cause)
-	case probing:
-		e.probes(c).remove(op)
-		e.finish(op, cause)
-	case queued, awaitingCTS, sendingData, inPlacePending, awaitingAck, awaitingReply, offloaded:
-		c.giveUp(op, cause)
-		c.pumpSoon()
-	case receiving, claiming:
-		e.Serving = c
-		c.giveBack(op, cause)
-		e.Serving = nil
-	case waiting:
+// closeErr returns the error that Close was given, or nil before that.
+func (e *Engine) closeErr() error {
+	if err := e.closed.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Cancel completes one of the engine's own operations at once, with cause unless it has just succeeded.
+// If a connection has claimed the operation, Cancel only returns that connection, and Conn.Cancel is next.
+func (e *Engine) Cancel(op *Op, cause error) (claimant *Conn) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if op.claimant != nil || !op.Running() {
+		return op.claimant
+	}
+	switch op.Kind {
+	case Watch:
+		e.cancelWatch(op, cause)
+	case Listen:
 		op.leave()
 		e.finish(op, cause)
-	case watching:
-		if !e.CheckWatch(op) {
-			e.endWatch(op, cause)
-		}
-	case calling:
-		c.calls.remove(op)
+	default:
+		e.unpost(op)
 		e.finish(op, cause)
-	case copying:
-		op.gpu.pipe.Wait(op.gpu.ticket)
-		c.finishRecv(op)
-	case following, suspended, awaitingRestart:
-		panic("proto: Cancel of a follower or a stand-in")
 	}
+	return nil
 }
 
-// begin readies op for a new operation. If it cannot, beginError says why.
-func (e *Engine) begin(op *Op, kind Kind, c *Conn) bool {
-	if op.state > done || e.pending >= maxPending {
-		return false
+// begin readies op as one of the engine's own operations. The caller holds e.mu.
+func (e *Engine) begin(op *Op, kind Kind, from *Conn) error {
+	switch {
+	case op.Running():
+		return ErrInUse
+	case e.pending >= maxPending && kind != Listen: // A node at its limit must not lose a handler.
+		return tooManyOps("node", e.pending)
 	}
 	e.pending++
-	e.date(&op.since)
-	op.settled.Set(0)
-	op.Kind, op.Conn, op.Described, op.place.item = kind, c, false, op
-	return true
+	op.since, op.anyPeer, op.claimant = e.date(), true, nil
+	op.start(kind, from)
+	return nil
 }
 
-// Record makes op, which is not pending, the record of something that needed no Op.
-func (op *Op) Record(kind Kind, c *Conn, size int, err error) {
-	op.settled.Set(0)
-	op.Kind, op.state, op.Err = kind, done, err
-	op.describe(c, 0, size)
-	if err == nil {
-		op.settled.Set(1)
-	}
-}
-
-// ErrInUse refuses to begin an Op that is pending.
-var ErrInUse = errors.New("the request is still in use; wait for it or cancel it first")
-
-func (e *Engine) beginError(op *Op) error {
-	if op.state > done {
-		return ErrInUse
-	}
-	return fmt.Errorf("%w: the node has %d operations pending", ErrLimit, e.pending)
-}
-
-// countTransfer counts op in Transfers, so that its link is polled until endTransfer.
-func (e *Engine) countTransfer(op *Op) {
-	if !op.transfer {
-		op.transfer, e.Attention = true, true
-		e.Transfers++
-	}
-}
-
-func (e *Engine) endTransfer(op *Op) {
-	if op.transfer {
-		op.transfer = false
-		e.Transfers--
-	}
-}
-
-// finish completes op, which is in no queue.
+// finish completes one of the engine's own operations, which is in no queue. The caller holds e.mu.
 func (e *Engine) finish(op *Op, err error) {
-	if op.gpu.conn != nil {
-		op.leaveGPU()
-	}
-	if op.task != nil {
-		op.Conn.leaveMover(op)
-	}
 	e.pending--
-	op.state, op.Err = done, err
-	op.release()
-	if err != nil {
-		e.countFailure(op, err)
-	} else if op.Described {
-		op.settled.Set(1)
+	if op.Conn != nil {
+		op.Conn.anyPeerFailed.count(op, err)
+	} else {
+		e.failed.count(op, err)
 	}
+	op.complete(err)
 }
 
-func (e *Engine) failAll(q *postedQueue, err error) {
-	for op := q.order.first(); op != nil; op = q.order.first() {
-		q.remove(op)
-		e.finish(op, err)
-	}
+// Subscribe is Conn.Subscribe for one of the engine's own operations.
+func (e *Engine) Subscribe(op *Op, w Waiter) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return op.subscribe(w)
 }
 
-// failWaiting completes the operations of q, which are all in the state waiting.
-func (e *Engine) failWaiting(q *list[Op], err error) {
-	for op := q.first(); op != nil; op = q.first() {
-		op.leave()
-		e.finish(op, err)
-	}
-}
-
-// receives, probes and unexpectedFor return a connection's queue, or the node's if c is nil.
-func (e *Engine) receives(c *Conn) *postedQueue {
-	if c == nil {
-		return &e.anyPeer
-	}
-	return &c.receives
-}
-
-func (e *Engine) probes(c *Conn) *postedQueue {
-	if c == nil {
-		return &e.anyProbes
-	}
-	return &c.probes
-}
-
-func (e *Engine) unexpectedFor(c *Conn) *unexpectedQueue {
-	if c == nil {
-		return &e.unexpected
-	}
-	return &c.unexpected
+// Unsubscribe undoes Subscribe, whether or not op has completed.
+func (e *Engine) Unsubscribe(op *Op, w Waiter) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	op.unsubscribe(w)
 }

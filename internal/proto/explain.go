@@ -12,7 +12,8 @@ import (
 // This file says what a pending operation waits for. explain_match.go has the part for
 // messages that have not met their receives.
 
-// explainer describes the operations of one connection, or those that name none.
+// explainer describes the operations of one connection, or those that name none. Its methods are called
+// under the engine's lock, and that of the connection if there is one.
 type explainer struct {
 	engine     *Engine
 	conn       *Conn
@@ -29,12 +30,36 @@ func (c *Conn) explainer(asked bool) explainer {
 	return x
 }
 
-// Overdue adds to the error of a deadline what op, which is pending, waits for. It goes by
+// Overdue adds to the error of a deadline what op waits for, if it is still running. It goes by
 // what this side knows.
+func (c *Conn) Overdue(cause error, op *Op) error {
+	x := c.explainer(false)
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	return x.overdue(cause, op)
+}
+
+// Overdue is Conn.Overdue for one of the engine's own operations.
 func (e *Engine) Overdue(cause error, op *Op) error {
-	x := explainer{engine: e}
-	if op.Conn != nil {
-		x = op.Conn.explainer(false)
+	e.mu.Lock()
+	c := op.claimant
+	if c == nil {
+		c = op.Conn
+	}
+	if c == nil {
+		defer e.mu.Unlock()
+		x := explainer{engine: e}
+		return x.overdue(cause, op)
+	}
+	e.mu.Unlock()
+	c.guard.Lock()
+	defer c.guard.Unlock()
+	return c.Overdue(cause, op)
+}
+
+func (x *explainer) overdue(cause error, op *Op) error {
+	if !op.Running() {
+		return cause
 	}
 	return &overdueError{cause, op.what() + ": " + x.why(op)}
 }
@@ -66,13 +91,13 @@ func (c *Conn) Trouble(asked bool) string {
 	}
 	state := c.inspect(asked)
 	since, open := c.Unanswered()
-	silence := "the peer's node has not answered for " + Span(c.engine.now-since)
+	silence := "the peer's node has not answered for " + Span(c.engine.date()-since)
 	switch {
 	case state == transport.PeerStopped:
 		return "the peer's process is stopped, by a signal or a debugger"
 	case state == transport.Unacknowledged:
 		return "the peer's host does not acknowledge what is sent again, so it or the network is down"
-	case !open || !asked && c.engine.now-since < AnswerTime:
+	case !open || !asked && c.engine.date()-since < AnswerTime:
 		return ""
 	case state == transport.ZeroWindow || state == transport.Acknowledged:
 		return silence + ", though its host does, so its process is stopped or gets no processor"

@@ -57,7 +57,10 @@ func series(items []string, more bool) string {
 
 // unmatched describes the messages that no receive has taken, if there are any.
 func (x *explainer) unmatched() string {
-	q := &x.engine.unexpectedFor(x.conn).order
+	q := &x.engine.unexpected.order
+	if x.conn != nil {
+		q = &x.conn.unexpected.order
+	}
 	if x.waiting != "" || q.empty() {
 		return x.waiting
 	}
@@ -87,10 +90,10 @@ func (x *explainer) forMessage(op *Op) string {
 	switch {
 	case c == nil && why != "":
 		return why
-	case c == nil && x.engine.conns == 0:
+	case c == nil && x.engine.conns.Load() == 0:
 		return "the node has no peer"
 	case c == nil:
-		return "no message is waiting from the node's " + count(x.engine.conns, "peer")
+		return "no message is waiting from the node's " + count(int(x.engine.conns.Load()), "peer")
 	case why == "":
 		why = "no message from the peer is waiting"
 	case c.granted.Messages <= 0 && c.control.len() == 0 && !c.creditDue():

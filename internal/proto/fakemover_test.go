@@ -187,7 +187,7 @@ func (c *fakeMover) Expose(_ *mrcache.Extent, rights wire.Rights) (transport.Rem
 func (*fakeMover) Sweep(time.Duration) bool { return false }
 
 func (c *fakeMover) reaches(qp int, epoch uint32) bool {
-	return c.peer.state.Accepted[qp] == fakeQP{epoch, true} && c.peer.region.engine != nil
+	return c.peer.state.Accepted[qp] == fakeQP{epoch, true} && !c.peer.region.closed
 }
 
 // tick is the hardware's next step. It reports whether there was one.

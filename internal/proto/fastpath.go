@@ -38,17 +38,15 @@ func (op *Op) Sent(c *Conn, tag uint64, size int) {
 		op.Conn, op.Err = c, nil
 	}
 	op.Kind, op.state, op.Described, op.Tag, op.Len = Send, done, true, tag, size
-	op.settled.Set(1)
+	op.setPhase(settled)
 }
 
 // TryPost begins op as a receive, if no message can be waiting for it.
 func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
-	e := c.engine
-	if !c.unexpected.order.empty() || c.recvErr != nil || !e.begin(op, Recv, c) {
+	if !c.unexpected.order.empty() || c.recvErr != nil || !c.begin(op, Recv) {
 		return false
 	}
-	e.posts++
-	op.Tag, op.ignore, op.buf, op.anyPeer, op.state, op.id = tag, ignore, buf, false, posted, e.posts
+	op.Tag, op.ignore, op.buf, op.state, op.turn = tag, ignore, buf, posted, c.nextTurn()
 	c.receives.add(op)
 	return true
 }
@@ -62,7 +60,7 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
 	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() ||
-		c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+		c.granted.Messages < 1 || c.granted.Bytes < int64(n) || c.anyPeerMayMatch(h.A) && c.anyPeerMatches(h.A) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)
@@ -120,7 +118,8 @@ func (c *Conn) TryComplete(op *Op) {
 	}
 	h, payload := c.peeker.Peek(true)
 	n := len(payload)
-	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) {
+	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) ||
+		c.anyPeerMayMatch(h.A) && c.anyPeerBefore(h.A, op.turn) {
 		return
 	}
 	c.passThrough(1, n)
@@ -128,7 +127,7 @@ func (c *Conn) TryComplete(op *Op) {
 	c.peeker.Skip()
 	c.receives.remove(op)
 	op.describe(c, h.A, n)
-	c.engine.finish(op, nil)
+	c.finish(op, nil)
 	if h.Kind == wire.EagerSync {
 		c.acknowledge()
 	} else if c.receives.order.head != nil && c.receives.unindexed == c.receives.order.head {
@@ -154,7 +153,7 @@ func (c *Conn) receiveSlots() {
 		_, _, n := wire.SplitWord(head)
 		tag := slot.A
 		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(slot.Rest) || n > op.buf.Len() ||
-			!op.matches(tag) || !op.buf.IsFlat() || len(op.followers) > 0 {
+			!op.matches(tag) || !op.buf.IsFlat() || len(op.waiters) > 0 || c.anyPeerMayMatch(tag) {
 			break
 		}
 		if mem.IsWords(n) {
@@ -166,19 +165,19 @@ func (c *Conn) receiveSlots() {
 		next = next.next
 		op.place.prev, op.place.next, op.buf, op.Err = nil, nil, mem.Buffer{}, nil
 		op.state, op.Described, op.Tag, op.Len = done, true, tag, n
-		op.settled.Set(1)
+		op.setPhase(settled)
 	}
 	if taken == 0 {
 		return
 	}
 	order.cutBefore(next, taken)
 	c.receives.unindexed = next
-	c.engine.pending -= taken
+	c.pending -= taken
 	c.passThrough(taken, bytes)
 	c.peeker.SkipSlots(taken)
 }
 
 // fastPathOpen reports whether the link's next frame can be taken with no regard to other work.
 func (c *Conn) fastPathOpen() bool {
-	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.matched == 0 && c.engine.anyPeer.order.empty()
+	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.matched == 0
 }

@@ -59,8 +59,8 @@ func (c *Conn) Flush(op *Op, only *Remote) error {
 func (c *Conn) Fence(op *Op) error { return c.beginFlush(op, Fence, nil, &c.fences) }
 
 func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
-	if !c.engine.begin(op, kind, c) {
-		return c.engine.beginError(op)
+	if !c.begin(op, kind) {
+		return c.beginError(op)
 	}
 	op.access.Remote, op.watermark = only, watermark{ticket: c.tickets, accessed: c.accessed}
 	switch {
@@ -143,7 +143,7 @@ func (c *Conn) endFlush(op *Op, err error) {
 		c.dropped.err = nil
 	}
 	op.access.Remote = nil
-	c.engine.finish(op, err)
+	c.finish(op, err)
 }
 
 // noteDropped has the next flush, or else the close, fail with err.
@@ -224,5 +224,5 @@ func (c *Conn) onFlushAck(h wire.Header) bool {
 		c.confirmed = op.watermark.output
 		c.endFlush(op, nil)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

@@ -1,7 +1,6 @@
 package proto
 
 import (
-	"cmp"
 	"errors"
 	"slices"
 
@@ -33,16 +32,21 @@ var errGivenBack = errors.New("a receive of the message was cancelled")
 // reserve charges m to the budget, if a stand-in could take over from op and there is room. Nothing is
 // allocated unless the receive is cancelled.
 func (e *Engine) reserve(op *Op, m *message) {
-	if op.want == m.size && !m.synchronous && !op.buf.IsCUDA() && m.size <= e.Reserve {
-		m.reserved = true
-		e.Reserve -= m.size
+	if op.want != m.size || m.synchronous || op.buf.IsCUDA() {
+		return
+	}
+	for left := e.Reserve.Load(); left >= int64(m.size); left = e.Reserve.Load() {
+		if e.Reserve.CompareAndSwap(left, left-int64(m.size)) {
+			m.reserved = true
+			return
+		}
 	}
 }
 
 func (e *Engine) unreserve(m *message) {
 	if m.reserved {
 		m.reserved, m.kept = false, nil
-		e.Reserve += m.size
+		e.Reserve.Add(int64(m.size))
 	}
 }
 
@@ -63,7 +67,7 @@ func (c *Conn) giveBack(op *Op, cause error) {
 	if op.anyPeer {
 		op.Conn = nil
 	}
-	c.engine.finish(op, cause)
+	c.finish(op, cause)
 	switch {
 	case abandoned:
 		c.discard(m)
@@ -115,7 +119,7 @@ func (c *Conn) takeOver(s, op *Op) {
 	m.kept = make([]byte, m.size)
 	op.buf.Read(&mem.Cursor{}, 0, m.kept[:written])
 	s.state, s.buf, s.want, s.moved = receiving, mem.Bytes(m.kept), op.want, op.moved
-	c.engine.countTransfer(s)
+	c.countTransfer(s)
 }
 
 // untouched reports whether none of the bytes that a receive has asked for have come.
@@ -140,7 +144,7 @@ func (c *Conn) adopt(op, s *Op) bool {
 	op.state, op.id, op.want, op.moved, op.cursor = receiving, m.id, s.want, 0, mem.Cursor{}
 	m.standIn = nil
 	c.replaceIncoming(s, op)
-	c.engine.countTransfer(op)
+	c.countTransfer(op)
 	return true
 }
 
@@ -181,9 +185,7 @@ func (c *Conn) requeue(m *message) {
 		return
 	}
 	c.owed.Messages-- // It takes its credit again.
-	c.unexpected.insert(&m.inConn)
-	c.engine.unexpected.insert(&m.inNode)
-	c.publish(m)
+	c.addUnexpected(m)
 }
 
 // movingUp lists the receives that requeue moves up for m, which is in Conn.arriving. The first
@@ -195,13 +197,13 @@ func (c *Conn) movingUp(m *message) []*Op {
 			behind = append(behind, op)
 		}
 	}
-	slices.SortFunc(behind, func(a, b *Op) int { return cmp.Compare(a.turn, b.turn) })
+	slices.SortFunc(behind, func(a, b *Op) int { return a.turn.compare(b.turn) })
 	chain := behind[:0]
 	for _, op := range behind {
 		if op.message.serial < m.serial || !op.matches(m.tag) {
 			continue
 		}
-		if posted := c.oldestReceive(m.tag); posted != nil && posted.id < op.turn {
+		if posted, _, found := c.postedReceive(m.tag); found && posted.before(op.turn) {
 			break
 		}
 		chain = append(chain, op)
@@ -231,5 +233,5 @@ func (c *Conn) onRestartAck(h wire.Header) bool {
 		c.endStandIn(s.message)
 		c.rematch(s.message)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

@@ -35,7 +35,7 @@ func (r *giveBackRun) post() {
 		}
 		return false
 	}
-	r.ok(r.receiver.engine.Recv(&job.Op, r.receiver, 1, 0, buf))
+	r.ok(r.receiver.engine.recv(&job.Op, r.receiver, 1, 0, buf))
 	r.receives = append(r.receives, job)
 	r.observe()
 }
@@ -44,7 +44,7 @@ func (r *giveBackRun) post() {
 func (r *giveBackRun) cancel() {
 	job := r.receives[len(r.receives)-1-r.random.IntN(min(len(r.receives), 3))]
 	if job.Pending() && (job.message == nil || !r.receiver.harmedByGiveBack(job.message)) {
-		r.receiver.engine.Cancel(&job.Op, context.Canceled)
+		r.receiver.engine.cancel(&job.Op, context.Canceled)
 		r.receiver.pumpSoon()
 		r.observe()
 	}
@@ -89,8 +89,8 @@ func TestCancelledReceivesOfGPUMemoryLoseNothing(t *testing.T) {
 			r.disturbed = true
 			r.receiver = r.conns[1]
 			c, e := r.receiver, r.receiver.engine
-			reserve := []int{0, 100 << 10, MaxReserved}[r.random.IntN(3)]
-			e.Reserve = reserve
+			reserve := []int64{0, 100 << 10, MaxReserved}[r.random.IntN(3)]
+			e.Reserve.Store(reserve)
 			for range 6 {
 				r.send()
 			}
@@ -111,7 +111,7 @@ func TestCancelledReceivesOfGPUMemoryLoseNothing(t *testing.T) {
 			c.pumpSoon()
 			r.settle()
 			r.check(t)
-			if e.Reserve != reserve || !c.arriving.empty() || e.Transfers != 0 || c.stored != 0 || c.matched != 0 {
+			if e.Reserve.Load() != reserve || !c.arriving.empty() || c.Transfers != 0 || c.stored != 0 || c.matched != 0 {
 				t.Fatal("the receiver has not got all of its memory and counts back")
 			}
 		})

@@ -69,7 +69,7 @@ func newGPURun(t *testing.T, seed uint64) *gpuRun {
 		if seed%3 == 0 {
 			l = link
 		}
-		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].NewConn(l, engines[i].Window())
+		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].newConn(l, engines[i].Window())
 	}
 	r.target = r.gpus[1].alloc(bytes.Repeat(gpuNoise[:slotRoom], gpuSlots))
 	r.region = Region{CUDA: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
@@ -151,7 +151,7 @@ func (r *gpuRun) receive(side int, tag uint64, want []byte, send *gpuJob) {
 	recv.holds = func() bool { return bytes.Equal(recv.bytes, want) }
 	recv.retry = func() { r.receive(side, tag, want, send) }
 	send.receiver = recv
-	r.ok(recv.conn.engine.Recv(&recv.Op, recv.conn, tag, 0, in))
+	r.ok(recv.conn.engine.recv(&recv.Op, recv.conn, tag, 0, in))
 }
 
 // checkDelivery requires of connections at rest that each message has been received, unless its sender gave up.
@@ -214,10 +214,8 @@ func (r *gpuRun) advance() (busy bool) {
 			continue
 		}
 		c := r.conns[who]
-		for len(c.engine.Changed) > 0 {
-			if c.engine.TakeChanged().Ended() {
-				c.Link.Close()
-			}
+		if c.takeChanged() && c.Ended() {
+			c.Link.Close()
 		}
 		if !c.Ended() && c.Arm() == 0 {
 			c.Progress()
@@ -261,7 +259,7 @@ func (r *gpuRun) disturb() {
 			scribble(j.bytes)
 			break
 		}
-		j.conn.engine.Cancel(&j.Op, context.Canceled)
+		j.conn.engine.cancel(&j.Op, context.Canceled)
 		if j.retry != nil && !j.over && errors.Is(j.Err, context.Canceled) && !j.conn.Closed() {
 			j.retry()
 		}
@@ -297,9 +295,8 @@ func (r *gpuRun) play(rough bool) {
 		}
 		c.Abort(context.Canceled)
 		c.engine.Close(context.Canceled)
-		if g, e := r.gpus[i], c.engine; g.chunks != 0 || g.imports != 0 || e.pending != 0 || e.Transfers != 0 {
-			r.t.Fatalf("%d chunks, %d mappings, %d operations and %d transfers are left",
-				g.chunks, g.imports, e.pending, e.Transfers)
+		if g := r.gpus[i]; g.chunks != 0 || g.imports != 0 || c.unfinishedWork() != 0 {
+			r.t.Fatalf("%d chunks, %d mappings, %d operations and transfers are left", g.chunks, g.imports, c.unfinishedWork())
 		}
 		r.gpus[i].checkRetained()
 		unreleased := func(k *fakeRetention) bool { return !k.released }
@@ -334,7 +331,7 @@ func TestFlushAndFenceWaitForTheEndOfADirectTransfer(t *testing.T) {
 			out, in := r.gpus[0].alloc(want), r.gpus[1].alloc(make([]byte, len(want)))
 			recv := new(gpuJob)
 			recvs = append(recvs, recv)
-			r.ok(errors.Join(r.conns[1].engine.Recv(&recv.Op, nil, 0, 0, in.buffer()),
+			r.ok(errors.Join(r.conns[1].engine.recv(&recv.Op, nil, 0, 0, in.buffer()),
 				c.Send(new(Op), Send, 0, out.buffer()), c.Flush(&flushes[i], nil)))
 			for range r.random.IntN(12) {
 				r.advance()
@@ -352,7 +349,7 @@ func TestFlushAndFenceWaitForTheEndOfADirectTransfer(t *testing.T) {
 		for range r.random.IntN(12) {
 			r.advance()
 		}
-		c.engine.Cancel(&put, context.Canceled)
+		c.engine.cancel(&put, context.Canceled)
 		for r.ok(c.Fence(&fence)); !fence.Done(); {
 			r.advance()
 		}
@@ -446,7 +443,7 @@ func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	got, buf := make([]byte, len(want)), source.buffer().Alias(new(mem.Lease))
 	a.ok(a.conn.Access(&put, Put, &Access{Remote: remote}, buf))
 	a.ok(a.conn.Send(new(Op), Send, 1, buf))
-	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
+	b.ok(b.engine.recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
 	settle(a, b)
 	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.RDMA.Copied != errParked.Error() {
 		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.RDMA)
@@ -475,16 +472,16 @@ func newGPUVictim(t *testing.T, room int) *gpuVictim {
 	page, _ := (&fakeGPU{fakeHost: host}).NewPage(wire.PageSize)
 	_ = links[1].Offer(page.File)
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.NewConn(links[0], x.engine.Window()), far
+	x.conn, x.wire = x.engine.newConn(links[0], x.engine.Window()), far
 	x.region = Region{CUDA: own(), Rights: wire.CanWrite | wire.CanRead}
 	remote, err := x.conn.Attach(&x.ops[0], wire.Key{})
 	err = errors.Join(err, x.engine.Open(&x.region))
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
 		frame{kind: wire.Attached, a: 1,
 			b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: bigSize}.Word()})
-	err = errors.Join(err, x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()),
+	err = errors.Join(err, x.engine.recv(&x.ops[0], x.conn, 1, 0, own()),
 		x.conn.Access(&x.ops[1], Get, &Access{Remote: remote}, own().Cut(0, 100)),
-		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
+		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.probe(&x.ops[4], x.conn, 3, 0))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -570,7 +567,7 @@ func FuzzSharing(f *testing.F) {
 				x.gpu.tick(random)
 				x.feed()
 			case wire.LastKind + 2:
-				x.engine.Cancel(&x.ops[input[1]%3], context.Canceled)
+				x.engine.cancel(&x.ops[input[1]%3], context.Canceled)
 			case wire.LastKind + 3:
 				x.region.Close()
 				x.gpu.find(x.region.CUDA.Address()).inUse = false

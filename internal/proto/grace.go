@@ -85,8 +85,8 @@ func (c *Conn) harmedByGiveBack(m *message) bool {
 		}
 		m = op.message
 	}
-	posted := c.oldestReceive(m.tag)
-	return m.passed || posted != nil && posted.buf.Len() < m.size
+	_, room, found := c.postedReceive(m.tag)
+	return m.passed || found && room < m.size
 }
 
 // notePassed follows op's receipt of the message with that serial. It marks the earlier messages

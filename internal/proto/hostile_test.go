@@ -37,7 +37,7 @@ func newVictim(t *testing.T, overtake int) *victim {
 	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 11*slotSize), guards: []int{0, 2, 4, 6, 8, 10}}
 	near, far := sim.Pair(sim.Config{MaxReorder: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.NewConn(near, x.engine.Window()), far
+	x.conn, x.wire = x.engine.newConn(near, x.engine.Window()), far
 	x.region = Region{Data: x.memory[5*slotSize : 6*slotSize], Rights: wire.CanWrite | wire.CanRead | wire.CanAtomic}
 	readOnly := Region{Data: x.memory[6*slotSize : 7*slotSize], Rights: wire.CanRead, Key: wire.Key{1}}
 	remote, attachErr := x.conn.Attach(&x.ops[6], wire.Key{})
@@ -56,12 +56,12 @@ func newVictim(t *testing.T, overtake int) *victim {
 		x.conn.Access(&x.ops[6], Get, &Access{Remote: remote}, mem.Bytes(x.memory[7*slotSize:8*slotSize])),
 		x.conn.Read(&x.ops[8], x.memory[9*slotSize+200:10*slotSize]),
 		x.conn.Access(&x.ops[9], FetchAtomic, &Access{Word: remote, Atomic: mem.Atomic{Op: mem.Add, Size: 8}}, mem.Buffer{}),
-		x.engine.Recv(&x.ops[0], x.conn, 1, 0, mem.Bytes(x.memory[slotSize:2*slotSize])),
-		x.engine.Recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7],
+		x.engine.recv(&x.ops[0], x.conn, 1, 0, mem.Bytes(x.memory[slotSize:2*slotSize])),
+		x.engine.recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7],
 			x.memory[3*slotSize+7 : 4*slotSize]})),
 		x.conn.Send(&x.ops[2], Send, 1, mem.Bytes(make([]byte, 250))),
 		x.conn.Send(&x.ops[3], SendSync, 1, mem.Bytes(make([]byte, 5))),
-		x.engine.Probe(&x.ops[4], x.conn, 3, 0),
+		x.engine.probe(&x.ops[4], x.conn, 3, 0),
 		x.conn.Flush(&x.ops[5], nil))
 	if err != nil {
 		t.Fatal(err)
@@ -102,8 +102,8 @@ func (x *victim) finish(t *testing.T) {
 			t.Fatal("a frame wrote outside its buffer")
 		}
 	}
-	if x.engine.pending != 0 || x.engine.Transfers != 0 {
-		t.Fatalf("%d operations and %d transfers are left", x.engine.pending, x.engine.Transfers)
+	if left := x.conn.unfinishedWork(); left != 0 {
+		t.Fatalf("%d operations and transfers are left", left)
 	}
 }
 
@@ -248,18 +248,18 @@ func FuzzFrames(f *testing.F) {
 			// An op that is in use is refused.
 			switch op, buf := &x.ops[int(input[1])%len(x.ops)], mem.Bytes(x.memory[slotSize:2*slotSize]); kind - wire.LastKind {
 			case 1:
-				x.engine.Cancel(op, context.Canceled)
+				x.engine.cancel(op, context.Canceled)
 			case 2:
 				x.conn.Close()
 			case 3:
-				_ = x.engine.Recv(op, x.conn, 0, ^uint64(0), buf)
+				_ = x.engine.recv(op, x.conn, 0, ^uint64(0), buf)
 			case 4:
 				x.region.Close()
 				x.guards = append(x.guards, 5)
 				copy(x.region.Data, bytes.Repeat([]byte{guardByte}, slotSize))
 			default:
 				if x.inbox.Next() {
-					_ = x.inbox.Fetch(op, x.inbox.Current.Serial, buf)
+					_ = x.conn.Fetch(op, Ticket{x.inbox, x.inbox.Current.Serial}, buf)
 				}
 			}
 		}

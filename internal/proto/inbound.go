@@ -7,7 +7,7 @@ import "github.com/weftcomm/weft/internal/wire"
 type inbound Conn
 
 // keepPolling reports whether a poll should take another frame.
-func (e *Engine) keepPolling() bool { return e.Want == nil || e.Want.state != done }
+func (c *Conn) keepPolling() bool { return c.Want == nil || c.Want.Running() }
 
 func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	c := (*Conn)(in)
@@ -112,7 +112,7 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 	} else {
 		c.addUnexpected(c.newArrival(h.A, len(payload), payload, id))
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onRTS(h wire.Header) bool {
@@ -135,7 +135,7 @@ func (c *Conn) onRTS(h wire.Header) bool {
 	} else {
 		c.addUnexpected(m)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onWithdraw(h wire.Header) bool {
@@ -143,7 +143,7 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 		if c.landing.id == h.A {
 			c.endLanding()
 		}
-		return c.engine.keepPolling()
+		return c.keepPolling()
 	}
 	if h.A > c.lastSeenID {
 		return c.violation("a withdrawal of nothing that was offered", h)
@@ -158,5 +158,5 @@ func (c *Conn) onWithdraw(h wire.Header) bool {
 	} else if m := c.unfetched[h.A]; m != nil {
 		c.release(m)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

@@ -7,21 +7,17 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Inbox holds the active messages for one handler, from every peer. One
-// goroutine takes them, with Next and Listen.
+// Inbox holds the active messages for one handler, from every peer. One goroutine takes them, with Next and
+// Listen, which it calls with no lock. A message leaves the queue only under its connection's lock.
 type Inbox struct {
 	// Current is the message that the handler has, if its Conn is not nil. The handler's goroutine may
-	// read it with no lock.
+	// read it with no lock. It changes under that connection's lock.
 	Current Delivery
-
-	// Last is where the latest message came from, and so where to look for the next.
-	Last *Conn
 
 	// Owner is for the layer above to find its own state.
 	Owner any
@@ -29,14 +25,21 @@ type Inbox struct {
 	// Fetched is the serial of the latest announced message that Fetch was called for. It needs no lock.
 	Fetched atomic.Uint64
 
-	engine   *Engine
-	id       int
-	closed   bool
+	engine  *Engine
+	id      int
+	serial  uint64
+	scratch []byte // This holds a message that came by the fast path.
+
+	// These describe Current to other goroutines.
+	working mem.Flag             // It is 1 while there is a Current message.
+	last    atomic.Pointer[Conn] // The latest message came from here.
+	since   atomic.Int64         // That message was handed to the handler at this time.
+
+	// These change under the engine's lock.
+	closed   atomic.Bool
+	waiting  atomic.Int32 // This is the length of queue.
 	queue    fifo[Delivery]
 	listener list[Op]
-	serial   uint64
-	since    time.Duration // Current was handed to the handler at this time.
-	scratch  []byte        // This holds a message that has not had to wait.
 }
 
 // Delivery is an active message that has arrived.
@@ -64,24 +67,36 @@ func (d *Delivery) Payload() []byte { return d.frame[d.headerSize:len(d.frame):l
 
 // OpenInbox starts to keep the messages for a handler id.
 func (e *Engine) OpenInbox(id int) (*Inbox, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	e.inboxes = append(e.inboxes, make([]*Inbox, max(id+1-len(e.inboxes), 0))...)
 	switch {
-	case e.closed != nil:
-		return nil, e.closed
+	case e.closeErr() != nil:
+		return nil, e.closeErr()
 	case e.inboxes[id] != nil:
 		return nil, errors.New("the id has a handler already")
 	}
-	e.inboxes[id] = &Inbox{engine: e, id: id, scratch: make([]byte, mem.LineSize)}
+	e.inboxes[id] = &Inbox{engine: e, id: id, scratch: make([]byte, fastFrame)}
 	return e.inboxes[id], nil
 }
 
+// fastFrame is the largest message that takes an Inbox's fast path.
+const fastFrame = 4 << 10
+
 // CloseInbox has later messages for id refused. Those that wait can still be taken.
 func (e *Engine) CloseInbox(id int) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.closeInbox(id)
+}
+
+func (e *Engine) closeInbox(id int) {
 	if in := e.inbox(id); in != nil {
-		in.closed, e.inboxes[id] = true, nil
-		finished := func(in *Inbox) bool { return in.spent() && in.Current.Conn == nil }
+		in.closed.Store(true)
+		e.inboxes[id] = nil
+		finished := func(in *Inbox) bool { return in.spent() && !in.atWork() }
 		e.draining = append(slices.DeleteFunc(e.draining, finished), in)
-		e.failWaiting(&in.listener, net.ErrClosed)
+		in.endListen(net.ErrClosed)
 	}
 }
 
@@ -92,32 +107,83 @@ func (e *Engine) inbox(id int) *Inbox {
 	return nil
 }
 
-// Next ends the Current message, which gives its credit back. It reports
-// whether another was waiting, which is then Current.
-func (in *Inbox) Next() bool {
+func (in *Inbox) atWork() bool { return in.working.Load() != 0 }
+
+// Next ends the Current message, which gives its credit back. It reports whether there was another, which
+// is then Current. It may wait a moment for one from the same connection.
+func (in *Inbox) Next() (found bool) {
+	c := in.Current.Conn
+	if c == nil {
+		c = in.firstSender()
+	}
+	for c != nil && !found {
+		found, c = in.nextFrom(c)
+	}
+	return found
+}
+
+// firstSender returns the connection of the first message in the queue, or nil.
+func (in *Inbox) firstSender() *Conn {
+	in.engine.mu.Lock()
+	defer in.engine.mu.Unlock()
+	if in.queue.len() == 0 {
+		return nil
+	}
+	return in.queue.peek().Conn
+}
+
+// nextFrom is Next, under c's lock. If the next message is another connection's, it returns that connection.
+func (in *Inbox) nextFrom(c *Conn) (found bool, other *Conn) {
+	c.guard.Lock()
+	defer c.unlockAndRepair()
 	for d := &in.Current; ; {
-		if c := d.Conn; c != nil {
-			c.skip(d)
-			c.refundChannel(c.channel(in.id), len(d.frame))
-			d.Conn, d.Serial, d.held = nil, 0, nil
-			if d.store != nil {
-				d.store.free()
-			}
-			if c.control.len() > 0 {
-				c.pumpSoon()
-			}
+		if d.Conn != nil {
+			in.endCurrent()
 		}
-		if in.queue.len() == 0 {
-			return false
+		if in.waiting.Load() == 0 {
+			return c.guard.MayUseFastPath() && in.tryNext(c), nil
 		}
-		*d = in.queue.pop()
-		if d.Conn.closing {
-			in.engine.leftoverBytes -= d.cost()
+		if sender := in.popFrom(c); sender != c {
+			return false, sender
 		}
-		if d.id == 0 || d.Conn.unfetched[d.id] != nil {
-			in.present()
-			return true
+		if d.id == 0 || c.unfetched[d.id] != nil {
+			in.present(c.channel(in.id))
+			return true, nil
 		}
+	}
+}
+
+// popFrom makes the first message of the queue Current if it is c's. It returns that message's connection.
+func (in *Inbox) popFrom(c *Conn) (sender *Conn) {
+	in.engine.mu.Lock()
+	defer in.engine.mu.Unlock()
+	if in.queue.len() == 0 {
+		return nil
+	}
+	sender = in.queue.peek().Conn
+	if sender == c {
+		in.Current = in.queue.pop()
+		in.waiting.Add(-1)
+		if c.closing {
+			in.engine.leftoverBytes -= in.Current.cost()
+		}
+	}
+	return sender
+}
+
+func (in *Inbox) endCurrent() {
+	d := &in.Current
+	c, ch := d.Conn, d.Conn.channel(in.id)
+	c.skip(d)
+	c.refundChannel(ch, len(d.frame))
+	ch.serving = nil
+	in.working.Set(0)
+	d.Conn, d.Serial, d.held = nil, 0, nil
+	if d.store != nil {
+		d.store.free()
+	}
+	if c.control.len() > 0 {
+		c.pumpSoon()
 	}
 }
 
@@ -132,15 +198,18 @@ func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
 // unless no more connections can come.
 func (c *Conn) pruneInboxes(keep bool) {
 	e, lost := c.engine, 0
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	for _, in := range c.inboxes {
 		for range in.queue.len() {
 			switch d := in.queue.pop(); {
 			case d.Conn != c:
 				in.queue.push(d)
-			case keep && d.id == 0 && lost == 0 && (e.leftoverBytes+d.cost() <= maxLeftover || e.closed != nil):
+			case keep && d.id == 0 && lost == 0 && (e.leftoverBytes+d.cost() <= maxLeftover || e.closeErr() != nil):
 				e.leftoverBytes += d.cost()
 				in.queue.push(d)
 			default:
+				in.waiting.Add(-1)
 				d.store.free()
 				if d.id == 0 {
 					lost++
@@ -156,30 +225,52 @@ func (c *Conn) pruneInboxes(keep bool) {
 	}
 }
 
-func (in *Inbox) present() {
-	in.engine.date(&in.since)
+// present hands Current, which came on ch, to the handler.
+func (in *Inbox) present(ch *channel) {
+	in.noteSender(in.Current.Conn)
 	in.serial++
-	in.Current.Serial, in.Last = in.serial, in.Current.Conn
+	in.Current.Serial, ch.serving = in.serial, in
+	in.working.Set(1)
 }
 
-// Listen begins op, after a Next that found nothing. It completes when there is
-// a Current message, or fails if there will be no more.
+// noteSender sets last and since. They seldom change, so it saves the atomic stores.
+func (in *Inbox) noteSender(c *Conn) {
+	if now := int64(in.engine.date()); in.since.Load() != now {
+		in.since.Store(now)
+	}
+	if in.last.Load() != c {
+		in.last.Store(c)
+	}
+}
+
+// Listen begins op, after a Next that found nothing. It completes when Next is worth
+// another call, or fails if there will be no more messages.
 func (in *Inbox) Listen(op *Op) {
-	// A node at its limit of operations must not lose a handler.
-	op.Kind, op.Conn, op.Described, op.place.item = Listen, nil, false, op
-	in.engine.pending++
-	if in.closed {
-		in.engine.finish(op, net.ErrClosed)
-	} else {
+	e := in.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	_ = e.begin(op, Listen, nil) // The caller has one Op for its Inbox, and no limit holds for a Listen.
+	switch {
+	case in.queue.len() > 0:
+		e.finish(op, nil)
+	case in.closed.Load():
+		e.finish(op, net.ErrClosed)
+	default:
 		op.join(&in.listener, waiting)
 	}
 }
 
-// TryNext makes the next frame from Last the Current message, if it is a whole
-// one for this Inbox. It follows a Next that found nothing, and waits a moment.
-func (in *Inbox) TryNext() bool {
-	c := in.Last
-	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed {
+func (in *Inbox) endListen(err error) {
+	if op := in.listener.first(); op != nil {
+		op.leave()
+		in.engine.finish(op, err)
+	}
+}
+
+// tryNext makes c's next frame the Current message, if it is a whole one for this Inbox. It waits a moment
+// for the frame.
+func (in *Inbox) tryNext(c *Conn) bool {
+	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed.Load() {
 		return false
 	}
 	// As much as possible is done before the frame comes, to keep it out of the latency.
@@ -189,7 +280,7 @@ func (in *Inbox) TryNext() bool {
 		return false
 	}
 	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
-	in.engine.date(&in.since)
+	in.noteSender(c)
 	h, frame := c.peeker.Peek(true)
 	id, headerSize := wire.SplitPair(h.A)
 	n := len(frame)
@@ -205,16 +296,10 @@ func (in *Inbox) TryNext() bool {
 	c.chargeChannel(ch, n)
 	in.serial++
 	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
+	ch.serving = in
+	in.working.Set(1)
 	c.peeker.PrefetchReply()
 	return true
-}
-
-func (in *Inbox) hold(frame []byte) []byte {
-	if len(frame) > len(in.scratch) {
-		in.scratch = make([]byte, min(2*len(frame), wire.MaxEager))
-	}
-	mem.Copy(in.scratch, frame)
-	return in.scratch[:len(frame)]
 }
 
 func (c *Conn) chargeChannel(ch *channel, size int) bool {
@@ -244,8 +329,8 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		c.Counts.BytesReceived -= sizeField
 		d.id, d.Len = c.lastSeenID+1, int(size)
 	}
-	in := c.engine.inbox(id)
-	wanted := !c.closing && (in != nil || id == wire.ReplyChannel)
+	queued := !c.closing && id != wire.ReplyChannel && c.queueDelivery(ch, d)
+	wanted := queued || !c.closing && id == wire.ReplyChannel
 	switch {
 	case d.id != 0 && wanted:
 		c.expectPayload(d.Len)
@@ -255,12 +340,13 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	switch {
 	case c.closing:
 		return true
-	case in != nil:
-		in.add(&d)
-		return c.engine.keepPolling()
+	case queued:
+		// Without a fast path, the handler gains nothing from frames that stay in the link. And if it
+		// has many at once, its replies can leave together.
+		return c.peeker == nil || c.keepPolling()
 	case id == wire.ReplyChannel:
 		c.onReply(&d)
-	case c.engine.closed != nil: // The handlers went with the node, and Closing is about to say so.
+	case c.engine.closeErr() != nil: // The handlers went with the node, and Closing is about to say so.
 		c.discarded++
 	case d.id != 0:
 		c.queueControl(wire.Header{Kind: wire.Decline, A: d.id, B: uint64(wire.NoHandler)})
@@ -268,7 +354,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		c.queueControl(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
 	}
 	c.refundChannel(ch, len(frame))
-	return c.engine.keepPolling()
+	return c.calls.count > 0 || c.keepPolling() // Other callers wait for the frames behind this one.
 }
 
 // expectPayload keeps track of a payload that has just been announced.
@@ -281,83 +367,93 @@ func (c *Conn) expectPayload(size int) {
 	c.unfetched[m.id] = m
 }
 
-func (in *Inbox) add(d *Delivery) {
-	d.Conn.Named = true
-	if in.listener.empty() {
-		d.store = newMessage(len(d.frame))
-		mem.Copy(d.store.data, d.frame)
-		d.frame = d.store.data
-		in.queue.push(*d)
-		if ch := d.Conn.channel(in.id); ch.inbox != in {
-			ch.inbox, d.Conn.inboxes = in, append(slices.DeleteFunc(d.Conn.inboxes, (*Inbox).spent), in)
-		}
-		return
+// queueDelivery puts a copy of d in the Inbox for ch's id, and reports whether there is one.
+func (c *Conn) queueDelivery(ch *channel, d Delivery) bool {
+	d.store = newMessage(len(d.frame))
+	mem.Copy(d.store.data, d.frame)
+	d.frame = d.store.data
+
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	in := c.engine.inbox(ch.id)
+	if in == nil {
+		d.store.free()
+		return false
 	}
-	d.frame = in.hold(d.frame)
-	in.Current = *d
-	in.present()
-	in.engine.failWaiting(&in.listener, nil)
+	c.Named = true
+	in.queue.push(d)
+	in.waiting.Add(1)
+	if ch.inbox != in {
+		ch.inbox, c.inboxes = in, append(slices.DeleteFunc(c.inboxes, (*Inbox).spent), in)
+	}
+	in.endListen(nil)
+	return true
 }
 
-func (in *Inbox) spent() bool { return in.closed && in.queue.len() == 0 }
+func (in *Inbox) spent() bool { return in.closed.Load() && in.queue.len() == 0 }
 
 var errHandled = errors.New("the message's handler has returned")
 
-// Fetch begins op, which receives into buf the payload of the message with that
-// serial. An error means that it has not begun.
-func (in *Inbox) Fetch(op *Op, serial uint64, buf mem.Buffer) error {
-	if d := in.current(serial); d != nil && d.id != 0 {
-		in.Fetched.Store(serial)
+// Ticket names one message of an Inbox, which came on the connection that it is used with.
+type Ticket struct {
+	Inbox  *Inbox
+	Serial uint64
+}
+
+// Fetch begins op, which receives the message's payload into buf. An error means that it has not begun.
+func (c *Conn) Fetch(op *Op, t Ticket, buf mem.Buffer) error {
+	if d := c.current(t); d != nil && d.id != 0 {
+		t.Inbox.Fetched.Store(t.Serial)
 	}
-	return in.FetchToHold(op, serial, buf)
+	return c.FetchToHold(op, t, buf)
 }
 
 // FetchToHold is Fetch on the handler's behalf, for Hold.
-func (in *Inbox) FetchToHold(op *Op, serial uint64, buf mem.Buffer) error {
-	d := in.current(serial)
+func (c *Conn) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
+	d := c.current(t)
 	if d == nil {
 		return errHandled
 	}
-	if !in.engine.begin(op, Fetch, d.Conn) {
-		return in.engine.beginError(op)
+	if !c.begin(op, Fetch) {
+		return c.beginError(op)
 	}
-	op.buf, op.anyPeer = buf, false
-	d.Conn.take(op, d)
+	op.buf = buf
+	c.take(op, d)
 	if d.id != 0 {
-		d.Conn.pumpSoon()
+		c.pumpSoon()
 	}
 	return nil
 }
 
-// Require says that the handler of the message with that serial needs the payload. Its send
-// then succeeds only if a fetch that begins later does, and otherwise fails for that reason.
-func (in *Inbox) Require(serial uint64, otherwise wire.Refusal) {
-	d := in.current(serial)
+// Require says that the message's handler needs the payload. Its send then succeeds
+// only if a fetch that begins later does, and otherwise fails for that reason.
+func (c *Conn) Require(t Ticket, otherwise wire.Refusal) {
+	d := c.current(t)
 	if d == nil {
 		return
 	}
-	if m := d.Conn.unfetched[d.id]; m != nil && m.receiver == nil {
+	if m := c.unfetched[d.id]; m != nil && m.receiver == nil {
 		m.synchronous, m.refusal = true, otherwise
 	}
 }
 
-// Hold keeps a payload that has been fetched, for further fetches of the message with that serial.
-func (in *Inbox) Hold(serial uint64, payload []byte) {
-	if d := in.current(serial); d != nil {
+// Hold keeps a payload that has been fetched, for further fetches of the message.
+func (c *Conn) Hold(t Ticket, payload []byte) {
+	if d := c.current(t); d != nil {
 		d.held = payload
 	}
 }
 
-// HasPayload reports whether a fetch of the message with that serial needs nothing from its sender.
-func (in *Inbox) HasPayload(serial uint64) bool {
-	d := in.current(serial)
+// HasPayload reports whether a fetch of the message needs nothing from its sender.
+func (c *Conn) HasPayload(t Ticket) bool {
+	d := c.current(t)
 	return d != nil && (d.id == 0 || d.held != nil)
 }
 
-// current returns the message with that serial, or nil if its handler has returned.
-func (in *Inbox) current(serial uint64) *Delivery {
-	if d := &in.Current; d.Conn != nil && d.Serial == serial {
-		return d
+// current returns the message, or nil if its handler has returned.
+func (c *Conn) current(t Ticket) *Delivery {
+	if in := t.Inbox; c.channel(in.id).serving == in && in.Current.Serial == t.Serial {
+		return &in.Current
 	}
 	return nil
 }
@@ -375,9 +471,9 @@ func (c *Conn) take(op *Op, d *Delivery) {
 	case m != nil && m.receiver == nil:
 		c.match(op, m)
 	case c.closing:
-		c.engine.finish(op, c.recvErr)
+		c.finish(op, c.recvErr)
 	default:
-		c.engine.finish(op, fmt.Errorf("%w: the peer cancelled its send, or the payload was fetched before", ErrInterrupted))
+		c.finish(op, fmt.Errorf("%w: the peer cancelled its send, or the payload was fetched before", ErrInterrupted))
 	}
 }
 

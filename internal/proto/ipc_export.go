@@ -303,7 +303,7 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	default:
 		c.posted(op)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) countDirect(op *Op) {

@@ -20,9 +20,8 @@ const (
 type handlerQueue struct {
 	inboxes      []*Inbox
 	listening    *call
-	woken        bool // the first has a Current message that it has yet to look at
-	lackedUntil  int  // the clock when the id last had no handler
-	removedUntil int  // the same, but leaving out the node's close
+	lackedUntil  int // the clock when the id last had no handler
+	removedUntil int // the same, but leaving out the node's close
 }
 
 type activeTraffic struct {
@@ -178,17 +177,11 @@ func (r *run) dispatch(h *host, id int) bool {
 		return false
 	}
 	in := l.inboxes[0]
-	switch {
-	case l.woken:
-		l.woken = false
-	case in.Next():
-	case in.Last != nil && in.Last.Owner.(*side).awake() && in.TryNext():
-		r.note(h, "fast path", "next")
-	default:
+	if !in.Next() {
 		c := r.newCall(h, nil, Listen, 0)
-		c.waits = func() bool { return !in.closed && in.queue.len() == 0 }
+		c.waits = func() bool { return !in.closed.Load() && in.queue.len() == 0 }
 		c.after = func() {
-			l.listening, l.woken = nil, c.err == nil
+			l.listening = nil
 			if c.err != nil {
 				l.inboxes = l.inboxes[1:]
 			}
@@ -197,6 +190,9 @@ func (r *run) dispatch(h *host, id int) bool {
 		l.listening = c
 		in.Listen(c.op)
 		return true
+	}
+	if in.Current.store == nil {
+		r.note(h, "fast path", "next")
 	}
 	r.takeDelivery(in)
 	return true
@@ -236,7 +232,7 @@ func (r *run) fetch(in *Inbox, s *side, m *call) {
 		}
 	}
 	r.begins(c)
-	r.ok(in.Fetch(c.op, serial, r.buffer(c.buf)))
+	r.ok(s.conn.Fetch(c.op, Ticket{in, serial}, r.buffer(c.buf)))
 }
 
 func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {

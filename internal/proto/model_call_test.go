@@ -185,7 +185,7 @@ func (r *run) cancelCall(c *call) {
 	case c.kind == StreamRead && r.oneIn(2):
 		c.side.conn.CancelReads(context.Canceled)
 	default:
-		c.host.engine.Cancel(c.op, context.Canceled)
+		c.host.engine.cancel(c.op, context.Canceled)
 	}
 	if !c.op.Done() {
 		r.fail(2, "%v outlasts its cancellation", c)

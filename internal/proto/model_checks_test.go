@@ -207,7 +207,7 @@ func (r *run) checkSideAtRest(s *side) {
 		len(c.remotes) != len(theirs.grants) || c.control.len() != 0 || c.incoming.count != 0 ||
 		!c.awaitingMover.empty() || !c.nativeOps.empty() || c.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
-			s, c.initiator, c.target, c.rdmaState)
+			s, c.initiator, &c.target, c.rdmaState)
 	}
 }
 
@@ -231,16 +231,16 @@ func (r *run) checkCounts(s *side) {
 // checkNothingLeft runs when a node has closed and its handlers have returned.
 func (r *run) checkNothingLeft(h *host) {
 	e := &h.engine
-	if len(h.open) > 0 || e.pending != 0 || e.Transfers != 0 || e.leftoverBytes != 0 || e.Reserve != h.reserve ||
+	if len(h.open) > 0 || e.pending != 0 || e.leftoverBytes != 0 || e.Reserve.Load() != h.reserve ||
 		len(e.regions) != 0 || !e.armedRegions.empty() || !e.unexpected.order.empty() {
-		r.fail(10, "%v is left with the calls %v, %d pending, %d transfers and %d leftover bytes, "+
-			"or with regions or messages", h, h.open, e.pending, e.Transfers, e.leftoverBytes)
+		r.fail(10, "%v is left with the calls %v, %d pending and %d leftover bytes, "+
+			"or with regions or messages", h, h.open, e.pending, e.leftoverBytes)
 	}
 	for _, s := range h.sides {
 		c := s.conn
 		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() ||
 			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.len() != 0 ||
-			c.stream.chunks.len() != 0 || c.landing.id != 0 {
+			c.stream.chunks.len() != 0 || c.unfinishedWork() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

@@ -4,10 +4,12 @@ import "slices"
 
 // This file polls the simulation's connections as package progress would, and no more often.
 
-// makeHot does what the driver does when a link wakes, or an engine names it in Changed.
+// makeHot does what the driver does when a link wakes, or its connection sets Changed.
 func (r *run) makeHot(h *host) {
-	for len(h.engine.Changed) > 0 {
-		s := h.engine.TakeChanged().Owner.(*side)
+	for _, s := range h.sides {
+		if !s.conn.takeChanged() {
+			continue
+		}
 		s.hot = !s.conn.Ended()
 		if !s.hot && !s.gone {
 			s.gone, s.goneAt = true, r.clock
@@ -57,7 +59,7 @@ func (r *run) waitFor(s *side, c *call) {
 	if c.op.Conn != nil {
 		s = c.op.Conn.Owner.(*side)
 	}
-	if s.awake() && c.op.Conn != nil {
+	if s.awake() && !c.op.anyPeer {
 		s.conn.TryComplete(c.op)
 		if c.op.Done() {
 			r.note(s, "fast path", "complete")
@@ -66,9 +68,9 @@ func (r *run) waitFor(s *side, c *call) {
 	}
 	s.hot = !s.gone
 	if s.hot {
-		s.host.engine.Want = c.op
+		s.conn.Want = c.op
 		s.conn.Progress()
-		s.host.engine.Want = nil
+		s.conn.Want = nil
 	}
 }
 

@@ -25,7 +25,7 @@ type host struct {
 	spare       []*Op // as a node does, it uses an Op again
 
 	stopped, dead, closed bool
-	reserve               int // what its engine began with
+	reserve               int64 // what its engine began with
 
 	handlers [handlerIDs]handlerQueue
 }
@@ -96,8 +96,8 @@ func (r *run) build() {
 func (r *run) start() *host {
 	h := &host{name: string(rune('A' + len(r.hosts)))}
 	h.engine.Limit = wire.Credits{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
-	h.reserve = pick(r, 0, maxMessage, MaxReserved)
-	h.engine.Reserve = h.reserve
+	h.reserve = pick[int64](r, 0, maxMessage, MaxReserved)
+	h.engine.Reserve.Store(h.reserve)
 	r.hosts = append(r.hosts, h)
 	r.note(h, "node", "starts")
 	r.openArea(h, wire.AllRights)
@@ -149,8 +149,9 @@ func (r *run) connect(a, b *host) {
 			link = sim.InMemory{Link: s.link}
 		}
 		s.name = s.host.name + strconv.Itoa(len(r.sides))
-		s.conn, s.hot = s.host.engine.NewConn(link, s.peer.host.engine.Window()), true
+		s.conn, s.hot = s.host.engine.newConn(link, s.peer.host.engine.Window()), true
 		s.conn.Owner, s.conn.sink = s, checkingSink{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
+		s.conn.guard.(*testGuard).hot = s.awake
 		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
 		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)
 		r.note(s, "link", kind)

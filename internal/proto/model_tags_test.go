@@ -172,13 +172,13 @@ func (r *run) receive(s, from *side, tag, ignore uint64, size int) {
 		r.note(c, "fast path", "post")
 		return
 	}
-	r.ok(s.host.engine.Recv(c.op, conn, tag, ignore, buf))
+	r.ok(s.host.engine.recv(c.op, conn, tag, ignore, buf))
 }
 
 func (r *run) probe(s *side) {
 	from, tag, ignore := r.pattern(s)
 	c, conn := r.newMatcher(s.host, from, Probe, tag, ignore, 0)
-	r.ok(s.host.engine.Probe(c.op, conn, tag, ignore))
+	r.ok(s.host.engine.probe(c.op, conn, tag, ignore))
 }
 
 // noteMatches pairs the receives and probes that have just matched with their messages.

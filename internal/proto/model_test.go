@@ -39,7 +39,7 @@ type run struct {
 	calm      bool  // the network often comes to rest, before other traffic can make up for a lost wake-up
 	chains    bool  // calls follow on those that succeed
 	impatient bool  // receives are often cancelled while their bytes are on the way
-	anyPeer   bool  // some receives name no peer, which rules out the fast paths
+	anyPeer   bool  // some receives name no peer
 	weights   []int // of the actions, each with those before it
 	tally     *tally
 	tracing   bool

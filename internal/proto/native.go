@@ -47,9 +47,8 @@ func (c *Conn) expose(g *grant) []byte {
 	if w.Rights == 0 {
 		return fmt.Appendf([]byte{0}, "%.*s", maxAttachedPayload/4-1, err)
 	}
-	g.writes = w.Rights&^wire.CanRead != 0
-	if g.writes {
-		r.writers++
+	if w.Rights&^wire.CanRead != 0 {
+		g.noteWriter()
 	}
 	payload := append([]byte{byte(w.Rights)}, w.Keys...)
 	if w.DeviceOnlyAtomics {
@@ -244,20 +243,63 @@ const (
 	wantWakeUpSent
 )
 
-func (r *Region) requestWakeUps() {
-	for n := r.grants.head; n != nil && r.writers > 0; n = n.next {
-		if g := n.item; g.writes && g.wakeUp == wakeUpNotWanted {
-			g.wakeUp = wantWakeUpQueued
-			g.conn.queueControl(wire.Header{Kind: wire.WantWakeUp, A: g.handle})
-			g.conn.announceChange()
-		}
+// noteWriter records that the peer's RDMA device may write to g's region.
+func (g *grant) noteWriter() {
+	r := g.region
+	r.engine.mu.Lock()
+	defer r.engine.mu.Unlock()
+	g.writes = true
+	r.writers++
+	if r.armed {
+		g.requestWakeUp()
 	}
 }
 
+// requestWakeUps has the connections of r's writers send WantWakeUp. The caller holds the engine's lock.
+func (r *Region) requestWakeUps() {
+	for n := r.grants.head; n != nil && r.writers > 0; n = n.next {
+		n.item.requestWakeUp()
+	}
+}
+
+// requestWakeUp leaves the frame for queueWakeUpRequests, since the caller may not have the connection's lock.
+func (g *grant) requestWakeUp() {
+	if c := g.conn; g.writes && g.wakeUp == wakeUpNotWanted {
+		g.wakeUp = wantWakeUpQueued
+		c.wakeUpRequests = append(c.wakeUpRequests, g.handle)
+		c.wakeUpRequested.Store(true)
+		c.guard.Poke()
+	}
+}
+
+func (c *Conn) queueWakeUpRequests() {
+	if c.wakeUpRequested.Load() {
+		c.takeWakeUpRequests()
+	}
+}
+
+func (c *Conn) takeWakeUpRequests() {
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	for _, handle := range c.wakeUpRequests {
+		c.queueControl(wire.Header{Kind: wire.WantWakeUp, A: handle})
+	}
+	c.wakeUpRequests = c.wakeUpRequests[:0]
+	c.wakeUpRequested.Store(false)
+}
+
+func (g *grant) noteWantWakeUpSent() {
+	g.conn.engine.mu.Lock()
+	defer g.conn.engine.mu.Unlock()
+	g.wakeUp = wantWakeUpSent
+}
+
 func (c *Conn) onWakeUp(h wire.Header) bool {
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
 	if g := c.grants[h.A]; g != nil && g.wakeUp == wantWakeUpSent {
 		g.wakeUp = wakeUpNotWanted
 	}
 	c.engine.rearmWatches()
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

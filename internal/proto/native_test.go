@@ -36,7 +36,7 @@ func cardPair(t *testing.T, room int, alone bool) (a, b *cardSide, r *Remote) {
 		s.ok(s.engine.Open(&s.region))
 		s.mover = &fakeMover{rng: rand.New(rand.NewPCG(1, 1)), region: &s.region, alone: alone}
 		s.mover.onStart = func(transport.Opcode) {}
-		s.conn = s.engine.NewConn(moverLink{link, s.mover}, s.engine.Window())
+		s.conn = s.engine.newConn(moverLink{link, s.mover}, s.engine.Window())
 	}
 	a.mover.peer, b.mover.peer = b.mover, a.mover
 	r, err := a.conn.Attach(new(Op), b.region.Key)
@@ -77,7 +77,7 @@ func TestReceiveOutlivesQueuePairsThatCloseBeforeTheirControlMessage(t *testing.
 	for range 3 { // The control frame then has to wait.
 		b.ok(b.conn.Send(new(Op), Send, 9, mem.Bytes([]byte{1})))
 	}
-	b.ok(b.engine.Recv(&recv, b.conn, 1, 0, mem.Bytes(make([]byte, 1000))))
+	b.ok(b.engine.recv(&recv, b.conn, 1, 0, mem.Bytes(make([]byte, 1000))))
 	b.mover.close(messageQP, false, errFake)
 	settle(b, a)
 	if !recv.Done() || recv.Err != nil {
@@ -91,7 +91,7 @@ func TestCardDoesNotPassACancelledFetchAheadOfAFence(t *testing.T) {
 	zeros := make([]byte, 1000)
 	a.access(Put, Access{Remote: r}, zeros) // which opens the channel
 	settle(a, b)
-	a.engine.Cancel(a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil), context.Canceled)
+	a.engine.cancel(a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil), context.Canceled)
 	a.ok(a.conn.Fence(new(Op)))
 	a.access(Put, Access{Remote: r}, zeros)
 	settle(a)
@@ -166,7 +166,7 @@ func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
 	add := func() *Op { return a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil) }
 	add() // which opens the channel
 	settle(a, b)
-	a.engine.Cancel(add(), context.Canceled)
+	a.engine.cancel(add(), context.Canceled)
 	var flush Op
 	a.ok(a.conn.Flush(&flush, nil))
 	a.conn.Close()

@@ -1,7 +1,6 @@
 package proto
 
 import (
-	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -63,7 +62,7 @@ const (
 	watching              // It is in Region.watches.
 	calling               // It is in Conn.calls.
 	copying               // A receive has its whole message, which has yet to reach the GPU.
-	following             // It is among the followers of other Ops.
+	awaitingEnd           // It is the Op of Conn.End.
 )
 
 // Op is one operation. Its memory is the caller's, and it may be used again
@@ -83,16 +82,17 @@ type Op struct {
 	// Value is the word that ended a Watch or a FetchAtomic.
 	Value uint64
 
-	// Wake, if set, is called when this Op completes as a follower.
-	Wake func()
+	status  mem.Flag      // See phase.
+	since   time.Duration // The operation began at this time.
+	buf     mem.Buffer
+	ignore  uint64
+	id      uint64 // This is a transfer's id, a call's number, or a flush's serial.
+	place   node[Op]
+	waiters []Waiter
 
-	settled   mem.Flag
-	since     time.Duration // The operation began at this time.
-	buf       mem.Buffer
-	ignore    uint64
-	id        uint64 // This is the posting order of a posted receive, a transfer's id, or a flush's serial.
-	place     node[Op]
-	followers []*Op
+	// claimant is the connection that has claimed one of the engine's own operations, or that has
+	// ended it. It is set under the engine's lock.
+	claimant *Conn
 
 	// bucket is a second place: among posted receives with the same tag and
 	// mask, in Conn.unfinished, or among the watches of a Conn or an Engine.
@@ -106,11 +106,11 @@ type Op struct {
 
 	rendezvous       bool // A send has posted an RTS, and not its bytes.
 	transfer         bool // It counts in Engine.Transfers.
-	anyPeer          bool // A receive named no connection.
+	anyPeer          bool // It is one of the engine's own operations.
 	wantsAck         bool // A send completes only on ReceiveAck.
 	restartAckQueued bool // A send's RestartAck waits in Conn.control.
 
-	turn    uint64   // This keeps a receive's posting order once it has matched, and id is the transfer's.
+	turn    turn     // This is a receive's place in the order of posting.
 	message *message // A receive or a stand-in waits for the bytes of this message.
 
 	queue     *list[Op] // This list holds place, unless a postedQueue does.
@@ -120,7 +120,8 @@ type Op struct {
 	access    Access
 	region    *Region // A Watch waits for condition in this region.
 	condition Condition
-	header    []byte // An active message has a header, a channel and perhaps a call.
+	atWord    node[Op] // This is a Watch's place in Region.watchesByWord.
+	header    []byte   // An active message has a header, a channel and perhaps a call.
 	channel   *channel
 	call      uint64 // This is the call's number. For a serve, it is the region's handle.
 
@@ -138,54 +139,6 @@ func (op *Op) leave() {
 		op.queue.remove(&op.place)
 		op.queue = nil
 	}
-}
-
-// Done reports whether the operation has completed.
-func (op *Op) Done() bool { return op.state == done }
-
-// Settled reports whether the operation has succeeded with a message. It is the only method that needs no
-// lock, and once it returns true, the result may be read without one.
-func (op *Op) Settled() bool { return op.settled.Load() != 0 }
-
-// Pending reports whether the operation has begun and not completed.
-func (op *Op) Pending() bool { return op.state > done }
-
-// Follow makes op complete when leader, which is pending, does. An Op may
-// follow several, and must Unfollow each of them before its next use. It has no
-// Kind or Conn meanwhile, whatever it was used for before.
-func (op *Op) Follow(leader *Op) {
-	op.Kind, op.Conn, op.state = 0, nil, following
-	leader.followers = append(leader.followers, op)
-}
-
-// Unfollow undoes Follow, whether or not leader has completed.
-func (op *Op) Unfollow(leader *Op) {
-	op.state = idle
-	if i := slices.Index(leader.followers, op); i >= 0 {
-		leader.followers = slices.Delete(leader.followers, i, i+1)
-	}
-}
-
-// release lets go of the buffer and completes the followers.
-func (op *Op) release() {
-	op.buf = mem.Buffer{}
-	if len(op.followers) > 0 {
-		op.releaseFollowers()
-	}
-}
-
-func (op *Op) releaseFollowers() {
-	for _, f := range op.followers {
-		if f.state == following {
-			f.state = done
-			f.release()
-			if f.Wake != nil {
-				f.Wake()
-			}
-		}
-	}
-	clear(op.followers)
-	op.followers = op.followers[:0]
 }
 
 func (op *Op) matches(tag uint64) bool { return (op.Tag^tag)&^op.ignore == 0 }

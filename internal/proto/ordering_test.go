@@ -36,7 +36,7 @@ func newPublisher(t *testing.T, seed uint64) *publisher {
 		Seed: seed, Relaxed: seed%4 != 0, MaxReorder: 1 + p.rng.IntN(40), MaxDelay: 1 + p.rng.IntN(20),
 		MaxEager: 200, MaxData: 300,
 	})
-	p.from, p.to = p.near.NewConn(a, wire.Credits{}), p.far.NewConn(b, wire.Credits{})
+	p.from, p.to = p.near.newConn(a, wire.Credits{}), p.far.newConn(b, wire.Credits{})
 	p.to.sink = checkingSink{p.to.sink, p.look}
 	p.region = Region{Data: make([]byte, rounds*roundSize), Rights: wire.AllRights}
 	p.ok(p.far.Open(&p.region))

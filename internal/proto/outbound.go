@@ -95,9 +95,9 @@ func (c *Conn) retire(op *Op, err error) {
 	if op.ticket != 0 {
 		c.discharge(op)
 	}
-	c.engine.endTransfer(op)
+	c.endTransfer(op)
 	c.backlog = c.backlog || c.closing && !c.ended
-	c.engine.finish(op, err)
+	c.finish(op, err)
 }
 
 // stop fails an outgoing op, and reports whether it did: one that only waited

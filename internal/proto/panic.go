@@ -1,26 +1,32 @@
 package proto
 
 import (
-	"cmp"
 	"fmt"
 	"net"
 )
 
-// Repair follows a panic in any method of the engine or of its connections, such as a fault in a
-// program's buffer. The frame that was being copied is lost, so the connection that was being
-// served ends. That is c, unless the call had gone on to serve another. c may be nil.
-func (e *Engine) Repair(c *Conn, panicked any) {
+// Repair follows a panic in any of c's methods, such as a fault in a program's buffer. The frame that was
+// being copied is lost, so the connection ends.
+func (c *Conn) Repair(panicked any) {
 	err := fmt.Errorf("%w: this side aborted the endpoint after a panic while it moved data: %v", net.ErrClosed, panicked)
-	c = cmp.Or(e.Serving, c)
-	op := e.inCopy
-	e.Serving, e.inCopy, e.Want = nil, nil, nil
+	op := c.inCopy
+	c.inCopy, c.Want = nil, nil
 	if op != nil {
-		e.finish(op, err)
+		c.finish(op, err)
 	}
-	if c != nil && !c.ended {
+	if !c.ended {
 		c.dropCompletedReceives()
 		c.broken = true
 		c.fail(err)
+	}
+}
+
+// unlockAndRepair is deferred where the engine has locked c. It calls Repair if there is a panic.
+func (c *Conn) unlockAndRepair() {
+	defer c.guard.Unlock()
+	if p := recover(); p != nil {
+		c.Repair(p)
+		panic(p)
 	}
 }
 
@@ -37,5 +43,5 @@ func (c *Conn) dropCompletedReceives() {
 	completed := order.len - pending
 	order.cutBefore(first, completed)
 	c.receives.unindexed = first
-	c.engine.pending -= completed
+	c.pending -= completed
 }

@@ -19,28 +19,21 @@ type Wait struct {
 	What, Why string
 }
 
-// SetClock gives the time by which operations are dated from now on. The caller need
-// not keep it current: after StopClock, those that begin get the time of the next call.
-func (e *Engine) SetClock(now time.Duration) {
-	e.now, e.clockStopped = now, false
-	for _, since := range e.undated {
-		*since = now
+// stoppedClock is the value of Engine.now after StopClock.
+const stoppedClock = -1
+
+// SetClock gives the time by which operations are dated from now on.
+func (e *Engine) SetClock(now time.Duration) { e.now.Store(int64(now)) }
+
+// StopClock says that the clock will not be set until StartClock is called.
+func (e *Engine) StopClock() { e.now.Store(stoppedClock) }
+
+// date returns the time that was last set.
+func (e *Engine) date() time.Duration {
+	if now := e.now.Load(); now != stoppedClock {
+		return time.Duration(now)
 	}
-	clear(e.undated)
-	e.undated = e.undated[:0]
-}
-
-// StopClock says that the clock will not be set until something has begun.
-func (e *Engine) StopClock() { e.clockStopped = true }
-
-// ClockStopped reports whether SetClock is due.
-func (e *Engine) ClockStopped() bool { return e.clockStopped }
-
-func (e *Engine) date(since *time.Duration) {
-	*since = e.now
-	if e.clockStopped {
-		e.undated = append(e.undated, since)
-	}
+	return e.StartClock()
 }
 
 // Depths has the fields of weft.Queues, which documents them.
@@ -56,9 +49,6 @@ func (c *Conn) Depths() Depths {
 		Unread:         c.stream.held,
 	}
 }
-
-// AnyPeerReceives counts the receives that name no connection and have not matched.
-func (e *Engine) AnyPeerReceives() int { return e.anyPeer.order.len }
 
 // lister builds the result of Waits.
 type lister struct {
@@ -90,6 +80,8 @@ func (l *lister) addQueues(queues ...*list[Op]) {
 // answer to a StatusRequest if asked is set.
 func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
 	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished)
 	l.addQueues(&c.flushes, &c.fences, &c.awaitingFlushAck, &c.stream.reads, &c.watches)
 	l.addSome(slices.Values(c.matchedReceives()), c.matched)
@@ -126,15 +118,18 @@ func (op *Op) isEagerSync() bool { return !op.rendezvous }
 
 // Waits lists what is pending and names no connection, and the handlers that are at work.
 func (e *Engine) Waits() (waits []Wait, unlisted int) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	l := lister{explainer: explainer{engine: e}}
 	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.anyPeerWatches)
 	for _, in := range slices.Concat(e.inboxes, e.draining) {
-		if in != nil && in.Current.Conn != nil {
+		if in != nil && in.atWork() {
 			why := "it has not returned from one of this peer's messages"
 			if n := in.queue.len(); n > 0 {
 				why += fmt.Sprintf(", and has %d more to take", n)
 			}
-			l.waits = append(l.waits, Wait{in.Current.Conn, in.since, fmt.Sprintf("handler for id %d", in.id), why})
+			since := time.Duration(in.since.Load())
+			l.waits = append(l.waits, Wait{in.last.Load(), since, fmt.Sprintf("handler for id %d", in.id), why})
 		}
 	}
 	return l.waits, l.unlisted

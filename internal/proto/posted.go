@@ -58,7 +58,7 @@ func (q *postedQueue) lookUp(tag uint64) (oldest *Op) {
 	}
 	for _, m := range q.masks {
 		op := q.buckets.first(pattern{tag &^ m.ignore, m.ignore})
-		if op != nil && (oldest == nil || op.id < oldest.id) {
+		if op != nil && (oldest == nil || op.turn.before(oldest.turn)) {
 			oldest = op
 		}
 	}

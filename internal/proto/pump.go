@@ -24,7 +24,7 @@ func (c *Conn) notePost(r transport.PostResult) bool {
 	}
 	c.posts++
 	if r != transport.Sent && !c.holding {
-		c.holding, c.backlog, c.engine.Held = true, true, true
+		c.holding, c.backlog, c.Held = true, true, true
 		c.announceChange()
 	}
 	return true
@@ -41,7 +41,7 @@ func (c *Conn) queueControl(h wire.Header) {
 // Holding reports whether the link has frames that wait for Progress.
 func (c *Conn) Holding() bool { return c.holding }
 
-// pumpSoon sends what it can now, and asks the engine's caller to poll for the rest.
+// pumpSoon sends what it can now, and asks the caller to poll for the rest.
 func (c *Conn) pumpSoon() {
 	if c.ended {
 		return
@@ -135,7 +135,7 @@ func (c *Conn) controlPosted(h wire.Header) {
 		c.statusReplyQueued = false
 	case wire.WantWakeUp:
 		if g := c.grants[h.A]; g != nil {
-			g.wakeUp = wantWakeUpSent
+			g.noteWantWakeUpSent()
 		}
 	default:
 	}

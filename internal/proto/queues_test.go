@@ -21,7 +21,7 @@ func TestPostingsAgreeWithAWalk(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var q postedQueue
 		var model []*Op
-		turn := uint64(0)
+		posts := uint64(0)
 		remove := func(i int) {
 			q.remove(model[i])
 			model = slices.Delete(model, i, i+1)
@@ -29,8 +29,8 @@ func TestPostingsAgreeWithAWalk(t *testing.T) {
 		t.Repeat(map[string]func(*rapid.T){
 			"post": func(t *rapid.T) {
 				for range rapid.IntRange(1, 12).Draw(t, "count") {
-					turn++
-					op := &Op{id: turn}
+					posts++
+					op := &Op{turn: turn{own: posts}}
 					op.Tag, op.ignore = drawPattern(t)
 					op.place.item = op
 					q.add(op)
@@ -78,7 +78,7 @@ func TestArrivalsAgreeWithAWalk(t *testing.T) {
 				for range rapid.IntRange(1, 20).Draw(t, "count") {
 					m := newMessage(0)
 					m.tag, _ = drawPattern(t)
-					q.add(&m.inConn)
+					q.insert(&m.inConn)
 					model = append(model, m)
 				}
 			},
@@ -130,12 +130,12 @@ func BenchmarkMatch(b *testing.B) {
 			for tag := range depth {
 				m := newMessage(0)
 				m.tag = tag
-				q.add(&m.inConn)
+				q.insert(&m.inConn)
 			}
 			for b.Loop() {
 				m := q.find(rand.Uint64N(depth), 0)
 				q.remove(&m.inConn)
-				q.add(&m.inConn)
+				q.insert(&m.inConn)
 			}
 		})
 	}

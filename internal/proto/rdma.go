@@ -108,7 +108,7 @@ func (c *Conn) onRDMAControl(h wire.Header, payload []byte) bool {
 		return c.violation(err.Error(), h)
 	}
 	c.pollMover()
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) moverHasWork() bool {

@@ -85,7 +85,7 @@ func (c *Conn) onRDMAClearToSend(h wire.Header) bool {
 		}
 	}
 	_, _ = c.startRDMA(t) // If this fails, so does the peer's receive, and a CTS comes.
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) roundReceived(op *Op, err error) {
@@ -113,7 +113,7 @@ func (c *Conn) onRDMAReceived(h wire.Header) bool {
 	}
 	op.task.received, op.task.last, op.wantsAck = true, h.B != 0, h.B&wire.WantAck != 0
 	c.roundSent(op, nil)
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 // roundSent confirms a round once the peer has it and the RDMA mover has let go of it.
@@ -150,7 +150,7 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 	op.moved += n
 	op.join(&c.awaitingMover, receiving)
 	c.postRDMAReceives()
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) countZeroCopy(op *Op) {

@@ -20,12 +20,12 @@ func newMoverVictim(t *testing.T) (*victim, *fakeMover) {
 	mover.state.Opened[messageQP], mover.state.Accepted[messageQP] = fakeQP{1, true}, fakeQP{1, true}
 	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
-	x.conn, x.wire = x.engine.NewConn(moverLink{near, mover}, x.engine.Window()), far
+	x.conn, x.wire = x.engine.newConn(moverLink{near, mover}, x.engine.Window()), far
 	own := func() mem.Buffer { return mem.Bytes(make([]byte, 2*fakeRound)) }
 	x.region = Region{Data: own().Flat(), Rights: wire.AllRights}
 	x.region.Extent = mrcache.Declare(mem.Bytes(x.region.Data))
-	err := errors.Join(x.engine.Open(&x.region), x.engine.Recv(&x.ops[0], x.conn, 1, 0, own()),
-		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.Probe(&x.ops[4], x.conn, 3, 0))
+	err := errors.Join(x.engine.Open(&x.region), x.engine.recv(&x.ops[0], x.conn, 1, 0, own()),
+		x.conn.Send(&x.ops[2], Send, 1, own()), x.engine.probe(&x.ops[4], x.conn, 3, 0))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -75,7 +75,7 @@ func FuzzRDMA(f *testing.F) {
 				mover.end(mover.wrs[int(input[1])%len(mover.wrs)], []error{nil, errFake}[input[2]%2])
 				x.feed()
 			case kind == wire.LastKind+2:
-				x.engine.Cancel(&x.ops[input[1]%3], errFake)
+				x.engine.cancel(&x.ops[input[1]%3], errFake)
 			case kind == wire.RDMAClearToSend:
 				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
 			default:

@@ -3,6 +3,8 @@ package proto
 import (
 	"fmt"
 	"net"
+	"sync"
+	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
@@ -23,13 +25,24 @@ type Region struct {
 	Memory *mapped.Memory  // It is nil for the program's own memory.
 	Extent *mrcache.Extent // It is nil if the region is empty, or no link can have an RDMA mover.
 
-	engine  *Engine // It is nil unless the region is open.
-	grants  list[grant]
-	mappers int // This many grants came with the memory, for the peer to map.
-	writers int // This many grants let a peer's RDMA device write.
-	watches list[Op]
-	armed   bool
-	place   node[Region] // This is its place in Engine.armedRegions, while armed is set.
+	engine    *Engine
+	closeOnce sync.Once
+	mappers   atomic.Int32 // This many grants came with the memory, for the peer to map.
+	watched   atomic.Int32 // This is the length of watches.
+
+	// inUse is held while the owner reads or changes a word, so that the memory is not freed meanwhile.
+	// It is taken before the engine's lock.
+	inUse  sync.Mutex
+	closed bool // It is set under both locks.
+
+	// The engine's lock guards the rest.
+	grants        list[grant]
+	writers       int // This many grants let a peer's RDMA device write.
+	watches       list[Op]
+	watchesByWord table[int, Op] // The key is the offset in units of wordSize.
+	armed         bool
+	lo, hi        int          // The words of the sleeping watches lie within these offsets, while armed is set.
+	place         node[Region] // This is its place in Engine.armedRegions, while armed is set.
 }
 
 // grant is a region as one peer has attached it. It outlasts the region until
@@ -43,15 +56,19 @@ type grant struct {
 	place   node[grant]
 
 	attachedPayload []byte // This is the payload of its Attached frame.
-	writes          bool   // The peer's RDMA device may write to the region.
-	wakeUp          wakeUpState
+
+	// These are set under the engine's lock, as place is.
+	writes bool // The peer's RDMA device may write to the region.
+	wakeUp wakeUpState
 }
 
 // Open lets peers reach r.
 func (e *Engine) Open(r *Region) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	switch {
-	case e.closed != nil:
-		return e.closed
+	case e.closeErr() != nil:
+		return e.closeErr()
 	case len(e.regions) >= maxRegions:
 		return fmt.Errorf("%w: the node has %d regions open", ErrLimit, len(e.regions))
 	case e.regions == nil:
@@ -61,35 +78,60 @@ func (e *Engine) Open(r *Region) error {
 	return nil
 }
 
-// Close ends every use of r's memory by the engine and its links.
+// Close ends every use of r's memory by the engine and its links. The caller holds no connection's lock.
 func (r *Region) Close() {
+	r.closeOnce.Do(func() {
+		r.refuseKey()
+		for g := r.firstGrant(); g != nil; g = r.firstGrant() {
+			g.revoke()
+		}
+		r.Extent.End()
+	})
+}
+
+// refuseKey ends the owner's use of r, and lets no more peers attach it.
+func (r *Region) refuseKey() {
 	e := r.engine
-	if e == nil {
-		return
-	}
+	r.inUse.Lock()
+	defer r.inUse.Unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	r.closed = true
+	delete(e.regions, r.Key)
 	for op := r.watches.first(); op != nil; op = r.watches.first() {
-		e.Cancel(op, net.ErrClosed)
+		e.cancelWatch(op, net.ErrClosed)
 	}
 	if r.Memory != nil {
 		r.Memory.Revoke()
 	}
-	r.Extent.End()
-	delete(e.regions, r.Key)
-	r.engine = nil
-	for g := r.grants.first(); g != nil; g = r.grants.first() {
-		g.conn.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
-		g.end()
-		g.conn.pumpSoon()
+}
+
+func (r *Region) firstGrant() *grant {
+	r.engine.mu.Lock()
+	defer r.engine.mu.Unlock()
+	return r.grants.first()
+}
+
+// revoke locks g's connection, and ends g unless that has happened meanwhile.
+func (g *grant) revoke() {
+	c := g.conn
+	c.guard.Lock()
+	defer c.unlockAndRepair()
+	if g.region != nil {
+		c.revoke(g)
+		c.pumpSoon()
 	}
 }
 
 // Apply performs a on the word at offset, for the owner, who has checked both.
 func (r *Region) Apply(offset int, a mem.Atomic) (old uint64, err error) {
-	if r.engine == nil {
+	r.inUse.Lock()
+	defer r.inUse.Unlock() // The word may fault, before anything has changed.
+	if r.closed {
 		return 0, net.ErrClosed
 	}
 	old = a.Apply(r.Data[offset:])
-	r.written()
+	r.written(offset, int(a.Size))
 	return old, nil
 }
 
@@ -108,14 +150,17 @@ func (g *grant) end() {
 		c.drop(g)
 	}
 	c.stopServing(g)
-	r.grants.remove(&g.place)
 	if g.mapped {
-		r.mappers--
+		r.mappers.Add(-1)
 	}
 	g.region = nil
+
+	r.engine.mu.Lock()
+	defer r.engine.mu.Unlock()
+	r.grants.remove(&g.place)
 	if g.writes {
 		r.writers--
-		r.written() // No WakeUp can come now.
+		r.checkWatches() // No WakeUp can come now.
 	}
 }
 
@@ -129,27 +174,36 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		return true
 	}
 	var answer wire.Grant
-	if r := c.engine.regions[wire.Key(payload)]; r != nil {
-		if c.grants == nil {
-			c.grants = map[uint64]*grant{}
-		}
-		g := &grant{conn: c, handle: h.A, region: r}
-		g.place.item, c.grants[h.A] = g, g
-		r.grants.push(&g.place)
+	if g := c.newGrant(h.A, wire.Key(payload)); g != nil {
+		r := g.region
 		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.CUDA.Len())}
 		g.mapped = answer.Result == wire.Offered
 		if g.mapped {
-			r.mappers++
+			r.mappers.Add(1)
 		}
 		if c.mover != nil {
 			g.attachedPayload = c.expose(g)
 		}
-		if r.armed {
-			r.requestWakeUps()
-		}
 	}
 	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
 	return true
+}
+
+// newGrant returns a grant of the region that has the key, or nil if none has.
+func (c *Conn) newGrant(handle uint64, key wire.Key) *grant {
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	r := c.engine.regions[key]
+	if r == nil {
+		return nil
+	}
+	if c.grants == nil {
+		c.grants = map[uint64]*grant{}
+	}
+	g := &grant{conn: c, handle: handle, region: r}
+	g.place.item, c.grants[handle] = g, g
+	r.grants.push(&g.place)
+	return g
 }
 
 // offerMemory passes the peer the memory of g's region. If that fails, g's answer will say why.
@@ -171,7 +225,7 @@ func (c *Conn) offerMemory(g *grant) wire.AttachResult {
 	if err != nil || memory.File < 0 {
 		return wire.Unshared
 	}
-	memory.Offered = true
+	memory.Offered.Store(true)
 	return wire.Offered
 }
 
@@ -195,7 +249,7 @@ func (c *Conn) drop(g *grant) {
 	}
 }
 
-// revoke ends a grant whose region's GPU has failed a copy.
+// revoke ends a grant whose region has closed, or whose region's GPU has failed a copy.
 func (c *Conn) revoke(g *grant) {
 	c.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
 	g.end()
@@ -203,12 +257,17 @@ func (c *Conn) revoke(g *grant) {
 
 // dropGrants lets go of every region, as the connection ends.
 func (c *Conn) dropGrants() {
+	mayStillWrite := false
 	for _, g := range c.grants {
-		if (g.mapped || g.writes) && g.region != nil {
-			c.engine.lateChecks = lateChecks
-		}
+		mayStillWrite = mayStillWrite || (g.mapped || g.writes) && g.region != nil
 		g.end()
 	}
-	c.engine.rearmWatches()
 	c.grants, c.lastGrant, c.spans = nil, nil, nil
+
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	if mayStillWrite {
+		c.engine.lateChecks = lateChecks
+	}
+	c.engine.rearmWatches()
 }

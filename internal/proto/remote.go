@@ -61,8 +61,8 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 	if len(c.remotes) >= wire.MaxHandles {
 		return nil, fmt.Errorf("%w: the endpoint has %d regions attached", ErrLimit, len(c.remotes))
 	}
-	if !c.engine.begin(op, Attach, c) {
-		return nil, c.engine.beginError(op)
+	if !c.begin(op, Attach) {
+		return nil, c.beginError(op)
 	}
 	if c.remotes == nil {
 		c.remotes = map[uint64]*Remote{}
@@ -135,7 +135,7 @@ func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
 		r.attaching = nil
 		c.retire(op, nil)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onRevoke(h wire.Header) bool {

@@ -91,7 +91,7 @@ func (c *Conn) beginRendezvous(op *Op, m *message) {
 	if c.recvErr != nil {
 		// The message has kept its place, so that a later one is not taken for it.
 		c.release(m)
-		c.engine.finish(op, c.cutShort(op))
+		c.finish(op, c.cutShort(op))
 		return
 	}
 	op.want = min(m.size, op.buf.Len())
@@ -168,13 +168,13 @@ func (c *Conn) beginIncoming(op *Op) {
 	m.place.item = m
 	c.arriving.insertBefore(&m.place, next)
 	c.incoming.add(op)
-	c.engine.countTransfer(op)
+	c.countTransfer(op)
 }
 
 // replaceIncoming hands a transfer from a receive to its stand-in, or back.
 func (c *Conn) replaceIncoming(from, to *Op) {
 	c.incoming.remove(from)
-	c.engine.endTransfer(from)
+	c.endTransfer(from)
 	c.incoming.add(to)
 }
 
@@ -182,7 +182,7 @@ func (c *Conn) replaceIncoming(from, to *Op) {
 func (c *Conn) endIncoming(op *Op) {
 	c.arriving.remove(&op.message.place)
 	c.incoming.remove(op)
-	c.engine.endTransfer(op)
+	c.endTransfer(op)
 }
 
 // breakOff ends the transfer of op, which is in incoming and whose bytes will not come.
@@ -199,7 +199,7 @@ func (c *Conn) breakOff(op *Op, why func(receive *Op) error) {
 	if receive := m.receiver; receive != nil {
 		c.unpair(receive)
 		c.release(m)
-		c.engine.finish(receive, why(receive))
+		c.finish(receive, why(receive))
 	}
 }
 

@@ -9,22 +9,22 @@ import (
 
 // Send begins op as a Send or SendSync. An error means that it has not begun.
 func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
-	e := c.engine
 	if uint64(buf.Len()) > wire.MaxMessage {
 		return tooLarge(buf)
 	}
-	if !e.begin(op, kind, c) {
-		return e.beginError(op)
-	}
-	op.describe(c, tag, buf.Len())
-	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
-	if c.sendQueue.empty() && (c.credit.Messages <= 0 || op.Len <= c.Caps.MaxEager && c.credit.Bytes < int64(op.Len)) {
+	size := buf.Len()
+	if c.sendQueue.empty() && (c.credit.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.Bytes < int64(size)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
-	e.inCopy = op
+	if !c.begin(op, kind) {
+		return c.beginError(op)
+	}
+	op.describe(c, tag, size)
+	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
+	c.inCopy = op
 	posted := c.sendQueue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
-	e.inCopy = nil
+	c.inCopy = nil
 	if !posted {
 		c.enqueue(op, &c.sendQueue)
 	}
@@ -96,7 +96,7 @@ func (c *Conn) awaitCTS(op *Op, rendezvous bool) {
 	c.outgoing.add(op)
 	if rendezvous {
 		c.admit(op)
-		c.engine.countTransfer(op)
+		c.countTransfer(op)
 	} else {
 		c.synchronous++
 		if op.ticket != 0 {
@@ -118,7 +118,7 @@ func (c *Conn) onCTS(h wire.Header) bool {
 		return c.violation("a request for fewer bytes than it has had", h)
 	case want == 0:
 		c.retire(op, nil)
-		return c.engine.keepPolling()
+		return c.keepPolling()
 	}
 	op.leave()
 	if op.task != nil {
@@ -139,7 +139,7 @@ func (c *Conn) onReceiveAck(h wire.Header) bool {
 	default:
 		c.stop(op, nil)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 // onRestart has a send whose receive was cancelled wait for another, as if none had matched.
@@ -181,7 +181,7 @@ func (c *Conn) onDecline(h wire.Header) bool {
 	default:
 		c.stop(op, op.declined(wire.Refusal(h.B)))
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 // declined is the outcome of an active message or a reply whose payload the peer turns down.

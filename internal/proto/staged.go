@@ -145,7 +145,7 @@ func (c *Conn) room(op *Op, offset, most int) []byte {
 		}
 	}
 	if op.gpu.fault != nil {
-		return c.engine.scratchSpace()[:min(most, wire.MaxEager)]
+		return c.scratchSpace(min(most, wire.MaxEager))
 	}
 	return p.writer.Room(most)
 }
@@ -218,5 +218,5 @@ func (c *Conn) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
 		c.pause(op, g)
 		op.buf = mem.Buffer{}
 	}
-	return c.engine.keepPolling() && !c.paused
+	return c.keepPolling() && !c.paused
 }

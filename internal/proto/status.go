@@ -27,7 +27,7 @@ type statusQuery struct {
 func (c *Conn) RequestStatus() {
 	c.peerStatus = nil
 	if !c.statusRequested && !c.ended && !c.finPosted && !c.finReceived {
-		c.statusRequested, c.askedAt = true, c.engine.now
+		c.statusRequested, c.askedAt = true, c.engine.date()
 		c.queueControl(wire.Header{Kind: wire.StatusRequest})
 		c.pumpSoon()
 	}
@@ -48,15 +48,16 @@ func (c *Conn) onStatusRequest() bool {
 
 // statusPayload returns the payload of a StatusReply.
 func (c *Conn) statusPayload() []byte {
+	anyPeer, _ := c.engine.AnyPeerCounts()
 	s := wire.PeerStatus{
 		Receives: uint64(c.receives.order.len),
-		AnyPeer:  uint64(c.engine.anyPeer.order.len),
+		AnyPeer:  uint64(anyPeer),
 		Sends:    uint64(c.sendQueue.len + c.outgoing.count),
 	}
 	for op := range c.receives.order.upTo(wire.MaxStatusPatterns) {
 		s.Oldest = append(s.Oldest, wire.Pattern{Tag: op.Tag, Ignore: op.ignore})
 	}
-	return wire.AppendPeerStatus(c.engine.scratchSpace()[:0], s)
+	return wire.AppendPeerStatus(nil, s)
 }
 
 func (c *Conn) onStatusReply(h wire.Header, payload []byte) bool {
@@ -74,8 +75,8 @@ const peerStateTTL = 100 * time.Millisecond
 // inspect returns what the system knows of the peer: now if fresh is set, and else lately.
 func (c *Conn) inspect(fresh bool) transport.PeerState {
 	link, ok := c.Link.(transport.Inspector)
-	if age := c.engine.now - c.inspectedAt; ok && (age >= peerStateTTL || fresh && age > 0 || c.inspectedAt == 0) {
-		c.peerState, c.inspectedAt = link.Inspect(), c.engine.now
+	if age := c.engine.date() - c.inspectedAt; ok && (age >= peerStateTTL || fresh && age > 0 || c.inspectedAt == 0) {
+		c.peerState, c.inspectedAt = link.Inspect(), c.engine.date()
 	}
 	return c.peerState
 }

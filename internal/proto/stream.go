@@ -100,8 +100,8 @@ func (c *Conn) TryRead(p []byte) (n int) {
 // Write begins op, which adds p to the stream. Its Len is how much it added,
 // also if it fails.
 func (c *Conn) Write(op *Op, p []byte) error {
-	if !c.engine.begin(op, StreamWrite, c) {
-		return c.engine.beginError(op)
+	if !c.begin(op, StreamWrite) {
+		return c.beginError(op)
 	}
 	op.buf, op.moved, op.want = mem.Bytes(p), 0, len(p)
 	if s := &c.stream; s.shut && c.sendErr == nil {
@@ -162,7 +162,7 @@ func (c *Conn) onStreamCredit(h wire.Header) bool {
 // CancelReads fails the stream's pending reads.
 func (c *Conn) CancelReads(cause error) {
 	c.stream.contended = contendedReads
-	c.engine.failWaiting(&c.stream.reads, cause)
+	c.failWaiting(&c.stream.reads, cause)
 }
 
 // CancelWrites is CancelReads for writes. What they have posted still arrives.
@@ -172,7 +172,7 @@ func (c *Conn) CancelWrites(cause error) {
 	}
 	c.reclaim()
 	if !c.stream.writes.empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
-		cause = c.engine.Overdue(cause, c.stream.writes.first())
+		cause = c.Overdue(cause, c.stream.writes.first())
 	}
 	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
 		c.stream.cutAt = c.stream.sent
@@ -184,25 +184,25 @@ func (c *Conn) CancelWrites(cause error) {
 // Read begins op, which completes when p, which is not empty, holds at least
 // one byte. Its Len is how many.
 func (c *Conn) Read(op *Op, p []byte) error {
-	e, s := c.engine, &c.stream
-	if !e.begin(op, StreamRead, c) {
-		return e.beginError(op)
+	s := &c.stream
+	if !c.begin(op, StreamRead) {
+		return c.beginError(op)
 	}
 	op.Len = 0
 	switch {
 	case s.held > 0:
-		e.inCopy = op
+		c.inCopy = op
 		op.Len = s.take(p)
-		e.inCopy = nil
+		c.inCopy = nil
 		c.consumed(op.Len)
 		if c.control.len() > 0 {
 			c.pumpSoon()
 		}
-		e.finish(op, nil)
+		c.finish(op, nil)
 	case s.endReceived && !c.closing:
-		e.finish(op, io.EOF)
+		c.finish(op, io.EOF)
 	case c.recvErr != nil:
-		e.finish(op, c.recvErr)
+		c.finish(op, c.recvErr)
 	default:
 		op.buf, s.contended = mem.Bytes(p), max(s.contended-1, 0)
 		op.join(&s.reads, waiting)
@@ -272,13 +272,13 @@ func (c *Conn) nextRoom(offset uint64, most int) []byte {
 }
 
 func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
-	room, e := c.nextRoom(offset, most), c.engine
+	room := c.nextRoom(offset, most)
 	if len(room) == 0 {
 		return nil
 	}
-	clear(e.pieces)
-	e.pieces = append(e.pieces[:0], room)
-	return e.pieces
+	clear(c.pieces)
+	c.pieces = append(c.pieces[:0], room)
+	return c.pieces
 }
 
 func (c *Conn) noteArrival(n int) {
@@ -295,11 +295,11 @@ func (c *Conn) streamFilled(n int) bool {
 		op.leave()
 		op.Len = n
 		c.consumed(n)
-		c.engine.finish(op, nil)
+		c.finish(op, nil)
 	} else {
 		s.tail.data, s.held = s.tail.data[:len(s.tail.data)+n], s.held+n
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
@@ -312,11 +312,11 @@ func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
 		c.streamFilled(len(room))
 		payload, offset = payload[len(room):], offset+uint64(len(room))
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) onStreamEnd() bool {
 	c.stream.endReceived = true
 	c.CancelReads(io.EOF)
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }

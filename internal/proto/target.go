@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"sync/atomic"
+
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -17,14 +19,20 @@ type target struct {
 	writesSeen uint64
 
 	serves      byID // These are the Reads in progress.
+	spareServes FreeList[Op]
 	servedSpans int
 	readsSeen   uint64
 	answers     int // This many replies to reads wait in Conn.control.
 
-	watches list[Op] // These watches name this peer.
+	// The engine's lock guards these.
+	watches        list[Op] // These watches name this peer.
+	watchErr       error    // This says why the peer can write no more.
+	wakeUpRequests []uint64 // The grants with these handles are to send WantWakeUp.
+
+	wakeUpRequested atomic.Bool // It is set while wakeUpRequests is not empty.
 }
 
-// keptServes bounds the Ops that an Engine keeps for Reads.
+// keptServes bounds the Ops that a connection keeps for Reads.
 const keptServes = 64
 
 // overReadLimit reports whether the peer has more reads open than it may, which would pile up replies if
@@ -92,8 +100,8 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	if !mem.StoreWord(p, payload) {
 		mem.Copy(p, payload)
 	}
-	g.region.written()
-	return c.engine.keepPolling()
+	g.region.written(int(h.B), len(payload))
+	return c.keepPolling()
 }
 
 func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
@@ -127,14 +135,14 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 			return c.violation(outOfBounds, h)
 		}
 		answer.Kind, answer.B = wire.AtomicReply, o.Apply(p)
-		g.region.written()
+		g.region.written(int(h.B), int(o.Size))
 	} else if !o.Fetch {
 		c.drop(g)
 	}
 	if o.Fetch {
 		c.answer(answer)
 	}
-	return c.engine.keepPolling()
+	return c.keepPolling()
 }
 
 func (c *Conn) nextReadID() uint64 {
@@ -215,7 +223,7 @@ func (c *Conn) endLanding() {
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
 	c.seen++
-	c.landingIn.region.written()
+	c.landingIn.region.writtenAnywhere()
 }
 
 func (c *Conn) onRead(h wire.Header, b *Batch) bool {
@@ -233,7 +241,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 		c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		return true
 	}
-	op := c.engine.spareServes.Get()
+	op := c.spareServes.Get()
 	op.Kind, op.place.item = serve, op
 	if !op.resolveSpans(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
@@ -255,7 +263,7 @@ func (c *Conn) endServe(op *Op) {
 	c.servedSpans -= op.access.spans()
 	op.access.Batch.Free()
 	op.state, op.buf, op.access.Batch = done, mem.Buffer{}, nil
-	c.engine.spareServes.Put(op, keptServes)
+	c.spareServes.Put(op, keptServes)
 }
 
 // stopServing refuses the rest of the Reads from g's region. For a nil g it

@@ -106,9 +106,7 @@ type unexpectedQueue struct {
 	indexes []*index
 }
 
-func (q *unexpectedQueue) add(a *queueEntry) { q.order.push(&a.node) }
-
-// insert puts a message back in its place, by its serial.
+// insert puts a message in its place, by its serial.
 func (q *unexpectedQueue) insert(a *queueEntry) {
 	q.order.insertBefore(&a.node, firstAfter(q.order, a))
 	for _, x := range q.indexes {
@@ -121,13 +119,19 @@ func (q *unexpectedQueue) insert(a *queueEntry) {
 	}
 }
 
-// firstAfter returns the first node of l that arrived after a, or nil.
+// firstAfter returns the first node of l that arrived after a, or nil. A new message belongs near the tail,
+// and one that is given back near the head, so the search starts from both.
 func firstAfter(l list[queueEntry], a *queueEntry) *node[queueEntry] {
-	n := l.head
-	for n != nil && n.item.message.serial < a.message.serial {
-		n = n.next
+	later := func(n *node[queueEntry]) bool { return n.item.message.serial > a.message.serial }
+	for front, back := l.head, l.tail; back != nil; front, back = front.next, back.prev {
+		if !later(back) {
+			return back.next
+		}
+		if later(front) {
+			return front
+		}
 	}
-	return n
+	return nil
 }
 
 func (x *index) entryFor(a *queueEntry) *indexEntry {

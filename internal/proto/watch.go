@@ -45,14 +45,19 @@ func (w Condition) holds(word uint64) bool {
 // wordPolls loads of a word take about as long as a round trip between distant cores.
 const wordPolls = 1500
 
-// PollWord returns the word, and whether the condition holds. If peers have mapped the region, it spins
-// for a moment first.
-func (r *Region) PollWord(w Condition) (word uint64, holds bool) {
-	if r.engine == nil {
+// wordSize is the size of the largest word.
+const wordSize = 8
+
+// PollWord returns the word, and whether the condition holds. With spin set, it waits a moment for that
+// if peers have mapped the region. It takes no lock that a connection needs.
+func (r *Region) PollWord(w Condition, spin bool) (word uint64, holds bool) {
+	r.inUse.Lock()
+	defer r.inUse.Unlock()
+	if r.closed {
 		return 0, false
 	}
 	p, looks := r.word(w), 1
-	if r.mappers > 0 {
+	if spin && r.mappers.Load() > 0 {
 		looks = wordPolls
 	}
 	for range looks {
@@ -67,19 +72,25 @@ func (r *Region) PollWord(w Condition) (word uint64, holds bool) {
 // Watch begins op, which completes when the condition holds, with the word in
 // Value. If from is not nil, it fails when that peer can write no more.
 func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
-	if !e.begin(op, Watch, from) {
-		return e.beginError(op)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.begin(op, Watch, from); err != nil {
+		return err
 	}
-	if r.engine == nil {
+	if r.closed {
 		e.finish(op, net.ErrClosed)
 		return nil
 	}
-	op.region, op.condition = r, w
+	if r.watchesByWord == nil {
+		r.watchesByWord = table[int, Op]{}
+	}
+	op.region, op.condition, op.bucket.item, op.atWord.item = r, w, op, op
 	op.join(&r.watches, watching)
-	op.bucket.item = op
+	r.watchesByWord.push(w.Offset/wordSize, &op.atWord)
 	e.watches(from).push(&op.bucket)
-	if !e.CheckWatch(op) && from != nil && from.recvErr != nil {
-		e.endWatch(op, from.noMore())
+	r.watched.Add(1)
+	if !e.checkWord(op) && from != nil && from.watchErr != nil {
+		e.endWatch(op, from.watchErr)
 	}
 	return nil
 }
@@ -91,8 +102,122 @@ func (e *Engine) watches(c *Conn) *list[Op] {
 	return &c.watches
 }
 
-// CheckWatch completes op if it is a Watch whose condition holds, and says so.
-func (e *Engine) CheckWatch(op *Op) bool { return op.state == watching && e.checkWord(op) }
+// CheckWatch completes a Watch if its condition holds.
+func (e *Engine) CheckWatch(op *Op) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if op.Running() {
+		e.checkWord(op)
+	}
+}
+
+// ArmWatch is called before a goroutine stops polling a Watch and sleeps. It asks the peers for a WakeUp,
+// and may complete op.
+func (e *Engine) ArmWatch(op *Op) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	r := op.region
+	if !op.Running() || r.Memory == nil && r.Extent == nil {
+		return
+	}
+	if !r.armed {
+		r.armed, r.lo, r.hi = true, len(r.Data), 0
+		e.armedRegions.push(&r.place)
+	}
+	r.cover(op.condition)
+	r.arm()
+	e.checkWord(op)
+}
+
+// Sweep is called a few times a second while the node is in use, and after that
+// for as long as it asks.
+func (e *Engine) Sweep() (again bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.lateChecks > 0 {
+		e.lateChecks--
+		e.rearmWatches()
+	}
+	return e.lateChecks > 0 && !e.armedRegions.empty()
+}
+
+// lateChecks is how many more sweeps check the watched words after a connection has ended. Its peer can
+// send no WakeUp, but writes through its mapping until it notices the end.
+const lateChecks = 40
+
+// written follows a write of size bytes at offset, and completes the watches that it satisfies.
+func (r *Region) written(offset, size int) {
+	// The addition is a barrier after the write. A new watch counts itself and then reads its word,
+	// so one of the two sees the other.
+	if r.watched.Add(0) == 0 {
+		return
+	}
+	r.engine.mu.Lock()
+	defer r.engine.mu.Unlock()
+	first, last := offset/wordSize, (offset+size-1)/wordSize
+	if last-first >= r.watches.len {
+		r.checkWatches()
+		return
+	}
+	for word := first; word <= last; word++ {
+		r.checkAll(r.watchesByWord[word])
+	}
+}
+
+// writtenAnywhere is written for a write whose place is not known.
+func (r *Region) writtenAnywhere() { r.written(0, len(r.Data)) }
+
+// failWatches ends the watches that name c, now and later.
+func (c *Conn) failWatches(err error) {
+	e := c.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	c.watchErr = err
+	for op := c.watches.first(); op != nil; op = c.watches.first() {
+		op.claimant = c
+		e.cancelWatch(op, err)
+	}
+}
+
+// The callers of the rest of this file hold the engine's lock.
+
+// cover widens the armed range to take in a watched word.
+func (r *Region) cover(w Condition) {
+	r.lo, r.hi = min(r.lo, w.Offset), max(r.hi, w.Offset+w.Size)
+}
+
+// arm asks for a WakeUp at the next write in the armed range. The caller then checks the watched words.
+func (r *Region) arm() {
+	if r.Memory != nil {
+		r.Memory.Watch(r.lo, r.hi)
+	}
+	r.requestWakeUps()
+}
+
+// rearmWatches checks and rearms every region on which a goroutine sleeps. It follows a WakeUp.
+func (e *Engine) rearmWatches() {
+	for n := e.armedRegions.head; n != nil; {
+		r := n.item
+		n = n.next
+		r.lo, r.hi = len(r.Data), 0
+		for op := range r.watches.upTo(r.watches.len) {
+			r.cover(op.condition)
+		}
+		r.arm()
+		r.checkWatches()
+	}
+}
+
+func (r *Region) checkWatches() { r.checkAll(r.watches) }
+
+// checkAll completes those of the watches that r's memory now satisfies.
+func (r *Region) checkAll(watches list[Op]) {
+	for n := watches.head; n != nil; {
+		op := n.item
+		n = n.next
+		r.engine.checkWord(op)
+	}
+}
 
 func (e *Engine) checkWord(op *Op) bool {
 	op.Value = op.region.load(op.condition)
@@ -103,71 +228,19 @@ func (e *Engine) checkWord(op *Op) bool {
 	return true
 }
 
-// ArmWatch is called before a goroutine stops polling op and sleeps. If op is a Watch, it asks the peers
-// for a WakeUp, and may complete op.
-func (e *Engine) ArmWatch(op *Op) {
-	if op.state != watching || op.region.Memory == nil && op.region.Extent == nil {
-		return
-	}
-	r := op.region
-	if !r.armed {
-		r.armed = true
-		e.armedRegions.push(&r.place)
-	}
-	r.rearm()
-}
-
-// rearm asks for a WakeUp at the next write near r's watched words, and then checks those words.
-func (r *Region) rearm() {
-	lo, hi := len(r.Data), 0
-	for n := r.watches.head; n != nil; n = n.next {
-		w := &n.item.condition
-		lo, hi = min(lo, w.Offset), max(hi, w.Offset+w.Size)
-	}
-	if r.Memory != nil {
-		r.Memory.Watch(lo, hi)
-	}
-	r.requestWakeUps()
-	r.written()
-}
-
-// rearmWatches checks and rearms every region on which a goroutine sleeps. It follows a WakeUp.
-func (e *Engine) rearmWatches() {
-	for n := e.armedRegions.head; n != nil; {
-		r := n.item
-		n = n.next
-		r.rearm()
-	}
-}
-
-// lateChecks is how many more sweeps check the watched words after a connection has ended. Its peer can
-// send no WakeUp, but writes through its mapping until it notices the end.
-const lateChecks = 40
-
-// Sweep is called a few times a second while the node is in use, and after that
-// for as long as it asks.
-func (e *Engine) Sweep() (again bool) {
-	clear(e.pieces[:cap(e.pieces)]) // They would keep the program's last buffer from the collector.
-	if e.lateChecks > 0 {
-		e.lateChecks--
-		e.rearmWatches()
-	}
-	return e.lateChecks > 0 && !e.armedRegions.empty()
-}
-
-// written completes the watches that r's memory now satisfies.
-func (r *Region) written() {
-	for n := r.watches.head; n != nil; {
-		op := n.item
-		n = n.next
-		r.engine.checkWord(op)
+// cancelWatch fails op with cause, unless its condition holds.
+func (e *Engine) cancelWatch(op *Op, cause error) {
+	if !e.checkWord(op) {
+		e.endWatch(op, cause)
 	}
 }
 
 func (e *Engine) endWatch(op *Op, err error) {
 	r := op.region
 	op.leave()
+	r.watchesByWord.remove(op.condition.Offset/wordSize, &op.atWord)
 	e.watches(op.Conn).remove(&op.bucket)
+	r.watched.Add(-1)
 	if r.armed && r.watches.empty() {
 		r.armed = false
 		e.armedRegions.remove(&r.place)

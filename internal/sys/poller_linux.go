@@ -4,30 +4,34 @@ package sys
 
 import (
 	"os"
+	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// Poller reports which descriptors are ready. Each Watch fires once, so a
-// descriptor that is being polled directly wakes nobody.
-//
-// One goroutine calls Wait. The caller runs the other methods one at a time.
+// Poller reports which descriptors are ready, for as long as they are. One goroutine calls Wait, and the
+// other methods are safe for concurrent use.
 type Poller struct {
 	fd   int
 	file *os.File // This wraps the same epoll descriptor, so that Wait can sleep in Go's netpoller.
 	raw  syscall.RawConn
 
+	open   sync.RWMutex // It is held for reading while fd is in use, since Close frees the number.
+	closed atomic.Bool
+
+	waiting *Events
 	collect func(uintptr) bool // This is made once, so that Wait does not allocate.
-	waited  batch
-	checked batch
 }
 
-type batch struct {
-	events [64]unix.EpollEvent
-	ids    [64]int
-	n      int
+// Events is a batch of reports from a Poller.
+type Events struct {
+	IDs []int
+
+	raw [128]unix.EpollEvent
 }
 
 // NewPoller returns an empty Poller.
@@ -42,54 +46,77 @@ func NewPoller() (*Poller, error) {
 	}
 	p := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
 	p.raw, err = p.file.SyscallConn()
+	if err == nil {
+		err = p.file.SetReadDeadline(time.Time{}) // This fails if the netpoller has refused the descriptor.
+	}
 	if err != nil {
 		p.Close()
 		return nil, err
 	}
-	p.collect = func(uintptr) bool { return len(p.waited.fill(fd)) > 0 }
+	p.collect = func(uintptr) bool { return p.waiting.fill(fd) }
 	return p, nil
 }
 
-// Add registers fd under id, and does not arm it. Even so, it may be reported once if it has failed.
-func (p *Poller) Add(fd, id int) error { return p.control(unix.EPOLL_CTL_ADD, fd, id, 0) }
+// Add has fd reported by id when it is readable, and also when it is writable if that is set.
+func (p *Poller) Add(fd, id int, writable bool) error {
+	return p.control(unix.EPOLL_CTL_ADD, fd, id, writable)
+}
 
-// Watch asks for one report when fd is ready.
-func (p *Poller) Watch(fd, id int, writable bool) error {
-	events := uint32(unix.EPOLLIN)
-	if writable {
-		events |= unix.EPOLLOUT
-	}
-	return p.control(unix.EPOLL_CTL_MOD, fd, id, events)
+// Change is Add for a descriptor that has been added.
+func (p *Poller) Change(fd, id int, writable bool) error {
+	return p.control(unix.EPOLL_CTL_MOD, fd, id, writable)
 }
 
 // Remove forgets fd, which is still open. A report may already be on its way.
-func (p *Poller) Remove(fd int) { _ = p.control(unix.EPOLL_CTL_DEL, fd, 0, 0) }
+func (p *Poller) Remove(fd int) { _ = p.control(unix.EPOLL_CTL_DEL, fd, 0, false) }
 
-func (p *Poller) control(op, fd, id int, events uint32) error {
-	ev := unix.EpollEvent{Events: events | unix.EPOLLONESHOT, Fd: int32(id)}
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, op, fd, &ev))
-}
-
-// Check returns the ids that are ready now, valid until the next Check.
-func (p *Poller) Check() []int { return p.checked.fill(p.fd) }
-
-// Wait parks until some ids are ready. It fails only after Close.
-func (p *Poller) Wait() ([]int, error) {
-	if err := p.raw.Read(p.collect); err != nil {
-		return nil, err
+func (p *Poller) control(op, fd, id int, writable bool) error {
+	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(id)}
+	if writable {
+		event.Events |= unix.EPOLLOUT
 	}
-	return p.waited.ids[:p.waited.n], nil
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, op, fd, &event))
 }
 
-// Close ends Wait and frees the Poller.
-func (p *Poller) Close() { _ = p.file.Close() }
+// Check adds to e some of the descriptors that are ready now.
+func (p *Poller) Check(e *Events) {
+	p.open.RLock()
+	defer p.open.RUnlock()
+	if !p.closed.Load() {
+		e.fill(p.fd)
+	}
+}
 
-func (b *batch) fill(fd int) []int {
+// Wait is Check that parks until some are ready, or until Interrupt or Close.
+func (p *Poller) Wait(e *Events) {
+	p.waiting = e
+	if p.raw.Read(p.collect) != nil {
+		_ = p.file.SetReadDeadline(time.Time{}) // It fails only after Close.
+	}
+}
+
+// Interrupt ends a Wait that has not yet returned, or else the next.
+func (p *Poller) Interrupt() {
+	_ = p.file.SetReadDeadline(time.Unix(1, 0)) // It fails only after Close.
+}
+
+// Close ends Wait and frees the Poller, which has no descriptors left.
+func (p *Poller) Close() {
+	p.open.Lock()
+	defer p.open.Unlock()
+	p.closed.Store(true)
+	_ = p.file.Close()
+}
+
+// Closed reports whether Close has been called.
+func (p *Poller) Closed() bool { return p.closed.Load() }
+
+func (e *Events) fill(fd int) (found bool) {
 	// With a zero timeout the call cannot be interrupted, and it cannot fail in any other way.
-	b.n, _ = result(unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(fd),
-		uintptr(unsafe.Pointer(&b.events[0])), uintptr(len(b.events)), 0, 0, 0))
-	for i := range b.n {
-		b.ids[i] = int(b.events[i].Fd)
+	n, _ := result(unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(fd),
+		uintptr(unsafe.Pointer(&e.raw[0])), uintptr(len(e.raw)), 0, 0, 0))
+	for _, event := range e.raw[:n] {
+		e.IDs = append(e.IDs, int(event.Fd))
 	}
-	return b.ids[:b.n]
+	return n > 0
 }

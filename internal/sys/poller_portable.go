@@ -3,7 +3,6 @@
 package sys
 
 import (
-	"net"
 	"os"
 	"sync"
 	"syscall"
@@ -11,18 +10,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Poller reports which descriptors are ready. Each Watch fires once. This one
-// blocks a thread in poll(2), and costs time for each descriptor.
-//
-// One goroutine calls Wait. The caller runs the other methods one at a time.
+// Poller reports which descriptors are ready, for as long as they are. One goroutine calls Wait, and the
+// other methods are safe for concurrent use. This one blocks a thread in poll(2), and costs time for each descriptor.
 type Poller struct {
-	mu       sync.Mutex
-	watched  map[int]watch
-	wakePipe [2]int // A write to this pipe interrupts Wait, which then reads watched again.
-	closed   bool
-	waiting  bool // Wait is using wakePipe, so after Close it is Wait that closes the pipe.
-
-	waited, checked batch
+	mu          sync.Mutex
+	watched     map[int]watch
+	wakePipe    [2]int // A write to this pipe interrupts Wait, which then reads watched again.
+	closed      bool
+	interrupted bool
+	waiting     bool // Wait is using wakePipe, so after Close it is Wait that closes the pipe.
 }
 
 type watch struct {
@@ -30,9 +26,11 @@ type watch struct {
 	events int16
 }
 
-type batch struct {
+// Events is a batch of reports from a Poller.
+type Events struct {
+	IDs []int
+
 	fds []unix.PollFd
-	ids []int
 }
 
 // NewPoller returns an empty Poller.
@@ -53,11 +51,11 @@ func NewPoller() (*Poller, error) {
 	return p, nil
 }
 
-// Add makes a descriptor known, which poll(2) does not need.
-func (*Poller) Add(_, _ int) error { return nil }
+// Add has fd reported by id when it is readable, and also when it is writable if that is set.
+func (p *Poller) Add(fd, id int, writable bool) error { return p.Change(fd, id, writable) }
 
-// Watch asks for one report when fd is ready.
-func (p *Poller) Watch(fd, id int, writable bool) error {
+// Change is Add for a descriptor that has been added.
+func (p *Poller) Change(fd, id int, writable bool) error {
 	events := int16(unix.POLLIN)
 	if writable {
 		events |= unix.POLLOUT
@@ -77,37 +75,50 @@ func (p *Poller) Remove(fd int) {
 	p.wake()
 }
 
-// Check returns the ids that are ready now, valid until the next Check.
-func (p *Poller) Check() []int {
+// Check adds to e the descriptors that are ready now.
+func (p *Poller) Check(e *Events) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.list(&p.checked)
-	_, _ = unix.Poll(p.checked.fds, 0) // After a failure, nothing is reported as ready.
-	return p.take(&p.checked)
+	p.list(e)
+	_, _ = unix.Poll(e.fds[1:], 0) // After a failure, nothing is reported as ready.
+	p.take(e)
 }
 
-// Wait blocks until some ids are ready. It fails only after Close.
-func (p *Poller) Wait() ([]int, error) {
+// Wait is Check that blocks until some are ready, or until Interrupt or Close.
+func (p *Poller) Wait(e *Events) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for !p.closed {
-		p.list(&p.waited)
+	for !p.closed && !p.interrupted && len(e.IDs) == 0 {
+		p.list(e)
 		p.waiting = true
 		p.mu.Unlock()
-		_, _ = unix.Poll(p.waited.fds, -1) // After a failure, nothing is reported as ready.
+		_, _ = unix.Poll(e.fds, -1) // After a failure, nothing is reported as ready.
 		p.mu.Lock()
 		p.waiting = false
 		if p.closed {
 			p.closeWakePipe()
-			break
+			return
 		}
 		var drained [256]byte
 		_, _ = unix.Read(p.wakePipe[0], drained[:])
-		if ids := p.take(&p.waited); len(ids) > 0 {
-			return ids, nil
-		}
+		p.take(e)
 	}
-	return nil, net.ErrClosed
+	p.interrupted = false
+}
+
+// Interrupt ends a Wait that has not yet returned, or else the next.
+func (p *Poller) Interrupt() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.interrupted = true
+	p.wake()
+}
+
+// Closed reports whether Close has been called.
+func (p *Poller) Closed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.closed
 }
 
 // Close ends Wait and frees the Poller.
@@ -121,22 +132,19 @@ func (p *Poller) Close() {
 	}
 }
 
-func (p *Poller) list(b *batch) {
-	b.fds = append(b.fds[:0], unix.PollFd{Fd: int32(p.wakePipe[0]), Events: unix.POLLIN})
+func (p *Poller) list(e *Events) {
+	e.fds = append(e.fds[:0], unix.PollFd{Fd: int32(p.wakePipe[0]), Events: unix.POLLIN})
 	for fd, x := range p.watched {
-		b.fds = append(b.fds, unix.PollFd{Fd: int32(fd), Events: x.events})
+		e.fds = append(e.fds, unix.PollFd{Fd: int32(fd), Events: x.events})
 	}
 }
 
-func (p *Poller) take(b *batch) []int {
-	b.ids = b.ids[:0]
-	for _, polled := range b.fds[1:] {
+func (p *Poller) take(e *Events) {
+	for _, polled := range e.fds[1:] {
 		if x, ok := p.watched[int(polled.Fd)]; ok && polled.Revents != 0 {
-			delete(p.watched, int(polled.Fd))
-			b.ids = append(b.ids, x.id)
+			e.IDs = append(e.IDs, x.id)
 		}
 	}
-	return b.ids
 }
 
 func (p *Poller) wake() {

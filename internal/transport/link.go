@@ -36,7 +36,7 @@ type Link interface {
 
 	// Arm prepares for the caller to sleep until a frame or a fault arrives, Push can make progress, or, if
 	// room is set, a Post that returned NoRoom is worth another try. It returns the conditions to wait for on
-	// Fd, or 0 if there is work already and the caller must not sleep.
+	// Fd, or 0 if there is work already and the caller must not sleep. A PortLink is reported by its Port.
 	Arm(room bool) Interest
 
 	// Fd returns the descriptor on which the caller sleeps after Arm.

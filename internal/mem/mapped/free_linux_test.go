@@ -16,7 +16,8 @@ func share(t *testing.T, size int, readOnly bool) (*Memory, *View) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	m.Offered, m.Atomics, m.Data[0] = true, !readOnly, 7
+	m.Atomics, m.Data[0] = !readOnly, 7
+	m.Offered.Store(true)
 	v, err := Open(m.File, size, !readOnly, new(Quota))
 	if err != nil {
 		t.Fatal(err)

@@ -41,8 +41,9 @@ type Memory struct {
 
 	// The owner sets these.
 	Unshared error // This says why there is no File, if one was wanted.
-	Offered  bool  // A peer has been given the File.
 	Atomics  bool  // Peers may perform atomic operations on Data.
+
+	Offered atomic.Bool // The owner sets it once a peer has been given the File.
 
 	whole   []byte
 	header  header
@@ -109,7 +110,7 @@ func (m *Memory) freeWhenUnmapped(waited time.Duration) {
 func (m *Memory) wipe() {
 	m.header.wiped.Store(1)
 	freed := sys.FreePages(m.Data)
-	if !freed && m.Offered {
+	if !freed && m.Offered.Load() {
 		sys.ClearPages(m.File, m.whole, headerSize)
 	}
 }
@@ -189,9 +190,21 @@ func (v *View) unmap() {
 		if v.writable {
 			v.header.writers.Add(^uint64(0))
 		}
-		headroom.Unmap(v.whole)
-		v.quota.release(len(v.whole))
+		if len(v.whole) >= slowUnmap {
+			go v.free()
+		} else {
+			v.free()
+		}
 	}
+}
+
+// slowUnmap is the size from which munmap can take a millisecond. The goroutine that closes a view may be
+// polling for other peers, so another does that.
+const slowUnmap = 8 << 20
+
+func (v *View) free() {
+	headroom.Unmap(v.whole)
+	v.quota.release(len(v.whole))
 }
 
 // Revoked reports whether the owner has closed the region.

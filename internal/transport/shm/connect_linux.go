@@ -3,6 +3,7 @@ package shm
 import (
 	"crypto/rand"
 	"crypto/subtle"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -17,11 +18,16 @@ import (
 )
 
 // The listener's token is the name of an abstract socket, which leaves no
-// file, and a secret. Anyone on the host can see the name; the secret shows
-// that the caller is the peer of this handshake.
+// file, a secret, and the id of its port. Anyone on the host can see the name; the secret shows
+// that the caller is the peer of this handshake. It is also the id of the doorbell in the link's segment.
+//
+// The dialler's token is empty, or proposes a doorbell that the two nodes have already: its id, and two
+// bytes for the link's bit. The listener answers a proposal with one byte if it agrees, and else with none.
 const (
-	nameSize   = 16
-	secretSize = 16
+	nameSize     = 16
+	secretSize   = len(id{})
+	tokenSize    = nameSize + secretSize + len(id{})
+	proposalSize = len(id{}) + 2
 
 	// backlog is how many connections may wait on the socket.
 	backlog = 64
@@ -31,13 +37,13 @@ const (
 // Otherwise a burst of handshakes would hold one file each, and use up the process's reserve of descriptors.
 var segmentFileMu sync.Mutex
 
-// Provider returns the transport.
+// Provider returns the transport, for one node.
 func Provider() transport.Provider {
 	return transport.Provider{
 		Name:    "shm",
 		Private: true, // Its data stays with one user on one host.
 		Probe:   func() error { return headroom.Probe(probe) },
-		Connect: connect,
+		Connect: newPort().connect,
 	}
 }
 
@@ -56,31 +62,31 @@ func probe() error {
 	return nil
 }
 
-func connect(s transport.Setup) (transport.Link, error) {
+func (p *port) connect(s transport.Setup) (transport.Link, error) {
 	// Each side opens a socket, and for a moment the segment's file.
 	if err := headroom.Descriptors(2); err != nil {
 		return nil, err
 	}
 	if s.Dialled {
-		return dial(s.Tokens)
+		return p.dial(s.Tokens)
 	}
-	return accept(s.Tokens)
+	return p.accept(s.Tokens)
 }
 
 // dial is the dialler's half of connect. It creates the segment.
-func dial(tokens transport.TokenExchange) (transport.Link, error) {
+func (p *port) dial(tokens transport.TokenExchange) (transport.Link, error) {
 	token, err := tokens.ReceiveToken()
 	if err != nil {
 		return nil, err
 	}
-	if len(token) != nameSize+secretSize {
-		return nil, fmt.Errorf("the peer's token has %d bytes, not %d", len(token), nameSize+secretSize)
+	if len(token) != tokenSize {
+		return nil, fmt.Errorf("the peer's token has %d bytes, not %d", len(token), tokenSize)
 	}
-	link, err := passSegment(token)
+	link, err := p.passSegment(token)
 	if err != nil {
 		return nil, err
 	}
-	err = tokens.SendToken(nil)
+	err = p.proposeDoorbell(link, tokens, secretOf(token), id(token[nameSize+secretSize:]))
 	if err != nil {
 		link.Close()
 		return nil, err
@@ -88,8 +94,40 @@ func dial(tokens transport.TokenExchange) (transport.Link, error) {
 	return link, nil
 }
 
+func secretOf(token []byte) id { return id(token[nameSize:]) }
+
+// proposeDoorbell sends the dialler's token, and gives l the doorbell on which the two sides agree.
+func (p *port) proposeDoorbell(l *link, tokens transport.TokenExchange, secret, listener id) error {
+	if !p.reserve(l, listener) {
+		p.host(l, secret, p.dialled, listener)
+		return tokens.SendToken(nil)
+	}
+	name := l.doorbell.id
+	if err := tokens.SendToken(binary.LittleEndian.AppendUint16(name[:], uint16(l.bit))); err != nil {
+		return err
+	}
+	agreed, err := tokens.ReceiveToken()
+	if err == nil && len(agreed) == 0 {
+		p.leave(l)
+		p.host(l, secret, p.dialled, listener)
+	}
+	return err
+}
+
+// answerProposal is the listener's half of proposeDoorbell.
+func (p *port) answerProposal(l *link, tokens transport.TokenExchange, secret id, proposal []byte) error {
+	if len(proposal) == proposalSize && p.admit(l, id(proposal), int(binary.LittleEndian.Uint16(proposal[len(id{}):]))) {
+		return tokens.SendToken([]byte{1})
+	}
+	p.host(l, secret, p.accepted, secret)
+	if len(proposal) == 0 {
+		return nil
+	}
+	return tokens.SendToken(nil)
+}
+
 // passSegment makes the segment and passes it to the listener's socket.
-func passSegment(token []byte) (_ transport.Link, err error) {
+func (p *port) passSegment(token []byte) (_ *link, err error) {
 	segmentFileMu.Lock()
 	defer segmentFileMu.Unlock()
 	// Other handshakes may have taken the descriptors that were free when this one began.
@@ -118,20 +156,21 @@ func passSegment(token []byte) (_ transport.Link, err error) {
 		return nil, err
 	}
 	defer sys.Close(file)
-	err = sys.SendFile(socket, token[nameSize:], file)
+	err = sys.SendFile(socket, token[nameSize:][:secretSize], file)
 	if err != nil {
 		headroom.Unmap(segment)
 		return nil, err
 	}
-	return newLink(segment, socket, true), nil
+	return newLink(p, segment, socket, true), nil
 }
 
 // accept is the listener's half of connect. It waits only on the handshake: once the peer's token has come,
 // its descriptor is already queued on the Unix socket, so no other process that connects there can delay
 // this.
-func accept(tokens transport.TokenExchange) (transport.Link, error) {
+func (p *port) accept(tokens transport.TokenExchange) (transport.Link, error) {
 	token := make([]byte, nameSize+secretSize)
-	_, _ = rand.Read(token) // never fails
+	_, _ = rand.Read(token) // It never fails.
+	token = append(token, p.id[:]...)
 	listener, err := newSocket()
 	if err != nil {
 		return nil, err
@@ -146,9 +185,24 @@ func accept(tokens transport.TokenExchange) (transport.Link, error) {
 	if err := tokens.SendToken(token); err != nil {
 		return nil, err
 	}
-	if _, err := tokens.ReceiveToken(); err != nil {
+	proposal, err := tokens.ReceiveToken()
+	if err != nil {
 		return nil, err
 	}
+	link, err := p.acceptSegment(listener, secretOf(token))
+	if err != nil {
+		return nil, err
+	}
+	err = p.answerProposal(link, tokens, secretOf(token), proposal)
+	if err != nil {
+		link.Close()
+		return nil, err
+	}
+	return link, nil
+}
+
+// acceptSegment takes the peer's connection and segment from the listener's socket.
+func (p *port) acceptSegment(listener int, secret id) (*link, error) {
 	// Another process can queue a descriptor whose last close blocks, so its socket is closed without the lock.
 	var rejected []int
 	defer func() {
@@ -168,9 +222,9 @@ func accept(tokens transport.TokenExchange) (transport.Link, error) {
 			return nil, os.NewSyscallError("accepting on a Unix socket", err)
 		}
 		var segment []byte
-		segment, reason = receiveSegment(socket, token[nameSize:])
+		segment, reason = receiveSegment(socket, secret[:])
 		if reason == nil {
-			return newLink(segment, socket, false), nil
+			return newLink(p, segment, socket, false), nil
 		}
 		rejected = append(rejected, socket)
 		if headroom.IsShortage(reason) {

@@ -23,13 +23,7 @@ var errNoFile = errors.New("its descriptor did not arrive; the limit on open fil
 func (l *link) Offer(file int) error { return sys.SendFile(l.socket, []byte{fileMark}, file) }
 
 func (l *link) Map(size int, writable bool) (*mapped.View, error) {
-	for i := 0; len(l.files) == 0; i++ {
-		if err := l.drain(); err != nil || i == drainReads {
-			return nil, errNoFile
-		}
-	}
-	o := l.files[0]
-	l.files = l.files[1:]
+	o := l.nextOffer()
 	if o.lost != nil {
 		return nil, o.lost
 	}
@@ -37,9 +31,23 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 	return mapped.Open(o.file, size, writable, &l.quota)
 }
 
-// drain reads the wake-up socket once, and keeps any descriptor that came. The kernel ends a read at the byte
-// that carries one.
-func (l *link) drain() error {
+func (l *link) nextOffer() offer {
+	l.socketMu.Lock()
+	defer l.socketMu.Unlock()
+	for i := 0; len(l.files) == 0; i++ {
+		if err := l.readSocket(); err != nil || i == drainReads {
+			return offer{lost: errNoFile}
+		}
+	}
+	o := l.files[0]
+	l.files = l.files[1:]
+	return o
+}
+
+// readSocket reads the wake-up socket once, and keeps any descriptor that came. The kernel ends a read at the
+// byte that carries one. The caller holds socketMu.
+func (l *link) readSocket() error {
+	defer l.port.wake(l.doorbell)
 	var buf [64]byte
 	n, file, err := sys.RecvFile(l.socket, buf[:])
 	switch {

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 
 // The conditions for which a side sleeps. The sleeper stores these and then checks the ring, while its peer
 // changes the ring and then loads them. So one of the two always sees the other's store, and only a sleeper
-// costs a system call.
+// has its doorbell rung.
 const (
 	forFrames = 1 << iota
 	forRoom
@@ -49,26 +50,38 @@ type link struct {
 	asleep       *atomic.Uint64 // The conditions for which this side sleeps, or 0.
 	peerAsleep   *atomic.Uint64
 	armed        bool
-	untilBackOff int   // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
-	fault        error // The socket's failure, which Poll reports once the ring is empty.
+	untilBackOff int // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
 
 	segment []byte
+	side    int // It is 1 for the dialler, and 0 for the listener.
 	socket  int
-	files   []offer // The files that the peer has offered, oldest first.
 	quota   mapped.Quota
+
+	port     *port
+	doorbell *doorbell
+	bit      int
+	hosts    bool // The doorbell lies in this link's segment.
+	joined   bool // The port reports the link by id. The port's lock guards both.
+	id       int
+
+	// Drain reads the socket with no lock of the caller's.
+	socketMu sync.Mutex
+	closed   bool
+	files    []offer               // The files that the peer has offered, oldest first.
+	fault    atomic.Pointer[error] // The socket's failure, which Poll reports once the ring is empty.
 
 	swept      uint32        // The value of out.at.bytes at the last Sweep.
 	quietSince time.Duration // When swept last changed, or 0 if the area's pages are free.
 }
 
-// newLink takes over a mapped segment and a connected socket.
-func newLink(segment []byte, socket int, dialled bool) *link {
+// newLink takes over a mapped segment and a connected socket. The link has no doorbell yet.
+func newLink(p *port, segment []byte, socket int, dialled bool) *link {
 	me := 0
 	if dialled {
 		me = 1
 	}
 	smallPages(segment)
-	l := &link{segment: segment, socket: socket, untilBackOff: backOffAfter}
+	l := &link{port: p, side: me, segment: segment, socket: socket, untilBackOff: backOffAfter}
 	l.out.ring, l.asleep = side(segment, me)
 	l.in.ring, l.peerAsleep = side(segment, 1-me)
 	return l
@@ -126,22 +139,40 @@ func (*link) Push() transport.PushResult { return transport.PushResult{Drained: 
 func (*link) Reclaim() {}
 
 func (l *link) wakePeer() {
-	if l.peerAsleep.Swap(0) != 0 {
-		// A full socket already holds a wake-up, and Arm finds a broken one.
-		_, _ = sys.Send(l.socket, wakeByte, nil)
+	if l.peerAsleep.Swap(0) == 0 || !l.doorbell.theirs.ring(l.bit) {
+		return
+	}
+	// A full socket already holds a wake-up.
+	if _, err := sys.Send(l.socket, wakeByte, nil); err != nil && !errors.Is(err, sys.ErrAgain) {
+		l.port.wakePeer(l.doorbell)
 	}
 }
 
-func (l *link) Arm(room bool) transport.Interest {
-	// Old wake-up bytes are read here, before sleep, so that they cost nothing between a wake-up and the
-	// frame that caused it.
-	switch err := l.drain(); {
-	case err == nil || errors.Is(err, sys.ErrAgain):
-	case errors.Is(err, unix.ECONNRESET):
-		l.fault = transport.ErrGone
-	default:
-		l.fault = fmt.Errorf("reading the wake-up socket: %w", err)
+func (l *link) Join(id int, woke func()) transport.Port {
+	l.port.mu.Lock()
+	defer l.port.mu.Unlock()
+	l.joined, l.id, l.port.woke = true, id, woke
+	return l.port
+}
+
+func (l *link) Drain() (open bool) {
+	l.socketMu.Lock()
+	defer l.socketMu.Unlock()
+	if l.closed {
+		return true
 	}
+	switch err := l.readSocket(); {
+	case err == nil || errors.Is(err, sys.ErrAgain):
+		return true
+	case errors.Is(err, unix.ECONNRESET):
+		l.fault.Store(&transport.ErrGone)
+	default:
+		l.fault.Store(new(fmt.Errorf("reading the wake-up socket: %w", err)))
+	}
+	return false
+}
+
+func (l *link) Arm(room bool) transport.Interest {
 	if l.in.reported != l.in.at {
 		l.report()
 	}
@@ -151,7 +182,7 @@ func (l *link) Arm(room bool) transport.Interest {
 	}
 	l.armed = true
 	l.asleep.Store(want)
-	if l.in.hasFrame() || l.fault != nil || room && l.out.read.Load() != l.out.seen {
+	if l.in.hasFrame() || l.fault.Load() != nil || room && l.out.read.Load() != l.out.seen {
 		return 0
 	}
 	return transport.Readable
@@ -176,8 +207,24 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 }
 
 func (l *link) Close() {
+	var shared *doorbell
+	if l.doorbell != nil {
+		shared = l.port.leave(l)
+	}
+	if !l.hosts {
+		headroom.Unmap(l.segment)
+	}
+	l.closeSocket()
+	if shared != nil {
+		l.port.wake(shared)
+	}
+}
+
+func (l *link) closeSocket() {
+	l.socketMu.Lock()
+	defer l.socketMu.Unlock()
+	l.closed = true
 	sys.Close(l.socket)
-	headroom.Unmap(l.segment)
 	for _, o := range l.files {
 		if o.lost == nil {
 			sys.Close(o.file)

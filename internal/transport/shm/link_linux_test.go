@@ -27,7 +27,12 @@ func pair(t *testing.T) (a, b *link) {
 	}
 	t.Cleanup(func() { sys.Close(fds[0]); sys.Close(fds[1]) })
 	segment := make([]byte, segmentSize)
-	return newLink(segment, fds[0], true), newLink(segment, fds[1], false)
+	a, b = newLink(newPort(), segment, fds[0], true), newLink(newPort(), segment, fds[1], false)
+	for _, l := range []*link{a, b} {
+		l.port.host(l, id{}, l.port.dialled, id{})
+		l.Join(0, func() {})
+	}
+	return a, b
 }
 
 type sinkFunc func(wire.Header, []byte) bool
@@ -38,7 +43,9 @@ func (sinkFunc) Filled(uint64, int) bool              { return true }
 
 // sleep waits as a driver would. A lost wake-up shows as a timeout.
 func sleep(l *link, room bool) error {
-	if l.Arm(room) == 0 {
+	l.Drain()
+	l.port.Ready(nil)
+	if l.Arm(room) == 0 || !l.port.ArmAll() {
 		return nil
 	}
 	for {
@@ -132,7 +139,7 @@ func TestOnlyASleeperCostsASystemCall(t *testing.T) {
 func TestOnlyMemoryIsKeptOfWhatAPeerOffers(t *testing.T) {
 	a, b := pair(t)
 	// Were this kept, b would hold the socket open after a's death.
-	if err := errors.Join(a.Offer(a.Fd()), b.drain()); err != nil {
+	if err := errors.Join(a.Offer(a.Fd()), b.readSocket()); err != nil {
 		t.Fatal(err)
 	}
 	if len(b.files) != 1 || b.files[0].lost == nil {

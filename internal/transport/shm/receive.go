@@ -123,6 +123,7 @@ func (l *link) Poll(s transport.Sink) (bool, error) {
 		l.asleep.Store(0)
 	}
 	r, start := &l.in, l.in.at
+	fault := l.fault.Load() // Every frame that came before it is in the ring by now.
 	for more := true; more && r.withinPollLimit(start) && r.hasFrame(); {
 		h, payload := l.Peek(false)
 		if h.Kind == 0 {
@@ -131,10 +132,10 @@ func (l *link) Poll(s transport.Sink) (bool, error) {
 		more = s.Frame(h, payload)
 		l.Skip()
 	}
-	if r.at != start {
-		return true, nil
+	if r.at != start || fault == nil {
+		return r.at != start, nil
 	}
-	return false, l.fault
+	return false, *fault
 }
 
 // withinPollLimit reports whether a Poll that began at start may take another frame.

@@ -17,4 +17,4 @@ func Provider() transport.Provider {
 
 func smallPages([]byte) {}
 
-func (*link) drain() error { return nil }
+func (*link) readSocket() error { return nil }

@@ -1,0 +1,244 @@
+package progress
+
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
+)
+
+// poller is the state with which one goroutine makes passes.
+type poller struct {
+	driver *Driver
+	self   *Waiter   // It is nil for the Driver's own goroutines, which attend no link.
+	home   *Member   // The goroutine polls this link by itself, so a pass leaves it out.
+	want   *proto.Op // A poll stops when this completes.
+
+	checkDue bool // The next pass is to ask for descriptors that are ready.
+	steals   bool // The goroutine has had nothing to do for a while, so it also polls the links that others attend.
+	blocked  bool // A link's lock was taken or wanted.
+	effort   int  // This much polling has been done since the clock was read, in Caps.PollCost units.
+
+	// seen is what the background poller's passes have found that the program has done.
+	seen struct{ calls, polls bool }
+
+	serving *Member // The goroutine holds this lock, which it must give back after a panic.
+
+	hot        []*Member // This is a copy of links.hot, which had hotVersion then.
+	hotVersion uint64
+	events     *sys.Events
+	slots      []int
+	ready      []*Member
+}
+
+// pass serves the cold links that are ready and polls the hot ones. It reports whether anything moved.
+func (p *poller) pass() (moved bool) {
+	d := p.driver
+	work := d.backlog.take()
+	p.blocked = false
+	if p.checkDue || d.links.unported.Load() > 0 && d.coolsAtOnce() {
+		p.checkDue = false
+		d.poller.Check(p.eventSpace())
+	}
+	moved = p.serveDescriptors()
+	moved = p.servePorts() || moved
+	moved = p.pollHot() || moved
+	if p.blocked {
+		d.backlog.add(work)
+	}
+	return moved
+}
+
+// coolsAtOnce reports whether links are to be armed as soon as they have no work.
+func (d *Driver) coolsAtOnce() bool {
+	return d.Crowded() || d.links.hotCost.Load() > maxHotCost
+}
+
+func (p *poller) eventSpace() *sys.Events {
+	if p.events == nil {
+		p.events = new(sys.Events)
+	}
+	return p.events
+}
+
+// serveDescriptors serves the links whose descriptors the poller has reported.
+func (p *poller) serveDescriptors() (moved bool) {
+	if p.events == nil || len(p.events.IDs) == 0 {
+		return false
+	}
+	p.ready = p.driver.lookUp(p.ready[:0], p.events.IDs)
+	p.events.IDs = p.events.IDs[:0]
+	p.checkDue = true // More may be on their way.
+	for _, m := range p.ready {
+		switch {
+		case m.ported != nil && m.ported.Drain(): // The port says which links have work.
+		case m.ported != nil || m.hot.Load():
+			m.signal()
+			p.driver.unwatchHot(m)
+		default:
+			moved = p.serve(m) || moved
+		}
+	}
+	clear(p.ready)
+	return moved
+}
+
+// servePorts serves the links that their ports report.
+func (p *poller) servePorts() (moved bool) {
+	p.slots = p.slots[:0]
+	for _, port := range *p.driver.ports.Load() {
+		p.slots = port.Ready(p.slots)
+	}
+	if len(p.slots) == 0 {
+		return false
+	}
+	p.ready = p.driver.lookUp(p.ready[:0], p.slots)
+	for _, m := range p.ready {
+		moved = p.serve(m) || moved
+	}
+	clear(p.ready)
+	return moved
+}
+
+// serve follows the report that an armed link has work. In a crowd, it leaves the poll to a goroutine that
+// waits on the link, if there is one.
+func (p *poller) serve(m *Member) (moved bool) {
+	if !p.lock(m) {
+		m.signal()
+		return false
+	}
+	switch {
+	case m.nominee != nil: // It has yet to poll.
+	case m.sleepers.first != nil && p.driver.Crowded():
+		m.nominee = m.sleepers.first
+		m.nominee.Wake()
+		moved = true
+	default:
+		moved = m.progress(p.want)
+		if m != p.home && p.driver.coolsAtOnce() {
+			m.cool()
+		} else {
+			m.heat()
+		}
+	}
+	p.unlock(m)
+	return moved
+}
+
+// pollHot gives each hot link one turn, unless another goroutine attends to it.
+func (p *poller) pollHot() (moved bool) {
+	for _, m := range p.hotLinks() {
+		if m == p.home || p.leavesAlone(m) {
+			continue
+		}
+		p.effort += int(m.cost)
+		if !p.lock(m) {
+			p.seen.calls = true
+			continue
+		}
+		if p.self == nil {
+			p.noteUsage(m)
+		}
+		switch {
+		case !m.hot.Load(): // The list is out of date, and a poll would undo the arming.
+		case m.progress(p.want):
+			m.attend(p.self)
+			moved = true
+		case p.driver.coolsAtOnce():
+			m.cool()
+		}
+		p.unlock(m)
+	}
+	return moved
+}
+
+// leavesAlone reports whether another goroutine attends to m.
+func (p *poller) leavesAlone(m *Member) bool {
+	w := m.attendant.Load()
+	return w != nil && w != p.self && (!p.steals || w.spinning.Load())
+}
+
+func (p *poller) noteUsage(m *Member) {
+	m.inUse = m.use != m.atPass
+	p.seen.calls = p.seen.calls || m.inUse
+	p.seen.polls = p.seen.polls || m.use.polls != m.atPass.polls
+	m.atPass = m.use
+}
+
+// hotLinks returns the links that are hot, or were a moment ago.
+func (p *poller) hotLinks() []*Member {
+	d := p.driver
+	if p.hotVersion != d.links.hotVersion.Load() {
+		clear(p.hot)
+		d.mu.Lock()
+		p.hot, p.hotVersion = append(p.hot[:0], d.links.hot...), d.links.hotVersion.Load()
+		d.mu.Unlock()
+	}
+	return p.hot
+}
+
+// armAll arms the ports, and the hot links that no other goroutine is using. It reports whether
+// none of them had work, so that the caller may sleep.
+func (p *poller) armAll() (armed bool) {
+	armed = true
+	for _, m := range p.hotLinks() {
+		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() || !p.lock(m) {
+			continue
+		}
+		if m.hot.Load() && (p.self != nil || !m.inUse) {
+			armed = m.cool() && armed
+		}
+		p.unlock(m)
+	}
+	for _, port := range *p.driver.ports.Load() {
+		armed = port.ArmAll() && armed
+	}
+	return armed
+}
+
+// waitsForGPU reports whether a hot link cannot be armed because a GPU is copying for it.
+func (p *poller) waitsForGPU() bool {
+	return slices.ContainsFunc(p.hotLinks(), func(m *Member) bool {
+		if !m.tryLock() {
+			return false
+		}
+		defer m.mu.Unlock()
+		return m.conn.Copying()
+	})
+}
+
+func (p *poller) lock(m *Member) bool {
+	if !m.tryLock() {
+		p.blocked = true
+		return false
+	}
+	p.serving = m
+	return true
+}
+
+func (p *poller) unlock(m *Member) {
+	p.serving = nil
+	m.unlockAfterPoll()
+}
+
+// finish ends a series of passes, and drops the pointers to members.
+func (p *poller) finish() {
+	clear(p.hot)
+	p.hot, p.hotVersion, p.home, p.want, p.steals = p.hot[:0], 0, nil, nil, false
+}
+
+// repair follows a panic in a pass, such as a fault in a program's buffer. It ends the connection that was
+// being served. The other links that had been reported are made hot, since they will not be reported again.
+func (p *poller) repair(panicked any) {
+	if m := p.serving; m != nil {
+		m.conn.Repair(panicked)
+		p.unlock(m)
+	}
+	for _, m := range p.ready {
+		if m != nil {
+			m.signal()
+		}
+	}
+	clear(p.ready)
+	p.driver.backlog.add(heldFrames)
+}
