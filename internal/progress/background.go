@@ -3,6 +3,9 @@ package progress
 import (
 	"runtime"
 	"sync/atomic"
+	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 // A goroutine that leaves work behind kicks the background poller, which costs a thread's wake-up. A
@@ -41,6 +44,7 @@ type backgroundSleeper struct {
 	state         atomic.Uint32
 	wake          chan struct{}
 	needlessKicks atomic.Int32
+	savings       savings
 }
 
 // The states of the background poller.
@@ -136,11 +140,15 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 	defer idle.uncount()
 	p.steals = true
 	d.noteUse()
+	var lastEmpty time.Duration
 	for first := true; ; first = false {
 		p.seen.calls, p.seen.polls = false, false
 		moved := p.pass()
 		switch crowded := d.Crowded(); {
 		case d.runnable.Load() > 0 && crowded:
+			if !p.nominated && !d.sleeper.savings.allowSpin(wakeUps.Load(), 0) && p.armAll() {
+				return inPoller
+			}
 			return awaitingBatch
 		case d.runnable.Load() > 0:
 			return inPoller
@@ -149,6 +157,10 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 			return inPoller
 		case !first && !crowded && p.programIsBack() && p.armAll():
 			return inPoller
+		case crowded && !moved && !p.affordsSpin(&lastEmpty) && p.armAll():
+			return inPoller
+		case moved:
+			lastEmpty = 0
 		}
 		if !p.goOn(&idle, moved, d.Crowded()) {
 			d.sleeper.needlessKicks.Store(0)
@@ -159,6 +171,17 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 			runtime.Gosched()
 		}
 	}
+}
+
+// affordsSpin follows a pass in a crowd that found nothing, and reports whether to make another. It charges
+// the time since the last such pass, unless that is 0.
+func (p *poller) affordsSpin(lastEmpty *time.Duration) bool {
+	now, spun := sys.Now(), time.Duration(0)
+	if *lastEmpty != 0 {
+		spun = now - *lastEmpty
+	}
+	*lastEmpty = now
+	return p.driver.sleeper.savings.allowSpin(wakeUps.Load(), spun)
 }
 
 // programIsBack reports whether the last pass has found that the program is using the hot links, and can

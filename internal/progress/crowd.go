@@ -1,6 +1,9 @@
 package progress
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // The crowd score rises with each wake-up that shows a crowd, and falls with each that does not, and with
 // each tick.
@@ -35,4 +38,28 @@ func (c *crowd) change(by int32) {
 	if score := c.score.Load() + by; score >= 0 && score <= maxCrowd {
 		c.score.Store(score)
 	}
+}
+
+// In a crowd, spinning is paid for by work: each goroutine that is woken earns spinPerWakeUp. That bounds the CPU
+// time that a light load spends on it, while a heavy load bridges the gaps between its batches. A spin that is
+// shorter than the peer's wake-up is wasted, so once the savings are spent, there is none until they reach minSavings.
+const (
+	spinPerWakeUp = time.Microsecond
+	minSavings    = 100 * time.Microsecond
+	maxSavings    = 400 * time.Microsecond
+)
+
+// savings is how long the background poller may spin in a crowd.
+type savings struct {
+	balance  time.Duration
+	spending bool
+	wakeUps  uint64 // This many wake-ups have been paid in.
+}
+
+// allowSpin takes out the time that has been spun, and reports whether the spin may go on.
+func (s *savings) allowSpin(wakeUps uint64, spun time.Duration) bool {
+	earned := time.Duration(wakeUps-s.wakeUps) * spinPerWakeUp
+	s.balance, s.wakeUps = max(min(s.balance+earned, maxSavings)-spun, 0), wakeUps
+	s.spending = s.balance >= minSavings || s.spending && s.balance > 0
+	return s.spending
 }

@@ -14,10 +14,11 @@ type poller struct {
 	home   *Member   // The goroutine polls this link by itself, so a pass leaves it out.
 	want   *proto.Op // A poll stops when this completes.
 
-	checkDue bool // The next pass is to ask for descriptors that are ready.
-	steals   bool // The goroutine has had nothing to do for a while, so it also polls the links that others attend.
-	blocked  bool // A link's lock was taken or wanted.
-	effort   int  // This much polling has been done since the clock was read, in Caps.PollCost units.
+	checkDue  bool // The next pass is to ask for descriptors that are ready.
+	steals    bool // The goroutine has had nothing to do for a while, so it also polls the links that others attend.
+	blocked   bool // A link's lock was taken or wanted.
+	nominated bool // The last pass has left a link for another goroutine to poll.
+	effort    int  // This much polling has been done since the clock was read, in Caps.PollCost units.
 
 	// seen is what the background poller's passes have found that the program has done.
 	seen struct{ calls, polls bool }
@@ -35,7 +36,7 @@ type poller struct {
 func (p *poller) pass() (moved bool) {
 	d := p.driver
 	work := d.backlog.take()
-	p.blocked = false
+	p.blocked, p.nominated = false, false
 	if p.checkDue || d.links.unported.Load() > 0 && d.coolsAtOnce() {
 		p.checkDue = false
 		d.poller.Check(p.eventSpace())
@@ -100,8 +101,11 @@ func (p *poller) servePorts() (moved bool) {
 	return moved
 }
 
-// serve follows the report that an armed link has work. In a crowd, it leaves the poll to a goroutine that
-// waits on the link, if there is one.
+// servedAlone is the most links that a poller serves by itself in a crowd. That leaves it free to sleep at once.
+const servedAlone = 2
+
+// serve follows the report that an armed link has work. If the link is one of a batch in a crowd, it leaves
+// the poll to a goroutine that waits on the link, if there is one.
 func (p *poller) serve(m *Member) (moved bool) {
 	if !p.lock(m) {
 		m.signal()
@@ -109,8 +113,11 @@ func (p *poller) serve(m *Member) (moved bool) {
 	}
 	switch {
 	case m.nominee != nil: // It has yet to poll.
-	case m.sleepers.first != nil && p.driver.Crowded():
-		m.nominee = m.sleepers.first
+	case m.sleepers.first != nil && len(p.ready) > servedAlone && p.driver.Crowded():
+		m.nominee, p.nominated = m.sleepers.first, true
+		if m.ported != nil {
+			m.ported.Prefetch()
+		}
 		m.nominee.Wake()
 		moved = true
 	default:

@@ -15,9 +15,6 @@ const (
 	minSpin = 2 * time.Microsecond
 	maxSpin = 200 * time.Microsecond
 
-	// In a crowd, a sleep's cost is shared by the batch that follows it, so a spin is at most this long.
-	crowdSpin = 10 * time.Microsecond
-
 	// However short the budget, one spin in retryEvery is long. Otherwise two
 	// peers that both sleep would each find that spinning never pays.
 	retryEvery = 16
@@ -52,14 +49,12 @@ type spinBudget struct {
 }
 
 // spent reports whether a spin that has found nothing since then is to end.
-func (b *spinBudget) spent(since, now time.Duration, crowded bool) bool {
+func (b *spinBudget) spent(since, now time.Duration) bool {
 	limit := time.Duration(b.limit.Load())
-	if crowded {
-		limit = min(limit, crowdSpin)
-	} else if b.misses.Load()%retryEvery == 0 {
+	if b.misses.Load()%retryEvery == 0 {
 		limit = maxSpin
 	}
-	return now-since >= limit || int64(now) < b.noYield.Load()
+	return now-since >= limit
 }
 
 // paid notes a long spin that found something.
@@ -246,7 +241,7 @@ func (p *poller) idleTooLong(idle *idlePeriod, now time.Duration, contended bool
 			return true
 		}
 	}
-	if d.budget.spent(idle.since, now, d.Crowded()) {
+	if int64(now) < d.budget.noYield.Load() || !d.Crowded() && d.budget.spent(idle.since, now) {
 		return true
 	}
 	idle.yielded = d.budget.yield(now)

@@ -79,7 +79,7 @@ func TestFlushOfARemoteReportsADroppedWriteThoughTheRemoteCloses(t *testing.T) {
 			p.to.Progress()
 		}
 		if send := p.from.sendQueue.first(); send != nil {
-			p.near.Cancel(send, context.Canceled)
+			p.from.Cancel(send, context.Canceled)
 		}
 		p.gives(flush, ErrKeyRefused)
 	}

@@ -2,6 +2,7 @@ package proto
 
 import (
 	"cmp"
+	"math"
 
 	"github.com/weftcomm/weft/internal/mem"
 )
@@ -18,11 +19,16 @@ type turn struct {
 	own     uint64 // This counts the connection's receives. It is 0 for a receive for any peer.
 }
 
+// lastTurn follows that of every receive.
+var lastTurn = turn{anyPeer: math.MaxUint64}
+
 func (t turn) compare(u turn) int {
 	return cmp.Or(cmp.Compare(t.anyPeer, u.anyPeer), cmp.Compare(t.own, u.own))
 }
 
-func (t turn) before(u turn) bool { return t.compare(u) < 0 }
+func (t turn) before(u turn) bool {
+	return t.anyPeer < u.anyPeer || t.anyPeer == u.anyPeer && t.own < u.own
+}
 
 // tagFilter passes every tag that some receives match, and perhaps others. Its zero value passes none.
 type tagFilter struct {
@@ -145,11 +151,6 @@ func (e *Engine) unpost(op *Op) {
 // only by saying true.
 func (c *Conn) anyPeerMayMatch(tag uint64) bool {
 	return c.filteredPosts != c.engine.anyPeerPosts.Load() || c.anyPeerFilter.passes(tag)
-}
-
-// anyPeerMatches is anyPeerMayMatch with an exact answer.
-func (c *Conn) anyPeerMatches(tag uint64) bool {
-	return c.anyPeerBefore(tag, turn{anyPeer: 1<<64 - 1})
 }
 
 // anyPeerBefore reports whether a receive for any peer matches tag, and was posted before t.

@@ -60,7 +60,7 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
 	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() ||
-		c.granted.Messages < 1 || c.granted.Bytes < int64(n) || c.anyPeerMayMatch(h.A) && c.anyPeerMatches(h.A) {
+		c.granted.Messages < 1 || c.granted.Bytes < int64(n) || c.anyPeerMayMatch(h.A) && c.anyPeerBefore(h.A, lastTurn) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)

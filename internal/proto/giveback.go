@@ -175,6 +175,10 @@ func (c *Conn) rematch(m *message) {
 // receives that it matches, and that wait for later messages, each move up by one.
 func (c *Conn) requeue(m *message) {
 	for _, op := range c.movingUp(m) {
+		if posted := c.claimBefore(m.tag, op.turn); posted != nil {
+			c.match(posted, m)
+			return
+		}
 		later := op.message
 		c.unmatch(op)
 		c.match(op, m)
@@ -189,7 +193,8 @@ func (c *Conn) requeue(m *message) {
 }
 
 // movingUp lists the receives that requeue moves up for m, which is in Conn.arriving. The first
-// takes m, and each of the others the message of the one before it.
+// takes m, and each of the others the message of the one before it. That ends early where a receive
+// that is still posted is older.
 func (c *Conn) movingUp(m *message) []*Op {
 	var behind []*Op
 	for n := m.place.next; n != nil; n = n.next {
@@ -202,9 +207,6 @@ func (c *Conn) movingUp(m *message) []*Op {
 	for _, op := range behind {
 		if op.message.serial < m.serial || !op.matches(m.tag) {
 			continue
-		}
-		if posted, _, found := c.postedReceive(m.tag); found && posted.before(op.turn) {
-			break
 		}
 		chain = append(chain, op)
 		m = op.message

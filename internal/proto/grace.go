@@ -80,6 +80,9 @@ func (op *Op) progress() uint64 {
 // out of order, or by a receive that is too small for it.
 func (c *Conn) harmedByGiveBack(m *message) bool {
 	for _, op := range c.movingUp(m) {
+		if posted, _, found := c.postedReceive(m.tag); found && posted.before(op.turn) {
+			break
+		}
 		if m.passed || op.buf.Len() < m.size {
 			return true
 		}

@@ -270,7 +270,7 @@ func (in *Inbox) endListen(err error) {
 // tryNext makes c's next frame the Current message, if it is a whole one for this Inbox. It waits a moment
 // for the frame.
 func (in *Inbox) tryNext(c *Conn) bool {
-	if c.peeker == nil || c.backlog || c.recvErr != nil || in.closed.Load() {
+	if c.peeker == nil || c.backlog || c.recvErr != nil {
 		return false
 	}
 	// As much as possible is done before the frame comes, to keep it out of the latency.
@@ -285,6 +285,9 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	id, headerSize := wire.SplitPair(h.A)
 	n := len(frame)
 	if h.Kind != wire.Active || id != in.id || headerSize > min(n, wire.MaxHeader) || n > room {
+		return false
+	}
+	if in.closed.Load() { // The frame may have been sent after the handler was removed.
 		return false
 	}
 	if mem.IsWords(n) {

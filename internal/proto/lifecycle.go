@@ -128,12 +128,14 @@ func (c *Conn) finish(op *Op, err error) {
 // complete publishes the operation's result, lets go of its buffer, and wakes its waiters.
 func (op *Op) complete(err error) {
 	op.state, op.Err, op.buf = done, err, mem.Buffer{}
+	// With no waiter to unsubscribe, the Op's owner may use it again as soon as it sees the phase.
+	awaited := len(op.waiters) > 0
 	if err == nil && op.Described {
 		op.setPhase(settled)
 	} else {
 		op.setPhase(ended)
 	}
-	if len(op.waiters) > 0 {
+	if awaited {
 		op.wakeWaiters()
 	}
 }

@@ -42,7 +42,7 @@ func (c *Conn) expose(g *grant) []byte {
 	case r.Extent == nil:
 		err = errors.New("it is empty")
 	case !r.CUDA.OnDevice() || !c.engine.StageAll:
-		w, err = c.mover.Expose(r.Extent, r.Rights)
+		w, err = r.exposeTo(c.mover)
 	}
 	if w.Rights == 0 {
 		return fmt.Appendf([]byte{0}, "%.*s", maxAttachedPayload/4-1, err)
@@ -55,6 +55,14 @@ func (c *Conn) expose(g *grant) []byte {
 		payload[0] |= deviceOnlyBit
 	}
 	return payload
+}
+
+// exposeTo lets one mover at a time register r. One that fails undoes its registrations, which another
+// must not have begun to use.
+func (r *Region) exposeTo(mover transport.RDMAMover) (transport.RemoteAccess, error) {
+	r.exposing.Lock()
+	defer r.exposing.Unlock()
+	return mover.Expose(r.Extent, r.Rights)
 }
 
 // parseRemoteAccess reads the payload that expose has made.

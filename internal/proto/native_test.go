@@ -153,7 +153,7 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 
 func TestAtomicThatTheCardAlwaysRefusesFails(t *testing.T) {
 	a, b, r := cardPair(t, 64, true)
-	b.mover.region = new(Region) // as if it had closed, but no Revoke comes
+	b.mover.region = &Region{closed: true} // as if it had closed, but no Revoke comes
 	op := a.access(FetchAtomic, Access{Word: r, Atomic: addOne}, nil)
 	settle(a, b)
 	if !errors.Is(op.Err, ErrInterrupted) || !errors.Is(op.Err, errFake) {

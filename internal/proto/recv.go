@@ -105,7 +105,10 @@ func older(a, b *Op) *Op {
 }
 
 // claim takes the oldest posted receive that a message from c matches out of its queue, or returns nil.
-func (c *Conn) claim(tag uint64) *Op {
+func (c *Conn) claim(tag uint64) *Op { return c.claimBefore(tag, lastTurn) }
+
+// claimBefore is claim for a receive that was posted before t.
+func (c *Conn) claimBefore(tag uint64, t turn) *Op {
 	op := c.receives.find(tag)
 	if c.anyPeerMayMatch(tag) {
 		c.engine.mu.Lock()
@@ -113,7 +116,8 @@ func (c *Conn) claim(tag uint64) *Op {
 		op = older(op, c.findAnyPeer(tag))
 	}
 	switch {
-	case op == nil:
+	case op == nil || !op.turn.before(t):
+		return nil
 	case op.anyPeer:
 		c.claimAnyPeer(op)
 	default:

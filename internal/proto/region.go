@@ -25,10 +25,11 @@ type Region struct {
 	Memory *mapped.Memory  // It is nil for the program's own memory.
 	Extent *mrcache.Extent // It is nil if the region is empty, or no link can have an RDMA mover.
 
-	engine    *Engine
-	closeOnce sync.Once
-	mappers   atomic.Int32 // This many grants came with the memory, for the peer to map.
-	watched   atomic.Int32 // This is the length of watches.
+	engine   *Engine
+	closing  sync.Mutex   // It is held by Close, and is taken before any other lock.
+	exposing sync.Mutex   // See exposeTo.
+	mappers  atomic.Int32 // This many grants came with the memory, for the peer to map.
+	watched  atomic.Int32 // This is the length of watches.
 
 	// inUse is held while the owner reads or changes a word, so that the memory is not freed meanwhile.
 	// It is taken before the engine's lock.
@@ -80,13 +81,13 @@ func (e *Engine) Open(r *Region) error {
 
 // Close ends every use of r's memory by the engine and its links. The caller holds no connection's lock.
 func (r *Region) Close() {
-	r.closeOnce.Do(func() {
-		r.refuseKey()
-		for g := r.firstGrant(); g != nil; g = r.firstGrant() {
-			g.revoke()
-		}
-		r.Extent.End()
-	})
+	r.closing.Lock()
+	defer r.closing.Unlock()
+	r.refuseKey()
+	for g := r.firstGrant(); g != nil; g = r.firstGrant() {
+		g.revoke()
+	}
+	r.Extent.End()
 }
 
 // refuseKey ends the owner's use of r, and lets no more peers attach it.
@@ -96,6 +97,9 @@ func (r *Region) refuseKey() {
 	defer r.inUse.Unlock()
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if r.closed {
+		return
+	}
 	r.closed = true
 	delete(e.regions, r.Key)
 	for op := r.watches.first(); op != nil; op = r.watches.first() {

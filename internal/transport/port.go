@@ -6,8 +6,8 @@ package transport
 // A link with a port is armed in two steps. Link.Arm has the port report it. Arming the port then has
 // the descriptor of one of its links become readable when there is something to report.
 type Port interface {
-	// Ready appends the ids of the armed links that have had work since. It reports each once for each
-	// Link.Arm, and may also report a link that has none.
+	// Ready appends the ids of some armed links that have had work since, and reports each of those
+	// at least once in the end. It may also report a link that has none.
 	Ready(ids []int) []int
 
 	// Awake reports whether some part of the port is not armed, so that Ready must be called.
@@ -29,4 +29,7 @@ type PortLink interface {
 	// Drain follows a report that Fd is readable, and makes it less so. It needs no lock. It reports false if the
 	// descriptor will stay readable, because the link has a fault for Poll.
 	Drain() (open bool)
+
+	// Prefetch hints that the link is about to be polled, and to carry a reply.
+	Prefetch()
 }

@@ -23,6 +23,10 @@ const (
 	bellWords = mem.LineSize/8 - 1
 	bellLinks = 64 * bellWords
 
+	// Ready stops after about this many links, so that what their service touches first is still in the
+	// caches when their goroutines run.
+	readyBatch = 48
+
 	// bellOffset is where a segment's doorbell lies, after the words of the rings.
 	bellOffset = 8 * mem.LineSize
 )
@@ -49,7 +53,11 @@ func bellOf(segment []byte, i int) (b bell) {
 // ring sets a link's bit, and reports whether the caller must wake the node. A node that arms stores
 // asleep and then loads the bits, so one of the two always sees the other.
 func (b *bell) ring(bit int) (wake bool) {
-	b.rung[bit/64].Or(1 << (bit % 64))
+	word, mask := b.rung[bit/64], uint64(1)<<(bit%64)
+	if word.Load()&mask != 0 {
+		return false
+	}
+	word.Or(mask)
 	return b.asleep.Load() != 0 && b.asleep.Swap(0) != 0
 }
 
@@ -63,6 +71,8 @@ type doorbell struct {
 	key   id
 
 	links   []*link // These are indexed by bit, and nil where a bit is free.
+	ids     []int32 // The port reports the links by these. One that has yet to join has -1.
+	scanned int     // Ready goes on with this word.
 	users   int
 	nextBit int
 	awake   bool // It is in port.awake.
@@ -77,6 +87,7 @@ type port struct {
 	dialled  map[id]*doorbell // These take further links to the listeners' ports with these ids.
 	accepted map[id]*doorbell // These are listed by their own ids.
 	awake    []*doorbell      // These are not armed.
+	scanned  int              // Ready goes on with this one of them.
 	anyAwake atomic.Bool
 	woke     func()
 }
@@ -129,8 +140,10 @@ func (p *port) admit(l *link, name id, bit int) bool {
 func (b *doorbell) isFree(bit int) bool { return bit >= len(b.links) || b.links[bit] == nil }
 
 func (b *doorbell) give(l *link, bit int) {
-	b.links = append(b.links, make([]*link, max(bit+1-len(b.links), 0))...)
-	b.links[bit], b.nextBit = l, (bit+1)%bellLinks
+	for bit >= len(b.links) {
+		b.links, b.ids = append(b.links, nil), append(b.ids, -1)
+	}
+	b.links[bit], b.ids[bit], b.nextBit = l, -1, (bit+1)%bellLinks
 	b.users++
 	l.doorbell, l.bit = b, bit
 }
@@ -198,23 +211,38 @@ func (p *port) Ready(ids []int) []int {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, b := range p.awake {
-		ids = b.take(ids)
+	// The scan goes on from where the last one stopped, so that no link waits for more than one round.
+	first := len(ids)
+	for range len(p.awake) + 1 {
+		if p.scanned >= len(p.awake) {
+			p.scanned = 0
+		}
+		if len(p.awake) == 0 {
+			break
+		}
+		b := p.awake[p.scanned]
+		for words := b.words(); b.scanned < len(words); b.scanned++ {
+			if len(ids)-first >= readyBatch {
+				return ids
+			}
+			ids = b.take(ids, b.scanned)
+		}
+		b.scanned = 0
+		p.scanned++
 	}
 	return ids
 }
 
-// take clears the bits that are set, and appends the ids of their links.
-func (b *doorbell) take(ids []int) []int {
-	for i, word := range b.words() {
-		if word.Load() == 0 {
-			continue
-		}
-		b.rang = true
-		for set := word.Swap(0); set != 0; set &= set - 1 {
-			if bit := 64*i + bits.TrailingZeros64(set); !b.isFree(bit) && b.links[bit].joined {
-				ids = append(ids, b.links[bit].id)
-			}
+// take clears the bits that are set in word i, and appends the ids of their links.
+func (b *doorbell) take(ids []int, i int) []int {
+	word := b.mine.rung[i]
+	if word.Load() == 0 {
+		return ids
+	}
+	b.rang = true
+	for set := word.Swap(0); set != 0; set &= set - 1 {
+		if bit := 64*i + bits.TrailingZeros64(set); !b.isFree(bit) && b.ids[bit] >= 0 {
+			ids = append(ids, int(b.ids[bit]))
 		}
 	}
 	return ids

@@ -19,7 +19,8 @@ import (
 
 // The conditions for which a side sleeps. The sleeper stores these and then checks the ring, while its peer
 // changes the ring and then loads them. So one of the two always sees the other's store, and only a sleeper
-// has its doorbell rung.
+// has its doorbell rung. The peer only reads the word, so a link that is armed again after each poll moves
+// no cache line for that.
 const (
 	forFrames = 1 << iota
 	forRoom
@@ -49,8 +50,9 @@ type link struct {
 	in           reader
 	asleep       *atomic.Uint64 // The conditions for which this side sleeps, or 0.
 	peerAsleep   *atomic.Uint64
-	armed        bool
-	untilBackOff int // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
+	armedFor     uint64 // This is what was last stored in asleep.
+	polled       bool   // Poll has been called since Arm.
+	untilBackOff int    // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
 
 	segment []byte
 	side    int // It is 1 for the dialler, and 0 for the listener.
@@ -61,8 +63,6 @@ type link struct {
 	doorbell *doorbell
 	bit      int
 	hosts    bool // The doorbell lies in this link's segment.
-	joined   bool // The port reports the link by id. The port's lock guards both.
-	id       int
 
 	// Drain reads the socket with no lock of the caller's.
 	socketMu sync.Mutex
@@ -84,6 +84,7 @@ func newLink(p *port, segment []byte, socket int, dialled bool) *link {
 	l := &link{port: p, side: me, segment: segment, socket: socket, untilBackOff: backOffAfter}
 	l.out.ring, l.asleep = side(segment, me)
 	l.in.ring, l.peerAsleep = side(segment, 1-me)
+	l.out.readerAsleep = l.peerAsleep
 	return l
 }
 
@@ -139,7 +140,7 @@ func (*link) Push() transport.PushResult { return transport.PushResult{Drained: 
 func (*link) Reclaim() {}
 
 func (l *link) wakePeer() {
-	if l.peerAsleep.Swap(0) == 0 || !l.doorbell.theirs.ring(l.bit) {
+	if !l.doorbell.theirs.ring(l.bit) {
 		return
 	}
 	// A full socket already holds a wake-up.
@@ -151,7 +152,7 @@ func (l *link) wakePeer() {
 func (l *link) Join(id int, woke func()) transport.Port {
 	l.port.mu.Lock()
 	defer l.port.mu.Unlock()
-	l.joined, l.id, l.port.woke = true, id, woke
+	l.doorbell.ids[l.bit], l.port.woke = int32(id), woke
 	return l.port
 }
 
@@ -180,12 +181,31 @@ func (l *link) Arm(room bool) transport.Interest {
 	if room {
 		want |= forRoom
 	}
-	l.armed = true
-	l.asleep.Store(want)
+	l.setAsleep(want)
+	l.polled = false
 	if l.in.hasFrame() || l.fault.Load() != nil || room && l.out.read.Load() != l.out.seen {
 		return 0
 	}
 	return transport.Readable
+}
+
+func (l *link) setAsleep(conditions uint64) {
+	if l.armedFor != conditions {
+		l.armedFor = conditions
+		l.asleep.Store(conditions)
+	}
+}
+
+func (l *link) Prefetch() {
+	for _, r := range [...]struct {
+		*ring
+		at position
+	}{{&l.in.ring, l.in.at}, {&l.out.ring, l.out.at}} {
+		mem.PrefetchWrite(&r.slots[r.at.slots%slotCount])
+		if r.at.bytes != 0 {
+			mem.PrefetchWrite(&mem.Slots(r.area[r.at.bytes%areaSize:])[0])
+		}
+	}
 }
 
 func (l *link) Fd() int { return l.socket }

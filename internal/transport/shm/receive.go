@@ -118,10 +118,10 @@ func (l *link) SkipSlots(n int) {
 }
 
 func (l *link) Poll(s transport.Sink) (bool, error) {
-	if l.armed {
-		l.armed = false
-		l.asleep.Store(0)
+	if l.polled {
+		l.setAsleep(0) // One poll may be followed by Arm, but a second shows that the link is hot.
 	}
+	l.polled = true
 	r, start := &l.in, l.in.at
 	fault := l.fault.Load() // Every frame that came before it is in the ring by now.
 	for more := true; more && r.withinPollLimit(start) && r.hasFrame(); {

@@ -28,6 +28,10 @@ const (
 	maxInline = len(mem.Slot{}.Rest)
 	maxFrame  = wire.MaxEager
 
+	// A link whose reader sleeps between messages is most likely one of many. It restarts after this much
+	// of its area, so that all of them together fit in the caches.
+	restingSet = 1 << 10
+
 	// The reader reports its position after this much, and before it sleeps. A writer can be out of room only
 	// when far more than this is unread.
 	reportSlots = slotCount / 4
@@ -79,6 +83,8 @@ type writer struct {
 	at   position
 	seen uint64 // The last value loaded from read.
 	bulk storeTuner
+
+	readerAsleep *atomic.Uint64
 }
 
 // reserve returns the memory for a payload of n bytes, if there is room for its frame. A false report from
@@ -86,7 +92,8 @@ type writer struct {
 func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 	offset, end := 0, w.at.bytes
 	if n > maxInline {
-		offset, end = w.at.claim(n, w.at.bytes%areaSize+uint32(n) > w.bulk.workingSet.bytes())
+		reach := w.at.bytes%areaSize + uint32(n)
+		offset, end = w.at.claim(n, reach > w.bulk.workingSet.bytes() || reach > restingSet && w.rewind())
 	}
 	if !w.fits(end) {
 		w.seen = w.read.Load()
@@ -99,6 +106,16 @@ func (w *writer) reserve(slot *mem.Slot, n int) (place []byte, ok bool) {
 		return slot.Rest[:n], true
 	}
 	return w.area[offset : offset+n], true
+}
+
+// rewind reports whether the reader sleeps and has read everything, so that a payload may restart at the
+// area's beginning. If so, it counts the rest of the area as read.
+func (w *writer) rewind() bool {
+	if w.readerAsleep.Load() == 0 || w.read.Load() != w.at.word() {
+		return false
+	}
+	w.seen = position{w.at.slots, w.at.bytes + -w.at.bytes%areaSize}.word()
+	return true
 }
 
 // markRestart tells the reader whether place, which has been filled, is at the beginning of the area. If the

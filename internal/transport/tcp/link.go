@@ -82,6 +82,7 @@ type link struct {
 	out      writer
 	in       reader
 	liveness liveness
+	armed    bool // Arm has been called since the last Poll.
 
 	records *recordLayer // It is nil unless the link is encrypted. The fields out and in share it.
 }
@@ -100,7 +101,11 @@ func (*link) Caps() transport.Caps {
 }
 
 func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
-	return l.out.post(h, payload)
+	result := l.out.post(h, payload)
+	if l.armed {
+		l.out.release() // The many links of a busy node then share a few buffers, which stay in the caches.
+	}
+	return result
 }
 
 func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
@@ -112,6 +117,7 @@ func (l *link) Push() transport.PushResult { return l.out.push() }
 func (l *link) Reclaim() { l.out.reclaim() }
 
 func (l *link) Poll(s transport.Sink) (bool, error) {
+	l.armed = false
 	l.out.run = 0 // A caller that polls is not sending back to back.
 	found, err := l.in.poll(s)
 	if !found && l.out.fault != nil {
@@ -131,6 +137,7 @@ func (l *link) Arm(room bool) transport.Interest {
 		}
 		l.records.release()
 	}
+	l.armed = true
 	l.in.release()
 	l.out.release()
 	if room || !l.out.empty() {
