@@ -28,6 +28,7 @@ type Member struct {
 	moved     bool  // The link has had traffic since the last tick.
 	polled    bool  // The link has been polled since the last check for neglect.
 	inUse     bool  // The background poller's last pass found that the program had made a call.
+	passDue   bool  // The next wait is to make a pass.
 	counted   bool  // The connection counts in Driver.transfers.
 	retired   bool  // The connection has ended, and has left the Driver.
 	linkFreed bool

@@ -12,10 +12,11 @@ const passEvery = 128
 
 // MayUseFastPath reports whether a wait may look at this link alone. If not, it is to go through Wait.
 func (m *Member) MayUseFastPath() bool {
+	m.use.polls++
 	if m.use.polls%passEvery == 0 {
+		m.passDue = true
 		return false
 	}
-	m.use.polls++
 	return m.hot.Load() && !m.driver.Crowded()
 }
 
@@ -25,7 +26,7 @@ func (m *Member) Wait(ctx context.Context, op *proto.Op) error {
 	if !op.Pending() {
 		return nil
 	}
-	if m.MayUseFastPath() {
+	if !m.passDue && m.MayUseFastPath() {
 		m.conn.TryComplete(op)
 		if op.Pending() {
 			m.progress(op)
@@ -63,7 +64,8 @@ func (m *Member) wait(ctx context.Context, op *proto.Op) error {
 
 // spin releases the lock while it spins. It makes a pass at once if one is due.
 func (m *Member) spin(ctx context.Context, w *Waiter, op *proto.Op, ended func() bool) {
-	passDue := m.use.polls%passEvery == 0
+	passDue := m.passDue
+	m.passDue = false
 	m.use.polls++
 	m.heat()
 	m.attend(w)

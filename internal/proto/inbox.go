@@ -117,7 +117,16 @@ func (in *Inbox) Next() (found bool) {
 		c = in.firstSender()
 	}
 	for c != nil && !found {
-		found, c = in.nextFrom(c)
+		c.guard.Lock()
+		if in.Current.Conn != nil {
+			in.endCurrent()
+		}
+		if in.waiting.Load() == 0 && c.control.len() == 0 {
+			found = c.guard.MayUseFastPath() && in.tryNext(c)
+			c.guard.Unlock()
+			return found
+		}
+		found, c = in.takeAndUnlock(c)
 	}
 	return found
 }
@@ -132,16 +141,13 @@ func (in *Inbox) firstSender() *Conn {
 	return in.queue.peek().Conn
 }
 
-// nextFrom is Next, under c's lock. If the next message is another connection's, it returns that connection.
-func (in *Inbox) nextFrom(c *Conn) (found bool, other *Conn) {
-	c.guard.Lock()
+// takeAndUnlock is the slow path of Next. If the next message is another connection's, it returns that
+// connection. It releases c's lock, which the caller has taken.
+func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 	defer c.unlockAndRepair()
-	for d := &in.Current; ; {
-		if d.Conn != nil {
-			in.endCurrent()
-		}
-		if in.waiting.Load() == 0 {
-			return c.guard.MayUseFastPath() && in.tryNext(c), nil
+	for d := &in.Current; ; in.endCurrent() {
+		if c.control.len() > 0 {
+			c.pumpSoon()
 		}
 		if sender := in.popFrom(c); sender != c {
 			return false, sender
@@ -181,9 +187,6 @@ func (in *Inbox) endCurrent() {
 	d.Conn, d.Serial, d.held = nil, 0, nil
 	if d.store != nil {
 		d.store.free()
-	}
-	if c.control.len() > 0 {
-		c.pumpSoon()
 	}
 }
 
