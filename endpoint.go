@@ -178,6 +178,7 @@ func (ep *Endpoint) awaitEnd(ctx context.Context) error {
 		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w",
 			ep.node.config.CloseTimeout, ep.explain(err, ep.conn.End())))
 	}
+	ep.member.Retire() // Node.Close may stop the driver as soon as the node has forgotten ep.
 	ep.node.forget(ep)
 	return ep.conn.Undelivered()
 }
@@ -210,8 +211,8 @@ func (ep *Endpoint) abortUnlessNamed() {
 
 func (ep *Endpoint) abort() {
 	ep.conn.Abort(net.ErrClosed)
-	ep.node.forget(ep)
 	ep.member.FreeLink()
+	ep.node.forget(ep)
 }
 
 // Path says which path the endpoint uses, and why not a better one.

@@ -49,7 +49,7 @@ func FuzzFlags(f *testing.F) {
 		for _, c := range cases {
 			total, pieces, err := perf.Total(c.Pieces)
 			if c.Size < 0 || c.Iterations < 0 || c.Duration < 0 || c.Warmup < 0 || c.Threads < 1 ||
-				c.Threads > perf.MaxThreads || err != nil || pieces > 0 && total != c.Size {
+				c.Threads > perf.MaxClients || err != nil || pieces > 0 && total != c.Size {
 				t.Fatalf("%q gives %+v", text, c)
 			}
 		}

@@ -207,6 +207,18 @@ func verifies(t *testing.T, path, test, flags string) perf.Result {
 	return results[len(results)-1]
 }
 
+func TestManyClientsShareANodeAndReportTheirCPUTime(t *testing.T) {
+	const line = "perf --spawn -t stream_clients_lat -T 300 -n 20 -w 0 --verify"
+	r := output(t, line+" --json").results()[0]
+	if r.Iterations != 300*20 || !r.Verified || r.CPU == nil || r.CPU.Client <= 0 || *r.CPU.Server <= 0 {
+		t.Errorf("the result is %+v, with the CPU times %+v", r, r.CPU)
+	}
+	text := output(t, "perf -l -t tag_clients_lat -T 3 -n 20").stdout.String()
+	if !regexp.MustCompile(`-T 3: [\d,.]+ requests/s, each taking [\d,.]+ µs of CPU time\.`).MatchString(text) {
+		t.Errorf("the table is\n%s", text)
+	}
+}
+
 // The JSON object has the documented names, and null for what a run was too short to sample.
 func TestJSONFields(t *testing.T) {
 	text := strings.Join(strings.Fields(output(t, "perf --spawn -t tag_bw -n 3 --json").stdout.String()), "")
@@ -372,6 +384,7 @@ func TestBadFlagGetsOneLineThatNamesTheCause(t *testing.T) {
 		"perf --spawn -n -3":                   "0 or more",
 		"perf --spawn -O 65537":                "from 0 to 65536",
 		"perf --spawn -T 1000":                 "from 1 to 256",
+		"perf -l -t tag_clients_lat -T 1025":   "from 1 to 1024",
 		"perf --spawn --duration soon":         "a time above zero",
 		"perf --spawn -c one":                  "CPU numbers",
 		"perf -c 5000":                         "CPU",

@@ -65,8 +65,8 @@ func (f *caseFlags) declare(set *pflag.FlagSet) {
 	set.Var(count(&f.blocks, f.blocks, 1, perf.MaxBlocks), "blocks", "blocks in a batch, each of -s bytes")
 	set.BoolVar(&f.register, "register", f.register,
 		"make a one-sided test's target a plain slice, not memory that Weft allocates")
-	set.VarP(withoutBlocks(count(&f.threads, f.threads, 1, perf.MaxThreads)), "threads", "T",
-		"threads, each with a node and an endpoint of its own")
+	set.VarP(withoutBlocks(count(&f.threads, f.threads, 1, perf.MaxClients)), "threads", "T",
+		"threads, each with an endpoint of its own, and a node too except in the tests of clients")
 	set.BoolVarP(&f.verify, "verify", "V", f.verify, "make every payload different, and check every byte")
 	set.VarP(parsed("RANK", "50", &f.percentile, parsePercentile), "rank", "R", "the percentile to show")
 

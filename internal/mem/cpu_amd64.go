@@ -71,9 +71,6 @@ func prefetchPair(dst, src *byte)
 
 func storeFence()
 
-// Pause tells the processor that the caller is spinning.
-func Pause()
-
 // PrefetchWrite prefetches l in the exclusive state, which takes it from other cores' caches.
 //
 //go:noescape

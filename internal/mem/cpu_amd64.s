@@ -75,11 +75,6 @@ TEXT ·storeFence(SB), NOSPLIT, $0-0
 	SFENCE
 	RET
 
-// func Pause()
-TEXT ·Pause(SB), NOSPLIT, $0-0
-	PAUSE
-	RET
-
 // func PrefetchWrite(l *Slot)
 TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
 	MOVQ l+0(FP), AX

@@ -13,9 +13,6 @@ func prefetchPair(_, _ *byte) {}
 
 func storeFence() {}
 
-// Pause tells the processor that the caller is spinning.
-func Pause() {}
-
 // PrefetchWrite would prefetch a slot for writing. Here it does nothing.
 func PrefetchWrite(*Slot) {}
 

@@ -145,13 +145,8 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 		p.seen.calls, p.seen.polls = false, false
 		moved := p.pass()
 		switch crowded := d.Crowded(); {
-		case d.runnable.Load() > 0 && crowded:
-			if !p.nominated && !d.sleeper.savings.allowSpin(wakeUps.Load(), 0) && p.armAll() {
-				return inPoller
-			}
-			return awaitingBatch
 		case d.runnable.Load() > 0:
-			return inPoller
+			return p.stateAfterWakeUps(crowded)
 		case d.spinners.Load() > 0:
 			d.noteNeedlessKick()
 			return inPoller
@@ -171,6 +166,17 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 			runtime.Gosched()
 		}
 	}
+}
+
+// stateAfterWakeUps returns the state in which to sleep while goroutines that have been woken run.
+func (p *poller) stateAfterWakeUps(crowded bool) uint32 {
+	switch {
+	case p.nominated: // The descriptors of their links stay ready until they have run.
+		return awaitingBatch
+	case crowded && (p.driver.sleeper.savings.allowSpin(wakeUps.Load(), 0) || !p.armAll()):
+		return awaitingBatch
+	}
+	return inPoller
 }
 
 // affordsSpin follows a pass in a crowd that found nothing, and reports whether to make another. It charges

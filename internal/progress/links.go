@@ -37,7 +37,11 @@ func (d *Driver) Add(m *Member) error {
 		return err
 	}
 	if m.ported != nil {
-		d.addPort(m.ported.Join(m.slot, d.portWoke))
+		port := m.ported.Join(m.slot, d.portWoke)
+		d.addPort(port)
+		if port.Awake() { // It may have woken before any of its links had joined.
+			d.portWoke()
+		}
 	}
 	m.conn.Attention = true
 	m.coolOrLeaveWork()

@@ -141,7 +141,7 @@ func (m *Member) noteChanges() (work bool) {
 	}
 	switch {
 	case c.Ended():
-		m.retire()
+		m.Retire()
 		return false
 	case held:
 		m.heat()
@@ -205,7 +205,7 @@ func (m *Member) cool() bool {
 		}
 	}
 	if c.Ended() {
-		m.retire()
+		m.Retire()
 		return true
 	}
 	m.heat()
@@ -232,9 +232,9 @@ func (m *Member) progress(want *proto.Op) bool {
 	return moved
 }
 
-// retire takes a connection that has ended out of the Driver. Another goroutine closes the link, since
+// Retire takes a connection that has ended out of the Driver. Another goroutine closes the link, since
 // that can take long, and this one may be polling for other connections.
-func (m *Member) retire() {
+func (m *Member) Retire() {
 	if m.retired {
 		return
 	}
@@ -245,7 +245,7 @@ func (m *Member) retire() {
 
 // FreeLink closes the link of a connection that has ended, unless that has been done.
 func (m *Member) FreeLink() {
-	m.retire()
+	m.Retire()
 	if !m.linkFreed {
 		m.linkFreed = true
 		m.conn.Link.Close()

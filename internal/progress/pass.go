@@ -2,6 +2,7 @@ package progress
 
 import (
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
@@ -20,6 +21,9 @@ type poller struct {
 	nominated bool // The last pass has left a link for another goroutine to poll.
 	effort    int  // This much polling has been done since the clock was read, in Caps.PollCost units.
 
+	homeMayHold  bool          // A pass has taken heldFrames from the backlog since home was last polled.
+	waitingSince time.Duration // armAll has waited since then for the lock of a link that has work.
+
 	// seen is what the background poller's passes have found that the program has done.
 	seen struct{ calls, polls bool }
 
@@ -37,6 +41,7 @@ func (p *poller) pass() (moved bool) {
 	d := p.driver
 	work := d.backlog.take()
 	p.blocked, p.nominated = false, false
+	p.homeMayHold = p.homeMayHold || p.home != nil && work&heldFrames != 0
 	if p.checkDue || d.links.unported.Load() > 0 && d.coolsAtOnce() {
 		p.checkDue = false
 		d.poller.Check(p.eventSpace())
@@ -112,7 +117,9 @@ func (p *poller) serve(m *Member) (moved bool) {
 		return false
 	}
 	switch {
-	case m.nominee != nil: // It has yet to poll.
+	case m.retired:
+	case m.nominee != nil:
+		p.nominated = true // That goroutine has yet to poll.
 	case m.sleepers.first != nil && len(p.ready) > servedAlone && p.driver.Crowded():
 		m.nominee, p.nominated = m.sleepers.first, true
 		if m.ported != nil {
@@ -189,7 +196,11 @@ func (p *poller) hotLinks() []*Member {
 func (p *poller) armAll() (armed bool) {
 	armed = true
 	for _, m := range p.hotLinks() {
-		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() || !p.lock(m) {
+		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() {
+			continue
+		}
+		if !p.lock(m) {
+			armed = armed && !(m.signalled.Load() && p.waitsForLock())
 			continue
 		}
 		if m.hot.Load() && (p.self != nil || !m.inUse) {
@@ -201,6 +212,18 @@ func (p *poller) armAll() (armed bool) {
 		armed = port.ArmAll() && armed
 	}
 	return armed
+}
+
+// lockPatience is how long a poller stays awake for a link that has work while its lock is taken. That covers
+// a system call. A lock that is held for longer leaves its link to the timer.
+const lockPatience = 50 * time.Microsecond
+
+func (p *poller) waitsForLock() bool {
+	now := sys.Now()
+	if p.waitingSince == 0 {
+		p.waitingSince = now
+	}
+	return now-p.waitingSince < lockPatience
 }
 
 // waitsForGPU reports whether a hot link cannot be armed because a GPU is copying for it.
@@ -230,6 +253,10 @@ func (p *poller) unlock(m *Member) {
 
 // finish ends a series of passes, and drops the pointers to members.
 func (p *poller) finish() {
+	if p.homeMayHold {
+		p.driver.backlog.add(heldFrames)
+	}
+	p.homeMayHold, p.waitingSince = false, 0
 	clear(p.hot)
 	p.hot, p.hotVersion, p.home, p.want, p.steals = p.hot[:0], 0, nil, nil, false
 }

@@ -87,6 +87,7 @@ func (b *spinBudget) yield(before time.Duration) time.Duration {
 type idlePeriod struct {
 	since, yielded time.Duration
 	counted        bool // The spinner is counted in longSpinners.
+	clockRead      bool // The last pass was followed by a reading of the clock.
 	giveWay        bool // Other goroutines are due a turn on this P.
 }
 
@@ -117,11 +118,11 @@ func (w *Waiter) spin(ctx context.Context, done func() bool, passDue, contended 
 			w.noteMovement(&idle)
 			return
 		}
-		if w.effort >= clockEffort && (ctx.Err() != nil || d.Crowded()) {
-			return
-		}
 		moved = w.pass() || moved
 		if !w.goOn(&idle, moved, contended) {
+			return
+		}
+		if idle.clockRead && (ctx.Err() != nil || d.Crowded()) {
 			return
 		}
 		passDue = false
@@ -183,7 +184,7 @@ func (w *Waiter) pollHome() (moved bool) {
 		m.heat()
 		m.attend(w)
 		moved = m.progress(w.want)
-		m.moved = true
+		m.moved, w.homeMayHold = true, false
 	}
 	w.unlock(m)
 	return moved
@@ -197,7 +198,8 @@ func (p *poller) goOn(idle *idlePeriod, moved, contended bool) bool {
 		p.noteMovement(idle)
 		p.effort += clockEffort / 8
 	}
-	if p.effort < clockEffort {
+	idle.clockRead = p.effort >= clockEffort
+	if !idle.clockRead {
 		return true
 	}
 	p.effort = 0

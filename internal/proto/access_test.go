@@ -100,7 +100,7 @@ func TestFlushAndFenceFailWithTheFetchAheadOfThem(t *testing.T) {
 
 // The peer describes a long list, drops it, and reads two spans in its place.
 func TestReadHoldsNoMoreMemoryThanItIsCharged(t *testing.T) {
-	x := newVictim(t, 0)
+	x := newVictim(t)
 	two := make([]byte, 0, 2*wire.SpanSize)
 	two = wire.AppendSpan(wire.AppendSpan(two, wire.Span{Len: 1}), wire.Span{Len: 1})
 	x.conn.sink.Frame(wire.Header{Kind: wire.Spans, A: 1}, make([]byte, wire.MaxEager))

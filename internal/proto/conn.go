@@ -141,9 +141,6 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.mapper, _ = link.(transport.Mapper)
 	c.mover = c.Caps.Mover
 	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
-	if c.Caps.MaxReorder > 0 {
-		c.sink = &resequencer{inbound: (*inbound)(c)}
-	}
 	return c
 }
 

@@ -87,9 +87,6 @@ func (c *Conn) list(op *Op, offset, most int) (pieces [][]byte, size int) {
 func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	h := wire.Header{Kind: wire.Data, A: id, B: offset}
 	most = min(most, op.want-op.moved, c.Caps.MaxData)
-	if c.Caps.MaxReorder > 0 {
-		most = min(most, wire.MaxEager) // The receiver may have to copy it aside until its turn.
-	}
 	if c.unusable(op) {
 		return 0
 	}

@@ -14,7 +14,7 @@ import (
 // wait for room.
 //
 // A fence is a flush of the one-sided operations alone. It needs no FlushAck where nothing later can pass
-// them: on an ordered link, with no region mapped, and no write that was given up while a GPU or an RDMA
+// them: with no region mapped, and no write that was given up while a GPU or an RDMA
 // mover was making it.
 type flushing struct {
 	// Unfenced is set while a fence would have something to do. It needs no lock.
@@ -110,7 +110,7 @@ func (c *Conn) passFences() {
 		if writes := c.writesSent + c.writeParts; writes != c.fencedWrites && c.output() != c.confirmed {
 			c.fencedWrites, c.fenceSerial = writes, c.flushPosted+1
 		}
-		c.requestFlushAck(op, c.Caps.MaxReorder > 0 || c.mappings > 0 || c.withdrawn > c.confirmed)
+		c.requestFlushAck(op, c.mappings > 0 || c.withdrawn > c.confirmed)
 	}
 }
 

@@ -112,8 +112,6 @@ func (c *Conn) takeOver(s, op *Op) {
 		s.task, t.op, op.task = t, s, nil
 	case t != nil:
 		c.fallBackToData(op, errGivenBack)
-	case c.Caps.MaxReorder > 0: // The bytes may have landed anywhere.
-		written = op.want
 	}
 	m := op.message
 	m.kept = make([]byte, m.size)

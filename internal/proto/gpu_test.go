@@ -57,8 +57,7 @@ type gpuJob struct {
 
 func newGPURun(t *testing.T, seed uint64) *gpuRun {
 	r := &gpuRun{fakeHost: &fakeHost{t: t}, random: rand.New(rand.NewPCG(seed, 1))}
-	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12),
-		MaxReorder: int(seed % 3 / 2 * 6)}
+	cfg := sim.Config{Seed: seed, MaxDelay: r.random.IntN(4), Room: 1 + r.random.IntN(12)}
 	near, far := sim.Pair(cfg)
 	engines := [2]*Engine{{}, {}}
 	for _, e := range engines {

@@ -32,10 +32,10 @@ const (
 	guardByte = 0xa5
 )
 
-func newVictim(t *testing.T, overtake int) *victim {
+func newVictim(t *testing.T) *victim {
 	t.Helper()
 	x := &victim{memory: bytes.Repeat([]byte{guardByte}, 11*slotSize), guards: []int{0, 2, 4, 6, 8, 10}}
-	near, far := sim.Pair(sim.Config{MaxReorder: overtake, MaxDelay: overtake, MaxEager: 100, MaxData: 100, Room: 1 << 20})
+	near, far := sim.Pair(sim.Config{MaxEager: 100, MaxData: 100, Room: 1 << 20})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
 	x.conn, x.wire = x.engine.newConn(near, x.engine.Window()), far
 	x.region = Region{Data: x.memory[5*slotSize : 6*slotSize], Rights: wire.CanWrite | wire.CanRead | wire.CanAtomic}
@@ -195,7 +195,7 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"stream's credit or end", []frame{{kind: wire.Data, a: wire.StreamID, b: 1, size: 1}}},
 		{"stream's credit or end", []frame{{kind: wire.StreamEnd}, {kind: wire.Data, a: wire.StreamID, size: 1}}},
 	} {
-		x := newVictim(t, 0)
+		x := newVictim(t)
 		x.feed(c.frames...)
 		if err := x.ops[4].Err; !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
 			t.Errorf("%v gave %v, want %q", c.frames[:min(len(c.frames), 3)], err, c.rule)
@@ -210,21 +210,21 @@ func FuzzFrames(f *testing.F) {
 	f.Add([]byte{
 		3, 1, 100, 0, 0, 0, 5, 1, 0, 100, 0, 0, 4, 1, 250, 0, 0, 0,
 		7, 1, 0, 0, 0, 0, 11, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0,
-	}, false)
+	})
 	f.Add([]byte{
 		2, 9, 0, 8, 0, 0, 6, 1, 0, 0, 0, 0, 9, 1, 0, 0, 0, 0,
 		41, 2, 0, 0, 0, 0, 42, 0, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0,
-	}, true)
+	})
 	f.Add([]byte{
 		20, 1, 0, 16, 8, 99, 5, 65, 0, 50, 0, 0, 44, 0, 0, 0, 0, 0,
 		5, 65, 50, 49, 0, 0, 21, 2, 0, 16, 0, 200, 22, 1, 8, 32, 1, 7,
-	}, true)
+	})
 	f.Add([]byte{
 		27, 1, 1, 8, 200, 0, 45, 0, 0, 0, 0, 0, 5, 1, 0, 90, 0, 0,
 		5, 192, 0, 150, 0, 0, 5, 129, 0, 99, 0, 0, 23, 130, 7, 0, 0, 0,
-	}, false)
-	f.Fuzz(func(t *testing.T, input []byte, unordered bool) {
-		x := newVictim(t, map[bool]int{true: 5}[unordered])
+	})
+	f.Fuzz(func(t *testing.T, input []byte) {
+		x := newVictim(t)
 		wide := func(b byte) uint64 {
 			if b > 250 {
 				return -uint64(256 - int(b))

@@ -75,7 +75,7 @@ func (c *Conn) offerIPC(op *Op) bool {
 		return true
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
-	case c.mapper == nil || c.Caps.MaxReorder > 0:
+	case c.mapper == nil:
 		return c.notDirect(op, c.notShared())
 	case c.engine.StageAll:
 		return c.notDirect(op, errStageAll)

@@ -60,13 +60,9 @@ func (r *run) checkArrived(s *side, o output, only *attachment, why string, guar
 
 // checkEnd runs when a connection has ended at s.
 func (r *run) checkEnd(s *side) {
-	if s.link.Overtaken() > 0 {
-		r.note(s, "link", "delivered out of turn")
-	}
 	if s.conn.fault != nil {
-		// A link that ends may lose frames from the middle, if it reorders.
 		r.note(s, "side", "is accused")
-		if !s.tainted && (!s.peer.cut || s.link.MaxReorder == 0) {
+		if !s.tainted {
 			r.fail(4, "%v accuses a peer that kept the rules: %v", s, s.conn.fault)
 		}
 	}
@@ -98,9 +94,6 @@ func (r *run) checkBounds(s *side) {
 	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
 			s, st.held, st.chunks.len(), st.granted, st.owed)
-	}
-	if early, ok := c.sink.(checkingSink).Sink.(*resequencer); ok && len(early.early) > c.Caps.MaxReorder {
-		r.fail(7, "%v keeps %d early frames", s, len(early.early))
 	}
 	if c.openReads > 2*wire.MaxReads || c.readsByID.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
 		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.openReads, c.answers+c.serves.count)
@@ -169,7 +162,7 @@ func (r *run) checkPending(c *call) {
 
 func (r *run) checkSideAtRest(s *side) {
 	c, theirs := s.conn, s.peer.conn
-	if s.peer.lawless && !s.gone && s.peer.link.MaxReorder == 0 {
+	if s.peer.lawless && !s.gone {
 		r.fail(10, "%v still listens to a peer that has broken the protocol", s)
 	}
 	if s.tainted {

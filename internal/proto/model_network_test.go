@@ -121,14 +121,11 @@ func (s checkingSink) Frame(h wire.Header, payload []byte) bool {
 }
 
 func (r *run) connect(a, b *host) {
-	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with movers", "reordering", "reordering")
+	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with movers", "with movers")
 	cfg := sim.Config{
 		Seed: r.rng.Uint64(), MaxDelay: pick(r, 0, 0, 3, 12), Room: pick(r, 1, 1, 3, 3, 8, 8, 64, 64, 400),
 		MaxEager: pick(r, 40, 200), MaxData: pick(r, 64, 500, 2000),
 		Socket: kind == "socket" || kind != "in memory" && r.oneIn(4),
-	}
-	if kind == "reordering" {
-		cfg.MaxReorder, cfg.Relaxed, cfg.MaxDelay = pick(r, 1, 5, 50), r.oneIn(3), pick(r, 3, 12)
 	}
 	near, far := &side{host: a}, &side{host: b}
 	near.peer, far.peer = far, near

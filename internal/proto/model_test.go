@@ -212,7 +212,7 @@ func (r *run) play() (failure string) {
 
 // expected is what a thousand runs must show, or else the simulation has stopped reaching it.
 var expected = map[string]string{
-	"link": "plain, socket, in memory, with movers, reordering, to itself, beside another, delivered out of turn",
+	"link": "plain, socket, in memory, with movers, to itself, beside another",
 	"node": "starts, restarts, stops, goes on, closes, dies",
 	"side": "asks for status, closes, aborts, sends garbage, is accused, ends with all handed over, " +
 		"ends undelivered, closes its stream, detaches",

@@ -8,17 +8,20 @@ import (
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/testing/sim"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A publisher writes data and then a flag, again and again, over a link that
-// lets writes pass one another. It is the target's watch too: after every frame
-// that lands, it checks that no flag is ahead of its data.
+// A publisher writes data and then a flag, again and again. Large puts go by an RDMA mover, as they do
+// over verbs, and frames can pass those. It is the target's watch too: after every frame and every
+// step of the movers, it checks that no flag is ahead of its data.
 type publisher struct {
 	*testing.T
 	rng          *rand.Rand
 	near, far    Engine
 	from, to     *Conn
+	movers       [2]*fakeMover
 	region       Region
 	remote       *Remote
 	sizes        []int // of the rounds so far
@@ -32,13 +35,16 @@ const (
 
 func newPublisher(t *testing.T, seed uint64) *publisher {
 	p := &publisher{T: t, rng: rand.New(rand.NewPCG(seed, 2))}
-	a, b := sim.Pair(sim.Config{
-		Seed: seed, Relaxed: seed%4 != 0, MaxReorder: 1 + p.rng.IntN(40), MaxDelay: 1 + p.rng.IntN(20),
-		MaxEager: 200, MaxData: 300,
-	})
-	p.from, p.to = p.near.newConn(a, wire.Credits{}), p.far.newConn(b, wire.Credits{})
-	p.to.sink = checkingSink{p.to.sink, p.look}
+	a, b := sim.Pair(sim.Config{Seed: seed, MaxDelay: p.rng.IntN(4), MaxEager: 200, MaxData: 300})
 	p.region = Region{Data: make([]byte, rounds*roundSize), Rights: wire.AllRights}
+	p.region.Extent = mrcache.Declare(mem.Bytes(p.region.Data))
+	for i := range p.movers {
+		p.movers[i] = &fakeMover{rng: p.rng, region: &p.region, onStart: func(transport.Opcode) {}}
+	}
+	p.movers[0].peer, p.movers[1].peer = p.movers[1], p.movers[0]
+	p.from = p.near.newConn(moverLink{a, p.movers[0]}, wire.Credits{})
+	p.to = p.far.newConn(moverLink{b, p.movers[1]}, wire.Credits{})
+	p.to.sink = checkingSink{p.to.sink, p.look}
 	p.ok(p.far.Open(&p.region))
 	var op Op
 	var err error
@@ -56,7 +62,12 @@ func (p *publisher) ok(err error) {
 
 func (p *publisher) wait(op *Op) {
 	for i := 0; op.Pending(); i++ {
-		[...]*Conn{p.from, p.to}[p.rng.IntN(2)].Progress()
+		if who := p.rng.IntN(5); who < 4 {
+			[...]*Conn{p.from, p.to}[who%2].Progress()
+		} else {
+			p.movers[0].tick()
+			p.look()
+		}
 		if i == 100_000 {
 			p.Fatal("an operation hangs")
 		}
@@ -84,7 +95,7 @@ func (p *publisher) put(a Access, data []byte) {
 // run publishes in one of three ways, and reports whether a flag came early.
 func (p *publisher) run(fence, signal bool) bool {
 	for round := range rounds {
-		at, size := round*roundSize, 1+p.rng.IntN([]int{8, 200, roundSize - 8}[p.rng.IntN(3)])
+		at, size := round*roundSize, 1+p.rng.IntN([]int{8, 200, roundSize - 8, roundSize - 8, roundSize - 8}[p.rng.IntN(5)])
 		p.sizes = append(p.sizes, size)
 		data, a := body(round+1, size), Access{Offset: at + 8}
 		if p.rng.IntN(4) == 0 {
@@ -105,6 +116,7 @@ func (p *publisher) run(fence, signal bool) bool {
 			p.put(Access{Offset: at}, binary.LittleEndian.AppendUint64(nil, 1))
 		}
 	}
+	defer p.region.Close()
 	var op Op
 	p.ok(p.from.Flush(&op, nil))
 	p.wait(&op)
@@ -116,7 +128,7 @@ func (p *publisher) run(fence, signal bool) bool {
 	return p.flagWasEarly
 }
 
-func TestRelaxedOrderingExposesAFlagOnlyWithoutAFence(t *testing.T) {
+func TestFlagPassesANativePutOnlyWithoutAFence(t *testing.T) {
 	caught := 0
 	for seed := *firstSeed; seed < *firstSeed+uint64(*seeds); seed++ {
 		if newPublisher(t, seed).run(true, false) {
@@ -131,6 +143,6 @@ func TestRelaxedOrderingExposesAFlagOnlyWithoutAFence(t *testing.T) {
 	}
 	t.Logf("with no fence, %d of %d seeds expose a flag early", caught, *seeds)
 	if caught < *seeds*9/10 {
-		t.Fatal("the simulator reorders too little for this test to mean anything")
+		t.Fatal("frames pass the native puts too seldom for this test to mean anything")
 	}
 }

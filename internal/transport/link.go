@@ -13,7 +13,7 @@ import (
 // ErrGone is a link's error when the peer's end of it has been closed.
 var ErrGone = errors.New("its process ended or aborted the endpoint")
 
-// Link is one end of a reliable path for frames. No method blocks. The caller runs one method at a time, and
+// Link is one end of a reliable, ordered path for frames. No method blocks. The caller runs one method at a time, and
 // a Sink may call none of them except Reclaim.
 type Link interface {
 	// Caps returns the link's capabilities, which never change.
@@ -51,7 +51,7 @@ type Link interface {
 	Close()
 }
 
-// Peeker is an ordered Link whose frames arrive in memory, so that checking for one costs almost nothing. The
+// Peeker is a Link whose frames arrive in memory, so that checking for one costs almost nothing. The
 // fast path of a receive uses it in place of Poll.
 type Peeker interface {
 	// Peek returns the next frame without consuming it. If wait is set, it spins for up to about a
@@ -140,10 +140,6 @@ type Rail struct{ Name, Reason string }
 
 // Caps describes the capabilities of a link.
 type Caps struct {
-	// MaxReorder is the most frames by which one may arrive ahead of its turn.
-	// It is 0 on an ordered link.
-	MaxReorder int
-
 	// MaxData is the largest payload of a Data frame, and MaxEager that of any other. MaxEager is also the
 	// largest eager message. The manual and the conformance suite expect it to be wire.MaxEager.
 	MaxEager, MaxData int
@@ -151,7 +147,7 @@ type Caps struct {
 	// PollCost is the time that an empty Poll takes, as a multiple of that on shared memory.
 	PollCost int
 
-	// Mover is the link's RDMA mover, or nil. A link that has one is ordered. MaxRound is the most bytes of
+	// Mover is the link's RDMA mover, or nil. MaxRound is the most bytes of
 	// one OpRecv or OpSend.
 	Mover    RDMAMover
 	MaxRound int

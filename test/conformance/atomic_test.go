@@ -117,7 +117,7 @@ func history(r *rig.Rig, allocated bool, size int) []porcupine.Operation {
 	region := r.Region(owner, allocated, 8, weft.CanAtomic)
 	local := func(a weft.Atomic, _ bool) (any, error) { return region.Atomic(0, a) }
 	clients := []func(weft.Atomic, bool) (any, error){local}
-	for _, path := range append(rig.RealPaths(), rig.RealPaths()[0], "sim-reordering") {
+	for _, path := range append(rig.RealPaths(), rig.RealPaths()[0], "sim") {
 		over := rig.New(r.T, path)
 		ep, _ := over.Join(over.Open(weft.Config{Secret: rig.Secret}), owner)
 		remote := over.Attach(ep, region.Key())

@@ -12,7 +12,6 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/rig"
-	"github.com/weftcomm/weft/internal/testing/sim"
 )
 
 // The conformance_*_test.go files are one suite, which runs on every transport.
@@ -90,7 +89,9 @@ func TestLargeMessagesInFlightTogetherMeetTheirOwnReceives(t *testing.T) {
 	for i, size := range sizes {
 		sent, received = append(sent, rig.Payload(i, size)), append(received, make([]byte, size))
 	}
-	exchange := func(r *rig.Rig, a, b *weft.Endpoint, postedFirst int) {
+	const postedFirst = 4
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		a, b := r.Pair()
 		sends, receives := make([]weft.Request, len(sizes)), make([]weft.Request, len(sizes))
 		post := func(from, to int) {
 			for i := from; i < to; i++ {
@@ -111,28 +112,7 @@ func TestLargeMessagesInFlightTogetherMeetTheirOwnReceives(t *testing.T) {
 			}
 			r.Wait(&sends[i])
 		}
-	}
-	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
-		a, b := r.Pair()
-		exchange(r, a, b, 4)
 	})
-	if rig.ChosenPath != "" {
-		return
-	}
-	seeds := len(sizes) + 1
-	if sys.Race || testing.Short() {
-		seeds = 2
-	}
-	for seed := range seeds {
-		rig.OnPaths(t, []string{fmt.Sprint("sim-reordering-", seed)}, func(r *rig.Rig) {
-			cfg := sim.Config{Seed: uint64(seed), MaxReorder: 60, MaxDelay: 20}
-			a, b, link := r.JoinSimulated(r.Open(weft.Config{}), r.Open(weft.Config{}), cfg)
-			exchange(r, a, b, seed)
-			if link.Overtaken() < 100 {
-				r.Fatalf("only %d frames were reordered", link.Overtaken())
-			}
-		})
-	}
 }
 
 func TestMasksTakeTheOldestThatMatches(t *testing.T) {

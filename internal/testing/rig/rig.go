@@ -108,12 +108,12 @@ func OnEveryPath(t *testing.T, test func(*Rig)) {
 	t.Helper()
 	paths := RealPaths()
 	if ChosenPath == "" {
-		paths = append(paths, "sim-ordered", "sim-reordering")
+		paths = append(paths, "sim")
 	}
 	OnPaths(t, paths, test)
 }
 
-func (r *Rig) simulated() bool { return strings.HasPrefix(r.Path, "sim-") }
+func (r *Rig) simulated() bool { return r.Path == "sim" }
 
 // Open opens a node that uses the rig's path.
 func (r *Rig) Open(cfg weft.Config) *weft.Node {
@@ -163,11 +163,7 @@ func (r *Rig) Join(x, y *weft.Node) (a, b *weft.Endpoint) {
 	r.Helper()
 	if r.simulated() {
 		r.seed++
-		cfg := sim.Config{Seed: r.seed, MaxDelay: 4}
-		if r.Path == "sim-reordering" {
-			cfg.MaxReorder = 40
-		}
-		a, b, _ = r.JoinSimulated(x, y, cfg)
+		a, b, _ = r.JoinSimulated(x, y, sim.Config{Seed: r.seed, MaxDelay: 4})
 		return a, b
 	}
 	l := r.Listen(y)

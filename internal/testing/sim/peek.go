@@ -9,7 +9,7 @@ import (
 )
 
 // InMemory is a Link that is also a transport.Peeker and a transport.Gatherer, as
-// shared memory is. Its Config must have neither MaxReorder nor Socket.
+// shared memory is. Its Config must not have Socket.
 type InMemory struct{ *Link }
 
 // Peek implements transport.Peeker.

@@ -1,5 +1,5 @@
-// Package sim is a transport for tests. From a seed it delays and reorders
-// frames or just writes, runs out of room, keeps frames back, delivers them in pieces,
+// Package sim is a transport for tests. From a seed it delays
+// frames, runs out of room, keeps frames back, delivers them in pieces,
 // and reads in-place payloads late, as an RDMA device does. Its time is the count of calls,
 // so one goroutine's run replays exactly.
 package sim
@@ -19,18 +19,13 @@ import (
 
 // Config shapes a pair of links. Zero sizes take defaults.
 type Config struct {
-	Seed       uint64
-	MaxReorder int // It is how many frames one may overtake. With 0 they stay in order.
-	MaxDelay   int // It is the longest delay of a frame, in polls by the receiver.
-	Room       int // It is how many frames may be in flight in each direction.
-	MaxEager   int
-	MaxData    int
+	Seed     uint64
+	MaxDelay int // It is the longest delay of a frame, in polls by the receiver.
+	Room     int // It is how many frames may be in flight in each direction.
+	MaxEager int
+	MaxData  int
 
-	// Relaxed lets only writes to regions overtake, and only other such writes, as
-	// PCIe's relaxed ordering does. Any other frame pushes those ahead of it.
-	Relaxed bool
-
-	// Socket buffers frames until Push, and on an ordered link delivers Data frames in
+	// Socket buffers frames until Push, and delivers Data frames in
 	// pieces, as over TCP.
 	Socket bool
 }
@@ -53,8 +48,6 @@ type Link struct {
 	armed      bool
 	wantsRoom  bool // The last Arm also asked for room to send.
 	woken      bool
-
-	overtaken int
 }
 
 type path struct {
@@ -89,16 +82,9 @@ func (l *Link) AddBell() (err error) {
 	return err
 }
 
-// Overtaken counts the frames that arrived here ahead of an earlier one.
-func (l *Link) Overtaken() int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.overtaken
-}
-
 // Caps implements transport.Link.
 func (l *Link) Caps() transport.Caps {
-	return transport.Caps{MaxReorder: l.MaxReorder, MaxEager: l.MaxEager, MaxData: l.MaxData, PollCost: 4}
+	return transport.Caps{MaxEager: l.MaxEager, MaxData: l.MaxData, PollCost: 4}
 }
 
 // Post implements transport.Link.
@@ -231,23 +217,18 @@ func (l *Link) next(advance bool) (*frame, error) {
 	if len(l.inbox) == 0 && l.peer.closed {
 		return nil, errors.New("the simulated peer is gone")
 	}
-	for i, f := range l.reachable() {
-		if !l.isDue(f) {
-			continue
-		}
-		if l.Socket && l.MaxReorder == 0 && f.header.Kind == wire.Data && len(f.payload) > 0 && l.rng.IntN(3) == 0 {
-			start, n := *f, l.rng.IntN(len(f.payload))
-			start.payload, f.payload, f.rest = f.payload[:n], f.payload[n:], true
-			f.header.B += uint64(n)
-			return &start, nil
-		}
-		if i > 0 {
-			l.overtaken++
-		}
-		l.remove(i, 1)
-		return f, nil
+	if len(l.inbox) == 0 || !l.isDue(l.inbox[0]) {
+		return nil, nil //nolint:nilnil // nothing is due
 	}
-	return nil, nil //nolint:nilnil // nothing is due
+	f := l.inbox[0]
+	if l.Socket && f.header.Kind == wire.Data && len(f.payload) > 0 && l.rng.IntN(3) == 0 {
+		start, n := *f, l.rng.IntN(len(f.payload))
+		start.payload, f.payload, f.rest = f.payload[:n], f.payload[n:], true
+		f.header.B += uint64(n)
+		return &start, nil
+	}
+	l.remove(0, 1)
+	return f, nil
 }
 
 func (l *Link) isDue(f *frame) bool { return !f.kept && f.due <= l.clock }
@@ -260,29 +241,11 @@ func (l *Link) remove(i, n int) {
 	}
 }
 
-// reachable returns the frames that may arrive next.
-func (l *Link) reachable() []*frame {
-	for i, f := range l.inbox {
-		if int(f.header.Seq-l.inbox[0].header.Seq) > l.MaxReorder {
-			return l.inbox[:i]
-		}
-		if l.Relaxed && !isWrite(f.header) {
-			return l.inbox[:max(i, 1)]
-		}
-	}
-	return l.inbox
-}
-
-func isWrite(h wire.Header) bool {
-	return h.Kind == wire.Put || h.Kind == wire.Spans || h.Kind == wire.Write ||
-		h.Kind == wire.Data && h.A&wire.IDKind == wire.WriteIDs
-}
-
 // Arm implements transport.Link.
 func (l *Link) Arm(room bool) transport.Interest {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	arriving := slices.ContainsFunc(l.reachable(), func(f *frame) bool { return !f.kept })
+	arriving := len(l.inbox) > 0 && !l.inbox[0].kept
 	if arriving || len(l.kept) > 0 || l.peer.closed || room && len(l.peer.inbox) < l.Room {
 		return 0
 	}
@@ -327,14 +290,13 @@ func (l *Link) Close() {
 	l.shut()
 }
 
-// Crash is Close that also loses some of the frames in flight: on an ordered
-// link, all from some point on.
+// Crash is Close that also loses some of the frames in flight: all from some point on.
 func (l *Link) Crash() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	lost := false
 	l.peer.inbox = slices.DeleteFunc(l.peer.inbox, func(f *frame) bool {
-		lost = lost && l.MaxReorder == 0 || f.kept || l.rng.IntN(2) == 0
+		lost = lost || f.kept || l.rng.IntN(2) == 0
 		return lost
 	})
 	l.shut()

@@ -18,6 +18,7 @@ import (
 const (
 	MaxWindow  = 1 << 16
 	MaxThreads = 256
+	MaxClients = 1024 // This takes the place of MaxThreads in the tests of many clients.
 	MaxBlocks  = wire.MaxSpans
 	MaxLabels  = 32
 	MaxCases   = 10000 // This is the most for one run.
@@ -181,8 +182,8 @@ func (c Case) plan() (plan, error) {
 		return plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.minSize, most)
 	case c.Window < 0 || c.Window > MaxWindow:
 		return plan{}, fmt.Errorf("the window (-O) is %d, and must be from 1 to %d", c.Window, MaxWindow)
-	case c.Threads < 1 || c.Threads > MaxThreads:
-		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, MaxThreads)
+	case c.Threads < 1 || c.Threads > test.maxThreads():
+		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, test.maxThreads())
 	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
 		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
 	case c.percentile() < 0 || c.percentile() > 100:

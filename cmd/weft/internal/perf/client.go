@@ -172,10 +172,14 @@ func (c *client) measure(index int, cs Case) (err error) {
 
 	meters := make([]*meter, len(group.workers))
 	for i := range meters {
-		meters[i] = newMeter(c.stop)
+		meters[i] = newMeter(c.stop, len(meters))
 	}
 	err = group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error { return c.warmUp(ctx, w, meters[i]) })
 	if err != nil || c.stop.Err() != nil {
+		return err
+	}
+	cpu, err := startCPUMeter(c.abortCtx, group.workers[0])
+	if err != nil {
 		return err
 	}
 	line := newTimeline(group.workers)
@@ -192,6 +196,9 @@ func (c *client) measure(index int, cs Case) (err error) {
 		return fmt.Errorf("%s at %d bytes: %w", cs.Test, cs.Size, err)
 	}
 	result := summarize(group.workers, meters)
+	if err == nil {
+		result.CPU, err = cpu.perRequest(c.abortCtx, result.Iterations)
+	}
 	result.Slices, result.Interrupted = line.slicer.Rates(), c.stop.Err() != nil
 	c.observer.Result(result)
 	if err != nil {
@@ -231,7 +238,7 @@ func (c *client) connect(group *workerGroup, p plan) error {
 		if answer.Refusal != "" {
 			return refusal(wire.Printable(answer.Refusal))
 		}
-		node, err := group.open(p.config())
+		node, err := group.nodeFor(p.test, p.config())
 		if err != nil {
 			return err
 		}

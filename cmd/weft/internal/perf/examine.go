@@ -122,7 +122,7 @@ func (c *client) try(group *workerGroup, p plan) (Result, error) {
 	}
 	meters := make([]*meter, len(group.workers))
 	err := group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
-		meters[i] = newMeter(c.stop)
+		meters[i] = newMeter(c.stop, 1)
 		meters[i].begin(p.Iterations, p.Duration)
 		return w.run(ctx, meters[i])
 	})

@@ -14,6 +14,9 @@ import (
 // checkpointPeriod is how often a loop publishes its count and checks for Ctrl+C.
 const checkpointPeriod = 10 * time.Millisecond
 
+// Past preciseThreads, samples keep two digits and not three, so that the meters take 36 KiB each and not 264.
+const preciseThreads = 32
+
 // meter times one thread's rounds, and says when each is over.
 type meter struct {
 	stop         context.Context // When this ends, the round ends cleanly at the next checkpoint.
@@ -33,8 +36,13 @@ type meter struct {
 	confirmed      bool // The server has said that it had every message.
 }
 
-func newMeter(stop context.Context) *meter {
-	return &meter{stop: stop, samples: hdrhistogram.New(1, int64(time.Hour), 3)}
+// newMeter returns the meter for one of that many threads.
+func newMeter(stop context.Context, threads int) *meter {
+	digits := 3
+	if threads > preciseThreads {
+		digits = 2
+	}
+	return &meter{stop: stop, samples: hdrhistogram.New(1, int64(time.Hour), digits)}
 }
 
 // begin starts a round. A bound of zero does not apply.

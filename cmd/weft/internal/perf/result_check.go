@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -20,6 +21,9 @@ func (p plan) checkResult(r Result) error {
 		if v != nil {
 			numbers = append(numbers, *v)
 		}
+	}
+	if r.CPU != nil {
+		numbers = append(numbers, r.CPU.Client, *cmp.Or(r.CPU.Server, new(0.0)))
 	}
 	quantiles := slices.Clip(r.Distribution)
 	if r.Percentile != nil {

@@ -170,7 +170,7 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 func (s *server) runWorkers(ctx context.Context, group *workerGroup, p plan) error {
 	runtime.GC() // This frees the last case's buffers before more are allocated.
 	for thread := range p.Threads {
-		node, err := group.open(weft.Config{Insecure: true})
+		node, err := group.nodeFor(p.test, weft.Config{Insecure: true})
 		if err != nil {
 			return err
 		}
@@ -180,11 +180,17 @@ func (s *server) runWorkers(ctx context.Context, group *workerGroup, p plan) err
 		}
 		group.workers = append(group.workers, newWorker(p, node, ep, thread, false))
 	}
-	return group.each(ctx, func(ctx context.Context, _ int, w *worker) error {
-		if err := w.prepare(ctx); err != nil {
+	if p.test.clients {
+		if err := group.nodes[0].Handle(cpuHandlerID, replyWithCPUTime); err != nil {
 			return err
 		}
-		runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
+	}
+	err := group.each(ctx, func(ctx context.Context, _ int, w *worker) error { return w.prepare(ctx) })
+	if err != nil {
+		return err
+	}
+	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
+	return group.each(ctx, func(ctx context.Context, _ int, w *worker) error {
 		if err := w.ep.Send(ctx, tagHello, weft.Buffer{}); err != nil {
 			return err
 		}

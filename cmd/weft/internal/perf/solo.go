@@ -16,7 +16,7 @@ const soloBytes = 1 << 20
 // each takes to sleep and to wake the other.
 func (c Case) solo(t Test) bool {
 	shortWrite := t.family == streamFamily && c.Size <= soloBytes
-	return c.Loopback && (t.family == tagFamily || shortWrite || t.region && t.pingPong)
+	return c.Loopback && !t.clients && (t.family == tagFamily || shortWrite || t.region && t.pingPong)
 }
 
 // pairUp gives each thread a node that has dialled itself at host, with a worker on each end.

@@ -11,7 +11,7 @@ import (
 type Stopwatch struct{ m *meter }
 
 // NewStopwatch returns a Stopwatch. Its methods do not allocate while it times a round.
-func NewStopwatch() Stopwatch { return Stopwatch{newMeter(context.Background())} }
+func NewStopwatch() Stopwatch { return Stopwatch{newMeter(context.Background(), 1)} }
 
 // Begin starts a round, which lasts until either bound is reached. A bound of zero does not apply.
 func (s Stopwatch) Begin(iterations int64, duration time.Duration) { s.m.begin(iterations, duration) }

@@ -127,9 +127,22 @@ func (t *table) Add(r Result) {
 		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate),
 		describeProtocol(r))
 	t.note(r)
+	if r.CPU != nil && r.Rate != nil {
+		t.add(describeRequests(r))
+	}
 	for _, n := range r.PassedOver {
 		t.add(fmt.Sprintf("Not over %s: %s.", n.Transport, n.Reason))
 	}
+}
+
+// describeRequests gives the figures of a test of many clients. A request and its reply are two messages.
+func describeRequests(r Result) string {
+	text := fmt.Sprintf("%s on %s, -T %d: %s requests/s, each taking %s µs of CPU time", units.FormatSize(r.Size),
+		r.Transport, r.Threads, results.Figure(*r.Rate/2), results.Figure(r.CPU.Client))
+	if r.CPU.Server == nil {
+		return text + "."
+	}
+	return text + " in the client and " + figure(r.CPU.Server) + " in the server."
 }
 
 // describeProtocol names the protocol, the GPU's path and the options.

@@ -18,6 +18,7 @@ type Test struct {
 	open        func(context.Context, *worker) (loop, error)
 	family      family
 	pingPong    bool // Each iteration is a round trip, and counts as two messages.
+	clients     bool // Its threads are the clients of one server, and each side has one node for them all.
 	sync        bool // Its sends are synchronous.
 	region      bool // Its target is a region.
 	batch       bool // Each iteration is a batch of blocks.
@@ -44,6 +45,14 @@ func (t Test) messages() int64 {
 		return 2
 	}
 	return 1
+}
+
+// maxThreads returns the most threads that the test takes.
+func (t Test) maxThreads() int {
+	if t.clients {
+		return MaxClients
+	}
+	return MaxThreads
 }
 
 // Tests lists every test.
@@ -87,6 +96,14 @@ func Tests() []Test {
 		{
 			Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1,
 			open: openBytes, family: streamFamily, minSize: 1, hostOnly: true,
+		},
+		{
+			Name: "tag_clients_lat", Summary: "tagged requests from -T clients, on one node", Window: 1,
+			open: openTagged, family: tagFamily, pingPong: true, clients: true, hostOnly: true,
+		},
+		{
+			Name: "stream_clients_lat", Summary: "the same on a net.Conn for each client", Window: 1,
+			open: openBytes, family: streamFamily, pingPong: true, clients: true, minSize: 1, hostOnly: true,
 		},
 		{
 			Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1,

@@ -24,6 +24,14 @@ func (g *workerGroup) open(cfg weft.Config) (*weft.Node, error) {
 	return node, err
 }
 
+// nodeFor returns the node for the next worker of a test.
+func (g *workerGroup) nodeFor(t Test, cfg weft.Config) (*weft.Node, error) {
+	if t.clients && len(g.nodes) > 0 {
+		return g.nodes[0], nil
+	}
+	return g.open(cfg)
+}
+
 // close closes the nodes and frees the workers' memory. After a failure it aborts the endpoints
 // first. After a success no data is outstanding, so errors in closing are dropped.
 func (g *workerGroup) close(failed bool) {

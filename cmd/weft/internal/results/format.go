@@ -61,6 +61,13 @@ func (d Document) WriteJSON(w io.Writer) error {
 	return enc.Encode(d)
 }
 
+// CPUTime is the user and system time of each process for one request and its reply, in microseconds.
+// If one process is both sides, Client has it all and Server is nil.
+type CPUTime struct {
+	Client float64  `json:"client"`
+	Server *float64 `json:"server"`
+}
+
 // Result holds the figures of one run of one case. A figure that was not measured is nil.
 type Result struct {
 	Test       string `json:"test"`
@@ -89,6 +96,9 @@ type Result struct {
 	Region   *string `json:"region"`
 	Unmapped string  `json:"unmapped,omitempty"`
 	Blocks   int     `json:"blocks"` // The number of blocks of Size bytes in each iteration.
+
+	// CPU is set for a test of many clients.
+	CPU *CPUTime `json:"cpu_us_per_request,omitempty"`
 
 	// Copied says why a transfer over verbs was not zero-copy.
 	Copied string `json:"copied,omitempty"`
