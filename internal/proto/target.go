@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -97,6 +98,7 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	if !ok {
 		return c.violation(outOfBounds, h)
 	}
+	sys.RaceSync() // The word may be a flag for the puts before it.
 	if !mem.StoreWord(p, payload) {
 		mem.Copy(p, payload)
 	}
@@ -134,6 +136,7 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 		if !ok {
 			return c.violation(outOfBounds, h)
 		}
+		sys.RaceSync() // The word may be a flag for the puts before it.
 		answer.Kind, answer.B = wire.AtomicReply, o.Apply(p)
 		g.region.written(int(h.B), int(o.Size))
 	} else if !o.Fetch {

@@ -30,7 +30,7 @@ type Condition struct {
 
 func (r *Region) word(w Condition) []byte { return r.Data[w.Offset:][:w.Size] }
 
-func (r *Region) load(w Condition) uint64 { return mem.Load(r.word(w)) }
+func (r *Region) load(w Condition) uint64 { return mem.Watch(r.word(w)) }
 
 func (w Condition) holds(word uint64) bool {
 	switch {
@@ -61,7 +61,7 @@ func (r *Region) PollWord(w Condition, spin bool) (word uint64, holds bool) {
 		looks = wordPolls
 	}
 	for range looks {
-		word = mem.Load(p)
+		word = mem.Watch(p)
 		if w.holds(word) {
 			return word, true
 		}

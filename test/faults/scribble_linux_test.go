@@ -27,6 +27,9 @@ const (
 	areaSize    = 4 << 20
 	segmentSize = areasAt + 2*areaSize
 
+	// Each side's doorbell is one cache line. The first is the listener's, and its second word has the first link's bit.
+	doorbellsAt = 8 * mem.LineSize
+
 	boardSize = 32
 )
 
@@ -79,6 +82,9 @@ func slot(segment sharedFile, i int) []byte {
 var corruptions = map[string]func(rng *rand.Rand, segment, region sharedFile){
 	"control words": func(rng *rand.Rand, segment, _ sharedFile) {
 		scribble(rng, segment.memory[2*mem.LineSize*rng.IntN(4):][:8])
+	},
+	"doorbells": func(rng *rand.Rand, segment, _ sharedFile) {
+		scribble(rng, segment.memory[doorbellsAt+2*mem.LineSize*rng.IntN(2):][:16])
 	},
 	"heads of slots": func(rng *rand.Rand, segment, _ sharedFile) {
 		scribble(rng, slot(segment, rng.IntN(slotCount))[:8])
@@ -176,6 +182,7 @@ func TestScribbleThatBreaksARuleIsNamed(t *testing.T) {
 		} {
 			o, segment := s.offendInMemory()
 			mem.Word(slot(segment, slotCount/2+int(o.next))).Store(head(o.next))
+			mem.Word(segment.memory[doorbellsAt+8:]).Store(1)
 			o.write([]byte{0})
 			o.lost("the shared ring is corrupt")
 			s.ok(segment.close())

@@ -190,10 +190,11 @@ func (v *View) unmap() {
 		if v.writable {
 			v.header.writers.Add(^uint64(0))
 		}
+		v.quota.release(len(v.whole))
 		if len(v.whole) >= slowUnmap {
-			go v.free()
+			go headroom.Unmap(v.whole)
 		} else {
-			v.free()
+			headroom.Unmap(v.whole)
 		}
 	}
 }
@@ -201,11 +202,6 @@ func (v *View) unmap() {
 // slowUnmap is the size from which munmap can take a millisecond. The goroutine that closes a view may be
 // polling for other peers, so another does that.
 const slowUnmap = 8 << 20
-
-func (v *View) free() {
-	headroom.Unmap(v.whole)
-	v.quota.release(len(v.whole))
-}
 
 // Revoked reports whether the owner has closed the region.
 func (v *View) Revoked() bool { return v.header.closed.Load() != 0 }
