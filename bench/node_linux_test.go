@@ -26,6 +26,7 @@ import (
 func TestMain(m *testing.M) {
 	testproc.Serve(map[string]func([]string) error{
 		"echo": echo, "sleep": sleep, "member": member, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
+		"streams": testnet.Role(echoStreams), "tags": testnet.Role(echoTags), "calls": echoCalls,
 	})
 	m.Run()
 }

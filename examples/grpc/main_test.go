@@ -44,7 +44,11 @@ func TestMain(m *testing.M) {
 // connect returns a function that has a second process echo a payload.
 func connect(tb testing.TB, network string) (call func(body []byte) []byte) {
 	tb.Helper()
-	dial := testnet.Start(tb, "echo", network)
+	return connectBy(tb, testnet.Start(tb, "echo", network))
+}
+
+func connectBy(tb testing.TB, dial testnet.Dial) (call func(body []byte) []byte) {
+	tb.Helper()
 	conn, err := grpc.NewClient("passthrough:///server", grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return dial(ctx) }))
 	if err != nil {
@@ -88,5 +92,22 @@ func BenchmarkGRPC(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+// BenchmarkClients holds Weft against a socket, with 64 clients that each have a connection.
+func BenchmarkClients(b *testing.B) {
+	for _, rivals := range testnet.Rivals() {
+		b.Run(rivals[0], func(b *testing.B) {
+			var services [2]testnet.Service
+			for i, network := range rivals {
+				dial := testnet.Start(b, "echo", network)
+				for range 64 {
+					call, body := connectBy(b, dial), make([]byte, 64)
+					services[i].Requests = append(services[i].Requests, func() error { call(body); return nil })
+				}
+			}
+			testnet.Compare(b, services[0], services[1], 0)
+		})
 	}
 }

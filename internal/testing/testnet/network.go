@@ -57,18 +57,27 @@ func listen(network, address string) (net.Listener, error) {
 // Start runs a Role on a network until the test ends.
 func Start(tb testing.TB, role, network string) Dial {
 	tb.Helper()
+	dial, _ := StartProcess(tb, role, network)
+	return dial
+}
+
+// StartProcess is Start that also returns the server's process id.
+func StartProcess(tb testing.TB, role, network string) (dial Dial, pid int) {
+	tb.Helper()
 	address := "127.0.0.1:0"
 	if network == "unix" {
 		address = filepath.Join(tb.TempDir(), "s")
 	}
-	address = testproc.Start(tb, testproc.Spec{Role: role, Args: []string{network, address}}).Line()
+	server := testproc.Start(tb, testproc.Spec{Role: role, Args: []string{network, address}})
+	address = server.Line()
 	if !strings.HasPrefix(network, "weft-") {
-		return func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, network, address) }
+		dial = func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, network, address) }
+		return dial, server.Pid()
 	}
 	node, err := weft.Open(weft.Config{})
 	if err != nil {
 		tb.Fatal(err)
 	}
 	tb.Cleanup(func() { _ = node.Close() })
-	return func(ctx context.Context) (net.Conn, error) { return node.DialContext(ctx, "tcp", address) }
+	return func(ctx context.Context) (net.Conn, error) { return node.DialContext(ctx, "tcp", address) }, server.Pid()
 }

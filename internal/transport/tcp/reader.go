@@ -34,6 +34,10 @@ type reader struct {
 	id, offset uint64
 	left       int
 
+	// A link that has slept expects a frame as large as its last, and reads that with one call. The second
+	// copy costs less than another call, and a stream's reader gets all that was written at once.
+	lastSize, expected int
+
 	records *recordLayer
 }
 
@@ -79,7 +83,8 @@ func (r *reader) fill() (bool, error) {
 	if r.buf == nil {
 		r.buf = getBuffer()
 	}
-	want := max(r.missing(), min(r.left, wire.MaxEager)) + readAhead
+	want := max(r.missing(), min(r.left, wire.MaxEager), r.expected) + readAhead
+	r.expected = 0
 	if r.used == len(r.buf) || len(r.buf)+want > cap(r.buf) {
 		r.buf, r.used = r.buf[:copy(r.buf, r.buf[r.used:])], 0
 	}
@@ -147,6 +152,9 @@ func (r *reader) parse(s transport.Sink) error {
 		r.used += wire.HeaderSize + len(payload)
 		if h.Kind != filler {
 			r.seq++
+			if n >= minDirect || h.Kind == wire.Data || h.Kind == wire.Eager {
+				r.lastSize = n
+			}
 			more = s.Frame(h, payload)
 		}
 	}
@@ -169,11 +177,14 @@ func (r *reader) place(s transport.Sink, p []byte) bool {
 	return more
 }
 
-// release returns the buffer to the pool if it holds nothing.
+// release is called before a sleep. It returns the buffer to the pool if it holds nothing.
 func (r *reader) release() {
 	if r.used == len(r.buf) {
 		putBuffer(r.buf)
 		r.buf, r.used = nil, 0
+		if r.lastSize <= wire.MaxEager {
+			r.expected = r.lastSize
+		}
 	}
 }
 
