@@ -82,7 +82,7 @@ func (m *Member) Lock() {
 func (m *Member) contend() {
 	m.wanted.Add(1)
 	defer m.wanted.Add(-1)
-	for i := 0; i < contendSpins && m.driver.procs.Load() > 1; i++ {
+	for i := 0; i < contendSpins && m.driver.procs.Load() > 1 && !m.driver.Crowded(); i++ {
 		mem.Pause()
 		if m.mu.TryLock() {
 			return
