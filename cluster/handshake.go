@@ -109,7 +109,7 @@ func (p *peers) sendHeader(to pairKey, s *pair, c conn) (byte, error) {
 	}
 	delete(p.ranks, c.endpoint())
 	p.mu.Unlock()
-	c.Abort() // Abort locks the node, so mu must be free: onLoss may hold the node's lock and wait for mu.
+	c.Abort() // Abort takes the endpoint's lock, so mu must be free: onLoss may hold that lock and wait for mu.
 	return reply[0], err
 }
 

@@ -35,7 +35,7 @@ type step struct {
 	chunk mem.Chunk // The GPU copies the step's small source buffers here before it writes mark.
 
 	// The watchdog ends lease before it releases a parked stream early. The step's operations may then be unable
-	// to take their node's lock to be cancelled, and must still not send what later kernels write.
+	// to take their endpoint's lock to be cancelled, and must still not send what later kernels write.
 	lease mem.Lease
 	cause error // This is why the lease ended. Stream.mu guards it.
 }

@@ -172,6 +172,16 @@ func (m *Member) Poke() {
 	m.driver.handOver()
 }
 
+// Offload runs work on another goroutine, which then runs finish under the lock.
+func (m *Member) Offload(work, finish func()) {
+	m.driver.tasks.Go(func() {
+		work()
+		m.Lock()
+		defer m.Unlock()
+		finish()
+	})
+}
+
 // signal makes the link hot, for a caller that knows of work and does not have the lock.
 func (m *Member) signal() {
 	m.signalled.Store(true)

@@ -19,6 +19,9 @@ type Guard interface {
 
 	// Poke has Conn.Progress called soon. It needs no lock, and does not block.
 	Poke()
+
+	// Offload runs slow work with no lock, and then runs finish under this one.
+	Offload(work, finish func())
 }
 
 // Conn is the protocol state of one endpoint. The caller of any of its methods holds its Guard.

@@ -1,9 +1,10 @@
 // Package proto implements Weft's protocols, once for every transport: tagged messages, one-sided
 // access, active messages, the byte stream, and the credits, flush and close that they share.
 //
-// It has no goroutines, locks, clocks or system calls. Its callers run one method at a time, and
-// package progress decides when to poll, so a seed replays any failure. An Engine is the state
-// of a node, a Conn that of an endpoint, and an Op that of one operation.
+// It has no goroutines, clocks or system calls, and package progress decides when to poll, so a seed replays
+// any failure. A Conn is the state of an endpoint, and its caller holds its lock. An Engine is what the
+// connections of a node share, and has a lock of its own. An Op is one operation; lifecycle.go says which
+// lock guards it.
 //
 // # A large send, from Send to its receive
 //
@@ -13,7 +14,7 @@
 //  2. On the receiver, Conn.Progress (conn.go) polls the link, which passes each frame to
 //     inbound.Frame (inbound.go). There onRTS looks for the oldest posted receive that matches
 //     (posted.go). If there is none, the message waits as an unexpected one (unexpected.go) until
-//     Engine.Recv (recv.go) finds it.
+//     Conn.Recv (recv.go) finds it. Receives for any peer are in anypeer.go.
 //  3. Either way, match (rendezvous.go) pairs the two. Then beginRendezvous puts the receive in
 //     Conn.incoming, and askForBytes queues a CTS.
 //  4. On the sender, onCTS (send.go) puts the Op in Conn.bulkQueue, from which fillData (data.go)

@@ -180,8 +180,10 @@ func (c *fakeMover) HandleControl(control []byte) error {
 	return nil
 }
 
-func (c *fakeMover) Expose(_ *mrcache.Extent, rights wire.Rights) (transport.RemoteAccess, error) {
-	return transport.RemoteAccess{Rights: rights, DeviceOnlyAtomics: c.alone, Keys: []byte{1}}, nil
+func (c *fakeMover) Expose(_ *mrcache.Extent, rights wire.Rights) transport.Registration {
+	return func() (transport.RemoteAccess, error) {
+		return transport.RemoteAccess{Rights: rights, DeviceOnlyAtomics: c.alone, Keys: []byte{1}}, nil
+	}
 }
 
 func (*fakeMover) Sweep(time.Duration) bool { return false }

@@ -1,6 +1,8 @@
 package proto
 
 import (
+	"slices"
+
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -11,6 +13,9 @@ type testGuard struct {
 	conn   *Conn
 	locked bool
 	hot    func() bool // The fast paths may be used if this is set and says so.
+
+	defers    bool // Offloaded work waits for runOffloaded.
+	offloaded []func()
 }
 
 func (g *testGuard) Lock() {
@@ -24,6 +29,19 @@ func (g *testGuard) Lock() {
 func (g *testGuard) Unlock()              { g.locked = false }
 func (g *testGuard) MayUseFastPath() bool { return g.hot != nil && g.hot() }
 func (g *testGuard) Poke()                { g.conn.announceChange() }
+
+func (g *testGuard) Offload(work, finish func()) {
+	g.offloaded = append(g.offloaded, func() { work(); finish() })
+	if !g.defers {
+		g.runOffloaded(0)
+	}
+}
+
+func (g *testGuard) runOffloaded(i int) {
+	run := g.offloaded[i]
+	g.offloaded = slices.Delete(g.offloaded, i, i+1)
+	run()
+}
 
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {
 	g := new(testGuard)

@@ -38,6 +38,9 @@ func (r *run) poll(s *side) {
 		r.checkWriteOrder(s)
 		r.checkWriteOrder(s.peer)
 	}
+	if len(s.guard.offloaded) > 0 && r.oneIn(4) {
+		r.finishOffloaded(s)
+	}
 	if !s.awake() {
 		return
 	}
@@ -46,6 +49,13 @@ func (r *run) poll(s *side) {
 	} else {
 		s.conn.Progress()
 	}
+}
+
+// finishOffloaded ends one piece of the work that the side does outside its lock.
+func (r *run) finishOffloaded(s *side) {
+	r.note(s, "mover", "registered a region")
+	s.guard.runOffloaded(r.rng.IntN(len(s.guard.offloaded)))
+	r.makeHot(s.host)
 }
 
 // wait is a moment of a goroutine's wait for an operation.
@@ -130,6 +140,9 @@ func (r *run) settle() {
 		for _, s := range r.sides {
 			if s.mover != nil && s.mover.tick() {
 				busy = true
+			}
+			for len(s.guard.offloaded) > 0 && !s.host.stopped {
+				r.finishOffloaded(s)
 			}
 			if s.host.stopped || !s.awake() {
 				continue

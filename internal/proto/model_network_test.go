@@ -38,6 +38,7 @@ type side struct {
 	host  *host
 	peer  *side
 	conn  *Conn
+	guard *testGuard
 	link  *sim.Link
 	mover *fakeMover // if the link has them
 
@@ -148,7 +149,8 @@ func (r *run) connect(a, b *host) {
 		s.name = s.host.name + strconv.Itoa(len(r.sides))
 		s.conn, s.hot = s.host.engine.newConn(link, s.peer.host.engine.Window()), true
 		s.conn.Owner, s.conn.sink = s, checkingSink{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
-		s.conn.guard.(*testGuard).hot = s.awake
+		s.guard = s.conn.guard.(*testGuard)
+		s.guard.hot, s.guard.defers = s.awake, true
 		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
 		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)
 		r.note(s, "link", kind)

@@ -223,7 +223,7 @@ var expected = map[string]string{
 	"waits": "for message credit, for byte credit, for a handler, for channel credit, " +
 		"for a reader, for a stopped peer, for an answer's turn",
 	"fast path": "send, post, receive, complete, put, active, next, write, read",
-	"mover":     "moved a message, made an access",
+	"mover":     "moved a message, made an access, registered a region",
 	"receive":   "from any peer, from a lost peer",
 
 	"send":        "begins, succeeds, cancelled, peer lost, peer closed, closed",

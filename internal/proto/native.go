@@ -34,38 +34,58 @@ const (
 	deviceOnlyBit = 0x80
 )
 
-// expose registers g's region for the peer's RDMA mover, and returns the payload of Attached. That is a
-// byte of rights and the keys, or a zero byte and the reason why there are none.
-func (c *Conn) expose(g *grant) []byte {
-	r, w, err := g.region, transport.RemoteAccess{}, errStageAll
+// expose registers g's region for the peer's RDMA mover, and then sends the reply to its Attach. A large
+// region takes long, so that happens outside the connection's lock.
+func (c *Conn) expose(g *grant, reply wire.Header) {
+	r := g.region
+	c.answers++
 	switch {
 	case r.Extent == nil:
-		err = errors.New("it is empty")
-	case !r.CUDA.OnDevice() || !c.engine.StageAll:
-		w, err = r.exposeTo(c.mover)
+		c.exposed(g, reply, transport.RemoteAccess{}, errors.New("it is empty"))
+		return
+	case r.CUDA.OnDevice() && c.engine.StageAll:
+		c.exposed(g, reply, transport.RemoteAccess{}, errStageAll)
+		return
 	}
-	if w.Rights == 0 {
-		return fmt.Appendf([]byte{0}, "%.*s", maxAttachedPayload/4-1, err)
+	var access transport.RemoteAccess
+	var err error
+	register := c.mover.Expose(r.Extent, r.Rights)
+	work := func() {
+		r.exposing.Lock()
+		defer r.exposing.Unlock()
+		access, err = register()
 	}
-	if w.Rights&^wire.CanRead != 0 {
-		g.noteWriter()
-	}
-	payload := append([]byte{byte(w.Rights)}, w.Keys...)
-	if w.DeviceOnlyAtomics {
-		payload[0] |= deviceOnlyBit
-	}
-	return payload
+	c.guard.Offload(work, func() {
+		c.exposed(g, reply, access, err)
+		c.announceChange()
+	})
 }
 
-// exposeTo lets one mover at a time register r. One that fails undoes its registrations, which another
-// must not have begun to use.
-func (r *Region) exposeTo(mover transport.RDMAMover) (transport.RemoteAccess, error) {
-	r.exposing.Lock()
-	defer r.exposing.Unlock()
-	return mover.Expose(r.Extent, r.Rights)
+// exposed sends the reply to an Attach, which Conn.answers counts already. Its payload is a byte of rights
+// and the keys, or a zero byte and the reason why there are none.
+func (c *Conn) exposed(g *grant, reply wire.Header, access transport.RemoteAccess, err error) {
+	switch {
+	case c.grants[g.handle] != g: // The connection has ended, or the peer has not waited for the reply.
+		c.answers--
+		return
+	case g.region == nil: // The peer took no notice of the Revoke frame, since that came before this reply.
+		c.forgetGrant(g)
+		reply.B = wire.Grant{Result: wire.UnknownKey}.Word()
+	case access.Rights == 0:
+		g.attachedPayload = fmt.Appendf([]byte{0}, "%.*s", maxAttachedPayload/4-1, err)
+	default:
+		g.attachedPayload = append([]byte{byte(access.Rights)}, access.Keys...)
+		if access.DeviceOnlyAtomics {
+			g.attachedPayload[0] |= deviceOnlyBit
+		}
+		if access.Rights&^wire.CanRead != 0 {
+			g.noteWriter()
+		}
+	}
+	c.queueControl(reply)
 }
 
-// parseRemoteAccess reads the payload that expose has made.
+// parseRemoteAccess reads the payload that exposed has made.
 func (r *Remote) parseRemoteAccess(payload []byte) {
 	if len(payload) == 0 {
 		return

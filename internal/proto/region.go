@@ -31,6 +31,10 @@ type Region struct {
 	mappers  atomic.Int32 // This many grants came with the memory, for the peer to map.
 	watched  atomic.Int32 // This is the length of watches.
 
+	// exposing is held while the memory is registered for a peer. Close waits for that. And a registration that
+	// fails undoes its part, which another must not have begun to use.
+	exposing sync.Mutex
+
 	// inUse is held while the owner reads or changes a word, so that the memory is not freed meanwhile.
 	// It is taken before the engine's lock.
 	inUse  sync.Mutex
@@ -87,6 +91,8 @@ func (r *Region) Close() {
 	for g := r.firstGrant(); g != nil; g = r.firstGrant() {
 		g.revoke()
 	}
+	r.exposing.Lock()
+	defer r.exposing.Unlock()
 	r.Extent.End()
 }
 
@@ -186,7 +192,8 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 			r.mappers.Add(1)
 		}
 		if c.mover != nil {
-			g.attachedPayload = c.expose(g)
+			c.expose(g, wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
+			return true
 		}
 	}
 	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
@@ -240,9 +247,13 @@ func (c *Conn) onDetach(h wire.Header) bool {
 	}
 	g.dropped = true // A write that the peer has left half done was cancelled, so it is not reported.
 	g.end()
-	delete(c.grants, h.A)
-	c.lastGrant = nil
+	c.forgetGrant(g)
 	return true
+}
+
+func (c *Conn) forgetGrant(g *grant) {
+	delete(c.grants, g.handle)
+	c.lastGrant = nil
 }
 
 // drop tells the peer, once, that a write of its has not landed.

@@ -1,5 +1,5 @@
 // Package transport defines the interfaces between Weft's protocol and the transports that move its bytes. A
-// transport carries frames (package wire) reliably between two processes, and knows nothing of tags, regions
+// transport carries frames (package wire) reliably and in order, and knows nothing of tags, regions
 // or handlers. The implementations are in the folders below this one: shm, tcp, rdma/verbs and rdma/ofi.
 //
 // A new transport must implement two things, and be added to the list in package providers:
@@ -10,6 +10,7 @@
 // Every kind of traffic works over frames alone, so the rest is optional. The protocol finds these by type
 // assertions on the Link: [Peeker] and [Gatherer] for speed, [Mapper] to map the peer's regions, [MultiRail]
 // for RDMA devices, [Inspector] for diagnostics, and [Orphanable] for delivery after the process exits.
+// Links that share a way to say which of them have work have a [Port] (port.go).
 // A link whose devices can move data between the programs' own buffers also has an [RDMAMover] (mover.go).
 //
 // Package tcp is the simplest example. A transport whose device delivers packets reliably can implement

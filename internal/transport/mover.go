@@ -43,13 +43,17 @@ type RDMAMover interface {
 	TakeControl() []byte
 	HandleControl(message []byte) error
 
-	// Expose registers memory for access by the peer's devices until the Extent ends. It grants as many of
-	// rights as the devices can safely have. If that is none, the error says why.
-	Expose(e *mrcache.Extent, rights wire.Rights) (RemoteAccess, error)
+	// Expose prepares to register memory for access by the peer's devices until the Extent ends. The caller must
+	// run the Registration, once.
+	Expose(e *mrcache.Extent, rights wire.Rights) Registration
 
 	// Sweep is called as Link.Sweep is, and drops memory registrations that are stale or idle.
 	Sweep(now time.Duration) (again bool)
 }
+
+// Registration registers memory, which takes time in proportion to its size. It needs no lock, and may outlast
+// the link. It grants as many of the rights as the devices can safely have. If that is none, the error says why.
+type Registration func() (RemoteAccess, error)
 
 // RemoteAccess describes memory that Expose has registered. Keys holds its rkeys and addresses, in a format
 // of the mover's own. They reach the other mover from the peer, so it must tolerate any bytes there.

@@ -237,6 +237,9 @@ func (c *Cache) insert(p *Ref) bool {
 // Expose registers e for peers' devices until it ends, or the Cache closes. If no peer is to have the rkey
 // after all, undo ends a registration that this call has made.
 func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) {
+	if e.ended.Load() {
+		return MR{}, nil, net.ErrClosed
+	}
 	p := &Ref{Range: e.Range, Access: access, within: e}
 	if e.buf.IsCUDA() {
 		export, _, err := gpuOf(e.buf).Locate(e.buf.Allocation())

@@ -54,6 +54,13 @@ func openDevice(name string) (*device, error) {
 	return d, nil
 }
 
+// retain keeps a device that is open so, until one more release.
+func (d *device) retain() {
+	opened.Lock()
+	defer opened.Unlock()
+	d.users++
+}
+
 func (d *device) release() {
 	opened.Lock()
 	defer opened.Unlock()

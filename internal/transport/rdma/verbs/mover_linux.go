@@ -166,12 +166,39 @@ const (
 var errNoAtomics = errors.New(
 	"the device's atomic operations are not atomic with the processor's; see Config.DeviceAtomics")
 
-func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.RemoteAccess, err error) {
-	w.Keys = make([]byte, 1+keySize*len(m.rails))
-	for _, r := range m.rails {
+func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) transport.Registration {
+	rails, deviceAtomics := make([]exposedRail, len(m.rails)), m.config.DeviceAtomics
+	for i, r := range m.rails {
+		if r != nil {
+			r.device.retain()
+			rails[i] = exposedRail{r.device, r.relaxed}
+		}
+	}
+	return func() (transport.RemoteAccess, error) {
+		for _, r := range rails {
+			if r.device != nil {
+				defer r.device.release()
+			}
+		}
+		return expose(rails, deviceAtomics, e, rights)
+	}
+}
+
+// exposedRail is what a Registration keeps of a rail.
+type exposedRail struct {
+	device  *device
+	relaxed bool
+}
+
+// expose is the Registration of Expose. A rail that has failed has no device.
+func expose(
+	rails []exposedRail, deviceAtomics bool, e *mrcache.Extent, rights wire.Rights,
+) (w transport.RemoteAccess, err error) {
+	w.Keys = make([]byte, 1+keySize*len(rails))
+	for _, r := range rails {
 		switch {
-		case r == nil || r.device.Atomics == ibverbs.GlobalAtomics:
-		case r.device.Atomics == ibverbs.NoAtomics || !m.config.DeviceAtomics:
+		case r.device == nil || r.device.Atomics == ibverbs.GlobalAtomics:
+		case r.device.Atomics == ibverbs.NoAtomics || !deviceAtomics:
 			rights, err = rights&^wire.CanAtomic, errNoAtomics
 		default:
 			w.DeviceOnlyAtomics = true
@@ -190,8 +217,8 @@ func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) (w transport.Remot
 		return transport.RemoteAccess{}, err
 	}
 	var made []func()
-	for i, r := range m.rails {
-		if r == nil {
+	for i, r := range rails {
+		if r.device == nil {
 			continue
 		}
 		writes := rights != wire.CanRead
