@@ -72,17 +72,13 @@ func receiveWhole(ctx context.Context, ep *weft.Endpoint, tag weft.Tag) ([]byte,
 	return buf[:status.Len], nil
 }
 
-// sendPart delivers one part through a node of its own. Run it in a goroutine for each part.
-func sendPart(ctx context.Context, address string, tag weft.Tag, part []byte) error {
-	node, err := weft.Open(weft.Config{})
-	if err != nil {
-		return err
-	}
-	defer node.Close()
+// sendPart delivers one part through an endpoint of its own. Run it in a goroutine for each part.
+func sendPart(ctx context.Context, node *weft.Node, address string, tag weft.Tag, part []byte) error {
 	ep, err := node.Dial(ctx, address)
 	if err != nil {
 		return err
 	}
+	defer ep.Close()
 	return ep.SendSync(ctx, tag, weft.Bytes(part))
 }
 

@@ -200,7 +200,9 @@ func (p *poller) armAll() (armed bool) {
 			continue
 		}
 		if !p.lock(m) {
-			armed = armed && !(m.signalled.Load() && p.waitsForLock())
+			if m.signalled.Load() && p.waitsForLock() {
+				armed = false
+			}
 			continue
 		}
 		if m.hot.Load() && (p.self != nil || !m.inUse) {

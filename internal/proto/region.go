@@ -25,11 +25,10 @@ type Region struct {
 	Memory *mapped.Memory  // It is nil for the program's own memory.
 	Extent *mrcache.Extent // It is nil if the region is empty, or no link can have an RDMA mover.
 
-	engine   *Engine
-	closing  sync.Mutex   // It is held by Close, and is taken before any other lock.
-	exposing sync.Mutex   // See exposeTo.
-	mappers  atomic.Int32 // This many grants came with the memory, for the peer to map.
-	watched  atomic.Int32 // This is the length of watches.
+	engine  *Engine
+	closing sync.Mutex   // It is held by Close, and is taken before any other lock.
+	mappers atomic.Int32 // This many grants came with the memory, for the peer to map.
+	watched atomic.Int32 // This is the length of watches.
 
 	// exposing is held while the memory is registered for a peer. Close waits for that. And a registration that
 	// fails undoes its part, which another must not have begun to use.

@@ -125,7 +125,8 @@ func (p *port) reserve(l *link, listener id) bool {
 	return true
 }
 
-// admit gives a listener's link the bit that the dialler has reserved, unless the doorbell has gone or the bit is taken.
+// admit gives a listener's link the bit that the dialler has reserved, unless the doorbell has gone
+// or the bit is taken.
 func (p *port) admit(l *link, name id, bit int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -171,7 +172,8 @@ func (p *port) leave(l *link) (shared *doorbell) {
 	return nil
 }
 
-// wake has b scanned. It follows anything that may have consumed a wake-up byte, since one byte stands for all of b's links.
+// wake has b scanned. It follows anything that may have consumed a wake-up byte, since one byte stands
+// for all of b's links.
 func (p *port) wake(b *doorbell) {
 	p.mu.Lock()
 	wakes := !b.awake && b.users > 0
