@@ -164,7 +164,7 @@ func TestSnippetsDoWhatTheGuideSays(t *testing.T) {
 	check(errors.Join(exchange(ctx, b, 0, large, atB), <-done))
 	same("exchange", atA, large)
 
-	go func() { done <- sendPart(ctx, address, 1, large) }()
+	go func() { done <- sendPart(ctx, node, address, 1, large) }()
 	same("sendPart and receiveWhole", must(receiveWhole(ctx, must(listener.Accept(ctx)), 1)), large)
 	check(<-done)
 

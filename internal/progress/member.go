@@ -15,7 +15,7 @@ import (
 )
 
 // Member is a connection's lock, and its place in a Driver. It implements proto.Guard.
-// The caller of any method but Lock and Poke holds the lock.
+// The caller of any exported method but Init, Lock and Poke holds the lock.
 type Member struct {
 	mu     sync.Mutex
 	wanted atomic.Int32 // This many goroutines wait in Lock. A poller leaves the lock to them.
@@ -165,6 +165,15 @@ func (m *Member) attend(w *Waiter) {
 	}
 }
 
+// mayHold reports whether the link holds frames back, or cannot be asked. The caller does not have the lock.
+func (m *Member) mayHold() bool {
+	if !m.tryLock() {
+		return true
+	}
+	defer m.mu.Unlock()
+	return m.conn.Holding()
+}
+
 // Poke has the link polled soon.
 func (m *Member) Poke() {
 	m.signal()
@@ -176,7 +185,7 @@ func (m *Member) Poke() {
 func (m *Member) Offload(work, finish func()) {
 	m.driver.tasks.Go(func() {
 		work()
-		m.Lock()
+		m.contend() // This is Lock, but does not count as a call of the program's.
 		defer m.Unlock()
 		finish()
 	})

@@ -255,7 +255,7 @@ func (p *poller) unlock(m *Member) {
 
 // finish ends a series of passes, and drops the pointers to members.
 func (p *poller) finish() {
-	if p.homeMayHold {
+	if p.homeMayHold && p.home.mayHold() {
 		p.driver.backlog.add(heldFrames)
 	}
 	p.homeMayHold, p.waitingSince = false, 0

@@ -222,7 +222,8 @@ func (p *poller) noteMovement(idle *idlePeriod) {
 	if idle.yielded != idle.since {
 		p.driver.budget.paid()
 	}
-	idle.since, idle.yielded, p.steals = 0, 0, p.self == nil
+	idle.since, idle.yielded = 0, 0
+	p.steals, p.waitingSince = p.self == nil, 0
 }
 
 // idleTooLong reports whether to sleep. If not, it yields as often as that is due.

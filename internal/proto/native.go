@@ -57,7 +57,7 @@ func (c *Conn) expose(g *grant, reply wire.Header) {
 	}
 	c.guard.Offload(work, func() {
 		c.exposed(g, reply, access, err)
-		c.announceChange()
+		c.pumpSoon()
 	})
 }
 
