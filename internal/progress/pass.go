@@ -195,20 +195,24 @@ func (p *poller) hotLinks() []*Member {
 // none of them had work, so that the caller may sleep.
 func (p *poller) armAll() (armed bool) {
 	armed = true
+	lockedOut := false
 	for _, m := range p.hotLinks() {
 		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() {
 			continue
 		}
 		if !p.lock(m) {
-			if m.signalled.Load() && p.waitsForLock() {
-				armed = false
-			}
+			lockedOut = lockedOut || m.signalled.Load()
 			continue
 		}
 		if m.hot.Load() && (p.self != nil || !m.inUse) {
 			armed = m.cool() && armed
 		}
 		p.unlock(m)
+	}
+	if !lockedOut {
+		p.waitingSince = 0
+	} else if p.waitsForLock() {
+		armed = false
 	}
 	for _, port := range *p.driver.ports.Load() {
 		armed = port.ArmAll() && armed

@@ -58,6 +58,7 @@ func (c *Conn) expose(g *grant, reply wire.Header) {
 	c.guard.Offload(work, func() {
 		c.exposed(g, reply, access, err)
 		c.pumpSoon()
+		c.announceChange() // A poller that found the lock taken has gone to sleep without arming the link.
 	})
 }
 
