@@ -21,12 +21,16 @@ type countingCache struct {
 	*Cache
 	made, open atomic.Int32
 	refusal    error
+	meanwhile  func() // This runs during each registration, if it is set.
 }
 
 func newCountingCache(t *testing.T) *countingCache {
 	l := &countingCache{T: t}
 	l.Cache = NewCache(func(r Range, _ Access) (MR, error) {
 		key := uint32(l.made.Add(1))
+		if l.meanwhile != nil {
+			l.meanwhile()
+		}
 		if l.refusal != nil {
 			return MR{}, l.refusal
 		}
@@ -153,8 +157,18 @@ func TestExtentIsRegisteredWholeUntilItEnds(t *testing.T) {
 	if _, _, err := l.Expose(e, Access{Remote: wire.CanRead}); !errors.Is(err, net.ErrClosed) {
 		t.Fatal(err)
 	}
+	l.has(3, 0)
 	l.use(mem.Bytes(p))
-	l.has(5, 0)
+	l.has(4, 0)
+}
+
+func TestExtentThatEndsWhileItIsRegisteredIsNotExposed(t *testing.T) {
+	l, e := newCountingCache(t), Declare(mem.Bytes(mapping(t, minListed)))
+	l.meanwhile = e.End
+	if _, _, err := l.Expose(e, Access{Remote: wire.CanRead}); !errors.Is(err, net.ErrClosed) {
+		t.Fatal(err)
+	}
+	l.has(1, 0)
 }
 
 func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
