@@ -7,3 +7,6 @@ const Race = false
 
 // RaceSync does nothing without the race detector.
 func RaceSync() {}
+
+// RaceFence does nothing without the race detector.
+func RaceFence() {}

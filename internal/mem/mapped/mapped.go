@@ -77,13 +77,17 @@ func (m *Memory) Watch(lo, hi int) {
 	m.header.lo.Store(uint64(lo))
 	m.header.hi.Store(uint64(hi))
 	m.header.watch.Store(m.watches)
+	sys.RaceFence()
 }
 
 // Unwatch undoes Watch.
 func (m *Memory) Unwatch() { m.header.watch.Store(0) }
 
 // Revoke tells the peers that the region has closed.
-func (m *Memory) Revoke() { m.header.closed.Store(1) }
+func (m *Memory) Revoke() {
+	m.header.closed.Store(1)
+	sys.RaceFence()
+}
 
 // maxLinger is how long a closed region's pages wait for a peer that has stopped or died to unmap them.
 const maxLinger = time.Second
@@ -212,6 +216,7 @@ func (v *View) Wiped() bool { return v.header.wiped.Load() != 0 }
 // Wakes reports whether the owner must be told of a write to the bytes from lo up to hi. It returns true only
 // once for each Watch.
 func (v *View) Wakes(lo, hi int) bool {
+	sys.RaceFence()
 	watch := v.header.watch.Load()
 	return watch != 0 && uint64(lo) < v.header.hi.Load() && uint64(hi) > v.header.lo.Load() &&
 		v.reported.Swap(watch) != watch

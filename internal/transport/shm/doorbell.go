@@ -256,6 +256,7 @@ func (b *doorbell) words() []*atomic.Uint64 { return b.mine.rung[:(len(b.links)+
 // arm has the peer send a wake-up byte when it next rings. It reports false if the peer has rung already.
 func (b *doorbell) arm() bool {
 	b.mine.asleep.Store(1)
+	sys.RaceFence()
 	for _, word := range b.words() {
 		if word.Load() != 0 {
 			b.mine.asleep.Store(0)

@@ -2,11 +2,15 @@ package shm
 
 import (
 	"errors"
+	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -154,5 +158,48 @@ func TestRestingLinkKeepsToTheStartOfItsArea(t *testing.T) {
 			t.Fatalf("%d bytes came", len(got))
 		}
 		b.Skip()
+	}
+}
+
+// It takes a barrier on each side to hold this, and the race detector's atomic stores have none.
+func TestFrameThatCrossesArmIsSeenOrRung(t *testing.T) {
+	n := newNodes(t, 1)
+	writer, reader := n.near[0], n.far[0]
+	var asked, posted atomic.Int64
+	await := func(count *atomic.Int64, round int64) bool {
+		for spins := 1; count.Load() == round-1; spins++ {
+			if spins%1000 == 0 {
+				runtime.Gosched()
+			}
+		}
+		return count.Load() == round
+	}
+	defer asked.Store(-1)
+	go func() {
+		for round := int64(1); await(&asked, round); round++ {
+			writer.Post(wire.Header{Kind: wire.Eager}, nil)
+			posted.Store(round)
+		}
+	}()
+	delay := 0 // It follows the moment at which the two cross.
+	for round, began := int64(1), time.Now(); time.Since(began) < 500*time.Millisecond; round++ {
+		reader.setAsleep(0)
+		reader.report()
+		asked.Store(round)
+		for range delay {
+			mem.Pause()
+		}
+		sleeps := reader.Arm(false) != 0
+		await(&posted, round)
+		if rung := reader.doorbell.mine.rung[0].Swap(0) != 0; sleeps && !rung {
+			t.Fatalf("the reader sleeps on frame %d", round)
+		}
+		reader.Peek(false)
+		reader.Skip()
+		if sleeps {
+			delay = min(delay+1, 1000)
+		} else {
+			delay = max(delay-1, 0)
+		}
 	}
 }

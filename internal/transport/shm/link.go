@@ -104,6 +104,7 @@ func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
 	}
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, seq, n))
+	sys.RaceFence()
 	w.at.slots, l.untilBackOff = seq+1, backOffAfter
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
@@ -128,6 +129,7 @@ func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 	w.markRestart(slot, place)
 	slot.A, slot.B = h.A, h.B
 	slot.Head.Store(wire.Word(h.Kind, w.at.slots, n))
+	sys.RaceFence()
 	w.at.slots, l.untilBackOff = w.at.slots+1, backOffAfter
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
@@ -193,6 +195,7 @@ func (l *link) setAsleep(conditions uint64) {
 	if l.armedFor != conditions {
 		l.armedFor = conditions
 		l.asleep.Store(conditions)
+		sys.RaceFence()
 	}
 }
 

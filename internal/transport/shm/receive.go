@@ -147,6 +147,7 @@ func (r *reader) withinPollLimit(start position) bool {
 func (l *link) report() {
 	l.in.reported = l.in.at
 	l.in.read.Store(l.in.at.word())
+	sys.RaceFence()
 	if l.peerAsleep.Load()&forRoom != 0 {
 		l.wakePeer()
 	}
