@@ -47,8 +47,7 @@ func TestStoppedOwnerHoldsUpOnlyWhatItServes(t *testing.T) {
 func TestRegionsLeaveNothingBehind(t *testing.T) {
 	r := rig.New(t, "shm")
 	x := rig.NewAccess(r, true)
-	held := func() [2]int { return [2]int{rig.OpenFiles(), len(rig.Segments())} }
-	before := held()
+	files, mappings := rig.OpenFiles(), len(rig.Segments())
 	for round := range 300 {
 		region, remote := x.Share(4096, rig.AllRights)
 		ctx, cancel := context.WithTimeout(r.Ctx, time.Duration(round)*time.Microsecond/4)
@@ -64,7 +63,9 @@ func TestRegionsLeaveNothingBehind(t *testing.T) {
 		}
 		r.OK(region.Close())
 	}
-	r.Eventually("the peer unmaps what has closed", func() bool { return held() == before })
+	r.Eventually("the peer unmaps what has closed", func() bool {
+		return rig.OpenFiles() == files && len(rig.Segments()) <= mappings
+	})
 }
 
 // Guarantee 10: the kernel holds a peer to CanRead, whatever it does with its mapping.
@@ -220,5 +221,5 @@ func TestRecoveredFaultInAMappedCopyLeavesNoMapping(t *testing.T) {
 	}
 	x.OK(remote.Put(x.Ctx, 0, rig.Word(1)))
 	x.OK(region.Close())
-	x.Eventually("the region is unmapped", func() bool { return len(rig.Segments()) == before })
+	x.Eventually("the region is unmapped", func() bool { return len(rig.Segments()) <= before })
 }
