@@ -68,6 +68,7 @@ func TestArrivalsAgreeWithAWalk(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var q unexpectedQueue
 		var model []*message
+		arrivals := uint64(0)
 		remove := func(i int) {
 			q.remove(&model[i].inConn)
 			model[i].free()
@@ -76,7 +77,9 @@ func TestArrivalsAgreeWithAWalk(t *testing.T) {
 		t.Repeat(map[string]func(*rapid.T){
 			"arrive": func(t *rapid.T) {
 				for range rapid.IntRange(1, 20).Draw(t, "count") {
+					arrivals++
 					m := newMessage(0)
+					m.serial = arrivals
 					m.tag, _ = drawPattern(t)
 					q.insert(&m.inConn)
 					model = append(model, m)
@@ -85,6 +88,13 @@ func TestArrivalsAgreeWithAWalk(t *testing.T) {
 			"withdraw": func(t *rapid.T) {
 				if len(model) > 0 {
 					remove(rapid.IntRange(0, len(model)-1).Draw(t, "index"))
+				}
+			},
+			"give back": func(t *rapid.T) {
+				if len(model) > 0 {
+					m := model[rapid.IntRange(0, len(model)-1).Draw(t, "index")]
+					q.remove(&m.inConn)
+					q.insert(&m.inConn)
 				}
 			},
 			"receive": func(t *rapid.T) {
@@ -129,12 +139,13 @@ func BenchmarkMatch(b *testing.B) {
 			var q unexpectedQueue
 			for tag := range depth {
 				m := newMessage(0)
-				m.tag = tag
+				m.tag, m.serial = tag, tag
 				q.insert(&m.inConn)
 			}
-			for b.Loop() {
+			for serial := depth; b.Loop(); serial++ {
 				m := q.find(rand.Uint64N(depth), 0)
 				q.remove(&m.inConn)
+				m.serial = serial
 				q.insert(&m.inConn)
 			}
 		})

@@ -69,8 +69,10 @@ func (m *message) bytes() []byte {
 	return m.data
 }
 
+// free returns m to its pool. It clears what newMessage does not set, so that a reused message is like a new one.
 func (m *message) free() {
-	m.conn, m.hidden, m.rendezvous = nil, false, rendezvous{}
+	m.conn, m.tag, m.size, m.id, m.serial = nil, 0, 0, 0, 0
+	m.announced, m.hidden, m.rendezvous = false, false, rendezvous{}
 	messagePools[poolFor(cap(m.data))].Put(m)
 }
 
