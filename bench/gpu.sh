@@ -30,12 +30,13 @@ build() {
 	export CGO_ENABLED=0 GOFLAGS=-ldflags=-s # so that they need no particular C library
 	go build -o "$out/" ./cmd/weft ./examples/halo
 	go test -c -o "$out/command.test" ./cmd/weft
+	go test -c -o "$out/watchdog.test" ./internal/gpu
 	go test -c -o "$out/" ./test/conformance ./test/gpu ./cuda ./cluster ./examples/kvcache
 	cp bench/gpu.sh bench/compare.sh "$out/"
 }
 
 tests() {
-	for binary in conformance gpu command cuda cluster kvcache; do
+	for binary in conformance gpu watchdog command cuda cluster kvcache; do
 		WEFT_TEST_GPU=1 timeout 600 "$here/$binary.test" -test.run "^TestGPU.*$pattern" -test.v -test.timeout 500s || missed=1
 	done
 	timeout 60 "$here/halo" -steps 50 || missed=1

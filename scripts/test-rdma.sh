@@ -22,6 +22,7 @@ trap 'rm -rf "$dir"' EXIT
 go test -c -vet=off -o "$dir/" ./test/conformance ./test/rdma ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/testing/gputest/testdata/libcuda.c
 cc -shared -fPIC -o "$dir/card.so" test/rdma/testdata/card.c -Wl,--no-as-needed -libverbs
+cc -shared -fPIC -o "$dir/reorder.so" test/rdma/testdata/reorder.c -Wl,--no-as-needed -lfabric
 
 # Each of these is a part of a shell command.
 at=$(printf %q "$dir")
@@ -58,7 +59,7 @@ if [[ $part == all || $part == ofi ]]; then
 	brief="|$sleepers|$two_hosts' -test.short"
 	check "ofi over tcp;ofi_rxm" env FI_PROVIDER='tcp;ofi_rxm' bash -c "$ofi'"
 	check "ofi over udp;ofi_rxd" env FI_PROVIDER='udp;ofi_rxd' bash -c "$ofi$brief"
-	check "ofi, reordered" env FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_REORDER=1 bash -c "$ofi$brief"
+	check "ofi, reordered" env FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_LIBFABRIC="$dir/reorder.so" bash -c "$ofi$brief"
 fi
 if [[ $part == all || $part == verbs ]]; then
 	# The device that DeletedRail deletes does not come back, so that test runs last.

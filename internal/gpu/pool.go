@@ -48,7 +48,7 @@ func (d *Device) Chunk() (mem.Chunk, error) {
 			return mem.Chunk{}, fmt.Errorf("transfers under way hold all %d MiB of the GPU's staging memory", mib)
 		}
 		if err := d.addSlab(); err != nil {
-			return mem.Chunk{}, fmt.Errorf("pinning staging memory: %w", err)
+			return mem.Chunk{}, fmt.Errorf("pinning staging memory beyond the %d MiB in use: %w", d.Staging()>>20, err)
 		}
 	}
 }
@@ -77,7 +77,7 @@ func (d *Device) FreeChunk(c mem.Chunk) {
 	d.pool.chunks = append(d.pool.chunks, c)
 }
 
-// Staging returns how many bytes of staging memory are in use. Tests use it to find leaks.
+// Staging returns how many bytes of staging memory are in use.
 func (d *Device) Staging() int {
 	d.pool.mu.Lock()
 	defer d.pool.mu.Unlock()

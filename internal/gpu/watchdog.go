@@ -16,14 +16,6 @@ import (
 // stallLimit is how long work may be stuck before parked streams fail with ErrStalled.
 const stallLimit = 10 * time.Second
 
-// SetStallLimit changes that, for a test, and returns what it was.
-func (d *Device) SetStallLimit(limit time.Duration) (old time.Duration) {
-	d.parking.mu.Lock()
-	defer d.parking.mu.Unlock()
-	old, d.watchdog.limit = d.watchdog.limit, limit
-	return old
-}
-
 // ErrStalled is the error of a stream that was released to end a deadlock.
 var ErrStalled = errors.New("it was released to end a deadlock, " +
 	"since other work made no progress while it was parked; " +

@@ -188,27 +188,6 @@ func TestGPUPutThatIsCancelledDuringItsCopyLeavesNoLaterContents(t *testing.T) {
 	})
 }
 
-func TestGPUStreamThatIsReleasedEarlyPutsNoLaterContentsThroughAMapping(t *testing.T) {
-	onParkedStreams(t, func(r *streamRig) {
-		d, s, small, out := r.Duo(weft.Config{}), r.stream(), r.Block("device", 8), r.Block("pinned", 100)
-		region, err := d.Y.Allocate(4096, weft.CanWrite|weft.CanAtomic)
-		_, mapped := r.Attached(region, err, d.A)
-		theirs := r.Foreign.Alloc(8)
-		r.OK(d.A.StartRecv(new(weft.Request), rig.AnyTag, small.Buffer))
-		r.OK(s.add(out, out, 0, 20*rig.Moment)) // The put begins when its node's lock is stuck.
-		r.OK(s.Enqueue(r.Ctx, cuda.PutSignal(mapped, 8, out.Buffer, weft.Signal{Value: 1})))
-		r.OK(s.add(out, out, 1, 0))
-		freed := r.freeElsewhere(theirs)
-		r.Send(d.B, 1, 0, 8) // Its upload holds that lock until the stream is released.
-		r.OK(<-freed)
-		err = s.Sync(r.Ctx)
-		signal, first := region.Bytes()[0], region.Bytes()[8]
-		if first == rig.Poison+1 || signal != 0 && first != rig.Poison {
-			r.Fatalf("the region has the signal %d and the byte %#x, and the stream the error %v", signal, first, err)
-		}
-	})
-}
-
 func TestGPUMemoryIsFreedOnlyWhenItsPeerHasUnmappedIt(t *testing.T) {
 	for _, peer := range []string{"goes on", "stays stopped"} {
 		rig.OnGPU(t, func(r *rig.GPU) {
@@ -240,7 +219,7 @@ func TestGPUMemoryIsFreedOnlyWhenItsPeerHasUnmappedIt(t *testing.T) {
 func TestGPUAllocWaitsForMemoryThatAPeerHasYetToUnmap(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		ep, _ := r.Spawn(takerRole)
-		size := free(r) / 3 * 2
+		size := r.FreeMemory() / 3 * 2
 		m := r.Alloc(cuda.OnDevice, size)
 		takerRegion(r, ep, m.Slice(0, takerSize))
 		r.OK(m.Free())

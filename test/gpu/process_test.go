@@ -92,13 +92,6 @@ func ask(r *rig.GPU, child *testproc.Child, ep *weft.Endpoint, tag int, in *rig.
 	return child.Line()
 }
 
-func free(r *rig.GPU) int {
-	r.Helper()
-	free, _, err := r.Device.Capacity()
-	r.OK(err)
-	return free
-}
-
 func TestGPUMappingOfAReusedAddressIsNotReused(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		ep, child := r.Spawn(giverRole)
@@ -172,16 +165,16 @@ func TestGPUMoreAllocationsThanSlots(t *testing.T) {
 func TestGPUMappingGoesWhenItsMemoryIsFreedOrItsPeerLeaves(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		in := r.Block("device", giverSize)
-		alone := free(r)
+		alone := r.FreeMemory()
 		returns := func(what string, baseline int) {
 			r.Helper()
-			r.Eventually(what, func() bool { return free(r) > baseline-giverSize/2 })
+			r.Eventually(what, func() bool { return r.FreeMemory() > baseline-giverSize/2 })
 		}
 		ep, child := r.Spawn(giverRole)
 		ask(r, child, ep, 0, r.Block("device", rig.Eager+1))
-		baseline := free(r)
+		baseline := r.FreeMemory()
 		ask(r, child, ep, 2, in)
-		if free(r) > baseline-giverSize/2 {
+		if r.FreeMemory() > baseline-giverSize/2 {
 			r.Fatal("the test cannot see the giver's memory")
 		}
 		r.OK(ep.Send(r.Ctx, 4, weft.Bytes([]byte("0"))))

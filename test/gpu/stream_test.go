@@ -15,75 +15,9 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/sys/libcuda"
-	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/rig"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
-
-// streamRig tests one sort of stream.
-type streamRig struct {
-	*rig.GPU
-	sort   string
-	kernel *cuda.Kernel
-	raw    libcuda.Kernel // It is the same stream, as another library sees it.
-}
-
-func onStreams(t *testing.T, sorts []string, test func(*streamRig)) {
-	t.Helper()
-	for _, sort := range sorts {
-		t.Run(sort, func(t *testing.T) {
-			rig.OnGPU(t, func(g *rig.GPU) {
-				r := &streamRig{GPU: g, sort: sort}
-				var err error
-				r.kernel, err = r.Device.LoadKernel(r.Ctx, gputest.SlowAdd, "slow_add")
-				r.OK(err)
-				r.Foreign.Do(func() (err error) { r.raw, err = libcuda.LoadKernel(gputest.SlowAdd, "slow_add"); return err })
-				test(r)
-			})
-		})
-	}
-}
-
-var everySort = []string{"own", "adopted", "wrapped"}
-
-type stream struct {
-	*cuda.Stream
-	r      *streamRig
-	handle libcuda.Stream // of the caller's
-}
-
-func (r *streamRig) stream() *stream {
-	r.Helper()
-	s := &stream{r: r}
-	var err error
-	switch r.sort {
-	case "own":
-		s.Stream, err = r.Device.NewStream()
-	case "adopted":
-		s.handle = r.Foreign.Stream()
-		s.Stream, err = r.Device.AdoptStream(uintptr(s.handle))
-	default:
-		s.handle = r.Foreign.Stream()
-		s.Stream, err = r.Device.WrapStream(uintptr(s.handle))
-	}
-	r.OK(err)
-	r.Cleanup(func() { _ = s.Close() })
-	return s
-}
-
-// add launches slow_add as the sort of stream is meant to be given work.
-func (s *stream) add(dst, src *rig.Block, n byte, delay time.Duration) (err error) {
-	r, args := s.r, []uint64{dst.Pointer(), src.Pointer(), uint64(dst.Len()), uint64(n), uint64(delay)}
-	switch r.sort {
-	case "own":
-		return s.Launch(r.Ctx, r.kernel, 1, 256, args...)
-	case "adopted":
-		return s.Do(r.Ctx, func(handle uintptr) error { return libcuda.Stream(handle).Launch(r.raw, 1, 256, args...) })
-	}
-	r.Foreign.Do(func() error { return s.handle.Launch(r.raw, 1, 256, args...) })
-	return nil
-}
 
 func plus(p []byte, n byte) []byte {
 	p = bytes.Clone(p)
@@ -94,8 +28,8 @@ func plus(p []byte, n byte) []byte {
 }
 
 func TestGPUStreamOrdersEachOperationWithItsKernels(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
-		d, giver, taker := r.Duo(weft.Config{}), r.stream(), r.stream()
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
+		d, giver, taker := r.Duo(weft.Config{}), r.Stream(), r.Stream()
 		flag, flags := r.Words(d.Y, d.A)
 		signals := uint64(0)
 		for id, size := range []int{8, 5001, 300 << 10} {
@@ -122,13 +56,13 @@ func TestGPUStreamOrdersEachOperationWithItsKernels(t *testing.T) {
 				for _, op := range way[1] {
 					r.OK(taker.Enqueue(r.Ctx, op))
 				}
-				r.OK(taker.add(result, in, 100, 0))
-				r.OK(giver.add(out, source, byte(i+1), 5*time.Millisecond))
+				r.OK(taker.Add(result, in, 100, 0))
+				r.OK(giver.Add(out, source, byte(i+1), 5*time.Millisecond))
 				for _, op := range way[0] {
 					r.OK(giver.Enqueue(r.Ctx, op))
 				}
 				if i < 3 { // a send or put has taken its bytes before later work changes them
-					r.OK(giver.add(out, source, 0, 0))
+					r.OK(giver.Add(out, source, 0, 0))
 				}
 				r.OK(errors.Join(giver.Sync(r.Ctx), taker.Sync(r.Ctx)))
 				result.Holds(plus(rig.Payload(id, size), byte(i+101)), fmt.Sprint("way ", i))
@@ -141,8 +75,8 @@ func TestGPUStreamOrdersEachOperationWithItsKernels(t *testing.T) {
 }
 
 func TestGPUMessageOrderIsDecidedWhenASendFires(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
-		d, late, early, b := r.Duo(weft.Config{}), r.stream(), r.stream(), r.Block("device", 8)
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
+		d, late, early, b := r.Duo(weft.Config{}), r.Stream(), r.Stream(), r.Block("device", 8)
 		r.OK(late.Enqueue(r.Ctx, cuda.Recv(d.A, rig.AnyTag, weft.Buffer{}, nil)))
 		r.OK(late.Enqueue(r.Ctx, cuda.Send(d.A, 1, b.Buffer)))
 		r.OK(early.Enqueue(r.Ctx, cuda.Send(d.A, 2, b.Buffer)))
@@ -158,9 +92,9 @@ func TestGPUMessageOrderIsDecidedWhenASendFires(t *testing.T) {
 }
 
 func TestGPUBothSidesExchangeLargeMessagesInOneCall(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
 		d := r.Duo(weft.Config{})
-		streams := []*stream{r.stream(), r.stream()}
+		streams := []*rig.Stream{r.Stream(), r.Stream()}
 		ins := []*rig.Block{r.Block("device", rig.Large), r.Block("device", rig.Large)}
 		outs := []weft.Buffer{
 			r.Block("device", rig.Large).Set(rig.Payload(0, rig.Large)),
@@ -205,16 +139,16 @@ var shufflerRole = rig.PeerRole("gpu-shuffler", func(ctx context.Context, ep *we
 })
 
 func TestGPUManyStreamsShareAnEndpoint(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
 		for _, path := range rig.RealPaths() {
 			r.Use(path)
 			ep, _ := r.Spawn(shufflerRole)
 			var results []<-chan error
-			var streams []*stream
+			var streams []*rig.Stream
 			var values, replies []*rig.Block
 			for id := range manyStreams {
 				size := []int{8, 1, 5001, 200 << 10}[id%4]
-				streams = append(streams, r.stream())
+				streams = append(streams, r.Stream())
 				values, replies = append(values, r.Block("device", size)), append(replies, r.Block("device", size))
 				values[id].Set(rig.Payload(id, size))
 			}
@@ -223,10 +157,10 @@ func TestGPUManyStreamsShareAnEndpoint(t *testing.T) {
 					value, reply, tag := values[id], replies[id], weft.Tag(id)
 					for i := 0; i < streamRounds && err == nil; i++ {
 						err = errors.Join(
-							s.add(value, value, 1, rand.N(2*time.Millisecond)),
+							s.Add(value, value, 1, rand.N(2*time.Millisecond)),
 							s.Enqueue(r.Ctx, cuda.Send(ep, tag, value.Buffer)),
 							s.Enqueue(r.Ctx, cuda.Recv(ep, weft.Match{Tag: tag}, reply.Buffer, nil)),
-							s.add(value, reply, 2, rand.N(time.Millisecond)))
+							s.Add(value, reply, 2, rand.N(time.Millisecond)))
 					}
 					return errors.Join(err, s.Sync(r.Ctx))
 				}))
@@ -241,14 +175,14 @@ func TestGPUManyStreamsShareAnEndpoint(t *testing.T) {
 
 // One goroutine could not do this if a call waited.
 func TestGPUStreamsThatDoNotParkNeverBlockTheirCaller(t *testing.T) {
-	onStreams(t, everySort[:2], func(r *streamRig) {
+	rig.OnStreams(t, rig.StreamSorts[:2], func(r *rig.Streams) {
 		d := r.Duo(weft.Config{})
-		var streams []*stream
+		var streams []*rig.Stream
 		var ins []*rig.Block
 		for id := range manyStreams {
-			s, in := r.stream(), r.Block("device", 100)
+			s, in := r.Stream(), r.Block("device", 100)
 			r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, weft.Match{Tag: weft.Tag(id)}, in.Buffer, nil)))
-			r.OK(s.add(in, in, 1, 0))
+			r.OK(s.Add(in, in, 1, 0))
 			streams, ins = append(streams, s), append(ins, in)
 		}
 		r.OK(r.Alloc(cuda.OnDevice, 8).Free()) // which waits for all of the GPU's work
@@ -261,13 +195,13 @@ func TestGPUStreamsThatDoNotParkNeverBlockTheirCaller(t *testing.T) {
 }
 
 func TestGPUParkedStreamsLeaveRoomForWeftsCopies(t *testing.T) {
-	onStreams(t, everySort[2:], func(r *streamRig) {
+	rig.OnStreams(t, rig.StreamSorts[2:], func(r *rig.Streams) {
 		d := r.Duo(weft.Config{})
 		const size = 1 << 20
 		host, spare := r.Block("pinned", size), r.Alloc(cuda.OnDevice, size)
-		streams, ins := make([]*stream, gpu.MaxParked+1), make([]*rig.Block, gpu.MaxParked+1)
+		streams, ins := make([]*rig.Stream, gpu.MaxParked+1), make([]*rig.Block, gpu.MaxParked+1)
 		for i := range streams {
-			streams[i], ins[i] = r.stream(), r.Block("device", size)
+			streams[i], ins[i] = r.Stream(), r.Block("device", size)
 		}
 		out := r.Block("device", size)
 		for round := range 12 {
@@ -275,10 +209,10 @@ func TestGPUParkedStreamsLeaveRoomForWeftsCopies(t *testing.T) {
 				r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, weft.Match{Tag: weft.Tag(i)}, ins[i].Buffer, nil)))
 				// These block queues of the copy engines too.
 				r.Foreign.Do(func() error {
-					err := s.handle.Copy(uintptr(host.Pointer()), uintptr(ins[i].Pointer()), size)
-					return errors.Join(err, s.handle.Copy(spare.Pointer(), uintptr(host.Pointer()), size))
+					err := s.Handle.Copy(uintptr(host.Pointer()), uintptr(ins[i].Pointer()), size)
+					return errors.Join(err, s.Handle.Copy(spare.Pointer(), uintptr(host.Pointer()), size))
 				})
-				r.OK(s.add(ins[i], ins[i], 0, 0))
+				r.OK(s.Add(ins[i], ins[i], 0, 0))
 			}
 			if last := streams[gpu.MaxParked]; round == 0 {
 				extra := cuda.Recv(d.B, weft.Match{Tag: 99}, weft.Buffer{}, nil)
@@ -302,7 +236,7 @@ func TestGPUParkedStreamsLeaveRoomForWeftsCopies(t *testing.T) {
 }
 
 func TestGPUNoStreamWaitsForEver(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
 		for _, c := range []struct {
 			name string
 			want error
@@ -315,7 +249,7 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 			flag, err := node.Allocate(8, weft.CanAtomic)
 			r.OK(err)
 			b, ctx := r.Block("device", rig.Large), r.Ctx
-			streams := []*stream{r.stream(), r.stream(), r.stream()}
+			streams := []*rig.Stream{r.Stream(), r.Stream(), r.Stream()}
 			child.Stop()
 			if c.name == "deadline" {
 				var cancel context.CancelFunc
@@ -329,7 +263,7 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 			} {
 				s := streams[i]
 				r.OK(s.Enqueue(ctx, ops...))
-				r.OK(s.add(b, b, 0, 0))
+				r.OK(s.Add(b, b, 0, 0))
 				r.OK(s.Enqueue(r.Ctx, cuda.Recv(ep, rig.AnyTag, b.Buffer, nil)))
 			}
 			switch c.name {
@@ -345,13 +279,13 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 					err = s.Close()
 				} else {
 					err = s.Sync(r.Ctx)
-					r.OK(errors.Join(s.add(b, b, 0, 0), s.Sync(r.Ctx), s.Close())) // the error is told once
+					r.OK(errors.Join(s.Add(b, b, 0, 0), s.Sync(r.Ctx), s.Close())) // the error is told once
 				}
 				if !errors.Is(err, c.want) {
 					r.Fatalf("%s: stream %d has the error %v, want %v", c.name, i, err, c.want)
 				}
-				if s.handle != 0 {
-					r.Foreign.Do(s.handle.Synchronize)
+				if s.Handle != 0 {
+					r.Foreign.Do(s.Handle.Synchronize)
 				}
 			}
 			ep.Abort()
@@ -361,8 +295,8 @@ func TestGPUNoStreamWaitsForEver(t *testing.T) {
 }
 
 func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
-		d, s, b := r.Duo(weft.Config{}), r.stream(), r.Block("device", 8)
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
+		d, s, b := r.Duo(weft.Config{}), r.Stream(), r.Block("device", 8)
 		r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, b.Buffer, nil)))
 		r.OK(s.Enqueue(r.Ctx, cuda.Send(d.B, 1, b.Buffer)))
 		r.Is(s.Sync(r.Soon()), context.DeadlineExceeded)
@@ -376,7 +310,7 @@ func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
 			r.Fatalf("the first message has tag %d, with error %v", st.Tag, err)
 		}
 		r.Is(s.Enqueue(r.Ctx, cuda.Op{}), nil, "is zero")
-		r.Is(s.Launch(r.Ctx, r.kernel, 1, 1, 0), nil, "takes 5 arguments")
+		r.Is(s.Launch(r.Ctx, r.Kernel, 1, 1, 0), nil, "takes 5 arguments")
 		r.Is(s.Enqueue(r.Ctx, make([]cuda.Op, 1025)...), weft.ErrLimit)
 		r.OK(s.Close())
 		r.Is(s.Enqueue(r.Ctx, cuda.Send(d.B, 2, b.Buffer)), net.ErrClosed)
@@ -384,11 +318,11 @@ func TestGPUFailedStreamSendsNothingMore(t *testing.T) {
 }
 
 func TestGPUStreamThatHasDrainedHasSent(t *testing.T) {
-	onStreams(t, everySort[2:], func(r *streamRig) {
-		d, s, b := r.Duo(weft.Config{}), r.stream(), r.Block("device", 8)
+	rig.OnStreams(t, rig.StreamSorts[2:], func(r *rig.Streams) {
+		d, s, b := r.Duo(weft.Config{}), r.Stream(), r.Block("device", 8)
 		for id := range 20 {
 			r.OK(s.Enqueue(r.Ctx, cuda.Send(d.A, 1, b.Set(rig.Payload(id, 8)))))
-			r.Foreign.Do(s.handle.Synchronize)
+			r.Foreign.Do(s.Handle.Synchronize)
 			r.Send(d.A, 1, 99, 8)
 			r.Recv(d.B, 1, id, 8)
 			r.Recv(d.B, 1, 99, 8)
@@ -397,8 +331,8 @@ func TestGPUStreamThatHasDrainedHasSent(t *testing.T) {
 }
 
 func TestGPUSyncLeavesNothingBehind(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
-		d, s := r.Duo(weft.Config{}), r.stream()
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
+		d, s := r.Duo(weft.Config{}), r.Stream()
 		r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, weft.Buffer{}, nil)))
 		for range 100 {
 			ctx, cancel := context.WithTimeout(r.Ctx, 200*time.Microsecond)
@@ -418,14 +352,14 @@ func TestGPUSyncLeavesNothingBehind(t *testing.T) {
 }
 
 func TestGPUWorkGoesOnBesideACapture(t *testing.T) {
-	onStreams(t, everySort[2:], func(r *streamRig) {
-		d, captured, other := r.Duo(weft.Config{}), r.stream(), r.stream()
+	rig.OnStreams(t, rig.StreamSorts[2:], func(r *rig.Streams) {
+		d, captured, other := r.Duo(weft.Config{}), r.Stream(), r.Stream()
 		var in *rig.Block
-		r.Foreign.Capture(captured.handle, func() {
+		r.Foreign.Capture(captured.Handle, func() {
 			in = r.Block("device", rig.Large)
 			r.Is(captured.Enqueue(r.Ctx, cuda.Send(d.A, 1, in.Buffer)), nil, "captured in a graph")
 			// So long a kernel has the GPU's health checked.
-			r.OK(errors.Join(other.add(in, in, 0, 100*time.Millisecond), other.Sync(r.Ctx)))
+			r.OK(errors.Join(other.Add(in, in, 0, 100*time.Millisecond), other.Sync(r.Ctx)))
 			r.Carry(d, r.Block("device", rig.Large).Set(rig.Payload(1, rig.Large)), in.Buffer)
 		})
 		in.Holds(rig.Payload(1, rig.Large), "the message")
@@ -433,14 +367,14 @@ func TestGPUWorkGoesOnBesideACapture(t *testing.T) {
 }
 
 func TestGPUSnapshotExplainsAParkedStream(t *testing.T) {
-	onStreams(t, everySort, func(r *streamRig) {
-		d, s, in := r.Duo(weft.Config{}), r.stream(), r.Block("device", 100)
+	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
+		d, s, in := r.Duo(weft.Config{}), r.Stream(), r.Block("device", 100)
 		recv := cuda.Recv(d.B, weft.Match{Tag: 7}, in.Buffer, nil)
-		r.OK(errors.Join(s.add(in, in, 0, time.Second), s.Enqueue(r.Ctx, recv)))
+		r.OK(errors.Join(s.Add(in, in, 0, time.Second), s.Enqueue(r.Ctx, recv)))
 		r.Says(d.Y, "GPU stream 0x", "its earlier work on the GPU has not finished, which holds back its receive for tag 7")
 		r.Send(d.A, 8, 0, 100)
 		o := r.Says(d.Y, "GPU stream 0x", "its later work is held behind its receive for tag 7")
-		if strings.HasPrefix(o.What, "parked") != (r.sort == "wrapped") {
+		if strings.HasPrefix(o.What, "parked") != (r.Sort == "wrapped") {
 			r.Fatal(o)
 		}
 		r.Says(d.Y, "receive for tag 7 has waited", "1 unmatched message carries tag 8")

@@ -71,6 +71,14 @@ func (r *GPU) Alloc(kind cuda.Kind, size int) *cuda.Memory {
 	return m
 }
 
+// FreeMemory returns how many bytes of the GPU's memory are free.
+func (r *GPU) FreeMemory() int {
+	r.Helper()
+	free, _, err := r.Device.Capacity()
+	r.OK(err)
+	return free
+}
+
 // Wrap wraps another library's memory, and requires that it is of this kind.
 func (r *GPU) Wrap(address uintptr, size int, want cuda.Kind) *cuda.Memory {
 	r.Helper()

@@ -1,15 +1,12 @@
 package rig
 
 import (
-	"math/rand/v2"
 	"slices"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/providers"
-	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
-	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 )
 
 // ChangeTransports passes the list of transports through change for each node that is opened until undo is called.
@@ -46,29 +43,3 @@ func (r *Rig) JoinSimulated(x, y *weft.Node, cfg sim.Config) (a, b *weft.Endpoin
 	_, link = simulator.Expect(l.Addr().String(), cfg)
 	return r.Dial(x, l.Addr().String()), r.Accept(l), link
 }
-
-func shuffleLibfabric() (undo func()) {
-	return WrapTransport("ofi", func(cfg providers.Config, _ transport.Provider) transport.Provider {
-		return ofi.Wrapped(cfg.RailTimeout, func(r packet.Rail) packet.Rail { return &shuffled{Rail: r} })
-	})
-}
-
-// shuffled is a rail that holds packets back at random, as EFA's paths do. The software providers keep the order.
-type shuffled struct {
-	packet.Rail
-	held []packet.Packet
-}
-
-func (s *shuffled) Poll(into []packet.Packet) (_ []packet.Packet, err error) {
-	s.held, err = s.Rail.Poll(s.held)
-	rand.Shuffle(len(s.held), func(i, j int) { s.held[i], s.held[j] = s.held[j], s.held[i] })
-	n := rand.IntN(len(s.held) + 1)
-	into = append(into, s.held[:n]...)
-	s.held = slices.Delete(s.held, 0, n)
-	return into, err
-}
-
-// Fds returns none, since no descriptor becomes readable for a packet that is held back.
-func (*shuffled) Fds() []int { return nil }
-
-func (s *shuffled) Sending() bool { return len(s.held) > 0 || s.Rail.Sending() }

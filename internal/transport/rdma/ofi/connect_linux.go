@@ -22,15 +22,10 @@ import (
 
 // Provider returns the transport. It gives a rail up that holds a packet back for timeout.
 func Provider(timeout time.Duration) transport.Provider {
-	return Wrapped(timeout, func(r packet.Rail) packet.Rail { return r })
-}
-
-// Wrapped is Provider with each rail changed, for tests.
-func Wrapped(timeout time.Duration, wrap func(packet.Rail) packet.Rail) transport.Provider {
 	return transport.Provider{
 		Name:    "ofi",
 		Probe:   func() error { return headroom.Probe(probe) },
-		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, timeout, wrap) },
+		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, timeout) },
 	}
 }
 
@@ -117,7 +112,7 @@ func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) 
 	return err
 }
 
-func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) packet.Rail) (transport.Link, error) {
+func connect(s transport.Setup, timeout time.Duration) (transport.Link, error) {
 	link, err := packet.New(s)
 	if err != nil {
 		return nil, err
@@ -131,7 +126,7 @@ func connect(s transport.Setup, timeout time.Duration, wrap func(packet.Rail) pa
 		return err
 	})
 	if err == nil {
-		err = link.Add(wrap(r))
+		err = link.Add(r)
 	}
 	if err == nil {
 		link.Mask, err = r.exchangeAddresses(s, provider)
