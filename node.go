@@ -12,6 +12,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
@@ -125,6 +126,7 @@ func (n *Node) Close() error {
 	}
 	err := n.closeEndpoints()
 	n.driver.Stop()
+	mapped.AwaitUnmaps()
 	n.watchdogDone.Wait()
 	return err
 }

@@ -45,11 +45,11 @@ func TestNothingIsLeftBehind(t *testing.T) {
 			}
 			child.Signal(syscall.SIGKILL)
 			r.Fails(&r.StartRecv(killed, rig.AnyTag, 0).Request, weft.ErrPeerLost)
-			r.Eventually("a lost peer's mapping is freed without Close", func() bool { return len(rig.Segments()) <= mappings })
+			r.Eventually("a lost peer's mapping is freed without Close", func() bool { return len(rig.Segments()) == mappings })
 			r.Talks(r.Pair())
 		})
 		made, _ := filepath.Glob(scratch + "/*")
-		if f, m, s := rig.OpenFiles(), len(rig.Segments()), len(made); f != files || m > mappings || s != 0 {
+		if f, m, s := rig.OpenFiles(), len(rig.Segments()), len(made); f != files || m != mappings || s != 0 {
 			r.Fatalf("descriptors went from %d to %d and mappings from %d to %d, and %d files were made",
 				files, f, mappings, m, s)
 		}

@@ -28,7 +28,7 @@ func TestTargetCallsNothingAndItsKeysDieWithIt(t *testing.T) {
 		r.Fails(&fetch, weft.ErrPeerLost)
 		r.Is(o.Allocated.Put(r.Ctx, 0, rig.Word(1)), weft.ErrPeerLost)
 		o.Wait()
-		r.Eventually("a dead peer's memory is unmapped", func() bool { return len(rig.Segments()) <= mappings })
+		r.Eventually("a dead peer's memory is unmapped", func() bool { return len(rig.Segments()) == mappings })
 
 		again := r.StartOwner(o.Address)
 		for _, key := range o.Keys {

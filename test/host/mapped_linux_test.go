@@ -47,7 +47,8 @@ func TestStoppedOwnerHoldsUpOnlyWhatItServes(t *testing.T) {
 func TestRegionsLeaveNothingBehind(t *testing.T) {
 	r := rig.New(t, "shm")
 	x := rig.NewAccess(r, true)
-	files, mappings := rig.OpenFiles(), len(rig.Segments())
+	held := func() [2]int { return [2]int{rig.OpenFiles(), len(rig.Segments())} }
+	before := held()
 	for round := range 300 {
 		region, remote := x.Share(4096, rig.AllRights)
 		ctx, cancel := context.WithTimeout(r.Ctx, time.Duration(round)*time.Microsecond/4)
@@ -63,9 +64,7 @@ func TestRegionsLeaveNothingBehind(t *testing.T) {
 		}
 		r.OK(region.Close())
 	}
-	r.Eventually("the peer unmaps what has closed", func() bool {
-		return rig.OpenFiles() == files && len(rig.Segments()) <= mappings
-	})
+	r.Eventually("the peer unmaps what has closed", func() bool { return held() == before })
 }
 
 // Guarantee 10: the kernel holds a peer to CanRead, whatever it does with its mapping.
@@ -221,5 +220,32 @@ func TestRecoveredFaultInAMappedCopyLeavesNoMapping(t *testing.T) {
 	}
 	x.OK(remote.Put(x.Ctx, 0, rig.Word(1)))
 	x.OK(region.Close())
-	x.Eventually("the region is unmapped", func() bool { return len(rig.Segments()) <= before })
+	x.Eventually("the region is unmapped", func() bool { return len(rig.Segments()) == before })
+}
+
+func TestNodeThatHasClosedMapsNothing(t *testing.T) {
+	r := rig.New(t, "shm")
+	owner := r.Open(weft.Config{})
+	region, err := owner.Allocate(256<<20, rig.AllRights)
+	r.OK(err)
+	node := r.Open(weft.Config{})
+	ep, _ := r.Join(node, owner)
+	remote, err := ep.Attach(r.Ctx, region.Key())
+	r.OK(err)
+	for offset := 0; offset < remote.Len(); offset += 4096 {
+		r.OK(remote.Put(r.Ctx, offset, rig.Word(1))) // Pages that are in use make munmap slow.
+	}
+	r.OK(node.Close())
+	var large []string
+	for _, line := range rig.Segments() {
+		var from, to int
+		_, err := fmt.Sscanf(line, "%x-%x", &from, &to)
+		r.OK(err)
+		if to-from >= remote.Len() {
+			large = append(large, line)
+		}
+	}
+	if len(large) != 1 {
+		t.Fatalf("the region's mappings are %q, want only its owner's", large)
+	}
 }

@@ -190,22 +190,24 @@ func (v *View) Close() {
 }
 
 func (v *View) unmap() {
-	if !v.unmapped.Swap(true) {
-		if v.writable {
-			v.header.writers.Add(^uint64(0))
-		}
-		v.quota.release(len(v.whole))
-		if len(v.whole) >= slowUnmap {
-			go headroom.Unmap(v.whole)
-		} else {
-			headroom.Unmap(v.whole)
-		}
+	if v.unmapped.Swap(true) {
+		return
+	}
+	if v.writable {
+		v.header.writers.Add(^uint64(0))
+	}
+	if len(v.whole) >= slowUnmap {
+		unmapLater(v)
+	} else {
+		v.release()
 	}
 }
 
-// slowUnmap is the size from which munmap can take a millisecond. The goroutine that closes a view may be
-// polling for other peers, so another does that.
-const slowUnmap = 8 << 20
+// release gives the view's addresses back to the system, and its size to its quota.
+func (v *View) release() {
+	headroom.Unmap(v.whole)
+	v.quota.release(len(v.whole))
+}
 
 // Revoked reports whether the owner has closed the region.
 func (v *View) Revoked() bool { return v.header.closed.Load() != 0 }

@@ -44,5 +44,6 @@ func TestViewsStayWithinTheirQuotas(t *testing.T) {
 		for _, v := range views {
 			v.Close()
 		}
+		AwaitUnmaps()
 	}
 }

@@ -51,7 +51,6 @@ func NeedRoot(t *testing.T) {
 }
 
 // Segments lists this process's shared mappings.
-// A large region is unmapped by a goroutine of its own, so one of an earlier test may still be listed.
 func Segments() []string {
 	maps, _ := os.ReadFile("/proc/self/maps")
 	other := func(line string) bool { return !strings.Contains(line, "memfd:weft") }
