@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
@@ -30,7 +31,7 @@ type Endpoint struct {
 
 	stream Conn
 
-	spare proto.FreeList[proto.Op] // These are for blocking calls. The lock guards them, and final.
+	spare container.FreeList[proto.Op] // These are for blocking calls. The lock guards them, and final.
 
 	totals int    // This is the index of its transport in Node.closedTotals.
 	final  *Stats // It is set when the node forgets the endpoint.

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/transport"
 )
@@ -187,7 +188,7 @@ func (n *Node) totalsFor(transport string) int {
 // forget takes an endpoint that has ended out of the node, and keeps its counts. The caller holds its lock.
 func (n *Node) forget(ep *Endpoint) {
 	if ep.final == nil {
-		ep.final, ep.spare = new(ep.stats()), proto.FreeList[proto.Op]{}
+		ep.final, ep.spare = new(ep.stats()), container.FreeList[proto.Op]{}
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		n.closedTotals[ep.totals].add(ep)

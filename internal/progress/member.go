@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/cpu"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
@@ -33,8 +34,8 @@ type Member struct {
 	retired   bool  // The connection has ended, and has left the Driver.
 	linkFreed bool
 
-	sleepers waiterList // These goroutines have parked on the connection's operations.
-	nominee  *Waiter    // This one of them has been woken to poll the link.
+	sleepers container.List[Waiter] // These goroutines have parked on the connection's operations.
+	nominee  *Waiter                // This one of them has been woken to poll the link.
 
 	abandoned []*proto.Op // See Abandon.
 	spared    bool        // The panic that is under way came from a pass, which has repaired what it broke.

@@ -120,8 +120,8 @@ func (p *poller) serve(m *Member) (moved bool) {
 	case m.retired:
 	case m.nominee != nil:
 		p.nominated = true // That goroutine has yet to poll.
-	case m.sleepers.first != nil && len(p.ready) > servedAlone && p.driver.Crowded():
-		m.nominee, p.nominated = m.sleepers.first, true
+	case !m.sleepers.Empty() && len(p.ready) > servedAlone && p.driver.Crowded():
+		m.nominee, p.nominated = m.sleepers.First(), true
 		if m.ported != nil {
 			m.ported.Prefetch()
 		}

@@ -113,7 +113,7 @@ func (m *Member) park(ctx context.Context, w *Waiter, op *proto.Op, ended func()
 	m.attend(nil)
 	w.Prepare()
 	c.Subscribe(op, w)
-	m.sleepers.push(w)
+	m.sleepers.Push(&w.place)
 	m.unlockAfterPoll()
 
 	w.sleep(ctx)
@@ -124,7 +124,7 @@ func (m *Member) park(ctx context.Context, w *Waiter, op *proto.Op, ended func()
 		w.resume()
 		m.contend()
 	}
-	m.sleepers.remove(w)
+	m.sleepers.Remove(&w.place)
 	c.Unsubscribe(op, w)
 	if m.nominee == w {
 		m.nominee = nil

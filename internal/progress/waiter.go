@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/cpu"
+
+	"github.com/weftcomm/weft/internal/container"
 )
 
 // Waiter is what one goroutine needs to wait: to spin, and to sleep. It implements proto.Waiter.
@@ -19,7 +21,7 @@ type Waiter struct {
 	woken      bool // The Waiter counts in Driver.runnable.
 	lastWakeUp uint64
 
-	prev, next *Waiter // These are its neighbours in Member.sleepers.
+	place container.Node[Waiter] // This is its place in Member.sleepers.
 
 	_        cpu.CacheLinePad
 	spinning atomic.Bool
@@ -29,7 +31,7 @@ type Waiter struct {
 // A Pool keeps its values for each P, which is what attend and noteWakeUp build on.
 var waiters = sync.Pool{New: func() any {
 	w := &Waiter{wake: make(chan struct{}, 1)}
-	w.self = w
+	w.self, w.place.Item = w, w
 	return w
 }}
 
@@ -98,31 +100,4 @@ func (w *Waiter) resume() {
 	if w.driver.runnable.Add(-1) == 0 {
 		w.driver.endBatch()
 	}
-}
-
-// waiterList is a doubly linked list, oldest first.
-type waiterList struct{ first, last *Waiter }
-
-func (l *waiterList) push(w *Waiter) {
-	w.prev = l.last
-	if l.last == nil {
-		l.first = w
-	} else {
-		l.last.next = w
-	}
-	l.last = w
-}
-
-func (l *waiterList) remove(w *Waiter) {
-	if w.prev == nil {
-		l.first = w.next
-	} else {
-		w.prev.next = w.next
-	}
-	if w.next == nil {
-		l.last = w.prev
-	} else {
-		w.next.prev = w.prev
-	}
-	w.prev, w.next = nil, nil
 }

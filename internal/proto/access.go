@@ -3,6 +3,7 @@ package proto
 import (
 	"cmp"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -19,9 +20,9 @@ type initiator struct {
 	mappings     int  // This many remotes are mapped, or may be about to be.
 	wakeUpQueued bool // A WakeUp frame waits in Conn.control.
 
-	accesses  list[Op] // These operations have not been posted in full.
-	reads     list[Op] // These gets and fetching atomics wait for their replies.
-	readsByID byID     // This indexes reads by id.
+	accesses  container.List[Op] // These operations have not been posted in full.
+	reads     container.List[Op] // These gets and fetching atomics wait for their replies.
+	readsByID byID               // This indexes reads by id.
 	// readsSent counts the gets and fetching atomics that have been posted, and gives them their ids.
 	readsSent uint64
 	openReads int // The peer has yet to reply to this many frames.
@@ -132,18 +133,18 @@ func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
 }
 
 func (r *Remote) ready() bool {
-	return !r.closed && !r.revoked && r.Conn.sendErr == nil && r.Conn.accesses.empty()
+	return !r.closed && !r.revoked && r.Conn.sendErr == nil && r.Conn.accesses.Empty()
 }
 
 // putLimit is the largest put that goes as one frame, and not as Data.
 func (c *Conn) putLimit() int { return min(c.Caps.MaxEager, c.Caps.MaxData) }
 
 func (c *Conn) fillAccesses() bool {
-	for bytes, frames := 0, 0; !c.accesses.empty(); frames++ {
+	for bytes, frames := 0, 0; !c.accesses.Empty(); frames++ {
 		if bytes >= pumpBytes || frames >= pumpMessages {
 			return false
 		}
-		op := c.accesses.first()
+		op := c.accesses.First()
 		a := &op.access
 		if a.Remote != nil && a.Remote.revoked || a.Word != nil && a.Word.revoked {
 			c.giveUp(op, ErrRevoked)
@@ -276,7 +277,7 @@ func (c *Conn) beginRead(op *Op) {
 
 func (c *Conn) readAnswered() {
 	c.openReads--
-	c.backlog = c.backlog || !c.accesses.empty()
+	c.backlog = c.backlog || !c.accesses.Empty()
 }
 
 // onAccessReply handles AtomicReply and AccessRefused frames.
@@ -330,9 +331,9 @@ func (c *Conn) stopAccess(err error) {
 	for _, r := range c.remotes {
 		r.unmap()
 	}
-	for n := c.unfinished.head; n != nil; {
-		op := n.item
-		n = n.next
+	for n := c.unfinished.Head; n != nil; {
+		op := n.Item
+		n = n.Next
 		if op.Kind.needsReply() {
 			c.failFlushesBehind(op, err)
 			c.retire(op, err)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -14,7 +15,7 @@ import (
 type active struct {
 	channels     []*channel // These are indexed by handler id, and each is nil until it is used.
 	replies      *channel
-	busyChannels fifo[*channel] // These channels may have something to post.
+	busyChannels container.FIFO[*channel] // These channels may have something to post.
 
 	inboxes  []*Inbox // The connection's messages may be waiting in these.
 	calls    byID
@@ -26,7 +27,7 @@ type active struct {
 // channel is the send queue and the credit of one handler id, in both directions. Replies have their own.
 type channel struct {
 	id      int
-	queue   list[Op]
+	queue   container.List[Op]
 	busy    bool
 	inbox   *Inbox       // This is the last Inbox in which a message has had to wait.
 	serving *Inbox       // This Inbox's Current message came on the channel. It is nil between messages.
@@ -66,7 +67,7 @@ func noHandler(id uint64) error {
 // wire.ReplyChannel. The call is from ExpectReply or a Delivery, or is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
 	ch, size := c.channel(id), len(header)+buf.Len()
-	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.empty() || !ch.covers(size) {
+	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.Empty() || !ch.covers(size) {
 		return false
 	}
 	frame := header
@@ -97,7 +98,7 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 		return tooLarge(buf)
 	}
 	ch := c.channel(id)
-	if ch.queue.empty() && !ch.covers(c.frameSizeOf(len(header), buf.Len())) {
+	if ch.queue.Empty() && !ch.covers(c.frameSizeOf(len(header), buf.Len())) {
 		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
 	}
 	if !c.begin(op, kind) {
@@ -114,7 +115,7 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 func (c *Conn) markBusy(ch *channel) {
 	if !ch.busy {
 		ch.busy = true
-		c.busyChannels.push(ch)
+		c.busyChannels.Push(ch)
 	}
 }
 
@@ -161,18 +162,18 @@ func (c *Conn) spend(ch *channel, size int) {
 
 // fillChannels posts one message of each channel in turn.
 func (c *Conn) fillChannels() bool {
-	for bytes, frames := 0, 0; c.busyChannels.len() > 0; frames++ {
-		ch := c.busyChannels.peek()
-		op := ch.queue.first()
+	for bytes, frames := 0, 0; c.busyChannels.Len() > 0; frames++ {
+		ch := c.busyChannels.Peek()
+		op := ch.queue.First()
 		if op == nil || !ch.covers(c.frameSize(op)) {
-			c.busyChannels.pop().busy = false
+			c.busyChannels.Pop().busy = false
 			continue
 		}
 		bytes += c.frameSize(op)
 		if bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(ch, op) {
 			return false
 		}
-		c.busyChannels.push(c.busyChannels.pop())
+		c.busyChannels.Push(c.busyChannels.Pop())
 	}
 	return true
 }
@@ -210,7 +211,7 @@ func (c *Conn) onActiveCredit(h wire.Header) bool {
 	messages, bytes := wire.SplitPair(h.B)
 	ch.credit.Messages = min(ch.credit.Messages+int64(messages), wire.MaxCredit)
 	ch.credit.Bytes = min(ch.credit.Bytes+int64(bytes), wire.MaxCredit)
-	if !ch.queue.empty() {
+	if !ch.queue.Empty() {
 		c.markBusy(ch)
 		c.backlog = true
 	}

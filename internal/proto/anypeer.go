@@ -142,7 +142,7 @@ func (e *Engine) unpost(op *Op) {
 		return
 	}
 	e.anyPeer.remove(op)
-	if e.anyPeer.order.empty() {
+	if e.anyPeer.order.Empty() {
 		e.anyPeerFilter = tagFilter{}
 	}
 }
@@ -180,5 +180,5 @@ func (c *Conn) claimAnyPeer(op *Op) {
 func (e *Engine) AnyPeerCounts() (receives int, failed Failures) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.anyPeer.order.len, e.failed
+	return e.anyPeer.order.Len, e.failed
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -110,8 +111,8 @@ func (c *Conn) fail(lost error) {
 // will never send, and for the sake of order off all that follow one.
 func (c *Conn) hideAnnounced() {
 	hide := false
-	for n := c.unexpected.order.head; n != nil; n = n.next {
-		m := n.item.message
+	for n := c.unexpected.order.Head; n != nil; n = n.Next {
+		m := n.Item.message
 		hide = hide || m.announced
 		if hide {
 			m.hidden = true
@@ -126,7 +127,7 @@ func (c *Conn) stopReceiving() {
 	c.failReceives(net.ErrClosed)
 	c.stopAccess(net.ErrClosed)
 	c.stream.discard()
-	for a := c.unexpected.order.first(); a != nil; a = c.unexpected.order.first() {
+	for a := c.unexpected.order.First(); a != nil; a = c.unexpected.order.First() {
 		m := a.message
 		c.removeUnexpected(m)
 		c.release(m)
@@ -178,10 +179,10 @@ func (c *Conn) failSends(err error) {
 	if !c.broken {
 		c.Link.Reclaim()
 	}
-	for c.inPlaceSends.len() > 0 {
-		c.inPlaceSends.pop().inPlaceFrames = 0
+	for c.inPlaceSends.Len() > 0 {
+		c.inPlaceSends.Pop().inPlaceFrames = 0
 	}
-	for op := c.unfinished.first(); op != nil; op = c.unfinished.first() {
+	for op := c.unfinished.First(); op != nil; op = c.unfinished.First() {
 		c.retire(op, err)
 	}
 	for _, op := range c.outgoing.all() {
@@ -194,7 +195,7 @@ func (c *Conn) end() {
 	c.engine.conns.Add(-1)
 	c.dropGrants()
 	c.closeGPU()
-	c.control, c.outgoing, c.incoming = fifo[wire.Header]{}, byID{}, byID{}
+	c.control, c.outgoing, c.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
 	c.scratch, c.pieces = nil, nil
 	c.closed.complete(nil)
 	c.announceChange()
@@ -231,22 +232,22 @@ func (c *Conn) onFin(h wire.Header) bool {
 
 // hasSends reports whether a message or a write is pending.
 func (c *Conn) hasSends() bool {
-	for n := c.unfinished.head; n != nil; n = n.next {
-		if !n.item.Kind.needsReply() {
+	for n := c.unfinished.Head; n != nil; n = n.Next {
+		if !n.Item.Kind.needsReply() {
 			return true
 		}
 	}
 	return c.outgoing.count > 0
 }
 
-func (c *Conn) sendsOver() bool { return c.unfinished.empty() && c.outgoing.count == 0 }
+func (c *Conn) sendsOver() bool { return c.unfinished.Empty() && c.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
 	if c.discarded > 0 && !c.closing {
 		return true // Closing has to tell the peer of those first.
 	}
 	// The sends are over, so a flush or fence that is still in these queues waits for cancelled atomics.
-	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flushes.empty() || !c.fences.empty() {
+	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flushes.Empty() || !c.fences.Empty() {
 		return true
 	}
 	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)

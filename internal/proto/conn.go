@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -73,20 +74,20 @@ type Conn struct {
 	pieces  [][]byte // One frame's pieces are listed here.
 
 	// These fields are for sending.
-	sendErr      error             // This says why no more sends are taken.
-	credit       wire.Credits      // This side may still send this much.
-	backlog      bool              // There is work for pump.
-	full         bool              // The link had no room for the last frame.
-	holding      bool              // The link has buffered or in-place frames that it has yet to send.
-	handedOver   bool              // The last Push found that an RDMA device has every frame.
-	posts        uint64            // This counts the frames that the link has taken.
-	control      fifo[wire.Header] // These control frames wait for room.
-	sendQueue    list[Op]          // These tagged sends wait for room or credit.
-	throttled    list[Op]          // These small sends have posted an RTS, and wait for byte credit.
-	bulkQueue    list[Op]          // These sends, and gets of the peer's, have Data frames to post.
-	turn         int               // The first of bulkQueue has posted this many bytes in its turn.
-	inPlaceSends fifo[*Op]         // This has an entry for each frame that the link still reads in place.
-	step         step              // This kind of traffic is next to fill the link.
+	sendErr      error                       // This says why no more sends are taken.
+	credit       wire.Credits                // This side may still send this much.
+	backlog      bool                        // There is work for pump.
+	full         bool                        // The link had no room for the last frame.
+	holding      bool                        // The link has buffered or in-place frames that it has yet to send.
+	handedOver   bool                        // The last Push found that an RDMA device has every frame.
+	posts        uint64                      // This counts the frames that the link has taken.
+	control      container.FIFO[wire.Header] // These control frames wait for room.
+	sendQueue    container.List[Op]          // These tagged sends wait for room or credit.
+	throttled    container.List[Op]          // These small sends have posted an RTS, and wait for byte credit.
+	bulkQueue    container.List[Op]          // These sends, and gets of the peer's, have Data frames to post.
+	turn         int                         // The first of bulkQueue has posted this many bytes in its turn.
+	inPlaceSends container.FIFO[*Op]         // This has an entry for each frame that the link still reads in place.
+	step         step                        // This kind of traffic is next to fill the link.
 
 	outgoing    byID // These sends have posted an RTS or an EagerSync frame, and are not complete.
 	synchronous int  // This many of outgoing went as EagerSync.
@@ -100,11 +101,11 @@ type Conn struct {
 	receives       postedQueue
 	probes         postedQueue
 	unexpected     unexpectedQueue
-	stored         int                 // The unexpected messages hold this many bytes.
-	unexpectedByID map[uint64]*message // This indexes the unexpected messages that have an id.
-	incoming       byID                // These receives and stand-ins wait for bytes.
-	matched        int                 // This many receives have a message, and not yet its bytes.
-	arriving       list[message]       // These are the messages of incoming, in order of arrival.
+	stored         int                     // The unexpected messages hold this many bytes.
+	unexpectedByID map[uint64]*message     // This indexes the unexpected messages that have an id.
+	incoming       byID                    // These receives and stand-ins wait for bytes.
+	matched        int                     // This many receives have a message, and not yet its bytes.
+	arriving       container.List[message] // These are the messages of incoming, in order of arrival.
 	lastSeenID     uint64
 	seen           uint64 // This counts on arrival what the peer's Conn.sent counts.
 	fault          error  // It is set once the peer has broken the protocol.

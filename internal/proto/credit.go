@@ -63,13 +63,13 @@ func (c *Conn) postCredit() bool {
 func (c *Conn) onCredit(h wire.Header) bool {
 	c.credit.Messages = min(c.credit.Messages+int64(min(h.A, wire.MaxCredit)), wire.MaxCredit)
 	c.credit.Bytes = min(c.credit.Bytes+int64(min(h.B, wire.MaxCredit)), wire.MaxCredit)
-	c.backlog = c.backlog || !c.sendQueue.empty() || !c.throttled.empty()
+	c.backlog = c.backlog || !c.sendQueue.Empty() || !c.throttled.Empty()
 	return true
 }
 
 func (c *Conn) fillThrottled() bool {
 	for bytes := 0; bytes < pumpBytes; {
-		op := c.throttled.first()
+		op := c.throttled.First()
 		if op == nil || c.credit.Bytes < int64(op.Len) {
 			return true
 		}

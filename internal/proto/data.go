@@ -109,7 +109,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	op.moved += n
 	if r == transport.InPlace {
 		op.inPlaceFrames++
-		c.inPlaceSends.push(op)
+		c.inPlaceSends.Push(op)
 		if copied {
 			c.reclaim()
 		}
@@ -131,11 +131,11 @@ func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResu
 
 // fillData posts the bytes of messages that have had their CTS, and of the peer's gets.
 func (c *Conn) fillData() bool {
-	for bytes := 0; !c.bulkQueue.empty(); {
+	for bytes := 0; !c.bulkQueue.Empty(); {
 		if bytes >= pumpBytes {
 			return false
 		}
-		op := c.bulkQueue.first()
+		op := c.bulkQueue.First()
 		if op.buf.IsCUDA() && c.offerIPC(op) {
 			if op.gpu.ipcBytes == 0 {
 				return false
@@ -162,10 +162,10 @@ func (c *Conn) fillData() bool {
 
 func (c *Conn) endTurn(op *Op) {
 	c.turn = 0
-	for i, n := 0, op.place.next; i < turnDepth && n != nil; i, n = i+1, n.next {
-		if n.item.want-n.item.moved < (op.want-op.moved)/4 {
-			c.bulkQueue.remove(&op.place)
-			c.bulkQueue.push(&op.place)
+	for i, n := 0, op.place.Next; i < turnDepth && n != nil; i, n = i+1, n.Next {
+		if n.Item.want-n.Item.moved < (op.want-op.moved)/4 {
+			c.bulkQueue.Remove(&op.place)
+			c.bulkQueue.Push(&op.place)
 			return
 		}
 	}
@@ -179,8 +179,8 @@ func (c *Conn) reclaim() {
 
 // completeInPlace ends the oldest in-place frames, until only left of them remain.
 func (c *Conn) completeInPlace(left int) {
-	for c.inPlaceSends.len() > left {
-		op := c.inPlaceSends.pop()
+	for c.inPlaceSends.Len() > left {
+		op := c.inPlaceSends.Pop()
 		op.inPlaceFrames--
 		if op.inPlaceFrames == 0 && op.state == inPlacePending {
 			c.sentAll(op)

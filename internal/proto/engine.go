@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/cpu"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -65,9 +66,9 @@ type Engine struct {
 	unexpected    unexpectedQueue // This has every connection's messages, in order of arrival.
 
 	regions        map[wire.Key]*Region
-	anyPeerWatches list[Op]     // These watches name no connection.
-	armedRegions   list[Region] // A goroutine sleeps on a word in each of these.
-	lateChecks     int          // Sweep has yet to check armedRegions this many times.
+	anyPeerWatches container.List[Op]     // These watches name no connection.
+	armedRegions   container.List[Region] // A goroutine sleeps on a word in each of these.
+	lateChecks     int                    // Sweep has yet to check armedRegions this many times.
 
 	inboxes       []*Inbox // These are indexed by handler id, and nil where there is no handler.
 	draining      []*Inbox // These have closed, but their handlers may still be running.
@@ -89,7 +90,7 @@ func (e *Engine) Close(err error) {
 	e.mu.Lock()
 	e.closed.Store(&err)
 	for _, q := range [...]*postedQueue{&e.anyPeer, &e.anyProbes} {
-		for op := q.order.first(); op != nil; op = q.order.first() {
+		for op := q.order.First(); op != nil; op = q.order.First() {
 			e.unpost(op)
 			e.finish(op, err)
 		}

@@ -220,13 +220,13 @@ func (x *explainer) reason(op *Op) string {
 	case op.queue == &c.awaitingFlushAck:
 		return forAnswer
 	case op.Kind == Fence:
-		return x.behind(cmp.Or(c.accesses.first(), c.reads.first(), c.nativeOps.first()))
-	case op.Kind == closure && c.unfinished.empty():
+		return x.behind(cmp.Or(c.accesses.First(), c.reads.First(), c.nativeOps.First()))
+	case op.Kind == closure && c.unfinished.Empty():
 		for _, send := range c.outgoing.oldest(1, (*Op).isEagerSync) {
 			return x.behind(send)
 		}
 	}
-	return x.behind(c.unfinished.first())
+	return x.behind(c.unfinished.First())
 }
 
 // behind explains a flush, a fence or a close by the first operation that it waits for, if any.
@@ -265,7 +265,7 @@ func (x *explainer) forRoom(op *Op) string {
 // forStart explains an operation in a queue of those that are to be posted.
 func (x *explainer) forStart(op *Op) string {
 	c := x.conn
-	switch first := op.queue.first(); {
+	switch first := op.queue.First(); {
 	case op.queue == &c.sendQueue && c.credit.Messages <= 0:
 		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" +
 			x.theirReceives()
@@ -284,7 +284,7 @@ func (x *explainer) forWord(op *Op) string {
 	r := op.region
 	is := fmt.Sprintf("the word is %d, and ", r.load(op.condition))
 	attached := 0
-	for g := range r.grants.upTo(scanned) {
+	for g := range r.grants.UpTo(scanned) {
 		if op.Conn == nil || g.conn == op.Conn {
 			attached++
 		}
@@ -292,11 +292,11 @@ func (x *explainer) forWord(op *Op) string {
 	switch {
 	case r.Rights&^wire.CanRead == 0:
 		return is + "the region lets no peer write"
-	case r.grants.empty():
+	case r.grants.Empty():
 		return is + "no peer has attached the region"
 	case op.Conn == nil:
 		return is + "no peer that has attached the region has changed that"
-	case attached == 0 && r.grants.len <= scanned:
+	case attached == 0 && r.grants.Len <= scanned:
 		return is + "the peer has not attached the region"
 	}
 	return is + "the peer has not changed that"

@@ -61,14 +61,14 @@ func (x *explainer) unmatched() string {
 	if x.conn != nil {
 		q = &x.conn.unexpected.order
 	}
-	if x.waiting != "" || q.empty() {
+	if x.waiting != "" || q.Empty() {
 		return x.waiting
 	}
 	var tags []string
 	noun := "tag"
-	for a := range q.upTo(scanned) {
+	for a := range q.UpTo(scanned) {
 		tags = append(tags, tagText(a.message.tag))
-		if a.message.tag != q.first().message.tag {
+		if a.message.tag != q.First().message.tag {
 			noun = "tags"
 		}
 	}
@@ -76,10 +76,10 @@ func (x *explainer) unmatched() string {
 	if x.conn == nil {
 		whose = "node"
 	}
-	if q.len == 1 {
+	if q.Len == 1 {
 		verb = "carries"
 	}
-	messages, tagList := count(q.len, "unmatched message"), series(tags, q.len > scanned)
+	messages, tagList := count(q.Len, "unmatched message"), series(tags, q.Len > scanned)
 	x.waiting = fmt.Sprintf("the %s's %s %s %s %s", whose, messages, verb, noun, tagList)
 	return x.waiting
 }
@@ -96,13 +96,13 @@ func (x *explainer) forMessage(op *Op) string {
 		return "no message is waiting from the node's " + count(int(x.engine.conns.Load()), "peer")
 	case why == "":
 		why = "no message from the peer is waiting"
-	case c.granted.Messages <= 0 && c.control.len() == 0 && !c.creditDue():
+	case c.granted.Messages <= 0 && c.control.Len() == 0 && !c.creditDue():
 		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
 	}
 	if s := x.peerStatus; s != nil && s.Sends == 0 && s.Receives > 0 {
 		why += "; the peer is sending nothing, and itself waits for " + patterns(s)
 	}
-	for a := range x.engine.unexpected.order.upTo(scanned) {
+	for a := range x.engine.unexpected.order.UpTo(scanned) {
 		if m := a.message; m.conn != c && op.matches(m.tag) {
 			return fmt.Sprintf("%s; a message that matches has come from %s instead", why, m.conn.Owner)
 		}
@@ -147,7 +147,7 @@ func (x *explainer) forCTS(op *Op) string {
 	}
 	// Only a peer that has answered since the message left is known to have no receive for it.
 	known := x.peerStatus != nil && op.id <= c.askedID
-	for a := range c.unexpected.order.upTo(scanned) {
+	for a := range c.unexpected.order.UpTo(scanned) {
 		m, both := a.message, "both sides are in a send that waits for its receive"
 		if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
 			both = "both sides are in a large send"

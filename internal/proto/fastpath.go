@@ -19,7 +19,7 @@ func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
 func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	size := buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.Messages <= 0 || c.credit.Bytes < int64(size) ||
-		c.sendErr != nil || c.sendQueue.head != nil {
+		c.sendErr != nil || c.sendQueue.Head != nil {
 		return false
 	}
 	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.notePost(r) {
@@ -43,7 +43,7 @@ func (op *Op) Sent(c *Conn, tag uint64, size int) {
 
 // TryPost begins op as a receive, if no message can be waiting for it.
 func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
-	if !c.unexpected.order.empty() || c.recvErr != nil || !c.begin(op, Recv) {
+	if !c.unexpected.order.Empty() || c.recvErr != nil || !c.begin(op, Recv) {
 		return false
 	}
 	op.Tag, op.ignore, op.buf, op.state, op.turn = tag, ignore, buf, posted, c.nextTurn()
@@ -54,7 +54,7 @@ func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
 // TryRecv receives the link's next frame into buf, if that is what a receive
 // posted now would get. It waits a moment for the frame.
 func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n int, ok bool) {
-	if !c.fastPathOpen() || c.receives.order.head != nil || c.unexpected.order.head != nil || !buf.IsFlat() {
+	if !c.fastPathOpen() || c.receives.order.Head != nil || c.unexpected.order.Head != nil || !buf.IsFlat() {
 		return 0, 0, false
 	}
 	h, payload := c.peeker.Peek(true)
@@ -113,7 +113,7 @@ func (c *Conn) TryComplete(op *Op) {
 		c.tryCompleteSync(op)
 		return
 	}
-	if c.receives.order.head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
+	if c.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
 		return
 	}
 	h, payload := c.peeker.Peek(true)
@@ -130,7 +130,7 @@ func (c *Conn) TryComplete(op *Op) {
 	c.finish(op, nil)
 	if h.Kind == wire.EagerSync {
 		c.acknowledge()
-	} else if c.receives.order.head != nil && c.receives.unindexed == c.receives.order.head {
+	} else if c.receives.order.Head != nil && c.receives.unindexed == c.receives.order.Head {
 		c.receiveSlots()
 	}
 	if c.creditDue() {
@@ -146,9 +146,9 @@ func (c *Conn) receiveSlots() {
 		return
 	}
 	order, taken, bytes := &c.receives.order, 0, 0
-	next := order.head
+	next := order.Head
 	for ; uint(taken) < uint(len(slots)) && next != nil; taken++ {
-		slot, op := &slots[taken], next.item
+		slot, op := &slots[taken], next.Item
 		head := slot.Head.Load()
 		_, _, n := wire.SplitWord(head)
 		tag := slot.A
@@ -162,15 +162,15 @@ func (c *Conn) receiveSlots() {
 			copy(op.buf.Flat(), slot.Rest[:n])
 		}
 		bytes += n
-		next = next.next
-		op.place.prev, op.place.next, op.buf, op.Err = nil, nil, mem.Buffer{}, nil
+		next = next.Next
+		op.place.Prev, op.place.Next, op.buf, op.Err = nil, nil, mem.Buffer{}, nil
 		op.state, op.Described, op.Tag, op.Len = done, true, tag, n
 		op.setPhase(settled)
 	}
 	if taken == 0 {
 		return
 	}
-	order.cutBefore(next, taken)
+	order.CutBefore(next, taken)
 	c.receives.unindexed = next
 	c.pending -= taken
 	c.passThrough(taken, bytes)

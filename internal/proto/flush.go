@@ -4,6 +4,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -20,13 +21,13 @@ type flushing struct {
 	// Unfenced is set while a fence would have something to do. It needs no lock.
 	Unfenced atomic.Bool
 
-	unfinished list[Op] // These outgoing operations have more to post, and are in ticket order.
+	unfinished container.List[Op] // These outgoing operations have more to post, and are in ticket order.
 	tickets    uint64
 	parts      uint64 // This counts the frames that change the peer and that Conn.sent leaves out.
 	accessed   uint64 // This counts the one-sided operations that did not go through a mapping.
 
-	flushes, fences  list[Op] // These wait for the operations ahead of them.
-	awaitingFlushAck list[Op] // These flushes and fences wait for a FlushAck.
+	flushes, fences  container.List[Op] // These wait for the operations ahead of them.
+	awaitingFlushAck container.List[Op] // These flushes and fences wait for a FlushAck.
 
 	// These are the latest serials: that this side needs a Flush for, has posted, and has had acknowledged.
 	flushWanted, flushPosted, flushAcked uint64
@@ -58,7 +59,7 @@ func (c *Conn) Flush(op *Op, only *Remote) error {
 // operations so far.
 func (c *Conn) Fence(op *Op) error { return c.beginFlush(op, Fence, nil, &c.fences) }
 
-func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *list[Op]) error {
+func (c *Conn) beginFlush(op *Op, kind Kind, only *Remote, q *container.List[Op]) error {
 	if !c.begin(op, kind) {
 		return c.beginError(op)
 	}
@@ -91,10 +92,12 @@ func (c *Conn) withdraw() {
 }
 
 // ahead reports whether a queue in order of tickets has an operation ahead of op.
-func ahead(q *list[Op], op *Op) bool { return !q.empty() && q.first().ticket <= op.watermark.ticket }
+func ahead(q *container.List[Op], op *Op) bool {
+	return !q.Empty() && q.First().ticket <= op.watermark.ticket
+}
 
 func (c *Conn) passFlushes() {
-	for op := c.flushes.first(); op != nil; op = c.flushes.first() {
+	for op := c.flushes.First(); op != nil; op = c.flushes.First() {
 		if ahead(&c.unfinished, op) || c.cancelledAtomics != 0 {
 			return
 		}
@@ -103,7 +106,7 @@ func (c *Conn) passFlushes() {
 }
 
 func (c *Conn) passFences() {
-	for op := c.fences.first(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.first() {
+	for op := c.fences.First(); op != nil && !ahead(&c.accesses, op) && !ahead(&c.reads, op); op = c.fences.First() {
 		if ahead(&c.nativeOps, op) || c.cancelledAtomics > 0 {
 			return
 		}
@@ -158,9 +161,9 @@ func (c *Conn) noteDropped(err error, handle uint64) {
 // flushedRemote returns the Remote with that handle, if a flush of it is pending. Such
 // a flush goes on after the Remote has closed and given its handle up.
 func (c *Conn) flushedRemote(handle uint64) *Remote {
-	for _, q := range [...]*list[Op]{&c.awaitingFlushAck, &c.flushes} {
-		for n := q.head; n != nil; n = n.next {
-			if r := n.item.access.Remote; r != nil && r.handle == handle {
+	for _, q := range [...]*container.List[Op]{&c.awaitingFlushAck, &c.flushes} {
+		for n := q.Head; n != nil; n = n.Next {
+			if r := n.Item.access.Remote; r != nil && r.handle == handle {
 				return r
 			}
 		}
@@ -169,8 +172,8 @@ func (c *Conn) flushedRemote(handle uint64) *Remote {
 }
 
 func (c *Conn) failFlushes(err error) {
-	for _, q := range [...]*list[Op]{&c.awaitingFlushAck, &c.flushes, &c.fences} {
-		for op := q.first(); op != nil; op = q.first() {
+	for _, q := range [...]*container.List[Op]{&c.awaitingFlushAck, &c.flushes, &c.fences} {
+		for op := q.First(); op != nil; op = q.First() {
 			op.leave()
 			c.endFlush(op, err)
 		}
@@ -179,9 +182,9 @@ func (c *Conn) failFlushes(err error) {
 
 // failFlushesBehind fails the flushes and fences that wait for op.
 func (c *Conn) failFlushesBehind(op *Op, err error) {
-	for _, q := range [...]*list[Op]{&c.flushes, &c.fences} {
-		for !q.empty() && q.tail.item.watermark.ticket >= op.ticket {
-			last := q.tail.item
+	for _, q := range [...]*container.List[Op]{&c.flushes, &c.fences} {
+		for !q.Empty() && q.Tail.Item.watermark.ticket >= op.ticket {
+			last := q.Tail.Item
 			last.leave()
 			c.endFlush(last, err)
 		}
@@ -218,8 +221,8 @@ func (c *Conn) onFlushAck(h wire.Header) bool {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
 	c.flushAcked = max(c.flushAcked, h.A)
-	c.backlog = c.backlog || !c.accesses.empty()
-	for op := c.awaitingFlushAck.first(); op != nil && op.id <= h.A; op = c.awaitingFlushAck.first() {
+	c.backlog = c.backlog || !c.accesses.Empty()
+	for op := c.awaitingFlushAck.First(); op != nil && op.id <= h.A; op = c.awaitingFlushAck.First() {
 		op.leave()
 		c.confirmed = op.watermark.output
 		c.endFlush(op, nil)

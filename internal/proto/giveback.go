@@ -82,7 +82,7 @@ func (c *Conn) unmatch(op *Op) {
 	m := op.message
 	if op.state == receiving {
 		s := &Op{Kind: standIn, Conn: c, Len: m.size, id: m.id, message: m}
-		s.place.item = s
+		s.place.Item = s
 		switch {
 		case m.reserved:
 			c.takeOver(s, op)
@@ -195,8 +195,8 @@ func (c *Conn) requeue(m *message) {
 // that is still posted is older.
 func (c *Conn) movingUp(m *message) []*Op {
 	var behind []*Op
-	for n := m.place.next; n != nil; n = n.next {
-		if op := n.item.receiver; op != nil && op.Kind == Recv {
+	for n := m.place.Next; n != nil; n = n.Next {
+		if op := n.Item.receiver; op != nil && op.Kind == Recv {
 			behind = append(behind, op)
 		}
 	}

@@ -111,7 +111,8 @@ func TestCancelledReceivesOfGPUMemoryLoseNothing(t *testing.T) {
 			c.pumpSoon()
 			r.settle()
 			r.check(t)
-			if e.Reserve.Load() != reserve || !c.arriving.empty() || c.Transfers != 0 || c.stored != 0 || c.matched != 0 {
+			if e.Reserve.Load() != reserve || !c.arriving.Empty() || c.Transfers != 0 ||
+				c.stored != 0 || c.matched != 0 {
 				t.Fatal("the receiver has not got all of its memory and counts back")
 			}
 		})

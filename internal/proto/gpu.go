@@ -186,7 +186,7 @@ func (op *Op) leaveGPU() {
 		if done, _ := p.Done(op.gpu.ticket); !done {
 			p.Wait(op.gpu.ticket)
 		}
-		if c.inPlaceSends.len() == 0 {
+		if c.inPlaceSends.Len() == 0 {
 			p.FreeSpent()
 		}
 	}

@@ -542,8 +542,8 @@ func TestPeerThatNeverReadsPilesUpNoAnswers(t *testing.T) {
 		x.feed(frame{kind: wire.Write, a: 1, size: wire.SpanSize, words: [4]uint64{0, bigSize}},
 			ipcOffer(id, 0, wire.SharedSpan(0, 0, bigSize)), frame{kind: wire.Withdraw, a: id})
 	}
-	if x.conn.Ended() || x.conn.control.len() != 1 {
-		t.Fatalf("%d frames wait, and the error is %v", x.conn.control.len(), x.ops[4].Err)
+	if x.conn.Ended() || x.conn.control.Len() != 1 {
+		t.Fatalf("%d frames wait, and the error is %v", x.conn.control.Len(), x.ops[4].Err)
 	}
 	x.finish(t)
 }

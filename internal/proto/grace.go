@@ -98,8 +98,8 @@ func (c *Conn) notePassed(op *Op, serial uint64) {
 	if op.Kind != Recv {
 		return
 	}
-	for n := c.arriving.head; n != nil && n.item.serial < serial; n = n.next {
-		if m := n.item; !m.active && op.matches(m.tag) {
+	for n := c.arriving.Head; n != nil && n.Item.serial < serial; n = n.Next {
+		if m := n.Item; !m.active && op.matches(m.tag) {
 			m.passed = true
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -38,8 +39,8 @@ type Inbox struct {
 	// These change under the engine's lock.
 	closed   atomic.Bool
 	waiting  atomic.Int32 // This is the length of queue.
-	queue    fifo[Delivery]
-	listener list[Op]
+	queue    container.FIFO[Delivery]
+	listener container.List[Op]
 }
 
 // Delivery is an active message that has arrived.
@@ -121,7 +122,7 @@ func (in *Inbox) Next() (found bool) {
 		if in.Current.Conn != nil {
 			in.endCurrent()
 		}
-		if in.waiting.Load() == 0 && c.control.len() == 0 {
+		if in.waiting.Load() == 0 && c.control.Len() == 0 {
 			found = c.guard.MayUseFastPath() && in.tryNext(c)
 			c.guard.Unlock()
 			return found
@@ -135,10 +136,10 @@ func (in *Inbox) Next() (found bool) {
 func (in *Inbox) firstSender() *Conn {
 	in.engine.mu.Lock()
 	defer in.engine.mu.Unlock()
-	if in.queue.len() == 0 {
+	if in.queue.Len() == 0 {
 		return nil
 	}
-	return in.queue.peek().Conn
+	return in.queue.Peek().Conn
 }
 
 // takeAndUnlock is the slow path of Next. If the next message is another connection's, it returns that
@@ -146,7 +147,7 @@ func (in *Inbox) firstSender() *Conn {
 func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 	defer c.unlockAndRepair()
 	for d := &in.Current; ; in.endCurrent() {
-		if c.control.len() > 0 {
+		if c.control.Len() > 0 {
 			c.pumpSoon()
 		}
 		if sender := in.popFrom(c); sender != c {
@@ -163,12 +164,12 @@ func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 func (in *Inbox) popFrom(c *Conn) (sender *Conn) {
 	in.engine.mu.Lock()
 	defer in.engine.mu.Unlock()
-	if in.queue.len() == 0 {
+	if in.queue.Len() == 0 {
 		return nil
 	}
-	sender = in.queue.peek().Conn
+	sender = in.queue.Peek().Conn
 	if sender == c {
-		in.Current = in.queue.pop()
+		in.Current = in.queue.Pop()
 		in.waiting.Add(-1)
 		if c.closing {
 			in.engine.leftoverBytes -= in.Current.cost()
@@ -204,13 +205,13 @@ func (c *Conn) pruneInboxes(keep bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, in := range c.inboxes {
-		for range in.queue.len() {
-			switch d := in.queue.pop(); {
+		for range in.queue.Len() {
+			switch d := in.queue.Pop(); {
 			case d.Conn != c:
-				in.queue.push(d)
+				in.queue.Push(d)
 			case keep && d.id == 0 && lost == 0 && (e.leftoverBytes+d.cost() <= maxLeftover || e.closeErr() != nil):
 				e.leftoverBytes += d.cost()
-				in.queue.push(d)
+				in.queue.Push(d)
 			default:
 				in.waiting.Add(-1)
 				d.store.free()
@@ -254,7 +255,7 @@ func (in *Inbox) Listen(op *Op) {
 	defer e.mu.Unlock()
 	_ = e.begin(op, Listen, nil) // The caller has one Op for its Inbox, and no limit holds for a Listen.
 	switch {
-	case in.queue.len() > 0:
+	case in.queue.Len() > 0:
 		e.finish(op, nil)
 	case in.closed.Load():
 		e.finish(op, net.ErrClosed)
@@ -264,7 +265,7 @@ func (in *Inbox) Listen(op *Op) {
 }
 
 func (in *Inbox) endListen(err error) {
-	if op := in.listener.first(); op != nil {
+	if op := in.listener.First(); op != nil {
 		op.leave()
 		in.engine.finish(op, err)
 	}
@@ -387,7 +388,7 @@ func (c *Conn) queueDelivery(ch *channel, d Delivery) bool {
 		return false
 	}
 	c.Named = true
-	in.queue.push(d)
+	in.queue.Push(d)
 	in.waiting.Add(1)
 	if ch.inbox != in {
 		ch.inbox, c.inboxes = in, append(slices.DeleteFunc(c.inboxes, (*Inbox).spent), in)
@@ -396,7 +397,7 @@ func (c *Conn) queueDelivery(ch *channel, d Delivery) bool {
 	return true
 }
 
-func (in *Inbox) spent() bool { return in.closed.Load() && in.queue.len() == 0 }
+func (in *Inbox) spent() bool { return in.closed.Load() && in.queue.Len() == 0 }
 
 var errHandled = errors.New("the message's handler has returned")
 

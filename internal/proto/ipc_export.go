@@ -100,7 +100,7 @@ func (c *Conn) offerIPC(op *Op) bool {
 		if err != nil {
 			break
 		}
-		if s == nil || c.control.len() > 0 {
+		if s == nil || c.control.Len() > 0 {
 			return true // A frame about a share must go first.
 		}
 		g.list = wire.AppendSpan(g.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
@@ -156,7 +156,7 @@ func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
 		g.checked = g.offers
 		c.withdrawShares(func(s *share) bool { return s.used != g.offers && !s.device.Holds(s.Export) })
 	}
-	if c.control.len() > 0 {
+	if c.control.Len() > 0 {
 		return nil, nil //nolint:nilnil // Those frames go first, as share says.
 	}
 	slot := g.vacancy(export.Base)
@@ -271,7 +271,7 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 
 func (c *Conn) onIPCCopied(h wire.Header) bool {
 	var op *Op
-	switch first := c.accesses.first(); {
+	switch first := c.accesses.First(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
 		op = c.outgoing.get(h.A)
 	case h.A&wire.IDKind == wire.ReadIDs:
@@ -318,7 +318,7 @@ func (c *Conn) countDirect(op *Op) {
 func (c *Conn) sweepShares(now time.Duration) bool {
 	g := c.gpu
 	for _, p := range g.pipes {
-		if c.inPlaceSends.len() == 0 {
+		if c.inPlaceSends.Len() == 0 {
 			p.FreeSpent()
 		}
 	}

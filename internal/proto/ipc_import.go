@@ -225,7 +225,7 @@ func (c *Conn) refusePull(op *Op, why error) {
 // Only one write is under way at a time, so its frame replaces that of the write before.
 func (c *Conn) answerIPCOffer(op *Op, refused uint64) {
 	h := wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused}
-	last := c.control.last()
+	last := c.control.Last()
 	if last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
 		*last = h
 	} else {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -93,7 +94,7 @@ func (c *Conn) beginError(op *Op) error {
 }
 
 func (op *Op) start(kind Kind, c *Conn) {
-	op.Kind, op.Conn, op.Described, op.place.item = kind, c, false, op
+	op.Kind, op.Conn, op.Described, op.place.Item = kind, c, false, op
 	op.status.Set(op.status.Load()&^(phases-1) + phases + running)
 }
 
@@ -149,15 +150,15 @@ func (op *Op) wakeWaiters() {
 }
 
 func (c *Conn) failPosted(q *postedQueue, err error) {
-	for op := q.order.first(); op != nil; op = q.order.first() {
+	for op := q.order.First(); op != nil; op = q.order.First() {
 		q.remove(op)
 		c.finish(op, err)
 	}
 }
 
 // failWaiting completes the operations of q, which are all in the state waiting.
-func (c *Conn) failWaiting(q *list[Op], err error) {
-	for op := q.first(); op != nil; op = q.first() {
+func (c *Conn) failWaiting(q *container.List[Op], err error) {
+	for op := q.First(); op != nil; op = q.First() {
 		op.leave()
 		c.finish(op, err)
 	}

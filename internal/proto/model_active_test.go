@@ -135,8 +135,8 @@ func (s *side) deliveries(id int, f func(*Delivery)) {
 		if in.Current.Conn == s.conn {
 			f(&in.Current)
 		}
-		for i := in.queue.taken; i < len(in.queue.items); i++ {
-			if d := &in.queue.items[i]; d.Conn == s.conn {
+		for i := range in.queue.Len() {
+			if d := in.queue.At(i); d.Conn == s.conn {
 				f(d)
 			}
 		}
@@ -165,7 +165,7 @@ func (r *run) waitsForHandler(c *call) bool {
 	r.note(c, "waits", "for channel credit")
 	peer.deliveries(c.handler, func(*Delivery) { behind = true })
 	l := c.side.conn.channel(c.handler)
-	return behind && !l.covers(c.side.conn.frameSize(l.queue.first()))
+	return behind && !l.covers(c.side.conn.frameSize(l.queue.First()))
 }
 
 func (r *run) handle(s *side) { r.dispatch(s.host, r.rng.IntN(handlerIDs)) }
@@ -179,7 +179,7 @@ func (r *run) dispatch(h *host, id int) bool {
 	in := l.inboxes[0]
 	if !in.Next() {
 		c := r.newCall(h, nil, Listen, 0)
-		c.waits = func() bool { return !in.closed.Load() && in.queue.len() == 0 }
+		c.waits = func() bool { return !in.closed.Load() && in.queue.Len() == 0 }
 		c.after = func() {
 			l.listening = nil
 			if c.err != nil {

@@ -91,9 +91,9 @@ func (r *run) checkBounds(s *side) {
 			s, messages, size, c.granted, c.owed, window)
 	}
 	st := &c.stream
-	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.len() > st.held/chunkSize+2 {
+	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.Len() > st.held/chunkSize+2 {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
-			s, st.held, st.chunks.len(), st.granted, st.owed)
+			s, st.held, st.chunks.Len(), st.granted, st.owed)
 	}
 	if c.openReads > 2*wire.MaxReads || c.readsByID.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
 		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.openReads, c.answers+c.serves.count)
@@ -197,8 +197,8 @@ func (r *run) checkSideAtRest(s *side) {
 	}
 	if c.openReads != 0 || c.openSpans != 0 || c.answers != 0 || c.serves.count != 0 ||
 		c.servedSpans != 0 || c.landing.id != 0 ||
-		len(c.remotes) != len(theirs.grants) || c.control.len() != 0 || c.incoming.count != 0 ||
-		!c.awaitingMover.empty() || !c.nativeOps.empty() || c.cancelledAtomics != 0 {
+		len(c.remotes) != len(theirs.grants) || c.control.Len() != 0 || c.incoming.count != 0 ||
+		!c.awaitingMover.Empty() || !c.nativeOps.Empty() || c.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
 			s, c.initiator, &c.target, c.rdmaState)
 	}
@@ -225,15 +225,15 @@ func (r *run) checkCounts(s *side) {
 func (r *run) checkNothingLeft(h *host) {
 	e := &h.engine
 	if len(h.open) > 0 || e.pending != 0 || e.leftoverBytes != 0 || e.Reserve.Load() != h.reserve ||
-		len(e.regions) != 0 || !e.armedRegions.empty() || !e.unexpected.order.empty() {
+		len(e.regions) != 0 || !e.armedRegions.Empty() || !e.unexpected.order.Empty() {
 		r.fail(10, "%v is left with the calls %v, %d pending and %d leftover bytes, "+
 			"or with regions or messages", h, h.open, e.pending, e.leftoverBytes)
 	}
 	for _, s := range h.sides {
 		c := s.conn
-		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.empty() ||
-			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.len() != 0 ||
-			c.stream.chunks.len() != 0 || c.unfinishedWork() != 0 || c.landing.id != 0 {
+		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.Empty() ||
+			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
+			c.stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

@@ -324,7 +324,7 @@ func (r *run) drain() {
 		r.settle()
 		busy = false
 		for _, s := range r.sides {
-			for !s.conn.unexpected.order.empty() {
+			for !s.conn.unexpected.order.Empty() {
 				r.receive(s, s, 0, ^uint64(0), maxMessage)
 				r.observe(s.host)
 				busy = true

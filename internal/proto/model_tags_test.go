@@ -95,13 +95,13 @@ func (r *run) lacksCredit(s *side, c *call) bool {
 		return true
 	}
 	r.note(c, "waits", "for byte credit")
-	first := s.conn.throttled.first()
+	first := s.conn.throttled.First()
 	return first != nil && size+int64(first.Len) > limit.Bytes
 }
 
 func (s *side) stored() (messages, size int64) {
-	for n := s.conn.unexpected.order.head; n != nil; n = n.next {
-		messages, size = messages+1, size+int64(len(n.item.message.data))
+	for n := s.conn.unexpected.order.Head; n != nil; n = n.Next {
+		messages, size = messages+1, size+int64(len(n.Item.message.data))
 	}
 	return messages, size
 }
@@ -282,9 +282,9 @@ func (r *run) checkMatch(c *call, older []*call) {
 
 // find returns the peer's message among those that s has stored.
 func (s *side) find(m *call) *message {
-	for n := s.conn.unexpected.order.head; n != nil; n = n.next {
-		if n.item.message.tag == m.tag {
-			return n.item.message
+	for n := s.conn.unexpected.order.Head; n != nil; n = n.Next {
+		if n.Item.message.tag == m.tag {
+			return n.Item.message
 		}
 	}
 	return nil

@@ -143,9 +143,9 @@ func (c *Conn) postNative(op *Op) bool {
 		return false
 	}
 	t := c.taskOf(op, a.opcode)
-	if t.place.item == nil { // Otherwise this is a later attempt.
-		t.place.item = op
-		c.nativeOps.push(&t.place)
+	if t.place.Item == nil { // Otherwise this is a later attempt.
+		t.place.Item = op
+		c.nativeOps.Push(&t.place)
 	}
 	if err == nil {
 		c.rdmaOp = a.rdmaOp(op.buf)
@@ -161,7 +161,7 @@ func (c *Conn) postNative(op *Op) bool {
 	default:
 		c.fallBackToServed(op, err)
 	}
-	return c.control.len() == 0
+	return c.control.Len() == 0
 }
 
 func (a *Access) deviceOnly() bool { return a.opcode == transport.OpAtomic && a.Word.deviceOnlyAtomics }
@@ -286,8 +286,8 @@ func (g *grant) noteWriter() {
 
 // requestWakeUps has the connections of r's writers send WantWakeUp. The caller holds the engine's lock.
 func (r *Region) requestWakeUps() {
-	for n := r.grants.head; n != nil && r.writers > 0; n = n.next {
-		n.item.requestWakeUp()
+	for n := r.grants.Head; n != nil && r.writers > 0; n = n.Next {
+		n.Item.requestWakeUp()
 	}
 }
 

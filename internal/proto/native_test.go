@@ -146,7 +146,7 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 		}
 		added = b.region.Data[0]
 	}
-	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.nativeOps.empty() {
+	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.nativeOps.Empty() {
 		t.Fatalf("%d were done and %d refused, with the counts %+v", added, refused, a.conn.Counts)
 	}
 }

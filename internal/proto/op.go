@@ -3,6 +3,7 @@ package proto
 import (
 	"time"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -87,7 +88,7 @@ type Op struct {
 	buf     mem.Buffer
 	ignore  uint64
 	id      uint64 // This is a transfer's id, a call's number, or a flush's serial.
-	place   node[Op]
+	place   container.Node[Op]
 	waiters []Waiter
 
 	// claimant is the connection that has claimed one of the engine's own operations, or that has
@@ -96,7 +97,7 @@ type Op struct {
 
 	// bucket is a second place: among posted receives with the same tag and
 	// mask, in Conn.unfinished, or among the watches of a Conn or an Engine.
-	bucket  node[Op]
+	bucket  container.Node[Op]
 	indexed bool
 
 	cursor        mem.Cursor
@@ -113,15 +114,15 @@ type Op struct {
 	turn    turn     // This is a receive's place in the order of posting.
 	message *message // A receive or a stand-in waits for the bytes of this message.
 
-	queue     *list[Op] // This list holds place, unless a postedQueue does.
-	ticket    uint64    // This is its sequence number in Conn.unfinished, or 0.
-	watermark watermark // A flush waits for all that is below this.
+	queue     *container.List[Op] // This list holds place, unless a postedQueue does.
+	ticket    uint64              // This is its sequence number in Conn.unfinished, or 0.
+	watermark watermark           // A flush waits for all that is below this.
 
 	access    Access
 	region    *Region // A Watch waits for condition in this region.
 	condition Condition
-	atWord    node[Op] // This is a Watch's place in Region.watchesByWord.
-	header    []byte   // An active message has a header, a channel and perhaps a call.
+	atWord    container.Node[Op] // This is a Watch's place in Region.watchesByWord.
+	header    []byte             // An active message has a header, a channel and perhaps a call.
 	channel   *channel
 	call      uint64 // This is the call's number. For a serve, it is the region's handle.
 
@@ -129,14 +130,14 @@ type Op struct {
 	task *rdmaTask // It is nil unless the operation uses the RDMA mover.
 }
 
-func (op *Op) join(q *list[Op], s state) {
+func (op *Op) join(q *container.List[Op], s state) {
 	op.state, op.queue = s, q
-	q.push(&op.place)
+	q.Push(&op.place)
 }
 
 func (op *Op) leave() {
 	if op.queue != nil {
-		op.queue.remove(&op.place)
+		op.queue.Remove(&op.place)
 		op.queue = nil
 	}
 }

@@ -1,13 +1,16 @@
 package proto
 
-import "github.com/weftcomm/weft/internal/wire"
+import (
+	"github.com/weftcomm/weft/internal/container"
+	"github.com/weftcomm/weft/internal/wire"
+)
 
 // This file is the life of an operation that goes out, whatever its kind: a
 // send, a one-sided access, an active message or a write to the stream. One
 // that cannot be done at once takes a ticket, which is what a flush waits on.
 
 // enqueue puts op in q, from which fill posts it. It fails op if the connection takes no more sends.
-func (c *Conn) enqueue(op *Op, q *list[Op]) {
+func (c *Conn) enqueue(op *Op, q *container.List[Op]) {
 	if c.sendErr != nil {
 		if !op.Kind.needsReply() && !c.closing {
 			c.closeErr = c.sendErr
@@ -17,7 +20,7 @@ func (c *Conn) enqueue(op *Op, q *list[Op]) {
 	}
 	c.admit(op)
 	op.join(q, queued)
-	if op.place.prev == nil {
+	if op.place.Prev == nil {
 		c.pumpSoon()
 	}
 }
@@ -26,16 +29,16 @@ func (c *Conn) enqueue(op *Op, q *list[Op]) {
 func (c *Conn) admit(op *Op) {
 	if op.ticket == 0 {
 		c.tickets++
-		op.ticket, op.bucket.item = c.tickets, op
-		c.unfinished.push(&op.bucket)
+		op.ticket, op.bucket.Item = c.tickets, op
+		c.unfinished.Push(&op.bucket)
 	}
 }
 
 // discharge undoes admit: the peer gets all of op before any later frame.
 func (c *Conn) discharge(op *Op) {
-	c.unfinished.remove(&op.bucket)
+	c.unfinished.Remove(&op.bucket)
 	op.ticket = 0
-	if !c.flushes.empty() {
+	if !c.flushes.Empty() {
 		c.passFlushes()
 	}
 }

@@ -33,15 +33,15 @@ func (c *Conn) unlockAndRepair() {
 // dropCompletedReceives finishes the work of a receiveSlots that was cut short.
 func (c *Conn) dropCompletedReceives() {
 	order := &c.receives.order
-	if order.empty() || order.first().Pending() {
+	if order.Empty() || order.First().Pending() {
 		return
 	}
-	first, pending := order.tail, 1
-	for first.prev != nil && first.prev.item.Pending() {
-		first, pending = first.prev, pending+1
+	first, pending := order.Tail, 1
+	for first.Prev != nil && first.Prev.Item.Pending() {
+		first, pending = first.Prev, pending+1
 	}
-	completed := order.len - pending
-	order.cutBefore(first, completed)
+	completed := order.Len - pending
+	order.CutBefore(first, completed)
 	c.receives.unindexed = first
 	c.pending -= completed
 }

@@ -5,6 +5,8 @@ import (
 	"iter"
 	"slices"
 	"time"
+
+	"github.com/weftcomm/weft/internal/container"
 )
 
 // This file finds what is pending, by walking the queues that hold it anyway.
@@ -42,9 +44,9 @@ type Depths struct{ Receives, Sends, Unmatched, UnmatchedBytes, Unread int }
 // Depths returns the lengths of the connection's queues, in constant time.
 func (c *Conn) Depths() Depths {
 	return Depths{
-		Receives:       c.receives.order.len + c.matched,
-		Sends:          c.unfinished.len + c.synchronous,
-		Unmatched:      c.unexpected.order.len,
+		Receives:       c.receives.order.Len + c.matched,
+		Sends:          c.unfinished.Len + c.synchronous,
+		Unmatched:      c.unexpected.order.Len,
 		UnmatchedBytes: c.stored,
 		Unread:         c.stream.held,
 	}
@@ -70,9 +72,9 @@ func (l *lister) addSome(ops iter.Seq[*Op], total int) {
 	l.unlisted += total - (len(l.waits) - before)
 }
 
-func (l *lister) addQueues(queues ...*list[Op]) {
+func (l *lister) addQueues(queues ...*container.List[Op]) {
 	for _, q := range queues {
-		l.addSome(q.upTo(maxListed), q.len)
+		l.addSome(q.UpTo(maxListed), q.Len)
 	}
 }
 
@@ -125,7 +127,7 @@ func (e *Engine) Waits() (waits []Wait, unlisted int) {
 	for _, in := range slices.Concat(e.inboxes, e.draining) {
 		if in != nil && in.atWork() {
 			why := "it has not returned from one of this peer's messages"
-			if n := in.queue.len(); n > 0 {
+			if n := in.queue.Len(); n > 0 {
 				why += fmt.Sprintf(", and has %d more to take", n)
 			}
 			since := time.Duration(in.since.Load())

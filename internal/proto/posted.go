@@ -1,24 +1,25 @@
 package proto
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/weftcomm/weft/internal/container"
+)
 
 const (
 	// scanDepth is how far a search walks a queue before it uses an index.
 	// Traffic that matches in order never builds one.
 	scanDepth = 6
-
-	// keptEntries is the largest index or queue that is kept once it is empty.
-	keptEntries = 1024
 )
 
 // postedQueue holds posted receives, and is searched by a message's tag. A search costs one look-up for
 // each distinct mask in the queue, whatever its length.
 type postedQueue struct {
-	order     list[Op]
-	unindexed *node[Op] // This receive and all after it are not in buckets yet.
-	buckets   table[pattern, Op]
+	order     container.List[Op]
+	unindexed *container.Node[Op] // This receive and all after it are not in buckets yet.
+	buckets   container.Table[pattern, Op]
 	masks     []maskUse
-	grown     bool // At some time, buckets has been larger than keptEntries.
+	grown     bool // At some time, buckets has been larger than container.KeptEntries.
 }
 
 type pattern struct{ tag, ignore uint64 }
@@ -31,7 +32,7 @@ type maskUse struct {
 func (op *Op) pattern() pattern { return pattern{op.Tag &^ op.ignore, op.ignore} }
 
 func (q *postedQueue) add(op *Op) {
-	q.order.push(&op.place)
+	q.order.Push(&op.place)
 	if q.unindexed == nil {
 		q.unindexed = &op.place
 	}
@@ -39,25 +40,25 @@ func (q *postedQueue) add(op *Op) {
 
 // find returns the oldest receive that tag matches.
 func (q *postedQueue) find(tag uint64) *Op {
-	n := q.order.head
+	n := q.order.Head
 	for range scanDepth {
 		if n == nil {
 			return nil
 		}
-		if n.item.matches(tag) {
-			return n.item
+		if n.Item.matches(tag) {
+			return n.Item
 		}
-		n = n.next
+		n = n.Next
 	}
 	return q.lookUp(tag)
 }
 
 func (q *postedQueue) lookUp(tag uint64) (oldest *Op) {
-	for ; q.unindexed != nil; q.unindexed = q.unindexed.next {
-		q.addToIndex(q.unindexed.item)
+	for ; q.unindexed != nil; q.unindexed = q.unindexed.Next {
+		q.addToIndex(q.unindexed.Item)
 	}
 	for _, m := range q.masks {
-		op := q.buckets.first(pattern{tag &^ m.ignore, m.ignore})
+		op := q.buckets.First(pattern{tag &^ m.ignore, m.ignore})
 		if op != nil && (oldest == nil || op.turn.before(oldest.turn)) {
 			oldest = op
 		}
@@ -67,11 +68,11 @@ func (q *postedQueue) lookUp(tag uint64) (oldest *Op) {
 
 func (q *postedQueue) addToIndex(op *Op) {
 	if q.buckets == nil {
-		q.buckets = table[pattern, Op]{}
+		q.buckets = container.Table[pattern, Op]{}
 	}
-	op.bucket.item, op.indexed = op, true
-	q.buckets.push(op.pattern(), &op.bucket)
-	q.grown = q.grown || len(q.buckets) > keptEntries
+	op.bucket.Item, op.indexed = op, true
+	q.buckets.Push(op.pattern(), &op.bucket)
+	q.grown = q.grown || len(q.buckets) > container.KeptEntries
 	if i := q.mask(op.ignore); i >= 0 {
 		q.masks[i].ops++
 	} else {
@@ -81,9 +82,9 @@ func (q *postedQueue) addToIndex(op *Op) {
 
 func (q *postedQueue) remove(op *Op) {
 	if q.unindexed == &op.place {
-		q.unindexed = op.place.next
+		q.unindexed = op.place.Next
 	}
-	q.order.remove(&op.place)
+	q.order.Remove(&op.place)
 	if op.indexed {
 		q.removeFromIndex(op)
 	}
@@ -91,7 +92,7 @@ func (q *postedQueue) remove(op *Op) {
 
 func (q *postedQueue) removeFromIndex(op *Op) {
 	op.indexed = false
-	q.buckets.remove(op.pattern(), &op.bucket)
+	q.buckets.Remove(op.pattern(), &op.bucket)
 	i := q.mask(op.ignore)
 	q.masks[i].ops--
 	if q.masks[i].ops == 0 {

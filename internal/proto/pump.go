@@ -33,7 +33,7 @@ func (c *Conn) notePost(r transport.PostResult) bool {
 // queueControl queues a control frame. Credit bounds how many there can be.
 func (c *Conn) queueControl(h wire.Header) {
 	if !c.ended {
-		c.control.push(h)
+		c.control.Push(h)
 		c.backlog = true
 	}
 }
@@ -71,7 +71,7 @@ func (c *Conn) pump() bool {
 
 func (c *Conn) push() bool {
 	p := c.Link.Push()
-	moved := p.Moved || p.Drained || c.inPlaceSends.len() > p.InPlacePending
+	moved := p.Moved || p.Drained || c.inPlaceSends.Len() > p.InPlacePending
 	c.holding, c.handedOver = !p.Drained, p.HandedOver
 	c.completeInPlace(p.InPlacePending)
 	return moved
@@ -82,7 +82,7 @@ func (c *Conn) push() bool {
 func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
-	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.len() == 0 && c.fillFlushes() && c.fillFin()
+	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.Len() == 0 && c.fillFlushes() && c.fillFin()
 	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finReceived
 	return c.posts != before || !over && !c.full
 }
@@ -90,8 +90,8 @@ func (c *Conn) fill() bool {
 // Each of the fill functions reports whether it has posted all that it can for now.
 
 func (c *Conn) fillControl() bool {
-	for ; c.control.len() > 0; c.control.pop() {
-		h := c.control.peek()
+	for ; c.control.Len() > 0; c.control.Pop() {
+		h := c.control.Peek()
 		if !c.post(h, c.controlPayload(h)) {
 			return false
 		}
@@ -160,15 +160,15 @@ func (c *Conn) fillSteps() bool {
 		var over bool
 		switch c.step {
 		case tagStep:
-			over = c.throttled.empty() && c.sendQueue.empty() || c.fillThrottled() && c.fillQueue()
+			over = c.throttled.Empty() && c.sendQueue.Empty() || c.fillThrottled() && c.fillQueue()
 		case activeStep:
-			over = c.busyChannels.len() == 0 || c.fillChannels()
+			over = c.busyChannels.Len() == 0 || c.fillChannels()
 		case accessStep:
-			over = c.accesses.empty() || c.fillAccesses()
+			over = c.accesses.Empty() || c.fillAccesses()
 		case streamStep:
-			over = c.stream.writes.empty() && !c.stream.endDue || c.fillStream()
+			over = c.stream.writes.Empty() && !c.stream.endDue || c.fillStream()
 		default:
-			over = c.bulkQueue.empty() || c.fillData()
+			over = c.bulkQueue.Empty() || c.fillData()
 		}
 		if c.stepBlocked {
 			over, c.stepBlocked = true, false
@@ -186,7 +186,7 @@ func (c *Conn) fillSteps() bool {
 func (c *Conn) fillQueue() bool {
 	bytes := 0
 	for range pumpMessages {
-		op := c.sendQueue.first()
+		op := c.sendQueue.First()
 		switch {
 		case op == nil || c.credit.Messages <= 0:
 			return true

@@ -32,7 +32,7 @@ func TestPostingsAgreeWithAWalk(t *testing.T) {
 					posts++
 					op := &Op{turn: turn{own: posts}}
 					op.Tag, op.ignore = drawPattern(t)
-					op.place.item = op
+					op.place.Item = op
 					q.add(op)
 					model = append(model, op)
 				}
@@ -58,7 +58,7 @@ func TestPostingsAgreeWithAWalk(t *testing.T) {
 		for len(model) > 0 {
 			remove(0)
 		}
-		if len(q.buckets)+len(q.masks) > 0 || !q.order.empty() {
+		if len(q.buckets)+len(q.masks) > 0 || !q.order.Empty() {
 			t.Fatal("an empty queue keeps entries")
 		}
 	})
@@ -126,7 +126,7 @@ func BenchmarkMatch(b *testing.B) {
 			var q postedQueue
 			for tag := range depth {
 				op := &Op{Tag: tag}
-				op.place.item = op
+				op.place.Item = op
 				q.add(op)
 			}
 			for b.Loop() {

@@ -3,6 +3,7 @@ package proto
 import (
 	"errors"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -23,12 +24,12 @@ type rdmaState struct {
 	mover             transport.RDMAMover // It is nil unless the link has one.
 	rdmaOp            transport.RDMAOp    // This is the argument of the next startRDMA.
 	tasks             []*rdmaTask         // These are indexed by the mover's slots.
-	spareTasks        FreeList[rdmaTask]
+	spareTasks        container.FreeList[rdmaTask]
 	rdmaControlQueued bool // An RDMAControl frame waits in Conn.control.
 
-	awaitingMover    list[Op] // These receives wait for the mover to be ready.
-	nativeOps        list[Op] // These one-sided operations have been given to the mover, in ticket order.
-	cancelledAtomics int      // This many atomic operations go on though they were cancelled.
+	awaitingMover    container.List[Op] // These receives wait for the mover to be ready.
+	nativeOps        container.List[Op] // These one-sided operations have been given to the mover, in ticket order.
+	cancelledAtomics int                // This many atomic operations go on though they were cancelled.
 
 	// The mover starts no one-sided operation until the flush with fenceSerial has been acknowledged,
 	// since that could pass the frames ahead of a fence. fencedWrites counts the writes that those frames made.
@@ -42,8 +43,8 @@ type rdmaTask struct {
 	op     *Op // It is nil if the Op has completed before the mover has.
 	opcode transport.Opcode
 	slot   int
-	busy   bool     // The mover has not reported the completion yet.
-	place  node[Op] // This is the Op's place in Conn.nativeOps.
+	busy   bool               // The mover has not reported the completion yet.
+	place  container.Node[Op] // This is the Op's place in Conn.nativeOps.
 	tries  int
 
 	round    int  // This many bytes of a message are in the current round, and wait for Confirm.
@@ -139,7 +140,7 @@ func (c *Conn) pollMover() {
 		}
 	}
 	c.postRDMAReceives()
-	c.backlog = c.backlog || !c.accesses.empty()
+	c.backlog = c.backlog || !c.accesses.Empty()
 }
 
 // leaveMover returns when the RDMA mover no longer uses op's buffer.
@@ -149,7 +150,7 @@ func (c *Conn) leaveMover(op *Op) {
 	if t.opcode == transport.OpRecv {
 		op.leave()
 	} else if t.opcode != transport.OpSend {
-		c.nativeOps.remove(&t.place)
+		c.nativeOps.Remove(&t.place)
 	}
 	switch {
 	case !t.busy:

@@ -32,7 +32,7 @@ func (c *Conn) checkRDMA(op *Op) error {
 
 // postRDMAReceives starts the next round of each receive that waits for the mover.
 func (c *Conn) postRDMAReceives() {
-	for op := c.awaitingMover.first(); op != nil; op = c.awaitingMover.first() {
+	for op := c.awaitingMover.First(); op != nil; op = c.awaitingMover.First() {
 		ready, err := c.moverReady(transport.OpRecv)
 		if !ready && err == nil {
 			return

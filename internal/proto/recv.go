@@ -45,7 +45,7 @@ func (c *Conn) nextTurn() turn {
 
 // oldest returns the first unexpected message that matches.
 func (c *Conn) oldest(tag, ignore uint64) *message {
-	if c.unexpected.order.empty() {
+	if c.unexpected.order.Empty() {
 		return nil
 	}
 	m := c.unexpected.find(tag, ignore)

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
@@ -40,13 +41,13 @@ type Region struct {
 	closed bool // It is set under both locks.
 
 	// The engine's lock guards the rest.
-	grants        list[grant]
+	grants        container.List[grant]
 	writers       int // This many grants let a peer's RDMA device write.
-	watches       list[Op]
-	watchesByWord table[int, Op] // The key is the offset in units of wordSize.
+	watches       container.List[Op]
+	watchesByWord container.Table[int, Op] // The key is the offset in units of wordSize.
 	armed         bool
-	lo, hi        int          // The words of the sleeping watches lie within these offsets, while armed is set.
-	place         node[Region] // This is its place in Engine.armedRegions, while armed is set.
+	lo, hi        int                    // While armed is set, these offsets bound the sleeping watches' words.
+	place         container.Node[Region] // This is its place in Engine.armedRegions, while armed is set.
 }
 
 // grant is a region as one peer has attached it. It outlasts the region until
@@ -57,7 +58,7 @@ type grant struct {
 	region  *Region // It is nil once the region has closed.
 	mapped  bool
 	dropped bool // The peer has been told of a dropped write.
-	place   node[grant]
+	place   container.Node[grant]
 
 	attachedPayload []byte // This is the payload of its Attached frame.
 
@@ -78,7 +79,7 @@ func (e *Engine) Open(r *Region) error {
 	case e.regions == nil:
 		e.regions = map[wire.Key]*Region{}
 	}
-	r.engine, r.place.item, e.regions[r.Key] = e, r, r
+	r.engine, r.place.Item, e.regions[r.Key] = e, r, r
 	return nil
 }
 
@@ -107,7 +108,7 @@ func (r *Region) refuseKey() {
 	}
 	r.closed = true
 	delete(e.regions, r.Key)
-	for op := r.watches.first(); op != nil; op = r.watches.first() {
+	for op := r.watches.First(); op != nil; op = r.watches.First() {
 		e.cancelWatch(op, net.ErrClosed)
 	}
 	if r.Memory != nil {
@@ -118,7 +119,7 @@ func (r *Region) refuseKey() {
 func (r *Region) firstGrant() *grant {
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
-	return r.grants.first()
+	return r.grants.First()
 }
 
 // revoke locks g's connection, and ends g unless that has happened meanwhile.
@@ -166,7 +167,7 @@ func (g *grant) end() {
 
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
-	r.grants.remove(&g.place)
+	r.grants.Remove(&g.place)
 	if g.writes {
 		r.writers--
 		r.checkWatches() // No WakeUp can come now.
@@ -211,8 +212,8 @@ func (c *Conn) newGrant(handle uint64, key wire.Key) *grant {
 		c.grants = map[uint64]*grant{}
 	}
 	g := &grant{conn: c, handle: handle, region: r}
-	g.place.item, c.grants[handle] = g, g
-	r.grants.push(&g.place)
+	g.place.Item, c.grants[handle] = g, g
+	r.grants.Push(&g.place)
 	return g
 }
 

@@ -3,6 +3,7 @@ package proto
 import (
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -28,11 +29,11 @@ type rendezvous struct {
 	// passed is set once a later message has gone to a receive that matches this one too.
 	passed bool
 
-	place    node[message] // This is its place in Conn.arriving.
-	receiver *Op           // This receive has matched the message, if any has.
-	standIn  *Op           // This took the place of a cancelled receive in Conn.incoming.
-	kept     []byte        // This is the stand-in's buffer.
-	restarts int           // The sender has been asked to begin again this many times.
+	place    container.Node[message] // This is its place in Conn.arriving.
+	receiver *Op                     // This receive has matched the message, if any has.
+	standIn  *Op                     // This took the place of a cancelled receive in Conn.incoming.
+	kept     []byte                  // This is the stand-in's buffer.
+	restarts int                     // The sender has been asked to begin again this many times.
 
 	refusal wire.Refusal // The sender is told this if no handler fetches the payload.
 }
@@ -161,12 +162,12 @@ func (c *Conn) consume(op *Op, m *message) {
 // beginIncoming records that op waits for the bytes of its message.
 func (c *Conn) beginIncoming(op *Op) {
 	m := op.message
-	var next *node[message]
-	for n := c.arriving.tail; n != nil && n.item.serial > m.serial; n = n.prev {
+	var next *container.Node[message]
+	for n := c.arriving.Tail; n != nil && n.Item.serial > m.serial; n = n.Prev {
 		next = n
 	}
-	m.place.item = m
-	c.arriving.insertBefore(&m.place, next)
+	m.place.Item = m
+	c.arriving.InsertBefore(&m.place, next)
 	c.incoming.add(op)
 	c.countTransfer(op)
 }
@@ -180,7 +181,7 @@ func (c *Conn) replaceIncoming(from, to *Op) {
 
 // endIncoming ends the transfer of a receive or a stand-in.
 func (c *Conn) endIncoming(op *Op) {
-	c.arriving.remove(&op.message.place)
+	c.arriving.Remove(&op.message.place)
 	c.incoming.remove(op)
 	c.endTransfer(op)
 }

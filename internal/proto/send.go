@@ -13,7 +13,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		return tooLarge(buf)
 	}
 	size := buf.Len()
-	if c.sendQueue.empty() && (c.credit.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.Bytes < int64(size)) {
+	if c.sendQueue.Empty() && (c.credit.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.Bytes < int64(size)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
@@ -23,7 +23,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 	op.describe(c, tag, size)
 	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
 	c.inCopy = op
-	posted := c.sendQueue.empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
+	posted := c.sendQueue.Empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
 	c.inCopy = nil
 	if !posted {
 		c.enqueue(op, &c.sendQueue)

@@ -54,7 +54,7 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 		if p.Spent() >= maxSpent {
 			c.reclaim()
 		}
-		if c.inPlaceSends.len() == 0 {
+		if c.inPlaceSends.Len() == 0 {
 			p.FreeSpent()
 		}
 	}

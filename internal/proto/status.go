@@ -50,11 +50,11 @@ func (c *Conn) onStatusRequest() bool {
 func (c *Conn) statusPayload() []byte {
 	anyPeer, _ := c.engine.AnyPeerCounts()
 	s := wire.PeerStatus{
-		Receives: uint64(c.receives.order.len),
+		Receives: uint64(c.receives.order.Len),
 		AnyPeer:  uint64(anyPeer),
-		Sends:    uint64(c.sendQueue.len + c.outgoing.count),
+		Sends:    uint64(c.sendQueue.Len + c.outgoing.count),
 	}
-	for op := range c.receives.order.upTo(wire.MaxStatusPatterns) {
+	for op := range c.receives.order.UpTo(wire.MaxStatusPatterns) {
 		s.Oldest = append(s.Oldest, wire.Pattern{Tag: op.Tag, Ignore: op.ignore})
 	}
 	return wire.AppendPeerStatus(nil, s)

@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -14,15 +15,15 @@ import (
 // window of credit. They land in the buffer of a read that waits, or else in
 // chunks that the next reads empty.
 type stream struct {
-	writes list[Op]
+	writes container.List[Op]
 	credit int
 	sent   uint64
 	cutAt  uint64 // This was sent when a write was last cancelled.
 	shut   bool   // No more writes are taken.
 	endDue bool   // A StreamEnd frame is to follow the writes.
 
-	reads       list[Op] // It is empty unless held is 0.
-	chunks      fifo[*message]
+	reads       container.List[Op] // It is empty unless held is 0.
+	chunks      container.FIFO[*message]
 	tail        *message // This is the last of chunks, or nil.
 	head        int      // This many bytes of the first chunk have been read.
 	held        int
@@ -44,7 +45,7 @@ const contendedReads = 16
 func (op *Op) Contended() bool { return op.Kind == StreamRead && op.Conn.stream.contended > 0 }
 
 func (s *stream) noteContention() {
-	if !s.reads.empty() {
+	if !s.reads.Empty() {
 		s.contended = contendedReads
 	}
 }
@@ -55,7 +56,7 @@ var errShut = errors.New("this side has closed the stream for writing")
 func (c *Conn) TryWrite(p []byte) bool {
 	s := &c.stream
 	s.noteContention()
-	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.empty() {
+	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.Empty() {
 		return false
 	}
 	if r := c.Link.Post(wire.Header{Kind: wire.Data, A: wire.StreamID, B: s.sent}, p); r != transport.Sent {
@@ -75,7 +76,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 // holds it. It waits a moment for the frame.
 func (c *Conn) TryRead(p []byte) (n int) {
 	s := &c.stream
-	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endReceived || !s.reads.empty() {
+	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endReceived || !s.reads.Empty() {
 		return 0
 	}
 	h, payload := c.peeker.Peek(true)
@@ -126,8 +127,8 @@ func (c *Conn) CloseWrite() error {
 
 func (c *Conn) fillStream() bool {
 	s := &c.stream
-	for bytes := 0; !s.writes.empty(); {
-		op := s.writes.first()
+	for bytes := 0; !s.writes.Empty(); {
+		op := s.writes.First()
 		if op.moved < op.want {
 			if s.credit == 0 {
 				return true
@@ -155,7 +156,7 @@ func (c *Conn) fillStream() bool {
 func (c *Conn) onStreamCredit(h wire.Header) bool {
 	s := &c.stream
 	s.credit = min(s.credit+int(min(h.A, wire.MaxCredit)), wire.MaxCredit)
-	c.backlog = c.backlog || !s.writes.empty()
+	c.backlog = c.backlog || !s.writes.Empty()
 	return true
 }
 
@@ -171,10 +172,10 @@ func (c *Conn) CancelWrites(cause error) {
 		return
 	}
 	c.reclaim()
-	if !c.stream.writes.empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
-		cause = c.Overdue(cause, c.stream.writes.first())
+	if !c.stream.writes.Empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
+		cause = c.Overdue(cause, c.stream.writes.First())
 	}
-	for op := c.stream.writes.first(); op != nil; op = c.stream.writes.first() {
+	for op := c.stream.writes.First(); op != nil; op = c.stream.writes.First() {
 		c.stream.cutAt = c.stream.sent
 		c.retire(op, cause)
 	}
@@ -195,7 +196,7 @@ func (c *Conn) Read(op *Op, p []byte) error {
 		op.Len = s.take(p)
 		c.inCopy = nil
 		c.consumed(op.Len)
-		if c.control.len() > 0 {
+		if c.control.Len() > 0 {
 			c.pumpSoon()
 		}
 		c.finish(op, nil)
@@ -213,7 +214,7 @@ func (c *Conn) Read(op *Op, p []byte) error {
 // take moves held bytes to p.
 func (s *stream) take(p []byte) (n int) {
 	for n < len(p) && s.held > 0 {
-		m := s.chunks.peek()
+		m := s.chunks.Peek()
 		k := copy(p[n:], m.data[s.head:])
 		n, s.held = n+k, s.held-k
 		s.head += k
@@ -225,15 +226,15 @@ func (s *stream) take(p []byte) (n int) {
 }
 
 func (s *stream) dropChunk() {
-	s.chunks.pop().free()
+	s.chunks.Pop().free()
 	s.head = 0
-	if s.chunks.len() == 0 {
+	if s.chunks.Len() == 0 {
 		s.tail = nil
 	}
 }
 
 func (s *stream) discard() {
-	for s.held = 0; s.chunks.len() > 0; {
+	for s.held = 0; s.chunks.Len() > 0; {
 		s.dropChunk()
 	}
 }
@@ -258,13 +259,13 @@ func (c *Conn) nextRoom(offset uint64, most int) []byte {
 		return nil
 	}
 	var room []byte
-	if op := s.reads.first(); op != nil {
+	if op := s.reads.First(); op != nil {
 		room = op.buf.Flat()
 	} else {
 		if s.tail == nil || len(s.tail.data) == chunkSize {
 			s.tail = newMessage(chunkSize)
 			s.tail.data = s.tail.data[:0]
-			s.chunks.push(s.tail)
+			s.chunks.Push(s.tail)
 		}
 		room = s.tail.data[len(s.tail.data):chunkSize]
 	}
@@ -291,7 +292,7 @@ func (c *Conn) noteArrival(n int) {
 func (c *Conn) streamFilled(n int) bool {
 	s := &c.stream
 	c.noteArrival(n)
-	if op := s.reads.first(); op != nil {
+	if op := s.reads.First(); op != nil {
 		op.leave()
 		op.Len = n
 		c.consumed(n)

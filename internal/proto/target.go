@@ -3,6 +3,7 @@ package proto
 import (
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
@@ -20,15 +21,15 @@ type target struct {
 	writesSeen uint64
 
 	serves      byID // These are the Reads in progress.
-	spareServes FreeList[Op]
+	spareServes container.FreeList[Op]
 	servedSpans int
 	readsSeen   uint64
 	answers     int // This many replies to reads wait in Conn.control.
 
 	// The engine's lock guards these.
-	watches        list[Op] // These watches name this peer.
-	watchErr       error    // This says why the peer can write no more.
-	wakeUpRequests []uint64 // The grants with these handles are to send WantWakeUp.
+	watches        container.List[Op] // These watches name this peer.
+	watchErr       error              // This says why the peer can write no more.
+	wakeUpRequests []uint64           // The grants with these handles are to send WantWakeUp.
 
 	wakeUpRequested atomic.Bool // It is set while wakeUpRequests is not empty.
 }
@@ -245,7 +246,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 		return true
 	}
 	op := c.spareServes.Get()
-	op.Kind, op.place.item = serve, op
+	op.Kind, op.place.Item = serve, op
 	if !op.resolveSpans(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
 	}

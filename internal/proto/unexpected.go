@@ -3,6 +3,8 @@ package proto
 import (
 	"math/bits"
 	"sync"
+
+	"github.com/weftcomm/weft/internal/container"
 )
 
 // maxIndexes is how many distinct masks one queue indexes, since each costs
@@ -36,7 +38,7 @@ func newMessage(size int) *message {
 	m, ok := messagePools[class].Get().(*message)
 	if !ok {
 		m = &message{data: make([]byte, smallestData<<class)}
-		m.inConn.item, m.inNode.item = &m.inConn, &m.inNode
+		m.inConn.Item, m.inNode.Item = &m.inConn, &m.inNode
 		m.inConn.message, m.inNode.message = m, m
 	}
 	m.data = m.data[:size]
@@ -78,14 +80,14 @@ func (m *message) free() {
 
 // queueEntry is a message's place in one unexpectedQueue.
 type queueEntry struct {
-	node[queueEntry]
+	container.Node[queueEntry]
 	message *message
 	entries *indexEntry
 }
 
 // indexEntry is a queueEntry's place in one index.
 type indexEntry struct {
-	node[queueEntry]
+	container.Node[queueEntry]
 	index *index
 	next  *indexEntry // This is the same queueEntry's place in another index.
 }
@@ -95,8 +97,8 @@ var entryPool = sync.Pool{New: func() any { return new(indexEntry) }}
 // index sorts a queue by the bits of the tag that one mask keeps.
 type index struct {
 	ignore      uint64
-	buckets     table[uint64, queueEntry]
-	lastIndexed *node[queueEntry] // Entries after this one are not in buckets yet.
+	buckets     container.Table[uint64, queueEntry]
+	lastIndexed *container.Node[queueEntry] // Entries after this one are not in buckets yet.
 	grown       bool
 }
 
@@ -104,18 +106,18 @@ type index struct {
 // receive's tag and mask. An index is made at the first deep search under its mask, and catches up at each
 // later one, so a search takes constant time on average.
 type unexpectedQueue struct {
-	order   list[queueEntry]
+	order   container.List[queueEntry]
 	indexes []*index
 }
 
 // insert puts a message in its place, by its serial.
 func (q *unexpectedQueue) insert(a *queueEntry) {
-	q.order.insertBefore(&a.node, firstAfter(q.order, a))
+	q.order.InsertBefore(&a.Node, firstAfter(q.order, a))
 	for _, x := range q.indexes {
-		if x.lastIndexed != nil && x.lastIndexed.item.message.serial > a.message.serial {
+		if x.lastIndexed != nil && x.lastIndexed.Item.message.serial > a.message.serial {
 			key := a.message.tag &^ x.ignore
 			bucket := x.buckets[key]
-			bucket.insertBefore(&x.entryFor(a).node, firstAfter(bucket, a))
+			bucket.InsertBefore(&x.entryFor(a).Node, firstAfter(bucket, a))
 			x.buckets[key] = bucket
 		}
 	}
@@ -123,11 +125,11 @@ func (q *unexpectedQueue) insert(a *queueEntry) {
 
 // firstAfter returns the first node of l that arrived after a, or nil. A new message belongs near the tail,
 // and one that is given back near the head, so the search starts from both.
-func firstAfter(l list[queueEntry], a *queueEntry) *node[queueEntry] {
-	later := func(n *node[queueEntry]) bool { return n.item.message.serial > a.message.serial }
-	for front, back := l.head, l.tail; back != nil; front, back = front.next, back.prev {
+func firstAfter(l container.List[queueEntry], a *queueEntry) *container.Node[queueEntry] {
+	later := func(n *container.Node[queueEntry]) bool { return n.Item.message.serial > a.message.serial }
+	for front, back := l.Head, l.Tail; back != nil; front, back = front.Next, back.Prev {
 		if !later(back) {
-			return back.next
+			return back.Next
 		}
 		if later(front) {
 			return front
@@ -138,7 +140,7 @@ func firstAfter(l list[queueEntry], a *queueEntry) *node[queueEntry] {
 
 func (x *index) entryFor(a *queueEntry) *indexEntry {
 	e := entryPool.Get().(*indexEntry)
-	e.item, e.index, e.next = a, x, a.entries
+	e.Item, e.index, e.next = a, x, a.entries
 	a.entries = e
 	return e
 }
@@ -146,8 +148,8 @@ func (x *index) entryFor(a *queueEntry) *indexEntry {
 // find returns the oldest message that matches.
 func (q *unexpectedQueue) find(tag, ignore uint64) *message {
 	depth := 0
-	for n := q.order.head; n != nil; n = n.next {
-		if m := n.item.message; (m.tag^tag)&^ignore == 0 {
+	for n := q.order.Head; n != nil; n = n.Next {
+		if m := n.Item.message; (m.tag^tag)&^ignore == 0 {
 			return m
 		}
 		depth++
@@ -155,7 +157,7 @@ func (q *unexpectedQueue) find(tag, ignore uint64) *message {
 			continue
 		}
 		if x := q.index(ignore); x != nil {
-			if a := x.buckets.first(tag &^ ignore); a != nil {
+			if a := x.buckets.First(tag &^ ignore); a != nil {
 				return a.message
 			}
 			return nil
@@ -185,26 +187,26 @@ func (q *unexpectedQueue) index(ignore uint64) *index {
 		return nil
 	}
 	if x.buckets == nil {
-		x.buckets = table[uint64, queueEntry]{}
+		x.buckets = container.Table[uint64, queueEntry]{}
 	}
-	n := q.order.head
+	n := q.order.Head
 	if x.lastIndexed != nil {
-		n = x.lastIndexed.next
+		n = x.lastIndexed.Next
 	}
-	for ; n != nil; n = n.next {
-		x.buckets.push(n.item.message.tag&^ignore, &x.entryFor(n.item).node)
+	for ; n != nil; n = n.Next {
+		x.buckets.Push(n.Item.message.tag&^ignore, &x.entryFor(n.Item).Node)
 		x.lastIndexed = n
 	}
-	x.grown = x.grown || len(x.buckets) > keptEntries
+	x.grown = x.grown || len(x.buckets) > container.KeptEntries
 	return x
 }
 
 func (q *unexpectedQueue) remove(a *queueEntry) {
 	for a.entries != nil {
 		e, x := a.entries, a.entries.index
-		x.buckets.remove(a.message.tag&^x.ignore, &e.node)
-		if x.lastIndexed == &a.node {
-			x.lastIndexed = a.prev
+		x.buckets.Remove(a.message.tag&^x.ignore, &e.Node)
+		if x.lastIndexed == &a.Node {
+			x.lastIndexed = a.Prev
 		}
 		if x.grown && x.lastIndexed == nil {
 			x.buckets, x.grown = nil, false
@@ -212,5 +214,5 @@ func (q *unexpectedQueue) remove(a *queueEntry) {
 		a.entries, *e = e.next, indexEntry{}
 		entryPool.Put(e)
 	}
-	q.order.remove(&a.node)
+	q.order.Remove(&a.Node)
 }

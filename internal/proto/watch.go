@@ -3,6 +3,7 @@ package proto
 import (
 	"net"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -82,12 +83,12 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 		return nil
 	}
 	if r.watchesByWord == nil {
-		r.watchesByWord = table[int, Op]{}
+		r.watchesByWord = container.Table[int, Op]{}
 	}
-	op.region, op.condition, op.bucket.item, op.atWord.item = r, w, op, op
+	op.region, op.condition, op.bucket.Item, op.atWord.Item = r, w, op, op
 	op.join(&r.watches, watching)
-	r.watchesByWord.push(w.Offset/wordSize, &op.atWord)
-	e.watches(from).push(&op.bucket)
+	r.watchesByWord.Push(w.Offset/wordSize, &op.atWord)
+	e.watches(from).Push(&op.bucket)
 	r.watched.Add(1)
 	if !e.checkWord(op) && from != nil && from.watchErr != nil {
 		e.endWatch(op, from.watchErr)
@@ -95,7 +96,7 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	return nil
 }
 
-func (e *Engine) watches(c *Conn) *list[Op] {
+func (e *Engine) watches(c *Conn) *container.List[Op] {
 	if c == nil {
 		return &e.anyPeerWatches
 	}
@@ -122,7 +123,7 @@ func (e *Engine) ArmWatch(op *Op) {
 	}
 	if !r.armed {
 		r.armed, r.lo, r.hi = true, len(r.Data), 0
-		e.armedRegions.push(&r.place)
+		e.armedRegions.Push(&r.place)
 	}
 	r.cover(op.condition)
 	r.arm()
@@ -138,7 +139,7 @@ func (e *Engine) Sweep() (again bool) {
 		e.lateChecks--
 		e.rearmWatches()
 	}
-	return e.lateChecks > 0 && !e.armedRegions.empty()
+	return e.lateChecks > 0 && !e.armedRegions.Empty()
 }
 
 // lateChecks is how many more sweeps check the watched words after a connection has ended. Its peer can
@@ -155,7 +156,7 @@ func (r *Region) written(offset, size int) {
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
 	first, last := offset/wordSize, (offset+size-1)/wordSize
-	if last-first >= r.watches.len {
+	if last-first >= r.watches.Len {
 		r.checkWatches()
 		return
 	}
@@ -173,7 +174,7 @@ func (c *Conn) failWatches(err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	c.watchErr = err
-	for op := c.watches.first(); op != nil; op = c.watches.first() {
+	for op := c.watches.First(); op != nil; op = c.watches.First() {
 		op.claimant = c
 		e.cancelWatch(op, err)
 	}
@@ -196,11 +197,11 @@ func (r *Region) arm() {
 
 // rearmWatches checks and rearms every region on which a goroutine sleeps. It follows a WakeUp.
 func (e *Engine) rearmWatches() {
-	for n := e.armedRegions.head; n != nil; {
-		r := n.item
-		n = n.next
+	for n := e.armedRegions.Head; n != nil; {
+		r := n.Item
+		n = n.Next
 		r.lo, r.hi = len(r.Data), 0
-		for op := range r.watches.upTo(r.watches.len) {
+		for op := range r.watches.UpTo(r.watches.Len) {
 			r.cover(op.condition)
 		}
 		r.arm()
@@ -211,10 +212,10 @@ func (e *Engine) rearmWatches() {
 func (r *Region) checkWatches() { r.checkAll(r.watches) }
 
 // checkAll completes those of the watches that r's memory now satisfies.
-func (r *Region) checkAll(watches list[Op]) {
-	for n := watches.head; n != nil; {
-		op := n.item
-		n = n.next
+func (r *Region) checkAll(watches container.List[Op]) {
+	for n := watches.Head; n != nil; {
+		op := n.Item
+		n = n.Next
 		r.engine.checkWord(op)
 	}
 }
@@ -238,12 +239,12 @@ func (e *Engine) cancelWatch(op *Op, cause error) {
 func (e *Engine) endWatch(op *Op, err error) {
 	r := op.region
 	op.leave()
-	r.watchesByWord.remove(op.condition.Offset/wordSize, &op.atWord)
-	e.watches(op.Conn).remove(&op.bucket)
+	r.watchesByWord.Remove(op.condition.Offset/wordSize, &op.atWord)
+	e.watches(op.Conn).Remove(&op.bucket)
 	r.watched.Add(-1)
-	if r.armed && r.watches.empty() {
+	if r.armed && r.watches.Empty() {
 		r.armed = false
-		e.armedRegions.remove(&r.place)
+		e.armedRegions.Remove(&r.place)
 		if r.Memory != nil {
 			r.Memory.Unwatch()
 		}
