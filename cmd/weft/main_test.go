@@ -21,6 +21,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 	"github.com/weftcomm/weft/internal/wire"
@@ -84,9 +85,9 @@ func (c *command) wait(status int) string {
 	return string(text)
 }
 
-func (c *command) results() []perf.Result {
+func (c *command) results() []results.Result {
 	c.Helper()
-	var doc perf.Document
+	var doc results.Document
 	if err := json.Unmarshal(c.stdout.Bytes(), &doc); err != nil {
 		c.Fatalf("standard output is not one JSON object: %v\n%s", err, &c.stdout)
 	}
@@ -179,7 +180,7 @@ func TestEveryTestVerifiesOnEveryPath(t *testing.T) {
 }
 
 // verifies runs a test at its sizes, checks the arithmetic, and returns the last result.
-func verifies(t *testing.T, path, test, flags string) perf.Result {
+func verifies(t *testing.T, path, test, flags string) results.Result {
 	t.Helper()
 	sizes := sizesFor(test)
 	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(sizes), "[]"), " ", ",")

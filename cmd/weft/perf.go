@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 )
 
@@ -124,7 +125,7 @@ func (f *perfFlags) runServer(ctx context.Context) error {
 	if err := setAffinity(f.cpus); err != nil {
 		return err
 	}
-	view := &serverView{perfOutput: f.output(perf.Settings{Role: "server"}, runList{sweep: f.layout.CSV}), flags: f}
+	view := &serverView{perfOutput: f.output(results.Settings{Role: "server"}, runList{sweep: f.layout.CSV}), flags: f}
 	err := perf.ServeWithin(ctx, f.address(""), f.maxMemory, view)
 	return failed(errors.Join(err, view.End(err)))
 }
@@ -193,8 +194,8 @@ func (f *perfFlags) findServer(
 }
 
 // clientSettings describes a client's run. It has each bound only if all the cases share it.
-func clientSettings(address string, cases []perf.Case) perf.Settings {
-	s := perf.Settings{Role: "client", Peer: address}
+func clientSettings(address string, cases []perf.Case) results.Settings {
+	s := results.Settings{Role: "client", Peer: address}
 	shared := func(of func(perf.Case) int64) *int64 {
 		if len(cases) == 0 || slices.ContainsFunc(cases, func(c perf.Case) bool { return of(c) != of(cases[0]) }) {
 			return nil

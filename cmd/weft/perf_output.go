@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // perfOutput is all that a run prints and writes.
@@ -21,7 +22,7 @@ type perfOutput struct {
 
 // output returns the reports that the flags ask for. With --json, all other text goes to standard
 // error.
-func (f *perfFlags) output(s perf.Settings, a runList) *perfOutput {
+func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 	o := &perfOutput{text: os.Stdout, notes: os.Stderr}
 	if f.json {
 		o.text = os.Stderr
@@ -42,7 +43,7 @@ func (f *perfFlags) output(s perf.Settings, a runList) *perfOutput {
 	}
 	if f.json || f.save != "" || f.html != "" {
 		s.Version, s.Spawn, s.CPUs, s.Command = version(), f.spawn, f.cpus, os.Args
-		o.reports = append(o.reports, perf.NewDocument(s, func(doc perf.Document) error {
+		o.reports = append(o.reports, perf.NewDocument(s, func(doc results.Document) error {
 			doc.Fail(o.failure)
 			return f.writeDocument(doc)
 		}))
@@ -64,8 +65,8 @@ func (f *perfFlags) style(a runList) perf.LayoutStyle {
 	return style
 }
 
-func (f *perfFlags) files() []resultFile[perf.Document] {
-	return requestedFiles(f.set, f.save, f.html, perf.Document.WriteJSON, perf.Document.WriteHTML)
+func (f *perfFlags) files() []resultFile[results.Document] {
+	return requestedFiles(f.set, f.save, f.html, results.Document.WriteJSON, results.Document.WriteHTML)
 }
 
 // checkFiles returns an error if a result file cannot be written. It runs before anything is measured.
@@ -80,7 +81,7 @@ func (f *perfFlags) checkFiles() error {
 
 // writeDocument writes to every destination, even if one fails. Standard output comes last, since a
 // closed pipe there may end the process. With no result, the files stay as they were.
-func (f *perfFlags) writeDocument(doc perf.Document) (err error) {
+func (f *perfFlags) writeDocument(doc results.Document) (err error) {
 	if len(doc.Results) > 0 {
 		err = writeResultFiles(f.files(), doc)
 	}
@@ -101,7 +102,7 @@ func (o *perfOutput) Started(c perf.Case) {
 	}
 }
 
-func (o *perfOutput) Result(result perf.Result) {
+func (o *perfOutput) Result(result results.Result) {
 	for _, r := range o.reports {
 		r.Add(result)
 	}

@@ -12,14 +12,14 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // savedFiles returns flags that write both kinds of file, and a function that reads them.
-func savedFiles(t *testing.T) (flags string, read func() (perf.Document, string)) {
+func savedFiles(t *testing.T) (flags string, read func() (results.Document, string)) {
 	t.Helper()
 	saved, page := filepath.Join(t.TempDir(), "a.json"), filepath.Join(t.TempDir(), "a.html")
-	return fmt.Sprintf(" --save %s --html %s", saved, page), func() (doc perf.Document, html string) {
+	return fmt.Sprintf(" --save %s --html %s", saved, page), func() (doc results.Document, html string) {
 		t.Helper()
 		text, err := os.ReadFile(saved)
 		if err == nil {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/connect/auth"
 )
@@ -40,7 +41,7 @@ func newClientView(out *perfOutput, a runList) *clientView {
 	for _, s := range a.skipped {
 		out.note("%s", s)
 		for _, c := range s.cases {
-			v.checkThresholds(c, perf.Result{})
+			v.checkThresholds(c, results.Result{})
 		}
 	}
 	if len(cases) == 0 || out.layout != nil || out.notes == io.Discard || !term.IsTerminal(int(os.Stderr.Fd())) {
@@ -77,7 +78,7 @@ func (v *clientView) Reading(r perf.Reading) {
 	}
 }
 
-func (v *clientView) Result(r perf.Result) {
+func (v *clientView) Result(r results.Result) {
 	v.clear()
 	v.results++
 	v.out.Result(r)
@@ -88,7 +89,7 @@ func (v *clientView) Result(r perf.Result) {
 
 func (v *clientView) Skipped(c perf.Case, why error) {
 	v.clear()
-	v.checkThresholds(c, perf.Result{Transport: c.Transport})
+	v.checkThresholds(c, results.Result{Transport: c.Transport})
 	if name := cmp.Or(c.Label(), c.Transport); name != v.skipped {
 		v.skipped = name
 		v.out.note("Skipping %s: %v", name, why)
@@ -97,7 +98,7 @@ func (v *clientView) Skipped(c perf.Case, why error) {
 
 // checkThresholds records the thresholds that a result misses. A case that was skipped misses them
 // all, since otherwise a machine that had lost its GPU would pass.
-func (v *clientView) checkThresholds(c perf.Case, r perf.Result) {
+func (v *clientView) checkThresholds(c perf.Case, r results.Result) {
 	name := c.Test + " at " + units.FormatSize(c.Size)
 	if r.Transport != "" {
 		name += " over " + r.Transport

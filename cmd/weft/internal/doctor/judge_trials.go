@@ -86,7 +86,7 @@ func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 }
 
 // moved returns the number of payloads in the results, and their total size as text.
-func moved(all []perf.Result) (count int64, size string) {
+func moved(all []results.Result) (count int64, size string) {
 	bytes := 0.0
 	for _, r := range all {
 		n := r.Iterations
@@ -99,7 +99,7 @@ func moved(all []perf.Result) (count int64, size string) {
 }
 
 // distinct joins the different values that results have.
-func distinct(all []perf.Result, value func(perf.Result) string) string {
+func distinct(all []results.Result, value func(results.Result) string) string {
 	var list []string
 	for _, r := range all {
 		if v := value(r); v != "" && !slices.Contains(list, v) {
@@ -109,8 +109,8 @@ func distinct(all []perf.Result, value func(perf.Result) string) string {
 	return strings.Join(list, "; ")
 }
 
-func protocols(all []perf.Result) string {
-	return distinct(all, func(r perf.Result) string { return strings.TrimSuffix(r.Protocol, ", throttled") })
+func protocols(all []results.Result) string {
+	return distinct(all, func(r results.Result) string { return strings.TrimSuffix(r.Protocol, ", throttled") })
 }
 
 func judgeTransfer(path string, o outcome) Finding {
@@ -121,7 +121,7 @@ func judgeTransfer(path string, o outcome) Finding {
 	}
 	_, size := moved(o.results)
 	f := c.saw(OK, "%s arrived intact (%s)", size, protocols(o.results))
-	if copied := distinct(o.results, func(r perf.Result) string { return r.Copied }); copied != "" {
+	if copied := distinct(o.results, func(r results.Result) string { return r.Copied }); copied != "" {
 		f.Status, f.Seen = Warning, f.Seen+", but large transfers were copied: "+copied
 		return f.cure("Mend that cause on the side that has it. It is most often the limit on locked memory.")
 	}
@@ -170,9 +170,9 @@ func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
 		return judgeFailedTrial(c, o, "The GPU's data is wrong, or came after its signal. "+
 			"Set WEFT_STAGE_GPU=1 on both sides. If that mends it, suspect the IOMMU or ACS.")
 	}
-	way := func(r perf.Result) string { return *cmp.Or(r.GPUPath, new("")) }
-	both := slices.DeleteFunc(slices.Clone(o.results), func(r perf.Result) bool { return r.RecvMemory == perf.Host })
-	staged := slices.DeleteFunc(slices.Clone(both), func(r perf.Result) bool { return way(r) != "staged" })
+	way := func(r results.Result) string { return *cmp.Or(r.GPUPath, new("")) }
+	both := slices.DeleteFunc(slices.Clone(o.results), func(r results.Result) bool { return r.RecvMemory == perf.Host })
+	staged := slices.DeleteFunc(slices.Clone(both), func(r results.Result) bool { return way(r) != "staged" })
 	_, size := moved(o.results)
 	switch {
 	case o.refused != nil:
@@ -181,7 +181,7 @@ func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
 		return c.saw(OK, "%s arrived intact between GPU 0 and the peer's host memory", size)
 	case len(staged) > 0 && (path == "shm" || path == "verbs") && !h.isOn("WEFT_STAGE_GPU"):
 		return c.saw(Warning, "%s arrived intact, but was staged through the host: %s", size,
-			cmp.Or(distinct(staged, func(r perf.Result) string { return r.NotDirect }), "the peer has the reason")).
+			cmp.Or(distinct(staged, func(r results.Result) string { return r.NotDirect }), "the peer has the reason")).
 			cure("Over verbs, see the check gpudirect on both sides. " +
 				"On one host, both processes must see the GPU, and neither may set WEFT_STAGE_GPU.")
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
@@ -71,7 +72,7 @@ func gpuTrials() []trial {
 
 // outcome is the result of a list of trials, which stops at the first that fails.
 type outcome struct {
-	results []perf.Result
+	results []results.Result
 	refused error // Why the server refused some of the trials, if it did.
 	failed  trial
 	err     error
@@ -178,7 +179,7 @@ func (e *trialRunner) try(ctx context.Context, path string, trials []trial) (o o
 	for _, t := range trials {
 		t.Transport = path
 		// Try returns within twice the timeout, unless it hangs in a driver.
-		r, err := withTimeout(ctx, 3*e.Timeout, func() (perf.Result, error) { return e.server.Try(ctx, t.Case) })
+		r, err := withTimeout(ctx, 3*e.Timeout, func() (results.Result, error) { return e.server.Try(ctx, t.Case) })
 		switch {
 		case errors.Is(err, perf.ErrRefused):
 			o.refused = err

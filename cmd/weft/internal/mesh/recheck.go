@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -206,5 +205,5 @@ func (s *survey) passesAlone(ctx context.Context, p *Pair) bool {
 }
 
 func (s *survey) misses(p *Pair) string {
-	return strings.Join(s.Thresholds.Misses(perf.Result{Latency: p.Latency, Bandwidth: p.Bandwidth}), "; ")
+	return strings.Join(s.Thresholds.Misses(results.Result{Latency: p.Latency, Bandwidth: p.Bandwidth}), "; ")
 }

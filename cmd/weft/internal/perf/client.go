@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
@@ -23,7 +24,7 @@ type Observer interface {
 	// Started comes before a case's readings and its result.
 	Started(Case)
 	Reading(Reading)
-	Result(Result)
+	Result(results.Result)
 	// Skipped reports a case whose Transport the two sides do not share, or one
 	// that is Optional and that the server cannot run.
 	Skipped(c Case, why error)
@@ -208,7 +209,7 @@ func (c *client) measure(index int, cs Case) (err error) {
 }
 
 // endCase tells the server that the case is over, unless the case ran without the server.
-func (c *client) endCase(p plan, r *Result) error {
+func (c *client) endCase(p plan, r *results.Result) error {
 	if p.solo(p.test) {
 		return nil
 	}

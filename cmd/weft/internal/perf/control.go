@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/jsonmsg"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -34,13 +35,13 @@ const (
 // those endpoints when the case is over, and sends Result. To an optional case
 // the server may instead answer Refusal, which is the end of that case.
 type message struct {
-	Version int     `json:"version"`
-	Case    *Case   `json:"case,omitempty"`
-	Ticket  string  `json:"ticket,omitempty"`
-	Refusal string  `json:"refusal,omitempty"`
-	Result  *Result `json:"result,omitempty"`
-	Stop    bool    `json:"stop,omitempty"`    // The sender was interrupted.
-	Failure string  `json:"failure,omitempty"` // The sender has given up, for this reason.
+	Version int             `json:"version"`
+	Case    *Case           `json:"case,omitempty"`
+	Ticket  string          `json:"ticket,omitempty"`
+	Refusal string          `json:"refusal,omitempty"`
+	Result  *results.Result `json:"result,omitempty"`
+	Stop    bool            `json:"stop,omitempty"`    // The sender was interrupted.
+	Failure string          `json:"failure,omitempty"` // The sender has given up, for this reason.
 
 	// These are for an Examiner; see examine.go.
 	Examine   bool    `json:"examine,omitempty"`

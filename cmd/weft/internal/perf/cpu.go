@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -34,7 +33,7 @@ func (m cpuMeter) read(ctx context.Context) (client, server time.Duration, err e
 	if err != nil {
 		return 0, 0, fmt.Errorf("asking for the server's CPU time: %w", err)
 	}
-	return processCPUTime(), time.Duration(binary.LittleEndian.Uint64(reply[:])), nil
+	return results.ProcessCPUTime(), time.Duration(binary.LittleEndian.Uint64(reply[:])), nil
 }
 
 // perRequest returns the CPU time since the start for each of that many requests.
@@ -56,12 +55,5 @@ func (m cpuMeter) perRequest(ctx context.Context, requests int64) (cpu *results.
 
 func replyWithCPUTime(ctx context.Context, m weft.Message) {
 	// If the reply fails, so does the client's call.
-	_ = m.Reply(ctx, weft.Bytes(binary.LittleEndian.AppendUint64(nil, uint64(processCPUTime()))))
-}
-
-// processCPUTime returns this process's user and system time.
-func processCPUTime() time.Duration {
-	var usage syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // It fails only for a bad argument.
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	_ = m.Reply(ctx, weft.Bytes(binary.LittleEndian.AppendUint64(nil, uint64(results.ProcessCPUTime()))))
 }

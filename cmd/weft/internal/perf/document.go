@@ -7,18 +7,18 @@ import (
 )
 
 type document struct {
-	doc   Document
-	write func(Document) error
+	doc   results.Document
+	write func(results.Document) error
 }
 
 // NewDocument returns a report that gathers its results, and passes them to write at its end.
-func NewDocument(s Settings, write func(Document) error) Report {
+func NewDocument(s results.Settings, write func(results.Document) error) Report {
 	s.Buffers = "Go slices"
-	doc := Document{FormatVersion: results.FormatVersion, Time: time.Now(), Config: s, Results: []Result{}}
+	doc := results.Document{FormatVersion: results.FormatVersion, Time: time.Now(), Config: s, Results: []results.Result{}}
 	return &document{doc, write}
 }
 
-func (d *document) Add(r Result) {
+func (d *document) Add(r results.Result) {
 	d.doc.Results = append(d.doc.Results, r)
 	if r.SendMemory != Host || r.RecvMemory != Host {
 		d.doc.Config.Buffers = "as each result says"

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -86,10 +87,10 @@ func (e *Examiner) Close() {
 
 // Try runs a case once, with no warm-up. If the two sides do not share its Transport, the error
 // is errors.ErrUnsupported. After any error but ErrOver, the next case can be tried.
-func (e *Examiner) Try(ctx context.Context, cs Case) (Result, error) {
+func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
 	p, err := cs.plan()
 	if err != nil {
-		return Result{}, err
+		return results.Result{}, err
 	}
 	exchange, endExchange := context.WithTimeout(ctx, 2*e.timeout)
 	defer endExchange()
@@ -111,14 +112,14 @@ func (e *Examiner) Try(ctx context.Context, cs Case) (Result, error) {
 	_ = e.control.send(exchange, message{}) // If this fails, so does the wait for the server.
 	theirs := <-serverErr
 	if IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
-		return Result{}, ours
+		return results.Result{}, ours
 	}
 	return result, cmp.Or(theirs, ours)
 }
 
-func (c *client) try(group *workerGroup, p plan) (Result, error) {
+func (c *client) try(group *workerGroup, p plan) (results.Result, error) {
 	if err := c.connect(group, p); err != nil {
-		return Result{}, err
+		return results.Result{}, err
 	}
 	meters := make([]*meter, len(group.workers))
 	err := group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
@@ -127,7 +128,7 @@ func (c *client) try(group *workerGroup, p plan) (Result, error) {
 		return w.run(ctx, meters[i])
 	})
 	if err != nil {
-		return Result{}, err
+		return results.Result{}, err
 	}
 	return summarize(group.workers, meters), nil
 }

@@ -24,7 +24,7 @@ func FuzzMessage(f *testing.F) {
 		{Test: "put_batch", Size: 4096, Threads: 1, Blocks: 16, RecvMemory: "cuda", Plain: true},
 	} {
 		p, _ := c.plan() // A case that is refused needs no result.
-		seed, err := json.Marshal(message{Case: &c, Result: &Result{
+		seed, err := json.Marshal(message{Case: &c, Result: &results.Result{
 			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6),
 			Region: new("\a"), Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5},
 			Slices: []float64{1},
@@ -57,9 +57,9 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		var shown strings.Builder
-		for _, report := range []Report{NewTable(&shown, nil), NewSuiteTable(&shown)} {
-			report.Add(printable(*msg.Result))
-			if err := report.End(); err != nil {
+		for _, table := range []Report{NewTable(&shown, nil), NewSuiteTable(&shown)} {
+			table.Add(printable(*msg.Result))
+			if err := table.End(); err != nil {
 				t.Fatal(err)
 			}
 		}

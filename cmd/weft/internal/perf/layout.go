@@ -137,7 +137,7 @@ func (l *Layout) Reading(r Reading) {
 }
 
 // Add prints the final row. Its "average" columns cover the time since the previous row.
-func (l *Layout) Add(r Result) {
+func (l *Layout) Add(r results.Result) {
 	overall := pace{orNaN(r.Latency.Mean), orNaN(r.Bandwidth), orNaN(r.Rate)}
 	recent, typical := overall, overall.micros // A run too short for a sample shows its mean.
 	if was := l.previous[0]; was.Iterations > 0 && r.Iterations > was.Iterations {
@@ -189,7 +189,7 @@ func (l *Layout) row(lead string, iterations int64, columns []column, extra stri
 	for i, c := range slices.Insert(columns, 0, column{float64(iterations), 18, 0}) {
 		text := strconv.FormatFloat(c.value, 'f', c.decimals, 64)
 		if l.style.Grouped {
-			text = grouped(c.value, c.decimals)
+			text = results.Grouped(c.value, c.decimals)
 		}
 		texts[i] = fmt.Sprintf("%*s", c.width, text)
 	}

@@ -6,24 +6,13 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
-type (
-	// Result is one case's figures, in the stored format.
-	Result = results.Result
-
-	// Settings describes a run.
-	Settings = results.Settings
-
-	// Document is a run's settings and results.
-	Document = results.Document
-)
-
 // encrypted is listed among a Result's options if its path is encrypted.
 const encrypted = "encrypted"
 
 // summarize adds up the threads of a case.
-func summarize(workers []*worker, meters []*meter) Result {
+func summarize(workers []*worker, meters []*meter) results.Result {
 	p, path := workers[0].plan, workers[0].ep.Path()
-	r := Result{
+	r := results.Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
 		Verified: p.Verify, Protocol: protocol(workers), Copied: workers[0].ep.Stats().RDMA.Copied,
 		PassedOver: []results.Note{}, Rails: []results.Rail{},
@@ -66,7 +55,7 @@ func summarize(workers []*worker, meters []*meter) Result {
 }
 
 // addFigures gives r what the meters measured.
-func (w *worker) addFigures(r *Result, meters []*meter) {
+func (w *worker) addFigures(r *results.Result, meters []*meter) {
 	all := meters[0]
 	var busy, wall time.Duration
 	for i, m := range meters {

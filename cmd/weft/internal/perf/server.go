@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -24,7 +25,7 @@ type ServerObserver interface {
 	Note(string)
 	// Started comes before a case's result, which is the client's.
 	Started(Case)
-	Result(Result)
+	Result(results.Result)
 }
 
 // OnListening returns an observer that calls f with the server's address, and ignores all else.
@@ -36,7 +37,7 @@ func (f onListening) Listening(a net.Addr) { f(a) }
 func (onListening) Accepted(net.Addr)      {}
 func (onListening) Note(string)            {}
 func (onListening) Started(Case)           {}
-func (onListening) Result(Result)          {}
+func (onListening) Result(results.Result)  {}
 
 type server struct {
 	address   string

@@ -22,8 +22,8 @@ type recorder struct {
 	turnAway func(error)
 }
 
-func (r *recorder) Started(c Case)    { r.shown.WriteString(c.Label()) }
-func (r *recorder) Result(res Result) { r.shown.WriteString(res.Label + describeProtocol(res)) }
+func (r *recorder) Started(c Case)            { r.shown.WriteString(c.Label()) }
+func (r *recorder) Result(res results.Result) { r.shown.WriteString(res.Label + describeProtocol(res)) }
 
 func (r *recorder) Note(line string) { r.turnAway(errors.New(line)) }
 
@@ -92,7 +92,7 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 	labelled := message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
 	ranked := message{Case: &Case{Test: "tag_bw", Threads: 1, Percentile: new(101.0)}}
 	wants := []string{"33 labels", "the percentile", "out of turn", "out of turn"}
-	for i, messages := range [][]message{{labelled}, {ranked}, {{Result: new(Result)}}, {good, good}} {
+	for i, messages := range [][]message{{labelled}, {ranked}, {{Result: new(results.Result)}}, {good, good}} {
 		if _, err := converse(t, messages...); !strings.Contains(fmt.Sprint(err), wants[i]) {
 			t.Errorf("conversation %d ended with %v", i, err)
 		}
@@ -100,14 +100,14 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 }
 
 func TestServerChecksAResult(t *testing.T) {
-	for i, spoil := range []func(*Result){
-		func(r *Result) { r.Size++ },
-		func(r *Result) { r.Threads = 0 },
-		func(r *Result) { r.Rate = new(-1.0) },
-		func(r *Result) { r.Distribution = []results.Quantile{{Percent: 101}} },
-		func(r *Result) { r.Slices = make([]float64, results.MaxSlices+1) },
+	for i, spoil := range []func(*results.Result){
+		func(r *results.Result) { r.Size++ },
+		func(r *results.Result) { r.Threads = 0 },
+		func(r *results.Result) { r.Rate = new(-1.0) },
+		func(r *results.Result) { r.Distribution = []results.Quantile{{Percent: 101}} },
+		func(r *results.Result) { r.Slices = make([]float64, results.MaxSlices+1) },
 	} {
-		r := &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
+		r := &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
 		spoil(r)
 		shown, err := converse(t, message{Case: &Case{Test: "tag_bw", Threads: 1}}, message{Result: r})
 		if shown != "" || !strings.Contains(fmt.Sprint(err), "the client sent") {
@@ -119,7 +119,7 @@ func TestServerChecksAResult(t *testing.T) {
 func TestServerShowsNoControlCharacters(t *testing.T) {
 	shown, err := converse(t,
 		message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
-		message{Result: &Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
+		message{Result: &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
 	if shown != "a?[2Jb?; c?" || err != nil {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
 	}

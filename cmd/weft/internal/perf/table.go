@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode/utf8"
 
@@ -14,7 +13,7 @@ import (
 
 // Report prints results as they come.
 type Report interface {
-	Add(Result)
+	Add(results.Result)
 	// End prints what is left, and returns the first error in writing.
 	End() error
 }
@@ -42,7 +41,7 @@ func (f *footnotes) add(line string) {
 	}
 }
 
-func (f *footnotes) note(r Result) {
+func (f *footnotes) note(r results.Result) {
 	if r.Interrupted {
 		f.add("The last row is of a run that was interrupted.")
 	}
@@ -107,7 +106,7 @@ func NewTable(w io.Writer, cases []Case) Report {
 
 const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
 
-func (t *table) Add(r Result) {
+func (t *table) Add(r results.Result) {
 	// The cases of a batch file change test too often for each test to have a heading.
 	title, lead := r.Test+"\n", ""
 	if r.Label != "" {
@@ -123,7 +122,7 @@ func (t *table) Add(r Result) {
 		t.printf("%s", heading)
 	}
 	l := r.Latency
-	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), grouped(float64(r.Iterations), 0),
+	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), results.Grouped(float64(r.Iterations), 0),
 		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate),
 		describeProtocol(r))
 	t.note(r)
@@ -136,7 +135,7 @@ func (t *table) Add(r Result) {
 }
 
 // describeRequests gives the figures of a test of many clients. A request and its reply are two messages.
-func describeRequests(r Result) string {
+func describeRequests(r results.Result) string {
 	text := fmt.Sprintf("%s on %s, -T %d: %s requests/s, each taking %s µs of CPU time", units.FormatSize(r.Size),
 		r.Transport, r.Threads, results.Figure(*r.Rate/2), results.Figure(r.CPU.Client))
 	if r.CPU.Server == nil {
@@ -146,7 +145,7 @@ func describeRequests(r Result) string {
 }
 
 // describeProtocol names the protocol, the GPU's path and the options.
-func describeProtocol(r Result) string {
+func describeProtocol(r results.Result) string {
 	text := r.Protocol
 	if r.GPUPath != nil {
 		text += ", " + *r.GPUPath
@@ -158,7 +157,7 @@ func describeProtocol(r Result) string {
 }
 
 // percentile returns the title and the figure of the percentile that was asked for, or of the median.
-func percentile(r Result) (title string, micros *float64) {
+func percentile(r results.Result) (title string, micros *float64) {
 	if q := r.Percentile; q != nil {
 		return fmt.Sprintf("p%g µs", q.Percent), &q.Micros
 	}
@@ -171,7 +170,7 @@ type suiteTable struct {
 	printer
 	footnotes
 	transport string
-	pingPong  *Result // It is held until the result for the stream of the same size comes.
+	pingPong  *results.Result // It is held until the result for the stream of the same size comes.
 }
 
 // NewSuiteTable returns a report for Suite's cases, with one row for each path
@@ -180,7 +179,7 @@ func NewSuiteTable(w io.Writer) Report { return &suiteTable{printer: printer{w: 
 
 const suiteRow = "%-5s %9s %12s %12s %12s %13s\n"
 
-func (t *suiteTable) Add(r Result) {
+func (t *suiteTable) Add(r results.Result) {
 	t.add("Latency is half a round trip (tag_lat). Bandwidth and rate are of a stream (tag_bw).")
 	t.note(r)
 	if r.Test == "tag_lat" {
@@ -190,8 +189,8 @@ func (t *suiteTable) Add(r Result) {
 	t.row(r)
 }
 
-func (t *suiteTable) row(stream Result) {
-	var pingPong Result
+func (t *suiteTable) row(stream results.Result) {
+	var pingPong results.Result
 	if t.pingPong != nil {
 		pingPong = *t.pingPong
 	}
@@ -214,7 +213,7 @@ func (t *suiteTable) row(stream Result) {
 
 func (t *suiteTable) End() error {
 	if r := t.pingPong; r != nil {
-		t.row(Result{Transport: r.Transport, Size: r.Size})
+		t.row(results.Result{Transport: r.Transport, Size: r.Size})
 	}
 	return t.print(&t.printer)
 }
@@ -225,13 +224,4 @@ func figure(v *float64) string {
 		return "-"
 	}
 	return results.Figure(*v)
-}
-
-func grouped(v float64, decimals int) string {
-	s := strconv.FormatFloat(v, 'f', decimals, 64)
-	whole, _, _ := strings.Cut(s, ".")
-	for i := len(whole) - 3; i > 0; i -= 3 {
-		s = s[:i] + "," + s[i:]
-	}
-	return s
 }

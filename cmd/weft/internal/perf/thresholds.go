@@ -3,6 +3,8 @@ package perf
 import (
 	"fmt"
 	"strconv"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // Thresholds is what a result must reach to pass. A field that is zero does not apply.
@@ -15,7 +17,7 @@ type Thresholds struct {
 
 // Misses describes each threshold that r does not reach. A figure that was not measured misses its
 // threshold.
-func (f Thresholds) Misses(r Result) (misses []string) {
+func (f Thresholds) Misses(r results.Result) (misses []string) {
 	for _, c := range []struct {
 		name, unit, flag string
 		got              *float64
@@ -30,10 +32,10 @@ func (f Thresholds) Misses(r Result) (misses []string) {
 		switch {
 		case c.bound == 0:
 		case c.got == nil:
-			miss := fmt.Sprintf("the %s was not measured, and %s is %s %s", c.name, c.flag, figure(&c.bound), c.unit)
-			misses = append(misses, miss)
+			const format = "the %s was not measured, and %s is %s %s"
+			misses = append(misses, fmt.Sprintf(format, c.name, c.flag, results.Figure(c.bound), c.unit))
 		case c.most && *c.got > c.bound || !c.most && *c.got < c.bound:
-			got, bound := figure(c.got), figure(&c.bound)
+			got, bound := results.Figure(*c.got), results.Figure(c.bound)
 			if got == bound { // Rounding would hide the miss.
 				got, bound = strconv.FormatFloat(*c.got, 'f', -1, 64), strconv.FormatFloat(c.bound, 'f', -1, 64)
 			}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -56,15 +55,9 @@ func (s *Settings) stallTimeout(size int) time.Duration {
 	return time.Duration(min(float64(s.Timeout)+bits/gigabits, 1<<62))
 }
 
-func cpuTime() time.Duration {
-	var u syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &u) // It cannot fail with these arguments.
-	return time.Duration(u.Utime.Nano() + u.Stime.Nano())
-}
-
 func (m *monitor) read(now moment) reading {
 	if m.CPU {
-		return reading{now, cpuTime()}
+		return reading{now, results.ProcessCPUTime()}
 	}
 	return reading{moment: now}
 }

@@ -3,6 +3,8 @@ package results
 import (
 	"os"
 	"runtime"
+	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -55,4 +57,11 @@ func ThisMachine() Machine {
 	}
 	m.inspect()
 	return m
+}
+
+// ProcessCPUTime returns this process's user and system time.
+func ProcessCPUTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // It fails only for a bad argument.
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

@@ -29,6 +29,11 @@ func Figure(v float64) string {
 	for limit := 100.0; v != 0 && v < limit && decimals < 3; limit /= 10 {
 		decimals++
 	}
+	return Grouped(v, decimals)
+}
+
+// Grouped formats v with that many decimals, and with commas between thousands.
+func Grouped(v float64, decimals int) string {
 	return withCommas(strconv.FormatFloat(v, 'f', decimals, 64))
 }
 
