@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/doctor"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
 	"github.com/weftcomm/weft/internal/config/hostname"
 )
 
@@ -72,11 +72,7 @@ func doctorCommand() *cobra.Command {
 }
 
 func spawnServer() (address string, stop func(), err error) {
-	child, err := perf.Spawn("perf", "--spawned")
-	if err != nil {
-		return "", nil, err
-	}
-	return child.Address, child.Stop, nil
+	return spawn.Server("perf", "--spawned")
 }
 
 // peerAddress checks the doctor's address, and adds weft perf's port if it has none.

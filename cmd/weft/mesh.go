@@ -13,6 +13,7 @@ import (
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
 )
 
 var errNoJob = errors.New(`weft mesh needs a job of two ranks or more, and this process is alone. Start one:
@@ -50,7 +51,7 @@ func (f *meshFlags) run(ctx context.Context) error {
 	}
 	if f.spawned {
 		var cancel context.CancelFunc
-		ctx, cancel = perf.UntilOrphaned(ctx)
+		ctx, cancel = spawn.UntilOrphaned(ctx)
 		defer cancel()
 	}
 	job, children, err := f.join(ctx)

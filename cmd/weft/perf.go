@@ -15,6 +15,7 @@ import (
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
 	"github.com/weftcomm/weft/internal/sys"
 )
 
@@ -134,7 +135,7 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 	if err := setAffinity(f.cpus); err != nil {
 		return err
 	}
-	ctx, cancel := perf.UntilOrphaned(ctx)
+	ctx, cancel := spawn.UntilOrphaned(ctx)
 	defer cancel()
 	printAddress := perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })
 	return failed(perf.Serve(ctx, f.localAddress(), printAddress))
@@ -177,17 +178,9 @@ func (f *perfFlags) findServer(
 ) (address string, stop func(), err error) {
 	switch {
 	case f.spawn:
-		child, err := perf.Spawn(f.childArgs(cpus)...)
-		if err != nil {
-			return "", nil, err
-		}
-		return child.Address, child.Stop, nil
+		return spawn.Server(f.childArgs(cpus)...)
 	case f.loopback:
-		server, err := perf.NewLoopback(f.localAddress())
-		if err != nil {
-			return "", nil, err
-		}
-		return server.Address, server.Stop, nil
+		return perf.Loopback(f.localAddress())
 	}
 	address, err = f.serverAddress(ctx, args[0])
 	return address, func() {}, err

@@ -30,12 +30,12 @@ func against(t *testing.T, address string, timeout time.Duration) (all []Finding
 
 func server(t *testing.T) string {
 	t.Helper()
-	s, err := perf.NewLoopback("127.0.0.1:0")
+	address, stop, err := perf.Loopback("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(s.Stop)
-	return s.Address
+	t.Cleanup(stop)
+	return address
 }
 
 // listen serves each TCP connection, with its number from 0, and then closes it.

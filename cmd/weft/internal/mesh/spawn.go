@@ -11,14 +11,14 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
 )
 
 // MaxSpawn is the most ranks that Spawn makes.
 const MaxSpawn = 256
 
 // Children is the other ranks of a job from Spawn.
-type Children []*perf.Child
+type Children []*spawn.Child
 
 // Spawn makes this process rank 0 of a job on loopback, and the others by running this program
 // again with args. They get their ranks, and a new secret, in their environment.
@@ -33,7 +33,7 @@ func Spawn(ctx context.Context, cfg cluster.Config, size int, args ...string) (*
 			environ := append(os.Environ(),
 				"WEFT_RENDEZVOUS="+at.String(), "WEFT_RANK="+strconv.Itoa(rank), "WEFT_SIZE="+strconv.Itoa(size),
 				"WEFT_SECRET="+secret, "WEFT_SECRET_FILE=", "WEFT_INTERFACE="+cfg.Interface)
-			child, err := perf.StartChild(environ, nil, os.Stderr, args...)
+			child, err := spawn.Start(environ, nil, os.Stderr, args...)
 			if err != nil {
 				fail(fmt.Errorf("starting rank %d: %w", rank, err))
 				return

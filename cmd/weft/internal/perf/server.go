@@ -78,6 +78,26 @@ func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObs
 	}
 }
 
+// Loopback starts a server in this process, for the cases in which each side needs a goroutine. It
+// returns the address that the server got, and a function that returns when the server has ended.
+// That function drops the server's error, which the client has reported.
+func Loopback(listenAt string) (address string, stop func(), err error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	listening, served := make(chan net.Addr, 1), make(chan error, 1)
+	go func() { served <- Serve(ctx, listenAt, OnListening(func(a net.Addr) { listening <- a })) }()
+	stop = func() {
+		cancel()
+		<-served
+	}
+	select {
+	case a := <-listening:
+		return a.String(), stop, nil
+	case err := <-served:
+		cancel()
+		return "", nil, err
+	}
+}
+
 func (s *server) serve(ctx context.Context, client runRequest) (err error) {
 	s.control = client.control
 	s.observer.Accepted(s.control.ep.RemoteAddr())

@@ -1,4 +1,5 @@
-package perf
+// Package spawn runs this program again in a child process that cannot outlive it.
+package spawn
 
 import (
 	"bufio"
@@ -13,19 +14,19 @@ import (
 	"time"
 )
 
+// stopTimeout is how long a child has to exit before it is killed.
+const stopTimeout = time.Second
+
 // Child is this program in another process. It must stop when its standard input ends, so that it
 // cannot outlive this one; see UntilOrphaned.
 type Child struct {
-	// Address is where a child from Spawn listens.
-	Address string
-
 	cmd    *exec.Cmd
 	input  io.Closer
 	exited chan struct{}
 }
 
-// StartChild runs this program again with args. A nil environment is this process's.
-func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Child, error) {
+// Start runs this program again with args. A nil environment is this process's.
+func Start(environ []string, stdout, stderr io.Writer, args ...string) (*Child, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, fmt.Errorf("finding this program: %w", err)
@@ -54,27 +55,27 @@ func StartChild(environ []string, stdout, stderr io.Writer, args ...string) (*Ch
 	return c, nil
 }
 
-// Spawn starts a server, and waits for the address that it prints as its first line.
-func Spawn(args ...string) (*Child, error) {
+// Server starts a child, and waits for the address that it prints as its first line. The function that
+// it returns is the child's Stop.
+func Server(args ...string) (address string, stop func(), err error) {
 	output, theirs, err := os.Pipe()
 	if err != nil {
-		return nil, err
+		return "", nil, err
 	}
 	defer output.Close()
 	var stderr bytes.Buffer
-	c, err := StartChild(nil, theirs, &stderr, args...)
+	c, err := Start(nil, theirs, &stderr, args...)
 	_ = theirs.Close()
 	if err != nil {
-		return nil, fmt.Errorf("starting the server: %w", err)
+		return "", nil, fmt.Errorf("starting the server: %w", err)
 	}
 	line, err := bufio.NewReader(output).ReadString('\n')
 	if err != nil {
 		c.Stop()
 		reason, _, _ := strings.Cut(strings.TrimPrefix(stderr.String(), "weft: "), "\n")
-		return nil, fmt.Errorf("the server did not start (%v): %s", c.cmd.ProcessState, reason)
+		return "", nil, fmt.Errorf("the server did not start (%v): %s", c.cmd.ProcessState, reason)
 	}
-	c.Address = strings.TrimSpace(line)
-	return c, nil
+	return strings.TrimSpace(line), c.Stop, nil
 }
 
 // Stop returns when the child has exited, and kills it if that takes too long. It drops the child's
