@@ -103,17 +103,17 @@ const threadBytes = 48 << 20
 type rejectedError struct{ error }
 
 // plan checks a case that a client has asked for.
-func (s *server) plan(c Case) (plan, error) {
-	p, err := c.plan()
+func (s *server) plan(c Case) (Plan, error) {
+	p, err := c.Plan()
 	if err != nil {
-		return plan{}, rejectedError{err}
+		return Plan{}, rejectedError{err}
 	}
-	if need := p.need() + float64(p.Threads)*threadBytes; need > float64(s.maxMemory) {
+	if need := p.Need() + float64(p.Threads)*threadBytes; need > float64(s.maxMemory) {
 		const format = "%s at %d bytes needs up to %.0f MiB, and the server allows %d MiB; its --max-memory changes that"
-		return plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
+		return Plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
 	}
-	if err := p.probe(p.recv); err != nil {
-		return plan{}, rejectedError{err}
+	if err := p.Probe(p.Recv); err != nil {
+		return Plan{}, rejectedError{err}
 	}
 	return p, nil
 }

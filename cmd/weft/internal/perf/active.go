@@ -28,7 +28,7 @@ func newActive(w *worker) active {
 		worker: w, outcome: make(chan error, 1), headers: make([][]byte, w.Window),
 		headerOut: newPattern(MaxThreads+w.thread, w.client), headerIn: newPattern(MaxThreads+w.thread, !w.client),
 	}
-	a.inPlace = !w.recv.onDevice() && !w.CopyPayload && w.Header+w.Size <= w.ep.Path().EagerLimit
+	a.inPlace = !w.Recv.OnDevice() && !w.CopyPayload && w.Header+w.Size <= w.ep.Path().EagerLimit
 	for slot := 0; w.Header > 0 && slot < w.Window; slot++ {
 		a.headers[slot] = a.headers[0]
 		if slot == 0 || w.Verify {
@@ -88,7 +88,7 @@ type activePong struct {
 	meter *meter // The client sets this for the length of a round.
 }
 
-func openActivePong(_ context.Context, w *worker) (loop, error) {
+func openActivePong(w *worker) (loop, error) {
 	p := &activePong{active: newActive(w)}
 	return p, w.node.Handle(handlerID, p.handle)
 }
@@ -163,7 +163,7 @@ type activeStream struct {
 	arrived, checked int64
 }
 
-func openActiveStream(_ context.Context, w *worker) (loop, error) {
+func openActiveStream(w *worker) (loop, error) {
 	s := &activeStream{active: newActive(w)}
 	if w.client {
 		return s, nil

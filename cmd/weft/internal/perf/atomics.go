@@ -25,16 +25,16 @@ func openAtomics(ctx context.Context, w *worker) (loop, error) {
 func (a *atomics) operate(ctx context.Context, r *weft.Request, slot int) error {
 	want := a.made & a.mask
 	a.made++
-	op := weft.Atomic{Op: a.test.atomic, Size: a.Size, Value: a.made & a.mask, Compare: want}
+	op := weft.Atomic{Op: a.Spec.Atomic, Size: a.Size, Value: a.made & a.mask, Compare: want}
 	if op.Op == weft.AtomicAdd {
 		op.Value = 1
 	}
 	switch {
-	case r != nil && a.test.fetches:
+	case r != nil && a.Spec.Fetches:
 		return a.remote.StartAtomic(r, 0, op, &a.results[slot])
 	case r != nil:
 		return a.remote.StartAtomic(r, 0, op, nil)
-	case !a.test.fetches:
+	case !a.Spec.Fetches:
 		return a.remote.Atomic(ctx, 0, op)
 	}
 	old, err := a.remote.FetchAtomic(ctx, 0, op)

@@ -25,17 +25,17 @@ var bannerNames = map[string]string{
 
 // Banner describes a case that has been checked, as ucx_perftest's server does.
 func Banner(c Case) string {
-	p, _ := c.plan()
+	p, _ := c.Plan()
 	lines := []string{
 		"API:          protocol layer",
-		"Test:         " + cmp.Or(bannerNames[p.Test], p.test.Summary),
+		"Test:         " + cmp.Or(bannerNames[p.Test], p.Spec.Summary),
 		"Data layout:  (automatic)",
 		"Send memory:  " + p.SendMemory,
 		"Recv memory:  " + p.RecvMemory,
 		fmt.Sprint("Message size: ", p.Size),
 		fmt.Sprint("Window size:  ", p.Window),
 	}
-	if p.test.family == activeFamily {
+	if p.Spec.Family == Active {
 		lines = append(lines, fmt.Sprint("AM header size: ", p.Header))
 	}
 	if c.Encrypted {

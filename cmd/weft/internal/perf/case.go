@@ -75,8 +75,8 @@ type Case struct {
 // Label joins the case's labels.
 func (c Case) Label() string { return strings.Join(c.Labels, "/") }
 
-// percentile returns the percentile to show where a report has room for only one.
-func (c Case) percentile() float64 {
+// Rank returns the percentile to show where a report has room for only one.
+func (c Case) Rank() float64 {
 	if c.Percentile == nil {
 		return 50
 	}
@@ -90,39 +90,39 @@ func (c Case) Unused() []string {
 	if c.Window > 1 && c.oneAtATime(test) {
 		unused = append(unused, fmt.Sprintf("-O has no effect on %s: it has one operation under way here.", c.Test))
 	}
-	if c.Register && !test.region {
+	if c.Register && !test.OneSided() {
 		unused = append(unused, fmt.Sprintf("--register has no effect on %s: it is for the one-sided tests.", c.Test))
 	}
 	return unused
 }
 
-func (c Case) oneAtATime(t Test) bool { return t.pingPong || t.family == streamFamily || c.solo(t) }
+func (c Case) oneAtATime(t Test) bool { return t.PingPong || t.Family == Stream || c.solo(t) }
 
-// plan is a Case that has been checked, with its defaults filled in.
-type plan struct {
+// Plan is a Case that has been checked, with its defaults filled in.
+type Plan struct {
 	Case
-	test       Test
-	send, recv Memory // These are the kinds that are really allocated.
+	Spec       Test   // This is the test that the case names.
+	Send, Recv Memory // These are the kinds that are really allocated.
 }
 
 // Check returns an error if this machine cannot be the case's client.
 func (c Case) Check() error {
-	p, err := c.plan()
+	p, err := c.Plan()
 	if err != nil {
 		return err
 	}
 	if c.Loopback {
-		return cmp.Or(p.probe(p.send), p.probe(p.recv))
+		return cmp.Or(p.Probe(p.Send), p.Probe(p.Recv))
 	}
-	return p.probe(p.send)
+	return p.Probe(p.Send)
 }
 
-// probe returns an error if this machine lacks the memory for the side whose kind is own. Each side of
+// Probe returns an error if this machine lacks the memory for the side whose kind is own. Each side of
 // a ping-pong needs both kinds.
-func (p plan) probe(own Memory) error {
+func (p Plan) Probe(own Memory) error {
 	kinds := []Memory{own}
-	if p.test.pingPong {
-		kinds = []Memory{p.send, p.recv}
+	if p.Spec.PingPong {
+		kinds = []Memory{p.Send, p.Recv}
 	}
 	for _, kind := range kinds {
 		if _, err := kind.Probe(); err != nil {
@@ -133,30 +133,30 @@ func (p plan) probe(own Memory) error {
 }
 
 // config returns the settings of the client's nodes.
-func (p plan) config() (cfg weft.Config) {
+func (p Plan) config() (cfg weft.Config) {
 	if p.Transport != "" {
 		cfg.Transports = []string{p.Transport}
 	}
 	return cfg
 }
 
-// withGPU reports whether some of the case's memory is a GPU's own.
-func (p plan) withGPU() bool { return p.send.onDevice() || p.recv.onDevice() }
+// WithGPU reports whether some of the case's memory is a GPU's own.
+func (p Plan) WithGPU() bool { return p.Send.OnDevice() || p.Recv.OnDevice() }
 
-func (p *plan) chooseMemory() (err error) {
+func (p *Plan) chooseMemory() (err error) {
 	own := Host
-	if p.test.ordered {
+	if p.Spec.Family == Ordered {
 		own = cuda.OnDevice.String()
 	}
 	p.SendMemory, p.RecvMemory = cmp.Or(p.SendMemory, own), cmp.Or(p.RecvMemory, own)
-	p.send, err = FindMemory(p.SendMemory)
+	p.Send, err = FindMemory(p.SendMemory)
 	if err == nil {
-		p.recv, err = FindMemory(p.RecvMemory)
+		p.Recv, err = FindMemory(p.RecvMemory)
 	}
 	if err != nil {
 		return err
 	}
-	if p.test.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
+	if p.Spec.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
 		const others = "the tests of tagged and active messages, put, get, signals and batches take any kind"
 		return fmt.Errorf("%s needs host memory; %s", p.Test, others)
 	}
@@ -165,58 +165,59 @@ func (p *plan) chooseMemory() (err error) {
 	}
 	p.Plain = p.Plain || p.vector() // A Vector is made of plain slices.
 	if !p.Plain {
-		p.send, p.recv = p.send.Opposite(p.recv), p.recv.Opposite(p.send)
+		p.Send, p.Recv = p.Send.Opposite(p.Recv), p.Recv.Opposite(p.Send)
 	}
 	return nil
 }
 
-func (c Case) plan() (plan, error) {
+// Plan checks the case and fills in its defaults.
+func (c Case) Plan() (Plan, error) {
 	test, err := FindTest(c.Test)
 	switch {
 	case err != nil:
-		return plan{}, err
-	case test.atomic != 0 && c.Size != 4 && c.Size != 8:
-		return plan{}, fmt.Errorf("the size is %d bytes, and %s needs 4 or 8", c.Size, c.Test)
+		return Plan{}, err
+	case test.Atomic != 0 && c.Size != 4 && c.Size != 8:
+		return Plan{}, fmt.Errorf("the size is %d bytes, and %s needs 4 or 8", c.Size, c.Test)
 	case c.Size < test.minSize || c.Size > wire.MaxMessage:
 		most := units.FormatSize(wire.MaxMessage)
-		return plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.minSize, most)
+		return Plan{}, fmt.Errorf("the size is %d bytes, and must be from %d to %s", c.Size, test.minSize, most)
 	case c.Window < 0 || c.Window > MaxWindow:
-		return plan{}, fmt.Errorf("the window (-O) is %d, and must be from 1 to %d", c.Window, MaxWindow)
+		return Plan{}, fmt.Errorf("the window (-O) is %d, and must be from 1 to %d", c.Window, MaxWindow)
 	case c.Threads < 1 || c.Threads > test.maxThreads():
-		return plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, test.maxThreads())
-	case test.batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
-		return plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
-	case c.percentile() < 0 || c.percentile() > 100:
-		return plan{}, fmt.Errorf("the percentile (-R) is %g, and must be from 0 to 100", c.percentile())
+		return Plan{}, fmt.Errorf("the thread count (-T) is %d, and must be from 1 to %d", c.Threads, test.maxThreads())
+	case test.Batch && (c.Blocks < 1 || c.Blocks > MaxBlocks):
+		return Plan{}, fmt.Errorf("the number of blocks is %d, and must be from 1 to %d", c.Blocks, MaxBlocks)
+	case c.Rank() < 0 || c.Rank() > 100:
+		return Plan{}, fmt.Errorf("the percentile (-R) is %g, and must be from 0 to 100", c.Rank())
 	case len(c.Labels) > MaxLabels:
-		return plan{}, fmt.Errorf("the case has %d labels, and the most is %d", len(c.Labels), MaxLabels)
+		return Plan{}, fmt.Errorf("the case has %d labels, and the most is %d", len(c.Labels), MaxLabels)
 	}
 	c.Options, _ = c.applicable(test)
 	if err := c.validate(c.Size); err != nil {
-		return plan{}, err
+		return Plan{}, err
 	}
-	if !test.batch {
+	if !test.Batch {
 		c.Blocks = 1
 	}
 	c.Window = cmp.Or(c.Window, test.Window)
 	if c.oneAtATime(test) {
 		c.Window = 1
 	}
-	p := plan{Case: c, test: test}
+	p := Plan{Case: c, Spec: test}
 	if err := p.chooseMemory(); err != nil {
-		return plan{}, err
+		return Plan{}, err
 	}
-	if c.Verify && test.atomic != 0 && test.fetches {
+	if c.Verify && test.Atomic != 0 && test.Fetches {
 		p.Window = 1 // Only a blocking operation has its fetched value checked.
 	} else if c.Verify {
-		p.Window = max(1, min(c.Window, verifyBytes/max(p.footprint(), 1), MaxBlocks/c.Blocks))
+		p.Window = max(1, min(c.Window, verifyBytes/max(p.Footprint(), 1), MaxBlocks/c.Blocks))
 	}
-	need := p.need()
+	need := p.Need()
 	if c.SameHost {
 		need *= 2
 	}
 	if have := sys.Memory(); have != 0 && need > float64(have) {
-		return plan{}, fmt.Errorf("the buffers need %.0f MiB, and this machine has %d MiB", need/(1<<20), have>>20)
+		return Plan{}, fmt.Errorf("the buffers need %.0f MiB, and this machine has %d MiB", need/(1<<20), have>>20)
 	}
 	return p, nil
 }
@@ -227,37 +228,37 @@ const (
 	blockBytes   = 128
 )
 
-// need estimates the most memory that one side allocates, in bytes.
-func (p plan) need() float64 {
-	need := float64(p.footprint()+p.Blocks*blockBytes) * float64(p.buffers()*p.Threads)
-	if p.test.region {
+// Need estimates the most memory that one side allocates, in bytes.
+func (p Plan) Need() float64 {
+	need := float64(p.Footprint()+p.Blocks*blockBytes) * float64(p.Buffers()*p.Threads)
+	if p.Spec.OneSided() {
 		need *= 2
 	}
 	return need + float64(p.Window*p.Threads)*requestBytes
 }
 
-// span is the size of a buffer. A batch's blocks are scattered over twice their size.
-func (p plan) span() int {
-	if p.test.batch {
+// Span is the size of a buffer. A batch's blocks are scattered over twice their size.
+func (p Plan) Span() int {
+	if p.Spec.Batch {
 		return 2 * p.Blocks * p.Size
 	}
 	return p.Size
 }
 
-// footprint is the memory that each buffer takes, with its header and its list of pieces.
-func (p plan) footprint() int {
+// Footprint is the memory that each buffer takes, with its header and its list of pieces.
+func (p Plan) Footprint() int {
 	if !p.vector() {
-		return p.span() + p.Header
+		return p.Span() + p.Header
 	}
-	size, count := p.extent()
+	size, count := p.Extent()
 	return p.Size + size + count*sliceHeader + p.Header
 }
 
-// buffers returns how many buffers each worker needs. As in ucx_perftest, the slots of a window share
+// Buffers returns how many buffers each worker needs. As in ucx_perftest, the slots of a window share
 // one, unless their payloads must differ to be verified.
-func (p plan) buffers() int {
+func (p Plan) Buffers() int {
 	switch {
-	case p.test.pingPong:
+	case p.Spec.PingPong:
 		return 2
 	case p.Verify:
 		return p.Window
@@ -275,4 +276,26 @@ func Sweep(from, to int) []int {
 		}
 	}
 	return append(sizes, to)
+}
+
+// sliceHeader is the bytes that a piece takes in a vector's list.
+const sliceHeader = 24
+
+// Extent returns how many bytes a vector's pieces span, and how many pieces there are.
+func (p Plan) Extent() (size, count int) {
+	_, count, _ = Total(p.Runs(p.Size)) // The plan has been checked.
+	return max(p.Size, p.Spacing*count), count
+}
+
+// soloBytes is the longest write to a stream that is sure to return before anything is read.
+const soloBytes = 1 << 20
+
+// Solo reports whether one goroutine plays both sides, as one thread does in
+// ucx_perftest's loopback. Two goroutines that share a P would measure how long
+// each takes to sleep and to wake the other.
+func (p Plan) Solo() bool { return p.solo(p.Spec) }
+
+func (c Case) solo(t Test) bool {
+	shortWrite := t.Family == Stream && c.Size <= soloBytes
+	return c.Loopback && !t.Clients && (t.Family == Tagged || shortWrite || t.OneSided() && t.PingPong)
 }

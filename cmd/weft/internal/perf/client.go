@@ -149,7 +149,7 @@ func (c *client) readControl(interrupt func()) error {
 }
 
 func (c *client) measure(index int, cs Case) (err error) {
-	p, err := cs.plan()
+	p, err := cs.Plan()
 	if err != nil {
 		return err
 	}
@@ -209,8 +209,8 @@ func (c *client) measure(index int, cs Case) (err error) {
 }
 
 // endCase tells the server that the case is over, unless the case ran without the server.
-func (c *client) endCase(p plan, r *results.Result) error {
-	if p.solo(p.test) {
+func (c *client) endCase(p Plan, r *results.Result) error {
+	if p.Solo() {
 		return nil
 	}
 	return c.control.send(c.abortCtx, message{Result: r})
@@ -221,8 +221,8 @@ type refusal string
 
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
-func (c *client) connect(group *workerGroup, p plan) error {
-	if p.solo(p.test) {
+func (c *client) connect(group *workerGroup, p Plan) error {
+	if p.Solo() {
 		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
 		return group.pairUp(c.abortCtx, p, host)
 	}
@@ -239,7 +239,7 @@ func (c *client) connect(group *workerGroup, p plan) error {
 		if answer.Refusal != "" {
 			return refusal(wire.Printable(answer.Refusal))
 		}
-		node, err := group.nodeFor(p.test, p.config())
+		node, err := group.nodeFor(p.Spec, p.config())
 		if err != nil {
 			return err
 		}

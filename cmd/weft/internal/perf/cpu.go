@@ -21,7 +21,7 @@ type cpuMeter struct {
 
 func startCPUMeter(ctx context.Context, w *worker) (m cpuMeter, err error) {
 	m.worker = w
-	if w.test.clients {
+	if w.Spec.Clients {
 		m.client, m.server, err = m.read(ctx)
 	}
 	return m, err
@@ -38,7 +38,7 @@ func (m cpuMeter) read(ctx context.Context) (client, server time.Duration, err e
 
 // perRequest returns the CPU time since the start for each of that many requests.
 func (m cpuMeter) perRequest(ctx context.Context, requests int64) (cpu *results.CPUTime, err error) {
-	if !m.worker.test.clients || requests == 0 {
+	if !m.worker.Spec.Clients || requests == 0 {
 		return cpu, nil
 	}
 	client, server, err := m.read(ctx)

@@ -88,7 +88,7 @@ func (e *Examiner) Close() {
 // Try runs a case once, with no warm-up. If the two sides do not share its Transport, the error
 // is errors.ErrUnsupported. After any error but ErrOver, the next case can be tried.
 func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
-	p, err := cs.plan()
+	p, err := cs.Plan()
 	if err != nil {
 		return results.Result{}, err
 	}
@@ -117,7 +117,7 @@ func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
 	return result, cmp.Or(theirs, ours)
 }
 
-func (c *client) try(group *workerGroup, p plan) (results.Result, error) {
+func (c *client) try(group *workerGroup, p Plan) (results.Result, error) {
 	if err := c.connect(group, p); err != nil {
 		return results.Result{}, err
 	}

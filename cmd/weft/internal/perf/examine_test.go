@@ -55,7 +55,7 @@ func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
 		for _, early := range []bool{false, true} {
 			ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 			defer cancel()
-			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.plan()
+			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.Plan()
 			var group workerGroup
 			if err = errors.Join(err, group.pairUp(ctx, p, "127.0.0.1")); err != nil {
 				t.Fatal(err)

@@ -23,7 +23,7 @@ func FuzzMessage(f *testing.F) {
 		{Test: "put_batch", Size: 1 << 40, Threads: MaxThreads, Blocks: MaxBlocks, SendMemory: "cuda"},
 		{Test: "put_batch", Size: 4096, Threads: 1, Blocks: 16, RecvMemory: "cuda", Plain: true},
 	} {
-		p, _ := c.plan() // A case that is refused needs no result.
+		p, _ := c.Plan() // A case that is refused needs no result.
 		seed, err := json.Marshal(message{Case: &c, Result: &results.Result{
 			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6),
 			Region: new("\a"), Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5},
@@ -39,20 +39,20 @@ func FuzzMessage(f *testing.F) {
 		if json.Unmarshal(text, &msg) != nil || msg.Case == nil {
 			return
 		}
-		p, err := msg.Case.plan()
+		p, err := msg.Case.Plan()
 		testtext.Printable(t, err)
 		if err != nil {
 			return
 		}
-		if p.Window < 1 || p.Window > MaxWindow || p.Blocks < 1 || p.span() < p.Size || p.footprint() < p.span() ||
-			sys.Memory() != 0 && float64(p.footprint())*float64(p.Threads*p.buffers()) > float64(sys.Memory()) {
-			t.Fatalf("the plan is %+v, with %d bytes for each buffer", p.Case, p.footprint())
+		if p.Window < 1 || p.Window > MaxWindow || p.Blocks < 1 || p.Span() < p.Size || p.Footprint() < p.Span() ||
+			sys.Memory() != 0 && float64(p.Footprint())*float64(p.Threads*p.Buffers()) > float64(sys.Memory()) {
+			t.Fatalf("the plan is %+v, with %d bytes for each buffer", p.Case, p.Footprint())
 		}
-		testtext.Printable(t, msg.Case.Unused(), p.names())
+		testtext.Printable(t, msg.Case.Unused(), p.Names())
 		if msg.Result == nil {
 			return
 		}
-		if err = p.checkResult(*msg.Result); err != nil {
+		if err = checkResult(p, *msg.Result); err != nil {
 			testtext.Printable(t, err)
 			return
 		}

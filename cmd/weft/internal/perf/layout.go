@@ -73,17 +73,17 @@ func (l *Layout) header() {
 		l.printf("%s", Banner(l.c))
 	}
 	if titles, _ := l.labels(); l.style.CSV {
-		l.printf(csvHeader, cells(titles), l.c.percentile())
+		l.printf(csvHeader, cells(titles), l.c.Rank())
 		return
 	}
 	time, first := "overhead", "Stage"
-	if !l.style.Mixed && (l.test.pingPong || l.test.fetches) {
+	if !l.style.Mixed && (l.test.PingPong || l.test.Fetches) {
 		time = "latency"
 	}
 	if l.style.Final {
 		first = "Test"
 	}
-	l.printf(tableHeader, time, first, l.c.percentile())
+	l.printf(tableHeader, time, first, l.c.Rank())
 }
 
 // labels returns the labels that distinguish the current case, and a title for each.
@@ -117,8 +117,8 @@ func cells(texts []string) string {
 type pace struct{ micros, bandwidth, rate float64 }
 
 func (l *Layout) pace(iterations int64, seconds float64) pace {
-	rate, size := float64(iterations*l.test.messages())/seconds, l.c.Size
-	if l.test.batch {
+	rate, size := float64(iterations*l.test.Messages())/seconds, l.c.Size
+	if l.test.Batch {
 		size *= l.c.Blocks
 	}
 	return pace{1e6 / rate, rate * float64(size) / (1 << 20), rate}

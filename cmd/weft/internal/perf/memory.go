@@ -15,8 +15,7 @@ import (
 type Memory struct {
 	Name    string
 	Summary string
-
-	cuda cuda.Kind // This is 0 for plain memory.
+	CUDA    cuda.Kind // This is 0 for plain memory.
 }
 
 // Host is the name of plain memory.
@@ -48,7 +47,7 @@ func FindMemory(name string) (Memory, error) {
 
 // Probe returns an error if the kind cannot be used here. For a CUDA kind it returns the GPU's name.
 func (m Memory) Probe() (device string, err error) {
-	if m.cuda == 0 {
+	if m.CUDA == 0 {
 		return "", nil
 	}
 	return gpu.Probe(0)
@@ -57,13 +56,14 @@ func (m Memory) Probe() (device string, err error) {
 // Opposite returns the kind that is allocated for m when the other side's kind is other. Host memory
 // is pinned if the other side has a GPU's own memory.
 func (m Memory) Opposite(other Memory) Memory {
-	if m.cuda == 0 && other.onDevice() {
-		m.cuda = cuda.Pinned
+	if m.CUDA == 0 && other.OnDevice() {
+		m.CUDA = cuda.Pinned
 	}
 	return m
 }
 
-func (m Memory) onDevice() bool { return m.cuda != 0 && m.cuda != cuda.Pinned }
+// OnDevice reports whether the kind is a GPU's own memory or managed memory.
+func (m Memory) OnDevice() bool { return m.CUDA != 0 && m.CUDA != cuda.Pinned }
 
 // buffer is a test's memory. If that is on a GPU or in pieces, host is a copy for verifying.
 type buffer struct {
@@ -86,7 +86,7 @@ func (w *worker) alloc(kind Memory, size int) (*buffer, error) {
 // kernel's shared page of zeros, out of the measurement. The ordinal is that of a GPU.
 func newBuffer(kind Memory, ordinal, size int) (*buffer, error) {
 	b := new(buffer)
-	if kind.cuda == 0 || size == 0 {
+	if kind.CUDA == 0 || size == 0 {
 		b.host = touched(make([]byte, size))
 		b.Buffer = weft.Bytes(b.host)
 		return b, nil
@@ -96,10 +96,10 @@ func newBuffer(kind Memory, ordinal, size int) (*buffer, error) {
 		return nil, err
 	}
 	// Managed memory beyond what is free can hang a GPU.
-	if free, _, err := device.Capacity(); err == nil && kind.onDevice() && size > free {
+	if free, _, err := device.Capacity(); err == nil && kind.OnDevice() && size > free {
 		return nil, fmt.Errorf("a buffer needs %d MiB, and the GPU has %d MiB free", size>>20, free>>20)
 	}
-	b.gpu, err = device.Alloc(kind.cuda, size)
+	b.gpu, err = device.Alloc(kind.CUDA, size)
 	if err != nil {
 		return nil, err
 	}

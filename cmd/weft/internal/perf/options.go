@@ -79,15 +79,15 @@ func (o Options) applicable(t Test) (_ Options, unused []string) {
 		}
 	}
 	const tagTests, activeTests = "the tag_ tests", "the ucp_am_ tests"
-	drop(&o.SendVector, t.atomic == 0 && !t.batch && !t.ordered, "-D iov", "messages, streams, and single puts and gets")
-	drop(&o.RecvVector, !t.region && !t.ordered, "The receiver's -D iov", "messages and streams")
+	drop(&o.SendVector, t.Atomic == 0 && !t.Batch && t.Family != Ordered, "-D iov", "messages, streams, and single puts and gets")
+	drop(&o.RecvVector, !t.OneSided() && t.Family != Ordered, "The receiver's -D iov", "messages and streams")
 	dropSize(&o.Spacing, o.vector(), "-i", "a side that has -D iov")
-	drop(&o.Wildcard, t.family == tagFamily, "-C", tagTests)
-	drop(&o.ProbeFirst, t.family == tagFamily, "-U", tagTests)
-	drop(&o.Poll, t.family == tagFamily, "-E poll", tagTests+", and other waits sleep after a short spin")
-	dropSize(&o.Header, t.family == activeFamily, "-H", activeTests)
-	drop(&o.CopyPayload, t.family == activeFamily, "-y", activeTests)
-	drop(&o.AsArrived, t.family == streamFamily, "-r recv_data", "the stream_ tests")
+	drop(&o.Wildcard, t.Family == Tagged, "-C", tagTests)
+	drop(&o.ProbeFirst, t.Family == Tagged, "-U", tagTests)
+	drop(&o.Poll, t.Family == Tagged, "-E poll", tagTests+", and other waits sleep after a short spin")
+	dropSize(&o.Header, t.Family == Active, "-H", activeTests)
+	drop(&o.CopyPayload, t.Family == Active, "-y", activeTests)
+	drop(&o.AsArrived, t.Family == Stream, "-r recv_data", "the stream_ tests")
 	drop(&o.RecvVector, !o.AsArrived, "The receiver's -D iov", "-r recv")
 	if !o.vector() {
 		o.Pieces, o.Spacing = nil, 0
@@ -109,7 +109,7 @@ func (o Options) validate(size int) error {
 		most := units.FormatSize(wire.MaxMessage)
 		return fmt.Errorf("the stride (-i) is %d bytes, and must be from 0 to %s", o.Spacing, most)
 	}
-	for _, run := range o.runs(size) {
+	for _, run := range o.Runs(size) {
 		if o.Spacing != 0 && run.Size > o.Spacing {
 			return fmt.Errorf("a piece of %d bytes is longer than the stride (-i) of %d", run.Size, o.Spacing)
 		}
@@ -117,16 +117,16 @@ func (o Options) validate(size int) error {
 	return nil
 }
 
-// runs returns o.Pieces, or the whole message as one piece if there are none.
-func (o Options) runs(size int) []Pieces {
+// Runs returns o.Pieces, or the whole message as one piece if there are none.
+func (o Options) Runs(size int) []Pieces {
 	if len(o.Pieces) == 0 {
 		return []Pieces{{size, 1}}
 	}
 	return o.Pieces
 }
 
-// names returns the options in the words that a Result has for them.
-func (o Options) names() (names []string) {
+// Names returns the options in the words that a Result has for them.
+func (o Options) Names() (names []string) {
 	list := make([]string, len(o.Pieces))
 	for i, run := range o.Pieces {
 		list[i] = strconv.Itoa(run.Size)

@@ -11,7 +11,7 @@ import (
 
 func TestPiecesLieAStrideApart(t *testing.T) {
 	for spacing, starts := range map[int][]int{0: {0, 3, 8}, 64: {0, 64, 128}} {
-		b := plan{Case: Case{Size: 13, Options: Options{Pieces: []Pieces{{3, 1}, {5, 2}}, Spacing: spacing}}}.newVector()
+		b := newVector(Plan{Case: Case{Size: 13, Options: Options{Pieces: []Pieces{{3, 1}, {5, 2}}, Spacing: spacing}}})
 		for i, piece := range b.pieces {
 			if start := cap(b.pieces[0]) - cap(piece); start != starts[i] || len(piece) != min(3+2*i, 5) {
 				t.Errorf("with a stride of %d, piece %d has %d bytes at %d", spacing, i, len(piece), start)
@@ -70,7 +70,7 @@ func serverWorker(ctx context.Context, t *testing.T, c Case) (*worker, *weft.End
 	must(err)
 	ep, err := listener.Accept(ctx)
 	must(err)
-	p, err := c.plan()
+	p, err := c.Plan()
 	must(err)
 	w := newWorker(p, node, ep, 0, false)
 	must(w.prepare(ctx))

@@ -31,7 +31,7 @@ func openOrdered(ctx context.Context, w *worker) (loop, error) {
 		return nil, err
 	}
 	w.streams = append(w.streams, o.stream)
-	if w.test.wrapsStream {
+	if w.Spec.WrapsStream {
 		var handle uintptr
 		if err = o.stream.Do(ctx, func(h uintptr) error { handle = h; return nil }); err == nil {
 			o.stream, err = device.WrapStream(handle)
@@ -46,7 +46,7 @@ func openOrdered(ctx context.Context, w *worker) (loop, error) {
 
 func (o *ordered) enqueueSend(ctx context.Context) error {
 	err := o.fill(o.bufs[0])
-	if err == nil && !o.test.wrapsStream {
+	if err == nil && !o.Spec.WrapsStream {
 		// This stands for a kernel. Without it, the send would not wait for the GPU.
 		err = o.stream.Do(ctx, func(uintptr) error { return nil })
 	}

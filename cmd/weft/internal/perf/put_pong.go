@@ -25,21 +25,18 @@ type putPong struct {
 	changed    weft.Condition
 }
 
-func openFlagPong(ctx context.Context, w *worker) (loop, error) {
+func openPutPong(ctx context.Context, w *worker) (loop, error) {
+	p := &putPong{oneSided: oneSided{w}, signal: w.Spec.Family == Signal, body: w.Size}
 	flag := 1 // Only 1, 4 and 8 bytes are sure to land in one piece.
-	if w.Size >= 8 {
+	if p.signal || w.Size >= 8 {
 		flag = 8
 	} else if w.Size >= 4 {
 		flag = 4
 	}
-	return openPong(ctx, &putPong{oneSided: oneSided{w}, body: w.Size - flag, flag: make([]byte, flag, 8)})
-}
-
-func openSignalPong(ctx context.Context, w *worker) (loop, error) {
-	return openPong(ctx, &putPong{oneSided: oneSided{w}, signal: true, body: w.Size, flag: make([]byte, 8)})
-}
-
-func openPong(ctx context.Context, p *putPong) (loop, error) {
+	p.flag = make([]byte, flag, 8)
+	if !p.signal {
+		p.body -= flag
+	}
 	p.flagAt = (p.body + 7) &^ 7
 	p.bodyAt, p.mask = p.flagAt-p.body, math.MaxUint64>>(64-8*len(p.flag))
 	p.source, p.changed = p.bufs[0].slice(0, p.body), weft.Condition{Is: weft.NotEqual, From: p.ep}

@@ -10,7 +10,7 @@ import (
 // shareRegion gives the target a region of size bytes, and has the other side attach it. In a
 // ping-pong both sides are targets.
 func (w *worker) shareRegion(ctx context.Context, size int) (err error) {
-	if !w.client || w.test.pingPong {
+	if !w.client || w.Spec.PingPong {
 		// Go aligns a slice of 16 bytes for atomics.
 		if err := w.openRegions(max(size, 16)); err != nil {
 			return err
@@ -21,10 +21,10 @@ func (w *worker) shareRegion(ctx context.Context, size int) (err error) {
 			}
 		}
 	}
-	if w.client || w.test.pingPong {
+	if w.client || w.Spec.PingPong {
 		w.remote, err = w.attach(ctx)
 		w.remoteWords = w.remote
-		if err == nil && w.recv.onDevice() {
+		if err == nil && w.Recv.OnDevice() {
 			w.remoteWords, err = w.attach(ctx)
 		}
 	}
@@ -39,13 +39,13 @@ func (w *worker) openRegions(size int) (err error) {
 		}
 		return err
 	}
-	if w.recv.cuda == 0 && !w.Register {
+	if w.Recv.CUDA == 0 && !w.Register {
 		if err = keep(w.node.Allocate(size, rights)); err == nil {
 			w.target = &buffer{host: touched(w.words.Bytes())}
 		}
 	} else {
-		w.target, err = w.alloc(w.recv, size)
-		if err == nil && !w.recv.onDevice() {
+		w.target, err = w.alloc(w.Recv, size)
+		if err == nil && !w.Recv.OnDevice() {
 			err = keep(w.node.Register(w.target.Buffer, rights))
 		} else if err == nil {
 			if err = keep(w.node.Register(w.target.Buffer, rights&^weft.CanAtomic)); err == nil {
@@ -71,7 +71,7 @@ func (w *worker) attach(ctx context.Context) (*weft.Remote, error) {
 
 func (w *worker) mapped() bool {
 	mapped, _ := w.remote.Mapped()
-	return mapped && !w.send.onDevice()
+	return mapped && !w.Send.OnDevice()
 }
 
 // oneSided is the base of the one-sided tests.
@@ -95,13 +95,13 @@ func passive(ctx context.Context) error {
 
 // scatter returns where each block of an iteration lies in a buffer. Both sides
 // compute the same from a seed.
-func (p plan) scatter(seed uint64) []int {
-	if !p.test.batch {
+func (w *worker) scatter(seed uint64) []int {
+	if !w.Spec.Batch {
 		return []int{0}
 	}
-	places := rand.New(rand.NewPCG(seed, 0)).Perm(2 * p.Blocks)[:p.Blocks]
+	places := rand.New(rand.NewPCG(seed, 0)).Perm(2 * w.Blocks)[:w.Blocks]
 	for i := range places {
-		places[i] *= p.Size
+		places[i] *= w.Size
 	}
 	return places
 }

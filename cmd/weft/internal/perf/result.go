@@ -11,22 +11,22 @@ const encrypted = "encrypted"
 
 // summarize adds up the threads of a case.
 func summarize(workers []*worker, meters []*meter) results.Result {
-	p, path := workers[0].plan, workers[0].ep.Path()
+	p, path := workers[0].Plan, workers[0].ep.Path()
 	r := results.Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
 		Verified: p.Verify, Protocol: protocol(workers), Copied: workers[0].ep.Stats().RDMA.Copied,
 		PassedOver: []results.Note{}, Rails: []results.Rail{},
 		Window: p.Window, Threads: p.Threads, SampleOf: workers[0].stride, Blocks: p.Blocks,
-		Label: p.Label(), Options: p.names(), PingPong: p.test.pingPong || p.test.fetches && p.Window == 1,
+		Label: p.Label(), Options: p.Names(), PingPong: p.Spec.PingPong || p.Spec.Fetches && p.Window == 1,
 	}
-	if p.test.region {
+	if p.Spec.OneSided() {
 		r.Region = new("allocated")
-		if p.Register || p.recv.cuda != 0 {
+		if p.Register || p.Recv.CUDA != 0 {
 			r.Region = new("registered")
 		}
 		_, r.Unmapped = workers[0].remote.Mapped()
 	}
-	if p.withGPU() {
+	if p.WithGPU() {
 		r.GPUPath = new("")
 		*r.GPUPath, r.NotDirect = workers[0].gpuPath()
 		if withHost := p.SendMemory == Host || p.RecvMemory == Host; withHost && p.Plain {
@@ -71,7 +71,7 @@ func (w *worker) addFigures(r *results.Result, meters []*meter) {
 		r.Verified = false
 		return
 	}
-	messages := float64(r.Iterations * w.test.messages())
+	messages := float64(r.Iterations * w.Spec.Messages())
 	r.Rate = new(messages / r.Seconds)
 	r.Bandwidth = new(*r.Rate * float64(w.Size*w.Blocks) / (1 << 20))
 	r.Latency.Mean = new(float64(busy) / 1e3 / messages)
@@ -89,7 +89,7 @@ func (w *worker) addFigures(r *results.Result, meters []*meter) {
 
 // micros converts a sample to the microseconds for one message.
 func (w *worker) micros(sample time.Duration) float64 {
-	return float64(sample) / 1e3 / float64(w.test.messages()*w.stride)
+	return float64(sample) / 1e3 / float64(w.Spec.Messages()*w.stride)
 }
 
 // protocol names how the client's data went. If the workers differ, it names the worst protocol, which

@@ -11,7 +11,7 @@ import (
 
 // checkResult returns an error if a client's result cannot be of this case. The server checks it
 // because it reports the result as its own.
-func (p plan) checkResult(r results.Result) error {
+func checkResult(p Plan, r results.Result) error {
 	if r.Test != p.Test || r.Size != p.Size || r.Blocks != p.Blocks || r.Threads != p.Threads || r.Window != p.Window {
 		return fmt.Errorf("the client sent a result that is not of %s at %d bytes", p.Test, p.Size)
 	}

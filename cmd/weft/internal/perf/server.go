@@ -183,15 +183,15 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	<-finished
 	group.close(true)
 	if err == nil && msg.Result != nil {
-		err = p.checkResult(*msg.Result)
+		err = checkResult(p, *msg.Result)
 	}
 	return msg, err
 }
 
-func (s *server) runWorkers(ctx context.Context, group *workerGroup, p plan) error {
+func (s *server) runWorkers(ctx context.Context, group *workerGroup, p Plan) error {
 	runtime.GC() // This frees the last case's buffers before more are allocated.
 	for thread := range p.Threads {
-		node, err := group.nodeFor(p.test, weft.Config{Insecure: true})
+		node, err := group.nodeFor(p.Spec, weft.Config{Insecure: true})
 		if err != nil {
 			return err
 		}
@@ -201,7 +201,7 @@ func (s *server) runWorkers(ctx context.Context, group *workerGroup, p plan) err
 		}
 		group.workers = append(group.workers, newWorker(p, node, ep, thread, false))
 	}
-	if p.test.clients {
+	if p.Spec.Clients {
 		if err := group.nodes[0].Handle(cpuHandlerID, replyWithCPUTime); err != nil {
 			return err
 		}

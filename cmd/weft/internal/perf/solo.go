@@ -8,19 +8,8 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// soloBytes is the longest write to a stream that is sure to return before anything is read.
-const soloBytes = 1 << 20
-
-// solo reports whether one goroutine plays both sides, as one thread does in
-// ucx_perftest's loopback. Two goroutines that share a P would measure how long
-// each takes to sleep and to wake the other.
-func (c Case) solo(t Test) bool {
-	shortWrite := t.family == streamFamily && c.Size <= soloBytes
-	return c.Loopback && !t.clients && (t.family == tagFamily || shortWrite || t.region && t.pingPong)
-}
-
 // pairUp gives each thread a node that has dialled itself at host, with a worker on each end.
-func (g *workerGroup) pairUp(ctx context.Context, p plan, host string) error {
+func (g *workerGroup) pairUp(ctx context.Context, p Plan, host string) error {
 	for thread := range p.Threads {
 		node, err := g.open(p.config())
 		if err != nil {
@@ -83,7 +72,7 @@ func (s soloLoop) round(ctx context.Context, m *meter) error {
 		a, b := stepwise{tagged{s.near}}, stepwise{tagged{far}}
 		there, back = a.passTo(b), b.passTo(a)
 	}
-	if s.near.test.pingPong {
+	if s.near.Spec.PingPong {
 		return pingLoop(ctx, m, there, back)
 	}
 	op := func(ctx context.Context, _ *weft.Request, _ int) error { return there(ctx) }

@@ -56,7 +56,7 @@ func (w stepwise) startSend(r *weft.Request, buf *buffer) error {
 	if err := w.fill(buf); err != nil {
 		return err
 	}
-	if w.test.sync {
+	if w.Spec.Sync {
 		return w.ep.StartSendSync(r, tagData, buf.Buffer)
 	}
 	return w.ep.StartSend(r, tagData, buf.Buffer)
@@ -84,7 +84,7 @@ func (w stepwise) receive(ctx context.Context) error {
 }
 
 func (w stepwise) round(ctx context.Context, m *meter) error {
-	if w.test.pingPong {
+	if w.Spec.PingPong {
 		return pingLoop(ctx, m, w.send, w.receive)
 	}
 	err := w.runWindow(ctx, m, math.MaxInt64, func(ctx context.Context, r *weft.Request, slot int) error {
@@ -104,7 +104,7 @@ func (w stepwise) round(ctx context.Context, m *meter) error {
 }
 
 func (w stepwise) serve(ctx context.Context) error {
-	if w.test.pingPong {
+	if w.Spec.PingPong {
 		return pongLoop(ctx, w.receive, w.send)
 	}
 	var posted, taken, count int64

@@ -23,12 +23,12 @@ type byteStream struct {
 // arrivedBytes is the most that one read takes if AsArrived is set.
 const arrivedBytes = 256 << 10
 
-func openBytes(_ context.Context, w *worker) (loop, error) {
+func openBytes(w *worker) loop {
 	s := &byteStream{worker: w, conn: w.ep.Conn()}
 	if w.AsArrived {
 		s.arrived = bufio.NewReaderSize(s.conn, arrivedBytes)
 	}
-	return s, nil
+	return s
 }
 
 func (*byteStream) protocol() string { return "stream" }
@@ -81,7 +81,7 @@ func (s *byteStream) read() (err error) {
 
 func (s *byteStream) round(ctx context.Context, m *meter) error {
 	defer s.interruptOn(ctx)()
-	if !s.test.pingPong {
+	if !s.Spec.PingPong {
 		if err := s.runWindow(ctx, m, math.MaxInt64, s.write); err != nil {
 			return err
 		}
@@ -101,7 +101,7 @@ func (s *byteStream) round(ctx context.Context, m *meter) error {
 
 func (s *byteStream) serve(ctx context.Context) error {
 	defer s.interruptOn(ctx)()
-	if !s.test.pingPong {
+	if !s.Spec.PingPong {
 		return s.sink(ctx)
 	}
 	for {

@@ -9,17 +9,17 @@ import (
 // tagged runs the tests of tagged messages.
 type tagged struct{ *worker }
 
-func openTagged(_ context.Context, w *worker) (loop, error) {
+func openTagged(w *worker) loop {
 	w.match = weft.Match{Tag: tagData}
 	if w.Wildcard {
 		w.match.Ignore = weft.AllBits
-	} else if !w.test.pingPong {
+	} else if !w.Spec.PingPong {
 		w.match.Ignore = tagEnd
 	}
 	if w.ProbeFirst || w.Poll {
-		return stepwise{tagged{w}}, nil
+		return stepwise{tagged{w}}
 	}
-	return tagged{w}, nil
+	return tagged{w}
 }
 
 func (w tagged) protocol() string {
@@ -34,14 +34,14 @@ func (w tagged) send(ctx context.Context, buf *buffer) error {
 	if err := w.fill(buf); err != nil {
 		return err
 	}
-	if w.test.sync {
+	if w.Spec.Sync {
 		return w.ep.SendSync(ctx, tagData, buf.Buffer)
 	}
 	return w.ep.Send(ctx, tagData, buf.Buffer)
 }
 
 func (w tagged) round(ctx context.Context, m *meter) error {
-	if w.test.pingPong {
+	if w.Spec.PingPong {
 		return w.ping(ctx, m)
 	}
 	if err := w.stream(ctx, m); err != nil {
@@ -92,7 +92,7 @@ func (w tagged) pong(ctx context.Context) error {
 // loop that measures the message rate.
 func (w tagged) stream(ctx context.Context, m *meter) error {
 	start := w.ep.StartSend
-	if w.test.sync {
+	if w.Spec.Sync {
 		start = w.ep.StartSendSync
 	}
 	window, stride := int64(w.Window), w.stride
@@ -163,7 +163,7 @@ func (w tagged) sink(ctx context.Context) error {
 }
 
 func (w tagged) serve(ctx context.Context) error {
-	if w.test.pingPong {
+	if w.Spec.PingPong {
 		return w.pong(ctx)
 	}
 	return w.sink(ctx)

@@ -1,7 +1,6 @@
 package perf
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -15,33 +14,42 @@ type Test struct {
 	Summary string
 	Window  int // This many operations are outstanding by default.
 
-	open        func(context.Context, *worker) (loop, error)
-	family      family
-	pingPong    bool // Each iteration is a round trip, and counts as two messages.
-	clients     bool // Its threads are the clients of one server, and each side has one node for them all.
-	sync        bool // Its sends are synchronous.
-	region      bool // Its target is a region.
-	batch       bool // Each iteration is a batch of blocks.
-	fetches     bool // Each iteration waits for the target.
-	atomic      weft.AtomicOp
-	minSize     int  // This is the smallest size that it takes.
-	hostOnly    bool // Its data cannot be in GPU memory.
-	ordered     bool // Its operations are enqueued on a CUDA stream.
-	wrapsStream bool // That stream is a caller's own, from WrapStream.
+	Family      Family
+	PingPong    bool // Each iteration is a round trip, and counts as two messages.
+	Clients     bool // Its threads are the clients of one server, and each side has one node for them all.
+	Sync        bool // Its sends are synchronous.
+	Batch       bool // Each iteration is a batch of blocks.
+	Fetches     bool // Each iteration waits for the target.
+	WrapsStream bool // Its CUDA stream is a caller's own, from WrapStream.
+	Atomic      weft.AtomicOp
+
+	minSize  int  // This is the smallest size that it takes.
+	hostOnly bool // Its data cannot be in GPU memory.
 }
 
-// family groups the tests that share Options.
-type family int
+// Family is the kind of operation that a test measures.
+type Family int
 
+// The families of tests.
 const (
-	tagFamily family = iota + 1
-	activeFamily
-	streamFamily
+	Tagged Family = iota + 1
+	Active
+	Stream  // These tests use a net.Conn.
+	Ordered // These tests enqueue tagged messages on a CUDA stream.
+	Put
+	Get
+	Signal
+	Atomic
 )
 
-// messages returns how many messages an iteration counts as.
-func (t Test) messages() int64 {
-	if t.pingPong {
+// OneSided reports whether the test's target is a region.
+func (t Test) OneSided() bool {
+	return t.Family == Put || t.Family == Get || t.Family == Signal || t.Family == Atomic
+}
+
+// Messages returns how many messages an iteration counts as.
+func (t Test) Messages() int64 {
+	if t.PingPong {
 		return 2
 	}
 	return 1
@@ -49,7 +57,7 @@ func (t Test) messages() int64 {
 
 // maxThreads returns the most threads that the test takes.
 func (t Test) maxThreads() int {
-	if t.clients {
+	if t.Clients {
 		return MaxClients
 	}
 	return MaxThreads
@@ -58,73 +66,49 @@ func (t Test) maxThreads() int {
 // Tests lists every test.
 func Tests() []Test {
 	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{
-			Name: name, Summary: summary, Window: 1,
-			open: openAtomics, region: true, atomic: op, fetches: fetches, hostOnly: true,
-		}
+		return Test{Name: name, Summary: summary, Window: 1, Family: Atomic, Atomic: op, Fetches: fetches, hostOnly: true}
 	}
 	return []Test{
-		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, open: openTagged, family: tagFamily, pingPong: true},
-		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, open: openTagged, family: tagFamily},
+		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, Family: Tagged, PingPong: true},
+		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, Family: Tagged},
 		{
 			Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1,
-			open: openTagged, family: tagFamily, pingPong: true, sync: true,
+			Family: Tagged, PingPong: true, Sync: true,
 		},
-		{
-			Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32,
-			open: openTagged, family: tagFamily, sync: true,
-		},
+		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, Family: Tagged, Sync: true},
 		{
 			Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1,
-			open: openFlagPong, pingPong: true, region: true, minSize: 1, hostOnly: true,
+			Family: Put, PingPong: true, minSize: 1, hostOnly: true,
 		},
-		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, open: openPuts, region: true},
-		{Name: "ucp_get", Summary: "gets", Window: 1, open: openGets, region: true, fetches: true},
+		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, Family: Put},
+		{Name: "ucp_get", Summary: "gets", Window: 1, Family: Get, Fetches: true},
 		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
 		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
 		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
 		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
-		{
-			Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1,
-			open: openActivePong, family: activeFamily, pingPong: true,
-		},
-		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, open: openActiveStream, family: activeFamily},
+		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, Family: Active, PingPong: true},
+		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, Family: Active},
 		{
 			Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1,
-			open: openBytes, family: streamFamily, pingPong: true, minSize: 1, hostOnly: true,
+			Family: Stream, PingPong: true, minSize: 1, hostOnly: true,
 		},
-		{
-			Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1,
-			open: openBytes, family: streamFamily, minSize: 1, hostOnly: true,
-		},
+		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, Family: Stream, minSize: 1, hostOnly: true},
 		{
 			Name: "tag_clients_lat", Summary: "tagged requests from -T clients, on one node", Window: 1,
-			open: openTagged, family: tagFamily, pingPong: true, clients: true, hostOnly: true,
+			Family: Tagged, PingPong: true, Clients: true, hostOnly: true,
 		},
 		{
 			Name: "stream_clients_lat", Summary: "the same on a net.Conn for each client", Window: 1,
-			open: openBytes, family: streamFamily, pingPong: true, clients: true, minSize: 1, hostOnly: true,
+			Family: Stream, PingPong: true, Clients: true, minSize: 1, hostOnly: true,
 		},
-		{
-			Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1,
-			open: openSignalPong, pingPong: true, region: true,
-		},
-		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, open: openSignals, region: true},
-		{
-			Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1,
-			open: openPuts, region: true, batch: true,
-		},
-		{
-			Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1,
-			open: openGets, region: true, batch: true, fetches: true,
-		},
-		{
-			Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1,
-			open: openOrdered, pingPong: true, ordered: true,
-		},
+		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, Family: Signal, PingPong: true},
+		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, Family: Signal},
+		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, Family: Put, Batch: true},
+		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, Family: Get, Batch: true, Fetches: true},
+		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, Family: Ordered, PingPong: true},
 		{
 			Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1,
-			open: openOrdered, pingPong: true, ordered: true, wrapsStream: true,
+			Family: Ordered, PingPong: true, WrapsStream: true,
 		},
 	}
 }

@@ -48,7 +48,7 @@ func (t *timeline) count(thread int, m *meter) {
 	if more := m.iterations - t.counted[thread]; more > 0 { // A round that fails lowers its count.
 		t.iterations, t.counted[thread] = t.iterations+more, m.iterations
 	}
-	t.slicer.Note(sys.Now()-t.began, t.iterations*t.workers[thread].test.messages())
+	t.slicer.Note(sys.Now()-t.began, t.iterations*t.workers[thread].Spec.Messages())
 }
 
 // checkpoint calls count, and sends a Reading if one is due. Only the thread itself may call it.
@@ -61,7 +61,7 @@ func (t *timeline) checkpoint(thread int, m *meter) {
 	t.lastReading[thread] = elapsed
 	w := t.workers[thread]
 	select {
-	case t.readings <- Reading{thread, m.iterations, elapsed, w.micros(m.percentile(w.percentile()))}:
+	case t.readings <- Reading{thread, m.iterations, elapsed, w.micros(m.percentile(w.Rank()))}:
 	default:
 	}
 }

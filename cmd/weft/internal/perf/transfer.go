@@ -26,13 +26,21 @@ type transfers struct {
 // signalSpace keeps the signal's word off the cache lines of the data.
 const signalSpace = 4096
 
-func openTransfers(ctx context.Context, w *worker, t *transfers) (loop, error) {
-	t.worker, t.places = w, w.scatter(regionPlaces)
+func openTransfers(ctx context.Context, w *worker) (loop, error) {
+	t := &transfers{oneSided: oneSided{w}, places: w.scatter(regionPlaces)}
+	switch w.Spec.Family {
+	case Get:
+		t.op, t.gets = t.getOp(w), true
+	case Signal:
+		t.op, t.signals = t.signalOp(w), true
+	default:
+		t.op = t.putOp(w)
+	}
 	if w.client {
 		theirs := t.places
 		t.places = w.scatter(localPlaces)
 		for slot, buf := range w.bufs {
-			if slot >= w.buffers() {
+			if slot >= w.Buffers() {
 				t.blocks = append(t.blocks, t.blocks[0])
 				continue
 			}
@@ -43,18 +51,17 @@ func openTransfers(ctx context.Context, w *worker, t *transfers) (loop, error) {
 			t.blocks = append(t.blocks, blocks)
 		}
 	}
-	return t, w.shareRegion(ctx, t.offset(w.buffers()))
+	return t, w.shareRegion(ctx, t.offset(w.Buffers()))
 }
 
-func (t *transfers) offset(slot int) int { return signalSpace + slot*t.span() }
+func (t *transfers) offset(slot int) int { return signalSpace + slot*t.Span() }
 
-func openPuts(ctx context.Context, w *worker) (loop, error) {
-	t := new(transfers)
-	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+func (t *transfers) putOp(w *worker) operation {
+	return func(ctx context.Context, r *weft.Request, slot int) error {
 		switch blocks := t.blocks[slot]; {
-		case w.test.batch && r == nil:
+		case w.Spec.Batch && r == nil:
 			return w.remote.PutBatch(ctx, blocks)
-		case w.test.batch:
+		case w.Spec.Batch:
 			return w.remote.StartPutBatch(r, blocks)
 		case r == nil:
 			return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
@@ -62,16 +69,14 @@ func openPuts(ctx context.Context, w *worker) (loop, error) {
 			return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
 		}
 	}
-	return openTransfers(ctx, w, t)
 }
 
-func openGets(ctx context.Context, w *worker) (loop, error) {
-	t := &transfers{gets: true}
-	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+func (t *transfers) getOp(w *worker) operation {
+	return func(ctx context.Context, r *weft.Request, slot int) error {
 		switch blocks := t.blocks[slot]; {
-		case w.test.batch && r == nil:
+		case w.Spec.Batch && r == nil:
 			return w.remote.GetBatch(ctx, blocks)
-		case w.test.batch:
+		case w.Spec.Batch:
 			return w.remote.StartGetBatch(r, blocks)
 		case r == nil:
 			return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
@@ -79,19 +84,16 @@ func openGets(ctx context.Context, w *worker) (loop, error) {
 			return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
 		}
 	}
-	return openTransfers(ctx, w, t)
 }
 
-func openSignals(ctx context.Context, w *worker) (loop, error) {
-	t := &transfers{signals: true}
-	t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+func (t *transfers) signalOp(w *worker) operation {
+	return func(ctx context.Context, r *weft.Request, slot int) error {
 		b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
 		if r == nil {
 			return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
 		}
 		return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
 	}
-	return openTransfers(ctx, w, t)
 }
 
 func (t *transfers) round(ctx context.Context, m *meter) error {
@@ -151,11 +153,11 @@ func (t *transfers) fillBlocks(buf *buffer, start int) error {
 	for _, at := range t.places {
 		t.out.fill(buf.host[start+at:][:t.Size])
 	}
-	return buf.store(start, start+t.span())
+	return buf.store(start, start+t.Span())
 }
 
 func (t *transfers) checkBlocks(buf *buffer, start int) error {
-	err := buf.load(start, start+t.span())
+	err := buf.load(start, start+t.Span())
 	for i := 0; i < len(t.places) && err == nil; i++ {
 		err = t.in.check(buf.host[start+t.places[i]:][:t.Size])
 	}

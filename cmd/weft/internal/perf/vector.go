@@ -6,21 +6,12 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// sliceHeader is the bytes that a piece takes in a vector's list.
-const sliceHeader = 24
-
-// extent returns how many bytes a vector's pieces span, and how many pieces there are.
-func (p plan) extent() (size, count int) {
-	_, count, _ = Total(p.runs(p.Size)) // The plan has been checked.
-	return max(p.Size, p.Spacing*count), count
-}
-
 // newVector returns a buffer in pieces, which have been written.
-func (p plan) newVector() *buffer {
-	size, count := p.extent()
+func newVector(p Plan) *buffer {
+	size, count := p.Extent()
 	b := &buffer{host: touched(make([]byte, p.Size)), pieces: make([][]byte, 0, count)}
 	memory := make([]byte, size)
-	for _, run := range p.runs(p.Size) {
+	for _, run := range p.Runs(p.Size) {
 		for range run.Count {
 			b.pieces, memory = append(b.pieces, memory[:run.Size]), memory[max(run.Size, p.Spacing):]
 		}

@@ -35,7 +35,7 @@ type loop interface {
 
 // worker is one side of one thread of a case. It has an endpoint, buffers and a loop of its own.
 type worker struct {
-	plan
+	Plan
 	node     *weft.Node
 	ep       *weft.Endpoint
 	client   bool
@@ -80,45 +80,66 @@ func (w *worker) free() {
 	}
 }
 
-func newWorker(p plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *worker {
+func newWorker(p Plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *worker {
 	return &worker{
-		plan: p, node: node, ep: ep, client: client, requests: make([]weft.Request, p.Window),
+		Plan: p, node: node, ep: ep, client: client, requests: make([]weft.Request, p.Window),
 		out: newPattern(thread, client), in: newPattern(thread, !client), thread: thread,
 	}
 }
 
 // prepare allocates the buffers and opens the test's loop. It must run on both sides at once.
 func (w *worker) prepare(ctx context.Context) (err error) {
-	if w.client || w.test.pingPong || !w.test.region {
+	if w.client || w.Spec.PingPong || !w.Spec.OneSided() {
 		if err := w.makeBuffers(); err != nil {
 			return err
 		}
 	}
-	w.loop, err = w.test.open(ctx, w)
+	w.loop, err = w.openLoop(ctx)
 	if err != nil {
 		return err
 	}
 	w.stride = 32
-	waitsForPeer := w.test.pingPong || w.test.fetches && w.remote != nil && !w.mapped()
-	if w.test.ordered {
+	waitsForPeer := w.Spec.PingPong || w.Spec.Fetches && w.remote != nil && !w.mapped()
+	if w.Spec.Family == Ordered {
 		w.stride = orderedStride
-	} else if waitsForPeer || w.withGPU() || w.Size*w.Blocks > 4096 {
+	} else if waitsForPeer || w.WithGPU() || w.Size*w.Blocks > 4096 {
 		w.stride = 1
 	}
 	return nil
 }
 
+// openLoop returns the loop of the worker's test.
+func (w *worker) openLoop(ctx context.Context) (loop, error) {
+	switch family, pingPong := w.Spec.Family, w.Spec.PingPong; {
+	case family == Tagged:
+		return openTagged(w), nil
+	case family == Active && pingPong:
+		return openActivePong(w)
+	case family == Active:
+		return openActiveStream(w)
+	case family == Stream:
+		return openBytes(w), nil
+	case family == Ordered:
+		return openOrdered(ctx, w)
+	case family == Atomic:
+		return openAtomics(ctx, w)
+	case pingPong:
+		return openPutPong(ctx, w)
+	}
+	return openTransfers(ctx, w)
+}
+
 func (w *worker) makeBuffers() error {
-	for i := range w.buffers() {
-		kind, vector := w.recv, w.RecvVector
-		if w.test.pingPong && i == 0 || !w.test.pingPong && w.client {
-			kind, vector = w.send, w.SendVector
+	for i := range w.Buffers() {
+		kind, vector := w.Recv, w.RecvVector
+		if w.Spec.PingPong && i == 0 || !w.Spec.PingPong && w.client {
+			kind, vector = w.Send, w.SendVector
 		}
 		if vector {
-			w.bufs = append(w.bufs, w.newVector())
+			w.bufs = append(w.bufs, newVector(w.Plan))
 			continue
 		}
-		b, err := w.alloc(kind, w.span())
+		b, err := w.alloc(kind, w.Span())
 		if err != nil {
 			return err
 		}
@@ -182,7 +203,7 @@ func (w *worker) recvCount(ctx context.Context, tag weft.Tag) (int64, error) {
 // confirm ends a round: it sends the client's count, and checks it against the server's.
 func (w *worker) confirm(ctx context.Context, sent int64) error {
 	var err error
-	if w.test.family == tagFamily {
+	if w.Spec.Family == Tagged {
 		err = w.ep.Send(ctx, tagEnd, weft.Buffer{}) // The server's receives may have no room for a count.
 	} else {
 		err = w.sendCount(ctx, tagEnd, sent)

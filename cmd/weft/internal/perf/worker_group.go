@@ -26,7 +26,7 @@ func (g *workerGroup) open(cfg weft.Config) (*weft.Node, error) {
 
 // nodeFor returns the node for the next worker of a test.
 func (g *workerGroup) nodeFor(t Test, cfg weft.Config) (*weft.Node, error) {
-	if t.clients && len(g.nodes) > 0 {
+	if t.Clients && len(g.nodes) > 0 {
 		return g.nodes[0], nil
 	}
 	return g.open(cfg)
