@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/sys"
@@ -26,9 +25,6 @@ const (
 	// verifyBytes is how much memory a window of distinct payloads may take
 	// before the window is narrowed.
 	verifyBytes = 256 << 20
-
-	// warmupTime ends the warm-up before its count does.
-	warmupTime = 100 * time.Millisecond
 )
 
 // Case is one test at one size. The client sends it to the server.
@@ -130,14 +126,6 @@ func (p Plan) Probe(own Memory) error {
 		}
 	}
 	return nil
-}
-
-// config returns the settings of the client's nodes.
-func (p Plan) config() (cfg weft.Config) {
-	if p.Transport != "" {
-		cfg.Transports = []string{p.Transport}
-	}
-	return cfg
 }
 
 // WithGPU reports whether some of the case's memory is a GPU's own.

@@ -3,17 +3,14 @@ package perf
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
-	"runtime"
 	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/retry"
-	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -31,8 +28,6 @@ type Observer interface {
 }
 
 const (
-	progressPeriod = 100 * time.Millisecond
-
 	// dialRetryTime is how long a client dials again while it is refused, since its server may
 	// have been started only just before it.
 	dialRetryTime = 2 * time.Second
@@ -154,9 +149,9 @@ func (c *client) measure(index int, cs Case) (err error) {
 		return err
 	}
 	c.observer.Progress(index, cs, 0)
-	var group workerGroup
-	defer func() { group.close(err != nil) }()
-	err = c.connect(&group, p)
+	group := clientGroup(p)
+	defer func() { group.Close(err != nil) }()
+	err = c.connect(group)
 	switch {
 	case errors.Is(err, errors.ErrUnsupported) && cs.Transport != "":
 		c.observer.Skipped(cs, err)
@@ -167,45 +162,18 @@ func (c *client) measure(index int, cs Case) (err error) {
 	case err != nil:
 		return err
 	}
-	cs.Encrypted = group.workers[0].ep.Path().Encrypted
+	cs.Encrypted = group.Path().Encrypted
 	c.observer.Started(cs)
-	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
-
-	meters := make([]*meter, len(group.workers))
-	for i := range meters {
-		meters[i] = newMeter(c.stop, len(meters))
-	}
-	err = group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error { return c.warmUp(ctx, w, meters[i]) })
-	if err != nil || c.stop.Err() != nil {
+	progress := func(share float64) { c.observer.Progress(index, cs, share) }
+	result, err := group.Measure(c.abortCtx, c.stop, progress, c.observer.Reading)
+	if result == nil {
 		return err
 	}
-	cpu, err := startCPUMeter(c.abortCtx, group.workers[0])
+	c.observer.Result(*result)
 	if err != nil {
 		return err
 	}
-	line := newTimeline(group.workers)
-	stopProgress := c.showProgress(index, cs, meters[0], line.readings)
-	err = group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
-		m := meters[i]
-		m.onCheckpoint = func() { line.checkpoint(i, m) }
-		defer line.count(i, m)
-		m.begin(p.Iterations, p.Duration)
-		return w.run(ctx, m)
-	})
-	stopProgress()
-	if err != nil && c.stop.Err() == nil {
-		return fmt.Errorf("%s at %d bytes: %w", cs.Test, cs.Size, err)
-	}
-	result := summarize(group.workers, meters)
-	if err == nil {
-		result.CPU, err = cpu.perRequest(c.abortCtx, result.Iterations)
-	}
-	result.Slices, result.Interrupted = line.slicer.Rates(), c.stop.Err() != nil
-	c.observer.Result(result)
-	if err != nil {
-		return err
-	}
-	return c.endCase(p, &result)
+	return c.endCase(p, result)
 }
 
 // endCase tells the server that the case is over, unless the case ran without the server.
@@ -221,15 +189,25 @@ type refusal string
 
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
-func (c *client) connect(group *workerGroup, p Plan) error {
-	if p.Solo() {
-		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
-		return group.pairUp(c.abortCtx, p, host)
+// clientGroup returns the client's group for a case, with no workers yet.
+func clientGroup(p Plan) *Group {
+	cfg := weft.Config{CloseTimeout: stopTimeout}
+	if p.Transport != "" {
+		cfg.Transports = []string{p.Transport}
 	}
-	if err := c.control.send(c.abortCtx, message{Case: &p.Case}); err != nil {
+	return &Group{Plan: p, Config: cfg, Client: true}
+}
+
+// connect gives the group its workers, and returns when both sides are ready to run.
+func (c *client) connect(group *Group) error {
+	if group.Plan.Solo() {
+		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
+		return group.PairUp(c.abortCtx, host)
+	}
+	if err := c.control.send(c.abortCtx, message{Case: &group.Plan.Case}); err != nil {
 		return err
 	}
-	for thread := range p.Threads {
+	for range group.Plan.Threads {
 		var answer message
 		select {
 		case answer = <-c.answers:
@@ -239,68 +217,16 @@ func (c *client) connect(group *workerGroup, p Plan) error {
 		if answer.Refusal != "" {
 			return refusal(wire.Printable(answer.Refusal))
 		}
-		node, err := group.nodeFor(p.Spec, p.config())
+		err := group.Add(func(node *weft.Node) (*weft.Endpoint, error) {
+			ep, err := node.Dial(c.abortCtx, c.address)
+			if err != nil {
+				return nil, err
+			}
+			return ep, ep.Send(c.abortCtx, TagHello, weft.Bytes([]byte(answer.Ticket)))
+		})
 		if err != nil {
 			return err
 		}
-		ep, err := node.Dial(c.abortCtx, c.address)
-		if err != nil {
-			return err
-		}
-		if err := ep.Send(c.abortCtx, tagHello, weft.Bytes([]byte(answer.Ticket))); err != nil {
-			return err
-		}
-		group.workers = append(group.workers, newWorker(p, node, ep, thread, true))
 	}
-	// The server answers on each worker's endpoint when its buffers are ready.
-	return group.each(c.abortCtx, func(ctx context.Context, _ int, w *worker) error {
-		if err := w.prepare(ctx); err != nil {
-			return err
-		}
-		_, err := w.ep.Recv(ctx, tagHello, weft.Buffer{})
-		return err
-	})
-}
-
-// warmUp runs rounds that double in length, up to the count or warmupTime.
-func (c *client) warmUp(ctx context.Context, w *worker, m *meter) error {
-	began := sys.Now()
-	left := w.Warmup
-	for n := int64(1); left > 0 && sys.Now()-began < warmupTime && c.stop.Err() == nil; n *= 2 {
-		m.begin(min(n, left), 0)
-		if err := w.run(ctx, m); err != nil {
-			return err
-		}
-		left -= n
-	}
-	m.count.Store(0)
-	return nil
-}
-
-// showProgress reports to the observer until the returned function is called.
-func (c *client) showProgress(index int, cs Case, first *meter, readings <-chan Reading) func() {
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		began, ticker := time.Now(), time.NewTicker(progressPeriod)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-stop:
-				return
-			case r := <-readings:
-				c.observer.Reading(r)
-			case <-ticker.C:
-			}
-			share := 0.0
-			if cs.Duration > 0 {
-				share = float64(time.Since(began)) / float64(cs.Duration)
-			}
-			if cs.Iterations > 0 {
-				share = max(share, float64(first.count.Load())/float64(cs.Iterations))
-			}
-			c.observer.Progress(index, cs, min(share, 1))
-		}
-	}()
-	return func() { close(stop); <-stopped }
+	return group.Prepare(c.abortCtx)
 }

@@ -103,34 +103,22 @@ func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
 		serverErr <- e.awaitCaseEnd(exchange, c.answers)
 	}()
 
-	var group workerGroup
-	result, ours := c.try(&group, p)
+	var result results.Result
+	group := clientGroup(p)
+	ours := c.connect(group)
+	if ours == nil {
+		result, ours = group.RunOnce(work, ctx)
+	}
 	if ours != nil && errors.Is(work.Err(), context.DeadlineExceeded) {
 		ours = fmt.Errorf("it did not finish in %v: %w", e.timeout, context.DeadlineExceeded)
 	}
-	group.close(ours != nil)
+	group.Close(ours != nil)
 	_ = e.control.send(exchange, message{}) // If this fails, so does the wait for the server.
 	theirs := <-serverErr
 	if IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
 		return results.Result{}, ours
 	}
 	return result, cmp.Or(theirs, ours)
-}
-
-func (c *client) try(group *workerGroup, p Plan) (results.Result, error) {
-	if err := c.connect(group, p); err != nil {
-		return results.Result{}, err
-	}
-	meters := make([]*meter, len(group.workers))
-	err := group.each(c.abortCtx, func(ctx context.Context, i int, w *worker) error {
-		meters[i] = newMeter(c.stop, 1)
-		meters[i].begin(p.Iterations, p.Duration)
-		return w.run(ctx, meters[i])
-	})
-	if err != nil {
-		return results.Result{}, err
-	}
-	return summarize(group.workers, meters), nil
 }
 
 // awaitCaseEnd passes the server's tickets to answers until the server ends the case, and returns the

@@ -8,6 +8,7 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/testproc"
@@ -56,11 +57,11 @@ func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 			defer cancel()
 			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.Plan()
-			var group workerGroup
-			if err = errors.Join(err, group.pairUp(ctx, p, "127.0.0.1")); err != nil {
+			group := Group{Plan: p, Config: weft.Config{CloseTimeout: time.Second}}
+			if err = errors.Join(err, group.PairUp(ctx, "127.0.0.1")); err != nil {
 				t.Fatal(err)
 			}
-			defer group.close(true)
+			defer group.Close(true)
 			near, far := group.workers[0].loop.(soloLoop).loop.(*putPong), group.workers[0].partner.loop.(*putPong)
 			body := make([]byte, far.body)
 			far.out.fill(body)

@@ -1,13 +1,86 @@
 package perf
 
 import (
+	"context"
+	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 // encrypted is listed among a Result's options if its path is encrypted.
 const encrypted = "encrypted"
+
+// warmupTime ends the warm-up before its count does.
+const warmupTime = 100 * time.Millisecond
+
+// Measure warms the client's workers up, and then times them. The end of ctx fails the run at once.
+// The end of stop ends it cleanly, with the result so far. The result is nil if there is nothing to
+// report, and it can come with an error. The two functions are called one at a time.
+func (g *Group) Measure(
+	ctx, stop context.Context, progress func(share float64), reading func(Reading),
+) (*results.Result, error) {
+	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
+	meters := make([]*meter, len(g.workers))
+	for i := range meters {
+		meters[i] = newMeter(stop, len(meters))
+	}
+	err := g.each(ctx, func(ctx context.Context, w *worker) error { return w.warmUp(ctx, meters[w.thread]) })
+	if err != nil || stop.Err() != nil {
+		return nil, err
+	}
+	cpu, err := startCPUMeter(ctx, g.workers[0])
+	if err != nil {
+		return nil, err
+	}
+	line := newTimeline(g.workers)
+	stopProgress := line.showProgress(meters[0], progress, reading)
+	err = g.each(ctx, func(ctx context.Context, w *worker) error {
+		m := meters[w.thread]
+		m.onCheckpoint = func() { line.checkpoint(w.thread, m) }
+		defer line.count(w.thread, m)
+		return w.run(ctx, m, w.Iterations, w.Duration)
+	})
+	stopProgress()
+	if err != nil && stop.Err() == nil {
+		return nil, fmt.Errorf("%s at %d bytes: %w", g.Plan.Test, g.Plan.Size, err)
+	}
+	result := summarize(g.workers, meters)
+	if err == nil {
+		result.CPU, err = cpu.perRequest(ctx, result.Iterations)
+	}
+	result.Slices, result.Interrupted = line.slicer.Rates(), stop.Err() != nil
+	return &result, err
+}
+
+// RunOnce runs one round of the client's workers, with no warm-up. The contexts are as in Measure.
+func (g *Group) RunOnce(ctx, stop context.Context) (results.Result, error) {
+	meters := make([]*meter, len(g.workers))
+	err := g.each(ctx, func(ctx context.Context, w *worker) error {
+		meters[w.thread] = newMeter(stop, 1)
+		return w.run(ctx, meters[w.thread], w.Iterations, w.Duration)
+	})
+	if err != nil {
+		return results.Result{}, err
+	}
+	return summarize(g.workers, meters), nil
+}
+
+// warmUp runs rounds that double in length, up to the count or warmupTime.
+func (w *worker) warmUp(ctx context.Context, m *meter) error {
+	began := sys.Now()
+	left := w.Warmup
+	for n := int64(1); left > 0 && sys.Now()-began < warmupTime && m.stop.Err() == nil; n *= 2 {
+		if err := w.run(ctx, m, min(n, left), 0); err != nil {
+			return err
+		}
+		left -= n
+	}
+	m.count.Store(0)
+	return nil
+}
 
 // summarize adds up the threads of a case.
 func summarize(workers []*worker, meters []*meter) results.Result {

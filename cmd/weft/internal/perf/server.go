@@ -165,12 +165,12 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	defer endWork()
 	receiving, endReceiving := context.WithCancelCause(ctx)
 	defer endReceiving(nil)
-	var group workerGroup
+	group := &Group{Plan: p, Config: weft.Config{Insecure: true, CloseTimeout: stopTimeout}}
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
 		// It is no error that the client closes a worker's endpoint. Its next message says why.
-		err := s.runWorkers(work, &group, p)
+		err := s.runWorkers(work, group)
 		if err != nil && work.Err() == nil && !errors.Is(err, io.EOF) && !errors.Is(err, weft.ErrPeerLost) {
 			endReceiving(err)
 		}
@@ -181,42 +181,22 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	}
 	endWork()
 	<-finished
-	group.close(true)
+	group.Close(true)
 	if err == nil && msg.Result != nil {
 		err = checkResult(p, *msg.Result)
 	}
 	return msg, err
 }
 
-func (s *server) runWorkers(ctx context.Context, group *workerGroup, p Plan) error {
+func (s *server) runWorkers(ctx context.Context, group *Group) error {
 	runtime.GC() // This frees the last case's buffers before more are allocated.
-	for thread := range p.Threads {
-		node, err := group.nodeFor(p.Spec, weft.Config{Insecure: true})
-		if err != nil {
-			return err
-		}
-		ep, err := s.acceptWorker(ctx, node)
-		if err != nil {
-			return err
-		}
-		group.workers = append(group.workers, newWorker(p, node, ep, thread, false))
-	}
-	if p.Spec.Clients {
-		if err := group.nodes[0].Handle(cpuHandlerID, replyWithCPUTime); err != nil {
+	accept := func(node *weft.Node) (*weft.Endpoint, error) { return s.acceptWorker(ctx, node) }
+	for range group.Plan.Threads {
+		if err := group.Add(accept); err != nil {
 			return err
 		}
 	}
-	err := group.each(ctx, func(ctx context.Context, _ int, w *worker) error { return w.prepare(ctx) })
-	if err != nil {
-		return err
-	}
-	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
-	return group.each(ctx, func(ctx context.Context, _ int, w *worker) error {
-		if err := w.ep.Send(ctx, tagHello, weft.Buffer{}); err != nil {
-			return err
-		}
-		return w.loop.serve(ctx)
-	})
+	return group.Serve(ctx)
 }
 
 // maxUnticketed is how many callers are kept while they have shown no ticket. One more aborts the
@@ -242,7 +222,7 @@ func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpo
 	var client atomic.Pointer[weft.Endpoint]
 	acceptEach(waiting, listener, maxUnticketed, func(ep *weft.Endpoint) {
 		got := make([]byte, len(ticket))
-		_, err := ep.Recv(waiting, tagHello, weft.Bytes(got))
+		_, err := ep.Recv(waiting, TagHello, weft.Bytes(got))
 		if err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
 			stopWaiting()
 		} else {

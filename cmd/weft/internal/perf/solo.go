@@ -8,10 +8,11 @@ import (
 	"github.com/weftcomm/weft"
 )
 
-// pairUp gives each thread a node that has dialled itself at host, with a worker on each end.
-func (g *workerGroup) pairUp(ctx context.Context, p Plan, host string) error {
-	for thread := range p.Threads {
-		node, err := g.open(p.config())
+// PairUp gives each thread a node that has dialled itself at host, with a worker on each end. It
+// takes the place of Add and Prepare if the plan is Solo.
+func (g *Group) PairUp(ctx context.Context, host string) error {
+	for thread := range g.Plan.Threads {
+		node, err := g.nextNode()
 		if err != nil {
 			return err
 		}
@@ -19,11 +20,11 @@ func (g *workerGroup) pairUp(ctx context.Context, p Plan, host string) error {
 		if err != nil {
 			return err
 		}
-		near := newWorker(p, node, dialled, thread, true)
-		near.partner = newWorker(p, node, accepted, thread, false)
+		near := newWorker(g.Plan, node, dialled, thread, true)
+		near.partner = newWorker(g.Plan, node, accepted, thread, false)
 		g.workers = append(g.workers, near)
-		pair := workerGroup{workers: []*worker{near, near.partner}}
-		if err := pair.each(ctx, func(ctx context.Context, _ int, w *worker) error { return w.prepare(ctx) }); err != nil {
+		pair := Group{workers: []*worker{near, near.partner}}
+		if err := pair.each(ctx, func(ctx context.Context, w *worker) error { return w.prepare(ctx) }); err != nil {
 			return err
 		}
 		near.loop = soloLoop{near.loop, near}

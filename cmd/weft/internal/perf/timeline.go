@@ -8,8 +8,10 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// readingPeriod is how often each thread gives a Reading.
-const readingPeriod = time.Second
+const (
+	readingPeriod  = time.Second // Each thread gives a reading this often.
+	progressPeriod = 100 * time.Millisecond
+)
 
 // Reading is how far one thread has come since its run began.
 type Reading struct {
@@ -64,4 +66,34 @@ func (t *timeline) checkpoint(thread int, m *meter) {
 	case t.readings <- Reading{thread, m.iterations, elapsed, w.micros(m.percentile(w.Rank()))}:
 	default:
 	}
+}
+
+// showProgress reports the share of the case that is done, and passes on the readings, until the
+// returned function is called.
+func (t *timeline) showProgress(first *meter, progress func(share float64), reading func(Reading)) func() {
+	cs := t.workers[0].Case
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		began, ticker := time.Now(), time.NewTicker(progressPeriod)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-stop:
+				return
+			case r := <-t.readings:
+				reading(r)
+			case <-ticker.C:
+			}
+			share := 0.0
+			if cs.Duration > 0 {
+				share = float64(time.Since(began)) / float64(cs.Duration)
+			}
+			if cs.Iterations > 0 {
+				share = max(share, float64(first.count.Load())/float64(cs.Iterations))
+			}
+			progress(min(share, 1))
+		}
+	}()
+	return func() { close(stop); <-stopped }
 }

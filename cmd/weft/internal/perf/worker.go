@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
@@ -16,7 +17,7 @@ const (
 	tagData  weft.Tag = iota
 	tagEnd            // The client ends a round, with the count of what it has sent.
 	tagAck            // The server answers with the count of what it has received.
-	tagHello          // The client shows its ticket, and the server says that it is ready.
+	TagHello          // The client shows its ticket, and the server says that it is ready.
 	tagKey            // The owner of a region sends its key.
 )
 
@@ -152,8 +153,9 @@ func (w *worker) makeBuffers() error {
 	return nil
 }
 
-// run runs one round on the client's side.
-func (w *worker) run(ctx context.Context, m *meter) error {
+// run runs one round on the client's side. A bound of zero does not apply.
+func (w *worker) run(ctx context.Context, m *meter, iterations int64, duration time.Duration) error {
+	m.begin(iterations, duration)
 	err := w.loop.round(ctx, m)
 	m.end(err == nil)
 	return err

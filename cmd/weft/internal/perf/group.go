@@ -1,0 +1,105 @@
+package perf
+
+import (
+	"context"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/weftcomm/weft"
+)
+
+// Group is one side's workers for a case, and their nodes. Fill in its exported fields, give it its
+// workers with Add or PairUp, and close it when the case is over.
+type Group struct {
+	Plan   Plan
+	Config weft.Config // Each node is opened with these settings.
+	Client bool
+
+	nodes   []*weft.Node
+	workers []*worker
+}
+
+// nextNode returns the node for the next worker. It is closed with the group.
+func (g *Group) nextNode() (*weft.Node, error) {
+	if g.Plan.Spec.Clients && len(g.nodes) > 0 {
+		return g.nodes[0], nil
+	}
+	node, err := weft.Open(g.Config)
+	if err == nil {
+		g.nodes = append(g.nodes, node)
+	}
+	return node, err
+}
+
+// Add adds the worker of the next thread. It calls connect to get an endpoint on the worker's node.
+func (g *Group) Add(connect func(*weft.Node) (*weft.Endpoint, error)) error {
+	node, err := g.nextNode()
+	if err != nil {
+		return err
+	}
+	ep, err := connect(node)
+	if err != nil {
+		return err
+	}
+	g.workers = append(g.workers, newWorker(g.Plan, node, ep, len(g.workers), g.Client))
+	return nil
+}
+
+// Path returns the path of the first worker.
+func (g *Group) Path() weft.Path { return g.workers[0].ep.Path() }
+
+// Prepare allocates the client's buffers, and waits until Serve has done so on the other side.
+func (g *Group) Prepare(ctx context.Context) error {
+	return g.each(ctx, func(ctx context.Context, w *worker) error {
+		if err := w.prepare(ctx); err != nil {
+			return err
+		}
+		_, err := w.ep.Recv(ctx, TagHello, weft.Buffer{})
+		return err
+	})
+}
+
+// Serve allocates the server's buffers, and runs its loops until an endpoint or ctx ends.
+func (g *Group) Serve(ctx context.Context) error {
+	if g.Plan.Spec.Clients {
+		if err := g.nodes[0].Handle(cpuHandlerID, replyWithCPUTime); err != nil {
+			return err
+		}
+	}
+	if err := g.each(ctx, func(ctx context.Context, w *worker) error { return w.prepare(ctx) }); err != nil {
+		return err
+	}
+	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
+	return g.each(ctx, func(ctx context.Context, w *worker) error {
+		if err := w.ep.Send(ctx, TagHello, weft.Buffer{}); err != nil {
+			return err
+		}
+		return w.loop.serve(ctx)
+	})
+}
+
+// Close closes the nodes and frees the workers' memory. After a failure it aborts the endpoints
+// first. After a success no data is outstanding, so errors in closing are dropped.
+func (g *Group) Close(failed bool) {
+	if failed {
+		for _, w := range g.workers {
+			w.ep.Abort()
+		}
+	}
+	for _, n := range g.nodes {
+		_ = n.Close()
+	}
+	for _, w := range g.workers {
+		w.free()
+	}
+}
+
+// each runs work for every worker at once. The first error cancels the others, and is returned.
+func (g *Group) each(ctx context.Context, work func(context.Context, *worker) error) error {
+	tasks, ctx := errgroup.WithContext(ctx)
+	for _, w := range g.workers {
+		tasks.Go(func() error { return work(ctx, w) })
+	}
+	return tasks.Wait()
+}
