@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
 	"github.com/weftcomm/weft/internal/sys"
@@ -127,7 +128,7 @@ func (f *perfFlags) runServer(ctx context.Context) error {
 		return err
 	}
 	view := &serverView{perfOutput: f.output(results.Settings{Role: "server"}, runList{sweep: f.layout.CSV}), flags: f}
-	err := perf.ServeWithin(ctx, f.address(""), f.maxMemory, view)
+	err := session.ServeWithin(ctx, f.address(""), f.maxMemory, view)
 	return failed(errors.Join(err, view.End(err)))
 }
 
@@ -137,8 +138,8 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 	}
 	ctx, cancel := spawn.UntilOrphaned(ctx)
 	defer cancel()
-	printAddress := perf.OnListening(func(addr net.Addr) { fmt.Println(addr) })
-	return failed(perf.Serve(ctx, f.localAddress(), printAddress))
+	printAddress := session.OnListening(func(addr net.Addr) { fmt.Println(addr) })
+	return failed(session.Serve(ctx, f.localAddress(), printAddress))
 }
 
 func (f *perfFlags) runClient(ctx context.Context, args []string) error {
@@ -147,7 +148,7 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 		// ucx_perftest's server fails with its client, and a script may wait for that.
 		if f.ucx && len(args) == 1 {
 			if address, bad := f.serverAddress(ctx, args[0]); bad == nil {
-				perf.ReportFailure(ctx, address, err)
+				session.ReportFailure(ctx, address, err)
 			}
 		}
 		return err
@@ -165,7 +166,7 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 		return err
 	}
 	view := newClientView(f.output(clientSettings(address, list.cases), list), list)
-	err = perf.Run(ctx, address, list.cases, view)
+	err = session.Run(ctx, address, list.cases, view)
 	if err == nil && view.results == 0 {
 		err = errors.New("no case could be run")
 	}
@@ -180,7 +181,7 @@ func (f *perfFlags) findServer(
 	case f.spawn:
 		return spawn.Server(f.childArgs(cpus)...)
 	case f.loopback:
-		return perf.Loopback(f.localAddress())
+		return session.Loopback(f.localAddress())
 	}
 	address, err = f.serverAddress(ctx, args[0])
 	return address, func() {}, err

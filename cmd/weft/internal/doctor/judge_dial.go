@@ -9,7 +9,7 @@ import (
 	"syscall"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -29,7 +29,7 @@ func judgeDial(c check, address string, err, tcpErr error) Finding {
 	text := strings.TrimPrefix(plain(err), "dial "+address+": ")
 	failure := func(what string) Finding { return c.saw(Failure, "%s: %s", what, text) }
 	switch {
-	case errors.Is(err, perf.ErrNotServer):
+	case errors.Is(err, session.ErrNotServer):
 		return c.saw(Failure, "%s", text).
 			cure("Give the port of a weft perf server, of the same version, and not that of another program that uses Weft.")
 	case errors.As(err, new(*net.DNSError)):

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -74,7 +75,7 @@ func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 		return f.cure(hungDriver)
 	case strings.Contains(f.Seen, "--max-memory"):
 		return f.cure("Start the server again with a larger --max-memory.")
-	case errors.Is(o.err, perf.ErrOver):
+	case errors.Is(o.err, session.ErrOver):
 		return f.cure("See what the server has printed, start it again, and repeat this.")
 	case errors.Is(o.err, context.DeadlineExceeded):
 		return f.cure("%s On a slow or busy host, give a longer --timeout.", cures[c.subject])

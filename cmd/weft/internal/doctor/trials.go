@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
@@ -84,7 +85,7 @@ type trialRunner struct {
 	host   *host
 	report func(...Finding)
 
-	server *perf.Examiner
+	server *session.Examiner
 	over   bool // The server has stopped answering, or a call on this side has hung.
 }
 
@@ -113,8 +114,8 @@ func (e *trialRunner) run(ctx context.Context) {
 		e.host.expectOwnCertificate()
 	}
 	var err error
-	e.server, err = withTimeout(ctx, 3*e.Timeout+dialSlack, func() (*perf.Examiner, error) {
-		return perf.Examine(ctx, address, e.Timeout)
+	e.server, err = withTimeout(ctx, 3*e.Timeout+dialSlack, func() (*session.Examiner, error) {
+		return session.Examine(ctx, address, e.Timeout)
 	})
 	if err != nil {
 		var tcpErr error
@@ -181,10 +182,10 @@ func (e *trialRunner) try(ctx context.Context, path string, trials []trial) (o o
 		// Try returns within twice the timeout, unless it hangs in a driver.
 		r, err := withTimeout(ctx, 3*e.Timeout, func() (results.Result, error) { return e.server.Try(ctx, t.Case) })
 		switch {
-		case errors.Is(err, perf.ErrRefused):
+		case errors.Is(err, session.ErrRefused):
 			o.refused = err
 		case err != nil:
-			e.over = errors.Is(err, perf.ErrOver) || errors.As(err, new(hungError))
+			e.over = errors.Is(err, session.ErrOver) || errors.As(err, new(hungError))
 			o.failed, o.err = t, err
 			return o
 		default:

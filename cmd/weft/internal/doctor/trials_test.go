@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
@@ -30,7 +30,7 @@ func against(t *testing.T, address string, timeout time.Duration) (all []Finding
 
 func server(t *testing.T) string {
 	t.Helper()
-	address, stop, err := perf.Loopback("127.0.0.1:0")
+	address, stop, err := session.Loopback("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -287,3 +287,6 @@ func (c Case) solo(t Test) bool {
 	shortWrite := t.Family == Stream && c.Size <= soloBytes
 	return c.Loopback && !t.Clients && (t.Family == Tagged || shortWrite || t.OneSided() && t.PingPong)
 }
+
+// ErrInterrupted means that a signal stopped the run, on either side.
+var ErrInterrupted = errors.New("interrupted")

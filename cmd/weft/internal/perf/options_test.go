@@ -2,8 +2,11 @@ package perf
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/testproc"
@@ -63,10 +66,16 @@ func serverWorker(ctx context.Context, t *testing.T, c Case) (*worker, *weft.End
 			t.Fatal(err)
 		}
 	}
-	node := open(t)
+	open := func() *weft.Node {
+		node, err := weft.Open(weft.Config{})
+		must(err)
+		t.Cleanup(func() { _ = node.Close() })
+		return node
+	}
+	node := open()
 	listener, err := node.Listen("127.0.0.1:0")
 	must(err)
-	client, err := open(t).Dial(ctx, listener.Addr().String())
+	client, err := open().Dial(ctx, listener.Addr().String())
 	must(err)
 	ep, err := listener.Accept(ctx)
 	must(err)
@@ -89,6 +98,35 @@ func TestHandlerCopiesASmallPayloadOnlyWhenAsked(t *testing.T) {
 		w.ep.Abort() // This orders the handler's writes before this goroutine's reads.
 		if got := string(w.bufs[0].host); (got == "weft") != copies || err != nil {
 			t.Errorf("with copying %v, the buffer holds %q; %v", copies, got, err)
+		}
+	}
+}
+
+// The peer answers a ping with the right bytes, but may hold their end back until after the flag.
+func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
+	for _, test := range []string{"put_signal_lat", "ucp_put_lat"} {
+		for _, early := range []bool{false, true} {
+			ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
+			defer cancel()
+			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.Plan()
+			group := Group{Plan: p, Config: weft.Config{CloseTimeout: time.Second}}
+			if err = errors.Join(err, group.PairUp(ctx, "127.0.0.1")); err != nil {
+				t.Fatal(err)
+			}
+			defer group.Close(true)
+			near, far := group.workers[0].loop.(soloLoop).loop.(*putPong), group.workers[0].partner.loop.(*putPong)
+			body := make([]byte, far.body)
+			far.out.fill(body)
+			if early {
+				body = body[:len(body)-8]
+			}
+			flag := binary.LittleEndian.AppendUint64(nil, perMessage)
+			putBody := far.remote.Put(ctx, far.bodyAt, weft.Bytes(body))
+			err = errors.Join(putBody, far.ep.Fence(ctx), far.remote.Put(ctx, far.flagAt, weft.Bytes(flag)))
+			err = errors.Join(err, near.await(ctx))
+			if early != (err != nil) || early && (!IsMismatch(err) || !strings.Contains(err.Error(), "the end of")) {
+				t.Errorf("%s, early %v: %v", test, early, err)
+			}
 		}
 	}
 }

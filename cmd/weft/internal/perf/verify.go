@@ -3,6 +3,7 @@ package perf
 import (
 	"encoding/binary"
 	"fmt"
+	"strings"
 )
 
 // pattern makes payloads in which each word depends on the thread, the
@@ -69,3 +70,9 @@ func (p pattern) checkEnd(buf []byte) error {
 
 // skip passes over n messages.
 func (p *pattern) skip(n int64) { p.messages += uint64(n) }
+
+// IsMismatch reports whether an error says that either side was given wrong bytes. It goes by the
+// text, since that is all that the other side sends of its error.
+func IsMismatch(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "verification failed: ")
+}

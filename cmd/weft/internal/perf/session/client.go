@@ -1,4 +1,4 @@
-package perf
+package session
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/wire"
@@ -17,14 +18,14 @@ import (
 // Observer follows a run. Its methods are called one at a time.
 type Observer interface {
 	// Progress reports the share of case i that is done, or 0 if the case has no bound.
-	Progress(i int, c Case, share float64)
+	Progress(i int, c perf.Case, share float64)
 	// Started comes before a case's readings and its result.
-	Started(Case)
-	Reading(Reading)
+	Started(perf.Case)
+	Reading(perf.Reading)
 	Result(results.Result)
 	// Skipped reports a case whose Transport the two sides do not share, or one
 	// that is Optional and that the server cannot run.
-	Skipped(c Case, why error)
+	Skipped(c perf.Case, why error)
 }
 
 const (
@@ -45,7 +46,7 @@ type client struct {
 
 // Run measures the cases against the server at address. When ctx ends it
 // reports the current case as far as it got, and returns ErrInterrupted.
-func Run(ctx context.Context, address string, cases []Case, o Observer) (err error) {
+func Run(ctx context.Context, address string, cases []perf.Case, o Observer) (err error) {
 	node, err := weft.Open(weft.Config{})
 	if err != nil {
 		return err
@@ -89,7 +90,7 @@ func Run(ctx context.Context, address string, cases []Case, o Observer) (err err
 	}
 	switch {
 	case stop.Err() != nil:
-		return ErrInterrupted
+		return perf.ErrInterrupted
 	case err != nil && abortCtx.Err() != nil:
 		return context.Cause(abortCtx)
 	}
@@ -119,7 +120,7 @@ func dialWithRetry(ctx context.Context, node *weft.Node, address string) (*weft.
 			return ep, err
 		}
 	}
-	return nil, ErrInterrupted
+	return nil, perf.ErrInterrupted
 }
 
 // readControl handles the server's messages until the control endpoint fails, and returns why.
@@ -143,7 +144,7 @@ func (c *client) readControl(interrupt func()) error {
 	}
 }
 
-func (c *client) measure(index int, cs Case) (err error) {
+func (c *client) measure(index int, cs perf.Case) (err error) {
 	p, err := cs.Plan()
 	if err != nil {
 		return err
@@ -177,7 +178,7 @@ func (c *client) measure(index int, cs Case) (err error) {
 }
 
 // endCase tells the server that the case is over, unless the case ran without the server.
-func (c *client) endCase(p Plan, r *results.Result) error {
+func (c *client) endCase(p perf.Plan, r *results.Result) error {
 	if p.Solo() {
 		return nil
 	}
@@ -190,16 +191,16 @@ type refusal string
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
 // clientGroup returns the client's group for a case, with no workers yet.
-func clientGroup(p Plan) *Group {
+func clientGroup(p perf.Plan) *perf.Group {
 	cfg := weft.Config{CloseTimeout: stopTimeout}
 	if p.Transport != "" {
 		cfg.Transports = []string{p.Transport}
 	}
-	return &Group{Plan: p, Config: cfg, Client: true}
+	return &perf.Group{Plan: p, Config: cfg, Client: true}
 }
 
 // connect gives the group its workers, and returns when both sides are ready to run.
-func (c *client) connect(group *Group) error {
+func (c *client) connect(group *perf.Group) error {
 	if group.Plan.Solo() {
 		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
 		return group.PairUp(c.abortCtx, host)
@@ -222,7 +223,7 @@ func (c *client) connect(group *Group) error {
 			if err != nil {
 				return nil, err
 			}
-			return ep, ep.Send(c.abortCtx, TagHello, weft.Bytes([]byte(answer.Ticket)))
+			return ep, ep.Send(c.abortCtx, perf.TagHello, weft.Bytes([]byte(answer.Ticket)))
 		})
 		if err != nil {
 			return err

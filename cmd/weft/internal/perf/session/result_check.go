@@ -1,17 +1,18 @@
-package perf
+package session
 
 import (
 	"cmp"
 	"fmt"
 	"slices"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
 // checkResult returns an error if a client's result cannot be of this case. The server checks it
 // because it reports the result as its own.
-func checkResult(p Plan, r results.Result) error {
+func checkResult(p perf.Plan, r results.Result) error {
 	if r.Test != p.Test || r.Size != p.Size || r.Blocks != p.Blocks || r.Threads != p.Threads || r.Window != p.Window {
 		return fmt.Errorf("the client sent a result that is not of %s at %d bytes", p.Test, p.Size)
 	}

@@ -1,10 +1,11 @@
-package perf
+package session
 
 import (
 	"encoding/json"
 	"strings"
 	"testing"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/testtext"
@@ -13,14 +14,14 @@ import (
 // A server takes only a case that fits its memory, and what it shows of that and of the
 // client's result is printable.
 func FuzzMessage(f *testing.F) {
-	for _, c := range []Case{
+	for _, c := range []perf.Case{
 		{Test: "tag_lat", Size: 8, Threads: 1, Labels: []string{"\x1b[2J"}, Percentile: new(99.5)},
-		{Test: "tag_bw", Size: 64, Threads: 2, Verify: true, Options: Options{
-			SendVector: true, Pieces: []Pieces{{16, 4}}, Spacing: 32,
+		{Test: "tag_bw", Size: 64, Threads: 2, Verify: true, Options: perf.Options{
+			SendVector: true, Pieces: []perf.Pieces{{Size: 16, Count: 4}}, Spacing: 32,
 		}},
-		{Test: "ucp_am_bw", Size: 1 << 20, Threads: 1, Window: 9, Options: Options{Header: 8, Wildcard: true}},
+		{Test: "ucp_am_bw", Size: 1 << 20, Threads: 1, Window: 9, Options: perf.Options{Header: 8, Wildcard: true}},
 		{Test: "ucp_fadd", Size: 4, Threads: 1, Register: true, Verify: true},
-		{Test: "put_batch", Size: 1 << 40, Threads: MaxThreads, Blocks: MaxBlocks, SendMemory: "cuda"},
+		{Test: "put_batch", Size: 1 << 40, Threads: perf.MaxThreads, Blocks: perf.MaxBlocks, SendMemory: "cuda"},
 		{Test: "put_batch", Size: 4096, Threads: 1, Blocks: 16, RecvMemory: "cuda", Plain: true},
 	} {
 		p, _ := c.Plan() // A case that is refused needs no result.
@@ -44,7 +45,7 @@ func FuzzMessage(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if p.Window < 1 || p.Window > MaxWindow || p.Blocks < 1 || p.Span() < p.Size || p.Footprint() < p.Span() ||
+		if p.Window < 1 || p.Window > perf.MaxWindow || p.Blocks < 1 || p.Span() < p.Size || p.Footprint() < p.Span() ||
 			sys.Memory() != 0 && float64(p.Footprint())*float64(p.Threads*p.Buffers()) > float64(sys.Memory()) {
 			t.Fatalf("the plan is %+v, with %d bytes for each buffer", p.Case, p.Footprint())
 		}
@@ -57,7 +58,7 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		var shown strings.Builder
-		for _, table := range []Report{NewTable(&shown, nil), NewSuiteTable(&shown)} {
+		for _, table := range []perf.Report{perf.NewTable(&shown, nil), perf.NewSuiteTable(&shown)} {
 			table.Add(printable(*msg.Result))
 			if err := table.End(); err != nil {
 				t.Fatal(err)

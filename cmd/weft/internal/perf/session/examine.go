@@ -1,4 +1,4 @@
-package perf
+package session
 
 import (
 	"cmp"
@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -29,11 +29,6 @@ var (
 	// ErrOver means that the server can be given no more cases.
 	ErrOver = errors.New("the server has stopped answering")
 )
-
-// IsMismatch reports whether an error of Try says that either side was given wrong bytes.
-func IsMismatch(err error) bool {
-	return err != nil && strings.Contains(err.Error(), "verification failed: ")
-}
 
 // Examiner is the client for weft doctor. It runs one case at a time, and goes on after a failure.
 type Examiner struct {
@@ -87,7 +82,7 @@ func (e *Examiner) Close() {
 
 // Try runs a case once, with no warm-up. If the two sides do not share its Transport, the error
 // is errors.ErrUnsupported. After any error but ErrOver, the next case can be tried.
-func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
+func (e *Examiner) Try(ctx context.Context, cs perf.Case) (results.Result, error) {
 	p, err := cs.Plan()
 	if err != nil {
 		return results.Result{}, err
@@ -115,7 +110,7 @@ func (e *Examiner) Try(ctx context.Context, cs Case) (results.Result, error) {
 	group.Close(ours != nil)
 	_ = e.control.send(exchange, message{}) // If this fails, so does the wait for the server.
 	theirs := <-serverErr
-	if IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
+	if perf.IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
 		return results.Result{}, ours
 	}
 	return result, cmp.Or(theirs, ours)
@@ -153,7 +148,7 @@ func (s *server) serveExaminer(ctx context.Context) (first error) {
 	if err := s.control.send(ctx, message{}); err != nil {
 		return err
 	}
-	for range 2 * MaxCases {
+	for range 2 * perf.MaxCases {
 		msg, err := s.control.recv(ctx)
 		switch {
 		case errors.Is(err, io.EOF):
@@ -166,7 +161,7 @@ func (s *server) serveExaminer(ctx context.Context) (first error) {
 		failure := ""
 		_, err = s.serveCase(ctx, *msg.Case)
 		if errors.Is(err, io.EOF) {
-			return cmp.Or(first, ErrInterrupted)
+			return cmp.Or(first, perf.ErrInterrupted)
 		}
 		if err != nil {
 			// Only the text is kept, since a rejectedError would make the server listen again.
@@ -177,5 +172,5 @@ func (s *server) serveExaminer(ctx context.Context) (first error) {
 			return cmp.Or(first, err)
 		}
 	}
-	return fmt.Errorf("the client asks for more than %d cases", MaxCases)
+	return fmt.Errorf("the client asks for more than %d cases", perf.MaxCases)
 }

@@ -1,4 +1,4 @@
-package perf
+package session
 
 import (
 	"cmp"
@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
@@ -22,8 +23,10 @@ type recorder struct {
 	turnAway func(error)
 }
 
-func (r *recorder) Started(c Case)            { r.shown.WriteString(c.Label()) }
-func (r *recorder) Result(res results.Result) { r.shown.WriteString(res.Label + describeProtocol(res)) }
+func (r *recorder) Started(c perf.Case) { r.shown.WriteString(c.Label()) }
+func (r *recorder) Result(res results.Result) {
+	r.shown.WriteString(res.Label + res.Protocol + "; " + strings.Join(res.Options, ", "))
+}
 
 func (r *recorder) Note(line string) { r.turnAway(errors.New(line)) }
 
@@ -68,29 +71,29 @@ func open(t *testing.T) *weft.Node {
 
 func TestServerChecksWhatItIsAsked(t *testing.T) {
 	for _, c := range []struct {
-		options Options
+		options perf.Options
 		want    string
 	}{
-		{Options{Header: -1}, "the header"},
-		{Options{Header: MaxHeader + 1}, "the header"},
-		{Options{RecvVector: true, Pieces: []Pieces{{4, 3}}}, "add up to 12"},
-		{Options{RecvVector: true, Pieces: []Pieces{{16, 1}, {-8, 1}}}, "a size is -8"},
-		{Options{RecvVector: true, Pieces: []Pieces{{8, 2}, {8, -1}}}, "from 1 to 65536 pieces"},
-		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {0, math.MaxInt}}}, "from 1 to 65536 pieces"},
-		{Options{RecvVector: true, Pieces: []Pieces{{8, 1}, {1 << 62, 4}}}, "a size is"},
-		{Options{RecvVector: true, Pieces: make([]Pieces, MaxRuns+1)}, "the list has"},
-		{Options{RecvVector: true, Spacing: -1}, "the stride"},
-		{Options{RecvVector: true, Spacing: 7}, "longer than the stride"},
-		{Options{RecvVector: true, Spacing: 1 << 40, Pieces: []Pieces{{1, 8}}}, "the buffers need"},
+		{perf.Options{Header: -1}, "the header"},
+		{perf.Options{Header: perf.MaxHeader + 1}, "the header"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 4, Count: 3}}}, "add up to 12"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 16, Count: 1}, {Size: -8, Count: 1}}}, "a size is -8"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 2}, {Size: 8, Count: -1}}}, "from 1 to 65536 pieces"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 1}, {Size: 0, Count: math.MaxInt}}}, "from 1 to 65536 pieces"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 1}, {Size: 1 << 62, Count: 4}}}, "a size is"},
+		{perf.Options{RecvVector: true, Pieces: make([]perf.Pieces, perf.MaxRuns+1)}, "the list has"},
+		{perf.Options{RecvVector: true, Spacing: -1}, "the stride"},
+		{perf.Options{RecvVector: true, Spacing: 7}, "longer than the stride"},
+		{perf.Options{RecvVector: true, Spacing: 1 << 40, Pieces: []perf.Pieces{{Size: 1, Count: 8}}}, "the buffers need"},
 	} {
-		_, err := converse(t, message{Case: &Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
+		_, err := converse(t, message{Case: &perf.Case{Test: "ucp_am_bw", Size: 8, Threads: 1, Options: c.options}})
 		if !strings.Contains(fmt.Sprint(err), c.want) {
 			t.Errorf("%v, want %q", err, c.want)
 		}
 	}
-	good := message{Case: &Case{Test: "tag_bw", Threads: 1}}
-	labelled := message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: make([]string, MaxLabels+1)}}
-	ranked := message{Case: &Case{Test: "tag_bw", Threads: 1, Percentile: new(101.0)}}
+	good := message{Case: &perf.Case{Test: "tag_bw", Threads: 1}}
+	labelled := message{Case: &perf.Case{Test: "tag_bw", Threads: 1, Labels: make([]string, perf.MaxLabels+1)}}
+	ranked := message{Case: &perf.Case{Test: "tag_bw", Threads: 1, Percentile: new(101.0)}}
 	wants := []string{"33 labels", "the percentile", "out of turn", "out of turn"}
 	for i, messages := range [][]message{{labelled}, {ranked}, {{Result: new(results.Result)}}, {good, good}} {
 		if _, err := converse(t, messages...); !strings.Contains(fmt.Sprint(err), wants[i]) {
@@ -109,7 +112,7 @@ func TestServerChecksAResult(t *testing.T) {
 	} {
 		r := &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "shown"}
 		spoil(r)
-		shown, err := converse(t, message{Case: &Case{Test: "tag_bw", Threads: 1}}, message{Result: r})
+		shown, err := converse(t, message{Case: &perf.Case{Test: "tag_bw", Threads: 1}}, message{Result: r})
 		if shown != "" || !strings.Contains(fmt.Sprint(err), "the client sent") {
 			t.Errorf("result %d: it showed %q, and ended with %v", i, shown, err)
 		}
@@ -118,7 +121,7 @@ func TestServerChecksAResult(t *testing.T) {
 
 func TestServerShowsNoControlCharacters(t *testing.T) {
 	shown, err := converse(t,
-		message{Case: &Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
+		message{Case: &perf.Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
 		message{Result: &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
 	if shown != "a?[2Jb?; c?" || err != nil {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
@@ -140,7 +143,7 @@ func TestServerKeepsFewCallersThatShowNoTicket(t *testing.T) {
 	}
 	c := newControl(dial())
 	defer func() { c.ep.Abort(); <-served }()
-	asked := Case{Test: "tag_lat", Size: 8}
+	asked := perf.Case{Test: "tag_lat", Size: 8}
 	asked.Threads, asked.Window, asked.Iterations = 1, 1, 10
 	if err := c.send(ctx, message{Case: &asked}); err != nil {
 		t.Fatal(err)

@@ -1,4 +1,4 @@
-package perf
+package session
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/wire"
@@ -24,7 +25,7 @@ type ServerObserver interface {
 	// Note is given a line about a caller that was turned away.
 	Note(string)
 	// Started comes before a case's result, which is the client's.
-	Started(Case)
+	Started(perf.Case)
 	Result(results.Result)
 }
 
@@ -36,7 +37,7 @@ type onListening func(net.Addr)
 func (f onListening) Listening(a net.Addr) { f(a) }
 func (onListening) Accepted(net.Addr)      {}
 func (onListening) Note(string)            {}
-func (onListening) Started(Case)           {}
+func (onListening) Started(perf.Case)      {}
 func (onListening) Result(results.Result)  {}
 
 type server struct {
@@ -109,7 +110,7 @@ func (s *server) serve(ctx context.Context, client runRequest) (err error) {
 	defer context.AfterFunc(ctx, func() { _ = client.control.send(abortCtx, message{Stop: true}) })()
 	err = s.run(abortCtx, client)
 	if ctx.Err() != nil {
-		return ErrInterrupted
+		return perf.ErrInterrupted
 	}
 	return err
 }
@@ -128,8 +129,8 @@ func (s *server) run(ctx context.Context, client runRequest) error {
 			return s.serveExaminer(ctx)
 		case msg.Case == nil:
 			err = errOutOfTurn
-		case cases == MaxCases:
-			err = fmt.Errorf("the client asks for more than %d cases", MaxCases)
+		case cases == perf.MaxCases:
+			err = fmt.Errorf("the client asks for more than %d cases", perf.MaxCases)
 		default:
 			msg, err = s.serveCase(ctx, *msg.Case)
 		}
@@ -139,7 +140,7 @@ func (s *server) run(ctx context.Context, client runRequest) error {
 		case err != nil:
 			return err
 		case msg.Stop:
-			return ErrInterrupted
+			return perf.ErrInterrupted
 		case msg.Case != nil:
 			return errOutOfTurn
 		case msg.Result != nil:
@@ -149,7 +150,7 @@ func (s *server) run(ctx context.Context, client runRequest) error {
 }
 
 // serveCase serves a case until the client's next message, which it returns.
-func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
+func (s *server) serveCase(ctx context.Context, c perf.Case) (message, error) {
 	p, err := s.plan(c)
 	if err != nil && c.Optional {
 		return message{}, s.control.send(ctx, message{Refusal: err.Error()})
@@ -165,7 +166,7 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	defer endWork()
 	receiving, endReceiving := context.WithCancelCause(ctx)
 	defer endReceiving(nil)
-	group := &Group{Plan: p, Config: weft.Config{Insecure: true, CloseTimeout: stopTimeout}}
+	group := &perf.Group{Plan: p, Config: weft.Config{Insecure: true, CloseTimeout: stopTimeout}}
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
@@ -188,7 +189,7 @@ func (s *server) serveCase(ctx context.Context, c Case) (message, error) {
 	return msg, err
 }
 
-func (s *server) runWorkers(ctx context.Context, group *Group) error {
+func (s *server) runWorkers(ctx context.Context, group *perf.Group) error {
 	runtime.GC() // This frees the last case's buffers before more are allocated.
 	accept := func(node *weft.Node) (*weft.Endpoint, error) { return s.acceptWorker(ctx, node) }
 	for range group.Plan.Threads {
@@ -222,7 +223,7 @@ func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpo
 	var client atomic.Pointer[weft.Endpoint]
 	acceptEach(waiting, listener, maxUnticketed, func(ep *weft.Endpoint) {
 		got := make([]byte, len(ticket))
-		_, err := ep.Recv(waiting, TagHello, weft.Bytes(got))
+		_, err := ep.Recv(waiting, perf.TagHello, weft.Bytes(got))
 		if err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
 			stopWaiting()
 		} else {

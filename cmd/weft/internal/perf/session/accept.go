@@ -1,4 +1,4 @@
-package perf
+package session
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 )
 
@@ -66,7 +67,7 @@ func (s *server) acceptClient(ctx context.Context, node *weft.Node) (runRequest,
 	case req := <-chosen:
 		return req, nil
 	default:
-		return runRequest{}, ErrInterrupted
+		return runRequest{}, perf.ErrInterrupted
 	}
 }
 
@@ -103,17 +104,17 @@ const threadBytes = 48 << 20
 type rejectedError struct{ error }
 
 // plan checks a case that a client has asked for.
-func (s *server) plan(c Case) (Plan, error) {
+func (s *server) plan(c perf.Case) (perf.Plan, error) {
 	p, err := c.Plan()
 	if err != nil {
-		return Plan{}, rejectedError{err}
+		return perf.Plan{}, rejectedError{err}
 	}
 	if need := p.Need() + float64(p.Threads)*threadBytes; need > float64(s.maxMemory) {
 		const format = "%s at %d bytes needs up to %.0f MiB, and the server allows %d MiB; its --max-memory changes that"
-		return Plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
+		return perf.Plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
 	}
 	if err := p.Probe(p.Recv); err != nil {
-		return Plan{}, rejectedError{err}
+		return perf.Plan{}, rejectedError{err}
 	}
 	return p, nil
 }

@@ -1,4 +1,12 @@
-package perf
+// Package session runs the cases of weft perf between a client and a server.
+//
+// The client sends each case to the server on a control endpoint. Both sides then connect a worker of
+// package loops for each thread. The client measures, and sends the server the result.
+//
+// client.go and server.go have the two sides, and control.go their protocol. accept.go chooses the
+// client among the server's callers, and result_check.go checks its results. examine.go has both sides
+// of the protocol's other mode, which weft doctor uses.
+package session
 
 import (
 	"context"
@@ -8,12 +16,10 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/jsonmsg"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
-
-// ErrInterrupted means that a signal stopped the run, on either side.
-var ErrInterrupted = errors.New("interrupted")
 
 const (
 	controlVersion = 2
@@ -36,7 +42,7 @@ const (
 // the server may instead answer Refusal, which is the end of that case.
 type message struct {
 	Version int             `json:"version"`
-	Case    *Case           `json:"case,omitempty"`
+	Case    *perf.Case      `json:"case,omitempty"`
 	Ticket  string          `json:"ticket,omitempty"`
 	Refusal string          `json:"refusal,omitempty"`
 	Result  *results.Result `json:"result,omitempty"`
@@ -91,7 +97,7 @@ func (f peerError) Error() string { return "the other side failed: " + string(f)
 func (c *control) finish(err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
-	if errors.Is(err, ErrInterrupted) {
+	if errors.Is(err, perf.ErrInterrupted) {
 		_ = c.send(ctx, message{Stop: true})
 	} else if err != nil {
 		_ = c.send(ctx, message{Failure: err.Error()})
@@ -104,7 +110,7 @@ func (c *control) finish(err error) {
 func afterStop(stop context.Context, periods time.Duration) (context.Context, context.CancelCauseFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	forget := context.AfterFunc(stop, func() {
-		time.AfterFunc(periods*stopTimeout, func() { cancel(ErrInterrupted) })
+		time.AfterFunc(periods*stopTimeout, func() { cancel(perf.ErrInterrupted) })
 	})
 	return ctx, func(cause error) { forget(); cancel(cause) }
 }
