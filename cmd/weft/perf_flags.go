@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
 )
 
 // perfFlags is the command line of weft perf.
@@ -29,7 +30,7 @@ type perfFlags struct {
 	spawn, loopback bool
 	spawned         bool
 
-	layout      perf.LayoutStyle
+	layout      report.LayoutStyle
 	json, quiet bool
 	save, html  string
 }

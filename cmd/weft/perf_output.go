@@ -8,13 +8,14 @@ import (
 	"path/filepath"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // perfOutput is all that a run prints and writes.
 type perfOutput struct {
-	reports []perf.Report
-	layout  *perf.Layout // If it is set, it is also among the reports.
+	reports []report.Report
+	layout  *report.Layout // If it is set, it is also among the reports.
 	text    io.Writer
 	notes   io.Writer
 	failure error // This is why the run ended early, if it did.
@@ -33,17 +34,17 @@ func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 	switch {
 	case f.ucx && s.Role == "server": // ucx_perftest's server prints only a banner.
 	case f.ucx || f.layout.Final || f.layout.CSV:
-		o.layout = perf.NewLayout(o.text, f.style(a))
+		o.layout = report.NewLayout(o.text, f.style(a))
 		o.reports = append(o.reports, o.layout)
 	case f.json:
 	case s.Role == "client" && f.test == "" && f.batches == nil:
-		o.reports = append(o.reports, perf.NewSuiteTable(o.text))
+		o.reports = append(o.reports, report.NewSuiteTable(o.text))
 	default:
-		o.reports = append(o.reports, perf.NewTable(o.text, a.cases))
+		o.reports = append(o.reports, report.NewTable(o.text, a.cases))
 	}
 	if f.json || f.save != "" || f.html != "" {
 		s.Version, s.Spawn, s.CPUs, s.Command = version(), f.spawn, f.cpus, os.Args
-		o.reports = append(o.reports, perf.NewDocument(s, func(doc results.Document) error {
+		o.reports = append(o.reports, report.NewDocument(s, func(doc results.Document) error {
 			doc.Fail(o.failure)
 			return f.writeDocument(doc)
 		}))
@@ -55,7 +56,7 @@ func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 }
 
 // style completes the choices of layout that the flags made.
-func (f *perfFlags) style(a runList) perf.LayoutStyle {
+func (f *perfFlags) style(a runList) report.LayoutStyle {
 	style := f.layout
 	for _, path := range f.batches {
 		style.Batches = append(style.Batches, filepath.Base(path))

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -159,10 +160,10 @@ func (v *serverView) Started(c perf.Case) {
 	}
 	v.started = true
 	if len(c.Labels) == 0 || v.flags.test != "" {
-		v.announce(perf.Banner(c))
+		v.announce(report.Banner(c))
 	}
 	if !v.flags.layout.CSV {
-		v.announce(perf.BannerRule)
+		v.announce(report.BannerRule)
 	}
 }
 

@@ -10,9 +10,6 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// encrypted is listed among a Result's options if its path is encrypted.
-const encrypted = "encrypted"
-
 // warmupTime ends the warm-up before its count does.
 const warmupTime = 100 * time.Millisecond
 
@@ -121,7 +118,7 @@ func summarize(workers []*worker, meters []*meter) results.Result {
 		r.Options = append(r.Options, "loopback")
 	}
 	if path.Encrypted {
-		r.Options = append(r.Options, encrypted)
+		r.Options = append(r.Options, EncryptedOption)
 	}
 	workers[0].addFigures(&r, meters)
 	return r

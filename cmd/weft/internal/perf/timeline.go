@@ -13,14 +13,6 @@ const (
 	progressPeriod = 100 * time.Millisecond
 )
 
-// Reading is how far one thread has come since its run began.
-type Reading struct {
-	Thread     int
-	Iterations int64
-	Elapsed    time.Duration
-	Percentile float64 // This is the case's percentile of the time for a message, in microseconds.
-}
-
 // timeline follows the progress of a case's workers. Each updates it at its own checkpoints, so no
 // other goroutine has to wake that often.
 type timeline struct {
@@ -62,8 +54,9 @@ func (t *timeline) checkpoint(thread int, m *meter) {
 	}
 	t.lastReading[thread] = elapsed
 	w := t.workers[thread]
+	micros := w.micros(m.percentile(w.Rank()))
 	select {
-	case t.readings <- Reading{thread, m.iterations, elapsed, w.micros(m.percentile(w.Rank()))}:
+	case t.readings <- Reading{Thread: thread, Iterations: m.iterations, Elapsed: elapsed, Percentile: micros}:
 	default:
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/testtext"
@@ -58,7 +59,7 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		var shown strings.Builder
-		for _, table := range []perf.Report{perf.NewTable(&shown, nil), perf.NewSuiteTable(&shown)} {
+		for _, table := range []report.Report{report.NewTable(&shown, nil), report.NewSuiteTable(&shown)} {
 			table.Add(printable(*msg.Result))
 			if err := table.End(); err != nil {
 				t.Fatal(err)

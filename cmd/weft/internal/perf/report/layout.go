@@ -1,4 +1,4 @@
-package perf
+package report
 
 import (
 	"encoding/csv"
@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -32,9 +33,9 @@ type Layout struct {
 	style   LayoutStyle
 	started bool
 
-	c        Case
-	test     Test
-	previous []Reading // This has the last reading of each thread.
+	c        perf.Case
+	test     perf.Test
+	previous []perf.Reading // This has the last reading of each thread.
 }
 
 // NewLayout returns a Layout that has printed nothing.
@@ -55,9 +56,9 @@ const (
 )
 
 // Started prints what comes before a case's rows. The case has been checked.
-func (l *Layout) Started(c Case) {
-	l.c, l.previous = c, make([]Reading, c.Threads)
-	l.test, _ = FindTest(c.Test)
+func (l *Layout) Started(c perf.Case) {
+	l.c, l.previous = c, make([]perf.Reading, c.Threads)
+	l.test, _ = perf.FindTest(c.Test)
 	if !l.started {
 		l.started = true
 		l.header()
@@ -125,7 +126,7 @@ func (l *Layout) pace(iterations int64, seconds float64) pace {
 }
 
 // Reading prints a thread's row for the last second.
-func (l *Layout) Reading(r Reading) {
+func (l *Layout) Reading(r perf.Reading) {
 	if l.style.Final {
 		return
 	}

@@ -1,10 +1,36 @@
-package perf
+// Package report prints the results of weft perf as they come.
+//
+// table.go has Weft's tables, and layout.go and banner.go have ucx_perftest's output. This file gathers
+// the results for a file.
+package report
 
 import (
+	"fmt"
+	"io"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
+
+// Report prints results as they come.
+type Report interface {
+	Add(results.Result)
+	// End prints what is left, and returns the first error in writing.
+	End() error
+}
+
+// printer remembers the first error, so that a report need not check each line.
+type printer struct {
+	w   io.Writer
+	err error
+}
+
+func (p *printer) printf(format string, args ...any) {
+	if p.err == nil {
+		_, p.err = fmt.Fprintf(p.w, format, args...)
+	}
+}
 
 type document struct {
 	doc   results.Document
@@ -20,7 +46,7 @@ func NewDocument(s results.Settings, write func(results.Document) error) Report 
 
 func (d *document) Add(r results.Result) {
 	d.doc.Results = append(d.doc.Results, r)
-	if r.SendMemory != Host || r.RecvMemory != Host {
+	if r.SendMemory != perf.Host || r.RecvMemory != perf.Host {
 		d.doc.Config.Buffers = "as each result says"
 	}
 }

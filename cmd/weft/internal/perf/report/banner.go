@@ -1,9 +1,11 @@
-package perf
+package report
 
 import (
 	"cmp"
 	"fmt"
 	"strings"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 // BannerRule opens a banner, and closes one that no table follows.
@@ -24,7 +26,7 @@ var bannerNames = map[string]string{
 }
 
 // Banner describes a case that has been checked, as ucx_perftest's server does.
-func Banner(c Case) string {
+func Banner(c perf.Case) string {
 	p, _ := c.Plan()
 	lines := []string{
 		"API:          protocol layer",
@@ -35,7 +37,7 @@ func Banner(c Case) string {
 		fmt.Sprint("Message size: ", p.Size),
 		fmt.Sprint("Window size:  ", p.Window),
 	}
-	if p.Spec.Family == Active {
+	if p.Spec.Family == perf.Active {
 		lines = append(lines, fmt.Sprint("AM header size: ", p.Header))
 	}
 	if c.Encrypted {

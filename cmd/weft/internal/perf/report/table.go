@@ -1,4 +1,4 @@
-package perf
+package report
 
 import (
 	"fmt"
@@ -7,28 +7,10 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/config/units"
 )
-
-// Report prints results as they come.
-type Report interface {
-	Add(results.Result)
-	// End prints what is left, and returns the first error in writing.
-	End() error
-}
-
-// printer remembers the first error, so that a report need not check each line.
-type printer struct {
-	w   io.Writer
-	err error
-}
-
-func (p *printer) printf(format string, args ...any) {
-	if p.err == nil {
-		_, p.err = fmt.Fprintf(p.w, format, args...)
-	}
-}
 
 // footnotes collects the lines that a table prints once, below its rows.
 type footnotes struct {
@@ -47,10 +29,10 @@ func (f *footnotes) note(r results.Result) {
 	}
 	if r.Region != nil && *r.Region == "allocated" {
 		f.add("The target is a region that Weft allocated; --register makes it a plain slice.")
-	} else if r.Region != nil && r.RecvMemory == Host && (r.HostBuffers == nil || *r.HostBuffers == "plain") {
+	} else if r.Region != nil && r.RecvMemory == perf.Host && (r.HostBuffers == nil || *r.HostBuffers == "plain") {
 		f.add("The target is a plain slice, registered as a region.")
 	}
-	if r.SendMemory != Host || r.RecvMemory != Host {
+	if r.SendMemory != perf.Host || r.RecvMemory != perf.Host {
 		f.add(fmt.Sprintf("The memory is %s,%s.", r.SendMemory, r.RecvMemory))
 	}
 	if r.HostBuffers != nil && *r.HostBuffers == "pinned" {
@@ -96,7 +78,7 @@ type table struct {
 
 // NewTable returns a report with one row for each result. It leaves room for the
 // labels of these cases, and makes more when it has to.
-func NewTable(w io.Writer, cases []Case) Report {
+func NewTable(w io.Writer, cases []perf.Case) Report {
 	t := &table{printer: printer{w: w}}
 	for _, c := range cases {
 		t.width = max(t.width, utf8.RuneCountInString(c.Label()))
@@ -204,7 +186,7 @@ func (t *suiteTable) row(stream results.Result) {
 		t.printf("\n")
 	}
 	t.transport, t.pingPong = stream.Transport, nil
-	if slices.Contains(stream.Options, encrypted) {
+	if slices.Contains(stream.Options, perf.EncryptedOption) {
 		t.add("The rows for " + stream.Transport + " are encrypted.")
 	}
 	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size),
