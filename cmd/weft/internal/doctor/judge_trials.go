@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
@@ -69,7 +70,7 @@ func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 	switch {
 	case errors.Is(o.err, errNotTried):
 		return c.saw(Unknown, "%v", o.err)
-	case perf.IsMismatch(o.err):
+	case loops.IsMismatch(o.err):
 		return f.cure("%s", mismatch)
 	case errors.As(o.err, new(hungError)):
 		return f.cure(hungDriver)

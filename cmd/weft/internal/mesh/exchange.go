@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -54,7 +54,7 @@ func (x *exchange) await(ctx context.Context, low weft.Tag) error {
 // seed returns the seed of the pattern that is sent from a slot in this pass.
 func (x *exchange) seed(slot int) uint64 { return uint64(x.serial)<<16 | x.pass<<8 | uint64(slot) }
 
-func (x *exchange) verify(p perf.Payload, slot int) {
+func (x *exchange) verify(p loops.Payload, slot int) {
 	if err := p.Check(x.seed(slot)); err != nil {
 		x.wrong = cmp.Or(x.wrong, fmt.Errorf("%w: %w", errCorrupt, err))
 	}
@@ -75,7 +75,7 @@ func (x *exchange) checkLink(ctx context.Context) error {
 }
 
 // begin starts the leader's next pass, and returns when the follower is ready for it.
-func (x *exchange) begin(ctx context.Context, sources ...perf.Payload) error {
+func (x *exchange) begin(ctx context.Context, sources ...loops.Payload) error {
 	x.pass++
 	if err := x.signal(ctx, tagAgain); err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
@@ -21,11 +22,11 @@ type worker struct {
 	job   Job
 	plan  Plan
 	ready bool // Its buffers are allocated.
-	watch perf.Stopwatch
+	watch loops.Stopwatch
 
-	ping, pong perf.Payload // A ping-pong sends from ping, and receives into pong.
-	out, in    [window]perf.Payload
-	allocated  []perf.Payload
+	ping, pong loops.Payload // A ping-pong sends from ping, and receives into pong.
+	out, in    [window]loops.Payload
+	allocated  []loops.Payload
 	requests   [window]weft.Request
 }
 
@@ -105,9 +106,9 @@ func (w *worker) prepare(local int) (gpu *GPU, err error) {
 		ordinal = local % len(all)
 		gpu = &GPU{Index: ordinal, Name: all[ordinal].Name, Address: all[ordinal].Address}
 	}
-	alloc := func(kind perf.Memory, size int) (p perf.Payload) {
+	alloc := func(kind perf.Memory, size int) (p loops.Payload) {
 		if err == nil {
-			p, err = perf.NewPayload(kind, ordinal, size)
+			p, err = loops.NewPayload(kind, ordinal, size)
 			if err == nil {
 				w.allocated = append(w.allocated, p)
 			}
@@ -118,7 +119,7 @@ func (w *worker) prepare(local int) (gpu *GPU, err error) {
 	for i := range window {
 		w.out[i], w.in[i] = alloc(send, w.plan.BandwidthSize), alloc(recv, w.plan.BandwidthSize)
 	}
-	w.watch, w.ready = perf.NewStopwatch(), err == nil
+	w.watch, w.ready = loops.NewStopwatch(), err == nil
 	return gpu, err
 }
 

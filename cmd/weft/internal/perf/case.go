@@ -71,7 +71,7 @@ type Case struct {
 // Label joins the case's labels.
 func (c Case) Label() string { return strings.Join(c.Labels, "/") }
 
-// Rank returns the percentile to show where a report has room for only one.
+// Rank returns which percentile to show where a report has room for only one.
 func (c Case) Rank() float64 {
 	if c.Percentile == nil {
 		return 50
@@ -254,18 +254,6 @@ func (p Plan) Buffers() int {
 	return 1
 }
 
-// Sweep returns the sizes that double from from while they are below to, and then to itself.
-func Sweep(from, to int) []int {
-	var sizes []int
-	for n := from; n < to && n >= 0; n = max(2*n, 1) {
-		sizes = append(sizes, n)
-		if n > to/2 {
-			break
-		}
-	}
-	return append(sizes, to)
-}
-
 // sliceHeader is the bytes that a piece takes in a vector's list.
 const sliceHeader = 24
 
@@ -286,18 +274,4 @@ func (p Plan) Solo() bool { return p.solo(p.Spec) }
 func (c Case) solo(t Test) bool {
 	shortWrite := t.Family == Stream && c.Size <= soloBytes
 	return c.Loopback && !t.Clients && (t.Family == Tagged || shortWrite || t.OneSided() && t.PingPong)
-}
-
-// ErrInterrupted means that a signal stopped the run, on either side.
-var ErrInterrupted = errors.New("interrupted")
-
-// EncryptedOption is listed among a result's options if its path is encrypted.
-const EncryptedOption = "encrypted"
-
-// Reading is how far one thread has come since its run began.
-type Reading struct {
-	Thread     int
-	Iterations int64
-	Elapsed    time.Duration
-	Percentile float64 // This is the case's percentile of the time for a message, in microseconds.
 }

@@ -79,8 +79,9 @@ func (o Options) applicable(t Test) (_ Options, unused []string) {
 		}
 	}
 	const tagTests, activeTests = "the tag_ tests", "the ucp_am_ tests"
-	drop(&o.SendVector, t.Atomic == 0 && !t.Batch && t.Family != Ordered, "-D iov", "messages, streams, and single puts and gets")
-	drop(&o.RecvVector, !t.OneSided() && t.Family != Ordered, "The receiver's -D iov", "messages and streams")
+	ordered := t.Family == Ordered
+	drop(&o.SendVector, t.Atomic == 0 && !t.Batch && !ordered, "-D iov", "messages, streams, and single puts and gets")
+	drop(&o.RecvVector, !t.OneSided() && !ordered, "The receiver's -D iov", "messages and streams")
 	dropSize(&o.Spacing, o.vector(), "-i", "a side that has -D iov")
 	drop(&o.Wildcard, t.Family == Tagged, "-C", tagTests)
 	drop(&o.ProbeFirst, t.Family == Tagged, "-U", tagTests)

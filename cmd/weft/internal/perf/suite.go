@@ -33,3 +33,15 @@ func Suite(base Case, sizes []int) ([]Case, error) {
 	}
 	return cases, nil
 }
+
+// Sweep returns the sizes that double from from while they are below to, and then to itself.
+func Sweep(from, to int) []int {
+	var sizes []int
+	for n := from; n < to && n >= 0; n = max(2*n, 1) {
+		sizes = append(sizes, n)
+		if n > to/2 {
+			break
+		}
+	}
+	return append(sizes, to)
+}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/wire"
@@ -191,16 +192,16 @@ type refusal string
 func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
 
 // clientGroup returns the client's group for a case, with no workers yet.
-func clientGroup(p perf.Plan) *perf.Group {
+func clientGroup(p perf.Plan) *loops.Group {
 	cfg := weft.Config{CloseTimeout: stopTimeout}
 	if p.Transport != "" {
 		cfg.Transports = []string{p.Transport}
 	}
-	return &perf.Group{Plan: p, Config: cfg, Client: true}
+	return &loops.Group{Plan: p, Config: cfg, Client: true}
 }
 
 // connect gives the group its workers, and returns when both sides are ready to run.
-func (c *client) connect(group *perf.Group) error {
+func (c *client) connect(group *loops.Group) error {
 	if group.Plan.Solo() {
 		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
 		return group.PairUp(c.abortCtx, host)
@@ -223,7 +224,7 @@ func (c *client) connect(group *perf.Group) error {
 			if err != nil {
 				return nil, err
 			}
-			return ep, ep.Send(c.abortCtx, perf.TagHello, weft.Bytes([]byte(answer.Ticket)))
+			return ep, ep.Send(c.abortCtx, loops.TagHello, weft.Bytes([]byte(answer.Ticket)))
 		})
 		if err != nil {
 			return err

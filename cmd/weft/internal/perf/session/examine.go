@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -110,7 +111,7 @@ func (e *Examiner) Try(ctx context.Context, cs perf.Case) (results.Result, error
 	group.Close(ours != nil)
 	_ = e.control.send(exchange, message{}) // If this fails, so does the wait for the server.
 	theirs := <-serverErr
-	if perf.IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
+	if loops.IsMismatch(ours) && !errors.Is(theirs, ErrOver) {
 		return results.Result{}, ours
 	}
 	return result, cmp.Or(theirs, ours)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/wire"
@@ -166,7 +167,7 @@ func (s *server) serveCase(ctx context.Context, c perf.Case) (message, error) {
 	defer endWork()
 	receiving, endReceiving := context.WithCancelCause(ctx)
 	defer endReceiving(nil)
-	group := &perf.Group{Plan: p, Config: weft.Config{Insecure: true, CloseTimeout: stopTimeout}}
+	group := &loops.Group{Plan: p, Config: weft.Config{Insecure: true, CloseTimeout: stopTimeout}}
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
@@ -189,7 +190,7 @@ func (s *server) serveCase(ctx context.Context, c perf.Case) (message, error) {
 	return msg, err
 }
 
-func (s *server) runWorkers(ctx context.Context, group *perf.Group) error {
+func (s *server) runWorkers(ctx context.Context, group *loops.Group) error {
 	runtime.GC() // This frees the last case's buffers before more are allocated.
 	accept := func(node *weft.Node) (*weft.Endpoint, error) { return s.acceptWorker(ctx, node) }
 	for range group.Plan.Threads {
@@ -223,7 +224,7 @@ func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpo
 	var client atomic.Pointer[weft.Endpoint]
 	acceptEach(waiting, listener, maxUnticketed, func(ep *weft.Endpoint) {
 		got := make([]byte, len(ticket))
-		_, err := ep.Recv(waiting, perf.TagHello, weft.Bytes(got))
+		_, err := ep.Recv(waiting, loops.TagHello, weft.Bytes(got))
 		if err == nil && string(got) == ticket && client.CompareAndSwap(nil, ep) {
 			stopWaiting()
 		} else {

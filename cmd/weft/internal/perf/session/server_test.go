@@ -70,6 +70,7 @@ func open(t *testing.T) *weft.Node {
 }
 
 func TestServerChecksWhatItIsAsked(t *testing.T) {
+	const badCount = "from 1 to 65536 pieces"
 	for _, c := range []struct {
 		options perf.Options
 		want    string
@@ -78,8 +79,8 @@ func TestServerChecksWhatItIsAsked(t *testing.T) {
 		{perf.Options{Header: perf.MaxHeader + 1}, "the header"},
 		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 4, Count: 3}}}, "add up to 12"},
 		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 16, Count: 1}, {Size: -8, Count: 1}}}, "a size is -8"},
-		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 2}, {Size: 8, Count: -1}}}, "from 1 to 65536 pieces"},
-		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 1}, {Size: 0, Count: math.MaxInt}}}, "from 1 to 65536 pieces"},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 2}, {Size: 8, Count: -1}}}, badCount},
+		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 1}, {Count: math.MaxInt}}}, badCount},
 		{perf.Options{RecvVector: true, Pieces: []perf.Pieces{{Size: 8, Count: 1}, {Size: 1 << 62, Count: 4}}}, "a size is"},
 		{perf.Options{RecvVector: true, Pieces: make([]perf.Pieces, perf.MaxRuns+1)}, "the list has"},
 		{perf.Options{RecvVector: true, Spacing: -1}, "the stride"},
@@ -120,9 +121,10 @@ func TestServerChecksAResult(t *testing.T) {
 }
 
 func TestServerShowsNoControlCharacters(t *testing.T) {
+	r := &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}
 	shown, err := converse(t,
 		message{Case: &perf.Case{Test: "tag_bw", Threads: 1, Labels: []string{"a\x1b[2J"}}},
-		message{Result: &results.Result{Test: "tag_bw", Threads: 1, Blocks: 1, Window: 32, Label: "b\n", Options: []string{"c\a"}}})
+		message{Result: r})
 	if shown != "a?[2Jb?; c?" || err != nil {
 		t.Errorf("it showed %q, and ended with %v", shown, err)
 	}

@@ -1,9 +1,10 @@
-package perf
+package loops
 
 import (
 	"sync"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 )
@@ -17,7 +18,7 @@ const (
 // other goroutine has to wake that often.
 type timeline struct {
 	workers  []*worker
-	readings chan Reading // A reading is dropped if this is full.
+	readings chan perf.Reading // A reading is dropped if this is full.
 
 	mu          sync.Mutex
 	began       time.Duration
@@ -30,7 +31,7 @@ type timeline struct {
 func newTimeline(workers []*worker) *timeline {
 	n := len(workers)
 	return &timeline{
-		workers: workers, readings: make(chan Reading, 4*n), began: sys.Now(),
+		workers: workers, readings: make(chan perf.Reading, 4*n), began: sys.Now(),
 		counted: make([]int64, n), lastReading: make([]time.Duration, n),
 	}
 }
@@ -56,14 +57,14 @@ func (t *timeline) checkpoint(thread int, m *meter) {
 	w := t.workers[thread]
 	micros := w.micros(m.percentile(w.Rank()))
 	select {
-	case t.readings <- Reading{Thread: thread, Iterations: m.iterations, Elapsed: elapsed, Percentile: micros}:
+	case t.readings <- perf.Reading{Thread: thread, Iterations: m.iterations, Elapsed: elapsed, Percentile: micros}:
 	default:
 	}
 }
 
 // showProgress reports the share of the case that is done, and passes on the readings, until the
 // returned function is called.
-func (t *timeline) showProgress(first *meter, progress func(share float64), reading func(Reading)) func() {
+func (t *timeline) showProgress(first *meter, progress func(share float64), reading func(perf.Reading)) func() {
 	cs := t.workers[0].Case
 	stop, stopped := make(chan struct{}), make(chan struct{})
 	go func() {

@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"math"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 // transfers runs the streams of puts and gets, with a passive server.
@@ -29,9 +30,9 @@ const signalSpace = 4096
 func openTransfers(ctx context.Context, w *worker) (loop, error) {
 	t := &transfers{oneSided: oneSided{w}, places: w.scatter(regionPlaces)}
 	switch w.Spec.Family {
-	case Get:
+	case perf.Get:
 		t.op, t.gets = t.getOp(w), true
-	case Signal:
+	case perf.Signal:
 		t.op, t.signals = t.signalOp(w), true
 	default:
 		t.op = t.putOp(w)

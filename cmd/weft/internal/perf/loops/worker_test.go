@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"context"
@@ -9,12 +9,14 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 func TestPiecesLieAStrideApart(t *testing.T) {
 	for spacing, starts := range map[int][]int{0: {0, 3, 8}, 64: {0, 64, 128}} {
-		b := newVector(Plan{Case: Case{Size: 13, Options: Options{Pieces: []Pieces{{3, 1}, {5, 2}}, Spacing: spacing}}})
+		options := perf.Options{Pieces: []perf.Pieces{{Size: 3, Count: 1}, {Size: 5, Count: 2}}, Spacing: spacing}
+		b := newVector(perf.Plan{Case: perf.Case{Size: 13, Options: options}})
 		for i, piece := range b.pieces {
 			if start := cap(b.pieces[0]) - cap(piece); start != starts[i] || len(piece) != min(3+2*i, 5) {
 				t.Errorf("with a stride of %d, piece %d has %d bytes at %d", spacing, i, len(piece), start)
@@ -31,18 +33,18 @@ func TestWhichReceivesAServerPostsAhead(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
 	for _, c := range []struct {
-		options Options
+		options perf.Options
 		tag     weft.Tag
 		taken   bool
 	}{
-		{Options{}, tagData, true},
-		{Options{}, 1 << 63, false},
-		{Options{Wildcard: true}, 1 << 63, true},
-		{Options{Poll: true}, tagData, true},
-		{Options{ProbeFirst: true}, tagData, false},
-		{Options{ProbeFirst: true, Poll: true}, tagData, false},
+		{perf.Options{}, tagData, true},
+		{perf.Options{}, 1 << 63, false},
+		{perf.Options{Wildcard: true}, 1 << 63, true},
+		{perf.Options{Poll: true}, tagData, true},
+		{perf.Options{ProbeFirst: true}, tagData, false},
+		{perf.Options{ProbeFirst: true, Poll: true}, tagData, false},
 	} {
-		w, client := serverWorker(ctx, t, Case{Test: "tag_bw", Threads: 1, Options: c.options})
+		w, client := serverWorker(ctx, t, perf.Case{Test: "tag_bw", Threads: 1, Options: c.options})
 		stopped, stop := context.WithCancel(ctx)
 		stop()
 		if !errors.Is(w.loop.serve(stopped), context.Canceled) {
@@ -58,7 +60,7 @@ func TestWhichReceivesAServerPostsAhead(t *testing.T) {
 }
 
 // serverWorker returns the server's worker for a case, ready to serve, and the endpoint of its client.
-func serverWorker(ctx context.Context, t *testing.T, c Case) (*worker, *weft.Endpoint) {
+func serverWorker(ctx context.Context, t *testing.T, c perf.Case) (*worker, *weft.Endpoint) {
 	t.Helper()
 	must := func(err error) {
 		t.Helper()
@@ -90,7 +92,8 @@ func TestHandlerCopiesASmallPayloadOnlyWhenAsked(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
 	for _, copies := range []bool{false, true} {
-		w, client := serverWorker(ctx, t, Case{Test: "ucp_am_bw", Size: 4, Threads: 1, Options: Options{CopyPayload: copies}})
+		c := perf.Case{Test: "ucp_am_bw", Size: 4, Threads: 1, Options: perf.Options{CopyPayload: copies}}
+		w, client := serverWorker(ctx, t, c)
 		err := client.SendActive(ctx, handlerID, nil, weft.Bytes([]byte("weft")))
 		if err == nil {
 			_, err = client.Call(ctx, handlerID, nil, weft.Buffer{}, weft.Bytes(make([]byte, 8)))
@@ -108,7 +111,7 @@ func TestPongSeesAFlagThatPassesItsData(t *testing.T) {
 		for _, early := range []bool{false, true} {
 			ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 			defer cancel()
-			p, err := Case{Test: test, Size: 4096, Threads: 1, Verify: true}.Plan()
+			p, err := perf.Case{Test: test, Size: 4096, Threads: 1, Verify: true}.Plan()
 			group := Group{Plan: p, Config: weft.Config{CloseTimeout: time.Second}}
 			if err = errors.Join(err, group.PairUp(ctx, "127.0.0.1")); err != nil {
 				t.Fatal(err)

@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"context"
@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 )
@@ -17,7 +18,7 @@ const warmupTime = 100 * time.Millisecond
 // The end of stop ends it cleanly, with the result so far. The result is nil if there is nothing to
 // report, and it can come with an error. The two functions are called one at a time.
 func (g *Group) Measure(
-	ctx, stop context.Context, progress func(share float64), reading func(Reading),
+	ctx, stop context.Context, progress func(share float64), reading func(perf.Reading),
 ) (*results.Result, error) {
 	runtime.GC() // Otherwise the allocation of the buffers could start a collection during the run.
 	meters := make([]*meter, len(g.workers))
@@ -99,7 +100,7 @@ func summarize(workers []*worker, meters []*meter) results.Result {
 	if p.WithGPU() {
 		r.GPUPath = new("")
 		*r.GPUPath, r.NotDirect = workers[0].gpuPath()
-		if withHost := p.SendMemory == Host || p.RecvMemory == Host; withHost && p.Plain {
+		if withHost := p.SendMemory == perf.Host || p.RecvMemory == perf.Host; withHost && p.Plain {
 			r.HostBuffers = new("plain")
 		} else if withHost {
 			r.HostBuffers = new("pinned")
@@ -118,7 +119,7 @@ func summarize(workers []*worker, meters []*meter) results.Result {
 		r.Options = append(r.Options, "loopback")
 	}
 	if path.Encrypted {
-		r.Options = append(r.Options, EncryptedOption)
+		r.Options = append(r.Options, perf.EncryptedOption)
 	}
 	workers[0].addFigures(&r, meters)
 	return r

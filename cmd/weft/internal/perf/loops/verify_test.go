@@ -1,8 +1,7 @@
-package perf
+package loops
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -33,14 +32,6 @@ func TestCheckRefusesAnotherMessage(t *testing.T) {
 		other.fill(buf)
 		if in.check(buf) == nil {
 			t.Errorf("a message of another %s passed", name)
-		}
-	}
-}
-
-func TestSweep(t *testing.T) {
-	for _, c := range [][]int{{8}, {0, 1, 2, 4}, {8, 16, 32}, {3, 6, 12, 20}, {0, 1}} {
-		if got := Sweep(c[0], c[len(c)-1]); !slices.Equal(got, c) {
-			t.Errorf("got %v, want %v", got, c)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cuda"
 )
 
@@ -17,7 +18,7 @@ const (
 	tagData  weft.Tag = iota
 	tagEnd            // The client ends a round, with the count of what it has sent.
 	tagAck            // The server answers with the count of what it has received.
-	TagHello          // The client shows its ticket, and the server says that it is ready.
+	TagHello          // TagHello carries the client's ticket, and the server's word that it is ready.
 	tagKey            // The owner of a region sends its key.
 )
 
@@ -36,7 +37,7 @@ type loop interface {
 
 // worker is one side of one thread of a case. It has an endpoint, buffers and a loop of its own.
 type worker struct {
-	Plan
+	perf.Plan
 	node     *weft.Node
 	ep       *weft.Endpoint
 	client   bool
@@ -81,7 +82,7 @@ func (w *worker) free() {
 	}
 }
 
-func newWorker(p Plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *worker {
+func newWorker(p perf.Plan, node *weft.Node, ep *weft.Endpoint, thread int, client bool) *worker {
 	return &worker{
 		Plan: p, node: node, ep: ep, client: client, requests: make([]weft.Request, p.Window),
 		out: newPattern(thread, client), in: newPattern(thread, !client), thread: thread,
@@ -101,7 +102,7 @@ func (w *worker) prepare(ctx context.Context) (err error) {
 	}
 	w.stride = 32
 	waitsForPeer := w.Spec.PingPong || w.Spec.Fetches && w.remote != nil && !w.mapped()
-	if w.Spec.Family == Ordered {
+	if w.Spec.Family == perf.Ordered {
 		w.stride = orderedStride
 	} else if waitsForPeer || w.WithGPU() || w.Size*w.Blocks > 4096 {
 		w.stride = 1
@@ -112,17 +113,17 @@ func (w *worker) prepare(ctx context.Context) (err error) {
 // openLoop returns the loop of the worker's test.
 func (w *worker) openLoop(ctx context.Context) (loop, error) {
 	switch family, pingPong := w.Spec.Family, w.Spec.PingPong; {
-	case family == Tagged:
+	case family == perf.Tagged:
 		return openTagged(w), nil
-	case family == Active && pingPong:
+	case family == perf.Active && pingPong:
 		return openActivePong(w)
-	case family == Active:
+	case family == perf.Active:
 		return openActiveStream(w)
-	case family == Stream:
+	case family == perf.Stream:
 		return openBytes(w), nil
-	case family == Ordered:
+	case family == perf.Ordered:
 		return openOrdered(ctx, w)
-	case family == Atomic:
+	case family == perf.Atomic:
 		return openAtomics(ctx, w)
 	case pingPong:
 		return openPutPong(ctx, w)
@@ -205,7 +206,7 @@ func (w *worker) recvCount(ctx context.Context, tag weft.Tag) (int64, error) {
 // confirm ends a round: it sends the client's count, and checks it against the server's.
 func (w *worker) confirm(ctx context.Context, sent int64) error {
 	var err error
-	if w.Spec.Family == Tagged {
+	if w.Spec.Family == perf.Tagged {
 		err = w.ep.Send(ctx, tagEnd, weft.Buffer{}) // The server's receives may have no room for a count.
 	} else {
 		err = w.sendCount(ctx, tagEnd, sent)

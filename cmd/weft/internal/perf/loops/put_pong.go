@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"context"
@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 // putPong runs the ping-pongs of puts. A message is a body, and then a flag that the other side waits
@@ -26,7 +27,7 @@ type putPong struct {
 }
 
 func openPutPong(ctx context.Context, w *worker) (loop, error) {
-	p := &putPong{oneSided: oneSided{w}, signal: w.Spec.Family == Signal, body: w.Size}
+	p := &putPong{oneSided: oneSided{w}, signal: w.Spec.Family == perf.Signal, body: w.Size}
 	flag := 1 // Only 1, 4 and 8 bytes are sure to land in one piece.
 	if p.signal || w.Size >= 8 {
 		flag = 8

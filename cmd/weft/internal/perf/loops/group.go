@@ -1,4 +1,17 @@
-package perf
+// Package loops runs and times the loops of weft perf's tests, through Weft's public API.
+//
+// Each side of a case is a Group, which has a worker for each thread. The client's workers run rounds
+// of the test's loop, first to warm up and then timed. The files, by stage:
+//
+//   - The workers: worker.go. Their memory is in buffer.go and region.go, and the patterns that verify
+//     it are in verify.go.
+//   - The loops: tagged.go, stepwise.go (probing and polling), ordered.go (on CUDA streams),
+//     active.go, stream.go (a net.Conn), transfer.go (puts and gets), put_pong.go and atomics.go.
+//     solo.go runs both sides of a loop on one goroutine.
+//   - The figures: meter.go times one worker, timeline.go follows them all, and measure.go adds them up.
+//
+// Payload and Stopwatch lend buffers and a meter to weft mesh, which has loops of its own.
+package loops
 
 import (
 	"context"
@@ -7,12 +20,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 // Group is one side's workers for a case, and their nodes. Fill in its exported fields, give it its
 // workers with Add or PairUp, and close it when the case is over.
 type Group struct {
-	Plan   Plan
+	Plan   perf.Plan
 	Config weft.Config // Each node is opened with these settings.
 	Client bool
 

@@ -1,4 +1,4 @@
-package perf
+package loops
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
 const handlerID = 0
@@ -26,7 +27,7 @@ type active struct {
 func newActive(w *worker) active {
 	a := active{
 		worker: w, outcome: make(chan error, 1), headers: make([][]byte, w.Window),
-		headerOut: newPattern(MaxThreads+w.thread, w.client), headerIn: newPattern(MaxThreads+w.thread, !w.client),
+		headerOut: newPattern(perf.MaxThreads+w.thread, w.client), headerIn: newPattern(perf.MaxThreads+w.thread, !w.client),
 	}
 	a.inPlace = !w.Recv.OnDevice() && !w.CopyPayload && w.Header+w.Size <= w.ep.Path().EagerLimit
 	for slot := 0; w.Header > 0 && slot < w.Window; slot++ {
