@@ -187,7 +187,7 @@ func (c Case) Plan() (Plan, error) {
 	if !test.Batch {
 		c.Blocks = 1
 	}
-	c.Window = cmp.Or(c.Window, test.Window)
+	c.Window = cmp.Or(c.Window, test.window, 1)
 	if c.oneAtATime(test) {
 		c.Window = 1
 	}

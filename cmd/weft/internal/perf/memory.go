@@ -2,7 +2,6 @@ package perf
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/weftcomm/weft/cuda"
@@ -32,13 +31,12 @@ func Memories() []Memory {
 
 // FindMemory looks a kind up by name.
 func FindMemory(name string) (Memory, error) {
-	all := Memories()
-	if i := slices.IndexFunc(all, func(m Memory) bool { return m.Name == name }); i >= 0 {
-		return all[i], nil
-	}
-	names := make([]string, len(all))
-	for i, m := range all {
-		names[i] = m.Name
+	var names []string
+	for _, m := range Memories() {
+		if m.Name == name {
+			return m, nil
+		}
+		names = append(names, m.Name)
 	}
 	return Memory{}, fmt.Errorf("there is no memory kind %q; the kinds are %s", name, strings.Join(names, ", "))
 }

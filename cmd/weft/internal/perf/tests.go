@@ -2,7 +2,6 @@ package perf
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/weftcomm/weft"
@@ -12,7 +11,6 @@ import (
 type Test struct {
 	Name    string
 	Summary string
-	Window  int // This many operations are outstanding by default.
 
 	Family      Family
 	PingPong    bool // Each iteration is a round trip, and counts as two messages.
@@ -23,6 +21,7 @@ type Test struct {
 	WrapsStream bool // Its CUDA stream is a caller's own, from WrapStream.
 	Atomic      weft.AtomicOp
 
+	window   int  // This many operations are outstanding by default. Zero means one.
 	minSize  int  // This is the smallest size that it takes.
 	hostOnly bool // Its data cannot be in GPU memory.
 }
@@ -66,48 +65,39 @@ func (t Test) maxThreads() int {
 // Tests lists every test.
 func Tests() []Test {
 	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{Name: name, Summary: summary, Window: 1, Family: Atomic, Atomic: op, Fetches: fetches, hostOnly: true}
+		return Test{Name: name, Summary: summary, Family: Atomic, Atomic: op, Fetches: fetches, hostOnly: true}
 	}
 	return []Test{
-		{Name: "tag_lat", Summary: "tagged ping-pong", Window: 1, Family: Tagged, PingPong: true},
-		{Name: "tag_bw", Summary: "a stream of tagged messages", Window: 32, Family: Tagged},
-		{
-			Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Window: 1,
-			Family: Tagged, PingPong: true, Sync: true,
-		},
-		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", Window: 32, Family: Tagged, Sync: true},
-		{
-			Name: "ucp_put_lat", Summary: "ping-pong of puts", Window: 1,
-			Family: Put, PingPong: true, minSize: 1, hostOnly: true,
-		},
-		{Name: "ucp_put_bw", Summary: "a stream of puts", Window: 32, Family: Put},
-		{Name: "ucp_get", Summary: "gets", Window: 1, Family: Get, Fetches: true},
+		{Name: "tag_lat", Summary: "tagged ping-pong", Family: Tagged, PingPong: true},
+		{Name: "tag_bw", Summary: "a stream of tagged messages", window: 32, Family: Tagged},
+		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Family: Tagged, PingPong: true, Sync: true},
+		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", window: 32, Family: Tagged, Sync: true},
+		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Family: Put, PingPong: true, minSize: 1, hostOnly: true},
+		{Name: "ucp_put_bw", Summary: "a stream of puts", window: 32, Family: Put},
+		{Name: "ucp_get", Summary: "gets", Family: Get, Fetches: true},
 		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),
 		atomic("ucp_fadd", "atomic fetch-and-add", weft.AtomicAdd, true),
 		atomic("ucp_swap", "atomic swap", weft.AtomicSwap, true),
 		atomic("ucp_cswap", "atomic compare-and-swap", weft.AtomicCompareSwap, true),
-		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Window: 1, Family: Active, PingPong: true},
-		{Name: "ucp_am_bw", Summary: "a stream of active messages", Window: 32, Family: Active},
+		{Name: "ucp_am_lat", Summary: "ping-pong of active messages", Family: Active, PingPong: true},
+		{Name: "ucp_am_bw", Summary: "a stream of active messages", window: 32, Family: Active},
+		{Name: "stream_lat", Summary: "ping-pong on a net.Conn", Family: Stream, PingPong: true, minSize: 1, hostOnly: true},
+		{Name: "stream_bw", Summary: "writes to a net.Conn", Family: Stream, minSize: 1, hostOnly: true},
 		{
-			Name: "stream_lat", Summary: "ping-pong on a net.Conn", Window: 1,
-			Family: Stream, PingPong: true, minSize: 1, hostOnly: true,
-		},
-		{Name: "stream_bw", Summary: "writes to a net.Conn", Window: 1, Family: Stream, minSize: 1, hostOnly: true},
-		{
-			Name: "tag_clients_lat", Summary: "tagged requests from -T clients, on one node", Window: 1,
+			Name: "tag_clients_lat", Summary: "tagged requests from -T clients, on one node",
 			Family: Tagged, PingPong: true, Clients: true, hostOnly: true,
 		},
 		{
-			Name: "stream_clients_lat", Summary: "the same on a net.Conn for each client", Window: 1,
+			Name: "stream_clients_lat", Summary: "the same on a net.Conn for each client",
 			Family: Stream, PingPong: true, Clients: true, minSize: 1, hostOnly: true,
 		},
-		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Window: 1, Family: Signal, PingPong: true},
-		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", Window: 32, Family: Signal},
-		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Window: 1, Family: Put, Batch: true},
-		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Window: 1, Family: Get, Batch: true, Fetches: true},
-		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Window: 1, Family: Ordered, PingPong: true},
+		{Name: "put_signal_lat", Summary: "ping-pong of puts with a signal", Family: Signal, PingPong: true},
+		{Name: "put_signal_bw", Summary: "a stream of puts with a signal", window: 32, Family: Signal},
+		{Name: "put_batch", Summary: "puts of --blocks scattered blocks", Family: Put, Batch: true},
+		{Name: "get_batch", Summary: "gets of --blocks scattered blocks", Family: Get, Batch: true, Fetches: true},
+		{Name: "cuda_lat", Summary: "tagged ping-pong, ordered on CUDA streams", Family: Ordered, PingPong: true},
 		{
-			Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park", Window: 1,
+			Name: "cuda_wrap_lat", Summary: "the same on a caller's streams, which park",
 			Family: Ordered, PingPong: true, WrapsStream: true,
 		},
 	}
@@ -123,16 +113,15 @@ var nearest = map[string]string{
 
 // FindTest looks a test up by name.
 func FindTest(name string) (Test, error) {
-	tests := Tests()
-	if i := slices.IndexFunc(tests, func(t Test) bool { return t.Name == name }); i >= 0 {
-		return tests[i], nil
+	var names []string
+	for _, t := range Tests() {
+		if t.Name == name {
+			return t, nil
+		}
+		names = append(names, t.Name)
 	}
 	if other, ok := nearest[name]; ok {
 		return Test{}, fmt.Errorf("%s is a test of UCT, a layer that Weft does not have; the nearest is -t %s", name, other)
-	}
-	names := make([]string, len(tests))
-	for i, t := range tests {
-		names[i] = t.Name
 	}
 	return Test{}, fmt.Errorf("unknown test %q; the tests are %s", name, strings.Join(names, ", "))
 }

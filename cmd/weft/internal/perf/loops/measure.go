@@ -85,10 +85,13 @@ func summarize(workers []*worker, meters []*meter) results.Result {
 	p, path := workers[0].Plan, workers[0].ep.Path()
 	r := results.Result{
 		Test: p.Test, Size: p.Size, Transport: path.Transport, SendMemory: p.SendMemory, RecvMemory: p.RecvMemory,
-		Verified: p.Verify, Protocol: protocol(workers), Copied: workers[0].ep.Stats().RDMA.Copied,
+		Verified: p.Verify, Copied: workers[0].ep.Stats().RDMA.Copied,
 		PassedOver: []results.Note{}, Rails: []results.Rail{},
 		Window: p.Window, Threads: p.Threads, SampleOf: workers[0].stride, Blocks: p.Blocks,
 		Label: p.Label(), Options: p.Names(), PingPong: p.Spec.PingPong || p.Spec.Fetches && p.Window == 1,
+	}
+	for _, w := range workers {
+		r.Protocol = max(r.Protocol, w.loop.protocol()) // The worst protocol has the name that sorts last.
 	}
 	if p.Spec.OneSided() {
 		r.Region = new("allocated")
@@ -161,15 +164,6 @@ func (w *worker) addFigures(r *results.Result, meters []*meter) {
 // micros converts a sample to the microseconds for one message.
 func (w *worker) micros(sample time.Duration) float64 {
 	return float64(sample) / 1e3 / float64(w.Spec.Messages()*w.stride)
-}
-
-// protocol names how the client's data went. If the workers differ, it names the worst protocol, which
-// is the one whose name sorts last.
-func protocol(workers []*worker) (name string) {
-	for _, w := range workers {
-		name = max(name, w.loop.protocol())
-	}
-	return name
 }
 
 // sizedProtocol names the protocol that the size of the worker's messages calls for.

@@ -16,10 +16,7 @@ import (
 // what is to be got.
 type transfers struct {
 	oneSided
-	op      operation
-	gets    bool
-	signals bool
-
+	op     operation
 	places []int          // These are the offsets of an iteration's blocks in this side's buffer or slot.
 	blocks [][]weft.Block // These are the blocks of each slot.
 }
@@ -29,14 +26,7 @@ const signalSpace = 4096
 
 func openTransfers(ctx context.Context, w *worker) (loop, error) {
 	t := &transfers{oneSided: oneSided{w}, places: w.scatter(regionPlaces)}
-	switch w.Spec.Family {
-	case perf.Get:
-		t.op, t.gets = t.getOp(w), true
-	case perf.Signal:
-		t.op, t.signals = t.signalOp(w), true
-	default:
-		t.op = t.putOp(w)
-	}
+	t.op = t.chooseOperation()
 	if w.client {
 		theirs := t.places
 		t.places = w.scatter(localPlaces)
@@ -57,43 +47,45 @@ func openTransfers(ctx context.Context, w *worker) (loop, error) {
 
 func (t *transfers) offset(slot int) int { return signalSpace + slot*t.Span() }
 
-func (t *transfers) putOp(w *worker) operation {
-	return func(ctx context.Context, r *weft.Request, slot int) error {
-		switch blocks := t.blocks[slot]; {
-		case w.Spec.Batch && r == nil:
-			return w.remote.PutBatch(ctx, blocks)
-		case w.Spec.Batch:
-			return w.remote.StartPutBatch(r, blocks)
-		case r == nil:
-			return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
-		default:
-			return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
+// chooseOperation returns one iteration of the test. Each family has a function of its own, so that
+// an iteration does not make this choice again.
+func (t *transfers) chooseOperation() operation {
+	w := t.worker
+	switch w.Spec.Family {
+	case perf.Get:
+		return func(ctx context.Context, r *weft.Request, slot int) error {
+			switch blocks := t.blocks[slot]; {
+			case w.Spec.Batch && r == nil:
+				return w.remote.GetBatch(ctx, blocks)
+			case w.Spec.Batch:
+				return w.remote.StartGetBatch(r, blocks)
+			case r == nil:
+				return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
+			default:
+				return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
+			}
 		}
-	}
-}
-
-func (t *transfers) getOp(w *worker) operation {
-	return func(ctx context.Context, r *weft.Request, slot int) error {
-		switch blocks := t.blocks[slot]; {
-		case w.Spec.Batch && r == nil:
-			return w.remote.GetBatch(ctx, blocks)
-		case w.Spec.Batch:
-			return w.remote.StartGetBatch(r, blocks)
-		case r == nil:
-			return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
-		default:
-			return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
+	case perf.Signal:
+		return func(ctx context.Context, r *weft.Request, slot int) error {
+			b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
+			if r == nil {
+				return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
+			}
+			return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
 		}
-	}
-}
-
-func (t *transfers) signalOp(w *worker) operation {
-	return func(ctx context.Context, r *weft.Request, slot int) error {
-		b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
-		if r == nil {
-			return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
+	default:
+		return func(ctx context.Context, r *weft.Request, slot int) error {
+			switch blocks := t.blocks[slot]; {
+			case w.Spec.Batch && r == nil:
+				return w.remote.PutBatch(ctx, blocks)
+			case w.Spec.Batch:
+				return w.remote.StartPutBatch(r, blocks)
+			case r == nil:
+				return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
+			default:
+				return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
+			}
 		}
-		return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
 	}
 }
 
@@ -115,7 +107,7 @@ func (t *transfers) round(ctx context.Context, m *meter) error {
 func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 	first, before := m.iterations, t.out
 	planned := min(int64(t.Window), m.limit-first)
-	if t.gets {
+	if t.Spec.Family == perf.Get {
 		err = t.confirm(ctx, planned)
 	} else {
 		for _, buf := range t.bufs[:planned] {
@@ -129,7 +121,7 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 		return err
 	}
 	made := m.iterations - first // This is fewer than planned if the time ran out.
-	if t.gets {
+	if t.Spec.Family == perf.Get {
 		for _, buf := range t.bufs[:made] {
 			if err := t.checkBlocks(buf, 0); err != nil {
 				return err
@@ -140,7 +132,7 @@ func (t *transfers) verifyWindow(ctx context.Context, m *meter) (err error) {
 	}
 	t.out = before
 	t.out.skip(made * int64(t.Blocks))
-	if !t.signals {
+	if t.Spec.Family != perf.Signal {
 		if err := t.remote.Flush(ctx); err != nil {
 			return err
 		}
@@ -173,13 +165,13 @@ func (t *transfers) serve(ctx context.Context) error {
 	return t.serveConfirms(ctx, func(count int64) (int64, error) {
 		count = min(max(count, 0), int64(t.Window))
 		signalled.Value += uint64(count)
-		if t.signals {
+		if t.Spec.Family == perf.Signal {
 			if _, err := t.words.WaitUntil(ctx, 0, signalled); err != nil {
 				return 0, err
 			}
 		}
 		visit := t.checkBlocks
-		if t.gets {
+		if t.Spec.Family == perf.Get {
 			visit = t.fillBlocks
 		}
 		for slot := range int(count) {

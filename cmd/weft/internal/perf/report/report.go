@@ -1,7 +1,5 @@
-// Package report prints the results of weft perf as they come.
-//
-// table.go has Weft's tables, and layout.go and banner.go have ucx_perftest's output. This file gathers
-// the results for a file.
+// Package report prints the results of weft perf as they come. They go into one of Weft's tables, into
+// ucx_perftest's layout, or into a document for a file.
 package report
 
 import (

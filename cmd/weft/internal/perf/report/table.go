@@ -14,6 +14,7 @@ import (
 
 // footnotes collects the lines that a table prints once, below its rows.
 type footnotes struct {
+	printer
 	lines []string
 }
 
@@ -62,15 +63,14 @@ func (f *footnotes) note(r results.Result) {
 	}
 }
 
-func (f *footnotes) print(p *printer) error {
+func (f *footnotes) End() error {
 	if len(f.lines) > 0 {
-		p.printf("\n%s\n", strings.Join(f.lines, "\n"))
+		f.printf("\n%s\n", strings.Join(f.lines, "\n"))
 	}
-	return p.err
+	return f.err
 }
 
 type table struct {
-	printer
 	footnotes
 	heading string
 	width   int // This is the width of the column of labels.
@@ -79,7 +79,7 @@ type table struct {
 // NewTable returns a report with one row for each result. It leaves room for the
 // labels of these cases, and makes more when it has to.
 func NewTable(w io.Writer, cases []perf.Case) Report {
-	t := &table{printer: printer{w: w}}
+	t := &table{footnotes: footnotes{printer: printer{w: w}}}
 	for _, c := range cases {
 		t.width = max(t.width, utf8.RuneCountInString(c.Label()))
 	}
@@ -146,10 +146,7 @@ func percentile(r results.Result) (title string, micros *float64) {
 	return "p50 µs", r.Latency.P50
 }
 
-func (t *table) End() error { return t.print(&t.printer) }
-
 type suiteTable struct {
-	printer
 	footnotes
 	transport string
 	pingPong  *results.Result // It is held until the result for the stream of the same size comes.
@@ -157,7 +154,9 @@ type suiteTable struct {
 
 // NewSuiteTable returns a report for Suite's cases, with one row for each path
 // and size.
-func NewSuiteTable(w io.Writer) Report { return &suiteTable{printer: printer{w: w}} }
+func NewSuiteTable(w io.Writer) Report {
+	return &suiteTable{footnotes: footnotes{printer: printer{w: w}}}
+}
 
 const suiteRow = "%-5s %9s %12s %12s %12s %13s\n"
 
@@ -197,7 +196,7 @@ func (t *suiteTable) End() error {
 	if r := t.pingPong; r != nil {
 		t.row(results.Result{Transport: r.Transport, Size: r.Size})
 	}
-	return t.print(&t.printer)
+	return t.footnotes.End()
 }
 
 // figure formats a figure, or a dash if it was not measured.

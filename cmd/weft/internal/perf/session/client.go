@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"syscall"
@@ -158,7 +159,7 @@ func (c *client) measure(index int, cs perf.Case) (err error) {
 	case errors.Is(err, errors.ErrUnsupported) && cs.Transport != "":
 		c.observer.Skipped(cs, err)
 		return c.endCase(p, nil)
-	case errors.As(err, new(refusal)) && cs.Optional:
+	case errors.Is(err, ErrRefused) && cs.Optional:
 		c.observer.Skipped(cs, err)
 		return nil
 	case err != nil:
@@ -186,11 +187,6 @@ func (c *client) endCase(p perf.Plan, r *results.Result) error {
 	return c.control.send(c.abortCtx, message{Result: r})
 }
 
-// refusal is the server's reason for not running a case.
-type refusal string
-
-func (r refusal) Error() string { return "the server cannot run it: " + string(r) }
-
 // clientGroup returns the client's group for a case, with no workers yet.
 func clientGroup(p perf.Plan) *loops.Group {
 	cfg := weft.Config{CloseTimeout: stopTimeout}
@@ -217,7 +213,7 @@ func (c *client) connect(group *loops.Group) error {
 			return context.Cause(c.abortCtx)
 		}
 		if answer.Refusal != "" {
-			return refusal(wire.Printable(answer.Refusal))
+			return fmt.Errorf("%w: %s", ErrRefused, wire.Printable(answer.Refusal))
 		}
 		err := group.Add(func(node *weft.Node) (*weft.Endpoint, error) {
 			ep, err := node.Dial(c.abortCtx, c.address)

@@ -4,8 +4,8 @@
 // package loops for each thread. The client measures, and sends the server the result.
 //
 // client.go and server.go have the two sides, and control.go their protocol. accept.go chooses the
-// client among the server's callers, and result_check.go checks its results. examine.go has both sides
-// of the protocol's other mode, which weft doctor uses.
+// client among the server's callers, and checks its cases and results. examine.go has both sides of
+// the protocol's other mode, which weft doctor uses.
 package session
 
 import (

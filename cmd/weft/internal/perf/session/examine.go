@@ -92,7 +92,7 @@ func (e *Examiner) Try(ctx context.Context, cs perf.Case) (results.Result, error
 	defer endExchange()
 	work, endWork := context.WithTimeout(exchange, e.timeout)
 	defer endWork()
-	c := &client{address: e.address, control: e.control, answers: make(chan message, 1), stop: ctx, abortCtx: work}
+	c := &client{address: e.address, control: e.control, answers: make(chan message, 1), abortCtx: work}
 	serverErr := make(chan error, 1)
 	go func() {
 		defer endWork()
