@@ -26,7 +26,44 @@ const signalSpace = 4096
 
 func openTransfers(ctx context.Context, w *worker) (loop, error) {
 	t := &transfers{oneSided: oneSided{w}, places: w.scatter(regionPlaces)}
-	t.op = t.chooseOperation()
+	// The operations stay in this function. If a helper that returned them were inlined, the compiler
+	// would not inline their calls to Weft.
+	switch w.Spec.Family {
+	case perf.Get:
+		t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+			switch blocks := t.blocks[slot]; {
+			case w.Spec.Batch && r == nil:
+				return w.remote.GetBatch(ctx, blocks)
+			case w.Spec.Batch:
+				return w.remote.StartGetBatch(r, blocks)
+			case r == nil:
+				return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
+			default:
+				return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
+			}
+		}
+	case perf.Signal:
+		t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+			b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
+			if r == nil {
+				return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
+			}
+			return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
+		}
+	default:
+		t.op = func(ctx context.Context, r *weft.Request, slot int) error {
+			switch blocks := t.blocks[slot]; {
+			case w.Spec.Batch && r == nil:
+				return w.remote.PutBatch(ctx, blocks)
+			case w.Spec.Batch:
+				return w.remote.StartPutBatch(r, blocks)
+			case r == nil:
+				return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
+			default:
+				return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
+			}
+		}
+	}
 	if w.client {
 		theirs := t.places
 		t.places = w.scatter(localPlaces)
@@ -46,48 +83,6 @@ func openTransfers(ctx context.Context, w *worker) (loop, error) {
 }
 
 func (t *transfers) offset(slot int) int { return signalSpace + slot*t.Span() }
-
-// chooseOperation returns one iteration of the test. Each family has a function of its own, so that
-// an iteration does not make this choice again.
-func (t *transfers) chooseOperation() operation {
-	w := t.worker
-	switch w.Spec.Family {
-	case perf.Get:
-		return func(ctx context.Context, r *weft.Request, slot int) error {
-			switch blocks := t.blocks[slot]; {
-			case w.Spec.Batch && r == nil:
-				return w.remote.GetBatch(ctx, blocks)
-			case w.Spec.Batch:
-				return w.remote.StartGetBatch(r, blocks)
-			case r == nil:
-				return w.remote.Get(ctx, blocks[0].Offset, blocks[0].Buffer)
-			default:
-				return w.remote.StartGet(r, blocks[0].Offset, blocks[0].Buffer)
-			}
-		}
-	case perf.Signal:
-		return func(ctx context.Context, r *weft.Request, slot int) error {
-			b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
-			if r == nil {
-				return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
-			}
-			return w.remote.StartPutSignal(r, b.Offset, b.Buffer, count)
-		}
-	default:
-		return func(ctx context.Context, r *weft.Request, slot int) error {
-			switch blocks := t.blocks[slot]; {
-			case w.Spec.Batch && r == nil:
-				return w.remote.PutBatch(ctx, blocks)
-			case w.Spec.Batch:
-				return w.remote.StartPutBatch(r, blocks)
-			case r == nil:
-				return w.remote.Put(ctx, blocks[0].Offset, blocks[0].Buffer)
-			default:
-				return w.remote.StartPut(r, blocks[0].Offset, blocks[0].Buffer)
-			}
-		}
-	}
-}
 
 func (t *transfers) round(ctx context.Context, m *meter) error {
 	if !t.Verify {
