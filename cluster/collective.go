@@ -9,43 +9,10 @@ import (
 	"net"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/control"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 	"github.com/weftcomm/weft/internal/mem"
 )
-
-// A call describes a collective call: its kind in the top 4 bits, its root in the next 19, and its size in the
-// rest. It is the tag of the call's messages, so ranks that are in different calls find that out.
-//
-// In every step of every kind, a rank sends to one that is a power of two above it, so all kinds share the
-// same connections.
-type call uint64
-
-const (
-	callBarrier call = (iota + 1) << 60
-	callBroadcast
-	callAllGather
-	callAllocate
-
-	kindMask  call = 15 << 60
-	rootShift      = 41
-	sizeMask       = 1<<rootShift - 1
-)
-
-func (c call) String() string {
-	switch size := uint64(c & sizeMask); c & kindMask {
-	case callBarrier:
-		return "a barrier"
-	case callBroadcast:
-		return fmt.Sprintf("a broadcast of %d bytes from rank %d", size, uint64(c&^kindMask>>rootShift))
-	case callAllGather:
-		return fmt.Sprintf("an all-gather of %d bytes", size)
-	case callAllocate:
-		return fmt.Sprintf("an allocation of %d bytes", size)
-	default:
-		return "a call of an unknown kind"
-	}
-}
-
-func (c call) withSize(size int) call { return c | call(size)&sizeMask }
 
 // Barrier returns when every rank has called it. It begins with Job.Flush, so all that any rank did
 // to a symmetric region before its call has then taken effect. It does not flush the program's
@@ -55,7 +22,7 @@ func (c call) withSize(size int) call { return c | call(size)&sizeMask }
 // learn which ranks were late. That holds for every collective call. One that refuses its
 // arguments has not begun, and leaves the job as it was.
 func (j *Job) Barrier(ctx context.Context) error {
-	return j.collective(ctx, "barrier", callBarrier, func(s steps) error {
+	return j.collective(ctx, "barrier", control.Barrier, func(s steps) error {
 		if rank, err := j.written.flush(s.ctx); err != nil {
 			return blame(rank, err)
 		}
@@ -80,7 +47,7 @@ func (j *Job) Broadcast(ctx context.Context, root int, buf weft.Buffer) error {
 	if err := j.checkRank(root); err != nil {
 		return fmt.Errorf("cluster: broadcast: %w", err)
 	}
-	c := callBroadcast.withSize(buf.Len()) | call(root)<<rootShift
+	c := control.Broadcast.WithSize(buf.Len()).WithRoot(root)
 	return j.collective(ctx, "broadcast", c, func(s steps) error {
 		// The ranks form a binomial tree. The distance to a rank's parent is the lowest set bit of its place.
 		place := (j.rank - root + j.size) % j.size
@@ -113,7 +80,7 @@ func (j *Job) AllGather(ctx context.Context, buf weft.Buffer) error {
 		return errors.New("cluster: all-gather: the buffer is a Vector, and must be in one piece")
 	}
 	gather := func(s steps) error { return s.gather(buf) }
-	return j.collective(ctx, "all-gather", callAllGather.withSize(buf.Len()), gather)
+	return j.collective(ctx, "all-gather", control.AllGather.WithSize(buf.Len()), gather)
 }
 
 // gather is Bruck's algorithm, in place. Before the step with distance d, a rank has d consecutive parts, of
@@ -152,10 +119,10 @@ func cut(buf weft.Buffer, offset, n int) weft.Buffer {
 	return weft.Buffer(mem.Buffer(buf).Cut(offset, n))
 }
 
-// collective runs a collective call, after any that another goroutine has under way. A *RankError from run
-// fails the job. So does a context that has already ended, because the other ranks would otherwise take this
-// rank's next call for this one.
-func (j *Job) collective(ctx context.Context, name string, c call, run func(steps) error) error {
+// collective runs a collective call, after any that another goroutine has under way. A *control.Error from
+// run fails the job. So does a context that has already ended, because the other ranks would otherwise take
+// this rank's next call for this one.
+func (j *Job) collective(ctx context.Context, name string, c control.Call, run func(steps) error) error {
 	select {
 	case j.callLock <- struct{}{}:
 	default:
@@ -163,44 +130,33 @@ func (j *Job) collective(ctx context.Context, name string, c call, run func(step
 		case j.callLock <- struct{}{}:
 		case <-ctx.Done():
 			err := fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err())
-			return failed(name, j.failCall(ctx, blame(j.rank, err)))
+			return failed(name, rankError(j.control.FailCall(ctx, blame(j.rank, err))))
 		}
 	}
 	defer func() { <-j.callLock }()
-	return failed(name, j.runCall(ctx, c, run))
-}
-
-// runCall is the part of collective that runs while it holds callLock.
-func (j *Job) runCall(ctx context.Context, c call, run func(steps) error) error {
 	if j.closed.Load() {
-		return net.ErrClosed
+		return failed(name, net.ErrClosed)
 	}
-	if err := j.control.enter(c); err != nil {
-		return err
-	}
-	defer j.control.inside.Store(false)
-	watched, stop := mergeContexts(ctx, j.control.callCtx)
-	defer stop()
-	err := run(steps{j, watched, c})
-	if e, ok := errors.AsType[*RankError](err); ok {
-		return j.failCall(ctx, e)
-	}
-	return err
+	err := j.control.RunCall(ctx, c, func(watched context.Context) error { return run(steps{j, watched, c}) })
+	return failed(name, rankError(err))
 }
 
 // steps sends and receives the messages of one collective call. It names a peer by its distance from this
 // rank.
+//
+// In every step of every kind of call, a rank sends to one that is a power of two above it, so all kinds share
+// the same connections.
 type steps struct {
 	job  *Job
 	ctx  context.Context
-	call call
+	call control.Call
 }
 
 func (s steps) above(distance int) int { return (s.job.rank + distance) % s.job.size }
 func (s steps) below(distance int) int { return (s.job.rank - distance + s.job.size) % s.job.size }
 
 func (s steps) send(distance int, buf weft.Buffer) error {
-	c, err := s.job.internal.connect(s.ctx, s.above(distance), forCollectives)
+	c, err := s.job.control.Internal.Connect(s.ctx, s.above(distance), peer.ForCollectives)
 	if err == nil {
 		err = c.Send(s.ctx, weft.Tag(s.call), buf)
 	}
@@ -214,9 +170,9 @@ func (s steps) send(distance int, buf weft.Buffer) error {
 // receive is posted.
 func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) error {
 	rank, ctx := s.below(distance), s.ctx
-	c, err := s.job.internal.connect(ctx, rank, forCollectives)
+	c, err := s.job.control.Internal.Connect(ctx, rank, peer.ForCollectives)
 	if err == nil {
-		err = c.post(buf)
+		err = c.Post(buf)
 	}
 	if err != nil {
 		return blame(rank, err)
@@ -230,14 +186,15 @@ func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) er
 			cancel()
 		}
 	}
-	st, err := c.wait(ctx)
+	st, err := c.Wait(ctx)
+	got := control.Call(st.Tag)
 	switch {
-	case (err == nil || errors.Is(err, weft.ErrTruncated)) && (call(st.Tag) != s.call || st.Len != buf.Len()):
-		err = fmt.Errorf("%s is in %v, and this rank in %v", s.job.control.name(rank), call(st.Tag), s.call)
+	case (err == nil || errors.Is(err, weft.ErrTruncated)) && (got != s.call || st.Len != buf.Len()):
+		err = fmt.Errorf("%s is in %v, and this rank in %v", s.job.control.Name(rank), got, s.call)
 	case err == nil:
 		return other
 	default:
-		err = fmt.Errorf("waiting for %s: %w", s.job.control.name(rank), err)
+		err = fmt.Errorf("waiting for %s: %w", s.job.control.Name(rank), err)
 	}
 	return cmp.Or(other, error(blame(rank, err)))
 }
@@ -245,7 +202,7 @@ func (s steps) receive(distance int, buf weft.Buffer, meanwhile func() error) er
 // exchange sends to the rank above, and receives from the one below. It connects upward first. That usually
 // gives the rank below the time to do the same, which avoids two dials that cross.
 func (s steps) exchange(distance int, out, in weft.Buffer) error {
-	if _, err := s.job.internal.connect(s.ctx, s.above(distance), forCollectives); err != nil {
+	if _, err := s.job.control.Internal.Connect(s.ctx, s.above(distance), peer.ForCollectives); err != nil {
 		return blame(s.above(distance), err)
 	}
 	return s.receive(distance, in, func() error { return s.send(distance, out) })

@@ -9,6 +9,7 @@ import (
 	"os"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/launch"
@@ -102,7 +103,7 @@ func portOf(rendezvous string) (int, error) {
 		return 0, errors.New("its host is neither a name nor an address")
 	}
 	// The port must be printable, because glibc would ignore a line break before the number.
-	if port == printable(port, len(port)) {
+	if !strings.ContainsFunc(port, func(r rune) bool { return !unicode.IsPrint(r) }) {
 		if number, err := net.LookupPort("tcp", port); err == nil {
 			return number, nil
 		}
@@ -134,8 +135,9 @@ func interfaceAddress(name string) (netip.Addr, error) {
 		}
 	}
 	if !found.IsValid() {
+		const maxListed = 8
 		const format = "the interface (Config.Interface or WEFT_INTERFACE) is %q, where this host has no address; it has %s"
-		return found, fmt.Errorf(format, name, strings.Join(others[:min(len(others), maxNamed)], ", "))
+		return found, fmt.Errorf(format, name, strings.Join(others[:min(len(others), maxListed)], ", "))
 	}
 	return found, nil
 }

@@ -22,15 +22,8 @@
 //
 // # Implementation
 //
-// Rank 0 runs a coordinator, to which every rank has a control connection. A job has four stages:
-//
-//  1. Joining. A rank learns its place (config.go, internal/launch) and registers (join.go). The coordinator
-//     (coordinator.go) sends every rank the table of addresses (table.go). A rank's end of the control
-//     connection is in control.go, and the messages on it are in record.go.
-//  2. Connecting. Two ranks connect at their first use of each other (peers.go, handshake.go), through
-//     interfaces that tests can simulate (network.go).
-//  3. Communicating. The calls are in job.go, collective.go, symmetric.go and flush.go.
-//  4. Failing. A rank tells the coordinator what it has seen (failure.go). The coordinator checks the suspects
-//     (coordinator_suspect.go), and sends all ranks one failure report (coordinator_report.go), which becomes
-//     their error (errors.go). Without a coordinator, the ranks forward the report to each other (relay.go).
+// A rank learns its place in the job (config.go, internal/launch) and finds the coordinator that rank 0 runs
+// (join.go). Package internal/control hands out the ranks' addresses and decides whom to blame for a failure.
+// Package internal/peer connects two ranks at their first use of each other. The calls are in job.go,
+// collective.go, symmetric.go and flush.go.
 package cluster

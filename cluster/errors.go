@@ -3,12 +3,8 @@ package cluster
 import (
 	"errors"
 	"fmt"
-	"io"
-	"slices"
-	"strconv"
-	"strings"
 
-	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/control"
 )
 
 // RankError blames ranks: they were lost, have left, cannot be reached, have not arrived, or
@@ -29,81 +25,23 @@ func (e *RankError) Error() string { return e.text }
 // Unwrap returns what errors.Is looks at.
 func (e *RankError) Unwrap() []error { return e.causes }
 
-// blame makes a RankError of an endpoint's error, whose text names the rank already.
-func blame(rank int, err error) *RankError {
-	return &RankError{Ranks: []int{rank}, text: err.Error(), causes: []error{err}}
+// rankError returns the *RankError for an error of the control plane, and any other error unchanged.
+func rankError(err error) error {
+	if e, ok := errors.AsType[*control.Error](err); ok {
+		return &RankError{Ranks: e.Ranks, text: e.Text, causes: e.Causes}
+	}
+	return err
 }
 
-// with returns a copy of e that also wraps err, if that is not nil. err is usually that of a caller's context.
-func (e *RankError) with(err error) *RankError {
-	c := &RankError{Ranks: slices.Clone(e.Ranks), text: e.text, causes: slices.Clone(e.causes)}
-	if err != nil && !errors.Is(e, err) {
-		c.text += ": " + err.Error()
-		c.causes = append(c.causes, err)
-	}
-	return c
+// blame holds a rank responsible for an endpoint's error, whose text names the rank already.
+func blame(rank int, err error) *control.Error {
+	return &control.Error{Ranks: []int{rank}, Text: err.Error(), Causes: []error{err}}
 }
 
-// asError converts a failure report to an error.
-func (r record) asError() *RankError {
-	e := &RankError{Ranks: r.Ranks, text: r.Why}
-	switch r.Cause {
-	case causeLost:
-		e.causes = []error{weft.ErrPeerLost}
-	case causeLeft:
-		e.causes = []error{io.EOF}
+// failed adds the name of the operation to an error that is not nil.
+func failed(op string, err error) error {
+	if err != nil {
+		return fmt.Errorf("cluster: %s: %w", op, err)
 	}
-	return e
-}
-
-// asReport is the reverse of record.asError.
-func (e *RankError) asReport() record {
-	r := record{Kind: kindReport, Ranks: e.Ranks, Why: e.text}
-	switch {
-	case errors.Is(e, weft.ErrPeerLost):
-		r.Cause = causeLost
-	case errors.Is(e, io.EOF):
-		r.Cause = causeLeft
-	}
-	return r
-}
-
-// maxNamed is how many things an error lists.
-const maxNamed = 8
-
-// nameRanks gives "rank 3 (its host)" or "ranks 3, 5-9". The ranks ascend, and host may be nil.
-func nameRanks(ranks []int, host func(int) string) string {
-	var names []string
-	rest := ranks
-	for len(rest) > 0 && len(names) < maxNamed {
-		name, run := strconv.Itoa(rest[0]), 1
-		for run < len(rest) && rest[run] == rest[0]+run {
-			run++
-		}
-		if run > 2 {
-			name += "-" + strconv.Itoa(rest[run-1])
-		} else {
-			run = 1
-			if host != nil && host(rest[0]) != "" {
-				name += " (" + host(rest[0]) + ")"
-			}
-		}
-		names, rest = append(names, name), rest[run:]
-	}
-	list := strings.Join(names, ", ")
-	switch {
-	case len(ranks) == 1:
-		return "rank " + list
-	case len(rest) > 0:
-		return fmt.Sprintf("ranks %s and %d more", list, len(rest))
-	}
-	return "ranks " + list
-}
-
-// ranksHave is nameRanks with "has" or "have".
-func ranksHave(ranks []int, host func(int) string) string {
-	if len(ranks) == 1 {
-		return nameRanks(ranks, host) + " has"
-	}
-	return nameRanks(ranks, host) + " have"
+	return nil
 }

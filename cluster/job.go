@@ -6,9 +6,10 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
-	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/control"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 )
 
 // Job is a process's part in a job.
@@ -16,13 +17,7 @@ type Job struct {
 	rank, size int
 	launcher   string
 
-	coordinator *coordinator // Nil except at rank 0.
-	controlNode netNode      // The node of the control connection.
-	control     *controlConn
-	relay       *relay
-
-	program  *peers        // The connections that Endpoint returns.
-	internal *peers        // The connections for collective calls, symmetric regions and the relay.
+	control  *control.Client
 	callLock chan struct{} // Full during a collective call.
 	written  writeTracker
 	closed   atomic.Bool
@@ -40,12 +35,12 @@ func (j *Job) Launcher() string { return j.launcher }
 
 // Host returns the name that a rank's host gives itself. It is empty if there is no such
 // rank, or the job began without it.
-func (j *Job) Host(rank int) string { return j.control.table.host(rank) }
+func (j *Job) Host(rank int) string { return j.control.Host(rank) }
 
 // Node returns the node of the endpoints that Endpoint returns, for handlers, regions and
 // receives from any rank. The job closes it. A rank may send as soon as its own Join has
 // returned, so set handlers and then call Barrier.
-func (j *Job) Node() *weft.Node { return j.program.node.weftNode() }
+func (j *Job) Node() *weft.Node { return j.control.Program.Node.Weft() }
 
 // Endpoint returns the endpoint to another rank, and connects it if neither has done so. The
 // other need call nothing. A pair has one endpoint for the life of the job, also if both ask
@@ -57,19 +52,19 @@ func (j *Job) Endpoint(ctx context.Context, rank int) (*weft.Endpoint, error) {
 		err = fmt.Errorf("rank %d is this one", rank)
 	}
 	if err == nil {
-		var c conn
-		c, err = j.program.connect(ctx, rank, forProgram)
+		var c peer.Conn
+		c, err = j.control.Program.Connect(ctx, rank, peer.ForProgram)
 		if err == nil {
-			return c.endpoint(), nil
+			return c.Weft(), nil
 		}
 		err = j.explainDial(ctx, rank, err)
 	}
-	return nil, fmt.Errorf("cluster: endpoint: %w", err)
+	return nil, failed("endpoint", err)
 }
 
 // RankOf returns the rank at the other end of ep, as from a weft.Status or a weft.Message.
 // It reports false for an endpoint that is not the job's.
-func (j *Job) RankOf(ep *weft.Endpoint) (rank int, ok bool) { return j.program.rankOf(ep) }
+func (j *Job) RankOf(ep *weft.Endpoint) (rank int, ok bool) { return j.control.Program.RankOf(ep) }
 
 func (j *Job) checkRank(rank int) error {
 	if rank < 0 || rank >= j.size {
@@ -85,16 +80,16 @@ func (j *Job) explain(rank int, err error) error {
 		return net.ErrClosed
 	}
 	if errors.Is(err, weft.ErrPeerLost) {
-		j.suspect(rank)
+		j.control.Suspect(rank)
 	}
 	e := blame(rank, err)
-	if report, ok := errors.AsType[*RankError](j.control.failure(nil)); ok {
-		e.text += "; the job has failed: " + report.text
+	if report, ok := errors.AsType[*control.Error](j.control.Failure(nil)); ok {
+		e.Text += "; the job has failed: " + report.Text
 		if len(report.Ranks) == 1 && report.Ranks[0] == rank {
-			e.causes = append(e.causes, report.causes...)
+			e.Causes = append(e.Causes, report.Causes...)
 		}
 	}
-	return e
+	return rankError(e)
 }
 
 // Close leaves the job. It hands over what was sent, as weft.Node.Close does, and so waits for
@@ -105,53 +100,17 @@ func (j *Job) explain(rank int, err error) error {
 // A rank that exits without Close is lost, which fails the job.
 func (j *Job) Close() error {
 	if j.closed.Swap(true) {
-		return fmt.Errorf("cluster: close: %w", net.ErrClosed)
+		return failed("close", net.ErrClosed)
 	}
-	j.announceClose()
-	failed := j.control.health.Err() != nil
-	j.control.fail(net.ErrClosed)
-	done := make(chan error)
-	go func() { done <- j.internal.close() }()
-	err := j.program.close()
-	ownErr := <-done
-	if !failed {
-		err = errors.Join(err, ownErr)
-	}
-	leave(j.control, j.controlNode, j.coordinator)
-	if err != nil {
-		return fmt.Errorf("cluster: close: %w", err)
-	}
-	return nil
+	return failed("close", j.control.Close())
 }
 
 // Abort frees what Close would, and hands nothing over. The others find this rank lost, so it
 // is the way to leave after an error. If that came from the loss of another rank, they blame that
 // one. Telling them can take 2 s if a rank is stopped. After Close it does nothing.
 func (j *Job) Abort() {
-	if j.closed.Swap(true) {
-		return
-	}
-	j.announceAbort()
-	j.control.fail(net.ErrClosed)
-	j.control.conn.Abort()
-	j.internal.abort()
-	j.program.abort()
-	leave(j.control, j.controlNode, j.coordinator)
-}
-
-// leave sends the rank's last record and closes its control connection. At rank 0, it also waits for the
-// coordinator to end.
-func leave(ctl *controlConn, node netNode, co *coordinator) {
-	ctl.send(ctl.status(kindLeave))
-	select {
-	case <-ctl.ended: // The coordinator has read the record and hung up.
-	case <-time.After(leaveTimeout):
-		ctl.conn.Abort()
-	}
-	_ = node.Close() // The coordinator may have gone first.
-	<-ctl.ended
-	if co != nil {
-		co.await()
+	if !j.closed.Swap(true) {
+		j.control.Abort()
 	}
 }
 
@@ -161,7 +120,7 @@ func leave(ctl *controlConn, node netNode, co *coordinator) {
 func (j *Job) explainDial(ctx context.Context, rank int, err error) error {
 	ownDoing := ctx.Err() != nil || j.closed.Load() || errors.Is(err, weft.ErrLimit)
 	if !ownDoing && !errors.Is(err, weft.ErrPeerLost) { // For that error, explain reports the rank.
-		j.suspect(rank)
+		j.control.Suspect(rank)
 	}
 	return j.explain(rank, err)
 }

@@ -7,19 +7,17 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"net/netip"
 	"os"
 	"strconv"
-	"strings"
 	"syscall"
-	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/control"
 	"github.com/weftcomm/weft/cluster/internal/launch"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 	"github.com/weftcomm/weft/internal/connect/auth"
-	"github.com/weftcomm/weft/internal/retry"
 )
 
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.
@@ -42,7 +40,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 		defer place.Store.Close() //nolint:errcheck // A launcher that minds reports the error itself.
 	}
 	host, _ := os.Hostname() // A rank can do without a host name.
-	j, err := (&joiner{cfg: cfg, place: place, host: host, open: openNode}).run(limited)
+	j, err := (&joiner{cfg: cfg, place: place, host: host, open: peer.Open}).run(limited)
 	if err == nil {
 		return j, nil
 	}
@@ -57,15 +55,10 @@ type joiner struct {
 	cfg   Config
 	place launch.Place
 	host  string
-	open  func(weft.Config) (netNode, error)
+	open  func(weft.Config) (peer.Node, error)
 
-	interfaceIP netip.Addr // This host's address on Config.Interface, if that is set.
-
-	// undo frees these if the Join fails.
-	coordinator *coordinator
-	controlNode netNode
-	control     *controlConn
-	nodes       []netNode
+	interfaceIP netip.Addr           // This host's address on Config.Interface, if that is set.
+	coordinator *control.Coordinator // Nil except at rank 0.
 }
 
 // rendezvousInfo is what rank 0 passes to the other ranks through the launcher.
@@ -75,11 +68,6 @@ type rendezvousInfo struct {
 }
 
 func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
-	defer func() {
-		if err != nil {
-			jn.undo()
-		}
-	}()
 	if jn.place.Size > maxSize {
 		return nil, fmt.Errorf("%w: the most ranks that a job can have is %d", weft.ErrLimit, maxSize)
 	}
@@ -91,16 +79,20 @@ func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 	}
 	address, err := jn.findCoordinator(ctx)
 	if err != nil {
+		if jn.coordinator != nil {
+			jn.coordinator.Wait()
+		}
 		return nil, err
 	}
-	jn.controlNode, err = jn.open(jn.controlConfig(leaveTimeout))
+	p := jn.place
+	ctl, err := control.Join(ctx, control.Config{
+		Rank: p.Rank, Size: p.Size, Host: jn.host, IP: jn.interfaceIP, OneHost: onLoopback(p.Rendezvous),
+		Address: address, Coordinator: jn.coordinator, Node: jn.cfg.Node, Open: jn.open,
+	})
 	if err != nil {
-		return nil, err
+		return nil, rankError(err)
 	}
-	if err := jn.register(ctx, address); err != nil {
-		return nil, err
-	}
-	return jn.job(), nil
+	return &Job{rank: p.Rank, size: p.Size, launcher: p.Launcher, control: ctl, callLock: make(chan struct{}, 1)}, nil
 }
 
 func onLoopback(address string) bool {
@@ -138,8 +130,8 @@ func (jn *joiner) findCoordinator(ctx context.Context) (address string, err erro
 		value, _ := json.Marshal(in) // Strings cannot fail to encode.
 		value, err = p.Store.Share(ctx, value)
 		if absent, ok := errors.AsType[*launch.AbsentError](err); ok {
-			text := ranksHave(absent.Ranks, nil) + " not arrived"
-			return "", (&RankError{Ranks: absent.Ranks, text: text}).with(absent.Err)
+			blamed := &control.Error{Ranks: absent.Ranks, Text: control.RanksHave(absent.Ranks, nil) + " not arrived"}
+			return "", rankError(blamed.With(absent.Err))
 		}
 		if err != nil {
 			return "", err
@@ -156,18 +148,9 @@ func (jn *joiner) findCoordinator(ctx context.Context) (address string, err erro
 	return cmp.Or(address, p.Rendezvous), nil
 }
 
-// controlConfig returns the settings for the nodes of control connections, which are mostly idle and carry
-// none of the program's data. Over TCP each costs rank 0 a few KiB, where RDMA would take a queue pair and its
-// buffers.
-func (jn *joiner) controlConfig(closeTimeout time.Duration) weft.Config {
-	cfg := jn.cfg.Node
-	cfg.Transports, cfg.Logger, cfg.CloseTimeout = []string{"tcp"}, slog.New(slog.DiscardHandler), closeTimeout
-	return cfg
-}
-
 func (jn *joiner) startCoordinator() (address string, err error) {
 	host, port, _ := net.SplitHostPort(jn.place.Rendezvous)
-	p, err := jn.open(jn.controlConfig(endTimeout))
+	p, err := jn.open(control.CoordinatorConfig(jn.cfg.Node))
 	if err != nil {
 		return "", err
 	}
@@ -178,16 +161,16 @@ func (jn *joiner) startCoordinator() (address string, err error) {
 	if ip, _ := netip.ParseAddr(host); onLoopback(jn.place.Rendezvous) || ip.IsValid() && !ip.IsUnspecified() {
 		bind = host
 	}
-	at, err := p.listen(net.JoinHostPort(bind, port))
+	at, err := p.Listen(net.JoinHostPort(bind, port))
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && !onLoopback(jn.place.Rendezvous) {
 		bind = ""
-		at, err = p.listen(net.JoinHostPort(bind, port))
+		at, err = p.Listen(net.JoinHostPort(bind, port))
 	}
 	if err != nil {
 		_ = p.Close()
 		return "", fmt.Errorf("the rendezvous is %s: %w", jn.place.Rendezvous, err)
 	}
-	jn.coordinator = startCoordinator(p, jn.place.Size, jn.cfg.Partial)
+	jn.coordinator = control.StartCoordinator(p, jn.place.Size, jn.cfg.Partial)
 	jn.place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(int(at.Port())))
 	if jn.cfg.Listening != nil {
 		jn.cfg.Listening(net.TCPAddrFromAddrPort(at))
@@ -196,120 +179,4 @@ func (jn *joiner) startCoordinator() (address string, err error) {
 		at = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), at.Port())
 	}
 	return at.String(), nil
-}
-
-// register connects to the coordinator, and returns once the table has arrived. It retries until rank 0's name
-// resolves and this job's coordinator listens there.
-func (jn *joiner) register(ctx context.Context, address string) error {
-	var e entry
-	var latest error
-	for range retry.Attempts(ctx, 5*time.Millisecond, time.Second/2) {
-		c, err := jn.controlNode.dial(ctx, address)
-		if err == nil {
-			if jn.nodes == nil {
-				e, err = jn.listen(onLoopback(jn.place.Rendezvous), addrPort(c.LocalAddr()).Addr())
-				if err != nil {
-					return err
-				}
-			}
-			hello := record{Kind: kindHello, Rank: jn.place.Rank, Size: jn.place.Size, Entry: e.String()}
-			jn.control = startControl(c, hello)
-			err = jn.awaitTable(ctx)
-			if err == nil || jn.control.heard.Load() || ctx.Err() != nil {
-				return err
-			}
-			c.Abort()
-			jn.control, err = nil, errors.New("what listens there hangs up, as an earlier job does")
-		}
-		if errors.Is(err, weft.ErrCredentials) {
-			return err
-		}
-		if latest == nil || ctx.Err() == nil {
-			latest = err
-		}
-	}
-	why := fmt.Sprintf("rank 0 has not arrived at %s, cannot be reached there, or has given the job up", address)
-	if latest != nil {
-		why += " (" + latest.Error() + ")"
-	}
-	return (&RankError{Ranks: []int{0}, text: why}).with(ctx.Err())
-}
-
-// listen opens the program's node and the internal one, and returns the entry that says where they listen.
-// local is the address from which this rank reaches the coordinator.
-func (jn *joiner) listen(oneHost bool, local netip.Addr) (entry, error) {
-	host := strings.ReplaceAll(printable(jn.host, maxHost), " ", "_")
-	e := entry{host: cmp.Or(host, "unnamed"), ip: cmp.Or(jn.interfaceIP, local)}
-	bind := e.ip.String()
-	if !oneHost && !jn.interfaceIP.IsValid() && local.IsLoopback() {
-		e.ip, bind = netip.Addr{}, ""
-	}
-	for role := range nodeRoles {
-		p, err := jn.open(jn.cfg.Node)
-		if err != nil {
-			return e, err
-		}
-		jn.nodes = append(jn.nodes, p)
-		at, err := p.listen(net.JoinHostPort(bind, "0"))
-		if err != nil {
-			return e, err
-		}
-		e.ports[role] = at.Port()
-	}
-	return e, nil
-}
-
-// awaitTable waits for the table. If the deadline passes first, it tells the coordinator, which then names the
-// missing ranks or begins a partial job.
-func (jn *joiner) awaitTable(ctx context.Context) error {
-	ctl := jn.control
-	select {
-	case <-ctl.joined:
-	case <-ctl.health.Done():
-	case <-ctx.Done():
-		if errors.Is(ctx.Err(), context.Canceled) {
-			return ctx.Err()
-		}
-		ctl.send(record{Kind: kindCallError})
-		ctl.awaitTable()
-	}
-	err := ctl.failure(ctx.Err())
-	switch {
-	case closed(ctl.joined):
-		return nil
-	case err != nil:
-		return err
-	}
-	return (&RankError{Ranks: []int{0}, text: "rank 0 does not answer, and may be stopped"}).with(ctx.Err())
-}
-
-func (jn *joiner) job() *Job {
-	j := &Job{
-		rank: jn.place.Rank, size: jn.place.Size, launcher: jn.place.Launcher,
-		coordinator: jn.coordinator, controlNode: jn.controlNode, control: jn.control, callLock: make(chan struct{}, 1),
-	}
-	j.program = newPeers(jn.nodes[programNode], programNode, jn.control)
-	j.internal = newPeers(jn.nodes[internalNode], internalNode, jn.control)
-	j.relay = &relay{control: jn.control, internal: j.internal, program: j.program}
-	j.relay.forwarded, j.relay.shared = make(chan struct{}), make(chan struct{})
-	j.program.start(j.suspect, j.relay.handle)
-	j.internal.start(j.suspect, j.relay.handle)
-	j.internal.spawn(j.watchWithoutCoordinator)
-	return j
-}
-
-func (jn *joiner) undo() {
-	for _, p := range jn.nodes {
-		_ = p.Close() // The node has carried no data.
-	}
-	if jn.control != nil {
-		leave(jn.control, jn.controlNode, jn.coordinator)
-		return
-	}
-	if jn.controlNode != nil {
-		_ = jn.controlNode.Close()
-	}
-	if jn.coordinator != nil {
-		jn.coordinator.await()
-	}
 }

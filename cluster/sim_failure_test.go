@@ -5,24 +5,27 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/cluster/internal/simnet"
 )
 
 // reactions are what a rank does as soon as it sees an error.
 var reactions = []string{"closes", "aborts", "exits"}
 
-func react(reaction string, h *simHost, j *Job) {
+func react(reaction string, h *simnet.Host, j *Job) {
 	switch reaction {
 	case "closes":
 		_ = j.Close()
 	case "aborts":
 		j.Abort()
 	case "exits":
-		h.kill()
+		h.Kill()
 	}
 }
 
@@ -70,18 +73,18 @@ func newCascade(seed uint64) cascade {
 }
 
 // run is one rank's part. It returns the error of its collective call.
-func (c cascade) run(t *testing.T, h *simHost, rank int) error {
-	j, err := h.join(rank, c.size)
+func (c cascade) run(t *testing.T, h *simnet.Host, rank int) error {
+	j, err := joinOn(h, rank, c.size)
 	if err != nil {
 		t.Error(err)
 		return nil
 	}
 	defer j.Close()
 	ctx := context.Background()
-	var followed conn
+	var followed peer.Conn
 	leader, follows := c.follows[rank]
 	if follows {
-		followed, err = j.program.connect(ctx, leader, forProgram)
+		followed, err = j.control.Program.Connect(ctx, leader, peer.ForProgram)
 	}
 	err = errors.Join(err, j.Barrier(ctx))
 	if err != nil {
@@ -102,7 +105,7 @@ func (c cascade) run(t *testing.T, h *simHost, rank int) error {
 	switch {
 	case follows:
 		// A rank that aborts or closes need not have looked at the error.
-		_ = followed.(*simConn).awaitEnd(ctx, c.reactions[rank] == "exits" || c.withoutCoordinator)
+		_ = simnet.AwaitEnd(ctx, followed, c.reactions[rank] == "exits" || c.withoutCoordinator)
 	case rank == c.victim:
 		time.Sleep(time.Second)
 		c.fail(h, j, call)
@@ -119,7 +122,7 @@ func (c cascade) run(t *testing.T, h *simHost, rank int) error {
 	return err
 }
 
-func (c cascade) fail(h *simHost, j *Job, call func(context.Context) error) {
+func (c cascade) fail(h *simnet.Host, j *Job, call func(context.Context) error) {
 	switch c.fault {
 	case "cancels":
 		ended, cancel := context.WithCancel(context.Background())
@@ -127,7 +130,7 @@ func (c cascade) fail(h *simHost, j *Job, call func(context.Context) error) {
 		_ = call(ended)
 		react(c.reactions[j.rank], h, j)
 	case "goes silent":
-		h.silence()
+		h.Silence()
 	case "is late":
 		time.Sleep(time.Hour)
 	default:
@@ -137,19 +140,20 @@ func (c cascade) fail(h *simHost, j *Job, call func(context.Context) error) {
 
 // The network's jitter decides the order in which the coordinator, and each rank, sees the ranks end.
 func TestSimulatedCascadesNameTheRankThatFailedFirst(t *testing.T) {
+	var mu sync.Mutex
 	named := map[bool]int{}
 	for seed := range uint64(*seeds) {
 		c := newCascade(seed)
 		synctest.Test(t, func(t *testing.T) {
-			n := newSimNet(seed, 2*time.Millisecond, 100)
-			everyRank(c.size, func(rank int) {
-				err := c.run(t, n.host(rank), rank)
+			n := simnet.New(seed, 2*time.Millisecond, 100)
+			simnet.EveryRank(c.size, func(rank int) {
+				err := c.run(t, n.Host(rank), rank)
 				e, _ := errors.AsType[*RankError](err)
 				if err != nil && (e == nil || !slices.Equal(e.Ranks, []int{c.victim})) {
 					t.Errorf("seed %d: in %+v, rank %d got: %v", seed, c, rank, err)
 				}
-				n.mu.Lock()
-				defer n.mu.Unlock()
+				mu.Lock()
+				defer mu.Unlock()
 				if err != nil {
 					named[c.withoutCoordinator]++
 				}
@@ -164,76 +168,20 @@ func TestSimulatedCascadesNameTheRankThatFailedFirst(t *testing.T) {
 func TestASimulatedRankThatArrivesAfterALossIsToldOfIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const size, victim, latecomer = 4, 1, 3
-		n := newSimNet(1, 0, 100)
-		everyRank(size, func(rank int) {
-			h := n.host(rank)
+		n := simnet.New(1, 0, 100)
+		simnet.EveryRank(size, func(rank int) {
+			h := n.Host(rank)
 			switch rank {
 			case victim:
-				time.AfterFunc(time.Second, h.kill)
+				time.AfterFunc(time.Second, h.Kill)
 			case latecomer:
 				time.Sleep(2 * time.Second)
 			}
-			_, err := h.join(rank, size)
+			_, err := joinOn(h, rank, size)
 			e, _ := errors.AsType[*RankError](err)
 			if rank != victim && (e == nil || !slices.Equal(e.Ranks, []int{victim})) {
 				t.Errorf("rank %d got: %v", rank, err)
 			}
 		})
 	})
-}
-
-// Rank 0 has closed, and two goroutines of rank 1 lose rank 2. The program may exit as soon as either of them
-// sees its error, so the other ranks must know the cause by then.
-func TestEachSimulatedCallerWaitsUntilALossIsRelayed(t *testing.T) {
-	for delay := time.Duration(0); delay < 2*time.Millisecond; delay += 200 * time.Microsecond {
-		synctest.Test(t, func(t *testing.T) {
-			const size, follower, victim, witness = 4, 1, 2, 3
-			hosts, jobs := newSimNet(1, 0, 100).joinAll(size)
-			defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
-			_ = jobs[0].Close()
-			time.Sleep(time.Second)
-			hosts[victim].kill()
-			everyRank(2, func(caller int) {
-				time.Sleep(time.Duration(caller) * delay)
-				jobs[follower].suspect(victim)
-				r := jobs[witness].relay
-				r.mu.Lock()
-				defer r.mu.Unlock()
-				if r.provisional == nil {
-					t.Errorf("with a delay of %v, caller %d returned before rank %d knew", delay, caller, witness)
-				}
-			})
-		})
-	}
-}
-
-// A request about a silent rank times out although the coordinator runs. If Close then ended its connections
-// without waiting, a peer's abort could reach the coordinator first, and be taken for the cause.
-func TestASimulatedCloseIsNotedFirstAfterARequestHasTimedOut(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		const size, closer, victim = 3, 1, 2
-		n := newSimNet(1, 0, 100)
-		hosts, jobs := n.joinAll(size)
-		defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
-		n.mu.Lock()
-		hosts[victim].mute = true
-		n.mu.Unlock()
-		jobs[closer].suspect(victim)
-		jobs[closer].announceClose()
-		co, noted := jobs[0].coordinator, make(chan bool, 1)
-		co.do(func() { noted <- co.members[closer].closing })
-		if !<-noted {
-			t.Error("the rank would end its connections before the coordinator knows that it is closing")
-		}
-	})
-}
-
-// joinAll returns the hosts and jobs of ranks that have all joined.
-func (n *simNet) joinAll(size int) ([]*simHost, []*Job) {
-	hosts, jobs := make([]*simHost, size), make([]*Job, size)
-	everyRank(size, func(rank int) {
-		hosts[rank] = n.host(rank)
-		jobs[rank], _ = hosts[rank].join(rank, size)
-	})
-	return hosts, jobs
 }

@@ -9,17 +9,17 @@ import (
 	"io"
 	"math/bits"
 	"math/rand/v2"
-	"net/netip"
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/launch"
+	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/cluster/internal/simnet"
 )
 
 var (
@@ -27,24 +27,11 @@ var (
 	simRanks = flag.Int("ranks", 300, "the size of TestALargeSimulatedJob")
 )
 
-func newSimNet(seed uint64, jitter time.Duration, eager int) *simNet {
-	rng := rand.New(rand.NewPCG(seed, 1))
-	return &simNet{jitter: jitter, eager: eager, rng: rng, listeners: map[netip.AddrPort]*simNode{}}
-}
-
-func (h *simHost) join(rank, size int) (*Job, error) {
+func joinOn(h *simnet.Host, rank, size int) (*Job, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
-	return (&joiner{place: place, host: fmt.Sprint("host", rank/8), open: h.open}).run(ctx)
-}
-
-func everyRank(size int, f func(rank int)) {
-	var all sync.WaitGroup
-	for rank := range size {
-		all.Go(func() { f(rank) })
-	}
-	all.Wait()
+	return (&joiner{place: place, host: fmt.Sprint("host", rank/8), open: h.Open}).run(ctx)
 }
 
 var errWrongData = errors.New("wrong data")
@@ -87,7 +74,7 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, 0))
 			size := 2 + rng.IntN(20)
-			n := newSimNet(seed, time.Duration(rng.IntN(2000))*time.Microsecond, 100)
+			n := simnet.New(seed, time.Duration(rng.IntN(2000))*time.Microsecond, 100)
 			script := append(make([]uint64, rng.IntN(6)), 0)
 			for i := range script[1:] {
 				script[i] = rng.Uint64()
@@ -95,15 +82,15 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 			victim, step, moment := rng.IntN(size), rng.IntN(len(script)), time.Duration(rng.IntN(80_000))*time.Microsecond
 
 			errs := make([]error, size)
-			everyRank(size, func(rank int) {
-				h, mine := n.host(rank), map[bool]string{true: fault}[rank == victim]
+			simnet.EveryRank(size, func(rank int) {
+				h, mine := n.Host(rank), map[bool]string{true: fault}[rank == victim]
 				switch mine {
 				case "absent":
 					return
 				case "killed":
-					defer time.AfterFunc(moment, h.kill).Stop()
+					defer time.AfterFunc(moment, h.Kill).Stop()
 				}
-				j, err := h.join(rank, size)
+				j, err := joinOn(h, rank, size)
 				errs[rank] = err
 				if err != nil {
 					return
@@ -169,23 +156,23 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 	for seed := range uint64(*seeds / 4) {
 		synctest.Test(t, func(t *testing.T) {
 			const size = 4
-			n := newSimNet(seed, 500*time.Microsecond, 100)
+			n := simnet.New(seed, 500*time.Microsecond, 100)
 			var jobs [size]*Job
-			var conns [size][size]conn
-			everyRank(size, func(rank int) { jobs[rank], _ = n.host(rank).join(rank, size) })
-			everyRank(size*size, func(i int) {
+			var conns [size][size]peer.Conn
+			simnet.EveryRank(size, func(rank int) { jobs[rank], _ = joinOn(n.Host(rank), rank, size) })
+			simnet.EveryRank(size*size, func(i int) {
 				time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, uint64(i))).IntN(8000)) * time.Microsecond)
-				conns[i/size][i%size], _ = jobs[i/size].program.connect(t.Context(), i%size, forProgram)
+				conns[i/size][i%size], _ = jobs[i/size].control.Program.Connect(t.Context(), i%size, peer.ForProgram)
 			})
 			for a := range size {
 				for b := range a {
-					if l, ok := conns[a][b].(*simConn); !ok || l.closed || conn(l.peer) != conns[b][a] {
+					if !simnet.Linked(conns[a][b], conns[b][a]) {
 						t.Fatalf("seed %d: ranks %d and %d do not share a connection", seed, a, b)
 					}
 				}
 			}
-			everyRank(size, func(rank int) { _ = jobs[rank].Close() })
-			crossed += n.dials - size - size*(size+1)/2
+			simnet.EveryRank(size, func(rank int) { _ = jobs[rank].Close() })
+			crossed += n.Dials - size - size*(size+1)/2
 		})
 	}
 	if crossed == 0 {
@@ -195,13 +182,13 @@ func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 
 // slowNode takes a while over Close, after its connections have ended.
 type slowNode struct {
-	netNode
+	peer.Node
 	delay time.Duration
 }
 
 func (p slowNode) Close() error {
 	defer time.Sleep(p.delay)
-	return p.netNode.Close()
+	return p.Node.Close()
 }
 
 // The others' calls fail when its connections end, which is before it sends the coordinator its last record.
@@ -209,11 +196,11 @@ func TestASimulatedRankThatClosesDuringACallHasLeft(t *testing.T) {
 	for _, victim := range []int{0, 3} {
 		synctest.Test(t, func(t *testing.T) {
 			const size = 4
-			n := newSimNet(1, 0, 100)
-			everyRank(size, func(rank int) {
-				h := n.host(rank)
-				open := func(cfg weft.Config) (netNode, error) {
-					p, err := h.open(cfg)
+			n := simnet.New(1, 0, 100)
+			simnet.EveryRank(size, func(rank int) {
+				h := n.Host(rank)
+				open := func(cfg weft.Config) (peer.Node, error) {
+					p, err := h.Open(cfg)
 					return slowNode{p, 10 * time.Millisecond}, err
 				}
 				place := launch.Place{Rank: rank, Size: size, Rendezvous: "10.0.0.0:7000"}
@@ -248,43 +235,43 @@ func TestALargeSimulatedJob(t *testing.T) {
 	size, before := *simRanks, memoryInUse()
 	steps := bits.Len(uint(size - 1))
 	synctest.Test(t, func(t *testing.T) {
-		n, jobs := newSimNet(1, 0, 64<<10), make([]*Job, size)
+		n, jobs := simnet.New(1, 0, 64<<10), make([]*Job, size)
 		timed := func(f func(rank int) error) time.Duration {
 			start := time.Now()
-			everyRank(size, func(rank int) {
+			simnet.EveryRank(size, func(rank int) {
 				if err := f(rank); err != nil {
 					t.Error(err)
 				}
 			})
 			return time.Since(start)
 		}
-		join := timed(func(rank int) (err error) { jobs[rank], err = n.host(rank).join(rank, size); return err })
+		join := timed(func(rank int) (err error) { jobs[rank], err = joinOn(n.Host(rank), rank, size); return err })
 		if t.Failed() {
 			return
 		}
-		defer everyRank(size, func(rank int) { _ = jobs[rank].Close() })
+		defer simnet.EveryRank(size, func(rank int) { _ = jobs[rank].Close() })
 		joined := memoryInUse()
 		barrier := func(rank int) error { return jobs[rank].Barrier(t.Context()) }
 		first := timed(barrier)
 		t.Logf("%d ranks: Join %v and %d KiB each; the first barrier %v, and then %d KiB each",
 			size, join, (joined-before)/size>>10, first, (memoryInUse()-before)/size>>10)
 
-		dials := n.dials
+		dials := n.Dials
 		for name, call := range map[string]func(int) error{
 			"barrier":    barrier,
 			"broadcast":  func(rank int) error { return jobs[rank].Broadcast(t.Context(), size/3, weft.Bytes(make([]byte, 8))) },
 			"all-gather": func(rank int) error { return jobs[rank].AllGather(t.Context(), weft.Bytes(make([]byte, 8*size))) },
 		} {
 			// A step of an all-gather may have a second message, and its bytes take time too.
-			took, most := timed(call), time.Duration(2*steps)*simLatency+simPerKiB*time.Duration(8*size)/1024
+			took, most := timed(call), time.Duration(2*steps)*simnet.Latency+simnet.PerKiB*time.Duration(8*size)/1024
 			t.Logf("%s: %v", name, took)
 			if took > most {
 				t.Errorf("a %s took %v, which is more than %d steps", name, took, steps)
 			}
 		}
-		if conns := len(jobs[1].internal.conns); conns > 2*steps || n.dials != dials {
+		if conns := len(jobs[1].control.Internal.Connected()); conns > 2*steps || n.Dials != dials {
 			t.Errorf("a rank has %d connections for %d steps, and later calls dialled %d more",
-				conns, steps, n.dials-dials)
+				conns, steps, n.Dials-dials)
 		}
 	})
 }

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,8 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/control"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -44,8 +47,8 @@ func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 	s := &Symmetric{job: j, keys: make([]byte, j.size*keySlot), targets: make([]atomic.Pointer[target], j.size)}
 	var allocErr error
 	var without []int
-	err := j.collective(ctx, "allocate", callAllocate.withSize(size), func(steps steps) error {
-		s.region, allocErr = j.internal.node.weftNode().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic)
+	err := j.collective(ctx, "allocate", control.Allocate.WithSize(size), func(steps steps) error {
+		s.region, allocErr = j.control.Internal.Node.Weft().Allocate(size, weft.CanRead|weft.CanWrite|weft.CanAtomic)
 		if allocErr == nil {
 			slot := s.keys[j.rank*keySlot:][:keySlot]
 			slot[0] = byte(copy(slot[1:], s.region.Key()))
@@ -65,8 +68,9 @@ func (j *Job) Allocate(ctx context.Context, size int) (*Symmetric, error) {
 		return nil
 	})
 	if without != nil {
-		text := fmt.Sprintf("%s could not allocate %d bytes", nameRanks(without, j.Host), size)
-		err = failed("allocate", (&RankError{Ranks: without, text: text}).with(allocErr))
+		text := fmt.Sprintf("%s could not allocate %d bytes", control.NameRanks(without, j.Host), size)
+		blamed := &control.Error{Ranks: without, Text: text}
+		err = failed("allocate", rankError(blamed.With(allocErr)))
 	}
 	if err == nil {
 		return s, nil
@@ -93,11 +97,11 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 	if s.closed.Load() {
 		return nil, net.ErrClosed
 	}
-	c, err := s.job.internal.connect(ctx, rank, forSymmetric)
+	c, err := s.job.control.Internal.Connect(ctx, rank, peer.ForSymmetric)
 	if err != nil {
 		return nil, s.job.explainDial(ctx, rank, err)
 	}
-	remote, err := c.endpoint().Attach(ctx, s.key(rank))
+	remote, err := c.Weft().Attach(ctx, s.key(rank))
 	if err != nil {
 		return nil, s.explain(rank, err)
 	}
@@ -111,7 +115,7 @@ func (s *Symmetric) target(ctx context.Context, rank int) (*target, error) {
 		}
 		return t, nil
 	}
-	t = &target{remote: remote, counts: s.job.written.forRank(rank, c.endpoint())}
+	t = &target{remote: remote, counts: s.job.written.forRank(rank, c.Weft())}
 	t.mapped, _ = remote.Mapped()
 	s.targets[rank].Store(t)
 	return t, nil
@@ -133,13 +137,6 @@ func (s *Symmetric) done(t *target, wrote bool, from weft.Buffer, err error) err
 	}
 	if err != nil {
 		return s.explain(t.counts.rank, err)
-	}
-	return nil
-}
-
-func failed(op string, err error) error {
-	if err != nil {
-		return fmt.Errorf("cluster: %s: %w", op, err)
 	}
 	return nil
 }
@@ -214,11 +211,11 @@ func (s *Symmetric) WaitUntil(ctx context.Context, offset int, c weft.Condition)
 		return 0, errors.New("cluster: wait: " + why)
 	}
 	ctl := s.job.control
-	watched, stop := mergeContexts(ctx, ctl.health)
+	watched, stop := ctl.Watch(ctx)
 	defer stop()
 	word, err := s.region.WaitUntil(watched, offset, c)
-	if err != nil && ctl.health.Err() != nil && watched.Err() != nil {
-		err = ctl.failure(ctx.Err())
+	if err != nil && watched.Err() != nil {
+		err = cmp.Or(rankError(ctl.Failure(ctx.Err())), err)
 	}
 	return word, failed("wait", err)
 }

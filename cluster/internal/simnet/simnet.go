@@ -1,4 +1,5 @@
-package cluster
+// Package simnet simulates the network of a job for tests, in the virtual time of package synctest.
+package simnet
 
 import (
 	"context"
@@ -14,49 +15,69 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
 // The simulated network's costs. A rank has one core and one link of 10 Gb/s.
 const (
-	simLatency   = 25 * time.Microsecond
-	simHandshake = 550 * time.Microsecond // Each side pays half of BenchmarkHandshake with a secret on a Zen 5.
-	simPerKiB    = 820 * time.Nanosecond
+	Latency   = 25 * time.Microsecond
+	handshake = 550 * time.Microsecond // Each side pays half of BenchmarkHandshake with a secret on a Zen 5.
+	PerKiB    = 820 * time.Nanosecond
 )
 
-// A simNet stands in for the nodes of a job, in the virtual time of package synctest.
-type simNet struct {
+// A Net stands in for the nodes of a job.
+type Net struct {
+	Dials int // How many dials have reached a listener. Read it only while no rank runs.
+
 	jitter time.Duration
 	eager  int // A message of more bytes than this waits for its receive.
 
 	mu        sync.Mutex
 	rng       *rand.Rand
-	listeners map[netip.AddrPort]*simNode
-	dials     int
+	listeners map[netip.AddrPort]*node
 }
 
-// A simHost runs one rank.
-type simHost struct {
-	net        *simNet
+// New returns a network that delays each packet by up to jitter, and sends up to eager bytes without a receive.
+func New(seed uint64, jitter time.Duration, eager int) *Net {
+	rng := rand.New(rand.NewPCG(seed, 1))
+	return &Net{jitter: jitter, eager: eager, rng: rng, listeners: map[netip.AddrPort]*node{}}
+}
+
+// EveryRank runs f for all ranks at once, and waits for them.
+func EveryRank(size int, f func(rank int)) {
+	var all sync.WaitGroup
+	for rank := range size {
+		all.Go(func() { f(rank) })
+	}
+	all.Wait()
+}
+
+// A Host runs one rank.
+type Host struct {
+	net        *Net
 	ip         netip.Addr
-	nodes      []*simNode
+	nodes      []*node
 	core, wire time.Time // When the host's core and its network interface are next free.
 	dead, mute bool
 }
 
-func (n *simNet) host(rank int) *simHost {
-	return &simHost{net: n, ip: netip.AddrFrom4([4]byte{10, 0, byte(rank >> 8), byte(rank)})}
+// Host returns a new host for a rank. That of rank 0 has the address 10.0.0.0.
+func (n *Net) Host(rank int) *Host {
+	return &Host{net: n, ip: netip.AddrFrom4([4]byte{10, 0, byte(rank >> 8), byte(rank)})}
 }
 
-func (h *simHost) open(weft.Config) (netNode, error) {
+// Open stands in for peer.Open.
+func (h *Host) Open(weft.Config) (peer.Node, error) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	p := &simNode{host: h, closed: h.dead, news: make(chan struct{}, 1)}
+	p := &node{host: h, closed: h.dead, news: make(chan struct{}, 1)}
 	h.nodes = append(h.nodes, p)
 	return p, nil
 }
 
-func (h *simHost) kill() {
+// Kill ends the host's process, which its peers find lost at once.
+func (h *Host) Kill() {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	h.dead = true
@@ -65,8 +86,15 @@ func (h *simHost) kill() {
 	}
 }
 
-// silence cuts the host off. Each of its peers finds that out in its own time, as by a timeout.
-func (h *simHost) silence() {
+// Mute drops all that the host sends from now on, and ends no connection.
+func (h *Host) Mute() {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.mute = true
+}
+
+// Silence cuts the host off. Each of its peers finds that out in its own time, as by a timeout.
+func (h *Host) Silence() {
 	h.net.mu.Lock()
 	h.mute = true
 	for _, p := range h.nodes {
@@ -76,7 +104,7 @@ func (h *simHost) silence() {
 	}
 	h.net.mu.Unlock()
 	time.Sleep(7 * time.Second)
-	h.kill()
+	h.Kill()
 }
 
 // use takes a resource for a while, and returns when that is over.
@@ -96,7 +124,7 @@ func wake(c chan struct{}) {
 }
 
 // sleep waits for a wake-up, or until a time if that is not zero. The caller holds mu.
-func (n *simNet) sleep(ctx context.Context, news chan struct{}, until time.Time) {
+func (n *Net) sleep(ctx context.Context, news chan struct{}, until time.Time) {
 	n.mu.Unlock()
 	defer n.mu.Lock()
 	var due <-chan time.Time
@@ -110,17 +138,17 @@ func (n *simNet) sleep(ctx context.Context, news chan struct{}, until time.Time)
 	}
 }
 
-type simNode struct {
-	host    *simHost
-	backlog []*simConn
-	conns   []*simConn
+type node struct {
+	host    *Host
+	backlog []*conn
+	conns   []*conn
 	news    chan struct{}
 	closed  bool
 }
 
-func (p *simNode) weftNode() *weft.Node { return nil }
+func (p *node) Weft() *weft.Node { return nil }
 
-func (p *simNode) listen(address string) (netip.AddrPort, error) {
+func (p *node) Listen(address string) (netip.AddrPort, error) {
 	n := p.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -133,7 +161,7 @@ func (p *simNode) listen(address string) (netip.AddrPort, error) {
 	return at, nil
 }
 
-func (p *simNode) accept(ctx context.Context) (conn, error) {
+func (p *node) Accept(ctx context.Context) (peer.Conn, error) {
 	n := p.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -148,7 +176,7 @@ func (p *simNode) accept(ctx context.Context) (conn, error) {
 	return nil, net.ErrClosed
 }
 
-func (p *simNode) dial(ctx context.Context, address string) (conn, error) {
+func (p *node) Dial(ctx context.Context, address string) (peer.Conn, error) {
 	n, at := p.host.net, netip.MustParseAddrPort(address)
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -158,9 +186,9 @@ func (p *simNode) dial(ctx context.Context, address string) (conn, error) {
 	}
 	far := n.listeners[target]
 	if far != nil && !far.closed {
-		n.dials++
-		use(&p.host.core, simHandshake)
-		done := slices.MaxFunc([]time.Time{p.host.core, use(&far.host.core, simHandshake)}, time.Time.Compare)
+		n.Dials++
+		use(&p.host.core, handshake)
+		done := slices.MaxFunc([]time.Time{p.host.core, use(&far.host.core, handshake)}, time.Time.Compare)
 		n.sleep(ctx, nil, done.Add(8*n.delay()))
 	}
 	switch {
@@ -176,33 +204,33 @@ func (p *simNode) dial(ctx context.Context, address string) (conn, error) {
 		from = netip.AddrPortFrom(at.Addr(), 1)
 	}
 	a, b := p.newConn(from, at), far.newConn(at, from)
-	a.peer, b.peer, far.backlog = b, a, append(far.backlog, b)
+	a.far, b.far, far.backlog = b, a, append(far.backlog, b)
 	wake(far.news)
 	return a, nil
 }
 
-func (p *simNode) dialRank(ctx context.Context, address string) (conn, error) {
-	return p.dial(ctx, address)
+func (p *node) DialRank(ctx context.Context, address string) (peer.Conn, error) {
+	return p.Dial(ctx, address)
 }
 
-func (n *simNet) delay() time.Duration {
-	return simLatency + time.Duration(n.rng.Int64N(int64(n.jitter)+1))
+func (n *Net) delay() time.Duration {
+	return Latency + time.Duration(n.rng.Int64N(int64(n.jitter)+1))
 }
 
-func (p *simNode) newConn(local, remote netip.AddrPort) *simConn {
-	c := &simConn{host: p.host, local: local, remote: remote, news: make(chan struct{}, 1), taken: make(chan struct{}, 1)}
+func (p *node) newConn(local, remote netip.AddrPort) *conn {
+	c := &conn{host: p.host, local: local, remote: remote, news: make(chan struct{}, 1), taken: make(chan struct{}, 1)}
 	p.conns = append(p.conns, c)
 	return c
 }
 
-func (p *simNode) Close() error {
+func (p *node) Close() error {
 	p.host.net.mu.Lock()
 	defer p.host.net.mu.Unlock()
 	p.end(io.EOF)
 	return nil
 }
 
-func (p *simNode) end(how error) {
+func (p *node) end(how error) {
 	p.closed = true
 	for _, c := range p.conns {
 		c.end(how)
@@ -210,12 +238,12 @@ func (p *simNode) end(how error) {
 	wake(p.news)
 }
 
-// A simConn has one queue for its stream and its messages, since a job reads no stream after a message.
-type simConn struct {
-	host          *simHost
-	peer          *simConn
+// A conn has one queue for its stream and its messages, since a job reads no stream after a message.
+type conn struct {
+	host          *Host
+	far           *conn
 	local, remote netip.AddrPort
-	queue         []*simPacket
+	queue         []*packet
 	last          time.Time // When the latest packet for this end arrives.
 	news, taken   chan struct{}
 	posted        *weft.Buffer
@@ -223,7 +251,7 @@ type simConn struct {
 	onLoss        func()
 }
 
-type simPacket struct {
+type packet struct {
 	arrives time.Time
 	tag     weft.Tag
 	bytes   []byte
@@ -231,37 +259,37 @@ type simPacket struct {
 	matched bool
 }
 
-func (c *simConn) push(p *simPacket) {
+func (c *conn) push(p *packet) {
 	if c.host.mute && p.end == nil {
 		return
 	}
-	sent := use(&c.host.wire, simPerKiB*time.Duration(len(p.bytes))/1024)
-	p.arrives = slices.MaxFunc([]time.Time{sent.Add(c.host.net.delay()), c.peer.last}, time.Time.Compare)
-	c.peer.queue, c.peer.last = append(c.peer.queue, p), p.arrives
-	wake(c.peer.news)
-	c.peer.match()
+	sent := use(&c.host.wire, PerKiB*time.Duration(len(p.bytes))/1024)
+	p.arrives = slices.MaxFunc([]time.Time{sent.Add(c.host.net.delay()), c.far.last}, time.Time.Compare)
+	c.far.queue, c.far.last = append(c.far.queue, p), p.arrives
+	wake(c.far.news)
+	c.far.match()
 }
 
 // match lets a long message's sender go once a receive is posted for it.
-func (c *simConn) match() {
+func (c *conn) match() {
 	if c.posted != nil && len(c.queue) > 0 {
 		c.queue[0].matched = true
-		wake(c.peer.taken)
+		wake(c.far.taken)
 	}
 }
 
-func (c *simConn) end(how error) {
+func (c *conn) end(how error) {
 	if !c.closed {
 		c.closed = true
-		c.push(&simPacket{end: how})
+		c.push(&packet{end: how})
 		wake(c.news)
 		wake(c.taken)
-		wake(c.peer.taken)
+		wake(c.far.taken)
 	}
 }
 
 // front waits for the next packet, with mu held.
-func (c *simConn) front(ctx context.Context) (*simPacket, error) {
+func (c *conn) front(ctx context.Context) (*packet, error) {
 	for ctx.Err() == nil && !c.closed {
 		var until time.Time
 		if len(c.queue) > 0 {
@@ -278,44 +306,44 @@ func (c *simConn) front(ctx context.Context) (*simPacket, error) {
 	return nil, ctx.Err()
 }
 
-func (c *simConn) pop() { c.queue = slices.Delete(c.queue, 0, 1) }
+func (c *conn) pop() { c.queue = slices.Delete(c.queue, 0, 1) }
 
-func (c *simConn) Read(p []byte) (int, error) {
+func (c *conn) Read(p []byte) (int, error) {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
-	packet, err := c.front(context.Background())
+	next, err := c.front(context.Background())
 	if err != nil {
 		return 0, err
 	}
-	n := copy(p, packet.bytes)
-	packet.bytes = packet.bytes[n:]
-	if len(packet.bytes) == 0 {
+	n := copy(p, next.bytes)
+	next.bytes = next.bytes[n:]
+	if len(next.bytes) == 0 {
 		c.pop()
 	}
 	return n, nil
 }
 
 // Write does not copy, since a job never changes what it has written.
-func (c *simConn) Write(p []byte) (int, error) {
+func (c *conn) Write(p []byte) (int, error) {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	if c.closed {
 		return 0, net.ErrClosed
 	}
-	c.push(&simPacket{bytes: p})
+	c.push(&packet{bytes: p})
 	return len(p), nil
 }
 
-func (c *simConn) Send(ctx context.Context, tag weft.Tag, buf weft.Buffer) error {
+func (c *conn) Send(ctx context.Context, tag weft.Tag, buf weft.Buffer) error {
 	n := c.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	p := &simPacket{tag: tag, bytes: slices.Clone(mem.Buffer(buf).Flat())}
+	p := &packet{tag: tag, bytes: slices.Clone(mem.Buffer(buf).Flat())}
 	if !c.closed {
 		c.push(p)
 	}
 	for !c.closed && buf.Len() > n.eager && !p.matched {
-		if c.peer.closed {
+		if c.far.closed {
 			return fmt.Errorf("send: %w", c.queue[len(c.queue)-1].end)
 		} else if ctx.Err() != nil {
 			return ctx.Err()
@@ -328,15 +356,15 @@ func (c *simConn) Send(ctx context.Context, tag weft.Tag, buf weft.Buffer) error
 	return nil
 }
 
-func (c *simConn) Flush(ctx context.Context) error {
+func (c *conn) Flush(ctx context.Context) error {
 	n := c.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.sleep(ctx, nil, c.peer.last.Add(n.delay()))
+	n.sleep(ctx, nil, c.far.last.Add(n.delay()))
 	return ctx.Err()
 }
 
-func (c *simConn) post(buf weft.Buffer) error {
+func (c *conn) Post(buf weft.Buffer) error {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	if c.posted != nil {
@@ -347,7 +375,7 @@ func (c *simConn) post(buf weft.Buffer) error {
 	return nil
 }
 
-func (c *simConn) wait(ctx context.Context) (weft.Status, error) {
+func (c *conn) Wait(ctx context.Context) (weft.Status, error) {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	p, err := c.front(ctx)
@@ -363,13 +391,13 @@ func (c *simConn) wait(ctx context.Context) (weft.Status, error) {
 	return weft.Status{Tag: p.tag, Len: len(p.bytes)}, err
 }
 
-func (c *simConn) Abort() {
+func (c *conn) Abort() {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	c.end(weft.ErrPeerLost)
 }
 
-func (c *simConn) lost() bool {
+func (c *conn) Lost() bool {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	if c.closed || len(c.queue) == 0 {
@@ -379,15 +407,22 @@ func (c *simConn) lost() bool {
 	return errors.Is(last.end, weft.ErrPeerLost) && !last.arrives.After(time.Now())
 }
 
-func (c *simConn) watchLoss(f func()) {
+func (c *conn) WatchLoss(f func()) {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
 	c.onLoss = f
 }
 
-// awaitEnd simulates a program's receive for which no message comes. If notify is set, the job hears of a loss
+// Linked reports whether a and b are the two ends of one open connection.
+func Linked(a, b peer.Conn) bool {
+	c, ok := a.(*conn)
+	return ok && !c.closed && peer.Conn(c.far) == b
+}
+
+// AwaitEnd simulates a program's receive for which no message comes. If notify is set, the job hears of a loss
 // before the program does.
-func (c *simConn) awaitEnd(ctx context.Context, notify bool) error {
+func AwaitEnd(ctx context.Context, on peer.Conn, notify bool) error {
+	c := on.(*conn)
 	c.host.net.mu.Lock()
 	_, err := c.front(ctx)
 	onLoss := c.onLoss
@@ -398,7 +433,7 @@ func (c *simConn) awaitEnd(ctx context.Context, notify bool) error {
 	return err
 }
 
-func (c *simConn) LocalAddr() net.Addr      { return net.TCPAddrFromAddrPort(c.local) }
-func (c *simConn) RemoteAddr() net.Addr     { return net.TCPAddrFromAddrPort(c.remote) }
-func (c *simConn) SetName(string)           {}
-func (c *simConn) endpoint() *weft.Endpoint { return nil }
+func (c *conn) LocalAddr() net.Addr  { return net.TCPAddrFromAddrPort(c.local) }
+func (c *conn) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.remote) }
+func (c *conn) SetName(string)       {}
+func (c *conn) Weft() *weft.Endpoint { return nil }

@@ -1,4 +1,4 @@
-package cluster
+package peer
 
 import (
 	"context"
@@ -7,11 +7,8 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"sync"
 	"time"
-
-	"github.com/weftcomm/weft"
 )
 
 // The rank that dials begins the stream with a header: its own rank, the other's, the connection's purpose and
@@ -34,31 +31,27 @@ const (
 )
 
 var (
-	errAbsent    = fmt.Errorf("the job began without it: %w", weft.ErrPeerLost)
 	errBroken    = errors.New("an earlier dial broke off when it had taken the connection")
 	errWrongPeer = errors.New("another process answers at its address; if hosts share addresses, set WEFT_INTERFACE")
 )
 
-func (p *peers) header(from, to int, use purpose) []byte {
+func (p *Set) header(from, to int, use Purpose) []byte {
 	b := binary.LittleEndian.AppendUint32(nil, uint32(from))
 	b = binary.LittleEndian.AppendUint32(b, uint32(to))
-	return append(append(b, byte(use)), p.control.job...)
+	return append(append(b, byte(use)), p.cfg.Job...)
 }
 
 // dial returns a new connection to a rank, on which no header has been sent yet.
-func (p *peers) dial(ctx context.Context, rank int) (conn, error) {
-	e, arrived := p.control.table.entry(rank)
-	if !arrived {
-		return nil, errAbsent
+func (p *Set) dial(ctx context.Context, rank int) (Conn, error) {
+	address, err := p.cfg.Address(rank)
+	if err != nil {
+		return nil, err
 	}
-	if !e.ip.IsValid() {
-		e.ip = addrPort(p.control.conn.RemoteAddr()).Addr()
-	}
-	return p.node.dialRank(ctx, netip.AddrPortFrom(e.ip, e.ports[p.role]).String())
+	return p.Node.DialRank(ctx, address)
 }
 
 // establish dials until the pair has a connection. Its error matters only if the pair still has none.
-func (p *peers) establish(to pairKey, s *pair) error {
+func (p *Set) establish(to pairKey, s *pair) error {
 	for try := range maxCrossings {
 		c, err := p.dial(p.ctx, to.rank)
 		if err != nil {
@@ -87,14 +80,14 @@ func (p *peers) establish(to pairKey, s *pair) error {
 
 // sendHeader sends the header on a new connection and returns the reply. It makes the connection the pair's,
 // or aborts it.
-func (p *peers) sendHeader(to pairKey, s *pair, c conn) (byte, error) {
+func (p *Set) sendHeader(to pairKey, s *pair, c Conn) (byte, error) {
 	keep := context.AfterFunc(p.ctx, c.Abort)
 	defer keep()
 	p.mu.Lock()
 	p.identify(to.rank, c) // The program may receive the peer's first message before the reply is read.
 	p.mu.Unlock()
 	var reply [1]byte
-	_, err := c.Write(p.header(p.self, to.rank, to.purpose))
+	_, err := c.Write(p.header(p.cfg.Rank, to.rank, to.purpose))
 	if err == nil {
 		_, err = io.ReadFull(c, reply[:])
 	}
@@ -107,38 +100,34 @@ func (p *peers) sendHeader(to pairKey, s *pair, c conn) (byte, error) {
 		}
 		err = net.ErrClosed
 	}
-	delete(p.ranks, c.endpoint())
+	delete(p.ranks, c.Weft())
 	p.mu.Unlock()
-	c.Abort() // Abort takes the endpoint's lock, so mu must be free: onLoss may hold that lock and wait for mu.
+	c.Abort() // Abort takes the endpoint's lock, so mu must be free: OnLoss may hold that lock and wait for mu.
 	return reply[0], err
 }
 
 // identify records which rank is at the other end of a connection. The caller holds mu.
-func (p *peers) identify(rank int, c conn) {
-	c.SetName(p.control.name(rank))
-	p.ranks[c.endpoint()] = rank
+func (p *Set) identify(rank int, c Conn) {
+	c.SetName(p.cfg.Name(rank))
+	p.ranks[c.Weft()] = rank
 }
 
 // install makes c the pair's connection, unless the node is closing or takes no more for that purpose. keep
 // cancels the abort of c that closing would cause. The caller holds mu.
-func (p *peers) install(r pairKey, c conn, keep func() bool) bool {
-	if p.collectivesAborted && r.purpose == forCollectives || !keep() {
+func (p *Set) install(r pairKey, c Conn, keep func() bool) bool {
+	if p.collectivesAborted && r.purpose == ForCollectives || !keep() {
 		return false
 	}
 	p.identify(r.rank, c)
-	switch r.purpose {
-	case forProgram:
-		c.watchLoss(sync.OnceFunc(func() { p.onLoss(r.rank) }))
-	case forSymmetric: // The relay cannot be used, since it dials from the node that is locked during the callback.
-		c.watchLoss(sync.OnceFunc(func() { p.control.suspect(nil, r.rank) }))
-	default: // A collective call handles the errors of its connections itself.
+	if r.purpose != ForCollectives { // A collective call handles the errors of its connections itself.
+		c.WatchLoss(sync.OnceFunc(func() { p.cfg.OnLoss(r.rank, r.purpose) }))
 	}
 	p.pair(r).conn, p.conns = c, append(p.conns, c)
 	return true
 }
 
 // serve reads the header of another rank's dial, and accepts or refuses the connection.
-func (p *peers) serve(c conn, identified func() bool) {
+func (p *Set) serve(c Conn, identified func() bool) {
 	keep := context.AfterFunc(p.ctx, c.Abort)
 	defer keep()
 	header := p.header(0, 0, 0)
@@ -147,8 +136,8 @@ func (p *peers) serve(c conn, identified func() bool) {
 		c.Abort()
 		return
 	}
-	from := pairKey{int(binary.LittleEndian.Uint32(header)), purpose(header[8])}
-	ours := from.rank < p.control.size && string(header) == string(p.header(from.rank, p.self, from.purpose))
+	from := pairKey{int(binary.LittleEndian.Uint32(header)), Purpose(header[8])}
+	ours := from.rank < p.cfg.Size && string(header) == string(p.header(from.rank, p.cfg.Rank, from.purpose))
 	if ours && from.purpose == forRelay {
 		p.serveRelay(from.rank, c)
 		return
@@ -157,13 +146,13 @@ func (p *peers) serve(c conn, identified func() bool) {
 	var taken *pair
 	p.mu.Lock()
 	switch {
-	case !ours || from.purpose > forSymmetric:
+	case !ours || from.purpose > ForSymmetric:
 		reply = replyWrongPeer
-	case from.rank == p.self && keep():
+	case from.rank == p.cfg.Rank && keep():
 		p.conns = append(p.conns, c)
 	case p.pair(from).conn != nil:
 		reply = replyDuplicate
-	case p.pair(from).attempt != nil && p.self < from.rank:
+	case p.pair(from).attempt != nil && p.cfg.Rank < from.rank:
 		reply = replyCrossed
 	case p.install(from, c, keep):
 		taken = p.pair(from)
@@ -174,7 +163,7 @@ func (p *peers) serve(c conn, identified func() bool) {
 	}
 	p.mu.Unlock()
 	if reply != replyAccepted {
-		replyAndClose(c, []byte{reply})
+		ReplyAndClose(c, []byte{reply})
 		return
 	}
 	_, _ = c.Write([]byte{reply}) // The connection's user meets any error.
@@ -183,22 +172,40 @@ func (p *peers) serve(c conn, identified func() bool) {
 	}
 }
 
-// serveRelay reads the one record of a relay connection, and replies once the relay has handled it.
-func (p *peers) serveRelay(from int, c conn) {
+// Deliver sends a message to a rank on a connection of its own. It reports whether the rank acknowledged the
+// message before ctx ended.
+func (p *Set) Deliver(ctx context.Context, rank int, message []byte) bool {
+	c, err := p.dial(ctx, rank)
+	if err != nil {
+		return false
+	}
+	defer c.Abort()
+	defer context.AfterFunc(ctx, c.Abort)()
+	_, err = c.Write(append(p.header(p.cfg.Rank, rank, forRelay), message...))
+	if err != nil {
+		return false
+	}
+	var reply [1]byte
+	_, err = io.ReadFull(c, reply[:])
+	return err == nil && reply[0] == replyAccepted
+}
+
+// serveRelay reads the one message of a relay connection, and replies once that has been handled.
+func (p *Set) serveRelay(from int, c Conn) {
 	limit := time.AfterFunc(helloTimeout, c.Abort)
-	msg, err := readRecord(c, maxFromRank)
+	handle, err := p.cfg.ReadRelay(from, c)
 	limit.Stop()
 	if err != nil {
 		c.Abort()
 		return
 	}
-	p.onRelay(from, msg)
-	replyAndClose(c, []byte{replyAccepted})
+	handle()
+	ReplyAndClose(c, []byte{replyAccepted})
 }
 
-// replyAndClose writes a final reply, and frees the connection when the peer has hung up or helloTimeout has
+// ReplyAndClose writes a final reply, and frees the connection when the peer has hung up or helloTimeout has
 // passed.
-func replyAndClose(c conn, reply []byte) {
+func ReplyAndClose(c Conn, reply []byte) {
 	limit := time.AfterFunc(helloTimeout, c.Abort)
 	defer limit.Stop()
 	if _, err := c.Write(reply); err == nil {
@@ -207,13 +214,13 @@ func replyAndClose(c conn, reply []byte) {
 	c.Abort()
 }
 
-// acceptAll runs serve for each accepted connection until ctx ends. serve must call identified once it has
+// AcceptAll runs serve for each accepted connection until ctx ends. serve must call identified once it has
 // read the connection's first message. identified reports whether that was within helloTimeout.
-func acceptAll(ctx context.Context, n netNode, tasks *sync.WaitGroup, serve func(c conn, identified func() bool)) {
+func AcceptAll(ctx context.Context, n Node, tasks *sync.WaitGroup, serve func(c Conn, identified func() bool)) {
 	slots := make(chan struct{}, maxUnidentified)
 	for {
 		slots <- struct{}{} // Each slot is freed within helloTimeout.
-		c, err := n.accept(ctx)
+		c, err := n.Accept(ctx)
 		if err != nil {
 			return
 		}

@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"fmt"
@@ -13,7 +13,7 @@ type suspicion struct {
 }
 
 // suspect handles the news from one rank that it has lost its connection to another.
-func (co *coordinator) suspect(from, rank int) {
+func (co *Coordinator) suspect(from, rank int) {
 	m := &co.members[rank]
 	switch {
 	case co.report != nil || m.presence == lost: // The failure report serves as the reply.
@@ -32,7 +32,7 @@ func (co *coordinator) suspect(from, rank int) {
 
 // shareProvisional tells all ranks whom rank 0 suspects, if anyone. They need to know in advance, because the
 // coordinator ends if rank 0 exits.
-func (co *coordinator) shareProvisional() {
+func (co *Coordinator) shareProvisional() {
 	if co.report != nil {
 		return
 	}
@@ -44,7 +44,7 @@ func (co *coordinator) shareProvisional() {
 }
 
 // clearSuspicion handles a sign that a rank has not been lost: it has answered the ping, or has left in order.
-func (co *coordinator) clearSuspicion(rank int) {
+func (co *Coordinator) clearSuspicion(rank int) {
 	earlier := co.members[rank].suspicion
 	co.members[rank].suspicion = suspicion{}
 	for _, from := range earlier.beforePing {
@@ -65,14 +65,14 @@ func (co *coordinator) clearSuspicion(rank int) {
 }
 
 // clear replies to a rank's request about a suspect, or about its own closing, that the job has not failed.
-func (co *coordinator) clear(to, rank int) {
+func (co *Coordinator) clear(to, rank int) {
 	co.members[to].offer(record{Kind: kindCleared, Rank: rank}, maxReplies)
 }
 
 // rootCause returns the failure report to use for a rank that has failed or left. That is the given one,
 // unless the rank had named a suspect that has not answered since. Such a suspect failed first: its host is
 // silent, or its control connection is about to end.
-func (co *coordinator) rootCause(rank int, report record) record {
+func (co *Coordinator) rootCause(rank int, report record) record {
 	for suspect, m := range co.members {
 		if slices.Contains(m.suspicion.beforePing, rank) || slices.Contains(m.suspicion.sincePing, rank) {
 			return lostBefore(suspect, rank, co.name)

@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/weftcomm/weft/cluster/internal/peer"
 )
 
 // decisionTimeout is how long a rank that has sent a call error waits for the failure report. If it then makes
@@ -16,10 +18,18 @@ const decisionTimeout = pollTimeout + deliveryTimeout + time.Second
 // leaveTimeout is how long a rank waits for the coordinator to take its last record.
 const leaveTimeout = time.Second
 
-// A controlConn is a rank's control connection to the coordinator. It also holds what the rank knows of the
-// job: the address table, the count of collective calls, and whether the job has failed.
-type controlConn struct {
-	conn    conn
+// A Client is one rank's part in the control plane. It has the control connection to the coordinator, and what
+// the rank knows of the job: the address table, the count of collective calls, and whether the job has failed.
+// It also owns the rank's connections to its peers, because it must tell the others why before those end.
+type Client struct {
+	Program  *peer.Set // The connections for the program.
+	Internal *peer.Set // The connections for collective calls, symmetric regions and the relay.
+	relay    *relay
+
+	coordinator *Coordinator // Nil except at rank 0.
+	node        peer.Node    // The node of conn.
+
+	conn    peer.Conn
 	rank    int
 	size    int
 	writing sync.Mutex
@@ -29,7 +39,7 @@ type controlConn struct {
 	table  table
 	joined chan struct{}
 
-	// health is cancelled with a *RankError when the job fails, or with net.ErrClosed when this rank closes.
+	// health is cancelled with an *Error when the job fails, or with net.ErrClosed when this rank closes.
 	health context.Context
 	fail   context.CancelCauseFunc
 
@@ -48,14 +58,16 @@ type controlConn struct {
 
 	mu         sync.Mutex
 	entered    uint64                // How many collective calls this rank has entered.
-	call       call                  // The latest of those calls.
+	call       Call                  // The latest of those calls.
 	lastRecord *record               // The coordinator's last record, if rank 0 closed before any failure.
 	cleared    map[int]chan struct{} // By suspect, a channel that is closed when the coordinator clears it.
 }
 
-func startControl(c conn, hello record) *controlConn {
-	ctl := &controlConn{
-		conn: c, rank: hello.Rank, size: hello.Size, cleared: map[int]chan struct{}{},
+// newClient sends hello on a new control connection, and begins to read that.
+func (jn *joiner) newClient(c peer.Conn, hello record) *Client {
+	ctl := &Client{
+		coordinator: jn.Coordinator, node: jn.controlNode, conn: c,
+		rank: hello.Rank, size: hello.Size, cleared: map[int]chan struct{}{},
 		joined: make(chan struct{}), reported: make(chan struct{}), ended: make(chan struct{}),
 	}
 	ctl.health, ctl.fail = context.WithCancelCause(context.Background())
@@ -67,21 +79,21 @@ func startControl(c conn, hello record) *controlConn {
 
 // send writes a record. It ignores errors, because read meets them too. A rank writes so little that the write
 // does not block.
-func (ctl *controlConn) send(r record) {
+func (ctl *Client) send(r record) {
 	ctl.writing.Lock()
 	defer ctl.writing.Unlock()
 	_, _ = ctl.conn.Write(r.encode())
 }
 
 // status returns a record of the given kind that says how far this rank has come in its collective calls.
-func (ctl *controlConn) status(kind string) record {
+func (ctl *Client) status(kind string) record {
 	ctl.mu.Lock()
 	defer ctl.mu.Unlock()
 	return record{Kind: kind, Entered: ctl.entered, Call: ctl.call, Inside: ctl.inside.Load()}
 }
 
 // read handles the coordinator's records until the connection ends. It runs on its own goroutine.
-func (ctl *controlConn) read() {
+func (ctl *Client) read() {
 	defer close(ctl.ended)
 	// If rank 0 is lost after it has named a suspect, this report blames the suspect in its place.
 	var provisional record
@@ -103,7 +115,7 @@ func (ctl *controlConn) read() {
 			ctl.applyReport(provisional)
 			return
 		case err != nil:
-			ctl.applyReport(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ctl.name(0), err)})
+			ctl.applyReport(record{Ranks: []int{0}, Cause: causeLost, Why: lossOf(ctl.Name(0), err)})
 			return
 		case r.Kind == kindPoll:
 			ctl.send(ctl.status(kindStatus))
@@ -129,7 +141,7 @@ func (ctl *controlConn) read() {
 
 // applyReport fails the job with a failure report that every rank gets on its control connection. The caller
 // is the reader, or holds mu after the reader has stored the coordinator's last record.
-func (ctl *controlConn) applyReport(report record) {
+func (ctl *Client) applyReport(report record) {
 	report.Ranks = inJob(report.Ranks, ctl.size)
 	ctl.fail(report.asError())
 	if !closed(ctl.reported) {
@@ -143,7 +155,7 @@ func (ctl *controlConn) applyReport(report record) {
 // A request about suspects does not wait if the last one is still unanswered, because a rank that has lost
 // many peers would otherwise time out once for each. The announcement of Close always waits: the last request
 // may be unanswered only because its suspect is silent.
-func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
+func (ctl *Client) request(ctx context.Context, r record, about ...int) {
 	var replies []chan struct{}
 	ctl.mu.Lock()
 	for _, rank := range about {
@@ -170,7 +182,7 @@ func (ctl *controlConn) request(ctx context.Context, r record, about ...int) {
 
 // suspect tells the coordinator that the connections to these ranks are lost. If rank 0 has closed, it has
 // the relay tell the other ranks instead, unless that is nil. It returns within replyTimeout.
-func (ctl *controlConn) suspect(others *relay, ranks ...int) {
+func (ctl *Client) suspect(others *relay, ranks ...int) {
 	if len(ranks) == 0 || ctl.health.Err() != nil {
 		return
 	}
@@ -184,7 +196,7 @@ func (ctl *controlConn) suspect(others *relay, ranks ...int) {
 }
 
 // clear wakes the requests that wait for a reply about rank.
-func (ctl *controlConn) clear(rank int) {
+func (ctl *Client) clear(rank int) {
 	ctl.mu.Lock()
 	defer ctl.mu.Unlock()
 	reply := ctl.cleared[rank]
@@ -195,68 +207,42 @@ func (ctl *controlConn) clear(rank int) {
 }
 
 // withoutCoordinator reports whether rank 0 has closed before the job had a failure report.
-func (ctl *controlConn) withoutCoordinator() bool {
+func (ctl *Client) withoutCoordinator() bool {
 	ctl.mu.Lock()
 	defer ctl.mu.Unlock()
 	return ctl.lastRecord != nil
 }
 
-// name gives a rank and its host for an error. Until joined is closed, only the reader may call it.
-func (ctl *controlConn) name(rank int) string { return nameRanks([]int{rank}, ctl.table.host) }
+// Name gives a rank and its host for an error. Until joined is closed, only the reader may call it.
+func (ctl *Client) Name(rank int) string { return NameRanks([]int{rank}, ctl.table.host) }
+
+// Host returns the name of a rank's host. It is empty if the job has no such rank.
+func (ctl *Client) Host(rank int) string { return ctl.table.host(rank) }
 
 // checkLastRecord fails the job if rank 0 has closed and this rank needs it: this rank has no table yet, or
 // has entered a collective call that can no longer end. The caller holds mu.
-func (ctl *controlConn) checkLastRecord() {
+func (ctl *Client) checkLastRecord() {
 	if ctl.lastRecord != nil && (ctl.entered > ctl.lastRecord.Entered || ctl.table.starts == nil) {
 		ctl.applyReport(*ctl.lastRecord)
 	}
 }
 
-// enter counts a collective call, unless the job has failed.
-func (ctl *controlConn) enter(c call) error {
-	ctl.mu.Lock()
-	defer ctl.mu.Unlock()
-	if ctl.health.Err() == nil {
-		ctl.entered, ctl.call = ctl.entered+1, c
-		ctl.inside.Store(true)
-		ctl.checkLastRecord()
-	}
-	return ctl.failure(nil)
-}
-
-// failure returns why the job has failed, or nil. ctxErr is the error of the caller's context, if any.
-func (ctl *controlConn) failure(ctxErr error) error {
+// Failure returns why the job has failed, or nil. ctxErr is the error of the caller's context, if any.
+func (ctl *Client) Failure(ctxErr error) error {
 	if ctl.health.Err() == nil {
 		return nil
 	}
-	if e, ok := errors.AsType[*RankError](context.Cause(ctl.health)); ok {
-		return e.with(ctxErr)
+	if e, ok := errors.AsType[*Error](context.Cause(ctl.health)); ok {
+		return e.With(ctxErr)
 	}
 	return net.ErrClosed
 }
 
-// awaitTable returns when the table has arrived, the connection has ended or the job has failed, and after
-// decisionTimeout at the latest.
-func (ctl *controlConn) awaitTable() {
-	limit := time.NewTimer(decisionTimeout)
-	defer limit.Stop()
+func closed(c <-chan struct{}) bool {
 	select {
-	case <-ctl.health.Done():
-	case <-ctl.ended:
-	case <-ctl.joined:
-	case <-limit.C:
-	}
-}
-
-// mergeContexts returns a context that ends when the caller's or the job's does.
-func mergeContexts(caller, job context.Context) (_ context.Context, stop func()) {
-	if caller.Done() == nil {
-		return job, func() {}
-	}
-	both, cancel := context.WithCancel(caller)
-	unhook := context.AfterFunc(job, cancel)
-	return both, func() {
-		unhook()
-		cancel()
+	case <-c:
+		return true
+	default:
+		return false
 	}
 }

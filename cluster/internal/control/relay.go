@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"context"
@@ -13,8 +13,7 @@ import (
 // record travels on a connection of its own, and the receiver acknowledges it with a byte. The relay has no
 // part in a job that does not fail.
 type relay struct {
-	control           *controlConn
-	internal, program *peers
+	control *Client
 
 	// forwarded is closed when this rank has forwarded a failure report, and has failed with it.
 	forwarded chan struct{}
@@ -36,30 +35,11 @@ func (r *relay) neighbours() []int {
 		ranks[(self+distance)%size] = true
 		ranks[(self-distance+size)%size] = true
 	}
-	for _, connected := range []map[pairKey]conn{r.internal.connected(), r.program.connected()} {
-		for to := range connected {
-			ranks[to.rank] = true
-		}
+	for _, rank := range append(r.control.Internal.Connected(), r.control.Program.Connected()...) {
+		ranks[rank] = true
 	}
 	delete(ranks, self)
 	return slices.Collect(maps.Keys(ranks))
-}
-
-// deliver sends a record to a rank, and reports whether that acknowledged it before ctx ended.
-func (r *relay) deliver(ctx context.Context, rank int, msg record) bool {
-	c, err := r.internal.dial(ctx, rank)
-	if err != nil {
-		return false
-	}
-	defer c.Abort()
-	defer context.AfterFunc(ctx, c.Abort)()
-	_, err = c.Write(append(r.internal.header(r.control.rank, rank, forRelay), msg.encode()...))
-	if err != nil {
-		return false
-	}
-	var reply [1]byte
-	_, err = io.ReadFull(c, reply[:])
-	return err == nil && reply[0] == replyAccepted
 }
 
 // deliverAll returns when each neighbour has acknowledged a record or is gone, or ctx has ended. It leaves out
@@ -68,10 +48,16 @@ func (r *relay) deliverAll(ctx context.Context, msg record) {
 	var all sync.WaitGroup
 	for _, rank := range r.neighbours() {
 		if msg.Kind != kindProvisional || rank != msg.Ranks[0] {
-			all.Go(func() { r.deliver(ctx, rank, msg) })
+			all.Go(func() { r.control.Internal.Deliver(ctx, rank, msg.encode()) })
 		}
 	}
 	all.Wait()
+}
+
+// read is the peer.Config.ReadRelay of both nodes.
+func (r *relay) read(from int, message io.Reader) (handle func(), err error) {
+	msg, err := readRecord(message, maxFromRank)
+	return func() { r.handle(from, msg) }, err
 }
 
 // handle acts on a record from another rank. It returns within replyTimeout.
@@ -82,7 +68,7 @@ func (r *relay) handle(from int, msg record) {
 	case msg.Kind == kindReport:
 		r.adopt(msg)
 	case msg.Kind == kindProvisional:
-		ctx, cancel := context.WithTimeout(r.internal.ctx, replyTimeout)
+		ctx, cancel := context.WithTimeout(r.control.Internal.Context(), replyTimeout)
 		defer cancel()
 		r.shareProvisional(ctx, msg)
 	case msg.Kind == kindCallError:
@@ -100,11 +86,12 @@ func (r *relay) suspect(ctx context.Context, ranks []int) {
 	if !known { // Only the first provisional report counts.
 		brief, cancel := context.WithTimeout(ctx, replyTimeout/2)
 		defer cancel()
-		silent := slices.IndexFunc(ranks, func(rank int) bool { return !r.deliver(brief, rank, record{Kind: kindPing}) })
+		ping := record{Kind: kindPing}.encode()
+		silent := slices.IndexFunc(ranks, func(rank int) bool { return !r.control.Internal.Deliver(brief, rank, ping) })
 		if silent < 0 {
 			return
 		}
-		provisional := lostBefore(ranks[silent], r.control.rank, r.control.name)
+		provisional := lostBefore(ranks[silent], r.control.rank, r.control.Name)
 		provisional.Kind = kindProvisional
 		r.shareProvisional(ctx, provisional)
 	}
@@ -136,7 +123,7 @@ func (r *relay) shareProvisional(ctx context.Context, provisional record) {
 func (r *relay) forwardCallError(ctx context.Context, callErr record) {
 	brief, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
-	if r.deliver(brief, callErr.Ranks[0], callErr) {
+	if r.control.Internal.Deliver(brief, callErr.Ranks[0], callErr.encode()) {
 		select {
 		case <-r.forwarded:
 		case <-ctx.Done():
@@ -157,10 +144,10 @@ func (r *relay) handleCallError(from int, callErr record) {
 	case now.Entered < callErr.Entered:
 		report.Ranks = []int{ctl.rank}
 		report.Why = fmt.Sprintf("%s has not entered %s, which rank %d gave up",
-			ctl.name(ctl.rank), callErr.describeCall(), from)
+			ctl.Name(ctl.rank), callErr.describeCall(), from)
 	default:
 		report.Ranks = []int{from}
-		report.Why = gaveUp(ctl.name(from), callErr)
+		report.Why = gaveUp(ctl.Name(from), callErr)
 	}
 	r.adopt(report)
 }
@@ -170,7 +157,7 @@ func (r *relay) publish(report record) {
 	r.adopt(report)
 	select {
 	case <-r.forwarded:
-	case <-r.internal.ctx.Done():
+	case <-r.control.Internal.Context().Done():
 	}
 	r.control.fail(report.asError()) // This has an effect only if the rank is closing.
 }
@@ -189,7 +176,7 @@ func (r *relay) adopt(report record) {
 	}
 	r.mu.Unlock()
 	if first {
-		r.internal.spawn(func() { r.spread(report) })
+		r.control.Internal.Go(func() { r.spread(report) })
 	}
 }
 
@@ -197,14 +184,14 @@ func (r *relay) adopt(report record) {
 // passed.
 func (r *relay) spread(report record) {
 	r.control.send(report) // A coordinator that was only stopped must arrive at the same report.
-	brief, cancel := context.WithTimeout(r.internal.ctx, deliveryTimeout)
+	brief, cancel := context.WithTimeout(r.control.Internal.Context(), deliveryTimeout)
 	defer cancel()
 	context.AfterFunc(brief, func() {
 		r.control.fail(report.asError())
 		close(r.forwarded)
 	})
-	r.deliverAll(r.internal.ctx, report)
+	r.deliverAll(r.control.Internal.Context(), report)
 	cancel()
 	<-r.forwarded
-	r.internal.abortCollectives()
+	r.control.Internal.AbortCollectives()
 }

@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"bytes"
@@ -27,7 +27,7 @@ func FuzzRecord(f *testing.F) {
 		}
 		size := r.Size & 15
 		if got, err := unpackTable(r.Table, size); err == nil {
-			nameRanks(append(r.Ranks, size-1, size), got.host)
+			NameRanks(append(r.Ranks, size-1, size), got.host)
 		}
 	})
 }
@@ -35,17 +35,15 @@ func FuzzRecord(f *testing.F) {
 // Ranks of different releases must understand each other.
 func TestWhatRanksSendIsFixed(t *testing.T) {
 	e := entry{host: "h", ports: [nodeRoles]uint16{1, 2}}
-	broadcast := callBroadcast.withSize(6) | 5<<rootShift
+	broadcast := Broadcast.WithSize(6).WithRoot(5)
 	r := record{kindReport, 1, 2, e.String(), "j", []byte{3}, 4, broadcast, true, []int{7}, causeLost, "w"}
-	got := fmt.Sprintf("%q %x %s", r.encode(), (&peers{control: &controlConn{job: "j"}}).header(1, 2, forSymmetric),
+	got := fmt.Sprintf("%q %s", r.encode(),
 		fmt.Sprintln(kindHello, kindCallError, kindStatus, kindLeave, kindAdmitted, kindTable, kindPoll,
-			causeLeft, causeWaited, forProgram, forCollectives,
-			replyAccepted, replyCrossed, replyDuplicate, replyWrongPeer,
-			uint64(callBarrier>>60), uint64(callAllGather>>60), uint64(callAllocate>>60)))
+			causeLeft, causeWaited, uint64(Barrier>>60), uint64(AllGather>>60), uint64(Allocate>>60)))
 	const want = `"\xa9\x00\x00\x00{\"kind\":\"verdict\",\"rank\":1,\"size\":2,\"entry\":\"h - 1 2\",` +
 		`\"job\":\"j\",\"table\":\"Aw==\",\"entered\":4,\"call\":2305854004329971718,\"inside\":true,` +
-		`\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" 0100000002000000026a ` +
-		"hello complaint answer leave seat table poll left waited 0 1 0 1 2 3 1 3 4\n"
+		`\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" ` +
+		"hello complaint answer leave seat table poll left waited 1 3 4\n"
 	if got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}

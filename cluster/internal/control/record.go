@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"encoding/binary"
@@ -25,7 +25,7 @@ type record struct {
 	// Entered counts the collective calls that the sender has begun. Call is the latest of them, and Inside
 	// says that it has not returned.
 	Entered uint64 `json:"entered,omitempty"`
-	Call    call   `json:"call,omitempty"`
+	Call    Call   `json:"call,omitempty"`
 	Inside  bool   `json:"inside,omitempty"`
 
 	// Ranks are the ranks to blame, Cause is one of the causes below, and Why is the text for the error.
@@ -43,7 +43,7 @@ const (
 	kindSuspect   = "suspect"   // Ranks. The rank has lost its connections to those ranks.
 	kindPong      = "pong"      // It answers a ping.
 	kindClosing   = "closing"   // Entered, Call. The rank is about to close its connections.
-	kindLeave     = "leave"     // Entered. It is a rank's last record. See also coordinator.lastRecord.
+	kindLeave     = "leave"     // Entered. It is a rank's last record. See also Coordinator.lastRecord.
 
 	// From the coordinator.
 	kindAdmitted    = "seat"    // The rank has joined. A coordinator that hangs up before this is an earlier job's.

@@ -1,4 +1,4 @@
-package cluster
+package peer
 
 import (
 	"context"
@@ -13,69 +13,70 @@ import (
 	"github.com/weftcomm/weft/internal/diag/loss"
 )
 
-// A netNode is a weft.Node with at most one listener. Apart from symmetric regions, a job uses the network
+// A Node is a weft.Node with at most one listener. Apart from symmetric regions, a job uses the network
 // only through this interface, so that tests can simulate thousands of ranks.
-type netNode interface {
-	listen(address string) (netip.AddrPort, error)
-	accept(ctx context.Context) (conn, error)
-	dial(ctx context.Context, address string) (conn, error)
+type Node interface {
+	Listen(address string) (netip.AddrPort, error)
+	Accept(ctx context.Context) (Conn, error)
+	Dial(ctx context.Context, address string) (Conn, error)
 
-	// dialRank is like dial, but keeps waiting for a process that is only stopped.
-	dialRank(ctx context.Context, address string) (conn, error)
+	// DialRank is like Dial, but keeps waiting for a process that is only stopped.
+	DialRank(ctx context.Context, address string) (Conn, error)
 
-	weftNode() *weft.Node
+	Weft() *weft.Node
 	Close() error
 }
 
-// A conn is an endpoint together with its byte stream.
-type conn interface {
+// A Conn is an endpoint together with its byte stream.
+type Conn interface {
 	io.ReadWriter
 	Send(context.Context, weft.Tag, weft.Buffer) error
 	Flush(context.Context) error
 
-	// post posts a receive for the next message, whatever its tag, and wait waits for that receive. Only one
+	// Post posts a receive for the next message, whatever its tag, and Wait waits for that receive. Only one
 	// goroutine at a time may use them.
-	post(weft.Buffer) error
-	wait(context.Context) (weft.Status, error)
+	Post(weft.Buffer) error
+	Wait(context.Context) (weft.Status, error)
 
-	// lost reports whether the peer has been found lost.
-	lost() bool
+	// Lost reports whether the peer has been found lost.
+	Lost() bool
 
-	// watchLoss registers f, which runs before an operation returns that the peer is lost. Nil removes it.
-	watchLoss(f func())
+	// WatchLoss registers f, which runs before an operation returns that the peer is lost. Nil removes it.
+	WatchLoss(f func())
 
 	LocalAddr() net.Addr
 	RemoteAddr() net.Addr
 	SetName(string)
 	Abort()
-	endpoint() *weft.Endpoint
+	Weft() *weft.Endpoint
 }
 
 type realNode struct {
-	*weft.Node
+	node     *weft.Node
 	listener *weft.Listener
 }
 
-func openNode(cfg weft.Config) (netNode, error) {
+// Open returns a Node on the real network.
+func Open(cfg weft.Config) (Node, error) {
 	node, err := weft.Open(cfg)
 	if err != nil {
 		return nil, err
 	}
-	return &realNode{Node: node}, nil
+	return &realNode{node: node}, nil
 }
 
-func (n *realNode) listen(address string) (at netip.AddrPort, err error) {
-	n.listener, err = n.Listen(address)
+func (n *realNode) Listen(address string) (at netip.AddrPort, err error) {
+	n.listener, err = n.node.Listen(address)
 	if err != nil {
 		return at, err
 	}
-	return addrPort(n.listener.Addr()), nil
+	return AddrPort(n.listener.Addr()), nil
 }
 
-func (n *realNode) accept(ctx context.Context) (conn, error) { return connOf(n.listener.Accept(ctx)) }
+func (n *realNode) Accept(ctx context.Context) (Conn, error) { return connOf(n.listener.Accept(ctx)) }
 
-func (n *realNode) dial(ctx context.Context, address string) (conn, error) {
-	return connOf(n.Dial(ctx, address))
+func (n *realNode) Dial(ctx context.Context, address string) (Conn, error) {
+	return connOf(n.node.Dial(ctx, address))
 }
 
 const (
@@ -87,11 +88,11 @@ const (
 	maxStalls = 2
 )
 
-// dialRank probes the listener after each handshake that times out. A stopped process answers no handshake,
+// DialRank probes the listener after each handshake that times out. A stopped process answers no handshake,
 // but its kernel accepts connections until their queue is full.
-func (n *realNode) dialRank(ctx context.Context, address string) (conn, error) {
+func (n *realNode) DialRank(ctx context.Context, address string) (Conn, error) {
 	for stalls := 0; ; {
-		c, err := n.dial(ctx, address)
+		c, err := n.Dial(ctx, address)
 		if !errors.Is(err, context.DeadlineExceeded) {
 			return c, err
 		}
@@ -124,9 +125,11 @@ func probe(ctx context.Context, address string) (hostAnswers, processRuns bool) 
 	return true, err == nil
 }
 
-func (n *realNode) weftNode() *weft.Node { return n.Node }
+func (n *realNode) Weft() *weft.Node { return n.node }
+func (n *realNode) Close() error     { return n.node.Close() }
 
-func addrPort(a net.Addr) netip.AddrPort {
+// AddrPort converts a TCP address. An IPv4 address is never mapped into IPv6.
+func AddrPort(a net.Addr) netip.AddrPort {
 	at, _ := netip.ParseAddrPort(a.String()) // A TCP address always parses.
 	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
 }
@@ -136,7 +139,7 @@ type endpointConn struct {
 	receive weft.Request
 }
 
-func connOf(ep *weft.Endpoint, err error) (conn, error) {
+func connOf(ep *weft.Endpoint, err error) (Conn, error) {
 	if err != nil {
 		return nil, err
 	}
@@ -145,16 +148,16 @@ func connOf(ep *weft.Endpoint, err error) (conn, error) {
 
 func (c *endpointConn) Read(p []byte) (int, error)  { return c.Conn().Read(p) }
 func (c *endpointConn) Write(p []byte) (int, error) { return c.Conn().Write(p) }
-func (c *endpointConn) endpoint() *weft.Endpoint    { return c.Endpoint }
+func (c *endpointConn) Weft() *weft.Endpoint        { return c.Endpoint }
 
-// lost probes for a tag that no program is likely to use, since an unexpected message that matched would hide
+// Lost probes for a tag that no program is likely to use, since an unexpected message that matched would hide
 // the endpoint's error.
-func (c *endpointConn) lost() bool {
+func (c *endpointConn) Lost() bool {
 	_, _, err := c.TryProbe(weft.Match{Tag: weft.AllBits - 0x5eed})
 	return errors.Is(err, weft.ErrPeerLost)
 }
 
-func (c *endpointConn) watchLoss(f func()) {
+func (c *endpointConn) WatchLoss(f func()) {
 	if f == nil {
 		loss.Forget(c.Endpoint)
 	} else {
@@ -162,11 +165,11 @@ func (c *endpointConn) watchLoss(f func()) {
 	}
 }
 
-func (c *endpointConn) post(buf weft.Buffer) error {
+func (c *endpointConn) Post(buf weft.Buffer) error {
 	return c.StartRecv(&c.receive, weft.Match{Ignore: weft.AllBits}, buf)
 }
 
-func (c *endpointConn) wait(ctx context.Context) (weft.Status, error) {
+func (c *endpointConn) Wait(ctx context.Context) (weft.Status, error) {
 	st, err := c.receive.Wait(ctx)
 	if err != nil && ctx.Err() != nil {
 		c.receive.Cancel()

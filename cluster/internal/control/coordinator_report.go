@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"errors"
@@ -24,14 +24,14 @@ type statusPoll struct {
 func (p *statusPoll) cancelled() bool { return p.callError.Kind != "" && len(p.callError.Ranks) == 0 }
 
 // handleCallError handles a rank's news that a collective call has failed, or that its Join has timed out.
-func (co *coordinator) handleCallError(rank int, r record) {
+func (co *Coordinator) handleCallError(rank int, r record) {
 	switch {
 	case co.report != nil || co.poll != nil:
 	case !co.begun && co.partial && co.members[0].presence == present:
 		co.begin()
 	case !co.begun:
 		missing := co.ranks(func(m member) bool { return m.presence == absent })
-		why := fmt.Sprintf("%s not arrived, of %d", ranksHave(missing, nil), len(co.members))
+		why := fmt.Sprintf("%s not arrived, of %d", RanksHave(missing, nil), len(co.members))
 		co.publish(record{Ranks: missing, Why: why})
 	case r.Entered == 0: // Its Join timed out just as the table was sent. It will take the table or leave.
 	default:
@@ -40,7 +40,7 @@ func (co *coordinator) handleCallError(rank int, r record) {
 	}
 }
 
-func (co *coordinator) startPoll() {
+func (co *Coordinator) startPoll() {
 	co.poll = &statusPoll{closers: co.closers, silent: map[int]bool{}, timeout: time.After(pollTimeout)}
 	for _, rank := range co.ranks(func(m member) bool { return m.presence == present }) {
 		co.poll.silent[rank] = true
@@ -50,7 +50,7 @@ func (co *coordinator) startPoll() {
 
 // handleLoss handles the loss of a rank after the job has begun. The given report becomes the job's, unless
 // another rank turns out to have failed first.
-func (co *coordinator) handleLoss(rank int, report record) {
+func (co *Coordinator) handleLoss(rank int, report record) {
 	if co.report != nil {
 		return
 	}
@@ -73,7 +73,7 @@ func (co *coordinator) handleLoss(rank int, report record) {
 }
 
 // answered notes that the poll need not wait for rank any longer, and ends the poll after the last rank.
-func (co *coordinator) answered(rank int) {
+func (co *Coordinator) answered(rank int) {
 	if poll := co.poll; poll != nil {
 		delete(poll.silent, rank)
 		if len(poll.silent) == 0 {
@@ -83,7 +83,7 @@ func (co *coordinator) answered(rank int) {
 }
 
 // firstNotEntered returns the first of the closing ranks that had not entered the call with the given number.
-func (co *coordinator) firstNotEntered(closers []int, call uint64) (rank int, found bool) {
+func (co *Coordinator) firstNotEntered(closers []int, call uint64) (rank int, found bool) {
 	for _, rank := range closers {
 		if co.members[rank].latest.Entered < call {
 			return rank, true
@@ -93,14 +93,14 @@ func (co *coordinator) firstNotEntered(closers []int, call uint64) (rank int, fo
 }
 
 // leftBefore returns the failure report for a rank that has closed without entering the call that what names.
-func (co *coordinator) leftBefore(rank int, what string) record {
+func (co *Coordinator) leftBefore(rank int, what string) record {
 	why := fmt.Sprintf("%s has left without entering %s", co.name(rank), what)
 	return co.rootCause(rank, record{Ranks: []int{rank}, Cause: causeLeft, Why: why})
 }
 
 // lastRecord returns what the coordinator sends to all ranks once rank 0 has left. It holds the failure report
 // that applies if a rank later enters a collective call that can no longer end.
-func (co *coordinator) lastRecord() record {
+func (co *Coordinator) lastRecord() record {
 	// There is always such a rank, since rank 0 itself qualifies.
 	rank, _ := co.firstNotEntered(co.closers, co.members[0].latest.Entered+1)
 	entered := co.members[rank].latest.Entered
@@ -110,7 +110,7 @@ func (co *coordinator) lastRecord() record {
 }
 
 // finishPoll decides whom to blame from the answers so far, and publishes the failure report.
-func (co *coordinator) finishPoll() {
+func (co *Coordinator) finishPoll() {
 	poll := co.poll
 	latest := poll.callError
 	if poll.loss != nil {
@@ -136,7 +136,7 @@ func (co *coordinator) finishPoll() {
 }
 
 // diagnose returns the failure report for the call error c, given the ranks' answers to the poll.
-func (co *coordinator) diagnose(from int, c record) record {
+func (co *Coordinator) diagnose(from int, c record) record {
 	heard := func(m member) bool { return m.latest.Kind != "" }
 	sameCount := func(m member) bool { return heard(m) && m.latest.Entered == c.Entered }
 	mismatched := co.ranks(func(m member) bool { return sameCount(m) && m.latest.Call != c.Call })
@@ -152,17 +152,17 @@ func (co *coordinator) diagnose(from int, c record) record {
 			mismatched, one, other = same, other, one
 		}
 		why := fmt.Sprintf("%s entered %v as the job's collective call %d, and others %v",
-			ranksHave(mismatched, co.host), one, c.Entered, other)
+			RanksHave(mismatched, co.host), one, c.Entered, other)
 		return record{Ranks: mismatched, Why: why}
 	case c.Cause == causeWaited && silent != nil:
 		why := fmt.Sprintf("%s stopped or gone silent, and rank %d gave up %s",
-			ranksHave(silent, co.host), from, c.describeCall())
+			RanksHave(silent, co.host), from, c.describeCall())
 		if behind != nil {
-			why += fmt.Sprintf(", which %s not entered", ranksHave(behind, co.host))
+			why += fmt.Sprintf(", which %s not entered", RanksHave(behind, co.host))
 		}
 		return record{Ranks: silent, Why: why}
 	case c.Cause == causeWaited && behind != nil:
-		why := fmt.Sprintf("%s not entered %s, which rank %d gave up", ranksHave(behind, co.host), c.describeCall(), from)
+		why := fmt.Sprintf("%s not entered %s, which rank %d gave up", RanksHave(behind, co.host), c.describeCall(), from)
 		return record{Ranks: behind, Why: why}
 	}
 	blamed := from
@@ -179,7 +179,7 @@ func gaveUp(name string, callErr record) string {
 
 // publish sends the failure report to every rank, unless the job has one already. Rank 0 is told last, because
 // its process may then exit, and a rank without the report would blame rank 0.
-func (co *coordinator) publish(report record) {
+func (co *Coordinator) publish(report record) {
 	co.poll = nil
 	if co.report != nil {
 		return

@@ -1,4 +1,4 @@
-package cluster
+package control
 
 import (
 	"context"
@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"sync"
 	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/peer"
 )
 
 const (
@@ -25,14 +28,14 @@ const (
 	outboxSize = 5 + 1 + maxReplies
 )
 
-// The coordinator runs in rank 0's process, and has a control connection to every rank, rank 0 included. It
+// A Coordinator runs in rank 0's process, and has a control connection to every rank, rank 0 included. It
 // hands out the address table. Since it sees each rank end, it also decides who is to blame when the job
 // fails. It has no part in a collective call that succeeds.
 //
-// Its methods run on the goroutine of run, unless they say otherwise.
-type coordinator struct {
-	node    netNode
-	partial bool // See Config.Partial.
+// Its unexported methods run on the goroutine of run, unless they say otherwise.
+type Coordinator struct {
+	node    peer.Node
+	partial bool // See cluster.Config.Partial.
 
 	members      []member    // Indexed by rank.
 	arrivals     int         // How many ranks have been admitted, or told that the job failed to begin.
@@ -89,17 +92,20 @@ type outgoing struct {
 	delivered chan<- struct{}
 }
 
-// startCoordinator takes over a node that is listening. The coordinator ends when rank 0 leaves or is lost.
-func startCoordinator(p netNode, size int, partial bool) *coordinator {
-	co := &coordinator{node: p, partial: partial, members: make([]member, size)}
+// CoordinatorConfig adapts a rank's settings for the node that StartCoordinator takes.
+func CoordinatorConfig(cfg weft.Config) weft.Config { return controlConfig(cfg, endTimeout) }
+
+// StartCoordinator takes over a node that is listening. The coordinator ends when rank 0 leaves or is lost.
+func StartCoordinator(p peer.Node, size int, partial bool) *Coordinator {
+	co := &Coordinator{node: p, partial: partial, members: make([]member, size)}
 	co.events, co.done = make(chan func()), make(chan struct{})
 	co.ctx, co.cancel = context.WithCancel(context.Background())
-	co.tasks.Go(func() { acceptAll(co.ctx, p, &co.tasks, co.serve) })
+	co.tasks.Go(func() { peer.AcceptAll(co.ctx, p, &co.tasks, co.serve) })
 	go co.run()
 	return co
 }
 
-func (co *coordinator) run() {
+func (co *Coordinator) run() {
 	defer close(co.done)
 	for !co.rankZeroGone || co.poll != nil || co.late != nil && co.arrivals < len(co.members) {
 		var timeout <-chan time.Time
@@ -136,16 +142,16 @@ func (co *coordinator) run() {
 }
 
 // do runs event on the coordinator's goroutine, unless that has ended. Only other goroutines may call it.
-func (co *coordinator) do(event func()) {
+func (co *Coordinator) do(event func()) {
 	select {
 	case co.events <- event:
 	case <-co.ctx.Done():
 	}
 }
 
-// await returns when the coordinator has ended. Rank 0 calls it after closing its control connection. If rank
+// Wait returns when the coordinator has ended. Rank 0 calls it after closing its control connection. If rank
 // 0 was admitted, the coordinator ends by itself when it has read that connection to the end.
-func (co *coordinator) await() {
+func (co *Coordinator) Wait() {
 	co.do(func() { co.rankZeroGone = co.rankZeroGone || co.members[0].presence == absent })
 	select {
 	case <-co.done:
@@ -156,7 +162,7 @@ func (co *coordinator) await() {
 }
 
 // serve reads one control connection, on a goroutine of its own.
-func (co *coordinator) serve(c conn, identified func() bool) {
+func (co *Coordinator) serve(c peer.Conn, identified func() bool) {
 	hello, err := readRecord(c, maxFromRank)
 	if !identified() || err != nil || hello.Kind != kindHello {
 		c.Abort()
@@ -167,7 +173,7 @@ func (co *coordinator) serve(c conn, identified func() bool) {
 	select {
 	case report := <-refusal:
 		if report != nil {
-			replyAndClose(c, report)
+			peer.ReplyAndClose(c, report)
 			co.do(func() { co.countRefused(hello.Rank) })
 			return
 		}
@@ -191,7 +197,7 @@ func (co *coordinator) serve(c conn, identified func() bool) {
 
 // admit makes a rank a member of the job and returns nil, or returns the encoded failure report that refuses
 // it.
-func (co *coordinator) admit(c conn, hello record) (refusal []byte) {
+func (co *Coordinator) admit(c peer.Conn, hello record) (refusal []byte) {
 	rank := hello.Rank
 	refuse := func(format string, args ...any) []byte {
 		return record{Kind: kindReport, Ranks: []int{rank}, Why: fmt.Sprintf(format, args...)}.encode()
@@ -224,7 +230,7 @@ func (co *coordinator) admit(c conn, hello record) (refusal []byte) {
 }
 
 // countRefused counts a rank that came after the job had failed to begin, and has been told so.
-func (co *coordinator) countRefused(rank int) {
+func (co *Coordinator) countRefused(rank int) {
 	if co.late != nil && rank >= 0 && rank < len(co.members) && co.members[rank].presence == absent {
 		co.arrivals++
 	}
@@ -232,7 +238,7 @@ func (co *coordinator) countRefused(rank int) {
 
 // writeOutbox writes one control connection, on a goroutine of its own, so that a stopped rank delays no
 // other. It ignores errors, because the connection's reader meets them too.
-func writeOutbox(ctx context.Context, c conn, outbox <-chan outgoing) {
+func writeOutbox(ctx context.Context, c peer.Conn, outbox <-chan outgoing) {
 	for p := range outbox {
 		_, _ = c.Write(p.bytes)
 		if p.delivered != nil {
@@ -254,7 +260,7 @@ func sendToAll(members []member, p outgoing) (told int) {
 }
 
 // remove marks a rank that was present as having left or as lost.
-func (co *coordinator) remove(rank int, now presence) {
+func (co *Coordinator) remove(rank int, now presence) {
 	if m := &co.members[rank]; m.presence == present {
 		m.presence = now
 		close(m.outbox)
@@ -262,7 +268,7 @@ func (co *coordinator) remove(rank int, now presence) {
 }
 
 // begin starts the job with the ranks that are present, by sending them the address table.
-func (co *coordinator) begin() {
+func (co *Coordinator) begin() {
 	co.begun = true
 	lines := make([]string, len(co.members))
 	for rank, m := range co.members {
@@ -273,11 +279,11 @@ func (co *coordinator) begin() {
 	r := record{Kind: kindTable, Job: rand.Text(), Table: packTable(lines)}
 	sendToAll(co.members, outgoing{bytes: r.encode()})
 	if missing := co.ranks(func(m member) bool { return m.presence != present }); missing != nil {
-		co.publish(record{Ranks: missing, Cause: causeLost, Why: "the job began without " + nameRanks(missing, co.host)})
+		co.publish(record{Ranks: missing, Cause: causeLost, Why: "the job began without " + NameRanks(missing, co.host)})
 	}
 }
 
-func (co *coordinator) handle(rank int, r record) {
+func (co *Coordinator) handle(rank int, r record) {
 	if co.members[rank].presence != present {
 		return
 	}
@@ -313,7 +319,7 @@ func (co *coordinator) handle(rank int, r record) {
 }
 
 // markClosing notes that a rank will enter no more collective calls than r says.
-func (co *coordinator) markClosing(rank int, r record) {
+func (co *Coordinator) markClosing(rank int, r record) {
 	m := &co.members[rank]
 	if !m.closing {
 		co.closers = append(co.closers, rank)
@@ -322,7 +328,7 @@ func (co *coordinator) markClosing(rank int, r record) {
 }
 
 // handleDisconnect handles a control connection that has ended without a leave record.
-func (co *coordinator) handleDisconnect(rank int, err error) {
+func (co *Coordinator) handleDisconnect(rank int, err error) {
 	if co.members[rank].presence != present {
 		return
 	}
@@ -337,7 +343,7 @@ func (co *coordinator) handleDisconnect(rank int, err error) {
 }
 
 // failJoin fails a job that has not begun because one rank has gone, unless Config.Partial lets it do without.
-func (co *coordinator) failJoin(report record) {
+func (co *Coordinator) failJoin(report record) {
 	rank := report.Ranks[0]
 	if co.report != nil || co.partial && rank != 0 {
 		return
@@ -348,7 +354,7 @@ func (co *coordinator) failJoin(report record) {
 	co.publish(report)
 }
 
-func (co *coordinator) ranks(where func(member) bool) (ranks []int) {
+func (co *Coordinator) ranks(where func(member) bool) (ranks []int) {
 	for rank, m := range co.members {
 		if where(m) {
 			ranks = append(ranks, rank)
@@ -357,9 +363,9 @@ func (co *coordinator) ranks(where func(member) bool) (ranks []int) {
 	return ranks
 }
 
-func (co *coordinator) host(rank int) string {
+func (co *Coordinator) host(rank int) string {
 	e, _ := parseEntry(co.members[rank].entry) // An absent rank has no entry, and so no host.
 	return e.host
 }
 
-func (co *coordinator) name(rank int) string { return nameRanks([]int{rank}, co.host) }
+func (co *Coordinator) name(rank int) string { return NameRanks([]int{rank}, co.host) }

@@ -1,0 +1,205 @@
+// Package control is a job's control plane, through which the ranks learn each other's addresses, and agree on
+// whom to blame when the job fails.
+//
+// Rank 0 runs a [Coordinator] (coordinator.go), to which every rank's [Client] has a control connection
+// (client.go). The messages on it are in record.go.
+//
+//  1. A rank registers (join.go), and the coordinator sends every rank the table of addresses (table.go).
+//  2. A rank counts its collective calls (call.go), and tells the coordinator of any failure (failure.go).
+//  3. The coordinator checks the suspects (coordinator_suspect.go), and sends all ranks one failure report
+//     (coordinator_report.go), which becomes their error (error.go).
+//  4. Without a coordinator, the ranks forward the report to each other (relay.go).
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/retry"
+)
+
+// A Config says how a rank joins its job.
+type Config struct {
+	Rank, Size int
+	Host       string     // The name of this host.
+	IP         netip.Addr // Where the rank listens. If zero, it is the address that reaches the coordinator.
+	OneHost    bool       // The rendezvous is on loopback, so all ranks are on this host.
+
+	Address     string       // Where this rank reaches the coordinator.
+	Coordinator *Coordinator // Nil except at rank 0. Join takes it over, even if it fails.
+
+	Node weft.Config
+	Open func(weft.Config) (peer.Node, error)
+}
+
+// A joiner holds the state of a Join that is under way. If that fails, undo frees it.
+type joiner struct {
+	Config
+	controlNode peer.Node
+	control     *Client
+	nodes       []peer.Node // Indexed by nodeRole.
+}
+
+// Join registers a rank with the coordinator, and returns when the job has begun.
+func Join(ctx context.Context, cfg Config) (_ *Client, err error) {
+	jn := &joiner{Config: cfg}
+	jn.controlNode, err = cfg.Open(controlConfig(cfg.Node, leaveTimeout))
+	if err == nil {
+		err = jn.register(ctx)
+	}
+	if err != nil {
+		jn.undo()
+		return nil, err
+	}
+	ctl := jn.control
+	ctl.relay = &relay{control: ctl, forwarded: make(chan struct{}), shared: make(chan struct{})}
+	ctl.Program = ctl.newSet(jn.nodes[programNode], programNode)
+	ctl.Internal = ctl.newSet(jn.nodes[internalNode], internalNode)
+	ctl.Program.Start()
+	ctl.Internal.Start()
+	ctl.Internal.Go(ctl.watchWithoutCoordinator)
+	return ctl, nil
+}
+
+// controlConfig returns the settings for the nodes of control connections, which are mostly idle and carry
+// none of the program's data. Over TCP each costs rank 0 a few KiB, where RDMA would take a queue pair and its
+// buffers.
+func controlConfig(cfg weft.Config, closeTimeout time.Duration) weft.Config {
+	cfg.Transports, cfg.Logger, cfg.CloseTimeout = []string{"tcp"}, slog.New(slog.DiscardHandler), closeTimeout
+	return cfg
+}
+
+// register connects to the coordinator, and returns once the table has arrived. It retries until rank 0's name
+// resolves and this job's coordinator listens there.
+func (jn *joiner) register(ctx context.Context) error {
+	var e entry
+	var latest error
+	for range retry.Attempts(ctx, 5*time.Millisecond, time.Second/2) {
+		c, err := jn.controlNode.Dial(ctx, jn.Address)
+		if err == nil {
+			if jn.nodes == nil {
+				e, err = jn.listen(peer.AddrPort(c.LocalAddr()).Addr())
+				if err != nil {
+					return err
+				}
+			}
+			hello := record{Kind: kindHello, Rank: jn.Rank, Size: jn.Size, Entry: e.String()}
+			jn.control = jn.newClient(c, hello)
+			err = jn.awaitTable(ctx)
+			if err == nil || jn.control.heard.Load() || ctx.Err() != nil {
+				return err
+			}
+			c.Abort()
+			jn.control, err = nil, errors.New("what listens there hangs up, as an earlier job does")
+		}
+		if errors.Is(err, weft.ErrCredentials) {
+			return err
+		}
+		if latest == nil || ctx.Err() == nil {
+			latest = err
+		}
+	}
+	why := fmt.Sprintf("rank 0 has not arrived at %s, cannot be reached there, or has given the job up", jn.Address)
+	if latest != nil {
+		why += " (" + latest.Error() + ")"
+	}
+	return (&Error{Ranks: []int{0}, Text: why}).With(ctx.Err())
+}
+
+// listen opens the program's node and the internal one, and returns the entry that says where they listen.
+// local is the address from which this rank reaches the coordinator.
+func (jn *joiner) listen(local netip.Addr) (entry, error) {
+	host := strings.ReplaceAll(printable(jn.Host, maxHost), " ", "_")
+	e := entry{host: cmp.Or(host, "unnamed"), ip: cmp.Or(jn.IP, local)}
+	bind := e.ip.String()
+	if !jn.OneHost && !jn.IP.IsValid() && local.IsLoopback() {
+		e.ip, bind = netip.Addr{}, ""
+	}
+	for role := range nodeRoles {
+		p, err := jn.Open(jn.Node)
+		if err != nil {
+			return e, err
+		}
+		jn.nodes = append(jn.nodes, p)
+		at, err := p.Listen(net.JoinHostPort(bind, "0"))
+		if err != nil {
+			return e, err
+		}
+		e.ports[role] = at.Port()
+	}
+	return e, nil
+}
+
+// awaitTable waits for the table. If the deadline passes first, it tells the coordinator, which then names the
+// missing ranks or begins a partial job.
+func (jn *joiner) awaitTable(ctx context.Context) error {
+	ctl := jn.control
+	select {
+	case <-ctl.joined:
+	case <-ctl.health.Done():
+	case <-ctx.Done():
+		if errors.Is(ctx.Err(), context.Canceled) {
+			return ctx.Err()
+		}
+		ctl.send(record{Kind: kindCallError})
+		select {
+		case <-ctl.health.Done():
+		case <-ctl.ended:
+		case <-ctl.joined:
+		case <-time.After(decisionTimeout):
+		}
+	}
+	err := ctl.Failure(ctx.Err())
+	switch {
+	case closed(ctl.joined):
+		return nil
+	case err != nil:
+		return err
+	}
+	return (&Error{Ranks: []int{0}, Text: "rank 0 does not answer, and may be stopped"}).With(ctx.Err())
+}
+
+var errAbsent = fmt.Errorf("the job began without it: %w", weft.ErrPeerLost)
+
+// newSet returns the Set that connects a node to the other ranks' nodes of the same role.
+func (ctl *Client) newSet(node peer.Node, role nodeRole) *peer.Set {
+	address := func(rank int) (string, error) {
+		e, arrived := ctl.table.entry(rank)
+		if !arrived {
+			return "", errAbsent
+		}
+		if !e.ip.IsValid() {
+			e.ip = peer.AddrPort(ctl.conn.RemoteAddr()).Addr()
+		}
+		return netip.AddrPortFrom(e.ip, e.ports[role]).String(), nil
+	}
+	return peer.NewSet(node, peer.Config{
+		Job: ctl.job, Rank: ctl.rank, Size: ctl.size,
+		Address: address, Name: ctl.Name, OnLoss: ctl.handleLoss, ReadRelay: ctl.relay.read,
+	})
+}
+
+func (jn *joiner) undo() {
+	for _, p := range jn.nodes {
+		_ = p.Close() // The node has carried no data.
+	}
+	if jn.control != nil {
+		jn.control.leave()
+		return
+	}
+	if jn.controlNode != nil {
+		_ = jn.controlNode.Close()
+	}
+	if jn.Coordinator != nil {
+		jn.Coordinator.Wait()
+	}
+}
