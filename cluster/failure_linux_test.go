@@ -1,8 +1,6 @@
 package cluster_test
 
 import (
-	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"slices"
@@ -12,96 +10,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 var trials = flag.Int("trials", 4, "how many jobs TestARankThatFollowsAKilledOneIsNotBlamed runs for each script")
 
-func init() { roles["actor"] = actorRole }
-
-// actorRole joins a job, connects to rank 2, and says so. It then does what each of its further
-// arguments says, and prints the outcome of each call that can wait.
-func actorRole(args []string) error {
-	ctx := context.Background()
-	j, err := joinAs(ctx, args)
-	if err != nil {
-		return err
-	}
-	s, err := j.Allocate(ctx, 8)
-	var ep *weft.Endpoint
-	if err == nil && j.Rank() != 2 {
-		ep, err = j.Endpoint(ctx, 2)
-	}
-	err = errors.Join(err, j.Barrier(ctx))
-	if err != nil {
-		return err
-	}
-	fmt.Println("ready")
-	report := func(err error) {
-		var ranks []int
-		e, blamed := errors.AsType[*cluster.RankError](err)
-		if blamed {
-			ranks = e.Ranks
-		}
-		fmt.Println(ranks, err)
-	}
-	for _, action := range args[3:] {
-		switch action {
-		case "pause":
-			testproc.AwaitCue()
-		case "receive":
-			_, _ = ep.Recv(ctx, 1, weft.Buffer{})
-		case "put":
-			remote, err := s.Remote(ctx, 2)
-			for err == nil {
-				err = errors.Join(remote.Put(ctx, 4, weft.Bytes(make([]byte, 4))), remote.Flush(ctx))
-				time.Sleep(time.Millisecond)
-			}
-		case "dial-all":
-			for rank := 2; rank < j.Size(); rank++ {
-				_, _ = j.Endpoint(ctx, rank) // The test needs only most of them.
-			}
-			fmt.Println("linked")
-		case "abort":
-			j.Abort()
-		case "close":
-			_ = j.Close()
-		case "barrier":
-			report(j.Barrier(ctx))
-		case "brief-barrier":
-			brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
-			report(j.Barrier(brief))
-			cancel()
-		case "broadcast":
-			report(j.Broadcast(ctx, 0, weft.Buffer{}))
-		case "dial-1":
-			_, err = j.Endpoint(ctx, 1)
-			report(err)
-		case "wait":
-			_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
-			report(err)
-		}
-	}
-	return nil
-}
-
-// startActors runs a job with a rank for each script. A rank exits at the end of its own.
+// startActors runs a job with a rank for each script, in which every other rank has connected to rank 2.
 func startActors(t *testing.T, scripts ...string) []*testproc.Child {
 	t.Helper()
-	ranks, address := make([]*testproc.Child, len(scripts)), "127.0.0.1:0"
-	for rank, script := range scripts {
-		args := append([]string{address, strconv.Itoa(rank), strconv.Itoa(len(scripts))}, strings.Fields(script)...)
-		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "actor", Args: args})
-		if rank == 0 {
-			address = ranks[0].Line()
-		}
-	}
-	for _, c := range ranks {
-		c.Line()
-	}
-	return ranks
+	return startScripts(t, "2", nil, scripts)
 }
 
 func names(t *testing.T, c *testproc.Child, rank int) {
@@ -176,7 +93,7 @@ func TestARankBehindABlackHoleIsNotWaitedFor(t *testing.T) {
 			host := hosts[rank%2]
 			host.Run("ip link set dev lo up")
 			ranks = append(ranks, host.Start(t, testproc.Spec{
-				Role: "actor", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3"}, script...),
+				Role: "rank", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3", "2"}, script...),
 				Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_HANDSHAKE_TIMEOUT=1s"},
 			}))
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -18,70 +19,108 @@ import (
 
 func init() { roles["rank"] = rankRole }
 
-// joinAs joins the job that args name: the rendezvous address, the rank and the size. Rank 0 prints its address.
-func joinAs(ctx context.Context, args []string) (*cluster.Job, error) {
+// rankRole is a rank of a job. Its arguments are the rendezvous address, its rank, the job's size, the rank to
+// connect to or "next", and then its script. Rank 0 prints its address, and each rank prints a line when all
+// have connected. At the end of the script it exits without Close, as a program that fails would.
+func rankRole(args []string) error {
+	ctx := context.Background()
 	cfg := cluster.Config{Rendezvous: args[0], Listening: func(at net.Addr) { fmt.Println(at) }}
 	cfg.Rank, _ = strconv.Atoi(args[1])
 	cfg.Size, _ = strconv.Atoi(args[2])
-	return cluster.Join(ctx, cfg)
-}
-
-// rankRole joins, as its arguments say, and prints a line when it has. It then runs a script,
-// and prints how that ended. It exits at once, without Close, as a program that fails would.
-func rankRole(args []string) error {
-	ctx := context.Background()
-	j, err := joinAs(ctx, args[1:])
+	to, _ := strconv.Atoi(args[3])
+	if args[3] == "next" {
+		to = (cfg.Rank + 1) % cfg.Size
+	}
+	j, err := cluster.Join(ctx, cfg)
 	if err != nil {
 		return err
 	}
 	s, err := j.Allocate(ctx, 8)
-	if err != nil {
-		return err
+	var ep *weft.Endpoint
+	if err == nil && to != j.Rank() {
+		ep, err = j.Endpoint(ctx, to)
 	}
-	ring, err := j.Endpoint(ctx, (j.Rank()+1)%j.Size())
 	if err := errors.Join(err, j.Barrier(ctx)); err != nil {
 		return err
 	}
-	fmt.Println(ring.LocalAddr(), ring.RemoteAddr(), ring.Path().Transport)
-	switch args[0] {
+	if ep == nil {
+		fmt.Println("ready")
+	} else {
+		fmt.Println(ep.LocalAddr(), ep.RemoteAddr(), ep.Path().Transport)
+	}
+	for _, action := range args[4:] {
+		if action == "pause" {
+			testproc.AwaitCue()
+			continue
+		}
+		err := act(ctx, action, j, s, ep)
+		var ranks []int
+		if e, ok := errors.AsType[*cluster.RankError](err); ok {
+			ranks = e.Ranks
+		}
+		fmt.Println(ranks, errors.Is(err, weft.ErrPeerLost), err)
+	}
+	return nil
+}
+
+// act performs one word of a script.
+func act(ctx context.Context, action string, j *cluster.Job, s *cluster.Symmetric, ep *weft.Endpoint) (err error) {
+	switch action {
+	case "barrier":
+		err = j.Barrier(ctx)
 	case "barriers":
 		for err == nil {
 			err = j.Barrier(ctx)
 		}
-	case "wait":
-		_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
-	case "receive":
-		_, err = ring.Recv(ctx, 1, weft.Buffer{})
+	case "brief-barrier":
+		brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+		defer cancel()
+		err = j.Barrier(brief)
+	case "broadcast":
+		err = j.Broadcast(ctx, 0, weft.Buffer{})
 	case "deadline":
-		testproc.AwaitCue()
 		brief, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		if err = j.Broadcast(ctx, 0, weft.Buffer{}); err == nil {
 			err = j.Barrier(brief)
 		}
+	case "wait":
+		_, err = s.WaitUntil(ctx, 0, weft.Condition{Is: weft.Equal, Value: 1})
+	case "receive":
+		_, err = ep.Recv(ctx, 1, weft.Buffer{})
+	case "put":
+		var remote *weft.Remote
+		remote, err = s.Remote(ctx, 2)
+		for err == nil {
+			err = errors.Join(remote.Put(ctx, 4, weft.Bytes(make([]byte, 4))), remote.Flush(ctx))
+			time.Sleep(time.Millisecond)
+		}
+	case "dial-1":
+		_, err = j.Endpoint(ctx, 1)
+	case "dial-all":
+		for rank := 2; rank < j.Size(); rank++ {
+			_, _ = j.Endpoint(ctx, rank) // The test needs only most of them.
+		}
 	case "greet":
-		testproc.AwaitCue()
 		if j.Rank()%2 == 0 {
 			err = greet(ctx, j, (j.Rank()+2)%4, false)
 		}
 		err = errors.Join(err, j.Barrier(ctx), j.Close())
+	case "abort":
+		j.Abort()
 	case "close":
 		err = j.Close()
 	}
-	var ranks []int
-	if e, ok := errors.AsType[*cluster.RankError](err); ok {
-		ranks = e.Ranks
-	}
-	fmt.Println(ranks, errors.Is(err, weft.ErrPeerLost), err)
-	return nil
+	return err
 }
 
-func startRanks(t *testing.T, path, script string, size int, env ...string) []*testproc.Child {
+// startScripts runs a job with a rank for each script, and returns when all have connected to the rank to.
+func startScripts(t *testing.T, to string, env, scripts []string) []*testproc.Child {
 	t.Helper()
-	ranks, address := make([]*testproc.Child, size), "127.0.0.1:0"
-	for rank := range ranks {
-		args := []string{script, address, strconv.Itoa(rank), strconv.Itoa(size)}
-		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: args, Env: append(env, "WEFT_TRANSPORTS="+path)})
+	ranks, address := make([]*testproc.Child, len(scripts)), "127.0.0.1:0"
+	for rank, script := range scripts {
+		args := append([]string{address, strconv.Itoa(rank), strconv.Itoa(len(scripts)), to}, strings.Fields(script)...)
+		ranks[rank] = testproc.Start(t, testproc.Spec{Role: "rank", Args: args, Env: env})
 		if rank == 0 {
 			address = ranks[0].Line()
 		}
@@ -90,6 +129,12 @@ func startRanks(t *testing.T, path, script string, size int, env ...string) []*t
 		c.Line()
 	}
 	return ranks
+}
+
+// startRanks runs a job whose ranks form a ring, and all have the same script.
+func startRanks(t *testing.T, path, script string, size int, env ...string) []*testproc.Child {
+	t.Helper()
+	return startScripts(t, "next", append(env, "WEFT_TRANSPORTS="+path), slices.Repeat([]string{script}, size))
 }
 
 // The others exit as they fail, and none of that may be taken for the cause.
@@ -124,7 +169,7 @@ func TestAnEndpointsOwnErrorsNameTheRank(t *testing.T) {
 // Rank 3 waits for the stopped one in a broadcast, and so is late for the barrier too.
 func TestAStoppedRankIsNamed(t *testing.T) {
 	t.Parallel()
-	ranks := startRanks(t, "shm", "deadline", 5)
+	ranks := startRanks(t, "shm", "pause deadline", 5)
 	ranks[2].Stop()
 	for _, rank := range []int{0, 1, 3, 4} {
 		ranks[rank].Cue()
@@ -138,7 +183,7 @@ func TestAStoppedRankIsNamed(t *testing.T) {
 
 func TestAStoppedRankIsWaitedForAtItsFirstUse(t *testing.T) {
 	t.Parallel()
-	ranks := startRanks(t, "shm", "greet", 4, "WEFT_HANDSHAKE_TIMEOUT=1s")
+	ranks := startRanks(t, "shm", "pause greet", 4, "WEFT_HANDSHAKE_TIMEOUT=1s")
 	ranks[2].Stop()
 	for _, c := range ranks {
 		c.Cue()
@@ -167,7 +212,7 @@ func TestRanksOnTwoHostsFindEachOther(t *testing.T) {
 			address := map[bool]string{true: "0.0.0.0:7000", false: "10.1.0.1:7000"}[rank < 2 && c.named]
 			hosts[rank/2].Run("ip link set dev lo up")
 			ranks = append([]*testproc.Child{hosts[rank/2].Start(t, testproc.Spec{
-				Role: "rank", Args: []string{"close", address, strconv.Itoa(rank), "4"},
+				Role: "rank", Args: []string{address, strconv.Itoa(rank), "4", "next", "close"},
 				Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_INTERFACE=" + c.env},
 			})}, ranks...)
 		}
