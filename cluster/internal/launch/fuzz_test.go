@@ -61,26 +61,16 @@ func FuzzStore(f *testing.F) {
 			s.store[pieceKey+strconv.Itoa(i)] = piece
 		}
 		s.store[absentName], s.store[arrivalName+"1"] = list, "1"
-		connect := func() *pmi.Client {
-			near, far := net.Pipe()
-			go s.serve(far)
-			client := pmi.NewClient(near)
-			t.Cleanup(client.Close)
-			if err := client.Init(t.Context()); err != nil {
-				t.Fatal(err)
-			}
-			return client
-		}
 		// The server writes what it holds as it is, and a pipe has no room for a second line.
 		if strings.ContainsAny(pieces+list, "\n"+hangUp) {
 			return
 		}
-		value, err := (&pmiStore{client: connect(), rank: 1, size: s.size}).get(t.Context())
+		value, err := s.connect(t, 1).get(t.Context())
 		testtext.Printable(t, err)
 		if err == nil && len(value) > maxValue {
 			t.Fatalf("the value has %d bytes", len(value))
 		}
-		r := arrivals{connect(), 1, s.size}
+		r := arrivals{s.connect(t, 1).client, 1, s.size}
 		if _, err := r.client.Lookup(t.Context(), absentName); errors.Is(err, pmi.ErrRefused) {
 			return // checkPublished would wait for a list.
 		}

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"slices"
@@ -33,6 +34,8 @@ func TestMain(m *testing.M) {
 			return shareAs(rank, size, 4*time.Second)
 		},
 	})
+	// The parallel tests mostly wait for timeouts, so they all run at once. The command line overrides this.
+	_ = flag.Set("test.parallel", "8")
 	os.Exit(m.Run())
 }
 

@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftcomm/weft/cluster/internal/launch/pmi"
 )
 
 // hangUp ends a scripted reply that the server follows by closing the connection.
@@ -59,6 +61,19 @@ func (s *server) find(t *testing.T, rank int) Place {
 	}
 	t.Cleanup(func() { _ = place.Store.Close() })
 	return place
+}
+
+// connect returns a rank's store on a pipe. Unlike a socket, that lets package synctest advance its clock.
+func (s *server) connect(t *testing.T, rank int) *pmiStore {
+	t.Helper()
+	near, far := net.Pipe()
+	go s.serve(far)
+	store := &pmiStore{client: pmi.NewClient(near), rank: rank, size: s.size}
+	t.Cleanup(func() { _ = store.Close() })
+	if err := store.client.Init(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	return store
 }
 
 func (s *server) serve(conn net.Conn) {

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -102,8 +103,10 @@ func TestPMIASilentServerHoldsNothingUp(t *testing.T) {
 	if _, err := Find(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		t.Error(err)
 	}
-	s := newServer(2, map[string]string{"finalize": ""})
-	wantError(t, s.find(t, 0).Store.Close(), "finalize: the launcher has not answered")
+	synctest.Test(t, func(t *testing.T) {
+		s := newServer(2, map[string]string{"finalize": ""})
+		wantError(t, s.connect(t, 0).Close(), "finalize: the launcher has not answered")
+	})
 }
 
 func TestPMIBarrierMayEndAheadOfAReply(t *testing.T) {
@@ -115,21 +118,19 @@ func TestPMIBarrierMayEndAheadOfAReply(t *testing.T) {
 	}
 }
 
-// shareInVain has the ranks wait until all have announced themselves, and returns their errors.
+// shareInVain has the ranks wait for a minute of virtual time, and returns their errors.
 func shareInVain(t *testing.T, s *server, ranks []int) []error {
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
 	errs := make([]error, len(ranks))
-	var waiting sync.WaitGroup
-	for i, rank := range ranks {
-		store := s.find(t, rank).Store
-		waiting.Go(func() { _, errs[i] = store.Share(ctx, nil) })
-	}
-	for deadline := time.Now().Add(time.Minute); s.count("publish_name") < len(ranks) && time.Now().Before(deadline); {
-		time.Sleep(10 * time.Millisecond)
-	}
-	cancel()
-	waiting.Wait()
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Minute, cancel)
+		var waiting sync.WaitGroup
+		for i, rank := range ranks {
+			store := s.connect(t, rank)
+			waiting.Go(func() { _, errs[i] = store.Share(ctx, nil) })
+		}
+		waiting.Wait()
+	})
 	return errs
 }
 
