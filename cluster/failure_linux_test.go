@@ -32,7 +32,7 @@ func names(t *testing.T, c *testproc.Child, rank int) {
 // Rank 2 is killed, and rank 0 or 1 leaves as soon as an operation on that fails.
 func TestARankThatFollowsAKilledOneIsNotBlamed(t *testing.T) {
 	for _, follower := range []string{"receive abort", "receive close", "receive", "put"} {
-		for trial := range *trials {
+		for trial := range repeats(*trials) {
 			scripts := []string{"wait", "wait", "pause", "barrier"}
 			scripts[trial%2] = follower
 			ranks := startActors(t, scripts...)
@@ -86,28 +86,31 @@ func TestAStoppedRankZeroIsNamedByAll(t *testing.T) {
 func TestARankBehindABlackHoleIsNotWaitedFor(t *testing.T) {
 	t.Parallel()
 	for dropper := range 2 {
-		hosts := []*testproc.Host{testproc.NewHost(t), testproc.NewHost(t)}
-		hosts[0].Join(hosts[1], "cable", "10.1.0.1", "10.1.0.2")
-		var ranks []*testproc.Child
-		for rank, script := range [][]string{{"pause", "dial-1"}, {"pause"}, {"pause"}} {
-			host := hosts[rank%2]
-			host.Run("ip link set dev lo up")
-			ranks = append(ranks, host.Start(t, testproc.Spec{
-				Role: "rank", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3", "2"}, script...),
-				Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_HANDSHAKE_TIMEOUT=1s"},
-			}))
-		}
-		ranks[0].Line()
-		for _, c := range ranks {
-			c.Line()
-		}
-		hosts[dropper].Run("nft add table inet t ; add chain inet t c { type filter hook input priority 0 ; } ; " +
-			"add rule inet t c meta length > 600 drop")
-		ranks[0].Cue()
-		got := ranks[0].Line()
-		if !strings.HasPrefix(got, "[1] ") || !strings.Contains(got, "MTU") {
-			t.Errorf("host %d drops large packets, and rank 0 got %s", dropper, got)
-		}
+		t.Run(fmt.Sprint("host", dropper), func(t *testing.T) {
+			t.Parallel()
+			hosts := []*testproc.Host{testproc.NewHost(t), testproc.NewHost(t)}
+			hosts[0].Join(hosts[1], "cable", "10.1.0.1", "10.1.0.2")
+			var ranks []*testproc.Child
+			for rank, script := range [][]string{{"pause", "dial-1"}, {"pause"}, {"pause"}} {
+				host := hosts[rank%2]
+				host.Run("ip link set dev lo up")
+				ranks = append(ranks, host.Start(t, testproc.Spec{
+					Role: "rank", Args: append([]string{"10.1.0.1:7000", strconv.Itoa(rank), "3", "2"}, script...),
+					Env: []string{"WEFT_SECRET=" + testSecret, "WEFT_HANDSHAKE_TIMEOUT=1s"},
+				}))
+			}
+			ranks[0].Line()
+			for _, c := range ranks {
+				c.Line()
+			}
+			hosts[dropper].Run("nft add table inet t ; add chain inet t c { type filter hook input priority 0 ; } ; " +
+				"add rule inet t c meta length > 600 drop")
+			ranks[0].Cue()
+			got := ranks[0].Line()
+			if !strings.HasPrefix(got, "[1] ") || !strings.Contains(got, "MTU") {
+				t.Errorf("host %d drops large packets, and rank 0 got %s", dropper, got)
+			}
+		})
 	}
 }
 

@@ -45,7 +45,7 @@ func TestRanksThatAbortOnAFailedAllocationDoNotHideItsCause(t *testing.T) {
 	for rank := range all {
 		all[rank] = rank
 	}
-	for range 5 {
+	for range repeats(5) {
 		errs := each(start(t, "tcp", len(all)), func(j *cluster.Job) error {
 			defer j.Abort()
 			_, err := j.Allocate(patient(t), -1)

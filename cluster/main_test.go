@@ -18,6 +18,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
@@ -30,8 +31,9 @@ var roles = map[string]func(args []string) error{}
 func TestMain(m *testing.M) {
 	testproc.Serve(roles)
 	// The parallel tests mostly wait for timeouts, so more of them than there are cores can overlap.
-	// The command line is parsed later, and overrides this.
-	_ = flag.Set("test.parallel", strconv.Itoa(max(4, runtime.GOMAXPROCS(0))))
+	// Under the race detector they compute more. The command line is parsed later, and overrides this.
+	overlap := map[bool]int{false: 8, true: 4}[sys.Race]
+	_ = flag.Set("test.parallel", strconv.Itoa(max(overlap, runtime.GOMAXPROCS(0))))
 	remove := gputest.Install()
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
 		remove()
@@ -44,6 +46,14 @@ func paths() []string {
 		return []string{"tcp"}
 	}
 	return []string{"shm", "tcp"}
+}
+
+// repeats returns n, or at most 2 under -short.
+func repeats(n int) int {
+	if testing.Short() {
+		return min(n, 2)
+	}
+	return n
 }
 
 // patient returns a context that ends only if the test hangs.

@@ -142,7 +142,7 @@ func (c cascade) fail(h *simnet.Host, j *Job, call func(context.Context) error) 
 func TestSimulatedCascadesNameTheRankThatFailedFirst(t *testing.T) {
 	var mu sync.Mutex
 	named := map[bool]int{}
-	for seed := range uint64(*seeds) {
+	for seed := range seedCount() {
 		c := newCascade(seed)
 		synctest.Test(t, func(t *testing.T) {
 			n := simnet.New(seed, 2*time.Millisecond, 100)

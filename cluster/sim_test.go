@@ -27,6 +27,14 @@ var (
 	simRanks = flag.Int("ranks", 300, "the size of TestALargeSimulatedJob")
 )
 
+// seedCount returns the flag's value, or at most 100 under -short.
+func seedCount() uint64 {
+	if testing.Short() {
+		return uint64(min(*seeds, 100))
+	}
+	return uint64(*seeds)
+}
+
 func joinOn(h *simnet.Host, rank, size int) (*Job, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
@@ -69,7 +77,7 @@ func perform(ctx context.Context, j *Job, number uint64) error {
 func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 	faults := []string{"none", "killed", "absent", "closes", "aborts", "late", "cancels"}
 	named := map[string]int{}
-	for seed := range uint64(*seeds) {
+	for seed := range seedCount() {
 		fault := faults[seed%uint64(len(faults))]
 		synctest.Test(t, func(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, 0))
@@ -153,7 +161,7 @@ func TestSimulatedJobsNameTheRankAtFault(t *testing.T) {
 // Whatever the order of their dials, both ranks of a pair must end with the two ends of one connection.
 func TestSimulatedDialsThatCrossLeaveOneLink(t *testing.T) {
 	crossed := 0
-	for seed := range uint64(*seeds / 4) {
+	for seed := range seedCount() / 4 {
 		synctest.Test(t, func(t *testing.T) {
 			const size = 4
 			n := simnet.New(seed, 500*time.Microsecond, 100)

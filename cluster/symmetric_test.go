@@ -46,7 +46,7 @@ func TestABarrierLandsEveryPut(t *testing.T) {
 	for _, how := range []string{"put", "remote"} {
 		withRegion(t, 8, n, func(ctx context.Context, j *cluster.Job, s *cluster.Symmetric) error {
 			to, from := (j.Rank()+3)%8, (j.Rank()+5)%8
-			for round := range 5 {
+			for round := range repeats(5) {
 				var err error
 				var remote *weft.Remote
 				if data := weft.Bytes(pattern(8*round+j.Rank(), n)); how == "put" {
@@ -184,7 +184,7 @@ func TestRegionsOutliveAJobThatFailsWithoutRankZero(t *testing.T) {
 }
 
 func TestARankMayCloseOnSeeingTheLastSignal(t *testing.T) {
-	for range 20 {
+	for range repeats(20) {
 		ctx := patient(t)
 		succeed(t, start(t, paths()[0], 2), func(j *cluster.Job) error {
 			s, err := j.Allocate(ctx, 16)
