@@ -291,7 +291,15 @@ func connect(p transport.Provider, s transport.Setup) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.Connect(s)
+	link, err := p.Connect(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := headroom.ConfirmDescriptors(); err != nil {
+		link.Close()
+		return nil, err
+	}
+	return link, nil
 }
 
 // missing says why one side or the other does not offer a transport, or returns nil if both do.

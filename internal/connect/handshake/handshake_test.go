@@ -1,6 +1,7 @@
 package handshake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -86,6 +87,39 @@ func TestSidesKeepTheFeaturesThatBothHave(t *testing.T) {
 	for _, o := range meet(t, dialler, listener) {
 		if o.err != nil || o.Version != 2 || o.Features != 1<<63|0b010 {
 			t.Errorf("version %d, features %#x: %v", o.Version, o.Features, o.err)
+		}
+	}
+}
+
+// Handshakes that run at once can all find the same descriptors free.
+func TestLinkThatCutsIntoTheReserveIsRefused(t *testing.T) {
+	var limit syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit) }()
+	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 128, Max: limit.Max}); err != nil {
+		t.Fatal(err)
+	}
+	checked := make(chan struct{}) // The dialler shares the process, and must pass its own check first.
+	raced := overTCP()
+	raced.Connect = func(s transport.Setup) (transport.Link, error) {
+		<-checked
+		for range 128 - 32 {
+			file := must(os.Open(os.DevNull))
+			t.Cleanup(func() { file.Close() })
+		}
+		return overTCP().Connect(s)
+	}
+	patient := overTCP()
+	patient.Connect = func(s transport.Setup) (transport.Link, error) {
+		close(checked)
+		_, err := s.Tokens.ReceiveToken()
+		return nil, cmp.Or(err, errors.New("the listener kept its link"))
+	}
+	for _, o := range meet(t, sideWith(patient), sideWith(raced)) {
+		if !errors.Is(o.err, proto.ErrLimit) {
+			t.Errorf("got %v, want a limit", o.err)
 		}
 	}
 }
