@@ -255,10 +255,12 @@ func TestVerbsOutlivesADeletedRail(t *testing.T) {
 	before := rig.OpenFiles()
 	x, y := r.Open(weft.Config{}), r.Open(weft.Config{})
 	a, b := r.Join(x, y)
+	requireRails(r, a, "rxe0", "rxe1")
 	var deleted <-chan error
 	underTraffic(r, y, a, b, func() {
 		deleted = rig.Async(exec.Command("ip", "link", "del", "d1").Run) // it waits for the device's users
-		r.Eventually("the rail is given up", func() bool { return len(railsOf(a)) == 1 })
+		r.Eventually("the rail is given up", func() bool { return !slices.Contains(railsOf(a), "rxe1") })
+		requireRails(r, a, "rxe0")
 	})
 	r.OK(<-deleted)
 	requireRails(r, b, "rxe0")

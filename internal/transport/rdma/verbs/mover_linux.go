@@ -152,7 +152,10 @@ func (m *mover) dropRail(r *qpRail) {
 
 func (m *mover) Sweep(now time.Duration) (again bool) {
 	for _, r := range m.rails {
-		again = r != nil && r.device.mrCache.Sweep(now) || again
+		if r != nil {
+			r.checkEvents() // A link that is always busy is never armed.
+			again = r.device.mrCache.Sweep(now) || again
+		}
 	}
 	return again
 }

@@ -273,6 +273,11 @@ func (r *qpRail) Arm() {
 		r.armed = true
 		r.setFault(r.call.ReqNotifyCQ(r.cq))
 	}
+	r.checkEvents()
+}
+
+// checkEvents passes on the device's asynchronous events, such as a port that has gone down.
+func (r *qpRail) checkEvents() {
 	if sys.Readable(r.device.EventFd()) {
 		r.device.takeEvents()
 	}
