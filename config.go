@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/bulk/stripe"
 	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
@@ -74,6 +75,11 @@ type Config struct {
 	// each peer. Beyond it, the bytes stay with the sender until a receive
 	// matches or there is room. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
 	MaxUnmatchedBytes int
+
+	// Stripes is how many further TCP connections carry an endpoint's large messages, each
+	// on any core. With 1 they share the endpoint's own connection. If both sides set it, the
+	// lower counts. WEFT_STRIPES, at most 16; default 4, but 1 between processes of one host.
+	Stripes int
 
 	// Devices limits verbs to these, each as "DEVICE", "DEVICE:PORT" or
 	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
@@ -139,6 +145,7 @@ func (c Config) resolve() (Config, error) {
 		duration(&c.CloseTimeout, "CloseTimeout", "WEFT_CLOSE_TIMEOUT", defaultTimeout, time.Millisecond, maxTimeout),
 		setting(&c.MaxUnmatched, "MaxUnmatched", "WEFT_MAX_UNMATCHED", count, 1<<17, 1, 1<<24),
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
+		setting(&c.Stripes, "Stripes", "WEFT_STRIPES", count, 0, 1, stripe.MaxStripes),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
 		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 2*time.Second, time.Millisecond, time.Hour),
 		duration(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", 0, 100*time.Millisecond, maxTimeout),

@@ -80,7 +80,7 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err != nil {
 		return nil, unwrapOpError(err)
 	}
-	return n.attach(result, conn.LocalAddr(), conn.RemoteAddr())
+	return n.attach(result, nil, conn.LocalAddr(), conn.RemoteAddr())
 }
 
 // unwrapOpError drops the operation and address from an error of package net, since the

@@ -1,9 +1,11 @@
 package weft
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"sync"
 	"time"
@@ -12,6 +14,7 @@ import (
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/owner"
 	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // maxBacklog is how many endpoints may wait for Accept.
@@ -28,6 +31,7 @@ type Listener struct {
 	node   *Node
 	socket *net.TCPListener
 	owners *owner.Finder // It is nil unless only the process's own user is admitted.
+	movers *stripeMovers
 	ready  chan *Endpoint
 	life   context.Context
 	end    context.CancelFunc
@@ -61,7 +65,7 @@ func (n *Node) listen(address string) (*Listener, error) {
 		return nil, unwrapOpError(err)
 	}
 	l := &Listener{
-		node: n, socket: socket.(*net.TCPListener),
+		node: n, socket: socket.(*net.TCPListener), movers: new(stripeMovers),
 		ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog),
 	}
 	l.owners, err = n.newOwnerFinder(socket.Addr())
@@ -145,13 +149,14 @@ func (l *Listener) Close() error {
 	return err
 }
 
-// runHandshake runs one handshake.
+// runHandshake serves one caller, which asks for an endpoint or is a stripe of one.
 func (l *Listener) runHandshake(ctx context.Context, pending *auth.PendingConn) {
-	defer pending.Close()
 	c := &caller{PendingConn: pending, listener: l}
-	ep, err := c.answer(ctx)
+	err := c.serve(ctx)
+	if !c.kept {
+		defer pending.Close()
+	}
 	if err == nil {
-		l.ready <- ep
 		return
 	}
 	if c.admitted {
@@ -167,20 +172,53 @@ type caller struct {
 	*auth.PendingConn
 	listener *Listener
 	admitted bool // It has one of the listener's places.
+	kept     bool // Its connection has become a stripe.
+
+	// The first record has been read to see what the caller is. The handshake reads these again.
+	first    bytes.Buffer
+	firstErr error
 }
 
-func (c *caller) answer(ctx context.Context) (*Endpoint, error) {
+func (c *caller) serve(ctx context.Context) error {
 	if c.Shortage != nil {
 		handshake.TurnAway(c, c.Shortage)
-		return nil, c.Shortage
+		return c.Shortage
 	}
-	n := c.listener.node
-	result, err := n.side.Answer(ctx, c)
+	l := c.listener
+	first, err := wire.ReadRecord(io.TeeReader(c.PendingConn, &c.first))
+	if first.Stripe != nil {
+		return c.becomeStripe(*first.Stripe)
+	}
+	c.firstErr = err
+	result, err := l.node.side.Answer(ctx, c)
 	if err != nil {
-		return nil, handshake.MarkShortage(unwrapOpError(c.Explain(err)))
+		return handshake.MarkShortage(unwrapOpError(c.Explain(err)))
 	}
-	ep, err := n.attach(result, c.LocalAddr(), c.RemoteAddr())
-	return ep, handshake.MarkShortage(err)
+	ep, err := l.node.attach(result, l, c.LocalAddr(), c.RemoteAddr())
+	if err != nil {
+		return handshake.MarkShortage(err)
+	}
+	l.ready <- ep
+	return nil
+}
+
+func (c *caller) becomeStripe(g wire.Stripe) error {
+	err := c.listener.movers.accept(g, c.PendingConn)
+	c.kept = err == nil
+	if err != nil {
+		handshake.TurnAway(c, err)
+	}
+	return err
+}
+
+func (c *caller) Read(p []byte) (int, error) {
+	switch {
+	case c.first.Len() > 0:
+		return c.first.Read(p)
+	case c.firstErr != nil:
+		return 0, c.firstErr
+	}
+	return c.PendingConn.Read(p)
 }
 
 func (c *caller) Socket() *net.TCPConn { return c.TCPConn }

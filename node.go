@@ -87,7 +87,7 @@ func open(cfg Config) (*Node, error) {
 	}
 	n.side = handshake.Side{
 		Choices: choices, Features: wire.KnownFeatures, Window: n.engine.Window(), PeerTimeout: cfg.PeerTimeout,
-		Credentials: credentials, Cleartext: cfg.Cleartext && !cfg.Encrypt,
+		Credentials: credentials, Cleartext: cfg.Cleartext && !cfg.Encrypt, Stripes: cfg.Stripes,
 	}
 	n.life, n.end = context.WithCancel(context.Background())
 	n.snapshotBusy = make(chan struct{}, 1)
@@ -161,8 +161,8 @@ func (n *Node) listEndpoints() []*Endpoint {
 	return slices.Collect(maps.Keys(n.endpoints))
 }
 
-// attach makes an endpoint of a finished handshake, or closes its link.
-func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, error) {
+// attach makes an endpoint of a finished handshake, or closes its link. For a Dial, l is nil.
+func (n *Node) attach(r handshake.Result, l *Listener, local, remote net.Addr) (*Endpoint, error) {
 	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate}
 	ep.conn = n.engine.NewConn(r.Link, r.Window, &ep.member)
 	ep.conn.Owner, ep.stream.ep = ep, ep
@@ -173,6 +173,9 @@ func (n *Node) attach(r handshake.Result, local, remote net.Addr) (*Endpoint, er
 	}
 	for _, p := range r.Passed {
 		ep.path.PassedOver = append(ep.path.PassedOver, Transport{Name: p.Name, Reason: p.Missing})
+	}
+	if r.Stripes != nil {
+		ep.useStripes(*r.Stripes, l)
 	}
 	ep.member.Lock()
 	defer ep.member.Unlock()

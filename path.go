@@ -35,6 +35,10 @@ type Path struct {
 	// never worked, has its Reason. "tcp" is added once it stands in for them all.
 	Rails []Transport
 
+	// Stripes is how many further connections carry large messages over "tcp", or 0 if none do.
+	// Stats.Stripes says how they have been used.
+	Stripes int
+
 	// EagerLimit is the largest message that travels without waiting for its
 	// receive. A larger one goes by rendezvous: it is announced, and moves
 	// straight into the buffer of the receive that matches it.
@@ -54,6 +58,9 @@ func (p Path) String() string {
 	b.WriteString(p.Transport)
 	if p.Encrypted {
 		b.WriteString(", encrypted")
+	}
+	if p.Stripes > 0 {
+		fmt.Fprintf(&b, ", %d stripes", p.Stripes)
 	}
 	fmt.Fprintf(&b, ", eager up to %d bytes", p.EagerLimit)
 	fmt.Fprintf(&b, ", protocol %d", p.Version)

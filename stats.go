@@ -34,9 +34,21 @@ type Stats struct {
 	// peer does to a region through its own mapping or device.
 	BytesSent, BytesReceived uint64
 
-	Failed Failures
-	GPU    GPUStats
-	RDMA   RDMAStats
+	Failed  Failures
+	GPU     GPUStats
+	RDMA    RDMAStats
+	Stripes StripeStats
+}
+
+// StripeStats counts the large messages of an endpoint that has stripes. See Config.Stripes.
+type StripeStats struct {
+	// Messages went over the stripes. They count at both ends.
+	Messages uint64
+
+	// Fallbacks counts the times that a message was large enough and took the endpoint's own connection.
+	// Reason says why for the latest. The receiver's Stats always count those, and the sender's may.
+	Fallbacks uint64
+	Reason    string
 }
 
 // Failures counts operations that were begun on a node and failed, by their errors. It leaves
@@ -146,7 +158,11 @@ func (ep *Endpoint) stats() Stats {
 		Active: c.Active, Served: c.Served, Received: c.Received,
 		BytesSent: c.BytesSent + ep.conn.Mapped.Put.Load(), BytesReceived: c.BytesReceived + ep.conn.Mapped.Got.Load(),
 		Failed: Failures(ep.conn.Failures()), GPU: GPUStats(c.GPU),
-		RDMA: RDMAStats{ZeroCopy: c.RDMA.ZeroCopy, Native: c.RDMA.Native, Copies: c.RDMA.Copies, Copied: c.RDMA.Copied},
+	}
+	if m := c.Mover; ep.path.Stripes > 0 {
+		s.Stripes = StripeStats{Messages: m.Messages, Fallbacks: m.Fallbacks, Reason: m.WhyFallback}
+	} else {
+		s.RDMA = RDMAStats{ZeroCopy: m.Messages, Native: m.Native, Copies: m.Fallbacks, Copied: m.WhyFallback}
 	}
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
 		s.RDMA.RailsLost = uint64(link.Failures())
@@ -218,11 +234,12 @@ func (s *Stats) add(t Stats) {
 	}
 }
 
-func (s *Stats) counts() [20]*uint64 {
+func (s *Stats) counts() [22]*uint64 {
 	return [...]*uint64{
 		&s.Eager, &s.Rendezvous, &s.Throttled, &s.Active, &s.Served, &s.Received, &s.BytesSent, &s.BytesReceived,
 		&s.Failed.PeerLost, &s.Failed.Deadline, &s.Failed.Truncated, &s.Failed.Interrupted, &s.Failed.Refused,
 		&s.GPU.Small, &s.GPU.Staged, &s.GPU.Direct, &s.RDMA.ZeroCopy, &s.RDMA.Native, &s.RDMA.Copies, &s.RDMA.RailsLost,
+		&s.Stripes.Messages, &s.Stripes.Fallbacks,
 	}
 }
 

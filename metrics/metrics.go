@@ -96,7 +96,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		each(c.stored, map[string]uint64{"unmatched": uint64(q.UnmatchedBytes), "unread": uint64(q.Unread)})
 		each(c.fallbacks, map[string]uint64{
 			"path": p.Demoted, "throttled": s.Throttled, "gpu_staged": s.GPU.Staged,
-			"rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost,
+			"rdma_copied": s.RDMA.Copies, "rail_lost": s.RDMA.RailsLost, "not_striped": s.Stripes.Fallbacks,
 		})
 		failures(s.Failed, p.Transport)
 	}

@@ -34,6 +34,9 @@ type Member struct {
 	retired   bool  // The connection has ended, and has left the Driver.
 	linkFreed bool
 
+	// FreeMover, if it is set, is called just before the link is closed.
+	FreeMover func()
+
 	sleepers container.List[Waiter] // These goroutines have parked on the connection's operations.
 	nominee  *Waiter                // This one of them has been woken to poll the link.
 
@@ -266,10 +269,14 @@ func (m *Member) Retire() {
 // FreeLink closes the link of a connection that has ended, unless that has been done.
 func (m *Member) FreeLink() {
 	m.Retire()
-	if !m.linkFreed {
-		m.linkFreed = true
-		m.conn.Link.Close()
+	if m.linkFreed {
+		return
 	}
+	m.linkFreed = true
+	if m.FreeMover != nil {
+		m.FreeMover()
+	}
+	m.conn.Link.Close()
 }
 
 func (m *Member) lockAndFreeLink() {

@@ -93,7 +93,7 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		c.retire(op, refusal)
 		return nil
 	}
-	if c.mover != nil {
+	if c.rdma != nil {
 		op.access.opcode = c.nativeOpcode(op)
 	}
 	if op.access.opcode == 0 {

@@ -66,7 +66,7 @@ type Conn struct {
 	copying     bool             // A GPU is making copies for this connection.
 	gotFrames   bool             // The last poll of the link found frames.
 	paused      bool             // No frame is taken until a peer's write has reached the GPU.
-	stepBlocked bool             // The current step waits for a GPU, the RDMA mover or the peer, and not for room.
+	stepBlocked bool             // The current step waits for a GPU, the mover or the peer, and not for room.
 
 	pending int      // This many operations have begun and not completed.
 	inCopy  *Op      // This is in no queue while its buffer is copied, which Repair needs to know.
@@ -125,7 +125,7 @@ type Conn struct {
 	initiator
 	target
 	active
-	rdmaState
+	moverState
 	stream stream
 	gpu    *connGPU // It is nil until it is needed.
 }
@@ -143,7 +143,7 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.peeker, _ = link.(transport.Peeker)
 	c.gatherer, _ = link.(transport.Gatherer)
 	c.mapper, _ = link.(transport.Mapper)
-	c.mover = c.Caps.Mover
+	c.UseMover(c.Caps.Mover)
 	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
 	return c
 }
@@ -211,7 +211,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if err != nil {
 		c.Fail(err)
 	}
-	again = c.mover != nil && c.mover.Sweep(now) || again
+	again = c.rdma != nil && c.rdma.Sweep(now) || again
 	return c.gpu != nil && c.sweepShares(now) || again || keepsScratch
 }
 

@@ -17,8 +17,8 @@ type Counts struct {
 	BytesSent, BytesReceived uint64 // These count the program's bytes, except those in Conn.Mapped.
 	Received                 uint64 // This counts messages.
 
-	GPU  GPUCounts
-	RDMA RDMACounts
+	GPU   GPUCounts
+	Mover MoverCounts
 
 	failed Failures
 }

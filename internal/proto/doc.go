@@ -25,7 +25,7 @@
 //  6. The send completes in sentAll (outbound.go), once the link no longer reads its buffer. If the
 //     CTS asked for that, it first waits for a ReceiveAck; giveback.go says why.
 //
-// An RDMA mover (rdma_message.go) or CUDA IPC (ipc_export.go) can take the place of the Data frames.
+// A mover (rounds.go) or CUDA IPC (ipc_export.go) can take the place of the Data frames.
 // A small message is a single Eager frame, and fastpath.go has the shortest way to send and receive one.
 //
 // # The other traffic

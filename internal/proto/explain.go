@@ -245,9 +245,17 @@ func (x *explainer) forBytes(op *Op) string {
 	case x.conn.copying:
 		return forGPU
 	case op.task != nil:
-		return "the network's devices are to bring the rest"
+		return x.mover() + " are to bring the rest"
 	}
 	return "the peer's node is to send the rest"
+}
+
+// mover names the connection's mover.
+func (x *explainer) mover() string {
+	if x.conn.rdma != nil {
+		return "the network's devices"
+	}
+	return "the stripes"
 }
 
 func (x *explainer) forRoom(op *Op) string {

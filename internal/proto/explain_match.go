@@ -136,7 +136,7 @@ func (x *explainer) forCTS(op *Op) string {
 	c := x.conn
 	switch {
 	case op.task != nil && op.task.round != 0 || op.moved > 0:
-		return fmt.Sprintf("%d of its %d bytes have gone, and the network's devices are to carry the rest", op.moved, op.Len)
+		return fmt.Sprintf("%d of its %d bytes have gone, and %s are to carry the rest", op.moved, op.Len, x.mover())
 	case op.Kind == Active:
 		return "the peer's handler has yet to fetch it"
 	case op.Kind == Reply:

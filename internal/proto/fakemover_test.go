@@ -23,7 +23,9 @@ type fakeMover struct {
 	flaky  bool
 	alone  bool
 
-	state      moverState
+	minSize int
+
+	state      fakeQPs
 	up         [3]bool
 	hasControl bool
 	woken      bool
@@ -36,7 +38,7 @@ type fakeMover struct {
 	onStart func(transport.Opcode)
 }
 
-type moverState struct{ Opened, Accepted [3]fakeQP }
+type fakeQPs struct{ Opened, Accepted [3]fakeQP }
 
 type fakeQP struct {
 	Epoch uint32
@@ -44,7 +46,7 @@ type fakeQP struct {
 }
 
 type fakeWR struct {
-	transport.RDMAOp
+	transport.MoverOp
 	slot, moved int
 	cursor      mem.Cursor
 	paired, hit bool
@@ -68,8 +70,12 @@ type moverLink struct {
 func (l moverLink) Caps() transport.Caps {
 	caps := l.Link.Caps()
 	caps.Mover, caps.MaxRound = l.mover, fakeRound
+	l.mover.minSize = caps.MaxEager + 1
 	return caps
 }
+
+func (m *fakeMover) MinSize() int  { return m.minSize }
+func (*fakeMover) Arrived() uint64 { return 0 }
 
 const messageQP, accessQP, atomicQP = 0, 1, 2
 
@@ -99,7 +105,7 @@ func (c *fakeMover) in(qp int, sends bool) []*fakeWR {
 	})
 }
 
-func (c *fakeMover) Start(order *transport.RDMAOp) (int, error) {
+func (c *fakeMover) Start(order *transport.MoverOp) (int, error) {
 	if order.Opcode == transport.OpSend && c.state.Accepted[messageQP] != (fakeQP{order.Epoch, true}) ||
 		order.Opcode != transport.OpSend && c.fails() {
 		return 0, errFake
@@ -112,7 +118,7 @@ func (c *fakeMover) Start(order *transport.RDMAOp) (int, error) {
 	if slot < 0 {
 		slot, c.slots = len(c.slots), append(c.slots, false)
 	}
-	c.slots[slot], c.wrs = true, append(c.wrs, &fakeWR{RDMAOp: *order, slot: slot})
+	c.slots[slot], c.wrs = true, append(c.wrs, &fakeWR{MoverOp: *order, slot: slot})
 	return slot, nil
 }
 
@@ -159,7 +165,7 @@ func (c *fakeMover) TakeControl() []byte {
 }
 
 func (c *fakeMover) HandleControl(control []byte) error {
-	var theirs moverState
+	var theirs fakeQPs
 	if err := json.Unmarshal(control, &theirs); err != nil {
 		return err
 	}

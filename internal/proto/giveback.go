@@ -26,7 +26,7 @@ import (
 // MaxReserved is a node's Engine.Reserve.
 const MaxReserved = 64 << 20
 
-// errGivenBack says why a message went in frames, and not through the RDMA mover.
+// errGivenBack says why a message went in frames, and not through the mover.
 var errGivenBack = errors.New("a receive of the message was cancelled")
 
 // reserve charges m to the budget, if a stand-in could take over from op and there is room. Nothing is

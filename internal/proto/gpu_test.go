@@ -434,7 +434,7 @@ func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	source := gpu.alloc(want)
 	source.Host = want
 	a.mover.onStart = func(transport.Opcode) {
-		if a.conn.rdmaOp.Local.Len() != 0 {
+		if a.conn.moverOp.Local.Len() != 0 {
 			t.Fatal("the mover would go on reading the source after its stream was released")
 		}
 	}
@@ -444,8 +444,8 @@ func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	a.ok(a.conn.Send(new(Op), Send, 1, buf))
 	b.ok(b.engine.recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
 	settle(a, b)
-	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.RDMA.Copied != errParked.Error() {
-		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.RDMA)
+	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.Mover.WhyFallback != errParked.Error() {
+		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.Mover)
 	}
 }
 

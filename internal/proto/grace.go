@@ -65,7 +65,12 @@ func (op *Op) movement(count func() uint64) func() bool {
 }
 
 // bytesReceived is the progress of all of a connection's transfers.
-func (c *Conn) bytesReceived() uint64 { return c.Counts.BytesReceived }
+func (c *Conn) bytesReceived() uint64 {
+	if c.mover == nil {
+		return c.Counts.BytesReceived
+	}
+	return c.Counts.BytesReceived + c.mover.Arrived()
+}
 
 // progress returns a count that grows while a receive moves. Transfers take turns on a link, so one that
 // has begun counts as moving as long as any does. One that has not can be suspended at no cost.

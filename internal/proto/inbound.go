@@ -86,12 +86,12 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onIPCCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
-	case wire.RDMAControl:
-		return c.onRDMAControl(h, payload)
-	case wire.RDMAClearToSend:
-		return c.onRDMAClearToSend(h)
-	case wire.RDMAReceived:
-		return c.onRDMAReceived(h)
+	case wire.MoverControl:
+		return c.onMoverControl(h, payload)
+	case wire.RoundCTS:
+		return c.onRoundCTS(h)
+	case wire.RoundReceived:
+		return c.onRoundReceived(h)
 	case wire.StatusRequest:
 		return c.onStatusRequest()
 	case wire.StatusReply:

@@ -200,23 +200,24 @@ func (r *run) checkSideAtRest(s *side) {
 		len(c.remotes) != len(theirs.grants) || c.control.Len() != 0 || c.incoming.count != 0 ||
 		!c.awaitingMover.Empty() || !c.nativeOps.Empty() || c.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
-			s, c.initiator, &c.target, c.rdmaState)
+			s, c.initiator, &c.target, c.moverState)
 	}
 }
 
 // checkCounts requires that a connection tells by which ways its traffic went.
 func (r *run) checkCounts(s *side) {
 	got := s.conn.Counts
-	if got.RDMA.ZeroCopy > 0 {
+	if got.Mover.Messages > 0 {
 		r.note(s, "mover", "moved a message")
 	}
-	if got.RDMA.Native > 0 {
+	if got.Mover.Native > 0 {
 		r.note(s, "mover", "made an access")
 	}
 	want := s.counts
 	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous ||
 		got.Throttled != want.Throttled || got.Active != want.Active ||
-		got.Served+got.RDMA.Native > s.accesses || s.mover == nil && (got.Served != s.accesses || got.RDMA.ZeroCopy != 0) {
+		got.Served+got.Mover.Native > s.accesses ||
+		s.mover == nil && (got.Served != s.accesses || got.Mover.Messages != 0) {
 		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
 	}
 }

@@ -75,7 +75,7 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.Atomic: "Atomic", wire.AtomicReply: "AtomicReply", wire.AccessRefused: "AccessRefused",
 	wire.Active: "Active", wire.ActiveRTS: "ActiveRTS", wire.ActiveCredit: "ActiveCredit", wire.Unhandled: "Unhandled",
 	wire.StreamCredit: "StreamCredit", wire.StreamEnd: "StreamEnd", wire.Confirm: "Confirm",
-	wire.RDMAControl: "RDMAControl", wire.RDMAClearToSend: "RDMAClearToSend", wire.RDMAReceived: "RDMAReceived",
+	wire.MoverControl: "MoverControl", wire.RoundCTS: "RoundCTS", wire.RoundReceived: "RoundReceived",
 	wire.WakeUp: "WakeUp", wire.WantWakeUp: "WantWakeUp",
 	wire.StatusRequest: "StatusRequest", wire.StatusReply: "StatusReply",
 	wire.ReceiveAck: "ReceiveAck", wire.Restart: "Restart", wire.RestartAck: "RestartAck",

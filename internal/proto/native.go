@@ -49,7 +49,7 @@ func (c *Conn) expose(g *grant, reply wire.Header) {
 	}
 	var access transport.RemoteAccess
 	var err error
-	register := c.mover.Expose(r.Extent, r.Rights)
+	register := c.rdma.Expose(r.Extent, r.Rights)
 	work := func() {
 		r.exposing.Lock()
 		defer r.exposing.Unlock()
@@ -115,13 +115,13 @@ func (c *Conn) nativeOpcode(op *Op) transport.Opcode {
 	case a.spans() > 1 && op.want/a.spans() < c.putLimit()/packedBlocks:
 		return 0
 	case op.Kind == Put && op.buf.IsLeased():
-		c.noteRDMAFallback(op, errParked)
+		c.noteFallback(op, errParked)
 		return 0
 	case op.Kind == Put:
 		opcode, need = transport.OpWrite, wire.CanWrite
 	}
 	if r.Native&need == 0 {
-		c.noteRDMAFallback(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
+		c.noteFallback(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
 		return 0
 	}
 	return opcode
@@ -148,8 +148,8 @@ func (c *Conn) postNative(op *Op) bool {
 		c.nativeOps.Push(&t.place)
 	}
 	if err == nil {
-		c.rdmaOp = a.rdmaOp(op.buf)
-		_, err = c.startRDMA(t)
+		c.moverOp = a.moverOp(op.buf)
+		_, err = c.startOnMover(t)
 	}
 	switch {
 	case err == nil:
@@ -166,11 +166,11 @@ func (c *Conn) postNative(op *Op) bool {
 
 func (a *Access) deviceOnly() bool { return a.opcode == transport.OpAtomic && a.Word.deviceOnlyAtomics }
 
-func (a *Access) rdmaOp(local mem.Buffer) transport.RDMAOp {
+func (a *Access) moverOp(local mem.Buffer) transport.MoverOp {
 	if a.opcode == transport.OpAtomic {
-		return transport.RDMAOp{Opcode: a.opcode, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
+		return transport.MoverOp{Opcode: a.opcode, Keys: a.Word.keys, Offset: a.WordOffset, Atomic: a.Atomic}
 	}
-	j := transport.RDMAOp{Opcode: a.opcode, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
+	j := transport.MoverOp{Opcode: a.opcode, Keys: a.Remote.keys, Offset: a.Offset, Local: local}
 	if a.Batch != nil {
 		j.Spans = a.Batch.spans
 	}
@@ -178,12 +178,12 @@ func (a *Access) rdmaOp(local mem.Buffer) transport.RDMAOp {
 }
 
 func (c *Conn) fallBackToServed(op *Op, why error) {
-	c.noteRDMAFallback(op, why)
+	c.noteFallback(op, why)
 	c.Counts.Served++
 	op.access.opcode = 0
 }
 
-func (c *Conn) endNative(t *rdmaTask, r transport.Completion) {
+func (c *Conn) endNative(t *moverTask, r transport.Completion) {
 	op := t.op
 	if r.Err != nil && t.opcode != transport.OpRead {
 		c.withdraw()
@@ -217,7 +217,7 @@ func (c *Conn) endNative(t *rdmaTask, r transport.Completion) {
 
 func (c *Conn) nativeSucceeded(op *Op, old uint64) {
 	a := &op.access
-	c.Counts.RDMA.Native++
+	c.Counts.Mover.Native++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}

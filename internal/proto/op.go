@@ -58,7 +58,7 @@ const (
 	inPlacePending        // All is posted, but the link still reads the buffer in place.
 	awaitingAck           // All is posted, and it waits for ReceiveAck.
 	awaitingReply         // An attach, a get or a fetching atomic waits for the peer's reply.
-	offloaded             // The RDMA mover has it, and it is in no queue.
+	offloaded             // The mover has it, and it is in no queue.
 	waiting               // It is in its queue, and a cancel has nothing to undo.
 	watching              // It is in Region.watches.
 	calling               // It is in Conn.calls.
@@ -127,7 +127,7 @@ type Op struct {
 	call      uint64 // This is the call's number. For a serve, it is the region's handle.
 
 	gpu  opGPU
-	task *rdmaTask // It is nil unless the operation uses the RDMA mover.
+	task *moverTask // It is nil unless the operation uses the mover.
 }
 
 func (op *Op) join(q *container.List[Op], s state) {

@@ -102,7 +102,7 @@ func (c *Conn) fillControl() bool {
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
 	switch {
-	case h.Kind == wire.RDMAControl:
+	case h.Kind == wire.MoverControl:
 		return c.mover.TakeControl()
 	case h.Kind == wire.StatusReply:
 		return c.statusPayload()
@@ -122,9 +122,9 @@ func (c *Conn) controlPosted(h wire.Header) {
 		c.stream.granted += int(h.A)
 	case wire.WakeUp:
 		c.wakeUpQueued = c.wakeUpQueued && h.A != 0
-	case wire.RDMAControl:
-		c.rdmaControlQueued = false
-		c.queueRDMAControl() // A device may have failed during the post.
+	case wire.MoverControl:
+		c.moverControlQueued = false
+		c.queueMoverControl() // A device may have failed during the post.
 	case wire.RestartAck:
 		if op := c.outgoing.get(h.A); op != nil {
 			op.restartAckQueued = false

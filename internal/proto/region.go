@@ -191,7 +191,7 @@ func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
 		if g.mapped {
 			r.mappers.Add(1)
 		}
-		if c.mover != nil {
+		if c.rdma != nil {
 			c.expose(g, wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
 			return true
 		}

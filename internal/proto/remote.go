@@ -71,7 +71,7 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
 	c.remotes[r.handle] = r
 	op.access = Access{Remote: r}
-	if c.mover != nil && c.sendErr == nil {
+	if c.rdma != nil && c.sendErr == nil {
 		_, _ = c.moverReady(transport.OpRead) // This starts the mover's set-up, so that it is ready when the reply comes.
 	}
 	c.enqueue(op, &c.accesses)
@@ -100,12 +100,12 @@ func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
 	}
 	// On a path that shares memory, the payload says why the owner could not.
 	unshared := errUnshared
-	if g.Result == wire.Unshared && c.mover == nil && c.mapper != nil && len(payload) > 0 {
+	if g.Result == wire.Unshared && c.rdma == nil && c.mapper != nil && len(payload) > 0 {
 		unshared = fmt.Errorf("%w: %s", errUnshared, wire.Printable(string(payload)))
 		payload = nil
 	}
 	if g.Result > wire.Unshared || g.Size > wire.MaxMessage || g.Result == wire.Offered && c.mapper == nil ||
-		len(payload) > maxAttachedPayload || len(payload) > 0 && c.mover == nil {
+		len(payload) > maxAttachedPayload || len(payload) > 0 && c.rdma == nil {
 		return c.violation("a grant that makes no sense", h)
 	}
 	c.readAnswered()

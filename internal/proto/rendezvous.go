@@ -108,17 +108,17 @@ func (c *Conn) beginRendezvous(op *Op, m *message) {
 	c.askForBytes(op)
 }
 
-// askForBytes asks the sender for an announced message that op has matched, by RDMA if it can and else
-// with a CTS.
+// askForBytes asks the sender for an announced message that op has matched, through the mover if it can
+// and else with a CTS.
 func (c *Conn) askForBytes(op *Op) {
-	if c.mover == nil || op.want <= c.Caps.MaxEager {
+	if c.mover == nil || op.want < c.mover.MinSize() {
 		c.queueControl(op.cts())
-	} else if err := c.checkRDMA(op); err != nil {
+	} else if err := c.checkMovable(op); err != nil {
 		c.fallBackToData(op, err)
 	} else {
 		c.taskOf(op, transport.OpRecv)
 		op.join(&c.awaitingMover, receiving)
-		c.postRDMAReceives()
+		c.postRounds()
 	}
 }
 

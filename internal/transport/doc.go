@@ -11,7 +11,7 @@
 // assertions on the Link: [Peeker] and [Gatherer] for speed, [Mapper] to map the peer's regions, [MultiRail]
 // for RDMA devices, [Inspector] for diagnostics, and [Orphanable] for delivery after the process exits.
 // Links that share a way to say which of them have work have a [Port] (port.go).
-// A link whose devices can move data between the programs' own buffers also has an [RDMAMover] (mover.go).
+// A [Mover] (mover.go) moves large messages beside a link, between the programs' own buffers.
 //
 // Package tcp is the simplest example. A transport whose device delivers packets reliably can implement
 // packet.Rail instead, and leave ordering, flow control and failover to package rdma/packet.

@@ -147,9 +147,8 @@ type Caps struct {
 	// PollCost is the time that an empty Poll takes, as a multiple of that on shared memory.
 	PollCost int
 
-	// Mover is the link's RDMA mover, or nil. MaxRound is the most bytes of
-	// one OpRecv or OpSend.
-	Mover    RDMAMover
+	// Mover is the link's own mover, or nil. MaxRound is the most bytes of one OpRecv or OpSend, with any mover.
+	Mover    Mover
 	MaxRound int
 }
 

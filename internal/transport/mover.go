@@ -9,14 +9,21 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// RDMAMover has a link's RDMA devices move data directly between the two programs' own memory.
+// Mover moves large messages directly between the two programs' own memory, while no endpoint is locked. The
+// devices of a verbs link are one, and the stripes of a TCP link are another.
 //
 // Any operation may complete with an error, and the caller then falls back to frames. So a closed region, a
 // failed device and the cancellation of another operation are all handled in the same way.
 //
-// Its methods are called under the same rules as its Link's. The Link's Poll and Arm also cover the mover's
-// completions, so the caller checks HasCompletions after each of them.
-type RDMAMover interface {
+// Its methods are called under the same rules as its Link's. The caller checks HasCompletions and HasControl
+// after the Link's Poll and Arm. A mover whose work those do not cover must have the connection polled.
+type Mover interface {
+	// MinSize is the size of the smallest message that is worth moving. It is over Caps.MaxEager.
+	MinSize() int
+
+	// Arrived counts the bytes that have come, as far as the mover sees them before their operations complete.
+	Arrived() uint64
+
 	// Ready reports whether Start would accept an operation with this opcode now. If not, it is worth another
 	// try after HandleControl or NextCompletion, unless there is an error. An OpSend needs no call of Ready.
 	Ready(Opcode) (bool, error)
@@ -24,7 +31,7 @@ type RDMAMover interface {
 	// Start begins an operation. It returns a small number, the slot, which names the operation until
 	// NextCompletion has returned it. For an OpRecv it sets op.Epoch, which the peer's OpSend must be given.
 	// The peer starts one OpSend for each OpRecv, in the same order.
-	Start(op *RDMAOp) (slot int, err error)
+	Start(op *MoverOp) (slot int, err error)
 
 	// Cancel ends an operation's use of its memory at once, which may make other operations fail too. It does
 	// nothing to an atomic operation, which runs to its end.
@@ -36,12 +43,18 @@ type RDMAMover interface {
 	// NextCompletion advances the operations, and returns one that has ended, if there is one.
 	NextCompletion() (r Completion, ok bool)
 
-	// The movers at the two ends set up and tear down their queue pairs by control messages. Whenever HasControl
+	// The movers at the two ends set up and tear down their connections by control messages. Whenever HasControl
 	// is true, the caller must send the result of TakeControl ahead of any later frame, and the peer must pass it
 	// to HandleControl. That order also keeps the rest of a failed write from landing after later frames.
 	HasControl() bool
 	TakeControl() []byte
 	HandleControl(message []byte) error
+}
+
+// RDMAMover is a Mover that also does one-sided operations, and can reach GPU memory. Any other Mover is given
+// only OpRecv and OpSend, and only buffers that are one slice.
+type RDMAMover interface {
+	Mover
 
 	// Expose prepares to register memory for access by the peer's devices until the Extent ends. The caller must
 	// run the Registration, once.
@@ -66,7 +79,7 @@ type RemoteAccess struct {
 	DeviceOnlyAtomics bool
 }
 
-// Opcode says what an RDMAOp does.
+// Opcode says what a MoverOp does.
 type Opcode uint8
 
 // The opcodes. An OpWrite completes only when its bytes are in the peer's memory, so nothing that follows can
@@ -79,15 +92,15 @@ const (
 	OpSend                     // Sends to the peer's OpRecv.
 )
 
-// RDMAOp describes one operation. The mover uses Local, Keys and Spans until it completes or is cancelled.
-type RDMAOp struct {
+// MoverOp describes one operation. The mover uses Local, Keys and Spans until it completes or is cancelled.
+type MoverOp struct {
 	Opcode Opcode
 
 	// Local is this side's buffer. It must be contiguous for an OpRecv or an OpSend. An OpSend with an empty
 	// one makes the matching OpRecv fail.
 	Local mem.Buffer
 
-	// Len is the size in bytes of an OpRecv or an OpSend, and Epoch names the queue pairs that they use.
+	// Len is the size in bytes of an OpRecv or an OpSend, and Epoch is how the two movers pair them.
 	Len   int
 	Epoch uint32
 
@@ -99,7 +112,7 @@ type RDMAOp struct {
 	Atomic mem.Atomic
 }
 
-// Completion is the outcome of an RDMAOp.
+// Completion is the outcome of a MoverOp.
 type Completion struct {
 	Slot int    // The slot that Start returned.
 	Old  uint64 // The value that the word held before an atomic operation.

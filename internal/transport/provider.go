@@ -16,6 +16,9 @@ type Provider struct {
 	// Private says that no network sees its data in the clear if Setup.Encrypt is set.
 	Private bool
 
+	// Striped says that its large messages may take further TCP connections (package stripe).
+	Striped bool
+
 	// Probe tries out what the transport needs of this host. Its error says what is missing.
 	Probe func() error
 

@@ -106,20 +106,20 @@ const (
 	IPCOffer
 	// IPCCopied answers the IPCOffer for id A. B is 1 if the bytes are to be sent as Data after all.
 	IPCCopied
-	// Confirm answers the IPCCopied or RDMAReceived for id A: the source did not change while it was read. Only
+	// Confirm answers the IPCCopied or RoundReceived for id A: the source did not change while it was read. Only
 	// now do the bytes count as arrived.
 	Confirm
 
-	// Transfers by the RDMA mover.
+	// Transfers by a mover.
 
-	// RDMAControl carries a control message for the peer's RDMA mover as its payload.
-	RDMAControl
-	// RDMAClearToSend takes the place of CTS for message id A: the receiver has posted RDMA receives for the
+	// MoverControl carries a control message for the peer's mover as its payload.
+	MoverControl
+	// RoundCTS takes the place of CTS for message id A: the receiver has given its mover a receive for the
 	// message's next bytes. B is a Round.
-	RDMAClearToSend
-	// RDMAReceived says that a round of message id A has arrived, and Confirm answers it. B is 1 if no more bytes
+	RoundCTS
+	// RoundReceived says that a round of message id A has arrived, and Confirm answers it. B is 1 if no more bytes
 	// are wanted, perhaps with WantAck.
-	RDMAReceived
+	RoundReceived
 	// WantWakeUp says that the sender sleeps on the region of handle A, and wants a WakeUp after an RDMA write.
 	WantWakeUp
 

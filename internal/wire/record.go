@@ -38,6 +38,7 @@ var ErrForeign = errors.New("the other end does not speak Weft's protocol")
 type Record struct {
 	Opening *Opening `json:"opening,omitempty"`
 	Hello   *Hello   `json:"hello,omitempty"`
+	Stripe  *Stripe  `json:"stripe,omitempty"`
 
 	// Token carries what one transport's setup needs to tell the other side.
 	Token []byte `json:"token,omitempty"`
@@ -80,6 +81,23 @@ type Hello struct {
 
 	// Cleartext says that the writer does without encrypted data, if the reader does too.
 	Cleartext bool `json:"cleartext,omitempty"`
+
+	Striping Striping `json:"striping,omitzero"`
+}
+
+// Striping is what a hello says about further TCP connections for large messages.
+type Striping struct {
+	Stripes int    `json:"stripes,omitempty"` // The writer's setting, or 0 if it has none.
+	Route   string `json:"route"`             // "DIALLER>LISTENER", the addresses as the writer sees them.
+	Secret  []byte `json:"secret,omitempty"`  // Only the listener sends one.
+}
+
+// Stripe is the first record of such a connection, in place of an opening or a hello.
+type Stripe struct {
+	ID         []byte `json:"id"`
+	Generation uint32 `json:"generation"`
+	Index      int    `json:"index"`
+	Proof      []byte `json:"proof"`
 }
 
 // Offer names a transport that the writer can use, or says why it cannot.

@@ -48,11 +48,11 @@ func (s Span) Shared() (slot, offset int) {
 	return int(s.Offset >> slotShift), int(s.Offset & (1<<slotShift - 1))
 }
 
-// MaxRound is the most bytes that one RDMAClearToSend asks for. A message moves by RDMA in rounds, and all
+// MaxRound is the most bytes that one RoundCTS asks for. A message moves through a mover in rounds, and all
 // but the last have this size.
 const MaxRound = 32 << 20
 
-// Round packs B of an RDMAClearToSend: the round's size, and the epoch of the queue pairs that it uses.
+// Round packs B of a RoundCTS: the round's size, and the epoch by which the two movers pair its ends.
 func Round(size int, epoch uint32) uint64 { return uint64(size) | uint64(epoch)<<32 }
 
 // SplitRound is the inverse of Round.

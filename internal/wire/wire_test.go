@@ -20,7 +20,7 @@ func TestEncodingIsFixed(t *testing.T) {
 		Eager, EagerSync, RTS, CTS, Data, Withdraw, Decline, Credit, Flush, FlushAck, Closing, Fin, DeferredEager,
 		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, AtomicReply, AccessRefused, WakeUp,
 		Active, ActiveRTS, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
-		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, RDMAControl, RDMAClearToSend, RDMAReceived, WantWakeUp,
+		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, MoverControl, RoundCTS, RoundReceived, WantWakeUp,
 		StatusRequest, StatusReply, ReceiveAck, Restart, RestartAck,
 	} {
 		if int(k) != i+1 {

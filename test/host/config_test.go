@@ -32,6 +32,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		},
 		{cfg: weft.Config{RelaxedOrdering: "1"}, want: `Config.RelaxedOrdering is "1"`},
 		{variable: "WEFT_DEVICES", value: "mlx5_0:one", want: `WEFT_DEVICES: "mlx5_0:one" is not DEVICE`},
+		{variable: "WEFT_STRIPES", value: "17", want: "WEFT_STRIPES is 17, and must be from 1 to 16"},
 		{variable: "WEFT_RAILS", value: "9", want: "WEFT_RAILS is 9, and must be from 1 to 8"},
 		{variable: "WEFT_MAX_UNMATCHED", value: "many", want: `"many" is not a whole number`},
 		{variable: "WEFT_MAX_UNMATCHED_BYTES", value: "1.5", want: `"1.5" is not a size`},

@@ -59,9 +59,19 @@ func (s *Session) Ciphers(dialled bool, recordsPerKey uint64) (*Ciphers, error) 
 	if dialled {
 		out, in = in, out
 	}
-	c := new(Ciphers)
-	err := errors.Join(c.Out.begin(s, out, recordsPerKey), c.In.begin(s, in, recordsPerKey))
-	if err != nil {
+	state := s.tls.ConnectionState()
+	outSecret, outErr := state.ExportKeyingMaterial(out, nil, sha256.Size)
+	inSecret, inErr := state.ExportKeyingMaterial(in, nil, sha256.Size)
+	if err := errors.Join(outErr, inErr); err != nil {
+		return nil, fmt.Errorf("making the keys for data: %w", err)
+	}
+	return NewCiphers(outSecret, inSecret, recordsPerKey)
+}
+
+// NewCiphers returns the ciphers of two first traffic secrets, which must serve no other connection.
+func NewCiphers(out, in []byte, recordsPerKey uint64) (*Ciphers, error) {
+	c := &Ciphers{Out: Cipher{recordsPerKey: recordsPerKey}, In: Cipher{recordsPerKey: recordsPerKey}}
+	if err := errors.Join(c.Out.install(out), c.In.install(in)); err != nil {
 		return nil, fmt.Errorf("making the keys for data: %w", err)
 	}
 	return c, nil
@@ -77,16 +87,6 @@ type Cipher struct {
 	iv     [nonceSize]byte
 	seq    uint64          // It counts the records under the present key.
 	nonce  [nonceSize]byte // It is kept here so that no record allocates one.
-}
-
-func (c *Cipher) begin(s *Session, label string, recordsPerKey uint64) error {
-	state := s.tls.ConnectionState()
-	secret, err := state.ExportKeyingMaterial(label, nil, sha256.Size)
-	if err != nil {
-		return err
-	}
-	c.recordsPerKey = recordsPerKey
-	return c.install(secret)
 }
 
 // install begins to use the key of this secret, and forgets the last.

@@ -19,6 +19,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/bulk/stripe"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
@@ -46,6 +47,7 @@ type Side struct {
 	Features    wire.Features
 	Window      wire.Credits // The credit that this side grants.
 	PeerTimeout time.Duration
+	Stripes     int               // This is weft.Config.Stripes.
 	Credentials *auth.Credentials // It is nil if there are none.
 	// Cleartext lets data over TCP be in the clear in spite of Credentials, if the peer sets it too.
 	Cleartext bool
@@ -63,6 +65,8 @@ type Result struct {
 
 	Encrypted   bool              // Whatever the link sends over TCP is encrypted.
 	Certificate *x509.Certificate // The peer's certificate, or nil if the sides have none.
+
+	Stripes *stripe.Plan // It is nil unless large messages are to be striped.
 }
 
 // Caller is a connection that a listener has accepted, with the listener's checks on it. The handshake passes
@@ -85,6 +89,7 @@ type Caller interface {
 // reads and writes fail when ctx ends.
 func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
+	x.makeHello()
 	if s.Credentials != nil {
 		x.session, err = s.Credentials.Dial(ctx, conn, host)
 		if refusal, ok := errors.AsType[auth.TurnedAwayError](err); ok {
@@ -95,13 +100,13 @@ func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Resul
 		}
 		x.records = x.session
 	}
-	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
+	if err := x.write(wire.Record{Hello: x.mine}); err != nil {
 		return Result{}, err
 	}
 	if err := x.readHello(); err != nil {
 		return Result{}, err
 	}
-	return x.choose(s.hello().Offers)
+	return x.choose(x.mine.Offers)
 }
 
 // TurnAway tells a caller why it gets no handshake. It does not wait for the caller.
@@ -112,6 +117,7 @@ func TurnAway(conn net.Conn, why error) {
 // Answer runs the listener's side, on the same terms as Dial.
 func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: caller.Socket(), records: caller, admit: caller.Admit}
+	x.makeHello()
 	if s.Credentials != nil {
 		x.session, err = s.Credentials.Answer(ctx, caller)
 		if err != nil {
@@ -133,21 +139,21 @@ func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
 	if x.session != nil && !x.admitted() {
 		return Result{}, x.broken
 	}
-	if err := x.write(wire.Record{Hello: s.hello()}); err != nil {
+	if err := x.write(wire.Record{Hello: x.mine}); err != nil {
 		return Result{}, err
 	}
 	return x.choose(x.theirs.Offers)
 }
 
-func (s Side) hello() *wire.Hello {
-	h := &wire.Hello{
-		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: s.Features,
-		Window: s.Window, PeerTimeoutMS: s.PeerTimeout.Milliseconds(), Cleartext: s.Cleartext,
+func (x *exchange) makeHello() {
+	x.mine = &wire.Hello{
+		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: x.Features,
+		Window: x.Window, PeerTimeoutMS: x.PeerTimeout.Milliseconds(), Cleartext: x.Cleartext,
+		Striping: stripe.Offer(x.Stripes, x.conn, x.dialled),
 	}
-	for _, c := range s.Choices {
-		h.Offers = append(h.Offers, c.Offer())
+	for _, c := range x.Choices {
+		x.mine.Offers = append(x.mine.Offers, c.Offer())
 	}
-	return h
 }
 
 // exchange is the state of one side of a handshake.
@@ -160,6 +166,7 @@ type exchange struct {
 	records io.ReadWriter // Records travel on session, or on conn if that is nil.
 	admit   func() error  // It is nil once it has been called, and for a dialler.
 	dialled bool
+	mine    *wire.Hello
 	theirs  *wire.Hello
 	broken  error // The handshake has failed or been refused, so no further attempt can run.
 
@@ -224,7 +231,7 @@ func (x *exchange) choose(order []wire.Offer) (Result, error) {
 		reasons[i] = p.Name + ": " + p.Missing
 	}
 	text := fmt.Sprintf("no path in common: this side offers %s, the peer offers %s (%s)",
-		usable(x.hello().Offers), usable(x.theirs.Offers), strings.Join(reasons, "; "))
+		usable(x.mine.Offers), usable(x.theirs.Offers), strings.Join(reasons, "; "))
 	return Result{}, NoPath(text, passed)
 }
 
@@ -252,7 +259,18 @@ func (x *exchange) result(link transport.Link, name string, passed []wire.Offer)
 	if x.session != nil {
 		r.Certificate = x.session.Certificate
 	}
+	if slices.ContainsFunc(x.Choices, func(c Choice) bool { return c.Name == name && c.Striped }) {
+		r.Stripes = stripe.Agree(x.mine.Striping, x.theirs.Striping, x.conn, x.dialled)
+	}
+	if p := r.Stripes; p != nil {
+		p.Encrypt, p.PeerTimeout, p.RemotePeerTimeout = r.Encrypted, x.PeerTimeout, x.remotePeerTimeout()
+	}
 	return r
+}
+
+// remotePeerTimeout is the peer's PeerTimeout, as far as it matters to this side.
+func (x *exchange) remotePeerTimeout() time.Duration {
+	return max(time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds()))*time.Millisecond, MinPeerTimeout)
 }
 
 // attempt returns a link on the named transport, or why there is none.
@@ -270,11 +288,10 @@ func (x *exchange) attempt(name string) (transport.Link, error) {
 		return nil, err
 	}
 	t := &turns{x: x, myTurn: !x.dialled}
-	theirTimeout := time.Duration(min(x.theirs.PeerTimeoutMS, x.PeerTimeout.Milliseconds())) * time.Millisecond
 	link, err := connect(x.Choices[mine].Provider, transport.Setup{
 		Context: x.ctx, Tokens: t, Dialled: x.dialled, Conn: x.conn, Encrypt: x.ciphers,
-		PeerTimeout: x.PeerTimeout, RemotePeerTimeout: max(theirTimeout, MinPeerTimeout),
-		MayUseTCP: offers(x.hello(), "tcp") && offers(x.theirs, "tcp"),
+		PeerTimeout: x.PeerTimeout, RemotePeerTimeout: x.remotePeerTimeout(),
+		MayUseTCP: offers(x.mine, "tcp") && offers(x.theirs, "tcp"),
 	})
 	if err = t.conclude(err); err != nil {
 		if link != nil {

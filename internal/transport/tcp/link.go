@@ -47,16 +47,47 @@ func putBuffer(p []byte) {
 
 // Provider returns the transport.
 func Provider() transport.Provider {
-	return transport.Provider{Name: "tcp", Private: true, Probe: func() error { return nil }, Connect: connect}
+	return transport.Provider{
+		Name: "tcp", Private: true, Striped: true, Probe: func() error { return nil }, Connect: connect,
+	}
 }
 
 func connect(s transport.Setup) (transport.Link, error) {
-	p := newTimeouts(s.PeerTimeout, s.RemotePeerTimeout)
-	if err := keepAlive(s.Conn, p); err != nil {
-		return nil, err
-	}
 	fd, err := sys.Dup(s.Conn)
 	if err != nil {
+		return nil, err
+	}
+	l, err := open(s, fd)
+	if err != nil {
+		sys.Close(fd)
+		return nil, err
+	}
+	return l, nil
+}
+
+// Borrow returns a link on s.Conn itself, so that the caller can wait for the socket through Go's netpoller.
+// The caller closes s.Conn after the link.
+func Borrow(s transport.Setup) (transport.Link, error) {
+	raw, err := s.Conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var fd int
+	if err := raw.Control(func(own uintptr) { fd = int(own) }); err != nil {
+		return nil, err
+	}
+	l, err := open(s, fd)
+	if err != nil {
+		return nil, err
+	}
+	l.borrowed = true
+	return l, nil
+}
+
+// open makes a link on fd, which is a descriptor of s.Conn's socket.
+func open(s transport.Setup, fd int) (*link, error) {
+	p := newTimeouts(s.PeerTimeout, s.RemotePeerTimeout)
+	if err := keepAlive(s.Conn, p); err != nil {
 		return nil, err
 	}
 	if withinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
@@ -82,6 +113,7 @@ type link struct {
 	out      writer
 	in       reader
 	liveness liveness
+	borrowed bool // The descriptor is not the link's to close.
 	armed    bool // Arm has been called since the last Poll.
 
 	records *recordLayer // It is nil unless the link is encrypted. The fields out and in share it.
@@ -97,7 +129,7 @@ func (l *link) encrypt(c *auth.Ciphers) {
 }
 
 func (*link) Caps() transport.Caps {
-	return transport.Caps{MaxEager: wire.MaxEager, MaxData: dataChunk, PollCost: 24}
+	return transport.Caps{MaxEager: wire.MaxEager, MaxData: dataChunk, PollCost: 24, MaxRound: wire.MaxRound}
 }
 
 func (l *link) Post(h wire.Header, payload []byte) transport.PostResult {
@@ -154,7 +186,9 @@ func (l *link) Sweep(now time.Duration) (bool, error) {
 }
 
 func (l *link) Close() {
-	sys.Close(l.fd)
+	if !l.borrowed {
+		sys.Close(l.fd)
+	}
 	putBuffer(l.in.buf)
 	putBuffer(l.out.buf)
 	if l.records != nil {

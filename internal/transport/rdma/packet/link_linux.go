@@ -19,7 +19,7 @@ type Link struct {
 	Memory []byte
 
 	// Mover is the RDMA mover that Caps reports, or nil.
-	Mover transport.RDMAMover
+	Mover transport.Mover
 
 	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, there is no limit.
 	Timeout time.Duration

@@ -68,6 +68,11 @@ func (m *mover) setFor(opcode transport.Opcode) *qpSet {
 	}
 }
 
+func (*mover) MinSize() int { return wire.MaxEager + 1 }
+
+// Arrived is always 0, since a device says nothing until a work request has completed.
+func (*mover) Arrived() uint64 { return 0 }
+
 func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
 	set := m.setFor(opcode)
 	if set.qps == nil {
@@ -82,7 +87,7 @@ func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
 	return set.up && len(set.ops) < maxOps, nil
 }
 
-func (m *mover) Start(spec *transport.RDMAOp) (int, error) {
+func (m *mover) Start(spec *transport.MoverOp) (int, error) {
 	sys.RaceSync()
 	set := m.setFor(spec.Opcode)
 	if spec.Opcode == transport.OpSend && len(set.ops) == maxOps {

@@ -24,9 +24,9 @@ const (
 	minLookup = 1 << 10
 )
 
-// operation is a transport.RDMAOp that has been started.
+// operation is a transport.MoverOp that has been started.
 type operation struct {
-	transport.RDMAOp
+	transport.MoverOp
 	slot int
 	set  *qpSet     // It is nil once the operation has ended.
 	next *operation // The next in an opQueue.
@@ -69,13 +69,13 @@ func (q *opQueue) pop() *operation {
 	return op
 }
 
-func (m *mover) newOp(spec *transport.RDMAOp) *operation {
+func (m *mover) newOp(spec *transport.MoverOp) *operation {
 	if len(m.freeSlots) == 0 {
 		m.freeSlots = append(m.freeSlots, len(m.ops))
 		m.ops = append(m.ops, &operation{slot: len(m.ops)})
 	}
 	op := m.ops[m.freeSlots[len(m.freeSlots)-1]]
-	m.freeSlots, op.RDMAOp = m.freeSlots[:len(m.freeSlots)-1], *spec
+	m.freeSlots, op.MoverOp = m.freeSlots[:len(m.freeSlots)-1], *spec
 	return op
 }
 
@@ -92,7 +92,7 @@ func (set *qpSet) add(op *operation) {
 // end takes an operation out of the set, and queues it for NextCompletion.
 func (set *qpSet) end(op *operation) {
 	i := slices.Index(set.ops, op)
-	set.ops, op.set, op.RDMAOp = slices.Delete(set.ops, i, i+1), nil, transport.RDMAOp{}
+	set.ops, op.set, op.MoverOp = slices.Delete(set.ops, i, i+1), nil, transport.MoverOp{}
 	op.releaseRound()
 	set.mover.ended.push(op)
 }

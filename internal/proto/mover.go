@@ -8,24 +8,29 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file keeps track of the operations that a link's RDMA mover does for a connection. Whatever the
+// This file keeps track of the operations that a mover does for a connection. Whatever the
 // mover leaves undone goes in frames instead, and any error then comes from those.
 //
-// rdma_message.go uses the mover for large messages, and native.go for one-sided operations.
+// rounds.go uses the mover for large messages, and native.go for one-sided operations.
 
-// RDMACounts holds the counts of weft.RDMAStats, which documents them.
-type RDMACounts struct {
-	ZeroCopy, Native, Copies uint64
-	Copied                   string
+// MoverCounts counts what a connection has left to its mover.
+type MoverCounts struct {
+	Messages uint64 // These messages were moved whole. They count at both ends.
+	Native   uint64 // These one-sided operations were done by an RDMA mover.
+
+	// Fallbacks counts the transfers that went in frames after all. WhyFallback is the reason for the latest.
+	Fallbacks   uint64
+	WhyFallback string
 }
 
-// rdmaState is what a connection keeps for its RDMA mover.
-type rdmaState struct {
-	mover             transport.RDMAMover // It is nil unless the link has one.
-	rdmaOp            transport.RDMAOp    // This is the argument of the next startRDMA.
-	tasks             []*rdmaTask         // These are indexed by the mover's slots.
-	spareTasks        container.FreeList[rdmaTask]
-	rdmaControlQueued bool // An RDMAControl frame waits in Conn.control.
+// moverState is what a connection keeps for its mover.
+type moverState struct {
+	mover              transport.Mover     // It is nil unless the connection has one.
+	rdma               transport.RDMAMover // This is the same mover, or nil if that is of another kind.
+	moverOp            transport.MoverOp   // This is the argument of the next startOnMover.
+	tasks              []*moverTask        // These are indexed by the mover's slots.
+	spareTasks         container.FreeList[moverTask]
+	moverControlQueued bool // A MoverControl frame waits in Conn.control.
 
 	awaitingMover    container.List[Op] // These receives wait for the mover to be ready.
 	nativeOps        container.List[Op] // These one-sided operations have been given to the mover, in ticket order.
@@ -38,8 +43,8 @@ type rdmaState struct {
 	whyStaged error // This is the latest reason why the mover could not reach GPU memory.
 }
 
-// rdmaTask is the RDMA state of an Op, from when it first needs the mover until it completes.
-type rdmaTask struct {
+// moverTask is what an Op keeps, from when it first needs the mover until it completes.
+type moverTask struct {
 	op     *Op // It is nil if the Op has completed before the mover has.
 	opcode transport.Opcode
 	slot   int
@@ -52,10 +57,16 @@ type rdmaTask struct {
 	last     bool // The round is the message's last.
 }
 
-func (c *Conn) taskOf(op *Op, opcode transport.Opcode) *rdmaTask {
+// UseMover gives a connection its mover, before the first operation or poll.
+func (c *Conn) UseMover(m transport.Mover) {
+	c.mover = m
+	c.rdma, _ = m.(transport.RDMAMover)
+}
+
+func (c *Conn) taskOf(op *Op, opcode transport.Opcode) *moverTask {
 	if op.task == nil {
 		op.task = c.spareTasks.Get()
-		*op.task = rdmaTask{op: op, opcode: opcode}
+		*op.task = moverTask{op: op, opcode: opcode}
 	}
 	return op.task
 }
@@ -63,21 +74,21 @@ func (c *Conn) taskOf(op *Op, opcode transport.Opcode) *rdmaTask {
 // keptTasks bounds the tasks that a connection keeps for reuse.
 const keptTasks = 128
 
-func (c *Conn) freeTask(t *rdmaTask) {
-	*t = rdmaTask{}
+func (c *Conn) freeTask(t *moverTask) {
+	*t = moverTask{}
 	c.spareTasks.Put(t, keptTasks)
 }
 
 func (c *Conn) moverReady(opcode transport.Opcode) (bool, error) {
-	defer c.queueRDMAControl()
+	defer c.queueMoverControl()
 	return c.mover.Ready(opcode)
 }
 
-// startRDMA starts c.rdmaOp on the mover. Its completion goes to t, or is ignored if t is nil.
-func (c *Conn) startRDMA(t *rdmaTask) (epoch uint32, err error) {
-	slot, err := c.mover.Start(&c.rdmaOp)
-	epoch, c.rdmaOp = c.rdmaOp.Epoch, transport.RDMAOp{}
-	c.queueRDMAControl()
+// startOnMover starts c.moverOp on the mover. Its completion goes to t, or is ignored if t is nil.
+func (c *Conn) startOnMover(t *moverTask) (epoch uint32, err error) {
+	slot, err := c.mover.Start(&c.moverOp)
+	epoch, c.moverOp = c.moverOp.Epoch, transport.MoverOp{}
+	c.queueMoverControl()
 	if err != nil {
 		return 0, err
 	}
@@ -92,18 +103,18 @@ func (c *Conn) startRDMA(t *rdmaTask) (epoch uint32, err error) {
 	return epoch, nil
 }
 
-// queueRDMAControl queues an RDMAControl frame if the mover has a set-up message for its peer. It follows
+// queueMoverControl queues a MoverControl frame if the mover has a set-up message for its peer. It follows
 // every call that may have made one.
-func (c *Conn) queueRDMAControl() {
-	if !c.rdmaControlQueued && c.mover.HasControl() {
-		c.rdmaControlQueued = true
-		c.queueControl(wire.Header{Kind: wire.RDMAControl})
+func (c *Conn) queueMoverControl() {
+	if !c.moverControlQueued && c.mover.HasControl() {
+		c.moverControlQueued = true
+		c.queueControl(wire.Header{Kind: wire.MoverControl})
 	}
 }
 
-func (c *Conn) onRDMAControl(h wire.Header, payload []byte) bool {
+func (c *Conn) onMoverControl(h wire.Header, payload []byte) bool {
 	if c.mover == nil {
-		return c.violation("RDMA control on a link with no RDMA mover", h)
+		return c.violation("a mover's control message on a link with no mover", h)
 	}
 	if err := c.mover.HandleControl(payload); err != nil {
 		return c.violation(err.Error(), h)
@@ -113,14 +124,14 @@ func (c *Conn) onRDMAControl(h wire.Header, payload []byte) bool {
 }
 
 func (c *Conn) moverHasWork() bool {
-	return c.mover != nil && (c.mover.HasCompletions() || !c.rdmaControlQueued && c.mover.HasControl())
+	return c.mover != nil && (c.mover.HasCompletions() || !c.moverControlQueued && c.mover.HasControl())
 }
 
 // pollMover handles the mover's completions, and starts the operations that waited for them.
 func (c *Conn) pollMover() {
 	for {
 		r, ok := c.mover.NextCompletion()
-		c.queueRDMAControl()
+		c.queueMoverControl()
 		if !ok {
 			break
 		}
@@ -139,11 +150,11 @@ func (c *Conn) pollMover() {
 			c.endNative(t, r)
 		}
 	}
-	c.postRDMAReceives()
+	c.postRounds()
 	c.backlog = c.backlog || !c.accesses.Empty()
 }
 
-// leaveMover returns when the RDMA mover no longer uses op's buffer.
+// leaveMover returns when the mover no longer uses op's buffer.
 func (c *Conn) leaveMover(op *Op) {
 	t := op.task
 	op.task, t.op = nil, nil
@@ -158,7 +169,7 @@ func (c *Conn) leaveMover(op *Op) {
 		c.cancelledAtomics++
 		return
 	default:
-		c.cancelRDMA(t)
+		c.cancelOnMover(t)
 		if t.opcode == transport.OpWrite {
 			c.withdraw()
 			c.wrote(op.access.Remote)
@@ -167,17 +178,17 @@ func (c *Conn) leaveMover(op *Op) {
 	c.freeTask(t)
 }
 
-func (c *Conn) cancelRDMA(t *rdmaTask) {
+func (c *Conn) cancelOnMover(t *moverTask) {
 	c.mover.Cancel(t.slot)
 	c.tasks[t.slot], t.busy = nil, false
-	c.queueRDMAControl()
+	c.queueMoverControl()
 	c.announceChange()
 }
 
-// noteRDMAFallback records why op's bytes go in frames, and not through the mover.
-func (c *Conn) noteRDMAFallback(op *Op, why error) {
-	c.Counts.RDMA.Copies++
-	c.Counts.RDMA.Copied = why.Error()
+// noteFallback records why op's bytes go in frames, and not through the mover.
+func (c *Conn) noteFallback(op *Op, why error) {
+	c.Counts.Mover.Fallbacks++
+	c.Counts.Mover.WhyFallback = why.Error()
 	if op.buf.OnDevice() {
 		c.whyStaged = why
 	}
@@ -188,7 +199,7 @@ var errPeerStages = errors.New("the peer asked for frames: its buffer is a Vecto
 // notShared says why GPU memory is staged on a link that has no Mapper.
 func (c *Conn) notShared() error {
 	switch {
-	case c.mover == nil:
+	case c.rdma == nil:
 		return errNoMapper
 	case c.engine.StageAll:
 		return errStageAll

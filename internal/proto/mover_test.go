@@ -34,15 +34,15 @@ func newMoverVictim(t *testing.T) (*victim, *fakeMover) {
 }
 
 func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
-	clearToSend := func(id uint64, n int) frame { return frame{kind: wire.RDMAClearToSend, a: id, b: wire.Round(n, 1)} }
-	received := frame{kind: wire.RDMAReceived, a: 1}
+	clearToSend := func(id uint64, n int) frame { return frame{kind: wire.RoundCTS, a: id, b: wire.Round(n, 1)} }
+	received := frame{kind: wire.RoundReceived, a: 1}
 	for _, c := range []struct {
 		rule   string
 		frames []frame
 	}{
-		{"malformed RDMA CTS", []frame{clearToSend(1, 0)}},
-		{"malformed RDMA CTS", []frame{clearToSend(1, fakeRound+1)}},
-		{"malformed RDMA CTS", []frame{clearToSend(2, 1)}},
+		{"malformed request for a round", []frame{clearToSend(1, 0)}},
+		{"malformed request for a round", []frame{clearToSend(1, fakeRound+1)}},
+		{"malformed request for a round", []frame{clearToSend(2, 1)}},
 		{"were not offered", []frame{clearToSend(1, 9), clearToSend(1, 9)}},
 		{"were not offered", []frame{{kind: wire.CTS, a: 1, b: 2 * fakeRound}, clearToSend(1, 9)}},
 		{"were not sent", []frame{received}},
@@ -50,7 +50,7 @@ func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
 		{"were not sent", []frame{clearToSend(1, fakeRound), received, received}},
 		{"were not taken", []frame{{kind: wire.Confirm, a: 1}}},
 		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
-		{"invalid character", []frame{{kind: wire.RDMAControl, size: 3}}},
+		{"invalid character", []frame{{kind: wire.MoverControl, size: 3}}},
 	} {
 		x, _ := newMoverVictim(t)
 		x.feed(c.frames...)
@@ -76,7 +76,7 @@ func FuzzRDMA(f *testing.F) {
 				x.feed()
 			case kind == wire.LastKind+2:
 				x.engine.cancel(&x.ops[input[1]%3], errFake)
-			case kind == wire.RDMAClearToSend:
+			case kind == wire.RoundCTS:
 				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
 			default:
 				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3),

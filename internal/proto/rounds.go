@@ -7,19 +7,24 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file moves a large message from one program's buffer to the other's by RDMA, in rounds. The
-// receiver has its mover post a receive for a round, and sends RDMAClearToSend. The sender's mover sends
-// the round, and the receiver replies with RDMAReceived. Neither side can reach the other's memory. As
+// This file has the mover take a large message from one program's buffer to the other's, in rounds. The
+// receiver has its mover post a receive for a round, and sends RoundCTS. The sender's mover sends
+// the round, and the receiver replies with RoundReceived. Neither side can reach the other's memory. As
 // with CUDA IPC, the bytes count only once the sender has sent Confirm, so either side can cancel by
-// itself. In place of any RDMAClearToSend or RDMAReceived, a CTS asks for the rest as Data.
+// itself. In place of any RoundCTS or RoundReceived, a CTS asks for the rest as Data.
 
-var errNotContiguous = errors.New("the buffer is a Vector")
+var (
+	errNotContiguous = errors.New("the buffer is a Vector")
+	errCUDAMemory    = errors.New("the buffer is CUDA memory")
+)
 
-// checkRDMA says why the mover cannot use a message's buffer, or returns nil if it can.
-func (c *Conn) checkRDMA(op *Op) error {
+// checkMovable says why the mover cannot use a message's buffer, or returns nil if it can.
+func (c *Conn) checkMovable(op *Op) error {
 	switch {
 	case !op.buf.IsFlat() && !op.buf.IsCUDA():
 		return errNotContiguous
+	case op.buf.IsCUDA() && c.rdma == nil:
+		return errCUDAMemory
 	case op.buf.OnDevice() && c.engine.StageAll:
 		return errStageAll
 	case op.message == nil && op.buf.IsLeased():
@@ -30,8 +35,8 @@ func (c *Conn) checkRDMA(op *Op) error {
 	return nil
 }
 
-// postRDMAReceives starts the next round of each receive that waits for the mover.
-func (c *Conn) postRDMAReceives() {
+// postRounds starts the next round of each receive that waits for the mover.
+func (c *Conn) postRounds() {
 	for op := c.awaitingMover.First(); op != nil; op = c.awaitingMover.First() {
 		ready, err := c.moverReady(transport.OpRecv)
 		if !ready && err == nil {
@@ -40,51 +45,51 @@ func (c *Conn) postRDMAReceives() {
 		op.leave()
 		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
 		if err == nil {
-			c.rdmaOp = transport.RDMAOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
-			epoch, err = c.startRDMA(op.task)
+			c.moverOp = transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
+			epoch, err = c.startOnMover(op.task)
 		}
 		if err != nil {
 			c.fallBackToData(op, err)
 			continue
 		}
 		op.task.round = n
-		c.queueControl(wire.Header{Kind: wire.RDMAClearToSend, A: op.id, B: wire.Round(n, epoch)})
+		c.queueControl(wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(n, epoch)})
 	}
 }
 
 // fallBackToData sends a CTS, so that the rest of op's message comes in Data frames.
 func (c *Conn) fallBackToData(op *Op, why error) {
-	c.noteRDMAFallback(op, why)
+	c.noteFallback(op, why)
 	if op.task != nil {
 		c.leaveMover(op)
 	}
 	c.queueControl(op.cts())
 }
 
-func (c *Conn) onRDMAClearToSend(h wire.Header) bool {
+func (c *Conn) onRoundCTS(h wire.Header) bool {
 	op := c.outgoing.get(h.A)
 	n, epoch := wire.SplitRound(h.B)
 	switch {
 	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.lastSentID:
-		return c.violation("a malformed RDMA CTS", h)
+		return c.violation("a malformed request for a round", h)
 	case op == nil: // It crossed a Withdraw.
 	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
 		n > op.Len-op.moved || op.task != nil && op.task.round != 0:
-		return c.violation("an RDMA CTS for bytes that were not offered", h)
+		return c.violation("a round of bytes that were not offered", h)
 	case c.unusable(op):
 		op = nil
 	}
-	var t *rdmaTask
-	c.rdmaOp = transport.RDMAOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
+	var t *moverTask
+	c.moverOp = transport.MoverOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
 	if op != nil {
-		if err := c.checkRDMA(op); err != nil {
-			c.noteRDMAFallback(op, err)
+		if err := c.checkMovable(op); err != nil {
+			c.noteFallback(op, err)
 		} else {
-			t, c.rdmaOp.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
+			t, c.moverOp.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
 			t.round = n
 		}
 	}
-	_, _ = c.startRDMA(t) // If this fails, so does the peer's receive, and a CTS comes.
+	_, _ = c.startOnMover(t) // If this fails, so does the peer's receive, and a CTS comes.
 	return c.keepPolling()
 }
 
@@ -93,7 +98,7 @@ func (c *Conn) roundReceived(op *Op, err error) {
 		c.fallBackToData(op, err)
 		return
 	}
-	h := wire.Header{Kind: wire.RDMAReceived, A: op.id}
+	h := wire.Header{Kind: wire.RoundReceived, A: op.id}
 	op.task.received = true
 	if op.moved+op.task.round == op.want {
 		h.B = 1 | op.message.ackFlag()
@@ -101,7 +106,7 @@ func (c *Conn) roundReceived(op *Op, err error) {
 	c.queueControl(h)
 }
 
-func (c *Conn) onRDMAReceived(h wire.Header) bool {
+func (c *Conn) onRoundReceived(h wire.Header) bool {
 	op := c.outgoing.get(h.A)
 	// The frame may have crossed a Withdraw.
 	if op == nil && h.A <= c.lastSentID {
@@ -116,11 +121,11 @@ func (c *Conn) onRDMAReceived(h wire.Header) bool {
 	return c.keepPolling()
 }
 
-// roundSent confirms a round once the peer has it and the RDMA mover has let go of it.
+// roundSent confirms a round once the peer has it and the mover has let go of it.
 func (c *Conn) roundSent(op *Op, err error) {
 	t := op.task
 	if err != nil && !t.received {
-		c.noteRDMAFallback(op, err)
+		c.noteFallback(op, err)
 	}
 	if t.busy || !t.received || c.unusable(op) {
 		return
@@ -130,7 +135,7 @@ func (c *Conn) roundSent(op *Op, err error) {
 	c.Counts.BytesSent += uint64(t.round)
 	op.moved, t.round, t.received = op.moved+t.round, 0, false
 	if t.last {
-		c.countZeroCopy(op)
+		c.countMoved(op)
 		c.sentAll(op)
 	}
 }
@@ -143,18 +148,18 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 	n := t.round
 	t.round, t.received = 0, false
 	if op.moved+n == op.want {
-		c.countZeroCopy(op)
+		c.countMoved(op)
 		return c.advance(op, n)
 	}
 	c.Counts.arrived(0, n)
 	op.moved += n
 	op.join(&c.awaitingMover, receiving)
-	c.postRDMAReceives()
+	c.postRounds()
 	return c.keepPolling()
 }
 
-func (c *Conn) countZeroCopy(op *Op) {
-	c.Counts.RDMA.ZeroCopy++
+func (c *Conn) countMoved(op *Op) {
+	c.Counts.Mover.Messages++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}

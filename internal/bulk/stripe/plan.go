@@ -1,0 +1,104 @@
+package stripe
+
+import (
+	"crypto/rand"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/weftcomm/weft/internal/wire"
+)
+
+const (
+	// MaxStripes is the most stripes that an endpoint has.
+	MaxStripes = 16
+
+	defaultStripes = 4
+	secretSize     = 32
+
+	// A striped message takes one more round trip, so it must be large enough to gain that back at a flow's
+	// usual cap. Over a long path the cap is the socket's window, which maxThreshold is well above.
+	minThreshold = 1 << 20
+	maxThreshold = 8 << 20
+	flowRate     = 1e9 // This is in bytes a second.
+)
+
+// Plan is what the two sides of a handshake have agreed on.
+type Plan struct {
+	Stripes int
+	Secret  []byte
+
+	// Dialled says that this side dials. Listener is the listener's address, as this side sees it. Direct says
+	// that both sides see the same addresses, so that no relay or translation of addresses lies between them.
+	Dialled, Direct bool
+	Listener        netip.AddrPort
+
+	// MinSize is the size of the smallest message that this side asks for in stripes.
+	MinSize int
+
+	// The caller of Agree sets these, which are as for the endpoint's own link.
+	Encrypt                        bool
+	PeerTimeout, RemotePeerTimeout time.Duration
+}
+
+// Offer returns this side's part of a hello. The setting is weft.Config.Stripes.
+func Offer(setting int, conn net.Conn, dialled bool) wire.Striping {
+	if dialled {
+		return wire.Striping{Stripes: setting, Route: fmt.Sprint(conn.LocalAddr(), ">", conn.RemoteAddr())}
+	}
+	secret := make([]byte, secretSize)
+	_, _ = rand.Read(secret) // It never fails.
+	return wire.Striping{Stripes: setting, Route: fmt.Sprint(conn.RemoteAddr(), ">", conn.LocalAddr()), Secret: secret}
+}
+
+// Agree returns the plan for two offers, or nil if the endpoint's own connection is to be the only one.
+func Agree(mine, theirs wire.Striping, conn *net.TCPConn, dialled bool) *Plan {
+	dialler, listener, address := theirs, mine, conn.LocalAddr()
+	if dialled {
+		dialler, listener, address = mine, theirs, conn.RemoteAddr()
+	}
+	stripes := count(dialler, listener)
+	if stripes == 1 {
+		return nil
+	}
+	return &Plan{
+		Stripes: stripes, Secret: listener.Secret, MinSize: threshold(conn),
+		Dialled: dialled, Direct: mine.Route == theirs.Route, Listener: address.(*net.TCPAddr).AddrPort(),
+	}
+}
+
+// count takes the lower of the two sides' settings. If neither has one, it goes by the route.
+func count(dialler, listener wire.Striping) int {
+	fewer, more := min(dialler.Stripes, listener.Stripes), max(dialler.Stripes, listener.Stripes)
+	switch {
+	case len(listener.Secret) != secretSize || fewer < 0:
+		return 1
+	case fewer > 0:
+		return min(fewer, MaxStripes)
+	case more > 0:
+		return min(more, MaxStripes)
+	case dialler.Route == listener.Route && withinHost(dialler.Route):
+		// No relay lies between the two, so nothing caps the flow.
+		return 1
+	}
+	return defaultStripes
+}
+
+// withinHost reports whether a route's packets never reach a network.
+func withinHost(route string) bool {
+	fromText, toText, _ := strings.Cut(route, ">")
+	from, _ := netip.ParseAddrPort(fromText) // A side's own route is well formed.
+	to, _ := netip.ParseAddrPort(toText)
+	return to.Addr().IsLoopback() || to.Addr() == from.Addr()
+}
+
+// threshold returns the Plan.MinSize for the path that conn has taken.
+func threshold(conn *net.TCPConn) int {
+	var rtt time.Duration
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { rtt = roundTrip(int(fd)) }) // A path that cannot be timed counts as short.
+	}
+	return min(max(int(rtt.Seconds()*flowRate), minThreshold), maxThreshold)
+}
