@@ -198,7 +198,8 @@ func TestCallersThatStallHoldNoPlaceAndKeepNobodyOut(t *testing.T) {
 			if n := filesEach(); n != c.files {
 				t.Fatalf("each stranger costs %d descriptors, not %d", n, c.files)
 			}
-			r.Talks(r.Dial(r.Open(weft.Config{Secret: c.secret}), l.Addr().String()), r.Accept(l))
+			peer := r.Open(weft.Config{Secret: c.secret, Stripes: 1}) // Each stripe would be one more caller.
+			r.Talks(r.Dial(peer, l.Addr().String()), r.Accept(l))
 			r.Is(awaitRefusal(r, server, "crowded"), nil, "too many callers")
 			r.OK(l.Close())
 			if n, _ := server.Refusals("crowded"); n != 1 {

@@ -92,11 +92,11 @@ type Striping struct {
 	Secret  []byte `json:"secret,omitempty"`  // Only the listener sends one.
 }
 
-// Stripe is the first record of such a connection, in place of an opening or a hello.
+// Stripe is the first record of such a connection, in place of an opening or a hello. The answer has only a Proof.
 type Stripe struct {
-	ID         []byte `json:"id"`
-	Generation uint32 `json:"generation"`
-	Index      int    `json:"index"`
+	ID         []byte `json:"id,omitempty"`
+	Generation uint32 `json:"generation,omitempty"`
+	Index      int    `json:"index,omitempty"`
 	Proof      []byte `json:"proof"`
 }
 

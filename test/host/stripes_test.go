@@ -225,7 +225,7 @@ func TestStripeThatReachesAnotherListenerGivesItNoData(t *testing.T) {
 			}
 			defer conn.Close()
 			_, err = wire.ReadRecord(conn)
-			_ = wire.WriteRecord(conn, wire.Record{Token: make([]byte, 32)})
+			_ = wire.WriteRecord(conn, wire.Record{Stripe: &wire.Stripe{Proof: make([]byte, 32)}})
 			if n, _ := io.Copy(io.Discard, conn); n > 0 {
 				return errors.New("the stranger was sent data")
 			}
@@ -240,7 +240,7 @@ func TestGreetingOfAStripeCannotBeUsedAgainOrForged(t *testing.T) {
 	s := newStriped(rig.New(t, rig.EncryptedTCP), 0)
 	var seen atomic.Pointer[wire.Stripe]
 	s.meddle(func(_ int, piece []byte) bool {
-		if record, _ := wire.ReadRecord(bytes.NewReader(piece)); record.Stripe != nil {
+		if record, _ := wire.ReadRecord(bytes.NewReader(piece)); record.Stripe != nil && record.Stripe.ID != nil {
 			seen.Store(record.Stripe)
 		}
 		return true

@@ -152,7 +152,7 @@ func (s *stripe) greet(conn *net.TCPConn) error {
 		return auth.HungUp(err)
 	case answer.Failure != "":
 		return errors.New("the listener refused: " + answer.Failure)
-	case !hmac.Equal(answer.Token, s.derive("listener proof")):
+	case answer.Stripe == nil || !hmac.Equal(answer.Stripe.Proof, s.derive("listener proof")):
 		return errors.New("the listener is not the endpoint's peer")
 	}
 	return nil
@@ -169,5 +169,5 @@ func (s *stripe) awaitCaller() (*net.TCPConn, error) {
 
 // answer is the listener's side, after Accept.
 func (s *stripe) answer(conn *net.TCPConn) error {
-	return wire.WriteRecord(conn, wire.Record{Token: s.derive("listener proof")})
+	return wire.WriteRecord(conn, wire.Record{Stripe: &wire.Stripe{Proof: s.derive("listener proof")}})
 }
