@@ -297,8 +297,8 @@ func TestCancelFreesABufferFromStripesThatAreStuck(t *testing.T) {
 		s := newStriped(r, 0)
 		awaitStripes(r, s.dialled, s.accepted)
 		stuck, release := make(chan struct{}, 1), make(chan struct{})
-		s.meddle(func(connection int, _ []byte) bool {
-			if connection > 0 {
+		s.meddle(func(_ int, piece []byte) bool {
+			if len(piece) > 1000 {
 				select {
 				case stuck <- struct{}{}:
 				default:
@@ -317,13 +317,11 @@ func TestCancelFreesABufferFromStripesThatAreStuck(t *testing.T) {
 		time.Sleep(rig.Moment)
 		cancel()
 		r.Is(<-sent, context.Canceled)
-		r.Fails(&receive.Request, weft.ErrInterrupted)
 		clear(out)
-		clear(receive.Buf)
 		unstick()
-		if !carry(r, s.dialled, s.accepted, rig.Large) {
-			r.Fatalf("the stripes no longer work: %+v", s.accepted.Stats().Stripes)
-		}
+		r.Fails(&receive.Request, weft.ErrInterrupted)
+		clear(receive.Buf)
+		awaitStripes(r, s.dialled, s.accepted)
 		if slices.Max(receive.Buf) != 0 {
 			r.Fatal("bytes landed after their receive had failed")
 		}
@@ -344,4 +342,42 @@ func TestPayloadWaitsForStripesThatAreSlow(t *testing.T) {
 	if !bytes.Equal(<-got, want) || ep.Stats().Stripes.Messages != 1 {
 		t.Fatalf("the handler has other bytes, or they took no stripes: %+v", ep.Stats().Stripes)
 	}
+}
+
+// Guarantee 2: the sender is alive, and only its stripes are silent.
+func TestStripesThatGoSilentPutNoMessageBehindALaterOne(t *testing.T) {
+	rig.Slow(t)
+	s := newStriped(rig.New(t, "tcp"), 0)
+	awaitStripes(s.Rig, s.dialled, s.accepted)
+	s.meddle(func(connection int, _ []byte) bool {
+		if connection > 0 {
+			<-t.Context().Done()
+		}
+		return connection == 0
+	})
+	first := s.StartRecv(s.accepted, rig.AnyTag, rig.Large)
+	send := s.StartSend(s.dialled, 1, 1, rig.Large)
+	s.Send(s.dialled, 1, 2, 8)
+	s.Recv(s.accepted, 1, 2, 8)
+	first.Cancel()
+	s.Got(first, 1, rig.Large)
+	s.Wait(send)
+	if got := s.accepted.Stats().Stripes; !strings.Contains(got.Reason, "brought no byte") {
+		t.Fatalf("the receiver counts %+v", got)
+	}
+}
+
+// Guarantee 2: the deadline falls in the first round, and the message is too large to be set aside.
+func TestReceiveStaysPastItsDeadlineWhileStripesBringBytes(t *testing.T) {
+	rig.Slow(t)
+	s := newStriped(rig.New(t, "tcp"), 10e6)
+	awaitStripes(s.Rig, s.dialled, s.accepted)
+	const size = 16 << 20
+	sent := rig.Async(func() error { return s.dialled.SendSync(s.Ctx, 1, weft.Bytes(rig.Payload(1, size))) })
+	_, err := s.accepted.Probe(s.Ctx, rig.AnyTag)
+	s.OK(err)
+	buf := make([]byte, size)
+	status, err := s.accepted.Recv(s.Soon(), 1, weft.Bytes(buf))
+	s.OK(errors.Join(err, <-sent))
+	s.Holds(status, buf, 1, size)
 }

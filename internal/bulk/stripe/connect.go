@@ -11,6 +11,7 @@ import (
 	"os"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
@@ -102,7 +103,10 @@ func (s *stripe) connect() (conn *net.TCPConn, link transport.Link, err error) {
 	}
 	defer context.AfterFunc(s.set.life, func() { auth.Interrupt(conn) })()
 	setup := transport.Setup{Conn: conn, PeerTimeout: plan.PeerTimeout, RemotePeerTimeout: plan.RemotePeerTimeout}
-	err = greet(conn)
+	err = headroom.ConfirmDescriptors(headroom.Optional)
+	if err == nil {
+		err = greet(conn)
+	}
 	if err == nil && plan.Encrypt {
 		setup.Encrypt, err = s.ciphers(plan.Dialled)
 	}
@@ -132,6 +136,10 @@ func (s *stripe) dial() (*net.TCPConn, error) {
 	case <-s.set.invited:
 	case <-s.set.life.Done():
 		return nil, s.set.life.Err()
+	}
+	// The sets of other endpoints may have taken the spare descriptors since this one was opened.
+	if err := headroom.DescriptorsFor(headroom.Optional, 1); err != nil {
+		return nil, err
 	}
 	conn, err := new(net.Dialer).DialContext(s.set.life, "tcp", s.set.address.String())
 	if err != nil {

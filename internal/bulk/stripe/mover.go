@@ -128,7 +128,7 @@ func (m *Mover) Start(op *transport.MoverOp) (slot int, err error) {
 	return slot, nil
 }
 
-// Cancel implements transport.Mover. It waits for at most one system call on each stripe.
+// Cancel implements transport.Mover. It waits for at most one frame's work on each stripe.
 func (m *Mover) Cancel(slot int) {
 	m.mu.Lock()
 	t := m.slots[slot]

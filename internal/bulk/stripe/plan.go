@@ -73,7 +73,7 @@ func Agree(mine, theirs wire.Striping, conn *net.TCPConn, dialled bool) *Plan {
 func count(dialler, listener wire.Striping) int {
 	fewer, more := min(dialler.Stripes, listener.Stripes), max(dialler.Stripes, listener.Stripes)
 	switch {
-	case len(listener.Secret) != secretSize || fewer < 0:
+	case dialler.Route == "" || len(listener.Secret) != secretSize || fewer < 0:
 		return 1
 	case fewer > 0:
 		return min(fewer, MaxStripes)

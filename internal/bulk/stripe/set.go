@@ -14,14 +14,17 @@ import (
 )
 
 const (
-	// connectLimit is how long a set may take to connect, and so how long a message can wait for stripes in vain.
+	// connectLimit is how long a set may take to connect.
 	connectLimit = 2 * time.Second
 
 	// idleLimit is how long a set stays open with no transfer.
 	idleLimit = 30 * time.Second
 
-	// sweepPeriod is how often a set checks those limits, and its connections' liveness.
-	sweepPeriod = 250 * time.Millisecond
+	// A set that is connecting or receiving is checked in each period, and ends if its receives have had no
+	// byte in maxQuietChecks of those. That is sooner than a cancelled receive gives up its message's order.
+	// Checks are counted, and not time, since this process may be the one that was stopped.
+	checkPeriod    = 250 * time.Millisecond
+	maxQuietChecks = 4
 )
 
 var errIdle = errors.New("the stripes were idle")
@@ -42,17 +45,21 @@ type set struct {
 	invited chan struct{}  // It is closed once the dialler may connect.
 	address netip.AddrPort // The dialler connects to this. It is set before that.
 
+	receiving chan struct{} // It is signalled when a receive begins.
+
 	// The Mover's lock guards the rest.
-	connected int
-	transfers []*transfer // The oldest is first.
-	openedAt  time.Time
-	lastUse   time.Time
+	arrived     uint64 // This was Mover.arrived at the last check.
+	quietChecks int
+	connected   int
+	transfers   []*transfer // The oldest is first.
+	openedAt    time.Time
+	lastUse     time.Time
 }
 
 func newSet(m *Mover, socket *net.TCPListener) *set {
 	s := &set{
 		mover: m, generation: uint32(m.generation), socket: socket, invited: make(chan struct{}),
-		openedAt: m.openedAt, lastUse: m.openedAt,
+		receiving: make(chan struct{}, 1), openedAt: m.openedAt, lastUse: m.openedAt,
 	}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	s.connecting, s.stopConnecting = context.WithCancel(s.life)
@@ -73,15 +80,7 @@ func (s *set) run() {
 	if s.socket != nil {
 		stripes.Go(func() { auth.Serve(s.connecting, s.socket, connectLimit, s.serveCaller) })
 	}
-	ticker := time.NewTicker(sweepPeriod)
-	defer ticker.Stop()
-	for s.life.Err() == nil {
-		select {
-		case <-ticker.C:
-			s.sweep()
-		case <-s.life.Done():
-		}
-	}
+	s.watch()
 	stripes.Wait()
 
 	m := s.mover
@@ -97,19 +96,53 @@ func (s *set) run() {
 	}
 }
 
-func (s *set) sweep() {
-	for _, st := range s.stripes {
-		st.sweep()
+// watch holds the set to its limits, until it ends.
+func (s *set) watch() {
+	for delay := checkPeriod; ; delay = s.check() {
+		if delay > checkPeriod {
+			s.sleep(delay, s.receiving)
+		}
+		if !s.sleep(checkPeriod, nil) {
+			return
+		}
 	}
+}
+
+// sleep returns after the delay, or at a signal. It reports whether the set is still open.
+func (s *set) sleep(delay time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-time.After(delay):
+	case <-wake:
+	case <-s.life.Done():
+	}
+	return s.life.Err() == nil
+}
+
+// check ends the set if it is past a limit. It returns how long the next check can wait if no receive begins.
+func (s *set) check() time.Duration {
 	m := s.mover
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	receiving, connecting, arrived := s.count(transport.OpRecv) > 0, s.connected < len(s.stripes), m.arrived.Load()
+	s.quietChecks++
+	if !receiving || arrived != s.arrived {
+		s.quietChecks, s.arrived = 0, arrived
+	}
+	stalled := s.quietChecks >= maxQuietChecks
 	switch {
-	case s.connected < len(s.stripes) && time.Since(s.openedAt) > connectLimit:
-		m.endSet(s, fmt.Errorf("only %d of %d stripes connected within %v", s.connected, len(s.stripes), connectLimit))
-	case len(s.transfers) == 0 && time.Since(s.lastUse) > idleLimit:
+	case connecting && (stalled || time.Since(s.openedAt) > connectLimit):
+		m.endSet(s, fmt.Errorf("only %d of %d stripes connected in time", s.connected, len(s.stripes)))
+	case stalled:
+		m.endSet(s, fmt.Errorf("the stripes brought no byte for %v", maxQuietChecks*checkPeriod))
+	case connecting || receiving:
+	case len(s.transfers) > 0:
+		return idleLimit
+	case time.Since(s.lastUse) < idleLimit:
+		return idleLimit - time.Since(s.lastUse)
+	default:
 		m.endSet(s, errIdle)
 	}
+	return 0
 }
 
 // fail ends the set because of one of its stripes.
@@ -149,12 +182,22 @@ func (s *set) add(op *transport.MoverOp, slot int) *transfer {
 	}
 	t.cut(op.Len, len(s.stripes))
 	s.transfers = append(s.transfers, t)
-	if t.opcode == transport.OpSend {
-		for _, st := range s.stripes {
-			st.wake()
-		}
+	if t.opcode == transport.OpRecv {
+		signal(s.receiving)
+		return t
+	}
+	for _, st := range s.stripes {
+		signal(st.work)
 	}
 	return t
+}
+
+// signal fills a channel of one element, unless it is full.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
 }
 
 // nextSend returns the oldest send that waits for the stripe with that index, or nil.

@@ -10,7 +10,6 @@ import (
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
-	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -24,7 +23,7 @@ type stripe struct {
 	accepted chan *net.TCPConn // It passes that caller on.
 	work     chan struct{}     // It is signalled when there may be a part to send.
 
-	// mu guards the rest. It is held whenever the link may touch a transfer's buffer, for one system call at a time.
+	// mu guards the rest. It is held whenever the link may touch a transfer's buffer, for one frame at a time.
 	mu      sync.Mutex
 	link    transport.Link // It is nil unless the stripe is connected.
 	holding bool           // The link has yet to write its latest frame.
@@ -57,13 +56,6 @@ func (s *stripe) setLink(link transport.Link) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.link, s.sink.stripe = link, s
-}
-
-func (s *stripe) wake() {
-	select {
-	case s.work <- struct{}{}:
-	default:
-	}
 }
 
 // outcome is what one step of a stripe has come to.
@@ -135,7 +127,7 @@ func (s *stripe) take(step func() (outcome, error)) outcome {
 	return o
 }
 
-// receive is a step that reads the socket once.
+// receive is a step that polls the link once.
 func (s *stripe) receive() (outcome, error) {
 	found, err := s.link.Poll(&s.sink)
 	s.sink.forget()
@@ -152,7 +144,7 @@ func (s *stripe) receive() (outcome, error) {
 	return blocked, nil
 }
 
-// send is a step that writes the socket once.
+// send is a step that posts one frame, or pushes the last.
 func (s *stripe) send() (outcome, error) {
 	if s.holding {
 		pushed := s.link.Push()
@@ -165,7 +157,7 @@ func (s *stripe) send() (outcome, error) {
 	t := s.set.nextSend(s.index)
 	s.sending = t
 	if t == nil {
-		return idle, nil
+		return s.drain()
 	}
 	p := &t.parts[s.index]
 	if p.len() == 0 {
@@ -187,6 +179,16 @@ func (s *stripe) send() (outcome, error) {
 	return moved, nil
 }
 
+// drain is the last step before the writer sleeps. Its own polls may have left frames in the link and none in
+// the socket, and the reader is woken only for the socket.
+func (s *stripe) drain() (outcome, error) {
+	if s.link.Arm(false) != 0 {
+		return idle, nil
+	}
+	_, err := s.receive()
+	return moved, err
+}
+
 // letGo returns when the stripe will not touch the buffer of t, which has left its set.
 func (s *stripe) letGo(t *transfer) {
 	s.take(func() (outcome, error) {
@@ -195,13 +197,5 @@ func (s *stripe) letGo(t *transfer) {
 			s.link.Reclaim()
 		}
 		return idle, nil
-	})
-}
-
-// sweep ends the set if the stripe's data goes unanswered.
-func (s *stripe) sweep() {
-	s.take(func() (outcome, error) {
-		_, err := s.link.Sweep(sys.Now())
-		return idle, err
 	})
 }

@@ -312,7 +312,7 @@ func connect(p transport.Provider, s transport.Setup) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := headroom.ConfirmDescriptors(); err != nil {
+	if err := headroom.ConfirmDescriptors(headroom.Required); err != nil {
 		link.Close()
 		return nil, err
 	}

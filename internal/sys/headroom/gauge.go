@@ -40,15 +40,20 @@ func (g *gauge) take(n int, need Need) error {
 		g.expires = sys.Now() + time.Duration(g.last.entries)*keepPerEntry
 	}
 	used := g.last.used + g.taken
-	reserve := g.reserve(g.last.limit)
-	if need == Optional {
-		reserve *= 2
-	}
+	reserve := g.reserveFor(need)
 	if n > g.last.limit-reserve-used {
 		return limitError(g.explain(used, g.last.limit, reserve))
 	}
 	g.taken += n
 	return nil
+}
+
+// reserveFor returns how much a caller with that need must leave.
+func (g *gauge) reserveFor(need Need) int {
+	if need == Optional {
+		return 2 * g.reserve(g.last.limit)
+	}
+	return g.reserve(g.last.limit)
 }
 
 // give undoes take.

@@ -106,17 +106,17 @@ func DescriptorsFor(need Need, n int) error {
 // crowdedMargin is more descriptors than callers that run at once have been granted and have yet to open.
 const crowdedMargin = 1024
 
-// ConfirmDescriptors fails if the reserve has been cut into, and the caller must then close what it has opened.
+// ConfirmDescriptors fails if the reserve for need has been cut into. The caller must then close what it opened.
 // A measurement misses what has been granted and is not open yet, so callers that run at once can be granted
 // the same descriptors.
-func ConfirmDescriptors() error {
+func ConfirmDescriptors(need Need) error {
 	g := &descriptors
 	g.Lock()
 	defer g.Unlock()
-	if g.last.limit-g.reserve(g.last.limit)-g.last.used-g.taken < crowdedMargin {
+	if g.last.limit-g.reserveFor(need)-g.last.used-g.taken < crowdedMargin {
 		g.expires = 0
 	}
-	return g.take(0, Required)
+	return g.take(0, need)
 }
 
 // Map calls mmap, which makes one mapping of size bytes, if the process can spare that.
