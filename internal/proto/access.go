@@ -223,7 +223,7 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 	default:
 		h.Kind = wire.Read
 	}
-	payload := c.scratchSpace(len(spans) * wire.SpanSize)[:0]
+	payload := c.scratch.space(len(spans) * wire.SpanSize)[:0]
 	for _, s := range spans {
 		payload = wire.AppendSpan(payload, s)
 	}
@@ -250,7 +250,7 @@ func (c *Conn) postAtomic(op *Op) bool {
 		o.Guard = a.Remote.handle
 	}
 	h := wire.Header{Kind: wire.Atomic, A: a.Word.handle, B: uint64(a.WordOffset)}
-	if !c.post(h, wire.AppendOperation(c.scratchSpace(mem.LineSize)[:0], o)) {
+	if !c.post(h, wire.AppendOperation(c.scratch.space(mem.LineSize)[:0], o)) {
 		return false
 	}
 	if o.Fetch {

@@ -78,7 +78,7 @@ func TestFlushOfARemoteReportsADroppedWriteThoughTheRemoteCloses(t *testing.T) {
 			p.from.Progress()
 			p.to.Progress()
 		}
-		if send := p.from.sendQueue.First(); send != nil {
+		if send := p.from.sender.queue.First(); send != nil {
 			p.from.Cancel(send, context.Canceled)
 		}
 		p.gives(flush, ErrKeyRefused)
@@ -105,7 +105,7 @@ func TestReadHoldsNoMoreMemoryThanItIsCharged(t *testing.T) {
 	two = wire.AppendSpan(wire.AppendSpan(two, wire.Span{Len: 1}), wire.Span{Len: 1})
 	x.conn.sink.Frame(wire.Header{Kind: wire.Spans, A: 1}, make([]byte, wire.MaxEager))
 	x.conn.sink.Frame(wire.Header{Kind: wire.Read, A: 1}, two)
-	if b := x.conn.bulkQueue.Tail.Item.access.Batch; x.conn.servedSpans != 2 || cap(b.spans)+cap(b.pieces) > 40 {
+	if b := x.conn.bulk.ops.Tail.Item.access.Batch; x.conn.servedSpans != 2 || cap(b.spans)+cap(b.pieces) > 40 {
 		t.Fatalf("a read of %d spans holds room for %d and %d", x.conn.servedSpans, cap(b.spans), cap(b.pieces))
 	}
 	x.finish(t)

@@ -77,7 +77,7 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	case buf.OnDevice():
 		return false
 	case buf.Len() > 0:
-		frame = c.join(header, buf)
+		frame = c.scratch.join(header, buf)
 	}
 	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
 	if r := c.Link.Post(h, frame); r != transport.Sent && !c.notePost(r) {
@@ -134,17 +134,6 @@ func (c *Conn) frameSizeOf(header, payload int) int {
 	return header + sizeField
 }
 
-// join returns header and buf as one slice, valid until the next frame is made.
-func (c *Conn) join(header []byte, buf mem.Buffer) []byte {
-	if len(header) == 0 && buf.IsFlat() {
-		return buf.Flat()
-	}
-	p := c.scratchSpace(len(header) + buf.Len())
-	rest := p[copy(p, header):]
-	clear(rest[buf.Read(&mem.Cursor{}, 0, rest):])
-	return p
-}
-
 func (c *Conn) postActive(ch *channel, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
 	if !c.post(wire.Header{Kind: kind, A: wire.Pair(ch.id, headerSize), B: call}, payload) {
 		return false
@@ -188,17 +177,17 @@ func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 				return false
 			}
 		}
-		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.join(op.header, buf))
+		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.scratch.join(op.header, buf))
 		if ok {
 			c.retire(op, nil)
 		}
 		return ok
 	}
-	payload := binary.LittleEndian.AppendUint64(append(c.scratchSpace(c.frameSize(op))[:0], op.header...), uint64(op.Len))
+	payload := binary.LittleEndian.AppendUint64(append(c.scratch.space(c.frameSize(op))[:0], op.header...), uint64(op.Len))
 	ok = c.postActive(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {
 		c.Counts.BytesSent -= sizeField
-		c.awaitCTS(op, true)
+		c.sender.awaitCTS(op, true)
 	}
 	return ok
 }

@@ -64,7 +64,7 @@ func (e *Engine) match(op *Op, kind Kind, p pattern, buf mem.Buffer) error {
 		if from == nil {
 			return err
 		}
-		begun, err := from.matchAnyPeer(op, kind, p, buf)
+		begun, err := from.matcher.matchAnyPeer(op, kind, p, buf)
 		if begun || err != nil {
 			return err
 		}
@@ -107,12 +107,13 @@ func (e *Engine) beginMatch(op *Op, kind Kind, p pattern, buf mem.Buffer) error 
 }
 
 // matchAnyPeer begins op with the node's oldest message that matches, if that is one of c's.
-func (c *Conn) matchAnyPeer(op *Op, kind Kind, p pattern, buf mem.Buffer) (begun bool, err error) {
+func (mt *matcher) matchAnyPeer(op *Op, kind Kind, p pattern, buf mem.Buffer) (begun bool, err error) {
+	c := mt.conn
 	c.guard.Lock()
 	defer c.unlockAndRepair()
-	c.oldest(p.tag, p.ignore) // This takes in any Withdraw frame that has come for the message.
+	mt.oldest(p.tag, p.ignore) // This takes in any Withdraw frame that has come for the message.
 
-	e := c.engine
+	e := mt.engine
 	e.mu.Lock()
 	m := e.unexpected.find(p.tag, p.ignore)
 	if m == nil || m.conn != c {
@@ -128,9 +129,9 @@ func (c *Conn) matchAnyPeer(op *Op, kind Kind, p pattern, buf mem.Buffer) (begun
 	e.mu.Unlock()
 
 	if kind == Probe {
-		c.answerProbe(op, m)
+		mt.answerProbe(op, m)
 	} else {
-		c.receiveUnexpected(op, m)
+		mt.receiveUnexpected(op, m)
 	}
 	return true, nil
 }
@@ -149,29 +150,30 @@ func (e *Engine) unpost(op *Op) {
 
 // anyPeerMayMatch reports whether a receive for any peer may match tag. It takes no lock, so it can be wrong
 // only by saying true.
-func (c *Conn) anyPeerMayMatch(tag uint64) bool {
-	return c.filteredPosts != c.engine.anyPeerPosts.Load() || c.anyPeerFilter.passes(tag)
+func (mt *matcher) anyPeerMayMatch(tag uint64) bool {
+	return mt.filteredPosts != mt.engine.anyPeerPosts.Load() || mt.anyPeerFilter.passes(tag)
 }
 
 // anyPeerBefore reports whether a receive for any peer matches tag, and was posted before t.
-func (c *Conn) anyPeerBefore(tag uint64, t turn) bool {
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	op := c.findAnyPeer(tag)
+func (mt *matcher) anyPeerBefore(tag uint64, t turn) bool {
+	mt.engine.mu.Lock()
+	defer mt.engine.mu.Unlock()
+	op := mt.findAnyPeer(tag)
 	return op != nil && op.turn.before(t)
 }
 
 // findAnyPeer returns the oldest receive for any peer that tag matches, and brings c's copy of the filter
 // up to date. The caller holds the engine's lock.
-func (c *Conn) findAnyPeer(tag uint64) *Op {
-	e := c.engine
-	c.anyPeerFilter, c.filteredPosts = e.anyPeerFilter, e.anyPeerPosts.Load()
+func (mt *matcher) findAnyPeer(tag uint64) *Op {
+	e := mt.engine
+	mt.anyPeerFilter, mt.filteredPosts = e.anyPeerFilter, e.anyPeerPosts.Load()
 	return e.anyPeer.find(tag)
 }
 
 // claimAnyPeer takes a receive or a probe for any peer over. The caller holds the engine's lock.
-func (c *Conn) claimAnyPeer(op *Op) {
-	c.engine.unpost(op)
+func (mt *matcher) claimAnyPeer(op *Op) {
+	c := mt.conn
+	mt.engine.unpost(op)
 	op.claimant, c.Named = c, true
 }
 

@@ -55,8 +55,8 @@ func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := c.incoming.count + len(c.unfetched) + c.discarded
-	for _, m := range c.unexpectedByID {
+	partial := c.receiver.incoming.count + len(c.unfetched) + c.discarded
+	for _, m := range c.matcher.byID {
 		if m.announced {
 			partial++
 		}
@@ -98,7 +98,7 @@ func (c *Conn) fail(lost error) {
 		if !c.closing {
 			c.sendErr, c.lost = lost, lost
 			c.failReceives(lost)
-			c.hideAnnounced()
+			c.matcher.hideAnnounced()
 		}
 	}
 	c.failFlushes(lost)
@@ -107,43 +107,29 @@ func (c *Conn) fail(lost error) {
 	c.end()
 }
 
-// hideAnnounced keeps receives from any peer off the messages that a lost peer
-// will never send, and for the sake of order off all that follow one.
-func (c *Conn) hideAnnounced() {
-	hide := false
-	for n := c.unexpected.order.Head; n != nil; n = n.Next {
-		m := n.Item.message
-		hide = hide || m.announced
-		if hide {
-			m.hidden = true
-			c.hide(m)
-		}
-	}
-}
-
 // stopReceiving fails this side's receives and drops its unexpected messages.
 func (c *Conn) stopReceiving() {
 	c.closing = true
 	c.failReceives(net.ErrClosed)
 	c.stopAccess(net.ErrClosed)
 	c.stream.discard()
-	for a := c.unexpected.order.First(); a != nil; a = c.unexpected.order.First() {
+	for a := c.matcher.unexpected.order.First(); a != nil; a = c.matcher.unexpected.order.First() {
 		m := a.message
-		c.removeUnexpected(m)
-		c.release(m)
+		c.matcher.removeUnexpected(m)
+		c.receiver.release(m)
 	}
 	for _, m := range c.unfetched {
-		c.release(m)
+		c.receiver.release(m)
 	}
 }
 
 func (c *Conn) failReceives(err error) {
 	c.recvErr = err
-	for _, op := range c.incoming.all() {
-		c.breakOff(op, c.cutShort)
+	for _, op := range c.receiver.incoming.all() {
+		c.receiver.breakOff(op, c.receiver.cutShort)
 	}
-	c.failPosted(&c.receives, err)
-	c.failPosted(&c.probes, err)
+	c.failPosted(&c.matcher.receives, err)
+	c.failPosted(&c.matcher.probes, err)
 	c.failWaiting(&c.stream.reads, err)
 	for _, op := range c.calls.all() {
 		c.calls.remove(op)
@@ -156,17 +142,6 @@ func (c *Conn) failReceives(err error) {
 func (c *Conn) noMore() error {
 	if c.finReceived && !c.closing {
 		return errPeerClosed
-	}
-	return c.recvErr
-}
-
-// cutShort is the error of a receive whose message will not come in full.
-func (c *Conn) cutShort(op *Op) error {
-	switch {
-	case c.finReceived && !c.closing:
-		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
-	case c.closing && op.anyPeer && c.engine.closeErr() == nil:
-		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
 	}
 	return c.recvErr
 }
@@ -185,7 +160,7 @@ func (c *Conn) failSends(err error) {
 	for op := c.unfinished.First(); op != nil; op = c.unfinished.First() {
 		c.retire(op, err)
 	}
-	for _, op := range c.outgoing.all() {
+	for _, op := range c.sender.outgoing.all() {
 		c.retire(op, err)
 	}
 }
@@ -195,8 +170,8 @@ func (c *Conn) end() {
 	c.engine.conns.Add(-1)
 	c.dropGrants()
 	c.closeGPU()
-	c.control, c.outgoing, c.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
-	c.scratch, c.pieces = nil, nil
+	c.control, c.sender.outgoing, c.receiver.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
+	c.scratch = scratch{}
 	c.closed.complete(nil)
 	c.announceChange()
 }
@@ -237,10 +212,10 @@ func (c *Conn) hasSends() bool {
 			return true
 		}
 	}
-	return c.outgoing.count > 0
+	return c.sender.outgoing.count > 0
 }
 
-func (c *Conn) sendsOver() bool { return c.unfinished.Empty() && c.outgoing.count == 0 }
+func (c *Conn) sendsOver() bool { return c.unfinished.Empty() && c.sender.outgoing.count == 0 }
 
 func (c *Conn) fillFin() bool {
 	if c.discarded > 0 && !c.closing {

@@ -68,57 +68,37 @@ type Conn struct {
 	paused      bool             // No frame is taken until a peer's write has reached the GPU.
 	stepBlocked bool             // The current step waits for a GPU, the mover or the peer, and not for room.
 
-	pending int      // This many operations have begun and not completed.
-	inCopy  *Op      // This is in no queue while its buffer is copied, which Repair needs to know.
-	scratch []byte   // One frame's payload is gathered here.
-	pieces  [][]byte // One frame's pieces are listed here.
+	pending int // This many operations have begun and not completed.
+	inCopy  *Op // This is in no queue while its buffer is copied, which Repair needs to know.
+	scratch scratch
 
 	// These fields are for sending.
 	sendErr      error                       // This says why no more sends are taken.
-	credit       wire.Credits                // This side may still send this much.
 	backlog      bool                        // There is work for pump.
 	full         bool                        // The link had no room for the last frame.
 	holding      bool                        // The link has buffered or in-place frames that it has yet to send.
 	handedOver   bool                        // The last Push found that an RDMA device has every frame.
 	posts        uint64                      // This counts the frames that the link has taken.
 	control      container.FIFO[wire.Header] // These control frames wait for room.
-	sendQueue    container.List[Op]          // These tagged sends wait for room or credit.
-	throttled    container.List[Op]          // These small sends have posted an RTS, and wait for byte credit.
-	bulkQueue    container.List[Op]          // These sends, and gets of the peer's, have Data frames to post.
-	turn         int                         // The first of bulkQueue has posted this many bytes in its turn.
 	inPlaceSends container.FIFO[*Op]         // This has an entry for each frame that the link still reads in place.
 	step         step                        // This kind of traffic is next to fill the link.
 
-	outgoing    byID // These sends have posted an RTS or an EagerSync frame, and are not complete.
-	synchronous int  // This many of outgoing went as EagerSync.
-	lastSentID  uint64
-
 	// These fields are for receiving.
-	recvErr        error        // This says why no more messages will come.
-	granted        wire.Credits // The peer may still send this much.
-	owed           wire.Credits // This much has been consumed, and not yet granted again.
-	batch          wire.Credits // A Credit frame is due when owed reaches this.
-	receives       postedQueue
-	probes         postedQueue
-	unexpected     unexpectedQueue
-	stored         int                     // The unexpected messages hold this many bytes.
-	unexpectedByID map[uint64]*message     // This indexes the unexpected messages that have an id.
-	incoming       byID                    // These receives and stand-ins wait for bytes.
-	matched        int                     // This many receives have a message, and not yet its bytes.
-	arriving       container.List[message] // These are the messages of incoming, in order of arrival.
-	lastSeenID     uint64
-	seen           uint64 // This counts on arrival what the peer's Conn.sent counts.
-	fault          error  // It is set once the peer has broken the protocol.
+	recvErr error  // This says why no more messages will come.
+	seen    uint64 // This counts on arrival what the peer's Conn.sent counts.
+	fault   error  // It is set once the peer has broken the protocol.
 
-	receivesPosted uint64
-	anyPeerFilter  tagFilter // This is a copy of the engine's, from when it had counted filteredPosts.
-	filteredPosts  uint64
-	anyPeerFailed  Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
+	anyPeerFailed Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
 
 	// Each of these is nil unless Link implements it.
 	gatherer transport.Gatherer
 	mapper   transport.Mapper
 
+	credit   credit
+	sender   sender
+	matcher  matcher
+	receiver receiver
+	bulk     bulkQueue
 	statusQuery
 	ending
 	flushing
@@ -132,10 +112,12 @@ type Conn struct {
 
 // NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
 func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) *Conn {
-	c := &Conn{
-		Link: link, Caps: link.Caps(), engine: e, guard: guard,
-		credit: theirs, granted: e.Window(), batch: creditBatch(e.Limit),
-	}
+	c := &Conn{Link: link, Caps: link.Caps(), engine: e, guard: guard}
+	c.credit = credit{conn: c, left: theirs, granted: e.Window(), batch: creditBatch(e.Limit)}
+	c.sender = sender{conn: c}
+	c.matcher = matcher{conn: c, engine: e}
+	c.receiver = receiver{conn: c}
+	c.bulk = bulkQueue{conn: c}
 	e.conns.Add(1)
 	c.closed.start(closure, c)
 	c.closed.state = awaitingEnd
@@ -206,7 +188,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 	if c.ended {
 		return false
 	}
-	keepsScratch := c.sweepScratch()
+	keepsScratch := c.scratch.sweep()
 	again, err := c.Link.Sweep(now)
 	if err != nil {
 		c.Fail(err)

@@ -1,13 +1,19 @@
 package proto
 
 import (
-	"slices"
-
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
 // This file moves the bytes of every kind of transfer, in Data frames.
+
+// bulkQueue has the sends, and the gets of the peer's, that have Data frames to post.
+type bulkQueue struct {
+	ops  container.List[Op]
+	turn int // The first of ops has posted this many bytes in its turn.
+	conn *Conn
+}
 
 const (
 	// Large sends go in order, so that the first completes first. After each
@@ -21,19 +27,6 @@ const (
 	minListed = 512
 )
 
-// gather returns up to most bytes of op's buffer from offset. If fewer than
-// least are contiguous there, it copies them to scratch memory and says so.
-func (c *Conn) gather(op *Op, offset, least, most int) (p []byte, copied bool) {
-	p = op.buf.At(&op.cursor, offset)
-	if len(p) >= least {
-		return p[:min(len(p), most)], false
-	}
-	p = c.scratchSpace(min(most, wire.MaxEager))
-	// A list that its owner shortened must not send another message's bytes.
-	clear(p[op.buf.Read(&op.cursor, offset, p):])
-	return p, true
-}
-
 // whole returns all of op's buffer, which fits in one frame, unless it has yet
 // to come from a GPU.
 func (c *Conn) whole(op *Op) (p []byte, here bool) {
@@ -45,40 +38,8 @@ func (c *Conn) whole(op *Op) (p []byte, here bool) {
 		p = c.fetch(op, 0, n)
 		return p, p != nil
 	}
-	p, _ = c.gather(op, 0, n, n)
+	p, _ = c.scratch.gather(op, 0, n, n)
 	return p, true
-}
-
-// scratchSpace returns n bytes, which are valid until the next call.
-func (c *Conn) scratchSpace(n int) []byte {
-	c.scratch = slices.Grow(c.scratch[:0], n)[:n]
-	return c.scratch
-}
-
-// sweepScratch frees the scratch memory if it has not been used since the last call, and reports whether it is kept.
-func (c *Conn) sweepScratch() (kept bool) {
-	clear(c.pieces[:cap(c.pieces)]) // They would keep the program's last buffer from the collector.
-	if len(c.scratch) == 0 {
-		c.scratch, c.pieces = nil, nil
-		return false
-	}
-	c.scratch = c.scratch[:0]
-	return true
-}
-
-// list returns the pieces of up to most bytes of op's buffer from offset. They
-// are valid until the next call.
-func (c *Conn) list(op *Op, offset, most int) (pieces [][]byte, size int) {
-	clear(c.pieces)
-	for c.pieces = c.pieces[:0]; size < most && len(c.pieces) < transport.MaxPieces; {
-		p := op.buf.At(&op.cursor, offset+size)
-		if len(p) == 0 {
-			break
-		}
-		p = p[:min(len(p), most-size)]
-		c.pieces, size = append(c.pieces, p), size+len(p)
-	}
-	return c.pieces, size
 }
 
 // postData posts one frame with up to most of op's next bytes, which the peer
@@ -121,21 +82,22 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 
 func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResult, n int, copied bool) {
 	if c.gatherer != nil && !op.buf.IsFlat() {
-		if pieces, n := c.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
+		if pieces, n := c.scratch.list(op, op.moved, most); n > 0 && n >= minListed*len(pieces) {
 			return c.gatherer.PostList(h, pieces), n, false
 		}
 	}
-	p, copied := c.gather(op, op.moved, min(most, minPiece), most)
+	p, copied := c.scratch.gather(op, op.moved, min(most, minPiece), most)
 	return c.Link.Post(h, p), len(p), copied
 }
 
-// fillData posts the bytes of messages that have had their CTS, and of the peer's gets.
-func (c *Conn) fillData() bool {
-	for bytes := 0; !c.bulkQueue.Empty(); {
+// fill posts the bytes of messages that have had their CTS, and of the peer's gets.
+func (b *bulkQueue) fill() bool {
+	c := b.conn
+	for bytes := 0; !b.ops.Empty(); {
 		if bytes >= pumpBytes {
 			return false
 		}
-		op := c.bulkQueue.First()
+		op := b.ops.First()
 		if op.buf.IsCUDA() && c.offerIPC(op) {
 			if op.gpu.ipcBytes == 0 {
 				return false
@@ -149,23 +111,23 @@ func (c *Conn) fillData() bool {
 			return false
 		}
 		bytes += n
-		c.turn += n
+		b.turn += n
 		if op.moved == op.want {
-			c.turn = 0
+			b.turn = 0
 			c.posted(op)
-		} else if c.turn >= turnBytes {
-			c.endTurn(op)
+		} else if b.turn >= turnBytes {
+			b.endTurn(op)
 		}
 	}
 	return true
 }
 
-func (c *Conn) endTurn(op *Op) {
-	c.turn = 0
+func (b *bulkQueue) endTurn(op *Op) {
+	b.turn = 0
 	for i, n := 0, op.place.Next; i < turnDepth && n != nil; i, n = i+1, n.Next {
 		if n.Item.want-n.Item.moved < (op.want-op.moved)/4 {
-			c.bulkQueue.Remove(&op.place)
-			c.bulkQueue.Push(&op.place)
+			b.ops.Remove(&op.place)
+			b.ops.Push(&op.place)
 			return
 		}
 	}
@@ -211,16 +173,16 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	}
 	most = min(most, op.want-int(offset), op.want-op.moved)
 	if op.buf.OnDevice() {
-		c.pieces = append(c.pieces[:0], c.room(op, int(offset), most))
-		return c.pieces
+		c.scratch.pieces = append(c.scratch.pieces[:0], c.room(op, int(offset), most))
+		return c.scratch.pieces
 	}
-	pieces, _ := c.list(op, int(offset), most)
+	pieces, _ := c.scratch.list(op, int(offset), most)
 	return pieces
 }
 
 func (in *inbound) Filled(id uint64, n int) bool {
 	c := (*Conn)(in)
-	clear(c.pieces)
+	clear(c.scratch.pieces)
 	if id == wire.StreamID {
 		return c.streamFilled(n)
 	}
@@ -236,14 +198,14 @@ func (in *inbound) Filled(id uint64, n int) bool {
 func (c *Conn) receiverOf(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
-		op = c.incoming.get(id)
+		op = c.receiver.incoming.get(id)
 		if op != nil && op.state == suspended { // The bytes have nowhere to go.
-			c.askForRestart(op)
+			c.receiver.askForRestart(op)
 		}
 		if op != nil && op.state == receiving {
 			return op, false
 		}
-		return nil, op != nil || id <= c.lastSeenID && c.unexpectedByID[id] == nil
+		return nil, op != nil || id <= c.receiver.lastID && c.matcher.byID[id] == nil
 	case wire.WriteIDs:
 		if c.landing.id == id {
 			return &c.landing, false
@@ -286,7 +248,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	case op.Kind == Get:
 		c.finishGet(op)
 	default:
-		c.completeIncoming(op)
+		c.receiver.complete(op)
 	}
 	return c.keepPolling() && !c.paused
 }

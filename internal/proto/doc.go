@@ -10,14 +10,14 @@
 //
 //  1. On the sender, Conn.Send (send.go) begins the Op. The message is over the eager limit, so
 //     postSend posts only an RTS, with the tag and the size, and awaitCTS keeps the Op in
-//     Conn.outgoing. With no room or credit, the Op first waits in Conn.sendQueue for fill (pump.go).
+//     sender.outgoing. With no room or credit, the Op first waits in sender.queue for fill (pump.go).
 //  2. On the receiver, Conn.Progress (conn.go) polls the link, which passes each frame to
 //     inbound.Frame (inbound.go). There onRTS looks for the oldest posted receive that matches
 //     (posted.go). If there is none, the message waits as an unexpected one (unexpected.go) until
 //     Conn.Recv (recv.go) finds it. Receives for any peer are in anypeer.go.
 //  3. Either way, match (rendezvous.go) pairs the two. Then beginRendezvous puts the receive in
-//     Conn.incoming, and askForBytes queues a CTS.
-//  4. On the sender, onCTS (send.go) puts the Op in Conn.bulkQueue, from which fillData (data.go)
+//     receiver.incoming, and askForBytes queues a CTS.
+//  4. On the sender, onCTS (send.go) puts the Op in bulkQueue.ops, from which fillData (data.go)
 //     posts Data frames as the link has room.
 //  5. On the receiver, onData (data.go) copies each frame to the receive's buffer, or the link reads
 //     it straight there through inbound.Room. After the last byte, completeIncoming (rendezvous.go)

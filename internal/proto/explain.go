@@ -222,7 +222,7 @@ func (x *explainer) reason(op *Op) string {
 	case op.Kind == Fence:
 		return x.behind(cmp.Or(c.accesses.First(), c.reads.First(), c.nativeOps.First()))
 	case op.Kind == closure && c.unfinished.Empty():
-		for _, send := range c.outgoing.oldest(1, (*Op).isEagerSync) {
+		for _, send := range c.sender.outgoing.oldest(1, (*Op).isEagerSync) {
 			return x.behind(send)
 		}
 	}
@@ -274,7 +274,7 @@ func (x *explainer) forRoom(op *Op) string {
 func (x *explainer) forStart(op *Op) string {
 	c := x.conn
 	switch first := op.queue.First(); {
-	case op.queue == &c.sendQueue && c.credit.Messages <= 0:
+	case op.queue == &c.sender.queue && c.credit.left.Messages <= 0:
 		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" +
 			x.theirReceives()
 	case op.Kind == Active && !op.channel.covers(c.frameSize(first)):

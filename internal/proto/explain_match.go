@@ -59,7 +59,7 @@ func series(items []string, more bool) string {
 func (x *explainer) unmatched() string {
 	q := &x.engine.unexpected.order
 	if x.conn != nil {
-		q = &x.conn.unexpected.order
+		q = &x.conn.matcher.unexpected.order
 	}
 	if x.waiting != "" || q.Empty() {
 		return x.waiting
@@ -96,7 +96,7 @@ func (x *explainer) forMessage(op *Op) string {
 		return "no message is waiting from the node's " + count(int(x.engine.conns.Load()), "peer")
 	case why == "":
 		why = "no message from the peer is waiting"
-	case c.granted.Messages <= 0 && c.control.Len() == 0 && !c.creditDue():
+	case c.credit.granted.Messages <= 0 && c.control.Len() == 0 && !c.credit.due():
 		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
 	}
 	if s := x.peerStatus; s != nil && s.Sends == 0 && s.Receives > 0 {
@@ -141,13 +141,13 @@ func (x *explainer) forCTS(op *Op) string {
 		return "the peer's handler has yet to fetch it"
 	case op.Kind == Reply:
 		return forAnswer
-	case op.queue == &c.throttled:
+	case op.queue == &c.sender.throttled:
 		return "it has no credit: the peer stores as many unmatched bytes as its Config.MaxUnmatchedBytes allows" +
 			x.theirReceives()
 	}
 	// Only a peer that has answered since the message left is known to have no receive for it.
 	known := x.peerStatus != nil && op.id <= c.askedID
-	for a := range c.unexpected.order.UpTo(scanned) {
+	for a := range c.matcher.unexpected.order.UpTo(scanned) {
 		m, both := a.message, "both sides are in a send that waits for its receive"
 		if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
 			both = "both sides are in a large send"

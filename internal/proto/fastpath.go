@@ -18,15 +18,15 @@ func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
 // TrySend sends buf as an eager message if that can be done at once.
 func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	size := buf.Len()
-	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.Messages <= 0 || c.credit.Bytes < int64(size) ||
-		c.sendErr != nil || c.sendQueue.Head != nil {
+	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.left.Messages <= 0 || c.credit.left.Bytes < int64(size) ||
+		c.sendErr != nil || c.sender.queue.Head != nil {
 		return false
 	}
 	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.notePost(r) {
 		return false
 	}
-	c.credit.Messages--
-	c.credit.Bytes -= int64(size)
+	c.credit.left.Messages--
+	c.credit.left.Bytes -= int64(size)
 	c.Counts.Eager++
 	c.Counts.BytesSent += uint64(size)
 	return true
@@ -43,24 +43,24 @@ func (op *Op) Sent(c *Conn, tag uint64, size int) {
 
 // TryPost begins op as a receive, if no message can be waiting for it.
 func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
-	if !c.unexpected.order.Empty() || c.recvErr != nil || !c.begin(op, Recv) {
+	if !c.matcher.unexpected.order.Empty() || c.recvErr != nil || !c.begin(op, Recv) {
 		return false
 	}
-	op.Tag, op.ignore, op.buf, op.state, op.turn = tag, ignore, buf, posted, c.nextTurn()
-	c.receives.add(op)
+	op.Tag, op.ignore, op.buf, op.state, op.turn = tag, ignore, buf, posted, c.matcher.nextTurn()
+	c.matcher.receives.add(op)
 	return true
 }
 
 // TryRecv receives the link's next frame into buf, if that is what a receive
 // posted now would get. It waits a moment for the frame.
 func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n int, ok bool) {
-	if !c.fastPathOpen() || c.receives.order.Head != nil || c.unexpected.order.Head != nil || !buf.IsFlat() {
+	if !c.fastPathOpen() || c.matcher.receives.order.Head != nil || c.matcher.unexpected.order.Head != nil || !buf.IsFlat() {
 		return 0, 0, false
 	}
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
 	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() ||
-		c.granted.Messages < 1 || c.granted.Bytes < int64(n) || c.anyPeerMayMatch(h.A) && c.anyPeerBefore(h.A, lastTurn) {
+		c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) || c.matcher.anyPeerMayMatch(h.A) && c.matcher.anyPeerBefore(h.A, lastTurn) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)
@@ -73,7 +73,7 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 	if h.Kind == wire.EagerSync {
 		c.acknowledge()
 	}
-	if c.creditDue() {
+	if c.credit.due() {
 		c.pumpSoon()
 	}
 	return h.A, n, true
@@ -82,8 +82,8 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 // acknowledge sends the CTS for the EagerSync frame that was just taken. No control frame is queued, so
 // this one may go first.
 func (c *Conn) acknowledge() {
-	c.lastSeenID++
-	if h := (wire.Header{Kind: wire.CTS, A: c.lastSeenID}); !c.post(h, nil) {
+	c.receiver.lastID++
+	if h := (wire.Header{Kind: wire.CTS, A: c.receiver.lastID}); !c.post(h, nil) {
 		c.queueControl(h)
 		c.pumpSoon()
 	}
@@ -94,13 +94,13 @@ func (c *Conn) acknowledge() {
 func (c *Conn) tryCompleteSync(op *Op) {
 	for range syncBatch {
 		h, _ := c.peeker.Peek(op.state == awaitingCTS)
-		accepted := c.outgoing.get(h.A)
+		accepted := c.sender.outgoing.get(h.A)
 		if h.Kind != wire.CTS || h.B != 0 || accepted == nil || accepted.rendezvous {
 			return
 		}
 		c.peeker.Skip()
 		c.retire(accepted, nil)
-		if c.outgoing.count == 0 {
+		if c.sender.outgoing.count == 0 {
 			return
 		}
 	}
@@ -113,27 +113,27 @@ func (c *Conn) TryComplete(op *Op) {
 		c.tryCompleteSync(op)
 		return
 	}
-	if c.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
+	if c.matcher.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
 		return
 	}
 	h, payload := c.peeker.Peek(true)
 	n := len(payload)
-	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.granted.Messages < 1 || c.granted.Bytes < int64(n) ||
-		c.anyPeerMayMatch(h.A) && c.anyPeerBefore(h.A, op.turn) {
+	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) ||
+		c.matcher.anyPeerMayMatch(h.A) && c.matcher.anyPeerBefore(h.A, op.turn) {
 		return
 	}
 	c.passThrough(1, n)
 	mem.Copy(op.buf.Flat(), payload)
 	c.peeker.Skip()
-	c.receives.remove(op)
+	c.matcher.receives.remove(op)
 	op.describe(c, h.A, n)
 	c.finish(op, nil)
 	if h.Kind == wire.EagerSync {
 		c.acknowledge()
-	} else if c.receives.order.Head != nil && c.receives.unindexed == c.receives.order.Head {
+	} else if c.matcher.receives.order.Head != nil && c.matcher.receives.unindexed == c.matcher.receives.order.Head {
 		c.receiveSlots()
 	}
-	if c.creditDue() {
+	if c.credit.due() {
 		c.pumpSoon()
 	}
 }
@@ -142,10 +142,10 @@ func (c *Conn) TryComplete(op *Op) {
 // the link's next slots.
 func (c *Conn) receiveSlots() {
 	slots, seq := c.peeker.Slots()
-	if c.granted.Messages < int64(len(slots)) || c.granted.Bytes < int64(len(slots))*mem.LineSize {
+	if c.credit.granted.Messages < int64(len(slots)) || c.credit.granted.Bytes < int64(len(slots))*mem.LineSize {
 		return
 	}
-	order, taken, bytes := &c.receives.order, 0, 0
+	order, taken, bytes := &c.matcher.receives.order, 0, 0
 	next := order.Head
 	for ; uint(taken) < uint(len(slots)) && next != nil; taken++ {
 		slot, op := &slots[taken], next.Item
@@ -153,7 +153,7 @@ func (c *Conn) receiveSlots() {
 		_, _, n := wire.SplitWord(head)
 		tag := slot.A
 		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(slot.Rest) || n > op.buf.Len() ||
-			!op.matches(tag) || !op.buf.IsFlat() || len(op.waiters) > 0 || c.anyPeerMayMatch(tag) {
+			!op.matches(tag) || !op.buf.IsFlat() || len(op.waiters) > 0 || c.matcher.anyPeerMayMatch(tag) {
 			break
 		}
 		if mem.IsWords(n) {
@@ -171,7 +171,7 @@ func (c *Conn) receiveSlots() {
 		return
 	}
 	order.CutBefore(next, taken)
-	c.receives.unindexed = next
+	c.matcher.receives.unindexed = next
 	c.pending -= taken
 	c.passThrough(taken, bytes)
 	c.peeker.SkipSlots(taken)
@@ -179,5 +179,5 @@ func (c *Conn) receiveSlots() {
 
 // fastPathOpen reports whether the link's next frame can be taken with no regard to other work.
 func (c *Conn) fastPathOpen() bool {
-	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.matched == 0
+	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.receiver.matched == 0
 }

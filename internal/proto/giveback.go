@@ -54,14 +54,15 @@ func (e *Engine) unreserve(m *message) {
 func (c *Conn) abandoned(m *message) bool { return m.active && c.unfetched[m.id] != m }
 
 // giveBack cancels a receive that has matched.
-func (c *Conn) giveBack(op *Op, cause error) {
+func (r *receiver) giveBack(op *Op, cause error) {
+	c := r.conn
 	m := op.message
 	abandoned := c.abandoned(m)
 	if abandoned && op.state == receiving {
-		c.endIncoming(op)
-		c.unpair(op)
+		r.end(op)
+		r.unpair(op)
 	} else {
-		c.unmatch(op)
+		r.unmatch(op)
 	}
 	op.Described = false
 	if op.anyPeer {
@@ -70,41 +71,43 @@ func (c *Conn) giveBack(op *Op, cause error) {
 	c.finish(op, cause)
 	switch {
 	case abandoned:
-		c.discard(m)
+		r.discard(m)
 	case !m.active:
-		c.requeue(m)
+		r.requeue(m)
 	}
 	c.pumpSoon()
 }
 
 // unmatch parts op from its message, which then has a stand-in. Nothing more writes op's buffer.
-func (c *Conn) unmatch(op *Op) {
+func (r *receiver) unmatch(op *Op) {
+	c := r.conn
 	m := op.message
 	if op.state == receiving {
 		s := &Op{Kind: standIn, Conn: c, Len: m.size, id: m.id, message: m}
 		s.place.Item = s
 		switch {
 		case m.reserved:
-			c.takeOver(s, op)
+			r.takeOver(s, op)
 		case op.untouched():
-			c.suspend(s, op)
+			r.suspend(s, op)
 		default:
 			if op.task != nil {
 				c.leaveMover(op)
 			}
-			c.askForRestart(s)
+			r.askForRestart(s)
 		}
 		if op.gpu.conn != nil {
 			op.leaveGPU()
 		}
-		c.replaceIncoming(op, s)
+		r.replace(op, s)
 		m.standIn = s
 	}
-	c.unpair(op)
+	r.unpair(op)
 }
 
 // takeOver has a stand-in go on with op's transfer, in memory of its own.
-func (c *Conn) takeOver(s, op *Op) {
+func (r *receiver) takeOver(s, op *Op) {
+	c := r.conn
 	written := op.moved
 	switch t := op.task; {
 	case t != nil && t.received: // The round is in the buffer, and waits for Confirm.
@@ -125,75 +128,76 @@ func (op *Op) untouched() bool {
 	return op.moved == 0 && op.gpu.ipcBytes == 0 && (op.task == nil || !op.task.received)
 }
 
-func (c *Conn) suspend(s, op *Op) {
+func (r *receiver) suspend(s, op *Op) {
 	if op.task != nil {
-		c.fallBackToData(op, errGivenBack)
+		r.conn.fallBackToData(op, errGivenBack)
 	}
 	s.state, s.want = suspended, op.want
 }
 
 // adopt gives op the transfer of a suspended stand-in. It reports whether that asked for as many
 // bytes as op takes.
-func (c *Conn) adopt(op, s *Op) bool {
+func (r *receiver) adopt(op, s *Op) bool {
 	m := s.message
 	if min(m.size, op.buf.Len()) != s.want {
 		return false
 	}
 	op.state, op.id, op.want, op.moved, op.cursor = receiving, m.id, s.want, 0, mem.Cursor{}
 	m.standIn = nil
-	c.replaceIncoming(s, op)
-	c.countTransfer(op)
+	r.replace(s, op)
+	r.conn.countTransfer(op)
 	return true
 }
 
-func (c *Conn) askForRestart(s *Op) {
+func (r *receiver) askForRestart(s *Op) {
 	s.state = awaitingRestart
 	s.message.restarts++
-	c.queueControl(wire.Header{Kind: wire.Restart, A: s.id})
+	r.conn.queueControl(wire.Header{Kind: wire.Restart, A: s.id})
 }
 
-func (c *Conn) endStandIn(m *message) {
+func (r *receiver) endStandIn(m *message) {
 	s := m.standIn
 	m.standIn = nil
-	c.endIncoming(s)
+	r.end(s)
 	if s.task != nil {
-		c.leaveMover(s)
+		r.conn.leaveMover(s)
 	}
 }
 
 // rematch follows the end of m's stand-in. It gives m to the receive that waited for that, if any.
-func (c *Conn) rematch(m *message) {
+func (r *receiver) rematch(m *message) {
 	if op := m.receiver; op != nil {
-		c.unpair(op)
-		c.match(op, m)
+		r.unpair(op)
+		r.match(op, m)
 	}
 }
 
 // requeue puts a tagged message where it would be had its receive never been posted. So the
 // receives that it matches, and that wait for later messages, each move up by one.
-func (c *Conn) requeue(m *message) {
-	for _, op := range c.movingUp(m) {
-		if posted := c.claimBefore(m.tag, op.turn); posted != nil {
-			c.match(posted, m)
+func (r *receiver) requeue(m *message) {
+	c := r.conn
+	for _, op := range r.movingUp(m) {
+		if posted := c.matcher.claimBefore(m.tag, op.turn); posted != nil {
+			r.match(posted, m)
 			return
 		}
 		later := op.message
-		c.unmatch(op)
-		c.match(op, m)
+		r.unmatch(op)
+		r.match(op, m)
 		m = later
 	}
-	if op := c.claim(m.tag); op != nil {
-		c.match(op, m)
+	if op := c.matcher.claim(m.tag); op != nil {
+		r.match(op, m)
 		return
 	}
-	c.owed.Messages-- // It takes its credit again.
-	c.addUnexpected(m)
+	c.credit.owed.Messages-- // It takes its credit again.
+	c.matcher.addUnexpected(m)
 }
 
-// movingUp lists the receives that requeue moves up for m, which is in Conn.arriving. The first
+// movingUp lists the receives that requeue moves up for m, which is in receiver.arriving. The first
 // takes m, and each of the others the message of the one before it. That ends early where a receive
 // that is still posted is older.
-func (c *Conn) movingUp(m *message) []*Op {
+func (r *receiver) movingUp(m *message) []*Op {
 	var behind []*Op
 	for n := m.place.Next; n != nil; n = n.Next {
 		if op := n.Item.receiver; op != nil && op.Kind == Recv {
@@ -213,25 +217,26 @@ func (c *Conn) movingUp(m *message) []*Op {
 }
 
 // discard lets the sender of a payload that nobody wants finish.
-func (c *Conn) discard(m *message) {
+func (r *receiver) discard(m *message) {
 	if m.standIn != nil {
-		c.endStandIn(m)
+		r.endStandIn(m)
 	}
 	if m.announced {
-		c.queueControl(wire.Header{Kind: wire.Decline, A: m.id, B: uint64(m.refusal)})
+		r.conn.queueControl(wire.Header{Kind: wire.Decline, A: m.id, B: uint64(m.refusal)})
 	}
-	c.release(m)
+	r.release(m)
 }
 
-func (c *Conn) onRestartAck(h wire.Header) bool {
-	s := c.incoming.get(h.A)
+func (r *receiver) onRestartAck(h wire.Header) bool {
+	c := r.conn
+	s := r.incoming.get(h.A)
 	switch {
-	case s == nil && h.A <= c.lastSeenID: // It crossed a Decline or a Closing.
+	case s == nil && h.A <= r.lastID: // It crossed a Decline or a Closing.
 	case s == nil || s.state != awaitingRestart:
 		return c.violation("the return of a message that was not given back", h)
 	default:
-		c.endStandIn(s.message)
-		c.rematch(s.message)
+		r.endStandIn(s.message)
+		r.rematch(s.message)
 	}
 	return c.keepPolling()
 }

@@ -43,7 +43,7 @@ func (r *giveBackRun) post() {
 // cancel takes one of the latest receives, unless a node would wait for that to keep the order.
 func (r *giveBackRun) cancel() {
 	job := r.receives[len(r.receives)-1-r.random.IntN(min(len(r.receives), 3))]
-	if job.Pending() && (job.message == nil || !r.receiver.harmedByGiveBack(job.message)) {
+	if job.Pending() && (job.message == nil || !r.receiver.receiver.harmedByGiveBack(job.message)) {
 		r.receiver.engine.cancel(&job.Op, context.Canceled)
 		r.receiver.pumpSoon()
 		r.observe()
@@ -111,8 +111,8 @@ func TestCancelledReceivesOfGPUMemoryLoseNothing(t *testing.T) {
 			c.pumpSoon()
 			r.settle()
 			r.check(t)
-			if e.Reserve.Load() != reserve || !c.arriving.Empty() || c.Transfers != 0 ||
-				c.stored != 0 || c.matched != 0 {
+			if e.Reserve.Load() != reserve || !c.receiver.arriving.Empty() || c.Transfers != 0 ||
+				c.matcher.stored != 0 || c.receiver.matched != 0 {
 				t.Fatal("the receiver has not got all of its memory and counts back")
 			}
 		})

@@ -36,7 +36,7 @@ func (op *Op) Grace(deadline bool) Grace {
 		return Grace{minGrace, func() bool { return false }}
 	case m == nil || c.abandoned(m):
 		return Grace{}
-	case !m.active && c.harmedByGiveBack(m):
+	case !m.active && c.receiver.harmedByGiveBack(m):
 		return op.WhileBytesCome(maxGrace)
 	case op.state != receiving:
 		return Grace{}
@@ -83,9 +83,10 @@ func (op *Op) progress() uint64 {
 
 // harmedByGiveBack reports whether giving a tagged message back would have any message received
 // out of order, or by a receive that is too small for it.
-func (c *Conn) harmedByGiveBack(m *message) bool {
-	for _, op := range c.movingUp(m) {
-		if posted, _, found := c.postedReceive(m.tag); found && posted.before(op.turn) {
+func (r *receiver) harmedByGiveBack(m *message) bool {
+	c := r.conn
+	for _, op := range r.movingUp(m) {
+		if posted, _, found := c.matcher.postedReceive(m.tag); found && posted.before(op.turn) {
 			break
 		}
 		if m.passed || op.buf.Len() < m.size {
@@ -93,17 +94,17 @@ func (c *Conn) harmedByGiveBack(m *message) bool {
 		}
 		m = op.message
 	}
-	_, room, found := c.postedReceive(m.tag)
+	_, room, found := c.matcher.postedReceive(m.tag)
 	return m.passed || found && room < m.size
 }
 
 // notePassed follows op's receipt of the message with that serial. It marks the earlier messages
 // that are still arriving, and that op would have taken first had they been waiting.
-func (c *Conn) notePassed(op *Op, serial uint64) {
+func (r *receiver) notePassed(op *Op, serial uint64) {
 	if op.Kind != Recv {
 		return
 	}
-	for n := c.arriving.Head; n != nil && n.Item.serial < serial; n = n.Next {
+	for n := r.arriving.Head; n != nil && n.Item.serial < serial; n = n.Next {
 		if m := n.Item; !m.active && op.matches(m.tag) {
 			m.passed = true
 		}

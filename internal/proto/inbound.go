@@ -18,28 +18,28 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Eager:
 		return c.onEager(h, payload, 0)
 	case wire.EagerSync:
-		c.lastSeenID++
-		return c.onEager(h, payload, c.lastSeenID)
+		c.receiver.lastID++
+		return c.onEager(h, payload, c.receiver.lastID)
 	case wire.RTS:
-		return c.onRTS(h)
+		return c.receiver.onRTS(h)
 	case wire.DeferredEager:
-		return c.onDeferredEager(h, payload)
+		return c.receiver.onDeferredEager(h, payload)
 	case wire.CTS:
-		return c.onCTS(h)
+		return c.sender.onCTS(h)
 	case wire.Data:
 		return c.onData(h, payload)
 	case wire.Withdraw:
-		return c.onWithdraw(h)
+		return c.receiver.onWithdraw(h)
 	case wire.Decline:
-		return c.onDecline(h)
+		return c.sender.onDecline(h)
 	case wire.ReceiveAck:
-		return c.onReceiveAck(h)
+		return c.sender.onReceiveAck(h)
 	case wire.Restart:
-		return c.onRestart(h)
+		return c.sender.onRestart(h)
 	case wire.RestartAck:
-		return c.onRestartAck(h)
+		return c.receiver.onRestartAck(h)
 	case wire.Credit:
-		return c.onCredit(h)
+		return c.credit.onCredit(h)
 	case wire.Flush:
 		return c.onFlush(h)
 	case wire.FlushAck:
@@ -98,65 +98,4 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.onStatusReply(h, payload)
 	}
 	return c.violation("an unknown kind of frame", h)
-}
-
-func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
-	if len(payload) > wire.MaxEager || !c.charge(len(payload)) {
-		return c.violation(beyondCredit, h)
-	}
-	if c.closing {
-		return true
-	}
-	if op := c.claim(h.A); op != nil {
-		c.deliver(op, h.A, payload, id)
-	} else {
-		c.addUnexpected(c.newArrival(h.A, len(payload), payload, id))
-	}
-	return c.keepPolling()
-}
-
-func (c *Conn) onRTS(h wire.Header) bool {
-	size := h.B &^ wire.WantAck
-	if size > wire.MaxMessage {
-		return c.violation(overSize, h)
-	}
-	if !c.charge(0) {
-		return c.violation(beyondCredit, h)
-	}
-	if c.closing {
-		c.lastSeenID++
-		return true
-	}
-	m := c.announced(h.A, int(size))
-	m.synchronous = h.B&wire.WantAck != 0
-	if op := c.claim(h.A); op != nil {
-		c.refund(0)
-		c.match(op, m)
-	} else {
-		c.addUnexpected(m)
-	}
-	return c.keepPolling()
-}
-
-func (c *Conn) onWithdraw(h wire.Header) bool {
-	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.writesSeen {
-		if c.landing.id == h.A {
-			c.endLanding()
-		}
-		return c.keepPolling()
-	}
-	if h.A > c.lastSeenID {
-		return c.violation("a withdrawal of nothing that was offered", h)
-	}
-	if op := c.incoming.get(h.A); op != nil {
-		c.breakOff(op, withdrawn)
-	}
-	if m := c.unexpectedByID[h.A]; m != nil {
-		c.removeUnexpected(m)
-		c.refund(len(m.data))
-		c.release(m)
-	} else if m := c.unfetched[h.A]; m != nil {
-		c.release(m)
-	}
-	return c.keepPolling()
 }

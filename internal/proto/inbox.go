@@ -334,7 +334,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 			return c.violation(overSize, h)
 		}
 		c.Counts.BytesReceived -= sizeField
-		d.id, d.Len = c.lastSeenID+1, int(size)
+		d.id, d.Len = c.receiver.lastID+1, int(size)
 	}
 	queued := !c.closing && id != wire.ReplyChannel && c.queueDelivery(ch, d)
 	wanted := queued || !c.closing && id == wire.ReplyChannel
@@ -342,7 +342,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	case d.id != 0 && wanted:
 		c.expectPayload(d.Len)
 	case d.id != 0:
-		c.lastSeenID++
+		c.receiver.lastID++
 	}
 	switch {
 	case c.closing:
@@ -366,7 +366,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 
 // expectPayload keeps track of a payload that has just been announced.
 func (c *Conn) expectPayload(size int) {
-	m := c.announced(0, size)
+	m := c.receiver.announced(0, size)
 	m.active = true
 	if c.unfetched == nil {
 		c.unfetched = map[uint64]*message{}
@@ -476,7 +476,7 @@ func (c *Conn) take(op *Op, d *Delivery) {
 		c.store(op, d.held)
 		c.finishRecv(op)
 	case m != nil && m.receiver == nil:
-		c.match(op, m)
+		c.receiver.match(op, m)
 	case c.closing:
 		c.finish(op, c.recvErr)
 	default:
@@ -492,7 +492,7 @@ func (c *Conn) skip(d *Delivery) {
 	switch m := c.unfetched[d.id]; {
 	case m == nil:
 	case m.receiver == nil:
-		c.discard(m)
+		c.receiver.discard(m)
 	default:
 		delete(c.unfetched, d.id)
 	}

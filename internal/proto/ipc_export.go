@@ -273,7 +273,7 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	var op *Op
 	switch first := c.accesses.First(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
-		op = c.outgoing.get(h.A)
+		op = c.sender.outgoing.get(h.A)
 	case h.A&wire.IDKind == wire.ReadIDs:
 		op = c.serves.get(h.A)
 	case first != nil && first.state == sendingData && first.id == h.A:
@@ -299,7 +299,7 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	switch {
 	case op.Kind == Put: // It is still the first of c.accesses.
 	case op.moved < op.want:
-		op.join(&c.bulkQueue, sendingData)
+		op.join(&c.bulk.ops, sendingData)
 	default:
 		c.posted(op)
 	}

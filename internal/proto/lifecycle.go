@@ -170,16 +170,16 @@ func (c *Conn) Cancel(op *Op, cause error) {
 	switch op.state {
 	case idle, done:
 	case posted:
-		c.receives.remove(op)
+		c.matcher.receives.remove(op)
 		c.finish(op, cause)
 	case probing:
-		c.probes.remove(op)
+		c.matcher.probes.remove(op)
 		c.finish(op, cause)
 	case queued, awaitingCTS, sendingData, inPlacePending, awaitingAck, awaitingReply, offloaded:
 		c.giveUp(op, cause)
 		c.pumpSoon()
 	case receiving, claiming:
-		c.giveBack(op, cause)
+		c.receiver.giveBack(op, cause)
 	case waiting:
 		op.leave()
 		c.finish(op, cause)

@@ -84,11 +84,11 @@ func (r *run) checkEnd(s *side) {
 func (r *run) checkBounds(s *side) {
 	c, window := s.conn, s.host.engine.Window()
 	messages, size := s.stored()
-	if messages+c.granted.Messages+c.owed.Messages > window.Messages ||
-		size+c.granted.Bytes+c.owed.Bytes > window.Bytes ||
-		messages+min(c.owed.Messages, 0) > window.Messages || size > window.Bytes {
+	if messages+c.credit.granted.Messages+c.credit.owed.Messages > window.Messages ||
+		size+c.credit.granted.Bytes+c.credit.owed.Bytes > window.Bytes ||
+		messages+min(c.credit.owed.Messages, 0) > window.Messages || size > window.Bytes {
 		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v",
-			s, messages, size, c.granted, c.owed, window)
+			s, messages, size, c.credit.granted, c.credit.owed, window)
 	}
 	st := &c.stream
 	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.Len() > st.held/chunkSize+2 {
@@ -188,8 +188,8 @@ func (r *run) checkSideAtRest(s *side) {
 	r.checkChannelsAtRest(s)
 	messages, size := s.peer.stored()
 	sum := wire.Credits{
-		Messages: messages + c.credit.Messages + theirs.owed.Messages,
-		Bytes:    size + c.credit.Bytes + theirs.owed.Bytes,
+		Messages: messages + c.credit.left.Messages + theirs.credit.owed.Messages,
+		Bytes:    size + c.credit.left.Bytes + theirs.credit.owed.Bytes,
 	}
 	if sum != s.peer.host.engine.Window() ||
 		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
@@ -197,7 +197,7 @@ func (r *run) checkSideAtRest(s *side) {
 	}
 	if c.openReads != 0 || c.openSpans != 0 || c.answers != 0 || c.serves.count != 0 ||
 		c.servedSpans != 0 || c.landing.id != 0 ||
-		len(c.remotes) != len(theirs.grants) || c.control.Len() != 0 || c.incoming.count != 0 ||
+		len(c.remotes) != len(theirs.grants) || c.control.Len() != 0 || c.receiver.incoming.count != 0 ||
 		!c.awaitingMover.Empty() || !c.nativeOps.Empty() || c.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
 			s, c.initiator, &c.target, c.moverState)
@@ -232,7 +232,7 @@ func (r *run) checkNothingLeft(h *host) {
 	}
 	for _, s := range h.sides {
 		c := s.conn
-		if !s.gone || len(c.unexpectedByID) != 0 || len(c.unfetched) != 0 || c.matched != 0 || !c.arriving.Empty() ||
+		if !s.gone || len(c.matcher.byID) != 0 || len(c.unfetched) != 0 || c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
 			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
 			c.stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)

@@ -99,7 +99,7 @@ func (r *run) exchange(s *side) {
 	receive := func(s *side) { r.receive(s, s, 0, ^uint64(0), pick(r, 8, 50, 50, 300)) }
 	for i := 0; i < 40 && (i < 4 || s.awake() || from.awake()); i++ {
 		do([...]*side{s, from}[i%2], r.poll)
-		if !s.conn.unexpected.order.Empty() && kind < 2 {
+		if !s.conn.matcher.unexpected.order.Empty() && kind < 2 {
 			do(s, receive)
 		} else if s.conn.stream.held > 0 && kind == 2 {
 			do(s, r.read)

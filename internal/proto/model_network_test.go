@@ -182,7 +182,7 @@ func (r *run) onPost(s *side, h wire.Header, payload []byte) {
 	case wire.Active, wire.ActiveRTS:
 		s.counts.Active++
 	case wire.Data:
-		if op := s.conn.outgoing.get(h.A); op != nil && int(h.B)+len(payload) > op.Len {
+		if op := s.conn.sender.outgoing.get(h.A); op != nil && int(h.B)+len(payload) > op.Len {
 			r.fail(10, "%v sends more of a message than it has", s)
 		}
 	default:
@@ -324,7 +324,7 @@ func (r *run) drain() {
 		r.settle()
 		busy = false
 		for _, s := range r.sides {
-			for !s.conn.unexpected.order.Empty() {
+			for !s.conn.matcher.unexpected.order.Empty() {
 				r.receive(s, s, 0, ^uint64(0), maxMessage)
 				r.observe(s.host)
 				busy = true

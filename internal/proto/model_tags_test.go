@@ -95,12 +95,12 @@ func (r *run) lacksCredit(s *side, c *call) bool {
 		return true
 	}
 	r.note(c, "waits", "for byte credit")
-	first := s.conn.throttled.First()
+	first := s.conn.sender.throttled.First()
 	return first != nil && size+int64(first.Len) > limit.Bytes
 }
 
 func (s *side) stored() (messages, size int64) {
-	for n := s.conn.unexpected.order.Head; n != nil; n = n.Next {
+	for n := s.conn.matcher.unexpected.order.Head; n != nil; n = n.Next {
 		messages, size = messages+1, size+int64(len(n.Item.message.data))
 	}
 	return messages, size
@@ -282,7 +282,7 @@ func (r *run) checkMatch(c *call, older []*call) {
 
 // find returns the peer's message among those that s has stored.
 func (s *side) find(m *call) *message {
-	for n := s.conn.unexpected.order.Head; n != nil; n = n.Next {
+	for n := s.conn.matcher.unexpected.order.Head; n != nil; n = n.Next {
 		if n.Item.message.tag == m.tag {
 			return n.Item.message
 		}

@@ -48,12 +48,12 @@ const (
 	done                  // Every later state is pending.
 	posted                // A receive is in a postedQueue.
 	probing               // A probe is in a postedQueue.
-	receiving             // It is in Conn.incoming, and waits for bytes.
+	receiving             // It is in receiver.incoming, and waits for bytes.
 	claiming              // A receive waits for its message's stand-in.
-	suspended             // A stand-in is in Conn.incoming, and waits for a receive.
-	awaitingRestart       // A stand-in is in Conn.incoming, and waits for RestartAck.
+	suspended             // A stand-in is in receiver.incoming, and waits for a receive.
+	awaitingRestart       // A stand-in is in receiver.incoming, and waits for RestartAck.
 	queued                // It is in its queue, and has posted nothing.
-	awaitingCTS           // A send is in Conn.outgoing, and waits for a CTS.
+	awaitingCTS           // A send is in sender.outgoing, and waits for a CTS.
 	sendingData           // It is in its queue, and has Data frames to post.
 	inPlacePending        // All is posted, but the link still reads the buffer in place.
 	awaitingAck           // All is posted, and it waits for ReceiveAck.

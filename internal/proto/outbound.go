@@ -71,7 +71,7 @@ func (c *Conn) retire(op *Op, err error) {
 	if err != nil && op.mayHaveTakenEffect(err) {
 		err = InDoubt(err)
 	}
-	if op.queue == &c.throttled {
+	if op.queue == &c.sender.throttled {
 		c.backlog = true // The credit may cover the next send.
 	}
 	op.leave()
@@ -83,10 +83,10 @@ func (c *Conn) retire(op *Op, err error) {
 		c.endServe(op)
 		return
 	case Send, SendSync, Active, Reply:
-		if c.outgoing.get(op.id) == op {
-			c.outgoing.remove(op)
+		if c.sender.outgoing.get(op.id) == op {
+			c.sender.outgoing.remove(op)
 			if !op.rendezvous {
-				c.synchronous--
+				c.sender.synchronous--
 			}
 		}
 		op.header, op.wantsAck, op.restartAckQueued = nil, false, false

@@ -15,7 +15,7 @@ func (c *Conn) Repair(panicked any) {
 		c.finish(op, err)
 	}
 	if !c.ended {
-		c.dropCompletedReceives()
+		c.matcher.dropCompletedReceives()
 		c.broken = true
 		c.fail(err)
 	}
@@ -31,8 +31,8 @@ func (c *Conn) unlockAndRepair() {
 }
 
 // dropCompletedReceives finishes the work of a receiveSlots that was cut short.
-func (c *Conn) dropCompletedReceives() {
-	order := &c.receives.order
+func (mt *matcher) dropCompletedReceives() {
+	order := &mt.receives.order
 	if order.Empty() || order.First().Pending() {
 		return
 	}
@@ -42,6 +42,6 @@ func (c *Conn) dropCompletedReceives() {
 	}
 	completed := order.Len - pending
 	order.CutBefore(first, completed)
-	c.receives.unindexed = first
-	c.pending -= completed
+	mt.receives.unindexed = first
+	mt.conn.pending -= completed
 }

@@ -44,10 +44,10 @@ type Depths struct{ Receives, Sends, Unmatched, UnmatchedBytes, Unread int }
 // Depths returns the lengths of the connection's queues, in constant time.
 func (c *Conn) Depths() Depths {
 	return Depths{
-		Receives:       c.receives.order.Len + c.matched,
-		Sends:          c.unfinished.Len + c.synchronous,
-		Unmatched:      c.unexpected.order.Len,
-		UnmatchedBytes: c.stored,
+		Receives:       c.matcher.receives.order.Len + c.receiver.matched,
+		Sends:          c.unfinished.Len + c.sender.synchronous,
+		Unmatched:      c.matcher.unexpected.order.Len,
+		UnmatchedBytes: c.matcher.stored,
 		Unread:         c.stream.held,
 	}
 }
@@ -84,12 +84,12 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l := lister{explainer: c.explainer(asked)}
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
-	l.addQueues(&c.receives.order, &c.probes.order, &c.unfinished)
+	l.addQueues(&c.matcher.receives.order, &c.matcher.probes.order, &c.unfinished)
 	l.addQueues(&c.flushes, &c.fences, &c.awaitingFlushAck, &c.stream.reads, &c.watches)
-	l.addSome(slices.Values(c.matchedReceives()), c.matched)
+	l.addSome(slices.Values(c.receiver.matchedReceives()), c.receiver.matched)
 	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
-	if c.synchronous > 0 {
-		l.addSome(slices.Values(c.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.synchronous)
+	if c.sender.synchronous > 0 {
+		l.addSome(slices.Values(c.sender.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.sender.synchronous)
 	}
 	if c.gpu != nil {
 		for _, p := range c.gpu.pipes {
@@ -104,15 +104,6 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 		l.add(&c.closed)
 	}
 	return l.waits, l.unlisted
-}
-
-// matchedReceives returns the oldest receives that wait for their messages' bytes.
-func (c *Conn) matchedReceives() []*Op {
-	ops := c.incoming.oldest(maxListed, func(op *Op) bool { return op.message.receiver != nil })
-	for i, op := range ops {
-		ops[i] = op.message.receiver
-	}
-	return ops
 }
 
 // isEagerSync reports whether op, which is in outgoing, is an eager synchronous send.

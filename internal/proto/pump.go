@@ -97,7 +97,7 @@ func (c *Conn) fillControl() bool {
 		}
 		c.controlPosted(h)
 	}
-	return (!c.creditDue() || c.postCredit()) && c.fillFlushes()
+	return (!c.credit.due() || c.credit.post()) && c.fillFlushes()
 }
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
@@ -126,11 +126,11 @@ func (c *Conn) controlPosted(h wire.Header) {
 		c.moverControlQueued = false
 		c.queueMoverControl() // A device may have failed during the post.
 	case wire.RestartAck:
-		if op := c.outgoing.get(h.A); op != nil {
+		if op := c.sender.outgoing.get(h.A); op != nil {
 			op.restartAckQueued = false
 		}
 	case wire.StatusRequest:
-		c.askedID = c.lastSentID
+		c.askedID = c.sender.lastID
 	case wire.StatusReply:
 		c.statusReplyQueued = false
 	case wire.WantWakeUp:
@@ -160,7 +160,7 @@ func (c *Conn) fillSteps() bool {
 		var over bool
 		switch c.step {
 		case tagStep:
-			over = c.throttled.Empty() && c.sendQueue.Empty() || c.fillThrottled() && c.fillQueue()
+			over = c.sender.throttled.Empty() && c.sender.queue.Empty() || c.sender.fillThrottled() && c.sender.fillQueue()
 		case activeStep:
 			over = c.busyChannels.Len() == 0 || c.fillChannels()
 		case accessStep:
@@ -168,7 +168,7 @@ func (c *Conn) fillSteps() bool {
 		case streamStep:
 			over = c.stream.writes.Empty() && !c.stream.endDue || c.fillStream()
 		default:
-			over = c.bulkQueue.Empty() || c.fillData()
+			over = c.bulk.ops.Empty() || c.bulk.fill()
 		}
 		if c.stepBlocked {
 			over, c.stepBlocked = true, false
@@ -181,20 +181,4 @@ func (c *Conn) fillSteps() bool {
 		}
 	}
 	return true
-}
-
-func (c *Conn) fillQueue() bool {
-	bytes := 0
-	for range pumpMessages {
-		op := c.sendQueue.First()
-		switch {
-		case op == nil || c.credit.Messages <= 0:
-			return true
-		case bytes >= pumpBytes || !c.postSend(op):
-			return false
-		case op.Len <= c.Caps.MaxEager:
-			bytes += op.Len
-		}
-	}
-	return false
 }

@@ -8,62 +8,80 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
+// matcher brings a connection's tagged messages and receives together. Whichever comes first waits here.
+type matcher struct {
+	engine *Engine // This is conn.engine, which the fast paths thus reach with one load.
+
+	posts         uint64    // This counts the receives that have been posted.
+	anyPeerFilter tagFilter // This is a copy of the engine's, from when it had counted filteredPosts.
+	filteredPosts uint64
+
+	receives   postedQueue
+	unexpected unexpectedQueue
+	probes     postedQueue
+	stored     int                 // The unexpected messages hold this many bytes.
+	byID       map[uint64]*message // This indexes the unexpected messages that have an id.
+
+	conn *Conn
+}
+
 // Recv begins op as a receive. An error means that it has not begun.
 func (c *Conn) Recv(op *Op, tag, ignore uint64, buf mem.Buffer) error {
-	m := c.oldest(tag, ignore)
+	m := c.matcher.oldest(tag, ignore)
 	if !c.begin(op, Recv) {
 		return c.beginError(op)
 	}
-	op.Tag, op.ignore, op.buf, op.turn = tag, ignore, buf, c.nextTurn()
+	op.Tag, op.ignore, op.buf, op.turn = tag, ignore, buf, c.matcher.nextTurn()
 	if m != nil {
-		c.receiveUnexpected(op, m)
+		c.matcher.receiveUnexpected(op, m)
 	} else {
-		c.await(op, posted, &c.receives)
+		c.await(op, posted, &c.matcher.receives)
 	}
 	return nil
 }
 
 // Probe begins op, which completes when a message that matches is waiting.
 func (c *Conn) Probe(op *Op, tag, ignore uint64) error {
-	m := c.oldest(tag, ignore)
+	m := c.matcher.oldest(tag, ignore)
 	if !c.begin(op, Probe) {
 		return c.beginError(op)
 	}
 	op.Tag, op.ignore = tag, ignore
 	if m != nil {
-		c.answerProbe(op, m)
+		c.matcher.answerProbe(op, m)
 	} else {
-		c.await(op, probing, &c.probes)
+		c.await(op, probing, &c.matcher.probes)
 	}
 	return nil
 }
 
-func (c *Conn) nextTurn() turn {
-	c.receivesPosted++
-	return turn{c.engine.anyPeerPosts.Load(), c.receivesPosted}
+func (mt *matcher) nextTurn() turn {
+	mt.posts++
+	return turn{mt.engine.anyPeerPosts.Load(), mt.posts}
 }
 
 // oldest returns the first unexpected message that matches.
-func (c *Conn) oldest(tag, ignore uint64) *message {
-	if c.unexpected.order.Empty() {
+func (mt *matcher) oldest(tag, ignore uint64) *message {
+	if mt.unexpected.order.Empty() {
 		return nil
 	}
-	m := c.unexpected.find(tag, ignore)
+	m := mt.unexpected.find(tag, ignore)
 	if m != nil && m.announced {
 		// If its sender has withdrawn it already, the receive is better left
 		// to the next message than failed.
-		c.catchUp()
-		m = c.unexpected.find(tag, ignore)
+		mt.conn.catchUp()
+		m = mt.unexpected.find(tag, ignore)
 	}
 	return m
 }
 
 // receiveUnexpected gives op a message that is in the queues.
-func (c *Conn) receiveUnexpected(op *Op, m *message) {
+func (mt *matcher) receiveUnexpected(op *Op, m *message) {
+	c := mt.conn
 	c.Named = true
-	c.removeUnexpected(m)
+	mt.removeUnexpected(m)
 	c.refund(len(m.data))
-	c.match(op, m)
+	c.receiver.match(op, m)
 	if c.backlog {
 		c.pumpSoon()
 	}
@@ -79,17 +97,18 @@ func (c *Conn) await(op *Op, s state, q *postedQueue) {
 	q.add(op)
 }
 
-func (c *Conn) answerProbe(probe *Op, m *message) {
+func (mt *matcher) answerProbe(probe *Op, m *message) {
+	c := mt.conn
 	c.Named = true
 	probe.describe(c, m.tag, m.size)
 	c.finish(probe, nil)
 }
 
 // postedReceive describes the oldest posted receive that a message from c matches, if there is one.
-func (c *Conn) postedReceive(tag uint64) (t turn, room int, found bool) {
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	op := older(c.receives.find(tag), c.findAnyPeer(tag))
+func (mt *matcher) postedReceive(tag uint64) (t turn, room int, found bool) {
+	mt.engine.mu.Lock()
+	defer mt.engine.mu.Unlock()
+	op := older(mt.receives.find(tag), mt.findAnyPeer(tag))
 	if op == nil {
 		return turn{}, 0, false
 	}
@@ -105,31 +124,31 @@ func older(a, b *Op) *Op {
 }
 
 // claim takes the oldest posted receive that a message from c matches out of its queue, or returns nil.
-func (c *Conn) claim(tag uint64) *Op { return c.claimBefore(tag, lastTurn) }
+func (mt *matcher) claim(tag uint64) *Op { return mt.claimBefore(tag, lastTurn) }
 
 // claimBefore is claim for a receive that was posted before t.
-func (c *Conn) claimBefore(tag uint64, t turn) *Op {
-	op := c.receives.find(tag)
-	if c.anyPeerMayMatch(tag) {
-		c.engine.mu.Lock()
-		defer c.engine.mu.Unlock()
-		op = older(op, c.findAnyPeer(tag))
+func (mt *matcher) claimBefore(tag uint64, t turn) *Op {
+	op := mt.receives.find(tag)
+	if mt.anyPeerMayMatch(tag) {
+		mt.engine.mu.Lock()
+		defer mt.engine.mu.Unlock()
+		op = older(op, mt.findAnyPeer(tag))
 	}
 	switch {
 	case op == nil || !op.turn.before(t):
 		return nil
 	case op.anyPeer:
-		c.claimAnyPeer(op)
+		mt.claimAnyPeer(op)
 	default:
-		c.receives.remove(op)
+		mt.receives.remove(op)
 	}
 	return op
 }
 
 // newArrival returns a message that has just come, with a copy of its payload.
-func (c *Conn) newArrival(tag uint64, size int, payload []byte, id uint64) *message {
+func (mt *matcher) newArrival(tag uint64, size int, payload []byte, id uint64) *message {
 	m := newMessage(len(payload))
-	m.conn, m.tag, m.size, m.id, m.serial, m.announced = c, tag, size, id, c.engine.lastSerial.Add(1), false
+	m.conn, m.tag, m.size, m.id, m.serial, m.announced = mt.conn, tag, size, id, mt.engine.lastSerial.Add(1), false
 	mem.Copy(m.data, payload)
 	return m
 }
@@ -137,55 +156,56 @@ func (c *Conn) newArrival(tag uint64, size int, payload []byte, id uint64) *mess
 // addUnexpected puts a message that claim has found no receive for in its place in the queues, lets the
 // sender's frames find it, and answers its probes. But if a receive for any peer has been posted since, the
 // message goes to that.
-func (c *Conn) addUnexpected(m *message) {
-	e := c.engine
+func (mt *matcher) addUnexpected(m *message) {
+	c := mt.conn
+	e := mt.engine
 	e.mu.Lock()
-	if op := c.findAnyPeer(m.tag); op != nil {
-		c.claimAnyPeer(op)
+	if op := mt.findAnyPeer(m.tag); op != nil {
+		mt.claimAnyPeer(op)
 		e.mu.Unlock()
 		c.refund(len(m.data))
-		c.match(op, m)
+		c.receiver.match(op, m)
 		return
 	}
 	e.unexpected.insert(&m.inNode)
 	for op := e.anyProbes.find(m.tag); op != nil; op = e.anyProbes.find(m.tag) {
-		c.claimAnyPeer(op)
+		mt.claimAnyPeer(op)
 		op.describe(c, m.tag, m.size)
 		e.finish(op, nil)
 	}
 	e.mu.Unlock()
 
-	c.stored += len(m.data)
-	c.unexpected.insert(&m.inConn)
+	mt.stored += len(m.data)
+	mt.unexpected.insert(&m.inConn)
 	if m.id != 0 {
-		if c.unexpectedByID == nil {
-			c.unexpectedByID = map[uint64]*message{}
+		if mt.byID == nil {
+			mt.byID = map[uint64]*message{}
 		}
-		c.unexpectedByID[m.id] = m
+		mt.byID[m.id] = m
 	}
-	for op := c.probes.find(m.tag); op != nil; op = c.probes.find(m.tag) {
-		c.probes.remove(op)
-		c.answerProbe(op, m)
+	for op := mt.probes.find(m.tag); op != nil; op = mt.probes.find(m.tag) {
+		mt.probes.remove(op)
+		mt.answerProbe(op, m)
 	}
 }
 
 // removeUnexpected takes a message out of the connection's queue and the node's.
-func (c *Conn) removeUnexpected(m *message) {
-	c.stored -= len(m.data)
-	c.unexpected.remove(&m.inConn)
+func (mt *matcher) removeUnexpected(m *message) {
+	mt.stored -= len(m.data)
+	mt.unexpected.remove(&m.inConn)
 	if !m.hidden {
-		c.hide(m)
+		mt.hide(m)
 	}
 	if m.id != 0 {
-		delete(c.unexpectedByID, m.id)
+		delete(mt.byID, m.id)
 	}
 }
 
 // hide takes a message out of the node's queue.
-func (c *Conn) hide(m *message) {
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	c.engine.unexpected.remove(&m.inNode)
+func (mt *matcher) hide(m *message) {
+	mt.engine.mu.Lock()
+	defer mt.engine.mu.Unlock()
+	mt.engine.unexpected.remove(&m.inNode)
 }
 
 // deliver completes a receive with an eager message.
@@ -196,8 +216,8 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	if id != 0 {
 		c.queueControl(wire.Header{Kind: wire.CTS, A: id})
 	}
-	if c.matched > 0 {
-		c.notePassed(op, math.MaxUint64)
+	if c.receiver.matched > 0 {
+		c.receiver.notePassed(op, math.MaxUint64)
 	}
 	c.finishRecv(op)
 }
@@ -228,4 +248,33 @@ func (c *Conn) finishRecv(op *Op) {
 
 func truncated(op *Op) error {
 	return fmt.Errorf("%w: the message has %d bytes and the buffer %d", ErrTruncated, op.Len, op.buf.Len())
+}
+
+func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
+	if len(payload) > wire.MaxEager || !c.charge(len(payload)) {
+		return c.violation(beyondCredit, h)
+	}
+	if c.closing {
+		return true
+	}
+	if op := c.matcher.claim(h.A); op != nil {
+		c.deliver(op, h.A, payload, id)
+	} else {
+		c.matcher.addUnexpected(c.matcher.newArrival(h.A, len(payload), payload, id))
+	}
+	return c.keepPolling()
+}
+
+// hideAnnounced keeps receives from any peer off the messages that a lost peer
+// will never send, and for the sake of order off all that follow one.
+func (mt *matcher) hideAnnounced() {
+	hide := false
+	for n := mt.unexpected.order.Head; n != nil; n = n.Next {
+		m := n.Item.message
+		hide = hide || m.announced
+		if hide {
+			m.hidden = true
+			mt.hide(m)
+		}
+	}
 }

@@ -12,6 +12,16 @@ import (
 // This file is the receiver's side of a rendezvous, from the match until the last byte.
 // giveback.go has what happens if the receive is cancelled in between.
 
+// receiver brings the bytes of a message to the receive or fetch that has matched it.
+type receiver struct {
+	matched  int                     // This many receives have a message, and not yet its bytes.
+	lastID   uint64                  // This is the id of the peer's latest message that has one.
+	incoming byID                    // These receives and stand-ins wait for bytes.
+	arriving container.List[message] // These are the messages of incoming, in order of arrival.
+
+	conn *Conn
+}
+
 // rendezvous is the state of a message that was announced. The message outlives any one
 // receive that matches it.
 type rendezvous struct {
@@ -29,9 +39,9 @@ type rendezvous struct {
 	// passed is set once a later message has gone to a receive that matches this one too.
 	passed bool
 
-	place    container.Node[message] // This is its place in Conn.arriving.
+	place    container.Node[message] // This is its place in receiver.arriving.
 	receiver *Op                     // This receive has matched the message, if any has.
-	standIn  *Op                     // This took the place of a cancelled receive in Conn.incoming.
+	standIn  *Op                     // This took the place of a cancelled receive in receiver.incoming.
 	kept     []byte                  // This is the stand-in's buffer.
 	restarts int                     // The sender has been asked to begin again this many times.
 
@@ -39,22 +49,23 @@ type rendezvous struct {
 }
 
 // announced returns the message that a frame has just announced.
-func (c *Conn) announced(tag uint64, size int) *message {
-	c.lastSeenID++
-	m := c.newArrival(tag, size, nil, c.lastSeenID)
+func (r *receiver) announced(tag uint64, size int) *message {
+	r.lastID++
+	m := r.conn.matcher.newArrival(tag, size, nil, r.lastID)
 	m.announced = true
 	return m
 }
 
 // match gives op a message that is in no queue, and whose credit has been refunded.
-func (c *Conn) match(op *Op, m *message) {
+func (r *receiver) match(op *Op, m *message) {
+	c := r.conn
 	op.describe(c, m.tag, m.size)
 	switch {
 	case m.standIn != nil:
-		c.pair(op, m)
-		c.awaitStandIn(op, m.standIn)
+		r.pair(op, m)
+		r.awaitStandIn(op, m.standIn)
 	case m.announced:
-		c.beginRendezvous(op, m)
+		r.beginRendezvous(op, m)
 	default:
 		whole := m.bytes()
 		c.engine.unreserve(m) // The copy may fault.
@@ -62,55 +73,57 @@ func (c *Conn) match(op *Op, m *message) {
 		if m.id != 0 && !m.active {
 			c.queueControl(wire.Header{Kind: wire.CTS, A: m.id})
 		}
-		c.consume(op, m)
+		r.consume(op, m)
 	}
 }
 
-func (c *Conn) awaitStandIn(op, s *Op) {
+func (r *receiver) awaitStandIn(op, s *Op) {
 	if s.state == suspended {
-		if c.adopt(op, s) {
+		if r.adopt(op, s) {
 			return
 		}
-		c.askForRestart(s)
+		r.askForRestart(s)
 	}
 	op.state = claiming
 }
 
-func (c *Conn) pair(op *Op, m *message) {
+func (r *receiver) pair(op *Op, m *message) {
 	op.message, m.receiver = m, op
-	c.matched++
+	r.matched++
 }
 
-func (c *Conn) unpair(op *Op) {
+func (r *receiver) unpair(op *Op) {
 	op.message.receiver = nil
 	op.message = nil
-	c.matched--
+	r.matched--
 }
 
 // beginRendezvous asks for as much of an announced message as the receive holds.
-func (c *Conn) beginRendezvous(op *Op, m *message) {
+func (r *receiver) beginRendezvous(op *Op, m *message) {
+	c := r.conn
 	if c.recvErr != nil {
 		// The message has kept its place, so that a later one is not taken for it.
-		c.release(m)
-		c.finish(op, c.cutShort(op))
+		r.release(m)
+		c.finish(op, r.cutShort(op))
 		return
 	}
 	op.want = min(m.size, op.buf.Len())
 	if op.want == 0 {
 		c.queueControl(wire.Header{Kind: wire.CTS, A: m.id})
-		c.consume(op, m)
+		r.consume(op, m)
 		return
 	}
-	c.pair(op, m)
+	r.pair(op, m)
 	c.engine.reserve(op, m)
 	op.state, op.id, op.moved, op.cursor = receiving, m.id, 0, mem.Cursor{}
-	c.beginIncoming(op)
-	c.askForBytes(op)
+	r.begin(op)
+	r.askForBytes(op)
 }
 
 // askForBytes asks the sender for an announced message that op has matched, through the mover if it can
 // and else with a CTS.
-func (c *Conn) askForBytes(op *Op) {
+func (r *receiver) askForBytes(op *Op) {
+	c := r.conn
 	if c.mover == nil || op.want < c.mover.MinSize() {
 		c.queueControl(op.cts())
 	} else if err := c.checkMovable(op); err != nil {
@@ -135,71 +148,72 @@ func (m *message) ackFlag() uint64 {
 	return wire.WantAck
 }
 
-// completeIncoming follows the last byte of the message of a receive or a stand-in.
-func (c *Conn) completeIncoming(op *Op) {
+// complete follows the last byte of the message of a receive or a stand-in.
+func (r *receiver) complete(op *Op) {
 	m := op.message
 	if op.Kind == standIn {
 		m.arrivedWhole()
-		c.endStandIn(m)
-		c.rematch(m)
+		r.endStandIn(m)
+		r.rematch(m)
 		return
 	}
 	if !m.reserved {
-		c.queueControl(wire.Header{Kind: wire.ReceiveAck, A: m.id})
+		r.conn.queueControl(wire.Header{Kind: wire.ReceiveAck, A: m.id})
 	}
-	c.endIncoming(op)
-	c.unpair(op)
-	c.consume(op, m)
+	r.end(op)
+	r.unpair(op)
+	r.consume(op, m)
 }
 
 // consume completes a receive whose buffer has been given all of m that it holds.
-func (c *Conn) consume(op *Op, m *message) {
-	c.notePassed(op, m.serial)
-	c.release(m)
-	c.finishRecv(op)
+func (r *receiver) consume(op *Op, m *message) {
+	r.notePassed(op, m.serial)
+	r.release(m)
+	r.conn.finishRecv(op)
 }
 
-// beginIncoming records that op waits for the bytes of its message.
-func (c *Conn) beginIncoming(op *Op) {
+// begin records that op waits for the bytes of its message.
+func (r *receiver) begin(op *Op) {
 	m := op.message
 	var next *container.Node[message]
-	for n := c.arriving.Tail; n != nil && n.Item.serial > m.serial; n = n.Prev {
+	for n := r.arriving.Tail; n != nil && n.Item.serial > m.serial; n = n.Prev {
 		next = n
 	}
 	m.place.Item = m
-	c.arriving.InsertBefore(&m.place, next)
-	c.incoming.add(op)
-	c.countTransfer(op)
+	r.arriving.InsertBefore(&m.place, next)
+	r.incoming.add(op)
+	r.conn.countTransfer(op)
 }
 
-// replaceIncoming hands a transfer from a receive to its stand-in, or back.
-func (c *Conn) replaceIncoming(from, to *Op) {
-	c.incoming.remove(from)
-	c.endTransfer(from)
-	c.incoming.add(to)
+// replace hands a transfer from a receive to its stand-in, or back.
+func (r *receiver) replace(from, to *Op) {
+	r.incoming.remove(from)
+	r.conn.endTransfer(from)
+	r.incoming.add(to)
 }
 
-// endIncoming ends the transfer of a receive or a stand-in.
-func (c *Conn) endIncoming(op *Op) {
-	c.arriving.Remove(&op.message.place)
-	c.incoming.remove(op)
-	c.endTransfer(op)
+// end ends the transfer of a receive or a stand-in.
+func (r *receiver) end(op *Op) {
+	r.arriving.Remove(&op.message.place)
+	r.incoming.remove(op)
+	r.conn.endTransfer(op)
 }
 
 // breakOff ends the transfer of op, which is in incoming and whose bytes will not come.
 // If a receive has matched the message, it fails with the error that why gives it, and
 // the message is gone. Otherwise the message stays where it is, as only announced.
-func (c *Conn) breakOff(op *Op, why func(receive *Op) error) {
+func (r *receiver) breakOff(op *Op, why func(receive *Op) error) {
+	c := r.conn
 	m := op.message
 	if op.Kind == standIn {
-		c.endStandIn(m)
+		r.endStandIn(m)
 		c.engine.unreserve(m)
 	} else {
-		c.endIncoming(op)
+		r.end(op)
 	}
 	if receive := m.receiver; receive != nil {
-		c.unpair(receive)
-		c.release(m)
+		r.unpair(receive)
+		r.release(m)
 		c.finish(receive, why(receive))
 	}
 }
@@ -209,10 +223,112 @@ func withdrawn(*Op) error {
 }
 
 // release frees a message that is in no queue, and has no receive and no stand-in.
-func (c *Conn) release(m *message) {
+func (r *receiver) release(m *message) {
+	c := r.conn
 	if m.active {
 		delete(c.unfetched, m.id)
 	}
 	c.engine.unreserve(m)
 	m.free()
+}
+
+func (r *receiver) onRTS(h wire.Header) bool {
+	c := r.conn
+	size := h.B &^ wire.WantAck
+	if size > wire.MaxMessage {
+		return c.violation(overSize, h)
+	}
+	if !c.charge(0) {
+		return c.violation(beyondCredit, h)
+	}
+	if c.closing {
+		r.lastID++
+		return true
+	}
+	m := r.announced(h.A, int(size))
+	m.synchronous = h.B&wire.WantAck != 0
+	if op := c.matcher.claim(h.A); op != nil {
+		c.refund(0)
+		r.match(op, m)
+	} else {
+		c.matcher.addUnexpected(m)
+	}
+	return c.keepPolling()
+}
+
+func (r *receiver) onWithdraw(h wire.Header) bool {
+	c := r.conn
+	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.writesSeen {
+		if c.landing.id == h.A {
+			c.endLanding()
+		}
+		return c.keepPolling()
+	}
+	if h.A > r.lastID {
+		return c.violation("a withdrawal of nothing that was offered", h)
+	}
+	if op := r.incoming.get(h.A); op != nil {
+		r.breakOff(op, withdrawn)
+	}
+	if m := c.matcher.byID[h.A]; m != nil {
+		c.matcher.removeUnexpected(m)
+		c.refund(len(m.data))
+		r.release(m)
+	} else if m := c.unfetched[h.A]; m != nil {
+		r.release(m)
+	}
+	return c.keepPolling()
+}
+
+func (r *receiver) onDeferredEager(h wire.Header, payload []byte) bool {
+	c := r.conn
+	m, op := c.matcher.byID[h.A], r.incoming.get(h.A)
+	if op != nil {
+		m = op.message
+	}
+	c.credit.granted.Bytes -= int64(len(payload))
+	c.Counts.arrived(0, len(payload))
+	switch {
+	case c.credit.granted.Bytes < 0 || len(payload) > wire.MaxEager:
+		return c.violation(beyondCredit, h)
+	case h.A > r.lastID, m != nil && (!m.announced || m.active || m.size != len(payload)):
+		return c.violation("a message that is not the one announced", h)
+	case op != nil && op.state == receiving: // It crossed the CTS.
+		c.land(op, 0, payload)
+		r.complete(op)
+	case m != nil:
+		if op != nil { // It crossed the CTS, and any Restart now gets no reply.
+			r.endStandIn(m)
+		}
+		m.setPayload(payload)
+		if m.receiver == nil {
+			c.matcher.stored += len(payload)
+			return true
+		}
+		r.rematch(m)
+	}
+	c.credit.owed.Bytes += int64(len(payload))
+	c.backlog = c.backlog || c.credit.due()
+	return c.keepPolling()
+}
+
+// cutShort is the error of a receive whose message will not come in full.
+func (r *receiver) cutShort(op *Op) error {
+	c := r.conn
+	switch {
+	case c.finReceived && !c.closing:
+		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
+	case c.closing && op.anyPeer && c.engine.closeErr() == nil:
+		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
+	}
+	return c.recvErr
+}
+
+// matchedReceives returns the oldest receives that wait for their messages' bytes.
+func (r *receiver) matchedReceives() []*Op {
+	ops := r.incoming.oldest(maxListed, func(op *Op) bool { return op.message.receiver != nil })
+	for i, op := range ops {
+		ops[i] = op.message.receiver
+	}
+	return ops
 }

@@ -67,10 +67,10 @@ func (c *Conn) fallBackToData(op *Op, why error) {
 }
 
 func (c *Conn) onRoundCTS(h wire.Header) bool {
-	op := c.outgoing.get(h.A)
+	op := c.sender.outgoing.get(h.A)
 	n, epoch := wire.SplitRound(h.B)
 	switch {
-	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.lastSentID:
+	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.sender.lastID:
 		return c.violation("a malformed request for a round", h)
 	case op == nil: // It crossed a Withdraw.
 	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
@@ -107,9 +107,9 @@ func (c *Conn) roundReceived(op *Op, err error) {
 }
 
 func (c *Conn) onRoundReceived(h wire.Header) bool {
-	op := c.outgoing.get(h.A)
+	op := c.sender.outgoing.get(h.A)
 	// The frame may have crossed a Withdraw.
-	if op == nil && h.A <= c.lastSentID {
+	if op == nil && h.A <= c.sender.lastID {
 		return true
 	}
 	if op == nil || op.task == nil || op.task.round == 0 || op.task.received ||

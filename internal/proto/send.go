@@ -3,9 +3,22 @@ package proto
 import (
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
+
+// sender sends tagged messages. It also sees through the rendezvous of a large active message or reply.
+type sender struct {
+	queue     container.List[Op] // These tagged sends wait for room or credit.
+	throttled container.List[Op] // These small sends have posted an RTS, and wait for byte credit.
+
+	outgoing    byID   // These sends have posted an RTS or an EagerSync frame, and are not complete.
+	synchronous int    // This many of outgoing went as EagerSync.
+	lastID      uint64 // This is the id of the latest send that entered outgoing.
+
+	conn *Conn
+}
 
 // Send begins op as a Send or SendSync. An error means that it has not begun.
 func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
@@ -13,7 +26,7 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		return tooLarge(buf)
 	}
 	size := buf.Len()
-	if c.sendQueue.Empty() && (c.credit.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.Bytes < int64(size)) {
+	if c.sender.queue.Empty() && (c.credit.left.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.left.Bytes < int64(size)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
@@ -23,10 +36,10 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 	op.describe(c, tag, size)
 	op.buf, op.moved, op.cursor = buf, 0, mem.Cursor{}
 	c.inCopy = op
-	posted := c.sendQueue.Empty() && c.sendErr == nil && c.credit.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
+	posted := c.sender.queue.Empty() && c.sendErr == nil && c.credit.left.Messages > 0 && !buf.IsCUDA() && c.postSend(op)
 	c.inCopy = nil
 	if !posted {
-		c.enqueue(op, &c.sendQueue)
+		c.enqueue(op, &c.sender.queue)
 	}
 	return nil
 }
@@ -38,7 +51,7 @@ func tooLarge(buf mem.Buffer) error {
 // postSend posts a send whose turn has come, as an eager message or as an RTS.
 func (c *Conn) postSend(op *Op) bool {
 	small := op.Len <= c.Caps.MaxEager
-	eager := small && c.credit.Bytes >= int64(op.Len)
+	eager := small && c.credit.left.Bytes >= int64(op.Len)
 	h := wire.Header{Kind: wire.RTS, A: op.Tag, B: uint64(op.Len)}
 	if op.Kind == SendSync {
 		h.B |= wire.WantAck
@@ -58,8 +71,8 @@ func (c *Conn) postSend(op *Op) bool {
 	if !c.post(h, payload) {
 		return false
 	}
-	c.credit.Messages--
-	c.credit.Bytes -= int64(len(payload))
+	c.credit.left.Messages--
+	c.credit.left.Bytes -= int64(len(payload))
 	c.Counts.BytesSent += uint64(len(payload))
 	switch {
 	case eager:
@@ -73,42 +86,44 @@ func (c *Conn) postSend(op *Op) bool {
 		c.retire(op, nil)
 		return true
 	}
-	c.awaitCTS(op, !eager)
-	c.awaitByteCredit(op)
+	c.sender.awaitCTS(op, !eager)
+	c.sender.awaitByteCredit(op)
 	return true
 }
 
 // awaitByteCredit has a small send that was only announced go whole when credit returns.
-func (c *Conn) awaitByteCredit(op *Op) {
-	if op.Kind == Send && op.Len <= c.Caps.MaxEager {
-		op.join(&c.throttled, awaitingCTS)
+func (s *sender) awaitByteCredit(op *Op) {
+	if op.Kind == Send && op.Len <= s.conn.Caps.MaxEager {
+		op.join(&s.throttled, awaitingCTS)
 	}
 }
 
 // awaitCTS makes a send that has just been posted wait for CTS.
-func (c *Conn) awaitCTS(op *Op, rendezvous bool) {
+func (s *sender) awaitCTS(op *Op, rendezvous bool) {
+	c := s.conn
 	op.leave()
 	if op.gpu.pipe != nil {
 		op.gpu.pipe.stopReading(op)
 	}
-	c.lastSentID++
-	op.state, op.id, op.want, op.rendezvous = awaitingCTS, c.lastSentID, 0, rendezvous
-	c.outgoing.add(op)
+	s.lastID++
+	op.state, op.id, op.want, op.rendezvous = awaitingCTS, s.lastID, 0, rendezvous
+	s.outgoing.add(op)
 	if rendezvous {
 		c.admit(op)
 		c.countTransfer(op)
 	} else {
-		c.synchronous++
+		s.synchronous++
 		if op.ticket != 0 {
 			c.discharge(op)
 		}
 	}
 }
 
-func (c *Conn) onCTS(h wire.Header) bool {
-	op, want := c.outgoing.get(h.A), h.B&^wire.WantAck
+func (s *sender) onCTS(h wire.Header) bool {
+	c := s.conn
+	op, want := s.outgoing.get(h.A), h.B&^wire.WantAck
 	switch {
-	case op == nil && h.A <= c.lastSentID:
+	case op == nil && h.A <= s.lastID:
 		return true // It crossed a Withdraw.
 	case op == nil || op.state != awaitingCTS || op.restartAckQueued:
 		return c.violation("an acceptance of nothing that was offered", h)
@@ -125,15 +140,16 @@ func (c *Conn) onCTS(h wire.Header) bool {
 		c.leaveMover(op)
 	}
 	op.want, op.wantsAck = int(want), h.B&wire.WantAck != 0
-	op.join(&c.bulkQueue, sendingData)
+	op.join(&c.bulk.ops, sendingData)
 	c.backlog = true
 	return true
 }
 
-func (c *Conn) onReceiveAck(h wire.Header) bool {
-	op := c.outgoing.get(h.A)
+func (s *sender) onReceiveAck(h wire.Header) bool {
+	c := s.conn
+	op := s.outgoing.get(h.A)
 	switch {
-	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw, or follows a DeferredEager.
+	case op == nil && h.A <= s.lastID: // It crossed a Withdraw, or follows a DeferredEager.
 	case op == nil || !op.wantsAck || op.state != inPlacePending && op.state != awaitingAck:
 		return c.violation("a receipt for a message that was not sent", h)
 	default:
@@ -143,10 +159,11 @@ func (c *Conn) onReceiveAck(h wire.Header) bool {
 }
 
 // onRestart has a send whose receive was cancelled wait for another, as if none had matched.
-func (c *Conn) onRestart(h wire.Header) bool {
-	op := c.outgoing.get(h.A)
+func (s *sender) onRestart(h wire.Header) bool {
+	c := s.conn
+	op := s.outgoing.get(h.A)
 	switch {
-	case op == nil && h.A <= c.lastSentID:
+	case op == nil && h.A <= s.lastID:
 		return true // It crossed a Withdraw or a DeferredEager, either of which answers it.
 	case op == nil || !op.rendezvous || op.restartAckQueued:
 		return c.violation("the return of nothing that was offered", h)
@@ -165,17 +182,18 @@ func (c *Conn) onRestart(h wire.Header) bool {
 	op.moved, op.want, op.cursor = 0, 0, mem.Cursor{}
 	op.wantsAck, op.restartAckQueued = false, true
 	c.queueControl(wire.Header{Kind: wire.RestartAck, A: op.id})
-	c.awaitByteCredit(op)
+	s.awaitByteCredit(op)
 	return true
 }
 
-func (c *Conn) onDecline(h wire.Header) bool {
+func (s *sender) onDecline(h wire.Header) bool {
+	c := s.conn
 	if h.A&wire.IDKind == wire.ReadIDs {
 		return c.onReadDeclined(h)
 	}
-	op := c.outgoing.get(h.A)
+	op := s.outgoing.get(h.A)
 	switch {
-	case op == nil && h.A <= c.lastSentID: // It crossed a Withdraw.
+	case op == nil && h.A <= s.lastID: // It crossed a Withdraw.
 	case op == nil || op.Kind != Active && op.Kind != Reply || h.B > uint64(wire.LastRefusal):
 		return c.violation("a refusal of nothing that was offered", h)
 	default:
@@ -204,4 +222,41 @@ func (op *Op) declined(why wire.Refusal) error {
 func PayloadTooLarge(size int) error {
 	return fmt.Errorf("%w: it has %d bytes, and Message.Payload holds at most %d GiB; Message.Fetch takes any size",
 		ErrLimit, size, wire.MaxHeld>>30)
+}
+
+func (s *sender) fillQueue() bool {
+	c := s.conn
+	bytes := 0
+	for range pumpMessages {
+		op := s.queue.First()
+		switch {
+		case op == nil || c.credit.left.Messages <= 0:
+			return true
+		case bytes >= pumpBytes || !c.postSend(op):
+			return false
+		case op.Len <= c.Caps.MaxEager:
+			bytes += op.Len
+		}
+	}
+	return false
+}
+
+func (s *sender) fillThrottled() bool {
+	c := s.conn
+	for bytes := 0; bytes < pumpBytes; {
+		op := s.throttled.First()
+		if op == nil || c.credit.left.Bytes < int64(op.Len) {
+			return true
+		}
+		payload, ok := c.whole(op)
+		if !ok || !c.post(wire.Header{Kind: wire.DeferredEager, A: op.id}, payload) {
+			return false
+		}
+		c.parts++
+		c.credit.left.Bytes -= int64(op.Len)
+		c.Counts.BytesSent += uint64(op.Len)
+		bytes += op.Len + mem.LineSize
+		c.retire(op, nil)
+	}
+	return false
 }

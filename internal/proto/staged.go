@@ -145,7 +145,7 @@ func (c *Conn) room(op *Op, offset, most int) []byte {
 		}
 	}
 	if op.gpu.fault != nil {
-		return c.scratchSpace(min(most, wire.MaxEager))
+		return c.scratch.space(min(most, wire.MaxEager))
 	}
 	return p.writer.Room(most)
 }

@@ -50,11 +50,11 @@ func (c *Conn) onStatusRequest() bool {
 func (c *Conn) statusPayload() []byte {
 	anyPeer, _ := c.engine.AnyPeerCounts()
 	s := wire.PeerStatus{
-		Receives: uint64(c.receives.order.Len),
+		Receives: uint64(c.matcher.receives.order.Len),
 		AnyPeer:  uint64(anyPeer),
-		Sends:    uint64(c.sendQueue.Len + c.outgoing.count),
+		Sends:    uint64(c.sender.queue.Len + c.sender.outgoing.count),
 	}
-	for op := range c.receives.order.UpTo(wire.MaxStatusPatterns) {
+	for op := range c.matcher.receives.order.UpTo(wire.MaxStatusPatterns) {
 		s.Oldest = append(s.Oldest, wire.Pattern{Tag: op.Tag, Ignore: op.ignore})
 	}
 	return wire.AppendPeerStatus(nil, s)
@@ -65,7 +65,7 @@ func (c *Conn) onStatusReply(h wire.Header, payload []byte) bool {
 	if !ok || !c.statusRequested {
 		return c.violation("a report that is malformed or was not asked for", h)
 	}
-	c.statusRequested, c.peerStatus, c.heardID = false, &s, c.lastSeenID
+	c.statusRequested, c.peerStatus, c.heardID = false, &s, c.receiver.lastID
 	return true
 }
 

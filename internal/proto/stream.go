@@ -277,9 +277,9 @@ func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
 	if len(room) == 0 {
 		return nil
 	}
-	clear(c.pieces)
-	c.pieces = append(c.pieces[:0], room)
-	return c.pieces
+	clear(c.scratch.pieces)
+	c.scratch.pieces = append(c.scratch.pieces[:0], room)
+	return c.scratch.pieces
 }
 
 func (c *Conn) noteArrival(n int) {

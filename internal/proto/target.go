@@ -251,7 +251,7 @@ func (c *Conn) onRead(h wire.Header, b *Batch) bool {
 		return c.violation(outOfBounds, h)
 	}
 	op.id, op.call = id, g.handle
-	op.join(&c.bulkQueue, sendingData)
+	op.join(&c.bulk.ops, sendingData)
 	c.serves.add(op)
 	c.servedSpans += op.access.spans()
 	c.backlog = true
