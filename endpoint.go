@@ -132,7 +132,7 @@ func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
 // It costs less than Flush. It waits for gets to complete and for puts to
 // leave, and for the peer only where a later operation could pass them on the way.
 func (ep *Endpoint) Fence(ctx context.Context) error {
-	if !ep.conn.Unfenced.Load() {
+	if !ep.conn.Unfenced() {
 		return nil
 	}
 	ep.member.Lock()

@@ -20,7 +20,7 @@ type initiator struct {
 	mappings     int  // This many remotes are mapped, or may be about to be.
 	wakeUpQueued bool // A WakeUp frame waits in Conn.control.
 
-	accesses  container.List[Op] // These operations have not been posted in full.
+	queue     container.List[Op] // These operations have not been posted in full.
 	reads     container.List[Op] // These gets and fetching atomics wait for their replies.
 	readsByID byID               // This indexes reads by id.
 	// readsSent counts the gets and fetching atomics that have been posted, and gives them their ids.
@@ -36,6 +36,8 @@ type initiator struct {
 	writeFrames uint64
 	writesSent  uint64 // This counts puts, and atomics that do not fetch.
 	writeParts  uint64 // This counts the other frames that change a region.
+
+	conn *Conn
 }
 
 // Access describes a one-sided operation. The caller has checked it against the
@@ -94,28 +96,20 @@ func (c *Conn) Access(op *Op, kind Kind, a *Access, buf mem.Buffer) error {
 		return nil
 	}
 	if c.rdma != nil {
-		op.access.opcode = c.nativeOpcode(op)
+		op.access.opcode = c.native.opcode(op)
 	}
 	if op.access.opcode == 0 {
 		c.Counts.Served++
 	}
-	c.noteAccess(cmp.Or(a.Remote, a.Word))
+	c.flusher.noteAccess(cmp.Or(a.Remote, a.Word))
 	if a.Word != nil {
-		a.Word.accessed = c.accessed
+		a.Word.accessed = c.flusher.accessed
 	}
-	c.enqueue(op, &c.accesses)
+	c.enqueue(op, &c.initiator.queue)
 	if op.Pending() {
 		c.countTransfer(op)
 	}
 	return nil
-}
-
-func (c *Conn) noteAccess(r *Remote) {
-	c.accessed++
-	r.accessed = c.accessed
-	if !c.Unfenced.Load() {
-		c.Unfenced.Store(true)
-	}
 }
 
 // TryPut posts buf as one frame if that can be done at once.
@@ -125,41 +119,42 @@ func (r *Remote) TryPut(offset int, buf mem.Buffer) bool {
 		!c.post(wire.Header{Kind: wire.Put, A: r.handle, B: uint64(offset)}, buf.Flat()) {
 		return false
 	}
-	c.writesSent++
+	c.initiator.writesSent++
 	c.Counts.Served++
 	c.Counts.BytesSent += uint64(buf.Len())
-	c.noteAccess(r)
+	c.flusher.noteAccess(r)
 	return true
 }
 
 func (r *Remote) ready() bool {
-	return !r.closed && !r.revoked && r.Conn.sendErr == nil && r.Conn.accesses.Empty()
+	return !r.closed && !r.revoked && r.Conn.sendErr == nil && r.Conn.initiator.queue.Empty()
 }
 
 // putLimit is the largest put that goes as one frame, and not as Data.
 func (c *Conn) putLimit() int { return min(c.Caps.MaxEager, c.Caps.MaxData) }
 
-func (c *Conn) fillAccesses() bool {
-	for bytes, frames := 0, 0; !c.accesses.Empty(); frames++ {
+func (in *initiator) fill() bool {
+	c := in.conn
+	for bytes, frames := 0, 0; !in.queue.Empty(); frames++ {
 		if bytes >= pumpBytes || frames >= pumpMessages {
 			return false
 		}
-		op := c.accesses.First()
+		op := in.queue.First()
 		a := &op.access
 		if a.Remote != nil && a.Remote.revoked || a.Word != nil && a.Word.revoked {
 			c.giveUp(op, ErrRevoked)
 			return false // Its Withdraw frame must go first.
 		}
 		if a.opcode != 0 {
-			if !c.postNative(op) {
+			if !c.native.post(op) {
 				return false
 			}
 			continue
 		}
-		if op.Kind.needsReply() && (c.openReads >= wire.MaxReads || c.openSpans+a.spans() > wire.MaxSpans) {
+		if op.Kind.needsReply() && (in.openReads >= wire.MaxReads || in.openSpans+a.spans() > wire.MaxSpans) {
 			return true
 		}
-		n, ok := c.postAccess(op)
+		n, ok := in.post(op)
 		if !ok {
 			return false
 		}
@@ -168,13 +163,14 @@ func (c *Conn) fillAccesses() bool {
 	return true
 }
 
-// postAccess posts op's next frame, and returns about how large that was.
-func (c *Conn) postAccess(op *Op) (n int, ok bool) {
+// post posts op's next frame, and returns about how large that was.
+func (in *initiator) post(op *Op) (n int, ok bool) {
+	c := in.conn
 	switch {
 	case op.Kind == Attach:
-		return 0, c.postAttach(op)
+		return 0, in.postAttach(op)
 	case op.moved == op.want && op.access.Word != nil:
-		return 0, c.postAtomic(op)
+		return 0, in.postAtomic(op)
 	case op.moved == op.want:
 	case op.state == sendingData:
 		if op.buf.IsCUDA() && c.offerIPC(op) {
@@ -184,37 +180,38 @@ func (c *Conn) postAccess(op *Op) (n int, ok bool) {
 		if n == 0 {
 			return 0, false
 		}
-		c.writeParts++
+		in.writeParts++
 	case op.Kind == Put && op.access.Batch == nil && op.want <= c.putLimit():
 		payload, here := c.whole(op)
 		if !here || !c.post(wire.Header{Kind: wire.Put, A: op.access.Remote.handle, B: uint64(op.access.Offset)}, payload) {
 			return 0, false
 		}
-		c.writesSent++
+		in.writesSent++
 		c.Counts.BytesSent += uint64(op.want)
 		n, op.moved = op.want, op.want
 	default:
-		return c.postSpans(op)
+		return in.postSpans(op)
 	}
 	if op.moved == op.want && op.access.Word == nil {
 		c.posted(op)
-		c.passFences()
+		c.flusher.passFences()
 	}
 	return n, true
 }
 
 // postSpans says where a transfer belongs, in as many frames as that takes.
-func (c *Conn) postSpans(op *Op) (n int, ok bool) {
+func (in *initiator) postSpans(op *Op) (n int, ok bool) {
+	c := in.conn
 	a := &op.access
 	spans := []wire.Span{{Offset: uint64(a.Offset), Len: uint64(op.want)}}
 	if a.Batch != nil {
 		spans = a.Batch.spans
 	}
-	if c.spansOf != op.ticket {
-		c.spansOf, c.spansSent = op.ticket, 0
+	if in.spansOf != op.ticket {
+		in.spansOf, in.spansSent = op.ticket, 0
 	}
-	h := wire.Header{Kind: wire.Spans, A: a.Remote.handle, B: uint64(c.spansSent)}
-	spans = spans[c.spansSent:]
+	h := wire.Header{Kind: wire.Spans, A: a.Remote.handle, B: uint64(in.spansSent)}
+	spans = spans[in.spansSent:]
 	switch {
 	case len(spans) > c.Caps.MaxEager/wire.SpanSize:
 		spans = spans[:c.Caps.MaxEager/wire.SpanSize]
@@ -230,20 +227,21 @@ func (c *Conn) postSpans(op *Op) (n int, ok bool) {
 	if !c.post(h, payload) {
 		return 0, false
 	}
-	c.spansSent += len(spans)
+	in.spansSent += len(spans)
 	switch h.Kind {
 	case wire.Write:
-		c.writeFrames++
-		c.writesSent++
-		op.state, op.id = sendingData, wire.WriteIDs|c.writeFrames
+		in.writeFrames++
+		in.writesSent++
+		op.state, op.id = sendingData, wire.WriteIDs|in.writeFrames
 	case wire.Read:
-		c.beginRead(op)
+		in.beginRead(op)
 	default:
 	}
 	return len(payload), true
 }
 
-func (c *Conn) postAtomic(op *Op) bool {
+func (in *initiator) postAtomic(op *Op) bool {
+	c := in.conn
 	a := &op.access
 	o := wire.Operation{Atomic: a.Atomic, Fetch: op.Kind == FetchAtomic}
 	if a.Remote != nil {
@@ -254,41 +252,43 @@ func (c *Conn) postAtomic(op *Op) bool {
 		return false
 	}
 	if o.Fetch {
-		c.parts++ // If op is cancelled, only a flush can tell when it has taken effect.
-		c.writeParts++
-		c.beginRead(op)
+		c.flusher.parts++ // If op is cancelled, only a flush can tell when it has taken effect.
+		in.writeParts++
+		in.beginRead(op)
 		return true
 	}
-	c.writesSent++
+	in.writesSent++
 	c.posted(op)
-	c.passFences()
+	c.flusher.passFences()
 	return true
 }
 
-func (c *Conn) beginRead(op *Op) {
-	c.readsSent++
-	c.openReads++
-	c.openSpans += op.access.spans()
+func (in *initiator) beginRead(op *Op) {
+	in.readsSent++
+	in.openReads++
+	in.openSpans += op.access.spans()
 	op.leave()
-	op.id = wire.ReadIDs | c.readsSent
-	op.join(&c.reads, awaitingReply)
-	c.readsByID.add(op)
+	op.id = wire.ReadIDs | in.readsSent
+	op.join(&in.reads, awaitingReply)
+	in.readsByID.add(op)
 }
 
-func (c *Conn) readAnswered() {
-	c.openReads--
-	c.backlog = c.backlog || !c.accesses.Empty()
+func (in *initiator) readAnswered() {
+	c := in.conn
+	in.openReads--
+	c.backlog = c.backlog || !in.queue.Empty()
 }
 
-// onAccessReply handles AtomicReply and AccessRefused frames.
-func (c *Conn) onAccessReply(h wire.Header) bool {
-	op := c.readsByID.get(h.A)
+// onReply handles AtomicReply and AccessRefused frames.
+func (in *initiator) onReply(h wire.Header) bool {
+	c := in.conn
+	op := in.readsByID.get(h.A)
 	switch {
-	case h.A&wire.IDKind != wire.ReadIDs, h.A&^wire.IDKind > c.readsSent,
+	case h.A&wire.IDKind != wire.ReadIDs, h.A&^wire.IDKind > in.readsSent,
 		op != nil && h.Kind == wire.AtomicReply && op.Kind == Get:
 		return c.violation("an answer to nothing that was asked", h)
 	case h.Kind == wire.AccessRefused && h.B != 0:
-		c.readAnswered() // This is the reply to a Decline.
+		in.readAnswered() // This is the reply to a Decline.
 	case op == nil: // The reply crossed a Decline.
 	case h.Kind == wire.AccessRefused:
 		c.retire(op, ErrRevoked)
@@ -302,13 +302,13 @@ func (c *Conn) onAccessReply(h wire.Header) bool {
 	return c.keepPolling()
 }
 
-// endAccess is retire's part for one-sided operations.
-func (c *Conn) endAccess(op *Op) {
+// end is retire's part for one-sided operations.
+func (in *initiator) end(op *Op) {
 	a := &op.access
 	if op.state == awaitingReply && op.Kind != Attach {
-		c.readsByID.remove(op)
-		c.openSpans -= a.spans()
-		c.readAnswered()
+		in.readsByID.remove(op)
+		in.openSpans -= a.spans()
+		in.readAnswered()
 	}
 	if r := a.Remote; op.Kind == Attach && r.attaching != nil {
 		r.attaching, r.closed = nil, true
@@ -322,22 +322,12 @@ func (c *Conn) endAccess(op *Op) {
 	op.eraseUnconfirmed() // The batch lists the parts of its buffer.
 	a.Batch.Free()
 	*a = Access{}
-	c.passFences()
+	in.conn.flusher.passFences()
 }
 
-// stopAccess ends what needs both sides to go on: the mappings, and the gets and
-// fetches in both directions. Writes that have begun are left to be handed over.
-func (c *Conn) stopAccess(err error) {
-	for _, r := range c.remotes {
-		r.unmap()
+func (in *initiator) finishGet(op *Op) {
+	c := in.conn
+	if op.gpu.conn == nil || !c.awaitCopies(op) {
+		c.retire(op, op.gpu.fault)
 	}
-	for n := c.unfinished.Head; n != nil; {
-		op := n.Item
-		n = n.Next
-		if op.Kind.needsReply() {
-			c.failFlushesBehind(op, err)
-			c.retire(op, err)
-		}
-	}
-	c.stopServing(nil)
 }

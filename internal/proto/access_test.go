@@ -105,8 +105,8 @@ func TestReadHoldsNoMoreMemoryThanItIsCharged(t *testing.T) {
 	two = wire.AppendSpan(wire.AppendSpan(two, wire.Span{Len: 1}), wire.Span{Len: 1})
 	x.conn.sink.Frame(wire.Header{Kind: wire.Spans, A: 1}, make([]byte, wire.MaxEager))
 	x.conn.sink.Frame(wire.Header{Kind: wire.Read, A: 1}, two)
-	if b := x.conn.bulk.ops.Tail.Item.access.Batch; x.conn.servedSpans != 2 || cap(b.spans)+cap(b.pieces) > 40 {
-		t.Fatalf("a read of %d spans holds room for %d and %d", x.conn.servedSpans, cap(b.spans), cap(b.pieces))
+	if b := x.conn.bulk.ops.Tail.Item.access.Batch; x.conn.target.servedSpans != 2 || cap(b.spans)+cap(b.pieces) > 40 {
+		t.Fatalf("a read of %d spans holds room for %d and %d", x.conn.target.servedSpans, cap(b.spans), cap(b.pieces))
 	}
 	x.finish(t)
 }

@@ -256,7 +256,7 @@ func (c *Conn) onReply(d *Delivery) {
 
 func (c *Conn) onUnhandled(h wire.Header) bool {
 	if h.B == 0 {
-		c.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
+		c.flusher.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
 	} else if op := c.calls.get(h.B); op != nil {
 		c.calls.remove(op)
 		c.finish(op, noHandler(h.A))

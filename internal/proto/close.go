@@ -48,7 +48,7 @@ func (c *Conn) End() *Op { return &c.closed }
 
 // Undelivered says why the peer of an ended connection may not have every
 // message and write that began. It is nil if the peer has.
-func (c *Conn) Undelivered() error { return cmp.Or(c.closeErr, c.dropped.err) }
+func (c *Conn) Undelivered() error { return cmp.Or(c.closeErr, c.flusher.dropped.err) }
 
 // Close begins to hand over what was sent, unless this side has closed already.
 func (c *Conn) Close() (begun bool) {
@@ -101,7 +101,7 @@ func (c *Conn) fail(lost error) {
 			c.matcher.hideAnnounced()
 		}
 	}
-	c.failFlushes(lost)
+	c.flusher.fail(lost)
 	c.stopAccess(lost)
 	c.failSends(lost)
 	c.end()
@@ -135,7 +135,7 @@ func (c *Conn) failReceives(err error) {
 		c.calls.remove(op)
 		c.finish(op, c.noMore())
 	}
-	c.failWatches(c.noMore())
+	c.target.failWatches(c.noMore())
 }
 
 // noMore returns the error for a call or a watch, once nothing more can come from the peer.
@@ -149,7 +149,7 @@ func (c *Conn) noMore() error {
 // failSends completes every send and flush with err, which is nil only if
 // there are no sends.
 func (c *Conn) failSends(err error) {
-	c.failFlushes(err)
+	c.flusher.fail(err)
 	// These fail even if the link has all their bytes, since it may drop them.
 	if !c.broken {
 		c.Link.Reclaim()
@@ -168,7 +168,7 @@ func (c *Conn) failSends(err error) {
 func (c *Conn) end() {
 	c.ended, c.backlog = true, false
 	c.engine.conns.Add(-1)
-	c.dropGrants()
+	c.target.dropGrants()
 	c.closeGPU()
 	c.control, c.sender.outgoing, c.receiver.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
 	c.scratch = scratch{}
@@ -222,9 +222,26 @@ func (c *Conn) fillFin() bool {
 		return true // Closing has to tell the peer of those first.
 	}
 	// The sends are over, so a flush or fence that is still in these queues waits for cancelled atomics.
-	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flushes.Empty() || !c.fences.Empty() {
+	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flusher.flushes.Empty() || !c.flusher.fences.Empty() {
 		return true
 	}
 	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)
 	return c.finPosted
+}
+
+// stopAccess ends what needs both sides to go on: the mappings, and the gets and
+// fetches in both directions. Writes that have begun are left to be handed over.
+func (c *Conn) stopAccess(err error) {
+	for _, r := range c.initiator.remotes {
+		r.unmap()
+	}
+	for n := c.unfinished.Head; n != nil; {
+		op := n.Item
+		n = n.Next
+		if op.Kind.needsReply() {
+			c.flusher.failBehind(op, err)
+			c.retire(op, err)
+		}
+	}
+	c.target.stopServing(nil)
 }

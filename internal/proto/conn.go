@@ -68,9 +68,11 @@ type Conn struct {
 	paused      bool             // No frame is taken until a peer's write has reached the GPU.
 	stepBlocked bool             // The current step waits for a GPU, the mover or the peer, and not for room.
 
-	pending int // This many operations have begun and not completed.
-	inCopy  *Op // This is in no queue while its buffer is copied, which Repair needs to know.
-	scratch scratch
+	pending    int                // This many operations have begun and not completed.
+	unfinished container.List[Op] // These outgoing operations have more to post, and are in ticket order.
+	tickets    uint64
+	inCopy     *Op // This is in no queue while its buffer is copied, which Repair needs to know.
+	scratch    scratch
 
 	// These fields are for sending.
 	sendErr      error                       // This says why no more sends are taken.
@@ -94,6 +96,9 @@ type Conn struct {
 	gatherer transport.Gatherer
 	mapper   transport.Mapper
 
+	mover transport.Mover     // It is nil unless the connection has one.
+	rdma  transport.RDMAMover // This is the same mover, or nil if that is of another kind.
+
 	credit   credit
 	sender   sender
 	matcher  matcher
@@ -101,11 +106,13 @@ type Conn struct {
 	bulk     bulkQueue
 	statusQuery
 	ending
-	flushing
-	initiator
-	target
+	flusher   flusher
+	initiator initiator
+	target    target
 	active
-	moverState
+	tasks  moverTasks
+	rounds moverRounds
+	native native
 	stream stream
 	gpu    *connGPU // It is nil until it is needed.
 }
@@ -118,6 +125,12 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.matcher = matcher{conn: c, engine: e}
 	c.receiver = receiver{conn: c}
 	c.bulk = bulkQueue{conn: c}
+	c.flusher.conn = c
+	c.initiator.conn = c
+	c.target.conn = c
+	c.tasks.conn = c
+	c.rounds.conn = c
+	c.native.conn = c
 	e.conns.Add(1)
 	c.closed.start(closure, c)
 	c.closed.state = awaitingEnd
@@ -133,7 +146,7 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
 func (c *Conn) sent() uint64 {
 	n := &c.Counts
-	return n.Eager + n.Rendezvous + n.Throttled + n.Active + c.writesSent + c.stream.sent
+	return n.Eager + n.Rendezvous + n.Throttled + n.Active + c.initiator.writesSent + c.stream.sent
 }
 
 // Progress takes in what has arrived and sends what it can, and reports
@@ -142,7 +155,7 @@ func (c *Conn) Progress() bool {
 	if c.ended {
 		return false
 	}
-	c.queueWakeUpRequests()
+	c.target.queueWakeUpRequests()
 	copied := c.copying && c.pollPipes()
 	if c.copying && c.congested() {
 		c.gotFrames = false
@@ -158,7 +171,7 @@ func (c *Conn) Progress() bool {
 		return true
 	}
 	if c.moverHasWork() {
-		c.pollMover()
+		c.tasks.poll()
 		moved = true
 	}
 	return c.backlog && c.pump() || moved || copied
@@ -172,7 +185,7 @@ func (c *Conn) catchUp() {
 
 // Arm readies the link for sleep. It returns 0 if there is work instead.
 func (c *Conn) Arm() transport.Interest {
-	c.queueWakeUpRequests()
+	c.target.queueWakeUpRequests()
 	if c.ended || c.backlog && (c.pump() || c.ended) || c.copying {
 		return 0
 	}

@@ -65,7 +65,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	if !c.notePost(r) {
 		return 0
 	}
-	c.parts++
+	c.flusher.parts++
 	c.Counts.BytesSent += uint64(n)
 	op.moved += n
 	if r == transport.InPlace {
@@ -207,16 +207,16 @@ func (c *Conn) receiverOf(id uint64) (op *Op, over bool) {
 		}
 		return nil, op != nil || id <= c.receiver.lastID && c.matcher.byID[id] == nil
 	case wire.WriteIDs:
-		if c.landing.id == id {
-			return &c.landing, false
+		if c.target.landing.id == id {
+			return &c.target.landing, false
 		}
-		return nil, id&^wire.IDKind <= c.writesSeen
+		return nil, id&^wire.IDKind <= c.target.writesSeen
 	case wire.ReadIDs:
-		op = c.readsByID.get(id)
+		op = c.initiator.readsByID.get(id)
 		if op != nil && op.Kind == Get {
 			return op, false
 		}
-		return nil, op == nil && id&^wire.IDKind <= c.readsSent
+		return nil, op == nil && id&^wire.IDKind <= c.initiator.readsSent
 	}
 	return nil, false
 }
@@ -242,19 +242,13 @@ func (c *Conn) advance(op *Op, n int) bool {
 	case op.moved < op.want:
 	case op.Kind == landing:
 		if op.gpu.conn != nil {
-			c.pause(op, c.landingIn)
+			c.pause(op, c.target.landingIn)
 		}
-		c.endLanding()
+		c.target.endLanding()
 	case op.Kind == Get:
-		c.finishGet(op)
+		c.initiator.finishGet(op)
 	default:
 		c.receiver.complete(op)
 	}
 	return c.keepPolling() && !c.paused
-}
-
-func (c *Conn) finishGet(op *Op) {
-	if op.gpu.conn == nil || !c.awaitCopies(op) {
-		c.retire(op, op.gpu.fault)
-	}
 }

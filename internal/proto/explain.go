@@ -217,10 +217,10 @@ func (x *explainer) reason(op *Op) string {
 	switch {
 	case op.Kind == StreamRead:
 		return "the peer has written nothing more"
-	case op.queue == &c.awaitingFlushAck:
+	case op.queue == &c.flusher.awaitingAck:
 		return forAnswer
 	case op.Kind == Fence:
-		return x.behind(cmp.Or(c.accesses.First(), c.reads.First(), c.nativeOps.First()))
+		return x.behind(cmp.Or(c.initiator.queue.First(), c.initiator.reads.First(), c.native.ops.First()))
 	case op.Kind == closure && c.unfinished.Empty():
 		for _, send := range c.sender.outgoing.oldest(1, (*Op).isEagerSync) {
 			return x.behind(send)
@@ -234,7 +234,7 @@ func (x *explainer) behind(op *Op) string {
 	switch {
 	case op != nil:
 		return fmt.Sprintf("it is behind this side's %s: %s", op.what(), x.reason(op))
-	case x.conn.cancelledAtomics > 0:
+	case x.conn.native.cancelledAtomics > 0:
 		return "a device is still at work on an atomic operation that was cancelled"
 	}
 	return forAnswer
@@ -281,8 +281,8 @@ func (x *explainer) forStart(op *Op) string {
 		return "it has no credit: the peer's handler has yet to take the earlier messages for that id"
 	case op.Kind == StreamWrite && c.stream.credit == 0:
 		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
-	case op.queue == &c.accesses && first.Kind.needsReply() && c.openReads >= wire.MaxReads:
-		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.openReads)
+	case op.queue == &c.initiator.queue && first.Kind.needsReply() && c.initiator.openReads >= wire.MaxReads:
+		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.initiator.openReads)
 	default:
 		return x.forRoom(first)
 	}

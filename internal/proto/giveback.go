@@ -92,7 +92,7 @@ func (r *receiver) unmatch(op *Op) {
 			r.suspend(s, op)
 		default:
 			if op.task != nil {
-				c.leaveMover(op)
+				c.tasks.leave(op)
 			}
 			r.askForRestart(s)
 		}
@@ -114,7 +114,7 @@ func (r *receiver) takeOver(s, op *Op) {
 		written += t.round
 		s.task, t.op, op.task = t, s, nil
 	case t != nil:
-		c.fallBackToData(op, errGivenBack)
+		c.rounds.fallBackToData(op, errGivenBack)
 	}
 	m := op.message
 	m.kept = make([]byte, m.size)
@@ -130,7 +130,7 @@ func (op *Op) untouched() bool {
 
 func (r *receiver) suspend(s, op *Op) {
 	if op.task != nil {
-		r.conn.fallBackToData(op, errGivenBack)
+		r.conn.rounds.fallBackToData(op, errGivenBack)
 	}
 	s.state, s.want = suspended, op.want
 }
@@ -160,7 +160,7 @@ func (r *receiver) endStandIn(m *message) {
 	m.standIn = nil
 	r.end(s)
 	if s.task != nil {
-		r.conn.leaveMover(s)
+		r.conn.tasks.leave(s)
 	}
 }
 

@@ -130,7 +130,7 @@ func (c *Conn) copiesOver(op *Op) {
 	case op.gpu.ipcBytes != 0:
 		c.endPull(op)
 	case op.Kind == Get:
-		c.finishGet(op)
+		c.initiator.finishGet(op)
 	default:
 		c.finishRecv(op)
 	}

@@ -434,7 +434,7 @@ func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	source := gpu.alloc(want)
 	source.Host = want
 	a.mover.onStart = func(transport.Opcode) {
-		if a.conn.moverOp.Local.Len() != 0 {
+		if a.conn.tasks.next.Local.Len() != 0 {
 			t.Fatal("the mover would go on reading the source after its stream was released")
 		}
 	}

@@ -41,33 +41,33 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Credit:
 		return c.credit.onCredit(h)
 	case wire.Flush:
-		return c.onFlush(h)
+		return c.flusher.onFlush(h)
 	case wire.FlushAck:
-		return c.onFlushAck(h)
+		return c.flusher.onFlushAck(h)
 	case wire.Closing:
 		return c.onClosing(h)
 	case wire.Fin:
 		return c.onFin(h)
 	case wire.Attach:
-		return c.onAttach(h, payload)
+		return c.target.onAttach(h, payload)
 	case wire.Attached:
-		return c.onAttached(h, payload)
+		return c.initiator.onAttached(h, payload)
 	case wire.Detach:
-		return c.onDetach(h)
+		return c.target.onDetach(h)
 	case wire.Revoke:
-		return c.onRevoke(h)
+		return c.initiator.onRevoke(h)
 	case wire.Put:
-		return c.onPut(h, payload)
+		return c.target.onPut(h, payload)
 	case wire.Spans, wire.Write, wire.Read:
-		return c.onSpans(h, payload)
+		return c.target.onSpans(h, payload)
 	case wire.Atomic:
-		return c.onAtomic(h, payload)
+		return c.target.onAtomic(h, payload)
 	case wire.AtomicReply, wire.AccessRefused:
-		return c.onAccessReply(h)
+		return c.initiator.onReply(h)
 	case wire.WakeUp:
-		return c.onWakeUp(h)
+		return c.target.onWakeUp(h)
 	case wire.WantWakeUp:
-		return c.onWantWakeUp(h)
+		return c.initiator.onWantWakeUp(h)
 	case wire.Active, wire.ActiveRTS:
 		return c.onActive(h, payload)
 	case wire.ActiveCredit:
@@ -87,11 +87,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Confirm:
 		return c.onConfirm(h)
 	case wire.MoverControl:
-		return c.onMoverControl(h, payload)
+		return c.tasks.onControl(h, payload)
 	case wire.RoundCTS:
-		return c.onRoundCTS(h)
+		return c.rounds.onRoundCTS(h)
 	case wire.RoundReceived:
-		return c.onRoundReceived(h)
+		return c.rounds.onRoundReceived(h)
 	case wire.StatusRequest:
 		return c.onStatusRequest()
 	case wire.StatusReply:

@@ -223,7 +223,7 @@ func (c *Conn) pruneInboxes(keep bool) {
 	}
 	c.inboxes = nil
 	if keep && lost > 0 {
-		c.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, "+
+		c.flusher.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, "+
 			"since %d MiB from closed endpoints wait for their handlers",
 			ErrLimit, lost, maxLeftover>>20), 0)
 	}

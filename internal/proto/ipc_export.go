@@ -76,7 +76,7 @@ func (c *Conn) offerIPC(op *Op) bool {
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
 	case c.mapper == nil:
-		return c.notDirect(op, c.notShared())
+		return c.notDirect(op, c.tasks.notShared())
 	case c.engine.StageAll:
 		return c.notDirect(op, errStageAll)
 	}
@@ -111,7 +111,7 @@ func (c *Conn) offerIPC(op *Op) bool {
 		op.gpu.guarded.SetGuard(g.guard(), op.id)
 	}
 	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, g.list) {
-		c.parts++
+		c.flusher.parts++
 		op.gpu.conn, op.gpu.ipcBytes = c, n
 	}
 	return true
@@ -250,7 +250,7 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 		return c.post(h, export.Token), nil
 	}
 	g := c.gpu
-	if g.flushing > 0 && c.flushAcked >= g.serial {
+	if g.flushing > 0 && c.flusher.acked >= g.serial {
 		g.offered, g.flushing = g.offered-g.flushing, 0
 	}
 	if g.offered >= wire.MaxShares {
@@ -263,19 +263,19 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 	c.queueControl(h)
 	g.offered++
 	if g.offered >= wire.MaxShares/2 && g.flushing == 0 {
-		c.flushWanted = c.flushPosted + 1
-		g.flushing, g.serial = g.offered, c.flushWanted
+		c.flusher.wanted = c.flusher.posted + 1
+		g.flushing, g.serial = g.offered, c.flusher.wanted
 	}
 	return true, nil
 }
 
 func (c *Conn) onIPCCopied(h wire.Header) bool {
 	var op *Op
-	switch first := c.accesses.First(); {
+	switch first := c.initiator.queue.First(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
 		op = c.sender.outgoing.get(h.A)
 	case h.A&wire.IDKind == wire.ReadIDs:
-		op = c.serves.get(h.A)
+		op = c.target.serves.get(h.A)
 	case first != nil && first.state == sendingData && first.id == h.A:
 		op = first
 	}
@@ -292,7 +292,7 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	} else {
 		c.countDirect(op)
 		c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-		c.parts++
+		c.flusher.parts++
 		c.Counts.BytesSent += uint64(n)
 		op.moved += n
 	}

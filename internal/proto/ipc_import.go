@@ -250,7 +250,7 @@ func (c *Conn) onConfirm(h wire.Header) bool {
 	case over:
 		return true // It crossed a Decline.
 	case op != nil && op.task != nil && op.task.opcode == transport.OpRecv:
-		return c.confirmRound(op, h)
+		return c.rounds.confirm(op, h)
 	case op == nil || op.gpu.ipcBytes == 0 || !op.gpu.copied:
 		return c.violation("a confirmation of bytes that were not copied", h)
 	}

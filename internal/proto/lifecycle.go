@@ -111,7 +111,7 @@ func (c *Conn) finish(op *Op, err error) {
 		op.leaveGPU()
 	}
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	if op.anyPeer {
 		c.engine.mu.Lock()

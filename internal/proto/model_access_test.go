@@ -286,7 +286,7 @@ func (r *run) add(s *side) {
 		}
 		r.access(c, &Access{Word: t.Remote, WordOffset: counterAt, Atomic: addOne}, mem.Buffer{})
 	}
-	if s.conn.openReads >= wire.MaxReads {
+	if s.conn.initiator.openReads >= wire.MaxReads {
 		r.note(s, "waits", "for an answer's turn")
 	}
 }

@@ -95,8 +95,8 @@ func (r *run) checkBounds(s *side) {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
 			s, st.held, st.chunks.Len(), st.granted, st.owed)
 	}
-	if c.openReads > 2*wire.MaxReads || c.readsByID.count > wire.MaxReads || c.answers+c.serves.count > 2*wire.MaxReads {
-		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.openReads, c.answers+c.serves.count)
+	if c.initiator.openReads > 2*wire.MaxReads || c.initiator.readsByID.count > wire.MaxReads || c.target.answers+c.target.serves.count > 2*wire.MaxReads {
+		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.initiator.openReads, c.target.answers+c.target.serves.count)
 	}
 }
 
@@ -195,12 +195,12 @@ func (r *run) checkSideAtRest(s *side) {
 		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
 		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.stream.credit)
 	}
-	if c.openReads != 0 || c.openSpans != 0 || c.answers != 0 || c.serves.count != 0 ||
-		c.servedSpans != 0 || c.landing.id != 0 ||
-		len(c.remotes) != len(theirs.grants) || c.control.Len() != 0 || c.receiver.incoming.count != 0 ||
-		!c.awaitingMover.Empty() || !c.nativeOps.Empty() || c.cancelledAtomics != 0 {
+	if c.initiator.openReads != 0 || c.initiator.openSpans != 0 || c.target.answers != 0 || c.target.serves.count != 0 ||
+		c.target.servedSpans != 0 || c.target.landing.id != 0 ||
+		len(c.initiator.remotes) != len(theirs.target.grants) || c.control.Len() != 0 || c.receiver.incoming.count != 0 ||
+		!c.rounds.waiting.Empty() || !c.native.ops.Empty() || c.native.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",
-			s, c.initiator, &c.target, c.moverState)
+			s, c.initiator, &c.target, []any{c.tasks, c.rounds, c.native})
 	}
 }
 
@@ -233,8 +233,8 @@ func (r *run) checkNothingLeft(h *host) {
 	for _, s := range h.sides {
 		c := s.conn
 		if !s.gone || len(c.matcher.byID) != 0 || len(c.unfetched) != 0 || c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
-			len(c.grants) != 0 || c.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
-			c.stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.landing.id != 0 {
+			len(c.target.grants) != 0 || c.target.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
+			c.stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.target.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

@@ -25,8 +25,8 @@ func (r *run) garble(s *side) {
 	}
 	for range 1 + r.rng.IntN(4) {
 		victim := s.peer.conn
-		recent := pick(r, victim.sender.lastID, victim.receiver.lastID, wire.WriteIDs|victim.writesSeen,
-			wire.ReadIDs|victim.readsSent, wire.ReadIDs|victim.readsSeen)
+		recent := pick(r, victim.sender.lastID, victim.receiver.lastID, wire.WriteIDs|victim.target.writesSeen,
+			wire.ReadIDs|victim.initiator.readsSent, wire.ReadIDs|victim.target.readsSeen)
 		h := wire.Header{Kind: wire.Kind(r.rng.IntN(int(wire.LastKind) + 2)),
 			A: pick(r, number(), recent, recent-r.rng.Uint64N(3)), B: number()}
 		h.Kind = pick(r, h.Kind, pick(r, wire.Data, wire.Put, wire.Write, wire.Read, wire.Atomic, wire.CTS))
@@ -35,11 +35,11 @@ func (r *run) garble(s *side) {
 		case wire.Spans, wire.Write, wire.Read:
 			h.A, h.B, payload = 1+r.rng.Uint64N(2), 0, wire.AppendSpan(nil, wire.Span{Offset: number(), Len: number()})
 		case wire.Data:
-			if takers := append(victim.receiver.incoming.all(), victim.readsByID.all()...); len(takers) > 0 {
+			if takers := append(victim.receiver.incoming.all(), victim.initiator.readsByID.all()...); len(takers) > 0 {
 				h.A = pick(r, takers...).id
 			} else if r.oneIn(2) {
 				s.link.Inject(wire.Header{Kind: wire.Write, A: 1}, wire.AppendSpan(nil, wire.Span{Offset: areaSize - 40, Len: 40}))
-				h.A = wire.WriteIDs | (victim.writesSeen + 1)
+				h.A = wire.WriteIDs | (victim.target.writesSeen + 1)
 			}
 		case wire.CTS:
 			h.A = victim.sender.lastID - r.rng.Uint64N(2)

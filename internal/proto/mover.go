@@ -23,24 +23,15 @@ type MoverCounts struct {
 	WhyFallback string
 }
 
-// moverState is what a connection keeps for its mover.
-type moverState struct {
-	mover              transport.Mover     // It is nil unless the connection has one.
-	rdma               transport.RDMAMover // This is the same mover, or nil if that is of another kind.
-	moverOp            transport.MoverOp   // This is the argument of the next startOnMover.
-	tasks              []*moverTask        // These are indexed by the mover's slots.
-	spareTasks         container.FreeList[moverTask]
-	moverControlQueued bool // A MoverControl frame waits in Conn.control.
+// moverTasks starts operations on a connection's mover, and hands out their completions.
+type moverTasks struct {
+	next          transport.MoverOp // This is the argument of the next start.
+	bySlot        []*moverTask
+	spare         container.FreeList[moverTask]
+	controlQueued bool  // A MoverControl frame waits in Conn.control.
+	whyStaged     error // This is the latest reason why the mover could not reach GPU memory.
 
-	awaitingMover    container.List[Op] // These receives wait for the mover to be ready.
-	nativeOps        container.List[Op] // These one-sided operations have been given to the mover, in ticket order.
-	cancelledAtomics int                // This many atomic operations go on though they were cancelled.
-
-	// The mover starts no one-sided operation until the flush with fenceSerial has been acknowledged,
-	// since that could pass the frames ahead of a fence. fencedWrites counts the writes that those frames made.
-	fenceSerial, fencedWrites uint64
-
-	whyStaged error // This is the latest reason why the mover could not reach GPU memory.
+	conn *Conn
 }
 
 // moverTask is what an Op keeps, from when it first needs the mover until it completes.
@@ -49,7 +40,7 @@ type moverTask struct {
 	opcode transport.Opcode
 	slot   int
 	busy   bool               // The mover has not reported the completion yet.
-	place  container.Node[Op] // This is the Op's place in Conn.nativeOps.
+	place  container.Node[Op] // This is the Op's place in native.ops.
 	tries  int
 
 	round    int  // This many bytes of a message are in the current round, and wait for Confirm.
@@ -63,9 +54,9 @@ func (c *Conn) UseMover(m transport.Mover) {
 	c.rdma, _ = m.(transport.RDMAMover)
 }
 
-func (c *Conn) taskOf(op *Op, opcode transport.Opcode) *moverTask {
+func (ts *moverTasks) of(op *Op, opcode transport.Opcode) *moverTask {
 	if op.task == nil {
-		op.task = c.spareTasks.Get()
+		op.task = ts.spare.Get()
 		*op.task = moverTask{op: op, opcode: opcode}
 	}
 	return op.task
@@ -74,28 +65,29 @@ func (c *Conn) taskOf(op *Op, opcode transport.Opcode) *moverTask {
 // keptTasks bounds the tasks that a connection keeps for reuse.
 const keptTasks = 128
 
-func (c *Conn) freeTask(t *moverTask) {
+func (ts *moverTasks) free(t *moverTask) {
 	*t = moverTask{}
-	c.spareTasks.Put(t, keptTasks)
+	ts.spare.Put(t, keptTasks)
 }
 
-func (c *Conn) moverReady(opcode transport.Opcode) (bool, error) {
-	defer c.queueMoverControl()
-	return c.mover.Ready(opcode)
+func (ts *moverTasks) ready(opcode transport.Opcode) (bool, error) {
+	defer ts.queueControl()
+	return ts.conn.mover.Ready(opcode)
 }
 
-// startOnMover starts c.moverOp on the mover. Its completion goes to t, or is ignored if t is nil.
-func (c *Conn) startOnMover(t *moverTask) (epoch uint32, err error) {
-	slot, err := c.mover.Start(&c.moverOp)
-	epoch, c.moverOp = c.moverOp.Epoch, transport.MoverOp{}
-	c.queueMoverControl()
+// start starts ts.next on the mover. Its completion goes to t, or is ignored if t is nil.
+func (ts *moverTasks) start(t *moverTask) (epoch uint32, err error) {
+	c := ts.conn
+	slot, err := c.mover.Start(&ts.next)
+	epoch, ts.next = ts.next.Epoch, transport.MoverOp{}
+	ts.queueControl()
 	if err != nil {
 		return 0, err
 	}
-	for len(c.tasks) <= slot {
-		c.tasks = append(c.tasks, nil)
+	for len(ts.bySlot) <= slot {
+		ts.bySlot = append(ts.bySlot, nil)
 	}
-	c.tasks[slot] = t
+	ts.bySlot[slot] = t
 	if t != nil {
 		t.slot, t.busy = slot, true
 	}
@@ -103,108 +95,115 @@ func (c *Conn) startOnMover(t *moverTask) (epoch uint32, err error) {
 	return epoch, nil
 }
 
-// queueMoverControl queues a MoverControl frame if the mover has a set-up message for its peer. It follows
+// queueControl queues a MoverControl frame if the mover has a set-up message for its peer. It follows
 // every call that may have made one.
-func (c *Conn) queueMoverControl() {
-	if !c.moverControlQueued && c.mover.HasControl() {
-		c.moverControlQueued = true
+func (ts *moverTasks) queueControl() {
+	c := ts.conn
+	if !ts.controlQueued && c.mover.HasControl() {
+		ts.controlQueued = true
 		c.queueControl(wire.Header{Kind: wire.MoverControl})
 	}
 }
 
-func (c *Conn) onMoverControl(h wire.Header, payload []byte) bool {
+func (ts *moverTasks) onControl(h wire.Header, payload []byte) bool {
+	c := ts.conn
 	if c.mover == nil {
 		return c.violation("a mover's control message on a link with no mover", h)
 	}
 	if err := c.mover.HandleControl(payload); err != nil {
 		return c.violation(err.Error(), h)
 	}
-	c.pollMover()
+	ts.poll()
 	return c.keepPolling()
 }
 
 func (c *Conn) moverHasWork() bool {
-	return c.mover != nil && (c.mover.HasCompletions() || !c.moverControlQueued && c.mover.HasControl())
+	return c.mover != nil && (c.mover.HasCompletions() || !c.tasks.controlQueued && c.mover.HasControl())
 }
 
-// pollMover handles the mover's completions, and starts the operations that waited for them.
-func (c *Conn) pollMover() {
+// poll handles the mover's completions, and starts the operations that waited for them.
+func (ts *moverTasks) poll() {
+	c := ts.conn
 	for {
 		r, ok := c.mover.NextCompletion()
-		c.queueMoverControl()
+		ts.queueControl()
 		if !ok {
 			break
 		}
-		t := c.tasks[r.Slot]
-		c.tasks[r.Slot] = nil
+		t := ts.bySlot[r.Slot]
+		ts.bySlot[r.Slot] = nil
 		if t == nil {
 			continue
 		}
 		t.busy = false
 		switch t.opcode {
 		case transport.OpRecv:
-			c.roundReceived(t.op, r.Err)
+			c.rounds.received(t.op, r.Err)
 		case transport.OpSend:
-			c.roundSent(t.op, r.Err)
+			c.rounds.sent(t.op, r.Err)
 		default:
-			c.endNative(t, r)
+			c.native.end(t, r)
 		}
 	}
-	c.postRounds()
-	c.backlog = c.backlog || !c.accesses.Empty()
+	c.rounds.post()
+	c.backlog = c.backlog || !c.initiator.queue.Empty()
 }
 
-// leaveMover returns when the mover no longer uses op's buffer.
-func (c *Conn) leaveMover(op *Op) {
+// leave returns when the mover no longer uses op's buffer.
+func (ts *moverTasks) leave(op *Op) {
+	c := ts.conn
 	t := op.task
 	op.task, t.op = nil, nil
 	if t.opcode == transport.OpRecv {
 		op.leave()
 	} else if t.opcode != transport.OpSend {
-		c.nativeOps.Remove(&t.place)
+		c.native.ops.Remove(&t.place)
 	}
 	switch {
 	case !t.busy:
 	case t.opcode == transport.OpAtomic:
-		c.cancelledAtomics++
+		c.native.cancelledAtomics++
 		return
 	default:
-		c.cancelOnMover(t)
+		ts.cancel(t)
 		if t.opcode == transport.OpWrite {
-			c.withdraw()
-			c.wrote(op.access.Remote)
+			c.flusher.withdraw()
+			c.initiator.wrote(op.access.Remote)
 		}
 	}
-	c.freeTask(t)
+	ts.free(t)
 }
 
-func (c *Conn) cancelOnMover(t *moverTask) {
+func (ts *moverTasks) cancel(t *moverTask) {
+	c := ts.conn
 	c.mover.Cancel(t.slot)
-	c.tasks[t.slot], t.busy = nil, false
-	c.queueMoverControl()
+	ts.bySlot[t.slot], t.busy = nil, false
+	ts.queueControl()
 	c.announceChange()
 }
 
 // noteFallback records why op's bytes go in frames, and not through the mover.
-func (c *Conn) noteFallback(op *Op, why error) {
+func (ts *moverTasks) noteFallback(op *Op, why error) {
+	c := ts.conn
 	c.Counts.Mover.Fallbacks++
 	c.Counts.Mover.WhyFallback = why.Error()
 	if op.buf.OnDevice() {
-		c.whyStaged = why
+		ts.whyStaged = why
 	}
 }
 
 var errPeerStages = errors.New("the peer asked for frames: its buffer is a Vector, or its own Stats say why")
 
 // notShared says why GPU memory is staged on a link that has no Mapper.
-func (c *Conn) notShared() error {
+func (ts *moverTasks) notShared() error {
+	c := ts.conn
 	switch {
 	case c.rdma == nil:
 		return errNoMapper
 	case c.engine.StageAll:
 		return errStageAll
-	case c.whyStaged != nil:
-		return c.whyStaged
+	case ts.whyStaged != nil:
+		return ts.whyStaged
 	}
 	return errPeerStages
 }

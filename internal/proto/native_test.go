@@ -146,7 +146,7 @@ func TestFramesNeverStandInForAtomicsThatDoNotExcludeThem(t *testing.T) {
 		}
 		added = b.region.Data[0]
 	}
-	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.nativeOps.Empty() {
+	if a.conn.Counts.Served != 0 || refused == 0 || added < 100 || !a.conn.native.ops.Empty() {
 		t.Fatalf("%d were done and %d refused, with the counts %+v", added, refused, a.conn.Counts)
 	}
 }
@@ -170,7 +170,7 @@ func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
 	var flush Op
 	a.ok(a.conn.Flush(&flush, nil))
 	a.conn.Close()
-	if a.conn.cancelledAtomics != 1 {
+	if a.conn.native.cancelledAtomics != 1 {
 		t.Fatal("the mover is not at work on the addition")
 	}
 	for range 100 { // the RDMA mover does nothing meanwhile

@@ -38,8 +38,8 @@ func (c *Conn) admit(op *Op) {
 func (c *Conn) discharge(op *Op) {
 	c.unfinished.Remove(&op.bucket)
 	op.ticket = 0
-	if !c.flushes.Empty() {
-		c.passFlushes()
+	if !c.flusher.flushes.Empty() {
+		c.flusher.passFlushes()
 	}
 }
 
@@ -61,7 +61,7 @@ func (c *Conn) sentAll(op *Op) {
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	op.state = awaitingAck
 }
@@ -76,11 +76,11 @@ func (c *Conn) retire(op *Op, err error) {
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	switch op.Kind {
 	case serve:
-		c.endServe(op)
+		c.target.endServe(op)
 		return
 	case Send, SendSync, Active, Reply:
 		if c.sender.outgoing.get(op.id) == op {
@@ -93,7 +93,7 @@ func (c *Conn) retire(op *Op, err error) {
 	case StreamWrite:
 		op.Len = op.moved
 	default:
-		c.endAccess(op)
+		c.initiator.end(op)
 	}
 	if op.ticket != 0 {
 		c.discharge(op)
@@ -120,7 +120,7 @@ func (c *Conn) stop(op *Op, err error) bool {
 func (c *Conn) giveUp(op *Op, cause error) {
 	var frame wire.Kind
 	if op.gpu.ipcBytes != 0 && op.Kind == Put {
-		c.withdraw()
+		c.flusher.withdraw()
 	}
 	switch {
 	case op.state == queued && (op.Kind == Active || op.Kind == Reply):
@@ -128,7 +128,7 @@ func (c *Conn) giveUp(op *Op, cause error) {
 	case op.state == queued || op.state == offloaded || op.Kind == StreamWrite || op.Kind == Attach:
 	case op.state == awaitingReply:
 		frame = wire.Decline
-		c.openReads++ // The Decline gets a reply of its own.
+		c.initiator.openReads++ // The Decline gets a reply of its own.
 	case op.Kind != Put || op.moved < op.want:
 		frame = wire.Withdraw
 	}

@@ -85,7 +85,7 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
 	l.addQueues(&c.matcher.receives.order, &c.matcher.probes.order, &c.unfinished)
-	l.addQueues(&c.flushes, &c.fences, &c.awaitingFlushAck, &c.stream.reads, &c.watches)
+	l.addQueues(&c.flusher.flushes, &c.flusher.fences, &c.flusher.awaitingAck, &c.stream.reads, &c.target.watches)
 	l.addSome(slices.Values(c.receiver.matchedReceives()), c.receiver.matched)
 	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
 	if c.sender.synchronous > 0 {

@@ -82,7 +82,7 @@ func (c *Conn) push() bool {
 func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
-	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.Len() == 0 && c.fillFlushes() && c.fillFin()
+	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.Len() == 0 && c.flusher.fill() && c.fillFin()
 	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finReceived
 	return c.posts != before || !over && !c.full
 }
@@ -97,7 +97,7 @@ func (c *Conn) fillControl() bool {
 		}
 		c.controlPosted(h)
 	}
-	return (!c.credit.due() || c.credit.post()) && c.fillFlushes()
+	return (!c.credit.due() || c.credit.post()) && c.flusher.fill()
 }
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
@@ -106,8 +106,8 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 		return c.mover.TakeControl()
 	case h.Kind == wire.StatusReply:
 		return c.statusPayload()
-	case h.Kind == wire.Attached && c.grants[h.A] != nil:
-		return c.grants[h.A].attachedPayload
+	case h.Kind == wire.Attached && c.target.grants[h.A] != nil:
+		return c.target.grants[h.A].attachedPayload
 	}
 	return nil
 }
@@ -115,16 +115,16 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 func (c *Conn) controlPosted(h wire.Header) {
 	switch h.Kind {
 	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
-		c.answers--
+		c.target.answers--
 	case wire.ActiveCredit:
 		c.grantChannel(h)
 	case wire.StreamCredit:
 		c.stream.granted += int(h.A)
 	case wire.WakeUp:
-		c.wakeUpQueued = c.wakeUpQueued && h.A != 0
+		c.initiator.wakeUpQueued = c.initiator.wakeUpQueued && h.A != 0
 	case wire.MoverControl:
-		c.moverControlQueued = false
-		c.queueMoverControl() // A device may have failed during the post.
+		c.tasks.controlQueued = false
+		c.tasks.queueControl() // A device may have failed during the post.
 	case wire.RestartAck:
 		if op := c.sender.outgoing.get(h.A); op != nil {
 			op.restartAckQueued = false
@@ -134,7 +134,7 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.StatusReply:
 		c.statusReplyQueued = false
 	case wire.WantWakeUp:
-		if g := c.grants[h.A]; g != nil {
+		if g := c.target.grants[h.A]; g != nil {
 			g.noteWantWakeUpSent()
 		}
 	default:
@@ -164,7 +164,7 @@ func (c *Conn) fillSteps() bool {
 		case activeStep:
 			over = c.busyChannels.Len() == 0 || c.fillChannels()
 		case accessStep:
-			over = c.accesses.Empty() || c.fillAccesses()
+			over = c.initiator.queue.Empty() || c.initiator.fill()
 		case streamStep:
 			over = c.stream.writes.Empty() && !c.stream.endDue || c.fillStream()
 		default:

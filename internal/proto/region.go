@@ -128,7 +128,7 @@ func (g *grant) revoke() {
 	c.guard.Lock()
 	defer c.unlockAndRepair()
 	if g.region != nil {
-		c.revoke(g)
+		c.target.revoke(g)
 		c.pumpSoon()
 	}
 }
@@ -155,11 +155,11 @@ func (g *grant) end() {
 	if r == nil {
 		return
 	}
-	if c.landing.id != 0 && c.landingIn == g {
-		c.endLanding()
-		c.drop(g)
+	if c.target.landing.id != 0 && c.target.landingIn == g {
+		c.target.endLanding()
+		c.target.drop(g)
 	}
-	c.stopServing(g)
+	c.target.stopServing(g)
 	if g.mapped {
 		r.mappers.Add(-1)
 	}
@@ -174,51 +174,54 @@ func (g *grant) end() {
 	}
 }
 
-func (c *Conn) onAttach(h wire.Header, payload []byte) bool {
+func (t *target) onAttach(h wire.Header, payload []byte) bool {
+	c := t.conn
 	switch {
-	case len(payload) != len(wire.Key{}) || h.A == 0 || h.A&wire.IDKind != 0 || c.grants[h.A] != nil:
+	case len(payload) != len(wire.Key{}) || h.A == 0 || h.A&wire.IDKind != 0 || t.grants[h.A] != nil:
 		return c.violation("a malformed request to attach", h)
-	case len(c.grants) >= wire.MaxHandles || c.overReadLimit():
+	case len(t.grants) >= wire.MaxHandles || t.overReadLimit():
 		return c.violation(tooManyReads, h)
 	case c.closing:
 		return true
 	}
 	var answer wire.Grant
-	if g := c.newGrant(h.A, wire.Key(payload)); g != nil {
+	if g := t.newGrant(h.A, wire.Key(payload)); g != nil {
 		r := g.region
-		answer = wire.Grant{Result: c.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.CUDA.Len())}
+		answer = wire.Grant{Result: t.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.CUDA.Len())}
 		g.mapped = answer.Result == wire.Offered
 		if g.mapped {
 			r.mappers.Add(1)
 		}
 		if c.rdma != nil {
-			c.expose(g, wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
+			t.expose(g, wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
 			return true
 		}
 	}
-	c.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
+	t.answer(wire.Header{Kind: wire.Attached, A: h.A, B: answer.Word()})
 	return true
 }
 
 // newGrant returns a grant of the region that has the key, or nil if none has.
-func (c *Conn) newGrant(handle uint64, key wire.Key) *grant {
+func (t *target) newGrant(handle uint64, key wire.Key) *grant {
+	c := t.conn
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
 	r := c.engine.regions[key]
 	if r == nil {
 		return nil
 	}
-	if c.grants == nil {
-		c.grants = map[uint64]*grant{}
+	if t.grants == nil {
+		t.grants = map[uint64]*grant{}
 	}
 	g := &grant{conn: c, handle: handle, region: r}
-	g.place.Item, c.grants[handle] = g, g
+	g.place.Item, t.grants[handle] = g, g
 	r.grants.Push(&g.place)
 	return g
 }
 
 // offerMemory passes the peer the memory of g's region. If that fails, g's answer will say why.
-func (c *Conn) offerMemory(g *grant) wire.AttachResult {
+func (t *target) offerMemory(g *grant) wire.AttachResult {
+	c := t.conn
 	memory := g.region.Memory
 	switch {
 	case memory == nil:
@@ -240,44 +243,45 @@ func (c *Conn) offerMemory(g *grant) wire.AttachResult {
 	return wire.Offered
 }
 
-func (c *Conn) onDetach(h wire.Header) bool {
-	g := c.grants[h.A]
+func (t *target) onDetach(h wire.Header) bool {
+	g := t.grants[h.A]
 	if g == nil {
-		return c.violation("a detachment of nothing that was attached", h)
+		return t.conn.violation("a detachment of nothing that was attached", h)
 	}
 	g.dropped = true // A write that the peer has left half done was cancelled, so it is not reported.
 	g.end()
-	c.forgetGrant(g)
+	t.forgetGrant(g)
 	return true
 }
 
-func (c *Conn) forgetGrant(g *grant) {
-	delete(c.grants, g.handle)
-	c.lastGrant = nil
+func (t *target) forgetGrant(g *grant) {
+	delete(t.grants, g.handle)
+	t.lastGrant = nil
 }
 
 // drop tells the peer, once, that a write of its has not landed.
-func (c *Conn) drop(g *grant) {
+func (t *target) drop(g *grant) {
 	if !g.dropped {
 		g.dropped = true
-		c.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
+		t.conn.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle, B: 1})
 	}
 }
 
 // revoke ends a grant whose region has closed, or whose region's GPU has failed a copy.
-func (c *Conn) revoke(g *grant) {
-	c.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
+func (t *target) revoke(g *grant) {
+	t.conn.queueControl(wire.Header{Kind: wire.Revoke, A: g.handle})
 	g.end()
 }
 
 // dropGrants lets go of every region, as the connection ends.
-func (c *Conn) dropGrants() {
+func (t *target) dropGrants() {
+	c := t.conn
 	mayStillWrite := false
-	for _, g := range c.grants {
+	for _, g := range t.grants {
 		mayStillWrite = mayStillWrite || (g.mapped || g.writes) && g.region != nil
 		g.end()
 	}
-	c.grants, c.lastGrant, c.spans = nil, nil, nil
+	t.grants, t.lastGrant, t.spans = nil, nil, nil
 
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()

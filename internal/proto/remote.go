@@ -34,11 +34,11 @@ type Remote struct {
 	attaching     *Op  // It is nil once the Attach has completed or been given up.
 	attachPending bool // The Attach frame has had no reply yet.
 	attached      bool // The peer holds a grant for the handle.
-	mapping       bool // It counts in Conn.mappings.
+	mapping       bool // It counts in initiator.mappings.
 	closed        bool
 	revoked       bool
 	dropped       bool   // The peer has dropped a write.
-	accessed      uint64 // This was Conn.accessed at its last operation.
+	accessed      uint64 // This was flusher.accessed at its last operation.
 	pending       int    // This many operations on it have not completed.
 }
 
@@ -58,43 +58,45 @@ var (
 
 // Attach begins op, on whose success the Remote may be used.
 func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
-	if len(c.remotes) >= wire.MaxHandles {
-		return nil, fmt.Errorf("%w: the endpoint has %d regions attached", ErrLimit, len(c.remotes))
+	if len(c.initiator.remotes) >= wire.MaxHandles {
+		return nil, fmt.Errorf("%w: the endpoint has %d regions attached", ErrLimit, len(c.initiator.remotes))
 	}
 	if !c.begin(op, Attach) {
 		return nil, c.beginError(op)
 	}
-	if c.remotes == nil {
-		c.remotes = map[uint64]*Remote{}
+	if c.initiator.remotes == nil {
+		c.initiator.remotes = map[uint64]*Remote{}
 	}
-	c.lastHandle++
-	r := &Remote{Conn: c, handle: c.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
-	c.remotes[r.handle] = r
+	c.initiator.lastHandle++
+	r := &Remote{Conn: c, handle: c.initiator.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
+	c.initiator.remotes[r.handle] = r
 	op.access = Access{Remote: r}
 	if c.rdma != nil && c.sendErr == nil {
-		_, _ = c.moverReady(transport.OpRead) // This starts the mover's set-up, so that it is ready when the reply comes.
+		_, _ = c.tasks.ready(transport.OpRead) // This starts the mover's set-up, so that it is ready when the reply comes.
 	}
-	c.enqueue(op, &c.accesses)
+	c.enqueue(op, &c.initiator.queue)
 	c.pumpSoon()
 	return r, nil
 }
 
-func (c *Conn) postAttach(op *Op) bool {
+func (in *initiator) postAttach(op *Op) bool {
+	c := in.conn
 	r := op.access.Remote
 	if !c.post(wire.Header{Kind: wire.Attach, A: r.handle}, r.key[:]) {
 		return false
 	}
 	// Accesses through a future mapping must not pass those that a fence lets through before the reply comes.
 	r.setMapping(c.mapper != nil)
-	c.openReads++
+	in.openReads++
 	op.leave()
 	op.state, r.attachPending = awaitingReply, true
-	c.passFences()
+	c.flusher.passFences()
 	return true
 }
 
-func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
-	r, g := c.remotes[h.A], wire.ParseGrant(h.B)
+func (in *initiator) onAttached(h wire.Header, payload []byte) bool {
+	c := in.conn
+	r, g := in.remotes[h.A], wire.ParseGrant(h.B)
 	if r == nil || !r.attachPending {
 		return c.violation("a grant that was not asked for", h)
 	}
@@ -108,7 +110,7 @@ func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
 		len(payload) > maxAttachedPayload || len(payload) > 0 && c.rdma == nil {
 		return c.violation("a grant that makes no sense", h)
 	}
-	c.readAnswered()
+	in.readAnswered()
 	r.attachPending, r.attached, r.Size, r.Rights = false, g.Result != wire.UnknownKey, g.Size, g.Rights&wire.AllRights
 	r.parseRemoteAccess(payload)
 	switch {
@@ -138,20 +140,21 @@ func (c *Conn) onAttached(h wire.Header, payload []byte) bool {
 	return c.keepPolling()
 }
 
-func (c *Conn) onRevoke(h wire.Header) bool {
-	if h.A > c.lastHandle {
+func (in *initiator) onRevoke(h wire.Header) bool {
+	c := in.conn
+	if h.A > in.lastHandle {
 		return c.violation("the end of a region that was never attached", h)
 	}
-	r := c.remotes[h.A]
+	r := in.remotes[h.A]
 	if h.B != 0 {
-		last := c.accessed
+		last := c.flusher.accessed
 		if r != nil {
 			last = r.accessed
-		} else if closed := c.flushedRemote(h.A); closed != nil {
+		} else if closed := c.flusher.flushedRemote(h.A); closed != nil {
 			closed.dropped = true
 		}
-		c.noteDropped(errDropped, h.A)
-		c.dropped.last = max(c.dropped.last, last)
+		c.flusher.noteDropped(errDropped, h.A)
+		c.flusher.dropped.last = max(c.flusher.dropped.last, last)
 	}
 	if r != nil && r.attached {
 		r.revoked, r.dropped = true, r.dropped || h.B != 0
@@ -187,11 +190,11 @@ func (r *Remote) refusal() error {
 
 func (r *Remote) setMapping(on bool) {
 	if r.mapping {
-		r.Conn.mappings--
+		r.Conn.initiator.mappings--
 	}
 	r.mapping = on
 	if on {
-		r.Conn.mappings++
+		r.Conn.initiator.mappings++
 	}
 }
 
@@ -205,23 +208,10 @@ func (r *Remote) unmap() {
 // detachIfUnused frees the handle on both sides once nothing can name it.
 func (r *Remote) detachIfUnused() {
 	if c := r.Conn; r.closed && r.pending == 0 && !r.attachPending {
-		delete(c.remotes, r.handle)
+		delete(c.initiator.remotes, r.handle)
 		if r.attached {
 			r.attached = false
 			c.queueControl(wire.Header{Kind: wire.Detach, A: r.handle})
 		}
-	}
-}
-
-// WakePeer tells the peer of a write through a View, to a word on which it sleeps.
-func (c *Conn) WakePeer() {
-	c.queueWakeUp()
-	c.pumpSoon()
-}
-
-func (c *Conn) queueWakeUp() {
-	if !c.wakeUpQueued {
-		c.wakeUpQueued = true
-		c.queueControl(wire.Header{Kind: wire.WakeUp})
 	}
 }

@@ -126,12 +126,12 @@ func (r *receiver) askForBytes(op *Op) {
 	c := r.conn
 	if c.mover == nil || op.want < c.mover.MinSize() {
 		c.queueControl(op.cts())
-	} else if err := c.checkMovable(op); err != nil {
-		c.fallBackToData(op, err)
+	} else if err := c.rounds.checkMovable(op); err != nil {
+		c.rounds.fallBackToData(op, err)
 	} else {
-		c.taskOf(op, transport.OpRecv)
-		op.join(&c.awaitingMover, receiving)
-		c.postRounds()
+		c.tasks.of(op, transport.OpRecv)
+		op.join(&c.rounds.waiting, receiving)
+		c.rounds.post()
 	}
 }
 
@@ -258,9 +258,9 @@ func (r *receiver) onRTS(h wire.Header) bool {
 
 func (r *receiver) onWithdraw(h wire.Header) bool {
 	c := r.conn
-	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.writesSeen {
-		if c.landing.id == h.A {
-			c.endLanding()
+	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.target.writesSeen {
+		if c.target.landing.id == h.A {
+			c.target.endLanding()
 		}
 		return c.keepPolling()
 	}

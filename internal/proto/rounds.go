@@ -3,6 +3,7 @@ package proto
 import (
 	"errors"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -13,13 +14,20 @@ import (
 // with CUDA IPC, the bytes count only once the sender has sent Confirm, so either side can cancel by
 // itself. In place of any RoundCTS or RoundReceived, a CTS asks for the rest as Data.
 
+// moverRounds moves a connection's large messages through its mover.
+type moverRounds struct {
+	waiting container.List[Op] // These receives wait for the mover to be ready.
+	conn    *Conn
+}
+
 var (
 	errNotContiguous = errors.New("the buffer is a Vector")
 	errCUDAMemory    = errors.New("the buffer is CUDA memory")
 )
 
 // checkMovable says why the mover cannot use a message's buffer, or returns nil if it can.
-func (c *Conn) checkMovable(op *Op) error {
+func (r *moverRounds) checkMovable(op *Op) error {
+	c := r.conn
 	switch {
 	case !op.buf.IsFlat() && !op.buf.IsCUDA():
 		return errNotContiguous
@@ -35,21 +43,22 @@ func (c *Conn) checkMovable(op *Op) error {
 	return nil
 }
 
-// postRounds starts the next round of each receive that waits for the mover.
-func (c *Conn) postRounds() {
-	for op := c.awaitingMover.First(); op != nil; op = c.awaitingMover.First() {
-		ready, err := c.moverReady(transport.OpRecv)
+// post starts the next round of each receive that waits for the mover.
+func (r *moverRounds) post() {
+	c := r.conn
+	for op := r.waiting.First(); op != nil; op = r.waiting.First() {
+		ready, err := c.tasks.ready(transport.OpRecv)
 		if !ready && err == nil {
 			return
 		}
 		op.leave()
 		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
 		if err == nil {
-			c.moverOp = transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
-			epoch, err = c.startOnMover(op.task)
+			c.tasks.next = transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
+			epoch, err = c.tasks.start(op.task)
 		}
 		if err != nil {
-			c.fallBackToData(op, err)
+			r.fallBackToData(op, err)
 			continue
 		}
 		op.task.round = n
@@ -58,15 +67,17 @@ func (c *Conn) postRounds() {
 }
 
 // fallBackToData sends a CTS, so that the rest of op's message comes in Data frames.
-func (c *Conn) fallBackToData(op *Op, why error) {
-	c.noteFallback(op, why)
+func (r *moverRounds) fallBackToData(op *Op, why error) {
+	c := r.conn
+	c.tasks.noteFallback(op, why)
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	c.queueControl(op.cts())
 }
 
-func (c *Conn) onRoundCTS(h wire.Header) bool {
+func (r *moverRounds) onRoundCTS(h wire.Header) bool {
+	c := r.conn
 	op := c.sender.outgoing.get(h.A)
 	n, epoch := wire.SplitRound(h.B)
 	switch {
@@ -80,22 +91,22 @@ func (c *Conn) onRoundCTS(h wire.Header) bool {
 		op = nil
 	}
 	var t *moverTask
-	c.moverOp = transport.MoverOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
+	c.tasks.next = transport.MoverOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
 	if op != nil {
-		if err := c.checkMovable(op); err != nil {
-			c.noteFallback(op, err)
+		if err := r.checkMovable(op); err != nil {
+			c.tasks.noteFallback(op, err)
 		} else {
-			t, c.moverOp.Local = c.taskOf(op, transport.OpSend), op.buf.Cut(op.moved, n)
+			t, c.tasks.next.Local = c.tasks.of(op, transport.OpSend), op.buf.Cut(op.moved, n)
 			t.round = n
 		}
 	}
-	_, _ = c.startOnMover(t) // If this fails, so does the peer's receive, and a CTS comes.
+	_, _ = c.tasks.start(t) // If this fails, so does the peer's receive, and a CTS comes.
 	return c.keepPolling()
 }
 
-func (c *Conn) roundReceived(op *Op, err error) {
+func (r *moverRounds) received(op *Op, err error) {
 	if err != nil {
-		c.fallBackToData(op, err)
+		r.fallBackToData(op, err)
 		return
 	}
 	h := wire.Header{Kind: wire.RoundReceived, A: op.id}
@@ -103,10 +114,11 @@ func (c *Conn) roundReceived(op *Op, err error) {
 	if op.moved+op.task.round == op.want {
 		h.B = 1 | op.message.ackFlag()
 	}
-	c.queueControl(h)
+	r.conn.queueControl(h)
 }
 
-func (c *Conn) onRoundReceived(h wire.Header) bool {
+func (r *moverRounds) onRoundReceived(h wire.Header) bool {
+	c := r.conn
 	op := c.sender.outgoing.get(h.A)
 	// The frame may have crossed a Withdraw.
 	if op == nil && h.A <= c.sender.lastID {
@@ -117,30 +129,32 @@ func (c *Conn) onRoundReceived(h wire.Header) bool {
 		return c.violation("an answer about bytes that were not sent", h)
 	}
 	op.task.received, op.task.last, op.wantsAck = true, h.B != 0, h.B&wire.WantAck != 0
-	c.roundSent(op, nil)
+	r.sent(op, nil)
 	return c.keepPolling()
 }
 
-// roundSent confirms a round once the peer has it and the mover has let go of it.
-func (c *Conn) roundSent(op *Op, err error) {
+// sent confirms a round once the peer has it and the mover has let go of it.
+func (r *moverRounds) sent(op *Op, err error) {
+	c := r.conn
 	t := op.task
 	if err != nil && !t.received {
-		c.noteFallback(op, err)
+		c.tasks.noteFallback(op, err)
 	}
 	if t.busy || !t.received || c.unusable(op) {
 		return
 	}
 	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-	c.parts++
+	c.flusher.parts++
 	c.Counts.BytesSent += uint64(t.round)
 	op.moved, t.round, t.received = op.moved+t.round, 0, false
 	if t.last {
-		c.countMoved(op)
+		r.countMoved(op)
 		c.sentAll(op)
 	}
 }
 
-func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
+func (r *moverRounds) confirm(op *Op, h wire.Header) bool {
+	c := r.conn
 	t := op.task
 	if !t.received {
 		return c.violation("a confirmation of bytes that were not taken", h)
@@ -148,17 +162,18 @@ func (c *Conn) confirmRound(op *Op, h wire.Header) bool {
 	n := t.round
 	t.round, t.received = 0, false
 	if op.moved+n == op.want {
-		c.countMoved(op)
+		r.countMoved(op)
 		return c.advance(op, n)
 	}
 	c.Counts.arrived(0, n)
 	op.moved += n
-	op.join(&c.awaitingMover, receiving)
-	c.postRounds()
+	op.join(&r.waiting, receiving)
+	r.post()
 	return c.keepPolling()
 }
 
-func (c *Conn) countMoved(op *Op) {
+func (r *moverRounds) countMoved(op *Op) {
+	c := r.conn
 	c.Counts.Mover.Messages++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++

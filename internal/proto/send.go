@@ -137,7 +137,7 @@ func (s *sender) onCTS(h wire.Header) bool {
 	}
 	op.leave()
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	op.want, op.wantsAck = int(want), h.B&wire.WantAck != 0
 	op.join(&c.bulk.ops, sendingData)
@@ -174,7 +174,7 @@ func (s *sender) onRestart(h wire.Header) bool {
 		c.reclaim()
 	}
 	if op.task != nil {
-		c.leaveMover(op)
+		c.tasks.leave(op)
 	}
 	if op.gpu.conn != nil {
 		op.leaveGPU()
@@ -189,7 +189,7 @@ func (s *sender) onRestart(h wire.Header) bool {
 func (s *sender) onDecline(h wire.Header) bool {
 	c := s.conn
 	if h.A&wire.IDKind == wire.ReadIDs {
-		return c.onReadDeclined(h)
+		return c.target.onReadDeclined(h)
 	}
 	op := s.outgoing.get(h.A)
 	switch {
@@ -252,7 +252,7 @@ func (s *sender) fillThrottled() bool {
 		if !ok || !c.post(wire.Header{Kind: wire.DeferredEager, A: op.id}, payload) {
 			return false
 		}
-		c.parts++
+		c.flusher.parts++
 		c.credit.left.Bytes -= int64(op.Len)
 		c.Counts.BytesSent += uint64(op.Len)
 		bytes += op.Len + mem.LineSize

@@ -32,7 +32,7 @@ func (c *Conn) stage(op *Op, size int) *pipe {
 	default:
 		c.Counts.GPU.Staged++
 		if c.mapper == nil {
-			c.Counts.GPU.NotDirect = c.notShared().Error()
+			c.Counts.GPU.NotDirect = c.tasks.notShared().Error()
 		}
 	}
 	op.gpu.staged = true
@@ -85,7 +85,7 @@ func (c *Conn) unusable(op *Op) bool {
 func (c *Conn) failSource(op *Op, err error) {
 	c.backlog = true
 	if op.Kind == serve {
-		c.revoke(c.grants[op.call])
+		c.target.revoke(c.target.grants[op.call])
 	} else {
 		c.giveUp(op, err)
 	}
@@ -202,7 +202,7 @@ func (c *Conn) resume() {
 		_, w.fault = w.pipe.Done(w.ticket)
 	}
 	if w.fault != nil {
-		c.drop(w.grant)
+		c.target.drop(w.grant)
 		w.grant.end()
 	}
 }

@@ -61,7 +61,7 @@ func (c *Conn) Departed() uint64 {
 	if c.stream.sent == 0 {
 		return 0
 	}
-	departed := uint64(min(c.stream.credit, wire.StreamWindow)) + c.parts
+	departed := uint64(min(c.stream.credit, wire.StreamWindow)) + c.flusher.parts
 	if socket, ok := c.Link.(transport.Orphanable); ok {
 		departed += socket.Acknowledged()
 	}
@@ -74,7 +74,7 @@ func (c *Conn) Orphan() {
 	socket, ok := c.Link.(transport.Orphanable)
 	if ok && !c.orphaned && c.sendsOver() && socket.Orphan() {
 		c.orphaned = true
-		c.failFlushes(net.ErrClosed)
+		c.flusher.fail(net.ErrClosed)
 		c.pump()
 	}
 }

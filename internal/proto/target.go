@@ -32,6 +32,8 @@ type target struct {
 	wakeUpRequests []uint64           // The grants with these handles are to send WantWakeUp.
 
 	wakeUpRequested atomic.Bool // It is set while wakeUpRequests is not empty.
+
+	conn *Conn
 }
 
 // keptServes bounds the Ops that a connection keeps for Reads.
@@ -39,25 +41,26 @@ const keptServes = 64
 
 // overReadLimit reports whether the peer has more reads open than it may, which would pile up replies if
 // it did not take them. Each read can have two replies, the second for its Decline.
-func (c *Conn) overReadLimit() bool {
-	return c.answers+c.serves.count >= 2*wire.MaxReads
+func (t *target) overReadLimit() bool {
+	return t.answers+t.serves.count >= 2*wire.MaxReads
 }
 
-func (c *Conn) answer(h wire.Header) {
-	c.answers++
-	c.queueControl(h)
+func (t *target) answer(h wire.Header) {
+	t.answers++
+	t.conn.queueControl(h)
 }
 
 // grantFor returns the grant that a frame names, if it has the right or has closed.
-func (c *Conn) grantFor(h wire.Header, need wire.Rights) *grant {
-	g := c.lastGrant
+func (t *target) grantFor(h wire.Header, need wire.Rights) *grant {
+	c := t.conn
+	g := t.lastGrant
 	if g == nil || g.handle != h.A {
-		g = c.grants[h.A]
+		g = t.grants[h.A]
 		if g == nil {
 			c.violation("an access to a region that is not attached", h)
 			return nil
 		}
-		c.lastGrant = g
+		t.lastGrant = g
 	}
 	if g.region != nil && g.region.Rights&need == 0 {
 		c.violation("an access beyond its rights", h)
@@ -81,14 +84,15 @@ func (r *Region) part(offset, n uint64) (b mem.Buffer, ok bool) {
 	return r.CUDA.Cut(int(offset), int(n)), true
 }
 
-func (c *Conn) onPut(h wire.Header, payload []byte) bool {
-	g := c.grantFor(h, wire.CanWrite)
+func (t *target) onPut(h wire.Header, payload []byte) bool {
+	c := t.conn
+	g := t.grantFor(h, wire.CanWrite)
 	if g == nil {
 		return false
 	}
 	c.seen++
 	if g.region == nil {
-		c.drop(g)
+		t.drop(g)
 		return true
 	}
 	c.Counts.arrived(0, len(payload))
@@ -107,12 +111,13 @@ func (c *Conn) onPut(h wire.Header, payload []byte) bool {
 	return c.keepPolling()
 }
 
-func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
+func (t *target) onAtomic(h wire.Header, payload []byte) bool {
+	c := t.conn
 	o, ok := wire.ParseOperation(payload)
 	if !ok || h.B%uint64(o.Size) != 0 {
 		return c.violation("a malformed atomic operation", h)
 	}
-	g := c.grantFor(h, wire.CanAtomic)
+	g := t.grantFor(h, wire.CanAtomic)
 	if g == nil {
 		return false
 	}
@@ -120,16 +125,16 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 	if !o.Fetch {
 		c.seen++
 	} else {
-		answer.A = c.nextReadID()
-		if c.overReadLimit() {
+		answer.A = t.nextReadID()
+		if t.overReadLimit() {
 			return c.violation(tooManyReads, h)
 		}
 	}
-	if data := c.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
+	if data := t.grants[o.Guard]; o.Guard != 0 && (data == nil || data.region == nil) {
 		if data == nil || o.Fetch {
 			return c.violation("a signal for nothing that was put", h)
 		}
-		c.drop(data)
+		t.drop(data)
 		return true
 	}
 	if g.region != nil {
@@ -141,31 +146,31 @@ func (c *Conn) onAtomic(h wire.Header, payload []byte) bool {
 		answer.Kind, answer.B = wire.AtomicReply, o.Apply(p)
 		g.region.written(int(h.B), int(o.Size))
 	} else if !o.Fetch {
-		c.drop(g)
+		t.drop(g)
 	}
 	if o.Fetch {
-		c.answer(answer)
+		t.answer(answer)
 	}
 	return c.keepPolling()
 }
 
-func (c *Conn) nextReadID() uint64 {
-	c.readsSeen++
-	return wire.ReadIDs | c.readsSeen
+func (t *target) nextReadID() uint64 {
+	t.readsSeen++
+	return wire.ReadIDs | t.readsSeen
 }
 
 // onSpans handles Spans, Write and Read frames.
-func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
-	if c.spans == nil {
-		c.spans = NewBatch()
+func (t *target) onSpans(h wire.Header, payload []byte) bool {
+	if t.spans == nil {
+		t.spans = NewBatch()
 	}
-	b := c.spans
+	b := t.spans
 	if h.B == 0 {
 		b.spans = b.spans[:0]
 	}
 	total := len(b.spans) + len(payload)/wire.SpanSize
 	if h.B != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || total > wire.MaxSpans {
-		return c.violation("a malformed list of spans", h)
+		return t.conn.violation("a malformed list of spans", h)
 	}
 	for ; len(payload) > 0; payload = payload[wire.SpanSize:] {
 		b.spans = append(b.spans, wire.ParseSpan(payload))
@@ -173,11 +178,11 @@ func (c *Conn) onSpans(h wire.Header, payload []byte) bool {
 	if h.Kind == wire.Spans {
 		return true
 	}
-	c.spans = nil
+	t.spans = nil
 	if h.Kind == wire.Write {
-		return c.onWrite(h, b)
+		return t.onWrite(h, b)
 	}
-	return c.onRead(h, b)
+	return t.onRead(h, b)
 }
 
 // resolveSpans gives op the memory that b's spans name, if they are all in the region.
@@ -198,98 +203,101 @@ func (op *Op) resolveSpans(r *Region, b *Batch) bool {
 	return true
 }
 
-func (c *Conn) onWrite(h wire.Header, b *Batch) bool {
-	g := c.grantFor(h, wire.CanWrite)
-	c.writesSeen++
+func (t *target) onWrite(h wire.Header, b *Batch) bool {
+	c := t.conn
+	g := t.grantFor(h, wire.CanWrite)
+	t.writesSeen++
 	switch {
 	case g == nil:
 		return false
-	case c.landing.id != 0:
+	case t.landing.id != 0:
 		return c.violation("a write before the end of the last", h)
 	case g.region == nil:
 		b.Free()
 		c.seen++
-		c.drop(g)
-	case !c.landing.resolveSpans(g.region, b):
+		t.drop(g)
+	case !t.landing.resolveSpans(g.region, b):
 		return c.violation(outOfBounds, h)
 	default:
-		c.landing.Kind, c.landing.id, c.landingIn = landing, wire.WriteIDs|c.writesSeen, g
+		t.landing.Kind, t.landing.id, t.landingIn = landing, wire.WriteIDs|t.writesSeen, g
 	}
 	return true
 }
 
 // endLanding ends the Write in progress. Any more of its bytes are dropped.
-func (c *Conn) endLanding() {
-	op := &c.landing
+func (t *target) endLanding() {
+	op := &t.landing
 	if op.gpu.conn != nil {
 		op.leaveGPU()
 	}
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
-	c.seen++
-	c.landingIn.region.writtenAnywhere()
+	t.conn.seen++
+	t.landingIn.region.writtenAnywhere()
 }
 
-func (c *Conn) onRead(h wire.Header, b *Batch) bool {
-	g, id := c.grantFor(h, wire.CanRead), c.nextReadID()
+func (t *target) onRead(h wire.Header, b *Batch) bool {
+	c := t.conn
+	g, id := t.grantFor(h, wire.CanRead), t.nextReadID()
 	switch {
 	case g == nil:
 		return false
-	case c.overReadLimit() || c.servedSpans+len(b.spans) > wire.MaxSpans+1: // A lone span is not counted.
+	case t.overReadLimit() || t.servedSpans+len(b.spans) > wire.MaxSpans+1: // A lone span is not counted.
 		return c.violation(tooManyReads, h)
 	case c.closing || c.closingReceived:
 		b.Free() // The peer fails its get on the Closing frame.
 		return true
 	case g.region == nil:
 		b.Free()
-		c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
+		t.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		return true
 	}
-	op := c.spareServes.Get()
+	op := t.spareServes.Get()
 	op.Kind, op.place.Item = serve, op
 	if !op.resolveSpans(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
 	}
 	op.id, op.call = id, g.handle
 	op.join(&c.bulk.ops, sendingData)
-	c.serves.add(op)
-	c.servedSpans += op.access.spans()
+	t.serves.add(op)
+	t.servedSpans += op.access.spans()
 	c.backlog = true
 	return true
 }
 
 // endServe is retire's part for a Read.
-func (c *Conn) endServe(op *Op) {
+func (t *target) endServe(op *Op) {
 	if op.gpu.conn != nil {
 		op.leaveGPU()
 	}
-	c.serves.remove(op)
-	c.servedSpans -= op.access.spans()
+	t.serves.remove(op)
+	t.servedSpans -= op.access.spans()
 	op.access.Batch.Free()
 	op.state, op.buf, op.access.Batch = done, mem.Buffer{}, nil
-	c.spareServes.Put(op, keptServes)
+	t.spareServes.Put(op, keptServes)
 }
 
 // stopServing refuses the rest of the Reads from g's region. For a nil g it
 // ends all Reads, and tells the peer nothing.
-func (c *Conn) stopServing(g *grant) {
-	for _, op := range c.serves.all() {
-		if id := op.id; op.Pending() && (g == nil || op.call == g.handle) && c.stop(op, nil) && g != nil {
-			c.answer(wire.Header{Kind: wire.AccessRefused, A: id})
+func (t *target) stopServing(g *grant) {
+	for _, op := range t.serves.all() {
+		if id := op.id; op.Pending() && (g == nil || op.call == g.handle) && t.conn.stop(op, nil) && g != nil {
+			t.answer(wire.Header{Kind: wire.AccessRefused, A: id})
 		}
 	}
 }
 
-func (c *Conn) onReadDeclined(h wire.Header) bool {
-	if h.A&^wire.IDKind > c.readsSeen {
+func (t *target) onReadDeclined(h wire.Header) bool {
+	c := t.conn
+	if h.A&^wire.IDKind > t.readsSeen {
 		return c.violation("a refusal of nothing that it asked for", h)
 	}
-	if op := c.serves.get(h.A); op != nil {
+	if op := t.serves.get(h.A); op != nil {
 		c.stop(op, nil)
 	}
-	if c.overReadLimit() {
+	if t.overReadLimit() {
 		return c.violation(tooManyReads, h)
 	}
-	c.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: 1})
+	t.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: 1})
 	return true
 }

@@ -90,8 +90,8 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	r.watchesByWord.Push(w.Offset/wordSize, &op.atWord)
 	e.watches(from).Push(&op.bucket)
 	r.watched.Add(1)
-	if !e.checkWord(op) && from != nil && from.watchErr != nil {
-		e.endWatch(op, from.watchErr)
+	if !e.checkWord(op) && from != nil && from.target.watchErr != nil {
+		e.endWatch(op, from.target.watchErr)
 	}
 	return nil
 }
@@ -100,7 +100,7 @@ func (e *Engine) watches(c *Conn) *container.List[Op] {
 	if c == nil {
 		return &e.anyPeerWatches
 	}
-	return &c.watches
+	return &c.target.watches
 }
 
 // CheckWatch completes a Watch if its condition holds.
@@ -169,12 +169,13 @@ func (r *Region) written(offset, size int) {
 func (r *Region) writtenAnywhere() { r.written(0, len(r.Data)) }
 
 // failWatches ends the watches that name c, now and later.
-func (c *Conn) failWatches(err error) {
+func (t *target) failWatches(err error) {
+	c := t.conn
 	e := c.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	c.watchErr = err
-	for op := c.watches.First(); op != nil; op = c.watches.First() {
+	t.watchErr = err
+	for op := t.watches.First(); op != nil; op = t.watches.First() {
 		op.claimant = c
 		e.cancelWatch(op, err)
 	}
