@@ -173,7 +173,7 @@ func (in *initiator) post(op *Op) (n int, ok bool) {
 		return 0, in.postAtomic(op)
 	case op.moved == op.want:
 	case op.state == sendingData:
-		if op.buf.IsCUDA() && c.offerIPC(op) {
+		if op.buf.IsCUDA() && c.gpu.offerIPC(op) {
 			return 0, false
 		}
 		n = c.postData(op, op.id, uint64(op.moved), op.want)
@@ -327,7 +327,7 @@ func (in *initiator) end(op *Op) {
 
 func (in *initiator) finishGet(op *Op) {
 	c := in.conn
-	if op.gpu.conn == nil || !c.awaitCopies(op) {
+	if op.gpu.conn == nil || !c.gpu.awaitCopies(op) {
 		c.retire(op, op.gpu.fault)
 	}
 }

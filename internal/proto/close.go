@@ -169,7 +169,7 @@ func (c *Conn) end() {
 	c.ended, c.backlog = true, false
 	c.engine.conns.Add(-1)
 	c.target.dropGrants()
-	c.closeGPU()
+	c.gpu.close()
 	c.control, c.sender.outgoing, c.receiver.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
 	c.scratch = scratch{}
 	c.closed.complete(nil)

@@ -63,9 +63,7 @@ type Conn struct {
 	guard       Guard
 	sink        transport.Sink
 	peeker      transport.Peeker // It is nil unless Link implements it.
-	copying     bool             // A GPU is making copies for this connection.
 	gotFrames   bool             // The last poll of the link found frames.
-	paused      bool             // No frame is taken until a peer's write has reached the GPU.
 	stepBlocked bool             // The current step waits for a GPU, the mover or the peer, and not for room.
 
 	pending    int                // This many operations have begun and not completed.
@@ -114,7 +112,7 @@ type Conn struct {
 	rounds moverRounds
 	native native
 	stream stream
-	gpu    *connGPU // It is nil until it is needed.
+	gpu    gpuState
 }
 
 // NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
@@ -131,6 +129,7 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.tasks.conn = c
 	c.rounds.conn = c
 	c.native.conn = c
+	c.gpu.conn = c
 	e.conns.Add(1)
 	c.closed.start(closure, c)
 	c.closed.state = awaitingEnd
@@ -156,8 +155,8 @@ func (c *Conn) Progress() bool {
 		return false
 	}
 	c.target.queueWakeUpRequests()
-	copied := c.copying && c.pollPipes()
-	if c.copying && c.congested() {
+	copied := c.gpu.copying && c.gpu.poll()
+	if c.gpu.copying && c.gpu.congested() {
 		c.gotFrames = false
 		return c.backlog && c.pump() || copied
 	}
@@ -186,7 +185,7 @@ func (c *Conn) catchUp() {
 // Arm readies the link for sleep. It returns 0 if there is work instead.
 func (c *Conn) Arm() transport.Interest {
 	c.target.queueWakeUpRequests()
-	if c.ended || c.backlog && (c.pump() || c.ended) || c.copying {
+	if c.ended || c.backlog && (c.pump() || c.ended) || c.gpu.copying {
 		return 0
 	}
 	want := c.Link.Arm(c.backlog && c.full)
@@ -207,7 +206,7 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 		c.Fail(err)
 	}
 	again = c.rdma != nil && c.rdma.Sweep(now) || again
-	return c.gpu != nil && c.sweepShares(now) || again || keepsScratch
+	return c.gpu.sweep(now) || again || keepsScratch
 }
 
 // announceChange asks the caller to look at c.

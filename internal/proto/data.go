@@ -35,7 +35,7 @@ func (c *Conn) whole(op *Op) (p []byte, here bool) {
 		return nil, false
 	}
 	if op.buf.IsStaged() {
-		p = c.fetch(op, 0, n)
+		p = c.gpu.fetch(op, 0, n)
 		return p, p != nil
 	}
 	p, _ = c.scratch.gather(op, 0, n, n)
@@ -56,7 +56,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	var copied bool
 	if !op.buf.IsStaged() {
 		r, n, copied = c.postPieces(op, h, most)
-	} else if p := c.fetch(op, op.moved, op.want); p != nil {
+	} else if p := c.gpu.fetch(op, op.moved, op.want); p != nil {
 		n = min(len(p), most)
 		r = c.Link.Post(h, p[:n])
 	} else {
@@ -98,7 +98,7 @@ func (b *bulkQueue) fill() bool {
 			return false
 		}
 		op := b.ops.First()
-		if op.buf.IsCUDA() && c.offerIPC(op) {
+		if op.buf.IsCUDA() && c.gpu.offerIPC(op) {
 			if op.gpu.ipcBytes == 0 {
 				return false
 			}
@@ -173,7 +173,7 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	}
 	most = min(most, op.want-int(offset), op.want-op.moved)
 	if op.buf.OnDevice() {
-		c.scratch.pieces = append(c.scratch.pieces[:0], c.room(op, int(offset), most))
+		c.scratch.pieces = append(c.scratch.pieces[:0], c.gpu.room(op, int(offset), most))
 		return c.scratch.pieces
 	}
 	pieces, _ := c.scratch.list(op, int(offset), most)
@@ -242,7 +242,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	case op.moved < op.want:
 	case op.Kind == landing:
 		if op.gpu.conn != nil {
-			c.pause(op, c.target.landingIn)
+			c.gpu.pause(op, c.target.landingIn)
 		}
 		c.target.endLanding()
 	case op.Kind == Get:
@@ -250,5 +250,5 @@ func (c *Conn) advance(op *Op, n int) bool {
 	default:
 		c.receiver.complete(op)
 	}
-	return c.keepPolling() && !c.paused
+	return c.keepPolling() && !c.gpu.paused
 }

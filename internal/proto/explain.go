@@ -242,7 +242,7 @@ func (x *explainer) behind(op *Op) string {
 
 func (x *explainer) forBytes(op *Op) string {
 	switch {
-	case x.conn.copying:
+	case x.conn.gpu.copying:
 		return forGPU
 	case op.task != nil:
 		return x.mover() + " are to bring the rest"
@@ -264,7 +264,7 @@ func (x *explainer) forRoom(op *Op) string {
 		return "the peer's GPU is to copy the rest"
 	case c.full || op.state == inPlacePending:
 		return "the path is full until the peer's node takes what has been sent"
-	case c.copying:
+	case c.gpu.copying:
 		return forGPU
 	}
 	return "it waits for its turn behind other traffic"

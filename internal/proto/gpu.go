@@ -2,6 +2,7 @@ package proto
 
 import (
 	"slices"
+	"time"
 
 	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
@@ -20,14 +21,22 @@ type GPUCounts struct {
 	NotDirect             string
 }
 
-// connGPU is a connection's state on all GPUs.
-type connGPU struct {
+// gpuState moves a connection's bytes to and from GPUs.
+type gpuState struct {
+	copying bool          // A GPU is making copies for this connection.
+	paused  bool          // No frame is taken until a peer's write has reached the GPU.
+	res     *gpuResources // It is nil until it is needed.
+	conn    *Conn
+}
+
+// gpuResources is what a connection holds on all GPUs.
+type gpuResources struct {
 	pipes []*pipe
 	hold  heldWrite
 	put   Op // This carries the payload of a Put frame to a GPU.
 
-	exporter
-	importer
+	exporter exporter
+	importer importer
 }
 
 // pipe is a connection's state on one GPU.
@@ -58,24 +67,25 @@ type opGPU struct {
 	staged   bool // The transfer has been counted as staged or small, and the rest goes in frames.
 }
 
-func (c *Conn) onGPU() *connGPU {
-	if c.gpu == nil {
-		c.gpu = new(connGPU)
+func (gs *gpuState) resources() *gpuResources {
+	if gs.res == nil {
+		gs.res = &gpuResources{exporter: exporter{conn: gs.conn}}
 	}
-	return c.gpu
+	return gs.res
 }
 
 // follow has the connection polled until p's copies are over.
-func (c *Conn) follow(p *pipe) {
-	if !c.copying && !c.ended && !p.Idle() {
-		c.copying = true
+func (gs *gpuState) follow(p *pipe) {
+	c := gs.conn
+	if !gs.copying && !c.ended && !p.Idle() {
+		gs.copying = true
 		c.announceChange()
 	}
 }
 
 // usePipe gives op the pipe of its buffer's GPU. If that fails, it sets op's fault and returns nil.
-func (c *Conn) usePipe(op *Op) *pipe {
-	op.gpu.conn = c
+func (gs *gpuState) usePipe(op *Op) *pipe {
+	op.gpu.conn = gs.conn
 	if op.gpu.pipe != nil || op.gpu.fault != nil {
 		return op.gpu.pipe
 	}
@@ -83,7 +93,7 @@ func (c *Conn) usePipe(op *Op) *pipe {
 	if op.gpu.fault != nil {
 		return nil
 	}
-	g, device := c.onGPU(), op.buf.Allocation().Device
+	g, device := gs.resources(), op.buf.Allocation().Device
 	if i := slices.IndexFunc(g.pipes, func(p *pipe) bool { return p.Device == device }); i >= 0 {
 		op.gpu.pipe = g.pipes[i]
 		return op.gpu.pipe
@@ -96,9 +106,10 @@ func (c *Conn) usePipe(op *Op) *pipe {
 	return op.gpu.pipe
 }
 
-// pollPipes acts on the copies that have ended, and reports whether there were any.
-func (c *Conn) pollPipes() (moved bool) {
-	g, busy := c.gpu, false
+// poll acts on the copies that have ended, and reports whether there were any.
+func (gs *gpuState) poll() (moved bool) {
+	c := gs.conn
+	g, busy := gs.res, false
 	for _, p := range g.pipes {
 		moved = p.Poll(c.gotFrames) || moved
 		for len(p.waiters) > 0 {
@@ -107,28 +118,29 @@ func (c *Conn) pollPipes() (moved bool) {
 				break
 			}
 			p.waiters, moved = slices.Delete(p.waiters, 0, 1), true
-			c.copiesOver(op)
+			gs.copiesOver(op)
 		}
 		busy = busy || !p.Idle()
 	}
-	if c.paused && g.hold.over() {
-		c.resume()
+	if gs.paused && g.hold.over() {
+		gs.resume()
 		moved = true
 	}
 	// A Wait may have seen the last copy end, so a blocked step is tried again now.
-	c.copying, c.backlog = busy, c.backlog || moved || !busy
+	gs.copying, c.backlog = busy, c.backlog || moved || !busy
 	return moved
 }
 
 // congested reports whether the link must wait for a GPU.
-func (c *Conn) congested() bool {
-	return c.paused || slices.ContainsFunc(c.gpu.pipes, (*pipe).Congested)
+func (gs *gpuState) congested() bool {
+	return gs.paused || slices.ContainsFunc(gs.res.pipes, (*pipe).Congested)
 }
 
-func (c *Conn) copiesOver(op *Op) {
+func (gs *gpuState) copiesOver(op *Op) {
+	c := gs.conn
 	switch {
 	case op.gpu.ipcBytes != 0:
-		c.endPull(op)
+		gs.endPull(op)
 	case op.Kind == Get:
 		c.initiator.finishGet(op)
 	default:
@@ -138,15 +150,15 @@ func (c *Conn) copiesOver(op *Op) {
 
 // awaitCopies is called when op has all its bytes. It reports whether the GPU
 // has yet to get them, and if so copiesOver follows. If not, op's fault is final.
-func (c *Conn) awaitCopies(op *Op) bool {
+func (gs *gpuState) awaitCopies(op *Op) bool {
 	p := op.gpu.pipe
 	if p == nil {
 		return false
 	}
 	if p.writing == op {
-		c.flushWriter(p)
+		gs.flushWriter(p)
 	}
-	if c.ended { // Nothing will poll it any more.
+	if gs.conn.ended { // Nothing will poll it any more.
 		p.Wait(op.gpu.ticket)
 	}
 	done, err := p.Done(op.gpu.ticket)
@@ -171,7 +183,7 @@ func (p *pipe) await(op *Op) {
 func (op *Op) leaveGPU() {
 	c, p := op.gpu.conn, op.gpu.pipe
 	if op.gpu.guarded != nil {
-		op.gpu.guarded.ClearGuard(c.gpu.guard())
+		op.gpu.guarded.ClearGuard(c.gpu.res.exporter.guard())
 	}
 	op.eraseUnconfirmed()
 	if p != nil {
@@ -192,34 +204,48 @@ func (op *Op) leaveGPU() {
 	}
 	op.gpu = opGPU{}
 	if c.ended {
-		c.closeGPU()
+		c.gpu.close()
 	}
 }
 
 // Copying reports whether the connection waits for a GPU, and so cannot sleep.
-func (c *Conn) Copying() bool { return c.copying }
+func (c *Conn) Copying() bool { return c.gpu.copying }
+
+// sweep frees spent staging chunks and withdraws useless shares. It reports whether any shares are left.
+func (gs *gpuState) sweep(now time.Duration) bool {
+	g := gs.res
+	if g == nil {
+		return false
+	}
+	for _, p := range g.pipes {
+		if gs.conn.inPlaceSends.Len() == 0 {
+			p.FreeSpent()
+		}
+	}
+	return g.exporter.sweep(now)
+}
 
 // drainPipes returns when every copy is over.
-func (g *connGPU) drainPipes() {
+func (g *gpuResources) drainPipes() {
 	for _, p := range g.pipes {
 		p.Wait(p.Ticket())
 	}
 }
 
-// closeGPU frees what an ended connection has on GPUs. Receives that have their
+// close frees what an ended connection has on GPUs. Receives that have their
 // whole message succeed.
-func (c *Conn) closeGPU() {
-	g := c.gpu
+func (gs *gpuState) close() {
+	g := gs.res
 	if g == nil {
 		return
 	}
-	c.gpu, c.copying = nil, false
+	gs.res, gs.copying = nil, false
 	g.drainPipes()
 	for _, p := range g.pipes {
 		for len(p.waiters) > 0 {
 			op := p.waiters[0]
 			p.waiters = p.waiters[1:]
-			c.finishRecv(op)
+			gs.conn.finishRecv(op)
 		}
 		p.Close()
 	}

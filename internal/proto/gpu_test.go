@@ -384,11 +384,11 @@ func TestReceiptOutlastsAnyNumberOfLaterShares(t *testing.T) {
 
 func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
 	x := newGPUVictim(t, 1<<10)
-	_, err := x.conn.share(x.region.CUDA.Allocation())
+	_, err := x.conn.gpu.res.exporter.share(x.region.CUDA.Allocation())
 	if err != nil {
 		t.Fatal(err)
 	}
-	copy(x.conn.gpu.page.Bytes, bytes.Repeat([]byte{1}, wire.PageSize))
+	copy(x.conn.gpu.res.exporter.page.Bytes, bytes.Repeat([]byte{1}, wire.PageSize))
 	x.feed(frame{kind: wire.CTS, a: 1, b: bigSize})
 	if got := x.conn.Counts.GPU.NotDirect; got != errNoReceipt.Error() {
 		t.Fatalf("the reason for staging is %q", got)

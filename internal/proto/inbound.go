@@ -79,11 +79,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.StreamEnd:
 		return c.onStreamEnd()
 	case wire.IPCShare, wire.IPCUnshare:
-		return c.onIPCShare(h, payload)
+		return c.gpu.onIPCShare(h, payload)
 	case wire.IPCOffer:
-		return c.onIPCOffer(h, payload)
+		return c.gpu.onIPCOffer(h, payload)
 	case wire.IPCCopied:
-		return c.onIPCCopied(h)
+		return c.gpu.onIPCCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
 	case wire.MoverControl:

@@ -52,6 +52,8 @@ type exporter struct {
 	// this serial, it has taken the oldest of them, as many as flushing says.
 	offered, flushing int
 	serial            uint64
+
+	conn *Conn
 }
 
 // share is an allocation that the peer can open.
@@ -68,7 +70,8 @@ type share struct {
 
 // offerIPC tries to send op's next bytes by CUDA IPC, and returns false if they must go as Data. Otherwise
 // either an IPCOffer is open, and op.gpu.ipcBytes is its size, or the current step must stop for now.
-func (c *Conn) offerIPC(op *Op) bool {
+func (gs *gpuState) offerIPC(op *Op) bool {
+	c := gs.conn
 	switch {
 	case op.gpu.ipcBytes != 0:
 		c.stepBlocked = true
@@ -76,26 +79,26 @@ func (c *Conn) offerIPC(op *Op) bool {
 	case op.gpu.staged || op.want <= wire.MaxEager:
 		return false
 	case c.mapper == nil:
-		return c.notDirect(op, c.tasks.notShared())
+		return gs.notDirect(op, c.tasks.notShared())
 	case c.engine.StageAll:
-		return c.notDirect(op, errStageAll)
+		return gs.notDirect(op, errStageAll)
 	}
-	g, n := c.onGPU(), 0
-	g.offers++
-	g.list = g.list[:0]
+	x, n := &gs.resources().exporter, 0
+	x.offers++
+	x.list = x.list[:0]
 	var last *mem.Allocation
 	var s *share
-	for op.moved+n < op.want && len(g.list) < c.Caps.MaxEager/wire.SpanSize*wire.SpanSize {
+	for op.moved+n < op.want && len(x.list) < c.Caps.MaxEager/wire.SpanSize*wire.SpanSize {
 		part := op.buf.Part(&op.cursor, op.moved+n, op.want-op.moved-n)
 		var err error
 		if !part.IsCUDA() {
 			err = errHostPart
 		} else if a := part.Allocation(); a != last {
 			last = a
-			s, err = c.share(a)
+			s, err = x.share(a)
 		}
 		if err != nil && n == 0 {
-			return c.notDirect(op, err)
+			return gs.notDirect(op, err)
 		}
 		if err != nil {
 			break
@@ -103,14 +106,14 @@ func (c *Conn) offerIPC(op *Op) bool {
 		if s == nil || c.control.Len() > 0 {
 			return true // A frame about a share must go first.
 		}
-		g.list = wire.AppendSpan(g.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
+		x.list = wire.AppendSpan(x.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
 		n += part.Len()
 	}
 	if op.Kind == Put && op.gpu.guarded == nil {
 		op.gpu.conn, op.gpu.guarded = c, op.buf.Allocation()
-		op.gpu.guarded.SetGuard(g.guard(), op.id)
+		op.gpu.guarded.SetGuard(x.guard(), op.id)
 	}
-	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, g.list) {
+	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, x.list) {
 		c.flusher.parts++
 		op.gpu.conn, op.gpu.ipcBytes = c, n
 	}
@@ -118,7 +121,8 @@ func (c *Conn) offerIPC(op *Op) bool {
 }
 
 // notDirect has the rest of op go as Data. It returns false.
-func (c *Conn) notDirect(op *Op, why error) bool {
+func (gs *gpuState) notDirect(op *Op, why error) bool {
+	c := gs.conn
 	op.gpu.conn = c
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Staged++
@@ -131,99 +135,98 @@ func (c *Conn) notDirect(op *Op, why error) bool {
 var errNoSlot = fmt.Errorf("the transfer has more than %d allocations", wire.MaxShares)
 
 // share returns the share that a lies in, or nil if other frames must go first.
-func (c *Conn) share(a *mem.Allocation) (*share, error) {
+func (x *exporter) share(a *mem.Allocation) (*share, error) {
 	export, err := a.Device.Export(a)
 	if err != nil {
 		return nil, err
 	}
-	s := c.gpu.shares[export.ID]
+	s := x.shares[export.ID]
 	if s == nil {
-		s, err = c.newShare(a.Device, export)
+		s, err = x.newShare(a.Device, export)
 	}
 	if s != nil {
-		s.used = c.gpu.offers
+		s.used = x.offers
 	}
 	return s, err
 }
 
-func (c *Conn) newShare(device mem.Device, export mem.Export) (*share, error) {
-	g := c.gpu
-	if g.page == nil {
-		return nil, c.offerPage(device)
+func (x *exporter) newShare(device mem.Device, export mem.Export) (*share, error) {
+	if x.page == nil {
+		return nil, x.offerPage(device)
 	}
-	if g.checked != g.offers {
+	if x.checked != x.offers {
 		// A program that allocates anew for each transfer cannot wait for a sweep to get its memory back.
-		g.checked = g.offers
-		c.withdrawShares(func(s *share) bool { return s.used != g.offers && !s.device.Holds(s.Export) })
+		x.checked = x.offers
+		x.withdraw(func(s *share) bool { return s.used != x.offers && !s.device.Holds(s.Export) })
 	}
-	if c.control.Len() > 0 {
+	if x.conn.control.Len() > 0 {
 		return nil, nil //nolint:nilnil // Those frames go first, as share says.
 	}
-	slot := g.vacancy(export.Base)
-	if old := g.slots[slot]; old != nil && old.used == g.offers {
+	slot := x.vacancy(export.Base)
+	if old := x.slots[slot]; old != nil && old.used == x.offers {
 		return nil, errNoSlot
 	}
-	receipt, err := g.issueReceipt()
+	receipt, err := x.issueReceipt()
 	if err != nil {
 		return nil, err
 	}
-	sent, err := c.postShare(wire.ShareWord(slot, receipt.Serial), export)
+	sent, err := x.postShare(wire.ShareWord(slot, receipt.Serial), export)
 	if !sent {
 		receipt.Word.Store(0)
 		return nil, err
 	}
-	g.forget(slot)
+	x.forget(slot)
 	s := &share{Export: export, device: device, slot: slot, release: device.Retain(export, receipt)}
-	g.slots[slot], g.shares[s.ID] = s, s
+	x.slots[slot], x.shares[s.ID] = s, s
 	return s, nil
 }
 
 // issueReceipt takes the next word of the page that holds no unsigned receipt.
-func (g *exporter) issueReceipt() (mem.Receipt, error) {
+func (x *exporter) issueReceipt() (mem.Receipt, error) {
 	for range wire.Receipts {
-		g.issued++
-		word := mem.Word(g.page.Bytes[wire.ReceiptOffset(g.issued):])
+		x.issued++
+		word := mem.Word(x.page.Bytes[wire.ReceiptOffset(x.issued):])
 		if word.Load() == 0 {
-			word.Store(g.issued)
-			return mem.Receipt{Page: g.page, Word: word, Serial: g.issued}, nil
+			word.Store(x.issued)
+			return mem.Receipt{Page: x.page, Word: word, Serial: x.issued}, nil
 		}
 	}
 	return mem.Receipt{}, errNoReceipt
 }
 
 // offerPage queues the IPCShare frame of the page that holds the guard and the receipts.
-func (c *Conn) offerPage(device mem.Device) error {
+func (x *exporter) offerPage(device mem.Device) error {
 	page, err := device.NewPage(wire.PageSize)
 	if err != nil {
 		return err
 	}
-	_, err = c.postShare(wire.PageSlot, mem.Export{Size: wire.PageSize, File: page.File})
+	_, err = x.postShare(wire.PageSlot, mem.Export{Size: wire.PageSize, File: page.File})
 	if err != nil {
 		page.Close()
 		return err
 	}
-	c.gpu.page = page
+	x.page = page
 	return nil
 }
 
-func (g *exporter) guard() *atomic.Uint64 { return mem.Word(g.page.Bytes[wire.GuardOffset:]) }
+func (x *exporter) guard() *atomic.Uint64 { return mem.Word(x.page.Bytes[wire.GuardOffset:]) }
 
 // close lets go of all that was shared, as the connection ends.
-func (g *exporter) close() {
-	for slot := range g.slots {
-		g.forget(slot)
+func (x *exporter) close() {
+	for slot := range x.slots {
+		x.forget(slot)
 	}
-	if g.page != nil {
-		g.page.Close()
+	if x.page != nil {
+		x.page.Close()
 	}
 }
 
 // vacancy picks the slot of an allocation whose address has been used again, or
 // else an empty one, or else the least recently used.
-func (g *exporter) vacancy(base uintptr) int {
+func (x *exporter) vacancy(base uintptr) int {
 	best := 0
-	for i, s := range &g.slots {
-		switch b := g.slots[best]; {
+	for i, s := range &x.slots {
+		switch b := x.slots[best]; {
 		case s != nil && s.Base == base:
 			return i
 		case b != nil && (s == nil || s.used < b.used):
@@ -233,27 +236,27 @@ func (g *exporter) vacancy(base uintptr) int {
 	return best
 }
 
-func (g *exporter) forget(slot int) {
-	if g.shares == nil {
-		g.shares = map[uint64]*share{}
+func (x *exporter) forget(slot int) {
+	if x.shares == nil {
+		x.shares = map[uint64]*share{}
 	}
-	if old := g.slots[slot]; old != nil {
+	if old := x.slots[slot]; old != nil {
 		old.release()
-		delete(g.shares, old.ID)
-		g.slots[slot] = nil
+		delete(x.shares, old.ID)
+		x.slots[slot] = nil
 	}
 }
 
-func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) {
+func (x *exporter) postShare(word uint64, export mem.Export) (sent bool, err error) {
+	c := x.conn
 	h := wire.Header{Kind: wire.IPCShare, A: word, B: uint64(export.Size)}
 	if export.Token != nil {
 		return c.post(h, export.Token), nil
 	}
-	g := c.gpu
-	if g.flushing > 0 && c.flusher.acked >= g.serial {
-		g.offered, g.flushing = g.offered-g.flushing, 0
+	if x.flushing > 0 && c.flusher.acked >= x.serial {
+		x.offered, x.flushing = x.offered-x.flushing, 0
 	}
-	if g.offered >= wire.MaxShares {
+	if x.offered >= wire.MaxShares {
 		return false, errManyFiles
 	}
 	if err := c.mapper.Offer(export.File); err != nil {
@@ -261,15 +264,16 @@ func (c *Conn) postShare(word uint64, export mem.Export) (sent bool, err error) 
 	}
 	// The peer takes files in the order of their frames, and Attached is queued too.
 	c.queueControl(h)
-	g.offered++
-	if g.offered >= wire.MaxShares/2 && g.flushing == 0 {
+	x.offered++
+	if x.offered >= wire.MaxShares/2 && x.flushing == 0 {
 		c.flusher.wanted = c.flusher.posted + 1
-		g.flushing, g.serial = g.offered, c.flusher.wanted
+		x.flushing, x.serial = x.offered, c.flusher.wanted
 	}
 	return true, nil
 }
 
-func (c *Conn) onIPCCopied(h wire.Header) bool {
+func (gs *gpuState) onIPCCopied(h wire.Header) bool {
+	c := gs.conn
 	var op *Op
 	switch first := c.initiator.queue.First(); {
 	case h.A&wire.IDKind == wire.MessageIDs:
@@ -279,7 +283,7 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	case first != nil && first.state == sendingData && first.id == h.A:
 		op = first
 	}
-	if c.gpu == nil || op != nil && op.gpu.ipcBytes == 0 {
+	if gs.res == nil || op != nil && op.gpu.ipcBytes == 0 {
 		return c.violation("an answer about bytes that were not offered", h)
 	}
 	if op == nil || c.unusable(op) {
@@ -288,9 +292,9 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	n := op.gpu.ipcBytes
 	op.gpu.ipcBytes, c.backlog = 0, true
 	if h.B != 0 {
-		c.notDirect(op, errRefused)
+		gs.notDirect(op, errRefused)
 	} else {
-		c.countDirect(op)
+		gs.countDirect(op)
 		c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
 		c.flusher.parts++
 		c.Counts.BytesSent += uint64(n)
@@ -306,38 +310,32 @@ func (c *Conn) onIPCCopied(h wire.Header) bool {
 	return c.keepPolling()
 }
 
-func (c *Conn) countDirect(op *Op) {
+func (gs *gpuState) countDirect(op *Op) {
 	if !op.gpu.direct {
 		op.gpu.direct = true
-		c.Counts.GPU.Direct++
+		gs.conn.Counts.GPU.Direct++
 	}
 }
 
-// sweepShares withdraws the shares that have been freed or lie idle, since the
+// sweep withdraws the shares that have been freed or lie idle, since the
 // peer's mapping keeps their memory. It reports whether any are left.
-func (c *Conn) sweepShares(now time.Duration) bool {
-	g := c.gpu
-	for _, p := range g.pipes {
-		if c.inPlaceSends.Len() == 0 {
-			p.FreeSpent()
-		}
-	}
-	c.withdrawShares(func(s *share) bool {
+func (x *exporter) sweep(now time.Duration) bool {
+	x.withdraw(func(s *share) bool {
 		if s.swept != s.used {
 			s.swept, s.idleSince = s.used, now
 		}
 		return now-s.idleSince >= shareIdle || !s.device.Holds(s.Export)
 	})
-	return slices.ContainsFunc(g.slots[:], func(s *share) bool { return s != nil })
+	return slices.ContainsFunc(x.slots[:], func(s *share) bool { return s != nil })
 }
 
-// withdrawShares has the peer close its mappings of the shares that are useless.
-func (c *Conn) withdrawShares(useless func(*share) bool) {
-	for slot, s := range &c.gpu.slots {
+// withdraw has the peer close its mappings of the shares that are useless.
+func (x *exporter) withdraw(useless func(*share) bool) {
+	for slot, s := range &x.slots {
 		if s != nil && useless(s) {
-			c.gpu.forget(slot)
-			c.queueControl(wire.Header{Kind: wire.IPCUnshare, A: uint64(slot)})
-			c.announceChange()
+			x.forget(slot)
+			x.conn.queueControl(wire.Header{Kind: wire.IPCUnshare, A: uint64(slot)})
+			x.conn.announceChange()
 		}
 	}
 }

@@ -89,53 +89,56 @@ func (m *imported) release() {
 }
 
 // onIPCShare handles IPCShare and IPCUnshare frames.
-func (c *Conn) onIPCShare(h wire.Header, token []byte) bool {
-	g := c.onGPU()
+func (gs *gpuState) onIPCShare(h wire.Header, token []byte) bool {
+	c := gs.conn
+	g := gs.resources()
+	t := &g.importer
 	isPage := h.Kind == wire.IPCShare && h.A == wire.PageSlot && h.B == wire.PageSize && len(token) == 0
 	slot, serial := wire.SplitShare(h.A)
 	isAllocation := slot < wire.MaxShares && h.B <= wire.MaxMessage && len(token) <= wire.MaxToken
 	switch {
-	case c.mapper != nil && isPage && g.peerPage == nil:
-		g.peerPage = new(imported)
-		g.peerPage.view, g.peerPage.err = c.mapper.Map(wire.PageSize, true)
+	case c.mapper != nil && isPage && t.peerPage == nil:
+		t.peerPage = new(imported)
+		t.peerPage.view, t.peerPage.err = c.mapper.Map(wire.PageSize, true)
 		return true
-	case c.mapper == nil || !isAllocation || g.peerPage == nil:
+	case c.mapper == nil || !isAllocation || t.peerPage == nil:
 		return c.violation("a malformed share", h)
 	}
-	if old := g.imports[slot]; old != nil {
+	if old := t.imports[slot]; old != nil {
 		if old.memory != nil {
 			g.drainPipes()
 		}
 		old.release()
-		g.imports[slot] = nil
+		t.imports[slot] = nil
 	}
 	if h.Kind == wire.IPCShare {
 		m := &imported{token: slices.Clone(token), serial: serial}
-		if page := g.peerPage.view; page != nil && page.Enter() {
+		if page := t.peerPage.view; page != nil && page.Enter() {
 			m.page = page
 		}
 		if len(token) == 0 {
 			m.view, m.err = c.mapper.Map(int(h.B), true)
 		}
-		g.imports[slot] = m
+		t.imports[slot] = m
 	}
 	return true
 }
 
-func (c *Conn) onIPCOffer(h wire.Header, list []byte) bool {
+func (gs *gpuState) onIPCOffer(h wire.Header, list []byte) bool {
+	c := gs.conn
 	op := c.destination(h.A, h.B, 1)
 	switch {
 	case op == nil:
 		return c.fault == nil
-	case c.gpu == nil || op.gpu.copied || op.want <= wire.MaxEager || len(list) == 0 || len(list)%wire.SpanSize != 0:
+	case gs.res == nil || op.gpu.copied || op.want <= wire.MaxEager || len(list) == 0 || len(list)%wire.SpanSize != 0:
 		return c.violation("a malformed reference", h)
 	}
-	n, err := c.pull(op, int(h.B), list)
+	n, err := gs.pull(op, int(h.B), list)
 	switch {
 	case errors.Is(err, errOutOfShare):
 		return c.violation(err.Error(), h)
 	case err != nil:
-		c.refusePull(op, err)
+		gs.refusePull(op, err)
 	default:
 		op.gpu.ipcBytes = n
 		op.gpu.pipe.await(op)
@@ -144,47 +147,47 @@ func (c *Conn) onIPCOffer(h wire.Header, list []byte) bool {
 }
 
 // pull has the GPU copy the listed bytes to op's buffer at offset.
-func (c *Conn) pull(op *Op, offset int, list []byte) (n int, err error) {
+func (gs *gpuState) pull(op *Op, offset int, list []byte) (n int, err error) {
 	switch {
 	case !op.buf.IsCUDA():
 		return 0, staging.ErrPageable
-	case c.engine.StageAll:
+	case gs.conn.engine.StageAll:
 		return 0, errStageAll
 	}
-	g := c.gpu
-	defer func() { clear(g.sources) }()
-	for g.sources = g.sources[:0]; len(list) > 0; list = list[wire.SpanSize:] {
+	t := &gs.res.importer
+	defer func() { clear(t.sources) }()
+	for t.sources = t.sources[:0]; len(list) > 0; list = list[wire.SpanSize:] {
 		s := wire.ParseSpan(list)
 		slot, at := s.Shared()
-		if slot >= wire.MaxShares || g.imports[slot] == nil || s.Len == 0 || s.Len > uint64(op.want-max(offset, op.moved)-n) {
+		if slot >= wire.MaxShares || t.imports[slot] == nil || s.Len == 0 || s.Len > uint64(op.want-max(offset, op.moved)-n) {
 			return 0, errOutOfShare
 		}
-		if g.imports[slot].view != nil && !op.buf.OnDevice() {
+		if t.imports[slot].view != nil && !op.buf.OnDevice() {
 			return 0, errBothHost
 		}
-		a, err := g.imports[slot].open(op.buf.Allocation().Device)
+		a, err := t.imports[slot].open(op.buf.Allocation().Device)
 		if err != nil {
 			return 0, err
 		}
 		if at+int(s.Len) > a.Size {
 			return 0, errOutOfShare
 		}
-		g.sources, n = append(g.sources, a.Slice(at, int(s.Len))), n+int(s.Len)
+		t.sources, n = append(t.sources, a.Slice(at, int(s.Len))), n+int(s.Len)
 	}
-	p := c.usePipe(op)
+	p := gs.usePipe(op)
 	if p == nil {
 		return 0, op.gpu.fault
 	}
 	if op.Kind == landing {
-		err = g.pullGuarded(op, offset)
+		err = t.pullGuarded(op, offset)
 	} else {
-		err = p.Pull(op.buf, &op.cursor, offset, g.sources)
+		err = p.Pull(op.buf, &op.cursor, offset, t.sources)
 		if !errors.Is(err, staging.ErrPageable) {
 			op.gpu.pulledAt, op.gpu.unconfirmed = offset, n
 		}
 	}
 	op.gpu.ticket = p.Ticket()
-	c.follow(p)
+	gs.follow(p)
 	return n, err
 }
 
@@ -211,19 +214,21 @@ func (op *Op) eraseUnconfirmed() {
 	}
 }
 
-func (c *Conn) refusePull(op *Op, why error) {
+func (gs *gpuState) refusePull(op *Op, why error) {
+	c := gs.conn
 	op.eraseUnconfirmed()
 	if op.buf.IsCUDA() && !errors.Is(why, errBothHost) {
 		c.Counts.GPU.NotDirect = why.Error()
 	}
 	// With copied left set, any further offer for op is a violation.
 	op.gpu.conn, op.gpu.ipcBytes, op.gpu.copied = c, 0, true
-	c.answerIPCOffer(op, 1)
+	gs.answerIPCOffer(op, 1)
 }
 
 // answerIPCOffer queues an IPCCopied frame. Credit bounds how many can wait, except for those of writes.
 // Only one write is under way at a time, so its frame replaces that of the write before.
-func (c *Conn) answerIPCOffer(op *Op, refused uint64) {
+func (gs *gpuState) answerIPCOffer(op *Op, refused uint64) {
+	c := gs.conn
 	h := wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused}
 	last := c.control.Last()
 	if last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
@@ -234,14 +239,14 @@ func (c *Conn) answerIPCOffer(op *Op, refused uint64) {
 }
 
 // endPull answers an IPCOffer frame whose copies are over.
-func (c *Conn) endPull(op *Op) {
+func (gs *gpuState) endPull(op *Op) {
 	_, err := op.gpu.pipe.Done(op.gpu.ticket)
 	if err = cmp.Or(op.gpu.fault, err); err != nil {
-		c.refusePull(op, err)
+		gs.refusePull(op, err)
 		return
 	}
 	op.gpu.copied = true
-	c.answerIPCOffer(op, 0)
+	gs.answerIPCOffer(op, 0)
 }
 
 func (c *Conn) onConfirm(h wire.Header) bool {
@@ -256,6 +261,6 @@ func (c *Conn) onConfirm(h wire.Header) bool {
 	}
 	n := op.gpu.ipcBytes
 	op.gpu.ipcBytes, op.gpu.unconfirmed, op.gpu.copied = 0, 0, false
-	c.countDirect(op)
+	c.gpu.countDirect(op)
 	return c.advance(op, n)
 }

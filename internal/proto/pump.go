@@ -83,7 +83,7 @@ func (c *Conn) fill() bool {
 	before := c.posts
 	c.full = false
 	over := c.finPosted || c.fillControl() && c.fillSteps() && c.control.Len() == 0 && c.flusher.fill() && c.fillFin()
-	c.backlog = !over || c.holding || c.paused || c.finPosted && c.finReceived
+	c.backlog = !over || c.holding || c.gpu.paused || c.finPosted && c.finReceived
 	return c.posts != before || !over && !c.full
 }
 

@@ -235,7 +235,7 @@ func (c *Conn) store(op *Op, payload []byte) {
 }
 
 func (c *Conn) finishRecv(op *Op) {
-	if op.gpu.conn != nil && c.awaitCopies(op) {
+	if op.gpu.conn != nil && c.gpu.awaitCopies(op) {
 		op.state = copying
 		return
 	}

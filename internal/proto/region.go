@@ -148,8 +148,8 @@ func (r *Region) Apply(offset int, a mem.Atomic) (old uint64, err error) {
 // end stops the peer's transfers to and from the region.
 func (g *grant) end() {
 	c := g.conn
-	if c.paused {
-		c.resume()
+	if c.gpu.paused {
+		c.gpu.resume()
 	}
 	r := g.region
 	if r == nil {

@@ -24,7 +24,8 @@ type reader struct {
 }
 
 // stage counts a transfer whose bytes go in frames, and returns its pipe as usePipe does.
-func (c *Conn) stage(op *Op, size int) *pipe {
+func (gs *gpuState) stage(op *Op, size int) *pipe {
+	c := gs.conn
 	switch {
 	case op.gpu.staged:
 	case size <= wire.MaxEager:
@@ -36,13 +37,14 @@ func (c *Conn) stage(op *Op, size int) *pipe {
 		}
 	}
 	op.gpu.staged = true
-	return c.usePipe(op)
+	return gs.usePipe(op)
 }
 
 // fetch returns some of op's bytes from offset on, and has the GPU bring more, up to limit. If there are
 // none yet, or op has failed, it returns nil and the current step must stop.
-func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
-	p := c.stage(op, limit)
+func (gs *gpuState) fetch(op *Op, offset, limit int) (bytes []byte) {
+	c := gs.conn
+	p := gs.stage(op, limit)
 	if p != nil {
 		r := &p.readers[c.step]
 		if r.op != op {
@@ -50,7 +52,7 @@ func (c *Conn) fetch(op *Op, offset, limit int) (bytes []byte) {
 			r.op = op
 		}
 		bytes, op.gpu.fault = r.Read(&p.Pipe, op.buf, offset, limit)
-		c.follow(p)
+		gs.follow(p)
 		if p.Spent() >= maxSpent {
 			c.reclaim()
 		}
@@ -107,45 +109,45 @@ func (c *Conn) land(op *Op, offset int, payload []byte) {
 		return
 	}
 	if !op.buf.OnDevice() {
-		c.landPinned(op, offset, payload)
+		c.gpu.landPinned(op, offset, payload)
 		return
 	}
 	for payload = payload[:min(len(payload), op.buf.Len()-offset)]; len(payload) > 0; {
-		room := c.room(op, offset, len(payload))
+		room := c.gpu.room(op, offset, len(payload))
 		mem.Copy(room, payload[:len(room)])
 		op.filled(len(room))
 		payload, offset = payload[len(room):], offset+len(room)
 	}
 }
 
-func (c *Conn) landPinned(op *Op, offset int, payload []byte) {
+func (gs *gpuState) landPinned(op *Op, offset int, payload []byte) {
 	err := op.buf.Allocation().Use(func() error {
 		op.buf.Write(&op.cursor, offset, payload)
 		return nil
 	})
 	if err != nil {
-		c.onGPU()
-		op.gpu.conn, op.gpu.fault = c, err
+		gs.resources()
+		op.gpu.conn, op.gpu.fault = gs.conn, err
 	}
 }
 
 // room returns where up to most bytes go that belong at offset in op's buffer.
 // After a fault they go nowhere, and op still takes them all.
-func (c *Conn) room(op *Op, offset, most int) []byte {
+func (gs *gpuState) room(op *Op, offset, most int) []byte {
 	size := op.want
 	if op.Kind != landing && op.Kind != Get {
 		size = min(op.Len, op.buf.Len())
 	}
-	p := c.stage(op, size)
+	p := gs.stage(op, size)
 	if op.gpu.fault == nil && (p.writing != op || !p.writer.Continues(offset)) {
-		c.flushWriter(p)
+		gs.flushWriter(p)
 		if op.gpu.fault == nil {
 			op.gpu.fault = p.writer.Begin(&p.Pipe, op.buf, offset)
 			p.writing = op
 		}
 	}
 	if op.gpu.fault != nil {
-		return c.scratch.space(min(most, wire.MaxEager))
+		return gs.conn.scratch.space(min(most, wire.MaxEager))
 	}
 	return p.writer.Room(most)
 }
@@ -157,7 +159,7 @@ func (op *Op) filled(n int) {
 	}
 }
 
-func (c *Conn) flushWriter(p *pipe) {
+func (gs *gpuState) flushWriter(p *pipe) {
 	op := p.writing
 	if op == nil {
 		return
@@ -166,7 +168,7 @@ func (c *Conn) flushWriter(p *pipe) {
 		op.gpu.fault = err
 	}
 	op.gpu.ticket, p.writing = p.Ticket(), nil
-	c.follow(p)
+	gs.follow(p)
 }
 
 // heldWrite is a peer's write that the GPU has yet to finish. No later frame is
@@ -185,38 +187,39 @@ func (w *heldWrite) over() bool {
 }
 
 // pause stops the taking of frames until op, a peer's write that has all its bytes, has reached the GPU.
-func (c *Conn) pause(op *Op, g *grant) {
+func (gs *gpuState) pause(op *Op, g *grant) {
 	if p := op.gpu.pipe; p != nil && p.writing == op {
-		c.flushWriter(p)
+		gs.flushWriter(p)
 	}
-	c.gpu.hold, op.gpu = heldWrite{op.gpu, g}, opGPU{}
-	c.paused, c.copying, c.backlog = true, true, true
+	gs.res.hold, op.gpu = heldWrite{op.gpu, g}, opGPU{}
+	gs.paused, gs.copying, gs.conn.backlog = true, true, true
 }
 
 // resume ends a pause, and waits for the GPU if it must.
-func (c *Conn) resume() {
-	w := c.gpu.hold
-	c.paused, c.gpu.hold = false, heldWrite{}
+func (gs *gpuState) resume() {
+	w := gs.res.hold
+	gs.paused, gs.res.hold = false, heldWrite{}
 	if w.fault == nil && w.pipe != nil {
 		w.pipe.Wait(w.ticket)
 		_, w.fault = w.pipe.Done(w.ticket)
 	}
 	if w.fault != nil {
-		c.target.drop(w.grant)
+		gs.conn.target.drop(w.grant)
 		w.grant.end()
 	}
 }
 
-func (c *Conn) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
+func (gs *gpuState) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
+	c := gs.conn
 	buf, ok := g.region.part(h.B, uint64(len(payload)))
 	if !ok {
 		return c.violation(outOfBounds, h)
 	}
-	if op := &c.onGPU().put; len(payload) > 0 {
+	if op := &gs.resources().put; len(payload) > 0 {
 		op.Kind, op.buf, op.want = landing, buf, len(payload)
 		c.land(op, 0, payload)
-		c.pause(op, g)
+		gs.pause(op, g)
 		op.buf = mem.Buffer{}
 	}
-	return c.keepPolling() && !c.paused
+	return c.keepPolling() && !gs.paused
 }

@@ -97,7 +97,7 @@ func (t *target) onPut(h wire.Header, payload []byte) bool {
 	}
 	c.Counts.arrived(0, len(payload))
 	if g.region.CUDA.OnDevice() {
-		return c.putOnDevice(h, g, payload)
+		return c.gpu.putOnDevice(h, g, payload)
 	}
 	p, ok := g.region.span(h.B, uint64(len(payload)))
 	if !ok {
