@@ -43,7 +43,7 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 		r.op.Record(proto.Active, c, payload.Len(), nil)
 		return nil
 	}
-	return failed(proto.Active, c, c.SendActive(&r.op, id, 0, header, payload.mem()))
+	return failed(proto.Active, c, c.Active.Send(&r.op, id, 0, header, payload.mem()))
 }
 
 // Call is SendActive that waits for the handler's Message.Reply, and receives
@@ -63,7 +63,7 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	defer ep.unlock()
 	answer := ep.getOp()
 	defer ep.putOp(answer)
-	call, err := c.ExpectReply(answer, reply.mem())
+	call, err := c.Active.ExpectReply(answer, reply.mem())
 	if err == nil && !answer.Pending() {
 		err = answer.Err
 	}
@@ -88,7 +88,7 @@ func (ep *Endpoint) sendCall(
 	ctx context.Context, answer *proto.Op, id int, call uint64, header []byte, payload Buffer,
 ) error {
 	request := ep.getOp()
-	err := ep.conn.SendActive(request, id, call, header, payload.mem())
+	err := ep.conn.Active.Send(request, id, call, header, payload.mem())
 	if err == nil {
 		err = ep.await(ctx, request)
 	}
@@ -128,7 +128,7 @@ func (ep *Endpoint) sendActiveAndUnlock(
 	c := ep.conn
 	defer ep.unlockOnPanic()
 	op := ep.getOp()
-	_, err := ep.waitAndUnlock(ctx, op, kind, c.SendActive(op, id, call, header, payload.mem()))
+	_, err := ep.waitAndUnlock(ctx, op, kind, c.Active.Send(op, id, call, header, payload.mem()))
 	return err
 }
 

@@ -66,13 +66,13 @@ func (m Message) fetchWhole() ([]byte, error) {
 	payload, refusal, err := allocatePayload(m.Len())
 	ep.member.Lock()
 	defer ep.unlock()
-	ep.conn.Require(m.ticket(), refusal)
+	ep.conn.Active.Require(m.ticket(), refusal)
 	if err != nil {
 		return nil, err
 	}
 	op := ep.getOp()
 	defer ep.putOp(op)
-	if err := ep.conn.FetchToHold(op, m.ticket(), mem.Bytes(payload)); err != nil {
+	if err := ep.conn.Active.FetchToHold(op, m.ticket(), mem.Bytes(payload)); err != nil {
 		return nil, err
 	}
 	if op.Pending() && !ep.awaitWhileMoving(op, op.WhileBytesCome(ep.node.config.PeerTimeout)) {
@@ -81,7 +81,7 @@ func (m Message) fetchWhole() ([]byte, error) {
 	if op.Err != nil {
 		return nil, op.Err
 	}
-	ep.conn.Hold(m.ticket(), payload)
+	ep.conn.Active.Hold(m.ticket(), payload)
 	return payload, nil
 }
 

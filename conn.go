@@ -46,7 +46,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return n, nil
 		}
 	}
-	n, err := c.transferAndUnlock(&c.read, (*proto.Conn).Read, p)
+	n, err := c.transferAndUnlock(&c.read, (*proto.Stream).Read, p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = c.failure("read", err)
 	}
@@ -64,7 +64,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		m.Unlock()
 		return len(p), nil
 	}
-	n, err = c.transferAndUnlock(&c.write, (*proto.Conn).Write, p)
+	n, err = c.transferAndUnlock(&c.write, (*proto.Stream).Write, p)
 	if err != nil {
 		err = c.failure("write", err)
 	}
@@ -74,14 +74,14 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 // transferAndUnlock is the slow path of a read or write.
 // It releases the endpoint's lock, which the caller has taken.
 func (c *Conn) transferAndUnlock(
-	limit *deadline, begin func(*proto.Conn, *proto.Op, []byte) error, p []byte,
+	limit *deadline, begin func(*proto.Stream, *proto.Op, []byte) error, p []byte,
 ) (size int, err error) {
 	defer c.ep.unlock()
 	if limit.passed.Load() && !c.ep.conn.Closed() {
 		return 0, os.ErrDeadlineExceeded
 	}
 	op := c.ep.getOp()
-	err = begin(c.ep.conn, op, p)
+	err = begin(&c.ep.conn.Stream, op, p)
 	if err == nil {
 		err = c.ep.await(context.Background(), op)
 		size = op.Len
@@ -95,7 +95,7 @@ func (c *Conn) transferAndUnlock(
 func (c *Conn) CloseWrite() error {
 	c.ep.member.Lock()
 	defer c.ep.unlock()
-	if err := c.ep.conn.CloseWrite(); err != nil {
+	if err := c.ep.conn.Stream.CloseWrite(); err != nil {
 		return c.failure("close", err)
 	}
 	return nil
@@ -118,15 +118,15 @@ func (c *Conn) SetDeadline(t time.Time) error {
 // SetReadDeadline has reads fail with os.ErrDeadlineExceeded from t on, those
 // that wait included. The zero t means never.
 func (c *Conn) SetReadDeadline(t time.Time) error {
-	return c.setDeadline(&c.read, t, (*proto.Conn).CancelReads)
+	return c.setDeadline(&c.read, t, (*proto.Stream).CancelReads)
 }
 
 // SetWriteDeadline is SetReadDeadline for writes.
 func (c *Conn) SetWriteDeadline(t time.Time) error {
-	return c.setDeadline(&c.write, t, (*proto.Conn).CancelWrites)
+	return c.setDeadline(&c.write, t, (*proto.Stream).CancelWrites)
 }
 
-func (c *Conn) setDeadline(d *deadline, t time.Time, cancel func(*proto.Conn, error)) error {
+func (c *Conn) setDeadline(d *deadline, t time.Time, cancel func(*proto.Stream, error)) error {
 	if !d.set(t, c.ep, cancel) {
 		return c.failure("set", net.ErrClosed)
 	}

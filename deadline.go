@@ -24,7 +24,7 @@ type deadline struct {
 
 // set moves the deadline, unless it has been stopped. When it passes, cancel
 // fails what waits on ep.
-func (d *deadline) set(t time.Time, ep *Endpoint, cancel func(*proto.Conn, error)) bool {
+func (d *deadline) set(t time.Time, ep *Endpoint, cancel func(*proto.Stream, error)) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.stopped {
@@ -35,7 +35,7 @@ func (d *deadline) set(t time.Time, ep *Endpoint, cancel func(*proto.Conn, error
 	return true
 }
 
-func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
+func (d *deadline) update(ep *Endpoint, cancel func(*proto.Stream, error)) {
 	left := time.Duration(0)
 	if !d.at.IsZero() {
 		left = time.Until(d.at)
@@ -44,7 +44,7 @@ func (d *deadline) update(ep *Endpoint, cancel func(*proto.Conn, error)) {
 	d.passed.Store(passed)
 	if passed {
 		ep.member.Lock()
-		cancel(ep.conn, os.ErrDeadlineExceeded)
+		cancel(&ep.conn.Stream, os.ErrDeadlineExceeded)
 		ep.member.Unlock()
 	}
 	switch {

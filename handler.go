@@ -116,12 +116,12 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 	ep.member.Lock()
 	defer ep.unlockOnPanic()
 	// What is here already needs no wait, and can be had while the node closes.
-	if err := ctx.Err(); err != nil && !c.HasPayload(m.ticket()) {
+	if err := ctx.Err(); err != nil && !c.Active.HasPayload(m.ticket()) {
 		ep.member.Unlock()
 		return failure(proto.Fetch, c, err)
 	}
 	op := ep.getOp()
-	_, err := ep.waitAndUnlock(ctx, op, proto.Fetch, c.Fetch(op, m.ticket(), buf.mem()))
+	_, err := ep.waitAndUnlock(ctx, op, proto.Fetch, c.Active.Fetch(op, m.ticket(), buf.mem()))
 	return err
 }
 
@@ -134,7 +134,7 @@ func (m Message) StartFetch(r *Request, buf Buffer) error {
 	}
 	ep.member.Lock()
 	defer ep.unlock()
-	return failed(proto.Fetch, m.Peer.conn, ep.conn.Fetch(&r.op, m.ticket(), buf.mem()))
+	return failed(proto.Fetch, m.Peer.conn, ep.conn.Active.Fetch(&r.op, m.ticket(), buf.mem()))
 }
 
 // IsCall reports whether the message came from Endpoint.Call, which waits for Reply.

@@ -36,9 +36,9 @@ func (c *Conn) Close() error {
 	ep := c.ep
 	ep.member.Lock()
 	defer ep.unlock()
-	ep.conn.CancelWrites(net.ErrClosed)
+	ep.conn.Stream.CancelWrites(net.ErrClosed)
 	if !ep.conn.Close() {
-		if !ep.conn.Ended() && ep.conn.Tail() != proto.TailSafe {
+		if !ep.conn.Ended() && ep.conn.Stream.Tail() != proto.TailSafe {
 			c.linger() // Another Close is under way, and this one's caller may be the one that exits.
 		}
 		return c.failure("close", net.ErrClosed)
@@ -48,7 +48,7 @@ func (c *Conn) Close() error {
 		err = c.finishClose(left)
 	} else {
 		go c.finishCloseInBackground(left)
-		if ep.conn.Tail() == proto.TailHere {
+		if ep.conn.Stream.Tail() == proto.TailHere {
 			err = errTailHere
 		}
 	}
@@ -62,16 +62,16 @@ func (c *Conn) Close() error {
 // hopeless. It returns how much of Config.CloseTimeout is left.
 func (c *Conn) linger() time.Duration {
 	conn, timeout := c.ep.conn, c.ep.node.config.CloseTimeout
-	departed, movedAt := conn.Departed(), time.Now()
+	departed, movedAt := conn.Stream.Departed(), time.Now()
 	for {
 		c.ep.waitBriefly(conn.End(), min(briefLinger, timeout))
 		if conn.Ended() {
 			return 0
 		}
-		if now := conn.Departed(); now != departed {
+		if now := conn.Stream.Departed(); now != departed {
 			departed, movedAt = now, time.Now()
 		}
-		tail, still := conn.Tail(), time.Since(movedAt)
+		tail, still := conn.Stream.Tail(), time.Since(movedAt)
 		left := timeout - still
 		if left <= 0 || still >= c.stallLimit(tail) {
 			if tail != proto.TailSafe {
@@ -85,7 +85,7 @@ func (c *Conn) linger() time.Duration {
 // stallLimit returns how long Close waits while no byte leaves.
 func (c *Conn) stallLimit(tail proto.Tail) time.Duration {
 	switch {
-	case c.ep.conn.StreamCut():
+	case c.ep.conn.Stream.Cut():
 	case tail == proto.TailOnPath:
 		return stalledLinger
 	case tail == proto.TailHere:

@@ -197,7 +197,7 @@ func (n *Node) requestStatus(ctx context.Context, endpoints []*Endpoint) {
 		limit = min(limit, time.Until(deadline)/2)
 	}
 	for _, ep := range endpoints {
-		n.inspect(ep, func(time.Duration) { ep.conn.RequestStatus() })
+		n.inspect(ep, func(time.Duration) { ep.conn.Status.Request() })
 	}
 	end := time.Now().Add(limit)
 	pause := 200 * time.Microsecond
@@ -206,7 +206,7 @@ func (n *Node) requestStatus(ctx context.Context, endpoints []*Endpoint) {
 		pause = min(2*pause, 20*time.Millisecond)
 		endpoints = slices.DeleteFunc(endpoints, func(ep *Endpoint) (over bool) {
 			n.inspect(ep, func(now time.Duration) {
-				since, open := ep.conn.Unanswered()
+				since, open := ep.conn.Status.Unanswered()
 				over = !open || now-since >= answerTime
 			})
 			return over

@@ -10,18 +10,20 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// active is the state of a connection's active messages. A large one is announced with an ActiveRTS, and
-// its payload then moves as a tagged message's does.
-type active struct {
-	channels     []*channel // These are indexed by handler id, and each is nil until it is used.
-	replies      *channel
-	busyChannels container.FIFO[*channel] // These channels may have something to post.
+// ActiveMessages sends and receives a connection's active messages. A large one is announced with an
+// ActiveRTS, and its payload then moves as a tagged message's does.
+type ActiveMessages struct {
+	channels []*channel // These are indexed by handler id, and each is nil until it is used.
+	replies  *channel
+	busy     container.FIFO[*channel] // These channels may have something to post.
 
 	inboxes  []*Inbox // The connection's messages may be waiting in these.
 	calls    byID
 	lastCall uint64
 	// unfetched has the announced payloads that a handler may still fetch, or is fetching.
 	unfetched map[uint64]*message
+
+	conn *Conn
 }
 
 // channel is the send queue and the credit of one handler id, in both directions. Replies have their own.
@@ -39,18 +41,18 @@ type channel struct {
 // sizeField is the length of the payload's size, which follows the header in an ActiveRTS.
 const sizeField = 8
 
-func (c *Conn) channel(id int) *channel {
-	if id < len(c.channels) && c.channels[id] != nil {
-		return c.channels[id]
+func (am *ActiveMessages) channel(id int) *channel {
+	if id < len(am.channels) && am.channels[id] != nil {
+		return am.channels[id]
 	}
-	return c.channelSlow(id)
+	return am.channelSlow(id)
 }
 
-func (c *Conn) channelSlow(id int) *channel {
-	slot := &c.replies
+func (am *ActiveMessages) channelSlow(id int) *channel {
+	slot := &am.replies
 	if id != wire.ReplyChannel {
-		c.channels = append(c.channels, make([]*channel, max(id+1-len(c.channels), 0))...)
-		slot = &c.channels[id]
+		am.channels = append(am.channels, make([]*channel, max(id+1-len(am.channels), 0))...)
+		slot = &am.channels[id]
 	}
 	if *slot == nil {
 		window := wire.Credits{Messages: wire.ChannelMessages, Bytes: wire.ChannelBytes}
@@ -66,7 +68,7 @@ func noHandler(id uint64) error {
 // TryActive sends an active message whole, if that can be done at once. The id is a handler's, or
 // wire.ReplyChannel. The call is from ExpectReply or a Delivery, or is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
-	ch, size := c.channel(id), len(header)+buf.Len()
+	ch, size := c.Active.channel(id), len(header)+buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.Empty() || !ch.covers(size) {
 		return false
 	}
@@ -87,9 +89,10 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	return true
 }
 
-// SendActive begins op as an active message, with the arguments of TryActive. An error means that it has
+// Send begins op as an active message, with the arguments of TryActive. An error means that it has
 // not begun.
-func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
+func (am *ActiveMessages) Send(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
+	c := am.conn
 	kind := Active
 	if id == wire.ReplyChannel {
 		kind = Reply
@@ -97,8 +100,8 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 	if uint64(buf.Len()) > wire.MaxMessage {
 		return tooLarge(buf)
 	}
-	ch := c.channel(id)
-	if ch.queue.Empty() && !ch.covers(c.frameSizeOf(len(header), buf.Len())) {
+	ch := am.channel(id)
+	if ch.queue.Empty() && !ch.covers(am.frameSizeOf(len(header), buf.Len())) {
 		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
 	}
 	if !c.begin(op, kind) {
@@ -107,15 +110,15 @@ func (c *Conn) SendActive(op *Op, id int, call uint64, header []byte, buf mem.Bu
 	op.describe(c, 0, buf.Len())
 	op.buf, op.moved, op.cursor, op.header, op.call = buf, 0, mem.Cursor{}, header, call
 	op.channel = ch
-	c.markBusy(ch)
+	am.markBusy(ch)
 	c.enqueue(op, &ch.queue)
 	return nil
 }
 
-func (c *Conn) markBusy(ch *channel) {
+func (am *ActiveMessages) markBusy(ch *channel) {
 	if !ch.busy {
 		ch.busy = true
-		c.busyChannels.Push(ch)
+		am.busy.Push(ch)
 	}
 }
 
@@ -123,18 +126,21 @@ func (ch *channel) covers(size int) bool {
 	return ch.credit.Messages > 0 && ch.credit.Bytes >= int64(size)
 }
 
-func (c *Conn) goesWhole(op *Op) bool { return len(op.header)+op.Len <= c.Caps.MaxEager }
+func (am *ActiveMessages) goesWhole(op *Op) bool {
+	return len(op.header)+op.Len <= am.conn.Caps.MaxEager
+}
 
-func (c *Conn) frameSize(op *Op) int { return c.frameSizeOf(len(op.header), op.Len) }
+func (am *ActiveMessages) frameSize(op *Op) int { return am.frameSizeOf(len(op.header), op.Len) }
 
-func (c *Conn) frameSizeOf(header, payload int) int {
-	if header+payload <= c.Caps.MaxEager {
+func (am *ActiveMessages) frameSizeOf(header, payload int) int {
+	if header+payload <= am.conn.Caps.MaxEager {
 		return header + payload
 	}
 	return header + sizeField
 }
 
-func (c *Conn) postActive(ch *channel, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
+func (am *ActiveMessages) post(ch *channel, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
+	c := am.conn
 	if !c.post(wire.Header{Kind: kind, A: wire.Pair(ch.id, headerSize), B: call}, payload) {
 		return false
 	}
@@ -149,26 +155,27 @@ func (c *Conn) spend(ch *channel, size int) {
 	c.Counts.BytesSent += uint64(size)
 }
 
-// fillChannels posts one message of each channel in turn.
-func (c *Conn) fillChannels() bool {
-	for bytes, frames := 0, 0; c.busyChannels.Len() > 0; frames++ {
-		ch := c.busyChannels.Peek()
+// fill posts one message of each channel in turn.
+func (am *ActiveMessages) fill() bool {
+	for bytes, frames := 0, 0; am.busy.Len() > 0; frames++ {
+		ch := am.busy.Peek()
 		op := ch.queue.First()
-		if op == nil || !ch.covers(c.frameSize(op)) {
-			c.busyChannels.Pop().busy = false
+		if op == nil || !ch.covers(am.frameSize(op)) {
+			am.busy.Pop().busy = false
 			continue
 		}
-		bytes += c.frameSize(op)
-		if bytes > pumpBytes || frames >= pumpMessages || !c.postQueued(ch, op) {
+		bytes += am.frameSize(op)
+		if bytes > pumpBytes || frames >= pumpMessages || !am.postQueued(ch, op) {
 			return false
 		}
-		c.busyChannels.Push(c.busyChannels.Pop())
+		am.busy.Push(am.busy.Pop())
 	}
 	return true
 }
 
-func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
-	if c.goesWhole(op) {
+func (am *ActiveMessages) postQueued(ch *channel, op *Op) (ok bool) {
+	c := am.conn
+	if am.goesWhole(op) {
 		buf := op.buf
 		if buf.OnDevice() {
 			p, here := c.whole(op)
@@ -177,14 +184,14 @@ func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 				return false
 			}
 		}
-		ok = c.postActive(ch, wire.Active, op.call, len(op.header), c.scratch.join(op.header, buf))
+		ok = am.post(ch, wire.Active, op.call, len(op.header), c.scratch.join(op.header, buf))
 		if ok {
 			c.retire(op, nil)
 		}
 		return ok
 	}
-	payload := binary.LittleEndian.AppendUint64(append(c.scratch.space(c.frameSize(op))[:0], op.header...), uint64(op.Len))
-	ok = c.postActive(ch, wire.ActiveRTS, op.call, len(op.header), payload)
+	payload := binary.LittleEndian.AppendUint64(append(c.scratch.space(am.frameSize(op))[:0], op.header...), uint64(op.Len))
+	ok = am.post(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {
 		c.Counts.BytesSent -= sizeField
 		c.sender.awaitCTS(op, true)
@@ -192,73 +199,76 @@ func (c *Conn) postQueued(ch *channel, op *Op) (ok bool) {
 	return ok
 }
 
-func (c *Conn) onActiveCredit(h wire.Header) bool {
+func (am *ActiveMessages) onCredit(h wire.Header) bool {
+	c := am.conn
 	if h.A > wire.ReplyChannel {
 		return c.violation("credit for a channel that does not exist", h)
 	}
-	ch := c.channel(int(h.A))
+	ch := am.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
 	ch.credit.Messages = min(ch.credit.Messages+int64(messages), wire.MaxCredit)
 	ch.credit.Bytes = min(ch.credit.Bytes+int64(bytes), wire.MaxCredit)
 	if !ch.queue.Empty() {
-		c.markBusy(ch)
+		am.markBusy(ch)
 		c.backlog = true
 	}
 	return true
 }
 
-// refundChannel notes that a message no longer takes memory here.
-func (c *Conn) refundChannel(ch *channel, size int) {
+// refund notes that a message no longer takes memory here.
+func (am *ActiveMessages) refund(ch *channel, size int) {
 	ch.owed.Messages++
 	ch.owed.Bytes += int64(size)
 	if ch.owed.Messages >= wire.ChannelMessages/4 || ch.owed.Bytes >= wire.ChannelBytes/4 {
 		owed := wire.Pair(int(ch.owed.Messages), int(ch.owed.Bytes))
-		c.queueControl(wire.Header{Kind: wire.ActiveCredit, A: uint64(ch.id), B: owed})
+		am.conn.queueControl(wire.Header{Kind: wire.ActiveCredit, A: uint64(ch.id), B: owed})
 		ch.owed = wire.Credits{}
 	}
 }
 
-// grantChannel counts an ActiveCredit frame once the link has taken it, so that a
+// grant counts an ActiveCredit frame once the link has taken it, so that a
 // peer that does not read cannot make replies pile up.
-func (c *Conn) grantChannel(h wire.Header) {
-	ch := c.channel(int(h.A))
+func (am *ActiveMessages) grant(h wire.Header) {
+	ch := am.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
 	ch.granted.Messages += int64(messages)
 	ch.granted.Bytes += int64(bytes)
 }
 
 // ExpectReply begins op, which receives into buf the reply to the returned call.
-func (c *Conn) ExpectReply(op *Op, buf mem.Buffer) (call uint64, err error) {
+func (am *ActiveMessages) ExpectReply(op *Op, buf mem.Buffer) (call uint64, err error) {
+	c := am.conn
 	if !c.begin(op, Call) {
 		return 0, c.beginError(op)
 	}
-	c.lastCall++
+	am.lastCall++
 	if c.recvErr != nil {
 		c.finish(op, c.noMore())
 	} else {
-		op.state, op.id, op.buf = calling, c.lastCall, buf
-		c.calls.add(op)
+		op.state, op.id, op.buf = calling, am.lastCall, buf
+		am.calls.add(op)
 	}
-	return c.lastCall, nil
+	return am.lastCall, nil
 }
 
 // onReply gives a reply to its call. It drops one whose call has been given up or answered.
-func (c *Conn) onReply(d *Delivery) {
-	op := c.calls.get(d.Call)
+func (am *ActiveMessages) onReply(d *Delivery) {
+	op := am.calls.get(d.Call)
 	if op == nil {
-		c.skip(d)
+		am.skip(d)
 		return
 	}
-	c.calls.remove(op)
-	c.take(op, d)
-	c.skip(d) // If the call is given up, nothing else wants its reply.
+	am.calls.remove(op)
+	am.take(op, d)
+	am.skip(d) // If the call is given up, nothing else wants its reply.
 }
 
-func (c *Conn) onUnhandled(h wire.Header) bool {
+func (am *ActiveMessages) onUnhandled(h wire.Header) bool {
+	c := am.conn
 	if h.B == 0 {
 		c.flusher.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
-	} else if op := c.calls.get(h.B); op != nil {
-		c.calls.remove(op)
+	} else if op := am.calls.get(h.B); op != nil {
+		am.calls.remove(op)
 		c.finish(op, noHandler(h.A))
 	}
 	return c.keepPolling()

@@ -10,24 +10,11 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// ending is the state of a connection's close.
+// This file ends a connection.
 //
 // The side that closes sends Closing at once, and Fin when its sends are done.
 // The other side answers Fin with its own. Each side frees the link when it has both sent and received a
 // Fin, so nothing is in flight when a socket closes.
-type ending struct {
-	closing         bool // This side has closed or aborted.
-	finPosted       bool
-	finReceived     bool
-	ended           bool
-	broken          bool // A panic has left the link unusable, perhaps through the buffer of an in-place send.
-	closingReceived bool
-	orphaned        bool  // The socket has been left to the kernel; see Orphan.
-	discarded       int   // This many active messages came between the node's close and this connection's.
-	closeErr        error // This says why the peer may not have every message.
-	lost            error // It is set if the connection failed while it was open.
-	closed          Op    // It completes when the connection ends.
-}
 
 var errPeerClosed = fmt.Errorf("the peer has closed the endpoint: %w", io.EOF)
 
@@ -55,14 +42,14 @@ func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := c.receiver.incoming.count + len(c.unfetched) + c.discarded
+	partial := c.receiver.incoming.count + len(c.Active.unfetched) + c.discarded
 	for _, m := range c.matcher.byID {
 		if m.announced {
 			partial++
 		}
 	}
 	c.closed.since = c.engine.date()
-	c.pruneInboxes(true)
+	c.Active.pruneInboxes(true)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
 	c.queueControl(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
@@ -72,7 +59,7 @@ func (c *Conn) Close() (begun bool) {
 
 // Abort ends the connection at once. A Close that is under way fails with cause.
 func (c *Conn) Abort(cause error) {
-	c.pruneInboxes(false)
+	c.Active.pruneInboxes(false)
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
 	if !c.ended {
@@ -112,13 +99,13 @@ func (c *Conn) stopReceiving() {
 	c.closing = true
 	c.failReceives(net.ErrClosed)
 	c.stopAccess(net.ErrClosed)
-	c.stream.discard()
+	c.Stream.discard()
 	for a := c.matcher.unexpected.order.First(); a != nil; a = c.matcher.unexpected.order.First() {
 		m := a.message
 		c.matcher.removeUnexpected(m)
 		c.receiver.release(m)
 	}
-	for _, m := range c.unfetched {
+	for _, m := range c.Active.unfetched {
 		c.receiver.release(m)
 	}
 }
@@ -130,9 +117,9 @@ func (c *Conn) failReceives(err error) {
 	}
 	c.failPosted(&c.matcher.receives, err)
 	c.failPosted(&c.matcher.probes, err)
-	c.failWaiting(&c.stream.reads, err)
-	for _, op := range c.calls.all() {
-		c.calls.remove(op)
+	c.failWaiting(&c.Stream.reads, err)
+	for _, op := range c.Active.calls.all() {
+		c.Active.calls.remove(op)
 		c.finish(op, c.noMore())
 	}
 	c.target.failWatches(c.noMore())

@@ -97,22 +97,34 @@ type Conn struct {
 	mover transport.Mover     // It is nil unless the connection has one.
 	rdma  transport.RDMAMover // This is the same mover, or nil if that is of another kind.
 
-	credit   credit
-	sender   sender
-	matcher  matcher
-	receiver receiver
-	bulk     bulkQueue
-	statusQuery
-	ending
+	// These fields are for the close.
+	closing         bool // This side has closed or aborted.
+	finPosted       bool
+	finReceived     bool
+	ended           bool
+	broken          bool // A panic has left the link unusable, perhaps through the buffer of an in-place send.
+	closingReceived bool
+	orphaned        bool  // The socket has been left to the kernel; see Orphan.
+	discarded       int   // This many active messages came between the node's close and this connection's.
+	closeErr        error // This says why the peer may not have every message.
+	lost            error // It is set if the connection failed while it was open.
+	closed          Op    // It completes when the connection ends.
+
+	credit    credit
+	sender    sender
+	matcher   matcher
+	receiver  receiver
+	bulk      bulkQueue
+	Status    StatusQuery
 	flusher   flusher
 	initiator initiator
 	target    target
-	active
-	tasks  moverTasks
-	rounds moverRounds
-	native native
-	stream stream
-	gpu    gpuState
+	Active    ActiveMessages
+	tasks     moverTasks
+	rounds    moverRounds
+	native    native
+	Stream    Stream
+	gpu       gpuState
 }
 
 // NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
@@ -130,6 +142,9 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.rounds.conn = c
 	c.native.conn = c
 	c.gpu.conn = c
+	c.Active.conn = c
+	c.Stream = Stream{conn: c, credit: wire.StreamWindow, granted: wire.StreamWindow}
+	c.Status.conn = c
 	e.conns.Add(1)
 	c.closed.start(closure, c)
 	c.closed.state = awaitingEnd
@@ -138,14 +153,13 @@ func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) 
 	c.gatherer, _ = link.(transport.Gatherer)
 	c.mapper, _ = link.(transport.Mapper)
 	c.UseMover(c.Caps.Mover)
-	c.stream.credit, c.stream.granted = wire.StreamWindow, wire.StreamWindow
 	return c
 }
 
 // sent counts what the peer is to have: messages, writes and the stream's bytes.
 func (c *Conn) sent() uint64 {
 	n := &c.Counts
-	return n.Eager + n.Rendezvous + n.Throttled + n.Active + c.initiator.writesSent + c.stream.sent
+	return n.Eager + n.Rendezvous + n.Throttled + n.Active + c.initiator.writesSent + c.Stream.sent
 }
 
 // Progress takes in what has arrived and sends what it can, and reports

@@ -152,7 +152,7 @@ func (c *Conn) completeInPlace(left int) {
 
 func (c *Conn) onData(h wire.Header, payload []byte) bool {
 	if h.A == wire.StreamID {
-		return c.onStreamData(h, payload)
+		return c.Stream.onData(h, payload)
 	}
 	op := c.destination(h.A, h.B, len(payload))
 	if op == nil {
@@ -165,7 +165,7 @@ func (c *Conn) onData(h wire.Header, payload []byte) bool {
 func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	c := (*Conn)(in)
 	if id == wire.StreamID {
-		return c.streamRoom(offset, most)
+		return c.Stream.room(offset, most)
 	}
 	op := c.destination(id, offset, 1)
 	if op == nil {
@@ -184,7 +184,7 @@ func (in *inbound) Filled(id uint64, n int) bool {
 	c := (*Conn)(in)
 	clear(c.scratch.pieces)
 	if id == wire.StreamID {
-		return c.streamFilled(n)
+		return c.Stream.filled(n)
 	}
 	op, _ := c.receiverOf(id)
 	if op.buf.OnDevice() {

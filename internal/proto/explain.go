@@ -25,7 +25,7 @@ type explainer struct {
 func (c *Conn) explainer(asked bool) explainer {
 	x := explainer{engine: c.engine, conn: c, trouble: c.Trouble(asked)}
 	if asked {
-		x.peerStatus = c.peerStatus
+		x.peerStatus = c.Status.reply
 	}
 	return x
 }
@@ -89,8 +89,8 @@ func (c *Conn) Trouble(asked bool) string {
 	case c.ended:
 		return ""
 	}
-	state := c.inspect(asked)
-	since, open := c.Unanswered()
+	state := c.Status.inspect(asked)
+	since, open := c.Status.Unanswered()
 	silence := "the peer's node has not answered for " + Span(c.engine.date()-since)
 	switch {
 	case state == transport.PeerStopped:
@@ -277,9 +277,9 @@ func (x *explainer) forStart(op *Op) string {
 	case op.queue == &c.sender.queue && c.credit.left.Messages <= 0:
 		return "it has no credit: the peer holds as many unmatched messages as its Config.MaxUnmatched allows" +
 			x.theirReceives()
-	case op.Kind == Active && !op.channel.covers(c.frameSize(first)):
+	case op.Kind == Active && !op.channel.covers(c.Active.frameSize(first)):
 		return "it has no credit: the peer's handler has yet to take the earlier messages for that id"
-	case op.Kind == StreamWrite && c.stream.credit == 0:
+	case op.Kind == StreamWrite && c.Stream.credit == 0:
 		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
 	case op.queue == &c.initiator.queue && first.Kind.needsReply() && c.initiator.openReads >= wire.MaxReads:
 		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.initiator.openReads)

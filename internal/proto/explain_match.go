@@ -146,7 +146,7 @@ func (x *explainer) forCTS(op *Op) string {
 			x.theirReceives()
 	}
 	// Only a peer that has answered since the message left is known to have no receive for it.
-	known := x.peerStatus != nil && op.id <= c.askedID
+	known := x.peerStatus != nil && op.id <= c.Status.askedID
 	for a := range c.matcher.unexpected.order.UpTo(scanned) {
 		m, both := a.message, "both sides are in a send that waits for its receive"
 		if op.Len > c.Caps.MaxEager && m.size > c.Caps.MaxEager {
@@ -154,7 +154,7 @@ func (x *explainer) forCTS(op *Op) string {
 		}
 		switch {
 		case m.id == 0:
-		case known && m.id <= c.heardID:
+		case known && m.id <= c.Status.heardID:
 			return fmt.Sprintf("%s and neither has posted a receive for the other's; the peer's has tag %s",
 				both, tagText(m.tag))
 		default:

@@ -51,13 +51,13 @@ func (e *Engine) unreserve(m *message) {
 }
 
 // abandoned reports whether m is a payload that nothing can ask for again.
-func (c *Conn) abandoned(m *message) bool { return m.active && c.unfetched[m.id] != m }
+func (am *ActiveMessages) abandoned(m *message) bool { return m.active && am.unfetched[m.id] != m }
 
 // giveBack cancels a receive that has matched.
 func (r *receiver) giveBack(op *Op, cause error) {
 	c := r.conn
 	m := op.message
-	abandoned := c.abandoned(m)
+	abandoned := c.Active.abandoned(m)
 	if abandoned && op.state == receiving {
 		r.end(op)
 		r.unpair(op)

@@ -34,7 +34,7 @@ func (op *Op) Grace(deadline bool) Grace {
 	switch {
 	case op.wantsAck && (op.state == inPlacePending || op.state == awaitingAck):
 		return Grace{minGrace, func() bool { return false }}
-	case m == nil || c.abandoned(m):
+	case m == nil || c.Active.abandoned(m):
 		return Grace{}
 	case !m.active && c.receiver.harmedByGiveBack(m):
 		return op.WhileBytesCome(maxGrace)

@@ -50,11 +50,11 @@ func newVictim(t *testing.T) *victim {
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
 		frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
 		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
-	_, callErr := x.conn.ExpectReply(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
+	_, callErr := x.conn.Active.ExpectReply(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
 	err := errors.Join(
 		callErr, x.ops[6].Err,
 		x.conn.Access(&x.ops[6], Get, &Access{Remote: remote}, mem.Bytes(x.memory[7*slotSize:8*slotSize])),
-		x.conn.Read(&x.ops[8], x.memory[9*slotSize+200:10*slotSize]),
+		x.conn.Stream.Read(&x.ops[8], x.memory[9*slotSize+200:10*slotSize]),
 		x.conn.Access(&x.ops[9], FetchAtomic, &Access{Word: remote, Atomic: mem.Atomic{Op: mem.Add, Size: 8}}, mem.Buffer{}),
 		x.engine.recv(&x.ops[0], x.conn, 1, 0, mem.Bytes(x.memory[slotSize:2*slotSize])),
 		x.engine.recv(&x.ops[1], nil, 2, 0, mem.List([][]byte{x.memory[3*slotSize:][:7],
@@ -259,7 +259,7 @@ func FuzzFrames(f *testing.F) {
 				copy(x.region.Data, bytes.Repeat([]byte{guardByte}, slotSize))
 			default:
 				if x.inbox.Next() {
-					_ = x.conn.Fetch(op, Ticket{x.inbox, x.inbox.Current.Serial}, buf)
+					_ = x.conn.Active.Fetch(op, Ticket{x.inbox, x.inbox.Current.Serial}, buf)
 				}
 			}
 		}

@@ -69,15 +69,15 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.WantWakeUp:
 		return c.initiator.onWantWakeUp(h)
 	case wire.Active, wire.ActiveRTS:
-		return c.onActive(h, payload)
+		return c.Active.onActive(h, payload)
 	case wire.ActiveCredit:
-		return c.onActiveCredit(h)
+		return c.Active.onCredit(h)
 	case wire.Unhandled:
-		return c.onUnhandled(h)
+		return c.Active.onUnhandled(h)
 	case wire.StreamCredit:
-		return c.onStreamCredit(h)
+		return c.Stream.onCredit(h)
 	case wire.StreamEnd:
-		return c.onStreamEnd()
+		return c.Stream.onEnd()
 	case wire.IPCShare, wire.IPCUnshare:
 		return c.gpu.onIPCShare(h, payload)
 	case wire.IPCOffer:
@@ -93,9 +93,9 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.RoundReceived:
 		return c.rounds.onRoundReceived(h)
 	case wire.StatusRequest:
-		return c.onStatusRequest()
+		return c.Status.onRequest()
 	case wire.StatusReply:
-		return c.onStatusReply(h, payload)
+		return c.Status.onReply(h, payload)
 	}
 	return c.violation("an unknown kind of frame", h)
 }

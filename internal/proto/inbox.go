@@ -153,8 +153,8 @@ func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 		if sender := in.popFrom(c); sender != c {
 			return false, sender
 		}
-		if d.id == 0 || c.unfetched[d.id] != nil {
-			in.present(c.channel(in.id))
+		if d.id == 0 || c.Active.unfetched[d.id] != nil {
+			in.present(c.Active.channel(in.id))
 			return true, nil
 		}
 	}
@@ -180,9 +180,9 @@ func (in *Inbox) popFrom(c *Conn) (sender *Conn) {
 
 func (in *Inbox) endCurrent() {
 	d := &in.Current
-	c, ch := d.Conn, d.Conn.channel(in.id)
-	c.skip(d)
-	c.refundChannel(ch, len(d.frame))
+	c, ch := d.Conn, d.Conn.Active.channel(in.id)
+	c.Active.skip(d)
+	c.Active.refund(ch, len(d.frame))
 	ch.serving = nil
 	in.working.Set(0)
 	d.Conn, d.Serial, d.held = nil, 0, nil
@@ -200,11 +200,12 @@ func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
 // pruneInboxes drops c's messages from the inboxes, as this side closes. With keep set, those that have
 // arrived whole stay, since their sender counts them as delivered. Past maxLeftover the rest are lost,
 // unless no more connections can come.
-func (c *Conn) pruneInboxes(keep bool) {
+func (am *ActiveMessages) pruneInboxes(keep bool) {
+	c := am.conn
 	e, lost := c.engine, 0
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for _, in := range c.inboxes {
+	for _, in := range am.inboxes {
 		for range in.queue.Len() {
 			switch d := in.queue.Pop(); {
 			case d.Conn != c:
@@ -221,7 +222,7 @@ func (c *Conn) pruneInboxes(keep bool) {
 			}
 		}
 	}
-	c.inboxes = nil
+	am.inboxes = nil
 	if keep && lost > 0 {
 		c.flusher.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, "+
 			"since %d MiB from closed endpoints wait for their handlers",
@@ -278,7 +279,7 @@ func (in *Inbox) tryNext(c *Conn) bool {
 		return false
 	}
 	// As much as possible is done before the frame comes, to keep it out of the latency.
-	ch, d := c.channel(in.id), &in.Current
+	ch, d := c.Active.channel(in.id), &in.Current
 	room := int(min(ch.granted.Bytes, int64(len(in.scratch))))
 	if ch.granted.Messages < 1 {
 		return false
@@ -317,14 +318,15 @@ func (c *Conn) chargeChannel(ch *channel, size int) bool {
 	return ch.granted.Messages >= 0 && ch.granted.Bytes >= 0
 }
 
-func (c *Conn) onActive(h wire.Header, frame []byte) bool {
+func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
+	c := am.conn
 	id, headerSize := wire.SplitPair(h.A)
 	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
 	if id > wire.ReplyChannel || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
 		h.Kind == wire.ActiveRTS && d.Len != sizeField {
 		return c.violation("a malformed active message", h)
 	}
-	ch := c.channel(id)
+	ch := am.channel(id)
 	if !c.chargeChannel(ch, len(frame)) {
 		return c.violation(beyondCredit, h)
 	}
@@ -336,11 +338,11 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		c.Counts.BytesReceived -= sizeField
 		d.id, d.Len = c.receiver.lastID+1, int(size)
 	}
-	queued := !c.closing && id != wire.ReplyChannel && c.queueDelivery(ch, d)
+	queued := !c.closing && id != wire.ReplyChannel && am.queueDelivery(ch, d)
 	wanted := queued || !c.closing && id == wire.ReplyChannel
 	switch {
 	case d.id != 0 && wanted:
-		c.expectPayload(d.Len)
+		am.expectPayload(d.Len)
 	case d.id != 0:
 		c.receiver.lastID++
 	}
@@ -352,7 +354,7 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 		// has many at once, its replies can leave together.
 		return c.peeker == nil || c.keepPolling()
 	case id == wire.ReplyChannel:
-		c.onReply(&d)
+		am.onReply(&d)
 	case c.engine.closeErr() != nil: // The handlers went with the node, and Closing is about to say so.
 		c.discarded++
 	case d.id != 0:
@@ -360,22 +362,23 @@ func (c *Conn) onActive(h wire.Header, frame []byte) bool {
 	default:
 		c.queueControl(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
 	}
-	c.refundChannel(ch, len(frame))
-	return c.calls.count > 0 || c.keepPolling() // Other callers wait for the frames behind this one.
+	am.refund(ch, len(frame))
+	return am.calls.count > 0 || c.keepPolling() // Other callers wait for the frames behind this one.
 }
 
 // expectPayload keeps track of a payload that has just been announced.
-func (c *Conn) expectPayload(size int) {
-	m := c.receiver.announced(0, size)
+func (am *ActiveMessages) expectPayload(size int) {
+	m := am.conn.receiver.announced(0, size)
 	m.active = true
-	if c.unfetched == nil {
-		c.unfetched = map[uint64]*message{}
+	if am.unfetched == nil {
+		am.unfetched = map[uint64]*message{}
 	}
-	c.unfetched[m.id] = m
+	am.unfetched[m.id] = m
 }
 
 // queueDelivery puts a copy of d in the Inbox for ch's id, and reports whether there is one.
-func (c *Conn) queueDelivery(ch *channel, d Delivery) bool {
+func (am *ActiveMessages) queueDelivery(ch *channel, d Delivery) bool {
+	c := am.conn
 	d.store = newMessage(len(d.frame))
 	mem.Copy(d.store.data, d.frame)
 	d.frame = d.store.data
@@ -391,7 +394,7 @@ func (c *Conn) queueDelivery(ch *channel, d Delivery) bool {
 	in.queue.Push(d)
 	in.waiting.Add(1)
 	if ch.inbox != in {
-		ch.inbox, c.inboxes = in, append(slices.DeleteFunc(c.inboxes, (*Inbox).spent), in)
+		ch.inbox, am.inboxes = in, append(slices.DeleteFunc(am.inboxes, (*Inbox).spent), in)
 	}
 	in.endListen(nil)
 	return true
@@ -408,16 +411,17 @@ type Ticket struct {
 }
 
 // Fetch begins op, which receives the message's payload into buf. An error means that it has not begun.
-func (c *Conn) Fetch(op *Op, t Ticket, buf mem.Buffer) error {
-	if d := c.current(t); d != nil && d.id != 0 {
+func (am *ActiveMessages) Fetch(op *Op, t Ticket, buf mem.Buffer) error {
+	if d := am.current(t); d != nil && d.id != 0 {
 		t.Inbox.Fetched.Store(t.Serial)
 	}
-	return c.FetchToHold(op, t, buf)
+	return am.FetchToHold(op, t, buf)
 }
 
 // FetchToHold is Fetch on the handler's behalf, for Hold.
-func (c *Conn) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
-	d := c.current(t)
+func (am *ActiveMessages) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
+	c := am.conn
+	d := am.current(t)
 	if d == nil {
 		return errHandled
 	}
@@ -425,7 +429,7 @@ func (c *Conn) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
 		return c.beginError(op)
 	}
 	op.buf = buf
-	c.take(op, d)
+	am.take(op, d)
 	if d.id != 0 {
 		c.pumpSoon()
 	}
@@ -434,41 +438,42 @@ func (c *Conn) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
 
 // Require says that the message's handler needs the payload. Its send then succeeds
 // only if a fetch that begins later does, and otherwise fails for that reason.
-func (c *Conn) Require(t Ticket, otherwise wire.Refusal) {
-	d := c.current(t)
+func (am *ActiveMessages) Require(t Ticket, otherwise wire.Refusal) {
+	d := am.current(t)
 	if d == nil {
 		return
 	}
-	if m := c.unfetched[d.id]; m != nil && m.receiver == nil {
+	if m := am.unfetched[d.id]; m != nil && m.receiver == nil {
 		m.synchronous, m.refusal = true, otherwise
 	}
 }
 
 // Hold keeps a payload that has been fetched, for further fetches of the message.
-func (c *Conn) Hold(t Ticket, payload []byte) {
-	if d := c.current(t); d != nil {
+func (am *ActiveMessages) Hold(t Ticket, payload []byte) {
+	if d := am.current(t); d != nil {
 		d.held = payload
 	}
 }
 
 // HasPayload reports whether a fetch of the message needs nothing from its sender.
-func (c *Conn) HasPayload(t Ticket) bool {
-	d := c.current(t)
+func (am *ActiveMessages) HasPayload(t Ticket) bool {
+	d := am.current(t)
 	return d != nil && (d.id == 0 || d.held != nil)
 }
 
 // current returns the message, or nil if its handler has returned.
-func (c *Conn) current(t Ticket) *Delivery {
-	if in := t.Inbox; c.channel(in.id).serving == in && in.Current.Serial == t.Serial {
+func (am *ActiveMessages) current(t Ticket) *Delivery {
+	if in := t.Inbox; am.channel(in.id).serving == in && in.Current.Serial == t.Serial {
 		return &in.Current
 	}
 	return nil
 }
 
 // take receives d's payload with op.
-func (c *Conn) take(op *Op, d *Delivery) {
+func (am *ActiveMessages) take(op *Op, d *Delivery) {
+	c := am.conn
 	op.describe(c, 0, d.Len)
-	switch m := c.unfetched[d.id]; {
+	switch m := am.unfetched[d.id]; {
 	case d.id == 0:
 		c.store(op, d.Payload())
 		c.finishRecv(op)
@@ -485,15 +490,15 @@ func (c *Conn) take(op *Op, d *Delivery) {
 }
 
 // skip ends the time in which d's payload can be asked for. A fetch that has begun goes on.
-func (c *Conn) skip(d *Delivery) {
+func (am *ActiveMessages) skip(d *Delivery) {
 	if d.id == 0 {
 		return
 	}
-	switch m := c.unfetched[d.id]; {
+	switch m := am.unfetched[d.id]; {
 	case m == nil:
 	case m.receiver == nil:
-		c.receiver.discard(m)
+		am.conn.receiver.discard(m)
 	default:
-		delete(c.unfetched, d.id)
+		delete(am.unfetched, d.id)
 	}
 }

@@ -184,7 +184,7 @@ func (c *Conn) Cancel(op *Op, cause error) {
 		op.leave()
 		c.finish(op, cause)
 	case calling:
-		c.calls.remove(op)
+		c.Active.calls.remove(op)
 		c.finish(op, cause)
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)

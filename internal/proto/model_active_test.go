@@ -83,8 +83,8 @@ func (r *run) narrowChannels(s *side) {
 	}
 	s.channelWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
 	for _, id := range [...]int{0, 1, wire.ReplyChannel} {
-		theirs := s.peer.conn.channel(id)
-		s.conn.channel(id).credit, theirs.granted, theirs.owed = credit, credit, owed
+		theirs := s.peer.conn.Active.channel(id)
+		s.conn.Active.channel(id).credit, theirs.granted, theirs.owed = credit, credit, owed
 	}
 }
 
@@ -97,7 +97,7 @@ func (r *run) active(s *side) {
 		reply.handler, reply.check = handler, func() { r.checkContents(reply, reply.other.want) }
 		r.begins(reply)
 		var err error
-		id, err = s.conn.ExpectReply(reply.op, r.buffer(reply.buf))
+		id, err = s.conn.Active.ExpectReply(reply.op, r.buffer(reply.buf))
 		r.ok(err)
 		if s.awaited == nil {
 			s.awaited = map[uint64]*call{}
@@ -125,7 +125,7 @@ func (r *run) sendActive(c *call, channel int, id uint64, header []byte) {
 	if buf := r.buffer(c.buf); r.oneIn(2) && c.side.conn.TryActive(channel, id, header, buf) {
 		r.fastPath(c, "active", len(c.buf))
 	} else {
-		r.ok(c.side.conn.SendActive(c.op, channel, id, header, buf))
+		r.ok(c.side.conn.Active.Send(c.op, channel, id, header, buf))
 	}
 }
 
@@ -164,8 +164,8 @@ func (r *run) waitsForHandler(c *call) bool {
 	}
 	r.note(c, "waits", "for channel credit")
 	peer.deliveries(c.handler, func(*Delivery) { behind = true })
-	l := c.side.conn.channel(c.handler)
-	return behind && !l.covers(c.side.conn.frameSize(l.queue.First()))
+	l := c.side.conn.Active.channel(c.handler)
+	return behind && !l.covers(c.side.conn.Active.frameSize(l.queue.First()))
 }
 
 func (r *run) handle(s *side) { r.dispatch(s.host, r.rng.IntN(handlerIDs)) }
@@ -232,7 +232,7 @@ func (r *run) fetch(in *Inbox, s *side, m *call) {
 		}
 	}
 	r.begins(c)
-	r.ok(s.conn.Fetch(c.op, Ticket{in, serial}, r.buffer(c.buf)))
+	r.ok(s.conn.Active.Fetch(c.op, Ticket{in, serial}, r.buffer(c.buf)))
 }
 
 func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
@@ -286,7 +286,7 @@ func (r *run) checkActivesArrived(s *side, actives []*call, why string, guarante
 // checkChannelsAtRest requires that all of each channel's credit is accounted for.
 func (r *run) checkChannelsAtRest(s *side) {
 	for id := range handlerIDs {
-		mine, theirs := s.conn.channel(id), s.peer.conn.channel(id)
+		mine, theirs := s.conn.Active.channel(id), s.peer.conn.Active.channel(id)
 		sum := wire.Credits{Messages: mine.credit.Messages + theirs.owed.Messages,
 			Bytes: mine.credit.Bytes + theirs.owed.Bytes}
 		s.peer.deliveries(id, func(d *Delivery) { sum.Messages, sum.Bytes = sum.Messages+1, sum.Bytes+int64(len(d.frame)) })

@@ -181,9 +181,9 @@ func (r *run) cancelCall(c *call) {
 	c.cancelled = true
 	switch {
 	case c.kind == StreamWrite && r.oneIn(2):
-		c.side.conn.CancelWrites(context.Canceled)
+		c.side.conn.Stream.CancelWrites(context.Canceled)
 	case c.kind == StreamRead && r.oneIn(2):
-		c.side.conn.CancelReads(context.Canceled)
+		c.side.conn.Stream.CancelReads(context.Canceled)
 	default:
 		c.host.engine.cancel(c.op, context.Canceled)
 	}

@@ -90,7 +90,7 @@ func (r *run) checkBounds(s *side) {
 		r.fail(7, "%v stores %d messages of %d bytes, has granted %+v and owes %+v, with a window of %+v",
 			s, messages, size, c.credit.granted, c.credit.owed, window)
 	}
-	st := &c.stream
+	st := &c.Stream
 	if st.held+st.granted+st.owed > s.peer.streamWindow || st.granted < 0 || st.chunks.Len() > st.held/chunkSize+2 {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
 			s, st.held, st.chunks.Len(), st.granted, st.owed)
@@ -103,7 +103,7 @@ func (r *run) checkBounds(s *side) {
 // requestStatus takes a snapshot, which must list each call that is pending, and give it a reason.
 func (r *run) requestStatus(s *side) {
 	r.note(s, "side", "asks for status")
-	s.conn.RequestStatus()
+	s.conn.Status.Request()
 	r.observe(s.host)
 	waits, unlisted := s.conn.Waits(r.oneIn(2))
 	loose, _ := s.host.engine.Waits()
@@ -181,7 +181,7 @@ func (r *run) checkSideAtRest(s *side) {
 	if !s.healthy() {
 		return
 	}
-	if _, open := c.Unanswered(); open {
+	if _, open := c.Status.Unanswered(); open {
 		r.fail(7, "%v has no answer to its StatusRequest", s)
 	}
 	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
@@ -192,8 +192,8 @@ func (r *run) checkSideAtRest(s *side) {
 		Bytes:    size + c.credit.left.Bytes + theirs.credit.owed.Bytes,
 	}
 	if sum != s.peer.host.engine.Window() ||
-		c.stream.credit+theirs.stream.held+theirs.stream.owed != s.streamWindow {
-		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.stream.credit)
+		c.Stream.credit+theirs.Stream.held+theirs.Stream.owed != s.streamWindow {
+		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.Stream.credit)
 	}
 	if c.initiator.openReads != 0 || c.initiator.openSpans != 0 || c.target.answers != 0 || c.target.serves.count != 0 ||
 		c.target.servedSpans != 0 || c.target.landing.id != 0 ||
@@ -232,9 +232,9 @@ func (r *run) checkNothingLeft(h *host) {
 	}
 	for _, s := range h.sides {
 		c := s.conn
-		if !s.gone || len(c.matcher.byID) != 0 || len(c.unfetched) != 0 || c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
+		if !s.gone || len(c.matcher.byID) != 0 || len(c.Active.unfetched) != 0 || c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
 			len(c.target.grants) != 0 || c.target.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
-			c.stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.target.landing.id != 0 {
+			c.Stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.target.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)
 		}
 	}

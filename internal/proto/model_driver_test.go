@@ -101,7 +101,7 @@ func (r *run) exchange(s *side) {
 		do([...]*side{s, from}[i%2], r.poll)
 		if !s.conn.matcher.unexpected.order.Empty() && kind < 2 {
 			do(s, receive)
-		} else if s.conn.stream.held > 0 && kind == 2 {
+		} else if s.conn.Stream.held > 0 && kind == 2 {
 			do(s, r.read)
 		}
 	}

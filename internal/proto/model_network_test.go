@@ -329,7 +329,7 @@ func (r *run) drain() {
 				r.observe(s.host)
 				busy = true
 			}
-			for s.conn.stream.held > 0 {
+			for s.conn.Stream.held > 0 {
 				r.read(s)
 				r.observe(s.host)
 				busy = true

@@ -33,8 +33,8 @@ func (s *side) sentBytes() int {
 func (r *run) narrowStream(s *side) {
 	s.streamFrom, s.streamWindow = r.rng.IntN(1000), wire.StreamWindow
 	if r.oneIn(2) {
-		credit, theirs := 1+r.size(2000), &s.peer.conn.stream
-		s.conn.stream.credit, theirs.granted = credit, credit
+		credit, theirs := 1+r.size(2000), &s.peer.conn.Stream
+		s.conn.Stream.credit, theirs.granted = credit, credit
 		theirs.owed, s.streamWindow = wire.StreamWindow/8-credit, wire.StreamWindow/8
 	}
 }
@@ -51,20 +51,20 @@ func (r *run) write(s *side) {
 	}
 	c.waits = func() bool {
 		r.note(c, "waits", "for a reader")
-		return s.conn.stream.credit == 0 && s.peer.conn.stream.held > 0
+		return s.conn.Stream.credit == 0 && s.peer.conn.Stream.held > 0
 	}
 	s.writing, c.after = c, func() { s.writing, s.written = nil, s.written+c.op.Len }
 	r.begins(c)
 	if r.oneIn(2) && s.conn.TryWrite(c.buf) {
 		r.fastPath(c, "write", len(c.buf))
 	} else {
-		r.ok(s.conn.Write(c.op, c.buf))
+		r.ok(s.conn.Stream.Write(c.op, c.buf))
 	}
 }
 
 func (r *run) closeWrite(s *side) {
 	r.note(s, "side", "closes its stream")
-	s.shut = s.conn.CloseWrite() == nil || s.shut
+	s.shut = s.conn.Stream.CloseWrite() == nil || s.shut
 }
 
 func (r *run) read(s *side) {
@@ -91,8 +91,8 @@ func (r *run) read(s *side) {
 			return
 		}
 	}
-	r.ok(s.conn.Read(c.op, c.buf))
+	r.ok(s.conn.Stream.Read(c.op, c.buf))
 }
 
 // arrivedBytes is what s has had of the peer's stream.
-func (s *side) arrivedBytes() int { return s.consumed + s.conn.stream.held }
+func (s *side) arrivedBytes() int { return s.consumed + s.conn.Stream.held }

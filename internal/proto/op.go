@@ -61,7 +61,7 @@ const (
 	offloaded             // The mover has it, and it is in no queue.
 	waiting               // It is in its queue, and a cancel has nothing to undo.
 	watching              // It is in Region.watches.
-	calling               // It is in Conn.calls.
+	calling               // It is in ActiveMessages.calls.
 	copying               // A receive has its whole message, which has yet to reach the GPU.
 	awaitingEnd           // It is the Op of Conn.End.
 )

@@ -124,7 +124,7 @@ func (c *Conn) giveUp(op *Op, cause error) {
 	}
 	switch {
 	case op.state == queued && (op.Kind == Active || op.Kind == Reply):
-		c.markBusy(op.channel) // The credit may cover the next message.
+		c.Active.markBusy(op.channel) // The credit may cover the next message.
 	case op.state == queued || op.state == offloaded || op.Kind == StreamWrite || op.Kind == Attach:
 	case op.state == awaitingReply:
 		frame = wire.Decline

@@ -48,7 +48,7 @@ func (c *Conn) Depths() Depths {
 		Sends:          c.unfinished.Len + c.sender.synchronous,
 		Unmatched:      c.matcher.unexpected.order.Len,
 		UnmatchedBytes: c.matcher.stored,
-		Unread:         c.stream.held,
+		Unread:         c.Stream.held,
 	}
 }
 
@@ -85,9 +85,9 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
 	l.addQueues(&c.matcher.receives.order, &c.matcher.probes.order, &c.unfinished)
-	l.addQueues(&c.flusher.flushes, &c.flusher.fences, &c.flusher.awaitingAck, &c.stream.reads, &c.target.watches)
+	l.addQueues(&c.flusher.flushes, &c.flusher.fences, &c.flusher.awaitingAck, &c.Stream.reads, &c.target.watches)
 	l.addSome(slices.Values(c.receiver.matchedReceives()), c.receiver.matched)
-	l.addSome(slices.Values(c.calls.oldest(maxListed, nil)), c.calls.count)
+	l.addSome(slices.Values(c.Active.calls.oldest(maxListed, nil)), c.Active.calls.count)
 	if c.sender.synchronous > 0 {
 		l.addSome(slices.Values(c.sender.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.sender.synchronous)
 	}

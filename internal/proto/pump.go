@@ -105,7 +105,7 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 	case h.Kind == wire.MoverControl:
 		return c.mover.TakeControl()
 	case h.Kind == wire.StatusReply:
-		return c.statusPayload()
+		return c.Status.payload()
 	case h.Kind == wire.Attached && c.target.grants[h.A] != nil:
 		return c.target.grants[h.A].attachedPayload
 	}
@@ -117,9 +117,9 @@ func (c *Conn) controlPosted(h wire.Header) {
 	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
 		c.target.answers--
 	case wire.ActiveCredit:
-		c.grantChannel(h)
+		c.Active.grant(h)
 	case wire.StreamCredit:
-		c.stream.granted += int(h.A)
+		c.Stream.granted += int(h.A)
 	case wire.WakeUp:
 		c.initiator.wakeUpQueued = c.initiator.wakeUpQueued && h.A != 0
 	case wire.MoverControl:
@@ -130,9 +130,9 @@ func (c *Conn) controlPosted(h wire.Header) {
 			op.restartAckQueued = false
 		}
 	case wire.StatusRequest:
-		c.askedID = c.sender.lastID
+		c.Status.askedID = c.sender.lastID
 	case wire.StatusReply:
-		c.statusReplyQueued = false
+		c.Status.replyQueued = false
 	case wire.WantWakeUp:
 		if g := c.target.grants[h.A]; g != nil {
 			g.noteWantWakeUpSent()
@@ -162,11 +162,11 @@ func (c *Conn) fillSteps() bool {
 		case tagStep:
 			over = c.sender.throttled.Empty() && c.sender.queue.Empty() || c.sender.fillThrottled() && c.sender.fillQueue()
 		case activeStep:
-			over = c.busyChannels.Len() == 0 || c.fillChannels()
+			over = c.Active.busy.Len() == 0 || c.Active.fill()
 		case accessStep:
 			over = c.initiator.queue.Empty() || c.initiator.fill()
 		case streamStep:
-			over = c.stream.writes.Empty() && !c.stream.endDue || c.fillStream()
+			over = c.Stream.writes.Empty() && !c.Stream.endDue || c.Stream.fill()
 		default:
 			over = c.bulk.ops.Empty() || c.bulk.fill()
 		}

@@ -26,7 +26,7 @@ type receiver struct {
 // receive that matches it.
 type rendezvous struct {
 	// active is set for the payload of an active message or a reply. It is in
-	// Conn.unfetched until its handler returns, and never in the queues of tagged messages.
+	// ActiveMessages.unfetched until its handler returns, and never in the queues of tagged messages.
 	active bool
 
 	// synchronous is set if the send must not complete until a receive has.
@@ -226,7 +226,7 @@ func withdrawn(*Op) error {
 func (r *receiver) release(m *message) {
 	c := r.conn
 	if m.active {
-		delete(c.unfetched, m.id)
+		delete(c.Active.unfetched, m.id)
 	}
 	c.engine.unreserve(m)
 	m.free()
@@ -274,7 +274,7 @@ func (r *receiver) onWithdraw(h wire.Header) bool {
 		c.matcher.removeUnexpected(m)
 		c.refund(len(m.data))
 		r.release(m)
-	} else if m := c.unfetched[h.A]; m != nil {
+	} else if m := c.Active.unfetched[h.A]; m != nil {
 		r.release(m)
 	}
 	return c.keepPolling()

@@ -7,47 +7,52 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// statusQuery asks the peer's node what it has pending, which also shows whether it runs. One
+// StatusQuery asks the peer's node what it has pending, which also shows whether it runs. One
 // StatusRequest is open at a time, and only one StatusReply waits for room, however many requests come.
-type statusQuery struct {
-	statusRequested bool
-	askedAt         time.Duration
-	peerStatus      *wire.PeerStatus // This is the latest reply, until the next request.
-	peerState       transport.PeerState
-	inspectedAt     time.Duration
+type StatusQuery struct {
+	requested   bool
+	askedAt     time.Duration
+	reply       *wire.PeerStatus // This is the latest reply, until the next request.
+	peerState   transport.PeerState
+	inspectedAt time.Duration
 
 	// The reply takes account of this side's messages up to askedID, and came after the peer's messages up
 	// to heardID.
 	askedID, heardID uint64
 
-	statusReplyQueued bool // A StatusReply waits in Conn.control.
+	replyQueued bool // A StatusReply waits in Conn.control.
+
+	conn *Conn
 }
 
-// RequestStatus sends a StatusRequest, unless an earlier one is still open.
-func (c *Conn) RequestStatus() {
-	c.peerStatus = nil
-	if !c.statusRequested && !c.ended && !c.finPosted && !c.finReceived {
-		c.statusRequested, c.askedAt = true, c.engine.date()
+// Request sends a StatusRequest, unless an earlier one is still open.
+func (q *StatusQuery) Request() {
+	c := q.conn
+	q.reply = nil
+	if !q.requested && !c.ended && !c.finPosted && !c.finReceived {
+		q.requested, q.askedAt = true, c.engine.date()
 		c.queueControl(wire.Header{Kind: wire.StatusRequest})
 		c.pumpSoon()
 	}
 }
 
 // Unanswered reports whether an answer is still to come, and since when.
-func (c *Conn) Unanswered() (since time.Duration, open bool) {
-	return c.askedAt, c.statusRequested && !c.ended && !c.finReceived
+func (q *StatusQuery) Unanswered() (since time.Duration, open bool) {
+	c := q.conn
+	return q.askedAt, q.requested && !c.ended && !c.finReceived
 }
 
-func (c *Conn) onStatusRequest() bool {
-	if !c.statusReplyQueued {
-		c.statusReplyQueued = true
-		c.queueControl(wire.Header{Kind: wire.StatusReply})
+func (q *StatusQuery) onRequest() bool {
+	if !q.replyQueued {
+		q.replyQueued = true
+		q.conn.queueControl(wire.Header{Kind: wire.StatusReply})
 	}
 	return true
 }
 
-// statusPayload returns the payload of a StatusReply.
-func (c *Conn) statusPayload() []byte {
+// payload returns the payload of a StatusReply.
+func (q *StatusQuery) payload() []byte {
+	c := q.conn
 	anyPeer, _ := c.engine.AnyPeerCounts()
 	s := wire.PeerStatus{
 		Receives: uint64(c.matcher.receives.order.Len),
@@ -60,12 +65,13 @@ func (c *Conn) statusPayload() []byte {
 	return wire.AppendPeerStatus(nil, s)
 }
 
-func (c *Conn) onStatusReply(h wire.Header, payload []byte) bool {
+func (q *StatusQuery) onReply(h wire.Header, payload []byte) bool {
+	c := q.conn
 	s, ok := wire.ParsePeerStatus(payload)
-	if !ok || !c.statusRequested {
+	if !ok || !q.requested {
 		return c.violation("a report that is malformed or was not asked for", h)
 	}
-	c.statusRequested, c.peerStatus, c.heardID = false, &s, c.receiver.lastID
+	q.requested, q.reply, q.heardID = false, &s, c.receiver.lastID
 	return true
 }
 
@@ -73,10 +79,11 @@ func (c *Conn) onStatusReply(h wire.Header, payload []byte) bool {
 const peerStateTTL = 100 * time.Millisecond
 
 // inspect returns what the system knows of the peer: now if fresh is set, and else lately.
-func (c *Conn) inspect(fresh bool) transport.PeerState {
+func (q *StatusQuery) inspect(fresh bool) transport.PeerState {
+	c := q.conn
 	link, ok := c.Link.(transport.Inspector)
-	if age := c.engine.date() - c.inspectedAt; ok && (age >= peerStateTTL || fresh && age > 0 || c.inspectedAt == 0) {
-		c.peerState, c.inspectedAt = link.Inspect(), c.engine.date()
+	if age := c.engine.date() - q.inspectedAt; ok && (age >= peerStateTTL || fresh && age > 0 || q.inspectedAt == 0) {
+		q.peerState, q.inspectedAt = link.Inspect(), c.engine.date()
 	}
-	return c.peerState
+	return q.peerState
 }

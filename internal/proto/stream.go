@@ -11,10 +11,10 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// stream is a connection's byte stream. Its bytes go in Data frames, under a
+// Stream is a connection's byte stream. Its bytes go in Data frames, under a
 // window of credit. They land in the buffer of a read that waits, or else in
 // chunks that the next reads empty.
-type stream struct {
+type Stream struct {
 	writes container.List[Op]
 	credit int
 	sent   uint64
@@ -32,6 +32,8 @@ type stream struct {
 	owed        int
 	endReceived bool
 	contended   int // The stream counts as Contended for this many more reads.
+
+	conn *Conn
 }
 
 const chunkSize = wire.MaxEager
@@ -42,9 +44,9 @@ const contendedReads = 16
 // Contended reports whether op is a read on a stream that other goroutines have
 // lately used during one. That is how net/http and gRPC work: the reader hands
 // what it gets to those, and they need its processor to make the next bytes come.
-func (op *Op) Contended() bool { return op.Kind == StreamRead && op.Conn.stream.contended > 0 }
+func (op *Op) Contended() bool { return op.Kind == StreamRead && op.Conn.Stream.contended > 0 }
 
-func (s *stream) noteContention() {
+func (s *Stream) noteContention() {
 	if !s.reads.Empty() {
 		s.contended = contendedReads
 	}
@@ -54,7 +56,7 @@ var errShut = errors.New("this side has closed the stream for writing")
 
 // TryWrite adds p to the stream if it fits one frame that can leave at once.
 func (c *Conn) TryWrite(p []byte) bool {
-	s := &c.stream
+	s := &c.Stream
 	s.noteContention()
 	if uint(len(p)-1) >= uint(min(c.putLimit(), s.credit)) || c.sendErr != nil || s.shut || !s.writes.Empty() {
 		return false
@@ -75,7 +77,7 @@ func (c *Conn) TryWrite(p []byte) bool {
 // TryRead reads the link's next frame into p, if that is the stream's and p
 // holds it. It waits a moment for the frame.
 func (c *Conn) TryRead(p []byte) (n int) {
-	s := &c.stream
+	s := &c.Stream
 	if c.peeker == nil || c.backlog || c.recvErr != nil || s.held > 0 || s.endReceived || !s.reads.Empty() {
 		return 0
 	}
@@ -91,7 +93,7 @@ func (c *Conn) TryRead(p []byte) (n int) {
 	}
 	c.peeker.Skip()
 	c.noteArrival(n)
-	c.consumed(n)
+	c.Stream.consumed(n)
 	if c.backlog {
 		c.pumpSoon()
 	}
@@ -100,12 +102,13 @@ func (c *Conn) TryRead(p []byte) (n int) {
 
 // Write begins op, which adds p to the stream. Its Len is how much it added,
 // also if it fails.
-func (c *Conn) Write(op *Op, p []byte) error {
+func (s *Stream) Write(op *Op, p []byte) error {
+	c := s.conn
 	if !c.begin(op, StreamWrite) {
 		return c.beginError(op)
 	}
 	op.buf, op.moved, op.want = mem.Bytes(p), 0, len(p)
-	if s := &c.stream; s.shut && c.sendErr == nil {
+	if s.shut && c.sendErr == nil {
 		c.retire(op, errShut)
 	} else {
 		c.enqueue(op, &s.writes)
@@ -114,8 +117,9 @@ func (c *Conn) Write(op *Op, p []byte) error {
 }
 
 // CloseWrite has the peer's reads end after the writes that have begun.
-func (c *Conn) CloseWrite() error {
-	if s := &c.stream; c.sendErr == nil && !s.shut {
+func (s *Stream) CloseWrite() error {
+	c := s.conn
+	if c.sendErr == nil && !s.shut {
 		s.shut, s.endDue = true, true
 		c.pumpSoon()
 	}
@@ -125,8 +129,8 @@ func (c *Conn) CloseWrite() error {
 	return c.sendErr
 }
 
-func (c *Conn) fillStream() bool {
-	s := &c.stream
+func (s *Stream) fill() bool {
+	c := s.conn
 	for bytes := 0; !s.writes.Empty(); {
 		op := s.writes.First()
 		if op.moved < op.want {
@@ -153,30 +157,31 @@ func (c *Conn) fillStream() bool {
 	return true
 }
 
-func (c *Conn) onStreamCredit(h wire.Header) bool {
-	s := &c.stream
+func (s *Stream) onCredit(h wire.Header) bool {
+	c := s.conn
 	s.credit = min(s.credit+int(min(h.A, wire.MaxCredit)), wire.MaxCredit)
 	c.backlog = c.backlog || !s.writes.Empty()
 	return true
 }
 
 // CancelReads fails the stream's pending reads.
-func (c *Conn) CancelReads(cause error) {
-	c.stream.contended = contendedReads
-	c.failWaiting(&c.stream.reads, cause)
+func (s *Stream) CancelReads(cause error) {
+	s.contended = contendedReads
+	s.conn.failWaiting(&s.reads, cause)
 }
 
 // CancelWrites is CancelReads for writes. What they have posted still arrives.
-func (c *Conn) CancelWrites(cause error) {
+func (s *Stream) CancelWrites(cause error) {
+	c := s.conn
 	if c.ended {
 		return
 	}
 	c.reclaim()
-	if !c.stream.writes.Empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
-		cause = c.Overdue(cause, c.stream.writes.First())
+	if !s.writes.Empty() && errors.Is(cause, os.ErrDeadlineExceeded) {
+		cause = c.Overdue(cause, s.writes.First())
 	}
-	for op := c.stream.writes.First(); op != nil; op = c.stream.writes.First() {
-		c.stream.cutAt = c.stream.sent
+	for op := s.writes.First(); op != nil; op = s.writes.First() {
+		s.cutAt = s.sent
 		c.retire(op, cause)
 	}
 	c.pumpSoon()
@@ -184,8 +189,8 @@ func (c *Conn) CancelWrites(cause error) {
 
 // Read begins op, which completes when p, which is not empty, holds at least
 // one byte. Its Len is how many.
-func (c *Conn) Read(op *Op, p []byte) error {
-	s := &c.stream
+func (s *Stream) Read(op *Op, p []byte) error {
+	c := s.conn
 	if !c.begin(op, StreamRead) {
 		return c.beginError(op)
 	}
@@ -195,7 +200,7 @@ func (c *Conn) Read(op *Op, p []byte) error {
 		c.inCopy = op
 		op.Len = s.take(p)
 		c.inCopy = nil
-		c.consumed(op.Len)
+		s.consumed(op.Len)
 		if c.control.Len() > 0 {
 			c.pumpSoon()
 		}
@@ -212,7 +217,7 @@ func (c *Conn) Read(op *Op, p []byte) error {
 }
 
 // take moves held bytes to p.
-func (s *stream) take(p []byte) (n int) {
+func (s *Stream) take(p []byte) (n int) {
 	for n < len(p) && s.held > 0 {
 		m := s.chunks.Peek()
 		k := copy(p[n:], m.data[s.head:])
@@ -225,7 +230,7 @@ func (s *stream) take(p []byte) (n int) {
 	return n
 }
 
-func (s *stream) dropChunk() {
+func (s *Stream) dropChunk() {
 	s.chunks.Pop().free()
 	s.head = 0
 	if s.chunks.Len() == 0 {
@@ -233,24 +238,23 @@ func (s *stream) dropChunk() {
 	}
 }
 
-func (s *stream) discard() {
+func (s *Stream) discard() {
 	for s.held = 0; s.chunks.Len() > 0; {
 		s.dropChunk()
 	}
 }
 
-func (c *Conn) consumed(n int) {
-	s := &c.stream
+func (s *Stream) consumed(n int) {
 	s.owed += n
 	if s.owed >= streamCreditBatch {
-		c.queueControl(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
+		s.conn.queueControl(wire.Header{Kind: wire.StreamCredit, A: uint64(s.owed)})
 		s.owed = 0
 	}
 }
 
 // nextRoom returns where the next bytes belong, or nothing if they are to be dropped.
-func (c *Conn) nextRoom(offset uint64, most int) []byte {
-	s := &c.stream
+func (s *Stream) nextRoom(offset uint64, most int) []byte {
+	c := s.conn
 	if c.closing {
 		return nil
 	}
@@ -272,8 +276,9 @@ func (c *Conn) nextRoom(offset uint64, most int) []byte {
 	return room[:min(len(room), most, s.granted)]
 }
 
-func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
-	room := c.nextRoom(offset, most)
+func (s *Stream) room(offset uint64, most int) [][]byte {
+	c := s.conn
+	room := s.nextRoom(offset, most)
 	if len(room) == 0 {
 		return nil
 	}
@@ -283,19 +288,19 @@ func (c *Conn) streamRoom(offset uint64, most int) [][]byte {
 }
 
 func (c *Conn) noteArrival(n int) {
-	s := &c.stream
+	s := &c.Stream
 	s.seen, s.granted, c.seen = s.seen+uint64(n), s.granted-n, c.seen+uint64(n)
 	c.Counts.arrived(0, n)
 }
 
-// streamFilled takes n bytes in what nextRoom returned.
-func (c *Conn) streamFilled(n int) bool {
-	s := &c.stream
+// filled takes n bytes in what nextRoom returned.
+func (s *Stream) filled(n int) bool {
+	c := s.conn
 	c.noteArrival(n)
 	if op := s.reads.First(); op != nil {
 		op.leave()
 		op.Len = n
-		c.consumed(n)
+		s.consumed(n)
 		c.finish(op, nil)
 	} else {
 		s.tail.data, s.held = s.tail.data[:len(s.tail.data)+n], s.held+n
@@ -303,21 +308,22 @@ func (c *Conn) streamFilled(n int) bool {
 	return c.keepPolling()
 }
 
-func (c *Conn) onStreamData(h wire.Header, payload []byte) bool {
+func (s *Stream) onData(h wire.Header, payload []byte) bool {
+	c := s.conn
 	for offset := h.B; len(payload) > 0; {
-		room := c.nextRoom(offset, len(payload))
+		room := s.nextRoom(offset, len(payload))
 		if len(room) == 0 {
 			return c.fault == nil
 		}
 		mem.Copy(room, payload[:len(room)])
-		c.streamFilled(len(room))
+		s.filled(len(room))
 		payload, offset = payload[len(room):], offset+uint64(len(room))
 	}
 	return c.keepPolling()
 }
 
-func (c *Conn) onStreamEnd() bool {
-	c.stream.endReceived = true
-	c.CancelReads(io.EOF)
-	return c.keepPolling()
+func (s *Stream) onEnd() bool {
+	s.endReceived = true
+	s.CancelReads(io.EOF)
+	return s.conn.keepPolling()
 }

@@ -36,12 +36,13 @@ const (
 )
 
 // Tail returns the state of the stream's last bytes. It is called after Close.
-func (c *Conn) Tail() Tail {
-	uncredited := wire.StreamWindow - c.stream.credit
+func (s *Stream) Tail() Tail {
+	c := s.conn
+	uncredited := wire.StreamWindow - s.credit
 	_, onRails := c.Link.(transport.MultiRail)
 	socket, isSocket := c.Link.(transport.Orphanable)
 	switch {
-	case c.stream.sent == 0:
+	case s.sent == 0:
 		return TailSafe
 	case !c.finPosted || c.holding && !c.handedOver: // Over RDMA, holding lasts until the peer has consumed Fin.
 		return TailHere
@@ -53,15 +54,16 @@ func (c *Conn) Tail() Tail {
 	return TailSafe
 }
 
-// StreamCut reports whether the stream's last write was cancelled.
-func (c *Conn) StreamCut() bool { return c.stream.cutAt == c.stream.sent }
+// Cut reports whether the stream's last write was cancelled.
+func (s *Stream) Cut() bool { return s.cutAt == s.sent }
 
 // Departed changes while the stream's bytes move towards the peer.
-func (c *Conn) Departed() uint64 {
-	if c.stream.sent == 0 {
+func (s *Stream) Departed() uint64 {
+	c := s.conn
+	if s.sent == 0 {
 		return 0
 	}
-	departed := uint64(min(c.stream.credit, wire.StreamWindow)) + c.flusher.parts
+	departed := uint64(min(s.credit, wire.StreamWindow)) + c.flusher.parts
 	if socket, ok := c.Link.(transport.Orphanable); ok {
 		departed += socket.Acknowledged()
 	}
