@@ -252,7 +252,7 @@ func (in *initiator) postAtomic(op *Op) bool {
 		return false
 	}
 	if o.Fetch {
-		c.flusher.parts++ // If op is cancelled, only a flush can tell when it has taken effect.
+		c.flusher.notePart() // If op is cancelled, only a flush can tell when it has taken effect.
 		in.writeParts++
 		in.beginRead(op)
 		return true
@@ -274,9 +274,48 @@ func (in *initiator) beginRead(op *Op) {
 }
 
 func (in *initiator) readAnswered() {
-	c := in.conn
 	in.openReads--
-	c.backlog = c.backlog || !in.queue.Empty()
+	in.retry()
+}
+
+// readDeclined counts a Decline frame, which gets a reply of its own.
+func (in *initiator) readDeclined() { in.openReads++ }
+
+// retry follows an event that the first of the queue may have waited for.
+func (in *initiator) retry() {
+	if !in.queue.Empty() {
+		in.conn.backlog = true
+	}
+}
+
+// requeue takes back an operation that the mover has left something of.
+func (in *initiator) requeue(op *Op) { op.join(&in.queue, queued) }
+
+// holdsUp reports whether an operation ahead of the fence has yet to be posted or answered.
+func (in *initiator) holdsUp(fence *Op) bool {
+	return ahead(&in.queue, fence) || ahead(&in.reads, fence)
+}
+
+// changes counts the frames that have changed a region of the peer's.
+func (in *initiator) changes() uint64 { return in.writesSent + in.writeParts }
+
+func (in *initiator) hasMappings() bool { return in.mappings > 0 }
+
+// receiverOf is Conn.receiverOf for the id of a read.
+func (in *initiator) receiverOf(id uint64) (op *Op, over bool) {
+	op = in.readsByID.get(id)
+	if op != nil && op.Kind == Get {
+		return op, false
+	}
+	return nil, op == nil && id&^wire.IDKind <= in.readsSent
+}
+
+// senderOf is Conn.senderOf for the id of a write.
+func (in *initiator) senderOf(id uint64) *Op {
+	if op := in.queue.First(); op != nil && op.state == sendingData && op.id == id {
+		return op
+	}
+	return nil
 }
 
 // onReply handles AtomicReply and AccessRefused frames.

@@ -190,7 +190,8 @@ func (am *ActiveMessages) postQueued(ch *channel, op *Op) (ok bool) {
 		}
 		return ok
 	}
-	payload := binary.LittleEndian.AppendUint64(append(c.scratch.space(am.frameSize(op))[:0], op.header...), uint64(op.Len))
+	payload := append(c.scratch.space(am.frameSize(op))[:0], op.header...)
+	payload = binary.LittleEndian.AppendUint64(payload, uint64(op.Len))
 	ok = am.post(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {
 		c.Counts.BytesSent -= sizeField
@@ -226,9 +227,9 @@ func (am *ActiveMessages) refund(ch *channel, size int) {
 	}
 }
 
-// grant counts an ActiveCredit frame once the link has taken it, so that a
-// peer that does not read cannot make replies pile up.
-func (am *ActiveMessages) grant(h wire.Header) {
+// creditPosted counts an ActiveCredit frame once the link has taken it, so that a peer that does not read
+// cannot make replies pile up.
+func (am *ActiveMessages) creditPosted(h wire.Header) {
 	ch := am.channel(int(h.A))
 	messages, bytes := wire.SplitPair(h.B)
 	ch.granted.Messages += int64(messages)
@@ -263,13 +264,24 @@ func (am *ActiveMessages) onReply(d *Delivery) {
 	am.skip(d) // If the call is given up, nothing else wants its reply.
 }
 
+// endCall fails a call that waits for its reply.
+func (am *ActiveMessages) endCall(op *Op, err error) {
+	am.calls.remove(op)
+	am.conn.finish(op, err)
+}
+
+func (am *ActiveMessages) failCalls(err error) {
+	for _, op := range am.calls.all() {
+		am.endCall(op, err)
+	}
+}
+
 func (am *ActiveMessages) onUnhandled(h wire.Header) bool {
 	c := am.conn
 	if h.B == 0 {
 		c.flusher.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
 	} else if op := am.calls.get(h.B); op != nil {
-		am.calls.remove(op)
-		c.finish(op, noHandler(h.A))
+		am.endCall(op, noHandler(h.A))
 	}
 	return c.keepPolling()
 }

@@ -42,12 +42,7 @@ func (c *Conn) Close() (begun bool) {
 	if c.closing {
 		return false
 	}
-	partial := c.receiver.incoming.count + len(c.Active.unfetched) + c.discarded
-	for _, m := range c.matcher.byID {
-		if m.announced {
-			partial++
-		}
-	}
+	partial := c.receiver.incoming.count + len(c.Active.unfetched) + c.discarded + c.matcher.countAnnounced()
 	c.closed.since = c.engine.date()
 	c.Active.pruneInboxes(true)
 	c.stopReceiving()
@@ -100,28 +95,16 @@ func (c *Conn) stopReceiving() {
 	c.failReceives(net.ErrClosed)
 	c.stopAccess(net.ErrClosed)
 	c.Stream.discard()
-	for a := c.matcher.unexpected.order.First(); a != nil; a = c.matcher.unexpected.order.First() {
-		m := a.message
-		c.matcher.removeUnexpected(m)
-		c.receiver.release(m)
-	}
-	for _, m := range c.Active.unfetched {
-		c.receiver.release(m)
-	}
+	c.matcher.dropAll()
+	c.Active.dropPayloads()
 }
 
 func (c *Conn) failReceives(err error) {
 	c.recvErr = err
-	for _, op := range c.receiver.incoming.all() {
-		c.receiver.breakOff(op, c.receiver.cutShort)
-	}
-	c.failPosted(&c.matcher.receives, err)
-	c.failPosted(&c.matcher.probes, err)
-	c.failWaiting(&c.Stream.reads, err)
-	for _, op := range c.Active.calls.all() {
-		c.Active.calls.remove(op)
-		c.finish(op, c.noMore())
-	}
+	c.receiver.fail()
+	c.matcher.fail(err)
+	c.Stream.failReads(err)
+	c.Active.failCalls(c.noMore())
 	c.target.failWatches(c.noMore())
 }
 
@@ -209,7 +192,7 @@ func (c *Conn) fillFin() bool {
 		return true // Closing has to tell the peer of those first.
 	}
 	// The sends are over, so a flush or fence that is still in these queues waits for cancelled atomics.
-	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flusher.flushes.Empty() || !c.flusher.fences.Empty() {
+	if !c.closing && !c.finReceived || !c.sendsOver() || !c.flusher.idle() {
 		return true
 	}
 	c.finPosted = c.post(wire.Header{Kind: wire.Fin}, nil)
@@ -219,9 +202,7 @@ func (c *Conn) fillFin() bool {
 // stopAccess ends what needs both sides to go on: the mappings, and the gets and
 // fetches in both directions. Writes that have begun are left to be handed over.
 func (c *Conn) stopAccess(err error) {
-	for _, r := range c.initiator.remotes {
-		r.unmap()
-	}
+	c.initiator.unmapAll()
 	for n := c.unfinished.Head; n != nil; {
 		op := n.Item
 		n = n.Next

@@ -25,7 +25,8 @@ type Guard interface {
 	Offload(work, finish func())
 }
 
-// Conn is the protocol state of one endpoint. The caller of any of its methods holds its Guard.
+// Conn is the protocol state of one endpoint. It has the link, the control queue, the scheduler and the close,
+// and a field for each protocol. The caller of any of its methods, or of a protocol's, holds its Guard.
 type Conn struct {
 	// Attention is set whenever Changed or Held is, or Transfers changes, so that the caller's fast path has
 	// only one thing to test. The caller clears all three flags.
@@ -59,92 +60,94 @@ type Conn struct {
 	// program.
 	Named bool
 
-	engine      *Engine
-	guard       Guard
-	sink        transport.Sink
-	peeker      transport.Peeker // It is nil unless Link implements it.
-	gotFrames   bool             // The last poll of the link found frames.
-	stepBlocked bool             // The current step waits for a GPU, the mover or the peer, and not for room.
+	engine *Engine
+	guard  Guard
+	sink   transport.Sink
+	peeker transport.Peeker // It is nil unless Link implements it.
+	mover  transport.Mover  // It is nil unless the connection has one.
 
-	pending    int                // This many operations have begun and not completed.
-	unfinished container.List[Op] // These outgoing operations have more to post, and are in ticket order.
-	tickets    uint64
-	inCopy     *Op // This is in no queue while its buffer is copied, which Repair needs to know.
-	scratch    scratch
+	pending int // This many operations have begun and not completed.
+	inCopy  *Op // This is in no queue while its buffer is copied, which Repair needs to know.
 
-	// These fields are for sending.
-	sendErr      error                       // This says why no more sends are taken.
+	sendErr error  // This says why no more sends are taken.
+	recvErr error  // This says why no more messages will come.
+	fault   error  // It is set once the peer has broken the protocol.
+	seen    uint64 // This counts on arrival what the peer's Conn.sent counts.
+
+	// These fields are the scheduler's; see pump.go.
+	control      container.FIFO[wire.Header] // These control frames wait for room.
+	inPlaceSends container.FIFO[*Op]         // This has an entry for each frame that the link still reads in place.
+	posts        uint64                      // This counts the frames that the link has taken.
 	backlog      bool                        // There is work for pump.
 	full         bool                        // The link had no room for the last frame.
 	holding      bool                        // The link has buffered or in-place frames that it has yet to send.
 	handedOver   bool                        // The last Push found that an RDMA device has every frame.
-	posts        uint64                      // This counts the frames that the link has taken.
-	control      container.FIFO[wire.Header] // These control frames wait for room.
-	inPlaceSends container.FIFO[*Op]         // This has an entry for each frame that the link still reads in place.
+	gotFrames    bool                        // The last poll of the link found frames.
 	step         step                        // This kind of traffic is next to fill the link.
+	stepBlocked  bool                        // The current step waits for a GPU, the mover or the peer, and not for room.
 
-	// These fields are for receiving.
-	recvErr error  // This says why no more messages will come.
-	seen    uint64 // This counts on arrival what the peer's Conn.sent counts.
-	fault   error  // It is set once the peer has broken the protocol.
-
-	anyPeerFailed Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
-
-	// Each of these is nil unless Link implements it.
-	gatherer transport.Gatherer
-	mapper   transport.Mapper
-
-	mover transport.Mover     // It is nil unless the connection has one.
-	rdma  transport.RDMAMover // This is the same mover, or nil if that is of another kind.
-
-	// These fields are for the close.
+	// These flags say how far the close has got; see close.go.
 	closing         bool // This side has closed or aborted.
+	closingReceived bool
 	finPosted       bool
 	finReceived     bool
 	ended           bool
 	broken          bool // A panic has left the link unusable, perhaps through the buffer of an in-place send.
-	closingReceived bool
-	orphaned        bool  // The socket has been left to the kernel; see Orphan.
-	discarded       int   // This many active messages came between the node's close and this connection's.
-	closeErr        error // This says why the peer may not have every message.
-	lost            error // It is set if the connection failed while it was open.
-	closed          Op    // It completes when the connection ends.
+	orphaned        bool // The socket has been left to the kernel; see Orphan.
 
+	// These are the protocols. Those of a small message come first, to be near the fields above.
+	gpu       gpuState
 	credit    credit
 	sender    sender
-	matcher   matcher
 	receiver  receiver
+	matcher   matcher
+	Active    ActiveMessages
+	Stream    Stream
 	bulk      bulkQueue
-	Status    StatusQuery
 	flusher   flusher
 	initiator initiator
 	target    target
-	Active    ActiveMessages
 	tasks     moverTasks
 	rounds    moverRounds
 	native    native
-	Stream    Stream
-	gpu       gpuState
+	Status    StatusQuery
+
+	unfinished container.List[Op] // These outgoing operations have more to post, and are in ticket order.
+	tickets    uint64             // This is the latest ticket; see outbound.go.
+	scratch    scratch
+
+	gatherer transport.Gatherer  // It is nil unless Link implements it.
+	mapper   transport.Mapper    // It is nil unless Link implements it.
+	rdma     transport.RDMAMover // This is mover, or nil if that is of another kind.
+
+	// These fields are the outcome of the close.
+	discarded int   // This many active messages came between the node's close and this connection's.
+	closeErr  error // This says why the peer may not have every message.
+	lost      error // It is set if the connection failed while it was open.
+	closed    Op    // It completes when the connection ends.
+
+	anyPeerFailed Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
 }
 
 // NewConn starts the protocol on a link. theirs is the credit that the peer granted in the handshake.
 func (e *Engine) NewConn(link transport.Link, theirs wire.Credits, guard Guard) *Conn {
 	c := &Conn{Link: link, Caps: link.Caps(), engine: e, guard: guard}
+	c.gpu.conn = c
 	c.credit = credit{conn: c, left: theirs, granted: e.Window(), batch: creditBatch(e.Limit)}
-	c.sender = sender{conn: c}
+	c.sender.conn = c
+	c.receiver.conn = c
 	c.matcher = matcher{conn: c, engine: e}
-	c.receiver = receiver{conn: c}
-	c.bulk = bulkQueue{conn: c}
+	c.Active.conn = c
+	c.Stream = Stream{conn: c, credit: wire.StreamWindow, granted: wire.StreamWindow}
+	c.bulk.conn = c
 	c.flusher.conn = c
 	c.initiator.conn = c
 	c.target.conn = c
 	c.tasks.conn = c
 	c.rounds.conn = c
 	c.native.conn = c
-	c.gpu.conn = c
-	c.Active.conn = c
-	c.Stream = Stream{conn: c, credit: wire.StreamWindow, granted: wire.StreamWindow}
 	c.Status.conn = c
+
 	e.conns.Add(1)
 	c.closed.start(closure, c)
 	c.closed.state = awaitingEnd

@@ -49,6 +49,30 @@ func (c *Conn) passThrough(messages, eagerBytes int) {
 	c.credit.owed.Bytes += int64(eagerBytes)
 }
 
+func (cr *credit) hasMessage() bool { return cr.left.Messages > 0 }
+
+func (cr *credit) hasBytes(n int) bool { return cr.left.Bytes >= int64(n) }
+
+// spendDeferred takes the byte credit of a DeferredEager frame that has been posted.
+func (cr *credit) spendDeferred(n int) { cr.left.Bytes -= int64(n) }
+
+// chargeDeferred takes the byte credit of an arriving DeferredEager frame, and reports whether the peer had it.
+func (cr *credit) chargeDeferred(n int) bool {
+	cr.granted.Bytes -= int64(n)
+	return cr.granted.Bytes >= 0
+}
+
+// refundDeferred notes that the bytes of a DeferredEager frame take no memory here.
+func (cr *credit) refundDeferred(n int) {
+	cr.owed.Bytes += int64(n)
+	if cr.due() {
+		cr.conn.backlog = true
+	}
+}
+
+// chargeAgain undoes the refund of a message that was given back.
+func (cr *credit) chargeAgain() { cr.owed.Messages-- }
+
 func (cr *credit) due() bool {
 	return cr.owed.Messages >= cr.batch.Messages || cr.owed.Bytes >= cr.batch.Bytes
 }
@@ -70,6 +94,6 @@ func (cr *credit) onCredit(h wire.Header) bool {
 	c := cr.conn
 	cr.left.Messages = min(cr.left.Messages+int64(min(h.A, wire.MaxCredit)), wire.MaxCredit)
 	cr.left.Bytes = min(cr.left.Bytes+int64(min(h.B, wire.MaxCredit)), wire.MaxCredit)
-	c.backlog = c.backlog || !c.sender.queue.Empty() || !c.sender.throttled.Empty()
+	c.backlog = c.backlog || !c.sender.idle()
 	return true
 }

@@ -65,7 +65,7 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	if !c.notePost(r) {
 		return 0
 	}
-	c.flusher.parts++
+	c.flusher.notePart()
 	c.Counts.BytesSent += uint64(n)
 	op.moved += n
 	if r == transport.InPlace {
@@ -89,6 +89,8 @@ func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResu
 	p, copied := c.scratch.gather(op, op.moved, min(most, minPiece), most)
 	return c.Link.Post(h, p), len(p), copied
 }
+
+func (b *bulkQueue) add(op *Op) { op.join(&b.ops, sendingData) }
 
 // fill posts the bytes of messages that have had their CTS, and of the peer's gets.
 func (b *bulkQueue) fill() bool {
@@ -173,8 +175,7 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	}
 	most = min(most, op.want-int(offset), op.want-op.moved)
 	if op.buf.OnDevice() {
-		c.scratch.pieces = append(c.scratch.pieces[:0], c.gpu.room(op, int(offset), most))
-		return c.scratch.pieces
+		return c.scratch.single(c.gpu.room(op, int(offset), most))
 	}
 	pieces, _ := c.scratch.list(op, int(offset), most)
 	return pieces
@@ -182,7 +183,7 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 
 func (in *inbound) Filled(id uint64, n int) bool {
 	c := (*Conn)(in)
-	clear(c.scratch.pieces)
+	c.scratch.forgetPieces()
 	if id == wire.StreamID {
 		return c.Stream.filled(n)
 	}
@@ -198,27 +199,24 @@ func (in *inbound) Filled(id uint64, n int) bool {
 func (c *Conn) receiverOf(id uint64) (op *Op, over bool) {
 	switch id & wire.IDKind {
 	case wire.MessageIDs:
-		op = c.receiver.incoming.get(id)
-		if op != nil && op.state == suspended { // The bytes have nowhere to go.
-			c.receiver.askForRestart(op)
-		}
-		if op != nil && op.state == receiving {
-			return op, false
-		}
-		return nil, op != nil || id <= c.receiver.lastID && c.matcher.byID[id] == nil
+		return c.receiver.receiverOf(id)
 	case wire.WriteIDs:
-		if c.target.landing.id == id {
-			return &c.target.landing, false
-		}
-		return nil, id&^wire.IDKind <= c.target.writesSeen
+		return c.target.receiverOf(id)
 	case wire.ReadIDs:
-		op = c.initiator.readsByID.get(id)
-		if op != nil && op.Kind == Get {
-			return op, false
-		}
-		return nil, op == nil && id&^wire.IDKind <= c.initiator.readsSent
+		return c.initiator.receiverOf(id)
 	}
 	return nil, false
+}
+
+// senderOf returns the operation that sends the bytes of transfer id, or nil.
+func (c *Conn) senderOf(id uint64) *Op {
+	switch id & wire.IDKind {
+	case wire.MessageIDs:
+		return c.sender.outgoing.get(id)
+	case wire.ReadIDs:
+		return c.target.serves.get(id)
+	}
+	return c.initiator.senderOf(id)
 }
 
 // destination returns the operation that takes n bytes of transfer id at offset.
@@ -241,10 +239,7 @@ func (c *Conn) advance(op *Op, n int) bool {
 	switch {
 	case op.moved < op.want:
 	case op.Kind == landing:
-		if op.gpu.conn != nil {
-			c.gpu.pause(op, c.target.landingIn)
-		}
-		c.target.endLanding()
+		c.target.landed()
 	case op.Kind == Get:
 		c.initiator.finishGet(op)
 	default:

@@ -282,7 +282,8 @@ func (x *explainer) forStart(op *Op) string {
 	case op.Kind == StreamWrite && c.Stream.credit == 0:
 		return fmt.Sprintf("it has no credit: the peer has yet to read the last %d MiB", wire.StreamWindow>>20)
 	case op.queue == &c.initiator.queue && first.Kind.needsReply() && c.initiator.openReads >= wire.MaxReads:
-		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit", c.initiator.openReads)
+		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit",
+			c.initiator.openReads)
 	default:
 		return x.forRoom(first)
 	}

@@ -18,8 +18,8 @@ func isEager(k wire.Kind) bool { return k == wire.Eager || k == wire.EagerSync }
 // TrySend sends buf as an eager message if that can be done at once.
 func (c *Conn) TrySend(tag uint64, buf mem.Buffer) bool {
 	size := buf.Len()
-	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() || c.credit.left.Messages <= 0 || c.credit.left.Bytes < int64(size) ||
-		c.sendErr != nil || c.sender.queue.Head != nil {
+	if uint(size) > uint(c.Caps.MaxEager) || !buf.IsFlat() ||
+		c.credit.left.Messages <= 0 || c.credit.left.Bytes < int64(size) || c.sendErr != nil || c.sender.queue.Head != nil {
 		return false
 	}
 	if r := c.Link.Post(wire.Header{Kind: wire.Eager, A: tag}, buf.Flat()); r != transport.Sent && !c.notePost(r) {
@@ -54,13 +54,15 @@ func (c *Conn) TryPost(op *Op, tag, ignore uint64, buf mem.Buffer) bool {
 // TryRecv receives the link's next frame into buf, if that is what a receive
 // posted now would get. It waits a moment for the frame.
 func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n int, ok bool) {
-	if !c.fastPathOpen() || c.matcher.receives.order.Head != nil || c.matcher.unexpected.order.Head != nil || !buf.IsFlat() {
+	if !c.fastPathOpen() || c.matcher.receives.order.Head != nil || c.matcher.unexpected.order.Head != nil ||
+		!buf.IsFlat() {
 		return 0, 0, false
 	}
 	h, payload := c.peeker.Peek(true)
 	n = len(payload)
 	if !isEager(h.Kind) || (h.A^tag)&^ignore != 0 || n > buf.Len() ||
-		c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) || c.matcher.anyPeerMayMatch(h.A) && c.matcher.anyPeerBefore(h.A, lastTurn) {
+		c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) ||
+		c.matcher.anyPeerMayMatch(h.A) && c.matcher.anyPeerBefore(h.A, lastTurn) {
 		return 0, 0, false
 	}
 	c.passThrough(1, n)
@@ -82,8 +84,8 @@ func (c *Conn) TryRecv(tag, ignore uint64, buf mem.Buffer) (sentTag uint64, n in
 // acknowledge sends the CTS for the EagerSync frame that was just taken. No control frame is queued, so
 // this one may go first.
 func (c *Conn) acknowledge() {
-	c.receiver.lastID++
-	if h := (wire.Header{Kind: wire.CTS, A: c.receiver.lastID}); !c.post(h, nil) {
+	h := wire.Header{Kind: wire.CTS, A: c.receiver.takeID()}
+	if !c.post(h, nil) {
 		c.queueControl(h)
 		c.pumpSoon()
 	}
@@ -118,7 +120,8 @@ func (c *Conn) TryComplete(op *Op) {
 	}
 	h, payload := c.peeker.Peek(true)
 	n := len(payload)
-	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() || c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) ||
+	if !isEager(h.Kind) || !op.matches(h.A) || n > op.buf.Len() ||
+		c.credit.granted.Messages < 1 || c.credit.granted.Bytes < int64(n) ||
 		c.matcher.anyPeerMayMatch(h.A) && c.matcher.anyPeerBefore(h.A, op.turn) {
 		return
 	}

@@ -91,6 +91,31 @@ func (f *flusher) begin(op *Op, kind Kind, only *Remote, q *container.List[Op]) 
 // output grows with every frame that a flush has to see arrive.
 func (f *flusher) output() uint64 { return f.conn.sent() + f.parts }
 
+// notePart counts a frame that changes the peer, and that Conn.sent leaves out.
+func (f *flusher) notePart() { f.parts++ }
+
+// idle reports whether no flush or fence waits for the operations ahead of it.
+func (f *flusher) idle() bool { return f.flushes.Empty() && f.fences.Empty() }
+
+// request has a Flush frame follow all that has been posted, and returns its serial.
+func (f *flusher) request() (serial uint64) {
+	f.wanted = f.posted + 1
+	return f.wanted
+}
+
+// acknowledged reports whether the peer has taken every frame ahead of the Flush with that serial.
+func (f *flusher) acknowledged(serial uint64) bool { return f.acked >= serial }
+
+// awaitFence reports whether the mover must wait for the frames ahead of a fence. If so, it asks for the
+// FlushAck that ends the wait.
+func (f *flusher) awaitFence() bool {
+	if f.acknowledged(f.fenceSerial) {
+		return false
+	}
+	f.wanted = max(f.wanted, f.fenceSerial)
+	return true
+}
+
 // withdraw notes a write that was given up while a device was making it. Only a flush can tell when it is over.
 func (f *flusher) withdraw() {
 	f.parts++
@@ -105,7 +130,7 @@ func ahead(q *container.List[Op], op *Op) bool {
 func (f *flusher) passFlushes() {
 	c := f.conn
 	for op := f.flushes.First(); op != nil; op = f.flushes.First() {
-		if ahead(&c.unfinished, op) || c.native.cancelledAtomics != 0 {
+		if ahead(&c.unfinished, op) || c.native.hasCancelledAtomics() {
 			return
 		}
 		f.requestAck(op, true)
@@ -114,14 +139,14 @@ func (f *flusher) passFlushes() {
 
 func (f *flusher) passFences() {
 	c := f.conn
-	for op := f.fences.First(); op != nil && !ahead(&c.initiator.queue, op) && !ahead(&c.initiator.reads, op); op = f.fences.First() {
-		if ahead(&c.native.ops, op) || c.native.cancelledAtomics > 0 {
+	for op := f.fences.First(); op != nil; op = f.fences.First() {
+		if c.initiator.holdsUp(op) || c.native.holdsUp(op) {
 			return
 		}
-		if writes := c.initiator.writesSent + c.initiator.writeParts; writes != f.fencedWrites && f.output() != f.confirmed {
+		if writes := c.initiator.changes(); writes != f.fencedWrites && f.output() != f.confirmed {
 			f.fencedWrites, f.fenceSerial = writes, f.posted+1
 		}
-		f.requestAck(op, c.initiator.mappings > 0 || f.withdrawn > f.confirmed)
+		f.requestAck(op, c.initiator.hasMappings() || f.withdrawn > f.confirmed)
 	}
 }
 
@@ -131,8 +156,7 @@ func (f *flusher) requestAck(op *Op, needsReply bool) {
 		f.end(op, nil)
 		return
 	}
-	f.wanted = f.posted + 1
-	op.id, op.watermark.output = f.wanted, f.output()
+	op.id, op.watermark.output = f.request(), f.output()
 	op.join(&f.awaitingAck, waiting)
 	f.conn.backlog = true
 }
@@ -164,6 +188,19 @@ func (f *flusher) noteDropped(err error, handle uint64) {
 	} else if f.dropped.handle != handle {
 		f.dropped.handle = 0
 	}
+}
+
+// noteDroppedWrite is noteDropped for a write to the region with that handle. r is its Remote, or nil if that
+// has given the handle up.
+func (f *flusher) noteDroppedWrite(handle uint64, r *Remote) {
+	last := f.accessed
+	if r != nil {
+		last = r.accessed
+	} else if closed := f.flushedRemote(handle); closed != nil {
+		closed.dropped = true
+	}
+	f.noteDropped(errDropped, handle)
+	f.dropped.last = max(f.dropped.last, last)
 }
 
 // flushedRemote returns the Remote with that handle, if a flush of it is pending. Such
@@ -232,7 +269,7 @@ func (f *flusher) onFlushAck(h wire.Header) bool {
 		return c.violation("a reply to a flush that was not sent", h)
 	}
 	f.acked = max(f.acked, h.A)
-	c.backlog = c.backlog || !c.initiator.queue.Empty()
+	c.initiator.retry()
 	for op := f.awaitingAck.First(); op != nil && op.id <= h.A; op = f.awaitingAck.First() {
 		op.leave()
 		f.confirmed = op.watermark.output

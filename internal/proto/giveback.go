@@ -190,7 +190,7 @@ func (r *receiver) requeue(m *message) {
 		r.match(op, m)
 		return
 	}
-	c.credit.owed.Messages-- // It takes its credit again.
+	c.credit.chargeAgain()
 	c.matcher.addUnexpected(m)
 }
 

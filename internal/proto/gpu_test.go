@@ -444,7 +444,8 @@ func TestMoverIsGivenNoSourceOfAParkedStream(t *testing.T) {
 	a.ok(a.conn.Send(new(Op), Send, 1, buf))
 	b.ok(b.engine.recv(&recv, b.conn, 1, 0, mem.Bytes(got)))
 	settle(a, b)
-	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) || a.conn.Counts.Mover.WhyFallback != errParked.Error() {
+	if !bytes.Equal(got, want) || !bytes.HasPrefix(b.region.Data, want) ||
+		a.conn.Counts.Mover.WhyFallback != errParked.Error() {
 		t.Fatalf("the bytes have not come in frames: %+v", a.conn.Counts.Mover)
 	}
 }

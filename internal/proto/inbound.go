@@ -18,8 +18,7 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.Eager:
 		return c.onEager(h, payload, 0)
 	case wire.EagerSync:
-		c.receiver.lastID++
-		return c.onEager(h, payload, c.receiver.lastID)
+		return c.onEager(h, payload, c.receiver.takeID())
 	case wire.RTS:
 		return c.receiver.onRTS(h)
 	case wire.DeferredEager:

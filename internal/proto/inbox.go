@@ -153,7 +153,7 @@ func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 		if sender := in.popFrom(c); sender != c {
 			return false, sender
 		}
-		if d.id == 0 || c.Active.unfetched[d.id] != nil {
+		if d.id == 0 || c.Active.payload(d.id) != nil {
 			in.present(c.Active.channel(in.id))
 			return true, nil
 		}
@@ -336,7 +336,7 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 			return c.violation(overSize, h)
 		}
 		c.Counts.BytesReceived -= sizeField
-		d.id, d.Len = c.receiver.lastID+1, int(size)
+		d.id, d.Len = c.receiver.nextID(), int(size)
 	}
 	queued := !c.closing && id != wire.ReplyChannel && am.queueDelivery(ch, d)
 	wanted := queued || !c.closing && id == wire.ReplyChannel
@@ -344,7 +344,7 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 	case d.id != 0 && wanted:
 		am.expectPayload(d.Len)
 	case d.id != 0:
-		c.receiver.lastID++
+		c.receiver.takeID()
 	}
 	switch {
 	case c.closing:
@@ -374,6 +374,18 @@ func (am *ActiveMessages) expectPayload(size int) {
 		am.unfetched = map[uint64]*message{}
 	}
 	am.unfetched[m.id] = m
+}
+
+// payload returns the announced payload with that id, or nil if nothing can fetch it.
+func (am *ActiveMessages) payload(id uint64) *message { return am.unfetched[id] }
+
+func (am *ActiveMessages) forgetPayload(id uint64) { delete(am.unfetched, id) }
+
+// dropPayloads frees every announced payload, as this side closes.
+func (am *ActiveMessages) dropPayloads() {
+	for _, m := range am.unfetched {
+		am.conn.receiver.release(m)
+	}
 }
 
 // queueDelivery puts a copy of d in the Inbox for ch's id, and reports whether there is one.

@@ -114,7 +114,7 @@ func (gs *gpuState) offerIPC(op *Op) bool {
 		op.gpu.guarded.SetGuard(x.guard(), op.id)
 	}
 	if c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, x.list) {
-		c.flusher.parts++
+		c.flusher.notePart()
 		op.gpu.conn, op.gpu.ipcBytes = c, n
 	}
 	return true
@@ -253,7 +253,7 @@ func (x *exporter) postShare(word uint64, export mem.Export) (sent bool, err err
 	if export.Token != nil {
 		return c.post(h, export.Token), nil
 	}
-	if x.flushing > 0 && c.flusher.acked >= x.serial {
+	if x.flushing > 0 && c.flusher.acknowledged(x.serial) {
 		x.offered, x.flushing = x.offered-x.flushing, 0
 	}
 	if x.offered >= wire.MaxShares {
@@ -266,23 +266,14 @@ func (x *exporter) postShare(word uint64, export mem.Export) (sent bool, err err
 	c.queueControl(h)
 	x.offered++
 	if x.offered >= wire.MaxShares/2 && x.flushing == 0 {
-		c.flusher.wanted = c.flusher.posted + 1
-		x.flushing, x.serial = x.offered, c.flusher.wanted
+		x.flushing, x.serial = x.offered, c.flusher.request()
 	}
 	return true, nil
 }
 
 func (gs *gpuState) onIPCCopied(h wire.Header) bool {
 	c := gs.conn
-	var op *Op
-	switch first := c.initiator.queue.First(); {
-	case h.A&wire.IDKind == wire.MessageIDs:
-		op = c.sender.outgoing.get(h.A)
-	case h.A&wire.IDKind == wire.ReadIDs:
-		op = c.target.serves.get(h.A)
-	case first != nil && first.state == sendingData && first.id == h.A:
-		op = first
-	}
+	op := c.senderOf(h.A)
 	if gs.res == nil || op != nil && op.gpu.ipcBytes == 0 {
 		return c.violation("an answer about bytes that were not offered", h)
 	}
@@ -296,14 +287,14 @@ func (gs *gpuState) onIPCCopied(h wire.Header) bool {
 	} else {
 		gs.countDirect(op)
 		c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-		c.flusher.parts++
+		c.flusher.notePart()
 		c.Counts.BytesSent += uint64(n)
 		op.moved += n
 	}
 	switch {
-	case op.Kind == Put: // It is still the first of c.accesses.
+	case op.Kind == Put: // It is still the first of initiator.queue.
 	case op.moved < op.want:
-		op.join(&c.bulk.ops, sendingData)
+		c.bulk.add(op)
 	default:
 		c.posted(op)
 	}

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -149,21 +148,6 @@ func (op *Op) wakeWaiters() {
 	op.waiters = op.waiters[:0]
 }
 
-func (c *Conn) failPosted(q *postedQueue, err error) {
-	for op := q.order.First(); op != nil; op = q.order.First() {
-		q.remove(op)
-		c.finish(op, err)
-	}
-}
-
-// failWaiting completes the operations of q, which are all in the state waiting.
-func (c *Conn) failWaiting(q *container.List[Op], err error) {
-	for op := q.First(); op != nil; op = q.First() {
-		op.leave()
-		c.finish(op, err)
-	}
-}
-
 // Cancel completes op at once, with cause unless it has just succeeded. A receive gives its message back.
 // Op.Grace says when it is better to wait a little first.
 func (c *Conn) Cancel(op *Op, cause error) {
@@ -184,8 +168,7 @@ func (c *Conn) Cancel(op *Op, cause error) {
 		op.leave()
 		c.finish(op, cause)
 	case calling:
-		c.Active.calls.remove(op)
-		c.finish(op, cause)
+		c.Active.endCall(op, cause)
 	case copying:
 		op.gpu.pipe.Wait(op.gpu.ticket)
 		c.finishRecv(op)

@@ -95,8 +95,10 @@ func (r *run) checkBounds(s *side) {
 		r.fail(7, "%v holds %d bytes of the stream in %d chunks, has granted %d and owes %d",
 			s, st.held, st.chunks.Len(), st.granted, st.owed)
 	}
-	if c.initiator.openReads > 2*wire.MaxReads || c.initiator.readsByID.count > wire.MaxReads || c.target.answers+c.target.serves.count > 2*wire.MaxReads {
-		r.fail(7, "%v has asked %d times, and owes %d answers", s, c.initiator.openReads, c.target.answers+c.target.serves.count)
+	if c.initiator.openReads > 2*wire.MaxReads || c.initiator.readsByID.count > wire.MaxReads ||
+		c.target.answers+c.target.serves.count > 2*wire.MaxReads {
+		r.fail(7, "%v has asked %d times, and owes %d answers",
+			s, c.initiator.openReads, c.target.answers+c.target.serves.count)
 	}
 }
 
@@ -232,7 +234,8 @@ func (r *run) checkNothingLeft(h *host) {
 	}
 	for _, s := range h.sides {
 		c := s.conn
-		if !s.gone || len(c.matcher.byID) != 0 || len(c.Active.unfetched) != 0 || c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
+		if !s.gone || len(c.matcher.byID) != 0 || len(c.Active.unfetched) != 0 ||
+			c.receiver.matched != 0 || !c.receiver.arriving.Empty() ||
 			len(c.target.grants) != 0 || c.target.serves.count != 0 || c.inPlaceSends.Len() != 0 ||
 			c.Stream.chunks.Len() != 0 || c.unfinishedWork() != 0 || c.target.landing.id != 0 {
 			r.fail(10, "%v has not ended, or still holds memory", s)

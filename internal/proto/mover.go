@@ -25,7 +25,7 @@ type MoverCounts struct {
 
 // moverTasks starts operations on a connection's mover, and hands out their completions.
 type moverTasks struct {
-	next          transport.MoverOp // This is the argument of the next start.
+	next          transport.MoverOp // The argument of Mover.Start is kept here, which saves an allocation.
 	bySlot        []*moverTask
 	spare         container.FreeList[moverTask]
 	controlQueued bool  // A MoverControl frame waits in Conn.control.
@@ -75,9 +75,10 @@ func (ts *moverTasks) ready(opcode transport.Opcode) (bool, error) {
 	return ts.conn.mover.Ready(opcode)
 }
 
-// start starts ts.next on the mover. Its completion goes to t, or is ignored if t is nil.
-func (ts *moverTasks) start(t *moverTask) (epoch uint32, err error) {
+// start starts work on the mover. Its completion goes to t, or is ignored if t is nil.
+func (ts *moverTasks) start(t *moverTask, work transport.MoverOp) (epoch uint32, err error) {
 	c := ts.conn
+	ts.next = work
 	slot, err := c.mover.Start(&ts.next)
 	epoch, ts.next = ts.next.Epoch, transport.MoverOp{}
 	ts.queueControl()
@@ -103,6 +104,11 @@ func (ts *moverTasks) queueControl() {
 		ts.controlQueued = true
 		c.queueControl(wire.Header{Kind: wire.MoverControl})
 	}
+}
+
+func (ts *moverTasks) controlPosted() {
+	ts.controlQueued = false
+	ts.queueControl() // A device may have failed during the post.
 }
 
 func (ts *moverTasks) onControl(h wire.Header, payload []byte) bool {
@@ -146,7 +152,7 @@ func (ts *moverTasks) poll() {
 		}
 	}
 	c.rounds.post()
-	c.backlog = c.backlog || !c.initiator.queue.Empty()
+	c.initiator.retry()
 }
 
 // leave returns when the mover no longer uses op's buffer.
@@ -157,13 +163,12 @@ func (ts *moverTasks) leave(op *Op) {
 	if t.opcode == transport.OpRecv {
 		op.leave()
 	} else if t.opcode != transport.OpSend {
-		c.native.ops.Remove(&t.place)
+		c.native.forget(t)
 	}
 	switch {
 	case !t.busy:
 	case t.opcode == transport.OpAtomic:
-		c.native.cancelledAtomics++
-		return
+		return // It cannot be cancelled, so native.end frees the task.
 	default:
 		ts.cancel(t)
 		if t.opcode == transport.OpWrite {

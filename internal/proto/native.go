@@ -35,6 +35,19 @@ const (
 	maxTries = 16
 )
 
+// holdsUp reports whether the mover may still be at work on an operation ahead of the fence.
+func (nt *native) holdsUp(fence *Op) bool { return ahead(&nt.ops, fence) || nt.hasCancelledAtomics() }
+
+func (nt *native) hasCancelledAtomics() bool { return nt.cancelledAtomics > 0 }
+
+// forget follows the end of t's Op. An atomic operation that the mover has begun goes on, and end follows it.
+func (nt *native) forget(t *moverTask) {
+	nt.ops.Remove(&t.place)
+	if t.busy && t.opcode == transport.OpAtomic {
+		nt.cancelledAtomics++
+	}
+}
+
 // opcode returns the RDMA operation that would carry op out, or 0 if op is to go in frames.
 func (nt *native) opcode(op *Op) transport.Opcode {
 	c := nt.conn
@@ -68,8 +81,8 @@ func (nt *native) opcode(op *Op) transport.Opcode {
 func (nt *native) post(op *Op) bool {
 	c := nt.conn
 	a := &op.access
-	if c.flusher.acked < c.flusher.fenceSerial {
-		c.flusher.wanted, c.stepBlocked = max(c.flusher.wanted, c.flusher.fenceSerial), true
+	if c.flusher.awaitFence() {
+		c.stepBlocked = true
 		return false
 	}
 	if c.unusable(op) {
@@ -86,8 +99,7 @@ func (nt *native) post(op *Op) bool {
 		nt.ops.Push(&t.place)
 	}
 	if err == nil {
-		c.tasks.next = a.moverOp(op.buf)
-		_, err = c.tasks.start(t)
+		_, err = c.tasks.start(t, a.moverOp(op.buf))
 	}
 	switch {
 	case err == nil:
@@ -148,7 +160,7 @@ func (nt *native) end(t *moverTask, r transport.Completion) {
 		if !a.deviceOnly() {
 			nt.fallBackToServed(op, r.Err)
 		}
-		op.join(&c.initiator.queue, queued)
+		c.initiator.requeue(op)
 	case t.opcode == transport.OpWrite && c.unusable(op):
 	default:
 		nt.succeeded(op, r.Old)
@@ -175,7 +187,7 @@ func (nt *native) succeeded(op *Op, old uint64) {
 	}
 	if op.Kind == Put && a.Word != nil {
 		op.moved, a.opcode = op.want, 0
-		op.join(&c.initiator.queue, queued) // Its signal has yet to go.
+		c.initiator.requeue(op) // Its signal has yet to go.
 	} else {
 		c.retire(op, nil)
 	}

@@ -83,13 +83,7 @@ func (c *Conn) retire(op *Op, err error) {
 		c.target.endServe(op)
 		return
 	case Send, SendSync, Active, Reply:
-		if c.sender.outgoing.get(op.id) == op {
-			c.sender.outgoing.remove(op)
-			if !op.rendezvous {
-				c.sender.synchronous--
-			}
-		}
-		op.header, op.wantsAck, op.restartAckQueued = nil, false, false
+		c.sender.end(op)
 	case StreamWrite:
 		op.Len = op.moved
 	default:
@@ -128,7 +122,7 @@ func (c *Conn) giveUp(op *Op, cause error) {
 	case op.state == queued || op.state == offloaded || op.Kind == StreamWrite || op.Kind == Attach:
 	case op.state == awaitingReply:
 		frame = wire.Decline
-		c.initiator.openReads++ // The Decline gets a reply of its own.
+		c.initiator.readDeclined()
 	case op.Kind != Put || op.moved < op.want:
 		frame = wire.Withdraw
 	}

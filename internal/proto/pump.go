@@ -106,37 +106,33 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 		return c.mover.TakeControl()
 	case h.Kind == wire.StatusReply:
 		return c.Status.payload()
-	case h.Kind == wire.Attached && c.target.grants[h.A] != nil:
-		return c.target.grants[h.A].attachedPayload
+	case h.Kind == wire.Attached:
+		return c.target.attachedPayload(h.A)
 	}
 	return nil
 }
 
+// controlPosted tells the protocol that queued a control frame that the link has taken it.
 func (c *Conn) controlPosted(h wire.Header) {
 	switch h.Kind {
 	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
-		c.target.answers--
+		c.target.answerPosted()
 	case wire.ActiveCredit:
-		c.Active.grant(h)
+		c.Active.creditPosted(h)
 	case wire.StreamCredit:
-		c.Stream.granted += int(h.A)
+		c.Stream.creditPosted(h)
 	case wire.WakeUp:
-		c.initiator.wakeUpQueued = c.initiator.wakeUpQueued && h.A != 0
+		c.initiator.wakeUpPosted(h)
 	case wire.MoverControl:
-		c.tasks.controlQueued = false
-		c.tasks.queueControl() // A device may have failed during the post.
+		c.tasks.controlPosted()
 	case wire.RestartAck:
-		if op := c.sender.outgoing.get(h.A); op != nil {
-			op.restartAckQueued = false
-		}
+		c.sender.restartAckPosted(h)
 	case wire.StatusRequest:
-		c.Status.askedID = c.sender.lastID
+		c.Status.requestPosted()
 	case wire.StatusReply:
-		c.Status.replyQueued = false
+		c.Status.replyPosted()
 	case wire.WantWakeUp:
-		if g := c.target.grants[h.A]; g != nil {
-			g.noteWantWakeUpSent()
-		}
+		c.target.wantWakeUpPosted(h)
 	default:
 	}
 }
@@ -160,7 +156,7 @@ func (c *Conn) fillSteps() bool {
 		var over bool
 		switch c.step {
 		case tagStep:
-			over = c.sender.throttled.Empty() && c.sender.queue.Empty() || c.sender.fillThrottled() && c.sender.fillQueue()
+			over = c.sender.idle() || c.sender.fillThrottled() && c.sender.fillQueue()
 		case activeStep:
 			over = c.Active.busy.Len() == 0 || c.Active.fill()
 		case accessStep:

@@ -201,6 +201,51 @@ func (mt *matcher) removeUnexpected(m *message) {
 	}
 }
 
+// noteStored counts the bytes that have come for an unexpected message.
+func (mt *matcher) noteStored(n int) { mt.stored += n }
+
+// drop frees an unexpected message that its sender has withdrawn.
+func (mt *matcher) drop(m *message) {
+	mt.removeUnexpected(m)
+	mt.conn.refund(len(m.data))
+	mt.conn.receiver.release(m)
+}
+
+// dropAll frees every unexpected message, as this side closes.
+func (mt *matcher) dropAll() {
+	for a := mt.unexpected.order.First(); a != nil; a = mt.unexpected.order.First() {
+		m := a.message
+		mt.removeUnexpected(m)
+		mt.conn.receiver.release(m)
+	}
+}
+
+// find returns the unexpected message with that id, or nil.
+func (mt *matcher) find(id uint64) *message { return mt.byID[id] }
+
+// forgetID keeps the sender's frames from finding a message.
+func (mt *matcher) forgetID(id uint64) { delete(mt.byID, id) }
+
+// countAnnounced counts the unexpected messages whose bytes are still with the sender.
+func (mt *matcher) countAnnounced() (n int) {
+	for _, m := range mt.byID {
+		if m.announced {
+			n++
+		}
+	}
+	return n
+}
+
+// fail completes every posted receive and probe with err.
+func (mt *matcher) fail(err error) {
+	for _, q := range [...]*postedQueue{&mt.receives, &mt.probes} {
+		for op := q.order.First(); op != nil; op = q.order.First() {
+			q.remove(op)
+			mt.conn.finish(op, err)
+		}
+	}
+}
+
 // hide takes a message out of the node's queue.
 func (mt *matcher) hide(m *message) {
 	mt.engine.mu.Lock()

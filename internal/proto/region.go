@@ -243,6 +243,14 @@ func (t *target) offerMemory(g *grant) wire.AttachResult {
 	return wire.Offered
 }
 
+// attachedPayload returns the payload of the Attached frame for a handle.
+func (t *target) attachedPayload(handle uint64) []byte {
+	if g := t.grants[handle]; g != nil {
+		return g.attachedPayload
+	}
+	return nil
+}
+
 func (t *target) onDetach(h wire.Header) bool {
 	g := t.grants[h.A]
 	if g == nil {

@@ -147,14 +147,7 @@ func (in *initiator) onRevoke(h wire.Header) bool {
 	}
 	r := in.remotes[h.A]
 	if h.B != 0 {
-		last := c.flusher.accessed
-		if r != nil {
-			last = r.accessed
-		} else if closed := c.flusher.flushedRemote(h.A); closed != nil {
-			closed.dropped = true
-		}
-		c.flusher.noteDropped(errDropped, h.A)
-		c.flusher.dropped.last = max(c.flusher.dropped.last, last)
+		c.flusher.noteDroppedWrite(h.A, r)
 	}
 	if r != nil && r.attached {
 		r.revoked, r.dropped = true, r.dropped || h.B != 0
@@ -195,6 +188,12 @@ func (r *Remote) setMapping(on bool) {
 	r.mapping = on
 	if on {
 		r.Conn.initiator.mappings++
+	}
+}
+
+func (in *initiator) unmapAll() {
+	for _, r := range in.remotes {
+		r.unmap()
 	}
 }
 

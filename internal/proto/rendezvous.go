@@ -5,7 +5,6 @@ import (
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
-	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -48,10 +47,18 @@ type rendezvous struct {
 	refusal wire.Refusal // The sender is told this if no handler fetches the payload.
 }
 
+// nextID returns the id that the peer's next message takes, if it is of a kind that has one.
+func (r *receiver) nextID() uint64 { return r.lastID + 1 }
+
+// takeID gives out nextID.
+func (r *receiver) takeID() uint64 {
+	r.lastID++
+	return r.lastID
+}
+
 // announced returns the message that a frame has just announced.
 func (r *receiver) announced(tag uint64, size int) *message {
-	r.lastID++
-	m := r.conn.matcher.newArrival(tag, size, nil, r.lastID)
+	m := r.conn.matcher.newArrival(tag, size, nil, r.takeID())
 	m.announced = true
 	return m
 }
@@ -129,9 +136,7 @@ func (r *receiver) askForBytes(op *Op) {
 	} else if err := c.rounds.checkMovable(op); err != nil {
 		c.rounds.fallBackToData(op, err)
 	} else {
-		c.tasks.of(op, transport.OpRecv)
-		op.join(&c.rounds.waiting, receiving)
-		c.rounds.post()
+		c.rounds.begin(op)
 	}
 }
 
@@ -146,6 +151,18 @@ func (m *message) ackFlag() uint64 {
 		return 0
 	}
 	return wire.WantAck
+}
+
+// receiverOf is Conn.receiverOf for the id of a message.
+func (r *receiver) receiverOf(id uint64) (op *Op, over bool) {
+	op = r.incoming.get(id)
+	if op != nil && op.state == suspended { // The bytes have nowhere to go.
+		r.askForRestart(op)
+	}
+	if op != nil && op.state == receiving {
+		return op, false
+	}
+	return nil, op != nil || id <= r.lastID && r.conn.matcher.find(id) == nil
 }
 
 // complete follows the last byte of the message of a receive or a stand-in.
@@ -218,6 +235,13 @@ func (r *receiver) breakOff(op *Op, why func(receive *Op) error) {
 	}
 }
 
+// fail breaks off every transfer, once no more bytes can come.
+func (r *receiver) fail() {
+	for _, op := range r.incoming.all() {
+		r.breakOff(op, r.cutShort)
+	}
+}
+
 func withdrawn(*Op) error {
 	return fmt.Errorf("%w: the peer cancelled its send", ErrInterrupted)
 }
@@ -226,7 +250,7 @@ func withdrawn(*Op) error {
 func (r *receiver) release(m *message) {
 	c := r.conn
 	if m.active {
-		delete(c.Active.unfetched, m.id)
+		c.Active.forgetPayload(m.id)
 	}
 	c.engine.unreserve(m)
 	m.free()
@@ -242,7 +266,7 @@ func (r *receiver) onRTS(h wire.Header) bool {
 		return c.violation(beyondCredit, h)
 	}
 	if c.closing {
-		r.lastID++
+		r.takeID()
 		return true
 	}
 	m := r.announced(h.A, int(size))
@@ -258,10 +282,7 @@ func (r *receiver) onRTS(h wire.Header) bool {
 
 func (r *receiver) onWithdraw(h wire.Header) bool {
 	c := r.conn
-	if h.A&wire.IDKind == wire.WriteIDs && h.A&^wire.IDKind <= c.target.writesSeen {
-		if c.target.landing.id == h.A {
-			c.target.endLanding()
-		}
+	if h.A&wire.IDKind == wire.WriteIDs && c.target.withdraw(h.A) {
 		return c.keepPolling()
 	}
 	if h.A > r.lastID {
@@ -270,11 +291,9 @@ func (r *receiver) onWithdraw(h wire.Header) bool {
 	if op := r.incoming.get(h.A); op != nil {
 		r.breakOff(op, withdrawn)
 	}
-	if m := c.matcher.byID[h.A]; m != nil {
-		c.matcher.removeUnexpected(m)
-		c.refund(len(m.data))
-		r.release(m)
-	} else if m := c.Active.unfetched[h.A]; m != nil {
+	if m := c.matcher.find(h.A); m != nil {
+		c.matcher.drop(m)
+	} else if m := c.Active.payload(h.A); m != nil {
 		r.release(m)
 	}
 	return c.keepPolling()
@@ -282,14 +301,14 @@ func (r *receiver) onWithdraw(h wire.Header) bool {
 
 func (r *receiver) onDeferredEager(h wire.Header, payload []byte) bool {
 	c := r.conn
-	m, op := c.matcher.byID[h.A], r.incoming.get(h.A)
+	m, op := c.matcher.find(h.A), r.incoming.get(h.A)
 	if op != nil {
 		m = op.message
 	}
-	c.credit.granted.Bytes -= int64(len(payload))
+	hadCredit := c.credit.chargeDeferred(len(payload))
 	c.Counts.arrived(0, len(payload))
 	switch {
-	case c.credit.granted.Bytes < 0 || len(payload) > wire.MaxEager:
+	case !hadCredit || len(payload) > wire.MaxEager:
 		return c.violation(beyondCredit, h)
 	case h.A > r.lastID, m != nil && (!m.announced || m.active || m.size != len(payload)):
 		return c.violation("a message that is not the one announced", h)
@@ -302,13 +321,12 @@ func (r *receiver) onDeferredEager(h wire.Header, payload []byte) bool {
 		}
 		m.setPayload(payload)
 		if m.receiver == nil {
-			c.matcher.stored += len(payload)
+			c.matcher.noteStored(len(payload))
 			return true
 		}
 		r.rematch(m)
 	}
-	c.credit.owed.Bytes += int64(len(payload))
-	c.backlog = c.backlog || c.credit.due()
+	c.credit.refundDeferred(len(payload))
 	return c.keepPolling()
 }
 

@@ -43,6 +43,13 @@ func (r *moverRounds) checkMovable(op *Op) error {
 	return nil
 }
 
+// begin has the mover bring the message that op has matched.
+func (r *moverRounds) begin(op *Op) {
+	r.conn.tasks.of(op, transport.OpRecv)
+	op.join(&r.waiting, receiving)
+	r.post()
+}
+
 // post starts the next round of each receive that waits for the mover.
 func (r *moverRounds) post() {
 	c := r.conn
@@ -54,8 +61,8 @@ func (r *moverRounds) post() {
 		op.leave()
 		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
 		if err == nil {
-			c.tasks.next = transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
-			epoch, err = c.tasks.start(op.task)
+			work := transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
+			epoch, err = c.tasks.start(op.task, work)
 		}
 		if err != nil {
 			r.fallBackToData(op, err)
@@ -78,10 +85,10 @@ func (r *moverRounds) fallBackToData(op *Op, why error) {
 
 func (r *moverRounds) onRoundCTS(h wire.Header) bool {
 	c := r.conn
-	op := c.sender.outgoing.get(h.A)
+	op, over := c.sender.find(h.A)
 	n, epoch := wire.SplitRound(h.B)
 	switch {
-	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && h.A > c.sender.lastID:
+	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && !over:
 		return c.violation("a malformed request for a round", h)
 	case op == nil: // It crossed a Withdraw.
 	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
@@ -91,16 +98,16 @@ func (r *moverRounds) onRoundCTS(h wire.Header) bool {
 		op = nil
 	}
 	var t *moverTask
-	c.tasks.next = transport.MoverOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
+	work := transport.MoverOp{Opcode: transport.OpSend, Len: n, Epoch: epoch}
 	if op != nil {
 		if err := r.checkMovable(op); err != nil {
 			c.tasks.noteFallback(op, err)
 		} else {
-			t, c.tasks.next.Local = c.tasks.of(op, transport.OpSend), op.buf.Cut(op.moved, n)
+			t, work.Local = c.tasks.of(op, transport.OpSend), op.buf.Cut(op.moved, n)
 			t.round = n
 		}
 	}
-	_, _ = c.tasks.start(t) // If this fails, so does the peer's receive, and a CTS comes.
+	_, _ = c.tasks.start(t, work) // If this fails, so does the peer's receive, and a CTS comes.
 	return c.keepPolling()
 }
 
@@ -119,9 +126,9 @@ func (r *moverRounds) received(op *Op, err error) {
 
 func (r *moverRounds) onRoundReceived(h wire.Header) bool {
 	c := r.conn
-	op := c.sender.outgoing.get(h.A)
+	op, over := c.sender.find(h.A)
 	// The frame may have crossed a Withdraw.
-	if op == nil && h.A <= c.sender.lastID {
+	if over {
 		return true
 	}
 	if op == nil || op.task == nil || op.task.round == 0 || op.task.received ||
@@ -144,7 +151,7 @@ func (r *moverRounds) sent(op *Op, err error) {
 		return
 	}
 	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-	c.flusher.parts++
+	c.flusher.notePart()
 	c.Counts.BytesSent += uint64(t.round)
 	op.moved, t.round, t.received = op.moved+t.round, 0, false
 	if t.last {

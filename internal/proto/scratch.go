@@ -48,6 +48,16 @@ func (s *scratch) list(op *Op, offset, most int) (pieces [][]byte, size int) {
 	return s.pieces, size
 }
 
+// single returns a list of one piece, which is valid until the next list is made.
+func (s *scratch) single(p []byte) [][]byte {
+	s.forgetPieces()
+	s.pieces = append(s.pieces[:0], p)
+	return s.pieces
+}
+
+// forgetPieces lets go of the memory that the last list named.
+func (s *scratch) forgetPieces() { clear(s.pieces) }
+
 // sweep frees the scratch memory if it has not been used since the last call, and reports whether it is kept.
 func (s *scratch) sweep() (kept bool) {
 	clear(s.pieces[:cap(s.pieces)]) // They would keep the program's last buffer from the collector.

@@ -26,7 +26,8 @@ func (c *Conn) Send(op *Op, kind Kind, tag uint64, buf mem.Buffer) error {
 		return tooLarge(buf)
 	}
 	size := buf.Len()
-	if c.sender.queue.Empty() && (c.credit.left.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.left.Bytes < int64(size)) {
+	if c.sender.queue.Empty() &&
+		(c.credit.left.Messages <= 0 || size <= c.Caps.MaxEager && c.credit.left.Bytes < int64(size)) {
 		// A goroutine that only sends has not seen the credit that came back.
 		c.catchUp()
 	}
@@ -119,6 +120,26 @@ func (s *sender) awaitCTS(op *Op, rendezvous bool) {
 	}
 }
 
+// idle reports whether no send waits for room or credit.
+func (s *sender) idle() bool { return s.throttled.Empty() && s.queue.Empty() }
+
+// find returns the send with that id. If there is none, over says whether there once was.
+func (s *sender) find(id uint64) (op *Op, over bool) {
+	op = s.outgoing.get(id)
+	return op, op == nil && id <= s.lastID
+}
+
+// end is retire's part for a send, an active message or a reply.
+func (s *sender) end(op *Op) {
+	if s.outgoing.get(op.id) == op {
+		s.outgoing.remove(op)
+		if !op.rendezvous {
+			s.synchronous--
+		}
+	}
+	op.header, op.wantsAck, op.restartAckQueued = nil, false, false
+}
+
 func (s *sender) onCTS(h wire.Header) bool {
 	c := s.conn
 	op, want := s.outgoing.get(h.A), h.B&^wire.WantAck
@@ -140,7 +161,7 @@ func (s *sender) onCTS(h wire.Header) bool {
 		c.tasks.leave(op)
 	}
 	op.want, op.wantsAck = int(want), h.B&wire.WantAck != 0
-	op.join(&c.bulk.ops, sendingData)
+	c.bulk.add(op)
 	c.backlog = true
 	return true
 }
@@ -184,6 +205,12 @@ func (s *sender) onRestart(h wire.Header) bool {
 	c.queueControl(wire.Header{Kind: wire.RestartAck, A: op.id})
 	s.awaitByteCredit(op)
 	return true
+}
+
+func (s *sender) restartAckPosted(h wire.Header) {
+	if op := s.outgoing.get(h.A); op != nil {
+		op.restartAckQueued = false
+	}
 }
 
 func (s *sender) onDecline(h wire.Header) bool {
@@ -230,7 +257,7 @@ func (s *sender) fillQueue() bool {
 	for range pumpMessages {
 		op := s.queue.First()
 		switch {
-		case op == nil || c.credit.left.Messages <= 0:
+		case op == nil || !c.credit.hasMessage():
 			return true
 		case bytes >= pumpBytes || !c.postSend(op):
 			return false
@@ -245,15 +272,15 @@ func (s *sender) fillThrottled() bool {
 	c := s.conn
 	for bytes := 0; bytes < pumpBytes; {
 		op := s.throttled.First()
-		if op == nil || c.credit.left.Bytes < int64(op.Len) {
+		if op == nil || !c.credit.hasBytes(op.Len) {
 			return true
 		}
 		payload, ok := c.whole(op)
 		if !ok || !c.post(wire.Header{Kind: wire.DeferredEager, A: op.id}, payload) {
 			return false
 		}
-		c.flusher.parts++
-		c.credit.left.Bytes -= int64(op.Len)
+		c.flusher.notePart()
+		c.credit.spendDeferred(op.Len)
 		c.Counts.BytesSent += uint64(op.Len)
 		bytes += op.Len + mem.LineSize
 		c.retire(op, nil)

@@ -42,6 +42,8 @@ func (q *StatusQuery) Unanswered() (since time.Duration, open bool) {
 	return q.askedAt, q.requested && !c.ended && !c.finReceived
 }
 
+func (q *StatusQuery) requestPosted() { q.askedID = q.conn.sender.lastID }
+
 func (q *StatusQuery) onRequest() bool {
 	if !q.replyQueued {
 		q.replyQueued = true
@@ -64,6 +66,8 @@ func (q *StatusQuery) payload() []byte {
 	}
 	return wire.AppendPeerStatus(nil, s)
 }
+
+func (q *StatusQuery) replyPosted() { q.replyQueued = false }
 
 func (q *StatusQuery) onReply(h wire.Header, payload []byte) bool {
 	c := q.conn

@@ -167,7 +167,14 @@ func (s *Stream) onCredit(h wire.Header) bool {
 // CancelReads fails the stream's pending reads.
 func (s *Stream) CancelReads(cause error) {
 	s.contended = contendedReads
-	s.conn.failWaiting(&s.reads, cause)
+	s.failReads(cause)
+}
+
+func (s *Stream) failReads(err error) {
+	for op := s.reads.First(); op != nil; op = s.reads.First() {
+		op.leave()
+		s.conn.finish(op, err)
+	}
 }
 
 // CancelWrites is CancelReads for writes. What they have posted still arrives.
@@ -252,6 +259,8 @@ func (s *Stream) consumed(n int) {
 	}
 }
 
+func (s *Stream) creditPosted(h wire.Header) { s.granted += int(h.A) }
+
 // nextRoom returns where the next bytes belong, or nothing if they are to be dropped.
 func (s *Stream) nextRoom(offset uint64, most int) []byte {
 	c := s.conn
@@ -277,14 +286,11 @@ func (s *Stream) nextRoom(offset uint64, most int) []byte {
 }
 
 func (s *Stream) room(offset uint64, most int) [][]byte {
-	c := s.conn
 	room := s.nextRoom(offset, most)
 	if len(room) == 0 {
 		return nil
 	}
-	clear(c.scratch.pieces)
-	c.scratch.pieces = append(c.scratch.pieces[:0], room)
-	return c.scratch.pieces
+	return s.conn.scratch.single(room)
 }
 
 func (c *Conn) noteArrival(n int) {

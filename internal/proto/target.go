@@ -50,6 +50,8 @@ func (t *target) answer(h wire.Header) {
 	t.conn.queueControl(h)
 }
 
+func (t *target) answerPosted() { t.answers-- }
+
 // grantFor returns the grant that a frame names, if it has the right or has closed.
 func (t *target) grantFor(h wire.Header, need wire.Rights) *grant {
 	c := t.conn
@@ -236,6 +238,31 @@ func (t *target) endLanding() {
 	t.landingIn.region.writtenAnywhere()
 }
 
+// withdraw ends the Write with that id if it is in progress, and reports whether there ever was one.
+func (t *target) withdraw(id uint64) bool {
+	op, over := t.receiverOf(id)
+	if op != nil {
+		t.endLanding()
+	}
+	return op != nil || over
+}
+
+// receiverOf is Conn.receiverOf for the id of a write.
+func (t *target) receiverOf(id uint64) (op *Op, over bool) {
+	if t.landing.id == id {
+		return &t.landing, false
+	}
+	return nil, id&^wire.IDKind <= t.writesSeen
+}
+
+// landed follows the last byte of the Write in progress.
+func (t *target) landed() {
+	if t.landing.gpu.conn != nil {
+		t.conn.gpu.pause(&t.landing, t.landingIn)
+	}
+	t.endLanding()
+}
+
 func (t *target) onRead(h wire.Header, b *Batch) bool {
 	c := t.conn
 	g, id := t.grantFor(h, wire.CanRead), t.nextReadID()
@@ -258,7 +285,7 @@ func (t *target) onRead(h wire.Header, b *Batch) bool {
 		return c.violation(outOfBounds, h)
 	}
 	op.id, op.call = id, g.handle
-	op.join(&c.bulk.ops, sendingData)
+	c.bulk.add(op)
 	t.serves.add(op)
 	t.servedSpans += op.access.spans()
 	c.backlog = true

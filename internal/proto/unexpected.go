@@ -58,7 +58,7 @@ func (m *message) setPayload(payload []byte) {
 func (m *message) arrivedWhole() {
 	m.announced = false
 	if !m.active {
-		delete(m.conn.matcher.byID, m.id)
+		m.conn.matcher.forgetID(m.id)
 		m.id = 0
 	}
 }

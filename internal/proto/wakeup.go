@@ -20,6 +20,8 @@ func (in *initiator) queueWakeUp() {
 	}
 }
 
+func (in *initiator) wakeUpPosted(h wire.Header) { in.wakeUpQueued = in.wakeUpQueued && h.A != 0 }
+
 func (in *initiator) wrote(r *Remote) {
 	r.written = true
 	in.wakeIfWanted(r)
@@ -95,9 +97,13 @@ func (t *target) takeWakeUpRequests() {
 	t.wakeUpRequested.Store(false)
 }
 
-func (g *grant) noteWantWakeUpSent() {
-	g.conn.engine.mu.Lock()
-	defer g.conn.engine.mu.Unlock()
+func (t *target) wantWakeUpPosted(h wire.Header) {
+	g := t.grants[h.A]
+	if g == nil {
+		return
+	}
+	t.conn.engine.mu.Lock()
+	defer t.conn.engine.mu.Unlock()
 	g.wakeUp = wantWakeUpSent
 }
 
