@@ -50,9 +50,6 @@ func (e *Engine) unreserve(m *message) {
 	}
 }
 
-// abandoned reports whether m is a payload that nothing can ask for again.
-func (am *ActiveMessages) abandoned(m *message) bool { return m.active && am.unfetched[m.id] != m }
-
 // giveBack cancels a receive that has matched.
 func (r *receiver) giveBack(op *Op, cause error) {
 	c := r.conn

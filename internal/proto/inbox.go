@@ -379,6 +379,9 @@ func (am *ActiveMessages) expectPayload(size int) {
 // payload returns the announced payload with that id, or nil if nothing can fetch it.
 func (am *ActiveMessages) payload(id uint64) *message { return am.unfetched[id] }
 
+// abandoned reports whether m is a payload that nothing can ask for again.
+func (am *ActiveMessages) abandoned(m *message) bool { return m.active && am.unfetched[m.id] != m }
+
 func (am *ActiveMessages) forgetPayload(id uint64) { delete(am.unfetched, id) }
 
 // dropPayloads frees every announced payload, as this side closes.

@@ -153,11 +153,8 @@ func (op *Op) wakeWaiters() {
 func (c *Conn) Cancel(op *Op, cause error) {
 	switch op.state {
 	case idle, done:
-	case posted:
-		c.matcher.receives.remove(op)
-		c.finish(op, cause)
-	case probing:
-		c.matcher.probes.remove(op)
+	case posted, probing:
+		c.matcher.unpost(op)
 		c.finish(op, cause)
 	case queued, awaitingCTS, sendingData, inPlacePending, awaitingAck, awaitingReply, offloaded:
 		c.giveUp(op, cause)

@@ -77,7 +77,7 @@ func (nt *native) opcode(op *Op) transport.Opcode {
 	return opcode
 }
 
-// post gives the RDMA mover the first of accesses, and reports whether the step may go on.
+// post gives the RDMA mover the first of initiator.queue, and reports whether the step may go on.
 func (nt *native) post(op *Op) bool {
 	c := nt.conn
 	a := &op.access

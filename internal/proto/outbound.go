@@ -83,7 +83,10 @@ func (c *Conn) retire(op *Op, err error) {
 		c.target.endServe(op)
 		return
 	case Send, SendSync, Active, Reply:
-		c.sender.end(op)
+		if c.sender.has(op) {
+			c.sender.remove(op)
+		}
+		op.header, op.wantsAck, op.restartAckQueued = nil, false, false
 	case StreamWrite:
 		op.Len = op.moved
 	default:

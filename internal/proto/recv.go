@@ -97,6 +97,15 @@ func (c *Conn) await(op *Op, s state, q *postedQueue) {
 	q.add(op)
 }
 
+// unpost takes a receive or a probe that has not matched out of its queue.
+func (mt *matcher) unpost(op *Op) {
+	if op.state == probing {
+		mt.probes.remove(op)
+	} else {
+		mt.receives.remove(op)
+	}
+}
+
 func (mt *matcher) answerProbe(probe *Op, m *message) {
 	c := mt.conn
 	c.Named = true

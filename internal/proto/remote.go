@@ -64,12 +64,7 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 	if !c.begin(op, Attach) {
 		return nil, c.beginError(op)
 	}
-	if c.initiator.remotes == nil {
-		c.initiator.remotes = map[uint64]*Remote{}
-	}
-	c.initiator.lastHandle++
-	r := &Remote{Conn: c, handle: c.initiator.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
-	c.initiator.remotes[r.handle] = r
+	r := c.initiator.newRemote(op, key)
 	op.access = Access{Remote: r}
 	if c.rdma != nil && c.sendErr == nil {
 		_, _ = c.tasks.ready(transport.OpRead) // This starts the mover's set-up, so that it is ready when the reply comes.
@@ -77,6 +72,17 @@ func (c *Conn) Attach(op *Op, key wire.Key) (*Remote, error) {
 	c.enqueue(op, &c.initiator.queue)
 	c.pumpSoon()
 	return r, nil
+}
+
+// newRemote gives out the next handle, for the Attach op.
+func (in *initiator) newRemote(op *Op, key wire.Key) *Remote {
+	if in.remotes == nil {
+		in.remotes = map[uint64]*Remote{}
+	}
+	in.lastHandle++
+	r := &Remote{Conn: in.conn, handle: in.lastHandle, key: key, attaching: op, pending: 1, NotNative: errNoMover}
+	in.remotes[r.handle] = r
+	return r
 }
 
 func (in *initiator) postAttach(op *Op) bool {

@@ -58,7 +58,8 @@ func (r *receiver) takeID() uint64 {
 
 // announced returns the message that a frame has just announced.
 func (r *receiver) announced(tag uint64, size int) *message {
-	m := r.conn.matcher.newArrival(tag, size, nil, r.takeID())
+	r.lastID++
+	m := r.conn.matcher.newArrival(tag, size, nil, r.lastID)
 	m.announced = true
 	return m
 }

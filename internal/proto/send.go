@@ -129,15 +129,14 @@ func (s *sender) find(id uint64) (op *Op, over bool) {
 	return op, op == nil && id <= s.lastID
 }
 
-// end is retire's part for a send, an active message or a reply.
-func (s *sender) end(op *Op) {
-	if s.outgoing.get(op.id) == op {
-		s.outgoing.remove(op)
-		if !op.rendezvous {
-			s.synchronous--
-		}
+// has reports whether op is in outgoing.
+func (s *sender) has(op *Op) bool { return s.outgoing.get(op.id) == op }
+
+func (s *sender) remove(op *Op) {
+	s.outgoing.remove(op)
+	if !op.rendezvous {
+		s.synchronous--
 	}
-	op.header, op.wantsAck, op.restartAckQueued = nil, false, false
 }
 
 func (s *sender) onCTS(h wire.Header) bool {

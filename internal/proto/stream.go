@@ -93,7 +93,7 @@ func (c *Conn) TryRead(p []byte) (n int) {
 	}
 	c.peeker.Skip()
 	c.noteArrival(n)
-	c.Stream.consumed(n)
+	s.consumed(n)
 	if c.backlog {
 		c.pumpSoon()
 	}

@@ -54,18 +54,17 @@ func (t *target) answerPosted() { t.answers-- }
 
 // grantFor returns the grant that a frame names, if it has the right or has closed.
 func (t *target) grantFor(h wire.Header, need wire.Rights) *grant {
-	c := t.conn
 	g := t.lastGrant
 	if g == nil || g.handle != h.A {
 		g = t.grants[h.A]
 		if g == nil {
-			c.violation("an access to a region that is not attached", h)
+			t.conn.violation("an access to a region that is not attached", h)
 			return nil
 		}
 		t.lastGrant = g
 	}
 	if g.region != nil && g.region.Rights&need == 0 {
-		c.violation("an access beyond its rights", h)
+		t.conn.violation("an access beyond its rights", h)
 		return nil
 	}
 	return g
