@@ -6,33 +6,49 @@
 // connections of a node share, and has a lock of its own. An Op is one operation; lifecycle.go says which
 // lock guards it.
 //
+// # The parts of a connection
+//
+// Conn itself has what the protocols share: the link (conn.go, inbound.go), the control queue and the
+// scheduler (pump.go), the life of an operation (lifecycle.go, outbound.go) and the close (close.go).
+// Each protocol is a field of Conn, with its own state and methods, and a pointer back to the Conn.
+//
+//   - sender (send.go) sends tagged messages, and credit (credit.go) limits them.
+//   - matcher (recv.go, anypeer.go) brings messages and receives together.
+//   - receiver (rendezvous.go, giveback.go) gets the bytes of a message that has matched.
+//   - bulkQueue (data.go) posts the Data frames of large sends and of the peer's gets.
+//   - initiator (access.go, remote.go) has this side's one-sided operations, and target (target.go,
+//     region.go, expose.go) the peer's. watch.go waits for a word, and wakeup.go wakes the waiter.
+//   - ActiveMessages (active.go, inbox.go) sends active messages, and holds them for their handlers.
+//   - Stream (stream.go, tail.go) is the byte stream.
+//   - flusher (flush.go) has the flushes and fences.
+//   - StatusQuery (status.go) asks what the peer has pending.
+//   - moverTasks (mover.go) starts work on the mover: moverRounds (rounds.go) gives it large messages,
+//     and native (native.go) one-sided operations.
+//   - gpuState (gpu.go) stages GPU memory (staged.go), or uses CUDA IPC (ipc_export.go, ipc_import.go).
+//
+// One protocol changes another's state only through that one's methods. The functions that every small
+// message goes through, such as Conn.Send, Conn.onEager and those of fastpath.go, are methods of Conn and
+// use the protocols' fields directly, which saves the load of the pointer back. explain.go and pending.go
+// read any field, to say what is waiting.
+//
 // # A large send, from Send to its receive
 //
 //  1. On the sender, Conn.Send (send.go) begins the Op. The message is over the eager limit, so
-//     postSend posts only an RTS, with the tag and the size, and awaitCTS keeps the Op in
-//     sender.outgoing. With no room or credit, the Op first waits in sender.queue for fill (pump.go).
+//     Conn.postSend posts only an RTS, with the tag and the size, and sender.awaitCTS keeps the Op in
+//     sender.outgoing. With no room or credit, the Op first waits in sender.queue for Conn.fill (pump.go).
 //  2. On the receiver, Conn.Progress (conn.go) polls the link, which passes each frame to
-//     inbound.Frame (inbound.go). There onRTS looks for the oldest posted receive that matches
-//     (posted.go). If there is none, the message waits as an unexpected one (unexpected.go) until
-//     Conn.Recv (recv.go) finds it. Receives for any peer are in anypeer.go.
-//  3. Either way, match (rendezvous.go) pairs the two. Then beginRendezvous puts the receive in
-//     receiver.incoming, and askForBytes queues a CTS.
-//  4. On the sender, onCTS (send.go) puts the Op in bulkQueue.ops, from which fillData (data.go)
-//     posts Data frames as the link has room.
-//  5. On the receiver, onData (data.go) copies each frame to the receive's buffer, or the link reads
-//     it straight there through inbound.Room. After the last byte, completeIncoming (rendezvous.go)
-//     completes the receive.
-//  6. The send completes in sentAll (outbound.go), once the link no longer reads its buffer. If the
+//     inbound.Frame (inbound.go). Then receiver.onRTS (rendezvous.go) has matcher.claim (recv.go) look for
+//     the oldest posted receive that matches (posted.go). If there is none, the message waits as an
+//     unexpected one (unexpected.go) until Conn.Recv finds it. Receives for any peer are in anypeer.go.
+//  3. Either way, receiver.match pairs the two. Then receiver.beginRendezvous puts the receive in
+//     receiver.incoming, and receiver.askForBytes queues a CTS.
+//  4. On the sender, sender.onCTS puts the Op in the bulkQueue (data.go), whose fill posts Data frames as
+//     the link has room.
+//  5. On the receiver, Conn.onData (data.go) copies each frame to the receive's buffer, or the link reads
+//     it straight there through inbound.Room. After the last byte, receiver.complete completes the receive.
+//  6. The send completes in Conn.sentAll (outbound.go), once the link no longer reads its buffer. If the
 //     CTS asked for that, it first waits for a ReceiveAck; giveback.go says why.
 //
 // A mover (rounds.go) or CUDA IPC (ipc_export.go) can take the place of the Data frames.
 // A small message is a single Eager frame, and fastpath.go has the shortest way to send and receive one.
-//
-// # The other traffic
-//
-//   - One-sided operations: access.go and remote.go are the initiator, target.go and region.go the
-//     target, native.go has those that RDMA devices do, and watch.go waits for a word.
-//   - Active messages: active.go sends them, and inbox.go holds them for their handlers.
-//   - The byte stream: stream.go and tail.go.
-//   - For all of them: credit.go, flush.go and close.go. explain.go and pending.go say what is waiting.
 package proto
