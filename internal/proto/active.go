@@ -190,7 +190,8 @@ func (am *ActiveMessages) postQueued(ch *channel, op *Op) (ok bool) {
 		}
 		return ok
 	}
-	payload := append(c.scratch.space(am.frameSize(op))[:0], op.header...)
+	payload := c.scratch.space(am.frameSize(op))[:0]
+	payload = append(payload, op.header...)
 	payload = binary.LittleEndian.AppendUint64(payload, uint64(op.Len))
 	ok = am.post(ch, wire.ActiveRTS, op.call, len(op.header), payload)
 	if ok {

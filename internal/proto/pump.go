@@ -101,15 +101,16 @@ func (c *Conn) fillControl() bool {
 }
 
 func (c *Conn) controlPayload(h wire.Header) []byte {
-	switch {
-	case h.Kind == wire.MoverControl:
+	switch h.Kind {
+	case wire.MoverControl:
 		return c.mover.TakeControl()
-	case h.Kind == wire.StatusReply:
+	case wire.StatusReply:
 		return c.Status.payload()
-	case h.Kind == wire.Attached:
+	case wire.Attached:
 		return c.target.attachedPayload(h.A)
+	default:
+		return nil
 	}
-	return nil
 }
 
 // controlPosted tells the protocol that queued a control frame that the link has taken it.
