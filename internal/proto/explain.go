@@ -202,6 +202,9 @@ func (x *explainer) reason(op *Op) string {
 	case awaitingAck:
 		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
 	case receiving, awaitingReply:
+		if op.state == receiving && op.task != nil {
+			return fmt.Sprintf("at least %d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
+		}
 		if op.state == receiving || op.Kind == Get && op.moved > 0 {
 			return fmt.Sprintf("%d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
 		}

@@ -41,7 +41,7 @@ func (op *Op) Grace(deadline bool) Grace {
 	case op.state != receiving:
 		return Grace{}
 	}
-	wastesWork := op.task != nil || !m.reserved && !op.untouched()
+	wastesWork := op.task != nil && c.rdma != nil || !m.reserved && (op.task != nil || !op.untouched())
 	if deadline && wastesWork || !m.reserved && m.restarts > 0 {
 		return Grace{minGrace << min(m.restarts, maxDoublings), op.movement(op.progress)}
 	}
@@ -75,10 +75,13 @@ func (c *Conn) bytesReceived() uint64 {
 // progress returns a count that grows while a receive moves. Transfers take turns on a link, so one that
 // has begun counts as moving as long as any does. One that has not can be suspended at no cost.
 func (op *Op) progress() uint64 {
-	if op.moved == 0 {
-		return 0
+	switch {
+	case op.moved > 0:
+		return op.Conn.bytesReceived()
+	case op.task != nil: // Its first round may have begun, which only the mover can see.
+		return op.Conn.mover.Arrived()
 	}
-	return op.Conn.bytesReceived()
+	return 0
 }
 
 // harmedByGiveBack reports whether giving a tagged message back would have any message received

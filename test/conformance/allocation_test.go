@@ -11,15 +11,6 @@ import (
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
-// mayAllocate is 0, but for crypto/tls, which makes up to two small allocations for each
-// record that it reads. An exchange has a few records besides those of its bytes.
-func mayAllocate(r *rig.Rig, bytes int) float64 {
-	if r.Encrypted {
-		return float64(2 * (bytes>>14 + 6))
-	}
-	return 0
-}
-
 func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	if sys.Race {
 		t.Skip("the race detector makes pools drop things")
@@ -46,7 +37,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 					r.Wait(both[:1]...)
 				},
 			} {
-				if n := testing.AllocsPerRun(300, exchange); n > mayAllocate(r, size) {
+				if n := testing.AllocsPerRun(300, exchange); n > 0 {
 					r.Errorf("%s, %d bytes: %v allocations for each message", name, size, n)
 				}
 			}
@@ -84,7 +75,7 @@ func TestOtherOperationsDoNotAllocate(t *testing.T) {
 						return cmp.Or(written, err)
 					},
 				} {
-					if n := testing.AllocsPerRun(100, func() { r.OK(operation()) }); n > mayAllocate(r, 2*size) {
+					if n := testing.AllocsPerRun(100, func() { r.OK(operation()) }); n > 0 {
 						r.Errorf("%s, %d bytes: %v allocations each time", name, size, n)
 					}
 				}
