@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
-	stored "github.com/weftcomm/weft/cmd/weft/internal/results"
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
@@ -121,10 +121,10 @@ func TestEveryTestVerifiesInLoopback(t *testing.T) {
 	tests := file(t, "tests", lines.String())
 	for _, path := range paths(t) {
 		line := fmt.Sprintf("WEFT_TRANSPORTS=%s perf -l -b %s -n 6 -w 0 -O 2 --blocks 1 -V --json", path, tests)
-		results := withAnyWindow(t, line).results()
-		wrong := func(r stored.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }
-		if len(results) != cases || slices.ContainsFunc(results, wrong) {
-			t.Errorf("on %s: %+v", path, results)
+		got := withAnyWindow(t, line).results()
+		wrong := func(r results.Result) bool { return !r.Verified || r.Iterations != 6 || r.Transport != path }
+		if len(got) != cases || slices.ContainsFunc(got, wrong) {
+			t.Errorf("on %s: %+v", path, got)
 		}
 	}
 }

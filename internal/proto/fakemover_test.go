@@ -74,7 +74,7 @@ func (l moverLink) Caps() transport.Caps {
 	return caps
 }
 
-func (m *fakeMover) MinSize() int  { return m.minSize }
+func (c *fakeMover) MinSize() int  { return c.minSize }
 func (*fakeMover) Arrived() uint64 { return 0 }
 
 const messageQP, accessQP, atomicQP = 0, 1, 2
