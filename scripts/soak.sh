@@ -16,7 +16,7 @@ for campaign; do
 	case $campaign in
 	simulation) go test ./internal/proto -run HoldInSimulation -seeds 100000 -all -timeout 1h ;;
 	faults) go test ./test/faults -v -timeout 2h -kills 1000 -seed "${SEED:-$(date +%s)}" ;;
-	repeat) go test -race -count 3 -timeout 2h . ./test/conformance ./test/host ./test/gpu ./internal/gpu ;;
+	repeat) go test -race -count 3 -timeout 2h . ./test/conformance ./test/host ./test/gpu ./internal/gpu ./cmd/weft ;;
 	fuzz) scripts/fuzz.sh "${FUZZ_TIME:-10m}" ;;
 	*)
 		echo "usage: $0 [simulation|faults|repeat|fuzz]..." >&2
