@@ -3,6 +3,7 @@ package bench
 import (
 	"context"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -38,8 +39,8 @@ func BenchmarkStripes(b *testing.B) {
 					}
 					b.ReportMetric(quantile(rates, 0.5)/(1<<20), "MiB/s")
 					b.ReportMetric(quantile(ratios, 0.5), "ratio")
-					b.ReportMetric(quantile(ratios, 0), "lowest")
-					b.ReportMetric(quantile(ratios, 1), "highest")
+					b.ReportMetric(slices.Min(ratios), "lowest")
+					b.ReportMetric(slices.Max(ratios), "highest")
 					b.ReportMetric(0, "ns/op")
 				})
 			}
