@@ -23,6 +23,10 @@ const (
 	minThreshold = 1 << 20
 	maxThreshold = 8 << 20
 	flowRate     = 1e9 // This is in bytes a second.
+
+	// A direct path with a shorter round trip than this is most likely one between containers of a host. Nothing
+	// caps its flows, and waking the stripes' goroutines would halve the speed of a message near minThreshold.
+	shortestNetwork = 20 * time.Microsecond
 )
 
 // Plan is what the two sides of a handshake have agreed on.
@@ -63,10 +67,12 @@ func Agree(mine, theirs wire.Striping, conn *net.TCPConn, dialled bool) *Plan {
 	if stripes == 1 {
 		return nil
 	}
-	return &Plan{
-		Stripes: stripes, Secret: listener.Secret, MinSize: threshold(conn),
+	p := &Plan{
+		Stripes: stripes, Secret: listener.Secret,
 		Dialled: dialled, Direct: mine.Route == theirs.Route, Listener: address.(*net.TCPAddr).AddrPort(),
 	}
+	p.MinSize = threshold(roundTripOf(conn), p.Direct && mine.Stripes == 0 && theirs.Stripes == 0)
+	return p
 }
 
 // count takes the lower of the two sides' settings. If neither has one, it goes by the route.
@@ -94,11 +100,18 @@ func withinHost(route string) bool {
 	return to.Addr().IsLoopback() || to.Addr() == from.Addr()
 }
 
-// threshold returns the Plan.MinSize for the path that conn has taken.
-func threshold(conn *net.TCPConn) int {
-	var rtt time.Duration
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { rtt = roundTrip(int(fd)) }) // A path that cannot be timed counts as short.
+// threshold returns the Plan.MinSize for a path. It is plain if it is direct, and neither side has a setting.
+func threshold(rtt time.Duration, plain bool) int {
+	if plain && rtt < shortestNetwork {
+		return maxThreshold
 	}
 	return min(max(int(rtt.Seconds()*flowRate), minThreshold), maxThreshold)
+}
+
+// roundTripOf returns the round trip of the path that conn has taken, or 0 if that is not known.
+func roundTripOf(conn *net.TCPConn) (rtt time.Duration) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { rtt = roundTrip(int(fd)) })
+	}
+	return rtt
 }

@@ -52,6 +52,21 @@ func encryptedLinks(t *testing.T) (links [2]transport.Link) {
 	return links
 }
 
+func TestThresholdFollowsTheRoundTrip(t *testing.T) {
+	for _, c := range []struct {
+		rtt   time.Duration
+		plain bool
+		want  int
+	}{
+		{5 * time.Microsecond, true, 8 << 20}, {5 * time.Microsecond, false, 1 << 20},
+		{100 * time.Microsecond, true, 1 << 20}, {4 * time.Millisecond, true, 4e6}, {time.Second, false, 8 << 20},
+	} {
+		if got := threshold(c.rtt, c.plain); got != c.want {
+			t.Errorf("%+v: got %d", c, got)
+		}
+	}
+}
+
 // The reader is woken only for bytes in the socket, so it would never see these.
 func TestWriterLeavesNoFrameInTheLinkWhenItSleeps(t *testing.T) {
 	links, want := encryptedLinks(t), bytes.Repeat([]byte{7}, 40<<10)
