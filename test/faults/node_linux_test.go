@@ -34,6 +34,7 @@ const secret = "every node of these tests has it"
 func openTrafficNode(peerTimeout time.Duration, encrypt bool) (*trafficNode, error) {
 	node, err := weft.Open(weft.Config{
 		Transports: []string{"shm", "tcp"}, Secret: secret, Cleartext: !encrypt, PeerTimeout: peerTimeout,
+		Stripes: 4, // Between real hosts, the largest of these messages would have them by default.
 
 		// A wait that only one of these would end counts as a hang.
 		HandshakeTimeout: time.Hour, CloseTimeout: time.Hour,
