@@ -25,7 +25,7 @@ type fakeMover struct {
 
 	minSize int
 
-	state      fakeQPs
+	state      fakeQueuePairs
 	up         [3]bool
 	hasControl bool
 	woken      bool
@@ -38,7 +38,7 @@ type fakeMover struct {
 	onStart func(transport.Opcode)
 }
 
-type fakeQPs struct{ Opened, Accepted [3]fakeQP }
+type fakeQueuePairs struct{ Opened, Accepted [3]fakeQP }
 
 type fakeQP struct {
 	Epoch uint32
@@ -165,7 +165,7 @@ func (c *fakeMover) TakeControl() []byte {
 }
 
 func (c *fakeMover) HandleControl(control []byte) error {
-	var theirs fakeQPs
+	var theirs fakeQueuePairs
 	if err := json.Unmarshal(control, &theirs); err != nil {
 		return err
 	}

@@ -76,7 +76,7 @@ func (c *Conn) bytesReceived() uint64 {
 // has begun counts as moving as long as any does. One that has not can be suspended at no cost.
 func (op *Op) progress() uint64 {
 	switch {
-	case op.moved > 0:
+	case op.moved > 0 || op.task != nil && op.task.received:
 		return op.Conn.bytesReceived()
 	case op.task != nil: // Its first round may have begun, which only the mover can see.
 		return op.Conn.mover.Arrived()

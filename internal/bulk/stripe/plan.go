@@ -102,7 +102,7 @@ func withinHost(route string) bool {
 
 // threshold returns the Plan.MinSize for a path. It is plain if it is direct, and neither side has a setting.
 func threshold(rtt time.Duration, plain bool) int {
-	if plain && rtt < shortestNetwork {
+	if plain && rtt > 0 && rtt < shortestNetwork {
 		return maxThreshold
 	}
 	return min(max(int(rtt.Seconds()*flowRate), minThreshold), maxThreshold)

@@ -20,9 +20,9 @@ const (
 	// idleLimit is how long a set stays open with no transfer.
 	idleLimit = 30 * time.Second
 
-	// A set that is connecting or receiving is checked in each period, and ends if its receives have had no
-	// byte in maxQuietChecks of those. That is sooner than a cancelled receive gives up its message's order.
-	// Checks are counted, and not time, since this process may be the one that was stopped.
+	// A set that is connecting or receiving is checked in each period, and ends if a stripe owes a part and
+	// brings no byte in maxQuietChecks of those. That is sooner than a cancelled receive gives up its
+	// message's order. Checks are counted, and not time, since this process may be the one that was stopped.
 	checkPeriod    = 250 * time.Millisecond
 	maxQuietChecks = 4
 )
@@ -48,12 +48,10 @@ type set struct {
 	receiving chan struct{} // It is signalled when a receive begins.
 
 	// The Mover's lock guards the rest.
-	arrived     uint64 // This was Mover.arrived at the last check.
-	quietChecks int
-	connected   int
-	transfers   []*transfer // The oldest is first.
-	openedAt    time.Time
-	lastUse     time.Time
+	connected int
+	transfers []*transfer // The oldest is first.
+	openedAt  time.Time
+	lastUse   time.Time
 }
 
 func newSet(m *Mover, socket *net.TCPListener) *set {
@@ -123,18 +121,26 @@ func (s *set) check() time.Duration {
 	m := s.mover
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	receiving, connecting, arrived := s.count(transport.OpRecv) > 0, s.connected < len(s.stripes), m.arrived.Load()
-	s.quietChecks++
-	if !receiving || arrived != s.arrived {
-		s.quietChecks, s.arrived = 0, arrived
+	var owing uint32 // It has a bit for each stripe that a receive waits for.
+	for _, t := range s.transfers {
+		if t.opcode == transport.OpRecv {
+			owing |= t.pending
+		}
 	}
-	stalled := s.quietChecks >= maxQuietChecks
+	connecting, stalled := s.connected < len(s.stripes), false
+	for _, st := range s.stripes {
+		st.quietChecks++
+		if heard := st.heard.Swap(false); heard || owing&(1<<st.index) == 0 {
+			st.quietChecks = 0
+		}
+		stalled = stalled || st.quietChecks >= maxQuietChecks
+	}
 	switch {
 	case connecting && (stalled || time.Since(s.openedAt) > connectLimit):
 		m.endSet(s, fmt.Errorf("only %d of %d stripes connected in time", s.connected, len(s.stripes)))
 	case stalled:
-		m.endSet(s, fmt.Errorf("the stripes brought no byte for %v", maxQuietChecks*checkPeriod))
-	case connecting || receiving:
+		m.endSet(s, fmt.Errorf("a stripe brought no byte for %v", maxQuietChecks*checkPeriod))
+	case connecting || owing != 0:
 	case len(s.transfers) > 0:
 		return idleLimit
 	case time.Since(s.lastUse) < idleLimit:

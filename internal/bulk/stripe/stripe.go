@@ -7,6 +7,7 @@ import (
 	"net"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -23,12 +24,19 @@ type stripe struct {
 	accepted chan *net.TCPConn // It passes that caller on.
 	work     chan struct{}     // It is signalled when there may be a part to send.
 
+	heard       atomic.Bool // Bytes have come since the set's last check.
+	quietChecks int         // This many checks have found it silent and owing a part. The Mover's lock guards it.
+
 	// mu guards the rest. It is held whenever the link may touch a transfer's buffer, for one frame at a time.
 	mu      sync.Mutex
 	link    transport.Link // It is nil unless the stripe is connected.
 	holding bool           // The link has yet to write its latest frame.
 	sending *transfer      // The link may be reading this transfer's buffer.
 	sink    sink
+
+	// unread is set while the writer's own poll has left frames in the link. The writer must pass those on,
+	// since the reader is woken only for bytes in the socket.
+	unread bool
 }
 
 // run connects the stripe, and serves it until its set ends.
@@ -131,6 +139,9 @@ func (s *stripe) take(step func() (outcome, error)) outcome {
 func (s *stripe) receive() (outcome, error) {
 	found, err := s.link.Poll(&s.sink)
 	s.sink.forget()
+	if found {
+		s.heard.Store(true)
+	}
 	switch {
 	case s.sink.fault != nil:
 		return over, s.sink.fault
@@ -146,18 +157,22 @@ func (s *stripe) receive() (outcome, error) {
 
 // send is a step that posts one frame, or pushes the last.
 func (s *stripe) send() (outcome, error) {
+	if s.unread {
+		_, err := s.pollForWriter()
+		return moved, err
+	}
 	if s.holding {
 		pushed := s.link.Push()
 		s.holding = !pushed.Drained
 		if pushed.Moved || pushed.Drained {
 			return moved, nil
 		}
-		return s.receive() // Only a poll tells a socket that has failed from one that is full.
+		return s.pollForWriter()
 	}
 	t := s.set.nextSend(s.index)
 	s.sending = t
 	if t == nil {
-		return s.drain()
+		return idle, nil
 	}
 	p := &t.parts[s.index]
 	if p.len() == 0 {
@@ -172,21 +187,19 @@ func (s *stripe) send() (outcome, error) {
 	}
 	result := s.link.Post(h, payload)
 	if result == transport.NoRoom {
-		return s.receive()
+		return s.pollForWriter()
 	}
 	p.from += n
 	s.holding = result != transport.Sent
 	return moved, nil
 }
 
-// drain is the last step before the writer sleeps. Its own polls may have left frames in the link and none in
-// the socket, and the reader is woken only for the socket.
-func (s *stripe) drain() (outcome, error) {
-	if s.link.Arm(false) != 0 {
-		return idle, nil
-	}
-	_, err := s.receive()
-	return moved, err
+// pollForWriter is receive for a writer whose socket takes nothing. Only a poll tells a socket that has failed
+// from one that is full.
+func (s *stripe) pollForWriter() (outcome, error) {
+	o, err := s.receive()
+	s.unread = o == moved && s.link.Arm(false) == 0
+	return o, err
 }
 
 // letGo returns when the stripe will not touch the buffer of t, which has left its set.

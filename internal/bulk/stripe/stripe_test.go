@@ -60,6 +60,7 @@ func TestThresholdFollowsTheRoundTrip(t *testing.T) {
 	}{
 		{5 * time.Microsecond, true, 8 << 20}, {5 * time.Microsecond, false, 1 << 20},
 		{100 * time.Microsecond, true, 1 << 20}, {4 * time.Millisecond, true, 4e6}, {time.Second, false, 8 << 20},
+		{0, true, 1 << 20},
 	} {
 		if got := threshold(c.rtt, c.plain); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
@@ -76,13 +77,13 @@ func TestWriterLeavesNoFrameInTheLinkWhenItSleeps(t *testing.T) {
 	s.setLink(links[0])
 	links[1].Post(wire.Header{Kind: wire.Data, A: 1}, want)
 	for m.Arrived() == 0 {
-		s.take(s.receive) // The writer does this when the socket is full.
+		s.take(s.pollForWriter)
 	}
 	if m.HasCompletions() {
 		t.Fatal("one poll took the whole frame, so nothing is tested")
 	}
 	for !links[1].Push().Drained || sys.Readable(links[0].Fd()) {
-		s.take(s.receive)
+		s.take(s.pollForWriter)
 	}
 	if s.repeat(s.send) != idle || !m.HasCompletions() || !bytes.Equal(got, want) {
 		t.Fatalf("the writer sleeps with %d of %d bytes received", m.Arrived(), len(want))

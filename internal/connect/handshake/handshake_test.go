@@ -107,7 +107,7 @@ func TestLinkThatCutsIntoTheReserveIsRefused(t *testing.T) {
 		<-checked
 		for range 128 - 32 {
 			file := must(os.Open(os.DevNull))
-			t.Cleanup(func() { file.Close() })
+			t.Cleanup(func() { _ = file.Close() })
 		}
 		return overTCP().Connect(s)
 	}
