@@ -226,14 +226,19 @@ func TestRecoveredFaultInAMappedCopyLeavesNoMapping(t *testing.T) {
 func TestNodeThatHasClosedMapsNothing(t *testing.T) {
 	r := rig.New(t, "shm")
 	owner := r.Open(weft.Config{})
-	region, err := owner.Allocate(256<<20, rig.AllRights)
+	const size = 64 << 20
+	region, err := owner.Allocate(size, rig.AllRights)
 	r.OK(err)
+	defer region.Close()
 	node := r.Open(weft.Config{})
 	ep, _ := r.Join(node, owner)
-	remote, err := ep.Attach(r.Ctx, region.Key())
-	r.OK(err)
-	for offset := 0; offset < remote.Len(); offset += 4096 {
-		r.OK(remote.Put(r.Ctx, offset, rig.Word(1))) // Pages that are in use make munmap slow.
+	// Pages that are in use make munmap slow, so the last of these mappings waits long for its turn.
+	for range 16 {
+		remote, err := ep.Attach(r.Ctx, region.Key())
+		r.OK(err)
+		for offset := 0; offset < size; offset += 4096 {
+			r.OK(remote.Put(r.Ctx, offset, rig.Word(1)))
+		}
 	}
 	r.OK(node.Close())
 	var large []string
@@ -241,11 +246,11 @@ func TestNodeThatHasClosedMapsNothing(t *testing.T) {
 		var from, to int
 		_, err := fmt.Sscanf(line, "%x-%x", &from, &to)
 		r.OK(err)
-		if to-from >= remote.Len() {
+		if to-from >= size {
 			large = append(large, line)
 		}
 	}
 	if len(large) != 1 {
-		t.Fatalf("the region's mappings are %q, want only its owner's", large)
+		t.Fatalf("the region has %d mappings, want only its owner's", len(large))
 	}
 }
