@@ -18,7 +18,7 @@
 //   - bulkQueue (data.go) posts the Data frames of large sends and of the peer's gets.
 //   - initiator (access.go, remote.go) has this side's one-sided operations, and target (target.go,
 //     region.go, expose.go) the peer's. watch.go waits for a word, and wakeup.go wakes the waiter.
-//   - ActiveMessages (active.go, inbox.go) sends active messages, and holds them for their handlers.
+//   - ActiveMessages (active.go, inbox.go, payload.go) sends active messages, and holds them for their handlers.
 //   - Stream (stream.go, tail.go) is the byte stream.
 //   - flusher (flush.go) has the flushes and fences.
 //   - StatusQuery (status.go) asks what the peer has pending.
