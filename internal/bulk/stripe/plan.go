@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -49,34 +49,46 @@ type Plan struct {
 
 // Offer returns this side's part of a hello. The setting is weft.Config.Stripes.
 func Offer(setting int, conn net.Conn, dialled bool) wire.Striping {
-	if dialled {
-		return wire.Striping{Stripes: setting, Route: fmt.Sprint(conn.LocalAddr(), ">", conn.RemoteAddr())}
+	from, to := ends(conn, dialled)
+	offer := wire.Striping{Stripes: setting, Route: fmt.Sprint(from, ">", to)}
+	if !dialled {
+		offer.Secret = make([]byte, secretSize)
+		_, _ = rand.Read(offer.Secret) // It never fails.
 	}
-	secret := make([]byte, secretSize)
-	_, _ = rand.Read(secret) // It never fails.
-	return wire.Striping{Stripes: setting, Route: fmt.Sprint(conn.RemoteAddr(), ">", conn.LocalAddr()), Secret: secret}
+	return offer
+}
+
+// ends returns the addresses of a connection's dialler and listener, as this side sees them.
+func ends(conn net.Conn, dialled bool) (from, to net.Addr) {
+	if dialled {
+		return conn.LocalAddr(), conn.RemoteAddr()
+	}
+	return conn.RemoteAddr(), conn.LocalAddr()
 }
 
 // Agree returns the plan for two offers, or nil if the endpoint's own connection is to be the only one.
 func Agree(mine, theirs wire.Striping, conn *net.TCPConn, dialled bool) *Plan {
-	dialler, listener, address := theirs, mine, conn.LocalAddr()
-	if dialled {
-		dialler, listener, address = mine, theirs, conn.RemoteAddr()
+	dialler, listener := mine, theirs
+	if !dialled {
+		dialler, listener = theirs, mine
 	}
-	stripes := count(dialler, listener)
+	from, to := ends(conn, dialled)
+	direct := mine.Route == theirs.Route
+	stripes := count(dialler, listener, direct && tcp.WithinHost(from, to))
 	if stripes == 1 {
 		return nil
 	}
 	p := &Plan{
 		Stripes: stripes, Secret: listener.Secret,
-		Dialled: dialled, Direct: mine.Route == theirs.Route, Listener: address.(*net.TCPAddr).AddrPort(),
+		Dialled: dialled, Direct: direct, Listener: to.(*net.TCPAddr).AddrPort(),
 	}
 	p.MinSize = threshold(roundTripOf(conn), p.Direct && mine.Stripes == 0 && theirs.Stripes == 0)
 	return p
 }
 
-// count takes the lower of the two sides' settings. If neither has one, it goes by the route.
-func count(dialler, listener wire.Striping) int {
+// count takes the lower of the two sides' settings. If neither has one, a local connection has no stripes.
+// That is one within a host and with no relay, so that nothing caps its flow.
+func count(dialler, listener wire.Striping, local bool) int {
 	fewer, more := min(dialler.Stripes, listener.Stripes), max(dialler.Stripes, listener.Stripes)
 	switch {
 	case dialler.Route == "" || len(listener.Secret) != secretSize || fewer < 0:
@@ -85,19 +97,10 @@ func count(dialler, listener wire.Striping) int {
 		return min(fewer, MaxStripes)
 	case more > 0:
 		return min(more, MaxStripes)
-	case dialler.Route == listener.Route && withinHost(dialler.Route):
-		// No relay lies between the two, so nothing caps the flow.
+	case local:
 		return 1
 	}
 	return defaultStripes
-}
-
-// withinHost reports whether a route's packets never reach a network.
-func withinHost(route string) bool {
-	fromText, toText, _ := strings.Cut(route, ">")
-	from, _ := netip.ParseAddrPort(fromText) // A side's own route is well formed.
-	to, _ := netip.ParseAddrPort(toText)
-	return to.Addr().IsLoopback() || to.Addr() == from.Addr()
 }
 
 // threshold returns the Plan.MinSize for a path. It is plain if it is direct, and neither side has a setting.

@@ -50,14 +50,13 @@ type set struct {
 	// The Mover's lock guards the rest.
 	connected int
 	transfers []*transfer // The oldest is first.
-	openedAt  time.Time
 	lastUse   time.Time
 }
 
 func newSet(m *Mover, socket *net.TCPListener) *set {
 	s := &set{
 		mover: m, generation: uint32(m.generation), socket: socket, invited: make(chan struct{}),
-		receiving: make(chan struct{}, 1), openedAt: m.openedAt, lastUse: m.openedAt,
+		receiving: make(chan struct{}, 1), lastUse: m.openedAt,
 	}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	s.connecting, s.stopConnecting = context.WithCancel(s.life)
@@ -136,7 +135,7 @@ func (s *set) check() time.Duration {
 		stalled = stalled || st.quietChecks >= maxQuietChecks
 	}
 	switch {
-	case connecting && (stalled || time.Since(s.openedAt) > connectLimit):
+	case connecting && (stalled || time.Since(m.openedAt) > connectLimit):
 		m.endSet(s, fmt.Errorf("only %d of %d stripes connected in time", s.connected, len(s.stripes)))
 	case stalled:
 		m.endSet(s, fmt.Errorf("a stripe brought no byte for %v", maxQuietChecks*checkPeriod))

@@ -90,7 +90,7 @@ func open(s transport.Setup, fd int) (*link, error) {
 	if err := keepAlive(s.Conn, p); err != nil {
 		return nil, err
 	}
-	if withinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
+	if WithinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
 		disablePacing(fd)
 	}
 	l := newLink(fd, p)
@@ -100,8 +100,8 @@ func open(s transport.Setup, fd int) (*link, error) {
 	return l, nil
 }
 
-// withinHost reports whether packets between two addresses never reach a network.
-func withinHost(from, to net.Addr) bool {
+// WithinHost reports whether packets between two addresses never reach a network.
+func WithinHost(from, to net.Addr) bool {
 	local, _ := from.(*net.TCPAddr)
 	remote, _ := to.(*net.TCPAddr)
 	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))

@@ -34,7 +34,7 @@ func TestALinkWithinAHostIsNotPaced(t *testing.T) {
 func TestOnlyAHostsOwnAddressesAreWithinIt(t *testing.T) {
 	local := &net.TCPAddr{IP: net.ParseIP("192.0.2.1")}
 	for remote, want := range map[string]bool{"192.0.2.1": true, "127.0.0.2": true, "::1": true, "192.0.2.2": false} {
-		if got := withinHost(local, &net.TCPAddr{IP: net.ParseIP(remote)}); got != want {
+		if got := WithinHost(local, &net.TCPAddr{IP: net.ParseIP(remote)}); got != want {
 			t.Errorf("%s: got %v", remote, got)
 		}
 	}
