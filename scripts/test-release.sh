@@ -66,15 +66,17 @@ expect '-F __start_weft weft' bash -c '. amd64/share/bash-completion/completions
 
 echo "== The arm64 archive, emulated"
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
+pinned=$checkout/scripts/on-one-processor.sh
 expect "^weft $version .*linux/arm64" qemu-aarch64 arm64/bin/weft --version
-expect '^Final:' qemu-aarch64 arm64/bin/ucx_perftest -l -t tag_lat -n 100
+expect '^Final:' "$pinned" qemu-aarch64 arm64/bin/ucx_perftest -l -t tag_lat -n 100
 # An emulated program cannot start another, so this starts the server as --spawn would.
 for server in "qemu-aarch64 arm64/bin/weft" amd64/bin/weft; do
 	(
 		export WEFT_SECRET=$work WEFT_TRANSPORTS=shm
-		coproc $server perf --spawned
+		coproc "$pinned" $server perf --spawned
 		read -r -t 60 address <&"${COPROC[0]}"
-		expect '"verified": ?true' qemu-aarch64 arm64/bin/weft perf "${address%:*}" -p "${address##*:}" -t tag_bw --sizes 8:1M -n 20 --verify --json
+		expect '"verified": ?true' "$pinned" qemu-aarch64 arm64/bin/weft perf "${address%:*}" -p "${address##*:}" \
+			-t tag_bw --sizes 8:1M -n 20 --verify --json
 	)
 done
 
