@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/weftcomm/weft/internal/bulk/gpumover"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/mem/mapped"
@@ -80,6 +81,7 @@ func open(cfg Config) (*Node, error) {
 	}
 	n.refusals.events = make(chan refusedCaller, maxRecentRefusals)
 	n.engine.StageAll = cfg.StageGPU
+	n.engine.NewGPUMover = gpumover.New
 	n.engine.Limit = wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
 	n.engine.Reserve.Store(proto.MaxReserved)
 	if err := n.driver.Start(&n.engine); err != nil {

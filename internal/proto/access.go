@@ -173,7 +173,7 @@ func (in *initiator) post(op *Op) (n int, ok bool) {
 		return 0, in.postAtomic(op)
 	case op.moved == op.want:
 	case op.state == sendingData:
-		if op.buf.IsCUDA() && c.gpu.offerIPC(op) {
+		if op.buf.IsCUDA() && c.gpu.offer(op) {
 			return 0, false
 		}
 		n = c.postData(op, op.id, uint64(op.moved), op.want)
@@ -358,7 +358,9 @@ func (in *initiator) end(op *Op) {
 			r.detachIfUnused()
 		}
 	}
-	op.eraseUnconfirmed() // The batch lists the parts of its buffer.
+	if op.gpu.transfer != nil {
+		op.gpu.transfer.Erase() // The batch lists the parts of its buffer.
+	}
 	a.Batch.Free()
 	*a = Access{}
 	in.conn.flusher.passFences()
@@ -366,7 +368,7 @@ func (in *initiator) end(op *Op) {
 
 func (in *initiator) finishGet(op *Op) {
 	c := in.conn
-	if op.gpu.conn == nil || !c.gpu.awaitCopies(op) {
-		c.retire(op, op.gpu.fault)
+	if op.gpu.transfer == nil || !c.gpu.awaitCopies(op) {
+		c.retire(op, op.gpu.err())
 	}
 }

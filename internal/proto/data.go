@@ -100,8 +100,8 @@ func (b *bulkQueue) fill() bool {
 			return false
 		}
 		op := b.ops.First()
-		if op.buf.IsCUDA() && c.gpu.offerIPC(op) {
-			if op.gpu.ipcBytes == 0 {
+		if op.buf.IsCUDA() && c.gpu.offer(op) {
+			if op.gpu.offered == 0 {
 				return false
 			}
 			op.leave() // It joins the queue again when IPCCopied comes.
@@ -175,7 +175,7 @@ func (in *inbound) Room(id, offset uint64, most int) [][]byte {
 	}
 	most = min(most, op.want-int(offset), op.want-op.moved)
 	if op.buf.OnDevice() {
-		return c.scratch.single(c.gpu.room(op, int(offset), most))
+		return c.scratch.single(c.gpu.room(c.gpu.stageIncoming(op), int(offset), most))
 	}
 	pieces, _ := c.scratch.list(op, int(offset), most)
 	return pieces
@@ -189,7 +189,7 @@ func (in *inbound) Filled(id uint64, n int) bool {
 	}
 	op, _ := c.receiverOf(id)
 	if op.buf.OnDevice() {
-		op.filled(n)
+		op.gpu.transfer.Filled(n)
 	}
 	return c.advance(op, n)
 }
@@ -223,7 +223,7 @@ func (c *Conn) senderOf(id uint64) *Op {
 // It is nil for bytes that crossed a Decline or a Restart, or that break the protocol.
 func (c *Conn) destination(id, offset uint64, n int) *Op {
 	op, over := c.receiverOf(id)
-	if !over && (op == nil || op.gpu.ipcBytes != 0 || op.task != nil && op.task.opcode == transport.OpRecv ||
+	if !over && (op == nil || op.gpu.offered != 0 || op.task != nil && op.task.opcode == transport.OpRecv ||
 		op.moved == op.want || n > op.want-op.moved || offset > uint64(op.want-n)) {
 		c.violation("bytes that were not asked for", wire.Header{Kind: wire.Data, A: id, B: offset})
 		return nil

@@ -24,7 +24,8 @@
 //   - StatusQuery (status.go) asks what the peer has pending.
 //   - moverTasks (mover.go) starts work on the mover: moverRounds (rounds.go) gives it large messages,
 //     and native (native.go) one-sided operations.
-//   - gpuState (gpu.go) stages GPU memory (staged.go), or uses CUDA IPC (ipc_export.go, ipc_import.go).
+//   - gpuState (gpu.go) gives CUDA buffers to the GPU mover, which stages their bytes (staged.go) or copies
+//     them between the processes (direct.go).
 //
 // One protocol changes another's state only through that one's methods. The functions that every small
 // message goes through, such as Conn.Send, Conn.onEager and those of fastpath.go, are methods of Conn and
@@ -49,6 +50,6 @@
 //  6. The send completes in Conn.sentAll (outbound.go), once the link no longer reads its buffer. If the
 //     CTS asked for that, it first waits for a ReceiveAck; giveback.go says why.
 //
-// A mover (rounds.go) or CUDA IPC (ipc_export.go) can take the place of the Data frames.
+// A mover (rounds.go) or the GPU mover (direct.go) can take the place of the Data frames.
 // A small message is a single Eager frame, and fastpath.go has the shortest way to send and receive one.
 package proto

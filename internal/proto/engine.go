@@ -13,6 +13,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -38,6 +39,9 @@ type Engine struct {
 
 	// StageAll keeps GPU memory from being shared with peers, in either direction.
 	StageAll bool
+
+	// NewGPUMover makes a connection's GPU mover, when it first meets CUDA memory or a peer's share.
+	NewGPUMover func(transport.GPUConn) transport.GPUMover
 
 	// StartClock is called for the time after StopClock. It must call SetClock.
 	StartClock func() time.Duration

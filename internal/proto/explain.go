@@ -263,7 +263,7 @@ func (x *explainer) mover() string {
 
 func (x *explainer) forRoom(op *Op) string {
 	switch c := x.conn; {
-	case op.gpu.ipcBytes != 0:
+	case op.gpu.offered != 0:
 		return "the peer's GPU is to copy the rest"
 	case c.full || op.state == inPlacePending:
 		return "the path is full until the peer's node takes what has been sent"

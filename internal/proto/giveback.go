@@ -93,8 +93,8 @@ func (r *receiver) unmatch(op *Op) {
 			}
 			r.askForRestart(s)
 		}
-		if op.gpu.conn != nil {
-			op.leaveGPU()
+		if op.gpu.transfer != nil {
+			c.gpu.leave(op)
 		}
 		r.replace(op, s)
 		m.standIn = s
@@ -122,7 +122,7 @@ func (r *receiver) takeOver(s, op *Op) {
 
 // untouched reports whether none of the bytes that a receive has asked for have come.
 func (op *Op) untouched() bool {
-	return op.moved == 0 && op.gpu.ipcBytes == 0 && (op.task == nil || !op.task.received)
+	return op.moved == 0 && op.gpu.offered == 0 && (op.task == nil || !op.task.received)
 }
 
 func (r *receiver) suspend(s, op *Op) {

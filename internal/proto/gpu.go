@@ -1,19 +1,16 @@
 package proto
 
 import (
-	"slices"
+	"cmp"
 	"time"
 
-	"github.com/weftcomm/weft/internal/bulk/staging"
-	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/container"
+	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file keeps track of the copies that GPUs make for a connection. A copy is
-// begun and then polled for, as a link is. Only an operation that is cut short
-// waits for its copies, since they must not outlast it.
-//
-// staged.go has the bytes that travel in frames. ipc_export.go and ipc_import.go have those that go
-// straight from one process's memory to the other's.
+// This file gives a connection's CUDA buffers to its transport.GPUMover, and follows their copies. staged.go
+// has the bytes that travel in frames, and direct.go those that go from one process's memory to the other's.
 
 // GPUCounts has the fields of weft.GPUStats, which documents them.
 type GPUCounts struct {
@@ -21,234 +18,144 @@ type GPUCounts struct {
 	NotDirect             string
 }
 
-// gpuState moves a connection's bytes to and from GPUs.
+// gpuState is a connection's use of its GPU mover.
 type gpuState struct {
-	copying bool          // A GPU is making copies for this connection.
-	paused  bool          // No frame is taken until a peer's write has reached the GPU.
-	res     *gpuResources // It is nil until it is needed.
-	conn    *Conn
+	copying bool               // A GPU is making copies for this connection.
+	paused  bool               // No frame is taken until the held write has reached the GPU.
+	mover   transport.GPUMover // It is nil until it is needed.
+	held    *heldWrite         // It is nil until it is needed.
+
+	receives *container.List[Op] // These are in the state copying. It is nil until it is needed.
+	conn     *Conn
 }
 
-// gpuResources is what a connection holds on all GPUs.
-type gpuResources struct {
-	pipes []*pipe
-	hold  heldWrite
-	put   Op // This carries the payload of a Put frame to a GPU.
-
-	exporter exporter
-	importer importer
-}
-
-// pipe is a connection's state on one GPU.
-type pipe struct {
-	staging.Pipe
-	readers [steps]reader
-	writer  staging.Writer
-	writing *Op   // The writer holds bytes for this operation's buffer.
-	waiters []*Op // These wait for their copies, in ticket order.
-}
-
-// opGPU is an operation's GPU state. It is zero until a CUDA buffer needs it.
+// opGPU is an operation's GPU state. It is zero while transfer is nil.
 type opGPU struct {
-	conn   *Conn
-	pipe   *pipe
-	ticket uint64 // This is the pipe's ticket for the last copy into the buffer.
-	fault  error
+	transfer transport.GPUTransfer
+	fault    error // The processor could not write the buffer, which is pinned memory.
 
-	guarded *mem.Allocation // The guard is set for this source of a put.
-	// The unconfirmed bytes at pulledAt in the buffer have been copied from the peer, but no Confirm has
-	// come. They may be what the source held after its owner took it back.
-	unconfirmed int
-	pulledAt    int
-
-	ipcBytes int  // An IPCOffer for this many bytes is open.
-	copied   bool // The importer has answered that offer.
-	direct   bool // The transfer has been counted as direct.
-	staged   bool // The transfer has been counted as staged or small, and the rest goes in frames.
+	offered int  // An IPCOffer for this many bytes is open.
+	copied  bool // The receiver has answered that offer.
+	direct  bool // The transfer has been counted as direct.
+	staged  bool // The transfer has been counted as staged or small, and the rest goes in frames.
 }
 
-func (gs *gpuState) resources() *gpuResources {
-	if gs.res == nil {
-		gs.res = &gpuResources{exporter: exporter{conn: gs.conn}}
+// err says why the buffer lacks bytes that have come for it. It is final once the copies are over.
+func (g *opGPU) err() error {
+	if g.transfer == nil {
+		return nil
 	}
-	return gs.res
+	return cmp.Or(g.fault, g.transfer.Err())
 }
 
-// follow has the connection polled until p's copies are over.
-func (gs *gpuState) follow(p *pipe) {
+func (gs *gpuState) useMover() transport.GPUMover {
+	if gs.mover == nil {
+		gs.mover = gs.conn.engine.NewGPUMover((*gpuConn)(gs.conn))
+		gs.held, gs.receives = new(heldWrite), new(container.List[Op])
+	}
+	return gs.mover
+}
+
+// transferOf returns op's transfer, which begins at the first call.
+func (gs *gpuState) transferOf(op *Op) transport.GPUTransfer {
+	if op.gpu.transfer == nil {
+		op.gpu.transfer = gs.useMover().Begin(op.buf)
+	}
+	return op.gpu.transfer
+}
+
+// follow has the connection polled until its copies are over. It comes after each call that may begin one.
+func (gs *gpuState) follow() {
 	c := gs.conn
-	if !gs.copying && !c.ended && !p.Idle() {
+	if !gs.copying && !c.ended && gs.mover.Busy() {
 		gs.copying = true
 		c.announceChange()
 	}
 }
 
-// usePipe gives op the pipe of its buffer's GPU. If that fails, it sets op's fault and returns nil.
-func (gs *gpuState) usePipe(op *Op) *pipe {
-	op.gpu.conn = gs.conn
-	if op.gpu.pipe != nil || op.gpu.fault != nil {
-		return op.gpu.pipe
-	}
-	op.gpu.fault = op.buf.Allocation().Verify()
-	if op.gpu.fault != nil {
-		return nil
-	}
-	g, device := gs.resources(), op.buf.Allocation().Device
-	if i := slices.IndexFunc(g.pipes, func(p *pipe) bool { return p.Device == device }); i >= 0 {
-		op.gpu.pipe = g.pipes[i]
-		return op.gpu.pipe
-	}
-	p := new(pipe)
-	op.gpu.fault = p.Open(device)
-	if op.gpu.fault == nil {
-		g.pipes, op.gpu.pipe = append(g.pipes, p), p
-	}
-	return op.gpu.pipe
-}
-
 // poll acts on the copies that have ended, and reports whether there were any.
-func (gs *gpuState) poll() (moved bool) {
-	c := gs.conn
-	g, busy := gs.res, false
-	for _, p := range g.pipes {
-		moved = p.Poll(c.gotFrames) || moved
-		for len(p.waiters) > 0 {
-			op := p.waiters[0]
-			if done, _ := p.Done(op.gpu.ticket); !done {
-				break
-			}
-			p.waiters, moved = slices.Delete(p.waiters, 0, 1), true
-			gs.copiesOver(op)
-		}
-		busy = busy || !p.Idle()
-	}
-	if gs.paused && g.hold.over() {
+func (gs *gpuState) poll() bool {
+	c, mover := gs.conn, gs.mover
+	moved := mover.Poll(c.gotFrames)
+	if gs.paused && gs.held.over {
 		gs.resume()
 		moved = true
 	}
+	gs.copying = mover.Busy()
 	// A Wait may have seen the last copy end, so a blocked step is tried again now.
-	gs.copying, c.backlog = busy, c.backlog || moved || !busy
+	c.backlog = c.backlog || moved || !gs.copying
 	return moved
 }
 
 // congested reports whether the link must wait for a GPU.
-func (gs *gpuState) congested() bool {
-	return gs.paused || slices.ContainsFunc(gs.res.pipes, (*pipe).Congested)
-}
-
-func (gs *gpuState) copiesOver(op *Op) {
-	c := gs.conn
-	switch {
-	case op.gpu.ipcBytes != 0:
-		gs.endPull(op)
-	case op.Kind == Get:
-		c.initiator.finishGet(op)
-	default:
-		c.finishRecv(op)
-	}
-}
+func (gs *gpuState) congested() bool { return gs.paused || gs.mover.Congested() }
 
 // awaitCopies is called when op has all its bytes. It reports whether the GPU
-// has yet to get them, and if so copiesOver follows. If not, op's fault is final.
+// has yet to get them, and if so CopiesOver follows.
 func (gs *gpuState) awaitCopies(op *Op) bool {
-	p := op.gpu.pipe
-	if p == nil {
-		return false
-	}
-	if p.writing == op {
-		gs.flushWriter(p)
-	}
+	t := op.gpu.transfer
 	if gs.conn.ended { // Nothing will poll it any more.
-		p.Wait(op.gpu.ticket)
+		t.Wait()
 	}
-	done, err := p.Done(op.gpu.ticket)
-	if !done {
-		p.await(op)
-	} else if op.gpu.fault == nil {
-		op.gpu.fault = err
-	}
-	return !done
+	over := t.Await(op)
+	gs.follow()
+	return !over
 }
 
-func (p *pipe) await(op *Op) {
-	i := len(p.waiters)
-	for i > 0 && p.waiters[i-1].gpu.ticket > op.gpu.ticket {
-		i--
-	}
-	p.waiters = slices.Insert(p.waiters, i, op)
-}
-
-// leaveGPU returns when no GPU of this process uses op's buffer, the buffer holds nothing
-// that the peer has not confirmed, and no later contents of it can reach the peer's region.
-func (op *Op) leaveGPU() {
-	c, p := op.gpu.conn, op.gpu.pipe
-	if op.gpu.guarded != nil {
-		op.gpu.guarded.ClearGuard(c.gpu.res.exporter.guard())
-	}
-	op.eraseUnconfirmed()
-	if p != nil {
-		p.stopReading(op)
-		if p.writing == op {
-			p.writer.Discard(&p.Pipe)
-			p.writing = nil
-		}
-		if i := slices.Index(p.waiters, op); i >= 0 {
-			p.waiters = slices.Delete(p.waiters, i, i+1)
-		}
-		if done, _ := p.Done(op.gpu.ticket); !done {
-			p.Wait(op.gpu.ticket)
-		}
-		if c.inPlaceSends.Len() == 0 {
-			p.FreeSpent()
-		}
-	}
+// leave ends op's transfer, which it must have.
+func (gs *gpuState) leave(op *Op) {
+	op.gpu.transfer.End()
 	op.gpu = opGPU{}
-	if c.ended {
-		c.gpu.close()
+	if gs.conn.ended {
+		gs.close()
 	}
 }
 
 // Copying reports whether the connection waits for a GPU, and so cannot sleep.
 func (c *Conn) Copying() bool { return c.gpu.copying }
 
-// sweep frees spent staging chunks and withdraws useless shares. It reports whether any shares are left.
-func (gs *gpuState) sweep(now time.Duration) bool {
-	g := gs.res
-	if g == nil {
-		return false
-	}
-	for _, p := range g.pipes {
-		if gs.conn.inPlaceSends.Len() == 0 {
-			p.FreeSpent()
-		}
-	}
-	return g.exporter.sweep(now)
-}
+func (gs *gpuState) sweep(now time.Duration) bool { return gs.mover != nil && gs.mover.Sweep(now) }
 
-// drainPipes returns when every copy is over.
-func (g *gpuResources) drainPipes() {
-	for _, p := range g.pipes {
-		p.Wait(p.Ticket())
-	}
-}
-
-// close frees what an ended connection has on GPUs. Receives that have their
-// whole message succeed.
+// close frees what an ended connection has on GPUs. Receives that have their whole message succeed.
 func (gs *gpuState) close() {
-	g := gs.res
-	if g == nil {
-		return
+	mover := gs.mover
+	if mover != nil {
+		gs.mover, gs.copying = nil, false
+		mover.Close()
 	}
-	gs.res, gs.copying = nil, false
-	g.drainPipes()
-	for _, p := range g.pipes {
-		for len(p.waiters) > 0 {
-			op := p.waiters[0]
-			p.waiters = p.waiters[1:]
-			gs.conn.finishRecv(op)
-		}
-		p.Close()
+}
+
+// gpuConn is a Conn as its GPU mover's transport.GPUConn.
+type gpuConn Conn
+
+func (g *gpuConn) Mapper() transport.Mapper { return g.mapper }
+func (g *gpuConn) MaxPayload() int          { return g.Caps.MaxEager }
+
+func (g *gpuConn) Post(h wire.Header, payload []byte) bool { return (*Conn)(g).post(h, payload) }
+
+func (g *gpuConn) QueueControl(h wire.Header) {
+	c := (*Conn)(g)
+	c.queueControl(h)
+	c.announceChange()
+}
+
+func (g *gpuConn) ControlQueued() bool        { return g.control.Len() > 0 }
+func (g *gpuConn) RequestFlush() uint64       { return g.flusher.request() }
+func (g *gpuConn) Flushed(serial uint64) bool { return g.flusher.acknowledged(serial) }
+func (g *gpuConn) ReadsInPlace() bool         { return g.inPlaceSends.Len() > 0 }
+func (g *gpuConn) Reclaim()                   { (*Conn)(g).reclaim() }
+
+func (g *gpuConn) CopiesOver(owner any) {
+	c := (*Conn)(g)
+	op, isOp := owner.(*Op)
+	switch {
+	case !isOp:
+		c.gpu.held.over = true
+	case op.gpu.offered != 0:
+		c.gpu.endPull(op)
+	case op.Kind == Get:
+		c.initiator.finishGet(op)
+	default:
+		c.finishRecv(op)
 	}
-	g.importer.close()
-	g.exporter.close()
 }

@@ -384,13 +384,16 @@ func TestReceiptOutlastsAnyNumberOfLaterShares(t *testing.T) {
 
 func TestPeerThatSignsNoReceiptIsSentFrames(t *testing.T) {
 	x := newGPUVictim(t, 1<<10)
-	_, err := x.conn.gpu.res.exporter.share(x.region.CUDA.Allocation())
+	// The first offer shares the page, and then waits for that frame to go.
+	first := x.conn.gpu.mover.Begin(x.region.CUDA)
+	_, _, err := first.Offer(0, bigSize, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
-	copy(x.conn.gpu.res.exporter.page.Bytes, bytes.Repeat([]byte{1}, wire.PageSize))
+	first.End()
+	copy(x.gpu.pages[len(x.gpu.pages)-1].bytes, bytes.Repeat([]byte{1}, wire.PageSize))
 	x.feed(frame{kind: wire.CTS, a: 1, b: bigSize})
-	if got := x.conn.Counts.GPU.NotDirect; got != errNoReceipt.Error() {
+	if got := x.conn.Counts.GPU.NotDirect; got != "the peer has not closed its mappings of earlier allocations" {
 		t.Fatalf("the reason for staging is %q", got)
 	}
 	x.finish(t)

@@ -60,7 +60,7 @@ func (op *Op) movement(count func() uint64) func() bool {
 	return func() bool {
 		before := last
 		last = count()
-		return last != before || op.gpu.ipcBytes != 0 && !op.gpu.copied
+		return last != before || op.gpu.offered != 0 && !op.gpu.copied
 	}
 }
 

@@ -3,6 +3,7 @@ package proto
 import (
 	"slices"
 
+	"github.com/weftcomm/weft/internal/bulk/gpumover"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
@@ -45,6 +46,7 @@ func (g *testGuard) runOffloaded(i int) {
 
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {
 	g := new(testGuard)
+	e.NewGPUMover = gpumover.New
 	g.conn = e.NewConn(link, theirs, g)
 	return g.conn
 }

@@ -78,11 +78,11 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.StreamEnd:
 		return c.Stream.onEnd()
 	case wire.IPCShare, wire.IPCUnshare:
-		return c.gpu.onIPCShare(h, payload)
+		return c.gpu.onShare(h, payload)
 	case wire.IPCOffer:
-		return c.gpu.onIPCOffer(h, payload)
+		return c.gpu.onOffer(h, payload)
 	case wire.IPCCopied:
-		return c.gpu.onIPCCopied(h)
+		return c.gpu.onCopied(h)
 	case wire.Confirm:
 		return c.onConfirm(h)
 	case wire.MoverControl:

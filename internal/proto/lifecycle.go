@@ -106,8 +106,8 @@ func (op *Op) Record(kind Kind, c *Conn, size int, err error) {
 
 // finish completes op, which is in no queue.
 func (c *Conn) finish(op *Op, err error) {
-	if op.gpu.conn != nil {
-		op.leaveGPU()
+	if op.gpu.transfer != nil {
+		c.gpu.leave(op)
 	}
 	if op.task != nil {
 		c.tasks.leave(op)
@@ -167,7 +167,7 @@ func (c *Conn) Cancel(op *Op, cause error) {
 	case calling:
 		c.Active.endCall(op, cause)
 	case copying:
-		op.gpu.pipe.Wait(op.gpu.ticket)
+		op.gpu.transfer.Wait()
 		c.finishRecv(op)
 	case watching, awaitingEnd, suspended, awaitingRestart:
 		panic("proto: Cancel of a watch, a close or a stand-in")

@@ -91,14 +91,8 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	if c.sender.synchronous > 0 {
 		l.addSome(slices.Values(c.sender.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.sender.synchronous)
 	}
-	if c.gpu.res != nil {
-		for _, p := range c.gpu.res.pipes {
-			for _, op := range p.waiters {
-				if op.state == copying {
-					l.add(op)
-				}
-			}
-		}
+	if c.gpu.receives != nil {
+		l.addQueues(c.gpu.receives)
 	}
 	if c.closing && !c.ended {
 		l.add(&c.closed)

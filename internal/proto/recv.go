@@ -289,11 +289,15 @@ func (c *Conn) store(op *Op, payload []byte) {
 }
 
 func (c *Conn) finishRecv(op *Op) {
-	if op.gpu.conn != nil && c.gpu.awaitCopies(op) {
-		op.state = copying
-		return
+	var err error
+	if op.gpu.transfer != nil {
+		op.leave()
+		if c.gpu.awaitCopies(op) {
+			op.join(c.gpu.receives, copying)
+			return
+		}
+		err = op.gpu.err()
 	}
-	err := op.gpu.fault
 	if err == nil && op.Len > op.buf.Len() {
 		err = truncated(op)
 	}

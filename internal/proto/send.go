@@ -103,8 +103,8 @@ func (s *sender) awaitByteCredit(op *Op) {
 func (s *sender) awaitCTS(op *Op, rendezvous bool) {
 	c := s.conn
 	op.leave()
-	if op.gpu.pipe != nil {
-		op.gpu.pipe.stopReading(op)
+	if op.gpu.transfer != nil {
+		op.gpu.transfer.EndRead()
 	}
 	s.lastID++
 	op.state, op.id, op.want, op.rendezvous = awaitingCTS, s.lastID, 0, rendezvous
@@ -196,8 +196,8 @@ func (s *sender) onRestart(h wire.Header) bool {
 	if op.task != nil {
 		c.tasks.leave(op)
 	}
-	if op.gpu.conn != nil {
-		op.leaveGPU()
+	if op.gpu.transfer != nil {
+		c.gpu.leave(op)
 	}
 	op.moved, op.want, op.cursor = 0, 0, mem.Cursor{}
 	op.wantsAck, op.restartAckQueued = false, true

@@ -3,28 +3,19 @@ package proto
 import (
 	"errors"
 
-	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// This file moves a GPU's bytes in frames, by way of pinned memory.
-
-// maxSpent bounds the staging chunks that a link may still be reading in place.
-const maxSpent = 4
+// This file moves a GPU's bytes in frames, which the GPU mover stages.
 
 // errParked keeps an RDMA mover off the source of a stream that may be released while the RDMA mover reads it.
 var errParked = errors.New("a stream from WrapStream can be released while a network device reads its source; " +
 	"use AdoptStream")
 
-// reader stages the source of the first operation of one step.
-type reader struct {
-	staging.Reader
-	op *Op
-}
-
-// stage counts a transfer whose bytes go in frames, and returns its pipe as usePipe does.
-func (gs *gpuState) stage(op *Op, size int) *pipe {
+// stage counts a transfer whose bytes go in frames, and returns it.
+func (gs *gpuState) stage(op *Op, size int) transport.GPUTransfer {
 	c := gs.conn
 	switch {
 	case op.gpu.staged:
@@ -37,34 +28,20 @@ func (gs *gpuState) stage(op *Op, size int) *pipe {
 		}
 	}
 	op.gpu.staged = true
-	return gs.usePipe(op)
+	return gs.transferOf(op)
 }
 
 // fetch returns some of op's bytes from offset on, and has the GPU bring more, up to limit. If there are
 // none yet, or op has failed, it returns nil and the current step must stop.
-func (gs *gpuState) fetch(op *Op, offset, limit int) (bytes []byte) {
+func (gs *gpuState) fetch(op *Op, offset, limit int) []byte {
 	c := gs.conn
-	p := gs.stage(op, limit)
-	if p != nil {
-		r := &p.readers[c.step]
-		if r.op != op {
-			r.Reset(&p.Pipe)
-			r.op = op
-		}
-		bytes, op.gpu.fault = r.Read(&p.Pipe, op.buf, offset, limit)
-		gs.follow(p)
-		if p.Spent() >= maxSpent {
-			c.reclaim()
-		}
-		if c.inPlaceSends.Len() == 0 {
-			p.FreeSpent()
-		}
+	bytes, err := gs.stage(op, limit).Read(int(c.step), offset, limit)
+	gs.follow()
+	if err != nil {
+		c.failSource(op, err)
+		return nil
 	}
-	if op.gpu.fault != nil {
-		c.failSource(op, op.gpu.fault)
-	} else {
-		c.stepBlocked = bytes == nil
-	}
+	c.stepBlocked = bytes == nil
 	return bytes
 }
 
@@ -76,7 +53,7 @@ func (c *Conn) unusable(op *Op) bool {
 	}
 	err := op.buf.Allocation().Err()
 	if op.moved == 0 && !op.buf.OnDevice() {
-		err = op.buf.Allocation().Verify() // usePipe does this for a GPU's memory.
+		err = op.buf.Allocation().Verify() // The GPU mover does this for a GPU's memory.
 	}
 	if err != nil {
 		c.failSource(op, err)
@@ -93,30 +70,15 @@ func (c *Conn) failSource(op *Op, err error) {
 	}
 }
 
-func (p *pipe) stopReading(op *Op) {
-	for i := range p.readers {
-		if r := &p.readers[i]; r.op == op {
-			r.Reset(&p.Pipe)
-			r.op = nil
-		}
-	}
-}
-
 // land copies payload to op's buffer at offset, as far as both reach.
 func (c *Conn) land(op *Op, offset int, payload []byte) {
-	if !op.buf.IsCUDA() {
+	switch {
+	case !op.buf.IsCUDA():
 		op.buf.Write(&op.cursor, offset, payload)
-		return
-	}
-	if !op.buf.OnDevice() {
+	case !op.buf.OnDevice():
 		c.gpu.landPinned(op, offset, payload)
-		return
-	}
-	for payload = payload[:min(len(payload), op.buf.Len()-offset)]; len(payload) > 0; {
-		room := c.gpu.room(op, offset, len(payload))
-		mem.Copy(room, payload[:len(room)])
-		op.filled(len(room))
-		payload, offset = payload[len(room):], offset+len(room)
+	case len(payload) > 0 && offset < op.buf.Len():
+		c.gpu.upload(c.gpu.stageIncoming(op), offset, payload[:min(len(payload), op.buf.Len()-offset)])
 	}
 }
 
@@ -126,49 +88,38 @@ func (gs *gpuState) landPinned(op *Op, offset int, payload []byte) {
 		return nil
 	})
 	if err != nil {
-		gs.resources()
-		op.gpu.conn, op.gpu.fault = gs.conn, err
-	}
-}
-
-// room returns where up to most bytes go that belong at offset in op's buffer.
-// After a fault they go nowhere, and op still takes them all.
-func (gs *gpuState) room(op *Op, offset, most int) []byte {
-	size := op.want
-	if op.Kind != landing && op.Kind != Get {
-		size = min(op.Len, op.buf.Len())
-	}
-	p := gs.stage(op, size)
-	if op.gpu.fault == nil && (p.writing != op || !p.writer.Continues(offset)) {
-		gs.flushWriter(p)
-		if op.gpu.fault == nil {
-			op.gpu.fault = p.writer.Begin(&p.Pipe, op.buf, offset)
-			p.writing = op
-		}
-	}
-	if op.gpu.fault != nil {
-		return gs.conn.scratch.space(min(most, wire.MaxEager))
-	}
-	return p.writer.Room(most)
-}
-
-// filled notes that n bytes have been written to the slice that room returned.
-func (op *Op) filled(n int) {
-	if op.gpu.fault == nil {
-		op.gpu.pipe.writer.Filled(n)
-	}
-}
-
-func (gs *gpuState) flushWriter(p *pipe) {
-	op := p.writing
-	if op == nil {
-		return
-	}
-	if err := p.writer.Flush(&p.Pipe, &op.cursor); op.gpu.fault == nil {
+		gs.transferOf(op)
 		op.gpu.fault = err
 	}
-	op.gpu.ticket, p.writing = p.Ticket(), nil
-	gs.follow(p)
+}
+
+// stageIncoming is stage for an operation that receives.
+func (gs *gpuState) stageIncoming(op *Op) transport.GPUTransfer {
+	if op.Kind == landing || op.Kind == Get {
+		return gs.stage(op, op.want)
+	}
+	return gs.stage(op, min(op.Len, op.buf.Len()))
+}
+
+// upload gives t the bytes that belong at offset in its buffer.
+func (gs *gpuState) upload(t transport.GPUTransfer, offset int, payload []byte) {
+	for len(payload) > 0 {
+		room := gs.room(t, offset, len(payload))
+		mem.Copy(room, payload[:len(room)])
+		t.Filled(len(room))
+		payload, offset = payload[len(room):], offset+len(room)
+	}
+}
+
+// room returns where up to most bytes go that belong at offset in t's buffer.
+// After a fault they go nowhere, and the operation still takes them all.
+func (gs *gpuState) room(t transport.GPUTransfer, offset, most int) []byte {
+	room := t.Room(offset, most)
+	gs.follow()
+	if room == nil {
+		return gs.conn.scratch.space(min(most, wire.MaxEager))
+	}
+	return room
 }
 
 // heldWrite is a peer's write that the GPU has yet to finish. No later frame is
@@ -176,34 +127,25 @@ func (gs *gpuState) flushWriter(p *pipe) {
 type heldWrite struct {
 	opGPU
 	grant *grant
+	over  bool // Its copies are over.
 }
 
-func (w *heldWrite) over() bool {
-	if w.pipe == nil {
-		return true
-	}
-	done, _ := w.pipe.Done(w.ticket)
-	return done
-}
-
-// pause stops the taking of frames until op, a peer's write that has all its bytes, has reached the GPU.
-func (gs *gpuState) pause(op *Op, g *grant) {
-	if p := op.gpu.pipe; p != nil && p.writing == op {
-		gs.flushWriter(p)
-	}
-	gs.res.hold, op.gpu = heldWrite{op.gpu, g}, opGPU{}
+// pause stops the taking of frames until a peer's write, which has all its bytes, has reached the GPU.
+func (gs *gpuState) pause(write opGPU, g *grant) {
+	*gs.held = heldWrite{opGPU: write, grant: g}
+	gs.held.over = write.transfer.Await(gs.held)
 	gs.paused, gs.copying, gs.conn.backlog = true, true, true
+	gs.conn.announceChange()
 }
 
 // resume ends a pause, and waits for the GPU if it must.
 func (gs *gpuState) resume() {
-	w := gs.res.hold
-	gs.paused, gs.res.hold = false, heldWrite{}
-	if w.fault == nil && w.pipe != nil {
-		w.pipe.Wait(w.ticket)
-		_, w.fault = w.pipe.Done(w.ticket)
-	}
-	if w.fault != nil {
+	w := *gs.held
+	gs.paused, *gs.held = false, heldWrite{}
+	w.transfer.Wait()
+	err := w.err()
+	w.transfer.End()
+	if err != nil {
 		gs.conn.target.drop(w.grant)
 		w.grant.end()
 	}
@@ -215,11 +157,11 @@ func (gs *gpuState) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
 	if !ok {
 		return c.violation(outOfBounds, h)
 	}
-	if op := &gs.resources().put; len(payload) > 0 {
-		op.Kind, op.buf, op.want = landing, buf, len(payload)
-		c.land(op, 0, payload)
-		gs.pause(op, g)
-		op.buf = mem.Buffer{}
+	if len(payload) > 0 {
+		c.Counts.GPU.Small++
+		t := gs.useMover().Begin(buf)
+		gs.upload(t, 0, payload)
+		gs.pause(opGPU{transfer: t}, g)
 	}
 	return c.keepPolling() && !gs.paused
 }

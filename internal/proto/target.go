@@ -228,8 +228,8 @@ func (t *target) onWrite(h wire.Header, b *Batch) bool {
 // endLanding ends the Write in progress. Any more of its bytes are dropped.
 func (t *target) endLanding() {
 	op := &t.landing
-	if op.gpu.conn != nil {
-		op.leaveGPU()
+	if op.gpu.transfer != nil {
+		t.conn.gpu.leave(op)
 	}
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
@@ -256,8 +256,9 @@ func (t *target) receiverOf(id uint64) (op *Op, over bool) {
 
 // landed follows the last byte of the Write in progress.
 func (t *target) landed() {
-	if t.landing.gpu.conn != nil {
-		t.conn.gpu.pause(&t.landing, t.landingIn)
+	if t.landing.gpu.transfer != nil {
+		t.conn.gpu.pause(t.landing.gpu, t.landingIn)
+		t.landing.gpu = opGPU{}
 	}
 	t.endLanding()
 }
@@ -293,8 +294,8 @@ func (t *target) onRead(h wire.Header, b *Batch) bool {
 
 // endServe is retire's part for a Read.
 func (t *target) endServe(op *Op) {
-	if op.gpu.conn != nil {
-		op.leaveGPU()
+	if op.gpu.transfer != nil {
+		t.conn.gpu.leave(op)
 	}
 	t.serves.remove(op)
 	t.servedSpans -= op.access.spans()
