@@ -15,7 +15,7 @@ import (
 )
 
 // fakeMover does all that a transport.RDMAMover may. It touches memory only at a tick, long after Start,
-// fails at random, and lands the rest of a cancelled write until the peer has its control message.
+// defers receives and fails at random, and lands the rest of a cancelled write until the peer has its control message.
 type fakeMover struct {
 	rng    *rand.Rand
 	peer   *fakeMover
@@ -29,6 +29,7 @@ type fakeMover struct {
 	up         [3]bool
 	hasControl bool
 	woken      bool
+	deferring  bool // NextCompletion has yet to report the start or the end of a deferred receive.
 
 	wrs    []*fakeWR // in order of starting
 	ended  []transport.Completion
@@ -95,7 +96,8 @@ func (c *fakeMover) Ready(v transport.Opcode) (bool, error) {
 	if l := &c.state.Opened[qpOf(v)]; !l.Open {
 		*l, c.hasControl = fakeQP{l.Epoch + 1, true}, true
 	}
-	return c.up[qpOf(v)] && len(c.in(qpOf(v), false)) < 3, nil
+	deferring := v == transport.OpRecv && c.deferring
+	return c.up[qpOf(v)] && len(c.in(qpOf(v), false)) < 3 && !deferring, nil
 }
 
 // in lists the work requests of a queue pair that this side has opened or, if sends is set, accepted.
@@ -113,6 +115,9 @@ func (c *fakeMover) Start(order *transport.MoverOp) (int, error) {
 	c.onStart(order.Opcode)
 	if order.Opcode != transport.OpSend {
 		order.Epoch = c.state.Opened[qpOf(order.Opcode)].Epoch
+	}
+	if order.Opcode == transport.OpRecv && c.rng != nil && c.rng.IntN(4) == 0 {
+		order.Deferred, c.deferring = true, true
 	}
 	slot := slices.Index(c.slots, false)
 	if slot < 0 {
@@ -151,8 +156,10 @@ func (c *fakeMover) NextCompletion() (r transport.Completion, ok bool) {
 	c.woken, ok = false, len(c.ended) > 0
 	if ok {
 		r, c.ended = c.ended[0], c.ended[1:]
-		c.slots[r.Slot] = false
+		c.slots[r.Slot] = r.Started
 	}
+	c.deferring = slices.ContainsFunc(c.wrs, func(j *fakeWR) bool { return j.Deferred }) ||
+		slices.ContainsFunc(c.ended, func(r transport.Completion) bool { return r.Started })
 	return r, ok
 }
 
@@ -192,6 +199,8 @@ func (c *fakeMover) Expose(_ *mrcache.Extent, rights wire.Rights) transport.Regi
 	}
 }
 
+func (*fakeMover) UseOffload(func(func())) {}
+
 func (*fakeMover) Sweep(time.Duration) bool { return false }
 
 func (c *fakeMover) reaches(qp int, epoch uint32) bool {
@@ -221,6 +230,10 @@ func (c *fakeMover) tick() bool {
 func (c *fakeMover) step(j *fakeWR) bool {
 	qp := qpOf(j.Opcode)
 	switch {
+	case j.Deferred && c.fails():
+		c.end(j, errFake)
+	case j.Deferred:
+		j.Deferred, c.ended = false, append(c.ended, transport.Completion{Slot: j.slot, Started: true})
 	case j.Opcode == transport.OpRecv:
 		return false
 	case c.fails():
@@ -277,6 +290,9 @@ func (c *fakeMover) send(j *fakeWR) bool {
 	oldest := sends[slices.IndexFunc(sends, func(j *fakeWR) bool { return !j.paired })]
 	if oldest != j || len(receives) == 0 || receives[0].Epoch != j.Epoch {
 		return false
+	}
+	if receives[0].Deferred {
+		panic("a round was sent before its receive had started")
 	}
 	var err error
 	j.paired = true

@@ -43,6 +43,8 @@ type moverTask struct {
 	place  container.Node[Op] // This is the Op's place in native.ops.
 	tries  int
 
+	epoch    uint32
+	deferred bool // The mover has yet to say that a receive is ready, and so the peer has not been asked.
 	round    int  // This many bytes of a message are in the current round, and wait for Confirm.
 	received bool // The receiver has the round's bytes.
 	last     bool // The round is the message's last.
@@ -52,6 +54,9 @@ type moverTask struct {
 func (c *Conn) UseMover(m transport.Mover) {
 	c.mover = m
 	c.rdma, _ = m.(transport.RDMAMover)
+	if c.rdma != nil {
+		c.rdma.UseOffload(func(work func()) { c.guard.Offload(work, c.announceChange) })
+	}
 }
 
 func (ts *moverTasks) of(op *Op, opcode transport.Opcode) *moverTask {
@@ -76,24 +81,24 @@ func (ts *moverTasks) ready(opcode transport.Opcode) (bool, error) {
 }
 
 // start starts work on the mover. Its completion goes to t, or is ignored if t is nil.
-func (ts *moverTasks) start(t *moverTask, work transport.MoverOp) (epoch uint32, err error) {
+func (ts *moverTasks) start(t *moverTask, work transport.MoverOp) error {
 	c := ts.conn
 	ts.next = work
 	slot, err := c.mover.Start(&ts.next)
-	epoch, ts.next = ts.next.Epoch, transport.MoverOp{}
+	work, ts.next = ts.next, transport.MoverOp{}
 	ts.queueControl()
 	if err != nil {
-		return 0, err
+		return err
 	}
 	for len(ts.bySlot) <= slot {
 		ts.bySlot = append(ts.bySlot, nil)
 	}
 	ts.bySlot[slot] = t
 	if t != nil {
-		t.slot, t.busy = slot, true
+		t.slot, t.busy, t.epoch, t.deferred = slot, true, work.Epoch, work.Deferred
 	}
 	c.announceChange()
-	return epoch, nil
+	return nil
 }
 
 // queueControl queues a MoverControl frame if the mover has a set-up message for its peer. It follows
@@ -137,10 +142,14 @@ func (ts *moverTasks) poll() {
 			break
 		}
 		t := ts.bySlot[r.Slot]
-		ts.bySlot[r.Slot] = nil
 		if t == nil {
 			continue
 		}
+		if r.Started {
+			c.rounds.ask(t.op)
+			continue
+		}
+		ts.bySlot[r.Slot] = nil
 		t.busy = false
 		switch t.opcode {
 		case transport.OpRecv:

@@ -99,7 +99,7 @@ func (nt *native) post(op *Op) bool {
 		nt.ops.Push(&t.place)
 	}
 	if err == nil {
-		_, err = c.tasks.start(t, a.moverOp(op.buf))
+		err = c.tasks.start(t, a.moverOp(op.buf))
 	}
 	switch {
 	case err == nil:

@@ -59,18 +59,25 @@ func (r *moverRounds) post() {
 			return
 		}
 		op.leave()
-		n, epoch := min(op.want-op.moved, c.Caps.MaxRound), uint32(0)
+		n := min(op.want-op.moved, c.Caps.MaxRound)
 		if err == nil {
 			work := transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
-			epoch, err = c.tasks.start(op.task, work)
+			err = c.tasks.start(op.task, work)
 		}
 		if err != nil {
 			r.fallBackToData(op, err)
 			continue
 		}
 		op.task.round = n
-		c.queueControl(wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(n, epoch)})
+		if !op.task.deferred {
+			r.ask(op)
+		}
 	}
+}
+
+// ask asks the peer for the round that the mover is ready to receive.
+func (r *moverRounds) ask(op *Op) {
+	r.conn.queueControl(wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(op.task.round, op.task.epoch)})
 }
 
 // fallBackToData sends a CTS, so that the rest of op's message comes in Data frames.
@@ -107,7 +114,7 @@ func (r *moverRounds) onRoundCTS(h wire.Header) bool {
 			t.round = n
 		}
 	}
-	_, _ = c.tasks.start(t, work) // If this fails, so does the peer's receive, and a CTS comes.
+	_ = c.tasks.start(t, work) // If this fails, so does the peer's receive, and a CTS comes.
 	return c.keepPolling()
 }
 

@@ -40,7 +40,7 @@ type Mover interface {
 	// HasCompletions reports whether NextCompletion has work to do, or Ready may have a new answer.
 	HasCompletions() bool
 
-	// NextCompletion advances the operations, and returns one that has ended, if there is one.
+	// NextCompletion advances the operations, and returns one that has ended or Started, if there is one.
 	NextCompletion() (r Completion, ok bool)
 
 	// The movers at the two ends set up and tear down their connections by control messages. Whenever HasControl
@@ -55,6 +55,9 @@ type Mover interface {
 // only OpRecv and OpSend, and only buffers that are one slice.
 type RDMAMover interface {
 	Mover
+
+	// UseOffload is called first. The function runs slow work with no lock, and then has the connection polled.
+	UseOffload(offload func(work func()))
 
 	// Expose prepares to register memory for access by the peer's devices until the Extent ends. The caller must
 	// run the Registration, once.
@@ -104,6 +107,10 @@ type MoverOp struct {
 	Len   int
 	Epoch uint32
 
+	// Start sets Deferred for an OpRecv that cannot take its bytes yet. The peer must not be told of it before
+	// a Completion with Started, and Ready refuses the next OpRecv until then.
+	Deferred bool
+
 	// The other opcodes act on the peer's memory that Keys, from a RemoteAccess, names: on Spans of it, or if
 	// Spans is nil, on the bytes at Offset.
 	Keys   []byte
@@ -116,6 +123,9 @@ type MoverOp struct {
 type Completion struct {
 	Slot int    // The slot that Start returned.
 	Old  uint64 // The value that the word held before an atomic operation.
+
+	// Started says that a deferred OpRecv is ready for its bytes. The operation goes on, and keeps its slot.
+	Started bool
 
 	// Err says why the operation was not done, or was done only in part. An atomic operation that failed has
 	// had no effect, unless the error is ErrUnknown.

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"context"
 	"errors"
 	"os"
 	"runtime"
@@ -147,4 +148,73 @@ func TestCardLetsGoOfGPUMemoryThatIsFreed(t *testing.T) {
 		}
 		runtime.KeepAlive(got)
 	})(onCard(t, "dma-buf"))
+}
+
+// holdRegistrations keeps the registrations of large buffers from returning until release, as a huge region would.
+func holdRegistrations(r *rig.Rig) (awaitOne, release func()) {
+	library, err := ffi.Open(os.Getenv("WEFT_TEST_LIBIBVERBS"))
+	r.OK(err)
+	library.Find("card_hold").Call(rig.Large / 2)
+	release = func() { library.Find("card_hold").Call(0) }
+	r.Cleanup(release)
+	awaitOne = func() {
+		r.Eventually("a registration begins", func() bool { return library.Find("card_held").Call() > 0 })
+	}
+	return awaitOne, release
+}
+
+func TestCardRegistersABufferWhileItsEndpointWorks(t *testing.T) {
+	for _, slow := range []string{"send", "receive", "put", "get"} {
+		for _, outcome := range []string{"completes", "is cancelled"} {
+			t.Run(slow+" "+outcome, func(t *testing.T) {
+				r := onCard(t, "none")
+				_, owner, a, b := r.Nodes(weft.Config{})
+				region := r.Region(owner, true, rig.Large, rig.AllRights)
+				remote, known := r.Attach(a, region.Key()), make([]byte, rig.Large)
+				r.Pass(a, b, weft.Bytes(known), weft.Bytes(known)) // Now only the fresh buffer lacks a registration.
+				fresh := rig.Payload(1, rig.Large)
+				copy(known, rig.Payload(2, rig.Large))
+				copy(region.Bytes(), known)
+				awaitRegistration, release := holdRegistrations(r)
+
+				var req, peers weft.Request
+				other := known
+				switch slow {
+				case "send":
+					r.OK(errors.Join(a.StartSend(&req, 1, weft.Bytes(fresh)),
+						b.StartRecv(&peers, weft.Match{Tag: 1}, weft.Bytes(known))))
+				case "receive":
+					r.OK(errors.Join(a.StartRecv(&req, weft.Match{Tag: 1}, weft.Bytes(fresh)),
+						b.StartSend(&peers, 1, weft.Bytes(known))))
+				case "put":
+					other = region.Bytes()
+					r.OK(remote.StartPut(&req, 0, weft.Bytes(fresh)))
+				case "get":
+					other = region.Bytes()
+					r.OK(remote.StartGet(&req, 0, weft.Bytes(fresh)))
+				}
+				awaitRegistration()
+				r.Send(a, 2, 2, 8)
+				r.Recv(b, 2, 2, 8)
+				r.StillPending(&req)
+
+				if outcome == "is cancelled" {
+					req.Cancel()
+					r.Fails(&req, context.Canceled)
+					a.Abort()
+					release()
+					return
+				}
+				release()
+				r.Wait(&req)
+				if slow == "send" || slow == "receive" {
+					r.Wait(&peers)
+				}
+				r.Same("the two buffers", fresh, other)
+				if why := a.Stats().RDMA.Copied; why != "" {
+					r.Fatal("it went in frames: ", why)
+				}
+			})
+		}
+	}
 }

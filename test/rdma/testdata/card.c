@@ -19,9 +19,26 @@ static long relaxed;
 // card_relaxed counts the registrations of more than a page that have asked for relaxed ordering.
 long card_relaxed(void) { return relaxed; }
 
+static long holding, held;
+
+// While card_hold's argument is not 0, a registration of at least that many bytes does not return.
+// card_held counts those that wait.
+long card_hold(long size) { return __atomic_exchange_n(&holding, size, __ATOMIC_SEQ_CST); }
+long card_held(void) { return __atomic_load_n(&held, __ATOMIC_SEQ_CST); }
+
+static void hold(size_t n) {
+	size_t size;
+	while ((size = __atomic_load_n(&holding, __ATOMIC_SEQ_CST)) && n >= size) {
+		__atomic_add_fetch(&held, 1, __ATOMIC_SEQ_CST);
+		usleep(1000);
+		__atomic_sub_fetch(&held, 1, __ATOMIC_SEQ_CST);
+	}
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *p, size_t n, uint64_t iova, unsigned access) {
 	void *cuda = dlopen(getenv("WEFT_TEST_LIBCUDA"), RTLD_NOW);
 	void *(*bytes_at)(void *, size_t) = dlsym(cuda, "simulated_bytes");
+	hold(n);
 	if (access & IBV_ACCESS_RELAXED_ORDERING) {
 		if (!has("relaxed")) return errno = EOPNOTSUPP, NULL;
 		__atomic_add_fetch(&relaxed, n > 4096, __ATOMIC_RELAXED);

@@ -1,7 +1,6 @@
 package mrcache
 
 import (
-	"errors"
 	"net"
 	"runtime"
 	"slices"
@@ -14,13 +13,8 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-const (
-	// maxCached is how many registrations for local use a Cache keeps.
-	maxCached = 1024
-
-	// minRegistered is the smallest piece of host memory that is worth a registration of its own.
-	minRegistered = 32 << 10
-)
+// maxCached is how many registrations for local use a Cache keeps.
+const maxCached = 1024
 
 // Access is what a registration allows, beside reads by its own device.
 type Access struct {
@@ -42,8 +36,9 @@ type Ref struct {
 	Access
 	MR
 
-	refs atomic.Int32 // A Cache that holds the Ref counts as one reference.
-	err  error        // If it is set, the Ref only records that the registration failed.
+	cache *Cache
+	refs  atomic.Int32 // A Cache that holds the Ref counts as one reference.
+	err   error        // If it is set, the Ref only records that the registration failed.
 
 	// A cached Ref has one of object, within and id, which shows whether its addresses still have the same pages.
 	object  weak.Pointer[byte]
@@ -59,13 +54,6 @@ type Ref struct {
 
 // At returns the device's address for a buffer that p covers.
 func (p *Ref) At(buf mem.Buffer) uint64 { return p.Base + uint64(rangeOf(buf).Address-p.Address) }
-
-// Release drops one reference, and deregisters the memory after the last. p may be nil.
-func (p *Ref) Release() {
-	if p != nil && p.refs.Add(-1) == 0 && p.err == nil {
-		p.Close()
-	}
-}
 
 // current reports whether p's addresses still have its pages, given the id of the
 // allocation that is there now.
@@ -86,7 +74,8 @@ type Cache struct {
 	mu       sync.Mutex
 	local    index[*Ref] // The registrations for this side's device alone.
 	byExtent map[*Extent][]*Ref
-	uses     uint64 // A clock that ticks at each use, to find the least recently used.
+	closing  map[*Ref]chan struct{} // Each channel is closed when its registration has ended.
+	uses     uint64                 // A clock that ticks at each use, to find the least recently used.
 
 	onGPU     atomic.Int32 // The number of entries in local that have a GPU allocation's id.
 	nextSweep time.Duration
@@ -94,7 +83,7 @@ type Cache struct {
 
 // NewCache returns a Cache that makes its registrations with register, which it calls with no lock held.
 func NewCache(register func(Range, Access) (MR, error)) *Cache {
-	c := &Cache{register: register, byExtent: map[*Extent][]*Ref{}}
+	c := &Cache{register: register, byExtent: map[*Extent][]*Ref{}, closing: map[*Ref]chan struct{}{}}
 	process.Lock()
 	defer process.Unlock()
 	process.caches = append(process.caches, c)
@@ -103,82 +92,10 @@ func NewCache(register func(Range, Access) (MR, error)) *Cache {
 
 // Close ends every registration. The caller must have released every Ref.
 func (c *Cache) Close() {
-	c.dropIf(func(*Ref) bool { return true })
+	c.dropIf(everyRef)
 	process.Lock()
 	defer process.Unlock()
 	process.caches = slices.DeleteFunc(process.caches, func(other *Cache) bool { return other == c })
-}
-
-// ErrSmall says that host memory is quicker to copy than to register.
-var ErrSmall = errors.New("the piece is too small to register")
-
-// Acquire returns a registration, for this side's device alone, of a buffer that is one slice
-// or is from Allocation.Slice. The caller keeps the buffer alive until Release.
-func (c *Cache) Acquire(buf mem.Buffer, access Access) (*Ref, error) {
-	access.Relaxed = access.Relaxed && access.Write
-	r, whole, keep := rangeOf(buf), Range{}, false
-	var e mem.Export
-	var err error
-	if buf.IsCUDA() {
-		e, keep, err = gpuOf(buf).Locate(buf.Allocation())
-		if err != nil {
-			return nil, err
-		}
-		whole = Range{e.Base, e.Size, r.GPU}
-		if !keep || !whole.covers(r) {
-			whole, keep = r, false
-		}
-	}
-	if p := c.find(r, access, e.ID); p != nil {
-		return p.orError()
-	}
-	p := &Ref{Range: r, Access: access, id: e.ID}
-	switch {
-	case buf.IsCUDA():
-		p.Range, p.driver = whole, gpuOf(buf)
-	case p.enterExtent():
-		keep = true
-	case r.Size < minRegistered:
-		return nil, ErrSmall
-	default:
-		// The runtime lists an object's weak pointers until it dies, so few of its bytes may have one.
-		keep = c.watchHeap(p, &buf.Flat()[-r.Address%minRegistered])
-	}
-	// A GPU that refuses a registration once would refuse each time, and slowly, so its failures are cached too.
-	p.err = c.open(p)
-	if keep && (p.err == nil || r.GPU != nil) {
-		c.insert(p)
-	} else {
-		p.cleanup.Stop()
-	}
-	return p.orError()
-}
-
-func (p *Ref) orError() (*Ref, error) {
-	if p.err != nil {
-		return nil, p.err
-	}
-	return p, nil
-}
-
-// enterExtent reports whether an Extent covers p, and if so widens p to all of it.
-func (p *Ref) enterExtent() bool {
-	p.within = extentAround(p.Range)
-	if p.within != nil {
-		p.Range = p.within.Range
-	}
-	return p.within != nil
-}
-
-// watchHeap reports whether anchor, a byte of p's, is in Go's heap. If so, p is dropped when that object is freed.
-func (c *Cache) watchHeap(p *Ref, anchor *byte) (inHeap bool) {
-	defer func() { _ = recover() }() // AddCleanup panics if anchor is not in Go's memory.
-	p.cleanup = runtime.AddCleanup(anchor, c.drop, p)
-	if p.cleanup == (runtime.Cleanup{}) {
-		return false // It is a global variable, which may be read-only.
-	}
-	p.object = weak.Make(anchor)
-	return true
 }
 
 func (c *Cache) open(p *Ref) (err error) {
@@ -221,7 +138,7 @@ func (c *Cache) insert(p *Ref) bool {
 	c.uses++
 	p.cached, p.used = true, c.uses
 	if p.Remote != 0 {
-		return true // The Cache has the only reference, so that a drop deregisters at once.
+		return true // The Cache has the only reference, so a drop ends the registration.
 	}
 	if len(c.local) == maxCached {
 		c.dropLocked(slices.MinFunc(c.local, func(a, b *Ref) int { return int(a.used - b.used) }))
@@ -240,7 +157,7 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 	if e.ended.Load() {
 		return MR{}, nil, net.ErrClosed
 	}
-	p := &Ref{Range: e.Range, Access: access, within: e}
+	p := &Ref{Range: e.Range, Access: access, cache: c, within: e}
 	if e.buf.IsCUDA() {
 		export, _, err := gpuOf(e.buf).Locate(e.buf.Allocation())
 		p.id = export.ID
@@ -260,19 +177,19 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 		return MR{}, nil, err
 	}
 	if !c.insert(p) {
-		p.Release()
+		p.Close()
 		return MR{}, nil, net.ErrClosed
 	}
 	return p.MR, func() { c.drop(p) }, nil
 }
 
+// drop takes p out of the cache. It does not wait for the end of the registration.
 func (c *Cache) drop(p *Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.dropLocked(p)
 }
 
-// dropLocked deregisters with the lock held, so that whoever drops p second waits for that.
 func (c *Cache) dropLocked(p *Ref) {
 	if !p.cached {
 		return
@@ -291,20 +208,25 @@ func (c *Cache) dropLocked(p *Ref) {
 		}
 	}
 	p.cleanup.Stop()
-	p.Release()
-}
-
-func (c *Cache) dropExtent(e *Extent) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for len(c.byExtent[e]) > 0 {
-		c.dropLocked(c.byExtent[e][0])
+	if p.releaseLast() {
+		c.beginClose(p)
 	}
 }
 
+// dropExtent drops e's registrations, and waits for the end of those that no operation holds.
+func (c *Cache) dropExtent(e *Extent) {
+	c.mu.Lock()
+	for len(c.byExtent[e]) > 0 {
+		c.dropLocked(c.byExtent[e][0])
+	}
+	c.mu.Unlock()
+	c.awaitClosed(func(p *Ref) bool { return p.within == e })
+}
+
+// dropIf drops the unwanted registrations, and waits for the end of those that no operation holds. It reports
+// whether there were any, counting those that were already on their way out.
 func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	all := slices.Clone(c.local)
 	for _, refs := range c.byExtent {
 		all = append(all, refs...)
@@ -315,5 +237,6 @@ func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
 			dropped = true
 		}
 	}
-	return dropped
+	c.mu.Unlock()
+	return c.awaitClosed(unwanted) || dropped
 }

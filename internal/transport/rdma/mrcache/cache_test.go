@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,7 +22,8 @@ type countingCache struct {
 	*Cache
 	made, open atomic.Int32
 	refusal    error
-	meanwhile  func() // This runs during each registration, if it is set.
+	meanwhile  func()        // This runs during each registration, if it is set.
+	closeGate  chan struct{} // If this is set, a deregistration waits for it to be closed.
 }
 
 func newCountingCache(t *testing.T) *countingCache {
@@ -35,7 +37,7 @@ func newCountingCache(t *testing.T) *countingCache {
 			return MR{}, l.refusal
 		}
 		l.open.Add(1)
-		return MR{Base: uint64(r.Address), LKey: key, RKey: key, Close: func() { l.open.Add(-1) }}, nil
+		return MR{Base: uint64(r.Address), LKey: key, RKey: key, Close: l.deregister}, nil
 	})
 	t.Cleanup(func() {
 		l.Close()
@@ -46,9 +48,24 @@ func newCountingCache(t *testing.T) *countingCache {
 	return l
 }
 
+func (l *countingCache) deregister() {
+	if l.closeGate != nil {
+		<-l.closeGate
+	}
+	l.open.Add(-1)
+}
+
+func (l *countingCache) acquire(buf mem.Buffer, access Access) (*Ref, error) {
+	p, miss, err := l.Lookup(buf, access)
+	if p == nil && err == nil {
+		return miss.Register()
+	}
+	return p, err
+}
+
 func (l *countingCache) hold(buf mem.Buffer, access Access) *Ref {
 	l.Helper()
-	p, err := l.Acquire(buf, access)
+	p, err := l.acquire(buf, access)
 	if err != nil || !p.covers(rangeOf(buf)) || access.Write && !p.Write {
 		l.Fatalf("the registration is %+v, with the error %v", p, err)
 	}
@@ -57,8 +74,10 @@ func (l *countingCache) hold(buf mem.Buffer, access Access) *Ref {
 
 func (l *countingCache) use(buf mem.Buffer) { l.Helper(); l.hold(buf, Access{}).Release() }
 
+// has checks the counts, once the registrations that are on their way out have ended.
 func (l *countingCache) has(made, open int32) {
 	l.Helper()
+	l.awaitClosed(everyRef)
 	if l.made.Load() != made || l.open.Load() != open {
 		l.Fatalf("%d registrations were asked for and %d are open, want %d and %d", l.made.Load(), l.open.Load(), made, open)
 	}
@@ -129,7 +148,7 @@ func TestOtherMemoryIsRegisteredForEachUse(t *testing.T) {
 		l := newCountingCache(t)
 		l.use(mem.Bytes(p))
 		l.use(mem.Bytes(p))
-		if _, err := l.Acquire(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
+		if _, err := l.acquire(mem.Bytes(p[1:]), Access{}); !errors.Is(err, ErrSmall) {
 			t.Fatal(err)
 		}
 		l.has(2, 0)
@@ -228,7 +247,7 @@ func TestGPUMemoryIsKnownByItsID(t *testing.T) {
 
 	d.steady, l.refusal = true, errors.New("no")
 	for range 2 {
-		if _, err := l.Acquire(a.Slice(0, 8), Access{}); !errors.Is(err, l.refusal) {
+		if _, err := l.acquire(a.Slice(0, 8), Access{}); !errors.Is(err, l.refusal) {
 			t.Fatal(err)
 		}
 	}
@@ -252,7 +271,7 @@ func TestNodesShareACache(t *testing.T) {
 			for i := range 300 {
 				e := Declare(mem.Bytes(shared))
 				_, _, exposeErr := l.Expose(e, Access{Remote: wire.CanRead})
-				p, err := l.Acquire(mem.Bytes([][]byte{shared, make([]byte, minRegistered)}[i%2]), Access{})
+				p, err := l.acquire(mem.Bytes([][]byte{shared, make([]byte, minRegistered)}[i%2]), Access{})
 				if err = errors.Join(exposeErr, err); err != nil {
 					t.Error(err)
 				}
@@ -265,4 +284,59 @@ func TestNodesShareACache(t *testing.T) {
 	group.Wait()
 	EvictIdle()
 	l.has(l.made.Load(), 0)
+}
+
+func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
+	gpu := &mem.Allocation{Device: &driver{id: 1, steady: true}, Address: 1 << 40, Size: 1 << 20}
+	for name, prepare := range map[string]func(*countingCache, mem.Buffer) (waiter func()){
+		"the end of an extent that another has dropped": func(l *countingCache, large mem.Buffer) func() {
+			e := Declare(large)
+			_, undo, _ := l.Expose(e, Access{Remote: wire.CanRead})
+			undo()
+			return e.End
+		},
+		"the free of GPU memory": func(l *countingCache, _ mem.Buffer) func() {
+			l.use(gpu.Slice(0, 8))
+			return func() { Forget(gpu) }
+		},
+		"an eviction": func(l *countingCache, large mem.Buffer) func() {
+			l.use(large)
+			return func() {
+				if !EvictIdle() {
+					l.Error("the eviction says that it has freed nothing")
+				}
+			}
+		},
+		"the cache's close": func(l *countingCache, large mem.Buffer) func() {
+			l.use(large)
+			return l.Close
+		},
+		"a registration beyond the limit": func(l *countingCache, large mem.Buffer) func() {
+			for range maxClosing {
+				l.use(large)
+			}
+			return func() { l.use(large) }
+		},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			l := newCountingCache(t)
+			l.closeGate = make(chan struct{})
+			large := mem.Bytes(mapping(t, QuickSize+1))
+			waiter := prepare(l, large)
+			var returned atomic.Bool
+			go func() {
+				waiter()
+				returned.Store(true)
+			}()
+			synctest.Wait()
+			if _, _, err := l.Lookup(large, Access{}); err != nil || returned.Load() {
+				t.Errorf("%s has not waited, or a look-up meanwhile gives %v", name, err)
+			}
+			close(l.closeGate)
+			synctest.Wait()
+			if !returned.Load() {
+				t.Errorf("%s still waits", name)
+			}
+		})
+	}
 }

@@ -54,7 +54,7 @@ func (c *Cache) sweepIdle(now time.Duration) (left []*Ref) {
 // Forget ends every registration of an allocation that is about to be freed.
 func Forget(a *mem.Allocation) {
 	r := rangeOf(a.Slice(0, a.Size))
-	// Acquire registers the driver's whole allocation, which is larger than a if its size was rounded up.
+	// A Miss registers the driver's whole allocation, which is larger than a if its size was rounded up.
 	ofAllocation := func(p *Ref) bool { return p.id != 0 && (r.covers(p.Range) || p.within == nil && p.covers(r)) }
 	for _, c := range caches() {
 		c.dropIf(ofAllocation)
@@ -63,7 +63,7 @@ func Forget(a *mem.Allocation) {
 
 // EvictIdle ends the registrations that are kept only for speed, and reports whether there were any.
 func EvictIdle() (evicted bool) {
-	idle := func(p *Ref) bool { return p.Remote == 0 && p.err == nil && p.refs.Load() == 1 }
+	idle := func(p *Ref) bool { return p.Remote == 0 && p.err == nil && p.refs.Load() <= 1 }
 	for _, c := range caches() {
 		evicted = c.dropIf(idle) || evicted
 	}

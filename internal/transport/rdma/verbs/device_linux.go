@@ -63,10 +63,13 @@ func (d *device) retain() {
 
 func (d *device) release() {
 	opened.Lock()
-	defer opened.Unlock()
 	d.users--
-	if d.users == 0 {
+	last := d.users == 0
+	if last {
 		opened.devices = slices.DeleteFunc(opened.devices, func(other *device) bool { return other == d })
+	}
+	opened.Unlock()
+	if last {
 		d.mrCache.Close()
 		d.Close()
 	}

@@ -25,6 +25,9 @@ type mover struct {
 	freeSlots    []int
 	ended        opQueue // Operations that NextCompletion has yet to return.
 	needsAdvance bool    // A work request has completed or a set has closed, so more may be posted.
+
+	registrar registrar
+	deferred  *operation // This is an OpRecv whose start NextCompletion has yet to report.
 }
 
 const (
@@ -82,7 +85,7 @@ func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
 		return false, set.openErr
 	}
 	if opcode == transport.OpRecv {
-		return set.up && len(set.ops) < maxRecvOps && set.hasRoomForRound(), nil
+		return set.up && m.deferred == nil && len(set.ops) < maxRecvOps && set.hasRoomForRound(), nil
 	}
 	return set.up && len(set.ops) < maxOps, nil
 }
@@ -98,16 +101,11 @@ func (m *mover) Start(spec *transport.MoverOp) (int, error) {
 	}
 	spec.Epoch = set.epoch
 	op := m.newOp(spec)
-	if spec.Opcode == transport.OpRecv || spec.Opcode == transport.OpSend {
-		// Register for every rail or for none, since the two sides' work requests must pair off.
-		op.err = op.registerRound(set)
-		if op.err != nil && spec.Opcode == transport.OpRecv {
-			defer m.freeOp(op)
-			return 0, op.err
-		}
-	}
 	set.add(op)
 	set.advance()
+	if spec.Opcode == transport.OpRecv && (op.set == nil || !op.allQueued) {
+		spec.Deferred, m.deferred = true, op
+	}
 	return op.slot, nil
 }
 
@@ -117,14 +115,26 @@ func (m *mover) Cancel(slot int) {
 	}
 }
 
-func (m *mover) HasCompletions() bool { return m.needsAdvance || m.ended.first != nil }
+func (m *mover) HasCompletions() bool {
+	return m.needsAdvance || m.ended.first != nil || m.registrar.ended.Load()
+}
 
 func (m *mover) NextCompletion() (transport.Completion, bool) {
+	if m.registrar.ended.Load() {
+		m.registrar.ended.Store(false)
+		m.needsAdvance = true
+	}
 	if m.needsAdvance {
 		m.needsAdvance = false
 		for p := range purposes {
 			m.opened[p].advance()
 			m.accepted[p].advance()
+		}
+	}
+	if op := m.deferred; op != nil && (op.set == nil || op.allQueued) {
+		m.deferred = nil
+		if op.set != nil {
+			return transport.Completion{Slot: op.slot, Started: true}, true
 		}
 	}
 	op := m.ended.pop()

@@ -44,6 +44,9 @@ type operation struct {
 	pending    int                           // Work requests that have not completed.
 	unsettled  mrcache.GPU                   // A GPU that needs Settle before its kernels see the bytes.
 
+	pendingMR        *pendingMR // The operation waits for this registration, if it is set.
+	registeredInTurn int        // It has registered this many bytes under the lock since it last waited.
+
 	old uint64
 	err error
 }
@@ -93,7 +96,7 @@ func (set *qpSet) add(op *operation) {
 func (set *qpSet) end(op *operation) {
 	i := slices.Index(set.ops, op)
 	set.ops, op.set, op.MoverOp = slices.Delete(set.ops, i, i+1), nil, transport.MoverOp{}
-	op.releaseRound()
+	op.releaseMRs()
 	set.mover.ended.push(op)
 }
 
@@ -137,20 +140,11 @@ func (set *qpSet) stripe(n int) int {
 	return min(max((n+len(set.qps)*page-1)/(len(set.qps)*page)*page, minStripe), set.maxRequest)
 }
 
-// register returns a registration of buf with the device of a queue pair.
-func (op *operation) register(q *queuePair, buf mem.Buffer) (*mrcache.Ref, error) {
-	writes := op.Opcode == transport.OpRead || op.Opcode == transport.OpRecv
-	p, err := q.rail.device.mrCache.Acquire(buf, mrcache.Access{Write: writes, Relaxed: q.rail.relaxed})
-	if err == nil && writes && p.GPU != nil && !p.GPU.Ordered() {
-		op.unsettled = p.GPU
-	}
-	return p, err
-}
-
 var errNothingToSend = errors.New("there is nothing to send")
 
-// registerRound registers the buffer of an OpRecv or an OpSend with every rail of the set, or with none.
-func (op *operation) registerRound(set *qpSet) (err error) {
+// registerRound registers the buffer of an OpRecv or an OpSend with every rail of the set, or with none, since
+// the two sides' work requests must pair off. After errRegistering, the next call goes on with the same rail.
+func (op *operation) registerRound() (err error) {
 	if op.Local.Len() == 0 {
 		return errNothingToSend
 	}
@@ -159,21 +153,15 @@ func (op *operation) registerRound(set *qpSet) (err error) {
 			return err
 		}
 	}
-	for i, q := range set.qps {
-		op.roundMRs[i], err = op.register(q, op.Local)
-		if err != nil {
-			op.releaseRound()
-			return err
+	for i, q := range op.set.qps {
+		if op.roundMRs[i] == nil && err == nil {
+			op.roundMRs[i], err = op.acquire(q, op.Local)
 		}
 	}
-	return nil
-}
-
-func (op *operation) releaseRound() {
-	for i, p := range &op.roundMRs {
-		p.Release()
-		op.roundMRs[i] = nil
+	if err != nil && !errors.Is(err, errRegistering) {
+		op.releaseMRs()
 	}
+	return err
 }
 
 // hasRoomForRound reports whether an OpRecv of any size can be posted whole, before the peer is told of it.
@@ -183,8 +171,18 @@ func (set *qpSet) hasRoomForRound() bool {
 }
 
 // queueRound queues an OpRecv or an OpSend. Both sides cut a round in the same way, so that each send meets a
-// receive of its size. An OpSend that has failed sends empty messages.
+// receive of its size. An OpSend that has failed sends empty messages, and such an OpRecv queues nothing.
 func (set *qpSet) queueRound(op *operation) bool {
+	if op.offset == 0 {
+		err := op.registerRound()
+		if errors.Is(err, errRegistering) {
+			return false
+		}
+		op.err = err
+		if err != nil && op.Opcode == transport.OpRecv {
+			return true
+		}
+	}
 	for stripe := set.stripe(op.Len); op.offset < op.Len; op.offset, op.qp = op.offset+stripe, (op.qp+1)%len(set.qps) {
 		switch q, p := set.qps[op.qp], op.roundMRs[op.qp]; {
 		case q.room() == 0:
@@ -252,8 +250,12 @@ func (set *qpSet) queueAccess(op *operation) bool {
 			return false
 		}
 		local, remote := op.piece(stripe)
-		wr, n := op.queuePiece(q, local, opcode)
-		if wr == nil {
+		wr, n, err := op.queuePiece(q, local, opcode)
+		if errors.Is(err, errRegistering) {
+			return false
+		}
+		if err != nil {
+			op.err = err
 			break
 		}
 		base, rkey := rkeyOn(op.Keys, q.rail)
@@ -267,21 +269,19 @@ func (set *qpSet) queueAccess(op *operation) bool {
 	return true
 }
 
-// queuePiece queues a work request for the first n bytes of local. If it cannot, it sets op.err and returns nil.
-func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (wr *ibverbs.SendWR, n int) {
+// queuePiece queues a work request for the first n bytes of local.
+func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (wr *ibverbs.SendWR, n int, err error) {
 	n = local.Len()
 	if n == 0 {
-		op.err = errShortened
-		return nil, 0
+		return nil, 0, errShortened
 	}
 	if local.OnDevice() || n >= minLookup && !op.bounceRest {
-		p, err := op.register(q, local)
+		p, err := op.acquire(q, local)
 		if err == nil {
-			return q.enqueue(workRequest{op: op, size: n, mr: p}, opcode, p.At(local), p.LKey), n
+			return q.enqueue(workRequest{op: op, size: n, mr: p}, opcode, p.At(local), p.LKey), n, nil
 		}
-		if local.OnDevice() {
-			op.err = err
-			return nil, 0
+		if local.OnDevice() || errors.Is(err, errRegistering) {
+			return nil, 0, err
 		}
 		op.bounceRest = !errors.Is(err, mrcache.ErrSmall)
 	}
@@ -291,7 +291,7 @@ func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (w
 	} else {
 		request.into = host
 	}
-	return q.enqueueBounced(request, opcode), request.size
+	return q.enqueueBounced(request, opcode), request.size, nil
 }
 
 // queueFlushReads follows the writes on each queue pair with a read-after-write flush. The acknowledgement of

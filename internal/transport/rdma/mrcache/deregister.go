@@ -1,0 +1,69 @@
+package mrcache
+
+// This file ends registrations. That takes time in proportion to their size, so it never happens under a
+// Cache's lock, which all the endpoints on a device need.
+
+const (
+	// QuickSize is the most host memory that is registered or deregistered under an endpoint's lock. That takes
+	// about as long as the copies of one poll.
+	QuickSize = 1 << 20
+
+	// With maxClosing registrations on their way out, a new one waits for them.
+	maxClosing = 64
+)
+
+// Quick reports whether r may be registered or deregistered under an endpoint's lock.
+func (r Range) Quick() bool { return r.GPU == nil && r.Size <= QuickSize }
+
+// Release drops one reference. After the last, the memory is deregistered, and unless that is Quick, on another
+// goroutine. p may be nil.
+func (p *Ref) Release() {
+	switch {
+	case p == nil || !p.releaseLast():
+	case p.Quick():
+		p.Close()
+	default:
+		p.cache.mu.Lock()
+		defer p.cache.mu.Unlock()
+		p.cache.beginClose(p)
+	}
+}
+
+// releaseLast drops one reference, and reports whether the caller must end the registration.
+func (p *Ref) releaseLast() bool { return p.refs.Add(-1) == 0 && p.err == nil }
+
+// beginClose deregisters p on another goroutine. The caller holds c.mu.
+func (c *Cache) beginClose(p *Ref) {
+	closed := make(chan struct{})
+	c.closing[p] = closed
+	go func() {
+		defer close(closed)
+		p.Close()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.closing, p)
+	}()
+}
+
+// awaitClosed waits for the chosen ones of the registrations that are on their way out, and reports whether
+// there were any.
+func (c *Cache) awaitClosed(chosen func(*Ref) bool) bool {
+	var awaited []chan struct{}
+	c.mu.Lock()
+	for p, closed := range c.closing {
+		if chosen(p) {
+			awaited = append(awaited, closed)
+		}
+	}
+	c.mu.Unlock()
+	for _, closed := range awaited {
+		<-closed
+	}
+	return len(awaited) > 0
+}
+
+func (c *Cache) limitClosing() {
+	c.awaitClosed(func(*Ref) bool { return len(c.closing) >= maxClosing })
+}
+
+func everyRef(*Ref) bool { return true }
