@@ -149,7 +149,7 @@ func (m *Remote) leaveMapping(lo, hi int, err error) error {
 	if wakes || !open {
 		m.ep.member.Lock()
 		if wakes {
-			m.ep.conn.WakePeer()
+			m.remote.WakePeer()
 		}
 		// The connection may have ended before the write, so the peer may have missed it. An orderly close
 		// by the peer does not count, since that may be its response to this very write.

@@ -18,7 +18,7 @@ type initiator struct {
 	remotes      map[uint64]*Remote
 	lastHandle   uint64
 	mappings     int  // This many remotes are mapped, or may be about to be.
-	wakeUpQueued bool // A WakeUp frame waits in Conn.control.
+	wakeUpQueued bool // A WakeUp frame that names no region waits in Conn.control.
 
 	queue     container.List[Op] // These operations have not been posted in full.
 	reads     container.List[Op] // These gets and fetching atomics wait for their replies.

@@ -182,7 +182,7 @@ func (ts *moverTasks) leave(op *Op) {
 		ts.cancel(t)
 		if t.opcode == transport.OpWrite {
 			c.flusher.withdraw()
-			c.initiator.wrote(op.access.Remote)
+			c.initiator.wrote(op.access.Remote, wire.WroteAnywhere)
 		}
 	}
 	ts.free(t)

@@ -149,8 +149,12 @@ func (nt *native) end(t *moverTask, r transport.Completion) {
 		return
 	}
 	a := &op.access
-	if t.opcode != transport.OpRead {
-		c.initiator.wrote(cmp.Or(a.Remote, a.Word))
+	switch t.opcode {
+	case transport.OpWrite:
+		c.initiator.wrote(a.Remote, wire.WroteAnywhere)
+	case transport.OpAtomic:
+		c.initiator.wrote(a.Word, wire.WroteWord+uint64(a.WordOffset))
+	default:
 	}
 	t.tries++
 	switch {

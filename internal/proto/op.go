@@ -121,7 +121,7 @@ type Op struct {
 	access    Access
 	region    *Region // A Watch waits for condition in this region.
 	condition Condition
-	atWord    container.Node[Op] // This is a Watch's place in Region.watchesByWord.
+	inBucket  container.Node[Op] // This is a Watch's place in Region.watchesByBucket.
 	header    []byte             // An active message has a header, a channel and perhaps a call.
 	channel   *channel
 	call      uint64 // This is the call's number. For a serve, it is the region's handle.

@@ -41,13 +41,14 @@ type Region struct {
 	closed bool // It is set under both locks.
 
 	// The engine's lock guards the rest.
-	grants        container.List[grant]
-	writers       int // This many grants let a peer's RDMA device write.
-	watches       container.List[Op]
-	watchesByWord container.Table[int, Op] // The key is the offset in units of wordSize.
-	armed         bool
-	lo, hi        int                    // While armed is set, these offsets bound the sleeping watches' words.
-	place         container.Node[Region] // This is its place in Engine.armedRegions, while armed is set.
+	grants          container.List[grant]
+	writers         int // This many grants let a peer's RDMA device write.
+	watches         container.List[Op]
+	watchesByBucket container.Table[int, Op] // The key is the mapped.Bucket of the word.
+	armed           bool
+	lo, hi          int                    // While armed is set, these offsets bound the sleeping watches' words.
+	rearms          int                    // This counts the calls of rearm since lo and hi were last narrowed.
+	place           container.Node[Region] // This is its place in Engine.armedRegions, while armed is set.
 }
 
 // grant is a region as one peer has attached it. It outlasts the region until

@@ -25,9 +25,11 @@ type Remote struct {
 	Native            wire.Rights
 	NotNative         error
 	keys              []byte
-	deviceOnlyAtomics bool // This is transport.RemoteAccess.DeviceOnlyAtomics.
-	written           bool // The mover has written to the region since the last WakeUp.
-	wantsWakeUp       bool // The owner has sent WantWakeUp, and is owed a WakeUp.
+	deviceOnlyAtomics bool   // This is transport.RemoteAccess.DeviceOnlyAtomics.
+	written           bool   // The mover has written to the region since the last WakeUp.
+	writtenAt         uint64 // This says where, as B of a WakeUp does.
+	wantsWakeUp       bool   // The owner has sent WantWakeUp, and is owed a WakeUp.
+	wakeUpQueued      bool   // A WakeUp for writes through View waits in Conn.control.
 
 	handle        uint64
 	key           wire.Key

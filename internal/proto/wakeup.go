@@ -7,12 +7,20 @@ import "github.com/weftcomm/weft/internal/wire"
 // The owner's node does not see a device's writes, so before it sleeps on a region it sends WantWakeUp.
 // The peer replies with one WakeUp, as soon as it has written since its last WakeUp.
 
-// WakePeer tells the peer of a write through a View, to a word on which it sleeps.
-func (c *Conn) WakePeer() {
-	c.initiator.queueWakeUp()
+// WakePeer tells the peer of a write through r's View, to a word on which it sleeps.
+func (r *Remote) WakePeer() {
+	c := r.Conn
+	switch {
+	case r.closed: // The peer may no longer know its handle.
+		c.initiator.queueWakeUp()
+	case !r.wakeUpQueued:
+		r.wakeUpQueued = true
+		c.queueControl(wire.Header{Kind: wire.WakeUp, A: r.handle, B: wire.WroteMarked})
+	}
 	c.pumpSoon()
 }
 
+// queueWakeUp queues a WakeUp that names no region.
 func (in *initiator) queueWakeUp() {
 	if !in.wakeUpQueued {
 		in.wakeUpQueued = true
@@ -20,17 +28,27 @@ func (in *initiator) queueWakeUp() {
 	}
 }
 
-func (in *initiator) wakeUpPosted(h wire.Header) { in.wakeUpQueued = in.wakeUpQueued && h.A != 0 }
+func (in *initiator) wakeUpPosted(h wire.Header) {
+	if h.A == 0 {
+		in.wakeUpQueued = false
+	} else if r := in.remotes[h.A]; r != nil && h.B == wire.WroteMarked {
+		r.wakeUpQueued = false
+	}
+}
 
-func (in *initiator) wrote(r *Remote) {
-	r.written = true
+// wrote follows a write of the mover's to r. The place is as in B of a WakeUp.
+func (in *initiator) wrote(r *Remote, place uint64) {
+	if r.written && r.writtenAt != place {
+		place = wire.WroteAnywhere
+	}
+	r.written, r.writtenAt = true, place
 	in.wakeIfWanted(r)
 }
 
 func (in *initiator) wakeIfWanted(r *Remote) {
 	if r.written && r.wantsWakeUp {
 		r.written, r.wantsWakeUp = false, false
-		in.conn.queueControl(wire.Header{Kind: wire.WakeUp, A: r.handle})
+		in.conn.queueControl(wire.Header{Kind: wire.WakeUp, A: r.handle, B: r.writtenAt})
 	}
 }
 
@@ -111,9 +129,14 @@ func (t *target) onWakeUp(h wire.Header) bool {
 	c := t.conn
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
-	if g := t.grants[h.A]; g != nil && g.wakeUp == wantWakeUpSent {
+	g := t.grants[h.A]
+	if g != nil && g.wakeUp == wantWakeUpSent && h.B != wire.WroteMarked {
 		g.wakeUp = wakeUpNotWanted
 	}
-	c.engine.rearmWatches()
+	if g == nil {
+		c.engine.rearmWatches()
+	} else if g.region != nil {
+		g.region.wakeUp(h.B)
+	}
 	return c.keepPolling()
 }

@@ -5,6 +5,8 @@ import (
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/mem/mapped"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // This file waits for a word of a region to meet a condition. A write that comes in a frame is seen as it
@@ -46,9 +48,6 @@ func (w Condition) holds(word uint64) bool {
 // wordPolls loads of a word take about as long as a round trip between distant cores.
 const wordPolls = 1500
 
-// wordSize is the size of the largest word.
-const wordSize = 8
-
 // PollWord returns the word, and whether the condition holds. With spin set, it waits a moment for that
 // if peers have mapped the region. It takes no lock that a connection needs.
 func (r *Region) PollWord(w Condition, spin bool) (word uint64, holds bool) {
@@ -82,12 +81,12 @@ func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 		e.finish(op, net.ErrClosed)
 		return nil
 	}
-	if r.watchesByWord == nil {
-		r.watchesByWord = container.Table[int, Op]{}
+	if r.watchesByBucket == nil {
+		r.watchesByBucket = container.Table[int, Op]{}
 	}
-	op.region, op.condition, op.bucket.Item, op.atWord.Item = r, w, op, op
+	op.region, op.condition, op.bucket.Item, op.inBucket.Item = r, w, op, op
 	op.join(&r.watches, watching)
-	r.watchesByWord.Push(w.Offset/wordSize, &op.atWord)
+	r.watchesByBucket.Push(mapped.Bucket(w.Offset), &op.inBucket)
 	e.watches(from).Push(&op.bucket)
 	r.watched.Add(1)
 	if !e.checkWord(op) && from != nil && from.target.watchErr != nil {
@@ -155,13 +154,13 @@ func (r *Region) written(offset, size int) {
 	}
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
-	first, last := offset/wordSize, (offset+size-1)/wordSize
+	first, last := offset/mapped.WordSize, (offset+size-1)/mapped.WordSize
 	if last-first >= r.watches.Len {
 		r.checkWatches()
 		return
 	}
 	for word := first; word <= last; word++ {
-		r.checkAll(r.watchesByWord[word])
+		r.checkBucket(mapped.Bucket(word * mapped.WordSize))
 	}
 }
 
@@ -196,19 +195,47 @@ func (r *Region) arm() {
 	r.requestWakeUps()
 }
 
-// rearmWatches checks and rearms every region on which a goroutine sleeps. It follows a WakeUp.
+// rearm is arm after a WakeUp. Now and then it also narrows the range, which takes a look at every watch.
+func (r *Region) rearm() {
+	r.rearms++
+	if r.rearms >= r.watches.Len {
+		r.rearms, r.lo, r.hi = 0, len(r.Data), 0
+		for op := range r.watches.UpTo(r.watches.Len) {
+			r.cover(op.condition)
+		}
+	}
+	r.arm()
+}
+
+// rearmWatches checks and rearms every region on which a goroutine sleeps, after writes that could be anywhere.
 func (e *Engine) rearmWatches() {
 	for n := e.armedRegions.Head; n != nil; {
 		r := n.Item
 		n = n.Next
-		r.lo, r.hi = len(r.Data), 0
-		for op := range r.watches.UpTo(r.watches.Len) {
-			r.cover(op.condition)
-		}
-		r.arm()
+		r.rearm()
 		r.checkWatches()
 	}
 }
+
+// wakeUp rearms r, and checks the watches that a WakeUp with this place may have satisfied.
+func (r *Region) wakeUp(place uint64) {
+	if !r.armed {
+		return
+	}
+	r.rearm()
+	switch {
+	case place == wire.WroteMarked && r.Memory != nil:
+		if r.Memory.TakeMarks(r.checkBucket) {
+			r.checkWatches()
+		}
+	case place >= wire.WroteWord:
+		r.checkBucket(mapped.Bucket(int(place - wire.WroteWord)))
+	default:
+		r.checkWatches()
+	}
+}
+
+func (r *Region) checkBucket(bucket int) { r.checkAll(r.watchesByBucket[bucket]) }
 
 func (r *Region) checkWatches() { r.checkAll(r.watches) }
 
@@ -240,7 +267,7 @@ func (e *Engine) cancelWatch(op *Op, cause error) {
 func (e *Engine) endWatch(op *Op, err error) {
 	r := op.region
 	op.leave()
-	r.watchesByWord.Remove(op.condition.Offset/wordSize, &op.atWord)
+	r.watchesByBucket.Remove(mapped.Bucket(op.condition.Offset), &op.inBucket)
 	e.watches(op.Conn).Remove(&op.bucket)
 	r.watched.Add(-1)
 	if r.armed && r.watches.Empty() {

@@ -115,3 +115,10 @@ func ParseOperation(p []byte) (o Operation, ok bool) {
 	o.Guard = binary.LittleEndian.Uint64(p[24:])
 	return o, o.Op >= mem.Add && o.Op <= mem.Xor && (o.Size == 4 || o.Size == 8) && head>>17 == 0
 }
+
+// The values of B in a WakeUp.
+const (
+	WroteAnywhere = iota // The sender's device may have written any of the region.
+	WroteMarked          // The sender has written through its mapping, and marked the words in the region's header.
+	WroteWord            // The sender's device has written only the word whose offset is added to this.
+)

@@ -71,8 +71,8 @@ const (
 	// AccessRefused answers the Read or Atomic with id A, whose region has closed. If B is 1, it answers a
 	// Decline of that id instead.
 	AccessRefused
-	// WakeUp says that the sender has written memory on which the receiver may be waiting. A is 0 if it wrote
-	// through its mapping, or the region's handle if it wrote by RDMA.
+	// WakeUp says that the sender has written memory on which the receiver may be waiting. A is the region's
+	// handle, and B says where: see WroteAnywhere. If A is 0, the write may be anywhere in any region.
 	WakeUp
 
 	// Active messages.

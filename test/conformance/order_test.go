@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -10,6 +11,8 @@ import (
 	"testing"
 	"time"
 	"weak"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/rig"
@@ -153,6 +156,40 @@ func TestNoWakeUpIsLost(t *testing.T) {
 			x.OK(remote.Put(x.Ctx, 0, rig.Word(round)))
 			x.OK(<-woken)
 		}
+	})
+}
+
+// Writers race each other and the owner's look at what they have written, in two regions at once.
+func TestEachOfManySleepersIsWokenByItsOwnWord(t *testing.T) {
+	const words, writers, rounds = 64, 4, 5
+	onEveryRegion(t, func(x *rig.Access) {
+		var tasks errgroup.Group
+		for range 2 {
+			region, remote := x.Share(8*words, rig.AllRights)
+			seen := make([]chan struct{}, words)
+			for word := range seen {
+				seen[word] = make(chan struct{}, 1)
+				tasks.Go(func() (err error) {
+					defer close(seen[word])
+					for round := uint64(1); round <= rounds && err == nil; round++ {
+						_, err = region.WaitUntil(x.Ctx, 8*word, weft.Condition{Is: weft.Equal, Value: round})
+						err = cmp.Or(err, x.Ctx.Err()) // A wait that the context ends succeeds if its word is right.
+						seen[word] <- struct{}{}
+					}
+					return err
+				})
+			}
+			for writer := range writers {
+				tasks.Go(func() (err error) {
+					for i := writer; i < rounds*words && err == nil; i += writers {
+						err = remote.Atomic(x.Ctx, 8*(i%words), weft.Atomic{Op: weft.AtomicAdd, Value: 1})
+						<-seen[i%words]
+					}
+					return err
+				})
+			}
+		}
+		x.OK(tasks.Wait())
 	})
 }
 

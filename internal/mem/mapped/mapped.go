@@ -3,7 +3,7 @@
 //
 // The memory starts with a header, in which the owner says whether the region has closed, and which bytes a
 // sleeping goroutine waits on. A peer that can write the data can write the header too, so the owner trusts
-// nothing in it except as a hint of when to free pages.
+// nothing in it except as a hint of when to free pages, and of which words to look at.
 package mapped
 
 import (
@@ -25,11 +25,19 @@ type header struct {
 
 	wiped   *atomic.Uint64 // It is set just before the data is zeroed.
 	writers *atomic.Uint64 // This counts the writable views.
+
+	everywhere *atomic.Uint64 // This marks all of the watched bytes as written.
+	markBytes  []byte         // These hold a bit for each bucket; see watch.go.
 }
+
+func (h *header) marks(i int) *atomic.Uint64 { return mem.Word(h.markBytes[8*i:]) }
 
 func headerOf(whole []byte) header {
 	word := func(i int) *atomic.Uint64 { return mem.Word(whole[8*i:]) }
-	return header{closed: word(0), watch: word(1), lo: word(2), hi: word(3), wiped: word(4), writers: word(5)}
+	return header{
+		closed: word(0), watch: word(1), lo: word(2), hi: word(3), wiped: word(4), writers: word(5),
+		everywhere: word(15), markBytes: whole[128:][:8*markWords], // Writers keep off the line that all of them read.
+	}
 }
 
 // Memory is the owner's side. Its methods are called one at a time.
@@ -69,19 +77,6 @@ func Allocate(size int, readOnly, share bool) (m *Memory, err error) {
 	m.Data, m.header = m.whole[headerSize:], headerOf(m.whole)
 	return m, nil
 }
-
-// Watch asks peers to report their next write to the bytes from lo up to hi. The caller reads those bytes
-// afterwards. A writer reads the header after its write, so one of the two always sees the other.
-func (m *Memory) Watch(lo, hi int) {
-	m.watches++
-	m.header.lo.Store(uint64(lo))
-	m.header.hi.Store(uint64(hi))
-	m.header.watch.Store(m.watches)
-	sys.RaceFence()
-}
-
-// Unwatch undoes Watch.
-func (m *Memory) Unwatch() { m.header.watch.Store(0) }
 
 // Revoke tells the peers that the region has closed.
 func (m *Memory) Revoke() {
@@ -214,12 +209,3 @@ func (v *View) Revoked() bool { return v.header.closed.Load() != 0 }
 
 // Wiped reports whether the owner may have zeroed Data, which it does some time after it has closed the region.
 func (v *View) Wiped() bool { return v.header.wiped.Load() != 0 }
-
-// Wakes reports whether the owner must be told of a write to the bytes from lo up to hi. It returns true only
-// once for each Watch.
-func (v *View) Wakes(lo, hi int) bool {
-	sys.RaceFence()
-	watch := v.header.watch.Load()
-	return watch != 0 && uint64(lo) < v.header.hi.Load() && uint64(hi) > v.header.lo.Load() &&
-		v.reported.Swap(watch) != watch
-}
