@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"syscall"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/owner"
@@ -109,7 +108,7 @@ func checkOwner(finder *owner.Finder, conn net.Conn) error {
 }
 
 // checkExposure is called with the address that a listener is about to bind, resolved.
-func (n *Node) checkExposure(_, address string, _ syscall.RawConn) error {
+func (n *Node) checkExposure(address string) error {
 	at, _ := netip.ParseAddrPort(address) // An empty host does not parse, and so does not count as loopback.
 	if !n.ownUserOnly() || at.Addr().Unmap().IsLoopback() {
 		return nil

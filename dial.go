@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/transport/tcp"
 )
 
 // Dial connects to a Listener at "host:port", where host is a name or an IPv4
@@ -66,8 +68,8 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	}
 	// The descriptors are checked again, since other dials may take the spare ones
 	// while a name is looked up.
-	dialer := net.Dialer{Control: func(string, string, syscall.RawConn) error {
-		return headroom.Descriptors(auth.LinkDescriptors)
+	dialer := net.Dialer{Control: func(_, resolved string, socket syscall.RawConn) error {
+		return cmp.Or(headroom.Descriptors(auth.LinkDescriptors), tcp.Prepare(socket, resolved))
 	}}
 	conn, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {

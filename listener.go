@@ -2,18 +2,21 @@ package weft
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/owner"
 	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -60,7 +63,10 @@ func (n *Node) listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	socket, err := (&net.ListenConfig{Control: n.checkExposure}).Listen(context.Background(), "tcp", address)
+	config := net.ListenConfig{Control: func(_, resolved string, socket syscall.RawConn) error {
+		return cmp.Or(n.checkExposure(resolved), tcp.Prepare(socket, resolved))
+	}}
+	socket, err := config.Listen(context.Background(), "tcp", address)
 	if err != nil {
 		return nil, unwrapOpError(err)
 	}

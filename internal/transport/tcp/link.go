@@ -8,7 +8,9 @@ package tcp
 
 import (
 	"net"
+	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -98,6 +100,18 @@ func open(s transport.Setup, fd int) (*link, error) {
 		l.encrypt(s.Encrypt)
 	}
 	return l, nil
+}
+
+// Prepare sets up a socket that is about to dial a resolved address, or listen on it.
+//
+// On loopback it disables pacing now. A link within a host does that in any case, but once BBR has had a
+// connection, Linux goes on pacing it, and a message of two packets then costs a timer's interrupt.
+func Prepare(socket syscall.RawConn, address string) error {
+	at, _ := netip.ParseAddrPort(address) // An empty host does not parse, and so does not count as loopback.
+	if !at.Addr().Unmap().IsLoopback() {
+		return nil
+	}
+	return socket.Control(func(fd uintptr) { disablePacing(int(fd)) })
 }
 
 // WithinHost reports whether packets between two addresses never reach a network.

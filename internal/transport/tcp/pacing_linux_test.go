@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"net"
+	"os"
 	"testing"
 	"time"
 
@@ -37,5 +38,25 @@ func TestOnlyAHostsOwnAddressesAreWithinIt(t *testing.T) {
 		if got := WithinHost(local, &net.TCPAddr{IP: net.ParseIP(remote)}); got != want {
 			t.Errorf("%s: got %v", remote, got)
 		}
+	}
+}
+
+func TestOnlyASocketForLoopbackLosesItsPacingBeforeItConnects(t *testing.T) {
+	for address, prepared := range map[string]bool{"127.0.0.1:1": true, "[::1]:1": true, "192.0.2.1:1": false, ":1": false} {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		file := os.NewFile(uintptr(fd), "socket")
+		want, _ := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+		if prepared {
+			want = "reno"
+		}
+		raw, _ := file.SyscallConn()
+		err = Prepare(raw, address)
+		if got, _ := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION); got != want || err != nil {
+			t.Errorf("for %s the congestion control is %q, want %q: %v", address, got, want, err)
+		}
+		_ = file.Close()
 	}
 }
