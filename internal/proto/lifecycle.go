@@ -202,6 +202,9 @@ func (op *Op) subscribe(w Waiter) bool {
 	if !op.Running() {
 		return false
 	}
+	if op.waiters == nil {
+		op.waiters = op.firstWaiter[:0]
+	}
 	op.waiters = append(op.waiters, w)
 	return true
 }

@@ -91,6 +91,9 @@ type Op struct {
 	place   container.Node[Op]
 	waiters []Waiter
 
+	// firstWaiter is the first memory of waiters, which spares a wake-up a cache miss.
+	firstWaiter [1]Waiter
+
 	// claimant is the connection that has claimed one of the engine's own operations, or that has
 	// ended it. It is set under the engine's lock.
 	claimant *Conn
