@@ -28,7 +28,7 @@ func (ep *Endpoint) useStripes(plan stripe.Plan, l *Listener) {
 	if l != nil {
 		listening = l.life
 	}
-	mover := stripe.New(listening, plan, ep.member.Poke)
+	mover := stripe.New(listening, plan, &ep.member)
 	ep.conn.UseMover(mover)
 	ep.path.Stripes, ep.member.FreeMover = plan.Stripes, mover.Close
 	if l == nil {

@@ -39,6 +39,13 @@ const (
 // With one on every P, the rest of the program would wait for preemption.
 var longSpinners atomic.Int32
 
+// workers counts the goroutines of all movers that have a transfer's bytes to move.
+var workers atomic.Int32
+
+// AddWorkers changes the count of a mover's goroutines that have bytes to move. A long spin leaves each a P,
+// since a P that spins never looks for goroutines whose sockets have become ready.
+func (*Member) AddWorkers(n int) { workers.Add(int32(n)) }
+
 // spinBudget is how long a node's goroutines spin. It may lose an update to a concurrent one, which does no harm.
 type spinBudget struct {
 	limit    atomic.Int64  // A spin that finds nothing ends after this long.
@@ -243,6 +250,9 @@ func (p *poller) idleTooLong(idle *idlePeriod, now time.Duration, contended bool
 		if longSpinners.Add(1) >= procs && procs > 1 {
 			return true
 		}
+	}
+	if busy := workers.Load(); busy > 0 && busy+longSpinners.Load() > procs {
+		return true
 	}
 	if int64(now) < d.budget.noYield.Load() || !d.Crowded() && d.budget.spent(idle.since, now) {
 		return true

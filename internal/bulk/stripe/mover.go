@@ -43,7 +43,7 @@ var (
 type Mover struct {
 	plan      Plan
 	listening context.Context // It ends when the endpoint's listener closes.
-	notify    func()
+	driver    Driver
 	tasks     sync.WaitGroup
 
 	// A poll reads these with no lock.
@@ -69,10 +69,19 @@ type Mover struct {
 	lastSerial  uint32
 }
 
-// New returns a Mover that holds nothing until it is used. It calls notify, which must not block, whenever the
-// connection is to be polled. On the listener's side, listening ends when the listener closes.
-func New(listening context.Context, plan Plan, notify func()) *Mover {
-	return &Mover{plan: plan, listening: listening, notify: notify}
+// Driver is what polls a Mover's connection. Its methods need no lock, and do not block.
+type Driver interface {
+	// Poke has the connection polled soon.
+	Poke()
+
+	// AddWorkers changes the count of goroutines that have bytes to move.
+	AddWorkers(n int)
+}
+
+// New returns a Mover that holds nothing until it is used. On the listener's side, listening ends when the
+// listener closes.
+func New(listening context.Context, plan Plan, driver Driver) *Mover {
+	return &Mover{plan: plan, listening: listening, driver: driver}
 }
 
 // Close returns when the stripes are closed. Every transfer has completed or been cancelled.
@@ -268,7 +277,7 @@ func (m *Mover) backOff(failure error) {
 func (m *Mover) reportEnd(cause error) {
 	m.whyEnded = cause
 	m.hasControl.Store(true)
-	m.notify()
+	m.driver.Poke()
 }
 
 // complete reports the end of a transfer, unless that has been done.
@@ -279,10 +288,13 @@ func (m *Mover) complete(t *transfer, err error) {
 	}
 	t.set.transfers = slices.Delete(t.set.transfers, i, i+1)
 	t.set.lastUse = time.Now()
+	if len(t.set.transfers) == 0 {
+		m.driver.AddWorkers(-len(t.set.stripes))
+	}
 	if err == nil && t.opcode == transport.OpRecv {
 		m.backoff = 0
 	}
 	m.completions.Push(transport.Completion{Slot: t.slot, Err: err})
 	m.hasCompletions.Store(true)
-	m.notify()
+	m.driver.Poke()
 }

@@ -186,6 +186,9 @@ func (s *set) add(op *transport.MoverOp, slot int) *transfer {
 		t.buf = op.Local.Flat()
 	}
 	t.cut(op.Len, len(s.stripes))
+	if len(s.transfers) == 0 {
+		s.mover.driver.AddWorkers(len(s.stripes))
+	}
 	s.transfers = append(s.transfers, t)
 	if t.opcode == transport.OpRecv {
 		signal(s.receiving)
