@@ -23,7 +23,8 @@ type fakeMover struct {
 	flaky  bool
 	alone  bool
 
-	minSize int
+	minSize   int
+	defersAll bool
 
 	state      fakeQueuePairs
 	up         [3]bool
@@ -116,7 +117,7 @@ func (c *fakeMover) Start(order *transport.MoverOp) (int, error) {
 	if order.Opcode != transport.OpSend {
 		order.Epoch = c.state.Opened[qpOf(order.Opcode)].Epoch
 	}
-	if order.Opcode == transport.OpRecv && c.rng != nil && c.rng.IntN(4) == 0 {
+	if order.Opcode == transport.OpRecv && (c.defersAll || c.rng != nil && c.rng.IntN(4) == 0) {
 		order.Deferred, c.deferring = true, true
 	}
 	slot := slices.Index(c.slots, false)

@@ -48,9 +48,12 @@ func (op *Op) Grace(deadline bool) Grace {
 	return Grace{}
 }
 
-// WhileBytesCome returns a Grace that lasts for as long as any transfer on op's connection moves.
+// WhileBytesCome returns a Grace that lasts for as long as any transfer on op's connection moves. The time
+// that this side's mover takes to get ready is no silence of the peer's, so it counts as movement.
 func (op *Op) WhileBytesCome(limit time.Duration) Grace {
-	return Grace{limit, op.movement(op.Conn.bytesReceived)}
+	c := op.Conn
+	moved := op.movement(c.bytesReceived)
+	return Grace{limit, func() bool { return moved() || op.task != nil && c.tasks.deferring() }}
 }
 
 // movement returns a Grace.Moved that follows count. A copy that this process's GPU is making for op

@@ -2,6 +2,7 @@ package proto
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/transport"
@@ -99,6 +100,11 @@ func (ts *moverTasks) start(t *moverTask, work transport.MoverOp) error {
 	}
 	c.announceChange()
 	return nil
+}
+
+// deferring reports whether the mover has yet to get ready for a receive.
+func (ts *moverTasks) deferring() bool {
+	return slices.ContainsFunc(ts.bySlot, func(t *moverTask) bool { return t != nil && t.deferred })
 }
 
 // queueControl queues a MoverControl frame if the mover has a set-up message for its peer. It follows

@@ -61,6 +61,24 @@ func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
 	}
 }
 
+func TestReceiveIsMovingWhileItsMoverGetsReady(t *testing.T) {
+	x, mover := newMoverVictim(t)
+	mover.defersAll = true
+	mover.end(mover.wrs[0], nil)
+	x.feed()
+	x.feed(frame{kind: wire.Confirm, a: 1})
+	grace := x.ops[0].WhileBytesCome(maxGrace)
+	if !grace.Moved() {
+		t.Fatal("a slow registration would be taken for a peer that has stopped")
+	}
+	mover.step(mover.wrs[0])
+	x.feed()
+	if grace.Moved() {
+		t.Fatal("a peer that does not send would hold the receive for ever")
+	}
+	x.finish(t)
+}
+
 // FuzzRDMA reads its input as frames of four bytes, completions, and cancels.
 func FuzzRDMA(f *testing.F) {
 	f.Add([]byte{

@@ -77,6 +77,7 @@ func (r *moverRounds) post() {
 
 // ask asks the peer for the round that the mover is ready to receive.
 func (r *moverRounds) ask(op *Op) {
+	op.task.deferred = false
 	r.conn.queueControl(wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(op.task.round, op.task.epoch)})
 }
 

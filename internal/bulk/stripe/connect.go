@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"syscall"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/sys/headroom"
@@ -141,7 +142,10 @@ func (s *stripe) dial() (*net.TCPConn, error) {
 	if err := headroom.DescriptorsFor(headroom.Optional, 1); err != nil {
 		return nil, err
 	}
-	conn, err := new(net.Dialer).DialContext(s.set.life, "tcp", s.set.address.String())
+	dialer := net.Dialer{Control: func(_, address string, socket syscall.RawConn) error {
+		return tcp.Prepare(socket, address)
+	}}
+	conn, err := dialer.DialContext(s.set.life, "tcp", s.set.address.String())
 	if err != nil {
 		return nil, err
 	}

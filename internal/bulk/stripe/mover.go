@@ -74,8 +74,8 @@ type Driver interface {
 	// Poke has the connection polled soon.
 	Poke()
 
-	// AddWorkers changes the count of goroutines that have bytes to move.
-	AddWorkers(n int)
+	// NoteWorkers says that n goroutines are moving bytes, and so need processors.
+	NoteWorkers(n int)
 }
 
 // New returns a Mover that holds nothing until it is used. On the listener's side, listening ends when the
@@ -288,9 +288,6 @@ func (m *Mover) complete(t *transfer, err error) {
 	}
 	t.set.transfers = slices.Delete(t.set.transfers, i, i+1)
 	t.set.lastUse = time.Now()
-	if len(t.set.transfers) == 0 {
-		m.driver.AddWorkers(-len(t.set.stripes))
-	}
 	if err == nil && t.opcode == transport.OpRecv {
 		m.backoff = 0
 	}

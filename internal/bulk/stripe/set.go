@@ -186,9 +186,7 @@ func (s *set) add(op *transport.MoverOp, slot int) *transfer {
 		t.buf = op.Local.Flat()
 	}
 	t.cut(op.Len, len(s.stripes))
-	if len(s.transfers) == 0 {
-		s.mover.driver.AddWorkers(len(s.stripes))
-	}
+	s.noteWork()
 	s.transfers = append(s.transfers, t)
 	if t.opcode == transport.OpRecv {
 		signal(s.receiving)
@@ -199,6 +197,8 @@ func (s *set) add(op *transport.MoverOp, slot int) *transfer {
 	}
 	return t
 }
+
+func (s *set) noteWork() { s.mover.driver.NoteWorkers(len(s.stripes)) }
 
 // signal fills a channel of one element, unless it is full.
 func signal(c chan<- struct{}) {

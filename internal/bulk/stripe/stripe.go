@@ -107,6 +107,7 @@ func (s *stripe) repeat(step func() (outcome, error)) outcome {
 		if o := s.take(step); o != moved {
 			return o
 		}
+		s.set.noteWork()
 	}
 }
 

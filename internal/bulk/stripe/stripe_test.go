@@ -23,15 +23,15 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// countingDriver is a Driver for tests that run on one goroutine.
-type countingDriver struct{ workers int }
+// noDriver is the Driver of a Mover that the test polls by itself.
+type noDriver struct{}
 
-func (*countingDriver) Poke()              {}
-func (d *countingDriver) AddWorkers(n int) { d.workers += n }
+func (noDriver) Poke()           {}
+func (noDriver) NoteWorkers(int) {}
 
 // receiving returns a Mover whose set has no goroutines, and a receive into buf with the serial 1.
 func receiving(stripes int, buf []byte) *Mover {
-	m := New(context.Background(), Plan{Stripes: stripes}, new(countingDriver))
+	m := New(context.Background(), Plan{Stripes: stripes}, noDriver{})
 	m.set = newSet(m, nil)
 	for _, s := range m.set.stripes {
 		s.setLink(nil)
@@ -128,16 +128,4 @@ func FuzzSink(f *testing.F) {
 				m.Arrived(), written, own, completed, c.Err)
 		}
 	})
-}
-
-func TestStripesCountAsWorkersWhileTheyHaveATransfer(t *testing.T) {
-	buf := make([]byte, 100)
-	m := receiving(3, buf)
-	second := must(m.Start(&transport.MoverOp{Opcode: transport.OpRecv, Local: mem.Bytes(buf), Len: len(buf)}))
-	for _, step := range []struct{ cancels, workers int }{{0, 3}, {0, 3}, {second, 0}, {second, 0}} {
-		m.Cancel(step.cancels)
-		if got := m.driver.(*countingDriver).workers; got != step.workers {
-			t.Fatalf("%d workers are counted after the cancel of slot %d, want %d", got, step.cancels, step.workers)
-		}
-	}
 }

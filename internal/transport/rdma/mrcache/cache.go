@@ -70,12 +70,14 @@ func (p *Ref) current(id uint64) bool {
 // Cache holds the registrations of one device. It is safe for concurrent use.
 type Cache struct {
 	register func(Range, Access) (MR, error)
+	closers  chan struct{} // This is a semaphore of maxClosers.
 
 	mu       sync.Mutex
 	local    index[*Ref] // The registrations for this side's device alone.
 	byExtent map[*Extent][]*Ref
 	closing  map[*Ref]chan struct{} // Each channel is closed when its registration has ended.
-	uses     uint64                 // A clock that ticks at each use, to find the least recently used.
+	opening  []*opening
+	uses     uint64 // A clock that ticks at each use, to find the least recently used.
 
 	onGPU     atomic.Int32 // The number of entries in local that have a GPU allocation's id.
 	nextSweep time.Duration
@@ -83,7 +85,10 @@ type Cache struct {
 
 // NewCache returns a Cache that makes its registrations with register, which it calls with no lock held.
 func NewCache(register func(Range, Access) (MR, error)) *Cache {
-	c := &Cache{register: register, byExtent: map[*Extent][]*Ref{}, closing: map[*Ref]chan struct{}{}}
+	c := &Cache{
+		register: register, closers: make(chan struct{}, maxClosers),
+		byExtent: map[*Extent][]*Ref{}, closing: map[*Ref]chan struct{}{},
+	}
 	process.Lock()
 	defer process.Unlock()
 	process.caches = append(process.caches, c)
@@ -125,10 +130,13 @@ func (c *Cache) find(r Range, access Access, id uint64) *Ref {
 	return p
 }
 
-// insert adds p to the cache, unless its Extent has ended.
-func (c *Cache) insert(p *Ref) bool {
+// insert adds p to the cache, unless its Extent has ended or its allocation, which may be nil, has been freed.
+func (c *Cache) insert(p *Ref, of *mem.Allocation) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if of != nil && of.IsFreed() {
+		return false
+	}
 	if p.within != nil {
 		if p.within.ended.Load() {
 			return false
@@ -176,7 +184,7 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 	if err := c.open(p); err != nil {
 		return MR{}, nil, err
 	}
-	if !c.insert(p) {
+	if !c.insert(p, nil) {
 		p.Close()
 		return MR{}, nil, net.ErrClosed
 	}
@@ -223,9 +231,8 @@ func (c *Cache) dropExtent(e *Extent) {
 	c.awaitClosed(func(p *Ref) bool { return p.within == e })
 }
 
-// dropIf drops the unwanted registrations, and waits for the end of those that no operation holds. It reports
-// whether there were any, counting those that were already on their way out.
-func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
+// dropIf drops the unwanted registrations, and waits for the end of those that no operation holds.
+func (c *Cache) dropIf(unwanted func(*Ref) bool) {
 	c.mu.Lock()
 	all := slices.Clone(c.local)
 	for _, refs := range c.byExtent {
@@ -234,9 +241,8 @@ func (c *Cache) dropIf(unwanted func(*Ref) bool) (dropped bool) {
 	for _, p := range all {
 		if p.cached && unwanted(p) {
 			c.dropLocked(p)
-			dropped = true
 		}
 	}
 	c.mu.Unlock()
-	return c.awaitClosed(unwanted) || dropped
+	c.awaitClosed(unwanted)
 }

@@ -21,6 +21,7 @@ type countingCache struct {
 	*testing.T
 	*Cache
 	made, open atomic.Int32
+	closing    atomic.Int32 // This many deregistrations are under way.
 	refusal    error
 	meanwhile  func()        // This runs during each registration, if it is set.
 	closeGate  chan struct{} // If this is set, a deregistration waits for it to be closed.
@@ -49,6 +50,8 @@ func newCountingCache(t *testing.T) *countingCache {
 }
 
 func (l *countingCache) deregister() {
+	l.closing.Add(1)
+	defer l.closing.Add(-1)
 	if l.closeGate != nil {
 		<-l.closeGate
 	}
@@ -202,9 +205,7 @@ func TestLeastRecentlyUsedGoesFirstAndNoneThatIsHeld(t *testing.T) {
 	l.has(maxCached+1, maxCached)
 	l.use(at(1))
 	l.has(maxCached+2, maxCached)
-	if !EvictIdle() || EvictIdle() {
-		t.Fatal("EvictIdle does not say whether it freed any")
-	}
+	EvictIdle()
 	held.Release()
 	l.has(maxCached+2, 1)
 	runtime.KeepAlive(p)
@@ -300,12 +301,11 @@ func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
 			return func() { Forget(gpu) }
 		},
 		"an eviction": func(l *countingCache, large mem.Buffer) func() {
-			l.use(large)
-			return func() {
-				if !EvictIdle() {
-					l.Error("the eviction says that it has freed nothing")
-				}
-			}
+			e := Declare(large)
+			l.Cleanup(e.End)
+			_, undo, _ := l.Expose(e, Access{Remote: wire.CanRead})
+			undo()
+			return EvictIdle
 		},
 		"the cache's close": func(l *countingCache, large mem.Buffer) func() {
 			l.use(large)
@@ -314,6 +314,11 @@ func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
 		"a registration beyond the limit": func(l *countingCache, large mem.Buffer) func() {
 			for range maxClosing {
 				l.use(large)
+			}
+			synctest.Wait()
+			_, miss, _ := l.Lookup(large.Cut(0, minRegistered), Access{})
+			if miss.Quick || l.closing.Load() != maxClosers {
+				l.Errorf("a small miss has Quick %v, and the driver has %d calls at once", miss.Quick, l.closing.Load())
 			}
 			return func() { l.use(large) }
 		},
@@ -339,4 +344,29 @@ func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestEndpointsThatMissOneBufferAtOnceShareItsRegistration(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, buf := newCountingCache(t), mem.Bytes(mapping(t, QuickSize+1))
+		defer Declare(buf).End()
+		l.meanwhile = func() { time.Sleep(time.Second) }
+		var users sync.WaitGroup
+		for range 8 {
+			users.Go(func() { l.use(buf) })
+		}
+		users.Wait()
+		l.has(1, 1)
+	})
+}
+
+func TestGPUMemoryThatIsFreedWhileItIsRegisteredIsNotCached(t *testing.T) {
+	l := newCountingCache(t)
+	a := &mem.Allocation{Device: &driver{id: 1, steady: true}, Address: 1 << 40, Size: 1 << 20}
+	l.meanwhile = func() {
+		a.Freed.Store(true)
+		Forget(a)
+	}
+	l.use(a.Slice(0, 8))
+	l.has(1, 0)
 }

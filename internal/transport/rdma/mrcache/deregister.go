@@ -10,17 +10,20 @@ const (
 
 	// With maxClosing registrations on their way out, a new one waits for them.
 	maxClosing = 64
+
+	// At most maxClosers of those are ended at once, since each call of the driver holds a thread.
+	maxClosers = 4
 )
 
-// Quick reports whether r may be registered or deregistered under an endpoint's lock.
-func (r Range) Quick() bool { return r.GPU == nil && r.Size <= QuickSize }
+// small reports whether r may be registered or deregistered under an endpoint's lock.
+func (r Range) small() bool { return r.GPU == nil && r.Size <= QuickSize }
 
-// Release drops one reference. After the last, the memory is deregistered, and unless that is Quick, on another
+// Release drops one reference. After the last, the memory is deregistered, and unless it is small, on another
 // goroutine. p may be nil.
 func (p *Ref) Release() {
 	switch {
 	case p == nil || !p.releaseLast():
-	case p.Quick():
+	case p.small():
 		p.Close()
 	default:
 		p.cache.mu.Lock()
@@ -38,16 +41,17 @@ func (c *Cache) beginClose(p *Ref) {
 	c.closing[p] = closed
 	go func() {
 		defer close(closed)
+		c.closers <- struct{}{}
 		p.Close()
+		<-c.closers
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		delete(c.closing, p)
 	}()
 }
 
-// awaitClosed waits for the chosen ones of the registrations that are on their way out, and reports whether
-// there were any.
-func (c *Cache) awaitClosed(chosen func(*Ref) bool) bool {
+// awaitClosed waits for the chosen ones of the registrations that are on their way out.
+func (c *Cache) awaitClosed(chosen func(*Ref) bool) {
 	var awaited []chan struct{}
 	c.mu.Lock()
 	for p, closed := range c.closing {
@@ -59,11 +63,13 @@ func (c *Cache) awaitClosed(chosen func(*Ref) bool) bool {
 	for _, closed := range awaited {
 		<-closed
 	}
-	return len(awaited) > 0
 }
 
-func (c *Cache) limitClosing() {
-	c.awaitClosed(func(*Ref) bool { return len(c.closing) >= maxClosing })
+// behindWithClosing reports whether a new registration must wait for others to end.
+func (c *Cache) behindWithClosing() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.closing) >= maxClosing
 }
 
 func everyRef(*Ref) bool { return true }

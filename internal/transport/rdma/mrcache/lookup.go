@@ -3,6 +3,7 @@ package mrcache
 import (
 	"errors"
 	"runtime"
+	"slices"
 	"weak"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -18,16 +19,21 @@ var ErrSmall = errors.New("the piece is too small to register")
 type Miss struct {
 	Range // This may be wider than the buffer that was looked up.
 
+	// Quick says that Register is brief, so that it may run under an endpoint's lock.
+	Quick bool
+
 	cache  *Cache
 	access Access
 	keep   bool // The registration may be cached.
 
 	// At most one of these is set.
-	within *Extent
-	driver GPU
-	anchor *byte // This is a byte of a plain slice, which may be in Go's heap.
+	within     *Extent
+	allocation *mem.Allocation
+	anchor     *byte // This is a byte of a plain slice, which may be in Go's heap.
 
-	id uint64 // The driver gave this.
+	// These are set for an allocation.
+	driver GPU
+	id     uint64
 }
 
 // Lookup returns a registration, for this side's device alone, of a buffer that is one slice or is from
@@ -46,26 +52,34 @@ func (c *Cache) Lookup(buf mem.Buffer, access Access) (*Ref, Miss, error) {
 		p, err := p.orError()
 		return p, Miss{}, err
 	}
-	if buf.IsCUDA() {
-		return nil, miss, nil
+	if !buf.IsCUDA() {
+		if err := miss.place(buf.Flat()); err != nil {
+			return nil, Miss{}, err
+		}
 	}
-	miss.within = extentAround(r)
+	miss.Quick = miss.small() && !c.behindWithClosing()
+	return nil, miss, nil
+}
+
+// place finds what keeps a plain slice in place, and widens m to its Extent if it has one.
+func (m *Miss) place(p []byte) error {
+	m.within = extentAround(m.Range)
 	switch {
-	case miss.within != nil:
-		miss.Range, miss.keep = miss.within.Range, true
-	case r.Size < minRegistered:
-		return nil, Miss{}, ErrSmall
+	case m.within != nil:
+		m.Range, m.keep = m.within.Range, true
+	case m.Size < minRegistered:
+		return ErrSmall
 	default:
 		// The runtime lists an object's weak pointers until it dies, so few of its bytes may have one.
-		miss.anchor = &buf.Flat()[-r.Address%minRegistered]
+		m.anchor = &p[-m.Address%minRegistered]
 	}
-	return nil, miss, nil
+	return nil
 }
 
 // locate asks the driver about CUDA memory, and widens m to its allocation if that can be cached.
 func (m *Miss) locate(buf mem.Buffer) error {
-	m.driver = gpuOf(buf)
-	e, steady, err := m.driver.Locate(buf.Allocation())
+	m.allocation, m.driver = buf.Allocation(), gpuOf(buf)
+	e, steady, err := m.driver.Locate(m.allocation)
 	m.id = e.ID
 	if whole := (Range{e.Base, e.Size, m.GPU}); steady && whole.covers(m.Range) {
 		m.Range, m.keep = whole, true
@@ -77,18 +91,53 @@ func (m *Miss) locate(buf mem.Buffer) error {
 // so it may outlast the operation that needed it.
 func (m Miss) Register() (*Ref, error) {
 	c := m.cache
-	c.limitClosing()
+	if !m.Quick {
+		defer c.takeTurn(m.Range)()
+		if p := c.find(m.Range, m.access, m.id); p != nil {
+			return p.orError()
+		}
+		if c.behindWithClosing() {
+			c.awaitClosed(everyRef)
+		}
+	}
 	p := &Ref{Range: m.Range, Access: m.access, cache: c, within: m.within, id: m.id, driver: m.driver}
 	keep := m.keep || m.anchor != nil && c.watchHeap(p, m.anchor)
 	// A GPU that refuses a registration once would refuse each time, and slowly, so its failures are cached too.
 	p.err = c.open(p)
 	if keep && (p.err == nil || m.GPU != nil) {
-		c.insert(p)
+		c.insert(p, m.allocation)
 	} else {
 		p.cleanup.Stop()
 	}
 	runtime.KeepAlive(m.anchor) // Its cleanup must find p in the cache.
 	return p.orError()
+}
+
+// opening is a slow registration that is being made, or is next.
+type opening struct {
+	Range
+	done chan struct{}
+}
+
+// takeTurn waits for the slow registrations that cover r and began earlier. So the endpoints that send one
+// buffer at once share one registration of it. The caller ends its turn with the returned function.
+func (c *Cache) takeTurn(r Range) (end func()) {
+	mine := &opening{r, make(chan struct{})}
+	c.mu.Lock()
+	earlier := slices.Clone(c.opening)
+	c.opening = append(c.opening, mine)
+	c.mu.Unlock()
+	for _, other := range earlier {
+		if other.covers(r) {
+			<-other.done
+		}
+	}
+	return func() {
+		close(mine.done)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.opening = slices.DeleteFunc(c.opening, func(other *opening) bool { return other == mine })
+	}
 }
 
 func (p *Ref) orError() (*Ref, error) {

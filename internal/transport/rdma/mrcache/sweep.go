@@ -61,11 +61,10 @@ func Forget(a *mem.Allocation) {
 	}
 }
 
-// EvictIdle ends the registrations that are kept only for speed, and reports whether there were any.
-func EvictIdle() (evicted bool) {
-	idle := func(p *Ref) bool { return p.Remote == 0 && p.err == nil && p.refs.Load() <= 1 }
+// EvictIdle ends the registrations that are kept only for speed, and waits for all that are on their way out.
+func EvictIdle() {
 	for _, c := range caches() {
-		evicted = c.dropIf(idle) || evicted
+		c.dropIf(func(p *Ref) bool { return p.Remote == 0 && p.err == nil && p.refs.Load() == 1 })
+		c.awaitClosed(everyRef)
 	}
-	return evicted
 }

@@ -15,11 +15,11 @@ import (
 // errRegistering says that the operation must be tried again when the mover next has completions.
 var errRegistering = errors.New("the buffer is being registered")
 
-// registrar makes a mover's slow registrations, one at a time.
+// registrar makes a mover's slow registrations, one at a time for each set.
 type registrar struct {
 	offload func(work func())
-	busy    atomic.Bool
-	ended   atomic.Bool // A registration has ended since the mover last advanced its sets.
+	busy    [2][purposes]atomic.Bool // These are for the accepted sets and the opened ones. They outlast an epoch.
+	ended   atomic.Bool              // A registration has ended since the mover last advanced its sets.
 }
 
 // pendingMR is a registration that the registrar makes for an operation.
@@ -34,9 +34,13 @@ type pendingMR struct {
 
 func (m *mover) UseOffload(offload func(work func())) { m.registrar.offload = offload }
 
-// begin starts a registration with d. It returns nil if another is under way.
-func (r *registrar) begin(d *device, miss mrcache.Miss) *pendingMR {
-	if r.busy.Swap(true) {
+// begin starts a registration with d. It returns nil if the set has one under way for an operation that has ended.
+func (r *registrar) begin(set *qpSet, d *device, miss mrcache.Miss) *pendingMR {
+	busy := &r.busy[0][set.purpose]
+	if set.opener {
+		busy = &r.busy[1][set.purpose]
+	}
+	if busy.Swap(true) {
 		return nil
 	}
 	p := new(pendingMR)
@@ -45,7 +49,7 @@ func (r *registrar) begin(d *device, miss mrcache.Miss) *pendingMR {
 		defer d.release()
 		p.ref, p.err = miss.Register()
 		p.leave()
-		r.busy.Store(false)
+		busy.Store(false)
 		r.ended.Store(true)
 	})
 	return p
@@ -81,12 +85,12 @@ func (op *operation) lookUp(d *device, buf mem.Buffer, access mrcache.Access) (*
 		return ref, err
 	}
 	// The count keeps the many pieces of a batch from adding up to a long time.
-	if miss.Quick() && op.registeredInTurn < mrcache.QuickSize {
+	if miss.Quick && op.registeredInTurn < mrcache.QuickSize {
 		op.registeredInTurn += miss.Size
 		return miss.Register()
 	}
 	op.registeredInTurn = 0
-	op.pendingMR = op.set.mover.registrar.begin(d, miss)
+	op.pendingMR = op.set.mover.registrar.begin(op.set, d, miss)
 	return nil, errRegistering
 }
 

@@ -57,7 +57,8 @@ func (d *device) registerHost(address uintptr, size int, base uint64, access ibv
 // the limit on locked memory is reached, it evicts idle registrations and tries once more.
 func retryAfterEviction[T any](create func() (T, error)) (T, error) {
 	object, err := create()
-	if errors.Is(err, syscall.ENOMEM) && mrcache.EvictIdle() {
+	if errors.Is(err, syscall.ENOMEM) {
+		mrcache.EvictIdle()
 		return create()
 	}
 	return object, err
