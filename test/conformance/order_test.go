@@ -144,6 +144,22 @@ func TestEveryWriteWakesItsSleeper(t *testing.T) {
 	})
 }
 
+func TestWriteToTheEndOfAWordWakesItsSleeperInAnUnalignedRegion(t *testing.T) {
+	rig.OnEveryPath(t, func(r *rig.Rig) {
+		_, owner, a, _ := r.Nodes(weft.Config{})
+		region, err := owner.Register(weft.Bytes(make([]byte, 64)[4:]), weft.CanWrite)
+		r.OK(err)
+		woken := rig.Async(func() error {
+			_, err := region.WaitUntil(r.Ctx, 4, weft.Condition{Is: weft.NotEqual})
+			return cmp.Or(err, r.Ctx.Err())
+		})
+		remote := r.Attach(a, region.Key())
+		time.Sleep(rig.Moment)
+		r.OK(remote.Put(r.Ctx, 8, weft.Bytes([]byte{1, 1, 1, 1})))
+		r.OK(<-woken)
+	})
+}
+
 // Each write comes at about the moment when its waiter stops spinning.
 func TestNoWakeUpIsLost(t *testing.T) {
 	onEveryRegion(t, func(x *rig.Access) {
