@@ -1,8 +1,11 @@
 package host
 
 import (
+	"context"
+	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -95,6 +98,87 @@ func TestRegionsLeaveDescriptorsToSpare(t *testing.T) {
 		t.Fatalf("the first region is not mapped: %s", why)
 	}
 	requireServed(r, r.Attach(ep, regions[len(regions)-1].Key()), "RLIMIT_NOFILE")
+}
+
+const (
+	stripedEndpoints = 8
+	stripedSize      = 8 << 20 // A message of this size is striped however long the round trip is.
+)
+
+// A striped sender listens, prints its address, and starts a large send to each of its callers.
+var stripedSenderRole = rig.Role("striped sender", func([]string) error {
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		return err
+	}
+	l, err := node.Listen("127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	fmt.Println(l.Addr())
+	message := weft.Bytes(rig.Payload(1, stripedSize))
+	for range stripedEndpoints {
+		ep, err := l.Accept(context.Background())
+		if err != nil {
+			return err
+		}
+		if err := ep.StartSend(new(weft.Request), 1, message); err != nil {
+			return err
+		}
+	}
+	testproc.AwaitCue()
+	return nil
+})
+
+// The stripes of all the endpoints would fit under the limit, but only by taking most of the reserve.
+func TestStripesThatOpenAtOnceLeaveDescriptorsToSpare(t *testing.T) {
+	if !rig.Alone(t) {
+		return
+	}
+	const most, reserve, stripes = 256, 32, 8
+	r := rig.New(t, "tcp")
+	sender := testproc.Start(r, testproc.Spec{Role: stripedSenderRole})
+	address := sender.Line()
+	node := r.Open(weft.Config{Stripes: stripes})
+	var endpoints []*weft.Endpoint
+	for range stripedEndpoints {
+		ep := r.Dial(node, address)
+		_, err := ep.Probe(r.Ctx, rig.AnyTag)
+		r.OK(err)
+		endpoints = append(endpoints, ep)
+	}
+
+	// Stripes leave twice the reserve, so there is room for those of one endpoint.
+	r.Limit(unix.RLIMIT_NOFILE, most)
+	holdFiles(r, most-rig.OpenFiles()-2*reserve-stripes*3/2)
+
+	// No stripe dials until the sender invites it, so every endpoint finds the same descriptors free.
+	sender.Stop()
+	var receives []*rig.Receive
+	for _, ep := range endpoints {
+		receives = append(receives, r.StartRecv(ep, rig.AnyTag, stripedSize))
+	}
+	sender.Signal(unix.SIGCONT)
+	for _, receive := range receives {
+		r.Got(receive, 1, stripedSize)
+	}
+
+	holdFiles(r, reserve)
+	if !slices.ContainsFunc(endpoints, func(ep *weft.Endpoint) bool { return ep.Stats().Stripes.Fallbacks > 0 }) {
+		t.Fatal("no message fell back to frames, so nothing is tested")
+	}
+}
+
+// holdFiles opens n files, which stay open until the test ends.
+func holdFiles(r *rig.Rig, n int) {
+	r.Helper()
+	for i := range n {
+		file, err := os.Open(os.DevNull)
+		if err != nil {
+			r.Fatalf("only %d of %d files could be opened: %v", i, n, err)
+		}
+		r.Cleanup(func() { _ = file.Close() })
+	}
 }
 
 func TestRegionsLeaveAddressSpaceToSpare(t *testing.T) {

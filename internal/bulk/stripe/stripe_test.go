@@ -40,20 +40,25 @@ func receiving(stripes int, buf []byte) *Mover {
 	return m
 }
 
-func encryptedLinks(t *testing.T) (links [2]transport.Link) {
+// connected returns the two ends of a connection, which is closed when the test ends.
+func connected(t *testing.T) [2]*net.TCPConn {
 	l := must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
 	defer l.Close()
-	conns := [2]net.Conn{must(new(net.Dialer).DialContext(t.Context(), "tcp", l.Addr().String())), must(l.Accept())}
+	near := must(new(net.Dialer).DialContext(t.Context(), "tcp", l.Addr().String()))
+	t.Cleanup(func() { near.Close() })
+	far := must(l.Accept())
+	t.Cleanup(func() { far.Close() })
+	return [2]*net.TCPConn{near.(*net.TCPConn), far.(*net.TCPConn)}
+}
+
+func encryptedLinks(t *testing.T, conns [2]*net.TCPConn) (links [2]transport.Link) {
 	for i, conn := range conns {
 		secrets := [2][]byte{[]byte("one direction"), []byte("the other")}
 		links[i] = must(tcp.Borrow(transport.Setup{
-			Conn: conn.(*net.TCPConn), PeerTimeout: time.Minute, RemotePeerTimeout: time.Minute,
+			Conn: conn, PeerTimeout: time.Minute, RemotePeerTimeout: time.Minute,
 			Encrypt: must(auth.NewCiphers(secrets[i], secrets[1-i], auth.RecordsPerKey)),
 		}))
-		t.Cleanup(func() {
-			links[i].Close()
-			conn.Close()
-		})
+		t.Cleanup(links[i].Close)
 	}
 	return links
 }
@@ -76,7 +81,7 @@ func TestThresholdFollowsTheRoundTrip(t *testing.T) {
 
 // The reader is woken only for bytes in the socket, so it would never see these.
 func TestWriterLeavesNoFrameInTheLinkWhenItSleeps(t *testing.T) {
-	links, want := encryptedLinks(t), bytes.Repeat([]byte{7}, 40<<10)
+	links, want := encryptedLinks(t, connected(t)), bytes.Repeat([]byte{7}, 40<<10)
 	got := make([]byte, len(want))
 	m := receiving(1, got)
 	s := m.set.stripes[0]
