@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/testing/testnet"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 )
 
 // flowCap is the most bytes a second that the relay passes on one connection. It leaves two cores enough time
@@ -60,7 +60,7 @@ func connectOver(b *testing.B, cfg weft.Config, capped bool) (ends [2]*weft.Endp
 	ok(b, err)
 	address := l.Addr().String()
 	if capped {
-		address = testnet.StartRelay(b, address, flowCap).Address
+		address = relaytest.Start(b, address, flowCap).Address
 	}
 	for _, node := range nodes {
 		b.Cleanup(func() { _ = node.Close() })

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
@@ -104,7 +105,7 @@ func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 	} {
 		audience := map[bool]string{true: "Anyone", false: "Only a client"}[right == ""]
 		server, port := startIBServer(t, right+line, audience)
-		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
+		proxy := relaytest.StartTap(t, "127.0.0.1:"+port)
 		client := line + " " + strings.Replace(proxy.Address, ":", " -p ", 1)
 		if right != "" {
 			fails(t, client, "the server has a secret or TLS, and this end has none")

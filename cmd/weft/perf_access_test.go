@@ -12,6 +12,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 )
 
 const (
@@ -121,7 +122,7 @@ func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 		withSecret: "WEFT_SECRET=another-secret-of-these-tests ", files(): files(),
 	} {
 		server, port := startServer(t, right+"WEFT_TRANSPORTS=tcp ucx_perftest")
-		proxy := authtest.NewProxy(t, "127.0.0.1:"+port)
+		proxy := relaytest.StartTap(t, "127.0.0.1:"+port)
 		client := "perf -t tag_lat -n 3 --json " + proxy.Address
 		for _, env := range []string{"", wrong} {
 			fails(t, env+client, "credentials refused")

@@ -15,6 +15,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
@@ -121,10 +122,10 @@ func TestOnlyANodeWithCredentialsListensBeyondLoopback(t *testing.T) {
 }
 
 // proxied joins two new nodes over TCP, through a proxy.
-func proxied(r *rig.Rig, dialler, listener weft.Config) (a, b *weft.Endpoint, p *authtest.Proxy) {
+func proxied(r *rig.Rig, dialler, listener weft.Config) (a, b *weft.Endpoint, p *relaytest.Tap) {
 	r.Helper()
 	l := r.Listen(r.Open(listener))
-	p = authtest.NewProxy(r, l.Addr().String())
+	p = relaytest.StartTap(r, l.Addr().String())
 	return r.Dial(r.Open(dialler), p.Address), r.Accept(l), p
 }
 

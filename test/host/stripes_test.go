@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 	"github.com/weftcomm/weft/internal/testing/rig"
-	"github.com/weftcomm/weft/internal/testing/testnet"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -25,7 +25,7 @@ import (
 type striped struct {
 	*rig.Rig
 	listener          *weft.Listener
-	relay             *testnet.Relay
+	relay             *relaytest.Relay
 	dialled, accepted *weft.Endpoint
 }
 
@@ -33,7 +33,7 @@ var tcpPaths = []string{"tcp", rig.EncryptedTCP}
 
 func newStriped(r *rig.Rig, rate float64) *striped {
 	s := &striped{Rig: r, listener: r.Listen(r.Open(weft.Config{}))}
-	s.relay = testnet.StartRelay(r.T, s.listener.Addr().String(), rate)
+	s.relay = relaytest.Start(r.T, s.listener.Addr().String(), rate)
 	s.dialled = r.Dial(r.Open(weft.Config{}), s.relay.Address)
 	s.accepted = r.Accept(s.listener)
 	return s
@@ -55,7 +55,9 @@ func awaitStripes(r *rig.Rig, from, to *weft.Endpoint) {
 	r.Eventually("a message goes in stripes", func() bool { return carry(r, from, to, rig.Large) })
 }
 
-func (s *striped) meddle(f func(connection int, piece []byte) (pass bool)) { s.relay.Meddle.Store(&f) }
+func (s *striped) meddle(f func(connection int, piece []byte) (pass bool)) {
+	s.relay.Meddle.Store(new(func(connection int, _ bool, piece []byte) bool { return f(connection, piece) }))
+}
 
 // fellBack requires that a large message arrives, though not in stripes, and that its receiver knows why.
 func (s *striped) fellBack(words ...string) {
@@ -83,7 +85,7 @@ func TestStripesAreAgreedFromBothSettingsAndTheRoute(t *testing.T) {
 		l := r.Listen(r.Open(weft.Config{Stripes: c.listener}))
 		address := l.Addr().String()
 		if c.relayed {
-			address = testnet.StartRelay(t, address, 0).Address
+			address = relaytest.Start(t, address, 0).Address
 		}
 		a, b := r.Dial(r.Open(weft.Config{Stripes: c.dialler}), address), r.Accept(l)
 		if a.Path().Stripes != c.want || b.Path().Stripes != c.want {
@@ -355,7 +357,7 @@ func TestPayloadWaitsForStripesThatAreSlow(t *testing.T) {
 	r := rig.New(t, "tcp")
 	node := r.Open(weft.Config{PeerTimeout: 5 * time.Second})
 	l := r.Listen(node)
-	ep := r.Dial(r.Open(weft.Config{}), testnet.StartRelay(t, l.Addr().String(), 40e3).Address)
+	ep := r.Dial(r.Open(weft.Config{}), relaytest.Start(t, l.Addr().String(), 40e3).Address)
 	got := make(chan []byte, 1)
 	r.OK(node.Handle(0, func(_ context.Context, m weft.Message) { got <- bytes.Clone(m.Payload()) }))
 	want := rig.Payload(1, 1<<20)

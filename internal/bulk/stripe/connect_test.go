@@ -46,7 +46,7 @@ func TestStripeDoesNotDialIntoTheReserve(t *testing.T) {
 	l := must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
 	defer l.Close()
 	plan := Plan{Stripes: 1, Dialled: true, Listener: l.Addr().(*net.TCPAddr).AddrPort()}
-	s := newSet(New(t.Context(), plan, new(countingDriver)), nil)
+	s := newSet(New(t.Context(), plan, noDriver{}), nil)
 	s.invite(0)
 	takeSpareDescriptors(t)
 	conn, err := s.stripes[0].dial()
@@ -63,7 +63,7 @@ func TestStripeDoesNotDialIntoTheReserve(t *testing.T) {
 func TestStripeThatCutsIntoTheReserveIsClosed(t *testing.T) {
 	conn := connected(t)[1]
 	plan := Plan{Stripes: 1, PeerTimeout: time.Minute, RemotePeerTimeout: time.Minute}
-	s := newSet(New(t.Context(), plan, new(countingDriver)), nil).stripes[0]
+	s := newSet(New(t.Context(), plan, noDriver{}), nil).stripes[0]
 	s.accepted <- conn
 	takeSpareDescriptors(t)
 	if _, _, err := s.connect(); !errors.Is(err, headroom.ErrLimit) {

@@ -45,7 +45,7 @@ func TestFaultInABufferEndsTheSetAndNotTheProcess(t *testing.T) {
 func requireFaultEndsSet(t *testing.T, opcode transport.Opcode, buf []byte) {
 	conns := connected(t)
 	links := encryptedLinks(t, conns)
-	m := New(t.Context(), Plan{Stripes: 1}, new(countingDriver))
+	m := New(t.Context(), Plan{Stripes: 1}, noDriver{})
 	set := newSet(m, nil)
 	m.set = set
 	s := set.stripes[0]

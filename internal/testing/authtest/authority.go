@@ -1,5 +1,4 @@
-// Package authtest has what tests of credentials need: certificates, and a
-// proxy that sees a connection as the network does.
+// Package authtest makes certificates for tests of credentials.
 package authtest
 
 import (

@@ -8,12 +8,12 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
-	"github.com/weftcomm/weft/internal/testing/authtest"
+	"github.com/weftcomm/weft/internal/testing/relaytest"
 	"github.com/weftcomm/weft/internal/transport"
 )
 
 // proxiedSetups returns the two ends of a TCP connection that is to be encrypted, and what watches it.
-func proxiedSetups(t *testing.T) ([2]transport.Setup, *authtest.Proxy) {
+func proxiedSetups(t *testing.T) ([2]transport.Setup, *relaytest.Tap) {
 	ok := func(err error) {
 		t.Helper()
 		if err != nil {
@@ -23,7 +23,7 @@ func proxiedSetups(t *testing.T) ([2]transport.Setup, *authtest.Proxy) {
 	l, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	ok(err)
 	defer l.Close()
-	proxy := authtest.NewProxy(t, l.Addr().String())
+	proxy := relaytest.StartTap(t, l.Addr().String())
 	near, err := new(net.Dialer).DialContext(t.Context(), "tcp", proxy.Address)
 	ok(err)
 	far, err := l.Accept()

@@ -1,4 +1,6 @@
-package testnet
+// Package relaytest has a TCP relay on loopback, with which a test can slow, see, alter or cut connections as a
+// network can. It does not import package weft, so the tests of any package can use it.
+package relaytest
 
 import (
 	"context"
@@ -19,7 +21,7 @@ type Relay struct {
 
 	// Meddle, if it is set, is given each piece before that is passed on. Connections are numbered from 0.
 	// If it returns false, the connection is closed instead.
-	Meddle atomic.Pointer[func(connection int, piece []byte) (pass bool)]
+	Meddle atomic.Pointer[func(connection int, fromDialler bool, piece []byte) (pass bool)]
 
 	// Accepted counts the connections, and Open those that have not ended.
 	Accepted, Open atomic.Int64
@@ -27,18 +29,20 @@ type Relay struct {
 	rate float64
 }
 
-// StartRelay runs a Relay until the test ends. Each flow gets rate bytes a second, or with 0 as many as it can.
-func StartRelay(tb testing.TB, target string, rate float64) *Relay {
+// Start runs a Relay until the test ends. Each flow gets rate bytes a second, or with 0 as many as it can.
+func Start(tb testing.TB, target string, rate float64) *Relay {
 	tb.Helper()
-	ctx := tb.Context()
-	front, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+	front, err := new(net.ListenConfig).Listen(tb.Context(), "tcp", "127.0.0.1:0")
 	if err != nil {
 		tb.Fatal(err)
 	}
 	r := &Relay{Address: front.Addr().String(), rate: rate}
 	r.Target.Store(&target)
+	// The test's own context would cut the connections before their users' cleanups have run.
+	ctx, cancel := context.WithCancel(context.Background())
 	var tasks sync.WaitGroup
 	tb.Cleanup(func() {
+		cancel()
 		_ = front.Close()
 		tasks.Wait()
 	})
@@ -64,16 +68,20 @@ func (r *Relay) serve(ctx context.Context, number int, near net.Conn) {
 		return
 	}
 	defer far.Close()
+	defer context.AfterFunc(ctx, func() {
+		near.Close()
+		far.Close()
+	})()
 	var directions sync.WaitGroup
-	directions.Go(func() { r.pass(number, near, far) })
-	r.pass(number, far, near)
+	directions.Go(func() { r.pass(number, true, near, far) })
+	r.pass(number, false, far, near)
 	directions.Wait()
 }
 
 // maxBurst is how far a flow that has been held up may catch up.
 const maxBurst = 5 * time.Millisecond
 
-func (r *Relay) pass(number int, from, to net.Conn) {
+func (r *Relay) pass(number int, fromDialler bool, from, to net.Conn) {
 	defer from.Close()
 	defer to.Close()
 	piece := make([]byte, 128<<10)
@@ -84,7 +92,7 @@ func (r *Relay) pass(number int, from, to net.Conn) {
 	for {
 		n, err := from.Read(piece)
 		meddle := r.Meddle.Load()
-		if err != nil || meddle != nil && !(*meddle)(number, piece[:n]) {
+		if err != nil || meddle != nil && !(*meddle)(number, fromDialler, piece[:n]) {
 			return
 		}
 		if r.rate > 0 {
