@@ -76,7 +76,7 @@ type Config struct {
 	// matches or there is room. WEFT_MAX_UNMATCHED_BYTES; default 8 MiB.
 	MaxUnmatchedBytes int
 
-	// Stripes is how many further TCP connections carry an endpoint's large messages, each
+	// Stripes is how many further TCP connections carry an endpoint's large transfers, each
 	// on any core. With 1 they share the endpoint's own connection. If both sides set it, the
 	// lower counts. WEFT_STRIPES, at most 16; default 4, but 1 between processes of one host.
 	Stripes int

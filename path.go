@@ -35,7 +35,7 @@ type Path struct {
 	// never worked, has its Reason. "tcp" is added once it stands in for them all.
 	Rails []Transport
 
-	// Stripes is how many further connections carry large messages over "tcp", or 0 if none do.
+	// Stripes is how many further connections carry large transfers over "tcp", or 0 if none do.
 	// Stats.Stripes says how they have been used.
 	Stripes int
 

@@ -40,13 +40,13 @@ type Stats struct {
 	Stripes StripeStats
 }
 
-// StripeStats counts the large messages of an endpoint that has stripes. See Config.Stripes.
+// StripeStats counts the large transfers of an endpoint that has stripes. See Config.Stripes.
 type StripeStats struct {
-	// Messages went over the stripes. They count at both ends.
-	Messages uint64
+	// Transfers counts the messages, puts and gets that went over the stripes, at both ends.
+	Transfers uint64
 
-	// Fallbacks counts the times that a message was large enough and took the endpoint's own connection.
-	// Reason says why for the latest. The receiver's Stats always count those, and the sender's may.
+	// Fallbacks counts the times that one was large enough and took the endpoint's own connection.
+	// Reason says why for the latest. At least one end's Stats count each; for a message, the receiver's do.
 	Fallbacks uint64
 	Reason    string
 }
@@ -160,9 +160,9 @@ func (ep *Endpoint) stats() Stats {
 		Failed: Failures(ep.conn.Failures()), GPU: GPUStats(c.GPU),
 	}
 	if m := c.Mover; ep.path.Stripes > 0 {
-		s.Stripes = StripeStats{Messages: m.Messages, Fallbacks: m.Fallbacks, Reason: m.WhyFallback}
+		s.Stripes = StripeStats{Transfers: m.Transfers, Fallbacks: m.Fallbacks, Reason: m.WhyFallback}
 	} else {
-		s.RDMA = RDMAStats{ZeroCopy: m.Messages, Native: m.Native, Copies: m.Fallbacks, Copied: m.WhyFallback}
+		s.RDMA = RDMAStats{ZeroCopy: m.Transfers, Native: m.Native, Copies: m.Fallbacks, Copied: m.WhyFallback}
 	}
 	if link, ok := ep.conn.Link.(transport.MultiRail); ok {
 		s.RDMA.RailsLost = uint64(link.Failures())
@@ -239,7 +239,7 @@ func (s *Stats) counts() [22]*uint64 {
 		&s.Eager, &s.Rendezvous, &s.Throttled, &s.Active, &s.Served, &s.Received, &s.BytesSent, &s.BytesReceived,
 		&s.Failed.PeerLost, &s.Failed.Deadline, &s.Failed.Truncated, &s.Failed.Interrupted, &s.Failed.Refused,
 		&s.GPU.Small, &s.GPU.Staged, &s.GPU.Direct, &s.RDMA.ZeroCopy, &s.RDMA.Native, &s.RDMA.Copies, &s.RDMA.RailsLost,
-		&s.Stripes.Messages, &s.Stripes.Fallbacks,
+		&s.Stripes.Transfers, &s.Stripes.Fallbacks,
 	}
 }
 

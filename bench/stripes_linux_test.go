@@ -17,6 +17,9 @@ import (
 // for the sender, the receiver and the relay at four times that.
 const flowCap = 100e6
 
+// stripesRound is how long each side of a comparison runs at a time.
+const stripesRound = 300 * time.Millisecond
+
 // BenchmarkStripes holds large messages over TCP against the same with WEFT_STRIPES=1. Each iteration is one
 // round of each. The settings are the default, except that "loopback-4" asks for stripes where there would be none.
 func BenchmarkStripes(b *testing.B) {
@@ -28,20 +31,12 @@ func BenchmarkStripes(b *testing.B) {
 					if route == "loopback-4" {
 						cfg.Stripes = 4
 					}
-					striped := connectOver(b, cfg, route == "capped")
+					striped, _ := connectOver(b, cfg, route == "capped")
 					cfg.Stripes = 1
-					single := connectOver(b, cfg, route == "capped")
+					single, _ := connectOver(b, cfg, route == "capped")
 					buffers := [2][]byte{make([]byte, size), make([]byte, size)}
-					var rates, ratios []float64
-					for b.Loop() {
-						rate := bandwidth(b, striped, buffers)
-						rates, ratios = append(rates, rate), append(ratios, rate/bandwidth(b, single, buffers))
-					}
-					b.ReportMetric(quantile(rates, 0.5)/(1<<20), "MiB/s")
-					b.ReportMetric(quantile(ratios, 0.5), "ratio")
-					b.ReportMetric(slices.Min(ratios), "lowest")
-					b.ReportMetric(slices.Max(ratios), "highest")
-					b.ReportMetric(0, "ns/op")
+					compareRates(b, func() float64 { return bandwidth(b, striped, buffers) },
+						func() float64 { return bandwidth(b, single, buffers) })
 				})
 			}
 		}
@@ -49,7 +44,7 @@ func BenchmarkStripes(b *testing.B) {
 }
 
 // connectOver connects two nodes, directly or through a relay that caps each flow.
-func connectOver(b *testing.B, cfg weft.Config, capped bool) (ends [2]*weft.Endpoint) {
+func connectOver(b *testing.B, cfg weft.Config, capped bool) (ends [2]*weft.Endpoint, listening *weft.Node) {
 	var nodes [2]*weft.Node
 	for i := range nodes {
 		node, err := weft.Open(cfg)
@@ -69,16 +64,16 @@ func connectOver(b *testing.B, cfg weft.Config, capped bool) (ends [2]*weft.Endp
 	ok(b, err)
 	ends[1], err = l.Accept(b.Context())
 	ok(b, err)
-	return ends
+	return ends, nodes[1]
 }
 
 // bandwidth sends one message after another for a round, and returns the bytes that were received a second.
 func bandwidth(b *testing.B, ends [2]*weft.Endpoint, buffers [2][]byte) float64 {
-	const more, last, round = 0, 1, 300 * time.Millisecond
+	const more, last = 0, 1
 	tasks, ctx := errgroup.WithContext(context.Background())
 	began, received := time.Now(), 0
 	tasks.Go(func() error {
-		for time.Since(began) < round {
+		for time.Since(began) < stripesRound {
 			if err := ends[0].Send(ctx, more, weft.Bytes(buffers[0])); err != nil {
 				return err
 			}
@@ -96,4 +91,51 @@ func bandwidth(b *testing.B, ends [2]*weft.Endpoint, buffers [2][]byte) float64 
 	})
 	ok(b, tasks.Wait())
 	return float64(received) / time.Since(began).Seconds()
+}
+
+// BenchmarkStripedAccess is BenchmarkStripes for puts and gets through the relay.
+func BenchmarkStripedAccess(b *testing.B) {
+	for _, access := range []string{"put", "get"} {
+		for _, size := range []int{1 << 20, 64 << 20} {
+			b.Run(fmt.Sprintf("%s/size=%d", access, size), func(b *testing.B) {
+				striped, single := accessOver(b, 0, access, size), accessOver(b, 1, access, size)
+				compareRates(b, striped, single)
+			})
+		}
+	}
+}
+
+// accessOver returns a function that makes one access after another for a round, and returns the bytes a second.
+func accessOver(b *testing.B, stripes int, access string, size int) func() float64 {
+	ends, owner := connectOver(b, weft.Config{Transports: []string{"tcp"}, Stripes: stripes}, true)
+	region, err := owner.Allocate(size, weft.CanRead|weft.CanWrite)
+	ok(b, err)
+	remote, err := ends[0].Attach(b.Context(), region.Key())
+	ok(b, err)
+	move, buf := remote.Put, weft.Bytes(make([]byte, size))
+	if access == "get" {
+		move = remote.Get
+	}
+	return func() float64 {
+		began, moved := time.Now(), 0
+		for ; time.Since(began) < stripesRound; moved += size {
+			ok(b, move(b.Context(), 0, buf))
+		}
+		ok(b, ends[0].Flush(b.Context()))
+		return float64(moved) / time.Since(began).Seconds()
+	}
+}
+
+// compareRates runs a round of each function in every iteration.
+func compareRates(b *testing.B, striped, single func() float64) {
+	var rates, ratios []float64
+	for b.Loop() {
+		rate := striped()
+		rates, ratios = append(rates, rate), append(ratios, rate/single())
+	}
+	b.ReportMetric(quantile(rates, 0.5)/(1<<20), "MiB/s")
+	b.ReportMetric(quantile(ratios, 0.5), "ratio")
+	b.ReportMetric(slices.Min(ratios), "lowest")
+	b.ReportMetric(slices.Max(ratios), "highest")
+	b.ReportMetric(0, "ns/op")
 }

@@ -172,6 +172,9 @@ func (in *initiator) post(op *Op) (n int, ok bool) {
 	case op.moved == op.want && op.access.Word != nil:
 		return 0, in.postAtomic(op)
 	case op.moved == op.want:
+	case op.inRounds:
+		c.stepBlocked = true
+		return 0, false
 	case op.state == sendingData:
 		if op.buf.IsCUDA() && c.gpu.offer(op) {
 			return 0, false
@@ -220,6 +223,10 @@ func (in *initiator) postSpans(op *Op) (n int, ok bool) {
 	default:
 		h.Kind = wire.Read
 	}
+	large, refusal := c.rounds.suits(op)
+	if large && refusal == nil && h.Kind != wire.Spans {
+		h.B |= wire.InRounds
+	}
 	payload := c.scratch.space(len(spans) * wire.SpanSize)[:0]
 	for _, s := range spans {
 		payload = wire.AppendSpan(payload, s)
@@ -236,6 +243,10 @@ func (in *initiator) postSpans(op *Op) (n int, ok bool) {
 	case wire.Read:
 		in.beginRead(op)
 	default:
+		return len(payload), true
+	}
+	if large {
+		c.rounds.accessPosted(op, refusal)
 	}
 	return len(payload), true
 }
@@ -344,6 +355,7 @@ func (in *initiator) onReply(h wire.Header) bool {
 // end is retire's part for one-sided operations.
 func (in *initiator) end(op *Op) {
 	a := &op.access
+	op.inRounds = false
 	if op.state == awaitingReply && op.Kind != Attach {
 		in.readsByID.remove(op)
 		in.openSpans -= a.spans()

@@ -231,6 +231,15 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 	return op
 }
 
+// reply queues a frame from the side that receives op's bytes.
+func (c *Conn) reply(op *Op, h wire.Header) {
+	if op.Kind == landing {
+		c.target.answerWrite(h)
+	} else {
+		c.queueControl(h)
+	}
+}
+
 // advance counts n more bytes as received by op, and completes op after its last. It reports whether the
 // poll should take another frame.
 func (c *Conn) advance(op *Op, n int) bool {

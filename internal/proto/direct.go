@@ -126,17 +126,9 @@ func (gs *gpuState) refuse(op *Op, why error) {
 	gs.answer(op, 1)
 }
 
-// answer queues an IPCCopied frame. Credit bounds how many can wait, except for those of writes.
-// Only one write is under way at a time, so its frame replaces that of the write before.
+// answer queues an IPCCopied frame.
 func (gs *gpuState) answer(op *Op, refused uint64) {
-	c := gs.conn
-	h := wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused}
-	last := c.control.Last()
-	if last != nil && last.Kind == h.Kind && last.A&wire.IDKind == wire.WriteIDs && op.Kind == landing {
-		*last = h
-	} else {
-		c.queueControl(h)
-	}
+	gs.conn.reply(op, wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused})
 }
 
 func (gs *gpuState) onCopied(h wire.Header) bool {

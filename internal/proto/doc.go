@@ -22,8 +22,8 @@
 //   - Stream (stream.go, tail.go) is the byte stream.
 //   - flusher (flush.go) has the flushes and fences.
 //   - StatusQuery (status.go) asks what the peer has pending.
-//   - moverTasks (mover.go) starts work on the mover: moverRounds (rounds.go) gives it large messages,
-//     and native (native.go) one-sided operations.
+//   - moverTasks (mover.go) starts work on the mover: moverRounds (rounds.go, rounds_access.go) gives it large
+//     transfers, and native (native.go) gives an RDMA mover one-sided operations.
 //   - gpuState (gpu.go) gives CUDA buffers to the GPU mover, which stages their bytes (staged.go) or copies
 //     them between the processes (direct.go).
 //

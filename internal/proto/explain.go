@@ -202,7 +202,7 @@ func (x *explainer) reason(op *Op) string {
 	case awaitingAck:
 		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
 	case receiving, awaitingReply:
-		if op.state == receiving && op.task != nil {
+		if op.task != nil {
 			return fmt.Sprintf("at least %d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
 		}
 		if op.state == receiving || op.Kind == Get && op.moved > 0 {
@@ -263,6 +263,8 @@ func (x *explainer) mover() string {
 
 func (x *explainer) forRoom(op *Op) string {
 	switch c := x.conn; {
+	case op.inRounds:
+		return "the stripes are to take the rest, as the peer's node asks for it"
 	case op.gpu.offered != 0:
 		return "the peer's GPU is to copy the rest"
 	case c.full || op.state == inPlacePending:

@@ -22,9 +22,11 @@ type fakeMover struct {
 	region *Region
 	flaky  bool
 	alone  bool
+	plain  bool // It is no RDMAMover to its connection, as stripes are not.
 
 	minSize   int
 	defersAll bool
+	failsAll  bool
 
 	state      fakeQueuePairs
 	up         [3]bool
@@ -72,12 +74,15 @@ type moverLink struct {
 func (l moverLink) Caps() transport.Caps {
 	caps := l.Link.Caps()
 	caps.Mover, caps.MaxRound = l.mover, fakeRound
+	if l.mover.plain {
+		caps.Mover = struct{ transport.Mover }{l.mover}
+	}
 	l.mover.minSize = caps.MaxEager + 1
 	return caps
 }
 
-func (c *fakeMover) MinSize() int  { return c.minSize }
-func (*fakeMover) Arrived() uint64 { return 0 }
+func (c *fakeMover) MinSize(transport.Opcode) int { return c.minSize }
+func (*fakeMover) Arrived() uint64                { return 0 }
 
 const messageQP, accessQP, atomicQP = 0, 1, 2
 
@@ -88,7 +93,7 @@ func qpOf(v transport.Opcode) int {
 
 var errFake = errors.New("the simulated mover failed")
 
-func (c *fakeMover) fails() bool { return c.flaky && c.rng.IntN(25) == 0 }
+func (c *fakeMover) fails() bool { return c.failsAll || c.flaky && c.rng.IntN(25) == 0 }
 
 func (c *fakeMover) Ready(v transport.Opcode) (bool, error) {
 	if c.fails() {

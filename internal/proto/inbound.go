@@ -24,6 +24,9 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 	case wire.DeferredEager:
 		return c.receiver.onDeferredEager(h, payload)
 	case wire.CTS:
+		if h.A&wire.IDKind != wire.MessageIDs {
+			return c.rounds.onAccessCTS(h)
+		}
 		return c.sender.onCTS(h)
 	case wire.Data:
 		return c.onData(h, payload)

@@ -112,10 +112,10 @@ func (r *run) replaceArea(s *side) {
 	}
 }
 
-// addMovers gives a connection devices, which reach the first region of each node.
-func (r *run) addMovers(near, far *side) {
+// addMovers gives a connection devices, which reach the first region of each node, or else plain movers.
+func (r *run) addMovers(near, far *side, plain bool) {
 	for _, s := range [...]*side{near, far} {
-		s.mover = &fakeMover{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3)}
+		s.mover = &fakeMover{rng: r.rng, region: &s.host.areas[0].Region, flaky: r.oneIn(3), plain: plain}
 		s.mover.onStart = func(v transport.Opcode) {
 			if v != transport.OpRecv && v != transport.OpSend && !s.peer.gone {
 				// The mover could pass a frame that is on its way.
@@ -129,7 +129,7 @@ func (r *run) addMovers(near, far *side) {
 func (r *run) attach(s *side) {
 	theirs := s.peer.host.areas
 	a := pick(r, theirs[len(theirs)-1], pick(r, theirs...), pick(r, r.areas...))
-	if s.mover == nil || a == theirs[0] || a.host != s.peer.host {
+	if s.mover == nil || s.mover.plain || a == theirs[0] || a.host != s.peer.host {
 		r.attachTo(s, a)
 	}
 }

@@ -209,7 +209,7 @@ func (r *run) checkSideAtRest(s *side) {
 // checkCounts requires that a connection tells by which ways its traffic went.
 func (r *run) checkCounts(s *side) {
 	got := s.conn.Counts
-	if got.Mover.Messages > 0 {
+	if got.Mover.Transfers > 0 {
 		r.note(s, "mover", "moved a message")
 	}
 	if got.Mover.Native > 0 {
@@ -219,7 +219,7 @@ func (r *run) checkCounts(s *side) {
 	if got.Eager != want.Eager || got.Rendezvous != want.Rendezvous ||
 		got.Throttled != want.Throttled || got.Active != want.Active ||
 		got.Served+got.Mover.Native > s.accesses ||
-		s.mover == nil && (got.Served != s.accesses || got.Mover.Messages != 0) {
+		s.mover == nil && (got.Served != s.accesses || got.Mover.Transfers != 0) {
 		r.fail(9, "%v counts %+v, and sent %+v and %d accesses", s, got, want, s.accesses)
 	}
 }

@@ -122,7 +122,7 @@ func (s checkingSink) Frame(h wire.Header, payload []byte) bool {
 }
 
 func (r *run) connect(a, b *host) {
-	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with movers", "with movers")
+	kind := pick(r, "plain", "socket", "socket", "in memory", "in memory", "with movers", "with movers", "with stripes")
 	cfg := sim.Config{
 		Seed: r.rng.Uint64(), MaxDelay: pick(r, 0, 0, 3, 12), Room: pick(r, 1, 1, 3, 3, 8, 8, 64, 64, 400),
 		MaxEager: pick(r, 40, 200), MaxData: pick(r, 64, 500, 2000),
@@ -136,8 +136,8 @@ func (r *run) connect(a, b *host) {
 	} else if slices.ContainsFunc(a.sides, func(s *side) bool { return s.peer.host == b && !s.gone }) {
 		r.note(a, "link", "beside another")
 	}
-	if kind == "with movers" {
-		r.addMovers(near, far)
+	if kind == "with movers" || kind == "with stripes" {
+		r.addMovers(near, far, kind == "with stripes")
 	}
 	for _, s := range [...]*side{near, far} {
 		var link transport.Link = s.link
@@ -175,6 +175,9 @@ func (r *run) onPost(s *side, h wire.Header, payload []byte) {
 	if r.tracing {
 		r.trace = append(r.trace, fmt.Sprintf("    %v to %v: %s %#x %#x with %d bytes",
 			s, s.peer, frameNames[h.Kind], h.A, h.B, len(payload)))
+	}
+	if access := map[uint64]string{wire.WriteIDs: "put", wire.ReadIDs: "get"}[h.A&wire.IDKind]; access != "" {
+		r.tally.events[event{access + " frame", frameNames[h.Kind]}]++
 	}
 	switch h.Kind {
 	case wire.Eager, wire.EagerSync, wire.RTS:

@@ -212,7 +212,7 @@ func (r *run) play() (failure string) {
 
 // expected is what a thousand runs must show, or else the simulation has stopped reaching it.
 var expected = map[string]string{
-	"link": "plain, socket, in memory, with movers, to itself, beside another",
+	"link": "plain, socket, in memory, with movers, with stripes, to itself, beside another",
 	"node": "starts, restarts, stops, goes on, closes, dies",
 	"side": "asks for status, closes, aborts, sends garbage, is accused, ends with all handed over, " +
 		"ends undelivered, closes its stream, detaches",
@@ -224,6 +224,8 @@ var expected = map[string]string{
 		"for a reader, for a stopped peer, for an answer's turn",
 	"fast path": "send, post, receive, complete, put, active, next, write, read",
 	"mover":     "moved a message, made an access, registered a region",
+	"put frame": "RoundCTS, Confirm, CTS, Withdraw",
+	"get frame": "RoundCTS, Confirm, CTS, Decline",
 	"receive":   "from any peer, from a lost peer",
 
 	"send":        "begins, succeeds, cancelled, peer lost, peer closed, closed",

@@ -16,8 +16,8 @@ import (
 
 // MoverCounts counts what a connection has left to its mover.
 type MoverCounts struct {
-	Messages uint64 // These messages were moved whole. They count at both ends.
-	Native   uint64 // These one-sided operations were done by an RDMA mover.
+	Transfers uint64 // These were moved whole, in rounds. They count at both ends.
+	Native    uint64 // These one-sided operations were done by an RDMA mover.
 
 	// Fallbacks counts the transfers that went in frames after all. WhyFallback is the reason for the latest.
 	Fallbacks   uint64
@@ -37,12 +37,13 @@ type moverTasks struct {
 
 // moverTask is what an Op keeps, from when it first needs the mover until it completes.
 type moverTask struct {
-	op     *Op // It is nil if the Op has completed before the mover has.
-	opcode transport.Opcode
-	slot   int
-	busy   bool               // The mover has not reported the completion yet.
-	place  container.Node[Op] // This is the Op's place in native.ops.
-	tries  int
+	op      *Op // It is nil if the Op has completed before the mover has.
+	opcode  transport.Opcode
+	slot    int
+	busy    bool               // The mover has not reported the completion yet.
+	place   container.Node[Op] // This is the Op's place in native.ops, or in moverRounds.waiting.
+	waiting bool               // It is in moverRounds.waiting.
+	tries   int
 
 	epoch    uint32
 	deferred bool // The mover has yet to say that a receive is ready, and so the peer has not been asked.
@@ -176,7 +177,7 @@ func (ts *moverTasks) leave(op *Op) {
 	t := op.task
 	op.task, t.op = nil, nil
 	if t.opcode == transport.OpRecv {
-		op.leave()
+		c.rounds.forget(t)
 	} else if t.opcode != transport.OpSend {
 		c.native.forget(t)
 	}

@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 	"testing"
@@ -15,8 +16,13 @@ import (
 // newMoverVictim has a large send and a large receive under way, and its RDMA mover ready for both.
 func newMoverVictim(t *testing.T) (*victim, *fakeMover) {
 	t.Helper()
+	return newVictimWithMover(t, false)
+}
+
+func newVictimWithMover(t *testing.T, plain bool) (*victim, *fakeMover) {
+	t.Helper()
 	x := new(victim)
-	mover := &fakeMover{onStart: func(transport.Opcode) {}, up: [3]bool{true}}
+	mover := &fakeMover{plain: plain, onStart: func(transport.Opcode) {}, up: [3]bool{true}}
 	mover.state.Opened[messageQP], mover.state.Accepted[messageQP] = fakeQP{1, true}, fakeQP{1, true}
 	near, far := sim.Pair(sim.Config{Room: 1 << 10, MaxEager: 300})
 	x.engine.Limit = wire.Credits{Messages: 8, Bytes: 160}
@@ -77,6 +83,78 @@ func TestReceiveIsMovingWhileItsMoverGetsReady(t *testing.T) {
 		t.Fatal("a peer that does not send would hold the receive for ever")
 	}
 	x.finish(t)
+}
+
+// newStripedVictim has a plain mover, and has attached a region and had its own attached.
+func newStripedVictim(t *testing.T) (*victim, *Remote, *fakeMover) {
+	t.Helper()
+	x, mover := newVictimWithMover(t, true)
+	remote, err := x.conn.Attach(&x.ops[1], wire.Key{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})}, frame{kind: wire.Attached, a: 1,
+		b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: fakeRound}.Word()})
+	return x, remote, mover
+}
+
+func TestFenceAfterACancelledPutInRoundsWaitsForThePeer(t *testing.T) {
+	x, remote, _ := newStripedVictim(t)
+	put, fence := &x.ops[1], &x.ops[3]
+	err := x.conn.Access(put, Put, &Access{Remote: remote}, mem.Bytes(make([]byte, fakeRound)))
+	x.feed(frame{kind: wire.RoundCTS, a: wire.WriteIDs | 1, b: wire.Round(fakeRound, 1)})
+	x.conn.Cancel(put, errFake)
+	err = errors.Join(err, x.conn.Fence(fence))
+	x.feed()
+	if err != nil || fence.Done() {
+		t.Fatalf("the fence is over while the stripes may still bring the put's bytes, or %v", err)
+	}
+	x.feed(frame{kind: wire.FlushAck, a: 1})
+	if !fence.Done() || fence.Err != nil {
+		t.Fatalf("after the peer's answer the fence is not over, or has %v", fence.Err)
+	}
+	x.finish(t)
+}
+
+func TestPeerThatGivesUpWritesAndReadsNothingPilesUpNoAnswers(t *testing.T) {
+	x, _, mover := newStripedVictim(t)
+	mover.failsAll = true
+	for id := range uint64(100) {
+		x.conn.sink.Frame(wire.Header{Kind: wire.Write, A: 1, B: wire.InRounds}, wire.AppendSpan(nil, wire.Span{Len: 9}))
+		x.conn.sink.Frame(wire.Header{Kind: wire.Withdraw, A: wire.WriteIDs | (id + 1)}, nil)
+	}
+	if queued := x.conn.control.Len(); queued != 1 || x.conn.fault != nil {
+		t.Fatalf("%d frames are queued, and the fault is %v", queued, x.conn.fault)
+	}
+	x.finish(t)
+}
+
+func TestPeerThatBreaksARuleOfAccessInRoundsIsLost(t *testing.T) {
+	const put, get = wire.WriteIDs | 1, wire.ReadIDs | 1
+	read := frame{kind: wire.Read, a: 1, size: wire.SpanSize, words: [4]uint64{0, 500}}
+	inRounds := read
+	inRounds.b = wire.InRounds
+	for _, c := range []struct {
+		rule   string
+		frames []frame
+	}{
+		{"were not offered", []frame{{kind: wire.CTS, a: put, b: 9}}},
+		{"were not offered", []frame{{kind: wire.CTS, a: put + 1, b: fakeRound}}},
+		{"were not offered", []frame{{kind: wire.CTS, a: wire.StreamID}}},
+		{"were not offered", []frame{{kind: wire.CTS, a: put, b: fakeRound}, {kind: wire.CTS, a: put, b: fakeRound}}},
+		{"were not offered", []frame{read, {kind: wire.RoundCTS, a: get, b: wire.Round(500, 1)}}},
+		{"were not offered", []frame{inRounds, {kind: wire.RoundCTS, a: get, b: wire.Round(501, 1)}}},
+		{"malformed request for a round", []frame{{kind: wire.RoundCTS, a: get, b: wire.Round(500, 1)}}},
+		{"were not sent", []frame{inRounds, {kind: wire.RoundReceived, a: get, b: 1}}},
+	} {
+		x, remote, _ := newStripedVictim(t)
+		err := x.conn.Access(&x.ops[1], Put, &Access{Remote: remote}, mem.Bytes(make([]byte, fakeRound)))
+		x.feed(c.frames...)
+		if err = cmp.Or(err, x.ops[4].Err); !errors.Is(err, ErrPeerLost) || !strings.Contains(err.Error(), c.rule) {
+			t.Errorf("%v gave %v, want %q", c.frames, err, c.rule)
+		}
+		x.finish(t)
+	}
 }
 
 // FuzzRDMA reads its input as frames of four bytes, completions, and cancels.

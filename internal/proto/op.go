@@ -112,6 +112,7 @@ type Op struct {
 	transfer         bool // It counts in Engine.Transfers.
 	anyPeer          bool // It is one of the engine's own operations.
 	wantsAck         bool // A send completes only on ReceiveAck.
+	inRounds         bool // A put or a serve waits for the peer to ask for its bytes.
 	restartAckQueued bool // A send's RestartAck waits in Conn.control.
 
 	turn    turn     // This is a receive's place in the order of posting.

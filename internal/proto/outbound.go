@@ -116,7 +116,7 @@ func (c *Conn) stop(op *Op, err error) bool {
 // giveUp stops op, and tells the peer if it has heard of op.
 func (c *Conn) giveUp(op *Op, cause error) {
 	var frame wire.Kind
-	if op.gpu.offered != 0 && op.Kind == Put {
+	if op.Kind == Put && (op.gpu.offered != 0 || op.inRounds) {
 		c.flusher.withdraw()
 	}
 	switch {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -132,23 +133,21 @@ func (r *receiver) beginRendezvous(op *Op, m *message) {
 // and else with a CTS.
 func (r *receiver) askForBytes(op *Op) {
 	c := r.conn
-	if c.mover == nil || op.want < c.mover.MinSize() {
+	if c.mover == nil || op.want < c.mover.MinSize(transport.OpRecv) {
 		c.queueControl(op.cts())
-	} else if err := c.rounds.checkMovable(op); err != nil {
-		c.rounds.fallBackToData(op, err)
 	} else {
-		c.rounds.begin(op)
+		c.rounds.request(op)
 	}
 }
 
-// cts returns the frame that asks for the rest of op's message as Data.
+// cts returns the frame that asks for the rest of op's bytes as Data.
 func (op *Op) cts() wire.Header {
-	return wire.Header{Kind: wire.CTS, A: op.id, B: uint64(op.want) | op.message.ackFlag()}
+	return wire.Header{Kind: wire.CTS, A: op.id, B: uint64(op.want) | op.ackFlag()}
 }
 
 // ackFlag returns the flag that has the sender wait for a ReceiveAck frame, or 0 if it need not.
-func (m *message) ackFlag() uint64 {
-	if m.reserved {
+func (op *Op) ackFlag() uint64 {
+	if op.message == nil || op.message.reserved {
 		return 0
 	}
 	return wire.WantAck

@@ -13,15 +13,17 @@ import (
 // the round, and the receiver replies with RoundReceived. Neither side can reach the other's memory. As
 // with CUDA IPC, the bytes count only once the sender has sent Confirm, so either side can cancel by
 // itself. In place of any RoundCTS or RoundReceived, a CTS asks for the rest as Data.
+//
+// rounds_access.go does the same for puts and gets.
 
 // moverRounds moves a connection's large messages through its mover.
 type moverRounds struct {
-	waiting container.List[Op] // These receives wait for the mover to be ready.
+	waiting container.List[Op] // These wait for the mover to be ready to receive. Each is listed by its task.
 	conn    *Conn
 }
 
 var (
-	errNotContiguous = errors.New("the buffer is a Vector")
+	errNotContiguous = errors.New("the buffer is a Vector or a batch")
 	errCUDAMemory    = errors.New("the buffer is CUDA memory")
 )
 
@@ -43,11 +45,29 @@ func (r *moverRounds) checkMovable(op *Op) error {
 	return nil
 }
 
-// begin has the mover bring the message that op has matched.
+// request asks for op's bytes, through the mover if it can take them and else as Data.
+func (r *moverRounds) request(op *Op) {
+	if err := r.checkMovable(op); err != nil {
+		r.fallBackToData(op, err)
+	} else {
+		r.begin(op)
+	}
+}
+
+// begin has the mover bring the next round of op's bytes, as soon as it is ready.
 func (r *moverRounds) begin(op *Op) {
-	r.conn.tasks.of(op, transport.OpRecv)
-	op.join(&r.waiting, receiving)
+	t := r.conn.tasks.of(op, transport.OpRecv)
+	t.place.Item, t.waiting = op, true
+	r.waiting.Push(&t.place)
 	r.post()
+}
+
+// forget takes a task out of those that wait, if it is one.
+func (r *moverRounds) forget(t *moverTask) {
+	if t.waiting {
+		t.waiting = false
+		r.waiting.Remove(&t.place)
+	}
 }
 
 // post starts the next round of each receive that waits for the mover.
@@ -58,7 +78,7 @@ func (r *moverRounds) post() {
 		if !ready && err == nil {
 			return
 		}
-		op.leave()
+		r.forget(op.task)
 		n := min(op.want-op.moved, c.Caps.MaxRound)
 		if err == nil {
 			work := transport.MoverOp{Opcode: transport.OpRecv, Local: op.buf.Cut(op.moved, n), Len: n}
@@ -78,29 +98,28 @@ func (r *moverRounds) post() {
 // ask asks the peer for the round that the mover is ready to receive.
 func (r *moverRounds) ask(op *Op) {
 	op.task.deferred = false
-	r.conn.queueControl(wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(op.task.round, op.task.epoch)})
+	r.conn.reply(op, wire.Header{Kind: wire.RoundCTS, A: op.id, B: wire.Round(op.task.round, op.task.epoch)})
 }
 
-// fallBackToData sends a CTS, so that the rest of op's message comes in Data frames.
+// fallBackToData sends a CTS, so that the rest of op's bytes come in Data frames.
 func (r *moverRounds) fallBackToData(op *Op, why error) {
 	c := r.conn
 	c.tasks.noteFallback(op, why)
 	if op.task != nil {
 		c.tasks.leave(op)
 	}
-	c.queueControl(op.cts())
+	r.conn.reply(op, op.cts())
 }
 
 func (r *moverRounds) onRoundCTS(h wire.Header) bool {
 	c := r.conn
-	op, over := c.sender.find(h.A)
+	op, over := r.sourceOf(h.A)
 	n, epoch := wire.SplitRound(h.B)
 	switch {
 	case c.mover == nil || n == 0 || n > c.Caps.MaxRound || op == nil && !over:
 		return c.violation("a malformed request for a round", h)
 	case op == nil: // It crossed a Withdraw.
-	case op.state != awaitingCTS || op.restartAckQueued || !op.rendezvous || op.Len <= c.Caps.MaxEager ||
-		n > op.Len-op.moved || op.task != nil && op.task.round != 0:
+	case n > r.offered(op) || op.task != nil && op.task.round != 0:
 		return c.violation("a round of bytes that were not offered", h)
 	case c.unusable(op):
 		op = nil
@@ -119,6 +138,17 @@ func (r *moverRounds) onRoundCTS(h wire.Header) bool {
 	return c.keepPolling()
 }
 
+// offered returns how many of op's bytes the peer may ask for in rounds now.
+func (r *moverRounds) offered(op *Op) int {
+	switch {
+	case op.inRounds:
+		return op.want - op.moved
+	case op.state == awaitingCTS && op.rendezvous && !op.restartAckQueued && op.Len > r.conn.Caps.MaxEager:
+		return op.Len - op.moved
+	}
+	return 0
+}
+
 func (r *moverRounds) received(op *Op, err error) {
 	if err != nil {
 		r.fallBackToData(op, err)
@@ -127,14 +157,14 @@ func (r *moverRounds) received(op *Op, err error) {
 	h := wire.Header{Kind: wire.RoundReceived, A: op.id}
 	op.task.received = true
 	if op.moved+op.task.round == op.want {
-		h.B = 1 | op.message.ackFlag()
+		h.B = 1 | op.ackFlag()
 	}
-	r.conn.queueControl(h)
+	r.conn.reply(op, h)
 }
 
 func (r *moverRounds) onRoundReceived(h wire.Header) bool {
 	c := r.conn
-	op, over := c.sender.find(h.A)
+	op, over := r.sourceOf(h.A)
 	// The frame may have crossed a Withdraw.
 	if over {
 		return true
@@ -143,7 +173,10 @@ func (r *moverRounds) onRoundReceived(h wire.Header) bool {
 		h.B == 0 && op.task.round != c.Caps.MaxRound {
 		return c.violation("an answer about bytes that were not sent", h)
 	}
-	op.task.received, op.task.last, op.wantsAck = true, h.B != 0, h.B&wire.WantAck != 0
+	op.task.received = true
+	if !op.inRounds {
+		op.task.last, op.wantsAck = h.B != 0, h.B&wire.WantAck != 0
+	}
 	r.sent(op, nil)
 	return c.keepPolling()
 }
@@ -162,7 +195,11 @@ func (r *moverRounds) sent(op *Op, err error) {
 	c.flusher.notePart()
 	c.Counts.BytesSent += uint64(t.round)
 	op.moved, t.round, t.received = op.moved+t.round, 0, false
-	if t.last {
+	switch {
+	case op.inRounds && op.moved == op.want:
+		r.countMoved(op)
+		r.accessSent(op)
+	case t.last:
 		r.countMoved(op)
 		c.sentAll(op)
 	}
@@ -182,14 +219,13 @@ func (r *moverRounds) confirm(op *Op, h wire.Header) bool {
 	}
 	c.Counts.arrived(0, n)
 	op.moved += n
-	op.join(&r.waiting, receiving)
-	r.post()
+	r.begin(op)
 	return c.keepPolling()
 }
 
 func (r *moverRounds) countMoved(op *Op) {
 	c := r.conn
-	c.Counts.Mover.Messages++
+	c.Counts.Mover.Transfers++
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Direct++
 	}

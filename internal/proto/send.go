@@ -123,12 +123,6 @@ func (s *sender) awaitCTS(op *Op, rendezvous bool) {
 // idle reports whether no send waits for room or credit.
 func (s *sender) idle() bool { return s.throttled.Empty() && s.queue.Empty() }
 
-// find returns the send with that id. If there is none, over says whether there once was.
-func (s *sender) find(id uint64) (op *Op, over bool) {
-	op = s.outgoing.get(id)
-	return op, op == nil && id <= s.lastID
-}
-
 // has reports whether op is in outgoing.
 func (s *sender) has(op *Op) bool { return s.outgoing.get(op.id) == op }
 

@@ -165,12 +165,13 @@ func (t *target) onSpans(h wire.Header, payload []byte) bool {
 	if t.spans == nil {
 		t.spans = NewBatch()
 	}
-	b := t.spans
-	if h.B == 0 {
+	b, earlier := t.spans, h.B&^wire.InRounds
+	if earlier == 0 {
 		b.spans = b.spans[:0]
 	}
 	total := len(b.spans) + len(payload)/wire.SpanSize
-	if h.B != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || total > wire.MaxSpans {
+	if earlier != uint64(len(b.spans)) || len(payload) == 0 || len(payload)%wire.SpanSize != 0 || total > wire.MaxSpans ||
+		h.B != earlier && !t.conn.rounds.takesAccess() {
 		return t.conn.violation("a malformed list of spans", h)
 	}
 	for ; len(payload) > 0; payload = payload[wire.SpanSize:] {
@@ -221,8 +222,26 @@ func (t *target) onWrite(h wire.Header, b *Batch) bool {
 		return c.violation(outOfBounds, h)
 	default:
 		t.landing.Kind, t.landing.id, t.landingIn = landing, wire.WriteIDs|t.writesSeen, g
+		if h.B&wire.InRounds != 0 {
+			c.rounds.request(&t.landing)
+		}
 	}
 	return true
+}
+
+// answerWrite queues a frame about the Write in progress. No credit bounds how many of those can wait. But only
+// the latest is of use to the peer, so it replaces one that is last in the queue.
+func (t *target) answerWrite(h wire.Header) {
+	last := t.conn.control.Last()
+	if last != nil && last.A&wire.IDKind == wire.WriteIDs && answersWrite(last.Kind) {
+		*last = h
+	} else {
+		t.conn.queueControl(h)
+	}
+}
+
+func answersWrite(k wire.Kind) bool {
+	return k == wire.IPCCopied || k == wire.RoundCTS || k == wire.RoundReceived || k == wire.CTS
 }
 
 // endLanding ends the Write in progress. Any more of its bytes are dropped.
@@ -230,6 +249,9 @@ func (t *target) endLanding() {
 	op := &t.landing
 	if op.gpu.transfer != nil {
 		t.conn.gpu.leave(op)
+	}
+	if op.task != nil {
+		t.conn.tasks.leave(op)
 	}
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
@@ -284,8 +306,12 @@ func (t *target) onRead(h wire.Header, b *Batch) bool {
 	if !op.resolveSpans(g.region, b.fitted()) {
 		return c.violation(outOfBounds, h)
 	}
-	op.id, op.call = id, g.handle
-	c.bulk.add(op)
+	op.id, op.call, op.inRounds = id, g.handle, h.B&wire.InRounds != 0
+	if op.inRounds {
+		op.state = awaitingCTS
+	} else {
+		c.bulk.add(op)
+	}
 	t.serves.add(op)
 	t.servedSpans += op.access.spans()
 	c.backlog = true

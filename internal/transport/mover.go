@@ -18,8 +18,10 @@ import (
 // Its methods are called under the same rules as its Link's. The caller checks HasCompletions and HasControl
 // after the Link's Poll and Arm. A mover whose work those do not cover must have the connection polled.
 type Mover interface {
-	// MinSize is the size of the smallest message that is worth moving. It is over Caps.MaxEager.
-	MinSize() int
+	// MinSize is the size of the smallest transfer that is worth moving, which is over Caps.MaxEager. The receiver
+	// chooses, and asks with OpRecv, except for a put. That asks with OpSend, and must pay for two round
+	// trips, since the puts behind it wait meanwhile.
+	MinSize(Opcode) int
 
 	// Arrived counts the bytes that have come, as far as the mover sees them before their operations complete.
 	Arrived() uint64

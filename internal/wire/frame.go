@@ -147,6 +147,9 @@ const (
 // WantAck is a flag in B. It says that the send completes only on a ReceiveAck.
 const WantAck = 1 << 63
 
+// InRounds is a flag in B of a Write or a Read. It says that the side with the source waits for a RoundCTS or a CTS.
+const InRounds = 1 << 63
+
 // Refusal is why a Decline frame turns a payload down.
 type Refusal uint8
 

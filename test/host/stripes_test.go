@@ -24,6 +24,7 @@ import (
 // connection 0 is the endpoint's own.
 type striped struct {
 	*rig.Rig
+	owner             *weft.Node // This node listens.
 	listener          *weft.Listener
 	relay             *relaytest.Relay
 	dialled, accepted *weft.Endpoint
@@ -32,7 +33,8 @@ type striped struct {
 var tcpPaths = []string{"tcp", rig.EncryptedTCP}
 
 func newStriped(r *rig.Rig, rate float64) *striped {
-	s := &striped{Rig: r, listener: r.Listen(r.Open(weft.Config{}))}
+	s := &striped{Rig: r, owner: r.Open(weft.Config{})}
+	s.listener = r.Listen(s.owner)
 	s.relay = relaytest.Start(r.T, s.listener.Addr().String(), rate)
 	s.dialled = r.Dial(r.Open(weft.Config{}), s.relay.Address)
 	s.accepted = r.Accept(s.listener)
@@ -42,11 +44,11 @@ func newStriped(r *rig.Rig, rate float64) *striped {
 // carry sends one message, and reports whether both ends say that it went in stripes.
 func carry(r *rig.Rig, from, to *weft.Endpoint, size int) bool {
 	r.Helper()
-	sent, received := from.Stats().Stripes.Messages, to.Stats().Stripes.Messages
+	sent, received := from.Stats().Stripes.Transfers, to.Stats().Stripes.Transfers
 	send := r.StartSend(from, 1, size, size)
 	r.Recv(to, 1, size, size)
 	r.Wait(send)
-	return from.Stats().Stripes.Messages == sent+1 && to.Stats().Stripes.Messages == received+1
+	return from.Stats().Stripes.Transfers == sent+1 && to.Stats().Stripes.Transfers == received+1
 }
 
 // awaitStripes sends messages until one goes in stripes. A stalled machine can make a set miss its limit.
@@ -146,7 +148,7 @@ func TestMoreStripedMessagesThanTheMoverTakesGoBothWaysAtOnce(t *testing.T) {
 	s := newStriped(rig.New(t, "tcp"), 0)
 	awaitStripes(s.Rig, s.dialled, s.accepted)
 	const count, size = 70, 1 << 20
-	before := s.dialled.Stats().Stripes.Messages
+	before := s.dialled.Stats().Stripes.Transfers
 	var sends []*weft.Request
 	var receives []*rig.Receive
 	for id := range count {
@@ -159,7 +161,7 @@ func TestMoreStripedMessagesThanTheMoverTakesGoBothWaysAtOnce(t *testing.T) {
 		s.Got(receive, i/2, size)
 	}
 	s.Wait(sends...)
-	if got := s.dialled.Stats().Stripes; got.Messages != before+2*count {
+	if got := s.dialled.Stats().Stripes; got.Transfers != before+2*count {
 		t.Fatalf("the dialler counts %+v after %d", got, before)
 	}
 }
@@ -362,7 +364,7 @@ func TestPayloadWaitsForStripesThatAreSlow(t *testing.T) {
 	r.OK(node.Handle(0, func(_ context.Context, m weft.Message) { got <- bytes.Clone(m.Payload()) }))
 	want := rig.Payload(1, 1<<20)
 	r.OK(ep.SendActive(r.Ctx, 0, nil, weft.Bytes(want)))
-	if !bytes.Equal(<-got, want) || ep.Stats().Stripes.Messages != 1 {
+	if !bytes.Equal(<-got, want) || ep.Stats().Stripes.Transfers != 1 {
 		t.Fatalf("the handler has other bytes, or they took no stripes: %+v", ep.Stats().Stripes)
 	}
 }

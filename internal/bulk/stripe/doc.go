@@ -1,5 +1,5 @@
-// Package stripe moves large messages over several TCP connections at once, since clouds cap a single flow far
-// below the card, and one core cannot encrypt as fast as a card sends.
+// Package stripe moves large messages, puts and gets over several TCP connections at once, since clouds cap a single
+// flow far below the card, and one core cannot encrypt as fast as a card sends.
 //
 // An endpoint's [Mover] opens a set of connections, the stripes, when a large message first needs them, and
 // closes the set when it has been idle for a while (set.go). The endpoint's dialler dials them when the other side

@@ -35,7 +35,7 @@ const (
 
 var (
 	errCancelled    = errors.New("it was cancelled")
-	errRefused      = errors.New("the sender's buffer is a Vector or CUDA memory")
+	errRefused      = errors.New("the sender's buffer is a Vector, a batch or CUDA memory")
 	errNotListening = errors.New("the listener has closed, and the dialler reaches no other port of its host directly")
 )
 
@@ -94,7 +94,12 @@ func (m *Mover) Close() {
 }
 
 // MinSize implements transport.Mover.
-func (m *Mover) MinSize() int { return m.plan.MinSize }
+func (m *Mover) MinSize(opcode transport.Opcode) int {
+	if opcode == transport.OpSend {
+		return m.plan.MinPut
+	}
+	return m.plan.MinSize
+}
 
 // Arrived implements transport.Mover.
 func (m *Mover) Arrived() uint64 { return m.arrived.Load() }

@@ -39,8 +39,9 @@ type Plan struct {
 	Dialled, Direct bool
 	Listener        netip.AddrPort
 
-	// MinSize is the size of the smallest message that this side asks for in stripes.
-	MinSize int
+	// MinSize is the size of the smallest message or get that this side asks for in stripes, and MinPut is that
+	// of the smallest put.
+	MinSize, MinPut int
 
 	// The caller of Agree sets these, which are as for the endpoint's own link.
 	Encrypt                        bool
@@ -82,7 +83,9 @@ func Agree(mine, theirs wire.Striping, conn *net.TCPConn, dialled bool) *Plan {
 		Stripes: stripes, Secret: listener.Secret,
 		Dialled: dialled, Direct: direct, Listener: to.(*net.TCPAddr).AddrPort(),
 	}
-	p.MinSize = threshold(roundTripOf(conn), p.Direct && mine.Stripes == 0 && theirs.Stripes == 0)
+	rtt := roundTripOf(conn)
+	p.MinSize = threshold(rtt, p.Direct && mine.Stripes == 0 && theirs.Stripes == 0)
+	p.MinPut = putThreshold(rtt, p.MinSize)
 	return p
 }
 
@@ -109,6 +112,13 @@ func threshold(rtt time.Duration, plain bool) int {
 		return maxThreshold
 	}
 	return min(max(int(rtt.Seconds()*flowRate), minThreshold), maxThreshold)
+}
+
+// putThreshold returns the Plan.MinPut for a path. Puts in frames follow each other with no pause, and each one in
+// stripes waits for two round trips. So it must be large enough to take putTrips of those on one flow.
+func putThreshold(rtt time.Duration, minSize int) int {
+	const putTrips = 4
+	return min(max(int(putTrips*rtt.Seconds()*flowRate), minSize), putTrips*maxThreshold)
 }
 
 // roundTripOf returns the round trip of the path that conn has taken, or 0 if that is not known.

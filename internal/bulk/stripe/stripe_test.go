@@ -65,16 +65,17 @@ func encryptedLinks(t *testing.T, conns [2]*net.TCPConn) (links [2]transport.Lin
 
 func TestThresholdFollowsTheRoundTrip(t *testing.T) {
 	for _, c := range []struct {
-		rtt   time.Duration
-		plain bool
-		want  int
+		rtt       time.Duration
+		plain     bool
+		want, put int
 	}{
-		{5 * time.Microsecond, true, 8 << 20}, {5 * time.Microsecond, false, 1 << 20},
-		{100 * time.Microsecond, true, 1 << 20}, {4 * time.Millisecond, true, 4e6}, {time.Second, false, 8 << 20},
-		{0, true, 1 << 20},
+		{5 * time.Microsecond, true, 8 << 20, 8 << 20}, {5 * time.Microsecond, false, 1 << 20, 1 << 20},
+		{100 * time.Microsecond, true, 1 << 20, 1 << 20}, {4 * time.Millisecond, true, 4e6, 16e6},
+		{time.Second, false, 8 << 20, 32 << 20}, {0, true, 1 << 20, 1 << 20},
 	} {
-		if got := threshold(c.rtt, c.plain); got != c.want {
-			t.Errorf("%+v: got %d", c, got)
+		got := threshold(c.rtt, c.plain)
+		if put := putThreshold(c.rtt, got); got != c.want || put != c.put {
+			t.Errorf("%+v: got %d and %d", c, got, put)
 		}
 	}
 }

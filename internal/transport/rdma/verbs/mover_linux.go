@@ -71,7 +71,7 @@ func (m *mover) setFor(opcode transport.Opcode) *qpSet {
 	}
 }
 
-func (*mover) MinSize() int { return wire.MaxEager + 1 }
+func (*mover) MinSize(transport.Opcode) int { return wire.MaxEager + 1 }
 
 // Arrived is always 0, since a device says nothing until a work request has completed.
 func (*mover) Arrived() uint64 { return 0 }
