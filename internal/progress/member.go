@@ -16,7 +16,7 @@ import (
 )
 
 // Member is a connection's lock, and its place in a Driver. It implements proto.Guard.
-// The caller of any exported method but Init, Lock and Poke holds the lock.
+// The caller of any exported method but Init, Lock, Poke and NoteWorkers holds the lock.
 type Member struct {
 	mu     sync.Mutex
 	wanted atomic.Int32 // This many goroutines wait in Lock. A poller leaves the lock to them.
@@ -57,6 +57,7 @@ type Member struct {
 	signalled atomic.Bool            // The link has work that has come since it was last armed.
 	sweepDue  atomic.Bool            // A sweep has found the lock taken.
 	attendant atomic.Pointer[Waiter] // See attend.
+	workedIn  atomic.Int64           // NoteWorkers last counted in the tick with this number.
 
 	_ cpu.CacheLinePad
 }

@@ -39,22 +39,6 @@ const (
 // With one on every P, the rest of the program would wait for preemption.
 var longSpinners atomic.Int32
 
-// workers is how many goroutines a mover has lately had at work, and until when they count. A long spin leaves each
-// of them a P, since a P that spins never looks for goroutines whose sockets have become ready.
-var workers struct {
-	count atomic.Int32
-	until atomic.Int64
-}
-
-// NoteWorkers says that a mover has n goroutines that are moving bytes. They count for about a tick.
-func (*Member) NoteWorkers(n int) {
-	now := sys.Now()
-	if workers.until.Load() < int64(now+tick/2) {
-		workers.count.Store(int32(n))
-		workers.until.Store(int64(now + tick))
-	}
-}
-
 // spinBudget is how long a node's goroutines spin. It may lose an update to a concurrent one, which does no harm.
 type spinBudget struct {
 	limit    atomic.Int64  // A spin that finds nothing ends after this long.
@@ -260,7 +244,7 @@ func (p *poller) idleTooLong(idle *idlePeriod, now time.Duration, contended bool
 			return true
 		}
 	}
-	if int64(now) < workers.until.Load() && workers.count.Load()+longSpinners.Load() > procs {
+	if busy := workers.at(now); busy > 0 && busy+longSpinners.Load() > procs {
 		return true
 	}
 	if int64(now) < d.budget.noYield.Load() || !d.Crowded() && d.budget.spent(idle.since, now) {

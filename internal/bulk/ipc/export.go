@@ -76,7 +76,7 @@ func (x *Exporter) Describe(buf mem.Buffer, cursor *mem.Cursor, offset, limit in
 			return nil, 0, err
 		}
 		if err != nil {
-			break
+			return x.list, n, nil //nolint:nilerr // The next call begins with this part, and reports the error.
 		}
 		if s == nil || x.conn.ControlQueued() {
 			return nil, 0, nil

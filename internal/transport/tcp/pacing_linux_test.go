@@ -42,7 +42,8 @@ func TestOnlyAHostsOwnAddressesAreWithinIt(t *testing.T) {
 }
 
 func TestOnlyASocketForLoopbackLosesItsPacingBeforeItConnects(t *testing.T) {
-	for address, prepared := range map[string]bool{"127.0.0.1:1": true, "[::1]:1": true, "192.0.2.1:1": false, ":1": false} {
+	cases := map[string]bool{"127.0.0.1:1": true, "[::1]:1": true, "192.0.2.1:1": false, ":1": false}
+	for address, prepared := range cases {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			t.Fatal(err)

@@ -1,11 +1,13 @@
 package mrcache
 
 import (
+	"errors"
 	"net"
 	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 	"weak"
 
@@ -36,9 +38,10 @@ type Ref struct {
 	Access
 	MR
 
-	cache *Cache
-	refs  atomic.Int32 // A Cache that holds the Ref counts as one reference.
-	err   error        // If it is set, the Ref only records that the registration failed.
+	cache  *Cache
+	closed sync.Once    // See finishClose.
+	refs   atomic.Int32 // A Cache that holds the Ref counts as one reference.
+	err    error        // If it is set, the Ref only records that the registration failed.
 
 	// A cached Ref has one of object, within and id, which shows whether its addresses still have the same pages.
 	object  weak.Pointer[byte]
@@ -75,7 +78,7 @@ type Cache struct {
 	mu       sync.Mutex
 	local    index[*Ref] // The registrations for this side's device alone.
 	byExtent map[*Extent][]*Ref
-	closing  map[*Ref]chan struct{} // Each channel is closed when its registration has ended.
+	closing  map[*Ref]bool // These are on their way out.
 	opening  []*opening
 	uses     uint64 // A clock that ticks at each use, to find the least recently used.
 
@@ -87,7 +90,7 @@ type Cache struct {
 func NewCache(register func(Range, Access) (MR, error)) *Cache {
 	c := &Cache{
 		register: register, closers: make(chan struct{}, maxClosers),
-		byExtent: map[*Extent][]*Ref{}, closing: map[*Ref]chan struct{}{},
+		byExtent: map[*Extent][]*Ref{}, closing: map[*Ref]bool{},
 	}
 	process.Lock()
 	defer process.Unlock()
@@ -103,13 +106,18 @@ func (c *Cache) Close() {
 	process.caches = slices.DeleteFunc(process.caches, func(other *Cache) bool { return other == c })
 }
 
-func (c *Cache) open(p *Ref) (err error) {
+// open registers p. At the limit on locked memory it tries once more after EvictIdle, unless it must be quick.
+func (c *Cache) open(p *Ref, quick bool) (err error) {
 	if p.Write && p.GPU != nil && !p.GPU.Ordered() {
 		if err := p.GPU.Settle(); err != nil {
 			return err
 		}
 	}
 	p.MR, err = c.register(p.Range, p.Access)
+	if errors.Is(err, syscall.ENOMEM) && !quick {
+		EvictIdle()
+		p.MR, err = c.register(p.Range, p.Access)
+	}
 	p.refs.Store(1)
 	return err
 }
@@ -181,7 +189,7 @@ func (c *Cache) Expose(e *Extent, access Access) (k MR, undo func(), err error) 
 		}
 	}
 	c.mu.Unlock()
-	if err := c.open(p); err != nil {
+	if err := c.open(p, false); err != nil {
 		return MR{}, nil, err
 	}
 	if !c.insert(p, nil) {

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -287,24 +288,26 @@ func TestNodesShareACache(t *testing.T) {
 	l.has(l.made.Load(), 0)
 }
 
+// A wait for a sync.Once is not durable, so this cannot run in a synctest bubble.
 func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
 	gpu := &mem.Allocation{Device: &driver{id: 1, steady: true}, Address: 1 << 40, Size: 1 << 20}
+	dropped := func(l *countingCache, large mem.Buffer) *Extent {
+		e := Declare(large)
+		l.Cleanup(e.End)
+		_, undo, _ := l.Expose(e, Access{Remote: wire.CanRead})
+		undo()
+		return e
+	}
 	for name, prepare := range map[string]func(*countingCache, mem.Buffer) (waiter func()){
 		"the end of an extent that another has dropped": func(l *countingCache, large mem.Buffer) func() {
-			e := Declare(large)
-			_, undo, _ := l.Expose(e, Access{Remote: wire.CanRead})
-			undo()
-			return e.End
+			return dropped(l, large).End
 		},
 		"the free of GPU memory": func(l *countingCache, _ mem.Buffer) func() {
 			l.use(gpu.Slice(0, 8))
 			return func() { Forget(gpu) }
 		},
 		"an eviction": func(l *countingCache, large mem.Buffer) func() {
-			e := Declare(large)
-			l.Cleanup(e.End)
-			_, undo, _ := l.Expose(e, Access{Remote: wire.CanRead})
-			undo()
+			dropped(l, large)
 			return EvictIdle
 		},
 		"the cache's close": func(l *countingCache, large mem.Buffer) func() {
@@ -315,33 +318,32 @@ func TestOnlyThoseWhoNeedADeregistrationWaitForIt(t *testing.T) {
 			for range maxClosing {
 				l.use(large)
 			}
-			synctest.Wait()
 			_, miss, _ := l.Lookup(large.Cut(0, minRegistered), Access{})
-			if miss.Quick || l.closing.Load() != maxClosers {
-				l.Errorf("a small miss has Quick %v, and the driver has %d calls at once", miss.Quick, l.closing.Load())
+			if miss.Quick {
+				l.Error("a small registration would wait under its endpoint's lock")
 			}
 			return func() { l.use(large) }
 		},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		t.Run(name, func(t *testing.T) {
 			l := newCountingCache(t)
 			l.closeGate = make(chan struct{})
 			large := mem.Bytes(mapping(t, QuickSize+1))
-			waiter := prepare(l, large)
-			var returned atomic.Bool
+			waiter, returned := prepare(l, large), make(chan struct{})
 			go func() {
 				waiter()
-				returned.Store(true)
+				close(returned)
 			}()
-			synctest.Wait()
-			if _, _, err := l.Lookup(large, Access{}); err != nil || returned.Load() {
-				t.Errorf("%s has not waited, or a look-up meanwhile gives %v", name, err)
+			select {
+			case <-returned:
+				t.Error("it has not waited")
+			case <-time.After(20 * time.Millisecond):
+			}
+			if _, _, err := l.Lookup(large, Access{}); err != nil || l.closing.Load() > maxClosers+1 {
+				t.Errorf("a look-up meanwhile gives %v, and the driver has %d calls at once", err, l.closing.Load())
 			}
 			close(l.closeGate)
-			synctest.Wait()
-			if !returned.Load() {
-				t.Errorf("%s still waits", name)
-			}
+			<-returned
 		})
 	}
 }
@@ -369,4 +371,32 @@ func TestGPUMemoryThatIsFreedWhileItIsRegisteredIsNotCached(t *testing.T) {
 	}
 	l.use(a.Slice(0, 8))
 	l.has(1, 0)
+}
+
+func TestRegistrationsThatCannotBeSharedAreMadeAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, buf, began := newCountingCache(t), mem.Bytes(mapping(t, QuickSize+1)), time.Now()
+		l.meanwhile = func() { time.Sleep(time.Second) }
+		var users sync.WaitGroup
+		for range 8 {
+			users.Go(func() { l.use(buf) })
+		}
+		users.Wait()
+		if took := time.Since(began); took != time.Second {
+			t.Fatalf("they took %v of virtual time", took)
+		}
+	})
+}
+
+func TestOnlyASlowRegistrationEvictsAtTheLimit(t *testing.T) {
+	l, idle := newCountingCache(t), make([]byte, minRegistered)
+	l.use(mem.Bytes(idle))
+	l.refusal = syscall.ENOMEM
+	_, miss, _ := l.Lookup(mem.Bytes(mapping(t, minRegistered)), Access{})
+	_, _ = miss.Register()
+	l.has(2, 1)
+	miss.Quick = false
+	_, _ = miss.Register()
+	l.has(4, 0)
+	runtime.KeepAlive(idle)
 }

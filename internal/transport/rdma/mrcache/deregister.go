@@ -1,5 +1,10 @@
 package mrcache
 
+import (
+	"maps"
+	"slices"
+)
+
 // This file ends registrations. That takes time in proportion to their size, so it never happens under a
 // Cache's lock, which all the endpoints on a device need.
 
@@ -11,7 +16,7 @@ const (
 	// With maxClosing registrations on their way out, a new one waits for them.
 	maxClosing = 64
 
-	// At most maxClosers of those are ended at once, since each call of the driver holds a thread.
+	// At most maxClosers goroutines end those at once, since each call of the driver holds a thread.
 	maxClosers = 4
 )
 
@@ -35,33 +40,36 @@ func (p *Ref) Release() {
 // releaseLast drops one reference, and reports whether the caller must end the registration.
 func (p *Ref) releaseLast() bool { return p.refs.Add(-1) == 0 && p.err == nil }
 
-// beginClose deregisters p on another goroutine. The caller holds c.mu.
+// beginClose has p deregistered on another goroutine. The caller holds c.mu.
 func (c *Cache) beginClose(p *Ref) {
-	closed := make(chan struct{})
-	c.closing[p] = closed
+	c.closing[p] = true
 	go func() {
-		defer close(closed)
 		c.closers <- struct{}{}
-		p.Close()
+		c.finishClose(p)
 		<-c.closers
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		delete(c.closing, p)
 	}()
 }
 
-// awaitClosed waits for the chosen ones of the registrations that are on their way out.
+// finishClose returns when p has been deregistered, by this call or by another.
+func (c *Cache) finishClose(p *Ref) {
+	p.closed.Do(func() {
+		p.Close()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.closing, p)
+	})
+}
+
+// awaitClosed returns when the chosen ones of the registrations that are on their way out have ended. It ends
+// them itself, so that it waits for no others.
 func (c *Cache) awaitClosed(chosen func(*Ref) bool) {
-	var awaited []chan struct{}
 	c.mu.Lock()
-	for p, closed := range c.closing {
-		if chosen(p) {
-			awaited = append(awaited, closed)
-		}
-	}
+	closing := slices.Collect(maps.Keys(c.closing))
 	c.mu.Unlock()
-	for _, closed := range awaited {
-		<-closed
+	for _, p := range closing {
+		if chosen(p) {
+			c.finishClose(p)
+		}
 	}
 }
 

@@ -19,7 +19,8 @@ var ErrSmall = errors.New("the piece is too small to register")
 type Miss struct {
 	Range // This may be wider than the buffer that was looked up.
 
-	// Quick says that Register is brief, so that it may run under an endpoint's lock.
+	// Quick says that Register is brief, so that it may run under an endpoint's lock. If that fails with
+	// ENOMEM, it is worth another try with Quick cleared.
 	Quick bool
 
 	cache  *Cache
@@ -91,19 +92,20 @@ func (m *Miss) locate(buf mem.Buffer) error {
 // so it may outlast the operation that needed it.
 func (m Miss) Register() (*Ref, error) {
 	c := m.cache
-	if !m.Quick {
-		defer c.takeTurn(m.Range)()
-		if p := c.find(m.Range, m.access, m.id); p != nil {
-			return p.orError()
-		}
-		if c.behindWithClosing() {
-			c.awaitClosed(everyRef)
-		}
-	}
 	p := &Ref{Range: m.Range, Access: m.access, cache: c, within: m.within, id: m.id, driver: m.driver}
 	keep := m.keep || m.anchor != nil && c.watchHeap(p, m.anchor)
+	if keep && !m.Quick {
+		defer c.takeTurn(m.Range)()
+		if shared := c.find(m.Range, m.access, m.id); shared != nil {
+			p.cleanup.Stop()
+			return shared.orError()
+		}
+	}
+	if !m.Quick && c.behindWithClosing() {
+		c.awaitClosed(everyRef)
+	}
 	// A GPU that refuses a registration once would refuse each time, and slowly, so its failures are cached too.
-	p.err = c.open(p)
+	p.err = c.open(p, m.Quick)
 	if keep && (p.err == nil || m.GPU != nil) {
 		c.insert(p, m.allocation)
 	} else {

@@ -3,6 +3,7 @@ package verbs
 import (
 	"errors"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/transport"
@@ -87,8 +88,12 @@ func (op *operation) lookUp(d *device, buf mem.Buffer, access mrcache.Access) (*
 	// The count keeps the many pieces of a batch from adding up to a long time.
 	if miss.Quick && op.registeredInTurn < mrcache.QuickSize {
 		op.registeredInTurn += miss.Size
-		return miss.Register()
+		ref, err = miss.Register()
+		if !errors.Is(err, syscall.ENOMEM) {
+			return ref, err
+		}
 	}
+	miss.Quick = false
 	op.registeredInTurn = 0
 	op.pendingMR = op.set.mover.registrar.begin(op.set, d, miss)
 	return nil, errRegistering

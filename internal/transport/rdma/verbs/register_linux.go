@@ -46,11 +46,7 @@ func (b block) free() {
 
 func (d *device) registerOwn(mapping []byte, access ibverbs.Access) (ibverbs.MR, error) {
 	at := mem.AddressOf(mapping)
-	return d.registerHost(at, len(mapping), uint64(at), access)
-}
-
-func (d *device) registerHost(address uintptr, size int, base uint64, access ibverbs.Access) (ibverbs.MR, error) {
-	return retryAfterEviction(func() (ibverbs.MR, error) { return d.Register(address, size, base, access) })
+	return retryAfterEviction(func() (ibverbs.MR, error) { return d.Register(at, len(mapping), uint64(at), access) })
 }
 
 // retryAfterEviction creates an object that may lock memory, as registrations and most devices' queues do. If
@@ -90,7 +86,7 @@ func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err 
 	if r.GPU != nil {
 		m, err = d.registerGPU(r, k.Base, access)
 	} else {
-		m, err = d.registerHost(r.Address, r.Size, k.Base, access)
+		m, err = d.Register(r.Address, r.Size, k.Base, access)
 		if err != nil {
 			err = ibverbs.Explain(err, "the memory", r.Size)
 		}
