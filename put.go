@@ -111,8 +111,8 @@ type Signal struct {
 }
 
 // PutSignal is Put, and then the signal: whoever sees that sees all of buf. It
-// is not ordered with other operations, and waits for no round trip. If the put
-// is cancelled or dropped, there is no signal.
+// is not ordered with other operations, and the signal adds no round trip. If the
+// put is cancelled or dropped, there is no signal.
 func (m *Remote) PutSignal(ctx context.Context, offset int, buf Buffer, s Signal) error {
 	return m.putSignal(ctx, nil, offset, buf.mem(), s)
 }

@@ -231,6 +231,14 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 	return op
 }
 
+// confirmSent tells the peer that the n bytes which a mover has brought it of op's count.
+func (c *Conn) confirmSent(op *Op, n int) {
+	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
+	c.target.countConfirm(op.id, 1)
+	c.flusher.notePart()
+	c.Counts.BytesSent += uint64(n)
+}
+
 // reply queues a frame from the side that receives op's bytes.
 func (c *Conn) reply(op *Op, h wire.Header) {
 	if op.Kind == landing {

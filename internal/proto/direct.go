@@ -146,9 +146,7 @@ func (gs *gpuState) onCopied(h wire.Header) bool {
 		gs.notDirect(op, errRefused)
 	} else {
 		gs.countDirect(op)
-		c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-		c.flusher.notePart()
-		c.Counts.BytesSent += uint64(n)
+		c.confirmSent(op, n)
 		op.moved += n
 	}
 	switch {

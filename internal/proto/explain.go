@@ -202,7 +202,7 @@ func (x *explainer) reason(op *Op) string {
 	case awaitingAck:
 		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
 	case receiving, awaitingReply:
-		if op.task != nil {
+		if op.task != nil && op.task.opcode == transport.OpRecv {
 			return fmt.Sprintf("at least %d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))
 		}
 		if op.state == receiving || op.Kind == Get && op.moved > 0 {
@@ -289,6 +289,8 @@ func (x *explainer) forStart(op *Op) string {
 	case op.queue == &c.initiator.queue && first.Kind.needsReply() && c.initiator.openReads >= wire.MaxReads:
 		return fmt.Sprintf("the peer's node has yet to answer %d earlier operations, which is the limit",
 			c.initiator.openReads)
+	case first.inRounds:
+		return x.behind(first)
 	default:
 		return x.forRoom(first)
 	}

@@ -198,7 +198,7 @@ func (r *run) checkSideAtRest(s *side) {
 		r.fail(7, "%v accounts for %+v of its credit, and has %d for the stream", s, sum, c.Stream.credit)
 	}
 	if c.initiator.openReads != 0 || c.initiator.openSpans != 0 || c.target.answers != 0 || c.target.serves.count != 0 ||
-		c.target.servedSpans != 0 || c.target.landing.id != 0 ||
+		c.target.servedSpans != 0 || c.target.confirms != 0 || c.target.landing.id != 0 ||
 		len(c.initiator.remotes) != len(theirs.target.grants) || c.control.Len() != 0 || c.receiver.incoming.count != 0 ||
 		!c.rounds.waiting.Empty() || !c.native.ops.Empty() || c.native.cancelledAtomics != 0 {
 		r.fail(7, "%v is at rest with %+v as initiator, %+v as target and %+v for its mover",

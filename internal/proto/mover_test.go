@@ -129,6 +129,20 @@ func TestPeerThatGivesUpWritesAndReadsNothingPilesUpNoAnswers(t *testing.T) {
 	x.finish(t)
 }
 
+func TestPeerThatGetsInRoundsAndReadsNothingIsLost(t *testing.T) {
+	x, _, _ := newStripedVictim(t)
+	const staleEpoch = 9 // The mover then has nothing to do, and the round is confirmed at once.
+	for n := uint64(1); n <= 3*wire.MaxReads; n++ {
+		x.conn.sink.Frame(wire.Header{Kind: wire.Read, A: 1, B: wire.InRounds}, wire.AppendSpan(nil, wire.Span{Len: 1}))
+		x.conn.sink.Frame(wire.Header{Kind: wire.RoundCTS, A: wire.ReadIDs | n, B: wire.Round(1, staleEpoch)}, nil)
+		x.conn.sink.Frame(wire.Header{Kind: wire.RoundReceived, A: wire.ReadIDs | n, B: 1}, nil)
+	}
+	if err := x.conn.fault; err == nil || !strings.Contains(err.Error(), tooManyReads) {
+		t.Fatalf("%d frames are queued, and the fault is %v", x.conn.control.Len(), err)
+	}
+	x.finish(t)
+}
+
 func TestPeerThatBreaksARuleOfAccessInRoundsIsLost(t *testing.T) {
 	const put, get = wire.WriteIDs | 1, wire.ReadIDs | 1
 	read := frame{kind: wire.Read, a: 1, size: wire.SpanSize, words: [4]uint64{0, 500}}
@@ -146,6 +160,9 @@ func TestPeerThatBreaksARuleOfAccessInRoundsIsLost(t *testing.T) {
 		{"were not offered", []frame{inRounds, {kind: wire.RoundCTS, a: get, b: wire.Round(501, 1)}}},
 		{"malformed request for a round", []frame{{kind: wire.RoundCTS, a: get, b: wire.Round(500, 1)}}},
 		{"were not sent", []frame{inRounds, {kind: wire.RoundReceived, a: get, b: 1}}},
+		{"were not sent", []frame{
+			inRounds, {kind: wire.RoundCTS, a: get, b: wire.Round(1, 1)}, {kind: wire.RoundReceived, a: get, b: 1},
+		}},
 	} {
 		x, remote, _ := newStripedVictim(t)
 		err := x.conn.Access(&x.ops[1], Put, &Access{Remote: remote}, mem.Bytes(make([]byte, fakeRound)))

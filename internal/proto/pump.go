@@ -118,6 +118,8 @@ func (c *Conn) controlPosted(h wire.Header) {
 	switch h.Kind {
 	case wire.Attached, wire.AtomicReply, wire.AccessRefused:
 		c.target.answerPosted()
+	case wire.Confirm:
+		c.target.countConfirm(h.A, -1)
 	case wire.ActiveCredit:
 		c.Active.creditPosted(h)
 	case wire.StreamCredit:

@@ -170,13 +170,10 @@ func (r *moverRounds) onRoundReceived(h wire.Header) bool {
 		return true
 	}
 	if op == nil || op.task == nil || op.task.round == 0 || op.task.received ||
-		h.B == 0 && op.task.round != c.Caps.MaxRound {
+		h.B == 0 && op.task.round != c.Caps.MaxRound || op.inRounds && (h.B != 0) != (op.moved+op.task.round == op.want) {
 		return c.violation("an answer about bytes that were not sent", h)
 	}
-	op.task.received = true
-	if !op.inRounds {
-		op.task.last, op.wantsAck = h.B != 0, h.B&wire.WantAck != 0
-	}
+	op.task.received, op.task.last, op.wantsAck = true, h.B != 0, !op.inRounds && h.B&wire.WantAck != 0
 	r.sent(op, nil)
 	return c.keepPolling()
 }
@@ -191,16 +188,15 @@ func (r *moverRounds) sent(op *Op, err error) {
 	if t.busy || !t.received || c.unusable(op) {
 		return
 	}
-	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
-	c.flusher.notePart()
-	c.Counts.BytesSent += uint64(t.round)
+	c.confirmSent(op, t.round)
 	op.moved, t.round, t.received = op.moved+t.round, 0, false
-	switch {
-	case op.inRounds && op.moved == op.want:
-		r.countMoved(op)
+	if !t.last {
+		return
+	}
+	r.countMoved(op)
+	if op.inRounds {
 		r.accessSent(op)
-	case t.last:
-		r.countMoved(op)
+	} else {
 		c.sentAll(op)
 	}
 }

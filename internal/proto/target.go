@@ -25,6 +25,7 @@ type target struct {
 	servedSpans int
 	readsSeen   uint64
 	answers     int // This many replies to reads wait in Conn.control.
+	confirms    int // This many Confirm frames for reads wait there too.
 
 	// The engine's lock guards these.
 	watches        container.List[Op] // These watches name this peer.
@@ -40,9 +41,9 @@ type target struct {
 const keptServes = 64
 
 // overReadLimit reports whether the peer has more reads open than it may, which would pile up replies if
-// it did not take them. Each read can have two replies, the second for its Decline.
+// it did not take them. Each read can have two replies, the second for its Decline, and one Confirm.
 func (t *target) overReadLimit() bool {
-	return t.answers+t.serves.count >= 2*wire.MaxReads
+	return t.answers+t.serves.count >= 2*wire.MaxReads || t.confirms > 2*wire.MaxReads
 }
 
 func (t *target) answer(h wire.Header) {
@@ -51,6 +52,13 @@ func (t *target) answer(h wire.Header) {
 }
 
 func (t *target) answerPosted() { t.answers-- }
+
+// countConfirm follows the queueing (1) or the posting (-1) of a Confirm frame for transfer id.
+func (t *target) countConfirm(id uint64, change int) {
+	if id&wire.IDKind == wire.ReadIDs {
+		t.confirms += change
+	}
+}
 
 // grantFor returns the grant that a frame names, if it has the right or has closed.
 func (t *target) grantFor(h wire.Header, need wire.Rights) *grant {
