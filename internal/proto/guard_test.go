@@ -15,8 +15,7 @@ type testGuard struct {
 	locked bool
 	hot    func() bool // The fast paths may be used if this is set and says so.
 
-	defers    bool // Offloaded work waits for runOffloaded.
-	offloaded []func()
+	offloaded []func() // This work waits for runOffloaded.
 }
 
 func (g *testGuard) Lock() {
@@ -33,15 +32,20 @@ func (g *testGuard) Poke()                { g.conn.announceChange() }
 
 func (g *testGuard) Offload(work, finish func()) {
 	g.offloaded = append(g.offloaded, func() { work(); finish() })
-	if !g.defers {
-		g.runOffloaded(0)
-	}
 }
 
 func (g *testGuard) runOffloaded(i int) {
 	run := g.offloaded[i]
 	g.offloaded = slices.Delete(g.offloaded, i, i+1)
 	run()
+}
+
+// finishOffloadedAndProgress is Progress after the work that c has offloaded.
+func (c *Conn) finishOffloadedAndProgress() bool {
+	for g := c.guard.(*testGuard); len(g.offloaded) > 0; {
+		g.runOffloaded(0)
+	}
+	return c.Progress()
 }
 
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {

@@ -87,7 +87,7 @@ func (x *victim) feed(frames ...frame) {
 		}
 	}
 	for range 20 {
-		x.conn.Progress()
+		x.conn.finishOffloadedAndProgress()
 	}
 }
 

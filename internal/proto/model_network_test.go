@@ -150,7 +150,7 @@ func (r *run) connect(a, b *host) {
 		s.conn, s.hot = s.host.engine.newConn(link, s.peer.host.engine.Window()), true
 		s.conn.Owner, s.conn.sink = s, checkingSink{s.conn.sink, func() { r.checkWriteOrder(s.peer) }}
 		s.guard = s.conn.guard.(*testGuard)
-		s.guard.hot, s.guard.defers = s.awake, true
+		s.guard.hot = s.awake
 		s.link.OnPost = func(h wire.Header, payload []byte) { r.onPost(s, h, payload) }
 		s.host.sides, r.sides = append(s.host.sides, s), append(r.sides, s)
 		r.note(s, "link", kind)

@@ -62,7 +62,7 @@ func settle(sides ...*cardSide) {
 	for range 500 {
 		for _, s := range sides {
 			s.mover.tick()
-			s.conn.Progress()
+			s.conn.finishOffloadedAndProgress()
 		}
 	}
 }
@@ -112,11 +112,11 @@ func TestCardDoesNotPassAPutThatHadBegunAtAnEarlierFence(t *testing.T) {
 	}
 	put := a.access(Put, Access{Remote: r, Batch: batch}, nil)
 	for i := 0; !put.Done() && i < 2000; i++ {
-		b.conn.Progress()
+		b.conn.finishOffloadedAndProgress()
 		if put.state == sendingData {
 			a.mover.tick()
 		}
-		a.conn.Progress()
+		a.conn.finishOffloadedAndProgress()
 		a.conn.reclaim() // RDMA links make no in-place sends of frames.
 	}
 	a.ok(a.conn.Fence(new(Op)))
@@ -174,8 +174,8 @@ func TestFlushBehindACancelledAtomicOutlastsClose(t *testing.T) {
 		t.Fatal("the mover is not at work on the addition")
 	}
 	for range 100 { // the RDMA mover does nothing meanwhile
-		a.conn.Progress()
-		b.conn.Progress()
+		a.conn.finishOffloadedAndProgress()
+		b.conn.finishOffloadedAndProgress()
 	}
 	settle(a, b)
 	if !flush.Done() || flush.Err != nil || !a.conn.Ended() {

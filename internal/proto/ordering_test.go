@@ -63,7 +63,7 @@ func (p *publisher) ok(err error) {
 func (p *publisher) wait(op *Op) {
 	for i := 0; op.Pending(); i++ {
 		if who := p.rng.IntN(5); who < 4 {
-			[...]*Conn{p.from, p.to}[who%2].Progress()
+			[...]*Conn{p.from, p.to}[who%2].finishOffloadedAndProgress()
 		} else {
 			p.movers[0].tick()
 			p.look()

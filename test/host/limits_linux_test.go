@@ -2,7 +2,6 @@ package host
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"runtime"
 	"slices"
@@ -107,15 +106,10 @@ const (
 
 // A striped sender listens, prints its address, and starts a large send to each of its callers.
 var stripedSenderRole = rig.Role("striped sender", func([]string) error {
-	node, err := weft.Open(weft.Config{})
+	_, l, err := rig.ListenAndAnnounce()
 	if err != nil {
 		return err
 	}
-	l, err := node.Listen("127.0.0.1:0")
-	if err != nil {
-		return err
-	}
-	fmt.Println(l.Addr())
 	message := weft.Bytes(rig.Payload(1, stripedSize))
 	for range stripedEndpoints {
 		ep, err := l.Accept(context.Background())

@@ -140,15 +140,10 @@ func TestSlowLinkDeliversATinyTailThoughTheReaderWrites(t *testing.T) {
 
 // The reader's process has to be the stopped one, so this one only conducts.
 var countingReaderRole = rig.Role("counting reader", func([]string) error {
-	node, err := weft.Open(weft.Config{})
+	_, l, err := rig.ListenAndAnnounce()
 	if err != nil {
 		return err
 	}
-	l, err := node.Listen("127.0.0.1:0")
-	if err != nil {
-		return err
-	}
-	fmt.Println(l.Addr())
 	conn, err := l.Net().Accept()
 	if err != nil {
 		return err

@@ -99,6 +99,19 @@ func Role(name string, run func(args []string) error) string {
 // Play runs another role within a child.
 func Play(role string, args []string) error { return roles[role](args) }
 
+// ListenAndAnnounce has a child open a node with default settings, listen on loopback, and print the address.
+func ListenAndAnnounce() (*weft.Node, *weft.Listener, error) {
+	node, err := weft.Open(weft.Config{})
+	if err != nil {
+		return nil, nil, err
+	}
+	l, err := node.Listen("127.0.0.1:0")
+	if err == nil {
+		fmt.Println(l.Addr())
+	}
+	return node, l, err
+}
+
 // FewFilesRole is a listener that may have 128 descriptors. On its first cue it dials itself until that fails, and
 // prints whether it met the limit and whether it can still open 32 files. On its second cue it exits.
 var FewFilesRole = Role("few files", func([]string) error {
@@ -106,15 +119,10 @@ var FewFilesRole = Role("few files", func([]string) error {
 	if err != nil {
 		return err
 	}
-	node, err := weft.Open(weft.Config{})
+	node, l, err := ListenAndAnnounce()
 	if err != nil {
 		return err
 	}
-	l, err := node.Listen("127.0.0.1:0")
-	if err != nil {
-		return err
-	}
-	fmt.Println(l.Addr())
 	testproc.AwaitCue()
 	for dials := 0; dials < 64 && err == nil; dials++ { // The peers' path may have left room for a cheaper one.
 		_, err = node.Dial(context.Background(), l.Addr().String())
