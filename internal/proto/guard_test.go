@@ -41,11 +41,11 @@ func (g *testGuard) runOffloaded(i int) {
 }
 
 // finishOffloadedAndProgress is Progress after the work that c has offloaded.
-func (c *Conn) finishOffloadedAndProgress() bool {
+func (c *Conn) finishOffloadedAndProgress() {
 	for g := c.guard.(*testGuard); len(g.offloaded) > 0; {
 		g.runOffloaded(0)
 	}
-	return c.Progress()
+	c.Progress()
 }
 
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {

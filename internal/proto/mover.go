@@ -47,9 +47,9 @@ type moverTask struct {
 
 	epoch    uint32
 	deferred bool // The mover has yet to say that a receive is ready, and so the peer has not been asked.
-	round    int  // This many bytes of a message are in the current round, and wait for Confirm.
+	round    int  // This many bytes are in the current round, and wait for Confirm.
 	received bool // The receiver has the round's bytes.
-	last     bool // The round is the message's last.
+	last     bool // The round is the transfer's last.
 }
 
 // UseMover gives a connection its mover, before the first operation or poll.

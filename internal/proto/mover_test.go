@@ -174,6 +174,24 @@ func TestPeerThatBreaksARuleOfAccessInRoundsIsLost(t *testing.T) {
 	}
 }
 
+// FuzzAccessInRounds is FuzzRDMA for a plain mover, with a put and a get under way.
+func FuzzAccessInRounds(f *testing.F) {
+	f.Add([]byte{
+		38, 65, 7, 0, 39, 65, 1, 0, 46, 2, 0, 0, 20, 1, 0, 5, 6, 65, 0, 0,
+		21, 1, 0, 5, 38, 129, 5, 0, 47, 1, 0, 0,
+	})
+	f.Fuzz(func(t *testing.T, input []byte) {
+		x, remote, mover := newStripedVictim(t)
+		own := func() mem.Buffer { return mem.Bytes(make([]byte, fakeRound)) }
+		err := errors.Join(x.conn.Access(&x.ops[3], Get, &Access{Remote: remote}, own()),
+			x.conn.Access(&x.ops[1], Put, &Access{Remote: remote}, own()))
+		if err != nil {
+			t.Fatal(err)
+		}
+		feedMoverInput(t, x, mover, input)
+	})
+}
+
 // FuzzRDMA reads its input as frames of four bytes, completions, and cancels.
 func FuzzRDMA(f *testing.F) {
 	f.Add([]byte{
@@ -182,25 +200,36 @@ func FuzzRDMA(f *testing.F) {
 	})
 	f.Fuzz(func(t *testing.T, input []byte) {
 		x, mover := newMoverVictim(t)
-		for ; len(input) >= 4; input = input[4:] {
-			switch kind := wire.Kind(input[0]) % (wire.LastKind + 3); {
-			case kind == wire.LastKind+1 && len(mover.wrs) > 0:
-				mover.end(mover.wrs[int(input[1])%len(mover.wrs)], []error{nil, errFake}[input[2]%2])
-				x.feed()
-			case kind == wire.LastKind+2:
-				x.engine.cancel(&x.ops[input[1]%3], errFake)
-			case kind == wire.RoundCTS:
-				x.feed(frame{kind: kind, a: uint64(input[1] & 3), b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
-			default:
-				x.feed(frame{kind: kind, a: uint64(input[1]>>6)<<62 | uint64(input[1]&3),
-					b: uint64(input[2]) * 100, size: int(input[3])})
-			}
-		}
-		x.finish(t)
-		for _, j := range mover.wrs {
-			if j.Local.Len() > 0 {
-				t.Fatal("the mover still has a buffer")
-			}
-		}
+		feedMoverInput(t, x, mover, input)
 	})
+}
+
+func feedMoverInput(t *testing.T, x *victim, mover *fakeMover, input []byte) {
+	t.Helper()
+	for ; len(input) >= 4; input = input[4:] {
+		id := uint64(input[1]>>6)<<62 | uint64(input[1]&3)
+		switch kind := wire.Kind(input[0]) % (wire.LastKind + 3); {
+		case kind == wire.LastKind+1 && len(mover.wrs) > 0:
+			mover.end(mover.wrs[int(input[1])%len(mover.wrs)], []error{nil, errFake}[input[2]%2])
+			x.feed()
+		case kind == wire.LastKind+2:
+			x.engine.cancel(&x.ops[input[1]%4], errFake)
+		case kind == wire.Write || kind == wire.Read:
+			x.feed(frame{
+				kind: kind, a: 1, b: wire.InRounds, size: wire.SpanSize, words: [4]uint64{0, uint64(input[3]) * 100},
+			})
+		case kind == wire.RoundReceived:
+			x.feed(frame{kind: kind, a: id, b: uint64(input[2] % 2)})
+		case kind == wire.RoundCTS:
+			x.feed(frame{kind: kind, a: id, b: wire.Round(int(input[2])*100, uint32(input[3]^1))})
+		default:
+			x.feed(frame{kind: kind, a: id, b: uint64(input[2]) * 100, size: int(input[3])})
+		}
+	}
+	x.finish(t)
+	for _, j := range mover.wrs {
+		if j.Local.Len() > 0 {
+			t.Fatal("the mover still has a buffer")
+		}
+	}
 }

@@ -16,7 +16,7 @@ import (
 //
 // rounds_access.go does the same for puts and gets.
 
-// moverRounds moves a connection's large messages through its mover.
+// moverRounds moves a connection's large transfers through its mover.
 type moverRounds struct {
 	waiting container.List[Op] // These wait for the mover to be ready to receive. Each is listed by its task.
 	conn    *Conn
@@ -108,7 +108,7 @@ func (r *moverRounds) fallBackToData(op *Op, why error) {
 	if op.task != nil {
 		c.tasks.leave(op)
 	}
-	r.conn.reply(op, op.cts())
+	c.reply(op, op.cts())
 }
 
 func (r *moverRounds) onRoundCTS(h wire.Header) bool {
