@@ -231,7 +231,7 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 	return op
 }
 
-// confirmSent tells the peer that the n bytes which a mover has brought it of op's count.
+// confirmSent sends the Confirm frame for n of op's bytes, which a mover has brought to the peer.
 func (c *Conn) confirmSent(op *Op, n int) {
 	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
 	c.target.countConfirm(op.id, 1)

@@ -91,7 +91,7 @@ type Op struct {
 	place   container.Node[Op]
 	waiters []Waiter
 
-	// firstWaiter is the first memory of waiters, which spares a wake-up a cache miss.
+	// firstWaiter is the first backing array of waiters, which spares a wake-up a cache miss.
 	firstWaiter [1]Waiter
 
 	// claimant is the connection that has claimed one of the engine's own operations, or that has

@@ -154,7 +154,7 @@ func (r *Region) written(offset, size int) {
 	}
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
-	// In a region that is not aligned, a watched word can begin in the unit before the write's first.
+	// In a region that is not aligned, a watched word can begin up to 7 bytes before the write.
 	first, last := max(offset-mapped.WordSize+1, 0)/mapped.WordSize, (offset+size-1)/mapped.WordSize
 	if last-first >= r.watches.Len {
 		r.checkWatches()

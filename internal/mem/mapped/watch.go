@@ -10,8 +10,8 @@ import (
 //
 // The owner publishes a watch: a new number, and the range of the words that it waits on. A peer that writes in
 // that range marks the words' buckets, and sends one wake-up for each number. The owner then publishes a new
-// number, takes the marks, and looks only at the words of those buckets. So a wake-up costs the same however many
-// goroutines sleep. Each side stores and then loads what the other stores, so one always sees the other.
+// number, takes the marks, and looks only at the words of those buckets. So a wake-up need not look at every
+// sleeper. Each side stores and then loads what the other stores, so one always sees the other.
 
 const (
 	// WordSize is the size of the largest word that can be waited on.
