@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -54,7 +55,7 @@ func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, re
 	c := ep.conn
 	err := checkActive(id, header)
 	if err == nil {
-		err = ctx.Err()
+		err = errs.Context(ctx)
 	}
 	if err != nil {
 		return 0, failure(proto.Call, c, err)
@@ -108,8 +109,8 @@ func (ep *Endpoint) sendActive(
 	ctx context.Context, kind proto.Kind, id int, call uint64, header []byte, payload Buffer,
 ) error {
 	c := ep.conn
-	if err := ctx.Err(); err != nil {
-		return failure(kind, c, err)
+	if ctx.Err() != nil {
+		return failure(kind, c, errs.Context(ctx))
 	}
 	safe := len(header) == 0 && payload.mem().Touch() || faultIsFatal()
 	ep.member.Lock()

@@ -8,7 +8,6 @@ import (
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/proto"
-	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -85,23 +84,16 @@ func (m Message) fetchWhole() ([]byte, error) {
 	return payload, nil
 }
 
-// probedPayload is the size from which a payload could take the last of the address space.
-const probedPayload = 16 << 20
-
 // allocatePayload also returns what the sender is to be told if the handler never gets the bytes.
 func allocatePayload(size int) ([]byte, wire.Refusal, error) {
-	if size > wire.MaxHeld {
-		return nil, wire.TooLarge, proto.PayloadTooLarge(size)
+	payload, err := allocate(size)
+	switch {
+	case size > wire.MaxHeld:
+		return nil, wire.TooLarge, err
+	case err != nil:
+		return nil, wire.NoMemory, err
 	}
-	if size >= probedPayload {
-		// The Go runtime dies if it cannot map the memory, so find that out first.
-		probe, err := headroom.MapPrivate(size)
-		if err != nil {
-			return nil, wire.NoMemory, err
-		}
-		headroom.Unmap(probe)
-	}
-	return make([]byte, size), wire.Stalled, nil
+	return payload, wire.Stalled, nil
 }
 
 // releasePayload follows the return of a handler whose message was announced. A handler that took a nil

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -15,8 +16,8 @@ import (
 // on its way: then it fails, and Status.Peer says whose that was. A message goes
 // to the oldest receive that matches it, whether of its endpoint or of the node.
 func (n *Node) Recv(ctx context.Context, m Match, buf Buffer) (Status, error) {
-	if err := ctx.Err(); err != nil {
-		return Status{}, failure(proto.Recv, nil, err)
+	if ctx.Err() != nil {
+		return Status{}, failure(proto.Recv, nil, errs.Context(ctx))
 	}
 	op := getNodeOp()
 	return n.waitAndPut(ctx, op, proto.Recv, n.engine.Recv(op, uint64(m.Tag), uint64(m.Ignore), buf.mem()))
@@ -35,8 +36,8 @@ func (n *Node) StartRecv(r *Request, m Match, buf Buffer) error {
 
 // Probe is Endpoint.Probe for a message from any peer.
 func (n *Node) Probe(ctx context.Context, m Match) (Status, error) {
-	if err := ctx.Err(); err != nil {
-		return Status{}, failure(proto.Probe, nil, err)
+	if ctx.Err() != nil {
+		return Status{}, failure(proto.Probe, nil, errs.Context(ctx))
 	}
 	op := getNodeOp()
 	return n.waitAndPut(ctx, op, proto.Probe, n.engine.Probe(op, uint64(m.Tag), uint64(m.Ignore)))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -11,8 +12,8 @@ import (
 const keptOps = 256
 
 func (ep *Endpoint) send(ctx context.Context, kind proto.Kind, tag Tag, buf Buffer) error {
-	if err := ctx.Err(); err != nil {
-		return failure(kind, ep.conn, err)
+	if ctx.Err() != nil {
+		return failure(kind, ep.conn, errs.Context(ctx))
 	}
 	safe := buf.mem().Touch() || faultIsFatal()
 	ep.member.Lock()
@@ -33,8 +34,8 @@ func (ep *Endpoint) sendAndUnlock(ctx context.Context, kind proto.Kind, tag Tag,
 }
 
 func (ep *Endpoint) recv(ctx context.Context, m Match, buf Buffer) (Status, error) {
-	if err := ctx.Err(); err != nil {
-		return Status{}, failure(proto.Recv, ep.conn, err)
+	if ctx.Err() != nil {
+		return Status{}, failure(proto.Recv, ep.conn, errs.Context(ctx))
 	}
 	ep.member.Lock()
 	if faultIsFatal() && ep.member.MayUseFastPath() {
@@ -55,8 +56,8 @@ func (ep *Endpoint) recvAndUnlock(ctx context.Context, m Match, buf Buffer) (Sta
 }
 
 func (ep *Endpoint) probe(ctx context.Context, m Match) (Status, error) {
-	if err := ctx.Err(); err != nil {
-		return Status{}, failure(proto.Probe, ep.conn, err)
+	if ctx.Err() != nil {
+		return Status{}, failure(proto.Probe, ep.conn, errs.Context(ctx))
 	}
 	ep.member.Lock()
 	defer ep.unlockOnPanic()

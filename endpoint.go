@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/container"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
@@ -114,8 +115,8 @@ func (ep *Endpoint) TryProbe(m Match) (st Status, found bool, err error) {
 func (ep *Endpoint) Flush(ctx context.Context) error { return ep.flush(ctx, nil) }
 
 func (ep *Endpoint) flush(ctx context.Context, only *proto.Remote) error {
-	if err := ctx.Err(); err != nil {
-		return failure(proto.Flush, ep.conn, err)
+	if ctx.Err() != nil {
+		return failure(proto.Flush, ep.conn, errs.Context(ctx))
 	}
 	ep.member.Lock()
 	defer ep.unlockOnPanic()
@@ -187,7 +188,7 @@ func (ep *Endpoint) awaitEnd(ctx context.Context) error {
 func (ep *Endpoint) closeFailure(err error) error {
 	if err != nil {
 		reportLoss(ep, err)
-		return fmt.Errorf("weft: close %s: %w", ep, err)
+		return errs.Wrap("weft: close "+ep.String(), err)
 	}
 	return nil
 }

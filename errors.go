@@ -2,10 +2,10 @@ package weft
 
 import (
 	"errors"
-	"fmt"
 	"io"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/diag/loss"
 	"github.com/weftcomm/weft/internal/proto"
 )
@@ -82,10 +82,10 @@ func failure(kind proto.Kind, c *proto.Conn, err error) error {
 		return err
 	}
 	if c == nil {
-		return fmt.Errorf("weft: %s any peer: %w", actions[kind], err)
+		return errs.Wrap("weft: "+actions[kind]+" any peer", err)
 	}
 	reportLoss(c.Owner, err)
-	return fmt.Errorf("weft: %s %s: %w", actions[kind], c.Owner, err)
+	return errs.Wrap("weft: "+actions[kind]+" "+c.Owner.String(), err)
 }
 
 // reportLoss tells the endpoint's job, if it has one, of a lost peer. The program may exit on the error.

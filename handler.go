@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -116,7 +117,7 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 	ep.member.Lock()
 	defer ep.unlockOnPanic()
 	// What is here already needs no wait, and can be had while the node closes.
-	if err := ctx.Err(); err != nil && !c.Active.HasPayload(m.ticket()) {
+	if err := errs.Context(ctx); err != nil && !c.Active.HasPayload(m.ticket()) {
 		ep.member.Unlock()
 		return failure(proto.Fetch, c, err)
 	}

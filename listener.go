@@ -138,8 +138,7 @@ func (l *Listener) Close() error {
 	err := fmt.Errorf("weft: close listener on %s: %w", l.Addr(), net.ErrClosed)
 	l.once.Do(func() {
 		err = nil
-		l.end()
-		l.tasks.Wait()
+		l.stop()
 		for waiting := true; waiting; {
 			select {
 			case ep := <-l.ready:
@@ -153,6 +152,12 @@ func (l *Listener) Close() error {
 		l.node.mu.Unlock()
 	})
 	return err
+}
+
+// stop ends the listening and the handshakes, and leaves the endpoints that wait for Accept as they are.
+func (l *Listener) stop() {
+	l.end()
+	l.tasks.Wait()
 }
 
 // runHandshake serves one caller, which asks for an endpoint or is a stripe of one.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/proto"
@@ -38,7 +39,7 @@ type Remote struct {
 func (ep *Endpoint) Attach(ctx context.Context, key []byte) (*Remote, error) {
 	switch {
 	case ctx.Err() != nil:
-		return nil, failure(proto.Attach, ep.conn, ctx.Err())
+		return nil, failure(proto.Attach, ep.conn, errs.Context(ctx))
 	case len(key) != len(wire.Key{}) || key[0] != wire.KeyFormat:
 		err := fmt.Errorf("%w: these %d bytes are not a region's key", ErrKeyRefused, len(key))
 		return nil, failure(proto.Attach, ep.conn, err)
@@ -115,7 +116,7 @@ func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n 
 	case r != nil:
 		return r.claim(m.ep)
 	}
-	return ctx.Err()
+	return errs.Context(ctx)
 }
 
 // enterMapping reports whether the operation can go through the mapping. If so, the memory stays mapped

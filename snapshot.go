@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/config/env"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/diag/waits"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
@@ -128,11 +129,11 @@ func (n *Node) snapshot(ctx context.Context, ask bool) (Snapshot, error) {
 		}
 	}
 	if since := time.Duration(n.lockWaitSince.Load()); since != 0 && sys.Now()-since >= answerTime {
-		return Snapshot{}, fmt.Errorf("weft: snapshot: an endpoint's lock has been held for %s or more, "+
+		return Snapshot{}, errs.Wrap("weft: snapshot", fmt.Errorf("an endpoint's lock has been held for %s or more, "+
 			"and a dump of the goroutines shows where: %w",
-			proto.Span(sys.Now()-since), ctx.Err())
+			proto.Span(sys.Now()-since), errs.Context(ctx)))
 	}
-	return Snapshot{}, fmt.Errorf("weft: snapshot: %w", ctx.Err())
+	return Snapshot{}, errs.Wrap("weft: snapshot", errs.Context(ctx))
 }
 
 // inspect runs f under ep's lock, with the engine's clock set to now.

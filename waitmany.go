@@ -3,9 +3,9 @@ package weft
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/progress"
 )
 
@@ -56,7 +56,7 @@ func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 	if i := n.waitForOne(ctx, requests); i >= 0 {
 		return i, nil
 	}
-	return -1, fmt.Errorf("weft: wait: %w", requests[first].explain(ctx.Err()))
+	return -1, errs.Wrap("weft: wait", requests[first].explain(errs.Context(ctx)))
 }
 
 // waitForOne returns the index of the first of the node's requests that has completed, or -1 if the context

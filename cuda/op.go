@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // Op is an operation for Stream.Enqueue. Each function that returns one stands for the operation of the same
@@ -117,7 +118,7 @@ func runOps(ctx context.Context, ops []Op) error {
 
 // begin starts op. It checks the context first, since starting the previous operation may have taken long.
 func (op Op) begin(ctx context.Context, r *weft.Request) error {
-	if err := ctx.Err(); err != nil || op.start == nil {
+	if err := errs.Context(ctx); err != nil || op.start == nil {
 		return err
 	}
 	return op.start(r, op.buf)

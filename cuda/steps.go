@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
@@ -42,14 +43,14 @@ type step struct {
 
 // add queues st. Work for the GPU is submitted at once if the queue is empty, or if parking keeps it in order.
 func (s *Stream) add(ctx context.Context, st *step) error {
-	if err := ctx.Err(); err != nil {
+	if err := errs.Context(ctx); err != nil {
 		return err
 	}
 	select {
 	case s.submitLock <- struct{}{}:
 		defer func() { <-s.submitLock }()
 	case <-ctx.Done():
-		return ctx.Err()
+		return errs.Context(ctx)
 	}
 	idle, err := s.awaitRoom(ctx, st)
 	switch {
@@ -139,7 +140,7 @@ func (s *Stream) awaitRoom(ctx context.Context, st *step) (idle bool, err error)
 		select {
 		case <-hasRoom:
 		case <-ctx.Done():
-			err = fmt.Errorf("it holds %d calls already: %w", s.limit, ctx.Err())
+			err = fmt.Errorf("it holds %d calls already: %w", s.limit, errs.Context(ctx))
 		}
 		s.mu.Lock()
 		if err != nil {
@@ -181,7 +182,8 @@ func (s *Stream) park(ctx context.Context, st *step) error {
 		case <-retry:
 		case <-hasRoom:
 		case <-ctx.Done():
-			err := fmt.Errorf("it may not park, so the call waited for its operations (see WrapStream): %w", ctx.Err())
+			err := fmt.Errorf("it may not park, so the call waited for its operations (see WrapStream): %w",
+				errs.Context(ctx))
 			s.fail(err)
 			return err
 		}
@@ -283,7 +285,7 @@ func (s *Stream) awaitSync(st *step) error {
 		s.steps = slices.Delete(s.steps, i, i+1)
 		s.signalRoom()
 	}
-	return st.ctx.Err()
+	return errs.Context(st.ctx)
 }
 
 // run waits for the stream to reach st, and performs its operations.
@@ -332,7 +334,7 @@ func (m *mergedContext) free() {
 func (s *Stream) awaitMark(ctx context.Context, st *step) (err error) {
 	if !s.parks {
 		if !s.dirty {
-			return ctx.Err()
+			return errs.Context(ctx)
 		}
 		if err = s.placeMark(st); err != nil {
 			return err
@@ -342,5 +344,5 @@ func (s *Stream) awaitMark(ctx context.Context, st *step) (err error) {
 		return fmt.Errorf("its earlier work has not finished: %w", err)
 	}
 	s.dirty = false
-	return ctx.Err()
+	return errs.Context(ctx)
 }

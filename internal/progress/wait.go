@@ -4,6 +4,7 @@ import (
 	"context"
 	"runtime"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -56,8 +57,8 @@ func (m *Member) wait(ctx context.Context, op *proto.Op) error {
 		if ended() {
 			return nil
 		}
-		if err := ctx.Err(); err != nil {
-			return err
+		if ctx.Err() != nil {
+			return errs.Context(ctx)
 		}
 	}
 }
@@ -188,7 +189,7 @@ func (w *Waiter) SleepOn(ctx context.Context, op *proto.Op) error {
 		e.Unsubscribe(op, w)
 	}
 	if op.Running() {
-		return ctx.Err()
+		return errs.Context(ctx)
 	}
 	return nil
 }

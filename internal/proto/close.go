@@ -100,6 +100,9 @@ func (c *Conn) stopReceiving() {
 }
 
 func (c *Conn) failReceives(err error) {
+	if c.recvErr == nil && c.OnOver != nil {
+		c.OnOver(err)
+	}
 	c.recvErr = err
 	c.receiver.fail()
 	c.matcher.fail(err)
@@ -144,6 +147,9 @@ func (c *Conn) end() {
 	c.scratch = scratch{}
 	c.closed.complete(nil)
 	c.announceChange()
+	if c.OnEnded != nil {
+		c.OnEnded()
+	}
 }
 
 func (c *Conn) onClosing(h wire.Header) bool {

@@ -52,6 +52,11 @@ type Conn struct {
 	// Owner is for the layer above to find its own state.
 	Owner fmt.Stringer
 
+	// OnOver is called once, when nothing more can come from the peer, and OnEnded when the link is no longer
+	// used. Either may be nil. They run under the lock, in the middle of a change, so they may not use the Conn.
+	OnOver  func(why error)
+	OnEnded func()
+
 	Counts Counts
 	Mapped mapped.Moved // It needs no lock.
 
