@@ -95,7 +95,7 @@ func (m Miss) Register() (*Ref, error) {
 	p := &Ref{Range: m.Range, Access: m.access, cache: c, within: m.within, id: m.id, driver: m.driver}
 	keep := m.keep || m.anchor != nil && c.watchHeap(p, m.anchor)
 	if keep && !m.Quick {
-		defer c.takeTurn(m.Range)()
+		defer c.takeTurn(m.Range, m.access)()
 		if shared := c.find(m.Range, m.access, m.id); shared != nil {
 			p.cleanup.Stop()
 			return shared.orError()
@@ -118,20 +118,22 @@ func (m Miss) Register() (*Ref, error) {
 // opening is a slow registration that is being made, or is next.
 type opening struct {
 	Range
-	done chan struct{}
+	access Access
+	done   chan struct{}
 }
 
-// takeTurn waits for the slow registrations that cover r and began earlier. So the endpoints that send one
+// takeTurn waits for the earliest slow registration that could serve r. So the endpoints that send one
 // buffer at once share one registration of it. The caller ends its turn with the returned function.
-func (c *Cache) takeTurn(r Range) (end func()) {
-	mine := &opening{r, make(chan struct{})}
+func (c *Cache) takeTurn(r Range, access Access) (end func()) {
+	mine := &opening{r, access, make(chan struct{})}
 	c.mu.Lock()
 	earlier := slices.Clone(c.opening)
 	c.opening = append(c.opening, mine)
 	c.mu.Unlock()
 	for _, other := range earlier {
-		if other.covers(r) {
+		if other.covers(r) && (other.access == access || !access.Write) {
 			<-other.done
+			break // If its result is not cached, the others do not wait in line.
 		}
 	}
 	return func() {
