@@ -52,6 +52,14 @@ var (
 	// id, and dropped it.
 	ErrNoHandler = proto.ErrNoHandler
 
+	// ErrShutdown means that a call or an active message was refused because the peer is
+	// shutting down or closing. It was not started, and is safe to repeat elsewhere.
+	ErrShutdown = proto.ErrShutdown
+
+	// ErrAbandoned means that nobody waits for a reply: the caller's context has ended, it has
+	// refused the reply, or it has closed or is lost. It is also the context.Cause of its handler.
+	ErrAbandoned = proto.ErrAbandoned
+
 	// ErrCredentials means that a Dial failed because one side did not accept the
 	// other's secret or certificate, or because only one side has them.
 	ErrCredentials = auth.ErrRefused

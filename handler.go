@@ -2,28 +2,30 @@ package weft
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
-	"github.com/weftcomm/weft/internal/diag/errs"
+	"github.com/weftcomm/weft/internal/diag/latency"
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
 // Handler takes an active message. It may block, and may call anything of
-// Weft's. The context ends when the node closes. If it calls runtime.Goexit, as
-// testing.T.Fatal does, that counts as its return.
+// Weft's. If it calls runtime.Goexit, as testing.T.Fatal does, that counts as its return.
+//
+// The context ends when the node closes. That of a call has the caller's deadline, and also
+// ends if the caller gives up, or the endpoint ends, before the call has been answered.
 type Handler func(ctx context.Context, m Message)
 
 // Message is an active message that has arrived. Once its handler has returned,
-// only Peer, IsCall and Reply may be used.
+// only Peer, IsCall and the methods that reply may be used.
 type Message struct {
 	// Peer is the endpoint that carried the message.
 	Peer *Endpoint
 
 	// A Message is kept to four words, so that it is passed in registers. That saves a fifth of the latency.
-	inbox        *proto.Inbox
-	serial, call uint64
+	inbox  *proto.Inbox
+	serial uint64
+	call   *proto.IncomingCall
 }
 
 // Header returns the header, which is valid until the handler returns.
@@ -45,30 +47,47 @@ func (m Message) delivery() *proto.Delivery {
 //
 // Each handler has a goroutine of its own, and takes the messages of all peers
 // one at a time. While it is slow, their sends to its id wait, and all else goes
-// on. A nil h removes the handler, which first takes the messages that wait;
+// on. For handlers that block, or that call other nodes, use Serve.
+//
+// A nil h removes the handler, which first takes the messages that wait;
 // the next handler for that id starts after it.
 func (n *Node) Handle(id int, h Handler) error {
+	if h == nil {
+		return n.setHandler("handle", id, nil)
+	}
+	return n.setHandler("handle", id, func() (func(done chan<- struct{}), error) {
+		in, err := n.engine.OpenInbox(id)
+		if err != nil {
+			return nil, err
+		}
+		in.Owner = new(heldPayload)
+		return func(done chan<- struct{}) { n.dispatch(id, in, h, done) }, nil
+	})
+}
+
+// setHandler removes the handler for id if open is nil. Otherwise open makes the handler's queue, and returns
+// a function that runs the handler and closes done at its end.
+func (n *Node) setHandler(verb string, id int, open func() (run func(done chan<- struct{}), err error)) error {
 	if uint(id) >= wire.MaxHandlers {
-		return fmt.Errorf("weft: handle: %w", badID(id))
+		return fmt.Errorf("weft: %s: %w", verb, badID(id))
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if h == nil {
-		n.engine.CloseInbox(id)
+	if open == nil {
+		n.engine.CloseHandler(id)
 		return nil
 	}
-	in, err := n.engine.OpenInbox(id)
+	run, err := open()
 	if err != nil {
-		return fmt.Errorf("weft: handle id %d: %w", id, err)
+		return fmt.Errorf("weft: %s id %d: %w", verb, id, err)
 	}
-	in.Owner = new(heldPayload)
 	previous, done := n.dispatchers[id], make(chan struct{})
 	n.dispatchers[id] = done
 	go func() {
 		if previous != nil {
 			<-previous
 		}
-		n.dispatch(id, in, h, done)
+		run(done)
 	}()
 	return nil
 }
@@ -85,17 +104,29 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 		}
 	}()
 	var listen proto.Op
+	sampler := latency.Sampler{Into: &in.Counts.Latency}
 	for m := &in.Current; ; {
 		if m.Announced() {
 			releasePayload(in, n.config.Logger, id)
 		}
 		for !in.Next() {
+			sampler.Pause()
 			removed = !n.awaitMessage(in, &listen)
 			if removed {
 				return
 			}
 		}
-		h(n.life, Message{Peer: endpointOf(m.Conn), inbox: in, serial: m.Serial, call: m.Call})
+		ctx, message := n.life, Message{Peer: endpointOf(m.Conn), inbox: in, serial: m.Serial, call: m.Incoming}
+		if message.IsCall() {
+			ctx = (*callContext)(m.Incoming)
+		}
+		if sampler.Skip() {
+			h(ctx, message)
+			continue
+		}
+		began := n.clock.Now()
+		h(ctx, message)
+		sampler.Add(began, n.clock.Now())
 	}
 }
 
@@ -113,17 +144,7 @@ func (m Message) ticket() proto.Ticket { return proto.Ticket{Inbox: m.inbox, Ser
 // leaves it for the next. Fetch must begin before the handler returns, or the payload
 // is dropped.
 func (m Message) Fetch(ctx context.Context, buf Buffer) error {
-	ep, c := m.Peer, m.Peer.conn
-	ep.member.Lock()
-	defer ep.unlockOnPanic()
-	// What is here already needs no wait, and can be had while the node closes.
-	if err := errs.Context(ctx); err != nil && !c.Active.HasPayload(m.ticket()) {
-		ep.member.Unlock()
-		return failure(proto.Fetch, c, err)
-	}
-	op := ep.getOp()
-	_, err := ep.waitAndUnlock(ctx, op, proto.Fetch, c.Active.Fetch(op, m.ticket(), buf.mem()))
-	return err
+	return m.Peer.fetch(ctx, m.ticket(), m.call, buf.mem())
 }
 
 // StartFetch begins Fetch on r, as Endpoint.StartRecv does. The handler may
@@ -136,18 +157,4 @@ func (m Message) StartFetch(r *Request, buf Buffer) error {
 	ep.member.Lock()
 	defer ep.unlock()
 	return failed(proto.Fetch, m.Peer.conn, ep.conn.Active.Fetch(&r.op, m.ticket(), buf.mem()))
-}
-
-// IsCall reports whether the message came from Endpoint.Call, which waits for Reply.
-func (m Message) IsCall() bool { return m.call != 0 }
-
-var errNotCall = errors.New("the message is not a call, so nothing waits for a reply")
-
-// Reply answers a call, and returns when buf may be reused. Any goroutine may
-// reply, also after the handler has returned. A second reply is dropped.
-func (m Message) Reply(ctx context.Context, buf Buffer) error {
-	if !m.IsCall() {
-		return failure(proto.Reply, m.Peer.conn, errNotCall)
-	}
-	return m.Peer.sendActive(ctx, proto.Reply, wire.ReplyChannel, m.call, nil, buf)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft/internal/bulk/gpumover"
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -28,6 +29,8 @@ type Node struct {
 	config Config
 	side   handshake.Side
 
+	clock    clock
+	dropped  droppedContexts
 	refusals refusals
 
 	snapshotBusy  chan struct{} // It is full while a snapshot is being taken.
@@ -80,6 +83,8 @@ func open(cfg Config) (*Node, error) {
 		listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{},
 	}
 	n.refusals.events = make(chan refusedCaller, maxRecentRefusals)
+	n.clock.epoch = time.Now()
+	n.engine.Clock, n.engine.Allocate, n.engine.HandlerError = &n.clock, allocate, handlerError
 	n.engine.StageAll = cfg.StageGPU
 	n.engine.NewGPUMover = gpumover.New
 	n.engine.Limit = wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
@@ -111,31 +116,40 @@ func open(cfg Config) (*Node, error) {
 //
 // It refuses the keys of the node's regions from then on, but leaves their
 // memory for Region.Close to free. It does not wait for handlers, which go on
-// to take the messages that have arrived.
+// to take the messages that have arrived. Shutdown waits for them.
 func (n *Node) Close() error {
+	first, err := n.close(context.Background())
+	if !first {
+		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
+	}
+	return err
+}
+
+// close reports whether it was the first to be called. If the context ends, it aborts the endpoints that are left.
+func (n *Node) close(ctx context.Context) (first bool, err error) {
 	n.mu.Lock()
 	again := n.closed
 	n.closed = true
 	listeners := slices.Collect(maps.Keys(n.listeners))
 	n.mu.Unlock()
 	if again {
-		return fmt.Errorf("weft: close node: %w", net.ErrClosed)
+		return false, nil
 	}
 	n.engine.Close(net.ErrClosed)
 	n.end()
 	for _, l := range listeners {
 		_ = l.Close() // It fails only if it is closed already.
 	}
-	err := n.closeEndpoints()
+	err = n.closeEndpoints(ctx)
 	n.driver.Stop()
 	mapped.AwaitUnmaps()
 	n.watchdogDone.Wait()
-	return err
+	return true, err
 }
 
 // closeEndpoints closes all endpoints at once.
-func (n *Node) closeEndpoints() error {
-	ctx, cancel := context.WithTimeout(context.Background(), n.config.CloseTimeout)
+func (n *Node) closeEndpoints(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, n.config.CloseTimeout)
 	defer cancel()
 	endpoints := n.listEndpoints()
 	connected := make([]bool, len(endpoints))
@@ -165,9 +179,10 @@ func (n *Node) listEndpoints() []*Endpoint {
 
 // attach makes an endpoint of a finished handshake, or closes its link. For a Dial, l is nil.
 func (n *Node) attach(r handshake.Result, l *Listener, local, remote net.Addr) (*Endpoint, error) {
-	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate}
+	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate, done: make(chan struct{})}
 	ep.conn = n.engine.NewConn(r.Link, r.Window, &ep.member)
 	ep.conn.Owner, ep.stream.ep = ep, ep
+	ep.conn.OnOver = ep.onOver
 	ep.member.Init(&n.driver, ep.conn)
 	ep.path = Path{
 		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",

@@ -57,7 +57,7 @@ type StripeStats struct {
 type Failures struct {
 	PeerLost, Deadline, Truncated, Interrupted uint64
 
-	// Refused ones failed with ErrKeyRefused or ErrNoHandler.
+	// Refused ones failed with ErrKeyRefused, ErrNoHandler or ErrShutdown.
 	Refused uint64
 }
 
@@ -142,6 +142,9 @@ type NodeStats struct {
 	// Refused counts the connections that its listeners have turned away, by reason:
 	// "credentials", "protocol", "timeout", "crowded", "backlog", "no path" or "resources".
 	Refused map[string]uint64
+
+	// Handlers has each id that has had a handler, in rising order.
+	Handlers []HandlerStats
 }
 
 // Stats says what the endpoint has carried, and by which protocols.
@@ -172,7 +175,7 @@ func (ep *Endpoint) stats() Stats {
 
 // Stats sums up the node's endpoints. Its counts never fall, and it works after Close too.
 func (n *Node) Stats() NodeStats {
-	s := NodeStats{Refused: n.refusals.totals()}
+	s := NodeStats{Refused: n.refusals.totals(), Handlers: n.handlerStats()}
 	receives, failed := n.engine.AnyPeerCounts()
 	s.AnyPeerReceives, s.AnyPeerFailed = receives, Failures(failed)
 	n.mu.Lock()

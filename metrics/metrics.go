@@ -7,6 +7,7 @@
 package metrics
 
 import (
+	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -28,6 +29,8 @@ type collector struct {
 	all  []family
 
 	endpoints, opened, lost, bytes, messages, served, depth, stored, fallbacks, failures, refused family
+
+	handlerQueue, handlerRunning, handlerErrors, handlerLatency family
 }
 
 // NewCollector returns a collector that reads Node.Stats at each scrape, and costs nothing between scrapes.
@@ -54,6 +57,11 @@ func NewCollector(node *weft.Node) prometheus.Collector {
 	c.failures = define("failures_total", "Operations that failed.", "path", "cause")
 	c.refused = define("refused_connections_total",
 		"Connections that a listener turned away, before they had a path.", "reason")
+	c.handlerQueue = define("handler_queue_depth", "Messages that wait for their handler.", "id")
+	c.handlerRunning = define("handlers_running", "Messages that their handler is working on.", "id")
+	c.handlerErrors = define("handler_errors_total",
+		"Messages whose handler failed, that it never got, or whose callers gave up meanwhile.", "id", "cause")
+	c.handlerLatency = define("handler_duration_seconds", "The time from a handler's start to its return.", "id")
 	return c
 }
 
@@ -105,4 +113,21 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	for reason, count := range all.Refused {
 		emit(c.refused, count, strings.ReplaceAll(reason, " ", "_"))
 	}
+	for _, h := range all.Handlers {
+		id := strconv.Itoa(h.ID)
+		emit(c.handlerQueue, uint64(h.Queued), id)
+		emit(c.handlerRunning, uint64(h.Running), id)
+		emit(c.handlerErrors, h.Failed, id, "failed")
+		emit(c.handlerErrors, h.NotStarted, id, "not_started")
+		emit(c.handlerErrors, h.Abandoned, id, "abandoned")
+		out <- histogram(c.handlerLatency, h.Latency, id)
+	}
+}
+
+func histogram(f family, h weft.Histogram, labels ...string) prometheus.Metric {
+	buckets := map[float64]uint64{}
+	for _, b := range h.Buckets {
+		buckets[b.UpTo.Seconds()] = b.Count
+	}
+	return prometheus.MustNewConstHistogram(f.desc, h.Count, h.Sum.Seconds(), buckets, labels...)
 }

@@ -17,9 +17,21 @@ type ActiveMessages struct {
 	replies  *channel
 	busy     container.FIFO[*channel] // These channels may have something to post.
 
-	inboxes  []*Inbox // The connection's messages may be waiting in these.
-	calls    byID
-	lastCall uint64
+	// These are for this side's calls.
+	calls        byID
+	lastCall     uint64
+	spare        container.FreeList[Op] // These are for their requests.
+	peerDraining bool
+
+	// These are for the peer's messages and calls.
+	inboxes        []*Inbox     // Its messages may be waiting in these.
+	peerQueues     []*peerQueue // They may be waiting in these too.
+	unhandled      int          // A handler has this many of them, or is yet to get them.
+	open           container.Numbered[IncomingCall]
+	slab           []IncomingCall
+	errorTexts     container.FIFO[[]byte] // These are the payloads of the CallFailed frames in Conn.control.
+	drainAnnounced bool
+
 	// unfetched has the announced payloads that a handler may still fetch, or is fetching.
 	unfetched map[uint64]*message
 
@@ -32,6 +44,7 @@ type channel struct {
 	queue   container.List[Op]
 	busy    bool
 	inbox   *Inbox       // This is the last Inbox in which a message has had to wait.
+	peer    *peerQueue   // It is nil unless the last message that had to wait was for a Service.
 	serving *Inbox       // This Inbox's Current message came on the channel. It is nil between messages.
 	credit  wire.Credits // This side may still send this much.
 	granted wire.Credits // The peer may still send this much.
@@ -66,10 +79,13 @@ func noHandler(id uint64) error {
 }
 
 // TryActive sends an active message whole, if that can be done at once. The id is a handler's, or
-// wire.ReplyChannel. The call is from ExpectReply or a Delivery, or is 0.
+// wire.ReplyChannel. The call is from expectReply or a Delivery, or is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
 	ch, size := c.Active.channel(id), len(header)+buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.Empty() || !ch.covers(size) {
+		return false
+	}
+	if c.Active.peerDraining && id != wire.ReplyChannel {
 		return false
 	}
 	frame := header
@@ -81,28 +97,42 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	case buf.Len() > 0:
 		frame = c.scratch.join(header, buf)
 	}
-	h := wire.Header{Kind: wire.Active, A: wire.Pair(id, len(header)), B: call}
+	h := wire.Header{Kind: wire.Active, A: wire.ActiveWord(id, len(header)), B: call}
+	if call != 0 && id != wire.ReplyChannel {
+		h.A |= c.Active.timeLeft(call)
+	}
 	if r := c.Link.Post(h, frame); r != transport.Sent && !c.notePost(r) {
 		return false
 	}
 	c.spend(ch, size)
+	if call != 0 {
+		c.Active.callPosted(id, call)
+	}
 	return true
 }
 
 // Send begins op as an active message, with the arguments of TryActive. An error means that it has
 // not begun.
 func (am *ActiveMessages) Send(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
-	c := am.conn
-	kind := Active
-	if id == wire.ReplyChannel {
-		kind = Reply
-	}
 	if uint64(buf.Len()) > wire.MaxMessage {
 		return tooLarge(buf)
 	}
-	ch := am.channel(id)
-	if ch.queue.Empty() && !ch.covers(am.frameSizeOf(len(header), buf.Len())) {
-		c.catchUp() // A goroutine that only sends has not seen the credit that came back.
+	am.lookForCredit(id, len(header), buf.Len())
+	return am.send(op, id, call, header, buf)
+}
+
+// lookForCredit polls if a message would wait for credit. A goroutine that only sends has not seen what came back.
+func (am *ActiveMessages) lookForCredit(id, headerSize, size int) {
+	if ch := am.channel(id); ch.queue.Empty() && !ch.covers(am.frameSizeOf(headerSize, size)) {
+		am.conn.catchUp()
+	}
+}
+
+func (am *ActiveMessages) send(op *Op, id int, call uint64, header []byte, buf mem.Buffer) error {
+	c, ch := am.conn, am.channel(id)
+	kind := Active
+	if id == wire.ReplyChannel {
+		kind = Reply
 	}
 	if !c.begin(op, kind) {
 		return c.beginError(op)
@@ -110,6 +140,11 @@ func (am *ActiveMessages) Send(op *Op, id int, call uint64, header []byte, buf m
 	op.describe(c, 0, buf.Len())
 	op.buf, op.moved, op.cursor, op.header, op.call = buf, 0, mem.Cursor{}, header, call
 	op.channel = ch
+	if am.peerDraining && kind == Active && !c.closing {
+		op.state = queued
+		c.retire(op, ErrShutdown)
+		return nil
+	}
 	am.markBusy(ch)
 	c.enqueue(op, &ch.queue)
 	return nil
@@ -141,10 +176,17 @@ func (am *ActiveMessages) frameSizeOf(header, payload int) int {
 
 func (am *ActiveMessages) post(ch *channel, kind wire.Kind, call uint64, headerSize int, payload []byte) bool {
 	c := am.conn
-	if !c.post(wire.Header{Kind: kind, A: wire.Pair(ch.id, headerSize), B: call}, payload) {
+	h := wire.Header{Kind: kind, A: wire.ActiveWord(ch.id, headerSize), B: call}
+	if call != 0 && ch.id != wire.ReplyChannel {
+		h.A |= am.timeLeft(call)
+	}
+	if !c.post(h, payload) {
 		return false
 	}
 	c.spend(ch, len(payload))
+	if call != 0 {
+		am.callPosted(ch.id, call)
+	}
 	return true
 }
 
@@ -235,54 +277,4 @@ func (am *ActiveMessages) creditPosted(h wire.Header) {
 	messages, bytes := wire.SplitPair(h.B)
 	ch.granted.Messages += int64(messages)
 	ch.granted.Bytes += int64(bytes)
-}
-
-// ExpectReply begins op, which receives into buf the reply to the returned call.
-func (am *ActiveMessages) ExpectReply(op *Op, buf mem.Buffer) (call uint64, err error) {
-	c := am.conn
-	if !c.begin(op, Call) {
-		return 0, c.beginError(op)
-	}
-	am.lastCall++
-	if c.recvErr != nil {
-		c.finish(op, c.noMore())
-	} else {
-		op.state, op.id, op.buf = calling, am.lastCall, buf
-		am.calls.add(op)
-	}
-	return am.lastCall, nil
-}
-
-// onReply gives a reply to its call. It drops one whose call has been given up or answered.
-func (am *ActiveMessages) onReply(d *Delivery) {
-	op := am.calls.get(d.Call)
-	if op == nil {
-		am.skip(d)
-		return
-	}
-	am.calls.remove(op)
-	am.take(op, d)
-	am.skip(d) // If the call is given up, nothing else wants its reply.
-}
-
-// endCall fails a call that waits for its reply.
-func (am *ActiveMessages) endCall(op *Op, err error) {
-	am.calls.remove(op)
-	am.conn.finish(op, err)
-}
-
-func (am *ActiveMessages) failCalls(err error) {
-	for _, op := range am.calls.all() {
-		am.endCall(op, err)
-	}
-}
-
-func (am *ActiveMessages) onUnhandled(h wire.Header) bool {
-	c := am.conn
-	if h.B == 0 {
-		c.flusher.noteDropped(fmt.Errorf("%w, and dropped a message", noHandler(h.A)), 0)
-	} else if op := am.calls.get(h.B); op != nil {
-		am.endCall(op, noHandler(h.A))
-	}
-	return c.keepPolling()
 }

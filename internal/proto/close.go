@@ -45,9 +45,13 @@ func (c *Conn) Close() (begun bool) {
 	partial := c.receiver.incoming.count + len(c.Active.unfetched) + c.discarded + c.matcher.countAnnounced()
 	c.closed.since = c.engine.date()
 	c.Active.pruneInboxes(true)
+	closing := wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)}
+	if c.Active.open.Len() == 0 {
+		closing.B |= wire.NoOpenCalls
+	}
 	c.stopReceiving()
 	c.sendErr = net.ErrClosed
-	c.queueControl(wire.Header{Kind: wire.Closing, A: c.seen, B: uint64(partial)})
+	c.queueControl(closing)
 	c.pumpSoon()
 	return true
 }
@@ -80,6 +84,7 @@ func (c *Conn) fail(lost error) {
 		if !c.closing {
 			c.sendErr, c.lost = lost, lost
 			c.failReceives(lost)
+			c.Active.abandonCalls(lost)
 			c.matcher.hideAnnounced()
 		}
 	}
@@ -97,6 +102,7 @@ func (c *Conn) stopReceiving() {
 	c.Stream.discard()
 	c.matcher.dropAll()
 	c.Active.dropPayloads()
+	c.Active.endCalls(net.ErrClosed)
 }
 
 func (c *Conn) failReceives(err error) {
@@ -144,7 +150,7 @@ func (c *Conn) end() {
 	c.target.dropGrants()
 	c.gpu.close()
 	c.control, c.sender.outgoing, c.receiver.incoming = container.FIFO[wire.Header]{}, byID{}, byID{}
-	c.scratch = scratch{}
+	c.scratch, c.Active.errorTexts = scratch{}, container.FIFO[[]byte]{}
 	c.closed.complete(nil)
 	c.announceChange()
 	if c.OnEnded != nil {
@@ -158,8 +164,12 @@ func (c *Conn) onClosing(h wire.Header) bool {
 	}
 	// The peer may have received an in-place send that the link has not yet reported as complete.
 	c.reclaim()
-	if h.A != c.sent() || h.B != 0 || c.hasSends() {
+	if h.A != c.sent() || h.B&^wire.NoOpenCalls != 0 || c.hasSends() {
 		c.closeErr = errPeerClosed
+	}
+	c.Active.abandonCalls(errPeerClosed)
+	if h.B&wire.NoOpenCalls != 0 {
+		c.Active.onNoneOpen()
 	}
 	// A peer that closes as soon as it has its last message never sees the flush behind that message.
 	c.closingReceived = true

@@ -57,7 +57,7 @@ func (f *Failures) count(op *Op, err error) {
 	case errors.Is(err, context.Canceled):
 	case errors.Is(err, ErrInterrupted):
 		f.Interrupted++
-	case errors.Is(err, ErrKeyRefused), errors.Is(err, ErrNoHandler):
+	case errors.Is(err, ErrKeyRefused), errors.Is(err, ErrNoHandler), errors.Is(err, ErrShutdown):
 		f.Refused++
 	}
 }

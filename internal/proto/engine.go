@@ -26,10 +26,21 @@ var (
 	ErrAccess      = errors.New("access refused")
 	ErrKeyRefused  = errors.New("key refused")
 	ErrNoHandler   = errors.New("no handler")
+	ErrAbandoned   = errors.New("the caller has given the call up")
+	ErrShutdown    = errors.New("the peer is shutting down")
 )
 
+// Clock is the exact time, which only calls with deadlines need.
+type Clock interface {
+	// Now returns the time since some moment before the Engine was made.
+	Now() time.Duration
+
+	// Until returns the time that is left before a deadline.
+	Until(deadline time.Time) time.Duration
+}
+
 // Engine is what the connections of one node share: the receives for any peer, the regions, and the
-// handlers' inboxes. Its methods are safe for concurrent use, and their callers hold no connection's lock.
+// handlers' queues. Its methods are safe for concurrent use, and their callers hold no connection's lock.
 //
 // Its own lock is taken after a connection's. It is held only to change queues, and never across a copy,
 // a call of a link, or a wait. A message that meets a receive of its own connection does not take it.
@@ -46,10 +57,20 @@ type Engine struct {
 	// StartClock is called for the time after StopClock. It must call SetClock.
 	StartClock func() time.Duration
 
+	// Clock times the deadlines of calls.
+	Clock Clock
+
+	// Allocate returns the memory for a large reply. It is called with no lock.
+	Allocate func(size int) ([]byte, error)
+
+	// HandlerError returns the error of a call whose handler has failed.
+	HandlerError func(code uint32, text string) error
+
 	// Every connection reads these, and they seldom change.
 	now          atomic.Int64          // See SetClock.
 	anyPeerPosts atomic.Uint64         // This counts the receives for any peer. It changes under mu.
 	closed       atomic.Pointer[error] // It is set under mu.
+	draining     atomic.Bool           // See Drain.
 
 	_ cpu.CacheLinePad
 
@@ -74,9 +95,10 @@ type Engine struct {
 	armedRegions   container.List[Region] // A goroutine sleeps on a word in each of these.
 	lateChecks     int                    // Sweep has yet to check armedRegions this many times.
 
-	inboxes       []*Inbox // These are indexed by handler id, and nil where there is no handler.
-	draining      []*Inbox // These have closed, but their handlers may still be running.
-	leftoverBytes int      // See maxLeftover.
+	handlers      []*handler // These are indexed by handler id, and nil where there has been no handler.
+	inboxes       []*Inbox   // These are open, or their handlers may still be running.
+	services      []*Service // So are these.
+	leftoverBytes int        // See maxLeftover.
 
 	_ cpu.CacheLinePad
 }
@@ -99,8 +121,10 @@ func (e *Engine) Close(err error) {
 			e.finish(op, err)
 		}
 	}
-	for id := range e.inboxes {
-		e.closeInbox(id)
+	for _, h := range e.handlers {
+		if h != nil {
+			h.close()
+		}
 	}
 	// The Revoke frames leave in this order, so it must not depend on the map's.
 	byKey := func(a, b *Region) int { return bytes.Compare(a.Key[:], b.Key[:]) }

@@ -189,8 +189,13 @@ func (x *explainer) reason(op *Op) string {
 		return x.forMessage(op)
 	case watching:
 		return x.forWord(op)
-	case calling:
+	case calling, settling:
+		if request := op.calling.other; request != nil && request.Pending() {
+			return x.behind(request)
+		}
 		return "the peer's handler has not replied"
+	case allocating:
+		return "the memory for its reply is being allocated"
 	case copying:
 		return forGPU
 	case offloaded:

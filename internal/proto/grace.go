@@ -116,3 +116,9 @@ func (r *receiver) notePassed(op *Op, serial uint64) {
 		}
 	}
 }
+
+// Traffic returns a count that grows while bytes move on the connection, in either direction.
+func (c *Conn) Traffic() uint64 { return c.Counts.BytesSent + c.bytesReceived() }
+
+// Heard returns a count that grows while the peer sends messages or bytes.
+func (c *Conn) Heard() uint64 { return c.Counts.Received + c.bytesReceived() }

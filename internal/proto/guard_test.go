@@ -51,6 +51,10 @@ func (c *Conn) finishOffloadedAndProgress() {
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {
 	g := new(testGuard)
 	e.NewGPUMover = gpumover.New
+	e.HandlerError = func(code uint32, text string) error { return handlerFailure{code, text} }
+	if e.Clock == nil {
+		e.Clock = new(runClock)
+	}
 	g.conn = e.NewConn(link, theirs, g)
 	return g.conn
 }

@@ -50,7 +50,7 @@ func newVictim(t *testing.T) *victim {
 	x.feed(frame{kind: wire.Attach, a: 1, size: len(wire.Key{})},
 		frame{kind: wire.Attach, a: 2, size: len(wire.Key{}), words: [4]uint64{1}},
 		frame{kind: wire.Attached, a: 1, b: wire.Grant{Result: wire.Registered, Rights: wire.AllRights, Size: 1000}.Word()})
-	_, callErr := x.conn.Active.ExpectReply(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]))
+	_, callErr := x.conn.Active.expectReply(&x.ops[7], mem.Bytes(x.memory[9*slotSize:][:100]), &CallSpec{})
 	err := errors.Join(
 		callErr, x.ops[6].Err,
 		x.conn.Access(&x.ops[6], Get, &Access{Remote: remote}, mem.Bytes(x.memory[7*slotSize:8*slotSize])),
@@ -184,8 +184,11 @@ func TestPeerThatBreaksARuleIsLost(t *testing.T) {
 		{"more requests", slices.Repeat([]frame{span(wire.Read, 1, 0, 8)}, 2*wire.MaxReads+1)},
 
 		{"malformed active", []frame{{kind: wire.Active, a: wire.ReplyChannel + 1}}},
-		{"malformed active", []frame{{kind: wire.Active, a: wire.Pair(1, 9), size: 8}}},
+		{"malformed active", []frame{{kind: wire.Active, a: wire.ActiveWord(1, 9), size: 8}}},
 		{"malformed active", []frame{{kind: wire.ActiveRTS, a: 1, size: 7}}},
+		{"number is in use", []frame{{kind: wire.Active, a: 1, b: 5}, {kind: wire.Active, a: 1, b: 5}}},
+		{"malformed failure", []frame{{kind: wire.CallFailed, a: uint64(wire.LastCallFailure) + 1, b: 1}}},
+		{"malformed failure", []frame{{kind: wire.CallFailed, b: 1, size: wire.MaxErrorText + 1}}},
 		{"over the size limit", []frame{{kind: wire.ActiveRTS, a: 1, size: 8, words: [4]uint64{1 << 63}}}},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1}}, wire.ChannelMessages+1)},
 		{"beyond its credit", slices.Repeat([]frame{{kind: wire.Active, a: 1, size: wire.MaxEager}},
@@ -259,7 +262,7 @@ func FuzzFrames(f *testing.F) {
 				copy(x.region.Data, bytes.Repeat([]byte{guardByte}, slotSize))
 			default:
 				if x.inbox.Next() {
-					_ = x.conn.Active.Fetch(op, Ticket{x.inbox, x.inbox.Current.Serial}, buf)
+					_ = x.conn.Active.Fetch(op, Ticket{Inbox: x.inbox, Serial: x.inbox.Current.Serial}, buf)
 				}
 			}
 		}

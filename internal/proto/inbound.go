@@ -76,6 +76,12 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.Active.onCredit(h)
 	case wire.Unhandled:
 		return c.Active.onUnhandled(h)
+	case wire.CallCancel:
+		return c.Active.onCallCancel(h)
+	case wire.CallFailed:
+		return c.Active.onCallFailed(h, payload)
+	case wire.Draining:
+		return c.Active.onDraining()
 	case wire.StreamCredit:
 		return c.Stream.onCredit(h)
 	case wire.StreamEnd:

@@ -1,12 +1,11 @@
 package proto
 
 import (
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
@@ -25,6 +24,8 @@ type Inbox struct {
 
 	// Fetched is the serial of the latest announced message that Fetch was called for. It needs no lock.
 	Fetched atomic.Uint64
+
+	Counts *HandlerCounts
 
 	engine  *Engine
 	id      int
@@ -50,6 +51,9 @@ type Delivery struct {
 	Serial uint64 // This is its place among its Inbox's messages.
 	Len    int    // This is the length of the payload.
 
+	Incoming *IncomingCall // It is nil unless the message is a call.
+
+	arrived    time.Duration // A call that has a deadline came at this time.
 	frame      []byte
 	headerSize int
 	id         uint64   // It is 0 unless the payload is still with the sender.
@@ -70,42 +74,22 @@ func (d *Delivery) Payload() []byte { return d.frame[d.headerSize:len(d.frame):l
 func (e *Engine) OpenInbox(id int) (*Inbox, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.inboxes = append(e.inboxes, make([]*Inbox, max(id+1-len(e.inboxes), 0))...)
-	switch {
-	case e.closeErr() != nil:
-		return nil, e.closeErr()
-	case e.inboxes[id] != nil:
-		return nil, errors.New("the id has a handler already")
+	h, err := e.vacantHandler(id)
+	if err != nil {
+		return nil, err
 	}
-	e.inboxes[id] = &Inbox{engine: e, id: id, scratch: make([]byte, fastFrame)}
-	return e.inboxes[id], nil
+	h.inbox = &Inbox{Counts: &h.counts, engine: e, id: id, scratch: make([]byte, fastFrame)}
+	over := func(in *Inbox) bool { return in.spent() && !in.atWork() }
+	e.inboxes = append(slices.DeleteFunc(e.inboxes, over), h.inbox)
+	return h.inbox, nil
 }
 
 // fastFrame is the largest message that takes an Inbox's fast path.
 const fastFrame = 4 << 10
 
-// CloseInbox has later messages for id refused. Those that wait can still be taken.
-func (e *Engine) CloseInbox(id int) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.closeInbox(id)
-}
-
-func (e *Engine) closeInbox(id int) {
-	if in := e.inbox(id); in != nil {
-		in.closed.Store(true)
-		e.inboxes[id] = nil
-		finished := func(in *Inbox) bool { return in.spent() && !in.atWork() }
-		e.draining = append(slices.DeleteFunc(e.draining, finished), in)
-		in.endListen(net.ErrClosed)
-	}
-}
-
-func (e *Engine) inbox(id int) *Inbox {
-	if id < len(e.inboxes) {
-		return e.inboxes[id]
-	}
-	return nil
+func (in *Inbox) close() {
+	in.closed.Store(true)
+	in.endListen(net.ErrClosed)
 }
 
 func (in *Inbox) atWork() bool { return in.working.Load() != 0 }
@@ -153,7 +137,7 @@ func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 		if sender := in.popFrom(c); sender != c {
 			return false, sender
 		}
-		if d.id == 0 || c.Active.payload(d.id) != nil {
+		if c.Active.mayStart(d, in.Counts) {
 			in.present(c.Active.channel(in.id))
 			return true, nil
 		}
@@ -185,19 +169,14 @@ func (in *Inbox) endCurrent() {
 	c.Active.refund(ch, len(d.frame))
 	ch.serving = nil
 	in.working.Set(0)
-	d.Conn, d.Serial, d.held = nil, 0, nil
+	c.Active.unhandled--
+	d.Conn, d.Serial, d.held, d.Incoming = nil, 0, nil, nil
 	if d.store != nil {
 		d.store.free()
 	}
 }
 
-// maxLeftover bounds the memory of the messages that still wait for their handlers after this side has
-// closed their connections. Credit does not bound those.
-const maxLeftover = 64 << 20
-
-func (d *Delivery) cost() int { return 2*len(d.frame) + 256 }
-
-// pruneInboxes drops c's messages from the inboxes, as this side closes. With keep set, those that have
+// pruneInboxes drops c's messages from the handlers' queues, as this side closes. With keep set, those that have
 // arrived whole stay, since their sender counts them as delivered. Past maxLeftover the rest are lost,
 // unless no more connections can come.
 func (am *ActiveMessages) pruneInboxes(keep bool) {
@@ -210,11 +189,12 @@ func (am *ActiveMessages) pruneInboxes(keep bool) {
 			switch d := in.queue.Pop(); {
 			case d.Conn != c:
 				in.queue.Push(d)
-			case keep && d.id == 0 && lost == 0 && (e.leftoverBytes+d.cost() <= maxLeftover || e.closeErr() != nil):
-				e.leftoverBytes += d.cost()
+			case keep && d.id == 0 && lost == 0 && e.keepLeftover(&d):
 				in.queue.Push(d)
 			default:
 				in.waiting.Add(-1)
+				in.Counts.NotStarted.Add(1)
+				am.unhandled--
 				d.store.free()
 				if d.id == 0 {
 					lost++
@@ -223,6 +203,7 @@ func (am *ActiveMessages) pruneInboxes(keep bool) {
 		}
 	}
 	am.inboxes = nil
+	lost += am.pruneServices(keep)
 	if keep && lost > 0 {
 		c.flusher.noteDropped(fmt.Errorf("%w: %d of the peer's active messages were dropped, "+
 			"since %d MiB from closed endpoints wait for their handlers",
@@ -287,12 +268,15 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
 	in.noteSender(c)
 	h, frame := c.peeker.Peek(true)
-	id, headerSize := wire.SplitPair(h.A)
+	id, headerSize, _ := wire.SplitActiveWord(h.A)
 	n := len(frame)
 	if h.Kind != wire.Active || id != in.id || headerSize > min(n, wire.MaxHeader) || n > room {
 		return false
 	}
 	if in.closed.Load() { // The frame may have been sent after the handler was removed.
+		return false
+	}
+	if h.B != 0 && !c.Active.tryOpenCall(d, h) {
 		return false
 	}
 	if mem.IsWords(n) {
@@ -302,6 +286,7 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	}
 	c.peeker.Skip()
 	c.chargeChannel(ch, n)
+	c.Active.unhandled++
 	in.serial++
 	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
 	ch.serving = in
@@ -310,84 +295,14 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	return true
 }
 
-func (c *Conn) chargeChannel(ch *channel, size int) bool {
-	c.seen++
-	c.Counts.arrived(1, size)
-	ch.granted.Messages--
-	ch.granted.Bytes -= int64(size)
-	return ch.granted.Messages >= 0 && ch.granted.Bytes >= 0
-}
-
-func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
-	c := am.conn
-	id, headerSize := wire.SplitPair(h.A)
-	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
-	if id > wire.ReplyChannel || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
-		h.Kind == wire.ActiveRTS && d.Len != sizeField {
-		return c.violation("a malformed active message", h)
-	}
-	ch := am.channel(id)
-	if !c.chargeChannel(ch, len(frame)) {
-		return c.violation(beyondCredit, h)
-	}
-	if h.Kind == wire.ActiveRTS {
-		size := binary.LittleEndian.Uint64(frame[headerSize:])
-		if size > wire.MaxMessage {
-			return c.violation(overSize, h)
-		}
-		c.Counts.BytesReceived -= sizeField
-		d.id, d.Len = c.receiver.nextID(), int(size)
-	}
-	queued := !c.closing && id != wire.ReplyChannel && am.queueDelivery(ch, d)
-	wanted := queued || !c.closing && id == wire.ReplyChannel
-	switch {
-	case d.id != 0 && wanted:
-		am.expectPayload(d.Len)
-	case d.id != 0:
-		c.receiver.takeID()
-	}
-	switch {
-	case c.closing:
-		return true
-	case queued:
-		// Without a fast path, the handler gains nothing from frames that stay in the link. And if it
-		// has many at once, its replies can leave together.
-		return c.peeker == nil || c.keepPolling()
-	case id == wire.ReplyChannel:
-		am.onReply(&d)
-	case c.engine.closeErr() != nil: // The handlers went with the node, and Closing is about to say so.
-		c.discarded++
-	case d.id != 0:
-		c.queueControl(wire.Header{Kind: wire.Decline, A: d.id, B: uint64(wire.NoHandler)})
-	default:
-		c.queueControl(wire.Header{Kind: wire.Unhandled, A: uint64(id), B: d.Call})
-	}
-	am.refund(ch, len(frame))
-	return am.calls.count > 0 || c.keepPolling() // Other callers wait for the frames behind this one.
-}
-
-// queueDelivery puts a copy of d in the Inbox for ch's id, and reports whether there is one.
-func (am *ActiveMessages) queueDelivery(ch *channel, d Delivery) bool {
-	c := am.conn
-	d.store = newMessage(len(d.frame))
-	mem.Copy(d.store.data, d.frame)
-	d.frame = d.store.data
-
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	in := c.engine.inbox(ch.id)
-	if in == nil {
-		d.store.free()
-		return false
-	}
-	c.Named = true
-	in.queue.Push(d)
+// queueDelivery gives in a message that has come on ch. The caller holds the engine's lock.
+func (am *ActiveMessages) queueDelivery(in *Inbox, ch *channel, d *Delivery) {
+	in.queue.Push(*d)
 	in.waiting.Add(1)
 	if ch.inbox != in {
 		ch.inbox, am.inboxes = in, append(slices.DeleteFunc(am.inboxes, (*Inbox).spent), in)
 	}
 	in.endListen(nil)
-	return true
 }
 
 func (in *Inbox) spent() bool { return in.closed.Load() && in.queue.Len() == 0 }

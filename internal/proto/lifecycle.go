@@ -112,6 +112,10 @@ func (c *Conn) finish(op *Op, err error) {
 	if op.task != nil {
 		c.tasks.leave(op)
 	}
+	if op.inCall {
+		c.Active.finish(op, err)
+		return
+	}
 	if op.anyPeer {
 		c.engine.mu.Lock()
 		c.engine.finish(op, err)
@@ -151,6 +155,9 @@ func (op *Op) wakeWaiters() {
 // Cancel completes op at once, with cause unless it has just succeeded. A receive gives its message back.
 // Op.Grace says when it is better to wait a little first.
 func (c *Conn) Cancel(op *Op, cause error) {
+	if op.Kind == Call && op.Pending() {
+		c.Active.cancelRequest(op, cause)
+	}
 	switch op.state {
 	case idle, done:
 	case posted, probing:
@@ -164,8 +171,11 @@ func (c *Conn) Cancel(op *Op, cause error) {
 	case waiting:
 		op.leave()
 		c.finish(op, cause)
-	case calling:
-		c.Active.endCall(op, cause)
+	case calling, allocating:
+		c.Active.giveUpCall(op, cause)
+		c.pumpSoon()
+	case settling:
+		c.finish(op, op.Err)
 	case copying:
 		op.gpu.transfer.Wait()
 		c.finishRecv(op)

@@ -12,13 +12,14 @@ import (
 // This file is the simulation's active messages. The header of each is its index on its side.
 
 const (
-	handlerIDs = 2
+	handlerIDs = 3
 	forEver    = math.MaxInt
 )
 
 // handlerQueue is the handlers of one id. One that was removed takes what waits before the next starts.
 type handlerQueue struct {
 	inboxes      []*Inbox
+	crews        []*crew // in place of inboxes, for concurrentID
 	listening    *call
 	lackedUntil  int // the clock when the id last had no handler
 	removedUntil int // the same, but leaving out the node's close
@@ -28,7 +29,10 @@ type activeTraffic struct {
 	actives []*call
 	next    [handlerIDs]int // all before these are handled or passed over
 	awaited map[uint64]*call
-	owed    []uint64 // the peer's calls, which a handler has yet to answer
+	owed    []*IncomingCall // the peer's calls, which a handler has yet to answer
+	held    []heldReply
+
+	peerQueues []*peerQueue
 
 	channelWindow wire.Credits
 }
@@ -36,10 +40,16 @@ type activeTraffic struct {
 func (h *host) lacksHandler(id int) bool { return h.handlers[id].lackedUntil == forEver }
 
 func (r *run) setHandler(h *host, id int) {
-	in, err := h.engine.OpenInbox(id)
-	r.ok(err)
 	l := &h.handlers[id]
-	l.inboxes = append(l.inboxes, in)
+	if id == concurrentID {
+		service, err := h.engine.OpenService(id, pick(r, 1, 2, 5))
+		r.ok(err)
+		l.crews = append(l.crews, &crew{Service: service, awake: 1, workers: 1})
+	} else {
+		in, err := h.engine.OpenInbox(id)
+		r.ok(err)
+		l.inboxes = append(l.inboxes, in)
+	}
 	if l.lackedUntil == forEver {
 		l.lackedUntil, l.removedUntil = r.clock, r.clock
 	}
@@ -54,7 +64,7 @@ func (r *run) toggleHandler(s *side) {
 	default:
 		r.note(h, "handler", "is removed")
 		h.handlers[id].lackedUntil, h.handlers[id].removedUntil = forEver, forEver
-		h.engine.CloseInbox(id)
+		h.engine.CloseHandler(id)
 	}
 }
 
@@ -82,42 +92,23 @@ func (r *run) narrowChannels(s *side) {
 		owed.Bytes = wire.ChannelBytes/4 - credit.Bytes + int64(s.link.MaxEager)
 	}
 	s.channelWindow = wire.Credits{Messages: credit.Messages + owed.Messages, Bytes: credit.Bytes + owed.Bytes}
-	for _, id := range [...]int{0, 1, wire.ReplyChannel} {
+	for _, id := range [...]int{0, 1, concurrentID, wire.ReplyChannel} {
 		theirs := s.peer.conn.Active.channel(id)
 		s.conn.Active.channel(id).credit, theirs.granted, theirs.owed = credit, credit, owed
 	}
 }
 
 func (r *run) active(s *side) {
-	var id uint64
-	var reply *call
-	handler := r.rng.IntN(handlerIDs)
-	if r.oneIn(2) {
-		reply = r.newCall(s.host, s, Call, pick(r, 30, 2000, 2000))
-		reply.handler, reply.check = handler, func() { r.checkContents(reply, reply.other.want) }
-		r.begins(reply)
-		var err error
-		id, err = s.conn.Active.ExpectReply(reply.op, r.buffer(reply.buf))
-		r.ok(err)
-		if s.awaited == nil {
-			s.awaited = map[uint64]*call{}
-		}
-		s.awaited[id] = reply
-	}
 	c := r.newOutput(s, Active, body(r.clock, r.size(pick(r, 2000, s.link.MaxEager))))
 	header := binary.LittleEndian.AppendUint32(nil, uint32(len(s.actives)))
-	c.handler, c.tag, s.actives = handler, id, append(s.actives, c)
+	c.handler, s.actives = r.rng.IntN(handlerIDs), append(s.actives, c)
 	c.after = func() { spoil(header) }
 	c.waits = func() bool { return r.waitsForHandler(c) }
-	if reply != nil {
-		reply.waits = func() bool {
-			if reply.other != nil {
-				return reply.other.failed()
-			}
-			return !c.succeeded() || c.handled || s.peer.inInbox(c) || s.peer.closed
-		}
+	if r.oneIn(2) {
+		r.callHandler(c, header)
+	} else {
+		r.sendActive(c, c.handler, 0, header)
 	}
-	r.sendActive(c, handler, id, header)
 }
 
 func (r *run) sendActive(c *call, channel int, id uint64, header []byte) {
@@ -131,6 +122,9 @@ func (r *run) sendActive(c *call, channel int, id uint64, header []byte) {
 
 // deliveries calls f for each of the peer's messages that s keeps for a handler.
 func (s *side) deliveries(id int, f func(*Delivery)) {
+	for _, w := range s.host.handlers[id].crews {
+		w.queuedJobs(s, f)
+	}
 	for _, in := range s.host.handlers[id].inboxes {
 		if in.Current.Conn == s.conn {
 			f(&in.Current)
@@ -149,10 +143,14 @@ func (s *side) messageOf(d *Delivery) (index int, m *call) {
 }
 
 func (s *side) inInbox(m *call) (found bool) {
-	s.deliveries(m.handler, func(d *Delivery) {
+	look := func(d *Delivery) {
 		_, other := s.messageOf(d)
 		found = found || other == m
-	})
+	}
+	s.deliveries(m.handler, look)
+	for _, job := range s.jobs(m.handler) {
+		look(&job.Delivery)
+	}
 	return found
 }
 
@@ -172,6 +170,9 @@ func (r *run) handle(s *side) { r.dispatch(s.host, r.rng.IntN(handlerIDs)) }
 
 // dispatch is one turn of a handler's goroutine, and reports whether that was awake.
 func (r *run) dispatch(h *host, id int) bool {
+	if id == concurrentID {
+		return r.work(h)
+	}
 	l := &h.handlers[id]
 	if len(l.inboxes) == 0 || l.listening != nil {
 		return false
@@ -194,45 +195,44 @@ func (r *run) dispatch(h *host, id int) bool {
 	if in.Current.store == nil {
 		r.note(h, "fast path", "next")
 	}
-	r.takeDelivery(in)
+	r.takeDelivery(&in.Current, id, Ticket{Inbox: in, Serial: in.Current.Serial})
 	return true
 }
 
-func (r *run) takeDelivery(in *Inbox) {
-	d := &in.Current
+func (r *run) takeDelivery(d *Delivery, id int, t Ticket) {
 	s := d.Conn.Owner.(*side)
 	var m *call
 	if !s.tainted {
-		m = r.checkDelivery(s, d, in.id)
+		m = r.checkDelivery(s, d, id)
 	}
 	if d.Call != 0 {
-		s.owed = append(s.owed, d.Call)
+		s.owed = append(s.owed, d.Incoming)
 	}
 	if r.oneIn(4) {
 		r.note(s, "handler", "skips a payload")
 	} else {
-		r.fetch(in, s, m)
+		r.fetch(t, s, m)
 	}
 	if r.oneIn(2) {
 		r.reply(s)
 	}
 }
 
-// fetch begins to receive the payload of m, which is in the hands of in's handler.
-func (r *run) fetch(in *Inbox, s *side, m *call) {
-	c, serial := r.newCall(s.host, s, Fetch, pick(r, 30, 2000, 2000)), in.Current.Serial
+// fetch begins to receive the payload of m, which is in the hands of its handler.
+func (r *run) fetch(t Ticket, s *side, m *call) {
+	c := r.newCall(s.host, s, Fetch, pick(r, 30, 2000, 2000))
 	c.other, c.check = m, func() { r.checkContents(c, m.want) }
 	if m != nil {
 		m.other = c
 	}
 	c.again = func() {
-		if in.Current.Serial == serial {
+		if s.conn.Active.current(t) != nil {
 			r.note(s, "handler", "fetches again")
-			r.fetch(in, s, m)
+			r.fetch(t, s, m)
 		}
 	}
 	r.begins(c)
-	r.ok(s.conn.Active.Fetch(c.op, Ticket{in, serial}, r.buffer(c.buf)))
+	r.ok(s.conn.Active.Fetch(c.op, t, r.buffer(c.buf)))
 }
 
 func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
@@ -245,36 +245,25 @@ func (r *run) checkDelivery(s *side, d *Delivery, id int) *call {
 		r.fail(2, "%v comes with other bytes", m)
 	}
 	for _, earlier := range from.actives[from.next[id]:index] {
-		if earlier.handler == id && !earlier.failed() && !earlier.mayLackHandler() && !s.closed && !s.host.closed {
+		excused := earlier.failed() || earlier.mayLackHandler() || earlier.mayBeSkipped() || s.closed || s.host.closed
+		if earlier.handler == id && !excused {
 			r.fail(1, "%v comes ahead of %v", m, earlier)
 		}
 	}
-	if m.hadNoEffect() {
+	if m.twin != nil && m.twin.givenUp && !s.closed {
+		r.fail(4, "%v is started, though its caller has given it up", m)
+	}
+	if m.hadNoEffect() || m.twin != nil && m.twin.hadNoEffect() {
 		r.fail(2, "%v is handled, though it failed as having had no effect", m)
 	}
 	from.next[id], m.handled = index+1, true
 	return m
 }
 
-// reply answers any call that waits, as a handler's own goroutine might.
-func (r *run) reply(s *side) {
-	if len(s.owed) == 0 {
-		return
-	}
-	i := r.rng.IntN(len(s.owed))
-	id, c := s.owed[i], r.newOutput(s, Reply, body(r.clock, r.size(2000)))
-	s.owed = slices.Delete(s.owed, i, i+1)
-	if !s.tainted {
-		c.other = s.peer.awaited[id]
-		c.other.other = c
-	}
-	r.sendActive(c, wire.ReplyChannel, id, nil)
-}
-
 // checkActivesArrived requires that the peer has each of these that succeeded, unless its loss was reported.
 func (r *run) checkActivesArrived(s *side, actives []*call, why string, guarantee int) {
 	for _, c := range actives {
-		if c.err != nil || c.handled || s.peer.cut || c.mayLackHandler() && (s.reported || c.tag != 0) {
+		if c.err != nil || c.handled || c.mayBeSkipped() || s.peer.cut || c.mayLackHandler() && (s.reported || c.tag != 0) {
 			continue
 		}
 		if !s.peer.inInbox(c) {

@@ -71,6 +71,7 @@ type call struct {
 	after func()      // runs last, however it has ended
 	again func()      // tries once more, after a cancellation
 
+	callState
 	envelope
 	area   *area // that it reaches or watches
 	held   *attachment
@@ -179,6 +180,9 @@ func (r *run) cancelCall(c *call) {
 	}
 	r.note(c, "program", "cancels")
 	c.cancelled = true
+	if c.twin != nil {
+		c.twin.cancelled = true
+	}
 	switch {
 	case c.kind == StreamWrite && r.oneIn(2):
 		c.side.conn.Stream.CancelWrites(context.Canceled)
@@ -215,6 +219,7 @@ func (r *run) observe(h *host) {
 	}
 	r.makeHot(h)
 	for _, s := range h.sides {
+		s.notePeerQueues()
 		if !s.gone {
 			r.checkBounds(s)
 		}
@@ -246,6 +251,10 @@ func (r *run) complete(c *call) {
 		r.fail(10, "%v was written outside its buffer", c)
 	}
 	spoil(c.buf)
+	if c.kind == Active && c.twin != nil { // Its call has the Op.
+		c.op = nil
+		return
+	}
 	c.op.Conn = nil
 	c.host.spare, c.op = append(c.host.spare, c.op), nil
 }
@@ -260,6 +269,18 @@ func (c *call) judge() (outcome string, allowed bool, guarantee int) {
 		return "cancelled", c.cancelled, 4
 	case s == nil:
 		return "closed", is(net.ErrClosed) && (c.host.closed || c.kind == Listen || c.kind == Watch && c.area.closed), 4
+	case is(errTooLate):
+		return "too late", c.timed, 4
+	case is(errExpired):
+		return "expired", c.timed, 4
+	case is(errNoMemory):
+		return "no memory", c.kind == Call, 7
+	case errors.As(c.err, new(handlerFailure)):
+		return "handler failed", c.kind == Call && c.twin.handled, 2
+	case is(ErrShutdown):
+		return "refused", s.peer.host.draining || s.peer.closed || s.closed, 5
+	case is(ErrAbandoned):
+		return "abandoned", c.kind == Reply, 2
 	case is(ErrTruncated):
 		return "truncated", c.op.Len > len(c.buf), 6
 	case is(ErrPeerLost):

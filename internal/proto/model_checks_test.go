@@ -111,10 +111,10 @@ func (r *run) requestStatus(s *side) {
 	loose, _ := s.host.engine.Waits()
 	pending, receives := 0, 0
 	for _, c := range s.host.open {
-		if c.side == s {
+		if c.side == s && c.op.state != settling { // Its request stands for a call that waits only for that.
 			pending++
 		}
-		if c.side == s && c.takes() && (c.kind == Recv || c.op.Described) {
+		if c.side == s && c.takes() && c.op.state != settling && (c.kind == Recv || c.op.Described) {
 			receives++
 		}
 	}
@@ -152,6 +152,8 @@ func (r *run) rest(*side) {
 
 func (r *run) checkPending(c *call) {
 	switch s := c.side; {
+	case c.op.state == settling && c.twin.op != nil: // Its request is checked by itself.
+	case c.kind == Listen && c.waits(): // Handlers take what has arrived, also after their node has closed.
 	case s == nil && c.host.closed, s != nil && (s.gone || s.closed && !c.gives() && c.kind != Flush && c.kind != Fence):
 		r.fail(4, "%v outlasts its connection or its node", c)
 	case s != nil && s.tainted:
@@ -188,6 +190,7 @@ func (r *run) checkSideAtRest(s *side) {
 	}
 	r.checkLanded(s, s.changes, nil, "all is at rest", 7)
 	r.checkChannelsAtRest(s)
+	r.checkCallsAtRest(s)
 	messages, size := s.peer.stored()
 	sum := wire.Credits{
 		Messages: messages + c.credit.left.Messages + theirs.credit.owed.Messages,

@@ -24,8 +24,8 @@ type host struct {
 	calls, open []*call
 	spare       []*Op // as a node does, it uses an Op again
 
-	stopped, dead, closed bool
-	reserve               int64 // what its engine began with
+	stopped, draining, dead, closed bool
+	reserve                         int64 // what its engine began with
 
 	handlers [handlerIDs]handlerQueue
 }
@@ -79,6 +79,7 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.WakeUp: "WakeUp", wire.WantWakeUp: "WantWakeUp",
 	wire.StatusRequest: "StatusRequest", wire.StatusReply: "StatusReply",
 	wire.ReceiveAck: "ReceiveAck", wire.Restart: "Restart", wire.RestartAck: "RestartAck",
+	wire.CallCancel: "CallCancel", wire.CallFailed: "CallFailed", wire.Draining: "Draining",
 }
 
 func (r *run) build() {
@@ -97,6 +98,7 @@ func (r *run) build() {
 func (r *run) start() *host {
 	h := &host{name: string(rune('A' + len(r.hosts)))}
 	h.engine.Limit = wire.Credits{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
+	h.engine.Clock, h.engine.Allocate = (*runClock)(r), r.allocate
 	h.reserve = pick[int64](r, 0, maxMessage, MaxReserved)
 	h.engine.Reserve.Store(h.reserve)
 	r.hosts = append(r.hosts, h)
@@ -327,6 +329,11 @@ func (r *run) drain() {
 		r.settle()
 		busy = false
 		for _, s := range r.sides {
+			for len(s.held) > 0 {
+				r.continueHeld(s)
+				r.observe(s.host)
+				busy = true
+			}
 			for !s.conn.matcher.unexpected.order.Empty() {
 				r.receive(s, s, 0, ^uint64(0), maxMessage)
 				r.observe(s.host)

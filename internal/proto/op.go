@@ -62,6 +62,8 @@ const (
 	waiting               // It is in its queue, and a cancel has nothing to undo.
 	watching              // It is in Region.watches.
 	calling               // It is in ActiveMessages.calls.
+	allocating            // A call is in ActiveMessages.calls, and its reply waits for Engine.Allocate.
+	settling              // A call has its outcome in Err, and its request is pending.
 	copying               // A receive has its whole message, which has yet to reach the GPU.
 	awaitingEnd           // It is the Op of Conn.End.
 )
@@ -111,6 +113,8 @@ type Op struct {
 	rendezvous       bool // A send has posted an RTS, and not its bytes.
 	transfer         bool // It counts in Engine.Transfers.
 	anyPeer          bool // It is one of the engine's own operations.
+	inCall           bool // It is a call or a call's request, which call.go finishes.
+	undelivered      bool // The peer's handler wanted a request's payload, and did not get it.
 	wantsAck         bool // A send completes only on ReceiveAck.
 	inRounds         bool // A put or a serve waits for the peer to ask for its bytes.
 	restartAckQueued bool // A send's RestartAck waits in Conn.control.
@@ -132,6 +136,10 @@ type Op struct {
 
 	gpu  opGPU
 	task *moverTask // It is nil unless the operation uses the mover.
+
+	// Reply is part of a call's result.
+	Reply   ReplyParts
+	calling opCall
 }
 
 func (op *Op) join(q *container.List[Op], s state) {

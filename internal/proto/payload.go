@@ -11,13 +11,14 @@ import (
 // This file lets a handler fetch the payload of its active message, and keeps those that were only announced.
 
 // expectPayload keeps track of a payload that has just been announced.
-func (am *ActiveMessages) expectPayload(size int) {
+func (am *ActiveMessages) expectPayload(size int) *message {
 	m := am.conn.receiver.announced(0, size)
 	m.active = true
 	if am.unfetched == nil {
 		am.unfetched = map[uint64]*message{}
 	}
 	am.unfetched[m.id] = m
+	return m
 }
 
 // payload returns the announced payload with that id, or nil if nothing can fetch it.
@@ -35,17 +36,18 @@ func (am *ActiveMessages) dropPayloads() {
 	}
 }
 
-var errHandled = errors.New("the message's handler has returned")
+var errReturned = errors.New("the message's handler has returned")
 
-// Ticket names one message of an Inbox, which came on the connection that it is used with.
+// Ticket names one message of an Inbox, or a Job. That came on the connection that it is used with.
 type Ticket struct {
 	Inbox  *Inbox
 	Serial uint64
+	Job    *Job
 }
 
 // Fetch begins op, which receives the message's payload into buf. An error means that it has not begun.
 func (am *ActiveMessages) Fetch(op *Op, t Ticket, buf mem.Buffer) error {
-	if d := am.current(t); d != nil && d.id != 0 {
+	if d := am.current(t); d != nil && d.id != 0 && t.Job == nil {
 		t.Inbox.Fetched.Store(t.Serial)
 	}
 	return am.FetchToHold(op, t, buf)
@@ -56,7 +58,7 @@ func (am *ActiveMessages) FetchToHold(op *Op, t Ticket, buf mem.Buffer) error {
 	c := am.conn
 	d := am.current(t)
 	if d == nil {
-		return errHandled
+		return errReturned
 	}
 	if !c.begin(op, Fetch) {
 		return c.beginError(op)
@@ -96,7 +98,10 @@ func (am *ActiveMessages) HasPayload(t Ticket) bool {
 
 // current returns the message, or nil if its handler has returned.
 func (am *ActiveMessages) current(t Ticket) *Delivery {
-	if in := t.Inbox; am.channel(in.id).serving == in && in.Current.Serial == t.Serial {
+	switch in := t.Inbox; {
+	case t.Job != nil && !t.Job.finished:
+		return &t.Job.Delivery
+	case t.Job == nil && am.channel(in.id).serving == in && in.Current.Serial == t.Serial:
 		return &in.Current
 	}
 	return nil

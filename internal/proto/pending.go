@@ -109,8 +109,8 @@ func (e *Engine) Waits() (waits []Wait, unlisted int) {
 	defer e.mu.Unlock()
 	l := lister{explainer: explainer{engine: e}}
 	l.addQueues(&e.anyPeer.order, &e.anyProbes.order, &e.anyPeerWatches)
-	for _, in := range slices.Concat(e.inboxes, e.draining) {
-		if in != nil && in.atWork() {
+	for _, in := range e.inboxes {
+		if in.atWork() {
 			why := "it has not returned from one of this peer's messages"
 			if n := in.queue.Len(); n > 0 {
 				why += fmt.Sprintf(", and has %d more to take", n)
@@ -118,6 +118,9 @@ func (e *Engine) Waits() (waits []Wait, unlisted int) {
 			since := time.Duration(in.since.Load())
 			l.waits = append(l.waits, Wait{in.last.Load(), since, fmt.Sprintf("handler for id %d", in.id), why})
 		}
+	}
+	for _, s := range e.services {
+		l.listJobs(s)
 	}
 	return l.waits, l.unlisted
 }

@@ -108,6 +108,8 @@ func (c *Conn) controlPayload(h wire.Header) []byte {
 		return c.Status.payload()
 	case wire.Attached:
 		return c.target.attachedPayload(h.A)
+	case wire.CallFailed:
+		return c.Active.failurePayload(h)
 	default:
 		return nil
 	}
@@ -122,6 +124,8 @@ func (c *Conn) controlPosted(h wire.Header) {
 		c.target.countConfirm(h.A, -1)
 	case wire.ActiveCredit:
 		c.Active.creditPosted(h)
+	case wire.CallFailed:
+		c.Active.failurePosted(h)
 	case wire.StreamCredit:
 		c.Stream.creditPosted(h)
 	case wire.WakeUp:

@@ -217,7 +217,9 @@ func (s *sender) onDecline(h wire.Header) bool {
 	case op == nil || op.Kind != Active && op.Kind != Reply || h.B > uint64(wire.LastRefusal):
 		return c.violation("a refusal of nothing that was offered", h)
 	default:
-		c.stop(op, op.declined(wire.Refusal(h.B)))
+		why := wire.Refusal(h.B)
+		op.undelivered = op.inCall && why != wire.Unwanted && why != wire.NoHandler
+		c.stop(op, op.declined(why))
 	}
 	return c.keepPolling()
 }
@@ -233,6 +235,8 @@ func (op *Op) declined(why wire.Refusal) error {
 		return fmt.Errorf("%w: the peer's process has no room for the payload that its handler asked for", ErrLimit)
 	case wire.Stalled:
 		return fmt.Errorf("%w: the payload stopped coming, and the peer's handler went on without it", ErrInterrupted)
+	case wire.Abandoned:
+		return ErrAbandoned
 	default:
 		return nil
 	}

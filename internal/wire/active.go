@@ -1,5 +1,7 @@
 package wire
 
+import "time"
+
 // Active messages travel in channels. A channel is the flow of messages to one handler. Each has its own credit, so
 // that a slow handler holds up only its own messages.
 const (
@@ -17,10 +19,59 @@ const (
 	ChannelBytes    = 1 << 20
 )
 
+// The fields of an ActiveWord, from its lowest bit on.
+const (
+	channelBits = 11
+	headerBits  = 13
+	timeShift   = channelBits + headerBits
+)
+
+// ActiveWord packs A of an Active frame. A call's may have TimeLeft added.
+func ActiveWord(channel, headerSize int) uint64 { return uint64(channel | headerSize<<channelBits) }
+
+// TimeLeft returns the bits of an ActiveWord that say how far off a call's deadline is, in microseconds. A
+// deadline that is over 12 days away does not fit, and is left out.
+func TimeLeft(d time.Duration) uint64 {
+	microseconds := uint64(max(d, 0)/time.Microsecond) + 1
+	if microseconds >= 1<<(64-timeShift) {
+		return 0
+	}
+	return microseconds << timeShift
+}
+
+// SplitActiveWord unpacks A of an Active frame. The time is 0 if there is no deadline.
+func SplitActiveWord(w uint64) (channel, headerSize int, left time.Duration) {
+	channel, headerSize = int(w%(1<<channelBits)), int(w>>channelBits%(1<<headerBits))
+	return channel, headerSize, time.Duration(w>>timeShift) * time.Microsecond
+}
+
+// CallFailure is why a CallFailed frame answers a call.
+type CallFailure uint8
+
+// The failures. The handler has run only for the first two.
+const (
+	HandlerFailed CallFailure = iota // The handler gave an error, panicked, or returned without a reply.
+	Expired                          // It did so after the call's deadline.
+	TooLate                          // The call waited until too little of its time was left.
+	TooManyCalls                     // The connection has MaxOpenCalls.
+	ShuttingDown                     // The sender is draining or closing.
+
+	// LastCallFailure is the highest.
+	LastCallFailure = ShuttingDown
+)
+
+const (
+	// MaxOpenCalls is the most calls that a side keeps unanswered for one connection.
+	MaxOpenCalls = 1 << 18
+
+	// MaxErrorText is the largest payload of a CallFailed frame.
+	MaxErrorText = 4 << 10
+)
+
 // StreamWindow is the credit that a byte stream starts with.
 const StreamWindow = 4 << 20
 
-// Pair packs two numbers under 2^32, as A of Active and B of ActiveCredit do.
+// Pair packs two numbers under 2^32, as B of ActiveCredit does.
 func Pair(low, high int) uint64 { return uint64(low) | uint64(high)<<32 }
 
 // SplitPair is the inverse of Pair.

@@ -37,7 +37,8 @@ const (
 	// FlushAck says that everything sent before the Flush with serial A has arrived.
 	FlushAck
 	// Closing says that the sender receives no more, except writes to its regions. A counts the messages, writes
-	// and stream bytes that it has seen, and B the messages that it has not received in full.
+	// and stream bytes that it has seen, and B the messages that it has not received in full, perhaps with
+	// NoOpenCalls.
 	Closing
 	// Fin is the sender's last frame.
 	Fin
@@ -77,8 +78,7 @@ const (
 
 	// Active messages.
 
-	// Active carries a header and a message as its payload. A is the Pair of the channel and the header's size, and
-	// B is the number of the call, or 0.
+	// Active carries a header and a message as its payload. A is an ActiveWord, and B is the number of the call, or 0.
 	Active
 	// ActiveRTS is like Active, but its payload is the header and the message's size. The bytes wait for a CTS.
 	ActiveRTS
@@ -140,12 +140,25 @@ const (
 	// RestartAck answers the Restart of id A. No more of the message's bytes follow until the next CTS.
 	RestartAck
 
+	// Calls.
+
+	// CallCancel says that the sender has given up its call with number B. A is 1 if the deadline has passed.
+	CallCancel
+	// CallFailed answers the call with number B in place of a reply. A is the Pair of a CallFailure and the
+	// handler's code, and the payload is the handler's text.
+	CallFailed
+	// Draining says that the sender refuses new calls, and closes when it has answered the others.
+	Draining
+
 	// LastKind is the highest kind.
-	LastKind = RestartAck
+	LastKind = Draining
 )
 
 // WantAck is a flag in B. It says that the send completes only on a ReceiveAck.
 const WantAck = 1 << 63
+
+// NoOpenCalls is a flag in B of Closing. It says that no call that still lacks an answer is ever started.
+const NoOpenCalls = 1 << 63
 
 // InRounds is a flag in B of a Write or a Read. It says that the side with the source waits for a RoundCTS or a CTS.
 const InRounds = 1 << 63
@@ -155,14 +168,15 @@ type Refusal uint8
 
 // The refusals. The send fails for all but the first.
 const (
-	Unwanted  Refusal = iota // The handler has returned, or the call has been given up.
+	Unwanted  Refusal = iota // The handler has returned, or was not started.
 	NoHandler                // The id has no handler.
 	TooLarge                 // The handler asked Weft to hold the payload, which is over MaxHeld.
 	Stalled                  // The handler waited for the payload, and its bytes stopped coming.
 	NoMemory                 // The handler asked Weft to hold the payload, and its process cannot map so much.
+	Abandoned                // The payload is a reply, and its call has been given up.
 
 	// LastRefusal is the highest.
-	LastRefusal = NoMemory
+	LastRefusal = Abandoned
 )
 
 // MaxHeld is the largest payload of an active message that Weft holds for its handler.

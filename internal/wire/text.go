@@ -10,13 +10,16 @@ import (
 const maxText = 400
 
 // Printable cuts a peer's text to one short line with no control characters.
-func Printable(s string) string {
+func Printable(s string) string { return OneLine(s[:min(len(s), maxText)]) }
+
+// OneLine replaces the control characters in a peer's text.
+func OneLine(s string) string {
 	return strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {
 			return '?'
 		}
 		return r
-	}, s[:min(len(s), maxText)])
+	}, s)
 }
 
 // OnPeer returns an error for a failure on the peer, which the peer has described with this text.

@@ -21,7 +21,7 @@ func TestEncodingIsFixed(t *testing.T) {
 		Attach, Attached, Detach, Revoke, Put, Spans, Write, Read, Atomic, AtomicReply, AccessRefused, WakeUp,
 		Active, ActiveRTS, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
 		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, MoverControl, RoundCTS, RoundReceived, WantWakeUp,
-		StatusRequest, StatusReply, ReceiveAck, Restart, RestartAck,
+		StatusRequest, StatusReply, ReceiveAck, Restart, RestartAck, CallCancel, CallFailed, Draining,
 	} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)

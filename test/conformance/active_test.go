@@ -126,7 +126,10 @@ func TestCancelledCallLetsGoOfItsBuffers(t *testing.T) {
 		x.OK(x.Owner.Handle(0, func(ctx context.Context, m weft.Message) {
 			<-release
 			err := m.Fetch(ctx, weft.Bytes(make([]byte, m.Len())))
-			fetched <- errors.Join(err, m.Reply(ctx, weft.Bytes(rig.Payload(1, rig.Large))))
+			if replied := m.Reply(ctx, weft.Bytes(rig.Payload(1, rig.Large))); !errors.Is(replied, weft.ErrAbandoned) {
+				err = fmt.Errorf("the reply gave %v", replied) //nolint:errorlint // It must match nothing.
+			}
+			fetched <- err
 		}))
 		x.OK(x.Owner.Handle(1, mirror))
 		reply := make([]byte, rig.Large)

@@ -248,7 +248,7 @@ func TestImpatientFetchGetsItsPayloadAndFailsNoSend(t *testing.T) {
 }
 
 // Guarantee 2.
-func TestCallThatIsGivenUpFailsNoReply(t *testing.T) {
+func TestCallThatIsGivenUpEndsTheReplyOnItsWay(t *testing.T) {
 	served(t, func(x *rig.Access) {
 		ctx, giveUp := context.WithCancel(x.Ctx)
 		replied := make(chan error, 1)
@@ -265,7 +265,9 @@ func TestCallThatIsGivenUpFailsNoReply(t *testing.T) {
 			x.Is(err, context.Canceled)
 			x.Is(err, weft.ErrMayHaveTakenEffect)
 		}
-		x.OK(<-replied)
+		if err := <-replied; err != nil { // It succeeds if its last byte had left.
+			x.Is(err, weft.ErrAbandoned)
+		}
 	})
 }
 

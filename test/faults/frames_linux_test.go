@@ -174,7 +174,7 @@ func randomFrame(rng *rand.Rand) frame {
 		f = frame{wire.Eager + wire.Kind(rng.IntN(3)), rng.Uint64N(3), number(), payload}
 	case kind < 16:
 		channel := []int{activeID, 9, wire.ReplyChannel}[kind%3]
-		f = frame{wire.Active, wire.Pair(channel, min(len(payload), 8)), number(), payload}
+		f = frame{wire.Active, wire.ActiveWord(channel, min(len(payload), 8)), number(), payload}
 	case kind < 18:
 		f = frame{wire.Data, rng.Uint64N(4)<<62 | rng.Uint64N(2), number(), payload}
 	case kind < 21:

@@ -44,7 +44,7 @@ func Context(ctx context.Context) error {
 // another operation's error, as with an errgroup, and must not lend these to the operations that it cuts short.
 var outcomes = []error{
 	io.EOF, net.ErrClosed, proto.ErrTruncated, proto.ErrPeerLost, proto.ErrInterrupted, proto.ErrMayHaveTakenEffect,
-	proto.ErrLimit, proto.ErrAccess, proto.ErrKeyRefused, proto.ErrNoHandler,
+	proto.ErrLimit, proto.ErrAccess, proto.ErrKeyRefused, proto.ErrNoHandler, proto.ErrShutdown,
 }
 
 type causedError struct{ err, cause error }

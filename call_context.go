@@ -1,0 +1,127 @@
+package weft
+
+import (
+	"context"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/weftcomm/weft/internal/proto"
+)
+
+// clock times calls and handlers. It implements proto.Clock.
+type clock struct{ epoch time.Time }
+
+func (c *clock) Now() time.Duration                   { return time.Since(c.epoch) }
+func (*clock) Until(deadline time.Time) time.Duration { return time.Until(deadline) }
+
+// callContext is the context of a handler for one message. A context of the standard library costs more than a
+// small call does, so one is made only if Done is called or the context has ended. It takes no endpoint's lock.
+type callContext proto.IncomingCall
+
+func (c *callContext) call() *proto.IncomingCall { return (*proto.IncomingCall)(c) }
+func (c *callContext) node() *Node               { return endpointOf(c.Conn).node }
+
+func (c *callContext) Deadline() (time.Time, bool) {
+	if c.Expiry == 0 {
+		return time.Time{}, false
+	}
+	return c.node().clock.epoch.Add(c.Expiry), true
+}
+
+func (c *callContext) Done() <-chan struct{} { return c.standard().Done() }
+
+func (c *callContext) Err() error {
+	if c.Watch.Load() == nil && c.cause() == nil && !c.expired() {
+		return nil
+	}
+	return c.standard().Err()
+}
+
+// Value lets package context find the standard context, for Cause and for the contexts that derive from c.
+func (c *callContext) Value(key any) any {
+	if c.Watch.Load() == nil && c.Err() == nil {
+		return nil
+	}
+	return c.standard().Value(key)
+}
+
+// String keeps package fmt from reading the call's fields, which the endpoint's lock guards.
+func (c *callContext) String() string { return "the context of a handler for " + c.Conn.Owner.String() }
+
+func (c *callContext) expired() bool { return c.Expiry != 0 && c.node().clock.Now() >= c.Expiry }
+
+// cause says why the context is cancelled, or is nil. A deadline is left to the standard context's timer.
+func (c *callContext) cause() error {
+	if why := c.call().Ended(); why != nil && why != proto.ErrCallExpired { //nolint:errorlint // It is never wrapped.
+		return why
+	}
+	return c.node().life.Err()
+}
+
+// standard returns the standard context, which has ended if c has.
+func (c *callContext) standard() context.Context {
+	w := c.Watch.Load()
+	if w == nil {
+		w = c.newWatch()
+		if !c.Watch.CompareAndSwap(nil, w) {
+			w.Cancel(nil)
+			w = c.Watch.Load()
+		}
+	}
+	if why := c.cause(); why != nil {
+		w.Cancel(why)
+	}
+	return w.Context
+}
+
+func (c *callContext) newWatch() *proto.CallWatch {
+	n := c.node()
+	ctx, cancel := context.WithCancelCause(context.Background())
+	stop := context.AfterFunc(n.life, func() { cancel(nil) })
+	stopTimer := func() {}
+	deadline, timed := c.Deadline()
+	if timed {
+		ctx, stopTimer = context.WithDeadlineCause(ctx, deadline, proto.ErrCallExpired)
+	}
+	w := &proto.CallWatch{Context: ctx, Cancel: func(cause error) {
+		stop()
+		cancel(cause)
+		stopTimer()
+	}}
+	if c.Concurrent {
+		return w
+	}
+	// A Handler may use its context after it has replied and returned. So nothing says when the node and the
+	// timer may let go of the standard context, but that the program has dropped it.
+	n.dropped.release()
+	if timed {
+		runtime.AddCleanup(w, n.dropped.add, w.Cancel)
+	} else {
+		runtime.AddCleanup(w, func(stop func() bool) { stop() }, stop)
+	}
+	return w
+}
+
+// droppedContexts has the contexts that nothing can use any more, and that have a timer. A cleanup does not cancel
+// them itself, since it runs outside the bubble of a test that uses testing/synctest.
+type droppedContexts struct {
+	mu      sync.Mutex
+	cancels []context.CancelCauseFunc
+}
+
+func (d *droppedContexts) add(cancel context.CancelCauseFunc) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.cancels = append(d.cancels, cancel)
+}
+
+func (d *droppedContexts) release() {
+	d.mu.Lock()
+	cancels := d.cancels
+	d.cancels = nil
+	d.mu.Unlock()
+	for _, cancel := range cancels {
+		cancel(nil)
+	}
+}
