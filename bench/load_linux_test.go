@@ -14,10 +14,10 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/testnet"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // These benchmarks have the shape of a service: two processes, with a goroutine for each client in both.
@@ -84,7 +84,7 @@ func echoCalls(args []string) error {
 // startService starts a server in a role, and connects its clients. Those of "calls" share one endpoint.
 func startService(b *testing.B, role, network string, clients, size int) (s testnet.Service) {
 	dial, pid := testnet.StartProcess(b, role, network)
-	s.CPUTime = func() time.Duration { return cpuTime(b) + cpuTimeOf(b, pid) }
+	s.CPUTime = func() time.Duration { return cpuTime(b) + testproc.CPUTime(b, pid) }
 	var conn net.Conn
 	for range clients {
 		if conn == nil || role != "calls" {
@@ -137,14 +137,6 @@ func httpRequester(conn net.Conn, body []byte) func() error {
 		_, err = io.Copy(io.Discard, response.Body)
 		return errors.Join(err, response.Body.Close())
 	}
-}
-
-// cpuTimeOf returns the CPU time of another process.
-func cpuTimeOf(b *testing.B, pid int) time.Duration {
-	const schedulerClock = 2 // This and the id make the clock of clock_getcpuclockid(3).
-	var used unix.Timespec
-	ok(b, unix.ClockGettime(int32(^pid<<3|schedulerClock), &used))
-	return time.Duration(used.Nano())
 }
 
 // BenchmarkLoad holds Weft against a socket with as many clients. Each iteration is one round of each.
