@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -89,22 +90,50 @@ func (c *callContext) newWatch() *proto.CallWatch {
 		cancel(cause)
 		stopTimer()
 	}}
-	if c.Concurrent {
-		return w
-	}
-	// A Handler may use its context after it has replied and returned. So nothing says when the node and the
-	// timer may let go of the standard context, but that the program has dropped it.
-	n.dropped.release()
-	if timed {
-		runtime.AddCleanup(w, n.dropped.add, w.Cancel)
-	} else {
+	switch {
+	case c.Concurrent: // It ends when its handler returns.
+	case timed:
+		n.contexts.keep(w)
+		runtime.AddCleanup(w, n.contexts.dropped.add, w.Cancel)
+	default:
+		n.contexts.keep(w)
 		runtime.AddCleanup(w, func(stop func() bool) { stop() }, stop)
 	}
 	return w
 }
 
-// droppedContexts has the contexts that nothing can use any more, and that have a timer. A cleanup does not cancel
-// them itself, since it runs outside the bubble of a test that uses testing/synctest.
+// keptContexts is how many standard contexts a node keeps whether or not the program does.
+const keptContexts = 4096
+
+// handlerContexts bounds the memory of the standard contexts that Handlers have been given. A Handler may use its
+// context after it has replied and returned, so the node and the timer hold on to one for as long as the program
+// does. A goroutine that waits for Done may hold only the channel, so the latest are kept for such goroutines.
+type handlerContexts struct {
+	mu      sync.Mutex
+	latest  container.FIFO[*proto.CallWatch]
+	dropped droppedContexts
+}
+
+// keep notes a new context, and cancels those that have been dropped.
+func (h *handlerContexts) keep(w *proto.CallWatch) {
+	h.dropped.cancelAll()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.latest.Len() == keptContexts {
+		h.latest.Pop()
+	}
+	h.latest.Push(w)
+}
+
+// release follows the end of the node's context, which ends them all.
+func (h *handlerContexts) release() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.latest = container.FIFO[*proto.CallWatch]{}
+}
+
+// droppedContexts has the contexts with timers that nothing holds any more. A cleanup does not cancel them
+// itself, since it runs outside the bubble of a test that uses testing/synctest.
 type droppedContexts struct {
 	mu      sync.Mutex
 	cancels []context.CancelCauseFunc
@@ -116,7 +145,7 @@ func (d *droppedContexts) add(cancel context.CancelCauseFunc) {
 	d.cancels = append(d.cancels, cancel)
 }
 
-func (d *droppedContexts) release() {
+func (d *droppedContexts) cancelAll() {
 	d.mu.Lock()
 	cancels := d.cancels
 	d.cancels = nil

@@ -9,7 +9,7 @@
 //   - One-sided access: a node opens a [Region], and a peer with its key puts,
 //     gets and performs atomic operations through a [Remote].
 //   - Active messages: [Endpoint.SendActive] and [Endpoint.Call] run a [Handler]
-//     on the peer.
+//     on the peer. For a service, see [Node.Serve], [Node.Shutdown] and [Client].
 //   - A byte stream: [Conn] is a [net.Conn], for net/http, gRPC and the like.
 //
 // Package cuda gives the first three GPU memory, and orders operations with kernels.

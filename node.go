@@ -30,7 +30,7 @@ type Node struct {
 	side   handshake.Side
 
 	clock    clock
-	dropped  droppedContexts
+	contexts handlerContexts
 	refusals refusals
 
 	snapshotBusy  chan struct{} // It is full while a snapshot is being taken.
@@ -137,6 +137,7 @@ func (n *Node) close(ctx context.Context) (first bool, err error) {
 	}
 	n.engine.Close(net.ErrClosed)
 	n.end()
+	n.contexts.release()
 	for _, l := range listeners {
 		_ = l.Close() // It fails only if it is closed already.
 	}

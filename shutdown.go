@@ -58,6 +58,12 @@ func (n *Node) drain(ctx context.Context) error {
 				calls, messages = calls+c, messages+m
 			})
 		}
+		// An endpoint that has closed may have left messages too.
+		held := 0
+		for _, h := range n.engine.Handlers() {
+			held += h.Queued + h.Running
+		}
+		messages = max(messages, held)
 		return calls+messages == 0 || n.life.Err() != nil
 	}
 	for range retry.Attempts(ctx, time.Millisecond, 20*time.Millisecond) {

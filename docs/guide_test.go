@@ -196,6 +196,21 @@ func TestSnippetsDoWhatTheGuideSays(t *testing.T) {
 	check(errors.Join(serveStore(node, files), store(ctx, a, "name", large)))
 	same("store", files["name"], large)
 
+	server, socket := must(weft.Open(weft.Config{})), "unix:"+filepath.Join(t.TempDir(), "s")
+	serving, stop = context.WithCancel(ctx)
+	go func() { done <- serveValues(serving, server, socket, map[string][]byte{"key": large}) }()
+	client := must(node.NewClient(weft.ClientConfig{}, socket))
+	for key, want := range map[string][]byte{"key": large, "other": nil} {
+		value, _, err := getValue(ctx, client, key)
+		check(err)
+		same("getValue", value, want)
+	}
+	if _, err := client.CallAlloc(ctx, getID, []byte("key"), weft.Vector(large, large)); err == nil {
+		t.Error("limitSize let a large payload through")
+	}
+	stop()
+	check(errors.Join(client.Close(), <-done))
+
 	same("gather", must(gather(ctx, 7)), []byte{7})
 
 	mux := http.NewServeMux()

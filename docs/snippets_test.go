@@ -5,8 +5,10 @@ package docs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log"
 	"net/http"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
@@ -166,3 +168,47 @@ func haloStep(ctx context.Context, s *cuda.Stream, ep *weft.Endpoint, k *cuda.Ke
 
 // These need a GPU, so they are only compiled.
 var _, _ = sendFromGPU, haloStep
+
+const getID = 2
+
+var errNotFound = &weft.CallError{Code: 1, Message: "no such key"}
+
+// serveValues answers calls at the address until ctx ends, and then finishes those that are under way.
+func serveValues(ctx context.Context, node *weft.Node, address string, values map[string][]byte) error {
+	get := func(ctx context.Context, in *weft.Incoming) error {
+		value, ok := values[string(in.Header)]
+		if !ok {
+			return errNotFound
+		}
+		return in.Reply(ctx, weft.Bytes(value))
+	}
+	if err := node.Serve(getID, 0, limitSize(1<<20, get)); err != nil {
+		return err
+	}
+	if _, err := node.Listen(address); err != nil {
+		return err
+	}
+	<-ctx.Done()
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	return node.Shutdown(ctx)
+}
+
+// getValue takes a client from node.NewClient(weft.ClientConfig{}, address).
+func getValue(ctx context.Context, client *weft.Client, key string) (value []byte, found bool, err error) {
+	reply, err := client.CallAlloc(ctx, getID, []byte(key), weft.Buffer{})
+	if errors.Is(err, errNotFound) {
+		return nil, false, nil
+	}
+	return reply.Payload, err == nil, err
+}
+
+// limitSize refuses a large payload before any of it has moved.
+func limitSize(most int, next weft.ConcurrentHandler) weft.ConcurrentHandler {
+	return func(ctx context.Context, in *weft.Incoming) error {
+		if in.Len() > most {
+			return fmt.Errorf("the payload has %d bytes, and the most is %d", in.Len(), most)
+		}
+		return next(ctx, in)
+	}
+}

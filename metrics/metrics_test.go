@@ -1,6 +1,7 @@
 package metrics_test
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"net/http/httptest"
@@ -52,8 +53,30 @@ func TestScrapeShowsWhatTwoNodesDid(t *testing.T) {
 	if _, err := in.Recv(ctx, 1, weft.Buffer{}); !errors.Is(err, weft.ErrTruncated) {
 		t.Fatal(err)
 	}
+	service := open("service", "the right secret, 5e1d")
+	ok(service.Serve(5, 1, func(ctx context.Context, in *weft.Incoming) error {
+		if len(in.Header) > 0 {
+			<-ctx.Done()
+		}
+		return nil
+	}))
+	l, err = service.Listen("127.0.0.1:0")
+	ok(err)
+	caller, err := open("caller", "the right secret, 5e1d").Dial(ctx, l.Addr().String())
+	ok(err)
+	if _, err := caller.CallAlloc(ctx, 5, nil, weft.Buffer{}); err == nil {
+		t.Fatal("a call succeeded without a reply")
+	}
+	for range 3 {
+		ok(caller.StartCallAlloc(ctx, new(weft.Request), 5, []byte{1}, weft.Buffer{}))
+	}
 
 	want := []string{
+		`weft_handler_queue_depth{id="5",node="service"} 2`,
+		`weft_handlers_running{id="5",node="service"} 1`,
+		`weft_handler_errors_total{cause="failed",id="5",node="service"} 1`,
+		`weft_handler_duration_seconds_bucket{id="5",node="service",le="67.108864"} 1`,
+		`weft_handler_duration_seconds_count{id="5",node="service"} 1`,
 		`weft_endpoints{node="server",path="tcp"} 1`,
 		`weft_endpoints_opened_total{node="stranger",path="tcp"} 0`,
 		`weft_bytes_total{direction="sent",node="client",path="tcp"} 130`,

@@ -18,7 +18,8 @@
 //   - bulkQueue (data.go) posts the Data frames of large sends and of the peer's gets.
 //   - initiator (access.go, remote.go) has this side's one-sided operations, and target (target.go,
 //     region.go, expose.go) the peer's. watch.go waits for a word, and wakeup.go wakes the waiter.
-//   - ActiveMessages (active.go, inbox.go, payload.go) sends active messages, and holds them for their handlers.
+//   - ActiveMessages sends active messages (active.go) and makes calls (call.go). It takes in the peer's
+//     (arrival.go, incoming.go, payload.go), and holds them for their handlers (handlers.go, inbox.go, service.go).
 //   - Stream (stream.go, tail.go) is the byte stream.
 //   - flusher (flush.go) has the flushes and fences.
 //   - StatusQuery (status.go) asks what the peer has pending.

@@ -155,6 +155,7 @@ func (in *Inbox) popFrom(c *Conn) (sender *Conn) {
 	if sender == c {
 		in.Current = in.queue.Pop()
 		in.waiting.Add(-1)
+		in.working.Set(1) // The message must not seem to be gone to Engine.Handlers.
 		if c.closing {
 			in.engine.leftoverBytes -= in.Current.cost()
 		}

@@ -63,9 +63,10 @@ var ErrCallExpired = fmt.Errorf("%w: %w", ErrAbandoned, context.DeadlineExceeded
 var errCallCancelled = fmt.Errorf("%w: its context was cancelled", ErrAbandoned)
 
 func (call *IncomingCall) end(why *error) {
-	if !call.ended.CompareAndSwap(nil, why) {
+	if before := call.ended.Load(); before != nil && before != &ErrCallExpired {
 		return
 	}
+	call.ended.Store(why)
 	if w := call.Watch.Load(); w != nil && why != &ErrCallExpired {
 		w.Cancel(*why)
 	}
@@ -243,6 +244,7 @@ func (e *Engine) Drain() { e.draining.Store(true) }
 func (am *ActiveMessages) AnnounceDrain() {
 	if c := am.conn; !am.drainAnnounced && c.sendErr == nil {
 		am.drainAnnounced = true
+		c.Named = true // It is to be closed, and not aborted with its listener, so that its calls get an answer.
 		c.queueControl(wire.Header{Kind: wire.Draining})
 		c.pumpSoon()
 	}
@@ -256,5 +258,14 @@ func (am *ActiveMessages) onDraining() bool {
 // PeerRefuses reports whether a new call would fail at once.
 func (am *ActiveMessages) PeerRefuses() bool { return am.peerDraining || am.conn.sendErr != nil }
 
-// Unfinished counts the peer's calls that are open, and its messages that a handler has or is yet to get.
-func (am *ActiveMessages) Unfinished() (calls, messages int) { return am.open.Len(), am.unhandled }
+// Unfinished counts the peer's calls that are open or whose replies are on their way, and its messages that a
+// handler has, is yet to get, or is fetching.
+func (am *ActiveMessages) Unfinished() (calls, messages int) {
+	c := am.conn
+	replies := c.sender.outgoing.oldest(maxListed, func(op *Op) bool { return op.Kind == Reply })
+	fetches := c.receiver.incoming.oldest(maxListed, func(op *Op) bool {
+		fetch := op.message.receiver
+		return fetch != nil && fetch.Kind == Fetch && am.abandoned(op.message)
+	})
+	return am.open.Len() + len(replies), am.unhandled + len(fetches)
+}

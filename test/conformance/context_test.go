@@ -63,3 +63,19 @@ func TestCauseLendsNoOutcomeToAnotherOperation(t *testing.T) {
 		}
 	})
 }
+
+func TestCancelledCallDoesNotTakeOnAnotherCallsError(t *testing.T) {
+	served(t, func(x *rig.Access) {
+		notFound := &weft.CallError{Code: 1}
+		x.OK(x.Owner.Serve(0, 0, func(context.Context, *weft.Incoming) error { return notFound }))
+		first := ask(x.Ctx, x.A, 0)
+		x.Is(first, notFound)
+		ctx, cancel := context.WithCancelCause(x.Ctx)
+		cancel(first)
+		second := ask(ctx, x.A, 0)
+		x.Is(second, first)
+		if errors.Is(second, notFound) || errors.As(second, new(*weft.CallError)) {
+			x.Errorf("%q passes for its handler's error", second)
+		}
+	})
+}

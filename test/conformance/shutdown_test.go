@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -79,19 +80,17 @@ func TestShutdownWaitsForAReplyThatComesAfterItsHandlerHasReturned(t *testing.T)
 }
 
 // countingServer listens, and counts the calls that it starts.
-func countingServer(r *rig.Rig, address string, started *atomic.Int64) (*weft.Node, string) {
+func countingServer(r *rig.Rig, started *atomic.Int64) (*weft.Node, string) {
 	n := r.Open(weft.Config{})
 	r.OK(n.Serve(0, 4, func(ctx context.Context, in *weft.Incoming) error {
 		started.Add(1)
 		return echo(ctx, in)
 	}))
-	l, err := n.Listen(address)
-	r.OK(err)
-	return n, l.Addr().String()
+	return n, r.Listen(n).Addr().String()
 }
 
-func newClient(r *rig.Rig, cfg weft.ClientConfig, addresses ...string) *weft.Client {
-	c, err := r.Open(weft.Config{}).NewClient(cfg, addresses...)
+func newClient(r *rig.Rig, addresses ...string) *weft.Client {
+	c, err := r.Open(weft.Config{}).NewClient(weft.ClientConfig{}, addresses...)
 	r.OK(err)
 	return c
 }
@@ -102,9 +101,9 @@ func TestClientLosesNoCallAndRepeatsNoneWhileServersShutDown(t *testing.T) {
 		var servers [3]*weft.Node
 		var addresses [3]string
 		for i := range servers {
-			servers[i], addresses[i] = countingServer(r, "127.0.0.1:0", &started)
+			servers[i], addresses[i] = countingServer(r, &started)
 		}
-		c := newClient(r, weft.ClientConfig{}, addresses[:]...)
+		c := newClient(r, addresses[:]...)
 		var stop atomic.Bool
 		var callers sync.WaitGroup
 		for i := range 8 {
@@ -138,13 +137,13 @@ func TestClientLosesNoCallAndRepeatsNoneWhileServersShutDown(t *testing.T) {
 func TestClientDoesNotRepeatACallWhoseServerWasLost(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
 		var started atomic.Int64
-		server, address := countingServer(r, "127.0.0.1:0", &started)
+		server, address := countingServer(r, &started)
 		r.OK(server.Serve(1, 0, func(_ context.Context, in *weft.Incoming) error {
 			started.Add(1)
 			in.Peer.Abort()
 			return nil
 		}))
-		c := newClient(r, weft.ClientConfig{}, address)
+		c := newClient(r, address)
 		_, err := c.Call(r.Ctx, 1, nil, weft.Buffer{}, weft.Buffer{})
 		r.Is(err, weft.ErrPeerLost)
 		r.Is(err, weft.ErrMayHaveTakenEffect)
@@ -156,5 +155,69 @@ func TestClientDoesNotRepeatACallWhoseServerWasLost(t *testing.T) {
 		if started.Load() != 2 {
 			r.Errorf("%d calls were started", started.Load())
 		}
+	})
+}
+
+func TestShutdownWaitsForLargeTransfersThatOutliveTheirHandler(t *testing.T) {
+	const size = 200_000
+	served(t, func(x *rig.Access) {
+		replied := make(chan error, 1)
+		x.OK(x.Owner.Handle(0, func(ctx context.Context, m weft.Message) {
+			go func() { replied <- m.Reply(ctx, weft.Bytes(rig.Payload(0, size))) }()
+		}))
+		var stopped <-chan error
+		got := make([]byte, size)
+		_, err := x.A.CallFunc(x.Ctx, 0, nil, weft.Buffer{}, func(int) (weft.Buffer, error) {
+			stopped = rig.Async(func() error { return x.Owner.Shutdown(x.Ctx) })
+			time.Sleep(rig.Moment)
+			return weft.Bytes(got), nil
+		})
+		x.OK(errors.Join(err, <-replied, <-stopped))
+		x.Same("the reply", got, rig.Payload(0, size))
+	})
+	served(t, func(x *rig.Access) {
+		var fetch weft.Request
+		got, stopped := make([]byte, rig.Large), make(chan error, 1)
+		x.OK(x.Owner.Handle(0, func(_ context.Context, m weft.Message) {
+			err := m.StartFetch(&fetch, weft.Bytes(got))
+			go func() { stopped <- errors.Join(err, x.Owner.Shutdown(x.Ctx)) }()
+		}))
+		x.OK(x.A.SendActive(x.Ctx, 0, nil, weft.Bytes(rig.Payload(0, rig.Large))))
+		x.OK(<-stopped)
+		x.Wait(&fetch)
+		x.Same("the payload", got, rig.Payload(0, rig.Large))
+	})
+}
+
+func TestShutdownWaitsForTheMessagesOfAClosedEndpoint(t *testing.T) {
+	bothKinds(t, func(x *rig.Access, set func(int, func(context.Context, answerer) error)) {
+		release, live := make(chan struct{}), new(atomic.Int32)
+		set(0, func(ctx context.Context, _ answerer) error {
+			<-release
+			if ctx.Err() == nil {
+				live.Add(1)
+			}
+			return nil
+		})
+		for range 10 {
+			x.OK(x.A.SendActive(x.Ctx, 0, nil, weft.Buffer{}))
+		}
+		x.OK(errors.Join(x.A.Close(), x.B.Close()))
+		time.AfterFunc(rig.Moment, func() { close(release) })
+		x.OK(x.Owner.Shutdown(x.Ctx))
+		if live.Load() != 10 {
+			x.Errorf("%d of 10 messages were handled before the node closed", live.Load())
+		}
+	})
+}
+
+func TestShutdownClosesAnEndpointThatWasNeverAccepted(t *testing.T) {
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		server, address := countingServer(r, new(atomic.Int64))
+		ep := r.Dial(r.Open(weft.Config{}), address)
+		r.OK(ep.Flush(r.Ctx))
+		r.OK(server.Shutdown(r.Ctx))
+		<-ep.Done()
+		r.Is(ep.Err(), io.EOF)
 	})
 }

@@ -40,19 +40,25 @@ func Context(ctx context.Context) error {
 	return err
 }
 
-// outcomes are the errors that say what has become of an operation or of its peer. A context's cause is often
-// another operation's error, as with an errgroup, and must not lend these to the operations that it cuts short.
+// outcomes are the errors that say what has become of an operation or of its peer.
 var outcomes = []error{
 	io.EOF, net.ErrClosed, proto.ErrTruncated, proto.ErrPeerLost, proto.ErrInterrupted, proto.ErrMayHaveTakenEffect,
 	proto.ErrLimit, proto.ErrAccess, proto.ErrKeyRefused, proto.ErrNoHandler, proto.ErrShutdown,
 }
 
+// causedError is a context's error with its cause. The cause is often another operation's error, as with an errgroup,
+// and must not lend its outcome to the operations that it cuts short. So such a cause matches only as a whole.
 type causedError struct{ err, cause error }
 
 func (e *causedError) Error() string      { return e.err.Error() + " (" + e.cause.Error() + ")" }
 func (e *causedError) Unwrap() error      { return e.err }
-func (e *causedError) As(target any) bool { return errors.As(e.cause, target) }
+func (e *causedError) As(target any) bool { return !e.byOperation() && errors.As(e.cause, target) }
 
 func (e *causedError) Is(target error) bool {
+	if e.byOperation() {
+		return errors.Is(target, e.cause)
+	}
 	return !slices.Contains(outcomes, target) && errors.Is(e.cause, target)
 }
+
+func (e *causedError) byOperation() bool { return errors.As(e.cause, new(*operationError)) }
