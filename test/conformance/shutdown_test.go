@@ -28,7 +28,10 @@ func TestShutdownFinishesWhatHasArrivedAndRefusesTheRest(t *testing.T) {
 		for i := range calls {
 			x.OK(x.A.StartCallAlloc(x.Ctx, &calls[i], 0, nil, weft.Bytes(rig.Payload(i, i*100_000))))
 		}
-		x.Eventually("all have arrived", func() bool { return handlerStats(x.Owner, 0).Queued == 2 })
+		x.Eventually("all have arrived", func() bool {
+			s := handlerStats(x.Owner, 0)
+			return s.Queued+s.Running == len(calls)
+		})
 
 		stopped := rig.Async(func() error { return x.Owner.Shutdown(x.Ctx) })
 		x.Eventually("the peer is told", func() bool {
