@@ -89,7 +89,7 @@ func allocatePayload(size int) ([]byte, wire.Refusal, error) {
 	payload, err := allocate(size)
 	switch {
 	case size > wire.MaxHeld:
-		return nil, wire.TooLarge, err
+		return nil, wire.TooLarge, proto.PayloadTooLarge(size)
 	case err != nil:
 		return nil, wire.NoMemory, err
 	}

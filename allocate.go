@@ -1,7 +1,8 @@
 package weft
 
 import (
-	"github.com/weftcomm/weft/internal/proto"
+	"fmt"
+
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -17,7 +18,7 @@ const probedSize = 16 << 20
 // allocate returns memory for bytes that a peer has announced. Its errors match ErrLimit.
 func allocate(size int) ([]byte, error) {
 	if size > wire.MaxHeld {
-		return nil, proto.PayloadTooLarge(size)
+		return nil, fmt.Errorf("%w: it has %d bytes, and Weft allocates at most %d GiB", ErrLimit, size, wire.MaxHeld>>30)
 	}
 	if size >= probedSize {
 		// The Go runtime dies if it cannot map the memory, so find that out first.

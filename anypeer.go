@@ -78,7 +78,7 @@ func (n *Node) waitAndPut(ctx context.Context, op *proto.Op, kind proto.Kind, re
 	if cause := n.driver.Wait(ctx, op); cause != nil {
 		n.cancel(op, cause)
 	}
-	return outcome(op)
+	return outcomeAs(kind, op)
 }
 
 var errUnwound = errors.New("its caller has panicked")

@@ -150,11 +150,14 @@ func (ep *Endpoint) explain(cause error, op *proto.Op) error {
 }
 
 // outcome is what a completed Op means to its caller.
-func outcome(op *proto.Op) (st Status, err error) {
+func outcome(op *proto.Op) (Status, error) { return outcomeAs(op.Kind, op) }
+
+// outcomeAs is outcome for an Op that is one step of an operation of that kind.
+func outcomeAs(kind proto.Kind, op *proto.Op) (st Status, err error) {
 	if op.Described {
 		st = status(op, op.Conn)
 	}
-	return st, failed(op.Kind, op.Conn, op.Err)
+	return st, failed(kind, op.Conn, op.Err)
 }
 
 func status(op *proto.Op, c *proto.Conn) Status {

@@ -61,6 +61,7 @@ var actions = [...]string{
 	proto.Send:        "send to",
 	proto.SendSync:    "synchronous send to",
 	proto.Recv:        "receive from",
+	proto.Claim:       "claim of a message from",
 	proto.Probe:       "probe of",
 	proto.Flush:       "flush to",
 	proto.Fence:       "fence to",

@@ -7,8 +7,8 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// This file has the receives and probes for any peer. They are the engine's, and so is a second queue of
-// every connection's unexpected messages. A message enters that queue, or claims one of those receives,
+// This file has the receives, claims and probes for any peer. They are the engine's, and so is a second queue of
+// every connection's unexpected messages. A message enters that queue, or takes one of those receives,
 // in one step under the engine's lock, so the two never miss each other. A message leaves the queue only
 // under its connection's lock.
 
@@ -100,7 +100,7 @@ func (e *Engine) beginMatch(op *Op, kind Kind, p pattern, buf mem.Buffer) error 
 		return err
 	}
 	op.Tag, op.ignore, op.buf = p.tag, p.ignore, buf
-	if kind == Recv {
+	if kind != Probe {
 		op.turn = turn{anyPeer: e.anyPeerPosts.Add(1)}
 	}
 	return nil
@@ -170,11 +170,18 @@ func (mt *matcher) findAnyPeer(tag uint64) *Op {
 	return e.anyPeer.find(tag)
 }
 
-// claimAnyPeer takes a receive or a probe for any peer over. The caller holds the engine's lock.
-func (mt *matcher) claimAnyPeer(op *Op) {
+// takeAnyPeer takes a receive or a probe for any peer over. The caller holds the engine's lock.
+func (mt *matcher) takeAnyPeer(op *Op) {
 	c := mt.conn
 	mt.engine.unpost(op)
 	op.claimant, c.Named = c, true
+}
+
+// AwaitWakeUps follows the completion of one of the engine's own operations. It returns when the operation's
+// waiters have been woken, after which a connection's lock may guard them.
+func (e *Engine) AwaitWakeUps() {
+	e.mu.Lock()
+	e.mu.Unlock() //nolint:staticcheck // Only the wait for the lock's holder is needed.
 }
 
 // AnyPeerCounts returns how many receives name no connection and have not matched, and the failures of

@@ -70,8 +70,12 @@ func (cr *credit) refundDeferred(n int) {
 	}
 }
 
-// chargeAgain undoes the refund of a message that was given back.
-func (cr *credit) chargeAgain() { cr.owed.Messages-- }
+// chargeAgain undoes the refund of a message that was given back, or has only been claimed. If it has
+// bytes, no Credit frame has been posted since that refund.
+func (cr *credit) chargeAgain(eagerBytes int) {
+	cr.owed.Messages--
+	cr.owed.Bytes -= int64(eagerBytes)
+}
 
 func (cr *credit) due() bool {
 	return cr.owed.Messages >= cr.batch.Messages || cr.owed.Bytes >= cr.batch.Bytes

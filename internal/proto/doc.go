@@ -13,7 +13,7 @@
 // Each protocol is a field of Conn, with its own state and methods, and a pointer back to the Conn.
 //
 //   - sender (send.go) sends tagged messages, and credit (credit.go) limits them.
-//   - matcher (recv.go, anypeer.go) brings messages and receives together.
+//   - matcher (recv.go, anypeer.go, claim.go) brings messages and receives together.
 //   - receiver (rendezvous.go, giveback.go) gets the bytes of a message that has matched.
 //   - bulkQueue (data.go) posts the Data frames of large sends and of the peer's gets.
 //   - initiator (access.go, remote.go) has this side's one-sided operations, and target (target.go,
@@ -38,7 +38,7 @@
 //     Conn.postSend posts only an RTS, with the tag and the size, and sender.awaitCTS keeps the Op in
 //     sender.outgoing. With no room or credit, the Op first waits in sender.queue for Conn.fill (pump.go).
 //  2. On the receiver, Conn.Progress (conn.go) polls the link, which passes each frame to
-//     inbound.Frame (inbound.go). Then receiver.onRTS (rendezvous.go) has matcher.claim (recv.go) look for
+//     inbound.Frame (inbound.go). Then receiver.onRTS (rendezvous.go) has matcher.takeReceive (recv.go) look for
 //     the oldest posted receive that matches (posted.go). If there is none, the message waits as an
 //     unexpected one (unexpected.go) until Conn.Recv finds it. Receives for any peer are in anypeer.go.
 //  3. Either way, receiver.match pairs the two. Then receiver.beginRendezvous puts the receive in

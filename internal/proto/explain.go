@@ -143,6 +143,8 @@ func (op *Op) what() string {
 			return "receive for tag " + tagText(op.Tag)
 		}
 		return "receive for " + patternText(op.Tag, op.ignore)
+	case Claim, discard:
+		return op.whatOfClaim()
 	case Probe:
 		return "probe for " + patternText(op.Tag, op.ignore)
 	case Put, Get:

@@ -94,10 +94,10 @@ func (x *explainer) forMessage(op *Op) string {
 		return "the node has no peer"
 	case c == nil:
 		return "no message is waiting from the node's " + count(int(x.engine.conns.Load()), "peer")
-	case why == "":
+	case why == "" && c.matcher.claims.Empty():
 		why = "no message from the peer is waiting"
-	case c.credit.granted.Messages <= 0 && c.control.Len() == 0 && !c.credit.due():
-		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
+	default:
+		why = x.withClaimsAndCredit(why)
 	}
 	if s := x.peerStatus; s != nil && s.Sends == 0 && s.Receives > 0 {
 		why += "; the peer is sending nothing, and itself waits for " + patterns(s)
@@ -106,6 +106,22 @@ func (x *explainer) forMessage(op *Op) string {
 		if m := a.message; m.conn != c && op.matches(m.tag) {
 			return fmt.Sprintf("%s; a message that matches has come from %s instead", why, m.conn.Owner)
 		}
+	}
+	return why
+}
+
+// withClaimsAndCredit adds the claimed messages to a description of the unexpected ones, which may be empty.
+// It also says if they have taken all of the peer's credit.
+func (x *explainer) withClaimsAndCredit(why string) string {
+	c := x.conn
+	if n := c.matcher.claims.Len; n > 0 {
+		if why != "" {
+			why += ", and "
+		}
+		why += "the program holds " + count(n, "claimed message") + " of the peer's"
+	}
+	if c.credit.granted.Messages <= 0 && c.control.Len() == 0 && !c.credit.due() {
+		why += "; they are all that Config.MaxUnmatched allows, so the peer can send no more until this side receives some"
 	}
 	return why
 }

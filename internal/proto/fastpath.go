@@ -115,7 +115,7 @@ func (c *Conn) TryComplete(op *Op) {
 		c.tryCompleteSync(op)
 		return
 	}
-	if c.matcher.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() {
+	if c.matcher.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() || op.Kind == Claim {
 		return
 	}
 	h, payload := c.peeker.Peek(true)
@@ -156,7 +156,8 @@ func (c *Conn) receiveSlots() {
 		_, _, n := wire.SplitWord(head)
 		tag := slot.A
 		if head != wire.Word(wire.Eager, seq+uint32(taken), n) || n > len(slot.Rest) || n > op.buf.Len() ||
-			!op.matches(tag) || !op.buf.IsFlat() || len(op.waiters) > 0 || c.matcher.anyPeerMayMatch(tag) {
+			!op.matches(tag) || !op.buf.IsFlat() || op.Kind == Claim || len(op.waiters) > 0 ||
+			c.matcher.anyPeerMayMatch(tag) {
 			break
 		}
 		if mem.IsWords(n) {
@@ -182,5 +183,5 @@ func (c *Conn) receiveSlots() {
 
 // fastPathOpen reports whether the link's next frame can be taken with no regard to other work.
 func (c *Conn) fastPathOpen() bool {
-	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.receiver.matched == 0
+	return c.peeker != nil && !c.backlog && c.recvErr == nil && c.receiver.matched == 0 && c.matcher.allocating.Head == nil
 }

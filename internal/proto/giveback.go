@@ -69,6 +69,9 @@ func (r *receiver) giveBack(op *Op, cause error) {
 	switch {
 	case abandoned:
 		r.discard(m)
+	case m.staysClaimed():
+		c.credit.chargeAgain(len(m.data))
+		c.matcher.setAside(m)
 	case !m.active:
 		r.requeue(m)
 	}
@@ -169,12 +172,18 @@ func (r *receiver) rematch(m *message) {
 	}
 }
 
-// requeue puts a tagged message where it would be had its receive never been posted. So the
+// requeue puts a tagged message where it would be had its receive or claim never been posted. So the
 // receives that it matches, and that wait for later messages, each move up by one.
 func (r *receiver) requeue(m *message) {
 	c := r.conn
+	m.claimed = nil
+	if c.matcher.mustHide(m) {
+		c.credit.chargeAgain(len(m.data))
+		c.matcher.addHidden(m)
+		return
+	}
 	for _, op := range r.movingUp(m) {
-		if posted := c.matcher.claimBefore(m.tag, op.turn); posted != nil {
+		if posted := c.matcher.takeReceiveBefore(m.tag, op.turn); posted != nil {
 			r.match(posted, m)
 			return
 		}
@@ -183,21 +192,21 @@ func (r *receiver) requeue(m *message) {
 		r.match(op, m)
 		m = later
 	}
-	if op := c.matcher.claim(m.tag); op != nil {
+	if op := c.matcher.takeReceive(m.tag); op != nil {
 		r.match(op, m)
 		return
 	}
-	c.credit.chargeAgain()
+	c.credit.chargeAgain(len(m.data))
 	c.matcher.addUnexpected(m)
 }
 
-// movingUp lists the receives that requeue moves up for m, which is in receiver.arriving. The first
-// takes m, and each of the others the message of the one before it. That ends early where a receive
-// that is still posted is older.
+// movingUp lists the receives that requeue moves up for m. The first takes m, and each of the others the
+// message of the one before it. That ends early where a receive that is still posted is older. The
+// receive of a claimed message never moves, since its buffer was chosen for that message.
 func (r *receiver) movingUp(m *message) []*Op {
 	var behind []*Op
-	for n := m.place.Next; n != nil; n = n.Next {
-		if op := n.Item.receiver; op != nil && op.Kind == Recv {
+	for n := r.arriving.Tail; n != nil && n.Item.serial > m.serial; n = n.Prev {
+		if op := n.Item.receiver; op != nil && op.Kind == Recv && n.Item.claimed == nil {
 			behind = append(behind, op)
 		}
 	}

@@ -36,7 +36,7 @@ func (op *Op) Grace(deadline bool) Grace {
 		return Grace{minGrace, func() bool { return false }}
 	case m == nil || c.Active.abandoned(m):
 		return Grace{}
-	case !m.active && c.receiver.harmedByGiveBack(m):
+	case !m.active && !m.staysClaimed() && c.receiver.harmedByGiveBack(m):
 		return op.WhileBytesCome(maxGrace)
 	case op.state != receiving:
 		return Grace{}
@@ -104,11 +104,16 @@ func (r *receiver) harmedByGiveBack(m *message) bool {
 	return m.passed || found && room < m.size
 }
 
-// notePassed follows op's receipt of the message with that serial. It marks the earlier messages
-// that are still arriving, and that op would have taken first had they been waiting.
+// notePassed follows op's receipt or claim of the message with that serial. It marks the earlier messages
+// that are arriving or about to, and that op would have taken first had they been waiting.
 func (r *receiver) notePassed(op *Op, serial uint64) {
-	if op.Kind != Recv {
+	if op.Kind != Recv && op.Kind != Claim {
 		return
+	}
+	for n := r.conn.matcher.allocating.Head; n != nil; n = n.Next {
+		if m := n.Item.message; m.serial < serial && op.matches(m.tag) {
+			m.passed = true
+		}
 	}
 	for n := r.arriving.Head; n != nil && n.Item.serial < serial; n = n.Next {
 		if m := n.Item; !m.active && op.matches(m.tag) {

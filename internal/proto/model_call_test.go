@@ -78,7 +78,7 @@ type call struct {
 }
 
 var callNames = [...]string{
-	Send: "send", SendSync: "sync send", Recv: "recv", Probe: "probe", Flush: "flush",
+	Send: "send", SendSync: "sync send", Recv: "recv", Claim: "claim", Probe: "probe", Flush: "flush",
 	Fence: "fence", Attach: "attach", Put: "put",
 	Get: "get", Atomic: "atomic", FetchAtomic: "fetch-op", Watch: "watch", Active: "active", Call: "call", Reply: "reply",
 	Fetch: "fetch", Listen: "listen", StreamRead: "stream read", StreamWrite: "write",

@@ -109,12 +109,12 @@ func (r *run) requestStatus(s *side) {
 	r.observe(s.host)
 	waits, unlisted := s.conn.Waits(r.oneIn(2))
 	loose, _ := s.host.engine.Waits()
-	pending, receives := 0, 0
+	pending, receives := s.claimsWaiting(), 0
 	for _, c := range s.host.open {
 		if c.side == s {
 			pending++
 		}
-		if c.side == s && c.takes() && (c.kind == Recv || c.op.Described) {
+		if c.side == s && (c.kind == Claim || c.takes() && (c.kind == Recv || c.op.Described)) {
 			receives++
 		}
 	}

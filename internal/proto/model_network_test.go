@@ -327,6 +327,11 @@ func (r *run) drain() {
 		r.settle()
 		busy = false
 		for _, s := range r.sides {
+			for len(s.claims) > 0 {
+				r.endClaim(s)
+				r.observe(s.host)
+				busy = true
+			}
 			for !s.conn.matcher.unexpected.order.Empty() {
 				r.receive(s, s, 0, ^uint64(0), maxMessage)
 				r.observe(s.host)

@@ -20,8 +20,9 @@ const (
 
 type tagTraffic struct {
 	sends  []*call
-	posted int // one past the last that is on the wire
-	taken  int // all before this one are matched or withdrawn
+	posted int     // one past the last that is on the wire
+	taken  int     // all before this one are matched or withdrawn
+	claims []*call // that have succeeded, and that the program has yet to end
 }
 
 // envelope is the part of a call that is about a message.
@@ -36,6 +37,9 @@ type envelope struct {
 	stored      bool // the peer has been seen to keep it
 	handler     int
 	handled     bool
+	claimed     *Claimed // of a claim
+	discards    bool     // a receive is the discard of a claimed message
+	claim       *call    // from which a receive has taken its message
 }
 
 func (c *call) selects(m *call) bool { return (c.tag^m.tag)&^c.ignore == 0 }
@@ -43,6 +47,12 @@ func (c *call) selects(m *call) bool { return (c.tag^m.tag)&^c.ignore == 0 }
 // waiting reports whether a send's message is owed a receive. One whose send failed
 // for any reason but its cancellation keeps its place.
 func (c *call) waiting() bool { return c.frame != 0 && c.other == nil && !c.withdrawn() }
+
+// unreceived reports whether no receive has matched a send's message, though a claim may have.
+func (c *call) unreceived() bool { return c.other == nil || c.other.kind == Claim }
+
+// takesTurn reports whether the call is a receive or a claim.
+func (c *call) takesTurn() bool { return c.kind == Recv || c.kind == Claim }
 
 func (c *call) withdrawn() bool { return errors.Is(c.err, context.Canceled) }
 
@@ -53,11 +63,11 @@ func (r *run) sendUpTo(s *side, most int) {
 	c := r.newOutput(s, pick(r, Send, Send, SendSync), body(r.clock, r.size(most)))
 	c.tag, s.sends = uint64(len(s.sends)<<selectBits|r.rng.IntN(4)), append(s.sends, c)
 	c.check = func() {
-		if c.frame == 0 || c.kind == SendSync && (c.other == nil || c.other.op != nil && !c.other.op.Done()) {
+		if c.frame == 0 || c.kind == SendSync && (c.unreceived() || c.other.op != nil && !c.other.op.Done()) {
 			r.fail(3, "%v is complete too early", c)
 		}
 	}
-	c.waits = func() bool { return c.other == nil && r.lacksCredit(s, c) }
+	c.waits = func() bool { return c.unreceived() && r.lacksCredit(s, c) }
 	r.begins(c)
 	if buf := r.buffer(c.buf); c.kind == Send && r.oneIn(2) && s.conn.TrySend(c.tag, buf) {
 		r.fastPath(c, "send", len(c.buf))
@@ -102,6 +112,9 @@ func (r *run) lacksCredit(s *side, c *call) bool {
 func (s *side) stored() (messages, size int64) {
 	for n := s.conn.matcher.unexpected.order.Head; n != nil; n = n.Next {
 		messages, size = messages+1, size+int64(len(n.Item.message.data))
+	}
+	for _, cl := range s.claimed() {
+		messages, size = messages+1, size+int64(len(cl.message.data))
 	}
 	return messages, size
 }
@@ -185,7 +198,7 @@ func (r *run) probe(s *side) {
 // It goes from the oldest, so all that a receive may have lost a message to is known by its turn.
 func (r *run) noteMatches(h *host) {
 	for i, c := range h.open {
-		if c.kind != Recv && c.kind != Probe || c.matched || !c.op.Described {
+		if !c.takesTurn() && c.kind != Probe || c.matched || !c.op.Described {
 			continue
 		}
 		s := c.op.Conn.Owner.(*side)
@@ -223,8 +236,14 @@ func (r *run) undoMatches(h *host) {
 		if c.kind != Recv || !c.matched || c.op.Described && (m == nil || m.tag == c.op.Tag) {
 			continue
 		}
-		if c.op.Described {
+		switch {
+		case c.op.Described && c.claim != nil:
+			r.fail(1, "%v is given another message than it has claimed", c)
+		case c.op.Described:
 			r.note(c, "give back", "to a receive that had matched")
+		case c.claim != nil && !c.claim.claimed.Allocating:
+			r.backToClaim(c)
+			continue
 		}
 		c.matched, c.other, c.moved = false, nil, true
 		if m != nil {
@@ -233,7 +252,7 @@ func (r *run) undoMatches(h *host) {
 	}
 	r.noteMatches(h)
 	for _, c := range h.open {
-		if c.kind == Recv && c.other != nil && c.op.Pending() && !c.side.tainted {
+		if c.kind == Recv && c.claim == nil && c.other != nil && c.op.Pending() && !c.side.tainted {
 			r.checkNoneEarlier(c, c.other)
 		}
 	}
@@ -244,7 +263,7 @@ func (r *run) checkNoneEarlier(c, m *call) {
 	from, index := m.side, int(m.tag>>selectBits)
 	for _, earlier := range from.sends[min(from.taken, index):index] {
 		// A receive that is younger than a probe may match in the same poll.
-		if earlier.waiting() && c.selects(earlier) && (c.kind == Recv || c.side.holds(earlier)) {
+		if earlier.waiting() && c.selects(earlier) && (c.takesTurn() || c.side.holds(earlier)) {
 			r.fail(1, "%v matches %v, ahead of %v", c, m, earlier)
 		}
 	}
@@ -264,7 +283,7 @@ func (r *run) checkMatch(c *call, older []*call) {
 		return
 	}
 	for _, o := range older {
-		if o.kind == Recv && !o.matched && o.op.Pending() && o.selects(m) && (o.side == c.side || o.anyPeer && !from.cut) {
+		if o.takesTurn() && !o.matched && o.op.Pending() && o.selects(m) && (o.side == c.side || o.anyPeer && !from.cut) {
 			r.fail(1, "%v matches %v, which the older %v should have", c, m, o)
 		}
 	}
@@ -299,7 +318,10 @@ func (r *run) checkMessagesArrived(s *side, sends []*call, why string, guarantee
 			continue
 		}
 		m := s.peer.find(c)
-		if c.other != nil && c.other.op != nil && !c.other.op.Done() || c.other == nil && (m == nil || m.announced) {
+		if c.other != nil && c.other.kind == Claim {
+			m = c.other.claimed.message
+		}
+		if c.other != nil && c.other.op != nil && !c.other.op.Done() || c.unreceived() && (m == nil || m.announced) {
 			r.fail(guarantee, "%s, and %v has not arrived", why, c)
 		}
 		c.flushed = true
@@ -308,7 +330,7 @@ func (r *run) checkMessagesArrived(s *side, sends []*call, why string, guarantee
 
 // checkMessagesAtRest requires that the peer stores the messages that are owed a receive, and no others.
 func (r *run) checkMessagesAtRest(s *side) {
-	owed := int64(0)
+	owed := r.countClaimsAtRest(s.peer)
 	for _, c := range s.sends[s.taken:] {
 		if c.waiting() && (!s.cut || c.flushed || c.stored) {
 			owed, c.stored = owed+1, true
@@ -325,7 +347,7 @@ func (r *run) checkMessagesAtRest(s *side) {
 // checkMessages requires, at the end, that no message was delivered whose send failed as having had no effect.
 func (r *run) checkMessages(s *side) {
 	i := slices.IndexFunc(s.sends, func(c *call) bool {
-		return c.hadNoEffect() && len(c.buf) > 0 && c.other != nil && c.other.succeeded()
+		return c.hadNoEffect() && len(c.buf) > 0 && !c.unreceived() && c.other.succeeded() && !c.other.discards
 	})
 	if i >= 0 && !s.tainted {
 		r.fail(2, "%v was delivered, though it failed with: %v", s.sends[i], s.sends[i].err)

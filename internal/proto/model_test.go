@@ -97,7 +97,7 @@ const rare = 5
 var families = [][]action{
 	{{(*run).poll, 900}, {(*run).wait, 120}},
 	{{(*run).cancel, 60}, {(*run).flush, 30}, {(*run).exchange, 14}, {(*run).rest, 6}, {(*run).requestStatus, 6}},
-	{{(*run).send, 160}, {(*run).recv, 150}, {(*run).probe, 20}},
+	{{(*run).send, 160}, {(*run).recv, 150}, {(*run).probe, 20}, {(*run).claim, 40}, {(*run).endClaim, 50}},
 	{
 		{(*run).attach, 12}, {(*run).detach, 4}, {(*run).put, 70}, {(*run).get, 40}, {(*run).add, 25}, {(*run).atomic, 15},
 		{(*run).fence, 25}, {(*run).watch, 15}, {(*run).replaceArea, 5},
@@ -231,6 +231,8 @@ var expected = map[string]string{
 	"send":        "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"sync send":   "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"recv":        "begins, succeeds, cancelled, interrupted, peer lost, peer closed, closed, truncated",
+	"claim":       "begins, succeeds, cancelled, peer lost, peer closed, closed",
+	"claimed":     claimedEvents,
 	"probe":       "begins, succeeds, cancelled, peer lost, peer closed, closed",
 	"flush":       "begins, succeeds, cancelled, peer lost, peer closed, closed, key refused, no handler",
 	"fence":       "begins, succeeds, cancelled, peer lost, peer closed, closed",

@@ -15,6 +15,7 @@ const (
 	Send Kind = iota + 1
 	SendSync
 	Recv
+	Claim // A Claim sets a message aside; see claim.go.
 	Probe
 	Flush
 	Fence
@@ -36,6 +37,7 @@ const (
 	serve   // A serve sends the bytes that a peer's Read frame asked for.
 	landing // A landing receives the bytes of a peer's Write frame.
 	standIn // A stand-in goes on for a receive that was cancelled; see giveback.go.
+	discard // A discard is a receive that drops a claimed message.
 
 	closure // A closure is the Op of Conn.End.
 )
@@ -117,6 +119,7 @@ type Op struct {
 
 	turn    turn     // This is a receive's place in the order of posting.
 	message *message // A receive or a stand-in waits for the bytes of this message.
+	claimed *Claimed // A claim sets its message aside here.
 
 	queue     *container.List[Op] // This list holds place, unless a postedQueue does.
 	ticket    uint64              // This is its sequence number in Conn.unfinished, or 0.

@@ -46,7 +46,7 @@ func (c *Conn) Depths() Depths {
 	return Depths{
 		Receives:       c.matcher.receives.order.Len + c.receiver.matched,
 		Sends:          c.unfinished.Len + c.sender.synchronous,
-		Unmatched:      c.matcher.unexpected.order.Len,
+		Unmatched:      c.matcher.unexpected.order.Len + c.matcher.countClaimed(),
 		UnmatchedBytes: c.matcher.stored,
 		Unread:         c.Stream.held,
 	}
@@ -88,6 +88,7 @@ func (c *Conn) Waits(asked bool) (waits []Wait, unlisted int) {
 	l.addQueues(&c.flusher.flushes, &c.flusher.fences, &c.flusher.awaitingAck, &c.Stream.reads, &c.target.watches)
 	l.addSome(slices.Values(c.receiver.matchedReceives()), c.receiver.matched)
 	l.addSome(slices.Values(c.Active.calls.oldest(maxListed, nil)), c.Active.calls.count)
+	l.addClaims(&c.matcher)
 	if c.sender.synchronous > 0 {
 		l.addSome(slices.Values(c.sender.outgoing.oldest(maxListed, (*Op).isEagerSync)), c.sender.synchronous)
 	}

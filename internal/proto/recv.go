@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -16,19 +17,26 @@ type matcher struct {
 	anyPeerFilter tagFilter // This is a copy of the engine's, from when it had counted filteredPosts.
 	filteredPosts uint64
 
-	receives   postedQueue
+	allocating container.List[Claimed] // These messages wait for the buffers of their receives.
+	receives   postedQueue             // This has the posted claims too.
 	unexpected unexpectedQueue
 	probes     postedQueue
-	stored     int                 // The unexpected messages hold this many bytes.
-	byID       map[uint64]*message // This indexes the unexpected messages that have an id.
+	claims     container.List[Claimed] // These messages wait for the program that has claimed them.
+	stored     int                     // The unexpected and the claimed messages hold this many bytes.
+	byID       map[uint64]*message     // This indexes those of them that have an id.
 
 	conn *Conn
 }
 
 // Recv begins op as a receive. An error means that it has not begun.
 func (c *Conn) Recv(op *Op, tag, ignore uint64, buf mem.Buffer) error {
+	return c.beginMatch(op, Recv, tag, ignore, buf)
+}
+
+// beginMatch begins a receive or a claim.
+func (c *Conn) beginMatch(op *Op, kind Kind, tag, ignore uint64, buf mem.Buffer) error {
 	m := c.matcher.oldest(tag, ignore)
-	if !c.begin(op, Recv) {
+	if !c.begin(op, kind) {
 		return c.beginError(op)
 	}
 	op.Tag, op.ignore, op.buf, op.turn = tag, ignore, buf, c.matcher.nextTurn()
@@ -118,8 +126,11 @@ func (mt *matcher) postedReceive(tag uint64) (t turn, room int, found bool) {
 	mt.engine.mu.Lock()
 	defer mt.engine.mu.Unlock()
 	op := older(mt.receives.find(tag), mt.findAnyPeer(tag))
-	if op == nil {
+	switch {
+	case op == nil:
 		return turn{}, 0, false
+	case op.Kind == Claim:
+		return op.turn, math.MaxInt, true
 	}
 	return op.turn, op.buf.Len(), true
 }
@@ -132,11 +143,11 @@ func older(a, b *Op) *Op {
 	return a
 }
 
-// claim takes the oldest posted receive that a message from c matches out of its queue, or returns nil.
-func (mt *matcher) claim(tag uint64) *Op { return mt.claimBefore(tag, lastTurn) }
+// takeReceive takes the oldest posted receive or claim that a message from c matches out of its queue, or returns nil.
+func (mt *matcher) takeReceive(tag uint64) *Op { return mt.takeReceiveBefore(tag, lastTurn) }
 
-// claimBefore is claim for a receive that was posted before t.
-func (mt *matcher) claimBefore(tag uint64, t turn) *Op {
+// takeReceiveBefore is takeReceive for one that was posted before t.
+func (mt *matcher) takeReceiveBefore(tag uint64, t turn) *Op {
 	op := mt.receives.find(tag)
 	if mt.anyPeerMayMatch(tag) {
 		mt.engine.mu.Lock()
@@ -147,7 +158,7 @@ func (mt *matcher) claimBefore(tag uint64, t turn) *Op {
 	case op == nil || !op.turn.before(t):
 		return nil
 	case op.anyPeer:
-		mt.claimAnyPeer(op)
+		mt.takeAnyPeer(op)
 	default:
 		mt.receives.remove(op)
 	}
@@ -162,7 +173,7 @@ func (mt *matcher) newArrival(tag uint64, size int, payload []byte, id uint64) *
 	return m
 }
 
-// addUnexpected puts a message that claim has found no receive for in its place in the queues, lets the
+// addUnexpected puts a message that takeReceive has found nothing for in its place in the queues, lets the
 // sender's frames find it, and answers its probes. But if a receive for any peer has been posted since, the
 // message goes to that.
 func (mt *matcher) addUnexpected(m *message) {
@@ -170,7 +181,7 @@ func (mt *matcher) addUnexpected(m *message) {
 	e := mt.engine
 	e.mu.Lock()
 	if op := mt.findAnyPeer(m.tag); op != nil {
-		mt.claimAnyPeer(op)
+		mt.takeAnyPeer(op)
 		e.mu.Unlock()
 		c.refund(len(m.data))
 		c.receiver.match(op, m)
@@ -178,20 +189,14 @@ func (mt *matcher) addUnexpected(m *message) {
 	}
 	e.unexpected.insert(&m.inNode)
 	for op := e.anyProbes.find(m.tag); op != nil; op = e.anyProbes.find(m.tag) {
-		mt.claimAnyPeer(op)
+		mt.takeAnyPeer(op)
 		op.describe(c, m.tag, m.size)
 		e.finish(op, nil)
 	}
 	e.mu.Unlock()
 
-	mt.stored += len(m.data)
 	mt.unexpected.insert(&m.inConn)
-	if m.id != 0 {
-		if mt.byID == nil {
-			mt.byID = map[uint64]*message{}
-		}
-		mt.byID[m.id] = m
-	}
+	mt.noteKept(m)
 	for op := mt.probes.find(m.tag); op != nil; op = mt.probes.find(m.tag) {
 		mt.probes.remove(op)
 		mt.answerProbe(op, m)
@@ -200,28 +205,49 @@ func (mt *matcher) addUnexpected(m *message) {
 
 // removeUnexpected takes a message out of the connection's queue and the node's.
 func (mt *matcher) removeUnexpected(m *message) {
-	mt.stored -= len(m.data)
 	mt.unexpected.remove(&m.inConn)
 	if !m.hidden {
 		mt.hide(m)
 	}
+	mt.noteTaken(m)
+}
+
+// noteKept counts the bytes of a message that begins to wait, and lets the sender's frames find it.
+func (mt *matcher) noteKept(m *message) {
+	mt.stored += len(m.data)
+	if m.id != 0 {
+		if mt.byID == nil {
+			mt.byID = map[uint64]*message{}
+		}
+		mt.byID[m.id] = m
+	}
+}
+
+// noteTaken undoes noteKept.
+func (mt *matcher) noteTaken(m *message) {
+	mt.stored -= len(m.data)
 	if m.id != 0 {
 		delete(mt.byID, m.id)
 	}
 }
 
-// noteStored counts the bytes that have come for an unexpected message.
+// noteStored counts the bytes that have come for an unexpected or a claimed message.
 func (mt *matcher) noteStored(n int) { mt.stored += n }
 
-// drop frees an unexpected message that its sender has withdrawn.
+// drop frees an unexpected or a claimed message that its sender has withdrawn.
 func (mt *matcher) drop(m *message) {
+	if m.claimed != nil {
+		mt.dropClaimed(m.claimed, errWithdrawn)
+		return
+	}
 	mt.removeUnexpected(m)
 	mt.conn.refund(len(m.data))
 	mt.conn.receiver.release(m)
 }
 
-// dropAll frees every unexpected message, as this side closes.
+// dropAll frees every unexpected and claimed message, as this side closes.
 func (mt *matcher) dropAll() {
+	mt.dropClaims()
 	for a := mt.unexpected.order.First(); a != nil; a = mt.unexpected.order.First() {
 		m := a.message
 		mt.removeUnexpected(m)
@@ -229,13 +255,13 @@ func (mt *matcher) dropAll() {
 	}
 }
 
-// find returns the unexpected message with that id, or nil.
+// find returns the unexpected or claimed message with that id, or nil.
 func (mt *matcher) find(id uint64) *message { return mt.byID[id] }
 
 // forgetID keeps the sender's frames from finding a message.
 func (mt *matcher) forgetID(id uint64) { delete(mt.byID, id) }
 
-// countAnnounced counts the unexpected messages whose bytes are still with the sender.
+// countAnnounced counts the unexpected and claimed messages whose bytes are still with the sender.
 func (mt *matcher) countAnnounced() (n int) {
 	for _, m := range mt.byID {
 		if m.announced {
@@ -270,7 +296,7 @@ func (c *Conn) deliver(op *Op, tag uint64, payload []byte, id uint64) {
 	if id != 0 {
 		c.queueControl(wire.Header{Kind: wire.CTS, A: id})
 	}
-	if c.receiver.matched > 0 {
+	if c.receiver.matched > 0 || !c.matcher.allocating.Empty() {
 		c.receiver.notePassed(op, math.MaxUint64)
 	}
 	c.finishRecv(op)
@@ -298,7 +324,7 @@ func (c *Conn) finishRecv(op *Op) {
 		}
 		err = op.gpu.err()
 	}
-	if err == nil && op.Len > op.buf.Len() {
+	if err == nil && op.Len > op.buf.Len() && op.Kind != discard {
 		err = truncated(op)
 	}
 	c.finish(op, err)
@@ -315,10 +341,14 @@ func (c *Conn) onEager(h wire.Header, payload []byte, id uint64) bool {
 	if c.closing {
 		return true
 	}
-	if op := c.matcher.claim(h.A); op != nil {
-		c.deliver(op, h.A, payload, id)
-	} else {
+	op := c.matcher.takeReceive(h.A)
+	switch {
+	case op == nil:
 		c.matcher.addUnexpected(c.matcher.newArrival(h.A, len(payload), payload, id))
+	case op.Kind == Claim:
+		c.matcher.answerClaim(op, c.matcher.newArrival(h.A, len(payload), payload, id))
+	default:
+		c.deliver(op, h.A, payload, id)
 	}
 	return c.keepPolling()
 }
@@ -330,9 +360,31 @@ func (mt *matcher) hideAnnounced() {
 	for n := mt.unexpected.order.Head; n != nil; n = n.Next {
 		m := n.Item.message
 		hide = hide || m.announced
-		if hide {
+		if hide && !m.hidden {
 			m.hidden = true
 			mt.hide(m)
 		}
+	}
+}
+
+// mustHide reports whether hideAnnounced would have hidden m, had it been in the queues then.
+func (mt *matcher) mustHide(m *message) bool {
+	if mt.conn.lost == nil {
+		return false
+	}
+	before := mt.unexpected.order.Tail
+	if after := firstAfter(mt.unexpected.order, &m.inConn); after != nil {
+		before = after.Prev
+	}
+	return m.announced || before != nil && before.Item.message.hidden
+}
+
+// addHidden is addUnexpected for a message that mustHide has picked out.
+func (mt *matcher) addHidden(m *message) {
+	m.hidden = true
+	mt.unexpected.insert(&m.inConn)
+	mt.noteKept(m)
+	if m.announced {
+		mt.hideAnnounced()
 	}
 }

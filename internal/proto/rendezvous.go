@@ -70,6 +70,9 @@ func (r *receiver) match(op *Op, m *message) {
 	c := r.conn
 	op.describe(c, m.tag, m.size)
 	switch {
+	case op.Kind == Claim:
+		c.credit.chargeAgain(len(m.data))
+		c.matcher.answerClaim(op, m)
 	case m.standIn != nil:
 		r.pair(op, m)
 		r.awaitStandIn(op, m.standIn)
@@ -229,9 +232,10 @@ func (r *receiver) breakOff(op *Op, why func(receive *Op) error) {
 		r.end(op)
 	}
 	if receive := m.receiver; receive != nil {
+		err := why(receive)
 		r.unpair(receive)
 		r.release(m)
-		c.finish(receive, why(receive))
+		c.finish(receive, err)
 	}
 }
 
@@ -242,9 +246,9 @@ func (r *receiver) fail() {
 	}
 }
 
-func withdrawn(*Op) error {
-	return fmt.Errorf("%w: the peer cancelled its send", ErrInterrupted)
-}
+var errWithdrawn = fmt.Errorf("%w: the peer cancelled its send", ErrInterrupted)
+
+func withdrawn(*Op) error { return errWithdrawn }
 
 // release frees a message that is in no queue, and has no receive and no stand-in.
 func (r *receiver) release(m *message) {
@@ -271,7 +275,7 @@ func (r *receiver) onRTS(h wire.Header) bool {
 	}
 	m := r.announced(h.A, int(size))
 	m.synchronous = h.B&wire.WantAck != 0
-	if op := c.matcher.claim(h.A); op != nil {
+	if op := c.matcher.takeReceive(h.A); op != nil {
 		c.refund(0)
 		r.match(op, m)
 	} else {
@@ -332,11 +336,16 @@ func (r *receiver) onDeferredEager(h wire.Header, payload []byte) bool {
 
 // cutShort is the error of a receive whose message will not come in full.
 func (r *receiver) cutShort(op *Op) error {
+	return r.whyNoMore(op.anyPeer || op.message != nil && op.message.claimed.forAnyPeer())
+}
+
+// whyNoMore is cutShort for a receive of this connection's, or for one from any peer.
+func (r *receiver) whyNoMore(anyPeer bool) error {
 	c := r.conn
 	switch {
 	case c.finReceived && !c.closing:
 		return fmt.Errorf("%w: the peer closed without sending the message", ErrInterrupted)
-	case c.closing && op.anyPeer && c.engine.closeErr() == nil:
+	case c.closing && anyPeer && c.engine.closeErr() == nil:
 		return fmt.Errorf("%w: this side closed the endpoint", ErrInterrupted)
 	}
 	return c.recvErr

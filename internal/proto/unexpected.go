@@ -21,6 +21,7 @@ type message struct {
 	announced bool   // The bytes are still with the sender.
 	hidden    bool   // It has been taken out of the node's queue; see hideAnnounced.
 	data      []byte
+	claimed   *Claimed // The message waits in this claim, or a receive has taken it from there.
 
 	inConn, inNode queueEntry
 	rendezvous
@@ -74,7 +75,7 @@ func (m *message) bytes() []byte {
 // free returns m to its pool. It clears what newMessage does not set, so that a reused message is like a new one.
 func (m *message) free() {
 	m.conn, m.tag, m.size, m.id, m.serial = nil, 0, 0, 0, 0
-	m.announced, m.hidden, m.rendezvous = false, false, rendezvous{}
+	m.announced, m.hidden, m.claimed, m.rendezvous = false, false, nil, rendezvous{}
 	messagePools[poolFor(cap(m.data))].Put(m)
 }
 
