@@ -95,10 +95,13 @@ func (r *Request) Done() bool {
 // Cancel completes the operation, as the cancellation of its context would end the
 // blocking form, and as promptly. Wait then tells whether it had succeeded after all,
 // or returns context.Canceled.
-func (r *Request) Cancel() {
+func (r *Request) Cancel() { r.cancel(r.op.Mark()) }
+
+// cancel is Cancel for the operation that had that mark, and for no later one.
+func (r *Request) cancel(mark uint32) {
 	r.moving.Lock()
 	defer r.moving.Unlock()
-	if !r.op.Running() {
+	if !r.op.Running() || r.op.Mark() != mark {
 		return
 	}
 	ep := r.home.Load()
@@ -108,7 +111,7 @@ func (r *Request) Cancel() {
 	}
 	ep.member.Lock()
 	defer ep.unlock()
-	if r.op.Pending() {
+	if r.op.Mark() == mark {
 		ep.cancel(&r.op, context.Canceled)
 	}
 }
@@ -191,6 +194,9 @@ func (r *Request) moveLocked(n *Node, to *Endpoint) error {
 	}
 	if from == nil {
 		r.op.Quiesce()
+	}
+	if from == nil && to != nil && r.op.Begun() {
+		n.engine.AwaitWakeUps() // A CompletionQueue hands r out before the engine has let go of its waiters.
 	}
 	if from != to {
 		r.home.Store(to)

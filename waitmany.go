@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/weftcomm/weft/internal/diag/errs"
-	"github.com/weftcomm/weft/internal/progress"
+	"github.com/weftcomm/weft/internal/proto"
 )
 
 var (
@@ -38,6 +38,8 @@ func WaitAll(ctx context.Context, requests ...*Request) error {
 // lowest index of one that has; its Wait gives the outcome. Start it again or
 // set its entry to nil before the next call. WaitAny skips requests that are
 // nil or were never started, and the rest must be of one node.
+//
+// Each call looks at every request. For many, use a CompletionQueue.
 func WaitAny(ctx context.Context, requests ...*Request) (int, error) {
 	first := slices.IndexFunc(requests, (*Request).begun)
 	if first < 0 {
@@ -91,7 +93,7 @@ func (n *Node) waitForOne(ctx context.Context, requests []*Request) int {
 }
 
 // subscribe has w woken when the operation completes, and reports true, unless it has completed.
-func (r *Request) subscribe(w *progress.Waiter) bool {
+func (r *Request) subscribe(w proto.Waiter) bool {
 	ep := r.home.Load()
 	if ep == nil {
 		return r.node.Load().engine.Subscribe(&r.op, w)
@@ -101,7 +103,7 @@ func (r *Request) subscribe(w *progress.Waiter) bool {
 	return ep.conn.Subscribe(&r.op, w)
 }
 
-func (r *Request) unsubscribe(w *progress.Waiter) {
+func (r *Request) unsubscribe(w proto.Waiter) {
 	ep := r.home.Load()
 	if ep == nil {
 		r.node.Load().engine.Unsubscribe(&r.op, w)

@@ -45,6 +45,7 @@ type backgroundSleeper struct {
 	wake          chan struct{}
 	needlessKicks atomic.Int32
 	savings       savings
+	sentOnChannel atomic.Bool // See NoteChannelSend.
 }
 
 // The states of the background poller.
@@ -161,7 +162,7 @@ func (p *poller) pollInBackground() (sleepState uint32) {
 			d.sleeper.needlessKicks.Store(0)
 			return inPoller
 		}
-		if idle.giveWay {
+		if idle.giveWay || d.takeChannelSend() {
 			idle.giveWay = false
 			runtime.Gosched()
 		}
