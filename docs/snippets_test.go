@@ -58,18 +58,51 @@ func echo(ctx context.Context, node *weft.Node) error {
 	}
 }
 
-// receiveWhole receives the next message with the tag into a buffer of its size.
+// receiveWhole receives the next message with the tag into a buffer of its size, or drops it if that is over 16 MiB.
 func receiveWhole(ctx context.Context, ep *weft.Endpoint, tag weft.Tag) ([]byte, error) {
-	status, err := ep.Probe(ctx, weft.Match{Tag: tag})
+	claim, err := ep.Claim(ctx, weft.Match{Tag: tag})
 	if err != nil {
 		return nil, err
 	}
-	buf := make([]byte, status.Len)
-	status, err = ep.Recv(ctx, tag, weft.Bytes(buf))
-	if err != nil {
-		return nil, err
+	if claim.Len > 16<<20 {
+		claim.Discard()
+		return nil, errors.New("the message is too long")
 	}
-	return buf[:status.Len], nil
+	defer claim.Release() // If the context ends first, this leaves the message for the next receive.
+	buf := make([]byte, claim.Len)
+	_, err = claim.Recv(ctx, weft.Bytes(buf))
+	return buf, err
+}
+
+// collect receives a part from each endpoint, and gives each to use as soon as it has come.
+func collect(ctx context.Context, node *weft.Node, eps []*weft.Endpoint, use func(part []byte)) error {
+	queue, err := weft.NewCompletionQueue[[]byte](node, len(eps))
+	if err != nil {
+		return err
+	}
+	defer queue.Close() // After an error, this cancels the receives that are left.
+	for _, ep := range eps {
+		recv, buf := new(weft.Request), make([]byte, 4096)
+		if err := ep.StartRecv(recv, weft.Match{Tag: kindReply}, weft.Bytes(buf)); err != nil {
+			return err
+		}
+		if err := queue.Add(recv, buf); err != nil {
+			recv.Cancel()
+			return err
+		}
+	}
+	for range eps {
+		done, err := queue.Wait(ctx)
+		if err != nil {
+			return err
+		}
+		status, err := done.Request.Wait(ctx)
+		if err != nil {
+			return err
+		}
+		use(done.Value[:status.Len])
+	}
+	return nil
 }
 
 // sendPart delivers one part through an endpoint of its own. Run it in a goroutine for each part.
