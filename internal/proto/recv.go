@@ -367,7 +367,7 @@ func (mt *matcher) hideAnnounced() {
 	}
 }
 
-// mustHide reports whether hideAnnounced would have hidden m, had it been in the queues then.
+// mustHide reports whether hideAnnounced has hidden m, or would have had m been in the queues then.
 func (mt *matcher) mustHide(m *message) bool {
 	if mt.conn.lost == nil {
 		return false
@@ -376,7 +376,7 @@ func (mt *matcher) mustHide(m *message) bool {
 	if after := firstAfter(mt.unexpected.order, &m.inConn); after != nil {
 		before = after.Prev
 	}
-	return m.announced || before != nil && before.Item.message.hidden
+	return m.hidden || m.announced || before != nil && before.Item.message.hidden
 }
 
 // addHidden is addUnexpected for a message that mustHide has picked out.

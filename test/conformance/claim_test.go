@@ -280,6 +280,28 @@ func TestClaimedMessageOutlastsThePeersClose(t *testing.T) {
 	})
 }
 
+func TestNodeSeesNothingThatIsReleasedBehindALostMessage(t *testing.T) {
+	rig.OnEveryPath(t, func(r *rig.Rig) {
+		_, y, a, b := r.Nodes(weft.Config{})
+		r.StartSend(a, 1, 1, rig.Large)
+		r.Send(a, 2, 2, 8)
+		_, err := b.Probe(r.Ctx, weft.Match{Tag: 2})
+		r.OK(err)
+		large := claimOne(r, b, rig.Large)
+		a.Abort()
+		_, err = b.Probe(r.Ctx, weft.Match{Tag: 3})
+		r.Is(err, weft.ErrPeerLost)
+		large.Release()
+		nothingWaits(r, y)
+		_, _, err = b.RecvAlloc(r.Ctx, rig.AnyTag)
+		r.Is(err, weft.ErrPeerLost)
+		claimOne(r, b, 8).Release()
+		nothingWaits(r, y)
+		recvAllocated(r, b, 2, 8)
+		nothingWaits(r, y)
+	})
+}
+
 // A loop on the node must not take the close of one endpoint for that of the node.
 func TestNodesRecvFuncIsInterruptedByTheCloseOfItsEndpoint(t *testing.T) {
 	rig.OnEveryPath(t, func(r *rig.Rig) {
