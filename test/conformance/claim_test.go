@@ -194,6 +194,20 @@ func TestReleasedMessageGoesBackToItsPlace(t *testing.T) {
 	})
 }
 
+// An ordinary receive would move up to the earlier message, which this one's buffer is too small for.
+func TestReceiveOfAClaimedMessageKeepsItWhenAnEarlierOneComesBack(t *testing.T) {
+	onClaimSources(t, func(r *rig.Rig, a, _ *weft.Endpoint, from claimSource) {
+		sends := []*weft.Request{r.StartSend(a, 1, 1, rig.Large+1), r.StartSend(a, 1, 2, rig.Large)}
+		first, second := claimOne(r, from, rig.Large+1), claimOne(r, from, rig.Large)
+		rx := &rig.Receive{Buf: make([]byte, rig.Large)}
+		r.OK(second.StartRecv(&rx.Request, weft.Bytes(rx.Buf)))
+		first.Release()
+		r.Got(rx, 2, rig.Large)
+		recvAllocated(r, from, 1, rig.Large+1)
+		r.Wait(sends...)
+	})
+}
+
 func TestCancelledReceiveLeavesItsMessageClaimed(t *testing.T) {
 	onClaimSources(t, func(r *rig.Rig, a, _ *weft.Endpoint, from claimSource) {
 		tx := r.StartSend(a, 1, 1, rig.Large)
