@@ -62,6 +62,9 @@ func (n *Node) dial(ctx context.Context, address string) (*Endpoint, error) {
 	if err := n.life.Err(); err != nil {
 		return nil, err
 	}
+	if n.host != nil {
+		return n.dialInMemory(ctx, address)
+	}
 	err := headroom.Descriptors(1 + auth.LinkDescriptors)
 	if err != nil {
 		return nil, err

@@ -43,6 +43,8 @@ type Listener struct {
 
 	// places has an element for each caller that is admitted and not yet accepted.
 	places chan struct{}
+
+	memoryAddr net.Addr // It is set in place of socket if the node is in memory.
 }
 
 // Listen listens at "host:port". Port 0 picks a free one, and an empty host
@@ -59,6 +61,9 @@ func (n *Node) Listen(address string) (*Listener, error) {
 }
 
 func (n *Node) listen(address string) (*Listener, error) {
+	if n.host != nil {
+		return n.listenInMemory(address)
+	}
 	err := headroom.Descriptors(listenerDescriptors)
 	if err != nil {
 		return nil, err
@@ -103,7 +108,12 @@ func (l *Listener) release() {
 }
 
 // Addr returns the address to dial.
-func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
+func (l *Listener) Addr() net.Addr {
+	if l.memoryAddr != nil {
+		return l.memoryAddr
+	}
+	return l.socket.Addr()
+}
 
 // Accept returns the next endpoint. Up to 4096 may wait for it, and they
 // receive messages meanwhile; further dials are refused. So a server that

@@ -13,6 +13,7 @@ import (
 	"github.com/weftcomm/weft/internal/bulk/gpumover"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/connect/memory"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
@@ -27,6 +28,7 @@ type Node struct {
 	driver progress.Driver
 	config Config
 	side   handshake.Side
+	host   memory.Host // It is nil unless the node is of package wefttest.
 
 	refusals refusals
 
@@ -51,19 +53,23 @@ type Node struct {
 // of the permitted transports can be used, and with ErrLimit if the process is short of
 // descriptors or memory.
 func Open(cfg Config) (*Node, error) {
-	n, err := open(cfg)
+	n, err := open(cfg, nil)
 	if err != nil {
 		return nil, fmt.Errorf("weft: open: %w", handshake.MarkShortage(err))
 	}
 	return n, nil
 }
 
-func open(cfg Config) (*Node, error) {
+// open opens a node. It is in memory unless host is nil.
+func open(cfg Config, host memory.Host) (*Node, error) {
 	cfg, err := cfg.resolve()
 	if err != nil {
 		return nil, err
 	}
-	choices, err := probeTransports(cfg)
+	choices := memoryOnly
+	if host == nil {
+		choices, err = probeTransports(cfg)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +90,10 @@ func open(cfg Config) (*Node, error) {
 	n.engine.NewGPUMover = gpumover.New
 	n.engine.Limit = wire.Credits{Messages: int64(cfg.MaxUnmatched), Bytes: int64(cfg.MaxUnmatchedBytes)}
 	n.engine.Reserve.Store(proto.MaxReserved)
-	if err := n.driver.Start(&n.engine); err != nil {
+	n.host = host
+	if host != nil {
+		n.driver.StartInMemory(&n.engine)
+	} else if err := n.driver.Start(&n.engine); err != nil {
 		return nil, err
 	}
 	n.side = handshake.Side{

@@ -48,7 +48,8 @@ func bounded(t *testing.T) context.Context {
 // A block must be a run of whole lines of a source file. It may be indented differently.
 func TestEveryGoBlockOfTheGuideIsCompiled(t *testing.T) {
 	var source []byte
-	for _, file := range append(must(filepath.Glob("../examples/tutorial/*/main.go")), "snippets_test.go") {
+	snippets := must(filepath.Glob("snippets*_test.go"))
+	for _, file := range append(must(filepath.Glob("../examples/tutorial/*/main.go")), snippets...) {
 		source = append(source, indentation.ReplaceAll(must(os.ReadFile(file)), nil)...)
 	}
 	blocks := 0

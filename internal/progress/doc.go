@@ -20,5 +20,7 @@
 // background poller wakes one goroutine for each link that is ready, and sleeps until all of those have run.
 // Each polls its own link, so the copies and system calls are spread over the Ps.
 //
+// A node of package wefttest has a Driver in memory (memory.go), which never spins and has no timer.
+//
 // Locks are taken in this order: a Member's, the engine's, and the Driver's.
 package progress

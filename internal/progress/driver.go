@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/cpu"
 
@@ -14,9 +15,11 @@ import (
 
 // Driver polls the connections of one node. It is safe for concurrent use.
 type Driver struct {
-	engine *proto.Engine
-	poller *sys.Poller
-	tasks  sync.WaitGroup // This counts the Driver's goroutines.
+	engine  *proto.Engine
+	poller  descriptorSet
+	waiters *sync.Pool
+	opened  time.Time      // It is zero unless the Driver is in memory.
+	tasks   sync.WaitGroup // This counts the Driver's goroutines.
 
 	// Every wait reads these, and they seldom change.
 	procs atomic.Int32                     // This was GOMAXPROCS at the last sweep.
@@ -42,12 +45,25 @@ type Driver struct {
 	schedule schedule
 }
 
+// descriptorSet is what a Driver uses of a sys.Poller, which documents the methods.
+type descriptorSet interface {
+	Add(fd, id int, writable bool) error
+	Change(fd, id int, writable bool) error
+	Remove(fd int)
+	Check(e *sys.Events)
+	Wait(e *sys.Events)
+	Interrupt()
+	Close()
+	Closed() bool
+}
+
 // Start readies a zero Driver to serve the connections of e.
 func (d *Driver) Start(e *proto.Engine) (err error) {
 	d.poller, err = sys.NewPoller()
 	if err != nil {
 		return err
 	}
+	d.waiters = &sharedWaiters
 	d.engine, e.StartClock = e, d.SetClock
 	d.ports.Store(new([]transport.Port))
 	d.procs.Store(int32(runtime.GOMAXPROCS(0)))
@@ -62,7 +78,9 @@ func (d *Driver) Start(e *proto.Engine) (err error) {
 func (d *Driver) Stop() {
 	d.mu.Lock()
 	d.stopped = true
-	d.schedule.timer.Stop()
+	if !d.inMemory() {
+		d.schedule.timer.Stop()
+	}
 	d.mu.Unlock()
 
 	d.poller.Close()

@@ -80,6 +80,9 @@ func (d *Driver) noteUse() {
 
 // SetClock sets the engine's clock to now, which it returns. The timer then keeps it going.
 func (d *Driver) SetClock() time.Duration {
+	if d.inMemory() {
+		return time.Since(d.opened) + 1 // The engine's clock stays stopped, so that each operation asks here.
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	now := sys.Now()

@@ -43,6 +43,9 @@ func (d *Driver) Add(m *Member) error {
 			d.portWoke()
 		}
 	}
+	if link, ok := m.conn.Link.(transport.Notifier); ok {
+		link.Notify(m.signal)
+	}
 	m.conn.Attention = true
 	m.coolOrLeaveWork()
 	return nil
@@ -122,7 +125,11 @@ func (d *Driver) makeHot(m *Member) {
 	l.hotVersion.Add(1)
 	l.hotCost.Add(m.cost)
 	l.countCold(m, -1)
-	d.setTimer(tick)
+	if d.inMemory() {
+		d.kick()
+	} else {
+		d.setTimer(tick)
+	}
 }
 
 func (l *links) dropHot(m *Member) {

@@ -28,24 +28,28 @@ type Waiter struct {
 	_        cpu.CacheLinePad
 }
 
-// A Pool keeps its values for each P, which is what attend and noteWakeUp build on.
-var waiters = sync.Pool{New: func() any {
+// sharedWaiters serves every Driver that is not in memory. A Pool keeps its values for each P, which is what
+// attend and noteWakeUp build on.
+var sharedWaiters = sync.Pool{New: makeWaiter}
+
+func makeWaiter() any {
 	w := &Waiter{wake: make(chan struct{}, 1)}
 	w.self, w.place.Item = w, w
 	return w
-}}
+}
 
 // NewWaiter returns a Waiter for d's operations. The caller must Free it.
 func (d *Driver) NewWaiter() *Waiter {
-	w := waiters.Get().(*Waiter)
+	w := d.waiters.Get().(*Waiter)
 	w.driver = d
 	return w
 }
 
 // Free gives up a Waiter that is subscribed to nothing.
 func (w *Waiter) Free() {
+	pool := w.driver.waiters
 	w.driver = nil
-	waiters.Put(w)
+	pool.Put(w)
 }
 
 // Prepare has Wake end the next Sleep.

@@ -9,7 +9,8 @@ import (
 // epoch anchors Now. time.Since reads one clock where time.Now reads two.
 var epoch = time.Now()
 
-// Now reads a monotonic clock. It is always positive.
+// Now reads a monotonic clock. It is positive, except in a bubble of testing/synctest, where it follows the
+// bubble's clock and only the difference between two readings has a meaning.
 func Now() time.Duration { return time.Since(epoch) + 1 }
 
 // Nap sleeps on the calling thread, since time.Sleep can round up to a millisecond.

@@ -16,6 +16,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/testing/testproc"
+	"github.com/weftcomm/weft/wefttest"
 )
 
 // The sizes of messages.
@@ -56,6 +57,8 @@ type Rig struct {
 	Path string
 	seed uint64
 
+	network *wefttest.Network // It has the nodes of the path "memory".
+
 	Encrypted bool
 }
 
@@ -63,7 +66,7 @@ type Rig struct {
 func New(t *testing.T, path string) *Rig {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	t.Cleanup(cancel)
-	r := &Rig{T: t, Ctx: ctx}
+	r := &Rig{T: t, Ctx: ctx, network: wefttest.NewNetwork(t)}
 	r.Use(path)
 	return r
 }
@@ -103,12 +106,13 @@ func OnRealPathsAtOnce(t *testing.T, test func(*Rig)) {
 	}
 }
 
-// OnEveryPath runs a test on the real paths and on the simulator, which delays frames and can reorder them.
+// OnEveryPath runs a test on the real paths, on the simulator, which delays frames and can reorder them, and on
+// the network of package wefttest.
 func OnEveryPath(t *testing.T, test func(*Rig)) {
 	t.Helper()
 	paths := RealPaths()
 	if ChosenPath == "" {
-		paths = append(paths, "sim")
+		paths = append(paths, "sim", "memory")
 	}
 	OnPaths(t, paths, test)
 }
@@ -118,6 +122,9 @@ func (r *Rig) simulated() bool { return r.Path == "sim" }
 // Open opens a node that uses the rig's path.
 func (r *Rig) Open(cfg weft.Config) *weft.Node {
 	r.Helper()
+	if r.Path == "memory" {
+		return r.network.Open(cfg)
+	}
 	if r.simulated() {
 		cfg.Transports = []string{"sim"}
 	} else if r.Path != "" {

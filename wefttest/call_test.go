@@ -1,0 +1,53 @@
+package wefttest_test
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/rig"
+	"github.com/weftcomm/weft/wefttest"
+)
+
+func TestCallReturnsTheReplyWhenTheHandlerHasReturned(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		for _, size := range []int{0, 100, rig.Large} {
+			var header string
+			reply, err := wefttest.Call(f.Ctx, func(ctx context.Context, m weft.Message) {
+				echo(ctx, m)
+				time.Sleep(time.Second)
+				if ctx.Err() == nil {
+					header = string(m.Header())
+				}
+			}, []byte("key"), rig.Payload(1, size))
+			if f.OK(err); header != "key" || !bytes.Equal(reply, rig.Payload(1, size)) {
+				f.Fatalf("the header was %q, and the reply has %d of %d bytes", header, len(reply), size)
+			}
+		}
+	})
+}
+
+func TestCallThatIsGivenUpEndsItsHandler(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		f.takes(time.Minute+time.Second, "the call", func() {
+			_, err := wefttest.Call(f.within(time.Minute), func(ctx context.Context, _ weft.Message) {
+				<-ctx.Done()
+				time.Sleep(time.Second)
+			}, nil, nil)
+			f.Is(err, context.DeadlineExceeded)
+		})
+	})
+}
+
+func TestCallReportsWhatIsWrong(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		_, err := wefttest.Call(f.Ctx, nil, nil, nil)
+		f.Is(err, nil, "the handler is nil")
+		_, err = wefttest.Call(f.Ctx, echo, make([]byte, 5000), nil)
+		f.Is(err, weft.ErrLimit, "header")
+		_, err = wefttest.Call(f.Ctx, echo, nil, make([]byte, 16<<20+1))
+		f.Is(err, weft.ErrTruncated)
+	})
+}
