@@ -22,7 +22,8 @@ func TestCallReturnsTheReplyWhenTheHandlerHasReturned(t *testing.T) {
 					header = string(m.Header())
 				}
 			}, []byte("key"), rig.Payload(1, size))
-			if f.OK(err); header != "key" || !bytes.Equal(reply, rig.Payload(1, size)) {
+			f.OK(err)
+			if header != "key" || !bytes.Equal(reply, rig.Payload(1, size)) {
 				f.Fatalf("the header was %q, and the reply has %d of %d bytes", header, len(reply), size)
 			}
 		}

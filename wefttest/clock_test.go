@@ -58,7 +58,8 @@ func TestStreamDeadlinesAreExact(t *testing.T) {
 		})
 		f.OK(c.Close())
 		read, err := io.Copy(io.Discard, f.b.Conn())
-		if f.OK(err); read != int64(written) {
+		f.OK(err)
+		if read != int64(written) {
 			f.Fatalf("%d bytes were written, and %d read", written, read)
 		}
 	})

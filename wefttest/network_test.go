@@ -221,7 +221,8 @@ func TestHTTPRunsInABubble(t *testing.T) {
 			f.OK(err)
 			defer response.Body.Close() //nolint:errcheck // The body has been read.
 			body, err := io.ReadAll(response.Body)
-			if f.OK(err); string(body) != "late" {
+			f.OK(err)
+			if string(body) != "late" {
 				f.Fatalf("the body is %q", body)
 			}
 		})
