@@ -16,6 +16,11 @@ import (
 
 func init() {
 	memory.Open = func(config any, host memory.Host) (any, error) { return open(config.(Config), host) }
+	memory.AbortEndpoints = func(node any) {
+		for _, ep := range node.(*Node).listEndpoints() {
+			ep.Abort()
+		}
+	}
 }
 
 // memoryOnly is the transports of a node in memory.

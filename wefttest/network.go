@@ -17,6 +17,7 @@ import (
 //
 // It is like one machine that has every name and address. A node may listen at any "host:port" that is free,
 // such as "cache-1:7000", and no name is looked up. Port 0 picks a free one, and an empty host stands for all.
+// The address of a Unix socket is just a name, which a Dial must spell the same way, and makes no file.
 // Listen fails with syscall.EADDRINUSE if the address is taken, and Dial with syscall.ECONNREFUSED if it is not.
 //
 // Each direction of a connection carries 16 MiB at a time, and has no limit on its rate.
@@ -126,8 +127,8 @@ func (n *Network) checkDelay(d time.Duration) {
 // Kill ends a node as the death of its process would. What it has sent still arrives, unless a stall of its own holds
 // that back, and then its peers get weft.ErrPeerLost. Its addresses are free when Kill returns.
 //
-// The node is closed, so its own calls fail with net.ErrClosed, and its handlers' contexts end. As with Node.Close,
-// the handlers still take the messages that have arrived. To restart a service, open another node.
+// Its endpoints are aborted and it is closed, so its own calls fail with net.ErrClosed, and its handlers' contexts
+// end. Kill does not wait for the handlers. To restart a service, open another node.
 func (n *Network) Kill(node *weft.Node) {
 	n.tb.Helper()
 	kill(node, n.host(node))
@@ -135,6 +136,8 @@ func (n *Network) Kill(node *weft.Node) {
 
 func kill(node *weft.Node, host *memnet.Host) {
 	host.Kill()
+	memory.AbortEndpoints(node)
+	host.FailLinks() // A dial that was under way may have added an endpoint since.
 	_ = node.Close() // It may be closed already, and is not meant to hand anything over.
 }
 
@@ -142,6 +145,13 @@ func (n *Network) killAll() {
 	n.mu.Lock()
 	hosts := maps.Clone(n.hosts)
 	n.mu.Unlock()
+	// The stalls keep each node from seeing the others go, which it would count as losses.
+	for _, host := range hosts {
+		host.Stall()
+	}
+	for node := range hosts {
+		memory.AbortEndpoints(node)
+	}
 	for node, host := range hosts {
 		kill(node, host)
 	}

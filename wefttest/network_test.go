@@ -23,6 +23,7 @@ func TestAddresses(t *testing.T) {
 		for listen, dial := range map[string]string{
 			"cache-1:7000": "Cache-1:7000", "10.0.0.1:7000": "10.0.0.1:7000", "[::1]:7000": "[0::1]:7000",
 			"localhost:7001": "127.0.0.1:7001", "127.0.0.1:7002": ":7002", ":7003": "anywhere:7003", ":0": "",
+			"unix:/run/a": "unix:/run/a", "unix:/run/b": "unix:/run/b",
 		} {
 			l := f.listen(f.server, listen)
 			if dial == "" {
@@ -36,7 +37,7 @@ func TestAddresses(t *testing.T) {
 				f.OK(f.call(f.Ctx, a, 8))
 			}
 		}
-		for _, taken := range []string{"cache-1:7000", ":7000", "0.0.0.0:7001", "cache-1:7003"} {
+		for _, taken := range []string{"cache-1:7000", ":7000", "0.0.0.0:7001", "cache-1:7003", "unix:/run/a"} {
 			_, err := f.client.Listen(taken)
 			f.Is(err, syscall.EADDRINUSE, taken)
 		}
@@ -91,6 +92,9 @@ func TestKilledNodeIsLostAndCanBeReplaced(t *testing.T) {
 		f.Send(f.b, 1, 1, 8)
 		f.takes(0, "the kill", func() { f.Kill(f.server) })
 		f.Fails(&own.Request, net.ErrClosed)
+		if lost := f.server.Stats().Paths[0].Lost; lost != 0 {
+			f.Fatalf("the killed node has lost %d peers", lost)
+		}
 		f.takes(delay, "the loss", func() {
 			f.Recv(f.a, 1, 1, 8)
 			f.lost(f.a)
@@ -182,13 +186,15 @@ func TestDialThatGivesUpOnTheWayBackLeavesNoLiveEndpoint(t *testing.T) {
 // The bubble fails the test if a goroutine is left in it.
 func TestCleanupEndsAllThatIsUnderWayAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
+		var f *fixture
 		began := time.Now()
 		t.Cleanup(func() {
-			if took := time.Since(began); took != 0 {
-				t.Errorf("the cleanup took %v", took)
+			lost := f.client.Stats().Paths[0].Lost + f.server.Stats().Paths[0].Lost
+			if took := time.Since(began); took != 0 || lost != 0 {
+				t.Errorf("the cleanup took %v, and lost %d peers", took, lost)
 			}
 		})
-		f := newFixture(t)
+		f = newFixture(t)
 		l := f.listen(f.server, "server:1")
 		forever := context.WithoutCancel(f.Ctx)
 		f.OK(f.server.Handle(2, func(ctx context.Context, _ weft.Message) { <-ctx.Done() }))

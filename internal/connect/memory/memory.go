@@ -13,8 +13,14 @@ import (
 // Transport is the name of the path.
 const Transport = "memory"
 
-// Open takes a weft.Config, and returns a *weft.Node that listens and dials through host. Package weft sets it.
-var Open func(config any, host Host) (node any, err error)
+// Package weft sets these. Each node is a *weft.Node.
+var (
+	// Open takes a weft.Config, and returns a node that listens and dials through host.
+	Open func(config any, host Host) (node any, err error)
+
+	// AbortEndpoints aborts every endpoint that the node has.
+	AbortEndpoints func(node any)
+)
 
 // Host is one node's place on a network. Each call takes the credit that the node grants its peers.
 type Host interface {

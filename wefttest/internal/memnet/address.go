@@ -24,13 +24,18 @@ type address struct {
 	port int
 }
 
+// unixPort is the port of a Unix socket's address, whose host is the whole of its text.
+const unixPort = -1
+
 func parseAddress(text string) (address, error) {
 	host, digits, err := net.SplitHostPort(text)
-	if err != nil {
+	port, badPort := strconv.ParseUint(digits, 10, 16)
+	switch {
+	case strings.HasPrefix(text, "unix:") && badPort != nil, strings.HasPrefix(text, "unix-abstract:"):
+		return address{text, unixPort}, nil
+	case err != nil:
 		return address{}, err
-	}
-	port, err := strconv.ParseUint(digits, 10, 16)
-	if err != nil {
+	case badPort != nil:
 		return address{}, &net.AddrError{Err: "the port is not a number from 0 to 65535", Addr: text}
 	}
 	host = strings.ToLower(host)
@@ -45,9 +50,19 @@ func parseAddress(text string) (address, error) {
 	return address{host, int(port)}, nil
 }
 
-func (address) Network() string { return "tcp" }
+func (a address) Network() string {
+	if a.port == unixPort {
+		return "unix"
+	}
+	return "tcp"
+}
 
-func (a address) String() string { return net.JoinHostPort(a.host, strconv.Itoa(a.port)) }
+func (a address) String() string {
+	if a.port == unixPort {
+		return a.host
+	}
+	return net.JoinHostPort(a.host, strconv.Itoa(a.port))
+}
 
 // addr returns what a program is given for a. Unless the host is a name, that has the type which a socket gives.
 func (a address) addr() net.Addr {

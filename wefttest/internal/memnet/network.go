@@ -115,7 +115,8 @@ func (h *Host) Cut(other *Host) {
 	}
 }
 
-// Kill frees h's addresses and fails its links. Each peer gets what is on its way, and then the end of the link.
+// Kill frees h's addresses, and lets nothing more leave it. Each peer gets what is on its way, and then the end
+// of the link. The host's own ends notice nothing until FailLinks.
 func (h *Host) Kill() {
 	n := h.network
 	n.mu.Lock()
@@ -131,7 +132,15 @@ func (h *Host) Kill() {
 			l.peer.dropHeld()
 		}
 		l.hangUp()
-		l.sever(errKilled)
 	}
 	h.resume()
+}
+
+// FailLinks fails h's own ends, after Kill.
+func (h *Host) FailLinks() {
+	h.network.mu.Lock()
+	defer h.network.mu.Unlock()
+	for l := range h.links {
+		l.sever(errKilled)
+	}
 }
