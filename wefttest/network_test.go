@@ -72,7 +72,7 @@ func TestClosedListenerFreesItsAddressAndAbortsTheUnaccepted(t *testing.T) {
 
 func TestFullBacklogRefusesADial(t *testing.T) {
 	inBubble(t, func(f *fixture) {
-		l := f.listen(f.server, "server:1")
+		l := f.listen(f.open(), "server:1")
 		for range 4096 {
 			f.Dial(f.client, "server:1")
 		}
