@@ -27,15 +27,22 @@ type address struct {
 // unixPort is the port of a Unix socket's address, whose host is the whole of its text.
 const unixPort = -1
 
+// isUnix reports whether an address is a Unix socket's. "unix:7400" is not, since it names a host and a port.
+func isUnix(text string) bool {
+	rest, found := strings.CutPrefix(text, "unix:")
+	return found && strings.Trim(rest, "0123456789") != "" || strings.HasPrefix(text, "unix-abstract:")
+}
+
 func parseAddress(text string) (address, error) {
-	host, digits, err := net.SplitHostPort(text)
-	port, badPort := strconv.ParseUint(digits, 10, 16)
-	switch {
-	case strings.HasPrefix(text, "unix:") && badPort != nil, strings.HasPrefix(text, "unix-abstract:"):
+	if isUnix(text) {
 		return address{text, unixPort}, nil
-	case err != nil:
+	}
+	host, digits, err := net.SplitHostPort(text)
+	if err != nil {
 		return address{}, err
-	case badPort != nil:
+	}
+	port, err := strconv.ParseUint(digits, 10, 16)
+	if err != nil {
 		return address{}, &net.AddrError{Err: "the port is not a number from 0 to 65535", Addr: text}
 	}
 	host = strings.ToLower(host)
