@@ -37,6 +37,9 @@ type Endpoint struct {
 	totals int    // This is the index of its transport in Node.closedTotals.
 	final  *Stats // It is set when the node forgets the endpoint.
 	name   atomic.Pointer[string]
+
+	done chan struct{}
+	err  error // It is set once, before done is closed.
 }
 
 // Send sends buf as one message, and returns when buf may be reused. That does

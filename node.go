@@ -165,9 +165,10 @@ func (n *Node) listEndpoints() []*Endpoint {
 
 // attach makes an endpoint of a finished handshake, or closes its link. For a Dial, l is nil.
 func (n *Node) attach(r handshake.Result, l *Listener, local, remote net.Addr) (*Endpoint, error) {
-	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate}
+	ep := &Endpoint{node: n, local: local, remote: remote, certificate: r.Certificate, done: make(chan struct{})}
 	ep.conn = n.engine.NewConn(r.Link, r.Window, &ep.member)
 	ep.conn.Owner, ep.stream.ep = ep, ep
+	ep.conn.OnOver = ep.onOver
 	ep.member.Init(&n.driver, ep.conn)
 	ep.path = Path{
 		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",
