@@ -31,6 +31,7 @@ func (ep *Endpoint) onOver(why error) {
 	if errors.Is(why, io.EOF) && !errors.Is(why, ErrPeerLost) {
 		why = fmt.Errorf("the peer has closed it: %w", why)
 	}
+	ep.logDeparture(why)
 	ep.err = errs.Wrap("weft: endpoint to "+ep.String(), why)
 	close(ep.done)
 }

@@ -244,7 +244,8 @@ func (ep *Endpoint) currentPath() Path {
 // LocalAddr returns this side's address in the handshake.
 func (ep *Endpoint) LocalAddr() net.Addr { return ep.local }
 
-// RemoteAddr returns the peer's address in the handshake.
+// RemoteAddr returns the peer's address in the handshake. The caller of a Unix socket has none,
+// and so is named as in "caller 3 of unix:/run/app.sock".
 func (ep *Endpoint) RemoteAddr() net.Addr { return ep.remote }
 
 // SetName has errors and snapshots call the peer by a name, such as "rank 3", as well as

@@ -19,7 +19,11 @@ func (n *Node) Refusals(reason string) (count int, latest error) {
 }
 
 // Admitted is how many places of the backlog are taken.
-func (l *Listener) Admitted() int { return len(l.places) }
+func (l *Listener) Admitted() int {
+	l.backlog.mu.Lock()
+	defer l.backlog.mu.Unlock()
+	return l.backlog.places
+}
 
 // Seize takes the endpoint's lock, as a call that is stuck in a driver would hold it.
 func (ep *Endpoint) Seize() (release func()) {

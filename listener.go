@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"sync"
@@ -15,45 +14,46 @@ import (
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/owner"
+	"github.com/weftcomm/weft/internal/connect/unixsock"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// maxBacklog is how many endpoints may wait for Accept.
-const maxBacklog = 4096
-
 // listenerDescriptors is the most that a listener holds: its socket, and two to learn who calls.
 const listenerDescriptors = 3
 
-var errBacklog = fmt.Errorf("%w: %d endpoints are waiting for Accept", ErrLimit, maxBacklog)
-
-// Listener takes connections on one TCP port. Each has its own handshake in
+// Listener takes connections on one TCP port or Unix socket. Each has its own handshake in
 // the background, and only those that finish it reach Accept.
 type Listener struct {
-	node   *Node
-	socket *net.TCPListener
-	owners *owner.Finder // It is nil unless only the process's own user is admitted.
-	movers *stripeMovers
-	ready  chan *Endpoint
-	life   context.Context
-	end    context.CancelFunc
-	tasks  sync.WaitGroup
-	once   sync.Once
-
-	// places has an element for each caller that is admitted and not yet accepted.
-	places chan struct{}
+	node    *Node
+	socket  net.Listener
+	owners  *owner.Finder // It is nil unless only the process's own user is admitted.
+	movers  *stripeMovers
+	backlog *backlog
+	life    context.Context
+	end     context.CancelFunc
+	tasks   sync.WaitGroup
+	once    sync.Once
 }
 
 // Listen listens at "host:port". Port 0 picks a free one, and an empty host
 // means every address of this machine. A node with neither Config.Secret nor
-// Config.TLS may listen only on a loopback address, and admits only processes of its
-// own user, unless Config.Insecure is set. On a system that does not say who calls,
-// its Listen fails with ErrCredentials.
+// Config.TLS may listen only on a loopback address or a Unix socket, and admits only
+// processes of its own user, unless Config.Insecure is set. On a system that does not
+// say who calls, its Listen fails with ErrCredentials. The error wraps a *net.OpError.
+//
+// A Unix socket's address is "unix:PATH" or "unix:///PATH". Processes of one user that
+// can both reach the file get shared memory, whatever their namespaces. Listen replaces
+// a socket file on which nobody listens, and Close removes it. On Linux, "unix:@NAME" and
+// "unix-abstract:NAME" name an abstract socket, which has no file.
 func (n *Node) Listen(address string) (*Listener, error) {
 	l, err := n.listen(address)
 	if err != nil {
-		return nil, fmt.Errorf("weft: listen on %s: %w", address, handshake.MarkShortage(err))
+		failure := opError("listen", networkOf(address), address, err)
+		failure.Err = handshake.MarkShortage(failure.Err)
+		return nil, inOwnWords("listen on "+address, failure)
 	}
 	return l, nil
 }
@@ -63,27 +63,39 @@ func (n *Node) listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	config := net.ListenConfig{Control: func(_, resolved string, socket syscall.RawConn) error {
-		return cmp.Or(n.checkExposure(resolved), tcp.Prepare(socket, resolved))
-	}}
-	socket, err := config.Listen(context.Background(), "tcp", address)
+	socket, err := n.bind(address)
 	if err != nil {
-		return nil, unwrapOpError(err)
+		return nil, err
 	}
-	l := &Listener{
-		node: n, socket: socket.(*net.TCPListener), movers: new(stripeMovers),
-		ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog),
-	}
+	l := &Listener{node: n, socket: socket, movers: new(stripeMovers), backlog: newBacklog(n)}
 	l.owners, err = n.newOwnerFinder(socket.Addr())
+	if err == nil {
+		err = l.start()
+	}
 	if err != nil {
 		l.release()
 		return nil, err
 	}
+	return l, nil
+}
+
+func (n *Node) bind(address string) (net.Listener, error) {
+	if unixsock.IsAddress(address) {
+		return unixsock.Listen(address)
+	}
+	config := net.ListenConfig{Control: func(_, resolved string, socket syscall.RawConn) error {
+		return cmp.Or(n.checkExposure(resolved), tcp.Prepare(socket, resolved))
+	}}
+	return config.Listen(context.Background(), "tcp", address)
+}
+
+// start adds the listener to its node, and begins to take callers.
+func (l *Listener) start() error {
+	n := l.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
-		l.release()
-		return nil, net.ErrClosed
+		return net.ErrClosed
 	}
 	l.life, l.end = context.WithCancel(context.Background())
 	n.listeners[l] = struct{}{}
@@ -91,7 +103,7 @@ func (n *Node) listen(address string) (*Listener, error) {
 		defer l.release()
 		auth.Serve(l.life, l.socket, n.config.HandshakeTimeout, l.runHandshake)
 	})
-	return l, nil
+	return nil
 }
 
 // release closes the listener's descriptors, when no handshake is under way.
@@ -107,8 +119,23 @@ func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 
 // Accept returns the next endpoint. Up to 4096 may wait for it, and they
 // receive messages meanwhile; further dials are refused. So a server that
-// meets its peers through Node.Recv must still accept them.
+// meets its peers only through Node.Recv must still accept them. The error wraps a
+// *net.OpError, and matches the context's error or net.ErrClosed.
+//
+// A node that has a handler need not call Accept. Until it first does, any number of peers
+// may be connected, and the node forgets those that have left. It keeps each that has left
+// messages or stream bytes to take, and refuses dials while there are 4096 of those.
+// A late Accept still gets them, the peers that are connected, and the last 64 others.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
+	ep, err := l.accept(ctx)
+	if err != nil {
+		return nil, inOwnWords("accept on "+l.Addr().String(), err)
+	}
+	return ep, nil
+}
+
+func (l *Listener) accept(ctx context.Context) (*Endpoint, *net.OpError) {
+	l.backlog.attend()
 	var refused <-chan refusedCaller
 	trace := handshake.TraceOf(ctx)
 	if trace != nil {
@@ -116,42 +143,48 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 	}
 	for ctx.Err() == nil && l.life.Err() == nil {
 		select {
-		case ep := <-l.ready:
-			<-l.places
-			return ep, nil
+		case <-l.backlog.arrived:
+			if ep := l.backlog.take(); ep != nil {
+				return ep, nil
+			}
 		case r := <-refused:
 			trace(r.from, r.err)
 		case <-ctx.Done():
 		case <-l.life.Done():
 		}
 	}
-	err := ctx.Err()
-	if err == nil {
-		err = net.ErrClosed
-	}
-	return nil, fmt.Errorf("weft: accept on %s: %w", l.Addr(), err)
+	return nil, l.failure("accept", cmp.Or(errs.Context(ctx), net.ErrClosed))
+}
+
+func (l *Listener) failure(op string, err error) *net.OpError {
+	at := l.Addr()
+	failure := opError(op, at.Network(), at.String(), err)
+	failure.Addr = at
+	return failure
 }
 
 // Close stops listening, and aborts the endpoints that the program has not
 // been given, by Accept, in a Status or through a handler. The others go on.
 func (l *Listener) Close() error {
-	err := fmt.Errorf("weft: close listener on %s: %w", l.Addr(), net.ErrClosed)
+	if !l.close() {
+		return inOwnWords("close listener on "+l.Addr().String(), l.failure("close", net.ErrClosed))
+	}
+	return nil
+}
+
+// close reports false if the listener was closed already.
+func (l *Listener) close() (first bool) {
 	l.once.Do(func() {
-		err = nil
+		first = true
 		l.stop()
-		for waiting := true; waiting; {
-			select {
-			case ep := <-l.ready:
-				ep.abortUnlessNamed()
-			default:
-				waiting = false
-			}
+		for ep := l.backlog.take(); ep != nil; ep = l.backlog.take() {
+			ep.abortUnlessNamed()
 		}
 		l.node.mu.Lock()
 		delete(l.node.listeners, l)
 		l.node.mu.Unlock()
 	})
-	return err
+	return first
 }
 
 // stop ends the listening and the handshakes, and leaves the endpoints that wait for Accept as they are.
@@ -171,10 +204,12 @@ func (l *Listener) runHandshake(ctx context.Context, pending *auth.PendingConn) 
 		return
 	}
 	if c.admitted {
-		<-l.places
+		l.backlog.release()
 	}
 	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		l.node.refusals.add(refusedCaller{time.Now(), refusalFor(err), pending.RemoteAddr(), err})
+		refused := refusedCaller{time.Now(), refusalFor(err), pending.RemoteAddr(), err}
+		l.node.logRefusal(l, refused)
+		l.node.refusals.add(refused)
 	}
 }
 
@@ -209,7 +244,7 @@ func (c *caller) serve(ctx context.Context) error {
 	if err != nil {
 		return handshake.MarkShortage(err)
 	}
-	l.ready <- ep
+	l.backlog.add(ep)
 	return nil
 }
 
@@ -232,25 +267,21 @@ func (c *caller) Read(p []byte) (int, error) {
 	return c.PendingConn.Read(p)
 }
 
-func (c *caller) Socket() *net.TCPConn { return c.TCPConn }
+func (c *caller) Socket() auth.Conn { return c.Conn }
 
 func (c *caller) Vet() error {
 	defer c.BeginLink()
 	if c.listener.owners == nil {
 		return nil
 	}
-	return checkOwner(c.listener.owners, c)
+	return checkOwner(c.listener.owners, c.Conn)
 }
 
 func (c *caller) Admit() error {
 	if !c.Leave() {
 		return auth.ErrCrowded
 	}
-	select {
-	case c.listener.places <- struct{}{}:
-		c.admitted = true
-		return nil
-	default:
-		return errBacklog
-	}
+	err := c.listener.backlog.reserve()
+	c.admitted = err == nil
+	return err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/weftcomm/weft/internal/bulk/gpumover"
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/diag/eventlog"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
@@ -29,6 +30,7 @@ type Node struct {
 	side   handshake.Side
 
 	refusals refusals
+	events   eventlog.Log
 
 	snapshotBusy  chan struct{} // It is full while a snapshot is being taken.
 	lockWaitSince atomic.Int64  // A snapshot has waited for a lock since this time, unless it is 0.
@@ -130,6 +132,7 @@ func (n *Node) Close() error {
 	n.driver.Stop()
 	mapped.AwaitUnmaps()
 	n.watchdogDone.Wait()
+	n.events.Close()
 	return err
 }
 
@@ -180,6 +183,8 @@ func (n *Node) attach(r handshake.Result, l *Listener, local, remote net.Addr) (
 	if r.Stripes != nil {
 		ep.useStripes(*r.Stripes, l)
 	}
+	ep.logPath()
+	ep.watchFallbacks()
 	ep.member.Lock()
 	defer ep.member.Unlock()
 	if err := n.enrol(ep); err != nil {

@@ -21,7 +21,8 @@ type Transport struct {
 
 // Path says how an endpoint's messages travel.
 type Path struct {
-	// Transport is the name of the path in use.
+	// Transport is the name of the path in use. "tcp" carries the data over the handshake's
+	// own connection, also if that is a Unix socket.
 	Transport string
 
 	// Encrypted says that all the data is encrypted, which only "tcp" can do. A path over RDMA
@@ -98,6 +99,9 @@ func Transports(cfg Config) ([]Transport, error) {
 	return list, nil
 }
 
+// notListed begins the reason for a transport that a setting rules out.
+const notListed = "it is not listed in "
+
 func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	permitted, source := cfg.Transports, "Config.Transports"
 	if len(permitted) == 0 {
@@ -113,7 +117,7 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	for _, p := range all {
 		c := handshake.Choice{Provider: p}
 		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
-			c.Missing = "it is not listed in " + source
+			c.Missing = notListed + source
 		} else if cfg.Encrypt && !p.Private {
 			c.Missing = "encryption is required (Config.Encrypt or WEFT_ENCRYPT), and RDMA cannot give it"
 		} else if err := p.Probe(); err != nil {

@@ -19,7 +19,7 @@ const (
 	refusedProtocol                   // The caller spoke another protocol, or hung up.
 	refusedTimeout                    // The handshake took longer than Config.HandshakeTimeout.
 	refusedCrowded                    // The caller stalled while too many others were unauthenticated.
-	refusedBacklog                    // Too many endpoints wait for Accept.
+	refusedBacklog                    // Too many endpoints wait for Accept, or hold data of peers that have left.
 	refusedNoPath                     // The two sides share no transport.
 	refusedResources                  // This side could not serve one more endpoint.
 	refusalKinds
@@ -36,7 +36,7 @@ func refusalFor(err error) refusal {
 		return refusedCredentials
 	case errors.Is(err, auth.ErrCrowded):
 		return refusedCrowded
-	case errors.Is(err, errBacklog):
+	case errors.As(err, new(backlogError)):
 		return refusedBacklog
 	case errors.Is(err, ErrLimit):
 		return refusedResources

@@ -151,7 +151,7 @@ func (n *Node) listenerNotes() []string {
 	defer n.mu.Unlock()
 	notes := []string{}
 	for l := range n.listeners {
-		if waiting := len(l.ready); waiting > 0 {
+		if waiting := l.backlog.overdue(); waiting > 0 {
 			notes = append(notes, fmt.Sprintf("endpoints that wait for Accept on %s: %d", l.Addr(), waiting))
 		}
 	}

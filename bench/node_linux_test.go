@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"runtime"
 	"runtime/debug"
 	"strconv"
@@ -24,6 +25,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	slog.SetLogLoggerLevel(slog.LevelError) // A warning of a peer that was killed would split a line of results.
 	testproc.Serve(map[string]func([]string) error{
 		"echo": echo, "sleep": sleep, "member": member, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
 		"streams": testnet.Role(echoStreams), "tags": testnet.Role(echoTags), "calls": echoCalls,

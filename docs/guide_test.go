@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"os"
@@ -144,7 +145,7 @@ func TestTutorialPrintsWhatItsPageShows(t *testing.T) {
 
 func TestSnippetsDoWhatTheGuideSays(t *testing.T) {
 	ctx := bounded(t)
-	node := must(weft.Open(weft.Config{}))
+	node := must(weft.Open(weft.Config{Logger: slog.New(slog.DiscardHandler)})) // It loses a peer on purpose.
 	defer node.Close()
 	listener := must(node.Listen("127.0.0.1:0"))
 	address := listener.Addr().String()

@@ -9,6 +9,7 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"log/slog"
 	"math"
 	"net"
 	"os"
@@ -36,6 +37,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" {
 		main()
 	}
+	slog.SetLogLoggerLevel(slog.LevelError) // The tests' own nodes lose their peers on purpose.
 	defer gputest.Install()()
 	_ = flag.Set("test.parallel", "4") // The command line is parsed later, and overrides this.
 	m.Run()

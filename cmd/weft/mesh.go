@@ -14,6 +14,7 @@ import (
 	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
+	"github.com/weftcomm/weft/internal/diag/eventlog"
 )
 
 var errNoJob = errors.New(`weft mesh needs a job of two ranks or more, and this process is alone. Start one:
@@ -85,6 +86,7 @@ func (f *meshFlags) run(ctx context.Context) error {
 func (f *meshFlags) join(ctx context.Context) (*cluster.Job, mesh.Children, error) {
 	// At the end, data is outstanding only to dead ranks, so a long Close gains nothing.
 	cfg := cluster.Config{Node: weft.Config{CloseTimeout: 2 * time.Second}, Timeout: f.joinTimeout, Partial: true}
+	cfg.Node.Logger = eventlog.Demote(nil, eventlog.All) // The report has each pair's path and failure.
 	if f.spawn > 0 {
 		return mesh.Spawn(ctx, cfg, int(f.spawn), "mesh", "--spawned")
 	}

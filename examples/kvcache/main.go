@@ -70,8 +70,7 @@ func run() error {
 	}()
 	ep, err := listener.Accept(ctx)
 	if err == nil {
-		err = prefill(ctx, ep, p)
-		ep.Abort()
+		err = errors.Join(prefill(ctx, ep, p), ep.Close())
 	}
 	return errors.Join(err, <-exited)
 }

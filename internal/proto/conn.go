@@ -131,6 +131,10 @@ type Conn struct {
 	lost      error // It is set if the connection failed while it was open.
 	closed    Op    // It completes when the connection ends.
 
+	// OnFallback is called for the first Fallback of each kind, on the same terms as OnOver.
+	OnFallback func(kind Fallback, why error)
+	reported   uint8 // It has a bit for each kind that OnFallback has had.
+
 	anyPeerFailed Failures // These are of the engine's operations that named or met c. The engine's lock guards them.
 }
 

@@ -57,6 +57,9 @@ func (gs *gpuState) notDirect(op *Op, why error) bool {
 	if op.buf.OnDevice() {
 		c.Counts.GPU.Staged++
 		c.Counts.GPU.NotDirect = why.Error()
+		if c.mapper != nil && !c.engine.StageAll { // Otherwise no direct copy was to be expected.
+			c.reportFallback(NotDirect, why)
+		}
 	}
 	gs.transferOf(op)
 	op.gpu.staged = true
@@ -120,6 +123,9 @@ func (gs *gpuState) refuse(op *Op, why error) {
 	op.gpu.transfer.Erase()
 	if op.buf.IsCUDA() && !errors.Is(why, transport.ErrBothHost) {
 		gs.conn.Counts.GPU.NotDirect = why.Error()
+		if !gs.conn.engine.StageAll {
+			gs.conn.reportFallback(NotDirect, why)
+		}
 	}
 	// With copied left set, any further offer for op is a violation.
 	op.gpu.offered, op.gpu.copied = 0, true

@@ -208,6 +208,11 @@ func (ts *moverTasks) noteFallback(op *Op, why error) {
 	c := ts.conn
 	c.Counts.Mover.Fallbacks++
 	c.Counts.Mover.WhyFallback = why.Error()
+	if c.rdma != nil {
+		c.reportFallback(NotZeroCopy, why)
+	} else {
+		c.reportFallback(NotStriped, why)
+	}
 	if op.buf.OnDevice() {
 		ts.whyStaged = why
 	}

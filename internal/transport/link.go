@@ -103,6 +103,9 @@ type MultiRail interface {
 
 	// Failures counts the rails that were in use and have failed.
 	Failures() int
+
+	// OnFailure has f called for each rail that fails from now on. f runs within a call of the Link's.
+	OnFailure(f func(Rail))
 }
 
 // Orphanable is a Link whose kernel can go on delivering queued data after the process has exited.

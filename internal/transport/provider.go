@@ -19,6 +19,9 @@ type Provider struct {
 	// Striped says that its large messages may take further TCP connections (package stripe).
 	Striped bool
 
+	// OverUnix says that Connect also works if Setup.Conn is a Unix socket. Otherwise that is a *net.TCPConn.
+	OverUnix bool
+
 	// Probe tries out what the transport needs of this host. Its error says what is missing.
 	Probe func() error
 
@@ -40,7 +43,7 @@ type Setup struct {
 	// Conn is the handshake's connection. The handshake closes it at the end,
 	// so a link that uses it keeps a duplicate, and leaves it alone until its
 	// first Post or Poll.
-	Conn *net.TCPConn
+	Conn auth.Conn
 
 	// Encrypt, if not nil, must protect all that a link sends over Conn.
 	Encrypt *auth.Ciphers
@@ -52,7 +55,7 @@ type Setup struct {
 	MayUseTCP bool
 }
 
-// Local returns this side's address in the handshake.
+// Local returns this side's address in a handshake over TCP.
 func (s Setup) Local() netip.Addr { return s.Conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
 // TokenExchange carries tokens, which are a transport's own set-up messages, between the two sides of a

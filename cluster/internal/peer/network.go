@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/eventlog"
 	"github.com/weftcomm/weft/internal/diag/loss"
 )
 
@@ -58,6 +59,8 @@ type realNode struct {
 
 // Open returns a Node on the real network.
 func Open(cfg weft.Config) (Node, error) {
+	// A job reports the ranks that it loses, and itself aborts one of two dials that cross.
+	cfg.Logger = eventlog.Demote(cfg.Logger, eventlog.Departures)
 	node, err := weft.Open(cfg)
 	if err != nil {
 		return nil, err

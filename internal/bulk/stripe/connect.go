@@ -56,7 +56,7 @@ func (m *Mover) Accept(g wire.Stripe, caller *auth.PendingConn) error {
 	}
 	s := m.set.stripes[g.Index]
 	s.claimed = true
-	s.accepted <- caller.TCPConn
+	s.accepted <- caller.Conn.(*net.TCPConn) // Only an endpoint of a TCP listener has stripes.
 	return nil
 }
 

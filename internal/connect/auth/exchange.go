@@ -21,6 +21,9 @@ const version = 1
 // UpgradeBoth is the cure for two sides that have no version in common.
 const UpgradeBoth = "upgrade both ends to the same release of Weft"
 
+// ErrVersion ends the error of two such sides.
+var ErrVersion = errors.New(UpgradeBoth)
+
 // The roles that go into a proof, so that neither side's serves as the other's.
 const (
 	diallerRole  = "weft dialler"
@@ -154,8 +157,8 @@ func agree(mine wire.Opening, theirs *wire.Opening) error {
 	case theirs == nil:
 		return mismatch(mine, wire.Opening{})
 	case theirs.Version != mine.Version:
-		return fmt.Errorf("the peer authenticates by version %d of the protocol, and this side by %d; %s",
-			theirs.Version, mine.Version, UpgradeBoth)
+		return fmt.Errorf("the peer authenticates by version %d of the protocol, and this side by %d; %w",
+			theirs.Version, mine.Version, ErrVersion)
 	case *theirs != mine:
 		return mismatch(mine, *theirs)
 	}

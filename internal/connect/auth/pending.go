@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -46,10 +47,16 @@ type pendingHandshakes struct {
 	sampled time.Time
 }
 
+// Conn is the socket of a handshake: a TCP connection, or one of package unixsock.
+type Conn interface {
+	net.Conn
+	syscall.Conn
+}
+
 // PendingConn is the connection of a caller whose handshake is pending. The handshake must read through it,
 // which is how Serve knows when the listener is waiting for the caller.
 type PendingConn struct {
-	*net.TCPConn
+	Conn
 
 	// Shortage, if not nil, is why the process cannot afford this caller. Then greet
 	// must turn it away at once, without waiting for it.
@@ -73,7 +80,7 @@ type PendingConn struct {
 // the connection's reads and writes fail, after timeout, when the caller is evicted, or when ctx ends. When
 // ctx ends, Serve closes socket and waits for every greet. It is for greet to close its connection.
 func Serve(
-	ctx context.Context, socket *net.TCPListener, timeout time.Duration, greet func(context.Context, *PendingConn),
+	ctx context.Context, socket net.Listener, timeout time.Duration, greet func(context.Context, *PendingConn),
 ) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
@@ -83,13 +90,13 @@ func Serve(
 	})
 	p := &pendingHandshakes{vacancy: make(chan struct{}, 1)}
 	for ctx.Err() == nil {
-		conn, err := socket.AcceptTCP()
+		conn, err := socket.Accept()
 		if err != nil {
 			// The likely cause is a lack of descriptors, which pending handshakes may hold.
 			p.makeRoom(ctx)
 			continue
 		}
-		s := &PendingConn{TCPConn: conn, pending: p, timeout: timeout}
+		s := &PendingConn{Conn: conn.(Conn), pending: p, timeout: timeout}
 		s.Shortage = p.awaitRoom(ctx)
 		limited := p.enter(ctx, s)
 		run := func() {
@@ -207,7 +214,7 @@ func (s *PendingConn) BeginLink() {
 func (s *PendingConn) Read(p []byte) (int, error) {
 	s.reading.Store(true)
 	defer s.reading.Store(false)
-	return s.TCPConn.Read(p)
+	return s.Conn.Read(p)
 }
 
 // awaited reports whether the listener is waiting for bytes that the caller has not sent.

@@ -13,7 +13,7 @@ import (
 func TestEvictedCallerIsToldNothingMore(t *testing.T) {
 	l := &pendingHandshakes{vacancy: make(chan struct{}, 1)}
 	_, conn := connected(t)
-	s := &PendingConn{TCPConn: conn.(*net.TCPConn), pending: l, timeout: testproc.Patience}
+	s := &PendingConn{Conn: conn.(*net.TCPConn), pending: l, timeout: testproc.Patience}
 	l.enter(t.Context(), s)
 	defer s.finish()
 	s.release() // The end of the context acts on another goroutine, which may be late.

@@ -1,4 +1,4 @@
-// Package handshake turns a TCP connection into a link on the best transport
+// Package handshake turns a TCP or Unix connection into a link on the best transport
 // that both sides can use.
 //
 // Sides that have credentials first authenticate (package auth), and go on inside TLS. The dialler sends a
@@ -75,7 +75,7 @@ type Caller interface {
 	net.Conn
 
 	// Socket returns the connection itself, for a transport to take over.
-	Socket() *net.TCPConn
+	Socket() auth.Conn
 
 	// Vet is called after the caller's hello, before anything is opened for it or told to it.
 	Vet() error
@@ -87,7 +87,7 @@ type Caller interface {
 
 // Dial runs the handshake of the side that dialled host. It leaves conn open. The caller must make conn's
 // reads and writes fail when ctx ends.
-func (s Side) Dial(ctx context.Context, conn *net.TCPConn, host string) (_ Result, err error) {
+func (s Side) Dial(ctx context.Context, conn auth.Conn, host string) (_ Result, err error) {
 	x := exchange{Side: s, ctx: ctx, conn: conn, records: conn, dialled: true}
 	x.makeHello()
 	if s.Credentials != nil {
@@ -149,18 +149,33 @@ func (x *exchange) makeHello() {
 	x.mine = &wire.Hello{
 		OldestVersion: wire.OldestVersion, NewestVersion: wire.NewestVersion, Features: x.Features,
 		Window: x.Window, PeerTimeoutMS: x.PeerTimeout.Milliseconds(), Cleartext: x.Cleartext,
-		Striping: stripe.Offer(x.Stripes, x.conn, x.dialled),
+	}
+	if _, overTCP := x.conn.(*net.TCPConn); overTCP {
+		x.mine.Striping = stripe.Offer(x.Stripes, x.conn, x.dialled)
+	} else {
+		x.Choices = withoutIP(x.Choices)
 	}
 	for _, c := range x.Choices {
 		x.mine.Offers = append(x.mine.Offers, c.Offer())
 	}
 }
 
+// withoutIP returns the choices as they are for a handshake on a Unix socket.
+func withoutIP(choices []Choice) []Choice {
+	choices = slices.Clone(choices)
+	for i, c := range choices {
+		if c.Missing == "" && !c.OverUnix {
+			choices[i].Missing = "it needs an IP address, and the handshake is on a Unix socket"
+		}
+	}
+	return choices
+}
+
 // exchange is the state of one side of a handshake.
 type exchange struct {
 	Side
 	ctx     context.Context
-	conn    *net.TCPConn
+	conn    auth.Conn
 	session *auth.Session // It is nil if there are no credentials.
 	ciphers *auth.Ciphers // It is nil if data is in the clear.
 	records io.ReadWriter // Records travel on session, or on conn if that is nil.
@@ -192,8 +207,8 @@ func (x *exchange) readHello() error {
 	x.theirs = h
 	switch {
 	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
-		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %s",
-			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion, auth.UpgradeBoth)
+		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %w",
+			wire.OldestVersion, wire.NewestVersion, h.OldestVersion, h.NewestVersion, auth.ErrVersion)
 	case len(h.Offers) > maxOffers:
 		return fmt.Errorf("a hello offers %d transports, and the most is %d", len(h.Offers), maxOffers)
 	case h.Window.Messages < 1 || h.Window.Bytes < 0 || max(h.Window.Messages, h.Window.Bytes) > wire.MaxCredit:
@@ -259,8 +274,9 @@ func (x *exchange) result(link transport.Link, name string, passed []wire.Offer)
 	if x.session != nil {
 		r.Certificate = x.session.Certificate
 	}
-	if slices.ContainsFunc(x.Choices, func(c Choice) bool { return c.Name == name && c.Striped }) {
-		r.Stripes = stripe.Agree(x.mine.Striping, x.theirs.Striping, x.conn, x.dialled)
+	striped := slices.ContainsFunc(x.Choices, func(c Choice) bool { return c.Name == name && c.Striped })
+	if conn, overTCP := x.conn.(*net.TCPConn); overTCP && striped {
+		r.Stripes = stripe.Agree(x.mine.Striping, x.theirs.Striping, conn, x.dialled)
 	}
 	if p := r.Stripes; p != nil {
 		p.Encrypt, p.PeerTimeout, p.RemotePeerTimeout = r.Encrypted, x.PeerTimeout, x.remotePeerTimeout()

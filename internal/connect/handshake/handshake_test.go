@@ -54,9 +54,9 @@ func failing(err error) Choice {
 // anyone is a Caller that is always let in.
 type anyone struct{ *net.TCPConn }
 
-func (a anyone) Socket() *net.TCPConn { return a.TCPConn }
-func (anyone) Vet() error             { return nil }
-func (anyone) Admit() error           { return nil }
+func (a anyone) Socket() auth.Conn { return a.TCPConn }
+func (anyone) Vet() error          { return nil }
+func (anyone) Admit() error        { return nil }
 
 type outcome struct {
 	Result

@@ -1,4 +1,4 @@
-// Package owner finds which user owns the other end of a TCP connection within this host.
+// Package owner finds which user owns the other end of a TCP or Unix connection within this host.
 //
 // It asks the kernel, which records the user that opened each socket, so the other end has no say.
 package owner
@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+
+	"github.com/weftcomm/weft/internal/connect/unixsock"
 )
 
 // ErrNoSocket means that no process of this network namespace holds the socket.
@@ -39,7 +41,7 @@ type source interface {
 
 // Finder answers for the callers of one listener. It is safe for concurrent use.
 type Finder struct {
-	source source
+	source source // It is nil for a Unix socket, which knows its own peer.
 
 	// unmapped is what the kernel reports for every user that this user namespace cannot name.
 	// It is nil if there are no such users.
@@ -52,6 +54,9 @@ func NewFinder(listener net.Addr) (*Finder, error) {
 	unmapped, err := unmappedUID()
 	if err != nil {
 		return nil, err
+	}
+	if listener.Network() == unixsock.Network {
+		return &Finder{unmapped: unmapped}, nil
 	}
 	own := newEnds(listener.(*net.TCPAddr).AddrPort(), netip.AddrPort{})
 	var failures error
@@ -91,8 +96,7 @@ func openChecked(open func() (source, error), known ends) (source, error) {
 // The answer holds only if a later write to conn succeeds, since the ends of a connection that
 // has been reset can pass to another.
 func (f *Finder) Caller(conn net.Conn) (int, error) {
-	theirs := newEnds(conn.RemoteAddr().(*net.TCPAddr).AddrPort(), conn.LocalAddr().(*net.TCPAddr).AddrPort())
-	uid, err := f.source.uid(theirs)
+	uid, err := f.uid(conn)
 	if err != nil {
 		return 0, err
 	}
@@ -102,5 +106,17 @@ func (f *Finder) Caller(conn net.Conn) (int, error) {
 	return int(uid), nil
 }
 
+func (f *Finder) uid(conn net.Conn) (uint32, error) {
+	if local, ok := conn.(*unixsock.Conn); ok {
+		uid, _, err := local.Peer()
+		return uint32(uid), err
+	}
+	return f.source.uid(newEnds(conn.RemoteAddr().(*net.TCPAddr).AddrPort(), conn.LocalAddr().(*net.TCPAddr).AddrPort()))
+}
+
 // Close frees what the Finder holds. No call of Caller may be under way, or follow.
-func (f *Finder) Close() { f.source.close() }
+func (f *Finder) Close() {
+	if f.source != nil {
+		f.source.close()
+	}
+}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftcomm/weft/internal/connect/unixsock"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
@@ -40,10 +41,11 @@ var segmentFileMu sync.Mutex
 // Provider returns the transport, for one node.
 func Provider() transport.Provider {
 	return transport.Provider{
-		Name:    "shm",
-		Private: true, // Its data stays with one user on one host.
-		Probe:   func() error { return headroom.Probe(probe) },
-		Connect: newPort().connect,
+		Name:     "shm",
+		Private:  true, // Its data stays with one user on one host.
+		OverUnix: true,
+		Probe:    func() error { return headroom.Probe(probe) },
+		Connect:  newPort().connect,
 	}
 }
 
@@ -67,7 +69,13 @@ func (p *port) connect(s transport.Setup) (transport.Link, error) {
 	if err := headroom.Descriptors(2); err != nil {
 		return nil, err
 	}
-	if s.Dialled {
+	conn, overUnix := s.Conn.(*unixsock.Conn)
+	switch {
+	case overUnix && s.Dialled:
+		return p.dialOnPair(conn, s.Tokens)
+	case overUnix:
+		return p.acceptOnPair(conn, s.Tokens)
+	case s.Dialled:
 		return p.dial(s.Tokens)
 	}
 	return p.accept(s.Tokens)
@@ -75,14 +83,27 @@ func (p *port) connect(s transport.Setup) (transport.Link, error) {
 
 // dial is the dialler's half of connect. It creates the segment.
 func (p *port) dial(tokens transport.TokenExchange) (transport.Link, error) {
-	token, err := tokens.ReceiveToken()
+	token, err := receiveToken(tokens)
 	if err != nil {
 		return nil, err
 	}
-	if len(token) != tokenSize {
+	return p.finishDial(tokens, token, func() (int, error) { return reach(token) })
+}
+
+// receiveToken returns the listener's token.
+func receiveToken(tokens transport.TokenExchange) ([]byte, error) {
+	token, err := tokens.ReceiveToken()
+	if err == nil && len(token) != tokenSize {
 		return nil, fmt.Errorf("the peer's token has %d bytes, not %d", len(token), tokenSize)
 	}
-	link, err := p.passSegment(token)
+	return token, err
+}
+
+// finishDial follows the listener's token. It takes over the socket that open returns, which leads to the listener.
+func (p *port) finishDial(
+	tokens transport.TokenExchange, token []byte, open func() (int, error),
+) (transport.Link, error) {
+	link, err := p.passSegment(token, open)
 	if err != nil {
 		return nil, err
 	}
@@ -126,28 +147,38 @@ func (p *port) answerProposal(l *link, tokens transport.TokenExchange, secret id
 	return tokens.SendToken(nil)
 }
 
-// passSegment makes the segment and passes it to the listener's socket.
-func (p *port) passSegment(token []byte) (_ *link, err error) {
-	segmentFileMu.Lock()
-	defer segmentFileMu.Unlock()
+// reach connects to the abstract socket that the listener's token names.
+func reach(token []byte) (_ int, err error) {
 	// Other handshakes may have taken the descriptors that were free when this one began.
 	err = headroom.Descriptors(2)
 	if err != nil {
-		return nil, err
+		return -1, err
 	}
 	socket, err := newSocket()
 	if err != nil {
-		return nil, err
+		return -1, err
 	}
 	defer closeOnError(socket, &err)
 	switch err := unix.Connect(socket, address(token)); {
 	case errors.Is(err, unix.ECONNREFUSED):
-		return nil, errors.New("the two processes are on different hosts or in different network namespaces")
+		return -1, errors.New("the two processes are on different hosts or in different network namespaces")
 	case errors.Is(err, unix.EAGAIN):
-		return nil, fmt.Errorf("%w: the peer's Unix socket has %d callers waiting", headroom.ErrLimit, backlog)
+		return -1, fmt.Errorf("%w: the peer's Unix socket has %d callers waiting", headroom.ErrLimit, backlog)
 	case err != nil:
-		return nil, os.NewSyscallError("connecting to a Unix socket", err)
+		return -1, os.NewSyscallError("connecting to a Unix socket", err)
 	}
+	return socket, nil
+}
+
+// passSegment makes the segment and passes it to the listener, on the socket that open returns.
+func (p *port) passSegment(token []byte, open func() (int, error)) (_ *link, err error) {
+	segmentFileMu.Lock()
+	defer segmentFileMu.Unlock()
+	socket, err := open()
+	if err != nil {
+		return nil, err
+	}
+	defer closeOnError(socket, &err)
 	if err := sameUser(socket); err != nil {
 		return nil, err
 	}
@@ -168,9 +199,7 @@ func (p *port) passSegment(token []byte) (_ *link, err error) {
 // its descriptor is already queued on the Unix socket, so no other process that connects there can delay
 // this.
 func (p *port) accept(tokens transport.TokenExchange) (transport.Link, error) {
-	token := make([]byte, nameSize+secretSize)
-	_, _ = rand.Read(token) // It never fails.
-	token = append(token, p.id[:]...)
+	token := p.newToken()
 	listener, err := newSocket()
 	if err != nil {
 		return nil, err
@@ -193,12 +222,23 @@ func (p *port) accept(tokens transport.TokenExchange) (transport.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = p.answerProposal(link, tokens, secretOf(token), proposal)
-	if err != nil {
-		link.Close()
+	return p.finishAccept(link, tokens, token, proposal)
+}
+
+// newToken returns a listener's token.
+func (p *port) newToken() []byte {
+	token := make([]byte, nameSize+secretSize)
+	_, _ = rand.Read(token) // It never fails.
+	return append(token, p.id[:]...)
+}
+
+// finishAccept gives the listener's new link its doorbell, or closes it.
+func (p *port) finishAccept(l *link, tokens transport.TokenExchange, token, proposal []byte) (transport.Link, error) {
+	if err := p.answerProposal(l, tokens, secretOf(token), proposal); err != nil {
+		l.Close()
 		return nil, err
 	}
-	return link, nil
+	return l, nil
 }
 
 // acceptSegment takes the peer's connection and segment from the listener's socket.
@@ -260,8 +300,12 @@ func sameUser(socket int) error {
 	if err != nil {
 		return os.NewSyscallError("reading the peer's credentials", err)
 	}
-	if me := os.Geteuid(); int(peer.Uid) != me {
-		return fmt.Errorf("the two processes run as different users (%d and %d)", me, peer.Uid)
+	return checkUser(int(peer.Uid))
+}
+
+func checkUser(uid int) error {
+	if me := os.Geteuid(); uid != me {
+		return fmt.Errorf("the two processes run as different users (%d and %d)", me, uid)
 	}
 	return nil
 }

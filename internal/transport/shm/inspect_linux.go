@@ -2,6 +2,7 @@ package shm
 
 import (
 	"bytes"
+	"cmp"
 	"os"
 	"strconv"
 
@@ -17,7 +18,7 @@ func (l *link) Inspect() transport.PeerState {
 		return transport.PeerUnknown
 	}
 	// The state follows the process's name, which may hold anything.
-	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(int(peer.Pid)) + "/stat")
+	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(int(cmp.Or(l.peerPid, peer.Pid))) + "/stat")
 	if rest := stat[bytes.LastIndexByte(stat, ')')+1:]; len(rest) > 1 && (rest[1] == 'T' || rest[1] == 't') {
 		return transport.PeerStopped
 	}

@@ -57,6 +57,7 @@ type link struct {
 	segment []byte
 	side    int // It is 1 for the dialler, and 0 for the listener.
 	socket  int
+	peerPid int32 // If it is not 0, it stands in for the socket's own record of the peer.
 	quota   mapped.Quota
 
 	port     *port

@@ -1,5 +1,5 @@
-// Package tcp carries frames over the handshake's own TCP connection. It makes non-blocking system calls on
-// the caller's goroutine.
+// Package tcp carries frames over the handshake's own connection, which may also be a Unix socket. It makes
+// non-blocking system calls on the caller's goroutine.
 //
 // writer.go coalesces and sends frames, and reader.go parses them. On an encrypted link both go through
 // records.go. keepalive.go, liveness_linux.go and stall_linux.go find a dead host or a path that drops
@@ -50,7 +50,8 @@ func putBuffer(p []byte) {
 // Provider returns the transport.
 func Provider() transport.Provider {
 	return transport.Provider{
-		Name: "tcp", Private: true, Striped: true, Probe: func() error { return nil }, Connect: connect,
+		Name: "tcp", Private: true, Striped: true, OverUnix: true,
+		Probe: func() error { return nil }, Connect: connect,
 	}
 }
 
@@ -89,13 +90,17 @@ func Borrow(s transport.Setup) (transport.Link, error) {
 // open makes a link on fd, which is a descriptor of s.Conn's socket.
 func open(s transport.Setup, fd int) (*link, error) {
 	p := newTimeouts(s.PeerTimeout, s.RemotePeerTimeout)
-	if err := keepAlive(s.Conn, p); err != nil {
-		return nil, err
+	conn, overTCP := s.Conn.(*net.TCPConn)
+	if overTCP {
+		if err := keepAlive(conn, p); err != nil {
+			return nil, err
+		}
 	}
 	if WithinHost(s.Conn.LocalAddr(), s.Conn.RemoteAddr()) {
 		disablePacing(fd)
 	}
 	l := newLink(fd, p)
+	l.overUnix = !overTCP
 	if s.Encrypt != nil {
 		l.encrypt(s.Encrypt)
 	}
@@ -128,6 +133,7 @@ type link struct {
 	in       reader
 	liveness liveness
 	borrowed bool // The descriptor is not the link's to close.
+	overUnix bool // What the socket has taken is already in the peer's queue.
 	armed    bool // Arm has been called since the last Poll.
 
 	records *recordLayer // It is nil unless the link is encrypted. The fields out and in share it.

@@ -17,6 +17,9 @@ func (l *link) Acknowledged() uint64 {
 
 // Delivered implements transport.Orphanable.
 func (l *link) Delivered() bool {
+	if l.overUnix {
+		return true
+	}
 	unacknowledged, err := unix.IoctlGetInt(l.fd, unix.SIOCOUTQ)
 	return err == nil && unacknowledged == 0
 }
@@ -29,6 +32,9 @@ const maxDrain = 256
 // that gets more. So this cuts every later segment down to its header, which still acknowledges
 // what was sent, and drops the bytes that have come.
 func (l *link) Orphan() bool {
+	if l.overUnix {
+		return false // A filter does nothing to a Unix stream.
+	}
 	// TCP keeps at least the header of a segment, whatever length a filter returns.
 	headerOnly := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: 1}
 	filter := unix.SockFprog{Len: 1, Filter: &headerOnly}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"strconv"
 	"strings"
@@ -121,7 +122,7 @@ type client struct {
 // vetCaller authenticates one caller and does the handshake with it. It does not change the session, since
 // several calls run at once. ctx lasts for the whole run, and limited bounds the authentication.
 func (x *session) vetCaller(ctx, limited context.Context, caller *auth.PendingConn) (c client, err error) {
-	c.socket = newSocket(caller.TCPConn, caller)
+	c.socket = newSocket(caller.Conn.(*net.TCPConn), caller)
 	if caller.Shortage != nil {
 		return c, caller.Shortage
 	}

@@ -35,6 +35,8 @@ type Link struct {
 	unused []transport.Rail // The devices that were passed over.
 	fault  error
 
+	onFailure func(transport.Rail) // It may be nil.
+
 	side      transport.Link // The side channel: the handshake's TCP connection.
 	sideFault error
 	mayUseTCP bool
@@ -117,6 +119,9 @@ func (l *Link) Failures() (n int) {
 	return n
 }
 
+// OnFailure implements transport.MultiRail.
+func (l *Link) OnFailure(f func(transport.Rail)) { l.onFailure = f }
+
 func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
 // Caps implements transport.Link.
@@ -132,6 +137,9 @@ func (l *Link) fail(m *railState, why error) {
 		return
 	}
 	m.failed = why
+	if l.onFailure != nil {
+		l.onFailure(transport.Rail{Name: m.name, Reason: why.Error()})
+	}
 	l.copyOut(m)
 	l.unwatch(m.Fds(), l.rails)
 	m.Close()

@@ -21,6 +21,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/internal/diag/eventlog"
 )
 
 // Group is one side's workers for a case, and their nodes. Fill in its exported fields, give it its
@@ -34,12 +35,18 @@ type Group struct {
 	workers []*worker
 }
 
+// Open is weft.Open for a tool, which reports lost peers, paths and refused callers in its own output.
+func Open(cfg weft.Config) (*weft.Node, error) {
+	cfg.Logger = eventlog.Demote(cfg.Logger, eventlog.All)
+	return weft.Open(cfg)
+}
+
 // nextNode returns the node for the next worker. It is closed with the group.
 func (g *Group) nextNode() (*weft.Node, error) {
 	if g.Plan.Spec.Clients && len(g.nodes) > 0 {
 		return g.nodes[0], nil
 	}
-	node, err := weft.Open(g.Config)
+	node, err := Open(g.Config)
 	if err == nil {
 		g.nodes = append(g.nodes, node)
 	}

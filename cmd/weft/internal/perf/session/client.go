@@ -49,7 +49,7 @@ type client struct {
 // Run measures the cases against the server at address. When ctx ends it
 // reports the current case as far as it got, and returns ErrInterrupted.
 func Run(ctx context.Context, address string, cases []perf.Case, o Observer) (err error) {
-	node, err := weft.Open(weft.Config{})
+	node, err := loops.Open(weft.Config{})
 	if err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func Run(ctx context.Context, address string, cases []perf.Case, o Observer) (er
 // ReportFailure tells the server at address why its client will run nothing, so that the server fails
 // too. The caller has that reason to report, so a server that cannot be reached is no error.
 func ReportFailure(ctx context.Context, address string, why error) {
-	node, err := weft.Open(weft.Config{})
+	node, err := loops.Open(weft.Config{})
 	if err != nil {
 		return
 	}

@@ -41,7 +41,7 @@ type Examiner struct {
 
 // Examine connects to the server at address. The timeout bounds each wait, here and in Try.
 func Examine(ctx context.Context, address string, timeout time.Duration) (*Examiner, error) {
-	node, err := weft.Open(weft.Config{HandshakeTimeout: timeout, CloseTimeout: stopTimeout})
+	node, err := loops.Open(weft.Config{HandshakeTimeout: timeout, CloseTimeout: stopTimeout})
 	if err != nil {
 		return nil, err
 	}

@@ -61,7 +61,7 @@ func Serve(ctx context.Context, address string, o ServerObserver) error {
 // has the client stop, and returns ErrInterrupted.
 func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObserver) error {
 	// Control messages come one or two at a time, so an unknown caller needs little credit.
-	node, err := weft.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxMessage})
+	node, err := loops.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxMessage})
 	if err != nil {
 		return err
 	}

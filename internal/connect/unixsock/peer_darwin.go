@@ -1,0 +1,15 @@
+package unixsock
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+func peerOf(socket int) (uid, pid int, err error) {
+	peer, err := unix.GetsockoptXucred(socket, unix.SOL_LOCAL, unix.LOCAL_PEERCRED)
+	if err != nil {
+		return 0, 0, os.NewSyscallError("reading the peer's credentials", err)
+	}
+	return int(peer.Uid), 0, nil
+}

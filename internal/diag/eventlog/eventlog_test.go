@@ -1,0 +1,43 @@
+package eventlog
+
+import (
+	"log/slog"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestEventsPastTheLimitAreCountedInTheNext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var out strings.Builder
+		var l Log
+		logger := slog.New(slog.NewTextHandler(&out, nil))
+		kind := Kind{Topic: Refusals, Level: slog.LevelWarn, Message: "refused", PerMinute: 2}
+		for range 7 {
+			l.Add(logger, kind)
+		}
+		time.Sleep(period)
+		l.Add(logger, kind)
+		l.Close()
+		l.Add(logger, kind)
+		synctest.Wait()
+		if text := out.String(); strings.Count(text, "\n") != 3 || !strings.HasSuffix(text, "omitted=5\n") {
+			t.Fatalf("the log is\n%s", text)
+		}
+	})
+}
+
+func TestDemoteQuietensOnlyItsTopics(t *testing.T) {
+	var out strings.Builder
+	var l Log
+	logger := Demote(Demote(slog.New(slog.NewTextHandler(&out, nil)), Departures), Refusals)
+	logger.Warn("direct")
+	for topic, message := range map[Topic]string{Departures: "lost", Fallbacks: "slower", Refusals: "refused"} {
+		l.Add(logger, Kind{Topic: topic, Level: slog.LevelWarn, Message: message, PerMinute: 1})
+	}
+	l.Close()
+	if text := out.String(); strings.Count(text, "\n") != 2 || !strings.Contains(text, "slower") {
+		t.Fatalf("the log is\n%s", text)
+	}
+}
