@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/memory"
+	"github.com/weftcomm/weft/internal/connect/unixsock"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -27,7 +28,7 @@ func init() {
 var memoryOnly = []handshake.Choice{{Provider: transport.Provider{Name: memory.Transport}}}
 
 func (n *Node) listenInMemory(address string) (*Listener, error) {
-	l := &Listener{node: n, ready: make(chan *Endpoint, maxBacklog), places: make(chan struct{}, maxBacklog)}
+	l := &Listener{node: n, backlog: newBacklog(n)}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
@@ -49,23 +50,26 @@ func (n *Node) listenInMemory(address string) (*Listener, error) {
 
 // answerInMemory makes an endpoint that waits for Accept, or closes the link.
 func (l *Listener) answerInMemory(c memory.Connection) error {
-	select {
-	case l.places <- struct{}{}:
-	default:
+	if err := l.backlog.reserve(); err != nil {
 		c.Link.Close()
-		l.node.refusals.add(refusedCaller{time.Now(), refusedBacklog, c.Remote, errBacklog})
-		return errBacklog
+		refused := refusedCaller{time.Now(), refusalFor(err), c.Remote, err}
+		l.node.logRefusal(l, refused)
+		l.node.refusals.add(refused)
+		return err
 	}
 	ep, err := l.node.attachInMemory(c, l)
 	if err != nil {
-		<-l.places
+		l.backlog.release()
 		return syscall.ECONNREFUSED // This node is closing, but net.ErrClosed would say that the dialler's is.
 	}
-	l.ready <- ep
+	l.backlog.add(ep)
 	return nil
 }
 
-func (n *Node) dialInMemory(ctx context.Context, address string) (*Endpoint, error) {
+func (n *Node) dialInMemory(ctx context.Context, network, address string) (*Endpoint, error) {
+	if network == unixsock.Network && !unixsock.IsAddress(address) {
+		address = "unix:" + address
+	}
 	c, err := n.host.Dial(ctx, address, n.side.Window)
 	if err != nil {
 		return nil, err
