@@ -115,8 +115,9 @@ type Config struct {
 	// at least 100ms.
 	Watchdog time.Duration
 
-	// Logger takes the watchdog's warnings, and one for each Message.Payload that failed
-	// unnoticed. Weft logs nothing else. Default slog.Default().
+	// Logger takes lost peers, fallbacks to slower paths, refused callers, the watchdog's warnings,
+	// and the panics and errors of handlers that nobody else learns of. It may call anything
+	// of its node's but Close and Shutdown. Default slog.Default().
 	Logger *slog.Logger
 }
 

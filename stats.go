@@ -106,7 +106,7 @@ type Queues struct {
 	// Sends are messages, one-sided operations and writes to the stream that are not complete.
 	Sends int `json:"sends"`
 
-	// Unmatched messages have come before their receives. UnmatchedBytes of them are stored here.
+	// Unmatched messages have come before their receives, or are claimed. UnmatchedBytes of them are stored here.
 	Unmatched      int `json:"unmatched"`
 	UnmatchedBytes int `json:"unmatched_bytes"`
 

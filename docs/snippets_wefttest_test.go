@@ -13,14 +13,14 @@ import (
 	"github.com/weftcomm/weft/wefttest"
 )
 
-func repeat(ctx context.Context, m weft.Message) {
-	_ = m.Reply(ctx, weft.Bytes(m.Payload())) // The caller sees a failure too.
+func repeat(ctx context.Context, in *weft.Incoming) error {
+	return in.Reply(ctx, weft.Bytes(in.Header))
 }
 
 func TestRepeat(t *testing.T) {
-	reply, err := wefttest.Call(t.Context(), repeat, nil, []byte("hello"))
-	if err != nil || string(reply) != "hello" {
-		t.Fatalf("got %q and %v", reply, err)
+	reply, err := wefttest.Call(t.Context(), repeat, []byte("hello"), nil)
+	if err != nil || string(reply.Payload) != "hello" {
+		t.Fatalf("got %q and %v", reply.Payload, err)
 	}
 }
 
@@ -28,7 +28,7 @@ func TestSlowAndDeadServer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		network := wefttest.NewNetwork(t)
 		server, client := network.Open(weft.Config{}), network.Open(weft.Config{})
-		if err := server.Handle(1, repeat); err != nil {
+		if err := server.Serve(1, 0, repeat); err != nil {
 			t.Fatal(err)
 		}
 		ep, _ := network.Connect(client, server)

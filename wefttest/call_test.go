@@ -15,7 +15,7 @@ func TestCallReturnsTheReplyWhenTheHandlerHasReturned(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		for _, size := range []int{0, 100, rig.Large} {
 			var header string
-			reply, err := wefttest.Call(f.Ctx, func(ctx context.Context, m weft.Message) {
+			reply, err := wefttest.CallOrdered(f.Ctx, func(ctx context.Context, m weft.Message) {
 				echo(ctx, m)
 				time.Sleep(time.Second)
 				if ctx.Err() == nil {
@@ -23,8 +23,8 @@ func TestCallReturnsTheReplyWhenTheHandlerHasReturned(t *testing.T) {
 				}
 			}, []byte("key"), rig.Payload(1, size))
 			f.OK(err)
-			if header != "key" || !bytes.Equal(reply, rig.Payload(1, size)) {
-				f.Fatalf("the header was %q, and the reply has %d of %d bytes", header, len(reply), size)
+			if header != "key" || !bytes.Equal(reply.Payload, rig.Payload(1, size)) {
+				f.Fatalf("the header was %q, and the reply has %d of %d bytes", header, reply.Len, size)
 			}
 		}
 	})
@@ -33,7 +33,7 @@ func TestCallReturnsTheReplyWhenTheHandlerHasReturned(t *testing.T) {
 func TestCallThatIsGivenUpEndsItsHandler(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		f.takes(time.Minute+time.Second, "the call", func() {
-			_, err := wefttest.Call(f.within(time.Minute), func(ctx context.Context, _ weft.Message) {
+			_, err := wefttest.CallOrdered(f.within(time.Minute), func(ctx context.Context, _ weft.Message) {
 				<-ctx.Done()
 				time.Sleep(time.Second)
 			}, nil, nil)
@@ -44,11 +44,14 @@ func TestCallThatIsGivenUpEndsItsHandler(t *testing.T) {
 
 func TestCallReportsWhatIsWrong(t *testing.T) {
 	inBubble(t, func(f *fixture) {
-		_, err := wefttest.Call(f.Ctx, nil, nil, nil)
+		_, err := wefttest.CallOrdered(f.Ctx, nil, nil, nil)
 		f.Is(err, nil, "the handler is nil")
-		_, err = wefttest.Call(f.Ctx, echo, make([]byte, 5000), nil)
+		_, err = wefttest.CallOrdered(f.Ctx, echo, make([]byte, 5000), nil)
 		f.Is(err, weft.ErrLimit, "header")
-		_, err = wefttest.Call(f.Ctx, echo, nil, make([]byte, 16<<20+1))
-		f.Is(err, weft.ErrTruncated)
+		_, err = wefttest.Call(f.Ctx, nil, nil, nil)
+		f.Is(err, nil, "the handler is nil")
+		notFound := &weft.CallError{Code: 3}
+		_, err = wefttest.Call(f.Ctx, func(context.Context, *weft.Incoming) error { return notFound }, nil, nil)
+		f.Is(err, notFound)
 	})
 }

@@ -4,19 +4,16 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"log"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/wefttest"
 )
 
 func ExampleCall() {
-	shout := func(ctx context.Context, m weft.Message) {
-		if err := m.Reply(ctx, weft.Bytes(bytes.ToUpper(m.Payload()))); err != nil {
-			log.Print(err)
-		}
+	shout := func(ctx context.Context, in *weft.Incoming) error {
+		return in.Reply(ctx, weft.Bytes(bytes.ToUpper(in.Header)))
 	}
-	reply, err := wefttest.Call(context.Background(), shout, nil, []byte("hello"))
-	fmt.Println(string(reply), err)
+	reply, err := wefttest.Call(context.Background(), shout, []byte("hello"), nil)
+	fmt.Println(string(reply.Payload), err)
 	// Output: HELLO <nil>
 }

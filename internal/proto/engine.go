@@ -54,7 +54,7 @@ type Engine struct {
 	// NewGPUMover makes a connection's GPU mover, when it first meets CUDA memory or a peer's share.
 	NewGPUMover func(transport.GPUConn) transport.GPUMover
 
-	// StartClock is called for the time after StopClock. It must call SetClock.
+	// StartClock is called for the time after StopClock, until the next SetClock.
 	StartClock func() time.Duration
 
 	// Clock times the deadlines of calls.

@@ -12,16 +12,5 @@ func (c *Conn) HasUnread() bool {
 	return c.Stream.held > 0
 }
 
-// HasUnhandled reports whether any of c's active messages waits for its handler.
-func (c *Conn) HasUnhandled() bool {
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	for _, in := range c.Active.inboxes {
-		for i := range in.queue.Len() {
-			if in.queue.At(i).Conn == c {
-				return true
-			}
-		}
-	}
-	return false
-}
+// HasUnhandled reports whether a handler has any of c's active messages, or is yet to get one.
+func (c *Conn) HasUnhandled() bool { return c.Active.unhandled > 0 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -43,7 +44,7 @@ func Context(ctx context.Context) error {
 // outcomes are the errors that say what has become of an operation or of its peer.
 var outcomes = []error{
 	io.EOF, net.ErrClosed, proto.ErrTruncated, proto.ErrPeerLost, proto.ErrInterrupted, proto.ErrMayHaveTakenEffect,
-	proto.ErrLimit, proto.ErrAccess, proto.ErrKeyRefused, proto.ErrNoHandler, proto.ErrShutdown,
+	proto.ErrLimit, proto.ErrAccess, proto.ErrKeyRefused, proto.ErrNoHandler, proto.ErrShutdown, auth.ErrRefused,
 }
 
 // causedError is a context's error with its cause. The cause is often another operation's error, as with an errgroup,

@@ -1,0 +1,239 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/wefttest"
+)
+
+// world is a network in a bubble.
+type world struct {
+	*testing.T
+	*wefttest.Network
+}
+
+func inBubble(t *testing.T, test func(world)) {
+	synctest.Test(t, func(t *testing.T) { test(world{t, wefttest.NewNetwork(t)}) })
+}
+
+func (w world) ok(err error) {
+	w.Helper()
+	if err != nil {
+		w.Fatal(err)
+	}
+}
+
+func (w world) node() *weft.Node { return w.Open(weft.Config{Logger: slog.New(slog.DiscardHandler)}) }
+
+// server replies with its address, after the duration that is in the header.
+func (w world) server(address string) *weft.Node {
+	n := w.node()
+	w.ok(n.Serve(0, 0, func(ctx context.Context, in *weft.Incoming) error {
+		work, _ := time.ParseDuration(string(in.Header)) // An empty header is no time.
+		select {
+		case <-time.After(work):
+		case <-ctx.Done():
+		}
+		return in.Reply(ctx, weft.Bytes([]byte(address)))
+	}))
+	_, err := n.Listen(address)
+	w.ok(err)
+	return n
+}
+
+func (w world) client(cfg weft.ClientConfig, addresses ...string) *weft.Client {
+	c, err := w.node().NewClient(cfg, addresses...)
+	w.ok(err)
+	return c
+}
+
+// outcome is what has become of a call.
+type outcome struct {
+	server string
+	took   time.Duration
+	err    error
+}
+
+func (w world) call(c *weft.Client, work string, limit time.Duration) outcome {
+	ctx, cancel := context.WithTimeout(w.Context(), limit)
+	defer cancel()
+	began := time.Now()
+	reply, err := c.CallAlloc(ctx, 0, []byte(work), weft.Buffer{})
+	return outcome{string(reply.Payload), time.Since(began), err}
+}
+
+func (o outcome) safeToRepeat(cause error) bool {
+	return errors.Is(o.err, cause) && !errors.Is(o.err, weft.ErrMayHaveTakenEffect)
+}
+
+func TestClientWaitsForItsServerWithPausesThatGrowToASecond(t *testing.T) {
+	for _, absence := range []time.Duration{50 * time.Millisecond, time.Minute} {
+		inBubble(t, func(w world) {
+			c := w.client(weft.ClientConfig{}, "a:1")
+			time.AfterFunc(absence, func() { w.server("a:1") })
+			if got := w.call(c, "", time.Hour); got.err != nil || got.took > absence+min(2*absence, time.Second) {
+				w.Errorf("a server that came after %v gave %+v", absence, got)
+			}
+		})
+	}
+}
+
+func TestClientBacksOffFromAServerThatDropsEachConnection(t *testing.T) {
+	inBubble(t, func(w world) {
+		l, err := w.node().Listen("a:1")
+		w.ok(err)
+		w.client(weft.ClientConfig{}, "a:1")
+		ctx, cancel := context.WithTimeout(w.Context(), time.Minute)
+		defer cancel()
+		dials := 0
+		for ep, err := l.Accept(ctx); err == nil; ep, err = l.Accept(ctx) {
+			dials++
+			ep.Abort()
+		}
+		if dials < 60 || dials > 90 {
+			w.Errorf("the client dialled %d times in a minute", dials)
+		}
+	})
+}
+
+func TestCallWithNoServerSaysWhy(t *testing.T) {
+	inBubble(t, func(w world) {
+		got := w.call(w.client(weft.ClientConfig{}, "a:1", "b:2"), "", time.Second)
+		if !got.safeToRepeat(context.DeadlineExceeded) || !strings.Contains(got.err.Error(), "b:2: connect") {
+			w.Errorf("a client that waits gave %+v", got)
+		}
+		got = w.call(w.client(weft.ClientConfig{FailFast: true}, "a:1"), "", time.Second)
+		if !got.safeToRepeat(syscall.ECONNREFUSED) || got.took != 0 {
+			w.Errorf("a client that fails fast gave %+v", got)
+		}
+		if got := w.call(w.client(weft.ClientConfig{}, "no port"), "", time.Second); got.err == nil || got.took != 0 {
+			w.Errorf("a malformed address gave %+v", got)
+		}
+		for want, cfg := range map[string]weft.ClientConfig{"needs an address": {}, "Ping is -1s": {Ping: -time.Second}} {
+			addresses := []string{"a:1"}[:min(1, -cfg.Ping)]
+			if _, err := w.node().NewClient(cfg, addresses...); !strings.Contains(fmt.Sprint(err), want) {
+				w.Errorf("got %v, want %q", err, want)
+			}
+		}
+	})
+}
+
+func TestPingGivesUpAStuckPeerAndNotABusyOne(t *testing.T) {
+	inBubble(t, func(w world) {
+		first := w.server("a:1")
+		w.server("b:1")
+		c := w.client(weft.ClientConfig{Ping: time.Second}, "a:1", "b:1")
+		if got := w.call(c, "1m", time.Hour); got != (outcome{"a:1", time.Minute, nil}) {
+			w.Errorf("a slow handler gave %+v", got)
+		}
+		w.Stall(first)
+		got := w.call(c, "", time.Hour)
+		if !errors.Is(got.err, weft.ErrPeerLost) || !strings.Contains(got.err.Error(), "ping") ||
+			got.safeToRepeat(weft.ErrPeerLost) || got.took < time.Second || got.took > 2*time.Second {
+			w.Errorf("a stuck peer gave %+v", got)
+		}
+		if got := w.call(c, "", time.Hour); got != (outcome{server: "b:1"}) {
+			w.Errorf("the next call gave %+v", got)
+		}
+	})
+}
+
+func TestCallThatCrossesAShutdownIsRepeatedElsewhere(t *testing.T) {
+	// The call meets a server that is draining if that has other work, and else one that has closed.
+	for _, work := range []string{"", "1m"} {
+		inBubble(t, func(w world) {
+			first := w.server("a:1")
+			w.server("b:1")
+			c := w.client(weft.ClientConfig{}, "a:1", "b:1")
+			var tasks sync.WaitGroup
+			defer tasks.Wait()
+			tasks.Go(func() {
+				if got := w.call(c, work, time.Hour); got.err != nil || got.server != "a:1" {
+					w.Errorf("the earlier call gave %+v", got)
+				}
+			})
+			time.Sleep(time.Second)
+			w.SetDelay(time.Second)
+			tasks.Go(func() {
+				time.Sleep(time.Second / 2)
+				if err := first.Shutdown(w.Context()); err != nil {
+					w.Error(err)
+				}
+			})
+			if got := w.call(c, "", time.Hour); got.err != nil || got.server != "b:1" {
+				w.Errorf("the call that crossed gave %+v", got)
+			}
+		})
+	}
+}
+
+func TestOverloadedHandlerGoesOnAnswering(t *testing.T) {
+	const callers, deadline = 64, 50 * time.Millisecond
+	kinds := map[string]func(n *weft.Node, work time.Duration) error{
+		"Handle": func(n *weft.Node, work time.Duration) error {
+			return n.Handle(0, func(ctx context.Context, m weft.Message) {
+				time.Sleep(work)
+				_ = m.Reply(ctx, weft.Buffer{}) // The callers count the failures.
+			})
+		},
+		"Serve": func(n *weft.Node, work time.Duration) error {
+			return n.Serve(0, 1, func(ctx context.Context, in *weft.Incoming) error {
+				time.Sleep(work)
+				return in.Reply(ctx, weft.Buffer{})
+			})
+		},
+	}
+	for kind, set := range kinds {
+		for _, work := range []time.Duration{time.Millisecond, 15 * time.Millisecond} {
+			inBubble(t, func(w world) {
+				server := w.node()
+				w.ok(set(server, work))
+				ep, _ := w.Connect(w.node(), server)
+				w.SetDelay(100 * time.Microsecond)
+				var successes atomic.Int64
+				var all sync.WaitGroup
+				began := time.Now()
+				for range callers {
+					all.Go(func() {
+						for time.Since(began) < time.Second {
+							ctx, cancel := context.WithTimeout(w.Context(), deadline)
+							_, err := ep.Call(ctx, 0, nil, weft.Buffer{}, weft.Buffer{})
+							cancel()
+							switch at := time.Since(began); {
+							case err == nil && at > time.Second/2 && at <= time.Second:
+								successes.Add(1)
+							case err != nil && !errors.Is(err, context.DeadlineExceeded):
+								w.Error(err)
+							}
+						}
+					})
+				}
+				all.Wait()
+				time.Sleep(time.Second)
+				if got, capacity := successes.Load(), int64(time.Second/2/work); got < capacity*9/10 {
+					w.Errorf("%s with %v of work answered %d calls, and could answer %d", kind, work, got, capacity)
+				}
+			})
+		}
+	}
+}
+
+func TestOneLongRunTurnsNoFreshCallAway(t *testing.T) {
+	inBubble(t, func(w world) {
+		w.server("a:1")
+		c := w.client(weft.ClientConfig{}, "a:1")
+		w.ok(w.call(c, "1h", 2*time.Hour).err)
+		w.ok(w.call(c, "1ms", 2*time.Millisecond).err)
+	})
+}
