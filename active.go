@@ -42,7 +42,7 @@ func (ep *Endpoint) StartSendActive(r *Request, id int, header []byte, payload B
 	c := ep.conn
 	err := checkActive(id, header)
 	if err == nil {
-		err = r.must().claim(ep)
+		err = r.must().reserve(ep)
 	}
 	if err != nil {
 		return failure(proto.Active, c, err)

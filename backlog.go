@@ -14,7 +14,7 @@ const (
 	maxBacklog = 4096
 
 	// maxDeparted is how many other endpoints that have ended an unattended listener keeps for a late Accept.
-	maxDeparted = 64
+	maxDeparted = 256
 
 	// rechecks is how many endpoints that still hold data each departure looks at again, at the most.
 	rechecks = 4

@@ -127,7 +127,7 @@ func (ep *Endpoint) startCall(
 	c, op := ep.conn, &r.op
 	spec, err := specify(ctx, id, header, memory)
 	if err == nil {
-		err = r.claim(ep)
+		err = r.reserve(ep)
 	}
 	if err != nil {
 		return failure(proto.Call, c, err)

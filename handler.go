@@ -151,7 +151,7 @@ func (m Message) Fetch(ctx context.Context, buf Buffer) error {
 // return while the payload moves.
 func (m Message) StartFetch(r *Request, buf Buffer) error {
 	ep := m.Peer
-	if err := r.must().claim(ep); err != nil {
+	if err := r.must().reserve(ep); err != nil {
 		return failure(proto.Fetch, m.Peer.conn, err)
 	}
 	ep.member.Lock()

@@ -135,7 +135,7 @@ func (l *Listener) Addr() net.Addr {
 // A node that has a handler need not call Accept. Until it first does, any number of peers
 // may be connected, and the node forgets those that have left. It keeps each that has left
 // messages or stream bytes to take, and refuses dials while there are 4096 of those.
-// A late Accept still gets them, the peers that are connected, and the last 64 others.
+// A late Accept still gets them, the peers that are connected, and the last 256 others.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 	ep, err := l.accept(ctx)
 	if err != nil {

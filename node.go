@@ -15,6 +15,7 @@ import (
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/memory"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/diag/eventlog"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/progress"
@@ -156,7 +157,9 @@ func (n *Node) close(ctx context.Context) (first bool, err error) {
 	n.driver.Stop()
 	mapped.AwaitUnmaps()
 	n.watchdogDone.Wait()
-	n.events.Close()
+	if !n.events.Close(ctx) {
+		err = errors.Join(err, fmt.Errorf("the logger has not taken every event: %w", errs.Context(ctx)))
+	}
 	return true, err
 }
 

@@ -114,7 +114,7 @@ func (m *Remote) admit(ctx context.Context, r *Request, right Rights, offset, n 
 	case !m.allows(right, offset, n):
 		return m.refusal(right, offset, n)
 	case r != nil:
-		return r.claim(m.ep)
+		return r.reserve(m.ep)
 	}
 	return errs.Context(ctx)
 }

@@ -204,9 +204,9 @@ func (r *Request) moveLocked(n *Node, to *Endpoint) error {
 	return nil
 }
 
-// claim moves r to ep, and says why it cannot be started if it cannot. A blocking
+// reserve moves r to ep, and says why it cannot be started if it cannot. A blocking
 // call has a nil r.
-func (r *Request) claim(ep *Endpoint) error {
+func (r *Request) reserve(ep *Endpoint) error {
 	if r == nil {
 		return nil
 	}
@@ -218,7 +218,7 @@ func (r *Request) claim(ep *Endpoint) error {
 }
 
 // record gives the outcome of something that needed no Op: to r, which has been
-// claimed, or else to the blocking caller.
+// reserved, or else to the blocking caller.
 func (r *Request) record(kind proto.Kind, ep *Endpoint, size int, err error) error {
 	if r != nil {
 		ep.member.Lock()

@@ -22,7 +22,7 @@ func (m *Member) MayUseFastPath() bool {
 }
 
 // Wait returns nil when the operation that op holds now has completed, or else the context's error.
-// It may release the lock meanwhile. The operation is the connection's, or one that it has claimed.
+// It may release the lock meanwhile. The operation is the connection's, or one that it has adopted.
 func (m *Member) Wait(ctx context.Context, op *proto.Op) error {
 	if !op.Pending() {
 		return nil

@@ -125,7 +125,7 @@ func (mt *matcher) matchAnyPeer(op *Op, kind Kind, p pattern, buf mem.Buffer) (b
 		e.mu.Unlock()
 		return false, err
 	}
-	op.claimant = c
+	op.adopter = c
 	e.mu.Unlock()
 
 	if kind == Probe {
@@ -174,7 +174,7 @@ func (mt *matcher) findAnyPeer(tag uint64) *Op {
 func (mt *matcher) takeAnyPeer(op *Op) {
 	c := mt.conn
 	mt.engine.unpost(op)
-	op.claimant, c.Named = c, true
+	op.adopter, c.Named = c, true
 }
 
 // AwaitWakeUps follows the completion of one of the engine's own operations. It returns when the operation's

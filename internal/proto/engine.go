@@ -145,12 +145,12 @@ func (e *Engine) closeErr() error {
 }
 
 // Cancel completes one of the engine's own operations at once, with cause unless it has just succeeded.
-// If a connection has claimed the operation, Cancel only returns that connection, and Conn.Cancel is next.
-func (e *Engine) Cancel(op *Op, cause error) (claimant *Conn) {
+// If a connection has adopted the operation, Cancel only returns that connection, and Conn.Cancel is next.
+func (e *Engine) Cancel(op *Op, cause error) (adopter *Conn) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if op.claimant != nil || !op.Running() {
-		return op.claimant
+	if op.adopter != nil || !op.Running() {
+		return op.adopter
 	}
 	switch op.Kind {
 	case Watch:
@@ -174,7 +174,7 @@ func (e *Engine) begin(op *Op, kind Kind, from *Conn) error {
 		return tooManyOps("node", e.pending)
 	}
 	e.pending++
-	op.since, op.anyPeer, op.claimant = e.date(), true, nil
+	op.since, op.anyPeer, op.adopter = e.date(), true, nil
 	op.start(kind, from)
 	return nil
 }

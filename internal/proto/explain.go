@@ -42,7 +42,7 @@ func (c *Conn) Overdue(cause error, op *Op) error {
 // Overdue is Conn.Overdue for one of the engine's own operations.
 func (e *Engine) Overdue(cause error, op *Op) error {
 	e.mu.Lock()
-	c := op.claimant
+	c := op.adopter
 	if c == nil {
 		c = op.Conn
 	}
@@ -202,7 +202,7 @@ func (x *explainer) reason(op *Op) string {
 		return forGPU
 	case offloaded:
 		return "the network's devices have not completed it"
-	case claiming:
+	case behindStandIn:
 		return "an earlier receive of its message was cancelled, and " + x.reason(op.message.standIn)
 	case awaitingRestart:
 		return forAnswer

@@ -20,7 +20,7 @@ import (
 //   - awaitingRestart: The stand-in has sent Restart, and drops all that arrives until the sender
 //     answers RestartAck. The message is then only announced, and its transfer begins again.
 //
-// A receive that matches a message whose stand-in is not suspended waits for it, in the state claiming.
+// A receive that matches a message whose stand-in is not suspended waits for it, in the state behindStandIn.
 // grace.go says when it is better not to cancel at once.
 
 // MaxReserved is a node's Engine.Reserve.

@@ -51,7 +51,7 @@ func (c *Conn) finishOffloadedAndProgress() {
 func (e *Engine) newConn(link transport.Link, theirs wire.Credits) *Conn {
 	g := new(testGuard)
 	e.NewGPUMover = gpumover.New
-	e.HandlerError = func(code uint32, text string) error { return handlerFailure{code, text} }
+	e.HandlerError = func(code uint32, text string) error { return handlerError{code, text} }
 	if e.Clock == nil {
 		e.Clock = new(runClock)
 	}

@@ -13,7 +13,7 @@ import (
 //
 // An operation on a connection is guarded by that connection's lock. The engine has operations of its own,
 // which its lock guards: watches, listens, and receives and probes for any peer. When a message matches
-// one of those, the message's connection claims the operation, and guards all but its waiters from then on.
+// one of those, the message's connection adopts the operation, and guards all but its waiters from then on.
 
 // maxPending is the most operations that one connection holds at once, and also the most of an Engine's own.
 const maxPending = 1 << 20
@@ -62,7 +62,7 @@ func (op *Op) Done() bool { return op.state == done }
 // Quiesce follows the completion of one of the engine's own operations. It returns when no connection
 // reads the Op any more, so that it can begin again under any lock.
 func (op *Op) Quiesce() {
-	if c := op.claimant; c != nil {
+	if c := op.adopter; c != nil {
 		c.guard.Lock()
 		c.guard.Unlock() //nolint:staticcheck // Only the wait for the lock's holder is needed.
 	}
@@ -71,7 +71,7 @@ func (op *Op) Quiesce() {
 // Reset is Quiesce for an Op whose result has been read. It also drops the Op's pointers to connections.
 func (op *Op) Reset() {
 	op.Quiesce()
-	op.Conn, op.claimant, op.Err = nil, nil, nil
+	op.Conn, op.adopter, op.Err = nil, nil, nil
 }
 
 // begin readies op for a new operation on c. If it cannot, beginError says why.
@@ -166,7 +166,7 @@ func (c *Conn) Cancel(op *Op, cause error) {
 	case queued, awaitingCTS, sendingData, inPlacePending, awaitingAck, awaitingReply, offloaded:
 		c.giveUp(op, cause)
 		c.pumpSoon()
-	case receiving, claiming:
+	case receiving, behindStandIn:
 		c.receiver.giveBack(op, cause)
 	case waiting:
 		op.leave()
@@ -191,7 +191,7 @@ type Waiter interface {
 }
 
 // Subscribe has w woken when op completes, and reports true, unless op is not running. The operation is one
-// of c's, or one that c has claimed.
+// of c's, or one that c has adopted.
 func (c *Conn) Subscribe(op *Op, w Waiter) bool {
 	if op.anyPeer {
 		return c.engine.Subscribe(op, w)

@@ -275,7 +275,7 @@ func (c *call) judge() (outcome string, allowed bool, guarantee int) {
 		return "expired", c.timed, 4
 	case is(errNoMemory):
 		return "no memory", c.kind == Call, 7
-	case errors.As(c.err, new(handlerFailure)):
+	case errors.As(c.err, new(handlerError)):
 		return "handler failed", c.kind == Call && c.twin.handled, 2
 	case is(ErrShutdown):
 		return "refused", s.peer.host.draining || s.peer.closed || s.closed, 5

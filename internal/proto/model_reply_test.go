@@ -33,15 +33,15 @@ func (r *run) allocate(size int) ([]byte, error) {
 	return make([]byte, size), nil
 }
 
-type handlerFailure struct {
+type handlerError struct {
 	code uint32
 	text string
 }
 
-func (f handlerFailure) Error() string { return f.text }
+func (f handlerError) Error() string { return f.text }
 
-func failureOf(number uint64) handlerFailure {
-	return handlerFailure{uint32(number) + 7, fmt.Sprint("call ", number, " fails")}
+func failureOf(number uint64) handlerError {
+	return handlerError{uint32(number) + 7, fmt.Sprint("call ", number, " fails")}
 }
 
 // callState is the part of a call that only calls to handlers and their requests have.
@@ -127,7 +127,7 @@ func (r *run) checkCallEnd(c *call) {
 	if request.handled && c.err != nil && !errors.Is(c.err, ErrMayHaveTakenEffect) {
 		r.fail(2, "%v was started, and fails as safe to repeat", c)
 	}
-	if failure, ok := errors.AsType[handlerFailure](c.err); ok && failure != failureOf(request.tag) {
+	if failure, ok := errors.AsType[handlerError](c.err); ok && failure != failureOf(request.tag) {
 		r.fail(2, "%v fails with another's error, %+v", c, failure)
 	}
 	if c.err != nil && !errors.Is(c.err, ErrMayHaveTakenEffect) && c.side.peer.closed && request.succeeded() {

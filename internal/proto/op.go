@@ -51,7 +51,7 @@ const (
 	posted                // A receive is in a postedQueue.
 	probing               // A probe is in a postedQueue.
 	receiving             // It is in receiver.incoming, and waits for bytes.
-	claiming              // A receive waits for its message's stand-in.
+	behindStandIn         // A receive waits for its message's stand-in.
 	suspended             // A stand-in is in receiver.incoming, and waits for a receive.
 	awaitingRestart       // A stand-in is in receiver.incoming, and waits for RestartAck.
 	queued                // It is in its queue, and has posted nothing.
@@ -98,9 +98,9 @@ type Op struct {
 	// firstWaiter is the first backing array of waiters, which spares a wake-up a cache miss.
 	firstWaiter [1]Waiter
 
-	// claimant is the connection that has claimed one of the engine's own operations, or that has
+	// adopter is the connection that has adopted one of the engine's own operations, or that has
 	// ended it. It is set under the engine's lock.
-	claimant *Conn
+	adopter *Conn
 
 	// bucket is a second place: among posted receives with the same tag and
 	// mask, in Conn.unfinished, or among the watches of a Conn or an Engine.

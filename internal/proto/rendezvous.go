@@ -96,7 +96,7 @@ func (r *receiver) awaitStandIn(op, s *Op) {
 		}
 		r.askForRestart(s)
 	}
-	op.state = claiming
+	op.state = behindStandIn
 }
 
 func (r *receiver) pair(op *Op, m *message) {

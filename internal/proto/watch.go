@@ -176,7 +176,7 @@ func (t *target) failWatches(err error) {
 	defer e.mu.Unlock()
 	t.watchErr = err
 	for op := t.watches.First(); op != nil; op = t.watches.First() {
-		op.claimant = c
+		op.adopter = c
 		e.cancelWatch(op, err)
 	}
 }

@@ -19,7 +19,7 @@ import (
 
 const (
 	backlog  = 4096
-	departed = 64 // This many endpoints that have ended are kept for a late Accept.
+	departed = 256 // This many endpoints that have ended are kept for a late Accept.
 )
 
 // unattended is such a server, with a node for its clients.
@@ -56,7 +56,7 @@ func (u *unattended) awaitEndpoints(opened, open int) {
 
 func TestServerWithOnlyHandlersForgetsClientsThatLeave(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
-		const clients = 3 * departed
+		const clients = 2 * departed
 		seen := make(chan weak.Pointer[weft.Endpoint], clients)
 		u := newUnattended(r, func(_ context.Context, m weft.Message) { seen <- weak.Make(m.Peer) })
 		files := rig.OpenFiles()

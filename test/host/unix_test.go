@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -201,4 +202,27 @@ func relayOne(l net.Listener, network, address string) error {
 	ways.Go(func() { _, _ = io.Copy(near, far) })
 	ways.Wait()
 	return nil
+}
+
+func TestRelativeUnixPathFollowsLinksAsTheKernelDoes(t *testing.T) {
+	r, dir := rig.New(t, "tcp"), t.TempDir()
+	r.OK(os.MkdirAll(dir+"/releases/1", 0o700))
+	r.OK(errors.Join(os.Symlink(dir+"/releases/1", dir+"/current"), os.WriteFile(dir+"/s", nil, 0o600)))
+	t.Chdir(dir + "/current")
+	r.OK(listenAt(r, r.Open(weft.Config{}), "unix:../s").Close())
+	_, err := os.Lstat(dir + "/s")
+	r.OK(err)
+	_, err = os.Lstat(dir + "/releases/s")
+	r.Is(err, os.ErrNotExist)
+}
+
+func TestClientDoesNotWaitForAMalformedUnixAddress(t *testing.T) {
+	r := rig.New(t, "tcp")
+	for _, address := range []string{"unix:", "unix://host/s", "unix:" + strings.Repeat("s", 200)} {
+		client, err := r.Open(weft.Config{Logger: slog.New(slog.DiscardHandler)}).NewClient(weft.ClientConfig{}, address)
+		r.OK(err)
+		_, err = client.Endpoint(r.Ctx)
+		r.Is(err, syscall.EINVAL)
+		r.OK(r.Ctx.Err())
+	}
 }

@@ -237,3 +237,45 @@ func TestOneLongRunTurnsNoFreshCallAway(t *testing.T) {
 		w.ok(w.call(c, "1ms", 2*time.Millisecond).err)
 	})
 }
+
+// slowWriter takes a second for each record of a log.
+type slowWriter struct{}
+
+func (slowWriter) Write(p []byte) (int, error) {
+	time.Sleep(time.Second)
+	return len(p), nil
+}
+
+func TestSlowLoggerDoesNotHoldShutdownPastItsDeadline(t *testing.T) {
+	inBubble(t, func(w world) {
+		server := w.Open(weft.Config{Logger: slog.New(slog.NewTextHandler(slowWriter{}, nil))})
+		for range 10 {
+			ep, _ := w.Connect(w.node(), server)
+			ep.Abort()
+		}
+		synctest.Wait()
+		ctx, cancel := context.WithTimeout(w.Context(), 3*time.Second)
+		defer cancel()
+		began := time.Now()
+		err := server.Shutdown(ctx)
+		if took := time.Since(began); took != 3*time.Second || !errors.Is(err, context.DeadlineExceeded) {
+			w.Errorf("Shutdown gave %v after %v", err, took)
+		}
+		time.Sleep(time.Second)
+	})
+}
+
+func TestClientThatHasLeftIsKeptWhileItsMessageIsClaimed(t *testing.T) {
+	inBubble(t, func(w world) {
+		server := w.server("a:1")
+		ep, err := w.node().Dial(w.Context(), "a:1")
+		w.ok(err)
+		w.ok(ep.Send(w.Context(), 1, weft.Buffer{}))
+		_, err = server.Claim(w.Context(), weft.Match{Tag: 1})
+		w.ok(errors.Join(err, ep.Close()))
+		synctest.Wait()
+		if n := server.Stats().Paths[0].Endpoints; n != 1 {
+			w.Errorf("the node has %d endpoints", n)
+		}
+	})
+}

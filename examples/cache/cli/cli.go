@@ -62,7 +62,7 @@ func (c Cache) Run(args []string, input io.Reader, output io.Writer) error {
 			return err
 		})
 	}
-	return errors.New("usage: cache serve ADDRESS PEER... | set KEY ADDRESS... | get KEY ADDRESS...")
+	return errors.New("usage: cache (serve ADDRESS PEER... | set KEY ADDRESS... | get KEY ADDRESS...)")
 }
 
 func (c Cache) call(addresses []string, use func(context.Context, Client) error) error {

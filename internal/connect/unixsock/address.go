@@ -4,6 +4,7 @@ package unixsock
 import (
 	"errors"
 	"fmt"
+	"net"
 	"runtime"
 	"strings"
 	"syscall"
@@ -34,7 +35,7 @@ func pathOf(address string) (string, error) {
 		path = "@" + name
 	} else if rest, found := strings.CutPrefix(address, scheme+"//"); found {
 		if !strings.HasPrefix(rest, "/") {
-			return "", errors.New(`a Unix socket has no host, so its address is "unix:PATH" or "unix:///PATH"`)
+			return "", malformed(`a Unix socket has no host, so its address is "unix:PATH" or "unix:///PATH"`)
 		}
 		path = rest
 	} else if IsAddress(address) {
@@ -45,16 +46,21 @@ func pathOf(address string) (string, error) {
 	}
 	switch {
 	case path == "" || path == "@":
-		return "", fmt.Errorf("the address names no socket: %w", syscall.EINVAL)
+		return "", malformed("the address names no socket")
 	case isAbstract(path) && runtime.GOOS != "linux":
 		return "", fmt.Errorf("only Linux has abstract sockets: %w", errors.ErrUnsupported)
 	case !isAbstract(path) && strings.Contains(path, "\x00"):
-		return "", fmt.Errorf("the path has a NUL byte: %w", syscall.EINVAL)
+		return "", malformed("the path has a NUL byte")
 	case len(path) > maxPath:
-		return "", fmt.Errorf("the path has %d bytes, and a Unix socket's may have %d; use a shorter or a relative one: %w",
-			len(path), maxPath, syscall.EINVAL)
+		return "", malformed(fmt.Sprintf(
+			"the path has %d bytes, and a Unix socket's may have %d; use a shorter or a relative one", len(path), maxPath))
 	}
 	return path, nil
+}
+
+// malformed returns the error of an address that no socket can have.
+func malformed(why string) error {
+	return fmt.Errorf("%w: %w", &net.AddrError{Err: why}, syscall.EINVAL)
 }
 
 func isAbstract(path string) bool { return strings.HasPrefix(path, "@") }

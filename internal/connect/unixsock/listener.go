@@ -51,12 +51,17 @@ func (l *listener) bind(path string) (err error) {
 }
 
 func (l *listener) bindFile(path string) error {
-	absolute, err := filepath.Abs(path) // The process may be in another folder when it closes the listener.
-	if err != nil {
-		return err
+	absolute := path // The process may be in another folder when it closes the listener.
+	if !filepath.IsAbs(path) {
+		here, err := syscall.Getwd()
+		if err != nil {
+			return err
+		}
+		absolute = here + "/" + path // Cleaning it would misread ".." after a symbolic link.
 	}
-	defer lockFolder(filepath.Dir(absolute))()
-	err = l.bind(path)
+	folder, _ := filepath.Split(absolute)
+	defer lockFolder(folder)()
+	err := l.bind(path)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		if why := removeStale(path); why != nil {
 			return fmt.Errorf("%w: %w", syscall.EADDRINUSE, why)

@@ -30,13 +30,12 @@ type Kind struct {
 
 // Log is the queue of one node. Its zero value is ready, and it is safe for concurrent use.
 type Log struct {
-	writer sync.WaitGroup
-
 	// mu guards the rest. No other lock is taken under it.
 	mu         sync.Mutex
 	queue      container.FIFO[event]
 	allowances map[Kind]*allowance
 	writing    bool
+	written    chan struct{} // It is closed when writing is cleared.
 	closed     bool
 }
 
@@ -75,8 +74,8 @@ func (l *Log) Add(logger *slog.Logger, kind Kind, attrs ...slog.Attr) {
 	a.used, a.omitted = a.used+1, 0
 	l.queue.Push(event{logger, kind.Topic, record})
 	if !l.writing {
-		l.writing = true
-		l.writer.Go(l.write)
+		l.writing, l.written = true, make(chan struct{})
+		go l.write()
 	}
 }
 
@@ -114,15 +113,29 @@ func (l *Log) next() (e event, ok bool) {
 	defer l.mu.Unlock()
 	l.writing = l.queue.Len() > 0
 	if !l.writing {
+		close(l.written)
 		return e, false
 	}
 	return l.queue.Pop(), true
 }
 
-// Close returns when the queued events have been logged. Later ones are dropped.
-func (l *Log) Close() {
+// Close returns when the queued events have been logged. Later ones are dropped. If the context ends first, so
+// is the rest of the queue, and Close reports false. The logger may then still be at work on one event.
+func (l *Log) Close(ctx context.Context) bool {
 	l.mu.Lock()
 	l.closed = true
+	writing, written := l.writing, l.written
 	l.mu.Unlock()
-	l.writer.Wait()
+	if !writing {
+		return true
+	}
+	select {
+	case <-written:
+		return true
+	case <-ctx.Done():
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.queue = container.FIFO[event]{}
+	return false
 }

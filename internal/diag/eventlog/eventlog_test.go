@@ -19,7 +19,7 @@ func TestEventsPastTheLimitAreCountedInTheNext(t *testing.T) {
 		}
 		time.Sleep(period)
 		l.Add(logger, kind)
-		l.Close()
+		l.Close(t.Context())
 		l.Add(logger, kind)
 		synctest.Wait()
 		if text := out.String(); strings.Count(text, "\n") != 3 || !strings.HasSuffix(text, "omitted=5\n") {
@@ -36,7 +36,7 @@ func TestDemoteQuietensOnlyItsTopics(t *testing.T) {
 	for topic, message := range map[Topic]string{Departures: "lost", Fallbacks: "slower", Refusals: "refused"} {
 		l.Add(logger, Kind{Topic: topic, Level: slog.LevelWarn, Message: message, PerMinute: 1})
 	}
-	l.Close()
+	l.Close(t.Context())
 	if text := out.String(); strings.Count(text, "\n") != 2 || !strings.Contains(text, "slower") {
 		t.Fatalf("the log is\n%s", text)
 	}
