@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/diag/errs"
@@ -281,15 +282,19 @@ func (q *CompletionQueue[T]) useChan() (hasPending bool) {
 	return q.counted
 }
 
+// closeGrace is the time that the sends of a closing queue share, to learn whether they were received.
+const closeGrace = 100 * time.Millisecond
+
 // Close refuses further requests, and cancels those that are pending as Request.Cancel does. So when
 // it returns, Weft uses none of their buffers. Their completions can still be taken, and then the
 // queue ends. It may be called more than once.
 func (q *CompletionQueue[T]) Close() {
 	q.stopWatching()
 	q.stopAdding()
+	began := time.Now()
 	// The newest goes first, so that a cancelled receive does not pass its message to the next.
 	for _, entry := range slices.Backward(q.listPending()) {
-		entry.completion.Request.cancel(entry.mark)
+		entry.completion.Request.cancel(entry.mark, time.Since(began) >= closeGrace)
 	}
 }
 

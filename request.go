@@ -95,10 +95,11 @@ func (r *Request) Done() bool {
 // Cancel completes the operation, as the cancellation of its context would end the
 // blocking form, and as promptly. Wait then tells whether it had succeeded after all,
 // or returns context.Canceled.
-func (r *Request) Cancel() { r.cancel(r.op.Mark()) }
+func (r *Request) Cancel() { r.cancel(r.op.Mark(), false) }
 
-// cancel is Cancel for the operation that had that mark, and for no later one.
-func (r *Request) cancel(mark uint32) {
+// cancel is Cancel for the operation that had that mark, and for no later one. With hurry set, a send
+// does not wait to learn whether it was received.
+func (r *Request) cancel(mark uint32, hurry bool) {
 	r.moving.Lock()
 	defer r.moving.Unlock()
 	if !r.op.Running() || r.op.Mark() != mark {
@@ -111,7 +112,11 @@ func (r *Request) cancel(mark uint32) {
 	}
 	ep.member.Lock()
 	defer ep.unlock()
-	if r.op.Mark() == mark {
+	switch {
+	case r.op.Mark() != mark:
+	case hurry && r.op.Kind.Acts():
+		ep.conn.Cancel(&r.op, context.Canceled)
+	default:
 		ep.cancel(&r.op, context.Canceled)
 	}
 }

@@ -107,6 +107,7 @@ func (s *service) handle(job *proto.Job) {
 		return
 	}
 	var err error
+	abandoned := false
 	began := s.node.clock.Now()
 	defer func() {
 		if p := recover(); p != nil {
@@ -114,11 +115,12 @@ func (s *service) handle(job *proto.Job) {
 			s.log(slog.LevelError, "weft: a handler panicked", ep, "panic", p, "stack", string(debug.Stack()))
 		}
 		s.queue.Counts.Latency.Add(s.node.clock.Now()-began, 1)
-		s.finish(ep, job, err)
+		s.finish(ep, job, err, abandoned)
 	}()
 	err = s.handler((*callContext)(&job.Context), &Incoming{Peer: ep, ID: s.id, Header: job.Header(), job: job})
 	if err != nil {
 		// The error's methods are the program's code, so they run where a panic is recovered.
+		abandoned = errors.Is(err, ErrAbandoned)
 		code, text := flatten(err)
 		err = &CallError{Code: code, Message: text}
 	}
@@ -130,10 +132,11 @@ func (ep *Endpoint) startJob(job *proto.Job) bool {
 	return ep.conn.Active.Start(job)
 }
 
-// finish follows the return of a handler. It fails the call if that has no answer.
-func (s *service) finish(ep *Endpoint, job *proto.Job, err error) {
+// finish follows the return of a handler. It fails the call if that has no answer. With abandoned set,
+// the handler's error says that its caller had given up.
+func (s *service) finish(ep *Endpoint, job *proto.Job, err error, abandoned bool) {
 	ctx := (*callContext)(&job.Context)
-	told, cutShort := false, err != nil && ctx.Err() != nil
+	told, cutShort := false, abandoned || err != nil && ctx.Err() != nil
 	ep.withLock(func() {
 		if job.Context.Open() {
 			err, told = cmp.Or(err, errNoReply), true

@@ -64,6 +64,19 @@ func TestCauseLendsNoOutcomeToAnotherOperation(t *testing.T) {
 	})
 }
 
+func TestCancelledReceiveDoesNotTakeOnAStreamsTimeout(t *testing.T) {
+	rig.OnEveryPath(t, func(r *rig.Rig) {
+		a, _ := r.Pair()
+		r.OK(a.Conn().SetReadDeadline(time.Now()))
+		_, cause := a.Conn().Read(make([]byte, 1))
+		ctx, cancel := context.WithCancelCause(r.Ctx)
+		cancel(cause)
+		if _, err := a.Recv(ctx, 1, weft.Buffer{}); !errors.Is(err, cause) || os.IsTimeout(err) {
+			r.Errorf("the receive gave %v", err)
+		}
+	})
+}
+
 func TestCancelledCallDoesNotTakeOnAnotherCallsError(t *testing.T) {
 	served(t, func(x *rig.Access) {
 		notFound := &weft.CallError{Code: 1}

@@ -279,3 +279,45 @@ func TestClientThatHasLeftIsKeptWhileItsMessageIsClaimed(t *testing.T) {
 		}
 	})
 }
+
+func TestReplyThatItsCallerDropsIsNoWarning(t *testing.T) {
+	inBubble(t, func(w world) {
+		var log strings.Builder
+		server := w.Open(weft.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+		w.ok(server.Serve(0, 0, func(ctx context.Context, in *weft.Incoming) error {
+			return in.Reply(ctx, weft.Bytes(make([]byte, 100_000)))
+		}))
+		ep, _ := w.Connect(w.node(), server)
+		_, _ = ep.CallFunc(w.Context(), 0, nil, weft.Buffer{}, func(int) (weft.Buffer, error) {
+			return weft.Buffer{}, errors.New("no room")
+		})
+		w.ok(server.Shutdown(w.Context()))
+		if failed := server.Stats().Handlers[0].Failed; log.Len() > 0 || failed != 1 {
+			w.Errorf("%d handlers failed, and the log has %q", failed, log.String())
+		}
+	})
+}
+
+func TestSendsOfAClosingQueueShareOneWaitForAStuckPeer(t *testing.T) {
+	inBubble(t, func(w world) {
+		sender, receiver := w.node(), w.node()
+		a, b := w.Connect(sender, receiver)
+		queue, err := weft.NewCompletionQueue[int](sender, 10)
+		w.ok(err)
+		w.SetDelay(time.Second)
+		var sends [10]weft.Request
+		for i := range sends {
+			w.ok(b.StartRecv(new(weft.Request), weft.Match{}, weft.Bytes(make([]byte, 100_000))))
+			w.ok(a.StartSendSync(&sends[i], 0, weft.Bytes(make([]byte, 100_000))))
+			w.ok(queue.Add(&sends[i], i))
+		}
+		time.Sleep(2500 * time.Millisecond) // The bytes are on their way.
+		w.Stall(receiver)
+		began := time.Now()
+		queue.Close()
+		_, err = sends[0].Wait(w.Context())
+		if took := time.Since(began); took != 100*time.Millisecond || !errors.Is(err, weft.ErrMayHaveTakenEffect) {
+			w.Errorf("Close took %v, and a send gave %v", took, err)
+		}
+	})
+}

@@ -62,4 +62,6 @@ func (e *causedError) Is(target error) bool {
 	return !slices.Contains(outcomes, target) && errors.Is(e.cause, target)
 }
 
-func (e *causedError) byOperation() bool { return errors.As(e.cause, new(*operationError)) }
+func (e *causedError) byOperation() bool {
+	return errors.As(e.cause, new(*operationError)) || errors.As(e.cause, new(*net.OpError))
+}
