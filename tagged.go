@@ -1,6 +1,10 @@
 package weft
 
-import "github.com/weftcomm/weft/internal/mem"
+import (
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/mem"
+)
 
 // Tag labels a message. Every value is the program's to use.
 type Tag uint64
@@ -48,3 +52,13 @@ func Vector(pieces ...[]byte) Buffer { return Buffer(mem.List(pieces)) }
 
 // Len returns the buffer's size in bytes.
 func (b Buffer) Len() int { return b.mem().Len() }
+
+// Slice names the bytes of b from one offset up to another, as b[from:to] would. It panics
+// unless 0 <= from <= to <= b.Len(). It copies no bytes, and allocates only a new list
+// for a part of a Vector that spans several pieces.
+func (b Buffer) Slice(from, to int) Buffer {
+	if from < 0 || to < from || to > b.Len() {
+		panic(fmt.Sprintf("weft: Slice(%d, %d) is out of range for a Buffer of %d bytes", from, to, b.Len()))
+	}
+	return Buffer(b.mem().Slice(from, to))
+}

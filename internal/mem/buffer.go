@@ -2,6 +2,7 @@ package mem
 
 import (
 	"runtime"
+	"slices"
 	"unsafe"
 )
 
@@ -44,6 +45,33 @@ func (b Buffer) Flat() []byte { return unsafe.Slice((*byte)(b.base), b.size) }
 
 // First points to the first byte of a buffer that IsFlat.
 func (b Buffer) First() *byte { return (*byte)(b.base) }
+
+// Slice returns the bytes between two offsets, which the caller has checked. The part of a list that lies within
+// one piece IsFlat.
+func (b Buffer) Slice(from, to int) Buffer {
+	switch {
+	case from == to:
+		return Buffer{}
+	case b.IsFlat() || b.IsCUDA():
+		return b.Cut(from, to-from)
+	}
+	var first, last Cursor
+	head := b.At(&first, from)
+	if len(head) >= to-from {
+		return Bytes(head[:to-from])
+	}
+	if to-from == b.size {
+		return b
+	}
+	last = first
+	if len(b.At(&last, to-1)) == 0 {
+		panic("weft: the list of a Vector has changed while its Buffer was in use")
+	}
+	pieces := slices.Clone(unsafe.Slice((*[]byte)(b.base), b.pieces)[first.piece : last.piece+1])
+	end := len(pieces) - 1
+	pieces[0], pieces[end] = head, pieces[end][:to-last.start]
+	return List(pieces)
+}
 
 // smallestPage is the least memory that the system maps or protects at a time.
 const smallestPage = 4096
