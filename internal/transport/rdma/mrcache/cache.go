@@ -15,7 +15,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// maxCached is how many registrations for local use a Cache keeps.
+// maxCached is how many registrations for local use a Cache keeps, beside those of Extents from Keep.
 const maxCached = 1024
 
 // Access is what a registration allows, beside reads by its own device.
@@ -58,6 +58,8 @@ type Ref struct {
 // At returns the device's address for a buffer that p covers.
 func (p *Ref) At(buf mem.Buffer) uint64 { return p.Base + uint64(rangeOf(buf).Address-p.Address) }
 
+func (p *Ref) kept() bool { return p.within != nil && p.within.kept }
+
 // current reports whether p's addresses still have its pages, given the id of the
 // allocation that is there now.
 func (p *Ref) current(id uint64) bool {
@@ -77,6 +79,7 @@ type Cache struct {
 
 	mu       sync.Mutex
 	local    index[*Ref] // The registrations for this side's device alone.
+	kept     int         // This many of those are of Extents from Keep.
 	byExtent map[*Extent][]*Ref
 	closing  map[*Ref]bool // These are on their way out.
 	opening  []*opening
@@ -156,8 +159,10 @@ func (c *Cache) insert(p *Ref, of *mem.Allocation) bool {
 	if p.Remote != 0 {
 		return true // The Cache has the only reference, so a drop ends the registration.
 	}
-	if len(c.local) == maxCached {
-		c.dropLocked(slices.MinFunc(c.local, func(a, b *Ref) int { return int(a.used - b.used) }))
+	if p.kept() {
+		c.kept++
+	} else if len(c.local)-c.kept == maxCached {
+		c.dropLocked(c.leastRecentlyUsed())
 	}
 	p.refs.Add(1)
 	if p.id != 0 {
@@ -165,6 +170,16 @@ func (c *Cache) insert(p *Ref, of *mem.Allocation) bool {
 	}
 	c.local.add(p)
 	return true
+}
+
+// leastRecentlyUsed returns the registration that is to give way in a full cache.
+func (c *Cache) leastRecentlyUsed() (oldest *Ref) {
+	for _, p := range c.local {
+		if !p.kept() && (oldest == nil || p.used < oldest.used) {
+			oldest = p
+		}
+	}
+	return oldest
 }
 
 // Expose registers e for peers' devices until it ends, or the Cache closes. If no peer is to have the rkey
@@ -213,6 +228,9 @@ func (c *Cache) dropLocked(p *Ref) {
 	p.cached = false
 	if p.Remote == 0 {
 		c.local.remove(p)
+		if p.kept() {
+			c.kept--
+		}
 		if p.id != 0 {
 			c.onGPU.Add(-1)
 		}

@@ -12,10 +12,11 @@ import (
 type Extent struct {
 	Range
 	buf   mem.Buffer
+	kept  bool // It is from Keep.
 	ended atomic.Bool
 }
 
-// minListed is the smallest Extent that is looked up by the buffers inside it.
+// minListed is the smallest Extent from Declare that is looked up by the buffers inside it.
 const minListed = 64 << 10
 
 // process lists this process's extents and caches.
@@ -26,8 +27,14 @@ var process struct {
 }
 
 // Declare makes an Extent of a buffer that is one slice or is from Allocation.Slice.
-func Declare(buf mem.Buffer) *Extent {
-	e := &Extent{Range: rangeOf(buf), buf: buf}
+func Declare(buf mem.Buffer) *Extent { return declare(buf, false) }
+
+// Keep is Declare for one slice that the program has asked to have registered. It is looked up however small it
+// is, and its registrations neither count towards maxCached nor give way to others there.
+func Keep(buf mem.Buffer) *Extent { return declare(buf, true) }
+
+func declare(buf mem.Buffer, kept bool) *Extent {
+	e := &Extent{Range: rangeOf(buf), buf: buf, kept: kept}
 	if e.listed() {
 		process.Lock()
 		defer process.Unlock()
@@ -36,7 +43,7 @@ func Declare(buf mem.Buffer) *Extent {
 	return e
 }
 
-func (e *Extent) listed() bool { return e.Size >= minListed && !e.buf.IsCUDA() }
+func (e *Extent) listed() bool { return e.kept || e.Size >= minListed && !e.buf.IsCUDA() }
 
 // End drops the Extent's registrations, and returns when no peer's device can reach the memory. e may be nil.
 func (e *Extent) End() {
