@@ -2,11 +2,11 @@ package weft
 
 import (
 	"context"
-	"fmt"
 	"net"
 	"os"
 	"time"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/proto"
 )
 
@@ -19,8 +19,8 @@ const (
 	stalledLinger = time.Second
 )
 
-var errTailHere = fmt.Errorf("the end of what was written has not left, "+
-	"so it arrives only if this process goes on, as it does in Node.Close: %w", os.ErrDeadlineExceeded)
+var errTailHere = errs.Wrap("the end of what was written has not left, "+
+	"so it arrives only if this process goes on, as it does in Node.Close", os.ErrDeadlineExceeded)
 
 // Close fails the reads and writes that wait, and begins Endpoint.Close. As with a socket,
 // what was written is delivered even if the process exits as soon as Close has returned nil.
@@ -103,5 +103,8 @@ func (c *Conn) finishCloseInBackground(limit time.Duration) {
 func (c *Conn) finishClose(limit time.Duration) error {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
-	return c.ep.finishClose(ctx)
+	if err := c.ep.finishClose(ctx); err != nil {
+		return errs.Wrap("the peer may not have everything", err)
+	}
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/control"
 	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -90,8 +91,8 @@ func (s steps) gather(buf weft.Buffer) error {
 	endingAt := func(rank, count int) (low, high weft.Buffer) {
 		end := (rank+size)%size + 1
 		wrapped := max(count-end, 0)
-		low = cut(buf, (end-count+wrapped)*part, (count-wrapped)*part)
-		high = cut(buf, (size-wrapped)*part, wrapped*part)
+		low = buf.Slice((end-count+wrapped)*part, end*part)
+		high = buf.Slice((size-wrapped)*part, size*part)
 		return low, high
 	}
 	for distance := 1; distance < size; distance *= 2 {
@@ -115,10 +116,6 @@ func (s steps) gather(buf weft.Buffer) error {
 	return nil
 }
 
-func cut(buf weft.Buffer, offset, n int) weft.Buffer {
-	return weft.Buffer(mem.Buffer(buf).Cut(offset, n))
-}
-
 // collective runs a collective call, after any that another goroutine has under way. A *control.Error from
 // run fails the job. So does a context that has already ended, because the other ranks would otherwise take
 // this rank's next call for this one.
@@ -129,7 +126,7 @@ func (j *Job) collective(ctx context.Context, name string, c control.Call, run f
 		select {
 		case j.callLock <- struct{}{}:
 		case <-ctx.Done():
-			err := fmt.Errorf("another goroutine's call is in the way: %w", ctx.Err())
+			err := fmt.Errorf("another goroutine's call is in the way: %w", errs.Context(ctx))
 			return failed(name, rankError(j.control.FailCall(ctx, blame(j.rank, err))))
 		}
 	}

@@ -2,9 +2,9 @@ package cluster
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/weftcomm/weft/cluster/internal/control"
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // RankError blames ranks: they were lost, have left, cannot be reached, have not arrived, or
@@ -41,7 +41,7 @@ func blame(rank int, err error) *control.Error {
 // failed adds the name of the operation to an error that is not nil.
 func failed(op string, err error) error {
 	if err != nil {
-		return fmt.Errorf("cluster: %s: %w", op, err)
+		return errs.Wrap("cluster: "+op, err)
 	}
 	return nil
 }

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -116,7 +115,7 @@ func (j *Job) Fence(ctx context.Context) error {
 			continue
 		}
 		if err := w.ep.Fence(ctx); err != nil {
-			return fmt.Errorf("cluster: fence: %w", j.explain(w.rank, err))
+			return failed("fence", j.explain(w.rank, err))
 		}
 	}
 	return nil
@@ -126,7 +125,7 @@ func (j *Job) Fence(ctx context.Context) error {
 // effect. Only this orders them with operations on another rank, or with the program's messages.
 func (j *Job) Flush(ctx context.Context) error {
 	if rank, err := j.written.flush(ctx); err != nil {
-		return fmt.Errorf("cluster: flush: %w", j.explain(rank, err))
+		return failed("flush", j.explain(rank, err))
 	}
 	return nil
 }

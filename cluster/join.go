@@ -28,13 +28,13 @@ import (
 // A job has at most 16,384 ranks. Under PMI or PMIx, a process joins once.
 func Join(ctx context.Context, cfg Config) (*Job, error) {
 	if err := cfg.resolve(); err != nil {
-		return nil, fmt.Errorf("cluster: join: %w", err)
+		return nil, failed("join", err)
 	}
 	limited, cancel := context.WithTimeout(ctx, cfg.Timeout)
 	defer cancel()
 	place, err := cfg.place(limited)
 	if err != nil {
-		return nil, fmt.Errorf("cluster: join: %w", err)
+		return nil, failed("join", err)
 	}
 	if place.Store != nil {
 		defer place.Store.Close() //nolint:errcheck // A launcher that minds reports the error itself.
@@ -47,7 +47,7 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%w, after %v (Config.Timeout or WEFT_JOIN_TIMEOUT)", err, cfg.Timeout)
 	}
-	return nil, fmt.Errorf("cluster: join as rank %d of %d: %w", place.Rank, place.Size, err)
+	return nil, failed(fmt.Sprintf("join as rank %d of %d", place.Rank, place.Size), err)
 }
 
 // A joiner holds the state of a Join that is under way.

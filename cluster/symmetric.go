@@ -13,6 +13,7 @@ import (
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/control"
 	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/mem"
 )
 
@@ -215,7 +216,7 @@ func (s *Symmetric) WaitUntil(ctx context.Context, offset int, c weft.Condition)
 	defer stop()
 	word, err := s.region.WaitUntil(watched, offset, c)
 	if err != nil && watched.Err() != nil {
-		err = cmp.Or(rankError(ctl.Failure(ctx.Err())), err)
+		err = cmp.Or(rankError(ctl.Failure(errs.Context(ctx))), err)
 	}
 	return word, failed("wait", err)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
@@ -63,7 +64,7 @@ func (d *Device) LoadKernel(ctx context.Context, ptx, name string) (*Kernel, err
 			k.Sizes, libcuda.MaxArgs)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cuda: load kernel %q: %w", name, err)
+		return nil, errs.Wrap(fmt.Sprintf("cuda: load kernel %q", name), err)
 	}
 	return &Kernel{d.gpu, name, k}, nil
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/diag/waits"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
@@ -193,7 +194,7 @@ func (s *Stream) Close() error {
 
 func failure(verb string, err error) error {
 	if err != nil {
-		return fmt.Errorf("cuda: %s a stream: %w", verb, err)
+		return errs.Wrap("cuda: "+verb+" a stream", err)
 	}
 	return nil
 }

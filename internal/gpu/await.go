@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/sys"
 )
 
@@ -59,7 +60,7 @@ func (d *Device) await(ctx context.Context, word *atomic.Uint64, mark uint64) er
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		delete(p.waiters, w)
-		return ctx.Err()
+		return errs.Context(ctx)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
@@ -70,7 +71,7 @@ func (p *parking) suspend(ctx context.Context) error {
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			return ctx.Err()
+			return errs.Context(ctx)
 		}
 	}
 }

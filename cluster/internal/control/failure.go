@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // One failure causes others: a rank that sees an error aborts or exits, and its peers lose it too.
@@ -75,8 +76,8 @@ func (ctl *Client) watchWithoutCoordinator() {
 // FailCall fails the job because a collective call met the error e, and returns the job's error. If the caller
 // has cancelled ctx, this rank is to blame, and FailCall does not wait for the failure report.
 func (ctl *Client) FailCall(ctx context.Context, e *Error) error {
-	ctxErr := ctx.Err()
-	cancelled := errors.Is(ctxErr, context.Canceled)
+	ctxErr := errs.Context(ctx)
+	cancelled := ctxErr != nil && errors.Is(ctx.Err(), context.Canceled) // The context's cause has no say in this.
 	if cancelled {
 		ctl.suspectLostPeers()
 	}

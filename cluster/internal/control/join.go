@@ -24,6 +24,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/retry"
 )
 
@@ -112,7 +113,7 @@ func (jn *joiner) register(ctx context.Context) error {
 	if latest != nil {
 		why += " (" + latest.Error() + ")"
 	}
-	return (&Error{Ranks: []int{0}, Text: why}).With(ctx.Err())
+	return (&Error{Ranks: []int{0}, Text: why}).With(errs.Context(ctx))
 }
 
 // listen opens the program's node and the internal one, and returns the entry that says where they listen.
@@ -148,7 +149,7 @@ func (jn *joiner) awaitTable(ctx context.Context) error {
 	case <-ctl.health.Done():
 	case <-ctx.Done():
 		if errors.Is(ctx.Err(), context.Canceled) {
-			return ctx.Err()
+			return errs.Context(ctx)
 		}
 		ctl.send(record{Kind: kindCallError})
 		select {
@@ -158,14 +159,14 @@ func (jn *joiner) awaitTable(ctx context.Context) error {
 		case <-time.After(decisionTimeout):
 		}
 	}
-	err := ctl.Failure(ctx.Err())
+	err := ctl.Failure(errs.Context(ctx))
 	switch {
 	case closed(ctl.joined):
 		return nil
 	case err != nil:
 		return err
 	}
-	return (&Error{Ranks: []int{0}, Text: "rank 0 does not answer, and may be stopped"}).With(ctx.Err())
+	return (&Error{Ranks: []int{0}, Text: "rank 0 does not answer, and may be stopped"}).With(errs.Context(ctx))
 }
 
 var errAbsent = fmt.Errorf("the job began without it: %w", weft.ErrPeerLost)

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"sync/atomic"
+
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // Find returns this process's place. With no sign of a launcher, that is rank 0 of 1.
@@ -42,7 +44,7 @@ var sessionUsed atomic.Bool
 // once makes every call of find after the process's first fail.
 func once(find func(context.Context) (Place, error)) func(context.Context) (Place, error) {
 	return func(ctx context.Context) (Place, error) {
-		if err := ctx.Err(); err != nil {
+		if err := errs.Context(ctx); err != nil {
 			return Place{}, err
 		}
 		if sessionUsed.Swap(true) {

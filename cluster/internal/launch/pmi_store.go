@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cluster/internal/launch/pmi"
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // The value is stored as text, in numbered pieces that the launcher's limit allows.
@@ -102,9 +103,9 @@ func (s *pmiStore) barrier(ctx context.Context) error {
 		return err
 	}
 	if absent := a.findAbsent(ctx); len(absent) > 0 {
-		return &AbsentError{Ranks: absent, Err: ctx.Err()}
+		return &AbsentError{Ranks: absent, Err: errs.Context(ctx)}
 	}
-	return fmt.Errorf("not all %d ranks have arrived, and the launcher does not say which: %w", s.size, ctx.Err())
+	return fmt.Errorf("not all %d ranks have arrived, and the launcher does not say which: %w", s.size, errs.Context(ctx))
 }
 
 func (s *pmiStore) Close() error {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/sys/pmix"
 )
@@ -61,7 +62,7 @@ func (s *pmixStore) call(ctx context.Context, f func() error) error {
 		}
 	case <-ctx.Done():
 	}
-	return fmt.Errorf("the launcher has not answered: %w", ctx.Err())
+	return fmt.Errorf("the launcher has not answered: %w", errs.Context(ctx))
 }
 
 func (s *pmixStore) Share(ctx context.Context, value []byte) ([]byte, error) {
@@ -100,7 +101,7 @@ func (s *pmixStore) fetch(ctx context.Context) ([]byte, error) {
 			return nil, fmt.Errorf("asking for rank 0's address: %w", err)
 		}
 	}
-	return nil, &AbsentError{Ranks: []int{0}, Err: ctx.Err()}
+	return nil, &AbsentError{Ranks: []int{0}, Err: errs.Context(ctx)}
 }
 
 // Close does not finalize while another call is still in the library, since that would free memory in use.

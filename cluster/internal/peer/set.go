@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // A Purpose says what a connection between two ranks is for. Those for the program are on the program's node,
@@ -219,7 +220,7 @@ func (p *Set) Connect(ctx context.Context, rank int, use Purpose) (Conn, error) 
 	case <-failed:
 		err = a.err
 	case <-ctx.Done():
-		err = ctx.Err()
+		err = errs.Context(ctx)
 	case <-p.ctx.Done():
 	}
 	if p.ctx.Err() != nil {

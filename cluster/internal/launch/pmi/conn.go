@@ -8,6 +8,8 @@ import (
 	"io"
 	"net"
 	"time"
+
+	"github.com/weftcomm/weft/internal/diag/errs"
 )
 
 // writeTime bounds a write. One short request is under way at a time, so none should wait.
@@ -65,7 +67,7 @@ func (c *conn) send(ctx context.Context, request string) error {
 		}
 		c.owed = ""
 	}
-	if err := ctx.Err(); err != nil {
+	if err := errs.Context(ctx); err != nil {
 		return err
 	}
 	_ = c.socket.SetWriteDeadline(time.Now().Add(writeTime)) // The write reports a closed socket.
@@ -79,7 +81,7 @@ func (c *conn) await(ctx context.Context, command string) (message, error) {
 	for {
 		select {
 		case <-ctx.Done():
-			return nil, fmt.Errorf("the launcher has not answered: %w", ctx.Err())
+			return nil, fmt.Errorf("the launcher has not answered: %w", errs.Context(ctx))
 		case m, ok := <-c.messages:
 			if !ok {
 				return nil, c.readErr
