@@ -143,5 +143,9 @@ func (c *Conn) failure(op string, err error) error {
 	if errors.Is(err, io.EOF) {
 		err = fmt.Errorf("the peer has closed the endpoint: %w", syscall.EPIPE)
 	}
+	return c.opError(op, err)
+}
+
+func (c *Conn) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: "weft/" + c.ep.path.Transport, Source: c.ep.local, Addr: c.ep.remote, Err: err}
 }

@@ -27,6 +27,7 @@ func TestMain(m *testing.M) {
 	testproc.Serve(map[string]func([]string) error{
 		"echo": echo, "sleep": sleep, "member": member, "bytes": testnet.Role(echoBytes), "http": testnet.Role(echoHTTP),
 		"streams": testnet.Role(echoStreams), "tags": testnet.Role(echoTags), "calls": echoCalls,
+		"copies": testnet.Role(receiveCopies),
 	})
 	m.Run()
 }

@@ -27,6 +27,7 @@ type Driver struct {
 
 	spinners  atomic.Int32 // This many of the program's goroutines are spinning.
 	parked    atomic.Int32 // This many are asleep.
+	patient   atomic.Int32 // This many are in a wait that gains little from a spin.
 	runnable  atomic.Int32 // This many have been woken, and have yet to run.
 	transfers atomic.Int32 // This many connections have transfers under way.
 	budget    spinBudget

@@ -57,6 +57,7 @@ type Member struct {
 	signalled atomic.Bool            // The link has work that has come since it was last armed.
 	sweepDue  atomic.Bool            // A sweep has found the lock taken.
 	attendant atomic.Pointer[Waiter] // See attend.
+	readerDue atomic.Int64           // See ExpectReader.
 	workedIn  atomic.Int64           // NoteWorkers last counted in the tick with this number.
 
 	_ cpu.CacheLinePad
@@ -154,6 +155,9 @@ func (m *Member) noteChanges() (work bool) {
 	case changed:
 		m.heat()
 		d.backlog.add(output)
+	}
+	if changed || held {
+		m.forgetReader()
 	}
 	return changed || held
 }

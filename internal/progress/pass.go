@@ -18,6 +18,7 @@ type poller struct {
 	checkDue  bool // The next pass is to ask for descriptors that are ready.
 	steals    bool // The goroutine has had nothing to do for a while, so it also polls the links that others attend.
 	blocked   bool // A link's lock was taken or wanted.
+	patient   bool // The goroutine gains little from a spin.
 	nominated bool // The last pass has left a link for another goroutine to poll.
 	effort    int  // This much polling has been done since the clock was read, in Caps.PollCost units.
 
@@ -142,7 +143,7 @@ func (p *poller) serve(m *Member) (moved bool) {
 // pollHot gives each hot link one turn, unless another goroutine attends to it.
 func (p *poller) pollHot() (moved bool) {
 	for _, m := range p.hotLinks() {
-		if m == p.home || p.leavesAlone(m) {
+		if m == p.home || p.leavesAlone(m) || p.leavesToReader(m) {
 			continue
 		}
 		p.effort += int(m.cost)
@@ -197,7 +198,7 @@ func (p *poller) armAll() (armed bool) {
 	armed = true
 	lockedOut := false
 	for _, m := range p.hotLinks() {
-		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() {
+		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() || p.leavesToReader(m) {
 			continue
 		}
 		if !p.lock(m) {

@@ -211,7 +211,9 @@ func (p *poller) goOn(idle *idlePeriod, moved, contended bool) bool {
 		return true
 	}
 	if p.armAll() {
-		p.driver.budget.missed()
+		if !p.spinsForPatient() { // Such a spin is cut short, and says nothing of what others would gain.
+			p.driver.budget.missed()
+		}
 		return false
 	}
 	p.awaitGPU(idle)
@@ -234,6 +236,9 @@ func (p *poller) idleTooLong(idle *idlePeriod, now time.Duration, contended bool
 		return false
 	}
 	p.steals = true
+	if now-idle.since >= patientSpin && p.spinsForPatient() {
+		return true
+	}
 	if now-idle.yielded < yieldPeriod {
 		return false
 	}

@@ -45,6 +45,10 @@ func (m *Member) wait(ctx context.Context, op *proto.Op) error {
 	w := d.NewWaiter()
 	defer w.Free()
 	d.noteUse()
+	if op.Patient() {
+		w.beginPatience()
+		defer w.endPatience()
+	}
 	for {
 		if d.maySpin() {
 			m.spin(ctx, w, op, ended)
@@ -112,6 +116,7 @@ func (m *Member) park(ctx context.Context, w *Waiter, op *proto.Op, ended func()
 		return
 	}
 	m.attend(nil)
+	m.forgetReader()
 	w.Prepare()
 	c.Subscribe(op, w)
 	m.sleepers.Push(&w.place)

@@ -65,19 +65,24 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	if !c.notePost(r) {
 		return 0
 	}
+	c.noteData(op, r, n)
+	if r == transport.InPlace && copied {
+		c.reclaim()
+	}
+	return n
+}
+
+// noteData follows a frame of n of op's bytes that the link has taken.
+func (c *Conn) noteData(op *Op, r transport.PostResult, n int) {
 	c.flusher.notePart()
 	c.Counts.BytesSent += uint64(n)
 	op.moved += n
 	if r == transport.InPlace {
 		op.inPlaceFrames++
 		c.inPlaceSends.Push(op)
-		if copied {
-			c.reclaim()
-		}
 	} else if c.holding && n >= pumpBytes {
 		c.push() // What the link had buffered has most likely left with this frame.
 	}
-	return n
 }
 
 func (c *Conn) postPieces(op *Op, h wire.Header, most int) (r transport.PostResult, n int, copied bool) {

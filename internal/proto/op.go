@@ -130,6 +130,7 @@ type Op struct {
 	channel   *channel
 	call      uint64 // This is the call's number. For a serve, it is the region's handle.
 
+	copy opCopy
 	gpu  opGPU
 	task *moverTask // It is nil unless the operation uses the mover.
 }

@@ -2,8 +2,10 @@ package proto
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
+	"syscall"
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/mem"
@@ -23,6 +25,8 @@ type Stream struct {
 	endDue bool   // A StreamEnd frame is to follow the writes.
 
 	reads       container.List[Op] // It is empty unless held is 0.
+	topUp       topUp
+	unread      []byte // These held bytes come before those of chunks. See Unread.
 	chunks      container.FIFO[*message]
 	tail        *message // This is the last of chunks, or nil.
 	head        int      // This many bytes of the first chunk have been read.
@@ -52,7 +56,7 @@ func (s *Stream) noteContention() {
 	}
 }
 
-var errShut = errors.New("this side has closed the stream for writing")
+var errShut = fmt.Errorf("this side has closed the stream for writing: %w", syscall.EPIPE)
 
 // TryWrite adds p to the stream if it fits one frame that can leave at once.
 func (c *Conn) TryWrite(p []byte) bool {
@@ -102,12 +106,14 @@ func (c *Conn) TryRead(p []byte) (n int) {
 
 // Write begins op, which adds p to the stream. Its Len is how much it added,
 // also if it fails.
-func (s *Stream) Write(op *Op, p []byte) error {
+func (s *Stream) Write(op *Op, p []byte) error { return s.write(op, p, len(p)) }
+
+func (s *Stream) write(op *Op, p []byte, size int) error {
 	c := s.conn
 	if !c.begin(op, StreamWrite) {
 		return c.beginError(op)
 	}
-	op.buf, op.moved, op.want = mem.Bytes(p), 0, len(p)
+	op.buf, op.moved, op.want = mem.Bytes(p), 0, size
 	if s.shut && c.sendErr == nil {
 		c.retire(op, errShut)
 	} else {
@@ -140,7 +146,7 @@ func (s *Stream) fill() bool {
 			if bytes >= pumpBytes {
 				return false
 			}
-			n := c.postData(op, wire.StreamID, s.sent, s.credit)
+			n := s.post(op)
 			if n == 0 {
 				return false
 			}
@@ -155,6 +161,14 @@ func (s *Stream) fill() bool {
 	}
 	s.endDue = false
 	return true
+}
+
+// post posts one frame of a write, and returns how many bytes that had.
+func (s *Stream) post(op *Op) int {
+	if op.copy.pipe != nil {
+		return s.postPipe(op)
+	}
+	return s.conn.postData(op, wire.StreamID, s.sent, s.credit)
 }
 
 func (s *Stream) onCredit(h wire.Header) bool {
@@ -204,14 +218,7 @@ func (s *Stream) Read(op *Op, p []byte) error {
 	op.Len = 0
 	switch {
 	case s.held > 0:
-		c.inCopy = op
-		op.Len = s.take(p)
-		c.inCopy = nil
-		s.consumed(op.Len)
-		if c.control.Len() > 0 {
-			c.pumpSoon()
-		}
-		c.finish(op, nil)
+		s.readHeld(op, p)
 	case s.endReceived && !c.closing:
 		c.finish(op, io.EOF)
 	case c.recvErr != nil:
@@ -223,8 +230,28 @@ func (s *Stream) Read(op *Op, p []byte) error {
 	return nil
 }
 
+// readHeld completes a read with bytes that are held.
+func (s *Stream) readHeld(op *Op, p []byte) {
+	c := s.conn
+	c.inCopy = op
+	op.Len = s.take(p)
+	c.inCopy = nil
+	s.consumed(op.Len)
+	if c.control.Len() > 0 {
+		c.pumpSoon()
+	}
+	c.finish(op, nil)
+}
+
 // take moves held bytes to p.
 func (s *Stream) take(p []byte) (n int) {
+	if s.unread != nil {
+		n = copy(p, s.unread)
+		s.unread, s.held = s.unread[n:], s.held-n
+		if len(s.unread) == 0 {
+			s.unread = nil
+		}
+	}
 	for n < len(p) && s.held > 0 {
 		m := s.chunks.Peek()
 		k := copy(p[n:], m.data[s.head:])
@@ -246,7 +273,8 @@ func (s *Stream) dropChunk() {
 }
 
 func (s *Stream) discard() {
-	for s.held = 0; s.chunks.Len() > 0; {
+	s.held, s.unread = 0, nil
+	for s.chunks.Len() > 0 {
 		s.dropChunk()
 	}
 }
@@ -272,7 +300,9 @@ func (s *Stream) nextRoom(offset uint64, most int) []byte {
 		return nil
 	}
 	var room []byte
-	if op := s.reads.First(); op != nil {
+	if len(s.topUp.room) > 0 {
+		room = s.topUp.room
+	} else if op := s.reads.First(); op != nil {
 		room = op.buf.Flat()
 	} else {
 		if s.tail == nil || len(s.tail.data) == chunkSize {
@@ -303,9 +333,16 @@ func (c *Conn) noteArrival(n int) {
 func (s *Stream) filled(n int) bool {
 	c := s.conn
 	c.noteArrival(n)
-	if op := s.reads.First(); op != nil {
+	if len(s.topUp.room) > 0 {
+		s.topUp.room = s.topUp.room[n:]
+		s.topUp.op.Len += n
+		s.consumed(n)
+	} else if op := s.reads.First(); op != nil {
 		op.leave()
 		op.Len = n
+		if op.copy.step {
+			s.beginTopUp(op, n)
+		}
 		s.consumed(n)
 		c.finish(op, nil)
 	} else {

@@ -53,6 +53,7 @@ type link struct {
 	armedFor     uint64 // This is what was last stored in asleep.
 	polled       bool   // Poll has been called since Arm.
 	untilBackOff int    // Frames to receive before the next back-off. Each Post resets it to backOffAfter.
+	unannounced  int    // This many bytes have been posted with no wake-up. See PostPipe.
 
 	segment []byte
 	side    int // It is 1 for the dialler, and 0 for the listener.
@@ -126,20 +127,32 @@ func (l *link) PostList(h wire.Header, pieces [][]byte) transport.PostResult {
 		return transport.NoRoom
 	}
 	w.bulk.copy(place, pieces)
+	l.publish(slot, h, place)
+	l.announce()
+	return transport.Sent
+}
+
+// publish adds to the ring the frame whose payload has been written to place. Post does the same in line.
+func (l *link) publish(slot *mem.Slot, h wire.Header, place []byte) {
+	w := &l.out
 	w.markRestart(slot, place)
 	slot.A, slot.B = h.A, h.B
-	slot.Head.Store(wire.Word(h.Kind, w.at.slots, n))
+	slot.Head.Store(wire.Word(h.Kind, w.at.slots, len(place)))
 	sys.RaceFence()
 	w.at.slots, l.untilBackOff = w.at.slots+1, backOffAfter
+}
+
+// announce wakes the peer, if it sleeps, for the frames that have been published.
+func (l *link) announce() {
+	l.unannounced = 0
 	if l.peerAsleep.Load()&forFrames != 0 {
 		l.wakePeer()
 	}
-	return transport.Sent
 }
 
 func (*link) Push() transport.PushResult { return transport.PushResult{Drained: true} }
 
-func (*link) Reclaim() {}
+func (l *link) Reclaim() { l.announcePiped() }
 
 func (l *link) wakePeer() {
 	if !l.doorbell.theirs.ring(l.bit) {
@@ -176,6 +189,7 @@ func (l *link) Drain() (open bool) {
 }
 
 func (l *link) Arm(room bool) transport.Interest {
+	l.announcePiped()
 	if l.in.reported != l.in.at {
 		l.report()
 	}

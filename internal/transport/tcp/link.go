@@ -2,8 +2,8 @@
 // the caller's goroutine.
 //
 // writer.go coalesces and sends frames, and reader.go parses them. On an encrypted link both go through
-// records.go. keepalive.go, liveness_linux.go and stall_linux.go find a dead host or a path that drops
-// packets.
+// records.go, and on another they can use a pipe, by splice.go. keepalive.go, liveness_linux.go and
+// stall_linux.go find a dead host or a path that drops packets.
 package tcp
 
 import (

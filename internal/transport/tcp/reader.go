@@ -45,6 +45,9 @@ type reader struct {
 func (r *reader) poll(s transport.Sink) (bool, error) {
 	if !r.ready() {
 		if r.left >= minDirect {
+			if pipe, most := r.pipeFor(s); pipe != nil {
+				return r.readToPipe(s, pipe, most)
+			}
 			room := s.Room(r.id, r.offset, r.left)
 			if n := mem.List(room).Len(); n >= minDirect && n >= minPiece*len(room) {
 				return r.readDirect(s, room)
@@ -108,13 +111,18 @@ func (r *reader) readDirect(s transport.Sink, room [][]byte) (bool, error) {
 	} else {
 		n, err = readResult(r.records.recv(room...))
 	}
+	r.filled(s, n)
+	return n > 0, err
+}
+
+// filled follows a read that has put n bytes of the current Data frame at their destination.
+func (r *reader) filled(s transport.Sink, n int) {
 	if n > 0 {
 		sys.RaceSync()
 		r.offset += uint64(n)
 		r.left -= n
 		s.Filled(r.id, n)
 	}
-	return n > 0, err
 }
 
 // readResult turns the result of a read into the link's terms: no data is no error, and end of file is ErrGone.

@@ -23,7 +23,7 @@ const (
 	batchAge  = 100 * time.Microsecond // A batch is written when it is this old.
 )
 
-// writer is the sending half. It has yet to write buf[sent:], and then tail.
+// writer is the sending half. It has yet to write buf[sent:], and then tail or piped.
 type writer struct {
 	fd      int
 	seq     uint32
@@ -31,7 +31,10 @@ type writer struct {
 	sent    int
 	tail    [][]byte // The unwritten part of a large frame's payload. It is a suffix of list.
 	list    [][]byte
-	inPlace bool // The tail is the caller's memory.
+	inPlace bool // The tail is the caller's memory, or the payload is in the caller's pipe.
+
+	pipe  *sys.Pipe
+	piped int // This many bytes of a frame's payload are still in pipe.
 
 	blocked bool // The socket took less than it was offered.
 	fault   error
@@ -43,7 +46,7 @@ type writer struct {
 	records *recordLayer
 }
 
-func (w *writer) empty() bool { return w.sent == len(w.buf) && len(w.tail) == 0 }
+func (w *writer) empty() bool { return w.sent == len(w.buf) && len(w.tail) == 0 && w.piped == 0 }
 
 // open begins a frame in buf, unless there is no room.
 func (w *writer) open(h wire.Header, length int) bool {
@@ -110,11 +113,7 @@ func (w *writer) postList(h wire.Header, pieces [][]byte) transport.PostResult {
 	}
 	w.pad(pieces[0])
 	w.open(h, mem.List(pieces).Len())
-	if w.list == nil {
-		w.list = lists.Get().(*pieceList)[:0]
-	}
-	w.list = append(w.list, pieces...)
-	w.tail = w.list
+	w.setTail(pieces...)
 	w.write()
 	switch {
 	case w.fault != nil:
@@ -141,9 +140,18 @@ func (w *writer) pad(payload []byte) {
 	}
 }
 
+func (w *writer) setTail(pieces ...[]byte) {
+	if w.list == nil {
+		w.list = lists.Get().(*pieceList)[:0]
+	}
+	w.list = append(w.list, pieces...)
+	w.tail = w.list
+}
+
 func (w *writer) dropTail() {
 	clear(w.list)
 	w.list, w.tail, w.inPlace = w.list[:0], nil, false
+	w.pipe, w.piped = nil, 0
 }
 
 func (w *writer) push() transport.PushResult {
@@ -165,6 +173,8 @@ func (w *writer) write() bool {
 	switch {
 	case w.records != nil:
 		n, err = w.records.send(w.buf[w.sent:], w.tail)
+	case w.piped > 0:
+		n, err = w.pipe.ToSocket(w.fd, w.buf[w.sent:], w.piped)
 	case len(w.tail) == 0:
 		n, err = sys.Send(w.fd, w.buf[w.sent:], nil)
 	default:
@@ -175,7 +185,9 @@ func (w *writer) write() bool {
 	}
 	own := min(n, len(w.buf)-w.sent)
 	w.sent += own
-	for rest := n - own; rest > 0; {
+	spliced := min(n-own, w.piped)
+	w.piped -= spliced
+	for rest := n - own - spliced; rest > 0; {
 		taken := min(rest, len(w.tail[0]))
 		w.tail[0], rest = w.tail[0][taken:], rest-taken
 		if len(w.tail[0]) == 0 {
@@ -194,9 +206,11 @@ func (w *writer) write() bool {
 func (w *writer) reclaim() {
 	if w.inPlace {
 		rest := slices.Concat(w.tail...)
+		if w.piped > 0 {
+			rest = w.takePiped()
+		}
 		w.dropTail()
-		w.list = append(w.list, rest)
-		w.tail = w.list
+		w.setTail(rest)
 	}
 }
 
