@@ -67,7 +67,7 @@ func (c *Conn) sendBuffered(r io.Reader) (sent int64, unsent int, err error) {
 				return sent, n - written, err
 			}
 		}
-		if readErr == io.EOF { //nolint:errorlint // As for io.Copy, only the bare value is the end.
+		if readErr == io.EOF { // As for io.Copy, only the bare value is the end.
 			return sent, 0, nil
 		}
 		if readErr != nil {

@@ -1,6 +1,8 @@
 package sys
 
 import (
+	"errors"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -98,8 +100,9 @@ func spliceSocket(from, to, most int) (int, error) {
 
 // transient turns the errors that ask for another try into ErrAgain.
 func transient(err error) error {
-	switch err { //nolint:errorlint // It comes straight from a system call.
-	case unix.EAGAIN, unix.EINTR, unix.ENOBUFS, unix.ENOMEM:
+	switch {
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR),
+		errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
 		return ErrAgain
 	}
 	return err

@@ -259,7 +259,8 @@ func TestHTTPServesAFile(t *testing.T) {
 		})}
 		served := rig.Async(func() error { return server.Serve(l.Net()) })
 		client := &http.Client{Transport: &http.Transport{DialContext: r.Open(weft.Config{}).DialContext}}
-		for part, want := range map[string][]byte{"": want, "bytes=11-1000010": want[11:1000011], "bytes=-9": want[2<<20-9:]} {
+		parts := map[string][]byte{"": want, "bytes=11-1000010": want[11:1000011], "bytes=-9": want[2<<20-9:]}
+		for part, want := range parts {
 			req, err := http.NewRequestWithContext(r.Ctx, http.MethodGet, "http://"+l.Addr().String(), nil)
 			r.OK(err)
 			req.Header.Set("Range", part)
