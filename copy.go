@@ -73,7 +73,9 @@ func (c *Conn) sendBuffered(r io.Reader) (sent int64, unsent int, err error) {
 		if readErr != nil {
 			return sent, 0, readErr
 		}
-		buf.adapt(n)
+		if sent >= longCopy {
+			buf.adapt(n)
+		}
 	}
 }
 
@@ -196,6 +198,10 @@ var (
 	smallCopyBuffers = sync.Pool{New: func() any { return new(make([]byte, smallCopy)) }}
 	largeCopyBuffers = sync.Pool{New: func() any { return new(make([]byte, largeCopy)) }}
 )
+
+// longCopy is how much ReadFrom sends through the small buffer in any case. Somebody waits for a short copy, such as
+// the body of a request, and that arrives sooner in small steps.
+const longCopy = 1 << 20
 
 // copyBuffer is the memory of one copy. The zero value is small.
 type copyBuffer struct {

@@ -163,14 +163,15 @@ func TestWriterThatFailsLosesNothingOfTheStream(t *testing.T) {
 func TestReaderThatFailsHasItsBytesSent(t *testing.T) {
 	rig.OnEveryPath(t, func(r *rig.Rig) {
 		a, b := r.Pair()
-		want, errBroken := rig.Payload(1, 400_000), errors.New("broken")
+		want, errBroken := rig.Payload(1, 1_400_000), errors.New("broken")
+		var got []byte
+		received := rig.Async(func() (err error) { got, err = io.ReadAll(b.Conn()); return err })
 		n, err := a.Conn().ReadFrom(iotest.DataErrReader(io.MultiReader(bytes.NewReader(want), iotest.ErrReader(errBroken))))
 		isOpError(r, err, "readfrom", errBroken)
 		_, err = a.Conn().ReadFrom(fileWith(r, want, os.O_WRONLY))
 		isOpError(r, err, "readfrom", syscall.EBADF)
 		r.OK(a.Conn().CloseWrite())
-		got, err := io.ReadAll(b.Conn())
-		r.OK(err)
+		r.OK(<-received)
 		r.Same("the stream", got, want[:n])
 		r.Same("the stream", got, want)
 		_, err = a.Conn().ReadFrom(fileWith(r, want, os.O_RDONLY))
