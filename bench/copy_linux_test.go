@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/testing/testnet"
+	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // copySize is larger than the processor's caches.
@@ -60,7 +61,7 @@ func (c *copier) copy(b *testing.B, source io.Reader, sink string) {
 	defer conn.Close()
 	_, err = fmt.Fprintf(conn, "%-256s", sink)
 	ok(b, err)
-	began, used := time.Now(), cpuTime(b)+cpuTimeOf(b, c.pid)
+	began, used := time.Now(), cpuTime(b)+testproc.CPUTime(b, c.pid)
 	_, err = io.Copy(conn, source)
 	ok(b, errors.Join(err, conn.(interface{ CloseWrite() error }).CloseWrite()))
 	var arrived int
@@ -69,7 +70,7 @@ func (c *copier) copy(b *testing.B, source io.Reader, sink string) {
 	if arrived != copySize {
 		b.Fatalf("%d bytes arrived, not %d", arrived, copySize)
 	}
-	c.cpu = append(c.cpu, (cpuTime(b) + cpuTimeOf(b, c.pid) - used).Seconds())
+	c.cpu = append(c.cpu, (cpuTime(b) + testproc.CPUTime(b, c.pid) - used).Seconds())
 	c.seconds = append(c.seconds, time.Since(began).Seconds())
 }
 

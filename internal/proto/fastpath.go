@@ -108,11 +108,29 @@ func (c *Conn) tryCompleteSync(op *Op) {
 	}
 }
 
-// TryComplete completes op if it is the oldest receive, as TryRecv would, or an eager
+// tryCompleteCall takes the reply to a call if that is the next frame. It waits a moment for the frame.
+func (c *Conn) tryCompleteCall(op *Op) {
+	h, frame := c.peeker.Peek(true)
+	channel, _, _ := wire.SplitActiveWord(h.A)
+	if h.Kind != wire.Active || channel != wire.ReplyChannel || h.B != op.id {
+		return
+	}
+	c.Active.onActive(h, frame)
+	c.peeker.Skip()
+	if c.backlog {
+		c.pumpSoon()
+	}
+}
+
+// TryComplete completes op if it is the oldest receive, as TryRecv would, the only call, or an eager
 // synchronous send. It goes on to those behind op whose frames have arrived.
 func (c *Conn) TryComplete(op *Op) {
 	if op.state == awaitingCTS && !op.rendezvous && c.fastPathOpen() {
 		c.tryCompleteSync(op)
+		return
+	}
+	if op.state == calling && c.Active.calls.count == 1 && c.fastPathOpen() && !op.buf.IsCUDA() && !c.gpu.copying {
+		c.tryCompleteCall(op)
 		return
 	}
 	if c.matcher.receives.order.Head != &op.place || !c.fastPathOpen() || !op.buf.IsFlat() || op.Kind == Claim {

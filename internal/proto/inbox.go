@@ -171,6 +171,9 @@ func (in *Inbox) endCurrent() {
 	ch.serving = nil
 	in.working.Set(0)
 	c.Active.unhandled--
+	if d.Incoming != nil {
+		c.Active.readyCall()
+	}
 	d.Conn, d.Serial, d.held, d.Incoming = nil, 0, nil, nil
 	if d.store != nil {
 		d.store.free()

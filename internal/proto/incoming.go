@@ -75,10 +75,15 @@ func (call *IncomingCall) end(why *error) {
 // callsPerSlab is how many IncomingCalls are allocated at once.
 const callsPerSlab = 32
 
-func (am *ActiveMessages) newCall() *IncomingCall {
+// readyCall allocates the next call, if need be. Between two calls, that adds nothing to their latency.
+func (am *ActiveMessages) readyCall() {
 	if len(am.slab) == 0 {
 		am.slab = make([]IncomingCall, callsPerSlab)
 	}
+}
+
+func (am *ActiveMessages) newCall() *IncomingCall {
+	am.readyCall()
 	call := &am.slab[0]
 	am.slab = am.slab[1:]
 	return call
