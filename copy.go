@@ -26,12 +26,13 @@ var errBadCount = errors.New("the reader or writer returned a count that is out 
 // Deadlines and Close end its writes, but not a Read of r. Errors are *net.OpError, and wrap r's or Write's.
 //
 // If r is a regular file, or an io.LimitedReader of one, it advances by just the bytes written, so the copy can go on
-// after a deadline. As with sendfile, a later change to the file may show in bytes that the peer has yet to read.
+// after a deadline. The file may be changed once the copy has succeeded. After one that has failed, a change may
+// show in bytes that the peer has yet to read, as with sendfile.
 func (c *Conn) ReadFrom(r io.Reader) (n int64, err error) {
 	if source, ok := asSourceFile(r); ok {
 		n, err = c.sendFile(source)
 	} else {
-		n, _, err = c.sendBuffered(r)
+		n, _, err = c.sendBuffered(r, copyBuffer{})
 	}
 	if err != nil {
 		err = c.opError("readfrom", err)
@@ -50,9 +51,9 @@ func (c *Conn) WriteTo(w io.Writer) (n int64, err error) {
 	return n, err
 }
 
-// sendBuffered copies r through memory. After an error, it has read unsent bytes more than it has sent.
-func (c *Conn) sendBuffered(r io.Reader) (sent int64, unsent int, err error) {
-	var buf copyBuffer
+// sendBuffered copies r through buf, which has no memory yet. After an error, it has read unsent bytes more
+// than it has sent.
+func (c *Conn) sendBuffered(r io.Reader, buf copyBuffer) (sent int64, unsent int, err error) {
 	defer buf.free()
 	for {
 		p := buf.bytes()
@@ -177,13 +178,13 @@ func (c *Conn) step(
 		return 0, os.ErrDeadlineExceeded
 	}
 	op := c.ep.getOp()
+	defer c.ep.putOp(op)
+	defer c.ep.conn.Stream.EndStep(op) // A panic must not leave the stream with the copy's buffer.
 	err = begin(&c.ep.conn.Stream, op, p, pipe)
 	if err == nil {
 		err = c.ep.await(context.Background(), op)
 		size = op.Len
 	}
-	c.ep.conn.Stream.EndStep(op)
-	c.ep.putOp(op)
 	return size, err
 }
 

@@ -4,12 +4,14 @@ import (
 	"io"
 	"math"
 	"os"
+	"reflect"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // This file copies between a Conn and a regular file through a pipe, which passes references to pages and not
@@ -26,6 +28,11 @@ const (
 	// maxPipes keeps a process to a quarter of the 64 MiB of pipes that Linux gives a user by default.
 	// Past that allowance, the user's other programs would get tiny pipes.
 	maxPipes = 16
+
+	// unsplicedTail is the end of a file that TCP takes through memory. A socket holds spliced pages and not
+	// a copy, and the program may change the file once ReadFrom has returned. The credit for this much shows that
+	// all before it has left the stream's window, and the pipe of the peer's WriteTo.
+	unsplicedTail = wire.StreamWindow + pipeSize
 )
 
 // pipeSlots is a semaphore of maxPipes.
@@ -53,13 +60,14 @@ func closePipe(pipe *sys.Pipe) {
 	<-pipeSlots
 }
 
-// regularFile returns the descriptor of v and the file's size, if v is a regular file.
+// regularFile returns the descriptor of v and the file's size, if v is a regular file. A program's type that
+// embeds one may have its own Read, so only the types of package os count. That passes a wrapper to io.Copy.
 func regularFile(v any) (raw syscall.RawConn, size int64, ok bool) {
 	file, ok := v.(interface {
 		syscall.Conn
 		Stat() (os.FileInfo, error)
 	})
-	if !ok {
+	if _, plain := v.(*os.File); !ok || !plain && reflect.TypeOf(v).PkgPath() != "os" {
 		return nil, 0, false
 	}
 	info, err := file.Stat()
@@ -86,14 +94,24 @@ func asSourceFile(r io.Reader) (f sourceFile, ok bool) {
 	return f, ok
 }
 
-// fill splices the file's next bytes into an empty pipe, and reports whether there were any.
-func (f sourceFile) fill(pipe *sys.Pipe) bool {
+// fill splices the file's next bytes into an empty pipe, up to most, and reports whether there were any.
+func (f sourceFile) fill(pipe *sys.Pipe, most int64) bool {
 	_ = f.raw.Read(func(fd uintptr) bool {
-		n, _ := pipe.FromFile(int(fd), int(min(f.N, pipeSize)))
+		n, _ := pipe.FromFile(int(fd), int(min(most, pipeSize)))
 		f.N -= int64(n)
 		return true
 	})
 	return pipe.Len() > 0
+}
+
+// left returns how many bytes there are to send.
+func (f sourceFile) left() (n int64) {
+	_ = f.raw.Control(func(fd uintptr) { // A file that has been closed has none.
+		if offset, err := unix.Seek(int(fd), 0, io.SeekCurrent); err == nil {
+			n = min(f.size-offset, f.N)
+		}
+	})
+	return n
 }
 
 // rewind moves the file back by n bytes that were read and not sent.
@@ -110,7 +128,7 @@ func (c *Conn) sendFile(f sourceFile) (int64, error) {
 	spliced, unsent, err := c.sendSpliced(f)
 	var buffered int64
 	if err == nil {
-		buffered, unsent, err = c.sendBuffered(f.LimitedReader)
+		buffered, unsent, err = c.sendBuffered(f.LimitedReader, copyBuffer{large: f.left() >= minSpliced})
 	}
 	if unsent > 0 {
 		f.rewind(unsent)
@@ -120,7 +138,11 @@ func (c *Conn) sendFile(f sourceFile) (int64, error) {
 
 // sendSpliced is sendBuffered for as much of the file as can be spliced.
 func (c *Conn) sendSpliced(f sourceFile) (sent int64, unsent int, err error) {
-	if min(f.size, f.N) < minSpliced {
+	size := f.left()
+	if c.ep.path.Transport == "tcp" {
+		size -= unsplicedTail
+	}
+	if size < minSpliced {
 		return 0, 0, nil
 	}
 	pipe := c.openPipe()
@@ -128,7 +150,7 @@ func (c *Conn) sendSpliced(f sourceFile) (sent int64, unsent int, err error) {
 		return 0, 0, nil
 	}
 	defer closePipe(pipe)
-	for f.N > 0 && f.fill(pipe) {
+	for sent < size && f.fill(pipe, size-sent) {
 		n := pipe.Len()
 		written, err := c.writeStep(nil, pipe, true)
 		sent += int64(written)

@@ -10,6 +10,10 @@ type Splicer interface {
 	// Splices reports whether PostPipe may be called. The answer never changes.
 	Splices() bool
 
+	// PassesPages reports whether the link moves references to a pipe's pages, and not copies of them. Such a link
+	// also fills the pipe of a PipeSink.
+	PassesPages() bool
+
 	// PostPipe is Post for a Data frame whose payload is the next n bytes of the pipe. They have left the pipe
 	// on return, unless the result is NoRoom or InPlace.
 	PostPipe(h wire.Header, pipe *sys.Pipe, n int) PostResult

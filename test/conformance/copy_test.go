@@ -300,3 +300,42 @@ func TestConnsTimeoutsAreThoseOfASocket(t *testing.T) {
 		b.Abort()
 	})
 }
+
+// Guarantee 2.
+func TestFileMayBeChangedOnceItsCopyHasSucceeded(t *testing.T) {
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		const unread = 512 << 10
+		for _, size := range []int{unread, 6 << 20} {
+			a, b := r.Pair()
+			file, got := fileWith(r, rig.Payload(1, size), os.O_RDWR), make([]byte, size)
+			read := rig.Async(func() error { _, err := io.ReadFull(b.Conn(), got[:size-unread]); return err })
+			copies(r, a.Conn(), file, size)
+			_, err := file.WriteAt(make([]byte, unread), int64(size-unread))
+			r.OK(errors.Join(err, <-read))
+			_, err = io.ReadFull(b.Conn(), got[size-unread:])
+			r.OK(err)
+			r.Same("the stream", got, rig.Payload(1, size))
+		}
+	})
+}
+
+// blankedFile is a file whose own Read gives only zeros.
+type blankedFile struct{ *os.File }
+
+func (f blankedFile) Read(p []byte) (int, error) {
+	n, err := f.File.Read(p)
+	clear(p)
+	return n, err
+}
+
+func TestCopyUsesTheReadOfATypeThatEmbedsAFile(t *testing.T) {
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		const size = 512 << 10
+		a, b := r.Pair()
+		copies(r, a.Conn(), io.LimitReader(blankedFile{fileWith(r, rig.Payload(1, size), os.O_RDONLY)}, size), size)
+		got := make([]byte, size)
+		_, err := io.ReadFull(b.Conn(), got)
+		r.OK(err)
+		r.Same("the stream", got, make([]byte, size))
+	})
+}

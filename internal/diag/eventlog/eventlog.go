@@ -96,7 +96,12 @@ func (l *Log) allowanceAt(kind Kind, now time.Time) *allowance {
 
 // write logs events until there are none.
 func (l *Log) write() {
-	ctx := context.Background()
+	ctx, over := context.Background(), false
+	defer func() {
+		if !over { // The logger has ended this goroutine.
+			go l.write()
+		}
+	}()
 	for e, ok := l.next(); ok; e, ok = l.next() {
 		handler := cmp.Or(e.logger, slog.Default()).Handler()
 		if d, ok := handler.(demoter); ok && d.topics&e.topic != 0 {
@@ -106,6 +111,7 @@ func (l *Log) write() {
 			_ = handler.Handle(ctx, e.record) // A slog.Logger ignores this error too.
 		}
 	}
+	over = true
 }
 
 func (l *Log) next() (e event, ok bool) {

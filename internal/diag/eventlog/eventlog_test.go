@@ -1,7 +1,9 @@
 package eventlog
 
 import (
+	"context"
 	"log/slog"
+	"runtime"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -39,5 +41,27 @@ func TestDemoteQuietensOnlyItsTopics(t *testing.T) {
 	l.Close(t.Context())
 	if text := out.String(); strings.Count(text, "\n") != 2 || !strings.Contains(text, "slower") {
 		t.Fatalf("the log is\n%s", text)
+	}
+}
+
+// exitingWriter ends its goroutine, as testing.T.Fatal does.
+type exitingWriter struct{ records *int }
+
+func (w exitingWriter) Write([]byte) (int, error) {
+	*w.records++
+	runtime.Goexit()
+	return 0, nil
+}
+
+func TestLoggerThatEndsItsGoroutineStillGetsLaterEvents(t *testing.T) {
+	var l Log
+	records := 0
+	for range 3 {
+		l.Add(slog.New(slog.NewTextHandler(exitingWriter{&records}, nil)), Kind{PerMinute: 3})
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	if !l.Close(ctx) || records != 3 {
+		t.Errorf("the logger got %d of 3 events", records)
 	}
 }

@@ -12,6 +12,8 @@ import (
 
 func (l *link) Splices() bool { return l.records == nil }
 
+func (l *link) PassesPages() bool { return true }
+
 func (l *link) PostPipe(h wire.Header, pipe *sys.Pipe, n int) transport.PostResult {
 	w := &l.out
 	if !w.open(h, n) {
