@@ -139,7 +139,7 @@ func (c *Conn) sendFile(f sourceFile) (int64, error) {
 // sendSpliced is sendBuffered for as much of the file as can be spliced.
 func (c *Conn) sendSpliced(f sourceFile) (sent int64, unsent int, err error) {
 	size := f.left()
-	if c.ep.path.Transport == "tcp" {
+	if c.ep.conn.Stream.PassesPages() {
 		size -= unsplicedTail
 	}
 	if size < minSpliced {
@@ -171,7 +171,7 @@ type sinkFile struct {
 
 func (c *Conn) newSinkFile(w io.Writer) sinkFile {
 	file, _ := w.(*os.File)
-	if c.ep.path.Transport != "tcp" {
+	if !c.ep.conn.Stream.PassesPages() {
 		file = nil // No other link can put bytes in a pipe.
 	}
 	return sinkFile{conn: c, file: file}

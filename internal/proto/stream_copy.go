@@ -36,6 +36,11 @@ func (s *Stream) Splices() bool {
 	return ok && splicer.Splices()
 }
 
+// PassesPages reports whether the link splices, and does so with no copy in either direction.
+func (s *Stream) PassesPages() bool {
+	return s.Splices() && s.conn.Link.(transport.Splicer).PassesPages()
+}
+
 // WriteStep is Write for all of a pipe's bytes, or for p if pipe is nil. EndStep must follow its completion.
 func (s *Stream) WriteStep(op *Op, p []byte, pipe *sys.Pipe) error {
 	op.copy = opCopy{step: true, pipe: pipe}

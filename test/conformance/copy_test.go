@@ -57,12 +57,21 @@ func isOpError(r *rig.Rig, err error, op string, target error) {
 	}
 }
 
+// unspliced returns how much of a file's end the rig's path takes through memory, though it splices the rest.
+func unspliced(r *rig.Rig) int {
+	if r.Path == "tcp" {
+		return 5 << 20
+	}
+	return 0
+}
+
 func TestCopyCarriesAFileToAFile(t *testing.T) {
 	rig.OnEveryPath(t, func(r *rig.Rig) {
-		want := rig.Payload(1, 3<<20)
+		more := unspliced(r)
+		want := rig.Payload(1, 3<<20+more)
 		source := fileWith(r, want, os.O_RDONLY)
 		for _, c := range []struct{ from, size, flag int }{
-			{0, 0, 0}, {5, 1000, 0}, {7, 2<<20 + 1, 0}, {1 << 20, 2 << 20, os.O_APPEND}, // The last cannot be spliced.
+			{0, 0, 0}, {5, 1000, 0}, {7, 2<<20 + 1 + more, 0}, {1 << 20, 2 << 20, os.O_APPEND}, // The last cannot be spliced.
 		} {
 			a, b := r.Pair()
 			_, err := source.Seek(int64(c.from), io.SeekStart)
@@ -85,13 +94,14 @@ func TestCopyCarriesAFileToAFile(t *testing.T) {
 func TestCopyOfAFileGoesOnAfterDeadlines(t *testing.T) {
 	rig.OnEveryPath(t, func(r *rig.Rig) {
 		a, b := r.Pair()
-		want := rig.Payload(1, overWindow)
-		source := &io.LimitedReader{R: fileWith(r, want, os.O_RDONLY), N: overWindow}
+		want := rig.Payload(1, overWindow+unspliced(r))
+		size := int64(len(want))
+		source := &io.LimitedReader{R: fileWith(r, want, os.O_RDONLY), N: size}
 		sink := fileWith(r, nil, os.O_WRONLY)
 		r.OK(a.Conn().SetWriteDeadline(time.Now().Add(rig.Moment)))
 		first, err := a.Conn().ReadFrom(source)
 		isOpError(r, err, "readfrom", os.ErrDeadlineExceeded)
-		if source.N != overWindow-first {
+		if source.N != size-first {
 			r.Fatalf("%d bytes were written, and %d are left", first, source.N)
 		}
 
@@ -115,7 +125,7 @@ func TestCopyOfAFileGoesOnAfterDeadlines(t *testing.T) {
 		got, err := os.ReadFile(sink.Name())
 		r.OK(errors.Join(err, <-sent))
 		r.Same("the file", got, want)
-		if first+rest != overWindow || received != overWindow {
+		if first+rest != size || received != size {
 			r.Fatalf("the counts are %d sent and %d received", first+rest, received)
 		}
 	})
@@ -305,7 +315,7 @@ func TestConnsTimeoutsAreThoseOfASocket(t *testing.T) {
 func TestFileMayBeChangedOnceItsCopyHasSucceeded(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
 		const unread = 512 << 10
-		for _, size := range []int{unread, 6 << 20} {
+		for _, size := range []int{unread, 1<<20 + unspliced(r)} {
 			a, b := r.Pair()
 			file, got := fileWith(r, rig.Payload(1, size), os.O_RDWR), make([]byte, size)
 			read := rig.Async(func() error { _, err := io.ReadFull(b.Conn(), got[:size-unread]); return err })

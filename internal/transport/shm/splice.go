@@ -12,7 +12,8 @@ import (
 // a copy of several frames.
 const announceBytes = 512 << 10
 
-func (*link) Splices() bool { return true }
+func (*link) Splices() bool     { return true }
+func (*link) PassesPages() bool { return false }
 
 // PostPipe has the kernel copy a file's pages straight into the ring. While the pipe has more, the
 // reader's wake-up can wait: the caller goes on posting, or else sleeps or cancels, and so calls Arm or Reclaim.
@@ -44,3 +45,5 @@ func (l *link) announcePiped() {
 		l.announce()
 	}
 }
+
+var _ transport.Splicer = (*link)(nil)

@@ -51,3 +51,5 @@ func (r *reader) readToPipe(s transport.Sink, pipe *sys.Pipe, most int) (bool, e
 	r.filled(s, n)
 	return n > 0, err
 }
+
+var _ transport.Splicer = (*link)(nil)
