@@ -25,7 +25,7 @@ type HandlerStats struct {
 	Abandoned uint64
 
 	// Latency has the time from each start of the handler to its return. If a Handler takes
-	// over 200,000 messages a second, as few as one in 32 is timed, and stands for the others.
+	// over 200,000 messages a second, as few as one in 128 is timed, and stands for the others.
 	Latency Histogram
 }
 

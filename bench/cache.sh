@@ -2,7 +2,7 @@
 # Runs examples/cache, over shared memory and over TCP, in alternation with its twin on gRPC.
 # It prints the medians of the rounds' figures and ratios.
 #
-#   bench/cache.sh [PATTERN]    PATTERN picks cases as CLIENTS/SIZE/OPERATION, such as 64/100/get
+#   bench/cache.sh [PATTERN]    PATTERN picks cases as CLIENTS/CONNECTIONS/BYTES/CALL, such as 64/3/100/get
 #
 #   PAIRS  rounds for each case; default 3
 set -euo pipefail
@@ -39,7 +39,7 @@ done | awk '
 	}
 	{ faster[$1, $2] = faster[$1, $2] " " $3 / rate[$2]; cheaper[$1, $2] = cheaper[$1, $2] " " $4 / cpu[$2] }
 	END {
-		print "| Clients/bytes/call | gRPC: requests/s | CPU µs | Shared memory: rate | CPU | TCP: rate | CPU |"
+		print "| Clients/connections/bytes/call | gRPC: requests/s | CPU µs | Shared memory: rate | CPU | TCP: rate | CPU |"
 		print "|---|---|---|---|---|---|---|"
 		for (i = 1; i <= count; i++) {
 			c = cases[i]

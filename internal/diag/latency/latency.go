@@ -46,7 +46,7 @@ func (h *Histogram) Read() (counts [Buckets + 1]uint64, sum time.Duration) {
 const (
 	// Two readings of the clock take about a hundredth of denseGap. Runs that come faster are sampled.
 	denseGap   = 5 * time.Microsecond
-	maxSkipped = 31
+	maxSkipped = 127
 )
 
 // Sampler says which of one goroutine's runs to time. It asks for all of them, unless they come so fast that
@@ -54,9 +54,13 @@ const (
 type Sampler struct {
 	Into *Histogram
 
-	toSkip, skipped int
-	last            time.Duration // The latest run that was timed took this long.
-	lastEnd         time.Duration // It ended at this time.
+	toSkip  int // This many of the next runs are to go untimed.
+	skipped int // This many have gone untimed, and are not yet recorded.
+	stride  int // This was toSkip after the latest run that was timed.
+	paused  int // This many have been recorded by Pause since then.
+
+	last    time.Duration // That run took this long.
+	lastEnd time.Duration // It ended at this time.
 }
 
 // Skip reports whether the next run is to go untimed. If not, Add follows that run.
@@ -70,13 +74,14 @@ func (s *Sampler) Skip() bool {
 
 // Add records a run that was timed.
 func (s *Sampler) Add(began, ended time.Duration) {
-	runs := s.skipped + 1
-	s.toSkip = 0
-	if ended-s.lastEnd < time.Duration(runs)*denseGap {
-		s.toSkip = min(2*runs-1, maxSkipped)
+	s.Into.Add(ended-began, s.skipped+1)
+	if ended-s.lastEnd < time.Duration(s.paused+s.skipped+1)*denseGap {
+		s.stride = min(2*s.stride+1, maxSkipped)
+	} else {
+		s.stride = 0
 	}
-	s.last, s.lastEnd, s.skipped = ended-began, ended, 0
-	s.Into.Add(s.last, runs)
+	s.toSkip, s.skipped, s.paused = s.stride, 0, 0
+	s.last, s.lastEnd = ended-began, ended
 }
 
 // Pause records the runs that were skipped, and has the next one timed.
@@ -84,5 +89,6 @@ func (s *Sampler) Pause() {
 	if s.skipped > 0 {
 		s.Into.Add(s.last, s.skipped)
 	}
+	s.paused += s.skipped
 	s.toSkip, s.skipped = 0, 0
 }

@@ -19,7 +19,7 @@ func TestDurationFallsInTheFirstBucketThatHoldsIt(t *testing.T) {
 
 func TestSamplerCountsEveryRunAndTimesAllThatAreSlow(t *testing.T) {
 	const runs = 1000
-	for each, mostTimed := range map[time.Duration]int{100: runs / 25, denseGap: runs} {
+	for each, mostTimed := range map[time.Duration]int{100: runs / 64, denseGap: runs} {
 		s, now, timed := Sampler{Into: new(Histogram)}, time.Second, 0
 		for range runs {
 			if !s.Skip() {

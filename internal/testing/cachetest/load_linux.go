@@ -18,15 +18,19 @@ import (
 // period is how long one iteration of Benchmark lasts.
 const period = time.Second
 
-// Benchmark reports the rate of requests, and the CPU time of each in all four processes. Each client
-// has its own connection, the servers have equal shares of them, and each request has a deadline.
+// Benchmark reports the rate of requests, and the CPU time of each in all four processes. The servers have equal
+// shares of the clients, which have a connection each, or share one to each server. Each request has a deadline.
 func Benchmark(b *testing.B, cache cli.Cache) {
-	for _, count := range []int{64, 256} {
-		b.Run(fmt.Sprint(count), func(b *testing.B) {
+	for _, shape := range []struct{ clients, connections int }{{64, 3}, {256, 3}, {64, 64}, {256, 256}} {
+		b.Run(fmt.Sprintf("%d/%d", shape.clients, shape.connections), func(b *testing.B) {
 			c := Start(b, cache)
-			clients := make([]cli.Client, count)
+			clients := make([]cli.Client, shape.clients)
 			for i := range clients {
-				clients[i] = c.Dial(c.Addresses[i%len(c.Addresses)])
+				if i < shape.connections {
+					clients[i] = c.Dial(c.Addresses[i%len(c.Addresses)])
+				} else {
+					clients[i] = clients[i%shape.connections]
+				}
 			}
 			for _, size := range []int{100, 1 << 20} {
 				value := Value(0, size)
