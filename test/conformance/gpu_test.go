@@ -78,6 +78,37 @@ func TestGPUActiveMessagesGoBetweenAllKinds(t *testing.T) {
 	})
 }
 
+func TestGPUMemoryTakesWhatHasAnUnknownSize(t *testing.T) {
+	id := 0
+	everyPair(t, func(r *rig.GPU, d rig.Duo, from, to string) {
+		id++
+		const most = 300 << 10
+		out, kept, back := r.Block(from, most), r.Block(to, most), r.Block(from, most)
+		r.OK(d.Y.Serve(id, 1, func(ctx context.Context, in *weft.Incoming) error {
+			part := kept.Buffer.Slice(0, in.Len())
+			return errors.Join(in.Fetch(ctx, part), in.ReplyWith(ctx, in.Header, part))
+		}))
+		within := func(b *rig.Block) weft.Allocator {
+			return func(size int) (weft.Buffer, error) { return b.Buffer.Slice(0, size), nil }
+		}
+		for i, size := range []int{9, most} {
+			want := rig.Payload(i, size)
+			reply, err := d.A.CallFunc(r.Ctx, id, []byte("head"), out.Set(want), within(back))
+			r.OK(err)
+			r.Same("the reply's header", reply.Header, []byte("head"))
+			back.Holds(want, "a reply from "+to+" to "+from)
+
+			want = rig.Payload(i+2, size)
+			var send weft.Request
+			r.OK(d.A.StartSend(&send, 1, out.Set(want)))
+			_, err = d.B.RecvFunc(r.Ctx, weft.Match{Tag: 1}, within(kept))
+			r.OK(err)
+			r.Wait(&send)
+			kept.Holds(want, "a message from "+from+" to "+to)
+		}
+	})
+}
+
 func TestGPUPutAndGetGoBetweenAllKinds(t *testing.T) {
 	everyPair(t, func(r *rig.GPU, d rig.Duo, from, to string) {
 		most := rig.GPUSizes[len(rig.GPUSizes)-1]

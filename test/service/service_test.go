@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -319,5 +320,45 @@ func TestSendsOfAClosingQueueShareOneWaitForAStuckPeer(t *testing.T) {
 		if took := time.Since(began); took != 100*time.Millisecond || !errors.Is(err, weft.ErrMayHaveTakenEffect) {
 			w.Errorf("Close took %v, and a send gave %v", took, err)
 		}
+	})
+}
+
+func TestNodeFollowsOnlyTheLatestContextsThatHandlersHaveDropped(t *testing.T) {
+	const kept = 4096
+	inBubble(t, func(w world) {
+		server, channels := w.node(), make(chan (<-chan struct{}), 1)
+		w.ok(server.Handle(0, func(ctx context.Context, m weft.Message) {
+			channels <- ctx.Done()
+			_ = m.Reply(ctx, weft.Buffer{}) // The caller sees a failure.
+		}))
+		ep, _ := w.Connect(w.node(), server)
+		ctx, cancel := context.WithTimeout(w.Context(), time.Hour)
+		defer cancel()
+		call := func(times int) (done <-chan struct{}) {
+			for range times {
+				_, err := ep.Call(ctx, 0, nil, weft.Buffer{}, weft.Buffer{})
+				w.ok(err)
+				done = <-channels
+			}
+			return done
+		}
+		ended := func(done <-chan struct{}) bool {
+			select {
+			case <-done:
+				return true
+			default:
+				return false
+			}
+		}
+		old, recent := call(1), call(kept)
+		for i := 0; i < 100 && !ended(old); i++ {
+			call(40)
+			runtime.GC()
+		}
+		if !ended(old) || ended(recent) {
+			w.Errorf("the old context has ended: %v; the recent one has: %v", ended(old), ended(recent))
+		}
+		w.ok(server.Close())
+		<-recent
 	})
 }
