@@ -108,7 +108,7 @@ func (f sourceFile) fill(pipe *sys.Pipe, most int64) bool {
 func (f sourceFile) left() (n int64) {
 	_ = f.raw.Control(func(fd uintptr) { // A file that has been closed has none.
 		if offset, err := unix.Seek(int(fd), 0, io.SeekCurrent); err == nil {
-			n = min(f.size-offset, f.N)
+			n = max(min(f.size-offset, f.N), 0)
 		}
 	})
 	return n

@@ -72,10 +72,10 @@ func (ep *Endpoint) reply(
 	case len(header) > wire.MaxHeader:
 		return failure(proto.Reply, ep.conn, longHeader(len(header)))
 	}
-	// For the handler's own context, Open says nearly as much as Err, since a caller reports its deadline too.
+	// For the handler's own context, Open and the deadline say whether the caller waits, in less time than Err.
 	// Each nanosecond here counts several times, because the peer takes back the cache line of the reply.
 	own, _ := ctx.(*callContext)
-	live := own.call() == call && call.Watch.Load() == nil || ctx.Err() == nil
+	live := own.call() == call && call.Watch.Load() == nil && !own.expired() || ctx.Err() == nil
 	safe := live && (len(header) == 0 && buf.mem().Touch() || faultIsFatal())
 	ep.member.Lock()
 	if safe && call.Open() && ep.conn.TryActive(wire.ReplyChannel, call.Number, header, buf.mem()) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"os"
@@ -326,6 +327,13 @@ func TestFileMayBeChangedOnceItsCopyHasSucceeded(t *testing.T) {
 			r.OK(err)
 			r.Same("the stream", got, rig.Payload(1, size))
 		}
+	})
+}
+
+func TestNegativeLimitCopiesNothingOfAFile(t *testing.T) {
+	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
+		a, _ := r.Pair()
+		copies(r, a.Conn(), io.LimitReader(fileWith(r, []byte("text"), os.O_RDONLY), math.MinInt64), 0)
 	})
 }
 

@@ -362,3 +362,22 @@ func TestNodeFollowsOnlyTheLatestContextsThatHandlersHaveDropped(t *testing.T) {
 		<-recent
 	})
 }
+
+func TestReplyAfterTheDeadlineFailsBeforeTheCallerHasSaidSo(t *testing.T) {
+	inBubble(t, func(w world) {
+		server, replied := w.node(), make(chan error, 1)
+		w.ok(server.Serve(0, 0, func(ctx context.Context, in *weft.Incoming) error {
+			w.SetDelay(time.Hour)
+			time.Sleep(2 * time.Second)
+			replied <- in.Reply(ctx, weft.Buffer{})
+			return nil
+		}))
+		ep, _ := w.Connect(w.node(), server)
+		ctx, cancel := context.WithTimeout(w.Context(), time.Second)
+		defer cancel()
+		_, _ = ep.CallAlloc(ctx, 0, nil, weft.Buffer{}) // Its deadline passes.
+		if err := <-replied; !errors.Is(err, weft.ErrAbandoned) {
+			w.Errorf("the reply gave %v", err)
+		}
+	})
+}
