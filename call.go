@@ -23,7 +23,7 @@ type Reply struct {
 // Recv would. It returns the payload's length. If the handler fails, the error is a *CallError.
 //
 // The context's deadline and its cancellation reach the handler. If the context ends first,
-// a call that still waits for the handler is not started, and a reply is dropped. Any error
+// a call that still waits when the peer learns of it is not started, and a reply is dropped. Any error
 // matches ErrMayHaveTakenEffect if the handler may have run, or may still run. If it does
 // not, the call is safe to repeat.
 func (ep *Endpoint) Call(ctx context.Context, id int, header []byte, payload, reply Buffer) (int, error) {

@@ -23,7 +23,8 @@ type ClientConfig struct {
 
 	// Ping asks the peer's node for a sign of life this often. A peer that sends nothing for
 	// as long after that is lost, as one whose process is stopped would be. A busy handler does
-	// not delay the answer. Default never, at least 10ms.
+	// not delay the answer. A dial has twice this time, which doubles after each round in which
+	// it was too short, up to Config.HandshakeTimeout. Default never, at least 10ms.
 	Ping time.Duration
 }
 

@@ -20,13 +20,17 @@ const (
 )
 
 func (c *Client) keepConnected() {
-	next, pause := 0, time.Duration(0)
+	next, pause, patience := 0, time.Duration(0), 2*c.config.Ping
 	for c.sleep(pause - rand.N(pause/4+1)) { // The clients of a server that has died do not all come back at once.
 		pause = min(max(2*pause, firstPause), longestPause)
-		ep := c.dialRound(&next)
+		ep, outwaited := c.dialRound(&next, patience)
+		if outwaited { // A handshake may need longer than a ping does.
+			patience = min(2*patience, maxTimeout)
+		}
 		if ep == nil {
 			continue
 		}
+		patience = 2 * c.config.Ping
 		since := time.Now()
 		c.use(ep)
 		if time.Since(since) >= longestPause {
@@ -44,17 +48,19 @@ func (c *Client) sleep(d time.Duration) bool {
 	return c.life.Err() == nil
 }
 
-// dialRound tries each address once, from the one with index next on. It returns nil if all fail.
-func (c *Client) dialRound(next *int) *Endpoint {
+// dialRound tries each address once, from the one with index next on. It returns nil if all fail. Unless
+// patience is 0, each dial has that long, and outwaited reports whether one has used it up.
+func (c *Client) dialRound(next *int, patience time.Duration) (ep *Endpoint, outwaited bool) {
 	var failures []error
 	lasting := true
 	for range c.addresses {
 		address := c.addresses[*next]
 		*next = (*next + 1) % len(c.addresses)
-		ep, err := c.node.Dial(c.life, address)
+		ep, err := c.dial(address, patience)
 		if err == nil || c.life.Err() != nil {
-			return ep
+			return ep, false
 		}
+		outwaited = outwaited || errors.Is(err, errNoHandshake)
 		failures, lasting = append(failures, err), lasting && isLasting(err)
 	}
 	err := errors.Join(failures...)
@@ -64,7 +70,18 @@ func (c *Client) dialRound(next *int) *Endpoint {
 	}
 	cmp.Or(c.node.config.Logger, slog.Default()).Log(c.life, level, "weft: a client can reach no server", "err", err)
 	c.publish(&clientState{err: err, lasting: lasting})
-	return nil
+	return nil, outwaited
+}
+
+var errNoHandshake = errors.New("the server has not answered in the time that follows from ClientConfig.Ping")
+
+func (c *Client) dial(address string, patience time.Duration) (*Endpoint, error) {
+	if patience == 0 {
+		return c.node.Dial(c.life, address)
+	}
+	ctx, cancel := context.WithTimeoutCause(c.life, patience, errNoHandshake)
+	defer cancel()
+	return c.node.Dial(ctx, address)
 }
 
 // isLasting reports whether a dial has failed because of a setting.
@@ -149,7 +166,7 @@ func (p *pinger) tick() {
 	}
 	p.ep.member.Poll()
 	if _, open := c.Status.Unanswered(); open && c.Heard() == p.heard && p.asked {
-		c.Fail(fmt.Errorf("it has not answered a ping within %v (ClientConfig.Ping)", p.period))
+		c.GiveUpPeer(fmt.Errorf("it has not answered a ping within %v (ClientConfig.Ping)", p.period))
 		return
 	}
 	c.Status.Request()

@@ -172,16 +172,20 @@ func (ep *Endpoint) Close() error {
 
 // finishClose waits, under the lock, for a close that has begun, and frees the link.
 func (ep *Endpoint) finishClose(ctx context.Context) error {
-	err := ep.awaitEnd(ctx)
+	err := ep.awaitEnd(ctx, false)
 	ep.member.FreeLink()
 	return err
 }
 
-// awaitEnd is finishClose that leaves the link for the driver to free.
-func (ep *Endpoint) awaitEnd(ctx context.Context) error {
+// awaitEnd is finishClose that leaves the link for the driver to free. With early set, the context
+// may end before Config.CloseTimeout has passed.
+func (ep *Endpoint) awaitEnd(ctx context.Context, early bool) error {
 	if err := ep.member.Wait(ctx, ep.conn.End()); err != nil {
-		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent within %v (Config.CloseTimeout): %w",
-			ep.node.config.CloseTimeout, ep.explain(err, ep.conn.End())))
+		limit := fmt.Sprintf("within %v (Config.CloseTimeout)", ep.node.config.CloseTimeout)
+		if early {
+			limit += ", or before the end of the context if that came first"
+		}
+		ep.conn.Abort(fmt.Errorf("the peer did not take what was sent %s: %w", limit, ep.explain(err, ep.conn.End())))
 	}
 	ep.member.Retire() // Node.Close may stop the driver as soon as the node has forgotten ep.
 	ep.node.forget(ep)

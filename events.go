@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/connect/owner"
 	"github.com/weftcomm/weft/internal/connect/unixsock"
 	"github.com/weftcomm/weft/internal/diag/eventlog"
 	"github.com/weftcomm/weft/internal/proto"
@@ -95,6 +96,9 @@ func (n *Node) logRefusal(l *Listener, c refusedCaller) {
 	level := slog.LevelWarn
 	// A port scan, a health check or a client of another protocol is nothing to act on.
 	if (c.reason == refusedProtocol || c.reason == refusedTimeout) && !errors.Is(c.err, auth.ErrVersion) {
+		level = slog.LevelDebug
+	}
+	if errors.Is(c.err, owner.ErrNoSocket) { // Most likely the caller has hung up.
 		level = slog.LevelDebug
 	}
 	message := "weft: a caller was refused (" + c.reason.String() + ")"

@@ -63,8 +63,9 @@ func (in *Incoming) Fetch(ctx context.Context, buf Buffer) error {
 	return in.Peer.fetch(ctx, proto.Ticket{Job: in.job}, &in.job.Context, buf.mem())
 }
 
-// Reply answers a call, and returns when buf may be reused. If the caller is known to have
-// given up, closed or been lost, the error is ErrAbandoned. A second reply is an error.
+// Reply answers a call, and returns when buf may be reused. If the deadline has passed, or the
+// caller is known to have given up, closed or been lost, the error is ErrAbandoned.
+// A second reply is an error.
 func (in *Incoming) Reply(ctx context.Context, buf Buffer) error {
 	return in.Peer.reply(ctx, in.job.Incoming, in.job, nil, buf)
 }

@@ -165,6 +165,7 @@ func (n *Node) close(ctx context.Context) (first bool, err error) {
 
 // closeEndpoints closes all endpoints at once.
 func (n *Node) closeEndpoints(ctx context.Context) error {
+	early := ctx.Done() != nil
 	ctx, cancel := context.WithTimeout(ctx, n.config.CloseTimeout)
 	defer cancel()
 	endpoints := n.listEndpoints()
@@ -178,7 +179,7 @@ func (n *Node) closeEndpoints(ctx context.Context) error {
 	var errs []error
 	for i, ep := range endpoints {
 		var err error
-		ep.withLock(func() { err = ep.awaitEnd(ctx) })
+		ep.withLock(func() { err = ep.awaitEnd(ctx, early) })
 		if connected[i] {
 			errs = append(errs, ep.closeFailure(err))
 		}

@@ -21,7 +21,8 @@ func (m Message) IsCall() bool { return m.call != nil }
 
 // Reply answers a call, and returns when buf may be reused. Any goroutine may
 // reply, also after the handler has returned. A second answer is dropped. If the
-// caller is known to have given up, closed or been lost, the error is ErrAbandoned.
+// deadline has passed, or the caller is known to have given up, closed or been lost,
+// the error is ErrAbandoned.
 func (m Message) Reply(ctx context.Context, buf Buffer) error {
 	return m.Peer.reply(ctx, m.call, nil, nil, buf)
 }
@@ -75,8 +76,8 @@ func (ep *Endpoint) reply(
 	// For the handler's own context, Open and the deadline say whether the caller waits, in less time than Err.
 	// Each nanosecond here counts several times, because the peer takes back the cache line of the reply.
 	own, _ := ctx.(*callContext)
-	live := own.call() == call && call.Watch.Load() == nil && !own.expired() || ctx.Err() == nil
-	safe := live && (len(header) == 0 && buf.mem().Touch() || faultIsFatal())
+	live := own.call() == call && call.Watch.Load() == nil || ctx.Err() == nil
+	safe := live && !(*callContext)(call).expired() && (len(header) == 0 && buf.mem().Touch() || faultIsFatal())
 	ep.member.Lock()
 	if safe && call.Open() && ep.conn.TryActive(wire.ReplyChannel, call.Number, header, buf.mem()) {
 		ep.member.Unlock()
@@ -96,6 +97,9 @@ func (ep *Endpoint) replyAndUnlock(
 		return failed(proto.Reply, c, whyClosed(call))
 	}
 	err := errs.Context(ctx)
+	if err == nil && (*callContext)(call).expired() {
+		err = proto.ErrCallExpired
+	}
 	if err == nil {
 		op := ep.getOp()
 		defer ep.putOp(op)

@@ -83,11 +83,15 @@ func (n *Node) awaitHandlers(ctx context.Context) error {
 	n.mu.Lock()
 	dispatchers := maps.Clone(n.dispatchers)
 	n.mu.Unlock()
-	for id, done := range dispatchers {
+	for _, done := range dispatchers {
 		select {
 		case <-done:
 		case <-ctx.Done():
-			return fmt.Errorf("the handler for id %d has not returned: %w", id, errs.Context(ctx))
+		}
+	}
+	for _, h := range n.engine.Handlers() {
+		if h.Queued+h.Running > 0 {
+			return fmt.Errorf("the handler for id %d has not finished: %w", h.ID, errs.Context(ctx))
 		}
 	}
 	return nil

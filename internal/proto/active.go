@@ -31,6 +31,7 @@ type ActiveMessages struct {
 	slab           []IncomingCall
 	errorTexts     container.FIFO[[]byte] // These are the payloads of the CallFailed frames in Conn.control.
 	drainAnnounced bool
+	burst          int // This weighs the calls and cancels that have come since lookForCancels last polled.
 
 	// unfetched has the announced payloads that a handler may still fetch, or is fetching.
 	unfetched map[uint64]*message

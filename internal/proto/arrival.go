@@ -54,6 +54,9 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 		if d.id != 0 {
 			am.expectPayload(d.Len)
 		}
+		if d.Call != 0 {
+			am.burst += frameWeight + len(frame)
+		}
 		// Without a fast path, the handler gains nothing from frames that stay in the link. And if it has many at
 		// once, its replies can leave together. Behind a call with a deadline may be the frame that cancels it.
 		return c.peeker == nil || ch.peer != nil || left > 0 || c.keepPolling()

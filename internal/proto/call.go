@@ -242,6 +242,17 @@ func (am *ActiveMessages) giveUpCall(op *Op, cause error) {
 	am.endCall(op, cause)
 }
 
+// GiveUpPeer is Fail for a peer that may yet go on. It first cancels the calls that are in the link, if there is room.
+func (c *Conn) GiveUpPeer(cause error) {
+	for _, op := range c.Active.calls.all() {
+		if op.calling.posted && c.sendErr == nil {
+			c.queueControl(wire.Header{Kind: wire.CallCancel, B: op.id})
+		}
+	}
+	c.pumpSoon()
+	c.Fail(cause)
+}
+
 // refused fails a call that the peer has not started.
 func (am *ActiveMessages) refused(op *Op, err error) {
 	op.calling.posted = false

@@ -130,6 +130,7 @@ func (in *Inbox) firstSender() *Conn {
 // connection. It releases c's lock, which the caller has taken.
 func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 	defer c.unlockAndRepair()
+	c.Active.lookForCancels()
 	for d := &in.Current; ; in.endCurrent() {
 		if c.control.Len() > 0 {
 			c.pumpSoon()

@@ -138,6 +138,32 @@ func (am *ActiveMessages) tooLate(d *Delivery, typical time.Duration) bool {
 	return left <= min(needed, waited)
 }
 
+// A poll stops after some tens of frames or of KiB. A burst is the weight of calls from which one may have.
+const (
+	frameWeight = 512
+	burstWeight = 16 << 10
+
+	// burstPolls is enough for all that a channel's credit allows.
+	burstPolls = 32
+)
+
+// lookForCancels precedes the start of a message that has waited. After a burst of calls, as when this process has
+// been stopped, it takes in the rest of what has arrived, since the frames that cancel them come last.
+func (am *ActiveMessages) lookForCancels() {
+	c := am.conn
+	if am.burst < burstWeight {
+		return
+	}
+	for range burstPolls {
+		am.burst = 0
+		c.catchUp()
+		if c.ended || !c.gotFrames || am.burst > 0 && am.burst < burstWeight {
+			break
+		}
+	}
+	am.burst = 0
+}
+
 // mayStart reports whether a message that has waited in a queue is still to be handled.
 func (am *ActiveMessages) mayStart(d *Delivery, counts *HandlerCounts) bool {
 	call := d.Incoming
@@ -163,6 +189,7 @@ func (am *ActiveMessages) mayStart(d *Delivery, counts *HandlerCounts) bool {
 func (am *ActiveMessages) Fail(call *IncomingCall, code uint32, text string) {
 	if call.Expiry != 0 && am.conn.engine.Clock.Now() >= call.Expiry {
 		am.fail(call, wire.Expired, 0, "") // The handler's error is most likely its context's.
+		am.conn.engine.CountsOf(int(call.id)).Abandoned.Add(1)
 	} else {
 		am.fail(call, wire.HandlerFailed, code, text)
 	}
@@ -205,6 +232,7 @@ func (am *ActiveMessages) failurePosted(h wire.Header) {
 }
 
 func (am *ActiveMessages) onCallCancel(h wire.Header) bool {
+	am.burst += frameWeight
 	switch call := am.open.Get(h.B); {
 	case call == nil: // It crossed the answer.
 	case h.A != 0 && call.Expiry != 0:

@@ -228,6 +228,7 @@ func (job *Job) SetStalled(stalled bool) {
 // Start gives a job's credit back, and reports whether its handler is to run. If so, Finish follows.
 func (am *ActiveMessages) Start(job *Job) (run bool) {
 	c, s := am.conn, job.peer.service
+	am.lookForCancels()
 	am.refund(am.channel(s.id), len(job.frame))
 	if job.Incoming != nil && c.closing {
 		job.Incoming.unwanted = true

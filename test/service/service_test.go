@@ -147,6 +147,19 @@ func TestPingGivesUpAStuckPeerAndNotABusyOne(t *testing.T) {
 		if got := w.call(c, "", time.Hour); got != (outcome{server: "b:1"}) {
 			w.Errorf("the next call gave %+v", got)
 		}
+		fresh := w.client(weft.ClientConfig{Ping: time.Second}, "a:1", "b:1")
+		if got := w.call(fresh, "", time.Hour); got != (outcome{"b:1", 2 * time.Second, nil}) {
+			w.Errorf("a new client gave %+v", got)
+		}
+	})
+}
+
+func TestClientGivesASlowHandshakeMoreTimeThanItsPing(t *testing.T) {
+	inBubble(t, func(w world) {
+		w.server("a:1")
+		w.SetDelay(time.Second)
+		_, err := w.client(weft.ClientConfig{Ping: 100 * time.Millisecond}, "a:1").Endpoint(w.Context())
+		w.ok(err)
 	})
 }
 
@@ -369,7 +382,7 @@ func TestReplyAfterTheDeadlineFailsBeforeTheCallerHasSaidSo(t *testing.T) {
 		w.ok(server.Serve(0, 0, func(ctx context.Context, in *weft.Incoming) error {
 			w.SetDelay(time.Hour)
 			time.Sleep(2 * time.Second)
-			replied <- in.Reply(ctx, weft.Buffer{})
+			replied <- in.Reply(context.WithoutCancel(ctx), weft.Buffer{})
 			return nil
 		}))
 		ep, _ := w.Connect(w.node(), server)
