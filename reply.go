@@ -96,10 +96,11 @@ func (ep *Endpoint) replyAndUnlock(
 	if !call.Open() {
 		return failed(proto.Reply, c, whyClosed(call))
 	}
-	err := errs.Context(ctx)
-	if err == nil && (*callContext)(call).expired() {
-		err = proto.ErrCallExpired
+	if (*callContext)(call).expired() {
+		c.Active.Fail(call, 0, "") // The call would otherwise stay open for as long as its caller is stopped.
+		return failure(proto.Reply, c, proto.ErrCallExpired)
 	}
+	err := errs.Context(ctx)
 	if err == nil {
 		op := ep.getOp()
 		defer ep.putOp(op)

@@ -31,7 +31,11 @@ type ActiveMessages struct {
 	slab           []IncomingCall
 	errorTexts     container.FIFO[[]byte] // These are the payloads of the CallFailed frames in Conn.control.
 	drainAnnounced bool
-	burst          int // This weighs the calls and cancels that have come since lookForCancels last polled.
+
+	// lookForCancels last polled when Counts.Received was lookedAt. Since then, cancels and the bytes of calls
+	// have come with this weight.
+	lookedAt   uint64
+	callWeight int
 
 	// unfetched has the announced payloads that a handler may still fetch, or is fetching.
 	unfetched map[uint64]*message

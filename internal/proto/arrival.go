@@ -55,7 +55,7 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 			am.expectPayload(d.Len)
 		}
 		if d.Call != 0 {
-			am.burst += frameWeight + len(frame)
+			am.callWeight += len(frame)
 		}
 		// Without a fast path, the handler gains nothing from frames that stay in the link. And if it has many at
 		// once, its replies can leave together. Behind a call with a deadline may be the frame that cancels it.

@@ -249,7 +249,9 @@ func (c *Conn) GiveUpPeer(cause error) {
 			c.queueControl(wire.Header{Kind: wire.CallCancel, B: op.id})
 		}
 	}
-	c.pumpSoon()
+	if !c.ended {
+		c.pump()
+	}
 	c.Fail(cause)
 }
 

@@ -138,7 +138,7 @@ func (am *ActiveMessages) tooLate(d *Delivery, typical time.Duration) bool {
 	return left <= min(needed, waited)
 }
 
-// A poll stops after some tens of frames or of KiB. A burst is the weight of calls from which one may have.
+// A poll stops after some tens of frames or of KiB. A burst is the weight of frames from which one may have.
 const (
 	frameWeight = 512
 	burstWeight = 16 << 10
@@ -151,17 +151,21 @@ const (
 // been stopped, it takes in the rest of what has arrived, since the frames that cancel them come last.
 func (am *ActiveMessages) lookForCancels() {
 	c := am.conn
-	if am.burst < burstWeight {
+	if am.open.Len() == 0 || am.newWeight() < burstWeight {
 		return
 	}
 	for range burstPolls {
-		am.burst = 0
+		am.lookedAt, am.callWeight = c.Counts.Received, 0
 		c.catchUp()
-		if c.ended || !c.gotFrames || am.burst > 0 && am.burst < burstWeight {
-			break
+		if weight := am.newWeight(); c.ended || !c.gotFrames || weight > 0 && weight < burstWeight {
+			return
 		}
 	}
-	am.burst = 0
+}
+
+// newWeight weighs what has come since lookForCancels last polled.
+func (am *ActiveMessages) newWeight() int {
+	return int(am.conn.Counts.Received-am.lookedAt)*frameWeight + am.callWeight
 }
 
 // mayStart reports whether a message that has waited in a queue is still to be handled.
@@ -232,7 +236,7 @@ func (am *ActiveMessages) failurePosted(h wire.Header) {
 }
 
 func (am *ActiveMessages) onCallCancel(h wire.Header) bool {
-	am.burst += frameWeight
+	am.callWeight += frameWeight
 	switch call := am.open.Get(h.B); {
 	case call == nil: // It crossed the answer.
 	case h.A != 0 && call.Expiry != 0:

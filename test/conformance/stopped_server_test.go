@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -57,9 +58,10 @@ func TestServerThatWasStoppedStartsNoCallThatWasGivenUpMeanwhile(t *testing.T) {
 		ep := r.Dial(r.Open(weft.Config{}), address)
 		hasStarted(r, ep, "0")
 		server.Stop()
-		calls, payload := make([]weft.Request, 200), weft.Bytes(make([]byte, 250))
+		calls, payload := make([]weft.Request, 100), weft.Bytes(make([]byte, 8))
 		for i := range calls {
 			r.OK(ep.StartCallAlloc(r.Ctx, &calls[i], 0, nil, payload))
+			r.OK(errors.Join(ep.Send(r.Ctx, 1, payload), ep.Send(r.Ctx, 1, payload)))
 		}
 		for i := range calls {
 			calls[i].Cancel()

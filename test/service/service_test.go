@@ -394,3 +394,23 @@ func TestReplyAfterTheDeadlineFailsBeforeTheCallerHasSaidSo(t *testing.T) {
 		}
 	})
 }
+
+func TestLateReplyEndsItsCallThoughTheCallerIsSilent(t *testing.T) {
+	inBubble(t, func(w world) {
+		server := w.node()
+		w.ok(server.Handle(0, func(ctx context.Context, m weft.Message) {
+			w.SetDelay(time.Hour)
+			time.Sleep(2 * time.Second)
+			_ = m.Reply(ctx, weft.Buffer{}) // It is too late.
+		}))
+		ep, _ := w.Connect(w.node(), server)
+		ctx, cancel := context.WithTimeout(w.Context(), time.Second)
+		defer cancel()
+		_, _ = ep.CallAlloc(ctx, 0, nil, weft.Buffer{}) // Its deadline passes.
+		began := time.Now()
+		_ = server.Shutdown(w.Context()) // The close cannot reach the caller in time.
+		if took := time.Since(began); took > time.Minute {
+			w.Errorf("Shutdown took %v", took)
+		}
+	})
+}
