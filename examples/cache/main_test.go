@@ -44,8 +44,8 @@ func startTraffic(c *cachetest.Cluster, excused func(error) bool, lists ...[]str
 		for _, size := range []int{100, 101, 5000, 200_000} {
 			x.callers.Go(func() error {
 				defer x.over.Store(true)
-				for round := 0; !x.over.Load(); round++ {
-					key, value := fmt.Sprint(i, size), cachetest.Value(round, size)
+				for round, failures := 0, 0; !x.over.Load(); round++ {
+					key, value := fmt.Sprint(i, size, failures), cachetest.Value(round, size)
 					var got []byte
 					err := client.Set(c.Ctx, key, value)
 					if err == nil {
@@ -54,7 +54,9 @@ func startTraffic(c *cachetest.Cluster, excused func(error) bool, lists ...[]str
 					switch {
 					case err != nil && !excused(err):
 						return err
-					case err == nil && !bytes.Equal(got, value):
+					case err != nil:
+						failures++ // A set that is in doubt may still land, so its key is not used again.
+					case !bytes.Equal(got, value):
 						return fmt.Errorf("round %d of %d bytes got another value", round, size)
 					}
 					x.rounds.Add(1)

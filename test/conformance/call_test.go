@@ -291,7 +291,11 @@ func TestCallThatIsGivenUpIsNotStarted(t *testing.T) {
 			r.Cancel()
 			x.Fails(&r, context.Canceled)
 		}
-		x.Is(ask(x.Soon(), x.A, 0), context.DeadlineExceeded)
+		x.Eventually("a call leaves before its deadline", func() bool {
+			err := ask(x.Soon(), x.A, 0)
+			x.Is(err, context.DeadlineExceeded)
+			return errors.Is(err, weft.ErrMayHaveTakenEffect)
+		})
 		x.OK(x.A.Flush(x.Ctx))
 		if s := handlerStats(x.Owner, 0); s.Queued != 3 || s.Running != 1 {
 			x.Errorf("%d are queued and %d running", s.Queued, s.Running)
