@@ -57,9 +57,12 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 		if d.Call != 0 {
 			am.callWeight += len(frame)
 		}
+		if ch.peer != nil || left > 0 {
+			c.Want = nil // The poll goes on past frames of any kind, since the one that cancels a call may follow.
+		}
 		// Without a fast path, the handler gains nothing from frames that stay in the link. And if it has many at
-		// once, its replies can leave together. Behind a call with a deadline may be the frame that cancels it.
-		return c.peeker == nil || ch.peer != nil || left > 0 || c.keepPolling()
+		// once, its replies can leave together.
+		return c.peeker == nil || c.keepPolling()
 	}
 	if d.id != 0 {
 		c.receiver.takeID()

@@ -32,7 +32,7 @@ func TestSliceNamesJustItsBytes(t *testing.T) {
 	})
 }
 
-func TestSliceOfCUDAMemory(t *testing.T) {
+func TestGPUMemoryCanBeSliced(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		d, want := r.Duo(weft.Config{}), rig.Payload(1, 1000)
 		for _, kind := range []string{"device", "pinned"} {
