@@ -138,9 +138,10 @@ func (am *ActiveMessages) tooLate(d *Delivery, typical time.Duration) bool {
 	return left <= min(needed, waited)
 }
 
-// A poll stops after some tens of frames or of KiB. A burst is the weight of frames from which one may have.
+// A poll stops after some tens of KiB, or after some tens of frames if those arrive in memory. A burst is the weight
+// of frames from which one may have.
 const (
-	frameWeight = 512
+	slotWeight  = 512
 	burstWeight = 16 << 10
 
 	// burstPolls is enough for all that a channel's credit allows.
@@ -163,9 +164,17 @@ func (am *ActiveMessages) lookForCancels() {
 	}
 }
 
+// frameWeight is the weight of a frame without its payload.
+func (am *ActiveMessages) frameWeight() int {
+	if am.conn.peeker != nil {
+		return slotWeight
+	}
+	return wire.HeaderSize
+}
+
 // newWeight weighs what has come since lookForCancels last polled.
 func (am *ActiveMessages) newWeight() int {
-	return int(am.conn.Counts.Received-am.lookedAt)*frameWeight + am.callWeight
+	return int(am.conn.Counts.Received-am.lookedAt)*am.frameWeight() + am.callWeight
 }
 
 // mayStart reports whether a message that has waited in a queue is still to be handled.
@@ -236,7 +245,7 @@ func (am *ActiveMessages) failurePosted(h wire.Header) {
 }
 
 func (am *ActiveMessages) onCallCancel(h wire.Header) bool {
-	am.callWeight += frameWeight
+	am.callWeight += am.frameWeight()
 	switch call := am.open.Get(h.B); {
 	case call == nil: // It crossed the answer.
 	case h.A != 0 && call.Expiry != 0:
