@@ -84,8 +84,13 @@ func noHandler(id uint64) error {
 }
 
 // TryActive sends an active message whole, if that can be done at once. The id is a handler's, or
-// wire.ReplyChannel. The call is from expectReply or a Delivery, or is 0.
+// wire.ReplyChannel. The call is the one that a reply answers, and else is 0.
 func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) bool {
+	return c.tryActive(id, call, 0, header, buf)
+}
+
+// tryActive is TryActive that also sends the request of a call, which has timeLeft from wire.TimeLeft.
+func (c *Conn) tryActive(id int, call, timeLeft uint64, header []byte, buf mem.Buffer) bool {
 	ch, size := c.Active.channel(id), len(header)+buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.Empty() || !ch.covers(size) {
 		return false
@@ -102,16 +107,13 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	case buf.Len() > 0:
 		frame = c.scratch.join(header, buf)
 	}
-	h := wire.Header{Kind: wire.Active, A: wire.ActiveWord(id, len(header)), B: call}
-	if call != 0 && id != wire.ReplyChannel {
-		h.A |= c.Active.timeLeft(call)
-	}
+	h := wire.Header{Kind: wire.Active, A: wire.ActiveWord(id, len(header)) | timeLeft, B: call}
 	if r := c.Link.Post(h, frame); r != transport.Sent && !c.notePost(r) {
 		return false
 	}
 	c.spend(ch, size)
-	if call != 0 {
-		c.Active.callPosted(id, call)
+	if id == wire.ReplyChannel {
+		c.Active.replyPosted(call)
 	}
 	return true
 }
@@ -183,7 +185,7 @@ func (am *ActiveMessages) post(ch *channel, kind wire.Kind, call uint64, headerS
 	c := am.conn
 	h := wire.Header{Kind: kind, A: wire.ActiveWord(ch.id, headerSize), B: call}
 	if call != 0 && ch.id != wire.ReplyChannel {
-		h.A |= am.timeLeft(call)
+		h.A |= am.timeLeftOf(am.calls.get(call))
 	}
 	if !c.post(h, payload) {
 		return false

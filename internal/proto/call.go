@@ -56,8 +56,12 @@ func (am *ActiveMessages) Call(op *Op, id int, header []byte, payload, reply mem
 		return tooLarge(payload)
 	}
 	number, err := am.expectReply(op, reply, spec)
-	if err != nil || !op.Pending() || am.conn.TryActive(id, number, header, payload) {
+	if err != nil || !op.Pending() {
 		return err
+	}
+	if am.conn.tryActive(id, number, am.timeLeftOf(op), header, payload) {
+		op.calling.posted = true
+		return nil
 	}
 	request := am.spare.Get()
 	am.lookForCredit(id, len(header), payload.Len())
@@ -93,9 +97,8 @@ func (am *ActiveMessages) expectReply(op *Op, buf mem.Buffer, spec *CallSpec) (n
 // OnEnd has stop called, under the lock, when a pending call completes.
 func (op *Op) OnEnd(stop func() bool) { op.calling.onEnd = stop }
 
-// timeLeft returns the part of an Active frame's A that gives a call's deadline.
-func (am *ActiveMessages) timeLeft(number uint64) uint64 {
-	op := am.calls.get(number)
+// timeLeftOf returns the part of an Active frame's A that gives the deadline of a call, which may be nil.
+func (am *ActiveMessages) timeLeftOf(op *Op) uint64 {
 	if op == nil || op.calling.Deadline.IsZero() {
 		return 0
 	}
