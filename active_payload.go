@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"cmp"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -103,7 +102,7 @@ func releasePayload(in *proto.Inbox, logger *slog.Logger, id int) {
 	held.mu.Lock()
 	defer held.mu.Unlock()
 	if held.err != nil && !held.reported && in.Fetched.Load() != in.Current.Serial {
-		cmp.Or(logger, slog.Default()).Warn("weft: a handler got a nil Payload and did not check Message.Err",
+		logger.Warn("weft: a handler got a nil Payload and did not check Message.Err",
 			"id", id, "err", held.err)
 	}
 	held.tried, held.bytes, held.err, held.reported = false, nil, nil, false

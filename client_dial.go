@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,7 +67,7 @@ func (c *Client) dialRound(next *int, patience time.Duration) (ep *Endpoint, out
 	if c.state.Load().err == nil {
 		level = slog.LevelWarn
 	}
-	cmp.Or(c.node.config.Logger, slog.Default()).Log(c.life, level, "weft: a client can reach no server", "err", err)
+	c.node.logger().Log(c.life, level, "weft: a client can reach no server", "err", err)
 	c.publish(&clientState{err: err, lasting: lasting})
 	return nil, outwaited
 }

@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"log/slog"
@@ -24,6 +25,9 @@ const (
 	peerEventsPerMinute = 100
 	refusalsPerMinute   = 10
 )
+
+// logger returns the node's logger. The default is looked up each time, since a program may replace it.
+func (n *Node) logger() *slog.Logger { return cmp.Or(n.config.Logger, slog.Default()) }
 
 // logEvent logs something that has happened to the endpoint. The reason may have text of the peer's.
 func (ep *Endpoint) logEvent(topic eventlog.Topic, level slog.Level, message, why string, attrs ...slog.Attr) {

@@ -107,7 +107,7 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 	sampler := latency.Sampler{Into: &in.Counts.Latency}
 	for m := &in.Current; ; {
 		if m.Announced() {
-			releasePayload(in, n.config.Logger, id)
+			releasePayload(in, n.logger(), id)
 		}
 		for !in.Next() {
 			sampler.Pause()

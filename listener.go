@@ -9,7 +9,6 @@ import (
 	"net"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
 	"github.com/weftcomm/weft/internal/connect/handshake"
@@ -217,9 +216,7 @@ func (l *Listener) runHandshake(ctx context.Context, pending *auth.PendingConn) 
 		l.backlog.release()
 	}
 	if l.life.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		refused := refusedCaller{time.Now(), refusalFor(err), pending.RemoteAddr(), err}
-		l.node.logRefusal(l, refused)
-		l.node.refusals.add(refused)
+		l.noteRefusal(pending.RemoteAddr(), err)
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 	"syscall"
-	"time"
 
 	"github.com/weftcomm/weft/internal/connect/handshake"
 	"github.com/weftcomm/weft/internal/connect/memory"
@@ -52,9 +51,7 @@ func (n *Node) listenInMemory(address string) (*Listener, error) {
 func (l *Listener) answerInMemory(c memory.Connection) error {
 	if err := l.backlog.reserve(); err != nil {
 		c.Link.Close()
-		refused := refusedCaller{time.Now(), refusalFor(err), c.Remote, err}
-		l.node.logRefusal(l, refused)
-		l.node.refusals.add(refused)
+		l.noteRefusal(c.Remote, err)
 		return err
 	}
 	ep, err := l.node.attachInMemory(c, l)

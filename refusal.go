@@ -70,6 +70,13 @@ type refusedCaller struct {
 	err    error
 }
 
+// noteRefusal logs and counts a caller that l has turned away.
+func (l *Listener) noteRefusal(from net.Addr, err error) {
+	refused := refusedCaller{time.Now(), refusalFor(err), from, err}
+	l.node.logRefusal(l, refused)
+	l.node.refusals.add(refused)
+}
+
 func (r *refusals) add(c refusedCaller) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -33,8 +33,8 @@ const (
 // wait, and the peers take turns. Set handlers before peers can send to them.
 //
 // A handler that has waited 100 ms to fetch from or reply to a peer that moves no bytes counts only
-// against that peer's messages, so a stopped client holds up no other. If such a peer goes on, more
-// than limit handlers can be running for a time.
+// against that peer's messages, so a stopped client delays the others by about that long. If such
+// a peer goes on, more than limit handlers can be running for a time.
 //
 // A nil h removes the id's handler, as it does for Handle.
 func (n *Node) Serve(id, limit int, h ConcurrentHandler) error {
@@ -161,5 +161,5 @@ func (s *service) finish(ep *Endpoint, job *proto.Job, err error, abandoned bool
 
 func (s *service) log(level slog.Level, message string, ep *Endpoint, args ...any) {
 	args = append([]any{"id", s.id, "peer", ep.String()}, args...)
-	cmp.Or(s.node.config.Logger, slog.Default()).Log(context.Background(), level, message, args...)
+	s.node.logger().Log(context.Background(), level, message, args...)
 }

@@ -1,7 +1,6 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"math/bits"
@@ -37,7 +36,7 @@ func (n *Node) runWatchdog() {
 		case <-n.life.Done():
 			return
 		case <-ticker.C:
-			w.log = cmp.Or(n.config.Logger, slog.Default())
+			w.log = n.logger()
 			w.check()
 		}
 	}

@@ -138,8 +138,8 @@ func (am *ActiveMessages) tooLate(d *Delivery, typical time.Duration) bool {
 	return left <= min(needed, waited)
 }
 
-// A poll stops after some tens of KiB, or after some tens of frames if those arrive in memory. A burst is the weight
-// of frames from which one may have.
+// One poll takes some tens of KiB at most, or some tens of frames if those arrive in memory. Frames are weighed so
+// that a poll which has stopped at either limit, and so may have left frames in the link, has at least burstWeight.
 const (
 	slotWeight  = 512
 	burstWeight = 16 << 10
