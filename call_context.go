@@ -8,13 +8,37 @@ import (
 
 	"github.com/weftcomm/weft/internal/container"
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/retry"
 )
 
 // clock times calls and handlers. It implements proto.Clock.
 type clock struct{ epoch time.Time }
 
-func (c *clock) Now() time.Duration                   { return time.Since(c.epoch) }
-func (*clock) Until(deadline time.Time) time.Duration { return time.Until(deadline) }
+func (c *clock) Now() time.Duration { return time.Since(c.epoch) }
+
+func (c *clock) Until(deadline time.Time) (now, left time.Duration) {
+	now = c.Now()
+	if deadline == deadline.Round(0) { // It has no monotonic reading, and the wall clock may have been set since epoch.
+		return now, time.Until(deadline)
+	}
+	return now, deadline.Sub(c.epoch) - now
+}
+
+// awaitCheck returns when a late call knows whether its caller still waits. That takes a round trip, and is rare.
+func (ep *Endpoint) awaitCheck(d *proto.Delivery) {
+	for range retry.Attempts(ep.node.life, 50*time.Microsecond, 5*time.Millisecond) {
+		waits := false
+		ep.withLock(func() {
+			if ep.conn.Active.AwaitsCheck(d) {
+				ep.member.Poll()
+				waits = ep.conn.Active.AwaitsCheck(d)
+			}
+		})
+		if !waits {
+			return
+		}
+	}
+}
 
 // callContext is the context of a handler for one message. A context of the standard library costs more than a
 // small call does, so one is made only if Done is called or the context has ended. It takes no endpoint's lock.

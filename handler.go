@@ -116,6 +116,9 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 				return
 			}
 		}
+		if m.Late() && !endpointOf(m.Conn).startLate(in) {
+			continue
+		}
 		ctx, message := n.life, Message{Peer: endpointOf(m.Conn), inbox: in, serial: m.Serial, call: m.Incoming}
 		if message.IsCall() {
 			ctx = (*callContext)(m.Incoming)
@@ -128,6 +131,14 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 		h(ctx, message)
 		sampler.Add(began, n.clock.Now())
 	}
+}
+
+// startLate reports whether the handler is to get in's current message, which is a late call.
+func (ep *Endpoint) startLate(in *proto.Inbox) bool {
+	ep.awaitCheck(&in.Current)
+	ep.member.Lock()
+	defer ep.unlock()
+	return ep.conn.Active.StartLate(in)
 }
 
 // awaitMessage waits until the Inbox has a message, and reports false if it will have no more.

@@ -20,6 +20,7 @@ import (
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/progress"
 	"github.com/weftcomm/weft/internal/proto"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -92,7 +93,12 @@ func open(cfg Config, host memory.Host) (*Node, error) {
 		listeners: map[*Listener]struct{}{}, dispatchers: map[int]chan struct{}{},
 	}
 	n.refusals.events = make(chan refusedCaller, maxRecentRefusals)
-	n.clock.epoch = time.Now()
+	if host == nil {
+		n.clock.epoch = sys.Epoch()
+		n.engine.UnixZero = time.Duration(time.Now().UnixNano()) - n.clock.Now()
+	} else {
+		n.clock.epoch = time.Now() // Its calls have no stamps, so that each takes just the delay that its test has set.
+	}
 	n.engine.Clock, n.engine.Allocate, n.engine.HandlerError = &n.clock, allocate, handlerError
 	n.engine.StageAll = cfg.StageGPU
 	n.engine.NewGPUMover = gpumover.New

@@ -127,6 +127,9 @@ func (s *service) handle(job *proto.Job) {
 }
 
 func (ep *Endpoint) startJob(job *proto.Job) bool {
+	if job.Late() {
+		ep.awaitCheck(&job.Delivery)
+	}
 	ep.member.Lock()
 	defer ep.unlock()
 	return ep.conn.Active.Start(job)

@@ -31,6 +31,7 @@ type ActiveMessages struct {
 	slab           []IncomingCall
 	errorTexts     container.FIFO[[]byte] // These are the payloads of the CallFailed frames in Conn.control.
 	drainAnnounced bool
+	checks         callChecks
 
 	// lookForCancels last polled when Counts.Received was lookedAt. Since then, cancels and the bytes of calls
 	// have come with this weight.
@@ -89,7 +90,7 @@ func (c *Conn) TryActive(id int, call uint64, header []byte, buf mem.Buffer) boo
 	return c.tryActive(id, call, 0, header, buf)
 }
 
-// tryActive is TryActive that also sends the request of a call, which has timeLeft from wire.TimeLeft.
+// tryActive is TryActive that also sends the request of a call, which has a wire.CallWord and a wire.TimeLeft.
 func (c *Conn) tryActive(id int, call, timeLeft uint64, header []byte, buf mem.Buffer) bool {
 	ch, size := c.Active.channel(id), len(header)+buf.Len()
 	if uint(size) > uint(c.Caps.MaxEager) || c.sendErr != nil || !ch.queue.Empty() || !ch.covers(size) {
@@ -185,7 +186,8 @@ func (am *ActiveMessages) post(ch *channel, kind wire.Kind, call uint64, headerS
 	c := am.conn
 	h := wire.Header{Kind: kind, A: wire.ActiveWord(ch.id, headerSize), B: call}
 	if call != 0 && ch.id != wire.ReplyChannel {
-		h.A |= am.timeLeftOf(am.calls.get(call))
+		timeLeft, sent := am.timesOf(am.calls.get(call))
+		h.A, h.B = h.A|timeLeft, wire.CallWord(call, sent)
 	}
 	if !c.post(h, payload) {
 		return false

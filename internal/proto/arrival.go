@@ -2,6 +2,7 @@ package proto
 
 import (
 	"encoding/binary"
+	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/wire"
@@ -20,7 +21,8 @@ func (c *Conn) chargeChannel(ch *channel, size int) bool {
 func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 	c := am.conn
 	id, headerSize, left := wire.SplitActiveWord(h.A)
-	d := Delivery{Conn: c, Call: h.B, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
+	d := Delivery{Conn: c, Len: len(frame) - headerSize, frame: frame, headerSize: headerSize}
+	d.Call, d.sent = wire.SplitCallWord(h.B)
 	if id > wire.ReplyChannel || headerSize > wire.MaxHeader || d.Len < 0 || len(frame) > wire.MaxEager ||
 		h.Kind == wire.ActiveRTS && d.Len != sizeField {
 		return c.violation("a malformed active message", h)
@@ -29,7 +31,7 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 	if !c.chargeChannel(ch, len(frame)) {
 		return c.violation(beyondCredit, h)
 	}
-	if id != wire.ReplyChannel && am.open.Get(h.B) != nil {
+	if id != wire.ReplyChannel && am.open.Get(d.Call) != nil {
 		return c.violation("a call whose number is in use", h)
 	}
 	if h.Kind == wire.ActiveRTS {
@@ -50,7 +52,13 @@ func (am *ActiveMessages) onActive(h wire.Header, frame []byte) bool {
 	}
 	why, refused := am.refusal()
 	refused = refused && d.Call != 0
-	if !c.closing && !refused && am.queue(ch, d, h) {
+	if d.Call != 0 && !c.closing && !refused {
+		d.arrived = c.engine.Clock.Now()
+		if am.isLate(&d, left) {
+			d.check = am.requestCheck()
+		}
+	}
+	if !c.closing && !refused && am.queue(ch, d, left) {
 		if d.id != 0 {
 			am.expectPayload(d.Len)
 		}
@@ -98,27 +106,31 @@ func (am *ActiveMessages) refuse(d *Delivery, id int, why wire.CallFailure) {
 }
 
 // tryOpenCall opens the call of a frame that a handler takes straight from the link, unless onActive is needed.
-func (am *ActiveMessages) tryOpenCall(d *Delivery, h wire.Header) bool {
-	if _, refused := am.refusal(); refused || am.open.Get(h.B) != nil {
+func (am *ActiveMessages) tryOpenCall(d *Delivery, id int, left time.Duration) bool {
+	if _, refused := am.refusal(); refused || am.open.Get(d.Call) != nil {
 		return false
 	}
-	am.openCall(am.newCall(), d, h)
+	d.arrived = am.conn.engine.Clock.Now()
+	if am.isLate(d, left) {
+		return false
+	}
+	am.openCall(am.newCall(), d, id, left)
 	d.Incoming.started = true
 	return true
 }
 
 // queue gives a copy of d to the handler for ch's id, and reports whether there is one.
-func (am *ActiveMessages) queue(ch *channel, d Delivery, h wire.Header) bool {
+func (am *ActiveMessages) queue(ch *channel, d Delivery, left time.Duration) bool {
 	// The engine's lock is not held across the copy, so that is made for the kind of handler that the id had last.
 	for concurrent := ch.peer != nil; ; concurrent = !concurrent {
-		if queued, exists := am.queueAs(concurrent, ch, d, h); queued || !exists {
+		if queued, exists := am.queueAs(concurrent, ch, d, left); queued || !exists {
 			return queued
 		}
 	}
 }
 
 // queueAs is queue for one kind of handler. It reports whether it has queued d, and whether the id has any handler.
-func (am *ActiveMessages) queueAs(concurrent bool, ch *channel, d Delivery, h wire.Header) (queued, exists bool) {
+func (am *ActiveMessages) queueAs(concurrent bool, ch *channel, d Delivery, left time.Duration) (queued, exists bool) {
 	c := am.conn
 	var job *Job
 	if concurrent {
@@ -134,12 +146,12 @@ func (am *ActiveMessages) queueAs(concurrent bool, ch *channel, d Delivery, h wi
 	switch to := c.engine.handler(ch.id); {
 	case to != nil && to.service != nil && concurrent:
 		if d.Call != 0 {
-			am.openCall(&job.Context, &job.Delivery, h)
+			am.openCall(&job.Context, &job.Delivery, ch.id, left)
 		}
 		am.queueJob(to.service, ch, job)
 	case to != nil && to.inbox != nil && !concurrent:
 		if d.Call != 0 {
-			am.openCall(am.newCall(), &d, h)
+			am.openCall(am.newCall(), &d, ch.id, left)
 		}
 		ch.peer = nil
 		am.queueDelivery(to.inbox, ch, &d)

@@ -59,7 +59,8 @@ func (am *ActiveMessages) Call(op *Op, id int, header []byte, payload, reply mem
 	if err != nil || !op.Pending() {
 		return err
 	}
-	if am.conn.tryActive(id, number, am.timeLeftOf(op), header, payload) {
+	timeLeft, sent := am.timesOf(op)
+	if am.conn.tryActive(id, wire.CallWord(number, sent), timeLeft, header, payload) {
 		op.calling.posted = true
 		return nil
 	}
@@ -83,7 +84,7 @@ func (am *ActiveMessages) expectReply(op *Op, buf mem.Buffer, spec *CallSpec) (n
 	if !c.begin(op, Call) {
 		return 0, c.beginError(op)
 	}
-	am.lastCall++
+	am.lastCall = max((am.lastCall+1)&wire.MaxCallNumber, 1)
 	op.Reply, op.calling.CallSpec, op.calling.posted = ReplyParts{}, *spec, false
 	if c.recvErr != nil {
 		c.finish(op, c.noMore())
@@ -97,12 +98,23 @@ func (am *ActiveMessages) expectReply(op *Op, buf mem.Buffer, spec *CallSpec) (n
 // OnEnd has stop called, under the lock, when a pending call completes.
 func (op *Op) OnEnd(stop func() bool) { op.calling.onEnd = stop }
 
-// timeLeftOf returns the part of an Active frame's A that gives the deadline of a call, which may be nil.
-func (am *ActiveMessages) timeLeftOf(op *Op) uint64 {
+// timesOf returns what the request of a call, which may be nil, says of its deadline and of the present time.
+func (am *ActiveMessages) timesOf(op *Op) (timeLeft uint64, sent wire.Stamp) {
+	e := am.conn.engine
 	if op == nil || op.calling.Deadline.IsZero() {
-		return 0
+		return 0, e.stamp(e.date())
 	}
-	return wire.TimeLeft(am.conn.engine.Clock.Until(op.calling.Deadline))
+	now, left := e.Clock.Until(op.calling.Deadline)
+	return wire.TimeLeft(left), e.stamp(now)
+}
+
+// expired reports whether a call has a deadline that has passed.
+func (am *ActiveMessages) expired(op *Op) bool {
+	if op.calling.Deadline.IsZero() {
+		return false
+	}
+	_, left := am.conn.engine.Clock.Until(op.calling.Deadline)
+	return left <= 0
 }
 
 // callPosted follows the Active or ActiveRTS frame of a request or a reply.
@@ -237,7 +249,7 @@ func (am *ActiveMessages) giveUpCall(op *Op, cause error) {
 	c := am.conn
 	if op.calling.posted && op.state == calling && c.sendErr == nil {
 		h := wire.Header{Kind: wire.CallCancel, B: op.id}
-		if deadline := op.calling.Deadline; !deadline.IsZero() && c.engine.Clock.Until(deadline) <= 0 {
+		if am.expired(op) {
 			h.A = 1
 		}
 		c.queueControl(h)

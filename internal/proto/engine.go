@@ -30,13 +30,13 @@ var (
 	ErrShutdown    = errors.New("the peer is shutting down")
 )
 
-// Clock is the exact time, which only calls with deadlines need.
+// Clock is the exact time, which only calls need. SetClock gives an earlier reading of the same clock.
 type Clock interface {
 	// Now returns the time since some moment before the Engine was made.
 	Now() time.Duration
 
-	// Until returns the time that is left before a deadline.
-	Until(deadline time.Time) time.Duration
+	// Until returns Now, and the time that is then left before a deadline.
+	Until(deadline time.Time) (now, left time.Duration)
 }
 
 // Engine is what the connections of one node share: the receives for any peer, the regions, and the
@@ -59,6 +59,9 @@ type Engine struct {
 
 	// Clock times the deadlines of calls.
 	Clock Clock
+
+	// UnixZero is the Unix time at which Clock read 0. If it is 0, calls have no stamps; see late.go.
+	UnixZero time.Duration
 
 	// Allocate returns the memory for a large reply. It is called with no lock.
 	Allocate func(size int) ([]byte, error)

@@ -80,6 +80,10 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.Active.onCallCancel(h)
 	case wire.CallFailed:
 		return c.Active.onCallFailed(h, payload)
+	case wire.CallCheck:
+		return c.Active.onCallCheck(h)
+	case wire.CallCheckAck:
+		return c.Active.onCallCheckAck(h)
 	case wire.Draining:
 		return c.Active.onDraining()
 	case wire.StreamCredit:

@@ -53,7 +53,9 @@ type Delivery struct {
 
 	Incoming *IncomingCall // It is nil unless the message is a call.
 
-	arrived    time.Duration // A call that has a deadline came at this time.
+	arrived    time.Duration // A call came at this time.
+	sent       wire.Stamp
+	check      uint64 // This is the number of the check that a late call waits for, or is 0.
 	frame      []byte
 	headerSize int
 	id         uint64   // It is 0 unless the payload is still with the sender.
@@ -95,7 +97,7 @@ func (in *Inbox) close() {
 func (in *Inbox) atWork() bool { return in.working.Load() != 0 }
 
 // Next ends the Current message, which gives its credit back. It reports whether there was another, which
-// is then Current. It may wait a moment for one from the same connection.
+// is then Current. It may wait a moment for one from the same connection. If that is Late, StartLate is next.
 func (in *Inbox) Next() (found bool) {
 	c := in.Current.Conn
 	if c == nil {
@@ -138,7 +140,7 @@ func (in *Inbox) takeAndUnlock(c *Conn) (found bool, other *Conn) {
 		if sender := in.popFrom(c); sender != c {
 			return false, sender
 		}
-		if c.Active.mayStart(d, in.Counts) {
+		if d.Late() || c.Active.mayStart(d, in.Counts) {
 			in.present(c.Active.channel(in.id))
 			return true, nil
 		}
@@ -175,7 +177,7 @@ func (in *Inbox) endCurrent() {
 	if d.Incoming != nil {
 		c.Active.readyCall()
 	}
-	d.Conn, d.Serial, d.held, d.Incoming = nil, 0, nil, nil
+	d.Conn, d.Serial, d.held, d.Incoming, d.check = nil, 0, nil, nil, 0
 	if d.store != nil {
 		d.store.free()
 	}
@@ -273,7 +275,7 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	d.id, d.store, d.frame, d.headerSize, d.Serial = 0, nil, in.scratch, 0, in.serial+1
 	in.noteSender(c)
 	h, frame := c.peeker.Peek(true)
-	id, headerSize, _ := wire.SplitActiveWord(h.A)
+	id, headerSize, left := wire.SplitActiveWord(h.A)
 	n := len(frame)
 	if h.Kind != wire.Active || id != in.id || headerSize > min(n, wire.MaxHeader) || n > room {
 		return false
@@ -281,7 +283,8 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	if in.closed.Load() { // The frame may have been sent after the handler was removed.
 		return false
 	}
-	if h.B != 0 && !c.Active.tryOpenCall(d, h) {
+	d.Call, d.sent = wire.SplitCallWord(h.B)
+	if d.Call != 0 && !c.Active.tryOpenCall(d, id, left) {
 		return false
 	}
 	if mem.IsWords(n) {
@@ -293,7 +296,7 @@ func (in *Inbox) tryNext(c *Conn) bool {
 	c.chargeChannel(ch, n)
 	c.Active.unhandled++
 	in.serial++
-	d.Conn, d.Call, d.Len, d.headerSize, d.frame = c, h.B, n-headerSize, headerSize, d.frame[:n]
+	d.Conn, d.Len, d.headerSize, d.frame = c, n-headerSize, headerSize, d.frame[:n]
 	ch.serving = in
 	in.working.Set(1)
 	c.peeker.PrefetchReply()

@@ -15,7 +15,8 @@ import (
 
 // IncomingCall is a call of the peer's. A handler may keep it for as long as it likes, so it is never reused.
 type IncomingCall struct {
-	// Conn, Number and Expiry never change, and need no lock. Expiry is the deadline on the Engine's Clock, or is 0.
+	// Conn, Number and Expiry never change once a handler has the call, and need no lock. Expiry is the deadline on
+	// the Engine's Clock, or is 0.
 	Conn   *Conn
 	Number uint64
 	Expiry time.Duration
@@ -97,16 +98,14 @@ func (am *ActiveMessages) refusal() (why wire.CallFailure, refused bool) {
 	return wire.TooManyCalls, am.open.Len() >= wire.MaxOpenCalls
 }
 
-// openCall fills in call, which is zero, for a request that has just arrived with that A and B.
-func (am *ActiveMessages) openCall(call *IncomingCall, d *Delivery, h wire.Header) {
-	id, _, left := wire.SplitActiveWord(h.A)
-	call.Conn, call.Number, call.id, call.open = am.conn, h.B, uint16(id), true
+// openCall fills in call, which is zero, for a request that has just arrived with that much time left, or with 0.
+func (am *ActiveMessages) openCall(call *IncomingCall, d *Delivery, id int, left time.Duration) {
+	call.Conn, call.Number, call.id, call.open = am.conn, d.Call, uint16(id), true
 	if left > 0 {
-		d.arrived = am.conn.engine.Clock.Now()
 		call.Expiry = d.arrived + left
 	}
 	d.Incoming = call
-	am.open.Add(h.B, call)
+	am.open.Add(d.Call, call)
 }
 
 func (am *ActiveMessages) closeCall(call *IncomingCall) {
@@ -180,6 +179,9 @@ func (am *ActiveMessages) newWeight() int {
 // mayStart reports whether a message that has waited in a queue is still to be handled.
 func (am *ActiveMessages) mayStart(d *Delivery, counts *HandlerCounts) bool {
 	call := d.Incoming
+	if d.Late() {
+		am.countTransit(d)
+	}
 	switch {
 	case call != nil && call.unwanted:
 	case call != nil && call.open && call.Expiry != 0 && am.tooLate(d, counts.Latency.Typical()):

@@ -192,6 +192,12 @@ func (r *run) dispatch(h *host, id int) bool {
 		in.Listen(c.op)
 		return true
 	}
+	if d := &in.Current; d.Late() {
+		r.awaitCheck(d)
+		if !d.Conn.Active.StartLate(in) {
+			return r.dispatch(h, id)
+		}
+	}
 	if in.Current.store == nil {
 		r.note(h, "fast path", "next")
 	}

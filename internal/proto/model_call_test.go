@@ -203,6 +203,7 @@ func (r *run) cancelCall(c *call) {
 
 // observe follows every call of a node's engine, and checks what that has done.
 func (r *run) observe(h *host) {
+	h.engine.SetClock((*runClock)(r).Now())
 	r.noteMatches(h)
 	var over []*call
 	h.open = slices.DeleteFunc(h.open, func(c *call) bool {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/transport"
@@ -80,6 +81,7 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.StatusRequest: "StatusRequest", wire.StatusReply: "StatusReply",
 	wire.ReceiveAck: "ReceiveAck", wire.Restart: "Restart", wire.RestartAck: "RestartAck",
 	wire.CallCancel: "CallCancel", wire.CallFailed: "CallFailed", wire.Draining: "Draining",
+	wire.CallCheck: "CallCheck", wire.CallCheckAck: "CallCheckAck",
 }
 
 func (r *run) build() {
@@ -99,6 +101,7 @@ func (r *run) start() *host {
 	h := &host{name: string(rune('A' + len(r.hosts)))}
 	h.engine.Limit = wire.Credits{Messages: pick[int64](r, 1, 4, 20, 1000), Bytes: pick[int64](r, 1, 60, 300, 300, 1<<20)}
 	h.engine.Clock, h.engine.Allocate = (*runClock)(r), r.allocate
+	h.engine.UnixZero = pick(r, 0, time.Hour, time.Hour, time.Hour+70*time.Millisecond, 2*time.Hour)
 	h.reserve = pick[int64](r, 0, maxMessage, MaxReserved)
 	h.engine.Reserve.Store(h.reserve)
 	r.hosts = append(r.hosts, h)

@@ -20,8 +20,8 @@ type runClock run
 
 func (c *runClock) Now() time.Duration { return time.Duration(c.clock+1) * time.Millisecond }
 
-func (c *runClock) Until(deadline time.Time) time.Duration {
-	return deadline.Sub(time.Time{}) - c.Now()
+func (c *runClock) Until(deadline time.Time) (now, left time.Duration) {
+	return c.Now(), deadline.Sub(time.Time{}) - c.Now()
 }
 
 var errNoMemory = errors.New("the simulation refuses to allocate")
@@ -163,6 +163,20 @@ func (r *run) continueHeld(s *side) {
 	}
 }
 
+// awaitCheck lets time pass, if a late call's check has no answer yet.
+func (r *run) awaitCheck(d *Delivery) {
+	s := d.Conn.Owner.(*side)
+	if !s.conn.Active.AwaitsCheck(d) {
+		r.note(s, "late call", "need not wait")
+		return
+	}
+	r.note(s, "late call", "waits in vain")
+	r.clock += int(checkPatience / time.Millisecond)
+	if s.conn.Active.AwaitsCheck(d) {
+		r.fail(4, "call %d to %v waits for its check without end", d.Call, s)
+	}
+}
+
 // replyHeader is empty for every other call.
 func replyHeader(number uint64) []byte {
 	return binary.LittleEndian.AppendUint64(nil, number)[:number%2*8]
@@ -221,6 +235,9 @@ func (c *call) mayBeSkipped() bool {
 // checkCallsAtRest requires that the peer knows which of s's calls are still waited for.
 func (r *run) checkCallsAtRest(s *side) {
 	am := &s.peer.conn.Active
+	if k := am.checks; k.answered != k.wanted && !s.closed && !s.peer.closed {
+		r.fail(4, "%v has checks without an answer: %+v", s.peer, k)
+	}
 	for _, number := range am.open.Numbers() {
 		if c := s.awaited[number]; c.op == nil {
 			r.fail(4, "%v has ended, and its peer still has it open", c)

@@ -91,6 +91,9 @@ func (r *run) next(h *host, w *crew, before *Job) {
 	case Work:
 	}
 	s := job.Conn.Owner.(*side)
+	if job.Late() {
+		r.awaitCheck(&job.Delivery)
+	}
 	if !s.conn.Active.Start(job) {
 		r.note(s, "worker", "skips a message")
 		r.next(h, w, job)

@@ -222,6 +222,7 @@ var expected = map[string]string{
 	"region":     "opens, closes, is refused after a restart",
 	"handler":    "is set, is removed, skips a payload, fetches again, finds its call ended",
 	"worker":     "hires, skips a message, is stalled or goes on, retires",
+	"late call":  "need not wait, waits in vain",
 	"held reply": "is fetched, is dropped",
 	"give back": "to the sender, before any byte, with bytes kept, " +
 		"with a round unconfirmed, again, to a receive that had matched",

@@ -126,6 +126,8 @@ func (c *Conn) controlPosted(h wire.Header) {
 		c.Active.creditPosted(h)
 	case wire.CallFailed:
 		c.Active.failurePosted(h)
+	case wire.CallCheckAck:
+		c.Active.checks.answerQueued = false
 	case wire.StreamCredit:
 		c.Stream.creditPosted(h)
 	case wire.WakeUp:

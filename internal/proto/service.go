@@ -226,6 +226,7 @@ func (job *Job) SetStalled(stalled bool) {
 }
 
 // Start gives a job's credit back, and reports whether its handler is to run. If so, Finish follows.
+// A job that is Late no longer AwaitsCheck.
 func (am *ActiveMessages) Start(job *Job) (run bool) {
 	c, s := am.conn, job.peer.service
 	am.lookForCancels()

@@ -13,6 +13,9 @@ var epoch = time.Now()
 // bubble's clock and only the difference between two readings has a meaning.
 func Now() time.Duration { return time.Since(epoch) + 1 }
 
+// Epoch returns the time from which Now counts.
+func Epoch() time.Time { return epoch }
+
 // Nap sleeps on the calling thread, since time.Sleep can round up to a millisecond.
 func Nap(d time.Duration) {
 	t := unix.NsecToTimeval(int64(d))

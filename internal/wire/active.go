@@ -45,6 +45,36 @@ func SplitActiveWord(w uint64) (channel, headerSize int, left time.Duration) {
 	return channel, headerSize, time.Duration(w>>timeShift) * time.Microsecond
 }
 
+// Stamp is the low bits of a Unix time, in StampUnits. The zero value means that there is none.
+type Stamp uint32
+
+const (
+	// StampUnit is the resolution of a Stamp.
+	StampUnit = time.Millisecond
+
+	stampBits = 20
+
+	// MaxCallNumber is the highest number of a call. The next is 1 again.
+	MaxCallNumber = 1<<(64-stampBits) - 1
+)
+
+// StampOf returns the stamp of a Unix time.
+func StampOf(unix time.Duration) Stamp { return max(Stamp(unix/StampUnit)%(1<<stampBits), 1) }
+
+// Until returns the time from s to a Unix time. Stamps repeat after 17 minutes, so it takes the nearest meaning of s.
+func (s Stamp) Until(unix time.Duration) time.Duration {
+	const unused = 32 - stampBits
+	return time.Duration(int32(StampOf(unix)-s)<<unused>>unused) * StampUnit
+}
+
+// CallWord packs B of an Active frame. Only a request has a stamp.
+func CallWord(number uint64, sent Stamp) uint64 { return number | uint64(sent)<<(64-stampBits) }
+
+// SplitCallWord is the inverse of CallWord.
+func SplitCallWord(w uint64) (number uint64, sent Stamp) {
+	return w & MaxCallNumber, Stamp(w >> (64 - stampBits))
+}
+
 // CallFailure is why a CallFailed frame answers a call.
 type CallFailure uint8
 

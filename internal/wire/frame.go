@@ -149,9 +149,13 @@ const (
 	CallFailed
 	// Draining says that the sender refuses new calls, and closes when it has answered the others.
 	Draining
+	// CallCheck asks for a CallCheckAck. One is open at a time.
+	CallCheck
+	// CallCheckAck follows the CallCancel of each call that the sender has given up. A is a Stamp.
+	CallCheckAck
 
 	// LastKind is the highest kind.
-	LastKind = Draining
+	LastKind = CallCheckAck
 )
 
 // WantAck is a flag in B. It says that the send completes only on a ReceiveAck.
