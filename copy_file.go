@@ -125,10 +125,11 @@ func (f sourceFile) rewind(n int) {
 
 // sendFile is ReadFrom for a regular file.
 func (c *Conn) sendFile(f sourceFile) (int64, error) {
-	spliced, unsent, err := c.sendSpliced(f)
+	size := f.left()
+	spliced, unsent, err := c.sendSpliced(f, size)
 	var buffered int64
 	if err == nil {
-		buffered, unsent, err = c.sendBuffered(f.LimitedReader, copyBuffer{large: f.left() >= minSpliced})
+		buffered, unsent, err = c.sendBuffered(f.LimitedReader, copyBuffer{large: size-spliced > smallCopy})
 	}
 	if unsent > 0 {
 		f.rewind(unsent)
@@ -136,9 +137,8 @@ func (c *Conn) sendFile(f sourceFile) (int64, error) {
 	return spliced + buffered, err
 }
 
-// sendSpliced is sendBuffered for as much of the file as can be spliced.
-func (c *Conn) sendSpliced(f sourceFile) (sent int64, unsent int, err error) {
-	size := f.left()
+// sendSpliced is sendBuffered for as much of the file's next size bytes as can be spliced.
+func (c *Conn) sendSpliced(f sourceFile, size int64) (sent int64, unsent int, err error) {
 	if c.ep.conn.Stream.PassesPages() {
 		size -= unsplicedTail
 	}

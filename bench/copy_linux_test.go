@@ -54,15 +54,22 @@ type copier struct {
 	cpu, seconds []float64
 }
 
-// copy sends source to the file at sink, or to nowhere if that is empty.
-func (c *copier) copy(b *testing.B, source io.Reader, sink string) {
+// copy sends source to the file at sink, or to nowhere if that is empty. Each io.Copy takes that many bytes, as
+// if they were a file of their own.
+func (c *copier) copy(b *testing.B, source io.Reader, sink string, each int64) {
 	conn, err := c.dial(b.Context())
 	ok(b, err)
 	defer conn.Close()
 	_, err = fmt.Fprintf(conn, "%-256s", sink)
 	ok(b, err)
 	began, used := time.Now(), cpuTime(b)+testproc.CPUTime(b, c.pid)
-	_, err = io.Copy(conn, source)
+	for sent := int64(0); sent < copySize && err == nil; sent += each {
+		if each == copySize {
+			_, err = io.Copy(conn, source)
+		} else {
+			_, err = io.CopyN(conn, source, each)
+		}
+	}
 	ok(b, errors.Join(err, conn.(interface{ CloseWrite() error }).CloseWrite()))
 	var arrived int
 	_, err = fmt.Fscan(conn, &arrived)
@@ -89,7 +96,15 @@ func BenchmarkCopy(b *testing.B) {
 		name   string
 		source io.ReadSeeker
 		sink   string
-	}{{"file-to-memory", file, ""}, {"memory-to-file", bytes.NewReader(data), to}, {"file-to-file", file, to}} {
+		each   int64
+	}{
+		{"file-to-memory", file, "", copySize},
+		{"memory-to-file", bytes.NewReader(data), to, copySize},
+		{"file-to-file", file, to, copySize},
+		{"files-of-4MiB", file, "", 4 << 20},
+		{"files-of-1MiB", file, "", 1 << 20},
+		{"files-of-64KiB", file, "", 64 << 10},
+	} {
 		b.Run(c.name, func(b *testing.B) {
 			var copiers []*copier
 			for _, network := range testnet.Networks() {
@@ -100,7 +115,7 @@ func BenchmarkCopy(b *testing.B) {
 				for _, each := range copiers {
 					_, err := c.source.Seek(0, io.SeekStart)
 					ok(b, err)
-					each.copy(b, c.source, c.sink)
+					each.copy(b, c.source, c.sink, c.each)
 				}
 			}
 			for _, each := range copiers {
