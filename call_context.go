@@ -2,6 +2,7 @@ package weft
 
 import (
 	"context"
+	"math"
 	"runtime"
 	"sync"
 	"time"
@@ -16,28 +17,28 @@ type clock struct{ epoch time.Time }
 
 func (c *clock) Now() time.Duration { return time.Since(c.epoch) }
 
-func (c *clock) Until(deadline time.Time) (now, left time.Duration) {
-	now = c.Now()
+func (c *clock) At(deadline time.Time) time.Duration {
 	if deadline == deadline.Round(0) { // It has no monotonic reading, and the wall clock may have been set since epoch.
-		return now, time.Until(deadline)
+		return c.Now() + min(time.Until(deadline), math.MaxInt64/2)
 	}
-	return now, deadline.Sub(c.epoch) - now
+	return deadline.Sub(c.epoch)
 }
 
-// awaitCheck returns when a late call knows whether its caller still waits. That takes a round trip, and is rare.
-func (ep *Endpoint) awaitCheck(d *proto.Delivery) {
-	for range retry.Attempts(ep.node.life, 50*time.Microsecond, 5*time.Millisecond) {
-		waits := false
+// awaitCheck waits until a late call knows whether its caller still waits, which takes a round trip and is rare.
+// It reports false if the context ends first.
+func (ep *Endpoint) awaitCheck(ctx context.Context, d *proto.Delivery) (over bool) {
+	for range retry.Attempts(ctx, 50*time.Microsecond, 5*time.Millisecond) {
 		ep.withLock(func() {
 			if ep.conn.Active.AwaitsCheck(d) {
 				ep.member.Poll()
-				waits = ep.conn.Active.AwaitsCheck(d)
 			}
+			over = !ep.conn.Active.AwaitsCheck(d)
 		})
-		if !waits {
-			return
+		if over {
+			break
 		}
 	}
+	return over
 }
 
 // callContext is the context of a handler for one message. A context of the standard library costs more than a
@@ -57,7 +58,7 @@ func (c *callContext) Deadline() (time.Time, bool) {
 func (c *callContext) Done() <-chan struct{} { return c.standard().Done() }
 
 func (c *callContext) Err() error {
-	if c.Watch.Load() == nil && c.cause() == nil && !c.expired() {
+	if c.Watch.Load() == nil && c.cause() == nil && !c.call().Expired() {
 		return nil
 	}
 	return c.standard().Err()
@@ -73,8 +74,6 @@ func (c *callContext) Value(key any) any {
 
 // String keeps package fmt from reading the call's fields, which the endpoint's lock guards.
 func (c *callContext) String() string { return "the context of a handler for " + c.Conn.Owner.String() }
-
-func (c *callContext) expired() bool { return c.Expiry != 0 && c.node().clock.Now() >= c.Expiry }
 
 // cause says why the context is cancelled, or is nil. A deadline is left to the standard context's timer.
 func (c *callContext) cause() error {

@@ -135,7 +135,7 @@ func (n *Node) dispatch(id int, in *proto.Inbox, h Handler, done chan<- struct{}
 
 // startLate reports whether the handler is to get in's current message, which is a late call.
 func (ep *Endpoint) startLate(in *proto.Inbox) bool {
-	ep.awaitCheck(&in.Current)
+	ep.awaitCheck(ep.node.life, &in.Current)
 	ep.member.Lock()
 	defer ep.unlock()
 	return ep.conn.Active.StartLate(in)

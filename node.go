@@ -206,6 +206,7 @@ func (n *Node) attach(r handshake.Result, l *Listener, local, remote net.Addr) (
 	ep.conn = n.engine.NewConn(r.Link, r.Window, &ep.member)
 	ep.conn.Owner, ep.stream.ep = ep, ep
 	ep.conn.OnOver = ep.onOver
+	ep.conn.Active.SetClockLag(r.ClockLag)
 	ep.member.Init(&n.driver, ep.conn)
 	ep.path = Path{
 		Transport: r.Transport, EagerLimit: ep.conn.Caps.MaxEager, Encrypted: r.Encrypted && r.Transport == "tcp",

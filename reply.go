@@ -77,7 +77,7 @@ func (ep *Endpoint) reply(
 	// Each nanosecond here counts several times, because the peer takes back the cache line of the reply.
 	own, _ := ctx.(*callContext)
 	live := own.call() == call && call.Watch.Load() == nil || ctx.Err() == nil
-	safe := live && !(*callContext)(call).expired() && (len(header) == 0 && buf.mem().Touch() || faultIsFatal())
+	safe := live && !call.Expired() && (len(header) == 0 && buf.mem().Touch() || faultIsFatal())
 	ep.member.Lock()
 	if safe && call.Open() && ep.conn.TryActive(wire.ReplyChannel, call.Number, header, buf.mem()) {
 		ep.member.Unlock()
@@ -96,7 +96,7 @@ func (ep *Endpoint) replyAndUnlock(
 	if !call.Open() {
 		return failed(proto.Reply, c, whyClosed(call))
 	}
-	if (*callContext)(call).expired() {
+	if call.Expired() {
 		c.Active.Fail(call, 0, "") // The call would otherwise stay open for as long as its caller is stopped.
 		return failure(proto.Reply, c, proto.ErrCallExpired)
 	}
@@ -109,7 +109,7 @@ func (ep *Endpoint) replyAndUnlock(
 			err = ep.awaitFor(ctx, op, job)
 		}
 	}
-	gone := errors.Is(call.Ended(), ErrAbandoned) || errors.Is(err, ErrPeerLost) || (*callContext)(call).expired()
+	gone := errors.Is(call.Ended(), ErrAbandoned) || errors.Is(err, ErrPeerLost) || call.Expired()
 	if err != nil && gone && !errors.Is(err, ErrAbandoned) {
 		err = fmt.Errorf("%w: %w", ErrAbandoned, err)
 	}

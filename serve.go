@@ -32,7 +32,7 @@ const (
 // of its own. Up to limit run at once; 0 means 1,024, and the most is 1,048,576. Further messages
 // wait, and the peers take turns. Set handlers before peers can send to them.
 //
-// A handler that has waited 100 ms to fetch from or reply to a peer that moves no bytes counts only
+// A handler that has waited 100 ms for a peer that moves no bytes, as in a fetch or a reply, counts only
 // against that peer's messages, so a stopped client delays the others by about that long. If such
 // a peer goes on, more than limit handlers can be running for a time.
 //
@@ -128,7 +128,13 @@ func (s *service) handle(job *proto.Job) {
 
 func (ep *Endpoint) startJob(job *proto.Job) bool {
 	if job.Late() {
-		ep.awaitCheck(&job.Delivery)
+		limited, stop := context.WithTimeout(ep.node.life, stallTime)
+		defer stop()
+		if !ep.awaitCheck(limited, &job.Delivery) {
+			job.SetStalled(true)
+			ep.awaitCheck(ep.node.life, &job.Delivery)
+			job.SetStalled(false)
+		}
 	}
 	ep.member.Lock()
 	defer ep.unlock()

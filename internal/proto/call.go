@@ -98,23 +98,28 @@ func (am *ActiveMessages) expectReply(op *Op, buf mem.Buffer, spec *CallSpec) (n
 // OnEnd has stop called, under the lock, when a pending call completes.
 func (op *Op) OnEnd(stop func() bool) { op.calling.onEnd = stop }
 
+// farDeadline is how far off a deadline must be for an error of a tick not to matter.
+const farDeadline = time.Second
+
 // timesOf returns what the request of a call, which may be nil, says of its deadline and of the present time.
 func (am *ActiveMessages) timesOf(op *Op) (timeLeft uint64, sent wire.Stamp) {
-	e := am.conn.engine
+	now, sent := am.roughTime()
 	if op == nil || op.calling.Deadline.IsZero() {
-		return 0, e.stamp(e.date())
+		return 0, sent
 	}
-	now, left := e.Clock.Until(op.calling.Deadline)
-	return wire.TimeLeft(left), e.stamp(now)
+	e := am.conn.engine
+	deadline := e.Clock.At(op.calling.Deadline)
+	if deadline-now < farDeadline {
+		now = e.Clock.Now()
+		sent = e.stamp(now)
+	}
+	return wire.TimeLeft(deadline - now), sent
 }
 
 // expired reports whether a call has a deadline that has passed.
 func (am *ActiveMessages) expired(op *Op) bool {
-	if op.calling.Deadline.IsZero() {
-		return false
-	}
-	_, left := am.conn.engine.Clock.Until(op.calling.Deadline)
-	return left <= 0
+	clock, deadline := am.conn.engine.Clock, op.calling.Deadline
+	return !deadline.IsZero() && clock.At(deadline) <= clock.Now()
 }
 
 // callPosted follows the Active or ActiveRTS frame of a request or a reply.

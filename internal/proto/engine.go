@@ -35,8 +35,8 @@ type Clock interface {
 	// Now returns the time since some moment before the Engine was made.
 	Now() time.Duration
 
-	// Until returns Now, and the time that is then left before a deadline.
-	Until(deadline time.Time) (now, left time.Duration)
+	// At returns what Now will be at a deadline.
+	At(deadline time.Time) time.Duration
 }
 
 // Engine is what the connections of one node share: the receives for any peer, the regions, and the

@@ -51,6 +51,18 @@ func (call *IncomingCall) Ended() error {
 	return nil
 }
 
+// Expired reports whether the call's deadline has passed. It needs no lock, and reads no clock for one that is far off.
+func (call *IncomingCall) Expired() bool {
+	if call.Expiry == 0 {
+		return false
+	}
+	e := call.Conn.engine
+	if date := e.now.Load(); date != stoppedClock && call.Expiry-time.Duration(date) > farDeadline {
+		return false
+	}
+	return e.Clock.Now() >= call.Expiry
+}
+
 // Open reports whether the caller waits for an answer, as far as this side knows.
 func (call *IncomingCall) Open() bool { return call.open }
 
@@ -184,6 +196,10 @@ func (am *ActiveMessages) mayStart(d *Delivery, counts *HandlerCounts) bool {
 	}
 	switch {
 	case call != nil && call.unwanted:
+	case am.closedUnchecked(d):
+		if call.open {
+			am.fail(call, wire.ShuttingDown, 0, "")
+		}
 	case call != nil && call.open && call.Expiry != 0 && am.tooLate(d, counts.Latency.Typical()):
 		am.fail(call, wire.TooLate, 0, "")
 	case d.id != 0 && am.payload(d.id) == nil: // The sender has withdrawn it, or this side has closed.
@@ -202,7 +218,7 @@ func (am *ActiveMessages) mayStart(d *Delivery, counts *HandlerCounts) bool {
 
 // Fail answers an open call with a handler's error. That needs no credit, so it never waits.
 func (am *ActiveMessages) Fail(call *IncomingCall, code uint32, text string) {
-	if call.Expiry != 0 && am.conn.engine.Clock.Now() >= call.Expiry {
+	if call.Expired() {
 		am.fail(call, wire.Expired, 0, "") // The handler's error is most likely its context's.
 		am.conn.engine.CountsOf(int(call.id)).Abandoned.Add(1)
 	} else {

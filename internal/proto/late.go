@@ -32,6 +32,24 @@ type callChecks struct {
 	wanted, asked, answered uint64
 
 	answerQueued bool // A CallCheckAck waits in Conn.control.
+
+	// roughTime gives these for as long as the engine has this date.
+	date, rough time.Duration
+	roughStamp  wire.Stamp
+}
+
+// SetClockLag says by how much the handshake has found this side's clock to be ahead of the peer's.
+func (am *ActiveMessages) SetClockLag(lag time.Duration) { am.checks.usualLag = lag }
+
+// roughTime returns a time that is up to a tick old, and its stamp. It saves most calls a reading of the clock.
+// The engine's date itself can be much older, on a node that was idle.
+func (am *ActiveMessages) roughTime() (time.Duration, wire.Stamp) {
+	k, e := &am.checks, am.conn.engine
+	if date := e.date(); date != k.date || k.rough == 0 {
+		k.date, k.rough = date, e.Clock.Now()
+		k.roughStamp = e.stamp(k.rough)
+	}
+	return k.rough, k.roughStamp
 }
 
 // stamp returns the stamp for a time on the Engine's Clock, or 0 if the engine's calls have none.
@@ -56,7 +74,7 @@ func (am *ActiveMessages) isLate(d *Delivery, left time.Duration) bool {
 	if left == 0 || transit.Abs() > maxTransit {
 		return transit.Abs() > maxTransit
 	}
-	if transit < 0 { // Only a call with a deadline has an exact stamp.
+	if transit < 0 {
 		am.checks.usualLag += transit
 	}
 	return transit > max(left/2, minTransit)
@@ -104,8 +122,14 @@ func (d *Delivery) Late() bool { return d.check != 0 }
 
 // AwaitsCheck reports whether a Late call has yet to learn if its caller still waits. Nothing announces the end of that.
 func (am *ActiveMessages) AwaitsCheck(d *Delivery) bool {
-	now := am.conn.engine.Clock.Now()
-	return d.Incoming.open && am.checks.answered < d.check && now-d.arrived < checkPatience
+	now, call := am.conn.engine.Clock.Now(), d.Incoming
+	expired := call.Expiry != 0 && now >= call.Expiry
+	return call.open && !expired && am.checks.answered < d.check && now-d.arrived < checkPatience
+}
+
+// closedUnchecked reports whether this side has closed before a Late call's check was answered.
+func (am *ActiveMessages) closedUnchecked(d *Delivery) bool {
+	return am.checks.answered < d.check && (am.conn.closing || am.conn.engine.closeErr() != nil)
 }
 
 // countTransit takes the time that a Late call was on its way from its deadline, if a check has compared the clocks.

@@ -135,3 +135,29 @@ func TestLateCallOfAStoppedCallerWaitsOnlySoLong(t *testing.T) {
 		t.Error("the call is not started")
 	}
 }
+
+func TestLateCallIsNotStartedUncheckedAfterItsDeadlineOrAClose(t *testing.T) {
+	for name, then := range map[string]func(*lateRig){
+		"deadline": func(x *lateRig) { x.pass(51 * time.Millisecond) },
+		"close":    func(x *lateRig) { x.to.Close() },
+	} {
+		x := newLateRig(t, 0)
+		x.call(50 * time.Millisecond)
+		x.pass(time.Second)
+		x.to.Progress()
+		x.inbox.Next()
+		then(x)
+		if x.to.Active.AwaitsCheck(&x.inbox.Current) || x.to.Active.StartLate(x.inbox) {
+			t.Errorf("after the %s, the call waits or is started", name)
+		}
+	}
+}
+
+func TestLagFromTheHandshakeSavesTheFirstCheck(t *testing.T) {
+	x := newLateRig(t, time.Hour)
+	x.to.Active.SetClockLag(-time.Hour)
+	x.call(50 * time.Millisecond)
+	if started, late := x.next(); !started || late {
+		t.Errorf("started %v, late %v", started, late)
+	}
+}

@@ -20,9 +20,7 @@ type runClock run
 
 func (c *runClock) Now() time.Duration { return time.Duration(c.clock+1) * time.Millisecond }
 
-func (c *runClock) Until(deadline time.Time) (now, left time.Duration) {
-	return c.Now(), deadline.Sub(time.Time{}) - c.Now()
-}
+func (*runClock) At(deadline time.Time) time.Duration { return deadline.Sub(time.Time{}) }
 
 var errNoMemory = errors.New("the simulation refuses to allocate")
 

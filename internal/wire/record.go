@@ -78,6 +78,7 @@ type Hello struct {
 	Offers        []Offer  `json:"offers"`
 	Window        Credits  `json:"window"`
 	PeerTimeoutMS int64    `json:"peer_timeout_ms"`
+	UnixMS        int64    `json:"unix_ms,omitempty"` // The writer's clock, for the stamps of its calls.
 
 	// Cleartext says that the writer does without encrypted data, if the reader does too.
 	Cleartext bool `json:"cleartext,omitempty"`

@@ -57,8 +57,9 @@ type Side struct {
 type Result struct {
 	Link      transport.Link
 	Transport string
-	Passed    []wire.Offer // The better transports, and why each was passed over.
-	Window    wire.Credits // The credit that the peer grants.
+	Passed    []wire.Offer  // The better transports, and why each was passed over.
+	Window    wire.Credits  // The credit that the peer grants.
+	ClockLag  time.Duration // This side's clock was this far ahead of the peer's, when the peer's hello came.
 
 	Version  int           // The newest version that both sides speak.
 	Features wire.Features // The features that both sides have.
@@ -100,7 +101,7 @@ func (s Side) Dial(ctx context.Context, conn auth.Conn, host string) (_ Result, 
 		}
 		x.records = x.session
 	}
-	if err := x.write(wire.Record{Hello: x.mine}); err != nil {
+	if err := x.writeHello(); err != nil {
 		return Result{}, err
 	}
 	if err := x.readHello(); err != nil {
@@ -139,7 +140,7 @@ func (s Side) Answer(ctx context.Context, caller Caller) (_ Result, err error) {
 	if x.session != nil && !x.admitted() {
 		return Result{}, x.broken
 	}
-	if err := x.write(wire.Record{Hello: x.mine}); err != nil {
+	if err := x.writeHello(); err != nil {
 		return Result{}, err
 	}
 	return x.choose(x.theirs.Offers)
@@ -158,6 +159,11 @@ func (x *exchange) makeHello() {
 	for _, c := range x.Choices {
 		x.mine.Offers = append(x.mine.Offers, c.Offer())
 	}
+}
+
+func (x *exchange) writeHello() error {
+	x.mine.UnixMS = time.Now().UnixMilli()
+	return x.write(wire.Record{Hello: x.mine})
 }
 
 // withoutIP returns the choices as they are for a handshake on a Unix socket.
@@ -186,6 +192,7 @@ type exchange struct {
 	broken  error // The handshake has failed or been refused, so no further attempt can run.
 
 	diallerSpokeLast bool
+	clockLag         time.Duration
 }
 
 // maxOffers bounds the attempts that a peer can ask for.
@@ -204,7 +211,7 @@ func (x *exchange) readHello() error {
 		return errors.New("the peer's first record is no hello")
 	}
 	h := r.Hello
-	x.theirs = h
+	x.theirs, x.clockLag = h, time.Since(time.UnixMilli(h.UnixMS))
 	switch {
 	case h.OldestVersion > wire.NewestVersion || h.NewestVersion < wire.OldestVersion:
 		return fmt.Errorf("no protocol version in common: one side speaks %d to %d and the other %d to %d; %w",
@@ -266,7 +273,7 @@ func (x *exchange) endWithNoPath() error {
 
 func (x *exchange) result(link transport.Link, name string, passed []wire.Offer) Result {
 	r := Result{
-		Link: link, Transport: name, Passed: passed, Window: x.theirs.Window,
+		Link: link, Transport: name, Passed: passed, Window: x.theirs.Window, ClockLag: x.clockLag,
 		Version:   min(wire.NewestVersion, x.theirs.NewestVersion),
 		Features:  x.Features & x.theirs.Features,
 		Encrypted: x.ciphers != nil,
