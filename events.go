@@ -88,8 +88,12 @@ func (ep *Endpoint) watchFallbacks() {
 	if !ok {
 		return
 	}
-	link.OnFailure(func(rail transport.Rail) {
-		if ep.conn.SendErr() == nil { // A peer that is closing takes its rails away.
+	link.OnChange(func(rail transport.Rail) {
+		switch {
+		case rail.Reason == "":
+			ep.logEvent(eventlog.Fallbacks, slog.LevelInfo, "an RDMA rail is back", "it has passed its test",
+				slog.String("rail", rail.Name))
+		case ep.conn.SendErr() == nil: // A peer that is closing takes its rails away.
 			ep.logEvent(eventlog.Fallbacks, slog.LevelWarn, "an RDMA rail is lost", rail.Reason, slog.String("rail", rail.Name))
 		}
 	})

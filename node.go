@@ -68,8 +68,8 @@ func Open(cfg Config) (*Node, error) {
 }
 
 // open opens a node. It is in memory unless host is nil.
-func open(cfg Config, host memory.Host) (*Node, error) {
-	cfg, err := cfg.resolve()
+func open(cfg Config, host memory.Host) (_ *Node, err error) {
+	cfg, err = cfg.resolve()
 	if err != nil {
 		return nil, err
 	}
@@ -80,6 +80,11 @@ func open(cfg Config, host memory.Host) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer func() {
+		if err != nil {
+			closeTransports(choices)
+		}
+	}()
 	if err := requireOne(choices); err != nil {
 		return nil, err
 	}
@@ -161,6 +166,7 @@ func (n *Node) close(ctx context.Context) (first bool, err error) {
 	}
 	err = n.closeEndpoints(ctx)
 	n.driver.Stop()
+	closeTransports(n.side.Choices)
 	mapped.AwaitUnmaps()
 	n.watchdogDone.Wait()
 	if !n.events.Close(ctx) {

@@ -92,6 +92,7 @@ func Transports(cfg Config) ([]Transport, error) {
 	if err != nil {
 		return nil, fmt.Errorf("weft: %w", err)
 	}
+	defer closeTransports(choices)
 	list := make([]Transport, len(choices))
 	for i, c := range choices {
 		list[i] = Transport{Name: c.Name, Reason: c.Missing}
@@ -127,11 +128,21 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	}
 	for _, name := range permitted {
 		if !slices.Contains(names, name) {
+			closeTransports(choices)
 			known := strings.Join(names, ", ")
 			return nil, fmt.Errorf("%s names the unknown transport %q; the transports are %s", source, name, known)
 		}
 	}
 	return choices, nil
+}
+
+// closeTransports frees what probeTransports and the links have left open.
+func closeTransports(choices []handshake.Choice) {
+	for _, c := range choices {
+		if c.Close != nil {
+			c.Close()
+		}
+	}
 }
 
 // requireOne fails if no choice can be used.

@@ -12,7 +12,7 @@
 #undef ibv_query_port
 #undef ibv_reg_mr
 
-enum { RING = 1024, QPS = 64 };
+enum { RING = 4096, QPS = 64 };
 
 struct cq { struct ibv_cq v; unsigned head, tail, armed; struct ibv_wc ring[RING]; };
 struct srq { struct ibv_srq v; unsigned head, tail; struct { uint64_t id, address; } ring[RING]; };
@@ -32,10 +32,11 @@ static int leave(int result) { return __atomic_clear(&locked, __ATOMIC_RELEASE),
 
 long null_calls(void) { return calls; }
 
-static void complete(struct ibv_cq *v, uint64_t id, uint32_t length) {
+static void complete(struct ibv_qp *qp, uint64_t id, uint32_t length) {
+	struct ibv_cq *v = qp->send_cq;
 	struct cq *cq = (struct cq *)v;
 	struct ibv_wc *wc = &cq->ring[cq->tail++ % RING];
-	wc->wr_id = id, wc->byte_len = length;
+	wc->wr_id = id, wc->byte_len = length, wc->qp_num = qp->qp_num;
 	if (cq->armed) cq->armed = 0, eventfd_write(v->channel->fd, 1);
 }
 
@@ -47,9 +48,9 @@ static int post_send(struct ibv_qp *v, struct ibv_send_wr *wr, struct ibv_send_w
 			if (srq->head == srq->tail) return leave(ENOBUFS);
 			unsigned i = srq->head++ % RING;
 			memcpy((void *)srq->ring[i].address, (void *)wr->sg_list->addr, wr->sg_list->length);
-			complete(peer->v.recv_cq, srq->ring[i].id, wr->sg_list->length);
+			complete(&peer->v, srq->ring[i].id, wr->sg_list->length);
 		}
-		if (wr->send_flags & IBV_SEND_SIGNALED) complete(v->send_cq, wr->wr_id, 0);
+		if (wr->send_flags & IBV_SEND_SIGNALED) complete(v, wr->wr_id, 0);
 	}
 	return leave(0);
 }
@@ -83,7 +84,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *d) {
 }
 
 int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *attr) {
-	return *attr = (struct ibv_device_attr){.max_qp = QPS, .max_qp_wr = RING}, 0;
+	return *attr = (struct ibv_device_attr){.max_qp = QPS, .max_qp_wr = RING, .max_cqe = RING, .max_srq_wr = RING}, 0;
 }
 
 int ibv_query_port(struct ibv_context *c, uint8_t number, struct _compat_ibv_port_attr *attr) {

@@ -38,7 +38,9 @@ func (d *Driver) Add(m *Member) error {
 	}
 	if m.ported != nil {
 		port := m.ported.Join(m.slot, d.portWoke)
-		d.addPort(port)
+		if err := d.addPort(port); err != nil {
+			return err
+		}
 		if port.Awake() { // It may have woken before any of its links had joined.
 			d.portWoke()
 		}
@@ -73,12 +75,32 @@ func (d *Driver) add(m *Member) error {
 	return nil
 }
 
-func (d *Driver) addPort(port transport.Port) {
+// addPort adds a port unless it is there. The poller reports its descriptor by the complement of its index.
+func (d *Driver) addPort(port transport.Port) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if ports := *d.ports.Load(); !slices.Contains(ports, port) {
-		d.ports.Store(new(append(slices.Clone(ports), port)))
+	ports := *d.ports.Load()
+	if slices.Contains(ports, port) {
+		return nil
 	}
+	d.ports.Store(new(append(slices.Clone(ports), port)))
+	if waking, ok := port.(transport.WakingPort); ok && waking.Fd() >= 0 {
+		if err := d.poller.Add(waking.Fd(), ^len(ports), false); err != nil {
+			d.ports.Store(&ports)
+			return err
+		}
+	}
+	return nil
+}
+
+// drainPorts drains the ports among ids, which the poller has reported, and returns the slots of the links.
+func (d *Driver) drainPorts(ids []int) []int {
+	return slices.DeleteFunc(ids, func(id int) bool {
+		if id < 0 {
+			(*d.ports.Load())[^id].(transport.WakingPort).Drain()
+		}
+		return id < 0
+	})
 }
 
 // portWoke is called when a port stops being armed.

@@ -73,7 +73,7 @@ func (p *poller) serveDescriptors() (moved bool) {
 	if p.events == nil || len(p.events.IDs) == 0 {
 		return false
 	}
-	p.ready = p.driver.lookUp(p.ready[:0], p.events.IDs)
+	p.ready = p.driver.lookUp(p.ready[:0], p.driver.drainPorts(p.events.IDs))
 	p.events.IDs = p.events.IDs[:0]
 	p.checkDue = true // More may be on their way.
 	for _, m := range p.ready {

@@ -232,6 +232,9 @@ func (c *Conn) Sweep(now time.Duration) (again bool) {
 		c.Fail(err)
 	}
 	again = c.rdma != nil && c.rdma.Sweep(now) || again
+	if c.moverHasWork() {
+		c.guard.Poke()
+	}
 	return c.gpu.sweep(now) || again || keepsScratch
 }
 

@@ -101,11 +101,12 @@ type MultiRail interface {
 	// Rails lists the devices, including those that are not in use.
 	Rails() []Rail
 
-	// Failures counts the rails that were in use and have failed.
+	// Failures counts the times that a rail in use has failed.
 	Failures() int
 
-	// OnFailure has f called for each rail that fails from now on. f runs within a call of the Link's.
-	OnFailure(f func(Rail))
+	// OnChange has f called for each rail that fails from now on, and with no Reason for each that is taken up
+	// again. f runs within a call of the Link's.
+	OnChange(f func(Rail))
 }
 
 // Orphanable is a Link whose kernel can go on delivering queued data after the process has exited.

@@ -29,6 +29,9 @@ type Provider struct {
 	// on s.Tokens, the listener first. If Connect fails, the handshake tells the peer why and tries the next
 	// transport.
 	Connect func(s Setup) (Link, error)
+
+	// Close, unless it is nil, frees what the node's links have shared. It follows the last poll of the node.
+	Close func()
 }
 
 // Setup is what a Provider gets from the handshake.

@@ -218,7 +218,7 @@ func TestVerbsNamesTheLimitOnLockedMemory(t *testing.T) {
 	node := r.Open(weft.Config{Transports: []string{"verbs", "tcp"}, Insecure: true})
 	ep, _ := r.SpawnOn(node, testproc.Spec{Role: frugalRole})
 	r.Is(errors.New(ep.Path().String()), nil,
-		"tcp, eager", "the limit on locked memory is 64 KiB", "needs 716 KiB", "ulimit -l")
+		"tcp, eager", "the limit on locked memory is 64 KiB", "needs 536 KiB", "ulimit -l")
 	r.Echoes(ep, 1, 100)
 }
 

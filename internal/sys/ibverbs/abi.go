@@ -29,21 +29,29 @@ type context struct {
 	_           [5]uintptr
 	_           int32
 	asyncFd     int32 `c:"async_fd"`
+	vectors     int32 `c:"num_comp_vectors"`
 }
 
 // deviceAttr mirrors struct ibv_device_attr.
 type deviceAttr struct {
 	_             structs.HostLayout
-	_             [27]uint32
+	_             [24]uint32
+	vendor        uint32 `c:"vendor_id"`
+	_             [2]uint32
 	maxQP         int32 `c:"max_qp"`
 	maxQPWR       int32 `c:"max_qp_wr"`
-	_             [7]int32
+	_             [4]int32
+	maxCQE        int32 `c:"max_cqe"`
+	_             [2]int32
 	maxRdAtom     int32 `c:"max_qp_rd_atom"`
 	_             [2]int32
 	maxInitRdAtom int32 `c:"max_qp_init_rd_atom"`
 	_             int32
 	atomics       Atomics `c:"atomic_cap"`
-	_             [8]uint64
+	_             [12]int32
+	maxSRQWR      int32 `c:"max_srq_wr"`
+	_             int32
+	_             uint64
 }
 
 // Port mirrors the start of struct ibv_port_attr.
@@ -230,7 +238,9 @@ type Completion struct {
 	_      int32
 	Vendor uint32 `c:"vendor_err"`
 	Len    uint32 `c:"byte_len"`
-	_      [6]uint32
+	_      uint32
+	QP     uint32 `c:"qp_num"`
+	_      [4]uint32
 }
 
 // asyncEvent mirrors struct ibv_async_event.

@@ -50,6 +50,10 @@ type Device struct {
 	Queues   int // The device supports this many QPs.
 	Requests int // One work queue holds at most this many work requests.
 
+	Vendor         uint32
+	Completions    int // One completion queue holds at most this many.
+	SharedRequests int // A shared receive queue holds at most this many work requests. It is 0 if there is none.
+
 	context, pd uintptr // These are the ibv_context and the ibv_pd.
 	adopted     bool    // Another library owns the context.
 	ops         context // This is a copy of the ibv_context, for its function pointers.
@@ -91,6 +95,7 @@ func (d *Device) prepare() (_ *Device, err error) {
 	}
 	d.Atomics, d.Reads = attr.atomics, int(min(attr.maxRdAtom, attr.maxInitRdAtom))
 	d.Queues, d.Requests = int(attr.maxQP), int(attr.maxQPWR)
+	d.Vendor, d.Completions, d.SharedRequests = attr.vendor, int(attr.maxCQE), int(attr.maxSRQWR)
 	return d, nil
 }
 

@@ -16,7 +16,7 @@ var library struct {
 	sync.Mutex
 	ffi.Library
 
-	getCQEvent ffi.Func
+	getCQEvent, ackCQEvents ffi.Func
 }
 
 // Load opens the library, unless an earlier call has. WEFT_LIBIBVERBS names its file.
@@ -37,6 +37,7 @@ func Load() error {
 	}
 	library.Library = opened
 	library.getCQEvent = opened.Find("ibv_get_cq_event")
+	library.ackCQEvents = opened.Find("ibv_ack_cq_events")
 	return nil
 }
 

@@ -63,52 +63,75 @@ func (c *Caller) PollCQ(cq CQ, into []Completion) ([]Completion, error) {
 	return into[:n], nil
 }
 
-// ReqNotifyCQ arms the CQ, so that its Fd becomes readable at the next completion.
+// ReqNotifyCQ arms the CQ, so that its channel becomes readable at the next completion.
 func (c *Caller) ReqNotifyCQ(cq CQ) error {
 	return failure("ibv_req_notify_cq", c.call(c.ops.notifyCQ, cq.Handle, 0, 0))
 }
 
-// CQ is a completion queue with a completion channel of its own.
-type CQ struct {
-	Handle        uintptr
-	Fd            int
-	channel       uintptr
-	unackedEvents uint32 // Close acknowledges these events all at once, since that takes a lock.
+// Channel is a completion channel. Its descriptor does not block.
+type Channel struct {
+	Fd     int
+	handle uintptr
 }
 
-// NewCQ returns a queue for size completions.
-func (d *Device) NewCQ(size int) (cq CQ, err error) {
-	cq.channel, err = create("ibv_create_comp_channel", d.context)
+// NewChannel returns a completion channel.
+func (d *Device) NewChannel() (c Channel, err error) {
+	c.handle, err = create("ibv_create_comp_channel", d.context)
 	if err != nil {
-		return cq, err
+		return Channel{}, err
 	}
-	cq.Fd = int(ffi.At[compChannel](cq.channel).fd)
-	if err = syscall.SetNonblock(cq.Fd, true); err == nil {
-		cq.Handle, err = create("ibv_create_cq", d.context, uintptr(size), 0, cq.channel, 0)
+	c.Fd = int(ffi.At[compChannel](c.handle).fd)
+	if err := syscall.SetNonblock(c.Fd, true); err != nil {
+		c.Close()
+		return Channel{}, err
 	}
-	if err != nil {
-		cq.Close()
-		return CQ{}, err
-	}
-	return cq, nil
+	return c, nil
 }
 
-// GetCQEvent consumes a completion event from the CQ's channel, and reports whether there was one.
-func (c *Caller) GetCQEvent(cq *CQ) bool {
-	if c.call(uintptr(library.getCQEvent), cq.channel, c.scratch, c.scratch+8) != 0 {
+// TakeEvent consumes and acknowledges a completion event, and reports whether there was one.
+func (c *Caller) TakeEvent(channel Channel) bool {
+	if c.call(uintptr(library.getCQEvent), channel.handle, c.scratch, c.scratch+8) != 0 {
 		return false
 	}
-	cq.unackedEvents++
+	c.call(uintptr(library.ackCQEvents), *ffi.At[uintptr](c.scratch), 1, 0)
 	return true
 }
 
-// Close destroys the CQ. Its QP must be destroyed first.
-func (cq CQ) Close() {
-	if cq.unackedEvents > 0 {
-		library.Find("ibv_ack_cq_events").Call(cq.Handle, uintptr(cq.unackedEvents))
+// Close destroys the channel. Its CQs must be destroyed first.
+func (c Channel) Close() { destroy("ibv_destroy_comp_channel", c.handle) }
+
+// CQ is a completion queue.
+type CQ struct {
+	Handle  uintptr
+	Channel // It is zero unless the CQ has a channel of its own.
+}
+
+// NewCQ returns a queue for size completions, with a channel of its own.
+func (d *Device) NewCQ(size int) (CQ, error) {
+	channel, err := d.NewChannel()
+	if err != nil {
+		return CQ{}, err
 	}
+	cq, err := d.NewCQOn(channel, size)
+	if err != nil {
+		channel.Close()
+		return CQ{}, err
+	}
+	cq.Channel = channel
+	return cq, nil
+}
+
+// NewCQOn returns a queue for size completions. The processes of a host spread over the device's interrupts.
+func (d *Device) NewCQOn(channel Channel, size int) (cq CQ, err error) {
+	vector := os.Getpid() % max(int(d.ops.vectors), 1)
+	cq.Handle, err = create("ibv_create_cq", d.context, uintptr(size), 0, channel.handle, uintptr(vector))
+	return cq, err
+}
+
+// Close destroys the CQ. Its QPs must be destroyed first.
+func (cq CQ) Close() {
 	destroy("ibv_destroy_cq", cq.Handle)
-	destroy("ibv_destroy_comp_channel", cq.channel)
+	cq.Channel.Close()
 }
 
 // SRQ is a shared receive queue.

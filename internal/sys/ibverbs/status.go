@@ -59,6 +59,7 @@ const (
 	QPBadRequest  EventKind = 2
 	QPAccessError EventKind = 3
 	DeviceFatal   EventKind = 8
+	PortUp        EventKind = 9
 	PortDown      EventKind = 10
 	SRQError      EventKind = 14
 	LastReceive   EventKind = 16 // A QP in the error state will take no more work requests from its SRQ.

@@ -138,7 +138,7 @@ func (c *cmChannel) receive(into []byte) (n int, err error) {
 
 func (c *cmChannel) await(into []byte) (int, error) {
 	for over := false; !c.closed.Load(); {
-		c.receiver.GetCQEvent(&c.cq)
+		c.receiver.TakeEvent(c.cq.Channel)
 		if err := c.receiver.ReqNotifyCQ(c.cq); err != nil {
 			return 0, err
 		}

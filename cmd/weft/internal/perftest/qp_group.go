@@ -357,7 +357,7 @@ func (g *qpGroup) waitForEvent(most time.Duration) error {
 		return g.call.ReqNotifyCQ(g.cq)
 	}
 	fds := [...]unix.PollFd{{Fd: int32(g.cq.Fd), Events: unix.POLLIN}}
-	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && g.call.GetCQEvent(&g.cq) {
+	if n, _ := unix.Poll(fds[:], int(most.Milliseconds())); n > 0 && g.call.TakeEvent(g.cq.Channel) {
 		g.armed = false
 	}
 	return nil

@@ -113,16 +113,18 @@ func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) 
 }
 
 func connect(s transport.Setup, timeout time.Duration) (transport.Link, error) {
-	link, err := packet.New(s)
+	port := new(packet.Port)
+	link, err := port.New(s)
 	if err != nil {
 		return nil, err
 	}
-	link.Timeout = timeout
+	link.Timeout, link.OnClose = timeout, port.Close
+	link.LimitWindow(window)
 	var r *endpointRail
 	var provider string
 	err = withOffer(s.Context, s.Local().String(), func(o libfabric.Offer) (err error) {
 		provider = o.Provider
-		r, err = newRail(o, link)
+		r, err = newRail(o, port, link)
 		return err
 	})
 	if err == nil {
@@ -132,7 +134,7 @@ func connect(s transport.Setup, timeout time.Duration) (transport.Link, error) {
 		link.Mask, err = r.exchangeAddresses(s, provider)
 	}
 	if err == nil {
-		err = r.testPath(s.Context, link.Memory[:1])
+		err = r.testPath(s.Context)
 	}
 	if err != nil {
 		link.Close()
@@ -187,13 +189,19 @@ func parseToken(token []byte, provider string) (share uint64, address []byte, er
 const maxTestWait = 3 * time.Second
 
 // testPath returns when a test packet has gone each way. Some providers connect only now.
-func (r *endpointRail) testPath(ctx context.Context, packet []byte) error {
+func (r *endpointRail) testPath(ctx context.Context) error {
+	test, key, err := r.link.TestPacket(r, false)
+	if err != nil {
+		return err
+	}
 	sent, heard := false, false
 	for began := sys.Now(); !sent || !heard || r.Sending(); time.Sleep(50 * time.Microsecond) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		sent = sent || r.Send(0, packet, false)
+		if !sent {
+			_, sent = r.Send(test, key, false)
+		}
 		packets, err := r.Poll(nil)
 		for _, p := range packets {
 			heard = true

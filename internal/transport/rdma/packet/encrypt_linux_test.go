@@ -58,10 +58,11 @@ func proxiedSetups(t *testing.T) ([2]transport.Setup, *relaytest.Tap) {
 func TestSideChannelAndFailoverToTCPAreEncrypted(t *testing.T) {
 	setups, proxy := proxiedSetups(t)
 	random := rand.New(rand.NewPCG(1, 0))
-	rails := [2]*fakeRail{{t: t, random: random, buffers: Buffers}, {t: t, random: random, buffers: Buffers}}
+	rails := [2]*fakeRail{{t: t, random: random}, {t: t, random: random}}
 	var ends [2]*end
 	for i, s := range setups {
-		l, err := New(s)
+		port, _ := newPort(t)
+		l, err := port.New(s)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -11,7 +11,7 @@ func TestBothSidesReportAFailedRailOnce(t *testing.T) {
 	ends := newEnds(t, 1, 2, false)
 	var reasons []string
 	for _, e := range ends {
-		e.OnFailure(func(r transport.Rail) { reasons = append(reasons, r.Reason) })
+		e.OnChange(func(r transport.Rail) { reasons = append(reasons, r.Reason) })
 	}
 	err := exchange(ends, 400, func(step int) {
 		if step == 50 {

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftcomm/weft/internal/sys/headroom"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/tcp"
 	"github.com/weftcomm/weft/internal/wire"
@@ -15,34 +15,43 @@ import (
 
 // Link is a transport.Link over Rails.
 type Link struct {
-	// Memory holds the packets that are sent. Each Rail must be able to read it.
-	Memory []byte
+	// Waker is for the Devices of its Rails to call.
+	Waker Waker
 
 	// Mover is the RDMA mover that Caps reports, or nil.
 	Mover transport.Mover
 
-	// Timeout is how long a Rail without Fds may hold a packet back. If it is 0, there is no limit.
+	// OnClose, unless it is nil, is called when the link has closed its Rails.
+	OnClose func()
+
+	// Timeout is how long a Rail that is Polled may hold a packet back. If it is 0, there is no limit.
 	Timeout time.Duration
 
 	// Mask is a secret that both sides have, for Rails that accept packets from anyone. Each header is XORed
 	// with it, and a packet whose header then makes no sense is dropped as foreign.
 	Mask uint64
 
-	memoryRefs atomic.Int32 // The users of Memory other than the link itself.
+	port       *Port
+	dialled    bool
+	peerWindow int // See LimitWindow.
 
-	rails  []*railState
-	live   []*railState     // The rails that have not failed.
-	unused []transport.Rail // The devices that were passed over.
-	fault  error
+	rails    []*railState
+	live     []*railState     // The rails that have not failed.
+	unused   []transport.Rail // The devices that were passed over.
+	failures int
+	revivals int // This many of rails have a revival.
+	fault    error
 
-	onFailure func(transport.Rail) // It may be nil.
+	onChange func(transport.Rail) // It may be nil.
 
 	side      transport.Link // The side channel: the handshake's TCP connection.
 	sideFault error
 	mayUseTCP bool
-	sinceSide int // Polls since the side channel was last polled.
+	sinceSide int         // Polls since the side channel was last polled.
+	sideDue   atomic.Bool // Its descriptor has been reported.
 
 	sender
+	window
 	receiver
 	sleeper
 	stall stallTimer
@@ -51,43 +60,68 @@ type Link struct {
 // railState is a Rail with its index in the link, which is the same on both sides.
 type railState struct {
 	Rail
-	name   string
-	index  int
-	failed error
+	name        string
+	index, slot int
+	failed      error
+	since       time.Duration // The rail was set up at this time.
+
+	// See revive_linux.go for these.
+	epoch          uint64
+	revival        *revival
+	retryAt, pause time.Duration
+}
+
+func newRailState(r Rail, index int) *railState {
+	return &railState{Rail: r, name: r.Name(), index: index, slot: r.Slot(), since: sys.Now()}
 }
 
 // New returns a Link to which Rails are yet to be added.
-func New(s transport.Setup) (*Link, error) {
-	// The link holds the connection, an epoll set and a timer.
-	if err := headroom.Descriptors(3); err != nil {
-		return nil, err
-	}
+func (p *Port) New(s transport.Setup) (*Link, error) {
 	side, err := tcp.Provider().Connect(s)
 	if err != nil {
 		return nil, err
 	}
-	return newWithSide(side, s.MayUseTCP)
+	return p.newWithSide(side, s)
 }
 
 // newWithSide is New for a side channel that is already a link. It takes that link over.
-func newWithSide(side transport.Link, mayUseTCP bool) (l *Link, err error) {
-	l = &Link{side: side, mayUseTCP: mayUseTCP}
-	if err = l.openSleep(side.Fd()); err == nil {
-		l.Memory, err = headroom.MapPrivate(memorySize)
-	}
+func (p *Port) newWithSide(side transport.Link, s transport.Setup) (*Link, error) {
+	own, err := p.newBlock(OwnSize)
 	if err != nil {
-		l.Close()
+		side.Close()
 		return nil, err
 	}
+	l := &Link{port: p, side: side, mayUseTCP: s.MayUseTCP, dialled: s.Dialled, peerWindow: MaxWindow}
+	l.Waker.port, l.own = p, own
+	l.arrived = make([]receivedPacket, MinWindow)
+	for i := range l.acks {
+		l.acks[i] = slot{buffer: buffer{own.Bytes[i*headerSize:][:headerSize], own}, size: headerSize}
+	}
+	l.useOwnBlock()
 	return l, nil
 }
 
-// Add takes over a Rail that works. Both sides add theirs in the same order.
+// Add takes over a Rail that works, even if it fails. Both sides add theirs in the same order.
 func (l *Link) Add(r Rail) error {
-	m := &railState{Rail: r, name: r.Name(), index: len(l.rails)}
+	m := newRailState(r, len(l.rails))
 	l.rails, l.live = append(l.rails, m), append(l.live, m)
-	l.polled = l.polled || len(r.Fds()) == 0
-	return l.watch(r.Fds())
+	if r.Polled() && !l.polled {
+		l.polled = true
+		if err := l.openTimer(); err != nil {
+			return err
+		}
+	}
+	return l.register(r)
+}
+
+// register lets a Rail read all the memory that the link sends from.
+func (l *Link) register(r Rail) error {
+	for _, b := range l.blocks() {
+		if err := b.Register(r.Slot()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // PassOver records a device that is not added, and why, for Rails to report.
@@ -110,17 +144,16 @@ func (l *Link) Rails() (all []transport.Rail) {
 }
 
 // Failures implements transport.MultiRail.
-func (l *Link) Failures() (n int) {
-	for _, m := range l.rails {
-		if m.failed != nil {
-			n++
-		}
-	}
-	return n
-}
+func (l *Link) Failures() int { return l.failures }
 
-// OnFailure implements transport.MultiRail.
-func (l *Link) OnFailure(f func(transport.Rail)) { l.onFailure = f }
+// OnChange implements transport.MultiRail.
+func (l *Link) OnChange(f func(transport.Rail)) { l.onChange = f }
+
+func (l *Link) announce(r transport.Rail) {
+	if l.onChange != nil {
+		l.onChange(r)
+	}
+}
 
 func (l *Link) overTCP() bool { return len(l.live) == 0 && l.mayUseTCP }
 
@@ -137,11 +170,12 @@ func (l *Link) fail(m *railState, why error) {
 		return
 	}
 	m.failed = why
-	if l.onFailure != nil {
-		l.onFailure(transport.Rail{Name: m.name, Reason: why.Error()})
+	l.failures++
+	if sys.Now()-m.since >= steadyTime {
+		m.pause = 0
 	}
+	l.announce(transport.Rail{Name: m.name, Reason: why.Error()})
 	l.copyOut(m)
-	l.unwatch(m.Fds(), l.rails)
 	m.Close()
 	l.live = l.live[:0]
 	var reasons []string
@@ -152,11 +186,16 @@ func (l *Link) fail(m *railState, why error) {
 			reasons = append(reasons, m.name+": "+m.failed.Error())
 		}
 	}
-	l.queueSide(wire.Header{Kind: railFailed, A: uint64(m.index)}, []byte(why.Error()))
+	l.reportFailure(m, why)
 	if len(l.live) == 0 && !l.mayUseTCP && !l.malformed {
 		l.fault = fmt.Errorf("every device has failed, and TCP may not stand in (%s)", strings.Join(reasons, "; "))
 	}
 	l.markLost(m)
+}
+
+func (l *Link) reportFailure(m *railState, why error) {
+	text := why.Error()
+	l.queueSide(m.header(railFailed), []byte(text[:min(len(text), maxReason)]))
 }
 
 // pollRails takes in the packets that have arrived on every Rail.
@@ -165,17 +204,23 @@ func (l *Link) pollRails() (found bool) {
 		if m.failed != nil {
 			continue
 		}
-		var err error
-		l.packets, err = m.Poll(l.packets[:0])
-		for _, p := range l.packets {
-			l.receive(m, p)
-		}
-		found = found || len(l.packets) > 0 || err != nil
+		got, err := l.pollRail(m)
+		found = found || got || err != nil
 		if err != nil {
 			l.fail(m, err)
 		}
 	}
-	return found
+	return l.revivals > 0 && l.pollRevivals() || found
+}
+
+func (l *Link) pollRail(m *railState) (found bool, err error) {
+	l.packets, err = m.Poll(l.packets[:0])
+	for _, p := range l.packets {
+		l.receive(m, p)
+	}
+	found = len(l.packets) > 0
+	clear(l.packets)
+	return found, err
 }
 
 // sideEvery is the number of polls after which a link that is busy or spinning polls the side channel.
@@ -184,8 +229,11 @@ const sideEvery = 256
 // Poll implements transport.Link.
 func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	l.sinceSide++
-	if l.armed || l.sinceSide >= sideEvery || len(l.live) == 0 {
-		l.armed, found = false, l.pollSide()
+	if l.armed {
+		l.disarm()
+	}
+	if l.sinceSide >= sideEvery || l.sideDue.Load() || len(l.live) == 0 {
+		found = l.pollSide()
 	}
 	if !l.ready() {
 		found = l.pollRails() || found
@@ -204,32 +252,35 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	return false, cmp.Or(l.fault, l.sideFault)
 }
 
-// Sweep implements transport.Link.
-func (l *Link) Sweep(now time.Duration) (bool, error) { return l.side.Sweep(now) }
+// Sweep implements transport.Link. It acknowledges the last packets, so that the peer can give its slabs back.
+func (l *Link) Sweep(now time.Duration) (again bool, err error) {
+	again = l.sweepWindow(now)
+	again = l.sweepRails(now) || again
+	l.mustAck = l.mustAck || l.reported != l.consumed
+	if l.unsent() {
+		l.Waker.Wake()
+	}
+	sideAgain, err := l.side.Sweep(now)
+	return again || sideAgain, err
+}
 
 // Close implements transport.Link.
 func (l *Link) Close() {
+	l.Waker.armed.Store(false)
+	for _, m := range l.rails {
+		l.dropRevival(m)
+	}
 	for _, m := range l.live {
+		l.copyOut(m)
 		m.Close()
 	}
 	l.live, l.mayUseTCP = nil, l.overTCP() // Rails must not begin to list TCP now.
 	l.side.Close()
-	l.closeSleep()
-	if l.Memory != nil {
-		l.unrefMemory(l.Memory)
-		l.Memory = nil
-	}
-}
-
-// KeepMemory keeps Memory mapped after Close, until release is called. That may be on any goroutine.
-func (l *Link) KeepMemory() (release func()) {
-	l.memoryRefs.Add(1)
-	memory := l.Memory
-	return func() { l.unrefMemory(memory) }
-}
-
-func (l *Link) unrefMemory(memory []byte) {
-	if l.memoryRefs.Add(-1) < 0 {
-		headroom.Unmap(memory)
+	l.closeTimer()
+	l.releaseSlabs()
+	l.own.Release()
+	l.own = nil
+	if l.OnClose != nil {
+		l.OnClose()
 	}
 }

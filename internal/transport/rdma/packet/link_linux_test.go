@@ -16,93 +16,12 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// fakeRail reads a packet from the link's memory only when it delivers it, as a device
-// does, and fails the test if the receiver is not ready.
-type fakeRail struct {
-	t      *testing.T
-	random *rand.Rand
-	peer   *fakeRail
-
-	queued, flying []fakeSend
-	buffers, owed  int
-	packets        int
-	broken, closed bool
-	failsPosts     bool
-	losesAll       bool
-	neverCompletes bool
-}
-
-type fakeSend struct {
-	slot   int
-	packet []byte
-	again  bool
-}
-
-func (*fakeRail) Name() string { return "fake" }
-
-func (r *fakeRail) Send(slot int, packet []byte, again bool) bool {
-	if r.random.IntN(10) == 0 {
-		return false
-	}
-	r.queued = append(r.queued, fakeSend{slot, packet, again})
-	return true
-}
-
-func (r *fakeRail) Busy(slot int) bool {
-	is := func(s fakeSend) bool { return s.slot == slot && s.again }
-	return r.neverCompletes || slices.ContainsFunc(r.flying, is) || slices.ContainsFunc(r.queued, is)
-}
-
-func (r *fakeRail) Repost(int) { r.owed++ }
-
-func (r *fakeRail) Flush(buffers bool) {
-	if r.failsPosts && len(r.queued) > 0 {
-		r.broken, r.queued = true, nil
-	}
-	if r.losesAll {
-		r.queued = nil
-	}
-	r.peer.buffers -= len(r.queued)
-	if r.peer.buffers < 0 && !r.peer.closed {
-		r.t.Fatal("the receiver may not be ready")
-	}
-	r.flying, r.queued = append(r.flying, r.queued...), nil
-	if buffers {
-		r.buffers, r.owed = r.buffers+r.owed, 0
-	}
-}
-
-func (r *fakeRail) Poll(into []Packet) ([]Packet, error) {
-	if r.closed {
-		r.t.Fatal("a rail was polled after Close")
-	}
-	from := r.peer
-	for n := r.random.IntN(len(from.flying) + 1); n > 0 && !from.closed && !from.broken && !r.broken; n-- {
-		i := r.random.IntN(len(from.flying))
-		into = append(into, Packet{Bytes: bytes.Clone(from.flying[i].packet)})
-		from.flying = slices.Delete(from.flying, i, i+1)
-		r.packets++
-	}
-	return into, r.Fault()
-}
-
-func (r *fakeRail) Fault() error {
-	if r.broken {
-		return errors.New("unplugged")
-	}
-	return nil
-}
-
-func (*fakeRail) Fds() []int      { return nil }
-func (*fakeRail) Arm()            {}
-func (r *fakeRail) Sending() bool { return len(r.flying) > 0 || r.neverCompletes }
-func (r *fakeRail) Close()        { r.closed = true }
-
 // end is one side of a test. Frame n has a size and bytes that follow from n.
 type end struct {
 	*Link
 	t             *testing.T
 	random        *rand.Rand
+	device        *fakeDevice
 	fakes         []*fakeRail
 	posted, taken uint64
 }
@@ -135,6 +54,21 @@ func (e *end) Frame(h wire.Header, payload []byte) bool {
 func (*end) Room(uint64, uint64, int) [][]byte { return nil }
 func (*end) Filled(uint64, int) bool           { return true }
 
+// newPort returns a port with one device, and checks in the end that all its memory is freed.
+func newPort(t *testing.T) (*Port, *fakeDevice) {
+	port, device := new(Port), new(fakeDevice)
+	if _, err := port.Attach(device); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		port.Close()
+		if device.registered != 0 || len(port.memory.all) != 0 {
+			t.Errorf("%d blocks and %d registrations are left", len(port.memory.all), device.registered)
+		}
+	})
+	return port, device
+}
+
 func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 	t.Helper()
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -143,23 +77,24 @@ func newEnds(t *testing.T, seed uint64, rails int, tcp bool) (ends [2]*end) {
 		if err := side.AddBell(); err != nil {
 			t.Fatal(err)
 		}
-		l, err := newWithSide(side, tcp)
+		port, device := newPort(t)
+		l, err := port.newWithSide(side, transport.Setup{MayUseTCP: tcp, Dialled: i == 0})
 		if err != nil {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() {
-			if l.Memory != nil {
+			if l.own != nil {
 				l.Close()
 			}
 		})
 		// The counts start just short of wrapping.
-		const start = 1<<32 - 3*window
-		l.acked, l.sent, l.sealed = start, start, start
-		l.consumed, l.reposted, l.reported, l.expected = start, start, start, start
-		ends[i] = &end{Link: l, t: t, random: random}
+		const start = 1<<32 - 100
+		l.freed, l.acked, l.sent, l.sealed, l.asked = start, start, start, start, start
+		l.consumed, l.reported, l.expected = start, start, start
+		ends[i] = &end{Link: l, t: t, random: random, device: device}
 	}
 	for range rails {
-		a, b := &fakeRail{t: t, random: random, buffers: Buffers}, &fakeRail{t: t, random: random, buffers: Buffers}
+		a, b := &fakeRail{t: t, random: random}, &fakeRail{t: t, random: random}
 		a.peer, b.peer = b, a
 		ends[0].fakes, ends[1].fakes = append(ends[0].fakes, a), append(ends[1].fakes, b)
 		if err := errors.Join(ends[0].Add(a), ends[1].Add(b)); err != nil {
@@ -205,7 +140,7 @@ func TestNothingIsLostDoubledOrReorderedAsRailsFail(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			rails := 1 + int(seed%3)
 			ends, failures := newEnds(t, seed, rails, true), int(seed/3)%(rails+1)
-			ends[0].polled, ends[1].polled = seed%2 == 0, seed%2 == 0 // else as if they had Fds
+			ends[0].polled, ends[1].polled = seed%2 == 0, seed%2 == 0 // else as if they had descriptors
 			order, failed := ends[0].random.Perm(rails), 0
 			err := exchange(ends, 400, func(int) {
 				if e := ends[ends[0].random.IntN(2)]; failed < failures && e.random.IntN(60) == 0 {
@@ -304,7 +239,7 @@ func TestForeignPacketsAreDropped(t *testing.T) {
 	to := ends[0]
 	to.Mask, ends[1].Mask = 0x0123456789abcdef, 0x0123456789abcdef
 	err := exchange(ends, 200, func(int) {
-		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed)|uint64(to.acked)<<32)
+		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed<<1)|uint64(to.acked)<<32)
 		to.receive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
 	})
 	if err != nil {
@@ -379,7 +314,7 @@ func FuzzPackets(f *testing.F) {
 	f.Fuzz(func(t *testing.T, input []byte) {
 		e := newEnds(t, 0, 1, true)[0]
 		for start := e.consumed; len(input) >= 4; input = input[4:] {
-			p := binary.LittleEndian.AppendUint32(nil, start+uint32(input[0]))
+			p := binary.LittleEndian.AppendUint32(nil, start<<1+uint32(input[0])*5)
 			p = binary.LittleEndian.AppendUint32(p, start-uint32(int8(input[1])))
 			p = append(wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, int(input[2])<<9), noise[:PacketSize]...)
 			e.receive(nil, Packet{Bytes: p[:int(input[3])*32]})

@@ -14,14 +14,14 @@ import (
 // receiver is the receiving state of a Link. Its counts are of packets, and wrap.
 type receiver struct {
 	consumed  uint32 // Packets whose frames have all been delivered.
-	reposted  uint32 // Packets whose buffers are posted again, so that they may be acknowledged.
 	reported  uint32 // Packets that have been acknowledged to the peer.
-	mustAck   bool   // An acknowledgement is due at once, after a Fin or the failure of a rail.
+	mustAck   bool   // An acknowledgement is due at once.
+	finCame   bool   // The peer waits for the acknowledgement of its last packet.
 	malformed bool   // The peer has sent a malformed packet.
 
-	arrived [window]receivedPacket // Indexed by the packet's number, modulo window.
-	packets []Packet               // Scratch space for Rail.Poll.
-	peeked  int                    // The size in bytes of the frame that Peek returned.
+	arrived []receivedPacket // Indexed by the packet's number, modulo the length, which is a power of two.
+	packets []Packet         // Scratch space for Rail.Poll.
+	peeked  int              // The size in bytes of the frame that Peek returned.
 
 	// A frame that continues in the next packet has this header, lacks missing bytes, and has partial so far.
 	header  wire.Header
@@ -33,57 +33,77 @@ type receivedPacket struct {
 	body []byte     // The part that is not yet delivered, or nil if the packet has not come.
 	on   *railState // The rail whose buffer holds body, or nil if body is a copy.
 	id   int        // The ID of that buffer.
+	asks bool       // It asks for an acknowledgement.
 }
 
+func (l *Link) arrival(seq uint32) *receivedPacket { return &l.arrived[seq&uint32(len(l.arrived)-1)] }
+
 // ready reports whether the next packet in order has arrived.
-func (l *Link) ready() bool { return l.arrived[l.consumed%window].body != nil && !l.malformed }
+func (l *Link) ready() bool { return l.arrival(l.consumed).body != nil && !l.malformed }
 
 // failMalformed ends a link whose peer has broken the packet protocol.
 func (l *Link) failMalformed() { l.malformed, l.fault = true, errors.New("it sent a malformed packet") }
 
-// parse decodes a packet's header. ours is false for a test packet, and for a foreign one; see Link.Mask.
-func (l *Link) parse(p []byte) (seq, count uint32, ours bool) {
+// parse decodes a packet's header. ahead is its number less that of the next to be consumed. ours is false for
+// a test packet, and for a foreign one; see Link.Mask.
+func (l *Link) parse(p []byte) (ahead int, asks bool, count uint32, ours bool) {
 	if len(p) < headerSize {
-		return 0, 0, false
+		return 0, false, 0, false
 	}
 	header := binary.LittleEndian.Uint64(p) ^ l.Mask
-	seq, count = uint32(header), uint32(header>>32)
+	first, count := uint32(header), uint32(header>>32)
+	ahead = int(int32(first-l.consumed<<1) >> 1)
 	const oldest = 1 << 24 // A packet that is delayed has an old count.
-	next, bare := seq-l.consumed+2*window <= 4*window, seq == 0 && len(p) == headerSize
-	return seq, count, l.Mask == 0 || l.sent-count <= oldest && (next || bare)
+	next, bare := max(ahead, -ahead) <= 2*MaxWindow, first == 0 && len(p) == headerSize
+	return ahead, first&1 != 0, count, l.Mask == 0 || l.sent-count <= oldest && (next || bare)
 }
 
 // receive stores a packet until its turn comes. If m is nil, the packet came over the side channel, and its
 // bytes are valid only during the call.
 func (l *Link) receive(m *railState, p Packet) {
-	seq, count, ours := l.parse(p.Bytes)
+	ahead, asks, count, ours := l.parse(p.Bytes)
 	if ours {
 		l.acknowledge(count)
 	}
-	if ours && len(p.Bytes) > headerSize {
-		switch a, ahead := &l.arrived[seq%window], int32(seq-l.consumed); {
-		case ahead >= window:
-			l.failMalformed()
-		case ahead < 0 || a.body != nil: // It is a duplicate, sent again after a failure.
-		case m == nil:
-			*a = receivedPacket{body: slices.Clone(p.Bytes[headerSize:])}
-			return
-		default:
-			*a = receivedPacket{p.Bytes[headerSize:], m, p.ID}
-			return
+	switch {
+	case !ours || len(p.Bytes) == headerSize:
+	case ahead >= MaxWindow:
+		l.failMalformed()
+	case ahead < 0: // It is a duplicate, sent again after a failure.
+	default:
+		a := l.placeFor(ahead)
+		if a.body != nil { // So is this.
+			break
+		}
+		*a = receivedPacket{p.Bytes[headerSize:], m, p.ID, asks}
+		if m == nil {
+			a.body = slices.Clone(a.body)
+		}
+		return
+	}
+	if m != nil {
+		m.Repost(p.ID)
+	}
+}
+
+// placeFor returns the place of the packet that is so far ahead of the next.
+func (l *Link) placeFor(ahead int) *receivedPacket {
+	for ahead >= len(l.arrived) {
+		old := l.arrived
+		l.arrived = make([]receivedPacket, 2*len(old))
+		for i := range uint32(len(old)) {
+			*l.arrival(l.consumed + i) = old[(l.consumed+i)&uint32(len(old)-1)]
 		}
 	}
-	if m != nil { // The packet will never be acknowledged, so its buffer is reposted at once.
-		m.Repost(p.ID)
-		m.Flush(true)
-	}
+	return l.arrival(l.consumed + uint32(ahead))
 }
 
 // copyOut copies the undelivered packets out of the buffers of a Rail that is about to close.
 func (l *Link) copyOut(m *railState) {
 	for i := range l.arrived {
 		if a := &l.arrived[i]; a.on == m {
-			*a = receivedPacket{body: slices.Clone(a.body)}
+			a.body, a.on = slices.Clone(a.body), nil
+			m.Repost(a.id)
 		}
 	}
 }
@@ -92,7 +112,7 @@ func (l *Link) copyOut(m *railState) {
 func (l *Link) deliver(s transport.Sink) {
 	sys.RaceSync()
 	for more := true; more && l.ready(); {
-		a := &l.arrived[l.consumed%window]
+		a := l.arrival(l.consumed)
 		if l.missing == 0 {
 			if len(a.body) < wire.HeaderSize {
 				l.failMalformed()
@@ -113,28 +133,22 @@ func (l *Link) deliver(s transport.Sink) {
 			payload = l.partial
 		}
 		if l.missing == 0 {
-			l.mustAck = l.mustAck || l.header.Kind == wire.Fin
+			l.finCame = l.finCame || l.header.Kind == wire.Fin
 			more = s.Frame(l.header, payload)
 		}
 		if len(a.body) == 0 {
 			l.consume(a)
 		}
 	}
-	l.repostIfDue()
 }
 
 func (l *Link) consume(a *receivedPacket) {
 	if a.on != nil {
 		a.on.Repost(a.id)
 	}
+	l.mustAck = l.mustAck || a.asks || l.finCame
 	*a = receivedPacket{}
 	l.consumed++
-}
-
-func (l *Link) repostIfDue() {
-	if l.consumed-l.reposted >= ackEvery/2 {
-		l.repost()
-	}
 }
 
 // peekPolls is how often Peek polls the rails when it waits. That takes about a microsecond.
@@ -145,7 +159,7 @@ func (l *Link) Peek(wait bool) (wire.Header, []byte) {
 	for i := 0; wait && i < peekPolls && !l.ready() && !l.moverHasCompletions(); i++ {
 		l.pollRails()
 	}
-	body := l.arrived[l.consumed%window].body
+	body := l.arrival(l.consumed).body
 	if len(body) < wire.HeaderSize || l.missing > 0 || l.malformed {
 		return wire.Header{}, nil
 	}
@@ -162,11 +176,10 @@ func (l *Link) moverHasCompletions() bool { return l.Mover != nil && l.Mover.Has
 
 // Skip implements transport.Peeker.
 func (l *Link) Skip() {
-	a := &l.arrived[l.consumed%window]
+	a := l.arrival(l.consumed)
 	a.body = a.body[l.peeked:]
 	if len(a.body) == 0 {
 		l.consume(a)
-		l.repostIfDue()
 		if l.unsent() {
 			l.transmit()
 		}
@@ -181,13 +194,3 @@ func (*Link) Slots() ([]mem.Slot, uint32) { return nil, 0 }
 
 // SkipSlots implements transport.Peeker.
 func (*Link) SkipSlots(int) {}
-
-// repost posts the buffers of consumed packets again, with one call for each rail.
-func (l *Link) repost() {
-	if l.reposted != l.consumed {
-		for _, m := range l.live {
-			m.Flush(true)
-		}
-		l.reposted = l.consumed
-	}
-}

@@ -8,30 +8,35 @@ import (
 // The kinds of frame on the side channel.
 const (
 	sidePacket wire.Kind = iota + 1 // The payload is a packet.
-	railFailed                      // The rail with index A has failed. The payload says why.
+	railFailed                      // The rail with index A has failed in epoch B. The payload says why.
 	asleep                          // The sender has consumed A packets, and wants a wakeUp for the next.
 	wakeUp                          // The sender has sealed A packets.
+
+	// These have A and B as railFailed has. The payload of the first two is a Candidate's token.
+	railOffer
+	railAnswer
+	railReady
 )
 
 // maxReason bounds the text of a railFailed frame.
 const maxReason = 300
 
-// sideFrame is a frame that waits for room on the side channel. At most one railFailed waits for each Rail,
-// and one each of asleep and wakeUp.
+// sideFrame is a frame that waits for room on the side channel. At most one of each kind waits, or of those
+// about rails, one for each Rail.
 type sideFrame struct {
 	wire.Header
 	text []byte
 }
 
-// queueSide sends a frame on the side channel when there is room. An asleep or a wakeUp replaces one that waits.
+// queueSide sends a frame on the side channel when there is room. It replaces one like it that waits.
 func (l *Link) queueSide(h wire.Header, text []byte) {
 	for i, n := range l.sideQueue {
-		if n.Kind == h.Kind && h.Kind != railFailed {
-			l.sideQueue[i].Header = h
+		if n.Kind == h.Kind && (h.Kind == asleep || h.Kind == wakeUp || h.A == n.A) {
+			l.sideQueue[i] = sideFrame{h, text}
 			return
 		}
 	}
-	l.sideQueue = append(l.sideQueue, sideFrame{h, text[:min(len(text), maxReason)]})
+	l.sideQueue = append(l.sideQueue, sideFrame{h, text})
 	l.pushSide()
 }
 
@@ -55,6 +60,7 @@ func (l *Link) pushSide() {
 
 func (l *Link) pollSide() bool {
 	l.sinceSide = 0
+	l.sideDue.Store(false)
 	if l.sideFault != nil {
 		return false
 	}
@@ -65,7 +71,9 @@ func (l *Link) pollSide() bool {
 	}
 	if err != nil {
 		for _, m := range l.live {
-			m.Arm() // Arm reads the device's events, which may say why the peer has left.
+			if e, ok := m.Rail.(EventReader); ok {
+				e.ReadEvents()
+			}
 		}
 	}
 	return found
@@ -78,9 +86,8 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 	switch l := (*Link)(s); {
 	case h.Kind == sidePacket && l.mayUseTCP && len(payload) <= PacketSize:
 		l.receive(nil, Packet{Bytes: payload})
-	case h.Kind == railFailed && h.A < uint64(len(l.rails)):
-		l.pollRails() // Keep the packets that the rail has already received.
-		l.fail(l.rails[h.A], wire.OnPeer(string(payload[:min(len(payload), maxReason)])))
+	case (h.Kind == railFailed || h.Kind >= railOffer) && h.A < uint64(len(l.rails)) && len(payload) <= MaxToken:
+		l.onRailFrame(l.rails[h.A], h, payload)
 	case h.Kind == asleep:
 		l.acknowledge(uint32(h.A))
 		l.peerAsleep, l.stall.peerAlive = true, true

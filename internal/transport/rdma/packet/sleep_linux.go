@@ -5,19 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// A link sleeps on one epoll set, which holds its rails' descriptors and the side channel.
+// A link sleeps on its side channel's descriptor, and its Port reports the work of its rails.
 //
-// A Rail without Fds cannot wake it. Then the link tells the peer that it sleeps, and the peer sends a wakeUp
+// A Rail that is Polled cannot wake it. Then the link tells the peer that it sleeps, and the peer sends a wakeUp
 // over the side channel with its next packet. While the link waits for packets that are known to be in
 // flight, in either direction, a timer wakes it to poll, at delays that grow between these bounds.
 const (
@@ -27,15 +27,15 @@ const (
 
 // sleeper is the state with which a Link sleeps.
 type sleeper struct {
-	epoll, timer int    // These descriptors are 0 until they are opened.
+	epoll, timer int    // These descriptors are 0 unless a Rail is Polled.
 	sideEvents   uint32 // The epoll events that are registered for the side channel.
 	armed        bool
-	needs        int // The number of packets that the latest frame needed.
+	needs        int // The size of the latest frame that found no room.
 
 	sideBuffered bool // The side channel holds frames that need a Push.
 	sideQueue    []sideFrame
 
-	polled         bool // Some Rail has no Fds.
+	polled         bool // Some Rail is Polled.
 	sleepAnnounced bool // The peer has been told that this side sleeps.
 	peerAsleep     bool
 	expected       uint32 // The packets that the peer has sealed, according to its last wakeUp.
@@ -43,37 +43,28 @@ type sleeper struct {
 	timerSet       bool
 }
 
-func (s *sleeper) openSleep(side int) (err error) {
-	s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+// openTimer gives a link whose rails are Polled its timer, and an epoll set for that and the side channel.
+func (l *Link) openTimer() error {
+	if err := headroom.Descriptors(2); err != nil {
+		return err
+	}
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		s.epoll = 0
 		return os.NewSyscallError("epoll_create1", err)
 	}
-	s.sideEvents = unix.EPOLLIN
-	return s.watch([]int{side})
-}
-
-func (s *sleeper) watch(fds []int) error {
-	for _, fd := range fds {
-		// Two ports of one device share a descriptor.
-		err := unix.EpollCtl(s.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN})
-		if err != nil && !errors.Is(err, unix.EEXIST) {
-			return os.NewSyscallError("epoll_ctl", err)
-		}
+	l.epoll, l.sideEvents = epoll, unix.EPOLLIN
+	timer, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
+	if err != nil {
+		return os.NewSyscallError("timerfd_create", err)
 	}
-	return nil
+	l.timer = timer
+	readable := &unix.EpollEvent{Events: unix.EPOLLIN}
+	return os.NewSyscallError("epoll_ctl", errors.Join(
+		unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, l.side.Fd(), readable),
+		unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, timer, readable)))
 }
 
-func (s *sleeper) unwatch(fds []int, rails []*railState) {
-	for _, fd := range fds {
-		usesFd := func(m *railState) bool { return m.failed == nil && slices.Contains(m.Fds(), fd) }
-		if !slices.ContainsFunc(rails, usesFd) {
-			_ = unix.EpollCtl(s.epoll, unix.EPOLL_CTL_DEL, fd, nil) // It cannot fail, since fd is in the set.
-		}
-	}
-}
-
-func (s *sleeper) closeSleep() {
+func (s *sleeper) closeTimer() {
 	for _, fd := range [...]int{s.epoll, s.timer} {
 		if fd != 0 {
 			sys.Close(fd)
@@ -82,7 +73,33 @@ func (s *sleeper) closeSleep() {
 }
 
 // Fd implements transport.Link.
-func (l *Link) Fd() int { return l.epoll }
+func (l *Link) Fd() int {
+	if l.polled {
+		return l.epoll
+	}
+	return l.side.Fd()
+}
+
+// Join implements transport.PortLink.
+func (l *Link) Join(id int, woke func()) transport.Port {
+	l.Waker.id = id
+	l.port.woke.Store(&woke)
+	return l.port
+}
+
+// Drain implements transport.PortLink. Only a poll reads the side channel.
+func (l *Link) Drain() bool {
+	l.sideDue.Store(true)
+	return false
+}
+
+// Prefetch implements transport.PortLink. There is nothing to prepare.
+func (*Link) Prefetch() {}
+
+func (l *Link) disarm() {
+	l.armed = false
+	l.Waker.armed.Store(false)
+}
 
 func (l *Link) wakePeer() {
 	l.peerAsleep = false
@@ -95,20 +112,20 @@ func (l *Link) expects() bool { return int32(l.expected-l.consumed) > 0 }
 // announceSleep asks the peer for a wakeUp. It also acknowledges packets, in case an acknowledgement was lost.
 func (l *Link) announceSleep() {
 	l.sleepAnnounced = true
-	l.repost()
 	l.queueSide(wire.Header{Kind: asleep, A: uint64(l.consumed)}, nil)
 }
 
 // Arm implements transport.Link.
 func (l *Link) Arm(room bool) transport.Interest {
 	l.armed = true
-	for _, m := range l.live {
-		m.Arm()
-	}
+	l.Waker.armed.Store(true)
 	drained := l.drained()
 	l.pollRails()
 	l.seal()
 	l.transmit()
+	for _, m := range l.live {
+		m.Rest()
+	}
 	if l.ready() || cmp.Or(l.fault, l.sideFault) != nil || room && l.hasRoom(l.needs) || l.drained() != drained {
 		return 0
 	}
@@ -116,22 +133,33 @@ func (l *Link) Arm(room bool) transport.Interest {
 		return 0 // The side channel has found room since it refused these packets.
 	}
 	if l.polled {
-		if l.stalled() {
-			l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v: "+
-				"the path is down, or drops large packets because its MTU is too small", l.Timeout))
-			return 0
-		}
-		l.fault = l.armPolled(room)
-		if l.fault != nil {
-			return 0
-		}
+		return l.armPolled(room)
 	}
+	return l.armSide()
+}
+
+func (l *Link) armSide() transport.Interest {
 	want := l.side.Arm(l.sideBuffered)
+	if want == 0 {
+		l.sinceSide = sideEvery
+	}
+	return want
+}
+
+// armPolled is the end of Arm for a link whose rails are Polled.
+func (l *Link) armPolled(room bool) transport.Interest {
+	if l.stalled() {
+		l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v: "+
+			"the path is down, or drops large packets because its MTU is too small", l.Timeout))
+		return 0
+	}
+	l.fault = l.setTimer(room)
+	want := l.armSide()
 	events := uint32(unix.EPOLLIN)
 	if want&transport.Writable != 0 {
 		events |= unix.EPOLLOUT
 	}
-	if want != 0 && events != l.sideEvents {
+	if want != 0 && events != l.sideEvents && l.fault == nil {
 		l.sideEvents = events
 		err := unix.EpollCtl(l.epoll, unix.EPOLL_CTL_MOD, l.side.Fd(), &unix.EpollEvent{Events: events})
 		l.fault = os.NewSyscallError("epoll_ctl", err)
@@ -142,10 +170,10 @@ func (l *Link) Arm(room bool) transport.Interest {
 	return transport.Readable
 }
 
-// armPolled arranges for a link whose rails have no Fds to be woken, by the peer or by the timer.
-func (l *Link) armPolled(room bool) (err error) {
+// setTimer arranges for a link whose rails are Polled to be woken, by the peer or by the timer.
+func (l *Link) setTimer(room bool) error {
 	// A bare acknowledgement, which is what makes room, brings no wakeUp. So a wait for room needs the timer.
-	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || l.expects() || room || l.final)
+	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || l.expects() || room || l.final || len(l.rest) > 0)
 	if !l.sleepAnnounced && len(l.live) > 0 && !l.expects() {
 		l.announceSleep()
 	}
@@ -154,16 +182,6 @@ func (l *Link) armPolled(room bool) (err error) {
 	}
 	if !waits && !l.timerSet {
 		return nil
-	}
-	if l.timer == 0 {
-		l.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
-		if err != nil {
-			l.timer = 0
-			return os.NewSyscallError("timerfd_create", err)
-		}
-		if err := l.watch([]int{l.timer}); err != nil {
-			return err
-		}
 	}
 	var when unix.ItimerSpec // Setting the timer also clears an expiry.
 	l.timerSet = waits

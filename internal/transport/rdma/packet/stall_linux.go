@@ -6,7 +6,7 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 )
 
-// A Rail without Fds may lose packets without reporting it. It may also hold them back only because the peer
+// A Rail that is Polled may lose packets without reporting it. It may also hold them back only because the peer
 // is stopped. So the timeout is counted in stallSteps steps, and each step needs a new sign of life from the
 // peer on the side channel: a wakeUp or an asleep, each of which provokes the other.
 const stallSteps = 4

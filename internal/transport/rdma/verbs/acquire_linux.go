@@ -68,7 +68,7 @@ func (op *operation) acquire(q *queuePair, buf mem.Buffer) (ref *mrcache.Ref, er
 	writes := op.Opcode == transport.OpRead || op.Opcode == transport.OpRecv
 	switch p := op.pendingMR; {
 	case p == nil:
-		ref, err = op.lookUp(q.rail.device, buf, mrcache.Access{Write: writes, Relaxed: q.rail.relaxed})
+		ref, err = op.lookUp(q.rail.device, buf, mrcache.Access{Write: writes, Relaxed: q.rail.queues.relaxed})
 	case p.left.Load():
 		ref, err, op.pendingMR = p.ref, p.err, nil
 	default:

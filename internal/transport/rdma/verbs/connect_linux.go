@@ -6,8 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"net/netip"
 	"strings"
 	"time"
 
@@ -18,19 +16,6 @@ import (
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 	"github.com/weftcomm/weft/internal/wire"
 )
-
-// Provider returns the transport.
-func Provider(cfg Config) transport.Provider {
-	probe := func() error {
-		_, err := addresses(cfg, netip.Addr{})
-		return err
-	}
-	return transport.Provider{
-		Name:    "verbs",
-		Probe:   func() error { return headroom.Probe(probe) },
-		Connect: func(s transport.Setup) (transport.Link, error) { return connect(cfg, s) },
-	}
-}
 
 // token is a set-up message. The listener offers its addresses. The dialler picks pairs, and gives its end of
 // each. The listener gives its ends. The dialler sends a test packet over each rail, and says which arrived.
@@ -46,6 +31,7 @@ type end struct {
 	Peer    int     `json:"peer"` // An index of the listener's addresses.
 	QP      uint32  `json:"qp"`
 	PSN     uint32  `json:"psn"`
+	Window  int     `json:"window,omitempty"` // The most packets that it may be sent unconsumed, or 0 for the usual.
 	Failure string  `json:"failure,omitempty"`
 
 	Shortage bool `json:"shortage,omitempty"` // The failure is a lack of some resource, which may pass.
@@ -56,6 +42,10 @@ type attempt struct {
 	end
 	rail *qpRail // It is nil once the attempt has failed.
 	err  error
+
+	test       []byte // This is the test packet.
+	testKey    packet.Key
+	peerWindow int // See end.Window.
 }
 
 func (a *attempt) fail(err error) {
@@ -77,7 +67,7 @@ func (f failures) Error() string { return strings.ReplaceAll(errors.Join(f...).E
 
 // setup is the state of one side while it connects.
 type setup struct {
-	Config
+	*node
 	ctx      context.Context
 	tokens   transport.TokenExchange
 	link     *packet.Link
@@ -85,13 +75,13 @@ type setup struct {
 	attempts []*attempt
 }
 
-func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
-	x := &setup{Config: cfg, ctx: s.Context, tokens: s.Tokens}
-	x.mine, err = addresses(cfg, s.Local())
+func (n *node) connect(s transport.Setup) (_ transport.Link, err error) {
+	x := &setup{node: n, ctx: s.Context, tokens: s.Tokens}
+	x.mine, err = addresses(n.Config, s.Local())
 	if err != nil {
 		return nil, err
 	}
-	x.link, err = packet.New(s)
+	x.link, err = n.port.New(s)
 	if err != nil {
 		return nil, err
 	}
@@ -108,6 +98,7 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 			x.link.PassOver(a.Address.String(), a.err)
 			reasons = append(reasons, fmt.Errorf("%v: %w", a.Address, a.err))
 		} else {
+			x.link.LimitWindow(cmp.Or(a.peerWindow, packet.MaxWindow))
 			rails, err = append(rails, a.rail), x.link.Add(a.rail)
 		}
 	}
@@ -118,7 +109,8 @@ func connect(cfg Config, s transport.Setup) (_ transport.Link, err error) {
 		x.link.Close()
 		return nil, err
 	}
-	x.link.Mover = newMover(cfg, rails)
+	m := newMover(n.Config, rails)
+	x.link.Mover, x.link.OnClose = m, m.keepDevices()
 	return x.link, nil
 }
 
@@ -170,11 +162,12 @@ func (x *setup) accept() error {
 
 // begin creates a rail at one of this side's addresses.
 func (x *setup) begin(at address) *attempt {
-	a := &attempt{end: end{Address: at, PSN: rand.Uint32N(1 << 24)}}
+	a := &attempt{end: end{Address: at}}
 	var err error
-	a.rail, err = newRail(at, x.link.Memory, x.Ordering)
+	a.rail, err = x.newRail(at, &x.link.Waker)
 	if err == nil {
-		a.QP = a.rail.qp.Number
+		a.end = a.rail.end()
+		a.test, a.testKey, err = x.link.TestPacket(a.rail, false)
 	}
 	a.fail(err)
 	x.attempts = append(x.attempts, a)
@@ -194,16 +187,22 @@ func (a *attempt) adoptFailure(theirs end) bool {
 }
 
 func (x *setup) connectQP(a *attempt, theirs end) {
-	to := theirs.Address
-	a.rail.route = ibverbs.Route{
+	a.peerWindow = theirs.Window
+	a.fail(a.rail.connect(theirs))
+}
+
+// connect connects the rail's queue pair to the peer's.
+func (r *qpRail) connect(theirs end) error {
+	from, to := r.at, theirs.Address
+	r.route = ibverbs.Route{
 		Path: ibverbs.Path{
-			Port: uint8(a.Address.Port), GIDIndex: uint8(a.Address.Index), Global: a.Address.ByGID || to.ByGID,
+			Port: uint8(from.Port), GIDIndex: uint8(from.Index), Global: from.ByGID || to.ByGID,
 			GID: to.GID.As16(), LID: to.LID, HopLimit: 64,
 		},
-		MTU: min(a.Address.MTU, to.MTU), Number: theirs.QP, SendPSN: a.PSN, RecvPSN: theirs.PSN,
-		Timeout: timeoutCode(x.Timeout), Retries: retries,
+		MTU: min(from.MTU, to.MTU), Number: theirs.QP, SendPSN: r.psn, RecvPSN: theirs.PSN,
+		Timeout: timeoutCode(r.node.Timeout), Retries: retries,
 	}
-	a.fail(a.rail.qp.Connect(a.rail.route))
+	return r.qp.Connect(r.route)
 }
 
 // maxTestWait bounds the wait for a route that may not exist.
@@ -214,8 +213,8 @@ const maxTestWait = 2 * time.Second
 func (x *setup) testRails() error {
 	for _, a := range x.attempts {
 		if a.rail != nil {
-			a.rail.Send(0, x.link.Memory[:1], false)
-			a.rail.Flush(false)
+			a.rail.Send(a.test, a.testKey, false)
+			a.rail.Flush()
 		}
 	}
 	deadline := sys.Now() + min(x.Timeout, maxTestWait)
@@ -225,7 +224,8 @@ func (x *setup) testRails() error {
 				return err
 			}
 			late := sys.Now() > deadline
-			_, err := a.rail.Poll(nil)
+			a.rail.discard()
+			err := a.rail.Fault()
 			if err == nil && a.rail.completed == 0 && late {
 				err = errors.New("a packet to the peer's device got no answer: there may be no route between the two addresses")
 			}
@@ -268,10 +268,12 @@ func (x *setup) sendToken(t token) error {
 	return x.tokens.SendToken(text)
 }
 
+var errMalformedToken = errors.New("the peer's token is malformed")
+
 func (x *setup) receiveToken() (t token, err error) {
 	text, err := x.tokens.ReceiveToken()
 	if err == nil && json.Unmarshal(text, &t) != nil {
-		err = errors.New("the peer's token is malformed")
+		err = errMalformedToken
 	}
 	return t, err
 }

@@ -2,221 +2,238 @@ package verbs
 
 import (
 	"errors"
-	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 )
 
-// device is an open device. All of a process's nodes share it, while any uses it.
+// device is an open device. All of a process's nodes share it. It stays open while any node may use verbs, unless
+// it is gone: the removal of a device may wait until it is closed.
 type device struct {
 	*ibverbs.Device
 	name    string
-	users   int // The lock of opened guards it.
-	mrCache *mrcache.Cache
+	events  *os.File // This is a duplicate of the descriptor for asynchronous events.
+	watcher sync.WaitGroup
 
-	mu    sync.Mutex // It guards the fields below.
-	gone  bool       // The device has had a fatal event.
-	srqs  []*sharedRecvQueue
-	rails map[*qpRail]struct{}
+	gone           atomic.Bool // The device has had a fatal event.
+	hasLastReceive atomic.Bool // It has had an event of the kind ibverbs.LastReceive.
+
+	// The lock of opened guards these. A user may read mrCache without it.
+	mrCache  *mrcache.Cache // It is nil while nothing needs it.
+	users    int
+	links    int // These have had a rail on the device. Their peers may have its keys, for when that is back.
+	flushing int // This many caches are being closed.
+	closed   bool
+
+	mu        sync.Mutex // It guards the rest, and is held while events are taken.
+	portsDown map[int]bool
+	rails     map[*qpRail]struct{}
 }
 
 // opened lists the devices that this process has open.
 var opened struct {
 	sync.Mutex
 	devices []*device
+	nodes   int
+
+	opening sync.Mutex // It is held while a device is opened, which is slow.
 }
 
+// openDevice returns a device for one more user, who calls release.
 func openDevice(name string) (*device, error) {
-	opened.Lock()
-	defer opened.Unlock()
-	for _, d := range opened.devices {
-		if d.name == name && d.takeEvents() {
-			d.users++
-			return d, nil
-		}
+	if d := findOpen(name); d != nil {
+		return d, nil
+	}
+	opened.opening.Lock()
+	defer opened.opening.Unlock()
+	if d := findOpen(name); d != nil {
+		return d, nil
 	}
 	inner, err := ibverbs.Open(name)
 	if err != nil {
 		return nil, err
 	}
-	d := &device{Device: inner, name: name, users: 1, rails: map[*qpRail]struct{}{}}
-	d.mrCache = mrcache.NewCache(d.register)
+	fd, err := unix.FcntlInt(uintptr(inner.EventFd()), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		inner.Close()
+		return nil, os.NewSyscallError("dup", err)
+	}
+	if inner.Vendor == pensando && inner.Atomics == ibverbs.GlobalAtomics {
+		inner.Atomics = ibverbs.DeviceAtomics
+	}
+	d := &device{Device: inner, name: name, events: os.NewFile(uintptr(fd), name)}
+	d.rails, d.portsDown = map[*qpRail]struct{}{}, map[int]bool{}
+	opened.Lock()
+	defer opened.Unlock()
+	d.addUser()
 	opened.devices = append(opened.devices, d)
+	d.watcher.Add(1)
+	go d.watchEvents()
 	return d, nil
 }
 
-// retain keeps a device that is open so, until one more release.
+// pensando is a vendor whose driver says that atomic operations exclude the processor's, whatever the host's bus can do.
+const pensando = 0x1dd8
+
+func findOpen(name string) *device {
+	opened.Lock()
+	defer opened.Unlock()
+	for _, d := range opened.devices {
+		if d.name == name && !d.gone.Load() {
+			d.addUser()
+			return d
+		}
+	}
+	return nil
+}
+
+func (d *device) addUser() {
+	d.users++
+	if d.mrCache == nil {
+		d.mrCache = mrcache.NewCache(d.register)
+	}
+}
+
+// retain adds a user to a device that has one.
 func (d *device) retain() {
 	opened.Lock()
 	defer opened.Unlock()
-	d.users++
+	d.addUser()
 }
 
-func (d *device) release() {
+// retainUnlessGone is retain for a device that a link keeps. It reports whether the device still works.
+func (d *device) retainUnlessGone() bool {
 	opened.Lock()
-	d.users--
-	last := d.users == 0
+	defer opened.Unlock()
+	if d.gone.Load() {
+		return false
+	}
+	d.addUser()
+	return true
+}
+
+func (d *device) release() { d.count(&d.users, -1) }
+
+// count changes one of the device's counts, and frees what is then of no more use.
+func (d *device) count(n *int, change int) {
+	opened.Lock()
+	*n += change
+	if cache := d.mrCache; cache != nil && d.users == 0 && (d.links == 0 || d.gone.Load()) {
+		d.mrCache = nil
+		d.flushing++
+		opened.Unlock()
+		cache.Close()
+		opened.Lock()
+		d.flushing--
+	}
+	last := !d.closed && d.mrCache == nil && d.flushing == 0 && (opened.nodes == 0 || d.gone.Load())
 	if last {
+		d.closed = true
 		opened.devices = slices.DeleteFunc(opened.devices, func(other *device) bool { return other == d })
 	}
 	opened.Unlock()
 	if last {
-		d.mrCache.Close()
+		_ = d.events.Close() // It is open.
+		d.watcher.Wait()
 		d.Close()
 	}
+}
+
+// countNodes changes the number of nodes that keep the devices open.
+func countNodes(change int) {
+	opened.Lock()
+	opened.nodes += change
+	devices := slices.Clone(opened.devices)
+	opened.Unlock()
+	for _, d := range devices {
+		d.count(&d.users, 0)
+	}
+}
+
+// watchEvents takes the device's events until it is gone or closed. It alone waits for their descriptor, since
+// Linux lets only 100 nested epoll sets wait for one.
+func (d *device) watchEvents() {
+	raw, err := d.events.SyscallConn()
+	for err == nil && !d.gone.Load() {
+		err = raw.Read(func(uintptr) bool { return !d.takeEvents() })
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			d.checkRemoved()
+			err = nil
+		}
+	}
+	d.watcher.Done()
+	d.count(&d.users, 0)
+}
+
+// removalCheck is how often a device that has a port down is looked for.
+const removalCheck = time.Second
+
+// checkRemoved finds a device that is being removed. Some drivers, such as soft-RoCE's, report only that its
+// ports are down, and then wait until it is closed.
+func (d *device) checkRemoved() {
+	infos, err := ibverbs.List()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err == nil && headroom.Descriptors(libraryDescriptors) == nil && !slices.Contains(infos, d.Info) {
+		d.handleEvent(ibverbs.Event{Kind: ibverbs.DeviceFatal})
+	}
+	d.setAlarm()
+}
+
+// setAlarm sets the time at which watchEvents is to go on without an event. The caller holds d.mu.
+func (d *device) setAlarm() {
+	var at time.Time
+	switch {
+	case d.gone.Load():
+		at = time.Now()
+	case len(d.portsDown) > 0:
+		at = time.Now().Add(removalCheck)
+	}
+	_ = d.events.SetReadDeadline(at) // It fails only if the file is closed.
 }
 
 // takeEvents passes the device's asynchronous events to its rails, and reports whether it still works.
 func (d *device) takeEvents() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for !d.gone {
-		e, err := d.NextEvent()
-		if errors.Is(err, syscall.EAGAIN) || errors.Is(err, syscall.EINTR) {
-			break
-		} else if err != nil {
-			e.Kind = ibverbs.DeviceFatal
-		}
-		d.gone = e.Kind == ibverbs.DeviceFatal
-		for r := range d.rails {
-			r.handleEvent(e)
-		}
-	}
-	return !d.gone
-}
-
-// maxAddresses bounds the addresses that a host offers, to keep a handshake's record within its limit.
-const maxAddresses = 64
-
-// libraryDescriptors is how many libibverbs has open while it lists and opens a device.
-const libraryDescriptors = 4
-
-// addresses lists this host's usable addresses, best first, and fails if there are none. local is this side's
-// IP address in the handshake.
-func addresses(cfg Config, local netip.Addr) ([]address, error) {
-	entries, err := os.ReadDir("/sys/class/infiniband_verbs")
-	if headroom.IsShortage(err) {
-		return nil, err
-	}
-	if len(entries) <= 1 && os.Getenv("WEFT_LIBIBVERBS") == "" { // One entry is abi_version.
-		return nil, errors.New("this host has no RDMA device")
-	}
-	// The library leaves out a device or a driver whose files it cannot open, and gives no error.
-	if err := headroom.Descriptors(libraryDescriptors); err != nil {
-		return nil, err
-	}
-	ibverbs.AllowGPUReceives()
-	if err := ibverbs.Load(); err != nil {
-		return nil, err
-	}
-	infos, err := ibverbs.List()
-	if err != nil {
-		return nil, err
-	}
-	var all []address
-	var names []string
-	var reasons failures
-	for _, info := range infos {
-		names = append(names, info.Name)
-		if !cfg.allows(info.Name, -1, -1) {
-			continue
-		}
-		found, err := addressesOf(info, cfg, local)
-		all = append(all, found...)
-		if err != nil {
-			reasons = append(reasons, fmt.Errorf("%s: %w", info.Name, err))
-		}
-	}
-	switch {
-	case len(all) > 0:
-		slices.SortStableFunc(all, func(a, b address) int { return int(a.Kind) - int(b.Kind) })
-		return all[:min(len(all), maxAddresses)], nil
-	case len(reasons) > 0:
-		return nil, reasons
-	case len(infos) > 0:
-		return nil, fmt.Errorf("Config.Devices or WEFT_DEVICES names none of this host's devices, which are %s",
-			strings.Join(names, ", "))
-	}
-	return nil, errors.New("libibverbs finds no device; its providers may not be installed, " +
-		"or /dev/infiniband may be missing from this container")
-}
-
-// allows reports whether an address may be used. A port of -1 stands for any of the device's.
-func (c Config) allows(name string, port, gidIndex int) bool {
-	return len(c.Devices) == 0 || slices.ContainsFunc(c.Devices, func(s string) bool {
-		d, _ := ParseDevice(s)
-		return port < 0 && d.Name == name || d.allows(name, port, gidIndex)
-	})
-}
-
-func addressesOf(info ibverbs.Info, cfg Config, local netip.Addr) (all []address, why error) {
-	if !info.IsIB {
-		return nil, errors.New("it is neither InfiniBand nor RoCE")
-	}
-	d, err := openDevice(info.Name)
-	if err != nil {
-		return nil, err
-	}
-	defer d.release()
-	gids, err := d.GIDs()
-	if err != nil {
-		return nil, err
-	}
-	why = errors.New("it has no address that may be used")
-	for _, g := range gids {
-		port, err := d.Port(int(g.Port))
-		switch {
-		case !cfg.allows(info.Name, int(g.Port), int(g.Index)) || g.Index > 255:
+	for !d.gone.Load() {
+		switch e, err := d.NextEvent(); {
+		case errors.Is(err, syscall.EAGAIN):
+			return true
+		case errors.Is(err, syscall.EINTR):
 		case err != nil:
-			why = err
-		case port.State != ibverbs.PortActive:
-			why = fmt.Errorf("port %d is not active", g.Port)
+			d.handleEvent(ibverbs.Event{Kind: ibverbs.DeviceFatal})
 		default:
-			all = append(all, describe(info.Name, g, port, local))
+			d.handleEvent(e)
 		}
 	}
-	if len(all) > 0 {
-		return all, nil
-	}
-	return nil, why
+	return false
 }
 
-func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) address {
-	a := address{
-		Device: name, Port: int(g.Port), Index: int(g.Index), GID: netip.AddrFrom16(g.Raw),
-		LID: port.LID, MTU: port.MTU, Rate: port.Gigabits(), maxMessage: int(port.MaxMessage),
-	}
-	a.ByGID = port.LinkLayer == ibverbs.Ethernet || port.Flags&ibverbs.NeedsGID != 0 || port.LID == 0
-	switch {
-	case port.LinkLayer != ibverbs.Ethernet:
-		a.Kind, a.Prefix = infiniBand, 64
-		return a
-	case g.Type != ibverbs.RoCEv2:
-		a.Kind = roceV1
-	case a.GID.Is4In6():
-		a.Kind = roceIPv4
-	case a.GID.IsLinkLocalUnicast():
-		a.Kind = roceLinkLocal
+func (d *device) handleEvent(e ibverbs.Event) {
+	switch e.Kind {
+	case ibverbs.DeviceFatal:
+		d.gone.Store(true)
+		d.setAlarm()
+	case ibverbs.PortDown:
+		d.portsDown[e.Port] = true
+		d.setAlarm()
+	case ibverbs.PortUp:
+		delete(d.portsDown, e.Port)
+	case ibverbs.LastReceive:
+		d.hasLastReceive.Store(true)
 	default:
-		a.Kind = roceIPv6
 	}
-	a.Dialled = a.GID.Unmap() == local.Unmap().WithZone("")
-	if nic, err := net.InterfaceByIndex(int(g.Interface)); err == nil {
-		subnets, _ := nic.Addrs() // Without them, the address counts only as a guess.
-		for _, s := range subnets {
-			if p, err := netip.ParsePrefix(s.String()); err == nil && p.Addr() == a.GID.Unmap() {
-				a.Prefix = p.Bits()
-			}
-		}
+	for r := range d.rails {
+		r.handleEvent(e)
 	}
-	return a
 }

@@ -3,6 +3,7 @@ package verbs
 import (
 	"encoding/binary"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -15,7 +16,10 @@ import (
 // mover is a transport.RDMAMover on the rails of one link.
 type mover struct {
 	config Config
-	rails  []*qpRail // In the link's order. An entry is nil once its rail has closed.
+	rails  []*qpRail // In the link's order. An entry is nil while its rail is closed.
+
+	// devices has the device of each rail, whether or not that is closed.
+	devices []railDevice
 
 	// opened holds the sets of queue pairs that this side opens, and accepted this side's ends of the peer's.
 	opened, accepted [purposes]qpSet
@@ -38,6 +42,9 @@ const (
 
 	// reopenDelay is how long a set that could not be opened is not tried again.
 	reopenDelay = time.Second
+
+	// idleTime is how long a set that is not used stays open.
+	idleTime = 10 * time.Second
 )
 
 var (
@@ -56,6 +63,34 @@ func newMover(cfg Config, rails []*qpRail) *mover {
 		r.mover, r.index = m, i
 	}
 	return m
+}
+
+// railDevice is what a Registration needs of a rail.
+type railDevice struct {
+	device  *device
+	relaxed bool
+}
+
+// keepDevices keeps the registrations of the rails' devices, through any failure of a rail, until release is called.
+func (m *mover) keepDevices() (release func()) {
+	for _, r := range m.rails {
+		r.device.count(&r.device.links, 1)
+		m.devices = append(m.devices, railDevice{r.device, r.queues.relaxed})
+	}
+	return func() {
+		for _, r := range m.devices {
+			r.device.count(&r.device.links, -1)
+		}
+	}
+}
+
+// addRail takes in a rail that is back. The sets have it once they have been opened anew.
+func (m *mover) addRail(r *qpRail) {
+	r.mover, m.rails[r.index] = m, r
+	for p := range purposes {
+		set := &m.opened[p]
+		set.outdated = set.qps != nil && (set.outdated || p != forAtomics || r.index == 0)
+	}
 }
 
 func (m *mover) setFor(opcode transport.Opcode) *qpSet {
@@ -78,6 +113,13 @@ func (*mover) Arrived() uint64 { return 0 }
 
 func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
 	set := m.setFor(opcode)
+	set.used = true
+	if set.outdated {
+		if len(set.ops) > 0 {
+			return false, nil
+		}
+		set.close(errStale)
+	}
 	if set.qps == nil {
 		if set.openErr == nil || sys.Now() >= set.openFailedAt+reopenDelay {
 			set.open()
@@ -168,9 +210,11 @@ func (m *mover) dropRail(r *qpRail) {
 func (m *mover) Sweep(now time.Duration) (again bool) {
 	for _, r := range m.rails {
 		if r != nil {
-			r.checkEvents() // A link that is always busy is never armed.
 			again = r.device.mrCache.Sweep(now) || again
 		}
+	}
+	for p := range purposes {
+		again = m.opened[p].sweep(now) || again
 	}
 	return again
 }
@@ -185,11 +229,10 @@ var errNoAtomics = errors.New(
 	"the device's atomic operations are not atomic with the processor's; see Config.DeviceAtomics")
 
 func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) transport.Registration {
-	rails, deviceAtomics := make([]exposedRail, len(m.rails)), m.config.DeviceAtomics
-	for i, r := range m.rails {
-		if r != nil {
-			r.device.retain()
-			rails[i] = exposedRail{r.device, r.relaxed}
+	rails, deviceAtomics := slices.Clone(m.devices), m.config.DeviceAtomics
+	for i, r := range rails {
+		if !r.device.retainUnlessGone() {
+			rails[i].device = nil
 		}
 	}
 	return func() (transport.RemoteAccess, error) {
@@ -202,15 +245,9 @@ func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) transport.Registra
 	}
 }
 
-// exposedRail is what a Registration keeps of a rail.
-type exposedRail struct {
-	device  *device
-	relaxed bool
-}
-
-// expose is the Registration of Expose. A rail that has failed has no device.
+// expose is the Registration of Expose. A rail whose device is gone has none.
 func expose(
-	rails []exposedRail, deviceAtomics bool, e *mrcache.Extent, rights wire.Rights,
+	rails []railDevice, deviceAtomics bool, e *mrcache.Extent, rights wire.Rights,
 ) (w transport.RemoteAccess, err error) {
 	w.Keys = make([]byte, 1+keySize*len(rails))
 	for _, r := range rails {

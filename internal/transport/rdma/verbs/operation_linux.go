@@ -100,8 +100,26 @@ func (set *qpSet) end(op *operation) {
 	set.mover.ended.push(op)
 }
 
+// flushOrEnd follows the completion of all of an operation's work requests so far.
+func (set *qpSet) flushOrEnd(op *operation) {
+	if op.needFlushRead != 0 {
+		op.allQueued = false
+		set.flushing.push(op)
+	} else {
+		set.end(op)
+	}
+}
+
+// queueFlushes queues the reads of the writes that have completed.
+func (set *qpSet) queueFlushes() {
+	for set.fault == nil && set.flushing.first != nil && set.queueFlushReads(set.flushing.first) {
+		set.flushing.pop().allQueued = true
+	}
+}
+
 // advance posts as many work requests as there is room for, in one call for each rail.
 func (set *qpSet) advance() {
+	set.queueFlushes()
 	for set.fault == nil && set.waiting.first != nil && set.queueRequests(set.waiting.first) {
 		op := set.waiting.pop()
 		for _, q := range set.qps {
@@ -109,9 +127,10 @@ func (set *qpSet) advance() {
 		}
 		op.allQueued = true
 		if op.pending == 0 {
-			set.end(op)
+			set.flushOrEnd(op)
 		}
 	}
+	set.queueFlushes() // An operation that has failed midway may have just joined them.
 	for _, q := range set.qps {
 		if set.fault == nil {
 			set.fault = q.post()
@@ -130,7 +149,7 @@ func (set *qpSet) queueRequests(op *operation) bool {
 	case transport.OpAtomic:
 		return set.queueAtomic(op)
 	default:
-		return set.queueAccess(op) && set.queueFlushReads(op)
+		return set.queueAccess(op)
 	}
 }
 
@@ -285,6 +304,9 @@ func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (w
 		}
 		op.bounceRest = !errors.Is(err, mrcache.ErrSmall)
 	}
+	if err := q.leaseBounce(); err != nil {
+		return nil, 0, err
+	}
 	request := workRequest{op: op, size: min(n, bounceSize)}
 	if host := local.Host()[:request.size]; op.Opcode == transport.OpWrite {
 		mem.Copy(q.nextBounce(), host)
@@ -296,7 +318,8 @@ func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (w
 
 // queueFlushReads follows the writes on each queue pair with a read-after-write flush. The acknowledgement of
 // a write says only that the peer's device has the bytes. A read cannot pass them on the peer's bus, even
-// with relaxed ordering, as long as it goes to the same place: the host's memory, or the GPU's.
+// with relaxed ordering, as long as it goes to the same place: the host's memory, or the GPU's. But with
+// adaptive routing it might pass them on the network, so it is posted only when they have completed.
 func (set *qpSet) queueFlushReads(op *operation) bool {
 	for i, q := range set.qps {
 		if op.needFlushRead&(1<<i) == 0 {
@@ -310,7 +333,9 @@ func (set *qpSet) queueFlushReads(op *operation) bool {
 			address, rkey = rkeyOn(op.Keys, q.rail)
 			address += op.lastWritten[i]
 		}
-		wr := q.enqueueBounced(workRequest{op: op, size: 1}, ibverbs.OpRead)
+		sink := q.rail.queues.flushSink
+		wr := q.enqueue(workRequest{op: op, size: 1}, ibverbs.OpRead, uint64(sink.address()), sink.LKey)
+		q.signalLast()
 		wr.Remote, op.needFlushRead = address, op.needFlushRead&^(1<<i)
 		wr.SetRKey(rkey)
 	}

@@ -11,20 +11,17 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
+	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 )
 
 const (
 	// qpDepth is how many work requests can be outstanding on a queue pair. Each has bounceSize bytes of the
 	// bounce buffer.
 	qpDepth    = 64
-	bounceSize = 4 << 10
+	bounceSize = packet.SlabSize / qpDepth
 
 	// maxReads bounds the RDMA reads and atomic operations that a device has outstanding on a queue pair.
 	maxReads = 16
-
-	// moverCompletions bounds the entries that the mover's queue pairs leave in a rail's completion queue,
-	// including those of earlier epochs.
-	moverCompletions = 8 * qpDepth
 
 	// The id of one of the mover's work requests has the bit moverID, a bit for the opener's end, the set's
 	// purpose, the queue pair's serial, and in the low 32 bits the request's own number.
@@ -32,21 +29,25 @@ const (
 	openerShift, purposeShift, serialShift = 61, 59, 32
 )
 
-// queuePair is a set's queue pair on one rail. It shares that rail's completion queue.
+// queuePair is a set's queue pair on one rail. It shares that rail's mailbox.
 type queuePair struct {
 	set  *qpSet
 	rail *qpRail
 	id   uint64 // The high bits of its work requests' ids.
-	qp   ibverbs.QP
+	qp   sharedQP
 
 	local, remote qpInfo
-	flushTarget   block // The peer reads this byte to flush its writes to host memory.
 
 	// These are nil at an end that posts nothing.
 	*qpRequests
 	mapping     []byte
-	bounce      block
 	outstanding *[qpDepth]workRequest
+
+	// The bounce buffer is the results block in a set for atomic operations, and else a slab, from its first use on.
+	bounce    []byte
+	bounceKey uint32
+	results   block
+	slab      *packet.Block
 
 	// These count work requests, and wrap: completed <= posted <= queued.
 	completed, posted, queued uint32
@@ -60,7 +61,7 @@ type qpInfo struct {
 	MaxMessage int    `json:"max_message"`
 	Reads      uint8  `json:"reads"`
 
-	// These name the queue pair's flushTarget.
+	// These name the flushTarget of the rail's queues.
 	FlushAddress uint64 `json:"landing,omitempty"`
 	FlushRKey    uint32 `json:"landing_key,omitempty"`
 }
@@ -86,26 +87,26 @@ func (set *qpSet) addQP(r *qpRail) (err error) {
 	r.qpSerial++
 	q := &queuePair{set: set, rail: r, id: moverID | uint64(set.purpose)<<purposeShift | uint64(r.qpSerial)<<serialShift}
 	set.qps, set.mover.controlDue = append(set.qps, q), true
-	shape := ibverbs.QPConfig{CQ: r.cq, Port: r.at.Port, Sends: 1}
-	posts, bounce := set.opener || set.purpose == forMessages, 0
+	shape := ibverbs.QPConfig{Port: r.at.Port, Sends: 1}
+	posts := set.opener || set.purpose == forMessages
 	switch {
 	case set.purpose == forMessages && set.opener:
 		shape.Receives = qpDepth
 	case set.purpose == forMessages:
 		shape.Sends = qpDepth
 	case set.opener:
-		shape.Sends, bounce = qpDepth, qpDepth*set.bounceSize()
+		shape.Sends = qpDepth
 	case set.purpose == forAtomics:
 		shape.Access = ibverbs.RemoteAtomic
 	default:
 		shape.Access = ibverbs.RemoteRead | ibverbs.RemoteWrite
-		q.flushTarget, err = d.newBlock(1, ibverbs.RemoteRead)
 	}
 	if set.opener {
 		q.id |= 1 << openerShift
 	}
-	if bounce > 0 {
-		q.bounce, err = d.newBlock(bounce, ibverbs.LocalWrite)
+	if set.opener && set.purpose == forAtomics {
+		q.results, err = d.newBlock(qpDepth*set.bounceSize(), ibverbs.LocalWrite)
+		q.bounce, q.bounceKey = q.results.bytes, q.results.LKey
 	}
 	if err == nil && posts {
 		q.mapping, err = headroom.MapPrivate(ffi.Size[qpRequests]())
@@ -114,14 +115,14 @@ func (set *qpSet) addQP(r *qpRail) (err error) {
 		}
 	}
 	if err == nil {
-		q.qp, err = d.newQP(shape)
+		q.qp, err = r.queues.newQP(shape, &r.mailbox)
 	}
 	q.local = qpInfo{
 		Rail: r.index, QP: q.qp.Number, PSN: rand.Uint32N(1 << 24),
 		MaxMessage: r.at.maxMessage, Reads: uint8(min(d.Reads, maxReads)),
-		FlushAddress: uint64(q.flushTarget.address()), FlushRKey: q.flushTarget.RKey,
+		FlushAddress: uint64(r.queues.flushTarget.address()), FlushRKey: r.queues.flushTarget.RKey,
 	}
-	return ibverbs.Explain(err, "a queue pair", max(bounce, bounceSize))
+	return ibverbs.Explain(err, "a queue pair", 64<<10)
 }
 
 func (set *qpSet) bounceSize() int {
@@ -145,12 +146,24 @@ func (q *queuePair) connect(theirs qpInfo) error {
 
 func (q *queuePair) room() int { return qpDepth - int(q.queued-q.completed) }
 
+// leaseBounce gives the queue pair a bounce buffer, unless it has one.
+func (q *queuePair) leaseBounce() (err error) {
+	if q.bounce != nil {
+		return nil
+	}
+	slot := q.rail.Slot()
+	if q.slab, err = q.rail.node.port.Lease(slot); err == nil {
+		q.bounce, q.bounceKey = q.slab.Bytes, uint32(q.slab.Key(slot))
+	}
+	return err
+}
+
 // nextBounce returns the next work request's part of the bounce buffer.
 func (q *queuePair) nextBounce() []byte { return q.bounceAt(q.queued) }
 
 func (q *queuePair) bounceAt(number uint32) []byte {
 	size := q.set.bounceSize()
-	return q.bounce.bytes[int(number%qpDepth)*size:][:size]
+	return q.bounce[int(number%qpDepth)*size:][:size]
 }
 
 // enqueue adds a work request for request.size bytes of local memory, for post to hand to the device. The
@@ -178,7 +191,7 @@ func (q *queuePair) enqueue(request workRequest, opcode int32, address uint64, l
 
 // enqueueBounced is enqueue with the next part of the bounce buffer as the local memory.
 func (q *queuePair) enqueueBounced(request workRequest, opcode int32) *ibverbs.SendWR {
-	return q.enqueue(request, opcode, uint64(mem.AddressOf(q.nextBounce())), q.bounce.LKey)
+	return q.enqueue(request, opcode, uint64(mem.AddressOf(q.nextBounce())), q.bounceKey)
 }
 
 // signalLast asks for a completion of the latest work request, if it has not been posted yet.
@@ -199,28 +212,28 @@ func (q *queuePair) post() error {
 	first := &q.requests[q.posted%qpDepth]
 	q.posted = q.queued
 	if q.receives() {
-		return q.rail.call.PostRecv(q.qp, ffi.At[ibverbs.RecvWR](ffi.Address(first)))
+		return q.rail.call.PostRecv(q.qp.QP, ffi.At[ibverbs.RecvWR](ffi.Address(first)))
 	}
-	return q.rail.call.PostSend(q.qp, first)
+	return q.rail.call.PostSend(q.qp.QP, first)
 }
 
 var errNotSent = errors.New("the peer sent frames: its buffer is a Vector, or its own Stats say why")
 
 // complete handles a completion of one of the mover's queue pairs, which may have closed since. It also
 // completes the unsignalled work requests before that one.
-func (m *mover) complete(r *qpRail, done *ibverbs.Completion) {
-	set := &m.accepted[done.ID>>purposeShift&3]
-	if done.ID>>openerShift&1 != 0 {
+func (m *mover) complete(r *qpRail, done *completion) {
+	set := &m.accepted[done.id>>purposeShift&3]
+	if done.id>>openerShift&1 != 0 {
 		set = &m.opened[set.purpose]
 	}
-	q, number := set.qpOn(r), uint32(done.ID)
-	if q == nil || q.id|uint64(number) != done.ID || set.fault != nil {
+	q, number := set.qpOn(r), uint32(done.id)
+	if q == nil || q.id|uint64(number) != done.id || set.fault != nil {
 		return
 	}
 	m.needsAdvance = true
-	if done.Status != 0 {
-		set.fault = errors.New(done.Status.String())
-		set.accessRefused = done.Status == ibverbs.AccessRefused && number == q.completed
+	if done.status != 0 {
+		set.fault = errors.New(done.status.String())
+		set.accessRefused = done.status == ibverbs.AccessRefused && number == q.completed
 		return
 	}
 	for ; q.completed != number+1; q.completed++ {
@@ -228,7 +241,7 @@ func (m *mover) complete(r *qpRail, done *ibverbs.Completion) {
 		switch op := request.op; {
 		case op.Opcode == transport.OpAtomic:
 			op.old = binary.NativeEndian.Uint64(q.bounceAt(q.completed))
-		case op.Opcode == transport.OpRecv && int(done.Len) != request.size:
+		case op.Opcode == transport.OpRecv && int(done.size) != request.size:
 			op.err = errNotSent
 		case request.into != nil:
 			mem.Copy(request.into, q.bounceAt(q.completed)[:request.size])
@@ -237,19 +250,23 @@ func (m *mover) complete(r *qpRail, done *ibverbs.Completion) {
 		set.inFlight -= request.size
 		request.op.pending--
 		if request.op.pending == 0 && request.op.allQueued {
-			set.end(request.op)
+			set.flushOrEnd(request.op)
 		}
 		*request = workRequest{}
 	}
 }
 
 func (q *queuePair) close() {
-	q.qp.Close()
+	if q.qp.Handle != 0 {
+		q.rail.queues.closeQP(q.qp)
+	}
 	for ; q.completed != q.queued; q.completed++ {
 		q.outstanding[q.completed%qpDepth].mr.Release()
 	}
-	q.bounce.free()
-	q.flushTarget.free()
+	q.results.free()
+	if q.slab != nil {
+		q.slab.Release()
+	}
 	if q.mapping != nil {
 		headroom.Unmap(q.mapping)
 	}

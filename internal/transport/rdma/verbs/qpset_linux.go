@@ -27,11 +27,16 @@ type qpSet struct {
 	up         bool         // The queue pairs are connected.
 	maxRequest int          // The most bytes of one work request.
 
+	outdated bool // A rail has come back since the set was opened.
+	used     bool // Ready has been called since the last sweep.
+	usedAt   time.Duration
+
 	openErr      error // Why this epoch could not be opened.
 	openFailedAt time.Duration
 
 	ops           []*operation
 	waiting       opQueue // The operations that have more work requests to queue.
+	flushing      opQueue // The writes that have completed, and are yet to be followed by their reads.
 	inFlight      int     // The bytes of the outstanding work requests.
 	fault         error   // A failure for which advance will close the set. That is not safe during a poll.
 	accessRefused bool    // The peer's device refused the oldest work request, and so ran no later one.
@@ -189,6 +194,19 @@ func (set *qpSet) connect(theirs []qpInfo) error {
 	}
 	set.up = true
 	return nil
+}
+
+var errIdle = errors.New("the queue pairs were idle")
+
+// sweep closes a set of this side's that has not been used for idleTime, and reports whether it is still open.
+func (set *qpSet) sweep(now time.Duration) bool {
+	if set.used || len(set.ops) > 0 || set.usedAt == 0 {
+		set.used, set.usedAt = false, now
+	}
+	if now-set.usedAt >= idleTime {
+		set.close(errIdle)
+	}
+	return set.qps != nil
 }
 
 func (set *qpSet) qpOn(r *qpRail) *queuePair {

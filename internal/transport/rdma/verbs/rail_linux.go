@@ -1,15 +1,11 @@
 package verbs
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
-	"slices"
+	"math/rand/v2"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
@@ -20,159 +16,161 @@ import (
 
 const (
 	// Signalling is selective. The peer's acknowledgement frees a packet's memory, so a completion is needed
-	// only to free entries of the send queue. One work request in signalEvery asks for one.
-	sendDepth   = 128
-	signalEvery = 32
+	// only to free entries of the send queue. One work request in signalEvery asks for one. With this depth and
+	// inline size, the send queue of an mlx5 device locks 32 KiB.
+	sendDepth   = 96
+	signalEvery = 24
+	wantInline  = 124
+	sendBatch   = 16
 
-	wantInline = 256
-	pollBatch  = 32
+	// On a device with no shared receive queue, a rail has buffers for the least window and two acknowledgements.
+	ownBuffers = packet.MinWindow + 2
 
-	// The id of a receive's work request is that of its buffer. The id of a send is its number with this bit
-	// set. The mover's work requests have moverID instead.
+	// The id of a receive's work request is that of its buffer, with ownID set if that is the rail's own. The id
+	// of a send is its number with sendID set. The mover's work requests have moverID instead.
 	sendID = 1 << 63
+	ownID  = 1 << 32
 
-	// lastReceiveWait bounds the wait for a stopped queue pair to give back its buffers.
-	lastReceiveWait = 2 * time.Millisecond
+	// A queue pair that has been stopped gives back the pool's buffers, and then has an event. These bound the wait
+	// for that, on a device that has never had the event, and on one that has.
+	shortDrain = 2 * time.Millisecond
+	longDrain  = 200 * time.Millisecond
 )
 
 // requests holds the structs that libibverbs reads and writes, outside Go's memory.
 type requests struct {
-	sends       [packet.Slots]ibverbs.SendWR
-	sendSGEs    [packet.Slots]ibverbs.SGE
-	recvs       [packet.Buffers]ibverbs.RecvWR
-	recvSGEs    [packet.Buffers]ibverbs.SGE
-	completions [pollBatch]ibverbs.Completion
-	scratch     [2]uintptr
+	sends    [sendBatch]ibverbs.SendWR
+	sendSGEs [sendBatch]ibverbs.SGE
+	recv     ibverbs.RecvWR
+	recvSGE  ibverbs.SGE
+	scratch  [2]uintptr
 }
 
-// qpRail is a packet.Rail on one queue pair, with a completion queue of its own.
+// qpRail is a packet.Rail on one queue pair.
 type qpRail struct {
 	*requests
 	call    ibverbs.Caller
 	mapping []byte
 
+	node    *node
 	device  *device
+	queues  *queues
 	at      address
-	srq     *sharedRecvQueue
-	quota   int // The number of srq's buffers that are reserved for this rail.
-	cq      ibverbs.CQ
-	qp      ibverbs.QP
-	memory  ibverbs.MR // The registration of the link's packet memory.
-	fds     []int
-	faultFd int // An eventfd that signals a fatal event, which another link may have read from the device.
+	qp      sharedQP
+	psn     uint32
 	route   ibverbs.Route
+	buffers block // It is empty unless the device has no shared receive queue.
+
+	mailbox mailbox
+	mail    []completion // Scratch space for poll.
+	freed   []int        // Buffers that go back to the pool at the next poll.
 
 	mover    *mover // It is nil until the link is up.
 	index    int    // The rail's index in the link.
 	qpSerial uint16 // It counts the mover's queue pairs on this rail.
-	relaxed  bool   // The program's memory is registered with relaxed ordering.
 
-	queuedSends, queuedRecvs int                  // Work requests that wait for Flush.
-	posted, completed        uint64               // These count sends.
-	busyUntil                [packet.Slots]uint64 // For each slot, the send whose completion frees it.
-	held                     []int                // Receive buffers that the link has not reposted.
-	armed                    bool
-	fault                    error
+	queuedSends       int    // Work requests that wait for Flush.
+	posted, completed uint64 // These count sends.
+	expectsTest       bool   // The next packet is the peer's Candidate.Test.
+	fault             error
 
 	// These come from the device's events, on any goroutine.
 	event       atomic.Pointer[error]
 	lastReceive atomic.Bool
 }
 
-// newRail returns a rail that is ready to connect, and can send from memory.
-func newRail(at address, memory []byte, ordering Ordering) (r *qpRail, err error) {
-	// A rail holds a completion channel and an eventfd.
-	if err := headroom.Descriptors(2); err != nil {
-		return nil, err
-	}
-	r = &qpRail{at: at, held: make([]int, 0, packet.Buffers)}
-	r.device, err = openDevice(at.Device)
+// newRail returns a rail that is ready to connect.
+func (n *node) newRail(at address, waker *packet.Waker) (*qpRail, error) {
+	d, err := openDevice(at.Device)
 	if err != nil {
 		return nil, err
 	}
-	if err = r.open(memory); err == nil {
-		err = r.probeRelaxedOrdering(ordering)
+	defer d.release()
+	return n.newRailOn(d, at, waker)
+}
+
+func (n *node) newRailOn(d *device, at address, waker *packet.Waker) (r *qpRail, err error) {
+	r = &qpRail{node: n, device: d, at: at, psn: rand.Uint32N(1 << 24)}
+	r.mailbox.waker = waker
+	if r.queues, err = n.useQueues(d); err != nil {
+		return nil, err
 	}
-	if err != nil {
+	if err := r.open(); err != nil {
 		r.Close()
-		return nil, ibverbs.Explain(err, "each rail of an endpoint", slabSize+len(memory)&^4095+4096)
+		return nil, ibverbs.Explain(err, "a rail's queue pair", 64<<10)
 	}
 	return r, nil
 }
 
-func (r *qpRail) open(memory []byte) (err error) {
-	d := r.device
-	r.mapping, err = headroom.MapPrivate(ffi.Size[requests]())
-	if err != nil {
+func (r *qpRail) open() (err error) {
+	d, pool := r.device, r.queues.pool
+	if r.mapping, err = headroom.MapPrivate(ffi.Size[requests]()); err != nil {
 		return err
 	}
 	r.requests = ffi.Place[requests](r.mapping)
 	r.call = d.Caller(&r.scratch)
-	r.memory, err = d.registerOwn(memory, 0)
-	if err != nil {
+	shape := ibverbs.QPConfig{Port: r.at.Port, Sends: sendDepth, Inline: wantInline}
+	if pool != nil {
+		shape.SRQ = pool.srq
+	} else {
+		shape.Receives = ownBuffers
+		if r.buffers, err = d.newBlock(ownBuffers*packet.PacketSize, ibverbs.LocalWrite); err != nil {
+			return err
+		}
+	}
+	if r.qp, err = r.queues.newQP(shape, &r.mailbox); err != nil {
 		return err
 	}
-	if err := d.attachSRQ(r); err != nil {
-		return err
+	for i := range shape.Receives {
+		r.Repost(ownID | i)
 	}
-	// A peer that ignores its credit can take every buffer of the shared receive queue.
-	const completions = sendDepth + railsPerSRQ*packet.Buffers + moverCompletions
-	r.cq, err = retryAfterEviction(func() (ibverbs.CQ, error) { return d.NewCQ(completions) })
-	if err != nil {
-		return err
-	}
-	shape := ibverbs.QPConfig{CQ: r.cq, SRQ: r.srq.handle, Port: r.at.Port, Sends: sendDepth, Inline: wantInline}
-	r.qp, err = d.newQP(shape)
-	if err != nil {
-		return err
-	}
-	r.faultFd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return os.NewSyscallError("eventfd", err)
-	}
-	r.fds = []int{r.cq.Fd, d.EventFd(), r.faultFd}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.rails[r] = struct{}{}
-	return nil
+	return r.fault
 }
 
-// probeRelaxedOrdering finds out whether memory may be registered with relaxed ordering. The driver then uses
-// it if the device has it, and nothing says whether it does.
-func (r *qpRail) probeRelaxedOrdering(ordering Ordering) error {
-	if ordering == Strict {
-		return nil
+// end describes the rail to the peer.
+func (r *qpRail) end() end {
+	e := end{Address: r.at, QP: r.qp.Number, PSN: r.psn}
+	if r.queues.pool == nil {
+		e.Window = packet.MinWindow
 	}
-	b, err := r.device.newBlock(1, ibverbs.LocalWrite|ibverbs.Relaxed)
-	b.free()
-	r.relaxed = err == nil
-	if err != nil && ordering == Relaxed {
-		return fmt.Errorf("relaxed ordering is required, and the device refuses it: %w", err)
-	}
-	return nil
+	return e
 }
 
 func (r *qpRail) Name() string {
 	ordering := "strict ordering"
-	if r.relaxed {
+	if r.queues.relaxed {
 		ordering = "relaxed ordering if it has that"
 	}
-	return fmt.Sprintf("%v, inline up to %d bytes, %s", r.at, r.qp.MaxInline, ordering)
+	name := fmt.Sprintf("%v, inline up to %d bytes, %s", r.at, r.qp.MaxInline, ordering)
+	if r.queues.pool == nil {
+		name += ", no shared receive queue"
+	}
+	return name
 }
 
-func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
-	if r.posted-r.completed == sendDepth || r.queuedSends == len(r.sends) {
-		return false
+func (r *qpRail) Slot() int { return r.queues.attachment.Slot }
+
+func (r *qpRail) Rate() int { return r.at.Rate }
+
+func (r *qpRail) Send(data []byte, key packet.Key, again bool) (ticket packet.Ticket, taken bool) {
+	if r.posted-r.completed == sendDepth {
+		return 0, false
+	}
+	if r.queuedSends == sendBatch {
+		r.Flush()
 	}
 	r.posted++
 	wr, sge := &r.sends[r.queuedSends], &r.sendSGEs[r.queuedSends]
-	sge.Address, sge.Len, sge.Key = ffi.Address(&packet[0]), uint32(len(packet)), r.memory.LKey
+	sge.Address, sge.Len, sge.Key = ffi.Address(&data[0]), uint32(len(data)), uint32(key)
 	wr.ID, wr.Next, wr.Opcode, wr.Flags = sendID|r.posted, 0, ibverbs.OpSend, 0
 	wr.Pieces, wr.Count = ffi.Address(sge), 1
-	if len(packet) <= r.qp.MaxInline {
+	if len(data) <= r.qp.MaxInline {
 		wr.Flags = ibverbs.Inline
 	} else if again {
-		wr.Flags, r.busyUntil[slot] = ibverbs.Signalled, r.posted
+		wr.Flags, ticket = ibverbs.Signalled, packet.Ticket(r.posted)
 	}
 	if r.posted%signalEvery == 1 { // This includes the first send, which is the test packet.
 		wr.Flags |= ibverbs.Signalled
@@ -181,37 +179,35 @@ func (r *qpRail) Send(slot int, packet []byte, again bool) bool {
 		r.sends[r.queuedSends-1].Next = ffi.Address(wr)
 	}
 	r.queuedSends++
-	return true
+	return ticket, true
 }
 
-func (r *qpRail) Busy(slot int) bool { return r.busyUntil[slot] > r.completed }
+func (r *qpRail) Busy(t packet.Ticket) bool { return uint64(t) > r.completed }
 
-func (r *qpRail) Repost(id int) {
-	if i := slices.Index(r.held, id); i >= 0 {
-		r.held[i] = r.held[len(r.held)-1]
-		r.held = r.held[:len(r.held)-1]
-	}
-	if r.queuedRecvs == len(r.recvs) {
-		r.Flush(true)
-	}
-	buffer, lkey := r.srq.buffer(id)
-	wr, sge := &r.recvs[r.queuedRecvs], &r.recvSGEs[r.queuedRecvs]
-	sge.Address, sge.Len, sge.Key = ffi.Address(&buffer[0]), packet.PacketSize, lkey
-	wr.ID, wr.Next, wr.Pieces, wr.Count = uint64(id), 0, ffi.Address(sge), 1
-	if r.queuedRecvs > 0 {
-		r.recvs[r.queuedRecvs-1].Next = ffi.Address(wr)
-	}
-	r.queuedRecvs++
-}
-
-func (r *qpRail) Flush(buffers bool) {
-	if buffers && r.queuedRecvs > 0 {
-		r.queuedRecvs = 0
-		r.setFault(r.call.PostSRQRecv(r.srq.handle, &r.recvs[0]))
-	}
+func (r *qpRail) Flush() {
 	if r.queuedSends > 0 {
 		r.queuedSends = 0
-		r.setFault(r.call.PostSend(r.qp, &r.sends[0]))
+		r.setFault(r.call.PostSend(r.qp.QP, &r.sends[0]))
+	}
+}
+
+func (r *qpRail) ownBuffer(id int) []byte {
+	return r.buffers.bytes[id&^ownID*packet.PacketSize:][:packet.PacketSize]
+}
+
+func (r *qpRail) Repost(id int) {
+	switch {
+	case id&ownID != 0:
+		setReceive(&r.recv, &r.recvSGE, uint64(id), r.ownBuffer(id), r.buffers.LKey)
+		r.setFault(r.call.PostRecv(r.qp.QP, &r.recv))
+	case id != copied:
+		r.freed = append(r.freed, id)
+	}
+}
+
+func (r *qpRail) Rest() {
+	if len(r.freed) > 0 {
+		r.queues.giveBack(&r.freed)
 	}
 }
 
@@ -222,13 +218,34 @@ func (r *qpRail) setFault(err error) {
 }
 
 func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
-	into = r.poll(into)
+	var err error
+	r.mail, err = r.queues.collect(&r.mailbox, r.mail[:0], &r.freed)
+	r.setFault(err)
+	for i := range r.mail {
+		c := &r.mail[i]
+		switch {
+		case c.id&moverID != 0:
+			r.mover.complete(r, c)
+		case c.status != 0:
+			r.setFault(r.failure(c.status))
+		case c.id&sendID != 0:
+			r.completed = c.id &^ sendID
+		case r.expectsTest:
+			r.expectsTest = false
+			r.Repost(int(c.id))
+		case c.id&ownID != 0:
+			into = append(into, packet.Packet{Bytes: r.ownBuffer(int(c.id))[:c.size], ID: int(c.id)})
+		default:
+			into = append(into, packet.Packet{Bytes: c.bytes, ID: int(c.id)})
+			c.bytes = nil
+		}
+	}
 	return into, r.Fault()
 }
 
 func (r *qpRail) Fault() error {
 	if r.fault != nil {
-		r.device.takeEvents() // An event may say more than the work request that it made fail.
+		r.ReadEvents() // An event may say more than the work request that it made fail.
 	}
 	if err := r.event.Load(); err != nil {
 		return *err
@@ -236,52 +253,10 @@ func (r *qpRail) Fault() error {
 	return r.fault
 }
 
-// poll empties the completion queue. It passes the mover's completions on to the mover.
-func (r *qpRail) poll(into []packet.Packet) []packet.Packet {
-	for {
-		completions, err := r.call.PollCQ(r.cq, r.completions[:])
-		r.setFault(err)
-		for i := range completions {
-			c := &completions[i]
-			if c.ID&moverID != 0 {
-				r.mover.complete(r, c)
-				continue
-			}
-			if c.Status != 0 {
-				r.setFault(r.failure(c.Status))
-			}
-			if c.ID&sendID != 0 {
-				r.completed = c.ID &^ sendID
-			} else {
-				r.held = append(r.held, int(c.ID))
-				if c.Status == 0 {
-					buffer, _ := r.srq.buffer(int(c.ID))
-					into = append(into, packet.Packet{Bytes: buffer[:c.Len], ID: int(c.ID)})
-				}
-			}
-		}
-		if len(completions) < pollBatch {
-			return into
-		}
-	}
-}
+// ReadEvents implements packet.EventReader.
+func (r *qpRail) ReadEvents() { r.device.takeEvents() }
 
-func (r *qpRail) Fds() []int { return r.fds }
-
-func (r *qpRail) Arm() {
-	if !r.armed || r.call.GetCQEvent(&r.cq) {
-		r.armed = true
-		r.setFault(r.call.ReqNotifyCQ(r.cq))
-	}
-	r.checkEvents()
-}
-
-// checkEvents passes on the device's asynchronous events, such as a port that has gone down.
-func (r *qpRail) checkEvents() {
-	if sys.Readable(r.device.EventFd()) {
-		r.device.takeEvents()
-	}
-}
+func (*qpRail) Polled() bool { return false }
 
 func (*qpRail) Sending() bool { return false }
 
@@ -293,12 +268,17 @@ func (r *qpRail) handleEvent(e ibverbs.Event) {
 		mine = true
 	case ibverbs.PortDown:
 		mine = e.Port == r.at.Port
+	case ibverbs.CQError, ibverbs.SRQError:
+		mine = r.queues.owns(e.Object)
+		if mine {
+			r.queues.broken.Store(true)
+		}
 	default:
-		mine = e.Object == r.qp.Handle || e.Object == r.cq.Handle || e.Object == r.srq.handle.Handle
+		mine = e.Object == r.qp.Handle
 	}
 	if text := e.Kind.Failure(); mine && text != "" {
 		r.event.CompareAndSwap(nil, new(errors.New(text)))
-		_, _ = unix.Write(r.faultFd, binary.NativeEndian.AppendUint64(nil, 1)) // It is open, and far from full.
+		r.mailbox.waker.Wake()
 	} else if mine && e.Kind == ibverbs.LastReceive {
 		r.lastReceive.Store(true)
 	}
@@ -306,48 +286,48 @@ func (r *qpRail) handleEvent(e ibverbs.Event) {
 
 // Close works from any state, and frees each object before those that it refers to.
 func (r *qpRail) Close() {
-	d := r.device
 	if r.mover != nil {
-		r.poll(nil) // An atomic operation may have its answer.
+		r.discard() // An atomic operation may have its answer.
 		r.mover.dropRail(r)
 	}
 	if r.qp.Handle != 0 {
 		r.drain()
-		d.mu.Lock()
-		delete(d.rails, r)
-		d.mu.Unlock()
-		r.qp.Close()
+		r.device.mu.Lock()
+		delete(r.device.rails, r)
+		r.device.mu.Unlock()
+		r.queues.closeQP(r.qp)
+		r.discard()
+		r.Rest()
 	}
-	r.cq.Close()
-	if r.faultFd > 0 {
-		sys.Close(r.faultFd)
-	}
-	if r.srq != nil {
-		d.detachSRQ(r)
-	}
-	r.memory.Close()
+	r.buffers.free()
 	if r.mapping != nil {
 		headroom.Unmap(r.mapping)
 	}
-	d.release()
+	r.node.releaseQueues(r.queues)
 }
 
-// drain stops the queue pair, and gives the shared receive queue back the buffers that it had taken.
+// discard takes in every completion so far, and drops the packets.
+func (r *qpRail) discard() {
+	r.queues.pollNow()
+	packets, _ := r.Poll(nil) // The rail is closing.
+	for _, p := range packets {
+		if p.ID&ownID == 0 {
+			r.Repost(p.ID)
+		}
+	}
+}
+
+// drain stops the queue pair, and waits until the buffers that it has taken from the pool have completed.
 func (r *qpRail) drain() {
-	r.queuedSends = 0
-	began := sys.Now()
-	stopped := r.qp.Stop() == nil
-	for stopped && r.device.takeEvents() && !r.lastReceive.Load() && sys.Now()-began < lastReceiveWait {
-		sys.Nap(lastReceiveWait / 20)
+	d, began := r.device, sys.Now()
+	r.queuedSends, r.expectsTest = 0, false
+	waits := r.qp.Stop() == nil && r.queues.pool != nil
+	for waits && d.takeEvents() && !r.lastReceive.Load() {
+		sys.Nap(shortDrain / 20)
+		waited := sys.Now() - began
+		waits = waited < shortDrain || waited < longDrain && d.hasLastReceive.Load()
 	}
-	r.poll(nil)
-	if !r.lastReceive.Load() {
-		r.quota-- // A packet that was half received may keep its buffer.
-	}
-	for len(r.held) > 0 {
-		r.Repost(r.held[0])
-	}
-	r.Flush(true)
+	r.queues.pollNow() // Some devices drop a queue pair's completions as they destroy it.
 }
 
 // failure returns the error for a failed completion. The test packet has one byte, so it passes on a path

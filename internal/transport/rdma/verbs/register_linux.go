@@ -60,10 +60,6 @@ func retryAfterEviction[T any](create func() (T, error)) (T, error) {
 	return object, err
 }
 
-func (d *device) newQP(s ibverbs.QPConfig) (ibverbs.QP, error) {
-	return retryAfterEviction(func() (ibverbs.QP, error) { return d.NewQP(s) })
-}
-
 // register makes a memory registration for the device's MR cache.
 func (d *device) register(r mrcache.Range, a mrcache.Access) (k mrcache.MR, err error) {
 	var access ibverbs.Access
