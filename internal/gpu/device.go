@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 // Device is one GPU, for the life of the process. It is safe for concurrent use.
@@ -88,6 +89,7 @@ func Open(ordinal int) (*Device, error) {
 		opened.devices = map[int]*Device{}
 	}
 	opened.devices[ordinal] = d
+	topology.NoteGPU(libcuda.PCIAddress(handle))
 	return d, nil
 }
 

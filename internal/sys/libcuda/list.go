@@ -37,9 +37,14 @@ func List() ([]GPU, error) {
 		if err != nil {
 			return nil, err
 		}
-		const mode, bus, slot, domain = 20, 33, 34, 50
-		address := fmt.Sprintf("%04x:%02x:%02x.0", attribute(d, domain), attribute(d, bus), attribute(d, slot))
-		all = append(all, GPU{name, address, Mode(attribute(d, mode)), DescribeRDMA(d)})
+		const mode = 20
+		all = append(all, GPU{name, PCIAddress(d), Mode(attribute(d, mode)), DescribeRDMA(d)})
 	}
 	return all, nil
+}
+
+// PCIAddress returns the address of a device from Find, as Linux writes it.
+func PCIAddress(device int) string {
+	const bus, slot, domain = 33, 34, 50
+	return fmt.Sprintf("%04x:%02x:%02x.0", attribute(device, domain), attribute(device, bus), attribute(device, slot))
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
+	"github.com/weftcomm/weft/internal/topology"
 	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
@@ -25,7 +26,7 @@ type host struct {
 	slingshot  bool                 // The host has a Slingshot card.
 	nvidia     bool                 // The host has an NVIDIA GPU or its driver.
 	pci        map[string]pciDevice // GPUs, RDMA cards and the bridges above them, by address.
-	distances  map[[2]int]int       // The distance between each two NUMA nodes.
+	distances  topology.Nodes
 	cards      []card
 
 	// probe sets the remaining fields.
@@ -60,11 +61,8 @@ type process struct {
 
 // pciDevice is one function on the bus.
 type pciDevice struct {
-	address string
-	chain   []string // The addresses of the bridges above it, from the root port down.
-	node    int      // Its NUMA node, or -1 if that is unknown.
-	cpus    *big.Int // The mask of its local CPUs, or nil if that is unknown.
-	iommu   string   // The type of its IOMMU group, or empty if it has none.
+	topology.Device
+	iommu string // The type of its IOMMU group, or empty if it has none.
 
 	width, maxWidth int    // The PCIe lanes that its link uses, and that it could use.
 	module          string // For a card of a known kind, the kernel module that provides its RDMA device.

@@ -171,14 +171,14 @@ func (h *host) judgeCPUs() []Finding {
 	var far []Finding
 	for _, card := range h.activeCards() {
 		d := h.pci[card.address]
-		if d.cpus == nil || d.cpus.Sign() == 0 || d.node < 0 || h.process.cpus == nil {
+		if d.CPUs == nil || d.CPUs.Sign() == 0 || d.Node < 0 || h.process.cpus == nil {
 			continue
 		}
-		if new(big.Int).And(d.cpus, h.process.cpus).Sign() != 0 {
-			return []Finding{c.saw(OK, "this process may run on NUMA node %d, with %s", d.node, card.name)}
+		if new(big.Int).And(d.CPUs, h.process.cpus).Sign() != 0 {
+			return []Finding{c.saw(OK, "this process may run on NUMA node %d, with %s", d.Node, card.name)}
 		}
 		far = []Finding{c.saw(Warning, "none of this process's CPUs is on a card's NUMA node").
-			cure("Run it near one: numactl --cpunodebind=%d for %s.", d.node, card.name)}
+			cure("Run it near one: numactl --cpunodebind=%d for %s.", d.Node, card.name)}
 	}
 	return far
 }

@@ -1,29 +1,26 @@
 package doctor
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 // route describes how a GPU and a card are connected on the PCIe bus.
 type route struct {
 	name      string // The card's name.
 	gpu, card pciDevice
-	shared    int // The number of bridges that lie above both.
-	distance  int // The distance between their NUMA nodes, or 0 if they share one or it is unknown.
+	distance  topology.Distance
 }
 
-// sharesSwitch reports whether the two are under one root port, and so under one PCIe switch.
-func (r route) sharesSwitch() bool { return r.shared > 0 }
+func (r route) sharesSwitch() bool { return r.distance.SharesSwitch() }
 
 // located reports whether anything is known of how near the two are.
-func (r route) located() bool { return r.sharesSwitch() || r.gpu.node >= 0 && r.card.node >= 0 }
+func (r route) located() bool { return r.sharesSwitch() || r.gpu.Node >= 0 && r.card.Node >= 0 }
 
-func compareRoutes(a, b route) int {
-	return cmp.Or(b.shared-a.shared, a.distance-b.distance)
-}
+func compareRoutes(a, b route) int { return int(a.distance - b.distance) }
 
 // routes lists the routes from a GPU to the active cards, nearest first.
 func (h *host) routes(address string) (all []route) {
@@ -33,15 +30,7 @@ func (h *host) routes(address string) (all []route) {
 		if !found || !onBus {
 			continue
 		}
-		r := route{name: c.name, gpu: gpu, card: card}
-		for r.shared < min(len(gpu.chain), len(card.chain)) && gpu.chain[r.shared] == card.chain[r.shared] {
-			r.shared++
-		}
-		if r.located() && gpu.node != card.node {
-			const usual = 20 // The kernel's default, where the firmware gives no distance.
-			r.distance = cmp.Or(h.distances[[2]int{gpu.node, card.node}], usual)
-		}
-		all = append(all, r)
+		all = append(all, route{c.name, gpu, card, h.distances.Distance(gpu.Device, card.Device)})
 	}
 	slices.SortStableFunc(all, compareRoutes)
 	return all
@@ -79,14 +68,14 @@ func (h *host) judgeDistance(gpu string, routes []route) Finding {
 	f := c.saw(OK, "on one PCIe switch with %s", names)
 	switch {
 	case best.sharesSwitch():
-	case best.distance > 0:
+	case best.distance > topology.SameNode:
 		return c.saw(Warning, "it is on NUMA node %d and the nearest card, %s, on node %d, at distance %d; "+
 			"GPUDirect between sockets is slow or fails",
-			best.gpu.node, best.name, best.card.node, best.distance).
+			best.gpu.Node, best.name, best.card.Node, best.distance-topology.SameNode).
 			cure("Use a GPU on node %d, or a card on node %d. Failing that, compare with WEFT_STAGE_GPU=1.",
-				best.card.node, best.gpu.node)
+				best.card.Node, best.gpu.Node)
 	case best.located():
-		f = c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.node, names)
+		f = c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.Node, names)
 	case len(h.distances) <= 1 && !h.virtual:
 		f = c.saw(OK, "on the only NUMA node with %s, through the processor", names)
 	default:
@@ -105,7 +94,7 @@ func (h *host) judgeIOMMU(routes []route) Finding {
 		for _, d := range []pciDevice{r.gpu, r.card} {
 			if strings.HasPrefix(d.iommu, "DMA") {
 				return c.saw(Warning, "it translates the addresses of %s (%s), which can slow or break GPUDirect",
-					d.address, d.iommu).
+					d.Address, d.iommu).
 					cure("Boot with iommu=pt, or on Arm iommu.passthrough=1. The host then trusts its devices with all memory.")
 			}
 		}
@@ -120,7 +109,8 @@ func (h *host) judgeACS(routes []route) Finding {
 	c, bridges := check{id: "acs"}, map[acs]map[string]bool{acsUnread: {}, acsDirect: {}, acsRedirects: {}}
 	for _, r := range routes {
 		if r.sharesSwitch() {
-			for _, address := range slices.Concat(r.gpu.chain[r.shared:], r.card.chain[r.shared:]) {
+			shared := topology.SharedBridges(r.gpu.Device, r.card.Device)
+			for _, address := range slices.Concat(r.gpu.Bridges[shared:], r.card.Bridges[shared:]) {
 				bridges[h.pci[address].acs][address] = true
 			}
 		}

@@ -5,6 +5,8 @@ import (
 	"path"
 	"strconv"
 	"strings"
+
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 const (
@@ -17,18 +19,16 @@ const (
 
 func (f files) cards() (all []card) {
 	fileOf := map[string]string{}
-	for _, name := range f.names(verbsDir) {
-		fileOf[f.text(verbsDir, name, "ibdev")] = name
+	for _, name := range f.Names(verbsDir) {
+		fileOf[f.Text(verbsDir, name, "ibdev")] = name
 	}
-	for _, name := range f.names(cardsDir) {
+	for _, name := range f.Names(cardsDir) {
 		dir := path.Join(cardsDir, name)
-		c := card{name: name, file: fileOf[name], iWARP: word(f.text(dir, "node_type")) == "RNIC"}
-		_, c.driver = path.Split(f.link(dir, "device/driver"))
-		c.hasFile = c.file != "" && f.has("dev/infiniband", c.file)
-		if chain := pciChain(f.link(dir)); len(chain) > 0 {
-			c.address = chain[len(chain)-1]
-		}
-		for _, number := range f.numbers("", dir, "ports") {
+		c := card{name: name, file: fileOf[name], iWARP: word(f.Text(dir, "node_type")) == "RNIC"}
+		_, c.driver = path.Split(f.Link(dir, "device/driver"))
+		c.hasFile = c.file != "" && f.Has("dev/infiniband", c.file)
+		c.address = topology.ReadDevice(f.Root, dir).Address
+		for _, number := range f.Numbers("", dir, "ports") {
 			c.ports = append(c.ports, f.port(number, path.Join(dir, "ports", strconv.Itoa(number))))
 		}
 		all = append(all, c)
@@ -44,25 +44,25 @@ func word(text string) string {
 
 func (f files) port(number int, dir string) port {
 	p := port{
-		number: number, state: word(f.text(dir, "state")), physical: word(f.text(dir, "phys_state")),
-		layer: f.text(dir, "link_layer"), rate: f.text(dir, "rate"),
+		number: number, state: word(f.Text(dir, "state")), physical: word(f.Text(dir, "phys_state")),
+		layer: f.Text(dir, "link_layer"), rate: f.Text(dir, "rate"),
 	}
-	for _, index := range f.numbers("", dir, "gids") {
+	for _, index := range f.Numbers("", dir, "gids") {
 		if index > maxGIDIndex {
 			break
 		}
 		name := strconv.Itoa(index)
 		// An unused entry is all zeros, or on InfiniBand the subnet prefix and then zeros. An entry of another
 		// network namespace reads as unused.
-		address, err := netip.ParseAddr(f.text(dir, "gids", name))
+		address, err := netip.ParseAddr(f.Text(dir, "gids", name))
 		raw := address.As16()
 		if err != nil || address.IsUnspecified() || !p.ethernet() && [8]byte(raw[8:]) == [8]byte{} {
 			continue
 		}
-		g := gid{index: index, address: address.Unmap(), v2: f.text(dir, "gid_attrs/types", name) == "RoCE v2"}
-		g.netdev = f.text(dir, "gid_attrs/ndevs", name)
+		g := gid{index: index, address: address.Unmap(), v2: f.Text(dir, "gid_attrs/types", name) == "RoCE v2"}
+		g.netdev = f.Text(dir, "gid_attrs/ndevs", name)
 		if g.netdev != "" {
-			g.netdevMTU = f.number(0, "sys/class/net", g.netdev, "mtu")
+			g.netdevMTU = f.Number(0, "sys/class/net", g.netdev, "mtu")
 		}
 		p.gids = append(p.gids, g)
 	}
