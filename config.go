@@ -93,6 +93,20 @@ type Config struct {
 	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 2s.
 	RailTimeout time.Duration
 
+	// TrafficClass is that of the packets that this node sends over verbs, such as new(41). On RoCE v2
+	// it is the DSCP times 4, plus the ECN bits. WEFT_TRAFFIC_CLASS, 0 to 255; default on RoCE v2 the
+	// class that is set for the port, or else 106, which is DSCP 26; elsewhere 0.
+	TrafficClass *int
+
+	// ServiceLevel is that of the packets that this node sends over verbs. On RoCE it is the
+	// priority in a VLAN's tag. WEFT_SERVICE_LEVEL, 0 to 15; default 0.
+	ServiceLevel *int
+
+	// PartitionKey limits verbs to one InfiniBand partition. Its top bit, the membership, is ignored,
+	// and RoCE ignores all of it. WEFT_PARTITION_KEY, such as 0x8001; default the first partition
+	// that the two ports share, with those of full membership ahead of the others.
+	PartitionKey int
+
 	// RelaxedOrdering lets a verbs device write a program's memory in any order, which some
 	// hosts need for full speed. Weft's promises of order hold either way. With "auto" it is
 	// used where the device has it, and with "on" one whose driver refuses is passed over.
@@ -150,6 +164,9 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
 		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 2*time.Second, time.Millisecond, time.Hour),
 		duration(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", 0, 100*time.Millisecond, maxTimeout),
+		optional(&c.TrafficClass, "TrafficClass", "WEFT_TRAFFIC_CLASS", 255),
+		optional(&c.ServiceLevel, "ServiceLevel", "WEFT_SERVICE_LEVEL", 15),
+		c.resolvePartitionKey(),
 		choice(&c.RelaxedOrdering, "RelaxedOrdering", "WEFT_RELAXED_ORDERING", orderings...),
 		option(&c.DeviceAtomics, "WEFT_DEVICE_ATOMICS"),
 		option(&c.StageGPU, "WEFT_STAGE_GPU"),
@@ -169,6 +186,53 @@ func (c Config) resolve() (Config, error) {
 		}
 	}
 	return c, err
+}
+
+func (c *Config) resolvePartitionKey() error {
+	source, text := "Config.PartitionKey", fmt.Sprintf("%#x", c.PartitionKey)
+	if c.PartitionKey == 0 {
+		source = "WEFT_PARTITION_KEY"
+		text = strings.TrimSpace(os.Getenv(source))
+	}
+	if text == "" {
+		return nil
+	}
+	const membership = 0x8000
+	key, err := parseField(text)
+	if err != nil || key&^membership == 0 {
+		return fmt.Errorf("%s is %q, and must be from 0x0001 to 0x7fff, or that plus 0x8000", source, text)
+	}
+	c.PartitionKey = key
+	return nil
+}
+
+// optional fills a nil v from the environment, and checks that it is from 0 to most. It leaves v with a copy of
+// the number, which the caller cannot change.
+func optional(v **int, field, variable string, most int) error {
+	source, text := variable, strings.TrimSpace(os.Getenv(variable))
+	if *v != nil {
+		source, text = "Config."+field, strconv.Itoa(**v)
+	}
+	if text == "" {
+		return nil
+	}
+	n, err := parseField(text)
+	if err != nil || n > most {
+		return fmt.Errorf("%s is %q, and must be from 0 to %d", source, text, most)
+	}
+	*v = &n
+	return nil
+}
+
+// parseField parses a field of a packet's header, in decimal, or in hexadecimal after 0x.
+func parseField(text string) (int, error) {
+	digits, isHex := strings.CutPrefix(strings.ToLower(text), "0x")
+	base := 10
+	if isHex {
+		base = 16
+	}
+	n, err := strconv.ParseUint(digits, base, 16)
+	return int(n), err
 }
 
 func splitList(s string) []string {

@@ -14,7 +14,7 @@ func FuzzEnvironment(f *testing.F) {
 		"WEFT_PEER_TIMEOUT", "WEFT_HANDSHAKE_TIMEOUT", "WEFT_CLOSE_TIMEOUT",
 		"WEFT_MAX_UNMATCHED", "WEFT_MAX_UNMATCHED_BYTES", "WEFT_RAILS",
 		"WEFT_RAIL_TIMEOUT", "WEFT_RELAXED_ORDERING", "WEFT_DEVICE_ATOMICS", "WEFT_STAGE_GPU", "WEFT_DEVICES",
-		"WEFT_STRIPES",
+		"WEFT_STRIPES", "WEFT_TRAFFIC_CLASS", "WEFT_SERVICE_LEVEL", "WEFT_PARTITION_KEY",
 	}
 	for i := range variables {
 		for _, value := range []string{"1m30s", "2", "1.5M", " On", "mlx5_0:1, b", "\x1b[2J"} {

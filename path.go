@@ -1,6 +1,7 @@
 package weft
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"slices"
@@ -113,6 +114,7 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	var choices []handshake.Choice
 	all := providers.List(providers.Config{
 		Devices: cfg.Devices, Rails: cfg.Rails, RailTimeout: cfg.RailTimeout,
+		TrafficClass: cfg.TrafficClass, ServiceLevel: *cmp.Or(cfg.ServiceLevel, new(0)), PartitionKey: cfg.PartitionKey,
 		RelaxedOrdering: cfg.RelaxedOrdering, DeviceAtomics: cfg.DeviceAtomics,
 	})
 	for _, p := range all {

@@ -63,7 +63,7 @@ type Port struct {
 	_          [2]uint32
 	MaxMessage uint32 `c:"max_msg_sz"`
 	_          [2]uint32
-	_          uint16
+	Partitions uint16 `c:"pkey_tbl_len"`
 	LID        uint16 `c:"lid"`
 	_          [7]byte
 	Width      uint8 `c:"active_width"`
@@ -165,7 +165,8 @@ type qpAttr struct {
 	_               [5]uint32
 	path            Path `c:"ah_attr"`
 	_               [4]uint64
-	_               [6]uint8
+	partition       uint16 `c:"pkey_index"`
+	_               [4]uint8
 	maxRdAtomic     uint8 `c:"max_rd_atomic"`
 	maxDestRdAtomic uint8 `c:"max_dest_rd_atomic"`
 	rnrTimer        uint8 `c:"min_rnr_timer"`
@@ -275,6 +276,7 @@ const (
 	setState = 1
 
 	// These are the attribute masks of ibv_modify_qp, for each type of QP and each state.
+	setKey    = setState | 1<<4 | 1<<5
 	setInit   = setState | 1<<3 | 1<<4 | 1<<5
 	setInitUD = setState | 1<<4 | 1<<5 | 1<<6
 	setRTRUC  = setState | 1<<7 | 1<<8 | 1<<12 | 1<<20

@@ -2,6 +2,7 @@ package ibverbs
 
 import (
 	"cmp"
+	"encoding/binary"
 	"fmt"
 	"unsafe"
 
@@ -83,12 +84,20 @@ func (qp QP) modify(a *qpAttr, mask uintptr) error {
 	return nil
 }
 
+// PartitionKey returns an entry of a port's table of partition keys, which has Port.Partitions entries.
+func (d *Device) PartitionKey(port, index int) (uint16, error) {
+	key := new([2]byte)
+	err := call("ibv_query_pkey", d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(key)))
+	return binary.BigEndian.Uint16(key[:]), err
+}
+
 // Route says how a QP reaches its peer. UC ignores the fields after the PSNs, and UD uses only SendPSN.
 type Route struct {
 	Path
 	MTU              int32
 	Number           uint32
 	SendPSN, RecvPSN uint32
+	Partition        uint16 // This is an index in the port's table of partition keys.
 
 	// Each of 1+Retries tries waits 4.096 µs times 2 to the power of Timeout.
 	Timeout, Retries uint8
@@ -104,6 +113,12 @@ func (qp QP) Connect(r Route) error {
 	// limit.
 	const rnrTimer, forEver = 12, 7
 	masks := [...][2]uintptr{RC: {setRTR, setRTS}, UC: {setRTRUC, setRTSUC}, UD: {setState, setRTSUC}}[qp.service]
+	if r.Partition != 0 {
+		// The partition depends on the peer, so it is set by entering the INIT state again, as librdmacm does.
+		if err := qp.modify(&qpAttr{state: stateInit, port: r.Port, partition: r.Partition}, setKey); err != nil {
+			return err
+		}
+	}
 	rtr := &qpAttr{
 		state: stateRTR, mtu: r.MTU, recvPSN: r.RecvPSN, destQPN: r.Number,
 		rnrTimer: rnrTimer, maxDestRdAtomic: r.ReadsIn, path: r.Path,

@@ -65,6 +65,13 @@ const (
 	LastReceive   EventKind = 16 // A QP in the error state will take no more work requests from its SRQ.
 )
 
+const lidChange, partitionChange, gidChange EventKind = 11, 12, 18
+
+// ChangesAddresses reports whether a device's ports or their addresses may be different after the event.
+func (k EventKind) ChangesAddresses() bool {
+	return k == DeviceFatal || k == PortUp || k == PortDown || k == lidChange || k == partitionChange || k == gidChange
+}
+
 // Failure describes an event that makes its object unusable, and is empty for any other.
 func (k EventKind) Failure() string {
 	switch k {

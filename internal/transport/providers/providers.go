@@ -18,6 +18,9 @@ type Config struct {
 	Devices         []string
 	Rails           int
 	RailTimeout     time.Duration
+	TrafficClass    *int
+	ServiceLevel    int
+	PartitionKey    int
 	RelaxedOrdering string
 	DeviceAtomics   bool
 }
@@ -31,6 +34,9 @@ var List = func(cfg Config) []transport.Provider {
 			Devices:       cfg.Devices,
 			Rails:         cfg.Rails,
 			Timeout:       cfg.RailTimeout,
+			TrafficClass:  cfg.TrafficClass,
+			ServiceLevel:  uint8(cfg.ServiceLevel),
+			PartitionKey:  uint16(cfg.PartitionKey),
 			Ordering:      verbs.Ordering(cfg.RelaxedOrdering),
 			DeviceAtomics: cfg.DeviceAtomics,
 		}),

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 // maxAddresses bounds the addresses that a host offers, to keep a handshake's record within its limit.
@@ -100,13 +101,37 @@ func addressesOf(info ibverbs.Info, cfg Config, local netip.Addr) (all []address
 		case port.State != ibverbs.PortActive:
 			why = fmt.Errorf("port %d is not active", g.Port)
 		default:
-			all = append(all, describe(info.Name, g, port, local))
+			a := describe(info.Name, g, port, local)
+			a.trafficClass = cfg.trafficClassOf(a)
+			if a.Kind == infiniBand {
+				query := func(index int) (uint16, error) { return d.PartitionKey(a.Port, index) }
+				a.partitions, err = readPartitions(int(port.Partitions), query, cfg.PartitionKey)
+			}
+			if err != nil {
+				why = fmt.Errorf("port %d: %w", g.Port, err)
+				continue
+			}
+			all = append(all, a)
 		}
 	}
 	if len(all) > 0 {
 		return all, nil
 	}
 	return nil, why
+}
+
+// trafficClassOf returns the traffic class of the packets that leave from an address.
+func (c Config) trafficClassOf(a address) uint8 {
+	switch {
+	case c.TrafficClass != nil:
+		return uint8(*c.TrafficClass)
+	case a.Kind == infiniBand || a.Kind == roceV1:
+		return 0
+	}
+	if class, isSet := PortTrafficClass(topology.Self.Root(), a.Device, a.Port); isSet {
+		return class
+	}
+	return DefaultTrafficClass
 }
 
 func describe(name string, g ibverbs.GID, port ibverbs.Port, local netip.Addr) address {

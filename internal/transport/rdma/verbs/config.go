@@ -13,6 +13,10 @@ type Config struct {
 	Rails   int
 	Timeout time.Duration
 
+	TrafficClass *int // If it is nil, each port has its default.
+	ServiceLevel uint8
+	PartitionKey uint16 // If it is 0, the ports' tables decide.
+
 	Ordering      Ordering
 	DeviceAtomics bool
 }

@@ -194,13 +194,18 @@ func (x *setup) connectQP(a *attempt, theirs end) {
 // connect connects the rail's queue pair to the peer's.
 func (r *qpRail) connect(theirs end) error {
 	from, to := r.at, theirs.Address
+	partition, err := from.indexFor(to.partitions)
+	if err != nil {
+		return err
+	}
 	r.route = ibverbs.Route{
 		Path: ibverbs.Path{
 			Port: uint8(from.Port), GIDIndex: uint8(from.Index), Global: from.ByGID || to.ByGID,
 			GID: to.GID.As16(), LID: to.LID, HopLimit: 64,
+			TrafficClass: from.trafficClass, ServiceLevel: r.node.ServiceLevel,
 		},
 		MTU: min(from.MTU, to.MTU), Number: theirs.QP, SendPSN: r.psn, RecvPSN: theirs.PSN,
-		Timeout: timeoutCode(r.node.Timeout), Retries: retries,
+		Timeout: timeoutCode(r.node.Timeout), Retries: retries, Partition: partition,
 	}
 	return r.qp.Connect(r.route)
 }

@@ -22,7 +22,10 @@ type address struct {
 	// Dialled says that it is this side's address in the handshake.
 	Dialled bool `json:"dialled"`
 
-	maxMessage int
+	partitions
+
+	maxMessage   int
+	trafficClass uint8
 }
 
 // kind is the family of an address. Only addresses of one kind can reach each other. Better kinds come first.
