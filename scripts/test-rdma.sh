@@ -2,16 +2,17 @@
 # Runs the tests that need real RDMA libraries. A test that skips is a failure, and so is a run of none.
 # It needs root, Debian, and libfabric.
 #
-#   scripts/test-rdma.sh [ofi|verbs|perftest]    the default is all three
+#   scripts/test-rdma.sh [ofi|verbs|perftest|hosts]    the default is all
 #
 #   ofi       test/conformance over libfabric's software providers, on this machine
 #   verbs     test/conformance, test/rdma and the tool's tests over soft-RoCE, in scripts/rdma-vm
 #   perftest  the perftest programs against Debian's, in scripts/rdma-vm
+#   hosts     test/hosts and bench/rdma.sh, between the two guests of scripts/rdma-vm --two
 set -euo pipefail
 cd "$(dirname "$0")/.."
 part=${1:-all}
-case $part in all | ofi | verbs | perftest) ;; *)
-	echo "usage: $0 [ofi|verbs|perftest]" >&2
+case $part in all | ofi | verbs | perftest | hosts) ;; *)
+	echo "usage: $0 [ofi|verbs|perftest|hosts]" >&2
 	exit 2
 	;;
 esac
@@ -75,4 +76,18 @@ fi
 if [[ $part == all || $part == perftest ]]; then
 	check "perftest" scripts/rdma-vm "$with_gpu WEFT_TEST_VM=1 WEFT_TEST_CARD_LIBRARY=$at/card.so
 		$tool -test.run ^TestPerftest"
+fi
+if [[ $part == all || $part == hosts ]]; then
+	go test -c -vet=off -o "$dir/" ./test/hosts
+	go build -o "$dir/" ./cmd/weft
+	# The report has the tests that change nothing. It must list the others as not checked, and they run next.
+	harmless='TrafficUsesEveryRail|DSCP'
+	RDMA_VM_TIMEOUT=900 check "hosts" scripts/rdma-vm --two "export WEFT_TEST_VM=1
+		BIN=$at SSH=on-host SCALE=10000 bench/rdma.sh 203.0.113.2 >\$TMPDIR/report
+		status=\$?
+		cat \$TMPDIR/report
+		((status == 0)) &&
+		[[ \$(grep -E '$harmless' \$TMPDIR/report | grep -c '| passed |') == 3 ]] &&
+		! grep '^| .Test' \$TMPDIR/report | grep -Ev '$harmless|not checked' &&
+		WEFT_TEST_PEER=203.0.113.2 WEFT_TEST_SSH=on-host WEFT_TEST_DISRUPTIVE=1 $at/hosts.test $flags -test.skip '$harmless'"
 fi
