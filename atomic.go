@@ -24,7 +24,8 @@ const (
 
 // Atomic is an operation on one word of a region, in the owner's byte order. It
 // is atomic with every other of the same size on that word, from any peer over
-// any path, and with the owner's use of sync/atomic.
+// any path, and with the owner's use of sync/atomic. On a GPU, it is atomic with
+// the atomic functions of that GPU's kernels.
 type Atomic struct {
 	Op   AtomicOp
 	Size int // 4 or 8 bytes, and the word is aligned to that; 0 means 8

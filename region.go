@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/proto"
@@ -46,10 +47,11 @@ func (r Rights) String() string {
 // nothing. Their writes are ordered with this side's own reads only by a
 // signal, a message that follows a fence or a flush, or WaitUntil.
 type Region struct {
-	node   *Node
-	region proto.Region
-	closed atomic.Bool
-	waits  atomic.Uint32 // This counts the calls of WaitUntil.
+	node    *Node
+	address uintptr // This is where the memory starts.
+	region  proto.Region
+	closed  atomic.Bool
+	waits   atomic.Uint32 // This counts the calls of WaitUntil.
 }
 
 // Allocate returns a region of size zeroed bytes, which start on a page and lie
@@ -113,7 +115,7 @@ func allocateMemory(size int, rights Rights, share bool) (*mapped.Memory, error)
 // Register makes a region of the program's own memory, which must be one slice
 // or be from package cuda, and must stay mapped until Close. This node's goroutines
 // carry out the peers' operations on it, or over verbs its devices do. For CanAtomic
-// it must be host memory, and start at a multiple of 8 bytes.
+// it must start at a multiple of 8 bytes.
 func (n *Node) Register(buf Buffer, rights Rights) (*Region, error) {
 	r, err := n.register(buf.mem(), rights)
 	if err != nil {
@@ -130,16 +132,19 @@ func (n *Node) register(buf mem.Buffer, rights Rights) (*Region, error) {
 		return nil, errors.New("the buffer is a Vector, and a region is one slice")
 	case buf.IsCUDA() && buf.Allocation().Freed.Load():
 		return nil, mem.ErrFreed
-	case rights&CanAtomic != 0 && buf.OnDevice():
-		return nil, errDeviceWord
-	case rights&CanAtomic != 0 && !mem.Aligned(buf.Host(), 8):
+	case rights&CanAtomic != 0 && addressOf(buf)%8 != 0:
 		return nil, fmt.Errorf("%w: for CanAtomic the memory must be aligned to 8 bytes", ErrAccess)
 	}
 	return n.openRegion(buf, rights, nil)
 }
 
-var errDeviceWord = fmt.Errorf("the words of atomic operations, signals and waits must be in host memory, "+
-	"so keep them in a second region: %w", errors.ErrUnsupported)
+// addressOf returns where a region's memory starts, for the processor that performs its atomic operations.
+func addressOf(buf mem.Buffer) uintptr {
+	if buf.OnDevice() {
+		return buf.Address()
+	}
+	return mem.AddressOf(buf.Host())
+}
 
 func checkRegion(size int, rights Rights) error {
 	switch {
@@ -154,7 +159,8 @@ func checkRegion(size int, rights Rights) error {
 }
 
 func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) (*Region, error) {
-	r := &Region{node: n, region: proto.Region{Data: buf.Host(), Rights: wire.Rights(rights), Memory: memory}}
+	r := &Region{node: n, address: addressOf(buf)}
+	r.region = proto.Region{Data: buf.Host(), Rights: wire.Rights(rights), Memory: memory}
 	if buf.IsCUDA() {
 		r.region.CUDA = buf
 	}
@@ -197,7 +203,8 @@ func (r *Region) Close() error {
 
 // Atomic performs a on the word at offset, atomically with the peers' operations,
 // and returns what the word held. It needs no right. Unlike a plain store, it
-// wakes WaitUntil. An AtomicOr of 0 is a load.
+// wakes WaitUntil. An AtomicOr of 0 is a load. On a GPU it waits for a kernel
+// of one thread, which is not ordered with any CUDA stream.
 func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 	err = a.check()
 	if err == nil {
@@ -213,6 +220,9 @@ func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 }
 
 func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
+	if r.region.CUDA.OnDevice() {
+		return r.region.ApplyOnDevice(offset, a.change(), staging.Apply)
+	}
 	sys.RaceSync()
 	old, err = r.region.Apply(offset, a.change())
 	sys.RaceSync()
@@ -220,14 +230,10 @@ func (r *Region) apply(offset int, a Atomic) (old uint64, err error) {
 }
 
 func (r *Region) checkWord(offset, size int) error {
-	data := r.region.Data
-	if !within(offset, size, len(data)) {
-		if r.region.CUDA.OnDevice() {
-			return errDeviceWord
-		}
-		return outside(offset, size, len(data))
+	if !within(offset, size, r.region.Size()) {
+		return outside(offset, size, r.region.Size())
 	}
-	if !mem.Aligned(data[offset:], size) {
+	if (r.address+uintptr(offset))&uintptr(size-1) != 0 {
 		return misaligned(offset, size)
 	}
 	return nil

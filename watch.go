@@ -37,7 +37,8 @@ type Condition struct {
 
 // WaitUntil waits until the word at offset meets the condition, and returns
 // the word. It spins briefly and then sleeps. What wakes it is a put or an
-// atomic operation of a peer's, or Region.Atomic; a plain store does not.
+// atomic operation of a peer's, or Region.Atomic; a plain store does not, nor
+// does a kernel's.
 //
 // It may miss a value that is overwritten at once, so prefer a counter and
 // GreaterOrEqual. Only a put of just that word is sure to arrive in one piece.
@@ -54,6 +55,9 @@ func (r *Region) WaitUntil(ctx context.Context, offset int, c Condition) (uint64
 		return 0, failure(proto.Watch, from, err)
 	}
 	w := proto.Condition{Offset: offset, Size: size, Is: proto.Comparison(c.Is), Value: c.Value}
+	if r.region.CUDA.OnDevice() {
+		return r.watchOnGPU(ctx, w, c.From)
+	}
 	if r.waits.Add(1)%pollEvery == 0 {
 		n.driver.Poll()
 	}
@@ -74,11 +78,7 @@ const pollEvery = 128
 // watch is the slow path of WaitUntil. The endpoint may be nil.
 func (r *Region) watch(ctx context.Context, c proto.Condition, from *Endpoint) (uint64, error) {
 	n := r.node
-	var conn *proto.Conn
-	var home *progress.Member
-	if from != nil {
-		conn, home = from.conn, &from.member
-	}
+	conn, home := connAndMember(from)
 	op := getNodeOp()
 	defer putNodeOp(op)
 	if err := n.engine.Watch(op, &r.region, c, conn); err != nil {
@@ -104,6 +104,14 @@ func (r *Region) watch(ctx context.Context, c proto.Condition, from *Endpoint) (
 		return 0, failure(proto.Watch, conn, op.Err)
 	}
 	return op.Value, nil
+}
+
+// connAndMember returns two parts of an endpoint, or nil for both if there is none.
+func connAndMember(ep *Endpoint) (*proto.Conn, *progress.Member) {
+	if ep == nil {
+		return nil, nil
+	}
+	return ep.conn, &ep.member
 }
 
 func (r *Region) checkCondition(offset, size int, c Condition) error {

@@ -5,6 +5,8 @@
 #   bench/gpu.sh build DIR       builds them into DIR, which can be copied anywhere
 #   DIR/gpu.sh test [PATTERN]    runs the tests whose names match
 #   DIR/gpu.sh streams           measures stream-ordered operations and batches
+#   DIR/gpu.sh plain             measures plain slices beside the driver's own copy
+#   DIR/gpu.sh words             measures atomic operations and signals
 #   DIR/gpu.sh ucx [PATTERN]     runs UCX and Weft in alternation, as ucx.sh does
 #
 #   UCX_PREFIX  where UCX 1.22 is installed, with the CUDA runtime's library on
@@ -62,6 +64,34 @@ streams() {
 	timeout 120 "$here/halo"
 }
 
+# driver NAME prints the rate of one case of BenchmarkGPUPageableCopy.
+driver() {
+	WEFT_TEST_GPU=1 timeout 60 "$here/gpu.test" -test.run '^$' -test.bench "PageableCopy/$1" -test.benchtime 40x |
+		awk '$NF == "MiB/s" { print $(NF - 1) }'
+}
+
+# plain runs the driver's copy and Weft's in alternation.
+plain() {
+	local way i theirs ours
+	for way in up:host,cuda down:cuda,host; do
+		theirs=() ours=()
+		for ((i = 0; i < pairs; i++)); do
+			theirs+=("$(driver "driver/${way%:*}")")
+			ours+=("$(pairs=1 alone 6 -t tag_bw -m "${way#*:}" --plain -s 64M -w 4)")
+		done
+		echo "${way#*:}: the driver ${theirs[*]}, and Weft ${ours[*]}" >&2
+		awk -v name="${way#*:}" -v w="$(median "${ours[@]}")" -v d="$(median "${theirs[@]}")" 'BEGIN {
+			printf "%s 64 MiB: %.0f MiB/s, %.2fx of the driver at %.0f%s\n", name, w, w / d, d, w < 0.9 * d ? " MISSED" : ""
+			exit w < 0.9 * d }' || missed=1
+	done
+}
+
+words() {
+	for test in ucp_add ucp_fadd ucp_put_lat put_signal_lat; do
+		echo "$test 8 B: $(alone 4 -t $test -m cuda) µs"
+	done
+}
+
 beside_ucx() {
 	local shared=UCX_TLS=sm,cuda big="-t tag_bw -s 67108864"
 	heading
@@ -81,6 +111,8 @@ case ${1:-} in
 build) build "${2:?build needs a directory}" ;;
 test) tests ;;
 streams) streams ;;
+plain) plain ;;
+words) words ;;
 ucx) beside_ucx ;;
 *)
 	sed -n '2,/^set/s/^# \?//p' "$0" >&2

@@ -50,7 +50,7 @@ func Put(to *weft.Remote, offset int, buf weft.Buffer) Op {
 	return Op{start: start, buf: buf, reads: true}.named("put at offset %d", uint64(offset))
 }
 
-// PutSignal is Put followed by a signal. The signal's word must be in host memory.
+// PutSignal is Put followed by a signal.
 func PutSignal(to *weft.Remote, offset int, buf weft.Buffer, s weft.Signal) Op {
 	start := func(r *weft.Request, buf weft.Buffer) error { return to.StartPutSignal(r, offset, buf, s) }
 	return Op{start: start, buf: buf, reads: true}.named("put with a signal at offset %d", uint64(offset))

@@ -48,6 +48,19 @@ func TestGPUTestsVerifyInEveryKindOfMemory(t *testing.T) {
 	}
 }
 
+func TestGPUTestsOfWordsVerify(t *testing.T) {
+	t.Parallel()
+	gputest.Need(t)
+	for i, test := range []string{"ucp_put_lat", "ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"} {
+		for j, path := range []string{"shm", "tcp"} {
+			kind := []string{"cuda", "cuda-managed"}[(i+j)%2]
+			if r := verifies(t, path, test, "-m "+kind); r.RecvMemory != kind {
+				t.Errorf("%s with -m %s on %s: %+v", test, kind, path, r)
+			}
+		}
+	}
+}
+
 func TestGPUKindsReachTheFlagTheHelpAndInfo(t *testing.T) {
 	gputest.Need(t)
 	refusal := start(t, "perf --spawn -t tag_lat -m host,rocm").wait(exitUsage)
@@ -58,8 +71,8 @@ func TestGPUKindsReachTheFlagTheHelpAndInfo(t *testing.T) {
 			t.Errorf("%s is missing from one of these:\n%s\n%s\n%s", m.Name, refusal, help, info)
 		}
 	}
-	if text := start(t, "perf --spawn -t ucp_add -m cuda").wait(exitUsage); !strings.Contains(text, "needs host memory") {
-		t.Errorf("an atomic test on a GPU: %s", text)
+	if text := start(t, "perf -l -t stream_bw -m cuda").wait(exitUsage); !strings.Contains(text, "needs host memory") {
+		t.Errorf("a stream's test on a GPU: %s", text)
 	}
 }
 

@@ -18,6 +18,7 @@ type Device struct {
 	context libcuda.Context
 	gather  libcuda.Kernel
 	guarded libcuda.Kernel
+	atomic  libcuda.Kernel
 	probe   libcuda.Stream // This stream gets no work. Querying it shows whether the context has failed.
 	rdma    libcuda.RDMA
 
@@ -102,6 +103,10 @@ func (d *Device) prepare() (err error) {
 		return err
 	}
 	d.guarded, err = libcuda.LoadKernel(guardedPTX, "guarded")
+	if err != nil {
+		return err
+	}
+	d.atomic, err = libcuda.LoadKernel(atomicPTX, "atomic")
 	if err != nil {
 		return err
 	}

@@ -127,6 +127,9 @@ type Queue interface {
 	// Upload copies the first n bytes of a chunk to the GPU. It may rearrange the chunk's contents.
 	Upload(dst uintptr, from Chunk, n int) error
 
+	// Atomic performs a on an aligned word. If old is not 0, the 8 bytes there get the word's old value.
+	Atomic(word uintptr, a Atomic, old uintptr) error
+
 	// Mark returns the next sequence number, which Reached reports once the copies so far are complete.
 	Mark() uint64
 

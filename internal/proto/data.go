@@ -51,6 +51,9 @@ func (c *Conn) postData(op *Op, id, offset uint64, most int) int {
 	if c.unusable(op) {
 		return 0
 	}
+	if op.gpu.transfer != nil && c.gpu.takesWindow(op) {
+		return c.gpu.windows.out.post()
+	}
 	var r transport.PostResult
 	var n int
 	var copied bool
@@ -164,6 +167,9 @@ func (c *Conn) onData(h wire.Header, payload []byte) bool {
 	op := c.destination(h.A, h.B, len(payload))
 	if op == nil {
 		return c.fault == nil
+	}
+	if op.moved == 0 && op.buf.OnDevice() {
+		c.gpu.askForWindow(op)
 	}
 	c.land(op, int(h.B), payload)
 	return c.advance(op, len(payload))

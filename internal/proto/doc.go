@@ -25,8 +25,8 @@
 //   - StatusQuery (status.go) asks what the peer has pending.
 //   - moverTasks (mover.go) starts work on the mover: moverRounds (rounds.go, rounds_access.go) gives it large
 //     transfers, and native (native.go) gives an RDMA mover one-sided operations.
-//   - gpuState (gpu.go) gives CUDA buffers to the GPU mover, which stages their bytes (staged.go) or copies
-//     them between the processes (direct.go).
+//   - gpuState (gpu.go) gives CUDA buffers to the GPU mover, which stages their bytes (staged.go,
+//     window.go) or copies them between the processes (direct.go). gpuword.go has the words of a GPU's region.
 //
 // One protocol changes another's state only through that one's methods. The functions that every small
 // message goes through, such as Conn.Send, Conn.onEager and those of fastpath.go, are methods of Conn and

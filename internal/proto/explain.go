@@ -305,7 +305,10 @@ func (x *explainer) forStart(op *Op) string {
 
 func (x *explainer) forWord(op *Op) string {
 	r := op.region
-	is := fmt.Sprintf("the word is %d, and ", r.load(op.condition))
+	is := "the word on the GPU does not meet the condition, and "
+	if !r.CUDA.OnDevice() {
+		is = fmt.Sprintf("the word is %d, and ", r.load(op.condition))
+	}
 	attached := 0
 	for g := range r.grants.UpTo(scanned) {
 		if op.Conn == nil || g.conn == op.Conn {

@@ -25,6 +25,10 @@ func (t *target) expose(g *grant, reply wire.Header) {
 	c := t.conn
 	r := g.region
 	t.answers++
+	rights := r.Rights
+	if r.CUDA.OnDevice() {
+		rights &^= wire.CanAtomic
+	}
 	switch {
 	case r.Extent == nil:
 		t.exposed(g, reply, transport.RemoteAccess{}, errors.New("it is empty"))
@@ -32,10 +36,13 @@ func (t *target) expose(g *grant, reply wire.Header) {
 	case r.CUDA.OnDevice() && c.engine.StageAll:
 		t.exposed(g, reply, transport.RemoteAccess{}, errStageAll)
 		return
+	case rights == 0:
+		t.exposed(g, reply, transport.RemoteAccess{}, errors.New("a card's atomic operations are not atomic with a GPU's"))
+		return
 	}
 	var access transport.RemoteAccess
 	var err error
-	register := c.rdma.Expose(r.Extent, r.Rights)
+	register := c.rdma.Expose(r.Extent, rights)
 	work := func() {
 		r.exposing.Lock()
 		defer r.exposing.Unlock()

@@ -9,6 +9,7 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/testing/sim"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // fakeHost is the GPUs of several processes, which make a copy only when the test
@@ -34,6 +35,7 @@ type fakeGPU struct {
 	spare                      []*fakeMemory
 	chunks, imports, pagesOpen int // in use
 	retained                   []*fakeRetention
+	pinErr                     error // A window cannot be pinned.
 }
 
 func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
@@ -132,6 +134,9 @@ func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
 }
 
 func (g *fakeGPU) Pin(host []byte) (*mem.Allocation, error) {
+	if len(host) == wire.WindowSize {
+		return g.pinWindow(host)
+	}
 	for _, m := range g.pages {
 		if &m.bytes[0] == &host[0] {
 			g.imports++

@@ -10,7 +10,8 @@ import (
 )
 
 // This file gives a connection's CUDA buffers to its transport.GPUMover, and follows their copies. staged.go
-// has the bytes that travel in frames, and direct.go those that go from one process's memory to the other's.
+// has the bytes that travel in frames, window.go those that are staged in shared memory, and direct.go those
+// that go from one process's memory to the other's.
 
 // GPUCounts has the fields of weft.GPUStats, which documents them.
 type GPUCounts struct {
@@ -24,6 +25,7 @@ type gpuState struct {
 	paused  bool               // No frame is taken until the held write has reached the GPU.
 	mover   transport.GPUMover // It is nil until it is needed.
 	held    *heldWrite         // It is nil until it is needed.
+	windows *windows           // It is nil until it is needed.
 
 	receives *container.List[Op] // These are in the state copying. It is nil until it is needed.
 	conn     *Conn
@@ -38,6 +40,9 @@ type opGPU struct {
 	copied  bool // The receiver has answered that offer.
 	direct  bool // The transfer has been counted as direct.
 	staged  bool // The transfer has been counted as staged or small, and the rest goes in frames.
+
+	toGPU    bool // The receiver has said that its buffer is on a GPU.
+	noWindow bool // The window has failed the transfer.
 }
 
 // err says why the buffer lacks bytes that have come for it. It is final once the copies are over.
@@ -106,6 +111,9 @@ func (gs *gpuState) awaitCopies(op *Op) bool {
 func (gs *gpuState) leave(op *Op) {
 	op.gpu.transfer.End()
 	op.gpu = opGPU{}
+	if gs.windows != nil {
+		gs.windows.out.leave(op)
+	}
 	if gs.conn.ended {
 		gs.close()
 	}
@@ -114,13 +122,16 @@ func (gs *gpuState) leave(op *Op) {
 // Copying reports whether the connection waits for a GPU, and so cannot sleep.
 func (c *Conn) Copying() bool { return c.gpu.copying }
 
-func (gs *gpuState) sweep(now time.Duration) bool { return gs.mover != nil && gs.mover.Sweep(now) }
+func (gs *gpuState) sweep(now time.Duration) bool {
+	again := gs.windows != nil && gs.windows.out.sweep(now)
+	return gs.mover != nil && gs.mover.Sweep(now) || again
+}
 
 // close frees what an ended connection has on GPUs. Receives that have their whole message succeed.
 func (gs *gpuState) close() {
 	mover := gs.mover
 	if mover != nil {
-		gs.mover, gs.copying = nil, false
+		gs.mover, gs.windows, gs.copying = nil, nil, false
 		mover.Close()
 	}
 }

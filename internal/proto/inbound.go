@@ -96,6 +96,8 @@ func (in *inbound) Frame(h wire.Header, payload []byte) bool {
 		return c.gpu.onOffer(h, payload)
 	case wire.IPCCopied:
 		return c.gpu.onCopied(h)
+	case wire.WindowShare, wire.WindowData, wire.WindowAck, wire.WindowWanted:
+		return c.gpu.onWindow(h, payload)
 	case wire.Confirm:
 		return c.onConfirm(h)
 	case wire.MoverControl:

@@ -97,6 +97,9 @@ func (c *Conn) fillControl() bool {
 		}
 		c.controlPosted(h)
 	}
+	if c.gpu.windows != nil && !c.gpu.windows.in.fill() {
+		return false
+	}
 	return (!c.credit.due() || c.credit.post()) && c.flusher.fill()
 }
 

@@ -37,8 +37,13 @@ type Region struct {
 
 	// inUse is held while the owner reads or changes a word, so that the memory is not freed meanwhile.
 	// It is taken before the engine's lock.
-	inUse  sync.Mutex
-	closed bool // It is set under both locks.
+	inUse sync.Mutex
+
+	// applying takes the place of inUse while the owner changes a word on a GPU. That can wait for the program's
+	// kernels, which a read of a word must not. It is taken before inUse.
+	applying sync.Mutex
+
+	closed bool // It is set under these two locks and the engine's.
 
 	// The engine's lock guards the rest.
 	grants          container.List[grant]
@@ -67,6 +72,9 @@ type grant struct {
 	writes bool // The peer's RDMA device may write to the region.
 	wakeUp wakeUpState
 }
+
+// Size is the region's size in bytes.
+func (r *Region) Size() int { return max(len(r.Data), r.CUDA.Len()) }
 
 // Open lets peers reach r.
 func (e *Engine) Open(r *Region) error {
@@ -100,6 +108,8 @@ func (r *Region) Close() {
 // refuseKey ends the owner's use of r, and lets no more peers attach it.
 func (r *Region) refuseKey() {
 	e := r.engine
+	r.applying.Lock()
+	defer r.applying.Unlock()
 	r.inUse.Lock()
 	defer r.inUse.Unlock()
 	e.mu.Lock()
@@ -188,7 +198,7 @@ func (t *target) onAttach(h wire.Header, payload []byte) bool {
 	var answer wire.Grant
 	if g := t.newGrant(h.A, wire.Key(payload)); g != nil {
 		r := g.region
-		answer = wire.Grant{Result: t.offerMemory(g), Rights: r.Rights, Size: max(len(r.Data), r.CUDA.Len())}
+		answer = wire.Grant{Result: t.offerMemory(g), Rights: r.Rights, Size: r.Size()}
 		g.mapped = answer.Result == wire.Offered
 		if g.mapped {
 			r.mappers.Add(1)

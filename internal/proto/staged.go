@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"encoding/binary"
 	"errors"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -122,46 +123,64 @@ func (gs *gpuState) room(t transport.GPUTransfer, offset, most int) []byte {
 	return room
 }
 
-// heldWrite is a peer's write that the GPU has yet to finish. No later frame is
+// heldWrite is a peer's put or atomic operation that the GPU has yet to finish. No later frame is
 // taken meanwhile, so no signal, flush or message can pass it.
 type heldWrite struct {
 	opGPU
-	grant *grant
-	over  bool // Its copies are over.
+	grant        *grant
+	offset, size int    // It changes no bytes of the region but these.
+	readID       uint64 // This is the id of an atomic operation that fetches, and otherwise 0.
+	over         bool   // Its copies are over.
 }
 
 // pause stops the taking of frames until a peer's write, which has all its bytes, has reached the GPU.
-func (gs *gpuState) pause(write opGPU, g *grant) {
-	*gs.held = heldWrite{opGPU: write, grant: g}
-	gs.held.over = write.transfer.Await(gs.held)
+func (gs *gpuState) pause(w heldWrite) {
+	*gs.held = w
+	gs.held.over = w.transfer.Await(gs.held)
 	gs.paused, gs.copying, gs.conn.backlog = true, true, true
 	gs.conn.announceChange()
 }
 
 // resume ends a pause, and waits for the GPU if it must.
 func (gs *gpuState) resume() {
-	w := *gs.held
+	w, target := *gs.held, &gs.conn.target
 	gs.paused, *gs.held = false, heldWrite{}
 	w.transfer.Wait()
-	err := w.err()
+	old, err := w.transfer.Fetched(), w.err()
 	w.transfer.End()
-	if err != nil {
-		gs.conn.target.drop(w.grant)
+	w.grant.region.written(w.offset, w.size)
+	switch {
+	case err == nil && w.readID != 0:
+		target.answer(wire.Header{Kind: wire.AtomicReply, A: w.readID, B: old})
+	case err == nil:
+	case w.readID != 0:
+		target.revoke(w.grant)
+		target.answer(wire.Header{Kind: wire.AccessRefused, A: w.readID})
+	default:
+		target.drop(w.grant)
 		w.grant.end()
 	}
 }
 
 func (gs *gpuState) putOnDevice(h wire.Header, g *grant, payload []byte) bool {
-	c := gs.conn
-	buf, ok := g.region.part(h.B, uint64(len(payload)))
+	c, size := gs.conn, len(payload)
+	buf, ok := g.region.part(h.B, uint64(size))
 	if !ok {
 		return c.violation(outOfBounds, h)
 	}
-	if len(payload) > 0 {
-		c.Counts.GPU.Small++
-		t := gs.useMover().Begin(buf)
-		gs.upload(t, 0, payload)
-		gs.pause(opGPU{transfer: t}, g)
+	if size == 0 {
+		return c.keepPolling()
 	}
-	return c.keepPolling() && !gs.paused
+	c.Counts.GPU.Small++
+	if (size == 4 || size == 8) && buf.Address()%uintptr(size) == 0 {
+		// An upload could be seen in halves, and a word must land in one piece.
+		var word [8]byte
+		copy(word[:], payload)
+		store := mem.Atomic{Op: mem.Swap, Size: uint8(size), Value: binary.LittleEndian.Uint64(word[:])}
+		return gs.applyOnDevice(h, g, store, 0)
+	}
+	t := gs.useMover().Begin(buf)
+	gs.upload(t, 0, payload)
+	gs.pause(heldWrite{opGPU: opGPU{transfer: t}, grant: g, offset: int(h.B), size: size})
+	return false
 }

@@ -147,6 +147,9 @@ func (t *target) onAtomic(h wire.Header, payload []byte) bool {
 		return true
 	}
 	if g.region != nil {
+		if g.region.CUDA.OnDevice() {
+			return c.gpu.applyOnDevice(h, g, o.Atomic, answer.A)
+		}
 		p, ok := g.region.span(h.B, uint64(o.Size))
 		if !ok {
 			return c.violation(outOfBounds, h)
@@ -264,7 +267,9 @@ func (t *target) endLanding() {
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
 	t.conn.seen++
-	t.landingIn.region.writtenAnywhere()
+	if !t.conn.gpu.paused { // Otherwise the end of the pause does this.
+		t.landingIn.region.writtenAnywhere()
+	}
 }
 
 // withdraw ends the Write with that id if it is in progress, and reports whether there ever was one.
@@ -287,7 +292,7 @@ func (t *target) receiverOf(id uint64) (op *Op, over bool) {
 // landed follows the last byte of the Write in progress.
 func (t *target) landed() {
 	if t.landing.gpu.transfer != nil {
-		t.conn.gpu.pause(t.landing.gpu, t.landingIn)
+		t.conn.gpu.pause(heldWrite{opGPU: t.landing.gpu, grant: t.landingIn, size: t.landingIn.region.Size()})
 		t.landing.gpu = opGPU{}
 	}
 	t.endLanding()

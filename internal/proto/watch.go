@@ -70,7 +70,7 @@ func (r *Region) PollWord(w Condition, spin bool) (word uint64, holds bool) {
 }
 
 // Watch begins op, which completes when the condition holds, with the word in
-// Value. If from is not nil, it fails when that peer can write no more.
+// Value. If from is not nil, it fails when that peer can write no more. For a region on a GPU, see gpuword.go.
 func (e *Engine) Watch(op *Op, r *Region, w Condition, from *Conn) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -166,7 +166,7 @@ func (r *Region) written(offset, size int) {
 }
 
 // writtenAnywhere is written for a write whose place is not known.
-func (r *Region) writtenAnywhere() { r.written(0, len(r.Data)) }
+func (r *Region) writtenAnywhere() { r.written(0, r.Size()) }
 
 // failWatches ends the watches that name c, now and later.
 func (t *target) failWatches(err error) {
@@ -240,16 +240,24 @@ func (r *Region) checkBucket(bucket int) { r.checkAll(r.watchesByBucket[bucket])
 
 func (r *Region) checkWatches() { r.checkAll(r.watches) }
 
-// checkAll completes those of the watches that r's memory now satisfies.
+// checkAll completes those of the watches that r's memory now satisfies. On a GPU, any of them may be.
 func (r *Region) checkAll(watches container.List[Op]) {
 	for n := watches.Head; n != nil; {
 		op := n.Item
 		n = n.Next
-		r.engine.checkWord(op)
+		if r.CUDA.OnDevice() {
+			r.engine.endWatch(op, nil)
+		} else {
+			r.engine.checkWord(op)
+		}
 	}
 }
 
+// checkWord completes op if its word is known to meet the condition, and reports whether it did.
 func (e *Engine) checkWord(op *Op) bool {
+	if op.region.CUDA.OnDevice() {
+		return false
+	}
 	op.Value = op.region.load(op.condition)
 	if !op.condition.holds(op.Value) {
 		return false

@@ -15,6 +15,8 @@ import (
 // Its methods, and those of its transfers, are called under the same rules as its Link's. Nothing wakes a
 // sleeper when a copy ends, so the caller polls for as long as it is Busy.
 type GPUMover interface {
+	GPUWindows
+
 	// Begin returns the state for one operation's use of buf. It does not use the GPU yet.
 	Begin(buf mem.Buffer) GPUTransfer
 
@@ -40,6 +42,7 @@ type GPUMover interface {
 type GPUTransfer interface {
 	GPUSource
 	GPUSink
+	GPUSlots
 
 	// End returns when no GPU of this process uses the buffer, the buffer holds nothing that the peer has not
 	// confirmed, and no later contents of it can reach the peer's region. It is the last call.
@@ -73,6 +76,11 @@ type GPUSink interface {
 	// Confirm keeps the bytes of the last Pull. Erase, and End, clear them if they have not been confirmed.
 	Confirm()
 	Erase()
+
+	// Apply begins a on the buffer, which is one aligned word. It counts as a copy. If fetch is set, Fetched must
+	// follow once that is over, and returns the word's old value. A mover has one such operation at a time.
+	Apply(a mem.Atomic, fetch bool)
+	Fetched() uint64
 
 	// Await reports whether the copies so far are over. If not, GPUConn.CopiesOver follows with the owner.
 	// Wait returns when they are over. After either, Err says whether the buffer has all its bytes.

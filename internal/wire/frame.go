@@ -154,8 +154,19 @@ const (
 	// CallCheckAck follows the CallCancel of each call that the sender has given up. A is a Stamp.
 	CallCheckAck
 
+	// Staging through a window.
+
+	// WindowShare follows the file of the sender's window if A is 1, and withdraws the window if A is 0.
+	WindowShare
+	// WindowData is Data whose bytes lie in the window's next slot. Its payload is their number.
+	WindowData
+	// WindowAck says that A slots in all have been emptied. If B is not 0, it also answers a WindowShare.
+	WindowAck
+	// WindowWanted says that the bytes of transfer id A go to a GPU.
+	WindowWanted
+
 	// LastKind is the highest kind.
-	LastKind = CallCheckAck
+	LastKind = WindowWanted
 )
 
 // WantAck is a flag in B. It says that the send completes only on a ReceiveAck.

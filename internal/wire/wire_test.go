@@ -22,6 +22,7 @@ func TestEncodingIsFixed(t *testing.T) {
 		Active, ActiveRTS, ActiveCredit, Unhandled, StreamCredit, StreamEnd,
 		IPCShare, IPCUnshare, IPCOffer, IPCCopied, Confirm, MoverControl, RoundCTS, RoundReceived, WantWakeUp,
 		StatusRequest, StatusReply, ReceiveAck, Restart, RestartAck, CallCancel, CallFailed, Draining,
+		CallCheck, CallCheckAck, WindowShare, WindowData, WindowAck, WindowWanted,
 	} {
 		if int(k) != i+1 {
 			t.Errorf("kind %d has become %d", i+1, k)

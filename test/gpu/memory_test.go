@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"bytes"
-	"errors"
 	"strings"
 	"testing"
 
@@ -90,12 +89,12 @@ func TestGPUBadInputNamesItsCause(t *testing.T) {
 		_, err = r.Device.LoadKernel(r.Ctx, gputest.SlowAdd, "other")
 		r.Is(err, nil, `"other"`)
 
-		_, err = node.Register(m.Buffer(), weft.CanAtomic)
-		r.Is(err, errors.ErrUnsupported, "host memory")
+		_, err = node.Register(m.Slice(4, 20), weft.CanAtomic)
+		r.Is(err, weft.ErrAccess, "aligned to 8 bytes")
 		region, err := node.Register(m.Buffer(), weft.CanWrite)
 		r.OK(err)
-		_, err = region.WaitUntil(r.Ctx, 0, weft.Condition{Is: weft.Equal})
-		r.Is(err, errors.ErrUnsupported, "host memory")
+		_, err = region.WaitUntil(r.Ctx, 4096, weft.Condition{Is: weft.Equal})
+		r.Is(err, weft.ErrAccess, "out of bounds")
 		if region.Bytes() != nil || m.Bytes() != nil {
 			r.Fatal("GPU memory is a slice")
 		}

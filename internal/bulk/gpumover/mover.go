@@ -19,6 +19,7 @@ const keptTransfers = 128
 type mover struct {
 	conn     transport.GPUConn
 	pipes    []*pipe
+	windows  windows
 	spare    container.FreeList[transfer]
 	exporter *ipc.Exporter // It is nil until the first Offer.
 	importer *ipc.Importer // It is nil until the peer's first share.
@@ -111,6 +112,7 @@ func (m *mover) drain() {
 
 func (m *mover) Close() {
 	m.drain()
+	m.windows.close()
 	for _, p := range m.pipes {
 		m.reportCopies(p)
 		p.Close()

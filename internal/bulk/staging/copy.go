@@ -74,7 +74,12 @@ func (p *Pipe) upload(dst, src mem.Buffer) error {
 		if err := w.Begin(p, dst, at); err != nil {
 			return err
 		}
-		w.Filled(src.Read(&from, at, w.Room(src.Len()-at)))
+		room := w.Room(src.Len() - at)
+		if mem.UseNonTemporal(src.Len()) {
+			w.Filled(readForGPU(room, src, &from, at))
+		} else {
+			w.Filled(src.Read(&from, at, room))
+		}
 		if err := w.Flush(p, &to); err != nil {
 			return err
 		}

@@ -48,6 +48,7 @@ type Pipe struct {
 
 	uploads []busyChunk // These chunks are on their way to the GPU.
 	spent   []mem.Chunk // Readers have finished with these chunks.
+	fetched mem.Chunk   // An atomic operation leaves its old value here. Its Host is nil if none is to.
 	moves   []mem.Move  // This is scratch space for planning one call's copies.
 }
 

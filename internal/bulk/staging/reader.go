@@ -6,8 +6,12 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 )
 
-// readAhead is the most chunks that a Reader fetches at a time.
-const readAhead = 3
+// A Reader fetches up to readAhead chunks at a time. A mark costs as much as a copy, so it waits until it has
+// room for chunksPerMark of them.
+const (
+	readAhead     = 4
+	chunksPerMark = 2
+)
 
 // Reader downloads one buffer from the GPU, in order.
 type Reader struct {
@@ -27,8 +31,8 @@ func (r *Reader) Read(p *Pipe, buf mem.Buffer, offset, limit int) ([]byte, error
 	if len(r.ahead) == 0 {
 		r.start, r.end = offset, offset
 	}
-	for len(r.ahead) < readAhead && r.end < limit {
-		if err := r.fetch(p, buf, min(limit-r.end, mem.ChunkSize)); err != nil {
+	if len(r.ahead) <= readAhead-chunksPerMark && r.end < limit {
+		if err := r.refill(p, buf, limit); err != nil {
 			return nil, err
 		}
 	}
@@ -39,6 +43,19 @@ func (r *Reader) Read(p *Pipe, buf mem.Buffer, offset, limit int) ([]byte, error
 	return first.Host[offset-r.start : min(r.end-r.start, mem.ChunkSize)], nil
 }
 
+func (r *Reader) refill(p *Pipe, buf mem.Buffer, limit int) error {
+	defer p.mark()
+	for len(r.ahead) < readAhead && r.end < limit {
+		if err := r.fetch(p, buf, min(limit-r.end, mem.ChunkSize)); err != nil {
+			return err
+		}
+		if len(r.ahead) == 1 {
+			p.mark() // The caller waits for this chunk.
+		}
+	}
+	return nil
+}
+
 func (r *Reader) fetch(p *Pipe, buf mem.Buffer, n int) error {
 	chunk, err := p.Device.Chunk()
 	if err != nil {
@@ -47,7 +64,6 @@ func (r *Reader) fetch(p *Pipe, buf mem.Buffer, n int) error {
 	if err = p.plan(buf, &r.cursor, r.end, chunk, n, false); err == nil {
 		err = p.submit(n)
 	}
-	p.mark()
 	r.ahead = append(r.ahead, busyChunk{chunk, p.Ticket()})
 	r.end += n
 	return err

@@ -73,7 +73,7 @@ var (
 func required() []*function {
 	return []*function{
 		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
-		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange,
+		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange, &cuStreamWriteValue32,
 		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture,
 		&cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
 		&cuMemHostRegister, &cuMemHostUnregister, &cuMemHostGetDevicePointer, &cuPointerGetAttributes, &cuIpcGetMemHandle,

@@ -145,7 +145,7 @@ func (p *Plan) chooseMemory() (err error) {
 		return err
 	}
 	if p.Spec.hostOnly && (p.SendMemory != Host || p.RecvMemory != Host) {
-		const others = "the tests of tagged and active messages, put, get, signals and batches take any kind"
+		const others = "the tests of tagged and active messages and of one-sided operations take any kind"
 		return fmt.Errorf("%s needs host memory; %s", p.Test, others)
 	}
 	if p.SendVector && p.SendMemory != Host || p.RecvVector && p.RecvMemory != Host {

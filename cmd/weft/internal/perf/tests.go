@@ -65,14 +65,14 @@ func (t Test) maxThreads() int {
 // Tests lists every test.
 func Tests() []Test {
 	atomic := func(name, summary string, op weft.AtomicOp, fetches bool) Test {
-		return Test{Name: name, Summary: summary, Family: Atomic, Atomic: op, Fetches: fetches, hostOnly: true}
+		return Test{Name: name, Summary: summary, Family: Atomic, Atomic: op, Fetches: fetches}
 	}
 	return []Test{
 		{Name: "tag_lat", Summary: "tagged ping-pong", Family: Tagged, PingPong: true},
 		{Name: "tag_bw", Summary: "a stream of tagged messages", window: 32, Family: Tagged},
 		{Name: "tag_sync_lat", Summary: "ping-pong of synchronous sends", Family: Tagged, PingPong: true, Sync: true},
 		{Name: "tag_sync_bw", Summary: "a stream of synchronous sends", window: 32, Family: Tagged, Sync: true},
-		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Family: Put, PingPong: true, minSize: 1, hostOnly: true},
+		{Name: "ucp_put_lat", Summary: "ping-pong of puts", Family: Put, PingPong: true, minSize: 1},
 		{Name: "ucp_put_bw", Summary: "a stream of puts", window: 32, Family: Put},
 		{Name: "ucp_get", Summary: "gets", Family: Get, Fetches: true},
 		atomic("ucp_add", "a stream of atomic adds", weft.AtomicAdd, false),

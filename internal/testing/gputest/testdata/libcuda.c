@@ -258,6 +258,17 @@ static int guarded(word *arg, word blocks) {
 	return 1;
 }
 
+static int atomic(word *arg, word blocks) {
+	word size = arg[1], mask = -1ull >> (64 - 8 * size), was = 0, value = arg[3];
+	char *at = reach(arg[0], size), *old = reach(arg[5], 8);
+	if (!at || arg[0] % size || arg[5] && !old) return 0;
+	memcpy(&was, at, size);
+	word results[] = {was + value, value, was == (arg[4] & mask) ? value : was, was & value, was | value, was ^ value};
+	memcpy(at, &results[arg[2] - 1], size);
+	if (old) memcpy(old, &was, 8);
+	return 1;
+}
+
 static int slow_add(word *arg, word blocks) {
 	char *dst = reach(arg[0], arg[2]), *src = reach(arg[1], arg[2]);
 	for (word i = 0; dst && src && i < arg[2]; i++) dst[i] = src[i] + arg[3];
@@ -278,7 +289,7 @@ static struct kernel {
 	const char *name;
 	int (*run)(word *, word);
 	int params, duration; // the parameter that gives it, in nanoseconds
-} kernels[] = {{"gather", gather, 1}, {"guarded", guarded, 7}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {0}};
+} kernels[] = {{"gather", gather, 1}, {"guarded", guarded, 7}, {"slow_add", slow_add, 5, 4}, {"relax", relax, 4}, {"atomic", atomic, 6}, {0}};
 
 int cuModuleLoadData(word *module, const char *text) {
 	CALL;
@@ -448,6 +459,11 @@ int cuLaunchKernel(struct kernel *k, unsigned blocks, int y, int z, unsigned thr
 }
 
 int cuStreamWriteValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WRITE, {at, value}}); }
+int cuStreamWriteValue32_v2(struct stream *s, word at, unsigned value) {
+	static struct kernel store = {.run = atomic};
+	CALL;
+	return submit(s, -1, (struct work){LAUNCH, {at, 4, 2, value}, .kernel = &store});
+}
 int cuStreamWaitValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WAIT, {at, value}}); }
 
 static int streams, stream_room = 34;

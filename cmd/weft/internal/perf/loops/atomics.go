@@ -59,7 +59,7 @@ func (a *atomics) serve(ctx context.Context) error {
 		return passive(ctx)
 	}
 	return a.serveConfirms(ctx, func(int64) (int64, error) {
-		word, err := a.words.Atomic(0, weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
+		word, err := a.region.Atomic(0, weft.Atomic{Op: weft.AtomicOr, Size: a.Size})
 		return int64(word), err
 	})
 }

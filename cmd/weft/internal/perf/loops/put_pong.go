@@ -52,7 +52,7 @@ func (p *putPong) send(ctx context.Context) error {
 		}
 	}
 	if p.signal {
-		return p.remote.PutSignal(ctx, p.bodyAt, p.source, weft.Signal{In: p.remoteWords, Offset: p.flagAt, Value: p.sent})
+		return p.remote.PutSignal(ctx, p.bodyAt, p.source, weft.Signal{Offset: p.flagAt, Value: p.sent})
 	}
 	if p.body > 0 {
 		if err := p.remote.Put(ctx, p.bodyAt, p.source); err != nil {
@@ -67,7 +67,7 @@ func (p *putPong) send(ctx context.Context) error {
 }
 
 func (p *putPong) await(ctx context.Context) (err error) {
-	p.changed.Value, err = p.words.WaitUntil(ctx, p.flagAt, p.changed)
+	p.changed.Value, err = p.region.WaitUntil(ctx, p.flagAt, p.changed)
 	if err != nil || !p.Verify {
 		return err
 	}

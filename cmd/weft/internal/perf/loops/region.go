@@ -12,52 +12,38 @@ import (
 func (w *worker) shareRegion(ctx context.Context, size int) (err error) {
 	if !w.client || w.Spec.PingPong {
 		// Go aligns a slice of 16 bytes for atomics.
-		if err := w.openRegions(max(size, 16)); err != nil {
+		if err := w.openRegion(max(size, 16)); err != nil {
 			return err
 		}
-		for _, r := range w.regions {
-			if err := w.ep.Send(ctx, tagKey, weft.Bytes(r.Key())); err != nil {
-				return err
-			}
+		if err := w.ep.Send(ctx, tagKey, weft.Bytes(w.region.Key())); err != nil {
+			return err
 		}
 	}
 	if w.client || w.Spec.PingPong {
 		w.remote, err = w.attach(ctx)
-		w.remoteWords = w.remote
-		if err == nil && w.Recv.OnDevice() {
-			w.remoteWords, err = w.attach(ctx)
-		}
 	}
 	return err
 }
 
-func (w *worker) openRegions(size int) (err error) {
+// openRegion gives the worker a region of zeros.
+func (w *worker) openRegion(size int) (err error) {
 	const rights = weft.CanRead | weft.CanWrite | weft.CanAtomic
-	keep := func(r *weft.Region, err error) error {
-		if err == nil {
-			w.words, w.regions = r, append(w.regions, r)
-		}
-		return err
-	}
 	if w.Recv.CUDA == 0 && !w.Register {
-		if err = keep(w.node.Allocate(size, rights)); err == nil {
-			w.target = &buffer{host: touched(w.words.Bytes())}
+		w.region, err = w.node.Allocate(size, rights)
+		if err == nil {
+			w.target = &buffer{host: touched(w.region.Bytes())}
 		}
 	} else {
 		w.target, err = w.alloc(w.Recv, size)
-		if err == nil && !w.Recv.OnDevice() {
-			err = keep(w.node.Register(w.target.Buffer, rights))
-		} else if err == nil {
-			if err = keep(w.node.Register(w.target.Buffer, rights&^weft.CanAtomic)); err == nil {
-				// The signal words need host memory. Only the pages that hold them are ever touched.
-				err = keep(w.node.Allocate(size, rights))
-			}
+		if err == nil {
+			w.region, err = w.node.Register(w.target.Buffer, rights)
 		}
 	}
-	if err == nil {
-		clear(w.target.host)
+	if err != nil {
+		return err
 	}
-	return err
+	clear(w.target.host)
+	return w.target.store(0, size)
 }
 
 func (w *worker) attach(ctx context.Context) (*weft.Remote, error) {

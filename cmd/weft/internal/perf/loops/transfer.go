@@ -44,7 +44,7 @@ func openTransfers(ctx context.Context, w *worker) (loop, error) {
 		}
 	case perf.Signal:
 		t.op = func(ctx context.Context, r *weft.Request, slot int) error {
-			b, count := t.blocks[slot][0], weft.Signal{In: w.remoteWords, Value: 1, Add: true}
+			b, count := t.blocks[slot][0], weft.Signal{Value: 1, Add: true}
 			if r == nil {
 				return w.remote.PutSignal(ctx, b.Offset, b.Buffer, count)
 			}
@@ -161,7 +161,7 @@ func (t *transfers) serve(ctx context.Context) error {
 		count = min(max(count, 0), int64(t.Window))
 		signalled.Value += uint64(count)
 		if t.Spec.Family == perf.Signal {
-			if _, err := t.words.WaitUntil(ctx, 0, signalled); err != nil {
+			if _, err := t.region.WaitUntil(ctx, 0, signalled); err != nil {
 				return 0, err
 			}
 		}

@@ -53,15 +53,11 @@ type worker struct {
 	// that waits for no peer takes less time than a reading of the clock.
 	stride int64
 
-	target *buffer      // This is the memory of this side's region, if it has one.
+	region *weft.Region // This is this side's region, if it has one. It is closed after the node.
+	target *buffer      // This is that region's memory.
 	remote *weft.Remote // This is the other side's region.
 
-	// These regions hold the signal words. They are the data's regions, unless those are on a GPU.
-	words       *weft.Region
-	remoteWords *weft.Remote
-
 	// These are freed after the node has closed.
-	regions []*weft.Region
 	memory  []*cuda.Memory
 	streams []*cuda.Stream
 }
@@ -74,8 +70,8 @@ func (w *worker) free() {
 	for _, s := range slices.Backward(w.streams) {
 		_ = s.Close()
 	}
-	for _, r := range w.regions {
-		_ = r.Close()
+	if w.region != nil {
+		_ = w.region.Close()
 	}
 	for _, m := range w.memory {
 		_ = m.Free()
