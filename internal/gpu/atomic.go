@@ -10,8 +10,8 @@ import (
 var atomicPTX string
 
 // Atomic enqueues the kernel of atomic.cu, which makes a atomic with the program's kernels too. A swap whose
-// old value is not wanted is only a store. The stream makes that by itself, so it lands even while kernels that
-// wait for it fill the GPU.
+// old value is not wanted is only a store. The stream makes that by itself, which spares it a wait for the
+// program's kernels, or for a switch from another process's context.
 func (q *Queue) Atomic(word uintptr, a mem.Atomic, old uintptr) error {
 	if q.err != nil {
 		return q.err

@@ -242,6 +242,7 @@ func (in *initiator) postSpans(op *Op) (n int, ok bool) {
 		op.state, op.id = sendingData, wire.WriteIDs|in.writeFrames
 	case wire.Read:
 		in.beginRead(op)
+		c.gpu.askForWindow(op)
 	default:
 		return len(payload), true
 	}

@@ -168,7 +168,7 @@ func (c *Conn) onData(h wire.Header, payload []byte) bool {
 	if op == nil {
 		return c.fault == nil
 	}
-	if op.moved == 0 && op.buf.OnDevice() {
+	if op.moved == 0 && op.Kind == landing {
 		c.gpu.askForWindow(op)
 	}
 	c.land(op, int(h.B), payload)

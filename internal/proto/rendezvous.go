@@ -138,6 +138,7 @@ func (r *receiver) askForBytes(op *Op) {
 	c := r.conn
 	if c.mover == nil || op.want < c.mover.MinSize(transport.OpRecv) {
 		c.queueControl(op.cts())
+		c.gpu.askForWindow(op)
 	} else {
 		c.rounds.request(op)
 	}

@@ -55,7 +55,7 @@ type outWindow struct {
 type inWindow struct {
 	mapped bool
 	answer uint64 // This is the answer to a WindowShare that has yet to be posted, or 0.
-	wanted uint64 // A WindowWanted frame has yet to be posted for the transfer with this id, unless it is 0.
+	wanted uint64 // A WindowWanted frame has yet to be posted for the put with this id, unless it is 0.
 
 	// These count the slots that have been acknowledged, have been emptied, and have been named in frames.
 	acked, emptied, taken uint64
@@ -202,14 +202,13 @@ func (gs *gpuState) onWindow(h wire.Header, payload []byte) bool {
 	if c.mapper == nil {
 		return c.violation("a window on a link that maps no memory", h)
 	}
-	w := gs.useWindows()
 	switch h.Kind {
 	case wire.WindowShare:
-		return w.in.onShare(h)
+		return gs.useWindows().in.onShare(h)
 	case wire.WindowData:
-		return w.in.onData(h, payload)
+		return gs.useWindows().in.onData(h, payload)
 	case wire.WindowAck:
-		return w.out.onAck(h)
+		return gs.useWindows().out.onAck(h)
 	default:
 		if op := c.senderOf(h.A); op != nil && op.state == sendingData {
 			gs.transferOf(op)
@@ -219,12 +218,17 @@ func (gs *gpuState) onWindow(h wire.Header, payload []byte) bool {
 	}
 }
 
-// askForWindow follows the first Data frame for op, whose buffer is on a GPU. Its sender cannot know that.
+// askForWindow tells op's sender if its bytes go to a GPU. It follows the CTS of a message, the Read frame of
+// a get, or the first Data frame of a put.
 func (gs *gpuState) askForWindow(op *Op) {
 	c := gs.conn
-	if op.want >= windowFrom && c.mapper != nil {
+	switch {
+	case op.want < windowFrom || !op.buf.OnDevice() || c.mapper == nil:
+	case op.Kind == landing: // No credit would bound a queue of these.
 		gs.useWindows().in.wanted = op.id
 		c.backlog = true
+	default:
+		c.queueControl(wire.Header{Kind: wire.WindowWanted, A: op.id})
 	}
 }
 

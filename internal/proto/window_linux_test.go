@@ -11,6 +11,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
+	"github.com/weftcomm/weft/internal/testing/sim"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
@@ -174,7 +175,8 @@ func TestSlicesTakeAWindowThatClosesWhenIdle(t *testing.T) {
 }
 
 func TestWindowKeepsItsBytesAfterItsSenderHasGone(t *testing.T) {
-	r := newWindowRun(t, 2) // This seed's link has room for all of the put's frames.
+	r := newWindowRun(t, 1)
+	r.conns[0].Link.(*sim.Link).Room = 8 // That is enough for all of the put's frames.
 	r.carry(false)
 	want := windowNoise[5:][:windowFrom]
 	var put Op

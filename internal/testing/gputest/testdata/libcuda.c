@@ -266,7 +266,7 @@ static int atomic(word *arg, word blocks) {
 	word results[] = {was + value, value, was == (arg[4] & mask) ? value : was, was & value, was | value, was ^ value};
 	memcpy(at, &results[arg[2] - 1], size);
 	if (old) memcpy(old, &was, 8);
-	return 1;
+	return blocks <= 1 || atomic(arg, blocks - 1);
 }
 
 static int slow_add(word *arg, word blocks) {
