@@ -70,6 +70,7 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 		return 0, false, fmt.Errorf("%w: the batch has %d blocks, and the most is %d", ErrLimit, len(blocks), wire.MaxSpans)
 	}
 	var last *mem.Allocation
+	var gpu mem.Device
 	for i, b := range blocks {
 		buf := b.Buffer.mem()
 		if !within(b.Offset, buf.Len(), m.size) {
@@ -79,10 +80,13 @@ func (m *Remote) measure(blocks []Block) (total int, onDevice bool, err error) {
 		if !buf.IsCUDA() || buf.Allocation() == last {
 			continue
 		}
-		if last != nil && last.Device != buf.Allocation().Device {
-			return 0, false, fmt.Errorf("block %d is of another GPU than those before it", i)
+		last = buf.Allocation()
+		if buf.OnDevice() {
+			if onDevice && last.Device != gpu {
+				return 0, false, fmt.Errorf("block %d is of another GPU than those before it", i)
+			}
+			gpu, onDevice = last.Device, true
 		}
-		last, onDevice = buf.Allocation(), onDevice || buf.OnDevice()
 		err = last.Verify()
 		if err != nil {
 			return 0, false, fmt.Errorf("block %d: %w", i, err)

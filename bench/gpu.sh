@@ -5,6 +5,7 @@
 #   bench/gpu.sh build DIR       builds them into DIR, which can be copied anywhere
 #   DIR/gpu.sh test [PATTERN]    runs the tests whose names match
 #   DIR/gpu.sh streams           measures stream-ordered operations and batches
+#   DIR/gpu.sh allocators        measures the pool and virtual-memory allocators beside plain memory
 #   DIR/gpu.sh ucx [PATTERN]     runs UCX and Weft in alternation, as ucx.sh does
 #
 #   UCX_PREFIX  where UCX 1.22 is installed, with the CUDA runtime's library on
@@ -62,6 +63,27 @@ streams() {
 	timeout 120 "$here/halo"
 }
 
+# allocators prints each allocator's median rate, and its ratio to that of cuMemAlloc's memory.
+allocators() {
+	local log case kind plain rate
+	log=$(for ((round = 0; round < pairs; round++)); do
+		WEFT_TEST_GPU=1 timeout 120 "$here/gpu.test" -test.run '^$' -test.bench GPUAllocators -test.benchtime 200ms || exit 2
+	done)
+	echo "| Case | Memory | Rate | Ratio to plain memory |"
+	echo "|---|---|---|---|"
+	for case in {stream,ping-pong}/{1,64}MiB; do
+		for kind in plain segments unshareable pool; do
+			# shellcheck disable=SC2046 # the rates are a list
+			rate=$(median $(awk -v name="/$kind/$case" 'index($1, name) { print $5 / 1.048576 }' <<<"$log"))
+			[ $kind != plain ] || plain=$rate
+			awk -v c="$case" -v k=$kind -v r="$rate" -v p="$plain" 'BEGIN {
+				printf "| %s | %s | %.0f MiB/s | %.2fx%s |\n", c, k, r, r / p, r < p / 2 ? " MISSED" : ""
+				exit r < p / 2
+			}' || missed=1
+		done
+	done
+}
+
 beside_ucx() {
 	local shared=UCX_TLS=sm,cuda big="-t tag_bw -s 67108864"
 	heading
@@ -81,6 +103,7 @@ case ${1:-} in
 build) build "${2:?build needs a directory}" ;;
 test) tests ;;
 streams) streams ;;
+allocators) allocators ;;
 ucx) beside_ucx ;;
 *)
 	sed -n '2,/^set/s/^# \?//p' "$0" >&2

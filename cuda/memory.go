@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/gpu"
 	"github.com/weftcomm/weft/internal/mem"
 )
@@ -128,10 +127,13 @@ func (m *Memory) Free() error {
 
 // Copy copies src to dst, and returns when the copy is complete. The buffers must be equally long and must not
 // overlap. Both may be of any kind. The copy is not ordered with any CUDA stream.
+//
+// The first copy from one GPU to another enables peer access between them, and tests it. If it is absent or
+// broken, such copies go through host memory.
 func Copy(dst, src weft.Buffer) error {
 	var err error
 	if dst.Len() == src.Len() {
-		err = staging.Copy(mem.Buffer(dst), mem.Buffer(src))
+		err = gpu.Copy(mem.Buffer(dst), mem.Buffer(src))
 	} else {
 		err = fmt.Errorf("the destination has %d", dst.Len())
 	}

@@ -77,7 +77,7 @@ func (d *Device) AdoptStream(handle uintptr) (*Stream, error) { return d.wrap(ha
 //
 // A parked stream can block others in the GPU's queues. So at most 3 are parked,
 // and none parks while more than 4 Streams are open on the GPU, or while Weft is
-// freeing memory there. Enqueue then waits until it can park or its operations are
+// freeing memory anywhere. Enqueue then waits until it can park or its operations are
 // over; if its context ends first, the stream fails and needs a Sync.
 //
 // Two things can deadlock with a parked stream: a call that waits for the whole
@@ -89,7 +89,7 @@ func (d *Device) WrapStream(handle uintptr) (*Stream, error) { return d.wrap(han
 func (d *Device) wrap(handle uintptr, parks bool) (*Stream, error) {
 	s, err := d.gpu.WrapStream(handle)
 	if err == nil && parks {
-		d.gpu.ReserveStreams()
+		s.AllowParking()
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cuda: use stream %#x: %w", handle, err)

@@ -3,6 +3,7 @@ package gpu
 import (
 	"context"
 	_ "embed"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -18,7 +19,8 @@ type Device struct {
 	context libcuda.Context
 	gather  libcuda.Kernel
 	guarded libcuda.Kernel
-	probe   libcuda.Stream // This stream gets no work. Querying it shows whether the context has failed.
+	ptxErr  error          // This says why Weft's kernels could not be loaded, if they could not.
+	probe   libcuda.Stream // This stream has no work. Querying it shows whether the context has failed.
 	rdma    libcuda.RDMA
 
 	fault    atomic.Pointer[error] // This is the sticky error that has ended the context, if there is one.
@@ -26,10 +28,17 @@ type Device struct {
 
 	freeing atomic.Int32 // This counts the allocations that have had Free called, and that the driver still holds.
 
+	bounceBytes atomic.Int64 // This is the size of all bounce buffers.
+
+	streams int                  // This counts the open Streams. parking.mu guards it.
+	parked  map[*Stream]struct{} // parking.mu guards this too.
+
+	lanes     lanes
+	relay     relay
 	pool      pool
 	peerTests peerTests
 	ipc       ipcState
-	parking   parking
+	parking   *parking // All Devices have the same.
 	poller    poller
 	watchdog  watchdog
 }
@@ -68,6 +77,7 @@ func Open(ordinal int) (*Device, error) {
 		return nil, err
 	}
 	d := &Device{Name: name, Ordinal: ordinal, rdma: libcuda.DescribeRDMA(handle)}
+	d.parking, d.parked = &processParking, map[*Stream]struct{}{}
 	d.ipc.init()
 	d.watchdog.limit = stallLimit
 	d.watchdog.calls.Store(new(atomic.Int32))
@@ -83,7 +93,12 @@ func Open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
+	err = d.checkMarks()
+	if err != nil {
+		return nil, err
+	}
 	d.peerTests.patternErr = d.writePattern()
+	byOrigin.Store(d.ipc.self.Origin, d)
 	if opened.devices == nil {
 		opened.devices = map[int]*Device{}
 	}
@@ -97,16 +112,41 @@ func (d *Device) prepare() (err error) {
 	if err != nil {
 		return err
 	}
-	d.gather, err = libcuda.LoadKernel(gatherPTX, "gather")
-	if err != nil {
-		return err
-	}
-	d.guarded, err = libcuda.LoadKernel(guardedPTX, "guarded")
-	if err != nil {
-		return err
-	}
+	d.ptxErr = d.loadKernels()
 	d.probe, err = libcuda.NewStream()
-	return err
+	if err != nil {
+		return err
+	}
+	return d.lanes.open()
+}
+
+// loadKernels loads the kernels that copy. Without them the driver makes each copy, and puts are staged.
+func (d *Device) loadKernels() (err error) {
+	d.gather, err = libcuda.LoadKernel(gatherPTX, "gather")
+	if err == nil {
+		d.guarded, err = libcuda.LoadKernel(guardedPTX, "guarded")
+	}
+	if err != nil {
+		return fmt.Errorf("the driver cannot compile Weft's kernels: %w", err)
+	}
+	return nil
+}
+
+// checkMarks writes one mark. Every transfer needs that, and no attribute of a device promises it.
+func (d *Device) checkMarks() error {
+	words, err := d.newMarkWords()
+	if err != nil {
+		return err
+	}
+	defer d.freeMarkWords(words)
+	return d.Do(func() error {
+		err := d.probe.Write(words.address, words.issued.Load()+1)
+		if err != nil {
+			return fmt.Errorf("the GPU lacks 64-bit stream memory operations (%w): %w", err, errors.ErrUnsupported)
+		}
+		words.issued.Add(1)
+		return d.probe.Synchronize()
+	})
 }
 
 // Do runs f with the GPU's context current, in relaxed capture mode, so that f does not invalidate another

@@ -22,8 +22,8 @@ const (
 
 // identity tells a peer whose memory it is given.
 type identity struct {
-	// Origin is random. By it a Device recognizes its own tokens, which the driver would refuse to open in the
-	// process that exported them.
+	// Origin is random for each Device. By it a process recognizes its own tokens, which the driver would refuse
+	// to open there.
 	Origin  [16]byte
 	GPU     libcuda.UUID
 	Pattern libcuda.Handle // This opens the test pattern; see peertest.go.
@@ -33,6 +33,29 @@ type identity struct {
 type token struct {
 	Exporter identity
 	Handle   libcuda.Handle
+}
+
+func (t token) encode() []byte {
+	text, _ := binary.Append(nil, binary.LittleEndian, t) // A token has a fixed size, so this cannot fail.
+	return text
+}
+
+func decodeToken(text []byte) (t token, err error) {
+	n, err := binary.Decode(text, binary.LittleEndian, &t)
+	if err != nil || n != len(text) {
+		return t, fmt.Errorf("the peer's handle has %d bytes, and Weft's have %d", len(text), binary.Size(t))
+	}
+	return t, nil
+}
+
+// byOrigin maps each origin of this process to its Device. Unlike opened, it can be read while a GPU is being opened.
+var byOrigin sync.Map
+
+// local returns the Device of this process that has the identity, or nil.
+func (id identity) local() *Device {
+	found, _ := byOrigin.Load(id.Origin)
+	d, _ := found.(*Device)
+	return d
 }
 
 // ipcState holds the allocations that a GPU has exported to peers and imported from them.
@@ -59,13 +82,14 @@ func (s *ipcState) owner(base uintptr) *Memory {
 
 var (
 	errForeignPinned = errors.New("the buffer is pinned memory of another library's")
-	errForeignLocal  = errors.New("the peer is in this process, and its memory is another library's")
-	errSmall         = errors.New("an allocation of up to 64 KiB lies among others, " +
+	errForeignLocal  = fmt.Errorf("%w: the peer is in this process, and its memory is another library's",
+		mem.ErrNeedsBounce)
+	errSmall = errors.New("an allocation of up to 64 KiB lies among others, " +
 		"which a peer that mapped it could reach")
 	errUnreleased = fmt.Errorf("%w: too many old mappings wait for parked streams before they can close",
 		mem.ErrLater)
 	errManaged      = errors.New("CUDA IPC cannot export managed memory")
-	errUnexportable = errors.New("CUDA IPC cannot export memory of the pool or virtual-memory allocators")
+	errUnexportable = fmt.Errorf("%w: it is of the pool or virtual-memory allocators", mem.ErrNeedsBounce)
 )
 
 // Export describes the allocation that a lies in.
@@ -115,8 +139,7 @@ func (d *Device) lookUpExport(a *mem.Allocation) (e mem.Export, err error) {
 	if err := d.doWatched(func() (err error) { t.Handle, err = libcuda.Export(p.Base); return err }); err != nil {
 		return mem.Export{}, err
 	}
-	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size}
-	e.Token, _ = binary.Append(nil, binary.LittleEndian, t) // A token has a fixed size, so this cannot fail.
+	e = mem.Export{ID: p.ID, Base: p.Base, Size: p.Size, Token: t.encode()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.exports) >= keptExports {
@@ -145,6 +168,10 @@ func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {
 
 // Holds reports whether an export's memory is still allocated.
 func (d *Device) Holds(e mem.Export) bool {
+	if e.ID&segmentIDs != 0 {
+		now, err := d.FindSegment(e.Base)
+		return err == nil && now.ID == e.ID
+	}
 	if m := d.ipc.owner(e.Base); m != nil && m.Freed.Load() {
 		return false
 	} else if e.Token == nil {
@@ -155,19 +182,18 @@ func (d *Device) Holds(e mem.Export) bool {
 
 // Import maps a peer's allocation. It takes the size from the driver, and does not trust the peer for it.
 func (d *Device) Import(text []byte) (*mem.Allocation, error) {
-	var t token
-	n, err := binary.Decode(text, binary.LittleEndian, &t)
-	if err != nil || n != len(text) {
-		return nil, fmt.Errorf("the peer's handle has %d bytes, and Weft's have %d", len(text), binary.Size(t))
-	}
-	if t.Exporter.Origin == d.ipc.self.Origin {
-		return d.importLocal(text)
+	t, err := decodeToken(text)
+	if err != nil {
+		return nil, err
 	}
 	err = d.checkPeerAccess(t.Exporter)
 	if err != nil {
 		return nil, err
 	}
-	a := &mem.Allocation{Device: d}
+	if owner := t.Exporter.local(); owner != nil {
+		return d.importLocal(owner, text)
+	}
+	a := &mem.Allocation{Device: d, OnOtherGPU: t.Exporter.GPU != d.ipc.self.GPU}
 	return d.openMapping(a, func() (err error) {
 		a.Address, err = libcuda.Import(t.Handle)
 		switch {
@@ -182,21 +208,32 @@ func (d *Device) Import(text []byte) (*mem.Allocation, error) {
 	}, func() error { return libcuda.Unimport(a.Address) })
 }
 
-// importLocal is Import for a token from this same process. Like a mapping, it keeps the memory from being
-// freed, so it works only for memory that Weft has allocated.
-func (d *Device) importLocal(token []byte) (*mem.Allocation, error) {
-	s := &d.ipc
+// importLocal is Import for a token of owner, which is in this same process. Like a mapping, it keeps the memory
+// from being freed, so it works only for memory that Weft has allocated.
+func (d *Device) importLocal(owner *Device, token []byte) (*mem.Allocation, error) {
+	m, size := owner.ipc.hold(token)
+	if m == nil {
+		return nil, errForeignLocal
+	}
+	a := &mem.Allocation{Device: d, Address: m.Address, Size: size, OnOtherGPU: owner != d}
+	d.ipc.mu.Lock()
+	defer d.ipc.mu.Unlock()
+	d.ipc.release[a] = func() error { return owner.Do(m.unref) }
+	return a, nil
+}
+
+// hold adds a reference to the memory from Alloc that has a token, and returns it with the size of its
+// allocation. It returns nil if there is none.
+func (s *ipcState) hold(token []byte) (m *Memory, size int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for base, m := range s.owned {
+	for _, m := range s.owned {
 		if bytes.Equal(m.export.Token, token) {
-			a := &mem.Allocation{Device: d, Address: base, Size: m.export.Size}
 			m.refs++
-			s.release[a] = m.unref
-			return a, nil
+			return m, m.export.Size
 		}
 	}
-	return nil, errForeignLocal
+	return nil, 0
 }
 
 // Pin pins a mapping of a peer's file.

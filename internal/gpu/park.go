@@ -15,6 +15,7 @@ import (
 //
 // Calls that wait for the whole GPU, such as cuMemFree, wait for parked streams too, and hold up the copies that
 // would release them. Weft makes such calls only while no stream is parked, and suspends parking meanwhile.
+// That holds across the process, since pinned memory and peer access tie its GPUs together.
 const (
 	// A stream may park if at most MaxStreams are open, and fewer than MaxParked
 	// others are parked.
@@ -22,13 +23,15 @@ const (
 	MaxParked  = 3
 )
 
-// parking tracks a GPU's parked streams, and the calls that must not overlap them.
+// processParking is the parking of all Devices.
+var processParking parking
+
+// parking tracks the parked streams, and the calls that must not overlap them.
 type parking struct {
 	mu        sync.Mutex
-	streams   int // This counts the open Streams.
-	parked    map[*Stream]struct{}
+	parked    int           // This counts the parked streams of all GPUs.
 	suspended int           // This counts the calls under way that wait for the whole GPU.
-	changed   chan struct{} // This is closed when streams, parked or suspended shrinks. It is nil if nobody waits.
+	changed   chan struct{} // This is closed when a count shrinks, here or in a Device. It is nil if nobody waits.
 
 	deferred []func() // These run in order once no stream is parked.
 	draining bool     // A goroutine is running deferred.
@@ -53,10 +56,10 @@ func (p *parking) broadcast() {
 func (p *parking) trySuspend() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.parked) == 0 {
+	if p.parked == 0 {
 		p.suspended++
 	}
-	return len(p.parked) == 0
+	return p.parked == 0
 }
 
 // suspend is like trySuspend, but waits until no stream is parked.
@@ -85,7 +88,7 @@ func (p *parking) resume() {
 
 // whenUnparked runs f in the background, at a time when no stream is parked. Such functions run one at a time.
 func (d *Device) whenUnparked(f func()) {
-	p := &d.parking
+	p := d.parking
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.deferred = append(p.deferred, f)
@@ -100,7 +103,7 @@ func (p *parking) backlog() int {
 
 // runDeferred starts a goroutine for the deferred functions, unless a stream is parked. The caller holds p.mu.
 func (p *parking) runDeferred() {
-	if p.draining || len(p.deferred) == 0 || len(p.parked) > 0 {
+	if p.draining || len(p.deferred) == 0 || p.parked > 0 {
 		return
 	}
 	p.draining = true
@@ -121,13 +124,19 @@ func (p *parking) runDeferred() {
 	}()
 }
 
-// reservedStreams is how many streams can be created after ReserveStreams without a wait for the GPU.
+// reservedStreams is how many streams can be created after reserveStreams without a wait for the GPU.
 const reservedStreams = 64
 
-// ReserveStreams is called before a stream may park. About every 40th new stream
-// grows a table of the driver's, which waits for the whole GPU, and a connection's
-// first copy may need a new stream. So the table is grown now, if nothing is parked.
-func (d *Device) ReserveStreams() {
+// AllowParking is called before the stream's first Park.
+func (s *Stream) AllowParking() {
+	s.mayPark = true
+	s.device.lanes.parkers.Add(1)
+	s.device.reserveStreams()
+}
+
+// reserveStreams grows the driver's table of streams now, if nothing is parked. Otherwise about every 40th new
+// stream would do that, which waits for the whole GPU.
+func (d *Device) reserveStreams() {
 	if !d.parking.trySuspend() {
 		return
 	}
@@ -147,22 +156,23 @@ func (d *Device) ReserveStreams() {
 // tryPark records s as parked if the limits allow that, and reports whether it did.
 // The caller holds d.parking.mu.
 func (d *Device) tryPark(s *Stream) bool {
-	p := &d.parking
-	_, parked := p.parked[s]
-	if p.streams > MaxStreams || !parked && (len(p.parked) >= MaxParked || p.suspended > 0) {
+	p := d.parking
+	_, parked := d.parked[s]
+	if d.streams > MaxStreams || !parked && (len(d.parked) >= MaxParked || p.suspended > 0) {
 		return false
 	}
-	if p.parked == nil {
-		p.parked = map[*Stream]struct{}{}
+	if !parked {
+		d.parked[s] = struct{}{}
+		p.parked++
 	}
-	p.parked[s] = struct{}{}
 	d.startWatchdog()
 	return true
 }
 
 // unpark undoes tryPark. The caller holds p.mu.
 func (p *parking) unpark(s *Stream) {
-	delete(p.parked, s)
+	delete(s.device.parked, s)
+	p.parked--
 	p.runDeferred()
 	p.broadcast()
 }

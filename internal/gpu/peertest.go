@@ -17,7 +17,8 @@ import (
 // Where PCIe peer access is broken, as by an IOMMU that translates, a mapping of another
 // GPU's memory opens, copies from it succeed, and their bytes are wrong. So each Device
 // keeps a test pattern for its peers, and reads the pattern of another GPU before it maps
-// anything else of that GPU's.
+// anything else of that GPU's. The GPUs of one process reach each other in another way,
+// by cuCtxEnablePeerAccess, which has a test of its own.
 
 const (
 	patternSize = mem.ChunkSize
@@ -29,6 +30,9 @@ const (
 	// maxPeerTests bounds the results that are remembered, since the UUIDs that they are kept by come from
 	// peers.
 	maxPeerTests = 1024
+
+	// maxKeptPatterns bounds the mappings of other GPUs' patterns that stay open.
+	maxKeptPatterns = 64
 )
 
 type peerTests struct {
@@ -36,8 +40,16 @@ type peerTests struct {
 	block      *Memory
 	patternErr error // This says why there is no pattern, if there is none.
 
-	mu    sync.Mutex
-	byGPU map[libcuda.UUID]*peerTest
+	keptPatterns int // Only a test under way uses this.
+
+	mu     sync.Mutex
+	byPeer map[testedPeer]*peerTest
+}
+
+// testedPeer is what a test's result holds for.
+type testedPeer struct {
+	gpu   libcuda.UUID
+	local *Device // This is nil for the GPU's memory in other processes.
 }
 
 // peerTest is one test of reading another GPU's memory.
@@ -81,13 +93,18 @@ func (d *Device) writePattern() error {
 
 // checkPeerAccess returns an error unless this GPU is known to read the exporter's GPU correctly.
 func (d *Device) checkPeerAccess(exporter identity) error {
-	if exporter.GPU == d.ipc.self.GPU {
+	peer := testedPeer{exporter.GPU, exporter.local()}
+	if peer.local == d || peer.local == nil && peer.gpu == d.ipc.self.GPU {
 		return nil
 	}
-	if d.peerTests.patternErr != nil {
-		return fmt.Errorf("peer access cannot be tested: %w", d.peerTests.patternErr)
+	if peer.local != nil {
+		peer.gpu = peer.local.ipc.self.GPU
 	}
-	p, begun := d.peerTestFor(exporter)
+	err := cmp.Or(d.peerTests.patternErr, cmp.Or(peer.local, d).peerTests.patternErr)
+	if err != nil {
+		return fmt.Errorf("peer access cannot be tested: %w", err)
+	}
+	p, begun := d.peerTestFor(peer, exporter)
 	if begun {
 		select {
 		case <-p.done:
@@ -105,34 +122,56 @@ func (d *Device) checkPeerAccess(exporter identity) error {
 // peerTestFor returns the test of the exporter's GPU, and begins one if there is none. A test runs while no
 // stream is parked, since the first mapping of another GPU may wait for all work. Such calls run one at a time,
 // so the tests can share one block.
-func (d *Device) peerTestFor(exporter identity) (p *peerTest, begun bool) {
+func (d *Device) peerTestFor(peer testedPeer, exporter identity) (p *peerTest, begun bool) {
 	all := &d.peerTests
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	p = all.byGPU[exporter.GPU]
+	p = all.byPeer[peer]
 	if p != nil {
 		return p, false
 	}
-	if all.byGPU == nil || len(all.byGPU) >= maxPeerTests {
-		all.byGPU = map[libcuda.UUID]*peerTest{}
+	if all.byPeer == nil || len(all.byPeer) >= maxPeerTests {
+		all.byPeer = map[testedPeer]*peerTest{}
 	}
 	p = &peerTest{done: make(chan struct{})}
-	all.byGPU[exporter.GPU] = p
+	all.byPeer[peer] = p
 	d.whenUnparked(func() {
 		defer close(p.done)
-		p.err = d.readPattern(exporter)
+		if peer.local != nil {
+			p.err = d.testLocal(peer.local)
+			return
+		}
+		p.err = d.testProcess(exporter)
 		if p.err != nil && !errors.Is(p.err, errWrongBytes) {
 			// The fault may lie with that one process and not with its GPU, so the next import tests again.
 			all.mu.Lock()
 			defer all.mu.Unlock()
-			delete(all.byGPU, exporter.GPU)
+			delete(all.byPeer, peer)
 		}
 	})
 	return p, true
 }
 
-// readPattern checks the exporter's pattern by both means that a transfer can use: a copy engine and a kernel.
-func (d *Device) readPattern(exporter identity) error {
+// testLocal enables peer access to another GPU of this process, and tests it.
+func (d *Device) testLocal(peer *Device) error {
+	var changed bool
+	err := d.Do(func() (err error) {
+		changed, err = libcuda.EnablePeerAccess(peer.context)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("GPU %d cannot be reached from GPU %d: %w", peer.Ordinal, d.Ordinal, err)
+	}
+	err = d.readPattern(peer.peerTests.block.Address, peer.ipc.self.Origin)
+	if err != nil && changed {
+		// Otherwise the copies of other libraries would take the broken path too.
+		_ = d.Do(func() error { return libcuda.DisablePeerAccess(peer.context) }) // The first error says more.
+	}
+	return err
+}
+
+// testProcess tests access to the GPU of another process.
+func (d *Device) testProcess(exporter identity) error {
 	var source uintptr
 	err := d.Do(func() (err error) {
 		source, err = libcuda.Import(exporter.Pattern)
@@ -141,8 +180,19 @@ func (d *Device) readPattern(exporter identity) error {
 	if err != nil {
 		return fmt.Errorf("the peer's GPU cannot be reached from this one: %w", err)
 	}
-	// Closing the mapping fails only if the context has failed.
-	defer func() { _ = d.Do(func() error { return libcuda.Unimport(source) }) }()
+	err = d.readPattern(source, exporter.Origin)
+	if err == nil && d.peerTests.keptPatterns < maxKeptPatterns {
+		// The driver disables peer access with the last mapping, and the next might then enable it while a stream
+		// is parked. So this one stays open.
+		d.peerTests.keptPatterns++
+		return nil
+	}
+	_ = d.Do(func() error { return libcuda.Unimport(source) }) // This fails only if the context has failed.
+	return err
+}
+
+// readPattern checks the pattern at source by both means that a transfer can use: a copy engine and a kernel.
+func (d *Device) readPattern(source uintptr, origin [16]byte) error {
 	q, err := d.NewQueue()
 	if err != nil {
 		return err
@@ -151,7 +201,7 @@ func (d *Device) readPattern(exporter identity) error {
 
 	scratch := d.peerTests.block.Slice(patternSize, patternSize)
 	moves := []mem.Move{{Dst: scratch.Address(), Src: source, Len: patternSize}}
-	want, got := pattern(exporter.Origin), make([]byte, patternSize)
+	want, got := pattern(origin), make([]byte, patternSize)
 	// The copy engine goes first, since a kernel that faults ends the context.
 	for _, way := range []struct {
 		name string

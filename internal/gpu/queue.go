@@ -1,11 +1,11 @@
 package gpu
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -17,9 +17,6 @@ const (
 	// Each thread block of a kernel copies up to pieceSize bytes. It must equal the constant piece in
 	// guarded.cu.
 	pieceSize = 32 << 10
-
-	// guardStateSize is the size of the word that the thread blocks of guarded.cu share.
-	guardStateSize = 8
 
 	gatherThreads = 256
 	moveSize      = 24 // A move in a copyList is three words: destination, source and length.
@@ -34,15 +31,16 @@ const (
 	healthCheckAfter = 20 * time.Millisecond
 )
 
-// Queue implements mem.Queue with a CUDA stream of its own.
+// Queue implements mem.Queue. It has marks of its own, and shares a lane with other Queues.
 type Queue struct {
 	device *Device
-	stream libcuda.Stream
 	*markWords
 	err error
 
-	lists      []copyList // A kernel may still read these.
-	guardState uintptr    // The kernel of guarded.cu keeps its state at this address, which is 0 until its first use.
+	lane     *lane       // It changes only while the Queue is idle, so the Queue's work stays in order.
+	unmarked atomic.Bool // Work has been enqueued since the last mark.
+
+	lists []copyList // A kernel may still read these.
 
 	seen  uint64        // This is the last mark that Reached has seen.
 	since time.Duration // This is when the next mark was first found late, or the last health check; or 0.
@@ -68,10 +66,6 @@ func (d *Device) NewQueue() (mem.Queue, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := d.doWatched(func() (err error) { q.stream, err = libcuda.NewStream(); return err }); err != nil {
-			d.freeMarkWords(q.markWords)
-			return nil, err
-		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -94,12 +88,25 @@ func (q *Queue) Close() {
 	}
 	d.pool.mu.Unlock()
 	if !keep {
-		_ = d.doWatched(q.stream.Destroy) // This fails only if the context has failed.
 		d.freeMarkWords(q.markWords)
-		if q.guardState != 0 {
-			d.whenUnparked(func() { _ = d.Do(func() error { return libcuda.Free(q.guardState) }) })
-		}
 	}
+}
+
+// idle reports whether all of the Queue's work is done. Any goroutine may call it.
+func (q *Queue) idle() bool { return !q.unmarked.Load() && q.reached.Load() == q.issued.Load() }
+
+// takeLane comes before new work. It moves a Queue that is idle to the best lane.
+func (q *Queue) takeLane() {
+	if q.lane == nil || q.idle() {
+		q.lane = q.device.lanes.choose(q)
+	}
+	q.unmarked.Store(true)
+}
+
+// enqueue runs f, which adds work to the Queue's stream.
+func (q *Queue) enqueue(f func(libcuda.Stream) error) error {
+	q.takeLane()
+	return q.device.Enqueue(func() error { return f(q.lane.stream) })
 }
 
 // Copy enqueues a cuMemcpyAsync for each move.
@@ -107,9 +114,9 @@ func (q *Queue) Copy(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
 	}
-	return q.device.Enqueue(func() error {
+	return q.enqueue(func(stream libcuda.Stream) error {
 		for _, m := range moves {
-			if err := q.stream.Copy(m.Dst, m.Src, m.Len); err != nil {
+			if err := stream.Copy(m.Dst, m.Src, m.Len); err != nil {
 				return err
 			}
 		}
@@ -122,9 +129,9 @@ func (q *Queue) Zero(moves []mem.Move) error {
 	if q.err != nil {
 		return q.err
 	}
-	return q.device.Enqueue(func() error {
+	return q.enqueue(func(stream libcuda.Stream) error {
 		for _, m := range moves {
-			err := q.stream.Zero(m.Dst, m.Len)
+			err := stream.Zero(m.Dst, m.Len)
 			if err != nil {
 				return err
 			}
@@ -135,6 +142,9 @@ func (q *Queue) Zero(moves []mem.Move) error {
 
 // Gather enqueues a kernel that makes all the moves.
 func (q *Queue) Gather(moves []mem.Move) error {
+	if q.device.ptxErr != nil {
+		return q.Copy(moves)
+	}
 	err := q.launch(q.device.gather, moves)
 	if errors.Is(err, errNoList) {
 		return q.Copy(moves) // Separate copies need no list.
@@ -144,29 +154,20 @@ func (q *Queue) Gather(moves []mem.Move) error {
 
 // GatherGuarded enqueues the kernel of guarded.cu, which stops writing once the guard has changed.
 func (q *Queue) GatherGuarded(moves []mem.Move, guard mem.Guard) error {
-	if q.guardState == 0 {
-		err := q.device.doWatched(q.allocGuardState)
-		if err != nil {
-			return err
-		}
+	if q.device.ptxErr != nil {
+		return q.device.ptxErr
 	}
+	q.takeLane()
+	state := uint64(q.lane.guardState)
 	if len(moves) != 1 || q.err != nil {
-		return q.launch(q.device.guarded, moves, 0, 0, 0, uint64(guard.Address), guard.Value, uint64(q.guardState))
+		return q.launch(q.device.guarded, moves, 0, 0, 0, uint64(guard.Address), guard.Value, state)
 	}
 	m := moves[0]
 	blocks := (m.Len + pieceSize - 1) / pieceSize
-	return q.device.Enqueue(func() error {
-		return q.stream.Launch(q.device.guarded, blocks, gatherThreads,
-			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, uint64(q.guardState))
+	return q.enqueue(func(stream libcuda.Stream) error {
+		return stream.Launch(q.device.guarded, blocks, gatherThreads,
+			0, uint64(m.Dst), uint64(m.Src), uint64(m.Len), uint64(guard.Address), guard.Value, state)
 	})
-}
-
-func (q *Queue) allocGuardState() (err error) {
-	q.guardState, err = libcuda.Alloc(guardStateSize)
-	if err == nil {
-		q.err = cmp.Or(q.err, q.stream.Zero(q.guardState, guardStateSize))
-	}
-	return err
 }
 
 var errNoList = errors.New("there is no pinned memory for a list of copies")
@@ -199,8 +200,8 @@ func (q *Queue) launch(kernel libcuda.Kernel, moves []mem.Move, more ...uint64) 
 			}
 		}
 		args[0] = uint64(chunk.Address)
-		err = q.device.Enqueue(func() error {
-			return q.stream.Launch(kernel, blocks, gatherThreads, args[:count]...)
+		err = q.enqueue(func(stream libcuda.Stream) error {
+			return stream.Launch(kernel, blocks, gatherThreads, args[:count]...)
 		})
 		if err != nil {
 			return err
@@ -228,10 +229,10 @@ func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 	tail := p[n+rowGap:]
 	tail[0], tail[rowGap] = p[n-2], p[n-1]
 	copy(p[half+rowGap:], p[half:2*half])
-	return q.device.Enqueue(func() error {
-		err := q.stream.UploadRows(dst, &p[0], half, half+rowGap)
+	return q.enqueue(func(stream libcuda.Stream) error {
+		err := stream.UploadRows(dst, &p[0], half, half+rowGap)
 		if err == nil && n%2 == 1 {
-			err = q.stream.UploadRows(dst+uintptr(n-2), &tail[0], 1, rowGap)
+			err = stream.UploadRows(dst+uintptr(n-2), &tail[0], 1, rowGap)
 		}
 		return err
 	})
@@ -239,13 +240,16 @@ func (q *Queue) Upload(dst uintptr, from mem.Chunk, n int) error {
 
 // Mark enqueues the write of the next mark, and returns that mark.
 func (q *Queue) Mark() uint64 {
+	q.takeLane()
 	mark := q.issued.Add(1)
+	q.unmarked.Store(false)
 	if q.err == nil {
+		stream := q.lane.stream
 		q.err = q.device.Enqueue(func() error {
-			err := q.stream.Write(q.address, mark)
+			err := stream.Write(q.address, mark)
 			if err != nil {
 				// Without the mark, nothing else would tell when the earlier copies have ended.
-				_ = libcuda.WithRelaxedCapture(q.stream.Synchronize)
+				_ = libcuda.WithRelaxedCapture(stream.Synchronize)
 			}
 			return err
 		})

@@ -18,6 +18,8 @@ type Stream struct {
 	owned  bool // Weft created the stream, and Close destroys it.
 	*markWords
 
+	mayPark bool // AllowParking has been called.
+
 	// device.parking.mu guards these.
 	parkedOn uint64 // The stream waits for the release of this mark.
 	onStall  func()
@@ -61,10 +63,10 @@ func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
 func (s *Stream) open() (err error) {
 	s.markWords, err = s.device.newMarkWords()
 	if err == nil {
-		p := &s.device.parking
+		p := s.device.parking
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.streams++
+		s.device.streams++
 	}
 	return err
 }
@@ -76,9 +78,12 @@ func (s *Stream) Close() (err error) {
 		err = d.Do(s.Handle.Destroy)
 	}
 	d.freeMarkWords(s.markWords)
+	if s.mayPark {
+		d.lanes.parkers.Add(-1)
+	}
 	d.parking.mu.Lock()
 	defer d.parking.mu.Unlock()
-	d.parking.streams--
+	d.streams--
 	d.parking.broadcast()
 	return err
 }
@@ -129,7 +134,7 @@ func (s *Stream) Await(ctx context.Context, mark uint64) error {
 // the stream early to end a deadlock, it calls onStall one check beforehand.
 func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err error) {
 	d := s.device
-	p := &d.parking
+	p := d.parking
 	p.mu.Lock()
 	needed := s.released.Load() < mark
 	if needed && d.tryPark(s) {
@@ -146,23 +151,23 @@ func (s *Stream) Park(mark uint64, onStall func()) (retry <-chan struct{}, err e
 
 // Parked reports whether the stream's later work waits for a Release.
 func (s *Stream) Parked() bool {
-	p := &s.device.parking
+	p := s.device.parking
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	_, parked := p.parked[s]
+	_, parked := s.device.parked[s]
 	return parked
 }
 
 // Release lets the stream go on past a mark, and past all before it.
 func (s *Stream) Release(mark uint64) {
 	sys.RaceSync()
-	p := &s.device.parking
+	p := s.device.parking
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if mark > s.released.Load() {
 		s.released.Store(mark)
 	}
-	if _, parked := p.parked[s]; parked && mark >= s.parkedOn {
+	if _, parked := s.device.parked[s]; parked && mark >= s.parkedOn {
 		p.unpark(s)
 	}
 }

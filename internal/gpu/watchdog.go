@@ -62,12 +62,12 @@ func (d *Device) startWatchdog() {
 }
 
 func (d *Device) checkStall() {
-	p, w := &d.parking, &d.watchdog
+	p, w := d.parking, &d.watchdog
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := sys.Now()
 	stalled := now-d.stuckSince(now) >= w.limit
-	for s := range p.parked {
+	for s := range d.parked {
 		// A stalled stream is released one check after onStall, so that its operations can stop using their
 		// buffers.
 		if s.stalled {
@@ -80,7 +80,7 @@ func (d *Device) checkStall() {
 			}
 		}
 	}
-	if len(p.parked) > 0 {
+	if len(d.parked) > 0 {
 		w.timer.Reset(w.limit / checksPerLimit)
 		return
 	}
@@ -111,7 +111,7 @@ func (d *Device) stuckSince(now time.Duration) time.Duration {
 
 	// Streams that were opened after one had parked may be behind it. With few
 	// streams, a long wait is only a long kernel.
-	if d.parking.streams <= MaxStreams {
+	if d.streams <= MaxStreams {
 		w.overLimitSince = 0
 	} else {
 		w.overLimitSince = cmp.Or(w.overLimitSince, now)

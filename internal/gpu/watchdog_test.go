@@ -44,7 +44,7 @@ func TestGPUWeftsOwnCallsKeepClearOfAParkedStream(t *testing.T) {
 		_, err := r.Device.LoadKernel(r.Soon(), gputest.SlowAdd, "slow_add")
 		r.Is(err, context.DeadlineExceeded, "parked")
 		for range 50 {
-			r.Foreign.Stream() // as that many connections would
+			r.Foreign.Stream() // as another library might
 		}
 		time.Sleep(1500 * time.Millisecond) // a long wait for a peer is no stall
 		r.Send(d.A, 1, 0, 100)

@@ -22,6 +22,9 @@ type Allocation struct {
 	// ID is the driver's buffer ID for memory that another library owns, and 0 for Weft's own.
 	ID uint64
 
+	// OnOtherGPU is set in a mapping of memory that Device reaches over a bus.
+	OnOtherGPU bool
+
 	// These are set in an alias, which stands for the Allocation in of until its lease ends.
 	of    *Allocation
 	lease *Lease
@@ -77,9 +80,13 @@ type Device interface {
 	FreeChunk(Chunk)
 
 	// Export describes, for another process, the whole allocation that now contains a. Holds reports whether an
-	// exported allocation still exists.
+	// exported allocation still exists. Export fails with ErrNeedsBounce if CUDA IPC does not know a's allocator.
 	Export(a *Allocation) (Export, error)
 	Holds(Export) bool
+
+	// NewBounceBuffer returns BounceSize bytes that can be exported, until free is called. It is more sparing if
+	// the buffer is an extra one, which the caller can do without.
+	NewBounceBuffer(extra bool) (a *Allocation, free func(), err error)
 
 	// IsGone reports whether the driver no longer has the allocation of a's ID at its address.
 	IsGone(a *Allocation) bool
@@ -92,7 +99,7 @@ type Device interface {
 	Retain(e Export, r Receipt) (release func())
 
 	// Import opens a peer's Export by its Token, and Pin by a mapping of its File.
-	// They fail with ErrLater if another try may succeed.
+	// They fail with ErrLater if another try may succeed, and Import with ErrNeedsBounce if a copy would do.
 	Import(token []byte) (*Allocation, error)
 	Pin(host []byte) (*Allocation, error)
 
@@ -181,9 +188,9 @@ func (a *Allocation) Join(parts []Buffer) Buffer {
 	a.parts, a.hostParts = parts, true
 	for _, p := range parts {
 		size += p.size
-		if p.IsCUDA() {
+		if p.IsCUDA() && a.hostParts { // Any GPU reaches pinned memory, so a part on a device decides.
 			a.Device = p.Allocation().Device
-			a.hostParts = a.hostParts && !p.OnDevice()
+			a.hostParts = !p.OnDevice()
 		}
 	}
 	return a.Slice(0, size)

@@ -11,6 +11,10 @@ import (
 // the sender posts IPCOffer, in which its mover says where the bytes lie. The receiver's mover copies them, and
 // it replies with IPCCopied. So only a buffer's own process ever writes it, and either side can cancel without
 // the other. The receiver counts the bytes only on Confirm, which says that the sender had not let go of them.
+// Bytes that the receiver cannot map are offered once the sender's mover has copied them to bounce buffers.
+
+// prepareAhead is how many transfers may begin their copies to bounce buffers while the first waits for its own.
+const prepareAhead = 64
 
 var (
 	errStageAll = errors.New("Config.StageGPU is set")
@@ -41,7 +45,14 @@ func (gs *gpuState) offer(op *Op) bool {
 		return gs.notDirect(op, errStageAll)
 	}
 	list, n, err := gs.transferOf(op).Offer(op.moved, op.want, op.guardID())
+	if errors.Is(err, transport.ErrOfferLater) {
+		gs.prepareAfter(op)
+		gs.follow()
+		c.stepBlocked = true
+		return true
+	}
 	if err != nil {
+		op.gpu.transfer.EndOffer()
 		return gs.notDirect(op, err)
 	}
 	if n > 0 && c.post(wire.Header{Kind: wire.IPCOffer, A: op.id, B: uint64(op.moved)}, list) {
@@ -49,6 +60,23 @@ func (gs *gpuState) offer(op *Op) bool {
 		op.gpu.offered = n
 	}
 	return true
+}
+
+// prepareAfter begins the copies to bounce buffers for the transfers behind op in the bulk queue, so that the GPU
+// makes them together. They get their room in the queue's order, so the first never waits for a later one.
+func (gs *gpuState) prepareAfter(op *Op) {
+	if op.Kind == Put {
+		return // Puts are offered one at a time, since there is one guard.
+	}
+	for i, place := 0, op.place.Next; i < prepareAhead && place != nil; i, place = i+1, place.Next {
+		next := place.Item
+		if !next.buf.OnDevice() || next.gpu.staged || next.want <= wire.MaxEager {
+			continue
+		}
+		if !gs.transferOf(next).Prepare(next.moved, next.want) {
+			return
+		}
+	}
 }
 
 // notDirect has the rest of op go as Data. It returns false.
@@ -97,6 +125,8 @@ func (gs *gpuState) onOffer(h wire.Header, list []byte) bool {
 	switch {
 	case errors.Is(err, transport.ErrOutsideShare):
 		return c.violation(err.Error(), h)
+	case errors.Is(err, transport.ErrWantBounce):
+		gs.answer(op, wire.WantBounce)
 	case err != nil:
 		gs.refuse(op, err)
 	default:
@@ -115,7 +145,7 @@ func (gs *gpuState) endPull(op *Op) {
 		return
 	}
 	op.gpu.copied = true
-	gs.answer(op, 0)
+	gs.answer(op, wire.CopiedAll)
 }
 
 // refuse asks for the bytes of an IPCOffer, and the rest of op's, as Data.
@@ -129,12 +159,12 @@ func (gs *gpuState) refuse(op *Op, why error) {
 	}
 	// With copied left set, any further offer for op is a violation.
 	op.gpu.offered, op.gpu.copied = 0, true
-	gs.answer(op, 1)
+	gs.answer(op, wire.WantData)
 }
 
 // answer queues an IPCCopied frame.
-func (gs *gpuState) answer(op *Op, refused uint64) {
-	gs.conn.reply(op, wire.Header{Kind: wire.IPCCopied, A: op.id, B: refused})
+func (gs *gpuState) answer(op *Op, outcome uint64) {
+	gs.conn.reply(op, wire.Header{Kind: wire.IPCCopied, A: op.id, B: outcome})
 }
 
 func (gs *gpuState) onCopied(h wire.Header) bool {
@@ -148,12 +178,14 @@ func (gs *gpuState) onCopied(h wire.Header) bool {
 	}
 	n := op.gpu.offered
 	op.gpu.offered, c.backlog = 0, true
-	if h.B != 0 {
-		gs.notDirect(op, errRefused)
-	} else {
+	op.gpu.transfer.EndOffer()
+	switch {
+	case h.B == wire.CopiedAll:
 		gs.countDirect(op)
 		c.confirmSent(op, n)
 		op.moved += n
+	case h.B != wire.WantBounce || !op.gpu.transfer.UseBounce():
+		gs.notDirect(op, errRefused)
 	}
 	switch {
 	case op.Kind == Put: // It is still the first of initiator.queue.

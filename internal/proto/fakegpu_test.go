@@ -27,6 +27,8 @@ type fakeMemory struct {
 	// inUse is set while the memory belongs to an operation or is a chunk. Otherwise its own process's GPU
 	// must keep off.
 	inUse bool
+
+	mappability mappability
 }
 
 type fakeGPU struct {
@@ -34,6 +36,8 @@ type fakeGPU struct {
 	spare                      []*fakeMemory
 	chunks, imports, pagesOpen int // in use
 	retained                   []*fakeRetention
+	bounceBuffers              int
+	bounced                    bool
 }
 
 func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
@@ -76,7 +80,10 @@ func (g *fakeGPU) FreeChunk(c mem.Chunk) {
 	m.inUse, g.spare, g.chunks = false, append(g.spare, m), g.chunks-1
 }
 
-func (*fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
+func (g *fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
+	if g.find(a.Address).mappability == unexportable {
+		return mem.Export{}, mem.ErrNeedsBounce
+	}
 	id := a.Address >> 32
 	return mem.Export{ID: uint64(id), Base: a.Address, Size: a.Size, Token: []byte{byte(id), byte(id >> 8)}}, nil
 }
@@ -125,6 +132,9 @@ func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
 	id := int(token[0]) | int(token[1])<<8
 	if id == 0 || id > len(g.memory) || g.memory[id-1].Device == g {
 		return nil, errors.New("an unknown token")
+	}
+	if g.memory[id-1].mappability == unimportable {
+		return nil, mem.ErrNeedsBounce
 	}
 	g.imports++
 	g.memory[id-1].mappings++

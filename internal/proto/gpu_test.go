@@ -71,6 +71,7 @@ func newGPURun(t *testing.T, seed uint64) *gpuRun {
 		r.gpus[i], r.conns[i] = &fakeGPU{fakeHost: r.fakeHost}, engines[i].newConn(l, engines[i].Window())
 	}
 	r.target = r.gpus[1].alloc(bytes.Repeat(gpuNoise[:slotRoom], gpuSlots))
+	r.target.mappability = mappability(seed / 3 % 3)
 	r.region = Region{CUDA: r.target.buffer(), Rights: wire.CanRead | wire.CanWrite}
 	r.words = Region{Data: make([]byte, 8*gpuSlots), Rights: wire.CanAtomic, Key: wire.Key{1}}
 	var ops [2]Op
@@ -95,6 +96,7 @@ func (r *gpuRun) job(side int, contents []byte) (*gpuJob, mem.Buffer) {
 		return j, mem.Bytes(j.bytes)
 	}
 	j.memory = r.gpus[side].alloc(j.bytes)
+	j.memory.mappability = mappability(r.random.IntN(3))
 	return j, j.memory.buffer()
 }
 
@@ -106,7 +108,7 @@ func (r *gpuRun) source(side int, contents []byte) (*gpuJob, mem.Buffer) {
 		return j, buf
 	}
 	if r.random.IntN(2) == 0 {
-		j.memory.Host = j.bytes
+		j.memory.Host, j.memory.mappability = j.bytes, mappable
 	}
 	j.lease = new(mem.Lease)
 	return j, buf.Alias(j.lease)
@@ -299,7 +301,7 @@ func (r *gpuRun) play(rough bool) {
 		}
 		r.gpus[i].checkRetained()
 		unreleased := func(k *fakeRetention) bool { return !k.released }
-		if r.gpus[i].pagesOpen != 0 || slices.ContainsFunc(r.gpus[i].retained, unreleased) {
+		if r.gpus[i].pagesOpen != 0 || r.gpus[i].bounceBuffers != 0 || slices.ContainsFunc(r.gpus[i].retained, unreleased) {
 			r.t.Fatal("an ended connection keeps its page, or memory that it had shared")
 		}
 	}
@@ -307,15 +309,17 @@ func (r *gpuRun) play(rough bool) {
 
 func TestGuaranteesHoldForGPUMemoryInSimulation(t *testing.T) {
 	var total GPUCounts
+	bounced := false
 	for seed := *firstSeed; seed < *firstSeed+uint64(*seeds/4); seed++ {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := newGPURun(t, seed)
 			r.play(seed%4 != 0)
 			n := r.conns[0].Counts.GPU
+			bounced = bounced || r.gpus[0].bounced
 			total = GPUCounts{Small: total.Small + n.Small, Staged: total.Staged + n.Staged, Direct: total.Direct + n.Direct}
 		})
 	}
-	if min(total.Small, total.Staged, total.Direct) == 0 {
+	if min(total.Small, total.Staged, total.Direct) == 0 || !bounced {
 		t.Fatalf("some way was never taken: %+v", total)
 	}
 }

@@ -219,6 +219,7 @@ func (s *sender) onDecline(h wire.Header) bool {
 	default:
 		why := wire.Refusal(h.B)
 		op.undelivered = op.inCall && why != wire.Unwanted && why != wire.NoHandler
+		c.backlog = c.backlog || op.gpu.offered != 0 // Another transfer may wait for its bounce buffers.
 		c.stop(op, op.declined(why))
 	}
 	return c.keepPolling()

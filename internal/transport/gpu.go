@@ -56,7 +56,18 @@ type GPUSource interface {
 	// Offer returns the payload of an IPCOffer frame, which describes n of the bytes from offset up to limit.
 	// If n is 0, other frames must go first, or else the error says why the bytes must go in frames.
 	// The guard is the id of a put, or 0: the peer then writes nothing that it has read after End.
+	// After ErrOfferLater, it is worth calling again when a copy or another transfer's offer has ended.
 	Offer(offset, limit int, guard uint64) (list []byte, n int, err error)
+
+	// EndOffer follows the peer's answer to an Offer, and an Offer that has failed for good.
+	EndOffer()
+
+	// Prepare begins any copy that an Offer with these arguments would wait for. It reports whether there may be
+	// room to prepare a later transfer too.
+	Prepare(offset, limit int) (more bool)
+
+	// UseBounce has later Offers describe a copy in bounce buffers. It reports false if that changes nothing.
+	UseBounce() bool
 }
 
 // GPUSink is the receiving half of a GPUTransfer.
@@ -67,7 +78,8 @@ type GPUSink interface {
 	Filled(n int)
 
 	// Pull begins to copy what the peer's Offer describes to offset, and returns its size. That may be up to
-	// most. The guard is as in Offer. An error other than ErrOutsideShare says why the bytes must come in frames.
+	// most. The guard is as in Offer. An error other than ErrOutsideShare says why the bytes must come in frames,
+	// but a transfer may once fail with ErrWantBounce.
 	Pull(list []byte, offset, most int, guard uint64) (n int, err error)
 
 	// Confirm keeps the bytes of the last Pull. Erase, and End, clear them if they have not been confirmed.
@@ -79,6 +91,12 @@ type GPUSink interface {
 	Await(owner any) (over bool)
 	Wait()
 	Err() error
+}
+
+// FileTaker is a Mapper that also passes the files with which CUDA shares a GPU's memory.
+type FileTaker interface {
+	// TakeFile is like Map, but returns the file itself, which the caller closes.
+	TakeFile() (int, error)
 }
 
 // GPUConn is a connection, as its GPUMover sees it.
@@ -110,6 +128,12 @@ type GPUConn interface {
 var (
 	// ErrOutsideShare is the error of a Pull whose list breaks the protocol.
 	ErrOutsideShare = errors.New("a span outside its share")
+
+	// ErrOfferLater is the error of an Offer that waits for bounce buffers.
+	ErrOfferLater = errors.New("the bytes are not in bounce buffers yet")
+
+	// ErrWantBounce is the error of a Pull that could succeed if the peer offered its bytes from bounce buffers.
+	ErrWantBounce = errors.New("the bytes must come from bounce buffers")
 
 	// ErrBothHost is the error of a Pull that no GPU has a part in.
 	ErrBothHost = errors.New("both buffers are in host memory")

@@ -9,6 +9,16 @@ const (
 	MaxToken = 256
 )
 
+// SegmentFile is B of the IPCShare frame that adds a passed file to the token in a slot.
+const SegmentFile = 1 << 63
+
+// These are B of an IPCCopied frame.
+const (
+	CopiedAll  = 0
+	WantData   = 1 // The sender is to send the rest as Data.
+	WantBounce = 2 // The sender is to offer the rest from bounce buffers.
+)
+
 // Before it shares its first allocation, a side shares one page of host memory, by passing a file and sending
 // an IPCShare frame for PageSlot. The page holds the guard word, and from the next cache line on the
 // receipts.

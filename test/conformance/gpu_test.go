@@ -11,7 +11,6 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
-	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
@@ -28,7 +27,7 @@ func everyPair(t *testing.T, test func(r *rig.GPU, d rig.Duo, from, to string)) 
 			}
 		}
 		for _, kind := range rig.ForeignKinds {
-			if r.Path == "shm" && (kind != "virtual" || gputest.Real()) {
+			if r.Path == "shm" {
 				test(r, d, kind, "device")
 				test(r, d, "device", kind)
 			}

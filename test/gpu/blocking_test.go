@@ -79,10 +79,8 @@ func everyAllocator(t *testing.T, test func(r *blockingRig, d rig.Duo, kind stri
 	t.Helper()
 	rig.OnPaths(t, []string{"shm", "tcp"}, rig.WithGPU(func(g *rig.GPU) {
 		r, d := newBlockingRig(g), g.Duo(weft.Config{})
-		kinds := []string{"device", "foreign", "pooled", "managed", "pinned", "foreign-pinned"}
-		if gputest.Real() {
-			kinds = append(kinds, "virtual")
-		} else if r.Path == "tcp" {
+		kinds := []string{"device", "foreign", "pooled", "managed", "pinned", "foreign-pinned", "virtual", "segments"}
+		if !gputest.Real() && r.Path == "tcp" {
 			kinds = kinds[:1]
 		}
 		for _, kind := range kinds {

@@ -41,13 +41,13 @@ func TestGPUEndpointSaysWhichWayAndWhy(t *testing.T) {
 	}{
 		{"shm", "device", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "foreign-pinned", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
-		{"shm", "foreign", "device", rig.Large, false, staged("the peer"), staged("in this process")},
+		{"shm", "foreign", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "pinned", "managed", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "device", rig.Eager, false, weft.GPUStats{Small: 1}, weft.GPUStats{Small: 1}},
 		{"shm", "pinned", "pinned", rig.Large, false, weft.GPUStats{}, weft.GPUStats{}},
 		{"shm", "device", "plain", rig.Large, false, staged("plain slice"), weft.GPUStats{}},
 		{"shm", "managed", "device", rig.Large, false, staged("managed"), staged("")},
-		{"shm", "pooled", "device", rig.Large, false, staged("pool"), staged("")},
+		{"shm", "pooled", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "device", rig.Large, true, staged("StageGPU"), staged("")},
 		{"tcp", "device", "device", rig.Large, false, staged("not share memory"), staged("not share memory")},
 	} {
@@ -79,9 +79,7 @@ func TestGPUBadInputNamesItsCause(t *testing.T) {
 		r.Is(second(r.Device.Alloc(9, 1)), nil, "the kinds are")
 		r.Is(second(cuda.Wrap(4096, 8)), nil, "does not know the address")
 		r.Is(second(cuda.Wrap(m.Pointer()+4000, 97)), nil, "ends after 96")
-		if gputest.Real() {
-			r.Is(second(cuda.Wrap(r.Foreign.Virtual(), 2*gputest.Granule+1)), nil, "not mapped")
-		}
+		r.Is(second(cuda.Wrap(r.Foreign.Virtual(), 2*gputest.Granule+1)), nil, "not mapped")
 		_, err = cuda.Open(99)
 		r.Is(err, nil, "no GPU 99")
 		r.Is(cuda.Copy(m.Slice(0, 3), m.Slice(8, 12)), nil, "4 bytes", "has 3")

@@ -122,7 +122,9 @@ func takerRegion(r *rig.GPU, ep *weft.Endpoint, out weft.Buffer) *weft.Remote {
 }
 
 func TestGPUStoppedPeerGetsNoLaterContents(t *testing.T) {
-	for _, kinds := range [][2]string{{"device", "device"}, {"pinned", "device"}, {"device", "pinned"}} {
+	for _, kinds := range [][2]string{
+		{"device", "device"}, {"pinned", "device"}, {"device", "pinned"}, {"pooled", "device"}, {"segments", "device"},
+	} {
 		for _, ending := range []string{"put", "send", "get"} {
 			t.Run(kinds[0]+"-"+kinds[1]+"-"+ending, func(t *testing.T) {
 				rig.OnGPU(t, func(r *rig.GPU) { endTransferToStoppedPeer(r, kinds[0], kinds[1], ending) })

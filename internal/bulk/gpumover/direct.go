@@ -23,7 +23,13 @@ func (t *transfer) Offer(offset, limit int, guard uint64) (list []byte, n int, e
 	if m.exporter == nil {
 		m.exporter = ipc.NewExporter(m.conn)
 	}
-	list, n, err = m.exporter.Describe(t.buf, &t.cursor, offset, limit)
+	if !t.bounces {
+		list, n, err = m.exporter.Describe(t.buf, &t.cursor, offset, limit)
+		t.bounces = errors.Is(err, mem.ErrNeedsBounce)
+	}
+	if t.bounces {
+		list, n, err = t.offerBounced(offset, limit)
+	}
 	if n > 0 && guard != 0 && t.guarded == nil {
 		t.guarded = t.buf.Allocation()
 		t.guarded.SetGuard(m.exporter.Guard(), guard)
@@ -41,6 +47,10 @@ func (t *transfer) Pull(list []byte, offset, most int, guard uint64) (int, error
 	}
 	sources, n, err := importer.Sources(list, most, t.buf)
 	defer clear(sources)
+	if errors.Is(err, mem.ErrNeedsBounce) && !t.askedBounce {
+		t.askedBounce = true
+		return 0, transport.ErrWantBounce
+	}
 	if err != nil {
 		return 0, err
 	}

@@ -31,6 +31,7 @@ type pipe struct {
 	writer  staging.Writer
 	writing *transfer   // The writer holds bytes for this transfer's buffer.
 	waiters []*transfer // These wait for their copies, in ticket order.
+	bounce  bouncePool
 }
 
 // New returns the mover of a connection.
@@ -88,11 +89,12 @@ func (m *mover) HandleControl(h wire.Header, payload []byte) error {
 	return m.importer.HandleShare(h, payload)
 }
 
-func (m *mover) Sweep(now time.Duration) bool {
+func (m *mover) Sweep(now time.Duration) (again bool) {
 	for _, p := range m.pipes {
 		m.freeSpent(p)
+		again = p.bounce.sweep(now) || again
 	}
-	return m.exporter != nil && m.exporter.Sweep(now)
+	return m.exporter != nil && m.exporter.Sweep(now) || again
 }
 
 // freeSpent frees the chunks that p's readers have finished with, unless the link may still read them.
@@ -114,6 +116,7 @@ func (m *mover) Close() {
 	for _, p := range m.pipes {
 		m.reportCopies(p)
 		p.Close()
+		p.bounce.close()
 	}
 	if m.importer != nil {
 		m.importer.Close()

@@ -15,10 +15,15 @@ type transfer struct {
 	owner  any // This was the argument of Await.
 
 	pipe   *pipe  // It is nil until the first copy.
-	ticket uint64 // This is the pipe's ticket for the last copy into the buffer.
+	ticket uint64 // This is the pipe's ticket for the last copy into the buffer, or to a bounce buffer.
 	fault  error
 
 	guarded *mem.Allocation // The guard is set for this source of a put.
+
+	bounces     bool     // The source passes through bounce buffers.
+	examined    bool     // Prepare has found out whether it must.
+	bounce      *bounced // It is nil until it is needed.
+	askedBounce bool     // The peer has been asked to use its bounce buffers.
 
 	// The unconfirmed bytes at pulledAt in the buffer have been copied from the peer, but no Confirm has
 	// come. They may be what the source held after its owner took it back.
@@ -81,10 +86,11 @@ func (t *transfer) End() {
 		t.guarded.ClearGuard(m.exporter.Guard())
 	}
 	t.Erase()
+	t.EndOffer()
 	if t.pipe != nil {
 		t.leavePipe()
 	}
-	*t = transfer{}
+	*t = transfer{bounce: t.bounce}
 	m.spare.Put(t, keptTransfers)
 }
 

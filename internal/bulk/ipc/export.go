@@ -12,11 +12,13 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// shareIdle is how long a share outlasts its last use.
-const shareIdle = time.Minute
+// ShareIdle is how long a share outlasts its last use.
+const ShareIdle = time.Minute
+
+// ErrHostPart refuses to describe bytes that no GPU can reach.
+var ErrHostPart = errors.New("a block of the batch is a plain slice")
 
 var (
-	errHostPart  = errors.New("a block of the batch is a plain slice")
 	errManyFiles = errors.New("the peer is behind with the pinned memory that it was offered")
 	errNoReceipt = errors.New("the peer has not closed its mappings of earlier allocations")
 )
@@ -28,6 +30,8 @@ type Exporter struct {
 	offers  uint64 // This counts the attempts at an IPCOffer frame.
 	checked uint64 // This was offers at the last search for shares that have been freed.
 	list    []byte
+
+	segments []*share // The current Describe has found these to be where they say.
 
 	page   *mem.Page // It is nil until the first share.
 	issued uint64    // This is the serial of the latest receipt.
@@ -57,20 +61,22 @@ type share struct {
 	idleSince time.Duration
 }
 
+func (s *share) contains(address uintptr) bool { return address-s.Base < uintptr(s.Size) }
+
 // Describe shares the allocations of buf from offset up to limit, and returns a list of spans for n of those
 // bytes. The list is valid until the next call. If n is 0 and there is no error, other frames must go first.
 func (x *Exporter) Describe(buf mem.Buffer, cursor *mem.Cursor, offset, limit int) (list []byte, n int, err error) {
 	x.offers++
-	x.list = x.list[:0]
+	x.list, x.segments = x.list[:0], x.segments[:0]
 	var last *mem.Allocation
 	var s *share
 	for room := x.conn.MaxPayload(); offset+n < limit && len(x.list)+wire.SpanSize <= room; {
 		part := buf.Part(cursor, offset+n, limit-offset-n)
 		if !part.IsCUDA() {
-			err = errHostPart
-		} else if a := part.Allocation(); a != last {
+			err = ErrHostPart
+		} else if a := part.Allocation(); a != last || !s.contains(part.Address()) {
 			last = a
-			s, err = x.share(a)
+			s, err = x.share(a, part.Address())
 		}
 		if err != nil && n == 0 {
 			return nil, 0, err
@@ -81,17 +87,22 @@ func (x *Exporter) Describe(buf mem.Buffer, cursor *mem.Cursor, offset, limit in
 		if s == nil || x.conn.ControlQueued() {
 			return nil, 0, nil
 		}
-		x.list = wire.AppendSpan(x.list, wire.SharedSpan(s.slot, int(part.Address()-s.Base), part.Len()))
-		n += part.Len()
+		at := int(part.Address() - s.Base)
+		size := min(part.Len(), s.Size-at) // A part may go on in the next segment.
+		x.list = wire.AppendSpan(x.list, wire.SharedSpan(s.slot, at, size))
+		n += size
 	}
 	return x.list, n, nil
 }
 
 var errNoSlot = fmt.Errorf("the transfer has more than %d allocations", wire.MaxShares)
 
-// share returns the share that a lies in, or nil if other frames must go first.
-func (x *Exporter) share(a *mem.Allocation) (*share, error) {
+// share returns the share that an address of a lies in, or nil if other frames must go first.
+func (x *Exporter) share(a *mem.Allocation, address uintptr) (*share, error) {
 	export, err := a.Device.Export(a)
+	if errors.Is(err, mem.ErrNeedsBounce) {
+		return x.shareSegment(a.Device, address)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -105,17 +116,23 @@ func (x *Exporter) share(a *mem.Allocation) (*share, error) {
 	return s, err
 }
 
-func (x *Exporter) newShare(device mem.Device, export mem.Export) (*share, error) {
+// prepareToShare queues the frames that must come before a new share, and reports whether none are queued.
+func (x *Exporter) prepareToShare(device mem.Device) (ready bool, err error) {
 	if x.page == nil {
-		return nil, x.offerPage(device)
+		return false, x.offerPage(device)
 	}
 	if x.checked != x.offers {
 		// A program that allocates anew for each transfer cannot wait for a sweep to get its memory back.
 		x.checked = x.offers
 		x.withdraw(func(s *share) bool { return s.used != x.offers && !s.device.Holds(s.Export) })
 	}
-	if x.conn.ControlQueued() {
-		return nil, nil //nolint:nilnil // Those frames go first, as share says.
+	return !x.conn.ControlQueued(), nil
+}
+
+func (x *Exporter) newShare(device mem.Device, export mem.Export) (*share, error) {
+	ready, err := x.prepareToShare(device)
+	if !ready {
+		return nil, err
 	}
 	slot := x.vacancy(export.Base)
 	if old := x.slots[slot]; old != nil && old.used == x.offers {
@@ -202,19 +219,25 @@ func (x *Exporter) forget(slot int) {
 }
 
 func (x *Exporter) postShare(word uint64, export mem.Export) (sent bool, err error) {
-	c := x.conn
 	h := wire.Header{Kind: wire.IPCShare, A: word, B: uint64(export.Size)}
 	if export.Token != nil {
-		return c.Post(h, export.Token), nil
+		return x.conn.Post(h, export.Token), nil
 	}
+	err = x.passFile(h, export.File)
+	return err == nil, err
+}
+
+// passFile passes a file to the peer, and queues the frame that refers to it.
+func (x *Exporter) passFile(h wire.Header, file int) error {
+	c := x.conn
 	if x.flushing > 0 && c.Flushed(x.serial) {
 		x.offered, x.flushing = x.offered-x.flushing, 0
 	}
 	if x.offered >= wire.MaxShares {
-		return false, errManyFiles
+		return errManyFiles
 	}
-	if err := c.Mapper().Offer(export.File); err != nil {
-		return false, err
+	if err := c.Mapper().Offer(file); err != nil {
+		return err
 	}
 	// The peer takes files in the order of their frames, and Attached is queued too.
 	c.QueueControl(h)
@@ -222,7 +245,7 @@ func (x *Exporter) postShare(word uint64, export mem.Export) (sent bool, err err
 	if x.offered >= wire.MaxShares/2 && x.flushing == 0 {
 		x.flushing, x.serial = x.offered, c.RequestFlush()
 	}
-	return true, nil
+	return nil
 }
 
 // Sweep withdraws the shares that have been freed or lie idle, since the
@@ -232,7 +255,7 @@ func (x *Exporter) Sweep(now time.Duration) bool {
 		if s.swept != s.used {
 			s.swept, s.idleSince = s.used, now
 		}
-		return now-s.idleSince >= shareIdle || !s.device.Holds(s.Export)
+		return now-s.idleSince >= ShareIdle || !s.device.Holds(s.Export)
 	})
 	return slices.ContainsFunc(x.slots[:], func(s *share) bool { return s != nil })
 }

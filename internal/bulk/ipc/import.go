@@ -10,10 +10,7 @@ import (
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-var (
-	errOtherGPU = errors.New("the peer's allocation is open for another GPU of this process")
-	errBadShare = errors.New("a malformed share")
-)
+var errBadShare = errors.New("a malformed share")
 
 // Importer holds the allocations that the peer has shared.
 type Importer struct {
@@ -41,18 +38,20 @@ func (im *Importer) HandleShare(h wire.Header, token []byte) error {
 		im.peerPage = new(imported)
 		im.peerPage.view, im.peerPage.err = im.mapper.Map(wire.PageSize, true)
 		return nil
+	case h.Kind == wire.IPCShare && h.B == wire.SegmentFile && slot < wire.MaxShares && len(token) == 0:
+		return im.takeSegmentFile(slot)
 	case !isAllocation || im.peerPage == nil:
 		return errBadShare
 	}
 	if old := im.imports[slot]; old != nil {
-		if old.memory != nil {
+		if len(old.mappings) > 0 {
 			im.drain()
 		}
 		old.release()
 		im.imports[slot] = nil
 	}
 	if h.Kind == wire.IPCShare {
-		m := &imported{token: slices.Clone(token), serial: serial}
+		m := &imported{token: slices.Clone(token), size: int(h.B), serial: serial}
 		if page := im.peerPage.view; page != nil && page.Enter() {
 			m.page = page
 		}
@@ -97,12 +96,11 @@ func (im *Importer) source(s wire.Span, most int, dst mem.Buffer) (mem.Buffer, e
 
 // GuardAddress returns where d finds the peer's guard. It follows a Sources that has succeeded.
 func (im *Importer) GuardAddress(d mem.Device) (uintptr, error) {
-	if im.peerPage.memory == nil { // Pinned memory is pinned for every GPU.
-		if _, err := im.peerPage.open(d); err != nil {
-			return 0, err
-		}
+	page, err := im.peerPage.open(d)
+	if err != nil {
+		return 0, err
 	}
-	return im.peerPage.memory.Address + wire.GuardOffset, nil
+	return page.Address + wire.GuardOffset, nil
 }
 
 // Close lets go of all that the peer has shared. No copy from there is under way.
@@ -113,13 +111,19 @@ func (im *Importer) Close() {
 	im.peerPage.release()
 }
 
-// imported is an allocation of the peer's. It is opened at its first use.
+// imported is an allocation of the peer's. It is opened for each GPU at that one's first use.
 type imported struct {
 	token []byte
 	view  *mapped.View // Pinned memory is mapped here, and has no token.
 
-	memory *mem.Allocation
-	err    error
+	size int   // The peer gives this size.
+	err  error // This is why no GPU can open the share.
+
+	// A segment has a file besides its token, until it is opened.
+	isSegment, hasFile bool
+	file               int
+
+	mappings []mapping
 
 	// The share's receipt is the word for serial in page. The page has been entered, or is nil if it could
 	// not be mapped.
@@ -127,22 +131,34 @@ type imported struct {
 	serial uint64
 }
 
+// mapping is the outcome of opening a share for one GPU.
+type mapping struct {
+	device mem.Device
+	memory *mem.Allocation
+	err    error
+}
+
 func (m *imported) open(d mem.Device) (a *mem.Allocation, err error) {
-	switch {
-	case m.err != nil:
+	if m.err != nil {
 		return nil, m.err
-	case m.memory != nil && m.memory.Device != d:
-		return nil, errOtherGPU
-	case m.memory != nil:
+	}
+	for _, known := range m.mappings {
+		if known.device == d || m.view != nil { // Pinned memory is pinned for every GPU.
+			return known.memory, known.err
+		}
+	}
+	switch {
 	case m.view != nil:
-		m.memory, err = d.Pin(m.view.Data)
+		a, err = d.Pin(m.view.Data)
+	case m.isSegment:
+		a, err = m.openSegment(d)
 	default:
-		m.memory, err = d.Import(m.token)
+		a, err = d.Import(m.token)
 	}
 	if !errors.Is(err, mem.ErrLater) {
-		m.err = err
+		m.mappings = append(m.mappings, mapping{d, a, err})
 	}
-	return m.memory, err
+	return a, err
 }
 
 // release lets go of m, which may be nil. No copy from it is under way.
@@ -150,18 +166,23 @@ func (m *imported) release() {
 	if m == nil {
 		return
 	}
-	unmap := func() {
-		if m.view != nil {
-			m.view.Close()
-		}
-		if m.page != nil {
-			mem.Word(m.page.Data[wire.ReceiptOffset(m.serial):]).CompareAndSwap(m.serial, 0)
-			m.page.Leave()
+	m.closeFile()
+	m.releaseFrom(0)
+}
+
+// releaseFrom closes the mappings from index i on, one after another, and then signs the receipt.
+func (m *imported) releaseFrom(i int) {
+	for ; i < len(m.mappings); i++ {
+		if known := m.mappings[i]; known.err == nil {
+			known.device.Release(known.memory, func() { m.releaseFrom(i + 1) })
+			return
 		}
 	}
-	if m.memory == nil {
-		unmap()
-	} else {
-		m.memory.Device.Release(m.memory, unmap)
+	if m.view != nil {
+		m.view.Close()
+	}
+	if m.page != nil {
+		mem.Word(m.page.Data[wire.ReceiptOffset(m.serial):]).CompareAndSwap(m.serial, 0)
+		m.page.Leave()
 	}
 }

@@ -186,7 +186,7 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
 			at += part.Len()
 			offset += part.Len()
-			within = within && part.OnDevice() && src.OnDevice()
+			within = within && part.OnDevice() && src.OnDevice() && !src.Allocation().OnOtherGPU
 		}
 	}
 	return offset - start, within, nil

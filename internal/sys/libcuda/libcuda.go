@@ -65,6 +65,20 @@ var (
 	cuModuleGetFunction       = function{name: "cuModuleGetFunction"}
 	cuLaunchKernel            = function{name: "cuLaunchKernel"}
 
+	cuCtxEnablePeerAccess  = function{name: "cuCtxEnablePeerAccess"}
+	cuCtxDisablePeerAccess = function{name: "cuCtxDisablePeerAccess"}
+	cuMemGetAddressRange   = function{name: "cuMemGetAddressRange_v2"}
+	cuMemRetainHandle      = function{name: "cuMemRetainAllocationHandle"}
+	cuMemRelease           = function{name: "cuMemRelease"}
+	cuMemGetProperties     = function{name: "cuMemGetAllocationPropertiesFromHandle"}
+	cuMemExportHandle      = function{name: "cuMemExportToShareableHandle"}
+	cuMemImportHandle      = function{name: "cuMemImportFromShareableHandle"}
+	cuMemAddressReserve    = function{name: "cuMemAddressReserve"}
+	cuMemAddressFree       = function{name: "cuMemAddressFree"}
+	cuMemMap               = function{name: "cuMemMap"}
+	cuMemUnmap             = function{name: "cuMemUnmap"}
+	cuMemSetAccess         = function{name: "cuMemSetAccess"}
+
 	// These came with CUDA 12.1 and 12.4.
 	cuCtxSetFlags      = function{name: "cuCtxSetFlags"}
 	cuFuncGetParamInfo = function{name: "cuFuncGetParamInfo"}
@@ -74,7 +88,9 @@ func required() []*function {
 	return []*function{
 		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
 		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange,
-		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture,
+		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture, &cuCtxEnablePeerAccess, &cuCtxDisablePeerAccess,
+		&cuMemGetAddressRange, &cuMemRetainHandle, &cuMemRelease, &cuMemGetProperties, &cuMemExportHandle,
+		&cuMemImportHandle, &cuMemAddressReserve, &cuMemAddressFree, &cuMemMap, &cuMemUnmap, &cuMemSetAccess,
 		&cuMemGetInfo, &cuMemAlloc, &cuMemAllocManaged, &cuMemFree, &cuMemHostAlloc,
 		&cuMemHostRegister, &cuMemHostUnregister, &cuMemHostGetDevicePointer, &cuPointerGetAttributes, &cuIpcGetMemHandle,
 		&cuIpcOpenMemHandle, &cuIpcCloseMemHandle, &cuMemcpyAsync, &cuMemcpy2DAsync, &cuStreamCreate, &cuStreamDestroy,

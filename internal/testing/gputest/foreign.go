@@ -22,9 +22,15 @@ type Library struct {
 // Foreign returns a Library, on GPU 0.
 func Foreign(tb testing.TB) Library {
 	tb.Helper()
+	return ForeignOn(tb, 0)
+}
+
+// ForeignOn returns a Library on the GPU with that ordinal.
+func ForeignOn(tb testing.TB, ordinal int) Library {
+	tb.Helper()
 	l := Library{TB: tb}
 	var err error
-	l.device, err = gpu.Open(0)
+	l.device, err = gpu.Open(ordinal)
 	if err == nil {
 		l.driver, err = ffi.Open(cmp.Or(os.Getenv("WEFT_LIBCUDA"), "libcuda.so.1"))
 	}
@@ -96,24 +102,9 @@ func (l Library) Upload(dst uintptr, src []byte) {
 	l.Call("cuMemcpyHtoD_v2", dst, uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)))
 }
 
-// Granule is the size of the virtual-memory allocator's pieces.
-const Granule = 2 << 20
-
-// Virtual reserves three granules, and maps the first two from separate
-// allocations. The simulated driver has no such allocator.
-func (l Library) Virtual() (address uintptr) {
-	properties := [8]int32{1, 0, 1, 0} // pinned, not exportable, on device 0
-	access := [3]int32{1, 0, 3}        // device 0 reads and writes
-	l.Call("cuMemAddressReserve", uintptr(unsafe.Pointer(&address)), 3*Granule, 0, 0, 0)
-	for at := address; at < address+2*Granule; at += Granule {
-		var handle uintptr
-		l.Call("cuMemCreate", uintptr(unsafe.Pointer(&handle)), Granule, uintptr(unsafe.Pointer(&properties)), 0)
-		l.Call("cuMemMap", at, Granule, 0, handle, 0)
-		l.Call("cuMemRelease", handle)
-		l.Cleanup(func() { l.Call("cuMemUnmap", at, Granule) })
-	}
-	l.Call("cuMemSetAccess", address, 2*Granule, uintptr(unsafe.Pointer(&access)), 1)
-	return address
+// Simulated returns one of the simulated driver's counts, which are its functions simulated_NAME.
+func (l Library) Simulated(name string, args ...uintptr) int {
+	return int(l.driver.Find("simulated_" + name).Call(args...))
 }
 
 // Capture runs f while s is captured in a graph, in the mode that binds all threads.

@@ -49,7 +49,7 @@ func OnGPU(t *testing.T, test func(*GPU)) {
 var MainKinds = []string{"plain", "pinned", "device", "managed"}
 
 // ForeignKinds names the kinds of Block that another library allocates.
-var ForeignKinds = []string{"foreign", "pooled", "foreign-pinned", "virtual"}
+var ForeignKinds = []string{"foreign", "pooled", "foreign-pinned", "virtual", "segments"}
 
 // Block is memory of some kind, between guards.
 type Block struct {
@@ -113,6 +113,10 @@ func (r *GPU) Block(kind string, size int) *Block {
 	case "virtual":
 		// It lies across two of the allocator's pieces.
 		b.Memory = r.Wrap(r.Foreign.Virtual()+uintptr(gputest.Granule-whole/2), whole, cuda.OnDevice)
+	case "segments":
+		// It starts near the end of a segment that can be shared, and goes on in others.
+		const start = gputest.Granule - 4096
+		b.Memory = r.Wrap(r.Foreign.Segments(start+whole, gputest.Granule, true)+start, whole, cuda.OnDevice)
 	}
 	b.Buffer = b.Slice(0, size)
 	r.OK(cuda.Copy(b.Slice(-Guard, size+Guard), weft.Bytes(bytes.Repeat([]byte{Poison}, whole))))

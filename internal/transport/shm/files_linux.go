@@ -31,6 +31,18 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 	return mapped.Open(o.file, size, writable, &l.quota)
 }
 
+func (l *link) TakeFile() (int, error) {
+	o := l.nextOffer()
+	return o.file, o.lost
+}
+
+// isGPUMemory reports whether a file is of NVIDIA's driver, as one is that CUDA has exported.
+func isGPUMemory(file int) bool {
+	const nvidiaMajor = 195
+	var st unix.Stat_t
+	return unix.Fstat(file, &st) == nil && st.Mode&unix.S_IFMT == unix.S_IFCHR && unix.Major(st.Rdev) == nvidiaMajor
+}
+
 func (l *link) nextOffer() offer {
 	l.socketMu.Lock()
 	defer l.socketMu.Unlock()
@@ -79,7 +91,7 @@ func (l *link) keep(file int) offer {
 func (l *link) mayHold(file int) error {
 	// Any other file could hide the peer's death: it may be the peer's own end of the socket.
 	_, err := unix.FcntlInt(uintptr(file), unix.F_GET_SEALS, 0)
-	if err != nil {
+	if err != nil && !isGPUMemory(file) {
 		return errors.New("what the peer passed is not shared memory")
 	}
 	// A peer that queues many must not use up the descriptors that connections need.

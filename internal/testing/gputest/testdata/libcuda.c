@@ -16,7 +16,10 @@
 // WEFT_TEST_PEERS gives it several GPUs. It has a row for each, and commas between those. The
 // letter in column j of row i says how GPU j reads a mapping of GPU i's memory: 'w' if that
 // works, 'a' if peer access is absent, and 'e' or 'k' if the copy engine or a kernel silently
-// gets zeros. The GPUs share their queues and their capacity.
+// gets zeros. The GPUs share their queues and their capacity. Within a process, a GPU reaches another's
+// memory only if that is from cuMemAlloc, and peer access is enabled.
+//
+// WEFT_TEST_NO_MEMOPS takes stream memory operations away, and CUDA_DISABLE_PTX_JIT the compiler.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -32,7 +35,7 @@
 
 typedef uint64_t word;
 
-enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, BAD_PTX = 218, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, NOT_IN_CAPTURE = 900 };
+enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_PEER_ACCESS = 217, BAD_PTX = 218, NO_JIT = 223, BAD_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, BAD_ACCESS = 700, ALREADY_ENABLED = 704, NOT_SUPPORTED = 801, NOT_IN_CAPTURE = 900 };
 enum { CONTEXT = 0xc0de, SECOND_CONTEXT = 0xd0de, COMPUTE_QUEUES = 8, QUEUES = 12, INLINE_BELOW = 32 << 10, ALLOCATIONS = 4096 };
 enum { MAX_GPUS = 8, MAX_DEPTH = 16, SYNC_MEMOPS = 0x80 };
 static const word CAPACITY = 4ull << 30;
@@ -43,7 +46,7 @@ static __thread int depth, contexts[MAX_DEPTH], capture_mode, in_second_context;
 static int gpus = 1;
 static char peers[MAX_GPUS][MAX_GPUS] = {"w"};
 static unsigned context_flags[MAX_GPUS];
-static int draining, pending, fault, ruined;
+static int draining, pending, fault, ruined, no_memops;
 static void *captured;
 
 static int current(void) { return contexts[depth - 1]; }
@@ -77,7 +80,7 @@ static word now(void) {
 
 // Memory.
 
-enum kind { DEVICE, IMPORTED, POOLED, MANAGED, PINNED };
+enum kind { DEVICE, IMPORTED, POOLED, MANAGED, PINNED, VIRTUAL };
 
 static struct allocation {
 	word base, size, id;
@@ -91,10 +94,26 @@ static struct allocation {
 static int count;
 static word ids, used;
 
-static struct allocation *find(word address) {
+// An allocation of the kind VIRTUAL is a reserved range, in which segments map physical memory.
+static struct physical { int file, refs, gpu, handle_types; } physicals[ALLOCATIONS];
+static struct segment { word base, size; struct physical *physical; } segments[ALLOCATIONS];
+static int segment_count;
+
+static struct segment *find_segment(word address) {
+	for (struct segment *s = segments; s < segments + segment_count; s++)
+		if (address - s->base < s->size) return s;
+	return 0;
+}
+
+static struct allocation *find_range(word address) {
 	for (struct allocation *a = allocations; a < allocations + count; a++)
 		if (address - a->base < a->size) return a;
 	return 0;
+}
+
+static struct allocation *find(word address) {
+	struct allocation *a = find_range(address);
+	return a && a->kind == VIRTUAL && !find_segment(address) ? 0 : a;
 }
 
 static char *reach(word address, word n) {
@@ -117,7 +136,7 @@ static int add(word *base, word size, enum kind kind, int file) {
 
 static int drop(word base, int kinds) {
 	drain();
-	struct allocation *a = find(base);
+	struct allocation *a = find_range(base);
 	if (!a || a->base != base || !(kinds >> a->kind & 1)) return INVALID;
 	if (a->kind != PINNED) {
 		munmap((void *)base, a->size);
@@ -156,7 +175,7 @@ int cuPointerGetAttributes(int n, int *names, void **values, word address) {
 		word *wide = values[i];
 		int *narrow = values[i];
 		switch (names[i]) {
-		case 1: *wide = a->kind == POOLED ? 0 : a->of_second_context ? SECOND_CONTEXT : CONTEXT + a->gpu; break;
+		case 1: *wide = a->kind == POOLED || a->kind == VIRTUAL ? 0 : a->of_second_context ? SECOND_CONTEXT : CONTEXT + a->gpu; break;
 		case 2: *narrow = a->kind == PINNED ? 1 : 2; break;
 		case 4: *wide = a->kind == PINNED || a->kind == MANAGED ? address : 0; break;
 		case 7: *wide = a->id; break;
@@ -222,6 +241,112 @@ int cuIpcOpenMemHandle_v2(word *base, struct handle h, int flags) {
 
 int cuIpcCloseMemHandle(word base) { CALL; return drop(base, 1 << IMPORTED); }
 
+// The virtual-memory allocator.
+
+int cuMemAddressReserve(word *base, word size) { CALL; return add(base, size, VIRTUAL, -1); }
+int cuMemAddressFree(word base) { CALL; return drop(base, 1 << VIRTUAL); }
+
+static int add_physical(struct physical **p, int file, int gpu, int handle_types) {
+	for (*p = physicals; *p < physicals + ALLOCATIONS && file >= 0; ++*p)
+		if (!(*p)->refs) return **p = (struct physical){file, 1, gpu, handle_types}, 0;
+	return NO_MEMORY;
+}
+
+static int unref(struct physical *p) { return --p->refs ? 0 : close(p->file); }
+
+int cuMemCreate(struct physical **p, word size, int *properties) {
+	CALL;
+	int file = memfd_create("fakesegment", MFD_CLOEXEC);
+	return ftruncate(file, size) ? NO_MEMORY : add_physical(p, file, properties[3], properties[1]);
+}
+
+int cuMemRelease(struct physical *p) { CALL; return unref(p); }
+
+int cuMemMap(word base, word size, word offset, struct physical *p) {
+	CALL;
+	struct allocation *a = find_range(base);
+	struct stat s;
+	if (!a || a->kind != VIRTUAL || find_segment(base) || offset || fstat(p->file, &s) || s.st_size != size) return INVALID;
+	mmap(a->bytes + (base - a->base), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, p->file, 0);
+	segments[segment_count++] = (struct segment){base, size, p};
+	p->refs++;
+	return 0;
+}
+
+int cuMemSetAccess(word base, word size, int *access) { CALL; drain(); find(base)->gpu = access[1]; return 0; }
+
+int cuMemUnmap(word base, word size) {
+	CALL;
+	drain();
+	struct segment *s = find_segment(base);
+	if (!s || s->base != base || s->size != size) return INVALID;
+	mmap(reach(base, size), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+	unref(s->physical);
+	*s = segments[--segment_count];
+	return 0;
+}
+
+int cuMemRetainAllocationHandle(struct physical **p, word address) {
+	CALL;
+	struct segment *s = find_segment(address);
+	return s ? (*p = s->physical, s->physical->refs++, 0) : INVALID;
+}
+
+int cuMemGetAddressRange_v2(word *base, word *size, word address) {
+	CALL;
+	struct segment *s = find_segment(address);
+	return s ? (*base = s->base, *size = s->size, 0) : NOT_FOUND;
+}
+
+int cuMemGetAllocationPropertiesFromHandle(int *properties, struct physical *p) {
+	CALL;
+	memcpy(properties, (int[8]){1, p->handle_types, 1, p->gpu}, 32);
+	return 0;
+}
+
+int cuMemExportToShareableHandle(int *fd, struct physical *p, int type) {
+	CALL;
+	return type != 1 || !(p->handle_types & 1) ? INVALID : (*fd = dup(p->file)) < 0 ? NO_MEMORY : 0;
+}
+
+int cuMemImportFromShareableHandle(struct physical **p, word fd, int type) {
+	CALL;
+	return type == 1 ? add_physical(p, fcntl(fd, F_DUPFD_CLOEXEC, 0), current(), 0) : INVALID;
+}
+
+// Peer access within the process.
+
+static char peer_enabled[MAX_GPUS][MAX_GPUS];
+
+int cuCtxEnablePeerAccess(word context) {
+	CALL;
+	drain();
+	int peer = context - CONTEXT;
+	if (peers[peer][current()] == 'a') return NO_PEER_ACCESS;
+	if (peer_enabled[peer][current()]) return ALREADY_ENABLED;
+	peer_enabled[peer][current()] = 1;
+	return 0;
+}
+
+int cuCtxDisablePeerAccess(word context) { CALL; drain(); peer_enabled[context - CONTEXT][current()] = 0; return 0; }
+
+// These count for tests: the launches of gather, and the bytes that GPUs have read from other GPUs of the process.
+static word gathers, peer_bytes;
+static int running_gpu; // This GPU has the work that is being run.
+
+word simulated_gathers(void) { LOCKED; return gathers; }
+word simulated_peer_bytes(void) { LOCKED; return peer_bytes; }
+word simulated_peer_access(int gpu, int peer) { LOCKED; return peer_enabled[peer][gpu]; }
+
+// access_to returns the letter of the peer matrix for the running GPU's use of n bytes at an address.
+static char access_to(word address, word n) {
+	struct allocation *a = find(address);
+	if (a->gpu == running_gpu || a->kind == PINNED || a->kind == MANAGED) return a->access;
+	if (a->kind != DEVICE || !peer_enabled[a->gpu][running_gpu]) return 'a';
+	peer_bytes += n;
+	return peers[a->gpu][running_gpu];
+}
+
 // Kernels. Each does what the CUDA source of its name does, and returns whether
 // its accesses were good.
 
@@ -229,13 +354,16 @@ int cuIpcCloseMemHandle(word base) { CALL; return drop(base, 1 << IMPORTED); }
 static int move(word dst, word src, word n, char by) {
 	char *to = reach(dst, n), *from = reach(src, n);
 	if (!to || !from) return 0;
-	if (find(src)->access == by) memset(to, 0, n);
+	char access = access_to(src, n);
+	if (access == 'a' || access_to(dst, 0) == 'a') return 0;
+	if (access == by) memset(to, 0, n);
 	else memmove(to, from, n);
 	return 1;
 }
 
 static int gather(word *arg, word blocks) {
 	word *m = (word *)reach(arg[0], 24 * blocks);
+	gathers++;
 	for (; m && blocks > 0 && move(m[0], m[1], m[2], 'k'); blocks--) m += 3;
 	return blocks == 0;
 }
@@ -251,7 +379,9 @@ static int guarded(word *arg, word blocks) {
 		char *to = reach(m[0], m[2]), *from = reach(m[1], m[2]);
 		if (!to || !from || m[2] > sizeof held) return 0;
 		memcpy(held, from, m[2]);
-		if (find(m[1])->access == 'k') memset(held, 0, m[2]);
+		char access = access_to(m[1], m[2]);
+		if (access == 'a' || access_to(m[0], 0) == 'a') return 0;
+		if (access == 'k') memset(held, 0, m[2]);
 		__atomic_thread_fence(__ATOMIC_SEQ_CST);
 		if (__atomic_load_n(guard, __ATOMIC_SEQ_CST) == arg[5]) memcpy(to, held, m[2]);
 	}
@@ -283,6 +413,7 @@ static struct kernel {
 int cuModuleLoadData(word *module, const char *text) {
 	CALL;
 	drain();
+	if (getenv("CUDA_DISABLE_PTX_JIT")) return NO_JIT;
 	*module = (word)strdup(text);
 	return strstr(text, ".version") ? 0 : BAD_PTX;
 }
@@ -313,6 +444,7 @@ struct work {
 
 	struct stream *stream;
 	word turn, ends;
+	int gpu;
 	struct work *next;
 };
 
@@ -330,7 +462,7 @@ static int submit(struct stream *s, int copy_engine, struct work w) {
 		for (int i = first; i < first + n; i++)
 			if (!queues[i].head) s->queue = i;
 	}
-	w.stream = s, w.turn = s->given++;
+	w.stream = s, w.turn = s->given++, w.gpu = current();
 	struct work *p = memcpy(malloc(sizeof w), &w, sizeof w);
 	*(queues[s->queue].head ? &queues[s->queue].tail->next : &queues[s->queue].head) = p;
 	queues[s->queue].tail = p;
@@ -347,6 +479,7 @@ static int step(struct work *w) {
 	if (now() < w->ends) return 0;
 	word *flag = (word *)reach(w->arg[0], 8);
 	int good = !!flag;
+	running_gpu = w->gpu;
 	switch (w->kind) {
 	case COPY: good = move(w->arg[0], w->arg[1], w->arg[2], 'e'); break;
 	case SET: good = !!memset(reach(w->arg[0], w->arg[2]), w->arg[1], w->arg[2]); break;
@@ -447,7 +580,11 @@ int cuLaunchKernel(struct kernel *k, unsigned blocks, int y, int z, unsigned thr
 	return threads > 1024 ? INVALID : submit(s, 0, w);
 }
 
-int cuStreamWriteValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WRITE, {at, value}}); }
+int cuStreamWriteValue64_v2(struct stream *s, word at, word value) {
+	CALL;
+	return no_memops ? NOT_SUPPORTED : submit(s, -1, (struct work){WRITE, {at, value}});
+}
+
 int cuStreamWaitValue64_v2(struct stream *s, word at, word value) { CALL; return submit(s, -1, (struct work){WAIT, {at, value}}); }
 
 static int streams, stream_room = 34;
@@ -458,6 +595,8 @@ int cuStreamCreate(struct stream **s) {
 	*s = calloc(1, sizeof **s);
 	return 0;
 }
+
+word simulated_streams(void) { LOCKED; return streams; }
 
 int cuStreamDestroy_v2(struct stream *s) { CALL; streams--; return 0; } // its work may still point to it
 int cuStreamGetCtx(struct stream *s, word *context) { CALL; *context = CONTEXT + current(); return 0; }
@@ -477,6 +616,7 @@ int cuInit(void) {
 		if (gpus > MAX_GPUS || strlen(matrix) != gpus * (gpus + 1) - 1) return INVALID;
 		for (int i = 0; i < gpus; i++) memcpy(peers[i], matrix + i * (gpus + 1), gpus);
 	}
+	no_memops = !!getenv("WEFT_TEST_NO_MEMOPS");
 	pthread_t thread;
 	sigset_t all, old;
 	sigfillset(&all);

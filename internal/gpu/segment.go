@@ -1,0 +1,95 @@
+package gpu
+
+import (
+	"fmt"
+
+	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
+)
+
+// CUDA IPC cannot export the memory of the virtual-memory allocator. But if a segment of it was created to be
+// shared, as PyTorch's expandable segments and those of ncclMemAlloc are, a descriptor for it can be passed.
+
+var _ mem.SegmentDevice = (*Device)(nil)
+
+// segmentIDs is set in the ID of a segment, whose other bits are the driver's handle for its physical memory.
+const segmentIDs = 1 << 62
+
+var (
+	errUnshareable = fmt.Errorf("%w: it is of a pool, or was not created to be shared", mem.ErrNeedsBounce)
+	errParked      = fmt.Errorf("%w: a stream is parked", mem.ErrLater)
+)
+
+// FindSegment implements mem.SegmentDevice.
+func (d *Device) FindSegment(address uintptr) (e mem.Export, err error) {
+	err = d.doWatched(func() error {
+		physical, err := libcuda.RetainPhysical(address)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = physical.Release() }() // This fails only if the context has failed.
+		if !physical.Shareable() {
+			return errUnshareable
+		}
+		e.ID = segmentIDs | uint64(physical)
+		e.Base, e.Size, err = libcuda.MappedRange(address)
+		return err
+	})
+	if err != nil || address-e.Base >= uintptr(e.Size) {
+		return mem.Export{}, errUnshareable
+	}
+	return e, nil
+}
+
+// ExportSegment implements mem.SegmentDevice. It retains the physical memory, so that no other gets its handle.
+func (d *Device) ExportSegment(found mem.Export) (e mem.Export, release func(), err error) {
+	var physical libcuda.Physical
+	e = found
+	err = d.doWatched(func() (err error) {
+		physical, err = libcuda.RetainPhysical(e.Base)
+		if err != nil {
+			return err
+		}
+		e.File, err = physical.Export()
+		if err != nil {
+			_ = physical.Release() // The first error is the one to report.
+		}
+		return err
+	})
+	if err != nil {
+		return mem.Export{}, nil, fmt.Errorf("%w: %w", mem.ErrNeedsBounce, err)
+	}
+	e.ID, e.Token = segmentIDs|uint64(physical), token{Exporter: d.ipc.self}.encode()
+	return e, func() {
+		d.whenUnparked(func() { _ = d.Do(physical.Release) }) // This fails only if the context has failed.
+	}, nil
+}
+
+// ImportSegment implements mem.SegmentDevice.
+func (d *Device) ImportSegment(token []byte, file, size int) (*mem.Allocation, error) {
+	a, err := d.mapSegment(token, file, size)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", mem.ErrNeedsBounce, err)
+	}
+	return a, nil
+}
+
+func (d *Device) mapSegment(text []byte, file, size int) (*mem.Allocation, error) {
+	t, err := decodeToken(text)
+	if err != nil {
+		return nil, err
+	}
+	err = d.checkPeerAccess(t.Exporter)
+	if err != nil {
+		return nil, err
+	}
+	if !d.parking.trySuspend() {
+		return nil, errParked
+	}
+	defer d.parking.resume()
+	a := &mem.Allocation{Device: d, Size: size, OnOtherGPU: t.Exporter.GPU != d.ipc.self.GPU}
+	return d.openMapping(a, func() (err error) {
+		a.Address, err = libcuda.MapPhysical(file, size, d.Ordinal)
+		return err
+	}, func() error { return libcuda.UnmapPhysical(a.Address, size) })
+}
