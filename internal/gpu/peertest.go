@@ -58,11 +58,11 @@ type peerTest struct {
 	err  error // It is set before done is closed.
 }
 
-var (
-	errWrongBytes = errors.New("peer access between the two GPUs is broken, as it is over PCIe with an IOMMU " +
-		"that translates or with ACS")
-	errUntested = fmt.Errorf("%w: the test of peer access to its GPU is not over", mem.ErrLater)
-)
+// ErrWrongBytes is the error of a test that has read other bytes than the pattern's.
+var ErrWrongBytes = errors.New("peer access between the two GPUs is broken, as it is over PCIe with an IOMMU " +
+	"that translates or with ACS")
+
+var errUntested = fmt.Errorf("%w: the test of peer access to its GPU is not over", mem.ErrLater)
 
 // pattern returns the test pattern of the Device with that origin.
 func pattern(origin [16]byte) []byte {
@@ -89,6 +89,17 @@ func (d *Device) writePattern() error {
 		self.Pattern, err = libcuda.Export(block.Address)
 		return err
 	})
+}
+
+// TestPeer is checkPeerAccess for another GPU of this process, and waits for as long as the test takes.
+func (d *Device) TestPeer(peer *Device) error {
+	for {
+		err := d.checkPeerAccess(peer.ipc.self)
+		if !errors.Is(err, errUntested) {
+			return err
+		}
+		time.Sleep(maxNap)
+	}
 }
 
 // checkPeerAccess returns an error unless this GPU is known to read the exporter's GPU correctly.
@@ -142,7 +153,7 @@ func (d *Device) peerTestFor(peer testedPeer, exporter identity) (p *peerTest, b
 			return
 		}
 		p.err = d.testProcess(exporter)
-		if p.err != nil && !errors.Is(p.err, errWrongBytes) {
+		if p.err != nil && !errors.Is(p.err, ErrWrongBytes) {
 			// The fault may lie with that one process and not with its GPU, so the next import tests again.
 			all.mu.Lock()
 			defer all.mu.Unlock()
@@ -216,7 +227,7 @@ func (d *Device) readPattern(source uintptr, origin [16]byte) error {
 			return err
 		}
 		if !bytes.Equal(got, want) {
-			return fmt.Errorf("%s read a test pattern wrongly: %w", way.name, errWrongBytes)
+			return fmt.Errorf("%s read a test pattern wrongly: %w", way.name, ErrWrongBytes)
 		}
 	}
 	return nil

@@ -83,11 +83,14 @@ func (d *Device) mapSegment(text []byte, file, size int) (*mem.Allocation, error
 	if err != nil {
 		return nil, err
 	}
-	if !d.parking.trySuspend() {
-		return nil, errParked
-	}
-	defer d.parking.resume()
 	a := &mem.Allocation{Device: d, Size: size, OnOtherGPU: t.Exporter.GPU != d.ipc.self.GPU}
+	if a.OnOtherGPU {
+		// The driver's reference lets a mapping wait for all work. Only within one GPU is it known not to.
+		if !d.parking.trySuspend() {
+			return nil, errParked
+		}
+		defer d.parking.resume()
+	}
 	return d.openMapping(a, func() (err error) {
 		a.Address, err = libcuda.MapPhysical(file, size, d.Ordinal)
 		return err

@@ -104,10 +104,10 @@ func TestGPUEveryAllocatorReachesAnotherProcessDirectly(t *testing.T) {
 }
 
 func TestGPUMessageLongerThanAllBounceBuffers(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it moves over a GiB")
-	}
 	rig.OnGPU(t, func(r *rig.GPU) {
+		if !gputest.Real() {
+			r.Skip("it takes the simulated driver long, and the protocol's simulation has small bounce buffers")
+		}
 		device := withNoBounceBuffers(r)
 		ep, _ := r.Spawn(mirrorRole)
 		address := r.Foreign.Pooled(mirrorSize)

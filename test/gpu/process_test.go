@@ -293,3 +293,25 @@ func TestGPUFaultFailsItsOperationsAndNoOthers(t *testing.T) {
 		r.Recv(ep, 1, 5, 100)
 	})
 }
+
+// While a stream is parked, the old mapping of an address cannot be closed before the new one is opened.
+func TestGPUAddressIsReusedWhileAStreamIsParked(t *testing.T) {
+	rig.OnStreams(t, rig.StreamSorts[2:], func(r *rig.Streams) {
+		ep, child := r.Spawn(giverRole)
+		d, s, in := r.Duo(weft.Config{}), r.Stream(), r.Block("device", 4<<20)
+		r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, weft.Buffer{}, nil)))
+		for i := range 6 {
+			ask(r.GPU, child, ep, foreignTags+2*i, in)
+		}
+		r.Send(d.A, 1, 0, 0)
+		r.OK(s.Sync(r.Ctx))
+		r.Logf("while the stream was parked: %+v", ep.Stats().GPU)
+		tag := foreignTags + 100
+		r.Eventually("transfers are direct again", func() bool {
+			before := ep.Stats().GPU.Direct
+			tag += 2
+			ask(r.GPU, child, ep, tag, in)
+			return ep.Stats().GPU.Direct > before
+		})
+	})
+}

@@ -160,7 +160,10 @@ func TestGPUsOfOneProcessEachOpenAPeersAllocation(t *testing.T) {
 			in.Holds(rig.Payload(1, pairSize), "the message")
 			return ep.Stats().GPU.Direct > before
 		}
-		if direct(gpus[1]) || !direct(gpus[0]) {
+		r.Eventually("GPU 1 finds that it has no peer access", func() bool {
+			return !direct(gpus[1]) && strings.Contains(ep.Stats().GPU.NotDirect, "cannot be reached")
+		})
+		if !direct(gpus[0]) {
 			r.Fatalf("only GPU 1 lacks peer access, and the counts are %+v", ep.Stats().GPU)
 		}
 		r.Eventually("a second GPU maps the allocation", func() bool { return direct(gpus[2]) })
@@ -176,7 +179,8 @@ func TestGPUCopiesFromAnotherGPUByItsCopyEngine(t *testing.T) {
 		for ordinal, wantKernels := range []int{1, 0} {
 			in, before := gpus[ordinal].Block("device", pairSize), r.Foreign.Simulated("gathers")
 			const half = pairSize / 2
-			r.OK(remote.GetBatch(r.Ctx, []weft.Block{{Offset: half, Buffer: in.Slice(0, half)}, {Buffer: in.Slice(half, pairSize)}}))
+			blocks := []weft.Block{{Offset: half, Buffer: in.Slice(0, half)}, {Buffer: in.Slice(half, pairSize)}}
+			r.OK(remote.GetBatch(r.Ctx, blocks))
 			if got := r.Foreign.Simulated("gathers") - before; got != wantKernels {
 				r.Errorf("GPU %d ran %d kernels for two copies from GPU 0, want %d", ordinal, got, wantKernels)
 			}
@@ -198,6 +202,20 @@ func TestGPUBatchTakesPinnedMemoryOfAnyGPU(t *testing.T) {
 		r.OK(errors.Join(remote.PutBatch(r.Ctx, batch("pinned")), remote.Flush(r.Ctx)))
 		target.Holds(want, "the batch")
 		r.Is(remote.PutBatch(r.Ctx, batch("device")), nil, "block 1 is of another GPU")
+	})
+}
+
+func TestGPUMapsNoSegmentOfAnotherWhileAStreamIsParked(t *testing.T) {
+	onSimulatedGPUs(t, "ww,ww", func(gpus []*rig.GPU) {
+		r, want := gpus[0], rig.Payload(1, pairSize)
+		awaitPeerTest(gpus[1], r)
+		d, out, in := r.Duo(weft.Config{}), gpus[1].Block("segments", pairSize).Set(want), r.Block("device", pairSize)
+		s, err := r.Device.WrapStream(uintptr(r.Foreign.Stream()))
+		r.OK(err)
+		r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, in.Buffer, nil)))
+		r.OK(errors.Join(d.A.Send(r.Ctx, 1, out), s.Sync(r.Ctx), s.Close()))
+		in.Holds(want, "the message")
+		wantWay(r, d.B.Stats().GPU, "")
 	})
 }
 

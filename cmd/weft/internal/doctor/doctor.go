@@ -54,6 +54,7 @@ func Run(ctx context.Context, o Options, report func(Finding)) {
 		group(g.name)(g.judge(h)...)
 	}
 	(&trialRunner{Options: o, host: h, report: group("transfers")}).run(ctx)
+	group("transfers")(h.tryGPUPeers(ctx, o.Timeout)...)
 }
 
 var groups = []struct {

@@ -273,7 +273,13 @@ int cuMemMap(word base, word size, word offset, struct physical *p) {
 	return 0;
 }
 
-int cuMemSetAccess(word base, word size, int *access) { CALL; drain(); find(base)->gpu = access[1]; return 0; }
+// With one GPU it does not wait, as was measured. With several it does, as the reference allows.
+int cuMemSetAccess(word base, word size, int *access) {
+	CALL;
+	if (gpus > 1) drain();
+	find(base)->gpu = access[1];
+	return 0;
+}
 
 int cuMemUnmap(word base, word size) {
 	CALL;
