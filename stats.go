@@ -89,8 +89,8 @@ type GPUStats struct {
 	Staged uint64
 
 	// Direct ones are one copy from the memory of one process to the other's. If a GPU
-	// makes it, they count at both ends, also where that is pinned memory. Over verbs
-	// the network's devices make it, which is GPUDirect.
+	// makes it, they count at both ends, also where that is pinned memory or a bounce
+	// buffer on the sender's GPU. Over verbs the network's devices make it, which is GPUDirect.
 	Direct uint64
 
 	// NotDirect says why the latest transfer that this side knows the reason for
