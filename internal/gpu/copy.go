@@ -14,7 +14,7 @@ const hostRelaySize = 4 << 20
 // relay is the bounce buffer through which Copy takes the memory of a GPU that peer access does not cover.
 type relay struct {
 	mu     sync.Mutex
-	buffer *mem.Allocation // It is nil until its first use, and is then kept.
+	buffer *Memory // It is nil until its first use, and is then kept.
 }
 
 // Copy copies src to dst, which must be as long, and returns when the copy is complete. Between two GPUs it is
@@ -48,7 +48,7 @@ func (d *Device) copyThroughRelay(dst, src mem.Buffer) (err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.buffer == nil {
-		r.buffer, _, err = d.NewBounceBuffer(false)
+		r.buffer, err = d.alloc(OnDevice, mem.BounceSize)
 		if err != nil {
 			return copyThroughHost(dst, src)
 		}

@@ -8,7 +8,7 @@ import (
 )
 
 // CUDA IPC cannot export the memory of the virtual-memory allocator. But if a segment of it was created to be
-// shared, as PyTorch's expandable segments and those of ncclMemAlloc are, a descriptor for it can be passed.
+// shared, as PyTorch's expandable segments are, a descriptor for it can be passed.
 
 var _ mem.SegmentDevice = (*Device)(nil)
 
