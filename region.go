@@ -134,6 +134,10 @@ func (n *Node) register(buf mem.Buffer, rights Rights) (*Region, error) {
 		return nil, mem.ErrFreed
 	case rights&CanAtomic != 0 && addressOf(buf)%8 != 0:
 		return nil, fmt.Errorf("%w: for CanAtomic the memory must be aligned to 8 bytes", ErrAccess)
+	case rights&CanAtomic != 0 && buf.OnDevice():
+		if err := buf.Allocation().Device.NoAtomics(); err != nil {
+			return nil, err
+		}
 	}
 	return n.openRegion(buf, rights, nil)
 }

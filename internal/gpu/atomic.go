@@ -2,8 +2,11 @@ package gpu
 
 import (
 	_ "embed"
+	"errors"
+	"fmt"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
 //go:embed atomic.ptx
@@ -16,17 +19,43 @@ func (q *Queue) Atomic(word uintptr, a mem.Atomic, old uintptr) error {
 	if q.err != nil {
 		return q.err
 	}
-	isStore := a.Op == mem.Swap && old == 0 && q.device.streamsCanWrite(word)
-	return q.device.Enqueue(func() error {
-		switch {
-		case isStore && a.Size == 4:
-			return q.stream.Write32(word, uint32(a.Value))
-		case isStore:
-			return q.stream.Write(word, a.Value)
-		}
-		return q.stream.Launch(q.device.atomic, 1, 1,
-			uint64(word), uint64(a.Size), uint64(a.Op), a.Value, a.Compare, uint64(old))
-	})
+	isStore := a.Op == mem.Swap && old == 0
+	switch {
+	case isStore && q.device.streamsCanWrite(word):
+		return q.enqueue(func(stream libcuda.Stream) error {
+			if a.Size == 4 {
+				return stream.Write32(word, uint32(a.Value))
+			}
+			return stream.Write(word, a.Value)
+		})
+	case q.device.ptxErr == nil:
+		return q.enqueue(func(stream libcuda.Stream) error {
+			return stream.Launch(q.device.atomic, 1, 1,
+				uint64(word), uint64(a.Size), uint64(a.Op), a.Value, a.Compare, uint64(old))
+		})
+	case isStore:
+		return q.copyWord(word, a)
+	}
+	return q.device.NoAtomics()
+}
+
+// copyWord stores a's value with one copy, where neither the stream nor a kernel can store it.
+func (q *Queue) copyWord(word uintptr, a mem.Atomic) error {
+	chunk, err := q.device.Chunk()
+	if err != nil {
+		return err
+	}
+	q.lists = append(q.lists, copyList{chunk, q.issued.Load() + 1})
+	a.Apply(chunk.Host)
+	return q.Copy([]mem.Move{{Dst: word, Src: chunk.Address, Len: int(a.Size)}})
+}
+
+// NoAtomics implements mem.Device.
+func (d *Device) NoAtomics() error {
+	if d.ptxErr != nil {
+		return fmt.Errorf("atomic operations on a GPU need a kernel (%w): %w", d.ptxErr, errors.ErrUnsupported)
+	}
+	return nil
 }
 
 // streamsCanWrite reports whether cuStreamWriteValue takes an address, which it does not in managed memory.

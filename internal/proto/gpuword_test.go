@@ -21,6 +21,8 @@ func (q *fakeQueue) Atomic(word uintptr, a mem.Atomic, old uintptr) error {
 	return nil
 }
 
+func (*fakeGPU) NoAtomics() error { return nil }
+
 func (g *fakeGPU) pinWindow(host []byte) (*mem.Allocation, error) {
 	if g.pinErr != nil {
 		return nil, g.pinErr

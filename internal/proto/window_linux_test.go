@@ -43,6 +43,8 @@ func (m *fileMapper) Offer(file int) error {
 	return err
 }
 
+func (*fileMapper) TakeFile() (int, error) { return -1, errors.ErrUnsupported }
+
 func (m *fileMapper) Map(size int, writable bool) (*mapped.View, error) {
 	if len(m.files) == 0 {
 		return nil, errors.New("no file was passed")

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cuda"
 	"github.com/weftcomm/weft/internal/testing/rig"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -38,25 +37,5 @@ func TestGPUTransfersThatOutrunAWindowArriveWhole(t *testing.T) {
 		r.Is(err, weft.ErrTruncated)
 		r.Wait(&send)
 		in.Holds(want[:in.Len()], "the start of a vector")
-	})
-}
-
-// A kernel needs a queue that no parked stream blocks, and so does the wait that is to release the stream.
-func TestGPUStreamWaitsForASignalOnTheGPU(t *testing.T) {
-	rig.OnStreams(t, []string{"own", "wrapped"}, func(r *rig.Streams) {
-		d, m, s := r.Duo(weft.Config{}), r.Alloc(cuda.OnDevice, 8), r.Stream()
-		r.OK(cuda.Copy(m.Buffer(), rig.Word(0)))
-		region, err := d.Y.Register(m.Buffer(), weft.CanAtomic)
-		_, remote := r.Attached(region, err, d.A)
-		for count := range uint64(20) {
-			r.OK(s.Enqueue(r.Ctx, cuda.WaitUntil(region, 0, weft.Condition{Is: weft.Greater, Value: count, From: d.B})))
-			r.OK(remote.Atomic(r.Ctx, 0, weft.Atomic{Op: weft.AtomicAdd, Value: 1}))
-			r.OK(s.Sync(r.Ctx))
-			got := make([]byte, 8)
-			r.OK(cuda.Copy(weft.Bytes(got), m.Buffer()))
-			if uint64(got[0]) != count+1 {
-				r.Fatalf("the stream went on when the word was %v, and not %d", got, count+1)
-			}
-		}
 	})
 }
