@@ -170,6 +170,31 @@ func TestVerbsCarriesOnWhenRailsFail(t *testing.T) {
 	r.OK(a.Close())
 }
 
+func TestVerbsTakesAFailedRailUpAgain(t *testing.T) {
+	r := inVM(t)
+	x, y, a, b := r.Nodes(weft.Config{})
+	region := r.Region(y, true, rig.Large, rig.AllRights)
+	remote := r.Attach(a, region.Key())
+	underTraffic(r, y, a, b, func() {
+		unplug(r, 0)
+		r.Eventually("the rail is given up", func() bool { return len(railsOf(a)) == 1 })
+		ip(r, "link set d0 up")
+		r.Eventually("the rail is back", func() bool { return len(railsOf(a)) == 2 && len(railsOf(b)) == 2 })
+	})
+
+	// The key is from before the failure, and only the rail that is back can carry the put.
+	unplug(r, 1)
+	r.Eventually("the other rail is given up", func() bool { return len(railsOf(a)) == 1 && len(railsOf(b)) == 1 })
+	requireRails(r, a, "rxe0")
+	before := a.Stats().RDMA.Native
+	r.Eventually("a put is native", func() bool {
+		r.OK(errors.Join(remote.Put(r.Ctx, 0, weft.Bytes(rig.Payload(1, rig.Large))), a.Flush(r.Ctx)))
+		return a.Stats().RDMA.Native > before
+	})
+	r.Same("the region", region.Bytes(), rig.Payload(1, rig.Large))
+	r.OK(errors.Join(x.Close(), y.Close()))
+}
+
 // A device says nothing of a broken route, so only its retries find that.
 func TestVerbsGivesUpASilentRail(t *testing.T) {
 	r := inVM(t)

@@ -1,6 +1,6 @@
 // The real libibverbs, with what soft-RoCE lacks laid over it. It needs the simulated
 // CUDA driver. WEFT_TEST_CARD lists, at each call, what the device is to have: "dma-buf",
-// "peer-memory", "relaxed" and "global-atomics". It has the first and third by default.
+// "peer-memory", "relaxed", "global-atomics" and "no-srq". It has the first and third by default.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -53,6 +53,11 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t n, u
 	struct ibv_mr *mr = ibv_reg_mr_iova2(pd, pages + offset, n, iova, access);
 	munmap(pages, offset + n); // the registration keeps them
 	return mr;
+}
+
+struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init) {
+	if (has("no-srq")) return errno = EOPNOTSUPP, NULL;
+	return REAL(ibv_create_srq)(pd, init);
 }
 
 int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *attr) {
