@@ -68,8 +68,8 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"IBV_EVENT_CQ_ERR": uint64(CQError), "IBV_EVENT_QP_FATAL": uint64(QPFatal),
 		"IBV_EVENT_QP_REQ_ERR": uint64(QPBadRequest), "IBV_EVENT_QP_ACCESS_ERR": uint64(QPAccessError),
 		"IBV_EVENT_DEVICE_FATAL": uint64(DeviceFatal), "IBV_EVENT_PORT_ERR": uint64(PortDown),
-		"IBV_EVENT_PORT_ACTIVE": uint64(PortUp),
-		"IBV_EVENT_SRQ_ERR":     uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
+		"IBV_EVENT_PORT_ACTIVE": uint64(PortUp), "IBV_EVENT_GID_CHANGE": uint64(GIDChange),
+		"IBV_EVENT_SRQ_ERR": uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
 
 		"IBV_WC_LOC_LEN_ERR": uint64(TooLong), "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4,
 		"IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7, "IBV_WC_REM_INV_REQ_ERR": uint64(Invalid),

@@ -63,6 +63,7 @@ const (
 	PortDown      EventKind = 10
 	SRQError      EventKind = 14
 	LastReceive   EventKind = 16 // A QP in the error state will take no more work requests from its SRQ.
+	GIDChange     EventKind = 18
 )
 
 // Failure describes an event that makes its object unusable, and is empty for any other.

@@ -65,10 +65,14 @@ type railState struct {
 	failed      error
 	since       time.Duration // The rail was set up at this time.
 
+	unfenced bool // It has been given a packet in a slab since its last fence.
+	fence    Ticket
+
 	// See revive_linux.go for these.
 	epoch          uint64
 	revival        *revival
 	retryAt, pause time.Duration
+	offeredAt      time.Duration
 }
 
 func newRailState(r Rail, index int) *railState {

@@ -111,9 +111,16 @@ type Packet struct {
 	ID    int
 }
 
+// Fencer is a Rail whose Send can give a zero Ticket for a packet that the device has yet to read. Only the
+// peer's word then says that it has, and that is not enough to give the memory to another link.
+type Fencer interface {
+	// Fence is Send and Flush for a test packet, whose Ticket is busy until the device has read all before it.
+	Fence(test []byte, key Key) (Ticket, bool)
+}
+
 // EventReader is a Rail whose device has events, which may say why the peer has left.
 type EventReader interface {
-	// ReadEvents has the next Poll know of every event so far.
+	// ReadEvents has the next Poll know of every event and every packet so far.
 	ReadEvents()
 }
 

@@ -2,9 +2,11 @@ package packet
 
 import (
 	"errors"
+	"math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -46,7 +48,7 @@ func (l *Link) sweepRails(now time.Duration) (again bool) {
 		case m.revival != nil:
 		case m.retryAt == 0:
 			m.pause = min(max(2*m.pause, minRevivalPause), maxRevivalPause)
-			m.retryAt = now + m.pause
+			m.retryAt = now + m.pause + rand.N(m.pause/4) // The links that failed together are spread out.
 		case now >= m.retryAt:
 			m.retryAt = 0
 			m.epoch++
@@ -129,6 +131,12 @@ func (l *Link) onRailFrame(m *railState, h wire.Header, payload []byte) {
 }
 
 func (l *Link) answerOffer(m *railState, token []byte) {
+	now := sys.Now()
+	if m.offeredAt != 0 && now-m.offeredAt < minRevivalPause/2 {
+		l.reportFailure(m, errors.New("the last attempt was only a moment ago"))
+		return
+	}
+	m.offeredAt = now
 	err := l.beginRevival(m)
 	if err == nil {
 		err = m.revival.candidate.Connect(token)
@@ -176,7 +184,7 @@ func (l *Link) adopt(m *railState) {
 	r := m.revival
 	m.revival = nil
 	l.revivals--
-	r.next.epoch, r.next.pause = m.epoch, m.pause
+	r.next.epoch, r.next.pause, r.next.offeredAt = m.epoch, m.pause, m.offeredAt
 	l.rails[m.index] = r.next
 	l.live = slices.DeleteFunc(slices.Clone(l.rails), func(m *railState) bool { return m.failed != nil })
 	r.candidate.Adopt()

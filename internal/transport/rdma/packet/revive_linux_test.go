@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weftcomm/weft/internal/transport"
@@ -85,7 +86,10 @@ func TestNothingIsLostDoubledOrReorderedAsRailsFailAndComeBack(t *testing.T) {
 			ends, f := newMendableEnds(t, seed, rails)
 			random := ends[0].random
 			sweep := func() {
-				now += maxRevivalPause
+				now += 2 * maxRevivalPause
+				for _, m := range ends[1].rails {
+					m.offeredAt = 0
+				}
 				if _, err := ends[0].Sweep(now); err != nil {
 					t.Fatal(err)
 				}
@@ -141,4 +145,18 @@ func TestPeerThatSpeaksOfRailsOutOfTurnIsLost(t *testing.T) {
 			t.Errorf("%+v is taken", h)
 		}
 	}
+}
+
+func TestFloodOfOffersSetsUpOneRail(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ends, f := newMendableEnds(t, 1, 1)
+		listener := (*sideSink)(ends[1].Link)
+		listener.Frame(wire.Header{Kind: railFailed}, nil)
+		for epoch := range uint64(1000) {
+			listener.Frame(wire.Header{Kind: railOffer, B: epoch + 1}, []byte("0"))
+		}
+		if made := len(f.rails) - 2; made != 1 {
+			t.Errorf("%d rails have been set up", made)
+		}
+	})
 }

@@ -266,6 +266,7 @@ func (l *Link) emit(s *slot, seq uint32, again bool) bool {
 			return false
 		}
 		s.on, s.ticket = m, ticket
+		m.unfenced = m.unfenced || s.block != l.own
 		l.queued++
 		l.turn += len(p) / PacketSize
 	case l.mayUseTCP && l.postSide(wire.Header{Kind: sidePacket}, p):

@@ -172,12 +172,27 @@ func (l *Link) sweepWindow(now time.Duration) bool {
 		l.sealedAtSweep, l.usedAt = l.sealed, now
 	}
 	l.reclaim()
-	if now-l.usedAt < idleTime || l.freed != l.sealed || l.filled != 0 || len(l.rest) > 0 {
+	if now-l.usedAt < idleTime || l.freed != l.sealed || l.filled != 0 || len(l.rest) > 0 || !l.fenced() {
 		return true
 	}
 	l.releaseSlabs()
 	l.useOwnBlock()
 	return false
+}
+
+// fenced reports whether no device will read the slabs again. It sends the fences that are to show that.
+func (l *Link) fenced() bool {
+	done := true
+	for _, m := range l.live {
+		f, ok := m.Rail.(Fencer)
+		if ok && m.unfenced {
+			var taken bool
+			m.fence, taken = f.Fence(l.own.Bytes[:1], l.own.Key(m.slot))
+			m.unfenced = !taken
+		}
+		done = done && (!ok || !m.unfenced && !m.Busy(m.fence))
+	}
+	return done
 }
 
 func (l *Link) releaseSlabs() {

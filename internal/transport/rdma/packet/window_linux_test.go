@@ -129,3 +129,30 @@ func TestKeptMemoryGoesToNoOtherLink(t *testing.T) {
 	}
 	b.Release()
 }
+
+// fenceRail is a rail on which sends stay queued until the test says otherwise.
+type fenceRail struct {
+	*fakeRail
+	stuck bool
+}
+
+const fenceTicket = 1 << 40
+
+func (*fenceRail) Fence([]byte, Key) (Ticket, bool) { return fenceTicket, true }
+func (r *fenceRail) Busy(t Ticket) bool             { return r.stuck && t == fenceTicket }
+
+func TestPeersWordAloneGivesNoSlabToAnotherLink(t *testing.T) {
+	e := newEnds(t, 1, 1, false)[0]
+	rail := &fenceRail{e.fakes[0], true}
+	e.rails[0].Rail = rail
+	for e.fill(); e.sent != e.sealed; {
+		e.Push()
+	}
+	e.acknowledge(e.sent)
+	for i := range 4 {
+		rail.stuck = i < 3
+		if again, _ := e.Sweep(sys.Now() + time.Duration(i)*idleTime); again != rail.stuck {
+			t.Fatalf("after sweep %d the link has %d slabs", i, len(e.slabs))
+		}
+	}
+}

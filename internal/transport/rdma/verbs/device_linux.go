@@ -174,11 +174,11 @@ func (d *device) watchEvents() {
 	d.count(&d.users, 0)
 }
 
-// removalCheck is how often a device that has a port down is looked for.
+// removalCheck is when a device is looked for after its addresses have changed, and how often while a port is down.
 const removalCheck = time.Second
 
 // checkRemoved finds a device that is being removed. Some drivers, such as soft-RoCE's, report only that its
-// ports are down, and then wait until it is closed.
+// addresses are gone, and then wait until it is closed.
 func (d *device) checkRemoved() {
 	infos, err := ibverbs.List()
 	d.mu.Lock()
@@ -186,16 +186,16 @@ func (d *device) checkRemoved() {
 	if err == nil && headroom.Descriptors(libraryDescriptors) == nil && !slices.Contains(infos, d.Info) {
 		d.handleEvent(ibverbs.Event{Kind: ibverbs.DeviceFatal})
 	}
-	d.setAlarm()
+	d.setAlarm(len(d.portsDown) > 0)
 }
 
 // setAlarm sets the time at which watchEvents is to go on without an event. The caller holds d.mu.
-func (d *device) setAlarm() {
+func (d *device) setAlarm(check bool) {
 	var at time.Time
 	switch {
 	case d.gone.Load():
 		at = time.Now()
-	case len(d.portsDown) > 0:
+	case check:
 		at = time.Now().Add(removalCheck)
 	}
 	_ = d.events.SetReadDeadline(at) // It fails only if the file is closed.
@@ -223,10 +223,12 @@ func (d *device) handleEvent(e ibverbs.Event) {
 	switch e.Kind {
 	case ibverbs.DeviceFatal:
 		d.gone.Store(true)
-		d.setAlarm()
+		d.setAlarm(false)
 	case ibverbs.PortDown:
 		d.portsDown[e.Port] = true
-		d.setAlarm()
+		d.setAlarm(true)
+	case ibverbs.GIDChange:
+		d.setAlarm(true)
 	case ibverbs.PortUp:
 		delete(d.portsDown, e.Port)
 	case ibverbs.LastReceive:

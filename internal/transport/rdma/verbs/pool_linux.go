@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// A pool starts with one slab, and doubles whenever it has nearly run dry.
+	// A pool starts with one slab, and doubles whenever it has nearly run dry, or links hold half of it.
 	poolSlabBuffers = 64
 	maxPoolBuffers  = 32 * poolSlabBuffers
 
@@ -38,6 +38,10 @@ type receivePool struct {
 	posted int   // The queue has this many buffers, or their completions have not been polled.
 	free   []int // These are to be posted.
 
+	// A queue pair that was destroyed before it had drained may have kept a buffer. This many may be lost so.
+	doubtful int
+
+	crowded  bool // A packet has been copied since the last poll.
 	growing  bool
 	failedAt time.Duration // The last growth failed at this time, unless it is 0.
 	growers  sync.WaitGroup
@@ -112,7 +116,7 @@ func (p *receivePool) take(wc *ibverbs.Completion, wanted bool) (id uint64, data
 	case held <= p.size()/2:
 		return wc.ID, buffer[:wc.Len]
 	default:
-		data = bytes.Clone(buffer[:wc.Len])
+		data, p.crowded = bytes.Clone(buffer[:wc.Len]), true
 	}
 	p.free = append(p.free, int(wc.ID))
 	return copied, data
@@ -122,15 +126,23 @@ func (p *receivePool) take(wc *ibverbs.Completion, wanted bool) (id uint64, data
 // for more of them, since somebody waits for those.
 func (q *queues) replenish(found bool) {
 	p := q.pool
-	low := p.posted < p.size()/4
+	low := p.posted-p.doubtful < p.size()/4
 	if low || len(p.free) >= pollBatch || len(p.free) >= repostBatch && !found {
 		q.post()
 	}
-	if low && !p.growing && p.size() < p.limit && (p.failedAt == 0 || sys.Now()-p.failedAt >= growthDelay) {
+	wanted := low || p.crowded
+	p.crowded = false
+	if wanted && !p.growing && p.size() < p.limit && (p.failedAt == 0 || sys.Now()-p.failedAt >= growthDelay) {
 		p.growing = true
 		slabs := min(len(p.slabs), p.limit/poolSlabBuffers-len(p.slabs))
 		p.growers.Go(func() { q.grow(slabs) })
 	}
+}
+
+func (q *queues) doubtBuffer() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.pool.doubtful = min(q.pool.doubtful+1, q.pool.limit/2)
 }
 
 // post posts the free buffers.

@@ -182,6 +182,19 @@ func (r *qpRail) Send(data []byte, key packet.Key, again bool) (ticket packet.Ti
 	return ticket, true
 }
 
+// Fence implements packet.Fencer.
+func (r *qpRail) Fence(test []byte, key packet.Key) (packet.Ticket, bool) {
+	if _, taken := r.Send(test, key, false); !taken {
+		return 0, false
+	}
+	r.sends[r.queuedSends-1].Flags |= ibverbs.Signalled
+	r.Flush()
+	if r.fault != nil {
+		r.mailbox.waker.Wake()
+	}
+	return packet.Ticket(r.posted), true
+}
+
 func (r *qpRail) Busy(t packet.Ticket) bool { return uint64(t) > r.completed }
 
 func (r *qpRail) Flush() {
@@ -245,7 +258,7 @@ func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 
 func (r *qpRail) Fault() error {
 	if r.fault != nil {
-		r.ReadEvents() // An event may say more than the work request that it made fail.
+		r.device.takeEvents() // An event may say more than the work request that it made fail.
 	}
 	if err := r.event.Load(); err != nil {
 		return *err
@@ -254,7 +267,10 @@ func (r *qpRail) Fault() error {
 }
 
 // ReadEvents implements packet.EventReader.
-func (r *qpRail) ReadEvents() { r.device.takeEvents() }
+func (r *qpRail) ReadEvents() {
+	r.device.takeEvents()
+	r.queues.pollNow()
+}
 
 func (*qpRail) Polled() bool { return false }
 
@@ -326,6 +342,9 @@ func (r *qpRail) drain() {
 		sys.Nap(shortDrain / 20)
 		waited := sys.Now() - began
 		waits = waited < shortDrain || waited < longDrain && d.hasLastReceive.Load()
+	}
+	if r.queues.pool != nil && !r.lastReceive.Load() {
+		r.queues.doubtBuffer()
 	}
 	r.queues.pollNow() // Some devices drop a queue pair's completions as they destroy it.
 }

@@ -31,6 +31,10 @@ func (r *qpRail) Reopen() (packet.Candidate, error) {
 	if err != nil {
 		return nil, err
 	}
+	if next.queues.pool == nil && r.queues.pool != nil {
+		next.Close()
+		return nil, errors.New("the device now refuses a shared receive queue, on which the peer's window counts")
+	}
 	next.index, next.expectsTest = r.index, true
 	return &candidate{next, r.mover}, nil
 }
