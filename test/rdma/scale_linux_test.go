@@ -65,6 +65,7 @@ func echoServer(r *rig.Rig, cfg weft.Config) *weft.Node {
 func TestVerbsNodeHasAThousandEndpoints(t *testing.T) {
 	const count = 1000
 	r := inVM(t)
+	r.OK(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 16}))
 	cfg := weft.Config{Rails: 1, RailTimeout: time.Minute}
 	x, y := r.Open(cfg), echoServer(r, cfg)
 	before := rig.OpenFiles()

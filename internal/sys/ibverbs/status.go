@@ -66,6 +66,13 @@ const (
 	GIDChange     EventKind = 18
 )
 
+const lidChange, partitionChange EventKind = 11, 12
+
+// ChangesAddresses reports whether a device's ports or their addresses may be different after the event.
+func (k EventKind) ChangesAddresses() bool {
+	return k == DeviceFatal || k == PortUp || k == PortDown || k == lidChange || k == partitionChange || k == GIDChange
+}
+
 // Failure describes an event that makes its object unusable, and is empty for any other.
 func (k EventKind) Failure() string {
 	switch k {
