@@ -274,7 +274,7 @@ func (x *explainer) forRoom(op *Op) string {
 		return "the stripes are to take the rest, as the peer's node asks for it"
 	case op.gpu.offered != 0:
 		return "the peer's GPU is to copy the rest"
-	case c.full || op.state == inPlacePending:
+	case c.full || op.state == inPlacePending || c.gpu.awaitsSlot(op):
 		return "the path is full until the peer's node takes what has been sent"
 	case c.gpu.copying:
 		return forGPU

@@ -81,7 +81,8 @@ func TestFetchOnAGPUThatMeetsTheRegionsCloseSaysWhatItDid(t *testing.T) {
 		r.settle()
 		applied := word.bytes[0] == 8
 		outcomes[applied]++
-		if !fetch.Done() || applied && (fetch.Err != nil || fetch.Value != 7) || !applied && !errors.Is(fetch.Err, ErrRevoked) {
+		fetched, refused := fetch.Done() && fetch.Err == nil && fetch.Value == 7, errors.Is(fetch.Err, ErrRevoked)
+		if applied && !fetched || !applied && !refused {
 			t.Fatalf("seed %d: the word is %v, and the fetch gave %d and %v", seed, word.bytes, fetch.Value, fetch.Err)
 		}
 		r.conns[1].Abort(context.Canceled)

@@ -97,6 +97,12 @@ func (gs *gpuState) takesWindow(op *Op) bool {
 	return w.user == op
 }
 
+// awaitsSlot reports whether op has the window, and the peer has yet to empty any of its slots.
+func (gs *gpuState) awaitsSlot(op *Op) bool {
+	w := gs.windows
+	return w != nil && w.out.user == op && w.out.posted-w.out.acked == wire.WindowSlots
+}
+
 func (w *outWindow) offer() {
 	c := w.conn
 	w.idleSince = 0

@@ -37,7 +37,10 @@ func BenchmarkGPUPageableCopy(b *testing.B) {
 		})
 	}
 	measure("driver/up", func() error { driver.Upload(address, plain); return nil })
-	measure("driver/down", func() error { driver.Call("cuMemcpyDtoH_v2", mem.AddressOf(plain), address, size); return nil })
+	measure("driver/down", func() error {
+		driver.Call("cuMemcpyDtoH_v2", mem.AddressOf(plain), address, size)
+		return nil
+	})
 	measure("weft/up", func() error { return cuda.Copy(m.Buffer(), weft.Bytes(plain)) })
 	measure("weft/down", func() error { return cuda.Copy(weft.Bytes(plain), m.Buffer()) })
 }
