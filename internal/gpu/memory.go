@@ -192,6 +192,9 @@ func (m *Memory) Free() error {
 	return d.Do(m.unref)
 }
 
+// Freeing reports whether any memory has had Free called, and is still held by the driver.
+func (d *Device) Freeing() bool { return d.freeing.Load() > 0 }
+
 // unref drops one reference to the memory, and frees it with the last. The GPU's context must be current.
 func (m *Memory) unref() error {
 	s := &m.device.ipc

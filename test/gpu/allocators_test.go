@@ -86,6 +86,14 @@ func withNoBounceBuffers(r *rig.GPU) *gpu.Device {
 	return device
 }
 
+// steadyFreeMemory returns the GPU's free memory, once all that earlier tests have freed is in it.
+func steadyFreeMemory(r *rig.GPU) int {
+	r.Helper()
+	device := withNoBounceBuffers(r)
+	r.Eventually("the driver has all memory that was freed", func() bool { return !device.Freeing() })
+	return r.FreeMemory()
+}
+
 func TestGPUEveryAllocatorReachesAnotherProcessDirectly(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		for kind, wantBounce := range map[string]int{"pooled": mem.BounceSize, "virtual": mem.BounceSize, "segments": 0} {
@@ -199,7 +207,7 @@ func TestGPUSegmentComesBackWhenItsOwnerUnmapsIt(t *testing.T) {
 		}
 		ep, _ := r.Spawn(mirrorRole)
 		mirrors(r, ep, r.Block("device", pairSize).Buffer, 0)
-		baseline, address := r.FreeMemory(), r.Foreign.Reserve(giverSize)
+		baseline, address := steadyFreeMemory(r), r.Foreign.Reserve(giverSize)
 		unmap := r.Foreign.Map(address, giverSize, true)
 		mirrors(r, ep, r.Wrap(address, pairSize, cuda.OnDevice).Buffer(), 1)
 		unmap()

@@ -165,7 +165,7 @@ func TestGPUMoreAllocationsThanSlots(t *testing.T) {
 func TestGPUMappingGoesWhenItsMemoryIsFreedOrItsPeerLeaves(t *testing.T) {
 	rig.OnGPU(t, func(r *rig.GPU) {
 		in := r.Block("device", giverSize)
-		alone := r.FreeMemory()
+		alone := steadyFreeMemory(r)
 		returns := func(what string, baseline int) {
 			r.Helper()
 			r.Eventually(what, func() bool { return r.FreeMemory() > baseline-giverSize/2 })
