@@ -63,13 +63,14 @@ const (
 	PortDown      EventKind = 10
 	SRQError      EventKind = 14
 	LastReceive   EventKind = 16 // A QP in the error state will take no more work requests from its SRQ.
+	GIDChange     EventKind = 18
 )
 
-const lidChange, partitionChange, gidChange EventKind = 11, 12, 18
+const lidChange, partitionChange EventKind = 11, 12
 
 // ChangesAddresses reports whether a device's ports or their addresses may be different after the event.
 func (k EventKind) ChangesAddresses() bool {
-	return k == DeviceFatal || k == PortUp || k == PortDown || k == lidChange || k == partitionChange || k == gidChange
+	return k == DeviceFatal || k == PortUp || k == PortDown || k == lidChange || k == partitionChange || k == GIDChange
 }
 
 // Failure describes an event that makes its object unusable, and is empty for any other.
