@@ -23,7 +23,7 @@
 // # Implementation
 //
 // A rank learns its place in the job (config.go, internal/launch) and finds the coordinator that rank 0 runs
-// (join.go). Package internal/control hands out the ranks' addresses and decides whom to blame for a failure.
-// Package internal/peer connects two ranks at their first use of each other. The calls are in job.go,
-// collective.go, symmetric.go and flush.go.
+// (join.go, rendezvous.go). Package internal/control hands out the ranks' addresses and decides whom to blame
+// for a failure. Package internal/peer connects two ranks at their first use of each other. The calls are in
+// job.go, collective.go, symmetric.go and flush.go.
 package cluster

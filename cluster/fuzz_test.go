@@ -18,7 +18,7 @@ func (fixedStore) Close() error                                    { return nil 
 
 // The text is read as each thing that tells a rank how to join. Nothing is dialled.
 func FuzzSettings(f *testing.F) {
-	const info = `{"address":"a.test:7","secret":"s"}`
+	const info = `{"address":"a.test:7","others":["10.0.0.1"],"run":"r","secret":"s"}`
 	for _, seed := range []string{"1m30s", "lo", "127.0.0.0/8", "a.test:7", "a.test:\n7", "[::1]:0", info, "\x1b[2J"} {
 		f.Add(seed)
 	}
@@ -40,10 +40,13 @@ func FuzzSettings(f *testing.F) {
 		testtext.Printable(t, err, place.Rendezvous)
 
 		jn := joiner{place: launch.Place{Rank: 1, Size: 2, Store: fixedStore(text)}}
-		address, err := jn.findCoordinator(t.Context())
-		testtext.Printable(t, err, address)
-		if (address != "") != (err == nil) {
-			t.Fatalf("the rendezvous information %q gives %q, %v", text, address, err)
+		targets, err := jn.findCoordinator(t.Context())
+		testtext.Printable(t, err)
+		for _, target := range targets {
+			testtext.Printable(t, target.Address)
+		}
+		if (len(targets) > 0) != (err == nil) {
+			t.Fatalf("the rendezvous information %q gives %q, %v", text, targets, err)
 		}
 	})
 }

@@ -29,6 +29,21 @@ func (j *Job) Rank() int { return j.rank }
 // Size returns how many ranks the job has.
 func (j *Job) Size() int { return j.size }
 
+// LocalRank returns this process's number among the ranks on its host, from 0 to LocalSize-1
+// and in the order of their ranks. Use it to choose a GPU. Ranks share a host if they have
+// the same host name and kernel, or if the launcher has put the whole job on one host.
+func (j *Job) LocalRank() int {
+	rank, _ := j.control.Local()
+	return rank
+}
+
+// LocalSize returns how many of the job's ranks are on this host. It and LocalRank do not
+// count the ranks that the job began without.
+func (j *Job) LocalSize() int {
+	_, size := j.control.Local()
+	return size
+}
+
 // Launcher says how the rank was learnt: "pmi", "pmix", "torchrun", "environment",
 // "config", or "none".
 func (j *Job) Launcher() string { return j.launcher }

@@ -1,23 +1,19 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
-	"strconv"
-	"syscall"
+	"strings"
+	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster/internal/control"
+	"github.com/weftcomm/weft/cluster/internal/host"
 	"github.com/weftcomm/weft/cluster/internal/launch"
 	"github.com/weftcomm/weft/cluster/internal/peer"
-	"github.com/weftcomm/weft/internal/connect/auth"
 )
 
 // Join learns this process's rank from its launcher, and returns when every rank has arrived.
@@ -39,32 +35,38 @@ func Join(ctx context.Context, cfg Config) (*Job, error) {
 	if place.Store != nil {
 		defer place.Store.Close() //nolint:errcheck // A launcher that minds reports the error itself.
 	}
-	host, _ := os.Hostname() // A rank can do without a host name.
-	j, err := (&joiner{cfg: cfg, place: place, host: host, open: peer.Open}).run(limited)
+	name, _ := os.Hostname() // A rank can do without a host name.
+	jn := &joiner{cfg: cfg, place: place, host: name, open: peer.Open}
+	if !place.OneHost { // Ranks in containers of one host have different names.
+		jn.hostID = host.ID(name)
+	}
+	j, err := jn.run(limited)
 	if err == nil {
 		return j, nil
 	}
 	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%w, after %v (Config.Timeout or WEFT_JOIN_TIMEOUT)", err, cfg.Timeout)
+		if place.NamedByEachHost && !jn.hasCredentials() {
+			err = fmt.Errorf("%w; %s", err, needsCredentials)
+		}
 	}
 	return nil, failed(fmt.Sprintf("join as rank %d of %d", place.Rank, place.Size), err)
 }
 
+const needsCredentials = "if rank 0's MASTER_ADDR is on loopback, other hosts can join only a job with " +
+	"credentials, such as WEFT_SECRET"
+
 // A joiner holds the state of a Join that is under way.
 type joiner struct {
-	cfg   Config
-	place launch.Place
-	host  string
-	open  func(weft.Config) (peer.Node, error)
+	cfg    Config
+	place  launch.Place
+	host   string
+	hostID string // It is the same at the ranks that share a host.
+	open   func(weft.Config) (peer.Node, error)
 
 	interfaceIP netip.Addr           // This host's address on Config.Interface, if that is set.
+	guessed     bool                 // See control.Config.Guessed.
 	coordinator *control.Coordinator // Nil except at rank 0.
-}
-
-// rendezvousInfo is what rank 0 passes to the other ranks through the launcher.
-type rendezvousInfo struct {
-	Address string `json:"address"`
-	Secret  string `json:"secret,omitempty"`
 }
 
 func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
@@ -77,7 +79,7 @@ func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 			return nil, err
 		}
 	}
-	address, err := jn.findCoordinator(ctx)
+	targets, err := jn.findCoordinator(ctx)
 	if err != nil {
 		if jn.coordinator != nil {
 			jn.coordinator.Wait()
@@ -86,8 +88,9 @@ func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 	}
 	p := jn.place
 	ctl, err := control.Join(ctx, control.Config{
-		Rank: p.Rank, Size: p.Size, Host: jn.host, IP: jn.interfaceIP, OneHost: onLoopback(p.Rendezvous),
-		Address: address, Coordinator: jn.coordinator, Node: jn.cfg.Node, Open: jn.open,
+		Rank: p.Rank, Size: p.Size, Host: jn.host, HostID: jn.hostID, IP: jn.interfaceIP, OneHost: jn.loopbackOnly(),
+		Targets: targets, Guessed: jn.guessed, Coordinator: jn.coordinator,
+		Node: jn.cfg.Node, ControlNode: jn.controlSettings(), Open: jn.open,
 	})
 	if err != nil {
 		return nil, rankError(err)
@@ -95,88 +98,17 @@ func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 	return &Job{rank: p.Rank, size: p.Size, launcher: p.Launcher, control: ctl, callLock: make(chan struct{}, 1)}, nil
 }
 
-func onLoopback(address string) bool {
-	host, _, _ := net.SplitHostPort(address)
-	ip, _ := netip.ParseAddr(host)
-	return host == "localhost" || ip.IsLoopback()
-}
+// separatePeerTimeout is the default PeerTimeout of control connections that may have a network of their own.
+const separatePeerTimeout = time.Minute
 
-// findCoordinator returns the address at which this rank reaches the coordinator, which it first starts at
-// rank 0. Afterwards, place.Rendezvous and the credentials are the same at all ranks.
-func (jn *joiner) findCoordinator(ctx context.Context) (address string, err error) {
-	p, node := &jn.place, &jn.cfg.Node
-	var in rendezvousInfo
-	if p.Rendezvous == "" && p.Rank == 0 {
-		if node.Secret == "" && node.TLS == nil && !auth.InEnv() {
-			in.Secret = rand.Text() + rand.Text()
-			node.Secret = weft.Secret(in.Secret)
-		}
-		host := jn.host
-		if p.OneHost || p.Size == 1 {
-			host = "127.0.0.1"
-		} else if jn.interfaceIP.IsValid() {
-			host = jn.interfaceIP.String()
-		}
-		p.Rendezvous = net.JoinHostPort(host, "0")
+// controlSettings returns the settings for control connections. With Config.Interface and a rendezvous that
+// the job was given, they may be on a network that carries none of its data. The job then outlasts a short
+// outage there, and its other connections still find a silent host in the usual time.
+func (jn *joiner) controlSettings() weft.Config {
+	cfg := jn.cfg.Node
+	chosen := cfg.PeerTimeout != 0 || strings.TrimSpace(os.Getenv("WEFT_PEER_TIMEOUT")) != ""
+	if !chosen && jn.interfaceIP.IsValid() && jn.place.Store == nil {
+		cfg.PeerTimeout = separatePeerTimeout
 	}
-	if p.Rank == 0 {
-		address, err = jn.startCoordinator()
-		if err != nil {
-			return "", err
-		}
-	}
-	if p.Store != nil {
-		in.Address = p.Rendezvous
-		value, _ := json.Marshal(in) // Strings cannot fail to encode.
-		value, err = p.Store.Share(ctx, value)
-		if absent, ok := errors.AsType[*launch.AbsentError](err); ok {
-			blamed := &control.Error{Ranks: absent.Ranks, Text: control.RanksHave(absent.Ranks, nil) + " not arrived"}
-			return "", rankError(blamed.With(absent.Err))
-		}
-		if err != nil {
-			return "", err
-		}
-		err = json.Unmarshal(value, &in)
-		if err == nil {
-			_, err = portOf(in.Address)
-		}
-		if err != nil {
-			return "", errors.New("what the launcher passed on from rank 0 is not its address")
-		}
-		p.Rendezvous, node.Secret = in.Address, cmp.Or(weft.Secret(in.Secret), node.Secret)
-	}
-	return cmp.Or(address, p.Rendezvous), nil
-}
-
-func (jn *joiner) startCoordinator() (address string, err error) {
-	host, port, _ := net.SplitHostPort(jn.place.Rendezvous)
-	p, err := jn.open(control.CoordinatorConfig(jn.cfg.Node))
-	if err != nil {
-		return "", err
-	}
-	// The coordinator listens on all addresses if the rendezvous is a name, since that may resolve to loopback
-	// on its own host or belong to a service that is not up yet. It does the same if it cannot bind the given
-	// address, which may be that of a gateway that forwards connections.
-	bind := ""
-	if ip, _ := netip.ParseAddr(host); onLoopback(jn.place.Rendezvous) || ip.IsValid() && !ip.IsUnspecified() {
-		bind = host
-	}
-	at, err := p.Listen(net.JoinHostPort(bind, port))
-	if errors.Is(err, syscall.EADDRNOTAVAIL) && !onLoopback(jn.place.Rendezvous) {
-		bind = ""
-		at, err = p.Listen(net.JoinHostPort(bind, port))
-	}
-	if err != nil {
-		_ = p.Close()
-		return "", fmt.Errorf("the rendezvous is %s: %w", jn.place.Rendezvous, err)
-	}
-	jn.coordinator = control.StartCoordinator(p, jn.place.Size, jn.cfg.Partial)
-	jn.place.Rendezvous = net.JoinHostPort(host, strconv.Itoa(int(at.Port())))
-	if jn.cfg.Listening != nil {
-		jn.cfg.Listening(net.TCPAddrFromAddrPort(at))
-	}
-	if bind == "" {
-		at = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), at.Port())
-	}
-	return at.String(), nil
+	return cfg
 }

@@ -20,6 +20,9 @@ func TestAProcessThatNothingLaunchedIsAJobOfOne(t *testing.T) {
 	if j.Rank() != 0 || j.Size() != 1 || j.Launcher() != "none" || j.Host(0) == "" || j.Host(1) != "" {
 		t.Errorf("it is rank %d of %d under %q, on %q", j.Rank(), j.Size(), j.Launcher(), j.Host(0))
 	}
+	if j.LocalRank() != 0 || j.LocalSize() != 1 {
+		t.Errorf("it is %d of %d on its host", j.LocalRank(), j.LocalSize())
+	}
 	if err := errors.Join(j.Barrier(patient(t)), j.Close()); err != nil {
 		t.Error(err)
 	}
@@ -63,6 +66,9 @@ func TestAPartialJobHasItsEndpoints(t *testing.T) {
 	jobs, errs := gather(t, cluster.Config{Timeout: 2 * time.Second, Partial: true}, 4, 0, 1, 3)
 	if err := errors.Join(errs...); err != nil {
 		t.Fatal(err)
+	}
+	if last := jobs[2]; last.LocalRank() != 2 || last.LocalSize() != 3 {
+		t.Errorf("rank 3 is %d of %d on its host", last.LocalRank(), last.LocalSize())
 	}
 	ctx := patient(t)
 	succeed(t, jobs[1:], func(j *cluster.Job) error { return greet(ctx, j, 4-j.Rank(), false) })

@@ -24,11 +24,14 @@ import (
 // A rank under a real launcher ends here, before TestMain.
 func init() {
 	launchtest.Serve(map[string]launchtest.Role{
-		"work":     joined(useEachCall),
-		"absent-0": allBut(0),
-		"absent-2": allBut(2),
-		"killed-0": joined(killRank(0)),
-		"killed-2": joined(killRank(2)),
+		"work":      joined(workOnOneHost),
+		"two-hosts": joined(workOnTwoHosts),
+		"absent-0":  allBut(0),
+		"absent-2":  allBut(2),
+		"absent-3":  allBut(3),
+		"partial":   greetWithoutRankTwo,
+		"killed-0":  joined(killRank(0)),
+		"killed-2":  joined(killRank(2)),
 	})
 }
 
@@ -50,6 +53,13 @@ func joined(f func(context.Context, *cluster.Job) error) launchtest.Role {
 		}
 		return errors.Join(errors.New(j.Launcher()), j.Close())
 	}
+}
+
+func workOnOneHost(ctx context.Context, j *cluster.Job) error {
+	if j.LocalRank() != j.Rank() || j.LocalSize() != j.Size() {
+		return fmt.Errorf("rank %d is %d of %d on its host", j.Rank(), j.LocalRank(), j.LocalSize())
+	}
+	return useEachCall(ctx, j)
 }
 
 func useEachCall(ctx context.Context, j *cluster.Job) error {

@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -34,9 +35,10 @@ type Client struct {
 	size    int
 	writing sync.Mutex
 
-	// job is the job's random id. It and table are set before joined is closed.
+	// job is the job's random id. It, table and local are set before joined is closed.
 	job    string
 	table  table
+	local  record // Its Rank and Size count the ranks on this host.
 	joined chan struct{}
 
 	// health is cancelled with an *Error when the job fails, or with net.ErrClosed when this rank closes.
@@ -103,12 +105,8 @@ func (ctl *Client) read() {
 			ctl.heard.Store(true)
 			ctl.unanswered.Store(false)
 		}
-		if err == nil && r.Kind == kindTable && ctl.table.starts == nil {
-			ctl.table, err = unpackTable(r.Table, ctl.size)
-			if err == nil {
-				ctl.job = r.Job
-				close(ctl.joined)
-			}
+		if err == nil && !closed(ctl.joined) {
+			err = ctl.prepare(r)
 		}
 		switch {
 		case err != nil && len(provisional.Ranks) > 0:
@@ -137,6 +135,24 @@ func (ctl *Client) read() {
 			return
 		}
 	}
+}
+
+// prepare handles the records with which the job begins, and ignores others.
+func (ctl *Client) prepare(r record) (err error) {
+	switch r.Kind {
+	case kindLocal:
+		if r.Rank < 0 || r.Rank >= r.Size || r.Size > ctl.size {
+			return fmt.Errorf("it calls this rank %d of %d on its host, in a job of %d", r.Rank, r.Size, ctl.size)
+		}
+		ctl.local = r
+	case kindTable:
+		ctl.table, err = unpackTable(r.Table, ctl.size)
+		if err == nil {
+			ctl.job = r.Job
+			close(ctl.joined)
+		}
+	}
+	return err
 }
 
 // applyReport fails the job with a failure report that every rank gets on its control connection. The caller
@@ -218,6 +234,9 @@ func (ctl *Client) Name(rank int) string { return NameRanks([]int{rank}, ctl.tab
 
 // Host returns the name of a rank's host. It is empty if the job has no such rank.
 func (ctl *Client) Host(rank int) string { return ctl.table.host(rank) }
+
+// Local returns this rank's number among those on its host, and how many they are.
+func (ctl *Client) Local() (rank, size int) { return ctl.local.Rank, ctl.local.Size }
 
 // checkLastRecord fails the job if rank 0 has closed and this rank needs it: this rank has no table yet, or
 // has entered a collective call that can no longer end. The caller holds mu.

@@ -21,11 +21,11 @@ const (
 	// are still dialling why. They would otherwise find only that rank 0 is missing.
 	lateTimeout = 2 * time.Second
 
-	// A rank is sent five records at most once each: its admission, the table, a poll, the failure report and
-	// the last record. Its outbox has room for those, for a ping, and for maxReplies replies to requests and
-	// provisional reports. So the coordinator never blocks on an outbox.
+	// A rank is sent six records at most once each: its admission, its local rank, the table, a poll, the
+	// failure report and the last record. Its outbox has room for those, for a ping, and for maxReplies replies
+	// to requests and provisional reports. So the coordinator never blocks on an outbox.
 	maxReplies = 3 * maxSuspects
-	outboxSize = 5 + 1 + maxReplies
+	outboxSize = 6 + 1 + maxReplies
 )
 
 // A Coordinator runs in rank 0's process, and has a control connection to every rank, rank 0 included. It
@@ -35,7 +35,8 @@ const (
 // Its unexported methods run on the goroutine of run, unless they say otherwise.
 type Coordinator struct {
 	node    peer.Node
-	partial bool // See cluster.Config.Partial.
+	terms   Terms
+	greeter greeter
 
 	members      []member    // Indexed by rank.
 	arrivals     int         // How many ranks have been admitted, or told that the job failed to begin.
@@ -57,6 +58,18 @@ type Coordinator struct {
 	done    chan struct{}
 }
 
+// Terms say which job a Coordinator serves, and how.
+type Terms struct {
+	Size    int
+	Run     string // See Target.Run.
+	OneHost bool   // See Config.OneHost.
+	Partial bool   // See cluster.Config.Partial.
+
+	// ReleasePort has the coordinator stop listening when every rank has arrived, so that another program can
+	// have the port.
+	ReleasePort bool
+}
+
 // presence says whether a rank has yet to arrive, is connected, has left in order, or is lost.
 type presence uint8
 
@@ -71,6 +84,7 @@ const (
 type member struct {
 	presence presence
 	entry    string        // The rank's line in the address table.
+	hostID   string        // It is the same at the ranks that share a host.
 	outbox   chan outgoing // Open only while the rank is present.
 	latest   record        // The rank's status, from its answer to a poll or from when it closed.
 
@@ -96,8 +110,8 @@ type outgoing struct {
 func CoordinatorConfig(cfg weft.Config) weft.Config { return controlConfig(cfg, endTimeout) }
 
 // StartCoordinator takes over a node that is listening. The coordinator ends when rank 0 leaves or is lost.
-func StartCoordinator(p peer.Node, size int, partial bool) *Coordinator {
-	co := &Coordinator{node: p, partial: partial, members: make([]member, size)}
+func StartCoordinator(p peer.Node, terms Terms) *Coordinator {
+	co := &Coordinator{node: p, terms: terms, greeter: newGreeter(terms), members: make([]member, terms.Size)}
 	co.events, co.done = make(chan func()), make(chan struct{})
 	co.ctx, co.cancel = context.WithCancel(context.Background())
 	co.tasks.Go(func() { peer.AcceptAll(co.ctx, p, &co.tasks, co.serve) })
@@ -163,6 +177,7 @@ func (co *Coordinator) Wait() {
 
 // serve reads one control connection, on a goroutine of its own.
 func (co *Coordinator) serve(c peer.Conn, identified func() bool) {
+	_, _ = c.Write(co.greeter.banner(c).encode()) // The read meets any error.
 	hello, err := readRecord(c, maxFromRank)
 	if !identified() || err != nil || hello.Kind != kindHello {
 		c.Abort()
@@ -202,7 +217,7 @@ func (co *Coordinator) admit(c peer.Conn, hello record) (refusal []byte) {
 	refuse := func(format string, args ...any) []byte {
 		return record{Kind: kindReport, Ranks: []int{rank}, Why: fmt.Sprintf(format, args...)}.encode()
 	}
-	_, bad := parseEntry(hello.Entry)
+	e, bad := parseEntry(hello.Entry)
 	switch {
 	case hello.Size != len(co.members) || rank < 0 || rank >= len(co.members):
 		return refuse("this process is rank %d of %d, but rank 0's job has %d", rank, hello.Size, len(co.members))
@@ -219,12 +234,16 @@ func (co *Coordinator) admit(c peer.Conn, hello record) (refusal []byte) {
 		return co.report
 	}
 	outbox := make(chan outgoing, outboxSize)
-	co.members[rank] = member{presence: present, entry: hello.Entry, outbox: outbox}
+	e.ip = rezone(e.ip, peer.AddrPort(c.LocalAddr()).Addr())
+	co.members[rank] = member{presence: present, entry: e.String(), hostID: hello.HostID, outbox: outbox}
 	outbox <- outgoing{bytes: record{Kind: kindAdmitted}.encode()}
 	co.writers.Go(func() { writeOutbox(co.ctx, c, outbox) })
 	co.arrivals++
 	if co.arrivals == len(co.members) {
 		co.begin()
+		if co.terms.ReleasePort {
+			co.tasks.Go(co.node.StopListening)
+		}
 	}
 	return nil
 }
@@ -270,6 +289,7 @@ func (co *Coordinator) remove(rank int, now presence) {
 // begin starts the job with the ranks that are present, by sending them the address table.
 func (co *Coordinator) begin() {
 	co.begun = true
+	co.sendLocalRanks()
 	lines := make([]string, len(co.members))
 	for rank, m := range co.members {
 		if m.presence == present {
@@ -280,6 +300,21 @@ func (co *Coordinator) begin() {
 	sendToAll(co.members, outgoing{bytes: r.encode()})
 	if missing := co.ranks(func(m member) bool { return m.presence != present }); missing != nil {
 		co.publish(record{Ranks: missing, Cause: causeLost, Why: "the job began without " + NameRanks(missing, co.host)})
+	}
+}
+
+// sendLocalRanks numbers the ranks that are present on each host, in the order of their ranks.
+func (co *Coordinator) sendLocalRanks() {
+	hosts := map[string][]*member{}
+	for rank := range co.members {
+		if m := &co.members[rank]; m.presence == present {
+			hosts[m.hostID] = append(hosts[m.hostID], m)
+		}
+	}
+	for _, members := range hosts {
+		for local, m := range members {
+			m.outbox <- outgoing{bytes: record{Kind: kindLocal, Rank: local, Size: len(members)}.encode()}
+		}
 	}
 }
 
@@ -345,7 +380,7 @@ func (co *Coordinator) handleDisconnect(rank int, err error) {
 // failJoin fails a job that has not begun because one rank has gone, unless Config.Partial lets it do without.
 func (co *Coordinator) failJoin(report record) {
 	rank := report.Ranks[0]
-	if co.report != nil || co.partial && rank != 0 {
+	if co.report != nil || co.terms.Partial && rank != 0 {
 		return
 	}
 	if rank != 0 {

@@ -27,7 +27,7 @@ func (p *statusPoll) cancelled() bool { return p.callError.Kind != "" && len(p.c
 func (co *Coordinator) handleCallError(rank int, r record) {
 	switch {
 	case co.report != nil || co.poll != nil:
-	case !co.begun && co.partial && co.members[0].presence == present:
+	case !co.begun && co.terms.Partial && co.members[0].presence == present:
 		co.begin()
 	case !co.begun:
 		missing := co.ranks(func(m member) bool { return m.presence == absent })

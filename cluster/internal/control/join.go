@@ -4,7 +4,8 @@
 // Rank 0 runs a [Coordinator] (coordinator.go), to which every rank's [Client] has a control connection
 // (client.go). The messages on it are in record.go.
 //
-//  1. A rank registers (join.go), and the coordinator sends every rank the table of addresses (table.go).
+//  1. A rank finds the coordinator (search.go, banner.go) and registers (join.go). The coordinator sends
+//     every rank the table of addresses (table.go).
 //  2. A rank counts its collective calls (call.go), and tells the coordinator of any failure (failure.go).
 //  3. The coordinator checks the suspects (coordinator_suspect.go), and sends all ranks one failure report
 //     (coordinator_report.go), which becomes their error (error.go).
@@ -23,6 +24,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster/internal/host"
 	"github.com/weftcomm/weft/cluster/internal/peer"
 	"github.com/weftcomm/weft/internal/diag/errs"
 	"github.com/weftcomm/weft/internal/retry"
@@ -32,14 +34,16 @@ import (
 type Config struct {
 	Rank, Size int
 	Host       string     // The name of this host.
+	HostID     string     // It is the same at the ranks that share a host.
 	IP         netip.Addr // Where the rank listens. If zero, it is the address that reaches the coordinator.
-	OneHost    bool       // The rendezvous is on loopback, so all ranks are on this host.
+	OneHost    bool       // The job keeps to loopback.
 
-	Address     string       // Where this rank reaches the coordinator.
+	Targets     []Target     // Where the coordinator may be, best first. There is at least one.
+	Guessed     bool         // The targets are various addresses of rank 0's host, which other hosts may not all reach.
 	Coordinator *Coordinator // Nil except at rank 0. Join takes it over, even if it fails.
 
-	Node weft.Config
-	Open func(weft.Config) (peer.Node, error)
+	Node, ControlNode weft.Config // The settings for connections to peers, and for that to the coordinator.
+	Open              func(weft.Config) (peer.Node, error)
 }
 
 // A joiner holds the state of a Join that is under way. If that fails, undo frees it.
@@ -48,12 +52,13 @@ type joiner struct {
 	controlNode peer.Node
 	control     *Client
 	nodes       []peer.Node // Indexed by nodeRole.
+	route       route
 }
 
 // Join registers a rank with the coordinator, and returns when the job has begun.
 func Join(ctx context.Context, cfg Config) (_ *Client, err error) {
 	jn := &joiner{Config: cfg}
-	jn.controlNode, err = cfg.Open(controlConfig(cfg.Node, leaveTimeout))
+	jn.controlNode, err = cfg.Open(controlConfig(cfg.ControlNode, leaveTimeout))
 	if err == nil {
 		err = jn.register(ctx)
 	}
@@ -63,8 +68,8 @@ func Join(ctx context.Context, cfg Config) (_ *Client, err error) {
 	}
 	ctl := jn.control
 	ctl.relay = &relay{control: ctl, forwarded: make(chan struct{}), shared: make(chan struct{})}
-	ctl.Program = ctl.newSet(jn.nodes[programNode], programNode)
-	ctl.Internal = ctl.newSet(jn.nodes[internalNode], internalNode)
+	ctl.Program = jn.newSet(programNode)
+	ctl.Internal = jn.newSet(internalNode)
 	ctl.Program.Start()
 	ctl.Internal.Start()
 	ctl.Internal.Go(ctl.watchWithoutCoordinator)
@@ -79,51 +84,56 @@ func controlConfig(cfg weft.Config, closeTimeout time.Duration) weft.Config {
 	return cfg
 }
 
-// register connects to the coordinator, and returns once the table has arrived. It retries until rank 0's name
-// resolves and this job's coordinator listens there.
+// register connects to the coordinator, and returns once the table has arrived.
 func (jn *joiner) register(ctx context.Context) error {
 	var e entry
 	var latest error
-	for range retry.Attempts(ctx, 5*time.Millisecond, time.Second/2) {
-		c, err := jn.controlNode.Dial(ctx, jn.Address)
-		if err == nil {
-			if jn.nodes == nil {
-				e, err = jn.listen(peer.AddrPort(c.LocalAddr()).Addr())
-				if err != nil {
-					return err
-				}
-			}
-			hello := record{Kind: kindHello, Rank: jn.Rank, Size: jn.Size, Entry: e.String()}
-			jn.control = jn.newClient(c, hello)
-			err = jn.awaitTable(ctx)
-			if err == nil || jn.control.heard.Load() || ctx.Err() != nil {
-				return err
-			}
-			c.Abort()
-			jn.control, err = nil, errors.New("what listens there hangs up, as an earlier job does")
-		}
-		if errors.Is(err, weft.ErrCredentials) {
+	for range retry.Attempts(ctx, firstPause, longestPause) {
+		c, banner, err := jn.search(ctx)
+		if errors.Is(err, weft.ErrCredentials) && ctx.Err() == nil {
 			return err
 		}
-		if latest == nil || ctx.Err() == nil {
-			latest = err
+		if err != nil {
+			if latest == nil || !errors.Is(err, ctx.Err()) {
+				latest = err
+			}
+			break
 		}
+		local, dialled := peer.AddrPort(c.LocalAddr()).Addr(), peer.AddrPort(c.RemoteAddr()).Addr()
+		jn.route = findRoute(local, dialled, banner.Addresses, host.Addresses)
+		if jn.nodes == nil {
+			e, err = jn.listen()
+			if err != nil {
+				return err
+			}
+		}
+		hello := record{Kind: kindHello, Rank: jn.Rank, Size: jn.Size, Entry: e.String(), HostID: jn.HostID}
+		jn.control = jn.newClient(c, hello)
+		err = jn.awaitTable(ctx)
+		if err == nil || jn.control.heard.Load() || ctx.Err() != nil {
+			return err
+		}
+		c.Abort()
+		jn.control, latest = nil, errors.New("what listens there hangs up, as an earlier job does")
 	}
-	why := fmt.Sprintf("rank 0 has not arrived at %s, cannot be reached there, or has given the job up", jn.Address)
+	const format = "rank 0 has not arrived at %s, cannot be reached there, or has given the job up"
+	blamed := &Error{Ranks: []int{0}, Text: fmt.Sprintf(format, jn.Targets[0].Address)}
 	if latest != nil {
-		why += " (" + latest.Error() + ")"
+		blamed.Text += " (" + latest.Error() + ")"
 	}
-	return (&Error{Ranks: []int{0}, Text: why}).With(errs.Context(ctx))
+	if errors.Is(latest, weft.ErrCredentials) {
+		blamed.Causes = []error{weft.ErrCredentials}
+	}
+	return blamed.With(errs.Context(ctx))
 }
 
 // listen opens the program's node and the internal one, and returns the entry that says where they listen.
-// local is the address from which this rank reaches the coordinator.
-func (jn *joiner) listen(local netip.Addr) (entry, error) {
-	host := strings.ReplaceAll(printable(jn.Host, maxHost), " ", "_")
-	e := entry{host: cmp.Or(host, "unnamed"), ip: cmp.Or(jn.IP, local)}
-	bind := e.ip.String()
-	if !jn.OneHost && !jn.IP.IsValid() && local.IsLoopback() {
-		e.ip, bind = netip.Addr{}, ""
+func (jn *joiner) listen() (entry, error) {
+	name := strings.ReplaceAll(printable(jn.Host, maxHost), " ", "_")
+	e := entry{host: cmp.Or(name, "unnamed"), ip: jn.listenAddress(jn.route)}
+	bind := ""
+	if e.ip.IsValid() {
+		bind = e.ip.String()
 	}
 	for role := range nodeRoles {
 		p, err := jn.Open(jn.Node)
@@ -172,20 +182,25 @@ func (jn *joiner) awaitTable(ctx context.Context) error {
 var errAbsent = fmt.Errorf("the job began without it: %w", weft.ErrPeerLost)
 
 // newSet returns the Set that connects a node to the other ranks' nodes of the same role.
-func (ctl *Client) newSet(node peer.Node, role nodeRole) *peer.Set {
-	address := func(rank int) (string, error) {
+func (jn *joiner) newSet(role nodeRole) *peer.Set {
+	ctl, way := jn.control, jn.route
+	addresses := func(rank int) (addresses []string, _ error) {
 		e, arrived := ctl.table.entry(rank)
 		if !arrived {
-			return "", errAbsent
+			return nil, errAbsent
 		}
-		if !e.ip.IsValid() {
-			e.ip = peer.AddrPort(ctl.conn.RemoteAddr()).Addr()
+		ips := way.rankZero
+		if e.ip.IsValid() {
+			ips = []netip.Addr{rezone(e.ip, way.local)}
 		}
-		return netip.AddrPortFrom(e.ip, e.ports[role]).String(), nil
+		for _, ip := range ips {
+			addresses = append(addresses, netip.AddrPortFrom(ip, e.ports[role]).String())
+		}
+		return addresses, nil
 	}
-	return peer.NewSet(node, peer.Config{
+	return peer.NewSet(jn.nodes[role], peer.Config{
 		Job: ctl.job, Rank: ctl.rank, Size: ctl.size,
-		Address: address, Name: ctl.Name, OnLoss: ctl.handleLoss, ReadRelay: ctl.relay.read,
+		Addresses: addresses, Name: ctl.Name, OnLoss: ctl.handleLoss, ReadRelay: ctl.relay.read,
 	})
 }
 

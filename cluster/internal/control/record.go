@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net/netip"
 	"slices"
 	"strings"
 	"unicode"
@@ -32,12 +33,18 @@ type record struct {
 	Ranks []int  `json:"ranks,omitempty"`
 	Cause string `json:"cause,omitempty"`
 	Why   string `json:"why,omitempty"`
+
+	// Run tells jobs at one port apart, and Addresses are those of rank 0's host.
+	Run       string       `json:"run,omitempty"`
+	Addresses []netip.Addr `json:"addresses,omitempty"`
+
+	HostID string `json:"host_id,omitempty"` // It is the same at the ranks that share a host.
 }
 
 // The kinds of record, with the fields that each uses. The strings are part of the protocol.
 const (
 	// From a rank.
-	kindHello     = "hello"     // Rank, Size, Entry. The rank asks to join.
+	kindHello     = "hello"     // Rank, Size, Entry, HostID. The rank asks to join.
 	kindCallError = "complaint" // Entered, Call, Ranks, Cause, Why. A collective call, or Join, has failed.
 	kindStatus    = "answer"    // Entered, Call, Inside. It answers a poll.
 	kindSuspect   = "suspect"   // Ranks. The rank has lost its connections to those ranks.
@@ -46,7 +53,9 @@ const (
 	kindLeave     = "leave"     // Entered. It is a rank's last record. See also Coordinator.lastRecord.
 
 	// From the coordinator.
+	kindBanner      = "banner"  // Run, Addresses. It comes first, and the rank waits for it.
 	kindAdmitted    = "seat"    // The rank has joined. A coordinator that hangs up before this is an earlier job's.
+	kindLocal       = "local"   // Rank, Size. They count only the ranks on this rank's host. The table follows.
 	kindTable       = "table"   // Job, Table. The job has begun.
 	kindPoll        = "poll"    // It asks for the rank's status.
 	kindPing        = "ping"    // It asks a suspect for a pong.

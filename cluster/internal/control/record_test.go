@@ -3,6 +3,7 @@ package control
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 )
@@ -36,7 +37,8 @@ func FuzzRecord(f *testing.F) {
 func TestWhatRanksSendIsFixed(t *testing.T) {
 	e := entry{host: "h", ports: [nodeRoles]uint16{1, 2}}
 	broadcast := Broadcast.WithSize(6).WithRoot(5)
-	r := record{kindReport, 1, 2, e.String(), "j", []byte{3}, 4, broadcast, true, []int{7}, causeLost, "w"}
+	r := record{kindReport, 1, 2, e.String(), "j", []byte{3}, 4, broadcast, true, []int{7}, causeLost, "w",
+		"", nil, ""}
 	got := fmt.Sprintf("%q %s", r.encode(),
 		fmt.Sprintln(kindHello, kindCallError, kindStatus, kindLeave, kindAdmitted, kindTable, kindPoll,
 			causeLeft, causeWaited, uint64(Barrier>>60), uint64(AllGather>>60), uint64(Allocate>>60)))
@@ -45,6 +47,11 @@ func TestWhatRanksSendIsFixed(t *testing.T) {
 		`\"ranks\":[7],\"cause\":\"lost\",\"why\":\"w\"}" ` +
 		"hello complaint answer leave seat table poll left waited 1 3 4\n"
 	if got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+	r = record{Kind: kindBanner, Run: "r", Addresses: []netip.Addr{netip.IPv6Loopback()}, HostID: "h"}
+	got = fmt.Sprintf("%s %s", r.encode()[4:], kindLocal)
+	if want := `{"kind":"banner","run":"r","addresses":["::1"],"host_id":"h"} local`; got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }

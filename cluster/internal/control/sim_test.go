@@ -57,11 +57,11 @@ func joinAll(size int) ([]*simnet.Host, []*Client) {
 	n, hosts, clients := simnet.New(1, 0, 100), make([]*simnet.Host, size), make([]*Client, size)
 	simnet.EveryRank(size, func(rank int) {
 		hosts[rank] = n.Host(rank)
-		cfg := Config{Rank: rank, Size: size, Address: "10.0.0.0:7000", Open: hosts[rank].Open}
+		cfg := Config{Rank: rank, Size: size, Targets: []Target{{Address: "10.0.0.0:7000"}}, Open: hosts[rank].Open}
 		if rank == 0 {
 			node, _ := cfg.Open(cfg.Node) // A simulated node always opens and listens.
-			_, _ = node.Listen(cfg.Address)
-			cfg.Coordinator = StartCoordinator(node, size, false)
+			_, _ = node.Listen(cfg.Targets[0].Address)
+			cfg.Coordinator = StartCoordinator(node, Terms{Size: size})
 		}
 		clients[rank], _ = Join(context.Background(), cfg)
 	})

@@ -24,7 +24,7 @@ const (
 // An entry is a rank's line in the address table, which says where the rank listens.
 type entry struct {
 	host  string
-	ip    netip.Addr // Zero means rank 0's host, at whichever address the reader reaches the coordinator.
+	ip    netip.Addr // Zero means rank 0's host, at whichever address the reader can reach that.
 	ports [nodeRoles]uint16
 }
 
@@ -56,6 +56,15 @@ func parseEntry(text string) (e entry, err error) {
 		e.ports[role], err = uint16(number), errors.Join(err, bad)
 	}
 	return e, err
+}
+
+// rezone returns an address as it is known to a host with a connection from local. The zone of a link-local
+// address names an interface of the host that gave it. If local has a zone too, both are on that link.
+func rezone(ip, local netip.Addr) netip.Addr {
+	if ip.Zone() == "" || local.Zone() == "" {
+		return ip
+	}
+	return ip.WithZone(local.Zone())
 }
 
 // A table is the job's address table. It has a line for each rank, which is empty if the rank never arrived.

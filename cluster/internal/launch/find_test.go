@@ -10,7 +10,7 @@ import (
 // setOnly gives the test these variables, and no other of any launcher.
 func setOnly(t *testing.T, variables string) {
 	t.Helper()
-	launchers := regexp.MustCompile(`^(WEFT_|PMI|SLURM_|MASTER_|TORCH|JOB_|RANK$|(LOCAL_)?WORLD_SIZE$)`)
+	launchers := regexp.MustCompile(`^(WEFT_|PMI|SLURM_|MASTER_|TORCH|JOB_|OMPI_|RANK$|(LOCAL_)?WORLD_SIZE$)`)
 	for _, entry := range os.Environ() {
 		if name, _, _ := strings.Cut(entry, "="); launchers.MatchString(name) {
 			t.Setenv(name, "")
@@ -48,8 +48,12 @@ func TestVariablesGiveThePlace(t *testing.T) {
 	alone := Place{Launcher: "none", Size: 1, OneHost: true}
 	environment := Place{Launcher: "environment", Rank: 3, Size: 4, Rendezvous: "a.test:7"}
 	torchrun := func(rendezvous string, oneHost bool) Place {
-		return Place{Launcher: "torchrun", Rank: 1, Size: 2, Rendezvous: rendezvous, OneHost: oneHost}
+		return Place{
+			Launcher: "torchrun", Rank: 1, Size: 2, Rendezvous: rendezvous, OneHost: oneHost, NamedByEachHost: !oneHost,
+		}
 	}
+	underAgent := torchrun("b.test:29501", false)
+	underAgent.BorrowedPort, underAgent.Run = true, "id"
 	for _, c := range []struct {
 		variables string
 		want      Place
@@ -60,10 +64,12 @@ func TestVariablesGiveThePlace(t *testing.T) {
 		{"SLURM_STEP_NUM_TASKS=1", alone},
 		{weft + "WEFT_RANK=3", environment},
 		{weft + "JOB_COMPLETION_INDEX=3", environment},
+		{"WEFT_RENDEZVOUS=a.test:7 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 JOB_COMPLETION_INDEX=0", environment},
+		{weft + "WEFT_RANK=3 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", environment},
 		{weft + torch + "WEFT_RANK=3 JOB_COMPLETION_INDEX=1 PMI_FD=9 PMIX_NAMESPACE=n", environment},
 		{torch + "PMI_FD=9 PMIX_NAMESPACE=n SLURM_STEP_NUM_TASKS=2", torchrun("b.test:29500", false)},
 		{torch + "TORCHELASTIC_USE_AGENT_STORE=False LOCAL_WORLD_SIZE=1", torchrun("b.test:29500", false)},
-		{torch + "TORCHELASTIC_USE_AGENT_STORE=True", torchrun("b.test:29501", false)},
+		{torch + "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RUN_ID=id TORCHELASTIC_RESTART_COUNT=1", underAgent},
 		{torch + "LOCAL_WORLD_SIZE=2", torchrun("127.0.0.1:29500", true)},
 		{torch + "MASTER_ADDR=fe80::1%eth0", torchrun("[fe80::1%eth0]:29500", false)},
 		{torch + "MASTER_ADDR=::1", torchrun("[::1]:29500", false)},
@@ -110,6 +116,7 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		{"PMI_SIZE=2", "neither PMI_FD nor PMI_PORT"},
 		{"PMIX_NAMESPACE=n PMI_FD=9 WEFT_LIBPMIX=/no/such/file", "pmix: libpmix cannot be opened (WEFT_LIBPMIX"},
 		{"PMIX_NAMESPACE=n WEFT_LIBPMIX=libc.so.6", "WEFT_LIBPMIX names its file"},
+		{"PMIX_NAMESPACE=n OMPI_COMM_WORLD_SIZE=2 WEFT_LIBPMIX=/no/such/file", "mpirun -x WEFT_RENDEZVOUS"},
 		{"SLURM_STEP_NUM_TASKS=2", "--mpi=pmix or --mpi=pmi2"},
 		{"SLURM_STEP_NUM_TASKS=two", `SLURM_STEP_NUM_TASKS is "two"`},
 	} {

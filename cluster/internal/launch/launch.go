@@ -1,9 +1,9 @@
 // Package launch learns a process's place in a job from whatever started it.
 //
 // Find (find.go) recognizes the launcher. The place comes from environment variables (variables.go), from
-// PMIx (pmix.go) or from PMI (pmi_find.go). The last two give no address to meet at, so rank 0 shares its own
-// through the launcher's Store (pmix.go, pmi_store.go). If that times out under PMI, pmi_absent.go finds the
-// ranks that are missing.
+// PMIx (pmix_find.go) or from PMI (pmi_find.go). The last two give no address to meet at, so rank 0 shares its
+// own through the launcher's Store (pmix_store.go, pmi_store.go). If that times out under PMI, pmi_absent.go
+// finds the ranks that are missing.
 package launch
 
 import (
@@ -26,6 +26,15 @@ type Place struct {
 
 	// OneHost says that the launcher has put every rank on this host.
 	OneHost bool
+
+	// NamedByEachHost says that there may be several hosts, each with its own name for rank 0's in Rendezvous.
+	NamedByEachHost bool
+
+	// BorrowedPort says that nothing has set the port of Rendezvous aside for this job.
+	BorrowedPort bool
+
+	// Run tells this job from others that may use the same port. It is the same at all ranks, and may be empty.
+	Run string
 }
 
 // Store is a launcher's key-value store, through which rank 0 passes one value to the other ranks. The

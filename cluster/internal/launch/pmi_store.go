@@ -19,9 +19,12 @@ const (
 	textEnd  = "."
 )
 
-// announceDelay is how long a rank waits at the barrier before it announces its arrival in the launcher's name
-// service. A job whose ranks all arrive within that time puts no load on the name service.
-const announceDelay = 500 * time.Millisecond
+// These make up announceDelay.
+const (
+	minAnnounceDelay     = 500 * time.Millisecond
+	announceDelayPerRank = 10 * time.Millisecond
+	maxAnnounceDelay     = 30 * time.Second
+)
 
 var encoding = base64.RawURLEncoding // PMI has no way to quote "=" or a space.
 
@@ -82,17 +85,29 @@ func (s *pmiStore) get(ctx context.Context) ([]byte, error) {
 	return nil, errors.New("the launcher gave rank 0's address in a damaged form")
 }
 
+// announceDelay is how long a rank waits at the barrier before it announces its arrival in the launcher's name
+// service. That serves one request at a time, so the delay grows with the job, and a job whose ranks all arrive
+// within it puts no load there. Most of the rank's time is left, so that others find it before they give up.
+func (s *pmiStore) announceDelay(ctx context.Context) time.Duration {
+	delay := min(minAnnounceDelay+time.Duration(s.size)*announceDelayPerRank, maxAnnounceDelay)
+	if deadline, ok := ctx.Deadline(); ok {
+		delay = min(delay, time.Until(deadline)/4)
+	}
+	return delay
+}
+
 // barrier waits for all ranks. If ctx ends first, it tries to name those that are missing.
 func (s *pmiStore) barrier(ctx context.Context) error {
 	if err := s.client.EnterBarrier(ctx); err != nil {
 		return err
 	}
-	quiet, cancel := context.WithTimeout(ctx, announceDelay)
+	quiet, cancel := context.WithTimeout(ctx, s.announceDelay(ctx))
 	defer cancel()
 	err := s.client.AwaitBarrier(quiet)
 	if err == nil || !errors.Is(err, quiet.Err()) {
 		return err
 	}
+	endedEarly := ctx.Err() != nil // The ranks that have arrived may not have announced that yet.
 	a := arrivals{s.client, s.rank, s.size}
 	// Without a name service the barrier still works.
 	if err := a.announce(ctx); err != nil && !errors.Is(err, pmi.ErrRefused) && ctx.Err() == nil {
@@ -102,8 +117,10 @@ func (s *pmiStore) barrier(ctx context.Context) error {
 	if err == nil || !errors.Is(err, ctx.Err()) {
 		return err
 	}
-	if absent := a.findAbsent(ctx); len(absent) > 0 {
-		return &AbsentError{Ranks: absent, Err: errs.Context(ctx)}
+	if !endedEarly {
+		if absent := a.findAbsent(ctx); len(absent) > 0 {
+			return &AbsentError{Ranks: absent, Err: errs.Context(ctx)}
+		}
 	}
 	return fmt.Errorf("not all %d ranks have arrived, and the launcher does not say which: %w", s.size, errs.Context(ctx))
 }

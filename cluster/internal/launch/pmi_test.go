@@ -159,6 +159,38 @@ func TestPMINamesTheAbsent(t *testing.T) {
 	}
 }
 
+// The ranks of a large job take seconds to start, and a small job's ranks announce themselves after half of one.
+func TestPMIALargeJobStartsWithoutTheNameService(t *testing.T) {
+	s := newServer(1000, nil)
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+		defer cancel()
+		var ranks sync.WaitGroup
+		for rank := range s.size {
+			store := s.connect(t, rank)
+			time.Sleep(10 * time.Millisecond)
+			ranks.Go(func() {
+				if _, err := store.Share(ctx, nil); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		ranks.Wait()
+	})
+	if n := s.count("publish_name"); n != 0 {
+		t.Errorf("%d ranks announced themselves", n)
+	}
+}
+
+func TestPMIARankThatIsCancelledEarlyBlamesNobody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Second, cancel)
+		_, err := newServer(1000, nil).connect(t, 0).Share(ctx, nil)
+		wantError(t, err, "not all 1000 ranks have arrived")
+	})
+}
+
 func TestPMIOnlyOneRankSearchesForTheAbsent(t *testing.T) {
 	s := newServer(64, nil)
 	for _, err := range shareInVain(t, s, count(0, s.size-1)) {

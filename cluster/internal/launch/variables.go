@@ -14,15 +14,21 @@ import (
 	"github.com/weftcomm/weft/internal/config/hostname"
 )
 
+const openMPISize = "OMPI_COMM_WORLD_SIZE"
+
 func fromEnvironment(context.Context) (Place, error) {
-	rank := "WEFT_RANK"
-	if !isSet(rank) && isSet("JOB_COMPLETION_INDEX") {
+	rank, size := "WEFT_RANK", "WEFT_SIZE"
+	switch {
+	case isSet(rank):
+	case !isSet(size) && isSet(openMPISize):
+		rank, size = "OMPI_COMM_WORLD_RANK", openMPISize
+	case isSet("JOB_COMPLETION_INDEX"):
 		rank = "JOB_COMPLETION_INDEX"
 	}
-	if err := require("WEFT_RENDEZVOUS", "WEFT_SIZE", rank); err != nil {
+	if err := require("WEFT_RENDEZVOUS", size, rank); err != nil {
 		return Place{}, err
 	}
-	place, err := rankAndSize(rank, "WEFT_SIZE")
+	place, err := rankAndSize(rank, size)
 	if err != nil {
 		return Place{}, err
 	}
@@ -42,7 +48,10 @@ func fromTorchrun(context.Context) (Place, error) {
 	if err != nil {
 		return Place{}, err
 	}
-	if os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True" {
+	// TORCHELASTIC_RESTART_COUNT is no part of the id, since each host's agent counts only its own failures.
+	place.Run = os.Getenv("TORCHELASTIC_RUN_ID")
+	place.BorrowedPort = os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+	if place.BorrowedPort {
 		port++
 		if port > math.MaxUint16 {
 			const why = "torchrun holds MASTER_PORT itself, and there is no next port for rank 0: choose a lower one"
@@ -51,6 +60,7 @@ func fromTorchrun(context.Context) (Place, error) {
 	}
 	host := strings.Trim(os.Getenv("MASTER_ADDR"), "[]")
 	place.OneHost = os.Getenv("LOCAL_WORLD_SIZE") == strconv.Itoa(place.Size)
+	place.NamedByEachHost = !place.OneHost
 	if place.OneHost {
 		host = "127.0.0.1" // MASTER_ADDR may be the host's public name even if all ranks are local.
 	} else if !hostname.Valid(host) {

@@ -28,6 +28,9 @@ const (
 	// helloTimeout and maxUnidentified bound the accepted connections that have not yet said whose they are.
 	helloTimeout    = 10 * time.Second
 	maxUnidentified = 1024
+
+	// headStart is how long one of a rank's addresses has to answer before the next is dialled too.
+	headStart = 250 * time.Millisecond
 )
 
 var (
@@ -43,11 +46,16 @@ func (p *Set) header(from, to int, use Purpose) []byte {
 
 // dial returns a new connection to a rank, on which no header has been sent yet.
 func (p *Set) dial(ctx context.Context, rank int) (Conn, error) {
-	address, err := p.cfg.Address(rank)
+	addresses, err := p.cfg.Addresses(rank)
 	if err != nil {
 		return nil, err
 	}
-	return p.Node.DialRank(ctx, address)
+	ways := make([]Way, len(addresses))
+	for i, address := range addresses {
+		ways[i] = func(ctx context.Context, _ func()) (Conn, error) { return p.Node.DialRank(ctx, address) }
+	}
+	c, _, err := Race(ctx, headStart, ways)
+	return c, err
 }
 
 // establish dials until the pair has a connection. Its error matters only if the pair still has none.

@@ -18,6 +18,7 @@ import (
 // only through this interface, so that tests can simulate thousands of ranks.
 type Node interface {
 	Listen(address string) (netip.AddrPort, error)
+	StopListening() // It leaves the connections that Accept has returned.
 	Accept(ctx context.Context) (Conn, error)
 	Dial(ctx context.Context, address string) (Conn, error)
 
@@ -75,6 +76,8 @@ func (n *realNode) Listen(address string) (at netip.AddrPort, err error) {
 	}
 	return AddrPort(n.listener.Addr()), nil
 }
+
+func (n *realNode) StopListening() { _ = n.listener.Close() } // It fails only if the node has closed.
 
 func (n *realNode) Accept(ctx context.Context) (Conn, error) { return connOf(n.listener.Accept(ctx)) }
 

@@ -1,7 +1,8 @@
 // Package peer connects the ranks of a job to each other, each pair at its first use.
 //
 // A [Set] holds the connections of one node (set.go), and settles dials that cross (handshake.go). It reaches
-// the network through [Node] and [Conn] (network.go), which tests can simulate.
+// the network through [Node] and [Conn] (network.go), which tests can simulate. [Race] tries several addresses
+// (race.go).
 package peer
 
 import (
@@ -40,8 +41,8 @@ type Config struct {
 	Job        string // The job's random id.
 	Rank, Size int
 
-	Address func(rank int) (string, error) // Returns where the rank's Set listens.
-	Name    func(rank int) string          // Names the rank for errors.
+	Addresses func(rank int) ([]string, error) // Returns where the rank's Set may listen, best first.
+	Name      func(rank int) string            // Names the rank for errors.
 
 	// OnLoss runs before the user of a connection learns that it is lost, unless that is a collective call.
 	OnLoss func(rank int, use Purpose)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"net/netip"
@@ -159,6 +160,13 @@ func (p *node) Listen(address string) (netip.AddrPort, error) {
 	at := netip.AddrPortFrom(p.host.ip, number)
 	n.listeners[at] = p
 	return at, nil
+}
+
+func (p *node) StopListening() {
+	n := p.host.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	maps.DeleteFunc(n.listeners, func(_ netip.AddrPort, listener *node) bool { return listener == p })
 }
 
 func (p *node) Accept(ctx context.Context) (peer.Conn, error) {

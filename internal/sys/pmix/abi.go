@@ -31,6 +31,7 @@ type info struct {
 }
 
 const (
+	kindBool   = 1
 	kindInt    = 6
 	kindUint32 = 14
 	kindBytes  = 27
@@ -41,7 +42,8 @@ const (
 	errTimeout  = -24
 	errNotFound = -46
 
-	keyJobSize   = "pmix.job.size"
-	keyLocalSize = "pmix.local.size"
-	keyTimeout   = "pmix.timeout"
+	keyCollectData = "pmix.collect"
+	keyJobSize     = "pmix.job.size"
+	keyLocalSize   = "pmix.local.size"
+	keyTimeout     = "pmix.timeout"
 )

@@ -16,8 +16,12 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 	constants := map[string]uint64{
 		"PMIX_INT": kindInt, "PMIX_UINT32": kindUint32, "PMIX_BYTE_OBJECT": kindBytes, "PMIX_GLOBAL": scopeGlobal,
 		"PMIX_RANK_WILDCARD": wholeJob, "-PMIX_ERR_TIMEOUT": -errTimeout, "-PMIX_ERR_NOT_FOUND": -errNotFound,
+		"PMIX_BOOL": kindBool,
 	}
-	keys := map[string]string{"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout}
+	keys := map[string]string{
+		"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout,
+		"PMIX_COLLECT_DATA": keyCollectData,
+	}
 	for name, key := range keys {
 		constants[fmt.Sprintf("__builtin_strcmp(%s, %q)", name, key)] = 0
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 type library struct {
-	init, finalize, put, commit, get, describe, free ffi.Func
+	init, finalize, put, commit, fence, get, describe, free ffi.Func
 }
 
 func load() (*library, error) {
@@ -25,7 +25,8 @@ func load() (*library, error) {
 		name string
 	}{
 		{&l.init, "PMIx_Init"}, {&l.finalize, "PMIx_Finalize"}, {&l.put, "PMIx_Put"},
-		{&l.commit, "PMIx_Commit"}, {&l.get, "PMIx_Get"}, {&l.describe, "PMIx_Error_string"},
+		{&l.commit, "PMIx_Commit"}, {&l.fence, "PMIx_Fence"}, {&l.get, "PMIx_Get"},
+		{&l.describe, "PMIx_Error_string"},
 	} {
 		*f.at = opened.Find(f.name)
 		if *f.at == 0 {

@@ -1,5 +1,5 @@
-// Package pmix binds the part of libpmix that Weft uses: a client's rank, and values that one rank puts and
-// others get. Every call may block in C, and none can be interrupted.
+// Package pmix binds the part of libpmix that Weft uses: a client's rank, values that one rank puts and
+// others get, and a fence. Every call may block in C, and none can be interrupted.
 package pmix
 
 import (

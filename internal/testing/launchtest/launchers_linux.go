@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -20,32 +21,49 @@ type Launcher struct {
 	Name     string
 	Protocol string // what launch.Find calls it
 	command  string // spaces separate its arguments
+	env      []string
+
+	contained bool // See InContainers.
+}
+
+// With returns a launcher whose ranks also have these variables.
+func (l Launcher) With(variables ...string) Launcher {
+	l.env = slices.Concat(l.env, variables)
+	return l
 }
 
 // InSlurm reports whether scripts/test-slurm.sh is running this test.
 func InSlurm() bool { return os.Getenv("WEFT_TEST_SLURM") != "" }
 
-// Srun is srun with that plugin for MPI.
-func Srun(plugin string) Launcher {
-	return Launcher{"srun-" + plugin, strings.TrimSuffix(plugin, "2"), "srun --kill-on-bad-exit=0 --mpi=" + plugin}
+// Srun is srun on one node, with that plugin for MPI.
+func Srun(plugin string) Launcher { return srun(plugin, "--nodes=1") }
+
+func srun(plugin, flags string) Launcher {
+	command := "srun --kill-on-bad-exit=0 --mpi=" + plugin + " " + flags
+	return Launcher{Name: "srun-" + plugin, Protocol: strings.TrimSuffix(plugin, "2"), command: command}
 }
+
+const (
+	hydra        = "mpiexec.hydra -launcher fork -hosts 127.0.0.1 -iface lo -disable-auto-cleanup"
+	openMPIFlags = " --allow-run-as-root --oversubscribe --bind-to none --enable-recovery" +
+		" --mca orte_allowed_exit_without_sync 1"
+)
 
 // Each runs body as a parallel subtest for each launcher: Slurm's if InSlurm, and else the others.
 func Each(t *testing.T, body func(*testing.T, Launcher)) {
-	const (
-		hydra   = "mpiexec.hydra -launcher fork -hosts 127.0.0.1 -iface lo -disable-auto-cleanup"
-		openMPI = " --allow-run-as-root --oversubscribe --bind-to none --enable-recovery" +
-			" --mca orte_allowed_exit_without_sync 1"
-	)
 	launchers := []Launcher{
-		{"mpiexec", "pmi", hydra},
-		{"mpiexec-port", "pmi", hydra + " -pmi-port"},
-		{"mpirun", "pmix", "mpirun.openmpi" + openMPI},
-		{"oshrun", "pmix", "oshrun" + openMPI},
+		{Name: "mpiexec", Protocol: "pmi", command: hydra},
+		{Name: "mpiexec-port", Protocol: "pmi", command: hydra + " -pmi-port"},
+		{Name: "mpirun", Protocol: "pmix", command: "mpirun.openmpi" + openMPIFlags},
+		{Name: "oshrun", Protocol: "pmix", command: "oshrun" + openMPIFlags},
 	}
 	if InSlurm() {
 		launchers = []Launcher{Srun("pmi2"), Srun("pmix")}
 	}
+	each(t, launchers, body)
+}
+
+func each(t *testing.T, launchers []Launcher, body func(*testing.T, Launcher)) {
 	t.Parallel()
 	for _, l := range launchers {
 		t.Run(l.Name, func(t *testing.T) {
@@ -56,7 +74,7 @@ func Each(t *testing.T, body func(*testing.T, Launcher)) {
 }
 
 // Run starts size ranks in a role that Serve knows, and returns what each reported: nothing,
-// if it died. Launchers listen on every interface, so the job's network has only loopback.
+// if it died. Launchers listen on every interface, so the job has a network of its own.
 func (l Launcher) Run(t *testing.T, size int, role string) (reports []string) {
 	t.Helper()
 	self, err := os.Executable()
@@ -66,11 +84,22 @@ func (l Launcher) Run(t *testing.T, size int, role string) (reports []string) {
 	ctx, cancel := context.WithTimeout(t.Context(), testproc.Patience)
 	defer cancel()
 	argv, dir := append(strings.Fields(l.command), "-n", strconv.Itoa(size)), t.TempDir()
+	var head *testproc.Host
+	if !InSlurm() {
+		head = testproc.NewHost(t)
+		head.Run("ip link set dev lo up")
+	}
+	if i := slices.Index(argv, agentWord); i >= 0 {
+		argv[i] = addHosts(t, head, dir)
+	}
 	if strings.HasPrefix(l.command, "mpiexec.hydra") {
 		// It kills the job when a signal ends one of its own children, whatever its flags.
-		argv = append(argv, "sh", "-c", `"$0"; exit`)
+		argv = append(argv, "sh", "-c", `"$0" "$@"; exit`)
 	}
-	argv = append(argv, self)
+	if l.contained {
+		argv = append(argv, "sh", "-c", `exec "$0" 10.3.0.$((PMI_RANK % 2 + 1)) "$@"`, addHosts(t, head, dir))
+	}
+	argv = slices.Concat(argv, []string{"env"}, l.env, []string{self})
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	if cmd.Err != nil {
 		testproc.Skip(t, cmd.Err.Error())
@@ -82,12 +111,10 @@ func (l Launcher) Run(t *testing.T, size int, role string) (reports []string) {
 	cmd.WaitDelay = 10 * time.Second
 	var out []byte
 	run := func() { out, err = cmd.CombinedOutput() }
-	if InSlurm() {
+	if head == nil {
 		run()
 	} else {
-		host := testproc.NewHost(t)
-		host.Run("ip link set dev lo up")
-		host.Do(run)
+		head.Do(run)
 	}
 	died := false
 	for rank := range size {
