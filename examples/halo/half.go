@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/cuda"
 )
 
@@ -32,12 +33,20 @@ type half struct {
 	grids  [2]*cuda.Memory
 }
 
-func newHalf(ctx context.Context, upper bool) (*half, error) {
-	gpu, err := cuda.Open(0)
+func newHalf(ctx context.Context, job *cluster.Job) (*half, error) {
+	gpus, err := cuda.Count()
 	if err != nil {
 		return nil, err
 	}
-	h := &half{upper: upper}
+	gpu, err := cuda.Open(job.LocalRank() % gpus)
+	if err != nil {
+		return nil, err
+	}
+	h := &half{upper: job.Rank() == 0}
+	h.peer, err = job.Endpoint(ctx, 1-job.Rank())
+	if err != nil {
+		return nil, err
+	}
 	var errs [4]error
 	h.relax, errs[0] = gpu.LoadKernel(ctx, ptx, "relax")
 	h.stream, errs[1] = gpu.NewStream()

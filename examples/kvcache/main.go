@@ -2,7 +2,7 @@
 // process. Each has a pool of pages, and a sequence's pages lie scattered in both.
 // Prefill sends its page table, and decode fetches every layer's pages with one batch.
 //
-//	go run ./examples/kvcache [-gpu]
+//	go run ./examples/kvcache [-gpu]    # or under a launcher, as in mpiexec -n 2 ./kvcache
 package main
 
 import (
@@ -10,15 +10,11 @@ import (
 	"errors"
 	"flag"
 	"log"
-	"os"
-	"os/exec"
 	"time"
 
-	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
+	"github.com/weftcomm/weft/examples/internal/pair"
 )
-
-// The decode process finds the address of the prefill process here.
-const addressVariable = "KVCACHE_PREFILL"
 
 var (
 	onGPU  = flag.Bool("gpu", false, "keep both pools in GPU memory")
@@ -39,38 +35,21 @@ func run() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	defer cancel()
-	node, err := weft.Open(weft.Config{})
-	if err != nil {
-		return err
-	}
-	defer node.Close()
-	p, err := newPool(node)
-	if err != nil {
-		return err
-	}
-	if address := os.Getenv(addressVariable); address != "" {
-		ep, err := node.Dial(ctx, address)
-		if err != nil {
-			return err
-		}
-		return decode(ctx, ep, p)
-	}
+	return pair.Run(ctx, runRank)
+}
 
-	listener, err := node.Listen("127.0.0.1:0")
+// runRank makes rank 0 the prefill process, and rank 1 the decode process.
+func runRank(ctx context.Context, job *cluster.Job) error {
+	p, err := newPool(job)
 	if err != nil {
 		return err
 	}
-	child := exec.CommandContext(ctx, os.Args[0], os.Args[1:]...)
-	child.Env = append(os.Environ(), addressVariable+"="+listener.Addr().String())
-	child.Stdout, child.Stderr = os.Stdout, os.Stderr
-	exited := make(chan error, 1)
-	go func() {
-		exited <- child.Run()
-		listener.Close()
-	}()
-	ep, err := listener.Accept(ctx)
-	if err == nil {
-		err = errors.Join(prefill(ctx, ep, p), ep.Close())
+	ep, err := job.Endpoint(ctx, 1-job.Rank())
+	if err != nil {
+		return err
 	}
-	return errors.Join(err, <-exited)
+	if job.Rank() == 0 {
+		return prefill(ctx, ep, p)
+	}
+	return decode(ctx, ep, p)
 }

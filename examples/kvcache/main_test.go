@@ -40,3 +40,19 @@ func TestGPUPagesArrive(t *testing.T) {
 	gputest.Need(t)
 	handsOver(t, "-gpu")
 }
+
+// The two simulated GPUs have no peer access, so the pages go through the host only if the ranks differ in theirs.
+func TestGPUEachRankTakesItsOwn(t *testing.T) {
+	gputest.Need(t)
+	if gputest.Real() {
+		t.Skip("only the simulated driver has a peer matrix")
+	}
+	for matrix, want := range map[string]bool{"w": false, "wa,aw": true} {
+		cmd := exec.CommandContext(t.Context(), os.Args[0], "-gpu", "-layers", "2", "-pages", "4")
+		cmd.Env = append(os.Environ(), asCommand+"=1", "WEFT_TEST_PEERS="+matrix, "GORACE=atexit_sleep_ms=0")
+		out, err := cmd.CombinedOutput()
+		if err != nil || strings.Contains(string(out), "GPU transfers: 0 direct") != want {
+			t.Errorf("with the GPUs %s: %v\n%s", matrix, err, out)
+		}
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/cuda"
 )
 
@@ -19,12 +20,17 @@ type pool struct {
 func poolSize() int { return *layers * 2 * *pages * pageSize }
 
 // newPool allocates the pool. It is the only code that differs between host and GPU memory.
-func newPool(node *weft.Node) (*pool, error) {
+func newPool(job *cluster.Job) (*pool, error) {
+	node := job.Node()
 	if !*onGPU {
 		region, err := node.Allocate(poolSize(), weft.CanRead)
 		return &pool{region, func(from, to int) weft.Buffer { return weft.Bytes(region.Bytes()[from:to]) }}, err
 	}
-	gpu, err := cuda.Open(0)
+	gpus, err := cuda.Count()
+	if err != nil {
+		return nil, err
+	}
+	gpu, err := cuda.Open(job.LocalRank() % gpus)
 	if err != nil {
 		return nil, err
 	}
