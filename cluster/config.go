@@ -38,6 +38,7 @@ type Config struct {
 
 	// Interface is where the other ranks dial this one, as the name of a network interface or as
 	// a subnet such as "10.1.0.0/16". WEFT_INTERFACE; default the one by which it reaches rank 0.
+	// Under PMI or PMIx, rank 0 also puts the rendezvous there.
 	Interface string
 
 	// Timeout is how long Join waits for the other ranks. WEFT_JOIN_TIMEOUT; default 2m.

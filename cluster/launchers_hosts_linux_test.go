@@ -49,6 +49,15 @@ func TestLaunchersRunAJobOnHostsWhoseNamesDoNotResolve(t *testing.T) {
 	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) { runOnTwoHosts(t, l, l.Protocol) })
 }
 
+func TestLaunchersRunAJobWhoseFirstHostIsCalledLocalhost(t *testing.T) {
+	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
+		if l.Name == "mpiexec" {
+			l.FirstHost = "localhost"
+			runOnTwoHosts(t, l, l.Protocol)
+		}
+	})
+}
+
 func TestLaunchersNameAnAbsentRankOfAnotherHost(t *testing.T) {
 	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
 		for rank, got := range l.With("WEFT_INTERFACE=10.3.0.0/24").Run(t, 4, "absent-3") {

@@ -33,12 +33,17 @@ type half struct {
 	grids  [2]*cuda.Memory
 }
 
-func newHalf(ctx context.Context, job *cluster.Job) (*half, error) {
+// openGPU gives the ranks of a host its GPUs in turn.
+func openGPU(job *cluster.Job) (*cuda.Device, error) {
 	gpus, err := cuda.Count()
 	if err != nil {
 		return nil, err
 	}
-	gpu, err := cuda.Open(job.LocalRank() % gpus)
+	return cuda.Open(job.LocalRank() % gpus)
+}
+
+func newHalf(ctx context.Context, job *cluster.Job) (*half, error) {
+	gpu, err := openGPU(job)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package launchtest
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -33,27 +34,28 @@ func InContainers() Launcher {
 // agentWord stands for the remote shell in a launcher's command.
 const agentWord = "AGENT"
 
-// agentScript stands in for ssh. It runs a command in the namespace that the file of the host's name holds.
+// agentScript stands in for ssh. A host's address names a file, which holds its namespace and its name.
 const agentScript = `#!/bin/sh
-host=$1
+read -r namespace name <"$(dirname "$0")/$1"
 shift
-exec nsenter --net="$(cat "$(dirname "$0")/$host")" unshare --uts sh -c "hostname node-${host##*.}.invalid; $*"
+exec nsenter --net="$namespace" unshare --uts sh -c "hostname $name; $*"
 `
 
 // addHosts plugs two hosts into head, where the launcher runs. It returns the remote shell, which it puts in dir.
 // As on real hosts, their first addresses are of no use: that of a container bridge, which both have, and one
 // on a network that drops the other's packets.
-func addHosts(t *testing.T, head *testproc.Host, dir string) (agent string) {
+func (l Launcher) addHosts(t *testing.T, head *testproc.Host, dir string) (agent string) {
 	head.Run("ip link add name switch up type bridge")
 	head.Run("ip address add 10.3.0.9/24 dev switch")
-	for n := 1; n <= 2; n++ {
+	for i, name := range []string{cmp.Or(l.FirstHost, "node-1.invalid"), "node-2.invalid"} {
+		n := i + 1
 		host, address := testproc.NewHost(t), fmt.Sprint("10.3.0.", n)
 		host.Run("ip link add name containers up type veth peer name silent")
 		host.Run("ip link set dev silent up")
 		host.Run("ip address add 172.17.0.1/16 dev containers")
 		host.Run(fmt.Sprintf("ip address add 10.4.0.%d/24 dev silent", n))
 		head.Plug(host, "switch", address)
-		writeFile(t, filepath.Join(dir, address), namespacePath(t, host))
+		writeFile(t, filepath.Join(dir, address), namespacePath(t, host)+" "+name+"\n")
 	}
 	agent = filepath.Join(dir, "agent")
 	writeFile(t, agent, agentScript)

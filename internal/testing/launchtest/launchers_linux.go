@@ -18,10 +18,11 @@ import (
 
 // Launcher is a command that starts a job, and keeps it alive when a rank leaves or dies.
 type Launcher struct {
-	Name     string
-	Protocol string // what launch.Find calls it
-	command  string // spaces separate its arguments
-	env      []string
+	Name      string
+	Protocol  string // what launch.Find calls it
+	FirstHost string // if set, the name of the first of two hosts, except under Slurm
+	command   string // spaces separate its arguments
+	env       []string
 
 	contained bool // See InContainers.
 }
@@ -90,14 +91,14 @@ func (l Launcher) Run(t *testing.T, size int, role string) (reports []string) {
 		head.Run("ip link set dev lo up")
 	}
 	if i := slices.Index(argv, agentWord); i >= 0 {
-		argv[i] = addHosts(t, head, dir)
+		argv[i] = l.addHosts(t, head, dir)
 	}
 	if strings.HasPrefix(l.command, "mpiexec.hydra") {
 		// It kills the job when a signal ends one of its own children, whatever its flags.
 		argv = append(argv, "sh", "-c", `"$0" "$@"; exit`)
 	}
 	if l.contained {
-		argv = append(argv, "sh", "-c", `exec "$0" 10.3.0.$((PMI_RANK % 2 + 1)) "$@"`, addHosts(t, head, dir))
+		argv = append(argv, "sh", "-c", `exec "$0" 10.3.0.$((PMI_RANK % 2 + 1)) "$@"`, l.addHosts(t, head, dir))
 	}
 	argv = slices.Concat(argv, []string{"env"}, l.env, []string{self})
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
