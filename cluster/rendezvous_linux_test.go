@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/testing/testproc"
@@ -83,7 +84,9 @@ func twoHosts(t *testing.T) []*testproc.Host {
 
 // startMember starts a rank of four on a host that has the given name. Spaces separate its variables, in which
 // # stands for the rank.
-func startMember(t *testing.T, h *testproc.Host, name string, rank int, variables string, args ...string) *testproc.Child {
+func startMember(
+	t *testing.T, h *testproc.Host, name string, rank int, variables string, args ...string,
+) *testproc.Child {
 	env := strings.Fields(strings.ReplaceAll(variables, "#", fmt.Sprint(rank)))
 	return h.Start(t, testproc.Spec{
 		Role: "member", Args: args, Env: env,
@@ -116,10 +119,11 @@ func wantSuccess(t *testing.T, ranks []*testproc.Child) {
 }
 
 const (
-	withSecret = " WEFT_SECRET=only-the-ranks-of-these-tests-have-it "
-	byWeft     = withSecret + "WEFT_SIZE=4 WEFT_RANK=# WEFT_RENDEZVOUS="
-	byTorch    = "RANK=# WORLD_SIZE=4 MASTER_PORT=29500 "
-	underAgent = byTorch + withSecret + "LOCAL_WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RUN_ID=none " +
+	withSecret  = " WEFT_SECRET=only-the-ranks-of-these-tests-have-it "
+	otherSecret = "WEFT_SECRET=the-secret-of-another-job"
+	byWeft      = withSecret + "WEFT_SIZE=4 WEFT_RANK=# WEFT_RENDEZVOUS="
+	byTorch     = "RANK=# WORLD_SIZE=4 MASTER_PORT=29500 "
+	underAgent  = byTorch + withSecret + "LOCAL_WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RUN_ID=none " +
 		"MASTER_ADDR=10.1.0.1 "
 )
 
@@ -226,7 +230,6 @@ func TestUnderTorchrunsAgentPortsThatAreTakenArePassedOver(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantLine(t, startMember(t, hosts[0], "host0", 0, underAgent+"MASTER_PORT=29617"), "29618")
-	const otherSecret = "WEFT_SECRET=the-secret-of-another-job"
 	wantLine(t, startMember(t, hosts[0], "host0", 0, underAgent+"MASTER_PORT=29735 "+otherSecret), "29736")
 	ranks := startMembers(t, hosts, [2]string{underAgent, underAgent + "TORCHELASTIC_RESTART_COUNT=1"})
 	wantLine(t, ranks[0], "29854")
@@ -271,7 +274,7 @@ func TestARankThatFindsOnlyOtherJobsSaysWhy(t *testing.T) {
 	const brief = underAgent + "WEFT_JOIN_TIMEOUT=5s "
 	ranks := map[string]*testproc.Child{
 		"another job listens at 10.1.0.1:29501": startMember(t, hosts[1], "host1", 2, brief+"TORCHELASTIC_RUN_ID=other"),
-		"secret":                                startMember(t, hosts[1], "host1", 3, brief+"WEFT_SECRET=the-secret-of-another-job"),
+		weft.ErrCredentials.Error():             startMember(t, hosts[1], "host1", 3, brief+otherSecret),
 	}
 	for want, c := range ranks {
 		if got := c.Line(); !strings.Contains(got, want) {
