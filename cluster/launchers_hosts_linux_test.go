@@ -46,20 +46,18 @@ func runOnTwoHosts(t *testing.T, l launchtest.Launcher, want string) {
 }
 
 func TestLaunchersRunAJobOnHostsWhoseNamesDoNotResolve(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) { runOnTwoHosts(t, l, l.Protocol) })
+	launchtest.EachOnTwoHosts(t, "", func(t *testing.T, l launchtest.Launcher) { runOnTwoHosts(t, l, l.Protocol) })
 }
 
 func TestLaunchersRunAJobWhoseFirstHostIsCalledLocalhost(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
-		if l.Name == "mpiexec" {
-			l.FirstHost = "localhost"
-			runOnTwoHosts(t, l, l.Protocol)
-		}
+	launchtest.EachOnTwoHosts(t, "mpiexec", func(t *testing.T, l launchtest.Launcher) {
+		l.FirstHost = "localhost"
+		runOnTwoHosts(t, l, l.Protocol)
 	})
 }
 
 func TestLaunchersNameAnAbsentRankOfAnotherHost(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
+	launchtest.EachOnTwoHosts(t, "", func(t *testing.T, l launchtest.Launcher) {
 		for rank, got := range l.With("WEFT_INTERFACE=10.3.0.0/24").Run(t, 4, "absent-3") {
 			if rank != 3 && !strings.HasPrefix(got, "[3] lost=false: ") {
 				t.Errorf("rank %d reported %q", rank, got)
@@ -69,10 +67,7 @@ func TestLaunchersNameAnAbsentRankOfAnotherHost(t *testing.T) {
 }
 
 func TestLaunchersThatPassValuesOnlyInAFence(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
-		if l.Protocol != "pmix" {
-			return
-		}
+	launchtest.EachOnTwoHosts(t, "pmix", func(t *testing.T, l launchtest.Launcher) {
 		l = l.With("WEFT_LIBPMIX="+compileFenceOnly(t), "WEFT_INTERFACE=10.3.0.0/24")
 		runOnTwoHosts(t, l, "pmix")
 		got := l.Run(t, 4, "absent-3")
@@ -103,10 +98,7 @@ func greetWithoutRankTwo(rank, _ int) error {
 }
 
 func TestLaunchersWithPMIxRunAPartialJob(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
-		if l.Protocol != "pmix" {
-			return
-		}
+	launchtest.EachOnTwoHosts(t, "pmix", func(t *testing.T, l launchtest.Launcher) {
 		if got := l.Run(t, 4, "partial"); !slices.Equal(got, slices.Repeat([]string{"ok"}, 4)) {
 			t.Errorf("%q", got)
 		}
@@ -143,10 +135,8 @@ func compileFenceOnly(t *testing.T) (library string) {
 var fenceOnlySource string
 
 func TestLaunchersOpenMPIWorksWithoutLibpmix(t *testing.T) {
-	launchtest.EachOnTwoHosts(t, func(t *testing.T, l launchtest.Launcher) {
-		if l.Name == "mpirun" {
-			l = l.With("WEFT_LIBPMIX=/no/such/file", "WEFT_RENDEZVOUS=10.3.0.1:7400", "WEFT_SECRET="+strings.Repeat("s", 32))
-			runOnTwoHosts(t, l, "environment")
-		}
+	launchtest.EachOnTwoHosts(t, "mpirun", func(t *testing.T, l launchtest.Launcher) {
+		l = l.With("WEFT_LIBPMIX=/no/such/file", "WEFT_RENDEZVOUS=10.3.0.1:7400", "WEFT_SECRET="+strings.Repeat("s", 32))
+		runOnTwoHosts(t, l, "environment")
 	})
 }

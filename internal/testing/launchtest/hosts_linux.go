@@ -5,14 +5,16 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
 // EachOnTwoHosts is like Each, but its launchers deal the ranks out to two hosts in turn. The hosts are network
-// namespaces, whose names resolve nowhere.
-func EachOnTwoHosts(t *testing.T, body func(*testing.T, Launcher)) {
+// namespaces, whose names resolve nowhere. If only is not empty, it is the Name or Protocol of those to use.
+func EachOnTwoHosts(t *testing.T, only string, body func(*testing.T, Launcher)) {
 	launchers := []Launcher{
 		{Name: "mpiexec", Protocol: "pmi", command: "mpiexec.hydra -launcher rsh -launcher-exec " + agentWord +
 			" -hosts 10.3.0.1,10.3.0.2 -iface switch -disable-auto-cleanup"},
@@ -22,6 +24,12 @@ func EachOnTwoHosts(t *testing.T, body func(*testing.T, Launcher)) {
 	if InSlurm() {
 		const spread = "--nodes=2 --ntasks-per-node=2 --distribution=cyclic"
 		launchers = []Launcher{srun("pmi2", spread), srun("pmix", spread)}
+	}
+	launchers = slices.DeleteFunc(launchers, func(l Launcher) bool {
+		return only != "" && only != l.Name && only != l.Protocol
+	})
+	if len(launchers) == 0 {
+		t.Skip("it is not for Slurm")
 	}
 	each(t, launchers, body)
 }
@@ -43,7 +51,7 @@ exec nsenter --net="$namespace" unshare --uts sh -c "hostname $name; $*"
 
 // addHosts plugs two hosts into head, where the launcher runs. It returns the remote shell, which it puts in dir.
 // As on real hosts, their first addresses are of no use: that of a container bridge, which both have, and one
-// on a network that drops the other's packets.
+// on a network that does not lead to the other.
 func (l Launcher) addHosts(t *testing.T, head *testproc.Host, dir string) (agent string) {
 	head.Run("ip link add name switch up type bridge")
 	head.Run("ip address add 10.3.0.9/24 dev switch")
@@ -75,6 +83,9 @@ func namespacePath(t *testing.T, host *testproc.Host) string {
 }
 
 func writeFile(t *testing.T, path, text string) {
+	// A child that inherited the open file would keep it from being executed.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	if err := os.WriteFile(path, []byte(text), 0o700); err != nil {
 		t.Fatal(err)
 	}
