@@ -9,16 +9,19 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/internal/retry"
 	"github.com/weftcomm/weft/internal/testing/testproc"
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 func init() {
 	roles["member"] = memberRole
+	roles["card"] = cardRole
 	roles["forwarder"] = forwarderRole
 }
 
@@ -43,6 +46,17 @@ func memberRole(args []string) error {
 	}
 	fmt.Println(j.LocalRank(), j.LocalSize(), errors.Join(err, j.Barrier(ctx), j.Close()))
 	return nil
+}
+
+// cardRole joins its job, and prints which of four equal RDMA cards it would take.
+func cardRole([]string) error {
+	topology.Self = topology.NewProcess(fstest.MapFS{}, os.LookupEnv)
+	j, err := cluster.Join(context.Background(), cluster.Config{})
+	if err != nil {
+		return err
+	}
+	fmt.Println(topology.Order([]string{"a", "b", "c", "d"}, 1)[0].Index)
+	return errors.Join(j.Barrier(context.Background()), j.Close())
 }
 
 // forwarderRole forwards the connections to its first argument to its second, as ssh -L does.
@@ -82,16 +96,19 @@ func twoHosts(t *testing.T) []*testproc.Host {
 	return hosts
 }
 
-// startMember starts a rank of four on a host that has the given name. Spaces separate its variables, in which
-// # stands for the rank.
+// memberSpec describes a rank on a host that has the given name. Spaces separate its variables, in which # stands
+// for the rank.
+func memberSpec(role, name string, rank int, variables string, args ...string) testproc.Spec {
+	return testproc.Spec{
+		Role: role, Args: args, Env: strings.Fields(strings.ReplaceAll(variables, "#", fmt.Sprint(rank))),
+		Wrapper: []string{"unshare", "--uts", "sh", "-c", `hostname "$0" && exec "$@"`, name},
+	}
+}
+
 func startMember(
 	t *testing.T, h *testproc.Host, name string, rank int, variables string, args ...string,
 ) *testproc.Child {
-	env := strings.Fields(strings.ReplaceAll(variables, "#", fmt.Sprint(rank)))
-	return h.Start(t, testproc.Spec{
-		Role: "member", Args: args, Env: env,
-		Wrapper: []string{"unshare", "--uts", "sh", "-c", `hostname "$0" && exec "$@"`, name},
-	})
+	return h.Start(t, memberSpec("member", name, rank, variables, args...))
 }
 
 // startMembers starts ranks 0 and 1 on the first host, and 2 and 3 on the second, with each host's variables.
@@ -342,5 +359,20 @@ func TestLocalRankFollowsALauncherThatSaysThereIsOneHost(t *testing.T) {
 	wantLine(t, ranks[0], "29500")
 	for rank, c := range ranks {
 		wantLine(t, c, fmt.Sprint(rank, " 4 <nil>"))
+	}
+}
+
+// Rank 0 is alone on its host, so its variable counts. The others get their local ranks from the job.
+func TestTheRanksOfAHostTakeDifferentCards(t *testing.T) {
+	t.Parallel()
+	hosts := twoHosts(t)
+	var ranks []*testproc.Child
+	for rank := range 4 {
+		n := min(rank, 1)
+		ranks = append(ranks, hosts[n].Start(t, memberSpec("card", fmt.Sprint("host", n), rank,
+			byWeft+"10.1.0.1:7000 LOCAL_RANK=3")))
+	}
+	for rank, want := range []string{"3", "0", "1", "2"} {
+		wantLine(t, ranks[rank], want)
 	}
 }

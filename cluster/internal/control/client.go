@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cluster/internal/peer"
+	"github.com/weftcomm/weft/internal/topology"
 )
 
 // decisionTimeout is how long a rank that has sent a call error waits for the failure report. If it then makes
@@ -145,6 +146,11 @@ func (ctl *Client) prepare(r record) (err error) {
 			return fmt.Errorf("it calls this rank %d of %d on its host, in a job of %d", r.Rank, r.Size, ctl.size)
 		}
 		ctl.local = r
+		// This record is sent before any peer gets the table, and so can connect. A rank that is alone
+		// may share its machine with other jobs or containers, and all would take the same RDMA cards.
+		if r.Size > 1 {
+			topology.SetLocalRank(r.Rank)
+		}
 	case kindTable:
 		ctl.table, err = unpackTable(r.Table, ctl.size)
 		if err == nil {
