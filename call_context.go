@@ -18,7 +18,8 @@ type clock struct{ epoch time.Time }
 func (c *clock) Now() time.Duration { return time.Since(c.epoch) }
 
 func (c *clock) At(deadline time.Time) time.Duration {
-	if deadline == deadline.Round(0) { // It has no monotonic reading, and the wall clock may have been set since epoch.
+	// A deadline may lack a monotonic reading, and the wall clock may have been set since epoch.
+	if deadline == deadline.Round(0) { //nolint:staticcheck // Equal would ignore just what is being asked.
 		return c.Now() + min(time.Until(deadline), math.MaxInt64/2)
 	}
 	return deadline.Sub(c.epoch)

@@ -120,7 +120,7 @@ func (am *ActiveMessages) onCallCheckAck(h wire.Header) bool {
 // Late reports whether d is a call that may not start while AwaitsCheck is true.
 func (d *Delivery) Late() bool { return d.check != 0 }
 
-// AwaitsCheck reports whether a Late call has yet to learn if its caller still waits. Nothing announces the end of that.
+// AwaitsCheck reports whether a Late call has yet to learn if its caller still waits. Nothing announces its end.
 func (am *ActiveMessages) AwaitsCheck(d *Delivery) bool {
 	now, call := am.conn.engine.Clock.Now(), d.Incoming
 	expired := call.Expiry != 0 && now >= call.Expiry

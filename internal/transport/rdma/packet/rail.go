@@ -26,7 +26,7 @@ const (
 	maxBody    = PacketSize - headerSize
 	maxData    = maxBody - wire.HeaderSize
 
-	// MaxWindow is the most packets of a link that are unconsumed, and MinWindow is the least that Link.LimitWindow leaves.
+	// MaxWindow is the most packets of a link that are unconsumed. Link.LimitWindow leaves at least MinWindow.
 	MaxWindow = 512
 	MinWindow = 4
 

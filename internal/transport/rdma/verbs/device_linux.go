@@ -81,7 +81,7 @@ func openDevice(name string) (*device, error) {
 	return d, nil
 }
 
-// pensando is a vendor whose driver says that atomic operations exclude the processor's, whatever the host's bus can do.
+// pensando is a vendor whose driver says that atomic operations exclude the processor's, whatever the bus can do.
 const pensando = 0x1dd8
 
 func findOpen(name string) *device {
