@@ -9,6 +9,7 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/mem/mapped"
 	"github.com/weftcomm/weft/internal/testing/sim"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // fakeHost is the GPUs of several processes, which make a copy only when the test
@@ -27,6 +28,8 @@ type fakeMemory struct {
 	// inUse is set while the memory belongs to an operation or is a chunk. Otherwise its own process's GPU
 	// must keep off.
 	inUse bool
+
+	mappability mappability
 }
 
 type fakeGPU struct {
@@ -34,6 +37,9 @@ type fakeGPU struct {
 	spare                      []*fakeMemory
 	chunks, imports, pagesOpen int // in use
 	retained                   []*fakeRetention
+	bounceBuffers              int
+	bounced                    bool
+	pinErr                     error // A window cannot be pinned.
 }
 
 func (g *fakeGPU) alloc(bytes []byte) *fakeMemory {
@@ -76,7 +82,10 @@ func (g *fakeGPU) FreeChunk(c mem.Chunk) {
 	m.inUse, g.spare, g.chunks = false, append(g.spare, m), g.chunks-1
 }
 
-func (*fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
+func (g *fakeGPU) Export(a *mem.Allocation) (mem.Export, error) {
+	if g.find(a.Address).mappability == unexportable {
+		return mem.Export{}, mem.ErrNeedsBounce
+	}
 	id := a.Address >> 32
 	return mem.Export{ID: uint64(id), Base: a.Address, Size: a.Size, Token: []byte{byte(id), byte(id >> 8)}}, nil
 }
@@ -126,12 +135,18 @@ func (g *fakeGPU) Import(token []byte) (*mem.Allocation, error) {
 	if id == 0 || id > len(g.memory) || g.memory[id-1].Device == g {
 		return nil, errors.New("an unknown token")
 	}
+	if g.memory[id-1].mappability == unimportable {
+		return nil, mem.ErrNeedsBounce
+	}
 	g.imports++
 	g.memory[id-1].mappings++
 	return &mem.Allocation{Device: g, Address: g.memory[id-1].Address, Size: g.memory[id-1].Size}, nil
 }
 
 func (g *fakeGPU) Pin(host []byte) (*mem.Allocation, error) {
+	if len(host) == wire.WindowSize {
+		return g.pinWindow(host)
+	}
 	for _, m := range g.pages {
 		if &m.bytes[0] == &host[0] {
 			g.imports++

@@ -15,6 +15,8 @@ import (
 // Its methods, and those of its transfers, are called under the same rules as its Link's. Nothing wakes a
 // sleeper when a copy ends, so the caller polls for as long as it is Busy.
 type GPUMover interface {
+	GPUWindows
+
 	// Begin returns the state for one operation's use of buf. It does not use the GPU yet.
 	Begin(buf mem.Buffer) GPUTransfer
 
@@ -40,6 +42,7 @@ type GPUMover interface {
 type GPUTransfer interface {
 	GPUSource
 	GPUSink
+	GPUSlots
 
 	// End returns when no GPU of this process uses the buffer, the buffer holds nothing that the peer has not
 	// confirmed, and no later contents of it can reach the peer's region. It is the last call.
@@ -56,7 +59,18 @@ type GPUSource interface {
 	// Offer returns the payload of an IPCOffer frame, which describes n of the bytes from offset up to limit.
 	// If n is 0, other frames must go first, or else the error says why the bytes must go in frames.
 	// The guard is the id of a put, or 0: the peer then writes nothing that it has read after End.
+	// After ErrOfferLater, it is worth calling again when a copy or another transfer's offer has ended.
 	Offer(offset, limit int, guard uint64) (list []byte, n int, err error)
+
+	// EndOffer follows the peer's answer to an Offer, and an Offer that has failed for good.
+	EndOffer()
+
+	// Prepare begins any copy that an Offer with these arguments would wait for. It reports whether there may be
+	// room to prepare a later transfer too.
+	Prepare(offset, limit int) (more bool)
+
+	// UseBounce has later Offers describe a copy in bounce buffers. It reports false if that changes nothing.
+	UseBounce() bool
 }
 
 // GPUSink is the receiving half of a GPUTransfer.
@@ -67,18 +81,30 @@ type GPUSink interface {
 	Filled(n int)
 
 	// Pull begins to copy what the peer's Offer describes to offset, and returns its size. That may be up to
-	// most. The guard is as in Offer. An error other than ErrOutsideShare says why the bytes must come in frames.
+	// most. The guard is as in Offer. An error other than ErrOutsideShare says why the bytes must come in frames,
+	// but a transfer may once fail with ErrWantBounce.
 	Pull(list []byte, offset, most int, guard uint64) (n int, err error)
 
 	// Confirm keeps the bytes of the last Pull. Erase, and End, clear them if they have not been confirmed.
 	Confirm()
 	Erase()
 
+	// Apply begins a on the buffer, which is one aligned word. It counts as a copy. If fetch is set, Fetched must
+	// follow once that is over, and returns the word's old value. A mover has one such operation at a time.
+	Apply(a mem.Atomic, fetch bool)
+	Fetched() uint64
+
 	// Await reports whether the copies so far are over. If not, GPUConn.CopiesOver follows with the owner.
 	// Wait returns when they are over. After either, Err says whether the buffer has all its bytes.
 	Await(owner any) (over bool)
 	Wait()
 	Err() error
+}
+
+// FileTaker is a Mapper that also passes the files with which CUDA shares a GPU's memory.
+type FileTaker interface {
+	// TakeFile is like Map, but returns the file itself, which the caller closes.
+	TakeFile() (int, error)
 }
 
 // GPUConn is a connection, as its GPUMover sees it.
@@ -110,6 +136,12 @@ type GPUConn interface {
 var (
 	// ErrOutsideShare is the error of a Pull whose list breaks the protocol.
 	ErrOutsideShare = errors.New("a span outside its share")
+
+	// ErrOfferLater is the error of an Offer that waits for bounce buffers.
+	ErrOfferLater = errors.New("the bytes are not in bounce buffers yet")
+
+	// ErrWantBounce is the error of a Pull that could succeed if the peer offered its bytes from bounce buffers.
+	ErrWantBounce = errors.New("the bytes must come from bounce buffers")
 
 	// ErrBothHost is the error of a Pull that no GPU has a part in.
 	ErrBothHost = errors.New("both buffers are in host memory")

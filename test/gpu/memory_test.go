@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"bytes"
-	"errors"
 	"strings"
 	"testing"
 
@@ -41,13 +40,13 @@ func TestGPUEndpointSaysWhichWayAndWhy(t *testing.T) {
 	}{
 		{"shm", "device", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "foreign-pinned", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
-		{"shm", "foreign", "device", rig.Large, false, staged("the peer"), staged("in this process")},
+		{"shm", "foreign", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "pinned", "managed", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "device", rig.Eager, false, weft.GPUStats{Small: 1}, weft.GPUStats{Small: 1}},
 		{"shm", "pinned", "pinned", rig.Large, false, weft.GPUStats{}, weft.GPUStats{}},
 		{"shm", "device", "plain", rig.Large, false, staged("plain slice"), weft.GPUStats{}},
 		{"shm", "managed", "device", rig.Large, false, staged("managed"), staged("")},
-		{"shm", "pooled", "device", rig.Large, false, staged("pool"), staged("")},
+		{"shm", "pooled", "device", rig.Large, false, weft.GPUStats{Direct: 1}, weft.GPUStats{Direct: 1}},
 		{"shm", "device", "device", rig.Large, true, staged("StageGPU"), staged("")},
 		{"tcp", "device", "device", rig.Large, false, staged("not share memory"), staged("not share memory")},
 	} {
@@ -79,9 +78,7 @@ func TestGPUBadInputNamesItsCause(t *testing.T) {
 		r.Is(second(r.Device.Alloc(9, 1)), nil, "the kinds are")
 		r.Is(second(cuda.Wrap(4096, 8)), nil, "does not know the address")
 		r.Is(second(cuda.Wrap(m.Pointer()+4000, 97)), nil, "ends after 96")
-		if gputest.Real() {
-			r.Is(second(cuda.Wrap(r.Foreign.Virtual(), 2*gputest.Granule+1)), nil, "not mapped")
-		}
+		r.Is(second(cuda.Wrap(r.Foreign.Virtual(), 2*gputest.Granule+1)), nil, "not mapped")
 		_, err = cuda.Open(99)
 		r.Is(err, nil, "no GPU 99")
 		r.Is(cuda.Copy(m.Slice(0, 3), m.Slice(8, 12)), nil, "4 bytes", "has 3")
@@ -90,12 +87,12 @@ func TestGPUBadInputNamesItsCause(t *testing.T) {
 		_, err = r.Device.LoadKernel(r.Ctx, gputest.SlowAdd, "other")
 		r.Is(err, nil, `"other"`)
 
-		_, err = node.Register(m.Buffer(), weft.CanAtomic)
-		r.Is(err, errors.ErrUnsupported, "host memory")
+		_, err = node.Register(m.Slice(4, 20), weft.CanAtomic)
+		r.Is(err, weft.ErrAccess, "aligned to 8 bytes")
 		region, err := node.Register(m.Buffer(), weft.CanWrite)
 		r.OK(err)
-		_, err = region.WaitUntil(r.Ctx, 0, weft.Condition{Is: weft.Equal})
-		r.Is(err, errors.ErrUnsupported, "host memory")
+		_, err = region.WaitUntil(r.Ctx, 4096, weft.Condition{Is: weft.Equal})
+		r.Is(err, weft.ErrAccess, "out of bounds")
 		if region.Bytes() != nil || m.Bytes() != nil {
 			r.Fatal("GPU memory is a slice")
 		}

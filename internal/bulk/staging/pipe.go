@@ -48,6 +48,7 @@ type Pipe struct {
 
 	uploads []busyChunk // These chunks are on their way to the GPU.
 	spent   []mem.Chunk // Readers have finished with these chunks.
+	fetched mem.Chunk   // An atomic operation leaves its old value here. Its Host is nil if none is to.
 	moves   []mem.Move  // This is scratch space for planning one call's copies.
 }
 
@@ -186,7 +187,7 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 			p.moves = append(p.moves, mem.Move{Dst: part.Address(), Src: src.Address() + uintptr(at), Len: part.Len()})
 			at += part.Len()
 			offset += part.Len()
-			within = within && part.OnDevice() && src.OnDevice()
+			within = within && part.OnDevice() && src.OnDevice() && !src.Allocation().OnOtherGPU
 		}
 	}
 	return offset - start, within, nil
