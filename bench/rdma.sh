@@ -130,7 +130,7 @@ on_port() {
 	esac
 }
 
-# cell COLUMN TOOL FLAGS... prints a tool's figure, or a dash. Only Weft's absence is a failure.
+# cell COLUMN TOOL FLAGS... prints a tool's figure, or a dash. Only a dash for Weft is a failure.
 cell() {
 	local column=$1 tool=$2 value=
 	shift 2

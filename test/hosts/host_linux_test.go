@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 )
@@ -33,6 +34,7 @@ func (h host) command(ctx context.Context, line string) *exec.Cmd {
 		args = append(strings.Fields(cmp.Or(os.Getenv("WEFT_TEST_SSH"), "ssh")), peerName, line)
 	}
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // An interrupt must not end a command that restores a port.
 	cmd.WaitDelay = 5 * time.Second
 	return cmd
 }
@@ -132,8 +134,8 @@ func (p port) unplug(t *testing.T) (plug func()) {
 // That returns how many were dropped. A card's packets bypass this filter.
 func (h host) drop(t *testing.T, match string) (stop func() int) {
 	t.Helper()
-	h.run(t, "nft 'table ip weft { chain in { type filter hook prerouting priority 0; udp dport 4791 %s counter drop; }; }'",
-		match)
+	const hook = "type filter hook prerouting priority 0"
+	h.run(t, "nft 'table ip weft { chain in { %s; udp dport 4791 %s counter drop; }; }'", hook, match)
 	dropped := -1
 	stop = func() int {
 		if dropped < 0 {

@@ -47,6 +47,7 @@ func TestMain(m *testing.M) {
 	var stop func()
 	interrupted, stop = signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Nor may the loss of its reader end the process.
 	m.Run()
 }
 
