@@ -11,6 +11,7 @@
 #   BIN           the folder of weft and hosts.test; by default the script builds them, into bin/
 #   SSH           the program that runs a command on PEER, with its flags; default ssh
 #   WEFT_DEVICES  the devices to use; default all. The other settings for verbs also reach both hosts.
+#   WEFT_RAILS    the most rails to check; default 8
 #   UCX_PREFIX    where UCX is installed; default: ucx_perftest on PATH
 #   SCALE         divides the benchmarks' iterations; default 1
 #   PORT          the first of 19 TCP ports; default 18600
@@ -41,7 +42,8 @@ weft=$(realpath "$BIN")/weft tests=$(realpath "$BIN")/hosts.test
 # on_peer COMMAND... runs a command on the peer, with this host's settings for RDMA.
 on_peer() {
 	local name settings=()
-	for name in WEFT_{TRANSPORTS,DEVICES,RAILS,RAIL_TIMEOUT,RELAXED_ORDERING,TRAFFIC_CLASS,SERVICE_LEVEL,PARTITION_KEY}; do
+	for name in WEFT_{TRANSPORTS,DEVICES,RAILS,RAIL_TIMEOUT,RELAXED_ORDERING} \
+		WEFT_{TRAFFIC_CLASS,SERVICE_LEVEL,PARTITION_KEY,HANDSHAKE_TIMEOUT}; do
 		[[ -z ${!name:-} ]] || settings+=("$name=${!name}")
 	done
 	"${ssh[@]}" "$peer" "$(printf '%q ' env "${settings[@]}" "$@")" </dev/null
@@ -65,7 +67,8 @@ show() {
 # run_tests runs the tests of test/hosts. After an interrupt they restore the ports, and the shell waits for that.
 run_tests() {
 	trap : INT TERM HUP
-	WEFT_TEST_PEER=$peer WEFT_TEST_SSH=${ssh[*]} WEFT_TEST_DISRUPTIVE=$disruptive "$tests" -test.v 2>&1
+	WEFT_RAILS=${WEFT_RAILS:-8} WEFT_TEST_PEER=$peer WEFT_TEST_SSH=${ssh[*]} WEFT_TEST_DISRUPTIVE=$disruptive \
+		"$tests" -test.v 2>&1
 }
 
 # tabulate turns the output of the tests into rows.

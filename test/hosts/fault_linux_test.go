@@ -104,15 +104,39 @@ func TestRoutedSubnets(t *testing.T) {
 
 const bypassesFilters = "a card's packets bypass the kernel's filters, so only a switch could drop them"
 
+// dropLargePackets gives the path to the second guest's first port a small MTU.
+func dropLargePackets(t *testing.T) (mend func() int) {
+	t.Helper()
+	return second.drop(t, "iifname d0 meta length > 1500")
+}
+
+// requireOnlySecondRail requires that the second rail does all the work, and that the first's reason names the MTU.
+func (p *pair) requireOnlySecondRail() {
+	p.Helper()
+	last := p.rails[len(p.rails)-1:]
+	if len(p.inUse(first)) != 1 || last[0][first].device != "rxe1" ||
+		!strings.Contains(p.state(first).Path.String(), "MTU") {
+		p.Fatalf("want rxe1 alone, and the MTU as the reason: %s", p.paths())
+	}
+	p.requireNative(last)
+}
+
 func TestPathThatDropsLargePackets(t *testing.T) {
 	needGuests(t, bypassesFilters+"; the check of traffic fails on such a path")
-	mend := second.drop(t, "iifname d0 meta length > 1500")
+	dropLargePackets(t)
+	dial(t, "verbs").requireOnlySecondRail()
+}
+
+func TestPathThatBeginsToDropLargePackets(t *testing.T) {
+	needGuests(t, bypassesFilters)
+	t.Setenv("WEFT_RAIL_TIMEOUT", "2s")
 	p := connect(t, "verbs")
-	p.during(func() { p.awaitRails(p.rails[1:]) })
-	if path := p.state(first).Path.String(); !strings.Contains(path, "MTU") {
-		t.Fatalf("the reason does not name the MTU: %s", path)
-	}
-	p.requireNative(p.rails[1:])
+	var mend func() int
+	p.during(func() {
+		mend = dropLargePackets(t)
+		p.awaitRails(p.rails[1:])
+	})
+	p.requireOnlySecondRail()
 
 	// The rail is not taken up while the fault lasts, though small packets cross it.
 	for packets := p.rails[0][first].packetsSent(t); p.rails[0][first].packetsSent(t) < packets+10; {

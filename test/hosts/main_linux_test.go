@@ -27,7 +27,7 @@ var interrupted context.Context
 // sharedSettings are the variables that the second host gets from the first. Neither uses any other setting.
 var sharedSettings = []string{
 	"WEFT_TRANSPORTS", "WEFT_DEVICES", "WEFT_RAILS", "WEFT_RAIL_TIMEOUT", "WEFT_RELAXED_ORDERING",
-	"WEFT_TRAFFIC_CLASS", "WEFT_SERVICE_LEVEL", "WEFT_PARTITION_KEY",
+	"WEFT_TRAFFIC_CLASS", "WEFT_SERVICE_LEVEL", "WEFT_PARTITION_KEY", "WEFT_HANDSHAKE_TIMEOUT",
 }
 
 // peerArgument begins the command line of the second host's process. Its settings follow.

@@ -27,7 +27,7 @@ type pair struct {
 	ctx  context.Context
 	side *side
 
-	// rails has the two ends, by host, of each rail that was in use at first.
+	// rails has the two ends, by host, of each rail that was in use at first, in the order of the first host's names.
 	rails [][2]port
 
 	close func()
@@ -61,8 +61,18 @@ func needGuests(t *testing.T, why string) {
 	needLeaveToDisrupt(t)
 }
 
-// connect returns a pair that is on verbs, and may use the transports in that list. In the guests it has both rails.
+// connect is dial for a pair that, in the guests, must have both rails.
 func connect(t *testing.T, transports string) *pair {
+	t.Helper()
+	p := dial(t, transports)
+	if inGuests && len(p.rails) != 2 {
+		t.Fatalf("a rail is missing: %s", p.paths())
+	}
+	return p
+}
+
+// dial returns a pair that is on verbs, and may use the transports in that list.
+func dial(t *testing.T, transports string) *pair {
 	t.Helper()
 	needPeer(t)
 	t.Setenv("WEFT_TRANSPORTS", transports)
@@ -80,12 +90,13 @@ func connect(t *testing.T, transports string) *pair {
 	p.ok(p.side.begin(ctx, ep))
 
 	mine, theirs := p.inUse(first), p.inUse(second)
-	if len(mine) == 0 || len(mine) != len(theirs) || inGuests && os.Getenv("WEFT_DEVICES") == "" && len(mine) != 2 {
-		t.Fatalf("a rail is missing: %s", p.paths())
+	if len(mine) == 0 || len(mine) != len(theirs) {
+		t.Fatalf("the hosts have no rails in common: %s", p.paths())
 	}
 	for i := range mine {
 		p.rails = append(p.rails, [2]port{mine[i], theirs[i]})
 	}
+	slices.SortFunc(p.rails, func(a, b [2]port) int { return byName(a[first], b[first]) })
 	return p
 }
 
@@ -159,12 +170,24 @@ func (p *pair) inUse(h host) (ports []port) {
 	return ports
 }
 
+func byName(a, b port) int { return strings.Compare(a.folder(), b.folder()) }
+
+func (p *pair) usesExactly(h host, rails [][2]port) bool {
+	p.Helper()
+	ports := p.inUse(h)
+	for _, rail := range rails {
+		if !slices.ContainsFunc(ports, func(q port) bool { return byName(q, rail[h]) == 0 }) {
+			return false
+		}
+	}
+	return len(ports) == len(rails)
+}
+
 // awaitRails waits until both hosts use exactly these rails.
 func (p *pair) awaitRails(rails [][2]port) {
 	p.Helper()
-	samePort := func(got port, rail [2]port) bool { return got.folder() == rail[got.host].folder() }
 	for _, h := range bothHosts {
-		for !slices.EqualFunc(p.inUse(h), rails, samePort) {
+		for !p.usesExactly(h, rails) {
 			if p.ctx.Err() != nil {
 				p.Fatalf("%v never had just the rails %v: %v", h, rails, p.side.ep.Path())
 			}
