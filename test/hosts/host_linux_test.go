@@ -79,7 +79,9 @@ func parsePort(name string) (p port, ok bool) {
 	return port{device: parts[0], number: parts[1], gid: parts[2], address: address}, true
 }
 
-func (p port) String() string { return fmt.Sprintf("%s:%s:%s of %v", p.device, p.number, p.gid, p.host) }
+func (p port) String() string {
+	return fmt.Sprintf("%s:%s:%s of %v", p.device, p.number, p.gid, p.host)
+}
 
 func (p port) folder() string { return "/sys/class/infiniband/" + p.device + "/ports/" + p.number }
 

@@ -88,7 +88,7 @@ func runPeer() error {
 	if err != nil {
 		return err
 	}
-	defer s.node.Close()
+	defer func() { _ = s.node.Close() }() // The endpoint's state is the outcome.
 	l, err := s.node.Listen(":0")
 	if err != nil {
 		return err
