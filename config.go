@@ -85,12 +85,12 @@ type Config struct {
 	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
 	Devices []string
 
-	// Rails is the most devices that an endpoint over verbs uses at once.
-	// WEFT_RAILS; default 2.
+	// Rails is the most devices that an endpoint over verbs uses at once. It takes the fastest,
+	// and of those the nearest to the process's GPU or NUMA node. WEFT_RAILS; default 2.
 	Rails int
 
 	// RailTimeout is about how long a packet may be overdue before the endpoint
-	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 2s.
+	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 7s.
 	RailTimeout time.Duration
 
 	// TrafficClass is that of the packets that this node sends over verbs, such as new(41). On RoCE v2
@@ -162,7 +162,7 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
 		setting(&c.Stripes, "Stripes", "WEFT_STRIPES", count, 0, 1, stripe.MaxStripes),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
-		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 2*time.Second, time.Millisecond, time.Hour),
+		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 7*time.Second, time.Millisecond, time.Hour),
 		duration(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", 0, 100*time.Millisecond, maxTimeout),
 		optional(&c.TrafficClass, "TrafficClass", "WEFT_TRAFFIC_CLASS", 255),
 		optional(&c.ServiceLevel, "ServiceLevel", "WEFT_SERVICE_LEVEL", 15),
@@ -198,7 +198,7 @@ func (c *Config) resolvePartitionKey() error {
 		return nil
 	}
 	const membership = 0x8000
-	key, err := parseField(text)
+	key, err := verbs.ParseField(text)
 	if err != nil || key&^membership == 0 {
 		return fmt.Errorf("%s is %q, and must be from 0x0001 to 0x7fff, or that plus 0x8000", source, text)
 	}
@@ -216,23 +216,12 @@ func optional(v **int, field, variable string, most int) error {
 	if text == "" {
 		return nil
 	}
-	n, err := parseField(text)
+	n, err := verbs.ParseField(text)
 	if err != nil || n > most {
 		return fmt.Errorf("%s is %q, and must be from 0 to %d", source, text, most)
 	}
 	*v = &n
 	return nil
-}
-
-// parseField parses a field of a packet's header, in decimal, or in hexadecimal after 0x.
-func parseField(text string) (int, error) {
-	digits, isHex := strings.CutPrefix(strings.ToLower(text), "0x")
-	base := 10
-	if isHex {
-		base = 16
-	}
-	n, err := strconv.ParseUint(digits, base, 16)
-	return int(n), err
 }
 
 func splitList(s string) []string {

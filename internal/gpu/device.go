@@ -17,6 +17,7 @@ type Device struct {
 	Name    string
 	Ordinal int
 
+	address string // This is the PCI address.
 	context libcuda.Context
 	gather  libcuda.Kernel
 	guarded libcuda.Kernel
@@ -104,7 +105,8 @@ func Open(ordinal int) (*Device, error) {
 		opened.devices = map[int]*Device{}
 	}
 	opened.devices[ordinal] = d
-	topology.NoteGPU(libcuda.PCIAddress(handle))
+	d.address = libcuda.PCIAddress(handle)
+	topology.NoteGPU(d.address)
 	return d, nil
 }
 

@@ -48,6 +48,9 @@ func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
 	return fd, err
 }
 
+// PCIAddress says where the GPU is on the bus.
+func (d *Device) PCIAddress() string { return d.address }
+
 // Ordered implements mrcache.GPU.
 func (d *Device) Ordered() bool { return d.rdma.Ordered }
 

@@ -27,6 +27,9 @@ func (p *Process) Order(cards []string, width int) []Card {
 	}
 	slices.SortStableFunc(order, func(a, b Card) int { return int(a.Distance - b.Distance) })
 	turn := p.turn(rank, gpus)
+	if rank < 0 && !slices.ContainsFunc(cards, func(name string) bool { return p.Device(name).Address != "" }) {
+		turn = 0 // Software devices have no bandwidth of their own, so a guess at a rank gains nothing.
+	}
 	for rest := order; len(rest) > 0; {
 		ties := 1
 		for ties < len(rest) && rest[ties].Distance == rest[0].Distance {

@@ -72,6 +72,19 @@ func (p *Process) NoteGPU(address string) {
 	}
 }
 
+// HasGPU reports whether the process has opened a GPU.
+func (p *Process) HasGPU() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.opened) > 0
+}
+
+// IsPlaced reports whether the process has a local rank or a GPU, by which it differs from its neighbours.
+func (p *Process) IsPlaced() bool {
+	rank := p.localRank()
+	return rank >= 0 || len(p.gpus(rank)) > 0
+}
+
 // Root returns the host's files.
 func (p *Process) Root() sysfs.Root { return p.root }
 

@@ -16,6 +16,8 @@ type Host struct {
 	fstest.MapFS
 	GPUs  []string // These are PCI addresses.
 	Cards []string // These are links in sysfs.
+
+	cardDirs []string
 }
 
 // New returns a host that has some PCIe switches, half of them on each node. Under each are that many GPUs and cards.
@@ -57,11 +59,20 @@ func (h *Host) addCard(dir string) {
 	name := fmt.Sprint("mlx5_", len(h.Cards))
 	h.link("sys/class/infiniband/"+name, dir+"/infiniband/"+name)
 	h.link(dir+"/infiniband/"+name+"/device", dir)
+	h.cardDirs = append(h.cardDirs, dir+"/infiniband/"+name)
 	h.Cards = append(h.Cards, "/sys/class/infiniband/"+name)
 }
 
 // Set writes a file of one or more lines. Its path must not lead through a link.
 func (h *Host) Set(name, text string) { h.MapFS[name] = &fstest.MapFile{Data: []byte(text + "\n")} }
+
+// SetOnCard writes a file under a card's folder in sysfs.
+func (h *Host) SetOnCard(card int, name, text string) { h.Set(path.Join(h.cardDirs[card], name), text) }
+
+// SetDriver gives a card a kernel driver.
+func (h *Host) SetDriver(card int, driver string) {
+	h.link(path.Join(h.cardDirs[card], "../../driver"), "sys/bus/pci/drivers/"+driver)
+}
 
 func (h *Host) link(name, target string) {
 	toRoot := strings.Repeat("../", strings.Count(name, "/"))

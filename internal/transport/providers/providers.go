@@ -4,8 +4,10 @@
 package providers
 
 import (
+	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/internal/topology"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/rdma/ofi"
 	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
@@ -28,8 +30,7 @@ type Config struct {
 // List returns every transport, best first. The handshake takes the first that works on both sides.
 // It is a variable so that tests can add a transport or wrap one.
 var List = func(cfg Config) []transport.Provider {
-	return []transport.Provider{
-		shm.Provider(),
+	rdma := []transport.Provider{
 		verbs.Provider(verbs.Config{
 			Devices:       cfg.Devices,
 			Rails:         cfg.Rails,
@@ -41,6 +42,9 @@ var List = func(cfg Config) []transport.Provider {
 			DeviceAtomics: cfg.DeviceAtomics,
 		}),
 		ofi.Provider(cfg.RailTimeout),
-		tcp.Provider(),
 	}
+	if topology.Self.HasFabric() {
+		slices.Reverse(rdma) // Any verbs device of such a host is for storage or management.
+	}
+	return slices.Concat([]transport.Provider{shm.Provider()}, rdma, []transport.Provider{tcp.Provider()})
 }

@@ -84,6 +84,7 @@ type card struct {
 	address string // Its PCI address, or empty for a software device.
 	driver  string
 	iWARP   bool
+	manages bool   // It only manages the host's NVSwitches.
 	file    string // The name of its device file, such as uverbs0, or empty if the kernel offers none.
 	hasFile bool   // The file exists in /dev/infiniband.
 	ports   []port
@@ -97,6 +98,9 @@ type port struct {
 	state, physical string // The logical and physical states, such as "ACTIVE" and "LinkUp".
 	layer, rate     string
 	gids            []gid
+	keys            []uint16 // The table of partition keys, on InfiniBand.
+	class           uint8    // The traffic class that is set for the port, if hasClass.
+	hasClass        bool
 }
 
 func (p port) active() bool   { return p.state == "ACTIVE" }
@@ -187,7 +191,8 @@ func (h *host) cardsInUse() (all []card) {
 				})
 			})
 		}
-		if len(c.ports) > 0 && (c.overVerbs() && h.permits("verbs") || c.needsFabric() && h.permits("ofi")) {
+		passedOver := len(named) == 0 && (c.manages || c.needsFabric())
+		if len(c.ports) > 0 && (c.overVerbs() && !passedOver && h.permits("verbs") || c.needsFabric() && h.permits("ofi")) {
 			all = append(all, c)
 		}
 	}

@@ -9,7 +9,7 @@ import (
 
 // judgePorts lists the findings by check, so that ports can be compared at a glance.
 func (h *host) judgePorts() []Finding {
-	var states, gids, mtus []Finding
+	var states, gids, mtus, marks []Finding
 	cards := h.cardsInUse()
 	// A port that is down or has no GID is only a warning if another port works, unless WEFT_DEVICES is set.
 	down := Failure
@@ -28,10 +28,11 @@ func (h *host) judgePorts() []Finding {
 			if p.active() && c.overVerbs() {
 				gids = append(gids, judgeGIDs(name, p, empty))
 				mtus = append(mtus, judgeMTU(name, p, h.verbs[c.name].mtus[p.number]))
+				marks = append(marks, h.judgeMarks(name, p))
 			}
 		}
 	}
-	return slices.Concat(states, gids, mtus)
+	return slices.Concat(states, gids, mtus, marks)
 }
 
 func judgeState(name string, p port, down Status) Finding {

@@ -31,6 +31,9 @@ func (h *host) judgeDevices() (all []Finding) {
 	var names []string
 	for _, card := range h.cards {
 		names = append(names, card.name)
+		if card.manages {
+			all = append(all, check{c.id, card.name}.saw(OK, "it only manages the NVSwitches, and is passed over"))
+		}
 		if card.iWARP {
 			all = append(all, check{c.id, card.name}.saw(Note, "it speaks iWARP, which the verbs path does not").
 				cure("Switch the card to RoCE, if it has that."))

@@ -41,7 +41,8 @@ func TestHealthyHosts(t *testing.T) {
 			"ok port-state mlx5_0:1|InfiniBand, 200 Gb/sec", "ok gids mlx5_0:1|fe80::2:c903:0:1",
 			"ok gids mlx5_1:1: RoCE v2: 192.0.2.1 on eth1 (index 3) Cure", "ok mtu mlx5_1:1", "ok pcie-link mlx5_0",
 			"ok cpu-distance", "ok libcuda|1 GPU: H100", "ok gpudirect",
-			"note gpu-distance GPU 0|switch with mlx5_0|WEFT_DEVICES=mlx5_0 for", "ok iommu", "ok acs"),
+			"ok traffic-class mlx5_1:1: 106 (DSCP 26), the default; service level 0",
+			"ok gpu-distance GPU 0|switch with mlx5_0 Cure", "ok iommu", "ok acs"),
 		"no card, no GPU, a small limit": when(func(m *machine) {
 			m.remove("sys/")
 			m.limits("65536 65536", "4095")
@@ -174,6 +175,21 @@ func TestRDMA(t *testing.T) {
 			m.set("sys/class/net/eth1/mtu", "1500")
 			m.probed = func(h *host) { h.verbs["mlx5_1"].mtus[1], h.verbs["mlx5_0"].mtus[1] = mtu{1024, 4096}, mtu{2048, 4096} }
 		}, "note mtu mlx5_1:1|1024 of a possible 4096|eth1 to 4200", "note mtu mlx5_0:1|subnet manager"),
+		"the port's class": when(func(m *machine) {
+			m.set(roceDir+"/infiniband/mlx5_1/tc/1/traffic_class", "Global tclass=41")
+			m.set(ibPort+"pkeys/0", "0x7fff")
+			m.set(ibPort+"pkeys/1", "0x8001")
+		}, "ok traffic-class mlx5_1:1: 41 (DSCP 10), the port's", "ok traffic-class mlx5_0:1|partition key 0x8001"),
+		"marks from variables": when(func(m *machine) {
+			m.env("WEFT_TRAFFIC_CLASS=0", "WEFT_SERVICE_LEVEL=3", "WEFT_PARTITION_KEY=0x2")
+			m.set(ibPort+"pkeys/0", "0xffff")
+		}, "ok traffic-class mlx5_1:1: 0 (DSCP 0)|level 3", "warning traffic-class mlx5_0:1|not in the partition 0x0002"),
+		"a limited member": when(func(m *machine) { m.set(ibPort+"pkeys/0", "0x7fff") },
+			"warning traffic-class mlx5_0:1|limited member"),
+		"a management port": when(func(m *machine) {
+			m.set(ibDir+"/vpd", "MN=MLNX:SMDL=SW_MNG")
+			m.set(gpuDir+"/numa_node", "1")
+		}, "ok rdma-devices mlx5_0|passed over", "ok gpu-distance|with mlx5_1"),
 		"packets that do not fit": when(func(m *machine) { m.set("sys/class/net/eth1/mtu", "4096") },
 			"warning mtu mlx5_1:1|does not fit"),
 		"a narrow slot": when(func(m *machine) { m.set(ibDir+"/current_link_width", "4") },

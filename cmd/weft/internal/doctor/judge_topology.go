@@ -65,27 +65,22 @@ func (h *host) judgeDistance(gpu string, routes []route) Finding {
 		}
 	}
 	names := strings.Join(near, ",")
-	f := c.saw(OK, "on one PCIe switch with %s", names)
 	switch {
 	case best.sharesSwitch():
-	case best.distance > topology.SameNode:
+		return c.saw(OK, "on one PCIe switch with %s", names)
+	case best.distance.CrossesSockets():
 		return c.saw(Warning, "it is on NUMA node %d and the nearest card, %s, on node %d, at distance %d; "+
-			"GPUDirect between sockets is slow or fails",
+			"GPUDirect between sockets is slow or fails, so its bytes are staged",
 			best.gpu.Node, best.name, best.card.Node, best.distance-topology.SameNode).
-			cure("Use a GPU on node %d, or a card on node %d. Failing that, compare with WEFT_STAGE_GPU=1.",
-				best.card.Node, best.gpu.Node)
+			cure("Use a GPU on node %d, or a card on node %d.", best.card.Node, best.gpu.Node)
+	case best.distance > topology.SameNode:
+		return c.saw(OK, "on one socket with %s, through the processor", names)
 	case best.located():
-		f = c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.Node, names)
+		return c.saw(OK, "on NUMA node %d with %s, through the processor", best.gpu.Node, names)
 	case len(h.distances) <= 1 && !h.virtual:
-		f = c.saw(OK, "on the only NUMA node with %s, through the processor", names)
-	default:
-		return c.saw(Unknown, "the firmware or the hypervisor does not say where it and the cards are")
+		return c.saw(OK, "on the only NUMA node with %s, through the processor", names)
 	}
-	if len(near) < len(routes) {
-		f.Status, f.Seen = Note, f.Seen+"; Weft may pick a farther card"
-		return f.cure("Set WEFT_DEVICES=%s for a process that uses this GPU.", names)
-	}
-	return f
+	return c.saw(Unknown, "the firmware or the hypervisor does not say where it and the cards are")
 }
 
 func (h *host) judgeIOMMU(routes []route) Finding {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/weftcomm/weft/internal/topology"
+	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
 const (
@@ -27,9 +28,12 @@ func (f files) cards() (all []card) {
 		c := card{name: name, file: fileOf[name], iWARP: word(f.Text(dir, "node_type")) == "RNIC"}
 		_, c.driver = path.Split(f.Link(dir, "device/driver"))
 		c.hasFile = c.file != "" && f.Has("dev/infiniband", c.file)
+		c.manages = verbs.ManagesSwitch(f.Root, name)
 		c.address = topology.ReadDevice(f.Root, dir).Address
 		for _, number := range f.Numbers("", dir, "ports") {
-			c.ports = append(c.ports, f.port(number, path.Join(dir, "ports", strconv.Itoa(number))))
+			p := f.port(number, path.Join(dir, "ports", strconv.Itoa(number)))
+			p.class, p.hasClass = verbs.PortTrafficClass(f.Root, name, number)
+			c.ports = append(c.ports, p)
 		}
 		all = append(all, c)
 	}
@@ -46,6 +50,11 @@ func (f files) port(number int, dir string) port {
 	p := port{
 		number: number, state: word(f.Text(dir, "state")), physical: word(f.Text(dir, "phys_state")),
 		layer: f.Text(dir, "link_layer"), rate: f.Text(dir, "rate"),
+	}
+	for _, index := range f.Numbers("", dir, "pkeys") {
+		if key, err := verbs.ParseField(f.Text(dir, "pkeys", strconv.Itoa(index))); err == nil {
+			p.keys = append(p.keys, uint16(key))
+		}
 	}
 	for _, index := range f.Numbers("", dir, "gids") {
 		if index > maxGIDIndex {

@@ -55,6 +55,17 @@ func (d Device) allows(name string, port, gidIndex int) bool {
 	return d.Name == name && (d.Port < 0 || d.Port == port) && (d.GIDIndex < 0 || d.GIDIndex == gidIndex)
 }
 
+// ParseField parses a field of a packet's header, in decimal, or in hexadecimal after 0x.
+func ParseField(text string) (int, error) {
+	digits, isHex := strings.CutPrefix(strings.ToLower(text), "0x")
+	base := 10
+	if isHex {
+		base = 16
+	}
+	n, err := strconv.ParseUint(digits, base, 16)
+	return int(n), err
+}
+
 // retries is a queue pair's retry count. It is one short of the maximum, which soft-RoCE takes to mean for ever.
 const retries = 6
 

@@ -6,23 +6,27 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
+	"github.com/weftcomm/weft/internal/topology"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// token is a set-up message. The listener offers its addresses. The dialler picks pairs, and gives its end of
-// each. The listener gives its ends. The dialler sends a test packet over each rail, and says which arrived.
+// token is a set-up message. The listener offers its addresses. Then in each round the dialler picks pairs and
+// gives its end of each, the listener gives its ends, and the dialler sends test packets over each rail. Its next
+// token says which rails work, and begins another round if it has further pairs.
 type token struct {
 	Addresses []address `json:"addresses,omitempty"`
 	Rails     int       `json:"rails,omitempty"`
-	Ends      []end     `json:"ends,omitempty"`
+	Ends      []end     `json:"ends,omitempty"` // These are the sender's ends in the round under way.
+	Next      []end     `json:"next,omitempty"` // These are the dialler's ends in a new round.
 }
 
 // end is one side of a rail, or why it has none.
@@ -43,9 +47,9 @@ type attempt struct {
 	rail *qpRail // It is nil once the attempt has failed.
 	err  error
 
-	test       []byte // This is the test packet.
-	testKey    packet.Key
-	peerWindow int // See end.Window.
+	theirs  end
+	test    []byte // This is a test packet of the full size.
+	testKey packet.Key
 }
 
 func (a *attempt) fail(err error) {
@@ -73,14 +77,16 @@ type setup struct {
 	link     *packet.Link
 	mine     []address
 	attempts []*attempt
+	round    []*attempt // These are the attempts of the round under way.
 }
 
 func (n *node) connect(s transport.Setup) (_ transport.Link, err error) {
 	x := &setup{node: n, ctx: s.Context, tokens: s.Tokens}
-	x.mine, err = addresses(n.Config, s.Local())
+	all, err := n.addresses()
 	if err != nil {
 		return nil, err
 	}
+	x.mine = offered(place(all, topology.Self, n.Rails, s.Local()))
 	x.link, err = n.port.New(s)
 	if err != nil {
 		return nil, err
@@ -92,13 +98,15 @@ func (n *node) connect(s transport.Setup) (_ transport.Link, err error) {
 	}
 	var reasons failures
 	var rails []*qpRail
+	var distances []topology.Distance
 	for _, a := range x.attempts {
 		a.fail(err)
 		if a.rail == nil {
 			x.link.PassOver(a.Address.String(), a.err)
 			reasons = append(reasons, fmt.Errorf("%v: %w", a.Address, a.err))
 		} else {
-			x.link.LimitWindow(cmp.Or(a.peerWindow, packet.MaxWindow))
+			x.link.LimitWindow(cmp.Or(a.theirs.Window, packet.MaxWindow))
+			distances = append(distances, gpuDistance(a.Address, a.theirs.Address))
 			rails, err = append(rails, a.rail), x.link.Add(a.rail)
 		}
 	}
@@ -111,6 +119,7 @@ func (n *node) connect(s transport.Setup) (_ transport.Link, err error) {
 	}
 	m := newMover(n.Config, rails)
 	x.link.Mover, x.link.OnClose = m, m.keepDevices()
+	m.markSpares(distances)
 	return x.link, nil
 }
 
@@ -119,45 +128,128 @@ func (x *setup) dial() error {
 	if err != nil {
 		return err
 	}
-	theirs := offer.Addresses[:min(len(offer.Addresses), maxAddresses)]
-	for _, p := range choose(x.mine, theirs, min(x.Rails, offer.Rails)) {
+	c := &chooser{mine: x.mine, most: min(x.Rails, offer.Rails), spread: topology.Self.IsPlaced()}
+	c.theirs = offer.Addresses[:min(len(offer.Addresses), maxAddresses)]
+	c.suspect = x.history.suspects(c.mine, c.theirs, sys.Now())
+	pairs := c.next(false)
+	if len(pairs) == 0 {
+		return c.whyNone()
+	}
+	wait, deadline := x.allotTime()
+	for len(pairs) > 0 {
+		if err := x.tryPairs(pairs, wait); err != nil {
+			return err
+		}
+		x.record(c, pairs)
+		left := deadline - sys.Now()
+		c.over = c.over || left < wait
+		pairs = c.next(left < 2*wait)
+	}
+	x.reportSuspects(c)
+	return x.sendToken(token{Ends: endsOf(x.round)})
+}
+
+// These bound the wait for a route that may not exist.
+const (
+	minTestWait = 500 * time.Millisecond
+	maxTestWait = 2 * time.Second
+)
+
+// allotTime returns how long a round waits for its test packets, and when the last must be over. That leaves half of
+// the handshake's time to the next transport.
+func (x *setup) allotTime() (wait, deadline time.Duration) {
+	total := (maxRounds + 1) * maxTestWait
+	if at, ok := x.ctx.Deadline(); ok {
+		total = min(total, time.Until(at)/2)
+	}
+	wait = total * 9 / 10 / maxRounds // The rest is for making queue pairs.
+	return min(max(wait, minTestWait), maxTestWait, x.Timeout), sys.Now() + total
+}
+
+// tryPairs is the dialler's part of a round.
+func (x *setup) tryPairs(pairs []pair, wait time.Duration) error {
+	t := token{Ends: endsOf(x.round)}
+	x.round = nil
+	for _, p := range pairs {
 		x.begin(x.mine[p.mine]).Peer = p.theirs
 	}
-	if len(x.attempts) == 0 {
-		return fmt.Errorf("no address of this side's can reach one of the peer's: this side's best is %v", x.mine[0])
-	}
-	if err := x.sendEnds(); err != nil {
+	t.Next = endsOf(x.round)
+	if err := x.sendToken(t); err != nil {
 		return err
 	}
-	if err := x.receiveEnds(x.connectQP); err != nil {
+	if _, err := x.receiveEnds(x.connectQP); err != nil {
 		return err
 	}
-	if err := x.testRails(); err != nil {
-		return err
-	}
-	return x.sendEnds()
+	return x.testRails(wait)
 }
+
+// record tells the chooser and the node's history how a round's pairs have fared.
+func (x *setup) record(c *chooser, pairs []pair) {
+	for i, p := range pairs {
+		switch a := x.round[i]; {
+		case a.rail != nil:
+			c.working = append(c.working, p)
+			x.history.forgive(c.mine[p.mine], c.theirs[p.theirs])
+		case a.Shortage:
+			c.over = true // Another pair would need as much.
+		default:
+			c.failed = append(c.failed, p)
+			x.history.add(c.mine[p.mine], c.theirs[p.theirs], a.err, sys.Now())
+		}
+	}
+}
+
+// reportSuspects gives the reason for each port that has not been tried, since it has failed lately.
+func (x *setup) reportSuspects(c *chooser) {
+	var reported []address
+	for _, a := range x.attempts {
+		reported = append(reported, a.Address)
+	}
+	for _, p := range c.untried() {
+		if at := c.mine[p.mine]; c.suspect[p] != nil && !slices.ContainsFunc(reported, at.sharesPort) {
+			reported = append(reported, at)
+			x.link.PassOver(at.String(), fmt.Errorf("in a recent handshake, %w", c.suspect[p]))
+		}
+	}
+}
+
+var errNotOffered = errors.New("the peer chose rails that were not offered")
 
 func (x *setup) accept() error {
 	if err := x.sendToken(token{Addresses: x.mine, Rails: x.Rails}); err != nil {
 		return err
 	}
-	choice, err := x.receiveToken()
-	if err != nil {
-		return err
+	for round := 0; ; round++ {
+		next, err := x.receiveEnds(func(*attempt, end) {})
+		if err != nil || len(next) == 0 && round > 0 {
+			return err
+		}
+		rails := len(next)
+		for _, a := range x.attempts {
+			rails += count(a.rail != nil)
+		}
+		if len(next) == 0 || rails > x.Rails || round == maxRounds {
+			return errNotOffered
+		}
+		if err := x.acceptPairs(next); err != nil {
+			return err
+		}
 	}
-	for _, theirs := range choice.Ends {
-		if len(choice.Ends) > x.Rails || theirs.Peer < 0 || theirs.Peer >= len(x.mine) {
-			return errors.New("the peer chose rails that were not offered")
+}
+
+// acceptPairs is the listener's part of a round.
+func (x *setup) acceptPairs(ends []end) error {
+	x.round = nil
+	for _, theirs := range ends {
+		if theirs.Peer < 0 || theirs.Peer >= len(x.mine) {
+			return errNotOffered
 		}
 		if a := x.begin(x.mine[theirs.Peer]); a.adoptFailure(theirs) {
+			a.rail.expectsTest = true
 			x.connectQP(a, theirs)
 		}
 	}
-	if err := x.sendEnds(); err != nil {
-		return err
-	}
-	return x.receiveEnds(func(*attempt, end) {})
+	return x.sendToken(token{Ends: endsOf(x.round)})
 }
 
 // begin creates a rail at one of this side's addresses.
@@ -167,10 +259,10 @@ func (x *setup) begin(at address) *attempt {
 	a.rail, err = x.newRail(at, &x.link.Waker)
 	if err == nil {
 		a.end = a.rail.end()
-		a.test, a.testKey, err = x.link.TestPacket(a.rail, false)
+		a.test, a.testKey, err = x.link.TestPacket(a.rail, true)
 	}
 	a.fail(err)
-	x.attempts = append(x.attempts, a)
+	x.attempts, x.round = append(x.attempts, a), append(x.round, a)
 	return a
 }
 
@@ -187,7 +279,7 @@ func (a *attempt) adoptFailure(theirs end) bool {
 }
 
 func (x *setup) connectQP(a *attempt, theirs end) {
-	a.peerWindow = theirs.Window
+	a.theirs = theirs
 	a.fail(a.rail.connect(theirs))
 }
 
@@ -197,6 +289,9 @@ func (r *qpRail) connect(theirs end) error {
 	partition, err := from.indexFor(to.partitions)
 	if err != nil {
 		return err
+	}
+	if from.Kind == infiniBand && !from.sharesSubnet(to) {
+		to.ByGID, to.LID = true, to.routerLID()
 	}
 	r.route = ibverbs.Route{
 		Path: ibverbs.Path{
@@ -210,32 +305,25 @@ func (r *qpRail) connect(theirs end) error {
 	return r.qp.Connect(r.route)
 }
 
-// maxTestWait bounds the wait for a route that may not exist.
-const maxTestWait = 2 * time.Second
-
-// testRails sends a test packet over each rail, and keeps those on which the peer's device acknowledges it.
-// It fails only with the context's error.
-func (x *setup) testRails() error {
-	for _, a := range x.attempts {
+// testRails sends two test packets over each rail of the round, and keeps the rails on which the peer's device
+// acknowledges both. The first has one byte, which tells a missing route from one that drops large packets. It
+// fails only with the context's error.
+func (x *setup) testRails(wait time.Duration) error {
+	for _, a := range x.round {
 		if a.rail != nil {
-			a.rail.Send(a.test, a.testKey, false)
+			a.rail.Send(a.test[:1], a.testKey, false)
+			a.rail.Send(a.test, a.testKey, true)
 			a.rail.Flush()
 		}
 	}
-	deadline := sys.Now() + min(x.Timeout, maxTestWait)
-	for _, a := range x.attempts {
-		for a.rail != nil && a.rail.completed == 0 {
+	deadline := sys.Now() + wait
+	for _, a := range x.round {
+		for a.isUnderTest() {
 			if err := x.ctx.Err(); err != nil {
 				return err
 			}
-			late := sys.Now() > deadline
-			a.rail.discard()
-			err := a.rail.Fault()
-			if err == nil && a.rail.completed == 0 && late {
-				err = errors.New("a packet to the peer's device got no answer: there may be no route between the two addresses")
-			}
-			a.fail(err)
-			if a.rail != nil && a.rail.completed == 0 {
+			a.checkTest(sys.Now() > deadline)
+			if a.isUnderTest() {
 				time.Sleep(50 * time.Microsecond)
 			}
 		}
@@ -243,26 +331,48 @@ func (x *setup) testRails() error {
 	return nil
 }
 
-func (x *setup) sendEnds() error {
-	var t token
-	for _, a := range x.attempts {
-		t.Ends = append(t.Ends, a.end)
+func (a *attempt) isUnderTest() bool { return a.rail != nil && a.rail.completed < a.rail.posted }
+
+var (
+	errNoAnswer = errors.New(
+		"a packet to the peer's device got no answer: there may be no route between the two addresses")
+	errNoLargeAnswer = errors.New("a small packet reached the peer's device, and a large one got no answer: " +
+		"the path drops large packets because its MTU is below the port's")
+)
+
+// checkTest takes in the rail's completions. late says that the time for them is up.
+func (a *attempt) checkTest(late bool) {
+	a.rail.discard()
+	a.fail(a.rail.Fault())
+	switch {
+	case !late || !a.isUnderTest():
+	case a.rail.completed == 0:
+		a.fail(errNoAnswer)
+	default:
+		a.fail(errNoLargeAnswer)
 	}
-	return x.sendToken(t)
 }
 
-// receiveEnds reads the peer's end of each rail, and calls good for each rail that works on both sides.
-func (x *setup) receiveEnds(good func(*attempt, end)) error {
-	t, err := x.receiveToken()
-	if err != nil || len(t.Ends) != len(x.attempts) {
-		return cmp.Or(err, errors.New("the peer speaks of other rails"))
+func endsOf(attempts []*attempt) (all []end) {
+	for _, a := range attempts {
+		all = append(all, a.end)
 	}
-	for i, a := range x.attempts {
+	return all
+}
+
+// receiveEnds reads the peer's end of each rail of the round, and calls good for each rail that works on both
+// sides. It returns the peer's ends in the next round.
+func (x *setup) receiveEnds(good func(*attempt, end)) (next []end, err error) {
+	t, err := x.receiveToken()
+	if err != nil || len(t.Ends) != len(x.round) {
+		return nil, cmp.Or(err, errors.New("the peer speaks of other rails"))
+	}
+	for i, a := range x.round {
 		if a.adoptFailure(t.Ends[i]) {
 			good(a, t.Ends[i])
 		}
 	}
-	return nil
+	return t.Next, nil
 }
 
 func (x *setup) sendToken(t token) error {

@@ -220,6 +220,7 @@ func (d *device) takeEvents() bool {
 }
 
 func (d *device) handleEvent(e ibverbs.Event) {
+	noteEvent(e.Kind)
 	switch e.Kind {
 	case ibverbs.DeviceFatal:
 		d.gone.Store(true)

@@ -48,7 +48,7 @@ func checkDevice(t *testing.T, text string) {
 }
 
 func checkToken(t *testing.T, text []byte) {
-	x := &setup{tokens: fixedToken(text), attempts: []*attempt{{}, {}}, mine: []address{
+	x := &setup{tokens: fixedToken(text), round: []*attempt{{}, {}}, mine: []address{
 		{Device: "a", Port: 1, GID: netip.MustParseAddr("::ffff:10.0.0.1"), Kind: roceIPv4, Prefix: 24, Rate: 100},
 		{Device: "a", Port: 1, GID: netip.MustParseAddr("fe80::1"), Kind: roceLinkLocal},
 		{Device: "b", Port: 1, GID: netip.MustParseAddr("fe80::3"), Kind: infiniBand, Prefix: 64, Rate: 400, Dialled: true},
@@ -58,7 +58,9 @@ func checkToken(t *testing.T, text []byte) {
 	if err != nil {
 		return
 	}
-	chosen, used := choose(x.mine, offer.Addresses, offer.Rails), map[string]bool{}
+	c := &chooser{mine: x.mine, theirs: offer.Addresses, most: offer.Rails}
+	testtext.Printable(t, c.whyNone())
+	chosen, used := c.next(false), map[string]bool{}
 	for _, p := range chosen {
 		mine := x.mine[p.mine]
 		if len(chosen) > offer.Rails || used[mine.Device] || mine.Kind != offer.Addresses[p.theirs].Kind {
@@ -66,8 +68,8 @@ func checkToken(t *testing.T, text []byte) {
 		}
 		used[mine.Device] = true
 	}
-	err = x.receiveEnds(func(*attempt, end) { t.Fatal("the peer revived a rail that had failed") })
-	testtext.Printable(t, err, x.attempts[0].Failure, x.attempts[1].Failure)
+	_, err = x.receiveEnds(func(*attempt, end) { t.Fatal("the peer revived a rail that had failed") })
+	testtext.Printable(t, err, x.round[0].Failure, x.round[1].Failure)
 }
 
 // The mover is opening each set on a rail whose messages are too small, so none may come up.

@@ -69,13 +69,14 @@ func newMover(cfg Config, rails []*qpRail) *mover {
 type railDevice struct {
 	device  *device
 	relaxed bool
+	spare   bool // Another rail is nearer to the GPUs.
 }
 
 // keepDevices keeps the registrations of the rails' devices, through any failure of a rail, until release is called.
 func (m *mover) keepDevices() (release func()) {
 	for _, r := range m.rails {
 		r.device.count(&r.device.links, 1)
-		m.devices = append(m.devices, railDevice{r.device, r.queues.relaxed})
+		m.devices = append(m.devices, railDevice{device: r.device, relaxed: r.queues.relaxed})
 	}
 	return func() {
 		for _, r := range m.devices {
@@ -260,6 +261,9 @@ func expose(
 		}
 	}
 	if e.GPU != nil {
+		if err := checkRailsReach(rails, e.GPU); err != nil {
+			return transport.RemoteAccess{}, err
+		}
 		// Only a read of the GPU's own memory shows that a write has arrived there, so the peer needs
 		// CanRead. And if the GPU does not order such writes, nothing on this side would know when to flush
 		// them.

@@ -1,7 +1,6 @@
 package verbs
 
 import (
-	"net/netip"
 	"slices"
 	"sync"
 
@@ -14,6 +13,9 @@ import (
 type node struct {
 	Config
 	port packet.Port
+
+	known   addressList
+	history history
 
 	keepsDevices bool // Probe has succeeded, and Close has not been called.
 
@@ -34,7 +36,7 @@ func Provider(cfg Config) transport.Provider {
 
 func (n *node) probe() error {
 	n.keepDevices(true)
-	_, err := addresses(n.Config, netip.Addr{})
+	_, err := n.addresses()
 	n.keepDevices(err == nil)
 	return err
 }

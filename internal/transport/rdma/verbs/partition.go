@@ -7,8 +7,8 @@ import (
 	"slices"
 )
 
-// fullMember is the bit of a partition key that grants full membership. Two limited members cannot talk.
-const fullMember = 0x8000
+// FullMember is the bit of a partition key that grants full membership. Two limited members cannot talk.
+const FullMember = 0x8000
 
 // maxPartitions bounds the partition keys that an address offers.
 const maxPartitions = 8
@@ -29,15 +29,15 @@ func readPartitions(size int, query func(index int) (uint16, error), wanted uint
 		if err != nil {
 			return partitions{}, err
 		}
-		name := key &^ fullMember
+		name := key &^ FullMember
 		if name == 0 && full > 0 {
 			break // Each query may be a command to the firmware, and the rest of the table is seldom used.
 		}
-		if name == 0 || wanted != 0 && name != wanted&^fullMember {
+		if name == 0 || wanted != 0 && name != wanted&^FullMember {
 			continue
 		}
 		at := len(p.Keys)
-		if key&fullMember != 0 {
+		if key&FullMember != 0 {
 			at = full
 			full++
 		}
@@ -54,6 +54,12 @@ func readPartitions(size int, query func(index int) (uint16, error), wanted uint
 	}
 }
 
+// UsableKeys returns the keys that a port with this table would offer, best first. wanted is Config.PartitionKey.
+func UsableKeys(table []uint16, wanted uint16) ([]uint16, error) {
+	p, err := readPartitions(len(table), func(index int) (uint16, error) { return table[index], nil }, wanted)
+	return p.Keys, err
+}
+
 // shared returns the position in p.Keys of the partition to use with a peer, and whether there is one. Both sides
 // come to the same partition. A port with no keys, such as a RoCE port, uses the first entry of its table.
 func (p partitions) shared(peer partitions) (position int, found bool) {
@@ -63,10 +69,10 @@ func (p partitions) shared(peer partitions) (position int, found bool) {
 	var bestSum int
 	for i, mine := range p.Keys {
 		for j, theirs := range peer.Keys[:min(len(peer.Keys), maxPartitions)] {
-			if (mine^theirs)&^fullMember != 0 || (mine|theirs)&fullMember == 0 {
+			if (mine^theirs)&^FullMember != 0 || (mine|theirs)&FullMember == 0 {
 				continue
 			}
-			if !found || cmp.Or(i+j-bestSum, cmp.Compare(mine|fullMember, p.Keys[position]|fullMember)) < 0 {
+			if !found || cmp.Or(i+j-bestSum, cmp.Compare(mine|FullMember, p.Keys[position]|FullMember)) < 0 {
 				position, bestSum, found = i, i+j, true
 			}
 		}

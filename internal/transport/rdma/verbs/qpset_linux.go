@@ -113,7 +113,7 @@ func (set *qpSet) open() {
 	set.epoch++
 	set.openErr = errNoRail
 	for _, r := range set.mover.rails {
-		if r == nil || set.purpose == forAtomics && set.qps != nil {
+		if r == nil || set.leavesOut(r) || set.purpose == forAtomics && set.qps != nil {
 			continue
 		}
 		set.openErr = set.addQP(r)

@@ -244,7 +244,7 @@ func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 		case c.id&sendID != 0:
 			r.completed = c.id &^ sendID
 		case r.expectsTest:
-			r.expectsTest = false
+			r.expectsTest = c.size == 1 // In a handshake, a packet of one byte goes ahead of the full one.
 			r.Repost(int(c.id))
 		case c.id&ownID != 0:
 			into = append(into, packet.Packet{Bytes: r.ownBuffer(int(c.id))[:c.size], ID: int(c.id)})

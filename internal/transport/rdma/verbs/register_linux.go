@@ -106,6 +106,10 @@ func secretBase(address uintptr) uint64 {
 
 // registerGPU registers GPU memory by dma-buf, or failing that through the module nvidia-peermem.
 func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access) (m ibverbs.MR, err error) {
+	// A region is registered with the spare rails too, and expose has checked the others.
+	if far := d.checkReach(r.GPU); far != nil && access&^(ibverbs.LocalWrite|ibverbs.Relaxed) == 0 {
+		return m, far
+	}
 	page := os.Getpagesize()
 	offset := int(r.Address) % page
 	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 )
@@ -41,7 +40,7 @@ func (r *qpRail) Reopen() (packet.Candidate, error) {
 
 // findAgain returns an address as it is now. Its index, LID or MTU may have changed while its port was down.
 func findAgain(d *device, cfg Config, old address) (address, error) {
-	all, err := addressesOf(d.Info, cfg, netip.Addr{})
+	all, err := addressesOf(d.Info, cfg)
 	for _, a := range all {
 		if a.Port == old.Port && a.Kind == old.Kind && a.GID == old.GID {
 			return a, nil

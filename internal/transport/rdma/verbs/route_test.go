@@ -1,11 +1,15 @@
 package verbs
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/weftcomm/weft/internal/testing/testhost"
 )
 
 // host parses addresses such as "a=10.0.0.1/24". A star marks the handshake's, "ib" an
@@ -51,17 +55,98 @@ func TestRailsFollowTheRouteToThePeer(t *testing.T) {
 		{"the limit holds", "a=10.0.0.1/24 b=10.1.0.1/24", "a=10.0.0.2/24 b=10.1.0.2/24", 1, "[{0 0}]"},
 		{"routable beats link-local",
 			"a=fe80::1/64 av1=10.0.0.1/24 a=10.0.0.1/24", "a=fe80::2/64 av1=10.0.0.2/24 a=10.9.0.2/24", 2, "[{2 2}]"},
-		{"only one guess", "a=10.0.0.1/24 b=10.1.0.1/24", "a=10.2.0.2/24 b=10.3.0.2/24", 2, "[{0 0}]"},
+		{"all routed pairs", "a=10.0.0.1/24 b=10.1.0.1/24", "b=10.2.0.2/24 a=10.3.0.2/24", 2, "[{0 1} {1 0}]"},
 		{"link-local if nothing else", "av1=10.0.0.1/24 a=fe80::1/64", "av1=10.0.0.2/24 a=fe80::2/64", 2, "[{1 1}]"},
 		{"one host", "a=192.0.2.1/32 b=192.0.2.2/32", "a=192.0.2.1/32 b=192.0.2.2/32", 2, "[{0 0} {1 1}]"},
 		{"InfiniBand within a subnet", "aib=fe80::1/64 bib=fec0::1/64", "aib=fe80::2/64 b=10.0.0.2/24", 2, "[{0 0}]"},
 		{"speed beats the handshake's route", "s=10.0.0.1/24* aib=fe80::1/64", "b=10.0.0.2/24* aib=fe80::2/64", 2, "[{1 1}]"},
-		{"but not for a guess", "s=10.0.0.1/24* a=10.1.0.1/24", "s=10.0.0.2/24* a=10.2.0.2/24", 2, "[{0 0}]"},
+		{"also if it is routed", "s=10.0.0.1/24* a=10.1.0.1/24", "s=10.0.0.2/24* a=10.2.0.2/24", 2, "[{1 1}]"},
+		{"a card is missing", "aib=fe80::1/64 bib=fe80::2/64 cib=fe80::3/64", "bib=fe80::4/64 cib=fe80::5/64", 2,
+			"[{1 0} {2 1}]"},
+		{"an InfiniBand router", "aib=fec0:0:7:1::1/64", "aib=fec0:0:0:2::1/64 bib=fec0:0:9:2::2/64", 2, "[{0 1}]"},
+		{"a subnet has many FLIDs", "aib=fec0:0:0:1::1/64", "aib=fec0:0:9:1::2/64", 2, "[{0 0}]"},
 		{"nothing in common", "aib=fe80::1/64", "a=fe80::2/64 b=10.0.0.2/24", 2, "[]"},
 	} {
-		if got := fmt.Sprint(choose(host(c.mine), host(c.theirs), c.most)); got != c.want {
+		first := (&chooser{mine: host(c.mine), theirs: host(c.theirs), most: c.most}).next(false)
+		if got := fmt.Sprint(first); got != c.want {
 			t.Errorf("%s: got %s, want %s", c.what, got, c.want)
 		}
+	}
+}
+
+// server returns the addresses of a rank on a host with eight GPUs. Beside each is a card of 400 Gb/s in a subnet of
+// its own. A ninth card of 100 Gb/s carries the handshake.
+func server(number, rank, rails int) []address {
+	all := host(fmt.Sprintf("s=10.9.0.%d/24", number))
+	for card := range 8 {
+		a := host(fmt.Sprintf("a=10.%d.%d.0/31", card, number))[0]
+		a.Device, a.Rate = fmt.Sprint("mlx5_", card), 400
+		all = append(all, a)
+	}
+	p := testhost.New(8, 1, 1).Process()
+	p.SetLocalRank(rank)
+	return place(all, p, rails, all[0].GID.Unmap())
+}
+
+// settle runs a chooser's rounds on a fabric, and returns the devices of the pairs that work.
+func settle(c *chooser, joins func(a, b address) bool) (rails string, rounds int) {
+	for pairs := c.next(false); len(pairs) > 0; pairs = c.next(false) {
+		rounds++
+		for _, p := range pairs {
+			if a, b := c.mine[p.mine], c.theirs[p.theirs]; joins(a, b) {
+				c.working, rails = append(c.working, p), rails+" "+a.Device+"-"+b.Device
+			} else {
+				c.failed = append(c.failed, p)
+			}
+		}
+	}
+	return strings.TrimSpace(strings.ReplaceAll(rails, "mlx5_", "")), rounds
+}
+
+func TestRailsOnAClusterOfGPUs(t *testing.T) {
+	spine := func(address, address) bool { return true }
+	apart := func(a, b address) bool { return a.Device == b.Device }
+	frontEnd := func(a, b address) bool { return a.Device == "s" && b.Device == "s" }
+	oneDead := func(a, _ address) bool { return a.Device != "mlx5_2" }
+	for _, c := range []struct {
+		what            string
+		from, to, rails int
+		joins           func(a, b address) bool
+		want            string
+		rounds, again   int // The rounds of the first handshake, and of the next.
+	}{
+		{"eight routed rails", 0, 0, 8, spine, "0-0 1-1 2-2 3-3 4-4 5-5 6-6 7-7", 1, 1},
+		{"the nearest on both sides", 2, 5, 1, spine, "2-5", 1, 1},
+		{"rails that are apart", 2, 5, 2, apart, "2-2 5-5", 2, 1},
+		{"a dead card", 2, 2, 2, oneDead, "1-1 3-3", 2, 1},
+		{"only the front end works", 2, 5, 2, frontEnd, "s-s", 3, 3},
+		{"nothing works", 2, 5, 2, func(address, address) bool { return false }, "", 3, 3},
+	} {
+		mine, theirs := server(1, c.from, c.rails), server(2, c.to, c.rails)
+		var h history
+		for _, want := range []int{c.rounds, c.again} {
+			choice := &chooser{mine: mine, theirs: theirs, most: c.rails, spread: true, suspect: h.suspects(mine, theirs, 0)}
+			got, rounds := settle(choice, c.joins)
+			if strings.Join(slices.Sorted(strings.FieldsSeq(got)), " ") != c.want || rounds != want {
+				t.Errorf("%s: got %q in %d rounds, want %q in %d", c.what, got, rounds, c.want, want)
+			}
+			for _, p := range choice.failed {
+				h.add(mine[p.mine], theirs[p.theirs], errors.ErrUnsupported, 0)
+			}
+		}
+	}
+}
+
+func TestRanksDoNotAllTakeTheHandshakesCard(t *testing.T) {
+	h, taken := &testhost.Host{}, map[pair]bool{}
+	mine, theirs := host("a=10.0.0.1/31 b=10.1.0.1/31"), host("a=10.2.0.1/31* b=10.3.0.1/31")
+	for rank := range 2 {
+		p := h.Process(fmt.Sprint("LOCAL_RANK=", rank))
+		c := &chooser{mine: place(mine, p, 1, mine[0].GID), theirs: theirs, most: 1, spread: p.IsPlaced()}
+		taken[c.next(false)[0]] = true
+	}
+	if !taken[pair{0, 0}] || !taken[pair{1, 1}] {
+		t.Errorf("two ranks took %v", taken)
 	}
 }
 

@@ -28,7 +28,8 @@ func PortTrafficClass(root sysfs.Root, device string, port int) (class uint8, is
 // ManagesSwitch reports whether a device only manages the NVSwitches of its host, as some do on HGX boards. It
 // reads the card's vital product data, which is slow, and which only root may do.
 func ManagesSwitch(root sysfs.Root, device string) bool {
-	return bytes.Contains(root.Bytes(devicesDir, device, "device/vpd"), []byte("SMDL=SW_MNG"))
+	return root.Text(devicesDir, device, "ports/1/link_layer") == "InfiniBand" &&
+		bytes.Contains(root.Bytes(devicesDir, device, "device/vpd"), []byte("SMDL=SW_MNG"))
 }
 
 func isOmniPath(root sysfs.Root, device string) bool {

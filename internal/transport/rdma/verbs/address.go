@@ -1,0 +1,110 @@
+package verbs
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/weftcomm/weft/internal/topology"
+)
+
+// address describes one GID of a port, as the two sides tell each other.
+type address struct {
+	Device string     `json:"device"`
+	Port   int        `json:"port"`
+	Index  int        `json:"index"`
+	GID    netip.Addr `json:"gid"`
+	Kind   kind       `json:"kind"`
+	Prefix int        `json:"prefix,omitempty"` // The prefix length of its subnet, if it is a network interface's address.
+	LID    uint16     `json:"lid,omitempty"`
+	ByGID  bool       `json:"by_gid,omitempty"` // Packets need the GID, because the LID is not enough.
+	MTU    int32      `json:"mtu"`
+	Rate   int        `json:"rate"`            // The port's rate in Gb/s.
+	Links  int        `json:"links,omitempty"` // The number of links that the port bonds, if it is a bond.
+	Bus    string     `json:"bus,omitempty"`   // The device's PCI address.
+
+	partitions
+
+	// place sets these for each handshake.
+	Dialled  bool              `json:"dialled,omitempty"` // It is this side's address in the handshake.
+	Distance topology.Distance `json:"distance"`          // This is the device's distance from the process.
+	FromGPU  bool              `json:"gpu,omitempty"`     // Distance is from a GPU that the process has opened.
+	Order    int               `json:"order,omitempty"`   // The process prefers the devices for which this is low.
+
+	maxMessage   int
+	trafficClass uint8
+}
+
+// kind is the family of an address. Only addresses of one kind can reach each other. Better kinds come first.
+type kind uint8
+
+const (
+	infiniBand kind = iota
+	roceIPv4
+	roceIPv6
+	roceLinkLocal
+	roceV1
+)
+
+func (a address) String() string {
+	name := fmt.Sprintf("%s:%d:%d", a.Device, a.Port, a.Index)
+	switch a.Kind {
+	case infiniBand:
+		return fmt.Sprintf("%s, InfiniBand, LID %d", name, a.LID)
+	case roceV1:
+		return fmt.Sprintf("%s, RoCE v1, %v", name, a.GID.Unmap())
+	default:
+		return fmt.Sprintf("%s, RoCE v2, %v", name, a.GID.Unmap())
+	}
+}
+
+// place returns a copy of a host's addresses that says how they suit a process which takes that many rails. local
+// is its IP address in the handshake.
+func place(all []address, p *topology.Process, rails int, local netip.Addr) []address {
+	var devices, links []string
+	for _, a := range all {
+		if !slices.Contains(devices, a.Device) {
+			devices, links = append(devices, a.Device), append(links, devicesDir+"/"+a.Device)
+		}
+	}
+	order, hasGPU := p.Order(links, rails), p.HasGPU()
+	all = slices.Clone(all)
+	for i := range all {
+		a := &all[i]
+		a.Order = slices.IndexFunc(order, func(c topology.Card) bool { return devices[c.Index] == a.Device })
+		a.Distance, a.FromGPU = order[a.Order].Distance, hasGPU
+		a.Dialled = a.Kind != infiniBand && a.GID.Unmap() == local.Unmap().WithZone("")
+	}
+	return all
+}
+
+func (a address) sharesPort(b address) bool { return a.Device == b.Device && a.Port == b.Port }
+
+// routerLID returns the floating LID (FLID) by which other InfiniBand subnets reach the port, or 0 if it has none.
+// It is a part of the GID's prefix that differs within a subnet.
+func (a address) routerLID() uint16 {
+	gid := a.GID.As16()
+	return binary.BigEndian.Uint16(gid[4:])
+}
+
+// sharesSubnet reports whether a packet from a reaches b, an address of its kind, through no router.
+func (a address) sharesSubnet(b address) bool {
+	if a.Kind == infiniBand {
+		x, y := a.GID.As16(), b.GID.As16()
+		return [4]byte(x[:4]) == [4]byte(y[:4]) && [2]byte(x[6:]) == [2]byte(y[6:])
+	}
+	subnet, _ := a.GID.Unmap().Prefix(a.Prefix)
+	return a.GID == b.GID || a.Prefix > 0 && subnet.Contains(b.GID.Unmap())
+}
+
+// mayReach reports whether a rail from a to b is worth a test packet.
+func (a address) mayReach(b address) bool {
+	if a.Kind != b.Kind {
+		return false
+	}
+	if _, found := a.shared(b.partitions); !found {
+		return false
+	}
+	return a.Kind != infiniBand || a.sharesSubnet(b) || a.routerLID() != 0 && b.routerLID() != 0
+}
