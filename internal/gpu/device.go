@@ -21,6 +21,7 @@ type Device struct {
 	context libcuda.Context
 	gather  libcuda.Kernel
 	guarded libcuda.Kernel
+	atomic  libcuda.Kernel
 	ptxErr  error          // This says why Weft's kernels could not be loaded, if they could not.
 	probe   libcuda.Stream // This stream has no work. Querying it shows whether the context has failed.
 	rdma    libcuda.RDMA
@@ -124,11 +125,15 @@ func (d *Device) prepare() (err error) {
 	return d.lanes.open()
 }
 
-// loadKernels loads the kernels that copy. Without them the driver makes each copy, and puts are staged.
+// loadKernels loads Weft's kernels. Without them the driver makes each copy, puts are staged, and there are no
+// atomic operations.
 func (d *Device) loadKernels() (err error) {
 	d.gather, err = libcuda.LoadKernel(gatherPTX, "gather")
 	if err == nil {
 		d.guarded, err = libcuda.LoadKernel(guardedPTX, "guarded")
+	}
+	if err == nil {
+		d.atomic, err = libcuda.LoadKernel(atomicPTX, "atomic")
 	}
 	if err != nil {
 		return fmt.Errorf("the driver cannot compile Weft's kernels: %w", err)

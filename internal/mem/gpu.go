@@ -91,6 +91,9 @@ type Device interface {
 	// IsGone reports whether the driver no longer has the allocation of a's ID at its address.
 	IsGone(a *Allocation) bool
 
+	// NoAtomics says why the GPU cannot perform atomic operations, or is nil if it can.
+	NoAtomics() error
+
 	// NewPage returns size zeroed bytes that a peer can map.
 	NewPage(size int) (*Page, error)
 
@@ -133,6 +136,9 @@ type Queue interface {
 
 	// Upload copies the first n bytes of a chunk to the GPU. It may rearrange the chunk's contents.
 	Upload(dst uintptr, from Chunk, n int) error
+
+	// Atomic performs a on an aligned word. If old is not 0, the 8 bytes there get the word's old value.
+	Atomic(word uintptr, a Atomic, old uintptr) error
 
 	// Mark returns the next sequence number, which Reached reports once the copies so far are complete.
 	Mark() uint64

@@ -87,7 +87,7 @@ var (
 func required() []*function {
 	return []*function{
 		&cuInit, &cuGetErrorString, &cuDeviceGetCount, &cuDeviceGet, &cuDeviceGetName, &cuDevicePrimaryCtxRetain,
-		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange,
+		&cuDeviceGetAttribute, &cuFlushRemoteWrites, &cuMemGetHandleForRange, &cuStreamWriteValue32,
 		&cuCtxPushCurrent, &cuCtxPopCurrent, &cuThreadExchangeCapture, &cuCtxEnablePeerAccess, &cuCtxDisablePeerAccess,
 		&cuMemGetAddressRange, &cuMemRetainHandle, &cuMemRelease, &cuMemGetProperties, &cuMemExportHandle,
 		&cuMemImportHandle, &cuMemAddressReserve, &cuMemAddressFree, &cuMemMap, &cuMemUnmap, &cuMemSetAccess,
