@@ -59,6 +59,7 @@ func newFabric(t *testing.T) *fabric {
 		libraryFile = file
 	}
 	t.Setenv("WEFT_LIBIBVERBS", libraryFile)
+	t.Setenv("WEFT_DEVICES", "")
 	self := topology.Self
 	t.Cleanup(func() { topology.Self = self })
 	f := &fabric{rig.New(t, "verbs"), testhost.New(8, 1, 1)}

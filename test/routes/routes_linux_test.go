@@ -38,7 +38,7 @@ func TestTheMoverKeepsToTheCardsNearestAnOpenGPU(t *testing.T) {
 	}
 	topology.NoteGPU(f.host.GPUs[6])
 	a, b := f.Join(x, y)
-	f.requireRails(a, b, "mlx5_6", "mlx5_4")
+	f.requireRails(a, b, "mlx5_6", "mlx5_5")
 	f.connected()
 	if got := f.getNatively(a, y); !slices.Equal(got, []queuePair{{card: 6}, {card: 6}}) {
 		t.Errorf("with GPU 6 open, the mover has %v", got)

@@ -1,9 +1,12 @@
 package verbs
 
 import (
+	"cmp"
 	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"net/netip"
+	"path"
 	"slices"
 
 	"github.com/weftcomm/weft/internal/topology"
@@ -27,10 +30,10 @@ type address struct {
 	partitions
 
 	// place sets these for each handshake.
-	Dialled  bool              `json:"dialled,omitempty"` // It is this side's address in the handshake.
-	Distance topology.Distance `json:"distance"`          // This is the device's distance from the process.
-	FromGPU  bool              `json:"gpu,omitempty"`     // Distance is from a GPU that the process has opened.
-	Order    int               `json:"order,omitempty"`   // The process prefers the devices for which this is low.
+	Dialled  bool              `json:"dialled,omitempty"`  // It is this side's address in the handshake.
+	Distance topology.Distance `json:"distance,omitempty"` // This is the device's distance from the process.
+	FromGPU  bool              `json:"gpu,omitempty"`      // Distance is from a GPU that the process has opened.
+	Order    int               `json:"order,omitempty"`    // The process prefers the devices for which this is low.
 
 	maxMessage   int
 	trafficClass uint8
@@ -62,19 +65,57 @@ func (a address) String() string {
 // place returns a copy of a host's addresses that says how they suit a process which takes that many rails. local
 // is its IP address in the handshake.
 func place(all []address, p *topology.Process, rails int, local netip.Addr) []address {
-	var devices, links []string
-	for _, a := range all {
-		if !slices.Contains(devices, a.Device) {
-			devices, links = append(devices, a.Device), append(links, devicesDir+"/"+a.Device)
-		}
-	}
-	order, hasGPU := p.Order(links, rails), p.HasGPU()
+	order, distances := orderDevices(all, p, rails)
+	hasGPU := p.HasGPU()
 	all = slices.Clone(all)
 	for i := range all {
 		a := &all[i]
-		a.Order = slices.IndexFunc(order, func(c topology.Card) bool { return devices[c.Index] == a.Device })
-		a.Distance, a.FromGPU = order[a.Order].Distance, hasGPU
+		a.Order = slices.Index(order, a.Device)
+		a.Distance, a.FromGPU = distances[a.Order], hasGPU
 		a.Dialled = a.Kind != infiniBand && a.GID.Unmap() == local.Unmap().WithZone("")
+	}
+	return all
+}
+
+// orderDevices lists the devices as a process prefers them, with their distances. Those of each kind and rate are
+// ordered by themselves. Otherwise the ranks whose turn begins at a slow card would all go on to the same fast one.
+func orderDevices(all []address, p *topology.Process, rails int) (order []string, distances []topology.Distance) {
+	for _, model := range all {
+		var links []string
+		for _, a := range all {
+			if a.Kind != model.Kind || a.Rate != model.Rate || slices.Contains(order, a.Device) {
+				continue
+			}
+			if link := path.Join(devicesDir, a.Device); !slices.Contains(links, link) {
+				links = append(links, link)
+			}
+		}
+		if len(links) == 0 {
+			continue
+		}
+		for _, c := range p.Order(links, rails) {
+			order, distances = append(order, path.Base(links[c.Index])), append(distances, c.Distance)
+		}
+	}
+	return order, distances
+}
+
+// These bound the addresses that a host offers, and their text, to keep a handshake's record within its limit.
+const (
+	maxAddresses = 64
+	maxOffer     = 11 << 10
+)
+
+// offered returns as many of the placed addresses as a token holds: the best kinds, on the preferred devices.
+func offered(all []address) []address {
+	slices.SortStableFunc(all, func(a, b address) int { return cmp.Or(int(a.Kind)-int(b.Kind), a.Order-b.Order) })
+	size := 0
+	for i, a := range all {
+		text, _ := json.Marshal(a) // This type always marshals.
+		size += len(text) + 1
+		if i == maxAddresses || size > maxOffer {
+			return all[:i]
+		}
 	}
 	return all
 }

@@ -2,7 +2,6 @@ package verbs
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -18,12 +17,6 @@ import (
 	"github.com/weftcomm/weft/internal/sys/headroom"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/topology"
-)
-
-// These bound the addresses that a host offers, and their text, to keep a handshake's record within its limit.
-const (
-	maxAddresses = 64
-	maxOffer     = 11 << 10
 )
 
 // listLife is how long a list of addresses is kept. No event tells of a new device or a subnet's new length.
@@ -101,20 +94,6 @@ func listAddresses(cfg Config) (all []address, whole bool, err error) {
 	}
 	return nil, false, errors.New("libibverbs finds no device; its providers may not be installed, " +
 		"or /dev/infiniband may be missing from this container")
-}
-
-// offered returns as many of the placed addresses as a token holds: the best kinds, on the preferred devices.
-func offered(all []address) []address {
-	slices.SortStableFunc(all, func(a, b address) int { return cmp.Or(int(a.Kind)-int(b.Kind), a.Order-b.Order) })
-	size := 0
-	for i, a := range all {
-		text, _ := json.Marshal(a) // This type always marshals.
-		size += len(text) + 1
-		if i == maxAddresses || size > maxOffer {
-			return all[:i]
-		}
-	}
-	return all
 }
 
 func listDevices() ([]ibverbs.Info, error) {

@@ -1,8 +1,10 @@
 package verbs
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,6 +12,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/testing/testhost"
+	"github.com/weftcomm/weft/internal/wire"
 )
 
 // host parses addresses such as "a=10.0.0.1/24". A star marks the handshake's, "ib" an
@@ -137,16 +140,28 @@ func TestRailsOnAClusterOfGPUs(t *testing.T) {
 	}
 }
 
-func TestRanksDoNotAllTakeTheHandshakesCard(t *testing.T) {
+func TestRanksSpreadPastSlowCardsAndTheHandshakes(t *testing.T) {
 	h, taken := &testhost.Host{}, map[pair]bool{}
-	mine, theirs := host("a=10.0.0.1/31 b=10.1.0.1/31"), host("a=10.2.0.1/31* b=10.3.0.1/31")
+	mine, theirs := host("s=10.9.0.1/24 a=10.0.0.1/31 b=10.1.0.1/31"), host("a=10.2.0.1/31* b=10.3.0.1/31")
 	for rank := range 2 {
 		p := h.Process(fmt.Sprint("LOCAL_RANK=", rank))
-		c := &chooser{mine: place(mine, p, 1, mine[0].GID), theirs: theirs, most: 1, spread: p.IsPlaced()}
+		c := &chooser{mine: place(mine, p, 1, mine[1].GID), theirs: theirs, most: 1, spread: p.IsPlaced()}
 		taken[c.next(false)[0]] = true
 	}
-	if !taken[pair{0, 0}] || !taken[pair{1, 1}] {
+	if !taken[pair{1, 0}] || !taken[pair{2, 1}] {
 		t.Errorf("two ranks took %v", taken)
+	}
+}
+
+func TestAnOfferFitsInARecord(t *testing.T) {
+	many := slices.Repeat(host("a=2001:db8:1111:2222:3333:4444:5555:6666/64"), 100)
+	for i := range many {
+		many[i].Keys, many[i].Bus, many[i].Order = slices.Repeat([]uint16{0xffff}, maxPartitions), "0000:01:00.0", 99-i
+	}
+	kept := offered(many)
+	text, _ := json.Marshal(token{Addresses: kept, Rails: 8})
+	if err := wire.WriteRecord(io.Discard, wire.Record{Token: text}); err != nil || len(kept) < 32 || kept[0].Order != 0 {
+		t.Errorf("%d addresses are offered, with the error %v", len(kept), err)
 	}
 }
 
