@@ -15,8 +15,10 @@ func (f files) process(h *host) process {
 	const capIPCLock = 14
 	status, limits := f.Text("proc/self/status"), f.Text("proc/self/limits")
 	p := process{
-		container: f.container(h), seccomp: sysfs.After(status, "Seccomp:") == "2", cpus: sysfs.Mask(sysfs.After(status, "Cpus_allowed:")),
-		locked: parseLimit(sysfs.After(limits, "Max locked memory")), files: parseLimit(sysfs.After(limits, "Max open files")),
+		container: f.container(h), seccomp: sysfs.After(status, "Seccomp:") == "2",
+		cpus:   sysfs.Mask(sysfs.After(status, "Cpus_allowed:")),
+		locked: parseLimit(sysfs.After(limits, "Max locked memory")),
+		files:  parseLimit(sysfs.After(limits, "Max open files")),
 	}
 	if caps := sysfs.Mask(sysfs.After(status, "CapEff:")); caps != nil {
 		p.ipcLock = caps.Bit(capIPCLock) == 1

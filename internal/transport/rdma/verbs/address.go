@@ -35,6 +35,9 @@ type address struct {
 	FromGPU  bool              `json:"gpu,omitempty"`      // Distance is from a GPU that the process has opened.
 	Order    int               `json:"order,omitempty"`    // The process prefers the devices for which this is low.
 
+	// Atomics says that the first rail should be on this device. See markAtomics.
+	Atomics bool `json:"atomics,omitempty"`
+
 	maxMessage   int
 	trafficClass uint8
 }
@@ -98,6 +101,17 @@ func orderDevices(all []address, p *topology.Process, rails int) (order []string
 		}
 	}
 	return order, distances
+}
+
+// markAtomics marks the first of the fastest devices, for a node with Config.DeviceAtomics. Atomic operations take
+// the first rail, and those of two devices do not exclude each other. So all peers must begin with the same one.
+func markAtomics(all []address) {
+	home := slices.MaxFunc(all, func(a, b address) int {
+		return cmp.Or(count(a.Kind < roceLinkLocal)-count(b.Kind < roceLinkLocal), a.Rate-b.Rate)
+	})
+	for i := range all {
+		all[i].Atomics = all[i].Device == home.Device
+	}
 }
 
 // These bound the addresses that a host offers, and their text, to keep a handshake's record within its limit.

@@ -85,6 +85,9 @@ func listAddresses(cfg Config) (all []address, whole bool, err error) {
 	switch {
 	case len(all) > 0:
 		slices.SortStableFunc(all, func(a, b address) int { return int(a.Kind) - int(b.Kind) })
+		if cfg.DeviceAtomics {
+			markAtomics(all)
+		}
 		return all, !slices.ContainsFunc(reasons, headroom.IsShortage), nil
 	case len(reasons) > 0:
 		return nil, false, reasons

@@ -16,7 +16,7 @@ func TestTokensAndControlMessagesAreFixed(t *testing.T) {
 	)
 	survives[token](t, `{"addresses":[`+place+`],"rails":2,"ends":`+ends+`}`)
 	survives[token](t, `{"addresses":[{"device":"d","port":1,"index":2,"gid":"::3","kind":0,"mtu":4,"rate":5,"links":2,`+
-		`"bus":"b","keys":[65535],"distance":16,"gpu":true,"order":3}],"next":`+ends+`}`)
+		`"bus":"b","keys":[65535],"distance":16,"gpu":true,"order":3,"atomics":true}],"next":`+ends+`}`)
 	survives[controlMessage](t, `{"opened":`+sets+`,"accepted":`+sets+`}`)
 }
 

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/testing/testhost"
 	"github.com/weftcomm/weft/internal/topology"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
@@ -20,10 +21,11 @@ func TestNoDeviceRegistersTheMemoryOfAnotherSocket(t *testing.T) {
 	h, self := testhost.New(8, 1, 1), topology.Self
 	topology.Self = h.Process()
 	t.Cleanup(func() { topology.Self = self })
-	near, far := &device{name: "mlx5_3"}, &device{name: "mlx5_4"}
+	near := &device{Device: new(ibverbs.Device), name: "mlx5_3"}
+	far := &device{Device: new(ibverbs.Device), name: "mlx5_4"}
 	memory := mrcache.Range{GPU: gpuAt{address: h.GPUs[0]}}
 	_, local := far.register(memory, mrcache.Access{Write: true})
-	exposed := checkRailsReach([]railDevice{{device: near}, {}, {device: far}}, memory.GPU)
+	_, exposed := expose([]railDevice{{device: near}, {}, {device: far}}, false, &mrcache.Extent{Range: memory}, 0)
 	for _, err := range []error{local, exposed} {
 		if err == nil || !strings.Contains(err.Error(), "mlx5_4 cannot register the memory: it is on another socket") {
 			t.Errorf("got %v", err)

@@ -126,8 +126,12 @@ func (c *chooser) bestFirst(pairs []pair) []pair {
 	}
 	return sortBy(pairs, func(p pair) []int {
 		a, b := c.mine[p.mine], c.theirs[p.theirs]
+		distance, atomics := int(a.Distance+b.Distance), count(a.Atomics)+count(b.Atomics)
+		if atomics > 0 {
+			distance = 0 // This pair has to work, or another would become the first rail.
+		}
 		return []int{
-			c.resort(p), count(isSlow(c.rate(p), fastest)), int(a.Distance + b.Distance),
+			c.resort(p), count(isSlow(c.rate(p), fastest)), -atomics, distance,
 			c.doubt(p, !c.spread), int(a.Kind), c.mismatch(p), a.Order, b.Order,
 		}
 	})

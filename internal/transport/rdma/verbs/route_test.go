@@ -153,6 +153,18 @@ func TestRanksSpreadPastSlowCardsAndTheHandshakes(t *testing.T) {
 	}
 }
 
+func TestAllRanksBeginWithOneDeviceOfAnOwnerThatHasDeviceAtomics(t *testing.T) {
+	owner := server(2, 5, 2)
+	markAtomics(owner)
+	for rank := 1; rank < 8; rank++ {
+		c := &chooser{mine: server(1, rank, 2), theirs: owner, most: 2, spread: true}
+		got, _ := settle(c, func(address, address) bool { return true })
+		if want := fmt.Sprintf("0-0 %d-5", rank); got != want {
+			t.Errorf("rank %d has the rails %q, want %q", rank, got, want)
+		}
+	}
+}
+
 func TestAnOfferFitsInARecord(t *testing.T) {
 	many := slices.Repeat(host("a=2001:db8:1111:2222:3333:4444:5555:6666/64"), 100)
 	for i := range many {
