@@ -66,7 +66,8 @@ func TestVerbsNodeHasAThousandEndpoints(t *testing.T) {
 	const count = 1000
 	r := inVM(t)
 	r.OK(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 16}))
-	cfg := weft.Config{Rails: 1, RailTimeout: time.Minute}
+	// The guest takes long to find a caller's user among many sockets.
+	cfg := weft.Config{Rails: 1, RailTimeout: time.Minute, Insecure: true}
 	x, y := r.Open(cfg), echoServer(r, cfg)
 	before := rig.OpenFiles()
 	endpoints := connectMany(r, x, y, count)
