@@ -249,8 +249,8 @@ func (p *pair) requireNative(rails [][2]port) {
 	// In a round, the first host sends a large message, a put and the answer to a get. No packet has over 4 KiB.
 	share := rounds * 3 * large / 4096 / len(rails)
 	for i, rail := range rails {
-		if sent := rail[first].packetsSent(p.T) - packets[i]; sent < share/2 {
-			p.Fatalf("%v sent %d packets, though its share is %d or more", rail[first], sent, share)
+		if sent := rail[first].packetsSent(p.T) - packets[i]; sent < share*3/4 {
+			p.Fatalf("%v sent %d packets, though its share is about %d", rail[first], sent, share)
 		}
 	}
 }

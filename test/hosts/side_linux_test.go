@@ -13,8 +13,8 @@ import (
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
-// large is the size of a transfer that is not copied, and is striped over up to eight rails.
-const large = 256<<10 + 17
+// large is the size of a transfer that is not copied, and is striped about evenly over up to eight rails.
+const large = 280<<10 - 17
 
 // messageSizes has messages that are inline, of one packet, of several, and zero-copy.
 var messageSizes = []int{8, large, 100, 5000, rig.Eager, 0, rig.Eager + 1, 3000}
