@@ -13,6 +13,7 @@
 #   WEFT_DEVICES  the devices to use; default all. The other settings for verbs also reach both hosts.
 #   WEFT_RAILS    the most rails to check; default 8
 #   UCX_PREFIX    where UCX is installed; default: ucx_perftest on PATH
+#   TIMEOUT       bounds each step of weft doctor; default 15s
 #   SCALE         divides the benchmarks' iterations; default 1
 #   PORT          the first of 19 TCP ports; default 18600
 #
@@ -30,6 +31,7 @@ if [[ $# != 1 || $1 == -* ]]; then
 	exit 2
 fi
 peer=$1 port=${PORT:-18600} ucx=${UCX_PREFIX:+$UCX_PREFIX/bin/}ucx_perftest failed=0
+doctor_flags=(--timeout "${TIMEOUT:-15s}")
 read -ra ssh <<<"${SSH:-ssh -o BatchMode=yes}"
 
 if [[ -z ${BIN:-} ]]; then
@@ -90,7 +92,7 @@ tabulate() {
 # while it prints nothing and the server is still there, which may not yet be listening.
 with_server() {
 	local output= status=1 pid
-	on_peer timeout 150 "${server[@]}" >/dev/null 2>&1 &
+	on_peer timeout 300 "${server[@]}" >/dev/null 2>&1 &
 	pid=$!
 	while [[ -z $output ]] && kill -0 $pid 2>/dev/null; do
 		sleep 0.5
@@ -107,7 +109,7 @@ doctor_of_paths() {
 	local output status=0
 	local address=$peer
 	[[ $peer != *:* ]] || address=[$peer]
-	output=$("$weft" doctor "$address:$port" 2>&1) || status=$?
+	output=$("$weft" doctor "${doctor_flags[@]}" "$address:$port" 2>&1) || status=$?
 	[[ $output == *"nothing is listening"* ]] || echo "$output"
 	return $status
 }
@@ -162,7 +164,7 @@ row() {
 
 echo "# Weft between $HOSTNAME and $peer"
 show "This host, and its paths to the peer" paths_to_peer
-show "The peer" on_peer "$weft" doctor
+show "The peer" on_peer "$weft" doctor "${doctor_flags[@]}"
 
 printf '\n## Checks\n\n| Check | Result | Notes |\n|---|---|---|\n'
 results=$(run_tests) || failed=1

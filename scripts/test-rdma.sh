@@ -83,7 +83,7 @@ if [[ $part == all || $part == hosts ]]; then
 	# The report has the tests that change nothing. It must list the others as not checked, and they run next.
 	harmless='TrafficUsesEveryRail|DSCP'
 	RDMA_VM_TIMEOUT=900 check "hosts" scripts/rdma-vm --two "export WEFT_TEST_VM=1 WEFT_HANDSHAKE_TIMEOUT=30s
-		WEFT_TRANSPORTS=verbs BIN=$at SSH=on-host SCALE=10000 bench/rdma.sh 203.0.113.2 >\$TMPDIR/report
+		WEFT_TRANSPORTS=verbs BIN=$at SSH=on-host TIMEOUT=2m SCALE=10000 bench/rdma.sh 203.0.113.2 >\$TMPDIR/report
 		status=\$?
 		cat \$TMPDIR/report
 		((status == 0)) &&
