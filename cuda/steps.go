@@ -92,7 +92,7 @@ func (s *Stream) placeMark(st *step) (err error) {
 		op := &st.ops[i]
 		src, n := mem.Buffer(op.buf), op.buf.Len()
 		if !op.reads || !src.OnDevice() || n > min(wire.MaxEager, mem.ChunkSize-used) ||
-			src.Allocation().Device != s.device || src.Allocation().Verify() != nil {
+			src.Allocation().Device != s.device || src.Allocation().Verify() != nil || src.CheckMapped(0, n) != nil {
 			if s.parks && src.IsCUDA() {
 				op.buf = weft.Buffer(src.Alias(&st.lease))
 			}

@@ -46,7 +46,7 @@ func (d *Device) allocBounce(limit int64) (*Memory, error) {
 		d.bounceBytes.Add(-mem.BounceSize)
 		return nil, fmt.Errorf("other endpoints hold all %d MiB of them", limit>>20)
 	}
-	defer d.watchdog.enter().Add(-1)
+	defer d.watched.enter().Add(-1)
 	m, err := d.alloc(OnDevice, mem.BounceSize)
 	if err != nil {
 		d.bounceBytes.Add(-mem.BounceSize)

@@ -42,7 +42,7 @@ type Device struct {
 	ipc       ipcState
 	parking   *parking // All Devices have the same.
 	poller    poller
-	watchdog  watchdog
+	watched   watched
 }
 
 //go:embed gather.ptx
@@ -81,8 +81,7 @@ func Open(ordinal int) (*Device, error) {
 	d := &Device{Name: name, Ordinal: ordinal, rdma: libcuda.DescribeRDMA(handle)}
 	d.parking, d.parked = &processParking, map[*Stream]struct{}{}
 	d.ipc.init()
-	d.watchdog.limit = stallLimit
-	d.watchdog.calls.Store(new(atomic.Int32))
+	d.watched.calls.Store(new(atomic.Int32))
 	d.context, err = libcuda.Open(handle)
 	if err != nil {
 		return nil, err
@@ -167,13 +166,13 @@ func (d *Device) DoUser(f func() error) error { return d.context.Do(f) }
 
 // doWatched is Do for a call that a transfer waits for. The watchdog notices if it blocks.
 func (d *Device) doWatched(f func() error) error {
-	defer d.watchdog.enter().Add(-1)
+	defer d.watched.enter().Add(-1)
 	return d.Do(f)
 }
 
 // Enqueue is Give for calls that only add work to a stream. The watchdog notices if one blocks.
 func (d *Device) Enqueue(f func() error) error {
-	defer d.watchdog.enter().Add(-1)
+	defer d.watched.enter().Add(-1)
 	return d.context.Do(f)
 }
 

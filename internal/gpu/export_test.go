@@ -6,6 +6,6 @@ import "time"
 func (d *Device) SetStallLimit(limit time.Duration) (old time.Duration) {
 	d.parking.mu.Lock()
 	defer d.parking.mu.Unlock()
-	old, d.watchdog.limit = d.watchdog.limit, limit
+	old, d.parking.watchdog.limit = d.parking.watchdog.limit, limit
 	return old
 }

@@ -51,6 +51,15 @@ func decodeToken(text []byte) (t token, err error) {
 // byOrigin maps each origin of this process to its Device. Unlike opened, it can be read while a GPU is being opened.
 var byOrigin sync.Map
 
+// openDevices returns the Devices of this process.
+func openDevices() (all []*Device) {
+	for _, found := range byOrigin.Range {
+		d, _ := found.(*Device)
+		all = append(all, d)
+	}
+	return all
+}
+
 // local returns the Device of this process that has the identity, or nil.
 func (id identity) local() *Device {
 	found, _ := byOrigin.Load(id.Origin)
@@ -162,7 +171,7 @@ func (d *Device) allocationOf(a *mem.Allocation) (libcuda.Pointer, error) {
 }
 
 func (d *Device) describe(address uintptr) (libcuda.Pointer, error) {
-	defer d.watchdog.enter().Add(-1)
+	defer d.watched.enter().Add(-1)
 	return libcuda.Describe(address)
 }
 

@@ -131,12 +131,6 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 	if size > room {
 		return nil, fmt.Errorf("its allocation ends after %d of them", room)
 	}
-	// For the virtual-memory allocator the driver reports the reserved range, which may have unmapped holes.
-	for at := blockSize - int(address%blockSize); at < size && !first.Exportable; at += blockSize {
-		if p, err := libcuda.Describe(address + uintptr(at)); err != nil || p.ID == 0 {
-			return nil, fmt.Errorf("the byte at offset %d is not mapped", at)
-		}
-	}
 	d, err := Open(first.Ordinal)
 	if err != nil {
 		return nil, err
@@ -158,6 +152,10 @@ func Wrap(address uintptr, size int) (*Memory, error) {
 		err = errOtherContext
 	default:
 		err = d.Do(func() error { return d.syncForeign(first) })
+		m.Segmented = !first.Exportable && d.isSegment(address)
+	}
+	if err == nil && m.Segmented {
+		err = d.CheckMapped(address, size) // The driver has reported the reserved range.
 	}
 	if err != nil {
 		return nil, err

@@ -24,7 +24,7 @@ const (
 )
 
 // processParking is the parking of all Devices.
-var processParking parking
+var processParking = parking{watchdog: watchdog{limit: stallLimit}}
 
 // parking tracks the parked streams, and the calls that must not overlap them.
 type parking struct {
@@ -35,6 +35,8 @@ type parking struct {
 
 	deferred []func() // These run in order once no stream is parked.
 	draining bool     // A goroutine is running deferred.
+
+	watchdog watchdog
 }
 
 // changeSignal returns a channel that the next broadcast closes. The caller of either holds p.mu.
@@ -165,7 +167,7 @@ func (d *Device) tryPark(s *Stream) bool {
 		d.parked[s] = struct{}{}
 		p.parked++
 	}
-	d.startWatchdog()
+	p.startWatchdog()
 	return true
 }
 

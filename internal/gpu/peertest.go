@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -92,18 +93,13 @@ func (d *Device) writePattern() error {
 }
 
 // TestPeer is checkPeerAccess for another GPU of this process, and waits for as long as the test takes.
-func (d *Device) TestPeer(peer *Device) error {
-	for {
-		err := d.checkPeerAccess(peer.ipc.self)
-		if !errors.Is(err, errUntested) {
-			return err
-		}
-		time.Sleep(maxNap)
-	}
-}
+func (d *Device) TestPeer(peer *Device) error { return d.awaitPeerTest(peer.ipc.self, math.MaxInt64) }
 
 // checkPeerAccess returns an error unless this GPU is known to read the exporter's GPU correctly.
-func (d *Device) checkPeerAccess(exporter identity) error {
+func (d *Device) checkPeerAccess(exporter identity) error { return d.awaitPeerTest(exporter, 0) }
+
+// awaitPeerTest returns the result of a test. It waits as long as patience, or peerTestWait if it begins the test.
+func (d *Device) awaitPeerTest(exporter identity, patience time.Duration) error {
 	peer := testedPeer{exporter.GPU, exporter.local()}
 	if peer.local == d || peer.local == nil && peer.gpu == d.ipc.self.GPU {
 		return nil
@@ -117,9 +113,12 @@ func (d *Device) checkPeerAccess(exporter identity) error {
 	}
 	p, begun := d.peerTestFor(peer, exporter)
 	if begun {
+		patience = max(patience, peerTestWait)
+	}
+	if patience > 0 {
 		select {
 		case <-p.done:
-		case <-time.After(peerTestWait):
+		case <-time.After(patience):
 		}
 	}
 	select {
@@ -150,11 +149,15 @@ func (d *Device) peerTestFor(peer testedPeer, exporter identity) (p *peerTest, b
 		defer close(p.done)
 		if peer.local != nil {
 			p.err = d.testLocal(peer.local)
-			return
+		} else {
+			p.err = d.testProcess(exporter)
 		}
-		p.err = d.testProcess(exporter)
-		if p.err != nil && !errors.Is(p.err, ErrWrongBytes) {
-			// The fault may lie with that one process and not with its GPU, so the next import tests again.
+		if libcuda.HasCode(p.err, libcuda.OutOfMemory) {
+			p.err = fmt.Errorf("%w: %w", mem.ErrLater, p.err)
+		}
+		// Any other fault may pass, or lie with one process and not with its GPU, so the next import tests again.
+		lasting := errors.Is(p.err, ErrWrongBytes) || peer.local != nil && libcuda.LacksPeerAccess(p.err)
+		if p.err != nil && !lasting {
 			all.mu.Lock()
 			defer all.mu.Unlock()
 			delete(all.byPeer, peer)

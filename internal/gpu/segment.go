@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 )
 
@@ -20,6 +21,31 @@ var (
 	errParked      = fmt.Errorf("%w: a stream is parked", mem.ErrLater)
 )
 
+// isSegment reports whether an address is of the virtual-memory allocator's.
+func (d *Device) isSegment(address uintptr) bool {
+	return d.Do(func() error {
+		physical, err := libcuda.RetainPhysical(address)
+		if err != nil {
+			return err
+		}
+		return physical.Release()
+	}) == nil
+}
+
+// CheckMapped implements mem.SegmentDevice. No segment is smaller than a block, so it asks about each of those.
+func (d *Device) CheckMapped(address uintptr, size int) error {
+	for at := 0; at < size; at += blockSize - int((address+uintptr(at))%blockSize) {
+		p, err := d.describe(address + uintptr(at))
+		switch {
+		case err != nil || p.ID == 0:
+			return fmt.Errorf("the byte at offset %d is not mapped", at)
+		case p.Ordinal != d.Ordinal:
+			return fmt.Errorf("the byte at offset %d is of GPU %d, and not of GPU %d", at, p.Ordinal, d.Ordinal)
+		}
+	}
+	return nil
+}
+
 // FindSegment implements mem.SegmentDevice.
 func (d *Device) FindSegment(address uintptr) (e mem.Export, err error) {
 	err = d.doWatched(func() error {
@@ -28,7 +54,7 @@ func (d *Device) FindSegment(address uintptr) (e mem.Export, err error) {
 			return err
 		}
 		defer func() { _ = physical.Release() }() // This fails only if the context has failed.
-		if !physical.Shareable() {
+		if !physical.Shareable(d.Ordinal) {
 			return errUnshareable
 		}
 		e.ID = segmentIDs | uint64(physical)
@@ -41,26 +67,32 @@ func (d *Device) FindSegment(address uintptr) (e mem.Export, err error) {
 	return e, nil
 }
 
+// SegmentToken implements mem.SegmentDevice.
+func (d *Device) SegmentToken() []byte { return token{Exporter: d.ipc.self}.encode() }
+
 // ExportSegment implements mem.SegmentDevice. It retains the physical memory, so that no other gets its handle.
-func (d *Device) ExportSegment(found mem.Export) (e mem.Export, release func(), err error) {
+func (d *Device) ExportSegment(e mem.Export, pass func(file int) error) (id uint64, release func(), err error) {
 	var physical libcuda.Physical
-	e = found
 	err = d.doWatched(func() (err error) {
 		physical, err = libcuda.RetainPhysical(e.Base)
 		if err != nil {
 			return err
 		}
-		e.File, err = physical.Export()
+		file, err := physical.Export()
+		if err == nil {
+			defer sys.Close(file)
+			err = pass(file)
+		}
 		if err != nil {
+			// The segment is mapped, so this frees nothing and need not wait for parked streams.
 			_ = physical.Release() // The first error is the one to report.
 		}
 		return err
 	})
 	if err != nil {
-		return mem.Export{}, nil, fmt.Errorf("%w: %w", mem.ErrNeedsBounce, err)
+		return 0, nil, fmt.Errorf("%w: %w", mem.ErrNeedsBounce, err)
 	}
-	e.ID, e.Token = segmentIDs|uint64(physical), token{Exporter: d.ipc.self}.encode()
-	return e, func() {
+	return segmentIDs | uint64(physical), func() {
 		d.whenUnparked(func() { _ = d.Do(physical.Release) }) // This fails only if the context has failed.
 	}, nil
 }

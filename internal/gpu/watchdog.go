@@ -11,7 +11,8 @@ import (
 )
 
 // Other libraries do not follow the rules of park.go. So while streams are parked, a watchdog looks for work
-// that is stuck, and releases the parked streams to end what is most likely a deadlock.
+// that is stuck, and releases the parked streams to end what is most likely a deadlock. Like parking, it
+// covers all of the process's GPUs.
 
 // stallLimit is how long work may be stuck before parked streams fail with ErrStalled.
 const stallLimit = 10 * time.Second
@@ -26,12 +27,16 @@ var ErrStalled = errors.New("it was released to end a deadlock, " +
 // checksPerLimit is how often the watchdog checks within one stall limit.
 const checksPerLimit = 10
 
-// watchdog remembers what was under way at earlier checks. parking.mu guards all of it except calls.
+// watchdog has the timer of the checks. parking.mu guards it.
 type watchdog struct {
+	limit time.Duration
+	timer *time.Timer // It is nil between the last check that found no stream parked, and the next parking.
+}
+
+// watched remembers what was under way on one GPU at earlier checks. parking.mu guards all of it except calls.
+type watched struct {
 	calls atomic.Pointer[atomic.Int32] // This counts the unfinished driver calls that began since the last check.
 
-	limit          time.Duration
-	timer          *time.Timer
 	overLimitSince time.Duration       // This is when more than MaxStreams were first seen open, or 0.
 	older          []oldCalls          // These count the unfinished calls from before each earlier check.
 	queues         map[*Queue]progress // These queues had work at the last check.
@@ -48,31 +53,47 @@ type progress struct {
 }
 
 // enter counts a driver call as under way. The caller adds -1 to the result when the call returns.
-func (w *watchdog) enter() *atomic.Int32 {
+func (w *watched) enter() *atomic.Int32 {
 	count := w.calls.Load()
 	count.Add(1)
 	return count
 }
 
 // startWatchdog starts the checks, which repeat for as long as they find streams parked.
-func (d *Device) startWatchdog() {
-	if d.watchdog.timer == nil {
-		d.watchdog.timer = time.AfterFunc(d.watchdog.limit/checksPerLimit, d.checkStall)
+func (p *parking) startWatchdog() {
+	if p.watchdog.timer == nil {
+		p.watchdog.timer = time.AfterFunc(p.watchdog.limit/checksPerLimit, p.checkStall)
 	}
 }
 
-func (d *Device) checkStall() {
-	p, w := d.parking, &d.watchdog
+func (p *parking) checkStall() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	now := sys.Now()
-	stalled := now-d.stuckSince(now) >= w.limit
+	w, devices, now := &p.watchdog, openDevices(), sys.Now()
+	stuckSince := now
+	for _, d := range devices {
+		stuckSince = min(stuckSince, d.stuckSince(now))
+	}
+	for _, d := range devices {
+		d.releaseStalled(now-min(stuckSince, d.crowdedSince(now)) >= w.limit)
+	}
+	if p.parked > 0 {
+		w.timer.Reset(w.limit / checksPerLimit)
+		return
+	}
+	w.timer = nil
+	for _, d := range devices {
+		d.watched.queues, d.watched.overLimitSince = nil, 0
+	}
+}
+
+// releaseStalled releases the GPU's parked streams that the last check found stalled, and tells the others if this
+// one does. The time between lets their operations stop using their buffers.
+func (d *Device) releaseStalled(stalled bool) {
 	for s := range d.parked {
-		// A stalled stream is released one check after onStall, so that its operations can stop using their
-		// buffers.
 		if s.stalled {
 			s.released.Store(s.parkedOn)
-			p.unpark(s)
+			d.parking.unpark(s)
 		} else {
 			s.stalled = stalled
 			if stalled {
@@ -80,16 +101,11 @@ func (d *Device) checkStall() {
 			}
 		}
 	}
-	if len(d.parked) > 0 {
-		w.timer.Reset(w.limit / checksPerLimit)
-		return
-	}
-	w.timer, w.queues, w.overLimitSince = nil, nil, 0
 }
 
-// stuckSince returns when the oldest call, copy or wait that has not moved was first seen.
+// stuckSince returns when the oldest call or copy that has not moved was first seen.
 func (d *Device) stuckSince(now time.Duration) time.Duration {
-	w, since := &d.watchdog, now
+	w, since := &d.watched, now
 	w.older = append(w.older, oldCalls{w.calls.Swap(new(atomic.Int32)), now})
 	// The latest counter stays for one more check, since enter may be about to add to it.
 	w.older = slices.DeleteFunc(w.older, func(c oldCalls) bool { return c.since != now && c.count.Load() == 0 })
@@ -108,14 +124,17 @@ func (d *Device) stuckSince(now time.Duration) time.Duration {
 	}
 	d.pool.mu.Unlock()
 	w.queues = queues
-
-	// Streams that were opened after one had parked may be behind it. With few
-	// streams, a long wait is only a long kernel.
-	if d.streams <= MaxStreams {
-		w.overLimitSince = 0
-	} else {
-		w.overLimitSince = cmp.Or(w.overLimitSince, now)
-		since = min(since, max(d.poller.oldest(now), w.overLimitSince))
-	}
 	return since
+}
+
+// crowdedSince returns since when a stream may have waited behind a parked one of the same GPU, as those can that
+// were opened later. With few streams, a long wait is only a long kernel.
+func (d *Device) crowdedSince(now time.Duration) time.Duration {
+	w := &d.watched
+	if d.streams <= MaxStreams || len(d.parked) == 0 {
+		w.overLimitSince = 0
+		return now
+	}
+	w.overLimitSince = cmp.Or(w.overLimitSince, now)
+	return max(d.poller.oldest(now), w.overLimitSince)
 }

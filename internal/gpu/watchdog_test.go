@@ -165,3 +165,21 @@ func TestGPUStreamThatIsReleasedEarlyPutsNoLaterContentsThroughAMapping(t *testi
 		}
 	})
 }
+
+func TestGPUDeadlockOnAnotherGPUEnds(t *testing.T) {
+	if gputest.Real() {
+		t.Skip("only the simulated driver has a peer matrix")
+	}
+	gputest.InOwnProcess(t, "WEFT_TEST_PEERS=ww,ww", func() {
+		onParkedStreams(t, func(r *rig.Streams) {
+			other, err := cuda.Open(1)
+			r.OK(err)
+			out := (&rig.GPU{Rig: r.Rig, Device: other}).Block("device", 100)
+			d, s, in, theirs := r.Duo(weft.Config{}), r.Stream(), r.Block("pinned", 100), r.Foreign.Alloc(8)
+			r.OK(s.Enqueue(r.Ctx, cuda.Recv(d.B, rig.AnyTag, in.Buffer, nil)))
+			freed := freeElsewhere(r, theirs)
+			r.OK(errors.Join(d.A.Send(r.Ctx, 1, out.Buffer), <-freed))
+			r.Is(s.Sync(r.Ctx), gpu.ErrStalled)
+		})
+	})
+}

@@ -25,6 +25,9 @@ type Allocation struct {
 	// OnOtherGPU is set in a mapping of memory that Device reaches over a bus.
 	OnOtherGPU bool
 
+	// Segmented is set for memory of the virtual-memory allocator, whose owner can unmap any part of it.
+	Segmented bool
+
 	// These are set in an alias, which stands for the Allocation in of until its lease ends.
 	of    *Allocation
 	lease *Lease

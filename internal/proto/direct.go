@@ -63,7 +63,8 @@ func (gs *gpuState) offer(op *Op) bool {
 }
 
 // prepareAfter begins the copies to bounce buffers for the transfers behind op in the bulk queue, so that the GPU
-// makes them together. They get their room in the queue's order, so the first never waits for a later one.
+// makes them together. They get their room in the queue's order, and none gets any while one ahead of it
+// has none, so the first never waits for a later one.
 func (gs *gpuState) prepareAfter(op *Op) {
 	if op.Kind == Put {
 		return // Puts are offered one at a time, since there is one guard.

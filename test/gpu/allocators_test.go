@@ -230,6 +230,72 @@ func TestGPUMoreSegmentsThanSlots(t *testing.T) {
 	})
 }
 
+// Only when it is offered does a message turn out to have no slot, and by then others have been prepared.
+func TestGPULaterMessagesLeaveBounceBuffersForAnEarlierOne(t *testing.T) {
+	rig.OnGPU(t, func(r *rig.GPU) {
+		const small, large = rig.Eager + 1, mem.BounceSize / 2
+		for device := withNoBounceBuffers(r); device.BounceBytes() < 512<<20; { // Now an endpoint gets only one.
+			_, free, err := device.NewBounceBuffer(false)
+			r.OK(err)
+			defer free()
+		}
+		d, in := r.Duo(weft.Config{}), r.Alloc(cuda.OnDevice, large)
+		pooled := r.Foreign.Pooled(large)
+		defer r.Foreign.Free(pooled)
+		out := r.Wrap(pooled, large, cuda.OnDevice).Buffer()
+		r.Carry(d, out, in.Buffer())
+
+		const size = wire.MaxShares * gputest.Granule
+		segments := r.Wrap(r.Foreign.Segments(size, gputest.Granule, true), size, cuda.OnDevice)
+		for at := 0; at < size; at += gputest.Granule {
+			r.Carry(d, segments.Slice(at, at+small), in.Buffer())
+		}
+		unshared := r.Block("segments", small).Buffer
+		var requests []*weft.Request
+		for _, buf := range []weft.Buffer{out, unshared, out} {
+			send, recv := new(weft.Request), new(weft.Request)
+			r.OK(errors.Join(d.B.StartRecv(recv, rig.AnyTag, in.Buffer()), d.A.StartSend(send, 1, buf)))
+			requests = append(requests, send, recv)
+		}
+		r.Wait(requests...)
+		if got := d.A.Stats().GPU; got.Staged != 0 {
+			r.Errorf("they went as %+v", got)
+		}
+	})
+}
+
+func TestGPUSegmentThatIsUnmappedAfterWrapFailsItsOperations(t *testing.T) {
+	rig.OnGPU(t, func(r *rig.GPU) {
+		const size = 3 * gputest.Granule
+		for _, shareable := range []bool{false, true} {
+			address := r.Foreign.Reserve(size)
+			r.Cleanup(r.Foreign.Map(address, gputest.Granule, shareable))
+			r.Cleanup(r.Foreign.Map(address+2*gputest.Granule, gputest.Granule, shareable))
+			unmap := r.Foreign.Map(address+gputest.Granule, gputest.Granule, shareable)
+			holed, whole := r.Wrap(address, size, cuda.OnDevice), r.Block("device", size)
+			unmap()
+			r.Is(cuda.Copy(whole.Buffer, holed.Buffer()), mem.ErrFreed)
+			r.Is(cuda.Copy(holed.Buffer(), whole.Buffer), mem.ErrFreed)
+			for _, cfg := range []weft.Config{{}, {StageGPU: true}} {
+				d, recv := r.Duo(cfg), new(weft.Request)
+				r.OK(d.B.StartRecv(recv, rig.AnyTag, whole.Buffer))
+				r.Is(d.A.Send(r.Ctx, 1, holed.Buffer()), mem.ErrFreed)
+
+				d, send := r.Duo(cfg), new(weft.Request)
+				r.OK(d.A.StartSend(send, 1, whole.Buffer))
+				_, err := d.B.Recv(r.Ctx, 1, holed.Buffer())
+				r.Is(err, mem.ErrFreed)
+
+				want := rig.Payload(1, pairSize)
+				r.Carry(d, whole.Set(want), holed.Slice(0, pairSize))
+				in := r.Block("device", pairSize)
+				r.Carry(d, holed.Slice(0, pairSize), in.Buffer)
+				in.Holds(want, "a message from before the hole")
+			}
+		}
+	})
+}
+
 func TestGPUStreamsReceiveFromEveryAllocatorDirectly(t *testing.T) {
 	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
 		s := r.Stream()

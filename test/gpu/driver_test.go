@@ -13,7 +13,7 @@ import (
 // These tests have a driver that lacks something.
 
 func TestGPUWorksWithoutACompiler(t *testing.T) {
-	inOwnProcess(t, "CUDA_DISABLE_PTX_JIT=1", func() {
+	gputest.InOwnProcess(t, "CUDA_DISABLE_PTX_JIT=1", func() {
 		rig.OnGPU(t, func(r *rig.GPU) {
 			for _, kind := range []string{"device", "pooled", "segments"} {
 				got := moveEveryWay(r, r.Block(kind, rig.Large), r.Block("device", rig.Large), kind)
@@ -33,7 +33,7 @@ func TestGPUWithoutStreamMemoryOperationsDoesNotOpen(t *testing.T) {
 	if gputest.Real() {
 		t.Skip("only the simulated driver can lack them")
 	}
-	inOwnProcess(t, "WEFT_TEST_NO_MEMOPS=1", func() {
+	gputest.InOwnProcess(t, "WEFT_TEST_NO_MEMOPS=1", func() {
 		_, err := cuda.Open(0)
 		rig.New(t, "").Is(err, errors.ErrUnsupported, "stream memory operations")
 	})

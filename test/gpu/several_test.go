@@ -3,13 +3,13 @@ package gpu
 import (
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/gpu"
+	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys/libcuda"
 	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/rig"
@@ -17,34 +17,13 @@ import (
 
 // These tests have several GPUs in one process.
 
-// inOwnProcess runs the calling test again in a process whose driver starts with that setting, and there calls test.
-func inOwnProcess(t *testing.T, setting string, test func()) {
-	t.Helper()
-	gputest.Need(t)
-	name, value, _ := strings.Cut(setting, "=")
-	if os.Getenv(name) == value {
-		test()
-		return
-	}
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	child := exec.CommandContext(t.Context(), self, "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=2m")
-	child.Env = append(os.Environ(), setting, "CUDA_CACHE_DISABLE=1", "WEFT_TEST_LIBCUDA="+os.Getenv("WEFT_LIBCUDA"))
-	out, err := child.CombinedOutput()
-	if err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()) {
-		t.Fatalf("%v\n%s", err, out)
-	}
-}
-
 // onSimulatedGPUs gives a test a rig for each GPU of a peer matrix, which libcuda.c explains.
 func onSimulatedGPUs(t *testing.T, matrix string, test func(gpus []*rig.GPU)) {
 	t.Helper()
 	if gputest.Real() {
 		t.Skip("only the simulated driver has a peer matrix")
 	}
-	inOwnProcess(t, "WEFT_TEST_PEERS="+matrix, func() {
+	gputest.InOwnProcess(t, "WEFT_TEST_PEERS="+matrix, func() {
 		rig.OnGPU(t, func(r *rig.GPU) { test(everyGPU(r)) })
 	})
 }
@@ -230,5 +209,37 @@ func TestGPUFreeKeepsClearOfAStreamThatIsParkedOnAnother(t *testing.T) {
 		r.Send(d.A, 1, 1, 100)
 		r.OK(errors.Join(s.Sync(r.Ctx), s.Close()))
 		in.Holds(rig.Payload(1, 100), "the message")
+	})
+}
+
+func TestGPUTakesNoSegmentOfAnotherForItsOwn(t *testing.T) {
+	onSimulatedGPUs(t, "wa,aw", func(gpus []*rig.GPU) {
+		r, address := gpus[0], gpus[0].Foreign.Reserve(2*gputest.Granule)
+		defer r.Foreign.Map(address, gputest.Granule, true)()
+		defer gpus[1].Foreign.Map(address+gputest.Granule, gputest.Granule, true)()
+		_, err := cuda.Wrap(address, 2*gputest.Granule)
+		r.Is(err, nil, "is of GPU 1")
+
+		device, err := gpu.Open(0)
+		r.OK(err)
+		_, err = device.FindSegment(address + gputest.Granule)
+		r.Is(err, mem.ErrNeedsBounce)
+	})
+}
+
+func TestGPUsAreTestedAgainAfterALackOfMemory(t *testing.T) {
+	onSimulatedGPUs(t, "ww,ww", func(gpus []*rig.GPU) {
+		r := gpus[0]
+		d, out, in := r.Duo(weft.Config{}), gpus[1].Block("device", pairSize), r.Block("device", pairSize)
+		r.Foreign.Simulated("lack_memory_for_peer_access", 1)
+		r.Eventually("the test fails", func() bool {
+			r.Carry(d, out.Buffer, in.Buffer)
+			return strings.Contains(d.B.Stats().GPU.NotDirect, "out of memory")
+		})
+		r.Foreign.Simulated("lack_memory_for_peer_access", 0)
+		r.Eventually("the same memory goes directly", func() bool {
+			r.Carry(d, out.Buffer, in.Buffer)
+			return d.B.Stats().GPU.Direct > 0
+		})
 	})
 }

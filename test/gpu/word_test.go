@@ -6,6 +6,7 @@ import (
 
 	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cuda"
+	"github.com/weftcomm/weft/internal/testing/gputest"
 	"github.com/weftcomm/weft/internal/testing/rig"
 )
 
@@ -30,7 +31,7 @@ func TestGPUStreamWaitsForASignalOnTheGPU(t *testing.T) {
 }
 
 func TestGPUWithNoCompilerStoresWordsAndRefusesAtomics(t *testing.T) {
-	inOwnProcess(t, "CUDA_DISABLE_PTX_JIT=1", func() {
+	gputest.InOwnProcess(t, "CUDA_DISABLE_PTX_JIT=1", func() {
 		rig.OnGPU(t, func(r *rig.GPU) {
 			d := r.Duo(weft.Config{})
 			for _, kind := range []cuda.Kind{cuda.OnDevice, cuda.Managed} {

@@ -194,8 +194,9 @@ func (t *transfer) Prepare(offset, limit int) (more bool) {
 		part := t.buf.Part(&t.cursor, offset, limit-offset)
 		t.examined, t.bounces = true, part.IsCUDA() && ipc.NeedsBounce(part)
 	}
-	// An error comes again from Offer.
-	return !t.bounces || t.holdsBounce() || t.beginBounce(offset, limit) == nil
+	// A source that seems mappable may yet need room when it is offered, as when the slots for shares are full.
+	// So no later transfer may take that room. An error comes again from Offer.
+	return t.bounces && (t.holdsBounce() || t.beginBounce(offset, limit) == nil)
 }
 
 func (t *transfer) UseBounce() bool {

@@ -69,23 +69,18 @@ func (x *Exporter) offerSegment(device mem.Device, segments mem.SegmentDevice, f
 	if x.slots[slot] != nil {
 		return errSlotsFull
 	}
-	export, release, err := segments.ExportSegment(found)
+	// The peer's mapping keeps the memory, so the share needs no receipt.
+	word := wire.ShareWord(slot, 0)
+	if !x.conn.Post(wire.Header{Kind: wire.IPCShare, A: word, B: uint64(found.Size)}, segments.SegmentToken()) {
+		return nil
+	}
+	s := &share{Export: found, device: device, slot: slot, used: x.offers}
+	s.ID, s.release, err = segments.ExportSegment(found, func(file int) error {
+		return x.passFile(wire.Header{Kind: wire.IPCShare, A: word, B: wire.SegmentFile}, file)
+	})
 	if err != nil {
 		return err
 	}
-	defer sys.Close(export.File)
-	// The peer's mapping keeps the memory, so the share needs no receipt.
-	word := wire.ShareWord(slot, 0)
-	if !x.conn.Post(wire.Header{Kind: wire.IPCShare, A: word, B: uint64(export.Size)}, export.Token) {
-		release()
-		return nil
-	}
-	err = x.passFile(wire.Header{Kind: wire.IPCShare, A: word, B: wire.SegmentFile}, export.File)
-	if err != nil {
-		release()
-		return fmt.Errorf("%w: %w", mem.ErrNeedsBounce, err)
-	}
-	s := &share{Export: export, device: device, slot: slot, release: release, used: x.offers}
 	x.slots[slot], x.shares[s.ID] = s, s
 	return nil
 }

@@ -176,6 +176,10 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 	p.moves = p.moves[:0]
 	start, within := offset, true
 	for _, src := range sources {
+		err := src.CheckMapped(0, src.Len())
+		if err != nil {
+			return 0, false, err
+		}
 		for at := 0; at < src.Len(); {
 			part := dst.Part(cursor, offset, src.Len()-at)
 			switch {
@@ -190,7 +194,7 @@ func (p *Pipe) planPull(dst mem.Buffer, cursor *mem.Cursor, offset int, sources 
 			within = within && part.OnDevice() && src.OnDevice() && !src.Allocation().OnOtherGPU
 		}
 	}
-	return offset - start, within, nil
+	return offset - start, within, dst.CheckMapped(start, offset-start)
 }
 
 // PullGuarded is like Pull, but writes no byte that it has read after the guard was changed.
@@ -280,7 +284,7 @@ func (p *Pipe) plan(buf mem.Buffer, cursor *mem.Cursor, offset int, chunk mem.Ch
 		}
 		at += part.Len()
 	}
-	return nil
+	return buf.CheckMapped(offset, n)
 }
 
 // Spent counts the chunks that Readers have finished with. They stay as they are

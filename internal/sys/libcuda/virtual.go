@@ -32,15 +32,16 @@ func MappedRange(address uintptr) (base uintptr, size int, err error) {
 	return base, size, err
 }
 
-// Shareable reports whether the memory is a GPU's, and was created so that Export works.
-func (p Physical) Shareable() bool {
+// Shareable reports whether the memory is of the GPU with that ordinal, and was created so that Export works.
+func (p Physical) Shareable(ordinal int) bool {
 	var properties struct { // This mirrors CUmemAllocationProp.
 		_                                     structs.HostLayout
 		kind, handleTypes, location, deviceID int32
 		win32Metadata, flags                  uint64
 	}
 	err := cuMemGetProperties.call(uintptr(unsafe.Pointer(&properties)), uintptr(p))
-	return err == nil && properties.handleTypes&posixFile != 0 && properties.location == onDevice
+	onThatGPU := properties.location == onDevice && int(properties.deviceID) == ordinal
+	return err == nil && onThatGPU && properties.handleTypes&posixFile != 0
 }
 
 // Export returns a new descriptor, with which another process maps the memory.

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/weftcomm/weft/internal/sys/libcuda"
@@ -61,5 +62,26 @@ func Need(tb testing.TB) {
 		tb.Fatal(err)
 	} else if err != nil {
 		testproc.Skip(tb, err.Error())
+	}
+}
+
+// InOwnProcess runs the calling test again in a process whose driver starts with that setting, and there calls test.
+func InOwnProcess(t *testing.T, setting string, test func()) {
+	t.Helper()
+	Need(t)
+	name, value, _ := strings.Cut(setting, "=")
+	if os.Getenv(name) == value {
+		test()
+		return
+	}
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	child := exec.CommandContext(t.Context(), self, "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=2m")
+	child.Env = append(os.Environ(), setting, "CUDA_CACHE_DISABLE=1", "WEFT_TEST_LIBCUDA="+os.Getenv("WEFT_LIBCUDA"))
+	out, err := child.CombinedOutput()
+	if err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()) {
+		t.Fatalf("%v\n%s", err, out)
 	}
 }

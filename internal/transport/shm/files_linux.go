@@ -33,7 +33,16 @@ func (l *link) Map(size int, writable bool) (*mapped.View, error) {
 
 func (l *link) TakeFile() (int, error) {
 	o := l.nextOffer()
-	return o.file, o.lost
+	if o.lost != nil {
+		return -1, o.lost
+	}
+	// The file may have been admitted as required, for Map, which closes it at once. This caller keeps it.
+	err := headroom.ConfirmDescriptors(headroom.Optional)
+	if err != nil {
+		sys.Close(o.file)
+		return -1, err
+	}
+	return o.file, nil
 }
 
 // isGPUMemory reports whether a file is of NVIDIA's driver, as one is that CUDA has exported.

@@ -229,7 +229,14 @@ func TestGPU(t *testing.T) {
 			"unknown gpu-distance"),
 		"IOMMU": when(func(m *machine) { m.set(ibDir+"/iommu_group/type", "DMA-FQ") },
 			"warning iommu|0000:14:00.0|iommu=pt"),
-		"ACS":        when(config(bridgeConfig(0x1d)), "warning acs|setpci -s 0000:12:01.0"),
+		"ACS": when(config(bridgeConfig(0x1d)), "warning acs|setpci -s 0000:12:01.0"),
+		"two GPUs and no card": when(func(m *machine) {
+			m.remove(cardsDir, verbsDir, ibDir+"/", roceDir+"/")
+			m.device(ibDir, "0x10de", "0x030200", 0)
+			m.set(ibDir+"/iommu_group/type", "DMA-FQ")
+			config(bridgeConfig(0x1d))(m)
+			m.probed = func(h *host) { h.gpus = append(h.gpus, libcuda.GPU{Name: "H100", Address: "0000:14:00.0"}) }
+		}, "warning iommu|0000:14:00.0", "warning acs|setpci -s 0000:12:01.0"),
 		"validation": when(config(bridgeConfig(0x01)), "ok acs"),
 		"not root":   when(config(make([]byte, 64)), "unknown acs|root"),
 		"a loop":     when(config(looping), "ok acs"),

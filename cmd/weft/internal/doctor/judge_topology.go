@@ -38,7 +38,7 @@ func (h *host) routes(address string) (all []route) {
 
 func (h *host) judgeTopology() (all []Finding) {
 	if len(h.activeCards()) == 0 {
-		return nil
+		return h.judgeGPUPairs()
 	}
 	var nearest []route
 	for i, g := range h.gpus {
@@ -50,6 +50,24 @@ func (h *host) judgeTopology() (all []Finding) {
 		return all
 	}
 	return append(all, h.judgeIOMMU(nearest), h.judgeACS(nearest))
+}
+
+// judgeGPUPairs checks the routes between the GPUs. In each, the second GPU takes the card's place.
+func (h *host) judgeGPUPairs() []Finding {
+	var pairs []route
+	for i, first := range h.gpus {
+		for _, second := range h.gpus[:i] {
+			a, foundA := h.pci[first.Address]
+			b, foundB := h.pci[second.Address]
+			if foundA && foundB {
+				pairs = append(pairs, route{"", a, b, h.distances.Distance(a.Device, b.Device)})
+			}
+		}
+	}
+	if len(pairs) == 0 {
+		return nil
+	}
+	return []Finding{h.judgeIOMMU(pairs), h.judgeACS(pairs)}
 }
 
 func (h *host) judgeDistance(gpu string, routes []route) Finding {
@@ -117,11 +135,11 @@ func (h *host) judgeACS(routes []route) Finding {
 	}
 	switch redirecting := slices.Sorted(maps.Keys(bridges[acsRedirects])); {
 	case !slices.ContainsFunc(routes, route.sharesSwitch):
-		return c.saw(Skipped, "no GPU shares a PCIe switch with a card")
+		return c.saw(Skipped, "no GPU shares a PCIe switch with its card or peer")
 	case h.virtual:
 		return c.saw(Unknown, "a virtual machine cannot see its host's, which needs ACS on, and ATS on the cards")
 	case len(redirecting) > 0:
-		return c.saw(Warning, "traffic between a GPU and its card is sent round through the processor by %s",
+		return c.saw(Warning, "traffic between a GPU and its card or peer is sent round through the processor by %s",
 			strings.Join(redirecting, ", ")).
 			cure("Unless devices are passed to virtual machines, turn ACS off in the firmware, "+
 				"or at each boot for each of them: setpci -s %s ECAP_ACS+6.w=0", redirecting[0])
@@ -129,5 +147,5 @@ func (h *host) judgeACS(routes []route) Finding {
 		return c.saw(Unknown, "only root can read the switches' settings").
 			cure("Run weft doctor as root, outside any container.")
 	}
-	return c.saw(OK, "no switch between a GPU and its card redirects their traffic")
+	return c.saw(OK, "no switch between a GPU and its card or peer redirects their traffic")
 }

@@ -118,7 +118,13 @@ static struct allocation *find(word address) {
 
 static char *reach(word address, word n) {
 	struct allocation *a = find(address);
-	return a && n <= a->size - (address - a->base) ? a->bytes + (address - a->base) : 0;
+	if (!a || n > a->size - (address - a->base)) return 0;
+	for (word at = address; a->kind == VIRTUAL && at < address + n;) {
+		struct segment *s = find_segment(at);
+		if (!s) return 0;
+		at = s->base + s->size;
+	}
+	return a->bytes + (address - a->base);
 }
 
 static int on_host(word address) { return find(address)->kind == PINNED; }
@@ -180,7 +186,7 @@ int cuPointerGetAttributes(int n, int *names, void **values, word address) {
 		case 4: *wide = a->kind == PINNED || a->kind == MANAGED ? address : 0; break;
 		case 7: *wide = a->id; break;
 		case 8: *narrow = a->kind == MANAGED; break;
-		case 9: *narrow = a->gpu; break;
+		case 9: *narrow = a->kind == VIRTUAL ? find_segment(address)->physical->gpu : a->gpu; break;
 		case 10: *narrow = a->kind == DEVICE; break;
 		case 11: *wide = a->base; break;
 		case 12: *wide = a->size; break;
@@ -298,6 +304,9 @@ int cuMemRetainAllocationHandle(struct physical **p, word address) {
 	return s ? (*p = s->physical, s->physical->refs++, 0) : INVALID;
 }
 
+// simulated_references counts the mappings of a segment's physical memory, and the handles for it.
+word simulated_references(word address) { LOCKED; return find_segment(address)->physical->refs; }
+
 int cuMemGetAddressRange_v2(word *base, word *size, word address) {
 	CALL;
 	struct segment *s = find_segment(address);
@@ -324,9 +333,15 @@ int cuMemImportFromShareableHandle(struct physical **p, word fd, int type) {
 
 static char peer_enabled[MAX_GPUS][MAX_GPUS];
 
+static int peer_access_lacks_memory;
+
+// simulated_lack_memory_for_peer_access has enabling fail for as long as lack is set.
+void simulated_lack_memory_for_peer_access(int lack) { LOCKED; peer_access_lacks_memory = lack; }
+
 int cuCtxEnablePeerAccess(word context) {
 	CALL;
 	drain();
+	if (peer_access_lacks_memory) return NO_MEMORY;
 	int peer = context - CONTEXT;
 	if (peers[peer][current()] == 'a') return NO_PEER_ACCESS;
 	if (peer_enabled[peer][current()]) return ALREADY_ENABLED;
