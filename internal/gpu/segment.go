@@ -32,18 +32,34 @@ func (d *Device) isSegment(address uintptr) bool {
 	}) == nil
 }
 
-// CheckMapped implements mem.SegmentDevice. No segment is smaller than a block, so it asks about each of those.
+// CheckMapped implements mem.SegmentDevice. It asks the driver about each segment, which takes microseconds.
 func (d *Device) CheckMapped(address uintptr, size int) error {
-	for at := 0; at < size; at += blockSize - int((address+uintptr(at))%blockSize) {
-		p, err := d.describe(address + uintptr(at))
+	for at, end := address, address+uintptr(size); at < end; at = d.endOfSegment(at, end) {
+		p, err := d.describe(at)
 		switch {
 		case err != nil || p.ID == 0:
-			return fmt.Errorf("the byte at offset %d is not mapped", at)
+			return fmt.Errorf("the byte at offset %d is not mapped", at-address)
 		case p.Ordinal != d.Ordinal:
-			return fmt.Errorf("the byte at offset %d is of GPU %d, and not of GPU %d", at, p.Ordinal, d.Ordinal)
+			return fmt.Errorf("the byte at offset %d is of GPU %d, and not of GPU %d", at-address, p.Ordinal, d.Ordinal)
 		}
 	}
 	return nil
+}
+
+// endOfSegment returns an address up to which the segment at another goes on. Segments consist of whole blocks, so
+// it asks the driver only if limit is in a later block.
+func (d *Device) endOfSegment(address, limit uintptr) uintptr {
+	end := address&^(blockSize-1) + blockSize
+	if end < limit {
+		_ = d.doWatched(func() error { // After a failure, the end of the block is still right.
+			base, size, err := libcuda.MappedRange(address)
+			if err == nil {
+				end = max(end, base+uintptr(size))
+			}
+			return err
+		})
+	}
+	return end
 }
 
 // FindSegment implements mem.SegmentDevice.

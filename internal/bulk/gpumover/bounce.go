@@ -18,6 +18,10 @@ const (
 
 	// Pieces of a bounce buffer start at multiples of bounceAlignment, so that kernels copy them in wide words.
 	bounceAlignment = 256
+
+	// A copy of at least bounceAloneFrom bytes is not batched with later ones, so that it is offered while the GPU
+	// makes those.
+	bounceAloneFrom = 4 << 20
 )
 
 // bouncePool holds a connection's bounce buffers on one GPU.
@@ -157,6 +161,9 @@ func (t *transfer) beginBounce(offset, limit int) error {
 	c.buf = c.buf.Cut(0, n)
 	t.fault = p.Pull(c.buf, new(mem.Cursor), 0, c.sources)
 	t.ticket = p.Ticket()
+	if n >= bounceAloneFrom {
+		p.EndBatch()
+	}
 	return t.fault
 }
 

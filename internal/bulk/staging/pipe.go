@@ -137,6 +137,9 @@ func (p *Pipe) Wait(ticket uint64) {
 	p.Poll(true)
 }
 
+// EndBatch has the copies so far begin now, and be Done without any later ones.
+func (p *Pipe) EndBatch() { p.mark() }
+
 // mark enqueues the batch and then a mark, unless no copy has been added since the last mark.
 func (p *Pipe) mark() {
 	if !p.unmarked {
