@@ -90,7 +90,7 @@ type Config struct {
 	Rails int
 
 	// RailTimeout is about how long a packet may be overdue before the endpoint
-	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 7s.
+	// gives its RDMA device up. WEFT_RAIL_TIMEOUT; default 2s.
 	RailTimeout time.Duration
 
 	// TrafficClass is that of the packets that this node sends over verbs, such as new(41). On RoCE v2
@@ -162,7 +162,7 @@ func (c Config) resolve() (Config, error) {
 		setting(&c.MaxUnmatchedBytes, "MaxUnmatchedBytes", "WEFT_MAX_UNMATCHED_BYTES", units.ParseSize, 8<<20, 1, 1<<36),
 		setting(&c.Stripes, "Stripes", "WEFT_STRIPES", count, 0, 1, stripe.MaxStripes),
 		setting(&c.Rails, "Rails", "WEFT_RAILS", count, 2, 1, packet.MaxRails),
-		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 7*time.Second, time.Millisecond, time.Hour),
+		duration(&c.RailTimeout, "RailTimeout", "WEFT_RAIL_TIMEOUT", 2*time.Second, time.Millisecond, time.Hour),
 		duration(&c.Watchdog, "Watchdog", "WEFT_WATCHDOG", 0, 100*time.Millisecond, maxTimeout),
 		optional(&c.TrafficClass, "TrafficClass", "WEFT_TRAFFIC_CLASS", 255),
 		optional(&c.ServiceLevel, "ServiceLevel", "WEFT_SERVICE_LEVEL", 15),

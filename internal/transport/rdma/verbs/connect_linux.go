@@ -140,7 +140,7 @@ func (x *setup) dial() error {
 		if err := x.tryPairs(pairs, wait); err != nil {
 			return err
 		}
-		x.record(c, pairs)
+		x.record(c, pairs, wait)
 		left := deadline - sys.Now()
 		c.over = c.over || left < wait
 		pairs = c.next(left < 2*wait)
@@ -151,7 +151,7 @@ func (x *setup) dial() error {
 
 // These bound the wait for a route that may not exist.
 const (
-	minTestWait = 500 * time.Millisecond
+	minTestWait = 250 * time.Millisecond
 	maxTestWait = 2 * time.Second
 )
 
@@ -163,7 +163,7 @@ func (x *setup) allotTime() (wait, deadline time.Duration) {
 		total = min(total, time.Until(at)/2)
 	}
 	wait = total * 9 / 10 / maxRounds // The rest is for making queue pairs.
-	return min(max(wait, minTestWait), maxTestWait, x.Timeout), sys.Now() + total
+	return min(max(wait, minTestWait), maxTestWait, x.Timeout, total), sys.Now() + total
 }
 
 // tryPairs is the dialler's part of a round.
@@ -183,8 +183,8 @@ func (x *setup) tryPairs(pairs []pair, wait time.Duration) error {
 	return x.testRails(wait)
 }
 
-// record tells the chooser and the node's history how a round's pairs have fared.
-func (x *setup) record(c *chooser, pairs []pair) {
+// record tells the chooser and the node's history how a round's pairs have fared, in that time.
+func (x *setup) record(c *chooser, pairs []pair, wait time.Duration) {
 	for i, p := range pairs {
 		switch a := x.round[i]; {
 		case a.rail != nil:
@@ -192,6 +192,8 @@ func (x *setup) record(c *chooser, pairs []pair) {
 			x.history.forgive(c.mine[p.mine], c.theirs[p.theirs])
 		case a.Shortage:
 			c.over = true // Another pair would need as much.
+		case wait < x.Timeout/2 && wait < maxTestWait/2: // One lost packet may have been enough.
+			c.failed = append(c.failed, p)
 		default:
 			c.failed = append(c.failed, p)
 			x.history.add(c.mine[p.mine], c.theirs[p.theirs], a.err, sys.Now())

@@ -78,6 +78,9 @@ func (h *history) suspects(mine, theirs []address, now time.Duration) map[pair]e
 	for i, a := range mine {
 		for j, b := range theirs {
 			same := byCabling[cablingOf(a, b)]
+			if a.Atomics || b.Atomics {
+				continue // Another first rail would let atomic operations lose updates, so this is always tried.
+			}
 			if len(same) > 1 || len(same) == 1 && same[0].peer == b.GID {
 				found[pair{i, j}] = same[len(same)-1].why
 			}

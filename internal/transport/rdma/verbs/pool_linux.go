@@ -1,7 +1,6 @@
 package verbs
 
 import (
-	"bytes"
 	"sync"
 	"time"
 
@@ -22,13 +21,15 @@ const (
 
 	// growthDelay is how long a pool that could not grow does not try again.
 	growthDelay = time.Second
-
-	// copied is the id of a packet that is in none of the pool's buffers.
-	copied = maxPoolBuffers
 )
 
+// packetCopy holds a packet that has had to leave its buffer.
+type packetCopy [packet.PacketSize]byte
+
+var packetCopies = sync.Pool{New: func() any { return new(packetCopy) }}
+
 // receivePool is a shared receive queue (SRQ) with its buffers. No peer has any to itself. If they run out, the
-// peers' devices get a receiver-not-ready NAK and try again. Links hold at most half of them, and get copies of
+// peers' devices get a receiver-not-ready NAK and try again. Links hold at most three quarters, and get copies of
 // further packets, so one that is stuck stops no other. The lock of its queues guards it.
 type receivePool struct {
 	srq   ibverbs.SRQ
@@ -41,7 +42,7 @@ type receivePool struct {
 	// A queue pair that was destroyed before it had drained may have kept a buffer. This many may be lost so.
 	doubtful int
 
-	crowded  bool // A packet has been copied since the last poll.
+	crowded  bool // Links have held over half of the buffers since the last poll.
 	growing  bool
 	failedAt time.Duration // The last growth failed at this time, unless it is 0.
 	growers  sync.WaitGroup
@@ -106,20 +107,46 @@ func (q *queues) grow(slabs int) {
 	}
 }
 
-// take handles the completion of one of the pool's buffers. It returns the packet if that is wanted, and its id.
-func (p *receivePool) take(wc *ibverbs.Completion, wanted bool) (id uint64, data []byte) {
+// take handles the completion of one of the pool's buffers. If the packet is wanted, it puts that in c.
+func (p *receivePool) take(c *completion, wanted bool) {
 	p.posted--
-	buffer, _ := p.buffer(int(wc.ID))
+	buffer, _ := p.buffer(int(c.id))
 	held := p.size() - p.posted - len(p.free)
+	p.crowded = p.crowded || held > p.size()/2
 	switch {
-	case !wanted || wc.Status != 0:
-	case held <= p.size()/2:
-		return wc.ID, buffer[:wc.Len]
+	case !wanted || c.status != 0:
+	case held <= p.size()-p.size()/4:
+		c.bytes = buffer[:c.size]
+		return
 	default:
-		data, p.crowded = bytes.Clone(buffer[:wc.Len]), true
+		c.bytes = packetCopies.Get().(*packetCopy)[:c.size]
+		copy(c.bytes, buffer)
+		c.copied = true
 	}
-	p.free = append(p.free, int(wc.ID))
-	return copied, data
+	p.free = append(p.free, int(c.id))
+}
+
+// copyTable gives ids to the copies that a rail's link has.
+type copyTable struct {
+	copies []*packetCopy
+	vacant []int
+}
+
+func (t *copyTable) add(bytes []byte) (id int) {
+	i := len(t.copies)
+	if last := len(t.vacant) - 1; last >= 0 {
+		i, t.vacant = t.vacant[last], t.vacant[:last]
+	} else {
+		t.copies = append(t.copies, nil)
+	}
+	t.copies[i] = (*packetCopy)(bytes[:packet.PacketSize])
+	return copyID | i
+}
+
+func (t *copyTable) remove(id int) {
+	i := id &^ copyID
+	packetCopies.Put(t.copies[i])
+	t.copies[i], t.vacant = nil, append(t.vacant, i)
 }
 
 // replenish posts the free buffers when that is due. After a poll that has found completions it waits

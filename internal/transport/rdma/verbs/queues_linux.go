@@ -80,6 +80,7 @@ type completion struct {
 	status ibverbs.Status
 	size   uint32
 	bytes  []byte
+	copied bool // The bytes are a packetCopy's.
 }
 
 func newQueues(d *device, port *packet.Port, ordering Ordering) (*queues, error) {
@@ -296,7 +297,7 @@ func (q *queues) deliver(wc *ibverbs.Completion) {
 	c, box := completion{id: wc.ID, status: wc.Status, size: wc.Len}, q.mailboxes[wc.QP]
 	wanted := box != nil && len(box.mail) < maxMail
 	if wc.ID&(sendID|moverID|ownID) == 0 {
-		c.id, c.bytes = q.pool.take(wc, wanted)
+		q.pool.take(&c, wanted)
 	}
 	switch {
 	case box == nil:

@@ -31,6 +31,9 @@ const (
 	sendID = 1 << 63
 	ownID  = 1 << 32
 
+	// copyID is set in the ID of a Packet that is a copy.
+	copyID = 1 << 33
+
 	// A queue pair that has been stopped gives back the pool's buffers, and then has an event. These bound the wait
 	// for that, on a device that has never had the event, and on one that has.
 	shortDrain = 2 * time.Millisecond
@@ -64,6 +67,7 @@ type qpRail struct {
 	mailbox mailbox
 	mail    []completion // Scratch space for poll.
 	freed   []int        // Buffers that go back to the pool at the next poll.
+	copies  copyTable
 
 	mover    *mover // It is nil until the link is up.
 	index    int    // The rail's index in the link.
@@ -213,7 +217,9 @@ func (r *qpRail) Repost(id int) {
 	case id&ownID != 0:
 		setReceive(&r.recv, &r.recvSGE, uint64(id), r.ownBuffer(id), r.buffers.LKey)
 		r.setFault(r.call.PostRecv(r.qp.QP, &r.recv))
-	case id != copied:
+	case id&copyID != 0:
+		r.copies.remove(id)
+	default:
 		r.freed = append(r.freed, id)
 	}
 }
@@ -236,6 +242,9 @@ func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 	r.setFault(err)
 	for i := range r.mail {
 		c := &r.mail[i]
+		if c.copied {
+			c.id = uint64(r.copies.add(c.bytes))
+		}
 		switch {
 		case c.id&moverID != 0:
 			r.mover.complete(r, c)
@@ -335,7 +344,7 @@ func (r *qpRail) discard() {
 
 // drain stops the queue pair, and waits until the buffers that it has taken from the pool have completed.
 func (r *qpRail) drain() {
-	d, began := r.device, sys.Now()
+	d, began, failed := r.device, sys.Now(), r.Fault() != nil
 	r.queuedSends, r.expectsTest = 0, false
 	waits := r.qp.Stop() == nil && r.queues.pool != nil
 	for waits && d.takeEvents() && !r.lastReceive.Load() {
@@ -343,10 +352,10 @@ func (r *qpRail) drain() {
 		waited := sys.Now() - began
 		waits = waited < shortDrain || waited < longDrain && d.hasLastReceive.Load()
 	}
-	if r.queues.pool != nil && !r.lastReceive.Load() {
-		r.queues.doubtBuffer()
-	}
 	r.queues.pollNow() // Some devices drop a queue pair's completions as they destroy it.
+	if r.queues.pool != nil && !r.lastReceive.Load() && (failed || r.mailbox.filled.Load()) {
+		r.queues.doubtBuffer() // A packet may have been half received.
+	}
 }
 
 // failure returns the error for a failed completion. The test packet has one byte, so it passes on a path

@@ -146,7 +146,7 @@ func (c *chooser) surestFirst(pairs []pair, last bool) []pair {
 			failures += count(a.sharesPort(c.mine[q.mine])) + count(b.sharesPort(c.theirs[q.theirs]))
 		}
 		return []int{
-			count(!last && c.suspect[p] != nil), c.resort(p), failures,
+			count(!last && c.suspect[p] != nil), c.resort(p), count(!last || c.doubt(p, true) != likeHandshake), failures,
 			c.doubt(p, true), c.mismatch(p), -c.rate(p), int(a.Distance + b.Distance), a.Order, b.Order,
 		}
 	})

@@ -182,3 +182,25 @@ func TestParseDevice(t *testing.T) {
 		}
 	}
 }
+
+func TestHistoryDoesNotMoveTheFirstRailOfAnOwnerThatHasDeviceAtomics(t *testing.T) {
+	var h history
+	mine, owner := server(1, 0, 2), server(2, 0, 2)
+	markAtomics(owner)
+	for other := range 2 {
+		h.add(mine[1], server(3+other, 0, 2)[1], errors.ErrUnsupported, 0)
+	}
+	c := &chooser{mine: mine, theirs: owner, most: 1, spread: true, suspect: h.suspects(mine, owner, 0)}
+	if got, _ := settle(c, func(address, address) bool { return true }); got != "0-0" {
+		t.Errorf("the rail is %q", got)
+	}
+}
+
+func TestLastRoundTriesTheHandshakesOwnPair(t *testing.T) {
+	mine := host("a=10.0.0.1/24* b=10.1.0.1/24 c=10.2.0.1/24")
+	theirs := host("a=10.3.0.1/24* b=10.4.0.1/24 c=10.5.0.1/24")
+	c := &chooser{mine: mine, theirs: theirs, most: 1, spread: true, round: 2, failed: []pair{{0, 1}, {1, 1}}}
+	if got := fmt.Sprint(c.next(false)); got != "[{0 0}]" {
+		t.Errorf("it tries %s", got)
+	}
+}
