@@ -74,6 +74,9 @@ func TestLaunchersThatPassValuesOnlyInAFence(t *testing.T) {
 		if !strings.Contains(got[1], "not all 4 ranks have arrived") && !strings.Contains(got[1], "PMIx_Fence") {
 			t.Errorf("without rank 3, rank 1 reported %q", got[1])
 		}
+		if slices.Contains(got, "") {
+			t.Errorf("a rank has died in leaving a fence that is not over: %q", got)
+		}
 	})
 }
 

@@ -14,8 +14,18 @@ import (
 
 const pmixKey = "weft.root"
 
-// fenceWait is how long a rank waits for the fence before it goes on without it, to a get or to PMIx_Finalize.
-const fenceWait = time.Second
+const (
+	// fenceWait is how long a rank waits for the fence before it goes on without it, to a get or to PMIx_Finalize.
+	fenceWait = time.Second
+
+	// The wait takes at most one part in fenceShare of the time that is left, since the rank has yet to reach rank 0.
+	fenceShare = 8
+)
+
+// A fence is a *pmix.Fence, except in tests.
+type fence interface {
+	Result() (over bool, err error)
+}
 
 // pmixStore is the Store of a PMIx launcher. Rank 0 puts the value, and all ranks enter a fence that collects
 // it, since a launcher need not pass values between hosts in any other way. A missing rank holds the fence up
@@ -24,7 +34,7 @@ const fenceWait = time.Second
 type pmixStore struct {
 	busy       chan struct{} // Full while a goroutine is in the library. It guards client.
 	client     *pmix.Client  // Nil before Init has succeeded, and after Finalize.
-	fence      *pmix.Fence   // Nil until Share has entered it.
+	fence      fence         // Nil until Share has entered it.
 	rank, size int
 }
 
@@ -54,7 +64,7 @@ func (s *pmixStore) Share(ctx context.Context, value []byte) ([]byte, error) {
 		err = s.put(ctx, slices.Clone(value))
 	}
 	if err == nil {
-		s.fence = s.client.EnterFence()
+		err = s.enterFence(ctx)
 	}
 	if err == nil && s.rank != 0 {
 		value, err = s.fetch(ctx)
@@ -72,12 +82,30 @@ func (s *pmixStore) put(ctx context.Context, value []byte) error {
 	return s.call(ctx, func() error { return s.client.Put(pmixKey, value) })
 }
 
-// awaitFence waits until the fence is over, for at most fenceWait.
+func (s *pmixStore) enterFence(ctx context.Context) error {
+	var entered *pmix.Fence
+	err := s.call(ctx, func() (err error) {
+		entered, err = s.client.EnterFence()
+		return err
+	})
+	if err == nil {
+		s.fence = entered
+	}
+	return err
+}
+
+// awaitFence waits until the fence is over, within the limits of fenceWait and fenceShare.
 func (s *pmixStore) awaitFence(ctx context.Context) {
-	select {
-	case <-s.fence.Done():
-	case <-time.After(fenceWait):
-	case <-ctx.Done():
+	limit := fenceWait
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/fenceShare)
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for range retry.Attempts(ctx, time.Millisecond, 10*time.Millisecond) {
+		if over, _ := s.fence.Result(); over {
+			return
+		}
 	}
 }
 
@@ -115,12 +143,12 @@ func (s *pmixStore) fetch(ctx context.Context) ([]byte, error) {
 	return nil, &AbsentError{Ranks: []int{0}, Err: errs.Context(ctx)}
 }
 
-// Close does not finalize while a call other than the fence is in the library, since that would free memory in use.
+// Close does not finalize while a call is in the library, since that would free memory in use.
 func (s *pmixStore) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
 	if s.fence != nil {
-		s.awaitFence(ctx) // A launcher may fail the fence for all if one rank leaves during it.
+		s.awaitFence(context.Background()) // A launcher may fail the fence for all if one rank leaves during it.
 	}
 	err := s.call(ctx, func() error {
 		client := s.client

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"testing/synctest"
+	"time"
 )
 
 func TestPMIxCallThatBlocksIsLeftBehindAndKeepsOthersOut(t *testing.T) {
@@ -22,5 +24,29 @@ func TestPMIxCallThatBlocksIsLeftBehindAndKeepsOthersOut(t *testing.T) {
 	close(release)
 	if err := s.Close(); err != nil {
 		t.Error(err)
+	}
+}
+
+// timedFence is over at the given time.
+type timedFence time.Time
+
+func (f timedFence) Result() (bool, error) { return !time.Now().Before(time.Time(f)), nil }
+
+func TestThePMIxFenceLeavesTimeToReachRankZero(t *testing.T) {
+	for _, c := range []struct{ timeout, fence, want time.Duration }{
+		{800 * time.Millisecond, time.Hour, 100 * time.Millisecond},
+		{4 * time.Second, time.Hour, time.Second / 2},
+		{time.Minute, time.Hour, time.Second},
+		{time.Minute, time.Millisecond, time.Millisecond},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), c.timeout)
+			defer cancel()
+			began := time.Now()
+			(&pmixStore{fence: timedFence(began.Add(c.fence))}).awaitFence(ctx)
+			if got := time.Since(began); got != c.want {
+				t.Errorf("with %v left and a fence of %v, it waited %v, want %v", c.timeout, c.fence, got, c.want)
+			}
+		})
 	}
 }

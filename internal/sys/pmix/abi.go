@@ -39,8 +39,9 @@ const (
 	scopeGlobal = 3
 	wholeJob    = 1<<32 - 2 // This is PMIX_RANK_WILDCARD.
 
-	errTimeout  = -24
-	errNotFound = -46
+	errTimeout      = -24
+	errNotFound     = -46
+	succeededAtOnce = -157 // This is PMIX_OPERATION_SUCCEEDED.
 
 	keyCollectData = "pmix.collect"
 	keyJobSize     = "pmix.job.size"

@@ -16,7 +16,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 	constants := map[string]uint64{
 		"PMIX_INT": kindInt, "PMIX_UINT32": kindUint32, "PMIX_BYTE_OBJECT": kindBytes, "PMIX_GLOBAL": scopeGlobal,
 		"PMIX_RANK_WILDCARD": wholeJob, "-PMIX_ERR_TIMEOUT": -errTimeout, "-PMIX_ERR_NOT_FOUND": -errNotFound,
-		"PMIX_BOOL": kindBool,
+		"PMIX_BOOL": kindBool, "-PMIX_OPERATION_SUCCEEDED": -succeededAtOnce,
 	}
 	keys := map[string]string{
 		"PMIX_JOB_SIZE": keyJobSize, "PMIX_LOCAL_SIZE": keyLocalSize, "PMIX_TIMEOUT": keyTimeout,

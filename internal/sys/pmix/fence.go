@@ -1,38 +1,55 @@
 package pmix
 
-import "unsafe"
+import (
+	"errors"
+	"structs"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weftcomm/weft/internal/sys/ffi"
+)
 
 // A Fence is a barrier of all the job's ranks, which also brings what each has put to every host.
 type Fence struct {
-	done chan struct{}
-	err  error // It is set before done is closed.
+	library *library
+	state   *fenceState
 }
 
-// EnterFence returns at once, and the client takes other calls while the fence is under way. If a rank never
-// enters it, a thread stays in the library for the life of the process, where it waits on memory of its own.
-//
-// PMIx_Fence_nb would spare that thread, but Go holds a callback up until all packages are initialized. That
-// would stop the library's thread in a program that joins its job from an init function.
-func (c *Client) EnterFence() *Fence {
-	f := &Fence{done: make(chan struct{})}
-	go func() {
-		defer close(f.done)
-		collect := &info{value: value{kind: kindBool, word: 1}}
-		copy(collect.key[:], keyCollectData)
-		f.err = c.library.failure("PMIx_Fence", c.library.fence.Call(0, 0, uintptr(unsafe.Pointer(collect)), 1))
-	}()
-	return f
+// fenceState is what the library may use until a fence is over. That may be never, so it is in C memory that is
+// not freed.
+type fenceState struct {
+	_       structs.HostLayout
+	status  int32
+	over    atomic.Uint32 // It is set after status.
+	collect info
 }
 
-// Done returns a channel that is closed when the fence is over.
-func (f *Fence) Done() <-chan struct{} { return f.done }
+// EnterFence returns at once. No thread waits for the fence, so the client takes any other call while it is
+// under way, Finalize included.
+func (c *Client) EnterFence() (*Fence, error) {
+	l := c.library
+	address := l.calloc.Call(1, unsafe.Sizeof(fenceState{}))
+	if address == 0 {
+		return nil, errors.New("there is no memory for a fence")
+	}
+	state := ffi.At[fenceState](address)
+	state.collect.value = value{kind: kindBool, word: 1}
+	copy(state.collect.key[:], keyCollectData)
+	status := int32(l.fence.Call(0, 0, ffi.Address(&state.collect), 1, fenceCallback, address))
+	if status != 0 { // The fence is over already, and the library will not call back.
+		state.status = status
+		state.over.Store(1)
+	}
+	return &Fence{library: l, state: state}, nil
+}
 
 // Result reports whether the fence is over, and if so whether it failed. It does not wait.
 func (f *Fence) Result() (over bool, err error) {
-	select {
-	case <-f.done:
-		return true, f.err
-	default:
+	switch {
+	case f.state.over.Load() == 0:
 		return false, nil
+	case f.state.status == succeededAtOnce:
+		return true, nil
 	}
+	return true, f.library.failure("PMIx_Fence_nb", uintptr(f.state.status))
 }

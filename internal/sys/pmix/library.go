@@ -9,7 +9,7 @@ import (
 )
 
 type library struct {
-	init, finalize, put, commit, fence, get, describe, free ffi.Func
+	init, finalize, put, commit, fence, get, describe, calloc, free ffi.Func
 }
 
 func load() (*library, error) {
@@ -17,15 +17,15 @@ func load() (*library, error) {
 	if err != nil {
 		return nil, fmt.Errorf("libpmix cannot be opened (WEFT_LIBPMIX names its file): %w", err)
 	}
-	// Look free up in the whole process, since a preloaded allocator replaces the C library's.
+	// Look the allocator up in the whole process, since a preloaded one replaces the C library's.
 	const process ffi.Library = 0
-	l := &library{free: process.Find("free")}
+	l := &library{calloc: process.Find("calloc"), free: process.Find("free")}
 	for _, f := range []struct {
 		at   *ffi.Func
 		name string
 	}{
 		{&l.init, "PMIx_Init"}, {&l.finalize, "PMIx_Finalize"}, {&l.put, "PMIx_Put"},
-		{&l.commit, "PMIx_Commit"}, {&l.fence, "PMIx_Fence"}, {&l.get, "PMIx_Get"},
+		{&l.commit, "PMIx_Commit"}, {&l.fence, "PMIx_Fence_nb"}, {&l.get, "PMIx_Get"},
 		{&l.describe, "PMIx_Error_string"},
 	} {
 		*f.at = opened.Find(f.name)
