@@ -89,7 +89,7 @@ func (jn *joiner) run(ctx context.Context) (_ *Job, err error) {
 	p := jn.place
 	ctl, err := control.Join(ctx, control.Config{
 		Rank: p.Rank, Size: p.Size, Host: jn.host, HostID: jn.hostID, IP: jn.interfaceIP, OneHost: jn.loopbackOnly(),
-		Targets: targets, Guessed: jn.guessed, Coordinator: jn.coordinator,
+		Targets: targets, Guessed: jn.guessed, Coordinator: jn.coordinator, HasCredentials: jn.hasCredentials(),
 		Node: jn.cfg.Node, ControlNode: jn.controlSettings(), Open: jn.open,
 	})
 	if err != nil {

@@ -45,7 +45,7 @@ func (jn *joiner) findCoordinator(ctx context.Context) ([]control.Target, error)
 		if jn.place.Rendezvous == "" {
 			in = jn.chooseRendezvous()
 		}
-		target, err := jn.startCoordinator()
+		target, err := jn.startCoordinator(ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -155,7 +155,7 @@ func isLoopback(name string) bool {
 
 // startCoordinator starts the coordinator at the first of the rendezvous's ports that is free. It returns where
 // rank 0 itself finds it.
-func (jn *joiner) startCoordinator() (control.Target, error) {
+func (jn *joiner) startCoordinator(ctx context.Context) (control.Target, error) {
 	node, err := jn.open(control.CoordinatorConfig(jn.controlSettings()))
 	if err != nil {
 		return control.Target{}, err
@@ -168,6 +168,13 @@ func (jn *joiner) startCoordinator() (control.Target, error) {
 		if !errors.Is(err, syscall.EADDRINUSE) {
 			break
 		}
+	}
+	local := at
+	if at.Addr().IsUnspecified() {
+		local = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), at.Port())
+	}
+	if err == nil {
+		err = checkOtherPorts(ctx, node, local.Addr(), ports, target)
 	}
 	if err != nil {
 		_ = node.Close()
@@ -185,11 +192,28 @@ func (jn *joiner) startCoordinator() (control.Target, error) {
 	if jn.cfg.Listening != nil {
 		jn.cfg.Listening(net.TCPAddrFromAddrPort(at))
 	}
-	if at.Addr().IsUnspecified() {
-		at = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), at.Port())
-	}
-	target.Address = at.String()
+	target.Address = local.String()
 	return target, nil
+}
+
+// checkOtherPorts fails if one of the ports that rank 0 has not chosen has a coordinator with this job's id and
+// credentials. The other ranks try all the ports, and would join that one. ip is an address of this host.
+func checkOtherPorts(
+	ctx context.Context, node peer.Node, ip netip.Addr, ports []control.Target, chosen control.Target,
+) error {
+	var others []control.Target
+	for _, target := range ports {
+		if target != chosen {
+			_, port, _ := net.SplitHostPort(target.Address)
+			others = append(others, control.Target{Address: net.JoinHostPort(ip.String(), port), Run: target.Run})
+		}
+	}
+	rival, found := control.FindRival(ctx, node, others)
+	if !found {
+		return nil
+	}
+	return fmt.Errorf("another rank 0 with this job's id and credentials listens at %s, and the other ranks would "+
+		"join it: end that process, or give this job its own MASTER_PORT or --rdzv-id", rival.Address)
 }
 
 // listen has the coordinator's node listen at a rendezvous. It listens on all addresses if that is a name,

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/fstest"
 	"time"
@@ -189,6 +190,18 @@ func TestTheRendezvousMayBeATunnel(t *testing.T) {
 	wantSuccess(t, ranks)
 }
 
+func TestWithoutCredentialsATunnelOpensNoPortBeyondLoopback(t *testing.T) {
+	t.Parallel()
+	const variables = "WEFT_INSECURE=1 WEFT_SIZE=2 WEFT_RANK=# WEFT_RENDEZVOUS="
+	hosts := twoHosts(t)
+	forward(t, hosts[1], "127.0.0.1:80", "10.1.0.1:7000")
+	wantLine(t, startMember(t, hosts[0], "host0", 0, variables+"0.0.0.0:7000"), "7000")
+	got := startMember(t, hosts[1], "host1", 1, variables+"localhost:80").Line()
+	if !strings.Contains(got, "a rank with no credentials keeps to loopback") {
+		t.Error(got)
+	}
+}
+
 // The second host reaches the rendezvous at 10.9.0.1:80, where no other port is open unless the case says so.
 func TestTheRendezvousMayBeForwarded(t *testing.T) {
 	t.Parallel()
@@ -258,6 +271,28 @@ func TestUnderTorchrunsAgentPortsThatAreTakenArePassedOver(t *testing.T) {
 	}
 	if got := startMember(t, hosts[0], "host0", 0, underAgent).Line(); !strings.Contains(got, "3 spare ports are taken") {
 		t.Error(got)
+	}
+}
+
+// An earlier attempt's rank 0 waits at the first port, or at a spare one since the first was taken at the time.
+func TestUnderTorchrunsAgentRankZeroFailsIfItsRanksWouldJoinAnother(t *testing.T) {
+	t.Parallel()
+	for _, port := range []string{"29501", "29618"} {
+		h := twoHosts(t)[0]
+		var other *testproc.Child
+		if port != "29501" {
+			other = startMember(t, h, "host0", 0, underAgent+otherSecret)
+			wantLine(t, other, "29501")
+		}
+		wantLine(t, startMember(t, h, "host0", 0, underAgent), port)
+		if other != nil {
+			other.Signal(syscall.SIGKILL)
+			other.Wait()
+		}
+		got := startMember(t, h, "host0", 0, underAgent).Line()
+		if !strings.Contains(got, "another rank 0 with this job's id and credentials listens at 10.1.0.1:"+port) {
+			t.Error(got)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"sync"
@@ -75,19 +76,25 @@ func findRoute(local, dialled netip.Addr, told []netip.Addr, own func() []netip.
 // withinHost reports whether both ends of the connection are on this host.
 func (r route) withinHost() bool { return r.local.IsLoopback() || r.local == r.dialled }
 
+var errTunnel = errors.New("the rendezvous is on loopback but leads to another host, and a rank with no " +
+	"credentials keeps to loopback: give every rank the same WEFT_SECRET or Config.Node.Secret")
+
 // listenAddress returns the address at which the other ranks are to dial this one. The zero address means that
 // this rank is on rank 0's host, and listens on all of its addresses.
-func (cfg *Config) listenAddress(r route) netip.Addr {
+func (cfg *Config) listenAddress(r route) (netip.Addr, error) {
 	if cfg.IP.IsValid() {
-		return cfg.IP
+		return cfg.IP, nil
 	}
 	if r.forwarded && r.withinHost() { // The gateway is on this host, so the connection shows no way out of it.
+		if cfg.OneHost && !cfg.HasCredentials { // Anyone may have sent the banner, and anyone could then call.
+			return netip.Addr{}, errTunnel
+		}
 		if source, found := host.Source(r.rankZero); found {
-			return source
+			return source, nil
 		}
 	}
 	if !cfg.OneHost && (r.local.IsLoopback() || cfg.Guessed && r.withinHost()) {
-		return netip.Addr{}
+		return netip.Addr{}, nil
 	}
-	return host.Routable(r.local)
+	return host.Routable(r.local), nil
 }

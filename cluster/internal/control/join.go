@@ -32,11 +32,12 @@ import (
 
 // A Config says how a rank joins its job.
 type Config struct {
-	Rank, Size int
-	Host       string     // The name of this host.
-	HostID     string     // It is the same at the ranks that share a host.
-	IP         netip.Addr // Where the rank listens. If zero, it is the address that reaches the coordinator.
-	OneHost    bool       // The job keeps to loopback.
+	Rank, Size     int
+	Host           string     // The name of this host.
+	HostID         string     // It is the same at the ranks that share a host.
+	IP             netip.Addr // Where the rank listens. If zero, it is the address that reaches the coordinator.
+	OneHost        bool       // The job keeps to loopback.
+	HasCredentials bool       // The ranks authenticate each other.
 
 	Targets     []Target     // Where the coordinator may be, best first. There is at least one.
 	Guessed     bool         // The targets are various addresses of rank 0's host, which other hosts may not all reach.
@@ -53,11 +54,12 @@ type joiner struct {
 	control     *Client
 	nodes       []peer.Node // Indexed by nodeRole.
 	route       route
+	preference  *peer.Preference // Both nodes share it.
 }
 
 // Join registers a rank with the coordinator, and returns when the job has begun.
 func Join(ctx context.Context, cfg Config) (_ *Client, err error) {
-	jn := &joiner{Config: cfg}
+	jn := &joiner{Config: cfg, preference: new(peer.Preference)}
 	jn.controlNode, err = cfg.Open(controlConfig(cfg.ControlNode, leaveTimeout))
 	if err == nil {
 		err = jn.register(ctx)
@@ -130,7 +132,11 @@ func (jn *joiner) register(ctx context.Context) error {
 // listen opens the program's node and the internal one, and returns the entry that says where they listen.
 func (jn *joiner) listen() (entry, error) {
 	name := strings.ReplaceAll(printable(jn.Host, maxHost), " ", "_")
-	e := entry{host: cmp.Or(name, "unnamed"), ip: jn.listenAddress(jn.route)}
+	ip, err := jn.listenAddress(jn.route)
+	if err != nil {
+		return entry{}, err
+	}
+	e := entry{host: cmp.Or(name, "unnamed"), ip: ip}
 	bind := ""
 	if e.ip.IsValid() {
 		bind = e.ip.String()
@@ -199,7 +205,7 @@ func (jn *joiner) newSet(role nodeRole) *peer.Set {
 		return addresses, nil
 	}
 	return peer.NewSet(jn.nodes[role], peer.Config{
-		Job: ctl.job, Rank: ctl.rank, Size: ctl.size,
+		Job: ctl.job, Rank: ctl.rank, Size: ctl.size, Preference: jn.preference,
 		Addresses: addresses, Name: ctl.Name, OnLoss: ctl.handleLoss, ReadRelay: ctl.relay.read,
 	})
 }

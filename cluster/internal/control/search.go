@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,42 +33,97 @@ const (
 )
 
 // search connects to this job's coordinator at one of the targets, and returns its banner. It goes on until ctx
-// ends, or every target has refused this rank's credentials.
+// ends, unless a refusal of this rank's credentials ends it sooner.
+//
+// Guessed targets come from a rank 0 that is listening already, so a refusal is most likely its own. But one of
+// them may lead to another process. So the rest are then all tried at once, for twice the head start.
 func (jn *joiner) search(ctx context.Context) (peer.Conn, record, error) {
+	wait := headStart + time.Duration(jn.Size)*headStartPerRank
+	limited, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	refused, refuse := context.WithCancelCause(context.Background())
+	defer refuse(nil)
+	defer context.AfterFunc(refused, func() {
+		select {
+		case <-time.After(2 * wait):
+			giveUp()
+		case <-limited.Done():
+		}
+	})()
+
 	banners, ways := make([]record, len(jn.Targets)), make([]peer.Way, len(jn.Targets))
 	for i, target := range jn.Targets {
 		ways[i] = func(ctx context.Context, yield func()) (c peer.Conn, err error) {
+			defer context.AfterFunc(refused, yield)()
 			c, banners[i], err = jn.await(ctx, target, yield)
+			if errors.Is(err, weft.ErrCredentials) && ctx.Err() == nil {
+				refuse(err)
+			}
 			return c, err
 		}
 	}
-	c, winner, err := peer.Race(ctx, headStart+time.Duration(jn.Size)*headStartPerRank, ways)
+	c, winner, err := peer.Race(limited, wait, ways)
+	if err != nil && refused.Err() != nil {
+		err = context.Cause(refused)
+	}
 	return c, banners[winner], err
 }
 
 // await dials a target until its name resolves and this job's coordinator listens there. It calls yield after
 // each failure.
+//
+// A refusal of credentials is final, unless rank 0 has several ports to choose from. It may then come from
+// another job, whose port rank 0 takes later.
 func (jn *joiner) await(ctx context.Context, target Target, yield func()) (peer.Conn, record, error) {
-	var latest error
+	var latest, refusal error
 	for range retry.Attempts(ctx, firstPause, longestPause) {
-		c, banner, err := jn.dial(ctx, target)
-		if err == nil || errors.Is(err, weft.ErrCredentials) {
+		c, banner, err := dial(ctx, jn.controlNode, target)
+		refused := errors.Is(err, weft.ErrCredentials)
+		if err == nil || refused && (jn.Guessed || len(jn.Targets) == 1) {
 			return c, banner, err
 		}
 		if latest == nil || ctx.Err() == nil {
 			latest = err
 		}
 		yield()
+		if refused {
+			refusal = err
+			select { // Each attempt costs the other job a handshake.
+			case <-time.After(longestPause):
+			case <-ctx.Done():
+			}
+		}
 	}
-	if latest == nil {
-		latest = errs.Context(ctx)
+	return nil, record{}, cmp.Or(refusal, latest, errs.Context(ctx))
+}
+
+// FindRival dials each target once, and returns one at which this job's ranks would take another coordinator for
+// their own. It waits for at most headStart, or a quarter of the time that is left.
+func FindRival(ctx context.Context, node peer.Node, targets []Target) (_ Target, found bool) {
+	limit := headStart
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/4)
 	}
-	return nil, record{}, latest
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	ways := make([]peer.Way, len(targets))
+	for i, target := range targets {
+		ways[i] = func(ctx context.Context, _ func()) (peer.Conn, error) {
+			c, _, err := dial(ctx, node, target)
+			return c, err
+		}
+	}
+	c, winner, _ := peer.Race(ctx, 0, ways) // An error only says what else is there.
+	if c == nil {
+		return Target{}, false
+	}
+	c.Abort()
+	return targets[winner], true
 }
 
 // dial connects to a target once, and checks the banner.
-func (jn *joiner) dial(ctx context.Context, target Target) (peer.Conn, record, error) {
-	c, err := jn.controlNode.Dial(ctx, target.Address)
+func dial(ctx context.Context, node peer.Node, target Target) (peer.Conn, record, error) {
+	c, err := node.Dial(ctx, target.Address)
 	if err != nil {
 		return nil, record{}, err
 	}

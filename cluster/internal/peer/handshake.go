@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 )
@@ -44,28 +45,31 @@ func (p *Set) header(from, to int, use Purpose) []byte {
 	return append(append(b, byte(use)), p.cfg.Job...)
 }
 
-// dial returns a new connection to a rank, on which no header has been sent yet.
-func (p *Set) dial(ctx context.Context, rank int) (Conn, error) {
-	addresses, err := p.cfg.Addresses(rank)
-	if err != nil {
-		return nil, err
-	}
+// dial returns a new connection to one of a rank's addresses, and the index of that. No header has been sent yet.
+func (p *Set) dial(ctx context.Context, addresses []string, headStart time.Duration) (Conn, int, error) {
 	ways := make([]Way, len(addresses))
 	for i, address := range addresses {
 		ways[i] = func(ctx context.Context, _ func()) (Conn, error) { return p.Node.DialRank(ctx, address) }
 	}
-	c, _, err := Race(ctx, headStart, ways)
-	return c, err
+	return Race(ctx, headStart, ways)
 }
 
 // establish dials until the pair has a connection. Its error matters only if the pair still has none.
 func (p *Set) establish(to pairKey, s *pair) error {
+	all, err := p.cfg.Addresses(to.rank)
+	if err != nil {
+		return err
+	}
 	for try := range maxCrossings {
-		c, err := p.dial(p.ctx, to.rank)
+		addresses := p.cfg.Preference.order(all)
+		c, winner, err := p.dial(p.ctx, addresses, headStart)
 		if err != nil {
 			return err
 		}
 		reply, err := p.sendHeader(to, s, c)
+		if err == nil && reply != replyWrongPeer && len(addresses) > 1 {
+			p.cfg.Preference.remember(addresses[winner])
+		}
 		switch {
 		case err != nil || reply == replyAccepted:
 			return err
@@ -181,21 +185,37 @@ func (p *Set) serve(c Conn, identified func() bool) {
 }
 
 // Deliver sends a message to a rank on a connection of its own. It reports whether the rank acknowledged the
-// message before ctx ended.
+// message before ctx ended. Callers allow less than a second, so it dials all of the rank's addresses at once.
 func (p *Set) Deliver(ctx context.Context, rank int, message []byte) bool {
-	c, err := p.dial(ctx, rank)
+	addresses, err := p.cfg.Addresses(rank)
 	if err != nil {
 		return false
 	}
+	message = append(p.header(p.cfg.Rank, rank, forRelay), message...)
+	for len(addresses) > 0 {
+		c, winner, err := p.dial(ctx, addresses, 0)
+		if err != nil {
+			return false
+		}
+		reply, err := exchange(ctx, c, message)
+		if err != nil || reply != replyWrongPeer {
+			return err == nil && reply == replyAccepted
+		}
+		addresses = slices.Concat(addresses[:winner], addresses[winner+1:]) // Another process was quicker to answer.
+	}
+	return false
+}
+
+// exchange writes a message, reads the reply and aborts the connection.
+func exchange(ctx context.Context, c Conn, message []byte) (byte, error) {
 	defer c.Abort()
 	defer context.AfterFunc(ctx, c.Abort)()
-	_, err = c.Write(append(p.header(p.cfg.Rank, rank, forRelay), message...))
-	if err != nil {
-		return false
-	}
 	var reply [1]byte
-	_, err = io.ReadFull(c, reply[:])
-	return err == nil && reply[0] == replyAccepted
+	_, err := c.Write(message)
+	if err == nil {
+		_, err = io.ReadFull(c, reply[:])
+	}
+	return reply[0], err
 }
 
 // serveRelay reads the one message of a relay connection, and replies once that has been handled.

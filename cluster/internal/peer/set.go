@@ -2,7 +2,7 @@
 //
 // A [Set] holds the connections of one node (set.go), and settles dials that cross (handshake.go). It reaches
 // the network through [Node] and [Conn] (network.go), which tests can simulate. [Race] tries several addresses
-// (race.go).
+// (race.go), beginning with the one that has worked before (preference.go).
 package peer
 
 import (
@@ -43,6 +43,8 @@ type Config struct {
 
 	Addresses func(rank int) ([]string, error) // Returns where the rank's Set may listen, best first.
 	Name      func(rank int) string            // Names the rank for errors.
+
+	Preference *Preference // It reorders what Addresses returns. Several Sets may share it.
 
 	// OnLoss runs before the user of a connection learns that it is lost, unless that is a collective call.
 	OnLoss func(rank int, use Purpose)
