@@ -34,7 +34,8 @@ func setWith(preference *Preference, hosts ...string) *Set {
 		}
 		return all, nil
 	}
-	return NewSet(gatewayNode{}, Config{Rank: 2, Size: 3, Name: strconv.Itoa, Addresses: addresses, Preference: preference})
+	cfg := Config{Rank: 2, Size: 3, Name: strconv.Itoa, Addresses: addresses, Preference: preference}
+	return NewSet(gatewayNode{}, cfg)
 }
 
 func TestOnlyTheFirstConnectionWaitsForSilentAddresses(t *testing.T) {
