@@ -89,7 +89,8 @@ func allBut(absent int) launchtest.Role {
 		if rank == absent {
 			return nil
 		}
-		_, err := cluster.Join(context.Background(), cluster.Config{Timeout: 4 * time.Second})
+		// Under the race detector a rank computes for a third of a second to arrive, and may have little of a core.
+		_, err := cluster.Join(context.Background(), cluster.Config{Timeout: 10 * time.Second})
 		return blamed(err)
 	}
 }
