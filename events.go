@@ -77,6 +77,7 @@ var fallbackMessages = [...]string{
 	proto.NotStriped:  "a large transfer did not use the stripes",
 	proto.NotZeroCopy: "a transfer was copied, and not left to the RDMA devices",
 	proto.NotDirect:   "a GPU transfer was staged through host memory",
+	proto.NoWindow:    "a staged GPU transfer could not use a window",
 }
 
 // watchFallbacks logs the slower ways that a new endpoint takes later on.

@@ -52,6 +52,7 @@ type Region struct {
 	region  proto.Region
 	closed  atomic.Bool
 	waits   atomic.Uint32 // This counts the calls of WaitUntil.
+	words   *gpuWords     // It is nil unless the memory is on a GPU.
 }
 
 // Allocate returns a region of size zeroed bytes, which start on a page and lie
@@ -168,6 +169,10 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 	if buf.IsCUDA() {
 		r.region.CUDA = buf
 	}
+	if buf.OnDevice() {
+		r.words = newGPUWords(buf)
+		r.region.OnClose = r.words.close
+	}
 	if buf.Len() > 0 && n.uses("verbs") {
 		r.region.Extent = mrcache.Declare(buf)
 	}
@@ -194,6 +199,8 @@ func (r *Region) Key() []byte { return slices.Clone(r.region.Key[:]) }
 // from Allocate. It waits for no peer. Once it has returned, nothing that a
 // peer sends lands in the memory, and no get succeeds with what it holds later.
 // With CanAtomic, the pages go when the peers have unmapped them, or after a second.
+// On a GPU it waits for the copies and atomic operations that have begun on the
+// region, and up to a second for the calls of WaitUntil to read their words.
 func (r *Region) Close() error {
 	r.region.Close()
 	if r.closed.Swap(true) {
@@ -208,7 +215,8 @@ func (r *Region) Close() error {
 // Atomic performs a on the word at offset, atomically with the peers' operations,
 // and returns what the word held. It needs no right. Unlike a plain store, it
 // wakes WaitUntil. An AtomicOr of 0 is a load. On a GPU it waits for a kernel
-// of one thread, which is not ordered with any CUDA stream.
+// of one thread, which is not ordered with any CUDA stream. If the GPU fails
+// meanwhile, the error matches ErrMayHaveTakenEffect.
 func (r *Region) Atomic(offset int, a Atomic) (old uint64, err error) {
 	err = a.check()
 	if err == nil {

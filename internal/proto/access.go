@@ -338,9 +338,11 @@ func (in *initiator) onReply(h wire.Header) bool {
 	case h.A&wire.IDKind != wire.ReadIDs, h.A&^wire.IDKind > in.readsSent,
 		op != nil && h.Kind == wire.AtomicReply && op.Kind == Get:
 		return c.violation("an answer to nothing that was asked", h)
-	case h.Kind == wire.AccessRefused && h.B != 0:
-		in.readAnswered() // This is the reply to a Decline.
+	case h.Kind == wire.AccessRefused && h.B == wire.RefusedOnDecline:
+		in.readAnswered()
 	case op == nil: // The reply crossed a Decline.
+	case h.Kind == wire.AccessRefused && h.B == wire.RefusedInDoubt && op.Kind == FetchAtomic:
+		c.retire(op, InDoubt(errGPUFailed))
 	case h.Kind == wire.AccessRefused:
 		c.retire(op, ErrRevoked)
 	default:

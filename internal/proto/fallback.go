@@ -8,6 +8,7 @@ const (
 	NotStriped  Fallback = iota // It went over the link, and not over the stripes.
 	NotZeroCopy                 // It went in frames, and not through the RDMA mover.
 	NotDirect                   // It was staged, and not copied straight between two processes' GPU memory.
+	NoWindow                    // It was staged, and a window could not be made, mapped or pinned for it.
 )
 
 // reportFallback calls OnFallback, if this is the connection's first of its kind.

@@ -21,37 +21,32 @@ func (gs *gpuState) applyOnDevice(h wire.Header, g *grant, a mem.Atomic, readID 
 		return gs.conn.violation(outOfBounds, h)
 	}
 	t := gs.useMover().Begin(word)
-	t.Apply(a, readID != 0)
-	gs.pause(heldWrite{opGPU: opGPU{transfer: t}, grant: g, offset: int(h.B), size: int(a.Size), readID: readID})
+	w := heldWrite{opGPU: opGPU{transfer: t}, grant: g, offset: int(h.B), size: int(a.Size), readID: readID}
+	w.begun = t.Apply(a, readID != 0)
+	gs.pause(w)
 	return false
 }
 
-// ApplyOnDevice is Apply for a region on a GPU. The function apply performs the operation and waits for it.
+// ApplyOnDevice is Apply for a region on a GPU. The function apply performs the operation and waits for it, and
+// says whether the GPU was given it.
 func (r *Region) ApplyOnDevice(
-	offset int, a mem.Atomic, apply func(word mem.Buffer, a mem.Atomic) (uint64, error),
-) (old uint64, err error) {
-	r.applying.Lock()
-	defer r.applying.Unlock()
-	if r.closed {
-		return 0, net.ErrClosed
-	}
-	old, err = apply(r.CUDA.Cut(offset, int(a.Size)), a)
-	r.written(offset, int(a.Size))
-	return old, err
-}
-
-// PollOnDevice is PollWord for a region on a GPU. The function load reads the word.
-func (r *Region) PollOnDevice(
-	w Condition, load func(word mem.Buffer) (uint64, error),
-) (word uint64, holds bool, err error) {
+	offset int, a mem.Atomic, apply func(word mem.Buffer, a mem.Atomic) (old uint64, begun bool, err error),
+) (uint64, error) {
 	r.inUse.Lock()
 	defer r.inUse.Unlock()
 	if r.closed {
-		return 0, false, net.ErrClosed
+		return 0, net.ErrClosed
 	}
-	word, err = load(r.CUDA.Cut(w.Offset, w.Size))
-	return word, err == nil && w.holds(word), err
+	old, begun, err := apply(r.CUDA.Cut(offset, int(a.Size)), a)
+	if !begun {
+		return 0, err
+	}
+	r.written(offset, int(a.Size))
+	return old, InDoubt(err)
 }
+
+// Holds reports whether a word that the caller has read meets the condition.
+func (w Condition) Holds(word uint64) bool { return w.holds(word) }
 
 // EndWatch completes a Watch whose goroutine needs it no more, unless it has completed.
 func (e *Engine) EndWatch(op *Op) {

@@ -26,6 +26,9 @@ type Region struct {
 	Memory *mapped.Memory  // It is nil for the program's own memory.
 	Extent *mrcache.Extent // It is nil if the region is empty, or no link can have an RDMA mover.
 
+	// OnClose, if set, is the last step of each Close. The watches have failed by then, and no peer writes.
+	OnClose func()
+
 	engine  *Engine
 	closing sync.Mutex   // It is held by Close, and is taken before any other lock.
 	mappers atomic.Int32 // This many grants came with the memory, for the peer to map.
@@ -39,11 +42,7 @@ type Region struct {
 	// It is taken before the engine's lock.
 	inUse sync.Mutex
 
-	// applying takes the place of inUse while the owner changes a word on a GPU. That can wait for the program's
-	// kernels, which a read of a word must not. It is taken before inUse.
-	applying sync.Mutex
-
-	closed bool // It is set under these two locks and the engine's.
+	closed bool // It is set under inUse and the engine's lock.
 
 	// The engine's lock guards the rest.
 	grants          container.List[grant]
@@ -101,15 +100,16 @@ func (r *Region) Close() {
 		g.revoke()
 	}
 	r.exposing.Lock()
-	defer r.exposing.Unlock()
 	r.Extent.End()
+	r.exposing.Unlock()
+	if r.OnClose != nil {
+		r.OnClose()
+	}
 }
 
 // refuseKey ends the owner's use of r, and lets no more peers attach it.
 func (r *Region) refuseKey() {
 	e := r.engine
-	r.applying.Lock()
-	defer r.applying.Unlock()
 	r.inUse.Lock()
 	defer r.inUse.Unlock()
 	e.mu.Lock()
@@ -159,7 +159,7 @@ func (r *Region) Apply(offset int, a mem.Atomic) (old uint64, err error) {
 // end stops the peer's transfers to and from the region.
 func (g *grant) end() {
 	c := g.conn
-	if c.gpu.paused {
+	if c.gpu.paused && c.gpu.held.grant == g {
 		c.gpu.resume()
 	}
 	r := g.region
@@ -295,6 +295,9 @@ func (t *target) revoke(g *grant) {
 // dropGrants lets go of every region, as the connection ends.
 func (t *target) dropGrants() {
 	c := t.conn
+	if c.gpu.paused { // The end of another grant could close the GPU mover under the held write.
+		c.gpu.resume()
+	}
 	mayStillWrite := false
 	for _, g := range t.grants {
 		mayStillWrite = mayStillWrite || (g.mapped || g.writes) && g.region != nil

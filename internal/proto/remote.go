@@ -49,6 +49,7 @@ var ErrRevoked = fmt.Errorf("%w: the region has closed", ErrKeyRefused)
 
 var (
 	errDropped    = fmt.Errorf("%w, and a write to it was dropped", ErrRevoked)
+	errGPUFailed  = fmt.Errorf("%w, because its GPU has failed", ErrRevoked)
 	errUnknownKey = fmt.Errorf("%w: the peer has no region with it; the region has closed, or is another node's",
 		ErrKeyRefused)
 

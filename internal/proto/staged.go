@@ -130,6 +130,7 @@ type heldWrite struct {
 	grant        *grant
 	offset, size int    // It changes no bytes of the region but these.
 	readID       uint64 // This is the id of an atomic operation that fetches, and otherwise 0.
+	begun        bool   // The GPU has been given the atomic operation, which may take effect even if it fails.
 	over         bool   // Its copies are over.
 }
 
@@ -153,6 +154,9 @@ func (gs *gpuState) resume() {
 	case err == nil && w.readID != 0:
 		target.answer(wire.Header{Kind: wire.AtomicReply, A: w.readID, B: old})
 	case err == nil:
+	case w.readID != 0 && w.begun:
+		target.revoke(w.grant)
+		target.answer(wire.Header{Kind: wire.AccessRefused, A: w.readID, B: wire.RefusedInDoubt})
 	case w.readID != 0:
 		target.revoke(w.grant)
 		target.answer(wire.Header{Kind: wire.AccessRefused, A: w.readID})

@@ -255,8 +255,14 @@ func answersWrite(k wire.Kind) bool {
 	return k == wire.IPCCopied || k == wire.RoundCTS || k == wire.RoundReceived || k == wire.CTS
 }
 
-// endLanding ends the Write in progress. Any more of its bytes are dropped.
+// endLanding ends the Write in progress, and checks the region's watches. Any more of its bytes are dropped.
 func (t *target) endLanding() {
+	t.forgetLanding()
+	t.landingIn.region.writtenAnywhere()
+}
+
+// forgetLanding is endLanding without the check of the watches.
+func (t *target) forgetLanding() {
 	op := &t.landing
 	if op.gpu.transfer != nil {
 		t.conn.gpu.leave(op)
@@ -267,9 +273,6 @@ func (t *target) endLanding() {
 	op.access.Batch.Free()
 	op.id, op.buf, op.access.Batch = 0, mem.Buffer{}, nil
 	t.conn.seen++
-	if !t.conn.gpu.paused { // Otherwise the end of the pause does this.
-		t.landingIn.region.writtenAnywhere()
-	}
 }
 
 // withdraw ends the Write with that id if it is in progress, and reports whether there ever was one.
@@ -291,11 +294,13 @@ func (t *target) receiverOf(id uint64) (op *Op, over bool) {
 
 // landed follows the last byte of the Write in progress.
 func (t *target) landed() {
-	if t.landing.gpu.transfer != nil {
-		t.conn.gpu.pause(heldWrite{opGPU: t.landing.gpu, grant: t.landingIn, size: t.landingIn.region.Size()})
-		t.landing.gpu = opGPU{}
+	if t.landing.gpu.transfer == nil {
+		t.endLanding()
+		return
 	}
-	t.endLanding()
+	t.conn.gpu.pause(heldWrite{opGPU: t.landing.gpu, grant: t.landingIn, size: t.landingIn.region.Size()})
+	t.landing.gpu = opGPU{}
+	t.forgetLanding() // The end of the pause checks the watches.
 }
 
 func (t *target) onRead(h wire.Header, b *Batch) bool {
@@ -364,6 +369,6 @@ func (t *target) onReadDeclined(h wire.Header) bool {
 	if t.overReadLimit() {
 		return c.violation(tooManyReads, h)
 	}
-	t.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: 1})
+	t.answer(wire.Header{Kind: wire.AccessRefused, A: h.A, B: wire.RefusedOnDecline})
 	return true
 }

@@ -2,6 +2,8 @@ package proto
 
 import (
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/weftcomm/weft/internal/wire"
@@ -25,6 +27,8 @@ const (
 	// slotLengthSize is the size of a WindowData frame's payload, which says how much of the slot is used.
 	slotLengthSize = 8
 )
+
+var errWindowRefused = errors.New("the peer cannot map the window, and its log says why")
 
 // windowState is how far this side's window has got.
 type windowState uint8
@@ -80,9 +84,10 @@ func (gs *gpuState) useWindows() *windows {
 }
 
 // takesWindow reports whether op's next bytes are to go through the window. It opens the window for the first
-// transfer that could use it.
+// transfer that could use it. A leased buffer never does: the peer can read a slot as soon as it is filled, which
+// may be after the lease has ended.
 func (gs *gpuState) takesWindow(op *Op) bool {
-	suits := op.buf.OnDevice() || op.gpu.toGPU && !op.buf.IsLeased()
+	suits := !op.buf.IsLeased() && (op.buf.OnDevice() || op.gpu.toGPU)
 	if !suits || op.want < windowFrom || op.gpu.noWindow || gs.conn.mapper == nil {
 		return false
 	}
@@ -106,7 +111,9 @@ func (gs *gpuState) awaitsSlot(op *Op) bool {
 func (w *outWindow) offer() {
 	c := w.conn
 	w.idleSince = 0
-	if c.gpu.mover.OpenWindow() != nil {
+	err := c.gpu.mover.OpenWindow()
+	if err != nil {
+		c.reportFallback(NoWindow, fmt.Errorf("making the window: %w", err))
 		w.state = windowRefused
 		return
 	}
@@ -122,6 +129,7 @@ func (w *outWindow) post() int {
 	switch {
 	case err != nil:
 		// If the fault is the buffer's or the GPU's, the Data frames meet it again and report it.
+		c.reportFallback(NoWindow, fmt.Errorf("filling the window: %w", err))
 		op.gpu.transfer.Wait()
 		op.gpu.noWindow, w.user = true, nil
 		return 0
@@ -179,6 +187,7 @@ func (w *outWindow) onAck(h wire.Header) bool {
 	case wire.WindowMapped:
 		w.state = windowOpen
 	case wire.WindowRefused:
+		c.reportFallback(NoWindow, errWindowRefused)
 		w.state = windowRefused
 		c.gpu.mover.CloseWindow()
 	}
@@ -247,13 +256,23 @@ func (w *inWindow) onShare(h wire.Header) bool {
 	case !opens:
 		c.gpu.mover.UnmapPeerWindow()
 		w.mapped = false
-	case c.gpu.mover.MapPeerWindow() != nil:
-		w.answer = wire.WindowRefused
 	default:
-		w.mapped, w.answer = true, wire.WindowMapped
+		w.open()
 	}
 	c.backlog = true
 	return true
+}
+
+// open maps the window that the peer has shared, and sets the answer.
+func (w *inWindow) open() {
+	c := w.conn
+	err := c.gpu.mover.MapPeerWindow()
+	if err != nil {
+		c.reportFallback(NoWindow, fmt.Errorf("mapping the peer's window: %w", err))
+		w.answer = wire.WindowRefused
+		return
+	}
+	w.mapped, w.answer = true, wire.WindowMapped
 }
 
 // onData handles a WindowData frame. It always ends the poll, so that the slot is acknowledged before the next
@@ -277,8 +296,12 @@ func (w *inWindow) onData(h wire.Header, payload []byte) bool {
 	// A short upload would need the GPU's compute engine, unless it is staged again.
 	byGPU := op.buf.OnDevice() && n > wire.MaxEager && offset+n <= op.buf.Len()
 	if byGPU {
-		byGPU = c.gpu.stageIncoming(op).EmptySlot(slot, offset, n)
+		err := c.gpu.stageIncoming(op).EmptySlot(slot, offset, n)
 		c.gpu.follow()
+		if err != nil {
+			c.reportFallback(NoWindow, fmt.Errorf("emptying the peer's window: %w", err))
+			byGPU = false
+		}
 	}
 	if !byGPU {
 		c.land(op, offset, c.gpu.mover.PeerSlot(slot)[:n])

@@ -237,3 +237,51 @@ func TestPeerThatBreaksARuleOfWindowsIsLost(t *testing.T) {
 		window.Free()
 	}
 }
+
+func TestWindowNeverHoldsLaterContentsOfAReleasedStreamsBuffer(t *testing.T) {
+	r := newWindowRun(t, 1)
+	r.carry(false)
+	source, lease := r.gpus[0].alloc(bytes.Clone(windowNoise[:windowFrom])), new(mem.Lease)
+	var put Op
+	r.ok(r.conns[0].Access(&put, Put, &Access{Remote: r.remote}, source.buffer().Alias(lease)))
+	r.progressWithoutGPU()
+	lease.End()
+	scribble(source.bytes)
+	r.settle()
+	for slot := range wire.WindowSlots {
+		if bytes.IndexByte(r.conns[1].gpu.mover.PeerSlot(slot), poison) >= 0 {
+			t.Fatalf("the peer can read later contents in slot %d", slot)
+		}
+	}
+}
+
+func TestWindowThatCannotBeUsedSaysWhy(t *testing.T) {
+	for _, c := range []struct {
+		toGPU bool
+		spoil func(r *gpuRun)
+		want  [2]string // Each side reports this, or nothing.
+	}{
+		{false, func(*gpuRun) {}, [2]string{}},
+		{false, func(r *gpuRun) { r.gpus[0].pinErr = ErrLimit }, [2]string{ErrLimit.Error(), ""}},
+		{true, func(r *gpuRun) { r.gpus[1].pinErr = ErrLimit }, [2]string{"", ErrLimit.Error()}},
+		{false, func(r *gpuRun) { r.conns[0].mapper = cannotOffer{} }, [2]string{ErrLimit.Error(), ""}},
+		{false, func(r *gpuRun) { r.conns[1].mapper.(*fileMapper).refuses = true }, [2]string{"peer", ErrLimit.Error()}},
+	} {
+		r := newWindowRun(t, 1)
+		var got [2]string
+		for side, conn := range r.conns {
+			conn.OnFallback = func(_ Fallback, why error) { got[side] = why.Error() }
+		}
+		c.spoil(r)
+		r.carry(c.toGPU)
+		for side, want := range c.want {
+			if !strings.Contains(got[side], want) || want == "" && got[side] != "" {
+				t.Errorf("the sides report %q, want %q", got, c.want)
+			}
+		}
+	}
+}
+
+type cannotOffer struct{ *fileMapper }
+
+func (cannotOffer) Offer(int) error { return ErrLimit }

@@ -91,7 +91,8 @@ type GPUSink interface {
 
 	// Apply begins a on the buffer, which is one aligned word. It counts as a copy. If fetch is set, Fetched must
 	// follow once that is over, and returns the word's old value. A mover has one such operation at a time.
-	Apply(a mem.Atomic, fetch bool)
+	// Unless Apply reports that it has begun, the word is unchanged.
+	Apply(a mem.Atomic, fetch bool) (begun bool)
 	Fetched() uint64
 
 	// Await reports whether the copies so far are over. If not, GPUConn.CopiesOver follows with the owner.

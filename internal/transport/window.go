@@ -24,7 +24,7 @@ type GPUSlots interface {
 	FillSlot(slot, offset, n int) error
 	SlotFilled(slot int) (bool, error)
 
-	// EmptySlot has the GPU begin to copy n bytes from a slot of the peer's window to offset. If it reports
-	// false, they must be given to Room.
-	EmptySlot(slot, offset, n int) (begun bool)
+	// EmptySlot has the GPU begin to copy n bytes from a slot of the peer's window to offset. After an error
+	// they must be given to Room.
+	EmptySlot(slot, offset, n int) error
 }

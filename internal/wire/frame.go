@@ -69,8 +69,8 @@ const (
 	Atomic
 	// AtomicReply answers the fetching Atomic with id A. B is the value that the word held before.
 	AtomicReply
-	// AccessRefused answers the Read or Atomic with id A, whose region has closed. If B is 1, it answers a
-	// Decline of that id instead.
+	// AccessRefused answers the Read or Atomic with id A, whose region has closed. B is 0, RefusedOnDecline or
+	// RefusedInDoubt.
 	AccessRefused
 	// WakeUp says that the sender has written memory on which the receiver may be waiting. A is the region's
 	// handle, and B says where: see WroteAnywhere. If A is 0, the write may be anywhere in any region.
@@ -258,3 +258,9 @@ func ParseHeader(p []byte) (h Header, length int) {
 	h.B = binary.LittleEndian.Uint64(p[16:])
 	return h, length
 }
+
+// These are values of B in an AccessRefused frame.
+const (
+	RefusedOnDecline = 1 // The frame answers a Decline of its id, and no region need have closed.
+	RefusedInDoubt   = 2 // The region's GPU has failed after it was given the atomic operation.
+)

@@ -2,11 +2,16 @@ package gpumover
 
 import "github.com/weftcomm/weft/internal/mem"
 
-func (t *transfer) Apply(a mem.Atomic, fetch bool) {
-	if t.open() {
-		t.fault = t.pipe.Apply(t.buf, a, fetch)
-		t.ticket = t.pipe.Ticket()
+func (t *transfer) Apply(a mem.Atomic, fetch bool) (begun bool) {
+	if !t.open() {
+		return false
 	}
+	if earlier := t.pipe.writing; earlier != nil {
+		earlier.flush() // Its bytes came first, and must not overwrite the word later.
+	}
+	t.fault = t.pipe.Apply(t.buf, a, fetch)
+	t.ticket = t.pipe.Ticket()
+	return t.fault == nil
 }
 
 func (t *transfer) Fetched() uint64 {

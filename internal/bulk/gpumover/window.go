@@ -72,12 +72,12 @@ func (t *transfer) FillSlot(slot, offset, n int) error {
 
 func (t *transfer) SlotFilled(slot int) (bool, error) { return t.mover.windows.own.Done(slot) }
 
-func (t *transfer) EmptySlot(slot, offset, n int) bool {
+func (t *transfer) EmptySlot(slot, offset, n int) error {
 	if !t.open() {
-		return false
+		return t.fault
 	}
 	t.flush()
 	err := t.mover.windows.peers.Upload(&t.pipe.Pipe, slot, t.buf, &t.cursor, offset, n)
 	t.ticket = t.pipe.Ticket()
-	return err == nil
+	return err
 }

@@ -33,27 +33,21 @@ func (p *Pipe) Fetched() uint64 {
 	return mem.Load(chunk.Host[:8])
 }
 
-// Apply performs a on a word of a GPU's memory, and returns the word's old value.
-func Apply(word mem.Buffer, a mem.Atomic) (old uint64, err error) {
+// Apply performs a on a word of a GPU's memory, and returns the word's old value. If the operation has begun, it
+// may have changed the word in spite of an error.
+func Apply(word mem.Buffer, a mem.Atomic) (old uint64, begun bool, err error) {
 	err = word.Allocation().Verify()
 	if err != nil {
-		return 0, err
+		return 0, false, err
 	}
 	var p Pipe
 	err = p.Open(word.Allocation().Device)
 	if err != nil {
-		return 0, err
+		return 0, false, err
 	}
 	defer p.Close()
 	err = p.Apply(word, a, true)
 	p.Wait(p.Ticket())
 	_, failed := p.Done(p.Ticket())
-	return p.Fetched(), cmp.Or(err, failed)
-}
-
-// Load reads an aligned word of 4 or 8 bytes of a GPU's memory. A copy engine does that, so it needs no kernel.
-func Load(word mem.Buffer) (uint64, error) {
-	aligned := make([]byte, 8)[:word.Len()]
-	err := Copy(mem.Bytes(aligned), word)
-	return mem.Load(aligned), err
+	return p.Fetched(), err == nil, cmp.Or(err, failed)
 }
