@@ -19,8 +19,8 @@ const (
 	// readGrace is how long a WaitUntil whose context has ended still waits for its reads.
 	readGrace = 100 * time.Millisecond
 
-	// closeGrace is how long the close of a region waits for the last reads of its WaitUntil calls.
-	closeGrace = time.Second
+	// lastReadGrace is how long the close of a region waits for the last reads of its WaitUntil calls.
+	lastReadGrace = time.Second
 )
 
 // gpuWords is what the WaitUntil calls of one region on a GPU share.
@@ -73,7 +73,7 @@ func (g *gpuWords) close() {
 	}()
 	select {
 	case <-left:
-	case <-time.After(closeGrace):
+	case <-time.After(lastReadGrace):
 	}
 	g.beginning.Lock()
 	defer g.beginning.Unlock()

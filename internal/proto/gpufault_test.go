@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/bulk/staging"
 	"github.com/weftcomm/weft/internal/mem"
+	"github.com/weftcomm/weft/internal/testing/sim"
 )
 
 // progressWithoutGPU lets both sides work while no GPU does.
@@ -124,27 +125,24 @@ func TestWordOnAGPUPassesNoBytesThatWereStagedBeforeIt(t *testing.T) {
 	}
 }
 
+// A short put is posted at once, so it can pass a Withdraw frame that has found no room.
 func TestCancelledPutNeverOverwritesAWordAfterAFence(t *testing.T) {
-	for seed := range uint64(100) {
-		r := newGPURun(t, seed)
-		c := r.conns[0]
-		var put, fence, store, later Op
-		r.ok(c.Access(&put, Put, &Access{Remote: r.remote}, mem.Bytes(bytes.Repeat([]byte{1}, 3*slotRoom))))
-		for range seed % 5 {
-			r.advance()
-		}
-		c.engine.cancel(&put, context.Canceled)
-		at := max(put.moved-8, 0) &^ 7
-		r.ok(c.Fence(&fence))
-		for steps := 0; !fence.Done() && steps < 1e5; steps++ {
-			r.advance()
-		}
+	r := newGPURun(t, 1)
+	c, link := r.conns[0], r.conns[0].Link.(*sim.Link)
+	link.Room = 2
+	var put, fence Op
+	r.ok(c.Access(&put, Put, &Access{Remote: r.remote}, mem.Bytes(bytes.Repeat([]byte{1}, slotRoom))))
+	c.engine.cancel(&put, context.Canceled)
+	r.ok(c.Fence(&fence))
+	for range 50 {
 		r.conns[1].Progress()
-		r.ok(c.Access(&store, Put, &Access{Remote: r.remote, Offset: at}, mem.Bytes([]byte{2, 7: 0})))
-		r.ok(c.Access(&later, Put, &Access{Remote: r.remote, Offset: at + 8}, mem.Bytes([]byte{3})))
-		r.settle()
-		if got := mem.Load(r.target.bytes[at:][:8]); got != 2 {
-			t.Fatalf("seed %d: the word is %#x", seed, got)
-		}
+	}
+	link.Room = 8
+	if !fence.Done() || !r.remote.TryPut(0, mem.Bytes([]byte{2, 7: 0})) || !r.remote.TryPut(8, mem.Bytes([]byte{3})) {
+		t.Fatal("the puts have not followed the fence at once")
+	}
+	r.settle()
+	if got := mem.Load(r.target.bytes[:8]); got != 2 {
+		t.Fatalf("the word is %#x", got)
 	}
 }

@@ -45,9 +45,6 @@ func (r *Region) ApplyOnDevice(
 	return old, InDoubt(err)
 }
 
-// Holds reports whether a word that the caller has read meets the condition.
-func (w Condition) Holds(word uint64) bool { return w.holds(word) }
-
 // EndWatch completes a Watch whose goroutine needs it no more, unless it has completed.
 func (e *Engine) EndWatch(op *Op) {
 	e.mu.Lock()

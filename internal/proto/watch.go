@@ -35,7 +35,8 @@ func (r *Region) word(w Condition) []byte { return r.Data[w.Offset:][:w.Size] }
 
 func (r *Region) load(w Condition) uint64 { return mem.Watch(r.word(w)) }
 
-func (w Condition) holds(word uint64) bool {
+// Holds reports whether a word meets the condition.
+func (w Condition) Holds(word uint64) bool {
 	switch {
 	case word == w.Value:
 		return w.Is&Equal != 0
@@ -62,7 +63,7 @@ func (r *Region) PollWord(w Condition, spin bool) (word uint64, holds bool) {
 	}
 	for range looks {
 		word = mem.Watch(p)
-		if w.holds(word) {
+		if w.Holds(word) {
 			return word, true
 		}
 	}
@@ -259,7 +260,7 @@ func (e *Engine) checkWord(op *Op) bool {
 		return false
 	}
 	op.Value = op.region.load(op.condition)
-	if !op.condition.holds(op.Value) {
+	if !op.condition.Holds(op.Value) {
 		return false
 	}
 	e.endWatch(op, nil)
