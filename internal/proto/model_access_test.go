@@ -333,10 +333,10 @@ func (r *run) watch(s *side) {
 			a, w = signal.held.area, Condition{Offset: signal.at, Size: 8, Is: Equal, Value: 1}
 		}
 	}
-	c, holds := r.newCall(s.host, from, Watch, 0), func() bool { return w.holds(mem.Load(a.view[w.Offset:][:8])) }
+	c, holds := r.newCall(s.host, from, Watch, 0), func() bool { return w.Holds(mem.Load(a.view[w.Offset:][:8])) }
 	c.area, c.waits = a, func() bool { return !a.closed && (!holds() || a.tainted || a.hasStoppedWriter()) }
 	c.check = func() {
-		if !w.holds(c.op.Value) || !holds() && !a.tainted {
+		if !w.Holds(c.op.Value) || !holds() && !a.tainted {
 			r.fail(3, "%v ends at %d, and waited for %+v", c, c.op.Value, w)
 		}
 	}
