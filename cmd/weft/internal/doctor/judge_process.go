@@ -85,7 +85,7 @@ func (h *host) raise(r resource) string {
 }
 
 const (
-	railBytes = 716 << 10 // The memory that each rail of an endpoint locks.
+	railBytes = 536 << 10 // The memory that a node's first rail on a device locks.
 
 	// ampleLocked is a limit on locked memory that is enough for the buffers of a usual job.
 	ampleLocked = 1 << 30
@@ -110,10 +110,9 @@ func (h *host) judgeLockedMemory() Finding {
 	}
 	f := c.saw(Note, "%s; what does not fit is copied", size)
 	if p.locked.soft < railBytes {
-		f = c.saw(Failure, "%s; each rail of a connection locks %s", size, units.FormatSize(railBytes))
+		f = c.saw(Failure, "%s; the first rail on each device locks %s", size, units.FormatSize(railBytes))
 	} else if p.locked.soft < ampleLocked {
-		f = c.saw(Warning, "%s; that is at most %d rails of connections, and large transfers may be copied",
-			size, p.locked.soft/railBytes)
+		f = c.saw(Warning, "%s; busy connections may lack buffers, and large transfers may be copied", size)
 	}
 	switch {
 	case p.locked.hard == unlimited:

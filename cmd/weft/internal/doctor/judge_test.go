@@ -82,7 +82,7 @@ func TestProcess(t *testing.T) {
 	capable := func(m *machine) { m.status("0000000000004000", "0", "ff") }
 	play(t, map[string]scene{
 		"64 KiB": when(func(m *machine) { m.limits("65536 65536", "9999") },
-			"failure locked-memory|64 KiB|716 KiB|limits.conf|LimitMEMLOCK=infinity"),
+			"failure locked-memory|64 KiB|536 KiB|limits.conf|LimitMEMLOCK=infinity"),
 		"only soft": when(func(m *machine) { m.limits("65536 unlimited", "9999") },
 			"failure locked-memory|ulimit -l unlimited"),
 		"large": when(func(m *machine) { m.limits("8589934592 8589934592", "9999") }, "note locked-memory|8 GiB"),

@@ -1,8 +1,11 @@
 package verbs
 
 import (
+	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ffi"
@@ -51,7 +54,7 @@ type receivePool struct {
 // openPool gives q a pool, if its device has shared receive queues.
 func (q *queues) openPool() error {
 	d := q.device
-	limit := min(maxPoolBuffers, d.SharedRequests, d.Completions/2) / poolSlabBuffers * poolSlabBuffers
+	limit := min(maxPoolBuffers, d.SharedRequests, d.Completions/2, lockableBuffers()) / poolSlabBuffers * poolSlabBuffers
 	if limit == 0 {
 		return nil
 	}
@@ -67,6 +70,16 @@ func (q *queues) openPool() error {
 		return err
 	}
 	return q.fault
+}
+
+// lockableBuffers keeps a pool, which never shrinks, to an eighth of a limit on locked memory.
+// Root is seldom held to that.
+func lockableBuffers() int {
+	var limit unix.Rlimit
+	if os.Geteuid() == 0 || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
+		return maxPoolBuffers
+	}
+	return max(int(limit.Cur/8/packet.PacketSize), poolSlabBuffers)
 }
 
 func (p *receivePool) size() int { return len(p.slabs) * poolSlabBuffers }
