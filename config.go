@@ -85,8 +85,8 @@ type Config struct {
 	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
 	Devices []string
 
-	// Rails is the most devices that an endpoint over verbs uses at once.
-	// WEFT_RAILS; default 2.
+	// Rails is the most devices that an endpoint over verbs uses at once. It takes the fastest,
+	// and of those the nearest to the process's GPU or NUMA node. WEFT_RAILS; default 2.
 	Rails int
 
 	// RailTimeout is about how long a packet may be overdue before the endpoint
@@ -198,7 +198,7 @@ func (c *Config) resolvePartitionKey() error {
 		return nil
 	}
 	const membership = 0x8000
-	key, err := parseField(text)
+	key, err := verbs.ParseField(text)
 	if err != nil || key&^membership == 0 {
 		return fmt.Errorf("%s is %q, and must be from 0x0001 to 0x7fff, or that plus 0x8000", source, text)
 	}
@@ -216,23 +216,12 @@ func optional(v **int, field, variable string, most int) error {
 	if text == "" {
 		return nil
 	}
-	n, err := parseField(text)
+	n, err := verbs.ParseField(text)
 	if err != nil || n > most {
 		return fmt.Errorf("%s is %q, and must be from 0 to %d", source, text, most)
 	}
 	*v = &n
 	return nil
-}
-
-// parseField parses a field of a packet's header, in decimal, or in hexadecimal after 0x.
-func parseField(text string) (int, error) {
-	digits, isHex := strings.CutPrefix(strings.ToLower(text), "0x")
-	base := 10
-	if isHex {
-		base = 16
-	}
-	n, err := strconv.ParseUint(digits, base, 16)
-	return int(n), err
 }
 
 func splitList(s string) []string {
