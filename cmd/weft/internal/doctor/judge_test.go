@@ -87,7 +87,7 @@ func TestProcess(t *testing.T) {
 			"failure locked-memory|ulimit -l unlimited"),
 		"large": when(func(m *machine) { m.limits("8589934592 8589934592", "9999") }, "note locked-memory|8 GiB"),
 		"Docker": when(small(func(m *machine) { m.set(".dockerenv", "") }),
-			"warning locked-memory|no CAP_IPC_LOCK|11 rails|--ulimit memlock=-1", "note container|Docker"),
+			"warning locked-memory|no CAP_IPC_LOCK|8 MiB|may be copied|--ulimit memlock=-1", "note container|Docker"),
 		"Kubernetes": when(small(func(m *machine) { m.env("KUBERNETES_SERVICE_HOST=192.0.2.1") }),
 			"warning locked-memory|container runtime|securityContext"),
 		"Slurm": when(small(func(m *machine) { m.env("SLURM_JOB_ID=1") }),
