@@ -82,12 +82,12 @@ func TestProcess(t *testing.T) {
 	capable := func(m *machine) { m.status("0000000000004000", "0", "ff") }
 	play(t, map[string]scene{
 		"64 KiB": when(func(m *machine) { m.limits("65536 65536", "9999") },
-			"failure locked-memory|64 KiB|716 KiB|limits.conf|LimitMEMLOCK=infinity"),
+			"failure locked-memory|64 KiB|536 KiB|limits.conf|LimitMEMLOCK=infinity"),
 		"only soft": when(func(m *machine) { m.limits("65536 unlimited", "9999") },
 			"failure locked-memory|ulimit -l unlimited"),
 		"large": when(func(m *machine) { m.limits("8589934592 8589934592", "9999") }, "note locked-memory|8 GiB"),
 		"Docker": when(small(func(m *machine) { m.set(".dockerenv", "") }),
-			"warning locked-memory|no CAP_IPC_LOCK|11 rails|--ulimit memlock=-1", "note container|Docker"),
+			"warning locked-memory|no CAP_IPC_LOCK|8 MiB|may be copied|--ulimit memlock=-1", "note container|Docker"),
 		"Kubernetes": when(small(func(m *machine) { m.env("KUBERNETES_SERVICE_HOST=192.0.2.1") }),
 			"warning locked-memory|container runtime|securityContext"),
 		"Slurm": when(small(func(m *machine) { m.env("SLURM_JOB_ID=1") }),
@@ -245,7 +245,14 @@ func TestGPU(t *testing.T) {
 			"unknown gpu-distance"),
 		"IOMMU": when(func(m *machine) { m.set(ibDir+"/iommu_group/type", "DMA-FQ") },
 			"warning iommu|0000:14:00.0|iommu=pt"),
-		"ACS":        when(config(bridgeConfig(0x1d)), "warning acs|setpci -s 0000:12:01.0"),
+		"ACS": when(config(bridgeConfig(0x1d)), "warning acs|setpci -s 0000:12:01.0"),
+		"two GPUs and no card": when(func(m *machine) {
+			m.remove(cardsDir, verbsDir, ibDir+"/", roceDir+"/")
+			m.device(ibDir, "0x10de", "0x030200", 0)
+			m.set(ibDir+"/iommu_group/type", "DMA-FQ")
+			config(bridgeConfig(0x1d))(m)
+			m.probed = func(h *host) { h.gpus = append(h.gpus, libcuda.GPU{Name: "H100", Address: "0000:14:00.0"}) }
+		}, "warning iommu|0000:14:00.0", "warning acs|setpci -s 0000:12:01.0"),
 		"validation": when(config(bridgeConfig(0x01)), "ok acs"),
 		"not root":   when(config(make([]byte, 64)), "unknown acs|root"),
 		"a loop":     when(config(looping), "ok acs"),
