@@ -72,7 +72,9 @@ func (p *parking) checkStall() {
 	w, devices, now := &p.watchdog, openDevices(), sys.Now()
 	stuckSince := now
 	for _, d := range devices {
-		stuckSince = min(stuckSince, d.stuckSince(now))
+		if since := d.stuckSince(now); d.failure() == nil || len(d.parked) > 0 { // A failed GPU holds up no other.
+			stuckSince = min(stuckSince, since)
+		}
 	}
 	for _, d := range devices {
 		d.releaseStalled(now-min(stuckSince, d.crowdedSince(now)) >= w.limit)

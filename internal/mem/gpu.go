@@ -40,14 +40,14 @@ type Allocation struct {
 // The errors of Allocation.Err.
 var (
 	ErrFreed      = errors.New("the buffer's memory has been freed")
-	errLeaseEnded = errors.New("the buffer's stream has gone on without the operation")
+	ErrLeaseEnded = errors.New("the buffer's stream has gone on without the operation")
 )
 
 // Err says why the memory may not be used, if it may not.
 func (a *Allocation) Err() error {
 	switch {
 	case a.of != nil && a.lease.ended.Load():
-		return errLeaseEnded
+		return ErrLeaseEnded
 	case a.of != nil:
 		return a.of.Err()
 	case a.Freed.Load():

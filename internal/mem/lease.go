@@ -56,7 +56,7 @@ func (a *Allocation) Use(f func() error) error {
 	a.lease.mu.RLock()
 	defer a.lease.mu.RUnlock()
 	if a.lease.ended.Load() {
-		return errLeaseEnded
+		return ErrLeaseEnded
 	}
 	return f()
 }

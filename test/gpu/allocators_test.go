@@ -296,6 +296,26 @@ func TestGPUSegmentThatIsUnmappedAfterWrapFailsItsOperations(t *testing.T) {
 	})
 }
 
+func TestGPUWordInASegmentThatIsUnmappedFailsItsOperations(t *testing.T) {
+	rig.OnGPU(t, func(r *rig.GPU) {
+		const hole = gputest.Granule
+		address := r.Foreign.Reserve(2 * hole)
+		r.Cleanup(r.Foreign.Map(address, hole, false))
+		unmap := r.Foreign.Map(address+hole, hole, false)
+		region, err := r.Open(weft.Config{}).Register(r.Wrap(address, 2*hole, cuda.OnDevice).Buffer(), rig.AllRights)
+		r.OK(err)
+		defer region.Close()
+		unmap()
+		add := weft.Atomic{Op: weft.AtomicAdd, Value: 1}
+		_, err = region.Atomic(hole, add)
+		r.Is(err, mem.ErrFreed)
+		_, err = region.WaitUntil(r.Ctx, hole, weft.Condition{Is: weft.NotEqual})
+		r.Is(err, mem.ErrFreed)
+		_, err = region.Atomic(0, add)
+		r.OK(err)
+	})
+}
+
 func TestGPUStreamsReceiveFromEveryAllocatorDirectly(t *testing.T) {
 	rig.OnStreams(t, rig.StreamSorts, func(r *rig.Streams) {
 		s := r.Stream()

@@ -61,7 +61,8 @@ func (t *transfer) Pull(list []byte, offset, most int, guard uint64) (int, error
 		err = t.pullGuarded(sources, offset, guard)
 	} else {
 		err = t.pipe.Pull(t.buf, &t.cursor, offset, sources)
-		if !errors.Is(err, staging.ErrPageable) && !errors.Is(err, mem.ErrFreed) { // These come before any copy.
+		// These errors come before any copy.
+		if !errors.Is(err, staging.ErrPageable) && !errors.Is(err, mem.ErrFreed) && !errors.Is(err, mem.ErrLeaseEnded) {
 			t.pulledAt, t.unconfirmed = offset, n
 		}
 	}

@@ -10,6 +10,9 @@ import (
 // follow before the next Apply.
 func (p *Pipe) Apply(word mem.Buffer, a mem.Atomic, fetch bool) error {
 	err := cmp.Or(p.err, word.Allocation().Err())
+	if err == nil {
+		err = word.CheckMapped(0, word.Len())
+	}
 	if err == nil && fetch {
 		p.fetched, err = p.Device.Chunk()
 	}

@@ -23,6 +23,9 @@ type Load struct {
 // BeginLoad begins to read a word. End must follow unless it fails.
 func BeginLoad(word mem.Buffer) (*Load, error) {
 	err := word.Allocation().Verify()
+	if err == nil {
+		err = word.CheckMapped(0, word.Len())
+	}
 	if err != nil {
 		return nil, err
 	}

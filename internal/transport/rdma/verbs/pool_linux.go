@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"bytes"
 	"os"
 	"sync"
 	"time"
@@ -73,13 +74,21 @@ func (q *queues) openPool() error {
 }
 
 // lockableBuffers keeps a pool, which never shrinks, to an eighth of a limit on locked memory.
-// Root is seldom held to that.
 func lockableBuffers() int {
 	var limit unix.Rlimit
-	if os.Geteuid() == 0 || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
+	if mayLockAnyAmount() || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil {
 		return maxPoolBuffers
 	}
 	return max(int(limit.Cur/8/packet.PacketSize), poolSlabBuffers)
+}
+
+// mayLockAnyAmount reports whether the process has CAP_IPC_LOCK, which counts only outside user namespaces.
+func mayLockAnyAmount() bool {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	users, _ := os.ReadFile("/proc/self/uid_map") // A kernel without user namespaces lacks it.
+	allUsers := len(users) == 0 || bytes.Contains(users, []byte("4294967295"))
+	return err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 && allUsers
 }
 
 func (p *receivePool) size() int { return len(p.slabs) * poolSlabBuffers }
