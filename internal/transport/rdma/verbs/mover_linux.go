@@ -9,6 +9,7 @@ import (
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/localbuf"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -30,8 +31,9 @@ type mover struct {
 	ended        opQueue // Operations that NextCompletion has yet to return.
 	needsAdvance bool    // A work request has completed or a set has closed, so more may be posted.
 
-	registrar registrar
-	deferred  *operation // This is an OpRecv whose start NextCompletion has yet to report.
+	registrar localbuf.Registrar
+	turns     [2][purposes]localbuf.Turn // These are for the accepted sets and the opened ones. They outlast an epoch.
+	deferred  *operation                 // This is an OpRecv whose start NextCompletion has yet to report.
 }
 
 const (
@@ -159,12 +161,12 @@ func (m *mover) Cancel(slot int) {
 }
 
 func (m *mover) HasCompletions() bool {
-	return m.needsAdvance || m.ended.first != nil || m.registrar.ended.Load()
+	return m.needsAdvance || m.ended.first != nil || m.registrar.Ended.Load()
 }
 
 func (m *mover) NextCompletion() (transport.Completion, bool) {
-	if m.registrar.ended.Load() {
-		m.registrar.ended.Store(false)
+	if m.registrar.Ended.Load() {
+		m.registrar.Ended.Store(false)
 		m.needsAdvance = true
 	}
 	if m.needsAdvance {
@@ -186,8 +188,8 @@ func (m *mover) NextCompletion() (transport.Completion, bool) {
 	}
 	sys.RaceSync()
 	defer m.freeOp(op)
-	if op.err == nil && op.unsettled != nil {
-		op.err = op.unsettled.Settle()
+	if op.err == nil {
+		op.err = op.registrations.Settle()
 	}
 	return transport.Completion{Slot: op.slot, Old: op.old, Err: op.err}, true
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/transport"
+	"github.com/weftcomm/weft/internal/transport/rdma/localbuf"
 	"github.com/weftcomm/weft/internal/transport/rdma/mrcache"
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 	"github.com/weftcomm/weft/internal/wire"
@@ -32,20 +33,17 @@ type operation struct {
 	next *operation // The next in an opQueue.
 
 	// These say how far the queueing of work requests has got.
-	offset, span, inSpan int // The offset in Local, the index in Spans, and the offset in that span.
-	cursor               mem.Cursor
-	qp, onQP             int   // The index of the current queue pair, and the bytes that it has had in this turn.
-	needFlushRead        uint8 // A bit for each queue pair whose writes no read has followed yet.
-	allQueued            bool
-	lastWritten          [packet.MaxRails]uint64 // For each queue pair, the remote offset of the last byte written.
+	cursor        localbuf.Cursor
+	qp, onQP      int   // The index of the current queue pair, and the bytes that it has had in this turn.
+	needFlushRead uint8 // A bit for each queue pair whose writes no read has followed yet.
+	allQueued     bool
+	lastWritten   [packet.MaxRails]uint64 // For each queue pair, the remote offset of the last byte written.
 
 	roundMRs   [packet.MaxRails]*mrcache.Ref // For each queue pair, the registration of an OpRecv or an OpSend.
 	bounceRest bool                          // A registration of host memory failed, so the rest is bounced.
 	pending    int                           // Work requests that have not completed.
-	unsettled  mrcache.GPU                   // A GPU that needs Settle before its kernels see the bytes.
 
-	pendingMR        *pendingMR // The operation waits for this registration, if it is set.
-	registeredInTurn int        // It has registered this many bytes under the lock since it last waited.
+	registrations localbuf.Registrations
 
 	old uint64
 	err error
@@ -162,7 +160,7 @@ func (set *qpSet) stripe(n int) int {
 var errNothingToSend = errors.New("there is nothing to send")
 
 // registerRound registers the buffer of an OpRecv or an OpSend with every rail of the set, or with none, since
-// the two sides' work requests must pair off. After errRegistering, the next call goes on with the same rail.
+// the two sides' work requests must pair off. After localbuf.ErrRegistering, the next call goes on with the same rail.
 func (op *operation) registerRound() (err error) {
 	if op.Local.Len() == 0 {
 		return errNothingToSend
@@ -177,7 +175,7 @@ func (op *operation) registerRound() (err error) {
 			op.roundMRs[i], err = op.acquire(q, op.Local)
 		}
 	}
-	if err != nil && !errors.Is(err, errRegistering) {
+	if err != nil && !errors.Is(err, localbuf.ErrRegistering) {
 		op.releaseMRs()
 	}
 	return err
@@ -192,9 +190,9 @@ func (set *qpSet) hasRoomForRound() bool {
 // queueRound queues an OpRecv or an OpSend. Both sides cut a round in the same way, so that each send meets a
 // receive of its size. An OpSend that has failed sends empty messages, and such an OpRecv queues nothing.
 func (set *qpSet) queueRound(op *operation) bool {
-	if op.offset == 0 {
+	if op.cursor.Offset == 0 {
 		err := op.registerRound()
-		if errors.Is(err, errRegistering) {
+		if errors.Is(err, localbuf.ErrRegistering) {
 			return false
 		}
 		op.err = err
@@ -202,16 +200,17 @@ func (set *qpSet) queueRound(op *operation) bool {
 			return true
 		}
 	}
-	for stripe := set.stripe(op.Len); op.offset < op.Len; op.offset, op.qp = op.offset+stripe, (op.qp+1)%len(set.qps) {
+	for stripe := set.stripe(op.Len); op.cursor.Offset < op.Len; op.qp = (op.qp + 1) % len(set.qps) {
 		switch q, p := set.qps[op.qp], op.roundMRs[op.qp]; {
 		case q.room() == 0:
 			return false
 		case p == nil:
 			q.enqueue(workRequest{op: op}, ibverbs.OpSend, 0, 0)
 		default:
-			request := workRequest{op: op, size: min(stripe, op.Len-op.offset)}
-			q.enqueue(request, ibverbs.OpSend, p.At(op.Local)+uint64(op.offset), p.LKey)
+			request := workRequest{op: op, size: min(stripe, op.Len-op.cursor.Offset)}
+			q.enqueue(request, ibverbs.OpSend, p.At(op.Local)+uint64(op.cursor.Offset), p.LKey)
 		}
+		op.cursor.Advance(stripe)
 	}
 	return true
 }
@@ -232,27 +231,6 @@ func (set *qpSet) queueAtomic(op *operation) bool {
 	return true
 }
 
-var errShortened = errors.New("the buffer's list has been shortened")
-
-// piece returns the next bytes that are contiguous on both sides, and their offset in the peer's region.
-func (op *operation) piece(most int) (local mem.Buffer, remote uint64) {
-	span := wire.Span{Offset: uint64(op.Offset), Len: uint64(op.Local.Len())}
-	if op.Spans != nil {
-		if op.inSpan == int(op.Spans[op.span].Len) {
-			op.span, op.inSpan = op.span+1, 0
-		}
-		span = op.Spans[op.span]
-	}
-	most = min(most, int(span.Len)-op.inSpan)
-	if op.Local.IsCUDA() {
-		local = op.Local.Part(&op.cursor, op.offset, most)
-	} else {
-		p := op.Local.At(&op.cursor, op.offset)
-		local = mem.Bytes(p[:min(len(p), most)])
-	}
-	return local, span.Offset + uint64(op.inSpan)
-}
-
 // queueAccess queues an OpRead or an OpWrite. Host memory that is not worth registering, or cannot be
 // registered, goes through the bounce buffer.
 func (set *qpSet) queueAccess(op *operation) bool {
@@ -260,7 +238,7 @@ func (set *qpSet) queueAccess(op *operation) bool {
 	if op.Opcode == transport.OpWrite {
 		opcode = ibverbs.OpWrite
 	}
-	for stripe := set.stripe(op.Local.Len()); op.offset < op.Local.Len() && op.err == nil; {
+	for stripe := set.stripe(op.Local.Len()); op.cursor.Offset < op.Local.Len() && op.err == nil; {
 		if op.onQP >= minStripe {
 			op.qp, op.onQP = (op.qp+1)%len(set.qps), 0
 		}
@@ -268,9 +246,9 @@ func (set *qpSet) queueAccess(op *operation) bool {
 		if q.room() == 0 || set.inFlight >= maxInFlight {
 			return false
 		}
-		local, remote := op.piece(stripe)
+		local, remote := op.cursor.Piece(&op.MoverOp, stripe)
 		wr, n, err := op.queuePiece(q, local, opcode)
-		if errors.Is(err, errRegistering) {
+		if errors.Is(err, localbuf.ErrRegistering) {
 			return false
 		}
 		if err != nil {
@@ -283,7 +261,8 @@ func (set *qpSet) queueAccess(op *operation) bool {
 		if op.Opcode == transport.OpWrite {
 			op.needFlushRead, op.lastWritten[op.qp] = op.needFlushRead|1<<op.qp, remote+uint64(n)-1
 		}
-		op.offset, op.inSpan, op.onQP = op.offset+n, op.inSpan+n, op.onQP+n
+		op.cursor.Advance(n)
+		op.onQP += n
 	}
 	return true
 }
@@ -292,14 +271,14 @@ func (set *qpSet) queueAccess(op *operation) bool {
 func (op *operation) queuePiece(q *queuePair, local mem.Buffer, opcode int32) (wr *ibverbs.SendWR, n int, err error) {
 	n = local.Len()
 	if n == 0 {
-		return nil, 0, errShortened
+		return nil, 0, localbuf.ErrShortened
 	}
 	if local.OnDevice() || n >= minLookup && !op.bounceRest {
 		p, err := op.acquire(q, local)
 		if err == nil {
 			return q.enqueue(workRequest{op: op, size: n, mr: p}, opcode, p.At(local), p.LKey), n, nil
 		}
-		if local.OnDevice() || errors.Is(err, errRegistering) {
+		if local.OnDevice() || errors.Is(err, localbuf.ErrRegistering) {
 			return nil, 0, err
 		}
 		op.bounceRest = !errors.Is(err, mrcache.ErrSmall)
