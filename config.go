@@ -81,11 +81,11 @@ type Config struct {
 	// lower counts. WEFT_STRIPES, at most 16; default 4, but 1 between processes of one host.
 	Stripes int
 
-	// Devices limits verbs to these, each as "DEVICE", "DEVICE:PORT" or
+	// Devices limits verbs and libfabric to these, each as "DEVICE", "DEVICE:PORT" or
 	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
 	Devices []string
 
-	// Rails is the most devices that an endpoint over verbs uses at once. It takes the fastest,
+	// Rails is the most devices that an endpoint over RDMA uses at once. It takes the fastest,
 	// and of those the nearest to the process's GPU or NUMA node. WEFT_RAILS; default 2.
 	Rails int
 

@@ -115,7 +115,7 @@ func allocateMemory(size int, rights Rights, share bool) (*mapped.Memory, error)
 
 // Register makes a region of the program's own memory, which must be one slice
 // or be from package cuda, and must stay mapped until Close. This node's goroutines
-// carry out the peers' operations on it, or over verbs its devices do. For CanAtomic
+// carry out the peers' operations on it, or over RDMA its devices do. For CanAtomic
 // it must start at a multiple of 8 bytes.
 func (n *Node) Register(buf Buffer, rights Rights) (*Region, error) {
 	r, err := n.register(buf.mem(), rights)
@@ -173,7 +173,7 @@ func (n *Node) openRegion(buf mem.Buffer, rights Rights, memory *mapped.Memory) 
 		r.words = newGPUWords(buf)
 		r.region.OnClose = r.words.close
 	}
-	if buf.Len() > 0 && n.uses("verbs") {
+	if buf.Len() > 0 && (n.uses("verbs") || n.uses("ofi")) {
 		r.region.Extent = mrcache.Declare(buf)
 	}
 	_, _ = rand.Read(r.region.Key[:]) // It never fails.

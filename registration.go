@@ -24,7 +24,7 @@ type Registration struct {
 // RegisterLocal lets RDMA devices keep buf registered until Close. It is for long-lived memory
 // that Go did not allocate, such as a mapping or C's heap, which is otherwise registered anew
 // for each transfer. It gives peers no access, holds for all of the process's nodes, and
-// changes nothing on paths other than verbs.
+// changes nothing on paths other than verbs and libfabric.
 //
 // The memory remains the program's, and any part of it can be an operation's buffer. Until Close it
 // must keep its pages: do not unmap, remap, truncate or free it, or discard pages with madvise.

@@ -71,7 +71,7 @@ func (m *Remote) Mapped() (mapped bool, reason string) {
 	return true, ""
 }
 
-// Native returns what the two sides' devices do to the region over verbs, with no work
+// Native returns what the two sides' devices do to the region over RDMA, with no work
 // for the owner's node, and if that is nothing, why. A put of up to 8,160 bytes is never
 // native, and of the atomic operations only addition and compare-and-swap of 8 bytes are.
 func (m *Remote) Native() (rights Rights, reason string) {

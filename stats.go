@@ -61,7 +61,7 @@ type Failures struct {
 	Refused uint64
 }
 
-// RDMAStats counts what an endpoint over verbs has left to its devices.
+// RDMAStats counts what an endpoint over verbs or libfabric has left to its devices.
 type RDMAStats struct {
 	// ZeroCopy messages went straight from the sender's buffer to the receiver's. They
 	// count at both ends.
@@ -75,7 +75,7 @@ type RDMAStats struct {
 	Copies uint64
 	Copied string
 
-	// RailsLost counts the devices that have failed while in use, over libfabric too.
+	// RailsLost counts the devices that have failed while in use.
 	RailsLost uint64
 }
 
@@ -90,7 +90,7 @@ type GPUStats struct {
 
 	// Direct ones are one copy from the memory of one process to the other's. If a GPU
 	// makes it, they count at both ends, also where that is pinned memory or a bounce
-	// buffer on the sender's GPU. Over verbs the network's devices make it, which is GPUDirect.
+	// buffer on the sender's GPU. Over RDMA the network's devices make it, which is GPUDirect.
 	Direct uint64
 
 	// NotDirect says why the latest transfer that this side knows the reason for

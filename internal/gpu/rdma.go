@@ -48,6 +48,9 @@ func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
 	return fd, err
 }
 
+// Index returns the Ordinal, for a libfabric provider that registers the memory.
+func (d *Device) Index() int { return d.Ordinal }
+
 // PCIAddress says where the GPU is on the bus.
 func (d *Device) PCIAddress() string { return d.address }
 

@@ -24,6 +24,7 @@ func infoOf(address uintptr) Info {
 }
 
 func eachDevice(visit func(address uintptr, info Info)) error {
+	defer destroyRemoved.Show()()
 	var count int32
 	list, err := create("ibv_get_device_list", uintptr(unsafe.Pointer(&count)))
 	if err != nil {
@@ -84,6 +85,9 @@ func (d *Device) prepare() (_ *Device, err error) {
 	d.pd, err = create("ibv_alloc_pd", d.context)
 	if err == nil {
 		err = syscall.SetNonblock(d.EventFd(), true)
+	}
+	if err == nil {
+		err = showSettings() // The device's driver has been loaded by now.
 	}
 	attr := new(deviceAttr)
 	if err == nil {

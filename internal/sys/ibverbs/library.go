@@ -3,7 +3,6 @@ package ibverbs
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -26,8 +25,6 @@ func Load() error {
 	if library.Library != 0 {
 		return nil
 	}
-	// Without this, the objects of a device that has been removed could not be destroyed.
-	ffi.Prefer("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
 	opened, err := ffi.Open(cmp.Or(os.Getenv("WEFT_LIBIBVERBS"), "libibverbs.so.1"))
 	if err != nil {
 		return fmt.Errorf("libibverbs cannot be opened (it is part of rdma-core): %w", err)
@@ -35,24 +32,12 @@ func Load() error {
 	if opened.Find("_ibv_query_gid_table") == 0 {
 		return fmt.Errorf("libibverbs is older than rdma-core 32: %w", syscall.ENOSYS)
 	}
+	if err := showSettings(); err != nil {
+		return err
+	}
 	library.Library = opened
 	library.getCQEvent = opened.Find("ibv_get_cq_event")
 	library.ackCQEvents = opened.Find("ibv_ack_cq_events")
-	return nil
-}
-
-const scatterVariable = "MLX5_SCATTER_TO_CQE"
-
-// AllowGPUReceives turns off mlx5's scatter to CQE for the QPs that are created afterwards, unless the user has
-// set it. That slows the smallest messages to host memory.
-func AllowGPUReceives() { ffi.Prefer(scatterVariable, "0") }
-
-// CheckGPUReceives fails if mlx5's scatter to CQE is on. The library then copies small messages to their buffers
-// with the CPU, which would crash on a GPU's address.
-func CheckGPUReceives() error {
-	if os.Getenv(scatterVariable) != "0" {
-		return errors.New("a device can receive into a GPU's memory only with " + scatterVariable + "=0")
-	}
 	return nil
 }
 

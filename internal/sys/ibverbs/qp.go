@@ -58,6 +58,7 @@ func (d *Device) NewQP(s QPConfig) (QP, error) {
 func (d *Device) MakeQP(
 	s QPConfig, maker func(domain uintptr, init unsafe.Pointer) (uintptr, error),
 ) (qp QP, err error) {
+	defer scatter.Load().Show()()
 	qp.service = cmp.Or(s.Service, RC)
 	for inline := s.Inline; ; inline /= 2 {
 		init := &qpInitAttr{

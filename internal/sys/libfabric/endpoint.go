@@ -3,148 +3,290 @@ package libfabric
 import (
 	"errors"
 	"fmt"
-	"slices"
+	"syscall"
 	"unsafe"
 
 	"github.com/weftcomm/weft/internal/sys/ffi"
+	"github.com/weftcomm/weft/internal/sys/headroom"
 )
 
-// Endpoint is an FI_EP_RDM endpoint with a domain and a completion queue of its own. It is not safe for
-// concurrent use. The buffers, contexts and completions that it is given must lie outside Go's memory.
+// Endpoint is an FI_EP_RDM endpoint with an address vector, a completion queue and an event queue of its own.
+// Insert and Bind are safe for concurrent use, and the other methods are called one at a time.
 type Endpoint struct {
-	fabric, domain, av, cq, endpoint uintptr
-	regions                          []uintptr
-	mrMode                           int32
-	peer                             uintptr
+	// Name is the endpoint's address.
+	Name []byte
 
-	send, receive, read ffi.Func
-	args                ffi.Args
+	domain               *Domain
+	av, cq, eq, endpoint uintptr
+
+	*callSpace
+	contexts []opContext
+	mapping  []byte
+
+	posts [opcodes]ffi.Func
+	read  ffi.Func
+	args  ffi.Args
 }
 
-// Open makes the endpoint of an offer, with room for that many completions.
-func (o Offer) Open(completions int) (_ *Endpoint, err error) {
-	domain := ffi.At[domainAttr](o.info.domainAttr)
-	e := &Endpoint{mrMode: domain.mrMode}
-	defer func() {
-		if err != nil {
-			e.Close()
+// pollBatch is the most completions of one Poll.
+const pollBatch = 32
+
+// callSpace holds the structs that the library reads and writes, outside Go's memory.
+type callSpace struct {
+	entries    [pollBatch]cqEntry
+	tagged     taggedMessage
+	rma        rmaMessage
+	local      iovec
+	descriptor Descriptor
+	remote     rmaPiece
+	event      [64]uint64
+}
+
+// NewEndpoint makes an endpoint whose operations have the ids from 0 to requests-1.
+func (d *Domain) NewEndpoint(requests int) (*Endpoint, error) {
+	mapping, err := headroom.MapPrivate(ffi.Size[callSpace]() + requests*ffi.Size[opContext]())
+	if err != nil {
+		return nil, err
+	}
+	e := &Endpoint{domain: d, mapping: mapping, callSpace: ffi.Place[callSpace](mapping)}
+	e.contexts = ffi.PlaceAll[opContext](mapping[ffi.Size[callSpace]():])[:requests]
+	if err := e.open(); err != nil {
+		e.Close()
+		return nil, err
+	}
+	for opcode, m := range postMethods {
+		if Opcode(opcode) < Read || d.info.caps&capRMA != 0 {
+			e.posts[opcode] = m.of(e.endpoint)
 		}
-	}()
-	result := library.Find("fi_fabric").Call(o.info.fabricAttr, uintptr(unsafe.Pointer(&e.fabric)), 0)
-	if err := failure("fi_fabric", result); err != nil {
-		return nil, err
 	}
-	if err := fiDomain.call(e.fabric, ffi.Address(o.info), uintptr(unsafe.Pointer(&e.domain)), 0); err != nil {
-		return nil, err
-	}
-	av := &avAttr{kind: domain.avType, count: 1}
-	if err := fiAVOpen.call(e.domain, uintptr(unsafe.Pointer(av)), uintptr(unsafe.Pointer(&e.av)), 0); err != nil {
-		return nil, err
-	}
-	cq := &cqAttr{size: uintptr(completions), format: formatMessage}
-	if err := fiCQOpen.call(e.domain, uintptr(unsafe.Pointer(cq)), uintptr(unsafe.Pointer(&e.cq)), 0); err != nil {
-		return nil, err
-	}
-	if err := fiEndpoint.call(e.domain, ffi.Address(o.info), uintptr(unsafe.Pointer(&e.endpoint)), 0); err != nil {
-		return nil, err
-	}
-	if err := errors.Join(fiBind.call(e.endpoint, e.av, 0), fiBind.call(e.endpoint, e.cq, send|receive)); err != nil {
-		return nil, err
-	}
-	if err := fiControl.call(e.endpoint, enable, 0); err != nil {
-		return nil, err
-	}
-	e.send, e.receive, e.read = fiSend.of(e.endpoint), fiRecv.of(e.endpoint), fiCQRead.of(e.cq)
+	e.read = fiCQRead.of(e.cq)
 	return e, nil
 }
 
-// Descriptor is the result of fi_mr_desc, which is passed with each buffer in a registered mapping.
-type Descriptor uintptr
+// expectedPeers is the size that an address vector starts with.
+const expectedPeers = 64
 
-// Register registers a mapping for sends and receives until Close, if the provider needs that.
-func (e *Endpoint) Register(mapping []byte) (Descriptor, error) {
-	if e.mrMode&mrLocal == 0 {
-		return 0, nil //nolint:nilnil // Such a provider accepts any descriptor.
-	}
-	var region uintptr
-	key := uintptr(len(e.regions)) // This is the requested key, for a provider that does not pick one.
-	err := fiMRReg.call(e.domain, ffi.Address(&mapping[0]), uintptr(len(mapping)), send|receive,
-		0, key, 0, uintptr(unsafe.Pointer(&region)), 0)
-	if err != nil {
-		return 0, err
-	}
-	e.regions = append(e.regions, region)
-	if e.mrMode&mrEndpoint != 0 {
-		if err := errors.Join(fiBind.call(region, e.endpoint, 0), fiControl.call(region, enable, 0)); err != nil {
-			return 0, err
-		}
-	}
-	return *ffi.At[Descriptor](region + descriptorOffset), nil
-}
-
-// maxName is the longest address of any provider's.
-const maxName = 512
-
-// Name returns the endpoint's address.
-func (e *Endpoint) Name() ([]byte, error) {
-	name, size := make([]byte, maxName), maxName
-	err := fiGetName.call(e.endpoint, uintptr(unsafe.Pointer(&name[0])), uintptr(unsafe.Pointer(&size)))
-	return name[:min(size, maxName)], err
-}
-
-// Connect sets the peer's address, which comes from the peer's Name.
-func (e *Endpoint) Connect(name []byte) error {
-	padded := make([]byte, maxName+1) // The provider reads as many bytes as its own addresses have.
-	copy(padded[:maxName], name)
-	insert := fiAVInsert.of(e.av)
-	inserted := insert.Call(e.av, uintptr(unsafe.Pointer(&padded[0])), 1, uintptr(unsafe.Pointer(&e.peer)), 0, 0)
-	if err := failure(fiAVInsert.name, inserted); err != nil || int32(inserted) == 1 {
+func (e *Endpoint) open() error {
+	d := e.domain
+	defer d.endpointSettings().Show()()
+	av := &avAttr{kind: d.attributes().avType, count: expectedPeers}
+	if err := fiAVOpen.call(d.domain, uintptr(unsafe.Pointer(av)), uintptr(unsafe.Pointer(&e.av)), 0); err != nil {
 		return err
 	}
-	return errors.New("fi_av_insert: the peer's address is not one of this provider's")
+	cq := &cqAttr{size: uintptr(len(e.contexts)), format: formatTagged}
+	if err := fiCQOpen.call(d.domain, uintptr(unsafe.Pointer(cq)), uintptr(unsafe.Pointer(&e.cq)), 0); err != nil {
+		return err
+	}
+	if err := fiEndpoint.call(d.domain, ffi.Address(d.info), uintptr(unsafe.Pointer(&e.endpoint)), 0); err != nil {
+		return err
+	}
+	bothWays := uintptr(AccessSend | AccessRecv)
+	if err := errors.Join(fiBind.call(e.endpoint, e.av, 0), fiBind.call(e.endpoint, e.cq, bothWays)); err != nil {
+		return err
+	}
+	// EFA's provider aborts the process if it has no such queue for an error. Some others take none.
+	if err := e.bindEventQueue(); err != nil && (d.Provider == "efa" || !errors.Is(err, syscall.ENOSYS)) {
+		return err
+	}
+	if err := fiControl.call(e.endpoint, enable, 0); err != nil {
+		return err
+	}
+	name, size := make([]byte, MaxName), MaxName
+	err := fiGetName.call(e.endpoint, uintptr(unsafe.Pointer(&name[0])), uintptr(unsafe.Pointer(&size)))
+	e.Name = name[:min(size, MaxName)]
+	return err
 }
 
-// Send posts a send of p. If taken is false without an error, the provider has no room until the next Read.
-func (e *Endpoint) Send(p []byte, d Descriptor, c *Context) (taken bool, err error) {
-	return e.post(e.send, fiSend.name, p, d, e.peer, c)
+func (e *Endpoint) bindEventQueue() error {
+	attr := &eqAttr{size: maxEvents}
+	err := fiEQOpen.call(e.domain.fabric, uintptr(unsafe.Pointer(attr)), uintptr(unsafe.Pointer(&e.eq)), 0)
+	if err != nil {
+		return err
+	}
+	return fiBind.call(e.endpoint, e.eq, 0)
 }
 
-// Receive posts a receive into p, with the same results as Send.
-func (e *Endpoint) Receive(p []byte, d Descriptor, c *Context) (taken bool, err error) {
-	return e.post(e.receive, fiRecv.name, p, d, ^uintptr(0), c)
+// Bind makes a registration usable with this endpoint, if the provider needs that.
+func (e *Endpoint) Bind(m MR) error {
+	if !e.domain.BindsBuffers() {
+		return nil
+	}
+	return errors.Join(fiBind.call(m.handle, e.endpoint, 0), fiControl.call(m.handle, enable, 0))
 }
 
-func (e *Endpoint) post(f ffi.Func, name string, p []byte, d Descriptor, peer uintptr, c *Context) (bool, error) {
-	e.args = ffi.Args{e.endpoint, ffi.Address(&p[0]), uintptr(len(p)), uintptr(d), peer, ffi.Address(c)}
-	result := f.Fast(&e.args)
+// DeviceServes reports whether the provider says that its device does reads and writes by itself.
+// Only EFA's can be asked.
+func (e *Endpoint) DeviceServes() bool {
+	native := func(option int32) bool {
+		emulated, size := true, 1
+		err := fiGetOpt.call(e.endpoint, 0, uintptr(option),
+			uintptr(unsafe.Pointer(&emulated)), uintptr(unsafe.Pointer(&size)))
+		return err == nil && !emulated
+	}
+	return e.domain.Provider == "efa" && native(efaEmulatedRead) && native(efaEmulatedWrite)
+}
+
+// MaxName is the longest address of any provider's.
+const MaxName = 256
+
+// Address is a peer's place in the address vector.
+type Address uint64
+
+const anyPeer = ^Address(0)
+
+// Insert adds a peer, by its Name. The caller must not insert a peer that is there.
+func (e *Endpoint) Insert(name []byte) (peer Address, err error) {
+	padded := make([]byte, MaxName+1) // The provider reads as many bytes as its own addresses have.
+	copy(padded[:MaxName], name)
+	insert := fiAVInsert.of(e.av)
+	inserted := insert.Call(e.av, uintptr(unsafe.Pointer(&padded[0])), 1, uintptr(unsafe.Pointer(&peer)), 0, 0)
+	if err := failure(fiAVInsert.name, inserted); err != nil || int32(inserted) == 1 {
+		return peer, err
+	}
+	return 0, errors.New("fi_av_insert: the peer's address is not one of this provider's")
+}
+
+// Remove takes out a peer to which no operation is under way.
+func (e *Endpoint) Remove(peer Address) {
+	_ = fiAVRemove.call(e.av, uintptr(unsafe.Pointer(&peer)), 1, 0) // After a failure it stays until Close.
+}
+
+// Opcode says what a Request does.
+type Opcode uint8
+
+// The opcodes. A Write completes when its bytes are in the peer's memory.
+const (
+	Send Opcode = iota
+	Recv
+	Read
+	Write
+	opcodes
+)
+
+var postMethods = [opcodes]method{fiTSendMsg, fiTRecvMsg, fiReadMsg, fiWriteMsg}
+
+// TagMask has the bits of a tag that every provider carries.
+const TagMask = 1<<48 - 1
+
+// Request describes an operation.
+type Request struct {
+	Opcode Opcode
+	Peer   Address // A Recv takes a message from any peer.
+
+	// These give this side's buffer, which must stay in place until the operation has completed.
+	Local      uintptr
+	Size       int
+	Descriptor Descriptor
+
+	Tag    uint64
+	AnyTag bool
+
+	Remote, Key uint64 // These give the peer's memory, for a Read or a Write.
+}
+
+// Post begins an operation. If taken is false without an error, the provider has no room until the next Poll.
+func (e *Endpoint) Post(id int, r *Request) (taken bool, err error) {
+	e.local.address, e.local.size, e.descriptor = r.Local, uintptr(r.Size), r.Descriptor
+	pieces, descriptors, context := ffi.Address(&e.local), ffi.Address(&e.descriptor), ffi.Address(&e.contexts[id])
+	e.args = ffi.Args{e.endpoint, ffi.Address(&e.tagged), completion}
+	switch r.Opcode {
+	case Send, Recv:
+		e.tagged = taggedMessage{
+			pieces: pieces, descriptors: descriptors, count: 1, peer: r.Peer, tag: r.Tag & TagMask, context: context,
+		}
+		if r.Opcode == Recv {
+			e.tagged.peer = anyPeer
+		}
+		if r.AnyTag {
+			e.tagged.ignore = TagMask
+		}
+	default:
+		e.remote = rmaPiece{address: r.Remote, size: uintptr(r.Size), key: r.Key}
+		e.rma = rmaMessage{
+			pieces: pieces, descriptors: descriptors, count: 1, peer: r.Peer,
+			remote: ffi.Address(&e.remote), remoteCount: 1, context: context,
+		}
+		e.args[1] = ffi.Address(&e.rma)
+		if r.Opcode == Write {
+			e.args[2] |= deliveryComplete
+		}
+	}
+	result := e.posts[r.Opcode].Fast(&e.args)
 	if int(result) == -errAgain {
 		return false, nil
 	}
-	return result == 0, failure(name, result)
+	return result == 0, failure(postMethods[r.Opcode].name, result)
 }
 
-// Read drives the provider, and returns what has completed.
-func (e *Endpoint) Read(into []Completion) ([]Completion, error) {
-	e.args = ffi.Args{e.cq, ffi.Address(&into[0]), uintptr(len(into))}
+// Cancel has a Recv that no message has matched complete with an error. It may do nothing.
+func (e *Endpoint) Cancel(id int) {
+	_ = fiCancel.call(e.endpoint, ffi.Address(&e.contexts[id])) // The completion tells the outcome.
+}
+
+// Completion is the outcome of an operation, or with the ID -1, an error that belongs to none.
+type Completion struct {
+	ID   int
+	Size int    // This is set for a Recv.
+	Tag  uint64 // So is this.
+	Err  error
+}
+
+// Poll drives the provider, and appends some completions. more says that there may be others. An error is final.
+func (e *Endpoint) Poll(into []Completion) (_ []Completion, more bool, err error) {
+	e.args = ffi.Args{e.cq, ffi.Address(&e.entries[0]), pollBatch}
 	switch n := int(e.read.Fast(&e.args)); {
 	case n >= 0 || n == -errAgain:
-		return into[:max(n, 0)], nil
+		for i := range n {
+			c := &e.entries[i]
+			into = append(into, Completion{ID: e.idOf(c.context), Size: c.size, Tag: c.tag & TagMask})
+		}
+		return into, n == pollBatch, nil
 	case n != -errAvailable:
-		return nil, failure(fiCQRead.name, uintptr(n))
+		return into, false, failure(fiCQRead.name, uintptr(n))
 	}
 	failed := new(cqErrEntry)
 	if err := fiCQReadErr.call(e.cq, uintptr(unsafe.Pointer(failed)), 0); err != nil {
-		return nil, err
+		return into, false, err
 	}
 	detail := ffi.String(fiCQStrError.of(e.cq).Call(e.cq, uintptr(failed.provider), failed.data, 0, 0))
-	return nil, fmt.Errorf("a transfer failed: %w (the provider says: %s)", codeError(failed.code), detail)
+	why := fmt.Errorf("a transfer failed: %w (the provider says: %s)", codeError(failed.code), detail)
+	return append(into, Completion{ID: e.idOf(failed.context), Err: why}), true, nil
 }
 
-// Close frees each object before those that it refers to.
-func (e *Endpoint) Close() {
-	for _, object := range slices.Concat([]uintptr{e.endpoint}, e.regions, []uintptr{e.cq, e.av, e.domain, e.fabric}) {
-		if object != 0 {
-			_ = fiClose.call(object) // Nothing more can be done after a failure.
-		}
+func (e *Endpoint) idOf(context uintptr) int {
+	id := (context - ffi.Address(&e.contexts[0])) / uintptr(ffi.Size[opContext]())
+	if id >= uintptr(len(e.contexts)) {
+		return -1
 	}
+	return int(id)
+}
+
+// maxEvents is the size of an event queue, and so the most that one call of ReadEvents takes.
+const maxEvents = 256
+
+// ReadEvents empties the event queue, and returns the last error there. Such errors belong to no operation.
+func (e *Endpoint) ReadEvents() (last error) {
+	for i := 0; e.eq != 0 && i < maxEvents; i++ {
+		e.args = ffi.Args{e.eq, ffi.Address(&e.event[0]), ffi.Address(&e.event[1]), uintptr(8 * (len(e.event) - 1))}
+		n := int(fiEQRead.of(e.eq).Fast(&e.args))
+		if n > 0 {
+			continue
+		}
+		if n != -errAvailable {
+			break
+		}
+		failed := new(eqErrEntry)
+		if fiEQReadErr.call(e.eq, uintptr(unsafe.Pointer(failed)), 0) != nil {
+			break
+		}
+		detail := ffi.String(fiEQStrError.of(e.eq).Call(e.eq, uintptr(failed.provider), failed.data, 0, 0))
+		last = fmt.Errorf("%w (%s)", codeError(failed.code), detail)
+	}
+	return last
+}
+
+// Close drops the operations that are under way. When it returns, the provider no longer uses their buffers.
+func (e *Endpoint) Close() {
+	closeAll(e.endpoint, e.eq, e.cq, e.av)
+	headroom.Unmap(e.mapping)
 }

@@ -41,7 +41,7 @@ var List = func(cfg Config) []transport.Provider {
 			Ordering:      verbs.Ordering(cfg.RelaxedOrdering),
 			DeviceAtomics: cfg.DeviceAtomics,
 		}),
-		ofi.Provider(cfg.RailTimeout),
+		ofi.Provider(ofi.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout}),
 	}
 	if topology.Self.HasFabric() {
 		slices.Reverse(rdma) // Any verbs device of such a host is for storage or management.

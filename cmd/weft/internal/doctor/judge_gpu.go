@@ -122,7 +122,7 @@ func (h *host) judgeGPUDirect() Finding {
 				"Or, with NVIDIA's OFED drivers, run modprobe nvidia-peermem.")
 	case scatter != "" && scatter != "0":
 		return c.saw(Warning, "MLX5_SCATTER_TO_CQE is not 0, so what a GPU receives is staged").
-			cure("Unset it, and Weft sets it to 0.")
+			cure("Unset it, and Weft takes it as 0.")
 	case slices.ContainsFunc(h.gpus, func(g libcuda.GPU) bool { return !g.Ordered && !g.CanFlush }):
 		return c.saw(Note, "%s; but a GPU can neither order nor flush a card's writes, so what it receives is staged", ways)
 	}

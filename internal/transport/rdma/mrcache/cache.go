@@ -27,8 +27,10 @@ type Access struct {
 
 // MR is a memory region: what a device returns for a registration.
 type MR struct {
-	Base       uint64 // The device's address for the first byte.
-	LKey, RKey uint32
+	Base       uint64  // The device's address for the first byte.
+	LKey, RKey uint32  // These are for verbs.
+	Descriptor uintptr // This and Key are for libfabric.
+	Key        uint64
 	Close      func() // It deregisters the memory.
 }
 

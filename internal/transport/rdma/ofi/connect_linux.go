@@ -1,218 +1,272 @@
 package ofi
 
 import (
-	"bytes"
+	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/headroom"
-	"github.com/weftcomm/weft/internal/sys/libfabric"
 	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/rdma/packet"
 	"github.com/weftcomm/weft/internal/wire"
 )
 
-// Provider returns the transport. It gives a rail up that holds a packet back for timeout.
-func Provider(timeout time.Duration) transport.Provider {
-	return transport.Provider{
-		Name:    "ofi",
-		Probe:   func() error { return headroom.Probe(probe) },
-		Connect: func(s transport.Setup) (transport.Link, error) { return connect(s, timeout) },
-	}
+// Set-up goes in rounds. In each, both sides propose an end on each of their next devices, and the ends are paired
+// in order. Both test each pair, and report the outcomes. While rails are lacking and either side has a device that
+// has not been tried, another round follows.
+const maxRounds = 3
+
+// token is a set-up message: a proposal, or a report.
+type token struct {
+	Protocol protocol `json:"protocol,omitzero"`
+	Rails    int      `json:"rails,omitempty"`
+	Ends     []end    `json:"ends,omitempty"`
+
+	Failures []string `json:"failures,omitempty"` // For each pair this says why it has failed, or is empty.
+	Untried  bool     `json:"untried,omitempty"`  // The sender has a device that has not been tried.
 }
 
-func probe() error {
-	return withOffer(context.Background(), "", func(libfabric.Offer) error { return nil })
+var errMalformedToken = errors.New("the peer's token is malformed")
+
+// setup is the state of one side while it connects.
+type setup struct {
+	*node
+	transport.Setup
+	link     *packet.Link
+	protocol protocol
+	wanted   int
+
+	untried, suspects []option // A suspect was in a pair that failed, which may have been the peer's fault.
+	rails             []*rail
+	offers            map[*rail]bulkOffer // These are the rails' offers for large transfers.
+	failure           error               // This is the first reason why a device is not in use.
 }
 
-// findFabric looks for hardware that only libfabric drives, since loading it takes long.
-func findFabric() error {
-	devices, devicesErr := os.ReadDir("/sys/class/infiniband")
-	slingshot, slingshotErr := os.ReadDir("/sys/class/cxi")
-	if len(slingshot) > 0 || slices.ContainsFunc(devices, needsLibfabric) {
-		return nil
-	}
-	for _, err := range []error{devicesErr, slingshotErr} {
-		if headroom.IsShortage(err) {
-			return err
-		}
-	}
-	return errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
-}
-
-func needsLibfabric(device os.DirEntry) bool {
-	driver, _ := os.Readlink("/sys/class/infiniband/" + device.Name() + "/device/driver")
-	return filepath.Base(driver) == "efa" || filepath.Base(driver) == "hfi1"
-}
-
-var hardwareProviders = []string{"efa", "cxi", "opx", "psm2"}
-
-// A provider cannot be asked what one endpoint takes. These amounts cover tcp;ofi_rxm, which takes much.
-const (
-	endpointDescriptors = 16
-	endpointMemory      = 128 << 20
-)
-
-// libraryLock is full while an endpoint is being made. A wait for the library's own lock would ignore a context.
-var libraryLock = make(chan struct{}, 1)
-
-// withOffer calls f with libfabric's description of the endpoint to use. A provider that the user has chosen
-// is asked for one on host, this side's IP address in the handshake, if it uses such addresses.
-func withOffer(ctx context.Context, host string, f func(libfabric.Offer) error) error {
-	chosen := os.Getenv("FI_PROVIDER")
-	if chosen == "" {
-		if err := findFabric(); err != nil {
-			return err
-		}
-	}
-	select {
-	case libraryLock <- struct{}{}:
-		defer func() { <-libraryLock }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	// A provider that meets a shortage offers nothing, and does not say why. If that happens while it loads,
-	// it never recovers.
-	if err := headroom.Descriptors(endpointDescriptors); err != nil {
-		return err
-	}
-	if err := headroom.Memory(endpointMemory); err != nil {
-		return err
-	}
-	if err := libfabric.Load(); err != nil {
-		return err
-	}
-	found := false
-	pick := func(offers []libfabric.Offer) error {
-		for _, o := range offers {
-			found = chosen != "" || slices.Contains(hardwareProviders, o.Provider)
-			if found {
-				return f(o)
-			}
-		}
-		return errors.New("libfabric has no provider for this host's fabric")
-	}
-	if chosen != "" && host != "" && !slices.Contains(hardwareProviders, chosen) {
-		if err := libfabric.Offers(host, packet.PacketSize, pick); found {
-			return err
-		}
-	}
-	err := libfabric.Offers("", packet.PacketSize, pick)
-	if err != nil && !found && chosen != "" {
-		return fmt.Errorf("FI_PROVIDER=%s offers no reliable datagrams here: %w", chosen, err)
-	}
-	return err
-}
-
-func connect(s transport.Setup, timeout time.Duration) (transport.Link, error) {
-	port := new(packet.Port)
-	link, err := port.New(s)
+func (n *node) connect(s transport.Setup) (transport.Link, error) {
+	options, err := n.options(s.Context, s.Local().String())
 	if err != nil {
 		return nil, err
 	}
-	link.Timeout, link.OnClose = timeout, port.Close
+	link, err := n.port.New(s)
+	if err != nil {
+		return nil, err
+	}
+	link.Timeout = n.Timeout
 	link.LimitWindow(window)
-	var r *endpointRail
-	var provider string
-	err = withOffer(s.Context, s.Local().String(), func(o libfabric.Offer) (err error) {
-		provider = o.Provider
-		r, err = newRail(o, port, link)
-		return err
-	})
-	if err == nil {
-		err = link.Add(r)
+	x := &setup{
+		node: n, Setup: s, link: link, protocol: protocolOf(options[0].Offer), wanted: n.Rails,
+		untried: n.doubtfulLast(options), offers: map[*rail]bulkOffer{},
 	}
-	if err == nil {
-		link.Mask, err = r.exchangeAddresses(s, provider)
+	for round, again := 0, true; again && round < maxRounds && err == nil; round++ {
+		again, err = x.round()
 	}
-	if err == nil {
-		err = r.testPath(s.Context)
+	if err == nil && len(x.rails) == 0 {
+		err = cmp.Or(x.failure, errors.New("the peer has proposed no device"))
 	}
 	if err != nil {
 		link.Close()
 		return nil, err
 	}
+	m := newMover(n, link, x.rails, x.offers)
+	link.Mover, link.PolledMover, link.OnClose = m, m, m.close
 	return link, nil
 }
 
-// exchangeAddresses connects the endpoint to the peer's, and returns the link's mask. Each side's token is
-// its provider's name, a zero, its random share of the mask, and its address.
-func (r *endpointRail) exchangeAddresses(s transport.Setup, provider string) (mask uint64, err error) {
-	name, err := r.endpoint.Name()
-	if err != nil {
-		return 0, err
+// round sets some rails up, and reports whether another round is to follow.
+func (x *setup) round() (again bool, err error) {
+	var proposed []*rail
+	defer func() {
+		for _, r := range proposed {
+			r.Close()
+		}
+	}()
+	theirs, err := x.exchange(func(theirs *token) (token, error) {
+		if theirs != nil {
+			if err := x.accept(*theirs); err != nil {
+				return token{}, err
+			}
+		}
+		proposed = x.propose()
+		mine := token{Protocol: x.protocol, Rails: x.Rails}
+		for _, r := range proposed {
+			mine.Ends = append(mine.Ends, r.end())
+		}
+		if len(proposed)+len(x.rails) == 0 {
+			return mine, x.failure
+		}
+		return mine, nil
+	})
+	if err == nil {
+		err = x.accept(theirs)
 	}
-	var share [8]byte
-	_, _ = rand.Read(share[:]) // never fails
-	mine := slices.Concat([]byte(provider), []byte{0}, share[:], name)
-	if !s.Dialled {
-		if err := s.Tokens.SendToken(mine); err != nil {
-			return 0, err
+	if err != nil {
+		return false, err
+	}
+	pairs := proposed[:min(len(proposed), len(theirs.Ends), x.wanted-len(x.rails))]
+	for _, r := range slices.Backward(proposed[len(pairs):]) {
+		x.untried = slices.Insert(x.untried, 0, r.device.option)
+	}
+	outcomes, untried, err := x.testPairs(pairs, theirs.Ends)
+	if err != nil {
+		return false, err
+	}
+	for _, why := range outcomes {
+		r := proposed[0]
+		proposed = proposed[1:]
+		if err := x.settle(r, why); err != nil {
+			return false, err
 		}
 	}
-	token, err := s.Tokens.ReceiveToken()
-	if err != nil {
-		return 0, err
-	}
-	theirs, peer, err := parseToken(token, provider)
-	if err != nil {
-		return 0, err
-	}
-	err = r.endpoint.Connect(peer)
-	if err == nil && s.Dialled {
-		err = s.Tokens.SendToken(mine)
-	}
-	return binary.LittleEndian.Uint64(share[:]) ^ theirs, err
+	failed := slices.ContainsFunc(outcomes, func(err error) bool { return err != nil })
+	return failed && untried, nil
 }
 
-// parseToken reads the token of a peer, which must have the same provider.
-func parseToken(token []byte, provider string) (share uint64, address []byte, err error) {
-	theirs, rest, _ := bytes.Cut(token, []byte{0})
-	if string(theirs) != provider {
-		return 0, nil, fmt.Errorf("one side has the provider %s, and the other %s",
-			provider, wire.Printable(string(theirs)))
-	} else if len(rest) < 8 {
-		return 0, nil, errors.New("the peer's token is malformed")
+// accept checks the peer's proposal.
+func (x *setup) accept(theirs token) error {
+	if theirs.Protocol != x.protocol {
+		return fmt.Errorf("one side has %v, and the other %s", x.protocol, wire.Printable(theirs.Protocol.String()))
 	}
-	return binary.LittleEndian.Uint64(rest), rest[8:], nil
-}
-
-// maxTestWait bounds the wait for a route that may not exist.
-const maxTestWait = 3 * time.Second
-
-// testPath returns when a test packet has gone each way. Some providers connect only now.
-func (r *endpointRail) testPath(ctx context.Context) error {
-	test, key, err := r.link.TestPacket(r, false)
-	if err != nil {
-		return err
+	if theirs.Rails < max(len(x.rails), 1) {
+		return errMalformedToken
 	}
-	sent, heard := false, false
-	for began := sys.Now(); !sent || !heard || r.Sending(); time.Sleep(50 * time.Microsecond) {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if !sent {
-			_, sent = r.Send(test, key, false)
-		}
-		packets, err := r.Poll(nil)
-		for _, p := range packets {
-			heard = true
-			r.Repost(p.ID)
-		}
-		if err != nil {
-			return err
-		} else if sys.Now()-began > maxTestWait {
-			return fmt.Errorf("no packet crossed %s within %v; a firewall or a security group may be in the way",
-				r.name, maxTestWait)
-		}
-	}
+	x.wanted = min(x.wanted, theirs.Rails)
 	return nil
+}
+
+// propose opens a rail on each of the next devices, and passes over those that cannot be opened.
+func (x *setup) propose() (rails []*rail) {
+	for len(x.rails)+len(rails) < x.wanted && len(x.untried)+len(x.suspects) > 0 {
+		from := &x.untried
+		if len(x.untried) == 0 {
+			from = &x.suspects
+		}
+		o := (*from)[0]
+		*from = (*from)[1:]
+		r, err := x.open(o)
+		if err != nil {
+			x.passOver(o, err)
+		} else {
+			rails = append(rails, r)
+		}
+	}
+	return rails
+}
+
+func (x *setup) open(o option) (*rail, error) {
+	bulk, err := o.bulkOffer(x.Context)
+	if err != nil {
+		return nil, err
+	}
+	r, err := x.newRail(x.Context, o, x.link)
+	if err != nil {
+		return nil, err
+	}
+	// The link's own block is registered now, so that a failure costs only this device.
+	if _, _, err := x.link.TestPacket(r, false); err != nil {
+		r.Close()
+		return nil, err
+	}
+	x.offers[r] = bulk
+	return r, nil
+}
+
+func (x *setup) passOver(o option, why error) {
+	x.link.PassOver(o.String(), why)
+	if x.failure == nil || headroom.IsShortage(why) && !headroom.IsShortage(x.failure) {
+		x.failure = fmt.Errorf("%v: %w", o, why)
+	}
+}
+
+// testPairs tests rails against the peer's ends, and returns the outcomes on which both sides agree. untried says
+// that either has a device left.
+func (x *setup) testPairs(rails []*rail, ends []end) (outcomes []error, untried bool, err error) {
+	for i, r := range rails {
+		r.setFault(r.connect(ends[i]))
+		r.beginTest(1)
+	}
+	if err := awaitTests(x.Context, rails); err != nil {
+		return nil, false, err
+	}
+	mine := token{Untried: len(x.untried) > 0, Failures: make([]string, len(rails))}
+	outcomes = make([]error, len(rails))
+	for i, r := range rails {
+		if outcomes[i] = r.Fault(); outcomes[i] != nil {
+			mine.Failures[i] = fmt.Sprintf("%.300s", outcomes[i])
+		}
+	}
+	theirs, err := x.exchange(func(*token) (token, error) { return mine, nil })
+	if err != nil || len(theirs.Failures) != len(rails) {
+		return nil, false, cmp.Or(err, errMalformedToken)
+	}
+	for i, why := range theirs.Failures {
+		if why != "" && outcomes[i] == nil {
+			outcomes[i] = wire.OnPeer(why)
+		}
+	}
+	return outcomes, mine.Untried || theirs.Untried, nil
+}
+
+// awaitTests polls rails until each has failed, or has passed its own test and answered the peer's. Some providers
+// connect only now. It fails only with the context's error.
+func awaitTests(ctx context.Context, rails []*rail) error {
+	for began := sys.Now(); ; time.Sleep(min(max((sys.Now()-began)/16, 20*time.Microsecond), 2*time.Millisecond)) {
+		waits := false
+		for _, r := range rails {
+			packets, err := r.Poll(nil)
+			for _, p := range packets { // The peer sends none before the end of set-up.
+				r.Repost(p.ID)
+			}
+			peerWaits := (!r.hasAnswered || r.Sending()) && sys.Now()-began < maxTestWait
+			waits = waits || err == nil && (!r.Tested() || peerWaits)
+		}
+		if !waits || ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+}
+
+// settle adds a rail to the link, or if it has failed, closes it.
+func (x *setup) settle(r *rail, why error) error {
+	if why == nil {
+		x.rails = append(x.rails, r)
+		return x.link.Add(r)
+	}
+	x.noteFailure(r.device)
+	x.passOver(r.device.option, why)
+	x.suspects = append(x.suspects, r.device.option)
+	r.Close()
+	return nil
+}
+
+// exchange sends a token and returns the peer's. The dialler has the listener's before it makes its own.
+func (x *setup) exchange(build func(theirs *token) (token, error)) (theirs token, err error) {
+	var known *token
+	if x.Dialled {
+		if theirs, err = x.receiveToken(); err != nil {
+			return theirs, err
+		}
+		known = &theirs
+	}
+	mine, err := build(known)
+	if err != nil {
+		return theirs, err
+	}
+	text, _ := json.Marshal(mine) // This type always marshals.
+	if err := x.Tokens.SendToken(text); err != nil || x.Dialled {
+		return theirs, err
+	}
+	return x.receiveToken()
+}
+
+func (x *setup) receiveToken() (t token, err error) {
+	text, err := x.Tokens.ReceiveToken()
+	if err == nil && json.Unmarshal(text, &t) != nil {
+		err = errMalformedToken
+	}
+	return t, err
 }

@@ -4,12 +4,11 @@ package ofi
 
 import (
 	"errors"
-	"time"
 
 	"github.com/weftcomm/weft/internal/transport"
 )
 
 // Provider returns a transport that cannot be used.
-func Provider(time.Duration) transport.Provider {
+func Provider(Config) transport.Provider {
 	return transport.Provider{Name: "ofi", Probe: func() error { return errors.New("it needs Linux") }}
 }

@@ -21,6 +21,9 @@ type Link struct {
 	// Mover is the RDMA mover that Caps reports, or nil.
 	Mover transport.Mover
 
+	// PolledMover is the same mover if the Rails are Polled, and else nil.
+	PolledMover PolledMover
+
 	// OnClose, unless it is nil, is called when the link has closed its Rails.
 	OnClose func()
 
@@ -248,6 +251,9 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	}
 	if l.unsent() {
 		l.transmit()
+	}
+	if l.PolledMover != nil {
+		l.pollMover()
 	}
 	if found && !l.malformed {
 		l.pollDelay = 0

@@ -10,7 +10,7 @@ const (
 	sidePacket wire.Kind = iota + 1 // The payload is a packet.
 	railFailed                      // The rail with index A has failed in epoch B. The payload says why.
 	asleep                          // The sender has consumed A packets, and wants a wakeUp for the next.
-	wakeUp                          // The sender has sealed A packets.
+	wakeUp                          // The sender has sealed A packets. The first that is unconsumed takes its rail B.
 
 	// These have A and B as railFailed has. The payload of the first two is a Candidate's token.
 	railOffer
@@ -96,6 +96,7 @@ func (s *sideSink) Frame(h wire.Header, payload []byte) bool {
 		}
 	case h.Kind == wakeUp:
 		l.expected, l.sleepAnnounced, l.stall.peerAlive = uint32(h.A), false, true
+		l.stall.suspect = h.B
 	default:
 		l.failMalformed()
 	}

@@ -3,7 +3,6 @@ package packet
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"os"
 	"time"
 
@@ -24,6 +23,13 @@ const (
 	minPollDelay = 100 * time.Microsecond
 	maxPollDelay = 50 * time.Millisecond
 )
+
+// PolledMover is a mover whose devices move its bytes only while the link's Rails are polled.
+type PolledMover interface {
+	// Busy reports whether it has operations under way, and NeedsPeer whether those may wait for the peer to poll.
+	Busy() bool
+	NeedsPeer() bool
+}
 
 // sleeper is the state with which a Link sleeps.
 type sleeper struct {
@@ -103,7 +109,7 @@ func (l *Link) disarm() {
 
 func (l *Link) wakePeer() {
 	l.peerAsleep = false
-	l.queueSide(wire.Header{Kind: wakeUp, A: uint64(l.sealed)}, nil)
+	l.queueSide(wire.Header{Kind: wakeUp, A: uint64(l.sealed), B: l.railOfOldest()}, nil)
 }
 
 // expects reports whether the peer's last wakeUp announced packets that are yet to be consumed.
@@ -149,8 +155,7 @@ func (l *Link) armSide() transport.Interest {
 // armPolled is the end of Arm for a link whose rails are Polled.
 func (l *Link) armPolled(room bool) transport.Interest {
 	if l.stalled() {
-		l.fail(l.live[0], fmt.Errorf("a packet or its acknowledgement has not come within %v: "+
-			"the path is down, or drops large packets because its MTU is too small", l.Timeout))
+		l.failStalled()
 		return 0
 	}
 	l.fault = l.setTimer(room)
@@ -170,15 +175,37 @@ func (l *Link) armPolled(room bool) transport.Interest {
 	return transport.Readable
 }
 
+// mustPoll reports whether the link waits for something that brings no wakeUp.
+func (l *Link) mustPoll(room bool) bool {
+	if l.revivals > 0 || l.PolledMover != nil && l.PolledMover.Busy() {
+		return true
+	}
+	// A bare acknowledgement, which is what makes room, is such a thing.
+	needsAck := room || l.final || len(l.rest) > 0
+	return len(l.live) > 0 && (needsAck || l.sending() || l.sent != l.sealed || l.unsent() || l.expects())
+}
+
+// pollMover keeps both sides polling while the mover needs that. The peer says when it sleeps again.
+func (l *Link) pollMover() {
+	if l.Mover.HasCompletions() {
+		l.pollDelay = 0
+	}
+	if l.peerAsleep && l.PolledMover.NeedsPeer() {
+		l.wakePeer()
+	}
+}
+
 // setTimer arranges for a link whose rails are Polled to be woken, by the peer or by the timer.
 func (l *Link) setTimer(room bool) error {
-	// A bare acknowledgement, which is what makes room, brings no wakeUp. So a wait for room needs the timer.
-	waits := len(l.live) > 0 && (l.sending() || l.sent != l.sealed || l.unsent() || l.expects() || room || l.final || len(l.rest) > 0)
+	waits := l.mustPoll(room)
 	if !l.sleepAnnounced && len(l.live) > 0 && !l.expects() {
 		l.announceSleep()
 	}
 	if l.peerAsleep && l.pollDelay >= time.Millisecond && (l.sending() || l.sent != l.sealed) {
 		l.wakePeer() // The libfabric provider may need the peer to poll.
+	}
+	if l.PolledMover != nil {
+		l.pollMover()
 	}
 	if !waits && !l.timerSet {
 		return nil

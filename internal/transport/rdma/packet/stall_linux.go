@@ -1,6 +1,8 @@
 package packet
 
 import (
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
@@ -13,7 +15,8 @@ const stallSteps = 4
 
 // stallTimer times the wait for one packet, or for one send's completion.
 type stallTimer struct {
-	peerAlive bool // The peer has given a sign of life since the last step.
+	peerAlive bool   // The peer has given a sign of life since the last step.
+	suspect   uint64 // The packet that is next takes the rail with this index, by the peer's last wakeUp.
 
 	waiting bool
 	at      uint32 // The packet counts when the wait began. A change means progress.
@@ -31,7 +34,7 @@ func (l *Link) stalled() bool {
 	case len(l.live) == 0 || l.Timeout == 0 || !missing && (l.acked != l.sent || !l.sending()):
 		s.waiting = false
 	case !s.waiting || s.at != at:
-		*s = stallTimer{peerAlive: missing, waiting: true, at: at, since: now}
+		*s = stallTimer{peerAlive: missing, suspect: s.suspect, waiting: true, at: at, since: now}
 	case !s.peerAlive:
 		s.since = now
 	case s.steps == stallSteps:
@@ -43,4 +46,42 @@ func (l *Link) stalled() bool {
 		}
 	}
 	return false
+}
+
+// railOfOldest returns the index of the rail that has been given the oldest unconsumed packet, or is to be given it.
+func (l *Link) railOfOldest() uint64 {
+	s := l.slot(l.acked)
+	switch {
+	case l.acked == l.sealed || len(l.live) == 0:
+		return 0
+	case s.on != nil && !s.lost:
+		return uint64(s.on.index)
+	case s.size == PacketSize:
+		return uint64(l.live[l.turn/postBatch%len(l.live)].index)
+	}
+	return uint64(l.live[0].index)
+}
+
+// Explainer is a Rail that is Polled, and may know more of why it has stalled.
+type Explainer interface {
+	// Explain adds that to an error.
+	Explain(error) error
+}
+
+// failStalled fails the rail that holds the link up.
+func (l *Link) failStalled() {
+	i := slices.IndexFunc(l.live, func(m *railState) bool {
+		if l.expects() {
+			return uint64(m.index) == l.stall.suspect
+		}
+		return m.Sending()
+	})
+	m := l.live[max(i, 0)]
+	why := fmt.Errorf("a packet or its acknowledgement has not come within %v: "+
+		"the path is down, or drops large packets because its MTU is too small", l.Timeout)
+	if e, ok := m.Rail.(Explainer); ok {
+		why = e.Explain(why)
+	}
+	l.stall.waiting = false // The next rail gets a timeout of its own.
+	l.fail(m, why)
 }

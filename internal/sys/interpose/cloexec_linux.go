@@ -1,11 +1,9 @@
 //go:build (amd64 || arm64) && !noffi
 
-package cloexec
+package interpose
 
 import (
 	"fmt"
-	"path/filepath"
-	"slices"
 	"sync"
 
 	"github.com/weftcomm/weft/internal/sys/ffi"
@@ -43,25 +41,11 @@ var stubFor = sync.OnceValue(func() map[string]uintptr {
 	return byName
 })
 
-// patching keeps one caller from write-protecting a page while another writes to it.
-var patching sync.Mutex
-
-// Enforce redirects the imports of each loaded library whose file name matches one of the patterns, which are
+// CloseOnExec redirects the imports of each loaded library whose file name matches one of the patterns, which are
 // those of filepath.Match. Those libraries must stay loaded. Repeating the call does no harm.
-func Enforce(patterns ...string) error {
-	patching.Lock()
-	defer patching.Unlock()
-	for _, library := range loaded() {
-		matches := func(pattern string) bool {
-			match, _ := filepath.Match(pattern, filepath.Base(library.path)) // A bad pattern matches nothing.
-			return match
-		}
-		if !slices.ContainsFunc(patterns, matches) {
-			continue
-		}
-		if err := library.redirect(stubFor()); err != nil {
-			return fmt.Errorf("keeping the descriptors of %s from child processes: %w", library.path, err)
-		}
+func CloseOnExec(patterns ...string) error {
+	if err := redirectAll(patterns, stubFor()); err != nil {
+		return fmt.Errorf("keeping a library's descriptors from child processes: %w", err)
 	}
 	return nil
 }

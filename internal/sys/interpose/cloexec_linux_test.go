@@ -1,6 +1,6 @@
 //go:build (amd64 || arm64) && !noffi
 
-package cloexec
+package interpose
 
 import (
 	"cmp"
@@ -23,7 +23,7 @@ func TestEveryKindOfDescriptorGetsTheFlag(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			chosen, other := build(t, name+".so", option), build(t, "other.so", option)
 			requireFlags(t, chosen, 0)
-			if err := Enforce(name + ".*"); err != nil {
+			if err := CloseOnExec(name + ".*"); err != nil {
 				t.Fatal(err)
 			}
 			requireFlags(t, chosen, unix.FD_CLOEXEC)

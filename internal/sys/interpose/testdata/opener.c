@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -32,4 +33,10 @@ int open_all(int *fd) {
 	fd[n++] = fileno(fopen64("/dev/null", "r"));
 	if (socketpair(AF_UNIX, SOCK_STREAM, 0, fd + n) || pipe(fd + n + 2) || pipe2(fd + n + 4, 0)) return 0;
 	return n + 6;
+}
+
+// The copy keeps the compiler from making this a jump.
+char *look_up(const char *name) {
+	char *volatile value = getenv(name);
+	return value;
 }

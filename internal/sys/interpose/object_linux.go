@@ -1,10 +1,12 @@
 //go:build (amd64 || arm64) && !noffi
 
-package cloexec
+package interpose
 
 import (
 	"debug/elf"
+	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -47,6 +49,28 @@ func loaded() []object {
 	listed = nil
 	ffi.Process.Find("dl_iterate_phdr").Call(listOne(), 0)
 	return listed
+}
+
+// patching keeps one caller from write-protecting a page while another writes to it.
+var patching sync.Mutex
+
+// redirectAll is redirect for each loaded library whose file name matches one of the patterns.
+func redirectAll(patterns []string, to map[string]uintptr) error {
+	patching.Lock()
+	defer patching.Unlock()
+	for _, library := range loaded() {
+		matches := func(pattern string) bool {
+			match, _ := filepath.Match(pattern, filepath.Base(library.path)) // A bad pattern matches nothing.
+			return match
+		}
+		if !slices.ContainsFunc(patterns, matches) {
+			continue
+		}
+		if err := library.redirect(to); err != nil {
+			return fmt.Errorf("%s: %w", library.path, err)
+		}
+	}
+	return nil
 }
 
 // segment returns the addresses of the segment of that type, or zeros.
