@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Runs the tests that need real RDMA libraries. A test that skips is a failure, and so is a run of none.
-# It needs root, Debian, and libfabric.
+# It needs root, Debian, libfabric and micromamba.
 #
 #   scripts/test-rdma.sh [ofi|verbs|perftest]    the default is all three
 #
-#   ofi       test/conformance over libfabric's software providers, on this machine
+#   ofi       test/conformance and test/rdma over libfabric's software providers and a stand-in for EFA, on this machine
 #   verbs     test/conformance, test/rdma and the tool's tests over soft-RoCE, in scripts/rdma-vm
 #   perftest  the perftest programs against Debian's, in scripts/rdma-vm
 set -euo pipefail
@@ -22,7 +22,6 @@ trap 'rm -rf "$dir"' EXIT
 go test -c -vet=off -o "$dir/" ./test/conformance ./test/rdma ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/testing/gputest/testdata/libcuda.c
 cc -shared -fPIC -o "$dir/card.so" test/rdma/testdata/card.c -Wl,--no-as-needed -libverbs
-cc -shared -fPIC -o "$dir/reorder.so" test/rdma/testdata/reorder.c -Wl,--no-as-needed -lfabric
 
 # Each of these is a part of a shell command.
 at=$(printf %q "$dir")
@@ -39,6 +38,8 @@ sleepers='IdleNode|IsNotDead|WaitUntilSleeps|PayloadGivesUp'
 two_hosts=SilentHost
 # These send between all kinds of GPU memory, which is worth their time only where a device reaches that memory.
 all_kinds='BetweenAllKinds|MixKinds|AcrossKinds'
+
+libfabric_version=2.6.0 # This one comes from conda-forge.
 
 export RDMA_VM_TIMEOUT=3000
 
@@ -59,7 +60,18 @@ if [[ $part == all || $part == ofi ]]; then
 	brief="|$sleepers|$two_hosts' -test.short"
 	check "ofi over tcp;ofi_rxm" env FI_PROVIDER='tcp;ofi_rxm' bash -c "$ofi'"
 	check "ofi over udp;ofi_rxd" env FI_PROVIDER='udp;ofi_rxd' bash -c "$ofi$brief"
-	check "ofi, reordered" env FI_PROVIDER='tcp;ofi_rxm' WEFT_TEST_LIBFABRIC="$dir/reorder.so" bash -c "$ofi$brief"
+	own="WEFT_TEST_PATH=ofi $rdma -test.run"
+	check "ofi's own tests over tcp;ofi_rxm" env FI_PROVIDER='tcp;ofi_rxm' bash -c "$own ^TestOFI"
+
+	newer=${XDG_CACHE_HOME:-$HOME/.cache}/weft-ci/libfabric-$libfabric_version
+	[ -f "$newer/lib/libfabric.so.1" ] || micromamba create -y -q -p "$newer" -c conda-forge "libfabric=$libfabric_version"
+	on_newer=(env FI_PROVIDER=tcp WEFT_TEST_LIBFABRIC="$newer/lib/libfabric.so.1")
+	check "ofi over tcp, libfabric $libfabric_version" "${on_newer[@]}" bash -c "$ofi$brief && $own '^TestOFI|OverOFI'"
+
+	cc -shared -fPIC -o "$dir/efa.so" test/rdma/testdata/efa.c \
+		-Wl,--no-as-needed "$newer/lib/libfabric.so.1" -Wl,-rpath,"$newer/lib"
+	on_efa=(env FI_PROVIDER=tcp FI_TCP_MAX_RX_SIZE=128 WEFT_TEST_LIBFABRIC="$dir/efa.so") # That size makes endpoints small.
+	check "ofi with EFA's limits" "${on_efa[@]}" bash -c "$ofi$brief && $own '^TestOFI|^TestEFA'"
 fi
 if [[ $part == all || $part == verbs ]]; then
 	# The device that DeletedRail deletes does not come back, so that test runs last.
@@ -69,7 +81,7 @@ if [[ $part == all || $part == verbs ]]; then
 		$with_card $conformance -test.run GPU -test.short &&
 		$with_card $rdma -test.run ^TestCard &&
 		$tool -test.run Verbs &&
-		$rdma -test.skip '^TestCard|DeletedRail' &&
+		$rdma -test.skip 'OFI|^TestEFA|^TestCard|DeletedRail' &&
 		$rdma -test.run DeletedRail"
 fi
 if [[ $part == all || $part == perftest ]]; then
