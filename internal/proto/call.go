@@ -98,22 +98,14 @@ func (am *ActiveMessages) expectReply(op *Op, buf mem.Buffer, spec *CallSpec) (n
 // OnEnd has stop called, under the lock, when a pending call completes.
 func (op *Op) OnEnd(stop func() bool) { op.calling.onEnd = stop }
 
-// farDeadline is how far off a deadline must be for an error of a tick not to matter.
-const farDeadline = time.Second
-
 // timesOf returns what the request of a call, which may be nil, says of its deadline and of the present time.
 func (am *ActiveMessages) timesOf(op *Op) (timeLeft uint64, sent wire.Stamp) {
-	now, sent := am.roughTime()
 	if op == nil || op.calling.Deadline.IsZero() {
-		return 0, sent
+		return 0, am.roughStamp()
 	}
 	e := am.conn.engine
-	deadline := e.Clock.At(op.calling.Deadline)
-	if deadline-now < farDeadline {
-		now = e.Clock.Now()
-		sent = e.stamp(now)
-	}
-	return wire.TimeLeft(deadline - now), sent
+	now := e.Clock.Now()
+	return wire.TimeLeft(e.Clock.At(op.calling.Deadline) - now), e.stamp(now)
 }
 
 // expired reports whether a call has a deadline that has passed.

@@ -51,6 +51,9 @@ func (call *IncomingCall) Ended() error {
 	return nil
 }
 
+// farDeadline is how far off a deadline must be for the age of the engine's date not to matter.
+const farDeadline = time.Second
+
 // Expired reports whether the call's deadline has passed. It needs no lock, and reads no clock for one that is far off.
 func (call *IncomingCall) Expired() bool {
 	if call.Expiry == 0 {

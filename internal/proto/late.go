@@ -33,23 +33,22 @@ type callChecks struct {
 
 	answerQueued bool // A CallCheckAck waits in Conn.control.
 
-	// roughTime gives these for as long as the engine has this date.
-	date, rough time.Duration
-	roughStamp  wire.Stamp
+	// roughStamp gives dateStamp for as long as the engine has this date.
+	date      time.Duration
+	dateStamp wire.Stamp
 }
 
 // SetClockLag says by how much the handshake has found this side's clock to be ahead of the peer's.
 func (am *ActiveMessages) SetClockLag(lag time.Duration) { am.checks.usualLag = lag }
 
-// roughTime returns a time that is up to a tick old, and its stamp. It saves most calls a reading of the clock.
+// roughStamp returns the stamp of the first call in this tick. It saves most calls a reading of the clock.
 // The engine's date itself can be much older, on a node that was idle.
-func (am *ActiveMessages) roughTime() (time.Duration, wire.Stamp) {
+func (am *ActiveMessages) roughStamp() wire.Stamp {
 	k, e := &am.checks, am.conn.engine
-	if date := e.date(); date != k.date || k.rough == 0 {
-		k.date, k.rough = date, e.Clock.Now()
-		k.roughStamp = e.stamp(k.rough)
+	if date := e.date(); date != k.date || k.dateStamp == 0 {
+		k.date, k.dateStamp = date, e.stamp(e.Clock.Now())
 	}
-	return k.rough, k.roughStamp
+	return k.dateStamp
 }
 
 // stamp returns the stamp for a time on the Engine's Clock, or 0 if the engine's calls have none.

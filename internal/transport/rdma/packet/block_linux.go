@@ -110,7 +110,7 @@ func (pool *blockPool) reserve() (*Block, error) {
 		return nil, pool.failure
 	}
 	pool.slabs++
-	return nil, nil
+	return nil, nil //nolint:nilnil // The caller makes the slab, with no lock.
 }
 
 // Register registers the block with the device in a slot, unless it is already. The holder has a rail on that.

@@ -21,15 +21,14 @@ type Link struct {
 	// Mover is the RDMA mover that Caps reports, or nil.
 	Mover transport.Mover
 
+	// PolledMover is the same mover if the Rails are Polled, and else nil.
+	PolledMover PolledMover
+
 	// OnClose, unless it is nil, is called when the link has closed its Rails.
 	OnClose func()
 
 	// Timeout is how long a Rail that is Polled may hold a packet back. If it is 0, there is no limit.
 	Timeout time.Duration
-
-	// Mask is a secret that both sides have, for Rails that accept packets from anyone. Each header is XORed
-	// with it, and a packet whose header then makes no sense is dropped as foreign.
-	Mask uint64
 
 	port       *Port
 	dialled    bool
@@ -248,6 +247,9 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	}
 	if l.unsent() {
 		l.transmit()
+	}
+	if l.PolledMover != nil {
+		l.pollMover()
 	}
 	if found && !l.malformed {
 		l.pollDelay = 0

@@ -234,19 +234,6 @@ func TestStoppedSenderIsNotTakenForALosingRail(t *testing.T) {
 	}
 }
 
-func TestForeignPacketsAreDropped(t *testing.T) {
-	ends := newEnds(t, 1, 1, false)
-	to := ends[0]
-	to.Mask, ends[1].Mask = 0x0123456789abcdef, 0x0123456789abcdef
-	err := exchange(ends, 200, func(int) {
-		p := binary.LittleEndian.AppendUint64(nil, uint64(to.consumed<<1)|uint64(to.acked)<<32)
-		to.receive(nil, Packet{Bytes: wire.AppendHeader(p, wire.Header{Kind: wire.Eager}, 0)})
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // Otherwise the caller would not learn that the link has drained, and would wait for that.
 func TestLinkThatDrainsAsItIsArmedDoesNotSleep(t *testing.T) {
 	for seed := range uint64(50) {

@@ -44,29 +44,29 @@ func (l *Link) ready() bool { return l.arrival(l.consumed).body != nil && !l.mal
 // failMalformed ends a link whose peer has broken the packet protocol.
 func (l *Link) failMalformed() { l.malformed, l.fault = true, errors.New("it sent a malformed packet") }
 
-// parse decodes a packet's header. ahead is its number less that of the next to be consumed. ours is false for
-// a test packet, and for a foreign one; see Link.Mask.
-func (l *Link) parse(p []byte) (ahead int, asks bool, count uint32, ours bool) {
-	if len(p) < headerSize {
-		return 0, false, 0, false
-	}
-	header := binary.LittleEndian.Uint64(p) ^ l.Mask
-	first, count := uint32(header), uint32(header>>32)
-	ahead = int(int32(first-l.consumed<<1) >> 1)
-	const oldest = 1 << 24 // A packet that is delayed has an old count.
-	next, bare := max(ahead, -ahead) <= 2*MaxWindow, first == 0 && len(p) == headerSize
-	return ahead, first&1 != 0, count, l.Mask == 0 || l.sent-count <= oldest && (next || bare)
+// parse decodes a packet's header. ahead is its number less that of the next to be consumed.
+func (l *Link) parse(p []byte) (ahead int, asks bool, count uint32) {
+	first := binary.LittleEndian.Uint32(p)
+	return int(int32(first-l.consumed<<1) >> 1), first&1 != 0, binary.LittleEndian.Uint32(p[4:])
 }
 
 // receive stores a packet until its turn comes. If m is nil, the packet came over the side channel, and its
 // bytes are valid only during the call.
 func (l *Link) receive(m *railState, p Packet) {
-	ahead, asks, count, ours := l.parse(p.Bytes)
-	if ours {
-		l.acknowledge(count)
+	if !l.store(m, p) && m != nil {
+		m.Repost(p.ID)
 	}
+}
+
+// store reports whether it has kept the packet.
+func (l *Link) store(m *railState, p Packet) bool {
+	if len(p.Bytes) < headerSize { // It is a test.
+		return false
+	}
+	ahead, asks, count := l.parse(p.Bytes)
+	l.acknowledge(count)
 	switch {
-	case !ours || len(p.Bytes) == headerSize:
+	case len(p.Bytes) == headerSize:
 	case ahead >= MaxWindow:
 		l.failMalformed()
 	case ahead < 0: // It is a duplicate, sent again after a failure.
@@ -79,11 +79,9 @@ func (l *Link) receive(m *railState, p Packet) {
 		if m == nil {
 			a.body = slices.Clone(a.body)
 		}
-		return
+		return true
 	}
-	if m != nil {
-		m.Repost(p.ID)
-	}
+	return false
 }
 
 // placeFor returns the place of the packet that is so far ahead of the next.

@@ -254,7 +254,7 @@ func (l *Link) emit(s *slot, seq uint32, again bool) bool {
 	if s.asks {
 		header |= 1
 	}
-	binary.LittleEndian.PutUint64(p, header^l.Mask)
+	binary.LittleEndian.PutUint64(p, header)
 	switch {
 	case len(l.live) > 0:
 		m := l.live[0]
