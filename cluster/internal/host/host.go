@@ -14,18 +14,23 @@ import (
 // MaxAddresses is how many of a host's addresses a job passes on. That many fit in a launcher's store.
 const MaxAddresses = 14
 
-// Addresses lists the addresses of the interfaces that are running, in the kernel's order, with IPv4 first. It
-// leaves out loopback and link-local addresses, which mean something else on another host.
+// Addresses lists the addresses of the interfaces that are up, in the kernel's order, with IPv4 first. Those with
+// no carrier come last, and are not left out, since Linux can take a second to report one. It leaves out loopback
+// and link-local addresses, which mean something else on another host.
 func Addresses() []netip.Addr {
 	interfaces, _ := net.Interfaces() // A host that cannot list them is known only by its name.
-	var all []netip.Addr
+	var running, others []netip.Addr
 	for _, i := range interfaces {
-		if i.Flags&net.FlagRunning != 0 {
-			all = append(all, addressesOf(&i)...)
+		switch {
+		case i.Flags&net.FlagRunning != 0:
+			running = append(running, addressesOf(&i)...)
+		case i.Flags&net.FlagUp != 0:
+			others = append(others, addressesOf(&i)...)
 		}
 	}
-	slices.SortStableFunc(all, ipv4First)
-	return all
+	slices.SortStableFunc(running, ipv4First)
+	slices.SortStableFunc(others, ipv4First)
+	return append(running, others...)
 }
 
 // Source returns the address from which this host would send to the first of the destinations that it has a
