@@ -23,6 +23,7 @@ type efaState uintptr
 const (
 	efaDown efaState = iota
 	efaBulkDown
+	efaFailing
 	efaFull
 	efaDeviceRDMA
 	efaBadPackets
@@ -160,6 +161,56 @@ func TestEFATakesAFailedRailUpAgain(t *testing.T) {
 	if n := r.get(efaEndpoints + 2); n != 4 {
 		r.Fatalf("two nodes have %d endpoints on the device that is back", n)
 	}
+}
+
+// failSends has a rail on device 2 fail by a send of a's, and returns when both sides have given it up.
+func (r efaRig) failSends(a, b *weft.Endpoint) {
+	r.Helper()
+	r.set(efaFailing, 1<<2)
+	r.Eventually("the rail has failed", func() bool {
+		send := r.StartSend(a, 1, 1, rig.Eager) // This goes in full packets, which are striped.
+		r.Recv(b, 1, 1, rig.Eager)
+		r.Wait(send)
+		return a.Stats().RDMA.RailsLost > 0 && b.Stats().RDMA.RailsLost > 0
+	})
+	r.set(efaFailing, 0)
+}
+
+func TestEFATakesARailUpOnANewEndpointAfterASendHasFailed(t *testing.T) {
+	r := onEFA(t)
+	t.Setenv("LOCAL_RANK", "0")
+	cfg := weft.Config{Devices: efaDevices(1, 2)}
+	x, y := r.Open(cfg), r.Open(cfg)
+	r.Join(x, y) // This link keeps the old endpoints open.
+	a, b := r.Join(x, y)
+	r.failSends(a, b)
+	r.Eventually("the rail is back", func() bool { return len(devicesInUse(a))+len(devicesInUse(b)) == 4 })
+	r.Talks(a, b)
+}
+
+func TestEFADialsOnANewEndpointAfterASendHasFailed(t *testing.T) {
+	r := onEFA(t)
+	t.Setenv("LOCAL_RANK", "0")
+	cfg := weft.Config{Devices: efaDevices(1, 2)}
+	x, y := r.Open(cfg), r.Open(cfg)
+	r.failSends(r.Join(x, y))
+	a, b := r.Join(x, y)
+	r.requireDevices(a, 1, 2)
+	r.Talks(a, b)
+}
+
+func TestEFARemovesNoAddress(t *testing.T) {
+	r := onEFA(t)
+	cfg := weft.Config{Devices: efaDevices(1)}
+	node := r.Open(cfg)
+	a, b := r.Join(node, r.Open(cfg))
+	for range 66 { // On other providers, unused addresses are removed after 64.
+		peer := r.Open(cfg)
+		ep, _ := r.Join(node, peer)
+		ep.Abort()
+		_ = peer.Close() // Its endpoint has just been cut off.
+	}
+	r.Talks(a, b)
 }
 
 func TestEFALeavesADeviceOnWhichATransferStalls(t *testing.T) {

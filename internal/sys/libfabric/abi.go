@@ -11,7 +11,8 @@ type info struct {
 	next       uintptr `c:"next"`
 	caps       uint64  `c:"caps"`
 	mode       uint64  `c:"mode"`
-	_          [6]uintptr
+	format     uint32  `c:"addr_format"`
+	_          [5]uintptr
 	tx         uintptr `c:"tx_attr"`
 	rx         uintptr `c:"rx_attr"`
 	endpoint   uintptr `c:"ep_attr"`
@@ -267,6 +268,9 @@ const (
 	threadSafe       = 1
 	managedResources = 2
 	formatTagged     = 4
+	formatSocket     = 1
+	formatSocketIB   = 4
+	formatString     = 9
 	enable           = 6
 	ifaceCUDA        = 1
 

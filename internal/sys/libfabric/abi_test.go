@@ -15,6 +15,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"FI_LOCAL_COMM": capLocalComm, "FI_REMOTE_COMM": capFarComm, "FI_CONTEXT | FI_CONTEXT2": contexts,
 		"FI_COMPLETION": completion, "FI_DELIVERY_COMPLETE": deliveryComplete,
 		"FI_EP_RDM": reliableDatagram, "FI_THREAD_SAFE": threadSafe, "FI_RM_ENABLED": managedResources,
+		"FI_SOCKADDR": formatSocket, "FI_SOCKADDR_IB": formatSocketIB, "FI_ADDR_STR": formatString,
 		"FI_CQ_FORMAT_TAGGED": formatTagged, "FI_ENABLE": enable, "FI_HMEM_CUDA": ifaceCUDA,
 		"FI_MR_LOCAL": mrLocal, "FI_MR_VIRT_ADDR": mrVirtual, "FI_MR_ENDPOINT": mrEndpoint, "FI_MR_HMEM": mrHMEM,
 		"FI_MR_PROV_KEY": mrProviderKey,

@@ -1,6 +1,7 @@
 package libfabric
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"syscall"
@@ -11,7 +12,7 @@ import (
 )
 
 // Endpoint is an FI_EP_RDM endpoint with an address vector, a completion queue and an event queue of its own.
-// Insert and Bind are safe for concurrent use, and the other methods are called one at a time.
+// Bind is safe for concurrent use, and the other methods are called one at a time.
 type Endpoint struct {
 	// Name is the endpoint's address.
 	Name []byte
@@ -136,6 +137,9 @@ const anyPeer = ^Address(0)
 
 // Insert adds a peer, by its Name. The caller must not insert a peer that is there.
 func (e *Endpoint) Insert(name []byte) (peer Address, err error) {
+	if err := checkName(e.domain.info.format, e.Name, name); err != nil {
+		return 0, err
+	}
 	padded := make([]byte, MaxName+1) // The provider reads as many bytes as its own addresses have.
 	copy(padded[:MaxName], name)
 	insert := fiAVInsert.of(e.av)
@@ -146,7 +150,25 @@ func (e *Endpoint) Insert(name []byte) (peer Address, err error) {
 	return 0, errors.New("fi_av_insert: the peer's address is not one of this provider's")
 }
 
-// Remove takes out a peer to which no operation is under way.
+// checkName fails unless a peer's address is of the same kind as this side's. The providers over IP take the size of
+// all their addresses from the family of the last one, so after a bad one they would refuse every other.
+func checkName(format uint32, own, name []byte) error {
+	const familySize = 2
+	isSocket := format >= formatSocket && format <= formatSocketIB
+	switch {
+	case format != formatString && len(name) != len(own):
+		return fmt.Errorf("the peer's address has %d bytes, and this side's has %d", len(name), len(own))
+	case isSocket && !bytes.HasPrefix(name, own[:familySize]):
+		return errors.New("the peer's address is of another family than this side's")
+	}
+	return nil
+}
+
+// NumbersMessages reports whether the provider numbers the messages between two endpoints for as long as both last,
+// as EFA's does. After a Remove, or a send that has failed, the two sides' numbers never agree again.
+func (e *Endpoint) NumbersMessages() bool { return e.domain.Provider == "efa" }
+
+// Remove takes out a peer to which no operation is under way. It is not for an endpoint that NumbersMessages.
 func (e *Endpoint) Remove(peer Address) {
 	_ = fiAVRemove.call(e.av, uintptr(unsafe.Pointer(&peer)), 1, 0) // After a failure it stays until Close.
 }

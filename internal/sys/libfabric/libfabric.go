@@ -21,11 +21,14 @@ var library struct {
 
 	release  uintptr             // This is the library's own version.
 	version  uintptr             // Weft uses this version of the API.
-	settings *interpose.Variable // It is noCache, or nil.
+	settings *interpose.Variable // It is noCache or noSHM.
 }
 
 // noCache turns the library's MR cache off, which would hook the allocator.
 var noCache = interpose.NewVariable("FI_MR_CACHE_MAX_COUNT", "0")
+
+// noSHM keeps EFA's provider in version 1.17 from opening an endpoint in shared memory, whatever an offer says.
+var noSHM = interpose.NewVariable("FI_EFA_ENABLE_SHM_TRANSFER", "0")
 
 // Load opens the library, unless an earlier call has. WEFT_LIBFABRIC names its file. Its MR cache can be turned off
 // only for all its users in the process. EFA's provider needs no such setting, so with forEFA it is left alone.
@@ -47,8 +50,9 @@ func Load(forEFA bool) error {
 	if err := cmp.Or(interpose.CloseOnExec(names...), interpose.Getenv(names...)); err != nil {
 		return err
 	}
-	if !forEFA {
-		library.settings = noCache
+	library.settings = noCache
+	if forEFA {
+		library.settings = noSHM
 	}
 	loadProviders(opened)
 	// Those are the providers that have a file of their own, and the libraries of Slingshot and Omni-Path.

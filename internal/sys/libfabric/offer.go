@@ -101,6 +101,9 @@ func (o Offer) trim(h Hints) {
 
 func (o Offer) attributes() *domainAttr { return ffi.At[domainAttr](o.info.domainAttr) }
 
+// SendDepth returns how many sends an endpoint takes at once. It is at most Hints.Depth, and 0 if it is not known.
+func (o Offer) SendDepth() int { return int(ffi.At[queueAttr](o.info.tx).size) }
+
 // ReachesGPU reports whether the offer was asked for with Hints.GPU, and has that.
 func (o Offer) ReachesGPU() bool { return o.info.caps&capHMEM != 0 }
 

@@ -1,7 +1,8 @@
 // This library stands in front of libfabric, and gives the provider that FI_PROVIDER selects the documented limits
 // of EFA's. It has 32 devices of 256 endpoints each, and the registration modes LOCAL, VIRT_ADDR, ALLOCATED, PROV_KEY
 // and HMEM. It begins sends, reads and writes in a random order. It aborts where EFA's provider would, on an error
-// with no event queue, and also on any breach of those modes. GPU memory is the simulated CUDA driver's.
+// with no event queue, and also on any breach of those modes, and on fi_av_remove. After a send has failed, no message
+// of that endpoint's reaches that peer. GPU memory is the simulated CUDA driver's.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -44,6 +45,7 @@ static void require(bool good, const char *otherwise) {
 enum {
 	DOWN,          // This is a mask of the devices that send nothing.
 	BULK_DOWN,     // So is this, but only for their endpoints that have FI_RMA.
+	FAILING,       // This is a mask of the devices whose sends fail.
 	FULL,          // This is a mask of the devices that have no endpoint left.
 	DEVICE_RDMA,   // New endpoints claim that their device does reads and writes.
 	BAD_PACKETS,   // This many errors that belong to no operation are yet to happen.
@@ -96,6 +98,8 @@ struct endpoint {
 	struct held *held;
 	size_t count;
 	unsigned seed;
+	void *failed;          // This is the context of a failed send that has yet to be reported.
+	fi_addr_t out_of_step; // This is the peer of the last such send.
 };
 
 // A domain stands in front of one of the provider's for each endpoint, since tcp cannot safely open another endpoint
@@ -115,6 +119,7 @@ struct av {
 	struct domain *domain;
 	struct fid_domain *real_domain;
 	int index;
+	struct fi_ops_av methods;
 };
 
 struct region {
@@ -231,7 +236,13 @@ static ssize_t receive_tagged(struct fid_ep *fid, const struct fi_msg_tagged *m,
 
 static ssize_t begin(struct endpoint *e, struct held op) {
 	struct iovec local = translate(e, &op.local, op.desc, ~0ULL);
+	if (op.kind == SEND && LOAD(state[FAILING]) >> e->domain->device & 1) {
+		if (e->failed) return -FI_EAGAIN;
+		e->failed = op.context, e->out_of_step = op.peer;
+		return 0;
+	}
 	if (op.kind == SEND) {
+		if (op.peer == e->out_of_step) op.tag ^= 1ULL << 40; // The peer drops a message with an unknown tag.
 		struct fi_msg_tagged m = {&local, NULL, 1, op.peer, op.tag, 0, op.context};
 		return e->real_tagged->sendmsg(e->fid, &m, op.flags);
 	}
@@ -259,7 +270,16 @@ static ssize_t read_cq(struct fid_cq *fid, void *into, size_t room) {
 		e->eq->errors++;
 	}
 	if (e) begin_some(e);
-	return cq->real->read(fid, into, room);
+	return e && e->failed ? -FI_EAVAIL : cq->real->read(fid, into, room);
+}
+
+static ssize_t read_cq_error(struct fid_cq *fid, struct fi_cq_err_entry *into, uint64_t flags) {
+	struct cq *cq = (struct cq *)fid->ops;
+	struct endpoint *e = cq->endpoint;
+	if (!e || !e->failed) return cq->real->readerr(fid, into, flags);
+	into->op_context = e->failed, into->err = into->prov_errno = FI_EIO;
+	e->failed = NULL;
+	return 1;
 }
 
 static ssize_t read_eq(struct fid_eq *fid, uint32_t *event, void *into, size_t room, uint64_t flags) {
@@ -310,7 +330,7 @@ static int open_endpoint(struct fid_domain *fid, struct fi_info *info, struct fi
 	struct endpoint *e = malloc(sizeof *e);
 	*e = (struct endpoint){
 		*ep->fid.ops, ep->fid.ops, *ep->ops, ep->ops, *ep->tagged, ep->tagged, *ep->rma, ep->rma, ep, d,
-		.held = malloc(MAX_HELD * sizeof *e->held), .seed = rand(),
+		.held = malloc(MAX_HELD * sizeof *e->held), .seed = rand(), .out_of_step = FI_ADDR_NOTAVAIL,
 	};
 	e->ops.bind = bind_endpoint, e->ops.close = close_endpoint, e->ep.getopt = get_option;
 	e->tagged.sendmsg = send_tagged, e->tagged.recvmsg = receive_tagged;
@@ -324,7 +344,7 @@ static int open_cq(struct fid_domain *fid, struct fi_cq_attr *attr, struct fid_c
 	if (result != 0) return result;
 	struct cq *cq = malloc(sizeof *cq);
 	*cq = (struct cq){*(*opened)->ops, (*opened)->ops};
-	cq->ops.read = read_cq;
+	cq->ops.read = read_cq, cq->ops.readerr = read_cq_error;
 	(*opened)->ops = &cq->ops;
 	return 0;
 }
@@ -349,6 +369,11 @@ static int close_av(struct fid *fid) {
 	return result ?: fi_close(&av->real_domain->fid);
 }
 
+static int remove_address(struct fid_av *fid, fi_addr_t *peers, size_t count, uint64_t flags) {
+	require(false, "fi_av_remove, which discards the numbers of messages on one side only");
+	return 0;
+}
+
 static int open_av(struct fid_domain *fid, struct fi_av_attr *attr, struct fid_av **opened, void *context) {
 	struct domain *d = (struct domain *)fid;
 	struct fid_domain *real;
@@ -358,7 +383,8 @@ static int open_av(struct fid_domain *fid, struct fi_av_attr *attr, struct fid_a
 	struct av *av = d->newest = malloc(sizeof *av);
 	*av = (struct av){*(*opened)->fid.ops, (*opened)->fid.ops, d, real};
 	av->ops.close = close_av;
-	(*opened)->fid.ops = &av->ops;
+	av->methods = *(*opened)->ops, av->methods.remove = remove_address;
+	(*opened)->fid.ops = &av->ops, (*opened)->ops = &av->methods;
 	pthread_mutex_lock(&lock);
 	while (d->avs[av->index]) require(++av->index < MAX_AVS, "too many address vectors in a domain");
 	d->avs[av->index] = av;

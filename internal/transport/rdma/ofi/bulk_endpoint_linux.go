@@ -113,6 +113,7 @@ func newBulkEndpoint(d *bulkDomain) (_ *bulkEndpoint, err error) {
 		members: map[*bulkRail]struct{}{}, usedAt: sys.Now(), requests: make([]request, 2*bulkDepth),
 	}
 	e.peers.endpoint, e.peers.calls = endpoint, &e.mu
+	e.peers.replace = func() { go e.forceClose(nil) }
 	for id := range e.requests {
 		e.free = append(e.free, id)
 	}

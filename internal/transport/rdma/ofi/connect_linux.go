@@ -38,6 +38,7 @@ type setup struct {
 	*node
 	transport.Setup
 	link     *packet.Link
+	standby  *standby
 	protocol protocol
 	wanted   int
 
@@ -60,8 +61,9 @@ func (n *node) connect(s transport.Setup) (transport.Link, error) {
 	link.LimitWindow(window)
 	x := &setup{
 		node: n, Setup: s, link: link, protocol: protocolOf(options[0].Offer), wanted: n.Rails,
-		untried: n.doubtfulLast(options), offers: map[*rail]bulkOffer{},
+		untried: n.doubtfulLast(options), offers: map[*rail]bulkOffer{}, standby: newStandby(n),
 	}
+	link.OnClose = x.standby.close
 	for round, again := 0, true; again && round < maxRounds && err == nil; round++ {
 		again, err = x.round()
 	}
@@ -73,7 +75,12 @@ func (n *node) connect(s transport.Setup) (transport.Link, error) {
 		return nil, err
 	}
 	m := newMover(n, link, x.rails, x.offers)
-	link.Mover, link.PolledMover, link.OnClose = m, m, m.close
+	link.Mover, link.PolledMover = m, m
+	standby := x.standby
+	link.OnClose = func() {
+		standby.close()
+		m.close()
+	}
 	return link, nil
 }
 
@@ -162,7 +169,7 @@ func (x *setup) open(o option) (*rail, error) {
 	if err != nil {
 		return nil, err
 	}
-	r, err := x.newRail(x.Context, o, x.link)
+	r, err := x.newRail(x.link, func() (*device, error) { return x.useDevice(x.Context, o) })
 	if err != nil {
 		return nil, err
 	}
@@ -197,6 +204,7 @@ func (x *setup) testPairs(rails []*rail, ends []end) (outcomes []error, untried 
 	for i, r := range rails {
 		if outcomes[i] = r.Fault(); outcomes[i] != nil {
 			mine.Failures[i] = fmt.Sprintf("%.300s", outcomes[i])
+			mine.Untried = mine.Untried || errors.Is(outcomes[i], errRetired)
 		}
 	}
 	theirs, err := x.exchange(func(*token) (token, error) { return mine, nil })
@@ -233,8 +241,15 @@ func awaitTests(ctx context.Context, rails []*rail) error {
 // settle adds a rail to the link, or if it has failed, closes it.
 func (x *setup) settle(r *rail, why error) error {
 	if why == nil {
+		r.standby = x.standby
 		x.rails = append(x.rails, r)
 		return x.link.Add(r)
+	}
+	if errors.Is(why, errRetired) { // The next round has a new endpoint on the same device.
+		x.failure = cmp.Or(x.failure, why)
+		x.untried = slices.Insert(x.untried, 0, r.device.option)
+		r.Close()
+		return nil
 	}
 	x.noteFailure(r.device)
 	x.passOver(r.device.option, why)

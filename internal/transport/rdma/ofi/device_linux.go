@@ -1,6 +1,7 @@
 package ofi
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/binary"
 	"errors"
@@ -21,14 +22,10 @@ const (
 	receiveBuffers = 4 * window
 	maxLent        = receiveBuffers / 2
 
-	// packetDepth bounds a device's sends. Once half of them are taken, a rail may have only fewSends, so that a few
-	// peers that are stopped cannot take them all.
+	// packetDepth bounds a device's sends, as does its provider. Once half of them are taken, a rail may have only
+	// fewSends, so that a few peers that are stopped cannot take them all.
 	packetDepth = 1024
 	fewSends    = 2
-
-	// A provider may never complete the sends to a peer that has gone. With maxOrphans of those, new rails get
-	// a new endpoint.
-	maxOrphans = packetDepth / 4
 
 	// maxMail bounds the packets that wait for a rail. A peer that keeps to its window comes nowhere near it.
 	maxMail = 8 * window
@@ -60,6 +57,7 @@ type device struct {
 	endpoint   *libfabric.Endpoint
 	attachment *packet.Attachment
 	peers      peerTable
+	depth      int // This many sends may be under way.
 
 	// mapping has the receive buffers, and then a packet of zeros for tests.
 	mapping []byte
@@ -99,7 +97,7 @@ func openDevice(o option, port *packet.Port) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{option: o, domain: domain, rails: map[uint64]*rail{}}
+	d := &device{option: o, domain: domain, depth: cmp.Or(o.SendDepth(), packetDepth), rails: map[uint64]*rail{}}
 	d.refs.Store(1)
 	if err := d.open(port); err != nil {
 		d.free()
@@ -116,13 +114,14 @@ func (d *device) open(port *packet.Port) (err error) {
 		return err
 	}
 	d.peers.endpoint, d.peers.calls = d.endpoint, &d.mu
+	d.peers.replace = func() { d.wornOut.Store(true) }
 	if d.mr, err = d.register(d.mapping); err != nil {
 		return err
 	}
 	for i := range receiveBuffers {
 		d.unposted = append(d.unposted, i)
 	}
-	for i := range packetDepth {
+	for i := range d.depth {
 		d.freeSends = append(d.freeSends, i)
 	}
 	d.replenish()
@@ -262,6 +261,9 @@ func (d *device) sent(i int, err error) {
 	r := s.rail
 	d.sends[i], d.freeSends = send{}, append(d.freeSends, i)
 	r.tickets[s.ticket%maxSends].Store(0)
+	if err != nil && d.endpoint.NumbersMessages() {
+		r.peer.outOfStep.Store(true)
+	}
 	left := r.sends.Add(-1)
 	switch {
 	case r.closed:
@@ -296,7 +298,7 @@ func (d *device) post(r *rail, ticket packet.Ticket, request *libfabric.Request)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	free := len(d.freeSends)
-	if d.fault != nil || free == 0 || free < packetDepth/2 && r.sends.Load() >= fewSends {
+	if d.fault != nil || free == 0 || free < d.depth/2 && r.sends.Load() >= fewSends {
 		return false
 	}
 	i := d.freeSends[free-1]
@@ -345,7 +347,8 @@ func (d *device) remove(r *rail) {
 		return
 	}
 	r.releaseMemory = r.link.KeepMemory()
-	if d.orphans += int(r.sends.Load()); d.orphans >= maxOrphans {
+	// A provider may never complete the sends to a peer that has gone.
+	if d.orphans += int(r.sends.Load()); d.orphans >= d.depth/4 {
 		d.wornOut.Store(true)
 	}
 }

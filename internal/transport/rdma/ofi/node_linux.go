@@ -88,6 +88,26 @@ func (n *node) releaseDevice(d *device) {
 	}
 }
 
+// maxGenerations bounds the endpoints for packets on one device that retire leads to. A path that keeps failing would
+// otherwise have each new link keep one more open.
+const maxGenerations = 4
+
+// retire has new rails get another endpoint than d, unless its device has too many. It reports whether they will.
+func (n *node) retire(d *device) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	generations := 0
+	for _, other := range n.devices {
+		if other.option == d.option {
+			generations++
+		}
+	}
+	if generations < maxGenerations {
+		d.wornOut.Store(true)
+	}
+	return d.wornOut.Load()
+}
+
 // useDomain returns the node's bulkDomain for an offer. The caller must Release it.
 func (n *node) useDomain(offer libfabric.Offer) *bulkDomain {
 	n.mu.Lock()

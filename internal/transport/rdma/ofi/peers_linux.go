@@ -11,10 +11,14 @@ import (
 // removed at once, since some providers then drop a connection on which the peer may be dialling again.
 const sparePeers = 64
 
+// maxUnusedPeers is how many unused addresses an endpoint that cannot remove them has before it is replaced.
+const maxUnusedPeers = 4096
+
 // peerTable is an endpoint's address vector. Many links can have the same peer, and not every provider counts that.
 type peerTable struct {
 	endpoint *libfabric.Endpoint
 	calls    sync.Locker // This is the lock under which the endpoint is polled.
+	replace  func()      // It has the endpoint replaced, and does not wait for that.
 
 	mu       sync.Mutex
 	byName   map[string]*peer
@@ -24,8 +28,9 @@ type peerTable struct {
 
 // peer is an entry of a peerTable.
 type peer struct {
-	address libfabric.Address
-	users   atomic.Int32
+	address   libfabric.Address
+	users     atomic.Int32
+	outOfStep atomic.Bool // A failed send has used up a message number, for which the peer would wait for ever.
 }
 
 // use returns the entry for a peer's endpoint. The caller releases it when no operation to that peer is left.
@@ -41,7 +46,9 @@ func (t *peerTable) use(name []byte) (*peer, error) {
 		if t.inserted%sparePeers == 0 {
 			t.prune()
 		}
+		t.calls.Lock() // Up to version 2.2, EFA's provider reads its addresses without a lock as it polls.
 		address, err := t.endpoint.Insert(name)
+		t.calls.Unlock()
 		if err != nil {
 			return nil, err
 		}
@@ -64,6 +71,12 @@ func (p *peer) release() {
 
 // prune removes the entries that have no users. Two names may stand for one address, which is removed only once.
 func (t *peerTable) prune() {
+	if t.endpoint.NumbersMessages() {
+		if t.unused() >= maxUnusedPeers {
+			t.replace()
+		}
+		return
+	}
 	keep := map[libfabric.Address]bool{}
 	for _, p := range t.byName {
 		keep[p.address] = keep[p.address] || p.users.Load() > 0
@@ -80,6 +93,15 @@ func (t *peerTable) prune() {
 			t.calls.Unlock()
 		}
 	}
+}
+
+func (t *peerTable) unused() (n int) {
+	for _, p := range t.byName {
+		if p.users.Load() == 0 {
+			n++
+		}
+	}
+	return n
 }
 
 // close comes before that of the endpoint.

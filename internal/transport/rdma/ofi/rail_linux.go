@@ -1,8 +1,8 @@
 package ofi
 
 import (
-	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -31,12 +31,13 @@ const (
 
 // rail is a packet.Rail on the node's endpoint for a device. It is also a packet.Candidate.
 type rail struct {
-	node   *node
-	device *device
-	link   *packet.Link
-	slot   int
-	mover  *mover // It is nil if the link has none.
-	index  int    // This is the rail's index in the link.
+	node    *node
+	device  *device
+	link    *packet.Link
+	standby *standby // It is the link's, and is nil during set-up.
+	slot    int
+	mover   *mover // It is nil if the link has none.
+	index   int    // This is the rail's index in the link.
 
 	id, peerID uint64
 	peer       *peer // It is nil until the rail is connected.
@@ -62,11 +63,12 @@ type rail struct {
 	releaseMemory func()
 }
 
-func (n *node) newRail(ctx context.Context, o option, link *packet.Link) (*rail, error) {
+// newRail makes a rail on the device that use returns, and takes that use over.
+func (n *node) newRail(link *packet.Link, use func() (*device, error)) (*rail, error) {
 	if err := headroom.Descriptors(railDescriptors); err != nil {
 		return nil, err
 	}
-	d, err := n.useDevice(ctx, o)
+	d, err := use()
 	if err != nil {
 		return nil, err
 	}
@@ -83,13 +85,24 @@ type end struct {
 
 func (r *rail) end() end { return end{r.device.endpoint.Name, r.id} }
 
+var (
+	errOutOfStep = errors.New("a send to this peer has failed, so the provider's endpoint can no longer reach it")
+	errRetired   = fmt.Errorf("%w, and is being replaced", errOutOfStep)
+)
+
 func (r *rail) connect(theirs end) (err error) {
 	if len(theirs.Address) == 0 || len(theirs.Address) > libfabric.MaxName {
 		return errMalformedToken
 	}
 	r.peerID = theirs.ID &^ kindMask
 	r.peer, err = r.device.peers.use(theirs.Address)
-	return err
+	if err != nil || !r.peer.outOfStep.Load() {
+		return err
+	}
+	if r.node.retire(r.device) {
+		return errRetired
+	}
+	return errOutOfStep
 }
 
 func (r *rail) Name() string { return r.device.option.String() }
@@ -228,7 +241,11 @@ func (r *rail) Close() {
 		r.mover.dropRail(r)
 	}
 	r.device.remove(r)
-	r.node.releaseDevice(r.device)
+	if r.standby != nil {
+		r.standby.hold(r.device)
+	} else {
+		r.node.releaseDevice(r.device)
+	}
 }
 
 // letGo follows Close, when the provider has finished with the rail's sends.
@@ -264,11 +281,11 @@ type candidate struct {
 
 // Reopen implements packet.Reopener.
 func (r *rail) Reopen() (packet.Candidate, error) {
-	next, err := r.node.newRail(context.Background(), r.device.option, r.link)
+	next, err := r.node.newRail(r.link, func() (*device, error) { return r.standby.use(r.device.option) })
 	if err != nil {
 		return nil, err
 	}
-	next.index = r.index
+	next.index, next.standby = r.index, r.standby
 	return &candidate{next, r.mover}, nil
 }
 
@@ -288,6 +305,7 @@ func (c *candidate) Connect(token []byte) error {
 func (c *candidate) Test(data []byte, _ packet.Key) { c.beginTest(len(data)) }
 
 func (c *candidate) Adopt() {
+	c.standby.drop(c.device.option)
 	if c.joins != nil {
 		c.joins.addRail(c.rail)
 	}

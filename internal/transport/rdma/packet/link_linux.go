@@ -34,12 +34,13 @@ type Link struct {
 	dialled    bool
 	peerWindow int // See LimitWindow.
 
-	rails    []*railState
-	live     []*railState     // The rails that have not failed.
-	unused   []transport.Rail // The devices that were passed over.
-	failures int
-	revivals int // This many of rails have a revival.
-	fault    error
+	rails     []*railState
+	live      []*railState     // The rails that have not failed.
+	unused    []transport.Rail // The devices that were passed over.
+	failures  int
+	revivals  int // This many of rails have a revival.
+	lingering int // This many of rails linger.
+	fault     error
 
 	onChange func(transport.Rail) // It may be nil.
 
@@ -66,6 +67,11 @@ type railState struct {
 
 	unfenced bool // It has been given a packet in a slab since its last fence.
 	fence    Ticket
+
+	// A rail lingers if it has failed with sends under way, in failedEpoch, and the peer may still have its end open.
+	// Such a send could carry whatever its buffer holds by then, so the link refills none meanwhile.
+	lingers     bool
+	failedEpoch uint64
 
 	// See revive_linux.go for these.
 	epoch          uint64
@@ -178,6 +184,10 @@ func (l *Link) fail(m *railState, why error) {
 		m.pause = 0
 	}
 	l.announce(transport.Rail{Name: m.name, Reason: why.Error()})
+	if l.polled && m.Sending() {
+		m.lingers, m.failedEpoch = true, m.epoch
+		l.lingering++
+	}
 	l.copyOut(m)
 	m.Close()
 	l.live = l.live[:0]
@@ -194,6 +204,14 @@ func (l *Link) fail(m *railState, why error) {
 		l.fault = fmt.Errorf("every device has failed, and TCP may not stand in (%s)", strings.Join(reasons, "; "))
 	}
 	l.markLost(m)
+}
+
+// peerHasClosed follows the peer's railFailed, with which it also answers this side's.
+func (l *Link) peerHasClosed(m *railState, epoch uint64) {
+	if m.lingers && epoch >= m.failedEpoch {
+		m.lingers = false
+		l.lingering--
+	}
 }
 
 func (l *Link) reportFailure(m *railState, why error) {

@@ -101,7 +101,8 @@ type Rail interface {
 	Polled() bool
 	Sending() bool
 
-	// Close frees the Rail. If the device may go on reading packets, it calls Link.KeepMemory first.
+	// Close frees the Rail. If the device may go on reading packets, it calls Link.KeepMemory first. Only a Rail
+	// that is Polled and Sending may still deliver them, and only until the peer has closed its end.
 	Close()
 }
 

@@ -128,6 +128,9 @@ func (l *Link) onRailFrame(m *railState, h wire.Header, payload []byte) {
 	default:
 		l.failMalformed()
 	}
+	if h.Kind == railFailed {
+		l.peerHasClosed(m, h.B)
+	}
 }
 
 func (l *Link) answerOffer(m *railState, token []byte) {

@@ -118,7 +118,7 @@ func (l *Link) widen() {
 
 // reclaim frees the buffers of the packets that the peer has consumed, and that no device still reads.
 func (l *Link) reclaim() {
-	for ; l.freed != l.acked; l.freed++ {
+	for ; l.freed != l.acked && l.lingering == 0; l.freed++ {
 		s := l.slot(l.freed)
 		if s.busy() {
 			return
