@@ -82,8 +82,6 @@ var frameNames = [wire.LastKind + 1]string{
 	wire.ReceiveAck: "ReceiveAck", wire.Restart: "Restart", wire.RestartAck: "RestartAck",
 	wire.CallCancel: "CallCancel", wire.CallFailed: "CallFailed", wire.Draining: "Draining",
 	wire.CallCheck: "CallCheck", wire.CallCheckAck: "CallCheckAck",
-	wire.WindowShare: "WindowShare", wire.WindowData: "WindowData", wire.WindowAck: "WindowAck",
-	wire.WindowWanted: "WindowWanted",
 }
 
 func (r *run) build() {
