@@ -26,8 +26,10 @@ const (
 	maxBody    = PacketSize - headerSize
 	maxData    = maxBody - wire.HeaderSize
 
-	// MaxWindow is the most packets of a link that are unconsumed. Link.LimitWindow leaves at least MinWindow.
+	// MaxWindow is the most packets of a link that are unconsumed.
 	MaxWindow = 512
+
+	// MinWindow is the least that Link.LimitWindow leaves.
 	MinWindow = 4
 
 	// MaxRails is the most Rails of a link, and MaxDevices the most Devices of a Port.
