@@ -8,10 +8,10 @@ import (
 func TestBuffersOfAFailedRailWaitForThePeerToCloseItsEnd(t *testing.T) {
 	ends := newEnds(t, 1, 2, false)
 	e, peer := ends[0], ends[1]
-	e.fakes[0].neverCompletes = true
+	e.fakes[1].neverCompletes = true
 	e.fill()
 	before := e.freed
-	e.fail(e.rails[0], errors.New("overdue"))
+	e.fail(e.rails[1], errors.New("overdue"))
 	for range 200 { // The peer consumes every packet, and does not yet read the side channel.
 		e.Push()
 		peer.pollRails()
@@ -27,7 +27,8 @@ func TestBuffersOfAFailedRailWaitForThePeerToCloseItsEnd(t *testing.T) {
 	for range 4 {
 		settle(ends)
 	}
-	if e.room(); !peer.fakes[0].closed || e.freed != e.sealed {
+	e.reclaim()
+	if !peer.fakes[1].closed || e.freed != e.sealed {
 		t.Fatalf("%d buffers are still kept", e.sealed-e.freed)
 	}
 }

@@ -32,8 +32,10 @@ const (
 	// MinWindow is the least that Link.LimitWindow leaves.
 	MinWindow = 4
 
-	// MaxRails is the most Rails of a link, and MaxDevices the most Devices of a Port.
-	MaxRails   = 8
+	// MaxRails is the most Rails of a link.
+	MaxRails = 8
+
+	// MaxDevices is the most Devices of a Port.
 	MaxDevices = 40
 )
 
