@@ -58,6 +58,7 @@ type fabricAttr struct {
 	_        uintptr
 	name     uintptr `c:"name"`
 	provider uintptr `c:"prov_name"`
+	version  uint32  `c:"prov_version"`
 }
 
 // nic mirrors the start of struct fid_nic.
@@ -232,6 +233,7 @@ var (
 	fiAVRemove   = method{"fi_av_remove", 24, 32}
 	fiCancel     = method{"fi_cancel", 24, 8}
 	fiGetOpt     = method{"fi_getopt", 24, 16}
+	fiSetOpt     = method{"fi_setopt", 24, 24}
 	fiGetName    = method{"fi_getname", 32, 16}
 	fiReadMsg    = method{"fi_readmsg", 48, 24}
 	fiWriteMsg   = method{"fi_writemsg", 48, 48}
@@ -277,6 +279,7 @@ const (
 	mrHMEM        = 1 << 10
 	mrModes       = mrLocal | mrVirtual | 1<<5 | mrProviderKey | mrEndpoint
 
+	cudaAPIPermitted = 10
 	efaEmulatedRead  = -0xefa<<16 + 1
 	efaEmulatedWrite = efaEmulatedRead + 1
 

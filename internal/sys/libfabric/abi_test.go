@@ -40,6 +40,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		fiAVRemove:   {"fid_av, ops", "fi_ops_av, remove"},
 		fiCancel:     {"fid_ep, ops", "fi_ops_ep, cancel"},
 		fiGetOpt:     {"fid_ep, ops", "fi_ops_ep, getopt"},
+		fiSetOpt:     {"fid_ep, ops", "fi_ops_ep, setopt"},
 		fiGetName:    {"fid_ep, cm", "fi_ops_cm, getname"},
 		fiReadMsg:    {"fid_ep, rma", "fi_ops_rma, readmsg"},
 		fiWriteMsg:   {"fid_ep, rma", "fi_ops_rma, writemsg"},
@@ -83,6 +84,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		headers = append(headers, "rdma/fi_ext.h")
 		structs = append(structs, abitest.Struct{Go: reflect.TypeFor[dmaBuf](), C: "fi_mr_dmabuf"})
 		constants["FI_MR_DMABUF"] = byDMABuf
+		constants["FI_OPT_CUDA_API_PERMITTED"] = cudaAPIPermitted
 		constants["-FI_OPT_EFA_EMULATED_READ"] = -efaEmulatedRead
 		constants["-FI_OPT_EFA_EMULATED_WRITE"] = -efaEmulatedWrite
 	}

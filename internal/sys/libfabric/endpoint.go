@@ -16,6 +16,9 @@ type Endpoint struct {
 	// Name is the endpoint's address.
 	Name []byte
 
+	// GPURefusal says why the endpoint must be given no GPU memory though its offer ReachesGPU, or is nil.
+	GPURefusal error
+
 	domain               *Domain
 	av, cq, eq, endpoint uintptr
 
@@ -88,6 +91,7 @@ func (e *Endpoint) open() error {
 	if err := e.bindEventQueue(); err != nil && (d.Provider == "efa" || !errors.Is(err, syscall.ENOSYS)) {
 		return err
 	}
+	e.GPURefusal = e.forbidCUDACalls()
 	if err := fiControl.call(e.endpoint, enable, 0); err != nil {
 		return err
 	}

@@ -22,7 +22,8 @@ type Offer struct {
 	Protocol, ProtocolVersion uint32
 	Rate                      int // It is in Gb/s, or 0 if it is not known.
 
-	info *info
+	version uint32 // This is the provider's own.
+	info    *info
 }
 
 // ErrNoOffer says that no provider has what was asked for.
@@ -78,7 +79,7 @@ func describe(i *info) Offer {
 	o := Offer{
 		Provider: ffi.String(fabric.provider), Fabric: ffi.String(fabric.name),
 		Domain:   ffi.String(ffi.At[domainAttr](i.domainAttr).name),
-		Protocol: endpoint.protocol, ProtocolVersion: endpoint.protocolVersion, info: i,
+		Protocol: endpoint.protocol, ProtocolVersion: endpoint.protocolVersion, version: fabric.version, info: i,
 	}
 	if i.nic != 0 && ffi.At[nic](i.nic).link != 0 {
 		o.Rate = int(ffi.At[linkAttr](ffi.At[nic](i.nic).link).speed / 1e9)

@@ -38,6 +38,9 @@ func (o Offer) CheckReads() error {
 
 // CheckLargeMessages is CheckReads for the Recv of a large message, on an offer with Hints.RMA.
 func (o Offer) CheckLargeMessages() error {
+	if o.isEFABefore(efaSafeErrorsVersion) {
+		return errOldEFA
+	}
 	if strings.HasSuffix(o.Provider, ";ofi_rxd") {
 		return errors.New("the libfabric provider ofi_rxd is not known to be sound for large transfers")
 	}

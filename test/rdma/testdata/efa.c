@@ -299,6 +299,16 @@ static int get_option(struct fid *fid, int level, int name, void *value, size_t 
 	return 0;
 }
 
+// After efa_need_cuda(1), new endpoints cannot do without CUDA's calls, as on a host with no GPUDirect.
+#define CUDA_API_PERMITTED 10
+static bool needs_cuda;
+void efa_need_cuda(long needs) { __atomic_store_n(&needs_cuda, needs, __ATOMIC_SEQ_CST); }
+
+static int set_option(struct fid *fid, int level, int name, const void *value, size_t size) {
+	if (name != CUDA_API_PERMITTED || size != sizeof(bool)) return -FI_ENOPROTOOPT;
+	return LOAD(needs_cuda) && !*(const bool *)value ? -FI_EOPNOTSUPP : 0;
+}
+
 static int open_endpoint(struct fid_domain *fid, struct fi_info *info, struct fid_ep **opened, void *context) {
 	struct domain *d = (struct domain *)fid;
 	long deepest = info->tx_attr->size > info->rx_attr->size ? info->tx_attr->size : info->rx_attr->size;
@@ -315,6 +325,7 @@ static int open_endpoint(struct fid_domain *fid, struct fi_info *info, struct fi
 	e->ops.bind = bind_endpoint, e->ops.close = close_endpoint, e->ep.getopt = get_option;
 	e->tagged.sendmsg = send_tagged, e->tagged.recvmsg = receive_tagged;
 	e->rma.readmsg = read_remote, e->rma.writemsg = write_remote;
+	e->ep.setopt = set_option;
 	ep->fid.ops = &e->ops, ep->ops = &e->ep, ep->tagged = &e->tagged, ep->rma = &e->rma;
 	return 0;
 }
@@ -418,6 +429,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
 		offer->ep_attr->protocol = FI_PROTO_EFA;
 		offer->ep_attr->protocol_version = atoi(getenv("WEFT_TEST_EFA_PROTOCOL") ?: "4");
 		offer->domain_attr->mr_mode = modes;
+		offer->fabric_attr->prov_version = strtol(getenv("WEFT_TEST_EFA_VERSION") ?: "0xce0000", NULL, 0); // This is 2.6.
 		offer->fabric_attr->prov_name = strdup("efa"), offer->fabric_attr->name = strdup("efa");
 		require(asprintf(&offer->domain_attr->name, "efa_%d-rdm", device) > 0, "out of memory");
 		list = &offer->next;

@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftcomm/weft/internal/mem"
@@ -38,6 +39,9 @@ type bulkDomain struct {
 	domain   *libfabric.Domain // It stays nil if the provider IsStateless.
 	bounce   []byte
 	bounceMR libfabric.MR
+
+	// gpuRefusal points to the GPURefusal of the latest endpoint. It is nil until there has been one.
+	gpuRefusal atomic.Pointer[error]
 
 	exposures exposures
 
@@ -179,6 +183,8 @@ func (d *bulkDomain) openEndpoint() error {
 	if err != nil {
 		return err
 	}
+	refusal := e.endpoint.GPURefusal
+	d.gpuRefusal.Store(&refusal)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.endpoints = append(d.endpoints, e)
@@ -233,11 +239,14 @@ const (
 	writeAccess = libfabric.AccessRecv | libfabric.AccessRead
 )
 
-// register makes a registration for the domain's MR cache.
-func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, error) {
-	access := readAccess
-	if a.Write {
-		access |= writeAccess
+// accessFor returns the access of a registration. One for peers has none for this side's operations, since EFA
+// lets peers read whatever may be sent.
+func accessFor(a mrcache.Access) (access libfabric.Access) {
+	if a.Remote == 0 && a.Write {
+		return readAccess | writeAccess
+	}
+	if a.Remote == 0 {
+		return readAccess
 	}
 	if a.Remote&wire.CanRead != 0 {
 		access |= libfabric.AccessRemoteRead
@@ -245,14 +254,20 @@ func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, er
 	if a.Remote&wire.CanWrite != 0 {
 		access |= libfabric.AccessRemoteWrite
 	}
-	mr, err := d.registerFor(r, access)
+	return access
+}
+
+// register makes a registration for the domain's MR cache.
+func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, error) {
+	mr, err := d.registerFor(r, accessFor(a))
 	if err != nil {
 		return mrcache.MR{}, fmt.Errorf("%v cannot register the memory: %w", option{Offer: d.offer}, err)
 	}
 	if deregister := mr.Close; a.Remote != 0 {
 		mr.Close = func() {
+			d.stopAccesses() // EFA's provider crashes if it is to serve a key that it does not know.
 			deregister()
-			d.stopAccesses()
+			d.stopAccesses() // An endpoint may have been opened meanwhile.
 		}
 	}
 	return mr, nil
@@ -260,12 +275,15 @@ func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, er
 
 func (d *bulkDomain) registerFor(r mrcache.Range, access libfabric.Access) (mrcache.MR, error) {
 	where := libfabric.Memory{Address: r.Address, Size: r.Size}
-	if r.GPU != nil && !d.offer.ReachesGPU() {
-		return mrcache.MR{}, errNoHMEM
+	if r.GPU != nil {
+		if err := d.checkGPU(); err != nil {
+			return mrcache.MR{}, err
+		}
 	}
 	// A provider in software accepts any address, and would crash the process on a bad one.
 	if r.GPU == nil {
-		if err := sys.Populate(r.Address, r.Size, access&writeAccess != 0); err != nil {
+		written := access&(writeAccess|libfabric.AccessRemoteWrite) != 0
+		if err := sys.Populate(r.Address, r.Size, written); err != nil {
 			return mrcache.MR{}, err
 		}
 	}
@@ -289,6 +307,22 @@ func (d *bulkDomain) registerFor(r mrcache.Range, access libfabric.Access) (mrca
 }
 
 var errNoHMEM = errors.New("the libfabric provider does not reach a GPU's memory")
+
+// checkGPU fails unless the provider may be given GPU memory. It opens an endpoint if only that can tell.
+func (d *bulkDomain) checkGPU() error {
+	if !d.offer.ReachesGPU() {
+		return errNoHMEM
+	}
+	if !d.offer.MayCallCUDA() {
+		return nil
+	}
+	if d.gpuRefusal.Load() == nil {
+		if err := d.openEndpoint(); err != nil {
+			return err
+		}
+	}
+	return *d.gpuRefusal.Load()
+}
 
 // registerGPU registers GPU memory by dma-buf, or failing that, leaves the way to the provider.
 func registerGPU(domain *libfabric.Domain, r mrcache.Range, access libfabric.Access) (libfabric.MR, error) {
@@ -314,11 +348,11 @@ func registerGPU(domain *libfabric.Domain, r mrcache.Range, access libfabric.Acc
 	return mr, nil
 }
 
-// stopAccesses follows the end of a region's registration. A provider that serves a read or a write in software
-// checks its key only at the start, so one that is under way would go on.
+// stopAccesses goes with the end of a region's registration. A provider that serves a read or a write in software
+// checks its key only at the start, so one that is under way would go on. A peer may have begun one unannounced.
 func (d *bulkDomain) stopAccesses() {
 	for _, e := range d.allEndpoints() {
-		if e.servedPeers.Load() > 0 {
+		if !e.deviceServes || e.servedPeers.Load() > 0 {
 			e.forceClose(nil)
 		}
 	}

@@ -29,6 +29,8 @@ const (
 
 var errReplaced = errors.New("the endpoint for large transfers was closed, to take a buffer back from the provider")
 
+var errNoIDs = errors.New("too many requests have failed on the endpoint for large transfers")
+
 // bulkEndpoint is the endpoint on which a node's links post requests on the program's own memory.
 type bulkEndpoint struct {
 	domain   *bulkDomain
@@ -38,7 +40,7 @@ type bulkEndpoint struct {
 	peers    peerTable
 
 	// deviceServes says that the device does reads and writes by itself, so that none outlasts its registration.
-	// Otherwise servedPeers counts the peers that may have one under way.
+	// servedPeers counts the peers that may have one under way in software, on either side.
 	deviceServes bool
 	servedPeers  atomic.Int32
 
@@ -53,7 +55,7 @@ type bulkEndpoint struct {
 	polls   int
 
 	requests    []request // They are indexed by their ids.
-	free        []int
+	free        []int     // The id of a request that has failed never comes back, since it may be reported again.
 	outstanding int
 	receives    int // This many of the outstanding requests are receives.
 	completions []libfabric.Completion
@@ -153,6 +155,11 @@ func (r *bulkRail) post(record request, what *libfabric.Request) (taken bool, er
 	if e.closing.Load() || e.receives+receives > bulkDepth || e.outstanding+1-e.receives-receives > bulkDepth {
 		return false, nil
 	}
+	if len(e.free) == 0 {
+		e.fault = cmp.Or(e.fault, errNoIDs)
+		e.notifyAll()
+		return false, e.fault
+	}
 	id := e.free[len(e.free)-1]
 	what.Peer = r.peer.address
 	if taken, err = e.endpoint.Post(id, what); !taken {
@@ -196,7 +203,10 @@ func (e *bulkEndpoint) poll() {
 
 func (e *bulkEndpoint) complete(c libfabric.Completion) {
 	record := e.requests[c.ID]
-	e.requests[c.ID], e.free = request{}, append(e.free, c.ID)
+	e.requests[c.ID] = request{}
+	if c.Err == nil {
+		e.free = append(e.free, c.ID)
+	}
 	if record.opcode == libfabric.Recv {
 		e.receives--
 	}

@@ -27,6 +27,10 @@ const (
 
 	// deviceGrace is how long a transfer that the devices do by themselves may take before the peer is woken.
 	deviceGrace = time.Millisecond
+
+	// A transfer in software is taken to be moving for movingTime after its start, or the last completion. So a peer
+	// that is stopped keeps this side from sleeping for no longer than that.
+	movingTime = time.Millisecond
 )
 
 // The queues of operations.
@@ -51,6 +55,7 @@ func queueOf(opcode transport.Opcode) int {
 // mover is a transport.RDMAMover on the devices of one link's rails.
 type mover struct {
 	timeout time.Duration
+	link    *packet.Link
 	waker   *packet.Waker
 	devices []moverDevice // They are in the order of the link's rails.
 
@@ -90,7 +95,7 @@ type moverDevice struct {
 }
 
 func newMover(n *node, link *packet.Link, rails []*rail, offers map[*rail]bulkOffer) *mover {
-	m := &mover{timeout: max(n.Timeout, minStallTime), waker: &link.Waker}
+	m := &mover{timeout: max(n.Timeout, minStallTime), link: link, waker: &link.Waker}
 	m.theirs.Over = true
 	for i, r := range rails {
 		r.mover, r.index = m, i
@@ -111,9 +116,10 @@ var (
 	errStale      = errors.New("the two sides were setting large transfers up anew")
 )
 
-// close follows that of the link's rails.
+// close follows that of the link's rails. A peer that has not finished in order may have a put under way.
 func (m *mover) close() {
 	m.endSession(errLinkClosed)
+	m.endGrant(!m.link.PeerFinished())
 	for _, d := range m.devices {
 		d.domain.Release()
 	}
@@ -212,13 +218,18 @@ func (m *mover) Cancel(slot int) {
 
 // poll is called by the link's rail with that index. With always, the link is about to sleep.
 func (m *mover) poll(index int, always bool) {
+	if m.stillServes() {
+		for _, e := range m.granted {
+			e.tryPoll()
+		}
+	}
 	s := &m.session
 	r := s.railAt(index)
 	if r == nil || !s.up {
 		return
 	}
 	m.polls++
-	if always || m.Busy() || s.serves || m.polls%pollEvery < len(s.rails) {
+	if always || m.hasOps() || s.serves || m.polls%pollEvery < len(s.rails) {
 		r.endpoint.tryPoll()
 	}
 	if m.blockedOn == r {
@@ -226,18 +237,27 @@ func (m *mover) poll(index int, always bool) {
 	}
 }
 
+func (m *mover) hasOps() bool { return m.active != [queues]int{} }
+
 // Busy implements packet.PolledMover.
-func (m *mover) Busy() bool { return m.active != [queues]int{} }
+func (m *mover) Busy() bool { return m.hasOps() || m.stillServes() }
 
 // NeedsPeer implements packet.PolledMover.
 func (m *mover) NeedsPeer() bool {
-	if !m.Busy() || m.session.inSoftware {
-		return m.Busy()
-	}
+	return m.hasOps() && (m.session.inSoftware || m.sinceMoved() > deviceGrace)
+}
+
+// Moving implements packet.PolledMover. A provider in software moves bytes inside fi_cq_read, and does not say so.
+func (m *mover) Moving() bool {
+	return m.hasOps() && m.session.inSoftware && m.sinceMoved() < movingTime
+}
+
+func (m *mover) sinceMoved() time.Duration {
+	now := sys.Now()
 	if m.movedAt == 0 {
-		m.movedAt = sys.Now()
+		m.movedAt = now
 	}
-	return sys.Now()-m.movedAt > deviceGrace
+	return now - m.movedAt
 }
 
 func (m *mover) HasCompletions() bool {
@@ -311,6 +331,7 @@ const (
 var (
 	errNoAtomics = errors.New("atomic operations over libfabric are served")
 	errBinds     = errors.New("the libfabric provider ties a registration to one endpoint")
+	errRights    = errors.New("before libfabric 2.5, EFA's provider lets peers both read and write any registration")
 )
 
 func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) transport.Registration {
@@ -333,6 +354,9 @@ func (m *mover) Expose(e *mrcache.Extent, rights wire.Rights) transport.Registra
 func expose(domains []*bulkDomain, e *mrcache.Extent, rights wire.Rights) (transport.RemoteAccess, error) {
 	keys, why := make([]byte, 1+keySize*len(domains)), errNoAtomics
 	rights &^= wire.CanAtomic
+	if rights != 0 && rights != wire.CanRead|wire.CanWrite && domains[0].offer.IgnoresRights() {
+		return transport.RemoteAccess{}, errRights
+	}
 	if e.GPU != nil {
 		// Only a read shows that a write has arrived in a GPU's memory, so the peer needs CanRead. And if the GPU
 		// does not order such writes, nothing on this side would know when to flush them.

@@ -247,8 +247,8 @@ func (m *mover) postPiece(op *operation, local mem.Buffer, remote uint64) (n int
 	what := op.accessTo(r, remote)
 	if mr == nil {
 		what.Size = min(local.Len(), bounceSize)
-		if !m.postBounced(r, op, &what, local.Host()[:what.Size]) {
-			return 0, nil
+		if taken, err := m.postBounced(r, op, &what, local.Host()[:what.Size]); !taken {
+			return 0, err
 		}
 		return what.Size, nil
 	}
@@ -270,13 +270,19 @@ func (op *operation) accessTo(r *bulkRail, offset uint64) libfabric.Request {
 	return what
 }
 
-// postBounced posts a read into host, which may be nil, or a write from it, through a bounce buffer.
-func (m *mover) postBounced(r *bulkRail, op *operation, what *libfabric.Request, host []byte) (taken bool) {
+var errNoBounce = errors.New("the transfers of other endpoints hold all the device's bounce buffers")
+
+// postBounced posts a read into host, which may be nil, or a write from it, through a bounce buffer. It fails rather
+// than wait for the buffers of other links, whose peers may be stopped.
+func (m *mover) postBounced(r *bulkRail, op *operation, what *libfabric.Request, host []byte) (taken bool, _ error) {
 	d := r.endpoint.domain
 	record := request{op: op, bounce: d.takeBounce()}
+	if record.bounce == nil && r.accesses == 0 {
+		return false, errNoBounce
+	}
 	if record.bounce == nil {
 		m.blockedOn = r
-		return false
+		return false, nil
 	}
 	defer func() { // The copy may fault.
 		if !taken {
@@ -289,7 +295,7 @@ func (m *mover) postBounced(r *bulkRail, op *operation, what *libfabric.Request,
 		record.into = host
 	}
 	what.Local, what.Descriptor = mem.AddressOf(record.bounce), d.bounceMR.Descriptor
-	return m.post(r, record, what)
+	return m.post(r, record, what), nil
 }
 
 // postFlushes follows the writes to a GPU on each rail with a read. A write may complete while its bytes are still
@@ -301,9 +307,11 @@ func (m *mover) postFlushes(op *operation) bool {
 		}
 		what := op.accessTo(r, op.written[i]-1)
 		what.Opcode, what.Size = libfabric.Read, 1
-		if !m.postBounced(r, op, &what, nil) {
+		taken, err := m.postBounced(r, op, &what, nil)
+		if !taken && err == nil {
 			return false
 		}
+		op.err = cmp.Or(op.err, err)
 		op.written[i] = 0
 	}
 	return true

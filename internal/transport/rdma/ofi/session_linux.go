@@ -305,8 +305,15 @@ func (m *mover) grant() {
 	}
 }
 
-// endGrant follows the end of the peer's session. If that has abandoned a request, the rest of it must not land
-// after what the peer does next.
+// stillServes reports whether this side's session is over, and the peer's may have a read or a write under way that
+// needs this side's polls.
+func (m *mover) stillServes() bool {
+	isOpen := func(e *bulkEndpoint) bool { return !e.closing.Load() }
+	return !m.session.up && m.counted && slices.ContainsFunc(m.granted, isOpen)
+}
+
+// endGrant follows the end of the peer's session, or of the link. If the peer has abandoned a request, the rest of it
+// must not land after what happens next.
 func (m *mover) endGrant(abandoned bool) {
 	for _, e := range m.granted {
 		if abandoned {
@@ -369,7 +376,7 @@ func (m *mover) sweepSession(now time.Duration) (again bool) {
 	if !s.live || s.idle {
 		return false
 	}
-	if s.used || m.Busy() {
+	if s.used || m.hasOps() {
 		s.used, s.usedAt = false, now
 	}
 	if s.up && now-s.began >= renewTime && len(s.rails) < len(m.usable()) {

@@ -29,7 +29,7 @@ func (m *mover) registering() bool {
 // watchForStall ends a session whose requests are overdue, and keeps the next ones off their devices.
 func (m *mover) watchForStall(now time.Duration) {
 	switch w := &m.watch; {
-	case !m.Busy() || m.completions != w.completions || m.registering():
+	case !m.hasOps() || m.completions != w.completions || m.registering():
 		*w = stallWatch{ping: w.ping, completions: m.completions, since: now}
 	case m.theirs.Pong != w.ping || w.since == 0:
 		w.since = now

@@ -255,7 +255,8 @@ func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 		l.pollDelay = 0
 		return true, nil
 	}
-	return false, cmp.Or(l.fault, l.sideFault)
+	err = cmp.Or(l.fault, l.sideFault)
+	return err == nil && l.PolledMover != nil && l.PolledMover.Moving(), err
 }
 
 // Sweep implements transport.Link. It acknowledges the last packets, so that the peer can give its slabs back.
@@ -269,6 +270,9 @@ func (l *Link) Sweep(now time.Duration) (again bool, err error) {
 	sideAgain, err := l.side.Sweep(now)
 	return again || sideAgain, err
 }
+
+// PeerFinished reports whether the peer's Fin has been delivered.
+func (l *Link) PeerFinished() bool { return l.finCame }
 
 // Close implements transport.Link.
 func (l *Link) Close() {

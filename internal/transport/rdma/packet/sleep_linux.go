@@ -29,6 +29,9 @@ type PolledMover interface {
 	// Busy reports whether it has operations under way, and NeedsPeer whether those may wait for the peer to poll.
 	Busy() bool
 	NeedsPeer() bool
+
+	// Moving reports whether a poll is likely to have moved bytes, though nothing has completed.
+	Moving() bool
 }
 
 // sleeper is the state with which a Link sleeps.

@@ -1,0 +1,122 @@
+package rdma
+
+import (
+	"context"
+	"encoding/hex"
+	"fmt"
+	"syscall"
+	"testing"
+
+	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/internal/testing/rig"
+	"github.com/weftcomm/weft/internal/testing/testproc"
+)
+
+// These tests hold what keeps large transfers safe from the faults of EFA's provider, and of peers.
+
+// withVersion returns the environment of a process whose provider has that version.
+func (r efaRig) withVersion(major, minor, revision int) []string {
+	return append(r.Env(), fmt.Sprint("WEFT_TEST_EFA_VERSION=", (100*major+minor)<<16|10*revision))
+}
+
+func TestEFACopiesLargeMessagesWithAnOldProvider(t *testing.T) {
+	r := onEFA(t)
+	node := r.Open(weft.Config{})
+	old, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: r.withVersion(2, 3, 0)})
+	r.Echoes(old, 1, rig.Large)
+	requireCounts(r.Rig, old, 0, 0, "before libfabric 2.3.1")
+	mended, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: r.withVersion(2, 3, 1)})
+	r.Echoes(mended, 1, rig.Large)
+	requireCounts(r.Rig, mended, 2, 0)
+}
+
+// readOnlyOwnerRole sends the key of a region that peers may only read, and then echoes.
+var readOnlyOwnerRole = rig.Role("efa-read-only-owner", func(args []string) error {
+	return rig.DialAndPlay(args[0], func(ctx context.Context, node *weft.Node, ep *weft.Endpoint) error {
+		region, err := node.Register(weft.Bytes(rig.Payload(1, rig.Large)), weft.CanRead)
+		if err != nil {
+			return err
+		}
+		fmt.Println(hex.EncodeToString(region.Key()))
+		return rig.Echo(ctx, ep)
+	})
+})
+
+func TestEFAServesAReadOnlyRegionIfItsProviderIgnoresRights(t *testing.T) {
+	r := onEFA(t)
+	node := r.Open(weft.Config{})
+	for minor, native := range map[int]uint64{4: 0, 5: 1} {
+		ep, owner := r.SpawnOn(node, testproc.Spec{Role: readOnlyOwnerRole, Env: r.withVersion(2, minor, 0)})
+		key, err := hex.DecodeString(owner.Line())
+		r.OK(err)
+		got := make([]byte, rig.Large)
+		r.OK(r.Attach(ep, key).Get(r.Ctx, 0, weft.Bytes(got)))
+		r.Same("a get", got, rig.Payload(1, rig.Large))
+		requireCounts(r.Rig, ep, 0, native)
+	}
+}
+
+func TestEFAClosesItsEndpointWithARegionThatNoPeerSaysItUses(t *testing.T) {
+	r := onEFA(t)
+	x := rig.NewAccess(r.Rig, false)
+	region, _ := x.Share(rig.Large, rig.AllRights)
+	r.passLarge(x.A, x.B, 1)
+	before := r.get(efaClosed)
+	r.OK(region.Close())
+	if r.get(efaClosed) == before {
+		r.Fatal("no endpoint was closed")
+	}
+}
+
+// onePutRole puts once into the region with that key, and then echoes.
+var onePutRole = rig.Role("efa-one-put", func(args []string) error {
+	return rig.DialAndPlay(args[0], func(ctx context.Context, _ *weft.Node, ep *weft.Endpoint) error {
+		key, _ := hex.DecodeString(args[1])
+		remote, err := ep.Attach(ctx, key)
+		if err != nil {
+			return err
+		}
+		if err := remote.Put(ctx, 0, weft.Bytes(make([]byte, rig.Large))); err != nil {
+			return err
+		}
+		fmt.Println(ep.Stats().RDMA.Native)
+		return rig.Echo(ctx, ep)
+	})
+})
+
+func TestEFAClosesItsEndpointWhenAWriterIsLost(t *testing.T) {
+	r := onEFA(t)
+	node := r.Open(weft.Config{Devices: efaDevices(3)})
+	key := hex.EncodeToString(r.Region(node, false, rig.Large, rig.AllRights).Key())
+	bystander, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole}) // It keeps the device and its domain open.
+	_, writer := r.SpawnOn(node, testproc.Spec{Role: onePutRole, Args: []string{key}})
+	if native := writer.Line(); native != "1" {
+		r.Fatalf("%s puts were native", native)
+	}
+	before := r.get(efaClosed)
+	writer.Signal(syscall.SIGKILL)
+	r.Eventually("an endpoint has been closed", func() bool {
+		r.Echoes(bystander, 1, rig.Large) // An endpoint that is in use is not closed for being idle.
+		return r.get(efaClosed) > before
+	})
+}
+
+func TestEFAStagesGPUMemoryIfItsProviderWouldCallCUDA(t *testing.T) {
+	const size = 300 << 10
+	e := onEFA(t)
+	e.library.Find("efa_need_cuda").Call(1)
+	e.Cleanup(func() { e.library.Find("efa_need_cuda").Call(0) })
+	rig.WithGPU(func(r *rig.GPU) {
+		d := r.Duo(weft.Config{})
+		out, in, target := r.Block("device", size), r.Block("device", size), r.Block("device", size)
+		_, remote := r.Expose(d.Y, target.Buffer, d.A)
+		r.OK(remote.Put(r.Ctx, 0, out.Set(rig.Payload(1, size))))
+		r.OK(remote.Flush(r.Ctx))
+		target.Holds(rig.Payload(1, size), "a put")
+		r.Carry(d, out.Set(rig.Payload(2, size)), in.Buffer)
+		in.Holds(rig.Payload(2, size), "a message")
+		if stats := d.A.Stats().GPU; stats.Direct != 0 {
+			r.Fatalf("the stats are %+v", stats)
+		}
+	})(e.Rig)
+}
