@@ -15,17 +15,17 @@ import (
 // These tests hold what keeps large transfers safe from the faults of EFA's provider, and of peers.
 
 // withVersion returns the environment of a process whose provider has that version.
-func (r efaRig) withVersion(major, minor, revision int) []string {
-	return append(r.Env(), fmt.Sprint("WEFT_TEST_EFA_VERSION=", (100*major+minor)<<16|10*revision))
+func withVersion(major, minor, revision int) []string {
+	return []string{fmt.Sprint("WEFT_TEST_EFA_VERSION=", (100*major+minor)<<16|10*revision)}
 }
 
 func TestEFACopiesLargeMessagesWithAnOldProvider(t *testing.T) {
 	r := onEFA(t)
 	node := r.Open(weft.Config{})
-	old, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: r.withVersion(2, 3, 0)})
+	old, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: withVersion(2, 3, 0)})
 	r.Echoes(old, 1, rig.Large)
 	requireCounts(r.Rig, old, 0, 0, "before libfabric 2.3.1")
-	mended, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: r.withVersion(2, 3, 1)})
+	mended, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole, Env: withVersion(2, 3, 1)})
 	r.Echoes(mended, 1, rig.Large)
 	requireCounts(r.Rig, mended, 2, 0)
 }
@@ -46,7 +46,7 @@ func TestEFAServesAReadOnlyRegionIfItsProviderIgnoresRights(t *testing.T) {
 	r := onEFA(t)
 	node := r.Open(weft.Config{})
 	for minor, native := range map[int]uint64{4: 0, 5: 1} {
-		ep, owner := r.SpawnOn(node, testproc.Spec{Role: readOnlyOwnerRole, Env: r.withVersion(2, minor, 0)})
+		ep, owner := r.SpawnOn(node, testproc.Spec{Role: readOnlyOwnerRole, Env: withVersion(2, minor, 0)})
 		key, err := hex.DecodeString(owner.Line())
 		r.OK(err)
 		got := make([]byte, rig.Large)
@@ -99,6 +99,24 @@ func TestEFAClosesItsEndpointWhenAWriterIsLost(t *testing.T) {
 		r.Echoes(bystander, 1, rig.Large) // An endpoint that is in use is not closed for being idle.
 		return r.get(efaClosed) > before
 	})
+}
+
+func TestEFAKeepsItsEndpointWhenAWriterClosesInOrder(t *testing.T) {
+	r := onEFA(t)
+	node := r.Open(weft.Config{Devices: efaDevices(3)})
+	bystander, _ := r.SpawnOn(node, testproc.Spec{Role: rig.EchoRole})
+	r.Echoes(bystander, 1, rig.Large)
+	key := hex.EncodeToString(r.Region(node, false, rig.Large, rig.AllRights).Key())
+	ep, writer := r.SpawnOn(node, testproc.Spec{Role: onePutRole, Args: []string{key}})
+	if native := writer.Line(); native != "1" {
+		r.Fatalf("%s puts were native", native)
+	}
+	before := r.get(efaClosed)
+	r.OK(ep.Close())
+	r.Echoes(bystander, 2, rig.Large)
+	if n := r.get(efaClosed) - before; n != 0 {
+		r.Fatalf("%d endpoints were closed", n)
+	}
 }
 
 func TestEFAStagesGPUMemoryIfItsProviderWouldCallCUDA(t *testing.T) {

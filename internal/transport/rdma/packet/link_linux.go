@@ -229,7 +229,7 @@ func (l *Link) pollRail(m *railState) (found bool, err error) {
 // sideEvery is the number of polls after which a link that is busy or spinning polls the side channel.
 const sideEvery = 256
 
-// Poll implements transport.Link.
+// Poll implements transport.Link. It also reports work while the mover is Moving, so that the caller does not sleep.
 func (l *Link) Poll(s transport.Sink) (found bool, err error) {
 	l.sinceSide++
 	if l.armed {
