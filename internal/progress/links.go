@@ -38,6 +38,7 @@ func (d *Driver) Add(m *Member) error {
 	}
 	if m.ported != nil {
 		port := m.ported.Join(m.slot, d.portWoke)
+		m.port.Store(&port)
 		if err := d.addPort(port); err != nil {
 			return err
 		}

@@ -47,7 +47,8 @@ type Member struct {
 
 	// Pollers read the rest with no lock.
 	driver *Driver
-	ported transport.PortLink // It is nil unless the link has a port.
+	ported transport.PortLink             // It is nil unless the link has a port.
+	port   atomic.Pointer[transport.Port] // It is set once the link has joined that.
 	fd     int
 	slot   int
 	cost   int32 // This is the time that an empty poll takes, in Caps.PollCost units.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/weftcomm/weft/internal/proto"
 	"github.com/weftcomm/weft/internal/sys"
+	"github.com/weftcomm/weft/internal/transport"
 )
 
 // poller is the state with which one goroutine makes passes.
@@ -197,16 +198,22 @@ func (p *poller) hotLinks() []*Member {
 func (p *poller) armAll() (armed bool) {
 	armed = true
 	lockedOut := false
+	var inUse *transport.Port
 	for _, m := range p.hotLinks() {
 		if w := m.attendant.Load(); w != nil && w != p.self && w.spinning.Load() || p.leavesToReader(m) {
 			continue
 		}
 		if !p.lock(m) {
 			lockedOut = lockedOut || m.signalled.Load()
+			if p.self == nil {
+				inUse = m.port.Load()
+			}
 			continue
 		}
 		if m.hot.Load() && (p.self != nil || !m.inUse) {
 			armed = m.cool() && armed
+		} else if m.hot.Load() {
+			inUse = m.port.Load()
 		}
 		p.unlock(m)
 	}
@@ -216,7 +223,12 @@ func (p *poller) armAll() (armed bool) {
 		armed = false
 	}
 	for _, port := range *p.driver.ports.Load() {
-		armed = port.ArmAll() && armed
+		// Each message of a link that the program polls would make such a port's descriptor readable. Those polls
+		// find the other links' work too, and the timer arms the port when they have ceased.
+		_, waking := port.(transport.WakingPort)
+		if !waking || inUse == nil || port != *inUse || p.driver.parked.Load() > 0 {
+			armed = port.ArmAll() && armed
+		}
 	}
 	return armed
 }

@@ -156,23 +156,21 @@ func (p *Port) Ready(ids []int) []int {
 	return ids
 }
 
-// report has Ready return a link's id. While a device is awake, somebody is bound to call that.
+// report has Ready return a link's id.
 func (p *Port) report(id int) {
 	p.mu.Lock()
 	p.ready = append(p.ready, id)
 	first := !p.pending.Swap(true)
 	p.mu.Unlock()
-	if first && !p.deviceAwake() {
+	if first {
 		p.notify()
 	}
 }
 
-func (p *Port) deviceAwake() bool {
-	return slices.ContainsFunc(p.attached(), func(a *Attachment) bool { return a.awake.Load() })
-}
-
 // Awake implements transport.Port.
-func (p *Port) Awake() bool { return p.pending.Load() || p.deviceAwake() }
+func (p *Port) Awake() bool {
+	return p.pending.Load() || slices.ContainsFunc(p.attached(), func(a *Attachment) bool { return a.awake.Load() })
+}
 
 func (a *Attachment) arm() {
 	a.awake.Store(false)
@@ -195,9 +193,6 @@ func (p *Port) ArmQuiet() {
 		if a.awake.Load() && !a.device.Active() {
 			a.arm()
 		}
-	}
-	if p.pending.Load() && !p.deviceAwake() {
-		p.notify()
 	}
 }
 

@@ -20,8 +20,8 @@ func TestPortReportsAnArmedLinkOnce(t *testing.T) {
 	}
 }
 
-// Whoever polls a device that is awake need not be woken. Once that is armed again, somebody must be.
-func TestReportOutlastsTheArmingOfAQuietDevice(t *testing.T) {
+// The program may be polling the device for another link, and nobody for the port.
+func TestReportWakesAPortWhoseDeviceIsAwake(t *testing.T) {
 	e, woke := newEnds(t, 1, 1, false)[0], 0
 	e.Join(5, func() { woke++ })
 	e.Arm(false)
@@ -29,11 +29,8 @@ func TestReportOutlastsTheArmingOfAQuietDevice(t *testing.T) {
 	e.port.Drain()
 	e.Waker.Wake()
 	arms := e.device.arms
-	if woke != 1 {
-		t.Fatalf("the port has woken %d times", woke)
-	}
 	e.port.ArmQuiet()
-	if woke != 2 || e.device.arms != arms+1 {
+	if woke != 2 || e.device.arms != arms+1 || !e.port.Awake() {
 		t.Fatalf("the port has woken %d times, and armed its device %d times", woke, e.device.arms-arms)
 	}
 }

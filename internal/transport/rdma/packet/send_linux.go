@@ -92,7 +92,7 @@ func (l *Link) makeRoom(size int) bool {
 		l.pollRails()
 		l.packRest()
 	}
-	outgrown := len(l.slabs) == 0 && (size > l.bodySize || l.sealed-l.acked >= l.shareFrom)
+	outgrown := len(l.slabs) == 0 && (size > l.bodySize || l.asksOften || l.sealed-l.acked >= l.shareFrom)
 	if outgrown || !l.hasRoom(size) {
 		l.widen()
 	}
@@ -142,7 +142,7 @@ func (l *Link) packRest() {
 
 // canSendAtOnce reports whether postAlone may be used. A rail that is not Polled needs no wake-ups.
 func (l *Link) canSendAtOnce() bool {
-	whole := len(l.live) > 0 && l.lostSlots == 0 && !l.polled && l.fault == nil && !l.final
+	whole := len(l.live) > 0 && l.lostSlots == 0 && !l.polled && l.fault == nil && !l.final && !l.asksOften
 	return whole && l.filled == 0 && l.sent == l.sealed && l.sealed-l.freed < l.shareFrom && len(l.rest) == 0
 }
 

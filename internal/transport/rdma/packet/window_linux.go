@@ -27,6 +27,9 @@ const (
 	// assumedRate is in Gb/s, for a rail that does not know its own.
 	assumedRate = 100
 
+	// A link asks often if it does so twice within oftenTime.
+	oftenTime = 100 * time.Microsecond
+
 	// idleTime is how long a link keeps slabs that it does not use.
 	idleTime = time.Second
 )
@@ -51,6 +54,10 @@ type window struct {
 	roundTrip time.Duration
 	timedAt   time.Duration // It is 0 unless the acknowledgement of timed packets is being waited for.
 	timed     uint32
+
+	// A narrow window costs an acknowledgement for every other packet, so a link that asks often leases a slab.
+	asksOften   bool
+	lastTimedAt time.Duration
 
 	sealedAtSweep uint32
 	usedAt        time.Duration
@@ -91,6 +98,7 @@ func packetsFor(rate int, roundTrip time.Duration) int {
 
 // widen leases one more slab, if the window is narrower than the path and the node has one.
 func (l *Link) widen() {
+	l.asksOften = false
 	rate, slots := 0, make([]int, 0, MaxRails)
 	for _, m := range l.live {
 		rate += cmp.Or(m.Rate(), assumedRate)
@@ -151,6 +159,8 @@ func (l *Link) asksNext() bool {
 	l.asked = count
 	if l.timedAt == 0 {
 		l.timed, l.timedAt = count, sys.Now()
+		l.asksOften = len(l.slabs) == 0 && l.timedAt-l.lastTimedAt < oftenTime
+		l.lastTimedAt = l.timedAt
 	}
 	return true
 }

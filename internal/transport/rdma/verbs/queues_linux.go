@@ -40,13 +40,14 @@ type queues struct {
 
 	creating sync.Mutex // It is held while room is reserved, which may create a completion queue.
 
-	mu        sync.Mutex // It guards the rest. Nothing slower than a call of the data path runs under it.
-	closed    bool
-	active    bool
-	cqs       []*completionQueue
-	mailboxes map[uint32]*mailbox // They are found by the number of a queue pair.
-	pool      *receivePool        // It is nil if the device has no shared receive queue.
-	fault     error               // A call on the shared queues has failed.
+	mu         sync.Mutex // It guards the rest. Nothing slower than a call of the data path runs under it.
+	closed     bool
+	active     bool
+	cqs        []*completionQueue
+	mailboxes  map[uint32]*mailbox // They are found by the number of a queue pair.
+	pool       *receivePool        // It is nil if the device has no shared receive queue.
+	collecting *mailbox            // Its rail is the one that polls.
+	fault      error               // A call on the shared queues has failed.
 
 	*pollSpace
 	mapping []byte
@@ -307,7 +308,9 @@ func (q *queues) deliver(wc *ibverbs.Completion) {
 	default:
 		box.overrun = true
 	}
-	box.filled.Store(true)
+	if box != q.collecting && !box.filled.Load() {
+		box.filled.Store(true)
+	}
 	box.waker.Wake()
 }
 
@@ -323,11 +326,13 @@ func (q *queues) collect(box *mailbox, empty []completion, freed *[]int) ([]comp
 		q.mu.Lock()
 	}
 	q.takeBack(freed)
+	q.collecting = box
 	q.poll()
-	mail, err := empty, q.fault
+	q.collecting = nil
+	mail, err := box.mail, q.fault
+	box.mail = empty
 	if box.filled.Load() {
 		box.filled.Store(false)
-		mail, box.mail = box.mail, empty
 	}
 	if box.overrun {
 		err = errOverrun
