@@ -355,6 +355,9 @@ func (m *mover) finish(record *request) {
 	case record.err != nil:
 		op.err = cmp.Or(op.err, m.fault, record.err)
 		m.setFault(record.err)
+		if record.opcode == libfabric.Send && r.endpoint.endpoint.NumbersMessages() {
+			r.peer.outOfStep.Store(true)
+		}
 		// A device that serves a read touches nothing that its owner must wait for.
 		s := &m.session
 		s.cutOff = s.cutOff || record.opcode == libfabric.Write || record.opcode == libfabric.Read && s.inSoftware

@@ -116,6 +116,9 @@ func (r *rail) Send(data []byte, key packet.Key, _ bool) (_ packet.Ticket, taken
 }
 
 func (r *rail) send(kind uint64, data []byte, descriptor libfabric.Descriptor) (_ packet.Ticket, taken bool) {
+	if r.peer.outOfStep.Load() { // The send that failed may have been another link's.
+		r.setFault(errOutOfStep)
+	}
 	next := r.last + 1
 	if r.tickets[next%maxSends].Load() != 0 || r.Fault() != nil {
 		return 0, false
