@@ -38,7 +38,9 @@ func (d *Driver) Add(m *Member) error {
 	}
 	if m.ported != nil {
 		port := m.ported.Join(m.slot, d.portWoke)
-		m.port.Store(&port)
+		if _, ok := port.(transport.WakingPort); ok {
+			m.wakingPort.Store(&port)
+		}
 		if err := d.addPort(port); err != nil {
 			return err
 		}

@@ -47,11 +47,13 @@ type Member struct {
 
 	// Pollers read the rest with no lock.
 	driver *Driver
-	ported transport.PortLink             // It is nil unless the link has a port.
-	port   atomic.Pointer[transport.Port] // It is set once the link has joined that.
-	fd     int
-	slot   int
-	cost   int32 // This is the time that an empty poll takes, in Caps.PollCost units.
+	ported transport.PortLink // It is nil unless the link has a port.
+
+	wakingPort atomic.Pointer[transport.Port] // It is set once the link has joined a port that is a WakingPort.
+
+	fd   int
+	slot int
+	cost int32 // This is the time that an empty poll takes, in Caps.PollCost units.
 
 	hot       atomic.Bool            // It changes under the Driver's lock.
 	watching  atomic.Uint32          // This is the transport.Interest that the poller has for fd. It changes likewise.

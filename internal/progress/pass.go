@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -206,14 +207,14 @@ func (p *poller) armAll() (armed bool) {
 		if !p.lock(m) {
 			lockedOut = lockedOut || m.signalled.Load()
 			if p.self == nil {
-				inUse = m.port.Load()
+				inUse = cmp.Or(m.wakingPort.Load(), inUse)
 			}
 			continue
 		}
 		if m.hot.Load() && (p.self != nil || !m.inUse) {
 			armed = m.cool() && armed
-		} else if m.hot.Load() {
-			inUse = m.port.Load()
+		} else if m.hot.Load() && p.seen.polls {
+			inUse = cmp.Or(m.wakingPort.Load(), inUse)
 		}
 		p.unlock(m)
 	}
@@ -223,10 +224,9 @@ func (p *poller) armAll() (armed bool) {
 		armed = false
 	}
 	for _, port := range *p.driver.ports.Load() {
-		// Each message of a link that the program polls would make such a port's descriptor readable. Those polls
+		// Each message of a link that the program polls would make a WakingPort's descriptor readable. Those polls
 		// find the other links' work too, and the timer arms the port when they have ceased.
-		_, waking := port.(transport.WakingPort)
-		if !waking || inUse == nil || port != *inUse || p.driver.parked.Load() > 0 {
+		if inUse == nil || port != *inUse || p.driver.parked.Load() > 0 {
 			armed = port.ArmAll() && armed
 		}
 	}

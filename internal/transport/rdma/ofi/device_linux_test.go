@@ -35,3 +35,12 @@ func TestRailThatConsumesNothingTakesHalfTheBuffersAndBoundedMemory(t *testing.T
 		t.Fatalf("the rail has %d packets, and the fault %v", len(r.mail), r.Fault())
 	}
 }
+
+// Set-up goes on to test a rail whose peer has given a bad address.
+func TestRailThatCouldNotConnectSendsNothing(t *testing.T) {
+	_, r := deviceWithRail()
+	r.setFault(r.connect(end{}))
+	if _, taken := r.Send([]byte{0}, 0, false); taken || r.Fault() == nil {
+		t.Fatalf("a packet is taken, or the fault is %v", r.Fault())
+	}
+}

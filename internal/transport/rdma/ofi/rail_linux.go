@@ -116,7 +116,7 @@ func (r *rail) Send(data []byte, key packet.Key, _ bool) (_ packet.Ticket, taken
 }
 
 func (r *rail) send(kind uint64, data []byte, descriptor libfabric.Descriptor) (_ packet.Ticket, taken bool) {
-	if r.peer.outOfStep.Load() { // The send that failed may have been another link's.
+	if r.peer != nil && r.peer.outOfStep.Load() { // The send that failed may have been another link's.
 		r.setFault(errOutOfStep)
 	}
 	next := r.last + 1

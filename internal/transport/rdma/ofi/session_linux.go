@@ -351,7 +351,7 @@ func (m *mover) endSession(why error) {
 	}
 	for _, r := range s.rails {
 		if r.peer != nil && r.peer.outOfStep.Load() {
-			r.endpoint.forceClose(nil) // Only a new endpoint can reach the peer again.
+			r.endpoint.peers.replace() // Only a new endpoint can reach the peer again.
 		}
 		r.leave()
 	}
