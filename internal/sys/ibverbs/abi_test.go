@@ -73,7 +73,7 @@ func TestLayoutsAreTheHeaders(t *testing.T) {
 		"IBV_EVENT_PKEY_CHANGE": uint64(partitionChange), "IBV_EVENT_GID_CHANGE": uint64(GIDChange),
 		"IBV_EVENT_SRQ_ERR": uint64(SRQError), "IBV_EVENT_QP_LAST_WQE_REACHED": uint64(LastReceive),
 
-		"IBV_WC_LOC_LEN_ERR": uint64(TooLong), "IBV_WC_LOC_QP_OP_ERR": 2, "IBV_WC_LOC_PROT_ERR": 4,
+		"IBV_WC_LOC_LEN_ERR": uint64(TooLong), "IBV_WC_LOC_QP_OP_ERR": uint64(Inconsistent), "IBV_WC_LOC_PROT_ERR": 4,
 		"IBV_WC_WR_FLUSH_ERR": 5, "IBV_WC_BAD_RESP_ERR": 7, "IBV_WC_REM_INV_REQ_ERR": uint64(Invalid),
 		"IBV_WC_REM_ACCESS_ERR": uint64(AccessRefused), "IBV_WC_REM_OP_ERR": 11,
 		"IBV_WC_RETRY_EXC_ERR": uint64(Unanswered), "IBV_WC_RNR_RETRY_EXC_ERR": 13,

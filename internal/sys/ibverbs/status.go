@@ -7,9 +7,10 @@ type Status int32
 
 // These are the statuses that callers tell apart. String describes them.
 const (
-	TooLong    Status = 1  // IBV_WC_LOC_LEN_ERR
-	Invalid    Status = 9  // IBV_WC_REM_INV_REQ_ERR
-	Unanswered Status = 12 // IBV_WC_RETRY_EXC_ERR
+	TooLong      Status = 1  // IBV_WC_LOC_LEN_ERR
+	Inconsistent Status = 2  // IBV_WC_LOC_QP_OP_ERR
+	Invalid      Status = 9  // IBV_WC_REM_INV_REQ_ERR
+	Unanswered   Status = 12 // IBV_WC_RETRY_EXC_ERR
 
 	// AccessRefused is IBV_WC_REM_ACCESS_ERR. The peer's device has not carried out that work request in full,
 	// nor any after it.
@@ -20,7 +21,7 @@ func (s Status) String() string {
 	switch s {
 	case TooLong:
 		return "a packet was longer than its buffer"
-	case 2:
+	case Inconsistent:
 		return "the device found a request inconsistent"
 	case 4:
 		return "a request named memory that is not registered"

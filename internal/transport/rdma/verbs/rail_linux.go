@@ -249,6 +249,9 @@ func (r *qpRail) Poll(into []packet.Packet) ([]packet.Packet, error) {
 		case c.id&moverID != 0:
 			r.mover.complete(r, c)
 		case c.status != 0:
+			if c.status == ibverbs.Inconsistent && r.fault == nil {
+				r.awaitEvent()
+			}
 			r.setFault(r.failure(c.status))
 		case c.id&sendID != 0:
 			r.completed = c.id &^ sendID
@@ -273,6 +276,17 @@ func (r *qpRail) Fault() error {
 		return *err
 	}
 	return r.fault
+}
+
+// eventLag bounds awaitEvent.
+const eventLag = 200 * time.Millisecond
+
+// awaitEvent waits a moment for an event that explains a failure. When a link goes down, soft-RoCE fails the
+// sends that have lost their route before it reports the port.
+func (r *qpRail) awaitEvent() {
+	for began := sys.Now(); r.device.takeEvents() && r.event.Load() == nil && sys.Now()-began < eventLag; {
+		sys.Nap(time.Millisecond)
+	}
 }
 
 // ReadEvents implements packet.EventReader.
