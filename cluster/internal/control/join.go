@@ -175,6 +175,9 @@ func (jn *joiner) awaitTable(ctx context.Context) error {
 		case <-time.After(decisionTimeout):
 		}
 	}
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		<-ctx.Done() // Another rank's timer can fire first, though its deadline is later.
+	}
 	err := ctl.Failure(errs.Context(ctx))
 	switch {
 	case closed(ctl.joined):
