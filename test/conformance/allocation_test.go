@@ -37,7 +37,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 					r.Wait(both[:1]...)
 				},
 			} {
-				if n := testing.AllocsPerRun(300, exchange); n > 0 {
+				if n := rig.Allocations(300, exchange); n > 0 {
 					r.Errorf("%s, %d bytes: %v allocations for each message", name, size, n)
 				}
 			}
@@ -75,7 +75,7 @@ func TestOtherOperationsDoNotAllocate(t *testing.T) {
 						return cmp.Or(written, err)
 					},
 				} {
-					if n := testing.AllocsPerRun(100, func() { r.OK(operation()) }); n > 0 {
+					if n := rig.Allocations(100, func() { r.OK(operation()) }); n > 0 {
 						r.Errorf("%s, %d bytes: %v allocations each time", name, size, n)
 					}
 				}

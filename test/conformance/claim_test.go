@@ -450,7 +450,7 @@ func TestRecvFuncDoesNotAllocate(t *testing.T) {
 	rig.OnPaths(t, rig.RealPaths(), func(r *rig.Rig) {
 		a, b := r.Pair()
 		buf := weft.Bytes(make([]byte, 100))
-		allocations := testing.AllocsPerRun(100, func() {
+		allocations := rig.Allocations(100, func() {
 			sent := a.Send(r.Ctx, 1, buf)
 			_, err := b.RecvFunc(r.Ctx, rig.AnyTag, func(int) (weft.Buffer, error) { return buf, nil })
 			r.OK(cmp.Or(sent, err))

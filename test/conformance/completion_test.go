@@ -208,7 +208,7 @@ func TestCompletionQueueDoesNotAllocate(t *testing.T) {
 		var rx weft.Request
 		for way, take := range waysToTake {
 			q := newIntQueue(r, y, 1)
-			allocations := testing.AllocsPerRun(100, func() {
+			allocations := rig.Allocations(100, func() {
 				r.OK(b.StartRecv(&rx, rig.AnyTag, weft.Buffer{}))
 				r.OK(q.Add(&rx, 0))
 				r.OK(a.Send(r.Ctx, 1, weft.Buffer{}))
