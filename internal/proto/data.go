@@ -242,12 +242,11 @@ func (c *Conn) destination(id, offset uint64, n int) *Op {
 	return op
 }
 
-// confirmSent sends the Confirm frame for n of op's bytes, which a mover has brought to the peer.
-func (c *Conn) confirmSent(op *Op, n int) {
-	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id})
+// queueConfirm sends the Confirm frame for the bytes of op that a mover has read. flag is wire.Early or 0.
+func (c *Conn) queueConfirm(op *Op, flag uint64) {
+	c.queueControl(wire.Header{Kind: wire.Confirm, A: op.id, B: flag})
 	c.target.countConfirm(op.id, 1)
 	c.flusher.notePart()
-	c.Counts.BytesSent += uint64(n)
 }
 
 // reply queues a frame from the side that receives op's bytes.

@@ -183,7 +183,8 @@ func (gs *gpuState) onCopied(h wire.Header) bool {
 	switch {
 	case h.B == wire.CopiedAll:
 		gs.countDirect(op)
-		c.confirmSent(op, n)
+		c.queueConfirm(op, 0)
+		c.Counts.BytesSent += uint64(n)
 		op.moved += n
 	case h.B != wire.WantBounce || !op.gpu.transfer.UseBounce():
 		gs.notDirect(op, errRefused)
@@ -199,12 +200,15 @@ func (gs *gpuState) onCopied(h wire.Header) bool {
 }
 
 func (c *Conn) onConfirm(h wire.Header) bool {
+	if h.B == wire.Early {
+		return c.rounds.onEarlyConfirm(h)
+	}
 	op, over := c.receiverOf(h.A)
 	switch {
 	case over:
 		return true // It crossed a Decline.
 	case op != nil && op.task != nil && op.task.opcode == transport.OpRecv:
-		return c.rounds.confirm(op, h)
+		return c.rounds.onConfirm(op, h)
 	case op == nil || op.gpu.offered == 0 || !op.gpu.copied:
 		return c.violation("a confirmation of bytes that were not copied", h)
 	}

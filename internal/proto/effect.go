@@ -21,7 +21,8 @@ func InDoubt(err error) error {
 func (op *Op) mayHaveTakenEffect(err error) bool {
 	switch op.Kind {
 	case Send, SendSync, Reply:
-		return op.state == inPlacePending || op.state == awaitingAck || op.state == awaitingCTS && !op.rendezvous
+		return op.state == inPlacePending || op.state == awaitingAck || op.state == awaitingCTS && !op.rendezvous ||
+			op.confirmedEarly()
 	case Active: // The handler gets the header as soon as the payload is announced.
 		return op.Pending() && op.state != queued && !errors.Is(err, ErrNoHandler)
 	case Put:

@@ -25,14 +25,14 @@ type Grace struct {
 
 // Grace returns how long to wait before a pending op is cancelled. There are three reasons to wait:
 //
-//   - A send has posted every byte, and a ReceiveAck may be about to settle whether it was received.
+//   - A send has posted every byte, and the peer's answer may be about to settle whether it was received.
 //   - To give a receive's message back would reorder or truncate a message.
 //   - To give it back would repeat its transfer. That holds up a deadline, but any other cancellation only
 //     once the message has had to begin again, since it might otherwise never get through.
 func (op *Op) Grace(deadline bool) Grace {
 	c, m := op.Conn, op.message
 	switch {
-	case op.wantsAck && (op.state == inPlacePending || op.state == awaitingAck):
+	case op.wantsAck && (op.state == inPlacePending || op.state == awaitingAck) || op.confirmedEarly():
 		return Grace{minGrace, func() bool { return false }}
 	case m == nil || c.Active.abandoned(m):
 		return Grace{}

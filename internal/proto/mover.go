@@ -45,11 +45,12 @@ type moverTask struct {
 	waiting bool               // It is in moverRounds.waiting.
 	tries   int
 
-	epoch    uint32
-	deferred bool // The mover has yet to say that a receive is ready, and so the peer has not been asked.
-	round    int  // This many bytes are in the current round, and wait for Confirm.
-	received bool // The receiver has the round's bytes.
-	last     bool // The round is the transfer's last.
+	epoch     uint32
+	deferred  bool // The mover has yet to say that a receive is ready, and so the peer has not been asked.
+	round     int  // This many bytes are in the current round, and wait for Confirm.
+	received  bool // The receiver has the round's bytes.
+	confirmed bool // The sender has confirmed them early.
+	last      bool // The round is the transfer's last.
 }
 
 // UseMover gives a connection its mover, before the first operation or poll.

@@ -39,6 +39,46 @@ func newVictimWithMover(t *testing.T, plain bool) (*victim, *fakeMover) {
 	return x, mover
 }
 
+func early(id uint64) frame { return frame{kind: wire.Confirm, a: id, b: wire.Early} }
+
+func TestReceiveNeedsNoRoundTripAfterItsLastRound(t *testing.T) {
+	x, mover := newMoverVictim(t)
+	mover.end(mover.wrs[0], nil)
+	x.feed()
+	x.feed(frame{kind: wire.Confirm, a: 1})
+	x.feed(early(1))
+	if x.ops[0].Done() {
+		t.Fatal("the receive is over before its last round has come")
+	}
+	mover.end(mover.wrs[0], nil)
+	x.feed()
+	if !x.ops[0].Done() || x.ops[0].Err != nil {
+		t.Fatalf("the receive waits, or has failed with %v", x.ops[0].Err)
+	}
+	x.finish(t)
+}
+
+func TestCancelledSendIsInDoubtOnlyOnceItsLastRoundHasLeft(t *testing.T) {
+	for _, left := range []bool{false, true} {
+		x, mover := newMoverVictim(t)
+		round := frame{kind: wire.RoundCTS, a: 1, b: wire.Round(fakeRound, 1)}
+		x.feed(round)
+		mover.end(mover.wrs[1], nil)
+		x.feed(frame{kind: wire.RoundReceived, a: 1})
+		x.feed(round)
+		if left {
+			mover.end(mover.wrs[1], nil)
+			x.feed()
+		}
+		waits := x.ops[2].Grace(false).Limit > 0
+		x.conn.Cancel(&x.ops[2], errFake)
+		if err := x.ops[2].Err; waits != left || errors.Is(err, ErrMayHaveTakenEffect) != left {
+			t.Errorf("left: %v, waits: %v, error: %v", left, waits, err)
+		}
+		x.finish(t)
+	}
+}
+
 func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
 	clearToSend := func(id uint64, n int) frame { return frame{kind: wire.RoundCTS, a: id, b: wire.Round(n, 1)} }
 	received := frame{kind: wire.RoundReceived, a: 1}
@@ -55,6 +95,8 @@ func TestPeerThatBreaksARuleOfRDMAIsLost(t *testing.T) {
 		{"were not sent", []frame{clearToSend(1, 9), received}},
 		{"were not sent", []frame{clearToSend(1, fakeRound), received, received}},
 		{"were not taken", []frame{{kind: wire.Confirm, a: 1}}},
+		{"nothing that was offered", []frame{early(2)}},
+		{"not asked for", []frame{early(1), early(1)}},
 		{"not asked for", []frame{{kind: wire.Data, a: 1, size: 1}}},
 		{"invalid character", []frame{{kind: wire.MoverControl, size: 3}}},
 	} {

@@ -14,6 +14,9 @@ import (
 // with CUDA IPC, the bytes count only once the sender has sent Confirm, so either side can cancel by
 // itself. In place of any RoundCTS or RoundReceived, a CTS asks for the rest as Data.
 //
+// The last round of a message is confirmed early, as soon as the sender's mover has let go of it. That saves the
+// receive a round trip. The send still waits for RoundReceived, since a CTS may come instead.
+//
 // rounds_access.go does the same for puts and gets.
 
 // moverRounds moves a connection's large transfers through its mover.
@@ -160,6 +163,9 @@ func (r *moverRounds) received(op *Op, err error) {
 		h.B = 1 | op.ackFlag()
 	}
 	r.conn.reply(op, h)
+	if op.task.confirmed {
+		r.countRound(op)
+	}
 }
 
 func (r *moverRounds) onRoundReceived(h wire.Header) bool {
@@ -178,18 +184,29 @@ func (r *moverRounds) onRoundReceived(h wire.Header) bool {
 	return c.keepPolling()
 }
 
-// sent confirms a round once the peer has it and the mover has let go of it.
+// sent follows each of the two things that end a round: the peer has it, and the mover has let go of it.
 func (r *moverRounds) sent(op *Op, err error) {
 	c := r.conn
 	t := op.task
 	if err != nil && !t.received {
 		c.tasks.noteFallback(op, err)
-	}
-	if t.busy || !t.received || c.unusable(op) {
 		return
 	}
-	c.confirmSent(op, t.round)
-	op.moved, t.round, t.received = op.moved+t.round, 0, false
+	endsMessage := !op.inRounds && op.moved+t.round == op.Len
+	if t.busy || !t.received && !endsMessage || !t.confirmed && c.unusable(op) {
+		return
+	}
+	if !t.received {
+		t.confirmed = true
+		c.queueConfirm(op, wire.Early)
+		return
+	}
+	if !t.confirmed {
+		c.queueConfirm(op, 0)
+	}
+	c.Counts.BytesSent += uint64(t.round)
+	op.moved += t.round
+	t.round, t.received, t.confirmed = 0, false, false
 	if !t.last {
 		return
 	}
@@ -201,22 +218,51 @@ func (r *moverRounds) sent(op *Op, err error) {
 	}
 }
 
-func (r *moverRounds) confirm(op *Op, h wire.Header) bool {
+// confirmedEarly reports whether op is a send that the peer can receive with no more word from this side.
+func (op *Op) confirmedEarly() bool {
+	return op.task != nil && op.task.opcode == transport.OpSend && op.task.confirmed
+}
+
+func (r *moverRounds) onConfirm(op *Op, h wire.Header) bool {
 	c := r.conn
-	t := op.task
-	if !t.received {
+	if !op.task.received {
 		return c.violation("a confirmation of bytes that were not taken", h)
 	}
+	r.countRound(op)
+	return c.keepPolling() && !c.gpu.paused
+}
+
+func (r *moverRounds) onEarlyConfirm(h wire.Header) bool {
+	c := r.conn
+	op := c.receiver.incoming.get(h.A)
+	switch {
+	case h.A > c.receiver.lastID:
+		return c.violation("a confirmation of nothing that was offered", h)
+	case op == nil || op.task == nil: // It crossed a CTS, a Restart or a Decline.
+	case op.task.round == 0 || op.task.deferred || op.task.confirmed:
+		return c.violation("a confirmation of bytes that were not asked for", h)
+	case op.task.received:
+		return r.onConfirm(op, h)
+	default:
+		op.task.confirmed = true
+	}
+	return c.keepPolling()
+}
+
+// countRound counts a round that has arrived and has been confirmed.
+func (r *moverRounds) countRound(op *Op) {
+	c := r.conn
+	t := op.task
 	n := t.round
-	t.round, t.received = 0, false
+	t.round, t.received, t.confirmed = 0, false, false
 	if op.moved+n == op.want {
 		r.countMoved(op)
-		return c.advance(op, n)
+		c.advance(op, n)
+		return
 	}
 	c.Counts.arrived(0, n)
 	op.moved += n
 	r.begin(op)
-	return c.keepPolling()
 }
 
 func (r *moverRounds) countMoved(op *Op) {

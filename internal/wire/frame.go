@@ -107,7 +107,7 @@ const (
 	// IPCCopied answers the IPCOffer for id A. B is 1 if the bytes are to be sent as Data after all.
 	IPCCopied
 	// Confirm answers the IPCCopied or RoundReceived for id A: the source did not change while it was read. Only
-	// now do the bytes count as arrived.
+	// with it do the bytes count as arrived. B is 0, or Early.
 	Confirm
 
 	// Transfers by a mover.
@@ -171,6 +171,9 @@ const (
 
 // WantAck is a flag in B. It says that the send completes only on a ReceiveAck.
 const WantAck = 1 << 63
+
+// Early is the B of a Confirm for a message's last round, which does not wait for the RoundReceived.
+const Early = 1
 
 // NoOpenCalls is a flag in B of Closing. It says that no call that still lacks an answer is ever started.
 const NoOpenCalls = 1 << 63
