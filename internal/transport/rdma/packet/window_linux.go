@@ -28,7 +28,7 @@ const (
 	assumedRate = 100
 
 	// A link asks often if it does so twice within oftenTime.
-	oftenTime = 100 * time.Microsecond
+	oftenTime = time.Millisecond
 
 	// idleTime is how long a link keeps slabs that it does not use.
 	idleTime = time.Second
