@@ -72,7 +72,11 @@ if [[ $part == all || $part == ofi ]]; then
 	cc -shared -fPIC -o "$dir/efa.so" test/rdma/testdata/efa.c \
 		-Wl,--no-as-needed "$newer/lib/libfabric.so.1" -Wl,-rpath,"$newer/lib"
 	on_efa=(env FI_PROVIDER=tcp FI_TCP_MAX_RX_SIZE=128 WEFT_TEST_LIBFABRIC="$dir/efa.so") # That size makes endpoints small.
-	check "ofi with EFA's limits" "${on_efa[@]}" bash -c "$ofi$brief && $own '^TestOFI|^TestEFA'"
+	check "ofi with EFA's limits" "${on_efa[@]}" bash -c "$ofi$brief"
+	# The stand-in's devices only claim to do reads and writes, so they cannot stop one as its region closes.
+	accesses='PutAndGetMoveExactly|BatchesScatter|FenceKeeps|ManyGets|GPUBatches|GPUDataIsThere'
+	check "ofi with EFA's limits and its RDMA" "${on_efa[@]}" WEFT_TEST_EFA_RDMA=3 \
+		bash -c "$ofi$brief -test.run '$accesses' && $own '^TestOFI|^TestEFA' -test.skip ClosedRegion"
 fi
 if [[ $part == all || $part == verbs ]]; then
 	# The device that DeletedRail deletes does not come back, so that test runs last.

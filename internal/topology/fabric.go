@@ -2,15 +2,19 @@ package topology
 
 import (
 	"path"
-	"slices"
 )
 
-// HasFabric reports whether the host has an EFA, Slingshot or Omni-Path device, for which libfabric is the native
-// library.
-func (p *Process) HasFabric() bool {
+// Fabric returns the kernel driver of the host's EFA, Slingshot or Omni-Path devices, for which libfabric is the
+// native library. It is empty if there are none.
+func (p *Process) Fabric() string {
+	if len(p.root.Names("sys/class/cxi")) > 0 {
+		return "cxi"
+	}
 	const dir = "sys/class/infiniband"
-	return len(p.root.Names("sys/class/cxi")) > 0 || slices.ContainsFunc(p.root.Names(dir), func(name string) bool {
-		driver := path.Base(p.root.Link(dir, name, "device/driver"))
-		return driver == "efa" || driver == "hfi1"
-	})
+	for _, name := range p.root.Names(dir) {
+		if driver := path.Base(p.root.Link(dir, name, "device/driver")); driver == "efa" || driver == "hfi1" {
+			return driver
+		}
+	}
+	return ""
 }

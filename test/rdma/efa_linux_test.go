@@ -15,7 +15,7 @@ import (
 	"github.com/weftcomm/weft/internal/testing/testproc"
 )
 
-// These tests run over testdata/efa.c, which has EFA's limits.
+// These tests run over testdata/efa.c, which has EFA's limits. Its devices must claim to do reads and writes.
 
 // efaState is one of that library's states. They are in the order of its enumeration.
 type efaState uintptr
@@ -53,8 +53,8 @@ func (r efaRig) get(s efaState) int { return int(r.library.Find("efa_get").Call(
 
 // set sets a state until the end of the test.
 func (r efaRig) set(s efaState, value int) {
-	r.library.Find("efa_set").Call(uintptr(s), uintptr(value))
-	r.Cleanup(func() { r.library.Find("efa_set").Call(uintptr(s), 0) })
+	before := r.library.Find("efa_set").Call(uintptr(s), uintptr(value))
+	r.Cleanup(func() { r.library.Find("efa_set").Call(uintptr(s), before) })
 }
 
 func efaDevices(numbers ...int) (names []string) {
@@ -196,6 +196,10 @@ func TestEFADialsOnANewEndpointAfterASendHasFailed(t *testing.T) {
 	r.failSends(r.Join(x, y))
 	a, b := r.Join(x, y)
 	r.requireDevices(a, 1, 2)
+	r.requireDevices(b, 1, 2)
+	if rails := b.Path().Rails; len(rails) != 2 {
+		r.Errorf("the side whose endpoint is sound has passed a device over: %v", rails)
+	}
 	r.Talks(a, b)
 }
 
@@ -242,9 +246,8 @@ func TestEFAFreesTheBuffersOfAMessageThatIsCancelled(t *testing.T) {
 	r.Same("the receive's buffer", in, make([]byte, len(in)))
 }
 
-func TestEFAKeepsItsEndpointAsARegionClosesIfTheDeviceServes(t *testing.T) {
+func TestEFAKeepsItsEndpointAsARegionCloses(t *testing.T) {
 	r := onEFA(t)
-	r.set(efaDeviceRDMA, 1)
 	x := rig.NewAccess(r.Rig, false)
 	region, remote := x.Share(rig.Large, rig.AllRights)
 	r.OK(remote.Put(r.Ctx, 0, weft.Bytes(rig.Payload(1, rig.Large))))

@@ -56,15 +56,27 @@ func TestEFAServesAReadOnlyRegionIfItsProviderIgnoresRights(t *testing.T) {
 	}
 }
 
-func TestEFAClosesItsEndpointWithARegionThatNoPeerSaysItUses(t *testing.T) {
-	r := onEFA(t)
-	x := rig.NewAccess(r.Rig, false)
-	region, _ := x.Share(rig.Large, rig.AllRights)
-	r.passLarge(x.A, x.B, 1)
-	before := r.get(efaClosed)
-	r.OK(region.Close())
-	if r.get(efaClosed) == before {
-		r.Fatal("no endpoint was closed")
+// The library aborts on an emulated access of this side's, and the owner's provider could crash on one to it.
+func TestEFAServesWhatEitherDeviceWouldEmulate(t *testing.T) {
+	const reads, writes = 1, 2
+	for _, c := range []struct{ mine, owners, native int }{
+		{0, reads | writes, 0}, {reads | writes, 0, 0}, {reads, reads | writes, 1}, {reads | writes, reads, 1},
+	} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			r := onEFA(t)
+			r.set(efaDeviceRDMA, c.mine)
+			env := []string{fmt.Sprint("WEFT_TEST_EFA_RDMA=", c.owners)}
+			ep, owner := r.SpawnOn(r.Open(weft.Config{}), testproc.Spec{Role: ownerRole, Env: env})
+			key, err := hex.DecodeString(owner.Line())
+			r.OK(err)
+			remote, got := r.Attach(ep, key), make([]byte, rig.Large)
+			r.OK(remote.Put(r.Ctx, 0, weft.Bytes(rig.Payload(1, rig.Large))))
+			r.OK(remote.Flush(r.Ctx))
+			r.OK(remote.Get(r.Ctx, 0, weft.Bytes(got)))
+			r.Same("a get", got, rig.Payload(1, rig.Large))
+			r.Echoes(ep, 1, rig.Large)
+			requireCounts(r.Rig, ep, 2, uint64(c.native), "emulation is unsafe")
+		})
 	}
 }
 

@@ -119,18 +119,6 @@ func (e *Endpoint) Bind(m MR) error {
 	return errors.Join(fiBind.call(m.handle, e.endpoint, 0), fiControl.call(m.handle, enable, 0))
 }
 
-// DeviceServes reports whether the provider says that its device does reads and writes by itself.
-// Only EFA's can be asked.
-func (e *Endpoint) DeviceServes() bool {
-	native := func(option int32) bool {
-		emulated, size := true, 1
-		err := fiGetOpt.call(e.endpoint, 0, uintptr(option),
-			uintptr(unsafe.Pointer(&emulated)), uintptr(unsafe.Pointer(&size)))
-		return err == nil && !emulated
-	}
-	return e.domain.Provider == "efa" && native(efaEmulatedRead) && native(efaEmulatedWrite)
-}
-
 // MaxName is the longest address of any provider's.
 const MaxName = 256
 

@@ -43,7 +43,7 @@ var List = func(cfg Config) []transport.Provider {
 		}),
 		ofi.Provider(ofi.Config{Devices: cfg.Devices, Rails: cfg.Rails, Timeout: cfg.RailTimeout}),
 	}
-	if topology.Self.HasFabric() {
+	if topology.Self.Fabric() != "" {
 		slices.Reverse(rdma) // Any verbs device of such a host is for storage or management.
 	}
 	return slices.Concat([]transport.Provider{shm.Provider()}, rdma, []transport.Provider{tcp.Provider()})

@@ -1,8 +1,8 @@
 // This library stands in front of libfabric, and gives the provider that FI_PROVIDER selects the documented limits
 // of EFA's. It has 32 devices of 256 endpoints each, and the registration modes LOCAL, VIRT_ADDR, ALLOCATED, PROV_KEY
 // and HMEM. It begins sends, reads and writes in a random order. It aborts where EFA's provider would, on an error
-// with no event queue, and also on any breach of those modes, and on fi_av_remove. After a send has failed, no message
-// of that endpoint's reaches that peer. GPU memory is the simulated CUDA driver's.
+// with no event queue, and also on any breach of those modes, on fi_av_remove, and on an emulated read or write.
+// After a send has failed, no message of that endpoint's reaches that peer. GPU memory is the simulated CUDA driver's.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -47,7 +47,7 @@ enum {
 	BULK_DOWN,     // So is this, but only for their endpoints that have FI_RMA.
 	FAILING,       // This is a mask of the devices whose sends fail.
 	FULL,          // This is a mask of the devices that have no endpoint left.
-	DEVICE_RDMA,   // New endpoints claim that their device does reads and writes.
+	DEVICE_RDMA,   // New endpoints claim that their device does reads (1) and writes (2). WEFT_TEST_EFA_RDMA sets it.
 	BAD_PACKETS,   // This many errors that belong to no operation are yet to happen.
 	EVENTS_READ,   // This many such errors have been read.
 	CLOSED,        // This many endpoints have been closed.
@@ -59,6 +59,8 @@ enum {
 static long state[STATES];
 long efa_get(long which) { return LOAD(state[which]); }
 long efa_set(long which, long value) { return __atomic_exchange_n(&state[which], value, __ATOMIC_SEQ_CST); }
+
+__attribute__((constructor)) static void start(void) { state[DEVICE_RDMA] = atoi(getenv("WEFT_TEST_EFA_RDMA") ?: "0"); }
 
 // Each of these begins with a copy of an object's table of methods, which takes the place of the provider's.
 // A test process opens few objects, so they are never freed.
@@ -78,7 +80,7 @@ struct cq {
 
 // This is an operation that has been taken, and not yet given to the provider.
 struct held {
-	enum { SEND, READ, WRITE } kind;
+	enum { SEND, READ = 1, WRITE = 2 } kind;
 	struct iovec local;
 	void *desc, *context;
 	fi_addr_t peer;
@@ -99,6 +101,7 @@ struct endpoint {
 	size_t count;
 	unsigned seed;
 	void *failed;          // This is the context of a failed send that has yet to be reported.
+	long device_rdma;      // This is what DEVICE_RDMA was when the endpoint was opened.
 	fi_addr_t out_of_step; // This is the peer of the last such send.
 };
 
@@ -209,6 +212,7 @@ static struct iovec translate(struct endpoint *e, const struct iovec *iov, struc
 static ssize_t hold(struct fid_ep *fid, struct held op, uint64_t access) {
 	struct endpoint *e = endpoint_of(&fid->fid);
 	translate(e, &op.local, op.desc, access);
+	require(op.kind == SEND || e->device_rdma & op.kind, "an emulated access, on whose key the peer's provider may crash");
 	if (e->count == MAX_HELD) return -FI_EAGAIN;
 	e->held[e->count++] = op;
 	return 0;
@@ -315,7 +319,7 @@ static int close_endpoint(struct fid *fid) {
 
 static int get_option(struct fid *fid, int level, int name, void *value, size_t *size) {
 	if (name != EMULATED_READ && name != EMULATED_READ + 1) return -FI_ENOPROTOOPT;
-	*(bool *)value = !LOAD(state[DEVICE_RDMA]);
+	*(bool *)value = !(endpoint_of(fid)->device_rdma >> (name - EMULATED_READ) & 1);
 	return 0;
 }
 
@@ -341,6 +345,7 @@ static int open_endpoint(struct fid_domain *fid, struct fi_info *info, struct fi
 	*e = (struct endpoint){
 		*ep->fid.ops, ep->fid.ops, *ep->ops, ep->ops, *ep->tagged, ep->tagged, *ep->rma, ep->rma, ep, d,
 		.held = malloc(MAX_HELD * sizeof *e->held), .seed = rand(), .out_of_step = FI_ADDR_NOTAVAIL,
+		.device_rdma = LOAD(state[DEVICE_RDMA]),
 	};
 	e->ops.bind = bind_endpoint, e->ops.close = close_endpoint, e->ep.getopt = get_option;
 	e->tagged.sendmsg = send_tagged, e->tagged.recvmsg = receive_tagged;

@@ -1,6 +1,7 @@
 package mrcache
 
 import (
+	"os"
 	"slices"
 	"sort"
 
@@ -43,6 +44,14 @@ func rangeOf(buf mem.Buffer) Range {
 func gpuOf(buf mem.Buffer) GPU {
 	gpu, _ := buf.Allocation().Device.(GPU)
 	return gpu
+}
+
+// DMABuf returns a new descriptor for the pages of a GPU's Range, and the offset at which the Range begins there.
+func (r Range) DMABuf() (fd, offset int, err error) {
+	page := os.Getpagesize()
+	offset = int(r.Address) % page
+	fd, err = r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)
+	return fd, offset, err
 }
 
 func (r Range) extent() Range { return r }

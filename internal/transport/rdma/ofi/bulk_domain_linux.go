@@ -3,7 +3,6 @@ package ofi
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -263,11 +262,10 @@ func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, er
 	if err != nil {
 		return mrcache.MR{}, fmt.Errorf("%v cannot register the memory: %w", option{Offer: d.offer}, err)
 	}
-	if deregister := mr.Close; a.Remote != 0 {
+	if deregister := mr.Close; a.Remote != 0 && !d.offer.RMANeedsDevice() {
 		mr.Close = func() {
-			d.stopAccesses() // EFA's provider crashes if it is to serve a key that it does not know.
 			deregister()
-			d.stopAccesses() // An endpoint may have been opened meanwhile.
+			d.stopAccesses()
 		}
 	}
 	return mr, nil
@@ -275,17 +273,8 @@ func (d *bulkDomain) register(r mrcache.Range, a mrcache.Access) (mrcache.MR, er
 
 func (d *bulkDomain) registerFor(r mrcache.Range, access libfabric.Access) (mrcache.MR, error) {
 	where := libfabric.Memory{Address: r.Address, Size: r.Size}
-	if r.GPU != nil {
-		if err := d.checkGPU(); err != nil {
-			return mrcache.MR{}, err
-		}
-	}
-	// A provider in software accepts any address, and would crash the process on a bad one.
-	if r.GPU == nil {
-		written := access&(writeAccess|libfabric.AccessRemoteWrite) != 0
-		if err := sys.Populate(r.Address, r.Size, written); err != nil {
-			return mrcache.MR{}, err
-		}
+	if err := d.checkMemory(r, access); err != nil {
+		return mrcache.MR{}, err
 	}
 	if d.offer.IsStateless() {
 		if access&^(readAccess|writeAccess) == 0 {
@@ -304,6 +293,16 @@ func (d *bulkDomain) registerFor(r mrcache.Range, access libfabric.Access) (mrca
 		mr, err = domain.Register(where, access)
 	}
 	return mrcache.MR{Base: mr.Base, Descriptor: uintptr(mr.Descriptor), Key: mr.Key, Close: mr.Close}, err
+}
+
+// checkMemory fails unless the provider may be given r. One in software accepts any address, and would crash the
+// process on a bad one.
+func (d *bulkDomain) checkMemory(r mrcache.Range, access libfabric.Access) error {
+	if r.GPU != nil {
+		return d.checkGPU()
+	}
+	written := access&(writeAccess|libfabric.AccessRemoteWrite) != 0
+	return sys.Populate(r.Address, r.Size, written)
 }
 
 var errNoHMEM = errors.New("the libfabric provider does not reach a GPU's memory")
@@ -330,9 +329,7 @@ func registerGPU(domain *libfabric.Domain, r mrcache.Range, access libfabric.Acc
 	if numbered, ok := r.GPU.(interface{ Index() int }); ok {
 		where.Ordinal = numbered.Index()
 	}
-	page := os.Getpagesize()
-	offset := int(r.Address) % page
-	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)
+	fd, offset, byFile := r.DMABuf()
 	if byFile == nil {
 		var mr libfabric.MR
 		mr, byFile = domain.RegisterDMABuf(where, access, fd, offset)
@@ -348,12 +345,10 @@ func registerGPU(domain *libfabric.Domain, r mrcache.Range, access libfabric.Acc
 	return mr, nil
 }
 
-// stopAccesses goes with the end of a region's registration. A provider that serves a read or a write in software
+// stopAccesses follows the end of a region's registration. A provider that serves a read or a write in software
 // checks its key only at the start, so one that is under way would go on. A peer may have begun one unannounced.
 func (d *bulkDomain) stopAccesses() {
 	for _, e := range d.allEndpoints() {
-		if !e.deviceServes || e.servedPeers.Load() > 0 {
-			e.forceClose(nil)
-		}
+		e.forceClose(nil)
 	}
 }

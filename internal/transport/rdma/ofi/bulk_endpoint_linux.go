@@ -38,11 +38,7 @@ type bulkEndpoint struct {
 	endpoint *libfabric.Endpoint
 	name     []byte
 	peers    peerTable
-
-	// deviceServes says that the device does reads and writes by itself, so that none outlasts its registration.
-	// servedPeers counts the peers that may have one under way in software, on either side.
-	deviceServes bool
-	servedPeers  atomic.Int32
+	byDevice libfabric.DeviceRMA
 
 	closing   atomic.Bool // It takes no more requests.
 	closeOnce sync.Once
@@ -111,7 +107,7 @@ func newBulkEndpoint(d *bulkDomain) (_ *bulkEndpoint, err error) {
 		return nil, err
 	}
 	e := &bulkEndpoint{
-		domain: d, own: own, endpoint: endpoint, name: endpoint.Name, deviceServes: endpoint.DeviceServes(),
+		domain: d, own: own, endpoint: endpoint, name: endpoint.Name, byDevice: endpoint.DeviceRMA(),
 		members: map[*bulkRail]struct{}{}, usedAt: sys.Now(), requests: make([]request, 2*bulkDepth),
 	}
 	e.peers.endpoint, e.peers.calls = endpoint, &e.mu

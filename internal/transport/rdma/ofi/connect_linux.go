@@ -28,6 +28,7 @@ type token struct {
 	Ends     []end    `json:"ends,omitempty"`
 
 	Failures []string `json:"failures,omitempty"` // For each pair this says why it has failed, or is empty.
+	Retired  []int    `json:"retired,omitempty"`  // These pairs are to be tried again, on the sender's next endpoints.
 	Untried  bool     `json:"untried,omitempty"`  // The sender has a device that has not been tried.
 }
 
@@ -174,7 +175,7 @@ func (x *setup) open(o option) (*rail, error) {
 		return nil, err
 	}
 	// The link's own block is registered now, so that a failure costs only this device.
-	if _, _, err := x.link.TestPacket(r, false); err != nil {
+	if _, _, err := x.link.TestPacket(r); err != nil {
 		r.Close()
 		return nil, err
 	}
@@ -204,7 +205,9 @@ func (x *setup) testPairs(rails []*rail, ends []end) (outcomes []error, untried 
 	for i, r := range rails {
 		if outcomes[i] = r.Fault(); outcomes[i] != nil {
 			mine.Failures[i] = fmt.Sprintf("%.300s", outcomes[i])
-			mine.Untried = mine.Untried || errors.Is(outcomes[i], errRetired)
+		}
+		if errors.Is(outcomes[i], errRetired) {
+			mine.Retired, mine.Untried = append(mine.Retired, i), true
 		}
 	}
 	theirs, err := x.exchange(func(*token) (token, error) { return mine, nil })
@@ -212,7 +215,10 @@ func (x *setup) testPairs(rails []*rail, ends []end) (outcomes []error, untried 
 		return nil, false, cmp.Or(err, errMalformedToken)
 	}
 	for i, why := range theirs.Failures {
-		if why != "" && outcomes[i] == nil {
+		switch {
+		case slices.Contains(theirs.Retired, i):
+			outcomes[i] = fmt.Errorf("on the peer, %w", errRetired)
+		case why != "" && outcomes[i] == nil:
 			outcomes[i] = wire.OnPeer(why)
 		}
 	}
@@ -245,7 +251,7 @@ func (x *setup) settle(r *rail, why error) error {
 		x.rails = append(x.rails, r)
 		return x.link.Add(r)
 	}
-	if errors.Is(why, errRetired) { // The next round has a new endpoint on the same device.
+	if errors.Is(why, errRetired) { // The next round has the same device, and one side has a new endpoint.
 		x.failure = cmp.Or(x.failure, why)
 		x.untried = slices.Insert(x.untried, 0, r.device.option)
 		r.Close()

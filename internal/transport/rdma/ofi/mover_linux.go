@@ -62,6 +62,9 @@ type mover struct {
 	// These say why the provider can do nothing for the mover, and why it cannot do an OpRead. Each may be nil.
 	refusal, noReads error
 
+	// rmaNeedsDevice says that no read or write is ever done in software. Otherwise all are.
+	rmaNeedsDevice bool
+
 	negotiation
 	session session
 	watch   stallWatch
@@ -104,6 +107,7 @@ func newMover(n *node, link *packet.Link, rails []*rail, offers map[*rail]bulkOf
 	}
 	if m.refusal == nil && len(rails) > 0 {
 		m.noReads = offers[rails[0]].CheckReads()
+		m.rmaNeedsDevice = offers[rails[0]].RMANeedsDevice()
 	}
 	return m
 }
@@ -176,10 +180,23 @@ func (m *mover) Ready(opcode transport.Opcode) (bool, error) {
 		return false, nil
 	case opcode == transport.OpRecv:
 		return m.deferred == nil && m.active[recvQueue] < maxRecvOps && s.receiving < wire.MaxRound, nil
+	case !m.mayAccess(opcode):
+		return false, errEmulated
 	case !s.wantsAccess:
 		s.wantsAccess, m.controlDue = true, true
 	}
 	return m.theirs.Grants && m.active[accessQueue] < maxOps, nil
+}
+
+var errEmulated = errors.New("one side's EFA device does not do this by itself, and the provider's emulation is unsafe")
+
+// mayAccess reports whether the session, which is up, can safely do an OpRead or an OpWrite.
+func (m *mover) mayAccess(opcode transport.Opcode) bool {
+	if !m.rmaNeedsDevice {
+		return true
+	}
+	// A write to a GPU is followed by a read.
+	return !m.session.emulatesReads && (opcode == transport.OpRead || !m.session.emulatesWrites)
 }
 
 // The Epoch of a round has the low bits of its session's epoch, and then its number in that session.
@@ -229,7 +246,7 @@ func (m *mover) poll(index int, always bool) {
 		return
 	}
 	m.polls++
-	if always || m.hasOps() || s.serves || m.polls%pollEvery < len(s.rails) {
+	if always || m.hasOps() || s.grants && !m.rmaNeedsDevice || m.polls%pollEvery < len(s.rails) {
 		r.endpoint.tryPoll()
 	}
 	if m.blockedOn == r {
@@ -244,12 +261,12 @@ func (m *mover) Busy() bool { return m.hasOps() || m.stillServes() }
 
 // NeedsPeer implements packet.PolledMover.
 func (m *mover) NeedsPeer() bool {
-	return m.hasOps() && (m.session.inSoftware || m.sinceMoved() > deviceGrace)
+	return m.hasOps() && (m.session.inSoftware() || m.sinceMoved() > deviceGrace)
 }
 
 // Moving implements packet.PolledMover. A provider in software moves bytes inside fi_cq_read, and does not say so.
 func (m *mover) Moving() bool {
-	return m.hasOps() && m.session.inSoftware && m.sinceMoved() < movingTime
+	return m.hasOps() && m.session.inSoftware() && m.sinceMoved() < movingTime
 }
 
 func (m *mover) sinceMoved() time.Duration {

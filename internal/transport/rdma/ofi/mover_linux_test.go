@@ -18,7 +18,7 @@ func moverWithRail() (*mover, *bulkRail) {
 	m := &mover{waker: new(packet.Waker)}
 	e := &bulkEndpoint{domain: new(bulkDomain), members: map[*bulkRail]struct{}{}}
 	r := e.join(m, 0)
-	m.session = session{live: true, up: true, inSoftware: true, rails: []*bulkRail{r}}
+	m.session = session{live: true, up: true, emulatesReads: true, rails: []*bulkRail{r}}
 	return m, r
 }
 

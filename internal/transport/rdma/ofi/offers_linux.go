@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -19,23 +18,13 @@ import (
 // findFabric looks for hardware that only libfabric drives, since loading it takes long. It returns the name of
 // that hardware's kernel driver.
 func findFabric() (driver string, err error) {
-	devices, devicesErr := os.ReadDir("/sys/class/infiniband")
-	slingshot, slingshotErr := os.ReadDir("/sys/class/cxi")
-	if len(slingshot) > 0 {
-		return "cxi", nil
+	if err := headroom.Descriptors(1); err != nil { // A folder that cannot be opened looks empty.
+		return "", err
 	}
-	for _, device := range devices {
-		link, _ := os.Readlink("/sys/class/infiniband/" + device.Name() + "/device/driver")
-		if driver := filepath.Base(link); driver == "efa" || driver == "hfi1" {
-			return driver, nil
-		}
+	if driver = topology.Self.Fabric(); driver == "" {
+		return "", errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
 	}
-	for _, err := range []error{devicesErr, slingshotErr} {
-		if headroom.IsShortage(err) {
-			return "", err
-		}
-	}
-	return "", errors.New("this host has no EFA, Slingshot or Omni-Path device; FI_PROVIDER selects another provider")
+	return driver, nil
 }
 
 func isHardware(provider string) bool {

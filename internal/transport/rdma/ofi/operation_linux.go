@@ -360,7 +360,7 @@ func (m *mover) finish(record *request) {
 		}
 		// A device that serves a read touches nothing that its owner must wait for.
 		s := &m.session
-		s.cutOff = s.cutOff || record.opcode == libfabric.Write || record.opcode == libfabric.Read && s.inSoftware
+		s.cutOff = s.cutOff || record.opcode == libfabric.Write || record.opcode == libfabric.Read && !m.rmaNeedsDevice
 	case record.into != nil:
 		op.err = cmp.Or(op.err, errStale)
 	case record.opcode == libfabric.Recv && record.received != record.size:

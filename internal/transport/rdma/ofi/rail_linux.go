@@ -284,6 +284,9 @@ type candidate struct {
 
 // Reopen implements packet.Reopener.
 func (r *rail) Reopen() (packet.Candidate, error) {
+	if r.peer.outOfStep.Load() {
+		r.node.retire(r.device) // An attempt on that endpoint would be wasted.
+	}
 	next, err := r.node.newRail(r.link, func() (*device, error) { return r.standby.use(r.device.option) })
 	if err != nil {
 		return nil, err

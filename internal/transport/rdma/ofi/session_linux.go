@@ -48,7 +48,8 @@ type control struct {
 type bulkEnd struct {
 	Rail         int    `json:"rail"`
 	Address      []byte `json:"address"`
-	DeviceServes bool   `json:"device_serves,omitempty"`
+	DeviceReads  bool   `json:"device_reads,omitempty"`
+	DeviceWrites bool   `json:"device_writes,omitempty"`
 }
 
 // negotiation is the part of a mover's set-up that outlasts a session.
@@ -66,18 +67,18 @@ type negotiation struct {
 
 	// The peer may have reads and writes under way on these endpoints, until it says that its session is over.
 	granted []*bulkEndpoint
-	counted bool // The peer counts in their servedPeers.
 }
 
 // session is the state of the current session. The zero value is none.
 type session struct {
-	live, up   bool
-	rails      []*bulkRail // It is empty until the endpoints are open.
-	tags       uint64
-	inSoftware bool // Some endpoint on either side moves bytes only while it is polled.
+	live, up bool
+	rails    []*bulkRail // It is empty until the endpoints are open.
+	tags     uint64
+
+	// These say that some endpoint on either side does such operations in software.
+	emulatesReads, emulatesWrites bool
 
 	wantsAccess, grants bool
-	serves              bool // It grants access, in software.
 	cutOff              bool // A read or a write has failed, and the peer's provider may go on with it.
 
 	rounds    uint32 // This many OpRecvs have been started.
@@ -87,6 +88,9 @@ type session struct {
 	used, idle    bool
 	began, usedAt time.Duration
 }
+
+// inSoftware reports whether some endpoint on either side moves bytes only while it is polled.
+func (s *session) inSoftware() bool { return s.emulatesReads || s.emulatesWrites }
 
 func (s *session) railAt(index int) *bulkRail {
 	for _, r := range s.rails {
@@ -116,7 +120,8 @@ func (m *mover) TakeControl() []byte {
 		mine.Failure = fmt.Sprintf("%.300s", m.failure)
 	}
 	for _, r := range s.rails {
-		mine.Ends = append(mine.Ends, bulkEnd{r.index, r.endpoint.name, r.endpoint.deviceServes})
+		e := r.endpoint
+		mine.Ends = append(mine.Ends, bulkEnd{r.index, e.name, e.byDevice.Reads, e.byDevice.Writes})
 	}
 	m.controlDue = false
 	text, _ := json.Marshal(mine) // This type always marshals.
@@ -282,7 +287,8 @@ func (m *mover) connectRails() (err error) {
 		if r.peer, err = r.endpoint.peers.use(theirs.Address); err != nil {
 			return err
 		}
-		s.inSoftware = s.inSoftware || !theirs.DeviceServes || !r.endpoint.deviceServes
+		s.emulatesReads = s.emulatesReads || !theirs.DeviceReads || !r.endpoint.byDevice.Reads
+		s.emulatesWrites = s.emulatesWrites || !theirs.DeviceWrites || !r.endpoint.byDevice.Writes
 	}
 	if len(s.rails) == 0 {
 		return errOtherRails
@@ -295,13 +301,10 @@ func (m *mover) connectRails() (err error) {
 // grant lets the peer read and write regions in this session.
 func (m *mover) grant() {
 	s := &m.session
-	s.grants, s.serves, m.controlDue = true, s.inSoftware, true
-	m.granted, m.counted = nil, s.inSoftware
+	s.grants, m.controlDue = true, true
+	m.granted = nil
 	for _, r := range s.rails {
 		m.granted = append(m.granted, r.endpoint)
-		if m.counted {
-			r.endpoint.servedPeers.Add(1)
-		}
 	}
 }
 
@@ -309,7 +312,7 @@ func (m *mover) grant() {
 // needs this side's polls.
 func (m *mover) stillServes() bool {
 	isOpen := func(e *bulkEndpoint) bool { return !e.closing.Load() }
-	return !m.session.up && m.counted && slices.ContainsFunc(m.granted, isOpen)
+	return !m.session.up && !m.rmaNeedsDevice && slices.ContainsFunc(m.granted, isOpen)
 }
 
 // endGrant follows the end of the peer's session, or of the link. If the peer has abandoned a request, the rest of it
@@ -318,9 +321,6 @@ func (m *mover) endGrant(abandoned bool) {
 	for _, e := range m.granted {
 		if abandoned {
 			e.forceClose(nil)
-		}
-		if m.counted {
-			e.servedPeers.Add(-1)
 		}
 	}
 	m.granted = nil

@@ -228,13 +228,9 @@ func (l *Link) KeepMemory() (release func()) {
 	}
 }
 
-// TestPacket returns memory that a Rail may send before it is added, with its key. Unless full is set it is shorter
-// than a header, so that the peer's link drops it. The peer's Rail must drop one that is full.
-func (l *Link) TestPacket(r Rail, full bool) ([]byte, Key, error) {
-	size := 1
-	if full {
-		size = PacketSize
-	}
+// TestPacket returns a packet of PacketSize that a Rail may send before it is added, with its key. The peer's Rail
+// must drop it.
+func (l *Link) TestPacket(r Rail) ([]byte, Key, error) {
 	err := l.own.Register(r.Slot())
-	return l.own.Bytes[:size], l.own.Key(r.Slot()), err
+	return l.own.Bytes[:PacketSize], l.own.Key(r.Slot()), err
 }

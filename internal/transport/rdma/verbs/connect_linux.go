@@ -261,7 +261,7 @@ func (x *setup) begin(at address) *attempt {
 	a.rail, err = x.newRail(at, &x.link.Waker)
 	if err == nil {
 		a.end = a.rail.end()
-		a.test, a.testKey, err = x.link.TestPacket(a.rail, true)
+		a.test, a.testKey, err = x.link.TestPacket(a.rail)
 	}
 	a.fail(err)
 	x.attempts, x.round = append(x.attempts, a), append(x.round, a)

@@ -372,8 +372,8 @@ func (r *qpRail) drain() {
 	}
 }
 
-// failure returns the error for a failed completion. The test packet has one byte, so it passes on a path
-// that drops large packets.
+// failure returns the error for a failed completion. Once the small packet that begins a test has passed, the
+// path may be one that drops only large packets.
 func (r *qpRail) failure(status ibverbs.Status) error {
 	if status == ibverbs.Unanswered && r.completed > 0 {
 		return fmt.Errorf("%v, or the path drops large packets because its MTU is below the port's", status)

@@ -110,9 +110,7 @@ func (d *device) registerGPU(r mrcache.Range, base uint64, access ibverbs.Access
 	if far := d.checkReach(r.GPU); far != nil && access&^(ibverbs.LocalWrite|ibverbs.Relaxed) == 0 {
 		return m, far
 	}
-	page := os.Getpagesize()
-	offset := int(r.Address) % page
-	fd, byFile := r.GPU.DMABuf(r.Address-uintptr(offset), (offset+r.Size+page-1)/page*page)
+	fd, offset, byFile := r.DMABuf()
 	if byFile == nil {
 		m, byFile = d.RegisterDMABuf(fd, offset, r.Size, base, access)
 		sys.Close(fd)
