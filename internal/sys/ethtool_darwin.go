@@ -1,0 +1,6 @@
+package sys
+
+import "errors"
+
+// InterfaceStatistics needs Linux.
+func InterfaceStatistics(string) (map[string]uint64, error) { return nil, errors.ErrUnsupported }
