@@ -5,6 +5,8 @@ import (
 	"io"
 	"math"
 	"time"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 )
 
 // FormatVersion is the version of the JSON format. Fields are only ever added.
@@ -33,6 +35,9 @@ type Document struct {
 	Config        Settings  `json:"config"`
 	Machine       Machine   `json:"machine"`
 	Results       []Result  `json:"results"`
+
+	// Counters lists the port counters that rose during the run. Each has a Host if the file covers several.
+	Counters []counters.Rise `json:"counters,omitempty"`
 
 	// Failure says why the run ended before its last case.
 	Failure string `json:"failure,omitempty"`
@@ -119,6 +124,9 @@ type Result struct {
 	// PingPong says that Latency is the time that one message takes, and not the time between the operations
 	// of a stream. It is also set for a get or a fetching atomic with a window of 1.
 	PingPong bool `json:"ping_pong"`
+
+	// Missed describes each floor or ceiling that the user set and that this run did not meet.
+	Missed []string `json:"missed,omitempty"`
 
 	// Percentile is one more percentile of the latency samples, which the user asked for.
 	Percentile *Quantile `json:"percentile,omitempty"`
