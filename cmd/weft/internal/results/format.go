@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/counters"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 )
 
 // FormatVersion is the version of the JSON format. Fields are only ever added.
@@ -36,11 +37,17 @@ type Document struct {
 	Machine       Machine   `json:"machine"`
 	Results       []Result  `json:"results"`
 
+	// Missed describes the floors of the cases that were skipped, and so have no result to hold them.
+	Missed []string `json:"missed,omitempty"`
+
 	// Counters lists the port counters that rose during the run. Each has a Host if the file covers several.
 	Counters []counters.Rise `json:"counters,omitempty"`
 
 	// Failure says why the run ended before its last case.
 	Failure string `json:"failure,omitempty"`
+
+	// Unit is that of the page's bandwidths. The zero value means MiB/s.
+	Unit quantity.Unit `json:"-"`
 }
 
 // Fail notes the error that a run ended with, if there is one.
@@ -73,6 +80,13 @@ type CPUTime struct {
 	Server *float64 `json:"server"`
 }
 
+// CPUUse is the user and system time of each process during a case, as a percentage of one core.
+// If one process is both sides, Client has it all and Server is nil.
+type CPUUse struct {
+	Client float64  `json:"client"`
+	Server *float64 `json:"server"`
+}
+
 // Result holds the figures of one run of one case. A figure that was not measured is nil.
 type Result struct {
 	Test       string `json:"test"`
@@ -86,6 +100,13 @@ type Result struct {
 	Latency   Latency  `json:"latency_us"`
 	Bandwidth *float64 `json:"bandwidth_mib_s"`
 	Rate      *float64 `json:"messages_per_s"`
+
+	// PeakBandwidth and PeakRate are those of the fastest part of the run.
+	PeakBandwidth *float64 `json:"peak_bandwidth_mib_s,omitempty"`
+	PeakRate      *float64 `json:"peak_messages_per_s,omitempty"`
+
+	// CPUUse is set if the case ran for long enough to measure it.
+	CPUUse *CPUUse `json:"cpu_percent,omitempty"`
 
 	Protocol    string  `json:"protocol"`
 	PassedOver  []Note  `json:"passed_over"`
@@ -140,7 +161,7 @@ type Result struct {
 
 func (r *Result) figures() []**float64 {
 	l := &r.Latency
-	return []**float64{&l.Mean, &l.P50, &l.P99, &l.P999, &l.Max, &r.Bandwidth, &r.Rate}
+	return []**float64{&l.Mean, &l.P50, &l.P99, &l.P999, &l.Max, &r.Bandwidth, &r.Rate, &r.PeakBandwidth, &r.PeakRate}
 }
 
 // Latency is the time for one message, in microseconds: half a round trip, or

@@ -1,6 +1,7 @@
 package results
 
 import (
+	"cmp"
 	"embed"
 	"fmt"
 	"html/template"
@@ -9,6 +10,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 )
 
 //go:embed frame.html page.html page.css
@@ -18,6 +21,7 @@ var pageFiles embed.FS
 type page struct {
 	Title, Subtitle string
 	Warning         string
+	Misses, Rises   []string
 	Headlines       []headline
 	Curves          []figure
 	Distributions   []figure
@@ -44,15 +48,16 @@ func (d Document) WriteHTML(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	series := Group(d.Results)
+	series, unit := Group(d.Results), cmp.Or(d.Unit, quantity.Mebibytes)
 	version := after("weft ", Printable(d.Config.Version))
 	p := page{
 		Title: d.title(), Subtitle: joined(" · ", d.When(), version, known(len(d.Results), "measurement")),
-		Headlines: headlines(series), Curves: curves(series), Distributions: distributions(series),
+		Misses: d.misses(), Rises: d.rises(),
+		Headlines: headlines(series, unit), Curves: curves(series, unit), Distributions: distributions(series),
 		Paths: pathCards(series), Machine: d.Machine.Facts(), Run: d.Config.facts(), Command: ShellLine(d.Config.Command),
 	}
 	for _, s := range series {
-		p.Tables = append(p.Tables, tableOf(s))
+		p.Tables = append(p.Tables, tableOf(s, unit))
 		p.Repeated = p.Repeated || slices.ContainsFunc(s.Cases, func(c Case) bool { return len(c.Whole()) > 1 })
 	}
 	if len(d.Results) == 0 {

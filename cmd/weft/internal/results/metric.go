@@ -1,5 +1,7 @@
 package results
 
+import "github.com/weftcomm/weft/cmd/weft/internal/quantity"
+
 // Metric is one of the figures of a Result.
 type Metric struct {
 	Name  string // Its name on a command line.
@@ -26,7 +28,27 @@ var (
 		func(r Result) *float64 { return r.Bandwidth }, true, true}
 	Rate = Metric{"rate", "message rate", "messages/s",
 		func(r Result) *float64 { return r.Rate }, true, true}
+
+	// PeakBandwidth is shown beside Bandwidth, and is too noisy to be among the Metrics that are compared.
+	PeakBandwidth = Metric{"peak", "peak", "MiB/s",
+		func(r Result) *float64 { return r.PeakBandwidth }, true, false}
 )
+
+// In returns the metric with its figures in the unit u, if it is a bandwidth. It returns any other unchanged.
+func (m Metric) In(u quantity.Unit) Metric {
+	if m.Unit != quantity.Mebibytes.Name {
+		return m
+	}
+	inMiBs := m.Of
+	m.Unit = u.Name
+	m.Of = func(r Result) *float64 {
+		if v := inMiBs(r); v != nil {
+			return new(u.Of(*v))
+		}
+		return nil
+	}
+	return m
+}
 
 // Main returns the metric that r's test is meant to measure.
 func (r Result) Main() Metric {

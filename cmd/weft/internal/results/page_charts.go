@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results/chart"
 	"github.com/weftcomm/weft/internal/config/units"
 )
@@ -87,7 +88,7 @@ func typical(series []Series) Metric {
 	return P50
 }
 
-func headlines(series []Series) (all []headline) {
+func headlines(series []Series, unit quantity.Unit) (all []headline) {
 	single := len(series) == 1 && len(series[0].Cases) == 1
 	best := func(among []Series, m Metric, title string, also func(Case, float64) string) {
 		var top *headline
@@ -119,14 +120,22 @@ func headlines(series []Series) (all []headline) {
 		}
 		return ""
 	})
-	best(forRates, Bandwidth, highest, func(_ Case, v float64) string { return Figure(v*gigabitsPerMiB) + " Gb/s" })
+	best(forRates, Bandwidth.In(unit), highest, func(c Case, v float64) string {
+		other := otherUnit(unit)
+		text := Figure(other.Of(v*unit.MiBs)) + " " + other.Name
+		if peak, ok := c.point(PeakBandwidth.In(unit)); ok {
+			text += " · peak " + Figure(peak.Y) + " " + unit.Name
+		}
+		return text
+	})
 	best(forRates, Rate, highest, func(_ Case, v float64) string { return "one every " + Figure(1e9/v) + " ns" })
 	return all
 }
 
-const gigabitsPerMiB = 8 * (1 << 20) / 1e9
+// otherUnit returns the unit in which a page repeats a bandwidth.
+func otherUnit(unit quantity.Unit) quantity.Unit { return quantity.Shown(unit != quantity.Gigabits) }
 
-func curves(series []Series) []figure {
+func curves(series []Series, unit quantity.Unit) []figure {
 	pingPongs, streams := split(series)
 	const oneMessage = "One message at a time."
 	forRates, flow := streams, "A stream of messages."
@@ -136,7 +145,7 @@ func curves(series []Series) []figure {
 	latency := typical(pingPongs)
 	all := slices.Concat(
 		overSize(pingPongs, latency, chart.Wide, oneMessage+" Lower is better."),
-		overSize(forRates, Bandwidth, chart.Linear, flow+" Higher is better."),
+		overSize(forRates, Bandwidth.In(unit), chart.Linear, flow+" Higher is better."),
 		overSize(pingPongs, P99, chart.Wide, "One message in 100 takes longer. Lower is better."),
 		overSize(streams, Rate, chart.Wide, flow+" Higher is better."),
 	)

@@ -3,6 +3,8 @@ package results
 import (
 	"fmt"
 	"slices"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 )
 
 // table holds all the figures of a series.
@@ -16,6 +18,7 @@ type row struct {
 	Size, Route string
 	Cells       []string
 	Interrupted bool
+	Missed      bool
 }
 
 type column struct {
@@ -23,10 +26,10 @@ type column struct {
 	cell       func(Case) string // It returns "" for a case that has no such figure.
 }
 
-func median(of func(Result) *float64, factor float64) func(Case) string {
+func median(of func(Result) *float64) func(Case) string {
 	return func(c Case) string {
 		if values := c.Values(of); len(values) > 0 {
-			return Figure(spread(values).Y * factor)
+			return Figure(spread(values).Y)
 		}
 		return ""
 	}
@@ -54,12 +57,28 @@ func chosenRanks(runs Case) (all []column) {
 				return nil
 			}
 			return &r.Percentile.Micros
-		}, 1)})
+		})})
 	}
 	return all
 }
 
-func columns(s Series) []column {
+func clientCPU(r Result) *float64 {
+	if r.CPUUse == nil {
+		return nil
+	}
+	return &r.CPUUse.Client
+}
+
+func serverCPU(r Result) *float64 {
+	if r.CPUUse == nil {
+		return nil
+	}
+	return r.CPUUse.Server
+}
+
+func columnOf(m Metric) column { return column{m.Title, m.Unit, median(m.Of)} }
+
+func columns(s Series, unit quantity.Unit) []column {
 	return slices.Concat([]column{
 		{"runs", "", func(c Case) string { return aboveOne(len(c)) }},
 		{"window", "", func(c Case) string { return aboveOne(c[0].Window) }},
@@ -67,10 +86,10 @@ func columns(s Series) []column {
 			counts := c.Values(func(r Result) *float64 { return new(float64(max(r.Iterations, 0))) })
 			return whole(int64(spread(counts).Y))
 		}},
-		{"mean", "µs", median(Mean.Of, 1)},
-		{"p50", "µs", median(P50.Of, 1)},
-		{"p99", "µs", median(P99.Of, 1)},
-		{"p99.9", "µs", median(P999.Of, 1)},
+		{"mean", "µs", median(Mean.Of)},
+		{"p50", "µs", median(P50.Of)},
+		{"p99", "µs", median(P99.Of)},
+		{"p99.9", "µs", median(P999.Of)},
 	}, chosenRanks(slices.Concat(s.Cases...)), []column{
 		{"max", "µs", func(c Case) string {
 			if values := c.Values(func(r Result) *float64 { return r.Latency.Max }); len(values) > 0 {
@@ -78,9 +97,12 @@ func columns(s Series) []column {
 			}
 			return ""
 		}},
-		{"bandwidth", "MiB/s", median(Bandwidth.Of, 1)},
-		{"bandwidth", "Gb/s", median(Bandwidth.Of, gigabitsPerMiB)},
-		{"rate", "messages/s", median(Rate.Of, 1)},
+		columnOf(Bandwidth.In(unit)),
+		columnOf(Bandwidth.In(otherUnit(unit))),
+		columnOf(PeakBandwidth.In(unit)),
+		{"rate", "messages/s", median(Rate.Of)},
+		{"client", "% CPU", median(clientCPU)},
+		{"server", "% CPU", median(serverCPU)},
 		{"spread", "of runs", func(c Case) string {
 			if values := c.Values(c[0].Main().Of); len(values) > 1 && slices.Min(values) > 0 {
 				p := spread(values)
@@ -93,18 +115,20 @@ func columns(s Series) []column {
 
 // tableOf builds a table with a row for each case, and a separate row for a case's interrupted runs. It leaves
 // out the columns that no row fills.
-func tableOf(s Series) table {
+func tableOf(s Series, unit quantity.Unit) table {
 	t := table{Name: s.Name}
 	var cases []Case
 	var sampled int64
 	for _, c := range s.Cases {
 		for _, runs := range partition(c, func(r Result) bool { return r.Interrupted }) {
 			route := Case(runs).Variants(Result.method)
-			t.Rows = append(t.Rows, row{Size: c.size(), Route: route, Interrupted: runs[0].Interrupted})
+			t.Rows = append(t.Rows, row{
+				Size: c.size(), Route: route, Interrupted: runs[0].Interrupted, Missed: Case(runs).missed(),
+			})
 			cases, sampled = append(cases, runs), max(sampled, runs[0].SampleOf)
 		}
 	}
-	for _, col := range columns(s) {
+	for _, col := range columns(s, unit) {
 		if slices.ContainsFunc(cases, func(c Case) bool { return col.cell(c) != "" }) {
 			t.Heads = append(t.Heads, Fact{col.name, col.unit})
 			for i, c := range cases {
