@@ -180,8 +180,9 @@ func (x *explainer) why(op *Op) string {
 }
 
 const (
-	forAnswer = "the peer's node has yet to answer"
-	forGPU    = "a copy on this side's GPU has not finished"
+	forReceipt = "all its bytes have been handed on, and the peer's node has yet to say that it has them"
+	forAnswer  = "the peer's node has yet to answer"
+	forGPU     = "a copy on this side's GPU has not finished"
 )
 
 func (x *explainer) reason(op *Op) string {
@@ -207,7 +208,7 @@ func (x *explainer) reason(op *Op) string {
 	case awaitingRestart:
 		return forAnswer
 	case awaitingAck:
-		return "all its bytes have been handed on, and the peer's node has yet to say that it has them"
+		return forReceipt
 	case receiving, awaitingReply:
 		if op.task != nil && op.task.opcode == transport.OpRecv {
 			return fmt.Sprintf("at least %d of its %d bytes have come, and %s", op.moved, op.want, x.forBytes(op))

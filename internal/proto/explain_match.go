@@ -151,6 +151,8 @@ func (x *explainer) theirReceives() string {
 func (x *explainer) forCTS(op *Op) string {
 	c := x.conn
 	switch {
+	case op.confirmedEarly():
+		return forReceipt
 	case op.task != nil && op.task.round != 0 || op.moved > 0:
 		return fmt.Sprintf("%d of its %d bytes have gone, and %s are to carry the rest", op.moved, op.Len, x.mover())
 	case op.Kind == Active:

@@ -71,7 +71,7 @@ func (nt *native) opcode(op *Op) transport.Opcode {
 		opcode, need = transport.OpWrite, wire.CanWrite
 	}
 	if r.Native&need == 0 {
-		c.tasks.noteFallback(op, cmp.Or(r.NotNative, transport.ErrGPUWrite))
+		c.tasks.noteFallback(op, cmp.Or(r.NotNative, transport.ErrNoDeviceWrite))
 		return 0
 	}
 	return opcode

@@ -137,6 +137,6 @@ type Completion struct {
 // ErrUnknown is the error of an atomic operation that must not be tried again.
 var ErrUnknown = errors.New("it is not known whether the operation has taken effect")
 
-// ErrGPUWrite is the only reason for which a RemoteAccess has other rights and is denied CanWrite.
-var ErrGPUWrite = errors.New(
-	"a device can write a GPU's region only if that has CanRead too, and the GPU orders such writes")
+// ErrNoDeviceWrite is the only reason for which a RemoteAccess has other rights and is denied CanWrite.
+var ErrNoDeviceWrite = errors.New("the owner's device cannot write the region: an EFA device must have RDMA writes, " +
+	"and a GPU's region must have CanRead too, on a GPU that orders such writes")

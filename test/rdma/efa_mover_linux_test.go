@@ -75,7 +75,11 @@ func TestEFAServesWhatEitherDeviceWouldEmulate(t *testing.T) {
 			r.OK(remote.Get(r.Ctx, 0, weft.Bytes(got)))
 			r.Same("a get", got, rig.Payload(1, rig.Large))
 			r.Echoes(ep, 1, rig.Large)
-			requireCounts(r.Rig, ep, 2, uint64(c.native), "emulation is unsafe")
+			requireCounts(r.Rig, ep, 2, uint64(c.native), "EFA device")
+			granted := []weft.Rights{0, weft.CanRead, 0, weft.CanRead | weft.CanWrite}[c.owners]
+			if rights, why := remote.Native(); rights != granted {
+				r.Errorf("the owner's device has the rights %v, because %q", rights, why)
+			}
 		})
 	}
 }

@@ -18,7 +18,7 @@ const (
 	defaultStripes = 4
 	secretSize     = 32
 
-	// A striped message takes one more round trip, so it must be large enough to gain that back at a flow's
+	// A striped send takes one more round trip, so it must be large enough to gain that back at a flow's
 	// usual cap. Over a long path the cap is the socket's window, which maxThreshold is well above.
 	minThreshold = 1 << 20
 	maxThreshold = 8 << 20

@@ -39,8 +39,7 @@ type bulkDomain struct {
 	bounce   []byte
 	bounceMR libfabric.MR
 
-	// gpuRefusal points to the GPURefusal of the latest endpoint. It is nil until there has been one.
-	gpuRefusal atomic.Pointer[error]
+	known atomic.Pointer[abilities] // These are the latest endpoint's. It is nil until there has been one.
 
 	exposures exposures
 
@@ -48,6 +47,12 @@ type bulkDomain struct {
 	endpoints  []*bulkEndpoint // All but the last are closing.
 	forcedAt   [2]time.Duration
 	freeBounce []int
+}
+
+// abilities is what only an open endpoint can tell of its device.
+type abilities struct {
+	libfabric.DeviceRMA
+	gpuRefusal error
 }
 
 func newBulkDomain(n *node, offer libfabric.Offer) *bulkDomain {
@@ -182,12 +187,37 @@ func (d *bulkDomain) openEndpoint() error {
 	if err != nil {
 		return err
 	}
-	refusal := e.endpoint.GPURefusal
-	d.gpuRefusal.Store(&refusal)
+	d.known.Store(&abilities{e.byDevice, e.endpoint.GPURefusal})
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.endpoints = append(d.endpoints, e)
 	return nil
+}
+
+// abilities opens an endpoint if there has never been one.
+func (d *bulkDomain) abilities() (*abilities, error) {
+	if d.known.Load() == nil {
+		if err := d.openEndpoint(); err != nil {
+			return nil, err
+		}
+	}
+	return d.known.Load(), nil
+}
+
+// deviceRights returns the rights that peers can safely use on a region, and if those are not both, why.
+func (d *bulkDomain) deviceRights() (wire.Rights, error) {
+	if !d.offer.RMANeedsDevice() {
+		return wire.CanRead | wire.CanWrite, nil
+	}
+	switch can, err := d.abilities(); {
+	case err != nil:
+		return 0, err
+	case !can.Reads:
+		return 0, errEmulated
+	case !can.Writes:
+		return wire.CanRead, errEmulated
+	}
+	return wire.CanRead | wire.CanWrite, nil
 }
 
 func (d *bulkDomain) pausing() bool {
@@ -315,12 +345,11 @@ func (d *bulkDomain) checkGPU() error {
 	if !d.offer.MayCallCUDA() {
 		return nil
 	}
-	if d.gpuRefusal.Load() == nil {
-		if err := d.openEndpoint(); err != nil {
-			return err
-		}
+	can, err := d.abilities()
+	if err != nil {
+		return err
 	}
-	return *d.gpuRefusal.Load()
+	return can.gpuRefusal
 }
 
 // registerGPU registers GPU memory by dma-buf, or failing that, leaves the way to the provider.

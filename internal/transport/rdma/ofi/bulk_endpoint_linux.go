@@ -111,7 +111,10 @@ func newBulkEndpoint(d *bulkDomain) (_ *bulkEndpoint, err error) {
 		members: map[*bulkRail]struct{}{}, usedAt: sys.Now(), requests: make([]request, 2*bulkDepth),
 	}
 	e.peers.endpoint, e.peers.calls = endpoint, &e.mu
-	e.peers.replace = func() { go e.forceClose(nil) }
+	e.peers.replace = func() {
+		e.markForced() // The next session may begin at once, and must not join this endpoint.
+		go e.close(nil)
+	}
 	for id := range e.requests {
 		e.free = append(e.free, id)
 	}
@@ -286,10 +289,14 @@ func (r *bulkRail) cancelReceives() {
 
 // forceClose is close for an endpoint that may still be wanted.
 func (e *bulkEndpoint) forceClose(stuck *bulkRail) {
+	e.markForced()
+	e.close(stuck)
+}
+
+func (e *bulkEndpoint) markForced() {
 	if !e.closing.Swap(true) {
 		e.domain.noteForcedClose()
 	}
-	e.close(stuck)
 }
 
 // close returns when the endpoint has closed, by this call or by another. The requests that are left complete with

@@ -379,7 +379,12 @@ func expose(domains []*bulkDomain, e *mrcache.Extent, rights wire.Rights) (trans
 		// does not order such writes, nothing on this side would know when to flush them.
 		keys[0] = onGPU
 		if rights&wire.CanRead == 0 || !e.GPU.Ordered() {
-			rights, why = rights&^wire.CanWrite, transport.ErrGPUWrite
+			rights, why = rights&^wire.CanWrite, transport.ErrNoDeviceWrite
+		}
+	}
+	for _, d := range domains {
+		if safe, err := d.deviceRights(); rights&^safe != 0 {
+			rights, why = rights&safe, err
 		}
 	}
 	if domains[0].offer.BindsRegions() {

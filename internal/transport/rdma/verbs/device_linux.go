@@ -27,6 +27,8 @@ type device struct {
 	gone           atomic.Bool // The device has had a fatal event.
 	hasLastReceive atomic.Bool // It has had an event of the kind ibverbs.LastReceive.
 
+	awaitsUntil atomic.Int64 // The latest wait for an event ends at this time. See qpRail.awaitEvent.
+
 	// The lock of opened guards these. A user may read mrCache without it.
 	mrCache  *mrcache.Cache // It is nil while nothing needs it.
 	users    int

@@ -271,7 +271,7 @@ func expose(
 		// them.
 		w.Keys[0] = onGPU
 		if rights&wire.CanRead == 0 || !e.GPU.Ordered() {
-			rights, err = rights&^wire.CanWrite, transport.ErrGPUWrite
+			rights, err = rights&^wire.CanWrite, transport.ErrNoDeviceWrite
 		}
 	}
 	if rights == 0 {

@@ -278,13 +278,20 @@ func (r *qpRail) Fault() error {
 	return r.fault
 }
 
-// eventLag bounds awaitEvent.
-const eventLag = 200 * time.Millisecond
+// awaitEvent holds up whoever polls, so all the rails of a device share one wait of eventLag in each awaitEvery.
+const (
+	eventLag   = 200 * time.Millisecond
+	awaitEvery = 2 * time.Second
+)
 
 // awaitEvent waits a moment for an event that explains a failure. When a link goes down, soft-RoCE fails the
 // sends that have lost their route before it reports the port.
 func (r *qpRail) awaitEvent() {
-	for began := sys.Now(); r.device.takeEvents() && r.event.Load() == nil && sys.Now()-began < eventLag; {
+	d := r.device
+	if last := d.awaitsUntil.Load(); last == 0 || sys.Now()-time.Duration(last) >= awaitEvery {
+		d.awaitsUntil.CompareAndSwap(last, int64(sys.Now()+eventLag))
+	}
+	for d.takeEvents() && r.event.Load() == nil && sys.Now() < time.Duration(d.awaitsUntil.Load()) {
 		sys.Nap(time.Millisecond)
 	}
 }
