@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs perftest's ib_write_bw and Weft's in alternation, over a libibverbs whose writes go
 # nowhere, and prints a Markdown table. So it shows the most that each program could
-# measure. The server is always the other program. It needs perftest, libibverbs's
-# headers and a C compiler.
+# measure. Weft is built as it is released, without cgo. The server is always the
+# other program. It needs perftest, libibverbs's headers and a C compiler.
 #
 #   PAIRS  rounds for each case; default 9
 set -euo pipefail
@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 if [ -z "${WEFT_BENCH_DIR:-}" ]; then
 	dir=$(mktemp -d)
 	trap 'rm -rf "$dir"' EXIT
-	go build -o "$dir/weft" ./cmd/weft
+	CGO_ENABLED=0 go build -o "$dir/weft" ./cmd/weft
 	cc -shared -fPIC -O2 -o "$dir/null.so" bench/testdata/null.c
 	isolate=(unshare --net)
 	[ "$(id -u)" = 0 ] || isolate+=(--map-root-user)

@@ -10,4 +10,4 @@ export GOARCH=arm64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu WEFT_TEST_EMULATOR=qem
 # The simulated GPU's driver is compiled for the host. The other tests need seccomp, which qemu-user lacks.
 skip='GPU|(FallsBackWithItsReason|IfMemoryCannotBeShared)/no_(memfd|sendmsg)|AdmitsOnlyItsOwnUser|CallersCannotBeKnown'
 WEFT_TEST_PATH=shm go test -exec "$PWD/scripts/on-one-processor.sh qemu-aarch64" -p 1 -vet=off -short -skip "$skip" "$@" \
-	./test/conformance ./test/host . ./internal/transport/shm ./internal/mem
+	./test/conformance ./test/host . ./internal/transport/shm ./internal/mem ./internal/sys/ffi

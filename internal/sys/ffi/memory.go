@@ -2,8 +2,15 @@ package ffi
 
 import "unsafe"
 
-// Args holds the arguments of Func.Fast. None may point to Go's heap or stack.
+// Args holds the arguments of a call on the data path. None may point to Go's heap or stack.
 type Args [6]uintptr
+
+// Call is a call for InTurn, and its result.
+type Call struct {
+	Func   Func
+	Args   Args
+	Result uintptr
+}
 
 // At views the C memory at an address as a T.
 func At[T any](address uintptr) *T { return *(**T)(unsafe.Pointer(&address)) }

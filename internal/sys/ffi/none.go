@@ -31,8 +31,8 @@ func (f Func) CallErrno(...uintptr) (uintptr, syscall.Errno) { return f.Call(), 
 // Fast cannot be reached, since no Library opens.
 func (f Func) Fast(*Args) uintptr { return f.Call() }
 
-// Each cannot be reached, since no Library opens.
-func (f Func) Each(*Args, uintptr, int) int32 { return int32(f.Call()) }
+// InTurn cannot be reached, since no Library opens.
+func InTurn(calls []Call) int { return int(calls[0].Func.Call()) }
 
 // KeepSignals does nothing, since no library can replace the signal handlers.
 func KeepSignals() (restore func()) { return func() {} }

@@ -11,7 +11,6 @@ import (
 // Caller makes the calls of the data path without allocating. It is not safe for concurrent use. The work
 // requests and completions that it is given must lie outside Go's memory.
 type Caller struct {
-	args    ffi.Args
 	scratch uintptr // This is scratch memory for results that Weft does not need, such as bad_wr.
 	ops     *context
 }
@@ -22,8 +21,7 @@ func (d *Device) Caller(scratch *[2]uintptr) Caller {
 }
 
 func (c *Caller) call(f, a, b, d uintptr) int32 {
-	c.args[0], c.args[1], c.args[2] = a, b, d
-	return int32(ffi.Func(f).Fast(&c.args))
+	return int32(ffi.Func(f).Fast(&ffi.Args{a, b, d}))
 }
 
 func failure(name string, code int32) error {
@@ -38,10 +36,18 @@ func (c *Caller) PostSend(qp QP, first *SendWR) error {
 	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// PostSendEach posts n chains, each with its own ibv_post_send. Their first work requests lie stride bytes apart.
-func (c *Caller) PostSendEach(qp QP, first *SendWR, stride uintptr, n int) error {
-	c.args[0], c.args[1], c.args[2] = qp.Handle, ffi.Address(first), c.scratch
-	return failure("ibv_post_send", ffi.Func(c.ops.postSend).Each(&c.args, stride, n))
+// Post is an ibv_post_send that is prepared once, and made many times.
+type Post = ffi.Call
+
+// PreparePost returns the Post of a chain of work requests to a QP's send queue.
+func (c *Caller) PreparePost(qp QP, first *SendWR) Post {
+	return Post{Func: ffi.Func(c.ops.postSend), Args: ffi.Args{qp.Handle, ffi.Address(first), c.scratch}}
+}
+
+// PostEach makes one or more posts, with one switch from Go to C.
+func PostEach(posts []Post) error {
+	made := ffi.InTurn(posts)
+	return failure("ibv_post_send", int32(posts[made-1].Result))
 }
 
 // PostSRQRecv posts a chain of work requests to a shared receive queue.

@@ -46,9 +46,10 @@ type queuePair struct {
 	ah             ibverbs.AH // The address handle of the peer, for UD.
 	queueKey       uint32
 
-	sends        []sendRequest // Prebuilt work requests, a whole number of post lists (-l).
-	offset       int           // The offset of the next message, in the source and in the peer's target.
-	recvOffset   int           // The offset of the next receive in the target.
+	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
+	posts        []ibverbs.Post // There is one for each of those lists.
+	offset       int            // The offset of the next message, in the source and in the peer's target.
+	recvOffset   int            // The offset of the next receive in the target.
 	posted, done int64
 	unsignaled   int // Sends that have been posted since the last signaled one.
 }
@@ -106,7 +107,7 @@ type counters struct {
 // open creates what the group's QPs share. The caller must call close, even if it fails.
 func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
 	// A call from Go into C costs as much as a post, so one call makes several posts.
-	held := g.PostList * max(1, min(32, 1024/len(g.qps), g.TxDepth)/g.PostList)
+	held := g.PostList * max(1, min(32*g.PostList, 1024/len(g.qps), g.TxDepth)/g.PostList)
 	const buffersSize = 4096
 	g.pages, err = sys.MapPrivate(buffersSize + len(g.qps)*held*ffi.Size[sendRequest]())
 	if err != nil {
@@ -218,8 +219,8 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 	if g.timed() {
 		g.sendsPerQP = math.MaxInt64
 	}
-	for _, q := range g.qps {
-		q.posted, q.done, q.unsignaled, q.offset = 0, 0, 0, 0
+	for index, q := range g.qps {
+		q.posted, q.done, q.unsignaled, q.offset, q.posts = 0, 0, 0, 0, q.posts[:0]
 		for i := range q.sends {
 			r := &q.sends[i]
 			g.buildSend(r, q)
@@ -228,7 +229,12 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 			}
 			if i%g.PostList > 0 {
 				q.sends[i-1].Next = ffi.Address(r)
+			} else {
+				q.posts = append(q.posts, g.call.PreparePost(q.QP, &r.SendWR))
 			}
+		}
+		if g.PostList > 1 {
+			g.address(index, q.sends)
 		}
 	}
 }
@@ -264,13 +270,22 @@ func (g *qpGroup) room(q *queuePair) int {
 	return n
 }
 
-// post posts that many post lists to the QP at index, with one call into C. It signals every Moderation-th
-// send (-Q), and the last of the run.
+// post posts that many post lists to the QP at index, with one call into C. As in perftest, the work requests of a
+// longer list than one keep their addresses. They keep their flags too, since the moderation divides the list.
 func (g *qpGroup) post(index, lists int) error {
+	q, n := g.qps[index], lists*g.PostList
+	q.posted, g.posted = q.posted+int64(n), g.posted+int64(n)
+	if g.PostList == 1 {
+		g.address(index, q.sends[:n])
+	}
+	return ibverbs.PostEach(q.posts[:lists])
+}
+
+// address gives the next work requests of the QP at index their addresses. It signals every Moderation-th (-Q),
+// and the last of the run.
+func (g *qpGroup) address(index int, sends []sendRequest) {
 	q := g.qps[index]
-	sends := q.sends[:lists*g.PostList]
 	offset, unsignaled, cycle, moderation, remote := q.offset, q.unsignaled, g.out, g.Moderation, g.Verb != Send
-	q.posted, g.posted = q.posted+int64(len(sends)), g.posted+int64(len(sends))
 	for i := range sends {
 		r := &sends[i]
 		r.sge.Address = q.source + uintptr(offset)
@@ -284,7 +299,6 @@ func (g *qpGroup) post(index, lists int) error {
 		}
 	}
 	q.offset, q.unsignaled = offset, unsignaled
-	return g.call.PostSendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*g.PostList), lists)
 }
 
 // helloSize is the size of the client's first datagram; see sendsHello.
