@@ -32,6 +32,14 @@ median() { printf '%s\n' "$@" | sort -g | awk '{ v[NR] = $1 } END { print (v[int
 
 missed=0
 
+# judge NAME RATIO TARGET sets missed if the ratio is under its target.
+judge() {
+	if awk "BEGIN { exit !($2 < $3) }"; then
+		echo "$1: MISSED its target of $3x" >&2
+		missed=1
+	fi
+}
+
 # compare NAME TARGET UNIT TRANSPORT FLAGS UCX_SETTINGS...
 # Each round runs every UCX setting and Weft once, and Weft's place in the round
 # moves on each time. The setting with the best median is the one to beat.

@@ -51,9 +51,6 @@ echo "|---|---|---|---|"
 for test in tag_lat tag_bw; do
 	ratio=$(median ${ratios[$test]})
 	printf '| `%s` | %.0f MiB/s | %.0f MiB/s | %.2fx |\n' $test "$(median ${rates[$test]})" "$(median ${rates[theirs]})" "$ratio"
-	if awk "BEGIN { exit !($ratio < $target) }"; then
-		echo "$test: MISSED its target of ${target}x" >&2
-		missed=1
-	fi
+	judge $test "$ratio" $target
 done
 exit $missed

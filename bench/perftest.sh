@@ -29,8 +29,8 @@ ours() { WEFT_LIBIBVERBS=$WEFT_BENCH_DIR/null.so timeout 60 "$WEFT_BENCH_DIR/wef
 rate() {
 	local client=$1 server=$2
 	shift 2
-	set -- "$@" -F -s 8 -n 16000000 --output=message_rate -p $((10000 + RANDOM % 20000))
-	$server "$@" >/dev/null &
+	set -- "$@" -F -s 8 -n 64000000 --output=message_rate -p $((10000 + RANDOM % 20000))
+	$server "$@" >/dev/null 2>&1 &
 	sleep 0.3
 	$client "$@" 127.0.0.1 | tail -n 1
 	wait $!
@@ -45,5 +45,8 @@ for flags in "-Q 100" "-Q 1" "-l 32"; do
 		weft+=("$(rate ours theirs $flags)") perftest+=("$(rate theirs ours $flags)")
 		ratios+=("$(awk "BEGIN { print ${weft[-1]} / ${perftest[-1]} }")")
 	done
-	printf '| `%s` | %.1f Mpps | %.1f Mpps | %.2fx |\n' "$flags" "$(median "${weft[@]}")" "$(median "${perftest[@]}")" "$(median "${ratios[@]}")"
+	ratio=$(median "${ratios[@]}")
+	printf '| `%s` | %.1f Mpps | %.1f Mpps | %.2fx |\n' "$flags" "$(median "${weft[@]}")" "$(median "${perftest[@]}")" "$ratio"
+	judge "$flags" "$ratio" 0.9
 done
+exit $missed

@@ -21,7 +21,10 @@ func (d *Device) Caller(scratch *[2]uintptr) Caller {
 }
 
 func (c *Caller) call(f, a, b, d uintptr) int32 {
-	return int32(ffi.Func(f).Fast(&ffi.Args{a, b, d}))
+	var call [1]ffi.Call
+	call[0].Func, call[0].Args[0], call[0].Args[1], call[0].Args[2] = ffi.Func(f), a, b, d
+	ffi.InTurn(call[:])
+	return int32(call[0].Result)
 }
 
 func failure(name string, code int32) error {
@@ -36,18 +39,34 @@ func (c *Caller) PostSend(qp QP, first *SendWR) error {
 	return failure("ibv_post_send", c.call(c.ops.postSend, qp.Handle, ffi.Address(first), c.scratch))
 }
 
-// Post is an ibv_post_send that is prepared once, and made many times.
-type Post = ffi.Call
+// Call is a call that is prepared once, and made many times.
+type Call = ffi.Call
 
-// PreparePost returns the Post of a chain of work requests to a QP's send queue.
-func (c *Caller) PreparePost(qp QP, first *SendWR) Post {
-	return Post{Func: ffi.Func(c.ops.postSend), Args: ffi.Args{qp.Handle, ffi.Address(first), c.scratch}}
+// PreparePost returns the Call that posts a chain of work requests to a QP's send queue.
+func (c *Caller) PreparePost(qp QP, first *SendWR) Call {
+	return Call{Func: ffi.Func(c.ops.postSend), Args: ffi.Args{qp.Handle, ffi.Address(first), c.scratch}}
 }
 
 // PostEach makes one or more posts, with one switch from Go to C.
-func PostEach(posts []Post) error {
+func PostEach(posts []Call) error {
 	made := ffi.InTurn(posts)
 	return failure("ibv_post_send", int32(posts[made-1].Result))
+}
+
+// PreparePoll returns the Call that does what PollCQ does.
+func (c *Caller) PreparePoll(cq CQ, into []Completion) Call {
+	return Call{Func: ffi.Func(c.ops.pollCQ), Args: ffi.Args{cq.Handle, uintptr(len(into)), ffi.Address(&into[0])}}
+}
+
+// PostAndPoll is PostEach for posts that are followed by a poll. It returns the part of that poll's buffer, into,
+// that has been filled.
+func PostAndPoll(calls []Call, into []Completion) ([]Completion, error) {
+	made := ffi.InTurn(calls)
+	result := int32(calls[made-1].Result)
+	if made < len(calls) {
+		return nil, failure("ibv_post_send", result)
+	}
+	return polled(result, into)
 }
 
 // PostSRQRecv posts a chain of work requests to a shared receive queue.
@@ -62,7 +81,10 @@ func (c *Caller) PostRecv(qp QP, first *RecvWR) error {
 
 // PollCQ polls a CQ into the start of into, and returns the part that it has filled.
 func (c *Caller) PollCQ(cq CQ, into []Completion) ([]Completion, error) {
-	n := c.call(c.ops.pollCQ, cq.Handle, uintptr(len(into)), ffi.Address(&into[0]))
+	return polled(c.call(c.ops.pollCQ, cq.Handle, uintptr(len(into)), ffi.Address(&into[0])), into)
+}
+
+func polled(n int32, into []Completion) ([]Completion, error) {
 	if n < 0 {
 		return nil, failure("ibv_poll_cq", int32(syscall.EIO))
 	}

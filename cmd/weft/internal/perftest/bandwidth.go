@@ -16,6 +16,13 @@ import (
 // from another thread.
 const gatherPeriod = 100 * time.Microsecond
 
+// The peak is exact over as many messages as perftest finds one for. After those, the clock is read at only one in
+// sparsePolls of the polls that follow each other closely. At a fast card's rate it would cost a fifth of the time.
+const (
+	exactPeakMessages = 20_000
+	sparsePolls       = 16
+)
+
 // bandwidthRun is one run of a bandwidth test. Each group has a thread, and only the first thread uses the monitor.
 type bandwidthRun struct {
 	*monitor
@@ -73,26 +80,22 @@ func (b *bandwidthRun) work(g *qpGroup) error {
 		defer b.busy.Add(-1)
 	}
 	p := b.pacer(g)
+	var done, received int64 // The counters had these values at the last reading of the clock.
+	defer func() { g.stamp(done, received) }()
 	for idle := 0; (g.done < sends || g.received < receives || first && b.busy.Load() > 0) && !b.halt.Load(); {
-		if g.posted < sends {
-			if err := p.fill(g); err != nil {
-				return err
-			}
-		}
-		done, received := g.done, g.received
-		moved, err := g.pollCQ()
+		moved, err := p.step(g)
 		if err == nil && !moved && g.Events {
 			err, idle = g.waitForEvent(p.pause(g)), idlePolls
 		}
 		if err != nil {
 			return err
 		}
-		idle++
-		if !moved && idle < idlePolls {
+		idle += g.weigh(moved, received, sends)
+		if idle < idlePolls {
 			continue
 		}
-		idle = 0
 		now := g.stamp(done, received)
+		idle, done, received = 0, g.done, g.received
 		if !first {
 			g.published.done.Store(g.done)
 			g.published.received.Store(g.received)
@@ -101,6 +104,18 @@ func (b *bandwidthRun) work(g *qpGroup) error {
 		}
 	}
 	return nil
+}
+
+// weigh returns how many empty polls the latest poll counts as. The clock is read after any that finds something,
+// except in the midst of a long run of sends.
+func (g *qpGroup) weigh(moved bool, received, sends int64) int {
+	switch {
+	case !moved:
+		return 1
+	case g.done > exactPeakMessages && g.done < sends && g.received == received:
+		return idlePolls / sparsePolls
+	}
+	return idlePolls
 }
 
 // stamp reads the clock, and records it as the time of any completions since the counters had the given values.
@@ -227,17 +242,31 @@ func (p *pacer) pause(g *qpGroup) time.Duration {
 	return min(max(p.wait(g), 0), checkPeriod)
 }
 
-func (p *pacer) fill(g *qpGroup) error {
-	if p.gap == 0 {
-		for index, q := range g.qps {
-			for n := g.room(q); n > 0; n = g.room(q) {
-				if err := g.post(index, n); err != nil {
-					return err
-				}
+// step posts what there is room and time for, and then does pollCQ.
+func (p *pacer) step(g *qpGroup) (moved bool, err error) {
+	switch {
+	case !g.sends():
+		return g.pollCQ()
+	case p.gap > 0:
+		if err := p.postDue(g); err != nil {
+			return false, err
+		}
+		return g.pollCQ()
+	}
+	for index, q := range g.qps {
+		for n := g.room(q); n > 0; n = g.room(q) {
+			if index == len(g.qps)-1 && !g.hasMoreRoom(q, n) {
+				return g.postAndPoll(index, n)
+			}
+			if err := g.post(index, n); err != nil {
+				return false, err
 			}
 		}
-		return nil
 	}
+	return g.pollCQ()
+}
+
+func (p *pacer) postDue(g *qpGroup) error {
 	for range g.qps {
 		if p.wait(g) > 0 {
 			break

@@ -17,7 +17,7 @@ import (
 )
 
 // pollBatch is the most completions that one poll takes.
-const pollBatch = 16
+const pollBatch = 32
 
 // A work request's ID holds the index of its QP in the group. The bits from sendCountShift up hold the number
 // of sends that its completion acknowledges, which is 0 for a receive.
@@ -47,7 +47,7 @@ type queuePair struct {
 	queueKey       uint32
 
 	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
-	posts        []ibverbs.Post // There is one for each of those lists.
+	calls        []ibverbs.Call // These are a post for each of those lists, and then a poll.
 	offset       int            // The offset of the next message, in the source and in the peer's target.
 	recvOffset   int            // The offset of the next receive in the target.
 	posted, done int64
@@ -108,7 +108,7 @@ type counters struct {
 func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
 	// A call from Go into C costs as much as a post, so one call makes several posts.
 	held := g.PostList * max(1, min(32*g.PostList, 1024/len(g.qps), g.TxDepth)/g.PostList)
-	const buffersSize = 4096
+	const buffersSize = 8192
 	g.pages, err = sys.MapPrivate(buffersSize + len(g.qps)*held*ffi.Size[sendRequest]())
 	if err != nil {
 		return err
@@ -220,7 +220,7 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 		g.sendsPerQP = math.MaxInt64
 	}
 	for index, q := range g.qps {
-		q.posted, q.done, q.unsignaled, q.offset, q.posts = 0, 0, 0, 0, q.posts[:0]
+		q.posted, q.done, q.unsignaled, q.offset, q.calls = 0, 0, 0, 0, q.calls[:0]
 		for i := range q.sends {
 			r := &q.sends[i]
 			g.buildSend(r, q)
@@ -230,9 +230,10 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 			if i%g.PostList > 0 {
 				q.sends[i-1].Next = ffi.Address(r)
 			} else {
-				q.posts = append(q.posts, g.call.PreparePost(q.QP, &r.SendWR))
+				q.calls = append(q.calls, g.call.PreparePost(q.QP, &r.SendWR))
 			}
 		}
+		q.calls = append(q.calls, g.call.PreparePoll(g.cq, g.buffers.completions[:]))
 		if g.PostList > 1 {
 			g.address(index, q.sends)
 		}
@@ -270,15 +271,31 @@ func (g *qpGroup) room(q *queuePair) int {
 	return n
 }
 
-// post posts that many post lists to the QP at index, with one call into C. As in perftest, the work requests of a
-// longer list than one keep their addresses. They keep their flags too, since the moderation divides the list.
-func (g *qpGroup) post(index, lists int) error {
+// hasMoreRoom reports whether q's send queue would take another post list after that many.
+func (g *qpGroup) hasMoreRoom(q *queuePair, lists int) bool {
+	return q.posted-q.done+int64((lists+1)*g.PostList) <= int64(g.TxDepth)
+}
+
+// nextPosts counts that many post lists as posted to the QP at index, and returns their calls, followed by a poll.
+// As in perftest, the work requests of a list of several keep their addresses. They keep their flags too, since the
+// moderation divides the list.
+func (g *qpGroup) nextPosts(index, lists int) []ibverbs.Call {
 	q, n := g.qps[index], lists*g.PostList
 	q.posted, g.posted = q.posted+int64(n), g.posted+int64(n)
 	if g.PostList == 1 {
-		g.address(index, q.sends[:n])
+		g.address(index, q.sends[len(q.sends)-n:])
 	}
-	return ibverbs.PostEach(q.posts[:lists])
+	return q.calls[len(q.calls)-1-lists:]
+}
+
+// post posts that many post lists to the QP at index, with one call into C.
+func (g *qpGroup) post(index, lists int) error {
+	return ibverbs.PostEach(g.nextPosts(index, lists)[:lists])
+}
+
+// postAndPoll is post and pollCQ, with one call into C.
+func (g *qpGroup) postAndPoll(index, lists int) (bool, error) {
+	return g.count(ibverbs.PostAndPoll(g.nextPosts(index, lists), g.buffers.completions[:]))
 }
 
 // address gives the next work requests of the QP at index their addresses. It signals every Moderation-th (-Q),
@@ -317,7 +334,11 @@ func (g *qpGroup) postHello() error {
 // pollCQ polls the completion queue once, counts the completions, and replaces the receives that they have
 // used. It reports whether there were any.
 func (g *qpGroup) pollCQ() (bool, error) {
-	completions, err := g.call.PollCQ(g.cq, g.buffers.completions[:])
+	return g.count(g.call.PollCQ(g.cq, g.buffers.completions[:]))
+}
+
+// count does the work of pollCQ for the result of a poll.
+func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, error) {
 	run := 0 // Consecutive receives of one QP are posted again together.
 	for i := range completions {
 		c := &completions[i]
