@@ -10,9 +10,9 @@ import (
 )
 
 const (
-	// maxStatistics bounds a driver's statistics. The kernel writes as many as there are at that moment, whatever
-	// it is told, so each buffer has room for this many.
-	maxStatistics = 1 << 16
+	// The kernel may write as many statistics as there are at that moment, whatever it is told, and an interface
+	// gains some with each queue. So the buffers have room for spareStatistics more than were counted.
+	spareStatistics = 1 << 16
 
 	statisticsSet  = 1  // This is ETH_SS_STATS.
 	statisticName  = 32 // This is ETH_GSTRING_LEN.
@@ -27,12 +27,17 @@ func InterfaceStatistics(name string) (map[string]uint64, error) {
 		return nil, os.NewSyscallError("socket", err)
 	}
 	defer Close(socket)
-	names := make([]byte, stringsHeader+maxStatistics*statisticName)
+	driver, err := unix.IoctlGetEthtoolDrvinfo(socket, name)
+	if err != nil {
+		return nil, os.NewSyscallError("ioctl SIOCETHTOOL", err)
+	}
+	room := int(driver.N_stats) + spareStatistics
+	names := make([]byte, stringsHeader+room*statisticName)
 	binary.NativeEndian.PutUint32(names[4:], statisticsSet)
 	if err := ethtool(socket, name, unix.ETHTOOL_GSTRINGS, names); err != nil {
 		return nil, err
 	}
-	values := make([]byte, countersHeader+maxStatistics*8)
+	values := make([]byte, countersHeader+room*8)
 	if err := ethtool(socket, name, unix.ETHTOOL_GSTATS, values); err != nil {
 		return nil, err
 	}

@@ -6,6 +6,8 @@ import "unsafe"
 
 // This file makes the calls of the data path, which do not allocate. They cost the same with and without cgo, and a
 // third of what Func.Call does. The runtime promises to keep cgocall, on which purego stands too.
+//
+// A function that is called in this way must not call back into Go, which could move the stack that holds its Call.
 
 //go:linkname cgocall runtime.cgocall
 //go:noescape

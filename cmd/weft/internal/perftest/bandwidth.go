@@ -16,11 +16,12 @@ import (
 // from another thread.
 const gatherPeriod = 100 * time.Microsecond
 
-// The peak is exact over as many messages as perftest finds one for. After those, the clock is read at only one in
-// sparsePolls of the polls that follow each other closely. At a fast card's rate it would cost a fifth of the time.
+// The peak is exact over a thread's first exactPeakMessages. After those, the clock is read at only one in sparsePolls,
+// for as long as the readings are less than sparseTime apart. At a fast card's rate it would cost a fifth of the time.
 const (
 	exactPeakMessages = 20_000
 	sparsePolls       = 16
+	sparseTime        = time.Millisecond
 )
 
 // bandwidthRun is one run of a bandwidth test. Each group has a thread, and only the first thread uses the monitor.
@@ -112,7 +113,7 @@ func (g *qpGroup) weigh(moved bool, received, sends int64) int {
 	switch {
 	case !moved:
 		return 1
-	case g.done > exactPeakMessages && g.done < sends && g.received == received:
+	case g.sparse && g.done < sends && g.received == received:
 		return idlePolls / sparsePolls
 	}
 	return idlePolls
@@ -122,6 +123,7 @@ func (g *qpGroup) weigh(moved bool, received, sends int64) int {
 func (g *qpGroup) stamp(done, received int64) time.Duration {
 	now := sys.Now()
 	if g.done != done {
+		g.sparse = g.done > exactPeakMessages && now-g.lastDone < sparseTime
 		g.lastDone = now
 	}
 	if g.received != received {

@@ -102,6 +102,7 @@ type counters struct {
 
 	firstArrival          moment // Its count is the number of receives that the first poll found.
 	lastDone, lastArrival time.Duration
+	sparse                bool // The clock need not be read at each completion. See sparsePolls.
 }
 
 // open creates what the group's QPs share. The caller must call close, even if it fails.

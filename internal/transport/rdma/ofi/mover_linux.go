@@ -382,13 +382,13 @@ func expose(domains []*bulkDomain, e *mrcache.Extent, rights wire.Rights) (trans
 			rights, why = rights&^wire.CanWrite, transport.ErrNoDeviceWrite
 		}
 	}
-	for _, d := range domains {
-		if safe, err := d.deviceRights(); rights&^safe != 0 {
-			rights, why = rights&safe, err
-		}
-	}
 	if domains[0].offer.BindsRegions() {
 		rights, why = 0, errBinds
+	}
+	for i := 0; i < len(domains) && rights != 0; i++ {
+		if safe, err := domains[i].deviceRights(); rights&^safe != 0 {
+			rights, why = rights&safe, err
+		}
 	}
 	if rights == 0 {
 		return transport.RemoteAccess{}, why
