@@ -25,7 +25,7 @@ func TestFastPassesSixArgumentsAndDoesNotAllocate(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer syscall.Close(file)
+	defer func() { _ = syscall.Close(file) }()
 	const offset = 1 << 16
 	var want [8]byte
 	if _, err := syscall.Pread(file, want[:], offset); err != nil {

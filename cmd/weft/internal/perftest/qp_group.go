@@ -379,6 +379,7 @@ func (g *qpGroup) explain(c *ibverbs.Completion) error {
 		hint = "; the peer may run another program, or a smaller size (-s, -a)"
 	case ibverbs.Unanswered:
 		hint = "; check that the peer still runs, and both ends' -d, -i and -x"
+	default:
 	}
 	return fmt.Errorf("%w on queue pair %#x with status %d, vendor code %#x: %v%s",
 		errFailed, g.qps[uint32(c.ID)].Number, int(c.Status), c.Vendor, c.Status, hint)

@@ -185,7 +185,8 @@ func (x *setup) open(o option) (*rail, error) {
 
 func (x *setup) passOver(o option, why error) {
 	x.link.PassOver(o.String(), why)
-	if x.failure == nil || errors.Is(x.failure, errRetired) || headroom.IsShortage(why) && !headroom.IsShortage(x.failure) {
+	unexplained := x.failure == nil || errors.Is(x.failure, errRetired)
+	if unexplained || headroom.IsShortage(why) && !headroom.IsShortage(x.failure) {
 		x.failure = fmt.Errorf("%v: %w", o, why)
 	}
 }
