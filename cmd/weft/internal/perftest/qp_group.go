@@ -17,7 +17,7 @@ import (
 )
 
 // pollBatch is the most completions that one poll takes.
-const pollBatch = 16
+const pollBatch = 32
 
 // A work request's ID holds the index of its QP in the group. The bits from sendCountShift up hold the number
 // of sends that its completion acknowledges, which is 0 for a receive.
@@ -46,9 +46,10 @@ type queuePair struct {
 	ah             ibverbs.AH // The address handle of the peer, for UD.
 	queueKey       uint32
 
-	sends        []sendRequest // Prebuilt work requests, a whole number of post lists (-l).
-	offset       int           // The offset of the next message, in the source and in the peer's target.
-	recvOffset   int           // The offset of the next receive in the target.
+	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
+	calls        []ibverbs.Call // These are a post for each of those lists, and then a poll.
+	offset       int            // The offset of the next message, in the source and in the peer's target.
+	recvOffset   int            // The offset of the next receive in the target.
 	posted, done int64
 	unsignaled   int // Sends that have been posted since the last signaled one.
 }
@@ -101,13 +102,14 @@ type counters struct {
 
 	firstArrival          moment // Its count is the number of receives that the first poll found.
 	lastDone, lastArrival time.Duration
+	sparse                bool // The clock need not be read at each completion. See sparsePolls.
 }
 
 // open creates what the group's QPs share. The caller must call close, even if it fails.
 func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
 	// A call from Go into C costs as much as a post, so one call makes several posts.
-	held := g.PostList * max(1, min(32, 1024/len(g.qps), g.TxDepth)/g.PostList)
-	const buffersSize = 4096
+	held := g.PostList * max(1, min(32*g.PostList, 1024/len(g.qps), g.TxDepth)/g.PostList)
+	const buffersSize = 8192
 	g.pages, err = sys.MapPrivate(buffersSize + len(g.qps)*held*ffi.Size[sendRequest]())
 	if err != nil {
 		return err
@@ -218,8 +220,8 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 	if g.timed() {
 		g.sendsPerQP = math.MaxInt64
 	}
-	for _, q := range g.qps {
-		q.posted, q.done, q.unsignaled, q.offset = 0, 0, 0, 0
+	for index, q := range g.qps {
+		q.posted, q.done, q.unsignaled, q.offset, q.calls = 0, 0, 0, 0, q.calls[:0]
 		for i := range q.sends {
 			r := &q.sends[i]
 			g.buildSend(r, q)
@@ -228,7 +230,13 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 			}
 			if i%g.PostList > 0 {
 				q.sends[i-1].Next = ffi.Address(r)
+			} else {
+				q.calls = append(q.calls, g.call.PreparePost(q.QP, &r.SendWR))
 			}
+		}
+		q.calls = append(q.calls, g.call.PreparePoll(g.cq, g.buffers.completions[:]))
+		if g.PostList > 1 {
+			g.address(index, q.sends)
 		}
 	}
 }
@@ -264,13 +272,38 @@ func (g *qpGroup) room(q *queuePair) int {
 	return n
 }
 
-// post posts that many post lists to the QP at index, with one call into C. It signals every Moderation-th
-// send (-Q), and the last of the run.
+// hasMoreRoom reports whether q's send queue would take another post list after that many.
+func (g *qpGroup) hasMoreRoom(q *queuePair, lists int) bool {
+	return q.posted-q.done+int64((lists+1)*g.PostList) <= int64(g.TxDepth)
+}
+
+// nextPosts counts that many post lists as posted to the QP at index, and returns their calls, followed by a poll.
+// As in perftest, the work requests of a list of several keep their addresses. They keep their flags too, since the
+// moderation divides the list.
+func (g *qpGroup) nextPosts(index, lists int) []ibverbs.Call {
+	q, n := g.qps[index], lists*g.PostList
+	q.posted, g.posted = q.posted+int64(n), g.posted+int64(n)
+	if g.PostList == 1 {
+		g.address(index, q.sends[len(q.sends)-n:])
+	}
+	return q.calls[len(q.calls)-1-lists:]
+}
+
+// post posts that many post lists to the QP at index, with one call into C.
 func (g *qpGroup) post(index, lists int) error {
+	return ibverbs.PostEach(g.nextPosts(index, lists)[:lists])
+}
+
+// postAndPoll is post and pollCQ, with one call into C.
+func (g *qpGroup) postAndPoll(index, lists int) (bool, error) {
+	return g.count(ibverbs.PostAndPoll(g.nextPosts(index, lists), g.buffers.completions[:]))
+}
+
+// address gives the next work requests of the QP at index their addresses. It signals every Moderation-th (-Q),
+// and the last of the run.
+func (g *qpGroup) address(index int, sends []sendRequest) {
 	q := g.qps[index]
-	sends := q.sends[:lists*g.PostList]
 	offset, unsignaled, cycle, moderation, remote := q.offset, q.unsignaled, g.out, g.Moderation, g.Verb != Send
-	q.posted, g.posted = q.posted+int64(len(sends)), g.posted+int64(len(sends))
 	for i := range sends {
 		r := &sends[i]
 		r.sge.Address = q.source + uintptr(offset)
@@ -284,7 +317,6 @@ func (g *qpGroup) post(index, lists int) error {
 		}
 	}
 	q.offset, q.unsignaled = offset, unsignaled
-	return g.call.PostSendEach(q.QP, &sends[0].SendWR, uintptr(ffi.Size[sendRequest]()*g.PostList), lists)
 }
 
 // helloSize is the size of the client's first datagram; see sendsHello.
@@ -303,7 +335,11 @@ func (g *qpGroup) postHello() error {
 // pollCQ polls the completion queue once, counts the completions, and replaces the receives that they have
 // used. It reports whether there were any.
 func (g *qpGroup) pollCQ() (bool, error) {
-	completions, err := g.call.PollCQ(g.cq, g.buffers.completions[:])
+	return g.count(g.call.PollCQ(g.cq, g.buffers.completions[:]))
+}
+
+// count does the work of pollCQ for the result of a poll.
+func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, error) {
 	run := 0 // Consecutive receives of one QP are posted again together.
 	for i := range completions {
 		c := &completions[i]
@@ -343,6 +379,7 @@ func (g *qpGroup) explain(c *ibverbs.Completion) error {
 		hint = "; the peer may run another program, or a smaller size (-s, -a)"
 	case ibverbs.Unanswered:
 		hint = "; check that the peer still runs, and both ends' -d, -i and -x"
+	default:
 	}
 	return fmt.Errorf("%w on queue pair %#x with status %d, vendor code %#x: %v%s",
 		errFailed, g.qps[uint32(c.ID)].Number, int(c.Status), c.Vendor, c.Status, hint)

@@ -379,11 +379,16 @@ func expose(domains []*bulkDomain, e *mrcache.Extent, rights wire.Rights) (trans
 		// does not order such writes, nothing on this side would know when to flush them.
 		keys[0] = onGPU
 		if rights&wire.CanRead == 0 || !e.GPU.Ordered() {
-			rights, why = rights&^wire.CanWrite, transport.ErrGPUWrite
+			rights, why = rights&^wire.CanWrite, transport.ErrNoDeviceWrite
 		}
 	}
 	if domains[0].offer.BindsRegions() {
 		rights, why = 0, errBinds
+	}
+	for i := 0; i < len(domains) && rights != 0; i++ {
+		if safe, err := domains[i].deviceRights(); rights&^safe != 0 {
+			rights, why = rights&safe, err
+		}
 	}
 	if rights == 0 {
 		return transport.RemoteAccess{}, why
