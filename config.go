@@ -82,7 +82,9 @@ type Config struct {
 	Stripes int
 
 	// Devices limits verbs and libfabric to these, each as "DEVICE", "DEVICE:PORT" or
-	// "DEVICE:PORT:GID_INDEX". WEFT_DEVICES, separated by commas; default all.
+	// "DEVICE:PORT:GID_INDEX". If Transports permits either, Open fails with errors.ErrUnsupported
+	// on a host that has none of them, unless one entry is "none". WEFT_DEVICES, separated by
+	// commas; default all.
 	Devices []string
 
 	// Rails is the most devices that an endpoint over RDMA uses at once. It takes the fastest,

@@ -88,6 +88,9 @@ func open(cfg Config, host memory.Host) (_ *Node, err error) {
 	if err := requireOne(choices); err != nil {
 		return nil, err
 	}
+	if err := checkDevices(cfg, choices); err != nil {
+		return nil, err
+	}
 	credentials, err := auth.New(string(cfg.Secret), cfg.TLS)
 	if err != nil {
 		return nil, err

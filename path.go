@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weftcomm/weft/internal/connect/handshake"
+	"github.com/weftcomm/weft/internal/transport"
 	"github.com/weftcomm/weft/internal/transport/providers"
 	"github.com/weftcomm/weft/internal/wire"
 )
@@ -94,6 +95,9 @@ func Transports(cfg Config) ([]Transport, error) {
 		return nil, fmt.Errorf("weft: %w", err)
 	}
 	defer closeTransports(choices)
+	if err := checkDevices(cfg, choices); err != nil {
+		return nil, fmt.Errorf("weft: %w", err)
+	}
 	list := make([]Transport, len(choices))
 	for i, c := range choices {
 		list[i] = Transport{Name: c.Name, Reason: c.Missing}
@@ -103,6 +107,9 @@ func Transports(cfg Config) ([]Transport, error) {
 
 // notListed begins the reason for a transport that a setting rules out.
 const notListed = "it is not listed in "
+
+// notPrivate is the reason for a transport that Config.Encrypt rules out.
+const notPrivate = "encryption is required (Config.Encrypt or WEFT_ENCRYPT), and RDMA cannot give it"
 
 func probeTransports(cfg Config) ([]handshake.Choice, error) {
 	permitted, source := cfg.Transports, "Config.Transports"
@@ -122,7 +129,7 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 		if len(permitted) > 0 && !slices.Contains(permitted, p.Name) {
 			c.Missing = notListed + source
 		} else if cfg.Encrypt && !p.Private {
-			c.Missing = "encryption is required (Config.Encrypt or WEFT_ENCRYPT), and RDMA cannot give it"
+			c.Missing = notPrivate
 		} else if err := p.Probe(); err != nil {
 			c.Missing, c.Cause = err.Error(), handshake.CauseOf(err)
 		}
@@ -136,6 +143,29 @@ func probeTransports(cfg Config) ([]handshake.Choice, error) {
 		}
 	}
 	return choices, nil
+}
+
+// checkDevices fails if cfg.Devices applies to some permitted transport, and names no device of this host.
+// A mistyped name would otherwise move the program to TCP.
+func checkDevices(cfg Config, choices []handshake.Choice) error {
+	var permitted []transport.Provider
+	for _, c := range choices {
+		if c.Cause == wire.CauseLimit {
+			return nil // In a process that is short of descriptors, every list of devices looks empty.
+		}
+		if !strings.HasPrefix(c.Missing, notListed) && c.Missing != notPrivate {
+			permitted = append(permitted, c.Provider)
+		}
+	}
+	err := providers.CheckDevices(cfg.Devices, permitted)
+	if err == nil {
+		return nil
+	}
+	source := "Config.Devices"
+	if slices.Equal(cfg.Devices, splitList(os.Getenv("WEFT_DEVICES"))) {
+		source = "WEFT_DEVICES"
+	}
+	return handshake.NoPath(source+" "+err.Error(), nil)
 }
 
 // closeTransports frees what probeTransports and the links have left open.

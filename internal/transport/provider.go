@@ -25,6 +25,10 @@ type Provider struct {
 	// Probe tries out what the transport needs of this host. Its error says what is missing.
 	Probe func() error
 
+	// Devices, unless it is nil, says that Config.Devices applies to the transport. It lists the names that the
+	// transport's library has for this host's devices, whether or not they work.
+	Devices func() []string
+
 	// Connect runs on both sides at once, and returns this side's link. The two sides must take turns to send
 	// on s.Tokens, the listener first. If Connect fails, the handshake tells the peer why and tries the next
 	// transport.

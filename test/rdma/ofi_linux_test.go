@@ -242,3 +242,14 @@ func TestCrowdOverOFITakesUnderAMebibyteAPeer(t *testing.T) {
 	}
 	crowd.Cue()
 }
+
+// A provider over IP has devices that sysfs does not list.
+func TestOFIKnowsItsProvidersDevices(t *testing.T) {
+	r := overOFI(t)
+	_, err := weft.Open(weft.Config{Devices: []string{"no_such_device"}})
+	r.Is(err, errors.ErrUnsupported, "names no device of this host")
+	_, listed, _ := strings.Cut(err.Error(), "which has ")
+	names, _, _ := strings.Cut(listed, ";")
+	last := names[strings.LastIndex(names, " ")+1:]
+	r.Open(weft.Config{Devices: []string{last}})
+}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weftcomm/weft/internal/transport/providers"
 	"github.com/weftcomm/weft/internal/transport/rdma/verbs"
 )
 
@@ -58,6 +59,9 @@ func (h *host) judgeDevices() (all []Finding) {
 // judgeNamedDevices finds the entries of WEFT_DEVICES that match nothing.
 func (h *host) judgeNamedDevices() (all []Finding) {
 	for _, d := range h.devices() {
+		if d.Name == providers.NoDevice {
+			continue
+		}
 		if !h.permits("verbs") || slices.ContainsFunc(h.cards, func(c card) bool { return c.has(d) }) {
 			continue
 		}

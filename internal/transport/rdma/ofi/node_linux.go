@@ -31,6 +31,7 @@ func Provider(cfg Config) transport.Provider {
 	return transport.Provider{
 		Name:    "ofi",
 		Probe:   func() error { return headroom.Probe(n.probe) },
+		Devices: deviceNames,
 		Connect: n.connect,
 		Close:   n.port.Close,
 	}

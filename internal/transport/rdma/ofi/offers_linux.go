@@ -100,9 +100,11 @@ func (o option) device() string { return strings.TrimSuffix(o.Domain, "-rdm") }
 
 func (o option) String() string { return o.Provider + ", " + o.device() }
 
-// options lists the devices that a node may use, best first, and fails if there are none. host is this side's IP
-// address in the handshake, or empty.
-func (cfg Config) options(ctx context.Context, host string) ([]option, error) {
+// packetHints ask for an endpoint that can carry packets.
+var packetHints = libfabric.Hints{MaxMessage: packet.PacketSize, Depth: packetDepth}
+
+// allOptions lists the devices of the provider that a node would use, and fails if there are none.
+func allOptions(ctx context.Context) ([]option, error) {
 	chosen := os.Getenv("FI_PROVIDER")
 	driver := chosen
 	if chosen == "" {
@@ -111,8 +113,7 @@ func (cfg Config) options(ctx context.Context, host string) ([]option, error) {
 			return nil, err
 		}
 	}
-	hints := libfabric.Hints{MaxMessage: packet.PacketSize, Depth: packetDepth}
-	offers, err := ask(ctx, hints, driver == "efa")
+	offers, err := ask(ctx, packetHints, driver == "efa")
 	if errors.Is(err, libfabric.ErrNoOffer) && chosen != "" {
 		return nil, fmt.Errorf("FI_PROVIDER=%s offers no tagged, reliable datagrams here: %w", chosen, err)
 	}
@@ -122,6 +123,25 @@ func (cfg Config) options(ctx context.Context, host string) ([]option, error) {
 	all := distinct(offers, chosen != "")
 	if len(all) == 0 {
 		return nil, errors.New("libfabric has no provider for this host's fabric")
+	}
+	return all, nil
+}
+
+// deviceNames lists the names by which Config.Devices can select the provider's devices.
+func deviceNames() (names []string) {
+	all, _ := allOptions(context.Background()) // The probe has reported this error.
+	for _, o := range all {
+		names = append(names, o.device(), o.Domain)
+	}
+	return names
+}
+
+// options lists the devices that a node may use, best first, and fails if there are none. host is this side's IP
+// address in the handshake, or empty.
+func (cfg Config) options(ctx context.Context, host string) ([]option, error) {
+	all, err := allOptions(ctx)
+	if err != nil {
+		return nil, err
 	}
 	named := slices.DeleteFunc(slices.Clone(all), func(o option) bool { return !cfg.names(o) })
 	switch hardware := isHardware(all[0].Provider); {
@@ -133,8 +153,10 @@ func (cfg Config) options(ctx context.Context, host string) ([]option, error) {
 		return cfg.nearestFirst(all), nil
 	}
 	// The other providers run over IP, or can. The address of the handshake is one that the peer can reach.
-	if hints.Host = host; host != "" {
-		offers, err = ask(ctx, hints, false) // A provider that has no such addresses fails.
+	if host != "" {
+		hints := packetHints
+		hints.Host = host
+		offers, err := ask(ctx, hints, false) // A provider that has no such addresses fails.
 		if headroom.IsShortage(err) || ctx.Err() != nil {
 			return nil, cmp.Or(err, ctx.Err())
 		}

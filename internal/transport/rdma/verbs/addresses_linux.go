@@ -118,6 +118,15 @@ func listDevices() ([]ibverbs.Info, error) {
 	return ibverbs.List()
 }
 
+// deviceNames lists the devices that libibverbs has.
+func deviceNames() (names []string) {
+	infos, _ := listDevices() // The probe has reported this error.
+	for _, info := range infos {
+		names = append(names, info.Name)
+	}
+	return names
+}
+
 // allows reports whether an address may be used. A port of -1 stands for any of the device's.
 func (c Config) allows(name string, port, gidIndex int) bool {
 	return len(c.Devices) == 0 || slices.ContainsFunc(c.Devices, func(s string) bool {

@@ -29,6 +29,7 @@ func Provider(cfg Config) transport.Provider {
 	return transport.Provider{
 		Name:    "verbs",
 		Probe:   func() error { return headroom.Probe(n.probe) },
+		Devices: deviceNames,
 		Connect: n.connect,
 		Close:   n.close,
 	}
