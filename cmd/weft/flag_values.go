@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/internal/config/units"
 )
 
@@ -30,6 +31,14 @@ func parsed[T any](kind, text string, into *T, parse func(string) (T, error)) *v
 		*into, err = parse(s)
 		return err
 	}}
+}
+
+// threshold returns a flag for a floor or a ceiling, which keeps the unit that it was typed in.
+func threshold(kind string, into *float64, unit *quantity.Typed, parse func(string) (float64, error)) *value {
+	return action(kind, func(s string) (err error) {
+		*into, *unit, err = quantity.ParseTyped(s, parse)
+		return err
+	})
 }
 
 // action returns a flag whose function does more than store its value.

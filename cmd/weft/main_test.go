@@ -62,7 +62,7 @@ func start(t *testing.T, line string) *command {
 			env = append(env, name+"="+value)
 		}
 	}
-	for len(args) > 0 && strings.HasPrefix(args[0], "WEFT_") {
+	for len(args) > 0 && (strings.HasPrefix(args[0], "WEFT_") || strings.HasPrefix(args[0], "UCX_")) {
 		args, env = args[1:], append(env, args[0])
 	}
 	c := &command{T: t, cmd: exec.CommandContext(ctx, os.Args[0], args...)}
@@ -240,7 +240,7 @@ func TestDefaultSuiteHasARowForEachPathAndSize(t *testing.T) {
 	text := output(t, "perf --spawn --duration 5ms -w 1").stdout.String()
 	rows := map[string]int{}
 	for line := range strings.Lines(text) {
-		if f := strings.Fields(line); len(f) == 7 && !strings.Contains(line, " - ") && strings.HasSuffix(f[2], "B") {
+		if f := strings.Fields(line); len(f) == 9 && !strings.Contains(line, " - ") && strings.HasSuffix(f[2], "B") {
 			rows[f[0]]++
 		}
 	}

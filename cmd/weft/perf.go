@@ -119,8 +119,11 @@ func setAffinity(cpus []int) error {
 }
 
 func (f *perfFlags) runServer(ctx context.Context) error {
-	// A script gives both sides the same flags. If those make the client fail, the server must fail
-	// too, and not wait for it.
+	// A script gives both sides the same flags and variables. If those make the client fail, the server
+	// must fail too, and not wait for it.
+	if err := f.applyUCXVariables(); err != nil {
+		return err
+	}
 	if _, err := f.expand(); err != nil {
 		return err
 	}
@@ -128,7 +131,7 @@ func (f *perfFlags) runServer(ctx context.Context) error {
 		return err
 	}
 	view := &serverView{perfOutput: f.output(results.Settings{Role: "server"}, runList{sweep: f.layout.CSV}), flags: f}
-	err := session.ServeWithin(ctx, f.address(""), f.maxMemory, view)
+	err := session.ServeWithin(ctx, f.address(""), f.limits(), view)
 	return failed(errors.Join(err, view.End(err)))
 }
 
@@ -143,7 +146,11 @@ func (f *perfFlags) runSpawned(ctx context.Context) error {
 }
 
 func (f *perfFlags) runClient(ctx context.Context, args []string) error {
-	list, err := f.runList()
+	var list runList
+	err := f.applyUCXVariables()
+	if err == nil {
+		list, err = f.runList()
+	}
 	if err != nil {
 		// ucx_perftest's server fails with its client, and a script may wait for that.
 		if f.ucx && len(args) == 1 {
@@ -166,7 +173,7 @@ func (f *perfFlags) runClient(ctx context.Context, args []string) error {
 		return err
 	}
 	view := newClientView(f.output(clientSettings(address, list.cases), list), list)
-	err = session.Run(ctx, address, list.cases, view)
+	err = f.explainUCXVariables(session.Run(ctx, address, list.cases, f.limits(), view))
 	if err == nil && view.results == 0 {
 		err = errors.New("no case could be run")
 	}
@@ -179,7 +186,7 @@ func (f *perfFlags) findServer(
 ) (address string, stop func(), err error) {
 	switch {
 	case f.spawn:
-		return spawn.Server(f.childArgs(cpus)...)
+		return spawn.ServerWithin(f.limits().Silence, f.childArgs(cpus)...)
 	case f.loopback:
 		return session.Loopback(f.localAddress())
 	}

@@ -85,13 +85,14 @@ func (f *caseFlags) declare(set *pflag.FlagSet) {
 	set.VarP(action("MODE", f.setRead), "receive", "r",
 		"a stream's reads: recv, a message at a time, or recv_data, all that has come (default: recv)")
 
-	set.Var(parsed("BANDWIDTH", "", &f.thresholds.Bandwidth, quantity.ParseBandwidth), "min-bandwidth",
+	t := &f.thresholds
+	set.Var(threshold("BANDWIDTH", &t.Bandwidth, &t.BandwidthUnit, quantity.ParseBandwidth), "min-bandwidth",
 		"exit with 3 below this, such as 12GB/s or 100Gbit/s")
-	set.Var(parsed("RATE", "", &f.thresholds.Rate, quantity.ParseRate), "min-rate",
+	set.Var(threshold("RATE", &t.Rate, &t.RateUnit, quantity.ParseRate), "min-rate",
 		"exit with 3 below this many messages a second, such as 5M")
-	set.Var(parsed("TIME", "", &f.thresholds.Latency, quantity.ParseLatency), "max-latency",
+	set.Var(threshold("TIME", &t.Latency, &t.LatencyUnit, quantity.ParseLatency), "max-latency",
 		"exit with 3 if the mean is above this, such as 2us")
-	set.Var(parsed("TIME", "", &f.thresholds.P99, quantity.ParseLatency), "max-p99",
+	set.Var(threshold("TIME", &t.P99, &t.P99Unit, quantity.ParseLatency), "max-p99",
 		"exit with 3 if the 99th percentile is above this")
 	f.declareUCX(set)
 }

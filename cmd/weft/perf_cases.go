@@ -125,7 +125,7 @@ func (f *perfFlags) runList() (a runList, err error) {
 		a.sweep = a.sweep || len(cases) > 1
 		for _, c := range cases {
 			c.Loopback, c.SameHost = f.loopback, f.loopback || f.spawn
-			if err := c.Check(); err == nil {
+			if err := f.checkCase(c); err == nil {
 				a.cases = append(a.cases, c)
 				a.note(slices.Concat(flags.notes, c.Unused()))
 			} else if c.Optional {
@@ -142,6 +142,21 @@ func (f *perfFlags) runList() (a runList, err error) {
 	// time and differ as separate runs would.
 	a.cases = slices.Repeat(a.cases, int(f.repeat))
 	return a, nil
+}
+
+// checkCase returns an error if this side cannot be the case's client.
+func (f *perfFlags) checkCase(c perf.Case) error {
+	p, err := c.Plan()
+	if err != nil {
+		return err
+	}
+	if err = f.limits().CheckMemory(p, p.Send); err == nil && c.SameHost {
+		err = f.limits().CheckMemory(p, p.Recv) // This side's own server has no limits.
+	}
+	if err != nil {
+		return err
+	}
+	return c.Check()
 }
 
 func (a *runList) note(notes []string) {

@@ -13,13 +13,16 @@ import (
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/session"
+	"github.com/weftcomm/weft/cmd/weft/internal/perf/ucxenv"
 )
 
 // perfFlags is the command line of weft perf.
 type perfFlags struct {
 	caseFlags
-	set *pflag.FlagSet
-	ucx bool // The command runs as ucx_perftest.
+	set     *pflag.FlagSet
+	ucx     bool // The command runs as ucx_perftest.
+	fromUCX ucxenv.Settings
 
 	batches         []string
 	repeat          int64
@@ -52,6 +55,7 @@ func (f *perfFlags) declare(set *pflag.FlagSet) {
 	set.BoolVarP(&f.layout.CSV, "csv", "v", false, "print ucx_perftest's rows as CSV")
 	set.BoolVarP(&f.layout.Grouped, "thousands", "N", false, "separate the thousands in those rows")
 	set.BoolVarP(&f.layout.Extra, "extra", "X", false, "add the path and the protocol to the final row")
+	set.BoolVar(&f.layout.Gigabits, "gbits", false, "show bandwidths in Gb/s, except in JSON")
 	set.BoolVarP(&f.quiet, "quiet", "q", false, "print no notes, and no errors but those in the command line")
 	set.BoolVar(&f.json, "json", false, "print one JSON object")
 	set.StringVar(&f.save, "save", "", "write the JSON object to a `FILE`")
@@ -74,6 +78,13 @@ func (f *perfFlags) check(args []string) error {
 		return fmt.Errorf("-l is its own server, so it takes no address, and got %q", args[0])
 	}
 	return f.checkFiles()
+}
+
+// limits returns what the flags and the UCX_ variables allow this side.
+func (f *perfFlags) limits() session.Limits {
+	limits := f.fromUCX.Limits
+	limits.MaxMemory, limits.Silence = f.maxMemory, session.PeerTimeout()
+	return limits
 }
 
 // address joins -p to a host that has no port of its own.

@@ -7,8 +7,10 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -18,7 +20,11 @@ type perfOutput struct {
 	layout  *report.Layout // If it is set, it is also among the reports.
 	text    io.Writer
 	notes   io.Writer
-	failure error // This is why the run ended early, if it did.
+	tabled  bool // One of Weft's tables is among the reports.
+
+	failure       error    // This is why the run ended early, if it did.
+	skippedMisses []string // These are the thresholds of the cases that were skipped.
+	rises         []counters.Rise
 }
 
 // output returns the reports that the flags ask for. With --json, all other text goes to standard
@@ -31,6 +37,7 @@ func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 	if f.quiet {
 		o.notes = io.Discard
 	}
+	unit := quantity.Shown(f.layout.Gigabits)
 	switch {
 	case f.ucx && s.Role == "server": // ucx_perftest's server prints only a banner.
 	case f.ucx || f.layout.Final || f.layout.CSV:
@@ -38,14 +45,15 @@ func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 		o.reports = append(o.reports, o.layout)
 	case f.json:
 	case s.Role == "client" && f.test == "" && f.batches == nil:
-		o.reports = append(o.reports, report.NewSuiteTable(o.text))
+		o.reports, o.tabled = append(o.reports, report.NewSuiteTable(o.text, unit)), true
 	default:
-		o.reports = append(o.reports, report.NewTable(o.text, a.cases))
+		o.reports, o.tabled = append(o.reports, report.NewTable(o.text, a.cases, unit)), true
 	}
 	if f.json || f.save != "" || f.html != "" {
 		s.Version, s.Spawn, s.CPUs, s.Command = version(), f.spawn, f.cpus, os.Args
 		o.reports = append(o.reports, report.NewDocument(s, func(doc results.Document) error {
 			doc.Fail(o.failure)
+			doc.Missed, doc.Counters, doc.Unit = o.skippedMisses, o.rises, unit
 			return f.writeDocument(doc)
 		}))
 	}
@@ -62,7 +70,7 @@ func (f *perfFlags) style(a runList) report.LayoutStyle {
 		style.Batches = append(style.Batches, filepath.Base(path))
 	}
 	style.Mixed, style.Banner = f.test == "" && f.batches != nil, f.ucx && f.loopback
-	style.Sweep = a.sweep
+	style.Sweep, style.ShortCSV = a.sweep, f.ucx
 	return style
 }
 
@@ -109,11 +117,31 @@ func (o *perfOutput) Result(result results.Result) {
 	}
 }
 
+func (o *perfOutput) Counters(rises []counters.Rise) { o.rises = append(o.rises, rises...) }
+
+// printRises names the counters that rose, below a table. Other forms of output are read by programs, so there
+// it is a note.
+func (o *perfOutput) printRises() error {
+	if len(o.rises) == 0 {
+		return nil
+	}
+	text := "Port counters that rose during the run, for all of a host's programs:"
+	for _, rise := range o.rises {
+		text += "\n  " + rise.String()
+	}
+	if !o.tabled {
+		o.note("%s", text)
+		return nil
+	}
+	_, err := fmt.Fprintf(o.text, "\n%s\n", text)
+	return err
+}
+
 // End ends every report. The argument is why the run ended early, or nil.
 func (o *perfOutput) End(failure error) (err error) {
 	o.failure = failure
 	for _, r := range o.reports {
 		err = errors.Join(err, r.End())
 	}
-	return err
+	return errors.Join(err, o.printRises())
 }

@@ -118,10 +118,10 @@ func TestThresholds(t *testing.T) {
 		text := start(t, "WEFT_TRANSPORTS=tcp "+name+" -l -n 50 --max-p99 100s -b "+tests+flags).wait(exitMissed)
 		lines := strings.Split(strings.TrimSpace(text), "\n")[1:]
 		want := [][2]string{
-			{"hard (tag_lat at 8 B over tcp): the bandwidth is ", "--min-bandwidth is 1,048,576 MiB/s"},
-			{"hard (tag_lat at 8 B over tcp): the rate is ", "--min-rate is 9,000,000,000 messages/s"},
-			{"hard (tag_lat at 8 B over tcp): the mean latency is ", " µs"},
-			{"short (tag_bw at 8 B over tcp): the p99 latency was not measured", " µs"},
+			{"hard (tag_lat at 8 B over tcp): the bandwidth is ", "--min-bandwidth is 1 TB/s"},
+			{"hard (tag_lat at 8 B over tcp): the rate is ", "--min-rate is 9 G messages/s"},
+			{"hard (tag_lat at 8 B over tcp): the mean latency is ", "--max-latency is 0.01 ns"},
+			{"short (tag_bw at 8 B over tcp): the p99 latency was not measured", "--max-p99 is 100 s"},
 		}
 		if !slices.EqualFunc(lines, want, func(line string, w [2]string) bool {
 			return strings.Contains(line, w[0]) && strings.HasSuffix(line, w[1])

@@ -12,6 +12,7 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -29,7 +30,6 @@ type clientView struct {
 	out     *perfOutput
 	bar     *progressbar.ProgressBar
 	results int
-	current perf.Case
 	misses  []string
 	skipped string // This is the last transport or label that was reported as skipped.
 }
@@ -42,7 +42,7 @@ func newClientView(out *perfOutput, a runList) *clientView {
 	for _, s := range a.skipped {
 		out.note("%s", s)
 		for _, c := range s.cases {
-			v.checkThresholds(c, results.Result{})
+			v.missAll(c)
 		}
 	}
 	if len(cases) == 0 || out.layout != nil || out.notes == io.Discard || !term.IsTerminal(int(os.Stderr.Fd())) {
@@ -68,10 +68,9 @@ func (v *clientView) Progress(i int, c perf.Case, share float64) {
 	}
 }
 
-func (v *clientView) Started(c perf.Case) {
-	v.current = c
-	v.out.Started(c)
-}
+func (v *clientView) Started(c perf.Case) { v.out.Started(c) }
+
+func (v *clientView) Counters(rises []counters.Rise) { v.out.Counters(rises) }
 
 func (v *clientView) Reading(r perf.Reading) {
 	if v.out.layout != nil {
@@ -83,33 +82,25 @@ func (v *clientView) Result(r results.Result) {
 	v.clear()
 	v.results++
 	v.out.Result(r)
-	if !r.Interrupted {
-		v.checkThresholds(v.current, r)
-	}
+	v.misses = append(v.misses, r.Misses()...)
 }
 
 func (v *clientView) Skipped(c perf.Case, why error) {
 	v.clear()
-	v.checkThresholds(c, results.Result{Transport: c.Transport})
+	v.missAll(c)
 	if name := cmp.Or(c.Label(), c.Transport); name != v.skipped {
 		v.skipped = name
 		v.out.note("Skipping %s: %v", name, why)
 	}
 }
 
-// checkThresholds records the thresholds that a result misses. A case that was skipped misses them
-// all, since otherwise a machine that had lost its GPU would pass.
-func (v *clientView) checkThresholds(c perf.Case, r results.Result) {
-	name := c.Test + " at " + units.FormatSize(c.Size)
-	if r.Transport != "" {
-		name += " over " + r.Transport
-	}
-	if label := c.Label(); label != "" {
-		name = label + " (" + name + ")"
-	}
-	for _, miss := range c.Thresholds.Misses(r) {
-		v.misses = append(v.misses, "\n  "+name+": "+miss)
-	}
+// missAll records that a skipped case has missed all its thresholds, since otherwise a machine that had lost
+// its GPU would pass.
+func (v *clientView) missAll(c perf.Case) {
+	unmeasured := results.Result{Label: c.Label(), Test: c.Test, Size: c.Size, Transport: c.Transport}
+	unmeasured.Missed = c.Thresholds.Misses(unmeasured)
+	v.misses = append(v.misses, unmeasured.Misses()...)
+	v.out.skippedMisses = append(v.out.skippedMisses, unmeasured.Misses()...)
 }
 
 var errMissed = errors.New("missed")
@@ -119,7 +110,7 @@ func (v *clientView) missedError() error {
 	if len(v.misses) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%w:%s", errMissed, strings.Join(v.misses, ""))
+	return fmt.Errorf("%w:\n  %s", errMissed, strings.Join(v.misses, "\n  "))
 }
 
 func (v *clientView) end(failure error) error {

@@ -113,14 +113,17 @@ func (c Case) Check() error {
 	return p.Probe(p.Send)
 }
 
-// Probe returns an error if this machine lacks the memory for the side whose kind is own. Each side of
-// a ping-pong needs both kinds.
-func (p Plan) Probe(own Memory) error {
-	kinds := []Memory{own}
+// Needs returns the kinds of memory for the side whose kind is own. Each side of a ping-pong needs both.
+func (p Plan) Needs(own Memory) []Memory {
 	if p.Spec.PingPong {
-		kinds = []Memory{p.Send, p.Recv}
+		return []Memory{p.Send, p.Recv}
 	}
-	for _, kind := range kinds {
+	return []Memory{own}
+}
+
+// Probe returns an error if this machine lacks the memory for the side whose kind is own.
+func (p Plan) Probe(own Memory) error {
+	for _, kind := range p.Needs(own) {
 		if _, err := kind.Probe(); err != nil {
 			return err
 		}

@@ -6,19 +6,14 @@ import (
 	"github.com/weftcomm/weft/internal/config/units"
 )
 
-// CaseName names a case in a message. The transport and the label may be empty.
-func CaseName(label, test string, size int, transport string) string {
-	name := test + " at " + units.FormatSize(size) + after(" over ", transport)
-	if label != "" {
-		return label + " (" + name + ")"
-	}
-	return name
-}
-
 // Misses returns a line for each floor that r has missed, which names the case.
 func (r Result) Misses() (lines []string) {
+	name := r.Test + " at " + units.FormatSize(r.Size) + after(" over ", r.Transport)
+	if r.Label != "" {
+		name = r.Label + " (" + name + ")"
+	}
 	for _, miss := range r.Missed {
-		lines = append(lines, CaseName(r.Label, r.Test, r.Size, r.Transport)+": "+miss)
+		lines = append(lines, name+": "+miss)
 	}
 	return lines
 }

@@ -5,6 +5,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -55,9 +56,17 @@ func Start(environ []string, stdout, stderr io.Writer, args ...string) (*Child, 
 	return c, nil
 }
 
-// Server starts a child, and waits for the address that it prints as its first line. The function that
-// it returns is the child's Stop.
+// startTimeout is how long Server waits for its child.
+const startTimeout = 30 * time.Second
+
+// Server is ServerWithin for a caller that has no bound of its own.
 func Server(args ...string) (address string, stop func(), err error) {
+	return ServerWithin(startTimeout, args...)
+}
+
+// ServerWithin starts a child, and waits for the address that it prints as its first line. The function
+// that it returns is the child's Stop.
+func ServerWithin(timeout time.Duration, args ...string) (address string, stop func(), err error) {
 	output, theirs, err := os.Pipe()
 	if err != nil {
 		return "", nil, err
@@ -69,9 +78,14 @@ func Server(args ...string) (address string, stop func(), err error) {
 	if err != nil {
 		return "", nil, fmt.Errorf("starting the server: %w", err)
 	}
+	_ = output.SetReadDeadline(time.Now().Add(timeout)) // A pipe takes a deadline.
 	line, err := bufio.NewReader(output).ReadString('\n')
 	if err != nil {
 		c.Stop()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			const format = "gave up on the server, which has not started in %v: its process is stopped or has hung"
+			return "", nil, fmt.Errorf(format, timeout)
+		}
 		reason, _, _ := strings.Cut(strings.TrimPrefix(stderr.String(), "weft: "), "\n")
 		return "", nil, fmt.Errorf("the server did not start (%v): %s", c.cmd.ProcessState, reason)
 	}

@@ -8,7 +8,8 @@
 //   - The loops: tagged.go, stepwise.go (probing and polling), ordered.go (on CUDA streams),
 //     active.go, stream.go (a net.Conn), transfer.go (puts and gets), put_pong.go and atomics.go.
 //     solo.go runs both sides of a loop on one goroutine.
-//   - The figures: meter.go times one worker, timeline.go follows them all, and measure.go adds them up.
+//   - The figures: meter.go times one worker, timeline.go follows them all, peak.go finds their best rate,
+//     cpu.go measures the two processes, and measure.go adds it all up.
 //
 // Payload and Stopwatch lend buffers and a meter to weft mesh, which has loops of its own.
 package loops
@@ -30,6 +31,9 @@ type Group struct {
 	Plan   perf.Plan
 	Config weft.Config // Each node is opened with these settings.
 	Client bool
+
+	// ServerClock asks the server for its CPUClock. It is nil if the server is in this process.
+	ServerClock func(context.Context) (CPUClock, error)
 
 	nodes   []*weft.Node
 	workers []*worker
@@ -83,11 +87,6 @@ func (g *Group) Prepare(ctx context.Context) error {
 
 // Serve allocates the server's buffers, and runs its loops until an endpoint or ctx ends.
 func (g *Group) Serve(ctx context.Context) error {
-	if g.Plan.Spec.Clients {
-		if err := g.nodes[0].Handle(cpuHandlerID, replyWithCPUTime); err != nil {
-			return err
-		}
-	}
 	if err := g.each(ctx, func(ctx context.Context, w *worker) error { return w.prepare(ctx) }); err != nil {
 		return err
 	}
@@ -100,13 +99,18 @@ func (g *Group) Serve(ctx context.Context) error {
 	})
 }
 
+// Abort fails the workers' endpoints. That also ends a loop which never waits, such as one of mapped puts.
+func (g *Group) Abort() {
+	for _, w := range g.workers {
+		w.ep.Abort()
+	}
+}
+
 // Close closes the nodes and frees the workers' memory. After a failure it aborts the endpoints
 // first. After a success no data is outstanding, so errors in closing are dropped.
 func (g *Group) Close(failed bool) {
 	if failed {
-		for _, w := range g.workers {
-			w.ep.Abort()
-		}
+		g.Abort()
 	}
 	for _, n := range g.nodes {
 		_ = n.Close()

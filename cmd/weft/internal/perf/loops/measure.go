@@ -25,12 +25,8 @@ func (g *Group) Measure(
 	for i := range meters {
 		meters[i] = newMeter(stop, len(meters))
 	}
-	err := g.each(ctx, func(ctx context.Context, w *worker) error { return w.warmUp(ctx, meters[w.thread]) })
+	before, err := g.warmUp(ctx, meters)
 	if err != nil || stop.Err() != nil {
-		return nil, err
-	}
-	cpu, err := startCPUMeter(ctx, g.workers[0])
-	if err != nil {
 		return nil, err
 	}
 	line := newTimeline(g.workers)
@@ -47,8 +43,9 @@ func (g *Group) Measure(
 	}
 	result := summarize(g.workers, meters)
 	if err == nil {
-		result.CPU, err = cpu.perRequest(ctx, result.Iterations)
+		err = g.addCPU(ctx, &result, before)
 	}
+	line.peak.addTo(&result)
 	result.Slices, result.Interrupted = line.slicer.Rates(), stop.Err() != nil
 	return &result, err
 }
@@ -64,6 +61,23 @@ func (g *Group) RunOnce(ctx, stop context.Context) (results.Result, error) {
 		return results.Result{}, err
 	}
 	return summarize(g.workers, meters), nil
+}
+
+// warmUp warms all the workers up, and returns the clocks from which their use of the CPU is counted.
+//
+// The clocks are read first, since the server's workers would fall asleep while it was asked, and begin
+// the timed run cold. Only the tests of clients, which charge CPU time to each request, leave the warm-up out.
+func (g *Group) warmUp(ctx context.Context, meters []*meter) (before cpuClocks, err error) {
+	if !g.Plan.Spec.Clients {
+		if before, err = g.readClocks(ctx); err != nil {
+			return before, err
+		}
+	}
+	err = g.each(ctx, func(ctx context.Context, w *worker) error { return w.warmUp(ctx, meters[w.thread]) })
+	if err != nil || !g.Plan.Spec.Clients {
+		return before, err
+	}
+	return g.readClocks(ctx)
 }
 
 // warmUp runs rounds that double in length, up to the count or warmupTime.

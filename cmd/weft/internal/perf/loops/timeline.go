@@ -1,6 +1,7 @@
 package loops
 
 import (
+	"runtime"
 	"sync"
 	"time"
 
@@ -26,6 +27,7 @@ type timeline struct {
 	counted     []int64         // This has the iterations of each thread.
 	lastReading []time.Duration // This has the time of each thread's last reading.
 	slicer      results.Slicer
+	peak        peakMeter
 }
 
 func newTimeline(workers []*worker) *timeline {
@@ -33,6 +35,7 @@ func newTimeline(workers []*worker) *timeline {
 	return &timeline{
 		workers: workers, readings: make(chan perf.Reading, 4*n), began: sys.Now(),
 		counted: make([]int64, n), lastReading: make([]time.Duration, n),
+		peak: newPeakMeter(workers[0].Plan, runtime.GOMAXPROCS(0)),
 	}
 }
 
@@ -43,7 +46,9 @@ func (t *timeline) count(thread int, m *meter) {
 	if more := m.iterations - t.counted[thread]; more > 0 { // A round that fails lowers its count.
 		t.iterations, t.counted[thread] = t.iterations+more, m.iterations
 	}
-	t.slicer.Note(sys.Now()-t.began, t.iterations*t.workers[thread].Spec.Messages())
+	elapsed, messages := sys.Now()-t.began, t.iterations*t.workers[thread].Spec.Messages()
+	t.slicer.Note(elapsed, messages)
+	t.peak.note(elapsed, messages)
 }
 
 // checkpoint calls count, and sends a Reading if one is due. Only the thread itself may call it.

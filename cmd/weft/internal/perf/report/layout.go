@@ -11,15 +11,21 @@ import (
 	"strings"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // LayoutStyle chooses among ucx_perftest's forms of output.
 type LayoutStyle struct {
-	Final   bool // No row is printed for each second.
-	CSV     bool
-	Grouped bool // Thousands are separated, except in CSV.
-	Extra   bool // The path follows the final row, except in CSV.
+	Final    bool // No row is printed for each second.
+	CSV      bool
+	Grouped  bool // Thousands are separated, except in CSV.
+	Extra    bool // The path follows the final row, except in CSV.
+	Gigabits bool // Bandwidths are in Gb/s, and their headings say so.
+
+	// ShortCSV gives the final CSV row of several threads only four cells, as ucx_perftest does, which
+	// then do not stand under their headings.
+	ShortCSV bool
 
 	Batches []string // These are the names of the batch files, for the CSV header.
 	Sweep   bool     // Cases with the same labels differ in size.
@@ -49,11 +55,11 @@ const (
 		"----------+----------+-----------+-----------+\n"
 	tableHeader = "" +
 		"+--------------+--------------+------------------------------+---------------------+-----------------------+\n" +
-		"|              |              |       %8s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n" +
+		"|              |              |       %8s (usec)        |   bandwidth (%s)  |  message rate (msg/s) |\n" +
 		columnsRule +
 		"|    %5s     | # iterations | %4.1f%%ile | average | overall |  average |  overall |  average  |  overall  |\n" +
 		columnsRule
-	csvHeader = "%siterations,%.1f_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
+	csvHeader = "%siterations,%.1f_percentile_lat,avg_lat,overall_lat,avg_%[3]s,overall_%[3]s,avg_mr,overall_mr\n"
 )
 
 // Started prints what comes before a case's rows. The case has been checked.
@@ -74,8 +80,12 @@ func (l *Layout) header() {
 	if l.style.Banner && !l.style.Mixed {
 		l.printf("%s", Banner(l.c))
 	}
+	unit, bandwidth := "MB/s", "bw"
+	if l.style.Gigabits {
+		unit, bandwidth = quantity.Gigabits.Name, "bw_gbps"
+	}
 	if titles, _ := l.labels(); l.style.CSV {
-		l.printf(csvHeader, cells(titles), l.c.Rank())
+		l.printf(csvHeader, cells(titles), l.c.Rank(), bandwidth)
 		return
 	}
 	time, first := "overhead", "Stage"
@@ -85,7 +95,7 @@ func (l *Layout) header() {
 	if l.style.Final {
 		first = "Test"
 	}
-	l.printf(tableHeader, time, first, l.c.Rank())
+	l.printf(tableHeader, time, unit, first, l.c.Rank())
 }
 
 // labels returns the labels that distinguish the current case, and a title for each.
@@ -135,22 +145,23 @@ func (l *Layout) Reading(r perf.Reading) {
 	l.previous[r.Thread] = r
 	recent := l.pace(r.Iterations-was.Iterations, (r.Elapsed - was.Elapsed).Seconds())
 	overall := l.pace(r.Iterations, r.Elapsed.Seconds())
-	l.row(fmt.Sprintf("[thread %d]", r.Thread), r.Iterations, figures(r.Percentile, recent, overall), "")
+	l.row(fmt.Sprintf("[thread %d]", r.Thread), r.Iterations, l.figures(r.Percentile, recent, overall), "")
 }
 
 // Add prints the final row. Its "average" columns cover the time since the previous row.
 func (l *Layout) Add(r results.Result) {
 	overall := pace{orNaN(r.Latency.Mean), orNaN(r.Bandwidth), orNaN(r.Rate)}
 	recent, typical := overall, overall.micros // A run too short for a sample shows its mean.
-	if was := l.previous[0]; was.Iterations > 0 && r.Iterations > was.Iterations {
-		recent = l.pace(r.Iterations-was.Iterations, r.Seconds-was.Elapsed.Seconds())
+	if iterations, seconds := l.reported(); iterations > 0 && r.Iterations > iterations {
+		recent = l.pace(r.Iterations-iterations, r.Seconds-seconds)
+		recent.micros *= float64(l.c.Threads) // Like the mean, this is the time in one thread.
 	}
 	if _, micros := percentile(r); micros != nil {
 		typical = *micros
 	}
-	columns := figures(typical, recent, overall)
-	if l.c.Threads > 1 {
-		columns = []column{{overall.micros, 29, 3}, {overall.bandwidth, 22, 2}, {overall.rate, 23, 0}}
+	columns := l.figures(typical, recent, overall)
+	if l.c.Threads > 1 && (!l.style.CSV || l.style.ShortCSV) {
+		columns = []column{{overall.micros, 29, 3}, {l.shown(overall), 22, 2}, {overall.rate, 23, 0}}
 	}
 	lead, extra := "Final:    ", ""
 	if l.style.CSV {
@@ -165,15 +176,27 @@ func (l *Layout) Add(r results.Result) {
 	l.row(lead, r.Iterations/int64(l.c.Threads), columns, extra)
 }
 
+// reported returns the iterations in all threads' latest rows, and the mean time of those rows.
+func (l *Layout) reported() (iterations int64, seconds float64) {
+	for _, r := range l.previous {
+		iterations += r.Iterations
+		seconds += r.Elapsed.Seconds() / float64(len(l.previous))
+	}
+	return iterations, seconds
+}
+
+// shown returns a bandwidth in the layout's unit.
+func (l *Layout) shown(p pace) float64 { return quantity.Shown(l.style.Gigabits).Of(p.bandwidth) }
+
 type column struct {
 	value           float64
 	width, decimals int
 }
 
-func figures(percentile float64, recent, overall pace) []column {
+func (l *Layout) figures(percentile float64, recent, overall pace) []column {
 	return []column{
 		{percentile, 10, 3}, {recent.micros, 9, 3}, {overall.micros, 9, 3},
-		{recent.bandwidth, 11, 2}, {overall.bandwidth, 10, 2}, {recent.rate, 11, 0}, {overall.rate, 11, 0},
+		{l.shown(recent), 11, 2}, {l.shown(overall), 10, 2}, {recent.rate, 11, 0}, {overall.rate, 11, 0},
 	}
 }
 

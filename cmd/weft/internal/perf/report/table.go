@@ -8,6 +8,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/config/units"
 )
@@ -15,6 +16,7 @@ import (
 // footnotes collects the lines that a table prints once, below its rows.
 type footnotes struct {
 	printer
+	unit  quantity.Unit // The table's bandwidths are in this unit.
 	lines []string
 }
 
@@ -25,6 +27,14 @@ func (f *footnotes) add(line string) {
 }
 
 func (f *footnotes) note(r results.Result) {
+	legend := "The peak is in " + f.unit.Name + ". CPU use is a share of one core"
+	switch {
+	case r.CPUUse == nil:
+	case r.CPUUse.Server == nil:
+		f.add(legend + ", for both sides together.")
+	default:
+		f.add(legend + ", for the client and then the server.")
+	}
 	if r.Interrupted {
 		f.add("The last row is of a run that was interrupted.")
 	}
@@ -63,6 +73,14 @@ func (f *footnotes) note(r results.Result) {
 	}
 }
 
+func (f *footnotes) bandwidth(r results.Result) string {
+	return figure(results.Bandwidth.In(f.unit).Of(r))
+}
+
+func (f *footnotes) peak(r results.Result) string {
+	return figure(results.PeakBandwidth.In(f.unit).Of(r))
+}
+
 func (f *footnotes) End() error {
 	if len(f.lines) > 0 {
 		f.printf("\n%s\n", strings.Join(f.lines, "\n"))
@@ -78,15 +96,15 @@ type table struct {
 
 // NewTable returns a report with one row for each result. It leaves room for the
 // labels of these cases, and makes more when it has to.
-func NewTable(w io.Writer, cases []perf.Case) Report {
-	t := &table{footnotes: footnotes{printer: printer{w: w}}}
+func NewTable(w io.Writer, cases []perf.Case, unit quantity.Unit) Report {
+	t := &table{footnotes: footnotes{printer: printer{w: w}, unit: unit}}
 	for _, c := range cases {
 		t.width = max(t.width, utf8.RuneCountInString(c.Label()))
 	}
 	return t
 }
 
-const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s  %s\n"
+const tableRow = "%-5s %8s %11s %8s %8s %8s %8s %8s %11s %8s %8s  %s\n"
 
 func (t *table) Add(r results.Result) {
 	// The cases of a batch file change test too often for each test to have a heading.
@@ -98,15 +116,16 @@ func (t *table) Add(r results.Result) {
 	}
 	rank, typical := percentile(r)
 	heading := title + fmt.Sprintf(tableRow,
-		"path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", "MiB/s", "messages/s", "protocol")
+		"path", "size", "iterations", "mean µs", rank, "p99 µs", "max µs", t.unit.Name, "messages/s",
+		"peak", "CPU %", "protocol")
 	if heading != t.heading {
 		t.heading = heading
 		t.printf("%s", heading)
 	}
 	l := r.Latency
 	t.printf("%s"+tableRow, lead, r.Transport, units.FormatSize(r.Size), results.Grouped(float64(r.Iterations), 0),
-		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), figure(r.Bandwidth), figure(r.Rate),
-		describeProtocol(r))
+		figure(l.Mean), figure(typical), figure(l.P99), figure(l.Max), t.bandwidth(r), figure(r.Rate),
+		t.peak(r), describeCPU(r), describeProtocol(r))
 	t.note(r)
 	if r.CPU != nil && r.Rate != nil {
 		t.add(describeRequests(r))
@@ -124,6 +143,18 @@ func describeRequests(r results.Result) string {
 		return text + "."
 	}
 	return text + " in the client and " + figure(r.CPU.Server) + " in the server."
+}
+
+// describeCPU gives the CPU use of the client and of the server, or a dash if it was not measured.
+func describeCPU(r results.Result) string {
+	switch use := r.CPUUse; {
+	case use == nil:
+		return "-"
+	case use.Server == nil:
+		return fmt.Sprintf("%.0f", use.Client)
+	default:
+		return fmt.Sprintf("%.0f/%.0f", use.Client, *use.Server)
+	}
 }
 
 // describeProtocol names the protocol, the GPU's path and the options.
@@ -154,14 +185,14 @@ type suiteTable struct {
 
 // NewSuiteTable returns a report for Suite's cases, with one row for each path
 // and size.
-func NewSuiteTable(w io.Writer) Report {
-	return &suiteTable{footnotes: footnotes{printer: printer{w: w}}}
+func NewSuiteTable(w io.Writer, unit quantity.Unit) Report {
+	return &suiteTable{footnotes: footnotes{printer: printer{w: w}, unit: unit}}
 }
 
-const suiteRow = "%-5s %9s %12s %12s %12s %13s\n"
+const suiteRow = "%-5s %9s %12s %12s %12s %13s %10s %8s\n"
 
 func (t *suiteTable) Add(r results.Result) {
-	t.add("Latency is half a round trip (tag_lat). Bandwidth and rate are of a stream (tag_bw).")
+	t.add("Latency is half a round trip (tag_lat). The other figures are of a stream (tag_bw).")
 	t.note(r)
 	if r.Test == "tag_lat" {
 		t.pingPong = &r
@@ -178,8 +209,8 @@ func (t *suiteTable) row(stream results.Result) {
 	rank, typical := percentile(pingPong)
 	switch t.transport {
 	case "":
-		t.printf(suiteRow, "", "", "latency", "latency", "bandwidth", "rate")
-		t.printf(suiteRow, "path", "size", rank, "p99 µs", "MiB/s", "messages/s")
+		t.printf(suiteRow, "", "", "latency", "latency", "bandwidth", "rate", "peak", "CPU")
+		t.printf(suiteRow, "path", "size", rank, "p99 µs", t.unit.Name, "messages/s", t.unit.Name, "%")
 	case stream.Transport:
 	default:
 		t.printf("\n")
@@ -189,7 +220,8 @@ func (t *suiteTable) row(stream results.Result) {
 		t.add("The rows for " + stream.Transport + " are encrypted.")
 	}
 	t.printf(suiteRow, stream.Transport, units.FormatSize(stream.Size),
-		figure(typical), figure(pingPong.Latency.P99), figure(stream.Bandwidth), figure(stream.Rate))
+		figure(typical), figure(pingPong.Latency.P99), t.bandwidth(stream), figure(stream.Rate),
+		t.peak(stream), describeCPU(stream))
 }
 
 func (t *suiteTable) End() error {

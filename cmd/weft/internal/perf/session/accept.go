@@ -90,7 +90,7 @@ func (s *server) readRequest(ctx context.Context, ep *weft.Endpoint) (runRequest
 		return req, errSilent
 	case err != nil:
 		return req, err
-	case msg.Stop || msg.Examine:
+	case msg.Stop || msg.Examine || msg.Solo:
 	case msg.Case == nil:
 		return req, errOutOfTurn
 	case !msg.Case.Optional:
@@ -113,11 +113,11 @@ func (s *server) plan(c perf.Case) (perf.Plan, error) {
 	if err != nil {
 		return perf.Plan{}, rejectedError{err}
 	}
-	if need := p.Need() + float64(p.Threads)*threadBytes; need > float64(s.maxMemory) {
+	if need := p.Need() + float64(p.Threads)*threadBytes; need > float64(s.limits.MaxMemory) {
 		const format = "%s at %d bytes needs up to %.0f MiB, and the server allows %d MiB; its --max-memory changes that"
-		return perf.Plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.maxMemory>>20)}
+		return perf.Plan{}, rejectedError{fmt.Errorf(format, c.Test, c.Size, need/(1<<20), s.limits.MaxMemory>>20)}
 	}
-	if err := p.Probe(p.Recv); err != nil {
+	if err := cmp.Or(s.limits.CheckMemory(p, p.Recv), p.Probe(p.Recv)); err != nil {
 		return perf.Plan{}, rejectedError{err}
 	}
 	return p, nil
@@ -151,13 +151,16 @@ func checkResult(p perf.Plan, r results.Result) error {
 	}
 	numbers := append([]float64{float64(r.Iterations), float64(r.SampleOf), r.Seconds}, r.Slices...)
 	l := r.Latency
-	for _, v := range []*float64{l.Mean, l.P50, l.P99, l.P999, l.Max, r.Bandwidth, r.Rate} {
+	for _, v := range []*float64{l.Mean, l.P50, l.P99, l.P999, l.Max, r.Bandwidth, r.Rate, r.PeakBandwidth, r.PeakRate} {
 		if v != nil {
 			numbers = append(numbers, *v)
 		}
 	}
 	if r.CPU != nil {
 		numbers = append(numbers, r.CPU.Client, *cmp.Or(r.CPU.Server, new(0.0)))
+	}
+	if r.CPUUse != nil {
+		numbers = append(numbers, r.CPUUse.Client, *cmp.Or(r.CPUUse.Server, new(0.0)))
 	}
 	quantiles := slices.Clip(r.Distribution)
 	if r.Percentile != nil {
@@ -185,6 +188,9 @@ func printable(r results.Result) results.Result {
 	}
 	for i, option := range r.Options {
 		r.Options[i] = wire.Printable(option)
+	}
+	for i, miss := range r.Missed {
+		r.Missed[i] = wire.Printable(miss)
 	}
 	for i, rail := range r.Rails {
 		r.Rails[i] = results.Rail{Name: wire.Printable(rail.Name), Reason: wire.Printable(rail.Reason)}

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -28,6 +30,8 @@ type Observer interface {
 	// Skipped reports a case whose Transport the two sides do not share, or one
 	// that is Optional and that the server cannot run.
 	Skipped(c perf.Case, why error)
+	// Counters comes last, with the port counters that rose on either host during the run.
+	Counters([]counters.Rise)
 }
 
 const (
@@ -37,10 +41,13 @@ const (
 	dialPause     = 20 * time.Millisecond
 )
 
+var errServerOutOfTurn = errors.New("the server spoke out of turn")
+
 type client struct {
 	address  string
+	limits   Limits
 	control  *control
-	answers  chan message // Each of these has a Ticket or a Refusal.
+	answers  chan message // Each of these has a Ticket, a Refusal or a Clock.
 	observer Observer
 	stop     context.Context // When this ends, the run finishes its round and reports it.
 	abortCtx context.Context // When this ends, the run ends at once.
@@ -48,8 +55,8 @@ type client struct {
 
 // Run measures the cases against the server at address. When ctx ends it
 // reports the current case as far as it got, and returns ErrInterrupted.
-func Run(ctx context.Context, address string, cases []perf.Case, o Observer) (err error) {
-	node, err := loops.Open(weft.Config{})
+func Run(ctx context.Context, address string, cases []perf.Case, limits Limits, o Observer) error {
+	node, err := loops.Open(weft.Config{Transports: limits.ControlTransports})
 	if err != nil {
 		return err
 	}
@@ -58,28 +65,40 @@ func Run(ctx context.Context, address string, cases []perf.Case, o Observer) (er
 	if err != nil {
 		return err
 	}
+	c := &client{address: address, limits: limits, control: newControl(ep), answers: make(chan message, 1), observer: o}
+	c.control.startHeartbeat(serverRole, limits.Silence)
+	before := readCounters()
+	err = c.run(ctx, cases)
+	wait := stopTimeout
+	if err == nil {
+		wait = setupTimeout // The server may first have to free a large case's memory.
+	}
+	lastWait, cancel := afterStop(ctx, 1)
+	defer cancel(nil)
+	rises, unanswered := c.control.conclude(lastWait, err, before, wait)
+	o.Counters(rises)
+	return cmp.Or(err, unanswered)
+}
+
+// run measures the cases, while another goroutine receives the server's messages.
+func (c *client) run(ctx context.Context, cases []perf.Case) (err error) {
+	if len(cases) == 0 {
+		return errors.New("no case could be run")
+	}
 	stop, interrupt := context.WithCancel(ctx)
 	defer interrupt()
 	abortCtx, abort := afterStop(stop, 1)
-	defer abort(nil)
-	c := &client{
-		address: address, control: newControl(ep), answers: make(chan message, 1), observer: o,
-		stop: stop, abortCtx: abortCtx,
-	}
+	c.stop, c.abortCtx = stop, abortCtx
 	controlEnded := make(chan struct{})
 	go func() {
 		defer close(controlEnded)
 		abort(c.readControl(interrupt))
 	}()
 	defer func() {
-		c.control.finish(err)
+		abort(nil)
 		<-controlEnded
 	}()
 
-	if len(cases) == 0 {
-		// The server must be told, since it ignores a caller that sends nothing and waits for another.
-		return c.control.send(abortCtx, message{Failure: "no case could be run"})
-	}
 	for i := 0; i < len(cases) && err == nil && stop.Err() == nil; i++ {
 		err = c.measure(i, cases[i])
 	}
@@ -136,11 +155,13 @@ func (c *client) readControl(interrupt func()) error {
 			return err
 		case msg.Stop:
 			interrupt()
+		case msg.Ports != nil:
+			return errors.New("the server hung up")
 		default:
 			select {
 			case c.answers <- msg:
 			default:
-				return errors.New("the server spoke out of turn")
+				return errServerOutOfTurn
 			}
 		}
 	}
@@ -153,6 +174,9 @@ func (c *client) measure(index int, cs perf.Case) (err error) {
 	}
 	c.observer.Progress(index, cs, 0)
 	group := clientGroup(p)
+	if !p.Loopback {
+		group.ServerClock = c.askClock
+	}
 	defer func() { group.Close(err != nil) }()
 	err = c.connect(group)
 	switch {
@@ -165,6 +189,7 @@ func (c *client) measure(index int, cs perf.Case) (err error) {
 	case err != nil:
 		return err
 	}
+	defer context.AfterFunc(c.abortCtx, group.Abort)()
 	cs.Encrypted = group.Path().Encrypted
 	c.observer.Started(cs)
 	progress := func(share float64) { c.observer.Progress(index, cs, share) }
@@ -172,11 +197,38 @@ func (c *client) measure(index int, cs perf.Case) (err error) {
 	if result == nil {
 		return err
 	}
+	if !result.Interrupted {
+		result.Missed = cs.Thresholds.Misses(*result)
+	}
 	c.observer.Result(*result)
 	if err != nil {
 		return err
 	}
 	return c.endCase(p, result)
+}
+
+// awaitAnswer returns the server's next answer.
+func (c *client) awaitAnswer(ctx context.Context) (message, error) {
+	select {
+	case answer := <-c.answers:
+		return answer, nil
+	case <-ctx.Done():
+		return message{}, context.Cause(ctx)
+	}
+}
+
+func (c *client) askClock(ctx context.Context) (loops.CPUClock, error) {
+	if err := c.control.send(ctx, message{AskClock: true}); err != nil {
+		return loops.CPUClock{}, err
+	}
+	answer, err := c.awaitAnswer(ctx)
+	switch {
+	case err != nil:
+		return loops.CPUClock{}, err
+	case answer.Clock == nil:
+		return loops.CPUClock{}, errServerOutOfTurn
+	}
+	return *answer.Clock, nil
 }
 
 // endCase tells the server that the case is over, unless the case ran without the server.
@@ -199,6 +251,10 @@ func clientGroup(p perf.Plan) *loops.Group {
 // connect gives the group its workers, and returns when both sides are ready to run.
 func (c *client) connect(group *loops.Group) error {
 	if group.Plan.Solo() {
+		// The server would turn away a caller that asked for nothing.
+		if err := c.control.send(c.abortCtx, message{Solo: true}); err != nil {
+			return err
+		}
 		host, _, _ := net.SplitHostPort(c.address) // The address has been dialled, so it is valid.
 		return group.PairUp(c.abortCtx, host)
 	}
@@ -206,25 +262,36 @@ func (c *client) connect(group *loops.Group) error {
 		return err
 	}
 	for range group.Plan.Threads {
-		var answer message
-		select {
-		case answer = <-c.answers:
-		case <-c.abortCtx.Done():
-			return context.Cause(c.abortCtx)
+		answer, err := c.awaitAnswer(c.abortCtx)
+		if err != nil {
+			return err
 		}
 		if answer.Refusal != "" {
 			return fmt.Errorf("%w: %s", ErrRefused, wire.Printable(answer.Refusal))
 		}
-		err := group.Add(func(node *weft.Node) (*weft.Endpoint, error) {
-			ep, err := node.Dial(c.abortCtx, c.address)
-			if err != nil {
-				return nil, err
-			}
-			return ep, ep.Send(c.abortCtx, loops.TagHello, weft.Bytes([]byte(answer.Ticket)))
-		})
+		err = group.Add(func(node *weft.Node) (*weft.Endpoint, error) { return c.dialWorker(node, answer) })
 		if err != nil {
 			return err
 		}
 	}
 	return group.Prepare(c.abortCtx)
+}
+
+// dialWorker connects a worker's endpoint, and shows the server's ticket on it.
+func (c *client) dialWorker(node *weft.Node, answer message) (*weft.Endpoint, error) {
+	address := c.address
+	if answer.DialAt != nil {
+		var err error
+		if address, err = c.limits.TCP.choose(c.abortCtx, *answer.DialAt, c.control.ep); err != nil {
+			return nil, err
+		}
+	}
+	ep, err := node.Dial(c.abortCtx, address)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.limits.TCP.check(ep); err != nil {
+		return nil, err
+	}
+	return ep, ep.Send(c.abortCtx, loops.TagHello, weft.Bytes([]byte(answer.Ticket)))
 }

@@ -51,6 +51,7 @@ func Examine(ctx context.Context, address string, timeout time.Duration) (*Exami
 		return nil, err
 	}
 	e := &Examiner{address, node, newControl(ep), timeout}
+	e.control.startHeartbeat(serverRole, 0) // Each wait has the Examiner's own timeout.
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var answer message

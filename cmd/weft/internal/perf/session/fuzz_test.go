@@ -7,6 +7,7 @@ import (
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/report"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/testing/testtext"
@@ -29,7 +30,7 @@ func FuzzMessage(f *testing.F) {
 		seed, err := json.Marshal(message{Case: &c, Result: &results.Result{
 			Test: p.Test, Size: p.Size, Blocks: p.Blocks, Threads: p.Threads, Window: p.Window, Rate: new(5e6),
 			Region: new("\a"), Rails: []results.Rail{{Name: "\r"}}, Percentile: &results.Quantile{Percent: 99.5},
-			Slices: []float64{1},
+			Slices: []float64{1}, Missed: []string{"\n"}, CPUUse: &results.CPUUse{Client: 99},
 		}})
 		if err != nil {
 			f.Fatal(err)
@@ -59,7 +60,8 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		var shown strings.Builder
-		for _, table := range []report.Report{report.NewTable(&shown, nil), report.NewSuiteTable(&shown)} {
+		unit := quantity.Gigabits
+		for _, table := range []report.Report{report.NewTable(&shown, nil, unit), report.NewSuiteTable(&shown, unit)} {
 			table.Add(printable(*msg.Result))
 			if err := table.End(); err != nil {
 				t.Fatal(err)

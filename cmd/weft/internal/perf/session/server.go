@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weftcomm/weft"
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -28,6 +29,8 @@ type ServerObserver interface {
 	// Started comes before a case's result, which is the client's.
 	Started(perf.Case)
 	Result(results.Result)
+	// Counters is given the port counters that rose on either host during a client's run.
+	Counters([]counters.Rise)
 }
 
 // OnListening returns an observer that calls f with the server's address, and ignores all else.
@@ -35,38 +38,42 @@ func OnListening(f func(net.Addr)) ServerObserver { return onListening(f) }
 
 type onListening func(net.Addr)
 
-func (f onListening) Listening(a net.Addr) { f(a) }
-func (onListening) Accepted(net.Addr)      {}
-func (onListening) Note(string)            {}
-func (onListening) Started(perf.Case)      {}
-func (onListening) Result(results.Result)  {}
+func (f onListening) Listening(a net.Addr)   { f(a) }
+func (onListening) Accepted(net.Addr)        {}
+func (onListening) Note(string)              {}
+func (onListening) Started(perf.Case)        {}
+func (onListening) Result(results.Result)    {}
+func (onListening) Counters([]counters.Rise) {}
 
 type server struct {
-	address   string
-	listened  bool
-	maxMemory int
-	observer  ServerObserver
-	notes     auth.Notes
-	control   *control // This is the current client's.
+	address  string
+	listened bool
+	limits   Limits
+	observer ServerObserver
+	notes    auth.Notes
+	control  *control // This is the current client's.
 }
 
-// Serve is ServeWithin with no limit on memory, for a server that this program starts for itself.
+// Serve is ServeWithin with no limits, for a server that this program starts for itself. That ends
+// with its client, and so can wait while the user has the client suspended.
 func Serve(ctx context.Context, address string, o ServerObserver) error {
-	return ServeWithin(ctx, address, math.MaxInt, o)
+	return ServeWithin(ctx, address, Limits{MaxMemory: math.MaxInt}, o)
 }
 
 // ServeWithin listens at address, and serves one client's run. Without credentials in
 // the environment, anyone may be that client. One that asks for what cannot be run, or for
-// more than maxMemory bytes in a case, is told so and does not count. When ctx ends it
+// more than the limits allow, is told so and does not count. When ctx ends it
 // has the client stop, and returns ErrInterrupted.
-func ServeWithin(ctx context.Context, address string, maxMemory int, o ServerObserver) error {
+func ServeWithin(ctx context.Context, address string, limits Limits, o ServerObserver) error {
 	// Control messages come one or two at a time, so an unknown caller needs little credit.
-	node, err := loops.Open(weft.Config{Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxMessage})
+	node, err := loops.Open(weft.Config{
+		Transports: limits.ControlTransports, Insecure: true, MaxUnmatched: 16, MaxUnmatchedBytes: maxMessage,
+	})
 	if err != nil {
 		return err
 	}
 	defer node.Close()
-	s := &server{address: address, maxMemory: maxMemory, observer: o, notes: auth.Notes{Print: o.Note}}
+	s := &server{address: address, limits: limits, observer: o, notes: auth.Notes{Print: o.Note}}
 	for {
 		client, err := s.acceptClient(ctx, node)
 		if err != nil {
@@ -103,7 +110,13 @@ func Loopback(listenAt string) (address string, stop func(), err error) {
 func (s *server) serve(ctx context.Context, client runRequest) (err error) {
 	s.control = client.control
 	s.observer.Accepted(s.control.ep.RemoteAddr())
-	defer func() { client.control.finish(err) }()
+	s.control.startHeartbeat(clientRole, s.limits.Silence)
+	before := readCounters()
+	defer func() {
+		// The outcome stands whether or not the client answers.
+		rises, _ := s.control.conclude(context.Background(), err, before, stopTimeout)
+		s.observer.Counters(rises)
+	}()
 
 	// The client needs its own stopTimeout, and then time to send its result.
 	abortCtx, abort := afterStop(ctx, 2)
@@ -128,10 +141,13 @@ func (s *server) run(ctx context.Context, client runRequest) error {
 		case err != nil || msg.Stop:
 		case msg.Examine && cases == 0:
 			return s.serveExaminer(ctx)
-		case msg.Case == nil:
-			err = errOutOfTurn
+		case msg.Ports != nil:
 		case cases == perf.MaxCases:
 			err = fmt.Errorf("the client asks for more than %d cases", perf.MaxCases)
+		case msg.Solo:
+			continue
+		case msg.Case == nil:
+			err = errOutOfTurn
 		default:
 			msg, err = s.serveCase(ctx, *msg.Case)
 		}
@@ -142,7 +158,9 @@ func (s *server) run(ctx context.Context, client runRequest) error {
 			return err
 		case msg.Stop:
 			return perf.ErrInterrupted
-		case msg.Case != nil:
+		case msg.Ports != nil:
+			return nil
+		case msg.Case != nil || msg.AskClock:
 			return errOutOfTurn
 		case msg.Result != nil:
 			s.observer.Result(printable(*msg.Result))
@@ -177,7 +195,7 @@ func (s *server) serveCase(ctx context.Context, c perf.Case) (message, error) {
 			endReceiving(err)
 		}
 	}()
-	msg, err := s.control.recv(receiving)
+	msg, err := s.awaitCaseEnd(receiving)
 	if err != nil && receiving.Err() != nil {
 		err = context.Cause(receiving)
 	}
@@ -188,6 +206,23 @@ func (s *server) serveCase(ctx context.Context, c perf.Case) (message, error) {
 		err = checkResult(p, *msg.Result)
 	}
 	return msg, err
+}
+
+// clockReadings is how often a client may ask for the server's clock in a case: before it, and after.
+const clockReadings = 2
+
+// awaitCaseEnd answers the client's questions during a case, and returns its next other message.
+func (s *server) awaitCaseEnd(ctx context.Context) (message, error) {
+	for range clockReadings {
+		msg, err := s.control.recv(ctx)
+		if err != nil || !msg.AskClock {
+			return msg, err
+		}
+		if err := s.control.send(ctx, message{Clock: new(loops.ReadCPUClock())}); err != nil {
+			return message{}, err
+		}
+	}
+	return s.control.recv(ctx)
 }
 
 func (s *server) runWorkers(ctx context.Context, group *loops.Group) error {
@@ -216,7 +251,7 @@ func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpo
 	}
 	defer listener.Close()
 	ticket := rand.Text()
-	if err := s.control.send(ctx, message{Ticket: ticket}); err != nil {
+	if err := s.control.send(ctx, message{Ticket: ticket, DialAt: s.limits.TCP.redirection(s.control.ep)}); err != nil {
 		return nil, err
 	}
 	waiting, stopWaiting := context.WithCancel(ctx)
@@ -234,5 +269,5 @@ func (s *server) acceptWorker(ctx context.Context, node *weft.Node) (*weft.Endpo
 	if client.Load() == nil {
 		return nil, fmt.Errorf("the client did not connect for the case: %w", ctx.Err())
 	}
-	return client.Load(), nil
+	return client.Load(), s.limits.TCP.check(client.Load())
 }
