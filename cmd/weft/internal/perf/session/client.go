@@ -69,13 +69,9 @@ func Run(ctx context.Context, address string, cases []perf.Case, limits Limits, 
 	c.control.startHeartbeat(serverRole, limits.Silence)
 	before := readCounters()
 	err = c.run(ctx, cases)
-	wait := stopTimeout
-	if err == nil {
-		wait = setupTimeout // The server may first have to free a large case's memory.
-	}
 	lastWait, cancel := afterStop(ctx, 1)
 	defer cancel(nil)
-	rises, unanswered := c.control.conclude(lastWait, err, before, wait)
+	rises, unanswered := c.control.conclude(lastWait, err, before)
 	o.Counters(rises)
 	return cmp.Or(err, unanswered)
 }

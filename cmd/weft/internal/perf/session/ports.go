@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
@@ -35,15 +34,17 @@ func newPortReport(before counters.Snapshot) portReport {
 }
 
 // conclude ends a run. It sends this side's last message, with the run's outcome and the counters that have risen,
-// waits up to the given time for the peer's, and closes the endpoint. It returns the counters of both hosts, or of
+// waits for the peer's, and closes the endpoint. It returns the counters of both hosts, or of
 // this one alone and why. No other goroutine may be receiving.
-func (c *control) conclude(
-	ctx context.Context, outcome error, before counters.Snapshot, wait time.Duration,
-) ([]counters.Rise, error) {
+func (c *control) conclude(ctx context.Context, outcome error, before counters.Snapshot) ([]counters.Rise, error) {
 	ours, last := newPortReport(before), outcomeMessage(outcome)
 	last.Ports = &ours
 	defer c.finish(nil)
 	c.stopHeartbeat()
+	wait := stopTimeout
+	if outcome == nil {
+		wait = setupTimeout // The server may first have to free a large case's memory.
+	}
 	timed, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	_ = c.send(timed, last) // If this fails, so does the receive, which may first bring the peer's reason.

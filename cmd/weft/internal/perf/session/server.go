@@ -114,7 +114,7 @@ func (s *server) serve(ctx context.Context, client runRequest) (err error) {
 	before := readCounters()
 	defer func() {
 		// The outcome stands whether or not the client answers.
-		rises, _ := s.control.conclude(context.Background(), err, before, stopTimeout)
+		rises, _ := s.control.conclude(context.Background(), err, before)
 		s.observer.Counters(rises)
 	}()
 
