@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path/filepath"
 
 	"github.com/spf13/pflag"
@@ -45,10 +46,13 @@ func checkResultFiles[R any](files []resultFile[R], taken map[string]string) err
 	return nil
 }
 
-// writeResultFiles writes every file, even if one fails.
+// writeResultFiles writes every file, even if one fails. Standard error says where a file that was there has gone.
 func writeResultFiles[R any](files []resultFile[R], report R) (err error) {
+	var saver results.Saver
+	note := func(text string) { fmt.Fprintf(os.Stderr, "weft: %s\n", text) }
 	for _, file := range files {
-		if bad := results.WriteFile(file.path, func(w io.Writer) error { return file.write(report, w) }); bad != nil {
+		write := func(w io.Writer) error { return file.write(report, w) }
+		if bad := saver.Save(file.path, write, note); bad != nil {
 			err = errors.Join(err, fmt.Errorf("--%s: %w", file.flag, bad))
 		}
 	}

@@ -19,6 +19,7 @@ const keptRows = 1000
 
 // files holds the content of the result files.
 type files struct {
+	saver    results.Saver
 	began    time.Time
 	document results.Document
 	info     object
@@ -159,10 +160,10 @@ func (s *Settings) options() (all []string) {
 // finish writes the files, unless there is no row.
 func (r *report) finish() (err error) {
 	if r.JSON != "" && len(r.rows) > 0 {
-		err = results.WriteFile(r.JSON, r.writeJSON)
+		err = r.saver.Save(r.JSON, r.writeJSON, r.note)
 	}
 	if r.HTML != "" && len(r.rows) > 0 {
-		err = errors.Join(err, results.WriteFile(r.HTML, r.document.WriteHTML))
+		err = errors.Join(err, r.saver.Save(r.HTML, r.document.WriteHTML, r.note))
 	}
 	return err
 }

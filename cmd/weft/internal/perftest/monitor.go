@@ -146,6 +146,7 @@ func (m *monitor) row() row {
 	if m.from.at == 0 || to.at <= m.from.at {
 		return row{}
 	}
+	m.slicer.Note(to.at-m.from.at, to.count-m.from.count) // A short run may complete nothing before its last check.
 	r := row{
 		iterations: to.count - m.from.count, elapsed: to.at - m.from.at,
 		rate: m.from.rateTo(to.moment), slices: m.slicer.Rates(),

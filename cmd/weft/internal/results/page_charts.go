@@ -212,7 +212,9 @@ func overTime(series []Series) []figure {
 						})
 					}
 				}
-				if len(line.Points) > 2 {
+				// A run of a few completions has its rate in one or two slices, and zeros in the others.
+				idle := func(p chart.Point) bool { return p.X == 0 || p.Y == 0 }
+				if len(slices.DeleteFunc(slices.Clone(line.Points), idle)) > 2 {
 					lines = append(lines, line)
 				}
 			}

@@ -15,41 +15,96 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// MaxFileSize is the most bytes of text that ReadFile takes, enough for 25,000 results.
+// MaxFileSize is the most bytes of text that ReadFile takes, enough for 25,000 results or a mesh of 500 ranks.
 const MaxFileSize = 128 << 20
 
-// ReadFile reads a Document, or the JSON file of one of Weft's perftest programs, which
-// holds one under "weft". The text is UTF-8, or UTF-16 after a byte order mark. An error
-// names the file.
-func ReadFile(path string) (d Document, err error) {
+// Stored is what a result file holds, whichever tool wrote it.
+type Stored struct {
+	Document
+
+	// Mesh is set for a file of weft mesh, whose Document has no Results.
+	Mesh *Mesh `json:"-"`
+
+	// TestInfo has the settings in the "test_info" of a perftest program's file.
+	TestInfo []Fact `json:"-"`
+}
+
+// ReadFile reads the JSON file of weft perf, of weft mesh, or of a perftest program, Weft's or stock. The text is
+// UTF-8, or UTF-16 after a byte order mark. An error names the file.
+func ReadFile(path string) (s Stored, err error) {
 	f, err := os.Open(path)
 	if err == nil {
 		defer f.Close()
-		d, err = read(f)
+		s, err = read(f)
 	}
 	if named, ok := errors.AsType[*fs.PathError](err); ok {
 		err = named.Err
 	}
 	if err != nil {
-		return Document{}, fmt.Errorf("%s: %w", Printable(path), err)
+		return Stored{}, fmt.Errorf("%s: %w", Printable(path), err)
 	}
-	return d, nil
+	return s, nil
 }
 
-func read(r io.Reader) (Document, error) {
+func read(r io.Reader) (Stored, error) {
 	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxFileSize+1))
 	switch {
 	case err != nil:
-		return Document{}, err
+		return Stored{}, err
 	case len(text) > MaxFileSize:
-		return Document{}, fmt.Errorf("it is larger than the limit of %d MiB", MaxFileSize>>20)
+		return Stored{}, fmt.Errorf("it is larger than the limit of %d MiB", MaxFileSize>>20)
 	case len(bytes.TrimSpace(text)) == 0:
-		return Document{}, errors.New("it is empty")
+		return Stored{}, errors.New("it is empty")
 	}
-	text, err = findDocument(text)
-	if err != nil {
-		return Document{}, err
+	text = mendPerftest(text)
+	var outer struct {
+		Info    perftestInfo    `json:"test_info"`
+		Weft    json.RawMessage `json:"weft"`
+		Version json.RawMessage `json:"format_version"`
 	}
+	err = json.Unmarshal(text, &outer)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return Stored{}, notJSON(text, syntax)
+	}
+	var s Stored
+	switch {
+	case err != nil:
+		err = explainDecodeError(err)
+	case outer.Weft != nil: // One of Weft's perftest programs wrote the file.
+		s, err = decodeOwn(outer.Weft)
+	case outer.Info != nil && outer.Version == nil:
+		s.Document, err = decodeStock(text, outer.Info)
+	default:
+		s, err = decodeOwn(text)
+	}
+	s.TestInfo = outer.Info.facts()
+	return s, err
+}
+
+// decodeOwn decodes an object in one of Weft's formats. It looks at the version first, since a later one may
+// have changed the other members.
+func decodeOwn(text []byte) (s Stored, err error) {
+	var head struct {
+		Version *int            `json:"format_version"`
+		Pairs   json.RawMessage `json:"pairs"`
+	}
+	switch err := json.Unmarshal(text, &head); {
+	case err != nil:
+		return s, explainDecodeError(err)
+	case head.Version == nil || *head.Version < 1:
+		return s, errors.New(`it is not a result file: Weft's have a "format_version" of 1 or more, ` +
+			`and perftest's a "test_info"`)
+	case *head.Version > FormatVersion:
+		return s, fmt.Errorf("its format_version is %d, and this weft reads up to %d: use a newer weft",
+			*head.Version, FormatVersion)
+	case head.Pairs != nil:
+		return decodeMesh(text)
+	}
+	s.Document, err = decodeDocument(text)
+	return s, err
+}
+
+func decodeDocument(text []byte) (Document, error) {
 	// The results are decoded one at a time, so that an error can say which it is about.
 	var stored struct {
 		Document
@@ -68,47 +123,6 @@ func read(r io.Reader) (Document, error) {
 	}
 	return d, nil
 }
-
-// findDocument returns the part of a file that is a Document of a known version. It decodes only the members
-// that it needs for that, since a later version may have changed the others.
-func findDocument(text []byte) ([]byte, error) {
-	var outer struct {
-		Weft json.RawMessage `json:"weft"`
-	}
-	err := json.Unmarshal(text, &outer)
-	if outer.Weft != nil {
-		text = outer.Weft
-	} else if bytes.Contains(text[:min(len(text), 32)], []byte("test_info")) &&
-		!bytes.Contains(text, []byte(`"test_info"`)) {
-		return nil, errStock // Before release 24.01, perftest did not quote its keys.
-	}
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return nil, notJSON(text, syntax)
-	}
-	var head struct {
-		Version *int            `json:"format_version"`
-		Stock   json.RawMessage `json:"test_info"`
-		Pairs   json.RawMessage `json:"pairs"`
-	}
-	switch err := json.Unmarshal(text, &head); {
-	case err != nil:
-		return nil, explainDecodeError(err)
-	case head.Version == nil && head.Stock != nil:
-		return nil, errStock
-	case head.Pairs != nil:
-		return nil, errors.New("it is from weft mesh, " +
-			"and only the results of weft perf and the perftest programs can be compared")
-	case head.Version == nil || *head.Version < 1:
-		return nil, errors.New(`it is not a result file of Weft's, which has a "format_version" of 1 or more`)
-	case *head.Version > FormatVersion:
-		return nil, fmt.Errorf("its format_version is %d, and this weft reads up to %d: use a newer weft",
-			*head.Version, FormatVersion)
-	}
-	return text, nil
-}
-
-var errStock = errors.New(`it is from stock perftest, and has no "weft" object: ` +
-	`run the test with weft, as in "weft ib_write_bw --out_json"`)
 
 func notJSON(text []byte, syntax *json.SyntaxError) error {
 	line := 1 + bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n"))
@@ -144,10 +158,14 @@ func decodeResult(text []byte) (Result, error) {
 	if r.Test == "" || r.Transport == "" || r.Size < 0 {
 		return r, errors.New(`it needs a "test", a "transport" and a "size" of 0 or more`)
 	}
+	return r, r.checkFigures()
+}
+
+func (r *Result) checkFigures() error {
 	for _, figure := range r.figures() {
 		if v := *figure; v != nil && *v < 0 {
-			return r, fmt.Errorf("it has the figure %v, which is below zero", *v)
+			return fmt.Errorf("it has the figure %v, which is below zero", *v)
 		}
 	}
-	return r, nil
+	return nil
 }

@@ -23,9 +23,15 @@ type tick struct {
 	label string
 }
 
-// Linear is a Scale that starts at zero.
+// negligible is less than any figure that can be measured, in the units of a page.
+const negligible = 1e-9
+
+// Linear is a Scale that starts at zero. If there are only zeros, it ends at 1.
 func Linear(values []float64) Axis {
-	most := max(slices.Max(values), 1e-9)
+	most := slices.Max(values)
+	if most < negligible {
+		most = 1
+	}
 	step := math.Pow10(int(math.Floor(math.Log10(most))) - 1)
 	for _, factor := range []float64{2, 5, 10, 20} {
 		if most <= 6*step*factor {

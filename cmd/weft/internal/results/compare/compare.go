@@ -1,10 +1,11 @@
 // Package compare finds what changed between two result files, and how sure that is.
+//
+// It first matches the cases of the two files (match.go, or mesh.go for weft mesh), and estimates each change and
+// its noise (stats.go). It then judges the cases one by one (judge.go), and group by group (trend.go).
 package compare
 
 import (
-	"fmt"
 	"math"
-	"slices"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
@@ -13,12 +14,15 @@ import (
 type Options struct {
 	Threshold float64         // The least change that matters, in percent.
 	Metric    *results.Metric // If it is nil, each case is compared by its main metric.
+
+	// AllowMissing makes it no regression that the new file lacks cases, or that its run ended early.
+	AllowMissing bool
 }
 
-// File is a Document and the name that the user knows it by.
+// File is a result file's content, and the name that the user knows it by.
 type File struct {
 	Name string
-	results.Document
+	results.Stored
 }
 
 // Report is a comparison. All of its text is printable.
@@ -30,7 +34,12 @@ type Report struct {
 	Confidence    float64      `json:"confidence"`
 	Differences   []Difference `json:"differences"`
 	Changes       []Change     `json:"changes"`
+	Trends        []Trend      `json:"trends"`
 	LeftOut       []Omission   `json:"left_out"`
+
+	// EndedEarly says why the new run ended early, if that counts as a regression.
+	EndedEarly string `json:"ended_early,omitempty"`
+	Regressed  bool   `json:"regressed"`
 }
 
 // Source says which run a file holds.
@@ -52,6 +61,7 @@ type Difference struct {
 type Name struct {
 	Series string `json:"series"`
 	Size   int    `json:"size"`
+	Pair   string `json:"pair,omitempty"` // In a mesh, this names the sender and the receiver.
 }
 
 // Change is a case that both files have. Its figures are geometric means of the runs.
@@ -68,6 +78,8 @@ type Change struct {
 
 	metric   results.Metric
 	estimate estimate
+	runs     [2][]float64 // These are the old and the new figure of each run.
+	groups   []string     // These name the groups in which the case is also judged.
 }
 
 // Side is a case in one file.
@@ -81,6 +93,9 @@ type Side struct {
 type Omission struct {
 	Name
 	Reason string `json:"reason"`
+
+	// Lost says that the new file should have had the case, so that its absence is a regression.
+	Lost bool `json:"lost"`
 }
 
 // Verdict is the judgement on a change.
@@ -94,23 +109,28 @@ const (
 	OK           Verdict = "ok"
 )
 
-// Files compares two files. If they have no case in common, the report has no Changes.
+// Files compares two files, of which both or neither must be from weft mesh. If they have no case in common, the
+// report has no Changes.
 func Files(before, after File, o Options) Report {
 	r := Report{
 		FormatVersion: 1, Old: before.source(), New: after.source(), Threshold: o.Threshold, Confidence: Confidence,
-		Differences: differences(before.facts(), after.facts()), Changes: []Change{}, LeftOut: []Omission{},
+		Differences: differences(before, after), Changes: []Change{}, Trends: []Trend{}, LeftOut: []Omission{},
 	}
-	inOld := map[results.Key]int{}
-	for _, run := range before.Results {
-		inOld[run.Key()]++
+	if before.Mesh != nil {
+		r.matchPairs(before.Mesh, after.Mesh, o.Metric)
+	} else {
+		r.matchCases(before, after, o.Metric)
 	}
-	for _, s := range results.Group(slices.Concat(before.Results, after.Results)) {
-		for _, c := range s.Cases {
-			n := inOld[c[0].Key()] // Grouping keeps the order, so the old runs come first.
-			r.add(Name{s.Name, c[0].Size}, c[:n], c[n:], o.Metric)
+	r.judgeCases()
+	r.judgeGroups()
+	if o.AllowMissing {
+		for i := range r.LeftOut {
+			r.LeftOut[i].Lost = false
 		}
+	} else if before.Failure == "" {
+		r.EndedEarly = results.Printable(after.Failure)
 	}
-	r.judge()
+	r.Regressed = r.Count(Regression) > 0 || r.lost() > 0 || r.EndedEarly != ""
 	return r
 }
 
@@ -124,54 +144,36 @@ func (r Report) Count(v Verdict) (n int) {
 	return n
 }
 
-func (r *Report) add(name Name, before, after results.Case, chosen *results.Metric) {
-	switch {
-	case len(after) == 0:
-		r.LeftOut = append(r.LeftOut, Omission{name, "only in the old file"})
-		return
-	case len(before) == 0:
-		r.LeftOut = append(r.LeftOut, Omission{name, "only in the new file"})
-		return
+// lost returns the number of cases whose absence is a regression.
+func (r Report) lost() (n int) {
+	for _, o := range r.LeftOut {
+		if o.Lost {
+			n++
+		}
 	}
-	m := after[0].Main()
-	if chosen != nil {
-		m = *chosen
-	}
-	before, after = r.usable(name, before, m, "old"), r.usable(name, after, m, "new")
-	if len(before) == 0 || len(after) == 0 {
-		return
-	}
-	e := estimateOf(before, after, m)
-	c := Change{
-		Name: name, Metric: m.Name, Unit: m.Unit, Old: sideOf(before, m), New: sideOf(after, m),
-		Percent: percent(e.shift), Basis: e.basis, metric: m, estimate: e,
-	}
-	if e.basis != Unknown {
-		c.Interval = &[2]float64{percent(e.shift - e.margin()), percent(e.shift + e.margin())}
-	}
-	r.Changes = append(r.Changes, c)
+	return n
 }
 
-// usable returns the runs that can be compared, and notes the others.
-func (r *Report) usable(name Name, runs results.Case, m results.Metric, file string) results.Case {
-	whole := runs.Whole()
-	kept := slices.DeleteFunc(slices.Clone(whole), func(run results.Result) bool {
-		return m.Of(run) == nil || *m.Of(run) <= 0
-	})
-	note := func(n int, why string) {
-		if n == 0 {
-			return
-		}
-		reason := fmt.Sprintf("%s in the %s file", why, file)
-		if n < len(runs) {
-			reason += fmt.Sprintf(" (%d of %d runs)", n, len(runs))
-		}
-		r.LeftOut = append(r.LeftOut, Omission{name, reason})
+// newChange compares the runs of a case. The metric must be above zero in every run.
+func newChange(name Name, before, after results.Case, m results.Metric) Change {
+	c := Change{
+		Name: name, Metric: m.Name, Unit: m.Unit, Old: sideOf(before, m), New: sideOf(after, m),
+		metric: m, runs: [2][]float64{before.Values(m.Of), after.Values(m.Of)},
 	}
-	note(len(runs)-len(whole), "interrupted")
-	note(len(whole)-len(kept), "no "+m.Title)
-	return kept
+	c.setEstimate(estimateOf(before, after, m))
+	return c
 }
+
+func (c *Change) setEstimate(e estimate) {
+	c.estimate, c.Percent, c.Basis = e, percent(e.shift), e.basis
+	if e.basis != Unknown {
+		margin := e.margin()
+		c.Interval = &[2]float64{percent(e.shift - margin), percent(e.shift + margin)}
+	}
+}
+
+// hasFigure reports whether a run can be compared by the metric.
+func hasFigure(run results.Result, m results.Metric) bool { return m.Of(run) != nil && *m.Of(run) > 0 }
 
 func sideOf(runs results.Case, m results.Metric) Side {
 	s := Side{*m.Of(runs[0]), len(runs), runs.Variants(results.Result.Route)}
@@ -184,36 +186,3 @@ func sideOf(runs results.Case, m results.Metric) Side {
 // percent converts the logarithm of a ratio to a change in percent. The result is rounded, so that 100 to 105
 // is not past a threshold of 5, and it is finite, so that JSON can hold it.
 func percent(shift float64) float64 { return math.Round(1e6*math.Expm1(min(shift, 600))) / 1e4 }
-
-// judge gives each change its verdict, which depends on the others too.
-func (r *Report) judge() {
-	var pValues []float64
-	for _, c := range r.Changes {
-		if c.Basis != Unknown {
-			pValues = append(pValues, c.estimate.pValue())
-		}
-	}
-	most := cutoff(pValues)
-	for i := range r.Changes {
-		c := &r.Changes[i]
-		sign := 1.0
-		if c.metric.Speed {
-			sign = -1
-		}
-		// With nothing known of the noise, the figures are taken as they stand.
-		loss, worst, shown := sign*c.Percent, sign*c.Percent, true
-		if c.Basis != Unknown {
-			worst, shown = max(sign*c.Interval[0], sign*c.Interval[1]), c.estimate.pValue() <= most
-		}
-		switch {
-		case shown && loss > r.Threshold:
-			c.Verdict = Regression
-		case shown && -loss > r.Threshold:
-			c.Verdict = Improvement
-		case worst > r.Threshold:
-			c.Verdict = Inconclusive
-		default:
-			c.Verdict = OK
-		}
-	}
-}

@@ -24,8 +24,15 @@ func (f File) facts() []results.Fact {
 	if len(f.Config.CPUs) > 0 {
 		facts = append(facts, results.Fact{Name: "Pinned to CPUs", Value: fmt.Sprint(f.Config.CPUs)})
 	}
+	if f.Mesh != nil {
+		facts = append(facts, results.Fact{Name: "Ranks", Value: fmt.Sprint(len(f.Mesh.Hosts))},
+			results.Fact{Name: "Findings", Value: fmt.Sprint(f.Mesh.Findings)})
+	}
 	return facts
 }
+
+// isStock reports whether stock perftest wrote the file, which then describes no machine.
+func (f File) isStock() bool { return f.TestInfo != nil && f.Config.Role == "" }
 
 // peer names the other side of the run. It leaves out the port, which may differ in each run.
 func (f File) peer() string {
@@ -38,7 +45,19 @@ func (f File) peer() string {
 	return f.Config.Peer
 }
 
-func differences(before, after []results.Fact) []Difference {
+// differences lists what differs, of all that both files describe.
+func differences(before, after File) []Difference {
+	all := []Difference{}
+	if !before.isStock() && !after.isStock() {
+		all = append(all, differingFacts(before.facts(), after.facts())...)
+	}
+	if before.TestInfo != nil && after.TestInfo != nil {
+		all = append(all, differingFacts(before.TestInfo, after.TestInfo)...)
+	}
+	return all
+}
+
+func differingFacts(before, after []results.Fact) (all []Difference) {
 	var names []string
 	values := map[string][2]string{}
 	for side, facts := range [][]results.Fact{before, after} {
@@ -51,7 +70,6 @@ func differences(before, after []results.Fact) []Difference {
 			values[f.Name] = pair
 		}
 	}
-	all := []Difference{}
 	for _, name := range names {
 		if pair := values[name]; pair[0] != pair[1] {
 			all = append(all, Difference{name, cmp.Or(pair[0], "none"), cmp.Or(pair[1], "none")})

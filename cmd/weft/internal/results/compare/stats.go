@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -20,6 +21,7 @@ const (
 	Repeats     Basis = "repeats"             // The spread of the runs in each file.
 	RepeatsOnce Basis = "repeats in one file" // The other file's single run is taken to vary as much.
 	Slices      Basis = "slices"              // The spread within single runs, which is less than between runs.
+	Pairs       Basis = "pairs"               // The spread of the changes among a mesh's pairs of one kind.
 	Unknown     Basis = "unknown"
 )
 
@@ -75,7 +77,20 @@ type estimate struct {
 
 // estimateOf compares two sets of runs. The metric must be above zero in every run.
 func estimateOf(before, after results.Case, m results.Metric) estimate {
-	a, b := sampleOf(before.Values(m.Of)), sampleOf(after.Values(m.Of))
+	e := fromRepeats(before.Values(m.Of), after.Values(m.Of))
+	if e.basis == Unknown && m.Sliced {
+		a, hasA := withinRun(before[0])
+		if b, hasB := withinRun(after[0]); hasA && hasB {
+			e.basis = Slices
+			e.stderr, e.degree = welch(a, b)
+		}
+	}
+	return e
+}
+
+// fromRepeats compares the figures of two sets of runs. The basis is Unknown if each set has only one.
+func fromRepeats(before, after []float64) estimate {
+	a, b := sampleOf(before), sampleOf(after)
 	e := estimate{shift: b.mean - a.mean, basis: Unknown}
 	switch {
 	case a.n > 1 && b.n > 1:
@@ -86,14 +101,38 @@ func estimateOf(before, after results.Case, m results.Metric) estimate {
 			a = b
 		}
 		e.basis, e.stderr, e.degree = RepeatsOnce, math.Sqrt(a.variance*(1+1/a.n)), a.n-1
-	case m.Sliced:
-		a, hasA := withinRun(before[0])
-		if b, hasB := withinRun(after[0]); hasA && hasB {
-			e.basis = Slices
-			e.stderr, e.degree = welch(a, b)
-		}
 	}
 	return e
+}
+
+// robustSpread estimates the standard deviation of at least two values, even if half of them have been shifted.
+// It is Rousseeuw and Croux's Qn: the first quartile of the distances between values, scaled for a normal
+// distribution. Of many values it takes an even sample.
+func robustSpread(values []float64) float64 {
+	const scale, maxValues = 2.2191, 256
+	sorted, step := slices.Sorted(slices.Values(values)), (len(values)+maxValues-1)/maxValues
+	var distances []float64
+	for i := 0; i < len(sorted); i += step {
+		for j := i + step; j < len(sorted); j += step {
+			distances = append(distances, sorted[j]-sorted[i])
+		}
+	}
+	slices.Sort(distances)
+	return max(scale*distances[len(distances)/4], resolution)
+}
+
+// signedRankP returns the probability that values which scatter evenly around zero lie as far above it as these
+// do. It is Wilcoxon's signed-rank test, in the normal approximation, which errs towards a greater probability.
+func signedRankP(values []float64) float64 {
+	nearestFirst := func(a, b float64) int { return cmp.Compare(math.Abs(a), math.Abs(b)) }
+	n, sum := float64(len(values)), 0.0
+	for i, v := range slices.SortedFunc(slices.Values(values), nearestFirst) {
+		if v > 0 {
+			sum += float64(i + 1)
+		}
+	}
+	z := (sum - n*(n+1)/4) / math.Sqrt(n*(n+1)*(2*n+1)/24)
+	return math.Erfc(z/math.Sqrt2) / 2
 }
 
 // welch returns the standard error of the difference of two means, and its degrees of freedom.
@@ -116,10 +155,10 @@ func (e estimate) pValue() float64 {
 
 // cutoff returns the greatest p-value that counts as a real change, or -1 if none does. With a test at 5% for
 // each case, most sweeps would show a change where there is none. Benjamini and Hochberg's rule keeps that to
-// 5% of sweeps, and is more lenient the more cases have changed.
-func cutoff(pValues []float64) float64 {
+// the given share of sweeps, and is more lenient the more cases have changed.
+func cutoff(pValues []float64, share float64) float64 {
 	for i, p := range slices.Backward(slices.Sorted(slices.Values(pValues))) {
-		if p <= (1-Confidence)*float64(i+1)/float64(len(pValues)) {
+		if p <= share*float64(i+1)/float64(len(pValues)) {
 			return p
 		}
 	}

@@ -1,0 +1,113 @@
+package compare
+
+import (
+	"math"
+	"slices"
+)
+
+// Trend is a group of cases that has regressed as a whole: a sweep, all the cases of a path, or in a mesh the pairs
+// of a host or a device. Each of its cases may be too noisy to show that by itself.
+type Trend struct {
+	Group string `json:"group"`
+	Cases int    `json:"cases"`
+	Worse int    `json:"worse"` // This many of the cases are worse by more than the threshold.
+
+	// Least and Most are how much worse those cases are, in percent.
+	Least float64 `json:"least_percent"`
+	Most  float64 `json:"most_percent"`
+}
+
+// groupAlarms is the share of comparisons in which noise alone may pass each of the two tests of a group.
+const groupAlarms = 0.01
+
+// group is some of a report's changes.
+type group struct {
+	name    string
+	changes []*Change
+}
+
+// judgeGroups finds the groups that have regressed. In those, each case that is past the threshold becomes a
+// regression. A group must be past the threshold on average, and pass one of two tests.
+func (r *Report) judgeGroups() {
+	groups := r.groups()
+	var overRepeats, overCases []float64
+	for _, g := range groups {
+		overRepeats = append(overRepeats, g.pOverRepeats())
+		// Twice the threshold leaves room for noise that moves all cases at once, which this test cannot see.
+		overCases = append(overCases, signedRankP(g.excess(r.Threshold, 2)))
+	}
+	repeatsCutoff, casesCutoff := cutoff(overRepeats, groupAlarms), cutoff(overCases, groupAlarms)
+	for i, g := range groups {
+		total := 0.0
+		for _, excess := range g.excess(r.Threshold, 1) {
+			total += excess
+		}
+		if total > 0 && (overRepeats[i] <= repeatsCutoff || overCases[i] <= casesCutoff) {
+			r.condemn(g)
+		}
+	}
+}
+
+// groups returns the groups of two cases or more, smallest first.
+func (r *Report) groups() (all []group) {
+	index := map[string]int{}
+	for i := range r.Changes {
+		for _, name := range r.Changes[i].groups {
+			if _, seen := index[name]; !seen {
+				index[name], all = len(all), append(all, group{name: name})
+			}
+			g := &all[index[name]]
+			g.changes = append(g.changes, &r.Changes[i])
+		}
+	}
+	all = slices.DeleteFunc(all, func(g group) bool { return len(g.changes) < 2 })
+	slices.SortStableFunc(all, func(a, b group) int { return len(a.changes) - len(b.changes) })
+	return slices.CompactFunc(all, func(a, b group) bool { return slices.Equal(a.changes, b.changes) })
+}
+
+// excess returns by how much each case is worse than that many steps of the threshold, as a logarithm.
+func (g group) excess(threshold, steps float64) (all []float64) {
+	for _, c := range g.changes {
+		step := math.Log1p(max(c.worse()*threshold/100, -1))
+		all = append(all, c.worse()*(c.estimate.shift-steps*step))
+	}
+	return all
+}
+
+// pOverRepeats returns the probability that noise alone makes the group this much worse. It takes the geometric
+// mean of the cases in each repeat as one figure, so it holds even if a disturbance slows a whole repeat.
+func (g group) pOverRepeats() float64 {
+	var means [2][]float64
+	for side := range means {
+		repeats := math.MaxInt
+		for _, c := range g.changes {
+			repeats = min(repeats, len(c.runs[side]))
+		}
+		for repeat := range repeats {
+			sum := 0.0
+			for _, c := range g.changes {
+				sum += c.worse() * math.Log(c.runs[side][repeat])
+			}
+			means[side] = append(means[side], math.Exp(sum/float64(len(g.changes))))
+		}
+	}
+	if e := fromRepeats(means[0], means[1]); e.basis != Unknown && e.shift > 0 {
+		return e.pValue() / 2
+	}
+	return 1
+}
+
+// condemn makes regressions of a group's cases that are past the threshold. It records the trend if that changes
+// a verdict.
+func (r *Report) condemn(g group) {
+	t, changed := Trend{Group: g.name, Cases: len(g.changes), Least: math.Inf(1)}, false
+	for _, c := range g.changes {
+		if c.loss() > r.Threshold {
+			t.Worse, t.Least, t.Most = t.Worse+1, min(t.Least, c.loss()), max(t.Most, c.loss())
+			changed, c.Verdict = changed || c.Verdict != Regression, Regression
+		}
+	}
+	if changed {
+		r.Trends = append(r.Trends, t)
+	}
+}
