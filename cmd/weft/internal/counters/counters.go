@@ -95,6 +95,16 @@ func (s Snapshot) readPort(dir, device string, port int) {
 	}
 }
 
+// Covers reports whether the snapshot has any counter of a port.
+func (s Snapshot) Covers(device string, port int) bool {
+	for c := range s.values {
+		if c.device == device && c.port == port {
+			return true
+		}
+	}
+	return false
+}
+
 // Rises reads the counters again, and returns those that have risen since the snapshot, by device, port and name.
 // A counter that has been reset meanwhile is left out.
 func (s Snapshot) Rises() (rises []Rise) {

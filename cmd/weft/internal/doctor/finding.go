@@ -27,6 +27,10 @@ type Finding struct {
 	Status  Status `json:"status"`
 	Seen    string `json:"seen"`
 	Cure    string `json:"cure"` // It is never empty for a Warning or a Failure.
+
+	// In the report of a job, these are the ranks and the hosts that the finding is about.
+	Ranks []int    `json:"ranks,omitempty"`
+	Hosts []string `json:"hosts,omitempty"`
 }
 
 // check names a check by its stable ID, and the subject that it is applied to.
@@ -47,7 +51,7 @@ func (f Finding) cure(format string, args ...any) Finding {
 const maxText = 2000
 
 func (f Finding) printable() Finding {
-	for _, text := range []*string{&f.Subject, &f.Seen, &f.Cure} {
+	for _, text := range []*string{&f.Check, &f.Subject, &f.Seen, &f.Cure} {
 		if len(*text) > maxText {
 			*text = (*text)[:maxText] + "..."
 		}

@@ -20,7 +20,9 @@ type host struct {
 	credentials credentials
 	process     process
 
+	release    string               // The kernel's whole version.
 	kernel     [2]int               // The major and minor version.
+	governor   string               // The frequency governor of the first CPU.
 	virtual    bool                 // The host is a virtual machine.
 	peerMemory bool                 // The module nvidia-peermem, or its forerunner, is loaded.
 	slingshot  bool                 // The host has a Slingshot card.
@@ -28,6 +30,9 @@ type host struct {
 	pci        map[string]pciDevice // GPUs, RDMA cards and the bridges above them, by address.
 	distances  topology.Nodes
 	cards      []card
+
+	installedGPUs []installedGPU
+	gpuDriver     string // The version of NVIDIA's kernel module.
 
 	// probe sets the remaining fields.
 	paths       []weft.Transport
@@ -65,6 +70,7 @@ type pciDevice struct {
 	iommu string // The type of its IOMMU group, or empty if it has none.
 
 	width, maxWidth int    // The PCIe lanes that its link uses, and that it could use.
+	speed           string // The speed of each lane, such as "16.0 GT/s".
 	module          string // For a card of a known kind, the kernel module that provides its RDMA device.
 	acs             acs    // It is set only for a bridge.
 }
@@ -88,7 +94,13 @@ type card struct {
 	file    string // The name of its device file, such as uverbs0, or empty if the kernel offers none.
 	hasFile bool   // The file exists in /dev/infiniband.
 	ports   []port
+
+	// Each of these is empty if it is not known. A driver that is part of the kernel has no version.
+	board, firmware, driverVersion string
 }
+
+// installedGPU is a GPU, as /proc describes it.
+type installedGPU struct{ address, model, vbios string }
 
 // overVerbs reports whether Weft's verbs transport supports the card.
 func (c card) overVerbs() bool { return !c.iWARP && c.driver != "efa" }

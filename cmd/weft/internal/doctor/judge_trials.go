@@ -64,9 +64,17 @@ func (h *host) judgeNotConnected(path string, err error, local bool) Finding {
 	return c.saw(Failure, "it does not connect: %s", reason).cure("%s", cures[path])
 }
 
+const longerTimeout = "On a slow or busy host, give a longer --timeout."
+
 // judgeFailedTrial judges an outcome that has an error. mismatch is the cure to give if wrong bytes arrived.
 func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 	f := c.saw(Failure, "%v: %s", o.failed, plain(o.err))
+	if o.limit > 0 && !loops.IsMismatch(o.err) {
+		f = c.saw(Failure, "%v: it did not finish in %v, which is the doctor's own limit (--timeout)", o.failed, o.limit)
+		if !errors.Is(o.err, context.DeadlineExceeded) {
+			f.Seen += "; after that, " + plain(o.err)
+		}
+	}
 	switch {
 	case errors.Is(o.err, errNotTried):
 		return c.saw(Unknown, "%v", o.err)
@@ -76,10 +84,12 @@ func judgeFailedTrial(c check, o outcome, mismatch string) Finding {
 		return f.cure(hungDriver)
 	case strings.Contains(f.Seen, "--max-memory"):
 		return f.cure("Start the server again with a larger --max-memory.")
+	case errors.Is(o.err, session.ErrOver) && o.limit > 0:
+		return f.cure("See what the server has printed, and start it again. %s", longerTimeout)
 	case errors.Is(o.err, session.ErrOver):
 		return f.cure("See what the server has printed, start it again, and repeat this.")
-	case errors.Is(o.err, context.DeadlineExceeded):
-		return f.cure("%s On a slow or busy host, give a longer --timeout.", cures[c.subject])
+	case o.limit > 0 || errors.Is(o.err, context.DeadlineExceeded):
+		return f.cure("%s %s", cures[o.failed.Transport], longerTimeout)
 	case c.id == "gpu-transfer":
 		return f.cure("See with nvidia-smi that the GPU is healthy and has memory free. " +
 			"WEFT_STAGE_GPU=1 keeps it from being shared.")
@@ -166,8 +176,11 @@ func judgeOrder(path string, o outcome) Finding {
 	return c.saw(OK, "each of %d flags came after its data, by signal and by fence (%s)", count, protocols(o.results))
 }
 
-func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
+func (h *host) judgeGPUTransfer(path string, ordinal int, o outcome) Finding {
 	c := check{"gpu-transfer", path}
+	if ordinal > 0 {
+		c.subject += ", " + gpuName(ordinal)
+	}
 	if o.err != nil {
 		return judgeFailedTrial(c, o, "The GPU's data is wrong, or came after its signal. "+
 			"Set WEFT_STAGE_GPU=1 on both sides. If that mends it, suspect the IOMMU or ACS.")
@@ -180,7 +193,7 @@ func (h *host) judgeGPUTransfer(path string, o outcome) Finding {
 	case o.refused != nil:
 		return c.saw(Note, "%s arrived intact between GPU 0 and the peer's host memory; as for its GPU, %v", size, o.refused)
 	case len(both) == 0:
-		return c.saw(OK, "%s arrived intact between GPU 0 and the peer's host memory", size)
+		return c.saw(OK, "%s arrived intact between %s and the peer's host memory", size, gpuName(ordinal))
 	case len(staged) > 0 && (path == "shm" || path == "verbs") && !h.isOn("WEFT_STAGE_GPU"):
 		return c.saw(Warning, "%s arrived intact, but was staged through the host: %s", size,
 			cmp.Or(distinct(staged, func(r results.Result) string { return r.NotDirect }), "the peer has the reason")).

@@ -27,6 +27,8 @@ func (f files) cards() (all []card) {
 		dir := path.Join(cardsDir, name)
 		c := card{name: name, file: fileOf[name], iWARP: word(f.Text(dir, "node_type")) == "RNIC"}
 		_, c.driver = path.Split(f.Link(dir, "device/driver"))
+		c.board, c.firmware = f.Text(dir, "board_id"), f.Text(dir, "fw_ver")
+		c.driverVersion = f.Text("sys/module", c.driver, "version")
 		c.hasFile = c.file != "" && f.Has("dev/infiniband", c.file)
 		c.manages = verbs.ManagesSwitch(f.Root, name)
 		c.address = topology.ReadDevice(f.Root, dir).Address

@@ -49,6 +49,7 @@ func (f files) pciDevice(address string) pciDevice {
 	return pciDevice{
 		Device: topology.ReadDevice(f.Root, address), iommu: f.Text(dir, "iommu_group/type"),
 		width: f.Number(0, dir, "current_link_width"), maxWidth: f.Number(0, dir, "max_link_width"),
+		speed: strings.TrimSuffix(f.Text(dir, "current_link_speed"), " PCIe"),
 	}
 }
 

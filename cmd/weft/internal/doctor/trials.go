@@ -60,15 +60,20 @@ func orderTrials() []trial {
 	}
 }
 
-func gpuTrials() []trial {
+// gpuTrials use this side's GPU of that ordinal.
+func gpuTrials(ordinal int) []trial {
 	gpu := cuda.OnDevice.String()
-	return []trial{
+	trials := []trial{
 		newTrial("messages from the GPU", "tag_bw", 1<<20, 32).between(gpu, perf.Host),
 		newTrial("gets into the GPU", "ucp_get", 1<<20, 8).between(gpu, perf.Host),
 		newTrial("round trips between GPU buffers", "tag_lat", 4<<10, 100).between(gpu, gpu),
 		newTrial("round trips between GPU buffers", "tag_lat", 4<<20, 8).between(gpu, gpu),
 		newTrial("puts with a signal between GPU buffers", "put_signal_lat", 1<<20, 50).between(gpu, gpu),
 	}
+	for i := range trials {
+		trials[i].GPU = ordinal
+	}
+	return trials
 }
 
 // outcome is the result of a list of trials, which stops at the first that fails.
@@ -77,6 +82,9 @@ type outcome struct {
 	refused error // Why the server refused some of the trials, if it did.
 	failed  trial
 	err     error
+
+	// limit is the doctor's timeout, if the trial that failed had run into it.
+	limit time.Duration
 }
 
 // trialRunner runs the trials on each path against one server.
@@ -162,12 +170,16 @@ func (e *trialRunner) examine(ctx context.Context, path string) {
 	}
 	e.report(judgeRails(path, transfer)...)
 	e.report(judgeOrder(path, e.try(ctx, path, orderTrials())))
-	if gpus := e.host.gpus; len(gpus) > 0 && gpus[0].Mode != libcuda.Prohibited {
-		trials := gpuTrials()
-		if gpus[0].Mode == libcuda.Exclusive && (e.local() || path == "shm") {
+	for ordinal, g := range e.host.gpus {
+		if g.Mode == libcuda.Prohibited {
+			continue
+		}
+		// The server uses its GPU 0. Routes from there to the other GPUs are the matter of tryGPUPeers.
+		trials := gpuTrials(ordinal)
+		if ordinal > 0 || g.Mode == libcuda.Exclusive && (e.local() || path == "shm") {
 			trials = slices.DeleteFunc(trials, func(t trial) bool { return t.Optional })
 		}
-		e.report(e.host.judgeGPUTransfer(path, e.try(ctx, path, trials)))
+		e.report(e.host.judgeGPUTransfer(path, ordinal, e.try(ctx, path, trials)))
 	}
 }
 
@@ -180,6 +192,7 @@ func (e *trialRunner) try(ctx context.Context, path string, trials []trial) (o o
 	for _, t := range trials {
 		t.Transport = path
 		// Try returns within twice the timeout, unless it hangs in a driver.
+		began := time.Now()
 		r, err := withTimeout(ctx, 3*e.Timeout, func() (results.Result, error) { return e.server.Try(ctx, t.Case) })
 		switch {
 		case errors.Is(err, session.ErrRefused):
@@ -187,6 +200,10 @@ func (e *trialRunner) try(ctx context.Context, path string, trials []trial) (o o
 		case err != nil:
 			e.over = errors.Is(err, session.ErrOver) || errors.As(err, new(hungError))
 			o.failed, o.err = t, err
+			// The error may be only the server's view of a trial that this side has broken off.
+			if time.Since(began) >= e.Timeout {
+				o.limit = e.Timeout
+			}
 			return o
 		default:
 			o.results = append(o.results, r)

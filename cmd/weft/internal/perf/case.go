@@ -61,6 +61,7 @@ type Case struct {
 	Duration   time.Duration `json:"-"`
 	Warmup     int64         `json:"-"`
 	Thresholds Thresholds    `json:"-"`
+	GPU        int           `json:"-"` // This is the ordinal of the client's GPU.
 	Loopback   bool          `json:"-"` // The server is in this process.
 	SameHost   bool          `json:"-"` // The server shares this machine's memory.
 

@@ -20,7 +20,7 @@ type buffer struct {
 
 // alloc returns a buffer that is freed with the worker.
 func (w *worker) alloc(kind perf.Memory, size int) (*buffer, error) {
-	b, err := newBuffer(kind, 0, size)
+	b, err := newBuffer(kind, w.GPU, size)
 	if err == nil && b.gpu != nil {
 		w.memory = append(w.memory, b.gpu)
 	}

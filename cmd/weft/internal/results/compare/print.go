@@ -87,7 +87,9 @@ func (t table) shown() table {
 	if t[0].Pair == "" || len(t) <= maxPairRows {
 		return t
 	}
-	order := func(c Change) int { return slices.Index([]Verdict{Regression, Inconclusive, OK, Improvement}, c.Verdict) }
+	order := func(c Change) int {
+		return slices.Index([]Verdict{Regression, Inconclusive, OK, Improvement}, c.Verdict)
+	}
 	return slices.SortedStableFunc(slices.Values(t), func(a, b Change) int {
 		return cmp.Or(cmp.Compare(order(a), order(b)), cmp.Compare(b.loss(), a.loss()))
 	})[:maxPairRows]
