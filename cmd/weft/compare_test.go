@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"strings"
 	"testing"
@@ -30,6 +31,11 @@ func TestCompareExitsWithItsVerdict(t *testing.T) {
 	storeRuns(t, dir+"old", "tag_lat", 1, 2)
 	storeRuns(t, dir+"slow", "tag_lat", 1.2, 2)
 	storeRuns(t, dir+"other", "ucp_am_lat", 1, 2)
+	both, err := results.ReadFile(dir + "old")
+	both.Results = append(both.Results, results.Result{Test: "tag_bw", Transport: "tcp", Size: 8, Bandwidth: new(9.0)})
+	if err = errors.Join(err, results.WriteFile(dir+"both", both.WriteJSON)); err != nil {
+		t.Fatal(err)
+	}
 	if err := os.WriteFile(dir+"none", []byte(`{"format_version": 1, "results": []}`), 0o666); err != nil {
 		t.Fatal(err)
 	}
@@ -47,6 +53,12 @@ func TestCompareExitsWithItsVerdict(t *testing.T) {
 		{"@old @slow --metric p99", 0, "99th percentile", ""},
 		{"@old @slow --metric rate", 1, "no message rate in the old file", "no case that can be compared"},
 		{"@old @other", 1, "only in the new file", "no case that can be compared"},
+		{"@both @old", 3, "the new file has no case of the path over tcp", ""},
+		{"@both @old --allow-missing", 0, "Left out", ""},
+		{"@old @both --gbits", 0, "only in the new file", ""},
+		{"@both @both --gbits", 0, "bandwidth in Gb/s\n", ""},
+		{"@both @both --gbits --json", 0, `"unit": "MiB/s"`, ""},
+		{"@old internal/results/testdata/mesh-v1.json", 1, "", "mesh-v1.json is from weft mesh and"},
 		{"@old @none", 1, "", "none: it holds no results"},
 		{"@gone @old", 1, "", "gone: no such file"},
 		{"@old", 2, "", "two result files"},
@@ -66,7 +78,7 @@ func TestCompareExitsWithItsVerdict(t *testing.T) {
 	run := start(t, "compare --json "+dir+"old "+dir+"slow")
 	run.wait(3)
 	var report compare.Report
-	err := json.Unmarshal(run.stdout.Bytes(), &report)
+	err = json.Unmarshal(run.stdout.Bytes(), &report)
 	if err != nil || report.Count(compare.Regression) != 1 || report.Changes[0].Percent != 20 {
 		t.Errorf("%v in\n%s", err, &run.stdout)
 	}

@@ -67,23 +67,26 @@ func (v *doctorView) finding(f doctor.Finding) {
 // job prints the findings of a job. A check that ranks have passed or skipped takes one line for all of them.
 // Any other finding names its hosts.
 func (v *doctorView) job(r *doctorReport) {
-	ranksOn := map[string]int{}
+	hosts := map[string]bool{}
 	for _, rank := range r.Ranks {
-		ranksOn[rank.Host]++
+		hosts[rank.Host] = true
 	}
-	delete(ranksOn, "")
-	v.printf("A job of %d ranks on %s\n", len(r.Ranks), results.Count(len(ranksOn), "host"))
+	delete(hosts, "")
+	v.printf("A job of %d ranks on %s\n", len(r.Ranks), results.Count(len(hosts), "host"))
 	summarized := map[[2]string]bool{}
 	for i, f := range r.Findings {
 		switch key := [2]string{f.Check, string(f.Status)}; {
 		case f.Group == doctor.Differences:
+			v.finding(f)
+		case f.Group == "job" && f.Status == doctor.OK:
+			f.Seen = fmt.Sprintf("%d of %d have finished their checks", len(f.Ranks), len(r.Ranks))
 			v.finding(f)
 		case f.Status != doctor.OK && f.Status != doctor.Skipped:
 			f.Subject = strings.TrimSuffix(whose(f, r.Ranks)+": "+f.Subject, ": ")
 			v.finding(f)
 		case !summarized[key]:
 			summarized[key] = true
-			v.finding(summarize(f, r.Findings[i:], len(ranksOn)))
+			v.finding(summarize(f, r.Findings[i:], len(hosts)))
 		}
 	}
 }

@@ -78,7 +78,7 @@ func TestMeshWritesItsFilesAndPlainText(t *testing.T) {
 	if html, err := os.ReadFile(page); err != nil || !strings.Contains(string(html), "Healthy: 6 of 6 pairs") {
 		t.Errorf("the page (%v) is\n%s", err, html)
 	}
-	if text := start(t, "compare "+saved+" "+saved).wait(exitFailed); !strings.Contains(text, "it is from weft mesh") {
+	if text := output(t, "compare "+saved+" "+saved).stdout.String(); !strings.Contains(text, "12 cases at") {
 		t.Errorf("weft compare says %q", text)
 	}
 }

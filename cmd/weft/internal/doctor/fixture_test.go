@@ -131,7 +131,7 @@ func newServer() *machine {
 	return m
 }
 
-func (m *machine) judge() (all []Finding) {
+func (m *machine) host() *host {
 	h := readHost(m.MapFS, m.environ, "linux")
 	h.paths = []weft.Transport{
 		{Name: "shm"}, {Name: "verbs"}, {Name: "ofi", Reason: "there is no such device"}, {Name: "tcp"},
@@ -144,6 +144,11 @@ func (m *machine) judge() (all []Finding) {
 	}
 	h.gpus = []libcuda.GPU{{Name: "H100", Address: path.Base(gpuDir), RDMA: libcuda.RDMA{DMABuf: true, Ordered: true}}}
 	m.probed(h)
+	return h
+}
+
+func (m *machine) judge() (all []Finding) {
+	h := m.host()
 	for _, g := range groups {
 		all = append(all, g.judge(h)...)
 	}

@@ -119,7 +119,15 @@ func TestLostBytesEndInTime(t *testing.T) {
 		t.Skip("it waits for a timeout")
 	}
 	expect(t, against(t, relay(t, largeMessages, true, true), 5*time.Second),
-		"failure transfer tcp|did not finish in 5s|MTU")
+		"failure transfer tcp|did not finish in 5s|the doctor's own limit (--timeout)|MTU")
+}
+
+// The server may be the first to report a trial that this side's timeout has broken off.
+func TestTheTimeoutIsNamedWhateverErrorItCauses(t *testing.T) {
+	for _, err := range []error{weft.ErrPeerLost, session.ErrOver} {
+		o := outcome{failed: transferTrials()[0], err: err, limit: 15 * time.Second}
+		expect(t, []Finding{judgeTransfer("tcp", o)}, "failure transfer tcp|in 15s|own limit|after that|longer --timeout")
+	}
 }
 
 // peerOf starts a Weft listener that passes its first endpoint to the function, and returns its address.

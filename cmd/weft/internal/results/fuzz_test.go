@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/cmd/weft/internal/results/compare"
 	"github.com/weftcomm/weft/internal/testing/testtext"
@@ -39,10 +40,13 @@ func FuzzFile(f *testing.F) {
 		f.Add([]byte(`{"weft":{"format_version":1,"results":[` + strings.Join(runs, ",") + `]}}`))
 	}
 	f.Add([]byte("{\ntest_info: {"))
+	f.Add([]byte("{\ntest_info: {\ntest: Send_BW_Test,\n},\nresults: {\nMsgSize: 2,\nMsgRate: 1e300,\n},\n}"))
+	f.Add([]byte(`{"format_version":1,"ranks":[{"host":"a"},{"rank":1,"host":"\u001b"}],` +
+		`"pairs":[{"to":1,"from_device":"\n","transport":"tcp","bandwidth_mib_s":1},{"from":1,"status":"failed"}]}`))
 	f.Add([]byte("\xff\xfe{\x00}\x00"))
 
 	path := filepath.Join(f.TempDir(), "file.json")
-	read := func(t *testing.T, text []byte) (results.Document, error) {
+	read := func(t *testing.T, text []byte) (results.Stored, error) {
 		if err := os.WriteFile(path, text, 0o600); err != nil {
 			t.Fatal(err)
 		}
@@ -63,7 +67,7 @@ func FuzzFile(f *testing.F) {
 			t.Fatalf("saving changed\n%s\ninto\n%s", &saved, &twice)
 		}
 		checkComparisons(t, d)
-		checkPage(t, d)
+		checkPage(t, d.Document)
 	})
 }
 
@@ -74,16 +78,16 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func checkComparisons(t *testing.T, d results.Document) {
-	whole, first, second := compare.File{Document: d}, compare.File{}, compare.File{Document: d}
+func checkComparisons(t *testing.T, d results.Stored) {
+	whole, first, second := compare.File{Stored: d}, compare.File{}, compare.File{Stored: d}
 	first.Results, second.Results = d.Results[:len(d.Results)/2], d.Results[len(d.Results)/2:]
-	if r := compare.Files(whole, whole, compare.Options{}); r.Count(compare.Regression)+r.Count(compare.Improvement) > 0 {
-		t.Fatalf("the file differs from itself: %+v", r.Changes)
+	if r := compare.Files(whole, whole, compare.Options{}); r.Regressed || r.Count(compare.Improvement) > 0 {
+		t.Fatalf("the file differs from itself: %+v", r)
 	}
 	for _, before := range []compare.File{whole, first} {
 		var text, object strings.Builder
 		r := compare.Files(before, second, compare.Options{Threshold: 5})
-		must(t, r.WriteText(&text))
+		must(t, r.WriteText(&text, quantity.Gigabits))
 		must(t, r.WriteJSON(&object))
 		testtext.Lines(t, text.String())
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
@@ -25,7 +26,7 @@ func frozen(t *testing.T) (string, Document) {
 	if sum := fmt.Sprintf("%x", sha256.Sum256(text)); !strings.HasPrefix(sum, "a5f276bd8b3cca73") {
 		t.Fatalf("%s stands for the files that users have, and must not change", path)
 	}
-	return string(text), d
+	return string(text), d.Document
 }
 
 // survives reports each value of old that is not in now.
@@ -63,19 +64,83 @@ func TestEveryFieldOfVersion1SurvivesARead(t *testing.T) {
 	survives(t, "", old, now)
 }
 
-func TestAFileReadsTheSameInEveryForm(t *testing.T) {
-	text, want := frozen(t)
+// windowsForms returns a text as Windows' editors and shells save it.
+func windowsForms(t *testing.T, text string) map[string]string {
+	t.Helper()
 	crlf := strings.ReplaceAll(text, "\n", "\r\n")
 	little, err1 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(crlf)
 	big, err2 := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(text)
 	must(t, err1, err2)
-	for name, text := range map[string]string{
-		"CRLF": crlf, "BOM": "\uFEFF" + text, "UTF-16LE": little, "UTF-16BE": big,
-		"a later field": `{"later": [1], ` + text[1:],
-		"perftest's":    `{"test_info": {"test": "RDMA_Write_BW_Test"}, "results": {"MsgSize": 2}, "weft": ` + text + "}",
-	} {
-		if got, err := read(strings.NewReader(text)); err != nil || !reflect.DeepEqual(got, want) {
+	return map[string]string{"CRLF": crlf, "BOM": "\uFEFF" + text, "UTF-16LE": little, "UTF-16BE": big}
+}
+
+func TestAFileReadsTheSameInEveryForm(t *testing.T) {
+	text, want := frozen(t)
+	forms := windowsForms(t, text)
+	forms["a later field"] = `{"later": [1], ` + text[1:]
+	forms["perftest's"] = `{"test_info": {"test": "RDMA_Write_BW_Test"}, "results": {"MsgSize": 2}, "weft": ` + text + "}"
+	for name, text := range forms {
+		if got, err := read(strings.NewReader(text)); err != nil || !reflect.DeepEqual(got.Document, want) {
 			t.Errorf("%s: %v, %+v", name, err, got)
+		}
+	}
+}
+
+func TestEveryToolsFileReadsTheSameFromWindows(t *testing.T) {
+	paths, _ := filepath.Glob("testdata/*.json")
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		want, readErr := ReadFile(path)
+		must(t, err, readErr)
+		for name, text := range windowsForms(t, string(text)) {
+			if got, err := read(strings.NewReader(text)); err != nil || !reflect.DeepEqual(got, want) {
+				t.Errorf("%s as %s: %v, %+v", path, name, err, got)
+			}
+		}
+	}
+}
+
+// The files are from Debian's perftest 4.5 and from 26.04, over soft-RoCE.
+func TestStockPerftestsFilesAreRead(t *testing.T) {
+	for name, want := range map[string]string{
+		"old-write_bw":        "ib_write_bw over verbs, RC; 4096 B, window 50: 17.2 MiB/s",
+		"old-write_bw-server": "ib_write_bw over verbs, RC; 4096 B, window 50: 17.2 MiB/s",
+		"old-gbits":           "ib_send_bw over verbs, RC, 2 QPs, bidirectional; 4096 B, window 50: 77.0 MiB/s",
+		"old-lat":             "ib_send_lat over verbs, UD; 2 B, window 1: 61.0 µs",
+		"old-atomic": "ib_atomic_bw over verbs, RC, compare-and-swap, events, lists of 5; 8 B, window 50: " +
+			"0.034 MiB/s",
+		"new-gbits": "ib_send_bw over verbs, RC, 2 QPs, bidirectional; 4096 B, window 50: 61.4 MiB/s",
+		"new-timed": "ib_read_lat over verbs, RC; 2 B, window 1: 88.7 µs",
+	} {
+		s, err := ReadFile("testdata/perftest-" + name + ".json")
+		must(t, err)
+		r := s.Results[0]
+		got := fmt.Sprintf("%s; %d B, window %d: %s %s",
+			r.Key().name(), r.Size, r.Window, Figure(*r.Main().Of(r)), r.Main().Unit)
+		if got != want {
+			t.Errorf("%s is %s", name, got)
+		}
+	}
+}
+
+func TestStockBandwidthIsAsExactAsTheFileAllows(t *testing.T) {
+	const head = "{\ntest_info: {\ntest: RDMA_Write_BW_Test,\n},\nresults: {\n"
+	for row, want := range map[string]string{
+		"MsgSize: 8388608,\nBW_average: 19.61,\nMsgRate: 0.000002,":  "19.6",
+		"MsgSize: 8388608,\nBW_average: 0.16,\nMsgRate: 0.000002,":   "19.1",
+		"MsgSize: 65536,\nBW_average: 196.08,\nMsgRate: 0.373993,":   "23,375",
+		"MsgSize: 65536,\nBW_average: 23374.56,\nMsgRate: 0.373993,": "23,375",
+		"MsgSize: 2,\nBW_average: 0.00,\nMsgRate: 0.001000,":         "0.002",
+		"MsgSize: 2,\nBW_average: inf,\nMsgRate: -nan,":              "",
+	} {
+		s, err := read(strings.NewReader(head + row + "\n},\n}\n"))
+		must(t, err)
+		got := ""
+		if mibs := s.Results[0].Bandwidth; mibs != nil {
+			got = Figure(*mibs)
+		}
+		if got != want {
+			t.Errorf("%q gives %s MiB/s, want %s", row, got, want)
 		}
 	}
 }
@@ -98,8 +163,15 @@ func TestABadFileIsNamedWithTheCause(t *testing.T) {
 		{`{"format_version": "1"}`, `"format_version" cannot be a JSON string`},
 		{`{"format_version": 2, "results": "another shape"}`, "format_version is 2, and this weft reads up to 1"},
 		{`{"weft": {"format_version": 2}}`, "format_version is 2"},
-		{`{"test_info": {}, "results": {"MsgSize": 2}}`, "stock perftest"},
-		{"{\ntest_info: {\ntest: RDMA_Write_BW_Test,\n},\n}", "stock perftest"},
+		{`{"test_info": {}, "results": {"MsgSize": 2}}`, "none of perftest's"},
+		{"{\ntest_info: {\ntest: RDMA_Write_BW_Test,\n},\nresults: {\nbw_avg: 45.4,\n},\n}", "with --output"},
+		{"{\ntest_info: {\ntest: RDMA_Write_BW_Test,\n},\nresults: {\nMsgSize: 2,\nBW_av", "line 7"},
+		{"{\ntest_info: {\ntest: Send_BW_Test,\n},\nresults: {\nMsgSize: 2,\nMsgRate: 1,5,\n},\n}", "MsgRate"},
+		{"{\n\"test_info\": {\n\"test\": \"Send_BW_Test\"\n},\n\"results\": {\n\"bw_avg\": 35.0,\n\n}\n}", "with --output"},
+		{`{"format_version": 1, "pairs": [{"from": 0, "to": 1}]}`, `pair 1: it is from rank 0 to rank 1`},
+		{`{"format_version": 1, "pairs": [], "ranks": [{"rank": 1}]}`, "include a rank 1"},
+		{`{"format_version": 1, "pairs": [{"bandwidth_mib_s": -1}], "ranks": [{}]}`, "pair 1: it has the figure -1"},
+		{`{"format_version": 2, "pairs": []}`, "format_version is 2"},
 		{`{"test_info": {}, "weft": {"form`, "cut short"},
 		{`{"format_version": 1, "machine": {"host": 7}}`, `"machine.host" cannot be a JSON number`},
 		{`{"format_version": 1, "time": "noon"}`, `"time" is "noon", and must be`},

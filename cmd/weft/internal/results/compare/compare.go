@@ -160,16 +160,16 @@ func newChange(name Name, before, after results.Case, m results.Metric) Change {
 		Name: name, Metric: m.Name, Unit: m.Unit, Old: sideOf(before, m), New: sideOf(after, m),
 		metric: m, runs: [2][]float64{before.Values(m.Of), after.Values(m.Of)},
 	}
-	c.setEstimate(estimateOf(before, after, m))
+	c.estimate = estimateOf(before, after, m)
+	c.Percent, c.Basis = percent(c.estimate.shift), c.estimate.basis
+	if c.Basis != Unknown {
+		c.setInterval(c.estimate.margin())
+	}
 	return c
 }
 
-func (c *Change) setEstimate(e estimate) {
-	c.estimate, c.Percent, c.Basis = e, percent(e.shift), e.basis
-	if e.basis != Unknown {
-		margin := e.margin()
-		c.Interval = &[2]float64{percent(e.shift - margin), percent(e.shift + margin)}
-	}
+func (c *Change) setInterval(margin float64) {
+	c.Interval = &[2]float64{percent(c.estimate.shift - margin), percent(c.estimate.shift + margin)}
 }
 
 // hasFigure reports whether a run can be compared by the metric.

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"unicode"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -25,7 +26,7 @@ func runs(test string, size int, values ...float64) (all []results.Result) {
 }
 
 func file(name string, cases ...[]results.Result) File {
-	return File{name, results.Document{Results: slices.Concat(cases...)}}
+	return File{name, results.Stored{Document: results.Document{Results: slices.Concat(cases...)}}}
 }
 
 func atFive(before, after []results.Result) Report {
@@ -100,7 +101,8 @@ func TestSlicesStandInOnlyForWhatTheyMeasure(t *testing.T) {
 		{[]float64{99, 100, 101}, results.Mean, Unknown, Regression},
 		{[]float64{0, 100, 101, 100}, results.Mean, Unknown, Regression},
 	} {
-		got := Files(before, file("b", sliced(runs("lat", 8, 110), c.rates...)), Options{5, &c.metric}).Changes[0]
+		options := Options{Threshold: 5, Metric: &c.metric}
+		got := Files(before, file("b", sliced(runs("lat", 8, 110), c.rates...)), options).Changes[0]
 		if got.Basis != c.basis || got.Verdict != c.verdict {
 			t.Errorf("%v of %s gives %s from %s", c.rates, c.metric.Name, got.Verdict, got.Basis)
 		}
@@ -191,20 +193,24 @@ bw over shm: bandwidth in MiB/s
     size         old         new   change        95% interval    runs  verdict
      8 B         100        50.0   -50.0%    -51.2% to -48.8%*    1/1  REGRESSION (eager → rendezvous)
 
+Missing from the new file, which is a REGRESSION:
+  lat over shm: interrupted in the new file: 16 B
+  lat over shm: the new run ended before it: 32 B, 64 B
+  bw over shm: no bandwidth in the new file: 4 B
+
 Left out:
   lat over shm: interrupted in the new file (1 of 4 runs): 8 B
-  lat over shm: interrupted in the new file: 16 B
-  lat over shm: only in the old file: 32 B, 64 B
-  bw over shm: no bandwidth in the new file: 4 B
   new_lat over shm: only in the new file: 8 B
 
 * From the variation within single runs. Runs differ by more than that, so the interval
   is too narrow and the verdict too sure. Measure both sides with --repeat 5.
 ? The uncertainty is unknown, so the verdict takes the two figures as exact.
-  Measure both sides with --repeat 5.
+  With weft perf, measure both sides with --repeat 5.
 3 cases at a threshold of 5%: 1 regression, 1 improvement, 0 inconclusive, 1 ok.
+REGRESSION: the new file lacks 4 cases of the old one. If that is meant, give --allow-missing.
 `
-	if err := Files(before, after, Options{Threshold: 5}).WriteText(&text); err != nil || text.String() != want {
+	err := Files(before, after, Options{Threshold: 5}).WriteText(&text, quantity.Mebibytes)
+	if err != nil || text.String() != want {
 		t.Errorf("%v, and the report is\n%s", err, &text)
 	}
 }
@@ -222,8 +228,8 @@ func TestNoControlCharacterReachesATerminal(t *testing.T) {
 	}
 	r := Files(files[0], files[1], Options{})
 	var text, object strings.Builder
-	if r.WriteText(&text) != nil || r.WriteJSON(&object) != nil || !json.Valid([]byte(object.String())) ||
-		len(r.Changes) != 1 {
+	if r.WriteText(&text, quantity.Mebibytes) != nil || r.WriteJSON(&object) != nil ||
+		!json.Valid([]byte(object.String())) || len(r.Changes) != 1 {
 		t.Fatalf("the reports are\n%s\n%s", &text, &object)
 	}
 	all := text.String() + object.String()

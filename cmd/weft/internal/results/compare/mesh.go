@@ -92,6 +92,11 @@ func resultOf(p results.MeshPair) results.Result {
 	return results.Result{Protocol: p.Transport, Latency: p.Latency, Bandwidth: p.Bandwidth}
 }
 
+// pairMeasured reports whether a pair has a figure that counts. One whose link failed may have some from before.
+func pairMeasured(p results.MeshPair, m results.Metric) bool {
+	return p.Status != "failed" && hasFigure(resultOf(p), m)
+}
+
 // matchPairs compares each pair that both runs have, and lists the others. Latencies are compared by their
 // medians, as weft mesh does.
 func (r *Report) matchPairs(before, after *results.Mesh, chosen *results.Metric) {
@@ -120,12 +125,15 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 	kinds := map[string][]int{} // This has the indices of the changes whose pairs are alike.
 	for _, old := range before.Pairs {
 		ends := before.ends(old)
-		if !hasFigure(resultOf(old), m) {
-			continue
-		}
 		var now *results.MeshPair
 		if same := unmatched[ends]; len(same) > 0 {
 			now, unmatched[ends] = &same[0], same[1:]
+		}
+		if !pairMeasured(old, m) {
+			if now != nil && pairMeasured(*now, m) {
+				r.LeftOut = append(r.LeftOut, Omission{name(ends), "not measured in the old file", false})
+			}
+			continue
 		}
 		if reason := whyLost(old, now, m); reason != "" {
 			r.LeftOut = append(r.LeftOut, Omission{name(ends), reason, true})
@@ -141,7 +149,7 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 		r.Changes = append(r.Changes, c)
 	}
 	for _, p := range after.Pairs {
-		if ends := after.ends(p); len(unmatched[ends]) > 0 && hasFigure(resultOf(p), m) {
+		if ends := after.ends(p); len(unmatched[ends]) > 0 && pairMeasured(p, m) {
 			r.LeftOut = append(r.LeftOut, Omission{name(ends), "only in the new file", false})
 		}
 	}
@@ -156,9 +164,9 @@ func whyLost(old results.MeshPair, now *results.MeshPair, m results.Metric) stri
 	switch {
 	case now == nil:
 		return "not in the new file"
-	case now.Status == "failed" || now.Status == "skipped" && !hasFigure(resultOf(*now), m):
+	case !pairMeasured(*now, m) && now.Reason != "":
 		return results.Printable(fmt.Sprintf("%s in the new file (%s)", now.Status, now.Reason))
-	case !hasFigure(resultOf(*now), m):
+	case !pairMeasured(*now, m):
 		return "no " + m.Title + " in the new file"
 	case now.Transport == "tcp" && old.Transport != "tcp":
 		return "in the new file it fell back from " + results.Printable(old.Transport) + " to tcp"
@@ -177,8 +185,12 @@ func (r *Report) estimateFromPairs(indices []int) {
 		shifts = append(shifts, r.Changes[i].estimate.shift)
 	}
 	// The two directions of a link are not independent, so each link counts once.
-	spread, degree := robustSpread(shifts), float64(len(shifts))/2-1
-	for n, i := range indices {
-		r.Changes[i].setEstimate(estimate{shifts[n], Pairs, spread, degree})
+	e := estimate{basis: Pairs, stderr: robustSpread(shifts), degree: float64(len(shifts))/2 - 1}
+	margin := e.margin()
+	for _, i := range indices {
+		c := &r.Changes[i]
+		e.shift = c.estimate.shift
+		c.estimate, c.Basis = e, Pairs
+		c.setInterval(margin)
 	}
 }

@@ -40,13 +40,20 @@ const (
 type sample struct{ mean, variance, n float64 }
 
 func sampleOf(values []float64) sample {
-	s := sample{n: float64(len(values))}
-	for _, v := range values {
-		s.mean += math.Log(v) / s.n
+	logarithms := make([]float64, len(values))
+	for i, v := range values {
+		logarithms[i] = math.Log(v)
 	}
-	for _, v := range values {
-		d := math.Log(v) - s.mean
-		s.variance += d * d / max(s.n-1, 1)
+	return summarize(logarithms)
+}
+
+func summarize(logarithms []float64) sample {
+	s := sample{n: float64(len(logarithms))}
+	for _, v := range logarithms {
+		s.mean += v / s.n
+	}
+	for _, v := range logarithms {
+		s.variance += (v - s.mean) * (v - s.mean) / max(s.n-1, 1)
 	}
 	s.variance = max(s.variance, resolution*resolution)
 	return s
@@ -121,8 +128,23 @@ func robustSpread(values []float64) float64 {
 	return max(scale*distances[len(distances)/4], resolution)
 }
 
-// signedRankP returns the probability that values which scatter evenly around zero lie as far above it as these
-// do. It is Wilcoxon's signed-rank test, in the normal approximation, which errs towards a greater probability.
+// aboveZeroP returns the probability that values which scatter evenly around zero lie as far above it as these
+// do. It takes the lesser of two tests that mostly agree: Student's, which a few far values blunt, and
+// Wilcoxon's, which needs more values. A handful of values may agree by chance, so they show nothing.
+func aboveZeroP(values []float64) float64 {
+	const leastValues = 6
+	if len(values) < leastValues {
+		return 1
+	}
+	p := signedRankP(values)
+	if s := summarize(values); s.mean > 0 {
+		p = min(p, estimate{shift: s.mean, stderr: math.Sqrt(s.variance / s.n), degree: s.n - 1}.pValue()/2)
+	}
+	return p
+}
+
+// signedRankP is Wilcoxon's signed-rank test, in the normal approximation, which errs towards a greater
+// probability.
 func signedRankP(values []float64) float64 {
 	nearestFirst := func(a, b float64) int { return cmp.Compare(math.Abs(a), math.Abs(b)) }
 	n, sum := float64(len(values)), 0.0

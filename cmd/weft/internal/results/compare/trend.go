@@ -34,7 +34,7 @@ func (r *Report) judgeGroups() {
 	for _, g := range groups {
 		overRepeats = append(overRepeats, g.pOverRepeats())
 		// Twice the threshold leaves room for noise that moves all cases at once, which this test cannot see.
-		overCases = append(overCases, signedRankP(g.excess(r.Threshold, 2)))
+		overCases = append(overCases, aboveZeroP(g.excess(r.Threshold, 2)))
 	}
 	repeatsCutoff, casesCutoff := cutoff(overRepeats, groupAlarms), cutoff(overCases, groupAlarms)
 	for i, g := range groups {

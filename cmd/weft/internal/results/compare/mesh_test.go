@@ -1,0 +1,118 @@
+package compare
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weftcomm/weft/cmd/weft/internal/results"
+)
+
+// meshOf returns a mesh with a rank on each of the hosts. Its pairs are alike, until change has had each.
+func meshOf(hosts string, change func(*results.MeshPair)) File {
+	m := &results.Mesh{Pattern: "one_way", LatencySize: 8, BandwidthSize: 1 << 20, Hosts: strings.Fields(hosts)}
+	for from := range m.Hosts {
+		for to := range m.Hosts {
+			p := results.MeshPair{From: from, To: to, Transport: "verbs", Status: "ok", Bandwidth: new(1000.0)}
+			p.Latency.P50 = new(2.0)
+			if from != to {
+				change(&p)
+				m.Pairs = append(m.Pairs, p)
+			}
+		}
+	}
+	return File{"mesh", results.Stored{Mesh: m}}
+}
+
+func healthy(*results.MeshPair) {}
+
+// at applies a change to the pairs of one rank.
+func at(rank int, change func(*results.MeshPair)) func(*results.MeshPair) {
+	return func(p *results.MeshPair) {
+		if p.From == rank || p.To == rank {
+			change(p)
+		}
+	}
+}
+
+func halve(p *results.MeshPair) { *p.Bandwidth /= 2 }
+
+func TestMeshesAreComparedPairByPair(t *testing.T) {
+	before, o := meshOf("a b c d", healthy), Options{Threshold: 5}
+	toTCP := func(p *results.MeshPair) { p.Transport = "tcp" }
+	says(t, Files(before, before, o), false, "mesh, 8 B: median latency in µs", "24 cases", "24 ok")
+	says(t, Files(before, meshOf("a b c d", at(2, halve)), o), true, "6 regressions", "c → d       1,000         500")
+	says(t, Files(before, meshOf("a b c d", halve), o), true, "12 regressions")
+	says(t, Files(before, meshOf("a b c d", at(1, toTCP)), o), true, "fell back from verbs to tcp: a → b, b → a, b → c")
+	says(t, Files(meshOf("a b c d", toTCP), before, o), false, "(tcp → verbs)")
+	says(t, Files(before, meshOf("a b c", healthy), o), true, "not in the new file: a → d")
+	says(t, Files(meshOf("a b c", healthy), before, o), false, "only in the new file: a → d")
+	broken := meshOf("a b c d", at(3, func(p *results.MeshPair) { p.Status, p.Reason = "failed", "wrong\x1b data" }))
+	says(t, Files(before, broken, o), true, `failed in the new file (wrong\x1b data): a → d`)
+	says(t, Files(broken, broken, o), false, "12 cases")
+	says(t, Files(before, meshOf("a b c d", halve), Options{Threshold: 5, Metric: &results.P50}), false, "12 ok")
+
+	other := meshOf("a b c d", halve)
+	other.Mesh.Pattern = "both_ways"
+	says(t, Files(before, other, o), false, "mesh, both ways: only in the new file")
+
+	large := strings.Repeat("a b c ", 4)
+	says(t, Files(meshOf(large, healthy), meshOf(large, at(11, halve)), o), true, "c/3 → b/3", "worst 32 of 132 pairs")
+}
+
+func TestRanksAreMatchedByHostWhereTheHostsAreTheSame(t *testing.T) {
+	before, o := meshOf("a b c d", at(0, halve)), Options{Threshold: 5}
+	says(t, Files(before, meshOf("d c b a", at(3, halve)), o), false, "24 ok")
+	says(t, Files(before, meshOf("a b c x", at(0, halve)), o), false, "24 ok", "rank 0 → rank 3")
+}
+
+func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
+	byDevice := func(devices ...string) File {
+		all := meshOf("a b c", healthy)
+		all.Mesh.Pairs = nil
+		for _, device := range devices {
+			name, slow := strings.CutSuffix(device, " slow")
+			all.Mesh.Pairs = slices.Concat(all.Mesh.Pairs, meshOf("a b c", func(p *results.MeshPair) {
+				p.FromDevice, p.ToDevice = name, name
+				if slow {
+					halve(p)
+				}
+			}).Mesh.Pairs)
+		}
+		return all
+	}
+	before, o := byDevice("mlx5_0", "mlx5_1 slow"), Options{Threshold: 5}
+	says(t, Files(before, byDevice("mlx5_1 slow", "mlx5_0"), o), false, "24 ok")
+	says(t, Files(before, byDevice("mlx5_0 slow", "mlx5_1"), o), true, "6 regressions, 6 improvements")
+	says(t, Files(before, byDevice("mlx5_0"), o), true, "not in the new file: a mlx5_1 → b mlx5_1")
+}
+
+// The file is from the first release, which wrote no pattern, and no hosts in its pairs.
+func TestAMeshFileOfVersion1MatchesALaterOne(t *testing.T) {
+	const first = "../testdata/mesh-v1.json"
+	text, err := os.ReadFile(first)
+	if err != nil {
+		t.Fatal(err)
+	}
+	read := func(path string) File {
+		s, err := results.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return File{path, s}
+	}
+	for members, want := range map[[2]string]string{
+		{`"pattern": "one_way",`, `"from_host": "node", "to_host": "node",`}: "4 ok",
+		{`"pattern": "incast",`, ""}:                                         "mesh, incast: only in the new file",
+		{"", `"from_device": "rxe0:1", "to_device": "rxe0:1",`}:              "mesh, by device: only in the new file",
+	} {
+		later := filepath.Join(t.TempDir(), "later.json")
+		add := strings.NewReplacer(`"launcher":`, members[0]+`"launcher":`, `"from":`, members[1]+`"from":`)
+		if err := os.WriteFile(later, []byte(add.Replace(string(text))), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		says(t, Files(read(first), read(later), Options{Threshold: 5}), false, want)
+	}
+}

@@ -1,0 +1,25 @@
+package results
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestTheRateIsDrawnOnlyForARunThatHasACourse(t *testing.T) {
+	for _, c := range []struct {
+		seconds float64
+		slices  []float64
+		drawn   bool
+	}{
+		{0.04, []float64{0, 0, 0, 0}, false},
+		{0.04, []float64{0, 0, 0, 500}, false},
+		{0, []float64{5, 5, 5, 5}, false},
+		{0.04, []float64{5, 0, 5, 5}, true},
+	} {
+		r := Result{Test: "ib_write_bw", Transport: "verbs", Size: 8, Rate: new(5.0), Seconds: c.seconds, Slices: c.slices}
+		text := render(t, Document{Results: []Result{r}}).text()
+		if strings.Contains(text, "rate during the run") != c.drawn || strings.Contains(text, "e-09") {
+			t.Errorf("%+v gives %s", c, text)
+		}
+	}
+}
