@@ -80,6 +80,7 @@ type Change struct {
 	estimate estimate
 	runs     [2][]float64 // These are the old and the new figure of each run.
 	groups   []string     // These name the groups in which the case is also judged.
+	erratic  bool         // Such a change can come by chance, whatever the noise of the others.
 }
 
 // Side is a case in one file.

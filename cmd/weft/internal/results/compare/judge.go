@@ -26,6 +26,7 @@ func (r *Report) judgeCases() {
 		worst, shown := c.loss(), true
 		if c.Basis != Unknown {
 			worst, shown = max(c.worse()*c.Interval[0], c.worse()*c.Interval[1]), c.estimate.pValue() <= most
+			shown = shown && !c.erratic
 		}
 		switch {
 		case shown && c.loss() > r.Threshold:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -12,8 +13,14 @@ import (
 
 // This file matches the pairs of two runs of weft mesh. Each pair is two cases: its latency and its bandwidth.
 
-// leastPairs is the fewest pairs of one kind from which their noise is estimated.
-const leastPairs = 6
+const (
+	// leastPairs is the fewest pairs of one kind from which their noise is estimated.
+	leastPairs = 6
+
+	// schedulerMicros is how much the latency of one pair within a host can change by whether the scheduler gives
+	// its ranks one core or two.
+	schedulerMicros = 20
+)
 
 // meshRun is a run of weft mesh, with the names by which its ranks are matched.
 type meshRun struct {
@@ -140,10 +147,11 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 			continue
 		}
 		c := newChange(name(ends), results.Case{resultOf(old)}, results.Case{resultOf(*now)}, m)
-		kind := fmt.Sprintf("the %s over %s within a host", m.Title, results.Printable(old.Transport))
-		if before.Hosts[old.From] != before.Hosts[old.To] {
-			kind = fmt.Sprintf("the %s over %s between hosts", m.Title, results.Printable(old.Transport))
+		scope := "between hosts"
+		if before.Hosts[old.From] == before.Hosts[old.To] {
+			scope, c.erratic = "within a host", !m.Speed && math.Abs(c.New.Value-c.Old.Value) < schedulerMicros
 		}
+		kind := fmt.Sprintf("the %s over %s %s", m.Title, results.Printable(old.Transport), scope)
 		c.groups = []string{kind, kind + ", at " + ends[0], kind + ", at " + ends[1]}
 		kinds[kind] = append(kinds[kind], len(r.Changes))
 		r.Changes = append(r.Changes, c)

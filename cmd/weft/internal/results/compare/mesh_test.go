@@ -62,6 +62,21 @@ func TestMeshesAreComparedPairByPair(t *testing.T) {
 	says(t, Files(meshOf(large, healthy), meshOf(large, at(11, halve)), o), true, "c/3 → b/3", "worst 32 of 132 pairs")
 }
 
+func TestWithinAHostOnePairsLatencyMayJumpByChance(t *testing.T) {
+	jump := func(to float64) func(*results.MeshPair) {
+		return func(p *results.MeshPair) {
+			if p.From == 1 && p.To == 2 {
+				*p.Latency.P50 = to
+			}
+		}
+	}
+	before, o := meshOf("a a a a", healthy), Options{Threshold: 5}
+	says(t, Files(before, meshOf("a a a a", jump(12)), o), false, "1 inconclusive")
+	says(t, Files(before, meshOf("a a a a", jump(40)), o), true, "1 regression")
+	says(t, Files(before, meshOf("a a a a", func(p *results.MeshPair) { *p.Latency.P50 = 3 }), o), true, "12 regressions")
+	says(t, Files(meshOf("a b c d", healthy), meshOf("a b c d", jump(12)), o), true, "1 regression")
+}
+
 func TestRanksAreMatchedByHostWhereTheHostsAreTheSame(t *testing.T) {
 	before, o := meshOf("a b c d", at(0, halve)), Options{Threshold: 5}
 	says(t, Files(before, meshOf("d c b a", at(3, halve)), o), false, "24 ok")

@@ -17,8 +17,13 @@ type Trend struct {
 	Most  float64 `json:"most_percent"`
 }
 
-// groupAlarms is the share of comparisons in which noise alone may pass each of the two tests of a group.
-const groupAlarms = 0.01
+const (
+	// groupAlarms is the share of comparisons in which noise alone may pass each of the two tests of a group.
+	groupAlarms = 0.01
+
+	// plausible is the probability above which the repeats count as an explanation of a group's change.
+	plausible = 0.05
+)
 
 // group is some of a report's changes.
 type group struct {
@@ -28,21 +33,24 @@ type group struct {
 
 // judgeGroups finds the groups that have regressed. In those, each case that is past the threshold becomes a
 // regression. A group must be past the threshold on average, and pass one of two tests.
+//
+// The test over repeats holds with any noise, but needs several repeats. The test over cases needs none, but
+// cannot see noise that moves all cases at once. So it asks for twice the threshold, and it yields to repeats
+// that show such noise, unless every single case is past the threshold.
 func (r *Report) judgeGroups() {
 	groups := r.groups()
-	var overRepeats, overCases []float64
-	for _, g := range groups {
-		overRepeats = append(overRepeats, g.pOverRepeats())
-		// Twice the threshold leaves room for noise that moves all cases at once, which this test cannot see.
-		overCases = append(overCases, aboveZeroP(g.excess(r.Threshold, 2)))
+	overRepeats, overCases := make([]float64, len(groups)), make([]float64, len(groups))
+	for i, g := range groups {
+		p, repeated := g.pOverRepeats()
+		overRepeats[i], overCases[i] = p, 1
+		if !repeated || p <= plausible || slices.Min(g.excess(r.Threshold, 1)) > 0 {
+			overCases[i] = aboveZeroP(g.excess(r.Threshold, 2))
+		}
 	}
 	repeatsCutoff, casesCutoff := cutoff(overRepeats, groupAlarms), cutoff(overCases, groupAlarms)
 	for i, g := range groups {
-		total := 0.0
-		for _, excess := range g.excess(r.Threshold, 1) {
-			total += excess
-		}
-		if total > 0 && (overRepeats[i] <= repeatsCutoff || overCases[i] <= casesCutoff) {
+		shown := overRepeats[i] <= repeatsCutoff || overCases[i] <= casesCutoff
+		if shown && summarize(g.excess(r.Threshold, 1)).mean > 0 {
 			r.condemn(g)
 		}
 	}
@@ -76,7 +84,7 @@ func (g group) excess(threshold, steps float64) (all []float64) {
 
 // pOverRepeats returns the probability that noise alone makes the group this much worse. It takes the geometric
 // mean of the cases in each repeat as one figure, so it holds even if a disturbance slows a whole repeat.
-func (g group) pOverRepeats() float64 {
+func (g group) pOverRepeats() (p float64, repeated bool) {
 	var means [2][]float64
 	for side := range means {
 		repeats := math.MaxInt
@@ -91,10 +99,11 @@ func (g group) pOverRepeats() float64 {
 			means[side] = append(means[side], math.Exp(sum/float64(len(g.changes))))
 		}
 	}
-	if e := fromRepeats(means[0], means[1]); e.basis != Unknown && e.shift > 0 {
-		return e.pValue() / 2
+	e := fromRepeats(means[0], means[1])
+	if e.basis == Unknown || e.shift <= 0 {
+		return 1, e.basis != Unknown
 	}
-	return 1
+	return e.pValue() / 2, true
 }
 
 // condemn makes regressions of a group's cases that are past the threshold. It records the trend if that changes
