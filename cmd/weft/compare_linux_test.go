@@ -28,16 +28,16 @@ func TestPerftestFilesCompareWithStocks(t *testing.T) {
 	}
 }
 
-// The runs are also so short, or so slow, that they have a single completion.
+// The runs are also too short to have a rate over time.
 func TestPerftestRunsThatWriteOnePathLeaveEveryResult(t *testing.T) {
 	inVM(t)
 	path := filepath.Join(t.TempDir(), "out.json")
 	for _, size := range []string{"2", "65536"} {
-		line := "ib_write_bw -n 100 -Q 100 -s " + size
+		line := "ib_write_lat -n 5 -s " + size
 		server, client := startPair(t, ours, line, ours, line+" --out_json_file "+path+" --html page.html")
 		client.ends(0)
 		server.ends(0)
-		if page := string(client.file("page.html")); strings.Contains(page, "e-09") {
+		if page := string(client.file("page.html")); strings.Contains(page, "rate during the run") {
 			t.Errorf("the page is\n%s", page)
 		}
 		if text, _ := os.ReadFile(path); !strings.Contains(string(text), `"MsgSize": `+size+",") {

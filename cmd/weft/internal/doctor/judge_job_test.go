@@ -3,6 +3,7 @@ package doctor
 import (
 	"encoding/json"
 	"fmt"
+	"io/fs"
 	"path"
 	"slices"
 	"strings"
@@ -135,7 +136,7 @@ func TestCountersThatRiseDuringTheTrialsAreNamed(t *testing.T) {
 	m := newServer()
 	files := []string{ibPort + "counters/symbol_error", rocePort + "hw_counters/np_cnp_sent"}
 	source := counters.Source{
-		Root: sysfs.Root{FS: m.MapFS}, Interface: func(string) (map[string]uint64, error) { return nil, nil },
+		Root: sysfs.Root{FS: m.MapFS}, Interface: func(string) (map[string]uint64, error) { return nil, fs.ErrInvalid },
 	}
 	during := func(value string) []Finding {
 		return m.host().watchCounters(t.Context(), Options{Timeout: testproc.Patience}, source.Read, func() {

@@ -194,6 +194,15 @@ func (f figure) panels(lines []chart.Curve, x, y chart.Scale) (all []figure) {
 	return all
 }
 
+// hasCourse reports whether a run's slices say how its rate changed. It notes its count about every 10 ms, so the
+// slices of a shorter run show only when its threads ended. With few completions, they are zeros and spikes.
+func (r Result) hasCourse() bool {
+	const leastSeconds, leastBusySlices, leastIterationsEach = 0.02, 3, 2
+	busy := slices.DeleteFunc(slices.Clone(r.Slices), func(rate float64) bool { return rate == 0 })
+	tooFew := r.Iterations > 0 && r.Iterations < int64(leastIterationsEach*len(r.Slices))
+	return r.Seconds >= leastSeconds && len(busy) >= leastBusySlices && !tooFew
+}
+
 // overTime draws the rate of each run over time, if the runs are few enough for one chart.
 func overTime(series []Series) []figure {
 	var lines []chart.Curve
@@ -212,9 +221,7 @@ func overTime(series []Series) []figure {
 						})
 					}
 				}
-				// A run of a few completions has its rate in one or two slices, and zeros in the others.
-				idle := func(p chart.Point) bool { return p.X == 0 || p.Y == 0 }
-				if len(slices.DeleteFunc(slices.Clone(line.Points), idle)) > 2 {
+				if len(line.Points) > 2 && r.hasCourse() {
 					lines = append(lines, line)
 				}
 			}

@@ -140,14 +140,14 @@ func lockPath(path string) (unlock func()) {
 		}
 		unlock = func() {
 			_ = os.Remove(name) // A file that stays does no harm.
-			file.Close()
+			_ = file.Close()
 		}
 		// The run before this one may have removed the file, whose lock then excludes nobody.
 		err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 		if err == nil && isNamed(file, name) || err != nil && !errors.Is(err, unix.EWOULDBLOCK) {
 			return unlock
 		}
-		file.Close()
+		_ = file.Close() // Nothing was written to it.
 	}
 	return func() {}
 }

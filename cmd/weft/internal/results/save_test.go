@@ -55,7 +55,8 @@ func TestRunsThatEndTogetherLoseNothing(t *testing.T) {
 		text, _ := os.ReadFile(name)
 		got = append(got, string(text))
 	}
-	if slices.Sort(got); !slices.Equal(got, want) {
+	slices.Sort(got)
+	if !slices.Equal(got, want) {
 		t.Errorf("%v hold %q", names, got)
 	}
 }

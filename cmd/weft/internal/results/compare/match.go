@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -75,7 +76,7 @@ func (r *Report) usable(name Name, runs results.Case, m results.Metric, file str
 // pathOf names the way that a run's bytes took: its transport, and whether a GPU's memory was at either end.
 func pathOf(run results.Result) string {
 	path := "the path over " + results.Printable(run.Transport)
-	if onHost := []string{"", "host"}; !slices.Contains(onHost, run.SendMemory) || !slices.Contains(onHost, run.RecvMemory) {
+	if cmp.Or(run.SendMemory, "host") != "host" || cmp.Or(run.RecvMemory, "host") != "host" {
 		path += " with GPU memory"
 	}
 	return path
