@@ -10,6 +10,8 @@ import (
 // Mesh is the part of a file of weft mesh that can be compared.
 type Mesh struct {
 	Pattern                    string // It is "one_way", "both_ways" or "incast".
+	By                         string // It is "rank", "rail" or "card".
+	Senders                    int    // The size of an incast, if that was limited.
 	LatencySize, BandwidthSize int
 	SendMemory, RecvMemory     string
 	Findings                   int
@@ -38,6 +40,8 @@ type meshFile struct {
 		Version       string   `json:"weft_version"`
 		Command       []string `json:"command"`
 		Pattern       string   `json:"pattern"`
+		By            string   `json:"by"`
+		Senders       int      `json:"senders"`
 		LatencySize   int      `json:"latency_size"`
 		BandwidthSize int      `json:"bandwidth_size"`
 		SendMemory    string   `json:"send_memory"`
@@ -60,7 +64,8 @@ func decodeMesh(text []byte) (Stored, error) {
 	}
 	c := file.Config
 	m := &Mesh{
-		Pattern: cmp.Or(c.Pattern, "one_way"), LatencySize: c.LatencySize, BandwidthSize: c.BandwidthSize,
+		Pattern: cmp.Or(c.Pattern, "one_way"), By: cmp.Or(c.By, "rank"), Senders: c.Senders,
+		LatencySize: c.LatencySize, BandwidthSize: c.BandwidthSize,
 		SendMemory: c.SendMemory, RecvMemory: c.RecvMemory,
 		Findings: len(file.Findings), Hosts: make([]string, len(file.Ranks)), Pairs: file.Pairs,
 	}

@@ -154,7 +154,7 @@ func (info perftestInfo) options() (all []string) {
 	add(named("_Multicast_"), "multicast")
 	add(info["Test with events"] != nil, "events")
 	add(info.text("Using_SRQ") == "ON", "SRQ")
-	add(info.text("Dual_port") == "ON", "dual port")
+	add(info.text("Dual_port") == "ON", "two ports")
 	return all
 }
 

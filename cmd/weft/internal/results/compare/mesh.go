@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"slices"
 	"strings"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -78,8 +77,11 @@ func (run meshRun) title() string {
 	if run.Pattern != "one_way" {
 		title += ", " + strings.ReplaceAll(run.Pattern, "_", " ")
 	}
-	if slices.ContainsFunc(run.Pairs, func(p results.MeshPair) bool { return p.FromDevice != "" }) {
-		title += ", by device"
+	if run.Senders > 0 {
+		title += fmt.Sprint(" of ", run.Senders)
+	}
+	if run.By != "rank" {
+		title += ", by " + run.By
 	}
 	if send, recv := cmp.Or(run.SendMemory, "host"), cmp.Or(run.RecvMemory, "host"); send != "host" || recv != "host" {
 		title += ", " + send + " to " + recv

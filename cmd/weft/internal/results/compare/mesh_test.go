@@ -12,7 +12,8 @@ import (
 
 // meshOf returns a mesh with a rank on each of the hosts. Its pairs are alike, until change has had each.
 func meshOf(hosts string, change func(*results.MeshPair)) File {
-	m := &results.Mesh{Pattern: "one_way", LatencySize: 8, BandwidthSize: 1 << 20, Hosts: strings.Fields(hosts)}
+	m := &results.Mesh{Pattern: "one_way", By: "rank", LatencySize: 8, BandwidthSize: 1 << 20}
+	m.Hosts = strings.Fields(hosts)
 	for from := range m.Hosts {
 		for to := range m.Hosts {
 			p := results.MeshPair{From: from, To: to, Transport: "verbs", Status: "ok", Bandwidth: new(1000.0)}
@@ -121,7 +122,7 @@ func TestAMeshFileOfVersion1MatchesALaterOne(t *testing.T) {
 	for members, want := range map[[2]string]string{
 		{`"pattern": "one_way",`, `"from_host": "node", "to_host": "node",`}: "4 ok",
 		{`"pattern": "incast",`, ""}:                                         "mesh, incast: only in the new file",
-		{"", `"from_device": "rxe0:1", "to_device": "rxe0:1",`}:              "mesh, by device: only in the new file",
+		{`"by": "card",`, `"from_device": "rxe0:1", "to_device": "rxe0:1",`}: "mesh, by card: only in the new file",
 	} {
 		later := filepath.Join(t.TempDir(), "later.json")
 		add := strings.NewReplacer(`"launcher":`, members[0]+`"launcher":`, `"from":`, members[1]+`"from":`)
