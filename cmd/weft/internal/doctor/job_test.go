@@ -25,7 +25,7 @@ func TestARankWhoseStepHangsStillReports(t *testing.T) {
 	t.Setenv("WEFT_TRANSPORTS", "tcp")
 	hanging := func() (string, func(), error) {
 		<-t.Context().Done()
-		return "", nil, t.Context().Err()
+		return "", func() {}, t.Context().Err()
 	}
 	var other sync.WaitGroup
 	cfg := cluster.Config{Rendezvous: "127.0.0.1:0", Size: 2}
