@@ -7,7 +7,7 @@
 #   ofi       test/conformance and test/rdma over libfabric's software providers and a stand-in for EFA, on this machine
 #   verbs     test/conformance, test/rdma and the tool's tests over soft-RoCE, in scripts/rdma-vm
 #   perftest  the perftest programs against Debian's, in scripts/rdma-vm
-#   hosts     test/hosts and bench/rdma.sh, between the two guests of scripts/rdma-vm --two
+#   hosts     test/hosts, bench/rdma.sh and weft mesh, between the two guests of scripts/rdma-vm --two
 set -euo pipefail
 cd "$(dirname "$0")/.."
 part=${1:-all}
@@ -105,5 +105,6 @@ if [[ $part == all || $part == hosts ]]; then
 		((status == 0)) &&
 		[[ \$(grep -E '$harmless' \$TMPDIR/report | grep -c '| passed |') == 3 ]] &&
 		! grep '^| .Test' \$TMPDIR/report | grep -Ev '$harmless|not checked' &&
-		WEFT_TEST_PEER=203.0.113.2 WEFT_TEST_SSH=on-host WEFT_TEST_DISRUPTIVE=1 $at/hosts.test $flags -test.skip '$harmless'"
+		WEFT_TEST_PEER=203.0.113.2 WEFT_TEST_SSH=on-host WEFT_TEST_DISRUPTIVE=1 $at/hosts.test $flags -test.skip '$harmless' &&
+		WEFT_TEST_PEER=203.0.113.2 $tool -test.run ^TestGuestsMesh"
 fi

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 )
 
@@ -30,6 +31,7 @@ func registerCompletions(cmd *cobra.Command) {
 	offers := map[string]cobra.CompletionFunc{
 		"test": words(tests), "memory": eachSide(kinds), "layout": eachSide(layouts),
 		"wait": words(waitModes), "receive": words(readModes), "thread-mode": words(threadModes), "errors": words(errorModes),
+		"by": words(meshLayouts), "pattern": words(meshPatterns), "expect-transport": words(mesh.Transports()),
 		"batch": cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault),
 		"save":  cobra.FixedCompletions([]string{"json"}, cobra.ShellCompDirectiveFilterFileExt),
 		"html":  cobra.FixedCompletions([]string{"html"}, cobra.ShellCompDirectiveFilterFileExt),

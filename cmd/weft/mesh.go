@@ -9,12 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cluster"
 	"github.com/weftcomm/weft/cmd/weft/internal/mesh"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/spawn"
-	"github.com/weftcomm/weft/internal/diag/eventlog"
 )
 
 var errNoJob = errors.New(`weft mesh needs a job of two ranks or more, and this process is alone. Start one:
@@ -29,13 +27,15 @@ func meshCommand() *cobra.Command {
 		Use:   "mesh",
 		Short: "Measure every pair of a job's ranks, and name what is slow or dead",
 		Long: "Measure the latency and bandwidth of every ordered pair of a job's ranks, draw them as a heat\n" +
-			"map, and name the links, ranks and hosts that are slow or dead.\n\n" +
+			"map, and name the links, ranks, hosts and ports that are slow, dead or on the wrong path.\n\n" +
 			"Rank 0's flags govern, and it alone reports. It exits with 1 if something is dead or gave wrong\n" +
-			"data, and with 3 if something is slow. The others exit with 0, so that a launcher lets it finish.",
+			"data, and with 3 for any other finding. The others exit with 0, so that a launcher lets it finish.",
 		Example: `  weft mesh --spawn 8                            eight processes on this host
   mpirun -n 16 weft mesh --html mesh.html        under a launcher, with a report
   srun --mpi=pmix weft mesh -m cuda              between GPUs
   mpirun weft mesh --min-bandwidth 90Gbit/s      pass or fail
+  mpirun weft mesh --by rail --gbits             each RDMA port by itself
+  mpirun weft mesh --pattern incast              many senders into each rank
   weft mesh --spawn 4 --json                     for a program to read`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context()) },
@@ -84,9 +84,7 @@ func (f *meshFlags) run(ctx context.Context) error {
 }
 
 func (f *meshFlags) join(ctx context.Context) (*cluster.Job, mesh.Children, error) {
-	// At the end, data is outstanding only to dead ranks, so a long Close gains nothing.
-	cfg := cluster.Config{Node: weft.Config{CloseTimeout: 2 * time.Second}, Timeout: f.joinTimeout, Partial: true}
-	cfg.Node.Logger = eventlog.Demote(nil, eventlog.All) // The report has each pair's path and failure.
+	cfg := cluster.Config{Node: mesh.NodeConfig(), Timeout: f.joinTimeout, Partial: true}
 	if f.spawn > 0 {
 		return mesh.Spawn(ctx, cfg, int(f.spawn), "mesh", "--spawned")
 	}

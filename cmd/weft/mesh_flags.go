@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -19,23 +20,29 @@ type meshFlags struct {
 	mesh.Settings
 	set *pflag.FlagSet
 
-	memory          [2]string
-	spawn, parallel int64
-	spawned         bool
-	joinTimeout     time.Duration
+	memory                   [2]string
+	spawn, parallel, senders int64
+	spawned                  bool
+	joinTimeout              time.Duration
 
-	json, quiet bool
-	save, html  string
+	json, quiet, gbits bool
+	save, html         string
 }
 
 // meshGPUSize is the default size with a GPU, where a smaller copy is over before it is up to speed.
 const meshGPUSize = 16 << 20
 
 func (f *meshFlags) declare(set *pflag.FlagSet) {
-	f.set, f.memory, f.SlowFactor = set, [2]string{perf.Host, perf.Host}, 3
+	f.set, f.memory, f.Pattern, f.By = set, [2]string{perf.Host, perf.Host}, mesh.OneWay, mesh.ByRank
 	f.Plan = mesh.Plan{LatencySize: 8, BandwidthSize: 1 << 20, Duration: 100 * time.Millisecond, Timeout: 10 * time.Second}
 	set.SortFlags = false
 	set.Var(count(&f.spawn, 0, 2, mesh.MaxSpawn), "spawn", "be a job of this many processes on loopback")
+	set.Var(parsed("WHAT", "rank", &f.By, parseMeshLayout), "by",
+		"pair each rank with every other; or by rail, each RDMA port with the same on\n"+
+			"every other host; or by card, with all of theirs")
+	set.Var(parsed("NAME", "one-way", &f.Pattern, parseMeshPattern), "pattern",
+		"one-way; both-ways, which runs a link's two directions at once; or incast")
+	set.Var(count(&f.senders, 8, 2, mesh.MaxSenders), "senders", "the most senders into each receiver of an incast")
 	set.VarP(parsed("SEND[,RECV]", "", &f.memory, parseMemory), "memory", "m",
 		"the kinds of memory; one name sets both (default: host)")
 	set.VarP(parsed("SIZE", "", &f.BandwidthSize, units.ParseSize), "size", "s",
@@ -48,20 +55,38 @@ func (f *meshFlags) declare(set *pflag.FlagSet) {
 		"how long a link or a rank may hold a step up before it counts as dead")
 	set.Var(parsed("TIME", "", &f.joinTimeout, parseDuration), "join-timeout",
 		"how long to wait for the ranks to arrive (default: WEFT_JOIN_TIMEOUT, or 2m)")
-	set.Var(parsed("FACTOR", "3", &f.SlowFactor, parseSlowFactor), "slow-factor",
-		"exit with 3 if a pair is this many times worse than its kind; or off")
-	set.Var(parsed("BANDWIDTH", "", &f.Thresholds.Bandwidth, quantity.ParseBandwidth), "min-bandwidth",
-		"exit with 3 if a pair is below this, such as 12GB/s or 100Gbit/s")
+	set.Var(parsed("FACTOR", "", &f.SlowFactor, parseSlowFactor), "slow-factor",
+		"exit with 3 if a pair is this many times worse than its kind; or off\n"+
+			"(default: 1.5 for a network's bandwidth, and else 3)")
+	set.Var(parsed("NAME", "", &f.Transport, parseMeshTransport), "expect-transport",
+		"exit with 3 if a pair between hosts uses another (default: the best that a rank has)")
+	set.Var(parsed("BANDWIDTH", "", &f.Thresholds.Bandwidth, mesh.ParseFloor), "min-bandwidth",
+		"exit with 3 if a pair is below this, such as 100Gbit/s, or 90% of its ports' rate")
 	set.Var(parsed("TIME", "", &f.Thresholds.Latency, quantity.ParseLatency), "max-latency",
 		"exit with 3 if a pair's mean is above this, such as 2us")
 	set.Var(parsed("TIME", "", &f.Thresholds.P99, quantity.ParseLatency), "max-p99",
 		"exit with 3 if a pair's 99th percentile is above this")
+	set.BoolVar(&f.gbits, "gbits", false, "show bandwidths in Gb/s; the JSON object keeps MiB/s")
 	set.BoolVar(&f.json, "json", false, "print one JSON object")
 	set.StringVar(&f.save, "save", "", "write the JSON object to a `FILE`")
 	set.StringVar(&f.html, "html", "", "write a report to a `FILE`, as one page")
 	set.BoolVarP(&f.quiet, "quiet", "q", false, "print no progress")
 	set.BoolVar(&f.spawned, "spawned", false, "be a rank of --spawn")
 	set.Lookup("spawned").Hidden = true
+}
+
+var (
+	meshLayouts  = []string{string(mesh.ByRank), string(mesh.ByRail), string(mesh.ByCard)}
+	meshPatterns = []string{"one-way", "both-ways", "incast"}
+)
+
+func parseMeshLayout(s string) (mesh.Layout, error) { return mesh.Layout(s), oneOf(s, meshLayouts...) }
+
+func parseMeshTransport(s string) (string, error) { return s, oneOf(s, mesh.Transports()...) }
+
+// parseMeshPattern also takes the spelling of the JSON object.
+func parseMeshPattern(s string) (mesh.Pattern, error) {
+	return mesh.Pattern(strings.ReplaceAll(s, "-", "_")), oneOf(strings.ReplaceAll(s, "_", "-"), meshPatterns...)
 }
 
 func parseSlowFactor(s string) (float64, error) {
@@ -77,6 +102,15 @@ func parseSlowFactor(s string) (float64, error) {
 // resolve completes the settings, and makes the checks that every rank can make.
 func (f *meshFlags) resolve() error {
 	f.SendMemory, f.RecvMemory, f.Parallel = f.memory[0], f.memory[1], int(f.parallel)
+	f.Unit, f.NetworkFactor = quantity.Shown(f.gbits), f.SlowFactor
+	if !f.set.Changed("slow-factor") {
+		f.SlowFactor, f.NetworkFactor = mesh.DefaultSlowFactor, mesh.DefaultNetworkFactor
+	}
+	if f.Pattern == mesh.Incast {
+		f.Senders = int(f.senders)
+	} else if f.set.Changed("senders") {
+		return errors.New("--senders needs --pattern incast")
+	}
 	if f.NeedsGPU() && !f.set.Changed("size") {
 		f.BandwidthSize = meshGPUSize
 	}

@@ -141,14 +141,30 @@ func TestMeshGoesOnWithoutAnAbsentRank(t *testing.T) {
 	})
 }
 
-// acrossHosts runs a rank on each of 8 hosts on a bridge, after harm has set up a fault among them.
+func TestMeshNamesARankThatLacksSharedMemory(t *testing.T) {
+	t.Parallel()
+	testproc.Isolate(t, func(*testproc.Host) {
+		var ranks []*command
+		for rank, transports := range []string{"shm,tcp", "shm,tcp", "tcp"} {
+			line := rankLine("127.0.0.1:7000", rank, 3, "--json --slow-factor off"+briefly)
+			ranks = append(ranks, start(t, strings.Replace(line, "=tcp", "="+transports, 1)))
+		}
+		r := reportOf(ranks, exitMissed)
+		f := finds(t, r, mesh.WrongTransport, []int{2}, func(p mesh.Pair) bool { return p.From == 2 || p.To == 2 })
+		if !strings.Contains(f.Message, "uses tcp in place of shm, in 4 pairs: it is not listed in WEFT_TRANSPORTS") {
+			t.Error(f.Message)
+		}
+	})
+}
+
+// acrossHosts runs a rank on each of n hosts on a bridge, after harm has set up a fault among them.
 // The host of rank N has the device eth and the address 10.8.0.1N.
 func acrossHosts(
-	t *testing.T, here *testproc.Host, flags string, status int, harm func(hosts []*testproc.Host),
+	t *testing.T, here *testproc.Host, n int, flags string, status int, harm func(hosts []*testproc.Host),
 ) *mesh.Report {
 	t.Helper()
 	here.Run("ip link add name switch up type bridge")
-	hosts, ranks := make([]*testproc.Host, 8), make([]*command, 8)
+	hosts, ranks := make([]*testproc.Host, n), make([]*command, n)
 	for rank := range hosts {
 		hosts[rank] = testproc.NewHost(t)
 		here.Plug(hosts[rank], "switch", fmt.Sprint("10.8.0.1", rank))
@@ -161,12 +177,12 @@ func acrossHosts(
 }
 
 // slowly has the flags for a link of 8 Mbit/s, which is far slower than the race detector makes a
-// healthy link on a loaded machine.
-const slowly = "--json -s 64k --duration 20ms --timeout 40s"
+// healthy link on a loaded machine. Only the CPUs limit the other links, so they are less even than a network's.
+const slowly = "--json -s 64k --duration 20ms --timeout 40s --slow-factor 3"
 
 func TestMeshSinglesOutASlowLink(t *testing.T) {
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, slowly, exitMissed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, 8, slowly, exitMissed, func(hosts []*testproc.Host) {
 			hosts[5].Run("tc qdisc add dev eth root handle 1: htb")
 			hosts[5].Run("tc class add dev eth parent 1: classid 1:1 htb rate 8mbit")
 			hosts[5].Run("tc filter add dev eth parent 1: protocol ip u32 match ip dst 10.8.0.12 flowid 1:1")
@@ -180,7 +196,7 @@ func TestMeshSinglesOutASlowLink(t *testing.T) {
 
 func TestMeshSinglesOutASlowNode(t *testing.T) {
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, slowly, exitMissed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, 8, slowly, exitMissed, func(hosts []*testproc.Host) {
 			hosts[6].Run("tc qdisc add dev eth root tbf rate 8mbit burst 4k limit 1m")
 		})
 		if f := finds(t, r, mesh.SlowRank, []int{6}, func(p mesh.Pair) bool { return p.From == 6 }); f.Direction != mesh.Out {
@@ -189,10 +205,52 @@ func TestMeshSinglesOutASlowNode(t *testing.T) {
 	})
 }
 
+// limit holds what a host sends to a rate that is far below any that a loaded machine could set.
+func limit(host *testproc.Host, megabits int) {
+	host.Run(fmt.Sprintf("tc qdisc add dev eth root tbf rate %dmbit burst 2k limit 1m", megabits))
+}
+
+func TestMeshNamesANodeAtHalfSpeed(t *testing.T) {
+	t.Parallel()
+	testproc.Isolate(t, func(here *testproc.Host) {
+		const flags = "--json -s 32k --duration 20ms --timeout 40s"
+		r := acrossHosts(t, here, 3, flags, exitMissed, func(hosts []*testproc.Host) {
+			for rank, megabits := range []int{4, 4, 2} {
+				limit(hosts[rank], megabits)
+			}
+		})
+		f := finds(t, r, mesh.SlowRank, []int{2}, func(p mesh.Pair) bool { return p.From == 2 })
+		if f.Direction != mesh.Out || !slices.Equal(f.Devices, []string{"eth"}) || len(f.Hosts) != 1 {
+			t.Errorf("the finding is %+v", f)
+		}
+	})
+}
+
+// Both directions of every link go through one bottleneck here, so a figure that was taken while the other streams
+// stood still would be too high.
+func TestMeshRunsTheStreamsOfAPatternAtOnce(t *testing.T) {
+	t.Parallel()
+	testproc.Isolate(t, func(here *testproc.Host) {
+		const mebibytes = 16e6 / 8 / (1 << 20)
+		here.Run("ip link set lo mtu 1500")
+		here.Run("tc qdisc add dev lo root tbf rate 16mbit burst 2k limit 1m")
+		const line = "WEFT_TRANSPORTS=tcp mesh --json --slow-factor off -s 16k --duration 200ms --timeout 40s"
+		both := start(t, line+" --spawn 2 --pattern both-ways").meshReport(0)
+		if sum := *both.Pairs[0].Bandwidth + *both.Pairs[1].Bandwidth; sum > 1.6*mebibytes {
+			t.Errorf("the two directions add up to %v MiB/s", sum)
+		}
+		for _, in := range start(t, line+" --spawn 3 --pattern incast").meshReport(0).Incasts {
+			if in.Total > 1.05*mebibytes {
+				t.Errorf("an incast is %+v", in)
+			}
+		}
+	})
+}
+
 func TestMeshGoesOnPastADeadLink(t *testing.T) {
 	t.Parallel()
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, failing, exitFailed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, 8, failing, exitFailed, func(hosts []*testproc.Host) {
 			hosts[3].Run("nft add table ip t ; add chain ip t in { type filter hook input priority 0 ; } ; " +
 				"add rule ip t in ip saddr 10.8.0.16 drop")
 		})

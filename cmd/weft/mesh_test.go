@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -24,12 +25,13 @@ func (c *command) meshReport(status int) *mesh.Report {
 	if err := json.Unmarshal(c.stdout.Bytes(), r); err != nil {
 		c.Fatalf("standard output is not one JSON object: %v\n%s", err, &c.stdout)
 	}
-	if n := len(r.Ranks); r.FormatVersion != 1 || len(r.Pairs) != n*(n-1) || r.Healthy != (status == 0) {
+	n := len(r.Ranks)
+	if r.FormatVersion != 1 || r.Config.By == mesh.ByRank && len(r.Pairs) != n*(n-1) || r.Healthy != (status == 0) {
 		c.Fatalf("with status %d, the report is\n%s", status, &c.stdout)
 	}
 	for _, p := range r.Pairs {
 		l, measured := p.Latency, p.Status == mesh.OK || p.Status == mesh.Slow
-		for _, v := range []*float64{p.Bandwidth, l.Mean, l.P50, l.P99, l.P999, l.Max} {
+		for _, v := range []*float64{cmp.Or(p.OneWay, p.Bandwidth), l.Mean, l.P50, l.P99, l.P999, l.Max} {
 			if v == nil && measured || v != nil && *v <= 0 || !measured && p.Reason == "" {
 				c.Fatalf("the pair %d to %d is unsound in\n%s", p.From, p.To, &c.stdout)
 			}
@@ -93,6 +95,57 @@ func TestMeshThresholdsSetTheStatus(t *testing.T) {
 	start(t, "mesh --json --spawn 2 --slow-factor off --min-bandwidth 1kB/s --max-latency 60s"+briefly).meshReport(0)
 }
 
+func TestMeshPutsAMissedFloorInItsFilesInTheUnitTyped(t *testing.T) {
+	dir := t.TempDir()
+	saved, page := filepath.Join(dir, "mesh.json"), filepath.Join(dir, "mesh.html")
+	c := start(t, "mesh -q --spawn 2 --slow-factor off --gbits --min-bandwidth 9000Tbit/s --save "+saved+" --html "+page+briefly)
+	c.wait(exitMissed)
+	object, _ := os.ReadFile(saved)
+	html, _ := os.ReadFile(page)
+	for _, text := range []string{c.stdout.String(), string(object), string(html)} {
+		if !strings.Contains(text, " Tbit/s, and --min-bandwidth is 9000 Tbit/s") || strings.Contains(text, "MiB/s") {
+			t.Errorf("a report is\n%s", text)
+		}
+	}
+}
+
+func TestMeshThatMeasuresNothingOfWhatWasAskedFails(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--min-bandwidth 1%":       "No pair goes through a port",
+		"--expect-transport verbs": "in place of verbs, in 2 pairs: it is not listed in WEFT_TRANSPORTS",
+	} {
+		r := start(t, "WEFT_TRANSPORTS=tcp mesh --json --spawn 2 --slow-factor off "+flags+briefly).meshReport(exitMissed)
+		if !strings.Contains(r.Summary(), want) {
+			t.Errorf("with %s: %s", flags, r.Summary())
+		}
+	}
+}
+
+func TestMeshRunsEachPattern(t *testing.T) {
+	for _, transport := range slices.Compact([]string{paths(t)[0], "tcp"}) {
+		line := "WEFT_TRANSPORTS=" + transport + " mesh --json --spawn 4 --slow-factor off" + briefly
+		if r := start(t, line+" --pattern both-ways").meshReport(0); r.Config.Pattern != "both_ways" {
+			t.Errorf("the pattern is %s", r.Config.Pattern)
+		}
+		r := start(t, line+" --pattern incast --senders 2").meshReport(0)
+		totals, senders := map[int]float64{}, 0
+		for _, p := range r.Pairs {
+			if p.Bandwidth != nil {
+				totals[p.To] += *p.Bandwidth
+				senders++
+			}
+		}
+		if len(r.Incasts) != 4 || senders != 8 {
+			t.Fatalf("%d pairs are in the incasts %+v", senders, r.Incasts)
+		}
+		for _, in := range r.Incasts {
+			if in.Senders != 2 || !near(in.Total, totals[in.To]) {
+				t.Errorf("the pairs of %+v add up to %v", in, totals[in.To])
+			}
+		}
+	}
+}
+
 func TestMeshSaysWhatIsWrongWithItsCommandLine(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                                    "--spawn 8",
@@ -103,6 +156,13 @@ func TestMeshSaysWhatIsWrongWithItsCommandLine(t *testing.T) {
 		"--spawn 2 --duration 2h":             "--duration is 2h",
 		"--spawn 2 --timeout 1ms":             "--timeout is 1ms",
 		"--spawn 2 --slow-factor 1":           "above 1",
+		"--spawn 2 --by host":                 "rank, rail, card",
+		"--spawn 2 --pattern all":             "one-way, both-ways, incast",
+		"--spawn 2 --senders 4":               "needs --pattern incast",
+		"--spawn 2 --senders 65":              "from 2 to 64",
+		"--spawn 2 --expect-transport rc":     "shm, verbs, ofi, tcp",
+		"--spawn 2 --min-bandwidth 101%":      "up to 100%",
+		"--spawn 2 --min-bandwidth NaN%":      "up to 100%",
 		"--spawn 2 -m rocm":                   "no memory kind",
 		"--spawn 2 --html /no/such/mesh.html": "--html: cannot write",
 	} {

@@ -9,25 +9,26 @@ import (
 // cause is something whose slowness would slow a set of pairs of one kind.
 type cause struct {
 	fault     Fault
-	direction Direction // This is Out or In, or Both for the pairs within a host.
-	a, b      int       // These are ranks. A host is named by its lowest rank.
+	direction Direction // This is Out or In, or Both for a rail, and for the pairs within a host.
+	a, b      int       // These are members. A host or a rail is named by its lowest member.
 	kind      Kind
 }
 
 // causeFinder finds the fewest causes that explain a set of slow pairs.
 type causeFinder struct {
 	*Report
-	lowest []int         // For each rank, this has the lowest rank on its host.
-	sizes  map[cause]int // This has how many measured pairs each cause would slow, except for links.
+	lowest []int          // For each member, this has the lowest member on its host.
+	onRail map[string]int // This has the lowest member of each rail.
+	sizes  map[cause]int  // This has how many measured pairs each cause would slow, except for links.
 }
 
 func newCauseFinder(r *Report) *causeFinder {
-	b, first := &causeFinder{Report: r, sizes: map[cause]int{}}, map[string]int{}
-	for rank := range r.Ranks {
-		if _, seen := first[r.host(rank)]; !seen {
-			first[r.host(rank)] = rank
-		}
-		b.lowest = append(b.lowest, first[r.host(rank)])
+	b, onHost := &causeFinder{Report: r, onRail: map[string]int{}, sizes: map[cause]int{}}, map[*Host]int{}
+	for i, m := range slices.Backward(r.members) {
+		onHost[r.hostOf(i)], b.onRail[m.rail] = i, i
+	}
+	for i := range r.members {
+		b.lowest = append(b.lowest, onHost[r.hostOf(i)])
 	}
 	for i := range r.Pairs {
 		if p := &r.Pairs[i]; p.measured() {
@@ -41,8 +42,12 @@ func newCauseFinder(r *Report) *causeFinder {
 
 // causes lists what could slow a pair, beginning with its own link.
 func (b *causeFinder) causes(p *Pair) []cause {
-	k, from, to := b.kind(p), b.lowest[p.From], b.lowest[p.To]
-	all := []cause{{SlowLink, Out, p.From, p.To, k}, {SlowRank, Out, p.From, p.From, k}, {SlowRank, In, p.To, p.To, k}}
+	e, k := p.edge, b.kind(p)
+	all := []cause{{SlowLink, Out, e.from, e.to, k}, {SlowRank, Out, e.from, e.from, k}, {SlowRank, In, e.to, e.to, k}}
+	if rail := b.members[e.from].rail; b.byCard() && rail == b.members[e.to].rail {
+		all = append(all, cause{SlowRail, Both, b.onRail[rail], b.onRail[rail], k})
+	}
+	from, to := b.lowest[e.from], b.lowest[e.to]
 	if from == to {
 		return append(all, cause{SlowHost, Both, from, from, k})
 	}
@@ -69,7 +74,7 @@ func (b *causeFinder) likeliest(outliers, known []*Pair) (cause, []*Pair) {
 	for i, p := range outliers {
 		place[p] = i
 	}
-	width := []Fault{SlowLink, SlowRank, SlowRoute, SlowHost}
+	width := []Fault{SlowLink, SlowRank, SlowRoute, SlowHost, SlowRail}
 	best := slices.MinFunc(slices.Collect(maps.Keys(explains)), func(x, y cause) int {
 		return cmp.Or(
 			cmp.Compare(len(explains[y]), len(explains[x])),
@@ -79,6 +84,20 @@ func (b *causeFinder) likeliest(outliers, known []*Pair) (cause, []*Pair) {
 		)
 	})
 	return best, explains[best]
+}
+
+// sharedPairs lists the healthy-looking pairs that a cause would slow, and that were measured beside other links.
+func (b *causeFinder) sharedPairs(c cause) (pairs []*Pair) {
+	if c.kind.Shared || c.fault == SlowLink {
+		return nil
+	}
+	c.kind.Shared = true
+	for i := range b.Pairs {
+		if p := &b.Pairs[i]; p.shared && p.Status == OK && slices.Contains(b.causes(p), c) {
+			pairs = append(pairs, p)
+		}
+	}
+	return pairs
 }
 
 // mirror returns the cause that would slow the reverse of each of c's pairs.

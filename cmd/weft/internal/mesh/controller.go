@@ -1,10 +1,12 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,6 +24,7 @@ type controller struct {
 	report *Report
 	plan   Plan
 	serial uint32
+	ends   map[string]*end // A million pairs have few different ends, and share these.
 }
 
 // outcome is one measurement of one direction. It has what was measured before any failure.
@@ -29,11 +32,33 @@ type outcome struct {
 	transport string
 	latency   results.Latency
 	bandwidth *float64
+	ends      [2]*end // These are the sender's and the receiver's. They come with the bandwidth.
 	failure   string
 	corrupt   bool
 }
 
-// prepare has every rank allocate its buffers.
+// fail records the failure in the replies of a link's two ranks, and reports whether there is one.
+func (o *outcome) fail(leader, follower *reply) bool {
+	switch {
+	case follower.Failure != "" && (follower.Corrupt || leader.Failure == ""):
+		o.failure, o.corrupt = follower.Failure, follower.Corrupt
+	case leader.Failure != "":
+		o.failure, o.corrupt = leader.Failure, leader.Corrupt
+	}
+	return o.failure != ""
+}
+
+func (c *controller) intern(sender, receiver *end) [2]*end {
+	ends := [2]*end{sender, receiver}
+	for i, e := range ends {
+		key := fmt.Sprintf("%#v", *e)
+		c.ends[key] = cmp.Or(c.ends[key], e)
+		ends[i] = c.ends[key]
+	}
+	return ends
+}
+
+// prepare has every rank allocate its buffers, and describe itself.
 func (c *controller) prepare(ctx context.Context) {
 	commands, onHost := map[int]command{}, map[string]int{}
 	for rank := range c.report.Ranks {
@@ -45,60 +70,81 @@ func (c *controller) prepare(ctx context.Context) {
 		if r == nil {
 			continue
 		}
-		c.report.Ranks[rank].cpus, c.report.Ranks[rank].GPU = r.CPUs, r.GPU
+		if inv := r.Inventory; inv != nil {
+			c.report.Ranks[rank].inventory, c.report.Ranks[rank].GPU = *inv, inv.GPU
+		}
 		if r.Failure != "" {
 			c.drop(rank, Unfit, r.Failure)
 		}
 	}
 }
 
+// inspect has the ranks read their ports and counters again, and returns their replies by rank.
+func (c *controller) inspect(ctx context.Context) []*reply {
+	commands := map[int]command{}
+	for rank := range c.report.Ranks {
+		commands[rank] = command{Step: inspect}
+	}
+	return c.step(ctx, inspect, commands)
+}
+
 // measure measures disjoint pairs at once, and their reverses too if both is set. It stops measuring a
 // link at its first failure, or when one of its ranks dies.
 func (c *controller) measure(ctx context.Context, links []edge, both bool) map[edge]*outcome {
-	outcomes := map[edge]*outcome{}
-	for _, e := range links {
-		outcomes[e], outcomes[e.reverse()] = new(outcome), new(outcome)
+	outcomes, reversed := map[edge]*outcome{}, make([]edge, len(links))
+	for i, e := range links {
+		outcomes[e], outcomes[e.reverse()], reversed[i] = new(outcome), new(outcome), e.reverse()
 	}
-	for _, s := range []step{connect, latency, bandwidth} {
+	eachWay := func(s step) {
 		c.stepLinks(ctx, s, links, outcomes)
-		if both && s != connect {
-			reversed := make([]edge, len(links))
-			for i, e := range links {
-				reversed[i] = e.reverse()
-			}
+		if both {
 			c.stepLinks(ctx, s, reversed, outcomes)
 		}
 	}
+	c.stepLinks(ctx, connect, links, outcomes)
+	eachWay(latency)
+	if c.report.Config.Pattern != BothWays {
+		eachWay(bandwidth)
+		return outcomes
+	}
+	var sets [][]edge
+	for _, e := range links {
+		if c.works(e, outcomes) {
+			sets = append(sets, []edge{e, e.reverse()})
+		}
+	}
+	c.flood(ctx, sets, outcomes)
 	return outcomes
+}
+
+// works reports whether a link has come through its steps so far.
+func (c *controller) works(e edge, outcomes map[edge]*outcome) bool {
+	return c.report.usable(e) && outcomes[e].failure == "" && outcomes[e.reverse()].failure == ""
 }
 
 // stepLinks runs one step on each link that has not failed. The link's first rank leads.
 func (c *controller) stepLinks(ctx context.Context, s step, links []edge, outcomes map[edge]*outcome) {
+	links = slices.DeleteFunc(slices.Clone(links), func(e edge) bool { return !c.works(e, outcomes) })
+	if len(links) == 0 {
+		return
+	}
 	commands := map[int]command{}
 	for _, e := range links {
-		alive := c.report.alive(e.from) && c.report.alive(e.to)
-		if alive && outcomes[e].failure == "" && outcomes[e.reverse()].failure == "" {
-			commands[e.from], commands[e.to] = command{Step: s, Peer: e.to, Leads: true}, command{Step: s, Peer: e.from}
-		}
-	}
-	if len(commands) == 0 {
-		return
+		from, to := c.report.members[e.from], c.report.members[e.to]
+		commands[from.Rank] = command{Step: s, Port: from.Port, Peer: to.Rank, PeerPort: to.Port, Leads: true}
+		commands[to.Rank] = command{Step: s, Port: to.Port, Peer: from.Rank, PeerPort: from.Port}
 	}
 	replies := c.step(ctx, s, commands)
 	for _, e := range links {
-		leader, follower, o := replies[e.from], replies[e.to], outcomes[e]
-		switch _, sent := commands[e.from]; {
-		case !sent || leader == nil || follower == nil:
-		case follower.Failure != "" && (follower.Corrupt || leader.Failure == ""):
-			o.failure, o.corrupt = follower.Failure, follower.Corrupt
-		case leader.Failure != "":
-			o.failure, o.corrupt = leader.Failure, leader.Corrupt
+		leader, follower, o := replies[c.report.rank(e.from)], replies[c.report.rank(e.to)], outcomes[e]
+		switch {
+		case leader == nil || follower == nil || o.fail(leader, follower):
 		case s == connect:
 			o.transport, outcomes[e.reverse()].transport = leader.Transport, leader.Transport
 		case s == latency:
 			o.latency = leader.Latency
 		default:
-			o.bandwidth = &leader.Bandwidth
+			o.bandwidth, o.ends = &leader.Bandwidth, c.intern(leader.End, follower.End)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/internal/testing/testtext"
 )
 
@@ -15,7 +14,7 @@ func faulty(t *testing.T, m *model) *Report {
 		narrow(func(a, b int) bool { return a == 1 && b == 2 })(e, alone, o)
 		dead(func(a, b int) bool { return a == 0 && b == m.size-2 })(e, alone, o)
 	}
-	return m.run(t, perf.Thresholds{})
+	return m.run(t, Thresholds{})
 }
 
 func drawn(t *testing.T, r *Report, terminal Terminal) string {

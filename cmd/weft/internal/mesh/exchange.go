@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"time"
 
 	"github.com/weftcomm/weft"
@@ -32,6 +31,8 @@ const (
 type exchange struct {
 	*worker
 	ep     *weft.Endpoint
+	before weft.Stats // These are the endpoint's counts at the start of the step.
+	inbox  *inbox     // A stream is received into this.
 	serial uint32
 	pass   uint64
 	wrong  error // Wrong data is reported only at the end, so that the peer is not left waiting.
@@ -80,12 +81,19 @@ func (x *exchange) begin(ctx context.Context, sources ...loops.Payload) error {
 	if err := x.signal(ctx, tagAgain); err != nil {
 		return err
 	}
+	if err := x.fill(sources); err != nil {
+		return err
+	}
+	return x.await(ctx, tagReady)
+}
+
+func (x *exchange) fill(sources []loops.Payload) error {
 	for slot, p := range sources {
 		if err := p.Fill(x.seed(slot)); err != nil {
 			return err
 		}
 	}
-	return x.await(ctx, tagReady)
+	return nil
 }
 
 // follow calls pass for each pass that the leader begins.
@@ -102,10 +110,8 @@ func (x *exchange) follow(ctx context.Context, pass func(context.Context) error)
 	}
 }
 
-func (x *exchange) warmup() time.Duration { return x.plan.Duration / 5 }
-
 func (x *exchange) timePings(ctx context.Context) (results.Latency, error) {
-	for _, d := range []time.Duration{x.warmup(), x.plan.Duration} {
+	for _, d := range []time.Duration{x.plan.warmup(), x.plan.Duration} {
 		if err := x.sendPings(ctx, d); err != nil {
 			return results.Latency{}, cmp.Or(x.wrong, err)
 		}
@@ -158,98 +164,4 @@ func (x *exchange) answerPings(ctx context.Context) error {
 		x.verifyLength(st, x.plan.LatencySize)
 	}
 	return err
-}
-
-// timeStream returns the bandwidth in MiB/s. Whatever is sent must arrive before the step's timeout,
-// however slow the link is. So the first pass is one message, and the rate of each pass bounds the
-// length of the next.
-func (x *exchange) timeStream(ctx context.Context) (float64, error) {
-	const headroom = 8
-	var perSecond float64
-	for _, d := range []time.Duration{0, x.warmup(), x.plan.Duration} {
-		expected := perSecond * d.Seconds()
-		took, err := x.stream(ctx, min(max(int(expected), 1), window), max(int64(math.Ceil(headroom*expected)), 1), d)
-		if err != nil {
-			return 0, err
-		}
-		perSecond = float64(x.watch.Count()) / took.Seconds()
-		if took > x.plan.Duration+x.plan.Timeout/4 {
-			break // There is no time for another pass, and so slow a link needs no warm-up.
-		}
-	}
-	return perSecond * float64(x.plan.BandwidthSize) / (1 << 20), x.signal(ctx, tagDone)
-}
-
-// stream keeps depth messages outstanding, and returns the time until the follower had them all.
-func (x *exchange) stream(ctx context.Context, depth int, most int64, d time.Duration) (time.Duration, error) {
-	if err := x.begin(ctx, x.out[:min(most, window)]...); err != nil {
-		return 0, err
-	}
-	defer x.reclaim()
-	x.watch.Begin(most, d)
-	for i := 0; x.watch.More(); i++ {
-		if i >= depth {
-			if _, err := x.requests[(i-depth)%window].Wait(ctx); err != nil {
-				return 0, err
-			}
-		}
-		if err := x.ep.StartSend(&x.requests[i%window], x.tag(tagData), x.out[i%window].Buffer()); err != nil {
-			return 0, err
-		}
-		x.watch.Lap()
-	}
-	err := x.signal(ctx, tagEnd)
-	if err == nil {
-		err = x.await(ctx, tagAck)
-	}
-	return x.watch.End(), err
-}
-
-// sink keeps a window of receives posted. At the end they hold the last messages of the pass.
-func (x *exchange) sink(ctx context.Context) error {
-	defer x.reclaim()
-	post := func(slot int) error {
-		return x.ep.StartRecv(&x.requests[slot], x.either(tagData), x.in[slot].Buffer())
-	}
-	for slot := range window {
-		if err := post(slot); err != nil {
-			return err
-		}
-	}
-	if err := x.signal(ctx, tagReady); err != nil {
-		return err
-	}
-	count := 0
-	for ; ; count++ {
-		st, err := x.requests[count%window].Wait(ctx)
-		if err != nil {
-			return err
-		} else if st.Tag == x.tag(tagEnd) {
-			break
-		}
-		x.verifyLength(st, x.plan.BandwidthSize)
-		if err := post(count % window); err != nil {
-			return err
-		}
-	}
-	if err := x.signal(ctx, tagAck); err != nil {
-		return err
-	}
-	// The leader's clock runs until it has the ack, so the checks must not take its CPU yet.
-	if _, err := x.ep.Probe(ctx, x.either(tagAgain)); err != nil {
-		return err
-	}
-	x.reclaim()
-	for slot := range min(count, window) {
-		x.verify(x.in[slot], slot)
-	}
-	return nil
-}
-
-// reclaim cancels the outstanding requests and waits for them, which needs no help from the peer.
-func (x *exchange) reclaim() {
-	for i := range x.requests {
-		x.requests[i].Cancel()
-		_ = weft.WaitAll(context.Background(), &x.requests[i]) // The pass has its outcome already.
-	}
 }

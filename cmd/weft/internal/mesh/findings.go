@@ -2,9 +2,7 @@ package mesh
 
 import (
 	"fmt"
-	"math"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
@@ -19,96 +17,169 @@ func (r *Report) addSlowFindings(confirmed []slowCause) {
 			continue
 		}
 		factor := max(c.figure/c.healthy, c.healthy/c.figure)
-		f := Finding{Kind: c.fault, Direction: c.direction, Metric: c.metric, Factor: factor}
+		direction := c.direction
 		if j > i {
 			c.pairs = slices.Concat(c.pairs, confirmed[j].pairs)
 		}
 		if j > i || c.metric == byLatency {
-			f.Direction = Both
+			direction = Both
 		}
-		ends := slices.Compact([]int{c.a, c.b})
-		if f.Direction == Both {
-			slices.Sort(ends)
-		}
-		if c.fault == SlowLink || c.fault == SlowRank {
-			f.Ranks = ends
-		} else {
-			for _, rank := range ends {
-				f.Hosts = append(f.Hosts, r.host(rank))
-			}
-		}
+		f := r.slowFinding(c, direction)
+		f.Direction, f.Metric, f.Factor = direction, c.metric, factor
 		worst := ""
 		if len(c.pairs) > 1 {
-			worst = fmt.Sprintf(" Of its %d slow pairs, one is %s.", len(c.pairs), nameLink(c.pairs[0].edge(), Out))
+			worst = fmt.Sprintf(" Of its %d slow pairs, one is %s.", len(c.pairs), r.nameLink(c.pairs[0].edge, Out))
 		}
-		const format = "%s.%s Measured alone, its %s is %s %s, where a healthy pair over %s has %s: %s times worse."
-		figure, healthy := results.Figure(c.figure), results.Figure(c.healthy)
-		f.Message = fmt.Sprintf(format,
-			r.subject(f, c.kind), worst, c.metric, figure, c.metric.unit(), c.kind, healthy, times(f.Factor))
+		f.Message += fmt.Sprintf(".%s Measured alone, its %s is %s, where a healthy pair over %s has %s: %s times worse.",
+			worst, c.metric, r.figure(c.metric, c.figure), Kind{Transport: c.kind.Transport, Scope: c.kind.Scope},
+			r.figure(c.metric, c.healthy), times(factor))
 		r.Findings = append(r.Findings, f)
 	}
 }
 
-// subject returns the start of a finding's message, which says what is slow.
-func (r *Report) subject(f Finding, k Kind) string {
-	doing := map[Direction]string{Out: "sending", In: "receiving", Both: "in both directions"}[f.Direction]
-	switch {
-	case f.Kind == SlowLink:
-		return "Link " + r.describeLink(edge{f.Ranks[0], f.Ranks[1]}, f.Direction) + " is slow"
-	case f.Kind == SlowRank:
-		return "Rank " + r.describeRank(f.Ranks[0]) + " is slow " + doing
-	case f.Kind == SlowRoute:
-		return results.Printable("The route " + f.Hosts[0] + arrow(f.Direction) + f.Hosts[1] + " is slow")
-	case k.Scope != BetweenHosts:
-		doing = "between its own ranks"
+// slowFinding returns a finding that says what is slow, with the start of its message.
+func (r *Report) slowFinding(c slowCause, d Direction) Finding {
+	ends := slices.Compact([]int{c.a, c.b})
+	if d == Both {
+		slices.Sort(ends)
 	}
-	return "Host " + results.Printable(f.Hosts[0]) + " is slow " + doing
+	f := r.findingAt(c.fault, ends...)
+	f.Devices = r.slowPorts(c)
+	doing := map[Direction]string{Out: "sending", In: "receiving", Both: "in both directions"}[d]
+	var subject string
+	switch c.fault {
+	case SlowLink:
+		subject, doing = "Link "+r.describeLink(edge{ends[0], ends[1]}, d), ""
+	case SlowRank:
+		subject = capital(r.describeMember(c.a))
+		if r.byCard() {
+			f.Kind = SlowCard
+		}
+	case SlowRail:
+		subject, doing, f.Ranks, f.Hosts = "Rail "+r.members[c.a].rail, "", nil, nil
+	case SlowRoute:
+		f.Ranks, f.Hosts = nil, []string{r.hostOf(ends[0]).Name, r.hostOf(ends[1]).Name}
+		subject, doing = results.Printable("The route "+f.Hosts[0]+arrow(d)+f.Hosts[1]), ""
+	default:
+		subject, f.Ranks = "Host "+results.Printable(f.Hosts[0]), nil
+		if c.kind.Scope != BetweenHosts {
+			doing = "between its own ranks"
+		}
+	}
+	f.Message = strings.TrimSpace(subject + r.through(f.Devices) + " is slow " + doing)
+	return f
 }
 
-// finish completes the report. It puts the findings of dead ranks and links before the others, and
-// adds the notes.
+// slowPorts lists the ports through which a cause's pairs go, at the end that is at fault if there is one.
+func (r *Report) slowPorts(c slowCause) (ports []string) {
+	for _, p := range c.pairs {
+		for side, member := range p.edge.members() {
+			if c.fault == SlowRank && member != c.a || c.fault == SlowHost && r.hostOf(member) != r.hostOf(c.a) {
+				continue
+			}
+			ports = appendNew(ports, p.ends[side].Ports...)
+		}
+	}
+	slices.Sort(ports)
+	return ports
+}
+
+// finish completes the report. It puts the findings of what is dead before the others, and adds the notes.
 func (r *Report) finish() {
-	var dead []Finding
+	r.Findings = append([]Finding{}, slices.Concat(r.deadMembers(), r.deadLinks(), r.Findings)...)
+	r.Healthy = len(r.Findings) == 0 && !r.Interrupted
+	for i := range r.Pairs {
+		r.finishPair(&r.Pairs[i])
+	}
+	if r.byCard() {
+		r.listCards()
+		r.noteLoneCards()
+	}
+	r.noteCrowding()
+}
+
+func (r *Report) finishPair(p *Pair) {
+	if p.Status == Skipped {
+		p.Reason = r.whySkipped(p.edge)
+	}
+	if p.ends[0] != nil {
+		p.FromPorts, p.ToPorts, p.PortRate = p.ends[0].Ports, p.ends[1].Ports, p.slowerEnd().Rate
+	}
+	if r.Config.Pattern == Incast {
+		p.OneWay, p.Bandwidth = p.Bandwidth, p.share
+	}
+}
+
+func (r *Report) deadMembers() (dead []Finding) {
 	var absent []int
 	for _, rank := range r.Ranks {
 		if rank.Status == Absent {
 			absent = append(absent, rank.Rank)
 		} else if rank.Status != OK {
-			dead = append(dead, Finding{Kind: DeadRank, Ranks: []int{rank.Rank}, Message: fmt.Sprintf("Rank %s is %s: %s.",
-				r.describeRank(rank.Rank), rank.Status.words(), rank.Reason)})
+			message := fmt.Sprintf("Rank %s is %s: %s.", r.describeRank(rank.Rank), rank.Status.words(), rank.Reason)
+			dead = append(dead, Finding{Kind: DeadRank, Ranks: []int{rank.Rank}, Hosts: []string{*rank.Host}, Message: message})
 		}
 	}
 	if len(absent) > 0 {
-		message := "R" + nameRanks(absent)[1:] + " never joined the job."
+		message := capital(nameRanks(absent)) + " never joined the job."
 		dead = append(dead, Finding{Kind: DeadRank, Ranks: absent, Message: message})
 	}
-	for i := range r.Pairs {
-		e := r.Pairs[i].edge()
-		switch p := r.failure(e); {
-		case e.from > e.to || p == nil:
-		case p.corrupt:
-			message := "Link " + r.describeLink(e, Both) + " is faulty: " + p.Reason + "."
-			dead = append(dead, Finding{Kind: BadData, Ranks: []int{p.From, p.To}, Message: message})
-		case r.alive(e.from) && r.alive(e.to):
-			message := "Link " + r.describeLink(e, Both) + " is dead: " + p.Reason + "."
-			dead = append(dead, Finding{Kind: DeadLink, Ranks: []int{e.from, e.to}, Message: message})
-		}
-		if p := &r.Pairs[i]; p.Status == Skipped {
-			p.Reason = r.whySkipped(e)
+	for i, m := range r.members {
+		if m.cut != "" {
+			f := r.findingAt(DeadCard, i)
+			f.Message = capital(r.describeMember(i)) + " is dead: " + m.cut + "."
+			dead = append(dead, f)
 		}
 	}
-	r.Findings = append(append([]Finding{}, dead...), r.Findings...)
-	r.Healthy = len(r.Findings) == 0 && !r.Interrupted
-	r.noteCrowding()
+	return dead
+}
+
+func (r *Report) deadLinks() (dead []Finding) {
+	for i := range r.Pairs {
+		e := r.Pairs[i].edge
+		var f Finding
+		switch p := r.failure(e); {
+		case e.from > e.to || p == nil || !p.corrupt && !r.usable(e):
+			continue
+		case p.corrupt:
+			f = r.findingAt(BadData, p.edge.from, p.edge.to)
+			f.Message = "Link " + r.describeLink(e, Both) + " is faulty: " + p.Reason + "."
+		default:
+			f = r.findingAt(DeadLink, e.from, e.to)
+			f.Message = "Link " + r.describeLink(e, Both) + " is dead: " + p.Reason + "."
+		}
+		dead = append(dead, f)
+	}
+	return dead
 }
 
 func (r *Report) whySkipped(e edge) string {
-	for _, rank := range []int{e.from, e.to} {
-		if !r.alive(rank) {
+	for _, member := range e.members() {
+		if rank := r.rank(member); !r.alive(rank) {
 			return fmt.Sprintf("rank %d is %s", rank, r.Ranks[rank].Status.words())
+		}
+		if !r.inPlay(member) {
+			return r.describeMember(member) + " is dead"
 		}
 	}
 	return "the run was interrupted"
+}
+
+// noteLoneCards names the cards that are in no pair.
+func (r *Report) noteLoneCards() {
+	paired := map[int]bool{}
+	for i := range r.Pairs {
+		paired[r.Pairs[i].edge.from] = true
+	}
+	var lone []string
+	for member := range r.members {
+		if !paired[member] {
+			lone = append(lone, r.nameMember(member))
+		}
+	}
+	if len(lone) > 0 {
+		r.note("These cards were not measured, since no other is active on their rail: %s.", some(lone))
+	}
 }
 
 // noteCrowding warns of the first host whose ranks had to share its CPUs in a round. A rank that
@@ -117,7 +188,7 @@ func (r *Report) noteCrowding() {
 	ranks, cpus := map[string]int{}, map[string]int{}
 	for _, rank := range r.Ranks {
 		host := r.host(rank.Rank)
-		ranks[host], cpus[host] = ranks[host]+1, max(cpus[host], rank.cpus)
+		ranks[host], cpus[host] = ranks[host]+1, max(cpus[host], rank.inventory.CPUs)
 	}
 	for rank := range r.Ranks {
 		if host := r.host(rank); cpus[host] > 1 && min(ranks[host], 2*r.Config.Parallel) > cpus[host] {
@@ -144,61 +215,4 @@ func (r *Report) verdict() string {
 		return "Healthy: " + count + ", and no fault found."
 	}
 	return "Not healthy: " + results.Count(len(r.Findings), "finding") + ", with " + count + "."
-}
-
-func (s Status) words() string { return strings.ReplaceAll(string(s), "_", " ") }
-
-func (k Kind) String() string {
-	scopes := map[Scope]string{SameGPU: " on one GPU", SameHost: " within a host", BetweenHosts: " between hosts"}
-	return k.Transport + scopes[k.Scope]
-}
-
-func arrow(d Direction) string {
-	if d == Both {
-		return " ↔ "
-	}
-	return " → "
-}
-
-func nameLink(e edge, d Direction) string {
-	return strconv.Itoa(e.from) + arrow(d) + strconv.Itoa(e.to)
-}
-
-// describeLink names a link, with its hosts if they differ.
-func (r *Report) describeLink(e edge, d Direction) string {
-	if from, to := r.host(e.from), r.host(e.to); from != to {
-		return nameLink(e, d) + " (" + results.Printable(from+arrow(d)+to) + ")"
-	}
-	return nameLink(e, d)
-}
-
-func (r *Report) describeRank(rank int) string {
-	return strconv.Itoa(rank) + " on " + results.Printable(r.host(rank))
-}
-
-// nameRanks writes ascending ranks as "rank 3" or "ranks 0-3, 7".
-func nameRanks(ranks []int) string {
-	if len(ranks) == 1 {
-		return "rank " + strconv.Itoa(ranks[0])
-	}
-	var runs []string
-	for i := 0; i < len(ranks); i++ {
-		first := i
-		for i+1 < len(ranks) && ranks[i+1] == ranks[i]+1 {
-			i++
-		}
-		runs = append(runs, strconv.Itoa(ranks[first]))
-		if i > first {
-			runs[len(runs)-1] += "-" + strconv.Itoa(ranks[i])
-		}
-	}
-	return "ranks " + strings.Join(runs, ", ")
-}
-
-// times writes a ratio, with a decimal if it is small.
-func times(ratio float64) string {
-	if ratio < 10 {
-		return strconv.FormatFloat(ratio, 'f', 1, 64)
-	}
-	return strconv.FormatFloat(math.Round(ratio), 'f', 0, 64)
 }

@@ -12,20 +12,18 @@ type metric string
 const (
 	byBandwidth metric = "bandwidth"
 	byLatency   metric = "latency" // This is the median latency.
+	byShare     metric = "share"   // This is the bandwidth in an incast, which only the maps compare.
 )
 
 func (m metric) of(p *Pair) *float64 {
-	if m == byLatency {
+	switch m {
+	case byLatency:
 		return p.Latency.P50
+	case byShare:
+		return p.share
+	default:
+		return cmp.Or(p.OneWay, p.Bandwidth)
 	}
-	return p.Bandwidth
-}
-
-func (m metric) unit() string {
-	if m == byLatency {
-		return "µs"
-	}
-	return "MiB/s"
 }
 
 // bestFirst compares two figures, to sort the better one first.
@@ -54,15 +52,33 @@ func (k Kind) slowness(m metric, figure, reference float64) float64 {
 	return (figure + slackWithinHost) / (reference + slackWithinHost)
 }
 
+// factor returns the slowness at which a pair of this kind is slow, or 0 if none is.
+func (r *Report) factor(m metric, k Kind) float64 {
+	switch c := r.Config; {
+	case c.SlowFactor == nil:
+		return 0
+	case m == byBandwidth && k.Scope.crossesNetwork() && !k.Shared:
+		return *c.NetworkFactor
+	default:
+		return *c.SlowFactor
+	}
+}
+
+func (r *Report) scope(e edge) Scope {
+	switch a, b := r.inventoryOf(e.from), r.inventoryOf(e.to); {
+	case r.hostOf(e.from) != r.hostOf(e.to):
+		return BetweenHosts
+	case a.Network != b.Network:
+		return BetweenNamespaces
+	case a.GPU != nil && b.GPU != nil && a.GPU.Address == b.GPU.Address:
+		return SameGPU
+	}
+	return SameHost
+}
+
 // kind returns the kind of a pair that has connected.
 func (r *Report) kind(p *Pair) Kind {
-	k := Kind{*p.Transport, SameHost}
-	if a, b := r.Ranks[p.From].GPU, r.Ranks[p.To].GPU; r.host(p.From) != r.host(p.To) {
-		k.Scope = BetweenHosts
-	} else if a != nil && b != nil && a.Address == b.Address {
-		k.Scope = SameGPU
-	}
-	return k
+	return Kind{*p.Transport, r.scope(p.edge), p.shared, min(r.members[p.edge.from].rate, r.members[p.edge.to].rate)}
 }
 
 // group sorts the measured pairs by kind. The reference is the better quartile and not the

@@ -38,35 +38,46 @@ var shades = [...]struct{ glyph, colour, class, meaning string }{
 
 // heatMap is a square of cells, with senders down and receivers across.
 type heatMap struct {
+	report *Report
 	metric metric
 	title  string
-	fold   int // A cell covers this many ranks in each direction.
+	fold   int // A cell covers this many members in each direction.
 	cells  [][]cell
 }
 
-// cell shows the worst of its pairs. On the diagonal it may have none.
+// cell shows the worst of its pairs. It has none where no members meet.
 type cell struct {
 	shade shade
 	pair  *Pair
 }
 
+func (c cell) hasFigure() bool { return c.shade >= shadeGood && c.shade < shadeFailed }
+
 // heatMaps returns a map for each metric, with no more than across cells in a row.
 func (r *Report) heatMaps(across int) []heatMap {
-	c, n := r.Config, len(r.Ranks)
+	c, n := r.Config, len(r.members)
 	fold := (n + across - 1) / across
+	in := " in " + r.unit.Name + ", with messages of " + units.FormatSize(c.BandwidthSize)
 	maps := []heatMap{
-		{metric: byBandwidth, title: "Bandwidth in MiB/s, with messages of " + units.FormatSize(c.BandwidthSize)},
+		{metric: byBandwidth, title: "Bandwidth" + in},
 		{metric: byLatency, title: "Median latency in µs, with messages of " + units.FormatSize(c.LatencySize)},
+	}
+	switch c.Pattern {
+	case BothWays:
+		maps[0].title = "Bandwidth of each direction while both run," + in
+	case Incast:
+		maps = append(maps, heatMap{metric: byShare, title: "Each sender's part of an incast" + in})
+	default:
 	}
 	for i := range maps {
 		h := &maps[i]
-		h.fold, h.cells = fold, make([][]cell, (n+fold-1)/fold)
+		h.report, h.fold, h.cells = r, fold, make([][]cell, (n+fold-1)/fold)
 		for row := range h.cells {
 			h.cells[row] = make([]cell, len(h.cells))
 		}
 		for j := range r.Pairs {
 			p := &r.Pairs[j]
-			if at, s := &h.cells[p.From/fold][p.To/fold], r.shade(h.metric, p); s > at.shade {
+			if at, s := &h.cells[p.edge.from/fold][p.edge.to/fold], r.shade(h.metric, p); s > at.shade {
 				*at = cell{s, p}
 			}
 		}
@@ -78,28 +89,34 @@ func (r *Report) shade(m metric, p *Pair) shade {
 	switch {
 	case p.Status == Failed:
 		return shadeFailed
-	case !p.measured():
+	case !p.measured() || m.of(p) == nil:
 		return shadeSkipped
+	case m == byShare:
+		return shadeOf(p.equalShare / *p.share)
 	}
 	slowness, c := r.slowness(m, p), r.Config
 	above := func(figure, most *float64) bool { return figure != nil && most != nil && *figure > *most }
-	missed := above(c.MinBandwidth, p.Bandwidth)
+	missed := p.accused
 	if m == byLatency {
 		missed = above(p.Latency.Mean, c.MaxLatency) || above(p.Latency.P99, c.MaxP99)
 	}
-	if p.Status == Slow && (missed || above(&slowness, c.SlowFactor)) {
+	if factor := r.factor(m, r.kind(p)); p.Status == Slow && (missed || factor > 0 && slowness >= factor) {
 		return shadeSlow
 	}
+	return shadeOf(slowness)
+}
+
+func shadeOf(slowness float64) shade {
 	steps, _ := slices.BinarySearch([]float64{1.5, 2, 3}, math.Nextafter(slowness, math.Inf(1)))
 	return shadeGood + shade(steps)
 }
 
 // text returns a cell's figure in up to 6 characters, or its glyph if it has no figure.
 func (h heatMap) text(c cell) string {
-	if c.pair == nil || !c.pair.measured() {
+	if !c.hasFigure() {
 		return shades[c.shade].glyph
 	}
-	switch v := *h.metric.of(c.pair); {
+	switch v := h.report.number(h.metric, *h.metric.of(c.pair)); {
 	case v >= 99_999_500:
 		return fmt.Sprintf("%.0fM", v/1e6)
 	case v >= 99_999.5:
@@ -109,49 +126,32 @@ func (h heatMap) text(c cell) string {
 	}
 }
 
-// label is the first rank of a row or a column.
+// label is the first member of a row or a column.
 func (h heatMap) label(i int) string { return strconv.Itoa(i * h.fold) }
 
 // caption says how to read the map.
 func (h heatMap) caption() string {
+	text, members := "Rows send, and columns receive.", "ranks"
+	if h.report.byCard() {
+		text, members = text+" They are numbered as in the table of cards.", "cards"
+	}
 	if h.fold > 1 {
-		return fmt.Sprintf("Rows send, and columns receive. A cell is the worst of %d by %[1]d ranks.", h.fold)
+		text += fmt.Sprintf(" A cell is the worst of %d by %[1]d %s.", h.fold, members)
 	}
-	return "Rows send, and columns receive."
-}
-
-// hostRanks is the ranks of one host.
-type hostRanks struct {
-	name  string // This is safe to print.
-	ranks []int
-}
-
-// hosts lists the hosts of the ranks that joined, in the order of their lowest ranks.
-func (r *Report) hosts() (list []hostRanks) {
-	index := map[string]int{}
-	for _, rank := range r.Ranks {
-		if rank.Host == nil {
-			continue
-		}
-		i, seen := index[*rank.Host]
-		if !seen {
-			i, index[*rank.Host] = len(list), len(list)
-			list = append(list, hostRanks{name: results.Printable(*rank.Host)})
-		}
-		list[i].ranks = append(list[i].ranks, rank.Rank)
-	}
-	return list
+	return text
 }
 
 // title says what was measured.
 func (r *Report) title() string {
-	hosts, c := r.hosts(), r.Config
+	hosts, c := r.Hosts, r.Config
 	where, memory := results.Count(len(hosts), "host"), c.SendMemory
 	if len(hosts) == 1 {
-		where = hosts[0].name
+		where = results.Printable(hosts[0].Name)
 	}
 	if c.RecvMemory != memory {
 		memory += " to " + c.RecvMemory
 	}
-	return fmt.Sprintf("%s on %s, %s memory", results.Count(len(r.Ranks), "rank"), where, memory)
+	how := map[Layout]string{ByRail: ", rail by rail", ByCard: ", card by card"}[c.By] +
+		map[Pattern]string{BothWays: ", both ways at once", Incast: ", with incast"}[c.Pattern]
+	return fmt.Sprintf("%s on %s, %s memory%s", results.Count(len(r.Ranks), "rank"), where, memory, how)
 }

@@ -32,6 +32,8 @@ type page struct {
 	Legend                            []pageCell
 	Hosts, Machine, Run               []results.Fact
 	Pairs                             []pagePair
+	Tables                            []table
+	Unit, Counters                    string
 }
 
 type pageGroup struct{ Name, Bandwidth, Latency, Pairs string }
@@ -46,9 +48,9 @@ type pageMap struct {
 type pageCell struct{ Class, Text, Tip string }
 
 type pagePair struct {
-	Name, Status string
-	Marked       bool
-	Cells        []string
+	Name, Ports, Status string
+	Marked              bool
+	Cells               []string
 }
 
 // WriteHTML writes one page that needs no other file, no network and no script.
@@ -61,13 +63,14 @@ func (r *Report) WriteHTML(w io.Writer) error {
 	p := page{
 		Title: r.title(), Verdict: r.verdict(), Command: results.ShellLine(r.Config.Command),
 		Subtitle: fmt.Sprintf("%s · weft %s · %s s", when, r.Config.Version, results.Figure(r.Seconds)),
-		Healthy:  r.Healthy, Beside: len(r.Ranks) <= maxBeside, AllPairs: len(r.Pairs) <= maxRows,
+		Healthy:  r.Healthy, Beside: len(r.members) <= maxBeside, AllPairs: len(r.Pairs) <= maxRows,
 		Findings: r.listed(), Notes: r.Notes, Pairs: r.worstPairs(),
 		Hosts: r.hostFacts(), Machine: r.Machine.Facts(), Run: r.Config.facts(),
+		Tables: r.tables(), Unit: r.unit.Name, Counters: r.counterSummary(),
 	}
 	for _, g := range r.Groups {
 		p.Groups = append(p.Groups, pageGroup{
-			g.String(), results.Figure(g.Bandwidth), results.Figure(g.Latency), results.Count(g.Pairs, "pair"),
+			g.String(), r.bare(byBandwidth, g.Bandwidth), results.Figure(g.Latency), results.Count(g.Pairs, "pair"),
 		})
 	}
 	for _, h := range r.heatMaps(maxAcross) {
@@ -96,10 +99,12 @@ func (r *Report) pageMap(h heatMap) pageMap {
 				row[j].Text = strings.NewReplacer("x", "✕", "-", "–").Replace(h.text(c))
 			}
 			about := c.pair.Reason
-			if c.pair.measured() {
-				about = results.Figure(*h.metric.of(c.pair)) + " " + h.metric.unit() + " over " + *c.pair.Transport
+			if c.hasFigure() {
+				about = r.figure(h.metric, *h.metric.of(c.pair)) + " over " + *c.pair.Transport
+			} else if c.pair.measured() {
+				about = "it was in no incast"
 			}
-			row[j].Tip = r.describeLink(c.pair.edge(), Out) + ": " + about
+			row[j].Tip = r.describeLink(c.pair.edge, Out) + ": " + about
 		}
 		m.Rows = append(m.Rows, row)
 	}
@@ -125,7 +130,7 @@ func (r *Report) worstPairs() (rows []pagePair) {
 	slices.SortStableFunc(pairs, func(a, b scored) int { return cmp.Compare(b.score, a.score) })
 	for _, p := range pairs[:min(len(pairs), maxRows)] {
 		row := pagePair{
-			Name: r.describeLink(p.edge(), Out), Status: string(p.Status),
+			Name: r.describeLink(p.edge, Out), Status: string(p.Status),
 			Marked: p.Status == Slow || p.Status == Failed, Cells: []string{""},
 		}
 		if p.Reason != "" {
@@ -134,7 +139,14 @@ func (r *Report) worstPairs() (rows []pagePair) {
 		if p.Transport != nil {
 			row.Cells[0] = *p.Transport
 		}
-		for _, v := range []*float64{p.Bandwidth, p.Latency.P50, p.Latency.Mean, p.Latency.P99, p.Latency.Max} {
+		if p.measured() && !r.byCard() {
+			row.Ports = some(p.ports())
+		}
+		var bandwidth *float64
+		if v := byBandwidth.of(p.Pair); v != nil {
+			bandwidth = new(r.unit.Of(*v))
+		}
+		for _, v := range []*float64{bandwidth, p.Latency.P50, p.Latency.Mean, p.Latency.P99, p.Latency.Max} {
 			row.Cells = append(row.Cells, "")
 			if v != nil {
 				row.Cells[len(row.Cells)-1] = results.Figure(*v)
@@ -147,14 +159,21 @@ func (r *Report) worstPairs() (rows []pagePair) {
 }
 
 func (r *Report) hostFacts() (facts []results.Fact) {
-	for _, h := range r.hosts() {
-		about := nameRanks(h.ranks)
-		for _, rank := range h.ranks {
+	for _, h := range r.Hosts {
+		about := nameRanks(h.Ranks)
+		for _, p := range h.Ports {
+			if p.active() {
+				about += fmt.Sprintf("\n%s: %s at %g Gb/s", p.Name, p.Layer, p.Rate)
+			} else {
+				about += fmt.Sprintf("\n%s: %s", p.Name, strings.ToLower(p.State))
+			}
+		}
+		for _, rank := range h.Ranks {
 			if g := r.Ranks[rank].GPU; g != nil {
 				about += fmt.Sprintf("\n%d: %s at %s", rank, g.Name, g.Address)
 			}
 		}
-		facts = append(facts, results.Fact{Name: h.name, Value: about})
+		facts = append(facts, results.Fact{Name: results.Printable(h.Name), Value: about})
 	}
 	return facts
 }
@@ -170,7 +189,16 @@ func (c Config) facts() (facts []results.Fact) {
 	add("Time for each figure", &c.Duration, " s")
 	add("Timeout", &c.Timeout, " s")
 	add("Slow means", c.SlowFactor, " times worse than its kind")
-	add("Least bandwidth", c.MinBandwidth, " MiB/s")
+	add("For a network's bandwidth", c.NetworkFactor, " times")
+	if c.Senders > 0 {
+		add("Most senders in an incast", new(float64(c.Senders)), "")
+	}
+	if c.Transport != "" {
+		facts = append(facts, results.Fact{Name: "Expected transport", Value: c.Transport})
+	}
+	if c.Floor != "" {
+		facts = append(facts, results.Fact{Name: "Least bandwidth", Value: c.Floor})
+	}
 	add("Most mean latency", c.MaxLatency, " µs")
 	add("Most p99 latency", c.MaxP99, " µs")
 	return facts

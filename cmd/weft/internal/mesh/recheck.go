@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"strings"
-
-	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
 // One good measurement shows that an outlier is healthy, since noise only makes things slower. It is
@@ -44,13 +41,17 @@ func (s *survey) findSlow(ctx context.Context) {
 func (s *survey) outliers(m metric) (list []*Pair) {
 	for i := range s.Pairs {
 		p := &s.Pairs[i]
-		if p.Status != OK || !s.alive(p.From) || !s.alive(p.To) || s.slowness(m, p) < s.SlowFactor {
+		if p.Status != OK || !s.usable(p.edge) {
+			continue
+		}
+		factor := s.factor(m, s.kind(p))
+		if s.slowness(m, p) < factor {
 			continue
 		}
 		// A pair's acknowledgements travel in the reverse direction, so a far slower reverse explains
 		// it.
-		back := s.Pair(p.To, p.From)
-		if m == byBandwidth && back.measured() && *p.Bandwidth >= s.SlowFactor**back.Bandwidth {
+		back := s.pair(p.edge.reverse())
+		if m == byBandwidth && back.measured() && *p.Bandwidth >= factor**back.Bandwidth {
 			continue
 		}
 		list = append(list, p)
@@ -70,10 +71,14 @@ func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (c
 	for ctx.Err() == nil {
 		outliers := slices.DeleteFunc(s.outliers(m), func(p *Pair) bool {
 			figure, tried := healthy[p]
-			return tried && figure == 0 || m == byLatency && s.Pair(p.To, p.From).Status == Slow
+			return tried && figure == 0 || m == byLatency && s.pair(p.edge.reverse()).Status == Slow
 		})
 		if len(outliers) == 0 {
 			break
+		}
+		// The figures of pairs that shared nothing say the most, so those come first.
+		if slices.ContainsFunc(outliers, func(p *Pair) bool { return !p.shared }) {
+			outliers = slices.DeleteFunc(outliers, func(p *Pair) bool { return p.shared })
 		}
 		c, pairs := b.likeliest(outliers, known)
 		// Pairs that have proved slow go first, although their best figures may no longer be the
@@ -83,8 +88,9 @@ func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (c
 		next := slices.IndexFunc(pairs[:min(len(pairs), minEvidence)], func(p *Pair) bool { return healthy[p] == 0 })
 		switch {
 		case next < 0:
+			pairs = append(pairs, b.sharedPairs(c)...)
 			for _, p := range pairs {
-				p.Status = Slow
+				p.Status, p.accused = Slow, m == byBandwidth
 			}
 			known = append(known, pairs...)
 			confirmed = append(confirmed, slowCause{c, m, pairs, *m.of(pairs[0]), healthy[pairs[0]]})
@@ -102,8 +108,9 @@ func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (c
 // recheck measures an outlier alone. If it is still slow, the result is a healthy pair's figure, and
 // else 0.
 func (s *survey) recheck(ctx context.Context, m metric, p *Pair) float64 {
-	s.progress("measuring " + nameLink(p.edge(), Out) + " alone")
-	slower := func(than float64) bool { return s.kind(p).slowness(m, *m.of(p), than) >= s.SlowFactor }
+	s.progress("measuring " + s.nameLink(p.edge, Out) + " alone")
+	k := s.kind(p)
+	slower := func(than float64) bool { return k.slowness(m, *m.of(p), than) >= s.factor(m, k) }
 	var others []float64
 	for tries := 1; tries <= manyTries; tries++ {
 		if s.remeasure(ctx, p) == nil || !slower(s.reference(m, p)) {
@@ -129,7 +136,7 @@ func (s *survey) recheck(ctx context.Context, m metric, p *Pair) float64 {
 func (s *survey) baseline(outlier *Pair) (best *Pair) {
 	for i := range s.Pairs {
 		p := &s.Pairs[i]
-		if p.Status == OK && p != outlier && s.alive(p.From) && s.alive(p.To) && s.kind(p) == s.kind(outlier) &&
+		if p.Status == OK && p != outlier && s.usable(p.edge) && s.kind(p) == s.kind(outlier) &&
 			(best == nil || s.worse(p) < s.worse(best)) {
 			best = p
 		}
@@ -140,70 +147,4 @@ func (s *survey) baseline(outlier *Pair) (best *Pair) {
 // worse is the greater of a measured pair's two slownesses.
 func (r *Report) worse(p *Pair) float64 {
 	return max(r.slowness(byBandwidth, p), r.slowness(byLatency, p))
-}
-
-// A pair misses a threshold if it also does so missTries times alone. After maxMisses of those the
-// outcome is certain, and the rest are only counted.
-const (
-	missTries = 3
-	maxMisses = 5
-)
-
-// findMisses checks each pair against the thresholds, worst first.
-func (s *survey) findMisses(ctx context.Context) {
-	var outliers []*Pair
-	for i := range s.Pairs {
-		if p := &s.Pairs[i]; p.measured() && s.misses(p) != "" {
-			outliers = append(outliers, p)
-		}
-	}
-	slices.SortStableFunc(outliers, func(a, b *Pair) int { return cmp.Compare(s.worse(b), s.worse(a)) })
-	named, rest := 0, 0
-	for i, p := range outliers {
-		alone := named < maxMisses && i < maxRechecks
-		if alone && s.passesAlone(ctx, p) || !p.measured() {
-			continue
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		p.Status, p.Reason = Slow, s.misses(p)
-		if alone {
-			named++
-			message := "Pair " + s.describeLink(p.edge(), Out) + " misses a threshold: " + p.Reason + "."
-			s.Findings = append(s.Findings, Finding{Kind: Missed, Ranks: []int{p.From, p.To}, Message: message})
-		} else {
-			rest++
-		}
-	}
-	if rest > 0 {
-		others := results.Count(rest, "other pair")
-		message := "A threshold was missed in the rounds by " + others + ", not measured again alone."
-		s.Findings = append(s.Findings, Finding{Kind: Missed, Message: message})
-	}
-}
-
-// passesAlone reports whether a pair meets the thresholds when it is measured alone. If so, it keeps
-// those figures.
-func (s *survey) passesAlone(ctx context.Context, p *Pair) bool {
-	s.progress("measuring " + nameLink(p.edge(), Out) + " alone")
-	for range missTries {
-		now := s.remeasure(ctx, p)
-		if now == nil {
-			break
-		}
-		// The measurement with the best median need not have the best mean or tail.
-		now.Bandwidth = p.Bandwidth
-		if s.misses(now) == "" {
-			p.Latency = now.Latency
-		}
-		if s.misses(p) == "" {
-			return true
-		}
-	}
-	return false
-}
-
-func (s *survey) misses(p *Pair) string {
-	return strings.Join(s.Thresholds.Misses(results.Result{Latency: p.Latency, Bandwidth: p.Bandwidth}), "; ")
 }

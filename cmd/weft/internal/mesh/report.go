@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/counters"
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -24,8 +26,15 @@ type Report struct {
 	Findings      []Finding       `json:"findings"`
 	Notes         []string        `json:"notes"`
 	Groups        []Group         `json:"groups"`
+	Counters      []counters.Rise `json:"counters"` // These rose during the run.
+	Hosts         []*Host         `json:"hosts"`
 	Ranks         []Rank          `json:"ranks"`
-	Pairs         []Pair          `json:"pairs"` // This has each ordered pair, sorted by From and then To.
+	Cards         []Card          `json:"cards,omitempty"`
+	Incasts       []IncastResult  `json:"incasts,omitempty"`
+	Pairs         []Pair          `json:"pairs"` // This has each ordered pair, sorted by its sender and then its receiver.
+
+	members []member
+	unit    quantity.Unit
 }
 
 // Config describes the run.
@@ -40,13 +49,20 @@ type Config struct {
 	Duration      float64  `json:"duration_s"`
 	Timeout       float64  `json:"timeout_s"`
 	Parallel      int      `json:"parallel"`
+	Pattern       Pattern  `json:"pattern"`
+	By            Layout   `json:"by"`
+	Senders       int      `json:"senders,omitempty"`
 	SlowFactor    *float64 `json:"slow_factor"`
+	NetworkFactor *float64 `json:"network_slow_factor"`
+	Transport     string   `json:"expected_transport,omitempty"`
+	Floor         string   `json:"min_bandwidth,omitempty"` // This is in the unit that was typed.
 	MinBandwidth  *float64 `json:"min_bandwidth_mib_s"`
+	MinPercent    *float64 `json:"min_bandwidth_percent"`
 	MaxLatency    *float64 `json:"max_latency_us"`
 	MaxP99        *float64 `json:"max_p99_us"`
 }
 
-// Status is the state of a Rank or a Pair.
+// Status is the state of a rank, a card, a pair or an incast.
 type Status string
 
 // The statuses.
@@ -57,8 +73,8 @@ const (
 	Lost    Status = "lost"    // The rank's connection to rank 0 ended.
 	Silent  Status = "silent"  // The rank stopped answering.
 	Unfit   Status = "unfit"   // The rank could not allocate its buffers.
-	Cut     Status = "cut_off" // The rank reaches only rank 0.
-	Slow    Status = "slow"    // The pair is part of a finding of slowness, or misses a threshold.
+	Cut     Status = "cut_off" // The rank reaches only rank 0, or the card no other.
+	Slow    Status = "slow"    // The pair is part of a finding about its speed or its path.
 	Failed  Status = "failed"  // The pair's link failed while both ranks lived.
 	Skipped Status = "skipped" // One of the pair's ranks was dead, or the run was interrupted.
 )
@@ -71,7 +87,38 @@ type Rank struct {
 	Reason string  `json:"reason,omitempty"`
 	GPU    *GPU    `json:"gpu"`
 
-	cpus int
+	inventory inventory
+	on        *Host // It is nil if the rank never joined.
+}
+
+// Host is one machine.
+type Host struct {
+	Name      string     `json:"name"`
+	Ranks     []int      `json:"ranks"`
+	Ports     []HostPort `json:"ports"`
+	Inspected bool       `json:"inspected"` // Its ports and counters were read again after the run.
+
+	boot string
+}
+
+// HostPort is a port as it was before the run, or if it has worsened, after it.
+type HostPort struct {
+	Port
+	Worsened bool `json:"worsened"`
+}
+
+// Card is a port that was measured by itself.
+type Card struct {
+	Rank   int     `json:"rank"`
+	Host   string  `json:"host"`
+	Device string  `json:"device"`
+	Rail   string  `json:"rail"`
+	Rate   float64 `json:"rate_gbit_s"`
+	Status Status  `json:"status"`
+
+	// These are the medians of its pairs.
+	Sends    *float64 `json:"sends_mib_s"`
+	Receives *float64 `json:"receives_mib_s"`
 }
 
 // GPU describes the GPU that a rank uses.
@@ -85,14 +132,29 @@ type GPU struct {
 type Pair struct {
 	From         int             `json:"from"`
 	To           int             `json:"to"`
+	FromHost     *string         `json:"from_host"`
+	ToHost       *string         `json:"to_host"`
+	FromDevice   string          `json:"from_device,omitempty"` // These two tell apart the pairs of the same ranks.
+	ToDevice     string          `json:"to_device,omitempty"`
+	FromPorts    []string        `json:"from_ports,omitempty"`
+	ToPorts      []string        `json:"to_ports,omitempty"`
+	PortRate     float64         `json:"port_rate_gbit_s,omitempty"`
 	Transport    *string         `json:"transport"`
 	Latency      results.Latency `json:"latency_us"`
 	Bandwidth    *float64        `json:"bandwidth_mib_s"`
+	OneWay       *float64        `json:"one_way_mib_s,omitempty"` // With an incast, Bandwidth is the pair's part in it.
 	Status       Status          `json:"status"`
 	Reason       string          `json:"reason,omitempty"`
 	Measurements int             `json:"measurements"`
 
+	edge    edge
+	ends    [2]*end // A measured pair has the sender's and the receiver's.
 	corrupt bool
+	shared  bool // It was measured while other links had a part of its network.
+	accused bool // A finding is about its bandwidth or its path.
+
+	share      *float64 // This is its bandwidth in an incast, if it was in one.
+	equalShare float64
 }
 
 // Group is the pairs that are compared with each other.
@@ -109,6 +171,9 @@ type Group struct {
 type Kind struct {
 	Transport string `json:"transport"`
 	Scope     Scope  `json:"scope"`
+
+	Shared bool    `json:"shared,omitempty"`           // Other links had a part of the pairs' network.
+	Rate   float64 `json:"port_rate_gbit_s,omitempty"` // Single cards are compared with those of their rate.
 }
 
 // Scope is how far apart the two ranks of a pair are.
@@ -119,7 +184,11 @@ const (
 	SameGPU      Scope = "same_gpu"
 	SameHost     Scope = "same_host"
 	BetweenHosts Scope = "between_hosts"
+
+	BetweenNamespaces Scope = "between_namespaces" // The ranks are on one host, in two network namespaces.
 )
+
+func (s Scope) crossesNetwork() bool { return s == BetweenHosts || s == BetweenNamespaces }
 
 // Fault is a kind of Finding.
 type Fault string
@@ -134,19 +203,37 @@ const (
 	SlowHost  Fault = "slow_host"
 	SlowRoute Fault = "slow_route" // The traffic from one host to another is slow.
 	Missed    Fault = "missed_threshold"
+
+	DeadCard Fault = "dead_card"
+	SlowCard Fault = "slow_card"
+	SlowRail Fault = "slow_rail"
+
+	WrongTransport Fault = "wrong_transport"
+	PortDown       Fault = "port_down"
+	SlowPort       Fault = "slow_port" // The port has a lower rate than it should.
+	MissingPort    Fault = "missing_port"
+	RailDown       Fault = "rail_down"
+	Copied         Fault = "copied"
+
+	FailedIncast Fault = "failed_incast"
+	Collapse     Fault = "incast_collapse"
+	Starved      Fault = "starved_sender"
 )
 
 // Broken reports whether the fault is worse than slowness.
-func (f Fault) Broken() bool { return f == DeadRank || f == DeadLink || f == BadData }
+func (f Fault) Broken() bool {
+	return slices.Contains([]Fault{DeadRank, DeadCard, DeadLink, BadData, FailedIncast}, f)
+}
 
 // Finding is one thing that is wrong. It has the fields that apply to its kind.
 type Finding struct {
 	Kind Fault `json:"kind"`
 
-	// Ranks or Hosts names the rank or host at fault, or the two ends of a link or route. For a slow
-	// link or route, the sender comes first.
-	Ranks []int    `json:"ranks,omitempty"`
-	Hosts []string `json:"hosts,omitempty"`
+	// These name what is at fault, or the two ends of a link or route. For a slow link or route, the
+	// sender comes first.
+	Ranks   []int    `json:"ranks,omitempty"`
+	Hosts   []string `json:"hosts,omitempty"`
+	Devices []string `json:"devices,omitempty"`
 
 	Direction Direction `json:"direction,omitempty"`
 	Metric    metric    `json:"metric,omitempty"`
@@ -165,7 +252,7 @@ const (
 )
 
 func newReport(job Job, s Settings) *Report {
-	n := job.Size()
+	n, floor := job.Size(), s.Thresholds.Bandwidth
 	optional := func(v float64) *float64 {
 		if v == 0 {
 			return nil
@@ -174,42 +261,54 @@ func newReport(job Job, s Settings) *Report {
 	}
 	r := &Report{
 		FormatVersion: FormatVersion, Time: time.Now(), Findings: []Finding{}, Notes: []string{}, Groups: []Group{},
-		Ranks: make([]Rank, n), Pairs: make([]Pair, 0, n*(n-1)),
+		Counters: []counters.Rise{}, Ranks: make([]Rank, n), unit: s.Unit,
 		Config: Config{
 			LatencySize: s.LatencySize, BandwidthSize: s.BandwidthSize, SendMemory: s.SendMemory, RecvMemory: s.RecvMemory,
 			Duration: s.Duration.Seconds(), Timeout: s.Timeout.Seconds(), Parallel: n / 2, SlowFactor: optional(s.SlowFactor),
-			MinBandwidth: optional(s.Thresholds.Bandwidth), MaxLatency: optional(s.Thresholds.Latency),
-			MaxP99: optional(s.Thresholds.P99),
+			Pattern: s.Pattern, By: s.By, Senders: s.Senders, NetworkFactor: optional(s.NetworkFactor), Transport: s.Transport,
+			Floor: floor.String(), MinBandwidth: optional(floor.MiBs), MinPercent: optional(floor.Percent),
+			MaxLatency: optional(s.Thresholds.Latency), MaxP99: optional(s.Thresholds.P99),
 		},
 	}
 	if s.Parallel > 0 {
 		r.Config.Parallel = min(s.Parallel, n/2)
 	}
-	for from := range n {
-		r.Ranks[from] = Rank{Rank: from, Status: Absent, Reason: "it never joined the job"}
-		if host := job.Host(from); host != "" {
-			r.Ranks[from] = Rank{Rank: from, Host: &host, Status: OK}
-		}
-		for to := range n {
-			if to != from {
-				r.Pairs = append(r.Pairs, Pair{From: from, To: to, Status: Skipped})
-			}
+	for rank := range n {
+		r.Ranks[rank] = Rank{Rank: rank, Status: Absent, Reason: "it never joined the job"}
+		if host := job.Host(rank); host != "" {
+			r.Ranks[rank] = Rank{Rank: rank, Host: &host, Status: OK}
 		}
 	}
 	return r
 }
 
-// Pair returns the entry for two different ranks.
+// Pair returns the first entry for two different ranks, or nil if there is none.
 func (r *Report) Pair(from, to int) *Pair {
-	if to > from {
-		to--
+	for i := range r.Pairs {
+		if p := &r.Pairs[i]; p.From == from && p.To == to {
+			return p
+		}
 	}
-	return &r.Pairs[from*(len(r.Ranks)-1)+to]
+	return nil
 }
 
-func (r *Report) pair(e edge) *Pair { return r.Pair(e.from, e.to) }
+// observe takes the ends of a measurement. Those that tell of a lost rail stay, since it may come back.
+func (p *Pair) observe(ends [2]*end) {
+	if p.ends[0] == nil || !p.ends[0].Lost && !p.ends[1].Lost {
+		p.ends = ends
+	}
+}
 
-func (p *Pair) edge() edge { return edge{p.From, p.To} }
+// ports lists the ports of both ends of a measured pair.
+func (p *Pair) ports() []string { return appendNew(slices.Clone(p.ends[0].Ports), p.ends[1].Ports...) }
+
+// slowerEnd returns the end whose ports limit a measured pair.
+func (p *Pair) slowerEnd() *end {
+	if p.ends[1].Rate < p.ends[0].Rate && len(p.ends[1].Ports) > 0 || len(p.ends[0].Ports) == 0 {
+		return p.ends[1]
+	}
+	return p.ends[0]
+}
 
 // measured reports whether the pair has both of its figures.
 func (p *Pair) measured() bool { return p.Status == OK || p.Status == Slow }

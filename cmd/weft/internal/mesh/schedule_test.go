@@ -1,6 +1,9 @@
 package mesh
 
-import "testing"
+import (
+	"cmp"
+	"testing"
+)
 
 func TestScheduleHasEachLinkOnceInDisjointRounds(t *testing.T) {
 	for n := range 82 {
@@ -9,7 +12,7 @@ func TestScheduleHasEachLinkOnceInDisjointRounds(t *testing.T) {
 			for i := range ranks {
 				ranks[i] = 2*i + 1 // The even ranks are absent.
 			}
-			rounds, seen := schedule(ranks, parallel), map[edge]bool{}
+			rounds, seen := atMost(cmp.Or(parallel, MaxRanks), schedule(ranks)), map[edge]bool{}
 			for _, round := range rounds {
 				busy := map[int]bool{}
 				for _, e := range round {

@@ -1,91 +1,11 @@
 package mesh
 
 import (
-	"context"
-	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"strings"
 	"testing"
-
-	"github.com/weftcomm/weft"
-	"github.com/weftcomm/weft/cmd/weft/internal/perf"
-	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
-
-// model stands in for a job and its ranks. Its pairs within a host are ten times as fast as the
-// others.
-type model struct {
-	size, perHost int
-	names         []string
-	harm          func(e edge, alone bool, o *outcome)
-
-	report          *Report
-	alone, timeouts int // These count the measurements that ran alone, and those that had a timeout.
-}
-
-func (m *model) Rank() int { return 0 }
-func (m *model) Size() int { return m.size }
-
-func (m *model) Host(rank int) string {
-	if m.names != nil {
-		return m.names[rank]
-	}
-	return fmt.Sprint("h", rank/m.perHost)
-}
-
-func (m *model) Endpoint(context.Context, int) (*weft.Endpoint, error) { return nil, weft.ErrPeerLost }
-
-func (m *model) drop(rank int, status Status, reason string) {
-	m.report.Ranks[rank].Status, m.report.Ranks[rank].Reason = status, reason
-}
-
-func (m *model) measure(_ context.Context, links []edge, both bool) map[edge]*outcome {
-	outcomes, failed := map[edge]*outcome{}, false
-	for _, link := range links {
-		for _, e := range []edge{link, link.reverse()} {
-			outcomes[e] = new(outcome)
-			if !m.report.alive(e.from) || !m.report.alive(e.to) || e != link && !both {
-				continue
-			}
-			o, us := outcomes[e], new(2.0)
-			o.transport, o.bandwidth = "tcp", new(1000.0)
-			if m.Host(e.from) == m.Host(e.to) {
-				o.transport, *o.bandwidth, *us = "shm", 10000, 0.2
-			}
-			o.latency = results.Latency{Mean: us, P50: us, P99: us, P999: us, Max: us}
-			m.harm(e, !both || len(links) == 1, o)
-			failed = failed || o.failure != ""
-		}
-	}
-	if failed {
-		m.timeouts++
-	}
-	if !both {
-		m.alone++
-	}
-	return outcomes
-}
-
-func (m *model) run(t *testing.T, thresholds perf.Thresholds) *Report {
-	plan := Plan{LatencySize: 8, BandwidthSize: 1 << 20, SendMemory: "host", RecvMemory: "host"}
-	s := Settings{Plan: plan, SlowFactor: 3, Thresholds: thresholds}
-	m.report = newReport(m, s)
-	(&survey{m.report, s, m, func(string) {}}).run(t.Context())
-	return m.report
-}
-
-// brief writes the findings without their messages.
-func brief(r *Report) string {
-	var all []string
-	for _, f := range r.Findings {
-		text := strings.ReplaceAll(fmt.Sprintln(f.Kind, f.Ranks, f.Hosts, f.Direction, f.Metric), "[]", "")
-		all = append(all, strings.Join(strings.Fields(text), " "))
-	}
-	slices.Sort(all)
-	return strings.Join(all, "; ")
-}
 
 // narrow and far harm the bandwidth and the latency of the pairs that they select.
 func narrow(where func(from, to int) bool) func(edge, bool, *outcome) {
@@ -165,7 +85,7 @@ func TestSurveyNamesTheCause(t *testing.T) {
 			*o.bandwidth *= 1 + random.Float64()/5
 			c.harm(e, alone, o)
 		}}
-		r := m.run(t, perf.Thresholds{})
+		r := m.run(t, Thresholds{})
 		if brief(r) != c.want || r.Healthy != (c.want == "") || m.alone > 4*minEvidence*fewTries {
 			t.Errorf("%d ranks, %d a host: want %q, and got %q after %d measurements alone\n%s", c.size, c.perHost, c.want,
 				brief(r), m.alone, r.Summary())
@@ -175,7 +95,7 @@ func TestSurveyNamesTheCause(t *testing.T) {
 
 func TestARankThatIsCutOffCostsFewTimeouts(t *testing.T) {
 	m := &model{size: 40, perHost: 1, harm: dead(func(a, b int) bool { return a == 7 && b != 0 })}
-	r := m.run(t, perf.Thresholds{})
+	r := m.run(t, Thresholds{})
 	if brief(r) != "dead_rank [7]" || r.Ranks[7].Status != Cut || m.timeouts > minEvidence+1 {
 		t.Errorf("after %d timeouts: %s", m.timeouts, r.Summary())
 	}
@@ -187,7 +107,7 @@ func TestAMachineThatSlowsDownIsNoSlowLink(t *testing.T) {
 			*o.bandwidth /= 10
 		}
 	}}
-	if r := m.run(t, perf.Thresholds{}); !r.Healthy {
+	if r := m.run(t, Thresholds{}); !r.Healthy {
 		t.Error(r.Summary())
 	}
 }
@@ -208,7 +128,7 @@ func TestNoiseNeitherMakesNorHidesAFinding(t *testing.T) {
 					*o.latency.P50 = 2000
 				}
 			}}
-			if brief(m.run(t, perf.Thresholds{})) != want {
+			if brief(m.run(t, Thresholds{})) != want {
 				wrong++
 			}
 		}
@@ -225,12 +145,12 @@ func TestThresholdsAreHeldAlone(t *testing.T) {
 			*o.bandwidth /= 2
 		}
 	}}
-	r := m.run(t, perf.Thresholds{Bandwidth: 900})
+	r := m.run(t, Thresholds{Bandwidth: must(ParseFloor("900"))})
 	if brief(r) != "missed_threshold [1 4]" || r.Broken() || r.Pair(1, 4).Status != Slow {
 		t.Error(r.Summary())
 	}
 	m.alone = 0
-	r = m.run(t, perf.Thresholds{Latency: 1})
+	r = m.run(t, Thresholds{Latency: 1})
 	if len(r.Findings) != maxMisses+1 || m.alone != maxMisses*missTries ||
 		!strings.Contains(r.Summary(), "51 other pairs") {
 		t.Errorf("after %d measurements alone: %s", m.alone, r.Summary())

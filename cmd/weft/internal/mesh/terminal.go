@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"text/tabwriter"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
@@ -24,7 +25,7 @@ const (
 func (r *Report) WriteText(w io.Writer, t Terminal) error {
 	var b strings.Builder
 	across := max(t.Width, leastWidth) - margin
-	figures := len(r.Ranks)*figureWidth <= across
+	figures := len(r.members)*figureWidth <= across
 	fmt.Fprintf(&b, "%s\n", r.title())
 	maps := r.heatMaps(across)
 	for _, h := range maps {
@@ -37,8 +38,14 @@ func (r *Report) WriteText(w io.Writer, t Terminal) error {
 	}
 	fmt.Fprintf(&b, "\n%s\n%s\n", maps[0].caption(), t.legend(figures))
 	for _, g := range r.Groups {
-		fmt.Fprintf(&b, "%s: %s, with a reference of %s MiB/s and %s µs.\n",
-			g.Kind, results.Count(g.Pairs, "pair"), results.Figure(g.Bandwidth), results.Figure(g.Latency))
+		fmt.Fprintf(&b, "%s: %s, with a reference of %s and %s.\n",
+			g.Kind, results.Count(g.Pairs, "pair"), r.figure(byBandwidth, g.Bandwidth), r.figure(byLatency, g.Latency))
+	}
+	for _, list := range r.tables() {
+		drawTable(&b, list)
+	}
+	if text := r.counterSummary(); text != "" {
+		fmt.Fprintf(&b, "%s\n", text)
 	}
 	for _, note := range r.Notes {
 		fmt.Fprintf(&b, "%s\n", note)
@@ -46,6 +53,16 @@ func (r *Report) WriteText(w io.Writer, t Terminal) error {
 	fmt.Fprintf(&b, "\n%s", r.Summary())
 	_, err := io.WriteString(w, b.String())
 	return err
+}
+
+func drawTable(b *strings.Builder, t table) {
+	fmt.Fprintf(b, "\n%s. %s\n", t.Title, t.Caption)
+	columns := tabwriter.NewWriter(b, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(columns, "  %s\n", strings.Join(t.Headings, "\t"))
+	for _, row := range t.Rows {
+		fmt.Fprintf(columns, "  %s\n", strings.Join(row.Cells, "\t"))
+	}
+	_ = columns.Flush() // A Builder never fails.
 }
 
 // maxListed is the most findings that the text and the page list. The JSON object has them all.
