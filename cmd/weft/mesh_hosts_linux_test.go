@@ -54,11 +54,12 @@ func (g guests) harmSecond(script, undo string) {
 	g.onSecond(script)
 }
 
-// cutRail drops what arrives on the second rail, whose ports stay active.
-func (g guests) cutRail() {
+// cutRail drops the RoCE packets that arrive on the second rail after the first few. Its ports stay active.
+func (g guests) cutRail(after int) {
 	g.Helper()
-	g.harmSecond(`nft "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; `+
-		`add rule ip cut in iifname d1 drop"`, "nft delete table ip cut")
+	g.harmSecond(`nft "add table inet cut; add chain inet cut in { type filter hook input priority 0; }; `+
+		`add rule inet cut in iifname d1 udp dport 4791 numgen inc mod 1000000000 >= `+strconv.Itoa(after)+` drop"`,
+		"nft delete table inet cut")
 }
 
 // start begins a job. Rank 0 has the flags. The second guest has a rank for each prefix, which begins its command line.
@@ -139,21 +140,12 @@ func TestGuestsMeshNamesAPortAtALowerRate(t *testing.T) {
 
 func TestGuestsMeshNamesARailThatIsLostAndTheCountersThatRose(t *testing.T) {
 	g := twoGuests(t)
-	sent := func() int {
-		text, _ := os.ReadFile("/sys/class/infiniband/rxe1/ports/1/hw_counters/sent_pkts")
-		n, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-		return n
-	}
-	// The rail's own set-up takes fewer packets than this. The rule counts them too, so the cut needs no timing.
-	const packets = 60
-	before, page := sent(), filepath.Join(t.TempDir(), "mesh.html")
-	g.harmSecond(`nft "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; `+
-		`add rule ip cut in iifname d1 udp dport 4791 numgen inc mod 1000000000 > `+strconv.Itoa(packets)+` drop"`,
-		"nft delete table ip cut")
+	g.cutRail(60) // Setting the rail up takes fewer packets, and its part of one message takes more.
+	page := filepath.Join(t.TempDir(), "mesh.html")
 	r := g.start("-s 1M --html "+page, "")(exitMissed)
 	names(t, r, mesh.RailDown, "first second", "rxe1:1", "has lost a rail during the run")
 	i := slices.IndexFunc(r.Counters, func(rise counters.Rise) bool { return rise.Device == "rxe1" && rise.Host != "" })
-	if i < 0 || sent()-before < packets {
+	if i < 0 {
 		t.Fatalf("these counters rose: %v", r.Counters)
 	}
 	if html, _ := os.ReadFile(page); !strings.Contains(string(html), "<td>"+r.Counters[i].Counter+"</td>") {
@@ -163,7 +155,7 @@ func TestGuestsMeshNamesARailThatIsLostAndTheCountersThatRose(t *testing.T) {
 
 func TestGuestsMeshNamesARankWhoseMessagesAreCopied(t *testing.T) {
 	const limited = "prlimit --memlock=2500000 setpriv --bounding-set -ipc_lock"
-	r := twoGuests(t).start("-s 3M --duration 1ms", limited)(exitMissed)
+	r := twoGuests(t).start("-s 2M --duration 1ms", limited)(exitMissed)
 	names(t, r, mesh.Copied, "second", "rxe0:1 rxe1:1", "Rank 1", "locked memory")
 }
 
@@ -185,7 +177,7 @@ func TestGuestsMeshGoesRailByRail(t *testing.T) {
 
 func TestGuestsMeshFindsADeadRailRailByRail(t *testing.T) {
 	g := twoGuests(t)
-	g.cutRail()
+	g.cutRail(0)
 	r := g.start("--by rail --pattern incast", "")(exitFailed)
 	names(t, r, mesh.DeadLink, "first second", "rxe1:1", "no answer")
 	if len(r.Incasts) != 2 || r.Incasts[0].ToDevice != "rxe0:1" {

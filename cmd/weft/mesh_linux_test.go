@@ -52,6 +52,10 @@ func (c *command) ranks(size int) []int {
 	return pids
 }
 
+func pairOf(r *mesh.Report, from, to int) mesh.Pair {
+	return r.Pairs[slices.IndexFunc(r.Pairs, func(p mesh.Pair) bool { return p.From == from && p.To == to })]
+}
+
 func signalRank(t *testing.T, pid int, sig syscall.Signal) {
 	t.Helper()
 	if err := syscall.Kill(pid, sig); err != nil {
@@ -73,7 +77,7 @@ func TestMeshGoesOnPastADeadRank(t *testing.T) {
 			// The figures from before the signal are kept.
 			unmeasured := func(p mesh.Pair) bool { return (p.From == 3 || p.To == 3) && p.Bandwidth == nil }
 			finds(t, r, mesh.DeadRank, []int{3}, unmeasured)
-			if r.Ranks[3].Status != status || r.Pair(3, 4).Status != mesh.Skipped && r.Pair(3, 0).Status != mesh.Skipped {
+			if r.Ranks[3].Status != status || pairOf(r, 3, 4).Status != mesh.Skipped && pairOf(r, 3, 0).Status != mesh.Skipped {
 				t.Errorf("the report is\n%s", &c.stdout)
 			}
 			if i := slices.IndexFunc(pids[1:], running); i >= 0 {
@@ -134,7 +138,7 @@ func TestMeshGoesOnWithoutAnAbsentRank(t *testing.T) {
 		}
 		r := reportOf(ranks, exitFailed)
 		finds(t, r, mesh.DeadRank, []int{2}, func(p mesh.Pair) bool { return p.From == 2 || p.To == 2 })
-		p := r.Pair(0, 2)
+		p := pairOf(r, 0, 2)
 		if r.Ranks[2].Status != mesh.Absent || r.Ranks[2].Host != nil || p.Transport != nil || p.Latency.P50 != nil {
 			t.Errorf("the rank is %+v, and a pair of it %+v", r.Ranks[2], p)
 		}
@@ -256,7 +260,7 @@ func TestMeshGoesOnPastADeadLink(t *testing.T) {
 		})
 		onLink := func(p mesh.Pair) bool { return min(p.From, p.To) == 3 && max(p.From, p.To) == 6 }
 		finds(t, r, mesh.DeadLink, []int{3, 6}, onLink)
-		if p := r.Pair(6, 3); p.Status != mesh.Failed || p.Bandwidth != nil || p.Latency.Mean != nil {
+		if p := pairOf(r, 6, 3); p.Status != mesh.Failed || p.Bandwidth != nil || p.Latency.Mean != nil {
 			t.Errorf("the pair is %+v", p)
 		}
 	})

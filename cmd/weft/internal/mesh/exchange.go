@@ -36,6 +36,8 @@ type exchange struct {
 	serial uint32
 	pass   uint64
 	wrong  error // Wrong data is reported only at the end, so that the peer is not left waiting.
+
+	sends, receives [window]weft.Request // A request keeps to one node, and a rank may have several.
 }
 
 func (x *exchange) tag(low weft.Tag) weft.Tag { return weft.Tag(x.serial)<<tagBits | low }

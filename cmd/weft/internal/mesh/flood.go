@@ -149,7 +149,7 @@ func (f *flooding) finish(ctx context.Context) error {
 
 func (f *flooding) reclaim() {
 	for _, x := range f.sources {
-		reclaim(&x.inbox.receives)
+		reclaim(&x.receives)
 	}
 	if f.target != nil {
 		reclaim(&f.target.sends)

@@ -57,7 +57,7 @@ func (r *Report) factor(m metric, k Kind) float64 {
 	switch c := r.Config; {
 	case c.SlowFactor == nil:
 		return 0
-	case m == byBandwidth && k.Scope.crossesNetwork() && !k.Shared:
+	case m == byBandwidth && (k.Scope.crossesNetwork() || r.byCard()) && !k.Shared:
 		return *c.NetworkFactor
 	default:
 		return *c.SlowFactor

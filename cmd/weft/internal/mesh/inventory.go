@@ -68,7 +68,7 @@ func takeInventory() (inv inventory, err error) {
 	root := topology.Self.Root()
 	inv.CPUs = runtime.GOMAXPROCS(0)
 	inv.Boot, inv.Network = root.Text("proc/sys/kernel/random/boot_id"), root.Link("proc/self/ns/net")
-	inv.Ports, inv.Distances = hostPorts(), map[string]topology.Distance{}
+	inv.Ports, inv.Distances = readPorts(root, namedDevices(), hasAddress), map[string]topology.Distance{}
 	for _, p := range inv.Ports {
 		inv.Distances[p.Name] = topology.Order([]string{path.Join("/", devicesDir, p.device())}, 1)[0].Distance
 	}
@@ -104,7 +104,16 @@ func entryFor(named []string, port string) (entry string, found bool) {
 	return "", false
 }
 
-func hostPorts() []Port { return readPorts(topology.Self.Root(), namedDevices(), hasAddress) }
+// readAgain returns the present state of some ports, without those whose devices have gone.
+func readAgain(ports []Port) (now []Port) {
+	root := topology.Self.Root()
+	for _, p := range ports {
+		if device, number, _ := strings.Cut(p.Name, ":"); root.Has(devicesDir, device) {
+			now = append(now, readPort(root, device, number))
+		}
+	}
+	return now
+}
 
 // readPorts lists the ports that a node would use if they were active.
 func readPorts(root sysfs.Root, named []string, hasAddress func(netdev string) bool) (ports []Port) {
@@ -114,7 +123,7 @@ func readPorts(root sysfs.Root, named []string, hasAddress func(netdev string) b
 			continue
 		}
 		for _, number := range root.Numbers("", devicesDir, device, "ports") {
-			p := readPort(root, device, number)
+			p := readPort(root, device, strconv.Itoa(number))
 			_, isNamed := entryFor(named, p.Name)
 			p.Configured = isNamed || p.Physical == "LinkUp" || slices.ContainsFunc(netdevsOf(root, device, number), hasAddress)
 			if isNamed || len(named) == 0 {
@@ -125,8 +134,8 @@ func readPorts(root sysfs.Root, named []string, hasAddress func(netdev string) b
 	return ports[:min(len(ports), maxPorts)]
 }
 
-func readPort(root sysfs.Root, device string, number int) Port {
-	dir := path.Join(devicesDir, device, "ports", strconv.Itoa(number))
+func readPort(root sysfs.Root, device, number string) Port {
+	dir := path.Join(devicesDir, device, "ports", number)
 	name := func(file string) string { // The file has a value such as "4: ACTIVE".
 		_, after, _ := strings.Cut(root.Text(dir, file), ": ")
 		return after
@@ -134,7 +143,7 @@ func readPort(root sysfs.Root, device string, number int) Port {
 	gigabits, _, _ := strings.Cut(root.Text(dir, "rate"), " ")
 	rate, _ := strconv.ParseFloat(gigabits, 64) // A rate that cannot be read is 0.
 	return Port{
-		Name: device + ":" + strconv.Itoa(number), Model: root.Text(devicesDir, device, "board_id"),
+		Name: device + ":" + number, Model: root.Text(devicesDir, device, "board_id"),
 		Layer: root.Text(dir, "link_layer"), State: name("state"), Physical: name("phys_state"), Rate: rate,
 	}
 }

@@ -188,7 +188,8 @@ func (r *Report) judgeCopies(pairs []*Pair) {
 		for side, member := range p.edge.members() {
 			e := p.ends[side]
 			members[member], d.ports[side], copied = true, e.Ports, copied || e.Copied != ""
-			if e.Copied != "" && !strings.HasPrefix(e.Copied, reasonOnPeer) {
+			// A sender that cannot do its part fails the receiver's too, so its reason comes first.
+			if d.at == unknown && e.Copied != "" && !strings.HasPrefix(e.Copied, reasonOnPeer) {
 				d.at, d.why, copying[member] = member, e.Copied, true
 			}
 		}

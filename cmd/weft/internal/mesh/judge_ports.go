@@ -34,9 +34,10 @@ func (r *Report) addInspection(replies []*reply) {
 		}
 		h := r.Ranks[rank].on
 		for _, before := range r.Ranks[rank].inventory.Ports {
-			now := cmp.Or(findPort(answer.Ports, before.Name), &Port{Name: before.Name, State: "REMOVED"})
+			now := cmp.Or(findPort(answer.Ports, before.Name), &Port{State: "REMOVED"})
 			if before.active() && (!now.active() || now.Rate < before.Rate) {
-				*h.port(before.Name) = HostPort{Port: *now, Worsened: true}
+				p := h.port(before.Name)
+				p.State, p.Physical, p.Rate, p.Worsened = now.State, now.Physical, now.Rate, true
 			}
 		}
 		if h.Inspected {

@@ -87,6 +87,8 @@ func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (c
 		pairs = slices.Concat(proven, slices.DeleteFunc(pairs, func(p *Pair) bool { return healthy[p] != 0 }))
 		next := slices.IndexFunc(pairs[:min(len(pairs), minEvidence)], func(p *Pair) bool { return healthy[p] == 0 })
 		switch {
+		case next < 0 && !s.persists(ctx, m, pairs, healthy[pairs[0]]):
+			healthy[pairs[0]] = 0
 		case next < 0:
 			pairs = append(pairs, b.sharedPairs(c)...)
 			for _, p := range pairs {
@@ -103,6 +105,21 @@ func (s *survey) confirmCauses(ctx context.Context, b *causeFinder, m metric) (c
 		}
 	}
 	return confirmed
+}
+
+// persists gives a cause with few pairs as many rechecks as any other, if its margin is narrow. Another program can
+// halve a host's speed for the few seconds that one recheck takes.
+func (s *survey) persists(ctx context.Context, m metric, pairs []*Pair, healthy float64) bool {
+	worst := pairs[0]
+	if s.kind(worst).slowness(m, *m.of(worst), healthy) >= s.SlowFactor {
+		return true
+	}
+	for range minEvidence - len(pairs) {
+		if s.recheck(ctx, m, worst) == 0 {
+			return false
+		}
+	}
+	return true
 }
 
 // recheck measures an outlier alone. If it is still slow, the result is a healthy pair's figure, and

@@ -282,16 +282,6 @@ func newReport(job Job, s Settings) *Report {
 	return r
 }
 
-// Pair returns the first entry for two different ranks, or nil if there is none.
-func (r *Report) Pair(from, to int) *Pair {
-	for i := range r.Pairs {
-		if p := &r.Pairs[i]; p.From == from && p.To == to {
-			return p
-		}
-	}
-	return nil
-}
-
 // observe takes the ends of a measurement. Those that tell of a lost rail stay, since it may come back.
 func (p *Pair) observe(ends [2]*end) {
 	if p.ends[0] == nil || !p.ends[0].Lost && !p.ends[1].Lost {

@@ -12,11 +12,8 @@ import (
 // window is the most messages of a stream that are outstanding. Each has a buffer of its own.
 const window = 4
 
-// inbox is what one stream is received into.
-type inbox struct {
-	buffers  [window]loops.Payload
-	receives [window]weft.Request
-}
+// inbox has the buffers that one stream is received into.
+type inbox [window]loops.Payload
 
 // bounds returns how many messages a pass may have outstanding, and how many in all. Whatever is sent must arrive
 // before the step's timeout, however slow the link is. So the rate of each pass bounds the length of the next.
@@ -75,7 +72,7 @@ func (x *exchange) send(ctx context.Context, depth int, most int64, d time.Durat
 
 // sink is the follower's side of a pass.
 func (x *exchange) sink(ctx context.Context) error {
-	defer reclaim(&x.inbox.receives)
+	defer reclaim(&x.receives)
 	if err := x.postWindow(); err != nil {
 		return err
 	}
@@ -98,7 +95,7 @@ func (x *exchange) sink(ctx context.Context) error {
 }
 
 func (x *exchange) post(slot int) error {
-	return x.ep.StartRecv(&x.inbox.receives[slot], x.either(tagData), x.inbox.buffers[slot].Buffer())
+	return x.ep.StartRecv(&x.receives[slot], x.either(tagData), x.inbox[slot].Buffer())
 }
 
 func (x *exchange) postWindow() error {
@@ -113,7 +110,7 @@ func (x *exchange) postWindow() error {
 // drain keeps a window of receives posted until the end of the pass, and counts its messages.
 func (x *exchange) drain(ctx context.Context) (count int, err error) {
 	for ; ; count++ {
-		st, err := x.inbox.receives[count%window].Wait(ctx)
+		st, err := x.receives[count%window].Wait(ctx)
 		if err != nil || st.Tag == x.tag(tagEnd) {
 			return count, err
 		}
@@ -126,9 +123,9 @@ func (x *exchange) drain(ctx context.Context) (count int, err error) {
 
 // verifyStream checks the last messages of a pass, which the inbox still holds.
 func (x *exchange) verifyStream(count int) {
-	reclaim(&x.inbox.receives)
+	reclaim(&x.receives)
 	for slot := range min(count, window) {
-		x.verify(x.inbox.buffers[slot], slot)
+		x.verify(x.inbox[slot], slot)
 	}
 }
 

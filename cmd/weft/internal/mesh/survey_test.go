@@ -146,7 +146,7 @@ func TestThresholdsAreHeldAlone(t *testing.T) {
 		}
 	}}
 	r := m.run(t, Thresholds{Bandwidth: must(ParseFloor("900"))})
-	if brief(r) != "missed_threshold [1 4]" || r.Broken() || r.Pair(1, 4).Status != Slow {
+	if brief(r) != "missed_threshold [1 4]" || r.Broken() || r.pair(edge{1, 4}).Status != Slow {
 		t.Error(r.Summary())
 	}
 	m.alone = 0

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weftcomm/weft"
 	"github.com/weftcomm/weft/cmd/weft/internal/counters"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/perf/loops"
@@ -28,7 +27,6 @@ type worker struct {
 
 	ping, pong loops.Payload // A ping-pong sends from ping, and receives into pong.
 	out        [window]loops.Payload
-	sends      [window]weft.Request
 	inboxes    []inbox // There is one for each stream that it may receive at once.
 	allocated  []loops.Payload
 }
@@ -69,7 +67,7 @@ func (w *worker) run(ctx context.Context, cmd command, r *reply) error {
 		return errors.New("the rank has no buffers")
 	case cmd.Step == inspect:
 		rises := w.counters.Rises()
-		r.Ports, r.Rises = hostPorts(), rises[:min(len(rises), maxRises)]
+		r.Ports, r.Rises = readAgain(w.inventory.Ports), rises[:min(len(rises), maxRises)]
 		return nil
 	case cmd.Step == flood && len(cmd.Flood.Sources) > len(w.inboxes):
 		return fmt.Errorf("the rank has buffers for %d streams, and not %d", len(w.inboxes), len(cmd.Flood.Sources))
@@ -157,7 +155,7 @@ func (w *worker) prepare(local int) (gpu *GPU, err error) {
 	for i := range window {
 		w.out[i] = alloc(send, w.plan.BandwidthSize)
 		for j := range w.inboxes {
-			w.inboxes[j].buffers[i] = alloc(recv, w.plan.BandwidthSize)
+			w.inboxes[j][i] = alloc(recv, w.plan.BandwidthSize)
 		}
 	}
 	w.watch, w.ready = loops.NewStopwatch(), err == nil
