@@ -128,7 +128,8 @@ func TestGuestsMeshNamesARankWithNoRDMA(t *testing.T) {
 
 func TestGuestsMeshNamesAPortThatIsDown(t *testing.T) {
 	g := twoGuests(t)
-	g.harmSecond("ip link set d1 down", "ip link set d1 up; until rdma link show rxe1/1 | grep -q ACTIVE; do sleep .1; done")
+	g.harmSecond("ip link set d1 down",
+		"ip link set d1 up; until rdma link show rxe1/1 | grep -q ACTIVE; do sleep .1; done")
 	names(t, g.start("", "")(exitMissed), mesh.PortDown, "second", "rxe1:1", "DOWN", "active on first")
 }
 
@@ -164,7 +165,8 @@ func TestGuestsMeshGoesRailByRail(t *testing.T) {
 	r := g.start("--by rail --pattern both-ways", "")(0)
 	var pairs []string
 	for _, p := range r.Pairs {
-		pairs = append(pairs, fmt.Sprint(*p.FromHost, " ", p.FromDevice, p.FromPorts, " ", *p.ToHost, " ", p.ToDevice, p.ToPorts))
+		pairs = append(pairs, fmt.Sprint(*p.FromHost, " ", p.FromDevice, p.FromPorts, " ",
+			*p.ToHost, " ", p.ToDevice, p.ToPorts))
 	}
 	want := []string{
 		"first rxe0:1[rxe0:1] second rxe0:1[rxe0:1]", "second rxe0:1[rxe0:1] first rxe0:1[rxe0:1]",
@@ -179,7 +181,7 @@ func TestGuestsMeshFindsADeadRailRailByRail(t *testing.T) {
 	g := twoGuests(t)
 	g.cutRail(0)
 	r := g.start("--by rail --pattern incast", "")(exitFailed)
-	names(t, r, mesh.DeadLink, "first second", "rxe1:1", "no answer")
+	names(t, r, mesh.DeadLink, "first second", "rxe1:1", "is dead: verbs: rxe1:1:", "no answer")
 	if len(r.Incasts) != 2 || r.Incasts[0].ToDevice != "rxe0:1" {
 		t.Errorf("the incasts are %+v", r.Incasts)
 	}

@@ -98,7 +98,8 @@ func TestMeshThresholdsSetTheStatus(t *testing.T) {
 func TestMeshPutsAMissedFloorInItsFilesInTheUnitTyped(t *testing.T) {
 	dir := t.TempDir()
 	saved, page := filepath.Join(dir, "mesh.json"), filepath.Join(dir, "mesh.html")
-	c := start(t, "mesh -q --spawn 2 --slow-factor off --gbits --min-bandwidth 9000Tbit/s --save "+saved+" --html "+page+briefly)
+	const line = "mesh -q --spawn 2 --slow-factor off --gbits --min-bandwidth 9000Tbit/s"
+	c := start(t, line+" --save "+saved+" --html "+page+briefly)
 	c.wait(exitMissed)
 	object, _ := os.ReadFile(saved)
 	html, _ := os.ReadFile(page)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -80,8 +81,14 @@ func (x *exchange) dialCard(ctx context.Context, port string) (ep *weft.Endpoint
 		host, _, _ := net.SplitHostPort(x.ep.RemoteAddr().String())
 		ep, err = node.Dial(ctx, net.JoinHostPort(host, strconv.Itoa(at.Port)))
 	}
+	if errors.Is(err, errors.ErrUnsupported) {
+		err = errors.New(noPathFrame.ReplaceAllString(err.Error(), ""))
+	}
 	return ep, x.tell(ctx, 0, err)
 }
+
+// noPathFrame matches all of the error for a dial that has found no path, except the reasons of the RDMA transports.
+var noPathFrame = regexp.MustCompile(`^.*no path in common: [^(]*\(|(; )?\w+: [^;]*Config\.Transports(; )?|\)$`)
 
 func (x *exchange) acceptCard(ctx context.Context, port string) (*weft.Endpoint, error) {
 	var l *weft.Listener

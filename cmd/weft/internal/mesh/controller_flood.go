@@ -16,8 +16,8 @@ func (c *controller) incast(ctx context.Context, pairs []edge) map[edge]*outcome
 	return outcomes
 }
 
-// flood runs the streams of all the sets at once. A rank is in one set, and sends at most one stream. A set gets figures
-// only if all of its streams succeed. The passes are those of a single stream, and the last is timed.
+// flood runs the streams of all the sets at once. A rank is in one set, and sends at most one stream. A set gets
+// figures only if all of its streams succeed. The passes are those of a single stream, and the last is timed.
 func (c *controller) flood(ctx context.Context, sets [][]edge, outcomes map[edge]*outcome) {
 	rates := map[edge]float64{}
 	var replies []*reply

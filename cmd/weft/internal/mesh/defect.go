@@ -50,16 +50,17 @@ func (r *Report) addDefects(kind Fault, defects []defect, among []*Pair) {
 	}
 }
 
-// blame finds the culprits of defects whose member is unknown.
+// blame finds the culprits of some defects.
 type blame struct {
 	*Report
 	everywhere bool
 	pairs      map[culprit]int // This counts the pairs of each member and host, and of those the defective ones.
 	defective  map[culprit]int
+	reasons    map[int]string // This has each member's first reason. Its later ones may differ in a figure.
 }
 
 func (r *Report) newBlame(defects []defect, among []*Pair) *blame {
-	b := &blame{Report: r, pairs: map[culprit]int{}, defective: map[culprit]int{}}
+	b := &blame{Report: r, pairs: map[culprit]int{}, defective: map[culprit]int{}, reasons: map[int]string{}}
 	for _, p := range among {
 		for _, c := range b.suspects(p) {
 			b.pairs[c]++
@@ -72,6 +73,8 @@ func (r *Report) newBlame(defects []defect, among []*Pair) *blame {
 			for _, c := range b.suspects(d.pair) {
 				b.defective[c]++
 			}
+		} else {
+			b.reasons[d.at] = cmp.Or(b.reasons[d.at], d.why)
 		}
 	}
 	b.everywhere = unplaced == len(among) && len(among) > 2
@@ -93,7 +96,7 @@ func (b *blame) culpritOf(d defect) culprit {
 	e := d.pair.edge
 	switch {
 	case d.at != unknown:
-		return culprit{member: unknown, host: b.hostOf(d.at), what: d.what, why: d.why}
+		return culprit{member: unknown, host: b.hostOf(d.at), what: d.what, why: b.reasons[d.at]}
 	case b.everywhere:
 		return culprit{member: unknown, what: d.what}
 	}

@@ -42,7 +42,8 @@ func TestAnEndCountsEachPortOnce(t *testing.T) {
 		{Name: "mlx5_bond_0:1:5, RoCE v2, 2001:db8::1", Reason: "no route"}, {Name: "tcp"},
 		{Name: "mlx5_2:1:0, InfiniBand, LID 7", Reason: "no answer"},
 	}, []Port{{Name: "mlx5_bond_0:1", Rate: 200}, {Name: "rdmap0s6:1", Rate: 100}})
-	if got := fmt.Sprint(e.Ports, e.Rate, e.Rails, e.Failed); got != "[mlx5_bond_0:1 rdmap0s6:1] 300 3 [{mlx5_2:1 no answer}]" {
+	const want = "[mlx5_bond_0:1 rdmap0s6:1] 300 3 [{mlx5_2:1 no answer}]"
+	if got := fmt.Sprint(e.Ports, e.Rate, e.Rails, e.Failed); got != want {
 		t.Error(got)
 	}
 }

@@ -114,7 +114,8 @@ func (r *Report) transportDefects(p *Pair, want string) (all []defect) {
 	if all != nil {
 		return all
 	}
-	d.why = cmp.Or(reasonFor(p.ends[0].PassedOver, want), *p.Transport+" comes first, unless WEFT_TRANSPORTS leaves it out")
+	outranked := *p.Transport + " comes first, unless WEFT_TRANSPORTS leaves it out"
+	d.why = cmp.Or(reasonFor(p.ends[0].PassedOver, want), outranked)
 	return []defect{d}
 }
 
@@ -145,9 +146,9 @@ func (r *Report) judgeRails(pairs []*Pair, badPorts map[*Host]bool) {
 	r.addDefects(RailDown, defects, pairs)
 }
 
-// railDefect says what is wrong with a pair's rails. A port that has failed in the handshake is no fault by itself: where
-// the rails are apart, two ports of different rails are tried in vain. It is one if the same port has failed at both
-// ends, and does not work elsewhere.
+// railDefect says what is wrong with a pair's rails. A port that has failed in the handshake is no fault by itself:
+// where the rails are apart, two ports of different rails are tried in vain. It is one if the same port has failed at
+// both ends, and does not work elsewhere.
 func railDefect(p *Pair, most int, worksElsewhere func(port string) bool) (d defect, found bool) {
 	sender, receiver := p.ends[0], p.ends[1]
 	d = defect{pair: p, at: unknown}

@@ -80,7 +80,8 @@ func (r *Report) takeCensus() portCensus {
 // that has as many as the others is only cabled or named differently.
 func (c portCensus) betterOff(h *Host, port string) []*Host {
 	active := h.activePorts()
-	return slices.DeleteFunc(slices.Clone(c.activeOn[port]), func(other *Host) bool { return other.activePorts() <= active })
+	hasNoMore := func(other *Host) bool { return other.activePorts() <= active }
+	return slices.DeleteFunc(slices.Clone(c.activeOn[port]), hasNoMore)
 }
 
 // judgePorts names the ports that are down, slow or missing, and returns their hosts. Many hosts have a port with no
@@ -156,8 +157,8 @@ func (c portCensus) missingAt(h *Host) (missing []string) {
 		if h.port(name) != nil {
 			continue
 		}
-		withMore := slices.DeleteFunc(c.betterOff(h, name), func(other *Host) bool { return len(other.Ports) <= len(h.Ports) })
-		if 2*len(withMore) >= c.hosts {
+		hasNoMore := func(other *Host) bool { return len(other.Ports) <= len(h.Ports) }
+		if 2*len(slices.DeleteFunc(c.betterOff(h, name), hasNoMore)) >= c.hosts {
 			missing = append(missing, name)
 		}
 	}

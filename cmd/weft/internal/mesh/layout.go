@@ -106,7 +106,8 @@ func (r *Report) dealCards() {
 		for position, p := range h.Ports {
 			if rank, found := r.driverOf(p.Name, ranks, load); found && p.active() {
 				load[rank]++
-				r.members = append(r.members, member{peer: peer{rank, p.Name}, site: site, rail: r.railOf(h, position), rate: p.Rate})
+				card := member{peer: peer{rank, p.Name}, site: site, rail: r.railOf(h, position), rate: p.Rate}
+				r.members = append(r.members, card)
 			}
 		}
 	}

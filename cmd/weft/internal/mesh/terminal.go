@@ -3,6 +3,7 @@ package mesh
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -41,14 +42,14 @@ func (r *Report) WriteText(w io.Writer, t Terminal) error {
 		fmt.Fprintf(&b, "%s: %s, with a reference of %s and %s.\n",
 			g.Kind, results.Count(g.Pairs, "pair"), r.figure(byBandwidth, g.Bandwidth), r.figure(byLatency, g.Latency))
 	}
-	for _, list := range r.tables() {
-		drawTable(&b, list)
-	}
 	if text := r.counterSummary(); text != "" {
 		fmt.Fprintf(&b, "%s\n", text)
 	}
 	for _, note := range r.Notes {
 		fmt.Fprintf(&b, "%s\n", note)
+	}
+	for _, list := range r.tables() {
+		drawTable(&b, list)
 	}
 	fmt.Fprintf(&b, "\n%s", r.Summary())
 	_, err := io.WriteString(w, b.String())
@@ -58,11 +59,10 @@ func (r *Report) WriteText(w io.Writer, t Terminal) error {
 func drawTable(b *strings.Builder, t table) {
 	fmt.Fprintf(b, "\n%s. %s\n", t.Title, t.Caption)
 	columns := tabwriter.NewWriter(b, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(columns, "  %s\n", strings.Join(t.Headings, "\t"))
-	for _, row := range t.Rows {
-		fmt.Fprintf(columns, "  %s\n", strings.Join(row.Cells, "\t"))
+	for _, row := range slices.Concat([]tableRow{{Cells: t.Headings}}, t.Rows) {
+		_, _ = fmt.Fprintf(columns, "  %s\n", strings.Join(row.Cells, "\t")) // A Builder never fails.
 	}
-	_ = columns.Flush() // A Builder never fails.
+	_ = columns.Flush()
 }
 
 // maxListed is the most findings that the text and the page list. The JSON object has them all.

@@ -54,7 +54,8 @@ func at(change func(*inventory), ranks ...int) func(int, *inventory) {
 // touching changes the outcomes of the pairs over verbs that have one of some members, or if there are none, of all.
 func touching(change func(*outcome), members ...int) func(edge, *outcome) {
 	return func(e edge, o *outcome) {
-		if o.transport == "verbs" && (len(members) == 0 || slices.Contains(members, e.from) || slices.Contains(members, e.to)) {
+		touches := len(members) == 0 || slices.Contains(members, e.from) || slices.Contains(members, e.to)
+		if o.transport == "verbs" && touches {
 			change(o)
 		}
 	}
@@ -92,7 +93,8 @@ func TestPathsAndPortsAreJudged(t *testing.T) {
 	}{
 		"all is well": {rdmaCluster(3, 2, nil, nil), "", "No port counter of errors"},
 		"a rank has no RDMA": {rdmaCluster(4, 2, at(lacksVerbs("no library"), 3), touching(overTCP, 3)),
-			"wrong_transport [3] [h1] [a:1 b:1]", "Rank 3 on h1, with a:1 and b:1, uses tcp in place of verbs, in 12 pairs: no library."},
+			"wrong_transport [3] [h1] [a:1 b:1]",
+			"Rank 3 on h1, with a:1 and b:1, uses tcp in place of verbs, in 12 pairs: no library."},
 		"a host has no RDMA": {rdmaCluster(2, 2, at(lacksVerbs("no library"), 2, 3), touching(overTCP)),
 			"wrong_transport [2 3] [h1] [a:1 b:1]", "Host h1 (ranks 2-3)"},
 		"no rank can use its ports": {rdmaCluster(2, 1, at(lacksVerbs("no library")), touching(overTCP)),
@@ -120,15 +122,18 @@ func TestPathsAndPortsAreJudged(t *testing.T) {
 			"slow_port [h2] [a:1]", "at 7.5 Gb/s, where h0 has it at 10 Gb/s"},
 		"a host has another model": {
 			rdmaCluster(3, 1, at(func(inv *inventory) { inv.Ports[0].Rate, inv.Ports[0].Model = 7.5, "old" }, 2), nil), "", ""},
-		"a card is gone": {rdmaCluster(3, 1, at(func(inv *inventory) { inv.Ports = inv.Ports[:1] }, 0), touching(oneRail(""), 0)),
+		"a card is gone": {rdmaCluster(3, 1, at(func(inv *inventory) { inv.Ports = inv.Ports[:1] }, 0),
+			touching(oneRail(""), 0)),
 			"missing_port [h0] [b:1]", ""},
-		"a host names its ports otherwise": {rdmaCluster(3, 1, at(func(inv *inventory) { inv.Ports[1].Name = "c:1" }, 0), nil), "", ""},
+		"a host names its ports otherwise": {
+			rdmaCluster(3, 1, at(func(inv *inventory) { inv.Ports[1].Name = "c:1" }, 0), nil), "", ""},
 
 		"a rail of a host answers nothing": {rdmaCluster(4, 1, nil, touching(oneRail("no answer"), 2)),
 			"rail_down [2] [h2] [b:1]", "no answer"},
 		"a rank has fewer rails": {rdmaCluster(3, 3, nil, touching(oneRail(""), 4)),
 			"rail_down [4] [h1] [a:1]", "has 1 rail where others have 2"},
-		"a link loses a rail for a while": {rdmaCluster(4, 1, nil, func(e edge, o *outcome) { o.ends[0].Lost = e == edge{3, 1} }),
+		"a link loses a rail for a while": {
+			rdmaCluster(4, 1, nil, func(e edge, o *outcome) { o.ends[0].Lost = e == edge{3, 1} }),
 			"rail_down [1 3] [h1 h3] [a:1 b:1]", "Link 1 ↔ 3 (h1 ↔ h3), with a:1 and b:1, has lost a rail"},
 		"ports of different rails are tried in vain": {rdmaCluster(3, 1, nil, touching(func(o *outcome) {
 			o.ends[0].Failed = []weft.Transport{{Name: "c:1", Reason: "no answer"}}
@@ -139,7 +144,7 @@ func TestPathsAndPortsAreJudged(t *testing.T) {
 			if e.to == 1 {
 				o.ends[0].Copied, o.ends[1].Copied = reasonOnPeer, "no locked memory"
 			} else if e.from == 1 {
-				o.ends[0].Copied, o.ends[1].Copied = "no locked memory", "the transfer failed"
+				o.ends[0].Copied, o.ends[1].Copied = "no locked memory at all", "the transfer failed"
 			}
 		}), "copied [1] [h1] [a:1 b:1]", "no locked memory"},
 		"all ranks copy": {rdmaCluster(3, 1, nil, touching(func(o *outcome) { o.ends[1].Copied = "an old library" })),
@@ -195,10 +200,12 @@ func TestCardsAreMeasuredOneByOne(t *testing.T) {
 	}{
 		{ByRail, 1, 40, nil, ""},
 		{ByCard, 3, 80, nil, ""},
-		{ByRail, 2, 40, halve(func(from, _ string) bool { return from == "h3 b:1" }), "slow_card [7] [h3] [b:1] out bandwidth"},
+		{ByRail, 2, 40, halve(func(from, _ string) bool { return from == "h3 b:1" }),
+			"slow_card [7] [h3] [b:1] out bandwidth"},
 		{ByCard, 1, 80, halve(func(_, to string) bool { return to == "h0 a:1" }), "slow_card [0] [h0] [a:1] in bandwidth"},
 		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[3:] == "b:1" }), "slow_rail [b:1] both bandwidth"},
-		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[:2] == "h2" }), "slow_host [h2] [a:1 b:1] out bandwidth"},
+		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[:2] == "h2" }),
+			"slow_host [h2] [a:1 b:1] out bandwidth"},
 		{ByRail, 1, 40, func(e edge, o *outcome) {
 			if card(e.from) == "h1 b:1" || card(e.to) == "h1 b:1" {
 				*o = outcome{failure: "no answer"}
@@ -258,7 +265,8 @@ func TestIncastsAreJudged(t *testing.T) {
 			}
 		}, "40%", "incast_collapse [2] [h1] [a:1 b:1] in bandwidth; missed_threshold [2] [h1] [a:1 b:1] in"},
 		"one is slow once": {func(e edge, o *outcome) {
-			if tries++; e.to == 0 && tries <= 4 {
+			tries++
+			if e.to == 0 && tries <= 4 {
 				*o.bandwidth /= 10
 			}
 		}, "40%", ""},
@@ -305,7 +313,8 @@ func TestAFloorIsEchoedAsItWasTyped(t *testing.T) {
 			"the bandwidth is 89 Gb/s, or 89% of the 100 Gb/s of a:1, and --min-bandwidth is 90% of the port's rate"},
 		{"90%", 91 * gigabit, port, ""},
 		{"90%", 1, &end{}, ""},
-		{"90%", 1e6, &end{Ports: []string{"eth0"}}, "the rate of eth0 is unknown, and --min-bandwidth is 90% of the port's rate"},
+		{"90%", 1e6, &end{Ports: []string{"eth0"}},
+			"the rate of eth0 is unknown, and --min-bandwidth is 90% of the port's rate"},
 	} {
 		if got := must(ParseFloor(c.floor)).miss(c.mibs, c.end); got != c.want {
 			t.Errorf("for %s, want %q, but got %q", c.floor, c.want, got)
