@@ -56,7 +56,8 @@ func (r *Report) slowFinding(c slowCause, d Direction) Finding {
 			f.Kind = SlowCard
 		}
 	case SlowRail:
-		subject, doing, f.Ranks, f.Hosts = "Rail "+r.members[c.a].rail, "", nil, nil
+		f.Ranks, f.Hosts = nil, r.hostsOf(c.pairs)
+		subject, doing = "Rail "+r.members[c.a].rail+" of "+results.Printable(some(f.Hosts)), ""
 	case SlowRoute:
 		f.Ranks, f.Hosts = nil, []string{r.hostOf(ends[0]).Name, r.hostOf(ends[1]).Name}
 		subject, doing = results.Printable("The route "+f.Hosts[0]+arrow(d)+f.Hosts[1]), ""
@@ -68,6 +69,20 @@ func (r *Report) slowFinding(c slowCause, d Direction) Finding {
 	}
 	f.Message = strings.TrimSpace(subject + r.through(f.Devices) + " is slow " + doing)
 	return f
+}
+
+// hostsOf lists the hosts at either end of some pairs, in the order of their lowest ranks.
+func (r *Report) hostsOf(pairs []*Pair) (names []string) {
+	has := map[*Host]bool{}
+	for _, p := range pairs {
+		has[r.hostOf(p.edge.from)], has[r.hostOf(p.edge.to)] = true, true
+	}
+	for _, h := range r.Hosts {
+		if has[h] {
+			names = append(names, h.Name)
+		}
+	}
+	return names
 }
 
 // slowPorts lists the ports through which a cause's pairs go, at the end that is at fault if there is one.

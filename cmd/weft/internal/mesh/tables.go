@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -114,41 +113,4 @@ func (r *Report) counterSummary() string {
 		text = append(text, "The port counters of "+some(unread)+" could not be read after the run.")
 	}
 	return strings.Join(text, " ")
-}
-
-// listCards fills in Report.Cards. A card is slow if most of its pairs in one direction are.
-func (r *Report) listCards() {
-	type direction struct {
-		figures []float64
-		slow    int
-	}
-	sides := make([][2]direction, len(r.members))
-	for i := range r.Pairs {
-		p := &r.Pairs[i]
-		for side, member := range p.edge.members() {
-			if d := &sides[member][side]; p.measured() {
-				d.figures = append(d.figures, *byBandwidth.of(p))
-				if p.Status == Slow {
-					d.slow++
-				}
-			}
-		}
-	}
-	for i, m := range r.members {
-		c := Card{Rank: m.Rank, Host: r.host(m.Rank), Device: m.Port, Rail: m.rail, Rate: m.rate, Status: Skipped}
-		for side, figure := range []**float64{&c.Sends, &c.Receives} {
-			if d := sides[i][side]; 2*d.slow > len(d.figures) {
-				*figure, c.Status = new(median(d.figures)), Slow
-			} else if len(d.figures) > 0 {
-				*figure = new(median(d.figures))
-			}
-		}
-		switch {
-		case m.cut != "":
-			c.Status = Cut
-		case c.Status == Skipped && cmp.Or(c.Sends, c.Receives) != nil:
-			c.Status = OK
-		}
-		r.Cards = append(r.Cards, c)
-	}
 }

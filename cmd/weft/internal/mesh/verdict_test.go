@@ -203,7 +203,8 @@ func TestCardsAreMeasuredOneByOne(t *testing.T) {
 		{ByRail, 2, 40, halve(func(from, _ string) bool { return from == "h3 b:1" }),
 			"slow_card [7] [h3] [b:1] out bandwidth"},
 		{ByCard, 1, 80, halve(func(_, to string) bool { return to == "h0 a:1" }), "slow_card [0] [h0] [a:1] in bandwidth"},
-		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[3:] == "b:1" }), "slow_rail [b:1] both bandwidth"},
+		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[3:] == "b:1" }),
+			"slow_rail [h0 h1 h2 h3 h4] [b:1] both bandwidth"},
 		{ByRail, 1, 40, halve(func(from, _ string) bool { return from[:2] == "h2" }),
 			"slow_host [h2] [a:1 b:1] out bandwidth"},
 		{ByRail, 1, 40, func(e edge, o *outcome) {
@@ -217,6 +218,14 @@ func TestCardsAreMeasuredOneByOne(t *testing.T) {
 		r := m.run(t, Thresholds{})
 		if brief(r) != c.want || len(r.Pairs) != c.pairs || len(r.Cards) != 10 {
 			t.Errorf("by %s, want %q in %d pairs, but got %q in\n%s", c.by, c.want, c.pairs, brief(r), drawn(t, r, Terminal{}))
+		}
+		for _, card := range r.Cards {
+			named := slices.ContainsFunc(r.Findings, func(f Finding) bool {
+				return slices.Contains(f.Hosts, card.Host) && slices.Contains(f.Devices, card.Device)
+			})
+			if named == (card.Status == OK) {
+				t.Errorf("a card is %+v, with: %s", card, r.Summary())
+			}
 		}
 		for _, p := range r.Pairs {
 			if *p.FromHost == *p.ToHost || c.by == ByRail && p.FromDevice != p.ToDevice || c.want == "" && p.Measurements != 1 {
