@@ -238,7 +238,7 @@ func TestMeshRunsTheStreamsOfAPatternAtOnce(t *testing.T) {
 		const mebibytes = 16e6 / 8 / (1 << 20)
 		here.Run("ip link set lo mtu 1500")
 		here.Run("tc qdisc add dev lo root tbf rate 16mbit burst 2k limit 1m")
-		const line = "WEFT_TRANSPORTS=tcp mesh --json --slow-factor off -s 16k --duration 200ms --timeout 40s"
+		const line = "WEFT_TRANSPORTS=tcp mesh --json --slow-factor off -s 16k --duration 60ms --timeout 40s"
 		both := start(t, line+" --spawn 2 --pattern both-ways").meshReport(0)
 		if sum := *both.Pairs[0].Bandwidth + *both.Pairs[1].Bandwidth; sum > 1.6*mebibytes {
 			t.Errorf("the two directions add up to %v MiB/s", sum)

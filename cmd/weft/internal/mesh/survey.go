@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/perf"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 )
 
@@ -50,8 +51,10 @@ func Run(ctx context.Context, job Job, s Settings, progress Progress) (*Report, 
 	if len(r.living()) == 0 {
 		return nil, fmt.Errorf("no rank can take part; at rank 0: %s", r.Ranks[0].Reason)
 	}
-	if err := r.arrange(); err != nil {
-		return nil, cmp.Or(context.Cause(ctx), err)
+	if err := r.arrange(); err != nil && ctx.Err() != nil {
+		return nil, perf.ErrInterrupted // The ranks may not have named their ports.
+	} else if err != nil {
+		return nil, err
 	}
 	(&survey{r, s, c, progress}).run(ctx)
 	r.Seconds, r.Machine = time.Since(r.Time).Seconds(), results.ThisMachine()
