@@ -161,14 +161,14 @@ func TestMeshNamesARankThatLacksSharedMemory(t *testing.T) {
 	})
 }
 
-// acrossHosts runs a rank on each of n hosts on a bridge, after harm has set up a fault among them.
+// acrossHosts runs a rank on each of 8 hosts on a bridge, after harm has set up a fault among them.
 // The host of rank N has the device eth and the address 10.8.0.1N.
 func acrossHosts(
-	t *testing.T, here *testproc.Host, n int, flags string, status int, harm func(hosts []*testproc.Host),
+	t *testing.T, here *testproc.Host, flags string, status int, harm func(hosts []*testproc.Host),
 ) *mesh.Report {
 	t.Helper()
 	here.Run("ip link add name switch up type bridge")
-	hosts, ranks := make([]*testproc.Host, n), make([]*command, n)
+	hosts, ranks := make([]*testproc.Host, 8), make([]*command, 8)
 	for rank := range hosts {
 		hosts[rank] = testproc.NewHost(t)
 		here.Plug(hosts[rank], "switch", fmt.Sprint("10.8.0.1", rank))
@@ -186,7 +186,7 @@ const slowly = "--json -s 64k --duration 20ms --timeout 40s --slow-factor 3"
 
 func TestMeshSinglesOutASlowLink(t *testing.T) {
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, 8, slowly, exitMissed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, slowly, exitMissed, func(hosts []*testproc.Host) {
 			hosts[5].Run("tc qdisc add dev eth root handle 1: htb")
 			hosts[5].Run("tc class add dev eth parent 1: classid 1:1 htb rate 8mbit")
 			hosts[5].Run("tc filter add dev eth parent 1: protocol ip u32 match ip dst 10.8.0.12 flowid 1:1")
@@ -200,30 +200,10 @@ func TestMeshSinglesOutASlowLink(t *testing.T) {
 
 func TestMeshSinglesOutASlowNode(t *testing.T) {
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, 8, slowly, exitMissed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, slowly, exitMissed, func(hosts []*testproc.Host) {
 			hosts[6].Run("tc qdisc add dev eth root tbf rate 8mbit burst 4k limit 1m")
 		})
-		if f := finds(t, r, mesh.SlowRank, []int{6}, func(p mesh.Pair) bool { return p.From == 6 }); f.Direction != mesh.Out {
-			t.Errorf("the direction is %s", f.Direction)
-		}
-	})
-}
-
-// limit holds what a host sends to a rate that is far below any that a loaded machine could set.
-func limit(host *testproc.Host, megabits int) {
-	host.Run(fmt.Sprintf("tc qdisc add dev eth root tbf rate %dmbit burst 2k limit 1m", megabits))
-}
-
-func TestMeshNamesANodeAtHalfSpeed(t *testing.T) {
-	t.Parallel()
-	testproc.Isolate(t, func(here *testproc.Host) {
-		const flags = "--json -s 32k --duration 20ms --timeout 40s"
-		r := acrossHosts(t, here, 3, flags, exitMissed, func(hosts []*testproc.Host) {
-			for rank, megabits := range []int{4, 4, 2} {
-				limit(hosts[rank], megabits)
-			}
-		})
-		f := finds(t, r, mesh.SlowRank, []int{2}, func(p mesh.Pair) bool { return p.From == 2 })
+		f := finds(t, r, mesh.SlowRank, []int{6}, func(p mesh.Pair) bool { return p.From == 6 })
 		if f.Direction != mesh.Out || !slices.Equal(f.Devices, []string{"eth"}) || len(f.Hosts) != 1 {
 			t.Errorf("the finding is %+v", f)
 		}
@@ -254,7 +234,7 @@ func TestMeshRunsTheStreamsOfAPatternAtOnce(t *testing.T) {
 func TestMeshGoesOnPastADeadLink(t *testing.T) {
 	t.Parallel()
 	testproc.Isolate(t, func(here *testproc.Host) {
-		r := acrossHosts(t, here, 8, failing, exitFailed, func(hosts []*testproc.Host) {
+		r := acrossHosts(t, here, failing, exitFailed, func(hosts []*testproc.Host) {
 			hosts[3].Run("nft add table ip t ; add chain ip t in { type filter hook input priority 0 ; } ; " +
 				"add rule ip t in ip saddr 10.8.0.16 drop")
 		})

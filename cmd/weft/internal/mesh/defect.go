@@ -56,11 +56,10 @@ type blame struct {
 	everywhere bool
 	pairs      map[culprit]int // This counts the pairs of each member and host, and of those the defective ones.
 	defective  map[culprit]int
-	reasons    map[int]string // This has each member's first reason. Its later ones may differ in a figure.
 }
 
 func (r *Report) newBlame(defects []defect, among []*Pair) *blame {
-	b := &blame{Report: r, pairs: map[culprit]int{}, defective: map[culprit]int{}, reasons: map[int]string{}}
+	b := &blame{Report: r, pairs: map[culprit]int{}, defective: map[culprit]int{}}
 	for _, p := range among {
 		for _, c := range b.suspects(p) {
 			b.pairs[c]++
@@ -73,8 +72,6 @@ func (r *Report) newBlame(defects []defect, among []*Pair) *blame {
 			for _, c := range b.suspects(d.pair) {
 				b.defective[c]++
 			}
-		} else {
-			b.reasons[d.at] = cmp.Or(b.reasons[d.at], d.why)
 		}
 	}
 	b.everywhere = unplaced == len(among) && len(among) > 2
@@ -96,7 +93,7 @@ func (b *blame) culpritOf(d defect) culprit {
 	e := d.pair.edge
 	switch {
 	case d.at != unknown:
-		return culprit{member: unknown, host: b.hostOf(d.at), what: d.what, why: b.reasons[d.at]}
+		return culprit{member: unknown, host: b.hostOf(d.at), what: d.what, why: d.why}
 	case b.everywhere:
 		return culprit{member: unknown, what: d.what}
 	}

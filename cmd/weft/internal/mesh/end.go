@@ -102,12 +102,9 @@ func (e *end) addTransfers(before, now weft.Stats) {
 	}
 	e.Direct = direct > copied
 	if copied > direct {
-		e.Copied = cmp.Or(why, reasonOnPeer)
+		e.Copied = cmp.Or(why, "the peer asked for frames")
 	}
 }
-
-// reasonOnPeer stands for the reason for a copy that only the other end knows.
-const reasonOnPeer = "the peer asked for frames"
 
 // addInterface adds the network interface of a TCP connection, unless that stays within a network namespace.
 func (e *end) addInterface(local, remote net.Addr) {

@@ -178,27 +178,42 @@ func railDefect(p *Pair, most int, worksElsewhere func(port string) bool) (d def
 	return d, true
 }
 
+// ownFault reports whether the reason for a copy lies with the rank that gives it. Its peer then gives one too, such as
+// that the queue pairs were closed.
+func ownFault(why string) bool {
+	return strings.Contains(why, "cannot register the memory") || strings.Contains(why, "StageGPU")
+}
+
 // judgeCopies names the ranks whose large messages are copied or staged. If that holds for all alike, it is the
 // nature of the system, and gets a note.
 func (r *Report) judgeCopies(pairs []*Pair) {
-	var defects []defect
-	someDirect, members, copying := false, map[int]bool{}, map[int]bool{}
+	members, copying := map[int]bool{}, map[int]string{}
 	for _, p := range pairs {
-		d := defect{pair: p, at: unknown, what: "has its large messages copied"}
-		copied := false
 		for side, member := range p.edge.members() {
-			e := p.ends[side]
-			members[member], d.ports[side], copied = true, e.Ports, copied || e.Copied != ""
-			// A sender that cannot do its part fails the receiver's too, so its reason comes first.
-			if d.at == unknown && e.Copied != "" && !strings.HasPrefix(e.Copied, reasonOnPeer) {
-				d.at, d.why, copying[member] = member, e.Copied, true
+			members[member] = true
+			if why := p.ends[side].Copied; ownFault(why) {
+				copying[member] = why
 			}
 		}
-		if copied {
-			d.why = cmp.Or(d.why, p.ends[0].Copied, p.ends[1].Copied)
-			defects = append(defects, d)
+	}
+	var defects []defect
+	someDirect := false
+	for _, p := range pairs {
+		sender, receiver := p.ends[0], p.ends[1]
+		d := defect{
+			pair: p, at: unknown, ports: [2][]string{sender.Ports, receiver.Ports},
+			what: "has its large messages copied", why: cmp.Or(receiver.Copied, sender.Copied),
 		}
-		someDirect = someDirect || !copied && (p.ends[0].Direct || p.ends[1].Direct)
+		if d.why == "" {
+			someDirect = someDirect || sender.Direct || receiver.Direct
+			continue
+		}
+		for _, member := range p.edge.members() {
+			if why := copying[member]; why != "" {
+				d.at, d.why = member, why
+			}
+		}
+		defects = append(defects, d)
 	}
 	switch {
 	case len(defects) == 0:

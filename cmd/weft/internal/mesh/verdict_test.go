@@ -140,13 +140,14 @@ func TestPathsAndPortsAreJudged(t *testing.T) {
 			o.ends[1].Failed = []weft.Transport{{Name: "d:1", Reason: "no answer"}}
 		})), "", ""},
 
-		"a rank copies": {rdmaCluster(3, 1, nil, func(e edge, o *outcome) {
+		"a rank copies, and its peer gives reasons too": {rdmaCluster(2, 1, nil, func(e edge, o *outcome) {
+			o.ends[0].Copied, o.ends[1].Copied = "the peer closed the queue pairs", "the queue pairs were closed"
 			if e.to == 1 {
-				o.ends[0].Copied, o.ends[1].Copied = reasonOnPeer, "no locked memory"
-			} else if e.from == 1 {
-				o.ends[0].Copied, o.ends[1].Copied = "no locked memory at all", "the transfer failed"
+				o.ends[1].Copied = "a cannot register the memory"
 			}
-		}), "copied [1] [h1] [a:1 b:1]", "no locked memory"},
+		}), "copied [1] [h1] [a:1 b:1]", "in 2 pairs: a cannot register the memory"},
+		"a rank's pairs copy": {rdmaCluster(4, 1, nil, touching(func(o *outcome) { o.ends[1].Copied = "too old" }, 3)),
+			"copied [3] [h3] [a:1 b:1]", "too old"},
 		"all ranks copy": {rdmaCluster(3, 1, nil, touching(func(o *outcome) { o.ends[1].Copied = "an old library" })),
 			"", "every rank's large messages are copied: an old library"},
 	} {
