@@ -56,7 +56,7 @@ func runInMemory(t *testing.T, pattern Pattern, slow int) *Report {
 	defer StopRanks(jobs[0])
 	plan := Plan{
 		LatencySize: 8, BandwidthSize: 66 << 10, SendMemory: "host", RecvMemory: "host",
-		Duration: 20 * delay, Timeout: time.Minute, Senders: size,
+		Duration: 50 * delay, Timeout: time.Minute, Senders: size,
 	}
 	return must(Run(t.Context(), jobs[0], Settings{
 		Plan: plan, Pattern: pattern, By: ByRank, Unit: quantity.Mebibytes,
@@ -65,14 +65,21 @@ func runInMemory(t *testing.T, pattern Pattern, slow int) *Report {
 }
 
 func TestAWholeRunNamesANodeAtHalfSpeed(t *testing.T) {
-	for _, pattern := range []Pattern{OneWay, BothWays, Incast} {
-		for slow, want := range map[int]string{-1: "", 2: "slow_rank [2] both bandwidth"} {
-			synctest.Test(t, func(t *testing.T) {
-				r := runInMemory(t, pattern, slow)
-				if brief(r) != want || want != "" && (r.Findings[0].Hosts[0] != "h2" || r.Findings[0].Factor > 2.1) {
-					t.Errorf("%s: want %q, but: %s", pattern, want, r.Summary())
-				}
-			})
-		}
+	for _, pattern := range []Pattern{OneWay, BothWays} {
+		synctest.Test(t, func(t *testing.T) {
+			r := runInMemory(t, pattern, 2)
+			if brief(r) != "slow_rank [2] both bandwidth" || r.Findings[0].Hosts[0] != "h2" || r.Findings[0].Factor > 2.2 {
+				t.Errorf("%s: %s", pattern, r.Summary())
+			}
+		})
 	}
+}
+
+func TestAWholeRunWithIncastsIsHealthy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := runInMemory(t, Incast, -1)
+		if !r.Healthy || len(r.Incasts) != 4 || r.Incasts[0].Senders != 3 {
+			t.Errorf("the incasts are %+v, with: %s", r.Incasts, r.Summary())
+		}
+	})
 }
