@@ -52,6 +52,10 @@ func (c *command) ranks(size int) []int {
 	return pids
 }
 
+func pairOf(r *mesh.Report, from, to int) mesh.Pair {
+	return r.Pairs[slices.IndexFunc(r.Pairs, func(p mesh.Pair) bool { return p.From == from && p.To == to })]
+}
+
 func signalRank(t *testing.T, pid int, sig syscall.Signal) {
 	t.Helper()
 	if err := syscall.Kill(pid, sig); err != nil {
@@ -73,7 +77,7 @@ func TestMeshGoesOnPastADeadRank(t *testing.T) {
 			// The figures from before the signal are kept.
 			unmeasured := func(p mesh.Pair) bool { return (p.From == 3 || p.To == 3) && p.Bandwidth == nil }
 			finds(t, r, mesh.DeadRank, []int{3}, unmeasured)
-			if r.Ranks[3].Status != status || r.Pair(3, 4).Status != mesh.Skipped && r.Pair(3, 0).Status != mesh.Skipped {
+			if r.Ranks[3].Status != status || pairOf(r, 3, 4).Status != mesh.Skipped && pairOf(r, 3, 0).Status != mesh.Skipped {
 				t.Errorf("the report is\n%s", &c.stdout)
 			}
 			if i := slices.IndexFunc(pids[1:], running); i >= 0 {
@@ -134,9 +138,25 @@ func TestMeshGoesOnWithoutAnAbsentRank(t *testing.T) {
 		}
 		r := reportOf(ranks, exitFailed)
 		finds(t, r, mesh.DeadRank, []int{2}, func(p mesh.Pair) bool { return p.From == 2 || p.To == 2 })
-		p := r.Pair(0, 2)
+		p := pairOf(r, 0, 2)
 		if r.Ranks[2].Status != mesh.Absent || r.Ranks[2].Host != nil || p.Transport != nil || p.Latency.P50 != nil {
 			t.Errorf("the rank is %+v, and a pair of it %+v", r.Ranks[2], p)
+		}
+	})
+}
+
+func TestMeshNamesARankThatLacksSharedMemory(t *testing.T) {
+	t.Parallel()
+	testproc.Isolate(t, func(*testproc.Host) {
+		var ranks []*command
+		for rank, transports := range []string{"shm,tcp", "shm,tcp", "tcp"} {
+			line := rankLine("127.0.0.1:7000", rank, 3, "--json --slow-factor off"+briefly)
+			ranks = append(ranks, start(t, strings.Replace(line, "=tcp", "="+transports, 1)))
+		}
+		r := reportOf(ranks, exitMissed)
+		f := finds(t, r, mesh.WrongTransport, []int{2}, func(p mesh.Pair) bool { return p.From == 2 || p.To == 2 })
+		if !strings.Contains(f.Message, "uses tcp in place of shm, in 4 pairs: it is not listed in WEFT_TRANSPORTS") {
+			t.Error(f.Message)
 		}
 	})
 }
@@ -161,8 +181,8 @@ func acrossHosts(
 }
 
 // slowly has the flags for a link of 8 Mbit/s, which is far slower than the race detector makes a
-// healthy link on a loaded machine.
-const slowly = "--json -s 64k --duration 20ms --timeout 40s"
+// healthy link on a loaded machine. Only the CPUs limit the other links, so they are less even than a network's.
+const slowly = "--json -s 64k --duration 20ms --timeout 40s --slow-factor 3"
 
 func TestMeshSinglesOutASlowLink(t *testing.T) {
 	testproc.Isolate(t, func(here *testproc.Host) {
@@ -183,8 +203,30 @@ func TestMeshSinglesOutASlowNode(t *testing.T) {
 		r := acrossHosts(t, here, slowly, exitMissed, func(hosts []*testproc.Host) {
 			hosts[6].Run("tc qdisc add dev eth root tbf rate 8mbit burst 4k limit 1m")
 		})
-		if f := finds(t, r, mesh.SlowRank, []int{6}, func(p mesh.Pair) bool { return p.From == 6 }); f.Direction != mesh.Out {
-			t.Errorf("the direction is %s", f.Direction)
+		f := finds(t, r, mesh.SlowRank, []int{6}, func(p mesh.Pair) bool { return p.From == 6 })
+		if f.Direction != mesh.Out || !slices.Equal(f.Devices, []string{"eth"}) || len(f.Hosts) != 1 {
+			t.Errorf("the finding is %+v", f)
+		}
+	})
+}
+
+// Both directions of every link go through one bottleneck here, so a figure that was taken while the other streams
+// stood still would be too high.
+func TestMeshRunsTheStreamsOfAPatternAtOnce(t *testing.T) {
+	t.Parallel()
+	testproc.Isolate(t, func(here *testproc.Host) {
+		const mebibytes = 16e6 / 8 / (1 << 20)
+		here.Run("ip link set lo mtu 1500")
+		here.Run("tc qdisc add dev lo root tbf rate 16mbit burst 2k limit 1m")
+		const line = "WEFT_TRANSPORTS=tcp mesh --json --slow-factor off -s 16k --duration 60ms --timeout 40s"
+		both := start(t, line+" --spawn 2 --pattern both-ways").meshReport(0)
+		if sum := *both.Pairs[0].Bandwidth + *both.Pairs[1].Bandwidth; sum > 1.6*mebibytes {
+			t.Errorf("the two directions add up to %v MiB/s", sum)
+		}
+		for _, in := range start(t, line+" --spawn 3 --pattern incast").meshReport(0).Incasts {
+			if in.Total > 1.05*mebibytes {
+				t.Errorf("an incast is %+v", in)
+			}
 		}
 	})
 }
@@ -198,7 +240,7 @@ func TestMeshGoesOnPastADeadLink(t *testing.T) {
 		})
 		onLink := func(p mesh.Pair) bool { return min(p.From, p.To) == 3 && max(p.From, p.To) == 6 }
 		finds(t, r, mesh.DeadLink, []int{3, 6}, onLink)
-		if p := r.Pair(6, 3); p.Status != mesh.Failed || p.Bandwidth != nil || p.Latency.Mean != nil {
+		if p := pairOf(r, 6, 3); p.Status != mesh.Failed || p.Bandwidth != nil || p.Latency.Mean != nil {
 			t.Errorf("the pair is %+v", p)
 		}
 	})
