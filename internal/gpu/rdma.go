@@ -41,10 +41,15 @@ func (d *Device) Identifies(address uintptr, id uint64) bool {
 
 // DMABuf implements mrcache.GPU.
 func (d *Device) DMABuf(address uintptr, size int) (fd int, err error) {
+	return d.ExportDMABuf(address, size, false)
+}
+
+// ExportDMABuf is DMABuf with the choice that libcuda.DMABuf describes.
+func (d *Device) ExportDMABuf(address uintptr, size int, overPCIe bool) (fd int, err error) {
 	if !d.rdma.DMABuf {
 		return -1, errNoDMABuf
 	}
-	err = d.doWatched(func() (err error) { fd, err = libcuda.DMABuf(address, size); return err })
+	err = d.doWatched(func() (err error) { fd, err = libcuda.DMABuf(address, size, overPCIe); return err })
 	return fd, err
 }
 

@@ -47,6 +47,8 @@ func Names() []string {
 		"WEFT_JOIN_TIMEOUT",
 		"WEFT_LIBCUDA",
 		"WEFT_LIBIBVERBS",
+		"WEFT_LIBEFA",
+		"WEFT_LIBMLX5",
 		"WEFT_LIBFABRIC",
 		"WEFT_LIBPMIX",
 	}

@@ -45,11 +45,7 @@ func Load() error {
 //
 //go:uintptrescapes
 func create(name string, args ...uintptr) (uintptr, error) {
-	object, errno := library.Find(name).CallErrno(args...)
-	if object == 0 {
-		return 0, os.NewSyscallError(name, cmp.Or(errno, syscall.EINVAL))
-	}
-	return object, nil
+	return createBy(library.Find(name), name, args...)
 }
 
 // call calls a function that returns an error's number, or -1 and errno.

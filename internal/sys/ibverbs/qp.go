@@ -26,6 +26,7 @@ type QPConfig struct {
 	CQ      CQ
 	SRQ     SRQ // It is zero for a QP with its own receive queue.
 	Port    int
+	Thread  ThreadDomain // It is zero for a QP that any thread may use.
 
 	Sends, Receives int
 	Inline          int
@@ -35,9 +36,13 @@ type QPConfig struct {
 
 // NewQP returns a QP in the INIT state, which is ready to Connect.
 func (d *Device) NewQP(s QPConfig) (QP, error) {
-	qp, err := d.MakeQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
+	return d.newQP(s, func(domain uintptr, init unsafe.Pointer) (uintptr, error) {
 		return create("ibv_create_qp", domain, uintptr(init))
 	})
+}
+
+func (d *Device) newQP(s QPConfig, maker func(domain uintptr, init unsafe.Pointer) (uintptr, error)) (QP, error) {
+	qp, err := d.MakeQP(s, maker)
 	if err != nil {
 		return qp, err
 	}
@@ -65,7 +70,7 @@ func (d *Device) MakeQP(
 			sendCQ: s.CQ.Handle, recvCQ: s.CQ.Handle, srq: s.SRQ.Handle, kind: qp.service, maxInline: uint32(inline),
 			maxSendWR: uint32(s.Sends), sendSGE: 1, maxRecvWR: uint32(s.Receives), recvSGE: uint32(min(s.Receives, 1)),
 		}
-		qp.Handle, err = maker(d.pd, unsafe.Pointer(init))
+		qp.Handle, err = maker(cmp.Or(s.Thread.parent, d.pd), unsafe.Pointer(init))
 		if err == nil {
 			qp.Number, qp.MaxInline = ffi.At[queuePair](qp.Handle).number, int(init.maxInline)
 			return qp, nil

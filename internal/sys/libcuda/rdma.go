@@ -31,11 +31,17 @@ func DescribeRDMA(device int) RDMA {
 	}
 }
 
-// DMABuf returns a new dma-buf descriptor for whole pages of GPU memory.
-func DMABuf(address uintptr, size int) (int, error) {
+// DMABuf returns a new dma-buf descriptor for whole pages of GPU memory. With overPCIe, a device reaches
+// them through the GPU's BAR even where the processor has a link of its own to the GPU, which takes CUDA 12.8.
+func DMABuf(address uintptr, size int, overPCIe bool) (int, error) {
+	var flags uintptr
+	if overPCIe {
+		flags = 1 // CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE
+	}
 	const kind = 1 // CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 	var fd int32
-	if err := cuMemGetHandleForRange.call(uintptr(unsafe.Pointer(&fd)), address, uintptr(size), kind, 0); err != nil {
+	err := cuMemGetHandleForRange.call(uintptr(unsafe.Pointer(&fd)), address, uintptr(size), kind, flags)
+	if err != nil {
 		return -1, err
 	}
 	syscall.CloseOnExec(int(fd))

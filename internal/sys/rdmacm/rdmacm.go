@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"sync"
@@ -127,6 +128,11 @@ func socketAddress(a netip.AddrPort) *[28]byte {
 	binary.NativeEndian.PutUint16(p[:], family)
 	binary.BigEndian.PutUint16(p[2:], a.Port())
 	copy(p[at:], a.Addr().AsSlice())
+	if zone := a.Addr().Zone(); zone != "" {
+		if i, err := net.InterfaceByName(zone); err == nil { // Without its scope, the library refuses the address.
+			binary.NativeEndian.PutUint32(p[24:], uint32(i.Index))
+		}
+	}
 	return p
 }
 
@@ -138,10 +144,14 @@ func (id ID) Listen(a netip.AddrPort, backlog int) error {
 	return call("rdma_listen", id.handle, uintptr(backlog))
 }
 
-// ResolveAddress finds the device that reaches a, and ends in an event.
-func (id ID) ResolveAddress(a netip.AddrPort, timeout time.Duration) error {
-	ms := uintptr(timeout.Milliseconds())
-	return call("rdma_resolve_addr", id.handle, 0, uintptr(unsafe.Pointer(socketAddress(a))), ms)
+// ResolveAddress finds the device that reaches a, from the source if that is valid, and ends in an event.
+func (id ID) ResolveAddress(source netip.Addr, a netip.AddrPort, timeout time.Duration) error {
+	var from *[28]byte
+	if source.IsValid() {
+		from = socketAddress(netip.AddrPortFrom(source, 0))
+	}
+	return call("rdma_resolve_addr", id.handle,
+		uintptr(unsafe.Pointer(from)), uintptr(unsafe.Pointer(socketAddress(a))), uintptr(timeout.Milliseconds()))
 }
 
 // ResolveRoute follows ResolveAddress, and ends in an event.

@@ -33,9 +33,9 @@ func (s *Settings) credentials() (*auth.Credentials, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.CM && (secret != "" || cfg != nil) {
-		return nil, errors.New("-R does not go with a secret or TLS, since librdmacm exchanges queue numbers " +
-			"before anyone can be authenticated; leave -R out, or unset WEFT_SECRET and its like")
+	if s.CMControl && (secret != "" || cfg != nil) {
+		return nil, errors.New("-R does not go with a secret or TLS, nor does -z, since librdmacm exchanges queue " +
+			"numbers before anyone can be authenticated; leave it out, or unset WEFT_SECRET and its like")
 	}
 	return auth.New(secret, cfg)
 }
@@ -104,7 +104,7 @@ func (x *session) acceptClient(ctx context.Context) (socket, error) {
 	})
 	select {
 	case c := <-chosen:
-		x.control, x.agreed, x.Size = c.control, c.agreed, c.size
+		x.control, x.agreed, *x.Settings = c.control, c.agreed, c.settings
 		return c.socket, nil
 	default:
 		return socket{}, ErrInterrupted
@@ -116,7 +116,7 @@ type client struct {
 	socket  socket
 	control *control
 	agreed  agreement
-	size    int // The message size, which the handshake may have lowered for UD.
+	settings Settings // The server's settings, as the handshake has changed them for this caller.
 }
 
 // vetCaller authenticates one caller and does the handshake with it. It does not change the session, since
@@ -148,7 +148,7 @@ func (x *session) vetCaller(ctx, limited context.Context, caller *auth.PendingCo
 	own := *x.Settings
 	c.control = newControl(ctx, c.socket, &own)
 	c.agreed, err = x.handshake(c.control, &own)
-	c.size = own.Size
+	c.settings = own
 	return c, err
 }
 

@@ -2,6 +2,7 @@ package perftest
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 )
 
@@ -14,6 +15,8 @@ func (s *Settings) title() string {
 		words[0] = "Atomic CMP_AND_SWAP"
 	} else if s.Immediate {
 		words[0] = "RDMA_Write_imm"
+	} else if s.SendImmediate {
+		words[0] = "Send_imm"
 	}
 	if s.Bidirectional {
 		words = append(words, "Bidirectional")
@@ -43,36 +46,42 @@ func (x *session) facts() (all []fact) {
 		}
 	}
 	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
-	word(" Dual-port       ", "Dual_port", "OFF", "\t\t")
+	word(" Dual-port       ", "Dual_port", on(x.DualPort), "\t\t")
 	word("Device         ", "Device", x.port.Name, "\n")
 	number(true, " Number of qps   ", "Number_of_qps", x.Pairs, "\t\t")
-	word("Transport type ", "Transport_type", "IB", "\n")
+	word("Transport type ", "Transport_type", map[bool]string{true: "IB", false: "Unknown"}[x.port.IsIB], "\n")
 	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
 	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")
 	word(" PCIe relax order", "PCIe_relax_order", on(x.memory.relaxed), "\n")
-	word(" ibv_wr* API     ", "ibv_wr_API", "OFF", "\n")
-	number(x.client() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
+	word(" ibv_wr* API     ", "ibv_wr_API", on(x.usesBuilder()), "\n")
+	number(x.requester() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
 	number(x.PostList > 1, " Post List       ", "Post_List", x.PostList, "\n")
-	number(x.usesReceives() && (!x.client() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
+	number(x.usesReceives() && (!x.requester() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
 	number(!x.Latency, " CQ Moderation   ", "CQ_Moderation", x.Moderation, "\n")
 	number(true, " Mtu             ", "Mtu", mtuBytes(x.agreed.mtu), "[B]\n")
 	word(" Link type       ", "Link_type", map[bool]string{true: "Ethernet", false: "IB"}[x.port.ethernet()], "\n")
 	if g := x.port.gid; g != nil {
 		number(true, " GID index       ", "GID_index", int(g.Index), "\n")
 	}
+	if g := x.secondPort.gid; g != nil {
+		number(true, " GID index2      ", "GID_index2", int(g.Index), "\n")
+	}
 	number(!x.Fetches(), " Max inline data ", "Max_inline_data", x.inline, "[B]\n")
 	number(x.Fetches(), " Outstand reads  ", "Outstand_reads", x.port.reads(x.Settings), "\n")
 	word(" rdma_cm QPs\t ", "rdma_cm_QPs", on(x.CM), "\n")
 	word("", "Use_ROCm_memory", "OFF", "")
-	word(" Data ex. method ", "Data_ex_method", map[bool]string{true: "rdma_cm", false: "Ethernet"}[x.CM], "\n")
-	number(x.GPU != Unset, "", "cuda_device", x.GPU, "")
+	method := map[bool]string{true: "rdma_cm", false: "Ethernet"}[x.CMControl]
+	word(" Data ex. method ", "Data_ex_method", method, map[bool]string{true: "\n", false: " \t"}[x.TOS == Unset])
+	number(x.TOS != Unset, "TOS    ", "TOS", x.TOS, "\n")
+	number(x.node != Unset, " NUMA node       ", "NUMA_node", x.node, "\n")
+	number(x.usesCUDA(), "", "cuda_device", x.memory.ordinal, "")
 	return all
 }
 
 func (r *report) banner() {
 	r.printLayout(rule + strings.Repeat(" ", 20) + r.title() + "\n")
 	if r.Events {
-		r.printLayout(" Test with events. Using " + r.port.Name + "_comp0\n")
+		r.printLayout(" Test with events. Using " + r.port.Name + "_comp" + strconv.Itoa(max(r.Vector, 0)) + "\n")
 	}
 	for _, f := range r.facts() {
 		if f.label != "" {
@@ -90,9 +99,11 @@ func (r *report) addresses() {
 		r.address("local", q.mine)
 	}
 	for _, q := range r.qps {
-		r.address("remote", q.peer)
+		peer := q.peer
+		peer.LID = r.peerLID(q)
+		r.address("remote", peer)
 	}
-	r.printLayout(rule)
+	r.printLayout(r.tableRule())
 }
 
 func (r *report) address(whose string, q qpInfo) {
@@ -100,10 +111,10 @@ func (r *report) address(whose string, q qpInfo) {
 	if q.LID != 0 {
 		line = fmt.Sprintf(" %s address: LID %#02x QPN %#04x PSN %#04x", whose, q.LID, q.QP, q.PSN)
 	}
-	if r.Verb == Read && !r.CM {
+	if r.Verb == Read && !r.CMControl {
 		line += fmt.Sprintf(" OUT %#02x", q.Reads)
 	}
-	if (r.Verb == Read || r.Verb == Write) && !r.CM {
+	if (r.Verb == Read || r.Verb == Write) && !r.CMControl {
 		line += fmt.Sprintf(" RKey %#06x VAddr %#014x", q.Key, q.Address)
 	}
 	if r.port.gid != nil {

@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,7 +86,8 @@ func (m *connManager) dial(createQP createQPFunc) (rdmacm.Event, error) {
 	if err != nil {
 		return rdmacm.Event{}, err
 	}
-	host := found[max(0, slices.IndexFunc(found, func(a netip.Addr) bool { return a.Unmap().Is4() }))].Unmap()
+	preferred := func(a netip.Addr) bool { return a.Unmap().Is4() != m.IPv6Address }
+	host := found[max(0, slices.IndexFunc(found, preferred))].Unmap()
 	address := netip.AddrPortFrom(host, uint16(m.Port))
 	began := time.Now()
 	for range retry.Attempts(m.ctx, cmPollPeriod, cmPollPeriod) {
@@ -103,9 +105,10 @@ func (m *connManager) dial(createQP createQPFunc) (rdmacm.Event, error) {
 		case errors.Is(err, ErrInterrupted):
 			return e, err
 		case !errors.Is(err, errRejected):
-			return e, fmt.Errorf("connecting to %v with -R, which needs the address of an RDMA device: %w", address, err)
+			return e, fmt.Errorf("connecting to %v with -R or -z, which need the address of an RDMA device: %w",
+				address, err)
 		case time.Since(began) > dialRetryLimit:
-			return e, fmt.Errorf("no server takes a connection on %v; start it first, with -R and the same -p and -q: %w",
+			return e, fmt.Errorf("no server takes a connection on %v; start it first, with the same -R or -z, -p and -q: %w",
 				address, err)
 		}
 	}
@@ -118,7 +121,7 @@ func (m *connManager) try(id rdmacm.ID, address netip.AddrPort, createQP createQ
 			e, err = m.expect(kind, m.Timeout)
 		}
 	}
-	then(rdmacm.AddressResolved, id.ResolveAddress(address, resolveTimeout))
+	then(rdmacm.AddressResolved, id.ResolveAddress(m.Source, address, resolveTimeout))
 	if err == nil && m.TrafficClass != 0 {
 		err = id.SetTrafficClass(uint8(m.TrafficClass))
 	}
@@ -143,17 +146,21 @@ func (m *connManager) connParams(id rdmacm.ID, createQP createQPFunc) (rdmacm.Co
 		}
 	}
 	params, err := createQP(id)
-	params.Retries, params.RNRRetries = retries, retries
+	params.Retries, params.RNRRetries = uint8(m.Retries), maxRetries
 	return params, err
 }
 
 func (m *connManager) listen(backlog int) (err error) {
+	address := netip.IPv4Unspecified()
+	if m.IPv6Address {
+		address = netip.IPv6Unspecified()
+	}
 	m.listener, err = m.events.NewID(m.service)
 	if err == nil {
-		err = m.listener.Listen(netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(m.Port)), backlog)
+		err = m.listener.Listen(netip.AddrPortFrom(cmp.Or(m.Source, address), uint16(m.Port)), backlog)
 	}
 	if err != nil {
-		return fmt.Errorf("listening on port %d (-p) with -R: %w", m.Port, err)
+		return fmt.Errorf("listening on port %d (-p) with -R or -z: %w", m.Port, err)
 	}
 	return nil
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/weftcomm/weft/internal/sys/rdmacm"
 )
 
-// cmChannel carries the control messages with -R, as sends on an RC connection of their own. The test then
-// uses the device that this connection is on.
+// cmChannel carries the control messages with -R or -z, as sends on an RC connection of their own. With -R the
+// test uses the device that this connection is on.
 type cmChannel struct {
 	*connManager
 	device *ibverbs.Device

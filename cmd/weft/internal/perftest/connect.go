@@ -5,65 +5,96 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/netip"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 	"github.com/weftcomm/weft/internal/sys/rdmacm"
 )
 
-// retries is perftest's value for retry_cnt and rnr_retry. For rnr_retry, 7 means no limit.
-const retries = 7
-
 // allocate registers the memory, creates a group for each thread, and deals the QPs out to the groups. The QPs
 // themselves are created later.
 func (x *session) allocate() error {
-	if err := x.memory.open(x.port.Device, x.Settings, x.agreed); err != nil {
+	if err := x.memory.open(x.port.Device, x.Settings, x.agreed, x.report.note); err != nil {
 		return err
 	}
 	for range x.Threads {
 		x.groups = append(x.groups, &qpGroup{Settings: x.Settings})
 	}
 	for i := range x.Pairs {
-		q := &queuePair{
-			source:   x.memory.address + uintptr(i*x.memory.slot),
-			target:   x.memory.address + uintptr((x.Pairs+i)*x.memory.slot),
-			queueKey: queueKey,
-		}
+		q := &queuePair{region: x.memory.regionOf(i), queueKey: queueKey}
+		q.source, q.target = x.memory.slotsOf(i)
 		g := x.groupOf(i)
 		x.qps, g.qps = append(x.qps, q), append(g.qps, q)
 	}
 	for _, g := range x.groups {
-		if err := g.open(x.port.Device, x.memory.LKey); err != nil {
+		if err := g.open(x.port.Device); err != nil {
 			return err
 		}
 	}
-	return nil
+	return x.settleInline()
 }
 
 func (x *session) groupOf(index int) *qpGroup { return x.groups[index%len(x.groups)] }
 
+// portOf returns the port of QP i.
+func (x *session) portOf(i int) *port {
+	if x.DualPort && i >= x.Pairs/2 {
+		return &x.secondPort
+	}
+	return &x.port
+}
+
+// newQP creates a QP that the connection manager has no part in.
+func (x *session) newQP(d *ibverbs.Device, c ibverbs.QPConfig) (ibverbs.QP, error) {
+	if x.Service == ibverbs.SRD {
+		return d.NewSRDQP(c, x.opcode(), uint8(x.ServiceLevel))
+	}
+	return d.NewQP(c)
+}
+
+func (x *session) cannotCreate(i int, err error) error {
+	err = ibverbs.Explain(err, "it", 64*x.TxDepth)
+	return fmt.Errorf("making %v queue pair %d of %d (-c, -q, -t, -r): %w", x.Service, i+1, x.Pairs, err)
+}
+
+// settleInline finds how many bytes the QPs send inline. A device does not report its limit, so QPs are created to
+// search for it.
+func (x *session) settleInline() (err error) {
+	falls := func(size int) bool {
+		qp, failure := x.newQP(x.port.Device, x.groups[0].qpShape(x.port.number, size))
+		err = cmp.Or(err, failure)
+		qp.Close()
+		return qp.MaxInline < size
+	}
+	if x.inline = x.wantInline(); x.inline == 0 || !falls(x.inline) {
+		return nil
+	}
+	x.inline = sort.Search(x.inline, falls) - 1
+	switch {
+	case err != nil:
+		return x.cannotCreate(0, err)
+	case x.Inline != Unset:
+		return fmt.Errorf("%s does not send %d bytes inline (-I); it takes %d", x.port.Name, x.Inline, x.inline)
+	}
+	return nil
+}
+
 // createQP creates QP i with the given function, and fills in its description for the peer.
 func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.QPConfig) (ibverbs.QP, error)) (err error) {
-	q := x.qps[i]
-	q.QP, err = create(x.port.Device, x.groupOf(i).qpShape(x.port.number))
+	q, p := x.qps[i], x.portOf(i)
+	q.QP, err = create(p.Device, x.groupOf(i).qpShape(p.number, x.inline))
 	if err != nil {
-		err = ibverbs.Explain(err, "it", 64*x.TxDepth)
-		return fmt.Errorf("making %v queue pair %d of %d (-c, -q, -t, -r): %w", x.Service, i+1, x.Pairs, err)
+		return x.cannotCreate(i, err)
 	}
-	if q.MaxInline < x.Inline {
-		return fmt.Errorf("%s does not send %d bytes inline (-I); it takes %d", x.port.Name, x.Inline, q.MaxInline)
-	}
-	if i == 0 || q.MaxInline < x.inline {
-		x.inline = min(q.MaxInline, x.wantInline())
-	}
+	x.inline = min(x.inline, q.MaxInline)
 	q.mine = qpInfo{
-		LID: x.port.LID, Reads: uint16(x.port.reads(x.Settings)), QP: q.Number, PSN: rand.Uint32N(1 << 24),
-		Key: x.memory.RKey, Address: uint64(q.target),
+		LID: p.LID, Reads: uint16(p.reads(x.Settings)), QP: q.Number, PSN: rand.Uint32N(1 << 24),
+		Key: q.region.RKey, Address: uint64(q.target),
 	}
-	if x.port.gid != nil {
-		q.mine.GID = x.port.gid.Raw
+	if p.gid != nil {
+		q.mine.GID = p.gid.Raw
 	}
 	return nil
 }
@@ -79,7 +110,7 @@ func (x *session) fillReceiveQueues() error {
 
 func (x *session) createQueuePairs() error {
 	for i := range x.qps {
-		if err := x.createQP(i, (*ibverbs.Device).NewQP); err != nil {
+		if err := x.createQP(i, x.newQP); err != nil {
 			return err
 		}
 	}
@@ -170,8 +201,8 @@ func (x *session) exchangeHello() error {
 
 // exchangeQPInfo is the exchange that perftest uses after the handshake, both to describe QPs and as a barrier.
 func (x *session) exchangeQPInfo(s step, mine qpInfo) (qpInfo, error) {
-	if x.CM {
-		return exchangeBinary(x.control, s, mine)
+	if x.CMControl {
+		return exchangeBinary(x.control, s, mine, x.agreed.wideQPInfo)
 	}
 	return exchangeText(x.control, s, mine, x.port.gid != nil)
 }
@@ -208,8 +239,8 @@ func (x *session) connectQueuePairs() error {
 			return mismatch([]string{differs("the number of queue pairs (-q)", fmt.Sprint(x.Pairs), fmt.Sprint(i))})
 		}
 	}
-	for _, q := range x.qps {
-		if err := x.connectQP(q); err != nil {
+	for i := range x.qps {
+		if err := x.connectQP(i); err != nil {
 			return err
 		}
 	}
@@ -225,30 +256,3 @@ func (x *session) connectQueuePairs() error {
 	return nil
 }
 
-// connectQP connects a QP to its peer. For UD it also creates the address handle.
-func (x *session) connectQP(q *queuePair) (err error) {
-	path := ibverbs.Path{Port: uint8(x.port.number), LID: q.peer.LID, ServiceLevel: uint8(x.ServiceLevel)}
-	if g := x.port.gid; g != nil {
-		path.Global, path.GID, path.GIDIndex = true, q.peer.GID, uint8(g.Index)
-		path.HopLimit, path.TrafficClass = 255, uint8(x.TrafficClass)
-		here, there := netip.AddrFrom16(g.Raw).Unmap(), netip.AddrFrom16(q.peer.GID).Unmap()
-		if !x.CM && here.Is4() != there.Is4() {
-			return fmt.Errorf("the GID is %v here and %v at the peer; -x must pick two of one family", here, there)
-		}
-	}
-	if x.Service == ibverbs.UD && (!x.CM || !x.client()) {
-		q.ah, err = x.port.NewAH(path)
-	}
-	if err == nil && !x.CM {
-		err = q.Connect(ibverbs.Route{
-			Path: path, MTU: x.agreed.mtu, Number: q.peer.QP, SendPSN: q.mine.PSN, RecvPSN: q.peer.PSN,
-			Timeout: uint8(x.QPTimeout), Retries: retries,
-			ReadsIn: uint8(q.mine.Reads), ReadsOut: uint8(min(int(cmp.Or(q.peer.Reads, 1)), x.port.Reads, 255)),
-		})
-	}
-	if err != nil {
-		return fmt.Errorf("%w; the peer's port, %s, may not be reachable from this one (-d, -i, -x)",
-			err, q.peer.port(path.Global))
-	}
-	return nil
-}

@@ -115,7 +115,7 @@ func (c *control) exchangeFunc(s step, size int, mine func(theirs []byte) []byte
 // outOfStepError reports a message whose length is not the expected one.
 type outOfStepError struct{ got, want int }
 
-const sameFlags = "both ends need the same program, and the same -a, -b, -c, -D, -n, -q, -R and -s"
+const sameFlags = "both ends need the same program, and the same -a, -b, -c, -D, -n, -q, -R, -s and -z"
 
 func (e outOfStepError) Error() string {
 	return fmt.Sprintf("the peer sent %d bytes where %d were due; %s", e.got, e.want, sameFlags)

@@ -104,13 +104,16 @@ func (r *report) result(w row) results.Result {
 		Label: r.Label, Options: r.options(), SendMemory: "host", RecvMemory: "host",
 		Iterations: w.iterations, Seconds: w.elapsed.Seconds(), Interrupted: w.interrupted,
 		Window: r.TxDepth, Threads: r.Threads, Blocks: 1, SampleOf: 1, PingPong: r.Latency, Slices: w.slices,
-		PassedOver: []results.Note{}, Rails: []results.Rail{{Name: r.rail()}},
+		PassedOver: []results.Note{}, Rails: []results.Rail{{Name: r.rail(0)}}, Missed: w.missed,
+	}
+	if r.DualPort {
+		s.Rails = append(s.Rails, results.Rail{Name: r.rail(r.Pairs - 1)})
 	}
 	// The kind of the peer's memory is not known, so it is recorded as host.
-	if r.GPU != Unset && r.client() {
-		s.SendMemory = "cuda"
-	} else if r.GPU != Unset {
-		s.RecvMemory = "cuda"
+	if r.requester() {
+		s.SendMemory = r.memoryKind()
+	} else {
+		s.RecvMemory = r.memoryKind()
 	}
 	s.Rate = new(w.rate)
 	if w.timings != nil {
@@ -120,16 +123,17 @@ func (r *report) result(w row) results.Result {
 			s.Slices[i] *= w.timings.trips
 		}
 	}
-	s.Bandwidth = new(*s.Rate * float64(w.size) / (1 << 20))
+	s.Bandwidth = new(inUnit(w.bytes(*s.Rate), false))
 	return s
 }
 
-func (x *session) rail() string {
-	name := fmt.Sprintf("%s:%d", x.port.Name, x.port.number)
-	if x.port.gid != nil {
-		name += fmt.Sprintf(":%d", x.port.gid.Index)
+// rail describes the path of QP i.
+func (x *session) rail(i int) string {
+	q, p := x.qps[i], x.portOf(i)
+	name, global := fmt.Sprintf("%s:%d", p.Name, p.number), p.gid != nil
+	if global {
+		name += fmt.Sprintf(":%d", p.gid.Index)
 	}
-	q, global := x.qps[0], x.port.gid != nil
 	return fmt.Sprintf("%s, from %s to %s, MTU %d", name, q.mine.port(global), q.peer.port(global), mtuBytes(x.agreed.mtu))
 }
 
@@ -143,11 +147,17 @@ func (s *Settings) options() (all []string) {
 		{s.Bidirectional, "bidirectional"},
 		{s.Pairs > 1, fmt.Sprintf("%d QPs", s.Pairs)},
 		{s.PostList > 1, fmt.Sprintf("lists of %d", s.PostList)},
-		{s.Immediate, "with an immediate"},
+		{s.Immediate || s.SendImmediate, "with an immediate"},
+		{s.Reversed, "reversed"},
+		{s.DualPort, "two ports"},
+		{s.NullMR, "null MR"},
+		{s.OnDemand, "on-demand paging"},
+		{s.DataDirect, "Data Direct"},
+		{s.Gap > 0, fmt.Sprintf("gaps of %v", s.Gap)},
 		{s.CompareSwap, "compare-and-swap"},
 		{s.Events, "events"},
 		{s.SRQ, "SRQ"},
-		{s.RateLimit > 0, fmt.Sprintf("limited to %g Gb/s", s.RateLimit)},
+		{s.RateLimit > 0, fmt.Sprintf("limited to %g %v", s.RateLimit, s.RateUnit)},
 	} {
 		if o.set {
 			all = append(all, o.name)
@@ -168,15 +178,31 @@ func (r *report) finish() (err error) {
 }
 
 // writeJSON writes perftest's two members, test_info and results, and then Weft's own. As in perftest, results
-// holds only the last row.
-func (f *files) writeJSON(w io.Writer) error {
-	e := json.NewEncoder(w)
-	e.SetIndent("", "  ")
-	return e.Encode(struct {
+// holds only the last row. Scripts pick its figures with grep, cut and awk, so each member has a line with no indent,
+// and a run of one row names each figure once.
+func (r *report) writeJSON(w io.Writer) error {
+	var all []object
+	if r.All || r.Infinite {
+		all = r.rows
+	}
+	text, err := json.MarshalIndent(struct {
 		Info    object           `json:"test_info"`
 		Last    object           `json:"results"`
-		All     []object         `json:"all_results"`
+		All     []object         `json:"all_results,omitempty"`
 		Version int              `json:"format_version"`
 		Weft    results.Document `json:"weft"`
-	}{f.info, f.rows[len(f.rows)-1], f.rows, results.FormatVersion, f.document})
+	}{r.info, r.rows[len(r.rows)-1], all, results.FormatVersion, r.document}, "", "")
+	if err == nil {
+		_, err = w.Write(append(text, '\n'))
+	}
+	return err
+}
+
+// storeMiss adds a missed floor to the stored row of a size.
+func (r *report) storeMiss(size int, miss string) {
+	for i := range r.document.Results {
+		if stored := &r.document.Results[i]; stored.Size == size {
+			stored.Missed = append(stored.Missed, miss)
+		}
+	}
 }

@@ -35,6 +35,7 @@ func FuzzConversation(f *testing.F) {
 		{theirOffer(longOffer, nil), qpInfo{GID: [16]byte{15: 1}}.text(true)},
 		{theirOffer(shortOffer, map[int]uint32{0: 9, 4: 9, 8: 99, 20: 1})},
 		{make([]byte, 56)},
+		{theirOffer(longOffer, map[int]uint32{44: 9, 60: 1}), make([]byte, 64)},
 	} {
 		for _, version := range []string{"6.06", "6.28", "6.29" + weftMark} {
 			for _, mode := range []uint8{0, 1, 4, 8} {
@@ -65,7 +66,7 @@ func FuzzConversation(f *testing.F) {
 			t.Fatalf("the terms are %+v", agreed)
 		}
 		if s.CM {
-			_, err = exchangeBinary(c, step{}, qpInfo{})
+			_, err = exchangeBinary(c, step{}, qpInfo{}, agreed.wideQPInfo)
 		} else {
 			_, err = exchangeText(c, step{}, qpInfo{}, withGID)
 		}

@@ -16,6 +16,9 @@ const (
 	oldestVersion   = 5.70 // The oldest that is accepted.
 	firstNegotiator = 6.28 // The first that compares the two ends' settings.
 
+	// From this version on, the binary description of a QP has a second address.
+	firstWideQPInfo = 6.29
+
 	// WireVersion is the version that Weft announces.
 	WireVersion = "6.29"
 
@@ -28,11 +31,22 @@ const (
 const (
 	weftMark          = "\x00weft"
 	markBidirectional = 1
+	markReversed = 2
+	markCM = 4
 )
+
+func (s *Settings) marks() byte {
+	return byte(markBidirectional*bit(s.Bidirectional) | markReversed*bit(s.Reversed) | markCM*bit(s.CM))
+}
 
 // agreement holds what the two ends settle in the handshake, before they create their QPs.
 type agreement struct {
 	peerIsWeft bool
+	wideQPInfo bool // The peer's binary description of a QP has 64 bytes, and not 56.
+
+	negotiated   bool
+	peerGigabits bool     // The unit of the peer's rows, if it has negotiated.
+	followed     []string // The differences in which this server has taken its client's settings.
 
 	cycle, line int   // perftest's cycle buffer and cache line sizes; see offsetCycle.
 	mtu         int32 // An enum ibv_mtu.
@@ -41,9 +55,10 @@ type agreement struct {
 func mtuBytes(code int32) int { return 128 << code }
 
 // handshake makes the first exchanges on a control connection. mtu is the largest that this end accepts, and
-// reads is its device's limit on outstanding reads. For UD, it lowers s.Size to the MTU.
+// reads is its device's limit on outstanding reads. For UD, it lowers s.Size to the MTU. A server may replace s
+// with settings that follow its client's.
 func handshake(c *control, s *Settings, mtu int32, reads int) (t agreement, err error) {
-	version, bidirectional, err := t.exchangeVersions(c, s)
+	version, marks, err := t.exchangeVersions(c, s)
 	if err != nil {
 		return t, err
 	}
@@ -67,13 +82,21 @@ func handshake(c *control, s *Settings, mtu int32, reads int) (t agreement, err 
 	}
 	t.mtu = min(mtu, int32(theirs[0]-'0'))
 	s.fitDatagram(mtuBytes(t.mtu))
+	t.wideQPInfo = t.peerIsWeft || version >= firstWideQPInfo
 	var differences []string
-	if t.peerIsWeft && bidirectional != s.Bidirectional {
-		differences = append(differences, differs("-b", onOff(s.Bidirectional), onOff(bidirectional)))
+	if t.peerIsWeft && marks&markReversed != s.marks()&markReversed {
+		differences = append(differences, differs("--reversed", onOff(s.Reversed), onOff(!s.Reversed)))
+	}
+	if t.peerIsWeft && marks&markCM != s.marks()&markCM {
+		differences = append(differences, differs("-R", onOff(s.CM), onOff(!s.CM)))
 	}
 	// Version 6.28 negotiates whichever version its peer announces.
-	if t.peerIsWeft || version == firstNegotiator || version > firstNegotiator && s.offersNegotiation() {
-		more, err := negotiate(c, s, version, reads)
+	if t.peerIsWeft || version == firstNegotiator || version > firstNegotiator && s.Negotiation != NoNegotiation {
+		bidirectional := s.Bidirectional // perftest does not say.
+		if t.peerIsWeft {
+			bidirectional = marks&markBidirectional != 0
+		}
+		more, err := t.negotiate(c, s, version, reads, bidirectional)
 		if err != nil {
 			return t, err
 		}
@@ -82,37 +105,38 @@ func handshake(c *control, s *Settings, mtu int32, reads int) (t agreement, err 
 	return t, mismatch(differences)
 }
 
-func (t *agreement) exchangeVersions(c *control, s *Settings) (version float64, bidirectional bool, err error) {
+func (t *agreement) exchangeVersions(c *control, s *Settings) (version float64, marks byte, err error) {
 	mine := make([]byte, 16)
 	announced := WireVersion
-	if !s.offersNegotiation() {
+	if s.Negotiation == NoNegotiation {
 		announced = noNegotiationVersion
 	}
-	if n := copy(mine, announced+weftMark); s.Bidirectional {
-		mine[n] = markBidirectional
-	}
+	mine[copy(mine, announced+weftMark)] = s.marks()
 	theirs, err := c.exchange(step{what: "versions"}, mine)
 	if errors.As(err, new(outOfStepError)) {
-		return 0, false, errors.New("the peer is not perftest, or was given --dont_xchg_versions: " +
+		return 0, 0, errors.New("the peer is not perftest, or was given --dont_xchg_versions: " +
 			"it did not begin with a version")
 	} else if err != nil {
-		return 0, false, err
+		return 0, 0, err
 	}
 	if s.client() && string(theirs) == needsCredentials {
-		return 0, false, errors.New("the server has a secret or TLS, and this end has none; " +
+		return 0, 0, errors.New("the server has a secret or TLS, and this end has none; " +
 			"give it the same WEFT_SECRET, or WEFT_TLS_CERT and its like")
 	}
 	text, _, _ := bytes.Cut(theirs, []byte{0})
 	version, err = strconv.ParseFloat(string(text), 64)
 	if err != nil || !(version < 1000) {
-		return 0, false, fmt.Errorf("the peer is not perftest: it began with %q, and not with a version", theirs)
+		return 0, 0, fmt.Errorf("the peer is not perftest: it began with %q, and not with a version", theirs)
 	}
 	if version < oldestVersion {
-		return 0, false, fmt.Errorf("the peer is perftest %s, and must be %.2f or later", text, oldestVersion)
+		return 0, 0, fmt.Errorf("the peer is perftest %s, and must be %.2f or later", text, oldestVersion)
 	}
 	flags, marked := bytes.CutPrefix(theirs[len(text):], []byte(weftMark))
 	t.peerIsWeft = marked && len(flags) > 0
-	return version, t.peerIsWeft && flags[0]&markBidirectional != 0, nil
+	if t.peerIsWeft {
+		marks = flags[0]
+	}
+	return version, marks, nil
 }
 
 // exchangeSize exchanges a size that must be a power of two, and returns the larger of the two ends' values.

@@ -41,12 +41,17 @@ func runLatency(m *monitor, g *qpGroup, memory *memory, gaps *timings) (row, err
 
 func (run *latencyRun) loop(gaps *timings) error {
 	g := run.group
-	// In a ping-pong of sends the client is first, and in one of writes the server.
-	behind := int64(bit(run.pingPong() && run.client() != (run.Verb == Send)))
+	// In a ping-pong of sends the requester is first, and in one of writes the other end.
+	behind := int64(bit(run.pingPong() && run.requester() != (run.Verb == Send)))
 	var previous time.Duration
 	for g.posted < g.sendsPerQP {
 		if err := run.await(g.posted+behind, g.TxDepth-1); err != nil {
 			return err
+		}
+		if run.Gap > 0 {
+			if err := run.pause(); err != nil {
+				return err
+			}
 		}
 		if run.source != nil {
 			run.source[g.size-1] = byte(g.posted + 1)
@@ -67,6 +72,19 @@ func (run *latencyRun) loop(gaps *timings) error {
 		}
 	}
 	return run.await(g.posted, 0)
+}
+
+// pause spins for --latency_gap. As in perftest, that time is part of the sample.
+func (run *latencyRun) pause() error {
+	now := sys.Now()
+	for end := now + run.Gap; now < end; now = sys.Now() {
+		if now >= run.next {
+			if err := run.check(moment{now, run.group.posted}, false); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // await returns once the peer has sent or answered that many messages, and no more than incomplete sends of

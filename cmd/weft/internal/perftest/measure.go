@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"time"
 )
 
@@ -36,12 +37,12 @@ func (s *Settings) syncPlan() syncPlan {
 // measure runs every size on the connected QPs, and makes the closing exchanges.
 func (x *session) measure() error {
 	plan := x.syncPlan()
-	if x.sends() || x.receives() || plan.sendsLastRow {
+	if x.measures() || plan.sendsLastRow {
 		x.report.heading()
 	}
 	var last row
 	for _, size := range x.sizes() {
-		if !x.sends() && !x.receives() {
+		if !x.measures() {
 			break
 		}
 		var err error
@@ -49,6 +50,9 @@ func (x *session) measure() error {
 		if err != nil {
 			return x.ignoreEndOfInfiniteRun(err)
 		}
+	}
+	if x.measures() {
+		x.noteCounters() // Once the peer has left, requests that are still under way would add to them.
 	}
 	if plan.sendsLastRow {
 		if err := x.sendLastRow(last); err != nil {
@@ -80,7 +84,7 @@ func (x *session) ignoreEndOfInfiniteRun(err error) error {
 // peerBusy returns how long the peer may still be busy with a size that this end has finished.
 func (x *session) peerBusy() time.Duration {
 	switch {
-	case x.Bidirectional || !x.sends() && !x.receives():
+	case x.Bidirectional || !x.measures():
 		return forever
 	case x.sends() || x.Iterations > 20000:
 		return 0
@@ -91,6 +95,11 @@ func (x *session) peerBusy() time.Duration {
 }
 
 func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
+	if x.WarmUp && x.sends() {
+		if err := x.warmUp(size); err != nil {
+			return r, err
+		}
+	}
 	// Everything slow is done before the barrier, because the peer starts its clock right after it.
 	for _, g := range x.groups {
 		g.prepare(size, x.agreed, x.inline)
@@ -104,6 +113,8 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 		start := step{what: "word to start"}
 		if size != x.sizes()[0] {
 			start.busy = x.peerBusy()
+		} else if !x.usesReceives() {
+			start.busy = x.otherDirectionBusy()
 		}
 		if err := x.barrier(start); err != nil {
 			return r, err
@@ -128,6 +139,43 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 	return r, err
 }
 
+// otherDirectionBusy returns how long the peer may be busy with a run that this end does not know of. perftest
+// does not say whether it has -b, and with one-sided operations it runs though only one end has.
+func (x *session) otherDirectionBusy() time.Duration {
+	if x.agreed.peerIsWeft {
+		return 0
+	}
+	return forever
+}
+
+// warmUp fills each send queue once, and waits for the completions.
+func (x *session) warmUp(size int) error {
+	brief := *x.Settings
+	brief.Iterations, brief.Duration, brief.Margin = int64(x.TxDepth/x.PostList*x.PostList), 0, 0
+	brief.Infinite, brief.RateLimit = false, 0
+	for _, g := range x.groups {
+		g.Settings = &brief
+		g.prepare(size, x.agreed, x.inline)
+	}
+	_, err := runBandwidth(&monitor{Settings: &brief, control: x.control, maxStall: x.stallTimeout(size)}, x.groups)
+	for _, g := range x.groups {
+		g.Settings = x.Settings
+	}
+	return err
+}
+
+// firstPortShare returns the share of the run's messages that the first port has carried.
+func (x *session) firstPortShare() float64 {
+	var first, all int64
+	for i, q := range x.qps {
+		all += q.done + q.received
+		if x.portOf(i) == &x.port {
+			first += q.done + q.received
+		}
+	}
+	return float64(first) / float64(max(all, 1))
+}
+
 func (x *session) run(size int, gaps *timings) (r row, err error) {
 	m := &monitor{Settings: x.Settings, control: x.control, maxStall: x.stallTimeout(size)}
 	if x.Infinite {
@@ -142,7 +190,10 @@ func (x *session) run(size int, gaps *timings) (r row, err error) {
 	if err == nil && r.iterations == 0 {
 		err = fmt.Errorf("no message of %d bytes completed in the time that counts", size)
 	}
-	r.size = size
+	r.size, r.firstPort = x.groups[0].size, x.firstPortShare()
+	if r.size != size {
+		x.report.note(otherSize(size, r.size).Error() + ", and the row has the peer's.")
+	}
 	return r, err
 }
 
@@ -165,47 +216,69 @@ func (x *session) showInBackground(m *monitor, size int) (stop func()) {
 }
 
 func (x *session) show(r row) {
+	r.missed = x.floors.judge(r)
 	x.report.add(r)
-	if x.floorErr == nil && x.sends() && !r.interrupted {
-		x.floorErr = x.missedFloor(r)
-	}
 }
 
 func (x *session) addPeer(r *row) error {
-	theirs, err := exchangeFigures(x.control, forever, x.figures(*r))
+	theirs, err := exchangeFigures(x.control, forever, x.figuresForPeer(*r))
 	if err != nil {
 		return err
 	}
-	other, err := theirs.row(r.size)
+	gigabits, measured := theirs.unit()
+	if theirs.size != uint64(r.size) && !measured { // A passive perftest server sends arbitrary values.
+		x.report.note("The peer was not given -b, so the row is of this end's direction alone.")
+		return nil
+	}
+	other, err := theirs.row(int(theirs.size))
 	if err != nil {
-		return fmt.Errorf("%w; or it was not given -b", err)
+		return err
+	}
+	if other.size != r.size {
+		x.report.note(otherSize(r.size, other.size).Error() + ", and the row adds both.")
+	}
+	first := r.size == x.sizes()[0]
+	if first && !x.timed() && other.iterations != r.iterations {
+		x.report.note("The peer has another length (-n, -D), so the row adds directions that ran together only in part.")
+	}
+	if first && measured && !x.agreed.negotiated && gigabits != x.Gigabits {
+		x.report.note("Only one end has --report_gbits. The rows here are right, and the peer's add two units.")
 	}
 	r.add(other)
 	return nil
 }
 
-// sendLastRow gives the client's last row to a passive server, which measures nothing itself, and shows it there.
+// figuresForPeer returns a row's figures, in the peer's unit if that is known, since perftest does not convert them.
+func (x *session) figuresForPeer(r row) figures {
+	s := *x.Settings
+	if x.agreed.negotiated {
+		s.Gigabits = x.agreed.peerGigabits
+	}
+	return s.figures(r)
+}
+
+// sendLastRow gives the requester's last row to a passive end, which measures nothing itself, and shows it there.
 func (x *session) sendLastRow(last row) error {
 	if err := x.barrier(step{what: "word that the run is done", busy: x.peerBusy()}); err != nil {
 		return err
 	}
-	theirs, err := exchangeFigures(x.control, 0, x.figures(last))
+	theirs, err := exchangeFigures(x.control, x.otherDirectionBusy(), x.figuresForPeer(last))
 	sameLength := x.timed() || theirs.iterations == uint64(last.iterations)
-	if err == nil && x.client() && theirs.size == uint64(last.size) && theirs.mpps > 0 && sameLength {
+	if err == nil && x.requester() && theirs.size == uint64(last.size) && theirs.mpps > 0 && sameLength {
 		// A passive perftest server sends arbitrary values. Values that match this run mean that it has measured too.
-		err = mismatch([]string{differs("-b", "off", "on")})
+		x.report.note("Only the peer has -b. It has sent after this end, so its row adds two runs that did not overlap.")
 	}
-	if err != nil || x.client() {
+	if err != nil || x.requester() {
 		return err
 	}
-	// The row has the client's size, which is the one that was measured. A size that differs from the server's
+	// The row has the requester's size, which is the one that was measured. A size that differs from this end's
 	// gets only a note, since the run has succeeded with it.
 	r, err := theirs.row(int(min(theirs.size, MaxSize)))
 	if err != nil {
 		return err
 	}
 	x.show(r)
-	if r.size != x.Size {
+	if r.size != slices.Max(x.sizes()) {
 		x.report.note(otherSize(x.Size, r.size).Error())
 	}
 	return nil

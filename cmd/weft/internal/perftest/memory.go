@@ -1,31 +1,48 @@
 package perftest
 
 import (
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"syscall"
 
 	"github.com/weftcomm/weft/internal/gpu"
-	"github.com/weftcomm/weft/internal/mem"
 	"github.com/weftcomm/weft/internal/sys"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// memory is the test's one registered buffer. It holds a source slot for each QP, and then a target slot for each.
-type memory struct {
-	ibverbs.MR
-	address uintptr
-	slot    int
-	relaxed bool
+// MemorySettings says where the test's buffer lies, and how it is registered.
+type MemorySettings struct {
+	GPU        int
+	GPUAddress string // A PCI address, which picks the GPU in place of its number.
+	CUDAMemory CUDAMemory
 
-	host   []byte
-	device *gpu.Memory
+	DMABuf, PCIeMapping, DataDirect bool
+
+	HugePages    bool
+	MappedFile   string
+	MappedOffset int64
+	PayloadFile  string
+
+	Strict      bool // The device may not reorder its writes over PCIe.
+	OnDemand    bool
+	RegionPerQP bool
+	NullMR      bool // The device reads zeros and discards what arrives, in place of reaching the buffer.
 }
 
-// gpuPage is the unit in which a GPU's memory is shared with another device.
-const gpuPage = 2 << 20
+// memory is the test's one buffer. It holds a source slot and then a target slot for each QP.
+type memory struct {
+	address uintptr
+	slot    int
+	regions []ibverbs.MR // There is one for the whole buffer, or one for each QP.
+	relaxed bool
+
+	host    []byte
+	payload []byte // The pattern of --payload_file_path.
+
+	ordinal int // The GPU's number.
+	device  *gpu.Memory
+}
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
@@ -35,8 +52,16 @@ func (s *Settings) layout(cycle int) (slot, size int) {
 	return slot, 2 * s.Pairs * slot
 }
 
+// slotsOf returns the addresses of QP i's slots.
+func (m *memory) slotsOf(i int) (source, target uintptr) {
+	source = m.address + uintptr(2*i*m.slot)
+	return source, source + uintptr(m.slot)
+}
+
+func (m *memory) regionOf(i int) ibverbs.MR { return m.regions[i%len(m.regions)] }
+
 // checkPageSize returns an error on a server if the client's page size would enlarge the buffer past
-// --max-memory. The page size is the only way in which a client can add to the server's memory.
+// --max-memory. The page size is the only way in which a client can add to the server's buffer.
 func (s *Settings) checkPageSize(cycle int) error {
 	_, own := s.layout(os.Getpagesize())
 	if _, size := s.layout(cycle); !s.client() && size > max(own, s.MaxMemory) {
@@ -46,35 +71,88 @@ func (s *Settings) checkPageSize(cycle int) error {
 	return nil
 }
 
+// prepare reads the payload, and finds the GPU.
+func (m *memory) prepare(s *Settings) (err error) {
+	if s.PayloadFile != "" {
+		if m.payload, err = readPayload(s.PayloadFile); err != nil {
+			return fmt.Errorf("--payload_file_path: %w", err)
+		}
+	}
+	m.ordinal = s.GPU
+	if s.GPUAddress != "" {
+		m.ordinal, err = findGPU(s.GPUAddress)
+	}
+	return err
+}
+
+// registration registers the bytes at an offset in the buffer.
+type registration func(offset, size int, a ibverbs.Access) (ibverbs.MR, error)
+
 // open allocates and registers the buffer. The caller must call free, even if it fails.
-func (m *memory) open(d *ibverbs.Device, s *Settings, t agreement) error {
+func (m *memory) open(d *ibverbs.Device, s *Settings, t agreement, note func(string)) (err error) {
 	slot, size := s.layout(t.cycle)
 	m.slot = slot
-	allocate := m.onHost
-	if s.GPU != Unset {
-		allocate = m.onGPU
+	register := m.byAddress(d)
+	if s.onGPU() {
+		register, err = m.onGPU(d, s, size)
+	} else {
+		err = m.onHost(s, size, note)
 	}
-	register, err := allocate(d, s, size)
 	if err != nil {
 		return fmt.Errorf("allocating %d MiB for %d queue pairs (-q, -s): %w", size>>20, s.Pairs, err)
+	}
+	if s.NullMR {
+		region, err := d.NewNullMR()
+		if err != nil {
+			return fmt.Errorf("%s has no null memory region (--use-null-mr), as mlx5 cards have: %w", d.Name, err)
+		}
+		m.regions = []ibverbs.MR{region}
+		return nil
 	}
 	// ib_write_lat polls a message's last byte, which must not arrive before the others, so it gets no relaxed
 	// ordering. perftest keeps that rule with --write_with_imm too.
 	m.relaxed = !s.Strict && s.Program != Program{Write, true}
+	each := size
+	if s.RegionPerQP {
+		each = 2 * slot
+	}
+	for offset := 0; offset < size; offset += each {
+		if err := m.addRegion(register, s, offset, each); err != nil {
+			return s.cannotRegister(d, size, err)
+		}
+	}
+	return nil
+}
+
+func (m *memory) addRegion(register registration, s *Settings, offset, size int) (err error) {
 	access := ibverbs.LocalWrite | s.access()
+	if s.OnDemand {
+		access |= ibverbs.OnDemand
+	}
+	var region ibverbs.MR
 	if m.relaxed {
-		m.MR, err = register(access | ibverbs.Relaxed)
+		region, err = register(offset, size, access|ibverbs.Relaxed)
 		m.relaxed = !errors.Is(err, syscall.EOPNOTSUPP) && !errors.Is(err, syscall.EINVAL)
 	}
 	if !m.relaxed {
-		m.MR, err = register(access)
+		region, err = register(offset, size, access)
 	}
+	if err == nil {
+		m.regions = append(m.regions, region)
+	}
+	return err
+}
+
+func (s *Settings) cannotRegister(d *ibverbs.Device, size int, err error) error {
 	switch {
-	case err == nil:
-		return nil
+	case s.DataDirect:
+		return fmt.Errorf("%s cannot register the GPU's memory for Data Direct: %w; "+
+			"that needs a ConnectX-8 with the interface turned on, so try without --use_data_direct", d.Name, err)
 	case s.DMABuf:
 		return fmt.Errorf("%s cannot register the GPU's memory as a dma-buf: %w", d.Name, err)
-	case s.GPU != Unset:
+	case s.OnDemand:
+		return fmt.Errorf("%s cannot register the memory for on-demand paging (--odp): %w", d.Name, err)
+	case s.onGPU():
 		return fmt.Errorf("%s cannot register the GPU's memory: %w; load nvidia-peermem, or add --use_cuda_dmabuf",
 			d.Name, err)
 	}
@@ -96,58 +174,17 @@ func (s *Settings) headroom() int {
 	return 0
 }
 
-type registration func(ibverbs.Access) (ibverbs.MR, error)
-
-func (m *memory) onHost(d *ibverbs.Device, s *Settings, size int) (_ registration, err error) {
-	if have := sys.Memory(); have != 0 && uint64(size) > have {
-		return nil, fmt.Errorf("this host has %d MiB", have>>20)
+func (m *memory) byAddress(d *ibverbs.Device) registration {
+	return func(offset, size int, a ibverbs.Access) (ibverbs.MR, error) {
+		address := m.address + uintptr(offset)
+		return d.Register(address, size, uint64(address), a)
 	}
-	m.host, err = sys.MapPrivate(size)
-	if err != nil {
-		return nil, err
-	}
-	m.address = mem.AddressOf(m.host)
-	if !s.pollsLastByte() {
-		filled, _ := rand.Read(m.host[:min(size, 1<<20)]) // rand.Read never fails.
-		for filled < size {
-			filled += copy(m.host[filled:], m.host[:filled])
-		}
-	}
-	return m.byAddress(d, size), nil
-}
-
-func (m *memory) byAddress(d *ibverbs.Device, size int) registration {
-	return func(a ibverbs.Access) (ibverbs.MR, error) {
-		return d.Register(m.address, size, uint64(m.address), a)
-	}
-}
-
-func (m *memory) onGPU(d *ibverbs.Device, s *Settings, size int) (registration, error) {
-	device, err := gpu.Open(s.GPU)
-	if err != nil {
-		return nil, err
-	}
-	size = roundUp(size, gpuPage)
-	m.device, err = device.Alloc(gpu.OnDevice, size)
-	if err != nil {
-		return nil, err
-	}
-	m.address = m.device.Address
-	if !s.DMABuf {
-		return m.byAddress(d, size), nil
-	}
-	return func(a ibverbs.Access) (ibverbs.MR, error) {
-		fd, err := device.DMABuf(m.address, size)
-		if err != nil {
-			return ibverbs.MR{}, err
-		}
-		defer sys.Close(fd)
-		return d.RegisterDMABuf(fd, 0, size, uint64(m.address), a)
-	}, nil
 }
 
 func (m *memory) free() {
-	m.Close()
+	for _, region := range m.regions {
+		region.Close()
+	}
 	if m.host != nil {
 		sys.Unmap(m.host)
 	}

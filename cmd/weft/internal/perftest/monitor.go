@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
-	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
 const (
@@ -48,11 +47,11 @@ type monitor struct {
 }
 
 // stallTimeout returns the timeout, plus the time that a link of 1 Gb/s, or of a lower --rate_limit, needs to
-// give a completion on every QP.
+// give a completion on every QP, plus both ends' --latency_gap.
 func (s *Settings) stallTimeout(size int) time.Duration {
-	gigabits := min(1, cmp.Or(s.RateLimit, 1))
-	bits := 8 * float64(size) * float64(s.Pairs*max(s.Moderation, s.PostList))
-	return time.Duration(min(float64(s.Timeout)+bits/gigabits, 1<<62))
+	gigabits := min(1, cmp.Or(s.gigabitLimit(size), 1))
+	bits := 8 * float64(size) * float64(s.Pairs*max(s.Moderation, s.PostList, s.Burst))
+	return time.Duration(min(float64(s.Timeout)+2*float64(s.Gap)+bits/gigabits, 1<<62))
 }
 
 func (m *monitor) read(now moment) reading {
@@ -95,7 +94,7 @@ func (m *monitor) check(now moment, onlyReceiving bool) error {
 	switch {
 	case m.goneAt != 0 && (m.Infinite || now.at-m.goneAt > linger): // The last message may still be on its way.
 		return m.control.whyGone()
-	case onlyReceiving && quiet > drainTimeout && (m.control.unread.Load() > 0 || m.client() && m.Service != ibverbs.RC):
+	case onlyReceiving && quiet > drainTimeout && (m.control.unread.Load() > 0 || m.client() && !m.reliable()):
 		return errOver
 	case quiet > m.maxStall:
 		return m.stalled(now.count)
@@ -124,7 +123,7 @@ func (m *monitor) keepTime(now moment) bool {
 
 func (m *monitor) stalled(count int64) error {
 	hint := sameFlags
-	if m.Service != ibverbs.RC {
+	if !m.reliable() {
 		hint = fmt.Sprintf("%v does not send a lost message again, and %s", m.Service, hint)
 	}
 	return fmt.Errorf("nothing has completed for %v (--timeout), after %d messages; %s",

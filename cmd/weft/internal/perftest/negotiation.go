@@ -23,16 +23,13 @@ const (
 	NoNegotiation
 )
 
-// offersNegotiation is false with -R, since it is not known how perftest carries the record there.
-func (s *Settings) offersNegotiation() bool { return s.Negotiation != NoNegotiation && !s.CM }
-
 const (
 	shortOffer, longOffer = 312, 320
 
 	// readsAt is the offset in the record of the device's max_qp_rd_atom, which is in the host's byte order.
 	readsAt = 224
 
-	iterationsAt = 40
+	offeredSRD = 6 // perftest's number for SRD. Those of RC, UC and UD follow the order of verbs.h.
 )
 
 // offer is the start of the negotiation's record, which is big-endian.
@@ -64,10 +61,16 @@ func (s *Settings) offer() offer {
 		Bandwidth: bit(!s.Latency),
 		FetchAdd:  bit(s.Verb == Atomic && !s.CompareSwap), Timed: bit(s.timed()), MiB: bit(!s.Gigabits),
 		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.Pairs),
-		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: bit(s.CM),
+		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: bit(s.CMControl), NoReorder: bit(s.NoReorder),
 	}
 	if s.Immediate {
 		o.Verb = writeImmediate
+	}
+	if s.SendImmediate {
+		o.Verb = sendImmediate
+	}
+	if s.Service == ibverbs.SRD {
+		o.Service = offeredSRD
 	}
 	return o
 }
@@ -96,7 +99,7 @@ func (o offer) words() []setting {
 		{"the number of queue pairs (-q)", strconv.FormatUint(uint64(o.Pairs), 10)},
 		{"-A CMP_AND_SWAP", onOff(o.Verb == Atomic && o.FetchAdd == 0)},
 		{"--report_gbits", onOff(o.MiB == 0)},
-		{"-R", onOff(o.CM != 0)},
+		{"-R or -z", onOff(o.CM != 0)},
 		{"--aes_xts", onOff(o.Encrypted != 0)},
 		{"--no_enhanced_reorder", onOff(o.NoReorder != 0)},
 		{"--sig_offload", onOff(o.Signed != 0)},
@@ -126,45 +129,65 @@ func otherSize[T int | uint64](here int, there T) error {
 	return mismatch([]string{differs("the size (-s, -a)", fmt.Sprint(here), fmt.Sprint(there))})
 }
 
+// differences returns a phrase for each setting in which the peer's offer differs from o.
+func (o offer) differences(theirs offer) (all []string) {
+	there := theirs.words()
+	for i, here := range o.words() {
+		if here != there[i] {
+			all = append(all, differs(here.name, here.value, there[i].value))
+		}
+	}
+	return all
+}
+
+// decodeOffer reads the start of a record of at least shortOffer bytes.
+func decodeOffer(record []byte, version float64) (o offer) {
+	_, _ = binary.Decode(record, binary.BigEndian, &o) // The record is long enough.
+	if version == firstNegotiator {
+		o.Validate = 0 // In that version, the field is padding.
+	}
+	return o
+}
+
 // negotiate exchanges the settings, and returns a phrase for each that differs. A server answers with a record
-// of the length that the client has sent.
-func negotiate(c *control, s *Settings, version float64, reads int) (differences []string, err error) {
-	mine := s.offer()
-	record := make([]byte, longOffer)
-	_, _ = binary.Encode(record, binary.BigEndian, mine) // The record is long enough.
-	binary.NativeEndian.PutUint32(record[readsAt:], uint32(max(reads, 1)))
+// of the length that the client has sent. If it can follow the client, it changes s and repeats the client's
+// offer, so that neither end finds a difference. bidirectional is the peer's -b.
+func (t *agreement) negotiate(c *control, s *Settings, version float64, reads int, bidirectional bool) (
+	differences []string, err error,
+) {
+	mine, length := s.offer(), longOffer
 	if s.client() && s.Negotiation == ShortNegotiation {
-		record = record[:shortOffer]
+		length = shortOffer
 	}
 	settings := step{what: "settings", slack: longOffer - shortOffer}
-	message, err := c.exchangeFunc(settings, shortOffer, func(theirs []byte) []byte {
-		if s.Infinite && theirs != nil {
-			// The iterations have no effect in an endless run, so the server repeats the client's.
-			copy(record[iterationsAt:][:8], theirs[iterationsAt:])
+	message, err := c.exchangeFunc(settings, shortOffer, func(message []byte) []byte {
+		if !s.client() {
+			length = len(message)
+			if theirs := decodeOffer(message, version); t.follow(s, theirs, bidirectional) {
+				mine = theirs
+			} else if bidirectional != s.Bidirectional {
+				differences = []string{differs("-b", onOff(s.Bidirectional), onOff(bidirectional))}
+			}
 		}
-		return record[:cmp.Or(len(theirs), len(record))]
+		record := make([]byte, length)
+		_, _ = binary.Encode(record, binary.BigEndian, mine) // The record is long enough.
+		binary.NativeEndian.PutUint32(record[readsAt:], uint32(max(reads, 1)))
+		return record
 	})
+	// Over RC, a record that is longer than the server's receive breaks the connection.
+	tooLong := len(message) < length && (err == nil || s.CMControl && !t.peerIsWeft && errors.Is(err, errGone))
 	switch {
-	case s.client() && len(record) == shortOffer && (errors.Is(err, errGone) || len(message) == longOffer):
+	case s.client() && length == shortOffer && (errors.Is(err, errGone) || len(message) == longOffer):
 		return nil, errors.New("the server did not take the short record of settings; leave --negotiation out")
-	case err != nil:
-		return nil, err
-	case s.client() && len(message) < len(record):
+	case s.client() && tooLong:
 		return nil, errors.New("the server's perftest was built without mlx5's direct verbs; " +
 			"start it again, and give this end --negotiation=short")
+	case err != nil:
+		return nil, err
 	}
-	var theirs offer
-	_, _ = binary.Decode(message, binary.BigEndian, &theirs) // exchangeFunc has checked the length.
-	if version == firstNegotiator {
-		theirs.Validate = 0 // In that version, the field is padding.
-	}
-	there := theirs.words()
-	for i, here := range mine.words() {
-		if here != there[i] {
-			differences = append(differences, differs(here.name, here.value, there[i].value))
-		}
-	}
-	return differences, nil
+	theirs := decodeOffer(message, version)
+	t.negotiated, t.peerGigabits = true, theirs.MiB == 0
+	return append(mine.differences(theirs), differences...), nil
 }
 
 // fitDatagram lowers the size to the MTU, for UD.

@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -20,6 +21,8 @@ type port struct {
 	ibverbs.Port
 	number int
 	gid    *ibverbs.GID // It is nil if peers are addressed by LID.
+
+	needsGID, prefersIPv6 bool
 }
 
 func openDevice(name string) (*ibverbs.Device, error) {
@@ -41,33 +44,50 @@ func openDevice(name string) (*ibverbs.Device, error) {
 	return nil, fmt.Errorf("%w is named %q (-d); this host has %s", errNoDevice, name, strings.Join(names, ", "))
 }
 
-// openPort checks that the device and its port can do what is asked.
+// openPort describes a port, and fits the settings to it.
 func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 	p = port{Device: d, number: number}
 	p.Port, err = d.Port(number)
 	if err != nil {
 		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
 	}
+	p.LinkLayer = cmp.Or(s.LinkLayer, p.LinkLayer)
+	p.needsGID, p.prefersIPv6 = p.ethernet() || s.Service == ibverbs.SRD, s.IPv6GID
+	return p, p.fit(s)
+}
+
+// fit lowers the defaults to the device's limits, and checks that the device and its port can do what is asked.
+func (p *port) fit(s *Settings) (err error) {
+	d, number, srd := p.Device, p.number, s.Service == ibverbs.SRD
 	if s.defaultRxDepth {
 		s.RxDepth = min(s.RxDepth, d.Requests)
+	}
+	largest := int(min(p.MaxMessage, MaxSize))
+	if srd {
+		if largest, err = p.largestOverSRD(s); err != nil {
+			return err
+		}
+		if s.All || s.given.Size == 0 {
+			s.Size = min(s.Size, largest)
+		}
 	}
 	switch {
 	case p.State != ibverbs.PortActive:
 		err = fmt.Errorf("port %d of %s is not active", number, d.Name)
-	case !d.IsIB:
-		err = fmt.Errorf("%s is neither InfiniBand nor RoCE", d.Name)
+	case !d.IsIB && !srd:
+		err = fmt.Errorf("%s is neither InfiniBand nor RoCE; an EFA device needs -c SRD", d.Name)
 	case s.Verb == Atomic && d.Atomics == ibverbs.NoAtomics:
 		err = fmt.Errorf("%s has no atomic operations", d.Name)
-	case s.Fetches() && d.Reads == 0:
+	case s.Fetches() && d.Reads == 0 && !srd:
 		err = fmt.Errorf("%s has no reads", d.Name)
-	case s.Service != ibverbs.UD && int64(s.Size) > int64(p.MaxMessage):
-		err = fmt.Errorf("%s takes messages (-s) of up to %d bytes, not %d", d.Name, p.MaxMessage, s.Size)
+	case s.Service != ibverbs.UD && s.Size > largest:
+		err = fmt.Errorf("%s takes messages (-s) of up to %d bytes, not %d", d.Name, largest, s.Size)
 	case s.Pairs > d.Queues:
 		err = fmt.Errorf("%s has up to %d queue pairs (-q), not %d", d.Name, d.Queues, s.Pairs)
 	case s.TxDepth > d.Requests || s.receives() && !s.SRQ && s.RxDepth > d.Requests:
 		err = fmt.Errorf("the queues (-t, -r) of %s hold up to %d requests", d.Name, d.Requests)
 	}
-	return p, err
+	return err
 }
 
 func (p *port) ethernet() bool { return p.LinkLayer == ibverbs.Ethernet }
@@ -92,11 +112,11 @@ func (p *port) reads(s *Settings) int {
 	}
 }
 
-// chooseGID selects the GID with the given index. If index is Unset, it selects the best GID on Ethernet, and
+// chooseGID selects the GID with the given index. If index is Unset, it selects the best GID on Ethernet and EFA, and
 // none on InfiniBand. local is this end's address on the control connection. If only is set, the GID must be
 // that address.
 func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
-	if index == Unset && !p.ethernet() {
+	if index == Unset && !p.needsGID {
 		return nil
 	}
 	all, err := p.GIDs()
@@ -109,7 +129,7 @@ func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
 	var listed []string
 	for i, g := range all {
 		listed = append(listed, fmt.Sprintf("%d (%v)", g.Index, netip.AddrFrom16(g.Raw).Unmap()))
-		if int(g.Index) == index || index == Unset && (p.gid == nil || rankGID(g, local) > rankGID(*p.gid, local)) {
+		if int(g.Index) == index || index == Unset && (p.gid == nil || p.rankGID(g, local) > p.rankGID(*p.gid, local)) {
 			p.gid = &all[i]
 		}
 	}
@@ -122,10 +142,10 @@ func (p *port) chooseGID(index int, local netip.Addr, only bool) error {
 	return nil
 }
 
-// rankGID scores a GID; higher is better. IPv4 counts most, as in perftest, since both ends must pick the same
-// address family.
-func rankGID(g ibverbs.GID, local netip.Addr) uint32 {
+// rankGID scores a GID; higher is better. The address family counts most, as in perftest, since both ends must pick
+// the same.
+func (p *port) rankGID(g ibverbs.GID, local netip.Addr) uint32 {
 	a := netip.AddrFrom16(g.Raw)
-	return 8*bit(a.Is4In6()) + 4*bit(g.Type == ibverbs.RoCEv2) +
+	return 8*bit(a.Is4In6() != p.prefersIPv6) + 4*bit(g.Type == ibverbs.RoCEv2) +
 		2*bit(a.Unmap() == local) + bit(!a.IsLinkLocalUnicast())
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -75,7 +76,7 @@ func exchangeText(c *control, s step, mine qpInfo, withGID bool) (qpInfo, error)
 	return parseQPInfo(message[:len(text)])
 }
 
-// binaryQPInfo is a qpInfo in the big-endian form that -R carries.
+// binaryQPInfo is a qpInfo in the big-endian form that -R and -z carry.
 type binaryQPInfo struct {
 	LID, Reads, QP, PSN, Key uint32
 	_                        uint32
@@ -84,13 +85,22 @@ type binaryQPInfo struct {
 	_                        [2]uint32
 }
 
-func exchangeBinary(c *control, s step, mine qpInfo) (qpInfo, error) {
+// The wide form of binaryQPInfo has a second address after the first, which only --data_validation uses.
+const secondAddressAt, secondAddressLen = 32, 8
+
+func exchangeBinary(c *control, s step, mine qpInfo, wide bool) (qpInfo, error) {
 	b := binaryQPInfo{
 		LID: uint32(mine.LID), Reads: uint32(mine.Reads), QP: mine.QP, PSN: mine.PSN,
 		Key: mine.Key, Address: mine.Address, GID: mine.GID,
 	}
 	message, _ := binary.Append(nil, binary.BigEndian, b) // It cannot fail on a type of fixed size.
+	if wide {
+		message = slices.Insert(message, secondAddressAt, make([]byte, secondAddressLen)...)
+	}
 	message, err := c.exchange(s, message)
+	if err == nil && wide {
+		message = slices.Delete(message, secondAddressAt, secondAddressAt+secondAddressLen)
+	}
 	if err == nil {
 		_, err = binary.Decode(message, binary.BigEndian, &b)
 	}
@@ -109,11 +119,17 @@ func (r qpInfo) port(byGID bool) string {
 type figures struct {
 	size, iterations    uint64
 	peak, average, mpps float64
+
+	perPort bool       // The ports' figures are sent too (--report-per-port).
+	ports   [4]float64 // The average and the message rate of the first port, and then of the second.
 }
 
 func exchangeFigures(c *control, busy time.Duration, mine figures) (figures, error) {
 	bits, float := math.Float64bits, math.Float64frombits
-	words := [...]uint64{mine.size, mine.iterations, bits(mine.peak), bits(mine.average), bits(mine.mpps)}
+	words := []uint64{mine.size, mine.iterations, bits(mine.peak), bits(mine.average), bits(mine.mpps)}
+	for i := 0; mine.perPort && i < len(mine.ports); i++ {
+		words = append(words, bits(mine.ports[i]))
+	}
 	for i, word := range words {
 		message, err := c.exchange(step{what: "results", busy: busy}, binary.BigEndian.AppendUint64(nil, word))
 		if err != nil {
@@ -121,5 +137,11 @@ func exchangeFigures(c *control, busy time.Duration, mine figures) (figures, err
 		}
 		words[i] = binary.BigEndian.Uint64(message)
 	}
-	return figures{words[0], words[1], float(words[2]), float(words[3]), float(words[4])}, nil
+	theirs := figures{
+		size: words[0], iterations: words[1], peak: float(words[2]), average: float(words[3]), mpps: float(words[4]),
+	}
+	for i, word := range words[5:] {
+		theirs.ports[i] = float(word)
+	}
+	return theirs, nil
 }

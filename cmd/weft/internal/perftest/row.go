@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"time"
@@ -16,24 +17,48 @@ type row struct {
 	slices     []float64
 	timings    *timings // It is set only in a latency test.
 
+	// With -b, halves has this end's row and the peer's, and meanSize the mean size of the messages of both.
+	halves   *[2]row
+	meanSize float64
+
+	firstPort float64  // The share of the messages that the first port has carried.
+	missed    []string // The floors that the row is below.
+
 	cpu         float64 // CPU use, in percent of one core for each thread.
 	lost        int64
 	interrupted bool
 }
 
-// bandwidth converts a rate of messages to the unit of the rows.
-func (s *Settings) bandwidth(size int, rate float64) float64 {
-	if s.Gigabits {
-		return rate * float64(size) * 8 / 1e9
+// bytes converts a rate of the row's messages to one of bytes.
+func (r row) bytes(rate float64) float64 { return rate * cmp.Or(r.meanSize, float64(r.size)) }
+
+// inUnit converts bytes per second to Gb/s, or else to units of 2^20 bytes a second.
+func inUnit(bytes float64, gigabits bool) float64 {
+	if gigabits {
+		return bytes * 8 / 1e9
 	}
-	return rate * float64(size) / (1 << 20)
+	return bytes / (1 << 20)
 }
 
 func (s *Settings) figures(r row) figures {
-	return figures{
-		size: uint64(r.size), iterations: uint64(r.iterations),
-		peak: s.bandwidth(r.size, r.peak), average: s.bandwidth(r.size, r.rate), mpps: r.rate / 1e6,
+	f := figures{
+		size: uint64(r.size), iterations: uint64(r.iterations), mpps: r.rate / 1e6, perPort: s.ReportPerPort,
+		peak: inUnit(r.bytes(r.peak), s.Gigabits), average: inUnit(r.bytes(r.rate), s.Gigabits),
 	}
+	second := 1 - r.firstPort
+	f.ports = [...]float64{f.average * r.firstPort, f.mpps * r.firstPort, f.average * second, f.mpps * second}
+	return f
+}
+
+// unit finds the unit of the figures from their size and rate. If neither unit fits, they are no measurement.
+func (f figures) unit() (gigabits, measured bool) {
+	for _, gigabits := range [...]bool{false, true} {
+		want := inUnit(float64(f.size)*f.mpps*1e6, gigabits)
+		if f.size <= MaxSize && want > 0 && math.Abs(f.average/want-1) < 0.01 {
+			return gigabits, true
+		}
+	}
+	return false, false
 }
 
 // row converts the peer's figures to a row. It goes by their message rate, because the peer's unit of
@@ -43,6 +68,9 @@ func (f figures) row(size int) (row, error) {
 		return row{}, otherSize(size, f.size)
 	}
 	r := row{size: size, iterations: int64(f.iterations), rate: f.mpps * 1e6}
+	if share := f.ports[1] / f.mpps; share >= 0 && share <= 1 {
+		r.firstPort = share
+	}
 	if f.average > 0 {
 		r.peak = r.rate * f.peak / f.average
 	}
@@ -55,6 +83,11 @@ func (f figures) row(size int) (row, error) {
 
 // add makes r the total of both directions.
 func (r *row) add(theirs row) {
+	r.halves = &[2]row{*r, theirs}
+	if total := r.rate + theirs.rate; total > 0 {
+		r.firstPort = (r.firstPort*r.rate + theirs.firstPort*theirs.rate) / total
+		r.meanSize = (r.bytes(r.rate) + theirs.bytes(theirs.rate)) / total
+	}
 	for i := range r.slices {
 		r.slices[i] *= 1 + theirs.rate/max(r.rate, 1e-9)
 	}
@@ -64,14 +97,3 @@ func (r *row) add(theirs row) {
 	r.rate += theirs.rate
 }
 
-// missedFloor checks -w and -y.
-func (s *Settings) missedFloor(r row) error {
-	if got := s.bandwidth(r.size, r.rate); got < s.MinBandwidth {
-		return fmt.Errorf("at %d bytes the bandwidth is %.2f %s, below the limit (-w) of %g",
-			r.size, got, s.unit(), s.MinBandwidth)
-	}
-	if got := r.rate / 1e6; got < s.MinRate {
-		return fmt.Errorf("at %d bytes the message rate is %.6f Mpps, below the limit (-y) of %g", r.size, got, s.MinRate)
-	}
-	return nil
-}

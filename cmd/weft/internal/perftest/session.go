@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
+	"github.com/weftcomm/weft/internal/sys/cycles"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
@@ -31,23 +34,30 @@ type session struct {
 	turnedAway  auth.Notes
 
 	port    port
+	secondPort port // With -O, it has the second half of the QPs.
 	control *control
 	cm      *connManager // With -R, it connects the test's QPs.
-	cmGID   [16]byte     // With -R, the local GID of the control connection, which every QP must have too.
+	cmGID   [16]byte     // With -R or -z, the local GID of the control connection. With -R every QP must have it.
 	agreed  agreement
 	memory  memory
 	groups  []*qpGroup
 	qps     []*queuePair
 	inline  int // Messages up to this size are sent inline.
 
+	askedSize int // The size before it was fitted to the path.
+	node int // The NUMA node that the process is bound to, or Unset.
+	cyclesPerMicro float64 // It is set with -C.
+	counters portCounters
+	floors floors
+
 	loopFailed bool  // A measuring loop has failed, for which perftest has its own exit status.
-	floorErr   error // The first miss of a floor (-w, -y).
 }
 
 // Run runs one end of a test, with Settings on which Resolve has been called, and returns the exit status. If
 // ctx ends, it reports what it has measured, and returns ErrInterrupted.
 func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
-	x := &session{Settings: &s}
+	x := &session{Settings: &s, askedSize: s.Size, node: Unset}
+	x.counters.names, x.floors.Settings = s.Counters, &s
 	x.report, err = newReport(x, o)
 	if err != nil {
 		return 1, err
@@ -63,8 +73,14 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	if err = x.open(ctx); err == nil {
 		err = x.measure()
 	}
+	x.noteCounters()
+	x.judgeSweep(err)
+	err = errors.Join(err, x.report.end(err))
+	if err == nil {
+		x.hold(ctx)
+	}
 	x.close()
-	err = errors.Join(err, x.report.end(err), x.floorErr)
+	err = errors.Join(err, x.floors.err())
 	switch {
 	case err == nil:
 		return 0, nil
@@ -80,27 +96,28 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 }
 
 func (x *session) open(ctx context.Context) (err error) {
-	if x.GPU != Unset && x.Verb != Write {
+	if x.onGPU() && x.Verb != Write {
 		ibverbs.AllowGPUReceives()
 		if err := ibverbs.CheckGPUReceives(); err != nil {
 			return err
 		}
 	}
-	asked := *x.Settings
-	if x.CM {
-		err = x.connectByCM(ctx)
-	} else {
-		err = x.connectByTCP(ctx)
-	}
-	if err != nil {
+	if err := x.prepareHost(); err != nil {
 		return err
 	}
-	x.noteLimits(&asked)
+	if err := x.connect(ctx); err != nil {
+		return err
+	}
+	x.noteLimits()
+	x.bindToDevice()
 	err = x.allocate()
 	if err == nil && x.CM {
 		err = x.createQueuePairsByCM()
 	} else if err == nil {
 		err = x.createQueuePairs()
+	}
+	if err == nil {
+		err = x.counters.start(x.port)
 	}
 	if err != nil {
 		return err
@@ -113,75 +130,30 @@ func (x *session) open(ctx context.Context) (err error) {
 	return nil
 }
 
-// connectByTCP makes the control connection and does the handshake. It opens the device's port first, so that
-// a server with a bad device fails before it waits for a client.
-func (x *session) connectByTCP(ctx context.Context) error {
-	d, err := openDevice(x.Device)
-	if err != nil {
-		return err
-	}
-	x.port, err = openPort(d, x.DevicePort, x.Settings)
-	if err != nil {
-		return err
-	}
-	if err := x.port.chooseGID(x.GIDIndex, netip.Addr{}, false); err != nil {
-		return err
-	}
-	var s socket
-	if x.client() {
-		s, err = x.dialServer(ctx)
-	} else {
-		s, err = x.acceptClient(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	return x.port.chooseGID(x.GIDIndex, s.local(), false)
-}
-
-// openCMControl is connectByTCP for -R. A server whose handshake with a client fails waits for the next.
-func (x *session) connectByCM(ctx context.Context) error {
-	// The address picks the device. One is opened here only because openDevice gives the best error if there is none.
-	d, err := openDevice(x.Device)
-	if err != nil {
-		return err
-	}
-	d.Close()
-	for size, waiting := x.Size, sync.OnceFunc(x.report.waiting); ; x.Size = size {
-		if err := x.openCMControl(ctx, waiting); err != nil {
-			return err
+// prepareHost does what needs no device and no peer, so that a server with a bad flag fails before it waits.
+func (x *session) prepareHost() (err error) {
+	if x.Cycles {
+		if x.cyclesPerMicro = cycles.Frequency() / 1e6; x.cyclesPerMicro == 0 {
+			return errors.New("this processor's cycles (-C) cannot be read")
 		}
-		x.agreed, err = x.handshake(x.control, x.Settings)
-		if err == nil || x.client() || errors.Is(err, ErrInterrupted) {
-			return err
-		}
-		x.turnedAway.TurnedAway("a client", err)
-		x.control.close()
-		x.control = nil
+		x.report.note(fmt.Sprintf("The times are in cycles (-C), of which %.2f make a microsecond.", x.cyclesPerMicro))
 	}
-}
-
-func (x *session) openCMControl(ctx context.Context, waiting func()) error {
-	c, err := openCMChannel(ctx, x.Settings, waiting)
-	if err != nil {
+	if err := x.bindAsGiven(); err != nil {
 		return err
 	}
-	x.control, x.cmGID = newControl(ctx, c, x.Settings), c.gid
-	x.port, err = openPort(c.device, c.port, x.Settings)
-	if err != nil {
-		return err
-	}
-	return x.port.chooseGID(Unset, netip.AddrFrom16(c.gid).Unmap(), true)
+	return x.memory.prepare(x.Settings)
 }
 
 // noteLimits prints a note on each setting that could not be used as it was given.
-func (x *session) noteLimits(asked *Settings) {
+func (x *session) noteLimits() {
 	mtu := mtuBytes(x.agreed.mtu)
+	routed := x.FlowLabels != nil || x.HopLimit != 255
 	for _, n := range [...]struct {
 		due  bool
 		text string
 	}{
-		{x.Size != asked.Size && !x.All, fmt.Sprintf("A datagram holds one MTU, so the size is %d.", x.Size)},
+		{x.Service == ibverbs.UD && !x.All && x.Size == mtu && x.askedSize > mtu,
+			fmt.Sprintf("A datagram holds one MTU, so the size is %d.", x.Size)},
 		{x.MTU > mtu, fmt.Sprintf("The MTU (-m) is %d, the most that both ends take.", mtu)},
 		{x.Reads > x.port.reads(x.Settings),
 			fmt.Sprintf("The device has up to %d reads (-o) under way.", x.port.reads(x.Settings))},
@@ -189,11 +161,28 @@ func (x *session) noteLimits(asked *Settings) {
 			fmt.Sprintf("With -R the address picks the port, not -d or -i. It is port %d of %s.", x.port.number, x.port.Name)},
 		{x.CM && (x.GIDIndex != Unset || x.ServiceLevel != 0 || x.MTU != 0),
 			"With -R the route sets the GID, the service level and the MTU, not -x, -S or -m."},
+		{x.CM && (routed || x.PartitionIndex != 0 || x.PeerLID != 0),
+			"With -R the route sets the path, not -L, --flow_label, --pkey_index or --dlid."},
+		{!x.CM && routed && x.port.gid == nil, "-L and --flow_label have no effect without a GID (-x)."},
+		{!x.CM && x.partition(&x.port) != x.PartitionIndex,
+			fmt.Sprintf("The port has %d partition keys, so --pkey_index is 0.", x.port.Partitions)},
 		{!x.CM && x.TrafficClass != 0 && x.port.gid == nil, "The traffic class (--tclass) has no effect without a GID (-x)."},
 	} {
 		if n.due {
 			x.report.note(n.text)
 		}
+	}
+}
+
+// hold keeps the session's resources for the time of --wait_destroy.
+func (x *session) hold(ctx context.Context) {
+	if x.Hold == 0 {
+		return
+	}
+	x.report.printLayout(fmt.Sprintf(" Waiting %d seconds before releasing resources...\n", x.Hold/time.Second))
+	select {
+	case <-time.After(x.Hold):
+	case <-ctx.Done():
 	}
 }
 

@@ -2,9 +2,9 @@ package perftest
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
@@ -17,11 +17,14 @@ const (
 	MaxThreads = 256
 	MaxSize    = 1 << 31
 
+	MinIterations, MaxIterations = 5, 1 << 48
+
 	// maxListed is the most latency samples that are kept for Sorted (-H) and Unsorted (-U).
 	maxListed = 100_000_000
 
 	sweepTop         = 1 << 23 // The largest size of -a.
 	defaultQPTimeout = 14
+	maxRetries = 7 // The most that retry_cnt holds. For rnr_retry it means no limit.
 )
 
 // Unset marks a setting that was not given, in the fields where 0 is a valid value.
@@ -33,7 +36,10 @@ type Settings struct {
 
 	Server      string // The host to connect to. It is empty on the server.
 	Port        int
-	CM          bool // The connection manager, librdmacm, makes the connections (-R).
+	Source      netip.Addr // If it is valid, a client connects from it, and a server listens on it alone.
+	IPv6Address bool       // The control connection uses IPv6.
+	CM          bool // The connection manager, librdmacm, makes all the connections (-R).
+	CMControl   bool // It makes the control connection (-z), which -R implies.
 	Negotiation Negotiation
 	Timeout     time.Duration // The limit on a wait for the peer's answer, or for a completion.
 	MaxMemory   int           // The size up to which a client's page size may enlarge the server's buffers.
@@ -43,6 +49,11 @@ type Settings struct {
 	Service                               ibverbs.Service
 	MTU                                   int // In bytes.
 	QPTimeout, ServiceLevel, TrafficClass int
+	TOS, HopLimit, Retries int
+	PartitionIndex, PeerLID int
+	FlowLabels []uint32 // The QPs take them in turn.
+	LinkLayer uint8 // If it is not 0, it stands in for the port's.
+	IPv6GID, DualPort bool
 
 	Size             int
 	All              bool
@@ -51,26 +62,42 @@ type Settings struct {
 	Infinite         bool
 	Bidirectional    bool
 	CompareSwap      bool
-	Immediate        bool
+	Reversed bool // The server sends, or makes the requests.
+	Immediate, SendImmediate bool // Writes, or sends, carry an immediate.
+	WarmUp bool
+	Gap time.Duration // The pause before each post of a latency test.
+	Hold time.Duration // How long the queues are kept after the run.
 
 	Pairs, Threads       int
 	TxDepth, RxDepth     int
 	Moderation, PostList int
 	Inline, Reads        int
-	Events, SRQ          bool
-	RateLimit            float64 // In Gb/s.
+	Events, SRQ, NoLock bool
+	Vector int
+	NoReorder bool // It is only sent in the negotiation, since receives are always consumed in order.
 
-	GPU            int
-	DMABuf, Strict bool
+	RateLimit    float64 // In RateUnit.
+	RateUnit     RateUnit
+	HardwareRate bool // The device keeps to the limit, and the sends are not paced.
+	Burst        int  // Paced sends leave this many at a time.
+
+	NUMANode int
+	Cores    []int
+	NoNUMA   bool
+
+	MemorySettings
 
 	NoPeak, CPU      bool
 	Sorted, Unsorted bool // Every latency sample is printed (-H, -U).
-	Gigabits         bool
+	Gigabits, Cycles bool
+	ReportBoth, ReportPerPort bool
+	Counters []string // The paths under the port's folder in sysfs whose rise follows each row (-W).
 	Output           Output
 
 	MinBandwidth, MinRate float64 // The floors (-w, -y), in the units that are printed.
 
 	// Resolve sets these.
+	given *Settings // The settings as they were before Resolve.
 	notes             []string // Remarks on flags that have no effect.
 	offeredIterations int64    // The count that is sent in the negotiation.
 	defaultRxDepth    bool     // RxDepth was not given, so it may be lowered to the device's limit.
@@ -81,11 +108,37 @@ func Defaults(p Program) Settings {
 	return Settings{
 		Program: p, Port: 18515, Timeout: 30 * time.Second, MaxMemory: math.MaxInt,
 		DevicePort: 1, GIDIndex: Unset, Service: ibverbs.RC, QPTimeout: defaultQPTimeout,
-		Margin: Unset, Pairs: 1, Threads: 1, PostList: 1, Inline: Unset, GPU: Unset,
+		Margin: Unset, Pairs: 1, Threads: 1, PostList: 1, Inline: Unset, Vector: Unset,
+		TOS: Unset, HopLimit: 255, Retries: maxRetries, NUMANode: Unset, MemorySettings: MemorySettings{GPU: Unset},
 	}
 }
 
+// client reports whether this end makes the control connection, and speaks first on it.
 func (s *Settings) client() bool { return s.Server != "" }
+
+// requester reports whether this end is the one that posts, in a run where only one does.
+func (s *Settings) requester() bool { return s.client() != s.Reversed }
+
+// reliable reports whether a lost message is sent again.
+func (s *Settings) reliable() bool { return s.Service == ibverbs.RC || s.Service == ibverbs.SRD }
+
+// connectionless reports whether each work request names its destination.
+func (s *Settings) connectionless() bool { return s.Service == ibverbs.UD || s.Service == ibverbs.SRD }
+
+// opcode returns the opcode of the test's work requests, unless they are atomic.
+func (s *Settings) opcode() int32 {
+	switch {
+	case s.Verb == Read:
+		return ibverbs.OpRead
+	case s.Immediate:
+		return ibverbs.OpWriteImmediate
+	case s.Verb == Write:
+		return ibverbs.OpWrite
+	case s.SendImmediate:
+		return ibverbs.OpSendImmediate
+	}
+	return ibverbs.OpSend
+}
 
 // timed reports whether the run lasts for a duration, and not for a number of iterations.
 func (s *Settings) timed() bool { return s.Duration > 0 }
@@ -101,19 +154,33 @@ func (s *Settings) pingPong() bool { return s.Latency && !s.Fetches() }
 func (s *Settings) pollsLastByte() bool { return s.pingPong() && !s.usesReceives() }
 
 func (s *Settings) bothSend() bool { return s.Bidirectional || s.pingPong() }
-func (s *Settings) sends() bool    { return s.client() || s.bothSend() }
-func (s *Settings) receives() bool { return s.usesReceives() && (!s.client() || s.bothSend()) }
+func (s *Settings) sends() bool    { return s.requester() || s.bothSend() }
+func (s *Settings) receives() bool { return s.usesReceives() && (!s.requester() || s.bothSend()) }
 
-// sizes lists the message sizes of the run, in rising order. The last is Size.
+// measures reports whether this end sees the messages, as all do but the target of one-sided operations.
+func (s *Settings) measures() bool { return s.sends() || s.receives() }
+
+// sizes lists the message sizes of the run, in rising order.
 func (s *Settings) sizes() (all []int) {
-	for size := 2; s.All && size < s.Size; size *= 2 {
+	if !s.All || s.Size < 2 {
+		return []int{s.Size}
+	}
+	for size := 2; size <= s.Size; size *= 2 {
 		all = append(all, size)
 	}
-	return append(all, s.Size)
+	return all
 }
 
 // Resolve fills in the defaults that do not depend on the device, and rejects flags that contradict each other.
 func (s *Settings) Resolve() error {
+	s.given = new(*s)
+	s.CMControl, s.Retries = s.CMControl || s.CM, min(s.Retries, maxRetries)
+	if s.TOS != Unset {
+		s.TrafficClass = s.TOS
+	}
+	if s.DualPort {
+		s.DevicePort, s.Pairs = 1, 2*s.Pairs
+	}
 	s.dropIgnoredFlags()
 	if err := s.contradiction(); err != nil {
 		return err
@@ -146,73 +213,7 @@ func (s *Settings) Resolve() error {
 	if s.timed() && 2*s.Margin >= s.Duration {
 		return fmt.Errorf("two margins (-f) of %v leave nothing of a duration (-D) of %v", s.Margin, s.Duration)
 	}
-	return s.resolveQueues()
-}
-
-// dropIgnoredFlags clears the flags that perftest accepts and ignores, and adds a note on each. They are not
-// errors, because scripts pass one set of flags to several programs.
-func (s *Settings) dropIgnoredFlags() {
-	idle := func(found bool, note string) bool {
-		if found {
-			s.notes = append(s.notes, note)
-		}
-		return found
-	}
-	if idle(s.All && s.Infinite, "-a has no effect with --run_infinitely.") {
-		s.All = false
-	}
-	if idle(s.Margin != Unset && (!s.timed() || s.Infinite),
-		"A margin (-f) has an effect only with -D, and without --run_infinitely.") {
-		s.Margin = Unset
-	}
-	if idle(s.Latency && (s.Moderation > 1 || s.MinBandwidth > 0 || s.MinRate > 0),
-		"-Q, -w and -y have no effect on a latency test.") {
-		s.Moderation, s.MinBandwidth, s.MinRate = 0, 0, 0
-	}
-	if idle((s.Sorted || s.Unsorted) && s.Latency && s.timed(), "-H and -U have no effect with -D.") {
-		s.Sorted, s.Unsorted = false, false
-	}
-	idle(s.CPU && !s.timed() && !s.Infinite, "CPU use (--cpu_util) is shown only with -D.")
-}
-
-func (s *Settings) contradiction() error {
-	listed := s.Sorted || s.Unsorted
-	streaming := s.Bidirectional || s.Pairs > 1 || s.Threads > 1 || s.PostList > 1 || s.Infinite || s.RateLimit > 0
-	for _, c := range [...]struct {
-		found bool
-		why   string
-	}{
-		{s.Service == ibverbs.UD && s.Verb != Send, "UD (-c) can only send"},
-		{s.Service == ibverbs.UC && s.Fetches(), "UC (-c) can only send and write"},
-		{s.Verb == Atomic && (s.All || s.Size != 0 && s.Size != 8),
-			"an atomic operation has 8 bytes, so it takes no -a and no other -s"},
-		{s.All && s.timed(), "-a counts iterations, so it does not go with -D"},
-		{s.Latency && streaming, "a latency test has one message under way: " +
-			"-b, -q, -l, --threads, --run_infinitely and --rate_limit are for the _bw programs"},
-		{listed && !s.Latency, "-H and -U are for the _lat programs"},
-		{listed && s.Iterations > maxListed,
-			fmt.Sprintf("-H and -U keep up to %d samples, which is fewer than -n", maxListed)},
-		{s.Output != Full && s.Latency != (s.Output == LatencyOnly),
-			"--output is latency for the _lat programs, and bandwidth or message_rate for the _bw programs"},
-		{s.Reads != 0 && !s.Fetches(), "-o is for reads and atomic operations"},
-		{s.Inline > 0 && s.Fetches(), "reads and atomic operations send nothing inline (-I)"},
-		{s.CompareSwap && s.Verb != Atomic, "-A is for the atomic programs"},
-		{s.Immediate && s.Verb != Write, "--write_with_imm is for the write programs"},
-		{s.SRQ && !s.usesReceives(), "--use-srq is for the send programs and --write_with_imm"},
-		{s.Events && s.pollsLastByte(), "-e needs --write_with_imm here, since a plain write raises no event at its target"},
-		{s.Threads > s.Pairs,
-			fmt.Sprintf("each thread needs a queue pair, so --threads %d needs -q %[1]d or more, at both ends", s.Threads)},
-		{s.DMABuf && s.GPU == Unset, "--use_cuda_dmabuf needs --use_cuda"},
-		{s.GPU != Unset && s.Inline > 0, "a GPU's memory cannot be sent inline (-I)"},
-		{s.GPU != Unset && s.pollsLastByte(),
-			"--use_cuda needs --write_with_imm here, since the processor cannot watch a GPU's memory"},
-		{s.CM && s.Service == ibverbs.UC, "librdmacm (-R) makes no UC connection"},
-	} {
-		if c.found {
-			return errors.New(c.why)
-		}
-	}
-	return nil
+	return cmp.Or(s.memoryContradiction(), s.checkHardwareRate(), s.resolveQueues())
 }
 
 func (s *Settings) resolveQueues() error {
@@ -222,7 +223,7 @@ func (s *Settings) resolveQueues() error {
 	// On UC and UD, a message that finds no posted receive is lost. So by default there is a receive for every
 	// message, as far as a completion queue can hold their completions.
 	s.defaultRxDepth = s.RxDepth == 0
-	if s.defaultRxDepth && s.Service != ibverbs.RC && !s.timed() {
+	if s.defaultRxDepth && !s.reliable() && !s.timed() {
 		s.RxDepth = max(512, min(16000, 24000/s.Pairs))
 	}
 	s.TxDepth, s.RxDepth = cmp.Or(s.TxDepth, 128), cmp.Or(s.RxDepth, 512)
@@ -230,10 +231,12 @@ func (s *Settings) resolveQueues() error {
 		s.TxDepth, s.RxDepth = int(min(int64(s.TxDepth), s.Iterations)), int(min(int64(s.RxDepth), s.Iterations))
 	}
 	switch {
+	case s.Service == ibverbs.SRD:
+		s.Moderation = 1
 	case s.Moderation != 0:
 	case s.PostList > 1:
 		s.Moderation = s.PostList
-	case s.Latency || s.RateLimit > 0 || s.Size > 8192 && !s.All && s.Service != ibverbs.UD && !s.Events:
+	case s.Latency || s.paced() || s.Size > 8192 && !s.All && s.Service != ibverbs.UD && !s.Events:
 		s.Moderation = 1
 	default:
 		s.Moderation = 100
@@ -253,9 +256,11 @@ func (s *Settings) resolveQueues() error {
 // wantInline returns the number of bytes that a QP is asked to send inline.
 func (s *Settings) wantInline() int {
 	switch {
+	case s.onGPU():
+		return 0
 	case s.Inline != Unset:
 		return s.Inline
-	case !s.pingPong() || s.GPU != Unset:
+	case !s.pingPong() || s.Service == ibverbs.SRD && s.Verb == Write: // Only the newest EFA devices write inline.
 		return 0
 	case s.Verb == Write:
 		return 220

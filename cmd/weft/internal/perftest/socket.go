@@ -70,11 +70,18 @@ func (s *Settings) host() string { return strings.Trim(s.Server, "[]") }
 
 func dial(ctx context.Context, s *Settings) (socket, error) {
 	d := net.Dialer{Timeout: s.Timeout, KeepAliveConfig: keepAlive(s.Timeout)}
+	if s.Source.IsValid() {
+		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(s.Source, 0))
+	}
+	network := "tcp"
+	if s.IPv6Address {
+		network = "tcp6"
+	}
 	address := net.JoinHostPort(s.host(), strconv.Itoa(s.Port))
 	const pause = dialRetryLimit / 100
 	began := time.Now()
 	for range retry.Attempts(ctx, pause, pause) {
-		c, err := d.DialContext(ctx, "tcp", address)
+		c, err := d.DialContext(ctx, network, address)
 		refused := errors.Is(err, syscall.ECONNREFUSED)
 		switch {
 		case err == nil:
@@ -84,15 +91,22 @@ func dial(ctx context.Context, s *Settings) (socket, error) {
 		case !refused:
 			return socket{}, err
 		case time.Since(began) > dialRetryLimit:
-			return socket{}, fmt.Errorf("no server listens on %s; start it first, with the same -p, and without -R", address)
+			return socket{}, fmt.Errorf("no server listens on %s; start it first, with the same -p, and without -R or -z",
+				address)
 		}
 	}
 	return socket{}, ErrInterrupted
 }
 
 func listen(ctx context.Context, s *Settings) (*net.TCPListener, error) {
-	l, err := (&net.ListenConfig{KeepAliveConfig: keepAlive(s.Timeout)}).Listen(ctx, "tcp", ":"+strconv.Itoa(s.Port))
-	if err != nil {
+	address := ":" + strconv.Itoa(s.Port)
+	if s.Source.IsValid() {
+		address = netip.AddrPortFrom(s.Source, uint16(s.Port)).String()
+	}
+	l, err := (&net.ListenConfig{KeepAliveConfig: keepAlive(s.Timeout)}).Listen(ctx, "tcp", address)
+	if errors.Is(err, syscall.EADDRNOTAVAIL) {
+		return nil, fmt.Errorf("%w; --bind_source_ip must be an address of this host", err)
+	} else if err != nil {
 		return nil, fmt.Errorf("%w; -p picks another port", err)
 	}
 	return l.(*net.TCPListener), nil

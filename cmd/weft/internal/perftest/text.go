@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -23,6 +24,14 @@ const (
 )
 
 var rule = strings.Repeat("-", 87) + "\n"
+
+// tableRule returns the rule above and below the rows.
+func (s *Settings) tableRule() string {
+	if s.ReportPerPort {
+		return strings.Repeat("-", 163) + "\n"
+	}
+	return rule
+}
 
 // report prints a session in perftest's layout, and keeps its files.
 type report struct {
@@ -91,6 +100,9 @@ func (r *report) heading() {
 		line = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]" +
 			"    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
 	}
+	if r.ReportPerPort {
+		line += fmt.Sprintf("   BW Port1[%s]   MsgRate Port1[Mpps]   BW Port2[%[1]s]   MsgRate Port2[Mpps]", r.unit())
+	}
 	if r.showsCPU() {
 		line += "    CPU_Util[%]"
 	}
@@ -106,6 +118,17 @@ type cell struct {
 }
 
 // cells returns the figures that follow a row's size and iterations.
+func (x *session) cells(r row) []cell {
+	all := x.Settings.cells(r)
+	for i := range all {
+		all[i].value = x.inTimeUnit(all[i].value)
+	}
+	return all
+}
+
+// inTimeUnit converts microseconds to cycles with -C, under which every figure is a time.
+func (x *session) inTimeUnit(micros float64) float64 { return micros * cmp.Or(x.cyclesPerMicro, 1) }
+
 func (s *Settings) cells(r row) (all []cell) {
 	switch f := s.figures(r); {
 	case s.Output == BandwidthOnly:
@@ -116,6 +139,13 @@ func (s *Settings) cells(r row) (all []cell) {
 		return []cell{{"t_avg", "%f", r.timings.mean()}}
 	case s.Output == LatencyOnly:
 		return []cell{{"avg_lat", "%f", r.timings.stats().mean}}
+	case s.ReportPerPort:
+		all = []cell{
+			{"BW_peak", "     %-7.2f", f.peak}, {"BW_average", "            %-7.2f", f.average},
+			{"MsgRate", "\t\t   %-7.6f", f.mpps},
+			{"BW_port1", "        %-7.2f", f.ports[0]}, {"MsgRate_port1", "            %-7.6f", f.ports[1]},
+			{"BW_port2", "              %-7.2f", f.ports[2]}, {"MsgRate_port2", "            %-7.6f", f.ports[3]},
+		}
 	case !s.Latency && s.Gigabits && f.average < 0.1:
 		all = []cell{
 			{"BW_peak", "   %-7.6f", f.peak},
@@ -145,10 +175,7 @@ func (s *Settings) cells(r row) (all []cell) {
 	return all
 }
 
-func (r *report) add(w row) {
-	if r.Sorted || r.Unsorted {
-		r.samples(w.timings)
-	}
+func (r *report) printRow(w row) {
 	var line string
 	switch {
 	case r.Output != Full:
@@ -163,6 +190,30 @@ func (r *report) add(w row) {
 		line += fmt.Sprintf(c.format, c.value)
 	}
 	r.print(line + "\n")
+}
+
+// printHalves prints the two directions of a row (--report-both).
+func (r *report) printHalves(halves *[2]row) {
+	for i, whose := range [...]string{"Local", "Remote"} {
+		r.printLayout(rule + "\n " + whose + " results: \n" + rule)
+		r.heading()
+		r.printRow(halves[i])
+	}
+}
+
+func (r *report) add(w row) {
+	if r.Sorted || r.Unsorted {
+		r.samples(w.timings)
+	}
+	r.printRow(w)
+	if r.Counters != nil {
+		text, err := r.counters.changes(r.port)
+		r.keep(err)
+		r.print(text)
+	}
+	if r.ReportBoth && w.halves != nil {
+		r.printHalves(w.halves)
+	}
 	if w.lost > 0 {
 		r.note(fmt.Sprintf("%d of the peer's messages of %d bytes did not arrive. %v does not send them again.",
 			w.lost, w.size, r.Service))
@@ -176,9 +227,9 @@ func (r *report) add(w row) {
 // samples prints the lists of -U and -H.
 func (r *report) samples(t *timings) {
 	list := func(n int) {
-		text := []byte("#, usec\n")
+		text := []byte("#, " + map[bool]string{true: "cycles", false: "usec"}[r.Cycles] + "\n")
 		for i, gap := range t.listed[:n] {
-			text = fmt.Appendf(text, "%d, %.6g\n", i+1, t.micros(float64(gap)))
+			text = fmt.Appendf(text, "%d, %.6g\n", i+1, r.inTimeUnit(t.micros(float64(gap))))
 			if len(text) > 64<<10 {
 				r.print(string(text))
 				text = text[:0]
@@ -202,7 +253,7 @@ func (r *report) samples(t *timings) {
 func (r *report) end(failure error) error {
 	r.document.Fail(failure)
 	if r.open {
-		r.printLayout(rule)
+		r.printLayout(r.tableRule())
 	}
 	r.keep(r.finish())
 	return r.err

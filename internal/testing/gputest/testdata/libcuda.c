@@ -208,8 +208,12 @@ int cuPointerSetAttribute(int *value, int name, word address) {
 char *simulated_bytes(word address, word n) { LOCKED; return reach(address, n); }
 
 // The simulated dma-buf is the allocation's file, opened anew at the range's offset.
-int cuMemGetHandleForAddressRange(int *fd, word address, word size, int kind) {
+// simulated_dmabuf_flags has the flags of the latest export.
+word simulated_dmabuf_flags;
+
+int cuMemGetHandleForAddressRange(int *fd, word address, word size, int kind, word flags) {
 	CALL;
+	simulated_dmabuf_flags = flags;
 	struct allocation *a = find(address);
 	char path[64];
 	if (!a || a->kind == MANAGED || a->kind == PINNED || kind != 1 || (address | size) % getpagesize()) return INVALID;

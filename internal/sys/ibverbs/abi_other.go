@@ -1,0 +1,6 @@
+//go:build !arm64
+
+package ibverbs
+
+// mutexSize is the size of glibc's pthread_mutex_t.
+const mutexSize = 40
