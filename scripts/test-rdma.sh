@@ -23,6 +23,7 @@ trap 'rm -rf "$dir"' EXIT
 go test -c -vet=off -o "$dir/" ./test/conformance ./test/rdma ./cmd/weft
 cc -shared -fPIC -O1 -pthread -ffp-contract=off -o "$dir/libcuda.so" internal/testing/gputest/testdata/libcuda.c
 cc -shared -fPIC -o "$dir/card.so" test/rdma/testdata/card.c -Wl,--no-as-needed -libverbs
+cc -shared -fPIC -o "$dir/devices.so" cmd/weft/testdata/devices.c -Wl,--no-as-needed,-Bsymbolic -libverbs
 
 # Each of these is a part of a shell command.
 at=$(printf %q "$dir")
@@ -91,6 +92,7 @@ if [[ $part == all || $part == verbs ]]; then
 fi
 if [[ $part == all || $part == perftest ]]; then
 	check "perftest" scripts/rdma-vm "$with_gpu WEFT_TEST_VM=1 WEFT_TEST_CARD_LIBRARY=$at/card.so
+		export WEFT_TEST_DEVICES_LIBRARY=$at/devices.so
 		$tool -test.run ^TestPerftest"
 fi
 if [[ $part == all || $part == hosts ]]; then

@@ -80,8 +80,8 @@ func TestOpenIBServerOutlivesStrangersAndRefusedRequests(t *testing.T) {
 	server.says("not perftest")
 	fails(t, withSecret+client, "the peer has no credentials")
 	server.says("the peer has a secret")
-	fails(t, client+" -s 16", "the size (-s) is 16 here and 8")
-	server.says("the size (-s) is 8 here and 16")
+	fails(t, client+" -s 1M", "the size (-s) is 1048576 here and 8")
+	server.says("the size (-s) is 8 here and 1048576")
 
 	greedy := call(t, port, "6.06"+strings.Repeat("\x00", 12))
 	_, _ = io.ReadFull(greedy, make([]byte, 16))
@@ -125,6 +125,7 @@ func TestIBServerShowsItsQueuesOnlyToAClientWithItsCredentials(t *testing.T) {
 }
 
 func TestIBProgramsIgnoreNoCredentials(t *testing.T) {
+	fails(t, withSecret+"ib_send_bw -z", "nor does -z")
 	fails(t, withSecret+"ib_send_bw -R", "-R does not go with a secret")
 	fails(t, withSecret+"WEFT_ENCRYPT=1 ib_send_bw", "RDMA cannot be encrypted")
 	fails(t, "WEFT_SECRET=short ib_send_bw", "short enough to guess")

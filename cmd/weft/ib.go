@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perftest"
 )
@@ -33,8 +35,8 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		Long: fmt.Sprintf("Measure the %s of RDMA %ss, with perftest's flags, output and protocol.\n\n", measure, p.Verb) +
 			"With no address it is the server, and serves one client: anyone who can reach\n" +
 			"its port, unless WEFT_SECRET is set. Give both ends the same flags. Without a\n" +
-			"secret, either end can be perftest's own program. A link to weft that has this\n" +
-			"command's name runs it too.",
+			"secret, either end can be perftest's own program. A link to weft whose name\n" +
+			"begins with this command's runs it too.",
 		Example: fmt.Sprintf(`  weft %s -d mlx5_0 %s         # the server, on one host
   weft %[1]s -d mlx5_0 %[2]s HOST    # the client, on another
   weft %[1]s -D 10 --cpu_util --html report.html HOST`, p.Name(), sweep),
@@ -43,6 +45,7 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		RunE:              f.run,
 	}
 	f.declare()
+	f.cmd.SetHelpFunc(func(cmd *cobra.Command, _ []string) { fmt.Fprint(cmd.OutOrStdout(), f.help()) })
 	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
 		return exitError{exitFailed, cmp.Or(f.refused, err)}
 	})
@@ -75,4 +78,28 @@ func (f *ibFlags) run(cmd *cobra.Command, args []string) error {
 		return exitError{status, err}
 	}
 	return nil
+}
+
+// help has the shape of perftest's, in which scripts look for a flag, or for the words that -c takes.
+func (f *ibFlags) help() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "Usage:\n  %s            as the server\n  %[1]s <host>     as the client of the server on <host>\n",
+		f.cmd.Name())
+	fmt.Fprintf(&text, "\n%s\n\nOptions:\n", f.cmd.Long)
+	f.cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		if flag.Hidden {
+			return
+		}
+		form := "      --" + flag.Name
+		if flag.Shorthand != "" {
+			form = "  -" + flag.Shorthand + ", --" + flag.Name
+		}
+		kind, usage := pflag.UnquoteUsage(flag)
+		if kind != "" {
+			form += "=<" + kind + ">"
+		}
+		fmt.Fprintf(&text, "%s  %s\n", form, usage)
+	})
+	fmt.Fprintf(&text, "\nExamples:\n%s\n", f.cmd.Example)
+	return text.String()
 }

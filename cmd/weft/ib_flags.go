@@ -1,12 +1,9 @@
 package main
 
 import (
-	"errors"
-	"fmt"
-	"maps"
+	"cmp"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -14,7 +11,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/weftcomm/weft/cmd/weft/internal/perftest"
-	"github.com/weftcomm/weft/internal/config/units"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
@@ -29,113 +25,98 @@ type ibFlags struct {
 	refused       error
 }
 
-// parseWhole reads a whole number as perftest does, which takes 0x10 and 020 for 16.
-func parseWhole(text string, least, most int64) (int64, error) {
-	n, err := strconv.ParseInt(text, 0, 64)
-	if err != nil || n < least || n > most {
-		return 0, fmt.Errorf("it must be a whole number from %d to %d", least, most)
-	}
-	return n, nil
-}
-
-func (f *ibFlags) number(into *int, name, short string, least, most int64, usage string) {
-	f.cmd.Flags().VarP(parsed("N", "", into, func(text string) (int, error) {
-		n, err := parseWhole(text, least, most)
-		return int(n), err
-	}), name, short, usage)
-}
-
-func (f *ibFlags) seconds(into *time.Duration, name, short string, least int64, usage string) {
-	f.cmd.Flags().VarP(parsed("SECONDS", "", into, func(text string) (time.Duration, error) {
-		n, err := parseWhole(text, least, math.MaxInt32)
-		return time.Duration(n) * time.Second, err
-	}), name, short, usage)
-}
-
-func (f *ibFlags) amount(into *float64, name, short, usage string) {
-	f.cmd.Flags().VarP(parsed("X", "", into, func(text string) (float64, error) {
-		x, err := strconv.ParseFloat(text, 64)
-		if err != nil || !(x >= 0) || math.IsInf(x, 0) {
-			return 0, errors.New("it must be a number such as 12.5, or 0 for none")
-		}
-		return x, nil
-	}), name, short, usage)
-}
-
-// ibChoice declares a flag that takes one of some words.
-func ibChoice[T comparable](f *ibFlags, into *T, name, short string, words map[string]T, usage string) {
-	all := slices.Sorted(maps.Keys(words))
-	f.cmd.Flags().VarP(parsed("WORD", "", into, func(text string) (value T, _ error) {
-		for word, v := range words {
-			if strings.EqualFold(word, text) {
-				return v, nil
-			}
-		}
-		return value, fmt.Errorf("it must be one of %s", strings.Join(all, ", "))
-	}), name, short, usage)
-	complete := cobra.FixedCompletions(all, cobra.ShellCompDirectiveNoFileComp)
-	_ = f.cmd.RegisterFlagCompletionFunc(name, complete) // The flag exists, so this cannot fail.
-}
-
-func parseIBSize(text string) (int, error) {
-	n, err := parseWhole(text, 0, math.MaxInt64)
-	size := int(n)
-	if err != nil {
-		size, err = units.ParseSize(text)
-	}
-	if err == nil && (size < 1 || size > perftest.MaxSize) {
-		err = fmt.Errorf("it must be from 1 byte to %s", units.FormatSize(perftest.MaxSize))
-	}
-	return size, err
-}
-
 func (f *ibFlags) declare() {
 	set := f.cmd.Flags()
 	set.SortFlags = false
+	f.declareControl(set)
 	f.declarePath(set)
 	f.declareRun(set)
+	f.declareQueues(set)
+	f.declarePacing(set)
+	f.declareMemory(set)
+	f.declareHost(set)
 	f.declareReport(set)
+	f.declareInert(set)
 	set.BoolVarP(&f.version, "version", "V", false, "print the version")
 	set.BoolP("help", "h", false, "print this help")
 	f.declareRefused(set)
 	abbreviate(set)
 }
 
-func (f *ibFlags) declarePath(set *pflag.FlagSet) {
-	anyName := func(name string) (string, error) { return name, nil }
-	set.VarP(parsed("NAME", "", &f.Device, anyName), "ib-dev", "d", "the device (default: the first)")
-	f.number(&f.DevicePort, "ib-port", "i", 1, 255, "its port (default 1)")
-	f.number(&f.GIDIndex, "gid-index", "x", 0, 255, "the port's GID (default: none on InfiniBand, the best on Ethernet)")
+func (f *ibFlags) declareControl(set *pflag.FlagSet) {
 	f.number(&f.Port, "port", "p", 1, 65535, "the server's port (default 18515)")
 	set.BoolVarP(&f.CM, "rdma_cm", "R", false, "connect through librdmacm, which picks the device by the address")
-	services := map[string]ibverbs.Service{"RC": ibverbs.RC, "UC": ibverbs.UC, "UD": ibverbs.UD}
-	ibChoice(f, &f.Service, "connection", "c", services, "RC, UC or UD (default RC)")
-	mtus := map[string]int{"256": 256, "512": 512, "1024": 1024, "2048": 2048, "4096": 4096}
-	ibChoice(f, &f.MTU, "mtu", "m", mtus, "the MTU, from 256 to 4096 (default: the port's)")
-	f.number(&f.QPTimeout, "qp-timeout", "u", 0, 31, "each try waits 4 µs times 2 to this power (default 14)")
-	f.number(&f.ServiceLevel, "sl", "S", 0, 15, "the service level")
-	f.number(&f.TrafficClass, "tclass", "", 0, 255, "the traffic class")
+	set.BoolVarP(&f.CMControl, "comm_rdma_cm", "z", false, "make only the control connection through librdmacm")
+	set.BoolVar(&f.IPv6Address, "ipv6-addr", false, "make the control connection over IPv6")
+	set.Var(parsed("ADDRESS", "", &f.Source, parseSourceAddress), "bind_source_ip",
+		"this end's address for the control connection")
 	set.Var(parsed("TIME", "", &f.Timeout, parseDuration), "timeout",
 		"how long the peer may stay silent, or nothing complete (default 30s)")
 	declareMaxMemory(set, &f.MaxMemory)
 	ibChoice(f, &f.Negotiation, "negotiation", "", map[string]perftest.Negotiation{
 		"long": perftest.LongNegotiation, "short": perftest.ShortNegotiation, "off": perftest.NoNegotiation,
-	}, "how settings are compared with a newer perftest: long, short or off (default long)")
+	}, "how settings are compared with a newer perftest (default long)")
+}
+
+func (f *ibFlags) declarePath(set *pflag.FlagSet) {
+	set.StringVarP(&f.Device, "ib-dev", "d", "", "the device's `NAME` (default: the first)")
+	f.number(&f.DevicePort, "ib-port", "i", 1, 255, "its port (default 1)")
+	set.BoolVarP(&f.DualPort, "dualport", "O", false, "use ports 1 and 2, with -q queue pairs on each")
+	f.number(&f.GIDIndex, "gid-index", "x", 0, 255, "the port's GID (default: none on InfiniBand, else the best)")
+	set.BoolVar(&f.IPv6GID, "ipv6", false, "prefer an IPv6 GID")
+	links := map[string]uint8{"IB": ibverbs.InfiniBand, "Ethernet": ibverbs.Ethernet}
+	ibChoice(f, &f.LinkLayer, "force-link", "", links, "take the port to have this link layer")
+	f.declareService(set)
+	mtus := map[string]int{"256": 256, "512": 512, "1024": 1024, "2048": 2048, "4096": 4096}
+	ibChoice(f, &f.MTU, "mtu", "m", mtus, "the MTU (default: the port's)")
+	f.number(&f.QPTimeout, "qp-timeout", "u", 0, 31, "each try waits 4 µs times 2 to this power (default 14)")
+	f.number(&f.Retries, "retry_count", "", 0, 255, "tries after the first, of which a device makes up to 7 (default 7)")
+	f.number(&f.ServiceLevel, "sl", "S", 0, 15, "the service level")
+	f.number(&f.TrafficClass, "tclass", "", 0, 255, "the traffic class")
+	f.number(&f.TOS, "tos", "T", 0, 255, "the type of service, which is the traffic class with -R")
+	f.number(&f.HopLimit, "hop_limit", "L", 0, 255, "the hop limit (default 255)")
+	set.Var(parsed("N,N,...", "", &f.FlowLabels, parseFlowLabels), "flow_label",
+		"flow labels, which the queue pairs take in turn")
+	f.number(&f.PartitionIndex, "pkey_index", "", 0, 65535, "the index of the partition key")
+	f.number(&f.PeerLID, "dlid", "", 0, 65535, "send to this LID, and not to the one that the peer gives")
+}
+
+// declareService declares -c. The help lists the services that the program's verb can use, and Resolve explains
+// why it cannot use another.
+func (f *ibFlags) declareService(set *pflag.FlagSet) {
+	services := map[string]ibverbs.Service{"RC": ibverbs.RC, "UC": ibverbs.UC, "UD": ibverbs.UD, "SRD": ibverbs.SRD}
+	ibChoice(f, &f.Service, "connection", "c", services, "the type of the queue pairs (default RC)")
+	flag := set.Lookup("connection")
+	flag.Value = action(map[perftest.Verb]string{
+		perftest.Send: "RC/UC/UD/SRD", perftest.Write: "RC/UC/SRD", perftest.Read: "RC/SRD", perftest.Atomic: "RC",
+	}[f.Verb], flag.Value.Set)
+	refuseWords(flag, map[string]string{
+		"XRC": "the nearest is -c RC, with --use-srq for sends", "DC": "the nearest is -c RC, with -q for more queue pairs",
+	})
 }
 
 func (f *ibFlags) declareRun(set *pflag.FlagSet) {
 	set.VarP(parsed("SIZE", "", &f.Size, parseIBSize), "size", "s",
 		"message size, such as 4096 or 64K (default: 65536 for bandwidth, 2 for latency)")
 	set.BoolVarP(&f.All, "all", "a", false, "every power of two from 2 bytes to 8 MiB")
-	set.VarP(parsed("N", "", &f.Iterations, func(text string) (int64, error) { return parseWhole(text, 5, 1<<48) }),
-		"iters", "n", "iterations for each queue pair (default: 5000 for ib_write_bw, else 1000)")
+	set.VarP(parsed("N", "", &f.Iterations, func(text string) (int64, error) {
+		return parseWhole(text, perftest.MinIterations, perftest.MaxIterations)
+	}), "iters", "n", "iterations for each queue pair (default: 5000 for ib_write_bw, else 1000)")
 	f.seconds(&f.Duration, "duration", "D", 1, "run for a time")
 	f.seconds(&f.Margin, "margin", "f", 0, "how much at each end of -D does not count (default: a quarter)")
 	set.BoolVar(&f.Infinite, "run_infinitely", false, "run until Ctrl+C, with a row every -D seconds (default 5)")
 	set.BoolVarP(&f.Bidirectional, "bidirectional", "b", false, "send both ways at once")
+	set.BoolVar(&f.Reversed, "reversed", false, "the server sends, and the client is the target")
+	set.BoolVar(&f.WarmUp, "perform_warm_up", false, "fill the send queues once before each size is measured")
+	atomics := map[string]bool{"CMP_AND_SWAP": true, "FETCH_AND_ADD": false}
+	ibChoice(f, &f.CompareSwap, "atomic_type", "A", atomics, "the atomic operation (default FETCH_AND_ADD)")
+	set.BoolVar(&f.Immediate, "write_with_imm", false, "write with an immediate, which takes a receive")
+	set.BoolVar(&f.SendImmediate, "send_with_imm", false, "send with an immediate")
+	f.seconds(&f.Hold, "wait_destroy", "", 0, "keep the queues and the memory for a time after the run")
+}
+
+func (f *ibFlags) declareQueues(set *pflag.FlagSet) {
 	f.number(&f.Pairs, "qp", "q", 1, perftest.MaxPairs, "queue pairs (default 1)")
-	f.number(&f.Threads, "threads", "", 1, perftest.MaxThreads,
-		"threads that share this end's queue pairs, with one total (default 1)")
 	f.number(&f.TxDepth, "tx-depth", "t", 1, perftest.MaxDepth,
 		"sends under way on each queue pair (default: 128 for bandwidth, 1 for latency)")
 	f.number(&f.RxDepth, "rx-depth", "r", 1, perftest.MaxDepth, "receives that are kept posted (default 512)")
@@ -144,61 +125,102 @@ func (f *ibFlags) declareRun(set *pflag.FlagSet) {
 	f.number(&f.Inline, "inline_size", "I", 0, 1024,
 		"the most bytes to send inline (default: 0 for bandwidth, up to 236 for latency)")
 	f.number(&f.Reads, "outs", "o", 0, 255, "reads or atomic operations under way (default: the device's most)")
-	atomics := map[string]bool{"CMP_AND_SWAP": true, "FETCH_AND_ADD": false}
-	ibChoice(f, &f.CompareSwap, "atomic_type", "A", atomics, "CMP_AND_SWAP or FETCH_AND_ADD (default FETCH_AND_ADD)")
-	set.BoolVar(&f.Immediate, "write_with_imm", false, "write with an immediate, which takes a receive")
 	set.BoolVarP(&f.Events, "events", "e", false, "sleep until a completion, and do not poll")
+	f.number(&f.Vector, "vector", "X", 0, 2048, "the completion vector of those events")
 	set.BoolVar(&f.SRQ, "use-srq", false, "take receives from a shared queue")
-	f.amount(&f.RateLimit, "rate_limit", "", "send no more than this many Gb/s")
+	set.BoolVar(&f.NoLock, "no_lock", false, "have the provider take no locks, through a thread domain")
+}
+
+func (f *ibFlags) declarePacing(set *pflag.FlagSet) {
+	f.amount(&f.RateLimit, "rate_limit", "", "send no faster than this, in Gb/s unless --rate_units says otherwise")
+	ibChoice(f, &f.RateUnit, "rate_units", "", map[string]perftest.RateUnit{
+		"g": perftest.GigabitRate, "M": perftest.MebibyteRate, "p": perftest.MessageRate,
+	}, "MiB/s, Gb/s or messages a second (default g)")
+	ibChoice(f, &f.HardwareRate, "rate_limit_type", "", map[string]bool{"HW": true, "SW": false},
+		"whether the device keeps to the limit, or the program (default SW)")
+	refuseWords(set.Lookup("rate_limit_type"), map[string]string{"PP": "that is for raw Ethernet, so use SW"})
+	f.number(&f.Burst, "burst_size", "", 0, perftest.MaxDepth, "messages that leave together under that limit")
+	set.Var(parsed("MICROSECONDS", "", &f.Gap, func(text string) (time.Duration, error) {
+		n, err := parseWhole(text, 0, math.MaxInt32)
+		return time.Duration(n) * time.Microsecond, err
+	}), "latency_gap", "pause before each message of a latency test")
+}
+
+func (f *ibFlags) declareMemory(set *pflag.FlagSet) {
 	f.number(&f.GPU, "use_cuda", "", 0, 1023, "use the memory of the GPU with this number")
+	set.Var(parsed("ADDRESS", "", &f.GPUAddress, perftest.ParsePCIAddress), "use_cuda_bus_id",
+		"use the memory of the GPU at this PCI address")
+	ibChoice(f, &f.CUDAMemory, "cuda_mem_type", "", map[string]perftest.CUDAMemory{
+		"0": perftest.DeviceMemory, "1": perftest.ManagedMemory, "4": perftest.SystemMemory,
+	}, "device, managed or system memory (default 0)")
 	set.BoolVar(&f.DMABuf, "use_cuda_dmabuf", false, "register it as a dma-buf, which needs no nvidia-peermem")
+	set.BoolVar(&f.PCIeMapping, "use_cuda_pcie_mapping", false, "have the device reach that dma-buf over PCIe")
+	set.BoolVar(&f.DataDirect, "use_data_direct", false, "have it do so through mlx5's Data Direct interface")
+	set.BoolVar(&f.HugePages, "use_hugepages", false, "put the buffers in huge pages")
+	set.StringVar(&f.MappedFile, "mmap", "", "use a mapping of `FILE` as the buffers, and overwrite it")
+	set.Var(parsed("N", "", &f.MappedOffset, func(text string) (int64, error) {
+		return parseWhole(text, 0, math.MaxInt64)
+	}), "mmap-offset", "where in that file they begin")
+	set.StringVar(&f.PayloadFile, "payload_file_path", "", "fill the buffers with the words in `FILE`: 0xaabbccdd,...")
+	set.BoolVar(&f.OnDemand, "odp", false, "register the memory for on-demand paging")
+	set.BoolVar(&f.RegionPerQP, "mr_per_qp", false, "register a region for each queue pair")
+	set.BoolVar(&f.NullMR, "use-null-mr", false, "use the device's null region, so that no payload crosses PCIe")
 	set.BoolVar(&f.Strict, "disable_pcie_relaxed", false, "register the memory without relaxed ordering")
+}
+
+func (f *ibFlags) declareHost(set *pflag.FlagSet) {
+	f.number(&f.Threads, "threads", "", 1, perftest.MaxThreads,
+		"threads that share this end's queue pairs, with one total (default 1)")
+	set.Var(parsed("LIST", "", &f.Cores, perftest.ParseCPUList), "pin_cores", "run on these CPUs, such as 0-3,8")
+	f.number(&f.NUMANode, "numa_node", "", 0, 1023, "run on this NUMA node (default: the device's)")
+	set.BoolVar(&f.NoNUMA, "disable_numa", false, "do not bind to the device's NUMA node")
+}
+
+// declareInert declares the flags that ask for what the programs do anyway, or that tune perftest's own loop.
+func (f *ibFlags) declareInert(set *pflag.FlagSet) {
+	set.BoolP("CPU-freq", "F", false, "has no effect, since no figure depends on the processor's frequency")
+	set.Bool("use_old_post_send", false, "has no effect, since ibv_post_send is used wherever it can be")
+	set.Bool("disable_dynamic_polling", false, "has no effect, since the size of a poll never changes")
+	set.BoolVar(&f.NoReorder, "no_enhanced_reorder", false, "has no effect, since receives are always consumed in order")
+	set.Bool("dont_xchg_versions", false, "has no effect, since perftest cannot run without the exchange")
+	for _, flag := range [...]struct{ name, since string }{
+		{"cqe_poll", "every poll takes a fixed batch of completions"},
+		{"recv_post_list", "the receives that a poll finds used are posted again as one list"},
+		{"inline_recv", "the provider decides what arrives in a completion"},
+	} {
+		set.Var(action("N", func(text string) error {
+			f.Note("--" + flag.name + " has no effect, since " + flag.since + ".")
+			_, err := parseWhole(text, 0, 65535)
+			return err
+		}), flag.name, "has no effect, since "+flag.since)
+	}
 }
 
 func (f *ibFlags) declareReport(set *pflag.FlagSet) {
 	set.BoolVar(&f.Gigabits, "report_gbits", false, "give bandwidth in Gb/s, and not in units of 2^20 bytes a second")
 	ibChoice(f, &f.Output, "output", "", map[string]perftest.Output{
 		"bandwidth": perftest.BandwidthOnly, "message_rate": perftest.RateOnly, "latency": perftest.LatencyOnly,
-	}, "print one number: bandwidth, message_rate or latency")
+	}, "print that one number")
 	set.BoolVarP(&f.NoPeak, "noPeak", "N", false, "do not find the peak")
 	set.BoolVarP(&f.Sorted, "report-histogram", "H", false, "print every latency, sorted")
 	set.BoolVarP(&f.Unsorted, "report-unsorted", "U", false, "print every latency as it came, and then sorted")
 	set.BoolVar(&f.CPU, "cpu_util", false, "with -D, add the share of a core that each thread took")
 	f.amount(&f.MinBandwidth, "limit_bw", "w", "fail below this bandwidth, in the unit of the rows")
 	f.amount(&f.MinRate, "limit_msgrate", "y", "fail below this many million messages a second")
-	set.BoolP("CPU-freq", "F", false, "has no effect, since no figure depends on the processor's frequency")
+	set.BoolVarP(&f.Cycles, "report-cycles", "C", false, "give latencies in cycles of the processor's counter")
+	set.BoolVar(&f.ReportBoth, "report-both", false, "with -b, print each direction too")
+	set.BoolVar(&f.ReportPerPort, "report-per-port", false, "with -O and -D, print each port's share too")
+	set.VarP(parsed("LIST", "", &f.Counters, parseCounterNames), "report-counters", "W",
+		"print the rise of these port counters after each row, such as counters/port_xmit_data")
 	set.BoolVar(&f.json, "out_json", false, "write the results as JSON")
-	set.StringVar(&f.jsonFile, "out_json_file", "perftest_out.json", "the `FILE` for --out_json")
+	set.StringVar(&f.jsonFile, "out_json_file", "perftest_out.json", "the `FILE` for --out_json (default perftest_out.json)")
 	set.StringVar(&f.html, "html", "", "write a page with the results to `FILE`")
 	set.StringVar(&f.label, "label", "", "the `NAME` of the run, in those files")
 }
 
-// perftestOnly lists the flags of perftest that Weft refuses, each with its letter if it has one.
-const perftestOnly = `
-	report-cycles:C hop_limit:L MGID:M dualport:O tos:T report-counters:W vector:X mcg:g comm_rdma_cm:z com_rdma_cm
-	aes_block_size aes_xts bind_source_ip burst_size congest_type connectionless cpu_id cqe_poll credentials_path
-	cuda_mem_type data_enc_key_app_path data_enc_keys_number data_validation data_validation_debug
-	disable_dynamic_polling disable_numa dlid dont_xchg_versions encrypt_on_tx flow_label force-link gpu_touch
-	inline_recv ipv6 ipv6-addr kek_path latency_gap log_active_dci_streams log_dci_streams mmap mmap-offset
-	mr_per_qp no_enhanced_reorder no_lock numa_node odp opencl_platform_id payload_file_path perform_warm_up ph
-	pin_cores pkey_index rate_limit_type rate_units recv_post_list report-both report-per-port retry_count reversed
-	send_with_imm sig_before sig_offload source_ip tph_mem typical_pkt_size unsolicited_write use-null-mr
-	use_cuda_bus_id use_cuda_pcie_mapping use_data_direct use_hl use_hugepages use_ib_dm_dmabuf use_mlu
-	use_mlu_dmabuf use_musa use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_neuron use_neuron_dmabuf
-	use_old_post_send use_ooo use_opencl use_rocm use_rocm_dmabuf wait_destroy`
-
-func (f *ibFlags) declareRefused(set *pflag.FlagSet) {
-	for entry := range strings.FieldsSeq(perftestOnly) {
-		name, short, _ := strings.Cut(entry, ":")
-		flag := set.VarPF(&value{parse: func(string) error {
-			f.refused = fmt.Errorf("this program does not have perftest's --%s", name)
-			if short != "" {
-				f.refused = fmt.Errorf("%w (-%s)", f.refused, short)
-			}
-			return f.refused
-		}}, name, short, "")
-		flag.Hidden, flag.NoOptDefVal = true, "given"
-	}
+// otherSpellings has the names that some versions of perftest use for a flag.
+var otherSpellings = map[string]string{
+	"report-histogrm": "report-histogram", "com_rdma_cm": "comm_rdma_cm", "source_ip": "bind_source_ip",
 }
 
 // abbreviate has the set take any start of a long name that no other shares, as getopt does.
@@ -206,9 +228,7 @@ func abbreviate(set *pflag.FlagSet) {
 	var names []string
 	set.VisitAll(func(flag *pflag.Flag) { names = append(names, flag.Name) })
 	set.SetNormalizeFunc(func(_ *pflag.FlagSet, given string) pflag.NormalizedName {
-		if given == "report-histogrm" { // This is how perftest spells it.
-			given = "report-histogram"
-		}
+		given = cmp.Or(otherSpellings[given], given)
 		fits := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !strings.HasPrefix(name, given) })
 		if len(fits) == 1 {
 			given = fits[0]

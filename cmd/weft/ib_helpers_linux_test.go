@@ -60,7 +60,7 @@ func startEnd(t *testing.T, program, line string) *ibEnd {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	t.Cleanup(cancel)
 	args, env, dir := strings.Fields(line), append(os.Environ(), asCommand+"=1"), t.TempDir()
-	for strings.HasPrefix(args[0], "WEFT_") {
+	for strings.Contains(args[0], "=") {
 		args, env = args[1:], append(env, args[0])
 	}
 	path := filepath.Join(cmp.Or(os.Getenv("WEFT_TEST_PERFTEST"), "/usr/bin"), args[0])
@@ -116,6 +116,16 @@ func (e *ibEnd) ends(status int, words ...string) {
 	}
 }
 
+// prints requires words on standard output.
+func (e *ibEnd) prints(words ...string) {
+	e.t.Helper()
+	for _, w := range words {
+		if !strings.Contains(e.out.String(), w) {
+			e.t.Errorf("%v did not print %q", e.cmd.Args, w)
+		}
+	}
+}
+
 var rowLine = regexp.MustCompile(`(?m)^ \d+ +\d+ +(\d|inf).*\n`)
 
 // rows returns the figures of the table so far.
@@ -157,11 +167,18 @@ var ibPorts atomic.Int32
 // startPair starts a server, and its client once it listens. The address is the guest's own.
 func startPair(t *testing.T, serverProgram, serverLine, clientProgram, clientLine string) (server, client *ibEnd) {
 	t.Helper()
+	return startPairAt(t, "192.0.2.1", serverProgram, serverLine, clientProgram, clientLine)
+}
+
+func startPairAt(t *testing.T, address, serverProgram, serverLine, clientProgram, clientLine string) (
+	server, client *ibEnd,
+) {
+	t.Helper()
 	port := 20000 + ibPorts.Add(1)
 	common := fmt.Sprintf(" -d rxe0 -F -p %d", port)
 	server = startEnd(t, serverProgram, serverLine+common)
 	server.await("it listened", func() bool {
-		if strings.Contains(serverLine, " -R") {
+		if strings.Contains(serverLine, " -R") || strings.Contains(serverLine, " -z") {
 			ids, _ := exec.Command("rdma", "resource", "show", "cm_id").Output()
 			return strings.Contains(string(ids), fmt.Sprintf(":%d", port))
 		}
@@ -169,7 +186,7 @@ func startPair(t *testing.T, serverProgram, serverLine, clientProgram, clientLin
 		v6, _ := os.ReadFile("/proc/net/tcp6")
 		return strings.Contains(string(v4)+string(v6), fmt.Sprintf(":%04X ", port))
 	})
-	return server, startEnd(t, clientProgram, clientLine+common+" 192.0.2.1")
+	return server, startEnd(t, clientProgram, clientLine+common+" "+address)
 }
 
 // runPair gives both ends the same line, and requires both to succeed.

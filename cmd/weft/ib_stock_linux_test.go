@@ -15,6 +15,9 @@ var (
 	blanks = regexp.MustCompile(` +`)
 	gaps   = regexp.MustCompile(`(?m)^(\d+), [0-9.e+]+$`)
 	timed  = regexp.MustCompile(`(?m)^( \d+) +\d+ `)
+
+	// Soft-RoCE sends packets again when the emulator is slow, so its counters may rise.
+	expectedNote = regexp.MustCompile(`.*(Anyone who can reach|During the run, rxe0:1|in cycles \(-C\)).*\n`)
 )
 
 // layout is an end's output from its banner on, without what differs between runs.
@@ -80,6 +83,10 @@ ib_send_bw -R -n 100 -s 256 -b
 ib_atomic_lat -R -n 50
 ib_write_lat -R -n 50
 ib_send_lat -R -n 50 -c UD
+ib_read_bw -R -T 96 -n 50 -s 64 --perform_warm_up --retry_count 5 -W hw_counters/link_downed
+ib_read_bw -z -n 50 -s 64 -q 2 -b --report-both --mr_per_qp --use_old_post_send --force-link=Ethernet
+ib_atomic_bw -n 50 --reversed --pkey_index 0
+ib_send_lat -n 20 --ipv6 --latency_gap 10 -C -H
 `
 	help := startEnd(t, stock, "ib_write_bw --help")
 	help.ends(1)
@@ -87,7 +94,11 @@ ib_send_lat -R -n 50 -c UD
 		lines += `ib_write_bw --write_with_imm -n 600 -s 64 -q 2
 ib_write_bw --write_with_imm -a -n 5 -b
 ib_write_bw --write_with_imm -D 1 -s 4096
-ib_write_lat --write_with_imm -a -n 5`
+ib_write_lat --write_with_imm -a -n 5
+`
+	}
+	if strings.Contains(help.out.String(), "numa_node") {
+		lines += "ib_send_bw -z -n 50 -s 64 --reversed --numa_node 0 --no_enhanced_reorder --disable_dynamic_polling"
 	}
 	for line := range strings.Lines(lines) {
 		line = strings.TrimSpace(line)
@@ -104,7 +115,7 @@ ib_write_lat --write_with_imm -a -n 5`
 						t.Fatalf("a line is laid out as %q, and perftest's as %q", got[i], want[i])
 					}
 				}
-				if text := role[0].err.String(); strings.Count(text, "\n") > strings.Count(text, "Anyone who can reach") {
+				if text := expectedNote.ReplaceAllString(role[0].err.String(), ""); text != "" {
 					t.Errorf("Weft said %s", text)
 				}
 			}

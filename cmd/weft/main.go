@@ -53,7 +53,7 @@ type exitError struct {
 func (e exitError) Error() string { return fmt.Sprint(e.err) }
 
 // linkable is the annotation of a command that also runs when the binary, or a link
-// to it, has the command's name.
+// to it, has a name that begins with the command's.
 const linkable = "linkable"
 
 // catchSIGPIPE makes a closed standard output an error in writing, and not the end of a program that
@@ -99,11 +99,12 @@ func run() int {
 	context.AfterFunc(ctx, restore) // A second signal then kills the program.
 
 	root := rootCommand()
-	name := filepath.Base(os.Args[0])
-	if cmd, _, err := root.Find([]string{name}); err == nil && cmd.Annotations[linkable] != "" {
-		root.SetArgs(append([]string{name}, os.Args[1:]...))
-	} else {
-		name = "weft"
+	name := "weft"
+	for _, cmd := range root.Commands() {
+		if cmd.Annotations[linkable] != "" && strings.HasPrefix(filepath.Base(os.Args[0]), cmd.Name()) {
+			name = cmd.Name()
+			root.SetArgs(append([]string{name}, os.Args[1:]...))
+		}
 	}
 	if completing() && len(os.Args) > 2 {
 		if cmd, _, err := root.Find(os.Args[2:3]); err == nil {

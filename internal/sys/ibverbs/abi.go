@@ -139,15 +139,15 @@ type Path struct {
 	_            [0]uint64
 	GID          [16]byte `c:"grh.dgid"`
 	FlowLabel    uint32   `c:"grh.flow_label"`
-	GIDIndex     uint8 `c:"grh.sgid_index"`
-	HopLimit     uint8 `c:"grh.hop_limit"`
-	TrafficClass uint8 `c:"grh.traffic_class"`
+	GIDIndex     uint8    `c:"grh.sgid_index"`
+	HopLimit     uint8    `c:"grh.hop_limit"`
+	TrafficClass uint8    `c:"grh.traffic_class"`
 	_            uint8
 	LID          uint16 `c:"dlid"`
 	ServiceLevel uint8  `c:"sl"`
 	_            uint8
 	StaticRate   uint8 `c:"static_rate"` // It is an enum ibv_rate, or 0 for the port's own.
-	Global       bool  `c:"is_global"` // Packets are routed by GID, and not by LID.
+	Global       bool  `c:"is_global"`   // Packets are routed by GID, and not by LID.
 	Port         uint8 `c:"port_num"`
 }
 

@@ -48,7 +48,9 @@ func (s Status) String() string {
 	return fmt.Sprintf("a request failed with status %d", int32(s))
 }
 
-func (s Service) String() string { return map[Service]string{RC: "RC", UC: "UC", UD: "UD", SRD: "SRD"}[s] }
+func (s Service) String() string {
+	return map[Service]string{RC: "RC", UC: "UC", UD: "UD", SRD: "SRD"}[s]
+}
 
 // EventKind is an enum ibv_event_type.
 type EventKind int32

@@ -113,9 +113,9 @@ func (x *session) acceptClient(ctx context.Context) (socket, error) {
 
 // client is the state of one caller. After a failure, only some of the fields are set.
 type client struct {
-	socket  socket
-	control *control
-	agreed  agreement
+	socket   socket
+	control  *control
+	agreed   agreement
 	settings Settings // The server's settings, as the handshake has changed them for this caller.
 }
 

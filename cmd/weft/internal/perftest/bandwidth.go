@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/weftcomm/weft/internal/sys"
-	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
 // gatherPeriod is how often the first thread reads the others' counters. Each read takes a cache line away
@@ -175,7 +174,7 @@ func (b *bandwidthRun) observe(now time.Duration) error {
 	return b.check(moment{now, t.done + t.received}, onlyReceiving)
 }
 
-// result computes the row after all threads have ended. It fails if RC has delivered fewer messages than expected.
+// result computes the row after all threads have ended. It fails if RC or SRD has delivered fewer messages than expected.
 func (b *bandwidthRun) result() (r row, err error) {
 	var t counters
 	for _, g := range b.groups {
@@ -211,7 +210,7 @@ func (b *bandwidthRun) result() (r row, err error) {
 	if b.receives() {
 		r.lost = max(0, b.Iterations*int64(b.Pairs)-t.received)
 	}
-	if r.lost > 0 && b.Service == ibverbs.RC {
+	if r.lost > 0 && b.reliable() {
 		err = errors.New("the two ends differ: the peer has sent fewer messages (-n) than this end expects")
 	}
 	return r, err
@@ -226,15 +225,17 @@ type pacer struct {
 
 func (b *bandwidthRun) pacer(g *qpGroup) *pacer {
 	p := &pacer{since: b.started}
-	if b.RateLimit > 0 {
-		p.gap = 8 * float64(g.size) / b.RateLimit * float64(b.Pairs) / float64(len(g.qps))
+	if b.paced() {
+		p.gap = 8 * float64(g.size) / b.gigabitLimit(g.size) * float64(b.Pairs) / float64(len(g.qps))
 	}
 	return p
 }
 
-// wait returns how long the next list must wait.
+// wait returns how long the next list must wait. With --burst_size, that is until its whole burst is due.
 func (p *pacer) wait(g *qpGroup) time.Duration {
-	return p.since + time.Duration(min(p.gap*float64(g.posted+int64(g.PostList)), 1<<61)) - sys.Now()
+	sends, _ := g.due()
+	due := min(int64(roundUp(int(g.posted)+g.PostList, max(g.Burst, 1))), sends)
+	return p.since + time.Duration(min(p.gap*float64(due), 1<<61)) - sys.Now()
 }
 
 func (p *pacer) pause(g *qpGroup) time.Duration {
@@ -257,7 +258,7 @@ func (p *pacer) step(g *qpGroup) (moved bool, err error) {
 	}
 	for index, q := range g.qps {
 		for n := g.room(q); n > 0; n = g.room(q) {
-			if index == len(g.qps)-1 && !g.hasMoreRoom(q, n) {
+			if index == len(g.qps)-1 && !g.hasMoreRoom(q, n) && !g.usesBuilder() {
 				return g.postAndPoll(index, n)
 			}
 			if err := g.post(index, n); err != nil {

@@ -255,4 +255,3 @@ func (x *session) connectQueuePairs() error {
 	}
 	return nil
 }
-

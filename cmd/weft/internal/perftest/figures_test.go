@@ -103,10 +103,11 @@ func TestThePeersFiguresNeedNotShareTheUnit(t *testing.T) {
 	if err != nil || !near(got.rate, 2e6) || !near(got.peak, 3e6) {
 		t.Errorf("got %+v, %v", got, err)
 	}
-	for _, f := range []figures{
+	for _, c := range [][5]float64{
 		{8, 1, 1, 1, 1}, {4096, 1 << 63, 1, 1, 1}, {4096, 1, math.NaN(), 1, 1},
 		{4096, 1, 1, 1, math.Inf(1)}, {4096, 1, 1, 1, -1},
 	} {
+		f := figures{size: uint64(c[0]), iterations: uint64(c[1]), peak: c[2], average: c[3], mpps: c[4]}
 		if r, err := f.row(4096); err == nil {
 			t.Errorf("%+v was taken as %+v", f, r)
 		}
@@ -123,5 +124,14 @@ func TestASlowLinkIsNotTakenForAStall(t *testing.T) {
 		if (err != nil) != stalled {
 			t.Errorf("at %d bytes: got %v", size, err)
 		}
+	}
+}
+
+func TestDirectionsOfTwoSizesAddUp(t *testing.T) {
+	r := row{size: 1 << 20, rate: 1, firstPort: 1}
+	r.add(row{size: 2 << 20, rate: 3})
+	f := new(Settings).figures(r)
+	if !near(f.average, 7) || !near(f.mpps, 4e-6) || !near(f.ports[1], 1e-6) || r.halves[0].rate != 1 {
+		t.Errorf("got %+v", f)
 	}
 }

@@ -136,4 +136,3 @@ func firstBroken(rules []flagRule) error {
 	}
 	return nil
 }
-

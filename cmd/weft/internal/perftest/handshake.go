@@ -31,8 +31,8 @@ const (
 const (
 	weftMark          = "\x00weft"
 	markBidirectional = 1
-	markReversed = 2
-	markCM = 4
+	markReversed      = 2
+	markCM            = 4
 )
 
 func (s *Settings) marks() byte {

@@ -252,3 +252,62 @@ func FuzzRecord(f *testing.F) {
 		}
 	})
 }
+
+// A server that follows its client repeats the client's record, since perftest ends at any difference.
+func TestServerRepeatsTheOffersThatItCanFollow(t *testing.T) {
+	for name, c := range map[string]struct {
+		changes    map[int]uint32
+		iterations int64
+		duration   time.Duration
+		refusal    string
+	}{
+		"another unit":        {changes: map[int]uint32{24: 0, 68: 1}, iterations: 700},
+		"another count":       {changes: map[int]uint32{44: 9, 16: 0}, iterations: 9},
+		"a duration":          {changes: map[int]uint32{20: 1, 44: 0, 56: 3}, duration: 3 * time.Second},
+		"no iterations":       {changes: map[int]uint32{44: 0}, refusal: "the length"},
+		"too many iterations": {changes: map[int]uint32{40: 1 << 31}, refusal: "the length"},
+		"no seconds":          {changes: map[int]uint32{20: 1, 56: 0}, refusal: "the length"},
+		"a larger size":       {changes: map[int]uint32{36: 1 << 30}, refusal: "the size"},
+		"no atomic size":      {changes: map[int]uint32{36: 16}, refusal: "the size"},
+		"another method":      {changes: map[int]uint32{0: 7}, refusal: "the run"},
+		"more queue pairs":    {changes: map[int]uint32{52: 4, 44: 9}, refusal: "queue pairs"},
+	} {
+		s := resolved(t, Program{Verb: Atomic}, func(s *Settings) { s.Pairs, s.Iterations = 3, 700 })
+		theirs := theirOffer(longOffer, c.changes)
+		heard, err := against(t, s, append(preamble("6.29"), theirs), func(x *control) error {
+			_, err := handshake(x, s, 5, 16)
+			return err
+		})
+		if c.refusal != "" {
+			theirs, c.iterations = theirOffer(longOffer, nil), 700
+		}
+		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) ||
+			!bytes.Equal(heard[4], theirs) || s.Iterations != c.iterations || s.Duration != c.duration {
+			t.Errorf("%s: got %v, %d iterations and %v, and the peer heard\n%x", name, err, s.Iterations, s.Duration, heard[4])
+		}
+	}
+}
+
+func TestRecordOverCMHasTheLengthOfThePeersVersion(t *testing.T) {
+	mine := qpInfo{LID: 1, QP: 2, Key: 3, Address: 4, GID: [16]byte{0: 5, 15: 6}}
+	for version, length := range map[string]int{"6.06": 56, "6.28": 56, "6.29": 64} {
+		s := resolved(t, Program{Verb: Atomic}, func(s *Settings) { s.Pairs, s.Iterations, s.CM = 3, 700, true })
+		record := make([]byte, length)
+		record[3], record[11], record[19], record[31], record[length-24], record[length-9] = 1, 2, 3, 4, 5, 6
+		messages := preamble(version)
+		if version != "6.06" {
+			messages = append(messages, theirOffer(longOffer, map[int]uint32{60: 1}))
+		}
+		var got qpInfo
+		heard, err := against(t, s, append(messages, record), func(c *control) error {
+			agreed, err := handshake(c, s, 5, 16)
+			if err == nil {
+				got, err = exchangeBinary(c, step{}, mine, agreed.wideQPInfo)
+			}
+			return err
+		})
+		if err != nil || got != mine || !bytes.Equal(heard[len(heard)-1], record) {
+			t.Errorf("%s: got %+v, %v, and the peer heard %x", version, got, err, heard[len(heard)-1])
+		}
+	}
+}

@@ -120,4 +120,3 @@ func (x *session) openCMControl(ctx context.Context, waiting func()) error {
 	}
 	return x.port.chooseGID(Unset, netip.AddrFrom16(c.gid).Unmap(), true)
 }
-

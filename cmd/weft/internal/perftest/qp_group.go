@@ -42,8 +42,9 @@ type sendRequest struct {
 type queuePair struct {
 	ibverbs.QP
 	source, target uintptr
+	region         ibverbs.MR // The region that holds both.
 	mine, peer     qpInfo
-	ah             ibverbs.AH // The address handle of the peer, for UD.
+	ah             ibverbs.AH // The address handle of the peer, for UD and SRD.
 	queueKey       uint32
 
 	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
@@ -51,7 +52,8 @@ type queuePair struct {
 	offset       int            // The offset of the next message, in the source and in the peer's target.
 	recvOffset   int            // The offset of the next receive in the target.
 	posted, done int64
-	unsignaled   int // Sends that have been posted since the last signaled one.
+	received     int64 // The count over all sizes.
+	unsignaled   int   // Sends that have been posted since the last signaled one.
 }
 
 // qpGroup is the QPs that one thread drives. They share a completion queue, and with --use-srq a receive queue.
@@ -60,6 +62,7 @@ type qpGroup struct {
 	qps     []*queuePair
 	cq      ibverbs.CQ
 	srq     ibverbs.SRQ
+	thread  ibverbs.ThreadDomain // It is set with --no_lock.
 	call    ibverbs.Caller
 	buffers *callBuffers
 	pages   []byte // The mapping that holds buffers and the QPs' send work requests.
@@ -106,7 +109,7 @@ type counters struct {
 }
 
 // open creates what the group's QPs share. The caller must call close, even if it fails.
-func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
+func (g *qpGroup) open(d *ibverbs.Device) (err error) {
 	// A call from Go into C costs as much as a post, so one call makes several posts.
 	held := g.PostList * max(1, min(32*g.PostList, 1024/len(g.qps), g.TxDepth)/g.PostList)
 	const buffersSize = 8192
@@ -120,22 +123,27 @@ func (g *qpGroup) open(d *ibverbs.Device, key uint32) (err error) {
 	for _, q := range g.qps {
 		q.sends, sends = sends[:held], sends[held:]
 		for i := range q.sends {
-			q.sends[i].sge.Key = key
+			q.sends[i].sge.Key = q.region.LKey
 		}
 	}
 	for i := range g.buffers.receives {
 		r := &g.buffers.receives[i]
-		r.Pieces, r.Count, r.sge.Key = ffi.Address(&r.sge), 1, key
+		r.Pieces, r.Count = ffi.Address(&r.sge), 1
 		if i > 0 {
 			g.buffers.receives[i-1].Next = ffi.Address(r)
 		}
 	}
+	if g.NoLock {
+		if g.thread, err = d.NewThreadDomain(); err != nil {
+			return fmt.Errorf("%s cannot do without locks (--no_lock): %w", d.Name, err)
+		}
+	}
 	// A QP in the error state completes every work request, signaled or not.
 	entries := len(g.qps)*g.TxDepth + g.receiveDepth()
-	g.cq, err = d.NewCQ(entries)
+	g.cq, err = d.NewCQWith(ibverbs.CQConfig{Size: entries, Events: g.Events, Vector: g.Vector, SingleThreaded: g.NoLock})
 	if err != nil {
 		err = ibverbs.Explain(err, "it", 64*entries)
-		return fmt.Errorf("making a queue for %d completions (-q, -t, -r): %w", entries, err)
+		return fmt.Errorf("making a queue for %d completions (-q, -t, -r, -X): %w", entries, err)
 	}
 	if g.SRQ && g.receives() {
 		g.srq, err = d.NewSRQ(g.RxDepth)
@@ -157,10 +165,10 @@ func (g *qpGroup) receiveDepth() int {
 	return len(g.qps) * g.RxDepth
 }
 
-func (g *qpGroup) qpShape(port int) ibverbs.QPConfig {
+func (g *qpGroup) qpShape(port, inline int) ibverbs.QPConfig {
 	s := ibverbs.QPConfig{
-		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port,
-		Sends: g.TxDepth, Inline: g.wantInline(), Access: g.access(), QueueKey: queueKey,
+		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port, Thread: g.thread,
+		Sends: g.TxDepth, Inline: inline, Access: g.access(), QueueKey: queueKey,
 	}
 	if g.receives() && !g.SRQ {
 		s.Receives = g.RxDepth
@@ -175,6 +183,7 @@ func (g *qpGroup) close() {
 	}
 	g.srq.Close()
 	g.cq.Close()
+	g.thread.Close()
 	if g.pages != nil {
 		sys.Unmap(g.pages)
 	}
@@ -198,7 +207,7 @@ func (g *qpGroup) postReceives(index, n int) error {
 	q := g.qps[index]
 	for i := pollBatch - n; i < pollBatch; i++ {
 		r := &g.buffers.receives[i]
-		r.ID, r.sge.Address = uint64(index), q.target+uintptr(q.recvOffset)
+		r.ID, r.sge.Address, r.sge.Key = uint64(index), q.target+uintptr(q.recvOffset), q.region.LKey
 		r.sge.Len = uint32(max(g.Size, helloSize*int(bit(g.sendsHello()))) + g.headroom())
 		q.recvOffset = g.in.after(q.recvOffset)
 	}
@@ -242,21 +251,15 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 }
 
 func (g *qpGroup) buildSend(r *sendRequest, q *queuePair) {
-	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.sge), Count: 1, Opcode: ibverbs.OpSend}
+	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.sge), Count: 1, Opcode: g.opcode()}
 	r.sge.Len = uint32(g.size)
 	switch {
-	case g.Service == ibverbs.UD:
+	case g.connectionless() && g.Verb == Send:
 		r.SetDestination(q.ah, q.peer.QP, q.queueKey)
 	case g.CompareSwap:
 		r.SetCompareSwap(q.peer.Key, 0, 0)
 	case g.Verb == Atomic:
 		r.SetAdd(q.peer.Key, 1)
-	case g.Verb == Read:
-		r.Opcode = ibverbs.OpRead
-	case g.Immediate:
-		r.Opcode = ibverbs.OpWriteImmediate
-	case g.Verb == Write:
-		r.Opcode = ibverbs.OpWrite
 	}
 	if g.Verb == Read || g.Verb == Write {
 		r.SetRKey(q.peer.Key)
@@ -291,6 +294,9 @@ func (g *qpGroup) nextPosts(index, lists int) []ibverbs.Call {
 
 // post posts that many post lists to the QP at index, with one call into C.
 func (g *qpGroup) post(index, lists int) error {
+	if g.usesBuilder() {
+		return g.postByBuilder(index, lists)
+	}
 	return ibverbs.PostEach(g.nextPosts(index, lists)[:lists])
 }
 
@@ -352,10 +358,11 @@ func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, erro
 			g.done += acked
 			continue
 		}
-		if got := int(c.Len) - g.headroom(); got != g.size {
+		if got := int(c.Len) - g.headroom(); got != g.size && !g.takeSize(got) {
 			return true, otherSize(g.size, got)
 		}
 		g.received++
+		g.qps[index].received++
 		run++
 		if i+1 == len(completions) || completions[i+1].ID != c.ID {
 			if err := g.postReceives(index, run); err != nil {
@@ -365,6 +372,15 @@ func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, erro
 		}
 	}
 	return len(completions) > 0, err
+}
+
+// takeSize makes the size of the peer's first message the group's, if the group only receives, and only one size.
+func (g *qpGroup) takeSize(size int) bool {
+	if g.sends() || g.All || g.Infinite || g.received > 0 {
+		return false
+	}
+	g.size = size
+	return true
 }
 
 // errFailed is wrapped by the error for a work completion whose status is not success.

@@ -96,4 +96,3 @@ func (r *row) add(theirs row) {
 	}
 	r.rate += theirs.rate
 }
-

@@ -5,9 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -33,24 +30,24 @@ type session struct {
 	credentials *auth.Credentials // It is nil without a secret or TLS.
 	turnedAway  auth.Notes
 
-	port    port
+	port       port
 	secondPort port // With -O, it has the second half of the QPs.
-	control *control
-	cm      *connManager // With -R, it connects the test's QPs.
-	cmGID   [16]byte     // With -R or -z, the local GID of the control connection. With -R every QP must have it.
-	agreed  agreement
-	memory  memory
-	groups  []*qpGroup
-	qps     []*queuePair
-	inline  int // Messages up to this size are sent inline.
+	control    *control
+	cm         *connManager // With -R, it connects the test's QPs.
+	cmGID      [16]byte     // With -R or -z, the local GID of the control connection. With -R every QP must have it.
+	agreed     agreement
+	memory     memory
+	groups     []*qpGroup
+	qps        []*queuePair
+	inline     int // Messages up to this size are sent inline.
 
-	askedSize int // The size before it was fitted to the path.
-	node int // The NUMA node that the process is bound to, or Unset.
+	askedSize      int     // The size before it was fitted to the path.
+	node           int     // The NUMA node that the process is bound to, or Unset.
 	cyclesPerMicro float64 // It is set with -C.
-	counters portCounters
-	floors floors
+	counters       portCounters
+	floors         floors
 
-	loopFailed bool  // A measuring loop has failed, for which perftest has its own exit status.
+	loopFailed bool // A measuring loop has failed, for which perftest has its own exit status.
 }
 
 // Run runs one end of a test, with Settings on which Resolve has been called, and returns the exit status. If

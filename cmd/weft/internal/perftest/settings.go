@@ -24,7 +24,7 @@ const (
 
 	sweepTop         = 1 << 23 // The largest size of -a.
 	defaultQPTimeout = 14
-	maxRetries = 7 // The most that retry_cnt holds. For rnr_retry it means no limit.
+	maxRetries       = 7 // The most that retry_cnt holds. For rnr_retry it means no limit.
 )
 
 // Unset marks a setting that was not given, in the fields where 0 is a valid value.
@@ -38,8 +38,8 @@ type Settings struct {
 	Port        int
 	Source      netip.Addr // If it is valid, a client connects from it, and a server listens on it alone.
 	IPv6Address bool       // The control connection uses IPv6.
-	CM          bool // The connection manager, librdmacm, makes all the connections (-R).
-	CMControl   bool // It makes the control connection (-z), which -R implies.
+	CM          bool       // The connection manager, librdmacm, makes all the connections (-R).
+	CMControl   bool       // It makes the control connection (-z), which -R implies.
 	Negotiation Negotiation
 	Timeout     time.Duration // The limit on a wait for the peer's answer, or for a completion.
 	MaxMemory   int           // The size up to which a client's page size may enlarge the server's buffers.
@@ -49,32 +49,32 @@ type Settings struct {
 	Service                               ibverbs.Service
 	MTU                                   int // In bytes.
 	QPTimeout, ServiceLevel, TrafficClass int
-	TOS, HopLimit, Retries int
-	PartitionIndex, PeerLID int
-	FlowLabels []uint32 // The QPs take them in turn.
-	LinkLayer uint8 // If it is not 0, it stands in for the port's.
-	IPv6GID, DualPort bool
+	TOS, HopLimit, Retries                int
+	PartitionIndex, PeerLID               int
+	FlowLabels                            []uint32 // The QPs take them in turn.
+	LinkLayer                             uint8    // If it is not 0, it stands in for the port's.
+	IPv6GID, DualPort                     bool
 
-	Size             int
-	All              bool
-	Iterations       int64 // The count for each QP.
-	Duration, Margin time.Duration
-	Infinite         bool
-	Bidirectional    bool
-	CompareSwap      bool
-	Reversed bool // The server sends, or makes the requests.
+	Size                     int
+	All                      bool
+	Iterations               int64 // The count for each QP.
+	Duration, Margin         time.Duration
+	Infinite                 bool
+	Bidirectional            bool
+	CompareSwap              bool
+	Reversed                 bool // The server sends, or makes the requests.
 	Immediate, SendImmediate bool // Writes, or sends, carry an immediate.
-	WarmUp bool
-	Gap time.Duration // The pause before each post of a latency test.
-	Hold time.Duration // How long the queues are kept after the run.
+	WarmUp                   bool
+	Gap                      time.Duration // The pause before each post of a latency test.
+	Hold                     time.Duration // How long the queues are kept after the run.
 
 	Pairs, Threads       int
 	TxDepth, RxDepth     int
 	Moderation, PostList int
 	Inline, Reads        int
-	Events, SRQ, NoLock bool
-	Vector int
-	NoReorder bool // It is only sent in the negotiation, since receives are always consumed in order.
+	Events, SRQ, NoLock  bool
+	Vector               int
+	NoReorder            bool // It is only sent in the negotiation, since receives are always consumed in order.
 
 	RateLimit    float64 // In RateUnit.
 	RateUnit     RateUnit
@@ -87,20 +87,20 @@ type Settings struct {
 
 	MemorySettings
 
-	NoPeak, CPU      bool
-	Sorted, Unsorted bool // Every latency sample is printed (-H, -U).
-	Gigabits, Cycles bool
+	NoPeak, CPU               bool
+	Sorted, Unsorted          bool // Every latency sample is printed (-H, -U).
+	Gigabits, Cycles          bool
 	ReportBoth, ReportPerPort bool
-	Counters []string // The paths under the port's folder in sysfs whose rise follows each row (-W).
-	Output           Output
+	Counters                  []string // The paths under the port's folder in sysfs whose rise follows each row (-W).
+	Output                    Output
 
 	MinBandwidth, MinRate float64 // The floors (-w, -y), in the units that are printed.
 
 	// Resolve sets these.
-	given *Settings // The settings as they were before Resolve.
-	notes             []string // Remarks on flags that have no effect.
-	offeredIterations int64    // The count that is sent in the negotiation.
-	defaultRxDepth    bool     // RxDepth was not given, so it may be lowered to the device's limit.
+	given             *Settings // The settings as they were before Resolve.
+	notes             []string  // Remarks on flags that have no effect.
+	offeredIterations int64     // The count that is sent in the negotiation.
+	defaultRxDepth    bool      // RxDepth was not given, so it may be lowered to the device's limit.
 }
 
 // Defaults returns the settings of a program that is given no flag.
