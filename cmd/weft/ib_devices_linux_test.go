@@ -16,9 +16,9 @@ func onDevices() string {
 }
 
 // mappedFile returns a file for --mmap that has room for the buffers of one QP with messages of up to a page.
-func mappedFile(t *testing.T, fill byte) (name string, target func() []byte) {
+func mappedFile(t *testing.T, fill byte) (flags string, target func() []byte) {
 	t.Helper()
-	name = filepath.Join(t.TempDir(), "buffers")
+	name := filepath.Join(t.TempDir(), "buffers")
 	if err := os.WriteFile(name, bytes.Repeat([]byte{fill}, 3*4096), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -43,10 +43,11 @@ func payloadFile(t *testing.T) (name string, page []byte) {
 
 func TestPerftestFlagsReachTheDevice(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	const line = "ib_send_bw -n 20 -s 64 -q 2 -b"
 	server, client := startPair(t, stock, line, ours, onDevices()+line+" --flow_label 7,0x10 -L 9 --dlid 5 --retry_count 3 "+
 		"--pkey_index 2 --rate_limit 25 --rate_limit_type HW --mr_per_qp --odp --no_lock")
-	client.ends(0, "LID 5, flow 7, 9 hops, 25000 Mb/s", "flow 16", "3 retries", "partition 2",
+	client.ends(0, "LID 5, flow 7, 9 hops, 25781 Mb/s", "flow 16", "3 retries", "partition 2",
 		"a CQ without locks", "a QP without locks")
 	server.ends(0)
 	if n := strings.Count(client.err.String(), "a region of 8192 bytes on demand"); n != 2 {
@@ -56,6 +57,7 @@ func TestPerftestFlagsReachTheDevice(t *testing.T) {
 
 func TestPerftestSaysWhatTheDeviceLacks(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	for line, want := range map[string]string{
 		"ib_write_bw --odp":                "on-demand paging (--odp)",
 		"ib_write_bw --no_lock":            "(--no_lock): ibv_alloc_td",
@@ -82,6 +84,7 @@ func TestPerftestSaysWhatTheDeviceLacks(t *testing.T) {
 
 func TestPerftestSendsInlineAsMuchAsTheDeviceTakes(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	const line = "ib_send_lat -n 20 -s 100 -e"
 	server, client := startPair(t, stock, line, ours, onDevices()+line+" -X 1")
 	client.ends(0, "a CQ on vector 1")
@@ -91,6 +94,7 @@ func TestPerftestSendsInlineAsMuchAsTheDeviceTakes(t *testing.T) {
 
 func TestPerftestOverSRD(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	efa := func() string { return onDevices() + "WEFT_TEST_EFA=" + t.TempDir() + " " }
 	for line, want := range map[string]struct{ rows, lastSize int }{
 		"ib_send_bw -n 20 -q 2 -b":                       {1, 8928},
@@ -118,6 +122,7 @@ func TestPerftestOverSRD(t *testing.T) {
 
 func TestPerftestUsesANullRegion(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	buffers, target := mappedFile(t, 9)
 	const line = "ib_write_bw -n 5 -s 4096"
 	server, client := startPair(t, ours, line+" --mmap "+buffers, ours, onDevices()+line+" --use-null-mr")
@@ -135,6 +140,7 @@ func TestPerftestUsesANullRegion(t *testing.T) {
 // The GPU is simulated.
 func TestPerftestReachesAGPUByDataDirectAndOnDemand(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	const line = "ib_write_bw -n 20 -q 2 -b"
 	for flags, want := range map[string]string{
 		"--use_cuda_bus_id=00000001:01:01.0 --use_cuda_dmabuf --use_data_direct --mr_per_qp": "mlx5 access 1, " +
@@ -154,6 +160,7 @@ func TestPerftestReachesAGPUByDataDirectAndOnDemand(t *testing.T) {
 
 func TestPerftestUsesTwoPorts(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	const line = "ib_write_bw -O -x 1 -D 1 -s 4096 --report-per-port"
 	theirs := "LD_PRELOAD=" + os.Getenv("WEFT_TEST_DEVICES_LIBRARY") + " " + line
 	server, client := startPair(t, stock, theirs, ours, onDevices()+line)

@@ -182,6 +182,7 @@ func inGuest(t *testing.T, commands, undo string) {
 
 func TestPerftestRunsWhenOnlyTheClientHasAFlag(t *testing.T) {
 	inVM(t)
+	t.Parallel()
 	for _, c := range []struct{ server, client, line, flags, note string }{
 		{stock, ours, "ib_read_bw -s 64", "--report_gbits -n 20", ""},
 		{ours, stock, "ib_read_bw -s 64", "--report_gbits -n 20", ""},
@@ -189,7 +190,7 @@ func TestPerftestRunsWhenOnlyTheClientHasAFlag(t *testing.T) {
 		{ours, ours, "ib_send_lat -R", "-D 1", "is 1000 iterations here and 1 seconds at the peer"},
 		{ours, stock, "ib_send_bw -n 50 -s 16", "-s 8", "is 16 here and 8 at the peer, and the row has the peer's"},
 		{stock, ours, "ib_read_bw -n 5", "-b", "The peer was not given -b"},
-		{stock, ours, "ib_read_bw -n 9 -b", "-s 8 -n 5", "is 8 here and 65536 at the peer, and the row adds both"},
+		{stock, ours, "ib_read_bw -n 9 -s 64 -b", "-s 8 -n 5", "is 8 here and 64 at the peer, and the row adds both"},
 		{stock, ours, "ib_atomic_bw -n 5 -b", "--bidirectional=false", "Only the peer has -b"},
 	} {
 		t.Run(c.server+" "+c.line+" "+c.flags, func(t *testing.T) {
@@ -224,7 +225,7 @@ func TestPerftestOverIPv6(t *testing.T) {
 
 func TestPerftestWarmsUpAndPauses(t *testing.T) {
 	inVM(t)
-	// Each fetch-and-add is one message, and one packet that the device sends. So is each answer.
+	// The device sends a packet for each fetch-and-add, and one for its answer.
 	line := "ib_atomic_bw -n 10 -q 2 --perform_warm_up -W hw_counters/sent_pkts"
 	_, client := runPair(t, ours, ours, line)
 	var packets int

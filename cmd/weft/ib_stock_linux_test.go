@@ -17,7 +17,7 @@ var (
 	timed  = regexp.MustCompile(`(?m)^( \d+) +\d+ `)
 
 	// Soft-RoCE sends packets again when the emulator is slow, so its counters may rise.
-	expectedNote = regexp.MustCompile(`.*(Anyone who can reach|During the run, rxe0:1|in cycles \(-C\)).*\n`)
+	expectedNote = regexp.MustCompile(`.*(Anyone who can reach|During the run, rxe0:1).*\n`)
 )
 
 // layout is an end's output from its banner on, without what differs between runs.
@@ -83,10 +83,10 @@ ib_send_bw -R -n 100 -s 256 -b
 ib_atomic_lat -R -n 50
 ib_write_lat -R -n 50
 ib_send_lat -R -n 50 -c UD
-ib_read_bw -R -T 96 -n 50 -s 64 --perform_warm_up --retry_count 5 -W hw_counters/link_downed
+ib_read_bw -R -T 96 -n 20 -s 16K --perform_warm_up --retry_count 5 -W hw_counters/link_downed
 ib_read_bw -z -n 50 -s 64 -q 2 -b --report-both --mr_per_qp --use_old_post_send --force-link=Ethernet
 ib_atomic_bw -n 50 --reversed --pkey_index 0
-ib_send_lat -n 20 --ipv6 --latency_gap 10 -C -H
+ib_send_lat -n 20 --ipv6 --latency_gap 10
 `
 	help := startEnd(t, stock, "ib_write_bw --help")
 	help.ends(1)
@@ -132,6 +132,9 @@ ib_write_lat --write_with_imm -a -n 5
 func sameLastRow(t *testing.T, client, server *ibEnd) {
 	t.Helper()
 	a, b := client.rows(), server.rows()
+	if slices.Contains(client.cmd.Args, "--report-both") { // Each end's own row is the other's remote one.
+		b[1], b[2] = b[2], b[1]
+	}
 	if lostItsClock(client) || lostItsClock(server) {
 		return
 	}

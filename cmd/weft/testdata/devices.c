@@ -29,7 +29,7 @@ static struct verbs_context real;
 static struct ibv_mr null_mr, *zeros, *sink;
 static struct ibv_td td;
 static struct ibv_pd parent, *parents_pd;
-static struct srd { struct ibv_qp *qp; struct ibv_qp_ex real; uint32_t peer; int addressed; } srds[SRD_QPS];
+static struct srd { struct ibv_qp *qp; struct ibv_qp_ex real; struct ibv_mr *inlined; uint32_t peer; int addressed; } srds[SRD_QPS];
 
 static struct srd *srd_of(void *qp) {
 	for (int i = 0; i < SRD_QPS; i++)
@@ -110,7 +110,12 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
 // Port 2 is port 1 again.
 
 static int query_port(struct ibv_context *c, uint8_t port, struct ibv_port_attr *attr, size_t n) {
-	int err = real.query_port(c, 1, attr, n);
+	return real.query_port(c, 1, attr, n);
+}
+
+int ibv_query_port(struct ibv_context *c, uint8_t port, struct _compat_ibv_port_attr *compat) {
+	int err = REAL(ibv_query_port)(c, 1, compat);
+	struct ibv_port_attr *attr = (void *)compat;
 	attr->pkey_tbl_len = 4;
 	if (EFA) attr->link_layer = IBV_LINK_LAYER_UNSPECIFIED, attr->max_msg_sz = 8928;
 	return err;
@@ -161,6 +166,13 @@ static void set_sge(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, uint32
 	srd_of(qp)->real.wr_set_sge(qp, key, address, n);
 }
 
+// Soft-RoCE's own function does not work. This one holds one message at a time.
+static void set_inline_data(struct ibv_qp_ex *qp, void *p, size_t n) {
+	struct ibv_mr *copy = srd_of(qp)->inlined;
+	REQUIRE(n <= copy->length);
+	set_sge(qp, copy->lkey, (uintptr_t)memcpy(copy->addr, p, n), n);
+}
+
 static char *name_of(struct srd *srd, const char *process) {
 	static char name[4096];
 	return snprintf(name, sizeof name, "%s/%s.%d", EFA, process, (int)(srd - srds)), name;
@@ -181,7 +193,8 @@ struct ibv_qp *efadv_create_qp_ex(struct ibv_context *c, struct ibv_qp_init_attr
 	struct srd *srd = srd_of(NULL);
 	REQUIRE((srd->qp = ibv_create_qp_ex(c, attr)));
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(srd->qp);
-	srd->real = *qp, qp->wr_set_ud_addr = set_ud_addr, qp->wr_set_sge = set_sge;
+	srd->real = *qp, qp->wr_set_ud_addr = set_ud_addr, qp->wr_set_sge = set_sge, qp->wr_set_inline_data = set_inline_data;
+	srd->inlined = ibv_reg_mr(attr->pd, malloc(32), 32, 0);
 	char number[16];
 	sprintf(number, "%u", srd->qp->qp_num);
 	REQUIRE(!symlink(number, own_name(srd)));
@@ -190,7 +203,7 @@ struct ibv_qp *efadv_create_qp_ex(struct ibv_context *c, struct ibv_qp_init_attr
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
 	struct srd *srd = srd_of(qp);
-	if (srd) unlink(own_name(srd)), srd->qp = NULL;
+	if (srd) unlink(own_name(srd)), ibv_dereg_mr(srd->inlined), srd->qp = NULL;
 	return REAL(ibv_destroy_qp)(qp);
 }
 

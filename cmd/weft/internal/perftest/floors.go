@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // floors checks the rows against -w and -y.
@@ -74,9 +75,9 @@ func (x *session) judgeSweep(failure error) {
 }
 
 // err returns the misses as an error. As in perftest, they do not fail an end that only shows its peer's row.
-func (f *floors) err() (err error) {
-	for i := 0; f.measures() && i < len(f.missed); i++ {
-		err = errors.Join(err, errors.New(f.missed[i]))
+func (f *floors) err() error {
+	if f.missed == nil || !f.measures() {
+		return nil
 	}
-	return err
+	return errors.New(strings.Join(f.missed, "; "))
 }
