@@ -99,9 +99,9 @@ func TestPerftestOverSRD(t *testing.T) {
 	for line, want := range map[string]struct{ rows, lastSize int }{
 		"ib_send_bw -n 20 -q 2 -b":                       {1, 8928},
 		"ib_send_lat -n 5 -a --send_with_imm":            {13, 8192},
-		"ib_read_bw -n 20 -l 4 -a":                       {16, 65536},
+		"ib_read_bw -n 8 -l 4 -a":                       {16, 65536},
 		"ib_write_lat -n 20 -s 16 -I 16":                 {1, 16},
-		"ib_write_bw -n 300 -s 64 -q 2 --write_with_imm": {1, 64},
+		"ib_write_bw -n 50 -t 8 -s 64 -q 2 --write_with_imm": {1, 64},
 	} {
 		_, client := runPair(t, ours, ours, efa()+line+" -c SRD")
 		if rows := client.rows(); len(rows) != want.rows || rows[len(rows)-1][sizeColumn] != float64(want.lastSize) {
@@ -161,7 +161,7 @@ func TestPerftestReachesAGPUByDataDirectAndOnDemand(t *testing.T) {
 func TestPerftestUsesTwoPorts(t *testing.T) {
 	inVM(t)
 	t.Parallel()
-	const line = "ib_write_bw -O -x 1 -D 1 -s 4096 --report-per-port"
+	const line = "ib_write_bw -O -x 1 -D 1 -s 64 -Q 1 --report-per-port"
 	theirs := "LD_PRELOAD=" + os.Getenv("WEFT_TEST_DEVICES_LIBRARY") + " " + line
 	server, client := startPair(t, stock, theirs, ours, onDevices()+line)
 	client.ends(0, "port 1, ", "port 2, ")

@@ -98,7 +98,7 @@ ib_write_lat --write_with_imm -a -n 5
 `
 	}
 	if strings.Contains(help.out.String(), "numa_node") {
-		lines += "ib_send_bw -z -n 50 -s 64 --reversed --numa_node 0 --no_enhanced_reorder --disable_dynamic_polling"
+		lines += "ib_send_bw -n 50 -s 64 --reversed --send_with_imm --numa_node 0 --disable_dynamic_polling"
 	}
 	for line := range strings.Lines(lines) {
 		line = strings.TrimSpace(line)
