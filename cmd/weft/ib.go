@@ -45,7 +45,9 @@ func ibCommand(p perftest.Program) *cobra.Command {
 		RunE:              f.run,
 	}
 	f.declare()
-	f.cmd.SetHelpFunc(func(cmd *cobra.Command, _ []string) { fmt.Fprint(cmd.OutOrStdout(), f.help()) })
+	f.cmd.SetHelpFunc(func(cmd *cobra.Command, _ []string) {
+		_, _ = fmt.Fprint(cmd.OutOrStdout(), f.help()) // A help function cannot return an error.
+	})
 	f.cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
 		return exitError{exitFailed, cmp.Or(f.refused, err)}
 	})

@@ -45,8 +45,8 @@ func TestPerftestFlagsReachTheDevice(t *testing.T) {
 	inVM(t)
 	t.Parallel()
 	const line = "ib_send_bw -n 20 -s 64 -q 2 -b"
-	server, client := startPair(t, stock, line, ours, onDevices()+line+" --flow_label 7,0x10 -L 9 --dlid 5 --retry_count 3 "+
-		"--pkey_index 2 --rate_limit 25 --rate_limit_type HW --mr_per_qp --odp --no_lock")
+	server, client := startPair(t, stock, line, ours, onDevices()+line+" --flow_label 7,0x10 -L 9 --dlid 5 "+
+		"--retry_count 3 --pkey_index 2 --rate_limit 25 --rate_limit_type HW --mr_per_qp --odp --no_lock")
 	client.ends(0, "LID 5, flow 7, 9 hops, 25781 Mb/s", "flow 16", "3 retries", "partition 2",
 		"a CQ without locks", "a QP without locks")
 	server.ends(0)
@@ -97,10 +97,10 @@ func TestPerftestOverSRD(t *testing.T) {
 	t.Parallel()
 	efa := func() string { return onDevices() + "WEFT_TEST_EFA=" + t.TempDir() + " " }
 	for line, want := range map[string]struct{ rows, lastSize int }{
-		"ib_send_bw -n 20 -q 2 -b":                       {1, 8928},
-		"ib_send_lat -n 5 -a --send_with_imm":            {13, 8192},
-		"ib_read_bw -n 8 -l 4 -a":                       {16, 65536},
-		"ib_write_lat -n 20 -s 16 -I 16":                 {1, 16},
+		"ib_send_bw -n 20 -q 2 -b":                           {1, 8928},
+		"ib_send_lat -n 5 -a --send_with_imm":                {13, 8192},
+		"ib_read_bw -n 8 -l 4 -a":                            {16, 65536},
+		"ib_write_lat -n 20 -s 16 -I 16":                     {1, 16},
 		"ib_write_bw -n 50 -t 8 -s 64 -q 2 --write_with_imm": {1, 64},
 	} {
 		_, client := runPair(t, ours, ours, efa()+line+" -c SRD")

@@ -213,7 +213,8 @@ func (f *ibFlags) declareReport(set *pflag.FlagSet) {
 	set.VarP(parsed("LIST", "", &f.Counters, parseCounterNames), "report-counters", "W",
 		"print the rise of these port counters after each row, such as counters/port_xmit_data")
 	set.BoolVar(&f.json, "out_json", false, "write the results as JSON")
-	set.StringVar(&f.jsonFile, "out_json_file", "perftest_out.json", "the `FILE` for --out_json (default perftest_out.json)")
+	set.StringVar(&f.jsonFile, "out_json_file", "perftest_out.json",
+		"the `FILE` for --out_json (default perftest_out.json)")
 	set.StringVar(&f.html, "html", "", "write a page with the results to `FILE`")
 	set.StringVar(&f.label, "label", "", "the `NAME` of the run, in those files")
 }

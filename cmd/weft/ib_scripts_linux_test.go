@@ -157,7 +157,9 @@ func TestIBMissedFloorsAreSaved(t *testing.T) {
 
 func TestIBPacesInEachUnit(t *testing.T) {
 	line := overNullVerbs(t) + " -s 1024 -n 40"
-	for _, flags := range []string{"1024 --rate_units p", "1 --rate_units=M --burst_size 16", "0.008388608 --rate_units g"} {
+	for _, flags := range []string{
+		"1024 --rate_units p", "1 --rate_units=M --burst_size 16", "0.008388608 --rate_units g",
+	} {
 		server, client := runOverNullVerbs(t, line, "", "--rate_limit_type SW --rate_limit "+flags)
 		client.ends(0)
 		server.wait(0)
@@ -248,7 +250,8 @@ func TestPerftestUsesHugePagesAndAPayload(t *testing.T) {
 	buffers, target := mappedFile(t, 9)
 	payload, page := payloadFile(t)
 	const line = "ib_write_bw -n 5 -s 4096"
-	server, client := startPair(t, ours, line+" --mmap "+buffers, ours, line+" --use_hugepages --payload_file_path "+payload)
+	server, client := startPair(t, ours, line+" --mmap "+buffers,
+		ours, line+" --use_hugepages --payload_file_path "+payload)
 	client.ends(0, "vm.nr_hugepages")
 	server.ends(0)
 	if !bytes.Equal(target(), page) {
@@ -289,7 +292,9 @@ func TestPerftestBindsToTheDevicesNUMANode(t *testing.T) {
 	inVM(t)
 	fakeSysfs(t)
 	const line = "ib_read_lat -n 5"
-	for flags, want := range map[string]string{"": "1", "--disable_numa": "0-1", "--pin_cores 0": "0", "--numa_node 0": "1"} {
+	for flags, want := range map[string]string{
+		"": "1", "--disable_numa": "0-1", "--pin_cores 0": "0", "--numa_node 0": "1",
+	} {
 		_, client := startPair(t, ours, line, ours, line+" --wait_destroy 600 "+flags)
 		if got := held(client, "Cpus_allowed_list"); got != want {
 			t.Errorf("with %q it runs on %s", flags, got)

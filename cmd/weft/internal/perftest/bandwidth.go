@@ -174,7 +174,7 @@ func (b *bandwidthRun) observe(now time.Duration) error {
 	return b.check(moment{now, t.done + t.received}, onlyReceiving)
 }
 
-// result computes the row after all threads have ended. It fails if RC or SRD has delivered fewer messages than expected.
+// result computes the row after all threads have ended. It fails if RC or SRD has delivered too few messages.
 func (b *bandwidthRun) result() (r row, err error) {
 	var t counters
 	for _, g := range b.groups {

@@ -13,10 +13,8 @@ func (s *Settings) title() string {
 	words := []string{verbs[s.Verb]}
 	if s.CompareSwap {
 		words[0] = "Atomic CMP_AND_SWAP"
-	} else if s.Immediate {
-		words[0] = "RDMA_Write_imm"
-	} else if s.SendImmediate {
-		words[0] = "Send_imm"
+	} else if s.Immediate || s.SendImmediate {
+		words[0] += "_imm"
 	}
 	if s.Bidirectional {
 		words = append(words, "Bidirectional")

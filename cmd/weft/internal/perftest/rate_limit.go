@@ -34,8 +34,9 @@ func (s *Settings) gigabitLimit(size int) float64 {
 		return inUnit(s.RateLimit*(1<<20), true)
 	case MessageRate:
 		return inUnit(s.RateLimit*float64(size), true)
+	default:
+		return s.RateLimit
 	}
-	return s.RateLimit
 }
 
 // staticRate returns the limit that the device keeps to, as an enum ibv_rate. 0 is the port's own rate.

@@ -17,7 +17,8 @@ const (
 	MaxThreads = 256
 	MaxSize    = 1 << 31
 
-	MinIterations, MaxIterations = 5, 1 << 48
+	MinIterations = 5
+	MaxIterations = 1 << 48
 
 	// maxListed is the most latency samples that are kept for Sorted (-H) and Unsorted (-U).
 	maxListed = 100_000_000
