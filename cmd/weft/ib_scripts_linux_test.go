@@ -116,9 +116,13 @@ func TestIBServerFollowsItsClient(t *testing.T) {
 }
 
 func TestIBFileOfOneRunNamesEachFigureOnce(t *testing.T) {
-	server, client := runOverNullVerbs(t, overNullVerbs(t), "", "--out_json --report_gbits")
+	server, client := runOverNullVerbs(t, overNullVerbs(t), "", "--out_json --report_gbits --html page.html")
 	client.ends(0)
 	server.wait(0)
+	firstUnit := regexp.MustCompile(`Gb/s|MiB/s`).Find(client.file("page.html"))
+	if storedBy(client).Weft.Results[0].PeakRate == nil || string(firstUnit) != "Gb/s" {
+		t.Errorf("the file lacks the peak, or the page is in %s", firstUnit)
+	}
 	for _, key := range []string{"BW_average", "BW_peak", "MsgRate", "MsgSize"} {
 		lines := regexp.MustCompile(`(?m)^.*`+key+`.*$`).FindAll(client.file("perftest_out.json"), -1)
 		if len(lines) != 1 || !regexp.MustCompile(`^"`+key+`": [0-9.]+,?$`).Match(lines[0]) {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftcomm/weft/cmd/weft/internal/quantity"
 	"github.com/weftcomm/weft/cmd/weft/internal/results"
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
@@ -94,6 +95,7 @@ func (r *report) describe() {
 	}
 	r.document = results.Document{
 		FormatVersion: results.FormatVersion, Time: r.began, Config: config, Machine: results.ThisMachine(),
+		Unit: quantity.Shown(r.Gigabits),
 	}
 }
 
@@ -124,6 +126,9 @@ func (r *report) result(w row) results.Result {
 		}
 	}
 	s.Bandwidth = new(inUnit(w.bytes(*s.Rate), false))
+	if w.peak > 0 {
+		s.PeakRate, s.PeakBandwidth = new(w.peak), new(inUnit(w.bytes(w.peak), false))
+	}
 	return s
 }
 

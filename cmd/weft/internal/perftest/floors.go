@@ -19,23 +19,23 @@ type floors struct {
 type floor struct {
 	least  float64
 	figure func(row) float64
-	format string // It takes the size, the figure and the limit.
+	format string // It takes the figure and the limit.
 }
 
 func (f *floors) both() [2]floor {
 	unit := f.unit()
 	return [...]floor{
 		{f.MinBandwidth, func(r row) float64 { return f.figures(r).average },
-			"at %d bytes the bandwidth is %.6g " + unit + ", below the limit (-w) of %g " + unit},
+			"the bandwidth is %.6g " + unit + ", below the limit (-w) of %g " + unit},
 		{f.MinRate, func(r row) float64 { return f.figures(r).mpps },
-			"at %d bytes the message rate is %.6g Mpps, below the limit (-y) of %g Mpps"},
+			"the message rate is %.6g Mpps, below the limit (-y) of %g Mpps"},
 	}
 }
 
 // misses returns a phrase if the row is below the floor.
 func (f floor) misses(r row) []string {
 	if got := f.figure(r); got < f.least {
-		return []string{fmt.Sprintf(f.format, r.size, got, f.least)}
+		return []string{fmt.Sprintf(f.format, got, f.least)}
 	}
 	return nil
 }
@@ -50,11 +50,15 @@ func (f *floors) judge(r row) (missed []string) {
 		for _, limit := range f.both() {
 			missed = append(missed, limit.misses(r)...)
 		}
-		if f.missed == nil {
-			f.missed = missed
+		if f.missed == nil && missed != nil {
+			f.record(r.size, strings.Join(missed, ", and "))
 		}
 	}
 	return missed
+}
+
+func (f *floors) record(size int, miss string) {
+	f.missed = append(f.missed, fmt.Sprintf("at %d bytes %s", size, miss))
 }
 
 // judgeSweep checks a sweep, unless failure has cut it short. As in perftest, a floor is met if any size meets it.
@@ -68,7 +72,7 @@ func (x *session) judgeSweep(failure error) {
 		best := slices.MaxFunc(f.sweep, func(a, b row) int { return cmp.Compare(limit.figure(a), limit.figure(b)) })
 		for _, miss := range limit.misses(best) {
 			miss += ", and no size is faster"
-			f.missed = append(f.missed, miss)
+			f.record(best.size, miss)
 			x.report.storeMiss(best.size, miss)
 		}
 	}

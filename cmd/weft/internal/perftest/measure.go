@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 	"time"
 )
 
@@ -139,15 +138,6 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 	return r, err
 }
 
-// otherDirectionBusy returns how long the peer may be busy with a run that this end does not know of. perftest
-// does not say whether it has -b, and with one-sided operations it runs though only one end has.
-func (x *session) otherDirectionBusy() time.Duration {
-	if x.agreed.peerIsWeft {
-		return 0
-	}
-	return forever
-}
-
 // warmUp fills each send queue once, and waits for the completions.
 func (x *session) warmUp(size int) error {
 	brief := *x.Settings
@@ -218,68 +208,4 @@ func (x *session) showInBackground(m *monitor, size int) (stop func()) {
 func (x *session) show(r row) {
 	r.missed = x.floors.judge(r)
 	x.report.add(r)
-}
-
-func (x *session) addPeer(r *row) error {
-	theirs, err := exchangeFigures(x.control, forever, x.figuresForPeer(*r))
-	if err != nil {
-		return err
-	}
-	gigabits, measured := theirs.unit()
-	if theirs.size != uint64(r.size) && !measured { // A passive perftest server sends arbitrary values.
-		x.report.note("The peer was not given -b, so the row is of this end's direction alone.")
-		return nil
-	}
-	other, err := theirs.row(int(theirs.size))
-	if err != nil {
-		return err
-	}
-	if other.size != r.size {
-		x.report.note(otherSize(r.size, other.size).Error() + ", and the row adds both.")
-	}
-	first := r.size == x.sizes()[0]
-	if first && !x.timed() && other.iterations != r.iterations {
-		x.report.note("The peer has another length (-n, -D), so the row adds directions that ran together only in part.")
-	}
-	if first && measured && !x.agreed.negotiated && gigabits != x.Gigabits {
-		x.report.note("Only one end has --report_gbits. The rows here are right, and the peer's add two units.")
-	}
-	r.add(other)
-	return nil
-}
-
-// figuresForPeer returns a row's figures, in the peer's unit if that is known, since perftest does not convert them.
-func (x *session) figuresForPeer(r row) figures {
-	s := *x.Settings
-	if x.agreed.negotiated {
-		s.Gigabits = x.agreed.peerGigabits
-	}
-	return s.figures(r)
-}
-
-// sendLastRow gives the requester's last row to a passive end, which measures nothing itself, and shows it there.
-func (x *session) sendLastRow(last row) error {
-	if err := x.barrier(step{what: "word that the run is done", busy: x.peerBusy()}); err != nil {
-		return err
-	}
-	theirs, err := exchangeFigures(x.control, x.otherDirectionBusy(), x.figuresForPeer(last))
-	sameLength := x.timed() || theirs.iterations == uint64(last.iterations)
-	if err == nil && x.requester() && theirs.size == uint64(last.size) && theirs.mpps > 0 && sameLength {
-		// A passive perftest server sends arbitrary values. Values that match this run mean that it has measured too.
-		x.report.note("Only the peer has -b. It has sent after this end, so its row adds two runs that did not overlap.")
-	}
-	if err != nil || x.requester() {
-		return err
-	}
-	// The row has the requester's size, which is the one that was measured. A size that differs from this end's
-	// gets only a note, since the run has succeeded with it.
-	r, err := theirs.row(int(min(theirs.size, MaxSize)))
-	if err != nil {
-		return err
-	}
-	x.show(r)
-	if r.size != slices.Max(x.sizes()) {
-		x.report.note(otherSize(x.Size, r.size).Error())
-	}
-	return nil
 }
