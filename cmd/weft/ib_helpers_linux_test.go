@@ -184,7 +184,8 @@ func startPairAt(t *testing.T, address, serverProgram, serverLine, clientProgram
 		}
 		v4, _ := os.ReadFile("/proc/net/tcp")
 		v6, _ := os.ReadFile("/proc/net/tcp6")
-		return strings.Contains(string(v4)+string(v6), fmt.Sprintf(":%04X ", port))
+		// State 0A is LISTEN. A connection of an earlier run may linger on the same port.
+		return regexp.MustCompile(fmt.Sprintf(":%04X 0+:0000 0A ", port)).Match(append(v4, v6...))
 	})
 	return server, startEnd(t, clientProgram, clientLine+common+" "+address)
 }
