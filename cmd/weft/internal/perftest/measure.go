@@ -36,12 +36,12 @@ func (s *Settings) syncPlan() syncPlan {
 // measure runs every size on the connected QPs, and makes the closing exchanges.
 func (x *session) measure() error {
 	plan := x.syncPlan()
-	if x.sends() || x.receives() || plan.sendsLastRow {
+	if x.measures() || plan.sendsLastRow {
 		x.report.heading()
 	}
 	var last row
 	for _, size := range x.sizes() {
-		if !x.sends() && !x.receives() {
+		if !x.measures() {
 			break
 		}
 		var err error
@@ -49,6 +49,9 @@ func (x *session) measure() error {
 		if err != nil {
 			return x.ignoreEndOfInfiniteRun(err)
 		}
+	}
+	if x.measures() {
+		x.noteCounters() // Once the peer has left, requests that are still under way would add to them.
 	}
 	if plan.sendsLastRow {
 		if err := x.sendLastRow(last); err != nil {
@@ -80,7 +83,7 @@ func (x *session) ignoreEndOfInfiniteRun(err error) error {
 // peerBusy returns how long the peer may still be busy with a size that this end has finished.
 func (x *session) peerBusy() time.Duration {
 	switch {
-	case x.Bidirectional || !x.sends() && !x.receives():
+	case x.Bidirectional || !x.measures():
 		return forever
 	case x.sends() || x.Iterations > 20000:
 		return 0
@@ -91,6 +94,11 @@ func (x *session) peerBusy() time.Duration {
 }
 
 func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
+	if x.WarmUp && x.sends() {
+		if err := x.warmUp(size); err != nil {
+			return r, err
+		}
+	}
 	// Everything slow is done before the barrier, because the peer starts its clock right after it.
 	for _, g := range x.groups {
 		g.prepare(size, x.agreed, x.inline)
@@ -104,6 +112,8 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 		start := step{what: "word to start"}
 		if size != x.sizes()[0] {
 			start.busy = x.peerBusy()
+		} else if !x.usesReceives() {
+			start.busy = x.otherDirectionBusy()
 		}
 		if err := x.barrier(start); err != nil {
 			return r, err
@@ -128,6 +138,34 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 	return r, err
 }
 
+// warmUp fills each send queue once, and waits for the completions.
+func (x *session) warmUp(size int) error {
+	brief := *x.Settings
+	brief.Iterations, brief.Duration, brief.Margin = int64(x.TxDepth/x.PostList*x.PostList), 0, 0
+	brief.Infinite, brief.RateLimit = false, 0
+	for _, g := range x.groups {
+		g.Settings = &brief
+		g.prepare(size, x.agreed, x.inline)
+	}
+	_, err := runBandwidth(&monitor{Settings: &brief, control: x.control, maxStall: x.stallTimeout(size)}, x.groups)
+	for _, g := range x.groups {
+		g.Settings = x.Settings
+	}
+	return err
+}
+
+// firstPortShare returns the share of the run's messages that the first port has carried.
+func (x *session) firstPortShare() float64 {
+	var first, all int64
+	for i, q := range x.qps {
+		all += q.done + q.received
+		if x.portOf(i) == &x.port {
+			first += q.done + q.received
+		}
+	}
+	return float64(first) / float64(max(all, 1))
+}
+
 func (x *session) run(size int, gaps *timings) (r row, err error) {
 	m := &monitor{Settings: x.Settings, control: x.control, maxStall: x.stallTimeout(size)}
 	if x.Infinite {
@@ -142,7 +180,10 @@ func (x *session) run(size int, gaps *timings) (r row, err error) {
 	if err == nil && r.iterations == 0 {
 		err = fmt.Errorf("no message of %d bytes completed in the time that counts", size)
 	}
-	r.size = size
+	r.size, r.firstPort = x.groups[0].size, x.firstPortShare()
+	if r.size != size {
+		x.report.note(otherSize(size, r.size).Error() + ", and the row has the peer's.")
+	}
 	return r, err
 }
 
@@ -165,48 +206,6 @@ func (x *session) showInBackground(m *monitor, size int) (stop func()) {
 }
 
 func (x *session) show(r row) {
+	r.missed = x.floors.judge(r)
 	x.report.add(r)
-	if x.floorErr == nil && x.sends() && !r.interrupted {
-		x.floorErr = x.missedFloor(r)
-	}
-}
-
-func (x *session) addPeer(r *row) error {
-	theirs, err := exchangeFigures(x.control, forever, x.figures(*r))
-	if err != nil {
-		return err
-	}
-	other, err := theirs.row(r.size)
-	if err != nil {
-		return fmt.Errorf("%w; or it was not given -b", err)
-	}
-	r.add(other)
-	return nil
-}
-
-// sendLastRow gives the client's last row to a passive server, which measures nothing itself, and shows it there.
-func (x *session) sendLastRow(last row) error {
-	if err := x.barrier(step{what: "word that the run is done", busy: x.peerBusy()}); err != nil {
-		return err
-	}
-	theirs, err := exchangeFigures(x.control, 0, x.figures(last))
-	sameLength := x.timed() || theirs.iterations == uint64(last.iterations)
-	if err == nil && x.client() && theirs.size == uint64(last.size) && theirs.mpps > 0 && sameLength {
-		// A passive perftest server sends arbitrary values. Values that match this run mean that it has measured too.
-		err = mismatch([]string{differs("-b", "off", "on")})
-	}
-	if err != nil || x.client() {
-		return err
-	}
-	// The row has the client's size, which is the one that was measured. A size that differs from the server's
-	// gets only a note, since the run has succeeded with it.
-	r, err := theirs.row(int(min(theirs.size, MaxSize)))
-	if err != nil {
-		return err
-	}
-	x.show(r)
-	if r.size != x.Size {
-		x.report.note(otherSize(x.Size, r.size).Error())
-	}
-	return nil
 }
