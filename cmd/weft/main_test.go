@@ -76,7 +76,10 @@ func start(t *testing.T, line string) *command {
 	return c
 }
 
-// wait requires an exit status, and returns the rest of standard error.
+// risenCounters is weft perf's note about the host's ports. Any run may get it, as when soft-RoCE sends a packet again.
+var risenCounters = regexp.MustCompile(`(?m)^Port counters that rose during the run.*\n(  .* rose by .*\n)+`)
+
+// wait requires an exit status, and returns the rest of standard error, without risenCounters.
 func (c *command) wait(status int) string {
 	c.Helper()
 	text, _ := io.ReadAll(c.stderr)
@@ -84,7 +87,7 @@ func (c *command) wait(status int) string {
 	if c.cmd.ProcessState.ExitCode() != status {
 		c.Fatalf("%v ended with %v, want status %d\n%s%s", c.cmd.Args[1:], c.cmd.ProcessState, status, &c.stdout, text)
 	}
-	return string(text)
+	return risenCounters.ReplaceAllString(string(text), "")
 }
 
 func (c *command) results() []results.Result {

@@ -105,5 +105,8 @@ func TestRisenCountersAreInEveryFormOfReport(t *testing.T) {
 			!slices.Equal(doc.Counters, []counters.Rise{rise}) || !strings.Contains(html, rise.String()) {
 			t.Errorf("%s printed %q, noted %q and saved %v", form, &text, &notes, doc.Counters)
 		}
+		if rest := risenCounters.ReplaceAllString(notes.String(), ""); rest != "" {
+			t.Errorf("with %s, other tests would take %q for a fault", form, rest)
+		}
 	}
 }
