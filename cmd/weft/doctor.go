@@ -63,7 +63,8 @@ type doctorRun struct {
 }
 
 func doctorCommand() *cobra.Command {
-	d := &doctorRun{Options: doctor.Options{Spawn: spawnServer, Version: version()}}
+	d := &doctorRun{Options: doctor.Options{Version: version()}}
+	d.Spawn = d.spawnServer
 	cmd := &cobra.Command{
 		Use:   "doctor [HOST[:PORT]]",
 		Short: "Find what is wrong with this host, a job's hosts or the path to a peer, and say the cure",
@@ -116,8 +117,8 @@ func (d *doctorRun) run(ctx context.Context, args []string) (err error) {
 	return d.runAlone(ctx, aloneInJob())
 }
 
-func spawnServer() (address string, stop func(), err error) {
-	return spawn.Server("perf", "--spawned")
+func (d *doctorRun) spawnServer() (address string, stop func(), err error) {
+	return spawn.Server(d.Timeout, "perf", "--spawned")
 }
 
 // peerAddress checks the doctor's address, and adds weft perf's port if it has none.

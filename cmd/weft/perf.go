@@ -186,7 +186,7 @@ func (f *perfFlags) findServer(
 ) (address string, stop func(), err error) {
 	switch {
 	case f.spawn:
-		return spawn.ServerWithin(f.limits().Silence, f.childArgs(cpus)...)
+		return spawn.Server(f.limits().Silence, f.childArgs(cpus)...)
 	case f.loopback:
 		return session.Loopback(f.localAddress())
 	}

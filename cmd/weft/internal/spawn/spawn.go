@@ -56,17 +56,16 @@ func Start(environ []string, stdout, stderr io.Writer, args ...string) (*Child, 
 	return c, nil
 }
 
-// startTimeout is how long Server waits for its child.
-const startTimeout = 30 * time.Second
+// minStartTimeout is the least time that Server gives its child, which sends no heartbeat while it opens its devices.
+const minStartTimeout = 30 * time.Second
 
-// Server is ServerWithin for a caller that has no bound of its own.
-func Server(args ...string) (address string, stop func(), err error) {
-	return ServerWithin(startTimeout, args...)
+// Server starts a child, and waits for the address that it prints as its first line. It waits for the timeout, or
+// for minStartTimeout if that is longer. The function that it returns is the child's Stop.
+func Server(timeout time.Duration, args ...string) (address string, stop func(), err error) {
+	return serverWithin(max(timeout, minStartTimeout), args...)
 }
 
-// ServerWithin starts a child, and waits for the address that it prints as its first line. The function
-// that it returns is the child's Stop.
-func ServerWithin(timeout time.Duration, args ...string) (address string, stop func(), err error) {
+func serverWithin(timeout time.Duration, args ...string) (address string, stop func(), err error) {
 	output, theirs, err := os.Pipe()
 	if err != nil {
 		return "", nil, err

@@ -9,20 +9,32 @@ import (
 	"time"
 )
 
-// With this argument, the test binary is a child that prints no address.
-const silent = "silent"
+// With one of these arguments, the test binary is a child that prints no address, or prints it late.
+const silent, slow = "silent", "slow"
 
 func TestMain(m *testing.M) {
-	if os.Args[len(os.Args)-1] == silent {
+	switch os.Args[len(os.Args)-1] {
+	case silent:
 		_, _ = io.Copy(io.Discard, os.Stdin)
-		return
+	case slow:
+		time.Sleep(100 * time.Millisecond)
+		fmt.Println("127.0.0.1:1")
+	default:
+		m.Run()
 	}
-	m.Run()
 }
 
 func TestServerThatNeverStartsIsGivenUp(t *testing.T) {
-	_, _, err := ServerWithin(50*time.Millisecond, silent)
+	_, _, err := serverWithin(50*time.Millisecond, silent)
 	if !strings.Contains(fmt.Sprint(err), "gave up on the server, which has not started in 50ms") {
 		t.Fatal(err)
 	}
+}
+
+func TestServerThatIsSlowToStartOutlastsAShortTimeout(t *testing.T) {
+	_, stop, err := Server(time.Millisecond, slow)
+	if err != nil {
+		t.Fatal(err)
+	}
+	stop()
 }
