@@ -51,7 +51,7 @@ func (v *meshView) clear() {
 
 // print writes the report to every destination, even if one fails.
 func (f *meshFlags) print(r *mesh.Report) error {
-	err := writeResultFiles(f.files(), r)
+	err := writeResultFiles(f.files(), r, os.Stderr)
 	if f.json {
 		if !r.Healthy {
 			fmt.Fprint(os.Stderr, r.Summary())

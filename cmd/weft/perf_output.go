@@ -54,7 +54,7 @@ func (f *perfFlags) output(s results.Settings, a runList) *perfOutput {
 		o.reports = append(o.reports, report.NewDocument(s, func(doc results.Document) error {
 			doc.Fail(o.failure)
 			doc.Missed, doc.Counters, doc.Unit = o.skippedMisses, o.rises, unit
-			return f.writeDocument(doc)
+			return f.writeDocument(doc, o.notes)
 		}))
 	}
 	if len(f.files()) > 0 {
@@ -90,9 +90,9 @@ func (f *perfFlags) checkFiles() error {
 
 // writeDocument writes to every destination, even if one fails. Standard output comes last, since a
 // closed pipe there may end the process. With no result, the files stay as they were.
-func (f *perfFlags) writeDocument(doc results.Document) (err error) {
+func (f *perfFlags) writeDocument(doc results.Document, notes io.Writer) (err error) {
 	if len(doc.Results) > 0 {
-		err = writeResultFiles(f.files(), doc)
+		err = writeResultFiles(f.files(), doc, notes)
 	}
 	if f.json {
 		err = errors.Join(err, doc.WriteJSON(os.Stdout))

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 
 	"github.com/spf13/pflag"
@@ -46,10 +45,10 @@ func checkResultFiles[R any](files []resultFile[R], taken map[string]string) err
 	return nil
 }
 
-// writeResultFiles writes every file, even if one fails. Standard error says where a file that was there has gone.
-func writeResultFiles[R any](files []resultFile[R], report R) (err error) {
+// writeResultFiles writes every file, even if one fails. A line in notes says where a file that was there has gone.
+func writeResultFiles[R any](files []resultFile[R], report R, notes io.Writer) (err error) {
 	var saver results.Saver
-	note := func(text string) { fmt.Fprintf(os.Stderr, "weft: %s\n", text) }
+	note := func(text string) { _, _ = fmt.Fprintf(notes, "weft: %s\n", text) } // A lost note does no harm.
 	for _, file := range files {
 		write := func(w io.Writer) error { return file.write(report, w) }
 		if bad := saver.Save(file.path, write, note); bad != nil {

@@ -45,7 +45,9 @@ func TestFourRunsThatWriteOnePathLeaveFourResults(t *testing.T) {
 		t.Errorf("the files are %v, of the sizes %v, and the notes\n%s", files, sizes, notes)
 	}
 
-	start(t, line(5)).wait(0)
+	if notes := start(t, line(5)+" -q").wait(0); notes != "" {
+		t.Errorf("with -q it said %q", notes)
+	}
 	if s, err := results.ReadFile(dir + "/run.json"); err != nil || s.Results[0].Size != 5 {
 		t.Errorf("after another run, the path has %+v, %v", s.Results, err)
 	}
