@@ -111,6 +111,9 @@ func (r *Report) judgePorts() map[*Host]bool {
 			add(MissingPort, missing, "lacks "+strings.Join(missing, ", ")+", which most other hosts have: "+
 				"the device is absent, or not in its WEFT_DEVICES")
 		}
+		if r.byCard() && described && !faulty[h] && h.activePorts() == 0 {
+			add(MissingPort, nil, "has no active RDMA port, and so was not measured")
+		}
 	}
 	if len(spares) > 0 {
 		r.note("These ports are down, and are taken for spares, since they have no link, no address and no counterpart "+

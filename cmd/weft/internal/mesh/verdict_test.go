@@ -245,6 +245,14 @@ func TestCardsAreMeasuredOneByOne(t *testing.T) {
 	}
 }
 
+func TestRailByRailNamesTheHostsThatHaveNoCardEvenIfMostHaveNone(t *testing.T) {
+	m := rdmaCluster(5, 1, at(func(inv *inventory) { inv.Ports = nil }, 2, 3, 4), nil)
+	m.settings = func(s *Settings) { s.By = ByRail }
+	if r := m.run(t, Thresholds{}); brief(r) != "missing_port [h2]; missing_port [h3]; missing_port [h4]" {
+		t.Error(r.Summary())
+	}
+}
+
 func TestACardGoesToItsNearestRankAndKeepsItsRailUnderAnotherName(t *testing.T) {
 	m := rdmaCluster(2, 2, func(rank int, inv *inventory) {
 		inv.Distances = map[string]topology.Distance{inv.Ports[rank%2].Name: 30}
