@@ -84,6 +84,19 @@ func (c portCensus) betterOff(h *Host, port string) []*Host {
 	return slices.DeleteFunc(slices.Clone(c.activeOn[port]), hasNoMore)
 }
 
+// counterparts returns those of the hosts that are better off which show that a port should work. A few hosts may have
+// a cable in a management port, so a port that is far slower than its host's others needs half of the hosts.
+func (c portCensus) counterparts(h *Host, port string) []*Host {
+	others := c.betterOff(h, port)
+	if 2*len(others) >= c.hosts {
+		return others
+	}
+	return slices.DeleteFunc(others, func(other *Host) bool {
+		rate := other.port(port).Rate
+		return rate > 0 && slices.ContainsFunc(other.Ports, func(p HostPort) bool { return p.active() && p.Rate >= 2*rate })
+	})
+}
+
 // judgePorts names the ports that are down, slow or missing, and returns their hosts. Many hosts have a port with no
 // cable, so one that is down is a fault only if it is configured, or works on other hosts.
 func (r *Report) judgePorts() map[*Host]bool {
@@ -116,8 +129,7 @@ func (r *Report) judgePorts() map[*Host]bool {
 		}
 	}
 	if len(spares) > 0 {
-		r.note("These ports are down, and are taken for spares, since they have no link, no address and no counterpart "+
-			"that works: %s.", some(spares))
+		r.note("These ports are down, and are taken for spares, since they have no link and no address: %s.", some(spares))
 	}
 	return faulty
 }
@@ -131,7 +143,7 @@ func (p Port) states() string {
 
 // whyNeeded says why a port that is down should be active, or returns "".
 func (c portCensus) whyNeeded(h *Host, p HostPort) string {
-	switch others := c.betterOff(h, p.Name); {
+	switch others := c.counterparts(h, p.Name); {
 	case p.Worsened:
 		return "though it was active when the run began"
 	case len(others) > 0:

@@ -113,6 +113,14 @@ func TestPathsAndPortsAreJudged(t *testing.T) {
 		"a port is down": {rdmaCluster(3, 1, at(unplugged, 1), touching(oneRail(""), 1)),
 			"port_down [h1] [b:1]", "Host h1 has port b:1 down, though it is active on h0: its state is DOWN"},
 		"every host has a spare port": {rdmaCluster(3, 1, at(unplugged), touching(oneRail(""))), "", "taken for spares"},
+		"one host has a cable in its management port": {rdmaCluster(3, 1, func(rank int, inv *inventory) {
+			inv.Ports = append(inv.Ports, Port{Name: "m:1", State: "DOWN", Physical: "Disabled"})
+			if rank == 0 {
+				inv.Ports[2] = Port{Name: "m:1", State: "ACTIVE", Physical: "LinkUp", Rate: 1, Configured: true}
+			}
+		}, nil), "", "taken for spares"},
+		"a port is down on most hosts": {rdmaCluster(3, 1, at(unplugged, 1, 2), touching(oneRail(""))),
+			"port_down [h1] [b:1]; port_down [h2] [b:1]", "active on h0"},
 		"a rail has no subnet manager": {rdmaCluster(2, 1, at(down), touching(oneRail(""))),
 			"port_down [h0] [b:1]; port_down [h1] [b:1]", "INIT"},
 		"a host is cabled on its other port": {rdmaCluster(2, 1, func(rank int, inv *inventory) {
