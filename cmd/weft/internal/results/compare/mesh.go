@@ -106,6 +106,18 @@ func pairMeasured(p results.MeshPair, m results.Metric) bool {
 	return p.Status != "failed" && hasFigure(resultOf(p), m)
 }
 
+// incastReceivers returns the ends whose incasts have figures. An incast's senders are chosen by their numbers, so
+// two runs on the same hosts need not have the same.
+func (run meshRun) incastReceivers() map[string]bool {
+	receivers := map[string]bool{}
+	for _, p := range run.Pairs {
+		if run.Pattern == "incast" && pairMeasured(p, results.Bandwidth) {
+			receivers[run.ends(p)[1]] = true
+		}
+	}
+	return receivers
+}
+
 // matchPairs compares each pair that both runs have, and lists the others. Latencies are compared by their
 // medians, as weft mesh does.
 func (r *Report) matchPairs(before, after *results.Mesh, chosen *results.Metric) {
@@ -131,6 +143,7 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 	for _, p := range after.Pairs {
 		unmatched[after.ends(p)] = append(unmatched[after.ends(p)], p)
 	}
+	receivers := after.incastReceivers()
 	kinds := map[string][]int{} // This has the indices of the changes whose pairs are alike.
 	for _, old := range before.Pairs {
 		ends := before.ends(old)
@@ -142,6 +155,10 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 			if now != nil && pairMeasured(*now, m) {
 				r.LeftOut = append(r.LeftOut, Omission{name(ends), "not measured in the old file", false})
 			}
+			continue
+		}
+		if now != nil && receivers[ends[1]] && !pairMeasured(*now, m) && pairMeasured(*now, results.P50) {
+			r.LeftOut = append(r.LeftOut, Omission{name(ends), "the new incast had other senders", false})
 			continue
 		}
 		if reason := whyLost(old, now, m); reason != "" {

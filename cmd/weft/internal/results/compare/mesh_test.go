@@ -84,6 +84,22 @@ func TestRanksAreMatchedByHostWhereTheHostsAreTheSame(t *testing.T) {
 	says(t, Files(before, meshOf("a b c x", at(0, halve)), o), false, "24 ok", "rank 0 → rank 3")
 }
 
+func TestAnIncastWithOtherSendersHasLostNothing(t *testing.T) {
+	// Each rank receives from the next two, unless its incast has failed.
+	incast := func(hosts string, failed int) File {
+		f := meshOf(hosts, func(p *results.MeshPair) {
+			if p.To == (p.From+1)%4 || p.To == failed {
+				p.Bandwidth = nil
+			}
+		})
+		f.Mesh.Pattern, f.Mesh.Senders = "incast", 2
+		return f
+	}
+	before, o := incast("a b c d", -1), Options{Threshold: 5}
+	says(t, Files(before, incast("d c b a", -1), o), false, "the new incast had other senders", "16 ok")
+	says(t, Files(before, incast("a b c d", 0), o), true, "no bandwidth in the new file: b → a, c → a")
+}
+
 func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
 	byDevice := func(devices ...string) File {
 		all := meshOf("a b c", healthy)
