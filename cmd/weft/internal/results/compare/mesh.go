@@ -24,7 +24,8 @@ const (
 // meshRun is a run of weft mesh, with the names by which its ranks are matched.
 type meshRun struct {
 	*results.Mesh
-	ranks []string
+	ranks  []string
+	byHost bool
 }
 
 // nameRanks names the ranks of two runs by their hosts, since a launcher may number the same hosts in another
@@ -37,7 +38,7 @@ func nameRanks(before, after *results.Mesh) (a, b meshRun) {
 	}
 	byHost := len(all) > 1 && len(all) == max(len(hostsA), len(hostsB))
 	name := func(m *results.Mesh) meshRun {
-		run, seen := meshRun{Mesh: m}, map[string]int{}
+		run, seen := meshRun{Mesh: m, byHost: byHost}, map[string]int{}
 		for rank, host := range m.Hosts {
 			name := results.Printable(host)
 			if !byHost || host == "" {
@@ -66,6 +67,9 @@ func ranksOnHosts(m *results.Mesh) map[string]int {
 // ends names the sender and the receiver of a pair, each with its device if it has one.
 func (run meshRun) ends(p results.MeshPair) [2]string {
 	end := func(rank int, device string) string {
+		if run.byHost && device != "" { // Another of the host's ranks may drive the device in the other run.
+			return results.Printable(run.Hosts[rank] + " " + device)
+		}
 		return strings.TrimSpace(run.ranks[rank] + " " + results.Printable(device))
 	}
 	return [2]string{end(p.From, p.FromDevice), end(p.To, p.ToDevice)}

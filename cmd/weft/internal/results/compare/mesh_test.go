@@ -121,6 +121,17 @@ func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
 	says(t, Files(before, byDevice("mlx5_0"), o), true, "not in the new file: a mlx5_1 → b mlx5_1")
 }
 
+func TestADeviceIsMatchedWhicheverRankDrivesIt(t *testing.T) {
+	drivenBy := func(a, b int) File {
+		f := meshOf("a a b b", func(p *results.MeshPair) { p.FromDevice, p.ToDevice = "mlx5_0", "mlx5_0" })
+		f.Mesh.Pairs = slices.DeleteFunc(f.Mesh.Pairs, func(p results.MeshPair) bool {
+			return min(p.From, p.To) != a || max(p.From, p.To) != b
+		})
+		return f
+	}
+	says(t, Files(drivenBy(0, 2), drivenBy(1, 3), Options{Threshold: 5}), false, "a mlx5_0 → b mlx5_0", "4 ok")
+}
+
 // The file is from the first release, which wrote no pattern, and no hosts in its pairs.
 func TestAMeshFileOfVersion1MatchesALaterOne(t *testing.T) {
 	const first = "../testdata/mesh-v1.json"
