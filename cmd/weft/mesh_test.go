@@ -60,7 +60,9 @@ func TestMeshOfHealthyRanks(t *testing.T) {
 		transport, size string
 		pairs           int
 	}{{"tcp", "2", 2}, {"tcp", "5 --parallel 1", 20}, {paths(t)[0], "8", 56}} {
-		r := start(t, "WEFT_TRANSPORTS="+c.transport+" mesh --json --spawn "+c.size+briefly).meshReport(0)
+		// A loaded machine can really slow a pair, so verdicts on speed are tested in virtual time.
+		line := "WEFT_TRANSPORTS=" + c.transport + " mesh --json --slow-factor off --spawn " + c.size
+		r := start(t, line+briefly).meshReport(0)
 		for _, p := range r.Pairs {
 			if p.Status != mesh.OK || *p.Transport != c.transport || len(r.Pairs) != c.pairs {
 				t.Errorf("of %d pairs over %s, one is %+v", len(r.Pairs), c.transport, p)
