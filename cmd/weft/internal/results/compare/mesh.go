@@ -24,7 +24,8 @@ const (
 // meshRun is a run of weft mesh, with the names by which its ranks are matched.
 type meshRun struct {
 	*results.Mesh
-	ranks []string
+	ranks  []string
+	byHost bool
 }
 
 // nameRanks names the ranks of two runs by their hosts, since a launcher may number the same hosts in another
@@ -37,7 +38,7 @@ func nameRanks(before, after *results.Mesh) (a, b meshRun) {
 	}
 	byHost := len(all) > 1 && len(all) == max(len(hostsA), len(hostsB))
 	name := func(m *results.Mesh) meshRun {
-		run, seen := meshRun{Mesh: m}, map[string]int{}
+		run, seen := meshRun{Mesh: m, byHost: byHost}, map[string]int{}
 		for rank, host := range m.Hosts {
 			name := results.Printable(host)
 			if !byHost || host == "" {
@@ -66,6 +67,9 @@ func ranksOnHosts(m *results.Mesh) map[string]int {
 // ends names the sender and the receiver of a pair, each with its device if it has one.
 func (run meshRun) ends(p results.MeshPair) [2]string {
 	end := func(rank int, device string) string {
+		if run.byHost && device != "" { // Another of the host's ranks may drive the device in the other run.
+			return results.Printable(run.Hosts[rank] + " " + device)
+		}
 		return strings.TrimSpace(run.ranks[rank] + " " + results.Printable(device))
 	}
 	return [2]string{end(p.From, p.FromDevice), end(p.To, p.ToDevice)}
@@ -106,6 +110,18 @@ func pairMeasured(p results.MeshPair, m results.Metric) bool {
 	return p.Status != "failed" && hasFigure(resultOf(p), m)
 }
 
+// incastReceivers returns the ends whose incasts have figures. An incast's senders are chosen by their numbers, so
+// two runs on the same hosts need not have the same.
+func (run meshRun) incastReceivers() map[string]bool {
+	receivers := map[string]bool{}
+	for _, p := range run.Pairs {
+		if run.Pattern == "incast" && pairMeasured(p, results.Bandwidth) {
+			receivers[run.ends(p)[1]] = true
+		}
+	}
+	return receivers
+}
+
 // matchPairs compares each pair that both runs have, and lists the others. Latencies are compared by their
 // medians, as weft mesh does.
 func (r *Report) matchPairs(before, after *results.Mesh, chosen *results.Metric) {
@@ -131,6 +147,7 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 	for _, p := range after.Pairs {
 		unmatched[after.ends(p)] = append(unmatched[after.ends(p)], p)
 	}
+	receivers := after.incastReceivers()
 	kinds := map[string][]int{} // This has the indices of the changes whose pairs are alike.
 	for _, old := range before.Pairs {
 		ends := before.ends(old)
@@ -142,6 +159,10 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 			if now != nil && pairMeasured(*now, m) {
 				r.LeftOut = append(r.LeftOut, Omission{name(ends), "not measured in the old file", false})
 			}
+			continue
+		}
+		if now != nil && receivers[ends[1]] && !pairMeasured(*now, m) && pairMeasured(*now, results.P50) {
+			r.LeftOut = append(r.LeftOut, Omission{name(ends), "the new incast had other senders", false})
 			continue
 		}
 		if reason := whyLost(old, now, m); reason != "" {

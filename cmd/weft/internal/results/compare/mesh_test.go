@@ -84,6 +84,22 @@ func TestRanksAreMatchedByHostWhereTheHostsAreTheSame(t *testing.T) {
 	says(t, Files(before, meshOf("a b c x", at(0, halve)), o), false, "24 ok", "rank 0 → rank 3")
 }
 
+func TestAnIncastWithOtherSendersHasLostNothing(t *testing.T) {
+	// Each rank receives from the next two, unless its incast has failed.
+	incast := func(hosts string, failed int) File {
+		f := meshOf(hosts, func(p *results.MeshPair) {
+			if p.To == (p.From+1)%4 || p.To == failed {
+				p.Bandwidth = nil
+			}
+		})
+		f.Mesh.Pattern, f.Mesh.Senders = "incast", 2
+		return f
+	}
+	before, o := incast("a b c d", -1), Options{Threshold: 5}
+	says(t, Files(before, incast("d c b a", -1), o), false, "the new incast had other senders", "16 ok")
+	says(t, Files(before, incast("a b c d", 0), o), true, "no bandwidth in the new file: b → a, c → a")
+}
+
 func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
 	byDevice := func(devices ...string) File {
 		all := meshOf("a b c", healthy)
@@ -103,6 +119,17 @@ func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
 	says(t, Files(before, byDevice("mlx5_1 slow", "mlx5_0"), o), false, "24 ok")
 	says(t, Files(before, byDevice("mlx5_0 slow", "mlx5_1"), o), true, "6 regressions, 6 improvements")
 	says(t, Files(before, byDevice("mlx5_0"), o), true, "not in the new file: a mlx5_1 → b mlx5_1")
+}
+
+func TestADeviceIsMatchedWhicheverRankDrivesIt(t *testing.T) {
+	drivenBy := func(a, b int) File {
+		f := meshOf("a a b b", func(p *results.MeshPair) { p.FromDevice, p.ToDevice = "mlx5_0", "mlx5_0" })
+		f.Mesh.Pairs = slices.DeleteFunc(f.Mesh.Pairs, func(p results.MeshPair) bool {
+			return min(p.From, p.To) != a || max(p.From, p.To) != b
+		})
+		return f
+	}
+	says(t, Files(drivenBy(0, 2), drivenBy(1, 3), Options{Threshold: 5}), false, "a mlx5_0 → b mlx5_0", "4 ok")
 }
 
 // The file is from the first release, which wrote no pattern, and no hosts in its pairs.
