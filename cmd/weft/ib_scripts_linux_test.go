@@ -213,6 +213,21 @@ func TestPerftestRunsWhenOnlyTheClientHasAFlag(t *testing.T) {
 	}
 }
 
+func TestPerftestCyclesGoByTheLengthThatIsFollowed(t *testing.T) {
+	inVM(t)
+	for _, c := range []struct {
+		server, client string
+		inCycles       bool
+	}{{"-n 20", "-D 1", false}, {"-D 1", "-n 20", true}} {
+		server, client := startPair(t, ours, "ib_send_lat -C "+c.server, ours, "ib_send_lat "+c.client)
+		client.ends(0)
+		server.ends(0)
+		if strings.Contains(server.err.String(), "in cycles (-C)") != c.inCycles {
+			t.Errorf("with %+v the server's row is %v", c, server.row())
+		}
+	}
+}
+
 func TestPerftestOverIPv6(t *testing.T) {
 	inVM(t)
 	inGuest(t, `ip addr add 2001:db8::1/128 dev d0 nodad

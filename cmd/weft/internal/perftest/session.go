@@ -105,6 +105,9 @@ func (x *session) open(ctx context.Context) (err error) {
 	if err := x.connect(ctx); err != nil {
 		return err
 	}
+	if err := x.timeCycles(); err != nil {
+		return err
+	}
 	x.noteLimits()
 	x.bindToDevice()
 	err = x.allocate()
@@ -128,17 +131,23 @@ func (x *session) open(ctx context.Context) (err error) {
 }
 
 // prepareHost does what needs no device and no peer, so that a server with a bad flag fails before it waits.
-func (x *session) prepareHost() (err error) {
-	if x.Cycles {
-		if x.cyclesPerMicro = cycles.Frequency() / 1e6; x.cyclesPerMicro == 0 {
-			return errors.New("this processor's cycles (-C) cannot be read")
-		}
-		x.report.note(fmt.Sprintf("The times are in cycles (-C), of which %.2f make a microsecond.", x.cyclesPerMicro))
-	}
+func (x *session) prepareHost() error {
 	if err := x.bindAsGiven(); err != nil {
 		return err
 	}
 	return x.memory.prepare(x.Settings)
+}
+
+// timeCycles finds the unit of -C. It follows the handshake, since a client's -D or -n decides whether -C applies.
+func (x *session) timeCycles() error {
+	if !x.Cycles {
+		return nil
+	}
+	if x.cyclesPerMicro = cycles.Frequency() / 1e6; x.cyclesPerMicro == 0 {
+		return errors.New("this processor's cycles (-C) cannot be read")
+	}
+	x.report.note(fmt.Sprintf("The times are in cycles (-C), of which %.2f make a microsecond.", x.cyclesPerMicro))
+	return nil
 }
 
 // noteLimits prints a note on each setting that could not be used as it was given.
