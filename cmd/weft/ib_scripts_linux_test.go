@@ -159,6 +159,16 @@ func TestIBMissedFloorsAreSaved(t *testing.T) {
 	}
 }
 
+func TestIBPassiveServerDoesNotJudgeASweepByItsLastRow(t *testing.T) {
+	name := filepath.Join(t.TempDir(), "server.json")
+	server, client := runOverNullVerbs(t, overNullVerbs(t)+" -a", "-y 1e9 --out_json_file "+name, "")
+	client.ends(0)
+	server.wait(0)
+	if text, err := os.ReadFile(name); err != nil || bytes.Contains(text, []byte("no size is faster")) {
+		t.Errorf("the server's file has %s, %v", text, err)
+	}
+}
+
 func TestIBPacesInEachUnit(t *testing.T) {
 	line := overNullVerbs(t) + " -s 1024 -n 40"
 	for _, flags := range []string{

@@ -40,10 +40,11 @@ func (f floor) misses(r row) []string {
 	return nil
 }
 
-// judge returns the floors that a row has missed. The rows of a sweep are left for judgeSweep.
+// judge returns the floors that a row has missed. The rows of a sweep are left for judgeSweep. An end
+// that only shows its peer's last row has not seen the sweep, so it cannot judge it.
 func (f *floors) judge(r row) (missed []string) {
 	switch {
-	case r.interrupted:
+	case r.interrupted, f.All && !f.measures():
 	case f.All:
 		f.sweep = append(f.sweep, r)
 	default:
