@@ -169,6 +169,17 @@ func TestIBPassiveServerDoesNotJudgeASweepByItsLastRow(t *testing.T) {
 	}
 }
 
+func TestIBServerKeepsItsFloorWhenItFollowsItsClient(t *testing.T) {
+	line := overNullVerbs(t)
+	for flags, status := range map[string]int{"-b -w 1e15": 1, "-b -w 1e-9": 0, "-w 1e15": 0} {
+		server, client := runOverNullVerbs(t, line, flags, "")
+		client.ends(0)
+		if said := server.wait(status); strings.Contains(said, "below the limit (-w)") != (status == 1) {
+			t.Errorf("with %s the server said %q", flags, said)
+		}
+	}
+}
+
 func TestIBPacesInEachUnit(t *testing.T) {
 	line := overNullVerbs(t) + " -s 1024 -n 40"
 	for _, flags := range []string{

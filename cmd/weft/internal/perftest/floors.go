@@ -13,6 +13,9 @@ type floors struct {
 	*Settings
 	sweep  []row    // With -a, the rows so far.
 	missed []string // The misses of the first row that had any, or of the sweep.
+
+	// This end's own flags had it measure, so its floors hold even if it has followed its client out of -b.
+	meantToMeasure bool
 }
 
 // floor is one of the two limits.
@@ -81,7 +84,7 @@ func (x *session) judgeSweep(failure error) {
 
 // err returns the misses as an error. As in perftest, they do not fail an end that only shows its peer's row.
 func (f *floors) err() error {
-	if f.missed == nil || !f.measures() {
+	if f.missed == nil || !f.measures() && !f.meantToMeasure {
 		return nil
 	}
 	return errors.New(strings.Join(f.missed, "; "))

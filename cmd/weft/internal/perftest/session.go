@@ -54,7 +54,7 @@ type session struct {
 // ctx ends, it reports what it has measured, and returns ErrInterrupted.
 func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	x := &session{Settings: &s, askedSize: s.Size, node: Unset}
-	x.counters.names, x.floors.Settings = s.Counters, &s
+	x.counters.names, x.floors = s.Counters, floors{Settings: &s, meantToMeasure: s.measures()}
 	x.report, err = newReport(x, o)
 	if err != nil {
 		return 1, err
