@@ -31,6 +31,9 @@ func (t *agreement) follow(s *Settings, theirs offer, bidirectional bool) bool {
 	if followed.Resolve() != nil {
 		return false
 	}
+	if followed.listedBytes() > max(s.listedBytes(), int64(s.MaxMemory)) {
+		return false
+	}
 	followed.Size = int(theirs.Size) // With -a, the path may have lowered it.
 	mine = followed.offer()
 	mine.MiB, mine.NoReorder = theirs.MiB, theirs.NoReorder
@@ -40,6 +43,9 @@ func (t *agreement) follow(s *Settings, theirs offer, bidirectional bool) bool {
 	*s, t.followed = followed, differences
 	return true
 }
+
+// listedBytes returns the size of the samples that -H and -U keep.
+func (s *Settings) listedBytes() int64 { return 8 * s.Iterations * int64(bit(s.Sorted || s.Unsorted)) }
 
 // inRange reports whether the offer has a size up to largest, and a length that the flags could have given.
 func (o offer) inRange(largest int) bool {

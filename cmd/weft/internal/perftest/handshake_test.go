@@ -288,6 +288,17 @@ func TestServerRepeatsTheOffersThatItCanFollow(t *testing.T) {
 	}
 }
 
+func TestServerKeepsNoMoreSamplesThanItsMemoryAllows(t *testing.T) {
+	p := Program{Verb: Send, Latency: true}
+	for iterations, want := range map[int64]bool{1 << 17: true, 1<<17 + 1: false} {
+		server := resolved(t, p, func(s *Settings) { s.Sorted, s.MaxMemory = true, 1<<20 })
+		client := resolved(t, p, func(s *Settings) { s.Iterations = iterations })
+		if got := new(agreement).follow(server, client.offer(), false); got != want {
+			t.Errorf("following %d iterations gives %v", iterations, got)
+		}
+	}
+}
+
 func TestRecordOverCMHasTheLengthOfThePeersVersion(t *testing.T) {
 	mine := qpInfo{LID: 1, QP: 2, Key: 3, Address: 4, GID: [16]byte{0: 5, 15: 6}}
 	for version, length := range map[string]int{"6.06": 56, "6.28": 56, "6.29": 64} {
