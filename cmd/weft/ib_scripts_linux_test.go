@@ -268,12 +268,13 @@ func TestPerftestOverIPv6(t *testing.T) {
 
 func TestPerftestWarmsUpAndPauses(t *testing.T) {
 	inVM(t)
-	// The device sends a packet for each fetch-and-add, and one for its answer.
+	// The device sends a packet for each fetch-and-add, and one for its answer. So there are 80, or 40 without a
+	// warm-up. It counts a packet after delivering it, so the last may be missing.
 	line := "ib_atomic_bw -n 10 -q 2 --perform_warm_up -W hw_counters/sent_pkts"
 	_, client := runPair(t, ours, ours, line)
 	var packets int
 	_, after, _ := strings.Cut(client.out.String(), "\n\thw_counters/sent_pkts=")
-	if _, err := fmt.Sscan(after, &packets); err != nil || packets < 2*2*(10+10) || client.row()[countColumn] != 20 {
+	if _, err := fmt.Sscan(after, &packets); err != nil || packets < 60 || client.row()[countColumn] != 20 {
 		t.Errorf("there were %d packets", packets)
 	}
 	const least = 2 // The column of t_min.

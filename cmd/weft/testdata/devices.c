@@ -238,5 +238,6 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int mask) {
 		    path->grh.hop_limit, ibv_rate_to_mbps(path->static_rate));
 	if (srd_of(qp)) mask = connect_srd(srd_of(qp), &attr, mask);
 	attr.port_num = path->port_num = 1, attr.pkey_index = 0;
+	attr.retry_cnt = 7; // A busy emulator may need them all.
 	return REAL(ibv_modify_qp)(qp, &attr, mask);
 }
