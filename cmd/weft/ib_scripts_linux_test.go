@@ -159,6 +159,27 @@ func TestIBMissedFloorsAreSaved(t *testing.T) {
 	}
 }
 
+func TestIBPassiveServerDoesNotJudgeASweepByItsLastRow(t *testing.T) {
+	name := filepath.Join(t.TempDir(), "server.json")
+	server, client := runOverNullVerbs(t, overNullVerbs(t)+" -a", "-y 1e9 --out_json_file "+name, "")
+	client.ends(0)
+	server.wait(0)
+	if text, err := os.ReadFile(name); err != nil || bytes.Contains(text, []byte("no size is faster")) {
+		t.Errorf("the server's file has %s, %v", text, err)
+	}
+}
+
+func TestIBServerKeepsItsFloorWhenItFollowsItsClient(t *testing.T) {
+	line := overNullVerbs(t)
+	for flags, status := range map[string]int{"-b -w 1e15": 1, "-b -w 1e-9": 0, "-w 1e15": 0} {
+		server, client := runOverNullVerbs(t, line, flags, "")
+		client.ends(0)
+		if said := server.wait(status); strings.Contains(said, "below the limit (-w)") != (status == 1) {
+			t.Errorf("with %s the server said %q", flags, said)
+		}
+	}
+}
+
 func TestIBPacesInEachUnit(t *testing.T) {
 	line := overNullVerbs(t) + " -s 1024 -n 40"
 	for _, flags := range []string{
@@ -213,6 +234,21 @@ func TestPerftestRunsWhenOnlyTheClientHasAFlag(t *testing.T) {
 	}
 }
 
+func TestPerftestCyclesGoByTheLengthThatIsFollowed(t *testing.T) {
+	inVM(t)
+	for _, c := range []struct {
+		server, client string
+		inCycles       bool
+	}{{"-n 20", "-D 1", false}, {"-D 1", "-n 20", true}} {
+		server, client := startPair(t, ours, "ib_send_lat -C "+c.server, ours, "ib_send_lat "+c.client)
+		client.ends(0)
+		server.ends(0)
+		if strings.Contains(server.err.String(), "in cycles (-C)") != c.inCycles {
+			t.Errorf("with %+v the server's row is %v", c, server.row())
+		}
+	}
+}
+
 func TestPerftestOverIPv6(t *testing.T) {
 	inVM(t)
 	inGuest(t, `ip addr add 2001:db8::1/128 dev d0 nodad
@@ -232,12 +268,13 @@ func TestPerftestOverIPv6(t *testing.T) {
 
 func TestPerftestWarmsUpAndPauses(t *testing.T) {
 	inVM(t)
-	// The device sends a packet for each fetch-and-add, and one for its answer.
+	// The device sends a packet for each fetch-and-add, and one for its answer. So there are 80, or 40 without a
+	// warm-up. It counts a packet after delivering it, so the last may be missing.
 	line := "ib_atomic_bw -n 10 -q 2 --perform_warm_up -W hw_counters/sent_pkts"
 	_, client := runPair(t, ours, ours, line)
 	var packets int
 	_, after, _ := strings.Cut(client.out.String(), "\n\thw_counters/sent_pkts=")
-	if _, err := fmt.Sscan(after, &packets); err != nil || packets < 2*2*(10+10) || client.row()[countColumn] != 20 {
+	if _, err := fmt.Sscan(after, &packets); err != nil || packets < 60 || client.row()[countColumn] != 20 {
 		t.Errorf("there were %d packets", packets)
 	}
 	const least = 2 // The column of t_min.
