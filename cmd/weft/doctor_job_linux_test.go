@@ -84,7 +84,7 @@ func TestDoctorNamesTheHostThatDiffers(t *testing.T) {
 // A rank that never joins costs a timeout, which must be far longer than a loaded machine holds up the others.
 func TestDoctorNamesAnAbsentRank(t *testing.T) {
 	t.Parallel()
-	const script = `[ $PMI_RANK != 1 ] || exec sleep 9; WEFT_JOIN_TIMEOUT=8s ` + execDoctor + "--json"
+	const script = `[ $PMI_RANK != 1 ] || exec sleep 16; WEFT_JOIN_TIMEOUT=8s ` + execDoctor + "--json"
 	launch(t, hydra+" -n 3", script).finds(exitFailed, "failure join|rank 1 has not arrived", "ok transfer tcp")
 }
 

@@ -140,9 +140,9 @@ func TestServerTakesOnlyAClientWithItsCredentials(t *testing.T) {
 }
 
 func TestReportsSayEncryptedAndHoldNoSecret(t *testing.T) {
-	dir := t.TempDir()
-	json, html := filepath.Join(dir, "a.json"), filepath.Join(dir, "a.html")
 	for _, flags := range []string{"--spawn", "-l -t tag_bw"} {
+		dir := t.TempDir()
+		json, html := filepath.Join(dir, "a.json"), filepath.Join(dir, "a.html")
 		const format = "%sWEFT_ENCRYPT=1 WEFT_TRANSPORTS=tcp perf %s -n 2 -w 0 --save %s --html %s"
 		texts := []string{output(t, fmt.Sprintf(format, withSecret, flags, json, html)).stdout.String()}
 		for _, path := range []string{json, html} {

@@ -17,6 +17,14 @@ type Mesh struct {
 	Findings                   int
 	Hosts                      []string // The host of each rank, or "" for one that was absent.
 	Pairs                      []MeshPair
+	Incasts                    []MeshIncast
+}
+
+// MeshIncast is what all the senders of an incast brought to its receiver.
+type MeshIncast struct {
+	To       int      `json:"to"`
+	ToDevice string   `json:"to_device"`
+	Total    *float64 `json:"total_mib_s"`
 }
 
 // MeshPair is one direction between two ranks. In a run card by card it has a device at each end, and the two
@@ -54,7 +62,8 @@ type meshFile struct {
 		Rank int    `json:"rank"`
 		Host string `json:"host"`
 	} `json:"ranks"`
-	Pairs []MeshPair `json:"pairs"`
+	Pairs   []MeshPair   `json:"pairs"`
+	Incasts []MeshIncast `json:"incasts"`
 }
 
 func decodeMesh(text []byte) (Stored, error) {
@@ -67,7 +76,7 @@ func decodeMesh(text []byte) (Stored, error) {
 		Pattern: cmp.Or(c.Pattern, "one_way"), By: cmp.Or(c.By, "rank"), Senders: c.Senders,
 		LatencySize: c.LatencySize, BandwidthSize: c.BandwidthSize,
 		SendMemory: c.SendMemory, RecvMemory: c.RecvMemory,
-		Findings: len(file.Findings), Hosts: make([]string, len(file.Ranks)), Pairs: file.Pairs,
+		Findings: len(file.Findings), Hosts: make([]string, len(file.Ranks)), Pairs: file.Pairs, Incasts: file.Incasts,
 	}
 	isRank := func(rank int) bool { return rank >= 0 && rank < len(m.Hosts) }
 	for _, r := range file.Ranks {
@@ -83,6 +92,14 @@ func decodeMesh(text []byte) (Stored, error) {
 		}
 		if err := (&Result{Latency: p.Latency, Bandwidth: p.Bandwidth}).checkFigures(); err != nil {
 			return Stored{}, fmt.Errorf("pair %d: %w", i+1, err)
+		}
+	}
+	for i, in := range m.Incasts {
+		if !isRank(in.To) {
+			return Stored{}, fmt.Errorf(`incast %d: it is into rank %d, and the file has %d "ranks"`, i+1, in.To, len(m.Hosts))
+		}
+		if err := (&Result{Bandwidth: in.Total}).checkFigures(); err != nil {
+			return Stored{}, fmt.Errorf("incast %d: %w", i+1, err)
 		}
 	}
 	d := Document{

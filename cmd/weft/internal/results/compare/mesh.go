@@ -64,15 +64,17 @@ func ranksOnHosts(m *results.Mesh) map[string]int {
 	return counts
 }
 
-// ends names the sender and the receiver of a pair, each with its device if it has one.
-func (run meshRun) ends(p results.MeshPair) [2]string {
-	end := func(rank int, device string) string {
-		if run.byHost && device != "" { // Another of the host's ranks may drive the device in the other run.
-			return results.Printable(run.Hosts[rank] + " " + device)
-		}
-		return strings.TrimSpace(run.ranks[rank] + " " + results.Printable(device))
+// end names a rank, with its device if it has one.
+func (run meshRun) end(rank int, device string) string {
+	if run.byHost && device != "" { // Another of the host's ranks may drive the device in the other run.
+		return results.Printable(run.Hosts[rank] + " " + device)
 	}
-	return [2]string{end(p.From, p.FromDevice), end(p.To, p.ToDevice)}
+	return strings.TrimSpace(run.ranks[rank] + " " + results.Printable(device))
+}
+
+// ends names the sender and the receiver of a pair.
+func (run meshRun) ends(p results.MeshPair) [2]string {
+	return [2]string{run.end(p.From, p.FromDevice), run.end(p.To, p.ToDevice)}
 }
 
 // title names the settings in which two runs must agree to be compared, besides the sizes.
@@ -133,6 +135,7 @@ func (r *Report) matchPairs(before, after *results.Mesh, chosen *results.Metric)
 	for _, m := range metrics {
 		if a.series(m) == b.series(m) {
 			r.matchPairsBy(m, a, b)
+			r.matchIncasts(m, a, b)
 			continue
 		}
 		r.LeftOut = append(r.LeftOut,
@@ -187,6 +190,27 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 	for _, alike := range kinds {
 		r.estimateFromPairs(alike)
 	}
+}
+
+// matchIncasts compares the receivers' totals. Where one is missing, the receiver's pairs have been listed as lost.
+func (r *Report) matchIncasts(m results.Metric, before, after meshRun) {
+	totals := map[string]results.Result{}
+	for _, in := range after.Incasts {
+		totals[after.end(in.To, in.ToDevice)] = results.Result{Bandwidth: in.Total}
+	}
+	var alike []int
+	for _, in := range before.Incasts {
+		receiver, name := before.end(in.To, in.ToDevice), before.series(m)
+		old, now := results.Result{Bandwidth: in.Total}, totals[receiver]
+		if !hasFigure(old, m) || !hasFigure(now, m) {
+			continue
+		}
+		c := newChange(Name{name.Series, name.Size, "all → " + receiver}, results.Case{old}, results.Case{now}, m)
+		c.groups = []string{"the incasts' totals"}
+		alike = append(alike, len(r.Changes))
+		r.Changes = append(r.Changes, c)
+	}
+	r.estimateFromPairs(alike)
 }
 
 // whyLost says why a pair that the old run measured has no counterpart in the new one, or returns "" if it has.

@@ -100,6 +100,19 @@ func TestAnIncastWithOtherSendersHasLostNothing(t *testing.T) {
 	says(t, Files(before, incast("a b c d", 0), o), true, "no bandwidth in the new file: b → a, c → a")
 }
 
+func TestACollapseOfAnIncastIsARegressionThoughItsPairsAreNotCompared(t *testing.T) {
+	incast := func(first float64) File {
+		f := meshOf("a b c d", healthy)
+		f.Mesh.Pattern = "incast"
+		for to, total := range []float64{first, 3000, 3000, 3000} {
+			f.Mesh.Incasts = append(f.Mesh.Incasts, results.MeshIncast{To: to, Total: &total})
+		}
+		return f
+	}
+	says(t, Files(incast(3000), incast(3000), Options{Threshold: 5}), false, "28 ok")
+	says(t, Files(incast(3000), incast(900), Options{Threshold: 5}), true, "all → a")
+}
+
 func TestAMeshByDeviceIsMatchedByDevice(t *testing.T) {
 	byDevice := func(devices ...string) File {
 		all := meshOf("a b c", healthy)
