@@ -67,6 +67,9 @@ func (f *ibFlags) declarePath(set *pflag.FlagSet) {
 	links := map[string]uint8{"IB": ibverbs.InfiniBand, "Ethernet": ibverbs.Ethernet}
 	ibChoice(f, &f.LinkLayer, "force-link", "", links, "take the port to have this link layer")
 	f.declareService(set)
+	set.BoolVarP(&f.Multicast, "mcg", "g", false, "send datagrams (UD) to a multicast group, over RoCE")
+	set.VarP(parsed("GID", "", &f.Group, parseGroup), "MGID", "M",
+		"the group that this end receives from, as 16 bytes with colons or an IP address (default: a random one)")
 	mtus := map[string]int{"256": 256, "512": 512, "1024": 1024, "2048": 2048, "4096": 4096}
 	ibChoice(f, &f.MTU, "mtu", "m", mtus, "the MTU (default: the port's)")
 	f.number(&f.QPTimeout, "qp-timeout", "u", 0, 31, "each try waits 4 µs times 2 to this power (default 14)")
@@ -84,15 +87,16 @@ func (f *ibFlags) declarePath(set *pflag.FlagSet) {
 // declareService declares -c. The help lists the services that the program's verb can use, and Resolve explains
 // why it cannot use another.
 func (f *ibFlags) declareService(set *pflag.FlagSet) {
-	services := map[string]ibverbs.Service{"RC": ibverbs.RC, "UC": ibverbs.UC, "UD": ibverbs.UD, "SRD": ibverbs.SRD}
+	services := map[string]ibverbs.Service{
+		"RC": ibverbs.RC, "XRC": ibverbs.XRC, "UC": ibverbs.UC, "UD": ibverbs.UD, "SRD": ibverbs.SRD,
+	}
 	ibChoice(f, &f.Service, "connection", "c", services, "the type of the queue pairs (default RC)")
 	flag := set.Lookup("connection")
 	flag.Value = action(map[perftest.Verb]string{
-		perftest.Send: "RC/UC/UD/SRD", perftest.Write: "RC/UC/SRD", perftest.Read: "RC/SRD", perftest.Atomic: "RC",
+		perftest.Send: "RC/XRC/UC/UD/SRD", perftest.Write: "RC/XRC/UC/SRD",
+		perftest.Read: "RC/XRC/SRD", perftest.Atomic: "RC/XRC",
 	}[f.Verb], flag.Value.Set)
-	refuseWords(flag, map[string]string{
-		"XRC": "the nearest is -c RC, with --use-srq for sends", "DC": "the nearest is -c RC, with -q for more queue pairs",
-	})
+	refuseWords(flag, map[string]string{"DC": "the nearest is -c XRC, or -c RC with -q for more queue pairs"})
 }
 
 func (f *ibFlags) declareRun(set *pflag.FlagSet) {
@@ -122,6 +126,8 @@ func (f *ibFlags) declareQueues(set *pflag.FlagSet) {
 	f.number(&f.RxDepth, "rx-depth", "r", 1, perftest.MaxDepth, "receives that are kept posted (default 512)")
 	f.number(&f.Moderation, "cq-mod", "Q", 1, 1024, "sends for each completion (default: 100, or 1 above 8 KiB)")
 	f.number(&f.PostList, "post_list", "l", 1, 1024, "sends in each post (default 1)")
+	f.number(&f.RecvList, "recv_post_list", "", 1, 1024, "receives in each post (default: those that a poll finds used)")
+	f.number(&f.PollBatch, "cqe_poll", "", 1, 65535, "the most completions that a poll takes (default 32)")
 	f.number(&f.Inline, "inline_size", "I", 0, 1024,
 		"the most bytes to send inline (default: 0 for bandwidth, up to 236 for latency)")
 	f.number(&f.Reads, "outs", "o", 0, 255, "reads or atomic operations under way (default: the device's most)")
@@ -176,24 +182,19 @@ func (f *ibFlags) declareHost(set *pflag.FlagSet) {
 	set.BoolVar(&f.NoNUMA, "disable_numa", false, "do not bind to the device's NUMA node")
 }
 
-// declareInert declares the flags that ask for what the programs do anyway, or that tune perftest's own loop.
+// declareInert declares the flags that ask for what the programs do anyway, or that the provider decides.
 func (f *ibFlags) declareInert(set *pflag.FlagSet) {
 	set.BoolP("CPU-freq", "F", false, "has no effect, since no figure depends on the processor's frequency")
 	set.Bool("use_old_post_send", false, "has no effect, since ibv_post_send is used wherever it can be")
 	set.Bool("disable_dynamic_polling", false, "has no effect, since the size of a poll never changes")
 	set.BoolVar(&f.NoReorder, "no_enhanced_reorder", false, "has no effect, since receives are always consumed in order")
 	set.Bool("dont_xchg_versions", false, "has no effect, since perftest cannot run without the exchange")
-	for _, flag := range [...]struct{ name, since string }{
-		{"cqe_poll", "every poll takes a fixed batch of completions"},
-		{"recv_post_list", "the receives that a poll finds used are posted again as one list"},
-		{"inline_recv", "the provider decides what arrives in a completion"},
-	} {
-		set.Var(action("N", func(text string) error {
-			f.Note("--" + flag.name + " has no effect, since " + flag.since + ".")
-			_, err := parseWhole(text, 0, 65535)
-			return err
-		}), flag.name, "has no effect, since "+flag.since)
-	}
+	const providerDecides = "has no effect, since the provider decides what arrives in a completion"
+	set.Var(action("N", func(text string) error {
+		f.Note("--inline_recv " + providerDecides + ".")
+		_, err := parseWhole(text, 0, 65535)
+		return err
+	}), "inline_recv", providerDecides)
 }
 
 func (f *ibFlags) declareReport(set *pflag.FlagSet) {

@@ -10,7 +10,7 @@ import (
 // ibRefusals lists the flags of perftest that Weft refuses, each with its letter if it has one. The advice gives the
 // reason and the nearest way.
 var ibRefusals = [...]struct{ flags, advice string }{
-	{"mcg:g MGID:M connectionless", "it has no multicast; -c UD measures datagrams to one peer"},
+	{"connectionless", "a run always has a client; -g measures multicast between the two ends"},
 	{"data_validation data_validation_debug", "it does not check payloads; weft perf --verify checks every byte"},
 	{"unsolicited_write", "leave it out, and each write with an immediate takes a posted receive"},
 	{"log_dci_streams log_active_dci_streams", "it has no DC; use -c RC, with -q for more queue pairs"},

@@ -56,7 +56,7 @@ func TestIBTakesOrRefusesEachFlagAsTheDocsSay(t *testing.T) {
 
 func TestIBHelpHasPerftestsShape(t *testing.T) {
 	services := regexp.MustCompile(`(?m)^  -c, --connection=<([A-Z/]+)>  `)
-	for program, want := range map[string]string{"ib_send_lat": "RC/UC/UD/SRD", "ib_read_bw": "RC/SRD"} {
+	for program, want := range map[string]string{"ib_send_lat": "RC/XRC/UC/UD/SRD", "ib_read_bw": "RC/XRC/SRD"} {
 		end := startEnd(t, ours, program+" --help")
 		end.ends(0)
 		end.prints("Usage:\n  "+program+" ", "\nOptions:\n", "\n      --use_cuda=<N>  ", "\n      --use_cuda_dmabuf  ")

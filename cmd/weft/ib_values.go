@@ -107,3 +107,21 @@ func parseSourceAddress(text string) (netip.Addr, error) {
 	}
 	return address.Unmap(), nil
 }
+
+// parseGroup reads a multicast GID as perftest writes one, or as an IP address.
+func parseGroup(text string) (netip.Addr, error) {
+	group, err := netip.ParseAddr(text)
+	if parts := strings.Split(text, ":"); len(parts) == 16 {
+		var raw [16]byte
+		err = nil
+		for i, part := range parts {
+			n, bad := parseWhole(part, 0, 255)
+			raw[i], err = byte(n), errors.Join(err, bad)
+		}
+		group = netip.AddrFrom16(raw)
+	}
+	if group = group.Unmap(); err != nil || !group.IsMulticast() {
+		return group, errors.New("it must be a multicast group, such as 239.1.2.3 or 255:21:0:0:0:0:0:0:0:0:0:0:0:0:0:1")
+	}
+	return group, nil
+}

@@ -1,5 +1,5 @@
 // The real libibverbs, with what the ib_ programs can ask of a card and soft-RoCE lacks: a second port, a null region,
-// thread domains, on-demand paging and a limit of 100 bytes inline. It also stands in for libmlx5's Data Direct,
+// thread domains, on-demand paging, XRC and a limit of 100 bytes inline. It also stands in for libmlx5's Data Direct,
 // and for libefa. It says on standard error what it has been asked for.
 //
 // With WEFT_TEST_EFA the device is an EFA. That variable names a folder in which the two ends find each other's queue
@@ -7,9 +7,11 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <infiniband/efadv.h>
 #include <infiniband/verbs.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +33,11 @@ static struct ibv_td td;
 static struct ibv_pd parent, *parents_pd;
 static struct srd { struct ibv_qp *qp; struct ibv_qp_ex real; struct ibv_mr *inlined; uint32_t peer; int addressed; } srds[SRD_QPS];
 
+// An XRC queue pair is an RC one, with one of these as its context. A domain has one shared receive queue.
+static char initiator, target;
+struct xrcd { struct ibv_xrcd public; struct ibv_srq *srq; struct ibv_cq *cq; };
+#define SRQ_NUMBER (0x500000 | getpid())
+
 static struct srd *srd_of(void *qp) {
 	for (int i = 0; i < SRD_QPS; i++)
 		if (srds[i].qp == qp) return &srds[i];
@@ -41,6 +48,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 	for (struct srd *srd = srd_of(qp); wr; wr = wr->next) {
 		struct ibv_send_wr one = *wr;
 		struct ibv_sge piece = *wr->sg_list;
+		uint32_t srq = wr->qp_type.xrc.remote_srqn;
+		REQUIRE(qp->qp_context != &target && (qp->qp_context != &initiator || (srq >> 20 == 5 && srq != SRQ_NUMBER)));
 		if (srd) {
 			REQUIRE((wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM) && wr->send_flags & IBV_SEND_SIGNALED);
 			REQUIRE(wr->wr.ud.ah && wr->wr.ud.remote_qpn == srd->peer && wr->wr.ud.remote_qkey == QUEUE_KEY);
@@ -55,6 +64,52 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 		if (err) return *bad = wr, err;
 	}
 	return 0;
+}
+
+// These say the size of a poll, and the lengths of the lists of receives, with WEFT_TEST_BATCHES.
+
+static int poll_cq(struct ibv_cq *cq, int n, struct ibv_wc *wc) {
+	static int last;
+	if (n != last) SAY("polls of %d", last = n);
+	return real.context.ops.poll_cq(cq, n, wc);
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+	int n = 0;
+	for (struct ibv_recv_wr *each = wr; each; each = each->next) n++;
+	if (n > 1) SAY("a list of %d receives", n);
+	return real.context.ops.post_recv(qp, wr, bad);
+}
+
+static struct ibv_xrcd *open_xrcd(struct ibv_context *c, struct ibv_xrcd_init_attr *attr) {
+	REQUIRE(attr->comp_mask == (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS) && attr->oflags == O_CREAT);
+	struct xrcd *x = calloc(1, sizeof *x);
+	return x->public.context = c, &x->public;
+}
+
+static int close_xrcd(struct ibv_xrcd *x) { return free(x), 0; }
+static int get_srq_num(struct ibv_srq *srq, uint32_t *number) { return *number = SRQ_NUMBER, 0; }
+
+static struct ibv_srq *create_srq_ex(struct ibv_context *c, struct ibv_srq_init_attr_ex *attr) {
+	struct xrcd *x = (void *)attr->xrcd;
+	REQUIRE(attr->comp_mask == 15 && attr->srq_type == IBV_SRQT_XRC && attr->cq && !x->srq);
+	return x->cq = attr->cq, x->srq = ibv_create_srq(attr->pd, &(struct ibv_srq_init_attr){.attr = attr->attr});
+}
+
+static struct ibv_qp *create_qp_ex(struct ibv_context *c, struct ibv_qp_init_attr_ex *attr) {
+	if (attr->qp_type != IBV_QPT_XRC_RECV) return real.create_qp_ex(c, attr);
+	struct xrcd *x = (void *)attr->xrcd;
+	REQUIRE(attr->comp_mask == IBV_QP_INIT_ATTR_XRCD);
+	return ibv_create_qp(x->srq->pd, &(struct ibv_qp_init_attr){&target, x->cq, x->cq, x->srq, {1, 0, 1}, IBV_QPT_RC});
+}
+
+// perftest names its XRC domain by a file in /tmp, which the guest cannot write to.
+int open(const char *name, int flags, ...) {
+	va_list rest;
+	va_start(rest, flags);
+	int mode = va_arg(rest, int);
+	va_end(rest);
+	return openat(AT_FDCWD, strncmp(name, "/tmp/xrc_", 9) ? name : "/dev/null", flags, mode);
 }
 
 static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd) {
@@ -101,6 +156,10 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *context, struct
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
 	if (attr->cap.max_inline_data > 100) return errno = EINVAL, NULL;
+	if (attr->qp_type == IBV_QPT_XRC_SEND) {
+		REQUIRE(!attr->srq && !attr->recv_cq && !attr->cap.max_recv_wr);
+		attr->qp_type = IBV_QPT_RC, attr->recv_cq = attr->send_cq, attr->qp_context = &initiator;
+	}
 	if (pd == &parent) SAY("a QP without locks"), pd = parents_pd;
 	struct ibv_qp *qp = REAL(ibv_create_qp)(pd, attr);
 	if (attr->cap.max_inline_data > 100) attr->cap.max_inline_data = 100;
@@ -136,6 +195,9 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
 	c->ops.post_send = post_send;
 	v->query_port = query_port, v->alloc_null_mr = alloc_null_mr, v->create_cq_ex = create_cq_ex;
 	v->alloc_td = alloc_td, v->dealloc_td = dealloc_td, v->alloc_parent_domain = alloc_parent_domain;
+	v->open_xrcd = open_xrcd, v->close_xrcd = close_xrcd, v->create_srq_ex = create_srq_ex;
+	v->get_srq_num = get_srq_num, v->create_qp_ex = create_qp_ex;
+	if (getenv("WEFT_TEST_BATCHES")) c->ops.poll_cq = poll_cq, c->ops.post_recv = post_recv;
 	if (EFA) c->device->transport_type = IBV_TRANSPORT_UNSPECIFIED;
 	return c;
 }
@@ -237,6 +299,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int mask) {
 		SAY("port %d, LID %d, flow %d, %d hops, %d Mb/s", path->port_num, path->dlid, path->grh.flow_label,
 		    path->grh.hop_limit, ibv_rate_to_mbps(path->static_rate));
 	if (srd_of(qp)) mask = connect_srd(srd_of(qp), &attr, mask);
+	if (qp->qp_context == &initiator) attr.qp_access_flags = 0;
 	attr.port_num = path->port_num = 1, attr.pkey_index = 0;
 	attr.retry_cnt = 7; // A busy emulator may need them all.
 	return REAL(ibv_modify_qp)(qp, &attr, mask);

@@ -206,12 +206,15 @@ type SendWR struct {
 	Flags     uint32  `c:"send_flags"`
 	Immediate [4]byte `c:"imm_data"`
 
-	// The remaining fields are the union wr, for an RDMA read, an RDMA write, an atomic operation or a datagram.
+	// These fields are the union wr, for an RDMA read, an RDMA write, an atomic operation or a datagram.
 	Remote    uint64 `c:"wr.rdma.remote_addr"`
 	operand   uint64 `c:"wr.atomic.compare_add"` // Its first half is also wr.rdma.rkey.
 	swap      uint64 `c:"wr.atomic.swap"`
 	atomicKey uint32 `c:"wr.atomic.rkey"`
-	_         [7]uint64
+	_         uint32
+
+	RemoteSRQ uint32 `c:"qp_type.xrc.remote_srqn"` // Only XRC uses this.
+	_         [6]uint64
 }
 
 // SetRKey sets the rkey of an RDMA read or write.

@@ -15,7 +15,13 @@ type extendedOps struct {
 	allocTD           uintptr
 	_                 [8]uintptr
 	createCQEx        uintptr
-	_                 [13]uintptr
+	_                 [7]uintptr
+	createQPEx        uintptr
+	getSRQNumber      uintptr
+	createSRQEx       uintptr
+	openXRCD          uintptr
+	closeXRCD         uintptr
+	_                 uintptr
 	size              uintptr
 }
 
@@ -56,7 +62,8 @@ type qpInitAttrEx struct {
 	_       int32
 	mask    uint32  `c:"comp_mask"`
 	pd      uintptr `c:"pd"`
-	_       [7]uintptr
+	xrcd    uintptr `c:"xrcd"`
+	_       [6]uintptr
 	sendOps uint64 `c:"send_ops_flags"`
 }
 

@@ -27,6 +27,7 @@ type QPConfig struct {
 	SRQ     SRQ // It is zero for a QP with its own receive queue.
 	Port    int
 	Thread  ThreadDomain // It is zero for a QP that any thread may use.
+	XRC     XRCDomain    // Only NewXRCTarget uses this.
 
 	Sends, Receives int
 	Inline          int

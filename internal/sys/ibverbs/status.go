@@ -49,7 +49,7 @@ func (s Status) String() string {
 }
 
 func (s Service) String() string {
-	return map[Service]string{RC: "RC", UC: "UC", UD: "UD", SRD: "SRD"}[s]
+	return map[Service]string{RC: "RC", UC: "UC", UD: "UD", SRD: "SRD", XRC: "XRC"}[s]
 }
 
 // EventKind is an enum ibv_event_type.

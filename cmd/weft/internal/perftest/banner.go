@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
 // This file prints what precedes the rows of results: the title, the settings and the QPs' addresses.
@@ -22,10 +24,11 @@ func (s *Settings) title() string {
 	if s.PostList > 1 {
 		words = append(words, "Post List")
 	}
-	if s.Latency {
-		return strings.Join(words, " ") + " Latency Test"
+	words = append(words, map[bool]string{true: "Latency", false: "BW"}[s.Latency])
+	if s.Multicast {
+		words = append(words, "Multicast")
 	}
-	return strings.Join(words, " ") + " BW Test"
+	return strings.Join(words, " ") + " Test"
 }
 
 // fact is a setting as the banner and the JSON file give it.
@@ -46,7 +49,7 @@ func (x *session) facts() (all []fact) {
 	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
 	word(" Dual-port       ", "Dual_port", on(x.DualPort), "\t\t")
 	word("Device         ", "Device", x.port.Name, "\n")
-	number(true, " Number of qps   ", "Number_of_qps", x.Pairs, "\t\t")
+	number(true, " Number of qps   ", "Number_of_qps", x.describedQPs(), "\t\t")
 	word("Transport type ", "Transport_type", map[bool]string{true: "IB", false: "Unknown"}[x.port.IsIB], "\n")
 	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
 	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")
@@ -54,8 +57,10 @@ func (x *session) facts() (all []fact) {
 	word(" ibv_wr* API     ", "ibv_wr_API", on(x.usesBuilder()), "\n")
 	number(x.requester() || x.Bidirectional, " TX depth        ", "TX_depth", x.TxDepth, "\n")
 	number(x.PostList > 1, " Post List       ", "Post_List", x.PostList, "\n")
+	number(x.RecvList > 1, " Recv Post List  ", "Recv_Post_List", x.RecvList, "\n")
 	number(x.usesReceives() && (!x.requester() || x.Bidirectional), " RX depth        ", "RX_depth", x.RxDepth, "\n")
 	number(!x.Latency, " CQ Moderation   ", "CQ_Moderation", x.Moderation, "\n")
+	number(x.PollBatch > 0, " CQE Poll Batch  ", "CQE_Poll_Batch", x.PollBatch, "\n")
 	number(true, " Mtu             ", "Mtu", mtuBytes(x.agreed.mtu), "[B]\n")
 	word(" Link type       ", "Link_type", map[bool]string{true: "Ethernet", false: "IB"}[x.port.ethernet()], "\n")
 	if g := x.port.gid; g != nil {
@@ -81,6 +86,9 @@ func (r *report) banner() {
 	if r.Events {
 		r.printLayout(" Test with events. Using " + r.port.Name + "_comp" + strconv.Itoa(max(r.Vector, 0)) + "\n")
 	}
+	if r.Multicast {
+		r.printLayout(" MultiCast runs on UD!\n")
+	}
 	for _, f := range r.facts() {
 		if f.label != "" {
 			r.printLayout(f.label + ": " + f.value + f.after)
@@ -93,12 +101,12 @@ func (r *report) banner() {
 }
 
 func (r *report) addresses() {
-	for _, q := range r.qps {
-		r.address("local", q.mine)
+	for _, e := range r.exchanges {
+		r.address("local", e.mine)
 	}
-	for _, q := range r.qps {
-		peer := q.peer
-		peer.LID = r.peerLID(q)
+	for _, e := range r.exchanges {
+		peer := *e.theirs
+		peer.LID = r.peerLID(peer)
 		r.address("remote", peer)
 	}
 	r.printLayout(r.tableRule())
@@ -115,8 +123,12 @@ func (r *report) address(whose string, q qpInfo) {
 	if (r.Verb == Read || r.Verb == Write) && !r.CMControl {
 		line += fmt.Sprintf(" RKey %#06x VAddr %#014x", q.Key, q.Address)
 	}
+	if r.Service == ibverbs.XRC {
+		line += fmt.Sprintf(" SRQn %#06x", q.SRQ)
+	}
 	if r.port.gid != nil {
-		line += "\n GID: " + strings.ReplaceAll(strings.Trim(fmt.Sprintf("%02d", q.GID), "[]"), " ", ":")
+		line += map[bool]string{true: "\n MGID: ", false: "\n GID: "}[q.QP == ibverbs.MulticastQP]
+		line += strings.ReplaceAll(strings.Trim(fmt.Sprintf("%02d", q.GID), "[]"), " ", ":")
 	}
 	r.printLayout(line + "\n")
 }

@@ -48,8 +48,13 @@ func (x *session) portOf(i int) *port {
 
 // newQP creates a QP that the connection manager has no part in.
 func (x *session) newQP(d *ibverbs.Device, c ibverbs.QPConfig) (ibverbs.QP, error) {
-	if x.Service == ibverbs.SRD {
+	switch {
+	case x.Service == ibverbs.SRD:
 		return d.NewSRDQP(c, x.opcode(), uint8(x.ServiceLevel))
+	case x.Service == ibverbs.XRC && (x.requester() || x.hasInboundQPs()):
+		return d.NewXRCInitiator(c)
+	case x.Service == ibverbs.XRC:
+		return d.NewXRCTarget(c)
 	}
 	return d.NewQP(c)
 }
@@ -91,10 +96,13 @@ func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.QPConfig)
 	x.inline = min(x.inline, q.MaxInline)
 	q.mine = qpInfo{
 		LID: p.LID, Reads: uint16(p.reads(x.Settings)), QP: q.Number, PSN: rand.Uint32N(1 << 24),
-		Key: q.region.RKey, Address: uint64(q.target),
+		Key: q.region.RKey, Address: uint64(q.target), SRQ: x.groupOf(i).srqNumber,
 	}
 	if p.gid != nil {
 		q.mine.GID = p.gid.Raw
+	}
+	if x.hasInboundQPs() {
+		return x.createInboundQP(i)
 	}
 	return nil
 }
@@ -186,7 +194,7 @@ func (x *session) exchangeHello() error {
 		}
 	}
 	for began := time.Now(); x.control.ctx.Err() == nil; time.Sleep(time.Millisecond) {
-		found, err := g.call.PollCQ(g.cq, g.buffers.completions[:])
+		found, err := g.call.PollCQ(g.cq, g.buffers.completions)
 		switch {
 		case len(found) > 0 && found[0].Status != 0:
 			return g.explain(&found[0])
@@ -207,13 +215,33 @@ func (x *session) exchangeQPInfo(s step, mine qpInfo) (qpInfo, error) {
 	return exchangeText(x.control, s, mine, x.port.gid != nil)
 }
 
+// qpExchange is one exchange of descriptions: what this end sends, and where it keeps the peer's.
+type qpExchange struct {
+	mine   qpInfo
+	theirs *qpInfo
+}
+
+// listExchanges returns the exchanges in perftest's order. With inbound QPs, each end first describes those that post,
+// which are the peers of the other's inbound ones.
+func (x *session) listExchanges() []qpExchange {
+	all := make([]qpExchange, x.describedQPs())
+	for i, q := range x.qps {
+		if q.inbound == nil {
+			all[i] = qpExchange{q.mine, &q.peer}
+		} else {
+			all[i], all[x.Pairs+i] = qpExchange{q.mine, &q.inbound.peer}, qpExchange{q.inbound.mine, &q.peer}
+		}
+	}
+	return all
+}
+
 // barrier returns when the peer has reached the same step. The peer must send the description of its first QP,
 // or else the two ends are out of step.
-func (x *session) barrier(s step) error { return x.confirm(s, x.qps[0]) }
+func (x *session) barrier(s step) error { return x.confirm(s, x.exchanges[0]) }
 
-func (x *session) confirm(s step, q *queuePair) error {
-	theirs, err := x.exchangeQPInfo(s, q.mine)
-	if err == nil && theirs.QP != q.peer.QP {
+func (x *session) confirm(s step, e qpExchange) error {
+	theirs, err := x.exchangeQPInfo(s, e.mine)
+	if err == nil && theirs.QP != e.theirs.QP {
 		return fmt.Errorf("the two ends differ: the peer has more queue pairs (-q) than the %d here, "+
 			"or runs another program", x.Pairs)
 	}
@@ -229,27 +257,35 @@ func (x *session) connectQueuePairs() error {
 			return err
 		}
 	}
-	for i, q := range x.qps {
+	x.exchanges = x.listExchanges()
+	for i, e := range x.exchanges {
 		var err error
-		q.peer, err = x.exchangeQPInfo(step{what: "queue pairs"}, q.mine)
+		*e.theirs, err = x.exchangeQPInfo(step{what: "queue pairs"}, e.mine)
 		if err != nil {
 			return err
 		}
-		if i > 0 && q.peer.QP == x.qps[0].peer.QP {
-			return mismatch([]string{differs("the number of queue pairs (-q)", fmt.Sprint(x.Pairs), fmt.Sprint(i))})
+		if i > 0 && e.theirs.QP == x.exchanges[0].theirs.QP {
+			return mismatch([]string{differs("the number of queue pairs (-q)", fmt.Sprint(len(x.exchanges)), fmt.Sprint(i))})
 		}
 	}
-	for i := range x.qps {
-		if err := x.connectQP(i); err != nil {
+	if err := x.checkPeersGroup(); err != nil {
+		return err
+	}
+	for i, q := range x.qps {
+		err := x.connectQP(i, q)
+		if err == nil && q.inbound != nil {
+			err = x.connectQP(i, q.inbound)
+		}
+		if err != nil {
 			return err
 		}
 	}
-	order := slices.Concat(x.qps, x.qps[:1])
+	order := slices.Concat(x.exchanges, x.exchanges[:1])
 	if x.Verb == Send {
-		order = slices.Concat(x.qps[:1], x.qps)
+		order = slices.Concat(x.exchanges[:1], x.exchanges)
 	}
-	for _, q := range order {
-		if err := x.confirm(ready, q); err != nil {
+	for _, e := range order {
+		if err := x.confirm(ready, e); err != nil {
 			return err
 		}
 	}

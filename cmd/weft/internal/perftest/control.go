@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/weftcomm/weft/internal/sys"
 )
 
 // ErrInterrupted ends a run whose context has ended.
@@ -58,6 +60,9 @@ type control struct {
 	// A measuring loop reads these, to learn without blocking that the peer has sent a message or has gone.
 	unread atomic.Int32
 	gone   atomic.Bool
+
+	sentAt time.Duration // When a server began its latest answer.
+	readAt atomic.Int64  // When readLoop last read anything, as a time.Duration.
 }
 
 func newControl(ctx context.Context, c channel, s *Settings) *control {
@@ -76,6 +81,7 @@ func (c *control) readLoop() {
 			c.gone.Store(true)
 			return
 		}
+		c.readAt.Store(int64(sys.Now()))
 		c.unread.Add(1)
 		c.received <- p[:n]
 	}
@@ -104,12 +110,22 @@ func (c *control) exchangeFunc(s step, size int, mine func(theirs []byte) []byte
 		theirs, err = c.readMessage(s, size)
 	}
 	if err == nil && !c.client {
+		c.sentAt = sys.Now()
 		err = c.send(mine(theirs), c.timeout)
 	}
 	if err != nil && !errors.Is(err, ErrInterrupted) {
 		err = fmt.Errorf("exchanging %s: %w", s.what, err)
 	}
 	return theirs, err
+}
+
+// clientsTurn waits without limit for the client's next message, and returns how long after the server's latest answer
+// it came. It leaves the message for the next exchange.
+func (c *control) clientsTurn() time.Duration {
+	if len(c.pending) == 0 {
+		_ = c.await(forever) // A failure will show again at that exchange.
+	}
+	return time.Duration(c.readAt.Load()) - c.sentAt
 }
 
 // outOfStepError reports a message whose length is not the expected one.

@@ -3,6 +3,8 @@ package perftest
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
 
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
@@ -10,7 +12,7 @@ import (
 // This file says which flags have no effect in a run, and which contradict each other.
 
 // Note adds a remark on the flags, which the run prints as it begins.
-func (s *Settings) Note(text string) { s.notes = append(s.notes, text) }
+func (s *Settings) Note(text string) { s.notes = append(slices.Clip(s.notes), text) }
 
 // dropIgnoredFlags clears the flags that perftest accepts and ignores, and adds a note on each. They are not
 // errors, because scripts pass one set of flags to several programs.
@@ -59,6 +61,13 @@ func (s *Settings) dropIgnoredFlags() {
 	if idle(s.Service == ibverbs.SRD && s.Moderation > 1, "-Q has no effect with SRD, which signals every send.") {
 		s.Moderation = 0
 	}
+	if idle(s.RecvList > 1 && (s.Latency || !s.usesReceives()),
+		"--recv_post_list has an effect only on the bandwidth of sends, and of writes with an immediate.") {
+		s.RecvList = 0
+	}
+	if idle(s.Group.IsValid() && !s.Multicast, "-M has no effect without -g.") {
+		s.Group = netip.Addr{}
+	}
 	idle(s.HugePages && (s.onGPU() || s.MappedFile != ""), "--use_hugepages has no effect on a GPU's memory or a file.")
 	idle(s.MappedOffset != 0 && s.MappedFile == "", "--mmap-offset has no effect without --mmap.")
 	idle(s.CPU && !s.timed() && !s.Infinite, "CPU use (--cpu_util) is shown only with -D.")
@@ -96,7 +105,7 @@ func (s *Settings) contradiction() error {
 		{s.Events && s.pollsLastByte(), "-e needs --write_with_imm here, since a plain write raises no event at its target"},
 		{s.Threads > s.Pairs,
 			fmt.Sprintf("each thread needs a queue pair, so --threads %d needs -q %[1]d or more, at both ends", s.Threads)},
-		{s.CM && (s.Service == ibverbs.UC || s.Service == ibverbs.SRD),
+		{s.CM && s.Service != ibverbs.RC && s.Service != ibverbs.UD,
 			fmt.Sprintf("librdmacm (-R) makes no %v connection; leave -R out", s.Service)},
 		{s.CM && s.DualPort, "with -R the address picks one port, so it does not go with -O"},
 		{s.CM && s.HardwareRate, "with -R the route sets the device's rate; use --rate_limit_type=SW"},

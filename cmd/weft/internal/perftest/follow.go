@@ -65,10 +65,14 @@ func (s *Settings) with(o offer, bidirectional bool) Settings {
 	if o.Timed != 0 {
 		f.Iterations, f.Duration = 0, time.Duration(o.Seconds)*time.Second
 	}
-	if 2*f.Margin >= f.Duration {
+	if f.timed() && !f.Infinite && 2*f.Margin >= f.Duration {
+		f.Note("The margin (-f) has no effect, since it would leave nothing of the client's -D.")
 		f.Margin = Unset
 	}
 	if !f.sends() {
+		if s.sends() && (f.PostList > 1 || f.Moderation > 0) {
+			f.Note("-l and -Q have no effect, since this end does not send without -b.")
+		}
 		f.PostList, f.Moderation = 1, 0 // They might not divide the client's iterations.
 	}
 	return f

@@ -108,7 +108,9 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 		gaps = newTimings(x.Settings)
 	}
 	runtime.GC()
+	var turns clientTurns
 	if plan.before {
+		turns.toStart = x.clientsTurn()
 		start := step{what: "word to start"}
 		if size != x.sizes()[0] {
 			start.busy = x.peerBusy()
@@ -125,7 +127,7 @@ func (x *session) measureSize(plan syncPlan, size int) (r row, err error) {
 		err = x.barrier(done)
 	}
 	if err == nil && plan.figures {
-		err = x.addPeer(&r)
+		err = x.addPeer(&r, turns)
 	}
 	// The row of a failed run is not shown. Nor is that of an interrupted run that lacks the peer's half.
 	r.interrupted = errors.Is(err, ErrInterrupted)

@@ -48,6 +48,7 @@ func (x *session) refit() error {
 		return nil
 	}
 	x.report.note("This end follows the client's settings: " + strings.Join(x.agreed.followed, "; ") + ".")
+	x.printFlagNotes()
 	return x.port.fit(x.Settings)
 }
 

@@ -29,7 +29,7 @@ const (
 	// readsAt is the offset in the record of the device's max_qp_rd_atom, which is in the host's byte order.
 	readsAt = 224
 
-	offeredSRD = 6 // perftest's number for SRD. Those of RC, UC and UD follow the order of verbs.h.
+	offeredXRC, offeredSRD = 4, 6 // These are perftest's numbers. Those of RC, UC and UD follow the order of verbs.h.
 )
 
 // offer is the start of the negotiation's record, which is big-endian.
@@ -60,7 +60,7 @@ func (s *Settings) offer() offer {
 		Method: bit(s.All) + 2*bit(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb,
 		Bandwidth: bit(!s.Latency),
 		FetchAdd:  bit(s.Verb == Atomic && !s.CompareSwap), Timed: bit(s.timed()), MiB: bit(!s.Gigabits),
-		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.Pairs),
+		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.describedQPs()),
 		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: bit(s.CMControl), NoReorder: bit(s.NoReorder),
 	}
 	if s.Immediate {
@@ -68,6 +68,9 @@ func (s *Settings) offer() offer {
 	}
 	if s.SendImmediate {
 		o.Verb = sendImmediate
+	}
+	if s.Service == ibverbs.XRC {
+		o.Service = offeredXRC
 	}
 	if s.Service == ibverbs.SRD {
 		o.Service = offeredSRD

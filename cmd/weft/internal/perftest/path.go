@@ -8,10 +8,9 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// connectQP connects QP i to its peer. For UD and SRD it also creates the address handle.
-func (x *session) connectQP(i int) (err error) {
-	q, p := x.qps[i], x.portOf(i)
-	path := x.pathOf(i)
+// connectQP connects q, which is QP i or its inbound QP, to its peer. For UD and SRD it also creates the address handle.
+func (x *session) connectQP(i int, q *queuePair) (err error) {
+	p, path := x.portOf(i), x.pathOf(i, q.peer)
 	if path.Global && !x.CM {
 		here, there := netip.AddrFrom16(q.mine.GID).Unmap(), netip.AddrFrom16(q.peer.GID).Unmap()
 		if here.Is4() != there.Is4() {
@@ -37,15 +36,15 @@ func (x *session) connectQP(i int) (err error) {
 }
 
 // pathOf returns the address vector by which QP i reaches its peer.
-func (x *session) pathOf(i int) ibverbs.Path {
-	q, p := x.qps[i], x.portOf(i)
+func (x *session) pathOf(i int, peer qpInfo) ibverbs.Path {
+	p := x.portOf(i)
 	path := ibverbs.Path{
-		Port: uint8(p.number), LID: x.peerLID(q), ServiceLevel: uint8(x.ServiceLevel), StaticRate: x.staticRate(),
+		Port: uint8(p.number), LID: x.peerLID(peer), ServiceLevel: uint8(x.ServiceLevel), StaticRate: x.staticRate(),
 	}
 	if p.gid == nil {
 		return path
 	}
-	path.Global, path.GID, path.GIDIndex = true, q.peer.GID, uint8(p.gid.Index)
+	path.Global, path.GID, path.GIDIndex = true, peer.GID, uint8(p.gid.Index)
 	path.HopLimit, path.TrafficClass = uint8(x.HopLimit), uint8(x.TrafficClass)
 	if n := len(x.FlowLabels); n > 0 {
 		path.FlowLabel = x.FlowLabels[i%n]
@@ -53,7 +52,7 @@ func (x *session) pathOf(i int) ibverbs.Path {
 	return path
 }
 
-func (s *Settings) peerLID(q *queuePair) uint16 { return cmp.Or(uint16(s.PeerLID), q.peer.LID) }
+func (s *Settings) peerLID(peer qpInfo) uint16 { return cmp.Or(uint16(s.PeerLID), peer.LID) }
 
 // partition returns the index of the partition key. As in perftest, one beyond the port's table counts as 0.
 func (s *Settings) partition(p *port) int {

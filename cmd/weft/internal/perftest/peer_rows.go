@@ -16,14 +16,39 @@ func (x *session) otherDirectionBusy() time.Duration {
 	return forever
 }
 
-// addPeer exchanges the two directions' figures, and makes r their total.
-func (x *session) addPeer(r *row) error {
+// clockTiming is a little less than the time that perftest spends timing its processor, after each run.
+const clockTiming = 200 * time.Millisecond
+
+// clientTurns holds how long a client took to send its word to start, and then its figures.
+type clientTurns struct{ toStart, toFigures time.Duration }
+
+// ranFirst reports whether a perftest client had finished before its word to start. One without -b sends the same
+// messages as one with it, but runs before that word. So its first turn is the longer, and its second is too short
+// to hold the run that it reports.
+func (t clientTurns) ranFirst(f figures) bool {
+	const clockError = 0.1
+	run := (1 - clockError) * float64(f.iterations) / (f.mpps * 1e6)
+	return t.toStart > t.toFigures && (t.toFigures < clockTiming || (t.toFigures-clockTiming).Seconds() < run)
+}
+
+// clientsTurn returns how long the client takes over its next message, if it may lack this server's -b, and else 0.
+func (x *session) clientsTurn() time.Duration {
+	if x.client() || x.agreed.peerIsWeft || !x.Bidirectional || x.usesReceives() || x.All {
+		return 0
+	}
+	return x.control.clientsTurn()
+}
+
+// addPeer exchanges the two directions' figures, and makes r their total if both ran at once.
+func (x *session) addPeer(r *row, turns clientTurns) error {
+	turns.toFigures = x.clientsTurn()
 	theirs, err := exchangeFigures(x.control, forever, x.figuresForPeer(*r))
 	if err != nil {
 		return err
 	}
 	gigabits, measured := theirs.unit()
-	if theirs.size != uint64(r.size) && !measured { // A passive perftest server sends arbitrary values.
+	passive := theirs.size != uint64(r.size) && !measured // A passive perftest server sends arbitrary values.
+	if passive || turns.ranFirst(theirs) {
 		x.report.note("The peer was not given -b, so the row is of this end's direction alone.")
 		return nil
 	}

@@ -52,7 +52,7 @@ func openPort(d *ibverbs.Device, number int, s *Settings) (p port, err error) {
 		return p, fmt.Errorf("%s has no port %d (-i): %w", d.Name, number, err)
 	}
 	p.LinkLayer = cmp.Or(s.LinkLayer, p.LinkLayer)
-	p.needsGID, p.prefersIPv6 = p.ethernet() || s.Service == ibverbs.SRD, s.IPv6GID
+	p.needsGID, p.prefersIPv6 = p.ethernet() || s.Service == ibverbs.SRD, s.IPv6GID || s.Group.Is6()
 	return p, p.fit(s)
 }
 
@@ -76,6 +76,8 @@ func (p *port) fit(s *Settings) (err error) {
 		err = fmt.Errorf("port %d of %s is not active", number, d.Name)
 	case !d.IsIB && !srd:
 		err = fmt.Errorf("%s is neither InfiniBand nor RoCE; an EFA device needs -c SRD", d.Name)
+	case s.Multicast && !p.ethernet():
+		err = errNoSubnetJoin
 	case s.Verb == Atomic && d.Atomics == ibverbs.NoAtomics:
 		err = fmt.Errorf("%s has no atomic operations", d.Name)
 	case s.Fetches() && d.Reads == 0 && !srd:

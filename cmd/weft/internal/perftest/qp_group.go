@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -16,21 +17,22 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// pollBatch is the most completions that one poll takes.
-const pollBatch = 32
+// defaultPollBatch is the most completions that one poll takes, without --cqe_poll.
+const defaultPollBatch = 32
 
 // A work request's ID holds the index of its QP in the group. The bits from sendCountShift up hold the number
 // of sends that its completion acknowledges, which is 0 for a receive.
 const sendCountShift = 32
 
-// callBuffers holds the structures that a group passes to libibverbs. It lies outside Go's heap.
+// callBuffers holds the structures that a group passes to libibverbs. They lie outside Go's heap.
 type callBuffers struct {
-	scratch     [2]uintptr
-	completions [pollBatch]ibverbs.Completion
-	receives    [pollBatch]struct {
-		ibverbs.RecvWR
-		sge ibverbs.SGE
-	}
+	completions []ibverbs.Completion
+	receives    []recvRequest // They form one list, of which each post takes the end.
+}
+
+type recvRequest struct {
+	ibverbs.RecvWR
+	sge ibverbs.SGE
 }
 
 type sendRequest struct {
@@ -46,6 +48,7 @@ type queuePair struct {
 	mine, peer     qpInfo
 	ah             ibverbs.AH // The address handle of the peer, for UD and SRD.
 	queueKey       uint32
+	inbound        *queuePair // With XRC both ways, it is the QP at which the peer's requests arrive.
 
 	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
 	calls        []ibverbs.Call // These are a post for each of those lists, and then a poll.
@@ -54,19 +57,22 @@ type queuePair struct {
 	posted, done int64
 	received     int64 // The count over all sizes.
 	unsignaled   int   // Sends that have been posted since the last signaled one.
+	consumed     int   // With --recv_post_list, receives that have completed and wait for a whole list.
 }
 
 // qpGroup is the QPs that one thread drives. They share a completion queue, and with --use-srq a receive queue.
 type qpGroup struct {
 	*Settings
-	qps     []*queuePair
-	cq      ibverbs.CQ
-	srq     ibverbs.SRQ
-	thread  ibverbs.ThreadDomain // It is set with --no_lock.
-	call    ibverbs.Caller
-	buffers *callBuffers
-	pages   []byte // The mapping that holds buffers and the QPs' send work requests.
-	armed   bool   // A completion event has been requested, and has not yet been taken.
+	qps       []*queuePair
+	cq        ibverbs.CQ
+	srq       ibverbs.SRQ
+	xrc       ibverbs.XRCDomain
+	srqNumber uint32               // With XRC, the peer's requests name srq by this.
+	thread    ibverbs.ThreadDomain // It is set with --no_lock.
+	call      ibverbs.Caller
+	buffers   callBuffers
+	pages     []byte // The mapping that holds buffers and the QPs' send work requests.
+	armed     bool   // A completion event has been requested, and has not yet been taken.
 
 	size       int // The size of a message.
 	out, in    offsetCycle
@@ -112,14 +118,10 @@ type counters struct {
 func (g *qpGroup) open(d *ibverbs.Device) (err error) {
 	// A call from Go into C costs as much as a post, so one call makes several posts.
 	held := g.PostList * max(1, min(32*g.PostList, 1024/len(g.qps), g.TxDepth)/g.PostList)
-	const buffersSize = 8192
-	g.pages, err = sys.MapPrivate(buffersSize + len(g.qps)*held*ffi.Size[sendRequest]())
+	sends, err := g.mapBuffers(d, len(g.qps)*held)
 	if err != nil {
 		return err
 	}
-	g.buffers = ffi.Place[callBuffers](g.pages[:buffersSize])
-	g.call = d.Caller(&g.buffers.scratch)
-	sends := ffi.PlaceAll[sendRequest](g.pages[buffersSize:])
 	for _, q := range g.qps {
 		q.sends, sends = sends[:held], sends[held:]
 		for i := range q.sends {
@@ -145,6 +147,9 @@ func (g *qpGroup) open(d *ibverbs.Device) (err error) {
 		err = ibverbs.Explain(err, "it", 64*entries)
 		return fmt.Errorf("making a queue for %d completions (-q, -t, -r, -X): %w", entries, err)
 	}
+	if g.Service == ibverbs.XRC {
+		return g.openXRC(d)
+	}
 	if g.SRQ && g.receives() {
 		g.srq, err = d.NewSRQ(g.RxDepth)
 		if err != nil {
@@ -152,6 +157,23 @@ func (g *qpGroup) open(d *ibverbs.Device) (err error) {
 		}
 	}
 	return nil
+}
+
+// mapBuffers maps the structures that the group passes to libibverbs, and returns that many send work requests.
+func (g *qpGroup) mapBuffers(d *ibverbs.Device, sends int) (_ []sendRequest, err error) {
+	const cacheLine = 64
+	batch := cmp.Or(g.PollBatch, defaultPollBatch)
+	completionsAt := cacheLine
+	receivesAt := roundUp(completionsAt+batch*ffi.Size[ibverbs.Completion](), cacheLine)
+	lists := max(batch, g.RecvList)
+	sendsAt := roundUp(receivesAt+lists*ffi.Size[recvRequest](), cacheLine)
+	if g.pages, err = sys.MapPrivate(sendsAt + sends*ffi.Size[sendRequest]()); err != nil {
+		return nil, err
+	}
+	g.call = d.Caller(ffi.Place[[2]uintptr](g.pages))
+	g.buffers.completions = ffi.PlaceAll[ibverbs.Completion](g.pages[completionsAt:])[:batch]
+	g.buffers.receives = ffi.PlaceAll[recvRequest](g.pages[receivesAt:])[:lists]
+	return ffi.PlaceAll[sendRequest](g.pages[sendsAt:]), nil
 }
 
 // receiveDepth returns the number of receives that the group keeps posted.
@@ -167,7 +189,7 @@ func (g *qpGroup) receiveDepth() int {
 
 func (g *qpGroup) qpShape(port, inline int) ibverbs.QPConfig {
 	s := ibverbs.QPConfig{
-		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port, Thread: g.thread,
+		Service: g.Service, CQ: g.cq, SRQ: g.srq, Port: port, Thread: g.thread, XRC: g.xrc,
 		Sends: g.TxDepth, Inline: inline, Access: g.access(), QueueKey: queueKey,
 	}
 	if g.receives() && !g.SRQ {
@@ -182,6 +204,7 @@ func (g *qpGroup) close() {
 		q.ah.Close()
 	}
 	g.srq.Close()
+	g.xrc.Close()
 	g.cq.Close()
 	g.thread.Close()
 	if g.pages != nil {
@@ -204,18 +227,32 @@ func (g *qpGroup) fillReceiveQueues(t agreement) error {
 }
 
 func (g *qpGroup) postReceives(index, n int) error {
-	q := g.qps[index]
-	for i := pollBatch - n; i < pollBatch; i++ {
-		r := &g.buffers.receives[i]
+	q, list := g.qps[index], g.buffers.receives[len(g.buffers.receives)-n:]
+	for i := range list {
+		r := &list[i]
 		r.ID, r.sge.Address, r.sge.Key = uint64(index), q.target+uintptr(q.recvOffset), q.region.LKey
 		r.sge.Len = uint32(max(g.Size, helloSize*int(bit(g.sendsHello()))) + g.headroom())
 		q.recvOffset = g.in.after(q.recvOffset)
 	}
-	first := &g.buffers.receives[pollBatch-n].RecvWR
+	first := &list[0].RecvWR
 	if g.SRQ {
 		return g.call.PostSRQRecv(g.srq, first)
 	}
 	return g.call.PostRecv(q.QP, first)
+}
+
+// replaceReceives posts again n receives that have completed: at once, or with --recv_post_list in whole lists.
+func (g *qpGroup) replaceReceives(index, n int) error {
+	if g.RecvList == 0 {
+		return g.postReceives(index, n)
+	}
+	q := g.qps[index]
+	for q.consumed += n; q.consumed >= g.RecvList; q.consumed -= g.RecvList {
+		if err := g.postReceives(index, g.RecvList); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // prepare resets the counters, and builds the send work requests for messages of the given size.
@@ -243,7 +280,7 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 				q.calls = append(q.calls, g.call.PreparePost(q.QP, &r.SendWR))
 			}
 		}
-		q.calls = append(q.calls, g.call.PreparePoll(g.cq, g.buffers.completions[:]))
+		q.calls = append(q.calls, g.call.PreparePoll(g.cq, g.buffers.completions))
 		if g.PostList > 1 {
 			g.address(index, q.sends)
 		}
@@ -251,7 +288,7 @@ func (g *qpGroup) prepare(size int, t agreement, inline int) {
 }
 
 func (g *qpGroup) buildSend(r *sendRequest, q *queuePair) {
-	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.sge), Count: 1, Opcode: g.opcode()}
+	r.SendWR = ibverbs.SendWR{Pieces: ffi.Address(&r.sge), Count: 1, Opcode: g.opcode(), RemoteSRQ: q.peer.SRQ}
 	r.sge.Len = uint32(g.size)
 	switch {
 	case g.connectionless() && g.Verb == Send:
@@ -302,7 +339,7 @@ func (g *qpGroup) post(index, lists int) error {
 
 // postAndPoll is post and pollCQ, with one call into C.
 func (g *qpGroup) postAndPoll(index, lists int) (bool, error) {
-	return g.count(ibverbs.PostAndPoll(g.nextPosts(index, lists), g.buffers.completions[:]))
+	return g.count(ibverbs.PostAndPoll(g.nextPosts(index, lists), g.buffers.completions))
 }
 
 // address gives the next work requests of the QP at index their addresses. It signals every Moderation-th (-Q),
@@ -341,7 +378,7 @@ func (g *qpGroup) postHello() error {
 // pollCQ polls the completion queue once, counts the completions, and replaces the receives that they have
 // used. It reports whether there were any.
 func (g *qpGroup) pollCQ() (bool, error) {
-	return g.count(g.call.PollCQ(g.cq, g.buffers.completions[:]))
+	return g.count(g.call.PollCQ(g.cq, g.buffers.completions))
 }
 
 // count does the work of pollCQ for the result of a poll.
@@ -365,7 +402,7 @@ func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, erro
 		g.qps[index].received++
 		run++
 		if i+1 == len(completions) || completions[i+1].ID != c.ID {
-			if err := g.postReceives(index, run); err != nil {
+			if err := g.replaceReceives(index, run); err != nil {
 				return true, err
 			}
 			run = 0

@@ -23,6 +23,7 @@ type qpInfo struct {
 	Key     uint32
 	Address uint64 // The address of the QP's target slot, for which Key is the rkey.
 	GID     [16]byte
+	SRQ     uint32 // With XRC, the number of the shared receive queue that requests must name.
 }
 
 // These are the lengths of a qpInfo as text, without a GID and with one.
@@ -34,17 +35,17 @@ const (
 func (r qpInfo) text(withGID bool) []byte {
 	p := fmt.Appendf(nil, "%04x:%04x:%06x:%06x:%08x:%016x:", r.LID, r.Reads, r.QP, r.PSN, r.Key, r.Address)
 	if !withGID {
-		return append(p, "00000000\x00"...)
+		return fmt.Appendf(p, "%08x\x00", r.SRQ)
 	}
 	for _, b := range r.GID {
 		p = fmt.Appendf(p, "%02x:", b)
 	}
-	return append(p, "00000000:\x00"...)
+	return fmt.Appendf(p, "%08x:\x00", r.SRQ)
 }
 
 // parseQPInfo parses a text of textLenWithLID or textLenWithGID bytes.
 func parseQPInfo(p []byte) (r qpInfo, err error) {
-	rest := string(p)
+	rest := strings.Replace(string(p), "\x00", ":", 1) // Without a GID, only the NUL ends the last field.
 	field := func(digits int) uint64 {
 		text, after, found := strings.Cut(rest, ":")
 		n, bad := strconv.ParseUint(text, 16, 64)
@@ -61,6 +62,7 @@ func parseQPInfo(p []byte) (r qpInfo, err error) {
 	for i := 0; len(p) == textLenWithGID && i < len(r.GID); i++ {
 		r.GID[i] = byte(field(2))
 	}
+	r.SRQ = uint32(field(8))
 	return r, err
 }
 
@@ -82,7 +84,8 @@ type binaryQPInfo struct {
 	_                        uint32
 	Address                  uint64
 	GID                      [16]byte
-	_                        [2]uint32
+	SRQ                      uint32
+	_                        uint32
 }
 
 // The wide form of binaryQPInfo has a second address after the first, which only --data_validation uses.
@@ -91,7 +94,7 @@ const secondAddressAt, secondAddressLen = 32, 8
 func exchangeBinary(c *control, s step, mine qpInfo, wide bool) (qpInfo, error) {
 	b := binaryQPInfo{
 		LID: uint32(mine.LID), Reads: uint32(mine.Reads), QP: mine.QP, PSN: mine.PSN,
-		Key: mine.Key, Address: mine.Address, GID: mine.GID,
+		Key: mine.Key, Address: mine.Address, GID: mine.GID, SRQ: mine.SRQ,
 	}
 	message, _ := binary.Append(nil, binary.BigEndian, b) // It cannot fail on a type of fixed size.
 	if wide {
@@ -104,7 +107,7 @@ func exchangeBinary(c *control, s step, mine qpInfo, wide bool) (qpInfo, error) 
 	if err == nil {
 		_, err = binary.Decode(message, binary.BigEndian, &b)
 	}
-	return qpInfo{uint16(b.LID), uint16(b.Reads), b.QP, b.PSN, b.Key, b.Address, b.GID}, err
+	return qpInfo{uint16(b.LID), uint16(b.Reads), b.QP, b.PSN, b.Key, b.Address, b.GID, b.SRQ}, err
 }
 
 // port returns the address of the QP's port as text: its GID or its LID.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/weftcomm/weft/internal/connect/auth"
@@ -27,8 +28,9 @@ type session struct {
 	*Settings
 	report *report
 
-	credentials *auth.Credentials // It is nil without a secret or TLS.
-	turnedAway  auth.Notes
+	credentials  *auth.Credentials // It is nil without a secret or TLS.
+	turnedAway   auth.Notes
+	printedNotes []string
 
 	port       port
 	secondPort port // With -O, it has the second half of the QPs.
@@ -39,7 +41,9 @@ type session struct {
 	memory     memory
 	groups     []*qpGroup
 	qps        []*queuePair
-	inline     int // Messages up to this size are sent inline.
+	exchanges  []qpExchange
+	membership *membership // With -g, it is set at an end that receives.
+	inline     int         // Messages up to this size are sent inline.
 
 	askedSize      int     // The size before it was fitted to the path.
 	node           int     // The NUMA node that the process is bound to, or Unset.
@@ -64,9 +68,7 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 		return 1, err
 	}
 	x.turnedAway.Print = x.report.note
-	for _, n := range s.notes {
-		x.report.note(n)
-	}
+	x.printFlagNotes()
 	if err = x.open(ctx); err == nil {
 		err = x.measure()
 	}
@@ -92,6 +94,16 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	return 1, err
 }
 
+// printFlagNotes prints the remarks on the flags, but for those that it has printed before.
+func (x *session) printFlagNotes() {
+	for _, n := range x.notes {
+		if !slices.Contains(x.printedNotes, n) {
+			x.report.note(n)
+		}
+	}
+	x.printedNotes = x.notes
+}
+
 func (x *session) open(ctx context.Context) (err error) {
 	if x.onGPU() && x.Verb != Write {
 		ibverbs.AllowGPUReceives()
@@ -115,6 +127,9 @@ func (x *session) open(ctx context.Context) (err error) {
 		err = x.createQueuePairsByCM()
 	} else if err == nil {
 		err = x.createQueuePairs()
+	}
+	if err == nil && x.Multicast && x.receives() {
+		err = x.joinGroup()
 	}
 	if err == nil {
 		err = x.counters.start(x.port)
@@ -197,8 +212,14 @@ func (x *session) close() {
 	if x.cm != nil {
 		x.cm.close()
 	}
+	if x.membership != nil {
+		x.membership.leave()
+	}
 	for i := 0; !x.CM && i < len(x.qps); i++ {
 		x.qps[i].Close()
+		if inbound := x.qps[i].inbound; inbound != nil {
+			inbound.Close()
+		}
 	}
 	for _, g := range x.groups {
 		g.close()

@@ -55,6 +55,8 @@ type Settings struct {
 	FlowLabels                            []uint32 // The QPs take them in turn.
 	LinkLayer                             uint8    // If it is not 0, it stands in for the port's.
 	IPv6GID, DualPort                     bool
+	Multicast                             bool
+	Group                                 netip.Addr // The multicast group that this end receives from, if -M gives one.
 
 	Size                     int
 	All                      bool
@@ -72,6 +74,7 @@ type Settings struct {
 	Pairs, Threads       int
 	TxDepth, RxDepth     int
 	Moderation, PostList int
+	RecvList, PollBatch  int // The receives in each post, and the most completions that a poll takes.
 	Inline, Reads        int
 	Events, SRQ, NoLock  bool
 	Vector               int
@@ -121,7 +124,7 @@ func (s *Settings) client() bool { return s.Server != "" }
 func (s *Settings) requester() bool { return s.client() != s.Reversed }
 
 // reliable reports whether a lost message is sent again.
-func (s *Settings) reliable() bool { return s.Service == ibverbs.RC || s.Service == ibverbs.SRD }
+func (s *Settings) reliable() bool { return s.Service != ibverbs.UC && s.Service != ibverbs.UD }
 
 // connectionless reports whether each work request names its destination.
 func (s *Settings) connectionless() bool { return s.Service == ibverbs.UD || s.Service == ibverbs.SRD }
@@ -182,10 +185,14 @@ func (s *Settings) Resolve() error {
 	if s.DualPort {
 		s.DevicePort, s.Pairs = 1, 2*s.Pairs
 	}
+	if s.Multicast {
+		s.Service = ibverbs.UD
+	}
 	s.dropIgnoredFlags()
-	if err := s.contradiction(); err != nil {
+	if err := cmp.Or(s.multicastContradiction(), s.contradiction()); err != nil {
 		return err
 	}
+	s.SRQ = s.SRQ || s.Service == ibverbs.XRC
 	switch {
 	case s.All:
 		s.Size = sweepTop
@@ -250,6 +257,23 @@ func (s *Settings) resolveQueues() error {
 		return fmt.Errorf("a list (-l) of %d does not divide %d iterations (-n)", s.PostList, s.Iterations)
 	case s.PostList > 1 && s.PostList%s.Moderation != 0:
 		return fmt.Errorf("a moderation (-Q) of %d does not divide a list (-l) of %d", s.Moderation, s.PostList)
+	}
+	return s.checkRecvList()
+}
+
+// checkRecvList makes sure that each QP has enough receives to fill a list, and that none is left over after a size.
+func (s *Settings) checkRecvList() error {
+	depth := s.RxDepth
+	if s.SRQ {
+		depth /= roundUp(s.Pairs, s.Threads) / s.Threads
+	}
+	switch {
+	case s.RecvList <= 1 || !s.receives():
+	case s.RecvList > depth:
+		return fmt.Errorf("a list (--recv_post_list) of %d is longer than the %d receives (-r, at most -n) "+
+			"of each queue pair", s.RecvList, depth)
+	case s.Iterations%int64(s.RecvList) != 0:
+		return fmt.Errorf("a list (--recv_post_list) of %d does not divide %d iterations (-n)", s.RecvList, s.Iterations)
 	}
 	return nil
 }
