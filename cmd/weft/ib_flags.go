@@ -116,6 +116,8 @@ func (f *ibFlags) declareRun(set *pflag.FlagSet) {
 	ibChoice(f, &f.CompareSwap, "atomic_type", "A", atomics, "the atomic operation (default FETCH_AND_ADD)")
 	set.BoolVar(&f.Immediate, "write_with_imm", false, "write with an immediate, which takes a receive")
 	set.BoolVar(&f.SendImmediate, "send_with_imm", false, "send with an immediate")
+	set.BoolVar(&f.Validate, "data_validation", false, "check every byte that is written or read; both ends must be weft")
+	set.BoolVar(&f.DebugValidation, "data_validation_debug", false, "say how the buffers of that check are laid out")
 	f.seconds(&f.Hold, "wait_destroy", "", 0, "keep the queues and the memory for a time after the run")
 }
 

@@ -26,7 +26,8 @@ const (
 
 func TestIBCommandLinesAreRefusedWithTheirCause(t *testing.T) {
 	for line, want := range map[string]string{
-		"ib_write_bw --data_validation":                     "perftest's --data_validation: it does not check payloads; weft perf",
+		"ib_write_bw --data_validation -a":                  "--data_validation does not go with -a",
+		"ib_send_bw --data_validation":                      "is for ib_write_bw and ib_read_bw; weft perf",
 		"ib_send_bw -FP":                                    "perftest's --client (-P): that is for raw Ethernet",
 		"ib_write_bw -g":                                    "is for the send programs",
 		"ib_send_bw -g -b":                                  "does not go with -b",

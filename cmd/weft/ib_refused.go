@@ -11,7 +11,6 @@ import (
 // reason and the nearest way.
 var ibRefusals = [...]struct{ flags, advice string }{
 	{"connectionless", "a run always has a client; -g measures multicast between the two ends"},
-	{"data_validation data_validation_debug", "it does not check payloads; weft perf --verify checks every byte"},
 	{"unsolicited_write", "leave it out, and each write with an immediate takes a posted receive"},
 	{"log_dci_streams log_active_dci_streams", "it has no DC; use -c RC, with -q for more queue pairs"},
 	{

@@ -95,3 +95,25 @@ func TestPerftestOverXRC(t *testing.T) {
 	_, client := startPair(t, ours, "ib_send_bw -c XRC", ours, "ib_send_bw -c XRC")
 	client.ends(1, "rxe0 has no XRC", "the nearest is -c RC")
 }
+
+func TestPerftestValidatesData(t *testing.T) {
+	inVM(t)
+	t.Parallel()
+	const flags = " --data_validation -n 300 -s 1000"
+	server, client := runPair(t, ours, ours, "ib_write_bw -q 2 -b"+flags)
+	server.prints("VALIDATION: PASSED - 600 chunks, 600000 bytes")
+	client.prints("VALIDATION: PASSED - 600 chunks, 600000 bytes")
+	_, client = runPair(t, ours, ours, "ib_read_bw -t 300"+flags)
+	client.prints("VALIDATION: PASSED - 300 chunks")
+
+	stray := onDevices() + "WEFT_TEST_STRAY=280 "
+	server, _ = startPair(t, ours, "ib_write_bw"+flags, ours, stray+"ib_write_bw"+flags)
+	server.ends(1, "VALIDATION: FAILED - message 280 ")
+	_, client = startPair(t, ours, "ib_read_bw"+flags, ours, stray+"ib_read_bw"+flags)
+	client.ends(1, "VALIDATION: FAILED - message 280 ")
+
+	_, client = startPair(t, stock, "ib_read_bw", ours, "ib_read_bw"+flags)
+	client.ends(1, "needs Weft at both ends")
+	_, client = startPair(t, ours, "ib_read_bw", ours, "ib_read_bw"+flags)
+	client.ends(1, "--data_validation is on here and off at the peer")
+}

@@ -4,6 +4,8 @@
 //
 // With WEFT_TEST_EFA the device is an EFA. That variable names a folder in which the two ends find each other's queue
 // pairs, since an SRD queue pair here is an RC one. WEFT_TEST_EFA_OLD takes its reads and writes away.
+//
+// The read or write whose number is WEFT_TEST_STRAY misses its remote address by a byte.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -60,6 +62,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 		}
 		one.next = NULL, one.sg_list = &piece;
 		if (zeros && wr->wr.rdma.rkey == NULL_KEY) one.num_sge = 0; // The peer then checks no key.
+		static int posts;
+		if (getenv("WEFT_TEST_STRAY") && ++posts == atoi(getenv("WEFT_TEST_STRAY"))) one.wr.rdma.remote_addr++;
 		int err = real.context.ops.post_send(qp, &one, bad);
 		if (err) return *bad = wr, err;
 	}

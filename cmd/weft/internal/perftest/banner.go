@@ -49,7 +49,7 @@ func (x *session) facts() (all []fact) {
 	on := func(set bool) string { return strings.ToUpper(onOff(set)) }
 	word(" Dual-port       ", "Dual_port", on(x.DualPort), "\t\t")
 	word("Device         ", "Device", x.port.Name, "\n")
-	number(true, " Number of qps   ", "Number_of_qps", x.describedQPs(), "\t\t")
+	number(true, " Number of qps   ", "Number_of_qps", x.describedPairs(), "\t\t")
 	word("Transport type ", "Transport_type", map[bool]string{true: "IB", false: "Unknown"}[x.port.IsIB], "\n")
 	word(" Connection type ", "Connection_type", x.Service.String(), "\t\t")
 	word("Using SRQ      ", "Using_SRQ", on(x.SRQ), "\n")

@@ -25,6 +25,9 @@ func (x *session) allocate() error {
 	for i := range x.Pairs {
 		q := &queuePair{region: x.memory.regionOf(i), queueKey: queueKey}
 		q.source, q.target = x.memory.slotsOf(i)
+		if x.Validate {
+			q.validator = x.newValidator(i)
+		}
 		g := x.groupOf(i)
 		x.qps, g.qps = append(x.qps, q), append(g.qps, q)
 	}
@@ -51,7 +54,7 @@ func (x *session) newQP(d *ibverbs.Device, c ibverbs.QPConfig) (ibverbs.QP, erro
 	switch {
 	case x.Service == ibverbs.SRD:
 		return d.NewSRDQP(c, x.opcode(), uint8(x.ServiceLevel))
-	case x.Service == ibverbs.XRC && (x.requester() || x.hasInboundQPs()):
+	case x.Service == ibverbs.XRC && (x.requester() || x.hasInboundQP()):
 		return d.NewXRCInitiator(c)
 	case x.Service == ibverbs.XRC:
 		return d.NewXRCTarget(c)
@@ -101,7 +104,7 @@ func (x *session) createQP(i int, create func(*ibverbs.Device, ibverbs.QPConfig)
 	if p.gid != nil {
 		q.mine.GID = p.gid.Raw
 	}
-	if x.hasInboundQPs() {
+	if x.hasInboundQP() {
 		return x.createInboundQP(i)
 	}
 	return nil
@@ -224,7 +227,7 @@ type qpExchange struct {
 // listExchanges returns the exchanges in perftest's order. With inbound QPs, each end first describes those that post,
 // which are the peers of the other's inbound ones.
 func (x *session) listExchanges() []qpExchange {
-	all := make([]qpExchange, x.describedQPs())
+	all := make([]qpExchange, x.describedPairs())
 	for i, q := range x.qps {
 		if q.inbound == nil {
 			all[i] = qpExchange{q.mine, &q.peer}

@@ -157,6 +157,7 @@ func (s *Settings) options() (all []string) {
 		{s.RecvList > 1, fmt.Sprintf("receive lists of %d", s.RecvList)},
 		{s.PollBatch > 0, fmt.Sprintf("polls of %d", s.PollBatch)},
 		{s.Multicast, "multicast"},
+		{s.Validate, "validated"},
 		{s.Reversed, "reversed"},
 		{s.DualPort, "two ports"},
 		{s.NullMR, "null MR"},

@@ -44,6 +44,9 @@ func (s *Settings) dropIgnoredFlags() {
 		"--perform_warm_up has an effect only on the bandwidth of reads, plain writes and atomic operations.") {
 		s.WarmUp = false
 	}
+	if idle(s.WarmUp && s.Validate, "--perform_warm_up has no effect with --data_validation.") {
+		s.WarmUp = false
+	}
 	if idle(s.ReportBoth && (!s.syncPlan().figures || s.All || s.Infinite),
 		"--report-both has an effect only with -b and one size, and for sends only with -n.") {
 		s.ReportBoth = false
@@ -68,6 +71,7 @@ func (s *Settings) dropIgnoredFlags() {
 	if idle(s.Group.IsValid() && !s.Multicast, "-M has no effect without -g.") {
 		s.Group = netip.Addr{}
 	}
+	idle(s.DebugValidation && !s.Validate, "--data_validation_debug has no effect without --data_validation.")
 	idle(s.HugePages && (s.onGPU() || s.MappedFile != ""), "--use_hugepages has no effect on a GPU's memory or a file.")
 	idle(s.MappedOffset != 0 && s.MappedFile == "", "--mmap-offset has no effect without --mmap.")
 	idle(s.CPU && !s.timed() && !s.Infinite, "CPU use (--cpu_util) is shown only with -D.")

@@ -9,7 +9,7 @@ import (
 )
 
 // follow makes a server's settings those of its client's offer, and reports whether the run can go on. It changes
-// nothing if not. The client's flags cannot change the test, the queue pairs or the size of the server's buffers.
+// nothing if not. The client's flags cannot change the test or the queue pairs, or take more than --max-memory.
 func (t *agreement) follow(s *Settings, theirs offer, bidirectional bool) bool {
 	mine := s.offer()
 	mine.MiB, mine.NoReorder = theirs.MiB, theirs.NoReorder // These change nothing at this end.
@@ -32,6 +32,9 @@ func (t *agreement) follow(s *Settings, theirs offer, bidirectional bool) bool {
 		return false
 	}
 	if followed.listedBytes() > max(s.listedBytes(), int64(s.MaxMemory)) {
+		return false
+	}
+	if s.Validate && followed.validationBytes() > max(s.validationBytes(), s.MaxMemory) {
 		return false
 	}
 	followed.Size = int(theirs.Size) // With -a, the path may have lowered it.

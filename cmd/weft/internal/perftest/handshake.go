@@ -62,6 +62,9 @@ func handshake(c *control, s *Settings, mtu int32, reads int) (t agreement, err 
 	if err != nil {
 		return t, err
 	}
+	if s.Validate && !t.peerIsWeft {
+		return t, errCannotValidate
+	}
 	t.cycle, err = exchangeSize(c, "the size of a page", os.Getpagesize(), 1<<26)
 	if err != nil {
 		return t, err

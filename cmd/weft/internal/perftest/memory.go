@@ -49,6 +49,9 @@ func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 // layout returns the size of one slot, and of the whole buffer.
 func (s *Settings) layout(cycle int) (slot, size int) {
 	slot = roundUp(max(s.Size, cycle)+s.headroom(), cycle)
+	if s.Validate {
+		slot = roundUp(s.validationSlot(), cycle)
+	}
 	return slot, 2 * s.Pairs * slot
 }
 
@@ -61,7 +64,7 @@ func (m *memory) slotsOf(i int) (source, target uintptr) {
 func (m *memory) regionOf(i int) ibverbs.MR { return m.regions[i%len(m.regions)] }
 
 // checkPageSize returns an error on a server if the client's page size would enlarge the buffer past
-// --max-memory. The page size is the only way in which a client can add to the server's buffer.
+// --max-memory.
 func (s *Settings) checkPageSize(cycle int) error {
 	_, own := s.layout(os.Getpagesize())
 	if _, size := s.layout(cycle); !s.client() && size > max(own, s.MaxMemory) {

@@ -60,8 +60,9 @@ func (s *Settings) offer() offer {
 		Method: bit(s.All) + 2*bit(s.Infinite), Service: uint32(s.Service - ibverbs.RC), Verb: s.Verb,
 		Bandwidth: bit(!s.Latency),
 		FetchAdd:  bit(s.Verb == Atomic && !s.CompareSwap), Timed: bit(s.timed()), MiB: bit(!s.Gigabits),
-		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.describedQPs()),
+		Size: uint64(s.Size), Iterations: uint64(s.offeredIterations), Pairs: uint32(s.describedPairs()),
 		Seconds: cmp.Or(uint32(s.Duration/time.Second), 5), CM: bit(s.CMControl), NoReorder: bit(s.NoReorder),
+		Validate: bit(s.Validate),
 	}
 	if s.Immediate {
 		o.Verb = writeImmediate

@@ -8,7 +8,8 @@ import (
 	"github.com/weftcomm/weft/internal/sys/ibverbs"
 )
 
-// connectQP connects q, which is QP i or its inbound QP, to its peer. For UD and SRD it also creates the address handle.
+// connectQP connects q, which is QP i or its inbound QP, to its peer. For UD and SRD it also creates the
+// address handle.
 func (x *session) connectQP(i int, q *queuePair) (err error) {
 	p, path := x.portOf(i), x.pathOf(i, q.peer)
 	if path.Global && !x.CM {

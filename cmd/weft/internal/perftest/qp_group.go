@@ -49,6 +49,7 @@ type queuePair struct {
 	ah             ibverbs.AH // The address handle of the peer, for UD and SRD.
 	queueKey       uint32
 	inbound        *queuePair // With XRC both ways, it is the QP at which the peer's requests arrive.
+	validator      *validator // It is set with --data_validation.
 
 	sends        []sendRequest  // Prebuilt work requests, a whole number of post lists (-l).
 	calls        []ibverbs.Call // These are a post for each of those lists, and then a poll.
@@ -242,11 +243,17 @@ func (g *qpGroup) postReceives(index, n int) error {
 }
 
 // replaceReceives posts again n receives that have completed: at once, or with --recv_post_list in whole lists.
+// It first validates their messages, since a new receive lets the peer overwrite one.
 func (g *qpGroup) replaceReceives(index, n int) error {
+	q := g.qps[index]
+	if q.validator != nil {
+		if err := g.validate(q); err != nil {
+			return err
+		}
+	}
 	if g.RecvList == 0 {
 		return g.postReceives(index, n)
 	}
-	q := g.qps[index]
 	for q.consumed += n; q.consumed >= g.RecvList; q.consumed -= g.RecvList {
 		if err := g.postReceives(index, g.RecvList); err != nil {
 			return err
@@ -360,6 +367,9 @@ func (g *qpGroup) address(index int, sends []sendRequest) {
 		}
 	}
 	q.offset, q.unsignaled = offset, unsignaled
+	if q.validator != nil {
+		g.addressForValidation(q, sends)
+	}
 }
 
 // helloSize is the size of the client's first datagram; see sendsHello.
@@ -391,8 +401,14 @@ func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, erro
 		}
 		index, acked := int(uint32(c.ID)), int64(c.ID>>sendCountShift)
 		if acked > 0 {
-			g.qps[index].done += acked
+			q := g.qps[index]
+			q.done += acked
 			g.done += acked
+			if q.validator != nil {
+				if err := g.validate(q); err != nil {
+					return true, err
+				}
+			}
 			continue
 		}
 		if got := int(c.Len) - g.headroom(); got != g.size && !g.takeSize(got) {
@@ -413,7 +429,7 @@ func (g *qpGroup) count(completions []ibverbs.Completion, err error) (bool, erro
 
 // takeSize makes the size of the peer's first message the group's, if the group only receives, and only one size.
 func (g *qpGroup) takeSize(size int) bool {
-	if g.sends() || g.All || g.Infinite || g.received > 0 {
+	if g.sends() || g.All || g.Infinite || g.Validate || g.received > 0 {
 		return false
 	}
 	g.size = size

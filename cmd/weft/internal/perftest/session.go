@@ -75,6 +75,9 @@ func Run(ctx context.Context, s Settings, o Outputs) (status int, err error) {
 	x.noteCounters()
 	x.judgeSweep(err)
 	err = errors.Join(err, x.report.end(err))
+	if err == nil && s.Validate {
+		x.reportValidation()
+	}
 	if err == nil {
 		x.hold(ctx)
 	}

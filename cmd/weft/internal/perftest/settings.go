@@ -58,18 +58,19 @@ type Settings struct {
 	Multicast                             bool
 	Group                                 netip.Addr // The multicast group that this end receives from, if -M gives one.
 
-	Size                     int
-	All                      bool
-	Iterations               int64 // The count for each QP.
-	Duration, Margin         time.Duration
-	Infinite                 bool
-	Bidirectional            bool
-	CompareSwap              bool
-	Reversed                 bool // The server sends, or makes the requests.
-	Immediate, SendImmediate bool // Writes, or sends, carry an immediate.
-	WarmUp                   bool
-	Gap                      time.Duration // The pause before each post of a latency test.
-	Hold                     time.Duration // How long the queues are kept after the run.
+	Size                      int
+	All                       bool
+	Iterations                int64 // The count for each QP.
+	Duration, Margin          time.Duration
+	Infinite                  bool
+	Bidirectional             bool
+	CompareSwap               bool
+	Reversed                  bool // The server sends, or makes the requests.
+	Immediate, SendImmediate  bool // Writes, or sends, carry an immediate.
+	Validate, DebugValidation bool
+	WarmUp                    bool
+	Gap                       time.Duration // The pause before each post of a latency test.
+	Hold                      time.Duration // How long the queues are kept after the run.
 
 	Pairs, Threads       int
 	TxDepth, RxDepth     int
@@ -189,9 +190,10 @@ func (s *Settings) Resolve() error {
 		s.Service = ibverbs.UD
 	}
 	s.dropIgnoredFlags()
-	if err := cmp.Or(s.multicastContradiction(), s.contradiction()); err != nil {
+	if err := cmp.Or(s.multicastContradiction(), s.validationContradiction(), s.contradiction()); err != nil {
 		return err
 	}
+	s.Immediate = s.Immediate || s.Validate && s.Verb == Write
 	s.SRQ = s.SRQ || s.Service == ibverbs.XRC
 	switch {
 	case s.All:
@@ -237,6 +239,9 @@ func (s *Settings) resolveQueues() error {
 	s.TxDepth, s.RxDepth = cmp.Or(s.TxDepth, 128), cmp.Or(s.RxDepth, 512)
 	if !s.timed() {
 		s.TxDepth, s.RxDepth = int(min(int64(s.TxDepth), s.Iterations)), int(min(int64(s.RxDepth), s.Iterations))
+	}
+	if s.Validate {
+		s.fitRing()
 	}
 	switch {
 	case s.Service == ibverbs.SRD:

@@ -9,14 +9,14 @@ import (
 
 // This file has what is particular to XRC, whose connections carry requests one way.
 
-// hasInboundQPs reports whether each of the -q has a second QP, for the peer's requests. In perftest, every latency
+// hasInboundQP reports whether each of the -q has a second QP, for the peer's requests. In perftest, every latency
 // test has.
-func (s *Settings) hasInboundQPs() bool {
+func (s *Settings) hasInboundQP() bool {
 	return s.Service == ibverbs.XRC && (s.Bidirectional || s.Latency)
 }
 
-// describedQPs returns the number of QPs that each end describes to the other.
-func (s *Settings) describedQPs() int { return s.Pairs << bit(s.hasInboundQPs()) }
+// describedPairs returns the number of QPs that each end describes to the other.
+func (s *Settings) describedPairs() int { return s.Pairs << bit(s.hasInboundQP()) }
 
 // openXRC creates the group's domain and its shared receive queue, which even reads and writes must name.
 func (g *qpGroup) openXRC(d *ibverbs.Device) (err error) {
