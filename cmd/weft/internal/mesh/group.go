@@ -38,7 +38,7 @@ func (m metric) bestFirst(a, b float64) int {
 // scheduler gives two ranks one core or two changes their latency many times over.
 const (
 	slackBetweenHosts = 0.5
-	slackWithinHost   = 20
+	slackWithinHost   = 100
 )
 
 // slowness says how many times worse than the reference a figure is, for a pair of this kind.

@@ -16,9 +16,10 @@ const (
 	// leastPairs is the fewest pairs of one kind from which their noise is estimated.
 	leastPairs = 6
 
-	// schedulerMicros is how much the latency of one pair within a host can change by whether the scheduler gives
-	// its ranks one core or two.
+	// The latency of one pair within a host can change by schedulerMicros, and its bandwidth by schedulerFactor, by
+	// whether the scheduler gives its ranks one core or two.
 	schedulerMicros = 20
+	schedulerFactor = 3
 )
 
 // meshRun is a run of weft mesh, with the names by which its ranks are matched.
@@ -175,7 +176,7 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 		c := newChange(name(ends), results.Case{resultOf(old)}, results.Case{resultOf(*now)}, m)
 		scope := "between hosts"
 		if before.Hosts[old.From] == before.Hosts[old.To] {
-			scope, c.erratic = "within a host", !m.Speed && math.Abs(c.New.Value-c.Old.Value) < schedulerMicros
+			scope, c.erratic = "within a host", schedulerExplains(m, c.Old.Value, c.New.Value)
 		}
 		kind := fmt.Sprintf("the %s over %s %s", m.Title, results.Printable(old.Transport), scope)
 		c.groups = []string{kind, kind + ", at " + ends[0], kind + ", at " + ends[1]}
@@ -190,6 +191,14 @@ func (r *Report) matchPairsBy(m results.Metric, before, after meshRun) {
 	for _, alike := range kinds {
 		r.estimateFromPairs(alike)
 	}
+}
+
+// schedulerExplains reports whether the scheduler alone could so change a figure of one pair within a host.
+func schedulerExplains(m results.Metric, old, now float64) bool {
+	if m.Speed {
+		return max(old, now) < schedulerFactor*min(old, now)
+	}
+	return math.Abs(now-old) < schedulerMicros
 }
 
 // matchIncasts compares the receivers' totals. Where one is missing, the receiver's pairs have been listed as lost.

@@ -78,6 +78,20 @@ func TestWithinAHostOnePairsLatencyMayJumpByChance(t *testing.T) {
 	says(t, Files(meshOf("a b c d", healthy), meshOf("a b c d", jump(12)), o), true, "1 regression")
 }
 
+func TestWithinAHostOnePairsBandwidthMayHalveByChance(t *testing.T) {
+	fall := func(to float64) func(*results.MeshPair) {
+		return func(p *results.MeshPair) {
+			if p.From == 1 && p.To == 2 {
+				*p.Bandwidth = to
+			}
+		}
+	}
+	before, o := meshOf("a a a a", healthy), Options{Threshold: 5}
+	says(t, Files(before, meshOf("a a a a", fall(500)), o), false, "1 inconclusive")
+	says(t, Files(before, meshOf("a a a a", fall(300)), o), true, "1 regression")
+	says(t, Files(before, meshOf("a a a a", halve), o), true, "12 regressions")
+}
+
 func TestRanksAreMatchedByHostWhereTheHostsAreTheSame(t *testing.T) {
 	before, o := meshOf("a b c d", at(0, halve)), Options{Threshold: 5}
 	says(t, Files(before, meshOf("d c b a", at(3, halve)), o), false, "24 ok")
