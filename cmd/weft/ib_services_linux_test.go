@@ -38,7 +38,7 @@ func TestPerftestServerFindsThatItsClientLacksBothWays(t *testing.T) {
 func TestPerftestNotesTheFlagsThatFollowingVoids(t *testing.T) {
 	inVM(t)
 	t.Parallel()
-	server, client := startPair(t, ours, "ib_read_lat -H -Q 2", ours, "ib_read_lat -D 1")
+	server, client := startPair(t, ours, "ib_read_lat -H -Q 2", ours, "ib_read_lat -D 3")
 	client.ends(0)
 	server.ends(0, "-H and -U have no effect with -D")
 	if n := strings.Count(server.err.String(), "no effect on a latency test"); n != 1 {

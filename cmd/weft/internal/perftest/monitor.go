@@ -41,6 +41,7 @@ type monitor struct {
 	from, to reading       // The bounds of the measured part. The time of each is 0 until it is reached.
 	last     reading       // The state at the latest check that saw progress.
 	goneAt   time.Duration // When the control connection was found to have ended, or 0.
+	draining bool          // The last check found that no more messages will come.
 
 	peak   peak
 	slicer results.Slicer
@@ -76,7 +77,7 @@ func (m *monitor) counting() bool { return m.from.at != 0 && m.to.at == 0 }
 func (m *monitor) check(now moment, onlyReceiving bool) error {
 	m.next = now.at + checkPeriod
 	if now.count != m.last.count || m.last.at == 0 {
-		m.last = m.read(now)
+		m.last, m.draining = m.read(now), false
 	}
 	if m.counting() {
 		m.slicer.Note(now.at-m.from.at, now.count-m.from.count)
@@ -95,7 +96,10 @@ func (m *monitor) check(now moment, onlyReceiving bool) error {
 	case m.goneAt != 0 && (m.Infinite || now.at-m.goneAt > linger): // The last message may still be on its way.
 		return m.control.whyGone()
 	case onlyReceiving && quiet > drainTimeout && (m.control.unread.Load() > 0 || m.client() && !m.reliable()):
-		return errOver
+		if m.draining {
+			return errOver
+		}
+		m.draining = true // The peer may have sent all its messages since the last poll, so there must be another.
 	case quiet > m.maxStall:
 		return m.stalled(now.count)
 	}
