@@ -137,7 +137,7 @@ func TestPerftestServerOutlivesTheWrongClient(t *testing.T) {
 	const line = "ib_send_bw -n 20 -s 8"
 	for _, c := range []struct{ right, program, wrong, want string }{
 		{withSecret + line, stock, line, "offered no credentials"},
-		{line + " -R", ours, line + " -R -s 16", "the size (-s) is 8 here and 16"},
+		{line + " -R", ours, line + " -R -s 1M", "the size (-s) is 8 here and 1048576"},
 	} {
 		server, refused := startPair(t, ours, c.right, c.program, c.wrong)
 		<-refused.done
