@@ -93,6 +93,7 @@ func (m *mover) addRail(r *qpRail) {
 	for p := range purposes {
 		set := &m.opened[p]
 		set.outdated = set.qps != nil && (set.outdated || p != forAtomics || r.index == 0)
+		set.openErr = nil // The lack of this rail may have been its cause.
 	}
 }
 

@@ -148,7 +148,13 @@ func (set *qpSet) handleOpenerState(state qpSetState) {
 	for _, theirs := range state.QueuePairs {
 		err := errOtherRails
 		i, rails := theirs.Rail, set.mover.rails
-		if i >= 0 && i < len(rails) && rails[i] != nil && set.qpOn(rails[i]) == nil {
+		known := i >= 0 && i < len(rails)
+		if known && rails[i] == nil {
+			// The news of that rail's failure or return is on its way. That is no failure, so the peer tries again.
+			set.close(errStale)
+			return
+		}
+		if known && set.qpOn(rails[i]) == nil {
 			err = errFirstRail
 			if i == 0 || set.purpose != forAtomics || rails[i].device.Atomics == ibverbs.GlobalAtomics {
 				err = set.addQP(rails[i])
